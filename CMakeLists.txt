@@ -1,0 +1,15 @@
+cmake_minimum_required(VERSION 3.22)
+project(fata LANGUAGES C)
+
+set(CMAKE_C_STANDARD 17)
+set(CMAKE_C_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+add_compile_options(-O2 -g -Wall -Wextra -Wshadow -Wconversion -Wvla -Wformat=2 -ffp-contract=off)
+add_compile_definitions(_GNU_SOURCE)
+
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.c)
+list(FILTER sources EXCLUDE REGEX "/src/cli/")
+add_library(fata_core STATIC ${sources})
+target_include_directories(fata_core PUBLIC include src)
+target_link_libraries(fata_core PUBLIC json-c pcre2-8 utf8proc md m dl pthread)

@@ -1,0 +1,32 @@
+/* Element types in memory, and conversions that round to nearest even. */
+#ifndef FATA_BASE_DTYPE_H
+#define FATA_BASE_DTYPE_H
+
+#include <stdint.h>
+#include <string.h>
+
+typedef enum { DTYPE_F32, DTYPE_BF16, DTYPE_F16, DTYPE_I32, DTYPE_COUNT } dtype;
+
+typedef struct {
+    const char *name; /* Also the type's name in device code. */
+    int bytes;
+} dtype_info;
+
+extern const dtype_info dtype_table[DTYPE_COUNT];
+
+static inline float bf16_to_float(uint16_t half) {
+    uint32_t bits = (uint32_t)half << 16;
+    float value;
+    memcpy(&value, &bits, sizeof value);
+    return value;
+}
+
+uint16_t bf16_from_float(float value);
+float f16_to_float(uint16_t half);
+uint16_t f16_from_float(float value);
+
+/* Element `index` of an array that need not be aligned. */
+double dtype_load(dtype type, const void *array, int64_t index);
+void dtype_store(dtype type, void *array, int64_t index, double value);
+
+#endif

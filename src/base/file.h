@@ -1,0 +1,35 @@
+/* Whole files and folders. Every message names the path. */
+#ifndef FATA_BASE_FILE_H
+#define FATA_BASE_FILE_H
+
+#include "base/error.h"
+
+/* Both follow symbolic links. */
+bool file_exists(const char *path);
+bool folder_exists(const char *path);
+
+typedef struct {
+    const char *bytes; /* Read-only, not NUL-terminated. */
+    size_t size;
+} mapped_file;
+
+fata_status file_map(const char *path, mapped_file *out, fata_error *err);
+/* A zeroed struct is harmless. */
+void file_unmap(mapped_file *file);
+
+/* Reads a text file of at most `limit_bytes` into a NUL-terminated string that the caller frees.
+ * A UTF-8 byte-order mark is dropped. */
+fata_status file_read_text(const char *path, size_t limit_bytes, char **text, size_t *length,
+                           fata_error *err);
+
+/* Writes under a temporary name and renames, so that no reader sees part of the file. */
+fata_status file_write_atomic(const char *path, const void *bytes, size_t size, fata_error *err);
+
+/* Makes the folder and its parents. */
+fata_status folder_make(const char *path, fata_error *err);
+
+/* $XDG_CACHE_HOME, else ~/.cache, with `name` appended; NULL without either. The caller frees it.
+ */
+char *user_cache_path(const char *name);
+
+#endif

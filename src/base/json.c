@@ -1,0 +1,147 @@
+#include "base/json.h"
+
+#include <json-c/json.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/file.h"
+
+enum { DEPTH_LIMIT = 64, SIZE_LIMIT_BYTES = 256 << 20 };
+
+static fata_status fail_at(const char *text, size_t offset, const char *cause, fata_error *err) {
+    size_t line = 1;
+    size_t column = 1;
+    for (size_t i = 0; i < offset; i++) {
+        line += text[i] == '\n';
+        column = text[i] == '\n' ? 1 : column + 1;
+    }
+    return FAIL(err, FATA_INVALID, "invalid JSON at line %zu, column %zu: %s", line, column, cause);
+}
+
+fata_status json_parse(const char *text, size_t length, json **root, fata_error *err) {
+    *root = NULL;
+    if (length > SIZE_LIMIT_BYTES) {
+        return FAIL(err, FATA_INVALID, "JSON of %zu bytes; the limit is %d", length,
+                    SIZE_LIMIT_BYTES);
+    }
+    json_tokener *parser = json_tokener_new_ex(DEPTH_LIMIT);
+    if (!parser) {
+        return FAIL(err, FATA_NO_MEMORY, "no memory for a JSON parser");
+    }
+    json_tokener_set_flags(parser, JSON_TOKENER_STRICT | JSON_TOKENER_VALIDATE_UTF8);
+    json *value = json_tokener_parse_ex(parser, text, (int)length);
+    enum json_tokener_error cause = json_tokener_get_error(parser);
+    size_t end = json_tokener_get_parse_end(parser);
+    json_tokener_free(parser);
+    if (cause != json_tokener_success) {
+        const char *why = cause == json_tokener_continue ? "the text ends too early"
+                                                         : json_tokener_error_desc(cause);
+        return fail_at(text, end < length ? end : length, why, err);
+    }
+    if (json_kind_of(value) < JSON_ARRAY || end < length) {
+        json_free(value);
+        return fail_at(text, end < length ? end : 0, "expected one object or array", err);
+    }
+    *root = value;
+    return FATA_OK;
+}
+
+fata_status json_read_file(const char *path, json **root, fata_error *err) {
+    char *text = NULL;
+    size_t length = 0;
+    *root = NULL;
+    TRY(file_read_text(path, SIZE_LIMIT_BYTES, &text, &length, err));
+    fata_status status = json_parse(text, length, root, err);
+    free(text);
+    if (status == FATA_OK && json_kind_of(*root) != JSON_OBJECT) {
+        json_free(*root);
+        *root = NULL;
+        status = FAIL(err, FATA_INVALID, "found a JSON array, expected an object");
+    }
+    if (status != FATA_OK) {
+        error_prefix(err, "%s", path);
+    }
+    return status;
+}
+
+void json_free(json *root) {
+    json_object_put(root);
+}
+
+json_kind json_kind_of(const json *value) {
+    static const json_kind kinds[] = {
+        [json_type_null] = JSON_NULL,     [json_type_boolean] = JSON_BOOL,
+        [json_type_int] = JSON_INT,       [json_type_double] = JSON_REAL,
+        [json_type_string] = JSON_STRING, [json_type_array] = JSON_ARRAY,
+        [json_type_object] = JSON_OBJECT,
+    };
+    return kinds[json_object_get_type(value)];
+}
+
+const json *json_get(const json *object, const char *key) {
+    json *value = NULL;
+    json_object_object_get_ex(object, key, &value);
+    return value;
+}
+
+bool json_has(const json *object, const char *key) {
+    return json_object_object_get_ex(object, key, NULL);
+}
+
+size_t json_count(const json *array) {
+    return json_kind_of(array) == JSON_ARRAY ? json_object_array_length(array) : 0;
+}
+
+const json *json_at(const json *array, size_t index) {
+    return index < json_count(array) ? json_object_array_get_idx(array, index) : NULL;
+}
+
+const char *json_string(const json *value, size_t *length) {
+    bool is_string = json_kind_of(value) == JSON_STRING;
+    if (length) {
+        *length = is_string ? (size_t)json_object_get_string_len(value) : 0;
+    }
+    return is_string ? json_object_get_string((json *)value) : NULL;
+}
+
+bool json_bool(const json *value, bool otherwise) {
+    return json_kind_of(value) == JSON_BOOL ? json_object_get_boolean(value) != 0 : otherwise;
+}
+
+int64_t json_int(const json *value, int64_t otherwise) {
+    return json_kind_of(value) == JSON_INT ? json_object_get_int64(value) : otherwise;
+}
+
+double json_real(const json *value, double otherwise) {
+    json_kind kind = json_kind_of(value);
+    return kind == JSON_INT || kind == JSON_REAL ? json_object_get_double(value) : otherwise;
+}
+
+bool json_next(const json *object, json_member *member) {
+    if (json_kind_of(object) != JSON_OBJECT) {
+        return false;
+    }
+    const struct lh_entry *last = member->entry;
+    const struct lh_entry *entry = last ? last->next : json_object_get_object(object)->head;
+    if (entry) {
+        *member = (json_member){entry->k, entry->v, entry};
+    }
+    return entry != NULL;
+}
+
+void json_write_string(strbuf *out, const char *bytes, size_t length) {
+    static const char special[] = "\"\\\b\f\n\r\t";
+    static const char letters[] = "\"\\bfnrt";
+    strbuf_puts(out, "\"");
+    for (size_t i = 0; i < length; i++) {
+        const char *found = memchr(special, bytes[i], sizeof special - 1);
+        if (found) {
+            strbuf_printf(out, "\\%c", letters[found - special]);
+        } else if ((unsigned char)bytes[i] < 0x20) {
+            strbuf_printf(out, "\\u%04x", (unsigned)bytes[i]);
+        } else {
+            strbuf_append(out, bytes + i, 1);
+        }
+    }
+    strbuf_puts(out, "\"");
+}

@@ -1,0 +1,55 @@
+/* Strict JSON, read through json-c. Values are borrowed from their root. Every getter takes NULL
+ * and values of another type, so a lookup can be chained and checked once. */
+#ifndef FATA_BASE_JSON_H
+#define FATA_BASE_JSON_H
+
+#include "base/strbuf.h"
+
+/* JSON's null is the NULL pointer. */
+typedef struct json_object json;
+
+typedef enum {
+    JSON_NULL,
+    JSON_BOOL,
+    JSON_INT,
+    JSON_REAL,
+    JSON_STRING,
+    JSON_ARRAY,
+    JSON_OBJECT
+} json_kind;
+
+/* The root must be an object or an array. The message gives line and column. */
+fata_status json_parse(const char *text, size_t length, json **root, fata_error *err);
+/* The root must be an object. The message names the file. */
+fata_status json_read_file(const char *path, json **root, fata_error *err);
+void json_free(json *root);
+
+json_kind json_kind_of(const json *value);
+/* NULL when the key is absent or null. */
+const json *json_get(const json *object, const char *key);
+bool json_has(const json *object, const char *key);
+size_t json_count(const json *array);
+const json *json_at(const json *array, size_t index);
+
+/* NULL when not a string. `length` may be NULL. */
+const char *json_string(const json *value, size_t *length);
+bool json_bool(const json *value, bool otherwise);
+/* Integers past 64 bits are clamped. */
+int64_t json_int(const json *value, int64_t otherwise);
+/* Takes integers too. */
+double json_real(const json *value, double otherwise);
+
+/* Members in file order: `for (json_member m = {0}; json_next(object, &m);)`. */
+typedef struct {
+    const char *key;
+    const json *value;
+    const void *entry;
+} json_member;
+
+bool json_next(const json *object, json_member *member);
+
+/* Appends `bytes`, which are UTF-8, as a quoted JSON string, escaping as Python's json.dumps does
+ * with ensure_ascii off. */
+void json_write_string(strbuf *out, const char *bytes, size_t length);
+
+#endif
