@@ -104,7 +104,7 @@ const char *json_string(const json *value, size_t *length) {
     return is_string ? json_object_get_string((json *)value) : NULL;
 }
 
-bool json_bool(const json *value, bool otherwise) {
+bool json_flag(const json *value, bool otherwise) {
     return json_kind_of(value) == JSON_BOOL ? json_object_get_boolean(value) != 0 : otherwise;
 }
 

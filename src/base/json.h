@@ -33,7 +33,7 @@ const json *json_at(const json *array, size_t index);
 
 /* NULL when not a string. `length` may be NULL. */
 const char *json_string(const json *value, size_t *length);
-bool json_bool(const json *value, bool otherwise);
+bool json_flag(const json *value, bool otherwise);
 /* Integers past 64 bits are clamped. */
 int64_t json_int(const json *value, int64_t otherwise);
 /* Takes integers too. */

@@ -1,0 +1,35 @@
+/* A BPE tokenizer that reads Hugging Face's tokenizer.json. Immutable once opened, so any thread
+ * may use it. */
+#ifndef FATA_TEXT_TOKENIZER_H
+#define FATA_TEXT_TOKENIZER_H
+
+#include "base/strbuf.h"
+
+typedef struct tokenizer tokenizer;
+
+/* Reads tokenizer.json from a model's folder, and tokenizer_config.json if it is there. */
+fata_status tokenizer_open(const char *folder, tokenizer **out, fata_error *err);
+/* The tokenizer of `random:` models: ids 0 to 255 are the bytes. */
+tokenizer *tokenizer_new_bytes(void);
+void tokenizer_close(tokenizer *t);
+
+/* `add_special` applies the post-processor (a leading BOS, say); templated text is encoded without
+ * it. The caller frees `*ids`. */
+fata_status tokenizer_encode(const tokenizer *t, const char *text, size_t length, bool add_special,
+                             int32_t **ids, size_t *count, fata_error *err);
+
+/* The id of the end-of-sequence token that the tokenizer's files name, or -1. */
+int32_t tokenizer_eos_id(const tokenizer *t);
+
+/* Turns ids into valid UTF-8, one at a time. Special tokens and ids that have no text give none. */
+typedef struct detokenizer detokenizer;
+
+/* `continues` says that the ids follow earlier text, so a leading space is kept. */
+detokenizer *detokenizer_new(const tokenizer *t, bool continues);
+/* Appends the text that `id` completes. An incomplete character is held back. */
+void detokenizer_push(detokenizer *d, int32_t id, strbuf *out);
+/* Appends what is still held back, as U+FFFD. */
+void detokenizer_finish(detokenizer *d, strbuf *out);
+void detokenizer_free(detokenizer *d);
+
+#endif
