@@ -1,30 +1,119 @@
 cmake_minimum_required(VERSION 3.22)
-project(fata LANGUAGES C)
+
+file(STRINGS include/fata.h version_line REGEX "^#define FATA_VERSION \"")
+string(REGEX MATCH "[0-9]+\\.[0-9]+\\.[0-9]+" version "${version_line}")
+project(fata VERSION ${version} LANGUAGES C
+        DESCRIPTION "Compiles a language model into one persistent kernel")
+
+option(FATA_WERROR "Make compiler warnings fatal" OFF)
+option(FATA_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
+option(FATA_TESTS "Build the tests and their drivers" ON)
+
+include(GNUInstallDirs)
+include(cmake/dependencies.cmake)
 
 set(CMAKE_C_STANDARD 17)
+set(CMAKE_C_STANDARD_REQUIRED ON)
 set(CMAKE_C_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
-add_compile_options(-O2 -g -Wall -Wextra -Wshadow -Wconversion -Wvla -Wformat=2 -ffp-contract=off)
 add_compile_definitions(_GNU_SOURCE)
+# Contraction into FMA would make results depend on the compiler and the processor.
+add_compile_options(-Wall -Wextra -Wshadow -Wconversion -Wvla -Wformat=2 -ffp-contract=off)
+if(NOT CMAKE_BUILD_TYPE)
+  # CMake's own optimised build types turn asserts off.
+  add_compile_options(-O2 -g)
+endif()
+if(FATA_WERROR)
+  add_compile_options(-Werror)
+endif()
+if(FATA_SANITIZE)
+  set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all)
+  add_compile_options(${sanitizers} -O1 -fno-omit-frame-pointer)
+  add_link_options(${sanitizers})
+endif()
 
-file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.c)
-list(FILTER sources EXCLUDE REGEX "/src/cli/")
-add_library(fata_core STATIC ${sources})
+# Device code, embedded for NVRTC. The list is a file so that a removal rebuilds too.
+file(GLOB device_files CONFIGURE_DEPENDS src/cuda/device/*.cuh src/cuda/device/*.h)
+set(device_list ${PROJECT_BINARY_DIR}/generated/device_files.txt)
+set(device_source ${PROJECT_BINARY_DIR}/generated/device_files.c)
+file(CONFIGURE OUTPUT ${device_list} CONTENT "@device_files@" @ONLY)
+add_custom_command(
+  OUTPUT ${device_source}
+  COMMAND ${CMAKE_COMMAND} -DLIST=${device_list} -DOUTPUT=${device_source}
+          -P ${PROJECT_SOURCE_DIR}/cmake/embed.cmake
+  DEPENDS ${device_files} ${device_list} cmake/embed.cmake
+  COMMENT "Embedding device code"
+  VERBATIM)
+
+# The library, compiled once: fata_core has every symbol, libfata only the public ones.
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR} src/*.c)
+list(FILTER sources EXCLUDE REGEX "^src/cli/")
+add_library(fata_objects OBJECT ${sources} ${device_source})
+target_include_directories(fata_objects PRIVATE include src)
+target_link_libraries(fata_objects PRIVATE fata_headers)
+
+add_library(fata_core STATIC $<TARGET_OBJECTS:fata_objects>)
 target_include_directories(fata_core PUBLIC include src)
-target_link_libraries(fata_core PUBLIC json-c pcre2-8 utf8proc md m dl pthread)
+target_link_libraries(fata_core PUBLIC fata_program_libraries)
 
-enable_testing()
-file(GLOB tests CONFIGURE_DEPENDS tests/c/test_*.c)
-foreach(source ${tests})
-  get_filename_component(name ${source} NAME_WE)
-  add_executable(${name} ${source})
-  target_link_libraries(${name} fata_core cmocka)
-  add_test(NAME ${name} COMMAND ${name})
-endforeach()
-file(GLOB tools CONFIGURE_DEPENDS tests/tools/*.c)
-foreach(source ${tools})
-  get_filename_component(name ${source} NAME_WE)
-  add_executable(${name} ${source})
-  target_link_libraries(${name} fata_core)
-endforeach()
+add_library(fata SHARED $<TARGET_OBJECTS:fata_objects>)
+target_include_directories(fata PUBLIC include)
+target_link_libraries(fata PRIVATE fata_shared_libraries)
+target_link_options(fata PRIVATE LINKER:--exclude-libs,ALL)
+if(NOT FATA_SANITIZE)
+  # Clang leaves the sanitizers' symbols for the executable to supply.
+  target_link_options(fata PRIVATE LINKER:--no-undefined)
+endif()
+set_target_properties(fata PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
+
+# Relative paths keep the pkg-config file right under `cmake --install --prefix`.
+file(RELATIVE_PATH pc_to_include ${CMAKE_INSTALL_FULL_LIBDIR}/pkgconfig
+     ${CMAKE_INSTALL_FULL_INCLUDEDIR})
+configure_file(cmake/fata.pc.in fata.pc @ONLY)
+install(TARGETS fata)
+install(FILES include/fata.h TYPE INCLUDE)
+install(FILES ${PROJECT_BINARY_DIR}/fata.pc DESTINATION ${CMAKE_INSTALL_LIBDIR}/pkgconfig)
+
+file(GLOB cli_sources CONFIGURE_DEPENDS src/cli/*.c)
+if(cli_sources)
+  add_executable(fata_cli ${cli_sources})
+  target_link_libraries(fata_cli PRIVATE fata_core)
+  set_target_properties(fata_cli PROPERTIES OUTPUT_NAME fata)
+  install(TARGETS fata_cli)
+endif()
+
+# Makes a program of each file that matches `pattern`, linked to the remaining arguments.
+function(add_programs names_out pattern)
+  file(GLOB files CONFIGURE_DEPENDS ${pattern})
+  set(names)
+  foreach(file IN LISTS files)
+    get_filename_component(name ${file} NAME_WE)
+    add_executable(${name} ${file})
+    target_link_libraries(${name} PRIVATE ${ARGN})
+    list(APPEND names ${name})
+  endforeach()
+  set(${names_out} ${names} PARENT_SCOPE)
+endfunction()
+
+set(CMAKE_BUILD_RPATH_USE_ORIGIN ON)
+add_programs(examples examples/*.c fata)
+
+if(FATA_TESTS)
+  enable_testing()
+  add_programs(tools tests/tools/*.c fata_core)
+
+  set(test_libraries fata_core fata_cmocka)
+  file(GLOB helpers CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR} tests/c/*.c)
+  list(FILTER helpers EXCLUDE REGEX "^tests/c/test_")
+  if(helpers)
+    add_library(fata_test_helpers OBJECT ${helpers})
+    target_link_libraries(fata_test_helpers PRIVATE ${test_libraries})
+    list(APPEND test_libraries fata_test_helpers)
+  endif()
+  add_programs(tests tests/c/test_*.c ${test_libraries})
+  foreach(name IN LISTS tests)
+    add_test(NAME ${name} COMMAND ${name} WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
+    set_tests_properties(${name} PROPERTIES SKIP_RETURN_CODE 77 TIMEOUT 600)
+  endforeach()
+endif()
