@@ -1,0 +1,218 @@
+#include "model/checkpoint.h"
+
+#include <dirent.h>
+#include <errno.h>
+#include <fnmatch.h>
+#include <inttypes.h>
+#include <stdlib.h>
+
+#include "base/file.h"
+#include "base/util.h"
+#include "model/checkpoint_index.h"
+#include "model/safetensors.h"
+
+typedef struct {
+    const char *name;
+    const char *path;
+    const safetensors_entry *entry;
+} named_tensor;
+
+struct checkpoint {
+    arena memory;
+    const char *source; /* The single file, or the index. */
+    LIST(mapped_file) files;
+    LIST(named_tensor) tensors; /* Sorted by name once open. */
+};
+
+static int compare_names(const void *a, const void *b) {
+    return strcmp(((const named_tensor *)a)->name, ((const named_tensor *)b)->name);
+}
+
+static const named_tensor *find(const checkpoint *c, const char *name) {
+    if (c->tensors.count == 0) {
+        return NULL;
+    }
+    named_tensor key = {.name = name};
+    return bsearch(&key, c->tensors.at, (size_t)c->tensors.count, sizeof key, compare_names);
+}
+
+/* Where two shards hold a tensor, `weight_map` (which may be NULL) picks one. */
+static fata_status add_file(checkpoint *c, const char *folder, const char *name,
+                            const json *weight_map, fata_error *err) {
+    const char *path = arena_printf(&c->memory, "%s/%s", folder, name);
+    if (weight_map && !file_exists(path)) {
+        return FAIL(err, FATA_IO, "shard %s is missing; %s lists it", path, CHECKPOINT_INDEX_FILE);
+    }
+    mapped_file file;
+    TRY(file_map(path, &file, err));
+    LIST_PUSH(&c->memory, c->files, file);
+
+    safetensors_entry *entries = NULL;
+    int count = 0;
+    fata_status status =
+        safetensors_parse(&c->memory, file.bytes, file.size, &entries, &count, err);
+    if (status != FATA_OK) {
+        error_prefix(err, "%s", path);
+        return status;
+    }
+    for (int i = 0; i < count; i++) {
+        const char *shard = json_string(json_get(weight_map, entries[i].name), NULL);
+        if (!shard || strcmp(shard, name) == 0) {
+            LIST_PUSH(&c->memory, c->tensors, (named_tensor){entries[i].name, path, &entries[i]});
+        }
+    }
+    return FATA_OK;
+}
+
+static fata_status sort_tensors(checkpoint *c, fata_error *err) {
+    named_tensor *tensors = c->tensors.at;
+    if (c->tensors.count) {
+        qsort(tensors, (size_t)c->tensors.count, sizeof *tensors, compare_names);
+    }
+    for (int i = 1; i < c->tensors.count; i++) {
+        if (compare_names(&tensors[i - 1], &tensors[i]) == 0) {
+            return FAIL(err, FATA_INVALID, "tensor %s is in both %s and %s", tensors[i].name,
+                        tensors[i - 1].path, tensors[i].path);
+        }
+    }
+    return FATA_OK;
+}
+
+static fata_status open_shards(checkpoint *c, const char *folder, fata_error *err) {
+    checkpoint_index index;
+    fata_status status = FATA_OK;
+    TRY(checkpoint_index_open(c->source, &index, err));
+    for (int i = 0; i < index.shard_count; i++) {
+        TRY_OR_DONE(add_file(c, folder, index.shards[i], index.weight_map, err));
+    }
+    TRY_OR_DONE(sort_tensors(c, err));
+    for (json_member m = {0}; json_next(index.weight_map, &m);) {
+        if (!find(c, m.key)) {
+            status = FAIL(err, FATA_INVALID, "%s/%s has no tensor %s, though %s says so", folder,
+                          json_string(m.value, NULL), m.key, CHECKPOINT_INDEX_FILE);
+            goto done;
+        }
+    }
+done:
+    checkpoint_index_close(&index);
+    return status;
+}
+
+/* Says what the folder holds in place of a checkpoint that we can read. */
+static fata_status explain_absence(const char *folder, fata_error *err) {
+    static const char pickle[] = "is a pickle file, which can run code when loaded; convert it to "
+                                 "safetensors with transformers' save_pretrained";
+    static const struct {
+        const char *pattern;
+        fata_status status;
+        const char *cause;
+    } suspects[] = {
+        {CHECKPOINT_SINGLE_FILE, FATA_IO, "is a broken link or not a regular file"},
+        {CHECKPOINT_INDEX_FILE, FATA_IO, "is a broken link or not a regular file"},
+        {"*-of-*.safetensors", FATA_IO, "is a shard, but " CHECKPOINT_INDEX_FILE " is missing"},
+        {"*.safetensors", FATA_INVALID, "is not read; expected the name " CHECKPOINT_SINGLE_FILE},
+        {"*.gguf", FATA_UNSUPPORTED, "is a GGUF file; use the model's safetensors release"},
+        {"pytorch_model*.bin", FATA_UNSUPPORTED, pickle},
+        {"*.pth", FATA_UNSUPPORTED, pickle},
+        {"*.pt", FATA_UNSUPPORTED, pickle},
+        {"*.ckpt", FATA_UNSUPPORTED, pickle},
+    };
+    DIR *listing = opendir(folder);
+    if (!listing) {
+        return FAIL(err, FATA_IO, "cannot open %s: %s", folder, strerror(errno));
+    }
+    fata_status status = FAIL(err, FATA_IO, "%s has no weights: expected %s or %s", folder,
+                              CHECKPOINT_SINGLE_FILE, CHECKPOINT_INDEX_FILE);
+    int best = COUNT_OF(suspects);
+    for (const struct dirent *file = readdir(listing); file; file = readdir(listing)) {
+        for (int i = 0; i < best; i++) {
+            if (fnmatch(suspects[i].pattern, file->d_name, 0) == 0) {
+                best = i;
+                status = FAIL(err, suspects[i].status, "%s/%s %s", folder, file->d_name,
+                              suspects[i].cause);
+            }
+        }
+    }
+    closedir(listing);
+    return status;
+}
+
+/* The single file wins over an index, as in transformers. */
+static fata_status open_files(checkpoint *c, const char *folder, fata_error *err) {
+    c->source = arena_printf(&c->memory, "%s/%s", folder, CHECKPOINT_SINGLE_FILE);
+    if (file_exists(c->source)) {
+        TRY(add_file(c, folder, CHECKPOINT_SINGLE_FILE, NULL, err));
+        return sort_tensors(c, err);
+    }
+    c->source = arena_printf(&c->memory, "%s/%s", folder, CHECKPOINT_INDEX_FILE);
+    return file_exists(c->source) ? open_shards(c, folder, err) : explain_absence(folder, err);
+}
+
+fata_status checkpoint_open(const char *folder, checkpoint **out, fata_error *err) {
+    *out = xcalloc(1, sizeof **out);
+    fata_status status = open_files(*out, folder, err);
+    if (status != FATA_OK) {
+        checkpoint_close(*out);
+        *out = NULL;
+    }
+    return status;
+}
+
+void checkpoint_close(checkpoint *c) {
+    if (!c) {
+        return;
+    }
+    for (int i = 0; i < c->files.count; i++) {
+        file_unmap(&c->files.at[i]);
+    }
+    arena_free(&c->memory);
+    free(c);
+}
+
+bool checkpoint_has(const checkpoint *c, const char *name) {
+    return find(c, name) != NULL;
+}
+
+static void write_shape(strbuf *out, int rank, const int64_t *shape) {
+    strbuf_puts(out, "[");
+    for (int i = 0; i < rank; i++) {
+        strbuf_printf(out, "%s%" PRId64, i ? ", " : "", shape[i]);
+    }
+    strbuf_puts(out, "]");
+}
+
+static fata_status check_shape(const named_tensor *t, int rank, const int64_t *shape,
+                               fata_error *err) {
+    if (rank == t->entry->rank &&
+        (rank == 0 || memcmp(shape, t->entry->shape, (size_t)rank * sizeof *shape) == 0)) {
+        return FATA_OK;
+    }
+    strbuf shapes = {0};
+    write_shape(&shapes, t->entry->rank, t->entry->shape);
+    strbuf_puts(&shapes, ", expected ");
+    write_shape(&shapes, rank, shape);
+    error_set(err, "%s: tensor %s has shape %s", t->path, t->name, shapes.text);
+    strbuf_free(&shapes);
+    return FATA_INVALID;
+}
+
+fata_status checkpoint_get(const checkpoint *c, const char *name, int rank, const int64_t *shape,
+                           stored_tensor *out, fata_error *err) {
+    static const struct {
+        const char *name;
+        dtype type;
+    } types[] = {{"BF16", DTYPE_BF16}, {"F16", DTYPE_F16}, {"F32", DTYPE_F32}};
+    const named_tensor *t = find(c, name);
+    if (!t) {
+        return FAIL(err, FATA_INVALID, "%s has no tensor %s", c->source, name);
+    }
+    for (int i = 0; i < COUNT_OF(types); i++) {
+        if (strcmp(types[i].name, t->entry->type_name) == 0) {
+            TRY(check_shape(t, rank, shape, err));
+            *out = (stored_tensor){t->entry->bytes, types[i].type};
+            return FATA_OK;
+        }
+    }
+    return FAIL(err, FATA_UNSUPPORTED, "%s: tensor %s has dtype %.40s, expected BF16, F16 or F32",
+                t->path, name, t->entry->type_name);
+}

@@ -1,0 +1,95 @@
+#include "model/hub_settings.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/file.h"
+#include "base/util.h"
+
+enum { DEFAULT_TIMEOUT_S = 10, TIMEOUT_LIMIT_S = 600, TOKEN_LIMIT_BYTES = 16384 };
+
+/* An empty variable counts as unset. */
+static const char *variable(const char *name) {
+    const char *value = getenv(name);
+    return value && *value ? value : NULL;
+}
+
+static const char *path_variable(arena *a, const char *name) {
+    const char *path = variable(name);
+    const char *home = variable("HOME");
+    if (path && home && path[0] == '~' && (path[1] == '/' || !path[1])) {
+        return arena_printf(a, "%s%s", home, path + 1);
+    }
+    return path;
+}
+
+static bool flag_variable(const char *name) {
+    static const char *const yes[] = {"1", "on", "yes", "true"};
+    const char *value = variable(name);
+    for (int i = 0; value && i < COUNT_OF(yes); i++) {
+        if (strcasecmp(value, yes[i]) == 0) {
+            return true;
+        }
+    }
+    return false;
+}
+
+static int timeout_variable(const char *name) {
+    const char *value = variable(name);
+    long seconds = value ? strtol(value, NULL, 10) : 0;
+    return seconds > 0 ? (int)MIN(seconds, TIMEOUT_LIMIT_S) : DEFAULT_TIMEOUT_S;
+}
+
+/* The variable `name`, else `leaf` in the Hugging Face home folder. */
+static const char *path_under_home(arena *a, const char *name, const char *leaf) {
+    const char *path = path_variable(a, name);
+    if (path) {
+        return path;
+    }
+    char *fallback = user_cache_path("huggingface");
+    const char *home = path_variable(a, "HF_HOME");
+    if (home || fallback) {
+        path = arena_printf(a, "%s/%s", home ? home : fallback, leaf);
+    }
+    free(fallback);
+    return path;
+}
+
+/* Only the first word is kept, since a line break would start another HTTP header. */
+static const char *first_word(arena *a, const char *text) {
+    static const char spaces[] = " \t\r\n";
+    text += strspn(text, spaces);
+    return *text ? arena_strndup(a, text, strcspn(text, spaces)) : NULL;
+}
+
+static const char *read_token(arena *a) {
+    const char *token = variable("HF_TOKEN");
+    if (token) {
+        return first_word(a, token);
+    }
+    const char *path = path_under_home(a, "HF_TOKEN_PATH", "token");
+    char *text = NULL;
+    size_t length = 0;
+    if (path && file_read_text(path, TOKEN_LIMIT_BYTES, &text, &length, NULL) == FATA_OK) {
+        token = first_word(a, text);
+        free(text);
+    }
+    return token;
+}
+
+hub_settings hub_settings_read(arena *a) {
+    const char *endpoint = variable("HF_ENDPOINT");
+    endpoint = endpoint ? endpoint : "https://huggingface.co";
+    size_t length = strlen(endpoint);
+    while (length && endpoint[length - 1] == '/') {
+        length--;
+    }
+    return (hub_settings){
+        .cache = path_under_home(a, "HF_HUB_CACHE", "hub"),
+        .endpoint = arena_strndup(a, endpoint, length),
+        .token = read_token(a),
+        .offline = flag_variable("HF_HUB_OFFLINE"),
+        .metadata_timeout_s = timeout_variable("HF_HUB_ETAG_TIMEOUT"),
+        .download_timeout_s = timeout_variable("HF_HUB_DOWNLOAD_TIMEOUT"),
+    };
+}

@@ -1,0 +1,18 @@
+/* The environment variables that Fata shares with huggingface_hub. */
+#ifndef FATA_MODEL_HUB_SETTINGS_H
+#define FATA_MODEL_HUB_SETTINGS_H
+
+#include "base/arena.h"
+
+typedef struct {
+    const char *cache;    /* NULL when there is no home folder either. */
+    const char *endpoint; /* With no slash at its end. */
+    const char *token;    /* NULL when there is none. */
+    bool offline;
+    int metadata_timeout_s, download_timeout_s;
+} hub_settings;
+
+/* The strings live in `a`. */
+hub_settings hub_settings_read(arena *a);
+
+#endif

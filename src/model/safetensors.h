@@ -1,0 +1,22 @@
+/* The safetensors format: a 64-bit length, a JSON header of that length, then the tensors' bytes
+ * with no gap or overlap. */
+#ifndef FATA_MODEL_SAFETENSORS_H
+#define FATA_MODEL_SAFETENSORS_H
+
+#include "base/arena.h"
+
+typedef struct {
+    const char *name;
+    const char *type_name; /* As the file spells it: "BF16". May be one that we do not know. */
+    const int64_t *shape;
+    int rank;
+    const char *bytes;
+    size_t size;
+} safetensors_entry;
+
+/* Checks a whole file in memory. The entries, in the order of their data, live in `a` and point
+ * into `bytes`. The message does not name the file. */
+fata_status safetensors_parse(arena *a, const char *bytes, size_t size, safetensors_entry **entries,
+                              int *count, fata_error *err);
+
+#endif
