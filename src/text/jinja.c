@@ -7,6 +7,7 @@
 struct jinja_template {
     arena arena;
     const jinja_node *statements;
+    jinja_value shadowed;
 };
 
 fata_status jinja_template_new(const char *source, size_t length, jinja_template **out,
@@ -18,12 +19,13 @@ fata_status jinja_template_new(const char *source, size_t length, jinja_template
     }
     jinja_run run = {.err = err};
     const jinja_node *statements = jinja_parse(&run, jinja_string(source, length));
+    jinja_value shadowed = jinja_shadowed_names(&run, statements);
     if (!jinja_ok(&run)) {
         arena_free(&run.arena);
         return run.status;
     }
     *out = xcalloc(1, sizeof **out);
-    **out = (jinja_template){run.arena, statements};
+    **out = (jinja_template){run.arena, statements, shadowed};
     return FATA_OK;
 }
 
@@ -47,6 +49,10 @@ fata_status jinja_render(const jinja_template *t, const json *defaults, const js
     jinja_buffer text = {0};
     define_members(&run, &scope, defaults);
     define_members(&run, &scope, variables);
+    for (size_t i = 0; i < t->shadowed.length; i++) {
+        jinja_value name = t->shadowed.items[i];
+        jinja_store(&run, &scope.variables, name, jinja_missing(name));
+    }
     jinja_execute(&run, &scope, t->statements, &text);
     if (jinja_ok(&run)) {
         strbuf_append(out, text.bytes, text.length);

@@ -4,12 +4,6 @@
 #include "text/jinja_operators.h"
 #include "text/jinja_string.h"
 
-static jinja_value not_found(jinja_value key) {
-    return key.kind == JINJA_STRING
-               ? (jinja_value){.kind = JINJA_UNDEFINED, .bytes = key.bytes, .length = key.length}
-               : jinja_undefined();
-}
-
 /* Python's getattr, but absent when there is no such attribute. */
 static jinja_value own_attribute(jinja_run *run, jinja_value v, jinja_value name) {
     const jinja_builtin *method = jinja_find_method(v, name);
@@ -19,7 +13,7 @@ static jinja_value own_attribute(jinja_run *run, jinja_value v, jinja_value name
         return (jinja_value){.kind = JINJA_BUILTIN, .function = {method, self}};
     }
     if (jinja_is_mutator(v, name)) {
-        return not_found(name);
+        return jinja_missing(name);
     }
     if (v.kind == JINJA_LOOP) {
         return jinja_loop_attribute(run, v.loop, name);
@@ -27,7 +21,7 @@ static jinja_value own_attribute(jinja_run *run, jinja_value v, jinja_value name
     if (v.kind == JINJA_NAMESPACE) {
         const jinja_value *member = jinja_find(run, jinja_collect(JINJA_DICT, *v.members), name);
         /* The sandbox hides attributes that start with an underscore. */
-        return member && !(name.length && name.bytes[0] == '_') ? *member : not_found(name);
+        return member && !(name.length && name.bytes[0] == '_') ? *member : jinja_missing(name);
     }
     if (jinja_is_missing_attribute(v, name)) {
         return JINJA_UNSUPPORTED(run, "'%.*s' of a %s is not supported", JINJA_SHOW(name),
@@ -63,7 +57,7 @@ jinja_value jinja_attribute(jinja_run *run, jinja_value v, jinja_value name) {
     if (found.kind == JINJA_ABSENT) {
         found = own_item(run, v, name);
     }
-    return found.kind == JINJA_ABSENT ? not_found(name) : found;
+    return found.kind == JINJA_ABSENT ? jinja_missing(name) : found;
 }
 
 jinja_value jinja_item(jinja_run *run, jinja_value v, jinja_value key) {
@@ -74,7 +68,7 @@ jinja_value jinja_item(jinja_run *run, jinja_value v, jinja_value key) {
     if (found.kind == JINJA_ABSENT && key.kind == JINJA_STRING) {
         found = own_attribute(run, v, key);
     }
-    return found.kind == JINJA_ABSENT ? not_found(key) : found;
+    return found.kind == JINJA_ABSENT ? jinja_missing(key) : found;
 }
 
 static int64_t slice_bound(jinja_value bound, int64_t length, int64_t step, int64_t otherwise) {

@@ -15,8 +15,7 @@ static jinja_value look_up(jinja_run *run, const jinja_scope *scope, jinja_value
     if (global) {
         return (jinja_value){.kind = JINJA_BUILTIN, .function = {global, NULL}};
     }
-    name.kind = JINJA_UNDEFINED;
-    return name;
+    return jinja_missing(name);
 }
 
 static jinja_value eval_collection(jinja_run *run, jinja_scope *scope, const jinja_node *n) {
@@ -36,6 +35,33 @@ static jinja_value eval_collection(jinja_run *run, jinja_scope *scope, const jin
     return jinja_collect(n->kind == JINJA_NODE_LIST ? JINJA_LIST : JINJA_TUPLE, items);
 }
 
+static void add_keyword(jinja_run *run, jinja_buffer *keywords, jinja_value name,
+                        jinja_value value) {
+    size_t before = keywords->length;
+    if (name.kind != JINJA_STRING) {
+        jinja_wrong_type(run, "a keyword", "a string", name);
+        return;
+    }
+    jinja_store(run, keywords, name, value);
+    if (keywords->length == before) {
+        jinja_fail(run, FATA_INVALID, "the argument '%.*s' is given twice", JINJA_SHOW(name));
+    }
+}
+
+static void unpack(jinja_run *run, jinja_op op, jinja_value source, jinja_buffer *positional,
+                   jinja_buffer *keywords) {
+    if (op == JINJA_OP_MUL) {
+        jinja_value list = jinja_list(run, source);
+        jinja_append(run, positional, list.items, list.length * sizeof *list.items);
+    } else if (source.kind == JINJA_DICT) {
+        for (size_t i = 0; i < source.length && jinja_ok(run); i++) {
+            add_keyword(run, keywords, source.items[2 * i], source.items[2 * i + 1]);
+        }
+    } else {
+        jinja_wrong_type(run, "'**'", "a dict", source);
+    }
+}
+
 /* Calls a macro, or else a built-in on `self`, with the arguments of `n`. */
 static jinja_value apply(jinja_run *run, jinja_scope *scope, const jinja_node *n,
                          const jinja_builtin *builtin, jinja_value self) {
@@ -45,7 +71,9 @@ static jinja_value apply(jinja_run *run, jinja_scope *scope, const jinja_node *n
     jinja_buffer keywords = {0};
     for (const jinja_node *a = n->list; a; a = a->next) {
         if (a->kind == JINJA_NODE_KEYWORD) {
-            jinja_store(run, &keywords, a->value, jinja_eval(run, scope, a->left));
+            add_keyword(run, &keywords, a->value, jinja_eval(run, scope, a->left));
+        } else if (a->kind == JINJA_NODE_UNPACK) {
+            unpack(run, a->op, jinja_eval(run, scope, a->left), &positional, &keywords);
         } else {
             jinja_push(run, &positional, jinja_eval(run, scope, a));
         }

@@ -105,9 +105,7 @@ jinja_value jinja_loop_attribute(jinja_run *run, jinja_loop *loop, jinja_value n
     if (jinja_is_word(name, "changed")) {
         return jinja_refuse(run, "loop method", name);
     }
-    name.kind = JINJA_UNDEFINED;
-    name.safe = false;
-    return name;
+    return jinja_missing(name);
 }
 
 static flow run_for(jinja_run *run, jinja_scope *scope, const jinja_node *n, jinja_buffer *out) {
@@ -256,8 +254,7 @@ jinja_value jinja_call_macro(jinja_run *run, jinja_value macro, jinja_arguments 
         const jinja_value *given = used < arguments.positional.length
                                        ? &arguments.positional.items[used++]
                                        : jinja_find(run, arguments.keywords, name);
-        jinja_value missing = {.kind = JINJA_UNDEFINED, .bytes = name.bytes, .length = name.length};
-        jinja_store(run, &scope->variables, name, given ? *given : missing);
+        jinja_store(run, &scope->variables, name, given ? *given : jinja_missing(name));
     }
     bind_extras(run, scope, n, arguments, used);
     /* Defaults come last, because they may read the other parameters. */

@@ -20,6 +20,9 @@ static void store_all(jinja_run *run, jinja_buffer *to, jinja_value source) {
         }
         return;
     }
+    if (source.kind == JINJA_UNDEFINED) {
+        jinja_wrong_type(run, "dict", "a dict or pairs", source);
+    }
     jinja_value list = jinja_list(run, source);
     for (size_t i = 0; i < list.length && jinja_ok(run); i++) {
         jinja_value pair = jinja_list(run, list.items[i]);

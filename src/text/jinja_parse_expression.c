@@ -95,11 +95,12 @@ static jinja_node *parse_arguments(jinja_parser *p) {
     bool had_keyword = false;
     for (jinja_node **tail = &first; has_item(p, !first, ")"); tail = &(*tail)->next) {
         if (jinja_sees(p, "*") || jinja_sees(p, "**")) {
-            jinja_fail(p->run, FATA_UNSUPPORTED,
-                       "unpacking arguments with * or ** is not supported");
-        }
-        if (jinja_peek(p)->kind == JINJA_TOKEN_NAME && p->next[1].kind == JINJA_TOKEN_SYMBOL &&
-            jinja_is_word(p->next[1].value, "=")) {
+            *tail = jinja_node_new(p, JINJA_NODE_UNPACK);
+            (*tail)->op = jinja_sees(p, "*") ? JINJA_OP_MUL : JINJA_OP_POW;
+            p->next++;
+            (*tail)->left = jinja_parse_expression(p, true);
+        } else if (jinja_peek(p)->kind == JINJA_TOKEN_NAME &&
+                   p->next[1].kind == JINJA_TOKEN_SYMBOL && jinja_is_word(p->next[1].value, "=")) {
             had_keyword = true;
             *tail = jinja_node_new(p, JINJA_NODE_KEYWORD);
             (*tail)->value = jinja_expect_name(p);

@@ -101,6 +101,9 @@ static jinja_value filter_join(const jinja_call *c) {
 static jinja_value filter_sum(const jinja_call *c) {
     jinja_value list = jinja_list(c->run, c->self);
     jinja_value total = c->arg[1].kind == JINJA_ABSENT ? jinja_int(0) : c->arg[1];
+    if (total.kind == JINJA_STRING) {
+        return jinja_wrong_type(c->run, "sum", "a number or list to start from", total);
+    }
     for (size_t i = 0; i < list.length && jinja_step(c->run, 1); i++) {
         total = jinja_operate(c->run, JINJA_OP_ADD, total,
                               follow(c->run, list.items[i], c->arg[0], jinja_none()));
@@ -156,7 +159,8 @@ static jinja_value filter_sort(const jinja_call *c) {
         }
         jinja_push(c->run, &keys, jinja_collect(JINJA_LIST, key));
     }
-    return jinja_sort(c->run, list, jinja_collect(JINJA_LIST, keys), jinja_truth(c->arg[0]));
+    return jinja_sort(c->run, list, jinja_collect(JINJA_LIST, keys),
+                      jinja_need_int(c, c->arg[0], 0) != 0);
 }
 
 static jinja_value filter_dictsort(const jinja_call *c) {
@@ -175,7 +179,8 @@ static jinja_value filter_dictsort(const jinja_call *c) {
             c->run, &keys,
             key_of(c->run, pairs.items[i], jinja_int(jinja_is_word(by, "value")), c->arg[0]));
     }
-    return jinja_sort(c->run, pairs, jinja_collect(JINJA_LIST, keys), jinja_truth(c->arg[2]));
+    return jinja_sort(c->run, pairs, jinja_collect(JINJA_LIST, keys),
+                      jinja_need_int(c, c->arg[2], 0) != 0);
 }
 
 /* Calls the filter or test that argument `place` names, with the arguments after it. */

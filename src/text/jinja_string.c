@@ -5,7 +5,15 @@
 #include <stdlib.h>
 #include <utf8proc.h>
 
-enum { SHARP_S = 0xDF, DOTTED_I = 0x130, DOT_ABOVE = 0x307, SIGMA = 0x3A3, FINAL_SIGMA = 0x3C2 };
+enum {
+    SHARP_S = 0xDF,
+    DOTTED_I = 0x130,
+    DOT_ABOVE = 0x307,
+    SIGMA = 0x3A3,
+    FINAL_SIGMA = 0x3C2,
+    IOTA = 0x3B9,
+    IOTA_BELOW = 0x345
+};
 
 int32_t jinja_next_char(jinja_value s, size_t *at) {
     const uint8_t *bytes = (const uint8_t *)s.bytes + *at;
@@ -219,7 +227,8 @@ static void put_capital(jinja_run *run, jinja_buffer *to, int32_t c, bool title)
     }
     bool raised = false;
     for (int i = 0; i < count; i++) {
-        jinja_put_char(run, to, title && raised ? parts[i] : utf8proc_toupper(parts[i]));
+        int32_t small = parts[i] == IOTA ? IOTA_BELOW : parts[i];
+        jinja_put_char(run, to, title && raised ? small : utf8proc_toupper(parts[i]));
         raised = raised || is_cased(parts[i]);
     }
 }

@@ -18,6 +18,7 @@ typedef enum {
     JINJA_NODE_FILTER,    /* [left] | value(list), builtin. With no left, it filters a block. */
     JINJA_NODE_TEST,      /* left is value(list), builtin */
     JINJA_NODE_KEYWORD,   /* value=[left]: an argument, or a macro's parameter */
+    JINJA_NODE_UNPACK,    /* op left: an argument after * or ** */
     JINJA_NODE_NOT,       /* not left */
     JINJA_NODE_SIGN,      /* op left */
     JINJA_NODE_BINARY,    /* left op right */
@@ -51,5 +52,7 @@ struct jinja_node {
 
 /* The list of statements, in the run's arena. Not to be used if the run failed. */
 const jinja_node *jinja_parse(jinja_run *run, jinja_value source);
+/* A list of the names that start out undefined, whatever the caller passes. */
+jinja_value jinja_shadowed_names(jinja_run *run, const jinja_node *statements);
 
 #endif

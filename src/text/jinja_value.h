@@ -76,6 +76,12 @@ static inline jinja_value jinja_undefined(void) {
     return (jinja_value){.kind = JINJA_UNDEFINED, .bytes = ""};
 }
 
+/* Undefined, remembering for messages which name or key was looked for. */
+static inline jinja_value jinja_missing(jinja_value key) {
+    key = key.kind == JINJA_STRING ? key : jinja_undefined();
+    return (jinja_value){.kind = JINJA_UNDEFINED, .bytes = key.bytes, .length = key.length};
+}
+
 static inline jinja_value jinja_none(void) {
     return (jinja_value){.kind = JINJA_NONE};
 }
