@@ -32,7 +32,7 @@ static jinja_value own_attribute(jinja_run *run, jinja_value v, jinja_value name
 
 /* Python's getitem, but absent when there is no such item. */
 static jinja_value own_item(jinja_run *run, jinja_value v, jinja_value key) {
-    if (v.kind == JINJA_DICT && key.kind != JINJA_LIST && key.kind != JINJA_DICT) {
+    if (v.kind == JINJA_DICT && jinja_is_hashable(run, key)) {
         const jinja_value *found = jinja_find(run, v, key);
         return found ? *found : (jinja_value){.kind = JINJA_ABSENT};
     }

@@ -216,7 +216,7 @@ static void bind_extras(jinja_run *run, jinja_scope *scope, const jinja_node *ma
     for (size_t i = used; i < arguments.positional.length; i++) {
         jinja_push(run, &varargs, arguments.positional.items[i]);
     }
-    for (size_t i = 0; i < arguments.keywords.length; i++) {
+    for (size_t i = 0; i < arguments.keywords.length && jinja_ok(run); i++) {
         const jinja_value *pair = &arguments.keywords.items[2 * i];
         size_t place = 0;
         const jinja_node *parameter = macro->list;

@@ -119,7 +119,9 @@ jinja_value jinja_format_percent(jinja_run *run, jinja_value format, jinja_value
             jinja_append(run, &out, format.bytes + at++, 1);
             continue;
         }
+        size_t start = at;
         conversion c = read_conversion(run, format, &at);
+        jinja_scan(run, at - start);
         if (!c.letter) {
             return JINJA_INVALID(run, "the format ends in the middle of a conversion");
         }

@@ -11,7 +11,10 @@ typedef struct {
 } lexer;
 
 static char peek(const lexer *l, size_t ahead) {
-    return l->at + ahead < l->source.length ? l->source.bytes[l->at + ahead] : (char)0;
+    if (l->at + ahead >= l->source.length) {
+        return 0;
+    }
+    return l->source.bytes[l->at + ahead];
 }
 
 static bool skip(lexer *l, const char *text) {

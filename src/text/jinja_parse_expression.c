@@ -25,7 +25,8 @@ static bool has_item(jinja_parser *p, bool first, const char *closer) {
 
 static jinja_node *parse_collection(jinja_parser *p, jinja_node_kind kind, const char *closer) {
     jinja_node *n = jinja_node_new(p, kind);
-    for (jinja_node **tail = &n->list; has_item(p, !n->list, closer); tail = &(*tail)->next) {
+    for (jinja_node **tail = &n->list; has_item(p, tail == &n->list, closer);
+         tail = &(*tail)->next) {
         *tail = jinja_parse_expression(p, true);
         if (kind == JINJA_NODE_DICT) {
             jinja_expect(p, ":");
@@ -93,7 +94,7 @@ static jinja_node *parse_primary(jinja_parser *p) {
 static jinja_node *parse_arguments(jinja_parser *p) {
     jinja_node *first = NULL;
     bool had_keyword = false;
-    for (jinja_node **tail = &first; has_item(p, !first, ")"); tail = &(*tail)->next) {
+    for (jinja_node **tail = &first; has_item(p, tail == &first, ")"); tail = &(*tail)->next) {
         if (jinja_sees(p, "*") || jinja_sees(p, "**")) {
             *tail = jinja_node_new(p, JINJA_NODE_UNPACK);
             (*tail)->op = jinja_sees(p, "*") ? JINJA_OP_MUL : JINJA_OP_POW;

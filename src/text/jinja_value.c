@@ -96,8 +96,21 @@ jinja_value jinja_from_json(jinja_run *run, const json *source) {
     }
 }
 
+bool jinja_is_hashable(jinja_run *run, jinja_value v) {
+    if (v.kind != JINJA_TUPLE || !jinja_enter(run)) {
+        return v.kind != JINJA_LIST && v.kind != JINJA_DICT && v.kind != JINJA_DICT_KEYS &&
+               v.kind != JINJA_DICT_ITEMS;
+    }
+    size_t i = 0;
+    while (i < v.length && jinja_step(run, 1) && jinja_is_hashable(run, v.items[i])) {
+        i++;
+    }
+    jinja_leave(run);
+    return i == v.length;
+}
+
 const jinja_value *jinja_find(jinja_run *run, jinja_value dict, jinja_value key) {
-    if (key.kind == JINJA_LIST || key.kind == JINJA_DICT) {
+    if (key.kind != JINJA_STRING && !jinja_is_hashable(run, key)) {
         jinja_wrong_type(run, "a dict", "a hashable key", key);
         return NULL;
     }

@@ -159,6 +159,8 @@ jinja_value jinja_range(jinja_run *run, int64_t start, int64_t stop, int64_t ste
 /* Borrows the strings. */
 jinja_value jinja_from_json(jinja_run *run, const json *source);
 
+/* Whether Python would take it as the key of a dict. */
+bool jinja_is_hashable(jinja_run *run, jinja_value v);
 /* NULL when the key is absent. */
 const jinja_value *jinja_find(jinja_run *run, jinja_value dict, jinja_value key);
 /* Adds a pair or replaces its value. */

@@ -270,6 +270,7 @@ STATEMENTS = [
 ]
 
 
+@pytest.mark.filterwarnings("ignore:.*invalid escape sequence")
 def test_statements(render: Render) -> None:
     check_templates(render, STATEMENTS, {"given": "g"})
 
