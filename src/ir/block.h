@@ -1,0 +1,133 @@
+/* A block graph: what one block of a kernel's grid computes.
+ *
+ * Every axis is named by an index, as in einsum, and each node is a tile over the indices that are
+ * free in it. So the cuts alone fix what Mirage calls imap, fmap and omap: a cut index picks the
+ * block's share of every tensor that it subscripts, and a reducer is a loop with an accumulator.
+ *
+ * Nodes are interned, so equal nodes have equal handles. An inner reducer may bind the same index
+ * as an outer one; within it the outer binding is hidden. */
+#ifndef FATA_IR_BLOCK_H
+#define FATA_IR_BLOCK_H
+
+#include "base/arena.h"
+#include "ir/ops.h"
+#include "ir/shape.h"
+
+enum { MAX_INDICES = 64, MAX_CUTS = MAX_RANK + 1, NO_INDEX = -1 };
+
+typedef int expr_id; /* 0 means none. */
+typedef uint64_t index_set;
+
+static inline index_set index_bit(int index) {
+    return index == NO_INDEX ? 0 : (index_set)1 << index;
+}
+
+static inline int index_last(index_set indices) {
+    return indices ? MAX_INDICES - 1 - __builtin_clzll(indices) : NO_INDEX;
+}
+
+/* Runs the statement for each member, lowest first. */
+#define FOR_EACH_INDEX(index, set)                                                 \
+    for (int index = 0; (index) < MAX_INDICES && (set) >> (index) != 0; (index)++) \
+        if ((set) >> (index)&1)
+
+/* Both ends are included. */
+typedef struct {
+    int64_t low, high;
+} interval;
+
+/* How a tensor lies in memory. Has no padding bytes, so that memcmp compares it. */
+typedef struct {
+    dtype type;
+    tensor_role role;
+    step_field field; /* Of ROLE_STEP. */
+    /* Unless 0, axes 0 and 1 go through a page table, and strides[0] is that of a page. */
+    int page_length;
+    shape shape;
+    int64_t strides[MAX_RANK]; /* In elements. Gaps hold zeros. */
+} tensor_layout;
+
+/* The operands of a reducer. OP_SUM, OP_MAX and OP_LOGSUMEXP fold the term. OP_ARGMAX gives the
+ * value at the first largest term, and OP_SOFTMAX the mean of the values weighted by exp(term), or
+ * 0 if no weight is left. With a limit, the index stays below it. */
+enum { ARG_TERM, ARG_VALUE, ARG_LIMIT, ARG_COUNT };
+
+typedef struct {
+    double real;    /* A real OP_CONSTANT. */
+    int64_t number; /* An integer OP_CONSTANT. */
+    op_kind op;
+    int integer; /* Whether the result is an integer. */
+    int index;   /* OP_INDEX, or the index that a reducer binds. */
+    int param;   /* OP_LOAD, whose one operand is the offset in elements. */
+    expr_id args[ARG_COUNT];
+    expr_id subscripts[MAX_RANK]; /* OP_LOAD: the same place, before the layout. */
+    /* The rest follows from the above. */
+    bool reduces;    /* Holds a reducer. */
+    bool reads_edge; /* Holds a load of an edge. */
+    index_set free;
+    interval range; /* Of an integer. */
+} expr;
+
+/* Writes `value` for every point of `domain` in the block, where `when` is not 0. A block does its
+ * stores in order, and sees its own. */
+typedef struct {
+    index_set domain;
+    int param;
+    expr_id subscripts[MAX_RANK];
+    expr_id offset, value, when;
+} store;
+
+/* One axis of the grid. It deals the index's tiles to `parts` blocks, in runs or, if `cyclic`, in
+ * turn. A reducer over a cut index folds only the block's share, and so gives a partial result. */
+typedef struct {
+    int index;
+    int part_index; /* Holds the block's place on this axis; may be NO_INDEX. */
+    int parts, tile, cyclic;
+} cut;
+
+typedef struct {
+    arena *arena;
+    LIST(expr) exprs; /* Operands come before their users. exprs.at[0] is unused. */
+    LIST(tensor_layout) params;
+    LIST(store) stores;
+    int64_t extents[MAX_INDICES];
+    int index_count;
+    bool out_of_indices;
+    cut cuts[MAX_CUTS]; /* Outermost first. */
+    int cut_count;
+} block_graph;
+
+/* A block's share of an index: runs of `tile` from `begin`, `stride` apart, below `end`. */
+typedef struct {
+    int64_t begin, end, tile, stride;
+} span;
+
+block_graph *block_new(arena *a);
+int block_add_index(block_graph *b, int64_t extent);
+int block_count(const block_graph *b);
+/* Fills one span for each index. */
+void block_spans(const block_graph *b, int block, span *spans);
+/* The cut of this index, or NULL. */
+const cut *block_cut(const block_graph *b, int index);
+index_set block_part_indices(const block_graph *b);
+/* The index of the store's domain along which its memory runs, or NO_INDEX. */
+int store_inner_index(const block_graph *b, const store *s);
+/* The product of the extents. */
+int64_t block_points(const block_graph *b, index_set indices);
+bool block_equal(const block_graph *a, const block_graph *b);
+/* One flag a node, in the arena `a`: whether a store needs it. */
+bool *block_live(const block_graph *b, arena *a);
+
+/* The elements that a tensor takes; of a paged one, those of one page. */
+int64_t layout_elements(const tensor_layout *layout);
+tensor_layout layout_row_major(tensor_role role, dtype type, shape s);
+
+static inline const expr *block_expr(const block_graph *b, expr_id id) {
+    return &b->exprs.at[id];
+}
+
+static inline bool expr_uses(const block_graph *b, expr_id id, int index) {
+    return (b->exprs.at[id].free & index_bit(index)) != 0;
+}
+
+#endif

@@ -1,0 +1,44 @@
+/* Builds the nodes of a block graph. Integer arithmetic is kept in one affine form with known
+ * ranges, so that the index arithmetic of views cancels and needless clamps vanish. Real
+ * arithmetic is never reordered here. */
+#ifndef FATA_IR_EXPR_H
+#define FATA_IR_EXPR_H
+
+#include "ir/block.h"
+
+/* An edge's word has room for an integer of this magnitude beside its tag. */
+enum { EDGE_INTEGER_LIMIT = (1 << 23) - 1 };
+
+expr_id expr_real(block_graph *b, double value);
+expr_id expr_integer(block_graph *b, int64_t value);
+expr_id expr_index(block_graph *b, int index);
+/* Elementwise. Unused operands are 0. */
+expr_id expr_apply(block_graph *b, op_kind op, expr_id x, expr_id y, expr_id z);
+/* Applies a binary operator to an integer and a constant. */
+expr_id expr_with(block_graph *b, op_kind op, expr_id x, int64_t constant);
+expr_id expr_cast(block_graph *b, expr_id x, bool integer);
+expr_id expr_reduce(block_graph *b, op_kind op, int index, expr_id term, expr_id value,
+                    expr_id limit);
+expr_id expr_load(block_graph *b, int param, const expr_id *subscripts, expr_id offset);
+
+enum { AFFINE_TERMS = 16 };
+
+/* constant + the sum of factor x atom. Atoms are distinct, in the order of their handles. */
+typedef struct {
+    int64_t constant;
+    int count;
+    struct {
+        expr_id atom;
+        int64_t factor;
+    } terms[AFFINE_TERMS];
+} affine;
+
+affine expr_affine(const block_graph *b, expr_id x);
+/* Whether `x` is stride x index + a rest that does not depend on the index. */
+bool expr_stride(const block_graph *b, expr_id x, int index, int64_t *stride);
+/* Whether that rest is always a multiple of `multiple`. */
+bool expr_rest_divisible(const block_graph *b, expr_id x, int index, int64_t multiple);
+/* Bounds an integer within one block. */
+interval expr_interval(const block_graph *b, expr_id x, const span *spans);
+
+#endif

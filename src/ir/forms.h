@@ -1,0 +1,47 @@
+/* Finds in a block graph the two loop nests that back ends have tuned primitives for. A form only
+ * points at nodes: whatever comes before, between and after the products is still generated. */
+#ifndef FATA_IR_FORMS_H
+#define FATA_IR_FORMS_H
+
+#include "ir/block.h"
+
+enum { MAX_MATRICES = 4, NO_STORE = -1 };
+
+/* products[m] = sum over k of operand(rows, k) x weights[m](n, k), in a grid that cuts only n.
+ * Each store is either over rows and n, or over rows with an OP_MAX or OP_ARGMAX over n. */
+typedef struct {
+    index_set rows;
+    int n, k;
+    expr_id operand;
+    int count;
+    expr_id products[MAX_MATRICES];
+    expr_id weights[MAX_MATRICES]; /* Loads, with strides along n and k. */
+    expr_id ranked;                /* The term of the reducers over n, or 0. */
+} contraction_form;
+
+bool form_contraction(const block_graph *b, contraction_form *form);
+
+/* Keys or values: a load whose rows, one a position, lie `pitch` apart within a tile of t. */
+typedef struct {
+    expr_id load;
+    int column;    /* The index along a row. */
+    int64_t pitch; /* In elements. */
+    int append;    /* The store that adds this step's rows, or NO_STORE. */
+} attention_cache;
+
+/* product = sum over d of query(serial, members, d) x key(serial, t, d), and the last two stores
+ * are the OP_LOGSUMEXP and the OP_SOFTMAX over t of score(product) with the values. The grid cuts t
+ * cyclically, and any other index into single points. */
+typedef struct {
+    index_set serial;  /* Keys and values differ along these. */
+    index_set members; /* These share one read of them. */
+    int t;
+    const cut *split;
+    expr_id query, product, score, limit;
+    attention_cache key, value;
+    const store *total, *mean;
+} attention_form;
+
+bool form_attention(const block_graph *b, attention_form *form);
+
+#endif

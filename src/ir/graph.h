@@ -1,0 +1,96 @@
+/* The graph level: tensor operators with static shapes, in topological order.
+ *
+ * Building never needs checking call by call. The first bad operator records its error in the
+ * graph and returns 0, and so does every later one; graph_check reports it. */
+#ifndef FATA_IR_GRAPH_H
+#define FATA_IR_GRAPH_H
+
+#include "base/arena.h"
+#include "ir/ops.h"
+#include "ir/shape.h"
+
+typedef int node_id; /* 0 means none. */
+
+enum { MAX_OPERANDS = 4 };
+
+typedef struct {
+    op_kind op;
+    dtype type;
+    shape shape;
+    node_id args[MAX_OPERANDS];
+    int axis;            /* slice, repeat, concat, gather and reducers. */
+    int64_t start;       /* slice */
+    int order[MAX_RANK]; /* transpose: the operand's axis that each axis comes from. */
+    double value;        /* constant */
+    tensor_role role;    /* input */
+    step_field field;    /* input of ROLE_STEP */
+    node_id page_table;  /* input of ROLE_STATE, when it is stored in pages. */
+    int64_t page_length; /* Likewise: the positions in a page. */
+    const char *name;    /* An input's name; for the rest, the scope that it was made in. */
+} node;
+
+typedef struct {
+    node_id node;
+    const char *name;
+} graph_output;
+
+typedef struct {
+    arena *arena;     /* Borrowed. Releasing it releases the graph. */
+    LIST(node) nodes; /* nodes.at[0] is unused. */
+    LIST(graph_output) outputs;
+    const char *scope;
+    fata_status status;
+    fata_error error;
+} graph;
+
+graph *graph_new(arena *a);
+/* Names the nodes that follow, and through them kernels and profiles. */
+PRINTF_LIKE(2) void graph_scope(graph *g, const char *format, ...);
+
+node_id graph_input(graph *g, tensor_role role, const char *name, dtype type, shape s);
+node_id graph_step_input(graph *g, step_field field, int64_t rows);
+/* A cache [requests, positions, ...] stored in pages. `table` is an i32 input [requests, pages].
+ * Paging changes no value, so long as no two requests append to one page. */
+node_id graph_paged_state(graph *g, const char *name, dtype type, shape s, node_id table,
+                          int64_t page_length);
+void graph_mark_output(graph *g, node_id x, const char *name);
+
+node_id graph_real(graph *g, double value);
+node_id graph_integer(graph *g, int64_t value);
+node_id graph_iota(graph *g, int64_t count);
+
+/* Elementwise, with NumPy's broadcasting. Integers that meet reals become reals. */
+node_id graph_unary(graph *g, op_kind op, node_id a);
+node_id graph_binary(graph *g, op_kind op, node_id a, node_id b);
+node_id graph_ternary(graph *g, op_kind op, node_id a, node_id b, node_id c);
+/* Between real types this sets how an output is stored; kernels may keep more precision. */
+node_id graph_cast(graph *g, node_id x, dtype type);
+
+/* Negative axes count from the end. */
+node_id graph_reshape(graph *g, node_id x, shape s);
+/* `order` lists the operand's axes in their new order. */
+node_id graph_transpose(graph *g, node_id x, shape order);
+node_id graph_slice(graph *g, node_id x, int axis, int64_t start, int64_t count);
+/* Repeats each element `times` times along the axis. */
+node_id graph_repeat(graph *g, node_id x, int axis, int64_t times);
+node_id graph_concat(graph *g, node_id a, node_id b, int axis);
+/* Replaces the axis by the axes of `indices`, which are clamped into range. */
+node_id graph_gather(graph *g, node_id x, int axis, node_id indices);
+
+/* [..., M, K] by [..., K, N], broadcasting the leading axes. */
+node_id graph_matmul(graph *g, node_id a, node_id b);
+/* OP_SUM, OP_MAX or OP_ARGMAX (the first largest). The axis stays, with extent 1. */
+node_id graph_reduce(graph *g, op_kind op, node_id x, int axis);
+/* The cache with `values[row]` at `[requests[row], positions[row]]`. A row whose indices are out of
+ * range is dropped. The cache must be a state input that has no other use. */
+node_id graph_append(graph *g, node_id cache, node_id requests, node_id positions, node_id values);
+
+static inline const node *graph_node(const graph *g, node_id id) {
+    return &g->nodes.at[id];
+}
+
+/* The first building error, if any; then derives every shape again and checks the use of state. */
+fata_status graph_check(const graph *g, fata_error *err);
+void graph_print(const graph *g, strbuf *out);
+
+#endif

@@ -1,0 +1,255 @@
+#include "ir/infer.h"
+
+#include <inttypes.h>
+#include <math.h>
+
+#include "base/util.h"
+
+/* Far above any real tensor, and low enough that byte counts never overflow. */
+static const int64_t ELEMENT_LIMIT = INT64_C(1) << 48;
+
+static fata_status check_shape(const shape *s, fata_error *err) {
+    if (s->rank < 0 || s->rank > MAX_RANK) {
+        return FAIL(err, FATA_UNSUPPORTED, "rank %" PRId64 "; the limit is %d", s->rank, MAX_RANK);
+    }
+    int64_t elements = 1;
+    for (int i = 0; i < s->rank; i++) {
+        if (s->dims[i] < 1 || s->dims[i] > INT32_MAX / 2) {
+            return FAIL(err, FATA_INVALID, "axis %d has extent %" PRId64 ", expected 1 to %d", i,
+                        s->dims[i], INT32_MAX / 2);
+        }
+        if (s->dims[i] > ELEMENT_LIMIT / elements) {
+            return FAIL(err, FATA_INVALID, "more than 2^48 elements");
+        }
+        elements *= s->dims[i];
+    }
+    return FATA_OK;
+}
+
+/* Widens `into` by `other`, aligned at their last axes. */
+static fata_status broadcast(shape *into, const shape *other, fata_error *err) {
+    shape joined = {.rank = MAX(into->rank, other->rank)};
+    for (int64_t back = 1; back <= joined.rank; back++) {
+        int64_t a = back <= into->rank ? into->dims[into->rank - back] : 1;
+        int64_t b = back <= other->rank ? other->dims[other->rank - back] : 1;
+        if (a != b && a != 1 && b != 1) {
+            return FAIL(err, FATA_INVALID, "extents %" PRId64 " and %" PRId64 " do not broadcast",
+                        a, b);
+        }
+        joined.dims[joined.rank - back] = MAX(a, b);
+    }
+    *into = joined;
+    return FATA_OK;
+}
+
+static dtype common_type(dtype a, dtype b) {
+    return a == b ? a : DTYPE_F32;
+}
+
+static fata_status infer_elementwise(node *n, const node *const *args, fata_error *err) {
+    const op_info *info = &op_table[n->op];
+    bool integer = args[0]->type == DTYPE_I32;
+    n->shape = args[0]->shape;
+    n->type = args[0]->type;
+    if (integer ? !info->takes_integers : !info->takes_reals) {
+        return FAIL(err, FATA_INVALID, "does not take %s", dtype_table[n->type].name);
+    }
+    for (int i = 1; i < info->arity; i++) {
+        if ((args[i]->type == DTYPE_I32) != integer) {
+            return FAIL(err, FATA_INVALID, "mixes integers and reals");
+        }
+        TRY(broadcast(&n->shape, &args[i]->shape, err));
+        n->type = common_type(n->type, args[i]->type);
+    }
+    return FATA_OK;
+}
+
+static fata_status infer_input(const graph *g, node_id id, const node *n, fata_error *err) {
+    if (n->role > ROLE_STATE || (n->role == ROLE_STATE && n->shape.rank < 3)) {
+        return FAIL(err, FATA_INVALID, "expected an input, a weight, or a state of rank 3 or more");
+    }
+    if (!n->page_table) {
+        return FATA_OK;
+    }
+    const node *table = graph_node(g, n->page_table < id ? n->page_table : 0);
+    if (n->page_length < 1 || table->op != OP_INPUT || table->type != DTYPE_I32 ||
+        !shape_equal(&table->shape,
+                     &SHAPE(n->shape.dims[0], ceil_div(n->shape.dims[1], n->page_length)))) {
+        return FAIL(err, FATA_INVALID, "the page table must be an i32 input [requests, pages]");
+    }
+    return FATA_OK;
+}
+
+static fata_status infer_transpose(node *n, const node *x, fata_error *err) {
+    unsigned seen = 0;
+    for (int i = 0; i < x->shape.rank; i++) {
+        int from = n->order[i];
+        if (from < 0 || from >= x->shape.rank || seen >> from & 1) {
+            return FAIL(err, FATA_INVALID, "the order is not a permutation of %" PRId64 " axes",
+                        x->shape.rank);
+        }
+        seen |= 1U << from;
+        n->shape.dims[i] = x->shape.dims[from];
+    }
+    n->shape.rank = x->shape.rank;
+    return FATA_OK;
+}
+
+static fata_status infer_concat(node *n, const node *a, const node *b, fata_error *err) {
+    n->shape = a->shape;
+    n->shape.dims[n->axis] = b->shape.dims[n->axis];
+    if (!shape_equal(&n->shape, &b->shape) || (a->type == DTYPE_I32) != (b->type == DTYPE_I32)) {
+        return FAIL(err, FATA_INVALID, "the operands differ off axis %d", n->axis);
+    }
+    n->shape.dims[n->axis] += a->shape.dims[n->axis];
+    n->type = common_type(a->type, b->type);
+    return FATA_OK;
+}
+
+static fata_status infer_gather(node *n, const node *x, const node *indices, fata_error *err) {
+    if (indices->type != DTYPE_I32) {
+        return FAIL(err, FATA_INVALID, "the indices are not integers");
+    }
+    n->shape = (shape){.rank = x->shape.rank - 1 + indices->shape.rank};
+    for (int64_t i = 0; i < MIN(n->shape.rank, MAX_RANK); i++) {
+        int64_t past = i - n->axis - indices->shape.rank;
+        n->shape.dims[i] = i < n->axis ? x->shape.dims[i]
+                           : past < 0  ? indices->shape.dims[i - n->axis]
+                                       : x->shape.dims[n->axis + 1 + past];
+    }
+    return FATA_OK;
+}
+
+static fata_status infer_matmul(node *n, const node *a, const node *b, fata_error *err) {
+    shape left = a->shape;
+    shape right = b->shape;
+    if (left.rank < 2 || right.rank < 2 || a->type == DTYPE_I32 || b->type == DTYPE_I32) {
+        return FAIL(err, FATA_INVALID, "expected reals of rank 2 or more");
+    }
+    if (left.dims[left.rank - 1] != right.dims[right.rank - 2]) {
+        return FAIL(err, FATA_INVALID, "the inner extents are %" PRId64 " and %" PRId64,
+                    left.dims[left.rank - 1], right.dims[right.rank - 2]);
+    }
+    left.dims[left.rank - 1] = right.dims[right.rank - 2] = 1;
+    n->shape = left;
+    n->type = common_type(a->type, b->type);
+    return broadcast(&n->shape, &right, err);
+}
+
+static fata_status infer_append(node *n, const node *const *args, fata_error *err) {
+    n->shape = args[0]->shape;
+    if (args[0]->op != OP_INPUT || args[0]->role != ROLE_STATE) {
+        return FAIL(err, FATA_INVALID, "the cache is not a state input");
+    }
+    shape values = {.rank = n->shape.rank - 1, .dims = {args[1]->shape.dims[0]}};
+    for (int i = 1; i < values.rank; i++) {
+        values.dims[i] = n->shape.dims[i + 1];
+    }
+    for (int i = 1; i <= 2; i++) {
+        if (args[i]->type != DTYPE_I32 || !shape_equal(&args[i]->shape, &SHAPE(values.dims[0]))) {
+            return FAIL(err, FATA_INVALID, "requests and positions must be i32 [rows]");
+        }
+    }
+    if (!shape_equal(&args[3]->shape, &values) ||
+        (args[3]->type == DTYPE_I32) != (n->type == DTYPE_I32)) {
+        return FAIL(err, FATA_INVALID, "the values do not fit one position of the cache a row");
+    }
+    return FATA_OK;
+}
+
+/* Slices and repeats come with their extent along the axis. */
+static fata_status infer_along_axis(node *n, const node *const *args, fata_error *err) {
+    const node *x = args[0];
+    if (n->axis < 0 || n->axis >= x->shape.rank) {
+        return FAIL(err, FATA_INVALID, "no axis %d in a tensor of rank %" PRId64, n->axis,
+                    x->shape.rank);
+    }
+    int64_t extent = n->shape.dims[n->axis];
+    int64_t before = x->shape.dims[n->axis];
+    n->shape = x->shape;
+    n->shape.dims[n->axis] = extent;
+    switch (n->op) {
+    case OP_CONCAT:
+        return infer_concat(n, x, args[1], err);
+    case OP_GATHER:
+        return infer_gather(n, x, args[1], err);
+    case OP_SLICE:
+        if (n->start < 0 || n->start > before || extent > before - n->start) {
+            return FAIL(err, FATA_INVALID, "%" PRId64 " from %" PRId64 " is outside %" PRId64,
+                        extent, n->start, before);
+        }
+        return FATA_OK;
+    case OP_REPEAT:
+        return extent % before ? FAIL(err, FATA_INVALID, "not a whole number of times") : FATA_OK;
+    default:
+        n->shape.dims[n->axis] = 1;
+        n->type = n->op == OP_ARGMAX ? DTYPE_I32 : x->type;
+        return x->type == DTYPE_I32 ? FAIL(err, FATA_UNSUPPORTED, "takes only reals") : FATA_OK;
+    }
+}
+
+static fata_status infer_by_operator(const graph *g, node_id id, node *n, const node *const *args,
+                                     fata_error *err) {
+    if (op_table[n->op].formula) {
+        return infer_elementwise(n, args, err);
+    }
+    if (op_table[n->op].arity && n->op != OP_CAST) {
+        n->type = args[0]->type;
+    }
+    switch (n->op) {
+    case OP_INPUT:
+        TRY(check_shape(&n->shape, err));
+        return infer_input(g, id, n, err);
+    case OP_CONSTANT:
+        if (n->type == DTYPE_I32 ? fabs(n->value) > INT32_MAX : isnan(n->value)) {
+            return FAIL(err, FATA_INVALID, "%g is not a valid %s", n->value,
+                        dtype_table[n->type].name);
+        }
+        return FATA_OK;
+    case OP_IOTA:
+        return FATA_OK;
+    case OP_CAST:
+        n->shape = args[0]->shape;
+        return FATA_OK;
+    case OP_RESHAPE:
+        TRY(check_shape(&n->shape, err));
+        if (shape_elements(&n->shape) != shape_elements(&args[0]->shape)) {
+            return FAIL(err, FATA_INVALID, "%" PRId64 " elements cannot become %" PRId64,
+                        shape_elements(&args[0]->shape), shape_elements(&n->shape));
+        }
+        return FATA_OK;
+    case OP_TRANSPOSE:
+        return infer_transpose(n, args[0], err);
+    case OP_MATMUL:
+        return infer_matmul(n, args[0], args[1], err);
+    case OP_APPEND:
+        return infer_append(n, args, err);
+    default:
+        return infer_along_axis(n, args, err);
+    }
+}
+
+static fata_status infer_unnamed(const graph *g, node_id id, node *n, fata_error *err) {
+    if (n->op >= OP_INDEX) {
+        return FAIL(err, FATA_INVALID, "not an operator of the graph level");
+    }
+    const node *args[MAX_OPERANDS];
+    for (int i = 0; i < MAX_OPERANDS; i++) {
+        bool expected = i < op_table[n->op].arity;
+        if (expected ? n->args[i] < 1 || n->args[i] >= id : n->args[i] != 0) {
+            return FAIL(err, FATA_INVALID, "expected %d earlier nodes of this graph as operands",
+                        op_table[n->op].arity);
+        }
+        args[i] = graph_node(g, n->args[i]);
+    }
+    TRY(infer_by_operator(g, id, n, args, err));
+    return check_shape(&n->shape, err);
+}
+
+fata_status infer_node(const graph *g, node_id id, node *n, fata_error *err) {
+    fata_status status = infer_unnamed(g, id, n, err);
+    if (status != FATA_OK) {
+        error_prefix(err, "%s%s%s", n->name, *n->name ? ": " : "", op_table[n->op].name);
+    }
+    return status;
+}

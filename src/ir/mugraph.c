@@ -1,0 +1,141 @@
+#include "ir/mugraph.h"
+
+#include "base/util.h"
+#include "ir/expr.h"
+
+int mugraph_find_tensor(const mugraph *m, const char *name) {
+    for (int i = 0; i < m->tensors.count; i++) {
+        if (m->tensors.at[i].layout.role != ROLE_EDGE && strcmp(m->tensors.at[i].name, name) == 0) {
+            return i;
+        }
+    }
+    return -1;
+}
+
+static fata_status check_subscripts(const block_graph *b, int param, const expr_id *subscripts,
+                                    fata_error *err) {
+    const shape *s = &b->params.at[param].shape;
+    for (int i = 0; i < s->rank; i++) {
+        const expr *e = block_expr(b, subscripts[i]);
+        if (!e->integer || e->range.low < 0 || e->range.high >= s->dims[i]) {
+            return FAIL(err, FATA_INVALID, "subscript %d of p%d can be out of range", i, param);
+        }
+    }
+    return FATA_OK;
+}
+
+/* Each axis has an index of its own over its whole extent. */
+static bool covers_once(const block_graph *b, const store *s) {
+    const shape *extents = &b->params.at[s->param].shape;
+    index_set seen = 0;
+    for (int i = 0; i < extents->rank; i++) {
+        const expr *e = block_expr(b, s->subscripts[i]);
+        if (extents->dims[i] > 1 &&
+            (e->op != OP_INDEX || b->extents[e->index] != extents->dims[i] || e->free & seen)) {
+            return false;
+        }
+        seen |= e->free;
+    }
+    return !s->when && !(s->domain & ~seen);
+}
+
+static fata_status check_store(const block_graph *b, const store *s, fata_error *err) {
+    const tensor_layout *to = &b->params.at[s->param];
+    const expr *value = block_expr(b, s->value);
+    index_set placed = block_expr(b, s->offset)->free | block_expr(b, s->when)->free;
+    TRY(check_subscripts(b, s->param, s->subscripts, err));
+    if (to->role < ROLE_STATE || (to->role != ROLE_STATE && !covers_once(b, s))) {
+        return FAIL(err, FATA_INVALID, "the store to p%d does not write each element once",
+                    s->param);
+    }
+    if ((value->free | placed) & ~(s->domain | block_part_indices(b))) {
+        return FAIL(err, FATA_INVALID, "the store to p%d has an unbound index", s->param);
+    }
+    for (int i = 0; i < b->cut_count; i++) {
+        const cut *c = &b->cuts[i];
+        if (c->parts > 1 && !(placed & (index_bit(c->index) | index_bit(c->part_index)))) {
+            return FAIL(err, FATA_INVALID, "the blocks along i%d all write the same part of p%d",
+                        c->index, s->param);
+        }
+    }
+    if ((value->integer != 0) != (to->type == DTYPE_I32)) {
+        return FAIL(err, FATA_INVALID, "the store to p%d mixes integers and reals", s->param);
+    }
+    if (to->role == ROLE_EDGE && value->integer &&
+        (value->range.low < -EDGE_INTEGER_LIMIT || value->range.high > EDGE_INTEGER_LIMIT)) {
+        return FAIL(err, FATA_UNSUPPORTED, "an integer that passes between kernels can exceed %d",
+                    EDGE_INTEGER_LIMIT);
+    }
+    return FATA_OK;
+}
+
+static fata_status check_code(const block_graph *b, fata_error *err) {
+    if (b->out_of_indices) {
+        return FAIL(err, FATA_UNSUPPORTED, "more than %d indices in one kernel", MAX_INDICES);
+    }
+    for (int i = 0; i < b->cut_count; i++) {
+        const cut *c = &b->cuts[i];
+        if (c->tile < 1 || c->parts < 1 || c->parts > ceil_div(b->extents[c->index], c->tile) ||
+            (c->part_index != NO_INDEX && b->extents[c->part_index] != c->parts)) {
+            return FAIL(err, FATA_INVALID, "the cut of i%d does not fit its extent", c->index);
+        }
+    }
+    for (expr_id id = 1; id < b->exprs.count; id++) {
+        const expr *e = block_expr(b, id);
+        for (int i = 0; i < ARG_COUNT; i++) {
+            if (e->args[i] < 0 || e->args[i] >= id) {
+                return FAIL(err, FATA_INVALID, "v%d comes before its operand", id);
+            }
+        }
+        if (e->op == OP_LOAD) {
+            TRY(check_subscripts(b, e->param, e->subscripts, err));
+        }
+    }
+    for (int i = 0; i < b->stores.count; i++) {
+        TRY(check_store(b, &b->stores.at[i], err));
+    }
+    return FATA_OK;
+}
+
+static fata_status check_kernel(const mugraph *m, int k, fata_error *err) {
+    const mu_kernel *kernel = &m->kernels.at[k];
+    const block_graph *b = m->codes.at[kernel->code];
+    if (k && kernel->stage < m->kernels.at[k - 1].stage) {
+        return FAIL(err, FATA_INVALID, "listed after a later stage");
+    }
+    for (int p = 0; p < b->params.count; p++) {
+        const mu_tensor *t = &m->tensors.at[kernel->args[p]];
+        bool writes = false;
+        for (int i = 0; i < b->stores.count; i++) {
+            writes |= b->stores.at[i].param == p;
+        }
+        if (memcmp(&t->layout, &b->params.at[p], sizeof t->layout) != 0) {
+            return FAIL(err, FATA_INVALID, "%s does not have the layout of p%d", t->name, p);
+        }
+        if (writes != (t->writer == k)) {
+            return FAIL(err, FATA_INVALID, "%s names the wrong writer", t->name);
+        }
+        bool early = t->writer == NO_KERNEL ? t->layout.role > ROLE_STATE
+                                            : m->kernels.at[t->writer].stage >= kernel->stage;
+        if (!writes && (early || t->layout.role == ROLE_OUTPUT)) {
+            return FAIL(err, FATA_INVALID, "reads %s, which no earlier stage hands over", t->name);
+        }
+    }
+    return FATA_OK;
+}
+
+fata_status mugraph_check(const mugraph *m, fata_error *err) {
+    int codes_checked = 0;
+    for (int k = 0; k < m->kernels.count; k++) {
+        const mu_kernel *kernel = &m->kernels.at[k];
+        fata_status status = check_kernel(m, k, err);
+        for (; status == FATA_OK && codes_checked <= kernel->code; codes_checked++) {
+            status = check_code(m->codes.at[codes_checked], err);
+        }
+        if (status != FATA_OK) {
+            error_prefix(err, "kernel %s", kernel->name);
+            return status;
+        }
+    }
+    return FATA_OK;
+}

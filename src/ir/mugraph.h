@@ -1,0 +1,42 @@
+/* The µGraph level: kernels, each a grid of blocks that run one block graph on its tensors.
+ * Kernels of equal structure share their block graph, so that code does not grow with depth. */
+#ifndef FATA_IR_MUGRAPH_H
+#define FATA_IR_MUGRAPH_H
+
+#include "ir/block.h"
+#include "ir/graph.h"
+
+enum { NO_KERNEL = -1 };
+
+typedef struct {
+    const char *name;
+    tensor_layout layout;
+    node_id node; /* The graph's input, output or stored node; 0 for a partial result. */
+    int writer;   /* The one kernel that writes it, or NO_KERNEL. */
+} mu_tensor;
+
+typedef struct {
+    const char *name;
+    int code;  /* Its block graph. */
+    int *args; /* A tensor for each of the block graph's parameters. */
+    int stage; /* Kernels of one stage do not depend on each other. */
+} mu_kernel;
+
+typedef struct {
+    /* The graph's inputs in their order, then its outputs, then edges. */
+    LIST(mu_tensor) tensors;
+    LIST(block_graph *) codes;
+    LIST(mu_kernel) kernels; /* By stage. */
+    int stage_count;
+} mugraph;
+
+/* The input or output of that name, or -1. */
+int mugraph_find_tensor(const mugraph *m, const char *name);
+
+/* Every subscript is in range, the blocks of a grid write each element of an edge exactly once,
+ * and kernels read only what earlier stages wrote. */
+fata_status mugraph_check(const mugraph *m, fata_error *err);
+void mugraph_print(const mugraph *m, strbuf *out);
+void mugraph_print_dot(const mugraph *m, strbuf *out);
+
+#endif

@@ -1,0 +1,51 @@
+#include "ir/ops.h"
+
+#include <assert.h>
+#include <math.h>
+
+#define FORMULA_ROW(id, name, arity, cost, formula, reals, integers) \
+    [OP_##id] = {#name, formula, CLASS_ELEMENTWISE, arity, cost, reals, integers},
+#define ANY_TYPE_ROW(id, name, arity, cost, f) FORMULA_ROW(id, name, arity, cost, #f, true, true)
+#define REAL_ROW(id, name, arity, cost, f) FORMULA_ROW(id, name, arity, cost, #f, true, false)
+#define INTEGER_ROW(id, name, arity, cost, f) FORMULA_ROW(id, name, arity, cost, #f, false, true)
+#define OTHER_ROW(id, name, arity, kind) [OP_##id] = {#name, 0, kind, arity, 0, true, true},
+
+const op_info op_table[OP_COUNT] = {ANY_TYPE_OPS(ANY_TYPE_ROW) REAL_OPS(REAL_ROW)
+                                        INTEGER_OPS(INTEGER_ROW) OTHER_OPS(OTHER_ROW)};
+
+#define SQRT(x) sqrt(x)
+#define EXP(x) exp(x)
+#define LOG(x) log(x)
+#define TANH(x) tanh(x)
+#define SIN(x) sin(x)
+#define COS(x) cos(x)
+#define ERF(x) erf(x)
+#define APPLY(id, name, arity, cost, formula) \
+    case OP_##id:                             \
+        return formula;
+
+double op_apply_real(op_kind op, double a, double b, double c) {
+    typedef double T;
+    switch (op) {
+        ANY_TYPE_OPS(APPLY)
+        REAL_OPS(APPLY)
+    default:
+        assert(false);
+        return 0;
+    }
+}
+
+int64_t op_apply_integer(op_kind op, int64_t a, int64_t b, int64_t c) {
+    typedef int64_t T;
+    switch (op) {
+        ANY_TYPE_OPS(APPLY)
+        INTEGER_OPS(APPLY)
+    default:
+        assert(false);
+        return 0;
+    }
+}
+
+int64_t op_truncate(double value) {
+    return isnan(value) ? 0 : (int64_t)fmin(fmax(value, INT32_MIN), INT32_MAX);
+}

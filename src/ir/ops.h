@@ -1,0 +1,92 @@
+/* The operator table. Graphs, µGraphs, the reference interpreter and both back ends read an
+ * elementwise operator's meaning from here and nowhere else. */
+#ifndef FATA_IR_OPS_H
+#define FATA_IR_OPS_H
+
+#include <stdbool.h>
+#include <stdint.h>
+
+/* X(id, name, arity, cost, formula). A formula is valid C and CUDA over operands a, b and c of
+ * type T. `cost` is roughly the instructions that recomputing it takes. */
+// clang-format off
+#define ANY_TYPE_OPS(X)                                \
+    X(ADD, add, 2, 1, a + b)                           \
+    X(SUB, sub, 2, 1, a - b)                           \
+    X(MUL, mul, 2, 1, a * b)                           \
+    X(NEG, neg, 1, 1, -a)                              \
+    X(MINIMUM, minimum, 2, 1, a < b ? a : b)           \
+    X(MAXIMUM, maximum, 2, 1, a > b ? a : b)           \
+    X(CLAMP, clamp, 3, 2, a < b ? b : a > c ? c : a)   \
+    X(LESS, less, 2, 1, (T)(a < b))                    \
+    X(LESS_EQUAL, less_equal, 2, 1, (T)(a <= b))       \
+    X(EQUAL, equal, 2, 1, (T)(a == b))                 \
+    X(SELECT, select, 3, 1, a != 0 ? b : c)
+
+#define REAL_OPS(X)                                                                    \
+    X(DIV, div, 2, 2, a / b)                                                           \
+    X(SQRT, sqrt, 1, 2, SQRT(a))                                                       \
+    X(RSQRT, rsqrt, 1, 2, 1 / SQRT(a))                                                 \
+    X(EXP, exp, 1, 4, EXP(a))                                                          \
+    X(LOG, log, 1, 8, LOG(a))                                                          \
+    X(TANH, tanh, 1, 8, TANH(a))                                                       \
+    X(SIN, sin, 1, 64, SIN(a))                                                         \
+    X(COS, cos, 1, 64, COS(a))                                                         \
+    X(RELU, relu, 1, 1, a < 0 ? 0 : a)                                                 \
+    X(SIGMOID, sigmoid, 1, 6, 1 / (1 + EXP(-a)))                                       \
+    X(SILU, silu, 1, 6, a / (1 + EXP(-a)))                                             \
+    X(GELU, gelu, 1, 12, a / 2 * (1 + ERF(a * (T)0.7071067811865476)))                 \
+    X(GELU_TANH, gelu_tanh, 1, 10,                                                     \
+      a / (1 + EXP(a * (T)-1.5957691216057308 * (1 + (T)0.044715 * a * a))))
+
+/* Both round towards zero, and give 0 for a divisor that is not positive. */
+#define INTEGER_OPS(X)                                 \
+    X(QUOTIENT, quotient, 2, 2, b > 0 ? a / b : 0)     \
+    X(REMAINDER, remainder, 2, 2, b > 0 ? a % b : 0)
+
+/* X(id, name, arity, class). */
+#define OTHER_OPS(X)                        \
+    X(INPUT, input, 0, CLASS_LEAF)          \
+    X(CONSTANT, constant, 0, CLASS_LEAF)    \
+    X(IOTA, iota, 0, CLASS_LEAF)            \
+    X(CAST, cast, 1, CLASS_ELEMENTWISE)     \
+    X(RESHAPE, reshape, 1, CLASS_VIEW)      \
+    X(TRANSPOSE, transpose, 1, CLASS_VIEW)  \
+    X(SLICE, slice, 1, CLASS_VIEW)          \
+    X(REPEAT, repeat, 1, CLASS_VIEW)        \
+    X(CONCAT, concat, 2, CLASS_VIEW)        \
+    X(GATHER, gather, 2, CLASS_VIEW)        \
+    X(MATMUL, matmul, 2, CLASS_OTHER)       \
+    X(APPEND, append, 4, CLASS_OTHER)       \
+    X(SUM, sum, 1, CLASS_REDUCER)           \
+    X(MAX, max, 1, CLASS_REDUCER)           \
+    X(ARGMAX, argmax, 1, CLASS_REDUCER)     \
+    /* The rest occur in µGraphs only. */   \
+    X(INDEX, index, 0, CLASS_LEAF)          \
+    X(LOAD, load, 1, CLASS_OTHER)           \
+    X(LOGSUMEXP, logsumexp, 1, CLASS_REDUCER) \
+    X(SOFTMAX, softmax, 2, CLASS_REDUCER)
+// clang-format on
+
+#define OP_ENUM(id, ...) OP_##id,
+typedef enum {
+    ANY_TYPE_OPS(OP_ENUM) REAL_OPS(OP_ENUM) INTEGER_OPS(OP_ENUM) OTHER_OPS(OP_ENUM) OP_COUNT
+} op_kind;
+
+typedef enum { CLASS_LEAF, CLASS_ELEMENTWISE, CLASS_VIEW, CLASS_REDUCER, CLASS_OTHER } op_class;
+
+typedef struct {
+    const char *name;
+    const char *formula; /* NULL unless it is in one of the three lists of formulas. */
+    op_class kind;
+    int arity, cost;
+    bool takes_reals, takes_integers;
+} op_info;
+
+extern const op_info op_table[OP_COUNT];
+
+double op_apply_real(op_kind op, double a, double b, double c);
+int64_t op_apply_integer(op_kind op, int64_t a, int64_t b, int64_t c);
+/* The cast to an integer: towards zero, saturating at 32 bits, and 0 for NaN. */
+int64_t op_truncate(double value);
+
+#endif
