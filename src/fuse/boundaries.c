@@ -1,0 +1,169 @@
+/* Chooses where kernels end. */
+#include "base/util.h"
+#include "fuse/fuser.h"
+
+enum {
+    /* A node with several users is stored once recomputing it costs this much. */
+    SHARED_COST_LIMIT = 64,
+    /* Any node is stored at this cost, which bounds the size of a kernel. */
+    COST_LIMIT = 1024,
+    REDUCER_COST = 4,
+};
+
+static void count_users(fuser *f) {
+    const graph *g = f->graph;
+    for (int i = 0; i < g->outputs.count; i++) {
+        f->choices[g->outputs.at[i].node].output = true;
+    }
+    for (node_id id = g->nodes.count - 1; id > 0; id--) {
+        const node *n = graph_node(g, id);
+        node_choice *c = &f->choices[id];
+        c->live = c->users > 0 || c->output || n->op == OP_APPEND;
+        for (int i = 0; i < op_table[n->op].arity && c->live; i++) {
+            f->choices[n->args[i]].users += i == 0 || n->args[i] != n->args[i - 1];
+        }
+        if (n->op == OP_APPEND) {
+            f->choices[n->args[0]].append = id;
+        }
+    }
+}
+
+/* Whether the node is this operator, over the last axis if it reduces, with no other users. */
+static bool is_private(const fuser *f, node_id id, op_kind op, int users) {
+    const node *n = graph_node(f->graph, id);
+    return n->op == op && f->choices[id].users == users && !f->choices[id].output &&
+           (op_table[op].kind != CLASS_REDUCER || n->axis == n->shape.rank - 1);
+}
+
+/* Finds e / sum(e), where e is exp(s) or exp(s - max(s)). Returns s, or 0. */
+static node_id match_softmax(fuser *f, node_id weights) {
+    const graph *g = f->graph;
+    node_id e = graph_node(g, weights)->args[0];
+    node_id total = graph_node(g, weights)->args[1];
+    if (!is_private(f, weights, OP_DIV, 1) || !is_private(f, e, OP_EXP, 2) ||
+        !is_private(f, total, OP_SUM, 1) || graph_node(g, total)->args[0] != e) {
+        return 0;
+    }
+    node_id exponent = graph_node(g, e)->args[0];
+    node_id scores = graph_node(g, exponent)->args[0];
+    node_id top = graph_node(g, exponent)->args[1];
+    /* The reducer stands for these nodes from here on. */
+    f->choices[weights].live = f->choices[e].live = f->choices[total].live = false;
+    if (!is_private(f, exponent, OP_SUB, 1) || !is_private(f, top, OP_MAX, 1) ||
+        graph_node(g, top)->args[0] != scores) {
+        return exponent;
+    }
+    f->choices[exponent].live = f->choices[top].live = false;
+    f->choices[scores].users--;
+    return scores;
+}
+
+/* A matmul counts as one load: it is either stored or computed once for its epilogue. */
+static void store_costly(fuser *f, arena *scratch) {
+    const graph *g = f->graph;
+    int *costs = ARENA_NEW(scratch, int, g->nodes.count);
+    bool *varies = ARENA_NEW(scratch, bool, g->nodes.count);
+    for (node_id id = 1; id < g->nodes.count; id++) {
+        const node *n = graph_node(g, id);
+        node_choice *c = &f->choices[id];
+        int cost = op_table[n->op].kind == CLASS_REDUCER ? REDUCER_COST : op_table[n->op].cost;
+        varies[id] = n->op == OP_INPUT && n->role != ROLE_WEIGHT;
+        for (int i = 0; i < op_table[n->op].arity; i++) {
+            cost += costs[n->args[i]];
+            varies[id] |= varies[n->args[i]];
+        }
+        /* A table lookup is a trip to memory that nothing can prefetch. */
+        if (n->op == OP_GATHER && !varies[n->args[0]] && varies[n->args[1]]) {
+            cost += SHARED_COST_LIMIT;
+        }
+        if (n->op == OP_INPUT || n->op == OP_MATMUL || n->op == OP_APPEND) {
+            cost = 1;
+        }
+        bool shared = c->users > 1 && n->type != DTYPE_I32;
+        c->stored = c->live && cost >= (shared ? SHARED_COST_LIMIT : COST_LIMIT);
+        costs[id] = c->stored ? 1 : MIN(cost, COST_LIMIT);
+    }
+}
+
+enum { MANY_SINKS = -1 };
+
+static void offer_sink(node_id *sinks, node_id id, node_id sink) {
+    sinks[id] = sinks[id] == 0 || sinks[id] == sink ? sink : MANY_SINKS;
+}
+
+/* Matmuls share a kernel only if one stream of their common operand serves them all. */
+static bool joins_anchor(const fuser *f, node_id id, node_id anchor) {
+    return !f->choices[id].scores && !f->choices[anchor].scores &&
+           graph_node(f->graph, id)->args[0] == graph_node(f->graph, anchor)->args[0];
+}
+
+/* A node's sink is the last node that all its uses reach through elementwise operators of its own
+ * shape. Up to there, a matmul's epilogue needs each product only once. */
+static void store_epilogues(fuser *f, arena *scratch) {
+    const graph *g = f->graph;
+    node_id *sinks = ARENA_NEW(scratch, node_id, g->nodes.count);
+    bool *in_softmax = ARENA_NEW(scratch, bool, g->nodes.count);
+    for (node_id id = g->nodes.count - 1; id > 0; id--) {
+        const node *n = graph_node(g, id);
+        node_choice *c = &f->choices[id];
+        if (!c->live) {
+            continue;
+        }
+        if (sinks[id] <= 0 || c->stored || c->output) {
+            sinks[id] = id;
+        }
+        node_choice *sink = &f->choices[sinks[id]];
+        if (n->op == OP_MATMUL && !sink->anchor && !(c->scores && in_softmax[sinks[id]])) {
+            sink->anchor = id;
+            sink->stored |= !in_softmax[sinks[id]];
+        } else if (n->op == OP_MATMUL && (c->scores || !joins_anchor(f, id, sink->anchor))) {
+            c->anchor = id;
+            c->stored = true;
+        }
+        if (c->scores) {
+            const node_choice *scores = &f->choices[c->scores];
+            in_softmax[c->scores] = scores->users == 1 && !scores->output && !scores->stored;
+            offer_sink(sinks, c->scores, MANY_SINKS);
+        }
+        for (int i = 0; i < op_table[n->op].arity; i++) {
+            bool flows = op_table[n->op].kind == CLASS_ELEMENTWISE &&
+                         shape_equal(&n->shape, &graph_node(g, n->args[i])->shape);
+            offer_sink(sinks, n->args[i], flows ? sinks[id] : MANY_SINKS);
+        }
+    }
+}
+
+static bool ranks_product(const fuser *f, const node *n) {
+    const node_choice *x = &f->choices[n->args[0]];
+    return n->op == OP_ARGMAX && n->axis == n->shape.rank - 1 && x->stored && x->anchor &&
+           !f->choices[x->anchor].scores && !x->argmax &&
+           graph_node(f->graph, n->args[0])->shape.dims[n->axis] > 1;
+}
+
+void choose_boundaries(fuser *f) {
+    const graph *g = f->graph;
+    arena scratch = {0};
+    count_users(f);
+    for (node_id id = 1; id < g->nodes.count; id++) {
+        const node *n = graph_node(g, id);
+        /* The partial results need one more axis. */
+        if (f->choices[id].live && n->op == OP_MATMUL && n->shape.rank < MAX_RANK) {
+            f->choices[id].scores = match_softmax(f, n->args[0]);
+        }
+    }
+    store_costly(f, &scratch);
+    store_epilogues(f, &scratch);
+    for (node_id id = 1; id < g->nodes.count; id++) {
+        const node *n = graph_node(g, id);
+        node_choice *c = &f->choices[id];
+        if (c->live && ranks_product(f, n)) {
+            f->choices[n->args[0]].argmax = id;
+            f->choices[n->args[0]].users--;
+        }
+        c->reads_state = n->op == OP_INPUT && n->role == ROLE_STATE;
+        for (int i = 0; i < op_table[n->op].arity && !c->stored; i++) {
+            c->reads_state |= f->choices[n->args[i]].reads_state;
+        }
+    }
+    arena_free(&scratch);
+}

@@ -1,0 +1,23 @@
+/* The default fuser: turns any graph into a µGraph by rules, with no search and no hints.
+ *
+ * A kernel is built around each matmul. What feeds it is recomputed in its prologue, and the
+ * elementwise operators that follow are its epilogue. A softmax that feeds a matmul becomes one
+ * reducer, cut over the grid and merged by a second kernel; so does an argmax after a matmul. */
+#ifndef FATA_FUSE_FUSE_H
+#define FATA_FUSE_FUSE_H
+
+#include "ir/mugraph.h"
+
+/* What the fuser knows of a back end. */
+typedef struct {
+    int workers;
+    int output_tile;     /* Blocks get whole runs of this many outputs. */
+    int position_tile;   /* The most positions in a run of keys: a power of two. */
+    int position_bytes;  /* The most bytes in such a run. */
+    bool copies_weights; /* So a matrix may be laid out with aligned rows along its inner axis. */
+} fuse_target;
+
+/* `g` has passed graph_check. The result lives in `a`, and borrows the graph's names. */
+void fuse_graph(const graph *g, const fuse_target *target, arena *a, mugraph *out);
+
+#endif

@@ -1,0 +1,60 @@
+/* What the fuser's passes share. */
+#ifndef FATA_FUSE_FUSER_H
+#define FATA_FUSE_FUSER_H
+
+#include "fuse/fuse.h"
+
+enum { NO_TENSOR = -1 };
+
+/* What is decided about one node of the graph. */
+typedef struct {
+    bool live, output;
+    bool stored;      /* Computed once, by a kernel of its own, and read from memory. */
+    bool reads_state; /* Without passing through a stored node. */
+    int users;
+    node_id scores; /* A matmul of softmax(scores): it is split and merged. */
+    node_id argmax; /* A stored node whose kernel also ranks it for this argmax. */
+    node_id anchor; /* The matmul that a stored node's kernel is built around. */
+    node_id append; /* A state input: the append that no kernel does yet. */
+    int tensor;     /* Of an input, or of a stored node. */
+    /* Of a node that is split and merged: the partial terms and values, or NO_TENSOR. */
+    int partial_terms, partial_values;
+} node_choice;
+
+typedef struct {
+    const graph *graph;
+    const fuse_target *target;
+    arena *arena;
+    mugraph *out;
+    node_choice *choices; /* One for each node. */
+} fuser;
+
+/* A kernel while it is built. */
+typedef struct {
+    fuser *fuser;
+    block_graph *block;
+    LIST(int) args;
+    node_id root;        /* Computed here even though it is stored. */
+    index_set reducing;  /* Indices that reducers may bind. */
+    bool keeps_products; /* No factor is moved out of a matmul. */
+} draft;
+
+/* boundaries.c: decides which nodes are stored, and which are split and merged. */
+void choose_boundaries(fuser *f);
+
+/* layout.c: how an input lies in memory. */
+tensor_layout choose_layout(const fuser *f, node_id input);
+
+/* lower.c: the node's element at these subscripts. */
+expr_id lower(draft *d, node_id id, const expr_id *subscripts);
+/* The tensor's parameter, and the offset of these subscripts in it. */
+int draft_param(draft *d, int tensor);
+expr_id draft_offset(draft *d, int tensor, const expr_id *subscripts);
+/* The first index of that extent that reducers may bind and that is not in `taken`. Equal
+ * reductions thus get equal nodes. */
+int draft_reducing_index(draft *d, int64_t extent, index_set taken);
+
+/* schedule.c: orders the kernels by stage, cuts those that have no grid yet, and shares code. */
+void schedule_kernels(fuser *f);
+
+#endif

@@ -1,0 +1,57 @@
+/* Chooses the strides of the inputs whose memory is Fata's own. */
+#include "base/util.h"
+#include "fuse/fuser.h"
+
+enum {
+    MATRIX_ROW_MULTIPLE = 8, /* Rows then start at multiples of 16 bytes. */
+    CACHE_ROW_MULTIPLE = 16, /* The depth of a tensor-core product. */
+};
+
+/* The axis of this matrix that the first matmul with it sums over, or -1. */
+static int inner_axis(const fuser *f, node_id matrix) {
+    const graph *g = f->graph;
+    for (node_id id = matrix + 1; id < g->nodes.count; id++) {
+        const node *n = graph_node(g, id);
+        if (n->op != OP_MATMUL) {
+            continue;
+        }
+        const node *right = graph_node(g, n->args[1]);
+        if (n->args[1] == matrix) {
+            return 0;
+        }
+        if (right->op == OP_TRANSPOSE && right->args[0] == matrix) {
+            return right->order[0];
+        }
+    }
+    return -1;
+}
+
+/* Within a page, each head's positions are one run. */
+static void lay_out_pages(tensor_layout *layout) {
+    int64_t last = layout->shape.rank - 1;
+    layout->strides[last] = 1;
+    layout->strides[1] = round_up(layout->shape.dims[last], CACHE_ROW_MULTIPLE);
+    int64_t stride = layout->strides[1] * layout->page_length;
+    for (int64_t i = last - 1; i >= 2; i--) {
+        layout->strides[i] = stride;
+        stride *= layout->shape.dims[i];
+    }
+    layout->strides[0] = stride;
+}
+
+tensor_layout choose_layout(const fuser *f, node_id input) {
+    const node *n = graph_node(f->graph, input);
+    tensor_layout layout = layout_row_major(n->role, n->type, n->shape);
+    layout.field = n->field;
+    if (n->page_table) {
+        layout.page_length = (int)n->page_length;
+        lay_out_pages(&layout);
+    } else if (n->role == ROLE_WEIGHT && n->shape.rank == 2 && f->target->copies_weights) {
+        int inner = inner_axis(f, input);
+        if (inner >= 0) {
+            layout.strides[inner] = 1;
+            layout.strides[!inner] = round_up(n->shape.dims[inner], MATRIX_ROW_MULTIPLE);
+        }
+    }
+    return layout;
+}

@@ -1,0 +1,132 @@
+/* Orders kernels by stage, shares each stage's workers among its kernels, and shares code. */
+#include "base/util.h"
+#include "fuse/fuser.h"
+#include "ir/forms.h"
+
+/* With fewer workers than this to a kernel, whole workers are too coarse a share. */
+enum { SIDE_BY_SIDE_WORKERS = 8 };
+
+static void sort_by_stage(fuser *f) {
+    mugraph *m = f->out;
+    int count = m->kernels.count;
+    for (int k = 0; k < count; k++) {
+        m->stage_count = MAX(m->stage_count, m->kernels.at[k].stage + 1);
+    }
+    mu_kernel *sorted = ARENA_NEW(f->arena, mu_kernel, count);
+    int *moved_to = ARENA_NEW(f->arena, int, count);
+    int *starts = ARENA_NEW(f->arena, int, m->stage_count + 1);
+    for (int k = 0; k < count; k++) {
+        starts[m->kernels.at[k].stage + 1]++;
+    }
+    for (int stage = 0; stage < m->stage_count; stage++) {
+        starts[stage + 1] += starts[stage];
+    }
+    for (int k = 0; k < count; k++) {
+        moved_to[k] = starts[m->kernels.at[k].stage]++;
+        sorted[moved_to[k]] = m->kernels.at[k];
+    }
+    m->kernels.at = sorted;
+    m->kernels.capacity = count;
+    for (int i = 0; i < m->tensors.count; i++) {
+        int *writer = &m->tensors.at[i].writer;
+        *writer = *writer == NO_KERNEL ? NO_KERNEL : moved_to[*writer];
+    }
+}
+
+static int add_cut(block_graph *b, int index, int tile, int64_t most_parts) {
+    int parts = (int)MIN(most_parts, ceil_div(b->extents[index], tile));
+    b->cuts[b->cut_count++] = (cut){index, NO_INDEX, parts, tile, false};
+    return parts;
+}
+
+/* A contraction is cut along its weights' rows, so that each is read once. The rest are cut from
+ * the outermost axis inwards. */
+static void cut_grid(block_graph *b, int workers, int output_tile) {
+    index_set domain = b->stores.at[0].domain;
+    int last = index_last(domain);
+    if (last == NO_INDEX) {
+        return;
+    }
+    contraction_form form;
+    add_cut(b, last, output_tile, workers);
+    if (form_contraction(b, &form)) {
+        return;
+    }
+    b->cut_count = 0;
+    FOR_EACH_INDEX(index, domain) {
+        if (workers > 1) {
+            workers /= add_cut(b, index, index == last ? output_tile : 1, workers);
+        }
+    }
+}
+
+/* The bytes of its tensors: for a kernel that streams weights, nearly all of its time. */
+static double kernel_cost(const block_graph *b) {
+    double bytes = 0;
+    for (expr_id id = 1; id < b->exprs.count; id++) {
+        const expr *e = block_expr(b, id);
+        if (e->op == OP_LOAD && !e->reads_edge) {
+            double points = 1;
+            FOR_EACH_INDEX(index, e->free) {
+                points *= (double)b->extents[index];
+            }
+            bytes += points * dtype_table[b->params.at[e->param].type].bytes;
+        }
+    }
+    return bytes + 1;
+}
+
+/* Each further worker goes to the kernel whose workers have most to do. */
+static void cut_stage(fuser *f, const mu_kernel *kernels, int count) {
+    int workers = f->target->workers;
+    bool side_by_side = workers >= count * SIDE_BY_SIDE_WORKERS;
+    int *shares = ARENA_NEW(f->arena, int, count);
+    double *costs = ARENA_NEW(f->arena, double, count);
+    for (int k = 0; k < count; k++) {
+        shares[k] = side_by_side ? 1 : workers;
+        costs[k] = kernel_cost(f->out->codes.at[kernels[k].code]);
+    }
+    for (int given = count; side_by_side && given < workers; given++) {
+        int busiest = 0;
+        for (int k = 1; k < count; k++) {
+            busiest = costs[k] / shares[k] > costs[busiest] / shares[busiest] ? k : busiest;
+        }
+        shares[busiest]++;
+    }
+    for (int k = 0; k < count; k++) {
+        block_graph *b = f->out->codes.at[kernels[k].code];
+        if (b->cut_count == 0) {
+            cut_grid(b, shares[k], f->target->output_tile);
+        }
+    }
+}
+
+static void share_code(fuser *f) {
+    mugraph *m = f->out;
+    block_graph **own = m->codes.at;
+    m->codes.at = NULL;
+    m->codes.count = m->codes.capacity = 0;
+    for (int k = 0; k < m->kernels.count; k++) {
+        block_graph *b = own[m->kernels.at[k].code];
+        int code = 0;
+        while (code < m->codes.count && !block_equal(m->codes.at[code], b)) {
+            code++;
+        }
+        if (code == m->codes.count) {
+            LIST_PUSH(f->arena, m->codes, b);
+        }
+        m->kernels.at[k].code = code;
+    }
+}
+
+void schedule_kernels(fuser *f) {
+    const mugraph *m = f->out;
+    sort_by_stage(f);
+    for (int first = 0, end = 0; first < m->kernels.count; first = end) {
+        while (end < m->kernels.count && m->kernels.at[end].stage == m->kernels.at[first].stage) {
+            end++;
+        }
+        cut_stage(f, m->kernels.at + first, end - first);
+    }
+    share_code(f);
+}
