@@ -1,0 +1,73 @@
+/* What a back end offers to the layers below this folder: memory, and plans made runnable. One
+ * thread at a time may use a back end and its programs. */
+#ifndef FATA_PLAN_BACKEND_H
+#define FATA_PLAN_BACKEND_H
+
+#include "base/random.h"
+#include "fuse/fuse.h"
+#include "plan/plan.h"
+#include "plan/step.h"
+
+/* The most steps in one run. */
+enum { MAX_RUN_STEPS = 1024 };
+
+typedef struct {
+    bool cut;     /* One launch a stage. */
+    bool profile; /* Time each task. */
+    /* The i32 output that gives each row's next token, or -1: a run then has one step. */
+    int next_tokens;
+} program_options;
+
+/* One task in the last step that ran. */
+typedef struct {
+    int64_t begin_ns, end_ns;
+    int64_t wait_ns; /* For other tasks. */
+    int64_t load_ns; /* For the ring. */
+} task_time;
+
+/* Gets each step's tokens, one a row and STEP_IDLE for an idle one. Returning false asks the run to
+ * stop soon. */
+typedef bool (*step_fn)(void *user, const int *tokens);
+
+typedef struct backend backend;
+typedef struct program program;
+
+typedef struct {
+    void (*close)(backend *b);
+    /* Zeroed. */
+    fata_status (*allocate)(backend *b, int64_t bytes, void **out, fata_error *err);
+    void (*release)(backend *b, void *memory);
+    fata_status (*upload)(backend *b, void *to, const void *from, int64_t bytes, fata_error *err);
+    fata_status (*download)(backend *b, void *to, const void *from, int64_t bytes, fata_error *err);
+    fata_status (*randomize)(backend *b, void *to, const random_fill *fill, fata_error *err);
+    /* Times a plain read of a large buffer. */
+    fata_status (*read_bandwidth)(backend *b, double *bytes_per_second, fata_error *err);
+    /* `addresses` has the memory of each input and output of the plan's µGraph. The plan and that
+     * memory must outlive the program. */
+    fata_status (*load)(backend *b, const plan *p, void *const *addresses,
+                        const program_options *options, program **out, fata_error *err);
+    void (*unload)(program *p);
+    /* Runs until no row is left, the steps are used up, or it is asked to stop; a GPU also returns
+     * after about 100 ms. `on_step` may be NULL. The program stays usable after a failure. */
+    fata_status (*run)(program *p, step_state *state, step_fn on_step, void *user, fata_error *err);
+    /* Fills one entry for each task. Needs `profile`. */
+    fata_status (*task_times)(program *p, task_time *times, fata_error *err);
+} backend_calls;
+
+/* What the compiler knows of a device. It needs none to be present. */
+typedef struct {
+    fuse_target fuse;
+    /* Fills in the ring and the loads, in `a`. NULL when there is no ring. */
+    fata_status (*plan_loads)(const void *device, const mugraph *m, arena *a, plan_target *out,
+                              fata_error *err);
+    const void *device;
+} compile_target;
+
+/* The first member of each back end's own struct. */
+struct backend {
+    const backend_calls *calls;
+    compile_target target;
+    char description[160];
+};
+
+#endif

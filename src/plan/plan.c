@@ -1,0 +1,140 @@
+#include "plan/plan.h"
+
+#include "base/util.h"
+#include "plan/clocks.h"
+#include "plan/regions.h"
+
+/* Each stage's blocks are dealt to the workers in turn. */
+static fata_status deal_tasks(plan *p, const plan_target *target, arena *a, fata_error *err) {
+    const mugraph *m = p->mugraph;
+    int worker = 0;
+    for (int k = 0; k < m->kernels.count; k++) {
+        const mu_kernel *kernel = &m->kernels.at[k];
+        worker = k && kernel->stage == m->kernels.at[k - 1].stage ? worker : 0;
+        for (int block = 0; block < block_count(m->codes.at[kernel->code]); block++) {
+            worker_list *list = &p->lists[worker];
+            if (list->tasks.count == MAX_TASKS_A_WORKER) {
+                return FAIL(err, FATA_UNSUPPORTED, "the plan has more than %d tasks a worker",
+                            MAX_TASKS_A_WORKER);
+            }
+            if (target->loads && target->loads[kernel->code].slots) {
+                LIST_PUSH(a, list->loads, target->loads[kernel->code]);
+                list->loads.at[list->loads.count - 1].task = p->tasks.count;
+            }
+            LIST_PUSH(a, p->tasks, (task){k, block, worker, list->tasks.count, {0}});
+            LIST_PUSH(a, list->tasks, p->tasks.count - 1);
+            worker = (worker + 1) % p->worker_count;
+        }
+        p->first_task[k + 1] = p->tasks.count;
+    }
+    return FATA_OK;
+}
+
+/* `known` has the events on this tensor so far, and neighbouring tasks mostly share one. */
+static int intern_event(plan *p, id_list *known, const event *wanted, arena *a) {
+    size_t bytes = sizeof(int) * (size_t)wanted->producers.count;
+    for (int i = known->count - 1; i >= 0; i--) {
+        const event *e = &p->events.at[known->at[i]];
+        if (e->whole == wanted->whole && e->producers.count == wanted->producers.count &&
+            memcmp(e->producers.at, wanted->producers.at, bytes) == 0) {
+            return known->at[i];
+        }
+    }
+    event own = *wanted;
+    own.producers.at = arena_copy(a, wanted->producers.at, bytes);
+    own.producers.capacity = own.producers.count;
+    LIST_PUSH(a, *known, p->events.count);
+    LIST_PUSH(a, p->events, own);
+    return p->events.count - 1;
+}
+
+static void add_events(plan *p, arena *a, arena *scratch) {
+    const mugraph *m = p->mugraph;
+    region_cache *regions = regions_new(p, scratch);
+    id_list *known = ARENA_NEW(scratch, id_list, m->tensors.count);
+    for (int id = 0; id < p->tasks.count; id++) {
+        const mu_kernel *kernel = plan_kernel(p, id);
+        for (int param = 0; param < m->codes.at[kernel->code]->params.count; param++) {
+            event wanted;
+            if (regions_dependency(regions, id, param, &wanted)) {
+                int e = intern_event(p, &known[wanted.tensor], &wanted, a);
+                LIST_PUSH(a, p->tasks.at[id].waits, e);
+                p->fenced[kernel->stage] |= m->tensors.at[wanted.tensor].layout.role != ROLE_EDGE;
+            }
+        }
+    }
+}
+
+static void place_edge(plan *p, const clocks *c, int tensor, arena *a) {
+    int64_t bytes = shape_elements(&p->mugraph->tensors.at[tensor].layout.shape) * EDGE_WORD_BYTES;
+    int at = 0;
+    for (; at < p->buffers.count; at++) {
+        const buffer *b = &p->buffers.at[at];
+        if (b->size_bytes == bytes && b->tensors.count < MAX_BUFFER_USES &&
+            clocks_ordered(c, b->tensors.at[b->tensors.count - 1], tensor)) {
+            break;
+        }
+    }
+    if (at == p->buffers.count) {
+        LIST_PUSH(a, p->buffers, (buffer){p->workspace_bytes, bytes, {0}});
+        p->workspace_bytes += round_up(bytes, BUFFER_ALIGNMENT);
+    }
+    LIST_PUSH(a, p->buffers.at[at].tensors, tensor);
+    p->buffer_of[tensor] = at;
+}
+
+static void place_edges(plan *p, arena *a, arena *scratch) {
+    const mugraph *m = p->mugraph;
+    int *order = ARENA_NEW(scratch, int, p->tasks.count);
+    for (int id = 0; id < p->tasks.count; id++) {
+        order[id] = id;
+    }
+    for (int i = 0; i < m->tensors.count; i++) {
+        p->buffer_of[i] = NO_BUFFER;
+    }
+    const clocks *c = clocks_new(p, order, scratch);
+    for (int k = 0; k < m->kernels.count; k++) {
+        const block_graph *b = m->codes.at[m->kernels.at[k].code];
+        for (int i = 0; i < b->stores.count; i++) {
+            int param = b->stores.at[i].param;
+            if (b->params.at[param].role == ROLE_EDGE) {
+                place_edge(p, c, m->kernels.at[k].args[param], a);
+            }
+        }
+    }
+}
+
+fata_status plan_build(const mugraph *m, const plan_target *target, arena *a, plan *out,
+                       fata_error *err) {
+    *out = (plan){
+        .mugraph = m,
+        .worker_count = target->workers,
+        .ring_slots = target->ring_slots,
+        .first_task = ARENA_NEW(a, int, m->kernels.count + 1),
+        .lists = ARENA_NEW(a, worker_list, target->workers),
+        .fenced = ARENA_NEW(a, bool, m->stage_count),
+        .buffer_of = ARENA_NEW(a, int, m->tensors.count),
+    };
+    TRY(deal_tasks(out, target, a, err));
+    arena scratch = {0};
+    add_events(out, a, &scratch);
+    place_edges(out, a, &scratch);
+    arena_free(&scratch);
+    return FATA_OK;
+}
+
+fata_status plan_timed_out(const plan *p, int task_id, int limit_ms, fata_error *err) {
+    const task *t = &p->tasks.at[task_id];
+    return FAIL(err, FATA_DEVICE, "task %s[%d] on worker %d made no progress for %d ms",
+                plan_kernel(p, task_id)->name, t->block, t->worker, limit_ms);
+}
+
+int plan_buffer_turn(const plan *p, int tensor) {
+    const id_list *tensors = &p->buffers.at[p->buffer_of[tensor]].tensors;
+    for (int turn = 0; turn < tensors->count; turn++) {
+        if (tensors->at[turn] == tensor) {
+            return turn;
+        }
+    }
+    return -1;
+}

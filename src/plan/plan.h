@@ -1,0 +1,96 @@
+/* The plan level: which worker runs which block, what each waits for, and where edges lie.
+ *
+ * A step ends when every worker has finished its list, and only then does the next begin. So only
+ * a loader's reads of weights ever cross from one step into another. */
+#ifndef FATA_PLAN_PLAN_H
+#define FATA_PLAN_PLAN_H
+
+#include "ir/mugraph.h"
+
+enum {
+    NO_BUFFER = -1,
+    /* A tag is a byte that is never 0, and steps alternate between two halves of its values. */
+    MAX_BUFFER_USES = 127,
+    BUFFER_ALIGNMENT = 256,
+    EDGE_WORD_BYTES = 4,
+};
+
+typedef LIST(int) id_list;
+
+typedef struct {
+    int kernel, block;
+    int worker, place; /* It is lists[worker].tasks.at[place]. */
+    id_list waits;     /* Events. */
+} task;
+
+/* The tasks that write what some task reads of one tensor. */
+typedef struct {
+    int tensor;
+    id_list producers;
+    /* The reader is sure to read every word. Only such a wait proves anything about other tasks
+     * to a back end that polls the data itself. */
+    bool whole;
+} event;
+
+/* What a task needs streamed through its worker's ring. */
+typedef struct {
+    int task;
+    int slots;  /* At least this many, and one at a time. */
+    bool gated; /* Its addresses need the step's descriptor. */
+} load;
+
+typedef struct {
+    id_list tasks;
+    LIST(load) loads;
+} worker_list;
+
+/* Edges of one size take turns in a buffer, and each rewrites every word. */
+typedef struct {
+    int64_t offset_bytes, size_bytes;
+    id_list tensors; /* In turn. A tensor's place here gives its tag. */
+} buffer;
+
+typedef struct {
+    const mugraph *mugraph;
+    int worker_count;
+    int ring_slots;
+    LIST(task) tasks; /* By kernel, then by block. */
+    int *first_task;  /* Of each kernel, and one past the last. */
+    LIST(event) events;
+    worker_list *lists;
+    /* A fenced stage starts after all earlier ones have ended. State has no tags, so it is handed
+     * over this way. */
+    bool *fenced;
+    LIST(buffer) buffers;
+    int *buffer_of; /* Of each tensor, or NO_BUFFER. */
+    int64_t workspace_bytes;
+} plan;
+
+/* What the planner knows of a back end. */
+typedef struct {
+    int workers;
+    int ring_slots; /* 0 without a ring. */
+    /* One for each block graph, or NULL: `slots` and `gated` of its tasks; 0 slots if none. */
+    const load *loads;
+} plan_target;
+
+/* `m` has passed mugraph_check, and must outlive the plan, which lives in `a`. */
+fata_status plan_build(const mugraph *m, const plan_target *target, arena *a, plan *out,
+                       fata_error *err);
+
+/* Proves that no wait can deadlock, loaders and rings included; that every read follows its
+ * write; and that no buffer is overwritten before its last reader is done. */
+fata_status plan_check(const plan *p, fata_error *err);
+void plan_print(const plan *p, strbuf *out);
+
+/* The error of a back end whose wait has run out. */
+fata_status plan_timed_out(const plan *p, int task_id, int limit_ms, fata_error *err);
+
+/* An edge's place among the tensors of its buffer. */
+int plan_buffer_turn(const plan *p, int tensor);
+
+static inline const mu_kernel *plan_kernel(const plan *p, int task_id) {
+    return &p->mugraph->kernels.at[p->tasks.at[task_id].kernel];
+}
+
+#endif
