@@ -20,6 +20,9 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 add_compile_definitions(_GNU_SOURCE)
 # Contraction into FMA would make results depend on the compiler and the processor.
 add_compile_options(-Wall -Wextra -Wshadow -Wconversion -Wvla -Wformat=2 -ffp-contract=off)
+# The integer operators of a graph wrap around.
+set_property(SOURCE src/ir/ops.c src/cpu/tiles_portable.c src/cpu/tiles_avx2.c
+             src/cpu/tiles_avx512.c PROPERTY COMPILE_FLAGS -fwrapv)
 if(NOT CMAKE_BUILD_TYPE)
   # CMake's own optimised build types turn asserts off.
   add_compile_options(-O2 -g)
@@ -34,7 +37,8 @@ if(FATA_SANITIZE)
 endif()
 
 # Device code, embedded for NVRTC. The list is a file so that a removal rebuilds too.
-file(GLOB device_files CONFIGURE_DEPENDS src/cuda/device/*.cuh src/cuda/device/*.h)
+file(GLOB device_files CONFIGURE_DEPENDS src/cuda/device/*.cuh src/cuda/device/*.h
+     src/base/random.h src/plan/step.h)
 set(device_list ${PROJECT_BINARY_DIR}/generated/device_files.txt)
 set(device_source ${PROJECT_BINARY_DIR}/generated/device_files.c)
 file(CONFIGURE OUTPUT ${device_list} CONTENT "@device_files@" @ONLY)
@@ -52,6 +56,17 @@ list(FILTER sources EXCLUDE REGEX "^src/cli/")
 add_library(fata_objects OBJECT ${sources} ${device_source})
 target_include_directories(fata_objects PRIVATE include src)
 target_link_libraries(fata_objects PRIVATE fata_headers)
+
+# The tile routines rely on the vectoriser. Each instruction set is used only where it is found.
+set(vectorise -O3 -fno-math-errno -fno-trapping-math)
+set_property(SOURCE src/cpu/eval.c src/cpu/tasks.c src/cpu/tiles_portable.c src/cpu/tiles_avx2.c
+             src/cpu/tiles_avx512.c PROPERTY COMPILE_OPTIONS ${vectorise})
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  set_property(SOURCE src/cpu/tiles_avx2.c src/cpu/tiles_avx512.c APPEND
+               PROPERTY COMPILE_OPTIONS -mavx2 -mfma -mf16c)
+  set_property(SOURCE src/cpu/tiles_avx512.c APPEND
+               PROPERTY COMPILE_OPTIONS -mavx512f -mavx512dq -mavx512bw -mavx512vl)
+endif()
 
 add_library(fata_core STATIC $<TARGET_OBJECTS:fata_objects>)
 target_include_directories(fata_core PUBLIC include src)

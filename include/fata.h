@@ -1,4 +1,11 @@
-/* Fata compiles a language model into one persistent kernel and generates text with it. */
+/* Fata compiles a language model into one persistent kernel and generates text with it.
+ *
+ * A model's `name` is a folder, a Hugging Face id (ORG/NAME, optionally @REVISION), or `random:`
+ * and a built-in shape or the path of a config.json.
+ *
+ * A struct that begins with `size` only ever grows: zero it, and set `size` to its sizeof. Zero is
+ * each field's default, and a NULL options pointer means all defaults. `err` may be NULL. Closing
+ * or freeing NULL is harmless. Fata never prints or exits. */
 #ifndef FATA_H
 #define FATA_H
 
@@ -31,6 +38,144 @@ typedef struct {
 /* Reports a download: `done_bytes` of `total_bytes` of `file`. Returning false cancels it. */
 typedef bool (*fata_progress_fn)(void *user, const char *file, int64_t done_bytes,
                                  int64_t total_bytes);
+
+/* The library's version, to compare with FATA_VERSION. */
+FATA_API const char *fata_version(void);
+
+/* Frees whatever a call says to free with it. */
+FATA_API void fata_free(void *memory);
+
+/* Downloads the newest commit of a model. The caller frees `*folder` with fata_free. */
+FATA_API fata_status fata_pull(const char *name, fata_progress_fn progress, void *user,
+                               char **folder, fata_error *err);
+
+/* Lines on what was found of the driver, GPUs, NVRTC, cuBLAS and the CPU. Free with fata_free. */
+FATA_API char *fata_doctor(void);
+
+/* A model's tokenizer and chat template. Any number of threads may use one. */
+typedef struct fata_tokenizer fata_tokenizer;
+
+FATA_API fata_status fata_tokenizer_open(const char *name, fata_progress_fn progress, void *user,
+                                         fata_tokenizer **out, fata_error *err);
+FATA_API void fata_tokenizer_close(fata_tokenizer *tokenizer);
+
+/* Encodes UTF-8 text, with the special tokens that the model puts around it. The caller frees
+ * `*tokens` with fata_free. */
+FATA_API fata_status fata_tokenize(const fata_tokenizer *tokenizer, const char *text, size_t length,
+                                   int32_t **tokens, size_t *count, fata_error *err);
+
+FATA_API bool fata_has_chat_template(const fata_tokenizer *tokenizer);
+
+/* Renders and encodes a chat. `json` is an object with the template's variables: `messages`, and
+ * any others such as `tools`. `add_generation_prompt` is true unless it is given. */
+FATA_API fata_status fata_tokenize_chat(const fata_tokenizer *tokenizer, const char *json,
+                                        size_t length, int32_t **tokens, size_t *count,
+                                        fata_error *err);
+
+/* Weights, compiled kernels and a KV pool on one device. One thread at a time may use a model. */
+typedef struct fata_model fata_model;
+
+typedef struct {
+    size_t size;
+    const char *device; /* "auto" (the default), "cpu", "cuda" or "cuda:N". */
+    int32_t threads;    /* Of the CPU. The default is one a core. */
+    /* The tokens that the KV pool holds, of all requests together. The default is 8192, or the
+     * model's own limit if that is less. */
+    int32_t kv_tokens;
+    bool no_megakernel; /* Runs each stage as a launch of its own. */
+    bool profile;       /* Times each task, for fata_profile. */
+    fata_progress_fn progress;
+    void *user;
+} fata_model_options;
+
+FATA_API fata_status fata_model_open(const char *name, const fata_model_options *options,
+                                     fata_model **out, fata_error *err);
+FATA_API void fata_model_close(fata_model *model);
+
+/* Owned by the model. */
+typedef struct {
+    const char *device;   /* As "NVIDIA H100 80GB HBM3, sm_90, 132 SMs". */
+    const char *fallback; /* Why "auto" chose the CPU, and the fix; else NULL. */
+    int32_t vocabulary;
+    int32_t context; /* The most tokens in a request, prompt and reply together. */
+    int64_t weight_bytes, kv_bytes;
+} fata_model_info;
+
+FATA_API const fata_model_info *fata_info(const fata_model *model);
+
+/* Gets each token, and the UTF-8 text that it completes, which may be empty. Text that is still
+ * held back at the end comes with the token -1. Returning false ends the request. */
+typedef bool (*fata_token_fn)(void *user, int32_t token, const char *text, size_t length);
+
+typedef enum {
+    FATA_FINISH_STOP,     /* An end-of-sequence token, which is passed on with no text. */
+    FATA_FINISH_LENGTH,   /* max_tokens, or the end of the context. */
+    FATA_FINISH_CANCELLED /* By on_token. */
+} fata_finish;
+
+typedef struct {
+    size_t size;
+    const int32_t *prompt;
+    size_t prompt_count;
+    int32_t max_tokens; /* The default is as many as there is room for. */
+    bool ignore_eos;
+    /* Gives the text, and its end-of-sequence token also ends the request. May be NULL. */
+    const fata_tokenizer *tokenizer;
+    fata_token_fn on_token; /* May be NULL. */
+    void *user;
+    /* Filled in by fata_generate. Compiling counts in neither time. */
+    fata_finish finish;
+    int32_t token_count;
+    double prompt_ms; /* Until the first token. */
+    double decode_ms; /* From the first token to the last. */
+} fata_request;
+
+#define FATA_MAX_BATCH 16
+
+/* Decodes up to FATA_MAX_BATCH requests greedily, side by side, and returns when all have ended. A
+ * request's tokens do not depend on the others. */
+FATA_API fata_status fata_generate(fata_model *model, fata_request *const *requests, size_t count,
+                                   fata_error *err);
+
+/* Feeds the tokens one a step, and fills `logits`, which is [count, vocabulary]. */
+FATA_API fata_status fata_logits(fata_model *model, const int32_t *tokens, size_t count,
+                                 float *logits, fata_error *err);
+
+typedef struct {
+    size_t size;
+    int32_t batch;         /* The default is 1. */
+    int32_t context;       /* The mean over the timed steps. The default is 512. */
+    int32_t prompt_tokens; /* For the time to the first token; 0 leaves that out. */
+    /* Filled in by fata_bench. */
+    double step_ms;               /* The median of five runs. */
+    double step_bytes;            /* Weights and KV that a step reads. */
+    double read_bytes_per_second; /* A plain read of the device's memory. */
+    double first_token_ms;
+} fata_benchmark;
+
+/* Needs a KV pool of batch x (context + FATA_BENCH_MARGIN) tokens, and room for the prompt. */
+#define FATA_BENCH_MARGIN 128
+FATA_API fata_status fata_bench(fata_model *model, fata_benchmark *benchmark, fata_error *err);
+
+/* The model's last step, as a Chrome trace and as a table by stage. Needs the option `profile`.
+ * The caller frees both with fata_free. */
+FATA_API fata_status fata_profile(fata_model *model, char **trace_json, char **table,
+                                  fata_error *err);
+
+typedef struct {
+    size_t size;
+    const char *emit; /* "graph", "mugraph", "dot", "plan", "cuda" (the default) or "cubin". */
+    const char *arch; /* "sm_90" (the default) and the like, or "cpu". */
+    int32_t rows;     /* The default is 1. */
+    fata_progress_fn progress;
+    void *user;
+} fata_compile_options;
+
+/* Shows one level of a model's decode step. Needs no GPU and no weights. For a cubin, `*report` is
+ * the compiler's account of registers and spills, and else NULL. `report` may be NULL. The caller
+ * frees both results with fata_free. */
+FATA_API fata_status fata_compile(const char *name, const fata_compile_options *options,
+                                  char **bytes, size_t *size, char **report, fata_error *err);
 
 #ifdef __cplusplus
 }

@@ -1,0 +1,22 @@
+/* A fixed team of threads. One thread at a time may use a pool. */
+#ifndef FATA_BASE_POOL_H
+#define FATA_BASE_POOL_H
+
+#include "base/error.h"
+
+typedef struct pool pool;
+
+/* The physical cores that this process may run on. */
+int pool_core_count(void);
+
+/* The calling thread counts as one of `workers`. */
+fata_status pool_new(int workers, pool **out, fata_error *err);
+void pool_free(pool *p);
+
+/* Calls `job` on every worker at once, and returns when all have ended. */
+void pool_run(pool *p, void (*job)(void *user, int worker), void *user);
+
+/* One turn of a busy wait. It gives up the core once `*turns` shows that the wait is long. */
+void pool_pause(int64_t *turns);
+
+#endif

@@ -1,0 +1,164 @@
+#include "cpu/cpu.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/mman.h>
+
+#include "base/random.h"
+#include "base/util.h"
+#include "cpu/program.h"
+
+enum {
+    /* Memory is the limit well before this many. */
+    MOST_DEFAULT_THREADS = 32,
+    /* A mapping's size is kept in front of the memory that is handed out. */
+    HEADER_BYTES = 64,
+    BANDWIDTH_BYTES = 1 << 30,
+    BANDWIDTH_COLUMNS = 1024,
+    BANDWIDTH_ROWS = 256,
+    BANDWIDTH_RUNS = 3,
+};
+
+compile_target cpu_target(int threads) {
+    int workers = threads ? threads : MIN(pool_core_count(), MOST_DEFAULT_THREADS);
+    return (compile_target){
+        .fuse = {.workers = workers,
+                 .output_tile = 16,
+                 .position_tile = 64,
+                 .position_bytes = 1 << 20},
+    };
+}
+
+static void close_backend(backend *b) {
+    pool_free(((cpu_backend *)b)->pool);
+    free(b);
+}
+
+static fata_status allocate(backend *b, int64_t bytes, void **out, fata_error *err) {
+    (void)b;
+    size_t size = (size_t)bytes + HEADER_BYTES;
+    size_t *header = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (header == MAP_FAILED) {
+        return FAIL(err, FATA_NO_MEMORY, "no memory for %" PRId64 " bytes", bytes);
+    }
+    madvise(header, size, MADV_HUGEPAGE);
+    *header = size;
+    *out = (char *)header + HEADER_BYTES;
+    return FATA_OK;
+}
+
+static void release(backend *b, void *memory) {
+    (void)b;
+    if (memory) {
+        size_t *header = (size_t *)((char *)memory - HEADER_BYTES);
+        munmap(header, *header);
+    }
+}
+
+static fata_status copy(backend *b, void *to, const void *from, int64_t bytes, fata_error *err) {
+    (void)b, (void)err;
+    memcpy(to, from, (size_t)bytes);
+    return FATA_OK;
+}
+
+typedef struct {
+    const random_fill *fill;
+    void *memory;
+    int workers;
+} fill_job;
+
+static void fill_share(void *user, int worker) {
+    const fill_job *job = user;
+    const random_fill *f = job->fill;
+    for (int64_t row = f->rows * worker / job->workers; row < f->rows * (worker + 1) / job->workers;
+         row++) {
+        for (int64_t column = 0; column < f->columns; column++) {
+            dtype_store((dtype)f->type, job->memory,
+                        row * f->row_stride + column * f->column_stride,
+                        random_fill_value(f, row, column));
+        }
+    }
+}
+
+static fata_status randomize(backend *b, void *to, const random_fill *fill, fata_error *err) {
+    (void)err;
+    cpu_backend *cpu = (cpu_backend *)b;
+    pool_run(cpu->pool, fill_share,
+             &(fill_job){fill, to, cpu->shuffle_seed ? 1 : b->target.fuse.workers});
+    return FATA_OK;
+}
+
+typedef struct {
+    const cpu_backend *cpu;
+    const char *memory;
+} read_job;
+
+/* A product with one row is the fastest read that there is here: it is bound by memory alone. */
+static void read_share(void *user, int worker) {
+    const read_job *job = user;
+    float x[BANDWIDTH_COLUMNS] = {0};
+    float out[BANDWIDTH_ROWS];
+    int64_t tile_bytes = (int64_t)sizeof x * BANDWIDTH_ROWS;
+    int64_t tiles = BANDWIDTH_BYTES / tile_bytes;
+    int workers = job->cpu->base.target.fuse.workers;
+    for (int64_t tile = tiles * worker / workers; tile < tiles * (worker + 1) / workers; tile++) {
+        matrix w = {DTYPE_F32, job->memory + tile * tile_bytes, BANDWIDTH_COLUMNS, BANDWIDTH_ROWS,
+                    BANDWIDTH_COLUMNS};
+        job->cpu->tiles->dot_rows(&w, (float_rows){x, 0}, 1, (float_rows){out, 0});
+    }
+}
+
+static fata_status read_bandwidth(backend *b, double *bytes_per_second, fata_error *err) {
+    cpu_backend *cpu = (cpu_backend *)b;
+    void *memory;
+    TRY(allocate(b, BANDWIDTH_BYTES, &memory, err));
+    memset(memory, 0x3c, BANDWIDTH_BYTES);
+    int64_t best_ns = INT64_MAX;
+    for (int run = 0; run < BANDWIDTH_RUNS; run++) {
+        int64_t begin_ns = clock_ns();
+        pool_run(cpu->pool, read_share, &(read_job){cpu, memory});
+        int64_t elapsed_ns = clock_ns() - begin_ns;
+        best_ns = MIN(best_ns, elapsed_ns);
+    }
+    release(b, memory);
+    *bytes_per_second = BANDWIDTH_BYTES * 1e9 / (double)best_ns;
+    return FATA_OK;
+}
+
+static const backend_calls calls = {
+    .close = close_backend,
+    .allocate = allocate,
+    .release = release,
+    .upload = copy,
+    .download = copy,
+    .randomize = randomize,
+    .read_bandwidth = read_bandwidth,
+    .load = cpu_program_load,
+    .unload = cpu_program_unload,
+    .run = cpu_program_run,
+    .task_times = cpu_program_task_times,
+};
+
+fata_status cpu_open(const cpu_options *options, backend **out, fata_error *err) {
+    const tile_routines *tiles = tiles_find(options->routines);
+    if (!tiles) {
+        return FAIL(err, FATA_UNSUPPORTED,
+                    "this CPU has no tile routines named %s; there are avx512, avx2 and portable",
+                    options->routines);
+    }
+    if (options->threads < 0 || options->threads > MAX_THREADS) {
+        return FAIL(err, FATA_INVALID, "%d threads; expected 1 to %d", options->threads,
+                    MAX_THREADS);
+    }
+    compile_target target = cpu_target(options->threads);
+    pool *threads;
+    TRY(pool_new(options->shuffle_seed ? 1 : target.fuse.workers, &threads, err));
+    cpu_backend *cpu = xcalloc(1, sizeof *cpu);
+    *cpu =
+        (cpu_backend){{.calls = &calls, .target = target}, threads, tiles, options->shuffle_seed};
+    snprintf(cpu->base.description, sizeof cpu->base.description, "CPU, %d thread%s, %s",
+             target.fuse.workers, target.fuse.workers == 1 ? "" : "s", tiles->name);
+    *out = &cpu->base;
+    return FATA_OK;
+}

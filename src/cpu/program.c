@@ -1,0 +1,228 @@
+#include "cpu/program.h"
+
+#include <inttypes.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+
+#include "base/random.h"
+#include "base/util.h"
+#include "cpu/tasks.h"
+
+/* A checked plan cannot deadlock, so this is far above any task of a busy machine. */
+enum { WAIT_LIMIT_S = 600, TURNS_BETWEEN_CLOCKS = 1 << 16, NO_TASK = -1 };
+
+typedef struct {
+    evaluator *ev;
+    float *scratch;
+    /* Tasks that have ended in this step. The padding keeps it on a cache line of its own. */
+    char before[64];
+    atomic_int ended;
+    char after[64];
+} worker_state;
+
+typedef struct {
+    arena arena;
+    cpu_backend *backend;
+    const plan *plan;
+    program_options options;
+    task_code *codes;
+    char ***params; /* By kernel. */
+    const int *next_tokens;
+    char *workspace;
+    float *scratch;
+    worker_state *workers;
+    task_time *times;
+    step_state step;
+    atomic_int stuck; /* The task that timed out. */
+    uint64_t draws;
+} cpu_program;
+
+static char *address_of(cpu_program *p, int tensor, void *const *addresses) {
+    const tensor_layout *layout = &p->plan->mugraph->tensors.at[tensor].layout;
+    if (layout->role == ROLE_EDGE) {
+        return p->workspace + p->plan->buffers.at[p->plan->buffer_of[tensor]].offset_bytes;
+    }
+    return layout->role == ROLE_STEP ? (char *)p->step.fields[layout->field] : addresses[tensor];
+}
+
+fata_status cpu_program_load(backend *b, const plan *pl, void *const *addresses,
+                             const program_options *options, program **out, fata_error *err) {
+    const mugraph *m = pl->mugraph;
+    cpu_program *p = xcalloc(1, sizeof *p);
+    arena *a = &p->arena;
+    *p = (cpu_program){.backend = (cpu_backend *)b, .plan = pl, .options = *options};
+    p->codes = ARENA_NEW(a, task_code, m->codes.count);
+    int64_t floats = 1;
+    for (int i = 0; i < m->codes.count; i++) {
+        p->codes[i] = task_prepare(m->codes.at[i]);
+        floats = MAX(floats, p->codes[i].scratch_floats);
+    }
+    floats = round_up(floats, BUFFER_ALIGNMENT);
+    int64_t scratch_bytes = floats * pl->worker_count * (int64_t)sizeof(float);
+    p->workspace = aligned_alloc(BUFFER_ALIGNMENT, (size_t)pl->workspace_bytes + BUFFER_ALIGNMENT);
+    p->scratch = aligned_alloc(BUFFER_ALIGNMENT, (size_t)scratch_bytes);
+    if (!p->workspace || !p->scratch) {
+        cpu_program_unload((program *)p);
+        return FAIL(err, FATA_NO_MEMORY, "no memory for %" PRId64 " bytes of activations",
+                    pl->workspace_bytes + scratch_bytes);
+    }
+    p->params = ARENA_NEW(a, char **, m->kernels.count);
+    for (int k = 0; k < m->kernels.count; k++) {
+        int count = m->codes.at[m->kernels.at[k].code]->params.count;
+        p->params[k] = ARENA_NEW(a, char *, count);
+        for (int i = 0; i < count; i++) {
+            p->params[k][i] = address_of(p, m->kernels.at[k].args[i], addresses);
+        }
+    }
+    p->workers = ARENA_NEW(a, worker_state, pl->worker_count);
+    for (int w = 0; w < pl->worker_count; w++) {
+        p->workers[w].ev = eval_new(m, p->backend->tiles, a);
+        p->workers[w].scratch = p->scratch + w * floats;
+    }
+    p->next_tokens = options->next_tokens < 0 ? NULL : addresses[options->next_tokens];
+    p->times = options->profile ? ARENA_NEW(a, task_time, pl->tasks.count) : NULL;
+    *out = (program *)p;
+    return FATA_OK;
+}
+
+void cpu_program_unload(program *opaque) {
+    cpu_program *p = (cpu_program *)opaque;
+    free(p->workspace);
+    free(p->scratch);
+    arena_free(&p->arena);
+    free(p);
+}
+
+static bool has_ended(cpu_program *p, int id) {
+    const task *t = &p->plan->tasks.at[id];
+    return atomic_load_explicit(&p->workers[t->worker].ended, memory_order_acquire) > t->place;
+}
+
+static bool earlier_stages_ended(cpu_program *p, int stage) {
+    const plan *pl = p->plan;
+    for (int w = 0; w < pl->worker_count; w++) {
+        int next = atomic_load_explicit(&p->workers[w].ended, memory_order_acquire);
+        if (next < pl->lists[w].tasks.count &&
+            plan_kernel(pl, pl->lists[w].tasks.at[next])->stage < stage) {
+            return false;
+        }
+    }
+    return true;
+}
+
+static bool is_ready(cpu_program *p, int id) {
+    const plan *pl = p->plan;
+    const task *t = &pl->tasks.at[id];
+    for (int i = 0; i < t->waits.count; i++) {
+        const id_list *producers = &pl->events.at[t->waits.at[i]].producers;
+        for (int j = 0; j < producers->count; j++) {
+            if (!has_ended(p, producers->at[j])) {
+                return false;
+            }
+        }
+    }
+    /* A worker also passes the fences of stages in which it has no task. */
+    int passed = t->place ? plan_kernel(pl, pl->lists[t->worker].tasks.at[t->place - 1])->stage : 0;
+    for (int stage = plan_kernel(pl, id)->stage; stage > passed; stage--) {
+        if (pl->fenced[stage] || p->options.cut) {
+            return earlier_stages_ended(p, stage);
+        }
+    }
+    return true;
+}
+
+static bool wait_until_ready(cpu_program *p, int id) {
+    int64_t deadline_ns = 0;
+    for (int64_t turns = 0; !is_ready(p, id); pool_pause(&turns)) {
+        if (turns % TURNS_BETWEEN_CLOCKS == TURNS_BETWEEN_CLOCKS - 1) {
+            deadline_ns = deadline_ns ? deadline_ns : clock_ns() + WAIT_LIMIT_S * 1000000000LL;
+            if (clock_ns() > deadline_ns) {
+                p->stuck = id;
+            }
+            if (p->stuck != NO_TASK) {
+                return false;
+            }
+        }
+    }
+    return true;
+}
+
+static bool run_task(cpu_program *p, int id) {
+    const task *t = &p->plan->tasks.at[id];
+    const task_code *code = &p->codes[plan_kernel(p->plan, id)->code];
+    worker_state *worker = &p->workers[t->worker];
+    int64_t begin_ns = p->times ? clock_ns() : 0;
+    if (!wait_until_ready(p, id)) {
+        return false;
+    }
+    int64_t ready_ns = p->times ? clock_ns() : 0;
+    eval_begin(worker->ev, code->block, t->block, p->params[t->kernel]);
+    task_run(code, worker->ev, p->backend->tiles, worker->scratch);
+    atomic_store_explicit(&worker->ended, t->place + 1, memory_order_release);
+    if (p->times) {
+        p->times[id] = (task_time){begin_ns, clock_ns(), ready_ns - begin_ns, 0};
+    }
+    return true;
+}
+
+static void run_list(void *user, int worker) {
+    cpu_program *p = user;
+    const id_list *tasks = &p->plan->lists[worker].tasks;
+    for (int place = 0; place < tasks->count && run_task(p, tasks->at[place]); place++) {
+    }
+}
+
+/* A worker that is drawn runs as far as it can half the time, which spreads workers far apart. */
+static void run_shuffled(cpu_program *p) {
+    const plan *pl = p->plan;
+    int w = 0;
+    for (int left = pl->tasks.count; left > 0;) {
+        uint64_t draw = random_bits(p->backend->shuffle_seed, p->draws++);
+        int next = p->workers[w].ended;
+        if (next < pl->lists[w].tasks.count && is_ready(p, pl->lists[w].tasks.at[next])) {
+            left -= run_task(p, pl->lists[w].tasks.at[next]);
+            if (draw >> 63) {
+                continue;
+            }
+        }
+        w = (int)(draw % (uint64_t)pl->worker_count);
+    }
+}
+
+fata_status cpu_program_run(program *opaque, step_state *state, step_fn on_step, void *user,
+                            fata_error *err) {
+    cpu_program *p = (cpu_program *)opaque;
+    for (bool goes_on = true; goes_on && state->steps_left > 0; state->steps_left--) {
+        p->step = *state;
+        p->stuck = NO_TASK;
+        for (int w = 0; w < p->plan->worker_count; w++) {
+            p->workers[w].ended = 0;
+        }
+        if (p->backend->shuffle_seed) {
+            run_shuffled(p);
+        } else {
+            pool_run(p->backend->pool, run_list, p);
+        }
+        if (p->stuck != NO_TASK) {
+            return plan_timed_out(p->plan, p->stuck, WAIT_LIMIT_S * 1000, err);
+        }
+        if (!p->next_tokens) {
+            break;
+        }
+        int tokens[STEP_ROWS];
+        goes_on = false;
+        for (int row = 0; row < STEP_ROWS; row++) {
+            tokens[row] = state->remaining[row] ? p->next_tokens[row] : STEP_IDLE;
+            goes_on |= step_advance(state, row, tokens[row]);
+        }
+        goes_on &= !on_step || on_step(user, tokens);
+    }
+    return FATA_OK;
+}
+
+fata_status cpu_program_task_times(program *opaque, task_time *times, fata_error *err) {
+    const cpu_program *p = (cpu_program *)opaque;
+    (void)err;
+    memcpy(times, p->times, sizeof *times * (size_t)p->plan->tasks.count);
+    return FATA_OK;
+}

@@ -1,0 +1,21 @@
+/* Runs one block of a block graph: by a tuned loop nest where it has a known form. */
+#ifndef FATA_CPU_TASKS_H
+#define FATA_CPU_TASKS_H
+
+#include "cpu/eval.h"
+#include "ir/forms.h"
+
+typedef struct {
+    const block_graph *block;
+    enum { SHAPED_ANY, SHAPED_CONTRACTION, SHAPED_ATTENTION } kind;
+    contraction_form contraction;
+    attention_form attention;
+    int64_t scratch_floats;
+} task_code;
+
+task_code task_prepare(const block_graph *b);
+
+/* After eval_begin. `scratch` has room for the code's `scratch_floats`. */
+void task_run(const task_code *code, evaluator *ev, const tile_routines *tiles, float *scratch);
+
+#endif

@@ -1,0 +1,43 @@
+/* The precompiled SIMD routines that CPU tasks are made of. A result's bits never depend on how
+ * many rows are computed beside it. */
+#ifndef FATA_CPU_TILES_H
+#define FATA_CPU_TILES_H
+
+#include "base/dtype.h"
+#include "ir/ops.h"
+
+/* Stored reals, with no promise of alignment. */
+typedef struct {
+    dtype type;
+    const char *bytes;
+    int64_t pitch; /* In elements. */
+    int64_t rows, columns;
+} matrix;
+
+typedef struct {
+    float *at;
+    int64_t pitch;
+} float_rows;
+
+typedef struct {
+    const char *name;
+    void (*apply_real)(op_kind op, float *out, const float *const *args, int count);
+    void (*apply_integer)(op_kind op, int64_t *out, const int64_t *const *args, int count);
+    void (*widen)(dtype type, const char *from, float *to, int count);
+    float (*sum)(const float *x, int count);
+    /* Passes over NaN. */
+    float (*max)(const float *x, int count);
+    /* Replaces x by exp(x - shift). */
+    void (*exp_shifted)(float *x, float shift, int count);
+    /* out[r][j] = x[r] . w[j], for `count` rows r. */
+    void (*dot_rows)(const matrix *w, float_rows x, int count, float_rows out);
+    /* out[r] += the sum over j of x[r][j] w[j]. */
+    void (*add_rows)(const matrix *w, float_rows x, int count, float_rows out);
+} tile_routines;
+
+extern const tile_routines tiles_portable, tiles_avx2, tiles_avx512;
+
+/* "avx512", "avx2" or "portable"; NULL picks the widest. Returns NULL if this CPU lacks it. */
+const tile_routines *tiles_find(const char *name);
+
+#endif

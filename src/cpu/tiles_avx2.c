@@ -1,0 +1,30 @@
+#include "cpu/tiles.h"
+
+#if defined(__x86_64__)
+#include <immintrin.h>
+
+#define ROUTINES tiles_avx2
+#define ROUTINES_NAME "avx2"
+enum { LANES = 8, ROW_BLOCK = 2 };
+typedef __m256 vector;
+
+static inline vector load_bf16(const void *from) {
+    return (vector)_mm256_slli_epi32(_mm256_cvtepu16_epi32(_mm_loadu_si128(from)), 16);
+}
+
+static inline vector load_f16(const void *from) {
+    return _mm256_cvtph_ps(_mm_loadu_si128(from));
+}
+
+static inline vector multiply_add(vector a, vector b, vector c) {
+    return _mm256_fmadd_ps(a, b, c);
+}
+
+static inline float add_lanes(vector v) {
+    __m128 four = _mm256_castps256_ps128(v) + _mm256_extractf128_ps(v, 1);
+    __m128 two = four + _mm_movehl_ps(four, four);
+    return two[0] + two[1];
+}
+
+#include "cpu/tiles_body.h"
+#endif
