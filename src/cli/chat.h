@@ -1,0 +1,21 @@
+/* A conversation, and the prompts that continue it. */
+#ifndef FATA_CLI_CHAT_H
+#define FATA_CLI_CHAT_H
+
+#include "cli/reply.h"
+
+typedef struct {
+    const fata_tokenizer *tokenizer;
+    bool raw;       /* Each text is then a prompt by itself. */
+    buffer history; /* Messages in JSON, each with a comma after it. */
+} chat;
+
+/* The caller closes `c` in any case. */
+bool chat_open(chat *c, const arguments *args, const fata_tokenizer *tokenizer);
+void chat_close(chat *c);
+
+/* The prompt that asks for a reply to the user's `text`. It leaves the history as it is. */
+bool chat_prompt(chat *c, const char *text, size_t length, prompt *out);
+void chat_remember(chat *c, const char *role, const char *text, size_t length);
+
+#endif

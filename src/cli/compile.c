@@ -1,0 +1,64 @@
+/* fata compile: one level of a model's decode step. */
+#include <string.h>
+#include <unistd.h>
+
+#include "cli/flags.h"
+#include "cli/io.h"
+#include "cli/progress.h"
+
+static bool compile(const arguments *args) {
+    progress bar = {0};
+    fata_compile_options options = {
+        .size = sizeof options,
+        .emit = args->emit,
+        .arch = args->arch,
+        .rows = args->rows,
+        .progress = progress_show,
+        .user = &bar,
+    };
+    char *bytes = NULL, *report = NULL;
+    size_t size = 0;
+    fata_error err;
+    fata_status status = fata_compile(args->model, &options, &bytes, &size, &report, &err);
+    progress_end(&bar);
+    if (!succeeded(status, &err)) {
+        return false;
+    }
+    if (report && *report) {
+        fprintf(stderr, "%s%s", report, report[strlen(report) - 1] == '\n' ? "" : "\n");
+    }
+    bool ok = true;
+    if (args->output) {
+        ok = file_save(args->output, bytes, size);
+    } else {
+        fwrite(bytes, 1, size, stdout);
+    }
+    fata_free(bytes);
+    fata_free(report);
+    return ok;
+}
+
+static bool check(const arguments *args) {
+    bool binary = args->emit && strcmp(args->emit, "cubin") == 0;
+    return !binary || args->output || !isatty(STDOUT_FILENO) ||
+           FAILURE("a cubin is binary, and stdout is a terminal; give -o FILE");
+}
+
+static const flag flags[] = {
+    {"emit", 0, "LEVEL", "graph, mugraph, dot, plan, cuda (the default) or cubin", flag_text,
+     FIELD(emit)},
+    {"arch", 0, "ARCH", "sm_90 (the default) and the like, or cpu", flag_text, FIELD(arch)},
+    {"rows", 0, "N", "Requests in a step (default: 1)", flag_number, FIELD(rows), 1,
+     FATA_MAX_BATCH},
+    {"output", 'o', "FILE", "Where to write (default: stdout)", flag_text, FIELD(output)},
+    {0},
+};
+
+const command compile_command = {
+    .name = "compile",
+    .summary = "Show a level of the decode step, with no GPU or weights",
+    .takes_model = true,
+    .flags = flags,
+    .check = check,
+    .run = compile,
+};

@@ -1,0 +1,143 @@
+#include "cli/flags.h"
+
+#include <ctype.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "cli/io.h"
+#include "cli/model.h"
+
+bool scan_number(const char **text, int32_t *out) {
+    if (!isdigit((unsigned char)**text)) {
+        return false;
+    }
+    char *end = NULL;
+    long long value = strtoll(*text, &end, 10);
+    if (value > INT32_MAX) {
+        return false;
+    }
+    *text = end;
+    *out = (int32_t)value;
+    return true;
+}
+
+bool flag_switch(const flag *f, const char *text, void *field) {
+    (void)f, (void)text;
+    *(bool *)field = true;
+    return true;
+}
+
+bool flag_text(const flag *f, const char *text, void *field) {
+    (void)f;
+    *(const char **)field = text;
+    return true;
+}
+
+bool flag_number(const flag *f, const char *text, void *field) {
+    const char *rest = text;
+    int32_t value = 0;
+    if (!scan_number(&rest, &value) || *rest || value < f->low || value > f->high) {
+        return FAILURE("--%s is '%s'; expected a whole number from %d to %d", f->name, text, f->low,
+                       f->high);
+    }
+    *(int32_t *)field = value;
+    return true;
+}
+
+/* `word` is "-x" or "--name", in its first `length` bytes. */
+static const flag *find_in(const flag *table, const char *word, size_t length) {
+    for (const flag *f = table; f && f->name; f++) {
+        bool is_short = length == 2 && word[1] == f->letter;
+        bool is_long = length == 2 + strlen(f->name) && word[1] == '-' &&
+                       strncmp(word + 2, f->name, length - 2) == 0;
+        if (is_short || is_long) {
+            return f;
+        }
+    }
+    return NULL;
+}
+
+/* Leaves `*words` at the last word that the flag took. */
+static bool read_flag(const command *c, char ***words, arguments *out) {
+    const char *word = **words;
+    int length = (int)strcspn(word, "=");
+    const flag *f = find_in(c->flags, word, (size_t)length);
+    if (!f && c->runs_model) {
+        f = find_in(model_flags, word, (size_t)length);
+    }
+    if (!f) {
+        return FAILURE("%s has no flag '%.*s'", c->name, length, word);
+    }
+    const char *text = word[length] ? word + length + 1 : NULL;
+    if (text && !f->value) {
+        return FAILURE("%.*s takes no value", length, word);
+    }
+    if (!text && f->value) {
+        text = *++*words;
+        if (!text) {
+            return FAILURE("%s needs a value: %s %s", word, word, f->value);
+        }
+    }
+    return f->read(f, text, (char *)out + f->offset);
+}
+
+static bool read_operand(const command *c, const char *word, arguments *out) {
+    if (!c->takes_model || out->model) {
+        return FAILURE("unexpected argument '%s'", word);
+    }
+    out->model = word;
+    return true;
+}
+
+static bool check_arguments(const command *c, const arguments *args) {
+    if (c->takes_model && !args->model) {
+        return FAILURE("%s needs a MODEL", c->name);
+    }
+    return !c->check || c->check(args);
+}
+
+flags_result flags_parse(const command *c, char **words, arguments *out) {
+    *out = c->defaults;
+    bool flags_ended = false;
+    for (; *words; words++) {
+        const char *word = *words;
+        bool ok = true;
+        if (flags_ended || word[0] != '-') {
+            ok = read_operand(c, word, out);
+        } else if (strcmp(word, "--") == 0) {
+            flags_ended = true;
+        } else if (strcmp(word, "--help") == 0 || strcmp(word, "-h") == 0) {
+            return FLAGS_HELP;
+        } else {
+            ok = read_flag(c, &words, out);
+        }
+        if (!ok) {
+            return FLAGS_WRONG;
+        }
+    }
+    return check_arguments(c, out) ? FLAGS_OK : FLAGS_WRONG;
+}
+
+static void print_flags(const char *title, const flag *table) {
+    enum { HELP_COLUMN = 25 };
+    printf("\n%s:\n", title);
+    for (const flag *f = table; f->name; f++) {
+        if (f->help) {
+            int width = f->letter ? printf("  -%c, ", f->letter) : printf("      ");
+            width += printf("--%s %s", f->name, f->value ? f->value : "");
+            printf("%*s%s\n", HELP_COLUMN - width, "", f->help);
+        }
+    }
+}
+
+void flags_print_help(const command *c) {
+    printf("Usage: fata %s%s%s\n\n%s.\n", c->name, c->takes_model ? " MODEL" : "",
+           c->flags ? " [flags]" : "", c->summary);
+    if (c->flags) {
+        print_flags("Flags", c->flags);
+    }
+    if (c->runs_model) {
+        print_flags("Flags of the model", model_flags);
+    }
+}

@@ -1,0 +1,84 @@
+#include "cli/io.h"
+
+#include <errno.h>
+#include <stdarg.h>
+#include <stdlib.h>
+#include <string.h>
+
+void say(const char *format, ...) {
+    va_list args;
+    va_start(args, format);
+    fputs("fata: ", stderr);
+    vfprintf(stderr, format, args);
+    fputc('\n', stderr);
+    va_end(args);
+}
+
+static bool write_failed(const char *name) {
+    return FAILURE("cannot write %s: %s", name, strerror(errno));
+}
+
+bool flush_stdout(void) {
+    if (fflush(stdout) == 0 && !ferror(stdout)) {
+        return true;
+    }
+    clearerr(stdout);
+    return write_failed("to stdout");
+}
+
+FILE *file_create(const char *path) {
+    FILE *file = fopen(path, "wb");
+    if (!file) {
+        write_failed(path);
+    }
+    return file;
+}
+
+bool file_finish(FILE *file, const char *path) {
+    bool written = !ferror(file);
+    return (fclose(file) == 0 && written) || write_failed(path);
+}
+
+bool file_save(const char *path, const void *bytes, size_t size) {
+    FILE *file = file_create(path);
+    if (!file) {
+        return false;
+    }
+    fwrite(bytes, 1, size, file);
+    return file_finish(file, path);
+}
+
+bool buffer_open(buffer *b) {
+    *b = (buffer){0};
+    b->stream = open_memstream(&b->bytes, &b->length);
+    return b->stream || FAILURE("out of memory");
+}
+
+bool buffer_sync(buffer *b) {
+    return (fflush(b->stream) == 0 && !ferror(b->stream)) || FAILURE("out of memory");
+}
+
+void buffer_close(buffer *b) {
+    if (b->stream) {
+        fclose(b->stream);
+    }
+    free(b->bytes);
+    *b = (buffer){0};
+}
+
+bool buffer_read_stdin(buffer *b) {
+    if (!buffer_open(b)) {
+        return false;
+    }
+    char chunk[BUFSIZ];
+    while (!feof(stdin)) {
+        size_t length = fread(chunk, 1, sizeof chunk, stdin);
+        if (ferror(stdin)) {
+            return FAILURE("cannot read stdin: %s", strerror(errno));
+        }
+        if (fwrite(chunk, 1, length, b->stream) != length) {
+            return FAILURE("out of memory");
+        }
+    }
+    return buffer_sync(b);
+}

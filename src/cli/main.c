@@ -1,0 +1,76 @@
+/* Finds the command, and turns its result into the exit status. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "cli/flags.h"
+#include "cli/io.h"
+
+enum { EXIT_USAGE = 2 };
+
+static const command *const commands[] = {
+    &run_command,   &tokenize_command, &logits_command, &compile_command,
+    &bench_command, &pull_command,     &doctor_command, NULL,
+};
+
+static const char *const unsupported[] = {"serve", "optimize", "verify", "perplexity", NULL};
+
+static void print_usage(FILE *out) {
+    fputs("Usage: fata COMMAND [MODEL] [flags]\n\n"
+          "Compiles a language model into one persistent kernel, and generates text with it.\n\n"
+          "Commands:\n",
+          out);
+    for (const command *const *c = commands; *c; c++) {
+        fprintf(out, "  %-10s%s\n", (*c)->name, (*c)->summary);
+    }
+    fputs("\nMODEL is a folder, a Hugging Face id (ORG/NAME[@REVISION]), or random:SHAPE, where\n"
+          "SHAPE is built in (as qwen3-8b) or the path of a config.json.\n\n"
+          "'fata COMMAND --help' lists a command's flags; 'fata --version' prints the version.\n",
+          out);
+}
+
+static int run_with(const command *c, char **words) {
+    arguments args;
+    flags_result parsed = flags_parse(c, words, &args);
+    if (parsed == FLAGS_WRONG) {
+        fprintf(stderr, "Try 'fata %s --help'.\n", c->name);
+        return EXIT_USAGE;
+    }
+    if (parsed == FLAGS_HELP) {
+        flags_print_help(c);
+        return EXIT_SUCCESS;
+    }
+    return c->run(&args) ? EXIT_SUCCESS : EXIT_FAILURE;
+}
+
+static int dispatch(const char *name, char **words) {
+    if (strcmp(name, "--help") == 0 || strcmp(name, "-h") == 0) {
+        print_usage(stdout);
+        return EXIT_SUCCESS;
+    }
+    if (strcmp(name, "--version") == 0) {
+        printf("fata %s\n", fata_version());
+        return EXIT_SUCCESS;
+    }
+    for (const command *const *c = commands; *c; c++) {
+        if (strcmp(name, (*c)->name) == 0) {
+            return run_with(*c, words);
+        }
+    }
+    for (const char *const *other = unsupported; *other; other++) {
+        if (strcmp(name, *other) == 0) {
+            say("the command '%s' is not supported in version %s", name, fata_version());
+            return EXIT_USAGE;
+        }
+    }
+    say("unknown command '%s'\nTry 'fata --help'.", name);
+    return EXIT_USAGE;
+}
+
+int main(int argc, char **argv) {
+    if (argc < 2) {
+        print_usage(stderr);
+        return EXIT_USAGE;
+    }
+    int status = dispatch(argv[1], argv + 2);
+    return flush_stdout() ? status : EXIT_FAILURE;
+}

@@ -1,0 +1,76 @@
+#include "cli/model.h"
+
+#include <string.h>
+
+#include "cli/flags.h"
+#include "cli/io.h"
+#include "cli/progress.h"
+
+static bool read_weights(const flag *f, const char *text, void *field) {
+    (void)field;
+    return strcmp(text, "auto") == 0 || strcmp(text, "stored") == 0 ||
+           FAILURE("--%s %s is not supported; expected auto or stored", f->name, text);
+}
+
+static bool read_ranks(const flag *f, const char *text, void *field) {
+    (void)text, (void)field;
+    return FAILURE("--%s is not supported: a model runs on one device", f->name);
+}
+
+const flag model_flags[] = {
+    {"device", 0, "D", "auto (the default), cpu, cuda or cuda:N", flag_text, FIELD(device)},
+    {"threads", 0, "N", "CPU threads (default: one a core)", flag_number, FIELD(threads), 1, 1024},
+    {"kv-tokens", 0, "N", "Tokens that the KV pool holds", flag_number, FIELD(kv_tokens), 1,
+     MAX_TOKENS},
+    {"weights", 0, "FORMAT", "auto or stored: both keep the checkpoint's", .read = read_weights},
+    {"no-megakernel", 0, NULL, "Launch each stage by itself", flag_switch, FIELD(no_megakernel)},
+    {"profile", 0, "FILE", "Write the last step's trace, and print a table", flag_text,
+     FIELD(profile)},
+    {"tp", 0, "N", .read = read_ranks},
+    {0},
+};
+
+bool open_tokenizer(const arguments *args, fata_tokenizer **out) {
+    progress bar = {0};
+    fata_error err;
+    fata_status status = fata_tokenizer_open(args->model, progress_show, &bar, out, &err);
+    progress_end(&bar);
+    return succeeded(status, &err);
+}
+
+bool open_model(const arguments *args, fata_model **out) {
+    progress bar = {0};
+    fata_model_options options = {
+        .size = sizeof options,
+        .device = args->device,
+        .threads = args->threads,
+        .kv_tokens = args->kv_tokens,
+        .no_megakernel = args->no_megakernel,
+        .profile = args->profile != NULL,
+        .progress = progress_show,
+        .user = &bar,
+    };
+    fata_error err;
+    fata_status status = fata_model_open(args->model, &options, out, &err);
+    progress_end(&bar);
+    if (status == FATA_OK && fata_info(*out)->fallback) {
+        say("running on the CPU: %s", fata_info(*out)->fallback);
+    }
+    return succeeded(status, &err);
+}
+
+bool save_profile(const arguments *args, fata_model *model) {
+    if (!args->profile) {
+        return true;
+    }
+    char *trace = NULL, *table = NULL;
+    fata_error err;
+    if (!succeeded(fata_profile(model, &trace, &table, &err), &err)) {
+        return false;
+    }
+    fputs(table, stderr);
+    bool ok = file_save(args->profile, trace, strlen(trace));
+    fata_free(trace);
+    fata_free(table);
+    return ok;
+}

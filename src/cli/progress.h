@@ -1,0 +1,18 @@
+/* Shows downloads on stderr: a bar on a terminal, and else one line a file. */
+#ifndef FATA_CLI_PROGRESS_H
+#define FATA_CLI_PROGRESS_H
+
+#include "fata.h"
+
+/* Starts zeroed. */
+typedef struct {
+    char file[256];
+    bool mid_line;
+} progress;
+
+/* A fata_progress_fn whose `user` is a progress. */
+bool progress_show(void *user, const char *file, int64_t done_bytes, int64_t total_bytes);
+/* Ends the bar's line. Call it before printing anything else. */
+void progress_end(progress *p);
+
+#endif

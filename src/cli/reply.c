@@ -1,0 +1,118 @@
+#include "cli/reply.h"
+
+#include <signal.h>
+
+#include "cli/json.h"
+
+/* A signal handler can reach nothing but a global. */
+static volatile sig_atomic_t interrupted;
+
+static void on_interrupt(int number) {
+    (void)number;
+    interrupted = 1;
+}
+
+/* A second Ctrl-C ends the program, for when no token comes to notice the first. */
+static fata_status generate_until_interrupted(fata_model *model, fata_request *request,
+                                              fata_error *err) {
+    struct sigaction ours = {.sa_handler = on_interrupt,
+                             .sa_flags = (int)(SA_RESTART | SA_RESETHAND)};
+    struct sigaction before;
+    interrupted = 0;
+    sigaction(SIGINT, NULL, &before);
+    if (before.sa_handler != SIG_IGN) {
+        sigaction(SIGINT, &ours, NULL);
+    }
+    fata_status status = fata_generate(model, &request, 1, err);
+    sigaction(SIGINT, &before, NULL);
+    return status;
+}
+
+typedef struct {
+    bool streams, write_failed;
+    buffer *text;
+    buffer tokens; /* An array of int32_t. */
+} reply;
+
+static bool on_token(void *user, int32_t token, const char *text, size_t length) {
+    reply *r = user;
+    if (token >= 0) {
+        fwrite(&token, sizeof token, 1, r->tokens.stream);
+    }
+    if (length > 0) {
+        fwrite(text, 1, length, r->text->stream);
+        if (r->streams && !r->write_failed) {
+            fwrite(text, 1, length, stdout);
+            r->write_failed = !flush_stdout();
+        }
+    }
+    return !interrupted && !r->write_failed;
+}
+
+/* The first token belongs to the prompt's time. */
+static double tokens_per_second(const fata_request *request) {
+    return request->decode_ms > 0 ? 1000 * (request->token_count - 1) / request->decode_ms : 0;
+}
+
+static void print_json(const reply *r, const fata_request *request) {
+    static const char *const reasons[] = {
+        [FATA_FINISH_STOP] = "stop",
+        [FATA_FINISH_LENGTH] = "length",
+        [FATA_FINISH_CANCELLED] = "cancelled",
+    };
+    fputs("{\"text\": ", stdout);
+    json_put_string(stdout, r->text->bytes, r->text->length);
+    fputs(", \"tokens\": ", stdout);
+    json_put_ids(stdout, (const int32_t *)r->tokens.bytes, r->tokens.length / sizeof(int32_t));
+    fputs(", \"prompt_tokens\": ", stdout);
+    json_put_ids(stdout, request->prompt, request->prompt_count);
+    printf(", \"finish_reason\": \"%s\", \"timings\": {\"prompt_ms\": %.3f, \"decode_ms\": %.3f, "
+           "\"tokens_per_s\": %.2f}}\n",
+           reasons[request->finish], request->prompt_ms, request->decode_ms,
+           tokens_per_second(request));
+}
+
+static void print_speed(const arguments *args, const fata_model *model,
+                        const fata_request *request) {
+    if (request->finish == FATA_FINISH_LENGTH && request->token_count != args->max_tokens) {
+        say("the context of %d tokens is full", fata_info(model)->context);
+    }
+    fprintf(stderr, "[%s: %zu prompt tokens in %.0f ms, %d reply tokens", fata_info(model)->device,
+            request->prompt_count, request->prompt_ms, request->token_count);
+    if (request->token_count > 1) {
+        fprintf(stderr, " at %.1f tokens/s", tokens_per_second(request));
+    }
+    fputs("]\n", stderr);
+}
+
+bool reply_generate(const arguments *args, fata_model *model, const fata_tokenizer *tokenizer,
+                    const prompt *input, buffer *text) {
+    reply r = {.streams = !args->json, .text = text};
+    if (!buffer_open(&r.tokens)) {
+        return false;
+    }
+    fata_request request = {
+        .size = sizeof request,
+        .prompt = input->tokens,
+        .prompt_count = input->count,
+        .max_tokens = args->max_tokens,
+        .ignore_eos = args->ignore_eos,
+        .tokenizer = tokenizer,
+        .on_token = on_token,
+        .user = &r,
+    };
+    fata_error err;
+    fata_status status = generate_until_interrupted(model, &request, &err);
+    bool ok = !r.write_failed && buffer_sync(text) && buffer_sync(&r.tokens);
+    if (ok && r.streams && (status == FATA_OK || text->length > 0)) {
+        fputc('\n', stdout);
+    } else if (ok && status == FATA_OK) {
+        print_json(&r, &request);
+    }
+    ok = ok && flush_stdout() && succeeded(status, &err);
+    if (ok) {
+        print_speed(args, model, &request);
+    }
+    buffer_close(&r.tokens);
+    return ok;
+}

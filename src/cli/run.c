@@ -1,0 +1,116 @@
+/* fata run: answers one prompt, or chats on a terminal. */
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "cli/chat.h"
+#include "cli/flags.h"
+#include "cli/model.h"
+
+/* Opens `*model` if need be, and only once the prompt is known to be good: loading takes long. */
+static bool answer(const arguments *args, chat *c, fata_model **model, const char *text,
+                   size_t length) {
+    prompt input = {0};
+    buffer reply = {0};
+    bool ok = chat_prompt(c, text, length, &input) && (*model || open_model(args, model)) &&
+              buffer_open(&reply) && reply_generate(args, *model, c->tokenizer, &input, &reply);
+    if (ok) {
+        chat_remember(c, "user", text, length);
+        chat_remember(c, "assistant", reply.bytes, reply.length);
+    }
+    buffer_close(&reply);
+    fata_free(input.tokens);
+    return ok && save_profile(args, *model);
+}
+
+static size_t without_newline(const char *text, size_t length) {
+    return length > 0 && text[length - 1] == '\n' ? length - 1 : length;
+}
+
+static bool answer_stdin(const arguments *args, chat *c, fata_model **model) {
+    buffer input;
+    bool ok = buffer_read_stdin(&input) &&
+              answer(args, c, model, input.bytes, without_newline(input.bytes, input.length));
+    buffer_close(&input);
+    return ok;
+}
+
+/* A turn that fails is left out of the history, and the chat goes on. */
+static bool answer_lines(const arguments *args, chat *c, fata_model **model) {
+    if (!open_model(args, model)) {
+        return false;
+    }
+    fputs("Ctrl-C ends a reply, and Ctrl-D the chat.\n", stderr);
+    char *line = NULL;
+    size_t capacity = 0;
+    bool ok = true;
+    for (;;) {
+        fputs("> ", stderr);
+        ssize_t read_bytes = getline(&line, &capacity, stdin);
+        if (read_bytes < 0) {
+            break;
+        }
+        size_t length = without_newline(line, (size_t)read_bytes);
+        if (length > 0 && !answer(args, c, model, line, length)) {
+            ok = false;
+        }
+    }
+    fputc('\n', stderr);
+    free(line);
+    return ok;
+}
+
+static bool run(const arguments *args) {
+    fata_tokenizer *tokenizer = NULL;
+    fata_model *model = NULL;
+    chat c = {0};
+    bool ok = open_tokenizer(args, &tokenizer) && chat_open(&c, args, tokenizer);
+    if (ok && args->prompt) {
+        ok = answer(args, &c, &model, args->prompt, strlen(args->prompt));
+    } else if (ok) {
+        ok = isatty(STDIN_FILENO) ? answer_lines(args, &c, &model) : answer_stdin(args, &c, &model);
+    }
+    chat_close(&c);
+    fata_model_close(model);
+    fata_tokenizer_close(tokenizer);
+    return ok;
+}
+
+static bool check(const arguments *args) {
+    return !(args->raw && args->system) ||
+           FAILURE("--system needs the chat template, which --raw skips");
+}
+
+static bool read_temperature(const flag *f, const char *text, void *field) {
+    (void)field;
+    char *end = NULL;
+    double value = strtod(text, &end);
+    if (end == text || *end) {
+        return FAILURE("--%s is '%s'; expected a number", f->name, text);
+    }
+    return value == 0 ||
+           FAILURE("--%s %s is not supported: decoding is greedy, so only 0 is", f->name, text);
+}
+
+static const flag flags[] = {
+    {"prompt", 'p', "TEXT", "The prompt (default: stdin; a chat on a terminal)", flag_text,
+     FIELD(prompt)},
+    {"system", 0, "TEXT", "The system message", flag_text, FIELD(system)},
+    {"raw", 0, NULL, "Skip the chat template", flag_switch, FIELD(raw)},
+    {"max-tokens", 'n', "N", "The longest reply (default: what the context holds)", flag_number,
+     FIELD(max_tokens), 1, MAX_TOKENS},
+    {"ignore-eos", 0, NULL, "Go on past end-of-sequence tokens", flag_switch, FIELD(ignore_eos)},
+    {"temperature", 0, "T", "Only 0: decoding is greedy", .read = read_temperature},
+    {"json", 0, NULL, "Print the text, token ids and timings as JSON", flag_switch, FIELD(json)},
+    {0},
+};
+
+const command run_command = {
+    .name = "run",
+    .summary = "Answer a prompt, or chat",
+    .takes_model = true,
+    .runs_model = true,
+    .flags = flags,
+    .check = check,
+    .run = run,
+};
