@@ -58,7 +58,8 @@ static node_id match_softmax(fuser *f, node_id weights) {
     return scores;
 }
 
-/* A matmul counts as one load: it is either stored or computed once for its epilogue. */
+/* Replaces the choices of store_epilogues. What that stored counts as one load, or the cost of a
+ * residual stream would grow with every layer. So does a matmul in an epilogue. */
 static void store_costly(fuser *f, arena *scratch) {
     const graph *g = f->graph;
     int *costs = ARENA_NEW(scratch, int, g->nodes.count);
@@ -80,8 +81,10 @@ static void store_costly(fuser *f, arena *scratch) {
             cost = 1;
         }
         bool shared = c->users > 1 && n->type != DTYPE_I32;
-        c->stored = c->live && cost >= (shared ? SHARED_COST_LIMIT : COST_LIMIT);
-        costs[id] = c->stored ? 1 : MIN(cost, COST_LIMIT);
+        bool costly = c->live && cost >= (shared ? SHARED_COST_LIMIT : COST_LIMIT);
+        costs[id] = costly || c->stored ? 1 : MIN(cost, COST_LIMIT);
+        c->stored = costly;
+        c->anchor = 0;
     }
 }
 
@@ -151,6 +154,8 @@ void choose_boundaries(fuser *f) {
             f->choices[id].scores = match_softmax(f, n->args[0]);
         }
     }
+    /* Costs depend on where epilogues end, and a costly node ends one. */
+    store_epilogues(f, &scratch);
     store_costly(f, &scratch);
     store_epilogues(f, &scratch);
     for (node_id id = 1; id < g->nodes.count; id++) {

@@ -1,10 +1,6 @@
 /* src/base: errors, arenas, strings, files, JSON, element types and hashing. */
-#include <setjmp.h>
-#include <stdarg.h>
-#include <stddef.h>
-#include <stdint.h>
+#include "checks.h"
 
-#include <cmocka.h>
 #include <ftw.h>
 #include <math.h>
 #include <stdio.h>
@@ -17,12 +13,6 @@
 #include "base/hash.h"
 #include "base/json.h"
 #include "base/util.h"
-
-static void assert_mentions(const fata_error *err, const char *text) {
-    if (!strstr(err->message, text)) {
-        fail_msg("'%s' does not mention '%s'", err->message, text);
-    }
-}
 
 static void errors_gain_context_and_are_cut_to_fit(void **state) {
     (void)state;

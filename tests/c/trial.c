@@ -1,0 +1,369 @@
+#include "trial.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+
+#include "base/util.h"
+#include "compile/compile.h"
+#include "cpu/cpu.h"
+#include "cpu/tiles.h"
+#include "ir/reference.h"
+#include "trial_judge.h"
+
+/* Fills outputs, and a guard behind every tensor. It is NaN in each real type. */
+enum { POISON = 0xff, GUARD_BYTES = 256 };
+
+const char *const routine_names[ROUTINE_SETS] = {"portable", "avx2", "avx512"};
+
+const compile_target gpu_like_target = {.fuse = {.workers = 132,
+                                                 .output_tile = 8,
+                                                 .position_tile = 8,
+                                                 .position_bytes = 2048,
+                                                 .copies_weights = true}};
+
+/* An input or an output of the µGraph. */
+typedef struct {
+    const mu_tensor *tensor;
+    int64_t count, bytes;
+    int64_t *offsets; /* Of each element. */
+    char *image;      /* The host's copy of its memory, with the guard. */
+    double *found;    /* Its elements after the last run. */
+    double *before;   /* State: its elements before that run. */
+    double *expected; /* State: those with the reference's appends. */
+} binding;
+
+typedef struct {
+    const sample *sample;
+    const trial_options *options;
+    backend *backend;
+    arena arena;
+    plan plan;
+    program *program;
+    binding *bindings;
+    void **addresses;
+    int count, first_output;
+    /* The sample's graph with each append made an input, and those appends again at its end. */
+    graph judged;
+    node_id *appends; /* By state input: the append at the end, or 0. */
+    LIST(int) tokens; /* STEP_ROWS for each step of the last run. */
+} trial;
+
+static int64_t offset_of(const tensor_layout *layout, const double *table, int64_t flat) {
+    int64_t at[MAX_RANK] = {0};
+    for (int64_t i = layout->shape.rank - 1; i >= 0; i--) {
+        at[i] = flat % layout->shape.dims[i];
+        flat /= layout->shape.dims[i];
+    }
+    if (layout->page_length) {
+        int64_t pages = ceil_div(layout->shape.dims[1], layout->page_length);
+        at[0] = (int64_t)table[at[0] * pages + at[1] / layout->page_length];
+        at[1] %= layout->page_length;
+    }
+    int64_t offset = 0;
+    for (int i = 0; i < layout->shape.rank; i++) {
+        offset += at[i] * layout->strides[i];
+    }
+    return offset;
+}
+
+static fata_status bind(trial *t, int tensor, fata_error *err) {
+    binding *b = &t->bindings[tensor];
+    b->tensor = &t->plan.mugraph->tensors.at[tensor];
+    const tensor_layout *layout = &b->tensor->layout;
+    if (layout->role == ROLE_STEP) {
+        return FATA_OK;
+    }
+    const graph *g = t->sample->graph;
+    node_id table = layout->page_length ? graph_node(g, b->tensor->node)->page_table : 0;
+    b->count = shape_elements(&layout->shape);
+    b->bytes = shape_elements(&graph_node(g, table)->shape) * layout_elements(layout) *
+               dtype_table[layout->type].bytes;
+    b->image = arena_alloc(&t->arena, (size_t)b->bytes + GUARD_BYTES, 1);
+    b->offsets = ARENA_NEW(&t->arena, int64_t, b->count);
+    const double *pages = table ? t->sample->values.at[table] : NULL;
+    for (int64_t i = 0; i < b->count; i++) {
+        b->offsets[i] = offset_of(layout, pages, i);
+    }
+    if (layout->role >= ROLE_STATE) {
+        b->found = ARENA_NEW(&t->arena, double, b->count);
+        b->before = ARENA_NEW(&t->arena, double, b->count);
+        b->expected = ARENA_NEW(&t->arena, double, b->count);
+    }
+    return t->backend->calls->allocate(t->backend, b->bytes + GUARD_BYTES, &t->addresses[tensor],
+                                       err);
+}
+
+/* Poisons an output. A decoy input has its reals in reverse order. */
+static fata_status upload(trial *t, int tensor, bool decoy, fata_error *err) {
+    binding *b = &t->bindings[tensor];
+    const tensor_layout *layout = &b->tensor->layout;
+    if (layout->role == ROLE_STEP) {
+        return FATA_OK;
+    }
+    memset(b->image, layout->role == ROLE_OUTPUT ? POISON : 0, (size_t)b->bytes);
+    memset(b->image + b->bytes, POISON, GUARD_BYTES);
+    for (int64_t i = 0; i < b->count && layout->role != ROLE_OUTPUT; i++) {
+        int64_t from = decoy && layout->type != DTYPE_I32 ? b->count - 1 - i : i;
+        double value = t->sample->values.at[b->tensor->node][from];
+        dtype_store(layout->type, b->image, b->offsets[i], value);
+        if (layout->role == ROLE_STATE) {
+            b->found[i] = value;
+        }
+    }
+    return t->backend->calls->upload(t->backend, t->addresses[tensor], b->image,
+                                     b->bytes + GUARD_BYTES, err);
+}
+
+static fata_status upload_from(trial *t, int first, bool decoy, fata_error *err) {
+    for (int tensor = first; tensor < t->count; tensor++) {
+        TRY(upload(t, tensor, decoy, err));
+    }
+    return FATA_OK;
+}
+
+/* Takes the elements out of the image, which must leave only zero gaps and the guard. */
+static fata_status download(trial *t, int tensor, fata_error *err) {
+    binding *b = &t->bindings[tensor];
+    dtype type = b->tensor->layout.type;
+    TRY(t->backend->calls->download(t->backend, b->image, t->addresses[tensor],
+                                    b->bytes + GUARD_BYTES, err));
+    if (t->options->last_output && tensor == t->count - 1) {
+        strbuf_append(t->options->last_output, b->image, (size_t)b->bytes);
+    }
+    for (int64_t i = 0; i < b->count; i++) {
+        b->before[i] = b->expected[i] = b->found[i];
+        b->found[i] = dtype_load(type, b->image, b->offsets[i]);
+        dtype_store(type, b->image, b->offsets[i], 0);
+    }
+    for (int64_t i = 0; i < b->bytes + GUARD_BYTES; i++) {
+        if ((unsigned char)b->image[i] != (i < b->bytes ? 0 : POISON)) {
+            return FAIL(err, FATA_INVALID, "%s: byte %" PRId64 " is no element's, but was written",
+                        b->tensor->name, i);
+        }
+    }
+    return FATA_OK;
+}
+
+static void detach_appends(trial *t) {
+    const graph *g = t->sample->graph;
+    t->appends = ARENA_NEW(&t->arena, node_id, g->nodes.count);
+    for (node_id id = 0; id < g->nodes.count; id++) {
+        LIST_PUSH(&t->arena, t->judged.nodes, *graph_node(g, id));
+    }
+    for (node_id id = 1; id < g->nodes.count; id++) {
+        if (graph_node(g, id)->op == OP_APPEND) {
+            t->judged.nodes.at[id].op = OP_INPUT;
+            t->appends[graph_node(g, id)->args[0]] = t->judged.nodes.count;
+            LIST_PUSH(&t->arena, t->judged.nodes, *graph_node(g, id));
+        }
+    }
+}
+
+static double **reference_inputs(trial *t, const step_state *step) {
+    const graph *g = t->sample->graph;
+    double **values = ARENA_NEW(&t->arena, double *, t->judged.nodes.count);
+    for (const binding *b = t->bindings; b < t->bindings + t->first_output; b++) {
+        const tensor_layout *layout = &b->tensor->layout;
+        node_id id = b->tensor->node;
+        if (layout->role == ROLE_STEP) {
+            values[id] = ARENA_NEW(&t->arena, double, STEP_ROWS);
+            for (int row = 0; row < STEP_ROWS; row++) {
+                values[id][row] = step->fields[layout->field][row];
+            }
+        } else {
+            values[id] = layout->role == ROLE_STATE ? b->expected : t->sample->values.at[id];
+        }
+        for (node_id user = id; user < g->nodes.count && t->appends[id]; user++) {
+            const node *n = graph_node(g, user);
+            values[user] = n->op == OP_APPEND && n->args[0] == id ? b->found : values[user];
+        }
+    }
+    return values;
+}
+
+static fata_status judge_output(const trial *t, const binding *b, const double *found,
+                                double *const *values, const step_state *step, fata_error *err) {
+    bool *skipped = xcalloc((size_t)b->count, sizeof *skipped);
+    for (int64_t i = 0; i < b->count && t->sample->decodes; i++) {
+        skipped[i] = !step->remaining[i / (b->count / b->tensor->layout.shape.dims[0])];
+    }
+    const graph *g = t->sample->graph;
+    const node *n = graph_node(g, b->tensor->node);
+    comparison c = {b->tensor->name, n->type, t->options->precision, b->count, found, skipped};
+    fata_status status = n->op == OP_ARGMAX ? judge_argmax(&c, &graph_node(g, n->args[0])->shape,
+                                                           n->axis, values[n->args[0]], err)
+                                            : judge_values(&c, values[b->tensor->node], err);
+    free(skipped);
+    return status;
+}
+
+/* Of the steps before a run's last, only the tokens and the appends can still be seen. */
+static fata_status judge_step(trial *t, const step_state *step, const int *tokens, bool last,
+                              fata_error *err) {
+    fata_status status;
+    double **values = reference_inputs(t, step);
+    TRY_OR_DONE(reference_run(&t->judged, values, err));
+    if (tokens) {
+        double found[STEP_ROWS];
+        for (int row = 0; row < STEP_ROWS; row++) {
+            found[row] = tokens[row];
+        }
+        TRY_OR_DONE(judge_output(t, &t->bindings[t->first_output], found, values, step, err));
+    }
+    for (binding *b = t->bindings; b < t->bindings + t->count; b++) {
+        tensor_role role = b->tensor->layout.role;
+        if (role == ROLE_OUTPUT && last) {
+            TRY_OR_DONE(judge_output(t, b, b->found, values, step, err));
+        } else if (role == ROLE_STATE && t->appends[b->tensor->node]) {
+            memcpy(b->expected, values[t->appends[b->tensor->node]],
+                   sizeof(double) * (size_t)b->count);
+        }
+    }
+done:
+    for (node_id id = 1; id < t->judged.nodes.count; id++) {
+        if (graph_node(&t->judged, id)->op != OP_INPUT) {
+            free(values[id]);
+        }
+    }
+    return status;
+}
+
+/* What the reference leaves alone must not change at all, and does not dilute the error. */
+static fata_status judge_state(const trial *t, const binding *b, fata_error *err) {
+    bool *untouched = xcalloc((size_t)b->count, sizeof *untouched);
+    for (int64_t i = 0; i < b->count; i++) {
+        untouched[i] = b->expected[i] == b->before[i] && b->found[i] == b->before[i];
+    }
+    comparison c = {
+        b->tensor->name, b->tensor->layout.type, t->options->precision, b->count, b->found,
+        untouched};
+    fata_status status = judge_values(&c, b->expected, err);
+    free(untouched);
+    return status;
+}
+
+static bool has_work(const step_state *step) {
+    int rows = 0;
+    for (int row = 0; row < STEP_ROWS; row++) {
+        rows += step->remaining[row] > 0;
+    }
+    return rows > 0 && step->steps_left > 0;
+}
+
+static fata_status judge_run(trial *t, step_state step, fata_error *err) {
+    int steps = t->sample->decodes ? t->tokens.count / STEP_ROWS : 1;
+    if (steps != step.steps_left) {
+        return FAIL(err, FATA_INVALID, "%d steps ran, expected %d", steps, step.steps_left);
+    }
+    for (int i = 0; i < steps; i++) {
+        const int *tokens = t->sample->decodes ? t->tokens.at + i * STEP_ROWS : NULL;
+        TRY(judge_step(t, &step, tokens, i == steps - 1, err));
+        for (int row = 0; row < STEP_ROWS && tokens; row++) {
+            if (!step.remaining[row] && tokens[row] != STEP_IDLE) {
+                return FAIL(err, FATA_INVALID, "idle row %d gave token %d", row, tokens[row]);
+            }
+            step_advance(&step, row, tokens[row]);
+        }
+    }
+    for (const binding *b = t->bindings; b < t->bindings + t->first_output; b++) {
+        if (b->tensor->layout.role == ROLE_STATE) {
+            TRY(judge_state(t, b, err));
+        }
+    }
+    return FATA_OK;
+}
+
+static bool record_tokens(void *user, const int *tokens) {
+    trial *t = user;
+    int64_t rows = t->bindings[t->first_output].count;
+    for (int row = 0; row < STEP_ROWS; row++) {
+        LIST_PUSH(&t->arena, t->tokens, row < rows ? tokens[row] : STEP_IDLE);
+    }
+    return true;
+}
+
+static fata_status execute(trial *t, step_state step, fata_error *err) {
+    t->tokens.count = 0;
+    step_fn on_step = t->sample->decodes ? record_tokens : NULL;
+    /* A GPU may return early. */
+    int launches = step.steps_left;
+    do {
+        TRY(t->backend->calls->run(t->program, &step, on_step, t, err));
+    } while (--launches > 0 && has_work(&step));
+    return FATA_OK;
+}
+
+static fata_status run_and_judge(trial *t, const step_state *run, fata_error *err) {
+    TRY(upload_from(t, t->first_output, false, err));
+    TRY(execute(t, *run, err));
+    for (int tensor = 0; tensor < t->count; tensor++) {
+        if (t->bindings[tensor].found) {
+            TRY(download(t, tensor, err));
+        }
+    }
+    return judge_run(t, *run, err);
+}
+
+static fata_status prepare(trial *t, fata_error *err) {
+    const graph *g = t->sample->graph;
+    const compile_target *target = t->options->target ? t->options->target : &t->backend->target;
+    TRY(compile_graph(g, target, &t->arena, &t->plan, err));
+    for (node_id id = 1; id < g->nodes.count; id++) {
+        t->first_output += graph_node(g, id)->op == OP_INPUT;
+    }
+    t->count = t->first_output + g->outputs.count;
+    t->bindings = ARENA_NEW(&t->arena, binding, t->count);
+    t->addresses = ARENA_NEW(&t->arena, void *, t->plan.mugraph->tensors.count);
+    for (int tensor = 0; tensor < t->count; tensor++) {
+        TRY(bind(t, tensor, err));
+    }
+    detach_appends(t);
+    program_options options = {.cut = t->options->cut,
+                               .next_tokens = t->sample->decodes ? t->first_output : -1};
+    return t->backend->calls->load(t->backend, &t->plan, t->addresses, &options, &t->program, err);
+}
+
+fata_status trial_run(const sample *s, const trial_options *options, fata_error *err) {
+    trial t = {.sample = s, .options = options, .backend = options->backend};
+    fata_status status;
+    TRY_OR_DONE(prepare(&t, err));
+    /* A run on other inputs leaves wrong values in every edge, for a stale read to find. */
+    TRY_OR_DONE(upload_from(&t, 0, true, err));
+    TRY_OR_DONE(execute(&t, s->runs.at[0], err));
+    TRY_OR_DONE(upload_from(&t, 0, false, err));
+    for (int i = 0; i < s->runs.count && status == FATA_OK; i++) {
+        status = run_and_judge(&t, &s->runs.at[i], err);
+        if (status != FATA_OK) {
+            error_prefix(err, "run %d", i);
+        }
+    }
+done:
+    if (t.program) {
+        t.backend->calls->unload(t.program);
+    }
+    for (int tensor = 0; tensor < t.count; tensor++) {
+        if (t.addresses[tensor]) {
+            t.backend->calls->release(t.backend, t.addresses[tensor]);
+        }
+    }
+    arena_free(&t.arena);
+    return status;
+}
+
+fata_status trial_run_cpu(const sample *s, int setup, uint64_t seed, fata_error *err) {
+    static const int workers[CPU_SETUPS] = {3, 1, 2, 7, 132, 132};
+    const char *name = routine_names[(seed + (uint64_t)setup) % ROUTINE_SETS];
+    cpu_options cpu = {.threads = workers[setup],
+                       .routines = tiles_find(name) ? name : NULL,
+                       .shuffle_seed = setup ? seed + 1 : 0};
+    trial_options options = {.target = setup == CPU_SETUPS - 1 ? &gpu_like_target : NULL,
+                             .cut = seed % 7 == 6};
+    TRY(cpu_open(&cpu, &options.backend, err));
+    fata_status status = trial_run(s, &options, err);
+    if (status != FATA_OK) {
+        error_prefix(err, "seed %" PRIu64 ", setup %d (%s)", seed, setup,
+                     options.backend->description);
+    }
+    options.backend->calls->close(options.backend);
+    return status;
+}

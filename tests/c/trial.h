@@ -1,0 +1,39 @@
+/* Runs a sample on any back end, and compares its outputs and state with the reference.
+ *
+ * The reference reads each cache as the back end left it, and the appended rows are judged apart.
+ * So the rounding of a cache needs no room in the tolerance. */
+#ifndef FATA_TESTS_TRIAL_H
+#define FATA_TESTS_TRIAL_H
+
+#include "plan/backend.h"
+#include "sample.h"
+
+typedef enum {
+    /* Each element is within 1e-4 of its own size plus the tensor's, before it is stored. */
+    PRECISION_FLOAT,
+    /* The error's norm is within 2e-2 of the tensor's. */
+    PRECISION_TENSOR_CORE,
+} precision;
+
+typedef struct {
+    backend *backend;
+    const compile_target *target; /* NULL means the back end's own. */
+    precision precision;
+    bool cut;
+    strbuf *last_output; /* Unless NULL, gets the bytes of the last output after each run. */
+} trial_options;
+
+fata_status trial_run(const sample *s, const trial_options *options, fata_error *err);
+
+/* The cuts that an H100 gets. */
+extern const compile_target gpu_like_target;
+
+enum { CPU_SETUPS = 6, ROUTINE_SETS = 3 };
+
+extern const char *const routine_names[ROUTINE_SETS];
+
+/* Runs on real threads, shuffled at 1, 2, 7 and 132 workers, or shuffled with a GPU's cuts. Setups
+ * and seeds take turns with the tile routines that this CPU has. */
+fata_status trial_run_cpu(const sample *s, int setup, uint64_t seed, fata_error *err);
+
+#endif
