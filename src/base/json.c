@@ -117,6 +117,10 @@ double json_real(const json *value, double otherwise) {
     return kind == JSON_INT || kind == JSON_REAL ? json_object_get_double(value) : otherwise;
 }
 
+void json_set_flag(json *object, const char *key, bool value) {
+    json_object_object_add(object, key, json_object_new_boolean(value));
+}
+
 bool json_next(const json *object, json_member *member) {
     if (json_kind_of(object) != JSON_OBJECT) {
         return false;

@@ -39,6 +39,8 @@ int64_t json_int(const json *value, int64_t otherwise);
 /* Takes integers too. */
 double json_real(const json *value, double otherwise);
 
+void json_set_flag(json *object, const char *key, bool value);
+
 /* Members in file order: `for (json_member m = {0}; json_next(object, &m);)`. */
 typedef struct {
     const char *key;

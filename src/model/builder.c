@@ -1,0 +1,92 @@
+#include "model/builder.h"
+
+#include "base/util.h"
+#include "plan/step.h"
+
+static const char HEAD[] = "lm_head.weight";
+
+static node_id add_weight(builder *b, const char *name, dtype type, shape s, weight_source source) {
+    source.node = graph_input(b->g, ROLE_WEIGHT, name, type, s);
+    LIST_PUSH(b->g->arena, b->step.weights, source);
+    return source.node;
+}
+
+static stored_tensor find_stored(builder *b, const char *name, const shape *s) {
+    stored_tensor stored = {.type = b->type};
+    if (b->checkpoint && b->g->status == FATA_OK) {
+        b->g->status =
+            checkpoint_get(b->checkpoint, name, (int)s->rank, s->dims, &stored, &b->g->error);
+    }
+    return stored;
+}
+
+static node_id named_weight(builder *b, weight_kind kind, const char *name, shape s) {
+    stored_tensor stored = find_stored(b, name, &s);
+    weight_source source = {.bytes = stored.bytes,
+                            .mean = kind == WEIGHT_GAIN ? 1 : 0,
+                            .deviation = kind == WEIGHT_GAIN ? 0.1F : 0.02F};
+    return add_weight(b, name, stored.type, s, source);
+}
+
+node_id builder_weight(builder *b, weight_kind kind, const char *module, const char *name,
+                       shape s) {
+    return named_weight(b, kind, BUILDER_NAME(b, "%s%s.%s", b->prefix, module, name), s);
+}
+
+node_id builder_table(builder *b, const char *name, const float *values, int64_t count) {
+    return add_weight(b, name, DTYPE_F32, SHAPE(count), (weight_source){.bytes = values});
+}
+
+static bool is_stored(const builder *b, const char *name) {
+    return b->checkpoint && checkpoint_has(b->checkpoint, name);
+}
+
+node_id builder_begin(builder *b, const builder_sizes *sizes) {
+    graph *g = b->g;
+    b->step.vocabulary = sizes->vocabulary;
+    b->step.positions = sizes->positions;
+    b->token = graph_step_input(g, STEP_TOKEN, b->step.rows);
+    b->position = graph_step_input(g, STEP_POSITION, b->step.rows);
+    b->request = graph_step_input(g, STEP_REQUEST, b->step.rows);
+    b->step.page_table = graph_input(g, ROLE_INPUT, "pages", DTYPE_I32,
+                                     SHAPE(STEP_ROWS, ceil_div(sizes->positions, PAGE_TOKENS)));
+
+    const char *bare = BUILDER_NAME(b, "%s.weight", sizes->embedding);
+    b->prefix = is_stored(b, bare) ? "" : sizes->prefix;
+    graph_scope(g, "embed");
+    b->embedding = builder_weight(b, WEIGHT_PLAIN, sizes->embedding, "weight",
+                                  SHAPE(sizes->vocabulary, sizes->hidden));
+    return graph_gather(g, b->embedding, 0, b->token);
+}
+
+/* As in transformers, a stored head that differs from the embedding wins over the config's tie. */
+static bool has_own_head(builder *b, const node *embedding) {
+    if (!is_stored(b, HEAD)) {
+        return false;
+    }
+    if (*b->head == HEAD_UNCOMPARED) {
+        stored_tensor head = find_stored(b, HEAD, &embedding->shape);
+        stored_tensor table = find_stored(b, embedding->name, &embedding->shape);
+        int64_t bytes = shape_elements(&embedding->shape) * dtype_table[table.type].bytes;
+        bool same = head.bytes && table.bytes && head.type == table.type &&
+                    memcmp(head.bytes, table.bytes, (size_t)bytes) == 0;
+        *b->head = same ? HEAD_COPY : HEAD_OWN;
+    }
+    return *b->head == HEAD_OWN;
+}
+
+void builder_end(builder *b, node_id x, bool tied) {
+    graph *g = b->g;
+    const node embedding = *graph_node(g, b->embedding);
+    graph_scope(g, "head");
+    node_id head = tied && !has_own_head(b, &embedding)
+                       ? b->embedding
+                       : named_weight(b, WEIGHT_PLAIN, HEAD, embedding.shape);
+    node_id logits = graph_matmul(g, x, graph_transpose(g, head, SHAPE(1, 0)));
+    if (graph_node(g, logits)->type != DTYPE_F32) {
+        logits = graph_cast(g, logits, DTYPE_F32);
+    }
+    graph_mark_output(g, logits, STEP_LOGITS);
+    graph_scope(g, "argmax");
+    graph_mark_output(g, graph_reduce(g, OP_ARGMAX, logits, -1), STEP_NEXT);
+}

@@ -1,0 +1,99 @@
+#include "model/config.h"
+
+#include <inttypes.h>
+#include <math.h>
+#include <stdio.h>
+#include <string.h>
+
+void config_fail(config *c, fata_status status, const char *format, ...) {
+    if (c->status != FATA_OK) {
+        return;
+    }
+    va_list args;
+    va_start(args, format);
+    vsnprintf(c->error.message, sizeof c->error.message, format, args);
+    va_end(args);
+    c->status = status;
+}
+
+fata_status config_check(const config *c, fata_error *err) {
+    return c->status == FATA_OK ? FATA_OK
+                                : FAIL(err, c->status, "%s: %s", c->source, c->error.message);
+}
+
+/* The object that holds the key's last part, to which `*key` moves. */
+static const json *holder(const config *c, const char **key) {
+    const char *dot = strchr(*key, '.');
+    if (!dot) {
+        return c->root;
+    }
+    char outer[64];
+    snprintf(outer, sizeof outer, "%.*s", (int)(dot - *key), *key);
+    *key = dot + 1;
+    return json_get(c->root, outer);
+}
+
+const json *config_find(const config *c, const char *key) {
+    const json *object = holder(c, &key);
+    return json_get(object, key);
+}
+
+bool config_is_null(const config *c, const char *key) {
+    const json *object = holder(c, &key);
+    return json_has(object, key) && !json_get(object, key);
+}
+
+/* NULL when the key is absent or of another kind. An integer also serves as a real. */
+static const json *find_kind(config *c, const char *key, json_kind kind) {
+    static const char *const names[] = {
+        [JSON_BOOL] = "true or false", [JSON_INT] = "a whole number", [JSON_REAL] = "a real number",
+        [JSON_STRING] = "a string",    [JSON_ARRAY] = "a list",       [JSON_OBJECT] = "an object",
+    };
+    const json *value = config_find(c, key);
+    json_kind found = json_kind_of(value);
+    if (value && found != kind && !(found == JSON_INT && kind == JSON_REAL)) {
+        config_fail(c, FATA_INVALID, "%s is %s, expected %s", key, names[found], names[kind]);
+        return NULL;
+    }
+    return value;
+}
+
+int64_t config_int(config *c, const char *key, int64_t otherwise, int64_t least, int64_t most) {
+    int64_t value = json_int(find_kind(c, key, JSON_INT), otherwise);
+    if (value < least || value > most) {
+        config_fail(c, FATA_INVALID, "%s is %" PRId64 ", expected %" PRId64 " to %" PRId64, key,
+                    value, least, most);
+        return least;
+    }
+    return value;
+}
+
+int64_t config_size(config *c, const char *key, int64_t otherwise) {
+    return config_int(c, key, otherwise, 1, CONFIG_MAX_SIZE);
+}
+
+double config_real(config *c, const char *key, double otherwise) {
+    double value = json_real(find_kind(c, key, JSON_REAL), otherwise);
+    if (!isfinite(value) || value < 0) {
+        config_fail(c, FATA_INVALID, "%s is %g, expected a finite number that is not negative", key,
+                    value);
+        return otherwise;
+    }
+    return value;
+}
+
+bool config_flag(config *c, const char *key, bool otherwise) {
+    return json_flag(find_kind(c, key, JSON_BOOL), otherwise);
+}
+
+const char *config_string(config *c, const char *key, const char *otherwise) {
+    const json *value = find_kind(c, key, JSON_STRING);
+    return value ? json_string(value, NULL) : otherwise;
+}
+
+void config_refuse(config *c, const char *key, const char *what) {
+    const json *value = config_find(c, key);
+    if (value && json_flag(value, true) && json_real(value, 1) != 0) {
+        config_fail(c, FATA_UNSUPPORTED, "%s is set, but Fata does not support %s", key, what);
+    }
+}

@@ -1,0 +1,111 @@
+#include "model/layers.h"
+
+#include <math.h>
+
+#include "base/util.h"
+#include "plan/step.h"
+
+static int64_t last_extent(const graph *g, node_id x) {
+    const shape *s = &graph_node(g, x)->shape;
+    return s->rank ? s->dims[s->rank - 1] : 1;
+}
+
+static node_id add_bias(builder *b, const char *module, node_id x) {
+    node_id bias = builder_weight(b, WEIGHT_PLAIN, module, "bias", SHAPE(last_extent(b->g, x)));
+    return graph_binary(b->g, OP_ADD, x, bias);
+}
+
+node_id layer_linear(builder *b, const char *module, node_id x, int64_t outputs, bool bias) {
+    graph *g = b->g;
+    node_id w =
+        builder_weight(b, WEIGHT_PLAIN, module, "weight", SHAPE(outputs, last_extent(g, x)));
+    node_id y = graph_matmul(g, x, graph_transpose(g, w, SHAPE(1, 0)));
+    return bias ? add_bias(b, module, y) : y;
+}
+
+static node_id mean(graph *g, node_id x) {
+    node_id total = graph_reduce(g, OP_SUM, x, -1);
+    return graph_binary(g, OP_DIV, total, graph_real(g, (double)last_extent(g, x)));
+}
+
+node_id layer_rms_norm(builder *b, const char *module, node_id x, double epsilon) {
+    graph *g = b->g;
+    node_id square = mean(g, graph_binary(g, OP_MUL, x, x));
+    node_id scale =
+        graph_unary(g, OP_RSQRT, graph_binary(g, OP_ADD, square, graph_real(g, epsilon)));
+    node_id gain = builder_weight(b, WEIGHT_GAIN, module, "weight", SHAPE(last_extent(g, x)));
+    return graph_binary(g, OP_MUL, graph_binary(g, OP_MUL, x, scale), gain);
+}
+
+node_id layer_norm(builder *b, const char *module, node_id x, double epsilon) {
+    node_id centred = graph_binary(b->g, OP_SUB, x, mean(b->g, x));
+    return add_bias(b, module, layer_rms_norm(b, module, centred, epsilon));
+}
+
+op_kind layer_activation(config *c, const char *key, const char *otherwise) {
+    static const struct {
+        const char *name;
+        op_kind op;
+    } known[] = {
+        {"silu", OP_SILU},           {"swish", OP_SILU},
+        {"gelu", OP_GELU},           {"gelu_new", OP_GELU_TANH},
+        {"gelu_fast", OP_GELU_TANH}, {"gelu_pytorch_tanh", OP_GELU_TANH},
+        {"relu", OP_RELU},
+    };
+    const char *name = config_string(c, key, otherwise);
+    for (int i = 0; i < COUNT_OF(known); i++) {
+        if (strcmp(name, known[i].name) == 0) {
+            return known[i].op;
+        }
+    }
+    config_fail(c, FATA_UNSUPPORTED,
+                "%s is \"%s\"; Fata supports silu, relu, gelu and gelu's tanh forms", key, name);
+    return OP_SILU;
+}
+
+attention_heads layer_heads(builder *b, const attention_spec *spec, node_id q, node_id k,
+                            node_id v) {
+    int64_t rows = b->step.rows;
+    attention_heads heads;
+    heads.q = graph_reshape(b->g, q, SHAPE(rows, spec->kv_heads, spec->group, spec->head_dim));
+    heads.k = graph_reshape(b->g, k, SHAPE(rows, spec->kv_heads, spec->head_dim));
+    heads.v = graph_reshape(b->g, v, SHAPE(rows, spec->kv_heads, spec->head_dim));
+    return heads;
+}
+
+/* Each row's cache [rows, positions, kv_heads, head_dim], with this step's `fresh` in it. */
+static node_id cached(builder *b, const attention_spec *spec, const char *name, node_id fresh) {
+    graph *g = b->g;
+    node_id cache =
+        graph_paged_state(g, BUILDER_NAME(b, "%s.%s", g->scope, name), DTYPE_BF16,
+                          SHAPE(STEP_ROWS, b->step.positions, spec->kv_heads, spec->head_dim),
+                          b->step.page_table, PAGE_TOKENS);
+    return graph_gather(g, graph_append(g, cache, b->request, b->position, fresh), 0, b->request);
+}
+
+/* The fuser turns this mask into the loop's bound only if it comes last before the softmax. */
+static node_id mask_future(builder *b, node_id scores) {
+    graph *g = b->g;
+    node_id last = graph_reshape(g, b->position, SHAPE(b->step.rows, 1, 1, 1));
+    node_id seen = graph_binary(g, OP_LESS_EQUAL, graph_iota(g, b->step.positions), last);
+    return graph_ternary(g, OP_SELECT, seen, scores, graph_real(g, -INFINITY));
+}
+
+static node_id softmax(graph *g, node_id x) {
+    node_id e = graph_unary(g, OP_EXP, graph_binary(g, OP_SUB, x, graph_reduce(g, OP_MAX, x, -1)));
+    return graph_binary(g, OP_DIV, e, graph_reduce(g, OP_SUM, e, -1));
+}
+
+node_id layer_attention(builder *b, const attention_spec *spec, attention_heads heads) {
+    graph *g = b->g;
+    node_id keys = graph_transpose(g, cached(b, spec, "keys", heads.k), SHAPE(0, 2, 3, 1));
+    node_id values = graph_transpose(g, cached(b, spec, "values", heads.v), SHAPE(0, 2, 1, 3));
+    node_id scores = graph_matmul(g, heads.q, keys);
+    scores = graph_binary(g, OP_MUL, scores, graph_real(g, spec->scale));
+    if (spec->adjust_scores) {
+        scores = spec->adjust_scores(b, scores);
+    }
+    node_id mixed = graph_matmul(g, softmax(g, mask_future(b, scores)), values);
+    return graph_reshape(g, mixed,
+                         SHAPE(b->step.rows, spec->kv_heads * spec->group * spec->head_dim));
+}

@@ -1,0 +1,190 @@
+#include "model/model.h"
+
+#include <stdlib.h>
+
+#include "base/file.h"
+#include "model/hub.h"
+#include "model/shapes.h"
+
+const char *model_random_shape(const char *name) {
+    static const char prefix[] = "random:";
+    return strncmp(name, prefix, sizeof prefix - 1) == 0 ? name + sizeof prefix - 1 : NULL;
+}
+
+static fata_status read_config(model_source *m, const char *path, config *out, fata_error *err) {
+    out->source = arena_printf(&m->arena, "%s", path);
+    return json_read_file(path, &out->root, err);
+}
+
+static fata_status read_random_config(model_source *m, const char *name, fata_error *err) {
+    strbuf text = {0};
+    fata_status status;
+    if (shapes_write_config(name, &text)) {
+        m->config.source = arena_printf(&m->arena, "random:%s", name);
+        status = json_parse(text.text, text.length, &m->config.root, err);
+    } else if (folder_exists(name)) {
+        status = read_config(m, arena_printf(&m->arena, "%s/config.json", name), &m->config, err);
+    } else if (file_exists(name)) {
+        status = read_config(m, name, &m->config, err);
+    } else {
+        shapes_write_names(&text);
+        status = FAIL(err, FATA_INVALID, "random:%s is neither a config file nor one of %s", name,
+                      text.text);
+    }
+    strbuf_free(&text);
+    return status;
+}
+
+static void find_family(model_source *m) {
+    const char *type = config_string(&m->config, "model_type", NULL);
+    strbuf known = {0};
+    for (const model_family *f = model_families; f->model_type; f++) {
+        m->family = type && strcmp(type, f->model_type) == 0 ? f : m->family;
+        strbuf_printf(&known, "%s%s", known.length ? ", " : "", f->model_type);
+    }
+    if (!type) {
+        config_fail(&m->config, FATA_INVALID, "model_type is missing");
+    } else if (!m->family) {
+        config_fail(&m->config, FATA_UNSUPPORTED, "model_type is \"%s\"; Fata supports %s", type,
+                    known.text);
+    }
+    strbuf_free(&known);
+}
+
+/* What no family supports, and any of them would otherwise pass over. */
+static void refuse_features(config *c) {
+    config_refuse(c, "quantization_config", "quantized checkpoints");
+    config_refuse(c, "quantization", "quantized checkpoints");
+    config_refuse(c, "num_experts", "mixtures of experts");
+    config_refuse(c, "num_local_experts", "mixtures of experts");
+    config_refuse(c, "per_layer_config", "layers of different shapes");
+    config_refuse(c, "attention_chunk_size", "chunked attention");
+    if (!config_flag(c, "is_causal", true)) {
+        config_fail(c, FATA_UNSUPPORTED, "is_causal is false, but Fata only generates text");
+    }
+    const char *class_name = json_string(json_at(config_find(c, "architectures"), 0), NULL);
+    if (class_name && strstr(class_name, "For") && !strstr(class_name, "ForCausalLM")) {
+        config_fail(c, FATA_UNSUPPORTED, "the architecture is %s, but Fata only generates text",
+                    class_name);
+    }
+}
+
+bool model_is_end(const model_source *m, int32_t token) {
+    for (int i = 0; i < m->end_ids.count; i++) {
+        if (m->end_ids.at[i] == token) {
+            return true;
+        }
+    }
+    return false;
+}
+
+/* Some configs use -1 for none. */
+static void add_end_id(model_source *m, int64_t id) {
+    if (id >= 0 && id <= INT32_MAX && !model_is_end(m, (int32_t)id)) {
+        LIST_PUSH(&m->arena, m->end_ids, (int32_t)id);
+    }
+}
+
+static fata_status read_end_ids(model_source *m, config *c, int32_t otherwise, fata_error *err) {
+    const json *ids = config_find(c, "eos_token_id");
+    bool list = json_kind_of(ids) == JSON_ARRAY;
+    if (!ids && !config_is_null(c, "eos_token_id")) {
+        add_end_id(m, otherwise);
+    }
+    for (size_t i = 0; i < (list ? json_count(ids) : ids != NULL); i++) {
+        const json *id = list ? json_at(ids, i) : ids;
+        if (json_kind_of(id) != JSON_INT) {
+            config_fail(c, FATA_INVALID, "eos_token_id is neither a token id nor a list of them");
+        }
+        add_end_id(m, json_int(id, NO_TOKEN));
+    }
+    return config_check(c, err);
+}
+
+static fata_status read_folder(model_source *m, const char *folder, fata_error *err) {
+    TRY(read_config(m, arena_printf(&m->arena, "%s/config.json", folder), &m->config, err));
+    const char *path = arena_printf(&m->arena, "%s/generation_config.json", folder);
+    if (!file_exists(path)) {
+        return FATA_OK;
+    }
+    config generation = {0};
+    TRY(read_config(m, path, &generation, err));
+    fata_status status = read_end_ids(m, &generation, NO_TOKEN, err);
+    json_free(generation.root);
+    return status;
+}
+
+static dtype read_dtype(config *c) {
+    static const char *const names[] = {
+        [DTYPE_F32] = "float32", [DTYPE_BF16] = "bfloat16", [DTYPE_F16] = "float16"};
+    const char *name = config_string(c, "dtype", config_string(c, "torch_dtype", "bfloat16"));
+    for (dtype type = DTYPE_F32; type <= DTYPE_F16; type++) {
+        if (strcmp(name, names[type]) == 0) {
+            return type;
+        }
+    }
+    config_fail(c, FATA_UNSUPPORTED, "dtype is \"%s\"; Fata supports bfloat16, float16 and float32",
+                name);
+    return DTYPE_BF16;
+}
+
+static fata_status build_step(model_source *m, int rows, dtype type, arena *a, step_graph *out,
+                              fata_error *err) {
+    graph *g = graph_new(a);
+    builder b = {.step = {.graph = g, .rows = rows},
+                 .g = g,
+                 .config = &m->config,
+                 .checkpoint = m->checkpoint,
+                 .type = type,
+                 .head = &m->head};
+    m->family->build(&b);
+    *out = b.step;
+    TRY(config_check(&m->config, err));
+    return graph_check(g, err);
+}
+
+fata_status model_build_step(model_source *m, int rows, arena *a, step_graph *out,
+                             fata_error *err) {
+    return build_step(m, rows, m->checkpoint ? DTYPE_BF16 : read_dtype(&m->config), a, out, err);
+}
+
+/* A family reads its keys as it builds, so only a graph shows that they are all right. */
+static fata_status check_config(model_source *m, fata_error *err) {
+    find_family(m);
+    refuse_features(&m->config);
+    TRY(config_check(&m->config, err));
+    TRY(read_end_ids(m, &m->config, m->family->end_id, err));
+    arena scratch = {0};
+    fata_status status = build_step(m, 1, DTYPE_BF16, &scratch, &(step_graph){0}, err);
+    arena_free(&scratch);
+    return status;
+}
+
+fata_status model_open(const char *name, bool with_weights, fata_progress_fn progress, void *user,
+                       model_source *out, fata_error *err) {
+    *out = (model_source){0};
+    if (model_random_shape(name)) {
+        TRY(read_random_config(out, model_random_shape(name), err));
+        return check_config(out, err);
+    }
+    fata_status status;
+    char *folder = NULL;
+    char *weights_folder = NULL;
+    TRY_OR_DONE(hub_resolve(name, HUB_CONFIG, progress, user, &folder, err));
+    TRY_OR_DONE(read_folder(out, folder, err));
+    TRY_OR_DONE(check_config(out, err));
+    if (with_weights) {
+        TRY_OR_DONE(hub_resolve(name, HUB_WEIGHTS, progress, user, &weights_folder, err));
+        TRY_OR_DONE(checkpoint_open(weights_folder, &out->checkpoint, err));
+    }
+done:
+    free(folder);
+    free(weights_folder);
+    return status;
+}
+
+void model_close(model_source *m) {
+    checkpoint_close(m->checkpoint);
+    json_free(m->config.root);
+    arena_free(&m->arena);
+}

@@ -1,0 +1,29 @@
+/* A model as its files describe it, apart from any device: the source of step graphs. */
+#ifndef FATA_MODEL_MODEL_H
+#define FATA_MODEL_MODEL_H
+
+#include "model/families.h"
+
+typedef struct {
+    arena arena;
+    config config;
+    const model_family *family;
+    checkpoint *checkpoint; /* NULL when the weights are random, or not wanted. */
+    head_match head;
+    LIST(int32_t) end_ids; /* Of config.json and generation_config.json, distinct. */
+} model_source;
+
+/* What follows "random:" in a model's name, or NULL. */
+const char *model_random_shape(const char *name);
+
+/* Weights are downloaded only once the config has passed. Close `out` after a failure too. */
+fata_status model_open(const char *name, bool with_weights, fata_progress_fn progress, void *user,
+                       model_source *out, fata_error *err);
+void model_close(model_source *m);
+
+bool model_is_end(const model_source *m, int32_t token);
+
+/* The step lives in `a`, and borrows the checkpoint's bytes. */
+fata_status model_build_step(model_source *m, int rows, arena *a, step_graph *out, fata_error *err);
+
+#endif

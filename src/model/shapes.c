@@ -1,0 +1,58 @@
+#include "model/shapes.h"
+
+#include <string.h>
+
+#include "base/util.h"
+
+#define LLAMA3(factor)                                                     \
+    ", \"rope_scaling\": {\"rope_type\": \"llama3\", \"factor\": " #factor \
+    ", \"low_freq_factor\": 1, \"high_freq_factor\": 4, "                  \
+    "\"original_max_position_embeddings\": 8192}"
+
+static const struct {
+    const char *name, *family;
+    int hidden, layers, heads, kv_heads, head_dim, intermediate, vocabulary, positions;
+    bool tied;
+    int theta;
+    const char *epsilon, *more;
+} shapes[] = {
+    // clang-format off
+    {"smollm2-135m",  "llama",  576, 30,  9,  3,  64,  1536,  49152,   8192, true,   100000, "1e-5", ""},
+    {"qwen2.5-0.5b",  "qwen2",  896, 24, 14,  2,  64,  4864, 151936,  32768, true,  1000000, "1e-6", ""},
+    {"qwen3-0.6b",    "qwen3", 1024, 28, 16,  8, 128,  3072, 151936,  40960, true,  1000000, "1e-6", ""},
+    {"qwen3-1.7b",    "qwen3", 2048, 28, 16,  8, 128,  6144, 151936,  40960, true,  1000000, "1e-6", ""},
+    {"qwen3-8b",      "qwen3", 4096, 36, 32,  8, 128, 12288, 151936,  40960, false, 1000000, "1e-6", ""},
+    {"llama-3.2-1b",  "llama", 2048, 16, 32,  8,  64,  8192, 128256, 131072, true,   500000, "1e-5", LLAMA3(32)},
+    {"llama-3.1-8b",  "llama", 4096, 32, 32,  8, 128, 14336, 128256, 131072, false,  500000, "1e-5", LLAMA3(8)},
+    {"llama-3.1-70b", "llama", 8192, 80, 64,  8, 128, 28672, 128256, 131072, false,  500000, "1e-5", LLAMA3(8)},
+    {"mistral-7b",    "llama", 4096, 32, 32,  8, 128, 14336,  32768,  32768, false, 1000000, "1e-5", ""},
+    {"gpt2",          "gpt2",   768, 12, 12, 12,  64,  3072,  50257,   1024, true,        0, "1e-5", ""},
+    // clang-format on
+};
+
+bool shapes_write_config(const char *name, strbuf *out) {
+    for (int i = 0; i < COUNT_OF(shapes); i++) {
+        if (strcmp(name, shapes[i].name) != 0) {
+            continue;
+        }
+        /* With no end-of-sequence id, a reply's length does not depend on the weights. */
+        strbuf_printf(out,
+                      "{\"model_type\": \"%s\", \"hidden_size\": %d, \"num_hidden_layers\": %d, "
+                      "\"num_attention_heads\": %d, \"num_key_value_heads\": %d, \"head_dim\": %d, "
+                      "\"intermediate_size\": %d, \"vocab_size\": %d, "
+                      "\"max_position_embeddings\": %d, \"tie_word_embeddings\": %s, "
+                      "\"rope_theta\": %d, \"rms_norm_eps\": %s, \"eos_token_id\": null%s}",
+                      shapes[i].family, shapes[i].hidden, shapes[i].layers, shapes[i].heads,
+                      shapes[i].kv_heads, shapes[i].head_dim, shapes[i].intermediate,
+                      shapes[i].vocabulary, shapes[i].positions, shapes[i].tied ? "true" : "false",
+                      shapes[i].theta, shapes[i].epsilon, shapes[i].more);
+        return true;
+    }
+    return false;
+}
+
+void shapes_write_names(strbuf *out) {
+    for (int i = 0; i < COUNT_OF(shapes); i++) {
+        strbuf_printf(out, "%s%s", i ? ", " : "", shapes[i].name);
+    }
+}
