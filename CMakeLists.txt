@@ -122,6 +122,10 @@ if(FATA_TESTS)
   target_include_directories(fata_test_helpers PUBLIC tests/c)
   target_link_libraries(fata_test_helpers PUBLIC fata_core)
 
+  # The command line with another table of families, which the linker takes over the library's.
+  add_executable(fata_variant ${cli_sources} tests/variant/families.c)
+  target_link_libraries(fata_variant PRIVATE fata_core)
+
   add_programs(tools tests/tools/*.c fata_test_helpers)
   add_programs(tests tests/c/test_*.c fata_test_helpers fata_cmocka)
   foreach(name IN LISTS tests)

@@ -1,0 +1,148 @@
+/* Times decoding over a KV pool of random values, and counts the bytes that it must read. */
+#include <inttypes.h>
+#include <stdlib.h>
+
+#include "base/util.h"
+#include "engine/engine.h"
+
+enum { DEFAULT_CONTEXT = 512, GPU_STEPS = FATA_BENCH_MARGIN, CPU_STEPS = 32, RUNS = 5 };
+
+static int compare_times(const void *a, const void *b) {
+    double x = *(const double *)a;
+    double y = *(const double *)b;
+    return (x > y) - (x < y);
+}
+
+/* The first of the RUNS + 1 times is a warm-up. */
+static double median(double *times) {
+    qsort(times + 1, RUNS, sizeof *times, compare_times);
+    return times[1 + RUNS / 2];
+}
+
+static int32_t some_token(const fata_model *m, int at) {
+    uint64_t bits = random_bits(0, (unsigned)at);
+    return (int32_t)(bits % (uint64_t)m->info.vocabulary);
+}
+
+static fata_status time_first_token(fata_model *m, fata_benchmark *b, fata_error *err) {
+    int32_t *prompt = calloc((size_t)b->prompt_tokens, sizeof *prompt);
+    if (!prompt) {
+        return FAIL(err, FATA_NO_MEMORY, "no memory for a prompt of %d tokens", b->prompt_tokens);
+    }
+    for (int i = 0; i < b->prompt_tokens; i++) {
+        prompt[i] = some_token(m, i);
+    }
+    fata_request request = {.size = sizeof request,
+                            .prompt = prompt,
+                            .prompt_count = (size_t)b->prompt_tokens,
+                            .max_tokens = 1};
+    fata_status status = FATA_OK;
+    double times[RUNS + 1];
+    for (int run = 0; run <= RUNS; run++) {
+        TRY_OR_DONE(fata_generate(m, &(fata_request *){&request}, 1, err));
+        times[run] = request.prompt_ms;
+    }
+    b->first_token_ms = median(times);
+done:
+    free(prompt);
+    return status;
+}
+
+static fata_status time_steps(fata_model *m, fata_benchmark *b, int steps, fata_error *err) {
+    const bucket *decoding;
+    TRY(engine_bucket(m, b->batch, &decoding, err));
+    TRY(tensors_randomize_kv(&m->tensors, err));
+    TRY(engine_upload_pages(m, err));
+    double times[RUNS + 1];
+    for (int run = 0; run <= RUNS; run++) {
+        step_state state = state_idle();
+        for (int row = 0; row < b->batch; row++) {
+            state_set_row(&state, row, row, b->context - steps / 2, some_token(m, row), steps);
+        }
+        int64_t begin_ns = clock_ns();
+        while (state.remaining[0] > 0) {
+            TRY(engine_run(m, decoding, &state, state.remaining[0], NULL, NULL, err));
+        }
+        times[run] = (double)(clock_ns() - begin_ns) / 1e6 / steps;
+    }
+    b->step_ms = median(times);
+    return FATA_OK;
+}
+
+/* A weight that is only looked up counts one row a request. */
+static double count_step_bytes(const graph *g, const fata_benchmark *b) {
+    bool *streamed = xcalloc((size_t)g->nodes.count, sizeof *streamed);
+    double total = 0;
+    for (node_id id = g->nodes.count - 1; id > 0; id--) {
+        const node *n = graph_node(g, id);
+        for (int i = n->op == OP_GATHER; i < MAX_OPERANDS; i++) {
+            streamed[n->args[i]] = true;
+        }
+        if (n->op != OP_INPUT) {
+            continue;
+        }
+        double bytes = (double)shape_elements(&n->shape) * dtype_table[n->type].bytes;
+        if (n->role == ROLE_WEIGHT) {
+            total += streamed[id] ? bytes : bytes / (double)n->shape.dims[0] * b->batch;
+        } else if (n->role == ROLE_STATE) {
+            total += bytes / (double)(n->shape.dims[0] * n->shape.dims[1]) * b->batch * b->context;
+        }
+    }
+    free(streamed);
+    return total;
+}
+
+static fata_status check_sizes(const fata_model *m, const fata_benchmark *b, int64_t length,
+                               fata_error *err) {
+    if (b->batch < 1 || b->batch > FATA_MAX_BATCH) {
+        return FAIL(err, FATA_INVALID, "the batch is %d, expected 1 to %d", b->batch,
+                    FATA_MAX_BATCH);
+    }
+    if (b->context < 1) {
+        return FAIL(err, FATA_INVALID, "the context is %d, expected 1 or more", b->context);
+    }
+    if (b->prompt_tokens < 0 || b->prompt_tokens >= m->info.context) {
+        return FAIL(err, FATA_INVALID,
+                    "the prompt has %d tokens, but the context holds %d, the reply included",
+                    b->prompt_tokens, m->info.context);
+    }
+    if (length > m->info.context) {
+        return FAIL(err, FATA_INVALID,
+                    "the steps around %d reach %" PRId64 " tokens, but the context holds %d",
+                    b->context, length, m->info.context);
+    }
+    if (length * b->batch > m->kv_tokens) {
+        return FAIL(err, FATA_INVALID,
+                    "the batch reaches %" PRId64 " tokens, but the KV pool holds %" PRId64,
+                    length * b->batch, m->kv_tokens);
+    }
+    return FATA_OK;
+}
+
+fata_status fata_bench(fata_model *model, fata_benchmark *benchmark, fata_error *err) {
+    REQUIRE(model);
+    REQUIRE(benchmark);
+    fata_benchmark b;
+    TRY(sized_read(&b, sizeof b, benchmark, "fata_benchmark", err));
+    b.batch = b.batch ? b.batch : 1;
+    b.context = b.context ? b.context : DEFAULT_CONTEXT;
+    b.first_token_ms = 0;
+    int half = MIN((model->on_gpu ? GPU_STEPS : CPU_STEPS) / 2, b.context);
+    int64_t length = (int64_t)b.context + half;
+    TRY(check_sizes(model, &b, length, err));
+
+    /* Decoding comes second, so that a profile shows it. */
+    if (b.prompt_tokens) {
+        TRY(time_first_token(model, &b, err));
+    }
+    for (int row = 0; row < b.batch; row++) {
+        pages_take(&model->pages, row, length);
+    }
+    fata_status status = time_steps(model, &b, 2 * half, err);
+    pages_release_all(&model->pages);
+    TRY(status);
+    TRY(model->backend->calls->read_bandwidth(model->backend, &b.read_bytes_per_second, err));
+    b.step_bytes = count_step_bytes(model->buckets[0].step.graph, &b);
+    sized_write(benchmark, &b, sizeof b);
+    return FATA_OK;
+}

@@ -1,0 +1,114 @@
+/* Shows one level of a model's decode step, with no device and no weights. */
+#include "base/util.h"
+#include "compile/compile.h"
+#include "cpu/cpu.h"
+#include "cuda/cuda.h"
+#include "engine/engine.h"
+
+typedef enum { EMIT_GRAPH, EMIT_MUGRAPH, EMIT_DOT, EMIT_PLAN, EMIT_CUDA, EMIT_CUBIN } emit_level;
+
+typedef struct {
+    emit_level level;
+    int rows;
+    cuda_device device;
+    compile_target target;
+    strbuf bytes, report;
+} emission;
+
+static fata_status find_level(const char *name, emit_level *out, fata_error *err) {
+    static const char *const names[] = {"graph", "mugraph", "dot", "plan", "cuda", "cubin"};
+    for (int i = 0; i < COUNT_OF(names); i++) {
+        if (strcmp(name, names[i]) == 0) {
+            *out = (emit_level)i;
+            return FATA_OK;
+        }
+    }
+    return FAIL(err, FATA_INVALID,
+                "emit is \"%s\", expected graph, mugraph, dot, plan, cuda or cubin", name);
+}
+
+static fata_status read_options(const fata_compile_options *options, emission *e, fata_error *err) {
+    TRY(find_level(options->emit ? options->emit : "cuda", &e->level, err));
+    e->rows = options->rows ? options->rows : 1;
+    if (e->rows < 1 || e->rows > STEP_ROWS || (e->rows & (e->rows - 1)) != 0) {
+        return FAIL(err, FATA_INVALID, "rows is %d, expected 1, 2, 4, 8 or 16", e->rows);
+    }
+    const char *arch = options->arch ? options->arch : "sm_90";
+    if (strcmp(arch, "cpu") != 0) {
+        TRY(cuda_describe(arch, &e->device, err));
+        e->target = cuda_target(&e->device);
+    } else if (e->level >= EMIT_CUDA) {
+        return FAIL(err, FATA_INVALID,
+                    "the CPU has no CUDA code; emit graph, mugraph, dot or plan");
+    } else {
+        e->target = cpu_target(0);
+    }
+    return FATA_OK;
+}
+
+static fata_status emit_cubin(emission *e, const plan *p, fata_error *err) {
+    strbuf source = {0};
+    fata_status status = cuda_emit(&e->device, p, false, &source, err);
+    if (status == FATA_OK) {
+        status = cuda_compile(&e->device, source.text, &e->bytes, &e->report, err);
+    }
+    strbuf_free(&source);
+    return status;
+}
+
+static fata_status emit(emission *e, model_source *source, fata_error *err) {
+    step_graph step;
+    TRY(model_build_step(source, e->rows, &source->arena, &step, err));
+    if (e->level == EMIT_GRAPH) {
+        graph_print(step.graph, &e->bytes);
+        return FATA_OK;
+    }
+    plan p;
+    TRY(compile_graph(step.graph, &e->target, &source->arena, &p, err));
+    switch (e->level) {
+    case EMIT_MUGRAPH:
+        mugraph_print(p.mugraph, &e->bytes);
+        return FATA_OK;
+    case EMIT_DOT:
+        mugraph_print_dot(p.mugraph, &e->bytes);
+        return FATA_OK;
+    case EMIT_PLAN:
+        plan_print(&p, &e->bytes);
+        return FATA_OK;
+    case EMIT_CUDA:
+        return cuda_emit(&e->device, &p, false, &e->bytes, err);
+    default:
+        return emit_cubin(e, &p, err);
+    }
+}
+
+fata_status fata_compile(const char *name, const fata_compile_options *options, char **bytes,
+                         size_t *size, char **report, fata_error *err) {
+    REQUIRE(name);
+    REQUIRE(bytes);
+    REQUIRE(size);
+    *bytes = NULL;
+    *size = 0;
+    if (report) {
+        *report = NULL;
+    }
+    fata_compile_options own;
+    emission e = {0};
+    TRY(sized_read(&own, sizeof own, options, "fata_compile_options", err));
+    TRY(read_options(&own, &e, err));
+
+    fata_status status;
+    model_source source;
+    TRY_OR_DONE(model_open(name, false, own.progress, own.user, &source, err));
+    TRY_OR_DONE(emit(&e, &source, err));
+    *size = e.bytes.length;
+    *bytes = strbuf_take(&e.bytes);
+    if (report && e.level == EMIT_CUBIN) {
+        *report = strbuf_take(&e.report);
+    }
+done:
+    model_close(&source);
+    strbuf_free(&e.bytes);
+    strbuf_free(&e.report);
+    return status;
+}

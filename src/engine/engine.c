@@ -1,0 +1,194 @@
+#include "engine/engine.h"
+
+#include <ctype.h>
+#include <stdlib.h>
+
+#include "base/util.h"
+#include "compile/compile.h"
+#include "cpu/cpu.h"
+#include "cuda/cuda.h"
+
+enum { DEFAULT_KV_TOKENS = 8192, MAX_ORDINAL = 1 << 16 };
+
+/* The GPU that "cuda" or "cuda:N" names, or -1. */
+static int parse_ordinal(const char *device) {
+    static const char prefix[] = "cuda:";
+    const size_t length = sizeof prefix - 1;
+    if (strncmp(device, prefix, length) != 0 || !isdigit((unsigned char)device[length])) {
+        return strcmp(device, "cuda") == 0 ? 0 : -1;
+    }
+    char *end;
+    long ordinal = strtol(device + length, &end, 10);
+    return *end || ordinal > MAX_ORDINAL ? -1 : (int)ordinal;
+}
+
+static fata_status open_device(fata_model *m, const fata_model_options *options, fata_error *err) {
+    const char *device = options->device ? options->device : "auto";
+    if (strcmp(device, "auto") == 0) {
+        m->on_gpu = cuda_open(0, &m->backend, &m->fallback) == FATA_OK;
+        m->info.fallback = m->on_gpu ? NULL : m->fallback.message;
+    } else if (parse_ordinal(device) >= 0) {
+        TRY(cuda_open(parse_ordinal(device), &m->backend, err));
+        m->on_gpu = true;
+    } else if (strcmp(device, "cpu") != 0) {
+        return FAIL(err, FATA_INVALID, "the device is \"%s\", expected auto, cpu, cuda or cuda:N",
+                    device);
+    }
+    if (m->on_gpu) {
+        return FATA_OK;
+    }
+    return cpu_open(&(cpu_options){.threads = options->threads, .routines = engine_cpu_routines()},
+                    &m->backend, err);
+}
+
+const char *engine_cpu_routines(void) {
+    const char *name = getenv("FATA_CPU_ROUTINES");
+    return name && *name ? name : NULL;
+}
+
+static fata_status plan_bucket(fata_model *m, int index, fata_error *err) {
+    bucket *b = &m->buckets[index];
+    if (!b->planned) {
+        arena_free(&b->arena);
+        TRY(model_build_step(&m->source, 1 << index, &b->arena, &b->step, err));
+        TRY(compile_graph(b->step.graph, &m->backend->target, &b->arena, &b->plan, err));
+        b->planned = true;
+    }
+    return FATA_OK;
+}
+
+static fata_status open_model(fata_model *m, const char *name, const fata_model_options *options,
+                              fata_error *err) {
+    if (options->kv_tokens < 0) {
+        return FAIL(err, FATA_INVALID, "kv_tokens is %d, expected 0 or more", options->kv_tokens);
+    }
+    TRY(open_device(m, options, err));
+    TRY(model_open(name, true, options->progress, options->user, &m->source, err));
+    /* Any bucket's plan gives the layouts of all. */
+    TRY(plan_bucket(m, 0, err));
+    const step_graph *step = &m->buckets[0].step;
+    const mugraph *layouts = m->buckets[0].plan.mugraph;
+
+    m->kv_tokens =
+        options->kv_tokens ? options->kv_tokens : MIN(DEFAULT_KV_TOKENS, step->positions);
+    int64_t pages = pages_needed(m->kv_tokens, step->positions);
+    TRY(pages_open(&m->pages, pages, step->positions, err));
+    TRY(tensors_open(m->backend, step, layouts, pages, &m->tensors, err));
+
+    m->options = (program_options){.cut = options->no_megakernel,
+                                   .profile = options->profile,
+                                   .next_tokens = mugraph_find_tensor(layouts, STEP_NEXT)};
+    m->info.device = m->backend->description;
+    m->info.vocabulary = (int32_t)step->vocabulary;
+    m->info.context = (int32_t)MIN(m->kv_tokens, step->positions);
+    m->info.weight_bytes = m->tensors.weight_bytes;
+    m->info.kv_bytes = m->tensors.kv_bytes;
+    return FATA_OK;
+}
+
+fata_status fata_model_open(const char *name, const fata_model_options *options, fata_model **out,
+                            fata_error *err) {
+    REQUIRE(out);
+    *out = NULL;
+    REQUIRE(name);
+    fata_model_options own;
+    TRY(sized_read(&own, sizeof own, options, "fata_model_options", err));
+    fata_model *m = xcalloc(1, sizeof *m);
+    fata_status status = open_model(m, name, &own, err);
+    if (status != FATA_OK) {
+        fata_model_close(m);
+        return status;
+    }
+    *out = m;
+    return FATA_OK;
+}
+
+void fata_model_close(fata_model *model) {
+    if (!model) {
+        return;
+    }
+    for (int i = 0; i < BUCKET_COUNT; i++) {
+        if (model->buckets[i].program) {
+            model->backend->calls->unload(model->buckets[i].program);
+        }
+        arena_free(&model->buckets[i].arena);
+    }
+    tensors_close(&model->tensors);
+    pages_close(&model->pages);
+    if (model->backend) {
+        model->backend->calls->close(model->backend);
+    }
+    model_close(&model->source);
+    free(model);
+}
+
+const fata_model_info *fata_info(const fata_model *model) {
+    return model ? &model->info : NULL;
+}
+
+fata_status engine_bucket(fata_model *m, int rows, const bucket **out, fata_error *err) {
+    int index = 0;
+    while (1 << index < rows) {
+        index++;
+    }
+    bucket *b = &m->buckets[index];
+    if (!b->program) {
+        TRY(plan_bucket(m, index, err));
+        program *loaded;
+        TRY(m->backend->calls->load(m->backend, &b->plan, m->tensors.addresses, &m->options,
+                                    &loaded, err));
+        b->program = loaded;
+    }
+    *out = b;
+    return FATA_OK;
+}
+
+fata_status engine_upload_pages(fata_model *m, fata_error *err) {
+    int64_t bytes = STEP_ROWS * m->pages.width * (int64_t)sizeof *m->pages.table;
+    return m->backend->calls->upload(m->backend, m->tensors.page_table, m->pages.table, bytes, err);
+}
+
+fata_status engine_run(fata_model *m, const bucket *b, step_state *state, int steps,
+                       step_fn on_step, void *user, fata_error *err) {
+    state->steps_left = MIN(steps, MAX_RUN_STEPS);
+    m->last_run = b;
+    return m->backend->calls->run(b->program, state, on_step, user, err);
+}
+
+fata_status engine_check_tokens(const fata_model *m, const int32_t *tokens, size_t count,
+                                fata_error *err) {
+    for (size_t i = 0; i < count; i++) {
+        if (tokens[i] < 0 || tokens[i] >= m->info.vocabulary) {
+            return FAIL(err, FATA_INVALID, "token %zu is %d, but the vocabulary has ids 0 to %d", i,
+                        tokens[i], m->info.vocabulary - 1);
+        }
+    }
+    return FATA_OK;
+}
+
+void state_set_row(step_state *s, int row, int request, int position, int token, int remaining) {
+    s->fields[STEP_TOKEN][row] = token;
+    s->fields[STEP_POSITION][row] = position;
+    s->fields[STEP_REQUEST][row] = request;
+    s->remaining[row] = remaining;
+}
+
+void state_clear_row(step_state *s, int row) {
+    state_set_row(s, row, STEP_IDLE, STEP_IDLE, 0, 0);
+}
+
+step_state state_idle(void) {
+    step_state s = {0};
+    for (int row = 0; row < STEP_ROWS; row++) {
+        state_clear_row(&s, row);
+    }
+    return s;
+}
+
+int state_most_remaining(const step_state *s) {
+    int most = 0;
+    for (int row = 0; row < STEP_ROWS; row++) {
+        most = MAX(most, s->remaining[row]);
+    }
+    return most;
+}

@@ -1,0 +1,60 @@
+/* What stands behind a fata_model. Between public calls no request holds a KV page. */
+#ifndef FATA_ENGINE_ENGINE_H
+#define FATA_ENGINE_ENGINE_H
+
+#include "engine/arguments.h"
+#include "engine/pages.h"
+#include "engine/tensors.h"
+#include "model/model.h"
+
+enum { BUCKET_COUNT = 5 };
+_Static_assert(1 << (BUCKET_COUNT - 1) == STEP_ROWS && STEP_ROWS == FATA_MAX_BATCH,
+               "the largest bucket holds a batch");
+
+/* The step for one number of rows. It is planned, and then loaded, when first needed. */
+typedef struct {
+    arena arena;
+    step_graph step;
+    plan plan;
+    bool planned;
+    program *program;
+} bucket;
+
+struct fata_model {
+    model_source source;
+    backend *backend;
+    bool on_gpu;
+    program_options options;
+    bucket buckets[BUCKET_COUNT]; /* Of 1, 2, 4, ... rows. */
+    const bucket *last_run;
+    model_tensors tensors;
+    page_pool pages;
+    int64_t kv_tokens;
+    fata_model_info info;
+    fata_error fallback;
+};
+
+/* The tile routines that FATA_CPU_ROUTINES asks for, or NULL. */
+const char *engine_cpu_routines(void);
+
+/* The smallest bucket that has this many rows, ready to run. */
+fata_status engine_bucket(fata_model *m, int rows, const bucket **out, fata_error *err);
+
+/* Sends the page table to the device. Needed between taking pages and running. */
+fata_status engine_upload_pages(fata_model *m, fata_error *err);
+
+/* One run of at most `steps` steps; see backend_calls. */
+fata_status engine_run(fata_model *m, const bucket *b, step_state *state, int steps,
+                       step_fn on_step, void *user, fata_error *err);
+
+fata_status engine_check_tokens(const fata_model *m, const int32_t *tokens, size_t count,
+                                fata_error *err);
+
+/* A state whose rows are all idle. */
+step_state state_idle(void);
+void state_set_row(step_state *s, int row, int request, int position, int token, int remaining);
+void state_clear_row(step_state *s, int row);
+/* The most tokens that any row may still produce. */
+int state_most_remaining(const step_state *s);
+
+#endif

@@ -1,0 +1,38 @@
+/* Teacher forcing, through the same program that decodes one request. */
+#include "engine/engine.h"
+
+static fata_status feed(fata_model *m, const int32_t *tokens, int count, float *logits,
+                        fata_error *err) {
+    const bucket *single;
+    TRY(engine_bucket(m, 1, &single, err));
+    TRY(engine_upload_pages(m, err));
+    const void *row = m->tensors.addresses[mugraph_find_tensor(single->plan.mugraph, STEP_LOGITS)];
+    int64_t vocabulary = m->info.vocabulary;
+    for (int position = 0; position < count; position++) {
+        step_state state = state_idle();
+        state_set_row(&state, 0, 0, position, tokens[position], 1);
+        TRY(engine_run(m, single, &state, 1, NULL, NULL, err));
+        TRY(m->backend->calls->download(m->backend, logits + position * vocabulary, row,
+                                        vocabulary * (int64_t)sizeof *logits, err));
+    }
+    return FATA_OK;
+}
+
+fata_status fata_logits(fata_model *model, const int32_t *tokens, size_t count, float *logits,
+                        fata_error *err) {
+    REQUIRE(model);
+    if (count == 0) {
+        return FATA_OK;
+    }
+    REQUIRE(tokens);
+    REQUIRE(logits);
+    if (count > (size_t)model->info.context) {
+        return FAIL(err, FATA_INVALID, "there are %zu tokens, but the context holds %d", count,
+                    model->info.context);
+    }
+    TRY(engine_check_tokens(model, tokens, count, err));
+    pages_take(&model->pages, 0, (int64_t)count);
+    fata_status status = feed(model, tokens, (int)count, logits, err);
+    pages_release_all(&model->pages);
+    return status;
+}

@@ -1,0 +1,27 @@
+/* A model's memory on its device: one allocation, in which all buckets find their inputs and
+ * outputs. A back end may round each allocation up by megabytes. */
+#ifndef FATA_ENGINE_TENSORS_H
+#define FATA_ENGINE_TENSORS_H
+
+#include "model/builder.h"
+#include "plan/backend.h"
+
+typedef struct {
+    backend *backend;
+    const mugraph *mugraph; /* Borrowed. */
+    int64_t pages;
+    void *memory;
+    void **addresses; /* By tensor of the µGraph. Outputs have room for STEP_ROWS rows. */
+    void *page_table;
+    int64_t weight_bytes, kv_bytes;
+} model_tensors;
+
+/* Allocates for `m`, the µGraph of `step`, and fills in the weights. It may borrow their bytes.
+ * Close `out` after a failure too. */
+fata_status tensors_open(backend *b, const step_graph *step, const mugraph *m, int64_t pages,
+                         model_tensors *out, fata_error *err);
+void tensors_close(model_tensors *t);
+
+fata_status tensors_randomize_kv(const model_tensors *t, fata_error *err);
+
+#endif

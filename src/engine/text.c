@@ -1,0 +1,94 @@
+#include "engine/text.h"
+
+#include <stdlib.h>
+
+#include "engine/arguments.h"
+#include "model/hub.h"
+#include "model/model.h"
+
+static fata_status read_files(fata_tokenizer *t, const char *name, fata_progress_fn progress,
+                              void *user, fata_error *err) {
+    char *folder;
+    TRY(hub_resolve(name, HUB_CONFIG | HUB_TOKENIZER, progress, user, &folder, err));
+    fata_status status = tokenizer_open(folder, &t->tokenizer, err);
+    if (status == FATA_OK) {
+        t->chat_status = chat_template_open(folder, &t->chat, &t->chat_error);
+    }
+    free(folder);
+    return status;
+}
+
+fata_status fata_tokenizer_open(const char *name, fata_progress_fn progress, void *user,
+                                fata_tokenizer **out, fata_error *err) {
+    REQUIRE(out);
+    *out = NULL;
+    REQUIRE(name);
+    fata_tokenizer t = {0};
+    if (model_random_shape(name)) {
+        t.tokenizer = tokenizer_new_bytes();
+    } else {
+        TRY(read_files(&t, name, progress, user, err));
+    }
+    *out = xcalloc(1, sizeof t);
+    **out = t;
+    return FATA_OK;
+}
+
+void fata_tokenizer_close(fata_tokenizer *t) {
+    if (t) {
+        chat_template_close(t->chat);
+        tokenizer_close(t->tokenizer);
+        free(t);
+    }
+}
+
+fata_status fata_tokenize(const fata_tokenizer *t, const char *text, size_t length,
+                          int32_t **tokens, size_t *count, fata_error *err) {
+    text = length ? text : "";
+    REQUIRE(t);
+    REQUIRE(text);
+    REQUIRE(tokens);
+    REQUIRE(count);
+    return tokenizer_encode(t->tokenizer, text, length, true, tokens, count, err);
+}
+
+bool fata_has_chat_template(const fata_tokenizer *t) {
+    return t && (t->chat || t->chat_status != FATA_OK);
+}
+
+static fata_status read_variables(const char *text, size_t length, json **out, fata_error *err) {
+    static const char key[] = "add_generation_prompt";
+    TRY(json_parse(text, length, out, err));
+    if (json_kind_of(json_get(*out, "messages")) != JSON_ARRAY) {
+        return FAIL(err, FATA_INVALID, "a chat must be an object with a list of messages");
+    }
+    if (!json_has(*out, key)) {
+        json_set_flag(*out, key, true);
+    }
+    return FATA_OK;
+}
+
+fata_status fata_tokenize_chat(const fata_tokenizer *t, const char *text, size_t length,
+                               int32_t **tokens, size_t *count, fata_error *err) {
+    REQUIRE(t);
+    REQUIRE(text);
+    REQUIRE(tokens);
+    REQUIRE(count);
+    if (t->chat_status != FATA_OK) {
+        return FAIL(err, t->chat_status, "%s", t->chat_error.message);
+    }
+    if (!t->chat) {
+        return FAIL(err, FATA_INVALID, "the model has no chat template");
+    }
+    fata_status status;
+    json *variables = NULL;
+    strbuf prompt = {0};
+    TRY_OR_DONE(read_variables(text, length, &variables, err));
+    TRY_OR_DONE(chat_template_render(t->chat, variables, &prompt, err));
+    status = tokenizer_encode(t->tokenizer, prompt.text ? prompt.text : "", prompt.length, false,
+                              tokens, count, err);
+done:
+    json_free(variables);
+    strbuf_free(&prompt);
+    return status;
+}

@@ -1,0 +1,16 @@
+/* What stands behind a fata_tokenizer. */
+#ifndef FATA_ENGINE_TEXT_H
+#define FATA_ENGINE_TEXT_H
+
+#include "text/chat.h"
+#include "text/tokenizer.h"
+
+struct fata_tokenizer {
+    tokenizer *tokenizer;
+    chat_template *chat; /* NULL when there is none, or it is broken. */
+    /* A broken template fails chats only. */
+    fata_status chat_status;
+    fata_error chat_error;
+};
+
+#endif
