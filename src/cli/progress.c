@@ -8,13 +8,13 @@
 enum { BAR_WIDTH = 24, NAME_WIDTH = 32, SIZE_TEXT = 16 };
 
 static void format_size(int64_t bytes, char text[SIZE_TEXT]) {
-    static const char units[] = "kMGT";
-    double value = (double)bytes / 1000;
-    const char *unit = units;
-    for (; value >= 1000 && unit[1]; unit++) {
+    static const char *const units[] = {"B", "kB", "MB", "GB", NULL};
+    double value = (double)bytes;
+    int unit = 0;
+    for (; value >= 1000 && units[unit + 1]; unit++) {
         value /= 1000;
     }
-    snprintf(text, SIZE_TEXT, "%.1f %cB", value, *unit);
+    snprintf(text, SIZE_TEXT, "%.*f %s", unit > 0, value, units[unit]);
 }
 
 static int terminal_columns(void) {
