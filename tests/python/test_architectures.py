@@ -1,0 +1,69 @@
+"""Kernels compile for every supported GPU, with no GPU present, and are cached."""
+
+import os
+import re
+from pathlib import Path
+
+import pytest
+from fata_cli import TINY_LLAMA, Fata, random_model
+
+ARCHITECTURES = ["sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120"]
+KERNELS = [
+    *[("qwen3-8b", arch, 1) for arch in ARCHITECTURES],
+    ("qwen3-8b", "sm_86", 16),
+    ("qwen3-8b", "sm_90", 16),
+    ("smollm2-135m", "sm_90", 1),
+]
+
+
+@pytest.fixture
+def cache(tmp_path):
+    return tmp_path / "cache"
+
+
+@pytest.fixture
+def compile_model(build_dir, cache):
+    # Moving the cache folder would also hide the NVRTC that scripts/test keeps there.
+    usual = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    libraries = [os.environ.get("FATA_CUDA_LIB"), str(usual / "fata/cuda/lib")]
+    env = {"XDG_CACHE_HOME": str(cache), "FATA_CUDA_LIB": ":".join(filter(None, libraries))}
+    return lambda *words: Fata(build_dir)("compile", *words, env=env)
+
+
+def entries(cache):
+    """An entry arrives by a rename, so a new inode shows that it was compiled again."""
+    return {path: path.stat().st_ino for path in cache.rglob("*") if path.is_file()}
+
+
+@pytest.mark.parametrize(("shape", "arch", "rows"), KERNELS)
+def test_no_spills(compile_model, shape, arch, rows):
+    result = compile_model(f"random:{shape}", "--emit", "cubin", "--arch", arch, "--rows", rows)
+    assert result.stdout.startswith(b"\x7fELF")
+    assert arch in result.stderr
+    assert set(re.findall(r"(\d+) bytes spill stores", result.stderr)) == {"0"}, result.stderr
+
+
+def test_cache(compile_model, cache, tmp_path):
+    words = [random_model(tmp_path, TINY_LLAMA), "--emit", "cubin"]
+    first = compile_model(*words)
+    before = entries(cache)
+    second = compile_model(*words)
+    assert (second.stdout, second.stderr) == (first.stdout, first.stderr)
+    assert entries(cache) == before != {}
+
+    entry = max(before, key=lambda path: path.stat().st_size)
+    whole = entry.read_bytes()
+    half = len(whole) // 2
+    for damaged in [whole[:half], whole[:half] + bytes([whole[half] ^ 1]) + whole[half + 1 :]]:
+        entry.write_bytes(damaged)
+        assert compile_model(*words).stdout == first.stdout
+        assert entry.read_bytes() != damaged
+
+
+@pytest.mark.parametrize("arch", ["sm_86", "sm_90"])
+def test_code_does_not_depend_on_depth(compile_model, tmp_path, arch):
+    def source(layers):
+        model = random_model(tmp_path, TINY_LLAMA | {"num_hidden_layers": layers})
+        return compile_model(model, "--emit", "cuda", "--arch", arch).stdout.decode()
+
+    assert source(4) == source(40)

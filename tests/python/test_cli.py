@@ -1,0 +1,396 @@
+"""The command line, the example and the installed library, on the CPU."""
+
+import json
+import os
+import pty
+import re
+import select
+import signal
+import subprocess
+from collections import defaultdict
+from pathlib import Path
+
+import numpy as np
+import pytest
+from conftest import ROOT
+from fata_cli import TIMEOUT_S, TINY_LLAMA, Fata, random_model
+from huggingface_hub import snapshot_download
+from mock_hub import REPO, MockHub
+
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+QUESTION = "What is the capital of France?"
+CPU = ("--device", "cpu", "--threads", 1)
+COMMANDS = ["run", "tokenize", "logits", "compile", "bench", "pull", "doctor"]
+
+
+@pytest.fixture(scope="module")
+def fata(build_dir):
+    return Fata(build_dir)
+
+
+@pytest.fixture(scope="module")
+def tiny(tmp_path_factory):
+    return random_model(tmp_path_factory.mktemp("tiny"), TINY_LLAMA)
+
+
+@pytest.fixture(scope="module")
+def smollm2():
+    try:
+        return snapshot_download(SMOLLM2, allow_patterns=["*.json", "model.safetensors"])
+    except OSError as error:
+        pytest.skip(f"cannot download SmolLM2: {error}")
+
+
+@pytest.fixture(scope="module")
+def tokenizer(smollm2):
+    from transformers import AutoTokenizer
+
+    return AutoTokenizer.from_pretrained(smollm2)
+
+
+def chat_ids(tokenizer, *turns):
+    messages = [{"role": role, "content": text} for role, text in turns]
+    return tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+
+
+def output_of(*command, **options):
+    words = [str(word) for word in command]
+    result = subprocess.run(words, capture_output=True, text=True, **options)
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+class Terminal:
+    """A program whose stdin and stderr are a terminal, and its stdout too if that is None."""
+
+    def __init__(self, command, stdout=subprocess.PIPE, env=None):
+        self.fd, theirs = pty.openpty()
+        self.process = subprocess.Popen(
+            command,
+            stdin=theirs,
+            stdout=stdout or theirs,
+            stderr=theirs,
+            env=os.environ | (env or {}),
+        )
+        os.close(theirs)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        with self.process:
+            self.process.kill()
+        os.close(self.fd)
+
+    def type(self, text):
+        os.write(self.fd, text.encode())
+
+    def read_until(self, ending=None):
+        """Without an ending, reads until the program exits."""
+        seen = b""
+        while not (ending and seen.endswith(ending.encode())):
+            assert select.select([self.fd], [], [], TIMEOUT_S)[0], seen
+            try:
+                seen += os.read(self.fd, 1)
+            except OSError:
+                assert not ending, seen
+                break
+        return seen.decode(errors="replace")
+
+
+def test_version_and_help(fata):
+    version = re.search(r'FATA_VERSION "(.*)"', (ROOT / "include/fata.h").read_text())[1]
+    assert fata("--version").stdout.decode() == f"fata {version}\n"
+    usage = fata("--help").stdout.decode()
+    assert re.findall(r"^  (\w+) ", usage, re.M) == COMMANDS
+    assert fata(status=2).stderr == usage
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_every_flag_is_documented(fata, command):
+    text = fata(command, "--help").stdout.decode()
+    assert text.startswith(f"Usage: fata {command}")
+    assert max(map(len, text.splitlines())) <= 80
+    page = (ROOT / "docs/cli.md").read_text()
+    assert [flag for flag in re.findall(r"--[a-z-]+", text) if flag not in page] == []
+
+
+USAGE_ERRORS = {
+    "walk": "unknown command 'walk'",
+    "serve m": "the command 'serve' is not supported",
+    "optimize p": "the command 'optimize' is not supported",
+    "verify a b": "the command 'verify' is not supported",
+    "perplexity m f": "the command 'perplexity' is not supported",
+    "run": "run needs a MODEL",
+    "run m hello": "unexpected argument 'hello'",
+    "doctor m": "unexpected argument 'm'",
+    "run m --top-k=3": "run has no flag '--top-k'",
+    "run m -x": "run has no flag '-x'",
+    "run m -": "run has no flag '-'",
+    "compile m --device cpu": "compile has no flag '--device'",
+    "run m -p": "-p needs a value",
+    "run m --raw=1": "--raw takes no value",
+    "run m -n 0": "--max-tokens is '0'; expected a whole number from 1 to",
+    "run m -n -3": "--max-tokens is '-3'",
+    "run m -n 12x": "--max-tokens is '12x'",
+    "run m -n 99999999999999999999": "--max-tokens is '99999999999999999999'",
+    "run m --threads=": "--threads is ''",
+    "run m --temperature 0.7": "--temperature 0.7 is not supported",
+    "run m --temperature nan": "--temperature nan is not supported",
+    "run m --temperature warm": "--temperature is 'warm'; expected a number",
+    "run m --weights int4": "--weights int4 is not supported",
+    "bench m --tp 2": "--tp is not supported",
+    "run m --raw --system s": "--system needs the chat template",
+    "bench m --batch 17": "--batch is '17'; expected a whole number from 1 to 16",
+    "logits m -o f": "logits needs --tokens",
+    "logits m --tokens 1": "logits needs -o",
+    "logits m -o f --tokens 1,2,": "--tokens is '1,2,'",
+    "logits m -o f --tokens 1,-2": "--tokens is '1,-2'",
+    "logits m -o f --tokens 1.5": "--tokens is '1.5'",
+}
+
+
+@pytest.mark.parametrize(("line", "message"), USAGE_ERRORS.items())
+def test_usage_errors(fata, line, message):
+    result = fata(*line.split(), status=2)
+    assert result.stderr.startswith(f"fata: {message}")
+    assert result.stdout == b""
+
+
+FAILURES = {
+    "run random:no-such-shape -p a": "no-such-shape",
+    "run MODEL -p a --device tpu": "tpu",
+    "run MODEL -p a --device cuda:99": "fata: ",
+    "run MODEL -p a --system s": "--system needs a chat template",
+    f"run MODEL --device cpu --kv-tokens 64 -p {'a' * 999}": "999",
+    "logits MODEL --device cpu --tokens 1,300 -o /dev/null": "300",
+    "compile MODEL --emit fortran": "fortran",
+    "compile MODEL --arch sm_35": "sm_35",
+    "compile MODEL --emit graph -o no/such/folder": "cannot write no/such/folder: No such file",
+    "compile MODEL --emit graph -o /dev/full": "cannot write /dev/full: No space left",
+    "logits MODEL --device cpu --tokens 1 -o /dev/full": "cannot write /dev/full: No space left",
+}
+
+
+@pytest.mark.parametrize("line", FAILURES, ids=lambda line: line[:60])
+def test_failures(fata, tiny, line):
+    result = fata(*[tiny if word == "MODEL" else word for word in line.split()], status=1)
+    assert FAILURES[line] in result.stderr
+    assert result.stdout == b""
+
+
+def test_a_full_stdout_is_noticed_once(fata, tiny):
+    run = ["run", tiny, *CPU, "--raw", "-p", "a", "--ignore-eos"]
+    for words in [["doctor"], ["compile", tiny, "--emit", "graph"], run, [*run, "-n", 3, "--json"]]:
+        with open("/dev/full", "wb") as full:
+            result = fata(*words, stdout=full, status=1)
+        assert result.stderr == "fata: cannot write to stdout: No space left on device\n"
+
+
+def test_run_streams_what_json_reports(fata, tiny):
+    flags = [tiny, *CPU, "-n", 40, "--ignore-eos", "--temperature=0.0", "--weights", "stored"]
+    streamed = fata("run", *flags, "-p", "héllo")
+    assert "has no chat template" in streamed.stderr
+    assert re.search(r"6 prompt tokens in \d+ ms, 40 reply tokens at .* tokens/s", streamed.stderr)
+
+    reply = fata.json("run", *flags, "--json", input="héllo\n".encode())
+    assert streamed.stdout.decode() == reply["text"] + "\n"
+    assert reply["prompt_tokens"] == list("héllo".encode())
+    assert (len(reply["tokens"]), reply["finish_reason"]) == (40, "length")
+    timings = reply["timings"]
+    assert timings["tokens_per_s"] == pytest.approx(39_000 / timings["decode_ms"], rel=0.02)
+
+    staged = fata.json("run", *flags, "--json", "--no-megakernel", "-p", "héllo")
+    assert staged["tokens"] == reply["tokens"]
+
+
+def test_run_says_when_the_context_is_full(fata, tiny):
+    result = fata("run", tiny, *CPU, "--kv-tokens", 64, "--ignore-eos", "-p", "a")
+    assert re.search(r"the context of \d+ tokens is full", result.stderr)
+
+
+def test_falling_back_to_the_cpu_gives_the_reason(fata, tiny):
+    words = ["run", tiny, "--raw", "-p", "a", "-n", 1]
+    assert "running on the CPU: " in fata(*words, env={"CUDA_VISIBLE_DEVICES": ""}).stderr
+    assert "fata: " not in fata(*words, *CPU).stderr
+
+
+def test_run_follows_the_template(fata, smollm2, tokenizer):
+    system = 'Be "brief".\n\tNo \\ or \x01, ça va?'
+    reply = fata.json("run", SMOLLM2, *CPU, "--system", system, "-p", QUESTION, "--json", "-n", 99)
+    assert reply["prompt_tokens"] == chat_ids(tokenizer, ("system", system), ("user", QUESTION))
+    assert reply["text"] == tokenizer.decode(reply["tokens"], skip_special_tokens=True)
+    assert "Paris" in reply["text"]
+    assert (reply["finish_reason"], reply["tokens"][-1]) == ("stop", tokenizer.eos_token_id)
+
+
+def test_raw_skips_the_template(fata, smollm2, tokenizer):
+    reply = fata.json("run", smollm2, *CPU, "--raw", "-p", QUESTION, "--json", "-n", 1)
+    assert reply["prompt_tokens"] == tokenizer(QUESTION).input_ids
+
+
+def test_chat_keeps_its_history(fata, smollm2, tokenizer):
+    command = fata.command("run", smollm2, *CPU, "--json", "-n", 4, "--kv-tokens", 128)
+    with Terminal(command) as terminal:
+        terminal.read_until("> ")
+        for line in ["Hello", "", "too long " * 200, QUESTION]:
+            terminal.type(line + "\n")
+            shown = terminal.read_until("\n> ")
+            assert ("fata: " in shown) == line.startswith("too long")
+        terminal.type("\x04")
+        first, second = map(json.loads, terminal.process.stdout)
+    turns = [("user", "Hello"), ("assistant", first["text"]), ("user", QUESTION)]
+    assert second["prompt_tokens"] == chat_ids(tokenizer, *turns)
+
+
+def test_ctrl_c_ends_only_the_reply(fata, smollm2):
+    command = fata.command("run", smollm2, *CPU, "--raw", "--ignore-eos")
+    with Terminal(command, stdout=None) as terminal:
+        for _ in range(2):
+            terminal.read_until("> ")
+            terminal.type("one two three\n")
+            terminal.read_until("four")
+            terminal.process.send_signal(signal.SIGINT)
+            assert "is full" not in terminal.read_until(" reply tokens")
+        terminal.type("\x04")
+        terminal.read_until()
+        assert terminal.process.wait() == 0
+
+
+@pytest.mark.parametrize("text", ["", "Hello, wörld 😀\n\n  x\0y<|im_end|>\n", "long " * 9999])
+def test_tokenize(fata, smollm2, tokenizer, text):
+    assert fata.json("tokenize", smollm2, input=text.encode()) == tokenizer(text).input_ids
+
+
+def test_logits_agree_with_run(fata, tiny, tmp_path):
+    reply = fata.json("run", tiny, *CPU, "-p", "a", "-n", 9, "--ignore-eos", "--json")
+    tokens = ",".join(map(str, reply["prompt_tokens"] + reply["tokens"][:-1]))
+    assert fata("logits", tiny, *CPU, "--tokens", tokens, "-o", tmp_path / "l.npy").stdout == b""
+    logits = np.load(tmp_path / "l.npy")
+    assert (logits.dtype, logits.shape) == (np.float32, (9, TINY_LLAMA["vocab_size"]))
+    assert logits.argmax(axis=1).tolist() == reply["tokens"]
+
+
+@pytest.mark.parametrize("level", ["graph", "mugraph", "dot", "plan", "cuda"])
+def test_compile(fata, tiny, tmp_path, level):
+    text = fata("compile", tiny, "--emit", level).stdout
+    assert {"dot": b"digraph", "cuda": b"__global__"}.get(level, b"layers.2") in text
+    assert fata("compile", tiny, "--emit", level, "-o", tmp_path / "out").stdout == b""
+    assert (tmp_path / "out").read_bytes() == text
+    assert fata("compile", tiny, "--emit", level, "--rows", 4).stdout != text
+
+
+def test_a_cubin_is_kept_off_the_terminal(fata, tiny):
+    with Terminal(fata.command("compile", tiny, "--emit", "cubin"), stdout=None) as terminal:
+        assert "give -o FILE" in terminal.read_until()
+        assert terminal.process.wait() == 2
+
+
+def test_bench(fata, tiny):
+    report = fata.json("bench", tiny, *CPU, "--batch", 3, "--context", 100, "--json")
+    assert list(report) == [
+        *["device", "batch", "context", "ms_per_token", "bytes_per_token", "read_gb_per_s"],
+        *["bandwidth_share", "first_token_ms", "weight_bytes", "kv_bytes"],
+    ]
+    assert report.pop("device") and (report["batch"], report["context"]) == (3, 100)
+    assert min(report.values()) > 0
+    gb_per_s = report["bytes_per_token"] / report["ms_per_token"] / 1e6
+    assert report["bandwidth_share"] == pytest.approx(gb_per_s / report["read_gb_per_s"], rel=1e-3)
+
+    assert fata.json("bench", tiny, *CPU, "--prompt", 0, "--json")["first_token_ms"] is None
+    text = fata("bench", tiny, *CPU, "--context", 64, "--prompt", 500).stdout.decode()
+    assert "ms a token" in text and "after a prompt of 500" in text
+
+
+def check_track(slices):
+    """Tasks follow one another, and each is filled by its phases. Returns when the last ends."""
+    task_end = phase_end = 0
+    for event in slices:
+        begin, duration = round(event["ts"] * 1000), round(event["dur"] * 1000)
+        if event["cat"] == "task":
+            assert begin >= task_end == phase_end
+            task_end, phase_end = begin + duration, begin
+        else:
+            assert event["name"] in ("wait", "load", "compute") and begin == phase_end
+            phase_end += duration
+    assert phase_end == task_end
+    return task_end / 1000
+
+
+@pytest.mark.parametrize(
+    "line", ["run -p a -n 3", "logits --tokens 1,2 -o /dev/null", "bench --context 64 --prompt 0"]
+)
+def test_profile(fata, tiny, tmp_path, line):
+    trace = tmp_path / "trace.json"
+    result = fata(*line.split(), tiny, "--device", "cpu", "--threads", 2, "--profile", trace)
+    names, tracks = {}, defaultdict(list)
+    for event in json.loads(trace.read_text())["traceEvents"]:
+        if event["ph"] == "X":
+            tracks[event["tid"]].append(event)
+        elif event["name"] == "thread_name":
+            names[event["tid"]] = event["args"]["name"]
+    assert [names[tid] for tid in tracks] == ["worker 0", "worker 1"]
+    assert min(track[0]["ts"] for track in tracks.values()) == 0
+    step_us = max(map(check_track, tracks.values()))
+    tasks = [event for track in tracks.values() for event in track if event["cat"] == "task"]
+    assert any(event["name"].startswith("layers.2.") for event in tasks)
+
+    *rows, total = map(str.split, result.stderr.split("compute µs\n")[1].splitlines())
+    assert any(re.fullmatch(r"layers\.\*\.q\+k\+v", row[0]) for row in rows)
+    assert all(len(row) == 8 for row in rows) and total[0] == "total"
+    stages = len({event["args"]["stage"] for event in tasks})
+    for column, expected in [(1, stages), (3, step_us), (4, 100)]:
+        assert float(total[column]) == pytest.approx(expected, abs=0.01)
+        assert sum(float(row[column]) for row in rows) == pytest.approx(expected, abs=0.1)
+
+
+@pytest.fixture
+def hub_env(tmp_path):
+    with MockHub() as hub:
+        files = {"config.json": b"{}", "tokenizer.json": bytes(1500)}
+        hub.commit(files | {"model.safetensors": bytes(300_000)})
+        cache = str(tmp_path)
+        yield {"HF_ENDPOINT": hub.url, "HF_HOME": cache, "HF_HUB_CACHE": cache, "HF_TOKEN": ""}
+
+
+def test_pull(fata, hub_env):
+    result = fata("pull", REPO, env=hub_env)
+    assert (Path(result.stdout.decode().strip()) / "model.safetensors").stat().st_size == 300_000
+    assert result.stderr.splitlines() == [
+        "Downloading config.json (2 B)",
+        "Downloading tokenizer.json (1.5 kB)",
+        "Downloading model.safetensors (300.0 kB)",
+    ]
+    assert "org/absent" in fata("pull", "org/absent", env=hub_env, status=1).stderr
+
+
+def test_pull_draws_a_bar_on_a_terminal(fata, hub_env):
+    with Terminal(fata.command("pull", REPO), env=hub_env) as terminal:
+        assert re.search(r"\rmodel.safetensors +100% \[#+\] 300.0 kB\r\n$", terminal.read_until())
+
+
+def test_doctor(fata):
+    report = fata("doctor").stdout.decode().lower()
+    assert all(part in report for part in ["driver", "nvrtc", "cublas", "cpu"])
+
+
+def test_example(build_dir, smollm2):
+    assert "Paris" in output_of(build_dir / "generate", smollm2, "The capital of France is")
+
+
+def test_install(fata, build_dir, tiny, tmp_path):
+    output_of("cmake", "--install", build_dir, "--prefix", tmp_path)
+    assert output_of(tmp_path / "bin/fata", "--version") == fata("--version").stdout.decode()
+    (pc_file,) = tmp_path.rglob("fata.pc")
+    env = os.environ | {"PKG_CONFIG_PATH": str(pc_file.parent)}
+    flags = output_of("pkg-config", "--cflags", "--libs", "fata", env=env).split()
+    rpath = f"-Wl,-rpath,{pc_file.parents[1]}"
+    output_of("cc", "-std=c17", ROOT / "examples/generate.c", *flags, rpath, "-o", tmp_path / "app")
+    assert output_of(tmp_path / "app", tiny, "a") == output_of(build_dir / "generate", tiny, "a")
+
+
+def test_run_script(build_dir, smollm2):
+    if build_dir != ROOT / "build":
+        pytest.skip("scripts/run always uses build/")
+    reply = output_of(ROOT / "scripts/run", "--device", "cpu", "-p", QUESTION, "-n", 16)
+    assert "Paris" in reply and "==>" not in reply
