@@ -1,0 +1,215 @@
+/* A GPU as a back end: its context, its memory, and the kernels that belong to no plan. */
+#include <inttypes.h>
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "base/util.h"
+#include "cuda/emit.h"
+#include "cuda/nvrtc.h"
+#include "cuda/program.h"
+#include "cuda/target.h"
+
+enum {
+    TOOL_THREADS = 512,
+    FILL_BLOCKS_A_WORKER = 16,
+    READ_BYTES_A_BLOCK = TOOL_THREADS * 64,
+    READ_RUNS = 7,
+};
+
+/* Large enough that neither L2 nor the launch shows in the time. */
+static const int64_t MOST_READ_BYTES = INT64_C(8) << 30;
+
+fata_status cuda_enter(const cuda_backend *gpu, fata_error *err) {
+    return driver_check(gpu->cu->context_set(gpu->context), "use the GPU", err);
+}
+
+fata_status cuda_load_module(const cuda_backend *gpu, const char *source, void **module,
+                             fata_error *err) {
+    strbuf cubin = {0};
+    fata_status status = cuda_compile(&gpu->device, source, &cubin, NULL, err);
+    if (status == FATA_OK) {
+        status = driver_check(gpu->cu->module_load(module, cubin.text), "load a kernel", err);
+    }
+    strbuf_free(&cubin);
+    return status;
+}
+
+static void close_backend(backend *b) {
+    cuda_backend *gpu = (cuda_backend *)b;
+    if (gpu->context) {
+        cuda_enter(gpu, NULL);
+        if (gpu->tools) {
+            gpu->cu->module_unload(gpu->tools);
+        }
+        if (gpu->stream) {
+            gpu->cu->stream_free(gpu->stream);
+        }
+        gpu->cu->context_release(gpu->handle);
+    }
+    free(gpu);
+}
+
+/* Checks a call that queued work, and then waits for that work. */
+static fata_status finish(const cuda_backend *gpu, int result, const char *doing, fata_error *err) {
+    return driver_check(result ? result : gpu->cu->stream_wait(gpu->stream), doing, err);
+}
+
+static int64_t free_bytes(const cuda_backend *gpu) {
+    size_t available = 0;
+    size_t total = 0;
+    gpu->cu->memory_info(&available, &total);
+    return (int64_t)available;
+}
+
+static void release(backend *b, void *memory) {
+    const cuda_backend *gpu = (cuda_backend *)b;
+    if (memory && cuda_enter(gpu, NULL) == FATA_OK) {
+        gpu->cu->release(memory);
+    }
+}
+
+static fata_status allocate(backend *b, int64_t bytes, void **out, fata_error *err) {
+    const cuda_backend *gpu = (cuda_backend *)b;
+    size_t size = (size_t)MAX(bytes, 1);
+    void *memory = NULL;
+    TRY(cuda_enter(gpu, err));
+    int result = gpu->cu->allocate(&memory, size);
+    if (result == CU_OUT_OF_MEMORY) {
+        return FAIL(err, FATA_NO_MEMORY,
+                    "the GPU has %" PRId64 " MB free, and %" PRId64 " MB more are needed",
+                    free_bytes(gpu) >> 20, ceil_div(bytes, 1 << 20));
+    }
+    TRY(driver_check(result, "allocate GPU memory", err));
+    fata_status status =
+        finish(gpu, gpu->cu->fill(memory, 0, size, gpu->stream), "clear GPU memory", err);
+    if (status != FATA_OK) {
+        release(b, memory);
+        return status;
+    }
+    *out = memory;
+    return FATA_OK;
+}
+
+static fata_status upload(backend *b, void *to, const void *from, int64_t bytes, fata_error *err) {
+    const cuda_backend *gpu = (cuda_backend *)b;
+    TRY(cuda_enter(gpu, err));
+    return finish(gpu, gpu->cu->upload(to, from, (size_t)bytes, gpu->stream), "copy to the GPU",
+                  err);
+}
+
+static fata_status download(backend *b, void *to, const void *from, int64_t bytes,
+                            fata_error *err) {
+    const cuda_backend *gpu = (cuda_backend *)b;
+    TRY(cuda_enter(gpu, err));
+    return finish(gpu, gpu->cu->download(to, from, (size_t)bytes, gpu->stream), "copy from the GPU",
+                  err);
+}
+
+static fata_status launch_tool(cuda_backend *gpu, const char *name, int64_t blocks, void **args,
+                               fata_error *err) {
+    TRY(cuda_enter(gpu, err));
+    if (!gpu->tools) {
+        strbuf source = {0};
+        cuda_emit_tools(&source);
+        fata_status status = cuda_load_module(gpu, source.text, &gpu->tools, err);
+        strbuf_free(&source);
+        TRY(status);
+    }
+    void *function;
+    TRY(driver_check(gpu->cu->function_get(&function, gpu->tools, name), "find a kernel", err));
+    return driver_check(gpu->cu->launch(function, (unsigned)blocks, 1, 1, TOOL_THREADS, 1, 1, 0,
+                                        gpu->stream, args, NULL),
+                        "launch a kernel", err);
+}
+
+static fata_status randomize(backend *b, void *to, const random_fill *fill, fata_error *err) {
+    cuda_backend *gpu = (cuda_backend *)b;
+    char name[32];
+    snprintf(name, sizeof name, "randomize_%s", dtype_table[fill->type].name);
+    TRY(launch_tool(gpu, name, (int64_t)gpu->device.workers * FILL_BLOCKS_A_WORKER,
+                    (void *[]){&to, (void *)fill}, err));
+    return finish(gpu, 0, "make random weights", err);
+}
+
+static int compare_floats(const void *a, const void *b) {
+    return (*(const float *)a > *(const float *)b) - (*(const float *)a < *(const float *)b);
+}
+
+static fata_status read_bandwidth(backend *b, double *bytes_per_second, fata_error *err) {
+    static const char doing[] = "time a read";
+    cuda_backend *gpu = (cuda_backend *)b;
+    const driver *cu = gpu->cu;
+    TRY(cuda_enter(gpu, err));
+    int64_t blocks = MIN(MOST_READ_BYTES, free_bytes(gpu) / 2) / READ_BYTES_A_BLOCK;
+    random_fill words = {.rows = blocks,
+                         .columns = READ_BYTES_A_BLOCK / 4,
+                         .column_stride = 1,
+                         .row_stride = READ_BYTES_A_BLOCK / 4,
+                         .deviation = 1,
+                         .type = DTYPE_F32};
+    void *memory = NULL;
+    void *events[2] = {0};
+    float times_ms[READ_RUNS];
+    fata_status status;
+    TRY_OR_DONE(allocate(b, blocks * READ_BYTES_A_BLOCK, &memory, err));
+    TRY_OR_DONE(randomize(b, memory, &words, err));
+    TRY_OR_DONE(driver_check(cu->event_new(&events[0], 0), doing, err));
+    TRY_OR_DONE(driver_check(cu->event_new(&events[1], 0), doing, err));
+    for (int run = 0; run < READ_RUNS; run++) {
+        /* The first launch keeps the GPU busy while the timed one is queued. */
+        TRY_OR_DONE(launch_tool(gpu, "read_all", blocks, (void *[]){&memory}, err));
+        TRY_OR_DONE(driver_check(cu->event_record(events[0], gpu->stream), doing, err));
+        TRY_OR_DONE(launch_tool(gpu, "read_all", blocks, (void *[]){&memory}, err));
+        TRY_OR_DONE(finish(gpu, cu->event_record(events[1], gpu->stream), doing, err));
+        TRY_OR_DONE(
+            driver_check(cu->event_elapsed(&times_ms[run], events[0], events[1]), doing, err));
+    }
+    qsort(times_ms, READ_RUNS, sizeof times_ms[0], compare_floats);
+    *bytes_per_second = (double)(blocks * READ_BYTES_A_BLOCK) * 1e3 / times_ms[READ_RUNS / 2];
+done:
+    for (int i = 0; i < COUNT_OF(events) && events[i]; i++) {
+        cu->event_free(events[i]);
+    }
+    release(b, memory);
+    return status;
+}
+
+static const backend_calls calls = {
+    .close = close_backend,
+    .allocate = allocate,
+    .release = release,
+    .upload = upload,
+    .download = download,
+    .randomize = randomize,
+    .read_bandwidth = read_bandwidth,
+    .load = cuda_program_load,
+    .unload = cuda_program_unload,
+    .run = cuda_program_run,
+    .task_times = cuda_program_task_times,
+};
+
+fata_status cuda_open(int ordinal, backend **out, fata_error *err) {
+    static const char doing[] = "open the GPU";
+    gpu_facts facts;
+    TRY(driver_describe(ordinal, &facts, err));
+    cuda_backend *gpu = xcalloc(1, sizeof *gpu);
+    gpu->handle = facts.handle;
+    fata_status status;
+    TRY_OR_DONE(target_settle(facts.arch, facts.sms, facts.shared_bytes, &gpu->device, err));
+    TRY_OR_DONE(nvrtc_find(NULL, err));
+    TRY_OR_DONE(driver_get(&gpu->cu, err));
+    TRY_OR_DONE(driver_check(gpu->cu->context_retain(&gpu->context, gpu->handle), doing, err));
+    TRY_OR_DONE(cuda_enter(gpu, err));
+    TRY_OR_DONE(
+        driver_check(gpu->cu->stream_new(&gpu->stream, CU_STREAM_NON_BLOCKING), doing, err));
+    gpu->base = (backend){.calls = &calls, .target = cuda_target(&gpu->device)};
+    snprintf(gpu->base.description, sizeof gpu->base.description, "%s, sm_%d, %d SMs", facts.name,
+             facts.arch, gpu->device.workers);
+    *out = &gpu->base;
+done:
+    if (status != FATA_OK) {
+        close_backend(&gpu->base);
+    }
+    return status;
+}

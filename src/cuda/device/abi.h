@@ -1,0 +1,80 @@
+/* What the host and the kernel share. Both compile this same text, after plan/step.h. */
+#ifndef FATA_CUDA_DEVICE_ABI_H
+#define FATA_CUDA_DEVICE_ABI_H
+
+#ifndef __CUDACC__
+#include "plan/step.h"
+#endif
+
+enum {
+    WARPS = 8, /* That run tasks. The next is the loader, and the last the watchdog. */
+    CONSUMERS = WARPS * 32,
+    THREADS = CONSUMERS + 64,
+    MAX_WORKERS = 256,
+
+    /* A slot of the ring holds eight pieces. The pad keeps them off each other's banks. */
+    PIECES = 8,
+    PIECE_BYTES = 2048,
+    PIECE_PAD_BYTES = 64,
+    SLOT_BYTES = PIECES * (PIECE_BYTES + PIECE_PAD_BYTES),
+    /* Shared memory beside the ring and the tasks' scratch. */
+    BOOKKEEPING_BYTES = 1024,
+
+    /* A task's record is words: these two, then its parameters. An edge is one word, its offset in
+     * the workspace plus its tag; other memory is two, its address. */
+    RECORD_CODE = 0,
+    RECORD_BLOCK = 1,
+    RECORD_PARAMS = 2,
+    /* Codes that are no block graph. Their RECORD_BLOCK counts the step's barriers. */
+    CODE_FENCE = -1,   /* Arrive, and wait for all. */
+    CODE_ARRIVE = -2,  /* The step's last barrier, for which only one worker waits... */
+    CODE_ADVANCE = -3, /* ...which then publishes the next step. */
+
+    TAGS_A_STEP = 127,
+    MAILBOX_STEPS = 1024,
+    MAILBOX_PENDING = -2,
+};
+
+/* In device memory. The words that are polled lie on lines of their own. */
+typedef struct {
+    step_state step;
+    unsigned pad0[32];
+    unsigned epoch; /* Steps ended since the workspace was zeroed. */
+    unsigned pad1[32];
+    unsigned arrivals;
+    unsigned pad2[32];
+    unsigned fault;
+    int stuck[MAX_WORKERS]; /* After a fault: one past the record that each worker was at. */
+} control_block;
+
+/* In pinned host memory. */
+typedef struct {
+    int tokens[MAILBOX_STEPS][STEP_ROWS]; /* By the steps left after that one. */
+    int stop;                             /* From the host. */
+    int fault;
+} mailbox;
+
+/* One worker's records in one launch. */
+typedef struct {
+    int first_task, end_task, first_load, end_load;
+} record_range;
+
+typedef struct {
+    unsigned long long begin_ns, end_ns;
+    unsigned cycles, wait_cycles, load_cycles, unused;
+} task_clock;
+
+typedef struct {
+    control_block *control;
+    mailbox *host;
+    const unsigned *records;
+    const record_range *ranges;
+    char *workspace;
+    const int *next_tokens; /* May be null. */
+    task_clock *clocks;     /* By record. */
+    int barriers;           /* In a step. */
+    int loops;              /* Else the launch is one stage of one step. */
+    int timeout_ms;
+} launch_args;
+
+#endif

@@ -1,0 +1,233 @@
+// Streams keys and values through the ring, against up to 16 queries that share them. What makes a
+// query, a fresh row or a score is generated around these calls.
+//
+// A piece is one tile: TILE positions in a row. A round takes a slot of keys and a slot of values,
+// each with the block's next eight tiles. Warp i scores position i of every piece; after one
+// barrier each warp weighs all of them into its own columns, so no merge across warps follows.
+//
+// Rows that this step appends may not have reached the slot, so they are read from scratch.
+FN void load_matrices(u32 (&to)[4], u32 address) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+                 : "r"(address)
+                 : "memory");
+}
+
+FN void load_matrices(u32 (&to)[2], u32 address) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x2.shared.b16 {%0, %1}, [%2];"
+                 : "=r"(to[0]), "=r"(to[1])
+                 : "r"(address)
+                 : "memory");
+}
+
+FN void load_transposed(u32 (&to)[4], u32 address) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+                 : "r"(address)
+                 : "memory");
+}
+
+// Keys or values. Rows are PITCH apart, with zeros in the gap; a step appends up to FRESH of them.
+template <int PITCH, int FRESH, int TILE> struct __align__(16) Cache {
+    static constexpr int ROW_BYTES = PITCH * sizeof(bf16), PIECE_PITCH = TILE * ROW_BYTES + 16;
+    bf16 fresh[FRESH + 1][PITCH];
+    int2 places[FRESH + 1]; // Request and position, or a position of -1.
+
+    static FN void load(Loader & l, const bf16 *from, int rows) {
+        l.load(from, rows * ROW_BYTES, PIECE_PITCH);
+    }
+
+    FN u32 row_address(const char *slot, int piece, int within, int request, int position) const {
+        u32 address = shared_address(slot) + piece * PIECE_PITCH + within * ROW_BYTES;
+#pragma unroll
+        for (int i = 0; i < FRESH; i++) {
+            const int2 place = places[i];
+            address =
+                place.x == request && place.y == position ? shared_address(fresh[i]) : address;
+        }
+        return address;
+    }
+};
+
+// An item is MEMBERS queries and their keys. The queries of ITEMS items are made at once.
+template <int KEY_PITCH, int VALUE_PITCH, int FRESH_KEYS, int FRESH_VALUES, int TILE, int SPLITS,
+          int MEMBERS, int ITEMS>
+struct Attention {
+    typedef Cache<KEY_PITCH, FRESH_KEYS, TILE> Keys;
+    typedef Cache<VALUE_PITCH, FRESH_VALUES, TILE> Values;
+    static constexpr int HALVES = MEMBERS > 8 ? 2 : 1;
+    static constexpr int STRIPS = (VALUE_PITCH / 8 + WARPS - 1) / WARPS; // Of 8 columns, a warp.
+
+    struct Scratch {
+        Keys keys;
+        Values values;
+        bf16 zeros[VALUE_PITCH];
+        bf16 queries[ITEMS * MEMBERS][KEY_PITCH + 8];
+        float scores[2][HALVES * 8][TILE * PIECES + 8];
+    };
+    static_assert(sizeof(Scratch) <= SCRATCH_BYTES, "the host reserves too little scratch");
+
+    int part, limit, parity = 0;
+    float products[4];
+    float top[HALVES], total[HALVES], sums[STRIPS][4];
+
+    static FN Scratch &scratch() {
+        return *(Scratch *)shared().scratch;
+    }
+
+    // An empty split has a round too, so that the loader is never a step behind its descriptor.
+    static FN int rounds(int part, int limit) {
+        const int tiles = ((limit + TILE - 1) / TILE - part + SPLITS - 1) / SPLITS;
+        return max(1, (tiles + PIECES - 1) / PIECES);
+    }
+
+    static FN int position(int part, int round, int piece, int within) {
+        return ((round * PIECES + piece) * SPLITS + part) * TILE + within;
+    }
+
+    FN explicit Attention(int own_part) : part(own_part) {
+        for (int i = threadIdx.x; i < VALUE_PITCH; i += CONSUMERS) {
+            scratch().zeros[i].bits = 0;
+        }
+    }
+
+    FN void begin(int item_limit) {
+        limit = item_limit;
+#pragma unroll
+        for (int i = 0; i < HALVES; i++) {
+            top[i] = -INFINITE;
+            total[i] = 0;
+        }
+#pragma unroll
+        for (int i = 0; i < STRIPS * 4; i++) {
+            sums[i / 4][i % 4] = 0;
+        }
+    }
+
+    // Product u belongs to member(u / 2) and to scored_position(round, u).
+    FN void multiply_keys(Consumer &w, int item, int round, int request) {
+        const char *slot = w.take_slot();
+        const int piece = lane_id() % PIECES, within = warp_id() % TILE;
+        const u32 key = scratch().keys.row_address(slot, piece, within, request,
+                                                   position(part, round, piece, within)) +
+                        lane_id() / 8 % 2 * 16;
+        const u32 query = shared_address(
+            &scratch()
+                 .queries[item * MEMBERS + min(lane_id() % 16, MEMBERS - 1)][lane_id() / 16 * 8]);
+        float parts[2][4] = {};
+#pragma unroll
+        for (int i = 0; i < KEY_PITCH / 16; i++) {
+            u32 a[4], b[2];
+            load_matrices(a, query + i * 32);
+            load_matrices(b, key + i * 32);
+            mma(parts[i % 2], a[0], a[1], a[2], a[3], b[0], b[1]);
+        }
+        w.release_slot();
+#pragma unroll
+        for (int u = 0; u < 4; u++) {
+            products[u] = parts[0][u] + parts[1][u];
+        }
+    }
+
+    static FN int member(int half) {
+        return half * 8 + lane_id() / 4;
+    }
+
+    FN int scored_position(int round, int u) const {
+        return position(part, round, lane_id() % 4 * 2 + u % 2, warp_id() % TILE);
+    }
+
+    FN void put_score(int u, float score) {
+        if (warp_id() < TILE) {
+            scratch()
+                .scores[parity][member(u / 2)][warp_id() * PIECES + lane_id() % 4 * 2 + u % 2] =
+                score;
+        }
+    }
+
+    // Turns a member's scores into weights, packed as side A of the mma.
+    FN void weigh(int half, u32 *weights) {
+        float2 scores[TILE];
+        Fold_max raised = {top[half]};
+#pragma unroll
+        for (int i = 0; i < TILE; i++) {
+            scores[i] =
+                *(float2 *)&scratch().scores[parity][member(half)][i * PIECES + lane_id() % 4 * 2];
+            raised.add(fmaxf(scores[i].x, scores[i].y));
+        }
+        join_team<4>(raised);
+        const float shift = softmax_shift(raised.top), factor = __expf(top[half] - shift);
+        top[half] = raised.top;
+        total[half] *= factor;
+#pragma unroll
+        for (int i = 0; i < TILE; i++) {
+            const float a = __expf(scores[i].x - shift), b = __expf(scores[i].y - shift);
+            weights[i] = pack_bf16(a, b);
+            total[half] += a + b;
+        }
+#pragma unroll
+        for (int i = 0; i < STRIPS * 2; i++) {
+            sums[i / 2][half * 2 + i % 2] *= factor;
+        }
+    }
+
+    FN void multiply_values(Consumer &w, int round, int request) {
+        // The values are fetched before the barrier, which hides their latency.
+        const char *slot = w.take_slot();
+        u32 values[(TILE + 3) / 4][STRIPS][4];
+#pragma unroll
+        for (int i = 0; i < (TILE + 3) / 4; i++) {
+            const int piece = lane_id() % PIECES, within = (i * 4 + lane_id() / 8) % TILE;
+            const int at = position(part, round, piece, within);
+            // A weight of 0 would not cancel a NaN among old bytes.
+            const u32 row = at < limit
+                                ? scratch().values.row_address(slot, piece, within, request, at)
+                                : shared_address(scratch().zeros);
+#pragma unroll
+            for (int strip = 0; strip < STRIPS; strip++) {
+                load_transposed(values[i][strip],
+                                row + min(warp_id() * STRIPS + strip, VALUE_PITCH / 8 - 1) * 16);
+            }
+        }
+        consumers_meet();
+        u32 weights[2][TILE] = {};
+#pragma unroll
+        for (int half = 0; half < HALVES; half++) {
+            weigh(half, weights[half]);
+        }
+#pragma unroll
+        for (int i = 0; i < TILE; i += 2) {
+#pragma unroll
+            for (int strip = 0; strip < STRIPS; strip++) {
+                const u32 *b = &values[i / 4][strip][i % 4];
+                mma(sums[strip], weights[0][i], weights[1][i], weights[0][i + 1], weights[1][i + 1],
+                    b[0], b[1]);
+            }
+        }
+        w.release_slot();
+        parity ^= 1;
+    }
+
+    FN void end() {
+#pragma unroll
+        for (int half = 0; half < HALVES; half++) {
+            Fold_sum all = {total[half]};
+            join_team<4>(all);
+            total[half] = all.total;
+        }
+    }
+
+    FN float logsumexp(int half) const {
+        return top[half] + __logf(total[half]);
+    }
+
+    // Mean u belongs to member(u / 2 / STRIPS) and to mean_column(u).
+    FN float mean(int u) const {
+        const int half = u / 2 / STRIPS;
+        return sums[u / 2 % STRIPS][half * 2 + u % 2] * softmax_scale(total[half]);
+    }
+
+    static FN int mean_column(int u) {
+        return (warp_id() * STRIPS + u / 2 % STRIPS) * 8 + lane_id() % 4 * 2 + u % 2;
+    }
+};

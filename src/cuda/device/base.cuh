@@ -1,0 +1,141 @@
+// Element types, arithmetic and plain memory. Device code includes nothing.
+typedef unsigned int u32;
+typedef unsigned long long u64;
+typedef long long i64;
+typedef int i32;
+typedef float f32;
+struct bf16 {
+    unsigned short bits;
+};
+struct f16 {
+    unsigned short bits;
+};
+
+#define FN __device__ __forceinline__
+#define ALL_LANES 0xffffffffu
+#define INFINITE __int_as_float(0x7f800000)
+
+FN int lane_id() {
+    return threadIdx.x % 32;
+}
+
+FN int warp_id() {
+    return threadIdx.x / 32;
+}
+
+FN u32 shared_address(const void *p) {
+    return (u32)__cvta_generic_to_shared(p);
+}
+
+FN u64 now_ns() {
+    u64 ns;
+    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(ns));
+    return ns;
+}
+
+FN u32 pack_bf16(float low, float high) {
+    u32 pair;
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
+}
+
+// Element `at` of packed words.
+FN float unpack(const bf16 *, const u32 *words, int at) {
+    return __uint_as_float(at % 2 ? words[at / 2] & 0xffff0000u : words[at / 2] << 16);
+}
+
+FN float unpack(const f16 *, const u32 *words, int at) {
+    float value;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"((unsigned short)(words[at / 2] >> at % 2 * 16)));
+    return value;
+}
+
+FN float unpack(const f32 *, const u32 *words, int at) {
+    return __uint_as_float(words[at]);
+}
+
+FN int unpack(const i32 *, const u32 *words, int at) {
+    return (int)words[at];
+}
+
+// N neighbours that no kernel writes. The load is issued where it is written, and nothing waits for
+// it before get().
+template <class T, int N> struct Values {
+    static constexpr int BYTES = N * sizeof(T);
+    u32 words[(BYTES + 3) / 4];
+
+    FN void fetch(const T *from, i64 offset) {
+        from += offset;
+        if constexpr (BYTES == 2) {
+            asm volatile("ld.global.nc.u16 %0, [%1];" : "=r"(words[0]) : "l"(from));
+        } else if constexpr (BYTES == 4) {
+            asm volatile("ld.global.nc.u32 %0, [%1];" : "=r"(words[0]) : "l"(from));
+        } else if constexpr (BYTES == 8) {
+            asm volatile("ld.global.nc.v2.u32 {%0, %1}, [%2];"
+                         : "=r"(words[0]), "=r"(words[1])
+                         : "l"(from));
+        } else {
+            asm volatile("ld.global.nc.v4.u32 {%0, %1, %2, %3}, [%4];"
+                         : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+                         : "l"(from));
+        }
+    }
+
+    FN auto get(int at) const {
+        return unpack((const T *)nullptr, words, at);
+    }
+};
+
+template <class T> FN auto load_constant(const T *from, i64 offset) {
+    u32 word = sizeof(T) == 2 ? __ldg((const unsigned short *)(from + offset))
+                              : __ldg((const u32 *)(from + offset));
+    return unpack(from, &word, 0);
+}
+
+// State goes past L1, which may hold an older version.
+template <class T> FN auto load_state(const T *from, i64 offset) {
+    u32 word = sizeof(T) == 2 ? *(const volatile unsigned short *)(from + offset)
+                              : *(const volatile u32 *)(from + offset);
+    return unpack(from, &word, 0);
+}
+
+FN void put(bf16 *to, i64 offset, float value) {
+    to[offset].bits = (unsigned short)pack_bf16(value, 0);
+}
+
+FN void put(f16 *to, i64 offset, float value) {
+    unsigned short bits;
+    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+    to[offset].bits = bits;
+}
+
+FN void put(f32 *to, i64 offset, float value) {
+    to[offset] = value;
+}
+
+FN void put(i32 *to, i64 offset, i64 value) {
+    to[offset] = (int)value;
+}
+
+// An angle in half turns, within one turn. The library's own reduction needs a stack frame.
+FN float half_turns(float radians) {
+    const double turns = radians * 0.15915494309189535;
+    return (float)(2 * (turns - rint(turns)));
+}
+
+// For the operator table's formulas.
+#define SQRT(x) sqrtf(x)
+#define EXP(x) expf(x)
+#define LOG(x) logf(x)
+#define TANH(x) tanhf(x)
+#define SIN(x) sinpif(half_turns(x))
+#define COS(x) cospif(half_turns(x))
+#define ERF(x) erff(x)
+
+// c += a x b on the tensor cores: a is 16 x 16, b is 16 x 8.
+FN void mma(float *c, u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
+    asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, "
+        "{%8, %9}, {%0, %1, %2, %3};"
+        : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+        : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
+}

@@ -1,0 +1,241 @@
+// Streams matrices of rows [N, K] through the ring, against up to 16 rows of an operand.
+//
+// A slot is one chunk of a tile: 8 matrix rows by CHUNK columns. Each warp multiplies its own
+// eighth of the columns, so it needs only those of the operand, and no barrier before the product.
+// The operand is held a panel of chunks at a time, and outputs are finished a batch of tiles at a
+// time. Neither changes the order of any sum, so a row's bits are the same in every bucket.
+//
+// The operand is side A of the mma and the matrix side B. Both take a lane's eight neighbouring
+// columns as its share of two mmas, so row-major weights need no repacking.
+
+// Eight weights as bf16. Wider types are split into a rounded plane and what that leaves over.
+template <class W> struct Unpacker {
+    static constexpr int PLANES = 2;
+
+    static FN void unpack8(const char *from, bool valid, uint4 *planes) {
+        u32 words[sizeof(W) * 2], high[4], low[4];
+#pragma unroll
+        for (int i = 0; i < sizeof(W) / 2; i++) {
+            const uint4 v = valid ? ((const uint4 *)from)[i] : make_uint4(0, 0, 0, 0);
+            words[4 * i] = v.x, words[4 * i + 1] = v.y, words[4 * i + 2] = v.z;
+            words[4 * i + 3] = v.w;
+        }
+#pragma unroll
+        for (int i = 0; i < 4; i++) {
+            const float a = unpack((const W *)nullptr, words, 2 * i);
+            const float b = unpack((const W *)nullptr, words, 2 * i + 1);
+            high[i] = pack_bf16(a, b);
+            low[i] = pack_bf16(a - unpack((const bf16 *)nullptr, high, 2 * i),
+                               b - unpack((const bf16 *)nullptr, high, 2 * i + 1));
+        }
+        planes[0] = make_uint4(high[0], high[1], high[2], high[3]);
+        planes[1] = make_uint4(low[0], low[1], low[2], low[3]);
+    }
+};
+
+template <> struct Unpacker<bf16> {
+    static constexpr int PLANES = 1;
+
+    static FN void unpack8(const char *from, bool valid, uint4 *planes) {
+        planes[0] = valid ? *(const uint4 *)from : make_uint4(0, 0, 0, 0);
+    }
+};
+
+// SIDES counts other sums over the operand's columns, which are gathered along with it.
+template <class W, int K, int ROWS, int PANEL, int TILES, int MATRICES, int SIDES>
+struct Contraction {
+    static constexpr int CHUNK = PIECE_BYTES / sizeof(W), CHUNKS = (K + CHUNK - 1) / CHUNK;
+    static constexpr int PANELS = (CHUNKS + PANEL - 1) / PANEL, BATCH = TILES * PIECES;
+    static constexpr int WIDTH = CHUNK / CONSUMERS; // Columns that a lane gathers of a chunk.
+    static constexpr int OUTPUTS = (ROWS * BATCH + CONSUMERS - 1) / CONSUMERS; // Of a thread.
+
+    struct Scratch {
+        bf16 operand[ROWS][PANEL * CHUNK + 32];
+        float partial[WARPS][ROWS][(MATRICES * BATCH + 23) / 32 * 32 + 8];
+        float sides[SIDES + 1][ROWS][WARPS];
+        u64 best[ROWS];
+    };
+    static_assert(sizeof(Scratch) <= SCRATCH_BYTES, "the host reserves too little scratch");
+
+    float staged[WIDTH];
+    Fold_sum sides[SIDES + 1][ROWS];
+    u64 best[OUTPUTS] = {};
+
+    static FN Scratch &scratch() {
+        return *(Scratch *)shared().scratch;
+    }
+
+    static FN int chunks_in(int panel) {
+        return CHUNKS % PANEL == 0 ? PANEL : min(PANEL, CHUNKS - panel * PANEL);
+    }
+
+    // `rows` is a batch's first row.
+    static FN void load(Loader &l, const W *rows, i64 pitch, int count, int panel) {
+        constexpr int ROW_BYTES = (K + 7) / 8 * 8 * sizeof(W);
+        for (int row = lane_id() % PIECES; row < (count + PIECES - 1) / PIECES * PIECES;
+             row += PIECES) {
+#pragma unroll 1
+            for (int chunk = panel * PANEL; chunk < panel * PANEL + chunks_in(panel); chunk++) {
+                l.load(rows + row * pitch + chunk * CHUNK,
+                       row < count ? min(PIECE_BYTES, ROW_BYTES - chunk * PIECE_BYTES) : 0,
+                       PIECE_BYTES + PIECE_PAD_BYTES);
+            }
+        }
+    }
+
+    static FN int column(int panel, int chunk, int c) {
+        return (panel * PANEL + chunk) * CHUNK + threadIdx.x * WIDTH + c;
+    }
+
+    // Takes the columns in the order of `c`.
+    FN void stage(int row, int chunk, int c, float value) {
+        staged[c] = value;
+        bf16 *to = &scratch().operand[row][column(0, chunk, 0)];
+        if (c == WIDTH - 1) {
+            if constexpr (WIDTH == 4) {
+                *(uint2 *)to =
+                    make_uint2(pack_bf16(staged[0], staged[1]), pack_bf16(staged[2], staged[3]));
+            } else {
+                *(u32 *)to = pack_bf16(staged[0], staged[1]);
+            }
+        }
+    }
+
+    FN void end_gather(int panel) {
+        if (panel == PANELS - 1) {
+#pragma unroll
+            for (int i = 0; i < SIDES * ROWS; i++) {
+                Fold_sum &side = sides[i / ROWS][i % ROWS];
+                join_team<32>(side);
+                if (lane_id() == 0) {
+                    scratch().sides[i / ROWS][i % ROWS][warp_id()] = side.total;
+                }
+                side.total = 0;
+            }
+        }
+        __syncwarp();
+    }
+
+    static FN void multiply_slot(Consumer &w, int chunk, int first_column, float *sums) {
+        const int group = lane_id() / 4;
+        const int own = warp_id() * 32 * WIDTH + lane_id() % 4 * 8;
+        uint4 upper[WIDTH], lower[WIDTH], weights[WIDTH][Unpacker<W>::PLANES];
+#pragma unroll
+        for (int j = 0; j < WIDTH; j++) {
+            const int at = chunk * CHUNK + own + j * 32;
+            upper[j] = *(const uint4 *)&scratch().operand[min(group, ROWS - 1)][at];
+            lower[j] = ROWS > 8 ? *(const uint4 *)&scratch().operand[min(group + 8, ROWS - 1)][at]
+                                : make_uint4(0, 0, 0, 0);
+        }
+        const char *row = w.take_slot() + group * (PIECE_BYTES + PIECE_PAD_BYTES);
+#pragma unroll
+        for (int j = 0; j < WIDTH; j++) {
+            // Past K the slot holds old bytes, which might be NaN.
+            Unpacker<W>::unpack8(row + (own + j * 32) * sizeof(W),
+                                 K % CHUNK == 0 || first_column + own + j * 32 < K, weights[j]);
+        }
+        float parts[WIDTH][4] = {};
+#pragma unroll
+        for (int i = 0; i < 2 * Unpacker<W>::PLANES * WIDTH; i++) {
+            const int j = i % WIDTH;
+            const uint4 a = upper[j], b = lower[j], m = weights[j][i / (2 * WIDTH)];
+            if (i / WIDTH % 2 == 0) {
+                mma(parts[j], a.x, b.x, a.y, b.y, m.x, m.y);
+            } else {
+                mma(parts[j], a.z, b.z, a.w, b.w, m.z, m.w);
+            }
+        }
+        w.release_slot();
+#pragma unroll
+        for (int i = 0; i < (ROWS > 8 ? 4 : 2); i++) {
+            const float pair = parts[0][i] + parts[1][i];
+            sums[i] += WIDTH == 4 ? pair + (parts[WIDTH - 2][i] + parts[WIDTH - 1][i]) : pair;
+        }
+    }
+
+    // `count` is the outputs in this batch.
+    static FN void multiply(Consumer &w, int count, int panel) {
+        const int group = lane_id() / 4;
+        const int tiles = (count + PIECES - 1) / PIECES;
+#pragma unroll 1
+        for (int i = 0; i < MATRICES * tiles; i++) {
+            int matrix = 0;
+#pragma unroll
+            for (int m = 1; m < MATRICES; m++) {
+                matrix += i >= m * tiles;
+            }
+            const int at = (i + matrix * (TILES - tiles)) * PIECES + lane_id() % 4 * 2;
+            float2 *upper = (float2 *)&scratch().partial[warp_id()][min(group, ROWS - 1)][at];
+            float2 *lower = (float2 *)&scratch().partial[warp_id()][min(group + 8, ROWS - 1)][at];
+            float sums[4] = {};
+            if (PANELS > 1 && panel > 0) {
+                sums[0] = upper->x, sums[1] = upper->y, sums[2] = lower->x, sums[3] = lower->y;
+            }
+#pragma unroll 4
+            for (int chunk = 0; chunk < chunks_in(panel); chunk++) {
+                multiply_slot(w, chunk, (panel * PANEL + chunk) * CHUNK, sums);
+            }
+            if (group < ROWS) {
+                *upper = make_float2(sums[0], sums[1]);
+            }
+            if (group + 8 < ROWS) {
+                *lower = make_float2(sums[2], sums[3]);
+            }
+        }
+    }
+
+    // These two are valid once the consumers have met.
+    static FN float product(int matrix, int row, int output) {
+        float total = 0;
+#pragma unroll
+        for (int warp = 0; warp < WARPS; warp++) {
+            total += scratch().partial[warp][row][matrix * BATCH + output];
+        }
+        return total;
+    }
+
+    static FN float side(int which, int row) {
+        float total = 0;
+#pragma unroll
+        for (int warp = 0; warp < WARPS; warp++) {
+            total += scratch().sides[which][row][warp];
+        }
+        return total;
+    }
+
+    // The argmax of each row over the block's outputs. As integers, keys order by the term and
+    // then by the earlier place.
+    static FN void begin_ranking() {
+        static_assert(BATCH % 32 == 0 || ROWS == 1, "a warp's outputs must be of one row");
+        if (threadIdx.x < ROWS) {
+            scratch().best[threadIdx.x] = 0;
+        }
+    }
+
+    FN void rank(int u, float term, int place) {
+        const u32 bits = __float_as_uint(fmaxf(term, -INFINITE) + 0.0f);
+        best[u] = max(best[u], (u64)(bits >> 31 ? ~bits : bits | 1u << 31) << 32 | ~(u32)place);
+    }
+
+    FN void end_ranking() {
+#pragma unroll
+        for (int u = 0; u < OUTPUTS; u++) {
+            const u32 high = __reduce_max_sync(ALL_LANES, (u32)(best[u] >> 32));
+            const u32 low = __reduce_max_sync(ALL_LANES, best[u] >> 32 == high ? (u32)best[u] : 0);
+            const int row = (u * CONSUMERS + threadIdx.x) / BATCH;
+            if (lane_id() == 0 && row < ROWS) {
+                atomicMax(&scratch().best[row], (u64)high << 32 | low);
+            }
+        }
+        consumers_meet();
+    }
+
+    static FN float best_term(int row) {
+        const u32 key = (u32)(scratch().best[row] >> 32);
+        return __uint_as_float(key >> 31 ? key ^ 1u << 31 : ~key);
+    }
+
+    static FN int best_place(int row) {
+        return (int)~(u32)scratch().best[row];
+    }
+};

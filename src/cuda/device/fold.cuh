@@ -1,0 +1,108 @@
+// Reducers. A lane adds its own terms; join_team then leaves the result in all lanes of a team.
+template <class T> FN T from_partner(T value, int distance) {
+    return __shfl_xor_sync(ALL_LANES, value, distance);
+}
+
+struct Fold_sum {
+    float total = 0;
+
+    FN void add(float term) {
+        total += term;
+    }
+
+    FN void join(int distance) {
+        total += from_partner(total, distance);
+    }
+
+    FN float result() const {
+        return total;
+    }
+};
+
+// Like the argmax, it passes over NaN.
+struct Fold_max {
+    float top = -INFINITE;
+
+    FN void add(float term) {
+        top = fmaxf(top, term);
+    }
+
+    FN void join(int distance) {
+        add(from_partner(top, distance));
+    }
+
+    FN float result() const {
+        return top;
+    }
+};
+
+struct Fold_argmax {
+    float top = -INFINITE;
+    int first = 0x7fffffff, chosen = 0;
+
+    FN void add(float term, int value, int at) {
+        term = fmaxf(term, -INFINITE);
+        if (term > top || (term == top && at < first)) {
+            top = term;
+            first = at;
+            chosen = value;
+        }
+    }
+
+    FN void join(int distance) {
+        add(from_partner(top, distance), from_partner(chosen, distance),
+            from_partner(first, distance));
+    }
+
+    FN int result() const {
+        return chosen;
+    }
+};
+
+// What exponents are shifted by: never -inf, whose difference from itself is NaN.
+FN float softmax_shift(float top) {
+    return top == -INFINITE ? 0 : top;
+}
+
+FN float softmax_scale(float total) {
+    return total == 0 ? 0 : 1 / total;
+}
+
+struct Fold_softmax {
+    float top = -INFINITE, total = 0, weighted = 0;
+
+    FN void merge(float other_top, float other_total, float other_weighted) {
+        const float raised = fmaxf(top, other_top);
+        const float own = __expf(top - softmax_shift(raised));
+        const float other = __expf(other_top - softmax_shift(raised));
+        top = raised;
+        total = total * own + other_total * other;
+        weighted = weighted * own + other_weighted * other;
+    }
+
+    FN void add(float term, float value = 0, int = 0) {
+        merge(term, 1, value);
+    }
+
+    FN void join(int distance) {
+        merge(from_partner(top, distance), from_partner(total, distance),
+              from_partner(weighted, distance));
+    }
+
+    FN float result() const {
+        return weighted * softmax_scale(total);
+    }
+};
+
+struct Fold_logsumexp : Fold_softmax {
+    FN float result() const {
+        return top + __logf(total);
+    }
+};
+
+template <int TEAM, class Fold> FN void join_team(Fold &fold) {
+#pragma unroll
+    for (int distance = TEAM / 2; distance; distance /= 2) {
+        fold.join(distance);
+    }
+}

@@ -1,0 +1,205 @@
+// The persistent kernel. It follows the generated run_task and load_task.
+//
+// A step ends at a barrier of all workers. One of them then publishes the next descriptor, and the
+// others acquire it: all that a step wrote is visible to the next.
+enum {
+    // Cards that drive a display stop a kernel that runs much longer.
+    LAUNCH_LIMIT_MS = 100,
+    WATCHDOG_NAP_NS = 400,
+    NAPS_BETWEEN_CHECKS = 64,
+    STEP_WORDS = sizeof(step_state) / sizeof(int),
+};
+
+FN u32 load_acquire(const u32 *from) {
+    u32 value;
+    asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(from) : "memory");
+    return value;
+}
+
+// Counters wrap around, so compare their difference.
+FN void wait_for_count(const u32 *counter, u32 count) {
+    while ((int)(load_acquire(counter) - count) < 0 && !shared().aborted) {
+    }
+}
+
+FN void publish_step(const launch_args &launch, u32 epoch) {
+    step_state *step = &shared().step;
+    const int row = lane_id();
+    const bool failed = *(volatile u32 *)&launch.control->fault;
+    int token = STEP_IDLE, goes_on = 0;
+    if (row < STEP_ROWS && launch.next_tokens) {
+        token = step->remaining[row] ? load_state(launch.next_tokens, row) : STEP_IDLE;
+        goes_on = step_advance(step, row, token);
+    }
+    const int steps_left = step->steps_left - 1;
+    const bool stops = !__any_sync(ALL_LANES, goes_on) || shared().host_wants_stop || failed;
+    if (row == 0) {
+        step->steps_left = stops ? 0 : steps_left;
+    }
+    __syncwarp();
+    for (int i = lane_id(); i < STEP_WORDS; i += 32) {
+        ((int *)&launch.control->step)[i] = ((int *)step)[i];
+    }
+    __syncwarp();
+    if (row == 0) {
+        asm volatile("st.release.gpu.global.u32 [%0], %1;" ::"l"(&launch.control->epoch),
+                     "r"(epoch + 1)
+                     : "memory");
+    }
+    // After the release, which would otherwise wait for the trip to the host.
+    __syncwarp();
+    if (row < STEP_ROWS && !__any_sync(0xffff, failed)) {
+        *(volatile int *)&launch.host->tokens[steps_left][row] = token;
+    }
+}
+
+FN void run_barrier(Consumer &w, const launch_args &launch, int code, int ordinal, u32 epoch) {
+    if (warp_id() != 0) {
+        return;
+    }
+    if (lane_id() == 0) {
+        asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(&launch.control->arrivals)
+                     : "memory");
+    }
+    if (code != CODE_ARRIVE) {
+        wait_for_count(&launch.control->arrivals,
+                       (epoch * launch.barriers + ordinal + 1) * gridDim.x);
+        __syncwarp();
+    }
+    if (code == CODE_ADVANCE) {
+        publish_step(launch, epoch);
+    }
+}
+
+// Returns whether there is a step to run.
+FN bool begin_step(const launch_args &launch, u32 epoch) {
+    if (warp_id() == 0) {
+        wait_for_count(&launch.control->epoch, epoch);
+        int words[(STEP_WORDS + 31) / 32];
+#pragma unroll
+        for (int i = 0; i * 32 < STEP_WORDS; i++) {
+            words[i] = load_state((const int *)&launch.control->step,
+                                  min(i * 32 + lane_id(), STEP_WORDS - 1));
+        }
+#pragma unroll
+        for (int i = 0; i * 32 < STEP_WORDS; i++) {
+            ((int *)&shared().step)[min(i * 32 + lane_id(), STEP_WORDS - 1)] = words[i];
+        }
+        __threadfence_block();
+        __syncwarp();
+        if (lane_id() == 0 && shared().aborted) {
+            shared().step.steps_left = 0;
+        } else if (lane_id() == 0 && shared().step.steps_left > 0) {
+            shared().steps_begun = shared().steps_begun + 1;
+        }
+    }
+    consumers_meet();
+    const bool runs = shared().step.steps_left > 0;
+    // A worker with no task could otherwise publish the next step under a slow warp.
+    consumers_meet();
+    return runs;
+}
+
+FN void run_record(Consumer &w, const launch_args &launch, int record, u32 epoch) {
+    const int code = w.word(RECORD_CODE), block = w.word(RECORD_BLOCK);
+    const u64 begin_ns = PROFILE ? now_ns() : 0;
+    const Stopwatch watch;
+    w.wait_cycles = w.load_cycles = 0;
+    if (threadIdx.x == 0) {
+        shared().record = record;
+    }
+    if (code >= 0) {
+        run_task(w, code, block);
+    } else {
+        run_barrier(w, launch, code, block, epoch);
+    }
+    // Scratch is free again, and the plan's clocks count on every thread having ended the task.
+    consumers_meet();
+    if (PROFILE && threadIdx.x == 0) {
+        u32 cycles = 0;
+        watch.stop(cycles);
+        launch.clocks[record] = {begin_ns, now_ns(), cycles, w.wait_cycles, w.load_cycles, 0};
+    }
+}
+
+FN void consume(const launch_args &launch, int first, int end) {
+    Consumer w;
+    w.workspace = launch.workspace;
+    w.prefetch(launch, first);
+    // No step can end before this worker has arrived, so all workers read the same value.
+    u32 epoch = *(volatile u32 *)&launch.control->epoch;
+    while (begin_step(launch, epoch)) {
+        w.tag_base = epoch % 2 * TAGS_A_STEP;
+        for (int record = first; record < end; record++) {
+            w.advance(launch, record + 1 < end ? record + 1 : first);
+            run_record(w, launch, record, epoch);
+        }
+        epoch++;
+        if (!launch.loops) {
+            break;
+        }
+    }
+    shared().finished = 1;
+}
+
+FN void stream(const launch_args &launch, int first, int end) {
+    Loader l;
+    l.prefetch(launch, first);
+    for (; !l.leaving && first < end && (launch.loops || l.step == 0); l.step++) {
+        for (int record = first; record < end && !l.leaving; record++) {
+            l.advance(launch, record + 1 < end ? record + 1 : first);
+            load_task(l, l.word(RECORD_CODE), l.word(RECORD_BLOCK));
+        }
+    }
+    l.drain(launch.timeout_ms);
+}
+
+// Keeps clocks and the host's memory out of every other wait.
+FN void watch(const launch_args &launch) {
+    const u64 launched_ns = now_ns();
+    u64 moved_ns = launched_ns;
+    int record = -1, step = -1;
+    for (u32 naps = 1; !shared().finished; naps++) {
+        __nanosleep(WATCHDOG_NAP_NS);
+        if (naps % NAPS_BETWEEN_CHECKS != 0) {
+            continue;
+        }
+        const u64 ns = now_ns();
+        if (record != shared().record || step != shared().steps_begun) {
+            record = shared().record, step = shared().steps_begun, moved_ns = ns;
+        }
+        if (ns - moved_ns > launch.timeout_ms * 1000000ull ||
+            *(volatile u32 *)&launch.control->fault) {
+            launch.control->stuck[blockIdx.x] = record + 1;
+            *(volatile u32 *)&launch.control->fault = 1;
+            *(volatile int *)&launch.host->fault = 1;
+            // Whoever sees this worker arrive on garbage must also see the fault.
+            __threadfence();
+            shared().aborted = 1;
+            return;
+        }
+        if (blockIdx.x == 0 && launch.loops &&
+            (*(volatile int *)&launch.host->stop ||
+             ns - launched_ns > LAUNCH_LIMIT_MS * 1000000ull)) {
+            shared().host_wants_stop = 1;
+        }
+    }
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, 1)
+    fata_kernel(const __grid_constant__ launch_args launch) {
+    const record_range range = launch.ranges[blockIdx.x];
+    ring_init();
+    if (threadIdx.x == 0) {
+        shared().steps_begun = shared().aborted = shared().finished = shared().host_wants_stop = 0;
+        shared().record = -1;
+    }
+    __syncthreads();
+    if (warp_id() < WARPS) {
+        consume(launch, range.first_task, range.end_task);
+    } else if (warp_id() == WARPS) {
+        stream(launch, range.first_load, range.end_load);
+    } else if (lane_id() == 0) {
+        watch(launch);
+    }
+}

@@ -1,0 +1,162 @@
+// The ring: one warp streams slots into shared memory, and the consumers take them in that order.
+struct Cursor {
+    u32 slot = 0, phase = 0;
+
+    FN void advance() {
+        if (++slot == RING_SLOTS) {
+            slot = 0;
+            phase ^= 1;
+        }
+    }
+};
+
+FN bool phase_ended(u64 *barrier, u32 phase) {
+    u32 ended;
+    asm volatile("{.reg .pred p;"
+#if BULK_COPY
+                 "mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2;"
+#else
+                 "mbarrier.test_wait.parity.shared.b64 p, [%1], %2;"
+#endif
+                 "selp.u32 %0, 1, 0, p;}"
+                 : "=r"(ended)
+                 : "r"(shared_address(barrier)), "r"(phase)
+                 : "memory");
+    return ended;
+}
+
+// Orders this thread's ordinary accesses with the copy engine's.
+FN void fence_copies() {
+#if BULK_COPY
+    asm volatile("fence.proxy.async;" ::: "memory");
+#endif
+}
+
+FN void ring_init() {
+    if (threadIdx.x < RING_SLOTS) {
+        asm volatile(
+            "mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(&shared().full[threadIdx.x])),
+            "n"(BULK_COPY ? 1 : 32));
+        asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(
+                         shared_address(&shared().empty[threadIdx.x])),
+                     "n"((int)WARPS));
+        fence_copies();
+    }
+}
+
+// One consumer thread's place in the ring and in its list.
+struct Consumer : Records {
+    Cursor ring;
+    char *workspace;
+    u32 tag_base;
+    u32 wait_cycles, load_cycles;
+
+    FN const char *take_slot() {
+        const Stopwatch watch;
+        while (!phase_ended(&shared().full[ring.slot], ring.phase) && !shared().aborted) {
+        }
+        watch.stop(load_cycles);
+        return shared().ring[ring.slot];
+    }
+
+    FN void release_slot() {
+        __syncwarp();
+        if (lane_id() == 0) {
+            asm volatile("{.reg .b64 state; mbarrier.arrive.shared.b64 state, [%0];}" ::"r"(
+                             shared_address(&shared().empty[ring.slot]))
+                         : "memory");
+        }
+        ring.advance();
+    }
+};
+
+// The loader waits for room in the ring and, before a gated load, for the step's descriptor; never
+// for an activation.
+struct Loader : Records {
+    Cursor ring;
+    int step = 0;
+    bool leaving = false;
+    u64 policy;
+
+    FN Loader() {
+        // What is streamed is read once, so it should not push activations out of L2.
+        asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+    }
+
+    template <class Ready> FN bool wait(Ready ready) {
+        while (!leaving && !__all_sync(ALL_LANES, ready())) {
+            leaving = __any_sync(ALL_LANES, shared().finished | shared().aborted);
+        }
+        return !leaving;
+    }
+
+    FN bool gate() {
+        const bool open = wait([&] { return shared().steps_begun > step; });
+        __threadfence_block();
+        fence_copies();
+        return open;
+    }
+
+    // Whether the slot that was issued `back` before the next has landed, or never was issued.
+    FN bool landed(u32 back) const {
+        const bool wraps = ring.slot < back;
+        return phase_ended(&shared().full[ring.slot + (wraps ? RING_SLOTS : 0) - back],
+                           ring.phase ^ wraps);
+    }
+
+    // Fills the next slot. Lane i gives piece i, whose bytes are a multiple of 16 and may be 0.
+    FN void load(const void *from, u32 bytes, u32 pitch_bytes) {
+        // Deep queues in the memory system would delay the words that cross SMs.
+        if (!wait([&] { return landed(IN_FLIGHT); }) ||
+            !wait([&] { return phase_ended(&shared().empty[ring.slot], ring.phase ^ 1); })) {
+            return;
+        }
+        const u32 full = shared_address(&shared().full[ring.slot]);
+        const u32 slot = shared_address(shared().ring[ring.slot]);
+#if BULK_COPY
+        bytes = lane_id() < PIECES ? bytes : 0;
+        const u32 total = __reduce_add_sync(ALL_LANES, bytes);
+        if (lane_id() == 0) {
+            asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(full),
+                         "r"(total)
+                         : "memory");
+        }
+        __syncwarp();
+        if (bytes) {
+            asm volatile(
+                "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
+                ".L2::cache_hint [%0], [%1], %2, [%3], %4;" ::"r"(slot + lane_id() * pitch_bytes),
+                "l"(from), "r"(bytes), "r"(full), "l"(policy)
+                : "memory");
+        }
+#else
+#pragma unroll
+        for (int piece = 0; piece < PIECES; piece++) {
+            const u64 source = __shfl_sync(ALL_LANES, (u64)from, piece) + lane_id() * 16;
+            const u32 size = __shfl_sync(ALL_LANES, bytes, piece);
+            const u32 to = slot + piece * pitch_bytes + lane_id() * 16;
+#pragma unroll
+            for (int at = 0; at < PIECE_BYTES; at += 32 * 16) {
+                if (at + lane_id() * 16 < size) {
+                    asm volatile(
+                        "cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(to +
+                                                                                             at),
+                        "l"(source + at), "l"(policy)
+                        : "memory");
+                }
+            }
+        }
+        asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(full) : "memory");
+#endif
+        ring.advance();
+    }
+
+    // Shared memory must outlive the copies into it.
+    FN void drain(int timeout_ms) const {
+        const u64 deadline_ns = now_ns() + timeout_ms * 1000000ull;
+        for (u32 back = 1; back <= IN_FLIGHT; back++) {
+            while (!landed(back) && now_ns() < deadline_ns) {
+            }
+        }
+    }
+};

@@ -1,0 +1,68 @@
+// A worker is one block, alone on its SM: its shared memory, and its walk through task records.
+//
+// Every wait also watches `aborted`, which the watchdog sets. From then on no wait blocks, so all
+// warps run through to the end of the step on garbage, meet at the same barriers, and leave.
+struct Shared {
+    char ring[RING_SLOTS][SLOT_BYTES];
+    char scratch[SCRATCH_BYTES];
+    u64 full[RING_SLOTS], empty[RING_SLOTS];
+    step_state step;
+    volatile int steps_begun; // Whose descriptors have been in `step`. The loader's gate.
+    volatile int record;      // That the consumers are at.
+    volatile int aborted, finished, host_wants_stop;
+};
+static_assert(sizeof(Shared) <= RING_SLOTS * SLOT_BYTES + SCRATCH_BYTES + BOOKKEEPING_BYTES,
+              "the host reserves too little shared memory");
+
+extern __shared__ __align__(128) Shared shared_memory[];
+
+FN Shared &shared() {
+    return shared_memory[0];
+}
+
+FN void consumers_meet() {
+    asm volatile("bar.sync 1, %0;" ::"n"((int)CONSUMERS) : "memory");
+}
+
+// A record lies across a warp's lanes, and the next is fetched while this one runs.
+struct Records {
+    u32 current[RECORD_WORDS / 32], coming[RECORD_WORDS / 32];
+
+    FN void prefetch(const launch_args &launch, int record) {
+#pragma unroll
+        for (int i = 0; i < RECORD_WORDS / 32; i++) {
+            const u32 *from = launch.records + (i64)record * RECORD_WORDS + i * 32 + lane_id();
+            asm volatile("ld.global.nc.u32 %0, [%1];" : "=r"(coming[i]) : "l"(from));
+        }
+    }
+
+    FN void advance(const launch_args &launch, int next) {
+#pragma unroll
+        for (int i = 0; i < RECORD_WORDS / 32; i++) {
+            current[i] = coming[i];
+        }
+        prefetch(launch, next);
+    }
+
+    FN u32 word(int at) const {
+        return __shfl_sync(ALL_LANES, current[at / 32], at % 32);
+    }
+
+    template <class T> FN T *address(int at) const {
+        return (T *)((u64)word(at + 1) << 32 | word(at));
+    }
+};
+
+// Adds the time until stop() to a counter. Without PROFILE nothing is left of it.
+struct Stopwatch {
+    u32 began;
+
+    FN Stopwatch() : began(PROFILE ? (u32)clock() : 0) {
+    }
+
+    FN void stop(u32 &cycles) const {
+        if (PROFILE) {
+            cycles += (u32)clock() - began;
+        }
+    }
+};

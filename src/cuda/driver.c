@@ -1,0 +1,86 @@
+#include "cuda/driver.h"
+
+#include <dlfcn.h>
+#include <pthread.h>
+
+#include "base/util.h"
+#include "cuda/library.h"
+
+enum { OLDEST_VERSION = 12000 };
+
+/* Written once. */
+static struct {
+    driver calls;
+    int version;
+    fata_status status;
+    fata_error error;
+} loaded;
+
+static fata_status load(fata_error *err) {
+#define DRIVER_SYMBOL(field, symbol, ...) {symbol, offsetof(driver, field)},
+    static const library_symbol symbols[] = {DRIVER_CALLS(DRIVER_SYMBOL)};
+    void *library = dlopen("libcuda.so.1", RTLD_LAZY);
+    if (!library) {
+        return FAIL(err, FATA_DEVICE,
+                    "no NVIDIA driver was found (libcuda.so.1); to use a GPU, install its driver");
+    }
+    if (library_bind(library, symbols, COUNT_OF(symbols), &loaded.calls) ||
+        loaded.calls.version(&loaded.version) != 0 || loaded.version < OLDEST_VERSION) {
+        return FAIL(
+            err, FATA_DEVICE,
+            "the NVIDIA driver is too old; install one for CUDA 12 or newer (525 or later)");
+    }
+    return driver_check(loaded.calls.init(0),
+                        "start the NVIDIA driver (see nvidia-smi and CUDA_VISIBLE_DEVICES)", err);
+}
+
+static void load_once(void) {
+    loaded.status = load(&loaded.error);
+}
+
+fata_status driver_get(const driver **out, fata_error *err) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, load_once);
+    *out = &loaded.calls;
+    return loaded.status == FATA_OK ? FATA_OK
+                                    : FAIL(err, loaded.status, "%s", loaded.error.message);
+}
+
+int driver_version(void) {
+    const driver *cu;
+    return driver_get(&cu, NULL) == FATA_OK ? loaded.version : 0;
+}
+
+fata_status driver_check(int result, const char *doing, fata_error *err) {
+    if (result == 0) {
+        return FATA_OK;
+    }
+    const char *text = NULL;
+    loaded.calls.error_text(result, &text);
+    return FAIL(err, result == CU_OUT_OF_MEMORY ? FATA_NO_MEMORY : FATA_DEVICE,
+                "cannot %s: %s (CUDA error %d)", doing, text ? text : "unknown error", result);
+}
+
+fata_status driver_describe(int ordinal, gpu_facts *out, fata_error *err) {
+    static const char doing[] = "query the GPU";
+    const driver *cu;
+    int count = 0;
+    int minor = 0;
+    TRY(driver_get(&cu, err));
+    TRY(driver_check(cu->device_count(&count), doing, err));
+    if (ordinal < 0 || ordinal >= count) {
+        return FAIL(err, FATA_DEVICE, "there is no GPU cuda:%d; the driver sees %d", ordinal,
+                    count);
+    }
+    TRY(driver_check(cu->device_get(&out->handle, ordinal), doing, err));
+    TRY(driver_check(cu->device_name(out->name, sizeof out->name, out->handle), doing, err));
+    TRY(driver_check(cu->device_memory(&out->memory_bytes, out->handle), doing, err));
+    int *const values[] = {&out->arch, &minor, &out->sms, &out->shared_bytes};
+    const int attributes[] = {CU_ATTRIBUTE_MAJOR, CU_ATTRIBUTE_MINOR, CU_ATTRIBUTE_SMS,
+                              CU_ATTRIBUTE_SHARED_BYTES};
+    for (int i = 0; i < COUNT_OF(attributes); i++) {
+        TRY(driver_check(cu->device_attribute(values[i], attributes[i], out->handle), doing, err));
+    }
+    out->arch = out->arch * 10 + minor;
+    return FATA_OK;
+}

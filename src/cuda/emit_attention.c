@@ -1,0 +1,217 @@
+/* Attention: the generated queries, fresh rows, scores and stores around the streamed products. */
+#include <inttypes.h>
+
+#include "base/util.h"
+#include "cuda/device/abi.h"
+#include "cuda/emit_tasks.h"
+
+static void emit_type_and_heads(emitter *e, const attention_tiling *t) {
+    const attention_form *form = &t->form;
+    emit(e, "typedef Attention<%" PRId64 ", %" PRId64 ", %d, %d, %d, %d, %d, %d> P;",
+         form->key.pitch, form->value.pitch, t->fresh_keys, t->fresh_values, form->split->tile,
+         form->split->parts, t->members, t->items_at_once);
+    for (const cut *c = e->block->cuts; c < e->block->cuts + e->block->cut_count; c++) {
+        if (c != form->split) {
+            emit(e, "const int i%d = part%d;", c->index, c->index);
+            emit_bound(e, index_bit(c->index));
+        }
+    }
+}
+
+/* Needs `item`. */
+static void bind_serial(emitter *e, const attention_tiling *t) {
+    emit(e, "%s", define_indices(e, t->form.serial, TEXT(e, "item / %d", t->member_tiles)));
+    emit_bound(e, t->form.serial);
+}
+
+/* Statements that define `real` and the members' indices, from a place among the item's. */
+static const char *define_member(emitter *e, const attention_tiling *t, const char *place) {
+    return TEXT(
+        e,
+        "const int member = item %% %d * %d + %s;\nconst bool real = %s < %d && member < %" PRId64
+        ";\n%s",
+        t->member_tiles, t->members, place, place, t->members,
+        block_points(e->block, t->form.members), define_indices(e, t->form.members, "member"));
+}
+
+static void emit_limit(emitter *e, const attention_form *form) {
+    int64_t extent = e->block->extents[form->t];
+    emit(e, "const int limit = op_clamp<i64>(%s, 0, %" PRId64 ");",
+         form->limit ? emit_value(e, form->limit) : TEXT(e, "%" PRId64, extent), extent);
+}
+
+static void open_rounds(emitter *e, const attention_form *form) {
+    emit(e, "#pragma unroll 1");
+    emit_open(e, 0, "for (int round = 0; round < P::rounds(part%d, limit); round++)", form->t);
+}
+
+void emit_attention_loads(emitter *e, const attention_tiling *t) {
+    const attention_form *form = &t->form;
+    const expr *key = block_expr(e->block, form->key.load);
+    const expr *value = block_expr(e->block, form->value.load);
+    emit_type_and_heads(e, t);
+    emit(e, "if (!w.gate()) return;\n#pragma unroll 1");
+    emit_open(e, 0, "for (int item = 0; item < %d; item++)", t->items);
+    bind_serial(e, t);
+    emit_limit(e, form);
+    open_rounds(e, form);
+    emit(e, "const int start = P::position(part%d, round, lane_id() %% PIECES, 0);", form->t);
+    emit(e, "const int rows = op_clamp<int>(limit - start, 0, %d);", form->split->tile);
+    emit(e, "const int i%d = rows ? start : 0, i%d = 0, i%d = 0;", form->t, form->key.column,
+         form->value.column);
+    emit_bound(e, index_bit(form->t) | index_bit(form->key.column) | index_bit(form->value.column));
+    const char *keys = emit_value(e, key->args[0]);
+    const char *values = emit_value(e, value->args[0]);
+    emit(e, "P::Keys::load(w, p%d + %s, rows);", key->param, keys);
+    emit(e, "P::Values::load(w, p%d + %s, rows);", value->param, values);
+    emit_close(e);
+    emit_close(e);
+}
+
+/* A warp computes one row into scratch, with zeros up to the pitch, and stores it if it is fresh.
+ */
+static void emit_row(emitter *e, expr_id value, int column, int64_t pitch, const char *row,
+                     const store *append) {
+    lane_loop loop = {
+        .binds = index_bit(column),
+        .count = (int)ceil_div(pitch, 32),
+        .width = 1,
+        .define = define_team_index(e, column),
+    };
+    fetch_set set = {0};
+    fetch_add(e, &set, value, &loop);
+    if (append) {
+        fetch_add(e, &set, append->offset, &loop);
+    }
+    fetch_now(e, &set);
+    emit_hoisted(e, value, loop.binds);
+    emit_loop(e, &loop);
+    emit(e, "if (term < %" PRId64 ") put(P::scratch().%s, term, live ? %s : 0);", pitch, row,
+         emit_value(e, value));
+    if (append) {
+        emit_store(e, append, "live");
+    }
+    emit_close(e);
+}
+
+static void emit_fresh(emitter *e, const attention_cache *cache, const char *name, int first_job,
+                       int count) {
+    if (cache->append == NO_STORE) {
+        return;
+    }
+    const store *s = &e->block->stores.at[cache->append];
+    index_set rows = append_rows(e->block, s);
+    emit_open(e, rows, "if (const int row = job - %d; row >= 0 && row < %d)", first_job, count);
+    emit(e, "%s", define_indices(e, rows, "row"));
+    const char *wanted = emit_value(e, s->when);
+    const char *request = emit_value(e, s->subscripts[0]);
+    emit(e, "P::scratch().%s.places[row] = make_int2(%s, %s ? %s : -1);", name, request, wanted,
+         emit_value(e, s->subscripts[1]));
+    emit_open(e, 0, "if (%s)", wanted);
+    emit_row(e, s->value, store_inner_index(e->block, s), cache->pitch,
+             TEXT(e, "%s.fresh[row]", name), s);
+    emit_close(e);
+    emit_close(e);
+}
+
+static void emit_rows(emitter *e, const attention_tiling *t) {
+    const attention_form *form = &t->form;
+    int queries = t->items_at_once * t->members;
+    emit(e, "#pragma unroll 1");
+    emit_open(e, 0, "for (int job = warp_id(); job < (first ? %d : %d); job += WARPS)", queries,
+              queries + t->fresh_keys + t->fresh_values);
+    emit_open(e, form->members, "if (job < %d)", queries);
+    emit(e, "const int item = min(first + job / %d, %d);", t->members, t->items - 1);
+    bind_serial(e, t);
+    emit(e, "%s", define_member(e, t, TEXT(e, "job %% %d", t->members)));
+    emit_row(e, form->query, form->key.column, form->key.pitch, "queries[job]", NULL);
+    emit_close(e);
+    emit_fresh(e, &form->key, "keys", queries, t->fresh_keys);
+    emit_fresh(e, &form->value, "values", queries + t->fresh_keys, t->fresh_values);
+    emit_close(e);
+    emit(e, "consumers_meet();");
+}
+
+/* What tells a fresh row of this item's request from those of others. */
+static const char *emit_request(emitter *e, const attention_cache *cache) {
+    return cache->append == NO_STORE
+               ? "0"
+               : emit_value(e, block_expr(e->block, cache->load)->subscripts[0]);
+}
+
+static void emit_rounds(emitter *e, const attention_tiling *t, int halves) {
+    const attention_form *form = &t->form;
+    lane_loop scores = {
+        .binds = form->members | index_bit(form->t),
+        .count = 2 * halves,
+        .width = 1,
+        .define = TEXT(e,
+                       "%sconst int position = p.scored_position(round, u);\n"
+                       "const bool live = position < limit;\n"
+                       "const int i%d = live ? position : 0;",
+                       define_member(e, t, "P::member(u / 2)"), form->t),
+    };
+    const char *key_request = emit_request(e, &form->key);
+    const char *value_request = emit_request(e, &form->value);
+    e->given[form->product] = "p.products[u]";
+    emit_hoisted(e, form->score, scores.binds);
+    open_rounds(e, form);
+    emit(e, "p.multiply_keys(w, item - first, round, %s);", key_request);
+    emit_loop(e, &scores);
+    emit(e, "p.put_score(u, live ? %s : -INFINITE);", emit_value(e, form->score));
+    emit_close(e);
+    emit(e, "p.multiply_values(w, round, %s);", value_request);
+    emit_close(e);
+}
+
+static void emit_results(emitter *e, const attention_tiling *t, int halves) {
+    const attention_form *form = &t->form;
+    int strips = (int)ceil_div(form->value.pitch / 8, WARPS);
+    lane_loop totals = {
+        .binds = form->members,
+        .count = halves,
+        .width = 1,
+        .define = TEXT(e, "%sconst bool live = real && warp_id() == 0 && lane_id() %% 4 == 0;",
+                       define_member(e, t, "P::member(u)")),
+    };
+    lane_loop means = {
+        .binds = form->members | index_bit(form->value.column),
+        .count = halves * strips * 2,
+        .width = 1,
+        .define = TEXT(e,
+                       "%sconst bool live = real && P::mean_column(u) < %" PRId64 ";\n"
+                       "const int i%d = live ? P::mean_column(u) : 0;",
+                       define_member(e, t, "P::member(u / 2 / P::STRIPS)"),
+                       e->block->extents[form->value.column], form->value.column),
+    };
+    e->given[form->total->value] = "p.logsumexp(u)";
+    e->given[form->mean->value] = "p.mean(u)";
+    emit(e, "p.end();");
+    emit_loop(e, &means);
+    emit_store(e, form->mean, "live");
+    emit_close(e);
+    emit_loop(e, &totals);
+    emit_store(e, form->total, "live");
+    emit_close(e);
+}
+
+void emit_attention(emitter *e, const attention_tiling *t) {
+    int halves = (int)ceil_div(t->members, 8);
+    emit_type_and_heads(e, t);
+    emit(e, "P p(part%d);\n#pragma unroll 1", t->form.t);
+    emit_open(e, 0, "for (int first = 0; first < %d; first += %d)", t->items, t->items_at_once);
+    emit_rows(e, t);
+    emit(e, "#pragma unroll 1");
+    emit_open(e, 0, "for (int item = first; item < min(first + %d, %d); item++)", t->items_at_once,
+              t->items);
+    bind_serial(e, t);
+    emit_limit(e, &t->form);
+    emit(e, "p.begin(limit);");
+    emit_rounds(e, t, halves);
+    emit_results(e, t, halves);
+    emit_close(e);
+    emit_close(e);
+    if (t->fresh_keys || t->fresh_values) {
+        emit(e, "// A later step's copies read the fresh rows.\nfence_copies();");
+    }
+}

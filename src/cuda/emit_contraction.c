@@ -1,0 +1,183 @@
+/* A contraction: the generated prologue and epilogue around the streamed product. */
+#include <inttypes.h>
+
+#include "base/util.h"
+#include "cuda/device/abi.h"
+#include "cuda/emit_tasks.h"
+#include "ir/expr.h"
+
+static void emit_type(emitter *e, const contraction_tiling *t) {
+    emit(e, "typedef Contraction<%s, %" PRId64 ", %d, %d, %d, %d, %d> P;",
+         dtype_table[t->type].name, e->block->extents[t->form.k], t->rows, t->panel, t->tiles,
+         t->form.count, t->side_count);
+}
+
+static void open_batches(emitter *e, int n) {
+    emit(e, "#pragma unroll 1");
+    emit_open(e, 0, "for (int first = begin%d; first < end%d; first += P::BATCH)", n, n);
+    emit(e, "const int count = min(end%d - first, P::BATCH);", n);
+}
+
+static void open_panels(emitter *e) {
+    emit(e, "#pragma unroll 1");
+    emit_open(e, 0, "for (int panel = 0; panel < P::PANELS; panel++)");
+}
+
+void emit_contraction_loads(emitter *e, const contraction_tiling *t) {
+    const contraction_form *form = &t->form;
+    emit_type(e, t);
+    open_batches(e, form->n);
+    emit(e, "const int i%d = first, i%d = 0;", form->n, form->k);
+    emit_bound(e, index_bit(form->n) | index_bit(form->k));
+    open_panels(e);
+    for (int m = 0; m < form->count; m++) {
+        const expr *weight = block_expr(e->block, form->weights[m]);
+        int64_t pitch;
+        expr_stride(e->block, weight->args[0], form->n, &pitch);
+        emit(e, "P::load(w, p%d + %s, %" PRId64 ", count, panel);", weight->param,
+             emit_value(e, weight->args[0]), pitch);
+    }
+    emit_close(e);
+    emit_close(e);
+}
+
+/* All rows are fetched at once, unless the operand has reducers: a warp folds those row by row. */
+static void emit_gather(emitter *e, const contraction_tiling *t) {
+    const contraction_form *form = &t->form;
+    bool by_row = block_expr(e->block, form->operand)->reduces;
+    const char *rows = define_indices(e, form->rows, "row");
+    lane_loop loop = {
+        .binds = index_bit(form->k) | (by_row ? 0 : form->rows),
+        .count = t->panel * (by_row ? 1 : t->rows),
+        .width = t->chunk / CONSUMERS,
+        .along = form->k,
+        .period = t->panel,
+    };
+    int64_t depth = e->block->extents[form->k];
+    loop.define =
+        TEXT(e,
+             "%sconst int chunk = u %% %d, column = P::column(panel, chunk, c);\n"
+             "const bool live = %s;\n"
+             "const int i%d = live ? column : 0;",
+             by_row ? "" : TEXT(e, "const int row = u / %d;\n%s", t->panel, rows), t->panel,
+             depth % ((int64_t)t->panel * t->chunk) ? TEXT(e, "column < %" PRId64, depth) : "true",
+             form->k);
+    if (by_row) {
+        emit(e, "#pragma unroll 1");
+        emit_open(e, form->rows, "for (int row = 0; row < %d; row++)", t->rows);
+        emit(e, "%s", rows);
+    }
+    expr_id roots[1 + MAX_SIDES] = {form->operand};
+    fetch_set set = {0};
+    for (int i = 0; i <= t->side_count; i++) {
+        roots[i] = i ? block_expr(e->block, t->sides[i - 1])->args[ARG_TERM] : roots[i];
+        fetch_add(e, &set, roots[i], &loop);
+    }
+    fetch_now(e, &set);
+    for (int i = 0; i <= t->side_count; i++) {
+        emit_hoisted(e, roots[i], loop.binds);
+    }
+    emit_loop(e, &loop);
+    emit(e, "p.stage(row, chunk, c, live ? %s : 0);", emit_value(e, form->operand));
+    for (int i = 0; i < t->side_count; i++) {
+        emit(e, "p.sides[%d][row].add(live ? %s : 0);", i, emit_value(e, roots[1 + i]));
+    }
+    emit_close(e);
+    if (by_row) {
+        emit_close(e);
+    }
+    emit(e, "p.end_gather(panel);");
+}
+
+static void give_results(emitter *e, const contraction_tiling *t, bool given) {
+    for (int m = 0; m < t->form.count; m++) {
+        e->given[t->form.products[m]] = given ? TEXT(e, "P::product(%d, row, output)", m) : NULL;
+    }
+    for (int i = 0; i < t->side_count; i++) {
+        const char *row = block_expr(e->block, t->sides[i])->free ? "row" : "0";
+        e->given[t->sides[i]] = given ? TEXT(e, "P::side(%d, %s)", i, row) : NULL;
+    }
+}
+
+/* What the epilogue computes for this store at each output. */
+static expr_id output_value(const contraction_form *form, const store *s) {
+    return s->domain & index_bit(form->n) ? s->value : form->ranked;
+}
+
+static void emit_epilogue(emitter *e, const contraction_form *form, const lane_loop *loop) {
+    const block_graph *b = e->block;
+    for (int i = 0; i < b->stores.count; i++) {
+        emit_hoisted(e, output_value(form, &b->stores.at[i]), loop->binds);
+    }
+    emit_loop(e, loop);
+    emit_open(e, 0, "if (live)");
+    for (int i = 0; i < b->stores.count; i++) {
+        if (b->stores.at[i].domain & index_bit(form->n)) {
+            emit_store(e, &b->stores.at[i], "true");
+        }
+    }
+    if (form->ranked) {
+        emit(e, "p.rank(u, %s, i%d);", emit_value(e, form->ranked), form->n);
+    }
+    emit_close(e);
+    emit_close(e);
+}
+
+static void emit_best(emitter *e, const contraction_tiling *t) {
+    emit(e, "p.end_ranking();");
+    emit_open(e, t->form.rows, "if (const int row = threadIdx.x; row < %d)", t->rows);
+    emit(e, "%s", define_indices(e, t->form.rows, "row"));
+    for (int i = 0; i < e->block->stores.count; i++) {
+        const store *s = &e->block->stores.at[i];
+        if (!(s->domain & index_bit(t->form.n))) {
+            bool place = block_expr(e->block, s->value)->op == OP_ARGMAX;
+            e->given[s->value] = place ? "P::best_place(row)" : "P::best_term(row)";
+            emit_store(e, s, "true");
+        }
+    }
+    emit_close(e);
+}
+
+void emit_contraction(emitter *e, const contraction_tiling *t) {
+    const contraction_form *form = &t->form;
+    lane_loop outputs = {
+        .binds = form->rows | index_bit(form->n),
+        .count = (int)ceil_div((int64_t)t->rows * t->tiles * PIECES, CONSUMERS),
+        .width = 1,
+        .define = TEXT(e,
+                       "const u32 place = u * CONSUMERS + threadIdx.x;\n"
+                       "const int row = place / P::BATCH %% %d, output = place %% P::BATCH;\n"
+                       "const bool live = place < %d * P::BATCH && output < count;\n"
+                       "%sconst int i%d = first + (live ? output : 0);",
+                       t->rows, t->rows, define_indices(e, form->rows, "row"), form->n),
+    };
+    emit_type(e, t);
+    emit(e, "P p;%s", form->ranked ? "\nP::begin_ranking();" : "");
+    open_batches(e, form->n);
+
+    /* A residual or a bias is on its way while the product runs. */
+    fetch_set set = {0};
+    give_results(e, t, true);
+    for (int i = 0; i < e->block->stores.count; i++) {
+        fetch_add(e, &set, output_value(form, &e->block->stores.at[i]), &outputs);
+    }
+    give_results(e, t, false);
+    fetch_issue(e, &set);
+
+    open_panels(e);
+    emit_open(e, 0, "if (P::PANELS > 1 || first == begin%d)", form->n);
+    emit_gather(e, t);
+    emit_close(e);
+    emit(e, "P::multiply(w, count, panel);");
+    emit_close(e);
+
+    fetch_settle(e, &set);
+    emit(e, "consumers_meet();");
+    give_results(e, t, true);
+    emit_epilogue(e, form, &outputs);
+    emit(e, "if (first + P::BATCH < end%d) consumers_meet();", form->n);
+    emit_close(e);
+    if (form->ranked) {
+        emit_best(e, t);
+    }
+}

@@ -1,0 +1,17 @@
+/* The bodies of a block graph's two device functions: the consumers', and the loader's. */
+#ifndef FATA_CUDA_EMIT_TASKS_H
+#define FATA_CUDA_EMIT_TASKS_H
+
+#include "cuda/emitter.h"
+#include "cuda/tiling.h"
+
+void emit_contraction(emitter *e, const contraction_tiling *t);
+void emit_contraction_loads(emitter *e, const contraction_tiling *t);
+
+void emit_attention(emitter *e, const attention_tiling *t);
+void emit_attention_loads(emitter *e, const attention_tiling *t);
+
+/* For any block graph. It loads nothing through the ring. */
+void emit_loops(emitter *e);
+
+#endif

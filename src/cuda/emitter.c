@@ -1,0 +1,336 @@
+#include "cuda/emitter.h"
+
+#include <inttypes.h>
+#include <math.h>
+
+#include "base/util.h"
+#include "cuda/device/abi.h"
+#include "cuda/scope.h"
+
+enum { MOST_UNROLLED_TERMS = 64 };
+
+static void emit_lines(emitter *e, const char *format, va_list args, const char *ending)
+    __attribute__((format(printf, 2, 0)));
+
+static void emit_lines(emitter *e, const char *format, va_list args, const char *ending) {
+    strbuf text = {0};
+    strbuf_vprintf(&text, format, args);
+    strbuf_puts(&text, ending);
+    for (const char *line = text.text; *line;) {
+        int length = (int)strcspn(line, "\n");
+        strbuf_printf(e->out, "%*s%.*s\n", length ? 4 * e->depth : 0, "", length, line);
+        line += length + (line[length] != '\0');
+    }
+    strbuf_free(&text);
+}
+
+void emit(emitter *e, const char *format, ...) {
+    va_list args;
+    va_start(args, format);
+    emit_lines(e, format, args, "");
+    va_end(args);
+}
+
+void emit_open(emitter *e, index_set binds, const char *format, ...) {
+    va_list args;
+    va_start(args, format);
+    emit_lines(e, format, args, " {");
+    va_end(args);
+    scope *inner = ARENA_NEW(&e->arena, scope, 1);
+    *inner = (scope){.outer = e->scope, .binds = binds, .bound = binds};
+    inner->names = ARENA_NEW(&e->arena, const char *, e->block ? e->block->exprs.count : 0);
+    if (e->scope) {
+        inner->bound |= e->scope->bound;
+        inner->by_lane = e->scope->by_lane;
+    }
+    e->scope = inner;
+    e->depth++;
+}
+
+void emit_close(emitter *e) {
+    e->scope = e->scope->outer;
+    e->depth--;
+    emit(e, "}");
+}
+
+void emit_bound(emitter *e, index_set indices) {
+    e->scope->binds |= indices;
+    e->scope->bound |= indices;
+}
+
+int param_words(const tensor_layout *layout) {
+    return layout->role == ROLE_STEP ? 0 : layout->role == ROLE_EDGE ? 1 : 2;
+}
+
+static void emit_params(emitter *e, bool loads) {
+    int word = RECORD_PARAMS;
+    for (int p = 0; p < e->block->params.count; p++) {
+        const tensor_layout *layout = &e->block->params.at[p];
+        const char *type = dtype_table[layout->type].name;
+        if (layout->role == ROLE_EDGE && !loads) {
+            emit(e, "const Edge p%d = edge_at(w, %d);", p, word);
+        } else if (param_words(layout) == 2) {
+            emit(e, "%s *const p%d = w.address<%s>(%d);", type, p, type, word);
+        }
+        word += param_words(layout);
+    }
+}
+
+static void emit_grid(emitter *e) {
+    const block_graph *b = e->block;
+    int inner_blocks = block_count(b);
+    for (const cut *c = b->cuts; c < b->cuts + b->cut_count; c++) {
+        int i = c->index;
+        int64_t tiles = ceil_div(b->extents[i], c->tile);
+        const char *wide = tiles * c->parts > INT32_MAX ? "ull" : "u";
+        inner_blocks /= c->parts;
+        emit(e, "const int part%d = block / %du %% %du;", i, inner_blocks, c->parts);
+        if (c->part_index != NO_INDEX) {
+            emit(e, "const int i%d = part%d;", c->part_index, i);
+        }
+        if (!c->cyclic) {
+            emit(e, "const int begin%d = part%d * %" PRId64 "%s / %d * %d;", i, i, tiles, wide,
+                 c->parts, c->tile);
+            emit(e,
+                 "const int end%d = min(%" PRId64 ", (int)((part%d + 1) * %" PRId64
+                 "%s / %d) * %d);",
+                 i, b->extents[i], i, tiles, wide, c->parts, c->tile);
+        }
+    }
+    emit_bound(e, block_part_indices(b));
+}
+
+void emit_function(emitter *e, const block_graph *b, const char *signature, bool loads) {
+    e->block = b;
+    e->team = 32;
+    e->names = 0;
+    e->given = ARENA_NEW(&e->arena, const char *, b->exprs.count);
+    emit_open(e, 0, "FN void %s(%s &w, int block)", signature, loads ? "Loader" : "Consumer");
+    emit_params(e, loads);
+    emit_grid(e);
+}
+
+const char *define_indices(emitter *e, index_set indices, const char *flat) {
+    const char *text = "";
+    int64_t inner = block_points(e->block, indices);
+    FOR_EACH_INDEX(index, indices) {
+        int64_t extent = e->block->extents[index];
+        inner /= extent;
+        text = TEXT(e, "%sconst int i%d = (%s) / %" PRId64 "u %% %" PRId64 "u;\n", text, index,
+                    flat, inner, extent);
+    }
+    return text;
+}
+
+const char *define_team_index(emitter *e, int index) {
+    return TEXT(e,
+                "const int term = u * %d + threadIdx.x %% %d;\n"
+                "const bool live = term < %" PRId64 ";\n"
+                "const int i%d = live ? term : 0;",
+                e->team, e->team, e->block->extents[index], index);
+}
+
+static const char *real_literal(emitter *e, float value) {
+    if (isinf(value)) {
+        return value < 0 ? "-INFINITE" : "INFINITE";
+    }
+    strbuf digits = {0};
+    strbuf_real(&digits, value);
+    const char *text = TEXT(e, "%s%sf", digits.text, strpbrk(digits.text, ".e") ? "" : ".0");
+    strbuf_free(&digits);
+    return text;
+}
+
+static const char *fetched_text(emitter *e, const fetch *f) {
+    if (!f->loop) {
+        return TEXT(e, "f%d[0].get(0)", f->name);
+    }
+    const char *turn = f->count < f->loop->count ? TEXT(e, "u %% %d", f->count) : "u";
+    if (f->width == f->loop->width) {
+        return TEXT(e, "f%d[%s].get(c)", f->name, turn);
+    }
+    return TEXT(e, "f%d[%s * %d + c].get(0)", f->name, turn, f->loop->width);
+}
+
+const char *scope_lookup(emitter *e, expr_id id) {
+    const expr *x = block_expr(e->block, id);
+    if (x->op == OP_CONSTANT) {
+        return x->integer ? TEXT(e, "%" PRId64, x->number) : real_literal(e, (float)x->real);
+    }
+    if (x->op == OP_INDEX) {
+        return TEXT(e, "i%d", x->index);
+    }
+    if (e->given[id]) {
+        return e->given[id];
+    }
+    /* Past the scope that binds one of its indices, only a fetch for that very loop holds it. */
+    const scope *binder = NULL;
+    for (const scope *s = e->scope; s; s = s->outer) {
+        if (!binder && s->names[id]) {
+            return s->names[id];
+        }
+        for (const fetch *f = s->fetched.at; f && f < s->fetched.at + s->fetched.count; f++) {
+            bool serves = f->loop ? binder && binder->loop &&
+                                        strcmp(binder->loop->define, f->loop->define) == 0
+                                  : !binder;
+            if (f->load == id && serves) {
+                return fetched_text(e, f);
+            }
+        }
+        if (s->binds & x->free) {
+            if (binder) {
+                break;
+            }
+            binder = s;
+        }
+    }
+    return NULL;
+}
+
+void emit_hoisted(emitter *e, expr_id id, index_set indices) {
+    const expr *x = block_expr(e->block, id);
+    if (!id || e->given[id]) {
+        return;
+    }
+    if (!(x->free & indices)) {
+        emit_value(e, id);
+        return;
+    }
+    for (int i = 0; i < ARG_COUNT; i++) {
+        bool inside = op_table[x->op].kind == CLASS_REDUCER && i != ARG_LIMIT;
+        emit_hoisted(e, x->args[i], indices | (inside ? index_bit(x->index) : 0));
+    }
+}
+
+void emit_loop(emitter *e, const lane_loop *loop) {
+    emit(e, "#pragma unroll");
+    emit_open(e, loop->binds, "for (int turn = 0; turn < %d; turn++)", loop->count * loop->width);
+    emit(e, "const int u = turn / %d, c = turn %% %d;", loop->width, loop->width);
+    emit(e, "%s", loop->define);
+    e->scope->loop = loop;
+    e->scope->by_lane = true;
+}
+
+const lane_loop *reducer_loop(emitter *e, const expr *reducer) {
+    int64_t extent = e->block->extents[reducer->index];
+    if (reducer->args[ARG_LIMIT] || block_cut(e->block, reducer->index) ||
+        extent > (int64_t)MOST_UNROLLED_TERMS * e->team) {
+        return NULL;
+    }
+    lane_loop *loop = ARENA_NEW(&e->arena, lane_loop, 1);
+    *loop = (lane_loop){index_bit(reducer->index), (int)ceil_div(extent, e->team), .width = 1};
+    loop->define = define_team_index(e, reducer->index);
+    return loop;
+}
+
+/* A loop over the block's share of the reducer's index, which `team` lanes take in turn. */
+static void open_long_loop(emitter *e, const expr *x, int team) {
+    const cut *c = block_cut(e->block, x->index);
+    int i = x->index;
+    const char *end =
+        c && !c->cyclic ? TEXT(e, "end%d", i) : TEXT(e, "%" PRId64, e->block->extents[i]);
+    if (x->args[ARG_LIMIT]) {
+        end = TEXT(e, "op_clamp<i64>(%s, 0, %s)", emit_value(e, x->args[ARG_LIMIT]), end);
+    }
+    int name = e->names++;
+    emit(e, "const int stop%d = %s;", name, end);
+    emit_open(e, index_bit(i), "for (int term = threadIdx.x %% %d;; term += %d)", team, team);
+    if (c && c->cyclic) {
+        emit(e, "const int i%d = (term / %d * %d + part%d) * %d + term %% %d;", i, c->tile,
+             c->parts, i, c->tile, c->tile);
+    } else {
+        emit(e, "const int i%d = %sterm;", i, c ? TEXT(e, "begin%d + ", i) : "");
+    }
+    emit(e, "const bool live = i%d < stop%d;\nif (!live) break;", i, name);
+    e->scope->by_lane = true;
+}
+
+static const char *emit_reducer(emitter *e, const expr *x) {
+    int team = e->scope->by_lane ? 1 : e->team;
+    const lane_loop *loop = e->scope->by_lane ? NULL : reducer_loop(e, x);
+    emit_hoisted(e, x->args[ARG_TERM], index_bit(x->index));
+    emit_hoisted(e, x->args[ARG_VALUE], index_bit(x->index));
+    int name = e->names++;
+    emit(e, "Fold_%s fold%d;", op_table[x->op].name, name);
+    if (loop) {
+        emit_loop(e, loop);
+    } else {
+        open_long_loop(e, x, team);
+    }
+    const char *operands = emit_value(e, x->args[ARG_TERM]);
+    if (x->args[ARG_VALUE]) {
+        operands = TEXT(e, "%s, %s, i%d", operands, emit_value(e, x->args[ARG_VALUE]), x->index);
+    }
+    emit(e, "if (live) fold%d.add(%s);", name, operands);
+    emit_close(e);
+    if (team > 1) {
+        emit(e, "join_team<%d>(fold%d);", team, name);
+    }
+    return TEXT(e, "fold%d.result()", name);
+}
+
+static const char *emit_load(emitter *e, const expr *x) {
+    const tensor_layout *layout = &e->block->params.at[x->param];
+    const char *offset = emit_value(e, x->args[0]);
+    switch (layout->role) {
+    case ROLE_STEP:
+        return TEXT(e, "shared().step.fields[%d][%s]", (int)layout->field, offset);
+    case ROLE_EDGE:
+        return TEXT(e, "load_edge<%s>(w, p%d, %s)", dtype_table[layout->type].name, x->param,
+                    offset);
+    default:
+        return TEXT(e, "load_%s(p%d, %s)", layout->role == ROLE_STATE ? "state" : "constant",
+                    x->param, offset);
+    }
+}
+
+static bool is_wide(interval range) {
+    return range.low < INT32_MIN || range.high > INT32_MAX;
+}
+
+/* Integers are computed in the cheapest type that holds the operands and the result. */
+static const char *emit_formula(emitter *e, const expr *x) {
+    const char *operands = "";
+    interval all = x->range;
+    for (int i = 0; i < op_table[x->op].arity; i++) {
+        interval range = block_expr(e->block, x->args[i])->range;
+        all = (interval){MIN(all.low, range.low), MAX(all.high, range.high)};
+        operands = TEXT(e, "%s%s%s", operands, i ? ", " : "", emit_value(e, x->args[i]));
+    }
+    const char *type = !x->integer ? "" : is_wide(all) ? "<i64>" : all.low < 0 ? "<int>" : "<u32>";
+    return TEXT(e, "op_%s%s(%s)", op_table[x->op].name, type, operands);
+}
+
+const char *emit_value(emitter *e, expr_id id) {
+    const char *text = scope_lookup(e, id);
+    if (text) {
+        return text;
+    }
+    const expr *x = block_expr(e->block, id);
+    if (op_table[x->op].kind == CLASS_REDUCER) {
+        text = emit_reducer(e, x);
+    } else if (x->op == OP_LOAD) {
+        text = emit_load(e, x);
+    } else if (x->op == OP_CAST) {
+        text =
+            TEXT(e, "%s(%s)", x->integer ? "__float2int_rz" : "float", emit_value(e, x->args[0]));
+    } else {
+        text = emit_formula(e, x);
+    }
+    emit(e, "const %s v%d = %s;",
+         !x->integer         ? "float"
+         : is_wide(x->range) ? "i64"
+                             : "int",
+         id, text);
+    e->scope->names[id] = TEXT(e, "v%d", id);
+    return e->scope->names[id];
+}
+
+void emit_store(emitter *e, const store *s, const char *condition) {
+    const char *value = emit_value(e, s->value);
+    const char *offset = emit_value(e, s->offset);
+    if (s->when) {
+        condition = TEXT(e, "%s && %s", condition, emit_value(e, s->when));
+    }
+    emit(e, "if (%s) put(p%d, %s, %s);", condition, s->param, offset, value);
+}

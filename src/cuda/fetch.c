@@ -1,0 +1,165 @@
+/* Issues loads ahead of their use. A thread then pays one trip to L2 for all that it needs, where
+ * polling word by word would pay one a word. */
+#include "base/util.h"
+#include "cuda/scope.h"
+#include "ir/expr.h"
+
+/* Loads past this stay where they are used. */
+enum { MOST_REGISTERS = 112 };
+
+static const tensor_layout *layout_of(const emitter *e, expr_id load) {
+    return &e->block->params.at[block_expr(e->block, load)->param];
+}
+
+static int fetch_width(const emitter *e, const expr *x, const lane_loop *loop) {
+    int64_t stride;
+    bool neighbours = loop && loop->width > 1 &&
+                      e->block->extents[loop->along] % loop->width == 0 &&
+                      expr_stride(e->block, x->args[0], loop->along, &stride) && stride == 1 &&
+                      expr_rest_divisible(e->block, x->args[0], loop->along, loop->width);
+    return neighbours ? loop->width : 1;
+}
+
+static int packets(const fetch *f) {
+    return f->loop ? f->count * f->loop->width / f->width : 1;
+}
+
+static void add_load(emitter *e, fetch_set *set, expr_id id, const lane_loop *loop) {
+    const expr *x = block_expr(e->block, id);
+    for (int i = 0; i < set->all.count; i++) {
+        const lane_loop *other = set->all.at[i].loop;
+        if (set->all.at[i].load == id &&
+            (loop && other ? strcmp(loop->define, other->define) == 0 : loop == other)) {
+            return;
+        }
+    }
+    fetch f = {.load = id, .loop = loop, .count = 1, .width = fetch_width(e, x, loop)};
+    if (loop) {
+        bool repeats = loop->period && (x->free & loop->binds) == index_bit(loop->along);
+        f.count = repeats ? loop->period : loop->count;
+    }
+    int packet_bytes = f.width * dtype_table[layout_of(e, id)->type].bytes;
+    int registers = packets(&f) * (int)ceil_div(packet_bytes, 4);
+    if (set->registers + registers <= MOST_REGISTERS) {
+        set->registers += registers;
+        f.name = e->names++;
+        LIST_PUSH(&e->arena, set->all, f);
+    }
+}
+
+/* Follows the node as emit_value will. `hidden` has the indices of loops that cannot be fetched. */
+static void collect(emitter *e, fetch_set *set, expr_id id, const lane_loop *loop,
+                    index_set hidden) {
+    const expr *x = block_expr(e->block, id);
+    if (!id || e->given[id]) {
+        return;
+    }
+    hidden &= x->free;
+    loop = loop && x->free & loop->binds & ~hidden ? loop : NULL;
+    if (!loop && !hidden && scope_lookup(e, id)) {
+        return;
+    }
+    if (x->op == OP_LOAD) {
+        const expr *offset = block_expr(e->block, x->args[0]);
+        tensor_role role = layout_of(e, id)->role;
+        if (!hidden && !offset->reads_edge && !offset->reduces && role != ROLE_STEP &&
+            role != ROLE_STATE) {
+            add_load(e, set, id, loop);
+            return;
+        }
+    }
+    bool reducer = op_table[x->op].kind == CLASS_REDUCER;
+    const lane_loop *own = reducer && !loop && !hidden ? reducer_loop(e, x) : NULL;
+    for (int i = 0; i < ARG_COUNT; i++) {
+        if (own) {
+            collect(e, set, x->args[i], own, 0);
+        } else {
+            bool inside = reducer && i != ARG_LIMIT;
+            collect(e, set, x->args[i], loop, hidden | (inside ? index_bit(x->index) : 0));
+        }
+    }
+}
+
+void fetch_add(emitter *e, fetch_set *set, expr_id id, const lane_loop *loop) {
+    collect(e, set, id, loop, 0);
+}
+
+static bool is_edge(const emitter *e, const fetch *f) {
+    return layout_of(e, f->load)->role == ROLE_EDGE;
+}
+
+static void declare(emitter *e, const fetch_set *set) {
+    for (int i = 0; i < set->all.count; i++) {
+        const fetch *f = &set->all.at[i];
+        emit(e, "%s<%s, %d> f%d[%d];", is_edge(e, f) ? "Words" : "Values",
+             dtype_table[layout_of(e, f->load)->type].name, f->width, f->name, packets(f));
+    }
+}
+
+static void issue(emitter *e, const fetch_set *set, bool edges) {
+    for (int i = 0; i < set->all.count; i++) {
+        const fetch *f = &set->all.at[i];
+        const expr *x = block_expr(e->block, f->load);
+        if (is_edge(e, f) != edges) {
+            continue;
+        }
+        if (!f->loop) {
+            emit(e, "f%d[0].fetch(p%d, %s);", f->name, x->param, emit_value(e, x->args[0]));
+            continue;
+        }
+        lane_loop *turns = arena_copy(&e->arena, f->loop, sizeof *turns);
+        turns->count = f->count;
+        turns->width /= f->width;
+        emit_loop(e, turns);
+        e->scope->loop = NULL;
+        emit(e, "f%d[turn].fetch(p%d, %s);", f->name, x->param, emit_value(e, x->args[0]));
+        emit_close(e);
+    }
+}
+
+/* The condition for polling again, or NULL if the set has no edge. */
+static const char *any_stale(emitter *e, const fetch_set *set) {
+    const char *text = NULL;
+    for (int i = 0; i < set->all.count; i++) {
+        const fetch *f = &set->all.at[i];
+        if (is_edge(e, f)) {
+            text = TEXT(e, "%s%sstaleness(f%d, p%d)", text ? text : "", text ? " | " : "", f->name,
+                        block_expr(e->block, f->load)->param);
+        }
+    }
+    return text ? TEXT(e, "poll_again(%s)", text) : NULL;
+}
+
+static void poll(emitter *e, const fetch_set *set, bool issued) {
+    const char *stale = any_stale(e, set);
+    if (stale) {
+        int name = e->names++;
+        emit(e, "const Stopwatch watch%d;", name);
+        emit_open(e, 0, "while (%s)", issued ? stale : "true");
+        issue(e, set, true);
+        if (!issued) {
+            emit(e, "if (!%s) break;", stale);
+        }
+        emit_close(e);
+        emit(e, "__syncwarp();\nwatch%d.stop(w.wait_cycles);", name);
+    }
+    for (int i = 0; i < set->all.count; i++) {
+        LIST_PUSH(&e->arena, e->scope->fetched, set->all.at[i]);
+    }
+}
+
+void fetch_issue(emitter *e, const fetch_set *set) {
+    declare(e, set);
+    issue(e, set, false);
+    issue(e, set, true);
+}
+
+void fetch_settle(emitter *e, const fetch_set *set) {
+    poll(e, set, true);
+}
+
+void fetch_now(emitter *e, const fetch_set *set) {
+    declare(e, set);
+    issue(e, set, false);
+    poll(e, set, false);
+}

@@ -1,0 +1,25 @@
+/* Finds NVIDIA's shared libraries at run time, so that building needs no CUDA. */
+#ifndef FATA_CUDA_LIBRARY_H
+#define FATA_CUDA_LIBRARY_H
+
+#include "base/error.h"
+
+#define CUDA_LIBRARY_FIX \
+    "install the CUDA toolkit, run scripts/run, or set FATA_CUDA_LIB to the folder that has it"
+
+/* Opens lib<name>.so.<major> of CUDA 13 or 12, and none newer than `newest_major`. It looks in
+ * FATA_CUDA_LIB, on the loader's path, in a toolkit and in Fata's cache. NULL if there is none. */
+void *library_open(const char *name, int newest_major);
+
+/* The file that a symbol was loaded from. */
+const char *library_path(const void *symbol);
+
+typedef struct {
+    const char *name;
+    size_t offset;
+} library_symbol;
+
+/* Fills a struct of function pointers. Returns the name of a symbol that is missing, or NULL. */
+const char *library_bind(void *library, const library_symbol *symbols, int count, void *table);
+
+#endif

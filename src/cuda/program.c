@@ -1,0 +1,289 @@
+#include "cuda/program.h"
+
+#include <assert.h>
+#include <inttypes.h>
+#include <stdlib.h>
+
+#include "base/pool.h"
+#include "base/util.h"
+#include "cuda/records.h"
+#include "cuda/tiling.h"
+
+static_assert((int)MAILBOX_STEPS == (int)MAX_RUN_STEPS, "the mailbox holds one run");
+
+enum {
+    /* Without the megakernel, steps are queued this far ahead so that the GPU never idles. */
+    STEPS_AHEAD = 3,
+    /* The kernel's own watchdog gives the better message, so the host waits longer. */
+    HOST_PATIENCE = 6,
+    LOOKS_BETWEEN_QUERIES = 64,
+};
+
+typedef struct {
+    arena arena;
+    cuda_backend *gpu;
+    const plan *plan;
+    record_table records;
+    int shared_bytes;
+    void *module, *function;
+    void *graph; /* Of one step, a launch a stage; or NULL. */
+    launch_args args;
+} cuda_program;
+
+static fata_status compile(cuda_program *p, bool profile, fata_error *err) {
+    const driver *cu = p->gpu->cu;
+    strbuf source = {0};
+    fata_status status;
+    TRY_OR_DONE(cuda_emit(&p->gpu->device, p->plan, profile, &source, err));
+    TRY_OR_DONE(cuda_load_module(p->gpu, source.text, &p->module, err));
+    TRY_OR_DONE(driver_check(cu->function_get(&p->function, p->module, "fata_kernel"),
+                             "find the kernel", err));
+    status = driver_check(cu->function_set(p->function, CU_FUNCTION_SHARED_BYTES, p->shared_bytes),
+                          "reserve shared memory", err);
+done:
+    strbuf_free(&source);
+    return status;
+}
+
+static fata_status place(backend *b, const void *from, int64_t bytes, void *address,
+                         fata_error *err) {
+    void *memory = NULL;
+    TRY(b->calls->allocate(b, bytes, &memory, err));
+    memcpy(address, &memory, sizeof memory);
+    return from ? b->calls->upload(b, memory, from, bytes, err) : FATA_OK;
+}
+
+static fata_status place_all(cuda_program *p, int record_words, bool profile, fata_error *err) {
+    backend *b = &p->gpu->base;
+    const record_table *r = &p->records;
+    launch_args *args = &p->args;
+    int64_t count = r->count;
+    if (p->plan->workspace_bytes > UINT32_MAX) {
+        return FAIL(err, FATA_UNSUPPORTED,
+                    "the activations take %" PRId64 " bytes; the limit is 4 GB",
+                    p->plan->workspace_bytes);
+    }
+    TRY(place(b, r->words, count * record_words * 4, &args->records, err));
+    TRY(place(b, r->ranges, (int64_t)sizeof(record_range) * r->launches * p->plan->worker_count,
+              &args->ranges, err));
+    TRY(place(b, NULL, p->plan->workspace_bytes, &args->workspace, err));
+    TRY(place(b, NULL, sizeof(control_block), &args->control, err));
+    TRY(place(b, NULL, profile ? count * (int64_t)sizeof(task_clock) : 0, &args->clocks, err));
+    return driver_check(
+        p->gpu->cu->host_allocate((void **)&args->host, sizeof(mailbox), CU_HOST_MAPPED),
+        "pin host memory", err);
+}
+
+/* A cooperative launch fails where the blocks could not all run at once, and so cannot hang. */
+static int launch(const cuda_program *p, int which) {
+    launch_args args = p->args;
+    args.ranges += (ptrdiff_t)which * p->plan->worker_count;
+    unsigned blocks = (unsigned)p->plan->worker_count;
+    if (args.loops || args.barriers > 1) {
+        return p->gpu->cu->launch_together(p->function, blocks, 1, 1, THREADS, 1, 1,
+                                           (unsigned)p->shared_bytes, p->gpu->stream,
+                                           (void *[]){&args});
+    }
+    return p->gpu->cu->launch(p->function, blocks, 1, 1, THREADS, 1, 1, (unsigned)p->shared_bytes,
+                              p->gpu->stream, (void *[]){&args}, NULL);
+}
+
+static fata_status capture_step(cuda_program *p, fata_error *err) {
+    static const char doing[] = "capture a CUDA graph";
+    const driver *cu = p->gpu->cu;
+    TRY(driver_check(cu->capture_begin(p->gpu->stream, CU_CAPTURE_THIS_THREAD), doing, err));
+    int result = 0;
+    for (int stage = 0; stage < p->records.launches && result == 0; stage++) {
+        result = launch(p, stage);
+    }
+    void *captured = NULL;
+    int ended = cu->capture_end(p->gpu->stream, &captured);
+    result = result ? result : ended ? ended : cu->graph_instantiate(&p->graph, captured, 0);
+    if (captured) {
+        cu->graph_free(captured);
+    }
+    return driver_check(result, doing, err);
+}
+
+fata_status cuda_program_load(backend *b, const plan *pl, void *const *addresses,
+                              const program_options *options, program **out, fata_error *err) {
+    cuda_program *p = xcalloc(1, sizeof *p);
+    p->gpu = (cuda_backend *)b;
+    p->plan = pl;
+    kernel_tiling tiling;
+    fata_status status;
+    TRY_OR_DONE(cuda_enter(p->gpu, err));
+    TRY_OR_DONE(tiling_choose(&p->gpu->device, pl->mugraph, &p->arena, &tiling, err));
+    p->shared_bytes = tiling.shared_bytes;
+    p->records = records_build(pl, addresses, tiling.record_words, options->cut, &p->arena);
+    p->args = (launch_args){
+        .next_tokens = options->next_tokens < 0 ? NULL : addresses[options->next_tokens],
+        .barriers = p->records.barriers,
+        .loops = !options->cut,
+        .timeout_ms = p->gpu->device.timeout_ms,
+    };
+    TRY_OR_DONE(compile(p, options->profile, err));
+    TRY_OR_DONE(place_all(p, tiling.record_words, options->profile, err));
+    if (options->cut) {
+        TRY_OR_DONE(capture_step(p, err));
+    }
+    *out = (program *)p;
+done:
+    if (status != FATA_OK) {
+        cuda_program_unload((program *)p);
+    }
+    return status;
+}
+
+void cuda_program_unload(program *opaque) {
+    cuda_program *p = (cuda_program *)opaque;
+    backend *b = &p->gpu->base;
+    const driver *cu = p->gpu->cu;
+    const void *memory[] = {p->args.records, p->args.ranges, p->args.workspace, p->args.control,
+                            p->args.clocks};
+    cuda_enter(p->gpu, NULL);
+    for (int i = 0; i < COUNT_OF(memory); i++) {
+        b->calls->release(b, (void *)memory[i]);
+    }
+    if (p->args.host) {
+        cu->host_release(p->args.host);
+    }
+    if (p->graph) {
+        cu->instance_free(p->graph);
+    }
+    if (p->module) {
+        cu->module_unload(p->module);
+    }
+    arena_free(&p->arena);
+    free(p);
+}
+
+/* Names the earliest task that a worker was held at, and zeroes the tags and the epoch together. */
+static fata_status recover(cuda_program *p, fata_error *err) {
+    static const char doing[] = "reset the kernel";
+    cuda_backend *gpu = p->gpu;
+    control_block control;
+    TRY(gpu->base.calls->download(&gpu->base, &control, p->args.control, sizeof control, err));
+    TRY(driver_check(gpu->cu->fill(p->args.control, 0, sizeof control, gpu->stream), doing, err));
+    TRY(driver_check(
+        gpu->cu->fill(p->args.workspace, 0, (size_t)p->plan->workspace_bytes, gpu->stream), doing,
+        err));
+    int earliest = INT32_MAX;
+    for (int w = 0; w < p->plan->worker_count; w++) {
+        int task_id = control.stuck[w] ? p->records.task_of[control.stuck[w] - 1] : NOT_A_TASK;
+        earliest = task_id == NOT_A_TASK ? earliest : MIN(earliest, task_id);
+    }
+    if (earliest == INT32_MAX) {
+        return FAIL(err, FATA_DEVICE, "the barrier between steps made no progress for %d ms",
+                    p->args.timeout_ms);
+    }
+    return plan_timed_out(p->plan, earliest, p->args.timeout_ms, err);
+}
+
+/* The host's copy of a run. It advances the descriptor just as the kernel does. */
+typedef struct {
+    step_state *state;
+    step_fn on_step;
+    void *user;
+    int ahead; /* Steps that are queued, and whose tokens have not come. */
+    bool stops;
+} run;
+
+static bool take_step(const cuda_program *p, run *r) {
+    int tokens[STEP_ROWS];
+    if (r->state->steps_left == 0) {
+        return false;
+    }
+    const volatile int *posted = p->args.host->tokens[r->state->steps_left - 1];
+    for (int row = 0; row < STEP_ROWS; row++) {
+        tokens[row] = posted[row];
+        if (tokens[row] == MAILBOX_PENDING) {
+            return false;
+        }
+    }
+    r->state->steps_left--;
+    r->ahead--;
+    bool goes_on = false;
+    for (int row = 0; row < STEP_ROWS && p->args.next_tokens; row++) {
+        goes_on |= step_advance(r->state, row, tokens[row]);
+    }
+    if (p->args.next_tokens && r->on_step && !r->on_step(r->user, tokens)) {
+        *(volatile int *)&p->args.host->stop = 1;
+        goes_on = false;
+    }
+    r->stops |= !goes_on;
+    return true;
+}
+
+static fata_status follow(const cuda_program *p, run *r, fata_error *err) {
+    const cuda_backend *gpu = p->gpu;
+    int64_t patience_ns = (int64_t)HOST_PATIENCE * p->args.timeout_ms * 1000000;
+    int64_t heard_ns = clock_ns();
+    for (int64_t looks = 0;; pool_pause(&looks)) {
+        for (; p->graph && !r->stops && !*(volatile int *)&p->args.host->fault &&
+               r->ahead < MIN(STEPS_AHEAD, r->state->steps_left);
+             r->ahead++) {
+            TRY(driver_check(gpu->cu->instance_launch(p->graph, gpu->stream), "launch a step",
+                             err));
+        }
+        /* Ask first: tokens that are posted before the kernel ends are then all taken. */
+        int result =
+            looks % LOOKS_BETWEEN_QUERIES ? CU_NOT_READY : gpu->cu->stream_query(gpu->stream);
+        bool heard = false;
+        while (take_step(p, r)) {
+            heard = true;
+        }
+        if (result != CU_NOT_READY && !(result == 0 && p->graph && heard)) {
+            return driver_check(result, "run the kernel", err);
+        }
+        heard_ns = heard ? clock_ns() : heard_ns;
+        if (clock_ns() - heard_ns > patience_ns) {
+            *(volatile int *)&p->args.host->stop = 1;
+            return FAIL(err, FATA_DEVICE, "the GPU has not answered for %" PRId64 " ms",
+                        patience_ns / 1000000);
+        }
+    }
+}
+
+fata_status cuda_program_run(program *opaque, step_state *state, step_fn on_step, void *user,
+                             fata_error *err) {
+    cuda_program *p = (cuda_program *)opaque;
+    const cuda_backend *gpu = p->gpu;
+    mailbox *host = p->args.host;
+    assert(state->steps_left >= 0 && state->steps_left <= MAX_RUN_STEPS);
+    TRY(cuda_enter(gpu, err));
+    host->stop = host->fault = 0;
+    for (int step = 0; step < state->steps_left; step++) {
+        for (int row = 0; row < STEP_ROWS; row++) {
+            host->tokens[step][row] = MAILBOX_PENDING;
+        }
+    }
+    TRY(driver_check(gpu->cu->upload(p->args.control, state, sizeof *state, gpu->stream),
+                     "start a step", err));
+    if (!p->graph) {
+        TRY(driver_check(launch(p, 0), "launch the kernel", err));
+    }
+    TRY(follow(p, &(run){.state = state, .on_step = on_step, .user = user}, err));
+    return *(volatile int *)&host->fault ? recover(p, err) : FATA_OK;
+}
+
+fata_status cuda_program_task_times(program *opaque, task_time *times, fata_error *err) {
+    const cuda_program *p = (cuda_program *)opaque;
+    backend *b = &p->gpu->base;
+    int count = p->records.count;
+    task_clock *clocks = xcalloc((size_t)count, sizeof *clocks);
+    fata_status status =
+        b->calls->download(b, clocks, p->args.clocks, count * (int64_t)sizeof *clocks, err);
+    for (int record = 0; record < count; record++) {
+        const task_clock *c = &clocks[record];
+        if (p->records.task_of[record] != NOT_A_TASK) {
+            /* Only the global timer compares across SMs, and only cycles resolve a short wait. */
+            double ns_a_cycle = (double)(c->end_ns - c->begin_ns) / MAX(c->cycles, 1);
+            times[p->records.task_of[record]] = (task_time){
+                (int64_t)c->begin_ns, (int64_t)c->end_ns, (int64_t)(c->wait_cycles * ns_a_cycle),
+                (int64_t)(c->load_cycles * ns_a_cycle)};
+        }
+    }
+    free(clocks);
+    return status;
+}

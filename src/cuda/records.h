@@ -1,0 +1,23 @@
+/* A plan's lists as the kernel reads them: records of words, and each worker's ranges of them. */
+#ifndef FATA_CUDA_RECORDS_H
+#define FATA_CUDA_RECORDS_H
+
+#include "cuda/device/abi.h"
+#include "plan/plan.h"
+
+enum { NOT_A_TASK = -1 };
+
+typedef struct {
+    uint32_t *words;
+    int count;
+    int *task_of; /* By record; NOT_A_TASK for barriers and for the loaders' records. */
+    int launches;
+    record_range *ranges; /* By launch, then by worker. */
+    int barriers;         /* In a step. */
+} record_table;
+
+/* With `by_stage`, each stage is a launch. The table lives in `a`. */
+record_table records_build(const plan *p, void *const *addresses, int record_words, bool by_stage,
+                           arena *a);
+
+#endif

@@ -1,0 +1,42 @@
+/* What `fata doctor` says of CUDA. */
+#include <dlfcn.h>
+
+#include "cuda/cuda.h"
+#include "cuda/driver.h"
+#include "cuda/library.h"
+#include "cuda/nvrtc.h"
+#include "cuda/target.h"
+
+static void report_gpus(strbuf *out) {
+    gpu_facts gpu;
+    for (int ordinal = 0; driver_describe(ordinal, &gpu, NULL) == FATA_OK; ordinal++) {
+        cuda_device device;
+        fata_error err;
+        strbuf_printf(out, "cuda:%d: %s, sm_%d, %d SMs, %d KB of shared memory a block, %.1f GB\n",
+                      ordinal, gpu.name, gpu.arch, gpu.sms, gpu.shared_bytes / 1024,
+                      (double)gpu.memory_bytes / 1e9);
+        if (target_settle(gpu.arch, gpu.sms, gpu.shared_bytes, &device, &err) != FATA_OK) {
+            strbuf_printf(out, "  %s\n", err.message);
+        }
+    }
+}
+
+void cuda_report(strbuf *out) {
+    const driver *cu;
+    fata_error err;
+    if (driver_get(&cu, &err) == FATA_OK) {
+        strbuf_printf(out, "driver: CUDA %d.%d\n", driver_version() / 1000,
+                      driver_version() % 1000 / 10);
+        report_gpus(out);
+    } else {
+        strbuf_printf(out, "driver: %s\n", err.message);
+    }
+    strbuf_puts(out, "NVRTC: ");
+    if (nvrtc_find(out, &err) != FATA_OK) {
+        strbuf_puts(out, err.message);
+    }
+    void *cublas = library_open("cublasLt", INT32_MAX);
+    strbuf_printf(out, "\ncuBLAS: %s\n",
+                  cublas ? library_path(dlsym(cublas, "cublasLtGetVersion"))
+                         : "not found; decoding does not need it");
+}

@@ -1,0 +1,24 @@
+/* What the emitter's two halves, values and fetches, share. */
+#ifndef FATA_CUDA_SCOPE_H
+#define FATA_CUDA_SCOPE_H
+
+#include "cuda/emitter.h"
+
+/* One pair of braces. */
+struct scope {
+    scope *outer;
+    index_set binds, bound; /* Here; and here or further out. */
+    bool by_lane;           /* Within a loop in which lanes differ. */
+    const lane_loop *loop;
+    const char **names; /* By node. */
+    LIST(fetch) fetched;
+};
+
+/* The text of a node that needs no further statement, or NULL. */
+const char *scope_lookup(emitter *e, expr_id id);
+
+/* How a team deals a reducer's terms to its lanes, or NULL if that takes a loop of unknown length.
+ */
+const lane_loop *reducer_loop(emitter *e, const expr *reducer);
+
+#endif

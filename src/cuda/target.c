@@ -1,0 +1,120 @@
+#include "cuda/target.h"
+
+#include <stdlib.h>
+
+#include "base/util.h"
+#include "cuda/device/abi.h"
+#include "cuda/tiling.h"
+
+enum { OLDEST_ARCH = 80, FIRST_BULK_COPY_ARCH = 90, KILOBYTE = 1024 };
+
+static fata_status override_one(const char *setting, size_t length, cuda_device *d,
+                                fata_error *err) {
+    const struct {
+        const char *name;
+        int *field;
+        int unit, most;
+    } numbers[] = {
+        {"sms=", &d->workers, 1, d->workers},
+        {"shared_kb=", &d->shared_bytes, KILOBYTE, d->shared_bytes / KILOBYTE},
+        {"in_flight=", &d->in_flight, 1, 64},
+        {"timeout_ms=", &d->timeout_ms, 1, 3600000},
+    };
+    static const char copy_by_lanes[] = "ring=cp.async";
+    if (length == strlen(copy_by_lanes) && strncmp(setting, copy_by_lanes, length) == 0) {
+        d->bulk_copy = false;
+        return FATA_OK;
+    }
+    for (int i = 0; i < COUNT_OF(numbers); i++) {
+        size_t name_length = strlen(numbers[i].name);
+        if (strncmp(setting, numbers[i].name, name_length) == 0) {
+            char *end;
+            long value = strtol(setting + name_length, &end, 10);
+            if (end != setting + length || value < 1 || value > numbers[i].most) {
+                return FAIL(err, FATA_INVALID, "FATA_CUDA_TARGET: %.*s; expected 1 to %d",
+                            (int)length, setting, numbers[i].most);
+            }
+            *numbers[i].field = (int)value * numbers[i].unit;
+            return FATA_OK;
+        }
+    }
+    return FAIL(err, FATA_INVALID,
+                "FATA_CUDA_TARGET: unknown setting %.*s; expected ring=cp.async, sms=N, "
+                "shared_kb=N, in_flight=N or timeout_ms=N",
+                (int)length, setting);
+}
+
+fata_status target_settle(int arch, int sms, int shared_bytes, cuda_device *out, fata_error *err) {
+    if (arch < OLDEST_ARCH) {
+        return FAIL(err, FATA_DEVICE, "the GPU is sm_%d; Fata needs sm_%d (Ampere) or newer", arch,
+                    OLDEST_ARCH);
+    }
+    *out = (cuda_device){
+        .arch = arch,
+        .workers = MIN(sms, MAX_WORKERS),
+        .shared_bytes = shared_bytes,
+        .bulk_copy = arch >= FIRST_BULK_COPY_ARCH,
+        .in_flight = 3,
+        .timeout_ms = 10000,
+    };
+    const char *settings = getenv("FATA_CUDA_TARGET");
+    while (settings && *settings) {
+        size_t length = strcspn(settings, ",");
+        TRY(override_one(settings, length, out, err));
+        settings += length + (settings[length] == ',');
+    }
+    return FATA_OK;
+}
+
+fata_status cuda_describe(const char *arch, cuda_device *out, fata_error *err) {
+    /* A100, RTX 3090, RTX 4090, H100, B200 and RTX 5090. */
+    static const struct {
+        const char *name;
+        int arch, sms, shared_kb;
+    } cards[] = {
+        {"sm_80", 80, 108, 163}, {"sm_86", 86, 82, 99},     {"sm_89", 89, 128, 99},
+        {"sm_90", 90, 132, 227}, {"sm_100", 100, 148, 227}, {"sm_120", 120, 170, 99},
+    };
+    for (int i = 0; i < COUNT_OF(cards); i++) {
+        if (strcmp(arch, cards[i].name) == 0) {
+            return target_settle(cards[i].arch, cards[i].sms, cards[i].shared_kb * KILOBYTE, out,
+                                 err);
+        }
+    }
+    return FAIL(err, FATA_UNSUPPORTED,
+                "unknown architecture %s; expected sm_80, sm_86, sm_89, sm_90, sm_100 or sm_120",
+                arch);
+}
+
+static fata_status plan_loads(const void *device, const mugraph *m, arena *a, plan_target *out,
+                              fata_error *err) {
+    kernel_tiling tiling;
+    TRY(tiling_choose(device, m, a, &tiling, err));
+    load *loads = ARENA_NEW(a, load, m->codes.count);
+    for (int i = 0; i < m->codes.count; i++) {
+        const block_graph *b = m->codes.at[i];
+        const code_tiling *t = &tiling.codes[i];
+        if (t->kind == TILED_CONTRACTION) {
+            const contraction_tiling *c = &t->contraction;
+            int64_t tiles = ceil_div(b->extents[c->form.n], PIECES) / b->cuts[0].parts;
+            loads[i].slots = (int)MIN(INT32_MAX, tiles * c->chunks * c->form.count);
+        } else if (t->kind == TILED_ATTENTION) {
+            loads[i] = (load){.slots = 2 * t->attention.items, .gated = true};
+        }
+    }
+    out->ring_slots = tiling.ring_slots;
+    out->loads = loads;
+    return FATA_OK;
+}
+
+compile_target cuda_target(const cuda_device *device) {
+    return (compile_target){
+        .fuse = {.workers = device->workers,
+                 .output_tile = PIECES,
+                 .position_tile = WARPS,
+                 .position_bytes = PIECE_BYTES,
+                 .copies_weights = true},
+        .plan_loads = plan_loads,
+        .device = device,
+    };
+}
