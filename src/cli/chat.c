@@ -50,10 +50,11 @@ bool chat_prompt(chat *c, const char *text, size_t length, prompt *out) {
     fprintf(json.stream, "{\"messages\": [%s", c->history.bytes);
     put_message(json.stream, "user", text, length);
     fputs("]}", json.stream);
-    bool ok =
-        buffer_sync(&json) && succeeded(fata_tokenize_chat(c->tokenizer, json.bytes, json.length,
-                                                           &out->tokens, &out->count, &err),
-                                        &err);
+    bool ok = buffer_sync(&json);
+    if (ok && fata_tokenize_chat(c->tokenizer, json.bytes, json.length, &out->tokens, &out->count,
+                                 &err) != FATA_OK) {
+        ok = FAILURE("cannot put the prompt into the chat template: %s", err.message);
+    }
     buffer_close(&json);
     return ok;
 }
