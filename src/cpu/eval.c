@@ -432,8 +432,9 @@ void eval_store_run(evaluator *ev, const store *s) {
     const int64_t *wanted = s->when ? over_run(ev, f, s->when) : NULL;
     for (int i = 0; i < f->count; i++) {
         if (!wanted || wanted[i]) {
+            /* An integer keeps its low 32 bits. */
             dtype_store(type, memory, offsets[i],
-                        type == DTYPE_I32 ? (double)((const int64_t *)values)[i]
+                        type == DTYPE_I32 ? (double)(int32_t)((const int64_t *)values)[i]
                                           : ((const float *)values)[i]);
         }
     }

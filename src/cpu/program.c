@@ -48,6 +48,10 @@ static char *address_of(cpu_program *p, int tensor, void *const *addresses) {
 fata_status cpu_program_load(backend *b, const plan *pl, void *const *addresses,
                              const program_options *options, program **out, fata_error *err) {
     const mugraph *m = pl->mugraph;
+    if (!((cpu_backend *)b)->shuffle_seed && pl->worker_count != b->target.fuse.workers) {
+        return FAIL(err, FATA_INVALID, "the plan is for %d workers, but there are %d threads",
+                    pl->worker_count, b->target.fuse.workers);
+    }
     cpu_program *p = xcalloc(1, sizeof *p);
     arena *a = &p->arena;
     *p = (cpu_program){.backend = (cpu_backend *)b, .plan = pl, .options = *options};

@@ -101,7 +101,8 @@ static bool joins_anchor(const fuser *f, node_id id, node_id anchor) {
 }
 
 /* A node's sink is the last node that all its uses reach through elementwise operators of its own
- * shape. Up to there, a matmul's epilogue needs each product only once. */
+ * shape. Up to there, a matmul's epilogue needs each product only once. It ends before a cast to
+ * an integer, since an edge cannot hold every integer. */
 static void store_epilogues(fuser *f, arena *scratch) {
     const graph *g = f->graph;
     node_id *sinks = ARENA_NEW(scratch, node_id, g->nodes.count);
@@ -129,7 +130,7 @@ static void store_epilogues(fuser *f, arena *scratch) {
             offer_sink(sinks, c->scores, MANY_SINKS);
         }
         for (int i = 0; i < op_table[n->op].arity; i++) {
-            bool flows = op_table[n->op].kind == CLASS_ELEMENTWISE &&
+            bool flows = op_table[n->op].kind == CLASS_ELEMENTWISE && n->type != DTYPE_I32 &&
                          shape_equal(&n->shape, &graph_node(g, n->args[i])->shape);
             offer_sink(sinks, n->args[i], flows ? sinks[id] : MANY_SINKS);
         }

@@ -82,7 +82,8 @@ node_id graph_matmul(graph *g, node_id a, node_id b);
 /* OP_SUM, OP_MAX or OP_ARGMAX (the first largest). The axis stays, with extent 1. */
 node_id graph_reduce(graph *g, op_kind op, node_id x, int axis);
 /* The cache with `values[row]` at `[requests[row], positions[row]]`. A row whose indices are out of
- * range is dropped. The cache must be a state input that has no other use. */
+ * range is dropped, and no two rows may name one place. The cache must be a state input that has no
+ * other use. */
 node_id graph_append(graph *g, node_id cache, node_id requests, node_id positions, node_id values);
 
 static inline const node *graph_node(const graph *g, node_id id) {

@@ -5,6 +5,8 @@
 
 #include "base/util.h"
 
+enum { EXTENT_LIMIT = INT32_MAX / 2 };
+
 /* Far above any real tensor, and low enough that byte counts never overflow. */
 static const int64_t ELEMENT_LIMIT = INT64_C(1) << 48;
 
@@ -14,9 +16,9 @@ static fata_status check_shape(const shape *s, fata_error *err) {
     }
     int64_t elements = 1;
     for (int i = 0; i < s->rank; i++) {
-        if (s->dims[i] < 1 || s->dims[i] > INT32_MAX / 2) {
+        if (s->dims[i] < 1 || s->dims[i] > EXTENT_LIMIT) {
             return FAIL(err, FATA_INVALID, "axis %d has extent %" PRId64 ", expected 1 to %d", i,
-                        s->dims[i], INT32_MAX / 2);
+                        s->dims[i], EXTENT_LIMIT);
         }
         if (s->dims[i] > ELEMENT_LIMIT / elements) {
             return FAIL(err, FATA_INVALID, "more than 2^48 elements");
@@ -68,11 +70,18 @@ static fata_status infer_input(const graph *g, node_id id, const node *n, fata_e
     if (n->role > ROLE_STATE || (n->role == ROLE_STATE && n->shape.rank < 3)) {
         return FAIL(err, FATA_INVALID, "expected an input, a weight, or a state of rank 3 or more");
     }
+    if (n->role == ROLE_STEP && (n->type != DTYPE_I32 || n->shape.rank != 1)) {
+        return FAIL(err, FATA_INVALID, "a step's field must be i32 [rows]");
+    }
     if (!n->page_table) {
         return FATA_OK;
     }
-    const node *table = graph_node(g, n->page_table < id ? n->page_table : 0);
-    if (n->page_length < 1 || table->op != OP_INPUT || table->type != DTYPE_I32 ||
+    if (n->page_length < 1 || n->page_length > EXTENT_LIMIT) {
+        return FAIL(err, FATA_INVALID, "a page has %" PRId64 " positions, expected 1 to %d",
+                    n->page_length, EXTENT_LIMIT);
+    }
+    const node *table = graph_node(g, n->page_table > 0 && n->page_table < id ? n->page_table : 0);
+    if (table->op != OP_INPUT || table->type != DTYPE_I32 ||
         !shape_equal(&table->shape,
                      &SHAPE(n->shape.dims[0], ceil_div(n->shape.dims[1], n->page_length)))) {
         return FAIL(err, FATA_INVALID, "the page table must be an i32 input [requests, pages]");

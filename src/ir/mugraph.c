@@ -137,5 +137,11 @@ fata_status mugraph_check(const mugraph *m, fata_error *err) {
             return status;
         }
     }
+    for (int i = 0; i < m->tensors.count; i++) {
+        const mu_tensor *t = &m->tensors.at[i];
+        if (t->layout.role > ROLE_STATE && t->writer == NO_KERNEL) {
+            return FAIL(err, FATA_INVALID, "no kernel writes %s", t->name);
+        }
+    }
     return FATA_OK;
 }

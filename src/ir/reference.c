@@ -11,6 +11,7 @@ typedef struct {
 } point;
 
 typedef struct {
+    dtype type;
     const shape *shape;
     const double *values;
 } operand;
@@ -31,7 +32,8 @@ static double elementwise(const node *n, const operand *args, const point *p) {
         v[i] = read_at(&args[i], p, n->shape.rank);
     }
     if (n->op == OP_CAST) {
-        return n->type == DTYPE_I32 ? (double)op_truncate(v[0]) : v[0];
+        bool truncates = n->type == DTYPE_I32 && args[0].type != DTYPE_I32;
+        return truncates ? (double)op_truncate(v[0]) : v[0];
     }
     if (n->type == DTYPE_I32) {
         return (double)op_apply_integer(n->op, (int64_t)v[0], (int64_t)v[1], (int64_t)v[2]);
@@ -141,7 +143,8 @@ fata_status reference_run(const graph *g, double **values, fata_error *err) {
         }
         operand args[MAX_OPERANDS];
         for (int i = 0; i < MAX_OPERANDS; i++) {
-            args[i] = (operand){&graph_node(g, n->args[i])->shape, values[n->args[i]]};
+            const node *arg = graph_node(g, n->args[i]);
+            args[i] = (operand){arg->type, &arg->shape, values[n->args[i]]};
         }
         point p = {0};
         for (int64_t flat = 0; flat < count; flat++) {

@@ -216,6 +216,18 @@ static fata_status check_progress(const plan *p, int *order, arena *a, fata_erro
     return FATA_OK;
 }
 
+/* Back ends rely on this where they pass a fence, or cut the plan into launches. */
+static fata_status check_stage_order(const plan *p, arena *a, fata_error *err) {
+    for (int id = 0; id < p->tasks.count; id++) {
+        const task *t = &p->tasks.at[id];
+        int before = t->place ? p->lists[t->worker].tasks.at[t->place - 1] : id;
+        if (plan_kernel(p, before)->stage > plan_kernel(p, id)->stage) {
+            return FAIL(err, FATA_INVALID, "%s is listed after a later stage", name_of(p, id, a));
+        }
+    }
+    return FATA_OK;
+}
+
 static fata_status check_buffer(const plan *p, int at, const clocks *c, fata_error *err) {
     const buffer *b = &p->buffers.at[at];
     const buffer *before = at ? b - 1 : &(buffer){0};
@@ -260,6 +272,7 @@ fata_status plan_check(const plan *p, fata_error *err) {
     TRY_OR_DONE(check_lists(p, &a, err));
     TRY_OR_DONE(check_reads(p, &a, err));
     TRY_OR_DONE(check_progress(p, order, &a, err));
+    TRY_OR_DONE(check_stage_order(p, &a, err));
     status = check_memory(p, order, &a, err);
 done:
     arena_free(&a);

@@ -1,8 +1,22 @@
 #include "plan/plan.h"
 
+#include <inttypes.h>
+
 #include "base/util.h"
 #include "plan/clocks.h"
 #include "plan/regions.h"
+#include "plan/step.h"
+
+static fata_status check_step_inputs(const mugraph *m, fata_error *err) {
+    for (int i = 0; i < m->tensors.count; i++) {
+        const mu_tensor *t = &m->tensors.at[i];
+        if (t->layout.role == ROLE_STEP && t->layout.shape.dims[0] > STEP_ROWS) {
+            return FAIL(err, FATA_UNSUPPORTED, "%s has %" PRId64 " rows; a step has at most %d",
+                        t->name, t->layout.shape.dims[0], STEP_ROWS);
+        }
+    }
+    return FATA_OK;
+}
 
 /* Each stage's blocks are dealt to the workers in turn. */
 static fata_status deal_tasks(plan *p, const plan_target *target, arena *a, fata_error *err) {
@@ -115,6 +129,7 @@ fata_status plan_build(const mugraph *m, const plan_target *target, arena *a, pl
         .fenced = ARENA_NEW(a, bool, m->stage_count),
         .buffer_of = ARENA_NEW(a, int, m->tensors.count),
     };
+    TRY(check_step_inputs(m, err));
     TRY(deal_tasks(out, target, a, err));
     arena scratch = {0};
     add_events(out, a, &scratch);
