@@ -357,12 +357,11 @@ fata_status trial_run_cpu(const sample *s, int setup, uint64_t seed, fata_error 
                        .routines = tiles_find(name) ? name : NULL,
                        .shuffle_seed = setup ? seed + 1 : 0};
     trial_options options = {.target = setup == CPU_SETUPS - 1 ? &gpu_like_target : NULL,
-                             .cut = seed % 7 == 6};
+                             .cut = trial_cuts(seed)};
     TRY(cpu_open(&cpu, &options.backend, err));
     fata_status status = trial_run(s, &options, err);
     if (status != FATA_OK) {
-        error_prefix(err, "seed %" PRIu64 ", setup %d (%s)", seed, setup,
-                     options.backend->description);
+        error_prefix(err, "setup %d (%s)", setup, options.backend->description);
     }
     options.backend->calls->close(options.backend);
     return status;

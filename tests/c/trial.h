@@ -25,6 +25,11 @@ typedef struct {
 
 fata_status trial_run(const sample *s, const trial_options *options, fata_error *err);
 
+/* Whether this seed runs with one launch a stage. */
+static inline bool trial_cuts(uint64_t seed) {
+    return seed % 7 == 6;
+}
+
 /* The cuts that an H100 gets. */
 extern const compile_target gpu_like_target;
 

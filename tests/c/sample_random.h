@@ -1,0 +1,10 @@
+/* A seeded random graph over every operator. Its outputs are well conditioned, and it applies
+ * discontinuous operators only to exact values, save for an argmax that is an output. */
+#ifndef FATA_TESTS_SAMPLE_RANDOM_H
+#define FATA_TESTS_SAMPLE_RANDOM_H
+
+#include "sample.h"
+
+sample *sample_random(uint64_t seed);
+
+#endif

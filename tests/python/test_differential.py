@@ -1,0 +1,30 @@
+"""Seeded decoders and random graphs against the reference, through tests/tools/differential.c."""
+
+import subprocess
+from pathlib import Path
+
+import pytest
+
+NO_DEVICE = 77
+FIRST_RANDOM_SEED = 100
+
+# Twelve decoders have every pair of head size and group.
+RANGES = [
+    ("cpu", FIRST_RANDOM_SEED, 5),
+    ("compile", 0, 3),
+    ("compile", FIRST_RANDOM_SEED, 6),
+    ("cuda", 0, 6),
+    ("cuda", 6, 6),
+    ("cuda", FIRST_RANDOM_SEED, 12),
+    ("cuda", FIRST_RANDOM_SEED + 12, 12),
+]
+
+
+@pytest.mark.parametrize(("mode", "first", "count"), RANGES)
+def test_seeds(build_dir: Path, tmp_path: Path, monkeypatch, mode: str, first: int, count: int):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    command = [build_dir / "differential", mode, str(first), str(count)]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=600, check=False)
+    if result.returncode == NO_DEVICE:
+        pytest.skip(result.stderr.strip())
+    assert (result.returncode, result.stdout) == (0, f"0 of {count} seeds failed\n"), result.stderr
