@@ -125,7 +125,7 @@ static void emit_epilogue(emitter *e, const contraction_form *form, const lane_l
 
 static void emit_best(emitter *e, const contraction_tiling *t) {
     emit(e, "p.end_ranking();");
-    emit_open(e, t->form.rows, "if (const int row = threadIdx.x; row < %d)", t->rows);
+    emit_open(e, t->form.rows, "if (const int row = thread_id(); row < %d)", t->rows);
     emit(e, "%s", define_indices(e, t->form.rows, "row"));
     for (int i = 0; i < e->block->stores.count; i++) {
         const store *s = &e->block->stores.at[i];
@@ -145,7 +145,7 @@ void emit_contraction(emitter *e, const contraction_tiling *t) {
         .count = (int)ceil_div((int64_t)t->rows * t->tiles * PIECES, CONSUMERS),
         .width = 1,
         .define = TEXT(e,
-                       "const u32 place = u * CONSUMERS + threadIdx.x;\n"
+                       "const u32 place = u * CONSUMERS + thread_id();\n"
                        "const int row = place / P::BATCH %% %d, output = place %% P::BATCH;\n"
                        "const bool live = place < %d * P::BATCH && output < count;\n"
                        "%sconst int i%d = first + (live ? output : 0);",

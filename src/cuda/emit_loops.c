@@ -49,7 +49,7 @@ static void open_points(emitter *e, index_set indices) {
     const char *type = points > INT32_MAX ? "u64" : "u32";
     emit(e, "#pragma unroll 1");
     emit_open(e, indices,
-              "for (%s point = threadIdx.x / %d; point < %" PRId64 "; point += CONSUMERS / %d)",
+              "for (%s point = thread_id() / %d; point < %" PRId64 "; point += CONSUMERS / %d)",
               type, e->team, round_up(points, 32 / e->team), e->team);
     emit(e, "bool inside = point < %" PRId64 ";", points);
     FOR_EACH_INDEX(index, indices) {
@@ -69,7 +69,7 @@ static void emit_with_fetch(emitter *e, const store *s, const lane_loop *loop) {
     }
     fetch_now(e, &set);
     if (!loop) {
-        emit_store(e, s, TEXT(e, "inside && threadIdx.x %% %d == 0", e->team));
+        emit_store(e, s, TEXT(e, "inside && thread_id() %% %d == 0", e->team));
         return;
     }
     emit_loop(e, loop);

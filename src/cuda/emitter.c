@@ -124,7 +124,7 @@ const char *define_indices(emitter *e, index_set indices, const char *flat) {
 
 const char *define_team_index(emitter *e, int index) {
     return TEXT(e,
-                "const int term = u * %d + threadIdx.x %% %d;\n"
+                "const int term = u * %d + thread_id() %% %d;\n"
                 "const bool live = term < %" PRId64 ";\n"
                 "const int i%d = live ? term : 0;",
                 e->team, e->team, e->block->extents[index], index);
@@ -234,7 +234,7 @@ static void open_long_loop(emitter *e, const expr *x, int team) {
     }
     int name = e->names++;
     emit(e, "const int stop%d = %s;", name, end);
-    emit_open(e, index_bit(i), "for (int term = threadIdx.x %% %d;; term += %d)", team, team);
+    emit_open(e, index_bit(i), "for (int term = thread_id() %% %d;; term += %d)", team, team);
     if (c && c->cyclic) {
         emit(e, "const int i%d = (term / %d * %d + part%d) * %d + term %% %d;", i, c->tile,
              c->parts, i, c->tile, c->tile);

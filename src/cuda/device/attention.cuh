@@ -86,7 +86,7 @@ struct Attention {
     }
 
     FN explicit Attention(int own_part) : part(own_part) {
-        for (int i = threadIdx.x; i < VALUE_PITCH; i += CONSUMERS) {
+        for (int i = thread_id(); i < VALUE_PITCH; i += CONSUMERS) {
             scratch().zeros[i].bits = 0;
         }
     }

@@ -15,12 +15,21 @@ struct f16 {
 #define ALL_LANES 0xffffffffu
 #define INFINITE __int_as_float(0x7f800000)
 
+// Read anew at each use. Else every task's addresses are hoisted out of the loop over tasks, where
+// together they fill the registers.
+FN u32 thread_id() {
+    u32 id;
+    asm volatile("mov.u32 %0, %%tid.x;" : "=r"(id));
+    __builtin_assume(id < 1024);
+    return id;
+}
+
 FN int lane_id() {
-    return threadIdx.x % 32;
+    return thread_id() % 32;
 }
 
 FN int warp_id() {
-    return threadIdx.x / 32;
+    return thread_id() / 32;
 }
 
 FN u32 shared_address(const void *p) {

@@ -84,7 +84,7 @@ struct Contraction {
     }
 
     static FN int column(int panel, int chunk, int c) {
-        return (panel * PANEL + chunk) * CHUNK + threadIdx.x * WIDTH + c;
+        return (panel * PANEL + chunk) * CHUNK + thread_id() * WIDTH + c;
     }
 
     // Takes the columns in the order of `c`.
@@ -207,8 +207,8 @@ struct Contraction {
     // then by the earlier place.
     static FN void begin_ranking() {
         static_assert(BATCH % 32 == 0 || ROWS == 1, "a warp's outputs must be of one row");
-        if (threadIdx.x < ROWS) {
-            scratch().best[threadIdx.x] = 0;
+        if (thread_id() < ROWS) {
+            scratch().best[thread_id()] = 0;
         }
     }
 
@@ -222,7 +222,7 @@ struct Contraction {
         for (int u = 0; u < OUTPUTS; u++) {
             const u32 high = __reduce_max_sync(ALL_LANES, (u32)(best[u] >> 32));
             const u32 low = __reduce_max_sync(ALL_LANES, best[u] >> 32 == high ? (u32)best[u] : 0);
-            const int row = (u * CONSUMERS + threadIdx.x) / BATCH;
+            const int row = (u * CONSUMERS + thread_id()) / BATCH;
             if (lane_id() == 0 && row < ROWS) {
                 atomicMax(&scratch().best[row], (u64)high << 32 | low);
             }
