@@ -11,7 +11,7 @@ typedef struct {
     int workers;
     int shared_bytes; /* Of one block. */
     bool bulk_copy;   /* Else the ring is filled by cp.async. */
-    int in_flight;    /* The most slots that are being filled at once. */
+    int in_flight;    /* The most slots that are being filled at once; 0 lets the model decide. */
     int timeout_ms;
 } cuda_device;
 

@@ -113,7 +113,7 @@ static void emit_epilogue(emitter *e, const contraction_form *form, const lane_l
     emit_open(e, 0, "if (live)");
     for (int i = 0; i < b->stores.count; i++) {
         if (b->stores.at[i].domain & index_bit(form->n)) {
-            emit_store(e, &b->stores.at[i], "true");
+            emit_store(e, &b->stores.at[i], NULL);
         }
     }
     if (form->ranked) {
@@ -132,7 +132,7 @@ static void emit_best(emitter *e, const contraction_tiling *t) {
         if (!(s->domain & index_bit(t->form.n))) {
             bool place = block_expr(e->block, s->value)->op == OP_ARGMAX;
             e->given[s->value] = place ? "P::best_place(row)" : "P::best_term(row)";
-            emit_store(e, s, "true");
+            emit_store(e, s, NULL);
         }
     }
     emit_close(e);

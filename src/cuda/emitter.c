@@ -204,8 +204,13 @@ void emit_hoisted(emitter *e, expr_id id, index_set indices) {
 
 void emit_loop(emitter *e, const lane_loop *loop) {
     emit(e, "#pragma unroll");
-    emit_open(e, loop->binds, "for (int turn = 0; turn < %d; turn++)", loop->count * loop->width);
-    emit(e, "const int u = turn / %d, c = turn %% %d;", loop->width, loop->width);
+    if (loop->width == 1) {
+        emit_open(e, loop->binds, "for (int u = 0, c = 0; u < %d; u++)", loop->count);
+    } else {
+        emit_open(e, loop->binds, "for (int turn = 0; turn < %d; turn++)",
+                  loop->count * loop->width);
+        emit(e, "const int u = turn / %d, c = turn %% %d;", loop->width, loop->width);
+    }
     emit(e, "%s", loop->define);
     e->scope->loop = loop;
     e->scope->by_lane = true;
@@ -330,7 +335,9 @@ void emit_store(emitter *e, const store *s, const char *condition) {
     const char *value = emit_value(e, s->value);
     const char *offset = emit_value(e, s->offset);
     if (s->when) {
-        condition = TEXT(e, "%s && %s", condition, emit_value(e, s->when));
+        const char *when = emit_value(e, s->when);
+        condition = condition ? TEXT(e, "%s && %s", condition, when) : when;
     }
-    emit(e, "if (%s) put(p%d, %s, %s);", condition, s->param, offset, value);
+    emit(e, "%sput(p%d, %s, %s);", condition ? TEXT(e, "if (%s) ", condition) : "", s->param,
+         offset, value);
 }

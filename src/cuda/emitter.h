@@ -79,6 +79,7 @@ void emit_hoisted(emitter *e, expr_id id, index_set indices);
 void emit_loop(emitter *e, const lane_loop *loop);
 /* Emits whatever is still missing for the node, and returns a name or a literal. */
 const char *emit_value(emitter *e, expr_id id);
+/* `condition` may be NULL. */
 void emit_store(emitter *e, const store *s, const char *condition);
 
 #endif

@@ -5,7 +5,7 @@
 #include "ir/expr.h"
 
 /* Loads past this stay where they are used. */
-enum { MOST_REGISTERS = 112 };
+enum { MOST_REGISTERS = 88 };
 
 static const tensor_layout *layout_of(const emitter *e, expr_id load) {
     return &e->block->params.at[block_expr(e->block, load)->param];
@@ -112,7 +112,8 @@ static void issue(emitter *e, const fetch_set *set, bool edges) {
         turns->width /= f->width;
         emit_loop(e, turns);
         e->scope->loop = NULL;
-        emit(e, "f%d[turn].fetch(p%d, %s);", f->name, x->param, emit_value(e, x->args[0]));
+        emit(e, "f%d[%s].fetch(p%d, %s);", f->name, turns->width == 1 ? "u" : "turn", x->param,
+             emit_value(e, x->args[0]));
         emit_close(e);
     }
 }

@@ -54,7 +54,6 @@ fata_status target_settle(int arch, int sms, int shared_bytes, cuda_device *out,
         .workers = MIN(sms, MAX_WORKERS),
         .shared_bytes = shared_bytes,
         .bulk_copy = arch >= FIRST_BULK_COPY_ARCH,
-        .in_flight = 3,
         .timeout_ms = 10000,
     };
     const char *settings = getenv("FATA_CUDA_TARGET");
@@ -92,15 +91,7 @@ static fata_status plan_loads(const void *device, const mugraph *m, arena *a, pl
     TRY(tiling_choose(device, m, a, &tiling, err));
     load *loads = ARENA_NEW(a, load, m->codes.count);
     for (int i = 0; i < m->codes.count; i++) {
-        const block_graph *b = m->codes.at[i];
-        const code_tiling *t = &tiling.codes[i];
-        if (t->kind == TILED_CONTRACTION) {
-            const contraction_tiling *c = &t->contraction;
-            int64_t tiles = ceil_div(b->extents[c->form.n], PIECES) / b->cuts[0].parts;
-            loads[i].slots = (int)MIN(INT32_MAX, tiles * c->chunks * c->form.count);
-        } else if (t->kind == TILED_ATTENTION) {
-            loads[i] = (load){.slots = 2 * t->attention.items, .gated = true};
-        }
+        loads[i] = tiling.codes[i].loads;
     }
     out->ring_slots = tiling.ring_slots;
     out->loads = loads;

@@ -196,6 +196,28 @@ static int64_t tile_attention(const cuda_device *device, const block_graph *b,
     return attention_bytes(t);
 }
 
+static load task_loads(const block_graph *b, const code_tiling *t) {
+    const contraction_tiling *c = &t->contraction;
+    if (t->kind == TILED_CONTRACTION) {
+        int64_t tiles = ceil_div(b->extents[c->form.n], PIECES) / b->cuts[0].parts;
+        return (load){.slots = (int)MIN(INT32_MAX, tiles * c->chunks * c->form.count)};
+    }
+    return t->kind == TILED_ATTENTION ? (load){.slots = 2 * t->attention.items, .gated = true}
+                                      : (load){0};
+}
+
+/* One more copy in flight gains bandwidth and delays each hand-over. That pays where the mean
+ * stage streams more than twice what the ring holds. */
+static int choose_in_flight(const cuda_device *device, const mugraph *m, const kernel_tiling *t) {
+    int64_t slots = 0;
+    for (int k = 0; k < m->kernels.count; k++) {
+        int code = m->kernels.at[k].code;
+        slots += (int64_t)t->codes[code].loads.slots * block_count(m->codes.at[code]);
+    }
+    bool long_stages = slots > (int64_t)2 * t->ring_slots * device->workers * m->stage_count;
+    return MIN(device->in_flight ? device->in_flight : 3 + long_stages, t->ring_slots);
+}
+
 fata_status tiling_choose(const cuda_device *device, const mugraph *m, arena *a, kernel_tiling *out,
                           fata_error *err) {
     *out = (kernel_tiling){.codes = ARENA_NEW(a, code_tiling, m->codes.count)};
@@ -210,6 +232,7 @@ fata_status tiling_choose(const cuda_device *device, const mugraph *m, arena *a,
             bytes = tile_attention(device, b, &t->attention);
             t->kind = bytes ? TILED_ATTENTION : TILED_BY_LOOPS;
         }
+        t->loads = task_loads(b, t);
         scratch = MAX(scratch, bytes);
         int words = RECORD_PARAMS;
         for (int p = 0; p < b->params.count; p++) {
@@ -222,6 +245,7 @@ fata_status tiling_choose(const cuda_device *device, const mugraph *m, arena *a,
     int beside_ring = BOOKKEEPING_BYTES + out->scratch_bytes;
     out->ring_slots = MIN(MOST_RING_SLOTS, (device->shared_bytes - beside_ring) / SLOT_BYTES);
     out->shared_bytes = beside_ring + out->ring_slots * SLOT_BYTES;
+    out->in_flight = choose_in_flight(device, m, out);
     if (out->ring_slots < LEAST_RING_SLOTS) {
         return FAIL(err, FATA_UNSUPPORTED,
                     "the kernel needs %d bytes of shared memory, and a block of this GPU has %d",

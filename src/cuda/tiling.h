@@ -28,6 +28,7 @@ typedef struct {
 
 typedef struct {
     enum { TILED_BY_LOOPS, TILED_CONTRACTION, TILED_ATTENTION } kind;
+    load loads; /* Of each task. */
     contraction_tiling contraction;
     attention_tiling attention;
 } code_tiling;
@@ -35,6 +36,7 @@ typedef struct {
 typedef struct {
     code_tiling *codes;
     int scratch_bytes, ring_slots, shared_bytes;
+    int in_flight;
     int record_words;
 } kernel_tiling;
 

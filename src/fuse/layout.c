@@ -7,7 +7,7 @@ enum {
     CACHE_ROW_MULTIPLE = 16, /* The depth of a tensor-core product. */
 };
 
-/* The axis of this matrix that the first matmul with it sums over, or -1. */
+/* The axis of this matrix that the first matmul with it, or a slice of it, sums over, or -1. */
 static int inner_axis(const fuser *f, node_id matrix) {
     const graph *g = f->graph;
     for (node_id id = matrix + 1; id < g->nodes.count; id++) {
@@ -15,12 +15,14 @@ static int inner_axis(const fuser *f, node_id matrix) {
         if (n->op != OP_MATMUL) {
             continue;
         }
+        int axis = 0;
         const node *right = graph_node(g, n->args[1]);
-        if (n->args[1] == matrix) {
-            return 0;
+        for (; right->op == OP_TRANSPOSE || right->op == OP_SLICE;
+             right = graph_node(g, right->args[0])) {
+            axis = right->op == OP_TRANSPOSE ? right->order[axis] : axis;
         }
-        if (right->op == OP_TRANSPOSE && right->args[0] == matrix) {
-            return right->order[0];
+        if (right == graph_node(g, matrix)) {
+            return axis;
         }
     }
     return -1;
