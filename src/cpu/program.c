@@ -80,7 +80,8 @@ fata_status cpu_program_load(backend *b, const plan *pl, void *const *addresses,
     }
     p->workers = ARENA_NEW(a, worker_state, pl->worker_count);
     for (int w = 0; w < pl->worker_count; w++) {
-        p->workers[w].ev = eval_new(m, p->backend->tiles, a);
+        bool same_thread = w > 0 && p->backend->shuffle_seed;
+        p->workers[w].ev = same_thread ? p->workers[0].ev : eval_new(m, p->backend->tiles, a);
         p->workers[w].scratch = p->scratch + w * floats;
     }
     p->next_tokens = options->next_tokens < 0 ? NULL : addresses[options->next_tokens];

@@ -27,9 +27,11 @@ static inline int index_last(index_set indices) {
 }
 
 /* Runs the statement for each member, lowest first. */
+// NOLINTBEGIN(bugprone-macro-parentheses): the index is declared here.
 #define FOR_EACH_INDEX(index, set)                                                 \
     for (int index = 0; (index) < MAX_INDICES && (set) >> (index) != 0; (index)++) \
         if ((set) >> (index)&1)
+// NOLINTEND(bugprone-macro-parentheses)
 
 /* Both ends are included. */
 typedef struct {

@@ -84,11 +84,10 @@ static fata_status bind(trial *t, int tensor, fata_error *err) {
     for (int64_t i = 0; i < b->count; i++) {
         b->offsets[i] = offset_of(layout, pages, i);
     }
-    if (layout->role >= ROLE_STATE) {
-        b->found = ARENA_NEW(&t->arena, double, b->count);
-        b->before = ARENA_NEW(&t->arena, double, b->count);
-        b->expected = ARENA_NEW(&t->arena, double, b->count);
-    }
+    int64_t written = layout->role >= ROLE_STATE ? b->count : 0;
+    b->found = ARENA_NEW(&t->arena, double, written);
+    b->before = ARENA_NEW(&t->arena, double, written);
+    b->expected = ARENA_NEW(&t->arena, double, written);
     return t->backend->calls->allocate(t->backend, b->bytes + GUARD_BYTES, &t->addresses[tensor],
                                        err);
 }
@@ -297,7 +296,7 @@ static fata_status run_and_judge(trial *t, const step_state *run, fata_error *er
     TRY(upload_from(t, t->first_output, false, err));
     TRY(execute(t, *run, err));
     for (int tensor = 0; tensor < t->count; tensor++) {
-        if (t->bindings[tensor].found) {
+        if (t->plan.mugraph->tensors.at[tensor].layout.role >= ROLE_STATE) {
             TRY(download(t, tensor, err));
         }
     }

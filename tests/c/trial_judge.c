@@ -51,16 +51,23 @@ fata_status judge_argmax(const comparison *c, const shape *s, int axis, const do
                          fata_error *err) {
     int64_t extent = s->dims[axis];
     int64_t stride = layout_row_major(ROLE_INPUT, DTYPE_F32, *s).strides[axis];
+    double squares = 0;
+    double judged = 0;
+    for (int64_t i = 0; i < c->count * extent; i++) {
+        if (!c->skipped[i / stride / extent * stride + i % stride]) {
+            squares += terms[i] * terms[i];
+            judged++;
+        }
+    }
     for (int64_t i = 0; i < c->count; i++) {
         const double *line = terms + i / stride * stride * extent + i % stride;
         int64_t found = (int64_t)c->found[i];
         int64_t best = 0;
-        double largest = 0;
         for (int64_t at = 0; at < extent; at++) {
             best = line[at * stride] > line[best * stride] ? at : best;
-            largest = fmax(largest, fabs(line[at * stride]));
         }
-        double lowest = line[best * stride] - tolerances[c->precision] * largest;
+        double top = line[best * stride];
+        double lowest = top - tolerances[c->precision] * fmax(fabs(top), sqrt(squares / judged));
         if (!c->skipped[i] && !(found >= 0 && found < extent && line[found * stride] >= lowest)) {
             return FAIL(err, FATA_INVALID, "%s[%" PRId64 "] is %" PRId64 ", expected %" PRId64,
                         c->name, i, found, best);

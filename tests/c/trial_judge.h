@@ -15,7 +15,8 @@ typedef struct {
 
 /* Integers must be equal. */
 fata_status judge_values(const comparison *c, const double *expected, fata_error *err);
-/* Accepts any place whose term is within the tolerance of the largest. */
+/* Accepts any place whose term is within the tolerance of the largest, by its size or the tensor's.
+ */
 fata_status judge_argmax(const comparison *c, const shape *s, int axis, const double *terms,
                          fata_error *err);
 

@@ -6,23 +6,24 @@ from pathlib import Path
 import pytest
 
 NO_DEVICE = 77
+OPERATORS_SEED = 99
 FIRST_RANDOM_SEED = 100
 
 # Twelve decoders have every pair of head size and group.
 RANGES = [
-    ("cpu", FIRST_RANDOM_SEED, 5),
+    ("cpu", OPERATORS_SEED, 5),
     ("compile", 0, 3),
-    ("compile", FIRST_RANDOM_SEED, 6),
+    ("compile", OPERATORS_SEED, 6),
     ("cuda", 0, 6),
     ("cuda", 6, 6),
+    ("cuda", OPERATORS_SEED, 1),
     ("cuda", FIRST_RANDOM_SEED, 12),
     ("cuda", FIRST_RANDOM_SEED + 12, 12),
 ]
 
 
 @pytest.mark.parametrize(("mode", "first", "count"), RANGES)
-def test_seeds(build_dir: Path, tmp_path: Path, monkeypatch, mode: str, first: int, count: int):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+def test_seeds(build_dir: Path, mode: str, first: int, count: int):
     command = [build_dir / "differential", mode, str(first), str(count)]
     result = subprocess.run(command, capture_output=True, text=True, timeout=600, check=False)
     if result.returncode == NO_DEVICE:

@@ -1,5 +1,6 @@
 /* Runs seeded samples on a back end and compares them with the reference, or only compiles them for
- * an H100. Seeds below 100 give decoders, and the rest random graphs. */
+ * an H100. Seeds below 99 give decoders, 99 every elementwise operator, and the rest random
+ * graphs. */
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -8,14 +9,15 @@
 #include "compile/compile.h"
 #include "cuda/cuda.h"
 #include "sample_decoder.h"
+#include "sample_operators.h"
 #include "sample_random.h"
 #include "trial.h"
 
-enum { DECODER_SEEDS = 100, EXIT_USAGE = 2, EXIT_NO_DEVICE = 77 };
+enum { OPERATORS_SEED = 99, EXIT_USAGE = 2, EXIT_NO_DEVICE = 77 };
 
 static sample *sample_of(uint64_t seed) {
-    if (seed >= DECODER_SEEDS) {
-        return sample_random(seed);
+    if (seed >= OPERATORS_SEED) {
+        return seed == OPERATORS_SEED ? sample_operators(seed) : sample_random(seed);
     }
     decoder_sizes sizes = decoder_sizes_of(seed);
     return sample_decoder(&sizes, seed);
