@@ -1,0 +1,210 @@
+"""include/fata.h through ctypes, for tests."""
+
+import ctypes as c
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+OK, INVALID, UNSUPPORTED, IO, NO_MEMORY, DEVICE = range(6)
+STOP, LENGTH, CANCELLED = range(3)
+
+TOKEN_FN = c.CFUNCTYPE(c.c_bool, c.c_void_p, c.c_int32, c.c_void_p, c.c_size_t)
+IDS = c.POINTER(c.c_int32)
+
+
+def struct(**fields):
+    return type("Struct", (c.Structure,), {"_fields_": list(fields.items())})
+
+
+ModelOptions = struct(
+    size=c.c_size_t,
+    device=c.c_char_p,
+    threads=c.c_int32,
+    kv_tokens=c.c_int32,
+    no_megakernel=c.c_bool,
+    profile=c.c_bool,
+    progress=c.c_void_p,
+    user=c.c_void_p,
+)
+Info = struct(
+    device=c.c_char_p,
+    fallback=c.c_char_p,
+    vocabulary=c.c_int32,
+    context=c.c_int32,
+    weight_bytes=c.c_int64,
+    kv_bytes=c.c_int64,
+)
+Request = struct(
+    size=c.c_size_t,
+    prompt=IDS,
+    prompt_count=c.c_size_t,
+    max_tokens=c.c_int32,
+    ignore_eos=c.c_bool,
+    tokenizer=c.c_void_p,
+    on_token=TOKEN_FN,
+    user=c.c_void_p,
+    finish=c.c_int,
+    token_count=c.c_int32,
+    prompt_ms=c.c_double,
+    decode_ms=c.c_double,
+)
+Benchmark = struct(
+    size=c.c_size_t,
+    batch=c.c_int32,
+    context=c.c_int32,
+    prompt_tokens=c.c_int32,
+    step_ms=c.c_double,
+    step_bytes=c.c_double,
+    read_bytes_per_second=c.c_double,
+    first_token_ms=c.c_double,
+)
+CompileOptions = struct(
+    size=c.c_size_t,
+    emit=c.c_char_p,
+    arch=c.c_char_p,
+    rows=c.c_int32,
+    progress=c.c_void_p,
+    user=c.c_void_p,
+)
+
+
+def sized(kind, **fields):
+    return kind(size=c.sizeof(kind), **fields)
+
+
+def id_array(tokens):
+    return (c.c_int32 * len(tokens))(*tokens)
+
+
+class FataError(Exception):
+    def __init__(self, status, message):
+        super().__init__(message)
+        self.status = status
+
+
+class Library:
+    def __init__(self, build_dir: Path):
+        self.dll = c.CDLL(str(build_dir / "libfata.so"))
+        self.dll.fata_info.restype = c.POINTER(Info)
+        self.dll.fata_has_chat_template.restype = c.c_bool
+
+    def call(self, name, *args):
+        """Calls a function whose last parameter is the error, and raises that."""
+        error = c.create_string_buffer(1024)
+        status = getattr(self.dll, name)(*args, error)
+        if status != OK:
+            raise FataError(status, error.value.decode(errors="replace"))
+
+    def take(self, pointer, size=-1) -> bytes:
+        data = c.string_at(pointer, size)
+        self.dll.fata_free(pointer)
+        return data
+
+    def emit(self, name, level, arch="cpu", rows=1) -> str:
+        options = sized(CompileOptions, emit=level.encode(), arch=arch.encode(), rows=rows)
+        text, size = c.c_void_p(), c.c_size_t()
+        outputs = c.byref(text), c.byref(size), None
+        self.call("fata_compile", str(name).encode(), c.byref(options), *outputs)
+        return self.take(text, size.value).decode()
+
+
+class Handle:
+    """Closes itself at the end of a `with`."""
+
+    def __init__(self, library, kind, name, *args):
+        self.library, self.kind, self.handle = library, kind, c.c_void_p()
+        library.call(f"fata_{kind}_open", str(name).encode(), *args, c.byref(self.handle))
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        getattr(self.library.dll, f"fata_{self.kind}_close")(self.handle)
+
+    def call(self, name, *args):
+        self.library.call(name, self.handle, *args)
+
+
+class Tokenizer(Handle):
+    def __init__(self, library, name):
+        super().__init__(library, "tokenizer", name, None, None)
+
+    def encode(self, text, function="fata_tokenize"):
+        data, ids, count = text.encode(), IDS(), c.c_size_t()
+        self.call(function, data, c.c_size_t(len(data)), c.byref(ids), c.byref(count))
+        return np.frombuffer(self.library.take(ids, 4 * count.value), np.int32).tolist()
+
+    def chat(self, **variables):
+        return self.encode(json.dumps(variables), "fata_tokenize_chat")
+
+
+@dataclass
+class Ask:
+    prompt: list[int]
+    max_tokens: int = 0
+    ignore_eos: bool = False
+    tokenizer: Tokenizer | None = None
+    cancel_after: int | None = None
+
+
+@dataclass
+class Reply:
+    tokens: list[int] = field(default_factory=list)
+    text: bytes = b""
+    finish: int | None = None
+
+
+def make_request(ask: Ask, reply: Reply):
+    def on_token(_, token, text, length):
+        reply.text += c.string_at(text, length)
+        if token >= 0:
+            reply.tokens.append(token)
+        return len(reply.tokens) != ask.cancel_after
+
+    return sized(
+        Request,
+        prompt=id_array(ask.prompt),
+        prompt_count=len(ask.prompt),
+        max_tokens=ask.max_tokens,
+        ignore_eos=ask.ignore_eos,
+        tokenizer=ask.tokenizer and ask.tokenizer.handle,
+        on_token=TOKEN_FN(on_token),
+    )
+
+
+class Model(Handle):
+    def __init__(self, library, name, device="cpu", **options):
+        options = sized(ModelOptions, device=device.encode(), **options)
+        super().__init__(library, "model", name, c.byref(options))
+        self.info = library.dll.fata_info(self.handle).contents
+
+    def logits(self, tokens) -> np.ndarray:
+        out = np.empty((len(tokens), self.info.vocabulary), np.float32)
+        address = out.ctypes.data_as(c.c_void_p)
+        self.call("fata_logits", id_array(tokens), c.c_size_t(len(tokens)), address)
+        return out
+
+    def batch(self, asks: list[Ask]) -> list[Reply]:
+        replies = [Reply() for _ in asks]
+        requests = [make_request(*pair) for pair in zip(asks, replies, strict=True)]
+        pointers = (c.POINTER(Request) * len(asks))(*map(c.pointer, requests))
+        self.call("fata_generate", pointers, c.c_size_t(len(asks)))
+        for request, reply in zip(requests, replies, strict=True):
+            assert request.token_count == len(reply.tokens)
+            reply.finish = request.finish
+        return replies
+
+    def generate(self, *args, **kwargs) -> Reply:
+        return self.batch([Ask(*args, **kwargs)])[0]
+
+    def bench(self, **fields):
+        benchmark = sized(Benchmark, **fields)
+        self.call("fata_bench", c.byref(benchmark))
+        return benchmark
+
+    def profile(self) -> tuple[bytes, bytes]:
+        trace, table = c.c_void_p(), c.c_void_p()
+        self.call("fata_profile", c.byref(trace), c.byref(table))
+        return self.library.take(trace), self.library.take(table)
