@@ -8,6 +8,8 @@ enum {
     /* Any node is stored at this cost, which bounds the size of a kernel. */
     COST_LIMIT = 1024,
     REDUCER_COST = 4,
+    /* So is a node with this many reducers, since each may need an index of its own. */
+    REDUCER_LIMIT = MAX_INDICES / 4,
 };
 
 static void count_users(fuser *f) {
@@ -88,6 +90,60 @@ static void store_costly(fuser *f, arena *scratch) {
     }
 }
 
+/* The reducers that are computed wherever a node is used. */
+typedef struct {
+    int count;
+    node_id repeated; /* An earlier node that has some, and has been broadcast since. */
+    unsigned axes;    /* Along these, counted from the last. */
+} inner_reducers;
+
+static unsigned broadcast_axes(const shape *from, const shape *to) {
+    unsigned axes = 0;
+    for (int64_t back = 0; back < to->rank; back++) {
+        int64_t extent = back < from->rank ? from->dims[from->rank - 1 - back] : 1;
+        axes |= (unsigned)(extent != to->dims[to->rank - 1 - back]) << back;
+    }
+    return axes;
+}
+
+static inner_reducers join_operands(const fuser *f, const node *n, const inner_reducers *all) {
+    inner_reducers own = {.count = op_table[n->op].kind == CLASS_REDUCER};
+    for (int i = 0; i < op_table[n->op].arity && op_table[n->op].kind != CLASS_OTHER; i++) {
+        const node *arg = graph_node(f->graph, n->args[i]);
+        const inner_reducers *inner = &all[n->args[i]];
+        if (!inner->count || f->choices[n->args[i]].stored) {
+            continue;
+        }
+        own.count = MIN(own.count + inner->count, REDUCER_LIMIT);
+        unsigned axes = broadcast_axes(&arg->shape, &n->shape);
+        if (op_table[n->op].kind == CLASS_ELEMENTWISE && (axes || inner->repeated)) {
+            own.repeated = axes ? n->args[i] : inner->repeated;
+            own.axes = axes ? axes : inner->axes;
+        }
+    }
+    return own;
+}
+
+/* A reducer that changes with an outer one's index cannot leave that loop. If it is also broadcast,
+ * each of the outer results would compute it anew, and a chain of such would never end. */
+static void store_nested(fuser *f, arena *scratch) {
+    const graph *g = f->graph;
+    inner_reducers *all = ARENA_NEW(scratch, inner_reducers, g->nodes.count);
+    for (node_id id = 1; id < g->nodes.count; id++) {
+        const node *n = graph_node(g, id);
+        if (!f->choices[id].live) {
+            continue;
+        }
+        const inner_reducers *term = &all[n->args[0]];
+        if (op_table[n->op].kind == CLASS_REDUCER && !f->choices[n->args[0]].stored &&
+            term->repeated && !(term->axes >> (n->shape.rank - 1 - n->axis) & 1)) {
+            f->choices[term->repeated].stored |= graph_node(g, term->repeated)->type != DTYPE_I32;
+        }
+        all[id] = join_operands(f, n, all);
+        f->choices[id].stored |= all[id].count == REDUCER_LIMIT && n->type != DTYPE_I32;
+    }
+}
+
 enum { MANY_SINKS = -1 };
 
 static void offer_sink(node_id *sinks, node_id id, node_id sink) {
@@ -158,6 +214,7 @@ void choose_boundaries(fuser *f) {
     /* Costs depend on where epilogues end, and a costly node ends one. */
     store_epilogues(f, &scratch);
     store_costly(f, &scratch);
+    store_nested(f, &scratch);
     store_epilogues(f, &scratch);
     for (node_id id = 1; id < g->nodes.count; id++) {
         const node *n = graph_node(g, id);

@@ -30,6 +30,13 @@ TEST(random_graphs_cover_every_operator_and_match_the_reference) {
     }
 }
 
+static void assert_one_step_matches(sample *s) {
+    fata_error err;
+    LIST_PUSH(&s->arena, s->runs, idle_step());
+    assert_ok(trial_run_cpu(s, 0, 0, &err), &err);
+    sample_free(s);
+}
+
 TEST(an_integer_made_from_a_product_can_index_a_table) {
     sample *s = sample_new(0);
     graph *g = s->graph;
@@ -39,10 +46,34 @@ TEST(an_integer_made_from_a_product_can_index_a_table) {
     x = graph_cast(g, x, DTYPE_F32);
     node_id places = graph_cast(g, graph_matmul(g, x, graph_cast(g, w, DTYPE_F32)), DTYPE_I32);
     graph_mark_output(g, graph_gather(g, table, 0, places), "y");
-    LIST_PUSH(&s->arena, s->runs, idle_step());
-    fata_error err;
-    assert_ok(trial_run_cpu(s, 0, 0, &err), &err);
-    sample_free(s);
+    assert_one_step_matches(s);
+}
+
+/* Each sum has an extent, and so an index, of its own. */
+TEST(a_total_of_many_sums_is_cut_into_kernels) {
+    sample *s = sample_new(0);
+    graph *g = s->graph;
+    node_id x = sample_fill(s, graph_input(g, ROLE_INPUT, "x", DTYPE_F32, SHAPE(3, 200)), 1, 1);
+    node_id total = graph_real(g, 0);
+    for (int count = 2; count < 200; count++) {
+        node_id sum = graph_reduce(g, OP_SUM, graph_slice(g, x, 1, 0, count), 1);
+        total = graph_binary(g, OP_ADD, total, sum);
+    }
+    graph_mark_output(g, total, "y");
+    assert_one_step_matches(s);
+}
+
+/* Nested in one kernel, these loops would never end. */
+TEST(a_chain_of_sums_is_cut_into_kernels) {
+    sample *s = sample_new(0);
+    graph *g = s->graph;
+    node_id w = sample_fill(s, graph_input(g, ROLE_WEIGHT, "w", DTYPE_F32, SHAPE(30, 30)), 0, 0.2);
+    node_id x = sample_fill(s, graph_input(g, ROLE_INPUT, "x", DTYPE_F32, SHAPE(30)), 0, 1);
+    for (int i = 0; i < 12; i++) {
+        x = graph_reshape(g, graph_reduce(g, OP_SUM, graph_binary(g, OP_MUL, w, x), 1), SHAPE(30));
+    }
+    graph_mark_output(g, x, "y");
+    assert_one_step_matches(s);
 }
 
 TEST(a_plan_for_other_threads_is_refused) {
@@ -82,6 +113,8 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(random_graphs_cover_every_operator_and_match_the_reference),
         cmocka_unit_test(an_integer_made_from_a_product_can_index_a_table),
+        cmocka_unit_test(a_total_of_many_sums_is_cut_into_kernels),
+        cmocka_unit_test(a_chain_of_sums_is_cut_into_kernels),
         cmocka_unit_test(a_plan_for_other_threads_is_refused),
         cmocka_unit_test(the_judge_notices_errors),
     };
