@@ -166,14 +166,15 @@ typedef struct {
     size_t size;
     const char *emit; /* "graph", "mugraph", "dot", "plan", "cuda" (the default) or "cubin". */
     const char *arch; /* "sm_90" (the default) and the like, or "cpu". */
-    int32_t rows;     /* The default is 1. */
+    int32_t rows;     /* Of a model's step. The default is 1. */
     fata_progress_fn progress;
     void *user;
 } fata_compile_options;
 
-/* Shows one level of a model's decode step. Needs no GPU and no weights. For a cubin, `*report` is
- * the compiler's account of registers and spills, and else NULL. `report` may be NULL. The caller
- * frees both results with fata_free. */
+/* Shows one level of a model's decode step or, when `name` ends in ".fata", of the tensor program
+ * in that file (docs/programs.md). The "graph" level is itself a program. Needs no GPU and no
+ * weights. For a cubin, `*report` is the compiler's account of registers and spills, and else NULL.
+ * `report` may be NULL. The caller frees both results with fata_free. */
 FATA_API fata_status fata_compile(const char *name, const fata_compile_options *options,
                                   char **bytes, size_t *size, char **report, fata_error *err);
 

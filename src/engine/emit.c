@@ -1,9 +1,10 @@
-/* Shows one level of a model's decode step, with no device and no weights. */
+/* Shows one level of a program or of a model's decode step, with no device and no weights. */
 #include "base/util.h"
 #include "compile/compile.h"
 #include "cpu/cpu.h"
 #include "cuda/cuda.h"
 #include "engine/engine.h"
+#include "ir/parse.h"
 
 typedef enum { EMIT_GRAPH, EMIT_MUGRAPH, EMIT_DOT, EMIT_PLAN, EMIT_CUDA, EMIT_CUBIN } emit_level;
 
@@ -56,15 +57,13 @@ static fata_status emit_cubin(emission *e, const plan *p, fata_error *err) {
     return status;
 }
 
-static fata_status emit(emission *e, model_source *source, fata_error *err) {
-    step_graph step;
-    TRY(model_build_step(source, e->rows, &source->arena, &step, err));
+static fata_status emit(emission *e, const graph *g, arena *a, fata_error *err) {
     if (e->level == EMIT_GRAPH) {
-        graph_print(step.graph, &e->bytes);
+        graph_print(g, &e->bytes);
         return FATA_OK;
     }
     plan p;
-    TRY(compile_graph(step.graph, &e->target, &source->arena, &p, err));
+    TRY(compile_graph(g, &e->target, a, &p, err));
     switch (e->level) {
     case EMIT_MUGRAPH:
         mugraph_print(p.mugraph, &e->bytes);
@@ -80,6 +79,33 @@ static fata_status emit(emission *e, model_source *source, fata_error *err) {
     default:
         return emit_cubin(e, &p, err);
     }
+}
+
+static fata_status emit_model(emission *e, const char *name, const fata_compile_options *options,
+                              fata_error *err) {
+    fata_status status;
+    model_source source;
+    step_graph step;
+    TRY_OR_DONE(model_open(name, false, options->progress, options->user, &source, err));
+    TRY_OR_DONE(model_build_step(&source, e->rows, &source.arena, &step, err));
+    status = emit(e, step.graph, &source.arena, err);
+done:
+    model_close(&source);
+    return status;
+}
+
+static fata_status emit_program(emission *e, const char *path, fata_error *err) {
+    if (e->rows != 1) {
+        return FAIL(err, FATA_INVALID, "rows is %d, but a program states its own shapes", e->rows);
+    }
+    arena a = {0};
+    graph *g;
+    fata_status status = program_read(path, &a, &g, err);
+    if (status == FATA_OK) {
+        status = emit(e, g, &a, err);
+    }
+    arena_free(&a);
+    return status;
 }
 
 fata_status fata_compile(const char *name, const fata_compile_options *options, char **bytes,
@@ -98,16 +124,14 @@ fata_status fata_compile(const char *name, const fata_compile_options *options, 
     TRY(read_options(&own, &e, err));
 
     fata_status status;
-    model_source source;
-    TRY_OR_DONE(model_open(name, false, own.progress, own.user, &source, err));
-    TRY_OR_DONE(emit(&e, &source, err));
+    TRY_OR_DONE(names_program(name) ? emit_program(&e, name, err)
+                                    : emit_model(&e, name, &own, err));
     *size = e.bytes.length;
     *bytes = strbuf_take(&e.bytes);
     if (report && e.level == EMIT_CUBIN) {
         *report = strbuf_take(&e.report);
     }
 done:
-    model_close(&source);
     strbuf_free(&e.bytes);
     strbuf_free(&e.report);
     return status;

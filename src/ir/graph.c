@@ -163,10 +163,11 @@ node_id graph_append(graph *g, node_id cache, node_id requests, node_id position
 }
 
 /* An append happens in place, so nothing else may want the old version. */
-static fata_status check_state(const graph *g, const int *uses, fata_error *err) {
+static fata_status check_state(const graph *g, const int *uses, node_id *culprit, fata_error *err) {
     for (node_id id = 1; id < g->nodes.count; id++) {
         const node *n = graph_node(g, id);
         if (n->op == OP_APPEND && uses[n->args[0]] > 1) {
+            *culprit = id;
             return FAIL(err, FATA_INVALID, "%s is appended to, so its old version has no other use",
                         graph_node(g, n->args[0])->name);
         }
@@ -174,7 +175,8 @@ static fata_status check_state(const graph *g, const int *uses, fata_error *err)
     return FATA_OK;
 }
 
-fata_status graph_check(const graph *g, fata_error *err) {
+fata_status graph_find_fault(const graph *g, node_id *culprit, fata_error *err) {
+    *culprit = 0;
     if (g->status != FATA_OK) {
         return FAIL(err, g->status, "%s", g->error.message);
     }
@@ -200,8 +202,13 @@ fata_status graph_check(const graph *g, fata_error *err) {
         }
         uses[output->node]++;
     }
-    status = check_state(g, uses, err);
+    status = check_state(g, uses, culprit, err);
 done:
     free(uses);
     return status;
+}
+
+fata_status graph_check(const graph *g, fata_error *err) {
+    node_id culprit;
+    return graph_find_fault(g, &culprit, err);
 }

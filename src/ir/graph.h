@@ -92,6 +92,9 @@ static inline const node *graph_node(const graph *g, node_id id) {
 
 /* The first building error, if any; then derives every shape again and checks the use of state. */
 fata_status graph_check(const graph *g, fata_error *err);
+/* The same. `culprit` is the append at fault, or 0 when the fault lies elsewhere. */
+fata_status graph_find_fault(const graph *g, node_id *culprit, fata_error *err);
+/* In the format that program_parse reads. */
 void graph_print(const graph *g, strbuf *out);
 
 #endif

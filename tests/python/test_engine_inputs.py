@@ -118,7 +118,7 @@ def test_weights_must_all_be_there_and_fit(library, tmp_path):
 )
 def test_built_in_shape_has_the_real_size(library, shape, gigabytes):
     lines = library.emit(f"random:{shape}", "graph").splitlines()
-    weights = [re.search(r"bf16\[(.*?)]", x) for x in lines if re.search(r'\.(weight|bias)"', x)]
+    weights = [re.search(r"bf16\[(.*?)]", x) for x in lines if re.search(r'\.(weight|bias)":', x)]
     elements = sum(math.prod(map(int, found[1].split(","))) for found in weights)
     assert round(2 * elements / 1e9, 3) == gigabytes
 

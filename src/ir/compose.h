@@ -1,0 +1,17 @@
+/* Compositions of graph operators, shared by programs and model families. */
+#ifndef FATA_IR_COMPOSE_H
+#define FATA_IR_COMPOSE_H
+
+#include "ir/graph.h"
+
+/* Swaps the last two axes. */
+node_id graph_transpose_matrix(graph *g, node_id x);
+/* x [..., M, K] by a weight [..., N, K]. */
+node_id graph_linear(graph *g, node_id x, node_id weight);
+/* The axis stays, with extent 1. */
+node_id graph_mean(graph *g, node_id x, int axis);
+node_id graph_softmax(graph *g, node_id x, int axis);
+/* Over the last axis, without a gain. */
+node_id graph_rms_norm(graph *g, node_id x, double epsilon);
+
+#endif
