@@ -115,6 +115,19 @@ static void build_append(fuser *f, node_id cache) {
     finish(&d, arena_printf(f->arena, "%s.append", n->name));
 }
 
+/* An append that reads state runs before the kernel, so it would miss the kernel's own appends. */
+static bool pending_append_reads_state(const draft *d) {
+    const fuser *f = d->fuser;
+    bool reads = false;
+    for (int p = 0; p < d->args.count; p++) {
+        node_id append = f->choices[f->out->tensors.at[d->args.at[p]].node].append;
+        for (int i = 1; i < MAX_OPERANDS && append; i++) {
+            reads |= f->choices[graph_node(f->graph, append)->args[i]].reads_state;
+        }
+    }
+    return reads;
+}
+
 /* An append can run in the kernel that reads it if each block reads only what it can append
  * itself: every load is at position t, in heads that the grid cuts. Fills their subscripts. */
 static bool reads_own_heads(const draft *d, int param, int t, index_set outer, domain *heads) {
@@ -122,8 +135,7 @@ static bool reads_own_heads(const draft *d, int param, int t, index_set outer, d
     const fuser *f = d->fuser;
     const node_choice *cache = &f->choices[f->out->tensors.at[d->args.at[param]].node];
     const node *append = graph_node(f->graph, cache->append);
-    if (!cache->append || f->choices[append->args[1]].reads_state ||
-        f->choices[append->args[2]].reads_state || f->choices[append->args[3]].reads_state) {
+    if (!cache->append || pending_append_reads_state(d)) {
         return false;
     }
     *heads = (domain){0};

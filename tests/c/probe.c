@@ -118,14 +118,16 @@ bool probe_is_tame(const probe *p, node_id id) {
     for (int draw = 0; draw < PROBE_DRAWS; draw++) {
         double squares = 0;
         double error_squares = 0;
+        bool zero = true;
         for (int64_t i = 0; i < count_of(p, id); i++) {
             double error = v->rough[draw][i] - v->exact[i];
             squares += v->exact[i] * v->exact[i];
             error_squares += error * error;
+            zero &= v->exact[i] == 0;
             tame &= fabs(v->exact[i]) <= limit;
         }
         tame &= error_squares <= TAME_ERROR * TAME_ERROR * squares &&
-                (squares == 0 || squares > 1e-4 * (double)count_of(p, id));
+                (zero || squares > 1e-4 * (double)count_of(p, id));
     }
     return tame;
 }

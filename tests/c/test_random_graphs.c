@@ -76,6 +76,22 @@ TEST(a_chain_of_sums_is_cut_into_kernels) {
     assert_one_step_matches(s);
 }
 
+TEST(attention_reads_values_that_are_appended_from_its_keys) {
+    sample *s = sample_new(0);
+    graph *g = s->graph;
+    node_id places = graph_iota(g, 2);
+    node_id x = sample_fill(s, graph_input(g, ROLE_INPUT, "x", DTYPE_F32, SHAPE(2, 4)), 0, 1);
+    node_id k = sample_fill(s, graph_input(g, ROLE_STATE, "k", DTYPE_F32, SHAPE(2, 9, 4)), 0, 1);
+    node_id v = sample_fill(s, graph_input(g, ROLE_STATE, "v", DTYPE_F32, SHAPE(2, 9, 4)), 0, 1);
+    k = graph_append(g, k, places, places, x);
+    v = graph_append(g, v, places, places, graph_gather(g, k, 1, graph_integer(g, 1)));
+    x = graph_reshape(g, x, SHAPE(2, 1, 4));
+    node_id e = graph_unary(g, OP_EXP, graph_matmul(g, x, graph_transpose(g, k, SHAPE(0, 2, 1))));
+    node_id weights = graph_binary(g, OP_DIV, e, graph_reduce(g, OP_SUM, e, -1));
+    graph_mark_output(g, graph_matmul(g, weights, v), "y");
+    assert_one_step_matches(s);
+}
+
 TEST(a_plan_for_other_threads_is_refused) {
     sample *s = sample_random(FIRST_SEED);
     fata_error err;
@@ -115,6 +131,7 @@ int main(void) {
         cmocka_unit_test(an_integer_made_from_a_product_can_index_a_table),
         cmocka_unit_test(a_total_of_many_sums_is_cut_into_kernels),
         cmocka_unit_test(a_chain_of_sums_is_cut_into_kernels),
+        cmocka_unit_test(attention_reads_values_that_are_appended_from_its_keys),
         cmocka_unit_test(a_plan_for_other_threads_is_refused),
         cmocka_unit_test(the_judge_notices_errors),
     };
