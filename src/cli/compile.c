@@ -1,4 +1,4 @@
-/* fata compile: one level of a model's decode step. */
+/* fata compile: one level of a program or of a model's decode step. */
 #include <string.h>
 #include <unistd.h>
 
@@ -56,7 +56,7 @@ static const flag flags[] = {
 
 const command compile_command = {
     .name = "compile",
-    .summary = "Show a level of the decode step, with no GPU or weights",
+    .summary = "Show a level of a model's step, or of a .fata program",
     .takes_model = true,
     .flags = flags,
     .check = check,

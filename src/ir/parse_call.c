@@ -9,7 +9,7 @@
 enum { CALL_LINEAR = OP_COUNT, CALL_MEAN, CALL_RMS_NORM, CALL_COUNT };
 
 typedef struct {
-    /* A letter a parameter: tensor, integer, number or list. */
+    /* A letter a parameter: tensor, integer, axis of the first, number or list. */
     const char *letters;
     const char *parameters;
     const char *name; /* NULL where op_table has it. */
@@ -21,18 +21,18 @@ static const signature signatures[CALL_COUNT] = {
     [OP_IOTA] = {"i", .parameters = "count"},
     [OP_RESHAPE] = {"tl", .parameters = "x, [extents]"},
     [OP_TRANSPOSE] = {"tl", .parameters = "x, [order]", .optional = 1},
-    [OP_SLICE] = {"tiii", .parameters = "x, axis, start, count"},
-    [OP_REPEAT] = {"tii", .parameters = "x, axis, times"},
-    [OP_CONCAT] = {"tti", .parameters = "a, b, axis"},
-    [OP_GATHER] = {"tit", .parameters = "x, axis, indices"},
+    [OP_SLICE] = {"taii", .parameters = "x, axis, start, count"},
+    [OP_REPEAT] = {"tai", .parameters = "x, axis, times"},
+    [OP_CONCAT] = {"tta", .parameters = "a, b, axis"},
+    [OP_GATHER] = {"tat", .parameters = "x, axis, indices"},
     [OP_MATMUL] = {"tt", .parameters = "a, b"},
     [OP_APPEND] = {"tttt", .parameters = "cache, requests, positions, values"},
-    [OP_SUM] = {"ti", .parameters = "x, axis"},
-    [OP_MAX] = {"ti", .parameters = "x, axis"},
-    [OP_ARGMAX] = {"ti", .parameters = "x, axis"},
-    [OP_SOFTMAX] = {"ti", .parameters = "x, axis"},
+    [OP_SUM] = {"ta", .parameters = "x, axis"},
+    [OP_MAX] = {"ta", .parameters = "x, axis"},
+    [OP_ARGMAX] = {"ta", .parameters = "x, axis"},
+    [OP_SOFTMAX] = {"ta", .parameters = "x, axis"},
     [CALL_LINEAR] = {"tt", .parameters = "x, weight", .name = "linear"},
-    [CALL_MEAN] = {"ti", .parameters = "x, axis", .name = "mean"},
+    [CALL_MEAN] = {"ta", .parameters = "x, axis", .name = "mean"},
     [CALL_RMS_NORM] = {"tn", .parameters = "x, epsilon", .name = "rms_norm"},
 };
 
@@ -142,15 +142,26 @@ static node_id build(graph *g, int call, const term *args, int count) {
     }
 }
 
+/* The graph would refuse it too, but under the number that it counts from the start. */
+static fata_status check_axis(parser *p, const term *x, const term *axis) {
+    int rank = (int)graph_node(p->g, x->node)->shape.rank;
+    if (axis->number < -rank || axis->number >= rank) {
+        return FAIL_AT(p->err, axis->place, "no axis %d in a tensor of rank %d", (int)axis->number,
+                       rank);
+    }
+    return FATA_OK;
+}
+
 static fata_status match_argument(parser *p, const lexeme *name, const signature *s, int index,
-                                  term *arg) {
+                                  term *args) {
+    term *arg = &args[index];
     char letter = s->letters[index];
     if (letter == 't') {
         return term_to_tensor(p, arg);
     }
     term_kind kind = letter == 'l' ? TERM_LIST : TERM_INTEGER;
     if (letter == 'n' ? is_number(arg) : arg->kind == kind) {
-        return FATA_OK;
+        return letter == 'a' ? check_axis(p, args, arg) : FATA_OK;
     }
     return FAIL_AT(p->err, arg->place, "argument %d of %.*s(%s) is %s, expected %s", index + 1,
                    LEXEME_SHOWN(name), s->parameters, term_kind_name(arg->kind),
@@ -208,7 +219,7 @@ fata_status apply_call(parser *p, const lexeme *name, term *args, int count, ter
     }
     TRY(check_count(p, name, &signatures[call], count));
     for (int i = 0; i < count; i++) {
-        TRY(match_argument(p, name, &signatures[call], i, &args[i]));
+        TRY(match_argument(p, name, &signatures[call], i, args));
     }
     return finish(p, name->place, build(p->g, call, args, count), args, count, out);
 }

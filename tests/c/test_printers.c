@@ -1,14 +1,9 @@
-/* The text of each level for one small graph. With FATA_UPDATE_GOLDEN set, this test rewrites the
- * files in tests/golden. It runs in the repository's root. */
-#include "checks.h"
+/* The text of each level for one small graph. */
+#include "golden.h"
 
 #include <math.h>
-#include <stdlib.h>
 
-#include "base/file.h"
 #include "compile/compile.h"
-
-enum { GOLDEN_LIMIT_BYTES = 1 << 20 };
 
 /* Attention of one head over a paged cache, and a ranked product. */
 static graph *small_graph(arena *a) {
@@ -33,19 +28,6 @@ static graph *small_graph(arena *a) {
     w = graph_transpose(g, graph_slice(g, w, 0, 1, 9), SHAPE(1, 0));
     graph_mark_output(g, graph_reduce(g, OP_ARGMAX, graph_matmul(g, x, w), -1), "next");
     return g;
-}
-
-static void assert_golden(const char *path, strbuf *text) {
-    fata_error err;
-    if (getenv("FATA_UPDATE_GOLDEN")) {
-        assert_ok(file_write_atomic(path, text->text, text->length, &err), &err);
-    }
-    char *golden;
-    size_t length;
-    assert_ok(file_read_text(path, GOLDEN_LIMIT_BYTES, &golden, &length, &err), &err);
-    assert_string_equal(text->text, golden);
-    free(golden);
-    strbuf_free(text);
 }
 
 TEST(each_level_prints_its_golden_text) {

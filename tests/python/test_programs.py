@@ -1,0 +1,194 @@
+"""Tensor programs through `fata compile`, and the examples against PyTorch."""
+
+import os
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from fata_cli import TIMEOUT_S, TINY_LLAMA, Fata, random_model
+from torch.nn import functional as nn
+
+ROOT = Path(__file__).resolve().parents[2]
+EXAMPLES = {path.stem: path for path in sorted((ROOT / "examples").glob("*.fata"))}
+
+# Distinct, so that swapped axes show.
+SMALL_SIZES = {
+    "rows": 3,
+    "width": 14,
+    "outputs": 11,
+    "hidden": 19,
+    "rank": 4,
+    "heads": 6,
+    "kv_heads": 2,
+    "group": 5,
+    "queries": 7,
+    "positions": 13,
+    "head_dim": 8,
+}
+
+
+def rms(x, gain=None):
+    return nn.rms_norm(x, x.shape[-1:], gain, 1e-6)
+
+
+def attention(q, k, v):
+    return nn.scaled_dot_product_attention(q, k, v, enable_gqa=True)
+
+
+def gated_mlp(x, gate, up):
+    return nn.silu(nn.linear(x, gate)) * nn.linear(x, up)
+
+
+def ffn(x, gate, up, down):
+    return nn.linear(gated_mlp(x, gate, up), down)
+
+
+def rotate(x, angle):
+    turned = torch.complex(*x.chunk(2, -1)) * torch.exp(1j * angle)
+    return torch.cat([turned.real, turned.imag], -1)
+
+
+def layer(position, request, x, keys, values, gain, wq, wk, wv, wo, frequencies, ffn_gain, *mlp):
+    mixed = []
+    for h, at, own in zip(rms(x, gain), position.long(), request.long(), strict=True):
+        q, k, v = (nn.linear(h, w).view(1, -1, keys.shape[-1]) for w in (wq, wk, wv))
+        k = torch.cat([keys[own, :at], rotate(k, at * frequencies)])
+        v = torch.cat([values[own, :at], v])
+        heads = (t.transpose(0, 1) for t in (rotate(q, at * frequencies), k, v))
+        mixed.append(attention(*heads).flatten())
+    x = x + nn.linear(torch.stack(mixed), wo)
+    return x + ffn(rms(x, ffn_gain), *mlp)
+
+
+FUNCTIONS = {
+    "rmsnorm_linear": lambda x, g, w: nn.linear(rms(x, g), w),
+    "gated_mlp": gated_mlp,
+    "ffn": ffn,
+    "lora": lambda x, w, a, b: nn.linear(x, w) + nn.linear(nn.linear(x, a), b),
+    "gqa": attention,
+    "gqa_speculative": attention,
+    "mha": attention,
+    "qknorm_attention": lambda q, k, v: attention(rms(q), rms(k), v),
+    "ntrans": lambda h, x, a: nn.normalize(x + a * (nn.normalize(h) - x)),
+    "layer": layer,
+}
+
+
+@pytest.fixture
+def fata(build_dir):
+    return Fata(build_dir)
+
+
+def run_reference(build_dir, path, inputs, env=None):
+    result = subprocess.run(
+        [build_dir / "program_tool", path],
+        input=b"".join(x.numpy().tobytes() for x in inputs),
+        capture_output=True,
+        env=os.environ | (env or {"LC_ALL": "C"}),
+        timeout=TIMEOUT_S,
+        check=False,
+    )
+    assert result.returncode == 0, result.stderr
+    return np.frombuffer(result.stdout)
+
+
+def random_inputs(graph):
+    torch.manual_seed(0)
+    steps = {"position": [12, 0, 5], "request": [2, 0, 1]}
+    return [
+        torch.tensor(steps[name], dtype=torch.float64)
+        if name in steps
+        else torch.randn([int(n) for n in extents.split(",")], dtype=torch.float64) / 2
+        for name, extents in re.findall(r"^\w+ (\w+): \w+\[(.*)]", graph, re.MULTILINE)
+    ]
+
+
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_small_copy_of_example_matches_pytorch(build_dir, fata, tmp_path, name):
+    text = EXAMPLES[name].read_text()
+    for size, value in SMALL_SIZES.items():
+        text = re.sub(rf"^{size} = \d+$", f"{size} = {value}", text, flags=re.MULTILINE)
+    path = tmp_path / "small.fata"
+    path.write_text(text)
+    inputs = random_inputs(fata("compile", path, "--emit", "graph").stdout.decode())
+    expected = FUNCTIONS[name](*inputs).flatten().numpy()
+    np.testing.assert_allclose(run_reference(build_dir, path, inputs), expected, 1e-9, 1e-12)
+
+
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_example_compiles_and_stores_bf16(fata, name):
+    for level in ("mugraph", "dot", "plan", "cuda"):
+        assert fata("compile", EXAMPLES[name], "--emit", level).stdout
+    graph = fata("compile", EXAMPLES[name], "--emit", "graph").stdout.decode()
+    assert re.search(r"# bf16\[.*]\n\noutput y = %\d+\n$", graph)
+
+
+def test_program_compiles_to_a_cubin(fata):
+    result = fata("compile", EXAMPLES["ntrans"], "--emit", "cubin")
+    assert result.stdout.startswith(b"\x7fELF")
+
+
+HOST_PASS = pytest.mark.xfail(strict=True, reason="nvcc's host pass lacks __int_as_float")
+
+
+@pytest.mark.skipif(not shutil.which("nvcc"), reason="no nvcc")
+@pytest.mark.parametrize(
+    ("name", "mode"), [("layer", "-cubin"), pytest.param("ntrans", "-c", marks=HOST_PASS)]
+)
+def test_emitted_cuda_builds_alone_with_nvcc(fata, tmp_path, name, mode):
+    fata("compile", EXAMPLES[name], "-o", tmp_path / "kernel.cu")
+    command = ["nvcc", "-arch=sm_90", mode, "kernel.cu"]
+    result = subprocess.run(
+        command, cwd=tmp_path, capture_output=True, text=True, timeout=TIMEOUT_S, check=False
+    )
+    assert result.returncode == 0, result.stderr
+
+
+def test_names_stay_out_of_the_code(fata, tmp_path):
+    name = r'"*/ \"%s%n\n#error leaked\\"'
+    path = tmp_path / "names.fata"
+    path.write_text(f"fata 1\ninput {name}: f32[4]\nscope {name}\noutput {name} = exp({name})")
+    for level in ("graph", "mugraph", "dot", "plan", "cuda"):
+        assert b"\n#error leaked" not in fata("compile", path, "--emit", level).stdout, level
+
+
+def test_printed_model_compiles_to_the_same_code(fata, tmp_path):
+    model = random_model(tmp_path, TINY_LLAMA)
+    fata("compile", model, "--rows", 4, "--emit", "graph", "-o", tmp_path / "step.fata")
+    for level in ("graph", "plan", "cuda"):
+        expected = fata("compile", model, "--rows", 4, "--emit", level).stdout
+        assert fata("compile", tmp_path / "step.fata", "--emit", level).stdout == expected
+
+
+def test_failures_name_the_file_and_the_place(fata, tmp_path):
+    path = tmp_path / "bad.fata"
+    assert str(path) in fata("compile", path, status=1).stderr
+    path.write_text("fata 1\noutput y = x\n")
+    assert f"{path}: line 2, column 12: x is not defined" in fata("compile", path, status=1).stderr
+    assert "own shapes" in fata("compile", EXAMPLES["lora"], "--rows", 2, status=1).stderr
+
+
+def test_decimal_comma_locale_changes_nothing(build_dir, tmp_path):
+    (tmp_path / "source").write_text(
+        'LC_NUMERIC\ndecimal_point ","\nthousands_sep ""\ngrouping -1\nEND LC_NUMERIC\n'
+    )
+    if shutil.which("localedef"):
+        command = ["localedef", "-c", "-i", tmp_path / "source", tmp_path / "comma"]
+        subprocess.run(command, capture_output=True, timeout=TIMEOUT_S, check=False)
+    if not (tmp_path / "comma" / "LC_NUMERIC").exists():
+        pytest.skip("cannot make a locale")
+    path = tmp_path / "number.fata"
+    path.write_text("fata 1\noutput y = maximum(1,2) + 0.25")
+    env = {"LOCPATH": str(tmp_path), "LC_ALL": "comma"}
+    assert run_reference(build_dir, path, [], env) == [2.25]
+
+
+def test_reference_page_has_every_elementwise_operator():
+    names = re.findall(r"X\(\w+, (\w+), \d, \d+,", (ROOT / "src/ir/ops.h").read_text())
+    words = set(re.findall(r"\w+", (ROOT / "docs/programs.md").read_text()))
+    assert names
+    assert not set(names) - words
