@@ -56,7 +56,7 @@ static void emit_gather(emitter *e, const contraction_tiling *t) {
     int64_t depth = e->block->extents[form->k];
     loop.define =
         TEXT(e,
-             "%sconst int chunk = u %% %d, column = P::column(panel, chunk, c);\n"
+             "%sconst int chunk = u %% %d, column = P::column(thread, panel, chunk, c);\n"
              "const bool live = %s;\n"
              "const int i%d = live ? column : 0;",
              by_row ? "" : TEXT(e, "const int row = u / %d;\n%s", t->panel, rows), t->panel,
@@ -78,7 +78,7 @@ static void emit_gather(emitter *e, const contraction_tiling *t) {
         emit_hoisted(e, roots[i], loop.binds);
     }
     emit_loop(e, &loop);
-    emit(e, "p.stage(row, chunk, c, live ? %s : 0);", emit_value(e, form->operand));
+    emit(e, "p.stage(thread, row, chunk, c, live ? %s : 0);", emit_value(e, form->operand));
     for (int i = 0; i < t->side_count; i++) {
         emit(e, "p.sides[%d][row].add(live ? %s : 0);", i, emit_value(e, roots[1 + i]));
     }
@@ -125,7 +125,7 @@ static void emit_epilogue(emitter *e, const contraction_form *form, const lane_l
 
 static void emit_best(emitter *e, const contraction_tiling *t) {
     emit(e, "p.end_ranking();");
-    emit_open(e, t->form.rows, "if (const int row = thread_id(); row < %d)", t->rows);
+    emit_open(e, t->form.rows, "if (const int row = thread; row < %d)", t->rows);
     emit(e, "%s", define_indices(e, t->form.rows, "row"));
     for (int i = 0; i < e->block->stores.count; i++) {
         const store *s = &e->block->stores.at[i];
@@ -145,7 +145,7 @@ void emit_contraction(emitter *e, const contraction_tiling *t) {
         .count = (int)ceil_div((int64_t)t->rows * t->tiles * PIECES, CONSUMERS),
         .width = 1,
         .define = TEXT(e,
-                       "const u32 place = u * CONSUMERS + thread_id();\n"
+                       "const u32 place = u * CONSUMERS + thread;\n"
                        "const int row = place / P::BATCH %% %d, output = place %% P::BATCH;\n"
                        "const bool live = place < %d * P::BATCH && output < count;\n"
                        "%sconst int i%d = first + (live ? output : 0);",

@@ -49,8 +49,8 @@ static void open_points(emitter *e, index_set indices) {
     const char *type = points > INT32_MAX ? "u64" : "u32";
     emit(e, "#pragma unroll 1");
     emit_open(e, indices,
-              "for (%s point = thread_id() / %d; point < %" PRId64 "; point += CONSUMERS / %d)",
-              type, e->team, round_up(points, 32 / e->team), e->team);
+              "for (%s point = thread / %d; point < %" PRId64 "; point += CONSUMERS / %d)", type,
+              e->team, round_up(points, 32 / e->team), e->team);
     emit(e, "bool inside = point < %" PRId64 ";", points);
     FOR_EACH_INDEX(index, indices) {
         int64_t share = longest_share(e->block, index);
@@ -69,7 +69,7 @@ static void emit_with_fetch(emitter *e, const store *s, const lane_loop *loop) {
     }
     fetch_now(e, &set);
     if (!loop) {
-        emit_store(e, s, TEXT(e, "inside && thread_id() %% %d == 0", e->team));
+        emit_store(e, s, TEXT(e, "inside && thread %% %d == 0", e->team));
         return;
     }
     emit_loop(e, loop);
@@ -85,7 +85,7 @@ static void emit_by_rows(emitter *e, const store *s, int inner) {
         .count = (int)MIN(ceil_div(share, 32), MOST_UNROLLED_POINTS),
         .width = 1,
         .define = TEXT(e, "bool live = inside;\n%s",
-                       define_share(e, inner, "along + u * 32 + lane_id()", "live")),
+                       define_share(e, inner, "along + u * 32 + thread % 32", "live")),
     };
     e->team = 32;
     open_points(e, s->domain & ~loop.binds);

@@ -106,6 +106,7 @@ void emit_function(emitter *e, const block_graph *b, const char *signature, bool
     e->names = 0;
     e->given = ARENA_NEW(&e->arena, const char *, b->exprs.count);
     emit_open(e, 0, "FN void %s(%s &w, int block)", signature, loads ? "Loader" : "Consumer");
+    emit(e, "const u32 thread = thread_id();");
     emit_params(e, loads);
     emit_grid(e);
 }
@@ -124,7 +125,7 @@ const char *define_indices(emitter *e, index_set indices, const char *flat) {
 
 const char *define_team_index(emitter *e, int index) {
     return TEXT(e,
-                "const int term = u * %d + thread_id() %% %d;\n"
+                "const int term = u * %d + thread %% %d;\n"
                 "const bool live = term < %" PRId64 ";\n"
                 "const int i%d = live ? term : 0;",
                 e->team, e->team, e->block->extents[index], index);
@@ -239,7 +240,7 @@ static void open_long_loop(emitter *e, const expr *x, int team) {
     }
     int name = e->names++;
     emit(e, "const int stop%d = %s;", name, end);
-    emit_open(e, index_bit(i), "for (int term = thread_id() %% %d;; term += %d)", team, team);
+    emit_open(e, index_bit(i), "for (int term = thread %% %d;; term += %d)", team, team);
     if (c && c->cyclic) {
         emit(e, "const int i%d = (term / %d * %d + part%d) * %d + term %% %d;", i, c->tile,
              c->parts, i, c->tile, c->tile);

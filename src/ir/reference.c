@@ -4,11 +4,7 @@
 #include <math.h>
 #include <stdlib.h>
 
-#include "base/util.h"
-
-typedef struct {
-    int64_t at[MAX_RANK];
-} point;
+#include "ir/point.h"
 
 typedef struct {
     dtype type;
@@ -18,12 +14,7 @@ typedef struct {
 
 /* Reads at a point of `rank` axes, broadcasting. */
 static double read_at(const operand *x, const point *p, int64_t rank) {
-    int64_t flat = 0;
-    for (int64_t i = 0; i < x->shape->rank; i++) {
-        int64_t extent = x->shape->dims[i];
-        flat = flat * extent + (extent == 1 ? 0 : p->at[rank - x->shape->rank + i]);
-    }
-    return x->values[flat];
+    return x->values[point_flatten(x->shape, p, rank)];
 }
 
 static double elementwise(const node *n, const operand *args, const point *p) {
@@ -69,15 +60,15 @@ static double matmul(const node *n, const operand *args, const point *p) {
     return sum;
 }
 
-static double gather(const node *n, const operand *args, const point *p) {
-    int64_t inner = args[1].shape->rank;
-    point from = *p;
-    int64_t index = (int64_t)read_at(&args[1], p, n->axis + inner);
-    from.at[n->axis] = MAX(0, MIN(index, args[0].shape->dims[n->axis] - 1));
-    for (int64_t i = n->axis + 1; i < args[0].shape->rank; i++) {
-        from.at[i] = p->at[i - 1 + inner];
+static double view(const graph *g, const node *n, const operand *args, point p) {
+    const operand *source = args;
+    if (n->op == OP_GATHER) {
+        double index = read_at(&args[1], &p, n->axis + args[1].shape->rank);
+        p = point_through_gather(g, n, &p, (int64_t)index);
+    } else {
+        source += point_through_view(g, n, &p);
     }
-    return read_at(&args[0], &from, args[0].shape->rank);
+    return read_at(source, &p, source->shape->rank);
 }
 
 static double append(const node *n, const operand *args, point p, int64_t flat) {
@@ -90,43 +81,21 @@ static double append(const node *n, const operand *args, point p, int64_t flat) 
     return args[0].values[flat];
 }
 
-static double element(const node *n, const operand *args, point p, int64_t flat) {
-    point from = p;
+static double element(const graph *g, const node *n, const operand *args, point p, int64_t flat) {
     switch (n->op) {
     case OP_CONSTANT:
         return n->value;
     case OP_IOTA:
         return (double)flat;
-    case OP_RESHAPE:
-        return args[0].values[flat];
-    case OP_TRANSPOSE:
-        for (int i = 0; i < n->shape.rank; i++) {
-            from.at[n->order[i]] = p.at[i];
-        }
-        break;
-    case OP_SLICE:
-        from.at[n->axis] += n->start;
-        break;
-    case OP_REPEAT:
-        from.at[n->axis] /= n->shape.dims[n->axis] / args[0].shape->dims[n->axis];
-        break;
-    case OP_CONCAT:
-        if (p.at[n->axis] >= args[0].shape->dims[n->axis]) {
-            from.at[n->axis] -= args[0].shape->dims[n->axis];
-            return read_at(&args[1], &from, n->shape.rank);
-        }
-        break;
-    case OP_GATHER:
-        return gather(n, args, &p);
     case OP_MATMUL:
         return matmul(n, args, &p);
     case OP_APPEND:
         return append(n, args, p, flat);
     default:
-        return op_table[n->op].kind == CLASS_REDUCER ? reduce(n, args, p)
-                                                     : elementwise(n, args, &p);
+        return op_table[n->op].kind == CLASS_VIEW      ? view(g, n, args, p)
+               : op_table[n->op].kind == CLASS_REDUCER ? reduce(n, args, p)
+                                                       : elementwise(n, args, &p);
     }
-    return read_at(&args[0], &from, n->shape.rank);
 }
 
 fata_status reference_run(const graph *g, double **values, fata_error *err) {
@@ -148,7 +117,7 @@ fata_status reference_run(const graph *g, double **values, fata_error *err) {
         }
         point p = {0};
         for (int64_t flat = 0; flat < count; flat++) {
-            values[id][flat] = element(n, args, p, flat);
+            values[id][flat] = element(g, n, args, p, flat);
             for (int64_t i = n->shape.rank - 1; i >= 0 && ++p.at[i] == n->shape.dims[i]; i--) {
                 p.at[i] = 0;
             }

@@ -83,14 +83,14 @@ struct Contraction {
         }
     }
 
-    static FN int column(int panel, int chunk, int c) {
-        return (panel * PANEL + chunk) * CHUNK + thread_id() * WIDTH + c;
+    static FN int column(int thread, int panel, int chunk, int c) {
+        return (panel * PANEL + chunk) * CHUNK + thread * WIDTH + c;
     }
 
     // Takes the columns in the order of `c`.
-    FN void stage(int row, int chunk, int c, float value) {
+    FN void stage(int thread, int row, int chunk, int c, float value) {
         staged[c] = value;
-        bf16 *to = &scratch().operand[row][column(0, chunk, 0)];
+        bf16 *to = &scratch().operand[row][column(thread, 0, chunk, 0)];
         if (c == WIDTH - 1) {
             if constexpr (WIDTH == 4) {
                 *(uint2 *)to =
