@@ -59,14 +59,16 @@ lexer lexer_start(const char *text, size_t length) {
     return (lexer){.at = text + mark, .end = text + length, .place = {1, 1}};
 }
 
-/* The byte `ahead` of the next one, or -1 past the end. */
+/* The byte `ahead` of the next one, or -1 past the end. A CR without an LF reads as an LF. */
 static int peek(const lexer *l, int ahead) {
-    return l->end - l->at > ahead ? (unsigned char)l->at[ahead] : -1;
+    ptrdiff_t left = l->end - l->at - ahead;
+    int c = left > 0 ? (unsigned char)l->at[ahead] : -1;
+    return c == '\r' && (left == 1 || l->at[ahead + 1] != '\n') ? '\n' : c;
 }
 
 static void skip(lexer *l, int bytes) {
     for (; bytes > 0; bytes--, l->at++) {
-        if (*l->at == '\n') {
+        if (peek(l, 0) == '\n') {
             l->place = (text_place){l->place.line + 1, 1};
         } else if (*l->at != '\r' && !continues_character(*l->at)) {
             l->place.column++;

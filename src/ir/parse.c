@@ -1,6 +1,7 @@
 /* A program's statements, one a line. No word is reserved for them: a line whose second token is
  * `=` is an assignment. */
 #include <stdlib.h>
+#include <strings.h>
 
 #include "base/file.h"
 #include "base/hash.h"
@@ -245,5 +246,5 @@ fata_status program_read(const char *path, arena *a, graph **out, fata_error *er
 
 bool names_program(const char *name) {
     const char *extension = strrchr(name, '.');
-    return extension && strcmp(extension, ".fata") == 0;
+    return extension && strcasecmp(extension, ".fata") == 0;
 }

@@ -18,7 +18,7 @@ enum {
 fata_status program_parse(const char *text, size_t length, arena *a, graph **out, fata_error *err);
 /* The same for a file. The message starts with the path. */
 fata_status program_read(const char *path, arena *a, graph **out, fata_error *err);
-/* Whether a name that may also be a model's ends in ".fata". */
+/* Whether a name that may also be a model's ends in ".fata", in either case. */
 bool names_program(const char *name);
 
 #endif

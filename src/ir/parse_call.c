@@ -198,12 +198,11 @@ static int find_call(const lexeme *name) {
 }
 
 fata_status apply_call(parser *p, const lexeme *name, term *args, int count, term *out) {
-    static const signature by_arity[] = {[1] = {"t", .parameters = "x"},
-                                         [2] = {"tt", .parameters = "a, b"},
-                                         [3] = {"ttt", .parameters = "a, b, c"}};
+    static const signature by_arity[] = {
+        {"t", .parameters = "x"}, {"tt", .parameters = "a, b"}, {"ttt", .parameters = "a, b, c"}};
     dtype type = lexeme_dtype(name);
     if (type != DTYPE_COUNT) {
-        TRY(check_count(p, name, &by_arity[1], count));
+        TRY(check_count(p, name, &by_arity[0], count));
         TRY(term_to_tensor(p, args));
         return finish(p, name->place, graph_cast(p->g, args[0].node, type), args, count, out);
     }
@@ -214,7 +213,7 @@ fata_status apply_call(parser *p, const lexeme *name, term *args, int count, ter
                                                                : "");
     }
     if (call < OP_COUNT && op_table[call].formula) {
-        TRY(check_count(p, name, &by_arity[op_table[call].arity], count));
+        TRY(check_count(p, name, &by_arity[op_table[call].arity - 1], count));
         return apply_elementwise(p, (op_kind)call, name->place, args, out);
     }
     TRY(check_count(p, name, &signatures[call], count));

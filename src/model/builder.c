@@ -1,6 +1,7 @@
 #include "model/builder.h"
 
 #include "base/util.h"
+#include "ir/compose.h"
 #include "plan/step.h"
 
 static const char HEAD[] = "lm_head.weight";
@@ -82,7 +83,7 @@ void builder_end(builder *b, node_id x, bool tied) {
     node_id head = tied && !has_own_head(b, &embedding)
                        ? b->embedding
                        : named_weight(b, WEIGHT_PLAIN, HEAD, embedding.shape);
-    node_id logits = graph_matmul(g, x, graph_transpose(g, head, SHAPE(1, 0)));
+    node_id logits = graph_linear(g, x, head);
     if (graph_node(g, logits)->type != DTYPE_F32) {
         logits = graph_cast(g, logits, DTYPE_F32);
     }

@@ -3,6 +3,7 @@
 #include <math.h>
 
 #include "base/util.h"
+#include "ir/compose.h"
 #include "plan/step.h"
 
 static int64_t last_extent(const graph *g, node_id x) {
@@ -19,26 +20,18 @@ node_id layer_linear(builder *b, const char *module, node_id x, int64_t outputs,
     graph *g = b->g;
     node_id w =
         builder_weight(b, WEIGHT_PLAIN, module, "weight", SHAPE(outputs, last_extent(g, x)));
-    node_id y = graph_matmul(g, x, graph_transpose(g, w, SHAPE(1, 0)));
+    node_id y = graph_linear(g, x, w);
     return bias ? add_bias(b, module, y) : y;
-}
-
-static node_id mean(graph *g, node_id x) {
-    node_id total = graph_reduce(g, OP_SUM, x, -1);
-    return graph_binary(g, OP_DIV, total, graph_real(g, (double)last_extent(g, x)));
 }
 
 node_id layer_rms_norm(builder *b, const char *module, node_id x, double epsilon) {
     graph *g = b->g;
-    node_id square = mean(g, graph_binary(g, OP_MUL, x, x));
-    node_id scale =
-        graph_unary(g, OP_RSQRT, graph_binary(g, OP_ADD, square, graph_real(g, epsilon)));
     node_id gain = builder_weight(b, WEIGHT_GAIN, module, "weight", SHAPE(last_extent(g, x)));
-    return graph_binary(g, OP_MUL, graph_binary(g, OP_MUL, x, scale), gain);
+    return graph_binary(g, OP_MUL, graph_rms_norm(g, x, epsilon), gain);
 }
 
 node_id layer_norm(builder *b, const char *module, node_id x, double epsilon) {
-    node_id centred = graph_binary(b->g, OP_SUB, x, mean(b->g, x));
+    node_id centred = graph_binary(b->g, OP_SUB, x, graph_mean(b->g, x, -1));
     return add_bias(b, module, layer_rms_norm(b, module, centred, epsilon));
 }
 
@@ -91,11 +84,6 @@ static node_id mask_future(builder *b, node_id scores) {
     return graph_ternary(g, OP_SELECT, seen, scores, graph_real(g, -INFINITY));
 }
 
-static node_id softmax(graph *g, node_id x) {
-    node_id e = graph_unary(g, OP_EXP, graph_binary(g, OP_SUB, x, graph_reduce(g, OP_MAX, x, -1)));
-    return graph_binary(g, OP_DIV, e, graph_reduce(g, OP_SUM, e, -1));
-}
-
 node_id layer_attention(builder *b, const attention_spec *spec, attention_heads heads) {
     graph *g = b->g;
     node_id keys = graph_transpose(g, cached(b, spec, "keys", heads.k), SHAPE(0, 2, 3, 1));
@@ -105,7 +93,7 @@ node_id layer_attention(builder *b, const attention_spec *spec, attention_heads 
     if (spec->adjust_scores) {
         scores = spec->adjust_scores(b, scores);
     }
-    node_id mixed = graph_matmul(g, softmax(g, mask_future(b, scores)), values);
+    node_id mixed = graph_matmul(g, graph_softmax(g, mask_future(b, scores), -1), values);
     return graph_reshape(g, mixed,
                          SHAPE(b->step.rows, spec->kv_heads * spec->group * spec->head_dim));
 }

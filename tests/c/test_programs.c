@@ -138,7 +138,7 @@ TEST(spellings_give_the_same_graph) {
     assert_same_graph(parsed(&a, PRELUDE "output y = x"),
                       parsed(&a,
                              "\xef\xbb\xbf# é\r\n\r\n\tfata\t1 \r\ninput\tx:f32[2,\r\n3]\r\n"
-                             "input n : i32 [2] as input\r\noutput = x\r\noutput y=output\r\n"));
+                             "input n : i32 [2] as input # CR\routput = x\r\noutput y=output\r\n"));
     arena_free(&a);
 }
 
