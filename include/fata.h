@@ -173,10 +173,23 @@ typedef struct {
 
 /* Shows one level of a model's decode step or, when `name` ends in ".fata", of the tensor program
  * in that file (docs/programs.md). The "graph" level is itself a program. Needs no GPU and no
- * weights. For a cubin, `*report` is the compiler's account of registers and spills, and else NULL.
- * `report` may be NULL. The caller frees both results with fata_free. */
+ * weights. For a cubin, `*report` is the verifier's verdict on the stages and the compiler's
+ * account of registers and spills, and else NULL. `report` may be NULL. The caller frees both
+ * results with fata_free. */
 FATA_API fata_status fata_compile(const char *name, const fata_compile_options *options,
                                   char **bytes, size_t *size, char **report, fata_error *err);
+
+typedef enum {
+    FATA_NOT_PROVED, /* Neither of the others could be shown. */
+    FATA_EQUAL,      /* Over the reals, with the bound and assumptions of docs/verifier.md. */
+    FATA_DIFFERENT   /* At an element that was found in float64. */
+} fata_verdict;
+
+/* Decides whether the tensor programs in two files compute the same. Needs no GPU. `*detail` says
+ * what was compared, which element differs, or why there is no proof; the caller frees it with
+ * fata_free. `detail` may be NULL. */
+FATA_API fata_status fata_verify(const char *path_a, const char *path_b, fata_verdict *result,
+                                 char **detail, fata_error *err);
 
 #ifdef __cplusplus
 }

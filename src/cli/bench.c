@@ -80,7 +80,7 @@ static const flag flags[] = {
 const command bench_command = {
     .name = "bench",
     .summary = "Time decoding against the device's memory bandwidth",
-    .takes_model = true,
+    .operands = {"MODEL"},
     .runs_model = true,
     .flags = flags,
     .defaults = {.batch = 1, .context = 512, .prompt_tokens = 128},

@@ -8,7 +8,7 @@ enum { MAX_TOKENS = 1 << 26 };
 
 /* The command line, parsed. Strings are borrowed from argv, and NULL when not given. */
 typedef struct {
-    const char *model;
+    const char *model, *other;
     const char *device, *profile;
     int32_t threads, kv_tokens;
     bool no_megakernel;
@@ -41,15 +41,15 @@ struct flag {
 /* Like every function of the command line, these say why before they return false. */
 typedef struct {
     const char *name, *summary;
-    bool takes_model;
-    bool runs_model;   /* Also takes `model_flags`. */
-    const flag *flags; /* May be NULL. */
+    const char *operands[2]; /* What the help calls `model` and `other`; NULL if it takes none. */
+    bool runs_model;         /* Also takes `model_flags`. */
+    const flag *flags;       /* May be NULL. */
     arguments defaults;
     bool (*check)(const arguments *args); /* Finds errors of usage. May be NULL. */
     bool (*run)(const arguments *args);
 } command;
 
 extern const command run_command, tokenize_command, logits_command, compile_command, bench_command,
-    pull_command, doctor_command;
+    verify_command, pull_command, doctor_command;
 
 #endif

@@ -83,16 +83,17 @@ static bool read_flag(const command *c, char ***words, arguments *out) {
 }
 
 static bool read_operand(const command *c, const char *word, arguments *out) {
-    if (!c->takes_model || out->model) {
+    if (!c->operands[out->model != NULL] || out->other) {
         return FAILURE("unexpected argument '%s'", word);
     }
-    out->model = word;
+    *(out->model ? &out->other : &out->model) = word;
     return true;
 }
 
 static bool check_arguments(const command *c, const arguments *args) {
-    if (c->takes_model && !args->model) {
-        return FAILURE("%s needs a MODEL", c->name);
+    const char *missing = args->other ? NULL : c->operands[args->model != NULL];
+    if (missing) {
+        return FAILURE("%s needs a %s", c->name, missing);
     }
     return !c->check || c->check(args);
 }
@@ -132,8 +133,11 @@ static void print_flags(const char *title, const flag *table) {
 }
 
 void flags_print_help(const command *c) {
-    printf("Usage: fata %s%s%s\n\n%s.\n", c->name, c->takes_model ? " MODEL" : "",
-           c->flags ? " [flags]" : "", c->summary);
+    printf("Usage: fata %s", c->name);
+    for (size_t i = 0; i < sizeof c->operands / sizeof *c->operands && c->operands[i]; i++) {
+        printf(" %s", c->operands[i]);
+    }
+    printf("%s\n\n%s.\n", c->flags ? " [flags]" : "", c->summary);
     if (c->flags) {
         print_flags("Flags", c->flags);
     }

@@ -20,6 +20,6 @@ static bool pull(const arguments *args) {
 const command pull_command = {
     .name = "pull",
     .summary = "Download a model's newest commit, and print its folder",
-    .takes_model = true,
+    .operands = {"MODEL"},
     .run = pull,
 };

@@ -25,6 +25,6 @@ static bool tokenize(const arguments *args) {
 const command tokenize_command = {
     .name = "tokenize",
     .summary = "Print the token ids of stdin as a JSON list",
-    .takes_model = true,
+    .operands = {"MODEL"},
     .run = tokenize,
 };

@@ -144,13 +144,13 @@ static const char *real_literal(emitter *e, float value) {
 
 static const char *fetched_text(emitter *e, const fetch *f) {
     if (!f->loop) {
-        return TEXT(e, "f%d[0].get(0)", f->name);
+        return TEXT(e, "got%d[0].get(0)", f->name);
     }
     const char *turn = f->count < f->loop->count ? TEXT(e, "u %% %d", f->count) : "u";
     if (f->width == f->loop->width) {
-        return TEXT(e, "f%d[%s].get(c)", f->name, turn);
+        return TEXT(e, "got%d[%s].get(c)", f->name, turn);
     }
-    return TEXT(e, "f%d[%s * %d + c].get(0)", f->name, turn, f->loop->width);
+    return TEXT(e, "got%d[%s * %d + c].get(0)", f->name, turn, f->loop->width);
 }
 
 const char *scope_lookup(emitter *e, expr_id id) {

@@ -91,7 +91,7 @@ static bool is_edge(const emitter *e, const fetch *f) {
 static void declare(emitter *e, const fetch_set *set) {
     for (int i = 0; i < set->all.count; i++) {
         const fetch *f = &set->all.at[i];
-        emit(e, "%s<%s, %d> f%d[%d];", is_edge(e, f) ? "Words" : "Values",
+        emit(e, "%s<%s, %d> got%d[%d];", is_edge(e, f) ? "Words" : "Values",
              dtype_table[layout_of(e, f->load)->type].name, f->width, f->name, packets(f));
     }
 }
@@ -104,7 +104,7 @@ static void issue(emitter *e, const fetch_set *set, bool edges) {
             continue;
         }
         if (!f->loop) {
-            emit(e, "f%d[0].fetch(p%d, %s);", f->name, x->param, emit_value(e, x->args[0]));
+            emit(e, "got%d[0].fetch(p%d, %s);", f->name, x->param, emit_value(e, x->args[0]));
             continue;
         }
         lane_loop *turns = arena_copy(&e->arena, f->loop, sizeof *turns);
@@ -112,7 +112,7 @@ static void issue(emitter *e, const fetch_set *set, bool edges) {
         turns->width /= f->width;
         emit_loop(e, turns);
         e->scope->loop = NULL;
-        emit(e, "f%d[%s].fetch(p%d, %s);", f->name, turns->width == 1 ? "u" : "turn", x->param,
+        emit(e, "got%d[%s].fetch(p%d, %s);", f->name, turns->width == 1 ? "u" : "turn", x->param,
              emit_value(e, x->args[0]));
         emit_close(e);
     }
@@ -124,8 +124,8 @@ static const char *any_stale(emitter *e, const fetch_set *set) {
     for (int i = 0; i < set->all.count; i++) {
         const fetch *f = &set->all.at[i];
         if (is_edge(e, f)) {
-            text = TEXT(e, "%s%sstaleness(f%d, p%d)", text ? text : "", text ? " | " : "", f->name,
-                        block_expr(e->block, f->load)->param);
+            text = TEXT(e, "%s%sstaleness(got%d, p%d)", text ? text : "", text ? " | " : "",
+                        f->name, block_expr(e->block, f->load)->param);
         }
     }
     return text ? TEXT(e, "poll_again(%s)", text) : NULL;

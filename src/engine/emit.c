@@ -1,6 +1,7 @@
 /* Shows one level of a program or of a model's decode step, with no device and no weights. */
 #include "base/util.h"
 #include "compile/compile.h"
+#include "compile/proof.h"
 #include "cpu/cpu.h"
 #include "cuda/cuda.h"
 #include "engine/engine.h"
@@ -64,6 +65,9 @@ static fata_status emit(emission *e, const graph *g, arena *a, fata_error *err) 
     }
     plan p;
     TRY(compile_graph(g, &e->target, a, &p, err));
+    if (e->level >= EMIT_CUDA) {
+        TRY(proof_of_stages(g, p.mugraph, &e->report, err));
+    }
     switch (e->level) {
     case EMIT_MUGRAPH:
         mugraph_print(p.mugraph, &e->bytes);

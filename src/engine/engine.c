@@ -5,6 +5,7 @@
 
 #include "base/util.h"
 #include "compile/compile.h"
+#include "compile/proof.h"
 #include "cpu/cpu.h"
 #include "cuda/cuda.h"
 
@@ -52,6 +53,7 @@ static fata_status plan_bucket(fata_model *m, int index, fata_error *err) {
         arena_free(&b->arena);
         TRY(model_build_step(&m->source, 1 << index, &b->arena, &b->step, err));
         TRY(compile_graph(b->step.graph, &m->backend->target, &b->arena, &b->plan, err));
+        TRY(proof_of_stages(b->step.graph, b->plan.mugraph, NULL, err));
         b->planned = true;
     }
     return FATA_OK;

@@ -119,7 +119,7 @@ USAGE_ERRORS = {
     "walk": "unknown command 'walk'",
     "serve m": "the command 'serve' is not supported",
     "optimize p": "the command 'optimize' is not supported",
-    "verify a b": "the command 'verify' is not supported",
+    "verify a": "verify needs a SECOND_PROGRAM",
     "perplexity m f": "the command 'perplexity' is not supported",
     "run": "run needs a MODEL",
     "run m hello": "unexpected argument 'hello'",

@@ -132,13 +132,8 @@ def test_program_compiles_to_a_cubin(fata):
     assert result.stdout.startswith(b"\x7fELF")
 
 
-HOST_PASS = pytest.mark.xfail(strict=True, reason="nvcc's host pass lacks __int_as_float")
-
-
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="no nvcc")
-@pytest.mark.parametrize(
-    ("name", "mode"), [("layer", "-cubin"), pytest.param("ntrans", "-c", marks=HOST_PASS)]
-)
+@pytest.mark.parametrize(("name", "mode"), [("layer", "-cubin"), ("ntrans", "-c")])
 def test_emitted_cuda_builds_alone_with_nvcc(fata, tmp_path, name, mode):
     fata("compile", EXAMPLES[name], "-o", tmp_path / "kernel.cu")
     command = ["nvcc", "-arch=sm_90", mode, "kernel.cu"]

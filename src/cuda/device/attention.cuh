@@ -39,7 +39,7 @@ template <int PITCH, int FRESH, int TILE> struct __align__(16) Cache {
 
     FN u32 row_address(const char *slot, int piece, int within, int request, int position) const {
         u32 address = shared_address(slot) + piece * PIECE_PITCH + within * ROW_BYTES;
-#pragma unroll
+#pragma unroll 4
         for (int i = 0; i < FRESH; i++) {
             const int2 place = places[i];
             address =

@@ -13,7 +13,11 @@ struct f16 {
 
 #define FN __device__ __forceinline__
 #define ALL_LANES 0xffffffffu
+#ifdef __CUDACC_RTC__
 #define INFINITE __int_as_float(0x7f800000)
+#else
+#define INFINITE __builtin_huge_valf() // nvcc's host pass reads default member values too.
+#endif
 
 // Read anew at each use. Else every task's addresses are hoisted out of the loop over tasks, where
 // together they fill the registers.

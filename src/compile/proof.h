@@ -1,0 +1,12 @@
+/* The verifier's verdict on what the fuser made, kept in the user's cache folder beside the cubins.
+ */
+#ifndef FATA_COMPILE_PROOF_H
+#define FATA_COMPILE_PROOF_H
+
+#include "ir/mugraph.h"
+
+/* Fails only if a kernel is shown to differ from the graph. Appends a line on the verdict to
+ * `report`, unless that is NULL. */
+fata_status proof_of_stages(const graph *g, const mugraph *m, strbuf *report, fata_error *err);
+
+#endif

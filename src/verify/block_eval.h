@@ -1,0 +1,23 @@
+/* Evaluates single elements of what a µGraph's kernel writes, as the block that owns them would.
+ *
+ * Edges that stand for a node of the graph are inputs here, under the names in `cuts`. Partial
+ * results and appended state are followed into the kernels that write them. A load whose offset is
+ * not where the layout puts its subscripts is undefined. */
+#ifndef FATA_VERIFY_BLOCK_EVAL_H
+#define FATA_VERIFY_BLOCK_EVAL_H
+
+#include "ir/mugraph.h"
+#include "ir/point.h"
+#include "verify/world.h"
+
+typedef struct {
+    const graph *graph;
+    const mugraph *mugraph;
+    const char *const *cuts; /* By node. */
+    world *world;
+} block_eval;
+
+/* `tensor` has a writer. */
+number block_eval_at(const block_eval *e, int tensor, const point *p);
+
+#endif

@@ -1,0 +1,282 @@
+#include "verify/graph_eval.h"
+
+#include <stdlib.h>
+
+#include "base/random.h"
+#include "base/util.h"
+
+enum {
+    /* Kept elements lie in pages, so that a few elements of a huge tensor take little room. */
+    PAGE_NUMBERS = 256,
+    MEMORY_LIMIT_BYTES = 400 << 20,
+    BUCKETS = 1 << 14,
+    NOT_YET = UINT8_MAX,
+    /* A product in a matmul's inner loop costs this much less than an element elsewhere. */
+    PRODUCTS_AN_ELEMENT = 16,
+};
+
+typedef struct page {
+    struct page *next;
+    node_id node;
+    int64_t number;
+    number values[PAGE_NUMBERS];
+} page;
+
+typedef struct {
+    bool kept, drawn;
+    uint64_t name;   /* If it is drawn. */
+    number constant; /* Of a constant. */
+    page *last_page;
+    /* Of a matmul: the left operand's rows that begin at `left_at`, and room for one column. */
+    number *left, *column;
+    int64_t left_at;
+} node_state;
+
+struct graph_eval {
+    arena arena;
+    const graph *graph;
+    world *world;
+    bool dense;
+    node_state *nodes;
+    int64_t memory_bytes;
+    page *buckets[BUCKETS];
+};
+
+graph_eval *graph_eval_new(const graph *g, world *w, const graph_eval_options *options) {
+    graph_eval *e = xcalloc(1, sizeof *e);
+    e->graph = g;
+    e->world = w;
+    e->dense = options->dense;
+    e->nodes = ARENA_NEW(&e->arena, node_state, g->nodes.count);
+    int64_t *uses = ARENA_NEW(&e->arena, int64_t, g->nodes.count);
+    for (node_id id = g->nodes.count - 1; id > 0; id--) {
+        const node *n = graph_node(g, id);
+        node_state *state = &e->nodes[id];
+        const char *name = n->op == OP_INPUT ? n->name : options->cuts ? options->cuts[id] : NULL;
+        op_class kind = op_table[n->op].kind;
+        state->drawn = name != NULL;
+        state->name = name ? world_name(w, name) : 0;
+        state->kept = n->op == OP_MATMUL || kind == CLASS_REDUCER ||
+                      (uses[id] > 1 && kind == CLASS_ELEMENTWISE);
+        if (n->op == OP_CONSTANT) {
+            state->constant = n->type == DTYPE_I32 ? number_whole((int64_t)n->value)
+                                                   : w->arithmetic->constant(n->value);
+        }
+        for (int i = 0; i < op_table[n->op].arity; i++) {
+            const shape *from = &graph_node(g, n->args[i])->shape;
+            bool spreads = n->op != OP_MATMUL && shape_elements(from) < shape_elements(&n->shape);
+            uses[n->args[i]] += spreads || (kind == CLASS_VIEW && uses[id] > 1) ? 2 : 1;
+        }
+    }
+    return e;
+}
+
+void graph_eval_free(graph_eval *e) {
+    if (e) {
+        arena_free(&e->arena);
+        free(e);
+    }
+}
+
+static void *allocate(graph_eval *e, int64_t bytes) {
+    e->memory_bytes += bytes;
+    e->world->exhausted |= e->memory_bytes > MEMORY_LIMIT_BYTES;
+    return e->world->exhausted ? NULL : arena_alloc(&e->arena, (size_t)bytes, 1);
+}
+
+/* Where an element is kept, or NULL if memory has run out. */
+static number *slot(graph_eval *e, node_id id, int64_t flat) {
+    page *found = e->nodes[id].last_page;
+    int64_t wanted = flat / PAGE_NUMBERS;
+    if (!found || found->number != wanted) {
+        page **bucket = &e->buckets[random_bits((uint64_t)id << 48, (uint64_t)wanted) % BUCKETS];
+        for (found = *bucket; found && (found->node != id || found->number != wanted);) {
+            found = found->next;
+        }
+        if (!found) {
+            found = allocate(e, sizeof *found);
+            if (!found) {
+                return NULL;
+            }
+            memset(found->values, NOT_YET, sizeof found->values);
+            found->next = *bucket;
+            found->node = id;
+            found->number = wanted;
+            *bucket = found;
+        }
+        e->nodes[id].last_page = found;
+    }
+    return &found->values[flat % PAGE_NUMBERS];
+}
+
+/* An operand at the last axes of a point that has `rank` of them. */
+static number broadcast_at(graph_eval *e, node_id id, const point *p, int64_t rank) {
+    const shape *s = &graph_node(e->graph, id)->shape;
+    point own = {0};
+    for (int64_t i = 0; i < s->rank; i++) {
+        own.at[i] = s->dims[i] == 1 ? 0 : p->at[rank - s->rank + i];
+    }
+    return graph_eval_at(e, id, &own);
+}
+
+static number elementwise(graph_eval *e, const node *n, const point *p) {
+    number args[3] = {broadcast_at(e, n->args[0], p, n->shape.rank)};
+    if (n->op == OP_CAST &&
+        (n->type != DTYPE_I32 || graph_node(e->graph, n->args[0])->type == DTYPE_I32)) {
+        return args[0];
+    }
+    /* A mask can leave nearly all of a long context unread. */
+    if (n->op == OP_SELECT && args[0].kind == NUMBER_WHOLE) {
+        return broadcast_at(e, n->args[args[0].p ? 1 : 2], p, n->shape.rank);
+    }
+    for (int i = 1; i < op_table[n->op].arity; i++) {
+        args[i] = broadcast_at(e, n->args[i], p, n->shape.rank);
+    }
+    return world_apply(e->world, n->op, args);
+}
+
+static number reduce(graph_eval *e, const node *n, point p) {
+    number_fold f = {0};
+    int64_t extent = graph_node(e->graph, n->args[0])->shape.dims[n->axis];
+    for (int64_t i = 0; i < extent && !e->world->exhausted; i++) {
+        p.at[n->axis] = i;
+        world_fold(e->world, n->op, &f, graph_eval_at(e, n->args[0], &p), number_whole(i));
+    }
+    return world_folded(e->world, n->op, &f);
+}
+
+static bool is_zero(number x) {
+    return (x.kind == NUMBER_WHOLE || x.kind == NUMBER_REAL) && x.p == 0;
+}
+
+/* Computes one element or, if dense, its whole column; the right operand is the large one. */
+static number matmul(graph_eval *e, node_id id, point p) {
+    const node *n = graph_node(e->graph, id);
+    const shape *left_shape = &graph_node(e->graph, n->args[0])->shape;
+    node_state *state = &e->nodes[id];
+    int64_t rank = n->shape.rank;
+    int64_t depth = left_shape->dims[left_shape->rank - 1];
+    int64_t rows = e->dense ? n->shape.dims[rank - 2] : 1;
+    int64_t own_row = p.at[rank - 2];
+    int64_t first_row = e->dense ? 0 : own_row;
+    point from = p;
+    from.at[rank - 2] = first_row;
+    from.at[rank - 1] = 0;
+    int64_t left_at = point_flatten(left_shape, &from, rank);
+    if (!state->left) {
+        state->left = allocate(e, (rows + 1) * depth * (int64_t)sizeof(number));
+        state->column = state->left ? state->left + rows * depth : NULL;
+        state->left_at = -1;
+    }
+    for (int64_t i = 0; i < rows * depth && state->left_at != left_at && !e->world->exhausted;
+         i++) {
+        from.at[rank - 2] = first_row + i / depth;
+        from.at[rank - 1] = i % depth;
+        state->left[i] = broadcast_at(e, n->args[0], &from, rank);
+    }
+    state->left_at = left_at;
+    from = p;
+    for (int64_t k = 0; k < depth && !e->world->exhausted; k++) {
+        from.at[rank - 2] = k;
+        bool masked = !e->dense && is_zero(state->left[k]);
+        state->column[k] = masked ? state->left[k] : broadcast_at(e, n->args[1], &from, rank);
+    }
+    e->world->options.budget -= rows * depth / PRODUCTS_AN_ELEMENT;
+    number own = UNDEFINED;
+    for (int64_t row = 0; row < rows && !e->world->exhausted; row++) {
+        p.at[rank - 2] = first_row + row;
+        number sum =
+            e->world->arithmetic->dot(e->world, state->left + row * depth, state->column, depth);
+        number *kept = slot(e, id, point_flatten(&n->shape, &p, rank));
+        if (kept) {
+            *kept = sum;
+        }
+        own = first_row + row == own_row ? sum : own;
+    }
+    return own;
+}
+
+/* An index that depends on reals is unknown, so the gather becomes a chain of selects. */
+static number gather(graph_eval *e, const node *n, const point *p) {
+    number index =
+        broadcast_at(e, n->args[1], p, n->axis + graph_node(e->graph, n->args[1])->shape.rank);
+    if (index.kind == NUMBER_WHOLE) {
+        point from = point_through_gather(e->graph, n, p, number_integer(index));
+        return graph_eval_at(e, n->args[0], &from);
+    }
+    int64_t extent = graph_node(e->graph, n->args[0])->shape.dims[n->axis];
+    number picked = UNDEFINED;
+    for (int64_t i = 0; i < extent && !e->world->exhausted; i++) {
+        point from = point_through_gather(e->graph, n, p, i);
+        number candidate = graph_eval_at(e, n->args[0], &from);
+        number reached = world_apply(e->world, OP_LESS_EQUAL, (number[]){number_whole(i), index});
+        picked = i ? world_apply(e->world, OP_SELECT, (number[]){reached, candidate, picked})
+                   : candidate;
+    }
+    return picked;
+}
+
+static number append(graph_eval *e, const node *n, const point *p) {
+    for (int64_t row = 0; row < graph_node(e->graph, n->args[1])->shape.dims[0]; row++) {
+        bool here = true;
+        for (int i = 0; i < 2; i++) {
+            number place = graph_eval_at(e, n->args[1 + i], &(point){{row}});
+            if (place.kind != NUMBER_WHOLE) {
+                return UNDEFINED;
+            }
+            here &= number_integer(place) == p->at[i];
+        }
+        if (here) {
+            point from = *p;
+            from.at[1] = row;
+            return broadcast_at(e, n->args[3], &from, n->shape.rank);
+        }
+    }
+    return graph_eval_at(e, n->args[0], p);
+}
+
+static number compute(graph_eval *e, node_id id, const point *p) {
+    const node *n = graph_node(e->graph, id);
+    switch (n->op) {
+    case OP_CONSTANT:
+        return e->nodes[id].constant;
+    case OP_IOTA:
+        return number_whole(p->at[0]);
+    case OP_MATMUL:
+        return matmul(e, id, *p);
+    case OP_GATHER:
+        return gather(e, n, p);
+    case OP_APPEND:
+        return append(e, n, p);
+    default:
+        break;
+    }
+    if (op_table[n->op].kind == CLASS_VIEW) {
+        point from = *p;
+        int operand = point_through_view(e->graph, n, &from);
+        return graph_eval_at(e, n->args[operand], &from);
+    }
+    return op_table[n->op].kind == CLASS_REDUCER ? reduce(e, n, *p) : elementwise(e, n, p);
+}
+
+number graph_eval_at(graph_eval *e, node_id id, const point *p) {
+    const node *n = graph_node(e->graph, id);
+    const node_state *state = &e->nodes[id];
+    if (state->drawn) {
+        return world_input(e->world, state->name, n->type == DTYPE_I32,
+                           point_flatten(&n->shape, p, n->shape.rank));
+    }
+    number *kept = state->kept ? slot(e, id, point_flatten(&n->shape, p, n->shape.rank)) : NULL;
+    if (kept && kept->kind != NOT_YET) {
+        return *kept;
+    }
+    if (!world_enter(e->world)) {
+        return UNDEFINED;
+    }
+    number value = compute(e, id, p);
+    world_leave(e->world);
+    if (kept) {
+        *kept = value;
+    }
+    return value;
+}

@@ -1,0 +1,23 @@
+/* Evaluates single elements of a graph in a world, at the graph's real sizes. Only what an element
+ * depends on is computed, and what is costly or shared is kept. */
+#ifndef FATA_VERIFY_GRAPH_EVAL_H
+#define FATA_VERIFY_GRAPH_EVAL_H
+
+#include "ir/point.h"
+#include "verify/world.h"
+
+typedef struct graph_eval graph_eval;
+
+typedef struct {
+    /* By node, or NULL. Unless NULL, the node is taken as an input of that name. */
+    const char *const *cuts;
+    /* All elements will be asked for, so a matmul computes whole columns. */
+    bool dense;
+} graph_eval_options;
+
+graph_eval *graph_eval_new(const graph *g, world *w, const graph_eval_options *options);
+void graph_eval_free(graph_eval *e);
+
+number graph_eval_at(graph_eval *e, node_id id, const point *p);
+
+#endif

@@ -1,0 +1,192 @@
+/* Compares two graphs whole. */
+#include <inttypes.h>
+#include <stdio.h>
+
+#include "base/util.h"
+#include "verify/graph_eval.h"
+#include "verify/trials.h"
+
+enum {
+    /* Some twenty seconds. */
+    BUDGET_ELEMENTS = 1000000000,
+    /* One trial meets the bound for reals. Integers can only be tried. */
+    INTEGER_TRIALS = 24,
+    MOST_BOUNDARIES = 256,
+};
+
+typedef struct {
+    const graph *graphs[2];
+} pair;
+
+static node_id find_input(const graph *g, const char *name) {
+    for (node_id id = 1; id < g->nodes.count; id++) {
+        if (graph_node(g, id)->op == OP_INPUT && strcmp(graph_node(g, id)->name, name) == 0) {
+            return id;
+        }
+    }
+    return 0;
+}
+
+static node_id find_output(const graph *g, const char *name) {
+    for (int i = 0; i < g->outputs.count; i++) {
+        if (strcmp(g->outputs.at[i].name, name) == 0) {
+            return g->outputs.at[i].node;
+        }
+    }
+    return 0;
+}
+
+/* The version of a state that a step leaves behind. */
+static node_id last_version(const graph *g, const char *name) {
+    node_id input = find_input(g, name);
+    for (node_id id = input; id < g->nodes.count; id++) {
+        if (graph_node(g, id)->op == OP_APPEND && graph_node(g, id)->args[0] == input) {
+            return id;
+        }
+    }
+    return input;
+}
+
+static fata_status check_alike(const char *what, const char *name, const node *a, const node *b,
+                               fata_error *err) {
+    if (shape_equal(&a->shape, &b->shape) && (a->type == DTYPE_I32) == (b->type == DTYPE_I32)) {
+        return FATA_OK;
+    }
+    strbuf types = {0};
+    shape_print(a->type, &a->shape, &types);
+    strbuf_puts(&types, " in one program and ");
+    shape_print(b->type, &b->shape, &types);
+    error_set(err, "the %s %s is %s in the other", what, name, types.text);
+    strbuf_free(&types);
+    return FATA_INVALID;
+}
+
+static fata_status check_fits(const graph *g, const graph *other, fata_error *err) {
+    for (int i = 0; i < g->outputs.count; i++) {
+        const char *name = g->outputs.at[i].name;
+        node_id match = find_output(other, name);
+        if (!match) {
+            return FAIL(err, FATA_INVALID, "only one program has the output %s", name);
+        }
+        TRY(check_alike("output", name, graph_node(g, g->outputs.at[i].node),
+                        graph_node(other, match), err));
+    }
+    for (node_id id = 1; id < g->nodes.count; id++) {
+        const node *n = graph_node(g, id);
+        node_id match = n->op == OP_INPUT ? find_input(other, n->name) : 0;
+        if (match) {
+            TRY(check_alike("input", n->name, n, graph_node(other, match), err));
+        } else if (n->op == OP_INPUT && last_version(g, n->name) != id) {
+            return FAIL(err, FATA_INVALID, "only one program has the state %s", n->name);
+        }
+    }
+    return FATA_OK;
+}
+
+typedef struct {
+    const graph *const *graphs;
+    graph_eval *evals[2];
+    world *world;
+    tally *tally;
+} comparison;
+
+static bool compare_run(const comparison *c, const char *name, const node_id *ids, int64_t first,
+                        int64_t count) {
+    const shape *s = &graph_node(c->graphs[0], ids[0])->shape;
+    bool goes_on = true;
+    for (int64_t flat = first; flat < first + count && goes_on; flat++) {
+        point p = point_at(s, flat);
+        number value = graph_eval_at(c->evals[0], ids[0], &p);
+        c->world->exhausted |= --c->world->options.budget < 0;
+        goes_on = tally_element(c->tally, c->world, name, s->rank, &p, value,
+                                graph_eval_at(c->evals[1], ids[1], &p));
+    }
+    return goes_on;
+}
+
+/* Both versions of the state, at the places that one side's append names. */
+static bool compare_appended(const comparison *c, int side, const node *append) {
+    const char *name = graph_node(c->graphs[side], append->args[0])->name;
+    const node_id ids[] = {last_version(c->graphs[0], name), last_version(c->graphs[1], name)};
+    const int64_t *dims = append->shape.dims;
+    int64_t width = shape_elements(&append->shape) / dims[0] / dims[1];
+    bool goes_on = true;
+    for (int64_t row = 0;
+         goes_on && row < graph_node(c->graphs[side], append->args[1])->shape.dims[0]; row++) {
+        int64_t at[2];
+        for (int i = 0; i < 2; i++) {
+            number place = graph_eval_at(c->evals[side], append->args[1 + i], &(point){{row}});
+            at[i] = MAX(0, MIN(number_integer(place), dims[i] - 1));
+        }
+        goes_on = compare_run(c, name, ids, (at[0] * dims[1] + at[1]) * width, width);
+    }
+    return goes_on;
+}
+
+static void compare(void *user, world *w, tally *t) {
+    const graph *const *graphs = ((const pair *)user)->graphs;
+    const graph_eval_options dense = {.dense = true};
+    comparison c = {
+        graphs, {graph_eval_new(graphs[0], w, &dense), graph_eval_new(graphs[1], w, &dense)}, w, t};
+    bool goes_on = true;
+    for (int i = 0; i < graphs[0]->outputs.count && goes_on; i++) {
+        const graph_output *output = &graphs[0]->outputs.at[i];
+        const node_id ids[] = {output->node, find_output(graphs[1], output->name)};
+        goes_on = compare_run(&c, output->name, ids, 0,
+                              shape_elements(&graph_node(graphs[0], ids[0])->shape));
+    }
+    for (int side = 0; side < 2; side++) {
+        for (node_id id = 1; id < graphs[side]->nodes.count && goes_on; id++) {
+            const node *n = graph_node(graphs[side], id);
+            goes_on = n->op != OP_APPEND || compare_appended(&c, side, n);
+        }
+    }
+    graph_eval_free(c.evals[0]);
+    graph_eval_free(c.evals[1]);
+}
+
+/* The values at which integer inputs change what a graph does. Returns whether it has any. */
+static bool add_boundaries(const graph *g, arena *a, boundary_list *list) {
+    bool integer_inputs = false;
+    for (node_id id = 1; id < g->nodes.count; id++) {
+        const node *n = graph_node(g, id);
+        const int64_t *operand = graph_node(g, n->args[0])->shape.dims;
+        integer_inputs |= n->op == OP_INPUT && n->type == DTYPE_I32;
+        if (list->count >= MOST_BOUNDARIES) {
+            continue;
+        }
+        if (n->op == OP_CONSTANT && n->value >= INT32_MIN && n->value <= INT32_MAX) {
+            boundary_add(a, list, (int64_t)n->value);
+        } else if (n->op == OP_IOTA || n->op == OP_GATHER) {
+            boundary_add(a, list, n->op == OP_IOTA ? n->shape.dims[0] : operand[n->axis]);
+        } else if (n->op == OP_APPEND) {
+            boundary_add(a, list, operand[0]);
+            boundary_add(a, list, operand[1]);
+        }
+    }
+    return integer_inputs;
+}
+
+fata_status verify_programs(const graph *a, const graph *b, uint64_t seed, verdict *out,
+                            fata_error *err) {
+    TRY(check_fits(a, b, err));
+    TRY(check_fits(b, a, err));
+    arena scratch = {0};
+    pair both = {{a, b}};
+    trial_plan plan = {compare, &both, {.seed = seed, .budget = BUDGET_ELEMENTS}, 1, true};
+    boundary_add(&scratch, &plan.world.boundaries, 0);
+    for (int side = 0; side < 2; side++) {
+        if (add_boundaries(both.graphs[side], &scratch, &plan.world.boundaries)) {
+            plan.trials = INTEGER_TRIALS;
+            plan.world.budget = BUDGET_ELEMENTS / 4;
+        }
+    }
+    int64_t agreed = trials_run(&plan, out);
+    if (out->verdict == FATA_EQUAL) {
+        snprintf(out->detail, sizeof out->detail,
+                 "%" PRId64 " elements agree in the finite fields%s", agreed,
+                 plan.trials > 1 ? ", over draws of the integer inputs at their boundaries" : "");
+    }
+    arena_free(&scratch);
+    return FATA_OK;
+}

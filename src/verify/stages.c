@@ -1,0 +1,161 @@
+/* Compares a µGraph's kernels with the graph that they came from. */
+#include <inttypes.h>
+#include <stdio.h>
+
+#include "base/random.h"
+#include "base/util.h"
+#include "verify/block_eval.h"
+#include "verify/graph_eval.h"
+#include "verify/trials.h"
+
+enum {
+    /* Of a trial: under a second. */
+    BUDGET_ELEMENTS = 40000000,
+    TRIALS = 3,
+    /* Integers stay small, since a position sets how much attention has to read. */
+    LARGEST_BOUNDARY = 256,
+};
+
+typedef struct {
+    const graph *graph;
+    const mugraph *mugraph;
+    const char **cuts; /* By node: the name under which its edge is an input. */
+    int tensor;
+    int trial;
+} stage;
+
+static node_id append_of(const graph *g, node_id state) {
+    node_id id = state;
+    while (graph_node(g, id)->op != OP_APPEND || graph_node(g, id)->args[0] != state) {
+        id++;
+    }
+    return id;
+}
+
+/* The first element, then the last, then random ones. Of a state, one that a row appends. */
+static point choose_point(const stage *s, const world *w, graph_eval *eval, node_id id) {
+    const node *n = graph_node(s->graph, id);
+    int64_t elements = shape_elements(&n->shape);
+    uint64_t bits = random_bits(w->options.seed, 1);
+    int64_t flat = s->trial == 0   ? 0
+                   : s->trial == 1 ? elements - 1
+                                   : (int64_t)(bits >> 1) % elements;
+    point p = point_at(&n->shape, flat);
+    if (n->op == OP_APPEND) {
+        point row = {{(int64_t)(bits >> 40) % graph_node(s->graph, n->args[1])->shape.dims[0]}};
+        for (int i = 0; i < 2; i++) {
+            int64_t place = number_integer(graph_eval_at(eval, n->args[1 + i], &row));
+            p.at[i] = MAX(0, MIN(place, n->shape.dims[i] - 1));
+        }
+    }
+    return p;
+}
+
+static void compare(void *user, world *w, tally *t) {
+    stage *s = user;
+    const mu_tensor *tensor = &s->mugraph->tensors.at[s->tensor];
+    node_id id =
+        tensor->layout.role == ROLE_STATE ? append_of(s->graph, tensor->node) : tensor->node;
+    /* The node itself is computed, though later kernels read it as an input. */
+    const char *own = s->cuts[id];
+    s->cuts[id] = NULL;
+    graph_eval *eval = graph_eval_new(s->graph, w, &(graph_eval_options){.cuts = s->cuts});
+    s->cuts[id] = own;
+    s->trial += w->arithmetic == &field_arithmetic;
+    point p = choose_point(s, w, eval, id);
+    number expected = graph_eval_at(eval, id, &p);
+    /* Where the graph is undefined, as in an idle row, a kernel may give anything. */
+    number found =
+        expected.kind == NUMBER_UNDEFINED
+            ? expected
+            : block_eval_at(&(block_eval){s->graph, s->mugraph, s->cuts, w}, s->tensor, &p);
+    tally_element(t, w, tensor->name, tensor->layout.shape.rank, &p, expected, found);
+    graph_eval_free(eval);
+}
+
+/* Two kernels do the same if their code is one, and so is that of their partial results. */
+static bool alike(const mugraph *m, const mu_kernel *a, const mu_kernel *b) {
+    if (a->code != b->code) {
+        return false;
+    }
+    for (int p = 0; p < m->codes.at[a->code]->params.count; p++) {
+        const mu_tensor *x = &m->tensors.at[a->args[p]];
+        const mu_tensor *y = &m->tensors.at[b->args[p]];
+        if (!x->node != !y->node ||
+            (!x->node && m->kernels.at[x->writer].code != m->kernels.at[y->writer].code)) {
+            return false;
+        }
+    }
+    return true;
+}
+
+static bool is_distinct(const mugraph *m, int k) {
+    for (int earlier = 0; earlier < k; earlier++) {
+        if (alike(m, &m->kernels.at[earlier], &m->kernels.at[k])) {
+            return false;
+        }
+    }
+    return true;
+}
+
+/* Lengths that end a tile, a round of splits or a page; and the extents of small axes. */
+static boundary_list find_boundaries(const mugraph *m, arena *a) {
+    boundary_list list = {0};
+    boundary_add(a, &list, 1);
+    for (int i = 0; i < m->codes.count; i++) {
+        const block_graph *b = m->codes.at[i];
+        for (const cut *c = b->cuts; c < b->cuts + b->cut_count; c++) {
+            if (c->cyclic) {
+                boundary_add(a, &list, MIN(c->tile, LARGEST_BOUNDARY));
+                boundary_add(a, &list, MIN((int64_t)c->tile * c->parts, LARGEST_BOUNDARY));
+            }
+        }
+        for (int p = 0; p < b->params.count; p++) {
+            if (b->params.at[p].role == ROLE_STATE) {
+                boundary_add(a, &list, MIN(b->params.at[p].shape.dims[0], LARGEST_BOUNDARY));
+                boundary_add(a, &list, MIN(b->params.at[p].page_length, LARGEST_BOUNDARY));
+            }
+        }
+    }
+    return list;
+}
+
+static const char **name_cuts(const graph *g, const mugraph *m, arena *a) {
+    const char **cuts = ARENA_NEW(a, const char *, g->nodes.count);
+    for (int i = 0; i < m->tensors.count; i++) {
+        const mu_tensor *t = &m->tensors.at[i];
+        if (t->layout.role == ROLE_EDGE && t->node) {
+            /* No input's name begins with a control character and goes on like this. */
+            cuts[t->node] = arena_printf(a, "\x01 edge %d", i);
+        }
+    }
+    return cuts;
+}
+
+void verify_stages(const graph *g, const mugraph *m, uint64_t seed, verdict *out) {
+    arena scratch = {0};
+    stage s = {.graph = g, .mugraph = m, .cuts = name_cuts(g, m, &scratch)};
+    trial_plan plan = {
+        compare, &s, {seed, find_boundaries(m, &scratch), BUDGET_ELEMENTS, 0}, TRIALS, false};
+    int distinct = 0;
+    *out = (verdict){.verdict = FATA_EQUAL};
+    for (int k = 0; k < m->kernels.count && out->verdict != FATA_DIFFERENT; k++) {
+        const block_graph *b = m->codes.at[m->kernels.at[k].code];
+        bool checks = is_distinct(m, k);
+        distinct += checks;
+        for (int i = 0; i < b->stores.count && checks && out->verdict != FATA_DIFFERENT; i++) {
+            verdict own = {.verdict = FATA_EQUAL};
+            s.tensor = m->kernels.at[k].args[b->stores.at[i].param];
+            s.trial = -1;
+            if (m->tensors.at[s.tensor].node) {
+                trials_run(&plan, &own);
+            }
+            *out = own.verdict == FATA_EQUAL ? *out : own;
+        }
+    }
+    if (out->verdict == FATA_EQUAL) {
+        snprintf(out->detail, sizeof out->detail, "%d distinct kernels agree with the graph",
+                 distinct);
+    }
+    arena_free(&scratch);
+}

@@ -1,0 +1,103 @@
+#include "verify/trials.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "base/random.h"
+#include "base/util.h"
+
+/* Trials that meet an undefined element are drawn again, up to this many more. */
+enum { REDRAWS = 12 };
+
+bool tally_element(tally *t, const world *w, const char *name, int64_t rank, const point *p,
+                   number first, number second) {
+    bool undefined = first.kind == NUMBER_UNDEFINED || second.kind == NUMBER_UNDEFINED;
+    if (undefined && (first.kind == second.kind || w->arithmetic == &float_arithmetic)) {
+        t->undefined++;
+    } else if (!undefined && w->arithmetic->same(first, second)) {
+        t->agreed++;
+    } else {
+        *t = (tally){t->agreed, t->undefined, true, name, *p, rank, first, second};
+    }
+    return !t->disagreed && !w->exhausted;
+}
+
+void boundary_add(arena *a, boundary_list *list, int64_t value) {
+    for (int i = 0; i < list->count; i++) {
+        if (list->at[i] == value) {
+            return;
+        }
+    }
+    LIST_PUSH(a, *list, value);
+}
+
+static void conclude(verdict *out, fata_verdict what, const tally *t, const char *reason) {
+    strbuf text = {0};
+    if (t) {
+        strbuf_printf(&text, "%s[", t->name);
+        for (int i = 0; i < t->rank; i++) {
+            strbuf_printf(&text, "%s%" PRId64, i ? ", " : "", t->place.at[i]);
+        }
+        strbuf_puts(&text, "] ");
+    }
+    if (what == FATA_DIFFERENT) {
+        strbuf_puts(&text, "is ");
+        strbuf_real(&text, number_as_real(t->first));
+        strbuf_puts(&text, " in the first and ");
+        strbuf_real(&text, number_as_real(t->second));
+        strbuf_puts(&text, " in the second, ");
+    }
+    out->verdict = what;
+    snprintf(out->detail, sizeof out->detail, "%s%s", text.text ? text.text : "", reason);
+    strbuf_free(&text);
+}
+
+/* The fields also disagree where they only lack an identity, so float64 has the last word. It
+ * gets the same integers, and reals of several sizes and signs. */
+static void confirm(const trial_plan *plan, world_options options, const tally *suspect, world *w,
+                    verdict *out) {
+    static const double scales[] = {1, -1, 0.05, 20};
+    for (int i = 0; i < COUNT_OF(scales); i++) {
+        tally t = {0};
+        options.scale = scales[i];
+        world_begin(w, &float_arithmetic, &options);
+        plan->compare(plan->user, w, &t);
+        if (t.disagreed && !w->exhausted) {
+            conclude(out, FATA_DIFFERENT, &t, "in float64 on random inputs");
+            return;
+        }
+    }
+    conclude(out, FATA_NOT_PROVED, suspect,
+             "differs in the finite fields, but float64 shows no difference");
+}
+
+int64_t trials_run(const trial_plan *plan, verdict *out) {
+    world *w = xcalloc(1, sizeof *w);
+    int64_t agreed = 0;
+    int passed = 0;
+    *out = (verdict){.verdict = FATA_EQUAL};
+    for (int trial = 0; passed < plan->trials && trial < plan->trials + REDRAWS; trial++) {
+        tally t = {0};
+        world_options options = plan->world;
+        options.seed = random_bits(options.seed, (unsigned)trial);
+        world_begin(w, &field_arithmetic, &options);
+        plan->compare(plan->user, w, &t);
+        if (w->exhausted) {
+            conclude(out, FATA_NOT_PROVED, NULL, "it is too large or too deep to evaluate");
+            break;
+        }
+        if (t.disagreed) {
+            confirm(plan, options, &t, w, out);
+            break;
+        }
+        agreed += t.agreed;
+        passed += plan->needs_all_defined ? t.undefined == 0 : t.agreed > 0;
+    }
+    if (out->verdict == FATA_EQUAL && !passed) {
+        conclude(out, FATA_NOT_PROVED, NULL,
+                 "every trial met an undefined value, such as a division by zero");
+    }
+    free(w);
+    return agreed;
+}

@@ -1,0 +1,40 @@
+/* Turns comparisons of elements into a verdict. */
+#ifndef FATA_VERIFY_TRIALS_H
+#define FATA_VERIFY_TRIALS_H
+
+#include "ir/point.h"
+#include "verify/verify.h"
+#include "verify/world.h"
+
+/* What one trial has seen. */
+typedef struct {
+    int64_t agreed;
+    int64_t undefined; /* On both sides alike, or where the first side does not care. */
+    bool disagreed;
+    /* The element that disagreed. */
+    const char *name;
+    point place;
+    int64_t rank;
+    number first, second;
+} tally;
+
+/* Counts one element. Returns whether the trial goes on. */
+bool tally_element(tally *t, const world *w, const char *name, int64_t rank, const point *p,
+                   number first, number second);
+
+typedef struct {
+    /* Compares elements, the same ones in any arithmetic, until tally_element says to stop. */
+    void (*compare)(void *user, world *w, tally *t);
+    void *user;
+    world_options world;
+    int trials;
+    /* Whether a proof needs a trial in which no element is undefined. */
+    bool needs_all_defined;
+} trial_plan;
+
+/* Returns the number of elements that agreed. The detail is filled unless they are equal. */
+int64_t trials_run(const trial_plan *plan, verdict *out);
+
+void boundary_add(arena *a, boundary_list *list, int64_t value);
+
+#endif

@@ -1,0 +1,23 @@
+/* Decides whether two programs, or a graph and its µGraph, are equal over the reals, by evaluating
+ * both on random inputs in finite fields. docs/verifier.md has the bound and the assumptions. */
+#ifndef FATA_VERIFY_VERIFY_H
+#define FATA_VERIFY_VERIFY_H
+
+#include "ir/mugraph.h"
+
+typedef struct {
+    fata_verdict verdict;
+    char
+        detail[512]; /* What was compared; or the element that differs; or why there is no proof. */
+} verdict;
+
+/* Compares every element of the outputs, and all that is appended to state. Inputs and outputs are
+ * matched by name; it is an error if they do not fit. Both graphs have passed graph_check. */
+fata_status verify_programs(const graph *a, const graph *b, uint64_t seed, verdict *out,
+                            fata_error *err);
+
+/* Compares each distinct kernel with its part of the graph, at a few elements: the first, the last
+ * and random ones. mugraph_check, which `m` has passed, proves that the blocks cover the rest. */
+void verify_stages(const graph *g, const mugraph *m, uint64_t seed, verdict *out);
+
+#endif

@@ -1,0 +1,56 @@
+/* One trial: an arithmetic, a draw of every input, and a budget. An input's element is a function
+ * of its name and place, so inputs take no memory and both sides of a comparison see the same. */
+#ifndef FATA_VERIFY_WORLD_H
+#define FATA_VERIFY_WORLD_H
+
+#include "base/arena.h"
+#include "verify/number.h"
+
+typedef LIST(int64_t) boundary_list;
+
+typedef struct {
+    uint64_t seed;
+    /* Integer inputs are drawn at these values and beside them, and from below the largest. */
+    boundary_list boundaries;
+    int64_t budget; /* In elements evaluated. */
+    double scale;   /* Of float inputs. A negative one draws magnitudes only. */
+} world_options;
+
+enum { ROOT_DIGITS = 8, INVERSES_KEPT = 64 };
+
+struct world {
+    const arithmetic *arithmetic;
+    world_options options;
+    int depth;
+    bool exhausted; /* The budget, the memory or the stack ran out: results mean nothing. */
+    /* Of the fields: powers of a q-th root of unity, a byte of the exponent at a time. */
+    uint64_t roots[ROOT_DIGITS][256];
+    struct {
+        number of, is;
+    } inverses[INVERSES_KEPT];
+};
+
+void world_begin(world *w, const arithmetic *numbers, const world_options *options);
+
+uint64_t world_name(const world *w, const char *name);
+/* `name` is from world_name. */
+number world_input(const world *w, uint64_t name, bool integer, int64_t flat);
+
+/* An elementwise operator. OP_CAST is the cast to an integer. */
+number world_apply(world *w, op_kind op, const number *args);
+void world_fold(world *w, op_kind op, number_fold *f, number term, number value);
+number world_folded(world *w, op_kind op, const number_fold *f);
+
+/* Evaluation recurses between these two. If the first returns false, the second is not called. */
+static inline bool world_enter(world *w) {
+    enum { DEPTH_LIMIT = 1000 };
+    w->exhausted |= --w->options.budget < 0 || w->depth == DEPTH_LIMIT;
+    w->depth += !w->exhausted;
+    return !w->exhausted;
+}
+
+static inline void world_leave(world *w) {
+    w->depth--;
+}
+
+#endif
