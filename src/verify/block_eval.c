@@ -19,7 +19,8 @@ typedef struct {
         number value;
         uint64_t computed_at;
     } * nodes;
-    uint64_t *names; /* By parameter. */
+    uint64_t *names;    /* By parameter. */
+    const store *drawn; /* Its value is taken as an input, unless NULL. */
 } frame;
 
 static const mu_tensor *tensor_of(const frame *f, int param) {
@@ -50,8 +51,7 @@ static frame *frame_new(const block_eval *e, int kernel) {
     f->names = xcalloc((size_t)f->code->params.count, sizeof *f->names);
     for (int p = 0; p < f->code->params.count; p++) {
         const mu_tensor *t = tensor_of(f, p);
-        bool is_cut = t->layout.role == ROLE_EDGE && t->node;
-        f->names[p] = world_name(e->world, is_cut ? e->cuts[t->node] : t->name);
+        f->names[p] = world_name(e->world, e->cuts[t->node] ? e->cuts[t->node] : t->name);
     }
     return f;
 }
@@ -145,6 +145,10 @@ static number written_at(const block_eval *e, int tensor, int block, const point
     while (tensor_of(f, s->param) != t) {
         s++;
     }
+    /* Partial results may rank what the kernel also stores, and that is compared by itself. */
+    for (const store *whole = f->code->stores.at; whole < s && !t->node; whole++) {
+        f->drawn = e->cuts[tensor_of(f, whole->param)->node] ? whole : f->drawn;
+    }
     number value = UNDEFINED;
     if (t->layout.role == ROLE_STATE) {
         value = world_input(e->world, f->names[s->param], t->layout.type == DTYPE_I32,
@@ -220,6 +224,10 @@ static number compute(frame *f, const expr *x) {
 
 static number value_of(frame *f, expr_id id) {
     const expr *x = block_expr(f->code, id);
+    if (f->drawn && id == f->drawn->value) {
+        return world_input(f->eval->world, f->names[f->drawn->param], x->integer,
+                           number_integer(value_of(f, f->drawn->offset)));
+    }
     bool current = f->nodes[id].computed_at > 0;
     for (index_set free = x->free; free && current; free &= free - 1) {
         current = f->nodes[id].computed_at >= f->changed_at[__builtin_ctzll(free)];

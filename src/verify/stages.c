@@ -120,11 +120,18 @@ static boundary_list find_boundaries(const mugraph *m, arena *a) {
     return list;
 }
 
+static bool has_partial_results(const mugraph *m, const mu_kernel *kernel) {
+    const block_graph *b = m->codes.at[kernel->code];
+    return !m->tensors.at[kernel->args[b->stores.at[b->stores.count - 1].param]].node;
+}
+
+/* The graph is cut at each edge, and at an output that its own kernel goes on to rank. */
 static const char **name_cuts(const graph *g, const mugraph *m, arena *a) {
     const char **cuts = ARENA_NEW(a, const char *, g->nodes.count);
     for (int i = 0; i < m->tensors.count; i++) {
         const mu_tensor *t = &m->tensors.at[i];
-        if (t->layout.role == ROLE_EDGE && t->node) {
+        if (t->layout.role == ROLE_OUTPUT ? has_partial_results(m, &m->kernels.at[t->writer])
+                                          : t->layout.role == ROLE_EDGE && t->node) {
             /* No input's name begins with a control character and goes on like this. */
             cuts[t->node] = arena_printf(a, "\x01 edge %d", i);
         }
