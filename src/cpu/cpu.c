@@ -103,8 +103,9 @@ static void read_share(void *user, int worker) {
     int64_t tiles = BANDWIDTH_BYTES / tile_bytes;
     int workers = job->cpu->base.target.fuse.workers;
     for (int64_t tile = tiles * worker / workers; tile < tiles * (worker + 1) / workers; tile++) {
-        matrix w = {DTYPE_F32, job->memory + tile * tile_bytes, BANDWIDTH_COLUMNS, BANDWIDTH_ROWS,
-                    BANDWIDTH_COLUMNS};
+        matrix w = {DTYPE_F32,         job->memory + tile * tile_bytes,
+                    BANDWIDTH_COLUMNS, BANDWIDTH_ROWS,
+                    BANDWIDTH_COLUMNS, STREAM_AHEAD_BYTES};
         job->cpu->tiles->dot_rows(&w, (float_rows){x, 0}, 1, (float_rows){out, 0});
     }
 }

@@ -461,6 +461,7 @@ matrix eval_matrix(evaluator *ev, expr_id load, int64_t pitch, int64_t rows, int
     const expr *e = block_expr(ev->block, load);
     dtype type = ev->block->params.at[e->param].type;
     int64_t offset = eval_integer(ev, e->args[0]);
-    return (matrix){type, ev->params[e->param] + offset * dtype_table[type].bytes, pitch, rows,
-                    columns};
+    return (matrix){type,    ev->params[e->param] + offset * dtype_table[type].bytes,
+                    pitch,   rows,
+                    columns, STREAM_AHEAD_BYTES};
 }

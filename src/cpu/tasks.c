@@ -59,6 +59,7 @@ static void multiply(const context *c, const contraction_form *form, expr_id wei
     for (int64_t k = 0; k < depth; k += DEPTH_TILE) {
         eval_bind(c->ev, form->k, k);
         matrix w = eval_matrix(c->ev, weight, k_stride, MIN(depth - k, DEPTH_TILE), count);
+        w.ahead_bytes = DEPTH_TILE * k_stride * dtype_table[w.type].bytes;
         c->tiles->add_rows(&w, (float_rows){x.at + k, x.pitch}, rows, out);
     }
 }
@@ -130,6 +131,10 @@ static matrix cache_rows(const context *c, const attention_form *form, const att
     return eval_matrix(c->ev, cache->load, cache->pitch, count, c->block->extents[cache->column]);
 }
 
+static int64_t distance(const matrix *from, const matrix *to) {
+    return (int64_t)((uintptr_t)to->bytes - (uintptr_t)from->bytes);
+}
+
 /* Turns one member's products into weights, in place, and rescales its sums so far. */
 static void weigh(const context *c, const attention_form *form, float *weights, int count, fold *f,
                   float *sums) {
@@ -177,6 +182,11 @@ static void attend_members(const context *c, const attention_form *form, int64_t
         int count = (int)MIN(limit - begin, positions.tile);
         matrix keys = cache_rows(c, form, &form->key, begin, count);
         matrix values = cache_rows(c, form, &form->value, begin, count);
+        /* Pages lie anywhere, so each tile asks for the one that is read next. */
+        int64_t next = begin + positions.stride < limit ? begin + positions.stride : begin;
+        keys.ahead_bytes = distance(&keys, &values);
+        matrix next_keys = cache_rows(c, form, &form->key, next, 1);
+        values.ahead_bytes = distance(&values, &next_keys);
         c->tiles->dot_rows(&keys, queries, rows, weights);
         eval_run(c->ev, form->t, begin, count);
         for (int r = 0; r < rows; r++) {

@@ -12,7 +12,11 @@ typedef struct {
     const char *bytes;
     int64_t pitch; /* In elements. */
     int64_t rows, columns;
+    int64_t ahead_bytes; /* Reading an element asks for the memory that lies this far on. */
 } matrix;
+
+/* For rows that follow each other in memory. */
+enum { STREAM_AHEAD_BYTES = 2048 };
 
 typedef struct {
     float *at;

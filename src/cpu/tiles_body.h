@@ -6,12 +6,7 @@
 
 #define INLINE static inline __attribute__((always_inline))
 
-enum {
-    WEIGHT_BLOCK = 4,
-    CACHE_LINE_BYTES = 64,
-    /* How far ahead of a product its weights are asked for. */
-    PREFETCH_BYTES = 4096,
-};
+enum { WEIGHT_BLOCK = 4 };
 
 INLINE int64_t bytes_of(dtype type) {
     return type == DTYPE_F32 ? 4 : 2;
@@ -155,7 +150,7 @@ INLINE const char *element_at(const matrix *w, dtype type, int64_t row, int64_t 
 /* Prefetching never faults, so the address may lie past the matrix. */
 INLINE void prefetch(const char *from, int64_t ahead_bytes) {
     // NOLINTNEXTLINE(performance-no-int-to-ptr)
-    __builtin_prefetch((const void *)((uintptr_t)from + (uintptr_t)ahead_bytes));
+    __builtin_prefetch((const void *)((uintptr_t)from + (uintptr_t)ahead_bytes), 0, 2);
 }
 
 typedef struct {
@@ -173,21 +168,21 @@ INLINE void dot_step(const char *const *weights, dtype type, float_rows x, int c
     }
 }
 
-/* `count` and `type` are constants here, so the accumulators stay in registers. */
+/* The rows of a block lie far apart, so each is one stream for the hardware's prefetcher. `count`
+ * and `type` are constants here, so the accumulators stay in registers. */
 INLINE void dot_block(const matrix *w, dtype type, int64_t row, float_rows x, int count,
                       float_rows out) {
     accumulators sums = {0};
     const char *weights[WEIGHT_BLOCK];
+    int64_t rows[WEIGHT_BLOCK];
     for (int j = 0; j < WEIGHT_BLOCK; j++) {
-        weights[j] = element_at(w, type, MIN(row + j, w->rows - 1), 0);
+        rows[j] = MIN(row + j * ceil_div(w->rows, WEIGHT_BLOCK), w->rows - 1);
+        weights[j] = element_at(w, type, rows[j], 0);
     }
-    /* The block is read row beside row, but asked for in the order of memory. */
-    int64_t ahead = WEIGHT_BLOCK * w->pitch * bytes_of(type) + PREFETCH_BYTES;
-    int64_t step_bytes = bytes_of(type) * WEIGHT_BLOCK * LANES;
     int64_t k = 0;
-    for (; k + LANES <= w->columns; k += LANES, ahead += step_bytes) {
-        for (int64_t line = 0; line < step_bytes; line += CACHE_LINE_BYTES) {
-            prefetch(weights[0], ahead + line);
+    for (; k + LANES <= w->columns; k += LANES) {
+        for (int j = 0; j < WEIGHT_BLOCK; j++) {
+            prefetch(weights[j] + k * bytes_of(type), w->ahead_bytes);
         }
         dot_step(weights, type, x, count, k, LANES, &sums);
     }
@@ -196,7 +191,7 @@ INLINE void dot_block(const matrix *w, dtype type, int64_t row, float_rows x, in
     }
     for (int r = 0; r < count; r++) {
         for (int j = 0; j < WEIGHT_BLOCK; j++) {
-            out.at[r * out.pitch + MIN(row + j, w->rows - 1)] = add_lanes(sums.at[r][j]);
+            out.at[r * out.pitch + rows[j]] = add_lanes(sums.at[r][j]);
         }
     }
 }
@@ -208,7 +203,7 @@ INLINE void add_block(const matrix *w, dtype type, int64_t column, int64_t left,
         for (int64_t j = 0; j < WEIGHT_BLOCK && j * LANES < left; j++) {
             const char *from = element_at(w, type, row, column + j * LANES);
             vector weight = load_part(type, from, left - j * LANES);
-            prefetch(from, w->rows * w->pitch * bytes_of(type));
+            prefetch(from, w->ahead_bytes);
             for (int r = 0; r < count; r++) {
                 vector factor = x.at[r * x.pitch + row] - (vector){0};
                 sums.at[r][j] = multiply_add(weight, factor, sums.at[r][j]);
@@ -229,7 +224,7 @@ INLINE float_rows from_row(float_rows rows, int row) {
 }
 
 INLINE void dot_rows_of(const matrix *w, dtype type, float_rows x, int count, float_rows out) {
-    for (int64_t row = 0; row < w->rows; row += WEIGHT_BLOCK) {
+    for (int64_t row = 0; row < ceil_div(w->rows, WEIGHT_BLOCK); row++) {
         int r = 0;
         for (; r + ROW_BLOCK <= count; r += ROW_BLOCK) {
             dot_block(w, type, row, from_row(x, r), ROW_BLOCK, from_row(out, r));

@@ -104,7 +104,7 @@ static void sums_and_maxima_see_every_element(void **state) {
 
 /* Its memory begins one byte into an allocation. The gaps between rows hold NaN. */
 static matrix random_matrix(dtype type, int64_t rows, int64_t columns) {
-    matrix w = {type, NULL, columns + 3, rows, columns};
+    matrix w = {type, NULL, columns + 3, rows, columns, STREAM_AHEAD_BYTES};
     int64_t count = (rows - 1) * w.pitch + columns;
     char *bytes = (char *)xcalloc((size_t)(count * dtype_table[type].bytes + 1), 1) + 1;
     for (int64_t i = 0; i < count; i++) {
