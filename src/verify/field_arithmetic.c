@@ -100,6 +100,12 @@ static number maximum(const world *w, number a, number b) {
     return from_residue(w, field_unscramble(key, sum));
 }
 
+static number less(const world *w, op_kind op, number a, number b) {
+    number difference = op == OP_LESS ? add(a, negate(b)) : add(b, negate(a));
+    number is_negative = keyed(w, OP_LESS, &difference, 1);
+    return op == OP_LESS ? is_negative : add(number_whole(1), negate(is_negative));
+}
+
 static number plain(const world *w, number x) {
     return x.kind == NUMBER_LOGARITHM || x.kind == NUMBER_CHOICE ? from_residue(w, x.p) : x;
 }
@@ -117,6 +123,8 @@ static number apply_to_infinity(const world *w, op_kind op, const number *args) 
         return args[first];
     case OP_EXP:
         return exponential(w, args[0]);
+    case OP_SELECT:
+        return keyed(w, op, args, 3);
     default:
         return UNDEFINED;
     }
@@ -155,6 +163,12 @@ static number apply(world *w, op_kind op, const number *args) {
         return maximum(w, x[0], x[1]);
     case OP_MINIMUM:
         return negate(maximum(w, negate(x[0]), negate(x[1])));
+    case OP_LESS:
+    case OP_LESS_EQUAL:
+        return less(w, op, x[0], x[1]);
+    case OP_SELECT:
+        /* The condition is an unknown 0 or 1, so factors and sums pass through. */
+        return add(x[2], multiply(keyed(w, op, x, 1), add(x[1], negate(x[2]))));
     case OP_RELU:
         return maximum(w, x[0], number_whole(0));
     default:

@@ -7,9 +7,9 @@
 
 enum {
     /* Kept elements lie in pages, so that a few elements of a huge tensor take little room. */
-    PAGE_NUMBERS = 256,
+    PAGE_NUMBERS = 128,
     MEMORY_LIMIT_BYTES = 400 << 20,
-    BUCKETS = 1 << 14,
+    BUCKETS = 1 << 12,
     NOT_YET = UINT8_MAX,
     /* A product in a matmul's inner loop costs this much less than an element elsewhere. */
     PRODUCTS_AN_ELEMENT = 16,
@@ -27,8 +27,9 @@ typedef struct {
     uint64_t name;   /* If it is drawn. */
     number constant; /* Of a constant. */
     page *last_page;
-    /* Of a matmul: the left operand's rows that begin at `left_at`, and room for one column. */
-    number *left, *column;
+    /* Of a matmul: the left operand's rows that begin at `left_at`, and then room for one column.
+     */
+    number *left;
     int64_t left_at;
 } node_state;
 
@@ -57,6 +58,7 @@ graph_eval *graph_eval_new(const graph *g, world *w, const graph_eval_options *o
         state->drawn = name != NULL;
         state->name = name ? world_name(w, name) : 0;
         state->kept = n->op == OP_MATMUL || kind == CLASS_REDUCER ||
+                      (w->options.symbolic && (n->op == OP_GATHER || n->op == OP_APPEND)) ||
                       (uses[id] > 1 && kind == CLASS_ELEMENTWISE);
         if (n->op == OP_CONSTANT) {
             state->constant = n->type == DTYPE_I32 ? number_whole((int64_t)n->value)
@@ -132,6 +134,10 @@ static number elementwise(graph_eval *e, const node *n, const point *p) {
     for (int i = 1; i < op_table[n->op].arity; i++) {
         args[i] = broadcast_at(e, n->args[i], p, n->shape.rank);
     }
+    if (n->op == OP_LESS_EQUAL && n->type == DTYPE_I32) {
+        args[1] = world_apply(e->world, OP_ADD, (number[]){args[1], number_whole(1)});
+        return world_apply(e->world, OP_LESS, args);
+    }
     return world_apply(e->world, n->op, args);
 }
 
@@ -149,54 +155,84 @@ static bool is_zero(number x) {
     return (x.kind == NUMBER_WHOLE || x.kind == NUMBER_REAL) && x.p == 0;
 }
 
-/* Computes one element or, if dense, its whole column; the right operand is the large one. */
-static number matmul(graph_eval *e, node_id id, point p) {
-    const node *n = graph_node(e->graph, id);
-    const shape *left_shape = &graph_node(e->graph, n->args[0])->shape;
-    node_state *state = &e->nodes[id];
-    int64_t rank = n->shape.rank;
-    int64_t depth = left_shape->dims[left_shape->rank - 1];
-    int64_t rows = e->dense ? n->shape.dims[rank - 2] : 1;
-    int64_t own_row = p.at[rank - 2];
-    int64_t first_row = e->dense ? 0 : own_row;
-    point from = p;
-    from.at[rank - 2] = first_row;
-    from.at[rank - 1] = 0;
-    int64_t left_at = point_flatten(left_shape, &from, rank);
-    if (!state->left) {
-        state->left = allocate(e, (rows + 1) * depth * (int64_t)sizeof(number));
-        state->column = state->left ? state->left + rows * depth : NULL;
-        state->left_at = -1;
-    }
-    for (int64_t i = 0; i < rows * depth && state->left_at != left_at && !e->world->exhausted;
-         i++) {
-        from.at[rank - 2] = first_row + i / depth;
-        from.at[rank - 1] = i % depth;
-        state->left[i] = broadcast_at(e, n->args[0], &from, rank);
-    }
-    state->left_at = left_at;
-    from = p;
-    for (int64_t k = 0; k < depth && !e->world->exhausted; k++) {
-        from.at[rank - 2] = k;
-        bool masked = !e->dense && is_zero(state->left[k]);
-        state->column[k] = masked ? state->left[k] : broadcast_at(e, n->args[1], &from, rank);
-    }
-    e->world->options.budget -= rows * depth / PRODUCTS_AN_ELEMENT;
-    number own = UNDEFINED;
-    for (int64_t row = 0; row < rows && !e->world->exhausted; row++) {
-        p.at[rank - 2] = first_row + row;
-        number sum =
-            e->world->arithmetic->dot(e->world, state->left + row * depth, state->column, depth);
-        number *kept = slot(e, id, point_flatten(&n->shape, &p, rank));
-        if (kept) {
-            *kept = sum;
+/* The rows of a matmul that are computed together, which run over the axes from `first_axis` to
+ * the last but one. If dense, they are all that meet the same column of the right operand. */
+typedef struct {
+    int64_t first_axis, count;
+} row_group;
+
+static row_group group_rows(const graph_eval *e, const node *n) {
+    const shape *right = &graph_node(e->graph, n->args[1])->shape;
+    int64_t missing = n->shape.rank - right->rank;
+    row_group rows = {n->shape.rank - 1, 1};
+    for (int64_t axis = n->shape.rank - 2; e->dense && axis >= 0; axis--) {
+        if (axis < n->shape.rank - 2 && axis >= missing && right->dims[axis - missing] > 1) {
+            break;
         }
-        own = first_row + row == own_row ? sum : own;
+        rows = (row_group){axis, rows.count * n->shape.dims[axis]};
     }
-    return own;
+    return rows;
 }
 
-/* An index that depends on reals is unknown, so the gather becomes a chain of selects. */
+static point at_row(const node *n, row_group rows, point p, int64_t row) {
+    for (int64_t axis = n->shape.rank - 2; axis >= rows.first_axis; axis--) {
+        p.at[axis] = row % n->shape.dims[axis];
+        row /= n->shape.dims[axis];
+    }
+    return p;
+}
+
+static void load_left(graph_eval *e, node_id id, row_group rows, int64_t depth, point p) {
+    const node *n = graph_node(e->graph, id);
+    node_state *state = &e->nodes[id];
+    int64_t rank = n->shape.rank;
+    p = at_row(n, rows, p, 0);
+    p.at[rank - 1] = 0;
+    int64_t left_at = point_flatten(&graph_node(e->graph, n->args[0])->shape, &p, rank);
+    if (!state->left) {
+        state->left = allocate(e, (rows.count + 1) * depth * (int64_t)sizeof(number));
+        state->left_at = -1;
+    }
+    for (int64_t row = 0; row < rows.count && state->left_at != left_at; row++) {
+        p = at_row(n, rows, p, row);
+        for (int64_t k = 0; k < depth && !e->world->exhausted; k++) {
+            p.at[rank - 1] = k;
+            state->left[row * depth + k] = broadcast_at(e, n->args[0], &p, rank);
+        }
+    }
+    state->left_at = left_at;
+}
+
+/* Keeps the element, with the rest of its group's column: the right operand is the large one. */
+static void matmul(graph_eval *e, node_id id, const point *p) {
+    const node *n = graph_node(e->graph, id);
+    const shape *right = &graph_node(e->graph, n->args[1])->shape;
+    int64_t rank = n->shape.rank;
+    int64_t depth = right->dims[right->rank - 2];
+    row_group rows = group_rows(e, n);
+    load_left(e, id, rows, depth, *p);
+    if (e->world->exhausted) {
+        return;
+    }
+    const number *left = e->nodes[id].left;
+    number *column = e->nodes[id].left + rows.count * depth;
+    point from = *p;
+    for (int64_t k = 0; k < depth; k++) {
+        from.at[rank - 2] = k;
+        bool masked = !e->dense && is_zero(left[k]);
+        column[k] = masked ? left[k] : broadcast_at(e, n->args[1], &from, rank);
+    }
+    e->world->options.budget -= rows.count * depth / PRODUCTS_AN_ELEMENT;
+    for (int64_t row = 0; row < rows.count; row++) {
+        point to = at_row(n, rows, *p, row);
+        number *kept = slot(e, id, point_flatten(&n->shape, &to, rank));
+        if (kept) {
+            *kept = e->world->arithmetic->dot(e->world, left + row * depth, column, depth);
+        }
+    }
+}
+
+/* With an unknown index, the gather becomes a chain of selects. */
 static number gather(graph_eval *e, const node *n, const point *p) {
     number index =
         broadcast_at(e, n->args[1], p, n->axis + graph_node(e->graph, n->args[1])->shape.rank);
@@ -217,22 +253,22 @@ static number gather(graph_eval *e, const node *n, const point *p) {
 }
 
 static number append(graph_eval *e, const node *n, const point *p) {
-    for (int64_t row = 0; row < graph_node(e->graph, n->args[1])->shape.dims[0]; row++) {
-        bool here = true;
+    number value = graph_eval_at(e, n->args[0], p);
+    for (int64_t row = graph_node(e->graph, n->args[1])->shape.dims[0] - 1; row >= 0; row--) {
+        number matches[2];
         for (int i = 0; i < 2; i++) {
             number place = graph_eval_at(e, n->args[1 + i], &(point){{row}});
-            if (place.kind != NUMBER_WHOLE) {
-                return UNDEFINED;
-            }
-            here &= number_integer(place) == p->at[i];
+            matches[i] = world_apply(e->world, OP_EQUAL, (number[]){place, number_whole(p->at[i])});
         }
-        if (here) {
+        number here = world_apply(e->world, OP_MUL, matches);
+        if (!is_zero(here)) {
             point from = *p;
             from.at[1] = row;
-            return broadcast_at(e, n->args[3], &from, n->shape.rank);
+            number fresh = broadcast_at(e, n->args[3], &from, n->shape.rank);
+            value = world_apply(e->world, OP_SELECT, (number[]){here, fresh, value});
         }
     }
-    return graph_eval_at(e, n->args[0], p);
+    return value;
 }
 
 static number compute(graph_eval *e, node_id id, const point *p) {
@@ -243,7 +279,8 @@ static number compute(graph_eval *e, node_id id, const point *p) {
     case OP_IOTA:
         return number_whole(p->at[0]);
     case OP_MATMUL:
-        return matmul(e, id, *p);
+        matmul(e, id, p);
+        return e->world->exhausted ? UNDEFINED : graph_eval_at(e, id, p);
     case OP_GATHER:
         return gather(e, n, p);
     case OP_APPEND:

@@ -9,8 +9,6 @@
 enum {
     /* Some twenty seconds. */
     BUDGET_ELEMENTS = 1000000000,
-    /* One trial meets the bound for reals. Integers can only be tried. */
-    INTEGER_TRIALS = 24,
     MOST_BOUNDARIES = 256,
 };
 
@@ -104,18 +102,21 @@ static bool compare_run(const comparison *c, const char *name, const node_id *id
     return goes_on;
 }
 
-/* Both versions of the state, at the places that one side's append names. */
+/* Both versions of the state: at the places that one side's append names, if those are known. */
 static bool compare_appended(const comparison *c, int side, const node *append) {
     const char *name = graph_node(c->graphs[side], append->args[0])->name;
     const node_id ids[] = {last_version(c->graphs[0], name), last_version(c->graphs[1], name)};
     const int64_t *dims = append->shape.dims;
+    int64_t rows = graph_node(c->graphs[side], append->args[1])->shape.dims[0];
     int64_t width = shape_elements(&append->shape) / dims[0] / dims[1];
     bool goes_on = true;
-    for (int64_t row = 0;
-         goes_on && row < graph_node(c->graphs[side], append->args[1])->shape.dims[0]; row++) {
+    for (int64_t row = 0; goes_on && row < rows; row++) {
         int64_t at[2];
         for (int i = 0; i < 2; i++) {
             number place = graph_eval_at(c->evals[side], append->args[1 + i], &(point){{row}});
+            if (place.kind != NUMBER_WHOLE) {
+                return compare_run(c, name, ids, 0, shape_elements(&append->shape));
+            }
             at[i] = MAX(0, MIN(number_integer(place), dims[i] - 1));
         }
         goes_on = compare_run(c, name, ids, (at[0] * dims[1] + at[1]) * width, width);
@@ -148,10 +149,16 @@ static void compare(void *user, world *w, tally *t) {
 /* The values at which integer inputs change what a graph does. Returns whether it has any. */
 static bool add_boundaries(const graph *g, arena *a, boundary_list *list) {
     bool integer_inputs = false;
+    for (int i = 0; i < g->outputs.count; i++) {
+        integer_inputs |= graph_node(g, g->outputs.at[i].node)->type == DTYPE_I32;
+    }
     for (node_id id = 1; id < g->nodes.count; id++) {
         const node *n = graph_node(g, id);
         const int64_t *operand = graph_node(g, n->args[0])->shape.dims;
-        integer_inputs |= n->op == OP_INPUT && n->type == DTYPE_I32;
+        for (int i = 0; i < op_table[n->op].arity; i++) {
+            const node *arg = graph_node(g, n->args[i]);
+            integer_inputs |= arg->op == OP_INPUT && arg->type == DTYPE_I32;
+        }
         if (list->count >= MOST_BOUNDARIES) {
             continue;
         }
@@ -173,19 +180,20 @@ fata_status verify_programs(const graph *a, const graph *b, uint64_t seed, verdi
     TRY(check_fits(b, a, err));
     arena scratch = {0};
     pair both = {{a, b}};
-    trial_plan plan = {compare, &both, {.seed = seed, .budget = BUDGET_ELEMENTS}, 1, true};
+    trial_plan plan = {.compare = compare,
+                       .user = &both,
+                       .world = {.seed = seed, .budget = BUDGET_ELEMENTS},
+                       .trials = 1,
+                       .redraws = 1,
+                       .needs_all_defined = true};
     boundary_add(&scratch, &plan.world.boundaries, 0);
     for (int side = 0; side < 2; side++) {
-        if (add_boundaries(both.graphs[side], &scratch, &plan.world.boundaries)) {
-            plan.trials = INTEGER_TRIALS;
-            plan.world.budget = BUDGET_ELEMENTS / 4;
-        }
+        plan.world.symbolic |= add_boundaries(both.graphs[side], &scratch, &plan.world.boundaries);
     }
     int64_t agreed = trials_run(&plan, out);
     if (out->verdict == FATA_EQUAL) {
-        snprintf(out->detail, sizeof out->detail,
-                 "%" PRId64 " elements agree in the finite fields%s", agreed,
-                 plan.trials > 1 ? ", over draws of the integer inputs at their boundaries" : "");
+        snprintf(out->detail, sizeof out->detail, "%" PRId64 " elements agree in the finite fields",
+                 agreed);
     }
     arena_free(&scratch);
     return FATA_OK;

@@ -11,7 +11,8 @@
 enum {
     /* Of a trial: under a second. */
     BUDGET_ELEMENTS = 40000000,
-    TRIALS = 3,
+    TRIALS = 6,
+    REDRAWS = 12,
     /* Integers stay small, since a position sets how much attention has to read. */
     LARGEST_BOUNDARY = 256,
 };
@@ -98,8 +99,9 @@ static bool is_distinct(const mugraph *m, int k) {
     return true;
 }
 
-/* Lengths that end a tile, a round of splits or a page; and the extents of small axes. */
-static boundary_list find_boundaries(const mugraph *m, arena *a) {
+/* Integers are drawn at the lengths that end a tile, a turn of the splits, a page or a cache. */
+static world_options choose_draws(const mugraph *m, uint64_t seed, arena *a) {
+    world_options options = {.seed = seed, .budget = BUDGET_ELEMENTS};
     boundary_list list = {0};
     boundary_add(a, &list, 1);
     for (int i = 0; i < m->codes.count; i++) {
@@ -112,12 +114,14 @@ static boundary_list find_boundaries(const mugraph *m, arena *a) {
         }
         for (int p = 0; p < b->params.count; p++) {
             if (b->params.at[p].role == ROLE_STATE) {
-                boundary_add(a, &list, MIN(b->params.at[p].shape.dims[0], LARGEST_BOUNDARY));
+                options.requests = b->params.at[p].shape.dims[0];
+                boundary_add(a, &list, MIN(b->params.at[p].shape.dims[1], LARGEST_BOUNDARY));
                 boundary_add(a, &list, MIN(b->params.at[p].page_length, LARGEST_BOUNDARY));
             }
         }
     }
-    return list;
+    options.boundaries = list;
+    return options;
 }
 
 static bool has_partial_results(const mugraph *m, const mu_kernel *kernel) {
@@ -142,8 +146,11 @@ static const char **name_cuts(const graph *g, const mugraph *m, arena *a) {
 void verify_stages(const graph *g, const mugraph *m, uint64_t seed, verdict *out) {
     arena scratch = {0};
     stage s = {.graph = g, .mugraph = m, .cuts = name_cuts(g, m, &scratch)};
-    trial_plan plan = {
-        compare, &s, {seed, find_boundaries(m, &scratch), BUDGET_ELEMENTS, 0}, TRIALS, false};
+    trial_plan plan = {.compare = compare,
+                       .user = &s,
+                       .trials = TRIALS,
+                       .redraws = REDRAWS,
+                       .world = choose_draws(m, seed, &scratch)};
     int distinct = 0;
     *out = (verdict){.verdict = FATA_EQUAL};
     for (int k = 0; k < m->kernels.count && out->verdict != FATA_DIFFERENT; k++) {

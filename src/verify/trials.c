@@ -7,8 +7,7 @@
 #include "base/random.h"
 #include "base/util.h"
 
-/* Trials that meet an undefined element are drawn again, up to this many more. */
-enum { REDRAWS = 12 };
+enum { INTEGER_DRAWS = 32 };
 
 bool tally_element(tally *t, const world *w, const char *name, int64_t rank, const point *p,
                    number first, number second) {
@@ -53,20 +52,25 @@ static void conclude(verdict *out, fata_verdict what, const tally *t, const char
     strbuf_free(&text);
 }
 
-/* The fields also disagree where they only lack an identity, so float64 has the last word. It
- * gets the same integers, and reals of several sizes and signs. */
+/* The fields also disagree where they only lack an identity, so float64 has the last word. It gets
+ * reals of several sizes and signs, and the trial's own integers unless those were unknowns. */
 static void confirm(const trial_plan *plan, world_options options, const tally *suspect, world *w,
                     verdict *out) {
     static const double scales[] = {1, -1, 0.05, 20};
-    for (int i = 0; i < COUNT_OF(scales); i++) {
+    for (int i = 0; i < (options.symbolic ? INTEGER_DRAWS : COUNT_OF(scales)); i++) {
         tally t = {0};
-        options.scale = scales[i];
+        options.scale = scales[i % COUNT_OF(scales)];
+        options.seed += options.symbolic;
         world_begin(w, &float_arithmetic, &options);
         plan->compare(plan->user, w, &t);
-        if (t.disagreed && !w->exhausted) {
+        if (w->exhausted) {
+            break;
+        }
+        if (t.disagreed) {
             conclude(out, FATA_DIFFERENT, &t, "in float64 on random inputs");
             return;
         }
+        options.budget = w->options.budget;
     }
     conclude(out, FATA_NOT_PROVED, suspect,
              "differs in the finite fields, but float64 shows no difference");
@@ -77,7 +81,7 @@ int64_t trials_run(const trial_plan *plan, verdict *out) {
     int64_t agreed = 0;
     int passed = 0;
     *out = (verdict){.verdict = FATA_EQUAL};
-    for (int trial = 0; passed < plan->trials && trial < plan->trials + REDRAWS; trial++) {
+    for (int trial = 0; passed < plan->trials && trial < plan->trials + plan->redraws; trial++) {
         tally t = {0};
         world_options options = plan->world;
         options.seed = random_bits(options.seed, (unsigned)trial);

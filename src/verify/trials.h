@@ -28,6 +28,7 @@ typedef struct {
     void *user;
     world_options world;
     int trials;
+    int redraws; /* Further trials, in place of those that met an undefined value. */
     /* Whether a proof needs a trial in which no element is undefined. */
     bool needs_all_defined;
 } trial_plan;

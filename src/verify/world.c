@@ -5,11 +5,13 @@
 #include "base/hash.h"
 #include "base/random.h"
 #include "base/util.h"
+#include "ir/shape.h"
 
 void world_begin(world *w, const arithmetic *numbers, const world_options *options) {
     memset(w, 0, sizeof *w);
     w->arithmetic = numbers;
     w->options = *options;
+    w->requests_name = world_name(w, step_field_names[STEP_REQUEST]);
     /* Every square but 1 has order q. */
     uint64_t root = 2 + random_bits(options->seed, 0) % (field_order(FIELD_P) - 3);
     root = field_multiply(FIELD_P, root, root);
@@ -29,8 +31,11 @@ uint64_t world_name(const world *w, const char *name) {
 
 number world_input(const world *w, uint64_t name, bool integer, int64_t flat) {
     uint64_t bits = random_bits(name, (uint64_t)flat);
-    if (!integer) {
+    if (!integer || (w->options.symbolic && w->arithmetic == &field_arithmetic)) {
         return w->arithmetic->draw(w, bits);
+    }
+    if (w->options.requests && name == w->requests_name && bits >> 61) {
+        return number_whole((int64_t)(bits >> 24) % w->options.requests);
     }
     const boundary_list *list = &w->options.boundaries;
     int64_t boundary = list->count ? list->at[(bits >> 8 & 0xffff) % (uint64_t)list->count] : 0;

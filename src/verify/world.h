@@ -12,8 +12,13 @@ typedef struct {
     uint64_t seed;
     /* Integer inputs are drawn at these values and beside them, and from below the largest. */
     boundary_list boundaries;
+    /* Unless 0, most draws of the step's requests are below this, since other rows are idle. */
+    int64_t requests;
     int64_t budget; /* In elements evaluated. */
     double scale;   /* Of float inputs. A negative one draws magnitudes only. */
+    /* In the fields, integer inputs are unknowns like the reals. A proof then holds for all of
+     * them. */
+    bool symbolic;
 } world_options;
 
 enum { ROOT_DIGITS = 8, INVERSES_KEPT = 64 };
@@ -21,6 +26,7 @@ enum { ROOT_DIGITS = 8, INVERSES_KEPT = 64 };
 struct world {
     const arithmetic *arithmetic;
     world_options options;
+    uint64_t requests_name;
     int depth;
     bool exhausted; /* The budget, the memory or the stack ran out: results mean nothing. */
     /* Of the fields: powers of a q-th root of unity, a byte of the exponent at a time. */

@@ -8,6 +8,10 @@ from libfata import Library
 
 ROOT = Path(__file__).resolve().parents[2]
 
+# Tests that move the cache folder would else hide the NVRTC that scripts/test keeps there.
+CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+os.environ.setdefault("FATA_CUDA_LIB", str(CACHE / "fata/cuda/lib"))
+
 
 @pytest.fixture(scope="session")
 def build_dir() -> Path:

@@ -1,8 +1,6 @@
 """Kernels compile for every supported GPU, with no GPU present, and are cached."""
 
-import os
 import re
-from pathlib import Path
 
 import pytest
 from fata_cli import TINY_LLAMA, Fata, random_model
@@ -13,6 +11,7 @@ KERNELS = [
     ("qwen3-8b", "sm_86", 16),
     ("qwen3-8b", "sm_90", 16),
     ("smollm2-135m", "sm_90", 1),
+    ("gpt2", "sm_90", 1),
 ]
 
 
@@ -23,10 +22,7 @@ def cache(tmp_path):
 
 @pytest.fixture
 def compile_model(build_dir, cache):
-    # Moving the cache folder would also hide the NVRTC that scripts/test keeps there.
-    usual = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    libraries = [os.environ.get("FATA_CUDA_LIB"), str(usual / "fata/cuda/lib")]
-    env = {"XDG_CACHE_HOME": str(cache), "FATA_CUDA_LIB": ":".join(filter(None, libraries))}
+    env = {"XDG_CACHE_HOME": str(cache)}
     return lambda *words: Fata(build_dir)("compile", *words, env=env)
 
 
@@ -40,6 +36,7 @@ def test_no_spills(compile_model, shape, arch, rows):
     result = compile_model(f"random:{shape}", "--emit", "cubin", "--arch", arch, "--rows", rows)
     assert result.stdout.startswith(b"\x7fELF")
     assert arch in result.stderr
+    assert "stages: equal" in result.stderr
     assert set(re.findall(r"(\d+) bytes spill stores", result.stderr)) == {"0"}, result.stderr
 
 

@@ -1,0 +1,46 @@
+"""`fata verify` as a user runs it."""
+
+import re
+
+import pytest
+from fata_cli import Fata
+
+INPUTS = "fata 1\ninput x: bf16[4, 96]\nweight g: bf16[96]\nweight w: bf16[50, 96]\n"
+NORM_THEN_LINEAR = "linear(rms_norm(x, 1e-6) * g, w)"
+
+
+@pytest.fixture
+def verify(build_dir, tmp_path):
+    def run(first, second, status):
+        paths = [tmp_path / "first.fata", tmp_path / "second.fata"]
+        for path, formula in zip(paths, [first, second], strict=True):
+            path.write_text(f"{INPUTS}output y = {formula}\n")
+        return Fata(build_dir)("verify", *paths, status=status)
+
+    return run
+
+
+def test_equal(verify):
+    result = verify(NORM_THEN_LINEAR, "linear(x * g, w) / sqrt(mean(x * x, -1) + 1e-6)", 0)
+    assert result.stdout == b"equal: 200 elements agree in the finite fields\n"
+
+
+def test_different_gives_the_element_and_both_values(verify):
+    text = verify(NORM_THEN_LINEAR, f"2 * {NORM_THEN_LINEAR}", 1).stdout.decode()
+    found = re.match(r"different: y\[0, 0\] is (\S+) in the first and (\S+) in the second", text)
+    assert found, text
+    assert float(found[2]) == 2 * float(found[1]) != 0
+
+
+def test_not_proved(verify):
+    assert verify("tanh(-x)", "-tanh(x)", 1).stdout.startswith(b"not proved: y[0, 0] differs")
+
+
+@pytest.mark.parametrize(
+    ("second", "cause"),
+    [("g", "the output y is bf16[4,96] in one program"), ("x +", "second.fata: line 5")],
+)
+def test_errors(verify, second, cause):
+    result = verify("x", second, 1)
+    assert result.stdout == b""
+    assert cause in result.stderr
