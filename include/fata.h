@@ -104,7 +104,8 @@ typedef struct {
 FATA_API const fata_model_info *fata_info(const fata_model *model);
 
 /* Gets each token, and the UTF-8 text that it completes, which may be empty. Text that is still
- * held back at the end comes with the token -1. Returning false ends the request. */
+ * held back at the end comes with the token -1. So does an empty call after every 16 tokens of the
+ * prompt. Returning false ends the request. */
 typedef bool (*fata_token_fn)(void *user, int32_t token, const char *text, size_t length);
 
 typedef enum {

@@ -75,8 +75,8 @@ install_wanted() {
 # The same places as Fata's loader.
 has_library() {
     local folders folder
-    IFS=: read -ra folders <<<"${FATA_CUDA_LIB:-}:${LD_LIBRARY_PATH:-}"
-    folders+=("${CUDA_HOME:+$CUDA_HOME/lib64}" /usr/local/cuda/lib64 "$cuda_cache")
+    IFS=: read -ra folders <<<"${LD_LIBRARY_PATH:-}"
+    folders+=("${FATA_CUDA_LIB:-}" "${CUDA_HOME:+$CUDA_HOME/lib64}" /usr/local/cuda/lib64 "$cuda_cache")
     for folder in "${folders[@]}"; do
         [[ -n $folder && -e $folder/$1 ]] && return 0
     done

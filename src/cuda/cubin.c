@@ -1,5 +1,4 @@
-/* Compiles through the cache. The key is the source and the architecture, so a hit needs no NVRTC.
- */
+/* Compiles through the cache, by the compiler's version, the architecture and the source. */
 #include "base/cache.h"
 #include "cuda/cuda.h"
 #include "cuda/nvrtc.h"
@@ -12,9 +11,10 @@ fata_status cuda_compile(const cuda_device *device, const char *source, strbuf *
     strbuf key = {0};
     strbuf code = {0};
     strbuf account = {0};
-    strbuf_printf(&key, "sm_%d\n%s", device->arch, source);
     cache_entry entry = {"cubins", FORMAT_VERSION, &key, {&code, &account}};
-    fata_status status = FATA_OK;
+    fata_status status;
+    TRY_OR_DONE(nvrtc_find(device->arch, &key, err));
+    strbuf_printf(&key, " sm_%d\n%s", device->arch, source);
     if (!cache_read(&entry)) {
         TRY_OR_DONE(nvrtc_compile(source, device->arch, &code, &account, err));
         cache_write(&entry);

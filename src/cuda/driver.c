@@ -8,47 +8,46 @@
 
 enum { OLDEST_VERSION = 12000 };
 
-/* Written once. */
+/* Each half is written once. Starting the driver is slow, and its version does not need that. */
 static struct {
+    bool found, usable;
     driver calls;
     int version;
-    fata_status status;
-    fata_error error;
+    int start_result;
 } loaded;
 
-static fata_status load(fata_error *err) {
+static void load_once(void) {
 #define DRIVER_SYMBOL(field, symbol, ...) {symbol, offsetof(driver, field)},
     static const library_symbol symbols[] = {DRIVER_CALLS(DRIVER_SYMBOL)};
     void *library = dlopen("libcuda.so.1", RTLD_LAZY);
-    if (!library) {
-        return FAIL(err, FATA_DEVICE,
-                    "no NVIDIA driver was found (libcuda.so.1); to use a GPU, install its driver");
-    }
-    if (library_bind(library, symbols, COUNT_OF(symbols), &loaded.calls) ||
-        loaded.calls.version(&loaded.version) != 0 || loaded.version < OLDEST_VERSION) {
-        return FAIL(
-            err, FATA_DEVICE,
-            "the NVIDIA driver is too old; install one for CUDA 12 or newer (525 or later)");
-    }
-    return driver_check(loaded.calls.init(0),
-                        "start the NVIDIA driver (see nvidia-smi and CUDA_VISIBLE_DEVICES)", err);
+    loaded.found = library != NULL;
+    loaded.usable = library && !library_bind(library, symbols, COUNT_OF(symbols), &loaded.calls) &&
+                    loaded.calls.version(&loaded.version) == 0 && loaded.version >= OLDEST_VERSION;
 }
 
-static void load_once(void) {
-    loaded.status = load(&loaded.error);
+static void start_once(void) {
+    loaded.start_result = loaded.calls.init(0);
+}
+
+int driver_version(void) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, load_once);
+    return loaded.usable ? loaded.version : 0;
 }
 
 fata_status driver_get(const driver **out, fata_error *err) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
-    pthread_once(&once, load_once);
     *out = &loaded.calls;
-    return loaded.status == FATA_OK ? FATA_OK
-                                    : FAIL(err, loaded.status, "%s", loaded.error.message);
-}
-
-int driver_version(void) {
-    const driver *cu;
-    return driver_get(&cu, NULL) == FATA_OK ? loaded.version : 0;
+    if (!driver_version()) {
+        return FAIL(
+            err, FATA_DEVICE, "%s",
+            loaded.found
+                ? "the NVIDIA driver is too old; install one for CUDA 12 or newer (525 or later)"
+                : "no NVIDIA driver was found (libcuda.so.1); to use a GPU, install its driver");
+    }
+    pthread_once(&once, start_once);
+    return driver_check(loaded.start_result,
+                        "start the NVIDIA driver (see nvidia-smi and CUDA_VISIBLE_DEVICES)", err);
 }
 
 fata_status driver_check(int result, const char *doing, fata_error *err) {

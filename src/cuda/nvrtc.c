@@ -11,6 +11,8 @@
 #include "cuda/driver.h"
 #include "cuda/library.h"
 
+enum { FIRST_BLACKWELL_ARCH = 100 };
+
 // clang-format off
 #define NVRTC_CALLS(X)                                                                        \
     X(version, "nvrtcVersion", int *, int *)                                                  \
@@ -54,7 +56,7 @@ static void load_once(void) {
     strbuf_free(&builtins);
 }
 
-fata_status nvrtc_find(strbuf *found, fata_error *err) {
+fata_status nvrtc_find(int arch, strbuf *version, fata_error *err) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, load_once);
     if (!loaded.path) {
@@ -62,10 +64,20 @@ fata_status nvrtc_find(strbuf *found, fata_error *err) {
                     "no NVRTC was found (libnvrtc.so.12, or .13 with a driver for CUDA 13); %s",
                     CUDA_LIBRARY_FIX);
     }
-    if (found) {
-        strbuf_printf(found, "%d.%d, %s", loaded.major, loaded.minor, loaded.path);
+    if (arch >= FIRST_BLACKWELL_ARCH && loaded.major * 100 + loaded.minor < 1208) {
+        return FAIL(err, FATA_DEVICE,
+                    "sm_%d needs NVRTC 12.8 or newer, and %s is %d.%d; install a newer "
+                    "toolkit, or set FATA_CUDA_LIB to a folder with a newer libnvrtc",
+                    arch, loaded.path, loaded.major, loaded.minor);
+    }
+    if (version) {
+        strbuf_printf(version, "%d.%d", loaded.major, loaded.minor);
     }
     return FATA_OK;
+}
+
+const char *nvrtc_path(void) {
+    return loaded.path;
 }
 
 static void append_result(void *program, int (*size_of)(void *, size_t *),
@@ -80,7 +92,7 @@ static void append_result(void *program, int (*size_of)(void *, size_t *),
 
 fata_status nvrtc_compile(const char *source, int arch, strbuf *cubin, strbuf *report,
                           fata_error *err) {
-    TRY(nvrtc_find(NULL, err));
+    TRY(nvrtc_find(arch, NULL, err));
     const nvrtc_calls *rtc = &loaded.calls;
     char architecture[40];
     snprintf(architecture, sizeof architecture, "--gpu-architecture=sm_%d", arch);

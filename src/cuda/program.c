@@ -28,6 +28,7 @@ typedef struct {
     void *module, *function;
     void *graph; /* Of one step, a launch a stage; or NULL. */
     launch_args args;
+    bool failed; /* The last run did. It may even be queued still. */
 } cuda_program;
 
 static fata_status compile(cuda_program *p, bool profile, fata_error *err) {
@@ -158,16 +159,22 @@ void cuda_program_unload(program *opaque) {
     free(p);
 }
 
-/* Names the earliest task that a worker was held at, and zeroes the tags and the epoch together. */
-static fata_status recover(cuda_program *p, fata_error *err) {
+/* Zeroes the tags and the epoch together. */
+static fata_status reset(cuda_program *p, fata_error *err) {
     static const char doing[] = "reset the kernel";
-    cuda_backend *gpu = p->gpu;
-    control_block control;
-    TRY(gpu->base.calls->download(&gpu->base, &control, p->args.control, sizeof control, err));
-    TRY(driver_check(gpu->cu->fill(p->args.control, 0, sizeof control, gpu->stream), doing, err));
-    TRY(driver_check(
+    const cuda_backend *gpu = p->gpu;
+    TRY(driver_check(gpu->cu->fill(p->args.control, 0, sizeof(control_block), gpu->stream), doing,
+                     err));
+    return driver_check(
         gpu->cu->fill(p->args.workspace, 0, (size_t)p->plan->workspace_bytes, gpu->stream), doing,
-        err));
+        err);
+}
+
+/* Names the earliest task that a worker was held at. */
+static fata_status explain_fault(cuda_program *p, fata_error *err) {
+    backend *b = &p->gpu->base;
+    control_block control;
+    TRY(b->calls->download(b, &control, p->args.control, sizeof control, err));
     int earliest = INT32_MAX;
     for (int w = 0; w < p->plan->worker_count; w++) {
         int task_id = control.stuck[w] ? p->records.task_of[control.stuck[w] - 1] : NOT_A_TASK;
@@ -252,6 +259,13 @@ fata_status cuda_program_run(program *opaque, step_state *state, step_fn on_step
     mailbox *host = p->args.host;
     assert(state->steps_left >= 0 && state->steps_left <= MAX_RUN_STEPS);
     TRY(cuda_enter(gpu, err));
+    if (p->failed) {
+        /* An old run would post its tokens into the new one's mailbox. */
+        TRY(driver_check(gpu->cu->stream_query(gpu->stream),
+                         "run while an earlier run is unfinished", err));
+        TRY(reset(p, err));
+    }
+    p->failed = true;
     host->stop = host->fault = 0;
     for (int step = 0; step < state->steps_left; step++) {
         for (int row = 0; row < STEP_ROWS; row++) {
@@ -264,7 +278,8 @@ fata_status cuda_program_run(program *opaque, step_state *state, step_fn on_step
         TRY(driver_check(launch(p, 0), "launch the kernel", err));
     }
     TRY(follow(p, &(run){.state = state, .on_step = on_step, .user = user}, err));
-    return *(volatile int *)&host->fault ? recover(p, err) : FATA_OK;
+    p->failed = *(volatile int *)&host->fault != 0;
+    return p->failed ? explain_fault(p, err) : FATA_OK;
 }
 
 fata_status cuda_program_task_times(program *opaque, task_time *times, fata_error *err) {

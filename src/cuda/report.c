@@ -32,7 +32,9 @@ void cuda_report(strbuf *out) {
         strbuf_printf(out, "driver: %s\n", err.message);
     }
     strbuf_puts(out, "NVRTC: ");
-    if (nvrtc_find(out, &err) != FATA_OK) {
+    if (nvrtc_find(0, out, &err) == FATA_OK) {
+        strbuf_printf(out, ", %s", nvrtc_path());
+    } else {
         strbuf_puts(out, err.message);
     }
     void *cublas = library_open("cublasLt", INT32_MAX);

@@ -30,11 +30,11 @@ static fata_status override_one(const char *setting, size_t length, cuda_device 
         if (strncmp(setting, numbers[i].name, name_length) == 0) {
             char *end;
             long value = strtol(setting + name_length, &end, 10);
-            if (end != setting + length || value < 1 || value > numbers[i].most) {
-                return FAIL(err, FATA_INVALID, "FATA_CUDA_TARGET: %.*s; expected 1 to %d",
-                            (int)length, setting, numbers[i].most);
+            if (end != setting + length || value < 1) {
+                return FAIL(err, FATA_INVALID, "FATA_CUDA_TARGET: %.*s; expected a positive number",
+                            (int)length, setting);
             }
-            *numbers[i].field = (int)value * numbers[i].unit;
+            *numbers[i].field = (int)MIN(value, numbers[i].most) * numbers[i].unit;
             return FATA_OK;
         }
     }

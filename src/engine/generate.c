@@ -34,8 +34,11 @@ static fata_status read_job(const fata_model *m, const fata_request *request, jo
     }
     if (r->prompt_count >= (size_t)m->info.context) {
         return FAIL(err, FATA_INVALID,
-                    "the prompt has %zu tokens, but the context holds %d, the reply included",
-                    r->prompt_count, m->info.context);
+                    "the prompt has %zu tokens, but the context holds %d, the reply included%s",
+                    r->prompt_count, m->info.context,
+                    m->info.context < m->buckets[0].step.positions
+                        ? "; a larger KV pool (kv_tokens, --kv-tokens) holds more"
+                        : "");
     }
     if (r->max_tokens < 0) {
         return FAIL(err, FATA_INVALID, "max_tokens is %d, expected 0 or more", r->max_tokens);
@@ -50,11 +53,22 @@ static fata_status read_job(const fata_model *m, const fata_request *request, jo
     return FATA_OK;
 }
 
+/* Passes on a token and the wave's text. Returns whether the caller wants more. */
+static bool notify(wave *w, const fata_request *r, int32_t token) {
+    bool more = !r->on_token || r->on_token(r->user, token, w->text.text, w->text.length);
+    strbuf_truncate(&w->text, 0);
+    return more;
+}
+
 /* Feeds all but the prompt's last token, which is the first step of decoding. */
 static fata_status feed_prompt(wave *w, const bucket *wide, int request, fata_error *err) {
-    const fata_request *r = &w->jobs[request].request;
+    fata_request *r = &w->jobs[request].request;
     int count = (int)r->prompt_count - 1;
     for (int first = 0; first < count; first += STEP_ROWS) {
+        if (first > 0 && !notify(w, r, NO_TOKEN)) {
+            r->finish = FATA_FINISH_CANCELLED;
+            return FATA_OK;
+        }
         step_state state = state_idle();
         for (int row = 0; row < MIN(STEP_ROWS, count - first); row++) {
             state_set_row(&state, row, request, first + row, r->prompt[first + row], 1);
@@ -80,13 +94,6 @@ static void share_end_ids(wave *w) {
     for (int i = 0; i < source->end_ids.count && s->end_id_count < STEP_END_IDS; i++) {
         s->end_ids[s->end_id_count++] = source->end_ids.at[i];
     }
-}
-
-/* Passes on a token and the wave's text. Returns whether the caller wants more. */
-static bool notify(wave *w, const fata_request *r, int32_t token) {
-    bool more = !r->on_token || r->on_token(r->user, token, w->text.text, w->text.length);
-    strbuf_truncate(&w->text, 0);
-    return more;
 }
 
 /* Returns whether the request goes on. */

@@ -218,16 +218,17 @@ done:
 
 fata_status hub_download(hub_remote *remote, const hub_cache *cache, const hub_file *file,
                          fata_progress_fn progress, void *user, fata_error *err) {
-    download d = {
-        .remote = remote, .cache = cache, .file = file, .progress = progress, .user = user};
+    download d = {.remote = remote, .cache = cache, .file = file, .user = user};
     bool right = false;
     fata_status status = FATA_OK;
-    TRY_OR_DONE(report(&d, 0, err));
     TRY_OR_DONE(verify(&d, hub_cache_path(cache, file->commit, file->name), &right, err));
     if (!right) {
+        /* A file that is only checked is no download, so it reports no progress. */
+        d.progress = progress;
+        TRY_OR_DONE(report_now(&d, 0, err));
         TRY_OR_DONE(fetch(&d, err));
+        status = report_now(&d, file->size, err);
     }
-    status = report_now(&d, file->size, err);
 done:
     hub_checksum_free(d.checksum);
     return status;

@@ -35,6 +35,7 @@ def entries(cache):
 def test_no_spills(compile_model, shape, arch, rows):
     result = compile_model(f"random:{shape}", "--emit", "cubin", "--arch", arch, "--rows", rows)
     assert result.stdout.startswith(b"\x7fELF")
+    assert b"__cuda_syscall" not in result.stdout
     assert arch in result.stderr
     assert "stages: equal" in result.stderr
     assert set(re.findall(r"(\d+) bytes spill stores", result.stderr)) == {"0"}, result.stderr

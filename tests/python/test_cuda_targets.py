@@ -37,16 +37,16 @@ def test_cuda_target_matches_the_reference(build_dir, card, first_seed):
     assert output == "0 of 4 seeds failed\n"
 
 
-@pytest.mark.parametrize("ring", ["", ",ring=cp.async"])
-def test_cuda_time_out_names_the_task_and_the_process_works_on(build_dir, ring):
-    lines = run_on_gpu([build_dir / "lost_task"], "timeout_ms=500" + ring).splitlines()
+@pytest.mark.parametrize(("ring", "words"), [("", []), (",ring=cp.async", []), ("", ["by-stage"])])
+def test_cuda_time_out_names_the_task_and_the_process_works_on(build_dir, ring, words):
+    lines = run_on_gpu([build_dir / "lost_task", *words], "timeout_ms=500" + ring).splitlines()
     assert lines[:2] == ["task second[0] on worker 0 made no progress for 500 ms"] * 2
     assert lines[2:] == ["ran", "ran", "4096 4096"]
 
 
 @pytest.mark.parametrize(
     ("target", "cause"),
-    [("sms=999", "expected 1 to 132"), ("ring=none", "unknown setting ring=none")],
+    [("sms=0", "sms=0; expected a positive number"), ("ring=none", "unknown setting ring=none")],
 )
 def test_bad_target_is_refused(build_dir, target, cause):
     result = subprocess.run(

@@ -11,8 +11,9 @@ import subprocess
 import numpy as np
 import pytest
 import torch
+from fata_cli import Fata
 from huggingface_hub import snapshot_download
-from libfata import CANCELLED, DEVICE, LENGTH, STOP, UNSUPPORTED, Ask, FataError, Model, Tokenizer
+from libfata import CANCELLED, LENGTH, STOP, UNSUPPORTED, Ask, FataError, Model, Tokenizer
 from model_cases import (
     CASES,
     CONFIG_CASES,
@@ -46,15 +47,10 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 
 @pytest.fixture(scope="session", params=["cpu", "cuda"])
-def device(request, library, tmp_path_factory):
-    config = write_json(tmp_path_factory.mktemp("probe"), "config.json", SMALL)
-    try:
-        with Model(library, f"random:{config}", request.param):
-            return request.param
-    except FataError as error:
-        if error.status != DEVICE:
-            raise
-        pytest.skip(str(error))
+def device(request, build_dir):
+    if request.param == "cuda" and b"\ncuda:0: " not in Fata(build_dir)("doctor").stdout:
+        pytest.skip("no GPU")
+    return request.param
 
 
 @pytest.fixture(scope="session")
@@ -270,6 +266,16 @@ def test_cancelling_ends_one_request(open_model, small):
         replies += [model.generate(PROMPT, cancel_after=3), model.generate(PROMPT, 200)]
     assert [r.tokens for r in replies] == [free[:n] for n in (1, 200, 7, 100, 3, 200)]
     assert [r.finish == CANCELLED for r in replies] == [True, False, True, True, True, False]
+
+
+def test_cancelling_works_while_the_prompt_is_read(open_model, small):
+    long = PROMPT * 20
+    with open_model(small) as model:
+        free = model.generate(PROMPT, 5).tokens
+        cancelled, other = model.batch([Ask(long, 5, cancel_after=0), Ask(PROMPT[:9], 5)])
+        assert other.tokens == model.generate(PROMPT[:9], 5).tokens
+        assert model.generate(PROMPT, 5).tokens == free
+    assert (cancelled.tokens, cancelled.finish) == ([], CANCELLED)
 
 
 def test_separate_launches_change_nothing(open_model, small):

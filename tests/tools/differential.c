@@ -8,12 +8,13 @@
 #include "base/util.h"
 #include "compile/compile.h"
 #include "cuda/cuda.h"
+#include "gpu.h"
 #include "sample_decoder.h"
 #include "sample_operators.h"
 #include "sample_random.h"
 #include "trial.h"
 
-enum { OPERATORS_SEED = 99, EXIT_USAGE = 2, EXIT_NO_DEVICE = 77 };
+enum { OPERATORS_SEED = 99, EXIT_USAGE = 2 };
 
 static sample *sample_of(uint64_t seed) {
     if (seed >= OPERATORS_SEED) {
@@ -96,7 +97,7 @@ int main(int argc, char **argv) {
     backend *gpu = NULL;
     if (modes[mode].run == run_cuda && cuda_open(0, &gpu, &err) != FATA_OK) {
         fprintf(stderr, "%s\n", err.message);
-        return EXIT_NO_DEVICE;
+        return gpu_failure_status();
     }
     uint64_t failures = 0;
     for (uint64_t seed = first; seed - first < count; seed++) {

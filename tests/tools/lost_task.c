@@ -4,8 +4,9 @@
 
 #include "compile/compile.h"
 #include "cuda/cuda.h"
+#include "gpu.h"
 
-enum { WIDTH = 64, EXIT_NO_DEVICE = 77 };
+enum { WIDTH = 64 };
 
 static graph *two_products(arena *a) {
     graph *g = graph_new(a);
@@ -18,9 +19,11 @@ static graph *two_products(arena *a) {
     return g;
 }
 
-static fata_status run_twice(backend *gpu, const plan *p, void *const *addresses, fata_error *err) {
+static fata_status run_twice(backend *gpu, const plan *p, bool by_stage, void *const *addresses,
+                             fata_error *err) {
     program *loaded;
-    TRY(gpu->calls->load(gpu, p, addresses, &(program_options){.next_tokens = -1}, &loaded, err));
+    TRY(gpu->calls->load(gpu, p, addresses, &(program_options){.cut = by_stage, .next_tokens = -1},
+                         &loaded, err));
     for (int run = 0; run < 2; run++) {
         fata_status status =
             gpu->calls->run(loaded, &(step_state){.steps_left = 1}, NULL, NULL, err);
@@ -30,7 +33,8 @@ static fata_status run_twice(backend *gpu, const plan *p, void *const *addresses
     return FATA_OK;
 }
 
-static fata_status try_both(backend *gpu, arena *a, void **addresses, fata_error *err) {
+static fata_status try_both(backend *gpu, arena *a, bool by_stage, void **addresses,
+                            fata_error *err) {
     plan p;
     TRY(compile_graph(two_products(a), &gpu->target, a, &p, err));
     for (int i = 0; i < 3; i++) {
@@ -47,25 +51,26 @@ static fata_status try_both(backend *gpu, arena *a, void **addresses, fata_error
     p.lists[1].tasks.count--;
     p.lists[1].loads.at++;
     p.lists[1].loads.count--;
-    TRY(run_twice(gpu, &p, addresses, err));
+    TRY(run_twice(gpu, &p, by_stage, addresses, err));
     p.lists[1] = whole;
-    TRY(run_twice(gpu, &p, addresses, err));
+    TRY(run_twice(gpu, &p, by_stage, addresses, err));
     float y[WIDTH];
     TRY(gpu->calls->download(gpu, y, addresses[2], sizeof y, err));
     printf("%g %g\n", y[0], y[WIDTH - 1]);
     return FATA_OK;
 }
 
-int main(void) {
+int main(int argc, char **argv) {
     fata_error err;
     backend *gpu;
     if (cuda_open(0, &gpu, &err) != FATA_OK) {
         fprintf(stderr, "%s\n", err.message);
-        return EXIT_NO_DEVICE;
+        return gpu_failure_status();
     }
     arena a = {0};
     void *addresses[4] = {0};
-    fata_status status = try_both(gpu, &a, addresses, &err);
+    fata_status status =
+        try_both(gpu, &a, argc > 1 && strcmp(argv[1], "by-stage") == 0, addresses, &err);
     if (status != FATA_OK) {
         fprintf(stderr, "%s\n", err.message);
     }

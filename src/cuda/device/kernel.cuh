@@ -170,7 +170,8 @@ FN void watch(const launch_args &launch) {
         }
         if (ns - moved_ns > launch.timeout_ms * 1000000ull ||
             *(volatile u32 *)&launch.control->fault) {
-            launch.control->stuck[blockIdx.x] = record + 1;
+            // The stages that were queued behind this launch see the fault too.
+            atomicCAS(&launch.control->stuck[blockIdx.x], 0, record + 1);
             *(volatile u32 *)&launch.control->fault = 1;
             *(volatile int *)&launch.host->fault = 1;
             // Whoever sees this worker arrive on garbage must also see the fault.

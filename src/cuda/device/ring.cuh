@@ -10,6 +10,14 @@ struct Cursor {
     }
 };
 
+// On sm_120 a copy that may go to another block is a call into the driver. Older compilers know
+// only that form.
+#if __CUDA_ARCH__ >= 1200
+#define COPY_TARGET "shared::cta"
+#else
+#define COPY_TARGET "shared::cluster"
+#endif
+
 FN bool phase_ended(u64 *barrier, u32 phase) {
     u32 ended;
     asm volatile("{.reg .pred p;"
@@ -124,7 +132,7 @@ struct Loader : Records {
         __syncwarp();
         if (bytes) {
             asm volatile(
-                "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
+                "cp.async.bulk." COPY_TARGET ".global.mbarrier::complete_tx::bytes"
                 ".L2::cache_hint [%0], [%1], %2, [%3], %4;" ::"r"(slot + lane_id() * pitch_bytes),
                 "l"(from), "r"(bytes), "r"(full), "l"(policy)
                 : "memory");
