@@ -144,7 +144,7 @@ static void mutate(sample *s, node *n, node_id id) {
         n->op = (op_kind)sample_draw(s, 0, OP_INPUT - 1);
     } else if (how == 0 && op_table[n->op].kind == CLASS_REDUCER) {
         n->op = n->op == OP_SUM ? OP_MAX : OP_SUM;
-    } else if (how == 1 && n->op == OP_TRANSPOSE) {
+    } else if (how == 1 && n->op == OP_TRANSPOSE && n->shape.rank > 1) {
         int moved = n->order[0];
         n->order[0] = n->order[n->shape.rank - 1];
         n->order[n->shape.rank - 1] = moved;
