@@ -139,6 +139,9 @@ static const backend_calls calls = {
     .unload = cpu_program_unload,
     .run = cpu_program_run,
     .task_times = cpu_program_task_times,
+    .call = cpu_program_call,
+    .wait = cpu_program_wait,
+    .time_calls = cpu_program_time_calls,
 };
 
 fata_status cpu_open(const cpu_options *options, backend **out, fata_error *err) {

@@ -10,6 +10,7 @@
 
 /* A checked plan cannot deadlock, so this is far above any task of a busy machine. */
 enum { WAIT_LIMIT_S = 600, TURNS_BETWEEN_CLOCKS = 1 << 16, NO_TASK = -1 };
+enum { MOST_TIMED_CALLS = 16, TIMING_NS = 100000000 };
 
 typedef struct {
     evaluator *ev;
@@ -42,7 +43,17 @@ static char *address_of(cpu_program *p, int tensor, void *const *addresses) {
     if (layout->role == ROLE_EDGE) {
         return p->workspace + p->plan->buffers.at[p->plan->buffer_of[tensor]].offset_bytes;
     }
-    return layout->role == ROLE_STEP ? (char *)p->step.fields[layout->field] : addresses[tensor];
+    bool described = layout->role == ROLE_STEP && !p->plan->mugraph->launch.called;
+    return described ? (char *)p->step.fields[layout->field] : addresses[tensor];
+}
+
+static void bind_tensors(cpu_program *p, void *const *addresses) {
+    const mugraph *m = p->plan->mugraph;
+    for (int k = 0; k < m->kernels.count; k++) {
+        for (int i = 0; i < m->codes.at[m->kernels.at[k].code]->params.count; i++) {
+            p->params[k][i] = address_of(p, m->kernels.at[k].args[i], addresses);
+        }
+    }
 }
 
 fata_status cpu_program_load(backend *b, const plan *pl, void *const *addresses,
@@ -72,11 +83,10 @@ fata_status cpu_program_load(backend *b, const plan *pl, void *const *addresses,
     }
     p->params = ARENA_NEW(a, char **, m->kernels.count);
     for (int k = 0; k < m->kernels.count; k++) {
-        int count = m->codes.at[m->kernels.at[k].code]->params.count;
-        p->params[k] = ARENA_NEW(a, char *, count);
-        for (int i = 0; i < count; i++) {
-            p->params[k][i] = address_of(p, m->kernels.at[k].args[i], addresses);
-        }
+        p->params[k] = ARENA_NEW(a, char *, m->codes.at[m->kernels.at[k].code]->params.count);
+    }
+    if (!m->launch.called) {
+        bind_tensors(p, addresses);
     }
     p->workers = ARENA_NEW(a, worker_state, pl->worker_count);
     for (int w = 0; w < pl->worker_count; w++) {
@@ -194,23 +204,54 @@ static void run_shuffled(cpu_program *p) {
     }
 }
 
+static fata_status run_step(cpu_program *p, fata_error *err) {
+    p->stuck = NO_TASK;
+    for (int w = 0; w < p->plan->worker_count; w++) {
+        p->workers[w].ended = 0;
+    }
+    if (p->backend->shuffle_seed) {
+        run_shuffled(p);
+    } else {
+        pool_run(p->backend->pool, run_list, p);
+    }
+    return p->stuck == NO_TASK ? FATA_OK
+                               : plan_timed_out(p->plan, p->stuck, WAIT_LIMIT_S * 1000, err);
+}
+
+fata_status cpu_program_call(program *opaque, void *const *addresses, void *stream,
+                             fata_error *err) {
+    (void)stream;
+    bind_tensors((cpu_program *)opaque, addresses);
+    return run_step((cpu_program *)opaque, err);
+}
+
+fata_status cpu_program_wait(program *p, void *stream, fata_error *err) {
+    (void)p, (void)stream, (void)err;
+    return FATA_OK;
+}
+
+/* The fastest call, since other processes only ever add time. */
+fata_status cpu_program_time_calls(program *opaque, void *const *addresses, int sets, double *ns,
+                                   fata_error *err) {
+    int count = mugraph_outer_count(((cpu_program *)opaque)->plan->mugraph);
+    int64_t began_ns = clock_ns();
+    int64_t best_ns = INT64_MAX;
+    for (int i = 0; i < MOST_TIMED_CALLS && clock_ns() - began_ns < TIMING_NS; i++) {
+        int64_t call_ns = clock_ns();
+        TRY(cpu_program_call(opaque, addresses + (ptrdiff_t)(i % sets) * count, NULL, err));
+        call_ns = clock_ns() - call_ns;
+        best_ns = MIN(best_ns, call_ns);
+    }
+    *ns = (double)best_ns;
+    return FATA_OK;
+}
+
 fata_status cpu_program_run(program *opaque, step_state *state, step_fn on_step, void *user,
                             fata_error *err) {
     cpu_program *p = (cpu_program *)opaque;
     for (bool goes_on = true; goes_on && state->steps_left > 0; state->steps_left--) {
         p->step = *state;
-        p->stuck = NO_TASK;
-        for (int w = 0; w < p->plan->worker_count; w++) {
-            p->workers[w].ended = 0;
-        }
-        if (p->backend->shuffle_seed) {
-            run_shuffled(p);
-        } else {
-            pool_run(p->backend->pool, run_list, p);
-        }
-        if (p->stuck != NO_TASK) {
-            return plan_timed_out(p->plan, p->stuck, WAIT_LIMIT_S * 1000, err);
-        }
+        TRY(run_step(p, err));
         if (!p->next_tokens) {
             break;
         }

@@ -331,7 +331,7 @@ static void build_root(fuser *f, node_id id, int first_output) {
 }
 
 void fuse_graph(const graph *g, const fuse_target *target, arena *a, mugraph *out) {
-    *out = (mugraph){0};
+    *out = (mugraph){.launch.called = target->called};
     fuser f = {g, target, a, out, ARENA_NEW(a, node_choice, g->nodes.count)};
     for (node_id id = 0; id < g->nodes.count; id++) {
         const node *n = graph_node(g, id);

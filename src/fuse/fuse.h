@@ -15,6 +15,7 @@ typedef struct {
     int position_tile;   /* The most positions in a run of keys: a power of two. */
     int position_bytes;  /* The most bytes in such a run. */
     bool copies_weights; /* So a matrix may be laid out with aligned rows along its inner axis. */
+    bool called;         /* As in launch_shape. */
 } fuse_target;
 
 /* `g` has passed graph_check. The result lives in `a`, and borrows the graph's names. */

@@ -3,6 +3,14 @@
 #include "base/util.h"
 #include "ir/expr.h"
 
+int mugraph_outer_count(const mugraph *m) {
+    int count = 0;
+    while (count < m->tensors.count && m->tensors.at[count].layout.role != ROLE_EDGE) {
+        count++;
+    }
+    return count;
+}
+
 int mugraph_find_tensor(const mugraph *m, const char *name) {
     for (int i = 0; i < m->tensors.count; i++) {
         if (m->tensors.at[i].layout.role != ROLE_EDGE && strcmp(m->tensors.at[i].name, name) == 0) {

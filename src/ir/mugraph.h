@@ -22,14 +22,28 @@ typedef struct {
     int stage; /* Kernels of one stage do not depend on each other. */
 } mu_kernel;
 
+/* How the kernels are launched. None of it changes a value, and 0 leaves a setting to the back end.
+ */
+typedef struct {
+    /* Each launch is one call on the caller's tensors. Else it is a model's loop over steps. */
+    bool called;
+    /* Of a call: this many neighbouring workers pass all edges through their shared memory. */
+    int cluster;
+    int ring_slots, in_flight;
+    int early_slots; /* Of a call: asked of L2 while the launch before it still runs. */
+} launch_shape;
+
 typedef struct {
     /* The graph's inputs in their order, then its outputs, then edges. */
     LIST(mu_tensor) tensors;
     LIST(block_graph *) codes;
     LIST(mu_kernel) kernels; /* By stage. */
     int stage_count;
+    launch_shape launch;
 } mugraph;
 
+/* The inputs and outputs, which come first. */
+int mugraph_outer_count(const mugraph *m);
 /* The input or output of that name, or -1. */
 int mugraph_find_tensor(const mugraph *m, const char *name);
 

@@ -10,6 +10,7 @@
 
 /* The most steps in one run. */
 enum { MAX_RUN_STEPS = 1024 };
+enum { CALL_ALIGNMENT = 16 };
 
 typedef struct {
     bool cut;     /* One launch a stage. */
@@ -43,7 +44,7 @@ typedef struct {
     /* Times a plain read of a large buffer. */
     fata_status (*read_bandwidth)(backend *b, double *bytes_per_second, fata_error *err);
     /* `addresses` has the memory of each input and output of the plan's µGraph. The plan and that
-     * memory must outlive the program. */
+     * memory must outlive the program. A µGraph that is `called` takes NULL. */
     fata_status (*load)(backend *b, const plan *p, void *const *addresses,
                         const program_options *options, program **out, fata_error *err);
     void (*unload)(program *p);
@@ -52,6 +53,15 @@ typedef struct {
     fata_status (*run)(program *p, step_state *state, step_fn on_step, void *user, fata_error *err);
     /* Fills one entry for each task. Needs `profile`. */
     fata_status (*task_times)(program *p, task_time *times, fata_error *err);
+    /* The rest are for a µGraph that is `called`, and `run` is not. `addresses` is as for `load`,
+     * the step's inputs included, and each is a multiple of CALL_ALIGNMENT. A GPU queues the call
+     * on the CUDA stream, where NULL is the default one; the CPU returns when it has ended. */
+    fata_status (*call)(program *p, void *const *addresses, void *stream, fata_error *err);
+    /* Waits for the stream, and reports a call that timed out. */
+    fata_status (*wait)(program *p, void *stream, fata_error *err);
+    /* The time of one call among `sets` in a row, whose addresses lie end to end. */
+    fata_status (*time_calls)(program *p, void *const *addresses, int sets, double *ns,
+                              fata_error *err);
 } backend_calls;
 
 /* What the compiler knows of a device. It needs none to be present. */
@@ -62,6 +72,13 @@ typedef struct {
                               fata_error *err);
     const void *device;
 } compile_target;
+
+/* The same device, for a program that is called on the caller's tensors as they lie. */
+static inline compile_target target_for_calls(compile_target target) {
+    target.fuse.called = true;
+    target.fuse.copies_weights = false;
+    return target;
+}
 
 /* The first member of each back end's own struct. */
 struct backend {
