@@ -4,23 +4,65 @@
 #include <math.h>
 #include <stdlib.h>
 
+#include "base/util.h"
 #include "ir/point.h"
 
+/* A matmul computes this many columns at once. */
+enum { PANEL = 8 };
+
+/* A value as its user sees it. Axes of extent 1 have stride 0, so they broadcast. */
 typedef struct {
     dtype type;
     const shape *shape;
     const double *values;
+    int64_t strides[MAX_RANK];
 } operand;
 
-/* Reads at a point of `rank` axes, broadcasting. */
-static double read_at(const operand *x, const point *p, int64_t rank) {
-    return x->values[point_flatten(x->shape, p, rank)];
+/* The node that holds a value's elements: a transpose only reorders the strides of its operand. */
+static node_id holder_of(const graph *g, node_id id) {
+    while (graph_node(g, id)->op == OP_TRANSPOSE) {
+        id = graph_node(g, id)->args[0];
+    }
+    return id;
+}
+
+static operand operand_of(const graph *g, node_id id, double *const *values) {
+    const node *n = graph_node(g, id);
+    operand x = {n->type, &n->shape, values[holder_of(g, id)], {0}};
+    for (int i = 0; i < n->shape.rank; i++) {
+        const node *holder = n;
+        int axis = i;
+        for (; holder->op == OP_TRANSPOSE; holder = graph_node(g, holder->args[0])) {
+            axis = holder->order[axis];
+        }
+        x.strides[i] = n->shape.dims[i] > 1;
+        while (++axis < holder->shape.rank) {
+            x.strides[i] *= holder->shape.dims[axis];
+        }
+    }
+    return x;
+}
+
+/* The element at the last axes of a point that has `rank` of them. */
+static const double *place(const operand *x, const point *p, int64_t rank) {
+    int64_t offset = 0;
+    for (int64_t i = 0; i < x->shape->rank; i++) {
+        offset += x->strides[i] * p->at[rank - x->shape->rank + i];
+    }
+    return x->values + offset;
+}
+
+/* Moves to the next point in row-major order, along the first `rank` axes. */
+static void advance(point *p, const shape *s, int64_t rank) {
+    for (int64_t i = rank - 1; i >= 0 && ++p->at[i] == s->dims[i]; i--) {
+        p->at[i] = 0;
+    }
 }
 
 static double elementwise(const node *n, const operand *args, const point *p) {
     double v[3] = {0};
     for (int i = 0; i < op_table[n->op].arity; i++) {
-        v[i] = read_at(&args[i], p, n->shape.rank);
+        v[i] = *place(&args[i], p, n->shape.rank);
     }
     if (n->op == OP_CAST) {
         bool truncates = n->type == DTYPE_I32 && args[0].type != DTYPE_I32;
@@ -32,13 +74,13 @@ static double elementwise(const node *n, const operand *args, const point *p) {
     return op_apply_real(n->op, v[0], v[1], v[2]);
 }
 
-static double reduce(const node *n, const operand *x, point p) {
+static double reduce(const node *n, const operand *x, const point *p) {
+    const double *terms = place(x, p, n->shape.rank);
     double sum = 0;
     double top = -INFINITY;
     int64_t top_at = 0;
     for (int64_t i = 0; i < x->shape->dims[n->axis]; i++) {
-        p.at[n->axis] = i;
-        double value = read_at(x, &p, n->shape.rank);
+        double value = terms[i * x->strides[n->axis]];
         sum += value;
         if (value > top) {
             top = value;
@@ -48,80 +90,189 @@ static double reduce(const node *n, const operand *x, point p) {
     return n->op == OP_SUM ? sum : n->op == OP_MAX ? top : (double)top_at;
 }
 
-static double matmul(const node *n, const operand *args, const point *p) {
-    int64_t rank = n->shape.rank;
-    point left = *p;
-    point right = *p;
-    double sum = 0;
-    for (int64_t k = 0; k < args[0].shape->dims[args[0].shape->rank - 1]; k++) {
-        left.at[rank - 1] = right.at[rank - 2] = k;
-        sum += read_at(&args[0], &left, rank) * read_at(&args[1], &right, rank);
-    }
-    return sum;
-}
-
 static double view(const graph *g, const node *n, const operand *args, point p) {
     const operand *source = args;
     if (n->op == OP_GATHER) {
-        double index = read_at(&args[1], &p, n->axis + args[1].shape->rank);
+        double index = *place(&args[1], &p, n->axis + args[1].shape->rank);
         p = point_through_gather(g, n, &p, (int64_t)index);
     } else {
         source += point_through_view(g, n, &p);
     }
-    return read_at(source, &p, source->shape->rank);
+    return *place(source, &p, source->shape->rank);
 }
 
-static double append(const node *n, const operand *args, point p, int64_t flat) {
+static double append(const node *n, const operand *args, point p) {
     for (int64_t row = 0; row < args[1].shape->dims[0]; row++) {
         if ((int64_t)args[1].values[row] == p.at[0] && (int64_t)args[2].values[row] == p.at[1]) {
             p.at[1] = row;
-            return read_at(&args[3], &p, n->shape.rank);
+            return *place(&args[3], &p, n->shape.rank);
         }
     }
-    return args[0].values[flat];
+    return *place(&args[0], &p, n->shape.rank);
 }
 
-static double element(const graph *g, const node *n, const operand *args, point p, int64_t flat) {
+static double element(const graph *g, const node *n, const operand *args, const point *p) {
     switch (n->op) {
     case OP_CONSTANT:
         return n->value;
     case OP_IOTA:
-        return (double)flat;
-    case OP_MATMUL:
-        return matmul(n, args, &p);
+        return (double)p->at[0];
     case OP_APPEND:
-        return append(n, args, p, flat);
+        return append(n, args, *p);
     default:
-        return op_table[n->op].kind == CLASS_VIEW      ? view(g, n, args, p)
+        return op_table[n->op].kind == CLASS_VIEW      ? view(g, n, args, *p)
                : op_table[n->op].kind == CLASS_REDUCER ? reduce(n, args, p)
-                                                       : elementwise(n, args, &p);
+                                                       : elementwise(n, args, p);
     }
+}
+
+/* The same elements in row-major order. */
+static void reshape(const operand *x, double *out) {
+    point p = {0};
+    for (int64_t flat = 0, count = shape_elements(x->shape); flat < count; flat++) {
+        out[flat] = *place(x, &p, x->shape->rank);
+        advance(&p, x->shape, x->shape->rank);
+    }
+}
+
+/* [rows, depth] by [depth, columns]. Each stride pair is that of a row, then of a column. */
+typedef struct {
+    int64_t rows, depth, columns;
+    const int64_t *left_strides, *right_strides;
+    double (*panel)[PANEL]; /* [depth, PANEL]: a copy of some columns, however they lie. */
+} product;
+
+/* Each sum runs in order. Those of a panel run side by side, which vectorises. */
+static void multiply(const product *m, const double *left, const double *right, double *out) {
+    for (int64_t first = 0; first < m->columns; first += PANEL) {
+        int64_t width = MIN(PANEL, m->columns - first);
+        for (int64_t k = 0; k < m->depth; k++) {
+            for (int64_t j = 0; j < width; j++) {
+                m->panel[k][j] = right[k * m->right_strides[0] + (first + j) * m->right_strides[1]];
+            }
+        }
+        for (int64_t row = 0; row < m->rows; row++) {
+            double sums[PANEL] = {0};
+            for (int64_t k = 0; k < m->depth; k++) {
+                double factor = left[row * m->left_strides[0] + k * m->left_strides[1]];
+#pragma GCC unroll PANEL
+                for (int j = 0; j < PANEL; j++) {
+                    sums[j] += factor * m->panel[k][j];
+                }
+            }
+            memcpy(out + row * m->columns + first, sums, sizeof(double) * (size_t)width);
+        }
+    }
+}
+
+static fata_status matmul(const node *n, const operand *args, double *out, fata_error *err) {
+    int64_t rank = n->shape.rank;
+    product m = {.rows = n->shape.dims[rank - 2],
+                 .depth = args[0].shape->dims[args[0].shape->rank - 1],
+                 .columns = n->shape.dims[rank - 1],
+                 .left_strides = &args[0].strides[args[0].shape->rank - 2],
+                 .right_strides = &args[1].strides[args[1].shape->rank - 2]};
+    m.panel = calloc((size_t)m.depth, sizeof *m.panel);
+    if (!m.panel) {
+        return FAIL(err, FATA_NO_MEMORY, "no memory for a matmul of depth %" PRId64, m.depth);
+    }
+    point batch = {0};
+    for (int64_t flat = 0; flat < shape_elements(&n->shape); flat += m.rows * m.columns) {
+        multiply(&m, place(&args[0], &batch, rank), place(&args[1], &batch, rank), out + flat);
+        advance(&batch, &n->shape, rank - 2);
+    }
+    free(m.panel);
+    return FATA_OK;
+}
+
+static fata_status allocate(const graph *g, node_id id, double **values, fata_error *err) {
+    int64_t count = shape_elements(&graph_node(g, id)->shape);
+    values[id] = malloc((size_t)count * sizeof(double));
+    if (!values[id]) {
+        return FAIL(err, FATA_NO_MEMORY, "no memory for the %" PRId64 " elements of %%%d", count,
+                    id);
+    }
+    return FATA_OK;
+}
+
+static fata_status compute(const graph *g, node_id id, double **values, fata_error *err) {
+    const node *n = graph_node(g, id);
+    operand args[MAX_OPERANDS];
+    for (int i = 0; i < MAX_OPERANDS; i++) {
+        args[i] = operand_of(g, n->args[i], values);
+    }
+    TRY(allocate(g, id, values, err));
+    if (n->op == OP_MATMUL) {
+        return matmul(n, args, values[id], err);
+    }
+    if (n->op == OP_RESHAPE) {
+        reshape(args, values[id]);
+        return FATA_OK;
+    }
+    point p = {0};
+    for (int64_t flat = 0, count = shape_elements(&n->shape); flat < count; flat++) {
+        values[id][flat] = element(g, n, args, &p);
+        advance(&p, &n->shape, n->shape.rank);
+    }
+    return FATA_OK;
 }
 
 fata_status reference_run(const graph *g, double **values, fata_error *err) {
     for (node_id id = 1; id < g->nodes.count; id++) {
-        const node *n = graph_node(g, id);
-        if (n->op == OP_INPUT) {
-            continue;
-        }
-        int64_t count = shape_elements(&n->shape);
-        values[id] = malloc((size_t)count * sizeof(double));
-        if (!values[id]) {
-            return FAIL(err, FATA_NO_MEMORY, "no memory for the %" PRId64 " elements of %%%d",
-                        count, id);
-        }
-        operand args[MAX_OPERANDS];
-        for (int i = 0; i < MAX_OPERANDS; i++) {
-            const node *arg = graph_node(g, n->args[i]);
-            args[i] = (operand){arg->type, &arg->shape, values[n->args[i]]};
-        }
-        point p = {0};
-        for (int64_t flat = 0; flat < count; flat++) {
-            values[id][flat] = element(g, n, args, p, flat);
-            for (int64_t i = n->shape.rank - 1; i >= 0 && ++p.at[i] == n->shape.dims[i]; i--) {
-                p.at[i] = 0;
-            }
+        if (graph_node(g, id)->op != OP_INPUT) {
+            TRY(compute(g, id, values, err));
         }
     }
     return FATA_OK;
+}
+
+static fata_status fetch(const graph *g, const reference_query *query, node_id id, double **values,
+                         fata_error *err) {
+    if (graph_node(g, id)->op != OP_INPUT || values[id]) {
+        return FATA_OK;
+    }
+    TRY(allocate(g, id, values, err));
+    return query->read_input(query->user, id, values[id], err);
+}
+
+/* By node: the last one that reads its elements, or 0. The caller frees the list. */
+static node_id *find_last_uses(const graph *g, const bool *wanted) {
+    node_id *last_use = xcalloc((size_t)g->nodes.count, sizeof *last_use);
+    for (node_id id = g->nodes.count - 1; id > 0; id--) {
+        const node *n = graph_node(g, id);
+        for (int i = 0; i < op_table[n->op].arity && (wanted[id] || last_use[id]); i++) {
+            node_id holder = holder_of(g, n->args[i]);
+            last_use[holder] = MAX(last_use[holder], id);
+        }
+    }
+    return last_use;
+}
+
+fata_status reference_answer(const graph *g, const reference_query *query, double **values,
+                             fata_error *err) {
+    fata_status status = FATA_OK;
+    node_id *last_use = find_last_uses(g, query->wanted);
+    for (node_id id = 1; id < g->nodes.count; id++) {
+        const node *n = graph_node(g, id);
+        if (query->wanted[id]) {
+            TRY_OR_DONE(fetch(g, query, id, values, err));
+        }
+        if (n->op == OP_INPUT || !(query->wanted[id] || last_use[id])) {
+            continue;
+        }
+        for (int i = 0; i < op_table[n->op].arity; i++) {
+            TRY_OR_DONE(fetch(g, query, holder_of(g, n->args[i]), values, err));
+        }
+        TRY_OR_DONE(compute(g, id, values, err));
+        for (int i = 0; i < op_table[n->op].arity; i++) {
+            node_id holder = holder_of(g, n->args[i]);
+            if (last_use[holder] == id && !query->wanted[holder]) {
+                free(values[holder]);
+                values[holder] = NULL;
+            }
+        }
+    }
+done:
+    free(last_use);
+    return status;
 }
