@@ -21,7 +21,8 @@ void rehearsal_free(rehearsal *r);
 /* Calls the program in each round that differs from the first for this graph, and fills an error
  * for each: the largest, over outputs and state, of the error's norm over the reference's. It is
  * infinite if a value is not finite where the reference's is, and 0 for a round that is left out.
- * A round's reference is computed once. */
+ * Of a state only the appended elements count, and a change to any other is infinite. An argmax is
+ * judged by the term that it chose. A round's reference is computed once. */
 fata_status rehearsal_check(rehearsal *r, program *p, double errors[ROUND_COUNT], fata_error *err);
 
 /* The time of one call, over so many copies of the plain inputs that none stays in a cache. */

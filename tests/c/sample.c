@@ -4,6 +4,7 @@
 
 #include "base/hash.h"
 #include "base/random.h"
+#include "compile/draw.h"
 
 sample *sample_new(uint64_t seed) {
     sample *s = xcalloc(1, sizeof *s);
@@ -24,11 +25,8 @@ int sample_draw(sample *s, int low, int high) {
 
 int *sample_permutation(sample *s, int count) {
     int *order = ARENA_NEW(&s->arena, int, count);
-    for (int i = 0; i < count; i++) {
-        int other = sample_draw(s, 0, i);
-        order[i] = order[other];
-        order[other] = i;
-    }
+    draw_permutation(s->seed, s->draws, count, order);
+    s->draws += (uint64_t)count;
     return order;
 }
 

@@ -5,13 +5,14 @@
 
 #include "base/util.h"
 #include "compile/compile.h"
+#include "compile/image.h"
 #include "cpu/cpu.h"
 #include "cpu/tiles.h"
 #include "ir/reference.h"
 #include "trial_judge.h"
 
-/* Fills outputs, and a guard behind every tensor. It is NaN in each real type. */
-enum { POISON = 0xff, GUARD_BYTES = 256 };
+/* This much poison lies behind every tensor. */
+enum { GUARD_BYTES = 256 };
 
 const char *const routine_names[ROUTINE_SETS] = {"portable", "avx2", "avx512"};
 
@@ -48,24 +49,6 @@ typedef struct {
     LIST(int) tokens; /* STEP_ROWS for each step of the last run. */
 } trial;
 
-static int64_t offset_of(const tensor_layout *layout, const double *table, int64_t flat) {
-    int64_t at[MAX_RANK] = {0};
-    for (int64_t i = layout->shape.rank - 1; i >= 0; i--) {
-        at[i] = flat % layout->shape.dims[i];
-        flat /= layout->shape.dims[i];
-    }
-    if (layout->page_length) {
-        int64_t pages = ceil_div(layout->shape.dims[1], layout->page_length);
-        at[0] = (int64_t)table[at[0] * pages + at[1] / layout->page_length];
-        at[1] %= layout->page_length;
-    }
-    int64_t offset = 0;
-    for (int i = 0; i < layout->shape.rank; i++) {
-        offset += at[i] * layout->strides[i];
-    }
-    return offset;
-}
-
 static fata_status bind(trial *t, int tensor, fata_error *err) {
     binding *b = &t->bindings[tensor];
     b->tensor = &t->plan.mugraph->tensors.at[tensor];
@@ -76,13 +59,12 @@ static fata_status bind(trial *t, int tensor, fata_error *err) {
     const graph *g = t->sample->graph;
     node_id table = layout->page_length ? graph_node(g, b->tensor->node)->page_table : 0;
     b->count = shape_elements(&layout->shape);
-    b->bytes = shape_elements(&graph_node(g, table)->shape) * layout_elements(layout) *
-               dtype_table[layout->type].bytes;
+    b->bytes = image_bytes(layout);
     b->image = arena_alloc(&t->arena, (size_t)b->bytes + GUARD_BYTES, 1);
     b->offsets = ARENA_NEW(&t->arena, int64_t, b->count);
     const double *pages = table ? t->sample->values.at[table] : NULL;
     for (int64_t i = 0; i < b->count; i++) {
-        b->offsets[i] = offset_of(layout, pages, i);
+        b->offsets[i] = image_offset(layout, pages, i);
     }
     int64_t written = layout->role >= ROLE_STATE ? b->count : 0;
     b->found = ARENA_NEW(&t->arena, double, written);
@@ -99,8 +81,8 @@ static fata_status upload(trial *t, int tensor, bool decoy, fata_error *err) {
     if (layout->role == ROLE_STEP) {
         return FATA_OK;
     }
-    memset(b->image, layout->role == ROLE_OUTPUT ? POISON : 0, (size_t)b->bytes);
-    memset(b->image + b->bytes, POISON, GUARD_BYTES);
+    memset(b->image, layout->role == ROLE_OUTPUT ? IMAGE_POISON : 0, (size_t)b->bytes);
+    memset(b->image + b->bytes, IMAGE_POISON, GUARD_BYTES);
     for (int64_t i = 0; i < b->count && layout->role != ROLE_OUTPUT; i++) {
         int64_t from = decoy && layout->type != DTYPE_I32 ? b->count - 1 - i : i;
         double value = t->sample->values.at[b->tensor->node][from];
@@ -135,7 +117,7 @@ static fata_status download(trial *t, int tensor, fata_error *err) {
         dtype_store(type, b->image, b->offsets[i], 0);
     }
     for (int64_t i = 0; i < b->bytes + GUARD_BYTES; i++) {
-        if ((unsigned char)b->image[i] != (i < b->bytes ? 0 : POISON)) {
+        if ((unsigned char)b->image[i] != (i < b->bytes ? 0 : IMAGE_POISON)) {
             return FAIL(err, FATA_INVALID, "%s: byte %" PRId64 " is no element's, but was written",
                         b->tensor->name, i);
         }
