@@ -126,6 +126,11 @@ if(FATA_TESTS)
   add_executable(fata_variant ${cli_sources} tests/variant/families.c)
   target_link_libraries(fata_variant PRIVATE fata_core)
 
+  # Its fibers switch stacks with x86-64 code, behind the sanitizers' backs.
+  if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64" AND NOT FATA_SANITIZE)
+    add_subdirectory(tests/emulator)
+  endif()
+
   add_programs(tools tests/tools/*.c fata_test_helpers)
   add_programs(tests tests/c/test_*.c fata_test_helpers fata_cmocka)
   foreach(name IN LISTS tests)
