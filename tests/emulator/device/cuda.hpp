@@ -279,4 +279,6 @@ inline int __all_sync(unsigned mask, int vote) { return __ballot_sync(mask, !vot
 #include "ptx.hpp"
 
 // A loop may poll a volatile variable, which nothing else here would notice.
-#define while (...) while (emu::loop_turn(), (__VA_ARGS__))
+// clang-format off
+#define while(...) while (emu::loop_turn(), (__VA_ARGS__))
+// clang-format on
