@@ -127,7 +127,8 @@ static bool run_compiler(program *p, const char *flags, const char *last, const 
 
 static bool compile(program *p, int arch) {
     static const char flags[] =
-        "-O1 -g1 -pipe -shared -fPIC -nostdlib -fmax-errors=3 -fno-diagnostics-show-caret "
+        "-O1 -gdwarf-4 -g1 -pipe -shared -fPIC -nostdlib -fmax-errors=3 "
+        "-fno-diagnostics-show-caret "
         "-fvisibility=hidden -fno-gnu-unique -fno-exceptions -fno-rtti -fno-threadsafe-statics "
         "-fno-strict-aliasing -fwrapv -ffp-contract=off -fno-math-errno -fno-omit-frame-pointer "
         "-fno-plt -fsanitize=alignment -fsanitize-undefined-trap-on-error -Wl,--no-undefined "

@@ -29,7 +29,7 @@ static void add_frame(backtrace *trace, const char *code) {
 }
 
 static void add_callers(backtrace *trace, const fiber *f, void *const *record) {
-    while (fiber_owns(f, record) && record[1]) {
+    while (record && fiber_owns(f, record) && record[1]) {
         add_frame(trace, (const char *)record[1] - 1);
         record = (uintptr_t)record[0] > (uintptr_t)record ? record[0] : NULL;
     }

@@ -23,6 +23,7 @@ typedef struct {
     strbuf descriptors;
     const char *most_threads; /* From the __launch_bounds__ of the coming kernel. */
     bool in_kernel_head;
+    int statements; /* So far. It keeps their labels apart. */
 } rewriter;
 
 /* ---- Text */
@@ -211,11 +212,23 @@ static void emit_call(rewriter *r, const char *function, texts operands) {
     strbuf_free(&results);
 }
 
+static void emit_instructions(rewriter *r, const char *at);
+
 static void emit_instruction(rewriter *r, const char *text) {
     const char *rest = skip_space(text + strcspn(text, " "));
     if (*text == '@') {
         strbuf_printf(r->out, "if (%s) ", scalar(r, text_between(r, text + 1, rest)));
         emit_instruction(r, rest);
+        return;
+    }
+    const char *after_name = token_end(text);
+    if (*after_name == ':') {
+        strbuf_printf(r->out, "%s_%d:; ", text_between(r, text, after_name), r->statements);
+        emit_instructions(r, after_name + 1);
+        return;
+    }
+    if (token_is(text, "bra")) {
+        strbuf_printf(r->out, "goto %s_%d; ", rest, r->statements);
         return;
     }
     if (token_is(text, ".reg")) {
@@ -256,6 +269,7 @@ static void emit_asm(rewriter *r, const char *statement) {
     texts sections = split(r, statement, ":");
     strbuf results = {0};
     int number = 0;
+    r->statements++;
     strbuf_puts(r->out, "do { ");
     for (int section = 1; section < MIN(sections.count, 3); section++) {
         texts operands = split(r, sections.at[section], ",");
@@ -344,6 +358,7 @@ static const char *rewrite_token(rewriter *r, const char *at) {
     }
     if (token_is(at, "__global__")) {
         r->in_kernel_head = true;
+        strbuf_puts(r->out, "__attribute__((noinline))"); /* So that backtraces name it. */
         return end;
     }
     if (r->in_kernel_head && in_name(*at) && *next == '(' && *at != '_') {

@@ -1,0 +1,94 @@
+"""Fata's kernels on the emulated GPU of tests/emulator, and the emulator's own checks."""
+
+import os
+import platform
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="the emulator needs x86-64")
+
+HERE = Path(__file__).resolve().parent
+SAMPLES = (HERE.parent / "emulator/samples.cuh").read_text()
+
+
+@pytest.fixture
+def emulate(build_dir, tmp_path):
+    def run(*command, source="", **settings):
+        env = {k: v for k, v in os.environ.items() if not k.startswith("FATA_")}
+        env |= {"LD_LIBRARY_PATH": str(build_dir / "emulator"), "XDG_CACHE_HOME": str(tmp_path)}
+        return subprocess.run(
+            [str(word) for word in command],
+            input=source,
+            capture_output=True,
+            text=True,
+            timeout=300,
+            check=False,
+            env=env | settings,
+        )
+
+    return run
+
+
+@pytest.fixture
+def launch(emulate):
+    def run(kernel, source=SAMPLES, **settings):
+        script = HERE / "emulated_launch.py"
+        return emulate(sys.executable, script, kernel, source=source, **settings)
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("target", "order", "first", "count"),
+    [("", 0, 0, 1), ("ring=cp.async,sms=3", 1, 1, 1), ("", 2, 99, 4)],
+)
+def test_kernels_match_the_reference(build_dir, emulate, target, order, first, count):
+    settings = {"FATA_CUDA_TARGET": target, "FATA_EMULATOR_SEED": str(order)}
+    result = emulate(build_dir / "differential", "cuda", first, count, **settings)
+    assert (result.stdout, result.stderr) == (f"0 of {count} seeds failed\n", "")
+
+
+def test_the_watchdog_ends_a_stall(build_dir, emulate):
+    result = emulate(build_dir / "lost_task", FATA_CUDA_TARGET="timeout_ms=500")
+    lines = result.stdout.splitlines()
+    assert ["made no progress for 500 ms" in line for line in lines[:2]] == [True, True]
+    assert lines[2:] == ["ran", "ran", "4096 4096"]
+    assert "every thread polls or waits" in result.stderr
+
+
+@pytest.mark.parametrize("order", ["0", "1"])
+@pytest.mark.parametrize("kernel", ["constants", "warps", "matrices", "clusters", "late_copies"])
+def test_instructions(launch, kernel, order):
+    result = launch(kernel, FATA_EMULATOR_SEED=order)
+    assert (result.returncode, result.stderr) == (0, "")
+
+
+@pytest.mark.parametrize(
+    ("kernel", "message", "statement"),
+    [
+        ("uneven_barrier", "256 threads wait for a barrier of the block", "bar.sync 1, 96"),
+        ("endless_poll", "deadlock in endless_poll", "*)memory == 0"),
+        ("misaligned_vector", "a misaligned access", "(uint2 *)"),
+        ("past_shared", "block 0, thread 24", "words[1000 + "),
+        ("copy_past_global", "at offset 4080 from an allocation of 4096", "memory + 1020"),
+        ("exit_under_copy", "exits while copies into its shared memory are in flight", None),
+        ("partner_gone", "the block of rank 0 has exited", '[%0], 0;" ::"r"(in_partner'),
+    ],
+)
+def test_faults_are_located(launch, kernel, message, statement):
+    result = launch(kernel)
+    assert result.returncode == 1
+    assert message in result.stderr
+    if statement:
+        line = SAMPLES[: SAMPLES.index(statement)].count("\n") + 1
+        assert f"fata.cu:{line} in {kernel}" in result.stderr
+
+
+def test_unknown_instruction_is_named(launch):
+    result = launch("k", 'extern "C" __global__ void k() {\n asm("wgmma.fence.sync.aligned;"); }')
+    assert result.returncode == 1
+    assert "fata.cu:2:" in result.stderr
+    assert "no row in tests/emulator/device/ptx.hpp for wgmma.fence.sync.aligned" in result.stderr
