@@ -1,4 +1,5 @@
-/* Fata compiles a language model into one persistent kernel and generates text with it.
+/* Fata compiles a language model into one persistent kernel and generates text with it. It also
+ * finds, verifies and runs fused kernels for tensor programs.
  *
  * A model's `name` is a folder, a Hugging Face id (ORG/NAME, optionally @REVISION), or `random:`
  * and a built-in shape or the path of a config.json.
@@ -191,6 +192,85 @@ typedef enum {
  * fata_free. `detail` may be NULL. */
 FATA_API fata_status fata_verify(const char *path_a, const char *path_b, fata_verdict *result,
                                  char **detail, fata_error *err);
+
+/* Gets a line on what is being done, a few times a second. Returning false cancels. */
+typedef bool (*fata_line_fn)(void *user, const char *line);
+
+typedef enum {
+    FATA_STOP_EXHAUSTED, /* Nothing was left to try. */
+    FATA_STOP_STATES,    /* A piece of the program reached the limit on states. */
+    FATA_STOP_BUDGET
+} fata_stop;
+
+typedef struct {
+    size_t size;
+    const char *device; /* As in fata_model_options. */
+    /* In place of a device, for a program: "sm_90" and the like. Candidates are then ranked by the
+     * cost model alone, and the winner is run on the CPU. */
+    const char *arch;
+    int32_t threads;       /* Of the search, and of the CPU. The default is one a core. */
+    double budget_seconds; /* For searching and timing. The default is 50, or 300 for a model. */
+    bool again;            /* Searches even if a result is stored. */
+    bool no_default;       /* Of a program: the default fuser's result is only a last resort. */
+    bool no_pruning;       /* To measure what pruning saves. */
+    fata_line_fn on_line;  /* May be NULL. */
+    fata_progress_fn progress;
+    void *user;
+    /* Filled in by fata_optimize. */
+    bool reused; /* Nothing was searched, since a stored result serves. */
+    bool timed;  /* Else the two times are the cost model's. */
+    fata_stop stop;
+    fata_verdict verdict;
+    int64_t states;             /* That the search visited. */
+    double search_seconds;      /* Searching and verifying, without timing. */
+    double before_us, after_us; /* Of a call, or of a model's step for one request. */
+} fata_optimization;
+
+/* Finds the fastest kernels for a model or, when `name` ends in ".fata", for the tensor program in
+ * that file (docs/optimizer.md). The result is stored in the user's cache folder, where
+ * fata_model_open, fata_program_open and fata_compile find it. `*report` lists the candidates and
+ * the winner's verdict; the caller frees it with fata_free. `report` may be NULL. */
+FATA_API fata_status fata_optimize(const char *name, fata_optimization *optimization, char **report,
+                                   fata_error *err);
+
+/* A tensor program, compiled for one device. One thread at a time may use it. Its launches share a
+ * workspace, so they must not overlap: put them on one stream, or order them. */
+typedef struct fata_program fata_program;
+
+typedef struct {
+    size_t size;
+    const char *device; /* "cpu", "cuda" or "cuda:N". Required. */
+    int32_t threads;    /* Of the CPU. The default is one a core. */
+    bool no_tuning;     /* Takes the default fuser's kernels even if a result is stored. */
+} fata_program_options;
+
+FATA_API fata_status fata_program_open(const char *path, const fata_program_options *options,
+                                       fata_program **out, fata_error *err);
+/* Its launches must have ended. */
+FATA_API void fata_program_close(fata_program *compiled);
+
+/* Owned by the program. */
+typedef struct {
+    const char *name;
+    const char *role; /* "input", "weight", "step", "state" or "output". */
+    const char *type; /* "bf16", "f16", "f32" or "i32". */
+    int32_t rank;
+    /* Unless 0, the memory is pages of this many positions, and strides[0] is that of a page. */
+    int32_t page_length;
+    const int64_t *dims;
+    const int64_t *strides; /* In elements. Row-major, but for pages, whose gaps must hold zeros. */
+} fata_tensor;
+
+/* The inputs in the program's order, then the outputs; NULL past the last. */
+FATA_API const fata_tensor *fata_program_tensor(const fata_program *compiled, size_t index);
+
+/* Takes an address on the device for each tensor, a multiple of 16. What is written must overlap no
+ * other tensor. A GPU queues one kernel on the CUDA stream, which may be NULL or be capturing a
+ * graph; the CPU returns when it has ended. */
+FATA_API fata_status fata_program_launch(fata_program *compiled, void *const *addresses,
+                                         size_t count, void *stream, fata_error *err);
+/* Waits for the stream, and reports a launch that timed out. */
+FATA_API fata_status fata_program_wait(fata_program *compiled, void *stream, fata_error *err);
 
 #ifdef __cplusplus
 }

@@ -123,3 +123,22 @@ void pool_run(pool *p, void (*job)(void *user, int worker), void *user) {
         pool_pause(&turns);
     }
 }
+
+typedef struct {
+    atomic_int next;
+    int count;
+    void (*job)(void *user, int item);
+    void *user;
+} item_queue;
+
+static void take_items(void *user, int worker) {
+    item_queue *queue = user;
+    (void)worker;
+    for (int item = queue->next++; item < queue->count; item = queue->next++) {
+        queue->job(queue->user, item);
+    }
+}
+
+void pool_each(pool *p, int count, void (*job)(void *user, int item), void *user) {
+    pool_run(p, take_items, &(item_queue){0, count, job, user});
+}

@@ -15,6 +15,8 @@ void pool_free(pool *p);
 
 /* Calls `job` on every worker at once, and returns when all have ended. */
 void pool_run(pool *p, void (*job)(void *user, int worker), void *user);
+/* Deals the items below `count` to whichever worker is free. */
+void pool_each(pool *p, int count, void (*job)(void *user, int item), void *user);
 
 /* One turn of a busy wait. It gives up the core once `*turns` shows that the wait is long. */
 void pool_pause(int64_t *turns);

@@ -19,6 +19,9 @@ typedef struct {
 
     const char *tokens, *output, *emit, *arch;
     int32_t rows, batch, context, prompt_tokens;
+
+    int32_t budget;
+    bool again, no_default, no_pruning;
 } arguments;
 
 typedef struct flag flag;
@@ -50,6 +53,6 @@ typedef struct {
 } command;
 
 extern const command run_command, tokenize_command, logits_command, compile_command, bench_command,
-    verify_command, pull_command, doctor_command;
+    optimize_command, verify_command, pull_command, doctor_command;
 
 #endif

@@ -8,12 +8,11 @@
 enum { EXIT_USAGE = 2 };
 
 static const command *const commands[] = {
-    &run_command,     &tokenize_command, &logits_command,
-    &compile_command, &bench_command,    &verify_command,
-    &pull_command,    &doctor_command,   NULL,
+    &run_command,      &tokenize_command, &logits_command, &compile_command, &bench_command,
+    &optimize_command, &verify_command,   &pull_command,   &doctor_command,  NULL,
 };
 
-static const char *const unsupported[] = {"serve", "optimize", "perplexity", NULL};
+static const char *const unsupported[] = {"serve", "perplexity", NULL};
 
 static void print_usage(FILE *out) {
     fputs("Usage: fata COMMAND [MODEL] [flags]\n\n"

@@ -54,7 +54,21 @@ bool progress_show(void *user, const char *file, int64_t done_bytes, int64_t tot
     return true;
 }
 
+bool progress_line(void *user, const char *line) {
+    progress *p = user;
+    if (isatty(STDERR_FILENO)) {
+        progress_end(p);
+        fputs(line, stderr);
+        p->shows_line = true;
+    }
+    return true;
+}
+
 void progress_end(progress *p) {
+    if (p->shows_line) {
+        fputs("\r\033[K", stderr);
+        p->shows_line = false;
+    }
     if (p->mid_line) {
         fputc('\n', stderr);
         p->mid_line = false;

@@ -1,4 +1,4 @@
-/* Shows downloads on stderr: a bar on a terminal, and else one line a file. */
+/* Shows progress on stderr. A download is a bar on a terminal, and else one line a file. */
 #ifndef FATA_CLI_PROGRESS_H
 #define FATA_CLI_PROGRESS_H
 
@@ -7,11 +7,13 @@
 /* Starts zeroed. */
 typedef struct {
     char file[256];
-    bool mid_line;
+    bool mid_line, shows_line;
 } progress;
 
 /* A fata_progress_fn whose `user` is a progress. */
 bool progress_show(void *user, const char *file, int64_t done_bytes, int64_t total_bytes);
+/* A fata_line_fn with the same `user`. Only a terminal gets the line, in place of the last. */
+bool progress_line(void *user, const char *line);
 /* Ends the bar's line. Call it before printing anything else. */
 void progress_end(progress *p);
 

@@ -8,5 +8,8 @@
  * outputs are the same, in the same order and layout, for graphs that differ only in their rows. */
 fata_status compile_graph(const graph *g, const compile_target *target, arena *a, plan *out,
                           fata_error *err);
+/* The part after the fuser. `m` must outlive the plan. */
+fata_status compile_mugraph(const mugraph *m, const compile_target *target, arena *a, plan *out,
+                            fata_error *err);
 
 #endif

@@ -8,6 +8,7 @@
 #include "base/random.h"
 #include "base/util.h"
 #include "cpu/program.h"
+#include "cpu/tasks.h"
 
 enum {
     /* Memory is the limit well before this many. */
@@ -22,12 +23,15 @@ enum {
 
 compile_target cpu_target(int threads) {
     int workers = threads ? threads : MIN(pool_core_count(), MOST_DEFAULT_THREADS);
-    return (compile_target){
+    compile_target target = {
         .fuse = {.workers = workers,
                  .output_tile = 16,
                  .position_tile = 64,
                  .position_bytes = 1 << 20},
+        .estimate_ns = task_estimate_ns,
     };
+    snprintf(target.name, sizeof target.name, "cpu, %d workers", workers);
+    return target;
 }
 
 static void close_backend(backend *b) {

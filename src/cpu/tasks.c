@@ -204,8 +204,9 @@ static void attend_members(const context *c, const attention_form *form, int64_t
 }
 
 static void attend(const context *c, const attention_form *form) {
-    int64_t members = block_points(c->block, form->members);
-    for (int64_t point = 0; point < block_points(c->block, form->serial); point++) {
+    eval_bind_point(c->ev, form->points, 0);
+    int64_t members = eval_points(c->ev, form->members);
+    for (int64_t point = 0; point < eval_points(c->ev, form->serial); point++) {
         eval_bind_point(c->ev, form->serial, point);
         for (int64_t first = 0; first < members; first += ROW_TILE) {
             attend_members(c, form, first, (int)MIN(members - first, ROW_TILE));
@@ -218,7 +219,7 @@ void task_run(const task_code *code, evaluator *ev, const tile_routines *tiles, 
     context c = {.block = b, .ev = ev, .tiles = tiles};
     c.scratch = scratch;
     if (code->kind == SHAPED_CONTRACTION) {
-        int64_t rows = block_points(b, code->contraction.rows);
+        int64_t rows = eval_points(ev, code->contraction.rows);
         for (int64_t first = 0; first < rows; first += ROW_TILE) {
             contract_rows(&c, &code->contraction, first, (int)MIN(rows - first, ROW_TILE));
         }

@@ -18,4 +18,7 @@ task_code task_prepare(const block_graph *b);
 /* After eval_begin. `scratch` has room for the code's `scratch_floats`. */
 void task_run(const task_code *code, evaluator *ev, const tile_routines *tiles, float *scratch);
 
+/* As estimate_ns of compile_target, for a grid with a thread for each block. */
+double task_estimate_ns(const void *device, const block_graph *b, const launch_shape *launch);
+
 #endif

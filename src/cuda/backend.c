@@ -5,6 +5,7 @@
 #include <stdlib.h>
 
 #include "base/util.h"
+#include "cuda/call.h"
 #include "cuda/emit.h"
 #include "cuda/nvrtc.h"
 #include "cuda/program.h"
@@ -19,21 +20,6 @@ enum {
 
 /* Large enough that neither L2 nor the launch shows in the time. */
 static const int64_t MOST_READ_BYTES = INT64_C(8) << 30;
-
-fata_status cuda_enter(const cuda_backend *gpu, fata_error *err) {
-    return driver_check(gpu->cu->context_set(gpu->context), "use the GPU", err);
-}
-
-fata_status cuda_load_module(const cuda_backend *gpu, const char *source, void **module,
-                             fata_error *err) {
-    strbuf cubin = {0};
-    fata_status status = cuda_compile(&gpu->device, source, &cubin, NULL, err);
-    if (status == FATA_OK) {
-        status = driver_check(gpu->cu->module_load(module, cubin.text), "load a kernel", err);
-    }
-    strbuf_free(&cubin);
-    return status;
-}
 
 static void close_backend(backend *b) {
     cuda_backend *gpu = (cuda_backend *)b;
@@ -106,8 +92,15 @@ static fata_status download(backend *b, void *to, const void *from, int64_t byte
                   err);
 }
 
-static fata_status launch_tool(cuda_backend *gpu, const char *name, int64_t blocks, void **args,
-                               fata_error *err) {
+/* A launch of one of the kernels of tools.cuh. */
+typedef struct {
+    const cuda_backend *gpu;
+    int64_t blocks;
+    void **args;
+    void *function;
+} tool;
+
+static fata_status find_tool(cuda_backend *gpu, const char *name, tool *t, fata_error *err) {
     TRY(cuda_enter(gpu, err));
     if (!gpu->tools) {
         strbuf source = {0};
@@ -116,30 +109,29 @@ static fata_status launch_tool(cuda_backend *gpu, const char *name, int64_t bloc
         strbuf_free(&source);
         TRY(status);
     }
-    void *function;
-    TRY(driver_check(gpu->cu->function_get(&function, gpu->tools, name), "find a kernel", err));
-    return driver_check(gpu->cu->launch(function, (unsigned)blocks, 1, 1, TOOL_THREADS, 1, 1, 0,
-                                        gpu->stream, args, NULL),
-                        "launch a kernel", err);
+    return driver_check(gpu->cu->function_get(&t->function, gpu->tools, name), "find a kernel",
+                        err);
+}
+
+static int launch_tool(void *user, int ordinal) {
+    const tool *t = user;
+    (void)ordinal;
+    return t->gpu->cu->launch(t->function, (unsigned)t->blocks, 1, 1, TOOL_THREADS, 1, 1, 0,
+                              t->gpu->stream, t->args, NULL);
 }
 
 static fata_status randomize(backend *b, void *to, const random_fill *fill, fata_error *err) {
     cuda_backend *gpu = (cuda_backend *)b;
     char name[32];
     snprintf(name, sizeof name, "randomize_%s", dtype_table[fill->type].name);
-    TRY(launch_tool(gpu, name, (int64_t)gpu->device.workers * FILL_BLOCKS_A_WORKER,
-                    (void *[]){&to, (void *)fill}, err));
-    return finish(gpu, 0, "make random weights", err);
-}
-
-static int compare_floats(const void *a, const void *b) {
-    return (*(const float *)a > *(const float *)b) - (*(const float *)a < *(const float *)b);
+    tool t = {gpu, (int64_t)gpu->device.workers * FILL_BLOCKS_A_WORKER,
+              (void *[]){&to, (void *)fill}, NULL};
+    TRY(find_tool(gpu, name, &t, err));
+    return finish(gpu, launch_tool(&t, 0), "make random weights", err);
 }
 
 static fata_status read_bandwidth(backend *b, double *bytes_per_second, fata_error *err) {
-    static const char doing[] = "time a read";
     cuda_backend *gpu = (cuda_backend *)b;
-    const driver *cu = gpu->cu;
     TRY(cuda_enter(gpu, err));
     int64_t blocks = MIN(MOST_READ_BYTES, free_bytes(gpu) / 2) / READ_BYTES_A_BLOCK;
     random_fill words = {.rows = blocks,
@@ -149,30 +141,27 @@ static fata_status read_bandwidth(backend *b, double *bytes_per_second, fata_err
                          .deviation = 1,
                          .type = DTYPE_F32};
     void *memory = NULL;
-    void *events[2] = {0};
-    float times_ms[READ_RUNS];
+    tool t = {gpu, blocks, (void *[]){&memory}, NULL};
+    double ms;
     fata_status status;
     TRY_OR_DONE(allocate(b, blocks * READ_BYTES_A_BLOCK, &memory, err));
     TRY_OR_DONE(randomize(b, memory, &words, err));
-    TRY_OR_DONE(driver_check(cu->event_new(&events[0], 0), doing, err));
-    TRY_OR_DONE(driver_check(cu->event_new(&events[1], 0), doing, err));
-    for (int run = 0; run < READ_RUNS; run++) {
-        /* The first launch keeps the GPU busy while the timed one is queued. */
-        TRY_OR_DONE(launch_tool(gpu, "read_all", blocks, (void *[]){&memory}, err));
-        TRY_OR_DONE(driver_check(cu->event_record(events[0], gpu->stream), doing, err));
-        TRY_OR_DONE(launch_tool(gpu, "read_all", blocks, (void *[]){&memory}, err));
-        TRY_OR_DONE(finish(gpu, cu->event_record(events[1], gpu->stream), doing, err));
-        TRY_OR_DONE(
-            driver_check(cu->event_elapsed(&times_ms[run], events[0], events[1]), doing, err));
-    }
-    qsort(times_ms, READ_RUNS, sizeof times_ms[0], compare_floats);
-    *bytes_per_second = (double)(blocks * READ_BYTES_A_BLOCK) * 1e3 / times_ms[READ_RUNS / 2];
+    TRY_OR_DONE(find_tool(gpu, "read_all", &t, err));
+    TRY_OR_DONE(cuda_time(gpu, launch_tool, &t, READ_RUNS, &ms, err));
+    *bytes_per_second = (double)(blocks * READ_BYTES_A_BLOCK) * 1e3 / ms;
 done:
-    for (int i = 0; i < COUNT_OF(events) && events[i]; i++) {
-        cu->event_free(events[i]);
-    }
     release(b, memory);
     return status;
+}
+
+static fata_status load_program(backend *b, const plan *p, void *const *addresses,
+                                const program_options *options, program **out, fata_error *err) {
+    return p->mugraph->launch.called ? cuda_call_load(b, p, out, err)
+                                     : cuda_program_load(b, p, addresses, options, out, err);
+}
+
+static void unload_program(program *p) {
+    (((cuda_kernel *)p)->plan->mugraph->launch.called ? cuda_call_unload : cuda_program_unload)(p);
 }
 
 static const backend_calls calls = {
@@ -183,10 +172,14 @@ static const backend_calls calls = {
     .download = download,
     .randomize = randomize,
     .read_bandwidth = read_bandwidth,
-    .load = cuda_program_load,
-    .unload = cuda_program_unload,
+    .load = load_program,
+    .prepare = cuda_kernel_prepare,
+    .unload = unload_program,
     .run = cuda_program_run,
     .task_times = cuda_program_task_times,
+    .call = cuda_call,
+    .wait = cuda_call_wait,
+    .time_calls = cuda_call_time,
 };
 
 fata_status cuda_open(int ordinal, backend **out, fata_error *err) {

@@ -4,6 +4,20 @@
 
 #include "base/error.h"
 
+/* CUlaunchAttribute and CUlaunchConfig. */
+typedef struct {
+    int id;
+    _Alignas(8) int value[16];
+} launch_attribute;
+
+typedef struct {
+    unsigned grid[3], block[3];
+    unsigned shared_bytes;
+    void *stream;
+    const launch_attribute *attributes;
+    unsigned attribute_count;
+} launch_config;
+
 // clang-format off
 #define DRIVER_CALLS(X)                                                                           \
     X(init, "cuInit", unsigned)                                                                   \
@@ -41,6 +55,7 @@
       unsigned, unsigned, void *, void **, void **)                                               \
     X(launch_together, "cuLaunchCooperativeKernel", void *, unsigned, unsigned, unsigned,         \
       unsigned, unsigned, unsigned, unsigned, void *, void **)                                    \
+    X(launch_with, "cuLaunchKernelEx", const launch_config *, void *, void **, void **)           \
     X(capture_begin, "cuStreamBeginCapture_v2", void *, int)                                      \
     X(capture_end, "cuStreamEndCapture", void *, void **)                                         \
     X(graph_free, "cuGraphDestroy", void *)                                                       \
@@ -62,6 +77,9 @@ enum {
     CU_ATTRIBUTE_MINOR = 76,
     CU_ATTRIBUTE_SHARED_BYTES = 97,
     CU_FUNCTION_SHARED_BYTES = 8,
+    CU_LAUNCH_COOPERATIVE = 2,
+    CU_LAUNCH_CLUSTER = 4,
+    CU_LAUNCH_EARLY = 6, /* Programmatic stream serialization. */
     CU_HOST_MAPPED = 2,
     CU_STREAM_NON_BLOCKING = 1,
     CU_CAPTURE_THIS_THREAD = 1,

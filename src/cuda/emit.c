@@ -6,6 +6,7 @@
 
 #include "base/util.h"
 #include "cuda/device_files.h"
+#include "cuda/emit_call.h"
 #include "cuda/emit_tasks.h"
 
 static void append_file(strbuf *out, const char *name) {
@@ -53,6 +54,8 @@ static void emit_code(emitter *e, const block_graph *b, int code, const code_til
         emit_contraction(e, &t->contraction);
     } else if (t->kind == TILED_ATTENTION) {
         emit_attention(e, &t->attention);
+    } else if (t->kind == TILED_FLASH) {
+        emit_flash(e, &t->flash);
     } else {
         emit_loops(e);
     }
@@ -64,6 +67,8 @@ static void emit_code(emitter *e, const block_graph *b, int code, const code_til
     emit_function(e, b, TEXT(e, "load_b%d", code), true);
     if (t->kind == TILED_CONTRACTION) {
         emit_contraction_loads(e, &t->contraction);
+    } else if (t->kind == TILED_FLASH) {
+        emit_flash_loads(e, &t->flash);
     } else {
         emit_attention_loads(e, &t->attention);
     }
@@ -84,14 +89,46 @@ static void emit_dispatch(emitter *e, const mugraph *m, const kernel_tiling *til
     emit_close(e);
 }
 
+static bool uses(const mugraph *m, const kernel_tiling *tiling, unsigned kind) {
+    bool used = false;
+    for (int code = 0; code < m->codes.count; code++) {
+        used |= tiling->codes[code].kind == kind;
+    }
+    return used;
+}
+
+static void emit_primitives(emitter *e, const plan *p, const kernel_tiling *tiling) {
+    const mugraph *m = p->mugraph;
+    append_file(e->out, "step.h");
+    append_file(e->out, "abi.h");
+    if (m->launch.called) {
+        emit_call_table(e, p, tiling);
+    }
+    const struct {
+        const char *name;
+        bool needed;
+    } files[] = {
+        {"base.cuh", true},
+        {"worker.cuh", true},
+        {"ring.cuh", true},
+        {"cluster.cuh", m->launch.cluster > 0},
+        {"edge.cuh", true},
+        {"fold.cuh", true},
+        {"contraction.cuh", uses(m, tiling, TILED_CONTRACTION)},
+        {"attention.cuh", uses(m, tiling, TILED_ATTENTION)},
+        {"flash.cuh", uses(m, tiling, TILED_FLASH)},
+    };
+    for (int i = 0; i < COUNT_OF(files); i++) {
+        if (files[i].needed) {
+            append_file(e->out, files[i].name);
+        }
+    }
+}
+
 fata_status cuda_emit(const cuda_device *device, const plan *p, bool profile, strbuf *source,
                       fata_error *err) {
-    static const char *const primitives[] = {
-        "step.h",   "abi.h",    "base.cuh",        "worker.cuh",    "ring.cuh",
-        "edge.cuh", "fold.cuh", "contraction.cuh", "attention.cuh",
-    };
     const mugraph *m = p->mugraph;
-    emitter e = {.out = source};
+    emitter e = {.out = source, .called = m->launch.called};
     kernel_tiling tiling;
     fata_status status;
     TRY_OR_DONE(tiling_choose(device, m, &e.arena, &tiling, err));
@@ -101,17 +138,21 @@ fata_status cuda_emit(const cuda_device *device, const plan *p, bool profile, st
          tiling.ring_slots, tiling.in_flight);
     emit(&e, "#define SCRATCH_BYTES %d\n#define RECORD_WORDS %d\n#define PROFILE %d",
          tiling.scratch_bytes, tiling.record_words, profile);
-    for (int i = 0; i < COUNT_OF(primitives); i++) {
-        append_file(source, primitives[i]);
-    }
+    emit(&e, "#define CALLED %d\n#define EARLY_SLOTS %d\n#define CLUSTER %d\n#define HELD_WORDS %d",
+         e.called, m->launch.early_slots, m->launch.cluster, tiling.held_words);
+    emit_primitives(&e, p, &tiling);
     emit_operators(&e, m);
+    if (m->launch.cluster) {
+        emit_call_homes(&e, m);
+    }
     for (int code = 0; code < m->codes.count; code++) {
+        e.held = m->launch.cluster ? m->kernels.at[code].args : NULL;
         emit_heading(&e, m, code);
         emit_code(&e, m->codes.at[code], code, &tiling.codes[code]);
     }
     emit_dispatch(&e, m, &tiling, false);
     emit_dispatch(&e, m, &tiling, true);
-    append_file(source, "kernel.cuh");
+    append_file(source, e.called ? "call.cuh" : "kernel.cuh");
 done:
     arena_free(&e.arena);
     return status;

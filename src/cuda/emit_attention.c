@@ -10,12 +10,10 @@ static void emit_type_and_heads(emitter *e, const attention_tiling *t) {
     emit(e, "typedef Attention<%" PRId64 ", %" PRId64 ", %d, %d, %d, %d, %d, %d> P;",
          form->key.pitch, form->value.pitch, t->fresh_keys, t->fresh_values, form->split->tile,
          form->split->parts, t->members, t->items_at_once);
-    for (const cut *c = e->block->cuts; c < e->block->cuts + e->block->cut_count; c++) {
-        if (c != form->split) {
-            emit(e, "const int i%d = part%d;", c->index, c->index);
-            emit_bound(e, index_bit(c->index));
-        }
+    FOR_EACH_INDEX(index, form->points) {
+        emit(e, "const int i%d = part%d;", index, index);
     }
+    emit_bound(e, form->points);
 }
 
 /* Needs `item`. */
@@ -31,7 +29,8 @@ static const char *define_member(emitter *e, const attention_tiling *t, const ch
         "const int member = item %% %d * %d + %s;\nconst bool real = %s < %d && member < %" PRId64
         ";\n%s",
         t->member_tiles, t->members, place, place, t->members,
-        block_points(e->block, t->form.members), define_indices(e, t->form.members, "member"));
+        block_share_points(e->block, t->form.members),
+        define_indices(e, t->form.members, "member"));
 }
 
 static void emit_limit(emitter *e, const attention_form *form) {

@@ -7,9 +7,9 @@
 #include "ir/expr.h"
 
 static void emit_type(emitter *e, const contraction_tiling *t) {
-    emit(e, "typedef Contraction<%s, %" PRId64 ", %d, %d, %d, %d, %d> P;",
+    emit(e, "typedef Contraction<%s, %" PRId64 ", %d, %d, %d, %d, %d, %d> P;",
          dtype_table[t->type].name, e->block->extents[t->form.k], t->rows, t->panel, t->tiles,
-         t->form.count, t->side_count);
+         t->form.count, t->side_count, t->low_rows);
 }
 
 static void open_batches(emitter *e, int n) {
@@ -23,19 +23,34 @@ static void open_panels(emitter *e) {
     emit_open(e, 0, "for (int panel = 0; panel < P::PANELS; panel++)");
 }
 
+/* Returns its first row and its pitch. */
+static const char *emit_matrix(emitter *e, expr_id matrix, int along) {
+    const expr *rows = block_expr(e->block, matrix);
+    int64_t pitch;
+    expr_stride(e->block, rows->args[0], along, &pitch);
+    return TEXT(e, "p%d + %s, %" PRId64, rows->param, emit_value(e, rows->args[0]), pitch);
+}
+
 void emit_contraction_loads(emitter *e, const contraction_tiling *t) {
     const contraction_form *form = &t->form;
     emit_type(e, t);
+    expr_id matrices[MAX_MATRICES + 1] = {t->low_matrix};
+    memcpy(matrices + 1, form->weights, sizeof form->weights);
+    emit_gate(e, matrices, COUNT_OF(matrices));
+    emit(e, "%s", define_indices(e, form->rows, "0"));
+    emit_bound(e, form->rows);
     open_batches(e, form->n);
     emit(e, "const int i%d = first, i%d = 0;", form->n, form->k);
     emit_bound(e, index_bit(form->n) | index_bit(form->k));
     open_panels(e);
+    const char *low = "";
+    if (t->low) {
+        emit(e, "const int i%d = 0;", t->low_index);
+        emit_bound(e, index_bit(t->low_index));
+        low = TEXT(e, ", %s", emit_matrix(e, t->low_matrix, t->low_index));
+    }
     for (int m = 0; m < form->count; m++) {
-        const expr *weight = block_expr(e->block, form->weights[m]);
-        int64_t pitch;
-        expr_stride(e->block, weight->args[0], form->n, &pitch);
-        emit(e, "P::load(w, p%d + %s, %" PRId64 ", count, panel);", weight->param,
-             emit_value(e, weight->args[0]), pitch);
+        emit(e, "P::load(w, count, panel, %s%s);", emit_matrix(e, form->weights[m], form->n), low);
     }
     emit_close(e);
     emit_close(e);
@@ -96,6 +111,10 @@ static void give_results(emitter *e, const contraction_tiling *t, bool given) {
     for (int i = 0; i < t->side_count; i++) {
         const char *row = block_expr(e->block, t->sides[i])->free ? "row" : "0";
         e->given[t->sides[i]] = given ? TEXT(e, "P::side(%d, %s)", i, row) : NULL;
+    }
+    if (t->low) {
+        const char *row = block_expr(e->block, t->low)->free & t->form.rows ? "row" : "0";
+        e->given[t->low] = given ? TEXT(e, "P::low(%s, i%d)", row, t->low_index) : NULL;
     }
 }
 
@@ -172,7 +191,7 @@ void emit_contraction(emitter *e, const contraction_tiling *t) {
     emit_close(e);
 
     fetch_settle(e, &set);
-    emit(e, "consumers_meet();");
+    emit(e, "consumers_meet();%s", t->low ? "\nP::fold_low();" : "");
     give_results(e, t, true);
     emit_epilogue(e, form, &outputs);
     emit(e, "if (first + P::BATCH < end%d) consumers_meet();", form->n);

@@ -11,6 +11,9 @@ void emit_contraction_loads(emitter *e, const contraction_tiling *t);
 void emit_attention(emitter *e, const attention_tiling *t);
 void emit_attention_loads(emitter *e, const attention_tiling *t);
 
+void emit_flash(emitter *e, const flash_tiling *t);
+void emit_flash_loads(emitter *e, const flash_tiling *t);
+
 /* For any block graph. It loads nothing through the ring. */
 void emit_loops(emitter *e);
 

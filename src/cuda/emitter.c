@@ -6,8 +6,7 @@
 #include "base/util.h"
 #include "cuda/device/abi.h"
 #include "cuda/scope.h"
-
-enum { MOST_UNROLLED_TERMS = 64 };
+#include "cuda/tiling.h"
 
 static void emit_lines(emitter *e, const char *format, va_list args, const char *ending)
     __attribute__((format(printf, 2, 0)));
@@ -58,8 +57,23 @@ void emit_bound(emitter *e, index_set indices) {
     e->scope->bound |= indices;
 }
 
-int param_words(const tensor_layout *layout) {
-    return layout->role == ROLE_STEP ? 0 : layout->role == ROLE_EDGE ? 1 : 2;
+int param_words(const tensor_layout *layout, bool called) {
+    return layout->role == ROLE_STEP && !called ? 0 : layout->role == ROLE_EDGE ? 1 : 2;
+}
+
+static bool holds_load(const block_graph *b, expr_id id) {
+    const expr *x = block_expr(b, id);
+    return id && (x->op == OP_LOAD || holds_load(b, x->args[0]) || holds_load(b, x->args[1]) ||
+                  holds_load(b, x->args[2]));
+}
+
+void emit_gate(emitter *e, const expr_id *loads, int count) {
+    for (int i = 0; i < count; i++) {
+        if (holds_load(e->block, block_expr(e->block, loads[i])->args[0])) {
+            emit(e, "if (!w.gate()) return;");
+            return;
+        }
+    }
 }
 
 static void emit_params(emitter *e, bool loads) {
@@ -67,12 +81,14 @@ static void emit_params(emitter *e, bool loads) {
     for (int p = 0; p < e->block->params.count; p++) {
         const tensor_layout *layout = &e->block->params.at[p];
         const char *type = dtype_table[layout->type].name;
-        if (layout->role == ROLE_EDGE && !loads) {
+        if (layout->role == ROLE_EDGE && e->held) {
+            emit(e, "const Held<Homes%d> p%d = {};", e->held[p], p);
+        } else if (layout->role == ROLE_EDGE && !loads) {
             emit(e, "const Edge p%d = edge_at(w, %d);", p, word);
-        } else if (param_words(layout) == 2) {
+        } else if (param_words(layout, e->called) == 2) {
             emit(e, "%s *const p%d = w.address<%s>(%d);", type, p, type, word);
         }
-        word += param_words(layout);
+        word += param_words(layout, e->called);
     }
 }
 
@@ -113,12 +129,15 @@ void emit_function(emitter *e, const block_graph *b, const char *signature, bool
 
 const char *define_indices(emitter *e, index_set indices, const char *flat) {
     const char *text = "";
-    int64_t inner = block_points(e->block, indices);
+    int64_t inner = block_share_points(e->block, indices);
     FOR_EACH_INDEX(index, indices) {
-        int64_t extent = e->block->extents[index];
-        inner /= extent;
-        text = TEXT(e, "%sconst int i%d = (%s) / %" PRId64 "u %% %" PRId64 "u;\n", text, index,
-                    flat, inner, extent);
+        int64_t share = block_share(e->block, index);
+        inner /= share;
+        const char *place = TEXT(e, "(%s) / %" PRId64 "u %% %" PRId64 "u", flat, inner, share);
+        if (block_cut(e->block, index)) {
+            place = TEXT(e, "min(begin%d + (int)(%s), end%d - 1)", index, place, index);
+        }
+        text = TEXT(e, "%sconst int i%d = %s;\n", text, index, place);
     }
     return text;
 }
@@ -143,6 +162,12 @@ static const char *real_literal(emitter *e, float value) {
 }
 
 static const char *fetched_text(emitter *e, const fetch *f) {
+    if (f->terms) {
+        int index = index_last(f->terms);
+        const char *turn = f->loop ? TEXT(e, "(u * %d + c)", f->loop->width) : "0";
+        return TEXT(e, "got%d[%s * %" PRId64 " + i%d / %d].get(i%d %% %d)", f->name, turn,
+                    e->block->extents[index] / f->width, index, f->width, index, f->width);
+    }
     if (!f->loop) {
         return TEXT(e, "got%d[0].get(0)", f->name);
     }
@@ -166,19 +191,22 @@ const char *scope_lookup(emitter *e, expr_id id) {
     }
     /* Past the scope that binds one of its indices, only a fetch for that very loop holds it. */
     const scope *binder = NULL;
+    index_set terms = 0;
     for (const scope *s = e->scope; s; s = s->outer) {
-        if (!binder && s->names[id]) {
+        if (!binder && !terms && s->names[id]) {
             return s->names[id];
         }
         for (const fetch *f = s->fetched.at; f && f < s->fetched.at + s->fetched.count; f++) {
             bool serves = f->loop ? binder && binder->loop &&
                                         strcmp(binder->loop->define, f->loop->define) == 0
                                   : !binder;
-            if (f->load == id && serves) {
+            if (f->load == id && f->terms == terms && serves) {
                 return fetched_text(e, f);
             }
         }
-        if (s->binds & x->free) {
+        if (s->binds & x->free && s->unrolled && !binder && !terms) {
+            terms = s->binds;
+        } else if (s->binds & x->free & ~terms) {
             if (binder) {
                 break;
             }
@@ -251,6 +279,12 @@ static void open_long_loop(emitter *e, const expr *x, int team) {
     e->scope->by_lane = true;
 }
 
+void emit_terms(emitter *e, int index, int step) {
+    emit(e, "#pragma unroll");
+    emit_open(e, index_bit(index), "for (int i%d = 0; i%d < %" PRId64 "; i%d += %d)", index, index,
+              e->block->extents[index], index, step);
+}
+
 static const char *emit_reducer(emitter *e, const expr *x) {
     int team = e->scope->by_lane ? 1 : e->team;
     const lane_loop *loop = e->scope->by_lane ? NULL : reducer_loop(e, x);
@@ -260,6 +294,10 @@ static const char *emit_reducer(emitter *e, const expr *x) {
     emit(e, "Fold_%s fold%d;", op_table[x->op].name, name);
     if (loop) {
         emit_loop(e, loop);
+    } else if (e->scope->by_lane && is_short_reducer(e->block, x)) {
+        emit_terms(e, x->index, 1);
+        emit(e, "const bool live = true;");
+        e->scope->unrolled = true;
     } else {
         open_long_loop(e, x, team);
     }
@@ -278,7 +316,7 @@ static const char *emit_reducer(emitter *e, const expr *x) {
 static const char *emit_load(emitter *e, const expr *x) {
     const tensor_layout *layout = &e->block->params.at[x->param];
     const char *offset = emit_value(e, x->args[0]);
-    switch (layout->role) {
+    switch (layout->role == ROLE_STEP && e->called ? ROLE_INPUT : layout->role) {
     case ROLE_STEP:
         return TEXT(e, "shared().step.fields[%d][%s]", (int)layout->field, offset);
     case ROLE_EDGE:

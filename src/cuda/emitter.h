@@ -24,6 +24,7 @@ typedef struct {
     expr_id load;
     const lane_loop *loop; /* NULL if the team shares it. */
     int name, count, width;
+    index_set terms; /* The index of the short reducer that it is in, for all of whose terms. */
 } fetch;
 
 typedef struct scope scope;
@@ -34,7 +35,9 @@ typedef struct {
     int depth;
     const block_graph *block;
     scope *scope;
-    int team;           /* Lanes: a power of two, up to 32. */
+    bool called;        /* As in launch_shape. */
+    const int *held;    /* With clusters: the kernel's tensors. Else NULL. */
+    int team;           /* Lanes: a power of two up to 32, or all consumers. */
     const char **given; /* By node: text that a primitive supplies for it. */
     int names;
 } emitter;
@@ -58,9 +61,12 @@ void emit_bound(emitter *e, index_set indices);
  * from begin3 to end3, or is dealt in turn by part3. */
 void emit_function(emitter *e, const block_graph *b, const char *signature, bool loads);
 /* The words of a task's record that a parameter takes. */
-int param_words(const tensor_layout *layout);
+int param_words(const tensor_layout *layout, bool called);
+/* Makes a loader wait for the step, if the address of one of these loads needs memory. */
+void emit_gate(emitter *e, const expr_id *loads, int count);
 
-/* Statements that define indices from their flat place, which is below block_points. */
+/* Statements that define indices from their flat place, which is below block_share_points.
+ * A block with a shorter share repeats its last value. */
 const char *define_indices(emitter *e, index_set indices, const char *flat);
 
 /* The statements of a lane loop that deals an index to the team's lanes in turn, as `term`. */
@@ -68,6 +74,8 @@ const char *define_team_index(emitter *e, int index);
 
 /* Adds what the node loads, within `loop` unless that is NULL, to a set. */
 void fetch_add(emitter *e, fetch_set *set, expr_id id, const lane_loop *loop);
+/* Likewise for the part of it that does not depend on these indices. */
+void fetch_hoisted(emitter *e, fetch_set *set, expr_id id, index_set indices);
 /* Issues the set's loads. fetch_settle then polls until the edges among them have been written. */
 void fetch_issue(emitter *e, const fetch_set *set);
 void fetch_settle(emitter *e, const fetch_set *set);

@@ -1,14 +1,17 @@
 /* Issues loads ahead of their use. A thread then pays one trip to L2 for all that it needs, where
  * polling word by word would pay one a word. */
+#include <inttypes.h>
+
 #include "base/util.h"
 #include "cuda/scope.h"
+#include "cuda/tiling.h"
 #include "ir/expr.h"
 
 /* Loads past this stay where they are used. */
-enum { MOST_REGISTERS = 88 };
+enum { MOST_REGISTERS = 88, WIDEST_BYTES = 16 };
 
-static const tensor_layout *layout_of(const emitter *e, expr_id load) {
-    return &e->block->params.at[block_expr(e->block, load)->param];
+static const tensor_layout *layout_of(const emitter *e, expr_id id) {
+    return &e->block->params.at[block_expr(e->block, id)->param];
 }
 
 static int fetch_width(const emitter *e, const expr *x, const lane_loop *loop) {
@@ -20,26 +23,45 @@ static int fetch_width(const emitter *e, const expr *x, const lane_loop *loop) {
     return neighbours ? loop->width : 1;
 }
 
-static int packets(const fetch *f) {
+static int terms_width(const emitter *e, expr_id id, int index) {
+    expr_id offset = block_expr(e->block, id)->args[0];
+    int64_t stride;
+    int width = expr_stride(e->block, offset, index, &stride) && stride == 1
+                    ? WIDEST_BYTES / dtype_table[layout_of(e, id)->type].bytes
+                    : 1;
+    while (e->block->extents[index] % width != 0 ||
+           !expr_rest_divisible(e->block, offset, index, width)) {
+        width /= 2;
+    }
+    return width;
+}
+
+static int packets(const emitter *e, const fetch *f) {
+    if (f->terms) {
+        return (f->loop ? f->count * f->loop->width : 1) * (int)block_points(e->block, f->terms) /
+               f->width;
+    }
     return f->loop ? f->count * f->loop->width / f->width : 1;
 }
 
-static void add_load(emitter *e, fetch_set *set, expr_id id, const lane_loop *loop) {
+static void add_load(emitter *e, fetch_set *set, expr_id id, const lane_loop *loop,
+                     index_set terms) {
     const expr *x = block_expr(e->block, id);
     for (int i = 0; i < set->all.count; i++) {
         const lane_loop *other = set->all.at[i].loop;
-        if (set->all.at[i].load == id &&
+        if (set->all.at[i].load == id && set->all.at[i].terms == terms &&
             (loop && other ? strcmp(loop->define, other->define) == 0 : loop == other)) {
             return;
         }
     }
-    fetch f = {.load = id, .loop = loop, .count = 1, .width = fetch_width(e, x, loop)};
+    fetch f = {.load = id, .loop = loop, .count = 1, .terms = terms};
+    f.width = terms ? terms_width(e, id, index_last(terms)) : fetch_width(e, x, loop);
     if (loop) {
-        bool repeats = loop->period && (x->free & loop->binds) == index_bit(loop->along);
+        bool repeats = !terms && loop->period && (x->free & loop->binds) == index_bit(loop->along);
         f.count = repeats ? loop->period : loop->count;
     }
     int packet_bytes = f.width * dtype_table[layout_of(e, id)->type].bytes;
-    int registers = packets(&f) * (int)ceil_div(packet_bytes, 4);
+    int registers = packets(e, &f) * (int)ceil_div(packet_bytes, 4);
     if (set->registers + registers <= MOST_REGISTERS) {
         set->registers += registers;
         f.name = e->names++;
@@ -47,16 +69,18 @@ static void add_load(emitter *e, fetch_set *set, expr_id id, const lane_loop *lo
     }
 }
 
-/* Follows the node as emit_value will. `hidden` has the indices of loops that cannot be fetched. */
-static void collect(emitter *e, fetch_set *set, expr_id id, const lane_loop *loop,
+/* Follows the node as emit_value will. `terms` is the index of a short reducer within the loop, and
+ * `hidden` has those of loops that cannot be fetched. */
+static void collect(emitter *e, fetch_set *set, expr_id id, const lane_loop *loop, index_set terms,
                     index_set hidden) {
     const expr *x = block_expr(e->block, id);
     if (!id || e->given[id]) {
         return;
     }
     hidden &= x->free;
-    loop = loop && x->free & loop->binds & ~hidden ? loop : NULL;
-    if (!loop && !hidden && scope_lookup(e, id)) {
+    terms &= x->free & ~hidden;
+    loop = loop && x->free & loop->binds & ~hidden & ~terms ? loop : NULL;
+    if (!loop && !terms && !hidden && scope_lookup(e, id)) {
         return;
     }
     if (x->op == OP_LOAD) {
@@ -64,24 +88,31 @@ static void collect(emitter *e, fetch_set *set, expr_id id, const lane_loop *loo
         tensor_role role = layout_of(e, id)->role;
         if (!hidden && !offset->reads_edge && !offset->reduces && role != ROLE_STEP &&
             role != ROLE_STATE) {
-            add_load(e, set, id, loop);
+            add_load(e, set, id, loop, terms);
             return;
         }
     }
     bool reducer = op_table[x->op].kind == CLASS_REDUCER;
-    const lane_loop *own = reducer && !loop && !hidden ? reducer_loop(e, x) : NULL;
+    const lane_loop *own = reducer && !loop && !terms && !hidden ? reducer_loop(e, x) : NULL;
+    bool unrolled = reducer && loop && !terms && !hidden && is_short_reducer(e->block, x);
     for (int i = 0; i < ARG_COUNT; i++) {
         if (own) {
-            collect(e, set, x->args[i], own, 0);
+            collect(e, set, x->args[i], own, 0, 0);
+        } else if (unrolled) {
+            collect(e, set, x->args[i], loop, index_bit(x->index), 0);
         } else {
             bool inside = reducer && i != ARG_LIMIT;
-            collect(e, set, x->args[i], loop, hidden | (inside ? index_bit(x->index) : 0));
+            collect(e, set, x->args[i], loop, terms, hidden | (inside ? index_bit(x->index) : 0));
         }
     }
 }
 
 void fetch_add(emitter *e, fetch_set *set, expr_id id, const lane_loop *loop) {
-    collect(e, set, id, loop, 0);
+    collect(e, set, id, loop, 0, 0);
+}
+
+void fetch_hoisted(emitter *e, fetch_set *set, expr_id id, index_set indices) {
+    collect(e, set, id, NULL, 0, indices);
 }
 
 static bool is_edge(const emitter *e, const fetch *f) {
@@ -92,7 +123,24 @@ static void declare(emitter *e, const fetch_set *set) {
     for (int i = 0; i < set->all.count; i++) {
         const fetch *f = &set->all.at[i];
         emit(e, "%s<%s, %d> got%d[%d];", is_edge(e, f) ? "Words" : "Values",
-             dtype_table[layout_of(e, f->load)->type].name, f->width, f->name, packets(f));
+             dtype_table[layout_of(e, f->load)->type].name, f->width, f->name, packets(e, f));
+    }
+}
+
+static void issue_terms(emitter *e, const fetch *f) {
+    const expr *x = block_expr(e->block, f->load);
+    int index = index_last(f->terms);
+    if (f->loop) {
+        emit_loop(e, f->loop);
+        e->scope->loop = NULL;
+    }
+    emit_terms(e, index, f->width);
+    emit(e, "got%d[%s * %" PRId64 " + i%d / %d].fetch(p%d, %s);", f->name,
+         f->loop ? TEXT(e, "(u * %d + c)", f->loop->width) : "0",
+         e->block->extents[index] / f->width, index, f->width, x->param, emit_value(e, x->args[0]));
+    emit_close(e);
+    if (f->loop) {
+        emit_close(e);
     }
 }
 
@@ -101,6 +149,10 @@ static void issue(emitter *e, const fetch_set *set, bool edges) {
         const fetch *f = &set->all.at[i];
         const expr *x = block_expr(e->block, f->load);
         if (is_edge(e, f) != edges) {
+            continue;
+        }
+        if (f->terms) {
+            issue_terms(e, f);
             continue;
         }
         if (!f->loop) {

@@ -7,7 +7,6 @@
 #include "base/pool.h"
 #include "base/util.h"
 #include "cuda/records.h"
-#include "cuda/tiling.h"
 
 static_assert((int)MAILBOX_STEPS == (int)MAX_RUN_STEPS, "the mailbox holds one run");
 
@@ -20,31 +19,13 @@ enum {
 };
 
 typedef struct {
+    cuda_kernel kernel;
     arena arena;
-    cuda_backend *gpu;
-    const plan *plan;
     record_table records;
-    int shared_bytes;
-    void *module, *function;
     void *graph; /* Of one step, a launch a stage; or NULL. */
     launch_args args;
     bool failed; /* The last run did. It may even be queued still. */
 } cuda_program;
-
-static fata_status compile(cuda_program *p, bool profile, fata_error *err) {
-    const driver *cu = p->gpu->cu;
-    strbuf source = {0};
-    fata_status status;
-    TRY_OR_DONE(cuda_emit(&p->gpu->device, p->plan, profile, &source, err));
-    TRY_OR_DONE(cuda_load_module(p->gpu, source.text, &p->module, err));
-    TRY_OR_DONE(driver_check(cu->function_get(&p->function, p->module, "fata_kernel"),
-                             "find the kernel", err));
-    status = driver_check(cu->function_set(p->function, CU_FUNCTION_SHARED_BYTES, p->shared_bytes),
-                          "reserve shared memory", err);
-done:
-    strbuf_free(&source);
-    return status;
-}
 
 static fata_status place(backend *b, const void *from, int64_t bytes, void *address,
                          fata_error *err) {
@@ -54,79 +35,55 @@ static fata_status place(backend *b, const void *from, int64_t bytes, void *addr
     return from ? b->calls->upload(b, memory, from, bytes, err) : FATA_OK;
 }
 
-static fata_status place_all(cuda_program *p, int record_words, bool profile, fata_error *err) {
-    backend *b = &p->gpu->base;
+static fata_status place_all(cuda_program *p, bool profile, fata_error *err) {
+    backend *b = &p->kernel.gpu->base;
     const record_table *r = &p->records;
     launch_args *args = &p->args;
     int64_t count = r->count;
-    if (p->plan->workspace_bytes > UINT32_MAX) {
-        return FAIL(err, FATA_UNSUPPORTED,
-                    "the activations take %" PRId64 " bytes; the limit is 4 GB",
-                    p->plan->workspace_bytes);
-    }
-    TRY(place(b, r->words, count * record_words * 4, &args->records, err));
-    TRY(place(b, r->ranges, (int64_t)sizeof(record_range) * r->launches * p->plan->worker_count,
+    TRY(place(b, r->words, count * p->kernel.record_words * 4, &args->records, err));
+    TRY(place(b, r->ranges,
+              (int64_t)sizeof(record_range) * r->launches * p->kernel.plan->worker_count,
               &args->ranges, err));
-    TRY(place(b, NULL, p->plan->workspace_bytes, &args->workspace, err));
+    TRY(place(b, NULL, p->kernel.plan->workspace_bytes, &args->workspace, err));
     TRY(place(b, NULL, sizeof(control_block), &args->control, err));
     TRY(place(b, NULL, profile ? count * (int64_t)sizeof(task_clock) : 0, &args->clocks, err));
     return driver_check(
-        p->gpu->cu->host_allocate((void **)&args->host, sizeof(mailbox), CU_HOST_MAPPED),
+        p->kernel.gpu->cu->host_allocate((void **)&args->host, sizeof(mailbox), CU_HOST_MAPPED),
         "pin host memory", err);
 }
 
 /* A cooperative launch fails where the blocks could not all run at once, and so cannot hang. */
-static int launch(const cuda_program *p, int which) {
+static int launch(void *user, int which) {
+    const cuda_program *p = user;
     launch_args args = p->args;
-    args.ranges += (ptrdiff_t)which * p->plan->worker_count;
-    unsigned blocks = (unsigned)p->plan->worker_count;
+    args.ranges += (ptrdiff_t)which * p->kernel.plan->worker_count;
+    unsigned blocks = (unsigned)p->kernel.plan->worker_count;
     if (args.loops || args.barriers > 1) {
-        return p->gpu->cu->launch_together(p->function, blocks, 1, 1, THREADS, 1, 1,
-                                           (unsigned)p->shared_bytes, p->gpu->stream,
-                                           (void *[]){&args});
+        return p->kernel.gpu->cu->launch_together(p->kernel.function, blocks, 1, 1, THREADS, 1, 1,
+                                                  (unsigned)p->kernel.shared_bytes,
+                                                  p->kernel.gpu->stream, (void *[]){&args});
     }
-    return p->gpu->cu->launch(p->function, blocks, 1, 1, THREADS, 1, 1, (unsigned)p->shared_bytes,
-                              p->gpu->stream, (void *[]){&args}, NULL);
-}
-
-static fata_status capture_step(cuda_program *p, fata_error *err) {
-    static const char doing[] = "capture a CUDA graph";
-    const driver *cu = p->gpu->cu;
-    TRY(driver_check(cu->capture_begin(p->gpu->stream, CU_CAPTURE_THIS_THREAD), doing, err));
-    int result = 0;
-    for (int stage = 0; stage < p->records.launches && result == 0; stage++) {
-        result = launch(p, stage);
-    }
-    void *captured = NULL;
-    int ended = cu->capture_end(p->gpu->stream, &captured);
-    result = result ? result : ended ? ended : cu->graph_instantiate(&p->graph, captured, 0);
-    if (captured) {
-        cu->graph_free(captured);
-    }
-    return driver_check(result, doing, err);
+    return p->kernel.gpu->cu->launch(p->kernel.function, blocks, 1, 1, THREADS, 1, 1,
+                                     (unsigned)p->kernel.shared_bytes, p->kernel.gpu->stream,
+                                     (void *[]){&args}, NULL);
 }
 
 fata_status cuda_program_load(backend *b, const plan *pl, void *const *addresses,
                               const program_options *options, program **out, fata_error *err) {
     cuda_program *p = xcalloc(1, sizeof *p);
-    p->gpu = (cuda_backend *)b;
-    p->plan = pl;
-    kernel_tiling tiling;
+    p->kernel = (cuda_kernel){.gpu = (cuda_backend *)b, .plan = pl};
     fata_status status;
-    TRY_OR_DONE(cuda_enter(p->gpu, err));
-    TRY_OR_DONE(tiling_choose(&p->gpu->device, pl->mugraph, &p->arena, &tiling, err));
-    p->shared_bytes = tiling.shared_bytes;
-    p->records = records_build(pl, addresses, tiling.record_words, options->cut, &p->arena);
+    TRY_OR_DONE(cuda_kernel_load(&p->kernel, options->profile, err));
+    p->records = records_build(pl, addresses, p->kernel.record_words, options->cut, &p->arena);
     p->args = (launch_args){
         .next_tokens = options->next_tokens < 0 ? NULL : addresses[options->next_tokens],
         .barriers = p->records.barriers,
         .loops = !options->cut,
-        .timeout_ms = p->gpu->device.timeout_ms,
+        .timeout_ms = p->kernel.gpu->device.timeout_ms,
     };
-    TRY_OR_DONE(compile(p, options->profile, err));
-    TRY_OR_DONE(place_all(p, tiling.record_words, options->profile, err));
+    TRY_OR_DONE(place_all(p, options->profile, err));
     if (options->cut) {
-        TRY_OR_DONE(capture_step(p, err));
+        TRY_OR_DONE(cuda_capture(p->kernel.gpu, launch, p, p->records.launches, &p->graph, err));
     }
     *out = (program *)p;
 done:
@@ -138,11 +95,11 @@ done:
 
 void cuda_program_unload(program *opaque) {
     cuda_program *p = (cuda_program *)opaque;
-    backend *b = &p->gpu->base;
-    const driver *cu = p->gpu->cu;
+    backend *b = &p->kernel.gpu->base;
+    const driver *cu = p->kernel.gpu->cu;
     const void *memory[] = {p->args.records, p->args.ranges, p->args.workspace, p->args.control,
                             p->args.clocks};
-    cuda_enter(p->gpu, NULL);
+    cuda_kernel_unload(&p->kernel);
     for (int i = 0; i < COUNT_OF(memory); i++) {
         b->calls->release(b, (void *)memory[i]);
     }
@@ -152,9 +109,6 @@ void cuda_program_unload(program *opaque) {
     if (p->graph) {
         cu->instance_free(p->graph);
     }
-    if (p->module) {
-        cu->module_unload(p->module);
-    }
     arena_free(&p->arena);
     free(p);
 }
@@ -162,21 +116,21 @@ void cuda_program_unload(program *opaque) {
 /* Zeroes the tags and the epoch together. */
 static fata_status reset(cuda_program *p, fata_error *err) {
     static const char doing[] = "reset the kernel";
-    const cuda_backend *gpu = p->gpu;
+    const cuda_backend *gpu = p->kernel.gpu;
     TRY(driver_check(gpu->cu->fill(p->args.control, 0, sizeof(control_block), gpu->stream), doing,
                      err));
     return driver_check(
-        gpu->cu->fill(p->args.workspace, 0, (size_t)p->plan->workspace_bytes, gpu->stream), doing,
-        err);
+        gpu->cu->fill(p->args.workspace, 0, (size_t)p->kernel.plan->workspace_bytes, gpu->stream),
+        doing, err);
 }
 
 /* Names the earliest task that a worker was held at. */
 static fata_status explain_fault(cuda_program *p, fata_error *err) {
-    backend *b = &p->gpu->base;
+    backend *b = &p->kernel.gpu->base;
     control_block control;
     TRY(b->calls->download(b, &control, p->args.control, sizeof control, err));
     int earliest = INT32_MAX;
-    for (int w = 0; w < p->plan->worker_count; w++) {
+    for (int w = 0; w < p->kernel.plan->worker_count; w++) {
         int task_id = control.stuck[w] ? p->records.task_of[control.stuck[w] - 1] : NOT_A_TASK;
         earliest = task_id == NOT_A_TASK ? earliest : MIN(earliest, task_id);
     }
@@ -184,7 +138,7 @@ static fata_status explain_fault(cuda_program *p, fata_error *err) {
         return FAIL(err, FATA_DEVICE, "the barrier between steps made no progress for %d ms",
                     p->args.timeout_ms);
     }
-    return plan_timed_out(p->plan, earliest, p->args.timeout_ms, err);
+    return plan_timed_out(p->kernel.plan, earliest, p->args.timeout_ms, err);
 }
 
 /* The host's copy of a run. It advances the descriptor just as the kernel does. */
@@ -223,7 +177,7 @@ static bool take_step(const cuda_program *p, run *r) {
 }
 
 static fata_status follow(const cuda_program *p, run *r, fata_error *err) {
-    const cuda_backend *gpu = p->gpu;
+    const cuda_backend *gpu = p->kernel.gpu;
     int64_t patience_ns = (int64_t)HOST_PATIENCE * p->args.timeout_ms * 1000000;
     int64_t heard_ns = clock_ns();
     for (int64_t looks = 0;; pool_pause(&looks)) {
@@ -255,7 +209,7 @@ static fata_status follow(const cuda_program *p, run *r, fata_error *err) {
 fata_status cuda_program_run(program *opaque, step_state *state, step_fn on_step, void *user,
                              fata_error *err) {
     cuda_program *p = (cuda_program *)opaque;
-    const cuda_backend *gpu = p->gpu;
+    const cuda_backend *gpu = p->kernel.gpu;
     mailbox *host = p->args.host;
     assert(state->steps_left >= 0 && state->steps_left <= MAX_RUN_STEPS);
     TRY(cuda_enter(gpu, err));
@@ -284,7 +238,7 @@ fata_status cuda_program_run(program *opaque, step_state *state, step_fn on_step
 
 fata_status cuda_program_task_times(program *opaque, task_time *times, fata_error *err) {
     const cuda_program *p = (cuda_program *)opaque;
-    backend *b = &p->gpu->base;
+    backend *b = &p->kernel.gpu->base;
     int count = p->records.count;
     task_clock *clocks = xcalloc((size_t)count, sizeof *clocks);
     fata_status status =

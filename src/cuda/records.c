@@ -12,8 +12,12 @@ typedef struct {
     void *const *addresses;
     int record_words;
     record_table table;
-    uint32_t *edge_words; /* By tensor. */
 } builder;
+
+uint32_t record_edge_word(const plan *p, int tensor) {
+    return (uint32_t)(p->buffers.at[p->buffer_of[tensor]].offset_bytes + 1 +
+                      plan_buffer_turn(p, tensor));
+}
 
 static uint32_t *add_record(builder *b, int code, int block, int task_id) {
     uint32_t *record = b->table.words + (ptrdiff_t)b->table.count * b->record_words;
@@ -30,9 +34,9 @@ static void add_task(builder *b, int id, bool for_loader) {
         add_record(b, kernel->code, b->plan->tasks.at[id].block, for_loader ? NOT_A_TASK : id) +
         RECORD_PARAMS;
     for (int p = 0; p < code->params.count; p++) {
-        int words = param_words(&code->params.at[p]);
+        int words = param_words(&code->params.at[p], false);
         if (words == 1) {
-            *word = b->edge_words[kernel->args[p]];
+            *word = record_edge_word(b->plan, kernel->args[p]);
         } else if (words == 2) {
             memcpy(word, &b->addresses[kernel->args[p]], sizeof(void *));
         }
@@ -93,13 +97,6 @@ record_table records_build(const plan *p, void *const *addresses, int record_wor
         .launches = by_stage ? stages : 1,
     };
     b.table.ranges = ARENA_NEW(a, record_range, (int64_t)b.table.launches * p->worker_count);
-    b.edge_words = ARENA_NEW(a, uint32_t, p->mugraph->tensors.count);
-    for (const buffer *held = p->buffers.at; held && held < p->buffers.at + p->buffers.count;
-         held++) {
-        for (int turn = 0; turn < held->tensors.count; turn++) {
-            b.edge_words[held->tensors.at[turn]] = (uint32_t)(held->offset_bytes + 1 + turn);
-        }
-    }
     for (int worker = 0; worker < p->worker_count; worker++) {
         add_worker(&b, worker, stages);
     }

@@ -1,12 +1,20 @@
 #include "cuda/target.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 
 #include "base/util.h"
 #include "cuda/device/abi.h"
+#include "cuda/estimate.h"
 #include "cuda/tiling.h"
 
-enum { OLDEST_ARCH = 80, FIRST_BULK_COPY_ARCH = 90, KILOBYTE = 1024 };
+enum {
+    OLDEST_ARCH = 80,
+    FIRST_BULK_COPY_ARCH = 90,
+    CLUSTER_ARCH = 90,
+    LARGEST_CLUSTER = 8,
+    KILOBYTE = 1024
+};
 
 static fata_status override_one(const char *setting, size_t length, cuda_device *d,
                                 fata_error *err) {
@@ -98,14 +106,41 @@ static fata_status plan_loads(const void *device, const mugraph *m, arena *a, pl
     return FATA_OK;
 }
 
+static const launch_shape launches[] = {
+    {.in_flight = 2},
+    {.in_flight = 3},
+    {.in_flight = 4},
+    {.in_flight = 5},
+    {.in_flight = 3, .ring_slots = 8},
+    {.in_flight = 4, .ring_slots = 8},
+    {.called = true, .in_flight = 3},
+    {.called = true, .in_flight = 6},
+    {.called = true, .in_flight = 8},
+    {.called = true, .in_flight = 4, .early_slots = 4},
+    {.called = true, .in_flight = 4, .early_slots = 8},
+    {.called = true, .in_flight = 8, .early_slots = 4},
+    {.called = true, .in_flight = 8, .early_slots = 12},
+    {.called = true, .in_flight = 4, .residents = 2},
+    {.called = true, .in_flight = 4, .residents = 2, .early_slots = 4},
+    {.called = true, .in_flight = 4, .residents = 2, .early_slots = 8},
+    {.called = true, .in_flight = 4, .residents = 2, .early_slots = 16},
+    {0},
+};
+
 compile_target cuda_target(const cuda_device *device) {
-    return (compile_target){
+    compile_target target = {
         .fuse = {.workers = device->workers,
                  .output_tile = PIECES,
                  .position_tile = WARPS,
                  .position_bytes = PIECE_BYTES,
                  .copies_weights = true},
         .plan_loads = plan_loads,
+        .estimate_ns = cuda_estimate_ns,
         .device = device,
+        .launches = launches,
+        .largest_cluster = device->arch == CLUSTER_ARCH ? LARGEST_CLUSTER : 0,
     };
+    snprintf(target.name, sizeof target.name, "sm_%d, %d workers, %d KB%s", device->arch,
+             device->workers, device->shared_bytes / KILOBYTE, device->bulk_copy ? ", bulk" : "");
+    return target;
 }

@@ -6,7 +6,13 @@
 #include "cuda/cuda.h"
 #include "ir/forms.h"
 
-enum { MAX_SIDES = 2 };
+enum {
+    MMA_ROWS = 16,
+    COPY_ALIGNMENT_BYTES = 16,
+    MAX_SIDES = 2,
+    MOST_UNROLLED_TERMS = 64, /* Of a lane, in a reducer that a team folds. */
+    MOST_UNROLLED_POINTS = 8, /* Of a lane, along a row. */
+};
 
 /* The arguments of the Contraction primitive. */
 typedef struct {
@@ -15,6 +21,10 @@ typedef struct {
     int rows, chunk, chunks, panel, tiles;
     expr_id sides[MAX_SIDES];
     int side_count;
+    /* A product of the operand with a few more rows, along `low_index`, that the epilogue sums
+     * over; or 0. Every block streams those rows too. */
+    expr_id low, low_matrix;
+    int low_index, low_rows;
 } contraction_tiling;
 
 /* The arguments of the Attention primitive. */
@@ -26,16 +36,36 @@ typedef struct {
     int fresh_keys, fresh_values;
 } attention_tiling;
 
+/* The arguments of the Flash primitive. */
 typedef struct {
-    enum { TILED_BY_LOOPS, TILED_CONTRACTION, TILED_ATTENTION } kind;
+    attention_form form;
+    dtype type;
+    int members, member_tiles, items; /* As above. */
+    int groups;                       /* Of a warp in a round. */
+    expr_id key_sum;                  /* A sum along each key that the score needs, or 0. */
+} flash_tiling;
+
+/* How generic loops do a store: teams of threads take its points in turn. */
+typedef struct {
+    int inner;
+    bool by_rows; /* A team folds the reducers once, and then its threads take the inner index. */
+    int team;
+    int64_t most_terms;
+} store_tiling;
+
+typedef struct {
+    enum { TILED_BY_LOOPS, TILED_CONTRACTION, TILED_ATTENTION, TILED_FLASH } kind;
+    int64_t scratch_bytes;
     load loads; /* Of each task. */
     contraction_tiling contraction;
     attention_tiling attention;
+    flash_tiling flash;
 } code_tiling;
 
 typedef struct {
     code_tiling *codes;
     int scratch_bytes, ring_slots, shared_bytes;
+    int held_words; /* Of edges that stay within a cluster. */
     int in_flight;
     int record_words;
 } kernel_tiling;
@@ -43,6 +73,23 @@ typedef struct {
 /* Lives in `a`. */
 fata_status tiling_choose(const cuda_device *device, const mugraph *m, arena *a, kernel_tiling *out,
                           fata_error *err);
+
+void tile_code(const cuda_device *device, const block_graph *b, const launch_shape *launch,
+               code_tiling *out);
+store_tiling tile_store(const block_graph *b, const store *s, bool called);
+/* Whether a lane that folds this reducer alone unrolls it, and fetches its loads ahead. */
+bool is_short_reducer(const block_graph *b, const expr *reducer);
+
+/* tile_contraction.c and tile_attention.c. Each returns the scratch that its primitive needs, or 0
+ * if that cannot run the block graph. */
+int64_t tile_contraction(const cuda_device *device, const block_graph *b,
+                         const launch_shape *launch, contraction_tiling *t);
+int64_t tile_attention(const cuda_device *device, const block_graph *b, const launch_shape *launch,
+                       attention_tiling *t);
+int64_t tile_flash(const cuda_device *device, const block_graph *b, const launch_shape *launch,
+                   flash_tiling *t);
+/* The scratch that leaves the ring its share. */
+int scratch_budget(const cuda_device *device, const launch_shape *launch, int64_t rows);
 
 /* The indices over which an append's rows run within a block. */
 index_set append_rows(const block_graph *b, const store *append);

@@ -19,7 +19,7 @@ static double median(double *times) {
     return times[1 + RUNS / 2];
 }
 
-static int32_t some_token(const fata_model *m, int at) {
+int32_t engine_some_token(const fata_model *m, int at) {
     uint64_t bits = random_bits(0, (unsigned)at);
     return (int32_t)(bits % (uint64_t)m->info.vocabulary);
 }
@@ -30,7 +30,7 @@ static fata_status time_first_token(fata_model *m, fata_benchmark *b, fata_error
         return FAIL(err, FATA_NO_MEMORY, "no memory for a prompt of %d tokens", b->prompt_tokens);
     }
     for (int i = 0; i < b->prompt_tokens; i++) {
-        prompt[i] = some_token(m, i);
+        prompt[i] = engine_some_token(m, i);
     }
     fata_request request = {.size = sizeof request,
                             .prompt = prompt,
@@ -48,25 +48,33 @@ done:
     return status;
 }
 
-static fata_status time_steps(fata_model *m, fata_benchmark *b, int steps, fata_error *err) {
-    const bucket *decoding;
-    TRY(engine_bucket(m, b->batch, &decoding, err));
-    TRY(tensors_randomize_kv(&m->tensors, err));
+static fata_status time_runs(fata_model *m, const bucket *b, int rows, int first, int steps,
+                             double *times, fata_error *err) {
     TRY(engine_upload_pages(m, err));
-    double times[RUNS + 1];
     for (int run = 0; run <= RUNS; run++) {
         step_state state = state_idle();
-        for (int row = 0; row < b->batch; row++) {
-            state_set_row(&state, row, row, b->context - steps / 2, some_token(m, row), steps);
+        for (int row = 0; row < rows; row++) {
+            state_set_row(&state, row, row, first, engine_some_token(m, row), steps);
         }
         int64_t begin_ns = clock_ns();
         while (state.remaining[0] > 0) {
-            TRY(engine_run(m, decoding, &state, state.remaining[0], NULL, NULL, err));
+            TRY(engine_run(m, b, &state, state.remaining[0], NULL, NULL, err));
         }
         times[run] = (double)(clock_ns() - begin_ns) / 1e6 / steps;
     }
-    b->step_ms = median(times);
     return FATA_OK;
+}
+
+fata_status engine_time_steps(fata_model *m, const bucket *b, int rows, int first, int steps,
+                              double *step_ms, fata_error *err) {
+    for (int row = 0; row < rows; row++) {
+        pages_take(&m->pages, row, first + steps);
+    }
+    double times[RUNS + 1] = {0};
+    fata_status status = time_runs(m, b, rows, first, steps, times, err);
+    pages_release_all(&m->pages);
+    *step_ms = median(times);
+    return status;
 }
 
 /* A weight that is only looked up counts one row a request. */
@@ -127,7 +135,7 @@ fata_status fata_bench(fata_model *model, fata_benchmark *benchmark, fata_error 
     b.batch = b.batch ? b.batch : 1;
     b.context = b.context ? b.context : DEFAULT_CONTEXT;
     b.first_token_ms = 0;
-    int half = MIN((model->on_gpu ? GPU_STEPS : CPU_STEPS) / 2, b.context);
+    int half = MIN((model->device.on_gpu ? GPU_STEPS : CPU_STEPS) / 2, b.context);
     int64_t length = (int64_t)b.context + half;
     TRY(check_sizes(model, &b, length, err));
 
@@ -135,12 +143,10 @@ fata_status fata_bench(fata_model *model, fata_benchmark *benchmark, fata_error 
     if (b.prompt_tokens) {
         TRY(time_first_token(model, &b, err));
     }
-    for (int row = 0; row < b.batch; row++) {
-        pages_take(&model->pages, row, length);
-    }
-    fata_status status = time_steps(model, &b, 2 * half, err);
-    pages_release_all(&model->pages);
-    TRY(status);
+    const bucket *decoding;
+    TRY(engine_bucket(model, b.batch, &decoding, err));
+    TRY(tensors_randomize_kv(&model->tensors, err));
+    TRY(engine_time_steps(model, decoding, b.batch, b.context - half, 2 * half, &b.step_ms, err));
     TRY(model->backend->calls->read_bandwidth(model->backend, &b.read_bytes_per_second, err));
     b.step_bytes = count_step_bytes(model->buckets[0].step.graph, &b);
     sized_write(benchmark, &b, sizeof b);

@@ -1,6 +1,5 @@
 /* Shows one level of a program or of a model's decode step, with no device and no weights. */
 #include "base/util.h"
-#include "compile/compile.h"
 #include "compile/proof.h"
 #include "cpu/cpu.h"
 #include "cuda/cuda.h"
@@ -14,6 +13,7 @@ typedef struct {
     int rows;
     cuda_device device;
     compile_target target;
+    tuning tuning;
     strbuf bytes, report;
 } emission;
 
@@ -64,7 +64,8 @@ static fata_status emit(emission *e, const graph *g, arena *a, fata_error *err) 
         return FATA_OK;
     }
     plan p;
-    TRY(compile_graph(g, &e->target, a, &p, err));
+    TRY(tuning_read(&e->tuning, a, err));
+    TRY(tuning_apply(&e->tuning, __builtin_ctz((unsigned)e->rows), g, &e->target, a, &p, err));
     if (e->level >= EMIT_CUDA) {
         TRY(proof_of_stages(g, p.mugraph, &e->report, err));
     }
@@ -91,6 +92,8 @@ static fata_status emit_model(emission *e, const char *name, const fata_compile_
     model_source source;
     step_graph step;
     TRY_OR_DONE(model_open(name, false, options->progress, options->user, &source, err));
+    TRY_OR_DONE(model_build_step(&source, 1, &source.arena, &step, err));
+    e->tuning = tuning_locate(step.graph, &e->target, &source.arena);
     TRY_OR_DONE(model_build_step(&source, e->rows, &source.arena, &step, err));
     status = emit(e, step.graph, &source.arena, err);
 done:
@@ -106,6 +109,8 @@ static fata_status emit_program(emission *e, const char *path, fata_error *err) 
     graph *g;
     fata_status status = program_read(path, &a, &g, err);
     if (status == FATA_OK) {
+        e->target = target_for_calls(e->target);
+        e->tuning = tuning_locate(g, &e->target, &a);
         status = emit(e, g, &a, err);
     }
     arena_free(&a);

@@ -1,58 +1,23 @@
 #include "engine/engine.h"
 
-#include <ctype.h>
 #include <stdlib.h>
 
 #include "base/util.h"
-#include "compile/compile.h"
 #include "compile/proof.h"
-#include "cpu/cpu.h"
-#include "cuda/cuda.h"
 
-enum { DEFAULT_KV_TOKENS = 8192, MAX_ORDINAL = 1 << 16 };
-
-/* The GPU that "cuda" or "cuda:N" names, or -1. */
-static int parse_ordinal(const char *device) {
-    static const char prefix[] = "cuda:";
-    const size_t length = sizeof prefix - 1;
-    if (strncmp(device, prefix, length) != 0 || !isdigit((unsigned char)device[length])) {
-        return strcmp(device, "cuda") == 0 ? 0 : -1;
-    }
-    char *end;
-    long ordinal = strtol(device + length, &end, 10);
-    return *end || ordinal > MAX_ORDINAL ? -1 : (int)ordinal;
-}
-
-static fata_status open_device(fata_model *m, const fata_model_options *options, fata_error *err) {
-    const char *device = options->device ? options->device : "auto";
-    if (strcmp(device, "auto") == 0) {
-        m->on_gpu = cuda_open(0, &m->backend, &m->fallback) == FATA_OK;
-        m->info.fallback = m->on_gpu ? NULL : m->fallback.message;
-    } else if (parse_ordinal(device) >= 0) {
-        TRY(cuda_open(parse_ordinal(device), &m->backend, err));
-        m->on_gpu = true;
-    } else if (strcmp(device, "cpu") != 0) {
-        return FAIL(err, FATA_INVALID, "the device is \"%s\", expected auto, cpu, cuda or cuda:N",
-                    device);
-    }
-    if (m->on_gpu) {
-        return FATA_OK;
-    }
-    return cpu_open(&(cpu_options){.threads = options->threads, .routines = engine_cpu_routines()},
-                    &m->backend, err);
-}
-
-const char *engine_cpu_routines(void) {
-    const char *name = getenv("FATA_CPU_ROUTINES");
-    return name && *name ? name : NULL;
-}
+enum { DEFAULT_KV_TOKENS = 8192 };
 
 static fata_status plan_bucket(fata_model *m, int index, fata_error *err) {
     bucket *b = &m->buckets[index];
     if (!b->planned) {
         arena_free(&b->arena);
         TRY(model_build_step(&m->source, 1 << index, &b->arena, &b->step, err));
-        TRY(compile_graph(b->step.graph, &m->backend->target, &b->arena, &b->plan, err));
+        const compile_target *target = &m->backend->target;
+        if (index == 0 && m->tuned) {
+            m->tuning = tuning_locate(b->step.graph, target, &m->source.arena);
+            TRY(tuning_read(&m->tuning, &m->source.arena, err));
+        }
+        TRY(tuning_apply(&m->tuning, index, b->step.graph, target, &b->arena, &b->plan, err));
         TRY(proof_of_stages(b->step.graph, b->plan.mugraph, NULL, err));
         b->planned = true;
     }
@@ -64,7 +29,9 @@ static fata_status open_model(fata_model *m, const char *name, const fata_model_
     if (options->kv_tokens < 0) {
         return FAIL(err, FATA_INVALID, "kv_tokens is %d, expected 0 or more", options->kv_tokens);
     }
-    TRY(open_device(m, options, err));
+    TRY(device_open(options->device, options->threads, &m->device, err));
+    m->backend = m->device.backend;
+    m->info.fallback = m->device.fallback.message[0] ? m->device.fallback.message : NULL;
     TRY(model_open(name, true, options->progress, options->user, &m->source, err));
     /* Any bucket's plan gives the layouts of all. */
     TRY(plan_bucket(m, 0, err));
@@ -88,6 +55,19 @@ static fata_status open_model(fata_model *m, const char *name, const fata_model_
     return FATA_OK;
 }
 
+fata_status engine_open(const char *name, const fata_model_options *options, bool tuned,
+                        fata_model **out, fata_error *err) {
+    fata_model *m = xcalloc(1, sizeof *m);
+    m->tuned = tuned;
+    fata_status status = open_model(m, name, options, err);
+    if (status != FATA_OK) {
+        fata_model_close(m);
+        return status;
+    }
+    *out = m;
+    return FATA_OK;
+}
+
 fata_status fata_model_open(const char *name, const fata_model_options *options, fata_model **out,
                             fata_error *err) {
     REQUIRE(out);
@@ -95,14 +75,7 @@ fata_status fata_model_open(const char *name, const fata_model_options *options,
     REQUIRE(name);
     fata_model_options own;
     TRY(sized_read(&own, sizeof own, options, "fata_model_options", err));
-    fata_model *m = xcalloc(1, sizeof *m);
-    fata_status status = open_model(m, name, &own, err);
-    if (status != FATA_OK) {
-        fata_model_close(m);
-        return status;
-    }
-    *out = m;
-    return FATA_OK;
+    return engine_open(name, &own, true, out, err);
 }
 
 void fata_model_close(fata_model *model) {

@@ -3,9 +3,11 @@
 #define FATA_ENGINE_ENGINE_H
 
 #include "engine/arguments.h"
+#include "engine/device.h"
 #include "engine/pages.h"
 #include "engine/tensors.h"
 #include "model/model.h"
+#include "search/tuning.h"
 
 enum { BUCKET_COUNT = 5 };
 _Static_assert(1 << (BUCKET_COUNT - 1) == STEP_ROWS && STEP_ROWS == FATA_MAX_BATCH,
@@ -22,8 +24,10 @@ typedef struct {
 
 struct fata_model {
     model_source source;
-    backend *backend;
-    bool on_gpu;
+    opened_device device;
+    backend *backend; /* The device's. */
+    bool tuned;       /* By what is stored, if anything. */
+    tuning tuning;
     program_options options;
     bucket buckets[BUCKET_COUNT]; /* Of 1, 2, 4, ... rows. */
     const bucket *last_run;
@@ -31,11 +35,10 @@ struct fata_model {
     page_pool pages;
     int64_t kv_tokens;
     fata_model_info info;
-    fata_error fallback;
 };
 
-/* The tile routines that FATA_CPU_ROUTINES asks for, or NULL. */
-const char *engine_cpu_routines(void);
+fata_status engine_open(const char *name, const fata_model_options *options, bool tuned,
+                        fata_model **out, fata_error *err);
 
 /* The smallest bucket that has this many rows, ready to run. */
 fata_status engine_bucket(fata_model *m, int rows, const bucket **out, fata_error *err);
@@ -46,6 +49,16 @@ fata_status engine_upload_pages(fata_model *m, fata_error *err);
 /* One run of at most `steps` steps; see backend_calls. */
 fata_status engine_run(fata_model *m, const bucket *b, step_state *state, int steps,
                        step_fn on_step, void *user, fata_error *err);
+
+/* Feeds the tokens to the bucket's first row, one a step, and fills each one's logits. */
+fata_status engine_feed(fata_model *m, const bucket *b, const int32_t *tokens, int count,
+                        float *logits, fata_error *err);
+/* The median time of a step, over runs of `steps` from the position `first`. The KV pool must hold
+ * that for each row, and no NaN. */
+fata_status engine_time_steps(fata_model *m, const bucket *b, int rows, int first, int steps,
+                              double *step_ms, fata_error *err);
+/* The same token on every run. */
+int32_t engine_some_token(const fata_model *m, int at);
 
 fata_status engine_check_tokens(const fata_model *m, const int32_t *tokens, size_t count,
                                 fata_error *err);

@@ -31,7 +31,7 @@ char *fata_doctor(void) {
     cuda_report(&lines);
     backend *cpu;
     fata_error err;
-    if (cpu_open(&(cpu_options){.routines = engine_cpu_routines()}, &cpu, &err) == FATA_OK) {
+    if (cpu_open(&(cpu_options){.routines = device_cpu_routines()}, &cpu, &err) == FATA_OK) {
         strbuf_printf(&lines, "%s\n", cpu->description);
         cpu->calls->close(cpu);
     } else {

@@ -1,21 +1,27 @@
 /* Teacher forcing, through the same program that decodes one request. */
 #include "engine/engine.h"
 
-static fata_status feed(fata_model *m, const int32_t *tokens, int count, float *logits,
-                        fata_error *err) {
-    const bucket *single;
-    TRY(engine_bucket(m, 1, &single, err));
+static fata_status feed(fata_model *m, const bucket *b, const int32_t *tokens, int count,
+                        float *logits, fata_error *err) {
     TRY(engine_upload_pages(m, err));
-    const void *row = m->tensors.addresses[mugraph_find_tensor(single->plan.mugraph, STEP_LOGITS)];
+    const void *row = m->tensors.addresses[mugraph_find_tensor(b->plan.mugraph, STEP_LOGITS)];
     int64_t vocabulary = m->info.vocabulary;
     for (int position = 0; position < count; position++) {
         step_state state = state_idle();
         state_set_row(&state, 0, 0, position, tokens[position], 1);
-        TRY(engine_run(m, single, &state, 1, NULL, NULL, err));
+        TRY(engine_run(m, b, &state, 1, NULL, NULL, err));
         TRY(m->backend->calls->download(m->backend, logits + position * vocabulary, row,
                                         vocabulary * (int64_t)sizeof *logits, err));
     }
     return FATA_OK;
+}
+
+fata_status engine_feed(fata_model *m, const bucket *b, const int32_t *tokens, int count,
+                        float *logits, fata_error *err) {
+    pages_take(&m->pages, 0, count);
+    fata_status status = feed(m, b, tokens, count, logits, err);
+    pages_release_all(&m->pages);
+    return status;
 }
 
 fata_status fata_logits(fata_model *model, const int32_t *tokens, size_t count, float *logits,
@@ -31,8 +37,7 @@ fata_status fata_logits(fata_model *model, const int32_t *tokens, size_t count, 
                     model->info.context);
     }
     TRY(engine_check_tokens(model, tokens, count, err));
-    pages_take(&model->pages, 0, (int64_t)count);
-    fata_status status = feed(model, tokens, (int)count, logits, err);
-    pages_release_all(&model->pages);
-    return status;
+    const bucket *single;
+    TRY(engine_bucket(model, 1, &single, err));
+    return engine_feed(model, single, tokens, (int)count, logits, err);
 }

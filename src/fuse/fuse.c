@@ -6,13 +6,7 @@
 #include "ir/expr.h"
 
 /* Past this, merging the partial results costs more than further workers gain. */
-enum { MAX_SPLITS = 32 };
-
-/* Subscripts that cover a shape: an index for each axis longer than 1. */
-typedef struct {
-    expr_id at[MAX_RANK];
-    index_set indices;
-} domain;
+enum { MOST_SPLITS = 32 };
 
 static domain domain_new(draft *d, const shape *s) {
     domain all = {0};
@@ -29,11 +23,11 @@ static int add_tensor(fuser *f, const char *name, tensor_layout layout, node_id 
     return f->out->tensors.count - 1;
 }
 
-static int add_edge(fuser *f, const char *name, bool integer, shape s, node_id id) {
+int fuser_add_edge(fuser *f, const char *name, bool integer, shape s, node_id id) {
     return add_tensor(f, name, layout_row_major(ROLE_EDGE, integer ? DTYPE_I32 : DTYPE_F32, s), id);
 }
 
-static void add_store(draft *d, int tensor, const domain *to, expr_id value, expr_id when) {
+void draft_store(draft *d, int tensor, const domain *to, expr_id value, expr_id when) {
     store s = {.domain = to->indices, .value = value, .when = when};
     s.offset = draft_offset(d, tensor, to->at);
     s.param = draft_param(d, tensor);
@@ -56,20 +50,10 @@ static void build_append(fuser *f, node_id cache);
 static void finish(draft *d, const char *name) {
     fuser *f = d->fuser;
     mugraph *m = f->out;
-    mu_kernel kernel = {.name = name, .args = d->args.at};
     for (int p = 0; p < d->args.count; p++) {
         build_append(f, m->tensors.at[d->args.at[p]].node);
-        int writer = m->tensors.at[d->args.at[p]].writer;
-        if (writer != NO_KERNEL) {
-            kernel.stage = MAX(kernel.stage, m->kernels.at[writer].stage + 1);
-        }
     }
-    for (int i = 0; i < d->block->stores.count; i++) {
-        m->tensors.at[d->args.at[d->block->stores.at[i].param]].writer = m->kernels.count;
-    }
-    kernel.code = m->codes.count;
-    LIST_PUSH(f->arena, m->codes, d->block);
-    LIST_PUSH(f->arena, m->kernels, kernel);
+    schedule_add(m, f->arena, name, d->block, d->args.at);
 }
 
 static expr_id both(block_graph *b, expr_id x, expr_id y) {
@@ -100,7 +84,7 @@ static void store_append(draft *d, node_id cache, const domain *rows, const cut 
         expr_id owner = expr_with(b, OP_REMAINDER, tile, split->parts);
         when = both(b, when, expr_apply(b, OP_EQUAL, owner, expr_index(b, split->part_index), 0));
     }
-    add_store(d, c->tensor, &to, lower(d, n->args[3], rows->at), when);
+    draft_store(d, c->tensor, &to, lower(d, n->args[3], rows->at), when);
 }
 
 /* Gives a cache's append, if it is still pending, a kernel of its own. */
@@ -166,11 +150,12 @@ static bool reads_own_heads(const draft *d, int param, int t, index_set outer, d
 
 /* The fewest splits that fill the workers about as well as any number does. It depends on neither
  * rows nor lengths, so a request's sums do not depend on its batch mates. */
-static int choose_splits(int64_t heads, int64_t tiles, int workers) {
+static int choose_splits(int64_t heads, int64_t tiles, const fuse_target *target) {
+    int most = target->most_splits ? target->most_splits : MOST_SPLITS;
     int best = 1;
     double best_time = INFINITY;
-    for (int splits = 1; splits <= MIN(tiles, MAX_SPLITS); splits++) {
-        int64_t waves = ceil_div(heads * splits, workers);
+    for (int splits = 1; splits <= MIN(tiles, most); splits++) {
+        int64_t waves = ceil_div(heads * splits, target->workers);
         double time = (double)waves / splits;
         if (time < best_time * (waves > 1 ? 0.85 : 1)) {
             best = splits;
@@ -227,8 +212,7 @@ static expr_id cut_attention(draft *d, int t, index_set outer, index_set heads) 
         b->cuts[b->cut_count++] = (cut){index, NO_INDEX, (int)b->extents[index], 1, false};
     }
     int tile = choose_position_tile(f->target, b);
-    int splits =
-        choose_splits(block_points(b, heads), ceil_div(b->extents[t], tile), f->target->workers);
+    int splits = choose_splits(block_points(b, heads), ceil_div(b->extents[t], tile), f->target);
     expr_id part = add_split(d, t, splits, tile, true);
     for (int p = 0; p < params; p++) {
         if (fused[p]) {
@@ -272,12 +256,14 @@ static void build_attention(fuser *f, node_id id) {
         cut_attention(&d, t, terms.indices, block_expr(b, value)->free & terms.indices);
     shape partial = n->shape;
     partial.dims[last] = block_cut(b, t)->parts;
-    c->partial_terms = add_edge(f, arena_printf(f->arena, "%s.totals", n->name), false, partial, 0);
+    c->partial_terms =
+        fuser_add_edge(f, arena_printf(f->arena, "%s.totals", n->name), false, partial, 0);
     partial.dims[partial.rank++] = n->shape.dims[last];
-    c->partial_values = add_edge(f, arena_printf(f->arena, "%s.means", n->name), false, partial, 0);
-    add_store(&d, c->partial_terms, &terms, expr_reduce(b, OP_LOGSUMEXP, t, score, 0, limit), 0);
-    add_store(&d, c->partial_values, &values, expr_reduce(b, OP_SOFTMAX, t, score, value, limit),
-              0);
+    c->partial_values =
+        fuser_add_edge(f, arena_printf(f->arena, "%s.means", n->name), false, partial, 0);
+    draft_store(&d, c->partial_terms, &terms, expr_reduce(b, OP_LOGSUMEXP, t, score, 0, limit), 0);
+    draft_store(&d, c->partial_values, &values, expr_reduce(b, OP_SOFTMAX, t, score, value, limit),
+                0);
     finish(&d, n->name);
 }
 
@@ -296,12 +282,12 @@ static void store_ranking(draft *d, const domain *all, expr_id term) {
     parts.indices &= ~index_bit(index);
     parts.at[last] = add_split(d, index, (int)partial.dims[last], tile, false);
     argmax->partial_terms =
-        add_edge(f, arena_printf(f->arena, "%s.tops", n->name), false, partial, 0);
+        fuser_add_edge(f, arena_printf(f->arena, "%s.tops", n->name), false, partial, 0);
     argmax->partial_values =
-        add_edge(f, arena_printf(f->arena, "%s.places", n->name), true, partial, 0);
-    add_store(d, argmax->partial_terms, &parts, expr_reduce(b, OP_MAX, index, term, 0, 0), 0);
-    add_store(d, argmax->partial_values, &parts,
-              expr_reduce(b, OP_ARGMAX, index, term, all->at[last], 0), 0);
+        fuser_add_edge(f, arena_printf(f->arena, "%s.places", n->name), true, partial, 0);
+    draft_store(d, argmax->partial_terms, &parts, expr_reduce(b, OP_MAX, index, term, 0, 0), 0);
+    draft_store(d, argmax->partial_values, &parts,
+                expr_reduce(b, OP_ARGMAX, index, term, all->at[last], 0), 0);
 }
 
 static void build_root(fuser *f, node_id id, int first_output) {
@@ -316,12 +302,12 @@ static void build_root(fuser *f, node_id id, int first_output) {
     domain all = domain_new(&d, &n->shape);
     expr_id value = lower(&d, id, all.at);
     if (c->stored && c->users > 0) {
-        c->tensor = add_edge(f, name, n->type == DTYPE_I32, n->shape, id);
-        add_store(&d, c->tensor, &all, value, 0);
+        c->tensor = fuser_add_edge(f, name, n->type == DTYPE_I32, n->shape, id);
+        draft_store(&d, c->tensor, &all, value, 0);
     }
     for (int i = 0; i < g->outputs.count; i++) {
         if (g->outputs.at[i].node == id) {
-            add_store(&d, first_output + i, &all, value, 0);
+            draft_store(&d, first_output + i, &all, value, 0);
         }
     }
     if (c->argmax) {
@@ -330,7 +316,7 @@ static void build_root(fuser *f, node_id id, int first_output) {
     finish(&d, name);
 }
 
-void fuse_graph(const graph *g, const fuse_target *target, arena *a, mugraph *out) {
+fuser fuse_kernels(const graph *g, const fuse_target *target, arena *a, mugraph *out) {
     *out = (mugraph){.launch.called = target->called};
     fuser f = {g, target, a, out, ARENA_NEW(a, node_choice, g->nodes.count)};
     for (node_id id = 0; id < g->nodes.count; id++) {
@@ -358,5 +344,10 @@ void fuse_graph(const graph *g, const fuse_target *target, arena *a, mugraph *ou
     for (node_id id = 1; id < g->nodes.count; id++) {
         build_append(&f, id);
     }
+    return f;
+}
+
+void fuse_graph(const graph *g, const fuse_target *target, arena *a, mugraph *out) {
+    fuser f = fuse_kernels(g, target, a, out);
     schedule_kernels(&f);
 }

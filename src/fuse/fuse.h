@@ -16,6 +16,7 @@ typedef struct {
     int position_bytes;  /* The most bytes in such a run. */
     bool copies_weights; /* So a matrix may be laid out with aligned rows along its inner axis. */
     bool called;         /* As in launch_shape. */
+    int most_splits;     /* Of the positions of attention; 0 leaves it to the fuser. */
 } fuse_target;
 
 /* `g` has passed graph_check. The result lives in `a`, and borrows the graph's names. */

@@ -1,4 +1,4 @@
-/* What the fuser's passes share. */
+/* What the fuser's passes share with each other, and with the search. */
 #ifndef FATA_FUSE_FUSER_H
 #define FATA_FUSE_FUSER_H
 
@@ -29,6 +29,19 @@ typedef struct {
     node_choice *choices; /* One for each node. */
 } fuser;
 
+/* Subscripts that cover a shape: an index for each axis longer than 1. */
+typedef struct {
+    expr_id at[MAX_RANK];
+    index_set indices;
+} domain;
+
+/* A stored node that a kernel has computed in place of reading it. */
+typedef struct {
+    node_id node;
+    expr_id at[MAX_RANK];
+    expr_id value; /* 0 until it is lowered. */
+} inlined_node;
+
 /* A kernel while it is built. */
 typedef struct {
     fuser *fuser;
@@ -37,7 +50,16 @@ typedef struct {
     node_id root;        /* Computed here even though it is stored. */
     index_set reducing;  /* Indices that reducers may bind. */
     bool keeps_products; /* No factor is moved out of a matmul. */
+    bool keeps_softmax;  /* It is not read from the partial results of attention. */
+    inlined_node *inlined;
+    int inlined_count;
 } draft;
+
+/* fuse.c: all of fuse_graph but schedule_kernels. Each kernel has a block graph of its own. */
+fuser fuse_kernels(const graph *g, const fuse_target *target, arena *a, mugraph *out);
+/* Returns the tensor. `id` is 0 for a partial result. */
+int fuser_add_edge(fuser *f, const char *name, bool integer, shape s, node_id id);
+void draft_store(draft *d, int tensor, const domain *to, expr_id value, expr_id when);
 
 /* boundaries.c: decides which nodes are stored, and which are split and merged. */
 void choose_boundaries(fuser *f);
@@ -47,6 +69,7 @@ tensor_layout choose_layout(const fuser *f, node_id input);
 
 /* lower.c: the node's element at these subscripts. */
 expr_id lower(draft *d, node_id id, const expr_id *subscripts);
+expr_id draft_load(draft *d, int tensor, const expr_id *subscripts);
 /* The tensor's parameter, and the offset of these subscripts in it. */
 int draft_param(draft *d, int tensor);
 expr_id draft_offset(draft *d, int tensor, const expr_id *subscripts);
@@ -54,7 +77,9 @@ expr_id draft_offset(draft *d, int tensor, const expr_id *subscripts);
  * reductions thus get equal nodes. */
 int draft_reducing_index(draft *d, int64_t extent, index_set taken);
 
-/* schedule.c: orders the kernels by stage, cuts those that have no grid yet, and shares code. */
+/* schedule.c: appends a kernel, in the first stage after those of the kernels that it reads. */
+void schedule_add(mugraph *m, arena *a, const char *name, block_graph *b, int *args);
+/* Orders the kernels by stage, cuts those that have no grid yet, and shares code. */
 void schedule_kernels(fuser *f);
 
 #endif

@@ -19,7 +19,7 @@ int draft_param(draft *d, int tensor) {
     return d->args.count - 1;
 }
 
-static expr_id load(draft *d, int tensor, const expr_id *subscripts) {
+expr_id draft_load(draft *d, int tensor, const expr_id *subscripts) {
     expr_id offset = draft_offset(d, tensor, subscripts);
     return expr_load(d->block, draft_param(d, tensor), subscripts, offset);
 }
@@ -47,7 +47,7 @@ expr_id draft_offset(draft *d, int tensor, const expr_id *subscripts) {
     if (t->layout.page_length) {
         node_id table = graph_node(d->fuser->graph, t->node)->page_table;
         place page = {{p.at[0], expr_with(d->block, OP_QUOTIENT, p.at[1], t->layout.page_length)}};
-        p.at[0] = load(d, d->fuser->choices[table].tensor, page.at);
+        p.at[0] = draft_load(d, d->fuser->choices[table].tensor, page.at);
         p.at[1] = expr_with(d->block, OP_REMAINDER, p.at[1], t->layout.page_length);
     }
     return dot(d->block, p.at, &t->layout);
@@ -183,8 +183,8 @@ static expr_id lower_merge(draft *d, const node *n, const node_choice *c, place 
         p.at[last + 1] = p.at[last];
     }
     p.at[last] = expr_index(d->block, index);
-    expr_id term = load(d, c->partial_terms, p.at);
-    expr_id value = load(d, c->partial_values, p.at);
+    expr_id term = draft_load(d, c->partial_terms, p.at);
+    expr_id value = draft_load(d, c->partial_values, p.at);
     return expr_reduce(d->block, c->scores ? OP_SOFTMAX : OP_ARGMAX, index, term, value, 0);
 }
 
@@ -225,17 +225,8 @@ static expr_id lower_elementwise(draft *d, const node *n, const place *p) {
     return expr_apply(d->block, n->op, args[0], args[1], args[2]);
 }
 
-expr_id lower(draft *d, node_id id, const expr_id *subscripts) {
-    const node *n = graph_node(d->fuser->graph, id);
-    const node_choice *c = &d->fuser->choices[id];
-    place p = {0};
-    for (int i = 0; i < n->shape.rank; i++) {
-        p.at[i] = n->shape.dims[i] == 1 ? expr_integer(d->block, 0) : subscripts[i];
-    }
-    if (n->op == OP_INPUT || (c->stored && id != d->root)) {
-        return load(d, c->tensor, p.at);
-    }
-    if (c->partial_terms != NO_TENSOR) {
+static expr_id lower_computed(draft *d, const node *n, const node_choice *c, place p) {
+    if (c->partial_terms != NO_TENSOR && !(c->scores && d->keeps_softmax)) {
         return lower_merge(d, n, c, p);
     }
     switch (n->op) {
@@ -259,4 +250,24 @@ expr_id lower(draft *d, node_id id, const expr_id *subscripts) {
     default:
         return lower_elementwise(d, n, &p);
     }
+}
+
+expr_id lower(draft *d, node_id id, const expr_id *subscripts) {
+    const node *n = graph_node(d->fuser->graph, id);
+    const node_choice *c = &d->fuser->choices[id];
+    place p = {0};
+    for (int i = 0; i < n->shape.rank; i++) {
+        p.at[i] = n->shape.dims[i] == 1 ? expr_integer(d->block, 0) : subscripts[i];
+    }
+    for (inlined_node *own = d->inlined; own && own < d->inlined + d->inlined_count; own++) {
+        if (own->node == id) {
+            memcpy(own->at, p.at, sizeof p.at);
+            own->value = lower_computed(d, n, c, p);
+            return own->value;
+        }
+    }
+    if (n->op == OP_INPUT || (c->stored && id != d->root)) {
+        return draft_load(d, c->tensor, p.at);
+    }
+    return lower_computed(d, n, c, p);
 }

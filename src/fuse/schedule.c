@@ -6,6 +6,22 @@
 /* With fewer workers than this to a kernel, whole workers are too coarse a share. */
 enum { SIDE_BY_SIDE_WORKERS = 8 };
 
+void schedule_add(mugraph *m, arena *a, const char *name, block_graph *b, int *args) {
+    mu_kernel kernel = {.name = name, .code = m->codes.count};
+    kernel.args = args;
+    for (int p = 0; p < b->params.count; p++) {
+        int writer = m->tensors.at[args[p]].writer;
+        if (writer != NO_KERNEL) {
+            kernel.stage = MAX(kernel.stage, m->kernels.at[writer].stage + 1);
+        }
+    }
+    for (int i = 0; i < b->stores.count; i++) {
+        m->tensors.at[args[b->stores.at[i].param]].writer = m->kernels.count;
+    }
+    LIST_PUSH(a, m->codes, b);
+    LIST_PUSH(a, m->kernels, kernel);
+}
+
 static void sort_by_stage(fuser *f) {
     mugraph *m = f->out;
     int count = m->kernels.count;
@@ -42,8 +58,8 @@ static int add_cut(block_graph *b, int index, int tile, int64_t most_parts) {
 /* A contraction is cut along its weights' rows, so that each is read once. The rest are cut from
  * the outermost axis inwards. */
 static void cut_grid(block_graph *b, int workers, int output_tile) {
-    index_set domain = b->stores.at[0].domain;
-    int last = index_last(domain);
+    index_set indices = b->stores.at[0].domain;
+    int last = index_last(indices);
     if (last == NO_INDEX) {
         return;
     }
@@ -53,7 +69,7 @@ static void cut_grid(block_graph *b, int workers, int output_tile) {
         return;
     }
     b->cut_count = 0;
-    FOR_EACH_INDEX(index, domain) {
+    FOR_EACH_INDEX(index, indices) {
         if (workers > 1) {
             workers /= add_cut(b, index, index == last ? output_tile : 1, workers);
         }

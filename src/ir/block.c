@@ -87,6 +87,20 @@ int64_t block_points(const block_graph *b, index_set indices) {
     return points;
 }
 
+int64_t block_share(const block_graph *b, int index) {
+    const cut *c = block_cut(b, index);
+    int64_t extent = b->extents[index];
+    return c ? MIN(extent, ceil_div(ceil_div(extent, c->tile), c->parts) * c->tile) : extent;
+}
+
+int64_t block_share_points(const block_graph *b, index_set indices) {
+    int64_t points = 1;
+    FOR_EACH_INDEX(index, indices & ~block_part_indices(b)) {
+        points *= block_share(b, index);
+    }
+    return points;
+}
+
 static bool same_bytes(const void *a, const void *b, int count, size_t size) {
     return count == 0 || memcmp(a, b, (size_t)count * size) == 0;
 }

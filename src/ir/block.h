@@ -116,6 +116,9 @@ index_set block_part_indices(const block_graph *b);
 int store_inner_index(const block_graph *b, const store *s);
 /* The product of the extents. */
 int64_t block_points(const block_graph *b, index_set indices);
+/* The most values of an index that a block has, and their product over some indices. */
+int64_t block_share(const block_graph *b, int index);
+int64_t block_share_points(const block_graph *b, index_set indices);
 bool block_equal(const block_graph *a, const block_graph *b);
 /* One flag a node, in the arena `a`: whether a store needs it. */
 bool *block_live(const block_graph *b, arena *a);

@@ -2,73 +2,101 @@
 
 #include "ir/expr.h"
 
-typedef struct {
-    expr_id found[MAX_MATRICES];
-    int count;
-    bool failed;
-} product_search;
+enum { MOST_REDUCERS = 16 };
 
-/* Collects the outermost reducers that depend on `index`. Each must be a sum of products. */
-static void find_products(const block_graph *b, expr_id id, int index, product_search *search) {
+typedef struct {
+    expr_id found[MOST_REDUCERS];
+    int count;
+} reducer_list;
+
+/* Collects the first few outermost reducers that depend on `index`. */
+static void find_reducers(const block_graph *b, expr_id id, int index, reducer_list *list) {
     const expr *e = block_expr(b, id);
-    if (!e->reduces || !expr_uses(b, id, index)) {
+    if (!e->reduces || !expr_uses(b, id, index) || list->count == MOST_REDUCERS) {
         return;
     }
     if (op_table[e->op].kind != CLASS_REDUCER) {
         for (int i = 0; i < ARG_COUNT; i++) {
-            find_products(b, e->args[i], index, search);
+            find_reducers(b, e->args[i], index, list);
         }
         return;
     }
-    for (int i = 0; i < search->count; i++) {
-        if (search->found[i] == id) {
+    for (int i = 0; i < list->count; i++) {
+        if (list->found[i] == id) {
             return;
         }
     }
-    if (e->op != OP_SUM || e->args[ARG_LIMIT] || block_cut(b, e->index) ||
-        block_expr(b, e->args[ARG_TERM])->op != OP_MUL || search->count == MAX_MATRICES) {
-        search->failed = true;
-    } else {
-        search->found[search->count++] = id;
-    }
+    list->found[list->count++] = id;
 }
 
-/* Splits a product into a real load that depends on `index` and a factor that does not. */
+/* Splits a whole sum of products into a real load that depends on `index` and a factor that does
+ * not. */
 static bool split_product(const block_graph *b, expr_id product, int index, expr_id *factor,
                           expr_id *load) {
-    const expr *term = block_expr(b, block_expr(b, product)->args[ARG_TERM]);
+    const expr *sum = block_expr(b, product);
+    const expr *term = block_expr(b, sum->args[ARG_TERM]);
     int side = expr_uses(b, term->args[1], index);
     *load = term->args[side];
     *factor = term->args[!side];
-    return block_expr(b, *load)->op == OP_LOAD && !expr_uses(b, *factor, index);
+    return sum->op == OP_SUM && !sum->args[ARG_LIMIT] && !block_cut(b, sum->index) &&
+           term->op == OP_MUL && block_expr(b, *load)->op == OP_LOAD &&
+           !expr_uses(b, *factor, index);
 }
 
-static bool match_matrix(const block_graph *b, contraction_form *form, int m) {
+static index_set point_indices(const block_graph *b) {
+    index_set points = 0;
+    for (const cut *c = b->cuts; c < b->cuts + b->cut_count; c++) {
+        points |= !c->cyclic && c->parts == b->extents[c->index] ? index_bit(c->index) : 0;
+    }
+    return points;
+}
+
+expr_id form_matrix(const block_graph *b, const contraction_form *form, expr_id product,
+                    int along) {
     expr_id operand;
-    if (!split_product(b, form->products[m], form->n, &operand, &form->weights[m])) {
-        return false;
+    expr_id load;
+    if (!split_product(b, product, along, &operand, &load) || operand != form->operand ||
+        block_expr(b, product)->index != form->k) {
+        return 0;
     }
-    const expr *weight = block_expr(b, form->weights[m]);
-    int k = block_expr(b, form->products[m])->index;
+    const expr *weight = block_expr(b, load);
+    index_set own = index_bit(along) | index_bit(form->k);
     int64_t stride;
-    if (m == 0) {
-        form->k = k;
-        form->operand = operand;
-    }
-    return k == form->k && operand == form->operand && !weight->reads_edge &&
-           b->params.at[weight->param].role <= ROLE_WEIGHT &&
-           weight->free == (index_bit(form->n) | index_bit(k)) &&
-           expr_stride(b, weight->args[0], form->n, &stride) &&
-           expr_stride(b, weight->args[0], k, &stride);
+    bool fits = !weight->reads_edge && !weight->reduces &&
+                b->params.at[weight->param].role <= ROLE_WEIGHT &&
+                (weight->free & ~(form->rows & point_indices(b))) == own &&
+                expr_stride(b, weight->args[0], along, &stride) &&
+                expr_stride(b, weight->args[0], form->k, &stride);
+    return fits ? load : 0;
 }
 
-bool form_contraction(const block_graph *b, contraction_form *form) {
-    if (b->cut_count != 1 || b->cuts[0].cyclic || b->stores.count == 0) {
-        return false;
+/* Takes the deepest product, and all that share its operand. */
+static bool choose_products(const block_graph *b, const reducer_list *list,
+                            contraction_form *form) {
+    int64_t deepest = 0;
+    for (int i = 0; i < list->count; i++) {
+        contraction_form tried = *form;
+        expr_id load;
+        tried.k = block_expr(b, list->found[i])->index;
+        if (split_product(b, list->found[i], form->n, &tried.operand, &load) &&
+            form_matrix(b, &tried, list->found[i], form->n) && b->extents[tried.k] > deepest) {
+            *form = tried;
+            deepest = b->extents[tried.k];
+        }
     }
-    int n = b->cuts[0].index;
+    for (int i = 0; i < list->count && deepest && form->count < MAX_MATRICES; i++) {
+        expr_id load = form_matrix(b, form, list->found[i], form->n);
+        if (load) {
+            form->products[form->count] = list->found[i];
+            form->weights[form->count++] = load;
+        }
+    }
+    return form->count > 0;
+}
+
+static bool contracts_along(const block_graph *b, int n, contraction_form *form) {
     *form = (contraction_form){.n = n, .rows = b->stores.at[0].domain & ~index_bit(n)};
-    product_search search = {0};
+    reducer_list list = {0};
     for (int i = 0; i < b->stores.count; i++) {
         const store *s = &b->stores.at[i];
         const expr *value = block_expr(b, s->value);
@@ -80,19 +108,28 @@ bool form_contraction(const block_graph *b, contraction_form *form) {
             const expr *payload = block_expr(b, value->args[ARG_VALUE]);
             bool gives_n = value->op == OP_ARGMAX && payload->op == OP_INDEX && payload->index == n;
             if (!(gives_n || value->op == OP_MAX) || value->index != n || value->args[ARG_LIMIT] ||
-                (form->ranked && form->ranked != value->args[ARG_TERM])) {
+                (form->ranked && form->ranked != value->args[ARG_TERM]) || b->cut_count > 1) {
                 return false;
             }
             form->ranked = value->args[ARG_TERM];
         }
-        find_products(b, ranks ? form->ranked : s->value, n, &search);
+        find_reducers(b, ranks ? form->ranked : s->value, n, &list);
     }
-    form->count = search.count;
-    for (int m = 0; m < search.count; m++) {
-        form->products[m] = search.found[m];
-        search.failed |= !match_matrix(b, form, m);
+    return choose_products(b, &list, form);
+}
+
+bool form_contraction(const block_graph *b, contraction_form *form) {
+    for (int i = 0; i < b->cut_count; i++) {
+        if (b->cuts[i].cyclic || b->stores.count == 0) {
+            return false;
+        }
     }
-    return search.count > 0 && !search.failed;
+    for (int i = b->cut_count - 1; i >= 0; i--) {
+        if (contracts_along(b, b->cuts[i].index, form)) {
+            return true;
+        }
+    }
+    return false;
 }
 
 static bool is_index(const block_graph *b, expr_id id, int index) {
@@ -132,14 +169,13 @@ static bool match_cache(const block_graph *b, const attention_form *form, attent
 static bool match_grid(const block_graph *b, attention_form *form) {
     index_set own =
         index_bit(form->t) | index_bit(form->key.column) | index_bit(form->value.column);
-    index_set outer = form->total->domain;
-    for (int i = 0; i < b->cut_count; i++) {
-        const cut *c = &b->cuts[i];
-        if (c != form->split && (c->parts != b->extents[c->index] || own & index_bit(c->index))) {
+    for (const cut *c = b->cuts; c < b->cuts + b->cut_count; c++) {
+        if (c != form->split && (c->cyclic || own & index_bit(c->index))) {
             return false;
         }
-        outer &= ~index_bit(c->index);
     }
+    form->points = point_indices(b);
+    index_set outer = form->total->domain & ~form->points;
     form->serial =
         outer & (block_expr(b, form->key.load)->free | block_expr(b, form->value.load)->free |
                  block_expr(b, form->limit)->free);
@@ -167,15 +203,19 @@ bool form_attention(const block_graph *b, attention_form *form) {
     form->limit = mean->args[ARG_LIMIT];
     form->value.load = mean->args[ARG_VALUE];
     form->value.column = __builtin_ctzll(columns);
-    product_search search = {0};
-    find_products(b, form->score, form->t, &search);
-    if (!form->split || !form->split->cyclic || search.failed || search.count != 1 ||
-        block_expr(b, form->limit)->reads_edge) {
+    if (!form->split || !form->split->cyclic || block_expr(b, form->limit)->reads_edge) {
         return false;
     }
-    form->product = search.found[0];
-    form->key.column = block_expr(b, form->product)->index;
-    return split_product(b, form->product, form->t, &form->query, &form->key.load) &&
+    reducer_list list = {0};
+    find_reducers(b, form->score, form->t, &list);
+    for (int i = 0; i < list.count && !form->product; i++) {
+        if (split_product(b, list.found[i], form->t, &form->query, &form->key.load)) {
+            form->product = list.found[i];
+            form->key.column = block_expr(b, form->product)->index;
+        }
+    }
+    /* A further reducer might read rows that are still being appended. */
+    return form->product && (list.count == 1 || b->stores.count == 2) &&
            match_cache(b, form, &form->key) && match_cache(b, form, &form->value) &&
            (form->key.append != NO_STORE) + (form->value.append != NO_STORE) ==
                b->stores.count - 2 &&

@@ -7,8 +7,9 @@
 
 enum { MAX_MATRICES = 4, NO_STORE = -1 };
 
-/* products[m] = sum over k of operand(rows, k) x weights[m](n, k), in a grid that cuts only n.
- * Each store is either over rows and n, or over rows with an OP_MAX or OP_ARGMAX over n. */
+/* products[m] = sum over k of operand(rows, k) x weights[m](n, k). The grid cuts n and may cut the
+ * rows; weights differ only along rows that it cuts into single points. Each store is either over
+ * rows and n or, if only n is cut, over rows with an OP_MAX or OP_ARGMAX over n. */
 typedef struct {
     index_set rows;
     int n, k;
@@ -20,6 +21,9 @@ typedef struct {
 } contraction_form;
 
 bool form_contraction(const block_graph *b, contraction_form *form);
+/* If the node is a sum over k of the form's operand times a matrix with rows along `along`, returns
+ * the matrix's load, and else 0. */
+expr_id form_matrix(const block_graph *b, const contraction_form *form, expr_id product, int along);
 
 /* Keys or values: a load whose rows, one a position, lie `pitch` apart within a tile of t. */
 typedef struct {
@@ -31,10 +35,11 @@ typedef struct {
 
 /* product = sum over d of query(serial, members, d) x key(serial, t, d), and the last two stores
  * are the OP_LOGSUMEXP and the OP_SOFTMAX over t of score(product) with the values. The grid cuts t
- * cyclically, and any other index into single points. */
+ * cyclically, and no column. */
 typedef struct {
-    index_set serial;  /* Keys and values differ along these. */
-    index_set members; /* These share one read of them. */
+    index_set points;  /* Cut into single points. */
+    index_set serial;  /* Of the rest, keys and values differ along these... */
+    index_set members; /* ...and these share one read of them. */
     int t;
     const cut *split;
     expr_id query, product, score, limit;

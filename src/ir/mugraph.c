@@ -1,6 +1,7 @@
 #include "ir/mugraph.h"
 
 #include "base/util.h"
+#include "ir/cluster.h"
 #include "ir/expr.h"
 
 int mugraph_outer_count(const mugraph *m) {
@@ -151,5 +152,5 @@ fata_status mugraph_check(const mugraph *m, fata_error *err) {
             return FAIL(err, FATA_INVALID, "no kernel writes %s", t->name);
         }
     }
-    return FATA_OK;
+    return m->launch.cluster ? cluster_check(m, err) : FATA_OK;
 }

@@ -121,7 +121,16 @@ static void print_code(const block_graph *b, strbuf *out) {
     arena_free(&scratch);
 }
 
+static void print_launch(const launch_shape *l, strbuf *out) {
+    if (l->cluster || l->ring_slots || l->in_flight || l->residents || l->early_slots) {
+        strbuf_printf(out,
+                      "launch cluster=%d ring_slots=%d in_flight=%d residents=%d early_slots=%d\n",
+                      l->cluster, l->ring_slots, l->in_flight, l->residents, l->early_slots);
+    }
+}
+
 void mugraph_print(const mugraph *m, strbuf *out) {
+    print_launch(&m->launch, out);
     for (int i = 0; i < m->codes.count; i++) {
         strbuf_printf(out, "block b%d\n", i);
         print_code(m->codes.at[i], out);

@@ -47,6 +47,8 @@ typedef struct {
      * memory must outlive the program. A µGraph that is `called` takes NULL. */
     fata_status (*load)(backend *b, const plan *p, void *const *addresses,
                         const program_options *options, program **out, fata_error *err);
+    /* Does the slow part of `load` ahead of it, on any thread. May be NULL. */
+    void (*prepare)(const backend *b, const plan *p);
     void (*unload)(program *p);
     /* Runs until no row is left, the steps are used up, or it is asked to stop; a GPU also returns
      * after about 100 ms. `on_step` may be NULL. The program stays usable after a failure. */
@@ -70,7 +72,13 @@ typedef struct {
     /* Fills in the ring and the loads, in `a`. NULL when there is no ring. */
     fata_status (*plan_loads)(const void *device, const mugraph *m, arena *a, plan_target *out,
                               fata_error *err);
+    /* Roughly the time that a kernel adds to a launch, to rank candidates. */
+    double (*estimate_ns)(const void *device, const block_graph *b, const launch_shape *launch);
     const void *device;
+    /* Settings that are worth timing, up to one with no `in_flight`. May be NULL. */
+    const launch_shape *launches;
+    int largest_cluster; /* 0 without clusters. */
+    char name[48];       /* Equal for devices that get equal code. */
 } compile_target;
 
 /* The same device, for a program that is called on the caller's tensors as they lie. */

@@ -4,11 +4,11 @@
 #include <stdlib.h>
 
 #include "base/util.h"
-#include "compile/compile.h"
 #include "compile/image.h"
 #include "cpu/cpu.h"
 #include "cpu/tiles.h"
 #include "ir/reference.h"
+#include "search/tuning.h"
 #include "trial_judge.h"
 
 /* This much poison lies behind every tensor. */
@@ -288,7 +288,8 @@ static fata_status run_and_judge(trial *t, const step_state *run, fata_error *er
 static fata_status prepare(trial *t, fata_error *err) {
     const graph *g = t->sample->graph;
     const compile_target *target = t->options->target ? t->options->target : &t->backend->target;
-    TRY(compile_graph(g, target, &t->arena, &t->plan, err));
+    const recipe *kernels = t->options->recipe ? t->options->recipe : &(recipe){0};
+    TRY(tuning_compile(kernels, (launch_shape){0}, g, target, &t->arena, &t->plan, err));
     for (node_id id = 1; id < g->nodes.count; id++) {
         t->first_output += graph_node(g, id)->op == OP_INPUT;
     }

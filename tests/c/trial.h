@@ -7,6 +7,7 @@
 
 #include "plan/backend.h"
 #include "sample.h"
+#include "search/recipe.h"
 
 typedef enum {
     /* Each element is within 1e-4 of its own size plus the tensor's, before it is stored. */
@@ -18,6 +19,7 @@ typedef enum {
 typedef struct {
     backend *backend;
     const compile_target *target; /* NULL means the back end's own. */
+    const recipe *recipe;         /* NULL means the default fuser's kernels. */
     precision precision;
     bool cut;
     strbuf *last_output; /* Unless NULL, gets the bytes of the last output after each run. */

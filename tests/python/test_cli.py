@@ -20,7 +20,7 @@ from mock_hub import REPO, MockHub
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTION = "What is the capital of France?"
 CPU = ("--device", "cpu", "--threads", 1)
-COMMANDS = ["run", "tokenize", "logits", "compile", "bench", "pull", "doctor"]
+COMMANDS = ["run", "tokenize", "logits", "compile", "bench", "optimize", "verify", "pull", "doctor"]
 
 
 @pytest.fixture(scope="module")
@@ -71,6 +71,8 @@ class Terminal:
             stdout=stdout or theirs,
             stderr=theirs,
             env=os.environ | (env or {}),
+            # A shell starts background jobs with SIGINT ignored, and children inherit that.
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
         )
         os.close(theirs)
 
@@ -118,7 +120,6 @@ def test_every_flag_is_documented(fata, command):
 USAGE_ERRORS = {
     "walk": "unknown command 'walk'",
     "serve m": "the command 'serve' is not supported",
-    "optimize p": "the command 'optimize' is not supported",
     "verify a": "verify needs a SECOND_PROGRAM",
     "perplexity m f": "the command 'perplexity' is not supported",
     "run": "run needs a MODEL",

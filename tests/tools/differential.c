@@ -1,6 +1,6 @@
 /* Runs seeded samples on a back end and compares them with the reference, or only compiles them for
  * an H100. Seeds below 99 give decoders, 99 every elementwise operator, and the rest random
- * graphs. */
+ * graphs. The search modes run the search's candidates in place of the default fuser's kernels. */
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -12,6 +12,7 @@
 #include "sample_decoder.h"
 #include "sample_operators.h"
 #include "sample_random.h"
+#include "searched.h"
 #include "trial.h"
 
 enum { OPERATORS_SEED = 99, EXIT_USAGE = 2 };
@@ -70,10 +71,20 @@ static fata_status run_print(sample *s, uint64_t seed, backend *gpu, fata_error 
     return FATA_OK;
 }
 
+static fata_status run_search_cpu(sample *s, uint64_t seed, backend *gpu, fata_error *err) {
+    (void)gpu;
+    return searched_run_cpu(s, seed, err);
+}
+
 static const struct {
     const char *name;
     fata_status (*run)(sample *s, uint64_t seed, backend *gpu, fata_error *err);
-} modes[] = {{"cpu", run_cpu}, {"cuda", run_cuda}, {"compile", run_compile}, {"print", run_print}};
+} modes[] = {{"cpu", run_cpu},
+             {"cuda", run_cuda},
+             {"compile", run_compile},
+             {"print", run_print},
+             {"search-cpu", run_search_cpu},
+             {"search-cuda", searched_run_cuda}};
 
 static bool parse_count(const char *text, uint64_t *out) {
     char *end;
@@ -90,12 +101,14 @@ int main(int argc, char **argv) {
     }
     if (argc != 4 || mode == COUNT_OF(modes) || !parse_count(argv[2], &first) ||
         !parse_count(argv[3], &count)) {
-        fputs("usage: differential cpu|cuda|compile|print FIRST_SEED COUNT\n", stderr);
+        fputs(
+            "usage: differential cpu|cuda|compile|print|search-cpu|search-cuda FIRST_SEED COUNT\n",
+            stderr);
         return EXIT_USAGE;
     }
     fata_error err;
     backend *gpu = NULL;
-    if (modes[mode].run == run_cuda && cuda_open(0, &gpu, &err) != FATA_OK) {
+    if (strstr(modes[mode].name, "cuda") && cuda_open(0, &gpu, &err) != FATA_OK) {
         fprintf(stderr, "%s\n", err.message);
         return gpu_failure_status();
     }

@@ -10,6 +10,7 @@ enum {
     WARPS = 8, /* That run tasks. The next is the loader, and the last the watchdog. */
     CONSUMERS = WARPS * 32,
     THREADS = CONSUMERS + 64,
+    CALL_THREADS = CONSUMERS + 32, /* A call has no watchdog. */
     MAX_WORKERS = 256,
 
     /* A slot of the ring holds eight pieces. The pad keeps them off each other's banks. */
@@ -76,5 +77,21 @@ typedef struct {
     int loops;              /* Else the launch is one stage of one step. */
     int timeout_ms;
 } launch_args;
+
+/* Of a called program, in device memory that starts zeroed. */
+typedef struct {
+    unsigned arrivals;
+    unsigned pad[31];
+    unsigned calls[MAX_WORKERS];
+} call_control;
+
+/* Its argument is this, and then the address of each input and output. */
+typedef struct {
+    char *workspace; /* Starts zeroed. */
+    call_control *control;
+    int *fault; /* Host memory: one past the kernel that timed out. */
+    long long patience_cycles;
+    int timeout_ms, unused;
+} call_head;
 
 #endif

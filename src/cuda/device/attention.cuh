@@ -6,26 +6,6 @@
 // barrier each warp weighs all of them into its own columns, so no merge across warps follows.
 //
 // Rows that this step appends may not have reached the slot, so they are read from scratch.
-FN void load_matrices(u32 (&to)[4], u32 address) {
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
-                 : "r"(address)
-                 : "memory");
-}
-
-FN void load_matrices(u32 (&to)[2], u32 address) {
-    asm volatile("ldmatrix.sync.aligned.m8n8.x2.shared.b16 {%0, %1}, [%2];"
-                 : "=r"(to[0]), "=r"(to[1])
-                 : "r"(address)
-                 : "memory");
-}
-
-FN void load_transposed(u32 (&to)[4], u32 address) {
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
-                 : "r"(address)
-                 : "memory");
-}
 
 // Keys or values. Rows are PITCH apart, with zeros in the gap; a step appends up to FRESH of them.
 template <int PITCH, int FRESH, int TILE> struct __align__(16) Cache {

@@ -71,6 +71,15 @@ FN int unpack(const i32 *, const u32 *words, int at) {
     return (int)words[at];
 }
 
+// The compiler may move a read-only load above a call's wait for the launch before it.
+#if CALLED
+#define READ_ONLY ""
+#define READ(address) (*(address))
+#else
+#define READ_ONLY ".nc"
+#define READ(address) __ldg(address)
+#endif
+
 // N neighbours that no kernel writes. The load is issued where it is written, and nothing waits for
 // it before get().
 template <class T, int N> struct Values {
@@ -80,15 +89,15 @@ template <class T, int N> struct Values {
     FN void fetch(const T *from, i64 offset) {
         from += offset;
         if constexpr (BYTES == 2) {
-            asm volatile("ld.global.nc.u16 %0, [%1];" : "=r"(words[0]) : "l"(from));
+            asm volatile("ld.global" READ_ONLY ".u16 %0, [%1];" : "=r"(words[0]) : "l"(from));
         } else if constexpr (BYTES == 4) {
-            asm volatile("ld.global.nc.u32 %0, [%1];" : "=r"(words[0]) : "l"(from));
+            asm volatile("ld.global" READ_ONLY ".u32 %0, [%1];" : "=r"(words[0]) : "l"(from));
         } else if constexpr (BYTES == 8) {
-            asm volatile("ld.global.nc.v2.u32 {%0, %1}, [%2];"
+            asm volatile("ld.global" READ_ONLY ".v2.u32 {%0, %1}, [%2];"
                          : "=r"(words[0]), "=r"(words[1])
                          : "l"(from));
         } else {
-            asm volatile("ld.global.nc.v4.u32 {%0, %1, %2, %3}, [%4];"
+            asm volatile("ld.global" READ_ONLY ".v4.u32 {%0, %1, %2, %3}, [%4];"
                          : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
                          : "l"(from));
         }
@@ -100,8 +109,8 @@ template <class T, int N> struct Values {
 };
 
 template <class T> FN auto load_constant(const T *from, i64 offset) {
-    u32 word = sizeof(T) == 2 ? __ldg((const unsigned short *)(from + offset))
-                              : __ldg((const u32 *)(from + offset));
+    u32 word = sizeof(T) == 2 ? READ((const unsigned short *)(from + offset))
+                              : READ((const u32 *)(from + offset));
     return unpack(from, &word, 0);
 }
 
@@ -151,4 +160,25 @@ FN void mma(float *c, u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
         "{%8, %9}, {%0, %1, %2, %3};"
         : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
         : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
+}
+
+FN void load_matrices(u32 (&to)[4], u32 address) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+                 : "r"(address)
+                 : "memory");
+}
+
+FN void load_matrices(u32 (&to)[2], u32 address) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x2.shared.b16 {%0, %1}, [%2];"
+                 : "=r"(to[0]), "=r"(to[1])
+                 : "r"(address)
+                 : "memory");
+}
+
+FN void load_transposed(u32 (&to)[4], u32 address) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+                 : "r"(address)
+                 : "memory");
 }

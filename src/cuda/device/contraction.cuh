@@ -41,17 +41,20 @@ template <> struct Unpacker<bf16> {
     }
 };
 
-// SIDES counts other sums over the operand's columns, which are gathered along with it.
-template <class W, int K, int ROWS, int PANEL, int TILES, int MATRICES, int SIDES>
+// SIDES counts other sums over the operand's columns, which are gathered along with it. LOW counts
+// the rows of a small matrix that every block multiplies whole. It comes from L2, so its tiles take
+// turns with the others.
+template <class W, int K, int ROWS, int PANEL, int TILES, int MATRICES, int SIDES, int LOW>
 struct Contraction {
     static constexpr int CHUNK = PIECE_BYTES / sizeof(W), CHUNKS = (K + CHUNK - 1) / CHUNK;
     static constexpr int PANELS = (CHUNKS + PANEL - 1) / PANEL, BATCH = TILES * PIECES;
     static constexpr int WIDTH = CHUNK / CONSUMERS; // Columns that a lane gathers of a chunk.
+    static constexpr int LOW_TILES = (LOW + PIECES - 1) / PIECES;
     static constexpr int OUTPUTS = (ROWS * BATCH + CONSUMERS - 1) / CONSUMERS; // Of a thread.
 
     struct Scratch {
         bf16 operand[ROWS][PANEL * CHUNK + 32];
-        float partial[WARPS][ROWS][(MATRICES * BATCH + 23) / 32 * 32 + 8];
+        float partial[WARPS][ROWS][(MATRICES * BATCH + LOW_TILES * PIECES + 23) / 32 * 32 + 8];
         float sides[SIDES + 1][ROWS][WARPS];
         u64 best[ROWS];
     };
@@ -69,16 +72,26 @@ struct Contraction {
         return CHUNKS % PANEL == 0 ? PANEL : min(PANEL, CHUNKS - panel * PANEL);
     }
 
-    // `rows` is a batch's first row.
-    static FN void load(Loader &l, const W *rows, i64 pitch, int count, int panel) {
+    static FN void load_tile(Loader &l, int tile, int count, int panel, const W *rows, i64 pitch) {
         constexpr int ROW_BYTES = (K + 7) / 8 * 8 * sizeof(W);
-        for (int row = lane_id() % PIECES; row < (count + PIECES - 1) / PIECES * PIECES;
-             row += PIECES) {
+        const int row = tile * PIECES + lane_id() % PIECES;
 #pragma unroll 1
-            for (int chunk = panel * PANEL; chunk < panel * PANEL + chunks_in(panel); chunk++) {
-                l.load(rows + row * pitch + chunk * CHUNK,
-                       row < count ? min(PIECE_BYTES, ROW_BYTES - chunk * PIECE_BYTES) : 0,
-                       PIECE_BYTES + PIECE_PAD_BYTES);
+        for (int chunk = panel * PANEL; chunk < panel * PANEL + chunks_in(panel); chunk++) {
+            l.load(rows + row * pitch + chunk * CHUNK,
+                   row < count ? min(PIECE_BYTES, ROW_BYTES - chunk * PIECE_BYTES) : 0,
+                   PIECE_BYTES + PIECE_PAD_BYTES);
+        }
+    }
+
+    // `rows` is a batch's first row.
+    static FN void load(Loader &l, int count, int panel, const W *rows, i64 pitch,
+                        const W *low = nullptr, i64 low_pitch = 0) {
+        for (int tile = 0; tile * PIECES < max(count, LOW); tile++) {
+            if (!LOW || tile * PIECES < count) {
+                load_tile(l, tile, count, panel, rows, pitch);
+            }
+            if (tile < LOW_TILES && LOW) {
+                load_tile(l, tile, LOW, panel, low, low_pitch);
             }
         }
     }
@@ -153,38 +166,48 @@ struct Contraction {
         }
     }
 
+    static FN void multiply_tile(Consumer &w, int tile, int panel) {
+        const int group = lane_id() / 4;
+        const int at = tile * PIECES + lane_id() % 4 * 2;
+        float2 *upper = (float2 *)&scratch().partial[warp_id()][min(group, ROWS - 1)][at];
+        float2 *lower = (float2 *)&scratch().partial[warp_id()][min(group + 8, ROWS - 1)][at];
+        float sums[4] = {};
+        if (PANELS > 1 && panel > 0) {
+            sums[0] = upper->x, sums[1] = upper->y, sums[2] = lower->x, sums[3] = lower->y;
+        }
+#pragma unroll 4
+        for (int chunk = 0; chunk < chunks_in(panel); chunk++) {
+            multiply_slot(w, chunk, (panel * PANEL + chunk) * CHUNK, sums);
+        }
+        if (group < ROWS) {
+            *upper = make_float2(sums[0], sums[1]);
+        }
+        if (group + 8 < ROWS) {
+            *lower = make_float2(sums[2], sums[3]);
+        }
+    }
+
     // `count` is the outputs in this batch.
     static FN void multiply(Consumer &w, int count, int panel) {
-        const int group = lane_id() / 4;
+        static_assert(!LOW || MATRICES == 1, "low tiles take turns with one matrix");
         const int tiles = (count + PIECES - 1) / PIECES;
 #pragma unroll 1
-        for (int i = 0; i < MATRICES * tiles; i++) {
+        for (int i = 0; i < max(MATRICES * tiles, LOW_TILES); i++) {
             int matrix = 0;
 #pragma unroll
             for (int m = 1; m < MATRICES; m++) {
                 matrix += i >= m * tiles;
             }
-            const int at = (i + matrix * (TILES - tiles)) * PIECES + lane_id() % 4 * 2;
-            float2 *upper = (float2 *)&scratch().partial[warp_id()][min(group, ROWS - 1)][at];
-            float2 *lower = (float2 *)&scratch().partial[warp_id()][min(group + 8, ROWS - 1)][at];
-            float sums[4] = {};
-            if (PANELS > 1 && panel > 0) {
-                sums[0] = upper->x, sums[1] = upper->y, sums[2] = lower->x, sums[3] = lower->y;
+            if (!LOW || i < tiles) {
+                multiply_tile(w, i + matrix * (TILES - tiles), panel);
             }
-#pragma unroll 4
-            for (int chunk = 0; chunk < chunks_in(panel); chunk++) {
-                multiply_slot(w, chunk, (panel * PANEL + chunk) * CHUNK, sums);
-            }
-            if (group < ROWS) {
-                *upper = make_float2(sums[0], sums[1]);
-            }
-            if (group + 8 < ROWS) {
-                *lower = make_float2(sums[2], sums[3]);
+            if (i < LOW_TILES && LOW) {
+                multiply_tile(w, TILES + i, panel);
             }
         }
     }
 
-    // These two are valid once the consumers have met.
+    // These are valid once the consumers have met.
     static FN float product(int matrix, int row, int output) {
         float total = 0;
 #pragma unroll
@@ -192,6 +215,18 @@ struct Contraction {
             total += scratch().partial[warp][row][matrix * BATCH + output];
         }
         return total;
+    }
+
+    // Each output needs a whole row of the low product, so its warps' shares are added once.
+    static FN void fold_low() {
+        for (int i = thread_id(); i < ROWS * LOW; i += CONSUMERS) {
+            scratch().partial[0][i / LOW][BATCH + i % LOW] = product(1, i / LOW, i % LOW);
+        }
+        consumers_meet();
+    }
+
+    static FN float low(int row, int which) {
+        return scratch().partial[0][row][BATCH + which];
     }
 
     static FN float side(int which, int row) {

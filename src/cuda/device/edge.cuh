@@ -16,11 +16,33 @@ FN void put_word(Edge to, i64 offset, u32 payload) {
                  : "memory");
 }
 
-FN void put(Edge to, i64 offset, float value) {
+FN void fetch_words(Edge from, i64 offset, u32 *words, int count) {
+    const u32 *at = from.words + offset;
+    if (count == 1) {
+        asm volatile("ld.relaxed.gpu.global.u32 %0, [%1];" : "=r"(words[0]) : "l"(at) : "memory");
+    } else if (count == 2) {
+        asm volatile("ld.relaxed.gpu.global.v2.u32 {%0, %1}, [%2];"
+                     : "=r"(words[0]), "=r"(words[1])
+                     : "l"(at)
+                     : "memory");
+    } else {
+        asm volatile("ld.relaxed.gpu.global.v4.u32 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+                     : "l"(at)
+                     : "memory");
+    }
+}
+
+FN u32 staleness_of(Edge e, u32 word) {
+    return word ^ e.tag;
+}
+
+// From here on, E is an Edge or is Held in a cluster.
+template <class E> FN auto put(E to, i64 offset, float value) -> decltype(put_word(to, offset, 0)) {
     put_word(to, offset, __float_as_uint(value) & ~0xffu);
 }
 
-FN void put(Edge to, i64 offset, int value) {
+template <class E> FN auto put(E to, i64 offset, int value) -> decltype(put_word(to, offset, 0)) {
     put_word(to, offset, (u32)value << 8);
 }
 
@@ -35,24 +57,8 @@ FN int payload(const i32 *, u32 word) {
 template <class T, int N> struct Words {
     u32 words[N];
 
-    FN void fetch(Edge from, i64 offset) {
-        const u32 *at = from.words + offset;
-        if constexpr (N == 1) {
-            asm volatile("ld.relaxed.gpu.global.u32 %0, [%1];"
-                         : "=r"(words[0])
-                         : "l"(at)
-                         : "memory");
-        } else if constexpr (N == 2) {
-            asm volatile("ld.relaxed.gpu.global.v2.u32 {%0, %1}, [%2];"
-                         : "=r"(words[0]), "=r"(words[1])
-                         : "l"(at)
-                         : "memory");
-        } else {
-            asm volatile("ld.relaxed.gpu.global.v4.u32 {%0, %1, %2, %3}, [%4];"
-                         : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
-                         : "l"(at)
-                         : "memory");
-        }
+    template <class E> FN void fetch(E from, i64 offset) {
+        fetch_words(from, offset, words, N);
     }
 
     FN auto get(int at) const {
@@ -61,21 +67,22 @@ template <class T, int N> struct Words {
 };
 
 // The low byte is 0 once every word has been written.
-template <class T, int N, int COUNT> FN u32 staleness(const Words<T, N> (&fetched)[COUNT], Edge e) {
+template <class T, int N, int COUNT, class E>
+FN u32 staleness(const Words<T, N> (&fetched)[COUNT], E e) {
     u32 differences = 0;
 #pragma unroll
     for (int i = 0; i < COUNT * N; i++) {
-        differences |= fetched[i / N].words[i % N] ^ e.tag;
+        differences |= staleness_of(e, fetched[i / N].words[i % N]);
     }
     return differences;
 }
 
 FN bool poll_again(u32 differences) {
-    return (differences & 0xffu) && !shared().aborted;
+    return (differences & 0xffu) && !gives_up();
 }
 
 // One word by itself, for loads that cannot be fetched ahead.
-template <class T> FN auto load_edge(Consumer &w, Edge from, i64 offset) {
+template <class T, class E> FN auto load_edge(Consumer &w, E from, i64 offset) {
     const Stopwatch watch;
     Words<T, 1> word[1];
     do {

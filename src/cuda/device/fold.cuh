@@ -100,9 +100,21 @@ struct Fold_logsumexp : Fold_softmax {
     }
 };
 
+// A team of all consumers meets in scratch.
 template <int TEAM, class Fold> FN void join_team(Fold &fold) {
 #pragma unroll
-    for (int distance = TEAM / 2; distance; distance /= 2) {
+    for (int distance = (TEAM < 32 ? TEAM : 32) / 2; distance; distance /= 2) {
         fold.join(distance);
+    }
+    if constexpr (TEAM > 32) {
+        static_assert(TEAM == CONSUMERS && WARPS * sizeof(Fold) <= SCRATCH_BYTES, "no such team");
+        Fold *folds = (Fold *)shared().scratch;
+        if (lane_id() == 0) {
+            folds[warp_id()] = fold;
+        }
+        consumers_meet();
+        fold = folds[lane_id() % WARPS];
+        consumers_meet();
+        join_team<WARPS>(fold);
     }
 }

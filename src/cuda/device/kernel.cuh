@@ -10,18 +10,6 @@ enum {
     STEP_WORDS = sizeof(step_state) / sizeof(int),
 };
 
-FN u32 load_acquire(const u32 *from) {
-    u32 value;
-    asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(from) : "memory");
-    return value;
-}
-
-// Counters wrap around, so compare their difference.
-FN void wait_for_count(const u32 *counter, u32 count) {
-    while ((int)(load_acquire(counter) - count) < 0 && !shared().aborted) {
-    }
-}
-
 FN void publish_step(const launch_args &launch, u32 epoch) {
     step_state *step = &shared().step;
     const int row = lane_id();
@@ -58,8 +46,7 @@ FN void run_barrier(Consumer &w, const launch_args &launch, int code, int ordina
         return;
     }
     if (lane_id() == 0) {
-        asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(&launch.control->arrivals)
-                     : "memory");
+        arrive(&launch.control->arrivals);
     }
     if (code != CODE_ARRIVE) {
         wait_for_count(&launch.control->arrivals,

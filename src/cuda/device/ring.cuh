@@ -61,7 +61,7 @@ struct Consumer : Records {
 
     FN const char *take_slot() {
         const Stopwatch watch;
-        while (!phase_ended(&shared().full[ring.slot], ring.phase) && !shared().aborted) {
+        while (!phase_ended(&shared().full[ring.slot], ring.phase) && !gives_up()) {
         }
         watch.stop(load_cycles);
         return shared().ring[ring.slot];
@@ -84,6 +84,7 @@ struct Loader : Records {
     Cursor ring;
     int step = 0;
     bool leaving = false;
+    bool early = false; // It only asks L2 for a call's first slots, which `step` counts.
     u64 policy;
 
     FN Loader() {
@@ -99,6 +100,7 @@ struct Loader : Records {
     }
 
     FN bool gate() {
+        leaving |= early;
         const bool open = wait([&] { return shared().steps_begun > step; });
         __threadfence_block();
         fence_copies();
@@ -112,51 +114,102 @@ struct Loader : Records {
                            ring.phase ^ wraps);
     }
 
-    // Fills the next slot. Lane i gives piece i, whose bytes are a multiple of 16 and may be 0.
-    FN void load(const void *from, u32 bytes, u32 pitch_bytes) {
+    // Returns whether to copy. `bytes` is what this lane will.
+    FN bool begin_slot(u32 bytes) {
         // Deep queues in the memory system would delay the words that cross SMs.
         if (!wait([&] { return landed(IN_FLIGHT); }) ||
             !wait([&] { return phase_ended(&shared().empty[ring.slot], ring.phase ^ 1); })) {
-            return;
+            return false;
         }
-        const u32 full = shared_address(&shared().full[ring.slot]);
-        const u32 slot = shared_address(shared().ring[ring.slot]);
 #if BULK_COPY
-        bytes = lane_id() < PIECES ? bytes : 0;
         const u32 total = __reduce_add_sync(ALL_LANES, bytes);
         if (lane_id() == 0) {
-            asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(full),
+            asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(full()),
                          "r"(total)
                          : "memory");
         }
         __syncwarp();
+#endif
+        return true;
+    }
+
+    FN u32 full() const {
+        return shared_address(&shared().full[ring.slot]);
+    }
+
+    // Without the copy engine, `bytes` is 16.
+    FN void copy(u32 place, u64 from, u32 bytes) const {
+        const u32 to = shared_address(shared().ring[ring.slot]) + place;
+#if BULK_COPY
+        asm volatile("cp.async.bulk." COPY_TARGET ".global.mbarrier::complete_tx::bytes"
+                     ".L2::cache_hint [%0], [%1], %2, [%3], %4;" ::"r"(to),
+                     "l"(from), "r"(bytes), "r"(full()), "l"(policy)
+                     : "memory");
+#else
+        asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(to),
+                     "l"(from), "l"(policy)
+                     : "memory");
+#endif
+    }
+
+    FN void end_slot() {
+#if !BULK_COPY
+        asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(full()) : "memory");
+#endif
+        ring.advance();
+    }
+
+    FN void ask_early(const void *from, u32 bytes) {
+#if BULK_COPY
+        if (!leaving && bytes) {
+            asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
+        }
+#endif
+        leaving |= ++step >= EARLY_SLOTS;
+    }
+
+    // Fills the next slot. Lane i gives piece i, whose bytes are a multiple of 16 and may be 0.
+    FN void load(const void *from, u32 bytes, u32 pitch_bytes) {
+        bytes = lane_id() < PIECES ? bytes : 0;
+        if (early) {
+            return ask_early(from, bytes);
+        }
+        if (!begin_slot(bytes)) {
+            return;
+        }
+#if BULK_COPY
         if (bytes) {
-            asm volatile(
-                "cp.async.bulk." COPY_TARGET ".global.mbarrier::complete_tx::bytes"
-                ".L2::cache_hint [%0], [%1], %2, [%3], %4;" ::"r"(slot + lane_id() * pitch_bytes),
-                "l"(from), "r"(bytes), "r"(full), "l"(policy)
-                : "memory");
+            copy(lane_id() * pitch_bytes, (u64)from, bytes);
         }
 #else
 #pragma unroll
         for (int piece = 0; piece < PIECES; piece++) {
             const u64 source = __shfl_sync(ALL_LANES, (u64)from, piece) + lane_id() * 16;
             const u32 size = __shfl_sync(ALL_LANES, bytes, piece);
-            const u32 to = slot + piece * pitch_bytes + lane_id() * 16;
 #pragma unroll
             for (int at = 0; at < PIECE_BYTES; at += 32 * 16) {
                 if (at + lane_id() * 16 < size) {
-                    asm volatile(
-                        "cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(to +
-                                                                                             at),
-                        "l"(source + at), "l"(policy)
-                        : "memory");
+                    copy(piece * pitch_bytes + lane_id() * 16 + at, source + at, 16);
                 }
             }
         }
-        asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(full) : "memory");
 #endif
-        ring.advance();
+        end_slot();
+    }
+
+    // The same for pieces whose rows lie apart. Lanes i, i + 8 and so on all give piece i.
+    template <int ROW_BYTES>
+    FN void load_rows(const void *from, int rows, i64 apart_bytes, u32 pitch_bytes) {
+        constexpr int UNIT = BULK_COPY ? ROW_BYTES : 16;
+        leaving |= early;
+        if (!begin_slot(lane_id() < PIECES ? rows * ROW_BYTES : 0)) {
+            return;
+        }
+        for (int at = lane_id() / PIECES * UNIT; at < rows * ROW_BYTES; at += 32 / PIECES * UNIT) {
+            copy(lane_id() % PIECES * pitch_bytes + at,
+                 (u64)from + at / ROW_BYTES * apart_bytes + at % ROW_BYTES, UNIT);
+        }
+        end_slot();
     }
 
     // Shared memory must outlive the copies into it.

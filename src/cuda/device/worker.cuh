@@ -1,17 +1,23 @@
 // A worker is one block, alone on its SM: its shared memory, and its walk through task records.
 //
-// Every wait also watches `aborted`, which the watchdog sets. From then on no wait blocks, so all
-// warps run through to the end of the step on garbage, meet at the same barriers, and leave.
+// Every wait also watches `aborted`, which is set once one has taken too long. From then on no wait
+// blocks, so all warps run through to the end of the step on garbage, meet at the same barriers,
+// and leave.
 struct Shared {
     char ring[RING_SLOTS][SLOT_BYTES];
     char scratch[SCRATCH_BYTES];
+#if CLUSTER
+    u32 held[HELD_WORDS];
+#endif
     u64 full[RING_SLOTS], empty[RING_SLOTS];
+    volatile i64 deadline; // Of a call, in cycles.
     step_state step;
     volatile int steps_begun; // Whose descriptors have been in `step`. The loader's gate.
     volatile int record;      // That the consumers are at.
     volatile int aborted, finished, host_wants_stop;
 };
-static_assert(sizeof(Shared) <= RING_SLOTS * SLOT_BYTES + SCRATCH_BYTES + BOOKKEEPING_BYTES,
+static_assert(sizeof(Shared) <=
+                  RING_SLOTS * SLOT_BYTES + SCRATCH_BYTES + HELD_WORDS * 4 + BOOKKEEPING_BYTES,
               "the host reserves too little shared memory");
 
 extern __shared__ __align__(128) Shared shared_memory[];
@@ -24,6 +30,41 @@ FN void consumers_meet() {
     asm volatile("bar.sync 1, %0;" ::"n"((int)CONSUMERS) : "memory");
 }
 
+// A model's kernel has a watchdog, which keeps the clock out of the waits.
+FN bool gives_up() {
+    if (CALLED && clock64() > shared().deadline) {
+        shared().aborted = 1;
+    }
+    return shared().aborted;
+}
+
+FN void arrive(u32 *counter) {
+    asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(counter) : "memory");
+}
+
+// Counters wrap around, so compare their difference.
+FN void wait_for_count(const u32 *counter, u32 count) {
+    u32 value;
+    do {
+        asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(counter) : "memory");
+    } while ((int)(value - count) < 0 && !gives_up());
+}
+
+#if CALLED
+// A call's records are a table in the source, and its addresses are the kernel's argument.
+struct Records {
+    const call_args *call;
+    int kernel;
+
+    FN u32 word(int at) const {
+        return kernel_rows[kernel].words[at];
+    }
+
+    template <class T> FN T *address(int at) const {
+        return (T *)call->tensors[word(at)];
+    }
+};
+#else
 // A record lies across a warp's lanes, and the next is fetched while this one runs.
 struct Records {
     u32 current[RECORD_WORDS / 32], coming[RECORD_WORDS / 32];
@@ -52,6 +93,7 @@ struct Records {
         return (T *)((u64)word(at + 1) << 32 | word(at));
     }
 };
+#endif
 
 // Adds the time until stop() to a counter. Without PROFILE nothing is left of it.
 struct Stopwatch {

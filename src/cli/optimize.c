@@ -1,0 +1,75 @@
+/* fata optimize: searches, verifies and times kernels, and stores the winner. */
+#include <inttypes.h>
+
+#include "cli/flags.h"
+#include "cli/io.h"
+#include "cli/progress.h"
+
+static void print_json(const fata_optimization *o) {
+    static const char *const stops[] = {[FATA_STOP_EXHAUSTED] = "exhausted",
+                                        [FATA_STOP_STATES] = "states",
+                                        [FATA_STOP_BUDGET] = "budget"};
+    printf("{\"reused\": %s, \"timed\": %s, \"stop\": \"%s\", \"verdict\": \"%s\", "
+           "\"states\": %" PRId64 ", \"search_seconds\": %.3f, \"before_us\": %.3f, "
+           "\"after_us\": %.3f}\n",
+           o->reused ? "true" : "false", o->timed ? "true" : "false", stops[o->stop],
+           o->verdict == FATA_EQUAL ? "equal" : "not proved", o->states, o->search_seconds,
+           o->before_us, o->after_us);
+}
+
+static bool optimize(const arguments *args) {
+    progress bar = {0};
+    fata_optimization o = {
+        .size = sizeof o,
+        .device = args->device,
+        .arch = args->arch,
+        .threads = args->threads,
+        .budget_seconds = args->budget,
+        .again = args->again,
+        .no_default = args->no_default,
+        .no_pruning = args->no_pruning,
+        .on_line = progress_line,
+        .progress = progress_show,
+        .user = &bar,
+    };
+    char *report;
+    fata_error err;
+    fata_status status = fata_optimize(args->model, &o, &report, &err);
+    progress_end(&bar);
+    if (!succeeded(status, &err)) {
+        return false;
+    }
+    fputs(report, args->json ? stderr : stdout);
+    if (args->json) {
+        print_json(&o);
+    }
+    fata_free(report);
+    return true;
+}
+
+enum { MOST_THREADS = 256, MOST_SECONDS = 1000000 };
+
+static const flag flags[] = {
+    {"device", 0, "DEVICE", "auto (the default), cpu, cuda or cuda:N", flag_text, FIELD(device)},
+    {"arch", 0, "ARCH", "For an absent GPU, as sm_90: rank by the cost model", flag_text,
+     FIELD(arch)},
+    {"threads", 0, "N", "Of the search and the CPU (default: one a core)", flag_number,
+     FIELD(threads), 1, MOST_THREADS},
+    {"budget", 0, "SECONDS", "For searching and timing (default: 50, or 300 for a model)",
+     flag_number, FIELD(budget), 1, MOST_SECONDS},
+    {"again", 0, NULL, "Search even if a result is stored", flag_switch, FIELD(again)},
+    {"no-default", 0, NULL, "Leave out the default fuser's candidate", flag_switch,
+     FIELD(no_default)},
+    {"no-pruning", 0, NULL, "Do not prune by abstract expressions", flag_switch, FIELD(no_pruning)},
+    {"json", 0, NULL, "Print the figures as JSON, and the report on stderr", flag_switch,
+     FIELD(json)},
+    {0},
+};
+
+const command optimize_command = {
+    .name = "optimize",
+    .summary = "Find the fastest kernels for a model or a .fata program",
+    .operands = {"MODEL"},
+    .flags = flags,
+    .run = optimize,
+};

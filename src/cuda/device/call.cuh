@@ -1,0 +1,128 @@
+// The kernel of a program that is called on the caller's tensors. It follows the generated run_task
+// and load_task. Launch it with CALL_THREADS threads in each of BLOCKS blocks.
+//
+// A launch may begin while the one before it still runs, and touches no memory until that has
+// ended. Asking L2 for lines is no such touch: L2 never holds an old version.
+FN void let_next_launch_begin() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+FN void wait_for_last_launch() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// Blocks are dealt to the workers in turn, from the kernel's first worker on.
+template <class Worker, class Task> FN void for_each_task(Worker &w, Task task) {
+    const kernel_row &row = kernel_rows[w.kernel];
+#pragma unroll 1
+    for (int block = (blockIdx.x + BLOCKS - row.first_worker) % BLOCKS; block < row.blocks;
+         block += BLOCKS) {
+        task(row.code, block);
+        if (row.blocks <= BLOCKS) {
+            break;
+        }
+    }
+}
+
+FN void renew_deadline(const call_args &call) {
+    if (threadIdx.x == 0) {
+        shared().deadline = clock64() + call.head.patience_cycles;
+    }
+}
+
+FN void pass_fence(const call_args &call, u32 passed) {
+    if (threadIdx.x == 0) {
+        arrive(&call.head.control->arrivals);
+        wait_for_count(&call.head.control->arrivals, (passed + 1) * BLOCKS);
+    }
+    consumers_meet();
+}
+
+FN void consume(const call_args &call) {
+    Consumer w;
+    w.call = &call;
+    w.workspace = call.head.workspace;
+    wait_for_last_launch();
+    renew_deadline(call);
+    // Each worker counts the calls itself, so no call waits for all workers to end.
+    volatile u32 *calls = &call.head.control->calls[blockIdx.x];
+    const u32 epoch = POLLS ? *calls : 0;
+    u32 fences = epoch * FENCES;
+    int stuck = 0;
+    w.tag_base = epoch % 2 * TAGS_A_STEP;
+#pragma unroll UNROLLED_KERNELS
+    for (int kernel = 0; kernel < KERNELS; kernel++) {
+        w.kernel = kernel;
+        if (kernel_rows[kernel].fenced) {
+            pass_fence(call, fences++);
+        }
+        for_each_task(w, [&](int code, int block) {
+            run_task(w, code, block);
+            consumers_meet();
+            renew_deadline(call);
+        });
+        stuck = !stuck && shared().aborted ? kernel + 1 : stuck;
+#if CLUSTER
+        cluster_meet();
+#endif
+    }
+    consumers_meet();
+    if (threadIdx.x == 0) {
+        shared().finished = 1;
+        if (POLLS) {
+            *calls = epoch + 1;
+        }
+        if (stuck) {
+            *(volatile int *)call.head.fault = stuck;
+        }
+    }
+}
+
+FN void load_all(Loader &l, const call_args &call) {
+    l.call = &call;
+#pragma unroll UNROLLED_KERNELS
+    for (int kernel = 0; kernel < KERNELS; kernel++) {
+        l.kernel = kernel;
+        if (!l.leaving) {
+            for_each_task(l, [&](int code, int block) { load_task(l, code, block); });
+        }
+#if CLUSTER
+        if (!l.early) {
+            cluster_meet();
+        }
+#endif
+    }
+}
+
+FN void stream(const call_args &call) {
+    if (EARLY_SLOTS) {
+        Loader ahead;
+        ahead.early = true;
+        load_all(ahead, call);
+    }
+    Loader l;
+    wait_for_last_launch();
+    load_all(l, call);
+    l.drain(call.head.timeout_ms);
+}
+
+extern "C" __global__ void __launch_bounds__(CALL_THREADS, RESIDENTS)
+    fata_kernel(const __grid_constant__ call_args call) {
+    let_next_launch_begin();
+    ring_init();
+    if (threadIdx.x == 0) {
+        shared().aborted = shared().finished = 0;
+        shared().steps_begun = 1;
+        shared().deadline = 0x7fffffffffffffff;
+    }
+    __syncthreads();
+    if (warp_id() < WARPS) {
+        consume(call);
+    } else {
+        stream(call);
+    }
+}

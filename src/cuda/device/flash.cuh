@@ -1,0 +1,253 @@
+// Streams keys and values that no kernel writes through the ring, against up to 64 queries that
+// share them. What makes a query or a score is generated around these calls.
+//
+// A round takes a slot of keys and a slot of values, each a run of eight pieces of TILE positions.
+// A group is one position of every piece. Each warp has 16 queries and its own groups, so a round
+// needs no barrier, and the warps' softmaxes are merged once, at the end.
+FN u32 pack(const bf16 *, float low, float high) {
+    return pack_bf16(low, high);
+}
+
+FN u32 pack(const f16 *, float low, float high) {
+    u32 pair;
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
+}
+
+FN void mma(const bf16 *, float *c, const u32 *a, u32 b0, u32 b1) {
+    mma(c, a[0], a[1], a[2], a[3], b0, b1);
+}
+
+FN void mma(const f16 *, float *c, const u32 *a, u32 b0, u32 b1) {
+    asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, "
+        "{%8, %9}, {%0, %1, %2, %3};"
+        : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+// KEYS and VALUES are the widths of a row, and multiples of 16.
+template <class T, int KEYS, int VALUES, int POSITIONS, int TILE, int SPLITS, int MEMBERS>
+struct Flash {
+    static constexpr const T *TYPE = nullptr;
+    static constexpr int RUN = TILE * PIECES;
+    static constexpr int MEMBER_WARPS = MEMBERS > 32 ? 4 : MEMBERS > 16 ? 2 : 1;
+    static constexpr int POSITION_WARPS = WARPS / MEMBER_WARPS, GROUPS = TILE / POSITION_WARPS;
+
+    struct Scratch {
+        T queries[MEMBERS][KEYS + 8];
+        T zeros[VALUES];
+        float means[POSITION_WARPS][MEMBERS][VALUES + 8];
+        float2 folds[POSITION_WARPS][MEMBERS]; // The top and the total.
+        float logsumexps[MEMBERS];
+    };
+    static_assert(sizeof(Scratch) <= SCRATCH_BYTES, "the host reserves too little scratch");
+
+    int part;
+    u32 queries[KEYS / 16][4];
+    float scores[GROUPS][4], key_sums[GROUPS][2];
+    float top[2], total[2], sums[VALUES / 8][4];
+
+    static FN Scratch &scratch() {
+        return *(Scratch *)shared().scratch;
+    }
+
+    static FN int rounds(int part) {
+        return ((POSITIONS + RUN - 1) / RUN - part + SPLITS - 1) / SPLITS;
+    }
+
+    static FN int position(int part, int round, int piece, int within) {
+        return (round * SPLITS + part) * RUN + piece * TILE + within;
+    }
+
+    static FN bool exists(int position) {
+        return POSITIONS % RUN == 0 || position < POSITIONS;
+    }
+
+    // `from` is the row at `start`, the first of this lane's piece.
+    template <int WIDTH, i64 PITCH> static FN void load(Loader &l, const T *from, int start) {
+        constexpr int ROW_BYTES = WIDTH * sizeof(T);
+        const int rows = POSITIONS % RUN == 0 ? TILE : max(0, min(TILE, POSITIONS - start));
+        if constexpr (PITCH == WIDTH) {
+            l.load(from, rows * ROW_BYTES, TILE * ROW_BYTES + 16);
+        } else {
+            l.load_rows<ROW_BYTES>(from, rows, PITCH * sizeof(T), TILE * ROW_BYTES + 16);
+        }
+    }
+
+    template <int WIDTH> static FN u32 row_address(const char *slot, int within) {
+        return shared_address(slot) + lane_id() % PIECES * (TILE * WIDTH * sizeof(T) + 16) +
+               within * WIDTH * sizeof(T);
+    }
+
+    static FN int first_group() {
+        return warp_id() / MEMBER_WARPS * GROUPS;
+    }
+
+    static FN int member(int half) {
+        return warp_id() % MEMBER_WARPS * 16 + half * 8 + lane_id() / 4;
+    }
+
+    FN explicit Flash(int own_part) : part(own_part) {
+        if (POSITIONS % RUN != 0 && thread_id() < VALUES) {
+            scratch().zeros[thread_id()].bits = 0;
+        }
+    }
+
+    // Follows the stores of the queries.
+    FN void begin() {
+        consumers_meet();
+        const int row = min(warp_id() % MEMBER_WARPS * 16 + lane_id() % 16, MEMBERS - 1);
+#pragma unroll
+        for (int i = 0; i < KEYS / 16; i++) {
+            load_matrices(queries[i],
+                          shared_address(&scratch().queries[row][i * 16 + lane_id() / 16 * 8]));
+        }
+        top[0] = top[1] = -INFINITE;
+        total[0] = total[1] = 0;
+#pragma unroll
+        for (int i = 0; i < VALUES / 2; i++) {
+            sums[i / 4][i % 4] = 0;
+        }
+    }
+
+    // Score u belongs to member(u / 2 % 2) and to scored_position(round, u). With SUMS, so does
+    // key_sum(u), the sum of `term` along that position's key.
+    template <bool SUMS, class Term> FN void multiply_keys(Consumer &w, Term term) {
+        const char *slot = w.take_slot();
+#pragma unroll
+        for (int g = 0; g < GROUPS; g++) {
+            const u32 key = row_address<KEYS>(slot, first_group() + g) + lane_id() / 8 % 2 * 16;
+            Fold_sum along;
+            scores[g][0] = scores[g][1] = scores[g][2] = scores[g][3] = 0;
+#pragma unroll
+            for (int i = 0; i < KEYS / 16; i++) {
+                u32 b[2];
+                load_matrices(b, key + i * 32);
+                mma(TYPE, scores[g], queries[i], b[0], b[1]);
+#pragma unroll
+                for (int j = 0; j < 4 * SUMS; j++) {
+                    along.add(term(unpack(TYPE, b, j)));
+                }
+            }
+            if (SUMS) {
+                join_team<4>(along);
+                key_sums[g][0] = __shfl_sync(ALL_LANES, along.total, lane_id() % 4 * 8);
+                key_sums[g][1] = __shfl_sync(ALL_LANES, along.total, lane_id() % 4 * 8 + 4);
+            }
+        }
+        w.release_slot();
+    }
+
+    FN int scored_position(int round, int u) const {
+        return position(part, round, lane_id() % 4 * 2 + u % 2, first_group() + u / 4);
+    }
+
+    FN float &score(int u) {
+        return scores[u / 4][u % 4];
+    }
+
+    FN float key_sum(int u) const {
+        return key_sums[u / 4][u % 2];
+    }
+
+    // Turns a member's scores into weights, packed as side A of the mma.
+    FN void weigh(int half, u32 *weights) {
+        Fold_max raised = {top[half]};
+#pragma unroll
+        for (int g = 0; g < GROUPS; g++) {
+            raised.add(fmaxf(scores[g][2 * half], scores[g][2 * half + 1]));
+        }
+        join_team<4>(raised);
+        const float shift = softmax_shift(raised.top), factor = __expf(top[half] - shift);
+        top[half] = raised.top;
+        total[half] *= factor;
+#pragma unroll
+        for (int g = 0; g < GROUPS; g++) {
+            const float a = __expf(scores[g][2 * half] - shift);
+            const float b = __expf(scores[g][2 * half + 1] - shift);
+            weights[2 * g + half] = pack(TYPE, a, b);
+            total[half] += a + b;
+        }
+#pragma unroll
+        for (int i = 0; i < VALUES / 4; i++) {
+            sums[i / 2][half * 2 + i % 2] *= factor;
+        }
+    }
+
+    FN void multiply_values(Consumer &w, int round) {
+        u32 weights[(GROUPS + 1) / 2 * 4] = {};
+#pragma unroll
+        for (int half = 0; half < (MEMBERS > 8 ? 2 : 1); half++) {
+            weigh(half, weights);
+        }
+        const char *slot = w.take_slot();
+#pragma unroll
+        for (int g = 0; g < GROUPS; g += 2) {
+            const int within = first_group() + min(g + lane_id() / 8 % 2, GROUPS - 1);
+            // A weight of 0 would not cancel a NaN among old bytes.
+            const u32 row = exists(position(part, round, lane_id() % PIECES, within))
+                                ? row_address<VALUES>(slot, within)
+                                : shared_address(scratch().zeros);
+#pragma unroll
+            for (int i = 0; i < VALUES / 16; i++) {
+                u32 b[4];
+                load_transposed(b, row + i * 32 + lane_id() / 16 * 16);
+                mma(TYPE, sums[2 * i], &weights[2 * g], b[0], b[1]);
+                mma(TYPE, sums[2 * i + 1], &weights[2 * g], b[2], b[3]);
+            }
+        }
+        w.release_slot();
+    }
+
+    FN void scale_into_scratch(int half) {
+        const int own = warp_id() / MEMBER_WARPS;
+        Fold_logsumexp all;
+#pragma unroll
+        for (int i = 0; i < POSITION_WARPS; i++) {
+            all.top = fmaxf(all.top, scratch().folds[i][member(half)].x);
+        }
+#pragma unroll
+        for (int i = 0; i < POSITION_WARPS; i++) {
+            const float2 fold = scratch().folds[i][member(half)];
+            all.total += fold.y * __expf(fold.x - softmax_shift(all.top));
+        }
+        const float factor = __expf(top[half] - softmax_shift(all.top)) * softmax_scale(all.total);
+#pragma unroll
+        for (int i = 0; i < VALUES / 8; i++) {
+            *(float2 *)&scratch().means[own][member(half)][i * 8 + lane_id() % 4 * 2] =
+                make_float2(sums[i][2 * half] * factor, sums[i][2 * half + 1] * factor);
+        }
+        if (own == 0 && lane_id() % 4 == 0) {
+            scratch().logsumexps[member(half)] = all.result();
+        }
+    }
+
+    FN void end() {
+#pragma unroll
+        for (int half = 0; half < 2; half++) {
+            Fold_sum all = {total[half]};
+            join_team<4>(all);
+            if (member(half) < MEMBERS && lane_id() % 4 == 0) {
+                scratch().folds[warp_id() / MEMBER_WARPS][member(half)] =
+                    make_float2(top[half], all.total);
+            }
+        }
+        consumers_meet();
+#pragma unroll
+        for (int half = 0; half < (MEMBERS > 8 ? 2 : 1); half++) {
+            if (member(half) < MEMBERS) {
+                scale_into_scratch(half);
+            }
+        }
+        consumers_meet();
+    }
+
+    static FN float mean(int member, int column) {
+        float all = 0;
+#pragma unroll
+        for (int i = 0; i < POSITION_WARPS; i++) {
+            all += scratch().means[i][member][column];
+        }
+        return all;
+    }
+};

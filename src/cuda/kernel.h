@@ -1,0 +1,47 @@
+/* What the two kinds of program on a GPU share: the back end, the compiled kernel, and timing. */
+#ifndef FATA_CUDA_KERNEL_H
+#define FATA_CUDA_KERNEL_H
+
+#include "cuda/cuda.h"
+#include "cuda/driver.h"
+
+typedef struct {
+    backend base;
+    const driver *cu;
+    cuda_device device;
+    int handle;
+    void *context, *stream;
+    void *tools; /* The module of device/tools.cuh, once it is needed. */
+} cuda_backend;
+
+/* Makes the GPU current on this thread. */
+fata_status cuda_enter(const cuda_backend *gpu, fata_error *err);
+/* Compiles a source, or takes it from the cache, and loads it. */
+fata_status cuda_load_module(const cuda_backend *gpu, const char *source, void **module,
+                             fata_error *err);
+
+/* The first member of both kinds of program. */
+typedef struct {
+    cuda_backend *gpu;
+    const plan *plan;
+    void *module, *function;
+    int shared_bytes, record_words;
+} cuda_kernel;
+
+/* Fills in all but the first two fields. */
+fata_status cuda_kernel_load(cuda_kernel *k, bool profile, fata_error *err);
+void cuda_kernel_unload(cuda_kernel *k);
+/* As `prepare` of backend_calls. */
+void cuda_kernel_prepare(const backend *b, const plan *p);
+
+/* Queues one launch on the back end's stream, and returns the driver's result. */
+typedef int (*launch_fn)(void *user, int ordinal);
+
+/* Captures `count` launches as a CUDA graph. */
+fata_status cuda_capture(const cuda_backend *gpu, launch_fn launch, void *user, int count,
+                         void **instance, fata_error *err);
+/* The median time of a launch, over at most 16 runs. */
+fata_status cuda_time(const cuda_backend *gpu, launch_fn launch, void *user, int runs, double *ms,
+                      fata_error *err);
+
+#endif

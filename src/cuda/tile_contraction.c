@@ -1,0 +1,138 @@
+/* Chooses the sizes of the Contraction primitive. */
+#include "base/util.h"
+#include "cuda/device/abi.h"
+#include "cuda/tiling.h"
+#include "ir/expr.h"
+
+enum { MOST_TILES = 32, MOST_OUTPUTS_A_THREAD = 6, MOST_GATHER_REGISTERS = 72, MOST_LOW_ROWS = 64 };
+
+static bool rows_are_copyable(const block_graph *b, const contraction_form *form, expr_id weight) {
+    const expr *matrix = block_expr(b, weight);
+    const tensor_layout *layout = &b->params.at[matrix->param];
+    int64_t depth = b->extents[form->k];
+    int64_t stride;
+    /* A copy takes whole groups of eight. What it takes past the row must be the layout's zeros. */
+    bool ends_well = depth % 8 == 0;
+    for (int i = 0; i < 2 && layout->shape.rank == 2; i++) {
+        ends_well |= layout->strides[i] == 1 && layout->shape.dims[i] == depth &&
+                     layout->strides[!i] % 8 == 0 &&
+                     block_expr(b, matrix->subscripts[i])->free == index_bit(form->k);
+    }
+    return ends_well && expr_stride(b, matrix->args[0], form->k, &stride) && stride == 1 &&
+           expr_rest_divisible(b, matrix->args[0], form->k,
+                               COPY_ALIGNMENT_BYTES / dtype_table[layout->type].bytes);
+}
+
+/* Sums over the operand's columns that the epilogue needs, such as a norm's. */
+static void find_sides(const block_graph *b, expr_id id, contraction_tiling *t) {
+    const expr *e = block_expr(b, id);
+    if (!e->reduces) {
+        return;
+    }
+    if (op_table[e->op].kind != CLASS_REDUCER || e->index == t->form.n) {
+        for (int i = 0; i < ARG_COUNT; i++) {
+            find_sides(b, e->args[i], t);
+        }
+        return;
+    }
+    bool fits = e->op == OP_SUM && e->index == t->form.k && !(e->free & ~t->form.rows) &&
+                !e->args[ARG_LIMIT] && !block_expr(b, e->args[ARG_TERM])->reduces;
+    for (int i = 0; i < t->side_count; i++) {
+        fits &= t->sides[i] != id;
+    }
+    if (fits && t->side_count < MAX_SIDES) {
+        t->sides[t->side_count++] = id;
+    }
+}
+
+static void find_low(const block_graph *b, contraction_tiling *t) {
+    /* What the operand holds comes before it. */
+    for (expr_id id = t->form.operand + 1; id < b->exprs.count && !t->low; id++) {
+        const expr *e = block_expr(b, id);
+        int along = index_last(e->free & ~t->form.rows);
+        if (e->op != OP_SUM || along == NO_INDEX || expr_uses(b, id, t->form.n) ||
+            b->extents[along] > MOST_LOW_ROWS) {
+            continue;
+        }
+        expr_id matrix = form_matrix(b, &t->form, id, along);
+        if (matrix && b->params.at[block_expr(b, matrix)->param].type == t->type &&
+            rows_are_copyable(b, &t->form, matrix)) {
+            t->low = id;
+            t->low_matrix = matrix;
+            t->low_index = along;
+            t->low_rows = (int)b->extents[along];
+        }
+    }
+}
+
+/* The registers that fetching one chunk of the operand takes. */
+static int gather_registers(const block_graph *b, const contraction_tiling *t) {
+    int bytes = 0;
+    for (expr_id id = 1; id <= t->form.operand; id++) {
+        const expr *e = block_expr(b, id);
+        if (e->op == OP_LOAD && expr_uses(b, id, t->form.k)) {
+            bytes += dtype_table[b->params.at[e->param].type].bytes *
+                     (e->free & t->form.rows ? t->rows : 1);
+        }
+    }
+    return MAX(t->rows, bytes * (t->chunk / CONSUMERS) / 4);
+}
+
+/* These two are the sizes of the primitive's Scratch, which checks them. */
+static int operand_bytes(const contraction_tiling *t) {
+    return t->rows * (t->panel * t->chunk + 32) * 2;
+}
+
+static int partial_bytes(const contraction_tiling *t) {
+    int pitch =
+        (t->form.count * t->tiles * PIECES + (int)round_up(t->low_rows, PIECES) + 23) / 32 * 32 + 8;
+    return t->rows * (WARPS * (pitch + t->side_count + 1) * 4 + 8);
+}
+
+/* The smallest size that needs no more passes over `total` than `size` does. */
+static int evened(int total, int size) {
+    return (int)ceil_div(total, ceil_div(total, size));
+}
+
+static void fit_contraction(const block_graph *b, int budget, contraction_tiling *t) {
+    int needed = (int)ceil_div(block_share(b, t->form.n), PIECES);
+    /* For the ranking, a warp's 32 outputs must be of one row. */
+    int step = t->form.ranked && t->rows > 1 ? 32 / PIECES : 1;
+    int most = MIN(MOST_TILES, MOST_OUTPUTS_A_THREAD * CONSUMERS / PIECES / t->rows);
+    t->tiles = (int)MIN(round_up(needed, step), most / step * step);
+    t->panel = MAX(1, MIN(t->chunks, MOST_GATHER_REGISTERS / gather_registers(b, t)));
+    while (operand_bytes(t) + partial_bytes(t) > budget && (t->panel > 1 || t->tiles > step)) {
+        if (t->panel > 1 && (t->tiles == step || operand_bytes(t) > 2 * partial_bytes(t))) {
+            t->panel--;
+        } else {
+            t->tiles -= step;
+        }
+    }
+    t->panel = evened(t->chunks, t->panel);
+    t->tiles = (int)round_up(evened(needed, t->tiles), step);
+}
+
+int64_t tile_contraction(const cuda_device *device, const block_graph *b,
+                         const launch_shape *launch, contraction_tiling *t) {
+    if (!form_contraction(b, &t->form) || block_share_points(b, t->form.rows) > MMA_ROWS) {
+        return 0;
+    }
+    t->type = b->params.at[block_expr(b, t->form.weights[0])->param].type;
+    for (int m = 0; m < t->form.count; m++) {
+        if (b->params.at[block_expr(b, t->form.weights[m])->param].type != t->type ||
+            !rows_are_copyable(b, &t->form, t->form.weights[m])) {
+            return 0;
+        }
+    }
+    t->rows = (int)block_share_points(b, t->form.rows);
+    t->chunk = PIECE_BYTES / dtype_table[t->type].bytes;
+    t->chunks = (int)ceil_div(b->extents[t->form.k], t->chunk);
+    for (int i = 0; i < b->stores.count && !block_expr(b, t->form.operand)->reduces; i++) {
+        find_sides(b, b->stores.at[i].value, t);
+    }
+    if (t->form.count == 1) {
+        find_low(b, t);
+    }
+    fit_contraction(b, scratch_budget(device, launch, t->rows), t);
+    return operand_bytes(t) + partial_bytes(t);
+}

@@ -1,0 +1,19 @@
+/* Opens the back end that a caller names. */
+#ifndef FATA_ENGINE_DEVICE_H
+#define FATA_ENGINE_DEVICE_H
+
+#include "plan/backend.h"
+
+typedef struct {
+    backend *backend;
+    bool on_gpu;
+    fata_error fallback; /* Why "auto" chose the CPU; else empty. */
+} opened_device;
+
+/* `name` is as in fata_model_options. */
+fata_status device_open(const char *name, int threads, opened_device *out, fata_error *err);
+
+/* The tile routines that FATA_CPU_ROUTINES asks for, or NULL. */
+const char *device_cpu_routines(void);
+
+#endif

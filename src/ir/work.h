@@ -1,0 +1,20 @@
+/* Counts what one block of a kernel does, for the back ends' cost models. */
+#ifndef FATA_IR_WORK_H
+#define FATA_IR_WORK_H
+
+#include "ir/block.h"
+
+/* The operations that a node takes in a loop over `outer` around one over `inner`, when whatever a
+ * loop leaves alone is computed before it. The `given` nodes are free. */
+double work_operations(const block_graph *b, expr_id id, index_set outer, index_set inner,
+                       const expr_id *given, int given_count);
+
+typedef struct {
+    double block;  /* That one block reads. */
+    double edges;  /* Of those, from edges. */
+    double kernel; /* That all blocks together read from other tensors, each byte once. */
+} work_bytes;
+
+work_bytes work_reads(const block_graph *b);
+
+#endif

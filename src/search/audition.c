@@ -1,0 +1,80 @@
+#include "search/audition.h"
+
+#include <math.h>
+
+#include "compile/compile.h"
+#include "compile/rehearsal.h"
+#include "search/schedules.h"
+
+enum { SEED = 1 };
+
+/* Five times the rounding of a bf16 result. Where a program's conditioning takes the default's
+ * error past that, twice the default's is allowed. */
+static const double TOLERANCE = 2e-2;
+static const double LEAST_GAIN = 0.01;
+
+typedef struct {
+    backend *runner;
+    rehearsal *rehearsal;
+} stage;
+
+static fata_status load_plan(const stage *s, const plan *p, program **out, fata_error *err) {
+    return s->runner->calls->load(s->runner, p, NULL, &(program_options){.next_tokens = -1}, out,
+                                  err);
+}
+
+static fata_status time_plan(void *user, const plan *p, double *ns, fata_error *err) {
+    const stage *s = user;
+    program *loaded;
+    TRY(load_plan(s, p, &loaded, err));
+    fata_status status = rehearsal_time(s->rehearsal, loaded, ns, err);
+    s->runner->calls->unload(loaded);
+    return status;
+}
+
+static fata_status measure_errors(const stage *s, const plan *p, double *errors, fata_error *err) {
+    program *loaded;
+    TRY(load_plan(s, p, &loaded, err));
+    fata_status status = rehearsal_check(s->rehearsal, loaded, errors, err);
+    s->runner->calls->unload(loaded);
+    return status;
+}
+
+static fata_status check_plan(void *user, const plan *p, const plan *baseline, bool *right,
+                              strbuf *account, fata_error *err) {
+    static const char *const names[ROUND_COUNT] = {"", " on large values", " on short contexts"};
+    double errors[ROUND_COUNT];
+    double allowed[ROUND_COUNT] = {0};
+    bool compared = false;
+    TRY(measure_errors(user, p, errors, err));
+    *right = true;
+    for (int round = 0; round < ROUND_COUNT; round++) {
+        if (errors[round] > TOLERANCE && !compared) {
+            TRY(measure_errors(user, baseline, allowed, err));
+            compared = true;
+        }
+        *right &= errors[round] <= fmax(TOLERANCE, 2 * allowed[round]);
+        if (round == ROUND_PLAIN || errors[round] > 0) {
+            strbuf_printf(account, "%s %.1e%s", round ? "," : "; error against float64",
+                          errors[round], names[round]);
+        }
+    }
+    return FATA_OK;
+}
+
+fata_status audition_run(tuner_setup setup, backend *runner, bool times, arena *a,
+                         tuner_result *out, fata_error *err) {
+    plan layouts;
+    TRY(compile_graph(setup.graph, setup.target, a, &layouts, err));
+    stage s = {runner, rehearsal_new(setup.graph, layouts.mugraph, runner, SEED)};
+    setup.backend = times ? runner : NULL;
+    setup.time = times ? time_plan : NULL;
+    setup.check = check_plan;
+    setup.user = &s;
+    setup.least_gain = LEAST_GAIN;
+    setup.candidates = MAX_CANDIDATES;
+    setup.tunes_launch = true;
+    fata_status status = tuner_run(&setup, a, out, err);
+    rehearsal_free(s.rehearsal);
+    return status;
+}

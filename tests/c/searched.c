@@ -1,0 +1,135 @@
+#include "searched.h"
+
+#include <math.h>
+
+#include "base/util.h"
+#include "compile/rehearsal.h"
+#include "cpu/cpu.h"
+#include "cuda/cuda.h"
+#include "search/search.h"
+#include "search/tuning.h"
+#include "trial.h"
+#include "verify/verify.h"
+
+enum { CPU_PICKS = 4, GPU_PICKS = 2 };
+
+typedef struct {
+    sample *sample;
+    uint64_t seed;
+    backend *backend;
+    compile_target target;
+    precision precision;
+    int picks;
+} searched;
+
+/* Pick 0 is each piece's best. */
+static recipe pick(const searched *s, const search_result *found, int which, launch_shape *launch) {
+    recipe r = {0};
+    for (int i = 0; i < found->count; i++) {
+        uint64_t bits = which ? random_bits(s->seed, (uint64_t)which * 1000 + (uint64_t)i) : 0;
+        const candidate *c = &found->at[i].best[bits % (uint64_t)found->at[i].count];
+        LIST_PUSH(&s->sample->arena, r.pieces, c->recipe);
+        launch->cluster = c->cluster;
+    }
+    return r;
+}
+
+static launch_shape pick_launch(const searched *s, int which) {
+    int count = 0;
+    while (s->target.launches && s->target.launches[count].in_flight) {
+        count++;
+    }
+    launch_shape launch =
+        count && which ? s->target.launches[s->seed % (uint64_t)count] : (launch_shape){0};
+    return launch.called ? launch : (launch_shape){0};
+}
+
+static fata_status call_error(const searched *s, rehearsal *r, const plan *p, double *error,
+                              fata_error *err) {
+    program *loaded;
+    double errors[ROUND_COUNT];
+    TRY(s->backend->calls->load(s->backend, p, NULL, &(program_options){.next_tokens = -1}, &loaded,
+                                err));
+    fata_status status = rehearsal_check(r, loaded, errors, err);
+    s->backend->calls->unload(loaded);
+    *error = fmax(errors[ROUND_PLAIN], errors[ROUND_SHORT]);
+    return status;
+}
+
+static fata_status check_call(const searched *s, const recipe *r, launch_shape launch,
+                              fata_error *err) {
+    const graph *g = s->sample->graph;
+    compile_target target = target_for_calls(s->target);
+    plan p;
+    plan fused;
+    verdict found;
+    TRY(tuning_compile(r, launch, g, &target, &s->sample->arena, &p, err));
+    TRY(tuning_compile(&(recipe){0}, (launch_shape){0}, g, &target, &s->sample->arena, &fused,
+                       err));
+    verify_stages(g, p.mugraph, s->seed, &found);
+    verdict plain = {.verdict = FATA_EQUAL};
+    if (found.verdict == FATA_NOT_PROVED) {
+        verify_stages(g, fused.mugraph, s->seed, &plain);
+    }
+    if (found.verdict != FATA_EQUAL && plain.verdict == FATA_EQUAL) {
+        return FAIL(err, FATA_INVALID, "the verifier rejects a rewrite: %s", found.detail);
+    }
+    rehearsal *inputs = rehearsal_new(g, p.mugraph, s->backend, s->seed);
+    double error = 0;
+    double fused_error = 0;
+    fata_status status = call_error(s, inputs, &p, &error, err);
+    /* A call's inputs are drawn with no regard to the program's conditioning. */
+    if (status == FATA_OK && error > 2e-2) {
+        status = call_error(s, inputs, &fused, &fused_error, err);
+    }
+    rehearsal_free(inputs);
+    TRY(status);
+    return error <= fmax(2e-2, 2 * fused_error) && isfinite(error)
+               ? FATA_OK
+               : FAIL(err, FATA_INVALID, "a call's error is %g, and the default's %g", error,
+                      fused_error);
+}
+
+static fata_status check_picks(const searched *s, budget *b, bool called, fata_error *err) {
+    compile_target target = called ? target_for_calls(s->target) : s->target;
+    search_result found = search_graph(s->sample->graph, &target, b, &s->sample->arena);
+    for (int which = 0; which < (called ? s->picks : s->picks / 2); which++) {
+        launch_shape launch = pick_launch(s, which);
+        recipe r = pick(s, &found, which + (!called && s->seed % 2), &launch);
+        trial_options options = {s->backend, &target, &r, .precision = s->precision};
+        fata_status status =
+            called ? check_call(s, &r, launch, err) : trial_run(s->sample, &options, err);
+        if (status != FATA_OK) {
+            error_prefix(err, "pick %d as a %s", which, called ? "call" : "step");
+            return status;
+        }
+    }
+    return FATA_OK;
+}
+
+static fata_status check(const searched *s, fata_error *err) {
+    budget b = {.deadline_ns = INT64_MAX, .prunes = true};
+    TRY(graph_check(s->sample->graph, err));
+    TRY(pool_new(1, &b.threads, err));
+    fata_status status = check_picks(s, &b, true, err);
+    if (status == FATA_OK) {
+        status = check_picks(s, &b, false, err);
+    }
+    pool_free(b.threads);
+    return status;
+}
+
+fata_status searched_run_cpu(sample *s, uint64_t seed, fata_error *err) {
+    cuda_device device;
+    searched run = {s, seed, .precision = PRECISION_FLOAT, .picks = CPU_PICKS};
+    TRY(cuda_describe("sm_90", &device, err));
+    TRY(cpu_open(&(cpu_options){.shuffle_seed = seed + 1}, &run.backend, err));
+    run.target = seed % 3 ? cuda_target(&device) : cpu_target(1 + (int)(seed % 7));
+    fata_status status = check(&run, err);
+    run.backend->calls->close(run.backend);
+    return status;
+}
+
+fata_status searched_run_cuda(sample *s, uint64_t seed, backend *gpu, fata_error *err) {
+    return check(&(searched){s, seed, gpu, gpu->target, PRECISION_TENSOR_CORE, GPU_PICKS}, err);
+}
