@@ -130,13 +130,31 @@ static number apply_to_infinity(const world *w, op_kind op, const number *args) 
     }
 }
 
+/* A sum or a difference with a logarithm stays one: exp(s - log t) is exp(s) / t. */
+static number shift_logarithm(world *w, op_kind op, const number *args) {
+    number a = op == OP_NEG ? number_whole(0) : args[0];
+    number b = args[op != OP_NEG];
+    number power = world_apply(w, op == OP_ADD ? OP_MUL : OP_DIV,
+                               (number[]){exponential(w, a), exponential(w, b)});
+    number value = add(a, op == OP_ADD ? b : negate(b));
+    return power.kind == NUMBER_UNDEFINED
+               ? power
+               : (number){.p = value.p, .q = power.p, .kind = NUMBER_LOGARITHM};
+}
+
 static number apply(world *w, op_kind op, const number *args) {
+    bool keeps_logarithm = op == OP_ADD || op == OP_SUB || op == OP_NEG || op == OP_EXP;
+    bool logarithm = false;
     number x[3] = {0};
     for (int i = 0; i < op_table[op].arity; i++) {
         if (args[i].kind == NUMBER_MINUS_INFINITY) {
             return apply_to_infinity(w, op, args);
         }
-        x[i] = plain(w, args[i]);
+        x[i] = args[i].kind == NUMBER_LOGARITHM && keeps_logarithm ? args[i] : plain(w, args[i]);
+        logarithm |= x[i].kind == NUMBER_LOGARITHM;
+    }
+    if (logarithm && op != OP_EXP) {
+        return shift_logarithm(w, op, x);
     }
     number product;
     switch (op) {
