@@ -37,12 +37,11 @@ static void choose_attributes(cuda_called *p) {
             (launch_attribute){CU_LAUNCH_CLUSTER, .value = {cluster, 1, 1}};
     }
     /* A cooperative launch waits until all its blocks fit, so two cannot starve each other. */
-    const char *hack = getenv("FATA_HACK");
-    if (call_polls(pl) && !(hack && strchr(hack, 'c'))) {
+    if (call_polls(pl)) {
         p->attributes[p->attribute_count++] =
             (launch_attribute){CU_LAUNCH_COOPERATIVE, .value = {1}};
     }
-    if (p->kernel.gpu->device.arch >= FIRST_EARLY_LAUNCH_ARCH && !(hack && strchr(hack, 'p'))) {
+    if (p->kernel.gpu->device.arch >= FIRST_EARLY_LAUNCH_ARCH) {
         p->attributes[p->attribute_count++] = (launch_attribute){CU_LAUNCH_EARLY, .value = {1}};
     }
 }

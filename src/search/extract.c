@@ -8,7 +8,6 @@
 typedef struct {
     formula_step how;
     poly_id poly;
-    int seen; /* The last walk that counted it. */
 } term;
 
 typedef struct {
@@ -22,6 +21,7 @@ typedef struct {
     bool settled; /* Until then it is no operand, so that no formula contains itself. */
     int count;
     choice best[MAX_FORMULAS]; /* Cheapest first. */
+    int walk, walked;          /* The last walk that met it, and the term that it met. */
 } choices;
 
 typedef struct {
@@ -33,12 +33,16 @@ typedef struct {
     int walks;
 } extractor;
 
-static void walk(extractor *x, int id, choice *total) {
-    term *t = &x->terms.at[id];
-    if (!id || t->seen == x->walks) {
-        return;
+/* Fails if one expression is computed in two ways: they would round apart, and a comparison of the
+ * two would no longer find them equal. */
+static bool walk(extractor *x, int id, choice *total) {
+    const term *t = &x->terms.at[id];
+    choices *c = x->of[t->poly];
+    if (!id || c->walk == x->walks) {
+        return !id || c->walked == id;
     }
-    t->seen = x->walks;
+    c->walk = x->walks;
+    c->walked = id;
     bool reduces = step_reduces(&t->how);
     index_set over =
         x->graph->table.polys.at[t->poly].free | index_bit(reduces ? t->how.index : -1);
@@ -49,22 +53,22 @@ static void walk(extractor *x, int id, choice *total) {
     total->steps++;
     total->work += work;
     total->skeleton += reduces ? hash_bytes(&t->poly, sizeof t->poly, t->how.op) : 0;
-    for (int i = 0; i < ARG_COUNT; i++) {
-        walk(x, t->how.args[i], total);
-    }
+    return walk(x, t->how.args[0], total) && walk(x, t->how.args[1], total) &&
+           walk(x, t->how.args[2], total);
 }
 
 static void offer(extractor *x, poly_id id, formula_step how) {
     choices *c = x->of[id];
     choice offered = {.term = x->terms.count};
-    LIST_PUSH(&x->arena, x->terms, (term){how, id, 0});
+    LIST_PUSH(&x->arena, x->terms, (term){how, id});
     x->walks++;
-    walk(x, offered.term, &offered);
+    bool sound = walk(x, offered.term, &offered);
     int at = 0;
     while (at < MIN(c->count, MAX_FORMULAS - 1) && c->best[at].skeleton != offered.skeleton) {
         at++;
     }
-    if (offered.steps >= MAX_STEPS || (at < c->count && c->best[at].work <= offered.work)) {
+    if (!sound || offered.steps >= MAX_STEPS ||
+        (at < c->count && c->best[at].work <= offered.work)) {
         x->terms.count--;
         return;
     }
@@ -94,12 +98,18 @@ static void choose(extractor *x, poly_id id) {
         return;
     }
     x->of[id] = ARENA_NEW(&x->arena, choices, 1);
-    for (int at = g->first_derivation.at[id]; at; at = g->derivations.at[at].next) {
-        const formula_step *how = &g->derivations.at[at].how;
-        for (int i = 0; i < step_arity(how); i++) {
-            choose(x, how->args[i]);
+    /* Dividing by a sum of exponentials can overflow, so it is the last resort. */
+    for (int risky = 0; risky < 2 && !x->of[id]->count; risky++) {
+        for (int at = g->first_derivation.at[id]; at; at = g->derivations.at[at].next) {
+            const formula_step *how = &g->derivations.at[at].how;
+            if (risky == (how->op == OP_DIV &&
+                          normal_is_total(&g->table, &g->table.polys.at[how->args[1]]))) {
+                for (int i = 0; i < step_arity(how); i++) {
+                    choose(x, how->args[i]);
+                }
+                offer_all(x, id, how, 0, *how);
+            }
         }
-        offer_all(x, id, how, 0, *how);
     }
     x->of[id]->settled = true;
 }

@@ -207,15 +207,19 @@ static bool replace_factor(monomial *m, int old, int new) {
     return found;
 }
 
+bool normal_is_total(const normal_table *t, const polynomial *p) {
+    return p->count == 1 && p->terms[0].count == 1 && __builtin_popcountll(p->bound) == 1 &&
+           t->atoms.at[p->terms[0].atoms[0]].of.op == OP_EXP;
+}
+
 /* Divides by a sum of exponentials, if each term of `a` has that exponential as a factor. */
 static bool normalise(normal_table *t, polynomial a, const polynomial *total, polynomial *out) {
     int power = total->terms[0].atoms[0];
-    formula_step of = t->atoms.at[power].of;
     int index = index_last(total->bound);
+    polynomial exponent = t->polys.at[t->atoms.at[power].of.args[0]];
     polynomial weights;
-    if (total->count != 1 || total->terms[0].count != 1 || of.op != OP_EXP || index == NO_INDEX ||
-        total->bound != index_bit(index) || a.bound & total->free ||
-        !weights_of(t, index, unshifted(t, index, t->polys.at[of.args[0]]), &weights)) {
+    if (!normal_is_total(t, total) || a.bound & total->free ||
+        !weights_of(t, index, unshifted(t, index, exponent), &weights)) {
         return false;
     }
     *out = (polynomial){0};

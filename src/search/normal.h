@@ -56,6 +56,8 @@ poly_id normal_intern(normal_table *t, const polynomial *p);
 /* Fills one polynomial for each step. `leaves` has the free indices of each leaf. */
 void normal_of_formula(normal_table *t, const formula *f, const index_set *leaves, poly_id *out);
 
+/* Whether it is a sum of exponentials over one index. */
+bool normal_is_total(const normal_table *t, const polynomial *p);
 /* Whether multiplying by further factors, summing and adding can turn `part` into `whole`. */
 bool normal_occurs(const normal_table *t, const polynomial *part, const polynomial *whole);
 

@@ -129,6 +129,21 @@ static void lower_grouped(fuser *f, piece *p, int inlined_count) {
     } while (find_group(p, groups, f->arena));
 }
 
+/* If the piece has the node's value by another path too, one edge could not stand for that node. */
+static bool computes_anyway(fuser *f, piece p, node_id id) {
+    lower_grouped(f, &p, p.source.inlined_count);
+    const block_graph *b = p.source.block;
+    int param = draft_param(&p.source, f->choices[id].tensor);
+    const expr *read = b->exprs.at + 1;
+    while (read->op != OP_LOAD || read->param != param) {
+        read++;
+    }
+    expr place = *read;
+    int known = b->exprs.count;
+    p.source.root = id;
+    return lower(&p.source, id, place.subscripts) < known;
+}
+
 static bool grow(const finder *s, piece *p) {
     lower_grouped(s->fuser, p, 0);
     if (!is_searchable(p->source.block)) {
@@ -144,7 +159,7 @@ static bool grow(const finder *s, piece *p) {
         tried[id] = true;
         larger.inlined[count].node = id;
         lower_grouped(s->fuser, &larger, count + 1);
-        if (is_searchable(larger.source.block) &&
+        if (is_searchable(larger.source.block) && !computes_anyway(s->fuser, *p, id) &&
             count_reducers(larger.source.block) <= MOST_INLINED_REDUCERS) {
             *p = larger;
             s->dissolved[id] = true;
@@ -246,10 +261,12 @@ static bool is_well_formed(const piece *p, const formula_step *s, int id) {
     return op_table[s->op].formula && op_table[s->op].takes_reals && s->index == 0;
 }
 
+/* All bits are set if a subscript is no plain index. */
 static index_set indices_of(const piece *p, const inlined_node *n) {
     index_set indices = 0;
     for (int i = 0; i < MAX_RANK; i++) {
-        indices |= block_expr(p->source.block, n->at[i])->free;
+        const expr *at = block_expr(p->source.block, n->at[i]);
+        indices |= at->op == OP_INDEX || !at->free ? at->free : ~(index_set)0;
     }
     return indices;
 }

@@ -30,12 +30,16 @@ static int find_formulas(const piece *p, budget *b, arena *a, formula *out) {
     return count;
 }
 
-static bool reads_edges(const block_graph *b) {
-    bool reads = false;
-    for (int p = 0; p < b->params.count; p++) {
-        reads |= b->params.at[p].role == ROLE_EDGE;
+/* Whether the piece's kernels are all that the program needs. */
+static bool is_whole(const graph *g, const piece *p) {
+    bool whole = p->source.block->stores.count == g->outputs.count;
+    for (int i = 0; i < p->source.block->params.count; i++) {
+        whole &= p->source.block->params.at[i].role != ROLE_EDGE;
     }
-    return reads;
+    for (node_id id = 1; id < g->nodes.count; id++) {
+        whole &= graph_node(g, id)->op != OP_APPEND;
+    }
+    return whole;
 }
 
 search_result search_graph(const graph *g, const compile_target *target, budget *b, arena *a) {
@@ -59,8 +63,7 @@ search_result search_graph(const graph *g, const compile_target *target, budget 
             .formula_count = find_formulas(p, b, a, formulas),
             .target = target,
             .workers = count_workers(&fused, &target->fuse, p->root),
-            .may_cluster =
-                target->fuse.called && pieces.count == 1 && !reads_edges(p->source.block),
+            .may_cluster = target->fuse.called && is_whole(g, p),
         };
         piece_candidates found = {.name = graph_node(g, p->root)->name};
         found.count = schedules_choose(&problem, b, found.best);

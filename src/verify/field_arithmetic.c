@@ -76,8 +76,8 @@ static number exponential(const world *w, number x) {
     if (x.kind == NUMBER_MINUS_INFINITY) {
         return number_whole(0);
     }
-    if (x.after_exp) {
-        return keyed(w, OP_EXP, &x, 1);
+    if (x.after_exp && x.kind != NUMBER_LOGARITHM) {
+        x = from_residue(w, x.p);
     }
     uint64_t power = x.kind == NUMBER_LOGARITHM ? x.q : 1;
     for (int digit = 0; digit < ROOT_DIGITS && x.kind != NUMBER_LOGARITHM; digit++) {
@@ -161,6 +161,9 @@ static number apply(world *w, op_kind op, const number *args) {
     case OP_ADD:
         return add(x[0], x[1]);
     case OP_SUB:
+        for (int i = 0; i < 2 && w->options.shifts && args[1].is_top; i++) {
+            x[i] = x[i].after_exp ? from_residue(w, x[i].p) : x[i];
+        }
         return add(x[0], negate(x[1]));
     case OP_NEG:
         return negate(x[0]);
@@ -259,7 +262,9 @@ static number folded(world *w, op_kind op, const number_fold *f) {
         return world_apply(w, OP_DIV, (number[]){f->weighted, f->total});
     }
     if (f->count == 0 || op == OP_MAX) {
-        return f->count ? f->top : MINUS_INFINITY;
+        number top = f->count ? f->top : MINUS_INFINITY;
+        top.is_top = true;
+        return top;
     }
     return (number){
         .p = keyed(w, OP_LOG, &f->total, 1).p, .q = f->total.p, .kind = NUMBER_LOGARITHM};

@@ -24,6 +24,7 @@ typedef struct {
     uint64_t q; /* The residue that an exponential reads. */
     uint8_t kind;
     bool after_exp; /* Then `q` no longer follows from the value alone. */
+    bool is_top;    /* The result of OP_MAX. */
 } number;
 
 #define UNDEFINED ((number){.kind = NUMBER_UNDEFINED})

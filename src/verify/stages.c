@@ -143,6 +143,18 @@ static const char **name_cuts(const graph *g, const mugraph *m, arena *a) {
     return cuts;
 }
 
+/* Each way of reading a softmax's shift is sound, and proves some rewrites that the other cannot.
+ */
+static void compare_both_ways(trial_plan plan, stage *s, verdict *out) {
+    s->trial = -1;
+    trials_run(&plan, out);
+    if (out->verdict == FATA_NOT_PROVED && !out->exhausted) {
+        plan.world.shifts = true;
+        s->trial = -1;
+        trials_run(&plan, out);
+    }
+}
+
 void verify_stages(const graph *g, const mugraph *m, uint64_t seed, verdict *out) {
     arena scratch = {0};
     stage s = {.graph = g, .mugraph = m, .cuts = name_cuts(g, m, &scratch)};
@@ -160,9 +172,8 @@ void verify_stages(const graph *g, const mugraph *m, uint64_t seed, verdict *out
         for (int i = 0; i < b->stores.count && checks && out->verdict != FATA_DIFFERENT; i++) {
             verdict own = {.verdict = FATA_EQUAL};
             s.tensor = m->kernels.at[k].args[b->stores.at[i].param];
-            s.trial = -1;
             if (m->tensors.at[s.tensor].node) {
-                trials_run(&plan, &own);
+                compare_both_ways(plan, &s, &own);
             }
             *out = own.verdict == FATA_EQUAL ? *out : own;
         }

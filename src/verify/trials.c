@@ -89,6 +89,7 @@ int64_t trials_run(const trial_plan *plan, verdict *out) {
         plan->compare(plan->user, w, &t);
         if (w->exhausted) {
             conclude(out, FATA_NOT_PROVED, NULL, "it is too large or too deep to evaluate");
+            out->exhausted = true;
             break;
         }
         if (t.disagreed) {

@@ -7,6 +7,7 @@
 
 typedef struct {
     fata_verdict verdict;
+    bool exhausted; /* It is not proved because it is too large. */
     char
         detail[512]; /* What was compared; or the element that differs; or why there is no proof. */
 } verdict;

@@ -19,6 +19,9 @@ typedef struct {
     /* In the fields, integer inputs are unknowns like the reals. A proof then holds for all of
      * them. */
     bool symbolic;
+    /* In the fields, x - max reads x by its value alone, so that a softmax's shift always cancels.
+     */
+    bool shifts;
 } world_options;
 
 enum { ROOT_DIGITS = 8, INVERSES_KEPT = 64 };

@@ -22,11 +22,12 @@ typedef struct {
     int picks;
 } searched;
 
-/* Pick 0 is each piece's best. */
+/* Pick 0 is each piece's best. With all picks, each is the candidate of that rank. */
 static recipe pick(const searched *s, const search_result *found, int which, launch_shape *launch) {
     recipe r = {0};
     for (int i = 0; i < found->count; i++) {
         uint64_t bits = which ? random_bits(s->seed, (uint64_t)which * 1000 + (uint64_t)i) : 0;
+        bits = s->picks == MAX_CANDIDATES ? (uint64_t)which : bits;
         const candidate *c = &found->at[i].best[bits % (uint64_t)found->at[i].count];
         LIST_PUSH(&s->sample->arena, r.pieces, c->recipe);
         launch->cluster = c->cluster;
@@ -39,8 +40,9 @@ static launch_shape pick_launch(const searched *s, int which) {
     while (s->target.launches && s->target.launches[count].in_flight) {
         count++;
     }
-    launch_shape launch =
-        count && which ? s->target.launches[s->seed % (uint64_t)count] : (launch_shape){0};
+    launch_shape launch = count && which
+                              ? s->target.launches[(s->seed + (uint64_t)which) % (uint64_t)count]
+                              : (launch_shape){0};
     return launch.called ? launch : (launch_shape){0};
 }
 
@@ -71,7 +73,7 @@ static fata_status check_call(const searched *s, const recipe *r, launch_shape l
     if (found.verdict == FATA_NOT_PROVED) {
         verify_stages(g, fused.mugraph, s->seed, &plain);
     }
-    if (found.verdict != FATA_EQUAL && plain.verdict == FATA_EQUAL) {
+    if (found.verdict != FATA_EQUAL && plain.verdict == FATA_EQUAL && !found.exhausted) {
         return FAIL(err, FATA_INVALID, "the verifier rejects a rewrite: %s", found.detail);
     }
     rehearsal *inputs = rehearsal_new(g, p.mugraph, s->backend, s->seed);
@@ -112,7 +114,7 @@ static fata_status check(const searched *s, fata_error *err) {
     TRY(graph_check(s->sample->graph, err));
     TRY(pool_new(1, &b.threads, err));
     fata_status status = check_picks(s, &b, true, err);
-    if (status == FATA_OK) {
+    if (status == FATA_OK && s->sample->runs.count) {
         status = check_picks(s, &b, false, err);
     }
     pool_free(b.threads);
@@ -132,4 +134,12 @@ fata_status searched_run_cpu(sample *s, uint64_t seed, fata_error *err) {
 
 fata_status searched_run_cuda(sample *s, uint64_t seed, backend *gpu, fata_error *err) {
     return check(&(searched){s, seed, gpu, gpu->target, PRECISION_TENSOR_CORE, GPU_PICKS}, err);
+}
+
+fata_status searched_run_all(graph *g, backend *gpu, fata_error *err) {
+    sample s = {.graph = g};
+    fata_status status =
+        check(&(searched){&s, 1, gpu, gpu->target, PRECISION_TENSOR_CORE, MAX_CANDIDATES}, err);
+    arena_free(&s.arena);
+    return status;
 }

@@ -11,5 +11,7 @@
 fata_status searched_run_cpu(sample *s, uint64_t seed, fata_error *err);
 /* Checks the best candidates and one other set, which the seed picks with its launch settings. */
 fata_status searched_run_cuda(sample *s, uint64_t seed, backend *gpu, fata_error *err);
+/* Checks every candidate of a program as a call, and takes turns with the launch settings. */
+fata_status searched_run_all(graph *g, backend *gpu, fata_error *err);
 
 #endif

@@ -1,0 +1,119 @@
+"""Optimizes the example programs on a GPU, times them against PyTorch, and prints the table of
+docs/performance.md.
+
+python bench/operators.py [--build build] [NAME ...]
+"""
+
+import argparse
+import json
+import statistics
+import subprocess
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from fata_program import Program
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch_programs import EXAMPLES, Example, attention
+
+FOLDER = Path(__file__).resolve().parent.parent / "examples"
+RUNS = 9
+TOLERANCE = 2e-2
+
+Sets = list[list[torch.Tensor]]
+
+
+def time_us(call: Callable[..., object], sets: Sets) -> float:
+    """One call's share of a CUDA graph over all sets of inputs, so that L2 is cold."""
+    call(*sets[0])
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for inputs in sets:
+            call(*inputs)
+    graph.replay()
+    times = []
+    for _ in range(RUNS):
+        began, ended = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        began.record()
+        graph.replay()
+        ended.record()
+        ended.synchronize()
+        times.append(began.elapsed_time(ended))
+    return float(statistics.median(times)) * 1e3 / len(sets)
+
+
+def time_rivals(example: Example, sets: Sets) -> dict[str, float]:
+    backends = {"eager": SDPBackend.FLASH_ATTENTION}
+    if example.attends:
+        backends = {"FlashAttention": SDPBackend.FLASH_ATTENTION}
+        backends["cuDNN"] = SDPBackend.CUDNN_ATTENTION
+    times = {}
+    for name, backend in backends.items():
+        with sdpa_kernel(backend):
+            times[name] = time_us(example.function, sets)
+    if example.function is not attention:
+        times["torch.compile"] = time_us(torch.compile(example.function, dynamic=False), sets)
+    return times
+
+
+def time_fata(build: Path, name: str, sets: Sets) -> float:
+    example = EXAMPLES[name]
+    expected = example.function(*(t.float() for t in sets[0]))
+    calls = [[*example.for_fata(s), torch.empty_like(expected, dtype=torch.bfloat16)] for s in sets]
+    program = Program(build, FOLDER / f"{name}.fata")
+    us = time_us(lambda *tensors: program.launch(tensors), calls)
+    program.wait()
+    program.close()
+    error = float((calls[0][-1] - expected).norm() / expected.norm())
+    if not error < TOLERANCE:
+        raise RuntimeError(f"{name} is off PyTorch's float32 result by {error}")
+    return us
+
+
+def run_fata(build: Path, *words: str) -> dict[str, Any]:
+    command = [str(build / "fata"), *words, "--device", "cuda", "--json"]
+    figures: dict[str, Any] = json.loads(subprocess.check_output(command))
+    return figures
+
+
+def measure(build: Path, name: str, bytes_a_us: float) -> float:
+    """Prints the program's row, and returns its gain over the best rival."""
+    example = EXAMPLES[name]
+    began = time.perf_counter()
+    run_fata(build, "optimize", str(FOLDER / f"{name}.fata"), "--again")
+    seconds = time.perf_counter() - began
+    size = sum(t.nbytes for t in example.draw())
+    sets = [example.draw() for _ in range(max(16, min(128, 2**29 // size)))]
+    rivals = time_rivals(example, sets)
+    best = min(rivals, key=lambda rival: rivals[rival])
+    us = time_fata(build, name, sets)
+    print(
+        f"| {name} | {size / bytes_a_us:.1f} | {rivals[best]:.1f} ({best}) | {us:.1f} "
+        f"| {rivals[best] / us:.2f} | {seconds:.0f} |",
+        flush=True,
+    )
+    return rivals[best] / us
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--build", type=Path, default=Path("build"))
+    parser.add_argument("names", nargs="*", metavar="NAME", default=list(EXAMPLES))
+    arguments = parser.parse_args()
+    card = run_fata(arguments.build, "bench", "random:qwen3-0.6b", "--prompt", "0")
+    print(f"{card['device']}, read {card['read_gb_per_s']:.0f} GB/s, torch {torch.__version__}\n")
+    print("| Program | Byte floor | Best rival | Fata | Gain | Optimizing, s |")
+    print("|---|---|---|---|---|---|")
+    gains = {
+        name: measure(arguments.build, name, card["read_gb_per_s"] * 1e3)
+        for name in arguments.names
+    }
+    nine = [gain for name, gain in gains.items() if name != "layer"]
+    if nine:
+        print(f"\ngeometric mean without the layer: {statistics.geometric_mean(nine):.2f}")
+
+
+if __name__ == "__main__":
+    main()
