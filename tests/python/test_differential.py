@@ -19,6 +19,9 @@ RANGES = [
     ("cuda", OPERATORS_SEED, 1),
     ("cuda", FIRST_RANDOM_SEED, 12),
     ("cuda", FIRST_RANDOM_SEED + 12, 12),
+    # test_search.c has the first 20 of the 200.
+    ("search-cpu", FIRST_RANDOM_SEED + 20, 180),
+    *(("search-cuda", FIRST_RANDOM_SEED + done, 10) for done in range(0, 50, 10)),
 ]
 
 
