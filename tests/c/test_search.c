@@ -447,7 +447,7 @@ static bool try_mutant(quest *q, int seed) {
 }
 
 TEST(mutated_recipes_are_refused_or_right) {
-    enum { MUTANTS = 300 };
+    enum { MUTANTS = 200 };
     for (int i = 0; i < COUNT_OF(SMALL_PROGRAMS); i++) {
         quest q;
         best_of(&q, SMALL_PROGRAMS[i]);

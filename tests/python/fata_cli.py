@@ -2,6 +2,9 @@
 
 import json
 import os
+import pty
+import select
+import signal
 import subprocess
 
 TIMEOUT_S = 120
@@ -48,3 +51,43 @@ class Fata:
 
     def json(self, *words, **options):
         return json.loads(self(*words, **options).stdout)
+
+
+class Terminal:
+    """A program whose stdin and stderr are a terminal, and its stdout too if that is None."""
+
+    def __init__(self, command, stdout=subprocess.PIPE, env=None):
+        self.fd, theirs = pty.openpty()
+        self.process = subprocess.Popen(
+            command,
+            stdin=theirs,
+            stdout=stdout or theirs,
+            stderr=theirs,
+            env=os.environ | (env or {}),
+            # A shell starts background jobs with SIGINT ignored, and children inherit that.
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+        )
+        os.close(theirs)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        with self.process:
+            self.process.kill()
+        os.close(self.fd)
+
+    def type(self, text):
+        os.write(self.fd, text.encode())
+
+    def read_until(self, ending=None):
+        """Without an ending, reads until the program exits."""
+        seen = b""
+        while not (ending and seen.endswith(ending.encode())):
+            assert select.select([self.fd], [], [], TIMEOUT_S)[0], seen
+            try:
+                seen += os.read(self.fd, 1)
+            except OSError:
+                assert not ending, seen
+                break
+        return seen.decode(errors="replace")

@@ -7,10 +7,13 @@ from pathlib import Path
 
 import numpy as np
 
-OK, INVALID, UNSUPPORTED, IO, NO_MEMORY, DEVICE = range(6)
+OK, INVALID, UNSUPPORTED, IO, NO_MEMORY, DEVICE, CALL_CANCELLED = range(7)
 STOP, LENGTH, CANCELLED = range(3)
+NOT_PROVED, EQUAL, DIFFERENT = range(3)
+STOP_EXHAUSTED, STOP_STATES, STOP_BUDGET = range(3)
 
 TOKEN_FN = c.CFUNCTYPE(c.c_bool, c.c_void_p, c.c_int32, c.c_void_p, c.c_size_t)
+LINE_FN = c.CFUNCTYPE(c.c_bool, c.c_void_p, c.c_char_p)
 IDS = c.POINTER(c.c_int32)
 
 
@@ -68,6 +71,37 @@ CompileOptions = struct(
     progress=c.c_void_p,
     user=c.c_void_p,
 )
+Optimization = struct(
+    size=c.c_size_t,
+    device=c.c_char_p,
+    arch=c.c_char_p,
+    threads=c.c_int32,
+    budget_seconds=c.c_double,
+    again=c.c_bool,
+    no_default=c.c_bool,
+    no_pruning=c.c_bool,
+    on_line=LINE_FN,
+    progress=c.c_void_p,
+    user=c.c_void_p,
+    reused=c.c_bool,
+    timed=c.c_bool,
+    stop=c.c_int,
+    verdict=c.c_int,
+    states=c.c_int64,
+    search_seconds=c.c_double,
+    before_us=c.c_double,
+    after_us=c.c_double,
+)
+ProgramOptions = struct(size=c.c_size_t, device=c.c_char_p, threads=c.c_int32, no_tuning=c.c_bool)
+Tensor = struct(
+    name=c.c_char_p,
+    role=c.c_char_p,
+    type=c.c_char_p,
+    rank=c.c_int32,
+    page_length=c.c_int32,
+    dims=c.POINTER(c.c_int64),
+    strides=c.POINTER(c.c_int64),
+)
 
 
 def sized(kind, **fields):
@@ -89,6 +123,7 @@ class Library:
         self.dll = c.CDLL(str(build_dir / "libfata.so"))
         self.dll.fata_info.restype = c.POINTER(Info)
         self.dll.fata_has_chat_template.restype = c.c_bool
+        self.dll.fata_program_tensor.restype = c.POINTER(Tensor)
 
     def call(self, name, *args):
         """Calls a function whose last parameter is the error, and raises that."""
@@ -108,6 +143,12 @@ class Library:
         outputs = c.byref(text), c.byref(size), None
         self.call("fata_compile", str(name).encode(), c.byref(options), *outputs)
         return self.take(text, size.value).decode()
+
+    def optimize(self, name, **fields):
+        """Returns the filled struct and the report."""
+        optimization, report = sized(Optimization, **fields), c.c_void_p()
+        self.call("fata_optimize", str(name).encode(), c.byref(optimization), c.byref(report))
+        return optimization, self.take(report).decode()
 
 
 class Handle:
@@ -138,6 +179,34 @@ class Tokenizer(Handle):
 
     def chat(self, **variables):
         return self.encode(json.dumps(variables), "fata_tokenize_chat")
+
+
+@dataclass
+class Layout:
+    name: str
+    role: str
+    type: str
+    page_length: int
+    dims: list[int]
+    strides: list[int]
+
+
+class Program(Handle):
+    def __init__(self, library, path, device=b"cpu", **options):
+        options = sized(ProgramOptions, device=device, **options)
+        super().__init__(library, "program", path, c.byref(options))
+        self.layouts = []
+        while found := library.dll.fata_program_tensor(self.handle, c.c_size_t(len(self.layouts))):
+            t = found.contents
+            words = (word.decode() for word in (t.name, t.role, t.type))
+            self.layouts.append(
+                Layout(*words, t.page_length, t.dims[: t.rank], t.strides[: t.rank])
+            )
+
+    def launch(self, addresses):
+        array = (c.c_void_p * len(addresses))(*addresses)
+        self.call("fata_program_launch", array, c.c_size_t(len(addresses)), None)
+        self.call("fata_program_wait", None)
 
 
 @dataclass

@@ -2,9 +2,7 @@
 
 import json
 import os
-import pty
 import re
-import select
 import signal
 import subprocess
 from collections import defaultdict
@@ -13,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from conftest import ROOT
-from fata_cli import TIMEOUT_S, TINY_LLAMA, Fata, random_model
+from fata_cli import TINY_LLAMA, Fata, Terminal, random_model
 from huggingface_hub import snapshot_download
 from mock_hub import REPO, MockHub
 
@@ -58,46 +56,6 @@ def output_of(*command, **options):
     result = subprocess.run(words, capture_output=True, text=True, **options)
     assert result.returncode == 0, result.stderr
     return result.stdout
-
-
-class Terminal:
-    """A program whose stdin and stderr are a terminal, and its stdout too if that is None."""
-
-    def __init__(self, command, stdout=subprocess.PIPE, env=None):
-        self.fd, theirs = pty.openpty()
-        self.process = subprocess.Popen(
-            command,
-            stdin=theirs,
-            stdout=stdout or theirs,
-            stderr=theirs,
-            env=os.environ | (env or {}),
-            # A shell starts background jobs with SIGINT ignored, and children inherit that.
-            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
-        )
-        os.close(theirs)
-
-    def __enter__(self):
-        return self
-
-    def __exit__(self, *_):
-        with self.process:
-            self.process.kill()
-        os.close(self.fd)
-
-    def type(self, text):
-        os.write(self.fd, text.encode())
-
-    def read_until(self, ending=None):
-        """Without an ending, reads until the program exits."""
-        seen = b""
-        while not (ending and seen.endswith(ending.encode())):
-            assert select.select([self.fd], [], [], TIMEOUT_S)[0], seen
-            try:
-                seen += os.read(self.fd, 1)
-            except OSError:
-                assert not ending, seen
-                break
-        return seen.decode(errors="replace")
 
 
 def test_version_and_help(fata):

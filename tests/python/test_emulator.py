@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from program_cases import shrunken
 
 pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="the emulator needs x86-64")
 
@@ -57,6 +58,36 @@ def test_the_watchdog_ends_a_stall(build_dir, emulate):
     assert ["made no progress for 500 ms" in line for line in lines[:2]] == [True, True]
     assert lines[2:] == ["ran", "ran", "4096 4096"]
     assert "every thread polls or waits" in result.stderr
+
+
+def test_a_call_that_waits_in_vain_times_out(build_dir, emulate):
+    lines = emulate(build_dir / "lost_edge", FATA_CUDA_TARGET="timeout_ms=1").stdout.splitlines()
+    assert lines[:2] == ["kernel second made no progress for 1 ms, so a launch gave garbage"] * 2
+    assert lines[2:] == ["ran", "ran", "262144 262144"]
+
+
+def test_a_searched_random_program_matches_the_reference(build_dir, emulate):
+    result = emulate(build_dir / "differential", "search-cuda", 100, 1, FATA_EMULATOR_SEED="1")
+    assert (result.stdout, result.stderr) == ("0 of 1 seeds failed\n", "")
+
+
+@pytest.mark.parametrize(
+    ("text", "target"),
+    [
+        (shrunken("rmsnorm_linear", width=203, outputs=43), "ring=cp.async,sms=2"),
+        (positions_first(batch=1, positions=150, heads=2, head_dim=16), "sms=4"),
+    ],
+    ids=["rmsnorm_linear", "attention"],
+)
+def test_all_candidates_match_the_reference(build_dir, emulate, tmp_path, text, target):
+    path = tmp_path / "program.fata"
+    path.write_text(text)
+    result = emulate(build_dir / "candidates", path, FATA_CUDA_TARGET=target)
+    assert (result.stdout, result.stderr) == ("every candidate matches\n", "")
+    listed = emulate(
+        build_dir / "fata", "optimize", path, "--arch", "sm_90", FATA_CUDA_TARGET=target
+    )
+    assert "; cluster 2" in listed.stdout
 
 
 @pytest.mark.parametrize("order", ["0", "1"])

@@ -10,72 +10,9 @@ import numpy as np
 import pytest
 import torch
 from fata_cli import TIMEOUT_S, TINY_LLAMA, Fata, random_model
-from torch.nn import functional as nn
+from program_cases import EXAMPLES, FUNCTIONS, shrunken
 
 ROOT = Path(__file__).resolve().parents[2]
-EXAMPLES = {path.stem: path for path in sorted((ROOT / "examples").glob("*.fata"))}
-
-# Distinct, so that swapped axes show.
-SMALL_SIZES = {
-    "rows": 3,
-    "width": 14,
-    "outputs": 11,
-    "hidden": 19,
-    "rank": 4,
-    "heads": 6,
-    "kv_heads": 2,
-    "group": 5,
-    "queries": 7,
-    "positions": 13,
-    "head_dim": 8,
-}
-
-
-def rms(x, gain=None):
-    return nn.rms_norm(x, x.shape[-1:], gain, 1e-6)
-
-
-def attention(q, k, v):
-    return nn.scaled_dot_product_attention(q, k, v, enable_gqa=True)
-
-
-def gated_mlp(x, gate, up):
-    return nn.silu(nn.linear(x, gate)) * nn.linear(x, up)
-
-
-def ffn(x, gate, up, down):
-    return nn.linear(gated_mlp(x, gate, up), down)
-
-
-def rotate(x, angle):
-    turned = torch.complex(*x.chunk(2, -1)) * torch.exp(1j * angle)
-    return torch.cat([turned.real, turned.imag], -1)
-
-
-def layer(position, request, x, keys, values, gain, wq, wk, wv, wo, frequencies, ffn_gain, *mlp):
-    mixed = []
-    for h, at, own in zip(rms(x, gain), position.long(), request.long(), strict=True):
-        q, k, v = (nn.linear(h, w).view(1, -1, keys.shape[-1]) for w in (wq, wk, wv))
-        k = torch.cat([keys[own, :at], rotate(k, at * frequencies)])
-        v = torch.cat([values[own, :at], v])
-        heads = (t.transpose(0, 1) for t in (rotate(q, at * frequencies), k, v))
-        mixed.append(attention(*heads).flatten())
-    x = x + nn.linear(torch.stack(mixed), wo)
-    return x + ffn(rms(x, ffn_gain), *mlp)
-
-
-FUNCTIONS = {
-    "rmsnorm_linear": lambda x, g, w: nn.linear(rms(x, g), w),
-    "gated_mlp": gated_mlp,
-    "ffn": ffn,
-    "lora": lambda x, w, a, b: nn.linear(x, w) + nn.linear(nn.linear(x, a), b),
-    "gqa": attention,
-    "gqa_speculative": attention,
-    "mha": attention,
-    "qknorm_attention": lambda q, k, v: attention(rms(q), rms(k), v),
-    "ntrans": lambda h, x, a: nn.normalize(x + a * (nn.normalize(h) - x)),
-    "layer": layer,
-}
 
 
 @pytest.fixture
@@ -109,11 +46,8 @@ def random_inputs(graph):
 
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_small_copy_of_example_matches_pytorch(build_dir, fata, tmp_path, name):
-    text = EXAMPLES[name].read_text()
-    for size, value in SMALL_SIZES.items():
-        text = re.sub(rf"^{size} = \d+$", f"{size} = {value}", text, flags=re.MULTILINE)
     path = tmp_path / "small.fata"
-    path.write_text(text)
+    path.write_text(shrunken(name))
     inputs = random_inputs(fata("compile", path, "--emit", "graph").stdout.decode())
     expected = FUNCTIONS[name](*inputs).flatten().numpy()
     np.testing.assert_allclose(run_reference(build_dir, path, inputs), expected, 1e-9, 1e-12)
