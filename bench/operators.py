@@ -61,7 +61,7 @@ def time_rivals(example: Example, sets: Sets) -> dict[str, float]:
 def time_fata(build: Path, name: str, sets: Sets) -> float:
     example = EXAMPLES[name]
     expected = example.function(*(t.float() for t in sets[0]))
-    calls = [[*example.for_fata(s), torch.empty_like(expected, dtype=torch.bfloat16)] for s in sets]
+    calls = [[*example.for_fata(s), s[0].new_empty(expected.shape)] for s in sets]
     program = Program(build, FOLDER / f"{name}.fata")
     us = time_us(lambda *tensors: program.launch(tensors), calls)
     program.wait()

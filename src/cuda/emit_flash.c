@@ -65,12 +65,7 @@ static void emit_queries(emitter *e, const flash_tiling *t) {
     for (e->team = 32; e->team * t->members > CONSUMERS;) {
         e->team /= 2;
     }
-    lane_loop columns = {
-        .binds = index_bit(form->key.column),
-        .count = (int)ceil_div(e->block->extents[form->key.column], e->team),
-        .width = 1,
-        .define = define_team_index(e, form->key.column),
-    };
+    lane_loop columns = team_loop(e, form->key.column);
     emit_open(e, form->members, "if (const int place = thread / %d; true)", e->team);
     emit(e, "%s", define_member(e, t, "place"));
     fetch_set set = {0};

@@ -8,6 +8,8 @@
 #include "cuda/scope.h"
 #include "cuda/tiling.h"
 
+enum { NEIGHBOURS = 4 };
+
 static void emit_lines(emitter *e, const char *format, va_list args, const char *ending)
     __attribute__((format(printf, 2, 0)));
 
@@ -150,6 +152,20 @@ const char *define_team_index(emitter *e, int index) {
                 e->team, e->team, e->block->extents[index], index);
 }
 
+lane_loop team_loop(emitter *e, int index) {
+    int64_t extent = e->block->extents[index];
+    if (!e->called || extent % ((int64_t)e->team * NEIGHBOURS) != 0) {
+        return (lane_loop){index_bit(index), (int)ceil_div(extent, e->team), .width = 1,
+                           .define = define_team_index(e, index)};
+    }
+    return (lane_loop){index_bit(index), (int)(extent / e->team / NEIGHBOURS), NEIGHBOURS, index,
+                       .define =
+                           TEXT(e,
+                                "const int term = (u * %d + thread %% %d) * %d + c, i%d = term;\n"
+                                "const bool live = true;",
+                                e->team, e->team, NEIGHBOURS, index)};
+}
+
 static const char *real_literal(emitter *e, float value) {
     if (isinf(value)) {
         return value < 0 ? "-INFINITE" : "INFINITE";
@@ -252,8 +268,7 @@ const lane_loop *reducer_loop(emitter *e, const expr *reducer) {
         return NULL;
     }
     lane_loop *loop = ARENA_NEW(&e->arena, lane_loop, 1);
-    *loop = (lane_loop){index_bit(reducer->index), (int)ceil_div(extent, e->team), .width = 1};
-    loop->define = define_team_index(e, reducer->index);
+    *loop = team_loop(e, reducer->index);
     return loop;
 }
 

@@ -72,6 +72,9 @@ const char *define_indices(emitter *e, index_set indices, const char *flat);
 /* The statements of a lane loop that deals an index to the team's lanes in turn, as `term`. */
 const char *define_team_index(emitter *e, int index);
 
+/* Such a loop over the whole index. In a call, a lane takes neighbours where that saves loads. */
+lane_loop team_loop(emitter *e, int index);
+
 /* Adds what the node loads, within `loop` unless that is NULL, to a set. */
 void fetch_add(emitter *e, fetch_set *set, expr_id id, const lane_loop *loop);
 /* Likewise for the part of it that does not depend on these indices. */
