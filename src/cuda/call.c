@@ -110,7 +110,7 @@ static int launch(cuda_called *p, void *const *addresses, void *stream) {
            sizeof(void *) * (size_t)mugraph_outer_count(p->kernel.plan->mugraph));
     launch_config config = {
         .grid = {(unsigned)p->blocks, 1, 1},
-        .block = {CALL_THREADS, 1, 1},
+        .block = {p->kernel.threads, 1, 1},
         .shared_bytes = (unsigned)p->kernel.shared_bytes,
         .stream = stream,
         .attributes = p->attributes,

@@ -138,8 +138,10 @@ fata_status cuda_emit(const cuda_device *device, const plan *p, bool profile, st
          tiling.ring_slots, tiling.in_flight);
     emit(&e, "#define SCRATCH_BYTES %d\n#define RECORD_WORDS %d\n#define PROFILE %d",
          tiling.scratch_bytes, tiling.record_words, profile);
-    emit(&e, "#define CALLED %d\n#define EARLY_SLOTS %d\n#define CLUSTER %d\n#define HELD_WORDS %d",
-         e.called, m->launch.early_slots, m->launch.cluster, tiling.held_words);
+    emit(&e, "#define LOADERS %d\n#define THREADS %d", tiling.loaders,
+         tiling_threads(&tiling, e.called));
+    emit(&e, "#define CALLED %d\n#define CLUSTER %d\n#define HELD_WORDS %d", e.called,
+         m->launch.cluster, tiling.held_words);
     emit_primitives(&e, p, &tiling);
     emit_operators(&e, m);
     if (m->launch.cluster) {

@@ -44,8 +44,8 @@ void emit_call_table(emitter *e, const plan *p, const kernel_tiling *tiling) {
     }
     emit(e, "\n// ---- The call. It needs %d bytes of dynamic shared memory.",
          tiling->shared_bytes);
-    emit(e, "constexpr int BLOCKS = %d, RESIDENTS = %d, POLLS = %d, FENCES = %d;", call_blocks(p),
-         MAX(m->launch.residents, 1), call_polls(p), fences);
+    emit(e, "constexpr int BLOCKS = %d, POLLS = %d, FENCES = %d;", call_blocks(p), call_polls(p),
+         fences);
     /* Unrolled, the table folds into the code. Kernels that share code would then repeat it. */
     emit(e, "constexpr int KERNELS = %d, UNROLLED_KERNELS = %d;", m->kernels.count,
          m->kernels.count == m->codes.count ? MAX(m->kernels.count, 1) : 1);

@@ -10,10 +10,11 @@
 #include "ir/work.h"
 
 static const double HAND_OVER_NS = 1500;
-static const double CLUSTER_HAND_OVER_NS = 1000;
+static const double CLUSTER_HAND_OVER_NS = 1300;
 static const double TRIP_NS = 400; /* To L2 and back. */
 static const double MEMORY_BYTES_A_NS = 3000;
-static const double BLOCK_BYTES_A_NS = 60;
+static const double BLOCK_BYTES_A_NS = 45;
+static const double LOADER_BYTES_A_NS = 24; /* Of a model's one loader. */
 /* What all blocks read of L2 is mostly hidden behind memory. */
 static const double SHARED_BYTES_A_NS = 50000;
 static const double OPERATION_NS = 2;  /* Of one thread, while all run. */
@@ -133,8 +134,15 @@ double cuda_estimate_ns(const void *device, const block_graph *b, const launch_s
             ns += store_ns(b, &b->stores.at[i], launch->called);
         }
     }
-    double waves = (double)ceil_div(block_count(b), ((const cuda_device *)device)->workers);
-    return (launch->cluster ? CLUSTER_HAND_OVER_NS : HAND_OVER_NS) + waves * ns +
-           block_count(b) * block_bytes / SHARED_BYTES_A_NS +
-           fmax(reads.kernel / MEMORY_BYTES_A_NS, waves * block_bytes / BLOCK_BYTES_A_NS);
+    /* A slot takes its time however little it holds. */
+    double slots_ns = (double)t.loads.slots * PIECES * PIECE_BYTES /
+                      (launch->called ? BLOCK_BYTES_A_NS : LOADER_BYTES_A_NS);
+    double block_ns = fmax(block_bytes / BLOCK_BYTES_A_NS, slots_ns);
+    /* A cluster lies within one group of SMs, and groups differ in size. */
+    int workers = ((const cuda_device *)device)->workers;
+    workers -= launch->cluster > 2 ? workers / 11 : 0;
+    double waves = (double)ceil_div(block_count(b), workers);
+    return (launch->cluster ? CLUSTER_HAND_OVER_NS : HAND_OVER_NS) * (launch->cluster ? waves : 1) +
+           waves * ns + block_count(b) * block_bytes / SHARED_BYTES_A_NS +
+           fmax(reads.kernel / MEMORY_BYTES_A_NS, waves * block_ns);
 }

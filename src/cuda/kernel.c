@@ -36,6 +36,7 @@ fata_status cuda_kernel_load(cuda_kernel *k, bool profile, fata_error *err) {
     fata_status status;
     TRY_OR_DONE(cuda_enter(k->gpu, err));
     TRY_OR_DONE(tiling_choose(&k->gpu->device, k->plan->mugraph, &scratch, &tiling, err));
+    k->threads = (unsigned)tiling_threads(&tiling, k->plan->mugraph->launch.called);
     k->shared_bytes = tiling.shared_bytes;
     k->record_words = tiling.record_words;
     TRY_OR_DONE(cuda_emit(&k->gpu->device, k->plan, profile, &source, err));

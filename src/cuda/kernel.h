@@ -25,6 +25,7 @@ typedef struct {
     cuda_backend *gpu;
     const plan *plan;
     void *module, *function;
+    unsigned threads;
     int shared_bytes, record_words;
 } cuda_kernel;
 

@@ -59,11 +59,11 @@ static int launch(void *user, int which) {
     args.ranges += (ptrdiff_t)which * p->kernel.plan->worker_count;
     unsigned blocks = (unsigned)p->kernel.plan->worker_count;
     if (args.loops || args.barriers > 1) {
-        return p->kernel.gpu->cu->launch_together(p->kernel.function, blocks, 1, 1, THREADS, 1, 1,
-                                                  (unsigned)p->kernel.shared_bytes,
-                                                  p->kernel.gpu->stream, (void *[]){&args});
+        return p->kernel.gpu->cu->launch_together(
+            p->kernel.function, blocks, 1, 1, p->kernel.threads, 1, 1,
+            (unsigned)p->kernel.shared_bytes, p->kernel.gpu->stream, (void *[]){&args});
     }
-    return p->kernel.gpu->cu->launch(p->kernel.function, blocks, 1, 1, THREADS, 1, 1,
+    return p->kernel.gpu->cu->launch(p->kernel.function, blocks, 1, 1, p->kernel.threads, 1, 1,
                                      (unsigned)p->kernel.shared_bytes, p->kernel.gpu->stream,
                                      (void *[]){&args}, NULL);
 }

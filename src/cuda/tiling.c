@@ -10,27 +10,16 @@
 enum {
     LEAST_RING_SLOTS = 2,
     MOST_RING_SLOTS = 24,
-    MOST_RESIDENTS = 2,
-    /* The system's own, of each block. */
-    RESERVED_SHARED_BYTES = 1024,
-    SHARED_RING_SLOTS = 3,
     TERMS_A_LANE = 4,
     SHORT_TERMS = 32,
 };
 
-static int shared_room(const cuda_device *device, const launch_shape *launch) {
-    int blocks = MAX(launch->residents, 1);
-    return (device->shared_bytes + RESERVED_SHARED_BYTES) / blocks - RESERVED_SHARED_BYTES -
-           BOOKKEEPING_BYTES;
-}
-
 /* More rows need more scratch. The ring takes whole slots, so scratch gets what those leave. A call
  * has few hand-overs for the ring to bridge. */
 int scratch_budget(const cuda_device *device, const launch_shape *launch, int64_t rows) {
-    int room = shared_room(device, launch);
+    int room = device->shared_bytes - BOOKKEEPING_BYTES;
     int eighths = rows <= 2 ? 7 : rows <= 8 && !launch->called ? 6 : 5;
-    return room - (launch->residents > 1 ? SHARED_RING_SLOTS : room / 8 * eighths / SLOT_BYTES) *
-                      SLOT_BYTES;
+    return room - room / 8 * eighths / SLOT_BYTES * SLOT_BYTES;
 }
 
 bool is_short_reducer(const block_graph *b, const expr *reducer) {
@@ -115,6 +104,18 @@ static int choose_in_flight(const cuda_device *device, const mugraph *m, const k
     return MIN(device->in_flight ? device->in_flight : chosen, t->ring_slots);
 }
 
+/* One warp takes about 0.7 us to issue a slot, which all SMs together need to fill the memory
+ * system. A call is too short for that. Each loader has its own slots, and its own share of those
+ * in flight.
+ */
+static void divide_ring(const cuda_device *device, const mugraph *m, kernel_tiling *t) {
+    int in_flight = choose_in_flight(device, m, t);
+    int loaders = m->launch.loaders ? m->launch.loaders : m->launch.called ? MOST_CALL_LOADERS : 1;
+    t->loaders = MIN(loaders, in_flight);
+    t->in_flight = in_flight / t->loaders * t->loaders;
+    t->ring_slots = t->ring_slots / t->loaders * t->loaders;
+}
+
 static int64_t count_held_words(const mugraph *m) {
     int64_t words = 0;
     for (int tensor = mugraph_outer_count(m); m->launch.cluster && tensor < m->tensors.count;
@@ -128,7 +129,7 @@ static int64_t count_held_words(const mugraph *m) {
 
 static fata_status check_launch(const cuda_device *device, const mugraph *m, fata_error *err) {
     const launch_shape *l = &m->launch;
-    bool fits = l->residents <= MOST_RESIDENTS && (l->called || !(l->residents || l->early_slots));
+    bool fits = l->loaders <= (l->called ? MOST_CALL_LOADERS : MOST_LOADERS);
     for (int i = 0; i < m->codes.count && l->cluster; i++) {
         fits &= block_count(m->codes.at[i]) <= device->workers;
     }
@@ -163,7 +164,7 @@ fata_status tiling_choose(const cuda_device *device, const mugraph *m, arena *a,
     }
     int64_t held_words = count_held_words(m);
     int64_t beside_ring = round_up(scratch, 128) + held_words * EDGE_WORD_BYTES;
-    int64_t room = shared_room(device, &m->launch);
+    int64_t room = device->shared_bytes - BOOKKEEPING_BYTES;
     if (room - beside_ring < (int64_t)LEAST_RING_SLOTS * SLOT_BYTES) {
         return FAIL(err, FATA_UNSUPPORTED,
                     "the kernel needs %" PRId64 " bytes of shared memory, and a block of this GPU "
@@ -175,7 +176,11 @@ fata_status tiling_choose(const cuda_device *device, const mugraph *m, arena *a,
     out->scratch_bytes = (int)round_up(scratch, 128);
     out->held_words = (int)held_words;
     out->ring_slots = (int)MIN(wanted_slots(m, out), (room - beside_ring) / SLOT_BYTES);
+    divide_ring(device, m, out);
     out->shared_bytes = BOOKKEEPING_BYTES + (int)beside_ring + out->ring_slots * SLOT_BYTES;
-    out->in_flight = choose_in_flight(device, m, out);
     return FATA_OK;
+}
+
+int tiling_threads(const kernel_tiling *t, bool called) {
+    return CONSUMERS + 32 * (t->loaders + !called);
 }

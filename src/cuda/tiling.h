@@ -66,9 +66,12 @@ typedef struct {
     code_tiling *codes;
     int scratch_bytes, ring_slots, shared_bytes;
     int held_words; /* Of edges that stay within a cluster. */
-    int in_flight;
+    int in_flight, loaders;
     int record_words;
 } kernel_tiling;
+
+/* Of a block. Only a model's kernel has a watchdog. */
+int tiling_threads(const kernel_tiling *t, bool called);
 
 /* Lives in `a`. */
 fata_status tiling_choose(const cuda_device *device, const mugraph *m, arena *a, kernel_tiling *out,

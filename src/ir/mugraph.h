@@ -30,8 +30,7 @@ typedef struct {
     /* Of a call: this many neighbouring workers pass all edges through their shared memory. */
     int cluster;
     int ring_slots, in_flight;
-    int residents;   /* Of a call: the launches whose blocks fit on an SM at once. */
-    int early_slots; /* Of a call: asked of L2 while the launch before it still runs. */
+    int loaders; /* Warps that fill the ring. */
 } launch_shape;
 
 typedef struct {

@@ -122,10 +122,9 @@ static void print_code(const block_graph *b, strbuf *out) {
 }
 
 static void print_launch(const launch_shape *l, strbuf *out) {
-    if (l->cluster || l->ring_slots || l->in_flight || l->residents || l->early_slots) {
-        strbuf_printf(out,
-                      "launch cluster=%d ring_slots=%d in_flight=%d residents=%d early_slots=%d\n",
-                      l->cluster, l->ring_slots, l->in_flight, l->residents, l->early_slots);
+    if (l->cluster || l->ring_slots || l->in_flight || l->loaders) {
+        strbuf_printf(out, "launch cluster=%d ring_slots=%d in_flight=%d loaders=%d\n", l->cluster,
+                      l->ring_slots, l->in_flight, l->loaders);
     }
 }
 

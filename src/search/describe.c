@@ -52,8 +52,7 @@ void describe_mugraph(const mugraph *m, const mugraph *other, strbuf *out) {
     } settings[] = {{"cluster", m->launch.cluster},
                     {"ring", m->launch.ring_slots},
                     {"in flight", m->launch.in_flight},
-                    {"residents", m->launch.residents},
-                    {"early", m->launch.early_slots}};
+                    {"loaders", m->launch.loaders}};
     for (int i = 0; i < COUNT_OF(settings); i++) {
         if (settings[i].value) {
             strbuf_printf(out, "; %s %d", settings[i].name, settings[i].value);

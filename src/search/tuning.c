@@ -116,8 +116,7 @@ static void read_fields(reader *r, const json *root, tuning *t) {
         t->launches[i].cluster = number_of(r, launch, "cluster");
         t->launches[i].ring_slots = number_of(r, launch, "ring_slots");
         t->launches[i].in_flight = number_of(r, launch, "in_flight");
-        t->launches[i].residents = number_of(r, launch, "residents");
-        t->launches[i].early_slots = number_of(r, launch, "early_slots");
+        t->launches[i].loaders = number_of(r, launch, "loaders");
     }
 }
 
@@ -192,9 +191,9 @@ static void print_tuning(const tuning *t, strbuf *out) {
     for (const launch_shape *l = t->launches; l < t->launches + t->launch_count; l++) {
         strbuf_printf(out,
                       "%s\n    {\"cluster\": %d, \"ring_slots\": %d, \"in_flight\": %d, "
-                      "\"residents\": %d, \"early_slots\": %d}",
+                      "\"loaders\": %d}",
                       l > t->launches ? "," : "", l->cluster, l->ring_slots, l->in_flight,
-                      l->residents, l->early_slots);
+                      l->loaders);
     }
     strbuf_puts(out, "]\n}\n");
 }

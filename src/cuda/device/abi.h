@@ -7,10 +7,12 @@
 #endif
 
 enum {
-    WARPS = 8, /* That run tasks. The next is the loader, and the last the watchdog. */
+    WARPS = 8, /* That run tasks. The next are the loaders, and a model's last is the watchdog. */
     CONSUMERS = WARPS * 32,
-    THREADS = CONSUMERS + 64,
-    CALL_THREADS = CONSUMERS + 32, /* A call has no watchdog. */
+    /* Each has a slot of every round of attention, so none falls a step behind its descriptor. */
+    MOST_LOADERS = 2,
+    /* A thirteenth warp would cost every thread a quarter of its registers. */
+    MOST_CALL_LOADERS = 4,
     MAX_WORKERS = 256,
 
     /* A slot of the ring holds eight pieces. The pad keeps them off each other's banks. */

@@ -19,11 +19,13 @@ struct f16 {
 #define INFINITE __builtin_huge_valf() // nvcc's host pass reads default member values too.
 #endif
 
-// Read anew at each use. Else every task's addresses are hoisted out of the loop over tasks, where
-// together they fill the registers.
+// A model reads it anew at each use. Else every task's addresses are hoisted out of the loop over
+// tasks, where together they fill the registers.
 FN u32 thread_id() {
-    u32 id;
+    u32 id = threadIdx.x;
+#if !CALLED
     asm volatile("mov.u32 %0, %%tid.x;" : "=r"(id));
+#endif
     __builtin_assume(id < 1024);
     return id;
 }

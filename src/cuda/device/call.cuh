@@ -1,8 +1,8 @@
 // The kernel of a program that is called on the caller's tensors. It follows the generated run_task
-// and load_task. Launch it with CALL_THREADS threads in each of BLOCKS blocks.
+// and load_task. Launch it with THREADS threads in each of BLOCKS blocks.
 //
 // A launch may begin while the one before it still runs, and touches no memory until that has
-// ended. Asking L2 for lines is no such touch: L2 never holds an old version.
+// ended.
 FN void let_next_launch_begin() {
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.launch_dependents;");
@@ -67,7 +67,7 @@ FN void consume(const call_args &call) {
         });
         stuck = !stuck && shared().aborted ? kernel + 1 : stuck;
 #if CLUSTER
-        cluster_meet();
+        cluster_meet(kernel + 1 < KERNELS);
 #endif
     }
     consumers_meet();
@@ -82,40 +82,28 @@ FN void consume(const call_args &call) {
     }
 }
 
-FN void load_all(Loader &l, const call_args &call) {
+FN void stream(const call_args &call) {
+    Loader l;
     l.call = &call;
+    wait_for_last_launch();
 #pragma unroll UNROLLED_KERNELS
     for (int kernel = 0; kernel < KERNELS; kernel++) {
         l.kernel = kernel;
-        if (!l.leaving) {
-            for_each_task(l, [&](int code, int block) { load_task(l, code, block); });
-        }
+        for_each_task(l, [&](int code, int block) { load_task(l, code, block); });
 #if CLUSTER
-        if (!l.early) {
-            cluster_meet();
-        }
+        cluster_meet(kernel + 1 < KERNELS);
 #endif
     }
-}
-
-FN void stream(const call_args &call) {
-    if (EARLY_SLOTS) {
-        Loader ahead;
-        ahead.early = true;
-        load_all(ahead, call);
-    }
-    Loader l;
-    wait_for_last_launch();
-    load_all(l, call);
     l.drain(call.head.timeout_ms);
 }
 
-extern "C" __global__ void __launch_bounds__(CALL_THREADS, RESIDENTS)
+extern "C" __global__ void __launch_bounds__(THREADS, 1)
     fata_kernel(const __grid_constant__ call_args call) {
     let_next_launch_begin();
     ring_init();
     if (threadIdx.x == 0) {
-        shared().aborted = shared().finished = 0;
+        shared().aborted = 0;
+        shared().finished = 0;
         shared().steps_begun = 1;
         shared().deadline = 0x7fffffffffffffff;
     }

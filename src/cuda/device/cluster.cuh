@@ -23,9 +23,14 @@ template <class Map> FN u32 staleness_of(Held<Map>, u32) {
     return 0;
 }
 
-// Every warp of every block comes here, since each wait before it is bounded.
-FN void cluster_meet() {
+// Every warp of every block comes here, since each wait before it is bounded. The last meeting only
+// keeps shared memory alive, and a release would wait for the outputs to reach L2.
+FN void cluster_meet(bool hands_over) {
     __syncwarp();
-    asm volatile("barrier.cluster.arrive.release.aligned;" ::: "memory");
+    if (hands_over) {
+        asm volatile("barrier.cluster.arrive.release.aligned;" ::: "memory");
+    } else {
+        asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory");
+    }
     asm volatile("barrier.cluster.wait.acquire.aligned;" ::: "memory");
 }

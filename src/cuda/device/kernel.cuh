@@ -185,7 +185,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
     __syncthreads();
     if (warp_id() < WARPS) {
         consume(launch, range.first_task, range.end_task);
-    } else if (warp_id() == WARPS) {
+    } else if (warp_id() < WARPS + LOADERS) {
         stream(launch, range.first_load, range.end_load);
     } else if (lane_id() == 0) {
         watch(launch);

@@ -1,4 +1,5 @@
-// The ring: one warp streams slots into shared memory, and the consumers take them in that order.
+// The ring: loader warps stream slots into shared memory, and the consumers take them in that
+// order.
 struct Cursor {
     u32 slot = 0, phase = 0;
 
@@ -33,23 +34,27 @@ FN bool phase_ended(u64 *barrier, u32 phase) {
     return ended;
 }
 
-// Orders this thread's ordinary accesses with the copy engine's.
+// Orders this thread's ordinary accesses with the copy engine's. A call streams only what earlier
+// launches wrote.
 FN void fence_copies() {
-#if BULK_COPY
+#if BULK_COPY && !CALLED
     asm volatile("fence.proxy.async;" ::: "memory");
 #endif
 }
 
+// Within a warp these would run one after the other, so the warps share them.
 FN void ring_init() {
-    if (threadIdx.x < RING_SLOTS) {
+    for (int slot = warp_id(); slot < RING_SLOTS && lane_id() == 0; slot += THREADS / 32) {
         asm volatile(
-            "mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(&shared().full[threadIdx.x])),
+            "mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(&shared().full[slot])),
             "n"(BULK_COPY ? 1 : 32));
-        asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(
-                         shared_address(&shared().empty[threadIdx.x])),
-                     "n"((int)WARPS));
-        fence_copies();
+        asm volatile(
+            "mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(&shared().empty[slot])),
+            "n"((int)WARPS));
     }
+#if BULK_COPY
+    asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+#endif
 }
 
 // One consumer thread's place in the ring and in its list.
@@ -79,12 +84,11 @@ struct Consumer : Records {
 };
 
 // The loader waits for room in the ring and, before a gated load, for the step's descriptor; never
-// for an activation.
+// for an activation. Every loader walks through all loads, and fills each LOADERS-th slot.
 struct Loader : Records {
     Cursor ring;
     int step = 0;
     bool leaving = false;
-    bool early = false; // It only asks L2 for a call's first slots, which `step` counts.
     u64 policy;
 
     FN Loader() {
@@ -100,7 +104,6 @@ struct Loader : Records {
     }
 
     FN bool gate() {
-        leaving |= early;
         const bool open = wait([&] { return shared().steps_begun > step; });
         __threadfence_block();
         fence_copies();
@@ -114,8 +117,16 @@ struct Loader : Records {
                            ring.phase ^ wraps);
     }
 
+    static FN bool owns(u32 slot) {
+        return LOADERS == 1 || slot % LOADERS == warp_id() - WARPS;
+    }
+
     // Returns whether to copy. `bytes` is what this lane will.
     FN bool begin_slot(u32 bytes) {
+        if (!owns(ring.slot)) {
+            ring.advance();
+            return false;
+        }
         // Deep queues in the memory system would delay the words that cross SMs.
         if (!wait([&] { return landed(IN_FLIGHT); }) ||
             !wait([&] { return phase_ended(&shared().empty[ring.slot], ring.phase ^ 1); })) {
@@ -159,21 +170,9 @@ struct Loader : Records {
         ring.advance();
     }
 
-    FN void ask_early(const void *from, u32 bytes) {
-#if BULK_COPY
-        if (!leaving && bytes) {
-            asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
-        }
-#endif
-        leaving |= ++step >= EARLY_SLOTS;
-    }
-
     // Fills the next slot. Lane i gives piece i, whose bytes are a multiple of 16 and may be 0.
     FN void load(const void *from, u32 bytes, u32 pitch_bytes) {
         bytes = lane_id() < PIECES ? bytes : 0;
-        if (early) {
-            return ask_early(from, bytes);
-        }
         if (!begin_slot(bytes)) {
             return;
         }
@@ -201,7 +200,6 @@ struct Loader : Records {
     template <int ROW_BYTES>
     FN void load_rows(const void *from, int rows, i64 apart_bytes, u32 pitch_bytes) {
         constexpr int UNIT = BULK_COPY ? ROW_BYTES : 16;
-        leaving |= early;
         if (!begin_slot(lane_id() < PIECES ? rows * ROW_BYTES : 0)) {
             return;
         }
@@ -216,7 +214,7 @@ struct Loader : Records {
     FN void drain(int timeout_ms) const {
         const u64 deadline_ns = now_ns() + timeout_ms * 1000000ull;
         for (u32 back = 1; back <= IN_FLIGHT; back++) {
-            while (!landed(back) && now_ns() < deadline_ns) {
+            while (owns(ring.slot + RING_SLOTS - back) && !landed(back) && now_ns() < deadline_ns) {
             }
         }
     }
