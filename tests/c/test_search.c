@@ -390,23 +390,12 @@ static void mutate(dice *d, recipe *r, launch_shape *launch, arena *a) {
     formula_step *s = &p->formula.at[roll(d, p->formula.count)];
     kernel_recipe *k = &p->kernels[roll(d, MAX(p->kernel_count, 1))];
     grid_axis *axis = &k->axes[roll(d, MAX(k->axis_count, 1))];
-    int *const numbers[] = {&s->index,
-                            &s->args[0],
-                            &s->args[1],
-                            &s->args[2],
-                            &k->step,
-                            &k->parts,
-                            &k->tile,
-                            &axis->index,
-                            &axis->parts,
-                            &axis->tile,
-                            &p->root,
-                            &r->most_splits,
-                            &launch->cluster,
-                            &launch->ring_slots,
-                            &launch->in_flight,
-                            &launch->residents,
-                            &launch->early_slots};
+    int *const numbers[] = {
+        &s->index,        &s->args[0],         &s->args[1],        &s->args[2],
+        &k->step,         &k->parts,           &k->tile,           &axis->index,
+        &axis->parts,     &axis->tile,         &p->root,           &r->most_splits,
+        &launch->cluster, &launch->ring_slots, &launch->in_flight, &launch->loaders,
+    };
     int which = roll(d, COUNT_OF(numbers) + 5) - COUNT_OF(numbers);
     if (which < 0) {
         disturb(d, numbers[which + COUNT_OF(numbers)]);
