@@ -74,7 +74,7 @@ SEARCHED = {
 
 @pytest.mark.parametrize(
     ("name", "card"),
-    [*((name, "own") for name in SEARCHED), ("tall_lora", "sm_86"), ("gqa_80", "sm_86")],
+    [*((name, "own") for name in SEARCHED), ("tall_lora", "sm_80"), ("gqa_80", "sm_80")],
 )
 def test_cuda_candidates_match_the_reference(build_dir, tmp_path, name, card):
     path = tmp_path / "program.fata"

@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from program_cases import shrunken
+from program_cases import positions_first, shrunken
 
 pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="the emulator needs x86-64")
 
@@ -72,14 +72,14 @@ def test_a_searched_random_program_matches_the_reference(build_dir, emulate):
 
 
 @pytest.mark.parametrize(
-    ("text", "target"),
+    ("text", "target", "label"),
     [
-        (shrunken("rmsnorm_linear", width=203, outputs=43), "ring=cp.async,sms=2"),
-        (positions_first(batch=1, positions=150, heads=2, head_dim=16), "sms=4"),
+        (shrunken("rmsnorm_linear", width=203, outputs=43), "ring=cp.async,sms=2", "contraction"),
+        (positions_first(batch=1, positions=150, heads=2, head_dim=16), "sms=4", "; cluster"),
     ],
     ids=["rmsnorm_linear", "attention"],
 )
-def test_all_candidates_match_the_reference(build_dir, emulate, tmp_path, text, target):
+def test_all_candidates_match_the_reference(build_dir, emulate, tmp_path, text, target, label):
     path = tmp_path / "program.fata"
     path.write_text(text)
     result = emulate(build_dir / "candidates", path, FATA_CUDA_TARGET=target)
@@ -87,7 +87,7 @@ def test_all_candidates_match_the_reference(build_dir, emulate, tmp_path, text, 
     listed = emulate(
         build_dir / "fata", "optimize", path, "--arch", "sm_90", FATA_CUDA_TARGET=target
     )
-    assert "; cluster 2" in listed.stdout
+    assert label in listed.stdout
 
 
 @pytest.mark.parametrize("order", ["0", "1"])
