@@ -111,7 +111,10 @@ static fata_status tune_kernels(optimizer *o, fata_model *m, tuner_setup setup, 
     tuner_result found;
     setup.least_gain = LEAST_GAIN;
     setup.candidates = CANDIDATES;
+    /* Half of the time is left for the other buckets and the ring. */
+    setup.deadline_ns -= o->allowed_ns / 2;
     TRY(tune_bucket(o, m, 0, "kernels", setup, &found, err));
+    setup.deadline_ns += o->allowed_ns / 2;
     tuner_result other = found;
     setup.least_gain = -NOISE;
     setup.candidates = 0;
