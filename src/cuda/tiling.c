@@ -6,6 +6,7 @@
 #include "cuda/device/abi.h"
 #include "cuda/emitter.h"
 #include "ir/cluster.h"
+#include "ir/work.h"
 
 enum {
     LEAST_RING_SLOTS = 2,
@@ -104,13 +105,27 @@ static int choose_in_flight(const cuda_device *device, const mugraph *m, const k
     return MIN(device->in_flight ? device->in_flight : chosen, t->ring_slots);
 }
 
-/* One warp takes about 0.7 us to issue a slot, which all SMs together need to fill the memory
- * system. A call is too short for that. Each loader has its own slots, and its own share of those
- * in flight.
- */
+/* One warp takes about 0.7 us to issue a slot, so all SMs together just fill the memory system, and
+ * evenly. A call needs more where fewer blocks stream, or where several stream the same bytes. */
+static bool needs_loaders(const cuda_device *device, const mugraph *m, const kernel_tiling *t) {
+    double turns = 0;
+    double bytes = 0;
+    for (int k = 0; k < m->kernels.count && m->launch.called; k++) {
+        const block_graph *b = m->codes.at[m->kernels.at[k].code];
+        int slots = t->codes[m->kernels.at[k].code].loads.slots;
+        bool beside = k > 0 && m->kernels.at[k].stage == m->kernels.at[k - 1].stage;
+        turns += beside ? 0 : slots;
+        bytes += slots ? work_reads(b).kernel : 0;
+    }
+    return turns * PIECES * PIECE_BYTES * device->workers > 1.2 * bytes;
+}
+
+/* Each loader has its own slots, and its own share of those in flight. */
 static void divide_ring(const cuda_device *device, const mugraph *m, kernel_tiling *t) {
     int in_flight = choose_in_flight(device, m, t);
-    int loaders = m->launch.loaders ? m->launch.loaders : m->launch.called ? MOST_CALL_LOADERS : 1;
+    int loaders = m->launch.loaders             ? m->launch.loaders
+                  : needs_loaders(device, m, t) ? MOST_CALL_LOADERS
+                                                : 1;
     t->loaders = MIN(loaders, in_flight);
     t->in_flight = in_flight / t->loaders * t->loaders;
     t->ring_slots = t->ring_slots / t->loaders * t->loaders;

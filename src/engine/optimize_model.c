@@ -15,8 +15,8 @@ enum {
     CHECKED_TOKENS = 4,
 };
 
-/* Steps repeat within about 0.1% on a GPU. */
-static const double LEAST_GAIN = 0.003;
+/* A change must save this share of a step, and may cost another bucket the second. */
+static const double LEAST_GAIN = 0.01;
 static const double NOISE = 0.001;
 /* Of the logits, against the default's. Each layer's products round their operand to bf16. */
 static const double TOLERANCE = 3e-2;

@@ -15,6 +15,8 @@ enum {
     VERIFIER_SEED = 1,
     /* Each check may take seconds, and a piece's candidates mostly fail for one reason. */
     MOST_CHECKED = 6,
+    /* No noise is this large, and a default that is so slow takes long to time. */
+    CLEAR_GAIN = 2,
 };
 
 typedef struct {
@@ -260,11 +262,25 @@ static fata_status judge(tuner *t, int id, fata_verdict *result, bool *accepted,
     return status;
 }
 
-/* The fastest of many timings is also the luckiest, so the two are timed anew. */
+static double median_of_three(const double *ns) {
+    return fmax(fmin(ns[0], ns[1]), fmin(fmax(ns[0], ns[1]), ns[2]));
+}
+
+/* The fastest of many timings is also the luckiest, so the two are timed anew, in turns. */
 static fata_status still_wins(tuner *t, int id, bool *wins, fata_error *err) {
-    TRY(plan_trial(t->setup, &t->trials.at[id], err));
-    TRY(time_trial(t->setup, &t->trials.at[BASELINE], err));
-    TRY(time_trial(t->setup, &t->trials.at[id], err));
+    trial *const pair[] = {&t->trials.at[BASELINE], &t->trials.at[id]};
+    double ns[2][3];
+    TRY(plan_trial(t->setup, pair[1], err));
+    if (pair[1]->ns * CLEAR_GAIN > pair[0]->ns) {
+        for (int turn = 0; turn < 2 * 3; turn++) {
+            TRY(time_trial(t->setup, pair[turn % 2], err));
+            ns[turn % 2][turn / 2] = pair[turn % 2]->ns;
+        }
+        pair[0]->ns = median_of_three(ns[0]);
+        pair[1]->ns = median_of_three(ns[1]);
+    } else {
+        TRY(time_trial(t->setup, pair[1], err));
+    }
     *wins = beats(t, id, BASELINE);
     return FATA_OK;
 }
