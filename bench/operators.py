@@ -35,7 +35,7 @@ def time_us(call: Callable[..., object], sets: Sets) -> float:
     graph.replay()
     times = []
     for _ in range(RUNS):
-        began, ended = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        began, ended = (torch.Event("cuda", enable_timing=True) for _ in range(2))
         began.record()
         graph.replay()
         ended.record()

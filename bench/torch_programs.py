@@ -54,7 +54,7 @@ def layer(x: Tensor, keys: Tensor, values: Tensor, *weights: Tensor) -> Tensor:
     q, k = (t * cos + torch.cat([-t[..., half:], t[..., :half]], -1) * sin for t in (q, k))
     keys[:, :, -1:], values[:, :, -1:] = k, v
     x = x + functional.linear(attention(q, keys, values).reshape(ROWS, -1), wo)
-    return x + ffn(rms(x, ffn_gain), gate, up, down)
+    return torch.add(x, ffn(rms(x, ffn_gain), gate, up, down))
 
 
 def draw_layer() -> list[Tensor]:

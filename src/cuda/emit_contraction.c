@@ -50,7 +50,8 @@ void emit_contraction_loads(emitter *e, const contraction_tiling *t) {
         low = TEXT(e, ", %s", emit_matrix(e, t->low_matrix, t->low_index));
     }
     for (int m = 0; m < form->count; m++) {
-        emit(e, "P::load(w, count, panel, %s%s);", emit_matrix(e, form->weights[m], form->n), low);
+        emit(e, "P::load%s(w, count, panel, %s%s);", t->transposed ? "_transposed" : "",
+             emit_matrix(e, form->weights[m], t->transposed ? form->k : form->n), low);
     }
     emit_close(e);
     emit_close(e);
@@ -187,7 +188,7 @@ void emit_contraction(emitter *e, const contraction_tiling *t) {
     emit_open(e, 0, "if (P::PANELS > 1 || first == begin%d)", form->n);
     emit_gather(e, t);
     emit_close(e);
-    emit(e, "P::multiply(w, count, panel);");
+    emit(e, "P::multiply%s(w, count, panel);", t->transposed ? "_transposed" : "");
     emit_close(e);
 
     fetch_settle(e, &set);

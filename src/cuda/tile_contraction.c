@@ -23,6 +23,18 @@ static bool rows_are_copyable(const block_graph *b, const contraction_form *form
                                COPY_ALIGNMENT_BYTES / dtype_table[layout->type].bytes);
 }
 
+/* Lanes copy eight outputs at a time, from the start of the block's share. */
+static bool columns_are_copyable(const block_graph *b, const contraction_form *form,
+                                 expr_id weight) {
+    const expr *matrix = block_expr(b, weight);
+    const cut *c = block_cut(b, form->n);
+    int64_t stride;
+    return dtype_table[b->params.at[matrix->param].type].bytes == 2 &&
+           b->extents[form->n] % PIECES == 0 && (c->tile % PIECES == 0 || c->parts == 1) &&
+           expr_stride(b, matrix->args[0], form->n, &stride) && stride == 1 &&
+           expr_rest_divisible(b, matrix->args[0], form->n, PIECES);
+}
+
 /* Sums over the operand's columns that the epilogue needs, such as a norm's. */
 static void find_sides(const block_graph *b, expr_id id, contraction_tiling *t) {
     const expr *e = block_expr(b, id);
@@ -97,7 +109,7 @@ static int evened(int total, int size) {
 static void fit_contraction(const block_graph *b, int budget, contraction_tiling *t) {
     int needed = (int)ceil_div(block_share(b, t->form.n), PIECES);
     /* For the ranking, a warp's 32 outputs must be of one row. */
-    int step = t->form.ranked && t->rows > 1 ? 32 / PIECES : 1;
+    int step = t->transposed ? TRANSPOSED_TILES : t->form.ranked && t->rows > 1 ? 32 / PIECES : 1;
     int most = MIN(MOST_TILES, MOST_OUTPUTS_A_THREAD * CONSUMERS / PIECES / t->rows);
     t->tiles = (int)MIN(round_up(needed, step), most / step * step);
     t->panel = MAX(1, MIN(t->chunks, MOST_GATHER_REGISTERS / gather_registers(b, t)));
@@ -118,9 +130,12 @@ int64_t tile_contraction(const cuda_device *device, const block_graph *b,
         return 0;
     }
     t->type = b->params.at[block_expr(b, t->form.weights[0])->param].type;
+    /* A model lays its own weights out, and keeps the copy engine. */
+    t->transposed = launch->called && !rows_are_copyable(b, &t->form, t->form.weights[0]);
     for (int m = 0; m < t->form.count; m++) {
         if (b->params.at[block_expr(b, t->form.weights[m])->param].type != t->type ||
-            !rows_are_copyable(b, &t->form, t->form.weights[m])) {
+            !(t->transposed ? columns_are_copyable : rows_are_copyable)(b, &t->form,
+                                                                        t->form.weights[m])) {
             return 0;
         }
     }
@@ -130,7 +145,7 @@ int64_t tile_contraction(const cuda_device *device, const block_graph *b,
     for (int i = 0; i < b->stores.count && !block_expr(b, t->form.operand)->reduces; i++) {
         find_sides(b, b->stores.at[i].value, t);
     }
-    if (t->form.count == 1) {
+    if (t->form.count == 1 && !t->transposed) {
         find_low(b, t);
     }
     fit_contraction(b, scratch_budget(device, launch, t->rows), t);

@@ -66,7 +66,8 @@ static load task_loads(const block_graph *b, const code_tiling *t) {
     int64_t slots = 0;
     if (t->kind == TILED_CONTRACTION) {
         int64_t tiles = ceil_div(b->extents[c->form.n], PIECES) / block_cut(b, c->form.n)->parts;
-        slots = (MAX(tiles, 1) * c->form.count + ceil_div(c->low_rows, PIECES)) * c->chunks;
+        tiles = round_up(MAX(tiles, 1), c->transposed ? TRANSPOSED_TILES : 1);
+        slots = (tiles * c->form.count + ceil_div(c->low_rows, PIECES)) * c->chunks;
     } else if (t->kind == TILED_FLASH) {
         slots = ceil_div(b->extents[flash->t], flash->split->tile) / flash->split->parts * 2 *
                 t->flash.items;
@@ -117,7 +118,8 @@ static bool needs_loaders(const cuda_device *device, const mugraph *m, const ker
         turns += beside ? 0 : slots;
         bytes += slots ? work_reads(b).kernel : 0;
     }
-    return turns * PIECES * PIECE_BYTES * device->workers > 1.2 * bytes;
+    return t->bulk_copy != device->bulk_copy ||
+           turns * PIECES * PIECE_BYTES * device->workers > 1.2 * bytes;
 }
 
 /* Each loader has its own slots, and its own share of those in flight. */
@@ -164,13 +166,16 @@ static int wanted_slots(const mugraph *m, const kernel_tiling *t) {
 fata_status tiling_choose(const cuda_device *device, const mugraph *m, arena *a, kernel_tiling *out,
                           fata_error *err) {
     TRY(check_launch(device, m, err));
-    *out = (kernel_tiling){.codes = ARENA_NEW(a, code_tiling, m->codes.count)};
+    *out = (kernel_tiling){.codes = ARENA_NEW(a, code_tiling, m->codes.count),
+                           .bulk_copy = device->bulk_copy};
     int64_t scratch = 1;
     int most_words = RECORD_PARAMS;
     for (int i = 0; i < m->codes.count; i++) {
         const block_graph *b = m->codes.at[i];
         tile_code(device, b, &m->launch, &out->codes[i]);
         scratch = MAX(scratch, out->codes[i].scratch_bytes);
+        out->bulk_copy &=
+            out->codes[i].kind != TILED_CONTRACTION || !out->codes[i].contraction.transposed;
         int words = RECORD_PARAMS;
         for (int p = 0; p < b->params.count; p++) {
             words += param_words(&b->params.at[p], m->launch.called);

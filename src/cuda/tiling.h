@@ -18,6 +18,7 @@ enum {
 typedef struct {
     contraction_form form;
     dtype type;
+    bool transposed; /* The matrices are [K, N]. */
     int rows, chunk, chunks, panel, tiles;
     expr_id sides[MAX_SIDES];
     int side_count;
@@ -67,6 +68,7 @@ typedef struct {
     int scratch_bytes, ring_slots, shared_bytes;
     int held_words; /* Of edges that stay within a cluster. */
     int in_flight, loaders;
+    bool bulk_copy; /* As in cuda_device. */
     int record_words;
 } kernel_tiling;
 

@@ -166,25 +166,36 @@ struct Contraction {
         }
     }
 
-    static FN void multiply_tile(Consumer &w, int tile, int panel) {
-        const int group = lane_id() / 4;
-        const int at = tile * PIECES + lane_id() % 4 * 2;
-        float2 *upper = (float2 *)&scratch().partial[warp_id()][min(group, ROWS - 1)][at];
-        float2 *lower = (float2 *)&scratch().partial[warp_id()][min(group + 8, ROWS - 1)][at];
-        float sums[4] = {};
-        if (PANELS > 1 && panel > 0) {
-            sums[0] = upper->x, sums[1] = upper->y, sums[2] = lower->x, sums[3] = lower->y;
+    static FN float2 &partial(int half, int tile) {
+        return *(float2 *)&scratch().partial[warp_id()][min(half * 8 + lane_id() / 4, ROWS - 1)]
+                                            [tile * PIECES + lane_id() % 4 * 2];
+    }
+
+    static FN void begin_tile(int tile, int panel, float *sums) {
+#pragma unroll
+        for (int half = 0; half < 2; half++) {
+            const float2 pair = PANELS > 1 && panel > 0 ? partial(half, tile) : make_float2(0, 0);
+            sums[2 * half] = pair.x, sums[2 * half + 1] = pair.y;
         }
+    }
+
+    static FN void end_tile(int tile, const float *sums) {
+#pragma unroll
+        for (int half = 0; half < 2; half++) {
+            if (half * 8 + lane_id() / 4 < ROWS) {
+                partial(half, tile) = make_float2(sums[2 * half], sums[2 * half + 1]);
+            }
+        }
+    }
+
+    static FN void multiply_tile(Consumer &w, int tile, int panel) {
+        float sums[4];
+        begin_tile(tile, panel, sums);
 #pragma unroll 4
         for (int chunk = 0; chunk < chunks_in(panel); chunk++) {
             multiply_slot(w, chunk, (panel * PANEL + chunk) * CHUNK, sums);
         }
-        if (group < ROWS) {
-            *upper = make_float2(sums[0], sums[1]);
-        }
-        if (group + 8 < ROWS) {
-            *lower = make_float2(sums[2], sums[3]);
-        }
+        end_tile(tile, sums);
     }
 
     // `count` is the outputs in this batch.
@@ -203,6 +214,79 @@ struct Contraction {
             }
             if (i < LOW_TILES && LOW) {
                 multiply_tile(w, TILES + i, panel);
+            }
+        }
+    }
+
+    // Matrices [K, N] of 16-bit weights. A slot is four tiles by 32 columns of each warp. Lanes
+    // copy a tile's 16 bytes of each column to where one ldmatrix turns them into side B.
+    static FN void load_transposed(Loader &l, int count, int panel, const W *first, i64 pitch) {
+        const int own = lane_id() % TRANSPOSED_TILES, within = lane_id() / TRANSPOSED_TILES;
+        const u32 place = own * 512 + (within / 2 * 8 + within % 2) * 16;
+        for (int tile = 0; tile * PIECES < count; tile += TRANSPOSED_TILES) {
+            const bool wanted = (tile + own) * PIECES < count;
+#pragma unroll 1
+            for (int turn = 0; turn < chunks_in(panel) * WIDTH; turn++) {
+                if (!l.begin_slot(0)) {
+                    continue;
+                }
+                const int begin =
+                    (panel * PANEL + turn / WIDTH) * CHUNK + turn % WIDTH * 32 + within;
+#pragma unroll
+                for (int i = 0; i < WARPS * 4; i++) {
+                    const int k = begin + i / 4 * 32 * WIDTH + i % 4 * 8;
+                    const bool exists = wanted && (K % CHUNK == 0 || k < K);
+                    l.copy_or_zero(place + i / 4 * TRANSPOSED_TILES * 512 + i % 4 * 32,
+                                   exists ? first + k * pitch + (tile + own) * PIECES : first,
+                                   exists);
+                }
+                l.end_slot();
+            }
+        }
+    }
+
+    static FN void multiply_tiles(Consumer &w, int turn, float (&sums)[TRANSPOSED_TILES][4]) {
+        const int group = lane_id() / 4;
+        const int at =
+            turn / WIDTH * CHUNK + warp_id() * 32 * WIDTH + turn % WIDTH * 32 + lane_id() % 4 * 8;
+        const uint4 a = *(const uint4 *)&scratch().operand[min(group, ROWS - 1)][at];
+        const uint4 b = *(const uint4 *)&scratch().operand[min(group + 8, ROWS - 1)][at];
+        const u32 own =
+            shared_address(w.take_slot()) + warp_id() * TRANSPOSED_TILES * 512 + lane_id() * 16;
+#pragma unroll
+        for (int tile = 0; tile < TRANSPOSED_TILES; tile++) {
+            u32 words[4];
+            uint4 planes[Unpacker<W>::PLANES];
+            ::load_transposed(words, own + tile * 512);
+            const uint4 stored = make_uint4(words[0], words[1], words[2], words[3]);
+            Unpacker<W>::unpack8((const char *)&stored, true, planes);
+#pragma unroll
+            for (const uint4 &m : planes) {
+                mma(sums[tile], a.x, b.x, a.y, b.y, m.x, m.y);
+                mma(sums[tile], a.z, b.z, a.w, b.w, m.z, m.w);
+            }
+        }
+        w.release_slot();
+    }
+
+    static FN void multiply_transposed(Consumer &w, int count, int panel) {
+#pragma unroll 1
+        for (int matrix = 0; matrix < MATRICES; matrix++) {
+#pragma unroll 1
+            for (int first = 0; first * PIECES < count; first += TRANSPOSED_TILES) {
+                float sums[TRANSPOSED_TILES][4];
+#pragma unroll
+                for (int tile = 0; tile < TRANSPOSED_TILES; tile++) {
+                    begin_tile(matrix * TILES + first + tile, panel, sums[tile]);
+                }
+#pragma unroll 2
+                for (int turn = 0; turn < chunks_in(panel) * WIDTH; turn++) {
+                    multiply_tiles(w, turn, sums);
+                }
+#pragma unroll
+                for (int tile = 0; tile < TRANSPOSED_TILES; tile++) {
+                    end_tile(matrix * TILES + first + tile, sums[tile]);
+                }
             }
         }
     }

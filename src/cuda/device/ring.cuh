@@ -163,6 +163,14 @@ struct Loader : Records {
 #endif
     }
 
+    // The same for 16 bytes, which are zeros unless they exist.
+    FN void copy_or_zero(u32 place, const void *from, bool exists) const {
+        asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(
+                         shared_address(shared().ring[ring.slot]) + place),
+                     "l"(from), "r"(exists ? 16 : 0), "l"(policy)
+                     : "memory");
+    }
+
     FN void end_slot() {
 #if !BULK_COPY
         asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(full()) : "memory");
