@@ -31,8 +31,11 @@ fata_status optimizer_look_up(optimizer *o, const graph *g, const compile_target
         !device || (stored.timed_on && strcmp(stored.timed_on, device->description) == 0);
     options->reused =
         stored.launch_count && plain && (outranks || (stored.complete && same_device));
-    o->result = options->reused ? stored : o->result;
-    if (!options->reused) {
+    if (options->reused) {
+        plan usable;
+        o->result = stored;
+        TRY(tuning_apply(&stored, 0, g, target, &o->arena, &usable, err));
+    } else {
         o->result.timed_on = device ? arena_printf(&o->arena, "%s", device->description) : NULL;
         o->result.complete = !options->no_default && !options->no_pruning;
     }

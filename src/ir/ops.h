@@ -82,7 +82,8 @@ typedef struct {
     bool takes_reals, takes_integers;
 } op_info;
 
-extern const op_info op_table[OP_COUNT];
+/* The last row is that of a missing operand: a leaf with no name. */
+extern const op_info op_table[OP_COUNT + 1];
 
 double op_apply_real(op_kind op, double a, double b, double c);
 int64_t op_apply_integer(op_kind op, int64_t a, int64_t b, int64_t c);

@@ -84,6 +84,17 @@ static bool is_searchable(const block_graph *b) {
            !block_expr(b, b->stores.at[0].value)->integer;
 }
 
+/* An index, or the two of one of the root's axes. */
+static bool is_axis(const block_graph *b, const expr *at) {
+    const store *s = b->stores.at;
+    for (int i = 0; i < MAX_RANK; i++) {
+        if (at == block_expr(b, s->subscripts[i])) {
+            return true;
+        }
+    }
+    return at->op == OP_INDEX;
+}
+
 /* The parameter is loaded once, with an index of its own for each whole axis. */
 static bool read_plainly(const block_graph *b, int param) {
     const shape *extents = &b->params.at[param].shape;
@@ -95,8 +106,8 @@ static bool read_plainly(const block_graph *b, int param) {
         index_set seen = 0;
         for (int i = 0; i < extents->rank; i++) {
             const expr *at = block_expr(b, e->subscripts[i]);
-            if (extents->dims[i] > 1 && (at->op != OP_INDEX || at->free & seen ||
-                                         b->extents[at->index] != extents->dims[i])) {
+            if (extents->dims[i] > 1 && (!is_axis(b, at) || at->free & seen ||
+                                         block_points(b, at->free) != extents->dims[i])) {
                 return false;
             }
             seen |= at->free;

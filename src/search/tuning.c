@@ -138,6 +138,7 @@ fata_status tuning_read(tuning *t, arena *a, fata_error *err) {
     int format = number_of(&r, root, "format");
     read_fields(&r, root, t);
     json_free(root);
+    r.wrong = format < 1 ? "format" : !r.wrong && !t->launch_count ? "launches" : r.wrong;
     if (format > TUNING_FORMAT) {
         return FAIL(err, FATA_UNSUPPORTED,
                     "%s has format %d, and this Fata reads format %d; upgrade Fata, %s", t->path,

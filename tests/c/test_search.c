@@ -215,10 +215,6 @@ TEST(repeated_heads_with_a_late_division_are_attention) {
         best_of(&q, GQA_INPUTS
                 "s = matmul(ask, transpose(repeat(key, 0, 8))) * rsqrt(128)\n"
                 "e = exp(s - max(s, 2))\noutput z = matmul(e, repeat(val, 0, 8)) / sum(e, 2)");
-    if (q.found.count > 1) {
-        arena_free(&q.arena);
-        skip();
-    }
     split_attention(m);
     arena_free(&q.arena);
 }

@@ -506,7 +506,6 @@ def test_a_bad_file_is_named_and_left_alone(fata, library, store, kind):
     checked_call(library, ATTENTION, attention)
 
 
-@pytest.mark.xfail(reason="a stored result is reused without being compiled")
 def test_optimize_does_not_vouch_for_a_recipe_that_does_not_fit(fata, store):
     path = install(store, STORED_FOR_SM_90)
     path.write_bytes(UNFIT["other_operator"][0](path.read_bytes()))
