@@ -11,7 +11,7 @@
 #define OTHER_ROW(id, name, arity, kind) [OP_##id] = {#name, 0, kind, arity, 0, true, true},
 
 const op_info op_table[OP_COUNT + 1] = {ANY_TYPE_OPS(ANY_TYPE_ROW) REAL_OPS(REAL_ROW)
-                                        INTEGER_OPS(INTEGER_ROW) OTHER_OPS(OTHER_ROW)};
+                                            INTEGER_OPS(INTEGER_ROW) OTHER_OPS(OTHER_ROW)};
 
 #define SQRT(x) sqrt(x)
 #define EXP(x) exp(x)
