@@ -1,5 +1,6 @@
 """The example programs as a PyTorch user would write them, with inputs of the same shapes."""
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -54,12 +55,12 @@ def layer(x: Tensor, keys: Tensor, values: Tensor, *weights: Tensor) -> Tensor:
     q, k = (t * cos + torch.cat([-t[..., half:], t[..., :half]], -1) * sin for t in (q, k))
     keys[:, :, -1:], values[:, :, -1:] = k, v
     x = x + functional.linear(attention(q, keys, values).reshape(ROWS, -1), wo)
-    return torch.add(x, ffn(rms(x, ffn_gain), gate, up, down))
+    return x + ffn(rms(x, ffn_gain), gate, up, down)
 
 
 def draw_layer() -> list[Tensor]:
     def matrix(rows: int, columns: int) -> Tensor:
-        return randn(rows, columns) / columns**0.5
+        return randn(rows, columns) / math.sqrt(columns)
 
     caches = [randn(ROWS, KV_HEADS, POSITIONS, HEAD_DIM) for _ in range(2)]
     qkv = [matrix(heads * HEAD_DIM, WIDTH) for heads in (HEADS, KV_HEADS, KV_HEADS)]
