@@ -33,9 +33,10 @@ def time_us(call: Callable[..., object], sets: Sets) -> float:
         for inputs in sets:
             call(*inputs)
     graph.replay()
+    new_event: Any = torch.cuda.Event
     times = []
     for _ in range(RUNS):
-        began, ended = (torch.Event("cuda", enable_timing=True) for _ in range(2))
+        began, ended = new_event(enable_timing=True), new_event(enable_timing=True)
         began.record()
         graph.replay()
         ended.record()

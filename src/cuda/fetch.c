@@ -29,11 +29,13 @@ static int terms_width(const emitter *e, expr_id id, int index) {
     int width = expr_stride(e->block, offset, index, &stride) && stride == 1
                     ? WIDEST_BYTES / dtype_table[layout_of(e, id)->type].bytes
                     : 1;
-    while (e->block->extents[index] % width != 0 ||
-           !expr_rest_divisible(e->block, offset, index, width)) {
-        width /= 2;
+    for (; width > 1; width /= 2) {
+        if (e->block->extents[index] % width == 0 &&
+            expr_rest_divisible(e->block, offset, index, width)) {
+            return width;
+        }
     }
-    return width;
+    return 1;
 }
 
 static int packets(const emitter *e, const fetch *f) {

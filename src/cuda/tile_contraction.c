@@ -87,7 +87,7 @@ static int gather_registers(const block_graph *b, const contraction_tiling *t) {
                      (e->free & t->form.rows ? t->rows : 1);
         }
     }
-    return MAX(t->rows, bytes * (t->chunk / CONSUMERS) / 4);
+    return MAX(MAX(t->rows, 1), bytes * (t->chunk / CONSUMERS) / 4);
 }
 
 /* These two are the sizes of the primitive's Scratch, which checks them. */

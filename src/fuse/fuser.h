@@ -53,6 +53,8 @@ typedef struct {
     bool keeps_softmax;  /* It is not read from the partial results of attention. */
     inlined_node *inlined;
     int inlined_count;
+    /* Unless 0, a block graph that takes more calls of lower() is garbage, and out of indices. */
+    int most_visits, visits;
 } draft;
 
 /* fuse.c: all of fuse_graph but schedule_kernels. Each kernel has a block graph of its own. */

@@ -259,6 +259,10 @@ expr_id lower(draft *d, node_id id, const expr_id *subscripts) {
     for (int i = 0; i < n->shape.rank; i++) {
         p.at[i] = n->shape.dims[i] == 1 ? expr_integer(d->block, 0) : subscripts[i];
     }
+    if (d->most_visits && ++d->visits > d->most_visits) {
+        d->block->out_of_indices = true;
+        return n->type == DTYPE_I32 ? expr_integer(d->block, 0) : expr_real(d->block, 0);
+    }
     for (inlined_node *own = d->inlined; own && own < d->inlined + d->inlined_count; own++) {
         if (own->node == id) {
             memcpy(own->at, p.at, sizeof p.at);

@@ -43,8 +43,10 @@ static bool reaches_load(const block_graph *b, const expr *x, const edge_homes *
         block_spans(b, block, spans);
         for (int i = 0; i < b->params.at[x->param].shape.rank; i++) {
             interval along = expr_interval(b, x->subscripts[i], spans);
-            home.low += along.low / homes->share[i] * homes->block_stride[i];
-            home.high += along.high / homes->share[i] * homes->block_stride[i];
+            if (homes->block_stride[i]) {
+                home.low += along.low / homes->share[i] * homes->block_stride[i];
+                home.high += along.high / homes->share[i] * homes->block_stride[i];
+            }
         }
         if (home.low / cluster != block / cluster || home.high / cluster != block / cluster) {
             return false;

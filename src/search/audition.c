@@ -9,8 +9,9 @@
 enum { SEED = 1 };
 
 /* Five times the rounding of a bf16 result. Where a program's conditioning takes the default's
- * error past that, twice the default's is allowed. */
+ * error past that, twice the default's is allowed, up to the second figure. */
 static const double TOLERANCE = 2e-2;
+static const double WORST_ERROR = 0.1;
 static const double LEAST_GAIN = 0.01;
 
 typedef struct {
@@ -47,18 +48,25 @@ static fata_status check_plan(void *user, const plan *p, const plan *baseline, b
     double allowed[ROUND_COUNT] = {0};
     bool compared = false;
     TRY(measure_errors(user, p, errors, err));
-    *right = true;
+    bool within = true;
     for (int round = 0; round < ROUND_COUNT; round++) {
         if (errors[round] > TOLERANCE && !compared) {
             TRY(measure_errors(user, baseline, allowed, err));
             compared = true;
         }
-        *right &= errors[round] <= fmax(TOLERANCE, 2 * allowed[round]);
+        /* A program may overflow on large values by its own definition. Then they prove nothing. */
+        bool telling = round != ROUND_LARGE || allowed[round] <= WORST_ERROR;
+        within &=
+            !telling || errors[round] <= fmax(TOLERANCE, fmin(2 * allowed[round], WORST_ERROR));
         if (round == ROUND_PLAIN || errors[round] > 0) {
             strbuf_printf(account, "%s %.1e%s", round ? "," : "; error against float64",
                           errors[round], names[round]);
         }
     }
+    if (!within && p == baseline) {
+        strbuf_puts(account, "; warning: rounding or overflow spoils this program on such inputs");
+    }
+    *right = within || p == baseline;
     return FATA_OK;
 }
 

@@ -115,6 +115,17 @@ static int most_factors(const polynomial *p) {
     return most;
 }
 
+/* A difference is taken where the program takes it. Taken later, from larger terms that are already
+ * rounded, it could lose all its digits. */
+static bool is_difference(const normal_table *t, const polynomial *p) {
+    for (int i = 0; i < p->count * MAX_FACTORS && p->count > 1; i++) {
+        if (t->atoms.at[p->terms[i / MAX_FACTORS].atoms[i % MAX_FACTORS]].of.op == OP_NEG) {
+            return true;
+        }
+    }
+    return false;
+}
+
 static bool add(normal_table *t, polynomial a, polynomial b, polynomial *out) {
     while (a.count + b.count > MAX_MONOMIALS) {
         if (!wrap(t, OP_CAST, 0, a.count >= b.count ? &a : &b)) {
@@ -129,10 +140,13 @@ static bool add(normal_table *t, polynomial a, polynomial b, polynomial *out) {
 }
 
 static bool multiply(normal_table *t, polynomial a, polynomial b, polynomial *out) {
-    bool wide = a.count * b.count > MAX_MONOMIALS;
+    /* Multiplied out, a square could turn negative. */
+    bool wide = a.count > 1 && b.count > 1;
     bool long_terms = most_factors(&a) + most_factors(&b) > MAX_FACTORS;
-    bool wraps_a = wide || a.bound & (b.free | b.bound) || (long_terms && most_factors(&a) > 1);
-    bool wraps_b = wide || b.bound & (a.free | a.bound) || (long_terms && most_factors(&b) > 1);
+    bool wraps_a = wide || is_difference(t, &a) || a.bound & (b.free | b.bound) ||
+                   (long_terms && most_factors(&a) > 1);
+    bool wraps_b = wide || is_difference(t, &b) || b.bound & (a.free | a.bound) ||
+                   (long_terms && most_factors(&b) > 1);
     if ((wraps_a && !wrap(t, OP_CAST, 0, &a)) || (wraps_b && !wrap(t, OP_CAST, 0, &b))) {
         return false;
     }
@@ -160,7 +174,7 @@ static bool subtract(normal_table *t, polynomial a, polynomial b, polynomial *ou
 }
 
 static bool sum(normal_table *t, int index, polynomial p, polynomial *out) {
-    if (p.bound & index_bit(index) && !wrap(t, OP_CAST, 0, &p)) {
+    if ((p.bound & index_bit(index) || is_difference(t, &p)) && !wrap(t, OP_CAST, 0, &p)) {
         return false;
     }
     *out = (polynomial){0};

@@ -4,7 +4,8 @@
  *
  * So + and x commute, associate and distribute; sums nest, split over + and pass factors; and a
  * quotient is a factor. Nothing cancels. An exponential over its own sum becomes exp(s - logsumexp
- * s), which cannot overflow. */
+ * s), which cannot overflow. For the sake of rounding, nothing passes into a difference, and two
+ * sums are not multiplied out. */
 #ifndef FATA_SEARCH_NORMAL_H
 #define FATA_SEARCH_NORMAL_H
 

@@ -4,7 +4,13 @@
 #include "ir/expr.h"
 #include "search/normal.h"
 
-enum { MOST_PLAIN_STEPS = MAX_STEPS / 4, MOST_INLINED_REDUCERS = 12 };
+enum {
+    MOST_PLAIN_STEPS = MAX_STEPS / 4,
+    MOST_INLINED_REDUCERS = 12,
+    /* Lowering and building walk a shared value once for each use, which can double at each step.
+     */
+    MOST_VISITS = 8192,
+};
 
 typedef struct {
     fuser *fuser;
@@ -20,7 +26,8 @@ static void lower_source(fuser *f, piece *p, const int64_t *groups, int inlined_
                         .keeps_products = true,
                         .keeps_softmax = true,
                         .inlined = p->inlined,
-                        .inlined_count = inlined_count};
+                        .inlined_count = inlined_count,
+                        .most_visits = MOST_VISITS};
     block_graph *b = p->source.block;
     domain all = {0};
     for (int i = 0; i < extents->rank; i++) {
@@ -286,8 +293,14 @@ bool piece_accepts(const piece *p, const formula *f, arena *a, formula_facts *ou
     if (f->count < 2 || f->count > MAX_STEPS) {
         return false;
     }
+    int visits[MAX_STEPS] = {0};
     for (int id = 1; id < f->count; id++) {
+        const int *args = f->at[id].args;
         if (!is_well_formed(p, &f->at[id], id)) {
+            return false;
+        }
+        visits[id] = 1 + visits[args[0]] + visits[args[1]] + visits[args[2]];
+        if (visits[id] > 4 * MOST_VISITS) {
             return false;
         }
     }

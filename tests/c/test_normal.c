@@ -147,7 +147,6 @@ TEST(the_stated_equalities_hold) {
         {"add(add(a, b), c)", "add(a, add(b, c))"},
         {"mul(mul(a, b), c)", "mul(a, mul(b, c))"},
         {"mul(a, add(x, y))", "add(mul(a, x), mul(y, a))"},
-        {"mul(a, sub(x, y))", "sub(mul(a, x), mul(a, y))"},
         {"sub(a, b)", "add(neg(b), a)"},
         {"sum{i}(sum{j}(m))", "sum{j}(sum{i}(m))"},
         {"sum{i}(add(x, m))", "add(sum{i}(m), sum{i}(x))"},
@@ -165,6 +164,15 @@ TEST(the_stated_equalities_hold) {
          "div(sum{i}(mul(exp(sub(x, max{i}(x))), m)), sum{i}(exp(sub(x, max{i}(x)))))"},
     };
     assert_pairs(pairs, COUNT_OF(pairs), true, true);
+}
+
+TEST(differences_and_squares_stay_whole) {
+    static const pair pairs[] = {
+        {"mul(a, sub(x, y))", "sub(mul(a, x), mul(a, y))"},
+        {"sum{i}(sub(x, y))", "sub(sum{i}(x), sum{i}(y))"},
+        {"mul(add(a, b), add(x, y))", "add(mul(a, add(x, y)), mul(b, add(x, y)))"},
+    };
+    assert_pairs(pairs, COUNT_OF(pairs), false, true);
 }
 
 TEST(near_misses_have_other_forms) {
@@ -367,6 +375,7 @@ TEST(one_form_has_one_value) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(the_stated_equalities_hold),
+        cmocka_unit_test(differences_and_squares_stay_whole),
         cmocka_unit_test(near_misses_have_other_forms),
         cmocka_unit_test(nothing_cancels),
         cmocka_unit_test(only_what_can_grow_into_a_form_occurs_in_it),

@@ -219,6 +219,33 @@ TEST(repeated_heads_with_a_late_division_are_attention) {
     arena_free(&q.arena);
 }
 
+/* As the sums of a^2, -2ab and b^2, the distance of equal rows would be noise or NaN. */
+TEST(a_distance_is_never_multiplied_out) {
+    quest q;
+    best_of(&q, "fata 1\ninput a: f32[8, 1, 512]\nweight b: f32[1, 2048, 512]\nd = a - b\n"
+                "output y = sqrt(sum(d * d, -1))");
+    for (int rank = 0; rank < q.found.at[0].count; rank++) {
+        const formula *f = &q.found.at[0].best[rank].recipe.formula;
+        for (const formula_step *s = f->at + 1; s < f->at + f->count; s++) {
+            assert_true(s->op != OP_MUL || f->at[s->args[0]].op != OP_LOAD);
+        }
+    }
+    arena_free(&q.arena);
+}
+
+TEST(values_that_are_used_twice_do_not_double_the_search) {
+    strbuf text = {0};
+    strbuf_puts(&text, "fata 1\ninput a: f32[8, 64]\nx = a\n");
+    for (int i = 0; i < 60; i++) {
+        strbuf_puts(&text, "x = x * x\n");
+    }
+    strbuf_puts(&text, "output y = x\n");
+    quest q;
+    assert_true(best_of(&q, text.text)->kernels.count > 1);
+    arena_free(&q.arena);
+    strbuf_free(&text);
+}
+
 TEST(qk_norm_is_inside_attention) {
     quest q;
     const mugraph *m = best_of(&q, "qknorm_attention");
@@ -486,6 +513,8 @@ int main(void) {
         cmocka_unit_test(lora_is_one_stage),
         cmocka_unit_test(the_heads_of_a_group_share_one_read_of_split_keys_and_values),
         cmocka_unit_test(repeated_heads_with_a_late_division_are_attention),
+        cmocka_unit_test(a_distance_is_never_multiplied_out),
+        cmocka_unit_test(values_that_are_used_twice_do_not_double_the_search),
         cmocka_unit_test(qk_norm_is_inside_attention),
         cmocka_unit_test(only_hopper_merges_in_a_cluster),
         cmocka_unit_test(threads_change_no_candidate),

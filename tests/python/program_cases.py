@@ -80,6 +80,16 @@ def shrunken(name, **sizes):
     return text
 
 
+COLUMNS_LAST = """fata 1
+input x: bf16[11, 1100]
+weight gate: bf16[1100, 136]
+weight up: bf16[1100, 136]
+weight down: f16[136, 344]
+h = rms_norm(x, 1e-6)
+output y = matmul(silu(matmul(h, gate)) * matmul(h, up), down)
+"""
+
+
 def positions_first(batch=2, positions=333, heads=3, queries=2, head_dim=64):
     """Attention with a bias, over keys and values that are [batch, positions, heads, head_dim]."""
     return f"""fata 1

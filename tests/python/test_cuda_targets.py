@@ -7,7 +7,7 @@ import re
 import subprocess
 
 import pytest
-from program_cases import positions_first, shrunken
+from program_cases import COLUMNS_LAST, positions_first, shrunken
 
 NO_DEVICE = 77
 
@@ -67,6 +67,7 @@ SEARCHED = {
     "f16_gqa": shrunken("gqa_speculative", positions=515, head_dim=64).replace("bf16", "f16"),
     "tall_mha": shrunken("mha", heads=3, queries=21, positions=640, head_dim=128),
     "qknorm": shrunken("qknorm_attention", positions=777, head_dim=64),
+    "columns_last": COLUMNS_LAST,
     "positions_first": positions_first(),
     "paged_layer": shrunken("layer", width=192, hidden=328, head_dim=64, positions=192, page=64),
 }
@@ -74,7 +75,7 @@ SEARCHED = {
 
 @pytest.mark.parametrize(
     ("name", "card"),
-    [*((name, "own") for name in SEARCHED), ("tall_lora", "sm_80"), ("gqa_80", "sm_80")],
+    [*((name, "own") for name in SEARCHED), ("tall_lora", "sm_86"), ("gqa_80", "sm_80")],
 )
 def test_cuda_candidates_match_the_reference(build_dir, tmp_path, name, card):
     path = tmp_path / "program.fata"
