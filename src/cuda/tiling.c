@@ -94,14 +94,14 @@ void tile_code(const cuda_device *device, const block_graph *b, const launch_sha
 }
 
 /* One more copy in flight gains bandwidth and delays each hand-over. That pays where the mean
- * stage streams more than twice what the ring holds. */
+ * stage streams more than half of what the ring holds. */
 static int choose_in_flight(const cuda_device *device, const mugraph *m, const kernel_tiling *t) {
     int64_t slots = 0;
     for (int k = 0; k < m->kernels.count; k++) {
         int code = m->kernels.at[k].code;
         slots += (int64_t)t->codes[code].loads.slots * block_count(m->codes.at[code]);
     }
-    bool long_stages = slots > (int64_t)2 * t->ring_slots * device->workers * m->stage_count;
+    bool long_stages = 2 * slots > (int64_t)t->ring_slots * device->workers * m->stage_count;
     int chosen = m->launch.in_flight ? m->launch.in_flight : 3 + (long_stages || m->launch.called);
     return MIN(device->in_flight ? device->in_flight : chosen, t->ring_slots);
 }
