@@ -85,10 +85,11 @@ def test_names_stay_out_of_the_code(fata, tmp_path):
         assert b"\n#error leaked" not in fata("compile", path, "--emit", level).stdout, level
 
 
-def test_printed_model_compiles_to_the_same_code(fata, tmp_path):
+def test_printed_model_compiles_to_the_same_plan(fata, tmp_path):
     model = random_model(tmp_path, TINY_LLAMA)
     fata("compile", model, "--rows", 4, "--emit", "graph", "-o", tmp_path / "step.fata")
-    for level in ("graph", "plan", "cuda"):
+    # The CUDA differs, since a program is called and a model loops over steps.
+    for level in ("graph", "mugraph", "plan"):
         expected = fata("compile", model, "--rows", 4, "--emit", level).stdout
         assert fata("compile", tmp_path / "step.fata", "--emit", level).stdout == expected
 
