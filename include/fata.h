@@ -4,6 +4,9 @@
  * A model's `name` is a folder, a Hugging Face id (ORG/NAME, optionally @REVISION), or `random:`
  * and a built-in shape or the path of a config.json.
  *
+ * Wherever a tensor program's file is named, its text may stand instead, if that begins with "fata
+ * " and has a line break.
+ *
  * A struct that begins with `size` only ever grows: zero it, and set `size` to its sizeof. Zero is
  * each field's default, and a NULL options pointer means all defaults. `err` may be NULL. Closing
  * or freeing NULL is harmless. Fata never prints or exits. */

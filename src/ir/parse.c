@@ -231,10 +231,18 @@ fata_status program_parse(const char *text, size_t length, arena *a, graph **out
     return status;
 }
 
+static bool is_text(const char *name) {
+    static const char start[] = "fata ";
+    return strncmp(name, start, sizeof start - 1) == 0 && strchr(name, '\n');
+}
+
 fata_status program_read(const char *path, arena *a, graph **out, fata_error *err) {
     char *text = NULL;
     size_t length = 0;
     *out = NULL;
+    if (is_text(path)) {
+        return program_parse(path, strlen(path), a, out, err);
+    }
     TRY(file_read_text(path, PROGRAM_LIMIT_BYTES, &text, &length, err));
     fata_status status = program_parse(text, length, a, out, err);
     free(text);
@@ -246,5 +254,5 @@ fata_status program_read(const char *path, arena *a, graph **out, fata_error *er
 
 bool names_program(const char *name) {
     const char *extension = strrchr(name, '.');
-    return extension && strcasecmp(extension, ".fata") == 0;
+    return is_text(name) || (extension && strcasecmp(extension, ".fata") == 0);
 }

@@ -16,9 +16,9 @@ enum {
 /* `text` need not end in NUL. The graph lives in `a` and has passed graph_check; after a failure it
  * is NULL, and the message starts with the line and column. */
 fata_status program_parse(const char *text, size_t length, arena *a, graph **out, fata_error *err);
-/* The same for a file. The message starts with the path. */
+/* The same for a file, whose path starts the message; or for a text as fata.h takes it. */
 fata_status program_read(const char *path, arena *a, graph **out, fata_error *err);
-/* Whether a name that may also be a model's ends in ".fata", in either case. */
+/* Whether a name that may also be a model's is such a text, or ends in ".fata" in either case. */
 bool names_program(const char *name);
 
 #endif
