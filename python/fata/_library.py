@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import os
+import sys
 import threading
 from collections.abc import Callable
 from pathlib import Path
@@ -12,6 +13,8 @@ Result = TypeVar("Result")
 
 ERROR_BYTES = 1024
 LOOK_SECONDS = 0.05
+# Where NVIDIA's wheels put NVRTC and cuBLAS: for CUDA 13, then for CUDA 12.
+WHEEL_FOLDERS = ("nvidia/cu13/lib", "nvidia/cuda_nvrtc/lib", "nvidia/cublas/lib")
 
 
 class FataError(RuntimeError):
@@ -47,9 +50,25 @@ def native_folder() -> Path:
     return Path(os.environ.get("FATA_BUILD") or Path(__file__).parent / "native").resolve()
 
 
+def native_file(name: str) -> Path:
+    path = native_folder() / name
+    if not path.is_file():
+        raise FileError(f"{path} is missing; install Fata with pip, or set FATA_BUILD to a build")
+    return path
+
+
+def announce_wheels() -> None:
+    """Tells the C code where this Python has NVIDIA's wheels, without importing any."""
+    # A relative entry would move with the working directory.
+    roots = [Path(entry) for entry in sys.path if os.path.isabs(entry)]
+    folders = (root / folder for folder in WHEEL_FOLDERS for root in roots)
+    os.environ["FATA_CUDA_WHEELS"] = ":".join(map(str, filter(os.path.isdir, folders)))
+
+
 @functools.cache
 def library() -> ctypes.CDLL:
-    loaded = ctypes.CDLL(str(native_folder() / "libfata.so"))
+    announce_wheels()
+    loaded = ctypes.CDLL(str(native_file("libfata.so")))
     loaded.fata_free.restype = None
     return loaded
 

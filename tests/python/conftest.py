@@ -11,12 +11,14 @@ ROOT = Path(__file__).resolve().parents[2]
 # Tests that move the cache folder would else hide the NVRTC that scripts/test keeps there.
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
 os.environ.setdefault("FATA_CUDA_LIB", str(CACHE / "fata/cuda/lib"))
+# Where the package finds the library.
+os.environ.setdefault("FATA_BUILD", str(ROOT / "build"))
 
 
 @pytest.fixture(scope="session")
 def build_dir() -> Path:
     """The CMake build folder under test."""
-    return Path(os.environ.get("FATA_BUILD", ROOT / "build")).resolve()
+    return Path(os.environ["FATA_BUILD"]).resolve()
 
 
 @pytest.fixture(scope="session")

@@ -1,0 +1,307 @@
+"""fata.LLM against transformers and the command line, and its promises on cancelling."""
+
+import _thread
+import functools
+import os
+import signal
+import subprocess
+import sys
+import threading
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import fata
+import numpy as np
+import pytest
+import torch
+from fata._engine import Engine
+from fata_cli import TIMEOUT_S, TINY_LLAMA, Fata, random_model
+from mock_hub import REPO, MockHub
+from model_cases import SMALL, Case, some_tokens, write_byte_tokenizer, write_checkpoint
+from test_models import smollm2  # noqa: F401
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+open_cpu = functools.partial(fata.LLM, device="cpu", threads=2)
+QUESTION = [
+    {"role": "system", "content": "Answer in one sentence."},
+    {"role": "user", "content": "What is the capital of France?"},
+]
+
+
+@pytest.fixture(scope="module")
+def endless(tmp_path_factory):
+    """A reply with no limit takes hours, so a test ends only if cancelling works."""
+    config = TINY_LLAMA | {"max_position_embeddings": 1 << 20, "num_hidden_layers": 1}
+    return random_model(tmp_path_factory.mktemp("endless"), config)
+
+
+@pytest.fixture
+def llm(endless):
+    with open_cpu(endless, kv_tokens=1 << 20) as llm:
+        yield llm
+
+
+@pytest.fixture(scope="module")
+def checkpoint(tmp_path_factory):
+    return write_checkpoint(tmp_path_factory.mktemp("bare"), Case(SMALL, torch.float32))
+
+
+@pytest.fixture
+def generating(monkeypatch):
+    """Set once a token has been generated."""
+    event, generate = threading.Event(), Engine.generate
+
+    def watched(self, prompts, max_tokens, ignore_eos, on_token):
+        return generate(
+            self, prompts, max_tokens, ignore_eos, lambda *a: event.set() or on_token(*a)
+        )
+
+    monkeypatch.setattr(Engine, "generate", watched)
+    return event
+
+
+def greedy(model, prompt, count):
+    ids = torch.tensor([prompt])
+    output = model.generate(ids, do_sample=False, max_new_tokens=count)
+    return output[0, len(prompt) :].tolist()
+
+
+def joined(pieces):
+    *others, last = pieces = list(pieces)
+    assert all(piece.finish_reason is None for piece in others)
+    return fata.Reply(
+        text="".join(piece.text for piece in pieces),
+        tokens=[token for piece in pieces for token in piece.tokens],
+        prompt_tokens=last.prompt_tokens,
+        finish_reason=last.finish_reason,
+    )
+
+
+def test_a_real_model_answers_as_in_transformers(smollm2):  # noqa: F811
+    tokenizer = AutoTokenizer.from_pretrained(smollm2)
+    model = AutoModelForCausalLM.from_pretrained(smollm2, dtype=torch.float32)
+    with open_cpu(smollm2) as llm:
+        reply = llm.chat(QUESTION, max_tokens=30)
+        assert joined(llm.stream_chat(QUESTION)) == reply
+        counted = llm.generate("1, 2, 3, 4,", max_tokens=6)
+        unprompted = llm.chat(QUESTION, max_tokens=1, variables={"add_generation_prompt": False})
+        longer = llm.chat(QUESTION, max_tokens=len(reply.tokens) + 2, ignore_eos=True)
+    template = functools.partial(tokenizer.apply_chat_template, QUESTION, return_dict=False)
+    assert reply.prompt_tokens == template(add_generation_prompt=True)
+    assert unprompted.prompt_tokens == template()
+    assert reply.tokens == greedy(model, reply.prompt_tokens, 30) == longer.tokens[:-2]
+    assert reply.text == tokenizer.decode(reply.tokens, skip_special_tokens=True)
+    assert (reply.finish_reason, longer.finish_reason) == ("stop", "length")
+    assert counted.prompt_tokens == tokenizer("1, 2, 3, 4,").input_ids
+    assert counted.tokens == greedy(model, counted.prompt_tokens, 6)
+
+
+def test_a_folder_without_a_tokenizer_takes_ids(checkpoint):
+    model, prompt = AutoModelForCausalLM.from_pretrained(checkpoint), some_tokens(256, 20)
+    with open_cpu(checkpoint) as llm:
+        assert llm.context == SMALL["max_position_embeddings"]
+        assert llm.generate(prompt, max_tokens=5).tokens == greedy(model, prompt, 5)
+        with pytest.raises(fata.InvalidError, match="no tokenizer.json; pass token ids"):
+            llm.generate("Hello")
+    with pytest.raises(fata.UnsupportedError, match="LlamaForCausalLM.*save_pretrained"):
+        fata.LLM(model)
+
+
+def test_replies_equal_the_command_lines(llm, endless, build_dir):
+    # Random bytes leave characters unfinished, whose text comes late.
+    prompt = "Grüße from 東京, in more than sixteen tokens"
+    expected = Fata(build_dir).json(
+        "run", endless, "-p", prompt, "-n", 40, "--json", "--device=cpu"
+    )
+    del expected["timings"]
+    assert vars(llm.generate(prompt, max_tokens=40)) == expected
+    assert vars(joined(llm.stream(prompt, max_tokens=40))) == expected
+
+
+def test_a_batch_of_any_size_equals_its_prompts_alone(endless):
+    llm = open_cpu(endless)
+    prompts = ["text", (1, 2), np.array([3]), torch.tensor([4, 5])]
+    prompts += [some_tokens(300, count, seed=count) for count in range(1, 32)]
+    generate = functools.partial(llm.generate, max_tokens=4)
+    assert generate(prompts) == [generate(prompt) for prompt in prompts]
+    assert generate(torch.tensor([[1, 2], [4, 5]])) == generate([[1, 2], [4, 5]])
+    assert generate([]) == []
+
+
+@pytest.mark.parametrize(
+    "prompt, options, error, message",
+    [
+        (None, {}, TypeError, "prompt is of type NoneType, expected a str or a list of token ids"),
+        (b"bytes", {}, TypeError, "prompt is of type bytes"),
+        ([1, 2.0], {}, TypeError, r"prompt\[1\] is of type float, expected an int"),
+        ([True], {}, TypeError, "bool"),
+        (["text", 1], {}, TypeError, r"prompt\[1\] is of type int"),
+        (QUESTION, {}, TypeError, "of type dict"),
+        ([2**32 + 1], {}, fata.InvalidError, r"prompt\[0\] is 4294967297"),
+        ([300], {}, fata.InvalidError, "ids 0 to 299"),
+        ("", {}, fata.InvalidError, "no tokens"),
+        (["a"] * 17 + [""], {"max_tokens": 1}, ValueError, r"from prompt\[16\] on: request 1"),
+        ("a", {"max_tokens": 0}, fata.InvalidError, "max_tokens is 0"),
+        ("a", {"max_tokens": "3"}, TypeError, "max_tokens is of type str"),
+        ("a", {"ignore_eos": "no"}, TypeError, "ignore_eos is of type str"),
+    ],
+)
+def test_a_wrong_call_is_named_and_harmless(llm, prompt, options, error, message):
+    with pytest.raises(error, match=message):
+        llm.generate(prompt, **options)
+    assert llm.generate("a", max_tokens=1).finish_reason == "length"
+
+
+def test_a_wrong_chat_is_named(llm):
+    with pytest.raises(TypeError, match="messages is of type str"):
+        llm.stream_chat("Hello")
+    with pytest.raises(TypeError, match=r"messages\[0\] is of type str"):
+        llm.chat(["Hello"])
+    with pytest.raises(TypeError, match="variables is of type list"):
+        llm.chat(QUESTION, variables=[])
+    with pytest.raises(fata.InvalidError, match="no chat template"):
+        llm.chat(QUESTION)
+
+
+@pytest.mark.parametrize(
+    "model, options, error, message",
+    [
+        (3, {}, TypeError, "model is of type int"),
+        ("random:gpt2\0", {}, fata.InvalidError, "NUL"),
+        ("random:nothing", {}, fata.FataError, "nothing"),
+        ("random:gpt2", {"device": 0}, TypeError, "device is of type int"),
+        ("random:gpt2", {"device": "tpu"}, fata.InvalidError, "tpu"),
+        ("random:gpt2", {"threads": -1}, fata.InvalidError, "threads is -1"),
+        ("random:gpt2", {"kv_tokens": 2**40}, fata.InvalidError, "kv_tokens"),
+    ],
+)
+def test_a_wrong_model_is_named(model, options, error, message):
+    with pytest.raises(error, match=message):
+        open_cpu(model, **options)
+
+
+def test_auto_warns_when_it_takes_the_cpu(endless):
+    with warnings.catch_warnings(record=True) as seen:
+        warnings.simplefilter("always")
+        with fata.LLM(endless) as llm:
+            on_cpu = "sm_" not in llm.device
+    assert ["running on the CPU: " in str(each.message) for each in seen] == [True] * on_cpu
+
+
+@pytest.mark.parametrize("how", ["close", "drop"])
+def test_a_stream_holds_the_model_until_it_is_cancelled(llm, how):
+    expected = llm.generate("a", max_tokens=3)
+    stream = llm.stream("b")
+    next(stream)
+    with pytest.raises(fata.FataError, match="in use"):
+        llm.generate("a", max_tokens=3)
+    if how == "close":
+        stream.close()
+    else:
+        del stream
+    assert llm.generate("a", max_tokens=3) == expected
+
+
+def test_a_streams_last_piece_frees_the_model(llm):
+    stream = llm.stream("a", max_tokens=2)
+    while not next(stream).finish_reason:
+        pass
+    llm.generate("a", max_tokens=1)
+
+
+def test_closing_ends_a_stream_and_all_later_use(llm):
+    stream = llm.stream("a")
+    next(stream)
+    llm.close()
+    llm.close()
+    uses = [stream.__next__, llm.__enter__, lambda: llm.stream([1]), lambda: llm.chat(QUESTION)]
+    for use in [*uses, lambda: llm.generate([])]:
+        with pytest.raises(fata.InvalidError, match="the model is closed"):
+            use()
+
+
+def test_a_second_thread_is_refused_but_may_close(llm, generating):
+    with ThreadPoolExecutor() as pool, llm:
+        first = pool.submit(llm.generate, "a")
+        assert generating.wait(TIMEOUT_S)
+        with pytest.raises(fata.FataError, match="in use, by another thread"):
+            llm.generate("b")
+    assert "closed" in str(first.exception())
+
+
+def interrupt_when(event):
+    threading.Thread(target=lambda: event.wait(TIMEOUT_S) and _thread.interrupt_main()).start()
+
+
+@pytest.mark.parametrize("prompt", ["a", ["a"] * 40, "a" * 500_000], ids=["one", "batch", "long"])
+def test_ctrl_c_leaves_the_model_usable(llm, generating, ctrl_c, prompt):
+    expected = llm.generate("b", max_tokens=3)
+    generating.clear()
+    interrupt_when(generating)
+    with pytest.raises(KeyboardInterrupt):
+        llm.generate(prompt)
+    assert llm.generate("b", max_tokens=3) == expected
+
+
+@pytest.fixture
+def ctrl_c():
+    """A shell starts background jobs with SIGINT ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+def test_ctrl_c_stops_a_download_which_then_resumes(checkpoint, tmp_path, monkeypatch, ctrl_c):
+    write_byte_tokenizer(tmp_path, end_id=0)
+    files = {path.name: path.read_bytes() for path in [*checkpoint.iterdir(), *tmp_path.iterdir()]}
+    with MockHub() as hub:
+        monkeypatch.setenv("HF_ENDPOINT", hub.url)
+        monkeypatch.setenv("HF_HOME", str(tmp_path / "home"))
+        for name in ["HF_HUB_CACHE", "HF_HUB_OFFLINE", "HF_TOKEN", "HF_TOKEN_PATH"]:
+            monkeypatch.delenv(name, raising=False)
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        hub.commit(files)
+        hub.fail("GET", "model.safetensors", cut_after=1000, stall=True)
+        interrupt_when(hub.stalled)
+        with pytest.raises(KeyboardInterrupt):
+            open_cpu(REPO)
+        assert len(hub.downloads("model.safetensors")) == 1
+        with open_cpu(REPO) as llm:
+            assert llm.generate("Hello", max_tokens=2, ignore_eos=True).finish_reason == "length"
+
+
+def run_script(script, *words, **env):
+    result = subprocess.run(
+        [sys.executable, "-W", "ignore::DeprecationWarning", "-c", script, *words],
+        env=os.environ | {"PYTHONPATH": str(Path(fata.__file__).parents[1])} | env,
+        capture_output=True,
+        text=True,
+        timeout=TIMEOUT_S,
+    )
+    assert (result.returncode, result.stderr) == (0, "")
+    return result.stdout
+
+
+def test_a_process_forks_and_exits_with_a_stream_open(endless):
+    script = """
+import os, sys, fata
+llm = fata.LLM(sys.argv[1], device="cpu", kv_tokens=1 << 20)
+stream = llm.stream("a")
+next(stream)
+if os.fork() == 0:
+    try:
+        llm.generate("a")
+    except fata.FataError as error:
+        print(error)
+else:
+    assert os.wait()[1] == 0
+"""
+    assert "does not survive a fork" in run_script(script, endless)
+
+
+def test_dropping_a_model_frees_it(endless):
+    llm = open_cpu(endless)
+    engine = llm._engine
+    del llm
+    assert not engine.model and not engine.tokenizer
