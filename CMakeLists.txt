@@ -80,22 +80,25 @@ if(NOT FATA_SANITIZE)
   # Clang leaves the sanitizers' symbols for the executable to supply.
   target_link_options(fata PRIVATE LINKER:--no-undefined)
 endif()
-set_target_properties(fata PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
-
-# Relative paths keep the pkg-config file right under `cmake --install --prefix`.
-file(RELATIVE_PATH pc_to_include ${CMAKE_INSTALL_FULL_LIBDIR}/pkgconfig
-     ${CMAKE_INSTALL_FULL_INCLUDEDIR})
-configure_file(cmake/fata.pc.in fata.pc @ONLY)
-install(TARGETS fata)
-install(FILES include/fata.h TYPE INCLUDE)
-install(FILES ${PROJECT_BINARY_DIR}/fata.pc DESTINATION ${CMAKE_INSTALL_LIBDIR}/pkgconfig)
 
 file(GLOB cli_sources CONFIGURE_DEPENDS src/cli/*.c)
-if(cli_sources)
-  add_executable(fata_cli ${cli_sources})
-  target_link_libraries(fata_cli PRIVATE fata_core)
-  set_target_properties(fata_cli PROPERTIES OUTPUT_NAME fata)
-  install(TARGETS fata_cli)
+add_executable(fata_cli ${cli_sources})
+target_link_libraries(fata_cli PRIVATE fata_core)
+set_target_properties(fata_cli PROPERTIES OUTPUT_NAME fata)
+
+if(SKBUILD)
+  # A wheel holds no symbolic links, so the library's name has no version there.
+  install(TARGETS fata fata_cli DESTINATION fata/native)
+else()
+  set_target_properties(fata PROPERTIES VERSION ${PROJECT_VERSION}
+                                        SOVERSION ${PROJECT_VERSION_MAJOR})
+  # Relative paths keep the pkg-config file right under `cmake --install --prefix`.
+  file(RELATIVE_PATH pc_to_include ${CMAKE_INSTALL_FULL_LIBDIR}/pkgconfig
+       ${CMAKE_INSTALL_FULL_INCLUDEDIR})
+  configure_file(cmake/fata.pc.in fata.pc @ONLY)
+  install(TARGETS fata fata_cli)
+  install(FILES include/fata.h TYPE INCLUDE)
+  install(FILES ${PROJECT_BINARY_DIR}/fata.pc DESTINATION ${CMAKE_INSTALL_LIBDIR}/pkgconfig)
 endif()
 
 # Makes a program of each file that matches `pattern`, linked to the remaining arguments.

@@ -10,6 +10,15 @@
 
 enum { NEWEST_MAJOR = 13, OLDEST_MAJOR = 12 };
 
+/* `folder` ends in a slash, or is empty for the loader's path. */
+static void *open_in(arena *a, const char *folder, const char *name, int newest_major) {
+    void *library = NULL;
+    for (int major = MIN(newest_major, NEWEST_MAJOR); !library && major >= OLDEST_MAJOR; major--) {
+        library = dlopen(arena_printf(a, "%slib%s.so.%d", folder, name, major), RTLD_LAZY);
+    }
+    return library;
+}
+
 void *library_open(const char *name, int newest_major) {
     arena a = {0};
     const char *own = getenv("FATA_CUDA_LIB");
@@ -23,11 +32,14 @@ void *library_open(const char *name, int newest_major) {
         cache,
     };
     void *library = NULL;
-    for (int i = 0; i < COUNT_OF(folders); i++) {
-        for (int major = MIN(newest_major, NEWEST_MAJOR);
-             folders[i] && !library && major >= OLDEST_MAJOR; major--) {
-            library = dlopen(arena_printf(&a, "%slib%s.so.%d", folders[i], name, major), RTLD_LAZY);
-        }
+    for (int i = 0; !library && i < COUNT_OF(folders); i++) {
+        library = folders[i] ? open_in(&a, folders[i], name, newest_major) : NULL;
+    }
+    const char *wheels = getenv("FATA_CUDA_WHEELS");
+    while (!library && wheels && *wheels) {
+        int length = (int)strcspn(wheels, ":");
+        library = open_in(&a, arena_printf(&a, "%.*s/", length, wheels), name, newest_major);
+        wheels += length + (wheels[length] == ':');
     }
     free(cache);
     arena_free(&a);

@@ -4,11 +4,13 @@
 
 #include "base/error.h"
 
-#define CUDA_LIBRARY_FIX \
-    "install the CUDA toolkit, run scripts/run, or set FATA_CUDA_LIB to the folder that has it"
+#define CUDA_LIBRARY_FIX                                                                      \
+    "install the CUDA toolkit or the Python package's [cuda] extra, run scripts/run, or set " \
+    "FATA_CUDA_LIB to the folder that has it"
 
 /* Opens lib<name>.so.<major> of CUDA 13 or 12, and none newer than `newest_major`. It looks in
- * FATA_CUDA_LIB, on the loader's path, in a toolkit and in Fata's cache. NULL if there is none. */
+ * FATA_CUDA_LIB, on the loader's path, in a toolkit, in Fata's cache, and last in the folders of
+ * FATA_CUDA_WHEELS, which the Python package sets. NULL if there is none. */
 void *library_open(const char *name, int newest_major);
 
 /* The file that a symbol was loaded from. */

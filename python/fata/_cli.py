@@ -1,0 +1,19 @@
+"""The `fata` command, which becomes the executable that the wheel holds."""
+
+import os
+import signal
+import sys
+from typing import NoReturn
+
+from fata._library import announce_wheels, native_file
+
+
+def main() -> NoReturn:
+    announce_wheels()
+    # Python ignores these, and an ignored signal stays so across exec.
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(number, signal.SIG_DFL)
+    try:
+        os.execv(native_file("fata"), ["fata", *sys.argv[1:]])
+    except OSError as error:
+        sys.exit(f"fata: {error}")
