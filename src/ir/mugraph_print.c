@@ -1,4 +1,6 @@
-/* A µGraph as text, and its kernel graph for Graphviz. */
+/* A µGraph as text. */
+#include "ir/mugraph_print.h"
+
 #include <inttypes.h>
 
 #include "base/json.h"
@@ -8,22 +10,19 @@ static void print_name(const char *name, strbuf *out) {
     json_write_string(out, name, strlen(name));
 }
 
-/* Index arithmetic and leaves are written in place; every other node has a line of its own. */
-static bool in_place(const expr *e) {
+bool expr_prints_in_place(const expr *e) {
     return op_table[e->op].kind == CLASS_LEAF || (e->integer && op_table[e->op].formula);
 }
 
-static void print_node(const block_graph *b, expr_id id, strbuf *out);
-
 static void print_use(const block_graph *b, expr_id id, strbuf *out) {
-    if (in_place(block_expr(b, id))) {
-        print_node(b, id, out);
+    if (expr_prints_in_place(block_expr(b, id))) {
+        block_print_node(b, id, out);
     } else {
         strbuf_printf(out, "v%d", id);
     }
 }
 
-static void print_place(const block_graph *b, int param, const expr_id *subscripts, strbuf *out) {
+void block_print_place(const block_graph *b, int param, const expr_id *subscripts, strbuf *out) {
     strbuf_printf(out, "p%d[", param);
     for (int i = 0; i < b->params.at[param].shape.rank; i++) {
         strbuf_puts(out, i ? ", " : "");
@@ -32,7 +31,7 @@ static void print_place(const block_graph *b, int param, const expr_id *subscrip
     strbuf_puts(out, "]");
 }
 
-static void print_node(const block_graph *b, expr_id id, strbuf *out) {
+void block_print_node(const block_graph *b, expr_id id, strbuf *out) {
     const expr *e = block_expr(b, id);
     if (e->op == OP_CONSTANT && e->integer) {
         strbuf_printf(out, "%" PRId64, e->number);
@@ -41,7 +40,7 @@ static void print_node(const block_graph *b, expr_id id, strbuf *out) {
     } else if (e->op == OP_INDEX) {
         strbuf_printf(out, "i%d", e->index);
     } else if (e->op == OP_LOAD) {
-        print_place(b, e->param, e->subscripts, out);
+        block_print_place(b, e->param, e->subscripts, out);
     } else {
         bool reducer = op_table[e->op].kind == CLASS_REDUCER;
         strbuf_puts(out, op_table[e->op].name);
@@ -100,16 +99,16 @@ static void print_code(const block_graph *b, strbuf *out) {
     }
     print_grid(b, out);
     for (expr_id id = 1; id < b->exprs.count; id++) {
-        if (live[id] && !in_place(block_expr(b, id))) {
+        if (live[id] && !expr_prints_in_place(block_expr(b, id))) {
             strbuf_printf(out, "  v%d = ", id);
-            print_node(b, id, out);
+            block_print_node(b, id, out);
             strbuf_puts(out, "\n");
         }
     }
     for (int i = 0; i < b->stores.count; i++) {
         const store *s = &b->stores.at[i];
         strbuf_puts(out, "  ");
-        print_place(b, s->param, s->subscripts, out);
+        block_print_place(b, s->param, s->subscripts, out);
         strbuf_puts(out, " = ");
         print_use(b, s->value, out);
         if (s->when) {
@@ -150,28 +149,4 @@ void mugraph_print(const mugraph *m, strbuf *out) {
         }
         strbuf_puts(out, ")\n");
     }
-}
-
-void mugraph_print_dot(const mugraph *m, strbuf *out) {
-    strbuf label = {0};
-    strbuf_puts(out, "digraph kernels {\n  node [shape=box];\n");
-    for (int k = 0; k < m->kernels.count; k++) {
-        const mu_kernel *kernel = &m->kernels.at[k];
-        const block_graph *b = m->codes.at[kernel->code];
-        strbuf_truncate(&label, 0);
-        strbuf_printf(&label, "%s\nb%d, %d blocks", kernel->name, kernel->code, block_count(b));
-        strbuf_printf(out, "  k%d [label=", k);
-        print_name(label.text, out);
-        strbuf_puts(out, "];\n");
-        for (int p = 0; p < b->params.count; p++) {
-            const mu_tensor *t = &m->tensors.at[kernel->args[p]];
-            if (t->writer != NO_KERNEL && t->writer != k) {
-                strbuf_printf(out, "  k%d -> k%d [label=\"", t->writer, k);
-                shape_print(t->layout.type, &t->layout.shape, out);
-                strbuf_puts(out, "\"];\n");
-            }
-        }
-    }
-    strbuf_puts(out, "}\n");
-    strbuf_free(&label);
 }
