@@ -1,11 +1,12 @@
 """Optimizes the example programs on a GPU, times them against PyTorch, and prints the table of
 docs/performance.md.
 
-python bench/operators.py [--build build] [NAME ...]
+PYTHONPATH=python python bench/operators.py [--build build] [NAME ...]
 """
 
 import argparse
 import json
+import os
 import statistics
 import subprocess
 import time
@@ -14,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from fata_program import Program
+from fata._program import Program
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch_programs import EXAMPLES, Example, attention
 
@@ -59,13 +60,17 @@ def time_rivals(example: Example, sets: Sets) -> dict[str, float]:
     return times
 
 
-def time_fata(build: Path, name: str, sets: Sets) -> float:
+def stream() -> int:
+    return int(torch.cuda.current_stream().cuda_stream)
+
+
+def time_fata(name: str, sets: Sets) -> float:
     example = EXAMPLES[name]
     expected = example.function(*(t.float() for t in sets[0]))
     calls = [[*example.for_fata(s), s[0].new_empty(expected.shape)] for s in sets]
-    program = Program(build, FOLDER / f"{name}.fata")
-    us = time_us(lambda *tensors: program.launch(tensors), calls)
-    program.wait()
+    program = Program(str(FOLDER / f"{name}.fata"), "cuda")
+    us = time_us(lambda *tensors: program.launch([t.data_ptr() for t in tensors], stream()), calls)
+    program.wait(stream())
     program.close()
     error = float((calls[0][-1] - expected).norm() / expected.norm())
     if not error < TOLERANCE:
@@ -89,7 +94,7 @@ def measure(build: Path, name: str, bytes_a_us: float) -> float:
     sets = [example.draw() for _ in range(max(16, min(128, 2**29 // size)))]
     rivals = time_rivals(example, sets)
     best = min(rivals, key=lambda rival: rivals[rival])
-    us = time_fata(build, name, sets)
+    us = time_fata(name, sets)
     print(
         f"| {name} | {size / bytes_a_us:.1f} | {rivals[best]:.1f} ({best}) | {us:.1f} "
         f"| {rivals[best] / us:.2f} | {seconds:.0f} |",
@@ -103,6 +108,7 @@ def main() -> None:
     parser.add_argument("--build", type=Path, default=Path("build"))
     parser.add_argument("names", nargs="*", metavar="NAME", default=list(EXAMPLES))
     arguments = parser.parse_args()
+    os.environ["FATA_BUILD"] = str(arguments.build)
     card = run_fata(arguments.build, "bench", "random:qwen3-0.6b", "--prompt", "0")
     print(f"{card['device']}, read {card['read_gb_per_s']:.0f} GB/s, torch {torch.__version__}\n")
     print("| Program | Byte floor | Best rival | Fata | Gain | Optimizing, s |")

@@ -1,6 +1,27 @@
 """Fata compiles language models and tensor programs into single GPU kernels."""
 
+from fata._blocks import new_threadblock_graph
+from fata._dtypes import bfloat16, convert_dtype_to_torch_type, float16, float32, int32, int64
+from fata._graph import equivalent, generate_cuda_program, new_kernel_graph, set_gpu_device_id
 from fata._library import DeviceError, FataError, InvalidError, UnsupportedError
 from fata._llm import LLM, Reply
 
-__all__ = ["LLM", "DeviceError", "FataError", "InvalidError", "Reply", "UnsupportedError"]
+__all__ = [
+    "LLM",
+    "DeviceError",
+    "FataError",
+    "InvalidError",
+    "Reply",
+    "UnsupportedError",
+    "bfloat16",
+    "convert_dtype_to_torch_type",
+    "equivalent",
+    "float16",
+    "float32",
+    "generate_cuda_program",
+    "int32",
+    "int64",
+    "new_kernel_graph",
+    "new_threadblock_graph",
+    "set_gpu_device_id",
+]

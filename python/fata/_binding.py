@@ -1,0 +1,97 @@
+"""Checks a call's tensors against a graph, and keeps a compiled program for each layout."""
+
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from fata._builder import Builder, Dims
+from fata._dtypes import DType
+from fata._layout import Order, order_of, strides_of
+from fata._library import InvalidError
+from fata._program import Program
+
+Opener = Callable[[str, str], tuple[Program, Callable[[], None]]]
+
+
+@dataclass(frozen=True)
+class Given:
+    """A caller's tensor, less its address."""
+
+    dims: Dims
+    strides: Sequence[float]  # In elements.
+    dtype: str
+    device: str
+
+
+@dataclass(frozen=True)
+class Dense:
+    dims: Dims
+    strides: Dims
+    dtype: DType
+
+
+@dataclass(frozen=True)
+class Binding:
+    program: Program
+    inputs: list[Dense]  # As the program takes them.
+    gapped: list[int]  # The places of the inputs that must be copied to be so.
+    outputs: list[Dense]
+
+
+def open_on_cpu(text: str, device: str) -> tuple[Program, Callable[[], None]]:
+    program = Program(text, device)
+    return program, program.close
+
+
+class Binder:
+    """The graph's inputs and effects must not change while this lives."""
+
+    def __init__(self, builder: Builder) -> None:
+        self._builder = builder
+        self.written = builder.written_inputs()
+        self._programs: dict[tuple[str, tuple[Order, ...]], Program] = {}
+
+    def _check(self, given: Sequence[Given]) -> None:
+        ports = self._builder.inputs
+        if len(given) != len(ports):
+            raise InvalidError(f"there are {len(given)} inputs, but the graph has {len(ports)}")
+        for place, (tensor, port) in enumerate(zip(given, ports, strict=True)):
+            for what, found, expected in (
+                ("the shape", list(tensor.dims), list(port.value.dims)),
+                ("the dtype", tensor.dtype, port.value.dtype.name),
+            ):
+                if found != expected:
+                    raise InvalidError(f"input {place} has {what} {found}, expected {expected}")
+            if tensor.device != given[0].device:
+                raise InvalidError(
+                    f"input {place} is on {tensor.device}, but input 0 is on {given[0].device}"
+                )
+        if given and given[0].device.partition(":")[0] not in ("cpu", "cuda"):
+            raise InvalidError(f"the inputs are on {given[0].device}, expected cpu or cuda")
+
+    def check_copy(self, place: int) -> None:
+        if place in self.written:
+            raise InvalidError(
+                f"input {place} is appended to, so it must be row-major and aligned to 16 bytes"
+            )
+
+    def bind(self, given: Sequence[Given], opener: Opener = open_on_cpu) -> Binding:
+        self._check(given)
+        builder = self._builder
+        found = [order_of(tensor.dims, tensor.strides) for tensor in given]
+        orders = tuple(o or port.order for o, port in zip(found, builder.inputs, strict=True))
+        device = given[0].device if given else "cpu"
+        if (device, orders) not in self._programs:
+            self._programs[device, orders], close = opener(builder.text(orders), device)
+            # At exit the driver may be gone.
+            weakref.finalize(self, close).atexit = False
+        inputs = [
+            Dense(port.value.dims, strides_of(port.value.dims, order), port.value.dtype)
+            for port, order in zip(builder.inputs, orders, strict=True)
+        ]
+        outputs = [
+            Dense(port.value.dims, strides_of(port.value.dims, port.order), port.value.dtype)
+            for port in builder.outputs
+        ]
+        gapped = [place for place, order in enumerate(found) if order is None]
+        return Binding(self._programs[device, orders], inputs, gapped, outputs)

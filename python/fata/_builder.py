@@ -1,0 +1,199 @@
+"""Records a tensor program, and writes it in the text format of docs/programs.md.
+
+The compiler alone knows the rules for shapes: a statement is tried as a program of its own. The
+builder adds what the format lacks: PyTorch's result types, int64, and layouts other than row-major.
+Inputs are called x0, x1, ... and outputs y0, y1, ..."""
+
+import functools
+import math
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from fata._compiler import emit
+from fata._dtypes import DType
+from fata._layout import Order, inverse, row_major
+from fata._library import FataError, InvalidError
+
+Dims = tuple[int, ...]
+
+CASTS = {dtype.value: dtype for dtype in DType}
+LARGEST_INTEGER = 2**31 - 1
+# The operands whose types decide the result's, where not all do.
+TYPED_OPERANDS = {"select": slice(1, None), "gather": slice(1), "append": slice(1)}
+
+
+@dataclass(frozen=True, eq=False)
+class Value:
+    """An input or the result of a statement. Kernels may hold it in a wider type than `dtype`."""
+
+    number: int
+    op: str
+    arguments: tuple["Argument", ...]
+    dims: Dims
+    dtype: DType
+
+
+Argument = Value | int | float | Dims
+
+
+@dataclass(frozen=True)
+class Port:
+    """An input or an output, and how it lies in memory."""
+
+    value: Value
+    order: Order
+
+
+def spell(argument: Argument) -> str:
+    if isinstance(argument, Value):
+        return f"%{argument.number}"
+    return str(list(argument)) if isinstance(argument, tuple) else repr(argument)
+
+
+def spell_type(dtype: DType, dims: Iterable[int]) -> str:
+    return f"{'i32' if dtype.is_integer else dtype.value}{list(dims)}"
+
+
+def spell_call(op: str, words: Iterable[str]) -> str:
+    return f"{'i32' if op == 'i64' else op}({', '.join(words)})"
+
+
+@functools.lru_cache(maxsize=4096)
+def result_of(declarations: str, expression: str) -> tuple[Dims, bool]:
+    """The extents of an expression, and whether it is an integer."""
+    try:
+        printed = emit(f"fata 1\n{declarations}output y = {expression}\n", "graph")
+    except FataError as error:
+        # The place is in a text that the caller never saw.
+        raise type(error)(re.sub(r"^line \d+, column \d+: ", "", str(error))) from None
+    name, extents = re.findall(r"# (\w+)\[(.*)\]", printed)[-1]
+    return tuple(map(int, re.findall(r"\d+", extents))), name == "i32"
+
+
+def result_dtype(op: str, arguments: Sequence[Argument], is_integer: bool) -> DType:
+    """As in PyTorch, neither a number nor an integer tensor widens a real one."""
+    if op in CASTS:
+        return CASTS[op]
+    operands = arguments[TYPED_OPERANDS.get(op, slice(None))]
+    dtypes = {operand.dtype for operand in operands if isinstance(operand, Value)}
+    if is_integer:
+        return DType.int64 if DType.int64 in dtypes else DType.int32
+    reals = [dtype for dtype in dtypes if not dtype.is_integer]
+    return reals[0] if len(reals) == 1 else DType.float32
+
+
+def infer(op: str, arguments: Sequence[Argument]) -> tuple[Dims, DType]:
+    declarations, words = "", []
+    for place, argument in enumerate(arguments):
+        if isinstance(argument, Value):
+            role = "state" if (op, place) == ("append", 0) else "input"
+            declarations += f"{role} a{place}: {spell_type(argument.dtype, argument.dims)}\n"
+            words.append(f"a{place}")
+        elif isinstance(argument, float) and math.isnan(argument):
+            raise InvalidError(f"{op}: argument {place + 1} is NaN, expected a number")
+        else:
+            words.append(spell(argument))
+    dims, is_integer = result_of(declarations, spell_call(op, words))
+    return dims, result_dtype(op, arguments, is_integer)
+
+
+def declare_input(name: str, role: str, value: Value, order: Order) -> list[str]:
+    stored = [value.dims[dim] for dim in order]
+    expression = name
+    if value.dtype is DType.int64:
+        # Little-endian pairs of i32, of which only the low one is read.
+        expression = f"reshape(slice({name}, -1, 0, 1), {stored})"
+        stored.append(2)
+    if order != row_major(len(order)):
+        expression = f"transpose({expression}, {list(inverse(order))})"
+    return [f"{role} {name}: {spell_type(value.dtype, stored)}", f"{spell(value)} = {expression}"]
+
+
+def declare_output(name: str, value: Value, order: Order) -> str:
+    expression = spell(value)
+    if order != row_major(len(order)):
+        expression = f"transpose({expression}, {list(order)})"
+    if value.dtype is DType.int64:
+        low = f"reshape({expression}, {[*(value.dims[dim] for dim in order), 1]})"
+        return f"output {name} = concat({low}, -({low} < 0), -1)"
+    return f"output {name} = {value.dtype.value}({expression})"
+
+
+class Builder:
+    """Equal statements give one value. A statement that fails changes nothing."""
+
+    def __init__(self) -> None:
+        self.values: list[Value] = []
+        self.inputs: list[Port] = []
+        self.outputs: list[Port] = []
+        self._known: dict[str, Value] = {}
+
+    def _add(self, op: str, arguments: tuple[Argument, ...], dims: Dims, dtype: DType) -> Value:
+        self.values.append(Value(len(self.values), op, arguments, dims, dtype))
+        return self.values[-1]
+
+    def add_input(self, dims: Dims, dtype: DType, order: Order | None = None) -> Value:
+        pair = (2,) if dtype is DType.int64 else ()
+        result_of(f"input x{len(self.inputs)}: {spell_type(dtype, dims + pair)}\n", "0")
+        value = self._add("input", (), dims, dtype)
+        self.inputs.append(Port(value, order or row_major(len(dims))))
+        return value
+
+    def add_output(self, value: Value, order: Order | None = None) -> None:
+        self.outputs.append(Port(value, order or row_major(len(value.dims))))
+
+    def apply(self, op: str, *arguments: Argument) -> Value:
+        """Any call of the text format, or the cast "i64"."""
+        if any(isinstance(a, Value) and not a.dtype.is_integer for a in arguments):
+            arguments = tuple(
+                float(a) if isinstance(a, int) and abs(a) > LARGEST_INTEGER else a
+                for a in arguments
+            )
+        key = f"{op} {' '.join(map(spell, arguments))}"
+        if key not in self._known:
+            if op == "append" and all(port.value is not arguments[0] for port in self.inputs):
+                raise InvalidError("append: the cache is not an input of the graph")
+            self._known[key] = self._add(op, arguments, *infer(op, arguments))
+        return self._known[key]
+
+    def reshape(self, value: Value, dims: Dims) -> Value:
+        """Like apply, but a chain of reshapes becomes one, or none."""
+        source = value.arguments[0] if value.op == "reshape" else value
+        assert isinstance(source, Value)
+        return source if source.dims == dims else self.apply("reshape", source, dims)
+
+    def live(self) -> list[Value]:
+        """The inputs, and the statements that an output or an append needs, in order."""
+        needed = {port.value for port in self.inputs + self.outputs}
+        for value in reversed(self.values):
+            if value in needed or value.op == "append":
+                needed.update([value], (a for a in value.arguments if isinstance(a, Value)))
+        return [value for value in self.values if value in needed]
+
+    def written_inputs(self) -> set[int]:
+        """The places of the inputs that are appended to."""
+        caches = {value.arguments[0] for value in self.values if value.op == "append"}
+        return {place for place, port in enumerate(self.inputs) if port.value in caches}
+
+    def text(self, orders: Sequence[Order] | None = None, row_major_outputs: bool = False) -> str:
+        """The program for inputs that lie in these orders, or else as they were declared."""
+        written = self.written_inputs()
+        if not self.outputs and not written:
+            raise InvalidError("the graph has no output; call mark_output")
+        lines = ["fata 1"]
+        for place, port in enumerate(self.inputs):
+            role = "state" if place in written else "input"
+            order = orders[place] if orders else port.order
+            if place in written and order != row_major(len(order)):
+                raise InvalidError(f"input {place} is appended to, so it must be row-major")
+            lines += declare_input(f"x{place}", role, port.value, order)
+        lines += (
+            f"{spell(value)} = {spell_call(value.op, map(spell, value.arguments))}"
+            for value in self.live()
+            if value.op != "input"
+        )
+        for place, port in enumerate(self.outputs):
+            order = row_major(len(port.order)) if row_major_outputs else port.order
+            lines.append(declare_output(f"y{place}", port.value, order))
+        return "\n".join(lines) + "\n"

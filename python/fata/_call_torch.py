@@ -1,0 +1,122 @@
+"""Calls a graph on PyTorch's tensors. Once a kind of call is known, it takes one look-up, the
+outputs' allocation and the launch."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from fata._binding import Binder, Binding, Dense, Given, open_on_cpu
+from fata._library import InvalidError
+from fata._program import ALIGNMENT, Program
+
+Allocator = Callable[[], torch.Tensor]
+
+# Views of a growing buffer have ever new strides.
+MOST_PLANS = 256
+
+
+def public_stream_handle(ordinal: int) -> int:
+    return int(torch.cuda.current_stream(ordinal).cuda_stream)
+
+
+# Inductor's way, which makes no Stream object.
+stream_handle = getattr(torch._C, "_cuda_getCurrentRawStream", public_stream_handle)
+
+
+@dataclass(frozen=True)
+class Plan:
+    binding: Binding
+    outputs: list[Allocator]
+    ordinal: int | None  # Of the GPU.
+    # A launch makes its GPU the thread's current one, which only matters among several.
+    restores_device: bool
+
+
+def allocator(dense: Dense, device: torch.device) -> Allocator:
+    dtype = getattr(torch, dense.dtype.name)
+    return functools.partial(
+        torch.empty_strided, dense.dims, dense.strides, dtype=dtype, device=device
+    )
+
+
+def open_on_gpu(text: str, device: str) -> tuple[Program, Callable[[], None]]:
+    with torch.cuda.device(device):
+        if torch.cuda.is_current_stream_capturing():
+            raise InvalidError(
+                "a graph cannot be compiled during a CUDA graph's capture; call it once before, "
+                "on tensors with the same strides"
+            )
+        program = Program(text, device)
+
+    def close() -> None:
+        with torch.cuda.device(device):
+            torch.cuda.synchronize()
+            program.close()
+
+    return program, close
+
+
+def on_stream(stream: Any, ordinal: int) -> Any:
+    """A context in which the stream, or the one with this handle, is the GPU's current one."""
+    device = torch.device("cuda", ordinal)
+    if isinstance(stream, int):
+        external: Any = torch.cuda.ExternalStream
+        stream = external(stream, device) if stream else torch.cuda.default_stream(device)
+    if not isinstance(stream, torch.cuda.Stream):
+        raise TypeError(f"the stream is {stream!r}, expected a torch.cuda.Stream or its handle")
+    if stream.device != device:
+        raise InvalidError(f"the stream is of {stream.device}, but the inputs are on {device}")
+    return torch.cuda.stream(stream)
+
+
+class TorchCaller:
+    def __init__(self, binder: Binder) -> None:
+        self._binder = binder
+        self._plans: dict[tuple[object, ...], Plan] = {}
+
+    def _plan(self, inputs: Sequence[torch.Tensor]) -> Plan:
+        given = [
+            Given(tuple(t.shape), t.stride(), str(t.dtype).removeprefix("torch."), str(t.device))
+            for t in inputs
+        ]
+        device, on_gpu = inputs[0].device, inputs[0].is_cuda
+        binding = self._binder.bind(given, open_on_gpu if on_gpu else open_on_cpu)
+        outputs = [allocator(dense, device) for dense in binding.outputs]
+        ordinal = device.index if on_gpu else None
+        return Plan(binding, outputs, ordinal, on_gpu and torch.cuda.device_count() > 1)
+
+    def _copy(self, plan: Plan, place: int, tensor: torch.Tensor) -> torch.Tensor:
+        self._binder.check_copy(place)
+        return allocator(plan.binding.inputs[place], tensor.device)().copy_(tensor.detach())
+
+    def __call__(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        key = tuple([(t.shape, t.stride(), t.dtype, t.device) for t in inputs])
+        plan = self._plans.get(key)
+        if plan is None:
+            if len(self._plans) >= MOST_PLANS:
+                self._plans.clear()
+            plan = self._plans[key] = self._plan(inputs)
+        binding = plan.binding
+        addresses = []
+        copies = []  # They must outlive the launch.
+        for place, tensor in enumerate(inputs):
+            address = tensor.data_ptr()
+            if address % ALIGNMENT or place in binding.gapped:
+                copies.append(self._copy(plan, place, tensor))
+                address = copies[-1].data_ptr()
+            addresses.append(address)
+        outputs = []
+        for allocate in plan.outputs:
+            outputs.append(allocate())
+            addresses.append(outputs[-1].data_ptr())
+        if plan.ordinal is None:
+            binding.program.launch(addresses)
+        elif plan.restores_device and torch.cuda.current_device() != plan.ordinal:
+            with torch.cuda.device(plan.ordinal):
+                binding.program.launch(addresses, stream_handle(plan.ordinal))
+        else:
+            binding.program.launch(addresses, stream_handle(plan.ordinal))
+        return outputs

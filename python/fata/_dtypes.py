@@ -1,0 +1,42 @@
+"""The element types of tensors."""
+
+import enum
+import importlib
+from typing import Any
+
+
+class DType(enum.Enum):
+    """A name is NumPy's and PyTorch's. A value is the text format's, which lacks only i64."""
+
+    float16 = "f16"
+    bfloat16 = "bf16"
+    float32 = "f32"
+    int32 = "i32"
+    int64 = "i64"
+
+    @property
+    def is_integer(self) -> bool:
+        return self in (DType.int32, DType.int64)
+
+    def __repr__(self) -> str:
+        return f"fata.{self.name}"
+
+    __str__ = __repr__
+
+
+float16 = DType.float16
+bfloat16 = DType.bfloat16
+float32 = DType.float32
+int32 = DType.int32
+int64 = DType.int64
+
+
+def checked_dtype(dtype: object) -> DType:
+    if not isinstance(dtype, DType):
+        raise TypeError(f"the dtype is {dtype!r}, expected one of {', '.join(map(repr, DType))}")
+    return dtype
+
+
+def convert_dtype_to_torch_type(dtype: DType) -> Any:
+    """The torch.dtype of the same name."""
+    return getattr(importlib.import_module("torch"), checked_dtype(dtype).name)

@@ -1,0 +1,57 @@
+"""A tensor program, compiled for one device and launched on addresses."""
+
+import ctypes
+import threading
+from collections.abc import Sequence
+from ctypes import byref, c_bool, c_char_p, c_int, c_int32, c_size_t, c_void_p
+from typing import Any
+
+from fata._library import ERROR_BYTES, ERRORS, FataError, Sized, call, library
+
+ALIGNMENT = 16
+
+Launch = ctypes.CFUNCTYPE(c_int, c_void_p, c_void_p, c_size_t, c_void_p, c_void_p)
+
+
+class ProgramOptions(Sized):
+    _fields_ = (
+        ("size", c_size_t),
+        ("device", c_char_p),
+        ("threads", c_int32),
+        ("no_tuning", c_bool),
+    )
+
+
+class Program:
+    """Its owner closes it, once its launches have ended. Threads take turns."""
+
+    def __init__(self, source: str, device: str) -> None:
+        """The source is a program's text or its path."""
+        self._handle = c_void_p()
+        options = ProgramOptions(device=device.encode())
+        call("fata_program_open", source.encode(), byref(options), byref(self._handle))
+        # Made once, since a launch is to take microseconds.
+        self._launch = Launch(("fata_program_launch", library()))
+        self._error = ctypes.create_string_buffer(ERROR_BYTES)
+        self._addresses: Any = (c_void_p * 0)()
+        self._lock = threading.Lock()
+
+    def launch(self, addresses: Sequence[int], stream: int = 0) -> None:
+        """Takes the inputs in the program's order, then the outputs."""
+        count = len(addresses)
+        with self._lock:
+            if len(self._addresses) != count:
+                self._addresses = (c_void_p * count)()
+            self._addresses[:] = addresses
+            status = self._launch(self._handle, self._addresses, count, stream, self._error)
+            if status:
+                raise ERRORS.get(status, FataError)(self._error.value.decode(errors="replace"))
+
+    def wait(self, stream: int = 0) -> None:
+        with self._lock:
+            call("fata_program_wait", self._handle, c_void_p(stream))
+
+    def close(self) -> None:
+        with self._lock:
+            library().fata_program_close(self._handle)
+            self._handle = c_void_p()
