@@ -282,7 +282,8 @@ def test_neither_pytorch_nor_numpy_is_needed():
         "g = fata.new_kernel_graph(); g.mark_output(g.new_input([4]) + 1)\n"
         "assert fata.equivalent(g, g)"
     )
-    subprocess.run([sys.executable, "-c", script], cwd=ROOT / "python", check=True)
+    env = os.environ | {"PYTHONPATH": str(ROOT / "python")}
+    subprocess.run([sys.executable, "-c", script], env=env, check=True)
 
 
 def test_equivalent_gives_the_bound_or_the_element():
