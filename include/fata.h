@@ -174,6 +174,7 @@ typedef struct {
     int32_t rows;     /* Of a model's step. The default is 1. */
     fata_progress_fn progress;
     void *user;
+    bool loop; /* Shows a program as fata_loop_open compiles it, not as fata_program_open does. */
 } fata_compile_options;
 
 /* Shows one level of a model's decode step or, when `name` ends in ".fata", of the tensor program
@@ -274,6 +275,49 @@ FATA_API fata_status fata_program_launch(fata_program *compiled, void *const *ad
                                          size_t count, void *stream, fata_error *err);
 /* Waits for the stream, and reports a launch that timed out. */
 FATA_API fata_status fata_program_wait(fata_program *compiled, void *stream, fata_error *err);
+
+/* A program that states one step of decoding, compiled as a model is: its kernel loops on the
+ * device, over the caller's tensors. The output `next`, one i32 a row, gives the following step its
+ * tokens. Row r is request r. One thread at a time may use a loop. */
+typedef struct fata_loop fata_loop;
+
+typedef struct {
+    size_t size;
+    const char *device; /* "cpu", "cuda" or "cuda:N". Required. */
+    int32_t threads;    /* Of the CPU. The default is one a core. */
+    bool profile;       /* Times each task, for fata_loop_profile. */
+} fata_loop_options;
+
+/* Takes an address for each input but the step's, in the program's order, then for each output. The
+ * tensors are row-major and unpaged, on a GPU at multiples of 16, and must outlive the loop. */
+FATA_API fata_status fata_loop_open(const char *path, void *const *addresses, size_t count,
+                                    const fata_loop_options *options, fata_loop **out,
+                                    fata_error *err);
+FATA_API void fata_loop_close(fata_loop *loop);
+
+/* Gets each step's tokens: one a row, and -1 for a row that has ended. Returning false cancels the
+ * run. A GPU is then a few steps ahead, and those are still reported. */
+typedef bool (*fata_step_fn)(void *user, const int32_t *tokens);
+
+typedef struct {
+    size_t size;
+    const int32_t *tokens, *positions; /* Of the first step, one a row. */
+    size_t rows;                       /* Any further rows of the program are idle. */
+    int32_t steps;                     /* The most to run. Each state must have room for them. */
+    const int32_t *end_ids;            /* A row ends when it gives one of these. */
+    size_t end_id_count;               /* At most 14. */
+    fata_step_fn on_step;              /* May be NULL. */
+    void *user;
+} fata_loop_request;
+
+/* Returns when all rows have ended. A GPU runs on a stream of Fata's own, so the caller's work on
+ * the tensors must have ended. */
+FATA_API fata_status fata_loop_run(fata_loop *loop, const fata_loop_request *request,
+                                   fata_error *err);
+
+/* As fata_profile. */
+FATA_API fata_status fata_loop_profile(fata_loop *loop, char **trace_json, char **table,
+                                       fata_error *err);
 
 #ifdef __cplusplus
 }

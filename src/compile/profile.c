@@ -2,6 +2,7 @@
 #include "compile/profile.h"
 
 #include <inttypes.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "base/json.h"
@@ -218,4 +219,19 @@ void profile_write(const plan *p, const task_time *times, strbuf *trace, strbuf 
     int64_t end_ns = pool_stages(p, times, start_ns, &scratch, &kinds);
     write_table(&kinds, end_ns - start_ns, table);
     arena_free(&scratch);
+}
+
+fata_status profile_last_step(backend *b, const plan *p, program *loaded, char **trace_json,
+                              char **table, fata_error *err) {
+    task_time *times = xcalloc((size_t)p->tasks.count, sizeof *times);
+    fata_status status = b->calls->task_times(loaded, times, err);
+    if (status == FATA_OK) {
+        strbuf trace = {0};
+        strbuf rows = {0};
+        profile_write(p, times, &trace, &rows);
+        *trace_json = strbuf_take(&trace);
+        *table = strbuf_take(&rows);
+    }
+    free(times);
+    return status;
 }

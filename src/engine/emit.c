@@ -4,6 +4,7 @@
 #include "cpu/cpu.h"
 #include "cuda/cuda.h"
 #include "engine/engine.h"
+#include "engine/loop.h"
 #include "ir/parse.h"
 
 typedef enum { EMIT_GRAPH, EMIT_MUGRAPH, EMIT_DOT, EMIT_PLAN, EMIT_CUDA, EMIT_CUBIN } emit_level;
@@ -101,18 +102,23 @@ done:
     return status;
 }
 
-static fata_status emit_program(emission *e, const char *path, fata_error *err) {
+static fata_status emit_program(emission *e, const char *path, bool loop, fata_error *err) {
     if (e->rows != 1) {
         return FAIL(err, FATA_INVALID, "rows is %d, but a program states its own shapes", e->rows);
     }
     arena a = {0};
     graph *g;
-    fata_status status = program_read(path, &a, &g, err);
-    if (status == FATA_OK) {
+    fata_status status;
+    TRY_OR_DONE(program_read(path, &a, &g, err));
+    if (loop) {
+        TRY_OR_DONE(loop_check(g, err));
+        e->target = target_for_loops(e->target);
+    } else {
         e->target = target_for_calls(e->target);
         e->tuning = tuning_locate(g, &e->target, &a);
-        status = emit(e, g, &a, err);
     }
+    status = emit(e, g, &a, err);
+done:
     arena_free(&a);
     return status;
 }
@@ -133,7 +139,7 @@ fata_status fata_compile(const char *name, const fata_compile_options *options, 
     TRY(read_options(&own, &e, err));
 
     fata_status status;
-    TRY_OR_DONE(names_program(name) ? emit_program(&e, name, err)
+    TRY_OR_DONE(names_program(name) ? emit_program(&e, name, own.loop, err)
                                     : emit_model(&e, name, &own, err));
     *size = e.bytes.length;
     *bytes = strbuf_take(&e.bytes);
