@@ -5,12 +5,14 @@ from fata._dtypes import bfloat16, convert_dtype_to_torch_type, float16, float32
 from fata._graph import equivalent, generate_cuda_program, new_kernel_graph, set_gpu_device_id
 from fata._library import DeviceError, FataError, InvalidError, UnsupportedError
 from fata._llm import LLM, Reply
+from fata._persistent import PersistentKernel
 
 __all__ = [
     "LLM",
     "DeviceError",
     "FataError",
     "InvalidError",
+    "PersistentKernel",
     "Reply",
     "UnsupportedError",
     "bfloat16",

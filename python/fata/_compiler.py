@@ -21,6 +21,7 @@ class CompileOptions(Sized):
         ("rows", c_int32),
         ("progress", c_void_p),
         ("user", c_void_p),
+        ("loop", c_bool),
     )
 
 
@@ -48,9 +49,9 @@ class Optimization(Sized):
     )
 
 
-def emit(text: str, level: str, arch: str = "sm_90") -> str:
+def emit(text: str, level: str, arch: str = "sm_90", loop: bool = False) -> str:
     """One level of the program: "graph", "mugraph", "dot", "plan" or "cuda"."""
-    options = CompileOptions(emit=level.encode(), arch=arch.encode())
+    options = CompileOptions(emit=level.encode(), arch=arch.encode(), loop=loop)
     memory, size = c_void_p(), c_size_t()
     call("fata_compile", text.encode(), byref(options), byref(memory), byref(size), None)
     return take_bytes(memory, size.value).decode()

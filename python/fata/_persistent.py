@@ -1,0 +1,426 @@
+"""Mirage's PersistentKernel: a decoder that is built layer by layer, and loops on the device.
+
+Each layer checks its arguments here, and becomes graph operators in _persistent_step.py."""
+
+import operator
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, SupportsIndex
+
+from fata._call import is_of
+from fata._compiler import architecture, emit
+from fata._dtypes import DType, bfloat16, checked_dtype, convert_dtype_to_torch_type
+from fata._library import InvalidError, UnsupportedError
+from fata._persistent_plan import plan_json
+from fata._persistent_step import Pair, Step
+from fata._persistent_tensors import Buffer, Checks
+from fata._persistent_values import Ranking
+
+if TYPE_CHECKING:
+    from fata._persistent_loop import Loop
+
+MOST_REQUESTS = 16
+MOST_END_IDS = 14
+IO_CATEGORIES = ("cuda_tensor", "nvshmem_tensor")
+
+# A grid_dim or a block_dim. The compiler chooses its own.
+Hint = Sequence[int] | None
+
+
+def describe(tensor: Any) -> str:
+    return f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}"
+
+
+def checked_meta_tensors(meta_tensors: Sequence[Any]) -> tuple[Any, Any]:
+    if not (
+        isinstance(meta_tensors, (list, tuple))
+        and len(meta_tensors) == 2
+        and all(is_of(tensor, "torch", "Tensor") for tensor in meta_tensors)
+    ):
+        raise TypeError("meta_tensors must be a list of two PyTorch tensors: [step, tokens]")
+    step, tokens = meta_tensors
+    if describe(step) != "int32[1]":
+        raise InvalidError(f"step is {describe(step)}, expected int32[1]")
+    if str(tokens.dtype) != "torch.int64" or tokens.ndim != 2 or not tokens.numel():
+        raise InvalidError(f"tokens is {describe(tokens)}, expected int64[requests, length]")
+    if len(tokens) > MOST_REQUESTS:
+        raise UnsupportedError(
+            f"tokens has {len(tokens)} requests, but a kernel takes at most {MOST_REQUESTS}"
+        )
+    if tokens.device.type not in ("cpu", "cuda"):
+        raise InvalidError(f"tokens is on {tokens.device}, expected cpu or cuda")
+    return step, tokens
+
+
+def checked_end_ids(eos_token_id: int | Iterable[int] | None) -> list[int]:
+    if eos_token_id is None:
+        return []
+    given = eos_token_id if isinstance(eos_token_id, Iterable) else [eos_token_id]
+    ids = [token for token in map(operator.index, given) if 0 <= token < 2**31]
+    if len(ids) > MOST_END_IDS:
+        raise UnsupportedError(f"eos_token_id has {len(ids)} ids, expected at most {MOST_END_IDS}")
+    return ids
+
+
+def both_or_neither(check: Checks, **tensors: Buffer | None) -> Pair | None:
+    first, second = tensors.values()
+    if (first is None) != (second is None):
+        raise check.fail(f"{' and '.join(tensors)} must both be given, or both be None")
+    return None if first is None or second is None else (first, second)
+
+
+class TaskGraph:
+    """A kernel's `kn_graph`."""
+
+    def __init__(self, step: Step, device: Any) -> None:
+        self._step = step
+        self._device = device
+
+    def generate_task_graph(self, num_gpus: int = 1) -> dict[str, str]:
+        """The plan as JSON and the CUDA source, for the tensors' GPU or else for sm_90."""
+        if num_gpus != 1:
+            raise UnsupportedError(f"num_gpus is {num_gpus}, but a kernel runs on one GPU")
+        text, _ = self._step.finish()
+        arch = architecture(self._device.index) if self._device.type == "cuda" else "sm_90"
+        return {
+            "json_file": plan_json(emit(text, "plan", arch, loop=True)),
+            "cuda_code": emit(text, "cuda", arch, loop=True),
+        }
+
+
+class PersistentKernel:
+    """Runs where `tokens` is, on the CPU or a GPU. See docs/persistent.md."""
+
+    def __init__(
+        self,
+        world_size: int = 1,
+        mpi_rank: int = 0,
+        num_workers: int | None = None,
+        num_local_schedulers: int | None = None,
+        num_remote_schedulers: int | None = None,
+        meta_tensors: Sequence[Any] = (),
+        profiler_tensor: Any = None,
+        eos_token_id: int | Iterable[int] | None = -1,
+    ) -> None:
+        if not 0 <= mpi_rank < world_size:
+            raise InvalidError(
+                f"mpi_rank is {mpi_rank} and world_size is {world_size}, expected "
+                "0 <= mpi_rank < world_size"
+            )
+        if world_size > 1:
+            raise UnsupportedError(f"world_size is {world_size}, but a kernel runs on one device")
+        self.world_size = world_size
+        self.mpi_rank = mpi_rank
+        self.trace_path: str | Path = f"fata_trace_{mpi_rank}.json"
+        self._meta_tensors = checked_meta_tensors(meta_tensors)
+        self._rows, self._length = self._meta_tensors[1].shape
+        self._device = self._meta_tensors[1].device
+        self._end_ids = checked_end_ids(eos_token_id)
+        self._profiles = profiler_tensor is not None
+        self._step = Step(self._rows)
+        self._tensor_count = 0
+        self._loop: Loop | None = None
+        self._finalized = False
+        self.kn_graph = TaskGraph(self._step, self._device)
+
+    def _checks(self, layer: str) -> Checks:
+        if self._loop or self._finalized:
+            state = "finalized" if self._finalized else "compiled"
+            raise InvalidError(f"{layer}: the kernel is already {state}")
+        return Checks(layer, self._step, self._device)
+
+    def _buffer(
+        self, check: Checks, name: str | None, dims: Iterable[SupportsIndex], dtype: DType
+    ) -> Buffer:
+        name = name or f"tensor_{self._tensor_count}"
+        self._tensor_count += 1
+        tensor = Buffer(self._step, name, tuple(map(operator.index, dims)), dtype)
+        if any(extent < 1 for extent in tensor.dims):
+            raise check.fail(f"{tensor} has an extent below 1")
+        return tensor
+
+    def attach_input(self, torch_tensor: Any, name: str | None = None) -> Buffer:
+        """The caller's tensor, used where it lies. If layers write it, it gets the last value."""
+        check = self._checks("attach_input")
+        if not is_of(torch_tensor, "torch", "Tensor"):
+            raise TypeError(
+                f"attach_input: {name or 'the tensor'} is of type {type(torch_tensor).__name__}, "
+                "expected a PyTorch tensor"
+            )
+        dtype = DType.__members__.get(str(torch_tensor.dtype).removeprefix("torch."))
+        if not dtype:
+            raise check.fail(
+                f"{name or 'the tensor'} is {describe(torch_tensor)}, expected one of the dtypes "
+                f"{', '.join(DType.__members__)}"
+            )
+        tensor = self._buffer(check, name, torch_tensor.shape, dtype)
+        # This keeps the memory even if the caller's tensor is given other data.
+        tensor.memory = torch_tensor.detach()
+        return tensor
+
+    def new_tensor(
+        self,
+        dims: Iterable[SupportsIndex],
+        strides: Sequence[int] | None = None,
+        dtype: DType = bfloat16,
+        name: str | None = None,
+        io_category: str = "cuda_tensor",
+    ) -> Buffer:
+        """A tensor that only layers see. The compiler chooses whether and how it is stored."""
+        check = self._checks("new_tensor")
+        if io_category not in IO_CATEGORIES:
+            raise check.fail(f"io_category is {io_category!r}, expected one of {IO_CATEGORIES}")
+        return self._buffer(check, name, dims, checked_dtype(dtype))
+
+    def fuse_tensors(
+        self, inputs: Sequence[Buffer], fused_dim: int, num_groups: int, name: str | None = None
+    ) -> Buffer:
+        """Cuts each input into `num_groups` parts, and orders them group by group, with no copy."""
+        check = self._checks("fuse_tensors")
+        if fused_dim != 0:
+            raise UnsupportedError(f"fuse_tensors: fused_dim is {fused_dim}, expected 0")
+        if not inputs or operator.index(num_groups) < 1:
+            raise check.fail(f"{len(inputs)} inputs in {num_groups} groups, expected 1 or more")
+        for place, part in enumerate(inputs):
+            role = f"input {place}"
+            check.own(role, part)
+            extent, *_ = check.read(role, part, ("rows", *inputs[0].dims[1:]))
+            if extent % num_groups:
+                raise check.fail(f"{role} is {part}, which has no {num_groups} equal groups")
+            if part.dtype is not inputs[0].dtype:
+                raise check.fail(f"{role} is {part}, expected the dtype {inputs[0].dtype.name}")
+        dims = (sum(part.dims[0] for part in inputs), *inputs[0].dims[1:])
+        fused = self._buffer(check, name, dims, inputs[0].dtype)
+        fused.parts, fused.groups = tuple(inputs), num_groups
+        return fused
+
+    def embed_layer(
+        self,
+        input: Buffer | None,
+        weight: Buffer,
+        output: Buffer,
+        grid_dim: Hint = None,
+        block_dim: Hint = None,
+    ) -> None:
+        """Looks up each request's token at `step`. `input` is ignored."""
+        check = self._checks("embed_layer")
+        _, hidden = check.read("weight", weight, ("vocabulary", "hidden"))
+        check.write("output", output, (self._rows, hidden), weight)
+        self._step.embed(weight, output)
+
+    def rmsnorm_layer(
+        self,
+        input: Buffer,
+        weight: Buffer,
+        output: Buffer,
+        grid_dim: Hint = None,
+        block_dim: Hint = None,
+    ) -> None:
+        check, step = self._checks("rmsnorm_layer"), self._step
+        _, width = check.read("input", input, (self._rows, "features"))
+        check.read("weight", weight, (width,))
+        check.write("output", output, input.dims, input)
+        step.write(output, weight.name, step.normed(step.read(input), weight))
+
+    def linear_layer(
+        self,
+        input: Buffer,
+        weight: Buffer,
+        output: Buffer,
+        grid_dim: Hint = None,
+        block_dim: Hint = None,
+    ) -> None:
+        check, step = self._checks("linear_layer"), self._step
+        _, width = check.read("input", input, (self._rows, "features"))
+        outputs, _ = check.read("weight", weight, ("outputs", width))
+        check.write("output", output, (self._rows, outputs), input, weight)
+        step.linear(step.read(input), weight, output)
+
+    def rmsnorm_linear_layer(
+        self,
+        input: Buffer,
+        weight_norm: Buffer,
+        weight_linear: Buffer,
+        output: Buffer,
+        grid_dim: Hint = None,
+        block_dim: Hint = None,
+    ) -> None:
+        check, step = self._checks("rmsnorm_linear_layer"), self._step
+        _, width = check.read("input", input, (self._rows, "features"))
+        check.read("weight_norm", weight_norm, (width,))
+        outputs, _ = check.read("weight_linear", weight_linear, ("outputs", width))
+        check.write("output", output, (self._rows, outputs), input, weight_linear)
+        step.linear(step.normed(step.read(input), weight_norm), weight_linear, output)
+
+    def attention_layer(
+        self,
+        input: Buffer,
+        k_cache: Buffer,
+        v_cache: Buffer,
+        q_norm: Buffer | None,
+        k_norm: Buffer | None,
+        cos_pos_embed: Buffer | None,
+        sin_pos_embed: Buffer | None,
+        output: Buffer,
+        grid_dim: Hint = None,
+        block_dim: Hint = None,
+    ) -> None:
+        """`input` holds each KV head's queries, key and value in turn."""
+        check = self._checks("attention_layer")
+        cache_shape = ("requests", "positions", "KV heads", "head_dim")
+        requests, _, kv_heads, head_dim = check.cache("k_cache", k_cache, cache_shape)
+        check.cache("v_cache", v_cache, k_cache.dims)
+        if k_cache is v_cache:
+            raise check.fail(f"k_cache and v_cache are both {k_cache}")
+        if requests < self._rows:
+            raise check.fail(f"k_cache is {k_cache}, but tokens has {self._rows} requests")
+        _, width = check.read("input", input, (self._rows, "features"))
+        kv_width = kv_heads * head_dim
+        if width % kv_width or width < 3 * kv_width:
+            raise check.fail(
+                f"input is {input}, expected (queries + 2) * {kv_width} features for {kv_heads} KV "
+                f"heads of {head_dim}"
+            )
+        if norms := both_or_neither(check, q_norm=q_norm, k_norm=k_norm):
+            check.read("q_norm", norms[0], (head_dim,))
+            check.read("k_norm", norms[1], (head_dim,))
+        tables = both_or_neither(check, cos_pos_embed=cos_pos_embed, sin_pos_embed=sin_pos_embed)
+        if tables:
+            check.read("cos_pos_embed", tables[0], ("positions", head_dim))
+            check.read("sin_pos_embed", tables[1], ("positions", head_dim))
+            if head_dim % 2:
+                raise check.fail(f"head_dim is {head_dim}, but RoPE needs pairs")
+        check.write("output", output, (self._rows, width - 2 * kv_width), *(tables or ()))
+        self._step.attention(input, (k_cache, v_cache), norms, tables, output)
+
+    def linear_with_residual_layer(
+        self,
+        input: Buffer,
+        weight: Buffer,
+        residual: Buffer,
+        output: Buffer,
+        grid_dim: Hint = None,
+        block_dim: Hint = None,
+    ) -> None:
+        check, step = self._checks("linear_with_residual_layer"), self._step
+        _, width = check.read("input", input, (self._rows, "features"))
+        outputs, _ = check.read("weight", weight, ("outputs", width))
+        check.read("residual", residual, (self._rows, outputs))
+        check.write("output", output, residual.dims, input, weight, residual)
+        step.linear_with_residual(step.read(input), weight, residual, output)
+
+    def silu_mul_linear_with_residual_layer(
+        self,
+        input: Buffer,
+        weight: Buffer,
+        residual: Buffer,
+        output: Buffer,
+        grid_dim: Hint = None,
+        block_dim: Hint = None,
+    ) -> None:
+        """`input` is the gate half, then the up half."""
+        check, step = self._checks("silu_mul_linear_with_residual_layer"), self._step
+        outputs, width = check.read("weight", weight, ("outputs", "features"))
+        check.read("input", input, (self._rows, 2 * width))
+        check.read("residual", residual, (self._rows, outputs))
+        check.write("output", output, residual.dims, input, weight, residual)
+        step.linear_with_residual(step.gated(input), weight, residual, output)
+
+    def allreduce_layer(
+        self,
+        input: Buffer,
+        buffer: Buffer,
+        output: Buffer,
+        grid_dim: Hint = None,
+        block_dim: Hint = None,
+    ) -> None:
+        """The sum over one rank is its input, so `buffer` is not touched."""
+        check, step = self._checks("allreduce_layer"), self._step
+        check.read("input", input, (self._rows, "features"))
+        check.shaped("buffer", buffer, (self.world_size, *input.dims))
+        check.write("output", output, input.dims, input)
+        step.write(output, "allreduce", step.read(input))
+
+    def argmax_layer(
+        self, input: Buffer, output: Buffer, grid_dim: Hint = None, block_dim: Hint = None
+    ) -> None:
+        """The kernel's last argmax gives the next tokens."""
+        check = self._checks("argmax_layer")
+        check.read("input", input, (self._rows, "vocabulary"))
+        check.write("output", output, (self._rows, 1), integer=True)
+        self._step.choose(self._step.best(input), output)
+
+    def argmax_partial_layer(
+        self, input: Buffer, output: Pair, grid_dim: Hint = None, block_dim: Hint = None
+    ) -> None:
+        """Writes each chunk's largest value, and its index within the chunk."""
+        check = self._checks("argmax_partial_layer")
+        check.read("input", input, (self._rows, "vocabulary"))
+        values, indices = check.pair("output", output)
+        check.write("output[0]", values, (self._rows, "chunks"), input)
+        check.write("output[1]", indices, values.dims, integer=True)
+        self._step.rank_chunks(input, values, indices)
+
+    def argmax_reduce_layer(
+        self, input: Pair, output: Buffer, grid_dim: Hint = None, block_dim: Hint = None
+    ) -> None:
+        """Takes the pair that an argmax_partial_layer has written."""
+        check = self._checks("argmax_reduce_layer")
+        values, indices = check.pair("input", input)
+        check.read("input[0]", values, (self._rows, "chunks"))
+        check.read("input[1]", indices, values.dims, integer=True)
+        tops, places = values.written, indices.written
+        if not (isinstance(tops, Ranking) and isinstance(places, Ranking)) or (
+            tops.best != places.best
+        ):
+            raise check.fail(f"{values} and {indices} are not from one argmax_partial_layer")
+        check.write("output", output, (self._rows, 1), integer=True)
+        self._step.choose(tops.best, output)
+
+    def _memory_for(self, output: Buffer) -> Any:
+        if output.memory is not None:
+            return output.memory
+        dtype = convert_dtype_to_torch_type(output.dtype)
+        return self._meta_tensors[1].new_empty(output.dims, dtype=dtype)
+
+    def _compiled(self) -> "Loop":
+        if self._finalized:
+            raise InvalidError("the kernel is finalized")
+        if not self._loop:
+            from fata._persistent_loop import Loop
+
+            text, outputs = self._step.finish()
+            if not outputs and not self._step.lengths:
+                raise InvalidError(
+                    "the kernel has no result; add an argmax layer, or write an attached tensor"
+                )
+            memory = list(map(self._memory_for, outputs))
+            inputs = self._step.text.inputs
+            self._loop = Loop(text, inputs, memory, self._meta_tensors, self._profiles)
+        return self._loop
+
+    def compile(self) -> None:
+        """No layer can be added afterwards. The first call compiles, if this has not."""
+        self._compiled()
+
+    def __call__(self) -> None:
+        """Decodes from `step` until every request has given the end-of-sequence id, or until the
+        end of `tokens`, a cache or a RoPE table. Ctrl-C stops it after a whole iteration."""
+        loop, step = self._compiled(), self._step
+        writes_tokens = step.next_tokens is not None
+        end = min([self._length - writes_tokens, *step.lengths])
+        iterations = loop.run(
+            end=end,
+            most_steps=end if writes_tokens and not self._profiles else 1,
+            vocabulary=step.vocabulary,
+            end_ids=self._end_ids,
+            writes_tokens=writes_tokens,
+        )
+        if self._profiles and iterations:
+            Path(self.trace_path).write_bytes(loop.trace())
+
+    def finalize(self) -> None:
+        """Frees the compiled kernel. Collecting it does the same."""
+        self._finalized = True
+        if self._loop:
+            self._loop.close()

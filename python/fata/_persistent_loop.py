@@ -1,0 +1,193 @@
+"""A fata_loop over PyTorch's tensors, which keeps `step` and `tokens` up to date."""
+
+import contextlib
+import ctypes
+import os
+import threading
+import weakref
+from collections.abc import Sequence
+from ctypes import POINTER, byref, c_bool, c_char_p, c_int32, c_size_t, c_void_p
+from typing import Any
+
+import torch
+
+from fata._library import (
+    FataError,
+    InvalidError,
+    Sized,
+    call,
+    interruptible,
+    library,
+    take_bytes,
+)
+
+IDLE = -1
+
+StepFn = ctypes.CFUNCTYPE(c_bool, c_void_p, POINTER(c_int32))
+
+
+class LoopOptions(Sized):
+    _fields_ = (
+        ("size", c_size_t),
+        ("device", c_char_p),
+        ("threads", c_int32),
+        ("profile", c_bool),
+    )
+
+
+class LoopRequest(Sized):
+    _fields_ = (
+        ("size", c_size_t),
+        ("tokens", POINTER(c_int32)),
+        ("positions", POINTER(c_int32)),
+        ("rows", c_size_t),
+        ("steps", c_int32),
+        ("end_ids", POINTER(c_int32)),
+        ("end_id_count", c_size_t),
+        ("on_step", StepFn),
+        ("user", c_void_p),
+    )
+
+
+def integers(values: Sequence[int]) -> Any:
+    return (c_int32 * len(values))(*values)
+
+
+def keeping_current(device: torch.device) -> contextlib.AbstractContextManager[object]:
+    """A call makes its GPU the thread's current one. This puts the caller's back."""
+    return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
+
+
+def release(handle: c_void_p, device: torch.device, process: int) -> None:
+    # A forked child has neither the loop's threads nor its CUDA context.
+    if process == os.getpid():
+        with keeping_current(device):
+            library().fata_loop_close(handle)
+    handle.value = None
+
+
+class Loop:
+    """Threads take turns."""
+
+    def __init__(
+        self,
+        text: str,
+        inputs: Sequence[torch.Tensor],
+        outputs: Sequence[torch.Tensor],
+        meta_tensors: Sequence[torch.Tensor],
+        profile: bool,
+    ) -> None:
+        """`outputs` are those after `next`."""
+        self._step, self._tokens = meta_tensors
+        self._device = self._tokens.device
+        next_tokens = torch.zeros(len(self._tokens), dtype=torch.int32, device=self._device)
+        self._tensors = [*inputs, next_tokens, *outputs]
+        self._addresses = [tensor.data_ptr() for tensor in self._tensors]
+        self._handle = c_void_p()
+        self._process = os.getpid()
+        self._lock = threading.Lock()
+        # Held while C code runs, which a second Ctrl-C does not wait for.
+        self._running = threading.Lock()
+        self._release = weakref.finalize(self, release, self._handle, self._device, self._process)
+        self._release.atexit = False  # The driver may be gone by then.
+        count = len(self._addresses)
+        options = LoopOptions(device=str(self._device).encode(), profile=profile)
+        with keeping_current(self._device):
+            call(
+                "fata_loop_open",
+                text.encode(),
+                (c_void_p * count)(*self._addresses),
+                c_size_t(count),
+                byref(options),
+                byref(self._handle),
+            )
+
+    def _check_usable(self) -> None:
+        if not self._handle:
+            raise InvalidError("the kernel is finalized")
+        if self._process != os.getpid():
+            raise FataError("a kernel does not survive a fork; compile it in the child process")
+        if self._addresses != [tensor.data_ptr() for tensor in self._tensors]:
+            raise InvalidError("an attached tensor has been resized or moved since compile()")
+
+    def _start(self, end: int, vocabulary: int | None) -> tuple[int, list[int]]:
+        """The step, and each request's token there."""
+        if self._device.type == "cuda":
+            # The loop has a stream of its own.
+            torch.cuda.current_stream(self._device).synchronize()
+        step = int(self._step.item())
+        if not 0 <= step <= end:
+            raise InvalidError(f"step is {step}, expected 0 to {end}")
+        first: list[int] = self._tokens[:, step].tolist() if step < end else []
+        for row, token in enumerate(first):
+            if vocabulary and not 0 <= token < vocabulary:
+                raise InvalidError(
+                    f"tokens[{row}, {step}] is {token}, but the embedding has ids 0 to "
+                    f"{vocabulary - 1}"
+                )
+        return step, first
+
+    def _record(self, step: int, produced: list[list[int]], writes_tokens: bool) -> None:
+        # A request that has ended repeats its last token.
+        for before, tokens in zip(produced, produced[1:], strict=False):
+            tokens[:] = (
+                old if new == IDLE else new for old, new in zip(before, tokens, strict=True)
+            )
+        with torch.inference_mode():
+            if writes_tokens and produced:
+                columns = torch.tensor(produced, device="cpu").T
+                self._tokens[:, step + 1 : step + 1 + len(produced)].copy_(columns)
+            self._step.fill_(step + len(produced))
+
+    def run(
+        self,
+        *,
+        end: int,
+        most_steps: int,
+        vocabulary: int | None,
+        end_ids: Sequence[int],
+        writes_tokens: bool,
+    ) -> int:
+        """Goes on from `step`, at most until that is `end`. Returns the number of iterations."""
+        produced: list[list[int]] = []
+
+        def work(stop: threading.Event) -> None:
+            def on_step(_user: object, tokens: Any) -> bool:
+                produced.append(tokens[: len(first)])
+                return not stop.is_set()
+
+            request = LoopRequest(
+                tokens=integers(first),
+                positions=integers([step] * len(first)),
+                rows=len(first),
+                steps=min(end - step, most_steps),
+                end_ids=integers(end_ids),
+                end_id_count=len(end_ids),
+                on_step=StepFn(on_step),
+            )
+            with self._running:
+                call("fata_loop_run", self._handle, byref(request))
+
+        with self._lock:
+            self._check_usable()
+            step, first = self._start(end, vocabulary)
+            try:
+                if step < end:
+                    interruptible(work)
+            finally:
+                # After Ctrl-C too, so that the next call goes on from there.
+                self._record(step, produced.copy(), writes_tokens)
+        return len(produced)
+
+    def trace(self) -> bytes:
+        """Of the last iteration."""
+        trace, table = c_void_p(), c_void_p()
+        with self._lock, keeping_current(self._device):
+            call("fata_loop_profile", self._handle, byref(trace), byref(table))
+        library().fata_free(table)
+        return take_bytes(trace)
+
+    def close(self) -> None:
+        with self._lock, self._running:
+            self._release()
+            self._tensors.clear()

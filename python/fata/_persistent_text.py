@@ -1,0 +1,57 @@
+"""Writes one step of decoding in the text format of docs/programs.md.
+
+A value is its name in that text. The fuser drops the statements that nothing uses."""
+
+import json
+import re
+from collections.abc import Iterable
+from typing import Any
+
+from fata._dtypes import DType
+
+# The names that the text gives to what is not a caller's.
+RESERVED = ("token", "position", "request", "next")
+
+
+def quote(name: str) -> str:
+    return json.dumps(re.sub(r"[^ -~]", "_", name))
+
+
+def stored_type(dtype: DType) -> str:
+    return "i32" if dtype.is_integer else dtype.value
+
+
+class Text:
+    def __init__(self, rows: int) -> None:
+        self.rows = rows
+        self.inputs: list[Any] = []  # The caller's tensor behind each declaration.
+        self._lines = ["fata 1", *(f"step {field}: i32[{rows}]" for field in RESERVED[:3])]
+        self._values: dict[str, str] = {}
+        self._scope = ""
+
+    def declare(self, role: str, name: str, dtype: DType, tensor: Any) -> str:
+        value = f"x{len(self.inputs)}"
+        self.inputs.append(tensor)
+        self._lines.append(f"{role} {quote(name)}: {dtype.value}{list(tensor.shape)} as {value}")
+        return value
+
+    def let(self, scope: str, expression: str) -> str:
+        """Equal expressions give one value, so that layers share what they have in common."""
+        if expression not in self._values:
+            if scope != self._scope:
+                self._scope = scope
+                self._lines.append(f"scope {quote(scope)}")
+            self._values[expression] = f"%{len(self._values)}"
+            self._lines.append(f"{self._values[expression]} = {expression}")
+        return self._values[expression]
+
+    def finish(self, next_tokens: str, outputs: Iterable[tuple[str, str]]) -> str:
+        """The program whose first output is `next`. The others are pairs of a name and a value."""
+        lines = [*self._lines, f"output next = {next_tokens}"]
+        taken = set(RESERVED)
+        for name, value in outputs:
+            while quote(name)[1:-1] in taken:
+                name += "'"
+            taken.add(quote(name)[1:-1])
+            lines.append(f"output {quote(name)} = {value}")
+        return "\n".join(lines) + "\n"
