@@ -1,6 +1,7 @@
 """Fixtures shared by all tests."""
 
 import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -24,3 +25,11 @@ def build_dir() -> Path:
 @pytest.fixture(scope="session")
 def library(build_dir) -> Library:
     return Library(build_dir)
+
+
+@pytest.fixture
+def ctrl_c():
+    """A shell starts background jobs with SIGINT ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)

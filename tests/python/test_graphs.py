@@ -9,6 +9,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -314,7 +315,7 @@ def test_the_optimized_graph_is_the_program_that_was_searched(capsys):
         assert ("optimized before" in capsys.readouterr().out) == cached
 
 
-def test_ctrl_c_stops_a_search(monkeypatch, tmp_path):
+def test_ctrl_c_stops_a_search(monkeypatch, tmp_path, ctrl_c):
     """The search is held at its first report until the interrupt has been noticed."""
     wrap = _compiler.LineCallback
 
@@ -322,7 +323,8 @@ def test_ctrl_c_stops_a_search(monkeypatch, tmp_path):
         def on_line(*arguments):
             if callback(*arguments):
                 os.kill(os.getpid(), signal.SIGINT)
-            while callback(*arguments):
+            deadline = time.monotonic() + 30
+            while callback(*arguments) and time.monotonic() < deadline:
                 pass
             return False
 

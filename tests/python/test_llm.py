@@ -3,7 +3,6 @@
 import _thread
 import functools
 import os
-import signal
 import subprocess
 import sys
 import threading
@@ -242,14 +241,6 @@ def test_ctrl_c_leaves_the_model_usable(llm, generating, ctrl_c, prompt):
     with pytest.raises(KeyboardInterrupt):
         llm.generate(prompt)
     assert llm.generate("b", max_tokens=3) == expected
-
-
-@pytest.fixture
-def ctrl_c():
-    """A shell starts background jobs with SIGINT ignored."""
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    yield
-    signal.signal(signal.SIGINT, before)
 
 
 def test_ctrl_c_stops_a_download_which_then_resumes(checkpoint, tmp_path, monkeypatch, ctrl_c):

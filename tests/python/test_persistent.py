@@ -164,7 +164,7 @@ def test_a_profiler_gets_one_iteration_and_a_trace(model):
     assert {"embed", "layers.1.self_attn.q_proj", "attention.1", "lm_head"} <= names
 
 
-def test_ctrl_c_stops_a_call_and_the_next_resumes(model):
+def test_ctrl_c_stops_a_call_and_the_next_resumes(model, ctrl_c):
     def interrupt_at(position):
         while run.caches[0, 0, 0, position, 0, 0].isnan():
             time.sleep(0.001)
@@ -172,20 +172,16 @@ def test_ctrl_c_stops_a_call_and_the_next_resumes(model):
 
     run = Run(model, length=200_000)
     run.kernel.compile()
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
-    try:
-        for _ in range(2):
-            begin = run.step.item()
-            with pytest.raises(KeyboardInterrupt):
-                threading.Thread(target=interrupt_at, args=[begin + 3], daemon=True).start()
-                run.kernel()
-            step = run.step.item()
-            assert begin < step < 199_999
-            assert run.tokens[0, : step + 1].min() >= 0 and run.tokens[0, step + 1] == -7
-            written = run.caches[0, 0, 0, :, 0, 0].isfinite()
-            assert written[:step].all() and not written[step]
-    finally:
-        signal.signal(signal.SIGINT, previous)
+    for _ in range(2):
+        begin = run.step.item()
+        with pytest.raises(KeyboardInterrupt):
+            threading.Thread(target=interrupt_at, args=[begin + 3], daemon=True).start()
+            run.kernel()
+        step = run.step.item()
+        assert begin < step < 199_999
+        assert run.tokens[0, : step + 1].min() >= 0 and run.tokens[0, step + 1] == -7
+        written = run.caches[0, 0, 0, :, 0, 0].isfinite()
+        assert written[:step].all() and not written[step]
     assert_greedy(model, run.tokens[:, : min(step, 300)])
 
 
