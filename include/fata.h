@@ -79,6 +79,15 @@ FATA_API fata_status fata_tokenize_chat(const fata_tokenizer *tokenizer, const c
 /* Weights, compiled kernels and a KV pool on one device. One thread at a time may use a model. */
 typedef struct fata_model fata_model;
 
+/* A caller's tensor, row-major, in the memory of the model's device. */
+typedef struct {
+    const char *name; /* As in a checkpoint. */
+    const char *type; /* "bf16", "f16" or "f32". */
+    int32_t rank;
+    const int64_t *dims;
+    const void *address;
+} fata_weight;
+
 typedef struct {
     size_t size;
     const char *device; /* "auto" (the default), "cpu", "cuda" or "cuda:N". */
@@ -90,6 +99,12 @@ typedef struct {
     bool profile;       /* Times each task, for fata_profile. */
     fata_progress_fn progress;
     void *user;
+    /* Unless NULL, the text of a config.json. No file is then read, and `name` is only a label. The
+     * weights are used where they lie, unless the kernels need another layout. They must outlive
+     * the model, and `device` must be theirs. */
+    const char *config_json;
+    const fata_weight *weights;
+    size_t weight_count;
 } fata_model_options;
 
 FATA_API fata_status fata_model_open(const char *name, const fata_model_options *options,
@@ -256,21 +271,22 @@ FATA_API void fata_program_close(fata_program *compiled);
 /* Owned by the program. */
 typedef struct {
     const char *name;
-    const char *role; /* "input", "weight", "step", "state" or "output". */
+    const char *role; /* "input", "weight", "step", "scalar", "state" or "output". */
     const char *type; /* "bf16", "f16", "f32" or "i32". */
     int32_t rank;
     /* Unless 0, the memory is pages of this many positions, and strides[0] is that of a page. */
     int32_t page_length;
     const int64_t *dims;
-    const int64_t *strides; /* In elements. Row-major, but for pages, whose gaps must hold zeros. */
+    /* In elements, or -1 where a scalar gives one. The gaps of pages must hold zeros. */
+    const int64_t *strides;
 } fata_tensor;
 
 /* The inputs in the program's order, then the outputs; NULL past the last. */
 FATA_API const fata_tensor *fata_program_tensor(const fata_program *compiled, size_t index);
 
-/* Takes an address on the device for each tensor, a multiple of 16. What is written must overlap no
- * other tensor. A GPU queues one kernel on the CUDA stream, which may be NULL or be capturing a
- * graph; the CPU returns when it has ended. */
+/* Takes an address on the device for each tensor, a multiple of 16, and for a scalar its value, as
+ * (void *)(intptr_t)value. What is written must overlap no other tensor. A GPU queues one kernel on
+ * the CUDA stream, which may be NULL or be capturing a graph; the CPU returns when it has ended. */
 FATA_API fata_status fata_program_launch(fata_program *compiled, void *const *addresses,
                                          size_t count, void *stream, fata_error *err);
 /* Waits for the stream, and reports a launch that timed out. */
