@@ -11,5 +11,7 @@ fata_status compile_graph(const graph *g, const compile_target *target, arena *a
 /* The part after the fuser. `m` must outlive the plan. */
 fata_status compile_mugraph(const mugraph *m, const compile_target *target, arena *a, plan *out,
                             fata_error *err);
+/* The cost model's time for one call or step. */
+double compile_estimate_ns(const compile_target *target, const mugraph *m);
 
 #endif

@@ -188,7 +188,11 @@ static scalar reduce_single(evaluator *ev, frame *f, const expr *e) {
 }
 
 static scalar load_single(const evaluator *ev, const expr *e, int64_t offset) {
-    double value = dtype_load(ev->block->params.at[e->param].type, ev->params[e->param], offset);
+    const tensor_layout *layout = &ev->block->params.at[e->param];
+    if (layout->role == ROLE_SCALAR) {
+        return (scalar){.integer = (int32_t)(intptr_t)ev->params[e->param]};
+    }
+    double value = dtype_load(layout->type, ev->params[e->param], offset);
     return e->integer ? (scalar){.integer = (int64_t)value} : (scalar){.real = (float)value};
 }
 

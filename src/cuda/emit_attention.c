@@ -7,9 +7,9 @@
 
 static void emit_type_and_heads(emitter *e, const attention_tiling *t) {
     const attention_form *form = &t->form;
-    emit(e, "typedef Attention<%" PRId64 ", %" PRId64 ", %d, %d, %d, %d, %d, %d> P;",
-         form->key.pitch, form->value.pitch, t->fresh_keys, t->fresh_values, form->split->tile,
-         form->split->parts, t->members, t->items_at_once);
+    emit(e, "typedef Attention<%" PRId64 ", %" PRId64 ", %d, %d, %d, %d, %d, %d> P;", t->key_pitch,
+         t->value_pitch, t->fresh_keys, t->fresh_values, form->split->tile, form->split->parts,
+         t->members, t->items_at_once);
     FOR_EACH_INDEX(index, form->points) {
         emit(e, "const int i%d = part%d;", index, index);
     }
@@ -33,13 +33,13 @@ static const char *define_member(emitter *e, const attention_tiling *t, const ch
         define_indices(e, t->form.members, "member"));
 }
 
-static void emit_limit(emitter *e, const attention_form *form) {
+void emit_limit(emitter *e, const attention_form *form) {
     int64_t extent = e->block->extents[form->t];
     emit(e, "const int limit = op_clamp<i64>(%s, 0, %" PRId64 ");",
          form->limit ? emit_value(e, form->limit) : TEXT(e, "%" PRId64, extent), extent);
 }
 
-static void open_rounds(emitter *e, const attention_form *form) {
+void open_rounds(emitter *e, const attention_form *form) {
     emit(e, "#pragma unroll 1");
     emit_open(e, 0, "for (int round = 0; round < P::rounds(part%d, limit); round++)", form->t);
 }
@@ -61,8 +61,9 @@ void emit_attention_loads(emitter *e, const attention_tiling *t) {
     emit_bound(e, index_bit(form->t) | index_bit(form->key.column) | index_bit(form->value.column));
     const char *keys = emit_value(e, key->args[0]);
     const char *values = emit_value(e, value->args[0]);
-    emit(e, "P::Keys::load(w, p%d + %s, rows);", key->param, keys);
-    emit(e, "P::Values::load(w, p%d + %s, rows);", value->param, values);
+    emit(e, "P::Keys::load<%" PRId64 ">(w, p%d + %s, rows);", form->key.pitch, key->param, keys);
+    emit(e, "P::Values::load<%" PRId64 ">(w, p%d + %s, rows);", form->value.pitch, value->param,
+         values);
     emit_close(e);
     emit_close(e);
 }
@@ -107,7 +108,7 @@ static void emit_fresh(emitter *e, const attention_cache *cache, const char *nam
     emit(e, "P::scratch().%s.places[row] = make_int2(%s, %s ? %s : -1);", name, request, wanted,
          emit_value(e, s->subscripts[1]));
     emit_open(e, 0, "if (%s)", wanted);
-    emit_row(e, s->value, store_inner_index(e->block, s), cache->pitch,
+    emit_row(e, s->value, store_inner_index(e->block, s), row_pitch(e->block, cache),
              TEXT(e, "%s.fresh[row]", name), s);
     emit_close(e);
     emit_close(e);
@@ -123,7 +124,7 @@ static void emit_rows(emitter *e, const attention_tiling *t) {
     emit(e, "const int item = min(first + job / %d, %d);", t->members, t->items - 1);
     bind_serial(e, t);
     emit(e, "%s", define_member(e, t, TEXT(e, "job %% %d", t->members)));
-    emit_row(e, form->query, form->key.column, form->key.pitch, "queries[job]", NULL);
+    emit_row(e, form->query, form->key.column, t->key_pitch, "queries[job]", NULL);
     emit_close(e);
     emit_fresh(e, &form->key, "keys", queries, t->fresh_keys);
     emit_fresh(e, &form->value, "values", queries + t->fresh_keys, t->fresh_values);
@@ -165,7 +166,7 @@ static void emit_rounds(emitter *e, const attention_tiling *t, int halves) {
 
 static void emit_results(emitter *e, const attention_tiling *t, int halves) {
     const attention_form *form = &t->form;
-    int strips = (int)ceil_div(form->value.pitch / 8, WARPS);
+    int strips = (int)ceil_div(t->value_pitch / 8, WARPS);
     lane_loop totals = {
         .binds = form->members,
         .count = halves,

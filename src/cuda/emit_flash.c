@@ -12,19 +12,16 @@ static void open_items(emitter *e, const flash_tiling *t) {
     emit(e, "#pragma unroll 1");
     emit_open(e, form->serial, "for (int item = 0; item < %d; item++)", t->items);
     emit(e, "%s", define_indices(e, form->serial, TEXT(e, "item / %d", t->member_tiles)));
+    emit_limit(e, form);
 }
 
 static void emit_type(emitter *e, const flash_tiling *t) {
     const attention_form *form = &t->form;
     const int64_t *extents = e->block->extents;
-    emit(e, "typedef Flash<%s, %" PRId64 ", %" PRId64 ", %" PRId64 ", %d, %d, %d> P;",
+    emit(e, "typedef Flash<%s, %" PRId64 ", %" PRId64 ", %d, %d, %d, %d> P;",
          dtype_table[t->type].name, extents[form->key.column], extents[form->value.column],
-         extents[form->t], form->split->tile / PIECES, form->split->parts, t->members);
-}
-
-static void open_rounds(emitter *e, const attention_form *form) {
-    emit(e, "#pragma unroll 1");
-    emit_open(e, 0, "for (int round = 0; round < P::rounds(part%d); round++)", form->t);
+         !form->limit && extents[form->t] % form->split->tile == 0, form->split->tile / PIECES,
+         form->split->parts, t->members);
 }
 
 void emit_flash_loads(emitter *e, const flash_tiling *t) {
@@ -35,14 +32,15 @@ void emit_flash_loads(emitter *e, const flash_tiling *t) {
     open_items(e, t);
     open_rounds(e, form);
     emit(e, "const int start = P::position(part%d, round, lane_id() %% PIECES, 0);", form->t);
-    emit(e, "const int i%d = P::exists(start) ? start : 0;", form->t);
+    emit(e, "const int i%d = P::exists(start, limit) ? start : 0;", form->t);
     emit_bound(e, index_bit(form->t));
     for (int i = 0; i < COUNT_OF(caches); i++) {
         const expr *rows = block_expr(e->block, caches[i]->load);
         int column = caches[i]->column;
         emit_open(e, index_bit(column), "if (const int i%d = 0; true)", column);
-        emit(e, "P::load<%" PRId64 ", %" PRId64 ">(w, p%d + %s, start);", e->block->extents[column],
-             caches[i]->pitch, rows->param, emit_value(e, rows->args[0]));
+        emit(e, "P::load<%" PRId64 ", %" PRId64 ">(w, p%d + %s, start, limit);",
+             e->block->extents[column], caches[i]->pitch, rows->param,
+             emit_value(e, rows->args[0]));
         emit_close(e);
     }
     emit_close(e);
@@ -102,7 +100,7 @@ static void emit_rounds(emitter *e, const flash_tiling *t) {
         .width = 1,
         .define = TEXT(e,
                        "%sconst int position = p.scored_position(round, u);\n"
-                       "const bool live = P::exists(position);\n"
+                       "const bool live = P::exists(position, limit);\n"
                        "const int i%d = live ? position : 0;",
                        define_member(e, t, "P::member(u / 2 % 2)"), form->t),
     };
@@ -119,7 +117,7 @@ static void emit_rounds(emitter *e, const flash_tiling *t) {
     emit_loop(e, &scores);
     emit(e, "p.score(u) = live ? %s : -INFINITE;", emit_value(e, form->score));
     emit_close(e);
-    emit(e, "p.multiply_values(w, round);");
+    emit(e, "p.multiply_values(w, round, limit);");
     emit_close(e);
 }
 

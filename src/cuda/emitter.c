@@ -334,6 +334,8 @@ static const char *emit_load(emitter *e, const expr *x) {
     switch (layout->role == ROLE_STEP && e->called ? ROLE_INPUT : layout->role) {
     case ROLE_STEP:
         return TEXT(e, "shared().step.fields[%d][%s]", (int)layout->field, offset);
+    case ROLE_SCALAR:
+        return TEXT(e, "(int)(i64)p%d", x->param);
     case ROLE_EDGE:
         return TEXT(e, "load_edge<%s>(w, p%d, %s)", dtype_table[layout->type].name, x->param,
                     offset);

@@ -130,6 +130,8 @@ compile_target cuda_target(const cuda_device *device) {
                  .output_tile = PIECES,
                  .position_tile = WARPS,
                  .position_bytes = PIECE_BYTES,
+                 .long_run = WARPS * PIECES,
+                 .long_run_width = WIDEST_FLASH_ROW,
                  .copies_weights = true},
         .plan_loads = plan_loads,
         .estimate_ns = cuda_estimate_ns,

@@ -4,15 +4,19 @@
 #include "cuda/tiling.h"
 #include "ir/expr.h"
 
-enum { MOST_FLASH_MEMBERS = 64, WIDEST_FLASH_ROW = 128 };
+enum { MOST_FLASH_MEMBERS = 64 };
 
 /* The size of the primitive's Scratch, which checks it. */
 static int64_t attention_bytes(const attention_tiling *t) {
     const attention_form *f = &t->form;
-    return round_up((t->fresh_keys + 1) * (f->key.pitch * 2 + 8), 16) +
-           round_up((t->fresh_values + 1) * (f->value.pitch * 2 + 8), 16) + f->value.pitch * 2 +
-           (f->key.pitch + 8) * 2 * t->items_at_once * t->members +
+    return round_up((t->fresh_keys + 1) * (t->key_pitch * 2 + 8), 16) +
+           round_up((t->fresh_values + 1) * (t->value_pitch * 2 + 8), 16) + t->value_pitch * 2 +
+           (t->key_pitch + 8) * 2 * t->items_at_once * t->members +
            round_up(t->members, 8) * (f->split->tile * PIECES + 8) * 2 * 4;
+}
+
+int64_t row_pitch(const block_graph *b, const attention_cache *cache) {
+    return round_up(b->extents[cache->column], MMA_ROWS);
 }
 
 index_set append_rows(const block_graph *b, const store *append) {
@@ -26,11 +30,13 @@ index_set append_rows(const block_graph *b, const store *append) {
 /* Returns the rows that a step appends, or -1 if the cache cannot be streamed. */
 static int64_t fresh_rows(const block_graph *b, const attention_form *form,
                           const attention_cache *cache) {
-    const tensor_layout *layout = &b->params.at[block_expr(b, cache->load)->param];
-    int64_t width = b->extents[cache->column];
-    bool fits = layout->type == DTYPE_BF16 && cache->pitch == round_up(width, MMA_ROWS) &&
-                (cache->pitch == width || layout->page_length) &&
-                form->split->tile * cache->pitch * 2 <= PIECE_BYTES;
+    const expr *row = block_expr(b, cache->load);
+    const tensor_layout *layout = &b->params.at[row->param];
+    int64_t pitch = row_pitch(b, cache);
+    bool fits = layout->type == DTYPE_BF16 &&
+                (pitch == b->extents[cache->column] || (layout->padded && pitch == cache->pitch)) &&
+                expr_rest_divisible(b, row->args[0], cache->column, COPY_ALIGNMENT_BYTES / 2) &&
+                form->split->tile * pitch * 2 <= PIECE_BYTES;
     int64_t rows = 0;
     if (cache->append != NO_STORE) {
         rows = block_points(b, append_rows(b, &b->stores.at[cache->append]));
@@ -62,6 +68,8 @@ int64_t tile_attention(const cuda_device *device, const block_graph *b, const la
         block_expr(b, t->form.key.load)->param == block_expr(b, t->form.value.load)->param) {
         return 0;
     }
+    t->key_pitch = row_pitch(b, &t->form.key);
+    t->value_pitch = row_pitch(b, &t->form.value);
     t->members = (int)MIN(members, MMA_ROWS);
     t->member_tiles = (int)ceil_div(members, MMA_ROWS);
     t->items = (int)items;
@@ -123,7 +131,7 @@ static int64_t flash_bytes(const block_graph *b, const flash_tiling *t) {
 int64_t tile_flash(const cuda_device *device, const block_graph *b, const launch_shape *launch,
                    flash_tiling *t) {
     const attention_form *form = &t->form;
-    if (!form_attention(b, &t->form) || b->stores.count != 2 || form->limit) {
+    if (!form_attention(b, &t->form) || b->stores.count != 2 || (form->limit && !launch->called)) {
         return 0;
     }
     t->type = b->params.at[block_expr(b, form->key.load)->param].type;

@@ -13,7 +13,7 @@ static bool rows_are_copyable(const block_graph *b, const contraction_form *form
     int64_t stride;
     /* A copy takes whole groups of eight. What it takes past the row must be the layout's zeros. */
     bool ends_well = depth % 8 == 0;
-    for (int i = 0; i < 2 && layout->shape.rank == 2; i++) {
+    for (int i = 0; i < 2 && layout->shape.rank == 2 && layout->padded; i++) {
         ends_well |= layout->strides[i] == 1 && layout->shape.dims[i] == depth &&
                      layout->strides[!i] % 8 == 0 &&
                      block_expr(b, matrix->subscripts[i])->free == index_bit(form->k);

@@ -10,6 +10,7 @@ enum {
     MMA_ROWS = 16,
     COPY_ALIGNMENT_BYTES = 16,
     MAX_SIDES = 2,
+    WIDEST_FLASH_ROW = 128,
     MOST_UNROLLED_TERMS = 64, /* Of a lane, in a reducer that a team folds. */
     MOST_UNROLLED_POINTS = 8, /* Of a lane, along a row. */
 };
@@ -35,6 +36,7 @@ typedef struct {
     int member_tiles; /* Items to a serial point. */
     int items, items_at_once;
     int fresh_keys, fresh_values;
+    int64_t key_pitch, value_pitch; /* In shared memory. */
 } attention_tiling;
 
 /* The arguments of the Flash primitive. */
@@ -96,6 +98,8 @@ int64_t tile_flash(const cuda_device *device, const block_graph *b, const launch
 /* The scratch that leaves the ring its share. */
 int scratch_budget(const cuda_device *device, const launch_shape *launch, int64_t rows);
 
+/* How far apart the Attention primitive keeps a cache's rows. */
+int64_t row_pitch(const block_graph *b, const attention_cache *cache);
 /* The indices over which an append's rows run within a block. */
 index_set append_rows(const block_graph *b, const store *append);
 

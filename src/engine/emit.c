@@ -1,5 +1,6 @@
 /* Shows one level of a program or of a model's decode step, with no device and no weights. */
 #include "base/util.h"
+#include "compile/compile.h"
 #include "compile/proof.h"
 #include "cpu/cpu.h"
 #include "cuda/cuda.h"
@@ -79,6 +80,7 @@ static fata_status emit(emission *e, const graph *g, arena *a, fata_error *err) 
         return FATA_OK;
     case EMIT_PLAN:
         plan_print(&p, &e->bytes);
+        strbuf_printf(&e->bytes, "estimate_ns=%.0f\n", compile_estimate_ns(&e->target, p.mugraph));
         return FATA_OK;
     case EMIT_CUDA:
         return cuda_emit(&e->device, &p, false, &e->bytes, err);

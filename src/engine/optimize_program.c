@@ -28,12 +28,26 @@ static fata_status optimize_for(optimizer *o, const graph *g, compile_target tar
     return FATA_OK;
 }
 
+/* Candidates run on drawn inputs, and nothing says what to draw for these. */
+static fata_status check_drawable(const graph *g, fata_error *err) {
+    for (node_id id = 1; id < g->nodes.count; id++) {
+        const node *n = graph_node(g, id);
+        if (n->op == OP_INPUT && (n->role == ROLE_SCALAR || input_may_overlap(n))) {
+            return FAIL(err, FATA_UNSUPPORTED,
+                        "the optimizer takes no scalars and no strides that overlap, as %s",
+                        n->name);
+        }
+    }
+    return FATA_OK;
+}
+
 fata_status optimize_program(optimizer *o, const char *path, fata_error *err) {
     const fata_optimization *options = o->options;
     graph *g;
     opened_device device = {0};
     cuda_device absent;
     TRY(program_read(path, &o->arena, &g, err));
+    TRY(check_drawable(g, err));
     if (options->arch) {
         /* One thread stands in for all the GPU's workers. */
         TRY(cuda_describe(options->arch, &absent, err));

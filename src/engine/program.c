@@ -102,7 +102,8 @@ fata_status fata_program_launch(fata_program *compiled, void *const *addresses, 
                     count, compiled->tensor_count);
     }
     for (size_t i = 0; i < count; i++) {
-        if (!addresses[i] || (uintptr_t)addresses[i] % CALL_ALIGNMENT != 0) {
+        bool by_value = compiled->plan.mugraph->tensors.at[i].layout.role == ROLE_SCALAR;
+        if (!by_value && (!addresses[i] || (uintptr_t)addresses[i] % CALL_ALIGNMENT != 0)) {
             return FAIL(err, FATA_INVALID, "the address of %s is %s", compiled->tensors[i].name,
                         addresses[i] ? "no multiple of 16" : "NULL");
         }

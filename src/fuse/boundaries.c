@@ -37,27 +37,50 @@ static bool is_private(const fuser *f, node_id id, op_kind op, int users) {
            (op_table[op].kind != CLASS_REDUCER || n->axis == n->shape.rank - 1);
 }
 
-/* Finds e / sum(e), where e is exp(s) or exp(s - max(s)). Returns s, or 0. */
-static node_id match_softmax(fuser *f, node_id weights) {
-    const graph *g = f->graph;
-    node_id e = graph_node(g, weights)->args[0];
-    node_id total = graph_node(g, weights)->args[1];
+static node_id operand_of(const fuser *f, node_id id, int which) {
+    return graph_node(f->graph, id)->args[which];
+}
+
+/* Whether the node is total + exp(sink - top), with no wider shape than the total's. */
+static bool adds_sink(const fuser *f, node_id id, node_id top) {
+    node_id weight = operand_of(f, id, 1);
+    node_id exponent = operand_of(f, weight, 0);
+    return is_private(f, id, OP_ADD, 1) && is_private(f, weight, OP_EXP, 1) &&
+           is_private(f, exponent, OP_SUB, 1) && operand_of(f, exponent, 1) == top &&
+           shape_equal(&graph_node(f->graph, id)->shape,
+                       &graph_node(f->graph, operand_of(f, id, 0))->shape);
+}
+
+/* Finds e / sum(e) in the matmul's left operand, where e is exp(s) or exp(s - max(s)). With the
+ * second, the denominator may also have a sink. */
+static void match_softmax(fuser *f, node_id matmul) {
+    node_choice *c = f->choices;
+    node_id weights = operand_of(f, matmul, 0);
+    node_id e = operand_of(f, weights, 0);
+    node_id exponent = operand_of(f, e, 0);
+    node_id scores = operand_of(f, exponent, 0);
+    node_id top = operand_of(f, exponent, 1);
+    node_id denominator = operand_of(f, weights, 1);
+    bool sinks = adds_sink(f, denominator, top);
+    bool shifts = is_private(f, exponent, OP_SUB, 1) && is_private(f, top, OP_MAX, 1 + sinks) &&
+                  operand_of(f, top, 0) == scores;
+    node_id total = sinks && shifts ? operand_of(f, denominator, 0) : denominator;
     if (!is_private(f, weights, OP_DIV, 1) || !is_private(f, e, OP_EXP, 2) ||
-        !is_private(f, total, OP_SUM, 1) || graph_node(g, total)->args[0] != e) {
-        return 0;
+        !is_private(f, total, OP_SUM, 1) || operand_of(f, total, 0) != e) {
+        return;
     }
-    node_id exponent = graph_node(g, e)->args[0];
-    node_id scores = graph_node(g, exponent)->args[0];
-    node_id top = graph_node(g, exponent)->args[1];
     /* The reducer stands for these nodes from here on. */
-    f->choices[weights].live = f->choices[e].live = f->choices[total].live = false;
-    if (!is_private(f, exponent, OP_SUB, 1) || !is_private(f, top, OP_MAX, 1) ||
-        graph_node(g, top)->args[0] != scores) {
-        return exponent;
+    c[weights].live = c[e].live = c[total].live = c[denominator].live = false;
+    c[matmul].scores = shifts ? scores : exponent;
+    if (shifts) {
+        c[exponent].live = c[top].live = false;
+        c[scores].users--;
     }
-    f->choices[exponent].live = f->choices[top].live = false;
-    f->choices[scores].users--;
-    return scores;
+    if (sinks) {
+        node_id weight = operand_of(f, denominator, 1);
+        c[weight].live = c[operand_of(f, weight, 0)].live = false;
+        c[matmul].sink = operand_of(f, operand_of(f, weight, 0), 0);
+    }
 }
 
 /* Replaces the choices of store_epilogues. What that stored counts as one load, or the cost of a
@@ -184,6 +207,7 @@ static void store_epilogues(fuser *f, arena *scratch) {
             const node_choice *scores = &f->choices[c->scores];
             in_softmax[c->scores] = scores->users == 1 && !scores->output && !scores->stored;
             offer_sink(sinks, c->scores, MANY_SINKS);
+            offer_sink(sinks, c->sink, MANY_SINKS);
         }
         for (int i = 0; i < op_table[n->op].arity; i++) {
             bool flows = op_table[n->op].kind == CLASS_ELEMENTWISE && n->type != DTYPE_I32 &&
@@ -208,7 +232,7 @@ void choose_boundaries(fuser *f) {
         const node *n = graph_node(g, id);
         /* The partial results need one more axis. */
         if (f->choices[id].live && n->op == OP_MATMUL && n->shape.rank < MAX_RANK) {
-            f->choices[id].scores = match_softmax(f, n->args[0]);
+            match_softmax(f, id);
         }
     }
     /* Costs depend on where epilogues end, and a costly node ends one. */

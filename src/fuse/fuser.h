@@ -13,6 +13,7 @@ typedef struct {
     bool reads_state; /* Without passing through a stored node. */
     int users;
     node_id scores; /* A matmul of softmax(scores): it is split and merged. */
+    node_id sink;   /* With that, one more score, which only the denominator has; or 0. */
     node_id argmax; /* A stored node whose kernel also ranks it for this argmax. */
     node_id anchor; /* The matmul that a stored node's kernel is built around. */
     node_id append; /* A state input: the append that no kernel does yet. */
@@ -51,6 +52,8 @@ typedef struct {
     index_set reducing;  /* Indices that reducers may bind. */
     bool keeps_products; /* No factor is moved out of a matmul. */
     bool keeps_softmax;  /* It is not read from the partial results of attention. */
+    /* Of attention with a limit: its loop's index, and the most that this takes. */
+    expr_id position, last_position;
     inlined_node *inlined;
     int inlined_count;
     /* Unless 0, a block graph that takes more calls of lower() is garbage, and out of indices. */
@@ -62,6 +65,16 @@ fuser fuse_kernels(const graph *g, const fuse_target *target, arena *a, mugraph 
 /* Returns the tensor. `id` is 0 for a partial result. */
 int fuser_add_edge(fuser *f, const char *name, bool integer, shape s, node_id id);
 void draft_store(draft *d, int tensor, const domain *to, expr_id value, expr_id when);
+domain draft_domain(draft *d, const shape *s);
+/* Returns the block's place on the new axis. */
+expr_id draft_split(draft *d, int index, int parts, int tile, bool cyclic);
+/* Stores a cache's pending append. `rows` has the values' subscripts. With `split`, a block stores
+ * only the positions that it reads itself. */
+void draft_append(draft *d, node_id cache, const domain *rows, const cut *split);
+void draft_finish(draft *d, const char *name);
+
+/* attention.c: the kernel that folds each split of the positions. lower() merges its results. */
+void build_attention(fuser *f, node_id id);
 
 /* boundaries.c: decides which nodes are stored, and which are split and merged. */
 void choose_boundaries(fuser *f);

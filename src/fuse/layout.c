@@ -1,4 +1,4 @@
-/* Chooses the strides of the inputs whose memory is Fata's own. */
+/* The strides of inputs: as declared or, where the memory is Fata's own, as suits the kernels. */
 #include "base/util.h"
 #include "fuse/fuser.h"
 
@@ -45,12 +45,18 @@ tensor_layout choose_layout(const fuser *f, node_id input) {
     const node *n = graph_node(f->graph, input);
     tensor_layout layout = layout_row_major(n->role, n->type, n->shape);
     layout.field = n->field;
-    if (n->page_table) {
+    if (n->strides) {
+        for (int i = 0; i < n->shape.rank; i++) {
+            layout.strides[i] = n->strides[i].scalar ? RUN_TIME_STRIDE : n->strides[i].unit;
+        }
+    } else if (n->page_table) {
+        layout.padded = true;
         layout.page_length = (int)n->page_length;
         lay_out_pages(&layout);
     } else if (n->role == ROLE_WEIGHT && n->shape.rank == 2 && f->target->copies_weights) {
         int inner = inner_axis(f, input);
         if (inner >= 0) {
+            layout.padded = true;
             layout.strides[inner] = 1;
             layout.strides[!inner] = round_up(n->shape.dims[inner], MATRIX_ROW_MULTIPLE);
         }

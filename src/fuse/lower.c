@@ -24,21 +24,23 @@ expr_id draft_load(draft *d, int tensor, const expr_id *subscripts) {
     return expr_load(d->block, draft_param(d, tensor), subscripts, offset);
 }
 
-static expr_id dot(block_graph *b, const expr_id *subscripts, const tensor_layout *layout) {
-    expr_id sum = expr_integer(b, 0);
-    for (int i = 0; i < layout->shape.rank; i++) {
-        sum =
-            expr_apply(b, OP_ADD, sum, expr_with(b, OP_MUL, subscripts[i], layout->strides[i]), 0);
-    }
-    return sum;
-}
-
 static place place_of(const expr_id *subscripts, int64_t rank) {
     place p = {0};
     for (int i = 0; i < rank; i++) {
         p.at[i] = subscripts[i];
     }
     return p;
+}
+
+/* A stride's unit is the outer factor, where the test for alignment sees it. */
+static expr_id step_along(draft *d, const mu_tensor *t, int axis, expr_id subscript) {
+    if (t->layout.strides[axis] != RUN_TIME_STRIDE) {
+        return expr_with(d->block, OP_MUL, subscript, t->layout.strides[axis]);
+    }
+    const input_stride *stride = &graph_node(d->fuser->graph, t->node)->strides[axis];
+    expr_id scalar = draft_load(d, d->fuser->choices[stride->scalar].tensor, (place){0}.at);
+    expr_id units = expr_apply(d->block, OP_MUL, subscript, scalar, 0);
+    return expr_with(d->block, OP_MUL, units, stride->unit);
 }
 
 expr_id draft_offset(draft *d, int tensor, const expr_id *subscripts) {
@@ -50,7 +52,11 @@ expr_id draft_offset(draft *d, int tensor, const expr_id *subscripts) {
         p.at[0] = draft_load(d, d->fuser->choices[table].tensor, page.at);
         p.at[1] = expr_with(d->block, OP_REMAINDER, p.at[1], t->layout.page_length);
     }
-    return dot(d->block, p.at, &t->layout);
+    expr_id offset = expr_integer(d->block, 0);
+    for (int i = 0; i < t->layout.shape.rank; i++) {
+        offset = expr_apply(d->block, OP_ADD, offset, step_along(d, t, i, p.at[i]), 0);
+    }
+    return offset;
 }
 
 int draft_reducing_index(draft *d, int64_t extent, index_set taken) {
@@ -83,8 +89,11 @@ static expr_id clamp(block_graph *b, expr_id x, int64_t extent) {
 
 static expr_id lower_reshape(draft *d, const node *n, const place *p) {
     const shape *from = &graph_node(d->fuser->graph, n->args[0])->shape;
-    tensor_layout flat_layout = layout_row_major(ROLE_EDGE, n->type, n->shape);
-    expr_id flat = dot(d->block, p->at, &flat_layout);
+    expr_id flat = expr_integer(d->block, 0);
+    for (int i = 0; i < n->shape.rank; i++) {
+        flat = expr_apply(d->block, OP_ADD, expr_with(d->block, OP_MUL, flat, n->shape.dims[i]),
+                          p->at[i], 0);
+    }
     place source = {0};
     for (int64_t i = from->rank - 1; i >= 0; i--) {
         source.at[i] = expr_with(d->block, OP_REMAINDER, flat, from->dims[i]);
@@ -178,13 +187,21 @@ static expr_id lower_reducer(draft *d, const node *n, place p) {
 static expr_id lower_merge(draft *d, const node *n, const node_choice *c, place p) {
     int64_t last = n->shape.rank - 1;
     int64_t parts = d->fuser->out->tensors.at[c->partial_terms].layout.shape.dims[last];
-    int index = index_beside(d, parts, &p);
+    block_graph *b = d->block;
+    int index = index_beside(d, parts + (c->sink != 0), &p);
     if (c->scores) {
         p.at[last + 1] = p.at[last];
     }
-    p.at[last] = expr_index(d->block, index);
+    p.at[last] = clamp(b, expr_index(b, index), parts);
     expr_id term = draft_load(d, c->partial_terms, p.at);
     expr_id value = draft_load(d, c->partial_values, p.at);
+    if (c->sink) {
+        /* It is one more part, whose value is 0. */
+        expr_id is_part = expr_cast(b, expr_with(b, OP_LESS, expr_index(b, index), parts), false);
+        expr_id sink = lower_broadcast(d, c->sink, &p, n->shape.rank);
+        term = expr_apply(b, OP_SELECT, is_part, term, sink);
+        value = expr_apply(b, OP_SELECT, is_part, value, expr_real(b, 0));
+    }
     return expr_reduce(d->block, c->scores ? OP_SOFTMAX : OP_ARGMAX, index, term, value, 0);
 }
 
@@ -221,6 +238,9 @@ static expr_id lower_elementwise(draft *d, const node *n, const place *p) {
     }
     if (n->op == OP_CAST) {
         return expr_cast(d->block, args[0], n->type == DTYPE_I32);
+    }
+    if (n->op == OP_MINIMUM && args[0] == d->position && args[1] == d->last_position) {
+        return args[0];
     }
     return expr_apply(d->block, n->op, args[0], args[1], args[2]);
 }

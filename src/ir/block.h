@@ -13,7 +13,7 @@
 #include "ir/ops.h"
 #include "ir/shape.h"
 
-enum { MAX_INDICES = 64, MAX_CUTS = MAX_RANK + 1, NO_INDEX = -1 };
+enum { MAX_INDICES = 64, MAX_CUTS = MAX_RANK + 1, NO_INDEX = -1, RUN_TIME_STRIDE = -1 };
 
 typedef int expr_id; /* 0 means none. */
 typedef uint64_t index_set;
@@ -46,7 +46,8 @@ typedef struct {
     /* Unless 0, axes 0 and 1 go through a page table, and strides[0] is that of a page. */
     int page_length;
     shape shape;
-    int64_t strides[MAX_RANK]; /* In elements. Gaps hold zeros. */
+    int64_t strides[MAX_RANK]; /* In elements, or RUN_TIME_STRIDE. */
+    int64_t padded;            /* Whether its gaps may be read, and hold zeros. */
 } tensor_layout;
 
 /* The operands of a reducer. OP_SUM, OP_MAX and OP_LOGSUMEXP fold the term. OP_ARGMAX gives the

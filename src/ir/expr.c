@@ -289,6 +289,23 @@ bool expr_rest_divisible(const block_graph *b, expr_id x, int index, int64_t mul
     return form.constant % multiple == 0;
 }
 
+bool expr_counts(const block_graph *b, expr_id x, int64_t count) {
+    affine form = expr_affine(b, x);
+    int64_t covered = 1;
+    for (int found = 0; found < form.count; found++) {
+        int at = 0;
+        while (at < form.count && form.terms[at].factor != covered) {
+            at++;
+        }
+        const expr *digit = block_expr(b, at < form.count ? form.terms[at].atom : 0);
+        if (digit->op != OP_INDEX) {
+            return false;
+        }
+        covered *= b->extents[digit->index];
+    }
+    return covered == count;
+}
+
 interval expr_interval(const block_graph *b, expr_id x, const span *spans) {
     const expr *e = block_expr(b, x);
     if (e->op == OP_INDEX) {

@@ -38,6 +38,8 @@ affine expr_affine(const block_graph *b, expr_id x);
 bool expr_stride(const block_graph *b, expr_id x, int index, int64_t *stride);
 /* Whether that rest is always a multiple of `multiple`. */
 bool expr_rest_divisible(const block_graph *b, expr_id x, int index, int64_t multiple);
+/* Whether the indices in `x`, as its digits, count through `count` values, each once. */
+bool expr_counts(const block_graph *b, expr_id x, int64_t count);
 /* Bounds an integer within one block. */
 interval expr_interval(const block_graph *b, expr_id x, const span *spans);
 

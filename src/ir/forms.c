@@ -163,7 +163,7 @@ static bool match_cache(const block_graph *b, const attention_form *form, attent
             cache->append = i;
         }
     }
-    return cache->pitch != 0;
+    return cache->pitch > 0;
 }
 
 static bool match_grid(const block_graph *b, attention_form *form) {

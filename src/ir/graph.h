@@ -13,20 +13,27 @@ typedef int node_id; /* 0 means none. */
 
 enum { MAX_OPERANDS = 4 };
 
+/* In elements: `unit`, times a scalar input unless that is 0. */
+typedef struct {
+    int64_t unit;
+    node_id scalar;
+} input_stride;
+
 typedef struct {
     op_kind op;
     dtype type;
     shape shape;
     node_id args[MAX_OPERANDS];
-    int axis;            /* slice, repeat, concat, gather and reducers. */
-    int64_t start;       /* slice */
-    int order[MAX_RANK]; /* transpose: the operand's axis that each axis comes from. */
-    double value;        /* constant */
-    tensor_role role;    /* input */
-    step_field field;    /* input of ROLE_STEP */
-    node_id page_table;  /* input of ROLE_STATE, when it is stored in pages. */
-    int64_t page_length; /* Likewise: the positions in a page. */
-    const char *name;    /* An input's name; for the rest, the scope that it was made in. */
+    int axis;                    /* slice, repeat, concat, gather and reducers. */
+    int64_t start;               /* slice */
+    int order[MAX_RANK];         /* transpose: the operand's axis that each axis comes from. */
+    double value;                /* constant */
+    tensor_role role;            /* input */
+    step_field field;            /* input of ROLE_STEP */
+    node_id page_table;          /* input of ROLE_STATE, when it is stored in pages. */
+    int64_t page_length;         /* Likewise: the positions in a page. */
+    const input_stride *strides; /* input: one for each axis, or NULL to leave them to Fata. */
+    const char *name;            /* An input's name; for the rest, the scope that it was made in. */
 } node;
 
 typedef struct {
@@ -53,6 +60,11 @@ node_id graph_step_input(graph *g, step_field field, int64_t rows);
  * Paging changes no value, so long as no two requests append to one page. */
 node_id graph_paged_state(graph *g, const char *name, dtype type, shape s, node_id table,
                           int64_t page_length);
+/* An input that lies as the caller says. Strides change no value. */
+node_id graph_strided_input(graph *g, tensor_role role, const char *name, dtype type, shape s,
+                            const input_stride strides[MAX_RANK]);
+/* Whether an input has strides that may put two of its elements in one place. */
+bool input_may_overlap(const node *n);
 void graph_mark_output(graph *g, node_id x, const char *name);
 
 node_id graph_real(graph *g, double value);

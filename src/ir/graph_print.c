@@ -41,6 +41,19 @@ static void print_operand(const printer *p, node_id id) {
     }
 }
 
+static void print_strides(const printer *p, const node *n) {
+    strbuf_puts(p->out, " strides(");
+    for (int i = 0; i < n->shape.rank; i++) {
+        strbuf_puts(p->out, i ? ", " : "");
+        if (n->strides[i].scalar) {
+            print_operand(p, n->strides[i].scalar);
+            strbuf_puts(p->out, " * ");
+        }
+        strbuf_printf(p->out, "%" PRId64, n->strides[i].unit);
+    }
+    strbuf_puts(p->out, ")");
+}
+
 static void print_input(const printer *p, node_id id) {
     const node *n = graph_node(p->g, id);
     strbuf_printf(p->out, "%s ", role_names[n->role]);
@@ -51,6 +64,9 @@ static void print_input(const printer *p, node_id id) {
         strbuf_puts(p->out, " paged(");
         print_operand(p, n->page_table);
         strbuf_printf(p->out, ", %" PRId64 ")", n->page_length);
+    }
+    if (n->strides) {
+        print_strides(p, n);
     }
     if (!p->named[id]) {
         strbuf_printf(p->out, " as %%%d", id);

@@ -66,6 +66,28 @@ static fata_status infer_elementwise(node *n, const node *const *args, fata_erro
     return FATA_OK;
 }
 
+static fata_status check_strides(const graph *g, node_id id, const node *n, fata_error *err) {
+    if (n->role == ROLE_STEP || n->role == ROLE_SCALAR) {
+        return FAIL(err, FATA_INVALID, "a %s has no strides", role_names[n->role]);
+    }
+    for (int i = 0; i < n->shape.rank; i++) {
+        const input_stride *s = &n->strides[i];
+        int64_t most = ELEMENT_LIMIT / n->shape.dims[i];
+        if (s->unit < 0 || s->unit > most) {
+            return FAIL(err, FATA_INVALID, "axis %d has stride %" PRId64 ", expected 0 to %" PRId64,
+                        i, s->unit, most);
+        }
+        const node *scalar = graph_node(g, s->scalar > 0 && s->scalar < id ? s->scalar : 0);
+        if (s->scalar && (scalar->op != OP_INPUT || scalar->role != ROLE_SCALAR)) {
+            return FAIL(err, FATA_INVALID, "the stride of axis %d is a tensor, but no scalar", i);
+        }
+    }
+    if (n->role == ROLE_STATE && input_may_overlap(n)) {
+        return FAIL(err, FATA_INVALID, "a state's strides must be numbers, and must not overlap");
+    }
+    return FATA_OK;
+}
+
 static fata_status infer_input(const graph *g, node_id id, const node *n, fata_error *err) {
     if (n->role > ROLE_STATE || (n->role == ROLE_STATE && n->shape.rank < 3)) {
         return FAIL(err, FATA_INVALID, "expected an input, a weight, or a state of rank 3 or more");
@@ -73,8 +95,11 @@ static fata_status infer_input(const graph *g, node_id id, const node *n, fata_e
     if (n->role == ROLE_STEP && (n->type != DTYPE_I32 || n->shape.rank != 1)) {
         return FAIL(err, FATA_INVALID, "a step's field must be i32 [rows]");
     }
+    if (n->role == ROLE_SCALAR && (n->type != DTYPE_I32 || n->shape.rank != 0)) {
+        return FAIL(err, FATA_INVALID, "a scalar must be i32[]");
+    }
     if (!n->page_table) {
-        return FATA_OK;
+        return n->strides ? check_strides(g, id, n, err) : FATA_OK;
     }
     if (n->page_length < 1 || n->page_length > EXTENT_LIMIT) {
         return FAIL(err, FATA_INVALID, "a page has %" PRId64 " positions, expected 1 to %d",

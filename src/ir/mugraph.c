@@ -33,14 +33,13 @@ static fata_status check_subscripts(const block_graph *b, int param, const expr_
     return FATA_OK;
 }
 
-/* Each axis has an index of its own over its whole extent. */
+/* Each axis has indices of its own over its whole extent. */
 static bool covers_once(const block_graph *b, const store *s) {
     const shape *extents = &b->params.at[s->param].shape;
     index_set seen = 0;
     for (int i = 0; i < extents->rank; i++) {
         const expr *e = block_expr(b, s->subscripts[i]);
-        if (extents->dims[i] > 1 &&
-            (e->op != OP_INDEX || b->extents[e->index] != extents->dims[i] || e->free & seen)) {
+        if (!expr_counts(b, s->subscripts[i], extents->dims[i]) || e->free & seen) {
             return false;
         }
         seen |= e->free;

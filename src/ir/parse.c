@@ -57,6 +57,8 @@ typedef struct {
     shape shape;
     term page_table; /* Its node is 0 without pages. */
     int64_t page_length;
+    bool strided;
+    input_stride strides[MAX_RANK];
 } declaration;
 
 static fata_status parse_pages(parser *p, declaration *d) {
@@ -69,6 +71,31 @@ static fata_status parse_pages(parser *p, declaration *d) {
     TRY(term_to_tensor(p, &d->page_table));
     TRY(parser_take(p, ","));
     TRY(parse_integer(p, &d->page_length));
+    return parser_take(p, ")");
+}
+
+/* Read apart from expressions, so that a stride adds no node. */
+static fata_status parse_stride(parser *p, input_stride *out) {
+    const term *named = lexeme_is_name(&p->next) ? parser_find(p, &p->next) : NULL;
+    if (named && named->kind == TERM_TENSOR) {
+        *out = (input_stride){1, named->node};
+        TRY(parser_advance(p));
+        if (!lexeme_is(&p->next, "*")) {
+            return FATA_OK;
+        }
+        TRY(parser_advance(p));
+    }
+    return parse_integer(p, &out->unit);
+}
+
+static fata_status parse_strides(parser *p, declaration *d) {
+    d->strided = true;
+    TRY(parser_advance(p));
+    TRY(parser_take(p, "("));
+    for (int i = 0; i < d->shape.rank; i++) {
+        TRY(i ? parser_take(p, ",") : FATA_OK);
+        TRY(parse_stride(p, &d->strides[i]));
+    }
     return parser_take(p, ")");
 }
 
@@ -88,7 +115,9 @@ static fata_status declare_step(parser *p, const declaration *d, const char *nam
 
 static fata_status declare(parser *p, const declaration *d, node_id *out) {
     const char *name = lexeme_name(&d->name, &p->scratch);
-    if (d->role == ROLE_STEP) {
+    if (d->strided) {
+        *out = graph_strided_input(p->g, d->role, name, d->type, d->shape, d->strides);
+    } else if (d->role == ROLE_STEP) {
         TRY(declare_step(p, d, name, out));
     } else if (d->page_table.node) {
         *out = graph_paged_state(p->g, name, d->type, d->shape, d->page_table.node, d->page_length);
@@ -110,6 +139,8 @@ static fata_status parse_declaration(parser *p, tensor_role role) {
     TRY(parse_list(p, &d.shape));
     if (lexeme_is(&p->next, "paged")) {
         TRY(parse_pages(p, &d));
+    } else if (lexeme_is(&p->next, "strides")) {
+        TRY(parse_strides(p, &d));
     }
     lexeme alias = d.name;
     if (lexeme_is(&p->next, "as")) {
@@ -181,8 +212,8 @@ static fata_status parse_statement(parser *p) {
         return parse_scope(p);
     }
     return FAIL_AT(p->err, first.place,
-                   "unknown statement %.*s; expected input, weight, step, state, scope, output or "
-                   "an assignment",
+                   "unknown statement %.*s; expected input, weight, step, scalar, state, scope, "
+                   "output or an assignment",
                    LEXEME_SHOWN(&first));
 }
 

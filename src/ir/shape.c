@@ -3,8 +3,9 @@
 #include <inttypes.h>
 
 const char *const role_names[ROLE_COUNT] = {
-    [ROLE_INPUT] = "input", [ROLE_WEIGHT] = "weight", [ROLE_STEP] = "step",
-    [ROLE_STATE] = "state", [ROLE_EDGE] = "edge",     [ROLE_OUTPUT] = "output",
+    [ROLE_INPUT] = "input",   [ROLE_WEIGHT] = "weight", [ROLE_STEP] = "step",
+    [ROLE_SCALAR] = "scalar", [ROLE_STATE] = "state",   [ROLE_EDGE] = "edge",
+    [ROLE_OUTPUT] = "output",
 };
 
 const char *const step_field_names[STEP_FIELD_COUNT] = {

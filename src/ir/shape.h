@@ -16,9 +16,10 @@ typedef struct {
 #define SHAPE(...) ((shape){sizeof((int64_t[]){__VA_ARGS__}) / sizeof(int64_t), {__VA_ARGS__}})
 
 typedef enum {
-    ROLE_INPUT,  /* The caller's memory, row-major. */
+    ROLE_INPUT,  /* The caller's memory. */
     ROLE_WEIGHT, /* Constant. A back end that keeps its own copy chooses the layout. */
     ROLE_STEP,   /* One integer a row, from the step's descriptor. */
+    ROLE_SCALAR, /* One integer, passed in place of an address. */
     ROLE_STATE,  /* A cache: [requests, positions, ...], kept from step to step. */
     ROLE_EDGE,   /* Passes from one kernel to others within a step. */
     ROLE_OUTPUT, /* The caller's memory, row-major. Kernels only write it. */

@@ -34,20 +34,9 @@ static void widen(box *boxes, const block_graph *b, int param, const expr_id *su
 
 /* Whether the offset counts through the whole tensor, digit by digit, in every block. */
 static bool reads_whole(const block_graph *b, const expr *load_node, index_set partial) {
-    affine form = expr_affine(b, load_node->args[0]);
-    int64_t covered = 1;
-    for (int found = 0; found < form.count; found++) {
-        int at = 0;
-        while (at < form.count && form.terms[at].factor != covered) {
-            at++;
-        }
-        const expr *digit = block_expr(b, at < form.count ? form.terms[at].atom : 0);
-        if (digit->op != OP_INDEX || digit->free & partial) {
-            return false;
-        }
-        covered *= b->extents[digit->index];
-    }
-    return covered == shape_elements(&b->params.at[load_node->param].shape);
+    return !(load_node->free & partial) &&
+           expr_counts(b, load_node->args[0],
+                       shape_elements(&b->params.at[load_node->param].shape));
 }
 
 static access *find_accesses(const block_graph *b, arena *a) {

@@ -5,6 +5,7 @@
 
 #include "base/hash.h"
 #include "base/util.h"
+#include "compile/compile.h"
 #include "search/describe.h"
 #include "search/search.h"
 #include "search/tuning.h"
@@ -68,29 +69,9 @@ static void prepare_trial(void *user, int item) {
     }
 }
 
-/* Kernels of one stage run side by side if the workers suffice. */
-static double estimate(const compile_target *target, const mugraph *m) {
-    double total = 0;
-    for (int k = 0; k < m->kernels.count;) {
-        double longest = 0;
-        double all = 0;
-        int blocks = 0;
-        for (int stage = m->kernels.at[k].stage;
-             k < m->kernels.count && m->kernels.at[k].stage == stage; k++) {
-            const block_graph *b = m->codes.at[m->kernels.at[k].code];
-            double ns = target->estimate_ns(target->device, b, &m->launch);
-            longest = fmax(longest, ns);
-            all += ns;
-            blocks += block_count(b);
-        }
-        total += blocks <= target->fuse.workers ? longest : all;
-    }
-    return total;
-}
-
 static fata_status time_trial(const tuner_setup *setup, trial *x, fata_error *err) {
     if (!setup->time) {
-        x->ns = estimate(setup->target, x->plan.mugraph);
+        x->ns = compile_estimate_ns(setup->target, x->plan.mugraph);
         return FATA_OK;
     }
     double ns;

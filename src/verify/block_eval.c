@@ -70,6 +70,17 @@ static bool integer_of(frame *f, expr_id id, int64_t *out) {
     return x.kind == NUMBER_WHOLE;
 }
 
+static int64_t stride_of(const frame *f, const mu_tensor *t, int axis) {
+    if (t->layout.strides[axis] != RUN_TIME_STRIDE) {
+        return t->layout.strides[axis];
+    }
+    const graph *g = f->eval->graph;
+    const world *w = f->eval->world;
+    const input_stride *stride = &graph_node(g, t->node)->strides[axis];
+    uint64_t name = world_name(w, graph_node(g, stride->scalar)->name);
+    return number_integer(world_input(w, name, true, 0)) * stride->unit;
+}
+
 /* Evaluates subscripts, and checks the offset that comes with them. */
 static bool locate(frame *f, int param, const expr_id *subscripts, expr_id offset, point *p) {
     const mu_tensor *t = tensor_of(f, param);
@@ -91,7 +102,7 @@ static bool locate(frame *f, int param, const expr_id *subscripts, expr_id offse
     int64_t left;
     bool known = integer_of(f, offset, &left);
     for (int i = 0; i < t->layout.shape.rank; i++) {
-        left -= stored.at[i] * t->layout.strides[i];
+        left -= stored.at[i] * stride_of(f, t, i);
     }
     return known && left == 0;
 }

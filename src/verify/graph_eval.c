@@ -1,5 +1,6 @@
 #include "verify/graph_eval.h"
 
+#include <math.h>
 #include <stdlib.h>
 
 #include "base/random.h"
@@ -30,7 +31,7 @@ typedef struct {
     /* Of a matmul: the left operand's rows that begin at `left_at`, and then room for one column.
      */
     number *left;
-    int64_t left_at;
+    int64_t left_at, depth;
 } node_state;
 
 struct graph_eval {
@@ -141,18 +142,65 @@ static number elementwise(graph_eval *e, const node *n, const point *p) {
     return world_apply(e->world, n->op, args);
 }
 
+static bool is_constant_along_last(const graph *g, node_id id) {
+    const shape *s = &graph_node(g, id)->shape;
+    return s->rank == 0 || s->dims[s->rank - 1] == 1;
+}
+
+/* The elements of the node's row at `p`, less a tail that repeats the last of them. A softmax of
+ * select(iota < n, scores, -inf) has one, and so has each step towards it. */
+static int64_t unmasked_count(graph_eval *e, node_id id, const point *p, int64_t rank) {
+    const graph *g = e->graph;
+    const node *n = graph_node(g, id);
+    int64_t extent = n->shape.dims[n->shape.rank - 1];
+    while (!e->nodes[id].drawn && (n->op == OP_EXP || ((n->op == OP_DIV || n->op == OP_SUB) &&
+                                                       is_constant_along_last(g, n->args[1])))) {
+        id = n->args[0];
+        n = graph_node(g, id);
+    }
+    const node *cast = graph_node(g, n->args[0]);
+    const node *test = graph_node(g, cast->args[0]);
+    const node *otherwise = graph_node(g, n->args[2]);
+    if (e->nodes[id].drawn || n->op != OP_SELECT || cast->op != OP_CAST ||
+        (test->op != OP_LESS && test->op != OP_LESS_EQUAL) ||
+        graph_node(g, test->args[0])->op != OP_IOTA || is_constant_along_last(g, test->args[0]) ||
+        !is_constant_along_last(g, test->args[1]) || otherwise->op != OP_CONSTANT ||
+        otherwise->value != -INFINITY) {
+        return extent;
+    }
+    number end = broadcast_at(e, test->args[1], p, rank);
+    return end.kind == NUMBER_WHOLE ? MIN(MAX(number_integer(end), 0), extent - 2) + 2 : extent;
+}
+
+static bool is_zero(number x) {
+    return (x.kind == NUMBER_WHOLE || x.kind == NUMBER_REAL) && x.p == 0;
+}
+
+/* A tail of equal terms changes no sum if they are 0, and no maximum if they are -inf. */
+static int64_t terms_to_read(graph_eval *e, node_id id, point p, int64_t rank, bool ranks) {
+    const shape *s = &graph_node(e->graph, id)->shape;
+    int64_t extent = s->dims[s->rank - 1];
+    int64_t count = unmasked_count(e, id, &p, rank);
+    if (count == extent) {
+        return extent;
+    }
+    p.at[rank - 1] = count - 1;
+    number tail = broadcast_at(e, id, &p, rank);
+    bool idle = ranks ? graph_node(e->graph, id)->op == OP_SELECT : is_zero(tail);
+    return idle || tail.kind == NUMBER_UNDEFINED ? count : extent;
+}
+
 static number reduce(graph_eval *e, const node *n, point p) {
     number_fold f = {0};
     int64_t extent = graph_node(e->graph, n->args[0])->shape.dims[n->axis];
+    if (n->axis == n->shape.rank - 1) {
+        extent = terms_to_read(e, n->args[0], p, n->shape.rank, n->op != OP_SUM);
+    }
     for (int64_t i = 0; i < extent && !e->world->exhausted; i++) {
         p.at[n->axis] = i;
         world_fold(e->world, n->op, &f, graph_eval_at(e, n->args[0], &p), number_whole(i));
     }
     return world_folded(e->world, n->op, &f);
-}
-
-static bool is_zero(number x) {
-    return (x.kind == NUMBER_WHOLE || x.kind == NUMBER_REAL) && x.p == 0;
 }
 
 /* The rows of a matmul that are computed together, which run over the axes from `first_axis` to
@@ -189,8 +237,9 @@ static void load_left(graph_eval *e, node_id id, row_group rows, int64_t depth, 
     p = at_row(n, rows, p, 0);
     p.at[rank - 1] = 0;
     int64_t left_at = point_flatten(&graph_node(e->graph, n->args[0])->shape, &p, rank);
-    if (!state->left) {
+    if (depth > state->depth) {
         state->left = allocate(e, (rows.count + 1) * depth * (int64_t)sizeof(number));
+        state->depth = depth;
         state->left_at = -1;
     }
     for (int64_t row = 0; row < rows.count && state->left_at != left_at; row++) {
@@ -210,6 +259,9 @@ static void matmul(graph_eval *e, node_id id, const point *p) {
     int64_t rank = n->shape.rank;
     int64_t depth = right->dims[right->rank - 2];
     row_group rows = group_rows(e, n);
+    if (!e->dense) {
+        depth = terms_to_read(e, n->args[0], *p, rank, false);
+    }
     load_left(e, id, rows, depth, *p);
     if (e->world->exhausted) {
         return;

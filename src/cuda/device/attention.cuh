@@ -13,8 +13,8 @@ template <int PITCH, int FRESH, int TILE> struct __align__(16) Cache {
     bf16 fresh[FRESH + 1][PITCH];
     int2 places[FRESH + 1]; // Request and position, or a position of -1.
 
-    static FN void load(Loader & l, const bf16 *from, int rows) {
-        l.load(from, rows * ROW_BYTES, PIECE_PITCH);
+    template <i64 APART> static FN void load(Loader & l, const bf16 *from, int rows) {
+        l.load_rows<ROW_BYTES, APART * sizeof(bf16)>(from, rows, PIECE_PITCH);
     }
 
     FN u32 row_address(const char *slot, int piece, int within, int request, int position) const {

@@ -227,7 +227,7 @@ struct Contraction {
             const bool wanted = (tile + own) * PIECES < count;
 #pragma unroll 1
             for (int turn = 0; turn < chunks_in(panel) * WIDTH; turn++) {
-                if (!l.begin_slot(0)) {
+                if (!l.claim_slot()) {
                     continue;
                 }
                 const int begin =

@@ -26,7 +26,8 @@ FN void mma(const f16 *, float *c, const u32 *a, u32 b0, u32 b1) {
 }
 
 // KEYS and VALUES are the widths of a row, and multiples of 16.
-template <class T, int KEYS, int VALUES, int POSITIONS, int TILE, int SPLITS, int MEMBERS>
+// With WHOLE, the limit on positions is a multiple of a run.
+template <class T, int KEYS, int VALUES, bool WHOLE, int TILE, int SPLITS, int MEMBERS>
 struct Flash {
     static constexpr const T *TYPE = nullptr;
     static constexpr int RUN = TILE * PIECES;
@@ -51,27 +52,24 @@ struct Flash {
         return *(Scratch *)shared().scratch;
     }
 
-    static FN int rounds(int part) {
-        return ((POSITIONS + RUN - 1) / RUN - part + SPLITS - 1) / SPLITS;
+    static FN int rounds(int part, int limit) {
+        return ((limit + RUN - 1) / RUN - part + SPLITS - 1) / SPLITS;
     }
 
     static FN int position(int part, int round, int piece, int within) {
         return (round * SPLITS + part) * RUN + piece * TILE + within;
     }
 
-    static FN bool exists(int position) {
-        return POSITIONS % RUN == 0 || position < POSITIONS;
+    static FN bool exists(int position, int limit) {
+        return WHOLE || position < limit;
     }
 
     // `from` is the row at `start`, the first of this lane's piece.
-    template <int WIDTH, i64 PITCH> static FN void load(Loader &l, const T *from, int start) {
+    template <int WIDTH, i64 PITCH>
+    static FN void load(Loader &l, const T *from, int start, int limit) {
         constexpr int ROW_BYTES = WIDTH * sizeof(T);
-        const int rows = POSITIONS % RUN == 0 ? TILE : max(0, min(TILE, POSITIONS - start));
-        if constexpr (PITCH == WIDTH) {
-            l.load(from, rows * ROW_BYTES, TILE * ROW_BYTES + 16);
-        } else {
-            l.load_rows<ROW_BYTES>(from, rows, PITCH * sizeof(T), TILE * ROW_BYTES + 16);
-        }
+        const int rows = WHOLE ? TILE : max(0, min(TILE, limit - start));
+        l.load_rows<ROW_BYTES, PITCH * sizeof(T)>(from, rows, TILE * ROW_BYTES + 16);
     }
 
     template <int WIDTH> static FN u32 row_address(const char *slot, int within) {
@@ -88,7 +86,7 @@ struct Flash {
     }
 
     FN explicit Flash(int own_part) : part(own_part) {
-        if (POSITIONS % RUN != 0 && thread_id() < VALUES) {
+        if (!WHOLE && thread_id() < VALUES) {
             scratch().zeros[thread_id()].bits = 0;
         }
     }
@@ -174,7 +172,7 @@ struct Flash {
         }
     }
 
-    FN void multiply_values(Consumer &w, int round) {
+    FN void multiply_values(Consumer &w, int round, int limit) {
         u32 weights[(GROUPS + 1) / 2 * 4] = {};
 #pragma unroll
         for (int half = 0; half < (MEMBERS > 8 ? 2 : 1); half++) {
@@ -185,7 +183,7 @@ struct Flash {
         for (int g = 0; g < GROUPS; g += 2) {
             const int within = first_group() + min(g + lane_id() / 8 % 2, GROUPS - 1);
             // A weight of 0 would not cancel a NaN among old bytes.
-            const u32 row = exists(position(part, round, lane_id() % PIECES, within))
+            const u32 row = exists(position(part, round, lane_id() % PIECES, within), limit)
                                 ? row_address<VALUES>(slot, within)
                                 : shared_address(scratch().zeros);
 #pragma unroll

@@ -121,17 +121,19 @@ struct Loader : Records {
         return LOADERS == 1 || slot % LOADERS == warp_id() - WARPS;
     }
 
-    // Returns whether to copy. `bytes` is what this lane will.
-    FN bool begin_slot(u32 bytes) {
+    // Returns whether to copy.
+    FN bool claim_slot() {
         if (!owns(ring.slot)) {
             ring.advance();
             return false;
         }
         // Deep queues in the memory system would delay the words that cross SMs.
-        if (!wait([&] { return landed(IN_FLIGHT); }) ||
-            !wait([&] { return phase_ended(&shared().empty[ring.slot], ring.phase ^ 1); })) {
-            return false;
-        }
+        return wait([&] { return landed(IN_FLIGHT); }) &&
+               wait([&] { return phase_ended(&shared().empty[ring.slot], ring.phase ^ 1); });
+    }
+
+    // `bytes` is what this lane will have the copy engine copy.
+    FN void expect(u32 bytes) const {
 #if BULK_COPY
         const u32 total = __reduce_add_sync(ALL_LANES, bytes);
         if (lane_id() == 0) {
@@ -141,7 +143,6 @@ struct Loader : Records {
         }
         __syncwarp();
 #endif
-        return true;
     }
 
     FN u32 full() const {
@@ -181,9 +182,10 @@ struct Loader : Records {
     // Fills the next slot. Lane i gives piece i, whose bytes are a multiple of 16 and may be 0.
     FN void load(const void *from, u32 bytes, u32 pitch_bytes) {
         bytes = lane_id() < PIECES ? bytes : 0;
-        if (!begin_slot(bytes)) {
+        if (!claim_slot()) {
             return;
         }
+        expect(bytes);
 #if BULK_COPY
         if (bytes) {
             copy(lane_id() * pitch_bytes, (u64)from, bytes);
@@ -204,18 +206,27 @@ struct Loader : Records {
         end_slot();
     }
 
-    // The same for pieces whose rows lie apart. Lanes i, i + 8 and so on all give piece i.
-    template <int ROW_BYTES>
-    FN void load_rows(const void *from, int rows, i64 apart_bytes, u32 pitch_bytes) {
-        constexpr int UNIT = BULK_COPY ? ROW_BYTES : 16;
-        if (!begin_slot(lane_id() < PIECES ? rows * ROW_BYTES : 0)) {
-            return;
+    // The same for pieces of rows. Where those lie apart, the copy engine would need an order for
+    // each, so the lanes copy them: lanes i, i + 8 and so on then all give piece i.
+    template <int ROW_BYTES, i64 APART_BYTES>
+    FN void load_rows(const void *from, int rows, u32 pitch_bytes) {
+        if constexpr (ROW_BYTES == APART_BYTES) {
+            load(from, rows * ROW_BYTES, pitch_bytes);
+        } else if (claim_slot()) {
+#pragma unroll 4
+            for (u32 at = lane_id() / PIECES * 16; at < rows * ROW_BYTES; at += 32 / PIECES * 16) {
+                copy_or_zero(lane_id() % PIECES * pitch_bytes + at,
+                             (const char *)from + at / ROW_BYTES * APART_BYTES + at % ROW_BYTES,
+                             true);
+            }
+#if BULK_COPY
+            // Each lane holds the phase open until its copies land, before the one counted arrival.
+            asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(full()) : "memory");
+            __syncwarp();
+            expect(0);
+#endif
+            end_slot();
         }
-        for (int at = lane_id() / PIECES * UNIT; at < rows * ROW_BYTES; at += 32 / PIECES * UNIT) {
-            copy(lane_id() % PIECES * pitch_bytes + at,
-                 (u64)from + at / ROW_BYTES * apart_bytes + at % ROW_BYTES, UNIT);
-        }
-        end_slot();
     }
 
     // Shared memory must outlive the copies into it.
