@@ -2,6 +2,7 @@
 
 from fata._blocks import new_threadblock_graph
 from fata._dtypes import bfloat16, convert_dtype_to_torch_type, float16, float32, int32, int64
+from fata._explain import explain
 from fata._graph import equivalent, generate_cuda_program, new_kernel_graph, set_gpu_device_id
 from fata._library import DeviceError, FataError, InvalidError, UnsupportedError
 from fata._llm import LLM, Reply
@@ -18,6 +19,7 @@ __all__ = [
     "bfloat16",
     "convert_dtype_to_torch_type",
     "equivalent",
+    "explain",
     "float16",
     "float32",
     "generate_cuda_program",

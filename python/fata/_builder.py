@@ -35,6 +35,8 @@ class Value:
 
 
 Argument = Value | int | float | Dims
+# In elements. A pair is a scalar input and its factor.
+Strides = tuple[int | tuple[Value, int], ...]
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,8 @@ class Port:
 
     value: Value
     order: Order
+    strides: Strides | None = None  # Of an input that is not dense. They replace the order.
+    is_scalar: bool = False
 
 
 def spell(argument: Argument) -> str:
@@ -98,7 +102,8 @@ def infer(op: str, arguments: Sequence[Argument]) -> tuple[Dims, DType]:
     return dims, result_dtype(op, arguments, is_integer)
 
 
-def declare_input(name: str, role: str, value: Value, order: Order) -> list[str]:
+def declare_input(name: str, role: str, port: Port, order: Order) -> list[str]:
+    value = port.value
     stored = [value.dims[dim] for dim in order]
     expression = name
     if value.dtype is DType.int64:
@@ -107,7 +112,13 @@ def declare_input(name: str, role: str, value: Value, order: Order) -> list[str]
         stored.append(2)
     if order != row_major(len(order)):
         expression = f"transpose({expression}, {list(inverse(order))})"
-    return [f"{role} {name}: {spell_type(value.dtype, stored)}", f"{spell(value)} = {expression}"]
+    line = f"{'scalar' if port.is_scalar else role} {name}: {spell_type(value.dtype, stored)}"
+    if port.strides is not None:
+        words = (
+            f"{spell(s[0])} * {s[1]}" if isinstance(s, tuple) else str(s) for s in port.strides
+        )
+        line += f" strides({', '.join(words)})"
+    return [line, f"{spell(value)} = {expression}"]
 
 
 def declare_output(name: str, value: Value, order: Order) -> str:
@@ -133,12 +144,18 @@ class Builder:
         self.values.append(Value(len(self.values), op, arguments, dims, dtype))
         return self.values[-1]
 
-    def add_input(self, dims: Dims, dtype: DType, order: Order | None = None) -> Value:
+    def add_input(
+        self, dims: Dims, dtype: DType, order: Order | None = None, strides: Strides | None = None
+    ) -> Value:
         pair = (2,) if dtype is DType.int64 else ()
         result_of(f"input x{len(self.inputs)}: {spell_type(dtype, dims + pair)}\n", "0")
         value = self._add("input", (), dims, dtype)
-        self.inputs.append(Port(value, order or row_major(len(dims))))
+        self.inputs.append(Port(value, order or row_major(len(dims)), strides))
         return value
+
+    def add_scalar(self) -> Value:
+        self.inputs.append(Port(self._add("input", (), (), DType.int32), (), is_scalar=True))
+        return self.inputs[-1].value
 
     def add_output(self, value: Value, order: Order | None = None) -> None:
         self.outputs.append(Port(value, order or row_major(len(value.dims))))
@@ -187,7 +204,7 @@ class Builder:
             order = orders[place] if orders else port.order
             if place in written and order != row_major(len(order)):
                 raise InvalidError(f"input {place} is appended to, so it must be row-major")
-            lines += declare_input(f"x{place}", role, port.value, order)
+            lines += declare_input(f"x{place}", role, port, order)
         lines += (
             f"{spell(value)} = {spell_call(value.op, map(spell, value.arguments))}"
             for value in self.live()

@@ -13,6 +13,7 @@ from fata._library import InvalidError
 from fata._program import ALIGNMENT, Program
 
 Allocator = Callable[[], torch.Tensor]
+Launcher = Callable[[Sequence[int]], None]
 
 # Views of a growing buffer have ever new strides.
 MOST_PLANS = 256
@@ -30,9 +31,7 @@ stream_handle = getattr(torch._C, "_cuda_getCurrentRawStream", public_stream_han
 class Plan:
     binding: Binding
     outputs: list[Allocator]
-    ordinal: int | None  # Of the GPU.
-    # A launch makes its GPU the thread's current one, which only matters among several.
-    restores_device: bool
+    launch: Launcher
 
 
 def allocator(dense: Dense, device: torch.device) -> Allocator:
@@ -57,6 +56,26 @@ def open_on_gpu(text: str, device: str) -> tuple[Program, Callable[[], None]]:
             program.close()
 
     return program, close
+
+
+def launcher(program: Program, device: torch.device) -> Launcher:
+    """On a GPU, it uses the current stream."""
+    if device.type != "cuda":
+        return program.launch
+    ordinal = device.index
+
+    def launch(addresses: Sequence[int]) -> None:
+        program.launch(addresses, stream_handle(ordinal))
+
+    def launch_among_several(addresses: Sequence[int]) -> None:
+        # A launch makes its GPU the thread's current one.
+        if torch.cuda.current_device() == ordinal:
+            launch(addresses)
+        else:
+            with torch.cuda.device(ordinal):
+                launch(addresses)
+
+    return launch_among_several if torch.cuda.device_count() > 1 else launch
 
 
 def on_stream(stream: Any, ordinal: int) -> Any:
@@ -85,8 +104,7 @@ class TorchCaller:
         device, on_gpu = inputs[0].device, inputs[0].is_cuda
         binding = self._binder.bind(given, open_on_gpu if on_gpu else open_on_cpu)
         outputs = [allocator(dense, device) for dense in binding.outputs]
-        ordinal = device.index if on_gpu else None
-        return Plan(binding, outputs, ordinal, on_gpu and torch.cuda.device_count() > 1)
+        return Plan(binding, outputs, launcher(binding.program, device))
 
     def _copy(self, plan: Plan, place: int, tensor: torch.Tensor) -> torch.Tensor:
         self._binder.check_copy(place)
@@ -112,11 +130,5 @@ class TorchCaller:
         for allocate in plan.outputs:
             outputs.append(allocate())
             addresses.append(outputs[-1].data_ptr())
-        if plan.ordinal is None:
-            binding.program.launch(addresses)
-        elif plan.restores_device and torch.cuda.current_device() != plan.ordinal:
-            with torch.cuda.device(plan.ordinal):
-                binding.program.launch(addresses, stream_handle(plan.ordinal))
-        else:
-            binding.program.launch(addresses, stream_handle(plan.ordinal))
+        plan.launch(addresses)
         return outputs

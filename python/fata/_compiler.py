@@ -57,6 +57,11 @@ def emit(text: str, level: str, arch: str = "sm_90", loop: bool = False) -> str:
     return take_bytes(memory, size.value).decode()
 
 
+def estimate_ns(text: str, arch: str) -> float:
+    """The cost model's time for one call."""
+    return float(emit(text, "plan", arch).rpartition("estimate_ns=")[2])
+
+
 def verify(text_a: str, text_b: str) -> tuple[str, str]:
     """The verdict, and what it rests on."""
     verdict, detail = c_int(), c_void_p()

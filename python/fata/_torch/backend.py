@@ -1,0 +1,139 @@
+"""torch.compile(backend="fata"). A graph is planned when it is called, since its sizes decide what
+is worth a launch."""
+
+import functools
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch._dynamo.backends.common import aot_autograd
+from torch.fx import GraphModule
+
+from fata import _explain
+from fata._explain import Left, Part
+from fata._library import InvalidError
+from fata._torch import nodes
+from fata._torch.plan import Planner
+from fata._torch.sizes import LONGEST, Sizes, formula, has_tensor, traced
+
+# Each takes a compilation. Further shapes run in PyTorch.
+MOST_PLANS = 16
+MODES = {
+    None: False,
+    "default": False,
+    "reduce-overhead": False,
+    "max-autotune": True,
+    "max-autotune-no-cudagraphs": True,
+}
+
+Reader = Callable[[Sequence[Any]], int]
+
+
+def find_symbols(module: GraphModule) -> dict[sympy.Symbol, Reader]:
+    """How to read each from a call's arguments."""
+    readers: dict[sympy.Symbol, Reader] = {}
+    for place, node in enumerate(module.graph.find_nodes(op="placeholder")):
+        found: list[tuple[Any, Reader]] = []
+        if isinstance(traced(node), torch.SymInt):
+            found.append((traced(node), lambda given, i=place: given[i]))  # type: ignore[misc]
+        elif has_tensor(node) and traced(node).layout == torch.strided:
+            for method in ("size", "stride"):
+                for axis, size in enumerate(getattr(traced(node), method)()):
+                    found.append((size, functools.partial(read_size, place, method, axis)))
+        for size, reader in found:
+            if formula(size).is_Symbol:
+                readers.setdefault(formula(size), reader)
+    return readers
+
+
+def read_size(place: int, method: str, axis: int, given: Sequence[Any]) -> int:
+    return int(getattr(given[place], method)(axis))
+
+
+def find_lengths(module: GraphModule) -> dict[sympy.Expr, sympy.Symbol]:
+    """The counts of keys that may change with no new plan, each with the symbol that does it."""
+    lengths = {}
+    fixed: set[sympy.Symbol] = set()
+    attentions = [node for node in module.graph.nodes if nodes.attention_parts(node)]
+    for node in attentions:
+        fixed.update(*(formula(size).free_symbols for size in traced(node).shape))
+    for node in attentions:
+        length = formula(traced(nodes.streamed(node)[-1]).shape[-2])
+        symbols = length.free_symbols - fixed
+        if len(symbols) == 1 and not (length - min(symbols)).free_symbols & symbols:
+            lengths[length] = min(symbols)
+    return lengths
+
+
+def tie_lengths(module: GraphModule) -> None:
+    """Tracing does not learn that a fused attention has as many values as keys."""
+    for node in module.graph.nodes:
+        if nodes.name_of(node) in nodes.FUSED_ATTENTIONS:
+            keys, values = (traced(source).shape[-2] for source in nodes.streamed(node))
+            if keys != values:  # Asking teaches it.
+                raise InvalidError(f"an attention has {keys} keys and {values} values")
+
+
+class Compiled:
+    """A forward or backward graph, called as AOTAutograd does."""
+
+    def __init__(self, tunes: bool, module: GraphModule, _examples: object) -> None:
+        # On the instance, where functools.wraps finds it.
+        self._boxed_call = True
+        self._tunes = tunes
+        self._module = module
+        self._plans: dict[tuple[int, ...], tuple[Callable[..., Any], list[Part | Left]]] = {}
+        self._lock = threading.Lock()
+        tie_lengths(module)
+
+    @functools.cached_property
+    def _symbols(self) -> tuple[dict[sympy.Symbol, Reader], list[sympy.Expr], list[Reader]]:
+        """The fixed ones, the lengths and their readers, which the first call finds settled."""
+        readers = find_symbols(self._module)
+        lengths = {k: v for k, v in find_lengths(self._module).items() if v in readers}
+        varying = [readers.pop(symbol) for symbol in set(lengths.values())]
+        return readers, list(lengths), varying
+
+    def _plan(self, key: tuple[int, ...]) -> tuple[Callable[..., Any], list[Part | Left]]:
+        with self._lock:
+            if key not in self._plans:
+                if len(self._plans) == MOST_PLANS:
+                    return self._eager(f"it has been compiled for {MOST_PLANS} other shapes")
+                fixed, lengths, _ = self._symbols
+                sizes = Sizes(dict(zip(fixed, key, strict=True)), lengths)
+                module, account = Planner(self._module, sizes, self._tunes).build()
+                self._plans[key] = module.forward, account
+                _explain.note_compilation()
+            return self._plans[key]
+
+    def _eager(self, reason: str) -> tuple[Callable[..., Any], list[Part | Left]]:
+        return self._module.forward, [Left("the whole graph", reason)]
+
+    def __call__(self, given: list[Any]) -> Any:
+        fixed, _, varying = self._symbols
+        key = tuple([read(given) for read in fixed.values()])
+        if varying and max([read(given) for read in varying]) > LONGEST:
+            run, account = self._eager(f"a size is over {LONGEST}")
+        else:
+            run, account = self._plans.get(key) or self._plan(key)
+        _explain.note_call(account)
+        return run(*given)
+
+
+def backend(
+    module: GraphModule,
+    example_inputs: Sequence[Any],
+    mode: str | None = None,
+    options: dict[str, Any] | None = None,
+) -> Any:
+    if mode not in MODES:
+        raise InvalidError(
+            f"the mode is {mode!r}, expected one of {', '.join(filter(None, MODES))}"
+        )
+    if options:
+        raise InvalidError(f"the options {', '.join(options)} are given, but Fata has none")
+    compiler = functools.partial(Compiled, MODES[mode])
+    compile_all = aot_autograd(fw_compiler=compiler, keep_inference_input_mutations=True)
+    return compile_all(module, example_inputs)

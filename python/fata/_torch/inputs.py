@@ -1,0 +1,121 @@
+"""Declares what a launch takes from PyTorch, as it lies in memory."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch.fx import Node
+
+from fata._builder import Builder, Dims, Value
+from fata._dtypes import DType
+from fata._layout import row_major, strides_of
+from fata._library import UnsupportedError
+from fata._torch.sizes import CAPACITY, Sizes, Varying, dtype_of, is_long, traced
+
+HALF_WORD = 2**16
+# Of a bool tensor whose strides vary.
+MOST_WORDS = 2**29
+
+
+@dataclass(frozen=True)
+class Source:
+    """What fills one input of the program."""
+
+    node: Node
+    kind: str  # "address", "number", "extent" or "stride".
+    axis: int = 0
+    unit: int = 1
+
+
+class Inputs:
+    def __init__(self, builder: Builder, sizes: Sizes) -> None:
+        self._b = builder
+        self._sizes = sizes
+        self._length: Value | None = None
+        self.sources: list[Source] = []
+
+    def scalar(self, source: Source) -> Value:
+        self.sources.append(source)
+        return self._b.add_scalar()
+
+    def length(self) -> Value:
+        if self._length is None:
+            raise UnsupportedError("no tensor gives the attention's length")
+        return self._length
+
+    def _declare(self, node: Node, dims: Dims, strides: list[int | tuple[Value, int]]) -> Value:
+        dense = strides_of(dims, row_major(len(dims)))
+        plain = all(e == 1 or s == d for e, s, d in zip(dims, strides, dense, strict=True))
+        dtype = dtype_of(node)
+        self.sources.append(Source(node, "address"))
+        stored = DType.int32 if dtype.is_integer else dtype
+        return self._b.add_input(dims, stored, strides=None if plain else tuple(strides))
+
+    def _strides(self, node: Node, times: int = 1) -> list[int | tuple[Value, int]]:
+        return [
+            (self.scalar(Source(node, "stride", axis, stride.unit)), stride.unit * times)
+            if isinstance(stride, Varying)
+            else stride * times
+            for axis, stride in enumerate(self._sizes.strides(node))
+        ]
+
+    def _subscript(self, extent: int) -> Value:
+        """Along a long axis it stops at the last element that exists."""
+        every = self._b.apply("iota", extent)
+        if not is_long(extent):
+            return every
+        return self._b.apply("minimum", every, self._b.apply("sub", self.length(), 1))
+
+    def _bools(self, node: Node, dims: Dims) -> Value:
+        """The format has no bytes, so they are picked out of aligned words."""
+        b = self._b
+        strides = self._strides(node)
+        offset = b.reshape(b.apply("constant", 0), (1,) * len(dims))
+        for axis, (extent, stride) in enumerate(zip(dims, strides, strict=True)):
+            step = b.apply("mul", *stride) if isinstance(stride, tuple) else stride
+            along = b.reshape(self._subscript(extent), (extent, *[1] * (len(dims) - 1 - axis)))
+            offset = b.apply("add", offset, b.apply("mul", along, step))
+        last = sum(
+            math.inf if isinstance(stride, tuple) else (extent - 1) * stride
+            for extent, stride in zip(dims, strides, strict=True)
+        )
+        if 4 * MOST_WORDS <= last < math.inf:
+            raise UnsupportedError("a bool tensor is too large")
+        words = self._declare(node, (int(min(last, 4 * MOST_WORDS - 1)) // 4 + 1,), [1])
+        word = b.apply("gather", words, 0, b.apply("quotient", offset, 4))
+        # A byte past the tensor's end could make it negative.
+        word = b.apply("add", b.apply("add", word, 2**30), 2**30)
+        for bit, factor in ((b.apply("quotient", offset, 2), HALF_WORD), (offset, 256)):
+            shifted = b.apply("quotient", word, factor)
+            word = b.apply("select", b.apply("remainder", bit, 2), shifted, word)
+        return b.apply("remainder", word, 2)
+
+    def _wide(self, node: Node, dims: Dims) -> Value:
+        """An int64 is a pair of words. Kernels compute in 64 bits where the range needs them."""
+        b = self._b
+        pairs = self._declare(node, (*dims, 2), [*self._strides(node, times=2), 1])
+        low, high = (b.reshape(b.apply("slice", pairs, -1, half, 1), dims) for half in (0, 1))
+        carried = b.apply("add", high, b.apply("less", low, 0))
+        return b.apply("add", b.apply("mul", b.apply("mul", carried, HALF_WORD), HALF_WORD), low)
+
+    def tensor(self, node: Node) -> Value:
+        dims = self._sizes.dims(node)
+        long_axes = [axis for axis, extent in enumerate(dims) if is_long(extent)]
+        if long_axes and self._length is None:
+            extent = self.scalar(Source(node, "extent", long_axes[0]))
+            sinks = dims[long_axes[0]] - CAPACITY
+            self._length = self._b.apply("sub", extent, sinks) if sinks else extent
+        if traced(node).dtype == torch.bool:
+            return self._bools(node, dims)
+        if traced(node).dtype == torch.int64:
+            value = self._wide(node, dims)
+        else:
+            value = self._declare(node, dims, self._strides(node))
+        for axis in long_axes:
+            value = self._b.apply("gather", value, axis, self._subscript(dims[axis]))
+        return value
+
+    def state(self, node: Node, order: Dims) -> Value:
+        """With its axes in this order."""
+        dims, strides = self._sizes.dims(node), self._strides(node)
+        return self._declare(node, tuple(dims[i] for i in order), [strides[i] for i in order])

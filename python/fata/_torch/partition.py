@@ -1,0 +1,266 @@
+"""Divides an ATen graph into launches, and what PyTorch runs between them.
+
+A *heavy* node computes reals, and belongs to one launch or to PyTorch. A *light* one is a view, a
+copy, a constant or integer arithmetic. Each launch that needs it has its own, as has PyTorch."""
+
+import math
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import torch
+from torch.fx import Graph, Node
+
+from fata import _compiler
+from fata._library import InvalidError, UnsupportedError
+from fata._torch import nodes
+from fata._torch.inputs import Source
+from fata._torch.lowering import Lowering
+from fata._torch.nodes import APPENDS, COPIES, PRODUCTS, VIEWS, name_of, operand, unviewed
+from fata._torch.sizes import CAPACITY, Sizes, has_tensor, traced
+
+# The rows that one pass over a matrix serves.
+MOST_ROWS = 16
+MOST_QUERIES = 256
+# A product with no more multiplications is quick even in generic loops.
+SMALL_PRODUCT = 2**22
+# Of a kernel's argument.
+MOST_TENSORS = 500
+# PyTorch takes a kernel for each operator. These are an H100's, as the cost model's are.
+KERNEL_NS, BYTES_A_NS = 3000, 2500
+TOLERATED_RATIO = 1.5
+
+REFUSALS = (InvalidError, UnsupportedError)
+
+
+@dataclass(frozen=True)
+class Run:
+    """One launch."""
+
+    members: tuple[Node, ...]
+    text: str
+    sources: list[Source]
+    outputs: list[Node]
+    appends: list[Node]
+    device: torch.device
+
+
+@dataclass
+class Scan:
+    """The nodes in the order of running. A list stands for a launch."""
+
+    steps: list[Node | list[Node]] = field(default_factory=list)
+    light: set[Node] = field(default_factory=set)
+    open: list[Node] = field(default_factory=list)
+    behind: list[Node] = field(default_factory=list)  # Light nodes that wait for the open launch.
+    pending: set[Node] = field(default_factory=set)  # Those, and its members.
+
+    def close(self) -> None:
+        self.steps += [self.open, *self.behind] if self.open else []
+        self.open, self.behind, self.pending = [], [], set()
+
+
+def is_part(node: Node) -> bool:
+    """One of the results of a heavy node, with which it always stays."""
+    return name_of(node) == "getitem" and name_of(operand(node, 0)) not in nodes.SPLITS
+
+
+def is_always_light(node: Node) -> bool:
+    name = name_of(node)
+    if name in VIEWS:
+        return not is_part(node)
+    if not nodes.is_real(node):
+        return name != "argmax"
+    return name in nodes.FILLS or not any(map(has_tensor, node.all_input_nodes))
+
+
+class Partitioner:
+    def __init__(self, graph: Graph, sizes: Sizes) -> None:
+        self._nodes: list[Node] = list(graph.nodes)
+        self._places = {node: place for place, node in enumerate(self._nodes)}
+        self._sizes = sizes
+        self._attention = {part for node in self._nodes for part in nodes.attention_parts(node)}
+        self._cuts: set[Node] = set()  # Each begins a launch.
+        self._built: dict[tuple[Node, ...], Run | str] = {}
+        self.reasons: dict[Node, str] = {}
+        for node in self._nodes:
+            if node.op == "call_function" and not is_part(node) and name_of(node) != "getitem":
+                self._try_alone(node)
+
+    def _multiplications(self, node: Node) -> int:
+        depth = self._sizes.dims(nodes.factors(node)[0])[-1] if name_of(node) in PRODUCTS else 1
+        return math.prod(self._sizes.dims(node)) * depth
+
+    def _check_product(self, node: Node) -> None:
+        dims = self._sizes.dims(node)
+        rows = dims[-2] if len(dims) > 1 else 1
+        if node in self._attention:
+            if rows > MOST_QUERIES:
+                raise UnsupportedError(
+                    f"attention of more than {MOST_QUERIES} rows would be slower"
+                )
+        elif rows > MOST_ROWS and self._multiplications(node) > SMALL_PRODUCT:
+            raise UnsupportedError(f"a large product of more than {MOST_ROWS} rows would be slower")
+        if name_of(node) in PRODUCTS and self._multiplications(node) > math.prod(dims):
+            types = {traced(node).dtype, traced(unviewed(nodes.factors(node)[1])).dtype}
+            precise = torch.get_float32_matmul_precision() != "medium"
+            if traced(node).is_cuda and types == {torch.float32} and precise:
+                raise UnsupportedError("on a GPU, Fata would round an operand to bfloat16")
+
+    def _try_alone(self, node: Node) -> None:
+        try:
+            if name_of(node) in PRODUCTS | nodes.FUSED_ATTENTIONS:
+                self._check_product(node)
+            Lowering(self._sizes).lower([node])
+            if len(self._lengths([node])) > 1:
+                raise UnsupportedError("it has two extents that vary")
+        except REFUSALS as error:
+            self.reasons[node] = str(error)
+
+    def _lengths(self, some: list[Node]) -> set[object]:
+        tensors = (n for node in some for n in (node, *node.all_input_nodes))
+        return {length for tensor in tensors for length in self._sizes.lengths(tensor)}
+
+    def _must_begin(self, node: Node, scan: Scan) -> bool:
+        if node in self._cuts or traced(node).device != traced(scan.open[0]).device:
+            return True
+        if self._lengths([node]) and len(self._lengths([node, *scan.open])) > 1:
+            return True
+        roots = [unviewed(source) for source in nodes.streamed(node)]
+        fresh = any(root in scan.pending and name_of(root) not in APPENDS for root in roots)
+        return fresh and (node in self._attention or self._multiplications(node) > SMALL_PRODUCT)
+
+    def _place(self, node: Node, scan: Scan) -> None:
+        whole = operand(node, 0) if name_of(node) == "getitem" else node
+        taken = whole.op == "call_function" and whole not in self.reasons
+        heavy = taken and not is_always_light(node) and not is_part(node)
+        if heavy and scan.open and self._must_begin(node, scan):
+            scan.close()
+        waits = not scan.pending.isdisjoint(node.all_input_nodes)
+        if not taken:
+            if waits or node.op == "output" or nodes.mutates(node):
+                scan.close()
+            scan.steps.append(node)
+        elif is_always_light(node) or (name_of(node) in COPIES and not waits):
+            scan.light.add(node)
+            (scan.behind if waits else scan.steps).append(node)
+            scan.pending.update([node] if waits else [])
+        elif not is_part(node):
+            members = [node, *(user for user in node.users if is_part(user) and user.users)]
+            scan.open += members
+            scan.pending.update(members)
+
+    def _scan(self) -> Scan:
+        scan = Scan()
+        for node in self._nodes:
+            self._place(node, scan)
+        return scan
+
+    def _takers(self, node: Node, light: set[Node]) -> Iterator[Node]:
+        """Its users, seen through light nodes."""
+        pending, seen = [node], set()
+        while pending:
+            users = [user for user in pending.pop().users if user not in seen]
+            seen.update(users)
+            pending += (user for user in users if user in light)
+            yield from (
+                user for user in users if user not in light and (user.users or not is_part(user))
+            )
+
+    def _pytorch_ns(self, members: list[Node]) -> float:
+        def size(node: Node) -> int:
+            return math.prod(self._sizes.dims(node)) * int(traced(node).dtype.itemsize)
+
+        return sum(
+            KERNEL_NS + sum(map(size, filter(has_tensor, (n, *n.all_input_nodes)))) / BYTES_A_NS
+            for n in members
+            if not is_part(n)
+        )
+
+    def _check_cost(self, run: Run) -> None:
+        """The CPU is held to no estimate: it is there to try things out."""
+        on_gpu = run.device.type == "cuda"
+        if on_gpu and len(run.sources) + len(run.outputs) > MOST_TENSORS:
+            raise UnsupportedError(f"a launch takes at most {MOST_TENSORS} tensors")
+        arch = "sm_90" if on_gpu else "cpu"
+        if re.search(rf"edge \w+\[[\d,]*{CAPACITY}", _compiler.emit(run.text, "mugraph", arch)):
+            raise UnsupportedError("the size of a result varies with the attention's length")
+        if on_gpu:
+            ratio = _compiler.estimate_ns(run.text, arch) / self._pytorch_ns(list(run.members))
+            if ratio > TOLERATED_RATIO:
+                raise UnsupportedError(f"the cost model expects {ratio:.1f} times PyTorch's time")
+
+    def _build(self, members: list[Node], light: set[Node]) -> Run:
+        own = set(members)
+        needed, pending = set(members), list(members)
+        while pending:
+            fresh = (light & set(pending.pop().all_input_nodes)) - needed
+            needed |= fresh
+            pending += fresh
+        lowering = Lowering(self._sizes)
+        lowering.lower(sorted(needed, key=self._places.__getitem__))
+        appends = [node for node in members if name_of(node) in APPENDS]
+        outputs = [
+            node
+            for node in members
+            if node not in appends and not own.issuperset(self._takers(node, light))
+        ]
+        for node in outputs:
+            lowering.export(node)
+        device = traced(members[0]).device
+        run = Run(
+            tuple(members), lowering.text(), lowering.inputs.sources, outputs, appends, device
+        )
+        self._check_cost(run)
+        return run
+
+    def _run_of(self, members: list[Node], scan: Scan) -> Run | str:
+        """Or why there is none."""
+        key = tuple(members)
+        if key not in self._built:
+            try:
+                self._built[key] = self._build(members, scan.light)
+            except REFUSALS as error:
+                self._built[key] = str(error)
+        return self._built[key]
+
+    def _failures(self, scan: Scan) -> list[tuple[list[Node], str]]:
+        runs = ((s, self._run_of(s, scan)) for s in scan.steps if isinstance(s, list))
+        return [(members, run) for members, run in runs if isinstance(run, str)]
+
+    def _narrowest(self, members: list[Node], light: set[Node]) -> Node | None:
+        """Near the middle, the member before which the fewest elements await their users."""
+        starts = [node for node in members[1:] if not is_part(node)]
+        middle = starts[len(starts) // 4 : len(starts) - len(starts) // 4]
+        spans = [
+            (
+                self._places[node],
+                max((self._places[user] for user in self._takers(node, light)), default=0),
+                math.prod(self._sizes.dims(node)),
+            )
+            for node in members
+            if name_of(node) not in APPENDS
+        ]
+        return min(
+            middle,
+            key=lambda start: sum(
+                n for first, last, n in spans if first < self._places[start] <= last
+            ),
+            default=None,
+        )
+
+    def steps(self) -> list[Node | Run]:
+        """A launch that fails is halved, down to the operators at fault. Needless cuts heal."""
+        while failures := self._failures(scan := self._scan()):
+            for members, reason in failures:
+                if start := self._narrowest(members, scan.light):
+                    self._cuts.add(start)
+                else:
+                    self.reasons[members[0]] = reason
+        for cut in sorted(self._cuts, key=self._places.__getitem__):
+            self._cuts.remove(cut)
+            if self._failures(self._scan()):
+                self._cuts.add(cut)
+        scan = self._scan()
+        steps = [self._run_of(s, scan) if isinstance(s, list) else s for s in scan.steps]
+        return [step for step in steps if not isinstance(step, str)]

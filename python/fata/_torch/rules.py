@@ -1,0 +1,357 @@
+"""What each ATen operator is at the graph level. A rule takes a Call and the operator's arguments,
+under their names in its schema. Casts between real types are dropped, as in kernels."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from fata import _compose
+from fata._builder import Builder, Dims, Value
+from fata._compose import Operand
+from fata._library import UnsupportedError
+from fata._torch.sizes import is_long
+
+Rule = TypeVar("Rule", bound=Callable[..., Any])
+
+RULES: dict[str, Callable[..., Any]] = {}
+# Those that are also right for a result of type bool.
+LOGICAL: set[str] = set()
+
+
+@dataclass(frozen=True)
+class Call:
+    b: Builder
+    dims: Dims  # Of the result.
+    is_real: bool
+    later_dims: list[Dims]  # What its only user, and then that one's, reshape it to.
+    length: Callable[[], Value]  # The true extent of a long axis.
+    bounded: set[Value]  # What folds a long axis, and ends at that extent.
+
+    def each(self, op: str, *operands: Operand) -> Value:
+        """An elementwise operator. It is applied before its operands' expansions."""
+        return self.b.apply(op, *(unexpanded(x) if isinstance(x, Value) else x for x in operands))
+
+    def tensor(self, x: Operand) -> Value:
+        return x if isinstance(x, Value) else self.b.apply("constant", x)
+
+    def truth(self, x: Operand) -> Value:
+        return self.each("select", x, 1, 0)
+
+    def expanded(self, x: Value, dims: Dims) -> Value:
+        x = self.b.reshape(x, (1,) * (len(dims) - len(x.dims)) + x.dims)
+        for axis in reversed(range(len(dims))):
+            if x.dims[axis] == 1 and dims[axis] > 1:
+                x = self.b.apply("repeat", x, axis, dims[axis])
+        return x
+
+    def typed(self, x: Value) -> Value:
+        """As a real or an integer, whichever the result is."""
+        if x.dtype.is_integer != self.is_real:
+            return x
+        return self.expanded(self.each("f32" if self.is_real else "i32", x), x.dims)
+
+    def iota(self, axis: int) -> Value:
+        """The subscript along an axis of the result."""
+        rest = len(self.dims) - 1 - axis % len(self.dims)
+        return self.b.reshape(self.b.apply("iota", self.dims[axis]), (self.dims[axis], *[1] * rest))
+
+
+def rule(*names: str, logical: bool = False) -> Callable[[Rule], Rule]:
+    def register(function: Rule) -> Rule:
+        RULES.update(dict.fromkeys(names, function))
+        LOGICAL.update(names if logical else ())
+        return function
+
+    return register
+
+
+def source_of(x: Value, place: int = 0) -> Value:
+    source = x.arguments[place]
+    if not isinstance(source, Value):
+        raise UnsupportedError(f"{x.op} has a number where a tensor is needed")
+    return source
+
+
+def unexpanded(x: Value, kept: int = 0) -> Value:
+    """Without the repeats that broadcasting would do as well, unless they are in the last axes."""
+    while x.op == "repeat" and isinstance(axis := x.arguments[1], int):
+        if source_of(x).dims[axis] > 1 or axis >= len(x.dims) - kept:
+            break
+        x = source_of(x)
+    return x
+
+
+def constant_of(x: Operand) -> float | None:
+    while isinstance(x, Value) and x.op in ("reshape", "repeat", "f32", "constant"):
+        inner = x.arguments[0]
+        assert not isinstance(inner, tuple)
+        x = inner
+    return None if isinstance(x, Value) else x
+
+
+def fixed(x: Operand) -> int:
+    if isinstance(x, Value):
+        raise UnsupportedError("an argument varies from call to call")
+    return int(x)
+
+
+def alias(name: str, op: str, logical: bool = False) -> None:
+    rule(name, logical=logical)(lambda c, *operands: c.each(op, *operands))
+
+
+for same in ("neg", "sqrt", "rsqrt", "exp", "log", "tanh", "sin", "cos", "sigmoid", "silu"):
+    alias(same, same)
+alias("lt", "less", logical=True)
+alias("le", "less_equal", logical=True)
+alias("eq", "equal", logical=True)
+alias("where", "select", logical=True)
+rule("gt", logical=True)(lambda c, x, other: c.each("less", other, x))
+rule("ge", logical=True)(lambda c, x, other: c.each("less_equal", other, x))
+rule("ne", logical=True)(lambda c, x, other: c.each("sub", 1, c.each("equal", x, other)))
+rule("logical_not", logical=True)(lambda c, x: c.each("equal", x, 0))
+rule("logical_and", logical=True)(lambda c, x, y: c.each("minimum", c.truth(x), c.truth(y)))
+rule("logical_or", logical=True)(lambda c, x, y: c.each("maximum", c.truth(x), c.truth(y)))
+rule("logical_xor", logical=True)(lambda c, x, y: RULES["ne"](c, c.truth(x), c.truth(y)))
+rule("masked_fill", logical=True)(lambda c, x, mask, value: c.each("select", mask, value, x))
+rule("reciprocal")(lambda c, x: c.each("div", 1, x))
+rule("abs")(lambda c, x: _compose.absolute(c.b, unexpanded(x)))
+rule("relu")(lambda c, x: c.each("relu", x) if c.is_real else c.each("maximum", x, 0))
+
+
+def keeping_nan(c: Call, op: str, x: Operand, y: Operand) -> Value:
+    """The graph level's minimum and maximum give the second operand if either is NaN."""
+    if constant_of(y) is not None or not c.is_real:
+        return c.each(op, y, x)
+    return c.each("select", c.each("equal", x, x), c.each(op, x, y), x)
+
+
+rule("minimum")(lambda c, x, other: keeping_nan(c, "minimum", x, other))
+rule("maximum")(lambda c, x, other: keeping_nan(c, "maximum", x, other))
+
+
+@rule("clamp")
+def clamp(c: Call, x: Value, min: Operand | None = None, max: Operand | None = None) -> Value:
+    x = x if min is None else keeping_nan(c, "maximum", x, min)
+    return x if max is None else keeping_nan(c, "minimum", x, max)
+
+
+rule("clamp_min")(lambda c, x, min: clamp(c, x, min=min))
+rule("clamp_max")(lambda c, x, max: clamp(c, x, max=max))
+
+
+@rule("mul")
+def mul(c: Call, x: Operand, other: Operand) -> Operand:
+    return x if constant_of(other) == 1 else c.each("mul", x, other)
+
+
+@rule("add")
+def add(c: Call, x: Operand, other: Operand, alpha: Operand = 1) -> Operand:
+    other = mul(c, other, alpha)
+    if constant_of(other) == 0:
+        return x
+    # As a select, an attention's mask can end its loop.
+    mask = unexpanded(other) if isinstance(other, Value) else None
+    if mask and mask.op == "select":
+        kept, dropped = (constant_of(source) for source in operands_of(mask)[1:])
+        if (kept, dropped) == (0, -math.inf):
+            return c.each("select", operands_of(mask)[0], x, -math.inf)
+    return c.each("add", x, other)
+
+
+def operands_of(x: Value) -> list[Operand]:
+    return [argument for argument in x.arguments if not isinstance(argument, tuple)]
+
+
+@rule("sub")
+def sub(c: Call, x: Operand, other: Operand, alpha: Operand = 1) -> Value:
+    return c.each("sub", x, mul(c, other, alpha))
+
+
+rule("rsub")(lambda c, x, other, alpha=1: sub(c, other, x, alpha))
+
+
+def check_divisor(c: Call, other: Operand) -> None:
+    if c.is_real or isinstance(other, Value) or other <= 0:
+        raise UnsupportedError("only integers round a quotient, and only by a positive number")
+
+
+@rule("div")
+def div(c: Call, x: Operand, other: Operand, rounding_mode: str | None = None) -> Value:
+    if rounding_mode is None:
+        return c.each("div", x, other)
+    check_divisor(c, other)
+    if rounding_mode == "trunc":
+        return c.each("quotient", x, other)
+    return _compose.floor_divide(c.b, x, other)
+
+
+rule("floor_divide")(lambda c, x, other: div(c, x, other, "floor"))
+
+
+@rule("remainder")
+def remainder(c: Call, x: Operand, other: Operand) -> Value:
+    check_divisor(c, other)
+    return _compose.modulo(c.b, x, other)
+
+
+@rule("pow")
+def power(c: Call, x: Operand, exponent: Operand) -> Value:
+    if not c.is_real and (isinstance(exponent, Value) or exponent < 0):
+        raise UnsupportedError("an integer's exponent must be a number, and not negative")
+    return _compose.power(c.b, c.typed(x) if isinstance(x, Value) else x, exponent)
+
+
+@rule("gelu")
+def gelu(c: Call, x: Value, approximate: str = "none") -> Value:
+    return c.each("gelu" if approximate == "none" else "gelu_tanh", x)
+
+
+@rule("gelu_backward")
+def gelu_backward(c: Call, grad: Value, x: Value, approximate: str = "none") -> Value:
+    square = c.each("mul", x, x)
+    if approximate == "none":
+        # The graph level has erf only inside gelu, which is x times this.
+        tiny = c.each("less", square, 1e-30)
+        share = c.each("select", tiny, 0.5, c.each("div", c.each("gelu", x), x))
+        slope = c.each("mul", c.each("exp", c.each("mul", square, -0.5)), (2 * math.pi) ** -0.5)
+    else:
+        scale, cubic = 2 * math.sqrt(2 / math.pi), 0.044715
+        inner = c.each("add", c.each("mul", square, scale * cubic), scale)
+        share = c.each("sigmoid", c.each("mul", x, inner))
+        inner_slope = c.each("add", c.each("mul", square, 3 * scale * cubic), scale)
+        slope = c.each("mul", c.each("mul", share, c.each("sub", 1, share)), inner_slope)
+    return c.each("mul", grad, c.each("add", share, c.each("mul", x, slope)))
+
+
+@rule("arange")
+def arange(c: Call, *bounds: Operand, **_options: object) -> Operand:
+    start, step = (0 if len(bounds) == 1 else bounds[0]), (bounds[2] if len(bounds) > 2 else 1)
+    return add(c, mul(c, c.iota(0), step), start)
+
+
+def filler(place: int | None, number: int = 0) -> Callable[..., Operand]:
+    def fill(_call: Call, *arguments: Operand, **_options: object) -> Operand:
+        return number if place is None else arguments[place]
+
+    return fill
+
+
+rule("scalar_tensor", logical=True)(filler(0))
+rule("full", "full_like", "fill", logical=True)(filler(1))
+rule("new_full", logical=True)(filler(2))
+rule("zeros", "zeros_like", "new_zeros", logical=True)(filler(None, 0))
+rule("ones", "ones_like", "new_ones", logical=True)(filler(None, 1))
+
+
+@rule("tril", logical=True)
+def tril(c: Call, x: Value, diagonal: Operand = 0) -> Value:
+    return c.each("select", c.each("less_equal", c.iota(-1), add(c, c.iota(-2), diagonal)), x, 0)
+
+
+@rule("triu", logical=True)
+def triu(c: Call, x: Value, diagonal: Operand = 0) -> Value:
+    return c.each("select", c.each("less", c.iota(-1), add(c, c.iota(-2), diagonal)), 0, x)
+
+
+def reduced(c: Call, op: str, x: Value, dim: Sequence[int] | int | None) -> Value:
+    """Over no axes means over all."""
+    axes = [dim] if isinstance(dim, int) else dim or range(len(x.dims))
+    if not c.is_real:
+        raise UnsupportedError("only reals are reduced")
+    x = c.typed(x)
+    for axis in sorted((axis % len(x.dims) for axis in axes if x.dims), reverse=True):
+        x = c.b.apply(op, x, axis) if x.dims[axis] > 1 else x
+    return c.b.reshape(x, c.dims)
+
+
+def reducer(op: str) -> Callable[..., Value]:
+    def reduce(c: Call, x: Value, dim: Any = None, *_keepdim: bool, **_options: object) -> Value:
+        if isinstance(dim, Value):
+            return keeping_nan(c, "minimum" if op == "min" else "maximum", x, dim)
+        if op == "min":
+            return c.each("neg", reduced(c, "max", c.b.apply("neg", x), dim))
+        return reduced(c, op, x, dim)
+
+    return reduce
+
+
+rule("sum")(reducer("sum"))
+rule("mean")(reducer("mean"))
+rule("amax", "max")(reducer("max"))
+rule("amin", "min")(reducer("min"))
+
+
+@rule("var_mean")
+def variance_and_mean(
+    c: Call, x: Value, dim: Any = None, correction: float | None = None, keepdim: bool = False
+) -> list[Value]:
+    axes = {axis % len(x.dims) for axis in dim} if dim else set(range(len(x.dims)))
+    mean = reduced(c, "mean", x, dim)
+    kept = tuple(1 if axis in axes else extent for axis, extent in enumerate(x.dims))
+    centred = c.b.apply("sub", x, c.b.reshape(mean, kept))
+    freedom = math.prod(x.dims[axis] for axis in axes) - (1 if correction is None else correction)
+    total = reduced(c, "sum", c.b.apply("mul", centred, centred), dim)
+    return [c.each("div", total, max(freedom, 0)), mean]
+
+
+rule("var")(lambda c, *args, **kwargs: variance_and_mean(c, *args, **kwargs)[0])
+rule("std")(lambda c, *args, **kwargs: c.each("sqrt", RULES["var"](c, *args, **kwargs)))
+rule("sign")(lambda c, x: c.each("sub", c.each("less", 0, x), c.each("less", x, 0)))
+
+
+@rule("argmax")
+def argmax(c: Call, x: Value, dim: int | None = None, keepdim: bool = False) -> Value:
+    rows = c.b.reshape(x, (math.prod(x.dims),)) if dim is None else x
+    return c.b.reshape(c.b.apply("argmax", rows, dim or 0), c.dims)
+
+
+@rule("_softmax")
+def softmax(c: Call, x: Value, dim: int, half_to_float: bool = False) -> Value:
+    return c.b.apply("softmax", x, dim % max(len(x.dims), 1))
+
+
+@rule("_safe_softmax")
+def safe_softmax(c: Call, x: Value, dim: int, dtype: object = None) -> Value:
+    empty = c.each("equal", c.b.apply("max", x, dim), -math.inf)
+    return c.b.apply("select", empty, 0, softmax(c, x, dim))
+
+
+def position(c: Call, indices: Value, extent: int) -> Value:
+    """A negative index counts from the end."""
+    if is_long(extent):
+        raise UnsupportedError("it indexes an axis whose extent varies")
+    return c.b.apply(
+        "select", c.each("less", indices, 0), c.b.apply("add", indices, extent), indices
+    )
+
+
+rule("embedding")(lambda c, weight, indices, *_, **__: c.b.apply("gather", weight, 0, indices))
+
+
+@rule("index_select", logical=True)
+def index_select(c: Call, x: Value, dim: int, index: Value) -> Value:
+    return c.b.reshape(c.b.apply("gather", x, dim, index), c.dims)
+
+
+@rule("gather", logical=True)
+def gather(c: Call, x: Value, dim: int, index: Value, sparse_grad: bool = False) -> Value:
+    flat: Operand = 0
+    for axis, extent in enumerate(x.dims):
+        along = index if axis == dim % len(x.dims) else c.iota(axis)
+        flat = add(c, along, mul(c, flat, extent))
+    return c.b.apply("gather", c.b.reshape(x, (math.prod(x.dims),)), 0, flat)
+
+
+@rule("index", logical=True)
+def index(c: Call, x: Value, indices: Sequence[Value | None]) -> Value:
+    axes = [axis for axis, given in enumerate(indices) if given is not None]
+    first, end = axes[0], axes[-1] + 1
+    if len(axes) != end - first:
+        raise UnsupportedError("its indices are not on neighbouring axes")
+    flat: Operand = 0
+    for given, extent in zip(indices[first:end], x.dims[first:end], strict=True):
+        assert given is not None
+        flat = c.b.apply("add", position(c, given, extent), mul(c, flat, extent))
+    rows = c.b.reshape(x, (*x.dims[:first], math.prod(x.dims[first:end]), *x.dims[end:]))
+    return c.b.apply("gather", rows, first, flat)

@@ -1,0 +1,123 @@
+"""What the tests of the torch.compile back end share."""
+
+import math
+
+import fata
+import pytest
+import torch
+from fata._torch.backend import backend
+
+NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+on_each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=NEEDS_GPU)])
+
+
+@pytest.fixture(autouse=True)
+def fresh_dynamo():
+    torch.manual_seed(0)
+    torch._dynamo.reset()
+
+
+def compiled(function, **options):
+    return torch.compile(function, backend=backend, **options)
+
+
+def widened(x):
+    return x.double() if isinstance(x, torch.Tensor) and x.is_floating_point() else x
+
+
+def assert_as_good_as_eager(found, eager, exact):
+    """Kernels round elsewhere than eager does, so both are measured from float64."""
+    assert (found.shape, found.dtype) == (eager.shape, eager.dtype)
+    if not found.is_floating_point():
+        assert torch.equal(found, eager)
+        return
+    finite = exact.isfinite()
+    torch.testing.assert_close(found.double()[~finite], exact[~finite], equal_nan=True)
+    if finite.any():
+        errors = [(x.double() - exact)[finite].abs().max() for x in (found, eager)]
+        # A GPU hands 16 bits of a float32 from one stage to the next.
+        unit = max(torch.finfo(found.dtype).eps, 2**-14 if found.is_cuda else 2**-19)
+        assert errors[0] <= 2 * errors[1] + unit * exact[finite].abs().max()
+
+
+def check(function, *args, under=None):
+    """Returns the explanation. `under` is the function as it is compiled already."""
+    explanation = fata.explain(under or function, *args)
+    results = explanation.result, function(*args), function(*map(widened, args))
+    for found, eager, exact in zip(*map(torch.utils._pytree.tree_leaves, results), strict=True):
+        assert_as_good_as_eager(found, eager, exact)
+    return explanation
+
+
+def grouped(q, k):
+    return k.repeat_interleave(q.shape[1] // k.shape[1], dim=1)
+
+
+def scores_of(q, k):
+    return q @ grouped(q, k).transpose(-1, -2) / math.sqrt(q.shape[-1])
+
+
+def distances(q, k):
+    """From each query, which are the last positions, back to each key."""
+    rows, length = q.shape[2], k.shape[2]
+    mine = torch.arange(length - rows, length, device=q.device)
+    return mine[:, None] - torch.arange(length, device=q.device)
+
+
+def soft_capped(q, k, v, per_head):
+    scores = 3 * torch.tanh(scores_of(q, k) / 3)
+    scores = scores.masked_fill(distances(q, k) < 0, -math.inf)
+    return scores.softmax(-1) @ grouped(q, v)
+
+
+def alibi(q, k, v, per_head):
+    back = distances(q, k)
+    scores = scores_of(q, k) - per_head.abs()[:, None, None] * back / 16
+    weights = torch.where(back >= 0, scores, -math.inf).softmax(-1, dtype=widened_type(q))
+    return weights.to(q.dtype) @ grouped(q, v)
+
+
+def widened_type(x):
+    return torch.promote_types(x.dtype, torch.float32)
+
+
+def windowed(q, k, v, per_head):
+    back = distances(q, k)
+    seen = (back >= 0) & (back < 48)
+    return scores_of(q, k).masked_fill(~seen, -math.inf).softmax(-1) @ grouped(q, v)
+
+
+def sink(q, k, v, per_head):
+    scores = scores_of(q, k)
+    sinks = per_head.reshape(1, -1, 1, 1).expand(*scores.shape[:-1], 1)
+    joined = torch.cat([scores, sinks], dim=-1)
+    joined = joined - joined.max(dim=-1, keepdim=True).values
+    return joined.softmax(-1)[..., :-1] @ grouped(q, v)
+
+
+def sink_by_hand(q, k, v, per_head):
+    folded = q.unflatten(1, (k.shape[1], -1))
+    scores = torch.einsum("bhgqd,bhkd->bhgqk", folded, k) * q.shape[-1] ** -0.5
+    sinks = per_head.reshape(k.shape[1], -1, 1, 1)
+    top = torch.maximum(scores.amax(-1, keepdim=True), sinks)
+    e = (scores - top).exp()
+    weights = e / (e.sum(-1, keepdim=True) + (sinks - top).exp())
+    return torch.einsum("bhgqk,bhkd->bhgqd", weights, v).flatten(1, 2)
+
+
+def fused(q, k, v, per_head):
+    return torch.nn.functional.scaled_dot_product_attention(q, k, v, enable_gqa=True)
+
+
+def triangular(q, k, v, per_head):
+    rows, length = q.shape[2], k.shape[2]
+    seen = torch.ones(rows, length, dtype=torch.bool, device=q.device).tril(length - rows)
+    return scores_of(q, k).masked_fill(~seen, -math.inf).softmax(-1) @ grouped(q, v)
+
+
+ATTENTIONS = [soft_capped, alibi, windowed, sink, sink_by_hand, fused, triangular]
+
+
+def attention_inputs(rows, length, device, heads=(4, 2), width=64, dtype=torch.bfloat16):
+    shapes = [(1, heads[0], rows, width), *[(1, heads[1], length, width)] * 2, (heads[0],)]
+    return [torch.randn(shape, dtype=dtype, device=device) for shape in shapes]
