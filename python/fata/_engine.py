@@ -1,12 +1,17 @@
 """A fata_model and its tokenizer, behind locks that let any thread close them at any time."""
 
+import contextlib
 import ctypes
 import os
 import threading
 from collections.abc import Callable, Sequence
 from ctypes import POINTER, byref, c_bool, c_char_p, c_double, c_int32, c_int64, c_size_t, c_void_p
+from typing import TYPE_CHECKING
 
 from fata._library import FataError, InvalidError, Sized, call, library
+
+if TYPE_CHECKING:
+    from fata._loaded import LoadedModel
 
 MAX_BATCH = 16
 # By fata_finish.
@@ -14,6 +19,16 @@ FINISH_REASONS = ("stop", "length", "cancelled")
 
 ProgressFn = ctypes.CFUNCTYPE(c_bool, c_void_p, c_char_p, c_int64, c_int64)
 TokenFn = ctypes.CFUNCTYPE(c_bool, c_void_p, c_int32, c_void_p, c_size_t)
+
+
+class Weight(ctypes.Structure):
+    _fields_ = [
+        ("name", c_char_p),
+        ("type", c_char_p),
+        ("rank", c_int32),
+        ("dims", POINTER(c_int64)),
+        ("address", c_void_p),
+    ]
 
 
 class ModelOptions(Sized):
@@ -26,6 +41,9 @@ class ModelOptions(Sized):
         ("profile", c_bool),
         ("progress", ProgressFn),
         ("user", c_void_p),
+        ("config_json", c_char_p),
+        ("weights", POINTER(Weight)),
+        ("weight_count", c_size_t),
     ]
 
 
@@ -58,10 +76,12 @@ class Request(Sized):
 
 
 class Engine:
-    def __init__(self) -> None:
+    def __init__(self, loaded: "LoadedModel | None") -> None:
         self.library = library()
+        self.loaded = loaded
         self.model = c_void_p()
         self.tokenizer = c_void_p()
+        self.why_no_tokenizer = "the model has no tokenizer"
         self.closed = False
         self.process = os.getpid()
         # Held while C code opens or generates, and while it encodes. Closing takes both.
@@ -74,14 +94,19 @@ class Engine:
         if self.process != os.getpid():
             raise FataError("a model does not survive a fork; open it in the child process")
 
-    def open(self, name: bytes, options: ModelOptions, stop: threading.Event) -> ModelInfo:
-        """The result is valid until `close`, which must follow a failure too."""
-        progress = options.progress = ProgressFn(lambda *_: not stop.is_set())
+    def open_tokenizer(self, name: bytes, stop: threading.Event) -> None:
+        progress = ProgressFn(lambda *_: not stop.is_set())
         with self.running:
             self.check_open()
-            # A bare checkpoint still serves token ids.
-            if not os.path.isdir(name) or os.path.lexists(name + b"/tokenizer.json"):
-                call("fata_tokenizer_open", name, progress, None, byref(self.tokenizer))
+            call("fata_tokenizer_open", name, progress, None, byref(self.tokenizer))
+
+    def open(self, name: bytes, options: ModelOptions, stop: threading.Event) -> ModelInfo:
+        """The result is valid until `close`, which must follow a failure too."""
+        options.progress = ProgressFn(lambda *_: not stop.is_set())
+        with self.running:
+            self.check_open()
+            if self.loaded:
+                self.loaded.settle()
             call("fata_model_open", name, byref(options), byref(self.model))
             info = self.library.fata_info
             info.restype = c_void_p
@@ -92,17 +117,22 @@ class Engine:
         self.closed = True
         # A forked child has neither the model's threads nor its CUDA context.
         if self.process == os.getpid():
-            with self.running, self.encoding:
+            guard = (
+                self.loaded.keeping_current_device() if self.loaded else contextlib.nullcontext()
+            )
+            with self.running, self.encoding, guard:
                 self.library.fata_model_close(self.model)
                 self.library.fata_tokenizer_close(self.tokenizer)
-                self.model.value = self.tokenizer.value = None
+                self.model.value = self.tokenizer.value = self.loaded = None
 
     def encode(self, function: str, text: str) -> list[int]:
         data, ids, count = text.encode(), POINTER(c_int32)(), c_size_t()
         with self.encoding:
             self.check_open()
             if not self.tokenizer:
-                raise InvalidError("the model's folder has no tokenizer.json; pass token ids")
+                raise InvalidError(
+                    f"{self.why_no_tokenizer}; pass token ids, or open it with tokenizer="
+                )
             call(function, self.tokenizer, data, c_size_t(len(data)), byref(ids), byref(count))
         try:
             return ids[: count.value]
@@ -126,6 +156,8 @@ class Engine:
         callback = TokenFn(receive)
         with self.running:
             self.check_open()
+            if self.loaded:
+                self.loaded.settle()
             requests = [
                 Request(
                     prompt=(c_int32 * len(prompt))(*prompt),

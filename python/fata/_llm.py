@@ -9,20 +9,38 @@ import json
 import operator
 import os
 import queue
+import tempfile
 import threading
 import warnings
 import weakref
 from collections.abc import Generator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, overload
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, overload
 
 from fata._engine import MAX_BATCH, Engine, ModelOptions
 from fata._library import LOOK_SECONDS, FataError, InvalidError, UnsupportedError, interruptible
+
+if TYPE_CHECKING:
+    from fata._loaded import LoadedModel
 
 INT32_MAX = 2**31 - 1
 
 Prompt = str | Sequence[int]
 Messages = Sequence[Mapping[str, Any]]
+
+
+class Module(Protocol):
+    """A loaded transformers model."""
+
+    @property
+    def named_parameters(self) -> Any: ...
+
+
+class Tokenizer(Protocol):
+    """A loaded transformers tokenizer."""
+
+    @property
+    def save_pretrained(self) -> Any: ...
 
 
 @dataclass(kw_only=True)
@@ -49,8 +67,10 @@ class Limits(NamedTuple):
 class LLM:
     """A language model on one device, which decodes greedily and serves one call at a time.
 
-    `model` is a folder, a Hugging Face id or `random:SHAPE`. `device` is "auto", "cpu", "cuda" or
-    "cuda:N". `threads` are the CPU's, and `kv_tokens` is the size of the KV pool.
+    `model` is a folder, a Hugging Face id, `random:SHAPE`, or a loaded transformers model, whose
+    weights are then used in place. `tokenizer` is a folder, an id or a loaded tokenizer, and by
+    default the model's. `device` is "auto", "cpu", "cuda" or "cuda:N". `threads` are the CPU's, and
+    `kv_tokens` is the size of the KV pool.
     """
 
     device: str
@@ -60,26 +80,35 @@ class LLM:
 
     def __init__(
         self,
-        model: str | os.PathLike[str],
+        model: str | os.PathLike[str] | Module,
+        tokenizer: str | os.PathLike[str] | Tokenizer | None = None,
         *,
         device: str = "auto",
         threads: int | None = None,
         kv_tokens: int | None = None,
     ) -> None:
-        name = read_name(model)
+        name, loaded = read_model(model)
         options = ModelOptions(
             device=read_device(device),
             threads=read_count("threads", threads),
             kv_tokens=read_count("kv_tokens", kv_tokens),
         )
+        if loaded:
+            loaded.lend(options)
         self._turn = threading.Lock()
-        self._engine = engine = Engine()
+        self._engine = engine = Engine(loaded)
         # It also runs at exit, while a generating thread can still call back into Python.
         self._close = weakref.finalize(self, engine.close)
         try:
+            if tokenizer is not None:
+                self._open_tokenizer(tokenizer)
+            elif not loaded:
+                self._find_tokenizer(name)
             info = interruptible(lambda stop: engine.open(name, options, stop))
             self.device = info.device.decode(errors="replace")
             self.context = info.context
+            if tokenizer is None and loaded and loaded.tokenizer_name:
+                self._guess_tokenizer(c_string("name_or_path", loaded.tokenizer_name))
             if info.fallback:
                 reason = info.fallback.decode(errors="replace")
                 warnings.warn(f"running on the CPU: {reason}", RuntimeWarning, stacklevel=2)
@@ -154,6 +183,36 @@ class LLM:
         """`chat`, piece by piece. Closing or dropping the result cancels it."""
         limits = read_limits(max_tokens, ignore_eos)
         return self._stream(self._encode_chat(messages, variables), limits)
+
+    def _open_tokenizer(self, tokenizer: object) -> None:
+        if isinstance(tokenizer, str | os.PathLike):
+            name, engine = c_string("tokenizer", tokenizer), self._engine
+            interruptible(lambda stop: engine.open_tokenizer(name, stop))
+            return
+        # A model has save_pretrained too.
+        if not (hasattr(tokenizer, "save_pretrained") and hasattr(tokenizer, "tokenize")):
+            raise wrong_type("tokenizer", tokenizer, "a folder, an id or a transformers tokenizer")
+        with tempfile.TemporaryDirectory(prefix="fata-tokenizer-") as folder:
+            tokenizer.save_pretrained(folder)
+            if not os.path.exists(f"{folder}/tokenizer.json"):
+                raise UnsupportedError(
+                    f"a {type(tokenizer).__name__} saves no tokenizer.json; pass a fast tokenizer"
+                )
+            self._open_tokenizer(folder)
+
+    def _find_tokenizer(self, name: bytes) -> None:
+        """A bare checkpoint still serves token ids."""
+        if os.path.isdir(name) and not os.path.lexists(name + b"/tokenizer.json"):
+            self._engine.why_no_tokenizer = "the model's folder has no tokenizer.json"
+        else:
+            self._open_tokenizer(os.fsdecode(name))
+
+    def _guess_tokenizer(self, name: bytes) -> None:
+        """A loaded model's name may lead nowhere by now, which matters only to a text prompt."""
+        try:
+            self._find_tokenizer(name)
+        except FataError as error:
+            self._engine.why_no_tokenizer = f"the model's tokenizer did not open ({error})"
 
     def _encode(self, name: str, prompt: object) -> list[int]:
         self._engine.check_open()
@@ -292,15 +351,17 @@ def c_string(name: str, text: str | os.PathLike[str]) -> bytes:
     return data
 
 
-def read_name(model: object) -> bytes:
+def read_model(model: object) -> tuple[bytes, "LoadedModel | None"]:
     if isinstance(model, str | os.PathLike):
-        return c_string("model", model)
-    if hasattr(model, "state_dict"):
-        raise UnsupportedError(
-            f"a loaded {type(model).__name__} is not supported; pass its Hugging Face id, or a "
-            "folder that save_pretrained has written"
+        return c_string("model", model), None
+    if not hasattr(model, "named_parameters"):
+        raise wrong_type(
+            "model", model, "a folder, a Hugging Face id, random:SHAPE or a transformers model"
         )
-    raise wrong_type("model", model, "a folder, a Hugging Face id or random:SHAPE")
+    from fata._loaded import LoadedModel
+
+    loaded = LoadedModel(model)
+    return loaded.label.encode(), loaded
 
 
 def read_device(device: object) -> bytes:

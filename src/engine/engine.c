@@ -24,15 +24,29 @@ static fata_status plan_bucket(fata_model *m, int index, fata_error *err) {
     return FATA_OK;
 }
 
-static fata_status open_model(fata_model *m, const char *name, const fata_model_options *options,
-                              fata_error *err) {
+static fata_status check_options(const fata_model_options *options, fata_error *err) {
     if (options->kv_tokens < 0) {
         return FAIL(err, FATA_INVALID, "kv_tokens is %d, expected 0 or more", options->kv_tokens);
     }
+    if (!options->config_json && (options->weights || options->weight_count)) {
+        return FAIL(err, FATA_INVALID, "weights are given, but config_json is NULL");
+    }
+    if (options->config_json && (!options->device || strcmp(options->device, "auto") == 0)) {
+        return FAIL(err, FATA_INVALID,
+                    "the device is auto, expected that of the weights: cpu, cuda or cuda:N");
+    }
+    return FATA_OK;
+}
+
+static fata_status open_model(fata_model *m, const char *name, const fata_model_options *options,
+                              fata_error *err) {
+    TRY(check_options(options, err));
     TRY(device_open(options->device, options->threads, &m->device, err));
     m->backend = m->device.backend;
     m->info.fallback = m->device.fallback.message[0] ? m->device.fallback.message : NULL;
-    TRY(model_open(name, true, options->progress, options->user, &m->source, err));
+    TRY(options->config_json
+            ? model_borrow(name, options, &m->source, err)
+            : model_open(name, true, options->progress, options->user, &m->source, err));
     /* Any bucket's plan gives the layouts of all. */
     TRY(plan_bucket(m, 0, err));
     const step_graph *step = &m->buckets[0].step;

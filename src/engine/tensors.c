@@ -78,17 +78,71 @@ static fata_status randomize_weight(backend *b, void *to, const mu_tensor *tenso
     return b->calls->randomize(b, to, &fill, err);
 }
 
-static fata_status fill_weight(backend *b, void *to, const mu_tensor *tensor,
-                               const weight_source *source, fata_error *err) {
+static bool is_row_major(const tensor_layout *layout) {
+    tensor_layout plain = layout_row_major(layout->role, layout->type, layout->shape);
+    return memcmp(plain.strides, layout->strides, sizeof plain.strides) == 0;
+}
+
+static int64_t row_major_bytes(const tensor_layout *layout) {
+    return shape_elements(&layout->shape) * dtype_table[layout->type].bytes;
+}
+
+static fata_status upload_weight(backend *b, void *to, const tensor_layout *layout,
+                                 const void *from, fata_error *err) {
+    return is_row_major(layout) ? b->calls->upload(b, to, from, layout_bytes(layout), err)
+                                : upload_strided(b, to, layout, from, err);
+}
+
+/* Through the host, which does the turning and padding for a checkpoint too. */
+static fata_status copy_lent(backend *b, void *to, const tensor_layout *layout, const void *from,
+                             fata_error *err) {
+    int64_t bytes = row_major_bytes(layout);
+    void *copy = malloc((size_t)bytes);
+    if (!copy) {
+        return FAIL(err, FATA_NO_MEMORY, "no host memory for %" PRId64 " bytes", bytes);
+    }
+    fata_status status;
+    TRY_OR_DONE(b->calls->download(b, copy, from, bytes, err));
+    status = upload_weight(b, to, layout, copy, err);
+done:
+    free(copy);
+    return status;
+}
+
+/* A copy from an address that is not the GPU's just fails, where a kernel's fault would spoil the
+ * context that the caller shares. */
+static fata_status probe_lent(backend *b, const tensor_layout *layout, const char *from,
+                              fata_error *err) {
+    char last;
+    return b->calls->download(b, &last, from + row_major_bytes(layout) - 1, 1, err);
+}
+
+/* The CPU reads any weight where it lies, at any address. */
+static bool serves_in_place(const backend *b, const tensor_layout *layout,
+                            const weight_source *source) {
+    if (!b->target.fuse.copies_weights) {
+        return source->bytes != NULL;
+    }
+    return source->lent && is_row_major(layout) && (uintptr_t)source->bytes % CALL_ALIGNMENT == 0;
+}
+
+/* `to` is the source's own address for a weight that serves in place. */
+static fata_status prepare_weight(backend *b, void *to, const mu_tensor *tensor,
+                                  const weight_source *source, fata_error *err) {
     const tensor_layout *layout = &tensor->layout;
+    bool in_place = to == source->bytes;
     if (!source->bytes) {
         return randomize_weight(b, to, tensor, source, err);
     }
-    tensor_layout plain = layout_row_major(layout->role, layout->type, layout->shape);
-    if (memcmp(plain.strides, layout->strides, sizeof plain.strides) != 0) {
-        return upload_strided(b, to, layout, source->bytes, err);
+    if (!source->lent) {
+        return in_place ? FATA_OK : upload_weight(b, to, layout, source->bytes, err);
     }
-    return b->calls->upload(b, to, source->bytes, layout_bytes(layout), err);
+    fata_status status = in_place ? probe_lent(b, layout, source->bytes, err)
+                                  : copy_lent(b, to, layout, source->bytes, err);
+    if (status != FATA_OK) {
+        error_prefix(err, "tensor %s", tensor->name);
+    }
+    return status;
 }
 
 typedef struct {
@@ -128,7 +182,7 @@ static fata_status place(model_tensors *t, const step_graph *step, placement *pl
         if (tensor->layout.role == ROLE_WEIGHT) {
             assert(next_weight->node == tensor->node);
             p->source = next_weight++;
-            p->allocated = !p->source->bytes || t->backend->target.fuse.copies_weights;
+            p->allocated = !serves_in_place(t->backend, &tensor->layout, p->source);
             t->weight_bytes += bytes;
         }
         t->kv_bytes += tensor->layout.role == ROLE_STATE ? bytes : 0;
@@ -160,11 +214,11 @@ fata_status tensors_open(backend *b, const step_graph *step, const mugraph *m, i
         const placement *p = &places[i];
         if (p->allocated) {
             out->addresses[i] = (char *)out->memory + p->offset_bytes;
-        }
-        if (p->source && p->allocated) {
-            TRY_OR_DONE(fill_weight(b, out->addresses[i], &m->tensors.at[i], p->source, err));
         } else if (p->source) {
             out->addresses[i] = (void *)p->source->bytes;
+        }
+        if (p->source) {
+            TRY_OR_DONE(prepare_weight(b, out->addresses[i], &m->tensors.at[i], p->source, err));
         } else if (m->tensors.at[i].node == step->page_table) {
             out->page_table = out->addresses[i];
         }

@@ -16,8 +16,8 @@ typedef struct {
     int64_t weight_bytes, kv_bytes;
 } model_tensors;
 
-/* Allocates for `m`, the µGraph of `step`, and fills in the weights. It may borrow their bytes.
- * Close `out` after a failure too. */
+/* Allocates for `m`, the µGraph of `step`, and fills in the weights. It borrows those that
+ * the kernels can read as they lie, and never writes them. Close `out` after a failure too. */
 fata_status tensors_open(backend *b, const step_graph *step, const mugraph *m, int64_t pages,
                          model_tensors *out, fata_error *err);
 void tensors_close(model_tensors *t);

@@ -4,8 +4,6 @@
 #include "ir/compose.h"
 #include "plan/step.h"
 
-static const char HEAD[] = "lm_head.weight";
-
 static node_id add_weight(builder *b, const char *name, dtype type, shape s, weight_source source) {
     source.node = graph_input(b->g, ROLE_WEIGHT, name, type, s);
     LIST_PUSH(b->g->arena, b->step.weights, source);
@@ -25,7 +23,8 @@ static node_id named_weight(builder *b, weight_kind kind, const char *name, shap
     stored_tensor stored = find_stored(b, name, &s);
     weight_source source = {.bytes = stored.bytes,
                             .mean = kind == WEIGHT_GAIN ? 1 : 0,
-                            .deviation = kind == WEIGHT_GAIN ? 0.1F : 0.02F};
+                            .deviation = kind == WEIGHT_GAIN ? 0.1F : 0.02F,
+                            .lent = stored.lent};
     return add_weight(b, name, stored.type, s, source);
 }
 
@@ -60,18 +59,27 @@ node_id builder_begin(builder *b, const builder_sizes *sizes) {
     return graph_gather(g, b->embedding, 0, b->token);
 }
 
+static head_match compare_head(builder *b, const node *embedding, bool tied) {
+    stored_tensor head = find_stored(b, HEAD_WEIGHT, &embedding->shape);
+    stored_tensor table = find_stored(b, embedding->name, &embedding->shape);
+    if (!head.bytes || !table.bytes || head.type != table.type) {
+        return HEAD_OWN;
+    }
+    /* Lent tensors may be out of the host's reach, and two that are equal now may change. */
+    if (head.lent) {
+        return head.bytes == table.bytes ? HEAD_COPY : HEAD_OWN;
+    }
+    int64_t bytes = shape_elements(&embedding->shape) * dtype_table[table.type].bytes;
+    return tied && memcmp(head.bytes, table.bytes, (size_t)bytes) == 0 ? HEAD_COPY : HEAD_OWN;
+}
+
 /* As in transformers, a stored head that differs from the embedding wins over the config's tie. */
-static bool has_own_head(builder *b, const node *embedding) {
-    if (!is_stored(b, HEAD)) {
-        return false;
+static bool has_own_head(builder *b, const node *embedding, bool tied) {
+    if (!is_stored(b, HEAD_WEIGHT)) {
+        return !tied;
     }
     if (*b->head == HEAD_UNCOMPARED) {
-        stored_tensor head = find_stored(b, HEAD, &embedding->shape);
-        stored_tensor table = find_stored(b, embedding->name, &embedding->shape);
-        int64_t bytes = shape_elements(&embedding->shape) * dtype_table[table.type].bytes;
-        bool same = head.bytes && table.bytes && head.type == table.type &&
-                    memcmp(head.bytes, table.bytes, (size_t)bytes) == 0;
-        *b->head = same ? HEAD_COPY : HEAD_OWN;
+        *b->head = compare_head(b, embedding, tied);
     }
     return *b->head == HEAD_OWN;
 }
@@ -80,9 +88,9 @@ void builder_end(builder *b, node_id x, bool tied) {
     graph *g = b->g;
     const node embedding = *graph_node(g, b->embedding);
     graph_scope(g, "head");
-    node_id head = tied && !has_own_head(b, &embedding)
-                       ? b->embedding
-                       : named_weight(b, WEIGHT_PLAIN, HEAD, embedding.shape);
+    node_id head = has_own_head(b, &embedding, tied)
+                       ? named_weight(b, WEIGHT_PLAIN, HEAD_WEIGHT, embedding.shape)
+                       : b->embedding;
     node_id logits = graph_linear(g, x, head);
     if (graph_node(g, logits)->type != DTYPE_F32) {
         logits = graph_cast(g, logits, DTYPE_F32);

@@ -9,6 +9,7 @@
 
 enum { PAGE_TOKENS = 64, MAX_LAYERS = 1024 };
 
+#define HEAD_WEIGHT "lm_head.weight"
 #define STEP_LOGITS "logits" /* f32 [rows, vocabulary] */
 #define STEP_NEXT "next"     /* i32 [rows, 1] */
 
@@ -16,6 +17,7 @@ typedef struct {
     node_id node;
     const void *bytes; /* Row-major. NULL stands for random values, as below. */
     float mean, deviation;
+    bool lent; /* As in stored_tensor. */
 } weight_source;
 
 typedef struct {

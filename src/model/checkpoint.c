@@ -11,6 +11,12 @@
 #include "model/checkpoint_index.h"
 #include "model/safetensors.h"
 
+enum { MAX_LENT_TENSORS = 1 << 20, MAX_LENT_RANK = 64 };
+
+/* As safetensors spells the types that a weight may have. */
+static const char *const type_names[] = {
+    [DTYPE_F32] = "F32", [DTYPE_BF16] = "BF16", [DTYPE_F16] = "F16"};
+
 typedef struct {
     const char *name;
     const char *path;
@@ -19,7 +25,8 @@ typedef struct {
 
 struct checkpoint {
     arena memory;
-    const char *source; /* The single file, or the index. */
+    const char *source; /* The single file, the index, or a caller's label. */
+    bool lent;
     LIST(mapped_file) files;
     LIST(named_tensor) tensors; /* Sorted by name once open. */
 };
@@ -70,10 +77,15 @@ static fata_status sort_tensors(checkpoint *c, fata_error *err) {
         qsort(tensors, (size_t)c->tensors.count, sizeof *tensors, compare_names);
     }
     for (int i = 1; i < c->tensors.count; i++) {
-        if (compare_names(&tensors[i - 1], &tensors[i]) == 0) {
-            return FAIL(err, FATA_INVALID, "tensor %s is in both %s and %s", tensors[i].name,
-                        tensors[i - 1].path, tensors[i].path);
+        if (compare_names(&tensors[i - 1], &tensors[i]) != 0) {
+            continue;
         }
+        if (c->lent) {
+            return FAIL(err, FATA_INVALID, "%s: tensor %s is given twice", c->source,
+                        tensors[i].name);
+        }
+        return FAIL(err, FATA_INVALID, "tensor %s is in both %s and %s", tensors[i].name,
+                    tensors[i - 1].path, tensors[i].path);
     }
     return FATA_OK;
 }
@@ -158,6 +170,69 @@ fata_status checkpoint_open(const char *folder, checkpoint **out, fata_error *er
     return status;
 }
 
+static fata_status add_lent(checkpoint *c, const fata_weight *w, fata_error *err) {
+    if (!w->name) {
+        return FAIL(err, FATA_INVALID, "%s: weight %d has no name", c->source, c->tensors.count);
+    }
+    if (w->rank < 0 || w->rank > MAX_LENT_RANK) {
+        return FAIL(err, FATA_INVALID, "%s: tensor %s has rank %d, expected 0 to %d", c->source,
+                    w->name, w->rank, MAX_LENT_RANK);
+    }
+    const char *absent = !w->type ? "type" : !w->address ? "address" : NULL;
+    if (absent || (w->rank && !w->dims)) {
+        return FAIL(err, FATA_INVALID, "%s: tensor %s has no %s", c->source, w->name,
+                    absent ? absent : "dims");
+    }
+    int type = 0;
+    while (type < COUNT_OF(type_names) && strcmp(w->type, dtype_table[type].name) != 0) {
+        type++;
+    }
+    if (type == COUNT_OF(type_names)) {
+        return FAIL(err, FATA_UNSUPPORTED,
+                    "%s: tensor %s has type %.40s, expected bf16, f16 or f32", c->source, w->name,
+                    w->type);
+    }
+    safetensors_entry *entry = ARENA_NEW(&c->memory, safetensors_entry, 1);
+    *entry = (safetensors_entry){.name = arena_printf(&c->memory, "%s", w->name),
+                                 .type_name = type_names[type],
+                                 .rank = w->rank,
+                                 .bytes = w->address};
+    if (w->rank) {
+        entry->shape = arena_copy(&c->memory, w->dims, (size_t)w->rank * sizeof *w->dims);
+    }
+    LIST_PUSH(&c->memory, c->tensors, (named_tensor){entry->name, c->source, entry});
+    return FATA_OK;
+}
+
+static fata_status add_all_lent(checkpoint *c, const fata_weight *weights, size_t count,
+                                fata_error *err) {
+    if (count > MAX_LENT_TENSORS) {
+        return FAIL(err, FATA_INVALID, "weight_count is %zu, expected at most %d", count,
+                    MAX_LENT_TENSORS);
+    }
+    if (count && !weights) {
+        return FAIL(err, FATA_INVALID, "weight_count is %zu, but weights is NULL", count);
+    }
+    for (size_t i = 0; i < count; i++) {
+        TRY(add_lent(c, &weights[i], err));
+    }
+    return sort_tensors(c, err);
+}
+
+fata_status checkpoint_borrow(const char *label, const fata_weight *weights, size_t count,
+                              checkpoint **out, fata_error *err) {
+    checkpoint *c = xcalloc(1, sizeof *c);
+    c->source = arena_printf(&c->memory, "%s", label);
+    c->lent = true;
+    fata_status status = add_all_lent(c, weights, count, err);
+    if (status != FATA_OK) {
+        checkpoint_close(c);
+        c = NULL;
+    }
+    *out = c;
+    return status;
+}
+
 void checkpoint_close(checkpoint *c) {
     if (!c) {
         return;
@@ -171,6 +246,10 @@ void checkpoint_close(checkpoint *c) {
 
 bool checkpoint_has(const checkpoint *c, const char *name) {
     return find(c, name) != NULL;
+}
+
+const char *checkpoint_name(const checkpoint *c, int index) {
+    return index < c->tensors.count ? c->tensors.at[index].name : NULL;
 }
 
 static void write_shape(strbuf *out, int rank, const int64_t *shape) {
@@ -198,18 +277,14 @@ static fata_status check_shape(const named_tensor *t, int rank, const int64_t *s
 
 fata_status checkpoint_get(const checkpoint *c, const char *name, int rank, const int64_t *shape,
                            stored_tensor *out, fata_error *err) {
-    static const struct {
-        const char *name;
-        dtype type;
-    } types[] = {{"BF16", DTYPE_BF16}, {"F16", DTYPE_F16}, {"F32", DTYPE_F32}};
     const named_tensor *t = find(c, name);
     if (!t) {
         return FAIL(err, FATA_INVALID, "%s has no tensor %s", c->source, name);
     }
-    for (int i = 0; i < COUNT_OF(types); i++) {
-        if (strcmp(types[i].name, t->entry->type_name) == 0) {
+    for (int i = 0; i < COUNT_OF(type_names); i++) {
+        if (strcmp(type_names[i], t->entry->type_name) == 0) {
             TRY(check_shape(t, rank, shape, err));
-            *out = (stored_tensor){t->entry->bytes, types[i].type};
+            *out = (stored_tensor){t->entry->bytes, (dtype)i, c->lent};
             return FATA_OK;
         }
     }

@@ -1,4 +1,5 @@
-/* The safetensors files of a model, single or sharded, mapped into memory. */
+/* A model's tensors by name: its safetensors files, single or sharded, mapped into memory, or the
+ * tensors that a caller lends. */
 #ifndef FATA_MODEL_CHECKPOINT_H
 #define FATA_MODEL_CHECKPOINT_H
 
@@ -10,12 +11,18 @@ typedef struct checkpoint checkpoint;
 typedef struct {
     const void *bytes; /* Row-major, with no promise of alignment. Valid until the close. */
     dtype type;
+    bool lent; /* Then `bytes` is memory of the model's device, which the host must not read. */
 } stored_tensor;
 
 fata_status checkpoint_open(const char *folder, checkpoint **out, fata_error *err);
+/* Copies all but the tensors' bytes. Messages begin with `label`. */
+fata_status checkpoint_borrow(const char *label, const fata_weight *weights, size_t count,
+                              checkpoint **out, fata_error *err);
 void checkpoint_close(checkpoint *c);
 
 bool checkpoint_has(const checkpoint *c, const char *name);
+/* The names in sorted order; NULL past the last. */
+const char *checkpoint_name(const checkpoint *c, int index);
 
 /* Fails, naming the tensor and its file, unless it is there in bf16, fp16 or fp32 with this shape.
  */

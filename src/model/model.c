@@ -183,6 +183,47 @@ done:
     return status;
 }
 
+static bool step_reads(const step_graph *step, const char *name) {
+    for (int i = 0; i < step->weights.count; i++) {
+        const weight_source *w = &step->weights.at[i];
+        if (w->lent && strcmp(graph_node(step->graph, w->node)->name, name) == 0) {
+            return true;
+        }
+    }
+    return false;
+}
+
+/* A weight to spare, as an adapter's, means that the caller's model computes something else. */
+static fata_status check_all_read(model_source *m, fata_error *err) {
+    arena scratch = {0};
+    step_graph step;
+    fata_status status = model_build_step(m, 1, &scratch, &step, err);
+    for (int i = 0; status == FATA_OK && checkpoint_name(m->checkpoint, i); i++) {
+        const char *name = checkpoint_name(m->checkpoint, i);
+        if (!step_reads(&step, name) && strcmp(name, HEAD_WEIGHT) != 0) {
+            status = FAIL(err, FATA_UNSUPPORTED, "%s: tensor %s has no place in this %s model",
+                          m->config.source, name, m->family->model_type);
+        }
+    }
+    arena_free(&scratch);
+    return status;
+}
+
+fata_status model_borrow(const char *label, const fata_model_options *options, model_source *out,
+                         fata_error *err) {
+    *out = (model_source){0};
+    out->config.source = arena_printf(&out->arena, "%s", label);
+    const char *text = options->config_json;
+    fata_status status = json_parse(text, strlen(text), &out->config.root, err);
+    if (status != FATA_OK) {
+        error_prefix(err, "%s: config_json", label);
+        return status;
+    }
+    TRY(check_config(out, err));
+    TRY(checkpoint_borrow(label, options->weights, options->weight_count, &out->checkpoint, err));
+    return check_all_read(out, err);
+}
+
 void model_close(model_source *m) {
     checkpoint_close(m->checkpoint);
     json_free(m->config.root);

@@ -1,4 +1,5 @@
-/* A model as its files describe it, apart from any device: the source of step graphs. */
+/* A model as its files or a caller describe it, apart from any device: the source of step graphs.
+ */
 #ifndef FATA_MODEL_MODEL_H
 #define FATA_MODEL_MODEL_H
 
@@ -19,6 +20,9 @@ const char *model_random_shape(const char *name);
 /* Weights are downloaded only once the config has passed. Close `out` after a failure too. */
 fata_status model_open(const char *name, bool with_weights, fata_progress_fn progress, void *user,
                        model_source *out, fata_error *err);
+/* The model of `config_json` and `weights` in the options. It reads no file and no weight. */
+fata_status model_borrow(const char *label, const fata_model_options *options, model_source *out,
+                         fata_error *err);
 void model_close(model_source *m);
 
 bool model_is_end(const model_source *m, int32_t token);

@@ -30,6 +30,9 @@ ModelOptions = struct(
     profile=c.c_bool,
     progress=c.c_void_p,
     user=c.c_void_p,
+    config_json=c.c_char_p,
+    weights=c.c_void_p,
+    weight_count=c.c_size_t,
 )
 Info = struct(
     device=c.c_char_p,

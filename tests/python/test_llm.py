@@ -103,8 +103,6 @@ def test_a_folder_without_a_tokenizer_takes_ids(checkpoint):
         assert llm.generate(prompt, max_tokens=5).tokens == greedy(model, prompt, 5)
         with pytest.raises(fata.InvalidError, match="no tokenizer.json; pass token ids"):
             llm.generate("Hello")
-    with pytest.raises(fata.UnsupportedError, match="LlamaForCausalLM.*save_pretrained"):
-        fata.LLM(model)
 
 
 def test_replies_equal_the_command_lines(llm, endless, build_dir):

@@ -1,0 +1,278 @@
+"""fata.LLM on a loaded transformers model, against that model's own greedy decoding."""
+
+import copy
+import gc
+import os
+import platform
+import subprocess
+
+import fata
+import pytest
+import torch
+from mock_hub import REPO, MockHub
+from model_cases import TIED, decoder, gpt2, some_tokens, write_byte_tokenizer
+from test_llm import run_script
+from transformers import (
+    AutoConfig,
+    AutoModel,
+    AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+    AutoTokenizer,
+)
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+DEVICES = ["cpu", pytest.param("cuda", marks=needs_gpu)]
+FAMILIES = {
+    "llama": decoder("llama", 64, 4, 2, 96, 263),
+    "qwen2": decoder("qwen2", 64, 4, 1, 75, 263, **TIED),
+    "qwen3": decoder("qwen3", 48, 2, 1, 64, 263, head_dim=16),
+    "gpt2": gpt2(64, 4, 263),
+}
+PROMPT = some_tokens(256, 9)
+COUNT = 8
+# Logits this close may swap, since keys and values are rounded to bf16.
+NEAR_TIE = 0.06
+
+
+def make(family="llama", dtype=torch.float32, device="cpu", auto=AutoModelForCausalLM, **more):
+    model = auto.from_config(AutoConfig.for_model(**FAMILIES[family] | more))
+    generator = torch.Generator().manual_seed(1)
+    for name, weight in model.named_parameters():
+        values = torch.randn(weight.shape, generator=generator)
+        gain = not name.endswith("bias")
+        weight.data = values * 0.15 if weight.ndim == 2 else values * 0.2 + gain
+    return model.to(device, dtype).eval()
+
+
+def open_llm(*arguments, **options):
+    return fata.LLM(*arguments, threads=1, **options)
+
+
+def check_greedy(llm, model):
+    """Returns the tokens, which are transformers' own up to a near tie."""
+    tokens = llm.generate(PROMPT, max_tokens=COUNT).tokens
+    output = model.generate(
+        torch.tensor([PROMPT], device=model.device),
+        do_sample=False,
+        max_new_tokens=COUNT,
+        output_logits=True,
+        return_dict_in_generate=True,
+    )
+    expected = output.sequences[0, len(PROMPT) :].tolist()
+    for ours, theirs, logits in zip(tokens, expected, output.logits, strict=True):
+        if ours != theirs:
+            assert logits[0, theirs] - logits[0, ours] < NEAR_TIE
+            break
+    return tokens
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_family_follows_its_weights_in_place(family, device):
+    model = make(family, device=device)
+    original = copy.deepcopy(model.state_dict())
+    changed = "wpe" if family == "gpt2" else "layers.0.self_attn.o_proj"
+    with open_llm(model) as llm:
+        replies = [check_greedy(llm, model)]
+        for module in [model.base_model.get_submodule(changed), model.lm_head]:
+            module.weight.data.neg_()
+            replies.append(check_greedy(llm, model))
+        assert len(set(map(tuple, replies))) == 3
+        model.load_state_dict(original)
+        assert check_greedy(llm, model) == replies[0]
+    torch.testing.assert_close(model.state_dict(), original, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_half_precision(dtype, device):
+    model = make("qwen3", dtype, device)
+    exact = make("qwen3", device=device)
+    exact.load_state_dict(model.state_dict())
+    check_greedy(open_llm(model, device=device), exact)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_strided_and_misaligned_weights(device):
+    model = make(device=device)
+    mlp = model.model.layers[0].mlp
+    mlp.up_proj.weight.data = mlp.up_proj.weight.data.T.contiguous().T
+    gate = mlp.gate_proj.weight
+    gate.data = torch.cat([gate.new_zeros(1), gate.data.flatten()])[1:].view_as(gate)
+    check_greedy(open_llm(model), model)
+
+
+def test_a_head_that_was_untied_is_its_own():
+    model = make("qwen2")
+    model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.detach().clone())
+    llm = open_llm(model)
+    before = check_greedy(llm, model)
+    model.lm_head.weight.data.neg_()
+    assert check_greedy(llm, model) != before
+
+
+def test_the_weights_outlive_their_model_until_the_close():
+    model = make()
+    llm = open_llm(model)
+    expected = check_greedy(llm, model)
+    storage = torch.multiprocessing.reductions.StorageWeakRef(
+        model.lm_head.weight.untyped_storage()
+    )
+    model.half()
+    del model
+    gc.collect()
+    assert not storage.expired()
+    assert llm.generate(PROMPT, max_tokens=COUNT).tokens == expected
+    llm.close()
+    assert storage.expired()
+
+
+def test_memory_that_has_moved_is_not_read():
+    model = make()
+    llm = open_llm(model)
+    model.lm_head.weight.untyped_storage().resize_(0)
+    with pytest.raises(fata.InvalidError, match="memory of lm_head.weight has moved"):
+        llm.generate(PROMPT)
+
+
+@pytest.mark.parametrize("form", [int, lambda token: [262, token]], ids=["one", "list"])
+def test_the_generation_config_ends_a_reply(form):
+    model = make()
+    tokens = check_greedy(open_llm(model), model)
+    model.generation_config.eos_token_id = form(tokens[3])
+    llm = open_llm(model)
+    assert check_greedy(llm, model) == tokens[:4]
+    assert llm.generate(PROMPT).finish_reason == "stop"
+
+
+def test_a_bare_model_with_a_tied_head():
+    model = make("qwen2")
+    check_greedy(open_llm(model.model), model)
+
+
+def check_text(llm, tokenizer):
+    reply = llm.generate("Grüße", max_tokens=4)
+    assert reply.prompt_tokens == tokenizer.encode("Grüße").ids
+    assert reply.text == tokenizer.decode(reply.tokens) != ""
+
+
+def test_a_tokenizer_is_given_or_found(tmp_path):
+    model = make()
+    with pytest.raises(fata.InvalidError, match="no tokenizer; pass token ids, or .* tokenizer="):
+        open_llm(model).generate("Hello")
+    model.save_pretrained(tmp_path)
+    model = AutoModelForCausalLM.from_pretrained(tmp_path)
+    check_greedy(open_llm(model), model)
+
+    tokenizer = write_byte_tokenizer(tmp_path, end_id=0)
+    loaded = AutoTokenizer.from_pretrained(tmp_path)
+    loaded.chat_template = "{{ messages[0].content }}!"
+    for arguments in [(model,), (make(), tmp_path), (make(), loaded), (tmp_path, loaded)]:
+        llm = open_llm(*arguments, device="cpu")
+        check_text(llm, tokenizer)
+    reply = llm.chat([{"role": "user", "content": "Hi"}], max_tokens=1)
+    assert reply.prompt_tokens == tokenizer.encode("Hi!").ids
+
+    (tmp_path / "tokenizer.json").write_text("{")
+    llm = open_llm(model)
+    check_greedy(llm, model)
+    with pytest.raises(fata.InvalidError, match="tokenizer did not open.*tokenizer.json"):
+        llm.generate("Hello")
+    with pytest.raises(fata.InvalidError, match="tokenizer.json"):
+        open_llm(model, tmp_path)
+    with pytest.raises(TypeError, match="tokenizer is of type LlamaForCausalLM"):
+        open_llm(model, model)
+
+
+def test_a_hub_models_tokenizer_is_that_of_its_commit(tmp_path, monkeypatch):
+    tokenizer = write_byte_tokenizer(tmp_path, end_id=0)
+    files = {path.name: path.read_bytes() for path in tmp_path.iterdir()} | {"config.json": b"{}"}
+    model = make()
+    with MockHub() as hub:
+        monkeypatch.setenv("HF_ENDPOINT", hub.url)
+        monkeypatch.setenv("HF_HOME", str(tmp_path / "home"))
+        for name in ["HF_HUB_CACHE", "HF_HUB_OFFLINE", "HF_TOKEN", "HF_TOKEN_PATH"]:
+            monkeypatch.delenv(name, raising=False)
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        model.name_or_path, model.config._commit_hash = REPO, hub.commit(files)
+        hub.commit(files | {"tokenizer.json": b"{"})
+        check_text(open_llm(model), tokenizer)
+
+
+class Packed(torch.nn.Parameter):
+    """As a quantizer's weights are."""
+
+
+def with_head(change):
+    model = make()
+    model.lm_head.weight = change(model.lm_head.weight.detach())
+    return model
+
+
+def frozen(tensor):
+    return torch.nn.Parameter(tensor, requires_grad=False)
+
+
+def with_bias():
+    model = make()
+    model.lm_head.bias = frozen(torch.ones(263))
+    return model
+
+
+@pytest.mark.parametrize(
+    "build, error, message",
+    [
+        (lambda: torch.nn.Linear(2, 2), fata.UnsupportedError, "a Linear, expected one of trans"),
+        (lambda: make(model_type="gemma"), fata.UnsupportedError, '"gemma"; Fata supports llama'),
+        (
+            lambda: make(auto=AutoModelForSequenceClassification),
+            fata.UnsupportedError,
+            "the architecture is LlamaForSequenceClassification",
+        ),
+        (lambda: make(auto=AutoModel), fata.InvalidError, "LlamaModel has no tensor lm_head"),
+        (lambda: make(device="meta"), fata.InvalidError, "embed_tokens.weight is on the meta"),
+        (lambda: make(dtype=torch.float64), fata.UnsupportedError, "weight is torch.float64"),
+        (lambda: with_head(lambda w: frozen(w.char())), fata.UnsupportedError, "no quantized"),
+        (lambda: with_head(Packed), fata.UnsupportedError, "lm_head.weight is a Packed"),
+        (lambda: with_head(lambda w: frozen(w.to_sparse())), fata.UnsupportedError, "a sparse"),
+        (lambda: with_head(lambda w: frozen(w[1:])), fata.InvalidError, r"has shape \[262, 64\]"),
+        (with_bias, fata.UnsupportedError, "lm_head.bias has no place"),
+        pytest.param(
+            lambda: with_head(lambda w: frozen(w.cuda())),
+            fata.UnsupportedError,
+            "lm_head.weight is on cuda:0 and .* is on cpu",
+            marks=needs_gpu,
+        ),
+    ],
+)
+def test_a_wrong_model_is_named(build, error, message):
+    model = build()
+    with pytest.raises(error, match=message):
+        open_llm(model)
+
+
+def test_the_device_is_the_models():
+    with pytest.raises(fata.InvalidError, match="device is 'cuda', but the model is on cpu"):
+        open_llm(make(), device="cuda")
+
+
+def test_a_named_model_needs_neither_torch_nor_transformers():
+    script = """
+import sys, fata
+try:
+    fata.LLM("random:nothing", device="cpu")
+except fata.FataError:
+    print({"torch", "transformers"} & set(sys.modules))
+"""
+    assert run_script(script) == "set()\n"
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="the emulator needs x86-64")
+def test_lent_weights_on_the_emulated_gpu(build_dir, tmp_path):
+    env = {k: v for k, v in os.environ.items() if not k.startswith("FATA_")}
+    env |= {"LD_LIBRARY_PATH": str(build_dir / "emulator"), "XDG_CACHE_HOME": str(tmp_path)}
+    result = subprocess.run(
+        [build_dir / "test_lent_weights"], env=env, capture_output=True, text=True, timeout=300
+    )
+    assert result.returncode == 0, result.stderr
+    assert "SKIPPED" not in result.stdout
