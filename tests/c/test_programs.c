@@ -36,6 +36,11 @@ static void assert_same_node(const node *a, const node *b) {
     assert_true(a->axis == b->axis && a->start == b->start);
     assert_true(a->role == b->role && a->field == b->field);
     assert_true(a->page_table == b->page_table && a->page_length == b->page_length);
+    assert_true(!a->strides == !b->strides);
+    for (int i = 0; i < a->shape.rank && a->strides && b->strides; i++) {
+        assert_int_equal(a->strides[i].unit, b->strides[i].unit);
+        assert_int_equal(a->strides[i].scalar, b->strides[i].scalar);
+    }
     assert_string_equal(a->name, b->name);
 }
 
@@ -202,6 +207,12 @@ static const char *const bad_lines[] = {
     "step token: f32[2]",
     "state c: f32[2]",
     "state c: f32[2, 4, 3] paged(n, 2)",
+    "scalar s: i32[2]",
+    "scalar s: i32[] strides()",
+    "input y: f32[2, 3] strides(1)",
+    "input y: f32[2] strides(-1)",
+    "input y: f32[2] strides(n * 4)",
+    "state c: f32[2, 4, 3] strides(3, 3, 1)",
     "state c: f32[2, 4, 3]\nd = append(c, n, n, x)\noutput y = c",
     "y = append(x, n, n, x)",
     "output y = x\noutput y = n",
@@ -325,8 +336,20 @@ TEST(mutants_read_back_or_are_refused_with_a_place) {
     sample_free(random);
 }
 
+TEST(scalars_and_strides_read_back) {
+    arena a = {0};
+    const graph *g = parsed(&a, "fata 1\nscalar n: i32[]\n"
+                                "input x: f32[2, 3, 4] strides(n * 8, n, 0)\noutput y = x * n");
+    const input_stride *strides = graph_node(g, 2)->strides;
+    assert_true(strides[0].unit == 8 && strides[1].unit == 1 && strides[2].unit == 0);
+    assert_true(strides[0].scalar == 1 && strides[1].scalar == 1 && !strides[2].scalar);
+    assert_reads_back(g);
+    arena_free(&a);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
+        cmocka_unit_test(scalars_and_strides_read_back),
         cmocka_unit_test(samples_read_back),
         cmocka_unit_test(every_family_reads_back),
         cmocka_unit_test(awkward_names_and_constants_read_back),

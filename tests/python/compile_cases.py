@@ -5,6 +5,7 @@ import math
 import fata
 import pytest
 import torch
+import transformers
 from fata._torch.backend import backend
 
 NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
@@ -121,3 +122,19 @@ ATTENTIONS = [soft_capped, alibi, windowed, sink, sink_by_hand, fused, triangula
 def attention_inputs(rows, length, device, heads=(4, 2), width=64, dtype=torch.bfloat16):
     shapes = [(1, heads[0], rows, width), *[(1, heads[1], length, width)] * 2, (heads[0],)]
     return [torch.randn(shape, dtype=dtype, device=device) for shape in shapes]
+
+
+def tiny(family, device):
+    config = transformers.AutoConfig.for_model(
+        family,
+        vocab_size=256,
+        hidden_size=128,
+        intermediate_size=256,
+        num_hidden_layers=2,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        head_dim=32,
+        initializer_range=0.1,
+    )
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    return model.to(device).eval()

@@ -2,6 +2,10 @@
 
 import copy
 import math
+import os
+import subprocess
+import sys
+from pathlib import Path
 
 import fata
 import pytest
@@ -18,6 +22,7 @@ from compile_cases import (  # noqa: F401
     on_each_device,
     scores_of,
     soft_capped,
+    tiny,
 )
 
 
@@ -104,22 +109,6 @@ def test_a_cache_is_updated_in_place(rows, device):
     assert "copy_" not in str(explanation) and bool(explanation.left) == (rows == 20)
 
 
-def tiny(family, device):
-    config = transformers.AutoConfig.for_model(
-        family,
-        vocab_size=256,
-        hidden_size=128,
-        intermediate_size=256,
-        num_hidden_layers=2,
-        num_attention_heads=4,
-        num_key_value_heads=2,
-        head_dim=32,
-        initializer_range=0.1,
-    )
-    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-    return model.to(device).eval()
-
-
 @on_each_device
 @pytest.mark.parametrize(("family", "batch"), [("llama", 1), ("qwen3", 2)])
 @torch.no_grad()
@@ -158,3 +147,17 @@ def test_generate_takes_a_compiled_model(cache, device):
     model.forward = compiled(model.forward)
     explanation = fata.explain(torch.compiler.disable(generate, recursive=False))
     assert explanation.launches and torch.equal(explanation.result, expected)
+
+
+def test_launches_are_right_on_the_emulated_gpu(build_dir, tmp_path):
+    if not (build_dir / "emulator").is_dir():
+        pytest.skip("the emulator is not built")
+    env = os.environ | {
+        "FATA_CUDA_LIB": str(build_dir / "emulator"),
+        "FATA_EMULATOR_SEED": "1",
+        "XDG_CACHE_HOME": str(tmp_path),
+        "PYTHONPATH": str(Path(fata.__file__).parents[1]),
+    }
+    script = Path(__file__).with_name("emulated_compile.py")
+    cases = "sink:1", "windowed:32", "qwen3:2"
+    subprocess.run([sys.executable, script, *cases], env=env, check=True, timeout=600)

@@ -141,7 +141,7 @@ def test_the_generation_config_ends_a_reply(form):
     tokens = check_greedy(open_llm(model), model)
     model.generation_config.eos_token_id = form(tokens[3])
     llm = open_llm(model)
-    assert check_greedy(llm, model) == tokens[:4]
+    assert check_greedy(llm, model) == tokens[: tokens.index(tokens[3]) + 1]
     assert llm.generate(PROMPT).finish_reason == "stop"
 
 

@@ -208,7 +208,7 @@ def test_the_plan_is_a_models(build_dir, folder):
         for level in ("plan", "cuda")
     )
     assert sum(task["block"] == 0 for task in plan["tasks"]) == own_plan.count('" block 0')
-    for mark in ("// Block graph", "typedef Contraction<"):
+    for mark in ("// Block graph", "typedef Contraction<", "typedef Attention<"):
         assert results["cuda_code"].count(mark) == own_code.count(mark)
     assert [task["id"] for task in plan["tasks"]] == list(range(len(plan["tasks"])))
     waits = [(task, plan["events"][event]) for task in plan["tasks"] for event in task["waits"]]

@@ -6,6 +6,7 @@ import re
 import signal
 import subprocess
 import sys
+import sysconfig
 import venv
 import zipfile
 from pathlib import Path
@@ -67,6 +68,13 @@ def test_the_command_and_the_package_generate(programs, build_dir, tmp_path):
     call = f"fata.LLM({model!r}, device='cpu').generate('Hello', max_tokens=8)"
     script = f"import fata; print({call}.tokens)"
     assert json.loads(output(programs / "python", "-c", script)) == expected
+
+
+def test_torch_compile_finds_the_back_end(programs, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", sysconfig.get_path("purelib"))
+    printed = output(programs / "python", ROOT / "examples/new_layer.py")
+    assert printed.startswith("launches: 1; operators left to PyTorch: 0")
+    assert float(printed.split()[-1]) < 1e-2
 
 
 def test_the_command_keeps_statuses_and_signals(programs):

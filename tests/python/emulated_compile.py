@@ -1,0 +1,78 @@
+"""emulated_compile.py CASE ...: runs the back end's launches on the GPU emulator, whose memory the
+host can reach. It needs a process of its own, since it puts the emulator in the driver's place."""
+
+import ctypes
+import os
+import sys
+
+import compile_cases
+import fata
+import torch
+import transformers
+from compile_cases import assert_as_good_as_eager, attention_inputs, check, compiled
+from fata._program import Program
+from fata._torch import plan
+
+driver = ctypes.CDLL(os.environ["FATA_CUDA_LIB"] + "/libcuda.so.1")
+plain_empty = torch.empty_strided
+
+
+def empty_strided(shape, strides, **options):
+    """It ends where the tensor does, so that a read past the end is reported."""
+    template = plain_empty(shape, strides, **options)
+    if type(template) is not torch.Tensor or template.is_meta or torch.compiler.is_compiling():
+        return template
+    size, address = template.untyped_storage().nbytes(), ctypes.c_void_p()
+    assert driver.cuMemAlloc_v2(ctypes.byref(address), ctypes.c_size_t(size)) == 0
+    memory = (ctypes.c_char * size).from_address(address.value)
+    return torch.frombuffer(memory, dtype=template.dtype).as_strided(shape, strides).detach()
+
+
+def moved(tensor):
+    return empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype).copy_(tensor)
+
+
+def open_kernel(text, device):
+    program = Program(text, "cuda")
+    return lambda words: (program.launch(words), program.wait())
+
+
+def attention(name, rows):
+    function = getattr(compile_cases, name)
+    under = compiled(function)
+    for length in (70, 33, 300):
+        inputs = list(map(moved, attention_inputs(int(rows), length, "cpu")))
+        for cache in inputs[1:3]:
+            torch._dynamo.maybe_mark_dynamic(cache, 2)
+        assert len(check(function, *inputs, under=under).launches) == 1
+
+
+@torch.no_grad()
+def decoder(family, batch):
+    model = compile_cases.tiny(family, "cpu")
+    tokens = torch.randint(256, (int(batch), 14))
+    eager, exact = (model.to(t)(tokens).logits[:, 11:] for t in (torch.bfloat16, torch.float64))
+    cache = transformers.StaticCache(config=model.config, max_cache_len=50)
+    model.bfloat16()(tokens[:, :11], past_key_values=cache)
+    for tensor in [*model.parameters(), *model.buffers()]:
+        tensor.data = moved(tensor.data)
+    for layer in cache.layers:
+        for tensor in (layer.keys, layer.values, layer.cumulative_length):
+            tensor.data = moved(tensor.data)
+    step = compiled(model, fullgraph=True)
+    calls = [
+        fata.explain(step, moved(token.clone()), past_key_values=cache)
+        for token in tokens[:, 11:].split(1, dim=1)
+    ]
+    assert [len(call.launches) for call in calls] == [1] * 3
+    assert_as_good_as_eager(torch.cat([call.result.logits for call in calls], 1), eager, exact)
+
+
+torch.manual_seed(0)
+first = Program("fata 1\ninput x: f32[1]\noutput y = -x", "cuda")  # It starts the driver.
+plan.Kernel = open_kernel
+torch.empty_strided = empty_strided
+for case in sys.argv[1:]:
+    name, count = case.split(":")
+    torch._dynamo.reset()
+    (attention if hasattr(compile_cases, name) else decoder)(name, count)
