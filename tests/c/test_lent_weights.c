@@ -55,8 +55,8 @@ static void lender_open(lender *l, const char *config_json) {
         int64_t count = shape_elements(&n->shape);
         uint16_t *values = ARENA_NEW(&l->source.arena, uint16_t, count);
         for (int64_t at = 0; at < count; at++) {
-            values[at] =
-                bf16_from_float(source->mean + 0.2F * random_normal(source->node, (unsigned)at));
+            values[at] = bf16_from_float(
+                source->mean + 0.2F * random_normal((unsigned)source->node, (unsigned)at));
         }
         l->weights[l->options.weight_count++] =
             (fata_weight){n->name, "bf16", (int32_t)n->shape.rank, n->shape.dims, values};
@@ -222,7 +222,7 @@ static void check_on_gpu(const char *config_json, const char *shifted, const cha
     l.options.weights = l.weights;
     check_refused(&l.options, "tensor ");
 
-    void *memory[MOST_WEIGHTS];
+    void *memory[MOST_WEIGHTS] = {0};
     for (size_t i = 0; i < l.options.weight_count; i++) {
         fata_weight *w = &l.weights[i];
         int shift = strstr(w->name, shifted) ? 2 : 0;
