@@ -88,10 +88,11 @@ def test_names_stay_out_of_the_code(fata, tmp_path):
 def test_printed_model_compiles_to_the_same_plan(fata, tmp_path):
     model = random_model(tmp_path, TINY_LLAMA)
     fata("compile", model, "--rows", 4, "--emit", "graph", "-o", tmp_path / "step.fata")
-    # The CUDA differs, since a program is called and a model loops over steps.
+    # The CUDA and the estimate differ, since a program is called and a model loops over steps.
     for level in ("graph", "mugraph", "plan"):
         expected = fata("compile", model, "--rows", 4, "--emit", level).stdout
-        assert fata("compile", tmp_path / "step.fata", "--emit", level).stdout == expected
+        found = fata("compile", tmp_path / "step.fata", "--emit", level).stdout
+        assert found.partition(b"estimate_ns=")[0] == expected.partition(b"estimate_ns=")[0]
 
 
 def test_failures_name_the_file_and_the_place(fata, tmp_path):
