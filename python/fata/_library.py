@@ -101,24 +101,29 @@ def interruptible(work: Callable[[threading.Event], Result]) -> Result:
     and the callbacks of `work` should return false."""
     stop = threading.Event()
     ended = threading.Event()
+    # Ctrl-C can come while the thread starts. Who takes this first decides whether work begins.
+    claim = threading.Lock()
     results: list[Result] = []
     errors: list[BaseException] = []
 
     def run() -> None:
+        if not claim.acquire(blocking=False):
+            return
         try:
             results.append(work(stop))
         except BaseException as error:
             errors.append(error)
         ended.set()
 
-    threading.Thread(target=run, daemon=True).start()
     try:
+        threading.Thread(target=run, daemon=True).start()
         while not ended.wait(LOOK_SECONDS):
             pass
     finally:
         # C code may still use the caller's buffers.
         stop.set()
-        ended.wait()
+        if not claim.acquire(blocking=False):
+            ended.wait()
     if errors:
         raise errors[0]
     return results[0]

@@ -241,6 +241,24 @@ def test_ctrl_c_leaves_the_model_usable(llm, generating, ctrl_c, prompt):
     assert llm.generate("b", max_tokens=3) == expected
 
 
+def test_ctrl_c_while_the_worker_starts_stops_it(monkeypatch):
+    start, begun, stopped = threading.Thread.start, threading.Event(), []
+
+    def interrupted_start(thread):
+        start(thread)
+        assert begun.wait(30)
+        raise KeyboardInterrupt
+
+    def work(stop):
+        begun.set()
+        stopped.append(stop.wait(30))
+
+    monkeypatch.setattr(threading.Thread, "start", interrupted_start)
+    with pytest.raises(KeyboardInterrupt):
+        fata._library.interruptible(work)
+    assert stopped == [True]
+
+
 def test_ctrl_c_stops_a_download_which_then_resumes(checkpoint, tmp_path, monkeypatch, ctrl_c):
     write_byte_tokenizer(tmp_path, end_id=0)
     files = {path.name: path.read_bytes() for path in [*checkpoint.iterdir(), *tmp_path.iterdir()]}
