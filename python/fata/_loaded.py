@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from fata._call_torch import keeping_current
 from fata._engine import ModelOptions, Weight
 from fata._library import InvalidError, UnsupportedError
 
@@ -63,9 +64,7 @@ class LoadedModel:
             torch.cuda.synchronize(self._device)
 
     def keeping_current_device(self) -> contextlib.AbstractContextManager[Any]:
-        """The library makes its GPU the thread's current one."""
-        on_gpu = self._device.type == "cuda"
-        return torch.cuda.device(self._device) if on_gpu else contextlib.nullcontext()
+        return keeping_current(self._device)
 
 
 def architecture(model: object) -> str:

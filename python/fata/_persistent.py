@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, SupportsIndex
 from fata._call import is_of
 from fata._compiler import architecture, emit
 from fata._dtypes import DType, bfloat16, checked_dtype, convert_dtype_to_torch_type
+from fata._engine import MAX_BATCH
 from fata._library import InvalidError, UnsupportedError
 from fata._persistent_plan import plan_json
 from fata._persistent_step import Pair, Step
@@ -19,7 +20,6 @@ from fata._persistent_values import Ranking
 if TYPE_CHECKING:
     from fata._persistent_loop import Loop
 
-MOST_REQUESTS = 16
 MOST_END_IDS = 14
 IO_CATEGORIES = ("cuda_tensor", "nvshmem_tensor")
 
@@ -43,9 +43,9 @@ def checked_meta_tensors(meta_tensors: Sequence[Any]) -> tuple[Any, Any]:
         raise InvalidError(f"step is {describe(step)}, expected int32[1]")
     if str(tokens.dtype) != "torch.int64" or tokens.ndim != 2 or not tokens.numel():
         raise InvalidError(f"tokens is {describe(tokens)}, expected int64[requests, length]")
-    if len(tokens) > MOST_REQUESTS:
+    if len(tokens) > MAX_BATCH:
         raise UnsupportedError(
-            f"tokens has {len(tokens)} requests, but a kernel takes at most {MOST_REQUESTS}"
+            f"tokens has {len(tokens)} requests, but a kernel takes at most {MAX_BATCH}"
         )
     if tokens.device.type not in ("cpu", "cuda"):
         raise InvalidError(f"tokens is on {tokens.device}, expected cpu or cuda")

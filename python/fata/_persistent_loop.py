@@ -1,6 +1,5 @@
 """A fata_loop over PyTorch's tensors, which keeps `step` and `tokens` up to date."""
 
-import contextlib
 import ctypes
 import os
 import threading
@@ -11,6 +10,7 @@ from typing import Any
 
 import torch
 
+from fata._call_torch import keeping_current
 from fata._library import (
     FataError,
     InvalidError,
@@ -51,11 +51,6 @@ class LoopRequest(Sized):
 
 def integers(values: Sequence[int]) -> Any:
     return (c_int32 * len(values))(*values)
-
-
-def keeping_current(device: torch.device) -> contextlib.AbstractContextManager[object]:
-    """A call makes its GPU the thread's current one. This puts the caller's back."""
-    return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
 
 
 def release(handle: c_void_p, device: torch.device, process: int) -> None:

@@ -20,9 +20,13 @@ static int parse_ordinal(const char *device) {
     return *end || ordinal > MAX_ORDINAL ? -1 : (int)ordinal;
 }
 
+bool device_is_auto(const char *name) {
+    return !name || strcmp(name, "auto") == 0;
+}
+
 fata_status device_open(const char *name, int threads, opened_device *out, fata_error *err) {
     *out = (opened_device){0};
-    if (!name || strcmp(name, "auto") == 0) {
+    if (device_is_auto(name)) {
         out->on_gpu = cuda_open(0, &out->backend, &out->fallback) == FATA_OK;
     } else if (parse_ordinal(name) >= 0) {
         TRY(cuda_open(parse_ordinal(name), &out->backend, err));

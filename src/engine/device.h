@@ -11,6 +11,7 @@ typedef struct {
 } opened_device;
 
 /* `name` is as in fata_model_options. */
+bool device_is_auto(const char *name);
 fata_status device_open(const char *name, int threads, opened_device *out, fata_error *err);
 
 /* The tile routines that FATA_CPU_ROUTINES asks for, or NULL. */

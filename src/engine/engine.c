@@ -31,7 +31,7 @@ static fata_status check_options(const fata_model_options *options, fata_error *
     if (!options->config_json && (options->weights || options->weight_count)) {
         return FAIL(err, FATA_INVALID, "weights are given, but config_json is NULL");
     }
-    if (options->config_json && (!options->device || strcmp(options->device, "auto") == 0)) {
+    if (options->config_json && device_is_auto(options->device)) {
         return FAIL(err, FATA_INVALID,
                     "the device is auto, expected that of the weights: cpu, cuda or cuda:N");
     }

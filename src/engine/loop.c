@@ -150,7 +150,7 @@ fata_status fata_loop_open(const char *path, void *const *addresses, size_t coun
     fata_loop_options own;
     TRY(sized_read(&own, sizeof own, options, "fata_loop_options", err));
     /* The caller's addresses are of one device, so there is no falling back on another. */
-    if (!own.device || strcmp(own.device, "auto") == 0) {
+    if (device_is_auto(own.device)) {
         return FAIL(err, FATA_INVALID, "a loop needs its device: cpu, cuda or cuda:N");
     }
     fata_loop *loop = xcalloc(1, sizeof *loop);

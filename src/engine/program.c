@@ -61,7 +61,7 @@ fata_status fata_program_open(const char *path, const fata_program_options *opti
     fata_program_options own;
     TRY(sized_read(&own, sizeof own, options, "fata_program_options", err));
     /* The caller's addresses are of one device, so there is no falling back on another. */
-    if (!own.device || strcmp(own.device, "auto") == 0) {
+    if (device_is_auto(own.device)) {
         return FAIL(err, FATA_INVALID, "a program needs its device: cpu, cuda or cuda:N");
     }
     fata_program *p = xcalloc(1, sizeof *p);

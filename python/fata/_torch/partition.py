@@ -84,7 +84,7 @@ class Partitioner:
         self._built: dict[tuple[Node, ...], Run | str] = {}
         self.reasons: dict[Node, str] = {}
         for node in self._nodes:
-            if node.op == "call_function" and not is_part(node) and name_of(node) != "getitem":
+            if node.op == "call_function" and name_of(node) != "getitem":
                 self._try_alone(node)
 
     def _multiplications(self, node: Node) -> int:
