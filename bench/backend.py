@@ -6,6 +6,7 @@ FATA_BUILD=build PYTHONPATH=python python bench/backend.py attention|decode|call
 import argparse
 import runpy
 import statistics
+import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -17,7 +18,8 @@ import transformers
 from fata._torch.backend import backend
 from operators import RUNS, TOLERANCE, time_us
 
-CASES = runpy.run_path(str(Path(__file__).resolve().parents[1] / "tests/python/compile_cases.py"))
+sys.path.append(str(Path(__file__).resolve().parents[1] / "tests/python"))
+CASES = runpy.run_module("compile_cases")
 LENGTHS = 1024, 4096
 CONTEXT, STEPS = 512, 32
 SHAPES = {

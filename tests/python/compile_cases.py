@@ -7,9 +7,9 @@ import pytest
 import torch
 import transformers
 from fata._torch.backend import backend
+from gpu_marks import needs_gpu
 
-NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
-on_each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=NEEDS_GPU)])
+on_each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
 
 
 @pytest.fixture(autouse=True)

@@ -1,11 +1,14 @@
 """Fixtures shared by all tests."""
 
 import os
+import platform
 import signal
+import subprocess
 from pathlib import Path
 
 import pytest
 from libfata import Library
+from mock_hub import MockHub
 
 ROOT = Path(__file__).resolve().parents[2]
 
@@ -33,3 +36,37 @@ def ctrl_c():
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
     yield
     signal.signal(signal.SIGINT, before)
+
+
+@pytest.fixture
+def emulate(build_dir, tmp_path):
+    """Runs a command on the emulated GPU."""
+    if platform.machine() != "x86_64":
+        pytest.skip("the emulator needs x86-64")
+
+    def run(*command, source="", **settings):
+        env = {k: v for k, v in os.environ.items() if not k.startswith("FATA_")}
+        env |= {"LD_LIBRARY_PATH": str(build_dir / "emulator"), "XDG_CACHE_HOME": str(tmp_path)}
+        return subprocess.run(
+            [str(word) for word in command],
+            input=source,
+            capture_output=True,
+            text=True,
+            timeout=300,
+            check=False,
+            env=env | settings,
+        )
+
+    return run
+
+
+@pytest.fixture
+def own_hub(tmp_path, monkeypatch):
+    """A mock hub, which this process uses with an empty cache."""
+    with MockHub() as hub:
+        monkeypatch.setenv("HF_ENDPOINT", hub.url)
+        monkeypatch.setenv("HF_HOME", str(tmp_path / "home"))
+        for name in ["HF_HUB_CACHE", "HF_HUB_OFFLINE", "HF_TOKEN", "HF_TOKEN_PATH"]:
+            monkeypatch.delenv(name, raising=False)
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        yield hub

@@ -7,7 +7,6 @@ import pytest
 import torch
 import torch.nn.functional as F
 from compile_cases import (  # noqa: F401
-    NEEDS_GPU,
     assert_as_good_as_eager,
     check,
     compiled,
@@ -15,6 +14,7 @@ from compile_cases import (  # noqa: F401
     on_each_device,
 )
 from fata._torch import backend
+from gpu_marks import needs_gpu
 
 # Each takes two tensors [3, 8], and is one launch.
 OPERATORS = {
@@ -189,7 +189,7 @@ def test_an_unknown_option_is_named(options):
         compiled(lambda x: x + 1, **options)(torch.ones(2))
 
 
-@NEEDS_GPU
+@needs_gpu
 def test_launches_follow_the_stream_and_can_be_captured_on_cuda():
     def layer(x, w):
         return F.linear(F.linear(x, w).relu(), w)

@@ -2,8 +2,6 @@
 
 import copy
 import math
-import os
-import subprocess
 import sys
 from pathlib import Path
 
@@ -149,15 +147,15 @@ def test_generate_takes_a_compiled_model(cache, device):
     assert explanation.launches and torch.equal(explanation.result, expected)
 
 
-def test_launches_are_right_on_the_emulated_gpu(build_dir, tmp_path):
-    if not (build_dir / "emulator").is_dir():
-        pytest.skip("the emulator is not built")
-    env = os.environ | {
+def test_launches_are_right_on_the_emulated_gpu(build_dir, emulate):
+    settings = {
+        "FATA_BUILD": str(build_dir),
         "FATA_CUDA_LIB": str(build_dir / "emulator"),
         "FATA_EMULATOR_SEED": "1",
-        "XDG_CACHE_HOME": str(tmp_path),
         "PYTHONPATH": str(Path(fata.__file__).parents[1]),
+        # PyTorch must not load the emulator in the place of its own libraries.
+        "LD_LIBRARY_PATH": "",
     }
     script = Path(__file__).with_name("emulated_compile.py")
-    cases = "sink:1", "windowed:32", "qwen3:2"
-    subprocess.run([sys.executable, script, *cases], env=env, check=True, timeout=600)
+    result = emulate(sys.executable, script, "sink:1", "windowed:32", "qwen3:2", **settings)
+    assert result.returncode == 0, result.stderr

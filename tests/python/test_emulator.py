@@ -1,36 +1,15 @@
 """Fata's kernels on the emulated GPU of tests/emulator, and the emulator's own checks."""
 
-import os
-import platform
-import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 from program_cases import positions_first, shrunken
 
-pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="the emulator needs x86-64")
+pytestmark = pytest.mark.usefixtures("emulate")
 
 HERE = Path(__file__).resolve().parent
 SAMPLES = (HERE.parent / "emulator/samples.cuh").read_text()
-
-
-@pytest.fixture
-def emulate(build_dir, tmp_path):
-    def run(*command, source="", **settings):
-        env = {k: v for k, v in os.environ.items() if not k.startswith("FATA_")}
-        env |= {"LD_LIBRARY_PATH": str(build_dir / "emulator"), "XDG_CACHE_HOME": str(tmp_path)}
-        return subprocess.run(
-            [str(word) for word in command],
-            input=source,
-            capture_output=True,
-            text=True,
-            timeout=300,
-            check=False,
-            env=env | settings,
-        )
-
-    return run
 
 
 @pytest.fixture

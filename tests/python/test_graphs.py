@@ -21,12 +21,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 from fata import _compiler, _program
+from gpu_marks import needs_gpu
 from graph_cases import assert_near, declare, fresh_start, graph_of  # noqa: F401
 
 ROOT = Path(__file__).resolve().parents[2]
 GOLDEN = ROOT / "tests/golden/graph.json"
 
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 needs_graphviz = pytest.mark.skipif(not shutil.which("dot"), reason="there is no Graphviz")
 
 

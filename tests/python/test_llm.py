@@ -16,7 +16,7 @@ import pytest
 import torch
 from fata._engine import Engine
 from fata_cli import TIMEOUT_S, TINY_LLAMA, Fata, random_model
-from mock_hub import REPO, MockHub
+from mock_hub import REPO
 from model_cases import SMALL, Case, some_tokens, write_byte_tokenizer, write_checkpoint
 from test_models import smollm2  # noqa: F401
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -259,23 +259,17 @@ def test_ctrl_c_while_the_worker_starts_stops_it(monkeypatch):
     assert stopped == [True]
 
 
-def test_ctrl_c_stops_a_download_which_then_resumes(checkpoint, tmp_path, monkeypatch, ctrl_c):
+def test_ctrl_c_stops_a_download_which_then_resumes(checkpoint, tmp_path, own_hub, ctrl_c):
     write_byte_tokenizer(tmp_path, end_id=0)
     files = {path.name: path.read_bytes() for path in [*checkpoint.iterdir(), *tmp_path.iterdir()]}
-    with MockHub() as hub:
-        monkeypatch.setenv("HF_ENDPOINT", hub.url)
-        monkeypatch.setenv("HF_HOME", str(tmp_path / "home"))
-        for name in ["HF_HUB_CACHE", "HF_HUB_OFFLINE", "HF_TOKEN", "HF_TOKEN_PATH"]:
-            monkeypatch.delenv(name, raising=False)
-        monkeypatch.setenv("no_proxy", "127.0.0.1")
-        hub.commit(files)
-        hub.fail("GET", "model.safetensors", cut_after=1000, stall=True)
-        interrupt_when(hub.stalled)
-        with pytest.raises(KeyboardInterrupt):
-            open_cpu(REPO)
-        assert len(hub.downloads("model.safetensors")) == 1
-        with open_cpu(REPO) as llm:
-            assert llm.generate("Hello", max_tokens=2, ignore_eos=True).finish_reason == "length"
+    own_hub.commit(files)
+    own_hub.fail("GET", "model.safetensors", cut_after=1000, stall=True)
+    interrupt_when(own_hub.stalled)
+    with pytest.raises(KeyboardInterrupt):
+        open_cpu(REPO)
+    assert len(own_hub.downloads("model.safetensors")) == 1
+    with open_cpu(REPO) as llm:
+        assert llm.generate("Hello", max_tokens=2, ignore_eos=True).finish_reason == "length"
 
 
 def run_script(script, *words, **env):

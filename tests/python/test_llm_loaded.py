@@ -2,14 +2,12 @@
 
 import copy
 import gc
-import os
-import platform
-import subprocess
 
 import fata
 import pytest
 import torch
-from mock_hub import REPO, MockHub
+from gpu_marks import needs_gpu
+from mock_hub import REPO
 from model_cases import TIED, decoder, gpt2, some_tokens, write_byte_tokenizer
 from test_llm import run_script
 from transformers import (
@@ -20,7 +18,6 @@ from transformers import (
     AutoTokenizer,
 )
 
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 DEVICES = ["cpu", pytest.param("cuda", marks=needs_gpu)]
 FAMILIES = {
     "llama": decoder("llama", 64, 4, 2, 96, 263),
@@ -184,19 +181,13 @@ def test_a_tokenizer_is_given_or_found(tmp_path):
         open_llm(model, model)
 
 
-def test_a_hub_models_tokenizer_is_that_of_its_commit(tmp_path, monkeypatch):
+def test_a_hub_models_tokenizer_is_that_of_its_commit(tmp_path, own_hub):
     tokenizer = write_byte_tokenizer(tmp_path, end_id=0)
     files = {path.name: path.read_bytes() for path in tmp_path.iterdir()} | {"config.json": b"{}"}
     model = make()
-    with MockHub() as hub:
-        monkeypatch.setenv("HF_ENDPOINT", hub.url)
-        monkeypatch.setenv("HF_HOME", str(tmp_path / "home"))
-        for name in ["HF_HUB_CACHE", "HF_HUB_OFFLINE", "HF_TOKEN", "HF_TOKEN_PATH"]:
-            monkeypatch.delenv(name, raising=False)
-        monkeypatch.setenv("no_proxy", "127.0.0.1")
-        model.name_or_path, model.config._commit_hash = REPO, hub.commit(files)
-        hub.commit(files | {"tokenizer.json": b"{"})
-        check_text(open_llm(model), tokenizer)
+    model.name_or_path, model.config._commit_hash = REPO, own_hub.commit(files)
+    own_hub.commit(files | {"tokenizer.json": b"{"})
+    check_text(open_llm(model), tokenizer)
 
 
 class Packed(torch.nn.Parameter):
@@ -267,12 +258,7 @@ except fata.FataError:
     assert run_script(script) == "set()\n"
 
 
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="the emulator needs x86-64")
-def test_lent_weights_on_the_emulated_gpu(build_dir, tmp_path):
-    env = {k: v for k, v in os.environ.items() if not k.startswith("FATA_")}
-    env |= {"LD_LIBRARY_PATH": str(build_dir / "emulator"), "XDG_CACHE_HOME": str(tmp_path)}
-    result = subprocess.run(
-        [build_dir / "test_lent_weights"], env=env, capture_output=True, text=True, timeout=300
-    )
+def test_lent_weights_on_the_emulated_gpu(build_dir, emulate):
+    result = emulate(build_dir / "test_lent_weights")
     assert result.returncode == 0, result.stderr
     assert "SKIPPED" not in result.stdout

@@ -6,7 +6,6 @@ import json
 import os
 import re
 import signal
-import subprocess
 import sys
 import threading
 import time
@@ -227,12 +226,9 @@ def test_example(folder, model, device, monkeypatch, capsys):
     )
 
 
-def test_the_loop_runs_on_the_emulated_gpu(build_dir):
-    if not (build_dir / "emulator").is_dir():
-        pytest.skip("the emulator is not built")
-    env = {name: value for name, value in os.environ.items() if not name.startswith("FATA_")}
-    env |= {"LD_LIBRARY_PATH": str(build_dir / "emulator"), "FATA_EMULATOR_SMS": "2"}
-    subprocess.run([build_dir / "test_loop", "cuda"], env=env, check=True, timeout=300)
+def test_the_loop_runs_on_the_emulated_gpu(build_dir, emulate):
+    result = emulate(build_dir / "test_loop", "cuda", FATA_EMULATOR_SMS="2")
+    assert result.returncode == 0, result.stderr
 
 
 class Layers:
