@@ -286,7 +286,7 @@ def test_attention_takes_any_fusion(device, groups, beforehand, extras):
         q, k = (z * cos + torch.cat([-z[..., 8:], z[..., :8]], -1) * sin for z in (q, k))
     keys[:2, 3], values[:2, 3] = k[:, :, 0], v[:, :, 0]
     seen = [cache[:2, :4].transpose(1, 2) for cache in (keys, values)]
-    assert_near(y, F.scaled_dot_product_attention(q, *seen).view(2, 64))
+    assert_near(y, F.scaled_dot_product_attention(q, *seen).reshape(2, 64))
     assert_near(K.memory, keys)
     assert_near(V.memory, values)
     # The shorter RoPE table has now ended.

@@ -29,6 +29,8 @@ MOST_TENSORS = 500
 # PyTorch takes a kernel for each operator. These are an H100's, as the cost model's are.
 KERNEL_NS, BYTES_A_NS = 3000, 2500
 TOLERATED_RATIO = 1.5
+# A launch whose length varies is judged at this share of its capacity: 4,096 keys.
+JUDGED_SHARE = 4096 / CAPACITY
 
 REFUSALS = (InvalidError, UnsupportedError)
 
@@ -168,8 +170,9 @@ class Partitioner:
             )
 
     def _pytorch_ns(self, members: list[Node]) -> float:
-        def size(node: Node) -> int:
-            return math.prod(self._sizes.dims(node)) * int(traced(node).dtype.itemsize)
+        def size(node: Node) -> float:
+            share = JUDGED_SHARE if self._sizes.lengths(node) else 1
+            return math.prod(self._sizes.dims(node)) * int(traced(node).dtype.itemsize) * share
 
         return sum(
             KERNEL_NS + sum(map(size, filter(has_tensor, (n, *n.all_input_nodes)))) / BYTES_A_NS
@@ -186,7 +189,10 @@ class Partitioner:
         if re.search(rf"edge \w+\[[\d,]*{CAPACITY}", _compiler.emit(run.text, "mugraph", arch)):
             raise UnsupportedError("the size of a result varies with the attention's length")
         if on_gpu:
-            ratio = _compiler.estimate_ns(run.text, arch) / self._pytorch_ns(list(run.members))
+            own_ns = _compiler.estimate_ns(run.text, arch)
+            if self._lengths(list(run.members)):
+                own_ns = KERNEL_NS + own_ns * JUDGED_SHARE
+            ratio = own_ns / self._pytorch_ns(list(run.members))
             if ratio > TOLERATED_RATIO:
                 raise UnsupportedError(f"the cost model expects {ratio:.1f} times PyTorch's time")
 
