@@ -82,8 +82,10 @@ if(NOT FATA_SANITIZE)
 endif()
 
 file(GLOB cli_sources CONFIGURE_DEPENDS src/cli/*.c)
-add_executable(fata_cli ${cli_sources})
-target_link_libraries(fata_cli PRIVATE fata_core)
+add_library(fata_cli_objects OBJECT ${cli_sources})
+target_link_libraries(fata_cli_objects PUBLIC fata_editor fata_core)
+add_executable(fata_cli)
+target_link_libraries(fata_cli PRIVATE fata_cli_objects)
 set_target_properties(fata_cli PROPERTIES OUTPUT_NAME fata)
 
 if(SKBUILD)
@@ -126,8 +128,8 @@ if(FATA_TESTS)
   target_link_libraries(fata_test_helpers PUBLIC fata_core)
 
   # The command line with another table of families, which the linker takes over the library's.
-  add_executable(fata_variant ${cli_sources} tests/variant/families.c)
-  target_link_libraries(fata_variant PRIVATE fata_core)
+  add_executable(fata_variant tests/variant/families.c)
+  target_link_libraries(fata_variant PRIVATE fata_cli_objects)
 
   # Its fibers switch stacks with x86-64 code, behind the sanitizers' backs.
   if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64" AND NOT FATA_SANITIZE)

@@ -4,6 +4,7 @@
 #   fata_headers             include folders
 #   fata_program_libraries   what an executable links
 #   fata_shared_libraries    what libfata links
+#   fata_editor              what the command line adds
 #   fata_cmocka              what a C test adds
 
 find_package(Threads REQUIRED)
@@ -61,6 +62,20 @@ require_header(curl curl/curl.h libcurl4-openssl-dev)
 foreach(target fata_program_libraries fata_shared_libraries)
   target_link_libraries(${target} INTERFACE m ${CMAKE_DL_LIBS} Threads::Threads)
 endforeach()
+
+require_header(edit histedit.h libedit-dev)
+add_library(fata_editor INTERFACE)
+find_library(edit_LIBRARY NAMES libedit.a edit)
+target_link_libraries(fata_editor INTERFACE ${edit_LIBRARY})
+if(edit_LIBRARY MATCHES "\\.a$")
+  # An archive does not bring what it needs. Only some distributions build it with libbsd.
+  foreach(name tinfo bsd)
+    find_library(${name}_LIBRARY NAMES lib${name}.a ${name})
+    if(${name}_LIBRARY)
+      target_link_libraries(fata_editor INTERFACE ${${name}_LIBRARY})
+    endif()
+  endforeach()
+endif()
 
 if(FATA_TESTS)
   require_header(cmocka cmocka.h libcmocka-dev)

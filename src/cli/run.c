@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include "cli/chat.h"
+#include "cli/editor.h"
 #include "cli/flags.h"
 #include "cli/model.h"
 
@@ -37,26 +38,19 @@ static bool answer_stdin(const arguments *args, chat *c, fata_model **model) {
 
 /* A turn that fails is left out of the history, and the chat goes on. */
 static bool answer_lines(const arguments *args, chat *c, fata_model **model) {
-    if (!open_model(args, model)) {
-        return false;
-    }
-    fputs("Ctrl-C ends a reply, and Ctrl-D the chat.\n", stderr);
-    char *line = NULL;
-    size_t capacity = 0;
-    bool ok = true;
-    for (;;) {
-        fputs("> ", stderr);
-        ssize_t read_bytes = getline(&line, &capacity, stdin);
-        if (read_bytes < 0) {
-            break;
+    editor e = {0};
+    bool ok = open_model(args, model) && editor_open(&e);
+    if (ok) {
+        fputs("Ctrl-C ends a reply, and Ctrl-D the chat.\n", stderr);
+        for (const char *line; (line = editor_read(&e));) {
+            size_t length = without_newline(line, strlen(line));
+            if (length > 0 && !answer(args, c, model, line, length)) {
+                ok = false;
+            }
         }
-        size_t length = without_newline(line, (size_t)read_bytes);
-        if (length > 0 && !answer(args, c, model, line, length)) {
-            ok = false;
-        }
+        fputc('\n', stderr);
     }
-    fputc('\n', stderr);
-    free(line);
+    editor_close(&e);
     return ok;
 }
 

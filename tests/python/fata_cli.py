@@ -1,11 +1,13 @@
 """Runs the fata program as a user would."""
 
+import fcntl
 import json
 import os
 import pty
 import select
 import signal
 import subprocess
+import termios
 
 TIMEOUT_S = 120
 
@@ -53,6 +55,13 @@ class Fata:
         return json.loads(self(*words, **options).stdout)
 
 
+def take_terminal():
+    """Lets a typed Ctrl-C reach this process."""
+    fcntl.ioctl(0, termios.TIOCSCTTY, 0)
+    # A shell starts background jobs with SIGINT ignored, and children inherit that.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+
 class Terminal:
     """A program whose stdin and stderr are a terminal, and its stdout too if that is None."""
 
@@ -63,9 +72,9 @@ class Terminal:
             stdin=theirs,
             stdout=stdout or theirs,
             stderr=theirs,
-            env=os.environ | (env or {}),
-            # A shell starts background jobs with SIGINT ignored, and children inherit that.
-            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+            env=os.environ | {"TERM": "xterm"} | (env or {}),
+            start_new_session=True,
+            preexec_fn=take_terminal,
         )
         os.close(theirs)
 

@@ -3,8 +3,9 @@
 import json
 import os
 import re
-import signal
 import subprocess
+import termios
+import tty
 from collections import defaultdict
 from pathlib import Path
 
@@ -18,6 +19,7 @@ from mock_hub import REPO, MockHub
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTION = "What is the capital of France?"
 CPU = ("--device", "cpu", "--threads", 1)
+UP, LEFT, CTRL_A, CTRL_C, CTRL_D, BACKSPACE = "\x1b[A", "\x1b[D", "\x01", "\x03", "\x04", "\x7f"
 COMMANDS = ["run", "tokenize", "logits", "compile", "bench", "optimize", "verify", "pull", "doctor"]
 
 
@@ -196,22 +198,42 @@ def test_chat_keeps_its_history(fata, smollm2, tokenizer):
             terminal.type(line + "\n")
             shown = terminal.read_until("\n> ")
             assert ("fata: " in shown) == line.startswith("too long")
-        terminal.type("\x04")
+        terminal.type(CTRL_D)
         first, second = map(json.loads, terminal.process.stdout)
     turns = [("user", "Hello"), ("assistant", first["text"]), ("user", QUESTION)]
     assert second["prompt_tokens"] == chat_ids(tokenizer, *turns)
+
+
+def test_chat_edits_lines(fata, tiny):
+    lines = {
+        f"grüß{BACKSPACE}n 東京{LEFT}-{CTRL_A}😀": "😀grün 東-京",
+        f"forget{LEFT}{CTRL_C}{CTRL_C}a\tb": "a\tb",
+        f"{UP}{UP}!": "😀grün 東-京!",
+    }
+    command = fata.command("run", tiny, *CPU, "--json", "-n", 1)
+    with Terminal(command, env={"LC_ALL": "C"}) as terminal:
+        for keys in lines:
+            terminal.read_until("\n> ")
+            terminal.type(keys + "\r")
+        terminal.read_until("\n> ")
+        terminal.type(CTRL_D)
+        replies = map(json.loads, terminal.process.stdout)
+        assert [bytes(reply["prompt_tokens"]).decode() for reply in replies] == [*lines.values()]
+        assert terminal.process.wait() == 0
+        assert termios.tcgetattr(terminal.fd)[tty.LFLAG] & termios.ICANON
 
 
 def test_ctrl_c_ends_only_the_reply(fata, smollm2):
     command = fata.command("run", smollm2, *CPU, "--raw", "--ignore-eos")
     with Terminal(command, stdout=None) as terminal:
         for _ in range(2):
-            terminal.read_until("> ")
+            terminal.read_until("\n> ")
             terminal.type("one two three\n")
             terminal.read_until("four")
-            terminal.process.send_signal(signal.SIGINT)
+            terminal.type(CTRL_C)
             assert "is full" not in terminal.read_until(" reply tokens")
-        terminal.type("\x04")
+        terminal.read_until("\n> ")
+        terminal.type(CTRL_D)
         terminal.read_until()
         assert terminal.process.wait() == 0
 
