@@ -4,6 +4,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include "base/random.h"
 #include "base/util.h"
@@ -37,6 +38,12 @@ compile_target cpu_target(int threads) {
 static void close_backend(backend *b) {
     pool_free(((cpu_backend *)b)->pool);
     free(b);
+}
+
+/* All of the machine's: the system takes back its caches as they are needed. */
+static int64_t free_bytes(backend *b) {
+    (void)b;
+    return (int64_t)sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
 }
 
 static fata_status allocate(backend *b, int64_t bytes, void **out, fata_error *err) {
@@ -133,6 +140,7 @@ static fata_status read_bandwidth(backend *b, double *bytes_per_second, fata_err
 
 static const backend_calls calls = {
     .close = close_backend,
+    .free_bytes = free_bytes,
     .allocate = allocate,
     .release = release,
     .upload = copy,

@@ -7,6 +7,7 @@
 #include "base/random.h"
 #include "base/util.h"
 #include "cpu/tasks.h"
+#include "plan/sampler.h"
 
 /* A checked plan cannot deadlock, so this is far above any task of a busy machine. */
 enum { WAIT_LIMIT_S = 600, TURNS_BETWEEN_CLOCKS = 1 << 16, NO_TASK = -1 };
@@ -34,6 +35,9 @@ typedef struct {
     worker_state *workers;
     task_time *times;
     step_state step;
+    int tokens[STEP_ROWS];
+    token_scores scores[STEP_ROWS];
+    int drawing_threads;
     atomic_int stuck; /* The task that timed out. */
     uint64_t draws;
 } cpu_program;
@@ -246,6 +250,40 @@ fata_status cpu_program_time_calls(program *opaque, void *const *addresses, int 
     return FATA_OK;
 }
 
+/* One thread is a whole team. */
+static inline sampler_tally sampler_join(sampler_team *team, sampler_tally own) {
+    (void)team;
+    return own;
+}
+
+static void draw_rows(void *user, int worker) {
+    cpu_program *p = user;
+    for (int row = worker; row < STEP_ROWS; row += p->drawing_threads) {
+        if (p->step.source[row] != STEP_ARGMAX) {
+            p->tokens[row] = sampler_run(&p->options.sampler, &p->step, row,
+                                         &(sampler_team){.stride = 1}, &p->scores[row]);
+        }
+    }
+}
+
+static void choose_tokens(cpu_program *p) {
+    int sampled = 0;
+    for (int row = 0; row < STEP_ROWS; row++) {
+        p->tokens[row] = p->step.remaining[row] ? p->next_tokens[row] : STEP_IDLE;
+        sampled += p->options.sampler.logits && p->step.source[row] != STEP_ARGMAX;
+    }
+    if (!sampled) {
+        return;
+    }
+    p->drawing_threads = sampled > 1 && !p->backend->shuffle_seed ? p->plan->worker_count : 1;
+    if (p->drawing_threads > 1) {
+        pool_run(p->backend->pool, draw_rows, p);
+    } else {
+        draw_rows(p, 0);
+    }
+    sampler_count(&p->options.sampler, &p->step, p->tokens);
+}
+
 fata_status cpu_program_run(program *opaque, step_state *state, step_fn on_step, void *user,
                             fata_error *err) {
     cpu_program *p = (cpu_program *)opaque;
@@ -255,13 +293,12 @@ fata_status cpu_program_run(program *opaque, step_state *state, step_fn on_step,
         if (!p->next_tokens) {
             break;
         }
-        int tokens[STEP_ROWS];
+        choose_tokens(p);
         goes_on = false;
         for (int row = 0; row < STEP_ROWS; row++) {
-            tokens[row] = state->remaining[row] ? p->next_tokens[row] : STEP_IDLE;
-            goes_on |= step_advance(state, row, tokens[row]);
+            goes_on |= step_advance(state, row, p->tokens[row]);
         }
-        goes_on &= !on_step || on_step(user, tokens);
+        goes_on &= !on_step || on_step(user, p->tokens, p->scores);
     }
     return FATA_OK;
 }

@@ -41,9 +41,11 @@ static fata_status finish(const cuda_backend *gpu, int result, const char *doing
     return driver_check(result ? result : gpu->cu->stream_wait(gpu->stream), doing, err);
 }
 
-static int64_t free_bytes(const cuda_backend *gpu) {
+static int64_t free_bytes(backend *b) {
+    const cuda_backend *gpu = (cuda_backend *)b;
     size_t available = 0;
     size_t total = 0;
+    cuda_enter(gpu, NULL);
     gpu->cu->memory_info(&available, &total);
     return (int64_t)available;
 }
@@ -64,7 +66,7 @@ static fata_status allocate(backend *b, int64_t bytes, void **out, fata_error *e
     if (result == CU_OUT_OF_MEMORY) {
         return FAIL(err, FATA_NO_MEMORY,
                     "the GPU has %" PRId64 " MB free, and %" PRId64 " MB more are needed",
-                    free_bytes(gpu) >> 20, ceil_div(bytes, 1 << 20));
+                    free_bytes(b) >> 20, ceil_div(bytes, 1 << 20));
     }
     TRY(driver_check(result, "allocate GPU memory", err));
     fata_status status =
@@ -133,7 +135,7 @@ static fata_status randomize(backend *b, void *to, const random_fill *fill, fata
 static fata_status read_bandwidth(backend *b, double *bytes_per_second, fata_error *err) {
     cuda_backend *gpu = (cuda_backend *)b;
     TRY(cuda_enter(gpu, err));
-    int64_t blocks = MIN(MOST_READ_BYTES, free_bytes(gpu) / 2) / READ_BYTES_A_BLOCK;
+    int64_t blocks = MIN(MOST_READ_BYTES, free_bytes(b) / 2) / READ_BYTES_A_BLOCK;
     random_fill words = {.rows = blocks,
                          .columns = READ_BYTES_A_BLOCK / 4,
                          .column_stride = 1,
@@ -166,6 +168,7 @@ static void unload_program(program *p) {
 
 static const backend_calls calls = {
     .close = close_backend,
+    .free_bytes = free_bytes,
     .allocate = allocate,
     .release = release,
     .upload = upload,

@@ -100,6 +100,7 @@ static bool uses(const mugraph *m, const kernel_tiling *tiling, unsigned kind) {
 static void emit_primitives(emitter *e, const plan *p, const kernel_tiling *tiling) {
     const mugraph *m = p->mugraph;
     append_file(e->out, "step.h");
+    append_file(e->out, "sampling.h");
     append_file(e->out, "abi.h");
     if (m->launch.called) {
         emit_call_table(e, p, tiling);
@@ -114,6 +115,9 @@ static void emit_primitives(emitter *e, const plan *p, const kernel_tiling *tili
         {"cluster.cuh", m->launch.cluster > 0},
         {"edge.cuh", true},
         {"fold.cuh", true},
+        {"random.h", !m->launch.called},
+        {"sampler.h", !m->launch.called},
+        {"teams.cuh", !m->launch.called},
         {"contraction.cuh", uses(m, tiling, TILED_CONTRACTION)},
         {"attention.cuh", uses(m, tiling, TILED_ATTENTION)},
         {"flash.cuh", uses(m, tiling, TILED_FLASH)},

@@ -2,6 +2,7 @@
 
 #include <assert.h>
 #include <inttypes.h>
+#include <stdatomic.h>
 #include <stdlib.h>
 
 #include "base/pool.h"
@@ -77,6 +78,7 @@ fata_status cuda_program_load(backend *b, const plan *pl, void *const *addresses
     p->records = records_build(pl, addresses, p->kernel.record_words, options->cut, &p->arena);
     p->args = (launch_args){
         .next_tokens = options->next_tokens < 0 ? NULL : addresses[options->next_tokens],
+        .sampler = options->sampler,
         .barriers = p->records.barriers,
         .loops = !options->cut,
         .timeout_ms = p->kernel.gpu->device.timeout_ms,
@@ -162,13 +164,15 @@ static bool take_step(const cuda_program *p, run *r) {
             return false;
         }
     }
+    atomic_thread_fence(memory_order_acquire);
     r->state->steps_left--;
     r->ahead--;
     bool goes_on = false;
     for (int row = 0; row < STEP_ROWS && p->args.next_tokens; row++) {
         goes_on |= step_advance(r->state, row, tokens[row]);
     }
-    if (p->args.next_tokens && r->on_step && !r->on_step(r->user, tokens)) {
+    if (p->args.next_tokens && r->on_step &&
+        !r->on_step(r->user, tokens, p->args.host->scores[r->state->steps_left])) {
         *(volatile int *)&p->args.host->stop = 1;
         goes_on = false;
     }

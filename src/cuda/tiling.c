@@ -11,6 +11,7 @@
 enum {
     LEAST_RING_SLOTS = 2,
     MOST_RING_SLOTS = 24,
+    LEAST_SCRATCH_BYTES = 256, /* For the folds of a whole block. */
     TERMS_A_LANE = 4,
     SHORT_TERMS = 32,
 };
@@ -168,7 +169,7 @@ fata_status tiling_choose(const cuda_device *device, const mugraph *m, arena *a,
     TRY(check_launch(device, m, err));
     *out = (kernel_tiling){.codes = ARENA_NEW(a, code_tiling, m->codes.count),
                            .bulk_copy = device->bulk_copy};
-    int64_t scratch = 1;
+    int64_t scratch = LEAST_SCRATCH_BYTES;
     int most_words = RECORD_PARAMS;
     for (int i = 0; i < m->codes.count; i++) {
         const block_graph *b = m->codes.at[i];

@@ -57,10 +57,13 @@ static fata_status open_model(fata_model *m, const char *name, const fata_model_
     int64_t pages = pages_needed(m->kv_tokens, step->positions);
     TRY(pages_open(&m->pages, pages, step->positions, err));
     TRY(tensors_open(m->backend, step, layouts, pages, &m->tensors, err));
+    TRY(sampling_open(m->backend, m->tensors.addresses[mugraph_find_tensor(layouts, STEP_LOGITS)],
+                      step->vocabulary, &m->sampling, err));
 
     m->options = (program_options){.cut = options->no_megakernel,
                                    .profile = options->profile,
-                                   .next_tokens = mugraph_find_tensor(layouts, STEP_NEXT)};
+                                   .next_tokens = mugraph_find_tensor(layouts, STEP_NEXT),
+                                   .sampler = m->sampling.memory};
     m->info.device = m->backend->description;
     m->info.vocabulary = (int32_t)step->vocabulary;
     m->info.context = (int32_t)MIN(m->kv_tokens, step->positions);
@@ -102,6 +105,7 @@ void fata_model_close(fata_model *model) {
         }
         arena_free(&model->buckets[i].arena);
     }
+    sampling_close(&model->sampling);
     tensors_close(&model->tensors);
     pages_close(&model->pages);
     if (model->backend) {
@@ -160,6 +164,7 @@ void state_set_row(step_state *s, int row, int request, int position, int token,
     s->fields[STEP_POSITION][row] = position;
     s->fields[STEP_REQUEST][row] = request;
     s->remaining[row] = remaining;
+    s->source[row] = STEP_ARGMAX;
 }
 
 void state_clear_row(step_state *s, int row) {

@@ -5,6 +5,7 @@
 #include "engine/arguments.h"
 #include "engine/device.h"
 #include "engine/pages.h"
+#include "engine/sampling.h"
 #include "engine/tensors.h"
 #include "model/model.h"
 #include "search/tuning.h"
@@ -32,6 +33,7 @@ struct fata_model {
     bucket buckets[BUCKET_COUNT]; /* Of 1, 2, 4, ... rows. */
     const bucket *last_run;
     model_tensors tensors;
+    sampling sampling;
     page_pool pages;
     int64_t kv_tokens;
     fata_model_info info;

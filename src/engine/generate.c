@@ -122,8 +122,9 @@ static bool deliver(wave *w, job *j, int32_t token, double now_ms) {
     return false;
 }
 
-static bool take_step(void *user, const int *tokens) {
+static bool take_step(void *user, const int *tokens, const token_scores *scores) {
     wave *w = user;
+    (void)scores;
     double now_ms = (double)(clock_ns() - w->begin_ns) / 1e6;
     bool device_agrees = true;
     for (int row = 0; row < w->count; row++) {

@@ -228,8 +228,9 @@ typedef struct {
     bool cancelled;
 } run;
 
-static bool report_step(void *user, const int *tokens) {
+static bool report_step(void *user, const int *tokens, const token_scores *scores) {
     run *r = user;
+    (void)scores;
     r->cancelled |= r->request.on_step && !r->request.on_step(r->request.user, tokens);
     return !r->cancelled;
 }

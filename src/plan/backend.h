@@ -6,6 +6,7 @@
 #include "base/random.h"
 #include "fuse/fuse.h"
 #include "plan/plan.h"
+#include "plan/sampling.h"
 #include "plan/step.h"
 
 /* The most steps in one run. */
@@ -17,6 +18,7 @@ typedef struct {
     bool profile; /* Time each task. */
     /* The i32 output that gives each row's next token, or -1: a run then has one step. */
     int next_tokens;
+    sampler_memory sampler;
 } program_options;
 
 /* One task in the last step that ran. */
@@ -26,15 +28,16 @@ typedef struct {
     int64_t load_ns; /* For the ring. */
 } task_time;
 
-/* Gets each step's tokens, one a row and STEP_IDLE for an idle one. Returning false asks the run to
- * stop soon. */
-typedef bool (*step_fn)(void *user, const int *tokens);
+/* Gets each step's tokens, one a row and STEP_IDLE for an idle one, and the scores of the rows
+ * whose settings ask for them. Returning false asks the run to stop soon. */
+typedef bool (*step_fn)(void *user, const int *tokens, const token_scores *scores);
 
 typedef struct backend backend;
 typedef struct program program;
 
 typedef struct {
     void (*close)(backend *b);
+    int64_t (*free_bytes)(backend *b);
     /* Zeroed. */
     fata_status (*allocate)(backend *b, int64_t bytes, void **out, fata_error *err);
     void (*release)(backend *b, void *memory);

@@ -7,13 +7,17 @@ enum {
     STEP_ROWS = 16,
     STEP_FIELDS = 3, /* Token, position and request, in the order of step_field. */
     STEP_END_IDS = 14,
-    STEP_IDLE = -1 /* The position and the request of a row with no work. */
+    STEP_IDLE = -1,   /* The position and the request of a row with no work. */
+    STEP_ARGMAX = -1, /* The row's token is the graph's own. */
+    STEP_SAMPLED = -2,
 };
 
 typedef struct {
     int fields[STEP_FIELDS][STEP_ROWS];
     int remaining[STEP_ROWS]; /* The tokens that a row may still produce; 0 when it is idle. */
     int ends[STEP_ROWS];      /* Whether an end-of-sequence id stops the row. */
+    /* With a sampler: STEP_ARGMAX, which an idle row has, STEP_SAMPLED, or the token itself. */
+    int source[STEP_ROWS];
     int end_ids[STEP_END_IDS];
     int end_id_count;
     int steps_left; /* In this run. 0 stops it. */
@@ -40,6 +44,7 @@ STEP_FUNCTION int step_advance(step_state *s, int row, int token) {
         s->fields[1][row] = STEP_IDLE;
         s->fields[2][row] = STEP_IDLE;
         s->remaining[row] = 0;
+        s->source[row] = STEP_ARGMAX;
         return 0;
     }
     s->fields[0][row] = token;

@@ -254,8 +254,9 @@ static fata_status judge_run(trial *t, step_state step, fata_error *err) {
     return FATA_OK;
 }
 
-static bool record_tokens(void *user, const int *tokens) {
+static bool record_tokens(void *user, const int *tokens, const token_scores *scores) {
     trial *t = user;
+    (void)scores;
     int64_t rows = t->bindings[t->first_output].count;
     for (int row = 0; row < STEP_ROWS; row++) {
         LIST_PUSH(&t->arena, t->tokens, row < rows ? tokens[row] : STEP_IDLE);

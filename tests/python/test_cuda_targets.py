@@ -110,3 +110,8 @@ def test_bad_target_is_refused(build_dir, target, cause):
     )
     assert result.returncode == 1
     assert cause in result.stderr
+
+
+@needs_gpu
+def test_cuda_sampler_matches_one_that_sorts(build_dir: Path):
+    subprocess.run([build_dir / "test_sampler", "cuda"], timeout=600, check=True)

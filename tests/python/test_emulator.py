@@ -102,3 +102,8 @@ def test_unknown_instruction_is_named(launch):
     assert result.returncode == 1
     assert "fata.cu:2:" in result.stderr
     assert "no row in tests/emulator/device/ptx.hpp for wgmma.fence.sync.aligned" in result.stderr
+
+
+def test_the_sampler_matches_one_that_sorts(build_dir, emulate):
+    result = emulate(build_dir / "test_sampler", "cuda", FATA_EMULATOR_SEED="1")
+    assert result.returncode == 0, result.stdout + result.stderr

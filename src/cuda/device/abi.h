@@ -1,8 +1,10 @@
-/* What the host and the kernel share. Both compile this same text, after plan/step.h. */
+/* What the host and the kernel share. Both compile this same text, after the headers that it
+ * includes. */
 #ifndef FATA_CUDA_DEVICE_ABI_H
 #define FATA_CUDA_DEVICE_ABI_H
 
 #ifndef __CUDACC__
+#include "plan/sampling.h"
 #include "plan/step.h"
 #endif
 
@@ -48,6 +50,10 @@ typedef struct {
     unsigned pad1[32];
     unsigned arrivals;
     unsigned pad2[32];
+    unsigned samplers; /* Workers that have ended this step's tasks, in a step that samples. */
+    unsigned pad3[32];
+    unsigned long long tallies[2][MAX_WORKERS][2];
+    int drawn[STEP_ROWS];
     unsigned fault;
     int stuck[MAX_WORKERS]; /* After a fault: one past the record that each worker was at. */
 } control_block;
@@ -55,7 +61,8 @@ typedef struct {
 /* In pinned host memory. */
 typedef struct {
     int tokens[MAILBOX_STEPS][STEP_ROWS]; /* By the steps left after that one. */
-    int stop;                             /* From the host. */
+    token_scores scores[MAILBOX_STEPS][STEP_ROWS];
+    int stop; /* From the host. */
     int fault;
 } mailbox;
 
@@ -76,9 +83,10 @@ typedef struct {
     const record_range *ranges;
     char *workspace;
     const int *next_tokens; /* May be null. */
-    task_clock *clocks;     /* By record. */
-    int barriers;           /* In a step. */
-    int loops;              /* Else the launch is one stage of one step. */
+    sampler_memory sampler;
+    task_clock *clocks; /* By record. */
+    int barriers;       /* In a step. */
+    int loops;          /* Else the launch is one stage of one step. */
     int timeout_ms;
 } launch_args;
 

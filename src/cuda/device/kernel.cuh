@@ -15,8 +15,15 @@ FN void publish_step(const launch_args &launch, u32 epoch) {
     const int row = lane_id();
     const bool failed = *(volatile u32 *)&launch.control->fault;
     int token = STEP_IDLE, goes_on = 0;
+    const u32 sampled = sampled_rows(launch);
+    if (sampled && row == 0 && !failed) {
+        sampler_count(&launch.sampler, step, launch.control->drawn);
+        launch.control->samplers = 0;
+    }
+    __syncwarp();
     if (row < STEP_ROWS && launch.next_tokens) {
-        token = step->remaining[row] ? load_state(launch.next_tokens, row) : STEP_IDLE;
+        const int *tokens = sampled >> row & 1 ? launch.control->drawn : launch.next_tokens;
+        token = step->remaining[row] ? load_state(tokens, row) : STEP_IDLE;
         goes_on = step_advance(step, row, token);
     }
     const int steps_left = step->steps_left - 1;
@@ -42,6 +49,9 @@ FN void publish_step(const launch_args &launch, u32 epoch) {
 }
 
 FN void run_barrier(Consumer &w, const launch_args &launch, int code, int ordinal, u32 epoch) {
+    if (const u32 rows = code == CODE_FENCE ? 0 : sampled_rows(launch)) {
+        run_sampler(launch, rows);
+    }
     if (warp_id() != 0) {
         return;
     }
