@@ -9,6 +9,7 @@
 #include "compile/compile.h"
 #include "engine/device.h"
 #include "engine/engine.h"
+#include "gpu.h"
 
 enum { IDS = 2503, PROMPT = 40, STEPS = 3, MOST_TOKENS = PROMPT + 64 };
 enum { TABLE, LOGITS, NEXT, TENSORS };
@@ -259,6 +260,9 @@ static void a_given_token_is_scored(void **state) {
 
 int main(int argc, char **argv) {
     device_name = argc > 1 ? argv[1] : device_name;
+    if (argc > 1 && gpu_failure_status() != 1) {
+        return gpu_failure_status();
+    }
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(rows_draw_alike_in_any_team),
         cmocka_unit_test(only_accepted_drafts_are_counted),

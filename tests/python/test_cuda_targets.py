@@ -112,6 +112,5 @@ def test_bad_target_is_refused(build_dir, target, cause):
     assert cause in result.stderr
 
 
-@needs_gpu
-def test_cuda_sampler_matches_one_that_sorts(build_dir: Path):
-    subprocess.run([build_dir / "test_sampler", "cuda"], timeout=600, check=True)
+def test_cuda_sampler_matches_one_that_sorts(build_dir):
+    run_on_gpu([build_dir / "test_sampler", "cuda"], "")
