@@ -186,7 +186,7 @@ typedef struct {
     size_t size;
     const char *emit; /* "graph", "mugraph", "dot", "plan", "cuda" (the default) or "cubin". */
     const char *arch; /* "sm_90" (the default) and the like, or "cpu". */
-    int32_t rows;     /* Of a model's step. The default is 1. */
+    int32_t rows;     /* Of a model's step, or 512 for a chunk of a prompt. The default is 1. */
     fata_progress_fn progress;
     void *user;
     bool loop; /* Shows a program as fata_loop_open compiles it, not as fata_program_open does. */

@@ -48,8 +48,8 @@ static const flag flags[] = {
     {"emit", 0, "LEVEL", "graph, mugraph, dot, plan, cuda (the default) or cubin", flag_text,
      FIELD(emit)},
     {"arch", 0, "ARCH", "sm_90 (the default) and the like, or cpu", flag_text, FIELD(arch)},
-    {"rows", 0, "N", "Requests in a step (default: 1)", flag_number, FIELD(rows), 1,
-     FATA_MAX_BATCH},
+    {"rows", 0, "N", "Of a step (default: 1), or 512 for a chunk of a prompt", flag_number,
+     FIELD(rows), 1, INT32_MAX},
     {"output", 'o', "FILE", "Where to write (default: stdout)", flag_text, FIELD(output)},
     {0},
 };

@@ -29,6 +29,7 @@ compile_target cpu_target(int threads) {
                  .output_tile = 16,
                  .position_tile = 64,
                  .position_bytes = 1 << 20},
+        .chunk_workers = workers,
         .estimate_ns = task_estimate_ns,
     };
     snprintf(target.name, sizeof target.name, "cpu, %d workers", workers);
@@ -152,6 +153,7 @@ static const backend_calls calls = {
     .run = cpu_program_run,
     .task_times = cpu_program_task_times,
     .call = cpu_program_call,
+    .call_rows = cpu_program_call_rows,
     .wait = cpu_program_wait,
     .time_calls = cpu_program_time_calls,
 };

@@ -229,6 +229,12 @@ fata_status cpu_program_call(program *opaque, void *const *addresses, void *stre
     return run_step((cpu_program *)opaque, err);
 }
 
+fata_status cpu_program_call_rows(program *opaque, void *const *addresses, int rows,
+                                  fata_error *err) {
+    (void)rows;
+    return cpu_program_call(opaque, addresses, NULL, err);
+}
+
 fata_status cpu_program_wait(program *p, void *stream, fata_error *err) {
     (void)p, (void)stream, (void)err;
     return FATA_OK;

@@ -6,6 +6,7 @@
 
 #include "base/util.h"
 #include "cuda/call.h"
+#include "cuda/chunk.h"
 #include "cuda/emit.h"
 #include "cuda/nvrtc.h"
 #include "cuda/program.h"
@@ -158,12 +159,18 @@ done:
 
 static fata_status load_program(backend *b, const plan *p, void *const *addresses,
                                 const program_options *options, program **out, fata_error *err) {
+    if (p->mugraph->launch.chunk_rows) {
+        return cuda_chunk_load(b, p, out, err);
+    }
     return p->mugraph->launch.called ? cuda_call_load(b, p, out, err)
                                      : cuda_program_load(b, p, addresses, options, out, err);
 }
 
 static void unload_program(program *p) {
-    (((cuda_kernel *)p)->plan->mugraph->launch.called ? cuda_call_unload : cuda_program_unload)(p);
+    const launch_shape *launch = &((cuda_kernel *)p)->plan->mugraph->launch;
+    (launch->chunk_rows ? cuda_chunk_unload
+     : launch->called   ? cuda_call_unload
+                        : cuda_program_unload)(p);
 }
 
 static const backend_calls calls = {
@@ -181,6 +188,7 @@ static const backend_calls calls = {
     .run = cuda_program_run,
     .task_times = cuda_program_task_times,
     .call = cuda_call,
+    .call_rows = cuda_chunk_call,
     .wait = cuda_call_wait,
     .time_calls = cuda_call_time,
 };

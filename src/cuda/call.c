@@ -7,7 +7,6 @@
 #include "cuda/emit_call.h"
 
 enum {
-    FIRST_EARLY_LAUNCH_ARCH = 90,
     /* No GPU's clock is faster, so no wait ends before its time. */
     CYCLES_A_MS = 3000000,
     TIMED_RUNS = 9,

@@ -80,6 +80,7 @@ enum {
     CU_LAUNCH_COOPERATIVE = 2,
     CU_LAUNCH_CLUSTER = 4,
     CU_LAUNCH_EARLY = 6, /* Programmatic stream serialization. */
+    FIRST_EARLY_LAUNCH_ARCH = 90,
     CU_HOST_MAPPED = 2,
     CU_STREAM_NON_BLOCKING = 1,
     CU_CAPTURE_THIS_THREAD = 1,

@@ -8,8 +8,9 @@
 #include "cuda/device_files.h"
 #include "cuda/emit_call.h"
 #include "cuda/emit_tasks.h"
+#include "cuda/tile_chunk.h"
 
-static void append_file(strbuf *out, const char *name) {
+void emit_device_file(strbuf *out, const char *name) {
     const device_file *file = device_files;
     while (file->name && strcmp(file->name, name) != 0) {
         file++;
@@ -18,17 +19,17 @@ static void append_file(strbuf *out, const char *name) {
     strbuf_printf(out, "\n// ---- %s\n%s", name, file->text);
 }
 
-static void emit_operators(emitter *e, const mugraph *m) {
-    bool used[OP_COUNT] = {[OP_CLAMP] = true};
-    for (int i = 0; i < m->codes.count; i++) {
-        for (expr_id id = 1; id < m->codes.at[i]->exprs.count; id++) {
-            used[block_expr(m->codes.at[i], id)->op] = true;
-        }
+void note_operators(const block_graph *b, bool *used) {
+    for (expr_id id = 1; id < b->exprs.count; id++) {
+        used[block_expr(b, id)->op] = true;
     }
+}
+
+void emit_operators(emitter *e, const bool *used) {
     emit(e, "\n// ---- Generated");
     for (int op = 0; op < OP_COUNT; op++) {
         const op_info *info = &op_table[op];
-        if (used[op] && info->formula) {
+        if ((used[op] || op == OP_CLAMP) && info->formula) {
             emit(e, "template <class T> FN T op_%s(T a%s%s) { return %s; }", info->name,
                  info->arity > 1 ? ", T b" : "", info->arity > 2 ? ", T c" : "", info->formula);
         }
@@ -36,12 +37,8 @@ static void emit_operators(emitter *e, const mugraph *m) {
 }
 
 /* Names come from users, so only harmless characters reach the comment. */
-static void emit_heading(emitter *e, const mugraph *m, int code) {
-    const mu_kernel *first = m->kernels.at;
-    while (first->code != code) {
-        first++;
-    }
-    char *name = TEXT(e, "%s", first->name);
+void emit_heading(emitter *e, int code, const char *kernel) {
+    char *name = TEXT(e, "%s", kernel);
     for (char *c = name; *c; c++) {
         *c = (char)(isascii(*c) && (isalnum(*c) || strchr("._-", *c)) ? *c : ' ');
     }
@@ -99,9 +96,9 @@ static bool uses(const mugraph *m, const kernel_tiling *tiling, unsigned kind) {
 
 static void emit_primitives(emitter *e, const plan *p, const kernel_tiling *tiling) {
     const mugraph *m = p->mugraph;
-    append_file(e->out, "step.h");
-    append_file(e->out, "sampling.h");
-    append_file(e->out, "abi.h");
+    emit_device_file(e->out, "step.h");
+    emit_device_file(e->out, "sampling.h");
+    emit_device_file(e->out, "abi.h");
     if (m->launch.called) {
         emit_call_table(e, p, tiling);
     }
@@ -124,14 +121,29 @@ static void emit_primitives(emitter *e, const plan *p, const kernel_tiling *tili
     };
     for (int i = 0; i < COUNT_OF(files); i++) {
         if (files[i].needed) {
-            append_file(e->out, files[i].name);
+            emit_device_file(e->out, files[i].name);
         }
     }
+}
+
+static fata_status emit_for_chunks(const cuda_device *device, const mugraph *m, strbuf *source,
+                                   fata_error *err) {
+    arena scratch = {0};
+    chunk_tiling tiling;
+    fata_status status = tile_chunk(device, m, &scratch, &tiling, err);
+    if (status == FATA_OK) {
+        emit_chunk(&tiling, source);
+    }
+    arena_free(&scratch);
+    return status;
 }
 
 fata_status cuda_emit(const cuda_device *device, const plan *p, bool profile, strbuf *source,
                       fata_error *err) {
     const mugraph *m = p->mugraph;
+    if (m->launch.chunk_rows) {
+        return emit_for_chunks(device, m, source, err);
+    }
     emitter e = {.out = source, .called = m->launch.called};
     kernel_tiling tiling;
     fata_status status;
@@ -147,25 +159,33 @@ fata_status cuda_emit(const cuda_device *device, const plan *p, bool profile, st
     emit(&e, "#define CALLED %d\n#define CLUSTER %d\n#define HELD_WORDS %d", e.called,
          m->launch.cluster, tiling.held_words);
     emit_primitives(&e, p, &tiling);
-    emit_operators(&e, m);
+    bool used[OP_COUNT] = {0};
+    for (int code = 0; code < m->codes.count; code++) {
+        note_operators(m->codes.at[code], used);
+    }
+    emit_operators(&e, used);
     if (m->launch.cluster) {
         emit_call_homes(&e, m);
     }
     for (int code = 0; code < m->codes.count; code++) {
         e.held = m->launch.cluster ? m->kernels.at[code].args : NULL;
-        emit_heading(&e, m, code);
+        const mu_kernel *first = m->kernels.at;
+        while (first->code != code) {
+            first++;
+        }
+        emit_heading(&e, code, first->name);
         emit_code(&e, m->codes.at[code], code, &tiling.codes[code]);
     }
     emit_dispatch(&e, m, &tiling, false);
     emit_dispatch(&e, m, &tiling, true);
-    append_file(source, e.called ? "call.cuh" : "kernel.cuh");
+    emit_device_file(source, e.called ? "call.cuh" : "kernel.cuh");
 done:
     arena_free(&e.arena);
     return status;
 }
 
 void cuda_emit_tools(strbuf *source) {
-    append_file(source, "random.h");
-    append_file(source, "base.cuh");
-    append_file(source, "tools.cuh");
+    emit_device_file(source, "random.h");
+    emit_device_file(source, "base.cuh");
+    emit_device_file(source, "tools.cuh");
 }

@@ -1,8 +1,7 @@
 /* What `fata doctor` says of CUDA. */
-#include <dlfcn.h>
-
 #include "cuda/cuda.h"
 #include "cuda/driver.h"
+#include "cuda/gemm.h"
 #include "cuda/library.h"
 #include "cuda/nvrtc.h"
 #include "cuda/target.h"
@@ -37,8 +36,7 @@ void cuda_report(strbuf *out) {
     } else {
         strbuf_puts(out, err.message);
     }
-    void *cublas = library_open("cublasLt", INT32_MAX);
     strbuf_printf(out, "\ncuBLAS: %s\n",
-                  cublas ? library_path(dlsym(cublas, "cublasLtGetVersion"))
-                         : "not found; decoding does not need it");
+                  gemm_path() ? gemm_path()
+                              : "not found, so prompts are read slowly; " CUDA_LIBRARY_FIX);
 }

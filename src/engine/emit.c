@@ -34,8 +34,11 @@ static fata_status find_level(const char *name, emit_level *out, fata_error *err
 static fata_status read_options(const fata_compile_options *options, emission *e, fata_error *err) {
     TRY(find_level(options->emit ? options->emit : "cuda", &e->level, err));
     e->rows = options->rows ? options->rows : 1;
-    if (e->rows < 1 || e->rows > STEP_ROWS || (e->rows & (e->rows - 1)) != 0) {
-        return FAIL(err, FATA_INVALID, "rows is %d, expected 1, 2, 4, 8 or 16", e->rows);
+    if (e->rows != CHUNK_ROWS &&
+        (e->rows < 1 || e->rows > STEP_ROWS || (e->rows & (e->rows - 1)) != 0)) {
+        return FAIL(err, FATA_INVALID,
+                    "rows is %d, expected 1, 2, 4, 8 or 16, or %d for a chunk of a prompt", e->rows,
+                    CHUNK_ROWS);
     }
     const char *arch = options->arch ? options->arch : "sm_90";
     if (strcmp(arch, "cpu") != 0) {
@@ -95,8 +98,12 @@ static fata_status emit_model(emission *e, const char *name, const fata_compile_
     model_source source;
     step_graph step;
     TRY_OR_DONE(model_open(name, false, options->progress, options->user, &source, err));
-    TRY_OR_DONE(model_build_step(&source, 1, &source.arena, &step, err));
-    e->tuning = tuning_locate(step.graph, &e->target, &source.arena);
+    if (e->rows == CHUNK_ROWS) {
+        e->target = target_for_chunks(e->target, CHUNK_ROWS);
+    } else {
+        TRY_OR_DONE(model_build_step(&source, 1, &source.arena, &step, err));
+        e->tuning = tuning_locate(step.graph, &e->target, &source.arena);
+    }
     TRY_OR_DONE(model_build_step(&source, e->rows, &source.arena, &step, err));
     status = emit(e, step.graph, &source.arena, err);
 done:

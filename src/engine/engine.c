@@ -4,6 +4,7 @@
 
 #include "base/util.h"
 #include "compile/proof.h"
+#include "engine/chunk.h"
 
 enum { DEFAULT_KV_TOKENS = 8192 };
 
@@ -105,6 +106,7 @@ void fata_model_close(fata_model *model) {
         }
         arena_free(&model->buckets[i].arena);
     }
+    engine_chunk_close(model);
     sampling_close(&model->sampling);
     tensors_close(&model->tensors);
     pages_close(&model->pages);

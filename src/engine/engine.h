@@ -23,6 +23,8 @@ typedef struct {
     program *program;
 } bucket;
 
+typedef struct chunk_program chunk_program;
+
 struct fata_model {
     model_source source;
     opened_device device;
@@ -32,6 +34,7 @@ struct fata_model {
     program_options options;
     bucket buckets[BUCKET_COUNT]; /* Of 1, 2, 4, ... rows. */
     const bucket *last_run;
+    chunk_program *chunk; /* Once it is needed. */
     model_tensors tensors;
     sampling sampling;
     page_pool pages;

@@ -31,7 +31,7 @@ static bool reads_own_heads(const draft *d, int param, int t, index_set outer, d
     const fuser *f = d->fuser;
     const node_choice *cache = &f->choices[f->out->tensors.at[d->args.at[param]].node];
     const node *append = graph_node(f->graph, cache->append);
-    if (!cache->append || pending_append_reads_state(d)) {
+    if (!cache->append || f->target->chunk_rows || pending_append_reads_state(d)) {
         return false;
     }
     *heads = (domain){0};

@@ -217,6 +217,19 @@ static void store_epilogues(fuser *f, arena *scratch) {
     }
 }
 
+/* With many rows a product is bound by arithmetic, so its operand is computed once and its result
+ * is left bare. Attention is merged by whatever uses it. */
+static void store_around_products(fuser *f) {
+    for (node_id id = 1; id < f->graph->nodes.count; id++) {
+        const node *n = graph_node(f->graph, id);
+        node_choice *c = &f->choices[id];
+        if (c->live && n->op == OP_MATMUL) {
+            c->stored = n->shape.rank == 2;
+            f->choices[n->args[0]].stored |= !c->scores;
+        }
+    }
+}
+
 static bool ranks_product(const fuser *f, const node *n) {
     const node_choice *x = &f->choices[n->args[0]];
     return n->op == OP_ARGMAX && n->axis == n->shape.rank - 1 && x->stored && x->anchor &&
@@ -240,6 +253,9 @@ void choose_boundaries(fuser *f) {
     store_costly(f, &scratch);
     store_nested(f, &scratch);
     store_epilogues(f, &scratch);
+    if (f->target->chunk_rows) {
+        store_around_products(f);
+    }
     for (node_id id = 1; id < g->nodes.count; id++) {
         const node *n = graph_node(g, id);
         node_choice *c = &f->choices[id];

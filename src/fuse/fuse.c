@@ -141,7 +141,7 @@ static void build_root(fuser *f, node_id id, int first_output) {
 }
 
 fuser fuse_kernels(const graph *g, const fuse_target *target, arena *a, mugraph *out) {
-    *out = (mugraph){.launch.called = target->called};
+    *out = (mugraph){.launch = {target->called, .chunk_rows = target->chunk_rows}};
     fuser f = {g, target, a, out, ARENA_NEW(a, node_choice, g->nodes.count)};
     for (node_id id = 0; id < g->nodes.count; id++) {
         const node *n = graph_node(g, id);

@@ -19,6 +19,7 @@ typedef struct {
     int long_run, long_run_width;
     bool copies_weights; /* So a matrix may be laid out with aligned rows along its inner axis. */
     bool called;         /* As in launch_shape. */
+    int chunk_rows;      /* Likewise. */
     int most_splits;     /* Of the positions of attention; 0 leaves it to the fuser. */
 } fuse_target;
 

@@ -132,6 +132,20 @@ static fata_status check_kernel(const mugraph *m, int k, fata_error *err) {
     return FATA_OK;
 }
 
+static fata_status check_rows(const block_graph *b, int rows, fata_error *err) {
+    bool by_row = false;
+    for (int p = 0; p < b->params.count; p++) {
+        by_row |= b->params.at[p].role == ROLE_STEP ||
+                  (b->params.at[p].role == ROLE_EDGE && p != b->stores.at[0].param);
+    }
+    for (int i = 0; i < b->stores.count; i++) {
+        by_row &= (b->stores.at[i].domain & index_bit(CHUNK_ROW_INDEX)) != 0;
+    }
+    return by_row && b->extents[CHUNK_ROW_INDEX] == rows
+               ? FATA_OK
+               : FAIL(err, FATA_UNSUPPORTED, "its first index does not count a chunk's rows");
+}
+
 fata_status mugraph_check(const mugraph *m, fata_error *err) {
     int codes_checked = 0;
     for (int k = 0; k < m->kernels.count; k++) {
@@ -139,6 +153,9 @@ fata_status mugraph_check(const mugraph *m, fata_error *err) {
         fata_status status = check_kernel(m, k, err);
         for (; status == FATA_OK && codes_checked <= kernel->code; codes_checked++) {
             status = check_code(m->codes.at[codes_checked], err);
+        }
+        if (status == FATA_OK && m->launch.chunk_rows) {
+            status = check_rows(m->codes.at[kernel->code], m->launch.chunk_rows, err);
         }
         if (status != FATA_OK) {
             error_prefix(err, "kernel %s", kernel->name);

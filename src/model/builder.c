@@ -47,7 +47,9 @@ node_id builder_begin(builder *b, const builder_sizes *sizes) {
     b->step.positions = sizes->positions;
     b->token = graph_step_input(g, STEP_TOKEN, b->step.rows);
     b->position = graph_step_input(g, STEP_POSITION, b->step.rows);
-    b->request = graph_step_input(g, STEP_REQUEST, b->step.rows);
+    b->request = b->step.rows == CHUNK_ROWS
+                     ? graph_repeat(g, graph_step_input(g, STEP_REQUEST, 1), 0, CHUNK_ROWS)
+                     : graph_step_input(g, STEP_REQUEST, b->step.rows);
     b->step.page_table = graph_input(g, ROLE_INPUT, "pages", DTYPE_I32,
                                      SHAPE(STEP_ROWS, ceil_div(sizes->positions, PAGE_TOKENS)));
 
@@ -92,6 +94,9 @@ void builder_end(builder *b, node_id x, bool tied) {
                        ? named_weight(b, WEIGHT_PLAIN, HEAD_WEIGHT, embedding.shape)
                        : b->embedding;
     node_id logits = graph_linear(g, x, head);
+    if (b->step.rows == CHUNK_ROWS) {
+        return;
+    }
     if (graph_node(g, logits)->type != DTYPE_F32) {
         logits = graph_cast(g, logits, DTYPE_F32);
     }

@@ -8,6 +8,8 @@
 #include "model/config.h"
 
 enum { PAGE_TOKENS = 64, MAX_LAYERS = 1024 };
+/* A graph of this many rows is a chunk: they are of one request, and only fill its cache. */
+enum { CHUNK_ROWS = 512 };
 
 #define HEAD_WEIGHT "lm_head.weight"
 #define STEP_LOGITS "logits" /* f32 [rows, vocabulary] */

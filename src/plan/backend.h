@@ -62,6 +62,9 @@ typedef struct {
      * the step's inputs included, and each is a multiple of CALL_ALIGNMENT. A GPU queues the call
      * on the CUDA stream, where NULL is the default one; the CPU returns when it has ended. */
     fata_status (*call)(program *p, void *const *addresses, void *stream, fata_error *err);
+    /* In place of `call`, for a chunk. It need compute only the first `rows` rows, and returns when
+     * it has ended. */
+    fata_status (*call_rows)(program *p, void *const *addresses, int rows, fata_error *err);
     /* Waits for the stream, and reports a call that timed out. */
     fata_status (*wait)(program *p, void *stream, fata_error *err);
     /* The time of one call among `sets` in a row, whose addresses lie end to end. */
@@ -80,6 +83,7 @@ typedef struct {
     const void *device;
     /* Settings that are worth timing, up to one with no `in_flight`. May be NULL. */
     const launch_shape *launches;
+    int chunk_workers;   /* 1 if the back end spreads each kernel of a chunk by itself. */
     int largest_cluster; /* 0 without clusters. */
     char name[48];       /* Equal for devices that get equal code. */
 } compile_target;
@@ -88,6 +92,16 @@ typedef struct {
 static inline compile_target target_for_calls(compile_target target) {
     target.fuse.called = true;
     target.fuse.copies_weights = false;
+    return target;
+}
+
+/* The same device, for a model's graph with this many rows of one request. */
+static inline compile_target target_for_chunks(compile_target target, int rows) {
+    target.fuse.called = true;
+    target.fuse.chunk_rows = rows;
+    target.fuse.workers = target.chunk_workers;
+    target.fuse.most_splits = 1;
+    target.plan_loads = NULL;
     return target;
 }
 

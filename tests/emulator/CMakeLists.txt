@@ -1,4 +1,4 @@
-# The two libraries of the GPU emulator, under the names that Fata loads.
+# The libraries of the GPU emulator, under the names that Fata loads.
 function(add_emulator_library name version)
   add_library(emulator_${name} SHARED ${ARGN})
   target_link_libraries(emulator_${name} PRIVATE fata_core)
@@ -17,4 +17,7 @@ target_compile_definitions(emulator_nvrtc PRIVATE
                            DEVICE_FOLDER="${CMAKE_CURRENT_SOURCE_DIR}/device"
                            DRIVER_PATH="$<TARGET_FILE:emulator_cuda>")
 
-add_custom_target(emulator DEPENDS emulator_cuda emulator_nvrtc)
+add_emulator_library(cublasLt 13 cublas.c)
+target_link_libraries(emulator_cublasLt PRIVATE emulator_cuda)
+
+add_custom_target(emulator DEPENDS emulator_cuda emulator_nvrtc emulator_cublasLt)

@@ -37,6 +37,7 @@ enum {
     CODE_ARRIVE = -2,  /* The step's last barrier, for which only one worker waits... */
     CODE_ADVANCE = -3, /* ...which then publishes the next step. */
 
+    CHUNK_TENSORS = 16,
     TAGS_A_STEP = 127,
     MAILBOX_STEPS = 1024,
     MAILBOX_PENDING = -2,
@@ -105,5 +106,11 @@ typedef struct {
     long long patience_cycles;
     int timeout_ms, unused;
 } call_head;
+
+/* Of one kernel of a chunk. */
+typedef struct {
+    void *tensors[CHUNK_TENSORS];
+    int rows;
+} chunk_args;
 
 #endif

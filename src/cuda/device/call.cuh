@@ -3,18 +3,6 @@
 //
 // A launch may begin while the one before it still runs, and touches no memory until that has
 // ended.
-FN void let_next_launch_begin() {
-#if __CUDA_ARCH__ >= 900
-    asm volatile("griddepcontrol.launch_dependents;");
-#endif
-}
-
-FN void wait_for_last_launch() {
-#if __CUDA_ARCH__ >= 900
-    asm volatile("griddepcontrol.wait;" ::: "memory");
-#endif
-}
-
 // Blocks are dealt to the workers in turn, from the kernel's first worker on.
 template <class Worker, class Task> FN void for_each_task(Worker &w, Task task) {
     const kernel_row &row = kernel_rows[w.kernel];

@@ -149,6 +149,11 @@ template <class D, class A, class B> inline void select(D &d, A a, B b, bool fir
     d = first ? as<D>(a) : as<D>(b);
 }
 
+PTX(power_of_two, "ex2 approx ftz f32")
+inline void power_of_two(float &d, float a) {
+    d = a < -126 ? 0 : exp2f(a);
+}
+
 PTX(narrow_pair, "cvt rn <bf16x2|f16x2> f32")
 template <class Half> inline void narrow_pair(u32 &d, float high, float low) {
     d = (u32)Half::narrow(high) << 16 | Half::narrow(low);

@@ -1,0 +1,109 @@
+#include "cuda/chunk.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "base/util.h"
+#include "cuda/tile_chunk.h"
+
+/* Products take rows in such steps, so that cuBLAS chooses and loads few kernels. */
+enum { GEMM_ROW_STEP = 64 };
+
+typedef struct {
+    cuda_kernel kernel;
+    arena arena;
+    chunk_tiling tiling;
+    void **functions; /* By code. */
+    char *workspace;  /* The edges, and then that of cuBLAS. */
+    gemm_library *gemms;
+} cuda_chunk;
+
+static fata_status find_functions(cuda_chunk *p, fata_error *err) {
+    const driver *cu = p->kernel.gpu->cu;
+    p->functions = ARENA_NEW(&p->arena, void *, p->tiling.codes.count);
+    for (int i = 0; i < p->tiling.codes.count; i++) {
+        const chunk_code *code = &p->tiling.codes.at[i];
+        if (code->kind != CHUNK_GEMM) {
+            const char *name = arena_printf(&p->arena, "chunk_b%d", i);
+            TRY(driver_check(cu->function_get(&p->functions[i], p->kernel.module, name),
+                             "find a kernel", err));
+            TRY(driver_check(
+                cu->function_set(p->functions[i], CU_FUNCTION_SHARED_BYTES, code->shared_bytes),
+                "reserve shared memory", err));
+        }
+    }
+    return FATA_OK;
+}
+
+fata_status cuda_chunk_load(backend *b, const plan *pl, program **out, fata_error *err) {
+    cuda_backend *gpu = (cuda_backend *)b;
+    cuda_chunk *p = xcalloc(1, sizeof *p);
+    p->kernel = (cuda_kernel){.gpu = gpu, .plan = pl};
+    strbuf source = {0};
+    fata_status status;
+    TRY_OR_DONE(tile_chunk(&gpu->device, pl->mugraph, &p->arena, &p->tiling, err));
+    TRY_OR_DONE(b->calls->allocate(b, pl->workspace_bytes + GEMM_WORKSPACE_BYTES,
+                                   (void **)&p->workspace, err));
+    TRY_OR_DONE(gemm_open(gpu->stream, p->workspace + pl->workspace_bytes, &p->gemms, err));
+    emit_chunk(&p->tiling, &source);
+    TRY_OR_DONE(cuda_load_module(gpu, source.text, &p->kernel.module, err));
+    TRY_OR_DONE(find_functions(p, err));
+    *out = (program *)p;
+done:
+    strbuf_free(&source);
+    if (status != FATA_OK) {
+        cuda_chunk_unload((program *)p);
+    }
+    return status;
+}
+
+void cuda_chunk_unload(program *opaque) {
+    cuda_chunk *p = (cuda_chunk *)opaque;
+    backend *b = &p->kernel.gpu->base;
+    cuda_kernel_unload(&p->kernel);
+    gemm_close(p->gemms);
+    b->calls->release(b, p->workspace);
+    arena_free(&p->arena);
+    free(p);
+}
+
+static fata_status queue_kernel(const cuda_chunk *p, int k, void *const *addresses, int rows,
+                                fata_error *err) {
+    const cuda_backend *gpu = p->kernel.gpu;
+    const plan *pl = p->kernel.plan;
+    const chunk_code *code = &p->tiling.codes.at[p->tiling.code_of[k]];
+    chunk_args args = {.rows = rows};
+    for (int i = 0; i < code->block.params.count; i++) {
+        int tensor = pl->mugraph->kernels.at[k].args[i];
+        int held = pl->buffer_of[tensor];
+        args.tensors[i] = held == NO_BUFFER ? addresses[tensor]
+                                            : p->workspace + pl->buffers.at[held].offset_bytes;
+    }
+    if (code->kind == CHUNK_GEMM) {
+        return gemm_queue(p->gemms, &code->gemm,
+                          (int)MIN(round_up(rows, GEMM_ROW_STEP), pl->mugraph->launch.chunk_rows),
+                          args.tensors[code->operand],
+                          (char *)args.tensors[code->matrix] + code->matrix_offset,
+                          args.tensors[code->block.stores.at[0].param], err);
+    }
+    launch_config config = {{(unsigned)chunk_blocks(code, rows), 1, 1},
+                            {CONSUMERS, 1, 1},
+                            (unsigned)code->shared_bytes,
+                            gpu->stream,
+                            &(launch_attribute){CU_LAUNCH_EARLY, .value = {1}},
+                            gpu->device.arch >= FIRST_EARLY_LAUNCH_ARCH};
+    return driver_check(
+        gpu->cu->launch_with(&config, p->functions[p->tiling.code_of[k]], (void *[]){&args}, NULL),
+        "launch a kernel", err);
+}
+
+/* No kernel of a chunk waits for another block, so the stream always ends. */
+fata_status cuda_chunk_call(program *opaque, void *const *addresses, int rows, fata_error *err) {
+    const cuda_chunk *p = (cuda_chunk *)opaque;
+    const cuda_backend *gpu = p->kernel.gpu;
+    TRY(cuda_enter(gpu, err));
+    for (int k = 0; k < p->kernel.plan->mugraph->kernels.count; k++) {
+        TRY(queue_kernel(p, k, addresses, rows, err));
+    }
+    return driver_check(gpu->cu->stream_wait(gpu->stream), "read a prompt", err);
+}

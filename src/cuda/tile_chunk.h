@@ -1,0 +1,52 @@
+/* How a chunk runs on a device: each kernel is one launch, and edges are plain memory. Products go
+ * to cuBLASLt, attention to the Causal primitive, and the rest is generated glue. */
+#ifndef FATA_CUDA_TILE_CHUNK_H
+#define FATA_CUDA_TILE_CHUNK_H
+
+#include "cuda/device/abi.h"
+#include "cuda/gemm.h"
+#include "cuda/tiling.h"
+
+enum { CAUSAL_MEMBERS = WARPS * MMA_ROWS };
+
+/* A team takes one piece of one line along the inner index. */
+typedef struct {
+    int inner, team, count, width;
+    int64_t pieces;
+    index_set outer;
+} glue_tiling;
+
+typedef struct {
+    attention_form form;
+    index_set heads, members; /* Keys and values differ along the first, and not the second. */
+    int64_t key_pitch, value_pitch;
+    int tile, stages;
+} causal_tiling;
+
+typedef struct {
+    enum { CHUNK_GLUE, CHUNK_CAUSAL, CHUNK_GEMM } kind;
+    block_graph block; /* Its edges are inputs, of the types that they are stored in. */
+    const char *name;
+    int shared_bytes;
+    glue_tiling glue;
+    causal_tiling causal;
+    gemm_shape gemm;
+    int operand, matrix;   /* The parameters of a product... */
+    int64_t matrix_offset; /* ...and where its rows begin, in bytes. */
+} chunk_code;
+
+typedef struct {
+    LIST(chunk_code) codes;
+    int *code_of; /* By kernel. */
+} chunk_tiling;
+
+/* Lives in `a`. Fails with FATA_UNSUPPORTED if a kernel would be far too slow. */
+fata_status tile_chunk(const cuda_device *device, const mugraph *m, arena *a, chunk_tiling *out,
+                       fata_error *err);
+/* The grid of a generated kernel, for the chunk's first `rows` rows. */
+int64_t chunk_blocks(const chunk_code *code, int rows);
+
+/* emit_chunk.c: a kernel named chunk_bN for each code N that is no product. */
+void emit_chunk(const chunk_tiling *t, strbuf *source);
+
+#endif

@@ -1,0 +1,75 @@
+#include "engine/chunk.h"
+
+#include <stdlib.h>
+
+#include "base/util.h"
+#include "compile/compile.h"
+#include "compile/proof.h"
+
+typedef int32_t chunk_fields[STEP_FIELDS][CHUNK_ROWS];
+
+struct chunk_program {
+    arena arena;
+    plan plan;
+    program *program; /* NULL if there is none for this device. */
+    chunk_fields *fields;
+    void **addresses;
+};
+
+static fata_status compile_chunk(fata_model *m, chunk_program *c, fata_error *err) {
+    backend *b = m->backend;
+    compile_target target = target_for_chunks(b->target, CHUNK_ROWS);
+    step_graph step;
+    TRY(model_build_step(&m->source, CHUNK_ROWS, &c->arena, &step, err));
+    TRY(compile_graph(step.graph, &target, &c->arena, &c->plan, err));
+    const mugraph *kernels = c->plan.mugraph;
+    TRY(proof_of_stages(step.graph, kernels, NULL, err));
+    TRY(b->calls->allocate(b, sizeof *c->fields, (void **)&c->fields, err));
+    c->addresses = ARENA_NEW(&c->arena, void *, kernels->tensors.count);
+    for (int i = 0; i < mugraph_outer_count(kernels); i++) {
+        const tensor_layout *layout = &kernels->tensors.at[i].layout;
+        c->addresses[i] =
+            layout->role == ROLE_STEP ? (*c->fields)[layout->field] : m->tensors.addresses[i];
+    }
+    return b->calls->load(b, &c->plan, NULL, &(program_options){.cut = true, .next_tokens = -1},
+                          &c->program, err);
+}
+
+fata_status engine_chunk_prepare(fata_model *m, int *rows, fata_error *err) {
+    if (!m->chunk) {
+        m->chunk = xcalloc(1, sizeof *m->chunk);
+        fata_status status = compile_chunk(m, m->chunk, err);
+        if (status != FATA_OK && status != FATA_UNSUPPORTED && status != FATA_NO_MEMORY) {
+            engine_chunk_close(m);
+            return status;
+        }
+    }
+    *rows = m->chunk->program ? CHUNK_ROWS : 0;
+    return FATA_OK;
+}
+
+fata_status engine_chunk(fata_model *m, int request, int first, const int32_t *tokens, int count,
+                         fata_error *err) {
+    const chunk_program *c = m->chunk;
+    chunk_fields fields = {[STEP_REQUEST] = {request}};
+    for (int row = 0; row < CHUNK_ROWS; row++) {
+        fields[STEP_TOKEN][row] = row < count ? tokens[row] : 0;
+        fields[STEP_POSITION][row] = row < count ? first + row : STEP_IDLE;
+    }
+    TRY(m->backend->calls->upload(m->backend, c->fields, fields, sizeof fields, err));
+    return m->backend->calls->call_rows(c->program, c->addresses, count, err);
+}
+
+void engine_chunk_close(fata_model *m) {
+    chunk_program *c = m->chunk;
+    if (!c) {
+        return;
+    }
+    if (c->program) {
+        m->backend->calls->unload(c->program);
+    }
+    m->backend->calls->release(m->backend, c->fields);
+    arena_free(&c->arena);
+    free(c);
+    m->chunk = NULL;
+}
