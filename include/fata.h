@@ -76,7 +76,8 @@ FATA_API fata_status fata_tokenize_chat(const fata_tokenizer *tokenizer, const c
                                         size_t length, int32_t **tokens, size_t *count,
                                         fata_error *err);
 
-/* Weights, compiled kernels and a KV pool on one device. One thread at a time may use a model. */
+/* Weights, compiled kernels and a KV pool on one device. One thread at a time may use a model,
+ * except through fata_info, fata_submit and fata_cancel. */
 typedef struct fata_model fata_model;
 
 /* A caller's tensor, row-major, in the memory of the model's device. */
@@ -92,8 +93,8 @@ typedef struct {
     size_t size;
     const char *device; /* "auto" (the default), "cpu", "cuda" or "cuda:N". */
     int32_t threads;    /* Of the CPU. The default is one a core. */
-    /* The tokens that the KV pool holds, of all requests together. The default is 8192, or the
-     * model's own limit if that is less. */
+    /* The tokens that the KV pool holds, of all requests together. The default follows from free
+     * memory (docs/engine.md). */
     int32_t kv_tokens;
     bool no_megakernel; /* Runs each stage as a launch of its own. */
     bool profile;       /* Times each task, for fata_profile. */
@@ -105,11 +106,33 @@ typedef struct {
     const char *config_json;
     const fata_weight *weights;
     size_t weight_count;
+    /* Reads every prompt in full, so that no request's tokens depend on earlier ones. */
+    bool no_prefix_cache;
 } fata_model_options;
 
 FATA_API fata_status fata_model_open(const char *name, const fata_model_options *options,
                                      fata_model **out, fata_error *err);
+/* Cancels the requests that have not ended. */
 FATA_API void fata_model_close(fata_model *model);
+
+typedef struct {
+    int32_t token;
+    float bias; /* Added to the logit; -INFINITY bans the token. */
+} fata_bias;
+
+/* In order: biases, penalties, temperature, top-k, top-p, min-p. Zero turns each off. */
+typedef struct {
+    size_t size;
+    float temperature; /* 0 is greedy. */
+    int32_t top_k;
+    float top_p, min_p;
+    float repetition_penalty;                  /* As in transformers: prompt and reply. */
+    float presence_penalty, frequency_penalty; /* As in OpenAI's API: the reply alone. */
+    const fata_bias *biases;
+    size_t bias_count;
+    bool seeded; /* Else each request draws a seed. */
+    uint64_t seed;
+} fata_sampling;
 
 /* Owned by the model. */
 typedef struct {
@@ -118,19 +141,36 @@ typedef struct {
     int32_t vocabulary;
     int32_t context; /* The most tokens in a request, prompt and reply together. */
     int64_t weight_bytes, kv_bytes;
+    const fata_sampling *sampling; /* Of generation_config.json. Copy it to change some of it. */
 } fata_model_info;
 
 FATA_API const fata_model_info *fata_info(const fata_model *model);
 
 /* Gets each token, and the UTF-8 text that it completes, which may be empty. Text that is still
- * held back at the end comes with the token -1. So does an empty call after every 16 tokens of the
+ * held back at the end comes with the token -1. So does an empty call after each piece of a long
  * prompt. Returning false ends the request. */
 typedef bool (*fata_token_fn)(void *user, int32_t token, const char *text, size_t length);
 
+#define FATA_MAX_TOP_LOGPROBS 20
+
+/* Of the model's own distribution, before any sampling option. */
+typedef struct {
+    int32_t position; /* In prompt and reply together. */
+    int32_t token;
+    float logprob;
+    int32_t top_count;
+    const int32_t *top_tokens; /* The likeliest first. */
+    const float *top_logprobs;
+} fata_logprobs;
+
+typedef void (*fata_logprobs_fn)(void *user, const fata_logprobs *logprobs);
+
 typedef enum {
-    FATA_FINISH_STOP,     /* An end-of-sequence token, which is passed on with no text. */
-    FATA_FINISH_LENGTH,   /* max_tokens, or the end of the context. */
-    FATA_FINISH_CANCELLED /* By on_token. */
+    /* An end-of-sequence token, which is passed on with no text, or a stop string. */
+    FATA_FINISH_STOP,
+    FATA_FINISH_LENGTH,    /* max_tokens, or the end of the context. */
+    FATA_FINISH_CANCELLED, /* By on_token, fata_cancel or fata_model_close. */
+    FATA_FINISH_FAILED     /* By the error that fata_advance or fata_generate returns. */
 } fata_finish;
 
 typedef struct {
@@ -143,21 +183,46 @@ typedef struct {
     const fata_tokenizer *tokenizer;
     fata_token_fn on_token; /* May be NULL. */
     void *user;
-    /* Filled in by fata_generate. Compiling counts in neither time. */
+    /* Filled in when the request ends. Compiling counts in neither time. */
     fata_finish finish;
     int32_t token_count;
-    double prompt_ms; /* Until the first token. */
+    double prompt_ms; /* From submitting to the first token. */
     double decode_ms; /* From the first token to the last. */
+
+    const fata_sampling *sampling; /* NULL takes the model's. */
+    const char *const *stops;      /* Need a tokenizer. The text ends before the first match. */
+    size_t stop_count;
+    bool speculate;               /* By prompt lookup. It changes no token. */
+    fata_logprobs_fn on_logprobs; /* May be NULL. Comes before the token's on_token. */
+    int32_t top_logprobs;
+    bool score_prompt; /* on_logprobs also gets each prompt token but the first. */
+    /* May be NULL. The results are filled in, and the request is the caller's again. */
+    void (*on_end)(void *user);
+    /* Filled in when the request ends. */
+    int32_t cached_tokens; /* Of the prompt, from the prefix cache. */
+    int32_t drafted_tokens, accepted_tokens;
 } fata_request;
 
+/* This many requests decode side by side, and the others wait in order. */
 #define FATA_MAX_BATCH 16
 
-/* Decodes up to FATA_MAX_BATCH requests greedily, side by side, and returns when all have ended. A
- * request's tokens do not depend on the others. */
+/* Queues a request. It and its tokenizer must stay in place until it has ended; the rest is copied.
+ * One that is refused gets no callback. Any thread, and any callback, may call these two. */
+FATA_API fata_status fata_submit(fata_model *model, fata_request *request, fata_error *err);
+/* The request ends within fata_advance. Does nothing if it has ended. */
+FATA_API void fata_cancel(fata_model *model, fata_request *request);
+
+/* Works for a short while: a chunk of a prompt, a run of steps, or both. Callbacks come on this
+ * thread. `*unfinished` counts the requests that are left; it may be NULL. An error ends those that
+ * were running, and the model stays usable. */
+FATA_API fata_status fata_advance(fata_model *model, size_t *unfinished, fata_error *err);
+
+/* Submits any number of requests, or none if one is refused, and advances until they have ended. */
 FATA_API fata_status fata_generate(fata_model *model, fata_request *const *requests, size_t count,
                                    fata_error *err);
 
-/* Feeds the tokens one a step, and fills `logits`, which is [count, vocabulary]. */
+/* Feeds the tokens one a step, and fills `logits`, which is [count, vocabulary]. Like fata_bench,
+ * it is refused while a request is unfinished. */
 FATA_API fata_status fata_logits(fata_model *model, const int32_t *tokens, size_t count,
                                  float *logits, fata_error *err);
 
@@ -171,6 +236,8 @@ typedef struct {
     double step_bytes;            /* Weights and KV that a step reads. */
     double read_bytes_per_second; /* A plain read of the device's memory. */
     double first_token_ms;
+
+    const fata_sampling *sampling; /* NULL is greedy. */
 } fata_benchmark;
 
 /* Needs a KV pool of batch x (context + FATA_BENCH_MARGIN) tokens, and room for the prompt. */

@@ -35,10 +35,12 @@ static fata_status time_first_token(fata_model *m, fata_benchmark *b, fata_error
     fata_request request = {.size = sizeof request,
                             .prompt = prompt,
                             .prompt_count = (size_t)b->prompt_tokens,
-                            .max_tokens = 1};
+                            .max_tokens = 1,
+                            .sampling = b->sampling};
     fata_status status = FATA_OK;
     double times[RUNS + 1];
     for (int run = 0; run <= RUNS; run++) {
+        pages_forget(&m->pages);
         TRY_OR_DONE(fata_generate(m, &(fata_request *){&request}, 1, err));
         times[run] = request.prompt_ms;
     }
@@ -49,12 +51,13 @@ done:
 }
 
 static fata_status time_runs(fata_model *m, const bucket *b, int rows, int first, int steps,
-                             double *times, fata_error *err) {
+                             int source, double *times, fata_error *err) {
     TRY(engine_upload_pages(m, err));
     for (int run = 0; run <= RUNS; run++) {
         step_state state = state_idle();
         for (int row = 0; row < rows; row++) {
             state_set_row(&state, row, row, first, engine_some_token(m, row), steps);
+            state.source[row] = source;
         }
         int64_t begin_ns = clock_ns();
         while (state.remaining[0] > 0) {
@@ -66,14 +69,34 @@ static fata_status time_runs(fata_model *m, const bucket *b, int rows, int first
 }
 
 fata_status engine_time_steps(fata_model *m, const bucket *b, int rows, int first, int steps,
-                              double *step_ms, fata_error *err) {
+                              int source, double *step_ms, fata_error *err) {
     for (int row = 0; row < rows; row++) {
-        pages_take(&m->pages, row, first + steps);
+        pages_reserve(&m->pages, row, first + steps);
     }
     double times[RUNS + 1] = {0};
-    fata_status status = time_runs(m, b, rows, first, steps, times, err);
-    pages_release_all(&m->pages);
+    fata_status status = time_runs(m, b, rows, first, steps, source, times, err);
+    for (int row = 0; row < rows; row++) {
+        pages_release(&m->pages, row, NULL, 0);
+    }
     *step_ms = median(times);
+    return status;
+}
+
+static fata_status time_decoding(fata_model *m, fata_benchmark *b, int half, fata_error *err) {
+    const bucket *decoding;
+    choice c;
+    fata_status status;
+    TRY_OR_DONE(choice_open(m, &(fata_request){.sampling = b->sampling}, &c, err));
+    for (int row = 0; row < b->batch; row++) {
+        TRY_OR_DONE(choice_send(m, &c, row, NULL, 0, 0, err));
+    }
+    TRY_OR_DONE(engine_bucket(m, b->batch, &decoding, err));
+    pages_forget(&m->pages);
+    TRY_OR_DONE(tensors_randomize_kv(&m->tensors, err));
+    status = engine_time_steps(m, decoding, b->batch, b->context - half, 2 * half, c.source,
+                               &b->step_ms, err);
+done:
+    choice_close(&c);
     return status;
 }
 
@@ -135,20 +158,24 @@ fata_status fata_bench(fata_model *model, fata_benchmark *benchmark, fata_error 
     b.batch = b.batch ? b.batch : 1;
     b.context = b.context ? b.context : DEFAULT_CONTEXT;
     b.first_token_ms = 0;
+    static const fata_sampling greedy = {.size = sizeof greedy};
+    const fata_sampling *given = b.sampling;
+    b.sampling = given ? given : &greedy;
     int half = MIN((model->device.on_gpu ? GPU_STEPS : CPU_STEPS) / 2, b.context);
     int64_t length = (int64_t)b.context + half;
     TRY(check_sizes(model, &b, length, err));
+    TRY(engine_check_idle(model, __func__, err));
 
     /* Decoding comes second, so that a profile shows it. */
     if (b.prompt_tokens) {
         TRY(time_first_token(model, &b, err));
+        /* Another thread may have submitted meanwhile. */
+        TRY(engine_check_idle(model, __func__, err));
     }
-    const bucket *decoding;
-    TRY(engine_bucket(model, b.batch, &decoding, err));
-    TRY(tensors_randomize_kv(&model->tensors, err));
-    TRY(engine_time_steps(model, decoding, b.batch, b.context - half, 2 * half, &b.step_ms, err));
+    TRY(time_decoding(model, &b, half, err));
     TRY(model->backend->calls->read_bandwidth(model->backend, &b.read_bytes_per_second, err));
     b.step_bytes = count_step_bytes(model->buckets[0].step.graph, &b);
+    b.sampling = given;
     sized_write(benchmark, &b, sizeof b);
     return FATA_OK;
 }

@@ -1,12 +1,18 @@
 #include "engine/engine.h"
 
+#include <math.h>
 #include <stdlib.h>
 
 #include "base/util.h"
 #include "compile/proof.h"
 #include "engine/chunk.h"
+#include "engine/scheduler.h"
 
-enum { DEFAULT_KV_TOKENS = 8192 };
+/* Of a pool whose size is not given. */
+enum { LEAST_KV_TOKENS = 4096, MODEST_KV_TOKENS = 32768, MODEST_SHARE = 4 };
+/* For a prompt's activations, cuBLAS, and the rest of the process. */
+static const double GPU_SPARE_BYTES = 2e9;
+static const double GPU_SPARE_SHARE = 0.1;
 
 static fata_status plan_bucket(fata_model *m, int index, fata_error *err) {
     bucket *b = &m->buckets[index];
@@ -23,6 +29,29 @@ static fata_status plan_bucket(fata_model *m, int index, fata_error *err) {
         b->planned = true;
     }
     return FATA_OK;
+}
+
+/* It is modest where the memory is the host's, or is shared with the weights' owner. */
+static int64_t default_kv_tokens(const fata_model *m, bool borrows) {
+    const mugraph *layouts = m->buckets[0].plan.mugraph;
+    int64_t positions = m->buckets[0].step.positions;
+    double room = (double)m->backend->calls->free_bytes(m->backend);
+    room -= m->device.on_gpu ? MAX(GPU_SPARE_BYTES, GPU_SPARE_SHARE * room) : 0;
+    double page_bytes = 0;
+    for (int i = 0; i < layouts->tensors.count; i++) {
+        const tensor_layout *layout = &layouts->tensors.at[i].layout;
+        double bytes = (double)layout_elements(layout) * dtype_table[layout->type].bytes;
+        page_bytes += layout->page_length ? bytes : 0;
+        room -= layout->role == ROLE_WEIGHT && !borrows ? bytes : 0;
+    }
+    int64_t most = STEP_ROWS * positions;
+    if (borrows || !m->device.on_gpu) {
+        room /= MODEST_SHARE;
+        most = MIN(most, MAX(positions, MODEST_KV_TOKENS));
+    }
+    /* pages_needed adds up to a page a request. */
+    double tokens = (floor(room / page_bytes) - STEP_ROWS) * PAGE_TOKENS;
+    return (int64_t)MIN(MAX(tokens, LEAST_KV_TOKENS), (double)most);
 }
 
 static fata_status check_options(const fata_model_options *options, fata_error *err) {
@@ -53,10 +82,10 @@ static fata_status open_model(fata_model *m, const char *name, const fata_model_
     const step_graph *step = &m->buckets[0].step;
     const mugraph *layouts = m->buckets[0].plan.mugraph;
 
-    m->kv_tokens =
-        options->kv_tokens ? options->kv_tokens : MIN(DEFAULT_KV_TOKENS, step->positions);
+    m->kv_tokens = options->kv_tokens ? options->kv_tokens
+                                      : default_kv_tokens(m, options->config_json != NULL);
     int64_t pages = pages_needed(m->kv_tokens, step->positions);
-    TRY(pages_open(&m->pages, pages, step->positions, err));
+    TRY(pages_open(&m->pages, pages, step->positions, !options->no_prefix_cache, err));
     TRY(tensors_open(m->backend, step, layouts, pages, &m->tensors, err));
     TRY(sampling_open(m->backend, m->tensors.addresses[mugraph_find_tensor(layouts, STEP_LOGITS)],
                       step->vocabulary, &m->sampling, err));
@@ -70,6 +99,7 @@ static fata_status open_model(fata_model *m, const char *name, const fata_model_
     m->info.context = (int32_t)MIN(m->kv_tokens, step->positions);
     m->info.weight_bytes = m->tensors.weight_bytes;
     m->info.kv_bytes = m->tensors.kv_bytes;
+    m->info.sampling = &m->source.sampling;
     return FATA_OK;
 }
 
@@ -77,6 +107,7 @@ fata_status engine_open(const char *name, const fata_model_options *options, boo
                         fata_model **out, fata_error *err) {
     fata_model *m = xcalloc(1, sizeof *m);
     m->tuned = tuned;
+    queue_open(&m->queue);
     fata_status status = open_model(m, name, options, err);
     if (status != FATA_OK) {
         fata_model_close(m);
@@ -100,6 +131,7 @@ void fata_model_close(fata_model *model) {
     if (!model) {
         return;
     }
+    scheduler_close(model);
     for (int i = 0; i < BUCKET_COUNT; i++) {
         if (model->buckets[i].program) {
             model->backend->calls->unload(model->buckets[i].program);
@@ -122,25 +154,43 @@ const fata_model_info *fata_info(const fata_model *model) {
 }
 
 fata_status engine_bucket(fata_model *m, int rows, const bucket **out, fata_error *err) {
-    int index = 0;
-    while (1 << index < rows) {
-        index++;
-    }
+    int index = bucket_index(rows);
     bucket *b = &m->buckets[index];
     if (!b->program) {
+        int64_t begin_ns = clock_ns();
         TRY(plan_bucket(m, index, err));
         program *loaded;
         TRY(m->backend->calls->load(m->backend, &b->plan, m->tensors.addresses, &m->options,
                                     &loaded, err));
         b->program = loaded;
+        m->compile_ns += clock_ns() - begin_ns;
     }
     *out = b;
     return FATA_OK;
 }
 
+int64_t engine_clock_ns(const fata_model *m) {
+    return clock_ns() - m->compile_ns;
+}
+
+fata_status engine_check_idle(fata_model *m, const char *function, fata_error *err) {
+    if (m->advancing || m->queue.count > 0) {
+        return FAIL(err, FATA_INVALID, "%s: the model has requests that are unfinished", function);
+    }
+    return FATA_OK;
+}
+
 fata_status engine_upload_pages(fata_model *m, fata_error *err) {
-    int64_t bytes = STEP_ROWS * m->pages.width * (int64_t)sizeof *m->pages.table;
-    return m->backend->calls->upload(m->backend, m->tensors.page_table, m->pages.table, bytes, err);
+    for (int slot = 0; slot < STEP_ROWS; slot++) {
+        page_slot *s = &m->pages.slots[slot];
+        if (s->uploaded < s->held) {
+            int32_t *to = (int32_t *)m->tensors.page_table + slot * m->pages.width;
+            TRY(m->backend->calls->upload(m->backend, to + s->uploaded, s->table + s->uploaded,
+                                          (s->held - s->uploaded) * (int64_t)sizeof *to, err));
+            s->uploaded = s->held;
+        }
+    }
+    return FATA_OK;
 }
 
 fata_status engine_run(fata_model *m, const bucket *b, step_state *state, int steps,

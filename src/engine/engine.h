@@ -1,10 +1,11 @@
-/* What stands behind a fata_model. Between public calls no request holds a KV page. */
+/* What stands behind a fata_model. */
 #ifndef FATA_ENGINE_ENGINE_H
 #define FATA_ENGINE_ENGINE_H
 
 #include "engine/arguments.h"
 #include "engine/device.h"
 #include "engine/pages.h"
+#include "engine/queue.h"
 #include "engine/sampling.h"
 #include "engine/tensors.h"
 #include "model/model.h"
@@ -13,6 +14,15 @@
 enum { BUCKET_COUNT = 5 };
 _Static_assert(1 << (BUCKET_COUNT - 1) == STEP_ROWS && STEP_ROWS == FATA_MAX_BATCH,
                "the largest bucket holds a batch");
+
+/* Of the smallest bucket that has this many rows. */
+static inline int bucket_index(int rows) {
+    int index = 0;
+    while (1 << index < rows) {
+        index++;
+    }
+    return index;
+}
 
 /* The step for one number of rows. It is planned, and then loaded, when first needed. */
 typedef struct {
@@ -39,6 +49,9 @@ struct fata_model {
     sampling sampling;
     page_pool pages;
     int64_t kv_tokens;
+    job_queue queue;
+    bool advancing;             /* So a call that finds this set comes from a callback. */
+    _Atomic int64_t compile_ns; /* In all. */
     fata_model_info info;
 };
 
@@ -48,7 +61,13 @@ fata_status engine_open(const char *name, const fata_model_options *options, boo
 /* The smallest bucket that has this many rows, ready to run. */
 fata_status engine_bucket(fata_model *m, int rows, const bucket **out, fata_error *err);
 
-/* Sends the page table to the device. Needed between taking pages and running. */
+/* A clock that stands still while the engine compiles. Any thread may read it. */
+int64_t engine_clock_ns(const fata_model *m);
+
+/* For a call that takes slots of its own. */
+fata_status engine_check_idle(fata_model *m, const char *function, fata_error *err);
+
+/* Sends what changed in the page table to the device. Needed between taking pages and running. */
 fata_status engine_upload_pages(fata_model *m, fata_error *err);
 
 /* One run of at most `steps` steps; see backend_calls. */
@@ -59,9 +78,9 @@ fata_status engine_run(fata_model *m, const bucket *b, step_state *state, int st
 fata_status engine_feed(fata_model *m, const bucket *b, const int32_t *tokens, int count,
                         float *logits, fata_error *err);
 /* The median time of a step, over runs of `steps` from the position `first`. The KV pool must hold
- * that for each row, and no NaN. */
+ * that for each row, and no NaN. `source` is as in step_state. */
 fata_status engine_time_steps(fata_model *m, const bucket *b, int rows, int first, int steps,
-                              double *step_ms, fata_error *err);
+                              int source, double *step_ms, fata_error *err);
 /* The same token on every run. */
 int32_t engine_some_token(const fata_model *m, int at);
 

@@ -18,9 +18,9 @@ static fata_status feed(fata_model *m, const bucket *b, const int32_t *tokens, i
 
 fata_status engine_feed(fata_model *m, const bucket *b, const int32_t *tokens, int count,
                         float *logits, fata_error *err) {
-    pages_take(&m->pages, 0, count);
+    pages_reserve(&m->pages, 0, count);
     fata_status status = feed(m, b, tokens, count, logits, err);
-    pages_release_all(&m->pages);
+    pages_release(&m->pages, 0, NULL, 0);
     return status;
 }
 
@@ -37,6 +37,7 @@ fata_status fata_logits(fata_model *model, const int32_t *tokens, size_t count, 
                     model->info.context);
     }
     TRY(engine_check_tokens(model, tokens, count, err));
+    TRY(engine_check_idle(model, __func__, err));
     const bucket *single;
     TRY(engine_bucket(model, 1, &single, err));
     return engine_feed(model, single, tokens, (int)count, logits, err);

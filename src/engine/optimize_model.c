@@ -40,7 +40,7 @@ static fata_status time_plan(void *user, const plan *p, double *ns, fata_error *
     bucket b;
     TRY(load_bucket(m, p, &b, err));
     double ms = 0;
-    fata_status status = engine_time_steps(m, &b, s->rows, first, steps, &ms, err);
+    fata_status status = engine_time_steps(m, &b, s->rows, first, steps, STEP_ARGMAX, &ms, err);
     m->backend->calls->unload(b.program);
     *ns = ms * 1e6;
     return status;

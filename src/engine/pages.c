@@ -4,8 +4,19 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
+#include "base/hash.h"
 #include "base/util.h"
 #include "model/builder.h"
+
+enum { NO_PAGE = -1 };
+
+struct page {
+    int32_t holders;
+    int32_t older, newer; /* In the ring, while it has no holder. */
+    int32_t cached;       /* Its tokens, or 0 if it is not in the cache. */
+    int32_t next;         /* In its chain. */
+    uint64_t parent, serial;
+};
 
 int64_t pages_needed(int64_t tokens, int64_t positions) {
     /* Each request's last page may be nearly empty. */
@@ -13,43 +24,202 @@ int64_t pages_needed(int64_t tokens, int64_t positions) {
     return MIN(pages, STEP_ROWS * ceil_div(positions, PAGE_TOKENS));
 }
 
-fata_status pages_open(page_pool *p, int64_t count, int64_t positions, fata_error *err) {
-    *p = (page_pool){.width = ceil_div(positions, PAGE_TOKENS)};
-    p->table = calloc((size_t)(STEP_ROWS * p->width), sizeof *p->table);
-    p->unused = calloc((size_t)count, sizeof *p->unused);
-    if (!p->table || !p->unused) {
+/* A page with nothing cached counts as the oldest, so it is taken first. */
+static void join_ring(page_pool *p, int32_t id) {
+    page *pages = p->pages;
+    int32_t older = pages[id].cached ? pages[p->count].older : p->count;
+    pages[id].older = older;
+    pages[id].newer = pages[older].newer;
+    pages[pages[id].newer].older = id;
+    pages[older].newer = id;
+    p->free_count++;
+}
+
+static void hold(page_pool *p, int32_t id) {
+    page *pages = p->pages;
+    if (pages[id].holders++ == 0) {
+        pages[pages[id].older].newer = pages[id].newer;
+        pages[pages[id].newer].older = pages[id].older;
+        p->free_count--;
+    }
+}
+
+static void let_go(page_pool *p, int32_t id) {
+    if (--p->pages[id].holders == 0) {
+        join_ring(p, id);
+    }
+}
+
+fata_status pages_open(page_pool *p, int64_t count, int64_t positions, bool caches,
+                       fata_error *err) {
+    *p = (page_pool){
+        .count = (int32_t)count, .width = ceil_div(positions, PAGE_TOKENS), .caches = caches};
+    p->pages = calloc((size_t)count + 1, sizeof *p->pages);
+    p->tokens = calloc((size_t)count * PAGE_TOKENS, sizeof *p->tokens);
+    p->chains = calloc((size_t)count, sizeof *p->chains);
+    p->tables = calloc((size_t)(STEP_ROWS * p->width), sizeof *p->tables);
+    if (!p->pages || !p->tokens || !p->chains || !p->tables) {
         return FAIL(err, FATA_NO_MEMORY, "no memory for a table of %" PRId64 " KV pages", count);
     }
-    for (; p->unused_count < count; p->unused_count++) {
-        p->unused[p->unused_count] = (int32_t)p->unused_count;
+    p->pages[count].older = p->pages[count].newer = p->count;
+    for (int32_t id = 0; id < count; id++) {
+        p->chains[id] = NO_PAGE;
+        join_ring(p, id);
+    }
+    for (int slot = 0; slot < STEP_ROWS; slot++) {
+        p->slots[slot].table = p->tables + slot * p->width;
     }
     return FATA_OK;
 }
 
 void pages_close(page_pool *p) {
-    free(p->table);
-    free(p->unused);
+    free(p->pages);
+    free(p->tokens);
+    free(p->chains);
+    free(p->tables);
 }
 
-bool pages_take(page_pool *p, int request, int64_t tokens) {
-    int64_t count = ceil_div(tokens, PAGE_TOKENS);
-    assert(p->held[request] == 0 && count <= p->width);
-    if (count > p->unused_count) {
+static int32_t *tokens_of(const page_pool *p, int32_t id) {
+    return p->tokens + (int64_t)id * PAGE_TOKENS;
+}
+
+/* A partly filled page serves any prompt that begins as it does, so only its first token counts. */
+static int32_t *chain_of(const page_pool *p, uint64_t parent, const int32_t *tokens, bool full) {
+    size_t bytes = (full ? PAGE_TOKENS : 1) * sizeof *tokens;
+    return &p->chains[hash_bytes(tokens, bytes, parent) % (uint64_t)p->count];
+}
+
+static void uncache(page_pool *p, int32_t id) {
+    page *g = &p->pages[id];
+    if (g->cached) {
+        int32_t *link = chain_of(p, g->parent, tokens_of(p, id), g->cached == PAGE_TOKENS);
+        while (*link != id) {
+            link = &p->pages[*link].next;
+        }
+        *link = g->next;
+        g->cached = 0;
+    }
+}
+
+/* Also moves a free page to where it is taken first. */
+static void discard(page_pool *p, int32_t id) {
+    hold(p, id);
+    uncache(p, id);
+    let_go(p, id);
+}
+
+static void cache(page_pool *p, int32_t id, uint64_t parent, const int32_t *tokens, int count) {
+    int32_t *chain = chain_of(p, parent, tokens, count == PAGE_TOKENS);
+    memcpy(tokens_of(p, id), tokens, (size_t)count * sizeof *tokens);
+    p->pages[id].cached = count;
+    p->pages[id].parent = parent;
+    p->pages[id].next = *chain;
+    *chain = id;
+}
+
+/* The full page that has these tokens, or the partly filled one that has most of `count`. */
+static int32_t find(const page_pool *p, uint64_t parent, const int32_t *tokens, int count,
+                    bool full, int *common) {
+    int32_t best = NO_PAGE;
+    *common = 0;
+    for (int32_t id = *chain_of(p, parent, tokens, full); id != NO_PAGE; id = p->pages[id].next) {
+        const page *g = &p->pages[id];
+        if (g->parent != parent || (g->cached == PAGE_TOKENS) != full) {
+            continue;
+        }
+        int same = 0;
+        while (same < MIN(count, g->cached) && tokens_of(p, id)[same] == tokens[same]) {
+            same++;
+        }
+        if (full ? same == PAGE_TOKENS : same > *common) {
+            best = id;
+            *common = same;
+        }
+    }
+    return best;
+}
+
+int pages_lacking(const page_pool *p, int slot, int tokens) {
+    return MAX((int)ceil_div(tokens, PAGE_TOKENS) - p->slots[slot].held, 0);
+}
+
+bool pages_reserve(page_pool *p, int slot, int tokens) {
+    page_slot *s = &p->slots[slot];
+    int count = pages_lacking(p, slot, tokens);
+    assert(s->held + count <= p->width);
+    if (count > p->free_count) {
         return false;
     }
-    for (int64_t i = 0; i < count; i++) {
-        p->table[request * p->width + i] = p->unused[--p->unused_count];
+    for (int i = 0; i < count; i++) {
+        int32_t id = p->pages[p->count].newer;
+        hold(p, id);
+        uncache(p, id);
+        s->table[s->held++] = id;
     }
-    p->held[request] = count;
     return true;
 }
 
-void pages_release_all(page_pool *p) {
-    for (int request = 0; request < STEP_ROWS; request++) {
-        int32_t *row = p->table + request * p->width;
-        for (; p->held[request] > 0; p->held[request]--) {
-            p->unused[p->unused_count++] = row[p->held[request] - 1];
-            row[p->held[request] - 1] = 0;
+void pages_seal(page_pool *p, int slot, const int32_t *tokens, int computed) {
+    page_slot *s = &p->slots[slot];
+    for (; p->caches && s->sealed < computed / PAGE_TOKENS; s->sealed++) {
+        const int32_t *own = tokens + (ptrdiff_t)s->sealed * PAGE_TOKENS;
+        int32_t id = s->table[s->sealed];
+        /* It takes a twin's place and serial, so the pages that follow either are found. */
+        int32_t twin = find(p, s->serial, own, PAGE_TOKENS, true, &(int){0});
+        if (twin != NO_PAGE) {
+            discard(p, twin);
         }
+        cache(p, id, s->serial, own, PAGE_TOKENS);
+        s->serial = p->pages[id].serial = twin == NO_PAGE ? ++p->serials : p->pages[twin].serial;
+    }
+}
+
+int pages_reuse(page_pool *p, int slot, const int32_t *tokens, int computed, int most) {
+    page_slot *s = &p->slots[slot];
+    while (p->caches && computed < most && computed == s->sealed * PAGE_TOKENS) {
+        int count = MIN(most - computed, PAGE_TOKENS);
+        int common = 0;
+        int32_t id = count == PAGE_TOKENS
+                         ? find(p, s->serial, tokens + computed, count, true, &common)
+                         : NO_PAGE;
+        id = id == NO_PAGE ? find(p, s->serial, tokens + computed, count, false, &common) : id;
+        if (id == NO_PAGE) {
+            break;
+        }
+        hold(p, id);
+        if (s->sealed < s->held) {
+            let_go(p, s->table[s->sealed]);
+        }
+        s->table[s->sealed] = id;
+        s->held = MAX(s->held, s->sealed + 1);
+        s->uploaded = MIN(s->uploaded, s->sealed);
+        computed += common;
+        if (common == PAGE_TOKENS) {
+            s->sealed++;
+            s->serial = p->pages[id].serial;
+        } else {
+            uncache(p, id);
+        }
+    }
+    return computed;
+}
+
+void pages_release(page_pool *p, int slot, const int32_t *tokens, int computed) {
+    page_slot *s = &p->slots[slot];
+    pages_seal(p, slot, tokens, computed);
+    int rest = computed % PAGE_TOKENS;
+    if (p->caches && rest) {
+        cache(p, s->table[s->sealed], s->serial, tokens + computed - rest, rest);
+    }
+    /* The last page first: it is of no use without the ones before it. */
+    while (s->held > 0) {
+        let_go(p, s->table[--s->held]);
+    }
+    *s = (page_slot){.table = s->table};
+}
+
+void pages_forget(page_pool *p) {
+    for (int32_t id = 0; id < p->count; id++) {
+        uncache(p, id);
     }
 }

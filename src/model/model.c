@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "base/file.h"
+#include "base/util.h"
 #include "model/hub.h"
 #include "model/shapes.h"
 
@@ -101,6 +102,26 @@ static fata_status read_end_ids(model_source *m, config *c, int32_t otherwise, f
     return config_check(c, err);
 }
 
+static float read_share(config *c, const char *key) {
+    double share = config_real(c, key, 0);
+    if (share > 1) {
+        config_fail(c, FATA_INVALID, "%s is %g, expected 0 to 1", key, share);
+    }
+    return (float)share;
+}
+
+/* As transformers does. The cut-offs are kept without do_sample, for a caller who turns it on. */
+static void read_sampling(config *c, fata_sampling *s) {
+    enum { DEFAULT_TOP_K = 50 };
+    bool samples = config_flag(c, "do_sample", false);
+    int64_t top_k = config_int(c, "top_k", samples ? DEFAULT_TOP_K : 0, -1, INT32_MAX);
+    s->temperature = samples ? (float)config_real(c, "temperature", 1) : 0;
+    s->top_k = (int32_t)MAX(top_k, 0);
+    s->top_p = read_share(c, "top_p");
+    s->min_p = read_share(c, "min_p");
+    s->repetition_penalty = (float)config_real(c, "repetition_penalty", 0);
+}
+
 static fata_status read_folder(model_source *m, const char *folder, fata_error *err) {
     TRY(read_config(m, arena_printf(&m->arena, "%s/config.json", folder), &m->config, err));
     const char *path = arena_printf(&m->arena, "%s/generation_config.json", folder);
@@ -109,6 +130,7 @@ static fata_status read_folder(model_source *m, const char *folder, fata_error *
     }
     config generation = {0};
     TRY(read_config(m, path, &generation, err));
+    read_sampling(&generation, &m->sampling);
     fata_status status = read_end_ids(m, &generation, NO_TOKEN, err);
     json_free(generation.root);
     return status;
@@ -162,7 +184,7 @@ static fata_status check_config(model_source *m, fata_error *err) {
 
 fata_status model_open(const char *name, bool with_weights, fata_progress_fn progress, void *user,
                        model_source *out, fata_error *err) {
-    *out = (model_source){0};
+    *out = (model_source){.sampling.size = sizeof out->sampling};
     if (model_random_shape(name)) {
         TRY(read_random_config(out, model_random_shape(name), err));
         return check_config(out, err);
@@ -211,7 +233,7 @@ static fata_status check_all_read(model_source *m, fata_error *err) {
 
 fata_status model_borrow(const char *label, const fata_model_options *options, model_source *out,
                          fata_error *err) {
-    *out = (model_source){0};
+    *out = (model_source){.sampling.size = sizeof out->sampling};
     out->config.source = arena_printf(&out->arena, "%s", label);
     const char *text = options->config_json;
     fata_status status = json_parse(text, strlen(text), &out->config.root, err);

@@ -11,7 +11,8 @@ typedef struct {
     const model_family *family;
     checkpoint *checkpoint; /* NULL when the weights are random, or not wanted. */
     head_match head;
-    LIST(int32_t) end_ids; /* Of config.json and generation_config.json, distinct. */
+    LIST(int32_t) end_ids;  /* Of config.json and generation_config.json, distinct. */
+    fata_sampling sampling; /* Of generation_config.json. */
 } model_source;
 
 /* What follows "random:" in a model's name, or NULL. */

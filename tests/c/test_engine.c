@@ -85,10 +85,15 @@ TEST(decoding_allocates_nothing) {
                                      (size_t)i + 1,
                                      .tokenizer = bytes,
                                      .on_token = mark_allocations,
-                                     .user = &marks};
+                                     .user = &marks,
+                                     .speculate = i == 1};
         batch[i] = &requests[i];
     }
-    assert_ok(fata_generate(model, batch, COUNT_OF(batch), &err), &err);
+    /* The first round loads the buckets. */
+    for (int round = 0; round < 2; round++) {
+        marks = (allocation_marks){0};
+        assert_ok(fata_generate(model, batch, COUNT_OF(batch), &err), &err);
+    }
     assert_int_equal(requests[2].token_count, 197);
     assert_int_equal(marks.first, marks.last);
     fata_tokenizer_close(bytes);
@@ -100,19 +105,21 @@ TEST(pages_are_distinct_and_come_back) {
     fata_error err;
     page_pool p;
     int64_t count = pages_needed(STEP_ROWS * LENGTH, POSITIONS);
-    assert_ok(pages_open(&p, count, POSITIONS, &err), &err);
+    assert_ok(pages_open(&p, count, POSITIONS, false, &err), &err);
     for (int round = 0; round < 2; round++) {
         uint64_t seen = 0;
         for (int request = 0; request < STEP_ROWS; request++) {
-            assert_true(pages_take(&p, request, LENGTH));
-            const int32_t *row = p.table + request * p.width;
+            assert_true(pages_reserve(&p, request, LENGTH));
+            const int32_t *row = p.slots[request].table;
             /* Code that forgot the table would pass if a request's pages ran upwards. */
             assert_int_not_equal(row[1], row[0] + 1);
             seen |= UINT64_C(1) << row[0] | UINT64_C(1) << row[1];
         }
         assert_int_equal(__builtin_popcountll(seen), 2 * STEP_ROWS);
-        pages_release_all(&p);
-        assert_int_equal(p.unused_count, count);
+        for (int request = 0; request < STEP_ROWS; request++) {
+            pages_release(&p, request, NULL, 0);
+        }
+        assert_int_equal(p.free_count, count);
     }
     pages_close(&p);
 }

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 OK, INVALID, UNSUPPORTED, IO, NO_MEMORY, DEVICE, CALL_CANCELLED = range(7)
-STOP, LENGTH, CANCELLED = range(3)
+STOP, LENGTH, CANCELLED, FAILED = range(4)
 NOT_PROVED, EQUAL, DIFFERENT = range(3)
 STOP_EXHAUSTED, STOP_STATES, STOP_BUDGET = range(3)
 
@@ -33,7 +33,33 @@ ModelOptions = struct(
     config_json=c.c_char_p,
     weights=c.c_void_p,
     weight_count=c.c_size_t,
+    no_prefix_cache=c.c_bool,
 )
+Bias = struct(token=c.c_int32, bias=c.c_float)
+Sampling = struct(
+    size=c.c_size_t,
+    temperature=c.c_float,
+    top_k=c.c_int32,
+    top_p=c.c_float,
+    min_p=c.c_float,
+    repetition_penalty=c.c_float,
+    presence_penalty=c.c_float,
+    frequency_penalty=c.c_float,
+    biases=c.POINTER(Bias),
+    bias_count=c.c_size_t,
+    seeded=c.c_bool,
+    seed=c.c_uint64,
+)
+Logprobs = struct(
+    position=c.c_int32,
+    token=c.c_int32,
+    logprob=c.c_float,
+    top_count=c.c_int32,
+    top_tokens=IDS,
+    top_logprobs=c.POINTER(c.c_float),
+)
+LOGPROBS_FN = c.CFUNCTYPE(None, c.c_void_p, c.POINTER(Logprobs))
+END_FN = c.CFUNCTYPE(None, c.c_void_p)
 Info = struct(
     device=c.c_char_p,
     fallback=c.c_char_p,
@@ -41,6 +67,7 @@ Info = struct(
     context=c.c_int32,
     weight_bytes=c.c_int64,
     kv_bytes=c.c_int64,
+    sampling=c.POINTER(Sampling),
 )
 Request = struct(
     size=c.c_size_t,
@@ -55,6 +82,17 @@ Request = struct(
     token_count=c.c_int32,
     prompt_ms=c.c_double,
     decode_ms=c.c_double,
+    sampling=c.POINTER(Sampling),
+    stops=c.POINTER(c.c_char_p),
+    stop_count=c.c_size_t,
+    speculate=c.c_bool,
+    on_logprobs=LOGPROBS_FN,
+    top_logprobs=c.c_int32,
+    score_prompt=c.c_bool,
+    on_end=END_FN,
+    cached_tokens=c.c_int32,
+    drafted_tokens=c.c_int32,
+    accepted_tokens=c.c_int32,
 )
 Benchmark = struct(
     size=c.c_size_t,
@@ -65,6 +103,7 @@ Benchmark = struct(
     step_bytes=c.c_double,
     read_bytes_per_second=c.c_double,
     first_token_ms=c.c_double,
+    sampling=c.POINTER(Sampling),
 )
 CompileOptions = struct(
     size=c.c_size_t,
@@ -219,6 +258,19 @@ class Ask:
     ignore_eos: bool = False
     tokenizer: Tokenizer | None = None
     cancel_after: int | None = None
+    sampling: dict | None = None  # The arguments of make_sampling.
+    stops: tuple[bytes, ...] = ()
+    speculate: bool = False
+    top_logprobs: int | None = None  # None asks for no log-probabilities.
+    score_prompt: bool = False
+
+
+@dataclass
+class Score:
+    position: int
+    token: int
+    logprob: float
+    tops: dict[int, float]
 
 
 @dataclass
@@ -226,16 +278,37 @@ class Reply:
     tokens: list[int] = field(default_factory=list)
     text: bytes = b""
     finish: int | None = None
+    scores: list[Score] = field(default_factory=list)
+    request: c.Structure | None = field(default=None, compare=False, repr=False)
 
 
-def make_request(ask: Ask, reply: Reply):
+def make_sampling(biases=None, **fields):
+    pairs = list((biases or {}).items())
+    array = (Bias * len(pairs))(*pairs)
+    return c.pointer(
+        sized(Sampling, biases=array, bias_count=len(pairs), seeded="seed" in fields, **fields)
+    )
+
+
+def make_reply(ask: Ask) -> Reply:
+    """An empty reply, which its request fills in."""
+    reply = Reply()
+
     def on_token(_, token, text, length):
         reply.text += c.string_at(text, length)
         if token >= 0:
             reply.tokens.append(token)
         return len(reply.tokens) != ask.cancel_after
 
-    return sized(
+    def on_logprobs(_, pointer):
+        s = pointer.contents
+        tops = {s.top_tokens[i]: s.top_logprobs[i] for i in range(s.top_count)}
+        reply.scores.append(Score(s.position, s.token, s.logprob, tops))
+
+    def on_end(_):
+        reply.finish = reply.request.finish
+
+    reply.request = sized(
         Request,
         prompt=id_array(ask.prompt),
         prompt_count=len(ask.prompt),
@@ -243,12 +316,25 @@ def make_request(ask: Ask, reply: Reply):
         ignore_eos=ask.ignore_eos,
         tokenizer=ask.tokenizer and ask.tokenizer.handle,
         on_token=TOKEN_FN(on_token),
+        sampling=None if ask.sampling is None else make_sampling(**ask.sampling),
+        stops=(c.c_char_p * len(ask.stops))(*ask.stops),
+        stop_count=len(ask.stops),
+        speculate=ask.speculate,
+        on_logprobs=LOGPROBS_FN() if ask.top_logprobs is None else LOGPROBS_FN(on_logprobs),
+        top_logprobs=ask.top_logprobs or 0,
+        score_prompt=ask.score_prompt,
+        on_end=END_FN(on_end),
     )
+    return reply
 
 
 class Model(Handle):
-    def __init__(self, library, name, device="cpu", **options):
-        options = sized(ModelOptions, device=device.encode(), **options)
+    """The prefix cache is off unless asked for, since most tests compare replies bit for bit."""
+
+    def __init__(self, library, name, device="cpu", prefix_cache=False, **options):
+        options = sized(
+            ModelOptions, device=device.encode(), no_prefix_cache=not prefix_cache, **options
+        )
         super().__init__(library, "model", name, c.byref(options))
         self.info = library.dll.fata_info(self.handle).contents
 
@@ -259,14 +345,26 @@ class Model(Handle):
         return out
 
     def batch(self, asks: list[Ask]) -> list[Reply]:
-        replies = [Reply() for _ in asks]
-        requests = [make_request(*pair) for pair in zip(asks, replies, strict=True)]
-        pointers = (c.POINTER(Request) * len(asks))(*map(c.pointer, requests))
+        replies = [make_reply(ask) for ask in asks]
+        pointers = (c.POINTER(Request) * len(asks))(*(c.pointer(r.request) for r in replies))
         self.call("fata_generate", pointers, c.c_size_t(len(asks)))
-        for request, reply in zip(requests, replies, strict=True):
-            assert request.token_count == len(reply.tokens)
-            reply.finish = request.finish
+        for reply in replies:
+            assert reply.request.token_count == len(reply.tokens)
         return replies
+
+    def submit(self, ask: Ask) -> Reply:
+        """The caller keeps the reply until it has ended."""
+        reply = make_reply(ask)
+        self.call("fata_submit", c.byref(reply.request))
+        return reply
+
+    def cancel(self, reply: Reply):
+        self.library.dll.fata_cancel(self.handle, c.byref(reply.request))
+
+    def advance(self) -> int:
+        unfinished = c.c_size_t()
+        self.call("fata_advance", c.byref(unfinished))
+        return unfinished.value
 
     def generate(self, *args, **kwargs) -> Reply:
         return self.batch([Ask(*args, **kwargs)])[0]

@@ -174,7 +174,6 @@ def test_bad_requests_leave_the_model_usable(library, small):
         refused(INVALID, "token 1 is 263", model.generate, [1, 263])
         refused(INVALID, "request 1: token 0 is -1", model.batch, [Ask([1]), Ask([-1])])
         refused(INVALID, "max_tokens", model.generate, [1], -1)
-        refused(INVALID, "17 requests", model.batch, [Ask([1])] * 17)
         refused(INVALID, "101 tokens.*100", model.logits, [1] * 101)
         refused(INVALID, "token 0 is 263", model.logits, [263])
         refused(INVALID, "context holds 100", model.bench)

@@ -1,0 +1,76 @@
+#include "engine/drafts.h"
+
+#include "base/util.h"
+#include "engine/engine.h"
+
+/* The time of a step by bucket, against one row's. A GPU's are a small model's, which are worst. */
+static const float GPU_COSTS[BUCKET_COUNT] = {1, 1.05F, 1.12F, 1.25F, 1.55F};
+static const float CPU_COSTS[BUCKET_COUNT] = {1, 1.25F, 1.6F, 2.5F, 4.5F};
+/* A step with drafts is a launch of its own. */
+static const float GPU_LAUNCH_COST = 0.1F;
+
+static const float CREDIT_A_TOKEN = 0.015F;
+static const float MOST_CREDIT = 16;
+
+static float step_cost(const fata_model *m, int rows) {
+    return (m->device.on_gpu ? GPU_COSTS : CPU_COSTS)[bucket_index(rows)];
+}
+
+/* The chance that the job's draft after `before` others is accepted, given theirs. */
+static float next_chance(const job *j, int before, float chance) {
+    bool fits = j->known + before + 1 < j->most;
+    return j->request.speculate && fits ? chance * lookup_chance(&j->lookup, before) : 0;
+}
+
+draft_plan drafts_plan(const fata_model *m) {
+    job *const *jobs = m->queue.running;
+    int count = m->queue.running_count;
+    float chances[FATA_MAX_BATCH] = {0};
+    for (int i = 0; i < count; i++) {
+        chances[i] = next_chance(jobs[i], 0, 1);
+    }
+    float launch_cost = m->device.on_gpu ? GPU_LAUNCH_COST : 0;
+    draft_plan best = {0};
+    draft_plan drafts = {0};
+    float best_speedup = 1;
+    float tokens = (float)count;
+    float credit = 0;
+    while (count + drafts.total < STEP_ROWS) {
+        int pick = 0;
+        for (int i = 1; i < count; i++) {
+            pick = chances[i] > chances[pick] ? i : pick;
+        }
+        if (chances[pick] <= 0) {
+            break;
+        }
+        tokens += chances[pick];
+        credit += drafts.counts[pick] ? 0 : jobs[pick]->credit;
+        chances[pick] = next_chance(jobs[pick], ++drafts.counts[pick], chances[pick]);
+        drafts.total++;
+        float slowdown = (step_cost(m, count + drafts.total) + launch_cost) / step_cost(m, count);
+        float speedup = tokens / (float)count / slowdown;
+        drafts.loss = (float)count * (slowdown - 1);
+        if (speedup > best_speedup && drafts.loss <= credit) {
+            best = drafts;
+            best_speedup = speedup;
+        }
+    }
+    return best;
+}
+
+void drafts_write(fata_model *m, const draft_plan *drafts) {
+    for (int i = 0; i < m->queue.running_count; i++) {
+        job *j = m->queue.running[i];
+        /* A guess that runs past the text's end repeats the drafts before it. */
+        for (int at = 0; at < drafts->counts[i]; at++) {
+            j->tokens[j->known + at] = j->tokens[j->lookup.source + at];
+            j->credit -= drafts->loss / (float)drafts->total;
+        }
+        j->request.drafted_tokens += drafts->counts[i];
+    }
+}
+
+void drafts_earn(job *j, bool accepted) {
+    j->request.accepted_tokens += accepted;
+    j->credit = MIN(j->credit + (accepted ? 1 : CREDIT_A_TOKEN), MOST_CREDIT);
+}

@@ -1,0 +1,193 @@
+#include "engine/job.h"
+
+#include <stdlib.h>
+
+#include "base/util.h"
+#include "engine/drafts.h"
+#include "engine/engine.h"
+#include "engine/text.h"
+
+/* Far above any token's text, so that the buffer never grows while decoding. */
+enum { TEXT_ROOM_BYTES = 4096 };
+
+static fata_status check_request(const fata_model *m, const fata_request *r, fata_error *err) {
+    if (!r->prompt || r->prompt_count == 0) {
+        return FAIL(err, FATA_INVALID, "the prompt has no tokens");
+    }
+    if (r->prompt_count >= (size_t)m->info.context) {
+        return FAIL(err, FATA_INVALID,
+                    "the prompt has %zu tokens, but the context holds %d, the reply included%s",
+                    r->prompt_count, m->info.context,
+                    m->info.context < m->buckets[0].step.positions
+                        ? "; a larger KV pool (kv_tokens, --kv-tokens) holds more"
+                        : "");
+    }
+    if (r->max_tokens < 0) {
+        return FAIL(err, FATA_INVALID, "max_tokens is %d, expected 0 or more", r->max_tokens);
+    }
+    if (r->stop_count && !r->tokenizer) {
+        return FAIL(err, FATA_INVALID, "stop strings need a tokenizer");
+    }
+    return engine_check_tokens(m, r->prompt, r->prompt_count, err);
+}
+
+static fata_status read_tokens(const fata_model *m, job *j, fata_error *err) {
+    const fata_request *r = &j->request;
+    j->known = j->prompt_count = (int)r->prompt_count;
+    j->scored = r->score_prompt ? 0 : j->prompt_count - 1;
+    int room = m->info.context - j->known;
+    j->most = j->known + (r->max_tokens ? MIN(r->max_tokens, room) : room);
+    j->tokens = calloc((size_t)j->most, sizeof *j->tokens);
+    if (!j->tokens) {
+        return FAIL(err, FATA_NO_MEMORY, "no memory for %d tokens", j->most);
+    }
+    memcpy(j->tokens, r->prompt, r->prompt_count * sizeof *j->tokens);
+    return r->speculate ? lookup_open(&j->lookup, j->tokens, j->known, j->most, err) : FATA_OK;
+}
+
+static fata_status open_text(job *j, fata_error *err) {
+    const fata_request *r = &j->request;
+    TRY(stops_open(r->stops, r->stop_count, &j->stops, err));
+    j->text.capacity = TEXT_ROOM_BYTES + j->stops.longest_bytes;
+    j->text.text = calloc(j->text.capacity, 1);
+    if (!j->text.text) {
+        return FAIL(err, FATA_NO_MEMORY, "no memory for %zu bytes of text", j->text.capacity);
+    }
+    j->end_id = r->tokenizer ? tokenizer_eos_id(r->tokenizer->tokenizer) : NO_TOKEN;
+    j->detokenizer = r->tokenizer ? detokenizer_new(r->tokenizer->tokenizer, true) : NULL;
+    return FATA_OK;
+}
+
+static fata_status read_request(const fata_model *m, job *j, fata_error *err) {
+    fata_request *r = &j->request;
+    TRY(sized_read(r, sizeof *r, j->origin, "fata_request", err));
+    TRY(check_request(m, r, err));
+    TRY(choice_open(m, r, &j->choice, err));
+    r->token_count = r->cached_tokens = r->drafted_tokens = r->accepted_tokens = 0;
+    r->prompt_ms = r->decode_ms = 0;
+    TRY(read_tokens(m, j, err));
+    return open_text(j, err);
+}
+
+fata_status job_new(const fata_model *m, fata_request *request, job **out, fata_error *err) {
+    job *j = xcalloc(1, sizeof *j);
+    j->origin = request;
+    j->slot = NO_SLOT;
+    j->credit = DRAFTS_FIRST_CREDIT;
+    j->submitted_ns = engine_clock_ns(m);
+    fata_status status = read_request(m, j, err);
+    if (status != FATA_OK) {
+        job_free(j);
+        return status;
+    }
+    *out = j;
+    return FATA_OK;
+}
+
+void job_free(job *j) {
+    free(j->tokens);
+    choice_close(&j->choice);
+    lookup_close(&j->lookup);
+    stops_close(&j->stops);
+    strbuf_free(&j->text);
+    detokenizer_free(j->detokenizer);
+    free(j);
+}
+
+void job_end(job *j, fata_finish finish) {
+    if (!j->ended) {
+        j->ended = true;
+        j->request.finish = finish;
+    }
+}
+
+/* Passes on a token and the first bytes of the text. */
+static void notify(job *j, int32_t token, size_t bytes) {
+    const fata_request *r = &j->request;
+    if (r->on_token && !r->on_token(r->user, token, j->text.text, bytes)) {
+        j->cancelled = true;
+    }
+    memmove(j->text.text, j->text.text + bytes, j->text.length - bytes);
+    strbuf_truncate(&j->text, j->text.length - bytes);
+}
+
+void job_report_progress(job *j) {
+    if (job_is_live(j) && !job_decodes(j)) {
+        notify(j, NO_TOKEN, 0);
+    }
+}
+
+/* Passes on the text that was held back. */
+static void flush(job *j) {
+    size_t seen = j->text.length;
+    if (j->detokenizer) {
+        detokenizer_finish(j->detokenizer, &j->text);
+    }
+    size_t bytes = stops_scan(&j->stops, j->text.text, seen, j->text.length);
+    bytes = j->stops.matched ? bytes : j->text.length;
+    if (bytes) {
+        notify(j, NO_TOKEN, bytes);
+    }
+}
+
+static void deliver(const fata_model *m, job *j, int32_t token) {
+    fata_request *r = &j->request;
+    double now_ms = (double)MAX(engine_clock_ns(m) - j->submitted_ns, 0) / 1e6;
+    r->prompt_ms = r->token_count++ ? r->prompt_ms : now_ms;
+    r->decode_ms = now_ms - r->prompt_ms;
+    j->tokens[j->known++] = token;
+    if (r->speculate) {
+        lookup_push(&j->lookup, j->tokens, j->known);
+    }
+
+    bool is_end = !r->ignore_eos && (token == j->end_id || model_is_end(&m->source, token));
+    size_t seen = j->text.length;
+    if (j->detokenizer && !is_end) {
+        detokenizer_push(j->detokenizer, token, &j->text);
+    }
+    notify(j, token, stops_scan(&j->stops, j->text.text, seen, j->text.length));
+    bool is_last = (is_end || j->known == j->most) && !j->cancelled;
+    if (is_last && !j->stops.matched) {
+        flush(j);
+    }
+    if (is_end || j->stops.matched) {
+        job_end(j, FATA_FINISH_STOP);
+    } else if (is_last) {
+        job_end(j, FATA_FINISH_LENGTH);
+    }
+}
+
+static void report_scores(const job *j, int32_t token, const token_scores *scores) {
+    if (j->request.on_logprobs) {
+        fata_logprobs logprobs = {.position = j->computed,
+                                  .token = token,
+                                  .logprob = scores->logprob,
+                                  .top_count = j->choice.settings.tops,
+                                  .top_tokens = scores->top_tokens,
+                                  .top_logprobs = scores->top_logprobs};
+        j->request.on_logprobs(j->request.user, &logprobs);
+    }
+}
+
+void job_take_row(const fata_model *m, job *j, int32_t token, const token_scores *scores) {
+    bool is_scored = job_scores_at(j, j->computed++);
+    if (is_scored) {
+        j->scored++;
+        report_scores(j, token, scores);
+    } else if (j->computed == j->known) {
+        report_scores(j, token, scores);
+        deliver(m, j, token);
+    }
+}
+
+void job_return(job *j) {
+    fata_request r = j->request;
+    sized_write(j->origin, &r, sizeof r);
+    if (j->awaited) {
+        --*j->awaited;
+    }
+    job_free(j);
+    if (r.on_end) {
+        r.on_end(r.user);
+    }
+}

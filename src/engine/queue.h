@@ -1,0 +1,41 @@
+/* The unfinished jobs, oldest first. Any thread may add or cancel one; the thread that advances
+ * does the rest. No callback runs under the lock. */
+#ifndef FATA_ENGINE_QUEUE_H
+#define FATA_ENGINE_QUEUE_H
+
+#include <pthread.h>
+
+#include "engine/job.h"
+
+typedef struct {
+    pthread_mutex_t lock; /* Of the list and of `closed`. */
+    job *first, **end;
+    bool closed;
+    atomic_size_t count;
+    atomic_bool changed;  /* By an addition or a cancellation, so a run of steps should stop. */
+    atomic_bool has_dead; /* Some job is no longer live. */
+    /* The first jobs of the list, which hold a slot each. */
+    job *running[FATA_MAX_BATCH];
+    int running_count;
+} job_queue;
+
+void queue_open(job_queue *q);
+/* Cancels every job, and refuses any more. */
+void queue_shut(job_queue *q);
+/* It must be empty. */
+void queue_close(job_queue *q);
+
+/* Takes a list of jobs, and frees it on failure. */
+fata_status queue_add(job_queue *q, job *jobs, fata_error *err);
+void queue_cancel(job_queue *q, const fata_request *request);
+/* Ends the jobs that count `awaited` down. */
+void queue_fail(job_queue *q, const size_t *awaited);
+
+/* The oldest job that is not running, or NULL. */
+job *queue_next_waiting(job_queue *q);
+/* Takes out the jobs that are not live, as a list. */
+job *queue_take_dead(job_queue *q);
+
+void jobs_free(job *list);
+
+#endif

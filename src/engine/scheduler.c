@@ -1,0 +1,117 @@
+#include "engine/scheduler.h"
+
+#include "base/util.h"
+#include "engine/batch.h"
+#include "engine/engine.h"
+
+static void vacate(fata_model *m, job *j) {
+    if (j->slot != NO_SLOT) {
+        pages_release(&m->pages, j->slot, j->tokens, j->computed);
+        j->slot = NO_SLOT;
+        j->computed = 0;
+    }
+}
+
+void scheduler_reap(fata_model *m) {
+    bool advancing = m->advancing;
+    m->advancing = true;
+    for (job *j = queue_take_dead(&m->queue); j;) {
+        job *next = j->next;
+        vacate(m, j);
+        job_end(j, FATA_FINISH_CANCELLED);
+        job_return(j);
+        j = next;
+    }
+    m->advancing = advancing;
+}
+
+void scheduler_close(fata_model *m) {
+    queue_shut(&m->queue);
+    scheduler_reap(m);
+    queue_close(&m->queue);
+}
+
+/* Returns the tokens gained. A token whose logits are wanted must be computed. */
+static int reuse_pages(fata_model *m, job *j) {
+    int before = j->computed;
+    int most = job_scores_at(j, j->scored) ? j->scored : j->known - 1;
+    j->computed = pages_reuse(&m->pages, j->slot, j->tokens, before, most);
+    return j->computed - before;
+}
+
+/* A replay's hits are not the prompt's. */
+static void count_cached(job *j, int tokens) {
+    j->request.cached_tokens += j->was_evicted ? 0 : tokens;
+}
+
+/* Gives each running job pages for all that it knows. */
+static void keep_running(fata_model *m) {
+    job_queue *q = &m->queue;
+    for (int i = 0; i < q->running_count; i++) {
+        job *j = q->running[i];
+        /* An older job may since have read the same prompt. */
+        count_cached(j, reuse_pages(m, j));
+        while (i < q->running_count && !pages_reserve(&m->pages, j->slot, j->known)) {
+            job *youngest = q->running[--q->running_count];
+            youngest->was_evicted = true;
+            vacate(m, youngest);
+        }
+    }
+}
+
+static int free_slot(const page_pool *pages) {
+    int slot = 0;
+    while (pages->slots[slot].held) {
+        slot++;
+    }
+    return slot;
+}
+
+static fata_status admit(fata_model *m, fata_error *err) {
+    job_queue *q = &m->queue;
+    for (job *j; q->running_count < FATA_MAX_BATCH && (j = queue_next_waiting(q));) {
+        j->slot = free_slot(&m->pages);
+        int cached = reuse_pages(m, j);
+        /* A page is left for each of the others, or the newcomer would soon be evicted. */
+        if (pages_lacking(&m->pages, j->slot, j->known) + q->running_count > m->pages.free_count) {
+            vacate(m, j);
+            break;
+        }
+        pages_reserve(&m->pages, j->slot, j->known);
+        count_cached(j, cached);
+        q->running[q->running_count++] = j;
+        TRY(choice_send(m, &j->choice, j->slot, j->tokens, j->prompt_count, j->known, err));
+    }
+    return FATA_OK;
+}
+
+static fata_status work(fata_model *m, fata_error *err) {
+    const job_queue *q = &m->queue;
+    keep_running(m);
+    TRY(admit(m, err));
+    int wanted[FATA_MAX_BATCH] = {0};
+    for (int i = 0; i < q->running_count; i++) {
+        wanted[i] = q->running[i]->known - q->running[i]->computed;
+    }
+    return batch_run(m, wanted, err);
+}
+
+fata_status scheduler_advance(fata_model *m, fata_error *err) {
+    job_queue *q = &m->queue;
+    m->advancing = true;
+    q->changed = false;
+    scheduler_reap(m);
+    fata_status status = work(m, err);
+    for (int i = 0; i < q->running_count; i++) {
+        job *j = q->running[i];
+        if (status != FATA_OK) {
+            /* A failed step may have reported tokens and left wrong values. */
+            j->computed = 0;
+            job_end(j, FATA_FINISH_FAILED);
+        }
+        pages_seal(&m->pages, j->slot, j->tokens, j->computed);
+    }
+    scheduler_reap(m);
+    m->advancing = false;
+    return status;
+}
