@@ -2,7 +2,7 @@
 
 #include "base/util.h"
 #include "engine/batch.h"
-#include "engine/engine.h"
+#include "engine/chunk.h"
 
 static void vacate(fata_model *m, job *j) {
     if (j->slot != NO_SLOT) {
@@ -85,13 +85,55 @@ static fata_status admit(fata_model *m, fata_error *err) {
     return FATA_OK;
 }
 
+/* The tokens that a job is to compute next, all by one path. It depends on nothing but the job, so
+ * a replay takes the same. */
+typedef struct {
+    int count;
+    bool is_chunk;
+} stretch;
+
+static fata_status next_stretch(fata_model *m, const job *j, stretch *out, fata_error *err) {
+    *out = (stretch){.count = j->known - j->computed};
+    int left = j->prompt_count - 1 - j->computed;
+    if (left <= CHUNK_LEAST_ROWS || j->request.score_prompt) {
+        return FATA_OK;
+    }
+    int rows;
+    int64_t begin_ns = clock_ns();
+    TRY(engine_chunk_prepare(m, &rows, err));
+    m->compile_ns += clock_ns() - begin_ns;
+    if (rows > 0) {
+        out->count = MIN(left, rows - j->computed % rows);
+        out->is_chunk = out->count > CHUNK_LEAST_ROWS;
+    }
+    return FATA_OK;
+}
+
+static fata_status read_chunk(fata_model *m, job *j, int count, fata_error *err) {
+    TRY(engine_upload_pages(m, err));
+    TRY(engine_chunk(m, j->slot, j->computed, j->tokens + j->computed, count, err));
+    j->computed += count;
+    job_report_progress(j);
+    return FATA_OK;
+}
+
+/* One chunk, of the oldest job that wants one, and then the rows. */
 static fata_status work(fata_model *m, fata_error *err) {
     const job_queue *q = &m->queue;
     keep_running(m);
     TRY(admit(m, err));
     int wanted[FATA_MAX_BATCH] = {0};
+    bool has_read = false;
     for (int i = 0; i < q->running_count; i++) {
-        wanted[i] = q->running[i]->known - q->running[i]->computed;
+        job *j = q->running[i];
+        stretch s;
+        TRY(next_stretch(m, j, &s, err));
+        if (s.is_chunk && !has_read) {
+            has_read = true;
+            TRY(read_chunk(m, j, s.count, err));
+            TRY(next_stretch(m, j, &s, err));
+        }
+        wanted[i] = s.is_chunk ? 0 : s.count;
     }
     return batch_run(m, wanted, err);
 }
