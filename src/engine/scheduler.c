@@ -1,5 +1,7 @@
 #include "engine/scheduler.h"
 
+#include <assert.h>
+
 #include "base/util.h"
 #include "engine/batch.h"
 #include "engine/chunk.h"
@@ -154,6 +156,7 @@ fata_status scheduler_advance(fata_model *m, fata_error *err) {
         pages_seal(&m->pages, j->slot, j->tokens, j->computed);
     }
     scheduler_reap(m);
+    assert(q->running_count > 0 || m->pages.free_count == m->pages.count);
     m->advancing = false;
     return status;
 }

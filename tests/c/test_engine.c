@@ -1,6 +1,7 @@
 /* src/engine and the families: what the public interface does not show. */
 #include "checks.h"
 
+#include <pthread.h>
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <unistd.h>
@@ -98,6 +99,131 @@ TEST(decoding_allocates_nothing) {
     assert_int_equal(marks.first, marks.last);
     fata_tokenizer_close(bytes);
     fata_model_close(model);
+}
+
+static fata_status fail_to_run(program *p, step_state *state, step_fn on_step, void *user,
+                               fata_error *err) {
+    (void)p, (void)state, (void)on_step, (void)user;
+    return FAIL(err, FATA_DEVICE, "a test's fault");
+}
+
+TEST(a_device_error_ends_the_running_requests_only) {
+    fata_error err;
+    fata_model *model = open_small_model();
+    static const int32_t prompt[] = {7};
+    fata_request requests[FATA_MAX_BATCH + 1];
+    fata_request *all[COUNT_OF(requests)];
+    for (int i = 0; i < COUNT_OF(requests); i++) {
+        requests[i] = (fata_request){sizeof *requests, prompt, 1, .max_tokens = 3};
+        all[i] = &requests[i];
+        assert_ok(fata_submit(model, all[i], &err), &err);
+    }
+    const backend_calls *sound = model->backend->calls;
+    backend_calls broken = *sound;
+    broken.run = fail_to_run;
+    size_t left;
+    model->backend->calls = &broken;
+    assert_int_equal(fata_advance(model, &left, &err), FATA_DEVICE);
+    assert_int_equal(left, 1);
+    assert_int_equal(requests[0].finish, FATA_FINISH_FAILED);
+    model->backend->calls = sound;
+    while (left > 0) {
+        assert_ok(fata_advance(model, &left, &err), &err);
+    }
+    assert_int_equal(requests[FATA_MAX_BATCH].token_count, 3);
+
+    model->backend->calls = &broken;
+    assert_int_equal(fata_generate(model, all, COUNT_OF(all), &err), FATA_DEVICE);
+    assert_int_equal(requests[FATA_MAX_BATCH].finish, FATA_FINISH_FAILED);
+    assert_int_equal(model->queue.count, 0);
+    assert_int_equal(model->pages.free_count, model->pages.count);
+    model->backend->calls = sound;
+    fata_model_close(model);
+}
+
+typedef struct {
+    fata_model *model;
+    fata_request requests[100];
+    atomic_int ended;
+} client;
+
+static void count_end(void *user) {
+    ((client *)user)->ended++;
+}
+
+static void *submit_and_cancel(void *user) {
+    static const int32_t prompt[] = {7, 300, 0};
+    client *c = user;
+    for (int i = 0; i < COUNT_OF(c->requests); i++) {
+        c->requests[i] =
+            (fata_request){sizeof *c->requests, prompt,   COUNT_OF(prompt), .max_tokens = 4,
+                           .on_end = count_end, .user = c};
+        c->ended += fata_submit(c->model, &c->requests[i], NULL) != FATA_OK;
+        if (i % 3 == 2) {
+            usleep(100);
+            fata_cancel(c->model, &c->requests[i - 1]);
+        }
+    }
+    return NULL;
+}
+
+TEST(another_thread_submits_and_cancels) {
+    fata_error err;
+    client c = {.model = open_small_model()};
+    pthread_t thread;
+    assert_int_equal(pthread_create(&thread, NULL, submit_and_cancel, &c), 0);
+    while (c.ended < COUNT_OF(c.requests)) {
+        assert_ok(fata_advance(c.model, NULL, &err), &err);
+    }
+    pthread_join(thread, NULL);
+    for (int i = 0; i < COUNT_OF(c.requests); i++) {
+        bool cancelled = i % 3 == 1 && c.requests[i].finish == FATA_FINISH_CANCELLED;
+        assert_true(cancelled || c.requests[i].token_count == 4);
+    }
+    fata_model_close(c.model);
+}
+
+/* A page's values stand for all the tokens up to each of its positions. */
+TEST(cached_pages_hold_what_they_claim) {
+    enum { POSITIONS = 4 * PAGE_TOKENS, PAGES = 12, SLOTS = 4, TURNS = 20000 };
+    uint64_t values[PAGES][PAGE_TOKENS] = {0};
+    int32_t tokens[SLOTS][POSITIONS] = {0};
+    int computed[SLOTS] = {0};
+    int reused = 0;
+    fata_error err;
+    page_pool p;
+    assert_ok(pages_open(&p, PAGES, POSITIONS, true, &err), &err);
+    for (unsigned turn = 0; turn < TURNS; turn++) {
+        uint64_t draw = random_bits(1, turn);
+        int slot = (int)(draw % SLOTS);
+        int32_t *own = tokens[slot];
+        int before = computed[slot];
+        int length = before + 1 + (int)((draw >> 8) % 100);
+        if (length > POSITIONS || (draw >> 20) % 4 == 0 || !pages_reserve(&p, slot, length)) {
+            pages_release(&p, slot, own, before);
+            computed[slot] = 0;
+            memset(own, 0, sizeof tokens[slot]);
+            own[(draw >> 24) % 8 * 31] = 1;
+            continue;
+        }
+        int cached = (draw >> 40) % 4 ? pages_reuse(&p, slot, own, before, length) : before;
+        reused += cached - before;
+        uint64_t value = 0;
+        for (int at = 0; at < length; at++) {
+            uint64_t *held = &values[p.slots[slot].table[at / PAGE_TOKENS]][at % PAGE_TOKENS];
+            value = random_bits(value, (unsigned)own[at]);
+            *held = at < cached ? *held : value;
+            assert_true(*held == value);
+        }
+        computed[slot] = length;
+        pages_seal(&p, slot, own, length);
+    }
+    for (int slot = 0; slot < SLOTS; slot++) {
+        pages_release(&p, slot, tokens[slot], computed[slot]);
+    }
+    assert_int_equal(p.free_count, PAGES);
+    assert_true(reused > TURNS);
+    pages_close(&p);
 }
 
 TEST(pages_are_distinct_and_come_back) {
@@ -211,6 +337,9 @@ TEST(layers_are_six_stages_of_shared_tuned_code) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(decoding_allocates_nothing),
+        cmocka_unit_test(a_device_error_ends_the_running_requests_only),
+        cmocka_unit_test(another_thread_submits_and_cancels),
+        cmocka_unit_test(cached_pages_hold_what_they_claim),
         cmocka_unit_test(pages_are_distinct_and_come_back),
         cmocka_unit_test(weights_take_the_layout_that_the_device_wants),
         cmocka_unit_test(layers_are_six_stages_of_shared_tuned_code),

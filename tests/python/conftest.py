@@ -1,5 +1,6 @@
 """Fixtures shared by all tests."""
 
+import functools
 import os
 import platform
 import signal
@@ -7,7 +8,8 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from libfata import Library
+from fata_cli import Fata
+from libfata import Library, Model
 from mock_hub import MockHub
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -28,6 +30,19 @@ def build_dir() -> Path:
 @pytest.fixture(scope="session")
 def library(build_dir) -> Library:
     return Library(build_dir)
+
+
+@pytest.fixture(scope="session", params=["cpu", "cuda"])
+def device(request, build_dir):
+    if request.param == "cuda" and b"\ncuda:0: " not in Fata(build_dir)("doctor").stdout:
+        pytest.skip("no GPU")
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def open_model(library, device):
+    # Three workers cut nothing evenly.
+    return functools.partial(Model, library, device=device, threads=3)
 
 
 @pytest.fixture

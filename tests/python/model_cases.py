@@ -67,6 +67,8 @@ TIED = {"tie_word_embeddings": True}
 BIASES = {"attention_bias": True, "mlp_bias": True}
 
 SMALL = decoder("llama", 60, 3, 1, 100, 263, max_position_embeddings=1100)
+# Its sharp attention makes replies chaotic, so that a small fault changes their tokens.
+CHAOTIC = Case(SMALL, gain=4)
 
 CASES = {
     "llama-group3": Case(

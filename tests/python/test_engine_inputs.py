@@ -6,6 +6,7 @@ import re
 
 import pytest
 from libfata import (
+    CANCELLED,
     INVALID,
     NO_MEMORY,
     UNSUPPORTED,
@@ -182,6 +183,29 @@ def test_bad_requests_leave_the_model_usable(library, small):
         assert len(model.generate([1] * 99).tokens) == 1
         assert model.logits([1] * 100).shape == (100, 263)
         assert model.generate([1, 2], 5) == before
+
+
+def test_bad_sampling_and_stops(library, small):
+    with Model(library, small) as model, Tokenizer(library, small) as tokenizer:
+        for words, fields in [
+            ("temperature is -1", {"sampling": {"temperature": -1}}),
+            ("temperature is nan", {"sampling": {"temperature": math.nan}}),
+            ("top_k is -2", {"sampling": {"top_k": -2}}),
+            ("top_p is 1.5, expected 0 to 1", {"sampling": {"top_p": 1.5}}),
+            ("presence_penalty is inf", {"sampling": {"presence_penalty": math.inf}}),
+            ("token 263", {"sampling": {"biases": {263: 1}}}),
+            ("bias of token 5 is inf", {"sampling": {"biases": {5: math.inf}}}),
+            ("top_logprobs is 21", {"top_logprobs": 21}),
+            ("on_logprobs is NULL", {"score_prompt": True}),
+            ("need a tokenizer", {"stops": (b"a",)}),
+            ("stop string 1 is empty", {"stops": (b"a", b""), "tokenizer": tokenizer}),
+        ]:
+            refused(INVALID, words, model.submit, Ask([1], **fields))
+        assert model.advance() == 0
+        waiting = model.submit(Ask([1]))
+        refused(INVALID, "fata_logits: .* unfinished", model.logits, [1])
+        refused(INVALID, "fata_bench: .* unfinished", model.bench)
+    assert waiting.finish == CANCELLED
 
 
 def test_broken_template_fails_only_chats(library, tmp_path):

@@ -11,11 +11,11 @@ import subprocess
 import numpy as np
 import pytest
 import torch
-from fata_cli import Fata
 from huggingface_hub import snapshot_download
 from libfata import CANCELLED, LENGTH, STOP, UNSUPPORTED, Ask, FataError, Model, Tokenizer
 from model_cases import (
     CASES,
+    CHAOTIC,
     CONFIG_CASES,
     LLAMA3,
     SMALL,
@@ -46,23 +46,9 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(2)
 
 
-@pytest.fixture(scope="session", params=["cpu", "cuda"])
-def device(request, build_dir):
-    if request.param == "cuda" and b"\ncuda:0: " not in Fata(build_dir)("doctor").stdout:
-        pytest.skip("no GPU")
-    return request.param
-
-
-@pytest.fixture(scope="session")
-def open_model(library, device):
-    # Three workers cut nothing evenly.
-    return functools.partial(Model, library, device=device, threads=3)
-
-
 @pytest.fixture(scope="session")
 def small(tmp_path_factory):
-    """Its sharp attention makes replies chaotic, so that a small fault changes their tokens."""
-    return write_checkpoint(tmp_path_factory.mktemp("small"), Case(SMALL, gain=4))
+    return write_checkpoint(tmp_path_factory.mktemp("small"), CHAOTIC)
 
 
 def download(name):
