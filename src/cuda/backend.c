@@ -11,6 +11,7 @@
 #include "cuda/nvrtc.h"
 #include "cuda/program.h"
 #include "cuda/target.h"
+#include "cuda/upload.h"
 
 enum {
     TOOL_THREADS = 512,
@@ -26,6 +27,7 @@ static void close_backend(backend *b) {
     cuda_backend *gpu = (cuda_backend *)b;
     if (gpu->context) {
         cuda_enter(gpu, NULL);
+        cuda_upload_close(gpu);
         if (gpu->tools) {
             gpu->cu->module_unload(gpu->tools);
         }
@@ -78,13 +80,6 @@ static fata_status allocate(backend *b, int64_t bytes, void **out, fata_error *e
     }
     *out = memory;
     return FATA_OK;
-}
-
-static fata_status upload(backend *b, void *to, const void *from, int64_t bytes, fata_error *err) {
-    const cuda_backend *gpu = (cuda_backend *)b;
-    TRY(cuda_enter(gpu, err));
-    return finish(gpu, gpu->cu->upload(to, from, (size_t)bytes, gpu->stream), "copy to the GPU",
-                  err);
 }
 
 static fata_status download(backend *b, void *to, const void *from, int64_t bytes,
@@ -178,7 +173,7 @@ static const backend_calls calls = {
     .free_bytes = free_bytes,
     .allocate = allocate,
     .release = release,
-    .upload = upload,
+    .upload = cuda_upload,
     .download = download,
     .randomize = randomize,
     .read_bandwidth = read_bandwidth,

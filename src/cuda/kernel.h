@@ -2,6 +2,7 @@
 #ifndef FATA_CUDA_KERNEL_H
 #define FATA_CUDA_KERNEL_H
 
+#include "base/pool.h"
 #include "cuda/cuda.h"
 #include "cuda/driver.h"
 
@@ -11,7 +12,9 @@ typedef struct {
     cuda_device device;
     int handle;
     void *context, *stream;
-    void *tools; /* The module of device/tools.cuh, once it is needed. */
+    void *tools;   /* The module of device/tools.cuh, once it is needed. */
+    char *staging; /* Of upload.c, likewise. */
+    pool *stagers;
 } cuda_backend;
 
 /* Makes the GPU current on this thread. */

@@ -178,13 +178,19 @@ static number written_at(const block_eval *e, int tensor, int block, const point
     return value;
 }
 
+bool is_appended_apart(const mugraph *m, const mu_tensor *t) {
+    return t->layout.role == ROLE_STATE && t->writer != NO_KERNEL &&
+           m->codes.at[m->kernels.at[t->writer].code]->stores.count == 1;
+}
+
 static number load(frame *f, const expr *x) {
     const mu_tensor *t = tensor_of(f, x->param);
     point p = {0};
     if (!locate(f, x->param, x->subscripts, x->args[0], &p)) {
         return UNDEFINED;
     }
-    if (t->writer == NO_KERNEL || (t->layout.role == ROLE_EDGE && t->node)) {
+    if (t->writer == NO_KERNEL || (t->layout.role == ROLE_EDGE && t->node) ||
+        is_appended_apart(f->eval->mugraph, t)) {
         return world_input(f->eval->world, f->names[x->param], x->integer,
                            point_flatten(&t->layout.shape, &p, t->layout.shape.rank));
     }

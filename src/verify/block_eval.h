@@ -17,6 +17,9 @@ typedef struct {
     world *world;
 } block_eval;
 
+/* Whether a state's append has a kernel of its own. Its readers then take the result as given. */
+bool is_appended_apart(const mugraph *m, const mu_tensor *t);
+
 /* `tensor` has a writer. */
 number block_eval_at(const block_eval *e, int tensor, const point *p);
 

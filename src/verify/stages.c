@@ -129,7 +129,8 @@ static bool has_partial_results(const mugraph *m, const mu_kernel *kernel) {
     return !m->tensors.at[kernel->args[b->stores.at[b->stores.count - 1].param]].node;
 }
 
-/* The graph is cut at each edge, and at an output that its own kernel goes on to rank. */
+/* The graph is cut at each edge, after an append that runs apart, and at an output that its own
+ * kernel goes on to rank. */
 static const char **name_cuts(const graph *g, const mugraph *m, arena *a) {
     const char **cuts = ARENA_NEW(a, const char *, g->nodes.count);
     for (int i = 0; i < m->tensors.count; i++) {
@@ -138,6 +139,8 @@ static const char **name_cuts(const graph *g, const mugraph *m, arena *a) {
                                           : t->layout.role == ROLE_EDGE && t->node) {
             /* No input's name begins with a control character and goes on like this. */
             cuts[t->node] = arena_printf(a, "\x01 edge %d", i);
+        } else if (is_appended_apart(m, t)) {
+            cuts[append_of(g, t->node)] = t->name;
         }
     }
     return cuts;
