@@ -170,8 +170,8 @@ class Reference:
         self.own = self.errors(transformers_logits(folder, tokens, torch.bfloat16, **options))
 
     def errors(self, logits) -> np.ndarray:
-        """The largest error, and the root of the mean square."""
-        difference = logits - self.exact
+        """Of the last positions: the largest error, and the root of the mean square."""
+        difference = logits - self.exact[-len(logits) :]
         return np.array([np.abs(difference).max(), np.sqrt(np.mean(difference**2))])
 
     def accepts(self, logits) -> bool:

@@ -40,6 +40,7 @@ TEXT = (
     "air there presses less on it. Paris, Rome and Madrid are the capitals of France, Italy and "
     "Spain. When asked why he stayed, the keeper said that somebody had to, and went up again."
 )
+EMULATED = CASES
 PROMPT = some_tokens(SMALL["vocab_size"], 37)
 
 if "PYTEST_XDIST_WORKER" in os.environ:
@@ -67,7 +68,9 @@ def smollm2():
 
 def check_logits(model, folder, tokens=None):
     tokens = tokens or some_tokens(model.info.vocabulary)
-    assert Reference(folder, tokens).accepts(model.logits(tokens))
+    reference = Reference(folder, tokens)
+    assert reference.accepts(model.logits(tokens))
+    return reference
 
 
 def check_greedy(model, prompt, count):
@@ -78,11 +81,38 @@ def check_greedy(model, prompt, count):
     assert reply.finish == LENGTH
 
 
+def run_tool(*command, source):
+    words = list(map(str, command))
+    return subprocess.run(words, input=source, capture_output=True, text=True, check=False)
+
+
+def check_chunks(build_dir, device, folder, tokens, reference, ends, run=run_tool):
+    """The steps that follow chunks up to `ends` are as near to transformers as any."""
+    path = folder.with_name(folder.name + ".logits")
+    source = " ".join(map(str, tokens))
+    result = run(build_dir / "chunk_logits", folder, device, path, *ends, source=source)
+    assert (result.returncode, result.stderr) == (0, "")
+    assert reference.accepts(np.fromfile(path, np.float32).reshape(len(tokens) - ends[-1], -1))
+
+
 @pytest.mark.parametrize("name", CASES)
-def test_random_checkpoint(open_model, name, tmp_path):
+def test_random_checkpoint(build_dir, open_model, device, name, tmp_path):
     with open_model(write_checkpoint(tmp_path, CASES[name])) as model:
-        check_logits(model, tmp_path)
+        tokens = some_tokens(model.info.vocabulary)
+        check_chunks(build_dir, device, tmp_path, tokens, check_logits(model, tmp_path), [37, 131])
         check_greedy(model, some_tokens(model.info.vocabulary, 120), 30)
+
+
+def test_whole_chunks(build_dir, device, small):
+    tokens = some_tokens(SMALL["vocab_size"], 1090)
+    check_chunks(build_dir, device, small, tokens, Reference(small, tokens), [512, 1024, 1025])
+
+
+@pytest.mark.parametrize("name", EMULATED)
+def test_chunks_on_the_emulated_gpu(build_dir, emulate, name, tmp_path):
+    folder = write_checkpoint(tmp_path, CASES[name])
+    tokens = some_tokens(99, 134)
+    check_chunks(build_dir, "cuda", folder, tokens, Reference(folder, tokens), [37, 131], emulate)
 
 
 @pytest.mark.parametrize("name", CONFIG_CASES)

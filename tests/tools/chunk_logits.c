@@ -1,0 +1,67 @@
+/* chunk_logits MODEL DEVICE FILE END ...: reads token ids from stdin. Those up to each END go in a
+ * chunk, the rest a step each, and FILE gets the steps' logits as float32. */
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "base/util.h"
+#include "engine/chunk.h"
+
+enum { MOST_TOKENS = 4096, SLOT = 3 };
+
+static fata_status read_chunks(fata_model *m, const int32_t *tokens, char **ends, int *position,
+                               fata_error *err) {
+    int rows;
+    TRY(engine_chunk_prepare(m, &rows, err));
+    if (!rows) {
+        return FAIL(err, FATA_UNSUPPORTED, "the model has no chunks on this device");
+    }
+    for (; *ends; ends++) {
+        int end = (int)strtol(*ends, NULL, 10);
+        TRY(engine_chunk(m, SLOT, *position, tokens + *position, end - *position, err));
+        *position = end;
+    }
+    return FATA_OK;
+}
+
+static fata_status run(fata_model *m, char **ends, float *logits, FILE *out, fata_error *err) {
+    static int32_t tokens[MOST_TOKENS];
+    int count = 0;
+    for (char word[16]; count < MOST_TOKENS && scanf("%15s", word) == 1;) {
+        tokens[count++] = (int32_t)strtol(word, NULL, 10);
+    }
+    int position = 0;
+    const bucket *b;
+    pages_reserve(&m->pages, SLOT, count);
+    TRY(engine_upload_pages(m, err));
+    TRY(read_chunks(m, tokens, ends, &position, err));
+    TRY(engine_bucket(m, 1, &b, err));
+    int64_t bytes = m->info.vocabulary * (int64_t)sizeof *logits;
+    for (; position < count; position++) {
+        step_state state = state_idle();
+        state_set_row(&state, 0, SLOT, position, tokens[position], 1);
+        TRY(engine_run(m, b, &state, 1, NULL, NULL, err));
+        TRY(m->backend->calls->download(m->backend, logits, m->sampling.memory.logits, bytes, err));
+        fwrite(logits, 1, (size_t)bytes, out);
+    }
+    return FATA_OK;
+}
+
+int main(int count, char **words) {
+    fata_error err = {"expected MODEL DEVICE FILE END ..."};
+    fata_model *m = NULL;
+    FILE *out = count > 3 ? fopen(words[3], "wbe") : NULL;
+    fata_status status = FATA_INVALID;
+    if (out) {
+        fata_model_options options = {sizeof options, words[2], .threads = 3, .kv_tokens = MOST_TOKENS};
+        status = fata_model_open(words[1], &options, &m, &err);
+        float *logits = xcalloc(m ? (size_t)m->info.vocabulary : 1, sizeof *logits);
+        status = m ? run(m, words + 4, logits, out, &err) : status;
+        free(logits);
+        fclose(out);
+    }
+    fata_model_close(m);
+    if (status != FATA_OK) {
+        fprintf(stderr, "%s\n", err.message);
+    }
+    return status != FATA_OK;
+}
