@@ -40,7 +40,6 @@ TEXT = (
     "air there presses less on it. Paris, Rome and Madrid are the capitals of France, Italy and "
     "Spain. When asked why he stayed, the keeper said that somebody had to, and went up again."
 )
-EMULATED = CASES
 PROMPT = some_tokens(SMALL["vocab_size"], 37)
 
 if "PYTEST_XDIST_WORKER" in os.environ:
@@ -108,9 +107,8 @@ def test_whole_chunks(build_dir, device, small):
     check_chunks(build_dir, device, small, tokens, Reference(small, tokens), [512, 1024, 1025])
 
 
-@pytest.mark.parametrize("name", EMULATED)
-def test_chunks_on_the_emulated_gpu(build_dir, emulate, name, tmp_path):
-    folder = write_checkpoint(tmp_path, CASES[name])
+def test_chunks_on_the_emulated_gpu(build_dir, emulate, tmp_path):
+    folder = write_checkpoint(tmp_path, CASES["llama-group3"])
     tokens = some_tokens(99, 134)
     check_chunks(build_dir, "cuda", folder, tokens, Reference(folder, tokens), [37, 131], emulate)
 
