@@ -5,7 +5,7 @@
 
 /* The time of a step by bucket, against one row's. A GPU's are a small model's, which are worst. */
 static const float GPU_COSTS[BUCKET_COUNT] = {1, 1.05F, 1.12F, 1.25F, 1.55F};
-static const float CPU_COSTS[BUCKET_COUNT] = {1, 1.25F, 1.6F, 2.5F, 4.5F};
+static const float CPU_COSTS[BUCKET_COUNT] = {1, 1.25F, 1.9F, 3.4F, 6.5F};
 /* A step with drafts is a launch of its own. */
 static const float GPU_LAUNCH_COST = 0.1F;
 

@@ -9,7 +9,11 @@
 static const int KEYS[] = {1, 2, 4};
 /* The weight of the latest guess in a chance. */
 static const float LEARNING_RATE = 0.1F;
-enum { ENTRIES_A_KEY = 4 };
+enum {
+    ENTRIES_A_KEY = 4,
+    /* At first, a match whose length has this square is taken to be right half the time. */
+    EVEN_ODDS_SQUARE = 12,
+};
 
 static int32_t *entry_of(const lookup *l, const int32_t *tokens, int end, int key) {
     return &l->table[hash_bytes(tokens + end - key, (size_t)key * sizeof *tokens, 0) % l->size];
@@ -40,7 +44,8 @@ fata_status lookup_open(lookup *l, const int32_t *tokens, int count, int most, f
         return FAIL(err, FATA_NO_MEMORY, "no memory to look up %d tokens", most);
     }
     for (int matched = 0; matched <= LOOKUP_LONG_MATCH; matched++) {
-        l->chances[matched] = (float)matched / (float)(matched + 2);
+        l->chances[matched] =
+            (float)(matched * matched) / (float)(matched * matched + EVEN_ODDS_SQUARE);
     }
     for (int end = 1; end <= count; end++) {
         l->matched = 0;

@@ -10,7 +10,8 @@ void queue_shut(job_queue *q) {
     for (job *j = q->first; j; j = j->next) {
         j->cancelled = true;
     }
-    q->closed = q->has_dead = true;
+    q->closed = true;
+    q->has_dead = true;
     pthread_mutex_unlock(&q->lock);
 }
 
