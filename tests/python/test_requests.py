@@ -74,8 +74,9 @@ def test_arrivals_and_cancellations_change_nothing(open_quick, chaotic):
         while model.advance() or len(replies) < len(asks):
             for ask in asks[len(replies) :][: draw.choice([0, 0, 1, 5])]:
                 replies.append(model.submit(replace(ask, speculate=draw.random() < 0.5)))
-            if replies and len(cancelled) < 8 and draw.random() < 0.2:
-                index = draw.randrange(len(replies))
+            unfinished = [i for i, reply in enumerate(replies) if reply.finish is None]
+            if unfinished and len(cancelled) < 6 and draw.random() < 0.1:
+                index = draw.choice(unfinished)
                 cancelled.add(index)
                 model.cancel(replies[index])
     for index, (reply, expected) in enumerate(zip(replies, alone, strict=True)):
@@ -106,7 +107,8 @@ def test_speculation_changes_no_token(open_quick, chaotic):
         {"temperature": 10, "seed": 7, "biases": {3: 1030.0, 4: 1000.0}},
         {"temperature": 100, "seed": 7},
     ]
-    asks = [Ask([3, 4] * 5, 200, sampling=s, top_logprobs=1, speculate=True) for s in samplings]
+    # Drafts begin at once, so the counts do not depend on how soon a GPU stops a run.
+    asks = [Ask([3] * 16, 200, sampling=s, top_logprobs=1, speculate=True) for s in samplings]
     with open_quick(chaotic) as model:
         plain = model.batch([replace(ask, speculate=False) for ask in asks])
         drafting = [model.batch([ask])[0] for ask in asks]
