@@ -5,11 +5,13 @@
 #include "cuda/device/abi.h"
 #include "cuda/emit_tasks.h"
 
+enum { MOST_JOBS_AT_ONCE = 4, JOB_REGISTERS = 72 };
+
 static void emit_type_and_heads(emitter *e, const attention_tiling *t) {
     const attention_form *form = &t->form;
-    emit(e, "typedef Attention<%" PRId64 ", %" PRId64 ", %d, %d, %d, %d, %d, %d> P;", t->key_pitch,
-         t->value_pitch, t->fresh_keys, t->fresh_values, form->split->tile, form->split->parts,
-         t->members, t->items_at_once);
+    emit(e, "typedef Attention<%" PRId64 ", %" PRId64 ", %d, %d, %d, %d, %d, %d, %d> P;",
+         t->key_pitch, t->value_pitch, t->fresh_keys, t->fresh_values, t->piece,
+         form->split->tile / t->piece, form->split->parts, t->members, t->items_at_once);
     FOR_EACH_INDEX(index, form->points) {
         emit(e, "const int i%d = part%d;", index, index);
     }
@@ -39,11 +41,34 @@ void emit_limit(emitter *e, const attention_form *form) {
          form->limit ? emit_value(e, form->limit) : TEXT(e, "%" PRId64, extent), extent);
 }
 
-void open_rounds(emitter *e, const attention_form *form) {
-    emit(e, "#pragma unroll 1");
-    emit_open(e, 0, "for (int round = 0; round < P::rounds(part%d, limit); round++)", form->t);
+static expr_id request_of(const emitter *e, const attention_cache *cache) {
+    return block_expr(e->block, cache->load)->subscripts[0];
 }
 
+/* Defines `split`. A short context fills only the first splits, so the blocks of a head trade
+ * splits by request, and each has its share of a batch. No value changes, and no dependency: a
+ * merge reads all splits. */
+static void bind_split(emitter *e, const attention_tiling *t, expr_id request) {
+    const attention_form *form = &t->form;
+    if (e->called || t->items == 1 || form->key.append == NO_STORE ||
+        request_of(e, &form->key) != request_of(e, &form->value)) {
+        emit(e, "const int split = part%d;", form->t);
+        return;
+    }
+    emit(e, "const int split = (part%d + %s) %% %du, i%d = split;", form->t, emit_value(e, request),
+         form->split->parts, form->split->part_index);
+    emit_bound(e, index_bit(form->split->part_index));
+}
+
+/* Needs `item`, and defines `rounds`. */
+static void bind_item(emitter *e, const attention_tiling *t) {
+    bind_serial(e, t);
+    bind_split(e, t, request_of(e, &t->form.key));
+    emit_limit(e, &t->form);
+    emit(e, "const int rounds = P::rounds(split, limit, item == %d);", t->items - 1);
+}
+
+/* The lanes look up the pages of several rounds at once. */
 void emit_attention_loads(emitter *e, const attention_tiling *t) {
     const attention_form *form = &t->form;
     const expr *key = block_expr(e->block, form->key.load);
@@ -51,41 +76,42 @@ void emit_attention_loads(emitter *e, const attention_tiling *t) {
     emit_type_and_heads(e, t);
     emit(e, "if (!w.gate()) return;\n#pragma unroll 1");
     emit_open(e, 0, "for (int item = 0; item < %d; item++)", t->items);
-    bind_serial(e, t);
-    emit_limit(e, form);
-    open_rounds(e, form);
-    emit(e, "const int start = P::position(part%d, round, lane_id() %% PIECES, 0);", form->t);
-    emit(e, "const int rows = op_clamp<int>(limit - start, 0, %d);", form->split->tile);
+    bind_item(e, t);
+    emit(e, "#pragma unroll 1");
+    emit_open(e, 0, "for (int round = 0; round < rounds; round += 32 / PIECES)");
+    emit(e, "const int start = P::position(split, round, lane_id(), 0);");
+    emit(e, "const int rows = op_clamp<int>(limit - start, 0, %d);", t->piece);
     emit(e, "const int i%d = rows ? start : 0, i%d = 0, i%d = 0;", form->t, form->key.column,
          form->value.column);
     emit_bound(e, index_bit(form->t) | index_bit(form->key.column) | index_bit(form->value.column));
     const char *keys = emit_value(e, key->args[0]);
     const char *values = emit_value(e, value->args[0]);
-    emit(e, "P::Keys::load<%" PRId64 ">(w, p%d + %s, rows);", form->key.pitch, key->param, keys);
-    emit(e, "P::Values::load<%" PRId64 ">(w, p%d + %s, rows);", form->value.pitch, value->param,
-         values);
+    emit(e, "#pragma unroll 1");
+    emit_open(e, 0,
+              "for (int giver = lane_id() %% PIECES; giver < min(32, (rounds - round) * PIECES); "
+              "giver += PIECES)");
+    emit(e, "P::Keys::load<%" PRId64 ">(w, giver, p%d + %s, rows);", form->key.pitch, key->param,
+         keys);
+    emit(e, "P::Values::load<%" PRId64 ">(w, giver, p%d + %s, rows);", form->value.pitch,
+         value->param, values);
+    emit_close(e);
     emit_close(e);
     emit_close(e);
 }
 
+static lane_loop row_loop(emitter *e, int column, int64_t pitch) {
+    return (lane_loop){.binds = index_bit(column),
+                       .count = (int)ceil_div(pitch, 32),
+                       .width = 1,
+                       .define = define_team_index(e, column)};
+}
+
 /* A warp computes one row into scratch, with zeros up to the pitch, and stores it if it is fresh.
  */
-static void emit_row(emitter *e, expr_id value, int column, int64_t pitch, const char *row,
-                     const store *append) {
-    lane_loop loop = {
-        .binds = index_bit(column),
-        .count = (int)ceil_div(pitch, 32),
-        .width = 1,
-        .define = define_team_index(e, column),
-    };
-    fetch_set set = {0};
-    fetch_add(e, &set, value, &loop);
-    if (append) {
-        fetch_add(e, &set, append->offset, &loop);
-    }
-    fetch_now(e, &set);
-    emit_hoisted(e, value, loop.binds);
-    emit_loop(e, &loop);
+static void emit_row(emitter *e, expr_id value, const lane_loop *loop, int64_t pitch,
+                     const char *row, const store *append) {
+    emit_hoisted(e, value, loop->binds);
+    emit_loop(e, loop);
     emit(e, "if (term < %" PRId64 ") put(P::scratch().%s, term, live ? %s : 0);", pitch, row,
          emit_value(e, value));
     if (append) {
@@ -94,8 +120,8 @@ static void emit_row(emitter *e, expr_id value, int column, int64_t pitch, const
     emit_close(e);
 }
 
-static void emit_fresh(emitter *e, const attention_cache *cache, const char *name, int first_job,
-                       int count) {
+static void emit_fresh(emitter *e, const attention_tiling *t, const attention_cache *cache,
+                       const char *name, int first_job, int count) {
     if (cache->append == NO_STORE) {
         return;
     }
@@ -103,15 +129,50 @@ static void emit_fresh(emitter *e, const attention_cache *cache, const char *nam
     index_set rows = append_rows(e->block, s);
     emit_open(e, rows, "if (const int row = job - %d; row >= 0 && row < %d)", first_job, count);
     emit(e, "%s", define_indices(e, rows, "row"));
+    bind_split(e, t, s->subscripts[0]);
     const char *wanted = emit_value(e, s->when);
     const char *request = emit_value(e, s->subscripts[0]);
     emit(e, "P::scratch().%s.places[row] = make_int2(%s, %s ? %s : -1);", name, request, wanted,
          emit_value(e, s->subscripts[1]));
     emit_open(e, 0, "if (%s)", wanted);
-    emit_row(e, s->value, store_inner_index(e->block, s), row_pitch(e->block, cache),
-             TEXT(e, "%s.fresh[row]", name), s);
+    int64_t pitch = row_pitch(e->block, cache);
+    lane_loop loop = row_loop(e, store_inner_index(e->block, s), pitch);
+    fetch_set set = {0};
+    fetch_add(e, &set, s->value, &loop);
+    fetch_add(e, &set, s->offset, &loop);
+    fetch_now(e, &set);
+    emit_row(e, s->value, &loop, pitch, TEXT(e, "%s.fresh[row]", name), s);
     emit_close(e);
     emit_close(e);
+}
+
+/* A warp fetches for several of its jobs before it waits for any. Each has a scope within that of
+ * the one before. */
+static void emit_queries(emitter *e, const attention_tiling *t, int queries) {
+    const attention_form *form = &t->form;
+    lane_loop loop = row_loop(e, form->key.column, t->key_pitch);
+    fetch_set sets[MOST_JOBS_AT_ONCE] = {0};
+    int jobs = (int)MIN(MOST_JOBS_AT_ONCE, ceil_div(queries, WARPS));
+    for (int i = 0; i < jobs; i++) {
+        emit_open(e, form->members, "if (const int own = min(job + %d, %d); job < %d)", i * WARPS,
+                  queries - 1, queries);
+        emit(e, "const int item = min(first + own / %d, %d);", t->members, t->items - 1);
+        bind_serial(e, t);
+        emit(e, "%s", define_member(e, t, TEXT(e, "own %% %d", t->members)));
+        fetch_add(e, &sets[i], form->query, &loop);
+        jobs = MAX(1, MIN(jobs, JOB_REGISTERS / MAX(1, sets[0].registers)));
+        if (i == 0 && jobs > 1) {
+            emit(e, "if (job / WARPS %% %d) continue;", jobs);
+        }
+        (jobs > 1 ? fetch_issue : fetch_now)(e, &sets[i]);
+    }
+    for (int i = jobs - 1; i >= 0; i--) {
+        if (jobs > 1) {
+            fetch_settle(e, &sets[i]);
+        }
+        emit_row(e, form->query, &loop, t->key_pitch, "queries[own]", NULL);
+        emit_close(e);
+    }
 }
 
 static void emit_rows(emitter *e, const attention_tiling *t) {
@@ -120,23 +181,16 @@ static void emit_rows(emitter *e, const attention_tiling *t) {
     emit(e, "#pragma unroll 1");
     emit_open(e, 0, "for (int job = warp_id(); job < (first ? %d : %d); job += WARPS)", queries,
               queries + t->fresh_keys + t->fresh_values);
-    emit_open(e, form->members, "if (job < %d)", queries);
-    emit(e, "const int item = min(first + job / %d, %d);", t->members, t->items - 1);
-    bind_serial(e, t);
-    emit(e, "%s", define_member(e, t, TEXT(e, "job %% %d", t->members)));
-    emit_row(e, form->query, form->key.column, t->key_pitch, "queries[job]", NULL);
-    emit_close(e);
-    emit_fresh(e, &form->key, "keys", queries, t->fresh_keys);
-    emit_fresh(e, &form->value, "values", queries + t->fresh_keys, t->fresh_values);
+    emit_queries(e, t, queries);
+    emit_fresh(e, t, &form->key, "keys", queries, t->fresh_keys);
+    emit_fresh(e, t, &form->value, "values", queries + t->fresh_keys, t->fresh_values);
     emit_close(e);
     emit(e, "consumers_meet();");
 }
 
 /* What tells a fresh row of this item's request from those of others. */
 static const char *emit_request(emitter *e, const attention_cache *cache) {
-    return cache->append == NO_STORE
-               ? "0"
-               : emit_value(e, block_expr(e->block, cache->load)->subscripts[0]);
+    return cache->append == NO_STORE ? "0" : emit_value(e, request_of(e, cache));
 }
 
 static void emit_rounds(emitter *e, const attention_tiling *t, int halves) {
@@ -152,15 +206,16 @@ static void emit_rounds(emitter *e, const attention_tiling *t, int halves) {
                        define_member(e, t, "P::member(u / 2)"), form->t),
     };
     const char *key_request = emit_request(e, &form->key);
-    const char *value_request = emit_request(e, &form->value);
+    emit(e, "p.begin(split, limit, %s, %s);", key_request, emit_request(e, &form->value));
     e->given[form->product] = "p.products[u]";
     emit_hoisted(e, form->score, scores.binds);
-    open_rounds(e, form);
-    emit(e, "p.multiply_keys(w, item - first, round, %s);", key_request);
+    emit(e, "#pragma unroll 1");
+    emit_open(e, 0, "for (int round = 0; round < rounds; round++)");
+    emit(e, "p.multiply_keys(w, item - first, round);");
     emit_loop(e, &scores);
     emit(e, "p.put_score(u, live ? %s : -INFINITE);", emit_value(e, form->score));
     emit_close(e);
-    emit(e, "p.multiply_values(w, round, %s);", value_request);
+    emit(e, "p.multiply_values(w, round);");
     emit_close(e);
 }
 
@@ -198,15 +253,13 @@ static void emit_results(emitter *e, const attention_tiling *t, int halves) {
 void emit_attention(emitter *e, const attention_tiling *t) {
     int halves = (int)ceil_div(t->members, 8);
     emit_type_and_heads(e, t);
-    emit(e, "P p(part%d);\n#pragma unroll 1", t->form.t);
+    emit(e, "P p;\n#pragma unroll 1");
     emit_open(e, 0, "for (int first = 0; first < %d; first += %d)", t->items, t->items_at_once);
     emit_rows(e, t);
     emit(e, "#pragma unroll 1");
     emit_open(e, 0, "for (int item = first; item < min(first + %d, %d); item++)", t->items_at_once,
               t->items);
-    bind_serial(e, t);
-    emit_limit(e, &t->form);
-    emit(e, "p.begin(limit);");
+    bind_item(e, t);
     emit_rounds(e, t, halves);
     emit_results(e, t, halves);
     emit_close(e);

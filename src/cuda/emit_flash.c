@@ -5,6 +5,11 @@
 #include "cuda/device/abi.h"
 #include "cuda/emit_tasks.h"
 
+static void open_rounds(emitter *e, const attention_form *form) {
+    emit(e, "#pragma unroll 1");
+    emit_open(e, 0, "for (int round = 0; round < P::rounds(part%d, limit); round++)", form->t);
+}
+
 static void open_items(emitter *e, const flash_tiling *t) {
     const attention_form *form = &t->form;
     emit(e, "%s", define_indices(e, form->points, "0"));

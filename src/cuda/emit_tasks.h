@@ -10,9 +10,8 @@ void emit_contraction_loads(emitter *e, const contraction_tiling *t);
 
 void emit_attention(emitter *e, const attention_tiling *t);
 void emit_attention_loads(emitter *e, const attention_tiling *t);
-/* Defines `limit`, and opens the loop up to it. Flash has the same. */
+/* Defines `limit`, for any kind of attention. */
 void emit_limit(emitter *e, const attention_form *form);
-void open_rounds(emitter *e, const attention_form *form);
 
 void emit_flash(emitter *e, const flash_tiling *t);
 void emit_flash_loads(emitter *e, const flash_tiling *t);

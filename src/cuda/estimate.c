@@ -93,7 +93,7 @@ static double flash_ns(const block_graph *b, const flash_tiling *t) {
 
 static double attention_ns(const block_graph *b, const attention_tiling *t) {
     const attention_form *form = &t->form;
-    double rounds = (double)ceil_div(block_share(b, form->t), (int64_t)form->split->tile * PIECES);
+    double rounds = (double)ceil_div(block_share(b, form->t), (int64_t)t->piece * PIECES);
     return t->items * (rounds + (double)ceil_div(t->members, WARPS) + 1) * TRIP_NS +
            scores_ns(b, form, 0);
 }

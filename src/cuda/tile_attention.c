@@ -8,11 +8,10 @@ enum { MOST_FLASH_MEMBERS = 64 };
 
 /* The size of the primitive's Scratch, which checks it. */
 static int64_t attention_bytes(const attention_tiling *t) {
-    const attention_form *f = &t->form;
     return round_up((t->fresh_keys + 1) * (t->key_pitch * 2 + 8), 16) +
            round_up((t->fresh_values + 1) * (t->value_pitch * 2 + 8), 16) + t->value_pitch * 2 +
            (t->key_pitch + 8) * 2 * t->items_at_once * t->members +
-           round_up(t->members, 8) * (f->split->tile * PIECES + 8) * 2 * 4;
+           round_up(t->members, 8) * (t->piece * PIECES + 8) * 2 * 4;
 }
 
 int64_t row_pitch(const block_graph *b, const attention_cache *cache) {
@@ -28,15 +27,13 @@ index_set append_rows(const block_graph *b, const store *append) {
 }
 
 /* Returns the rows that a step appends, or -1 if the cache cannot be streamed. */
-static int64_t fresh_rows(const block_graph *b, const attention_form *form,
-                          const attention_cache *cache) {
+static int64_t fresh_rows(const block_graph *b, const attention_cache *cache) {
     const expr *row = block_expr(b, cache->load);
     const tensor_layout *layout = &b->params.at[row->param];
     int64_t pitch = row_pitch(b, cache);
     bool fits = layout->type == DTYPE_BF16 &&
                 (pitch == b->extents[cache->column] || (layout->padded && pitch == cache->pitch)) &&
-                expr_rest_divisible(b, row->args[0], cache->column, COPY_ALIGNMENT_BYTES / 2) &&
-                form->split->tile * pitch * 2 <= PIECE_BYTES;
+                expr_rest_divisible(b, row->args[0], cache->column, COPY_ALIGNMENT_BYTES / 2);
     int64_t rows = 0;
     if (cache->append != NO_STORE) {
         rows = block_points(b, append_rows(b, &b->stores.at[cache->append]));
@@ -61,15 +58,19 @@ int64_t tile_attention(const cuda_device *device, const block_graph *b, const la
     int tile = t->form.split->tile;
     int64_t members = block_share_points(b, t->form.members);
     int64_t items = block_share_points(b, t->form.serial) * ceil_div(members, MMA_ROWS);
-    t->fresh_keys = (int)fresh_rows(b, &t->form, &t->form.key);
-    t->fresh_values = (int)fresh_rows(b, &t->form, &t->form.value);
-    if (t->fresh_keys < 0 || t->fresh_values < 0 || (tile != 2 && tile != 4 && tile != WARPS) ||
-        items > INT16_MAX ||
+    t->fresh_keys = (int)fresh_rows(b, &t->form.key);
+    t->fresh_values = (int)fresh_rows(b, &t->form.value);
+    t->key_pitch = row_pitch(b, &t->form.key);
+    t->value_pitch = row_pitch(b, &t->form.value);
+    t->piece = MIN(tile, WARPS);
+    while (t->piece * MAX(t->key_pitch, t->value_pitch) * 2 > PIECE_BYTES) {
+        t->piece /= 2;
+    }
+    if (t->fresh_keys < 0 || t->fresh_values < 0 || t->piece < 2 || tile & (tile - 1) ||
+        tile > t->piece * PIECES || items > INT16_MAX ||
         block_expr(b, t->form.key.load)->param == block_expr(b, t->form.value.load)->param) {
         return 0;
     }
-    t->key_pitch = row_pitch(b, &t->form.key);
-    t->value_pitch = row_pitch(b, &t->form.value);
     t->members = (int)MIN(members, MMA_ROWS);
     t->member_tiles = (int)ceil_div(members, MMA_ROWS);
     t->items = (int)items;

@@ -12,6 +12,7 @@ enum {
     LEAST_RING_SLOTS = 2,
     MOST_RING_SLOTS = 24,
     LEAST_SCRATCH_BYTES = 256, /* For the folds of a whole block. */
+    BATCH_ITEMS = 4,
     TERMS_A_LANE = 4,
     SHORT_TERMS = 32,
 };
@@ -73,7 +74,7 @@ static load task_loads(const block_graph *b, const code_tiling *t) {
         slots = ceil_div(b->extents[flash->t], flash->split->tile) / flash->split->parts * 2 *
                 t->flash.items;
     } else if (t->kind == TILED_ATTENTION) {
-        slots = (int64_t)2 * t->attention.items;
+        slots = 2;
     }
     return (load){.slots = (int)MIN(INT32_MAX, slots), .gated = t->kind == TILED_ATTENTION};
 }
@@ -123,11 +124,21 @@ static bool needs_loaders(const cuda_device *device, const mugraph *m, const ker
            turns * PIECES * PIECE_BYTES * device->workers > 1.2 * bytes;
 }
 
+/* A loader stalls on each request's page table, and a second one hides that. */
+static bool serves_a_batch(const mugraph *m, const kernel_tiling *t) {
+    bool serves = false;
+    for (int i = 0; i < m->codes.count; i++) {
+        serves |= t->codes[i].kind == TILED_ATTENTION && t->codes[i].attention.items >= BATCH_ITEMS;
+    }
+    return serves;
+}
+
 /* Each loader has its own slots, and its own share of those in flight. */
 static void divide_ring(const cuda_device *device, const mugraph *m, kernel_tiling *t) {
     int in_flight = choose_in_flight(device, m, t);
     int loaders = m->launch.loaders             ? m->launch.loaders
                   : needs_loaders(device, m, t) ? MOST_CALL_LOADERS
+                  : serves_a_batch(m, t)        ? MOST_LOADERS
                                                 : 1;
     t->loaders = MIN(loaders, in_flight);
     t->in_flight = in_flight / t->loaders * t->loaders;

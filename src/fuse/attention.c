@@ -5,8 +5,9 @@
 #include "fuse/fuser.h"
 #include "ir/expr.h"
 
-/* Past this, merging the partial results costs more than further workers gain. */
-enum { MOST_SPLITS = 32 };
+/* Past this, merging the partial results costs more than further workers gain, unless a model's
+ * longest context would leave a split more than LONGEST_SPLIT positions. */
+enum { MOST_SPLITS = 32, LONGEST_SPLIT = 256 };
 /* The queries of a block that takes long runs. With more, there are more partial results to merge;
  * with fewer, more blocks read the same keys. */
 enum { MOST_MEMBERS = 32 };
@@ -62,11 +63,13 @@ static bool reads_own_heads(const draft *d, int param, int t, index_set outer, d
 
 /* The fewest splits that fill the workers about as well as any number does. It depends on neither
  * rows nor lengths, so a request's sums do not depend on its batch mates. */
-static int choose_splits(int64_t heads, int64_t tiles, const fuse_target *target) {
-    int most = target->most_splits ? target->most_splits : MOST_SPLITS;
+static int choose_splits(int64_t heads, int64_t positions, int tile, const fuse_target *target) {
+    int64_t wanted = target->called ? 0 : positions / LONGEST_SPLIT;
+    int most = target->most_splits ? target->most_splits
+                                   : (int)MAX(MOST_SPLITS, MIN(wanted, target->workers));
     int best = 1;
     double best_time = INFINITY;
-    for (int splits = 1; splits <= MIN(tiles, most); splits++) {
+    for (int splits = 1; splits <= MIN(ceil_div(positions, tile), most); splits++) {
         int64_t waves = ceil_div(heads * splits, target->workers);
         double time = (double)waves / splits;
         if (time < best_time * (waves > 1 ? 0.85 : 1)) {
@@ -90,6 +93,8 @@ static const tensor_layout *cache_read_by(const block_graph *b, expr_id id, int 
 
 static int choose_position_tile(const fuse_target *target, const block_graph *b, int t) {
     int tile = target->position_tile;
+    int64_t page_length = 0;
+    bool appended = false;
     for (expr_id id = 1; id < b->exprs.count; id++) {
         const tensor_layout *cache = cache_read_by(b, id, t);
         if (!cache) {
@@ -102,6 +107,13 @@ static int choose_position_tile(const fuse_target *target, const block_graph *b,
                (tile * row_bytes > target->position_bytes || cache->page_length % tile != 0)) {
             tile /= 2;
         }
+        page_length |= cache->page_length;
+        appended |= cache->role == ROLE_STATE;
+    }
+    /* In long runs, a short context leaves most splits empty, and a batch skips those. */
+    int factor = appended && !target->called ? MAX(1, target->long_run / target->position_tile) : 1;
+    for (; factor > 1 && page_length % (2 * tile) == 0; factor /= 2) {
+        tile *= 2;
     }
     return tile;
 }
@@ -174,7 +186,7 @@ static expr_id cut_attention(draft *d, int t, index_set outer, index_set heads) 
         tile = f->target->long_run;
         cut_members(b, outer & ~heads);
     }
-    int splits = choose_splits(block_count(b), ceil_div(b->extents[t], tile), f->target);
+    int splits = choose_splits(block_count(b), b->extents[t], tile, f->target);
     expr_id part = draft_split(d, t, splits, tile, true);
     for (int p = 0; p < params; p++) {
         if (fused[p]) {

@@ -73,8 +73,8 @@ def check_logits(model, folder, tokens=None):
 
 
 def check_greedy(model, prompt, count):
-    """The prompt goes through 16 rows, and the logits through one."""
-    reply = model.generate(prompt, count, ignore_eos=True)
+    """A prompt that is scored goes through 16 rows, and the logits through one."""
+    reply = model.generate(prompt, count, ignore_eos=True, top_logprobs=0, score_prompt=True)
     best = model.logits(prompt + reply.tokens[:-1]).argmax(axis=1)
     assert reply.tokens == best[len(prompt) - 1 :].tolist()
     assert reply.finish == LENGTH

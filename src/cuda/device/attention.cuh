@@ -1,9 +1,10 @@
 // Streams keys and values through the ring, against up to 16 queries that share them. What makes a
 // query, a fresh row or a score is generated around these calls.
 //
-// A piece is one tile: TILE positions in a row. A round takes a slot of keys and a slot of values,
-// each with the block's next eight tiles. Warp i scores position i of every piece; after one
-// barrier each warp weighs all of them into its own columns, so no merge across warps follows.
+// A piece is TILE positions in a row, and splits are dealt RUN pieces in turn. A round takes a slot
+// of keys and a slot of values, each with the split's next eight pieces. Warp i scores position i
+// of every piece; after one barrier each warp weighs all of them into its own columns, so no merge
+// across warps follows.
 //
 // Rows that this step appends may not have reached the slot, so they are read from scratch.
 
@@ -13,25 +14,34 @@ template <int PITCH, int FRESH, int TILE> struct __align__(16) Cache {
     bf16 fresh[FRESH + 1][PITCH];
     int2 places[FRESH + 1]; // Request and position, or a position of -1.
 
-    template <i64 APART> static FN void load(Loader & l, const bf16 *from, int rows) {
-        l.load_rows<ROW_BYTES, APART * sizeof(bf16)>(from, rows, PIECE_PITCH);
+    // Takes the piece that lane `giver` names.
+    template <i64 APART> static FN void load(Loader & l, int giver, const bf16 *from, int rows) {
+        l.load_rows<ROW_BYTES, APART * sizeof(bf16)>(
+            (void *)__shfl_sync(ALL_LANES, (u64)from, giver), __shfl_sync(ALL_LANES, rows, giver),
+            PIECE_PITCH);
     }
 
-    FN u32 row_address(const char *slot, int piece, int within, int request, int position) const {
+    // A bit for each fresh row of the request.
+    FN u32 fresh_of(int request) const {
+        const int2 place = places[min(lane_id(), FRESH)];
+        return FRESH ? __ballot_sync(ALL_LANES,
+                                     lane_id() < FRESH && place.x == request && place.y >= 0)
+                     : 0;
+    }
+
+    FN u32 row_address(const char *slot, int piece, int within, u32 own_fresh, int position) const {
         u32 address = shared_address(slot) + piece * PIECE_PITCH + within * ROW_BYTES;
-#pragma unroll 4
-        for (int i = 0; i < FRESH; i++) {
-            const int2 place = places[i];
-            address =
-                place.x == request && place.y == position ? shared_address(fresh[i]) : address;
+        for (; own_fresh; own_fresh = FRESH > 1 ? own_fresh & (own_fresh - 1) : 0) {
+            const int i = FRESH > 1 ? __ffs(own_fresh) - 1 : 0;
+            address = places[i].y == position ? shared_address(fresh[i]) : address;
         }
         return address;
     }
 };
 
 // An item is MEMBERS queries and their keys. The queries of ITEMS items are made at once.
-template <int KEY_PITCH, int VALUE_PITCH, int FRESH_KEYS, int FRESH_VALUES, int TILE, int SPLITS,
-          int MEMBERS, int ITEMS>
+template <int KEY_PITCH, int VALUE_PITCH, int FRESH_KEYS, int FRESH_VALUES, int TILE, int RUN,
+          int SPLITS, int MEMBERS, int ITEMS>
 struct Attention {
     typedef Cache<KEY_PITCH, FRESH_KEYS, TILE> Keys;
     typedef Cache<VALUE_PITCH, FRESH_VALUES, TILE> Values;
@@ -48,6 +58,7 @@ struct Attention {
     static_assert(sizeof(Scratch) <= SCRATCH_BYTES, "the host reserves too little scratch");
 
     int part, limit, parity = 0;
+    u32 fresh_keys, fresh_values;
     float products[4];
     float top[HALVES], total[HALVES], sums[STRIPS][4];
 
@@ -55,24 +66,29 @@ struct Attention {
         return *(Scratch *)shared().scratch;
     }
 
-    // An empty split has a round too, so that the loader is never a step behind its descriptor.
-    static FN int rounds(int part, int limit) {
-        const int tiles = ((limit + TILE - 1) / TILE - part + SPLITS - 1) / SPLITS;
-        return max(1, (tiles + PIECES - 1) / PIECES);
+    // The last item has a round even if its split is empty, so that the loader is never a step
+    // behind its descriptor.
+    static FN int rounds(int part, int limit, bool last) {
+        const int runs = ((limit + RUN * TILE - 1) / (RUN * TILE) - part + SPLITS - 1) / SPLITS;
+        return max((int)last, (runs * RUN + PIECES - 1) / PIECES);
     }
 
     static FN int position(int part, int round, int piece, int within) {
-        return ((round * PIECES + piece) * SPLITS + part) * TILE + within;
+        const u32 own = round * PIECES + piece;
+        return ((own / RUN * SPLITS + part) * RUN + own % RUN) * TILE + within;
     }
 
-    FN explicit Attention(int own_part) : part(own_part) {
+    FN Attention() {
         for (int i = thread_id(); i < VALUE_PITCH; i += CONSUMERS) {
             scratch().zeros[i].bits = 0;
         }
     }
 
-    FN void begin(int item_limit) {
+    FN void begin(int item_part, int item_limit, int key_request, int value_request) {
+        part = item_part;
         limit = item_limit;
+        fresh_keys = scratch().keys.fresh_of(key_request);
+        fresh_values = scratch().values.fresh_of(value_request);
 #pragma unroll
         for (int i = 0; i < HALVES; i++) {
             top[i] = -INFINITE;
@@ -85,10 +101,10 @@ struct Attention {
     }
 
     // Product u belongs to member(u / 2) and to scored_position(round, u).
-    FN void multiply_keys(Consumer &w, int item, int round, int request) {
+    FN void multiply_keys(Consumer &w, int item, int round) {
         const char *slot = w.take_slot();
         const int piece = lane_id() % PIECES, within = warp_id() % TILE;
-        const u32 key = scratch().keys.row_address(slot, piece, within, request,
+        const u32 key = scratch().keys.row_address(slot, piece, within, fresh_keys,
                                                    position(part, round, piece, within)) +
                         lane_id() / 8 % 2 * 16;
         const u32 query = shared_address(
@@ -151,7 +167,7 @@ struct Attention {
         }
     }
 
-    FN void multiply_values(Consumer &w, int round, int request) {
+    FN void multiply_values(Consumer &w, int round) {
         // The values are fetched before the barrier, which hides their latency.
         const char *slot = w.take_slot();
         u32 values[(TILE + 3) / 4][STRIPS][4];
@@ -160,9 +176,9 @@ struct Attention {
             const int piece = lane_id() % PIECES, within = (i * 4 + lane_id() / 8) % TILE;
             const int at = position(part, round, piece, within);
             // A weight of 0 would not cancel a NaN among old bytes.
-            const u32 row = at < limit
-                                ? scratch().values.row_address(slot, piece, within, request, at)
-                                : shared_address(scratch().zeros);
+            const u32 row =
+                at < limit ? scratch().values.row_address(slot, piece, within, fresh_values, at)
+                           : shared_address(scratch().zeros);
 #pragma unroll
             for (int strip = 0; strip < STRIPS; strip++) {
                 load_transposed(values[i][strip],
