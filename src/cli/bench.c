@@ -6,6 +6,7 @@
 #include "cli/io.h"
 #include "cli/json.h"
 #include "cli/model.h"
+#include "cli/sampling.h"
 
 static double bandwidth_share(const fata_benchmark *b) {
     return b->step_bytes / (b->step_ms / 1000) / b->read_bytes_per_second;
@@ -50,14 +51,17 @@ static bool bench(const arguments *args) {
     arguments sized = *args;
     sized.kv_tokens = args->kv_tokens ? args->kv_tokens : needed_kv_tokens(args);
     fata_model *model = NULL;
+    fata_sampling sampling = {.size = sizeof sampling};
     fata_benchmark b = {
         .size = sizeof b,
         .batch = args->batch,
         .context = args->context,
         .prompt_tokens = args->prompt_tokens,
+        .sampling = &sampling,
     };
     fata_error err;
-    bool ok = open_model(&sized, &model) && succeeded(fata_bench(model, &b, &err), &err);
+    bool ok = open_model(&sized, &model) && sampling_apply(args, model, &sampling) &&
+              succeeded(fata_bench(model, &b, &err), &err);
     if (ok) {
         (args->json ? print_json : print_text)(fata_info(model), &b);
         ok = flush_stdout() && save_profile(args, model);
@@ -81,8 +85,8 @@ const command bench_command = {
     .name = "bench",
     .summary = "Time decoding against the device's memory bandwidth",
     .operands = {"MODEL"},
-    .runs_model = true,
     .flags = flags,
+    .groups = {&sampling_flags, &model_flags},
     .defaults = {.batch = 1, .context = 512, .prompt_tokens = 128},
     .run = bench,
 };

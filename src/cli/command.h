@@ -6,16 +6,46 @@
 
 enum { MAX_TOKENS = 1 << 26 };
 
+/* Values whose zero does not mean that the flag was left out. */
+typedef struct {
+    bool is_set;
+    float value;
+} optional_real;
+
+typedef struct {
+    bool is_set;
+    int32_t value;
+} optional_number;
+
+typedef struct {
+    bool is_set;
+    uint64_t value;
+} optional_seed;
+
+/* Of a flag that may be repeated. */
+typedef struct {
+    void *items;
+    size_t count;
+} value_list;
+
 /* The command line, parsed. Strings are borrowed from argv, and NULL when not given. */
 typedef struct {
     const char *model, *other;
     const char *device, *profile;
     int32_t threads, kv_tokens;
-    bool no_megakernel;
+    bool no_megakernel, no_prefix_cache;
 
     const char *prompt, *system;
     int32_t max_tokens;
-    bool raw, ignore_eos, json;
+    bool raw, ignore_eos, speculate, json;
+    value_list stops; /* Of const char *. */
+    optional_number logprobs;
+
+    optional_real temperature, top_p, min_p;
+    optional_real repetition_penalty, presence_penalty, frequency_penalty;
+    optional_number top_k;
+    optional_seed seed;
+    value_list biases; /* Of fata_bias. */
 
     const char *tokens, *output, *emit, *arch;
     int32_t rows, batch, context, prompt_tokens;
@@ -41,18 +71,26 @@ struct flag {
 
 #define FIELD(member) .offset = offsetof(arguments, member)
 
+/* Flags that several commands take. */
+typedef struct {
+    const char *title;
+    const flag *flags;
+} flag_group;
+
+enum { MAX_GROUPS = 2 };
+
 /* Like every function of the command line, these say why before they return false. */
 typedef struct {
     const char *name, *summary;
     const char *operands[2]; /* What the help calls `model` and `other`; NULL if it takes none. */
-    bool runs_model;         /* Also takes `model_flags`. */
     const flag *flags;       /* May be NULL. */
+    const flag_group *groups[MAX_GROUPS];
     arguments defaults;
     bool (*check)(const arguments *args); /* Finds errors of usage. May be NULL. */
     bool (*run)(const arguments *args);
 } command;
 
 extern const command run_command, tokenize_command, logits_command, compile_command, bench_command,
-    optimize_command, verify_command, pull_command, doctor_command;
+    perplexity_command, optimize_command, verify_command, pull_command, doctor_command;
 
 #endif

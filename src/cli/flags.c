@@ -1,12 +1,12 @@
 #include "cli/flags.h"
 
 #include <ctype.h>
+#include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "cli/io.h"
-#include "cli/model.h"
 
 bool scan_number(const char **text, int32_t *out) {
     if (!isdigit((unsigned char)**text)) {
@@ -19,6 +19,22 @@ bool scan_number(const char **text, int32_t *out) {
     }
     *text = end;
     *out = (int32_t)value;
+    return true;
+}
+
+bool scan_real(const char *text, float *out) {
+    char *end = NULL;
+    *out = strtof(text, &end);
+    return end != text && !*end && !isnan(*out);
+}
+
+bool value_list_add(value_list *list, const void *item, size_t size) {
+    char *items = realloc(list->items, (list->count + 1) * size);
+    if (!items) {
+        return FAILURE("out of memory");
+    }
+    memcpy(items + list->count++ * size, item, size);
+    list->items = items;
     return true;
 }
 
@@ -45,6 +61,29 @@ bool flag_number(const flag *f, const char *text, void *field) {
     return true;
 }
 
+bool flag_optional_number(const flag *f, const char *text, void *field) {
+    optional_number *out = field;
+    out->is_set = true;
+    return flag_number(f, text, &out->value);
+}
+
+static bool is_in_range(const flag *f, const char *text, optional_real *out) {
+    out->is_set = true;
+    return scan_real(text, &out->value) && out->value >= (float)f->low &&
+           out->value <= (float)f->high;
+}
+
+bool flag_real(const flag *f, const char *text, void *field) {
+    return is_in_range(f, text, field) ||
+           FAILURE("--%s is '%s'; expected a number from %d to %d", f->name, text, f->low, f->high);
+}
+
+bool flag_positive(const flag *f, const char *text, void *field) {
+    optional_real *out = field;
+    return (is_in_range(f, text, out) && out->value > 0) ||
+           FAILURE("--%s is '%s'; expected a number above 0, up to %d", f->name, text, f->high);
+}
+
 /* `word` is "-x" or "--name", in its first `length` bytes. */
 static const flag *find_in(const flag *table, const char *word, size_t length) {
     for (const flag *f = table; f && f->name; f++) {
@@ -63,8 +102,8 @@ static bool read_flag(const command *c, char ***words, arguments *out) {
     const char *word = **words;
     int length = (int)strcspn(word, "=");
     const flag *f = find_in(c->flags, word, (size_t)length);
-    if (!f && c->runs_model) {
-        f = find_in(model_flags, word, (size_t)length);
+    for (int i = 0; !f && i < MAX_GROUPS && c->groups[i]; i++) {
+        f = find_in(c->groups[i]->flags, word, (size_t)length);
     }
     if (!f) {
         return FAILURE("%s has no flag '%.*s'", c->name, length, word);
@@ -120,14 +159,27 @@ flags_result flags_parse(const command *c, char **words, arguments *out) {
     return check_arguments(c, out) ? FLAGS_OK : FLAGS_WRONG;
 }
 
+void flags_free(arguments *args) {
+    free(args->stops.items);
+    free(args->biases.items);
+}
+
+/* Of the flag's name and value in the help. */
+static int label_width(const flag *f) {
+    return (int)(strlen(f->name) + (f->value ? 1 + strlen(f->value) : 0));
+}
+
 static void print_flags(const char *title, const flag *table) {
-    enum { HELP_COLUMN = 25 };
+    int widest = 0;
+    for (const flag *f = table; f->name; f++) {
+        widest = label_width(f) > widest ? label_width(f) : widest;
+    }
     printf("\n%s:\n", title);
     for (const flag *f = table; f->name; f++) {
         if (f->help) {
-            int width = f->letter ? printf("  -%c, ", f->letter) : printf("      ");
-            width += printf("--%s %s", f->name, f->value ? f->value : "");
-            printf("%*s%s\n", HELP_COLUMN - width, "", f->help);
+            printf(f->letter ? "  -%c, " : "      ", f->letter);
+            printf("--%s %s%*s%s\n", f->name, f->value ? f->value : "",
+                   widest - label_width(f) + (f->value ? 2 : 1), "", f->help);
         }
     }
 }
@@ -141,7 +193,7 @@ void flags_print_help(const command *c) {
     if (c->flags) {
         print_flags("Flags", c->flags);
     }
-    if (c->runs_model) {
-        print_flags("Flags of the model", model_flags);
+    for (int i = 0; i < MAX_GROUPS && c->groups[i]; i++) {
+        print_flags(c->groups[i]->title, c->groups[i]->flags);
     }
 }

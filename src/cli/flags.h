@@ -6,8 +6,10 @@
 
 typedef enum { FLAGS_OK, FLAGS_HELP, FLAGS_WRONG } flags_result;
 
-/* `words` are those after the command's name, and end with NULL. */
+/* `words` are those after the command's name, and end with NULL. The caller frees `out` in any
+ * case. */
 flags_result flags_parse(const command *c, char **words, arguments *out);
+void flags_free(arguments *args);
 void flags_print_help(const command *c);
 
 /* Readers, for a field of type bool, const char * and int32_t. */
@@ -15,7 +17,16 @@ bool flag_switch(const flag *f, const char *text, void *field);
 bool flag_text(const flag *f, const char *text, void *field);
 bool flag_number(const flag *f, const char *text, void *field);
 
+/* For an optional_number, and twice for an optional_real: the last refuses 0. */
+bool flag_optional_number(const flag *f, const char *text, void *field);
+bool flag_real(const flag *f, const char *text, void *field);
+bool flag_positive(const flag *f, const char *text, void *field);
+
+bool value_list_add(value_list *list, const void *item, size_t size);
+
 /* Reads the decimal digits that `*text` begins with, and moves past them. Prints nothing. */
 bool scan_number(const char **text, int32_t *out);
+/* Reads all of `text` as a number, which may be infinite. Prints nothing. */
+bool scan_real(const char *text, float *out);
 
 #endif

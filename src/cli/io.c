@@ -66,19 +66,38 @@ void buffer_close(buffer *b) {
     *b = (buffer){0};
 }
 
-bool buffer_read_stdin(buffer *b) {
+static bool read_failed(const char *name) {
+    return FAILURE("cannot read %s: %s", name, strerror(errno));
+}
+
+static bool read_all(buffer *b, FILE *file, const char *name) {
     if (!buffer_open(b)) {
         return false;
     }
     char chunk[BUFSIZ];
-    while (!feof(stdin)) {
-        size_t length = fread(chunk, 1, sizeof chunk, stdin);
-        if (ferror(stdin)) {
-            return FAILURE("cannot read stdin: %s", strerror(errno));
+    while (!feof(file)) {
+        size_t length = fread(chunk, 1, sizeof chunk, file);
+        if (ferror(file)) {
+            return read_failed(name);
         }
         if (fwrite(chunk, 1, length, b->stream) != length) {
             return FAILURE("out of memory");
         }
     }
     return buffer_sync(b);
+}
+
+bool buffer_read_stdin(buffer *b) {
+    return read_all(b, stdin, "stdin");
+}
+
+bool buffer_read_file(buffer *b, const char *path) {
+    *b = (buffer){0};
+    FILE *file = fopen(path, "rb");
+    if (!file) {
+        return read_failed(path);
+    }
+    bool ok = read_all(b, file, path);
+    fclose(file);
+    return ok;
 }

@@ -35,7 +35,8 @@ typedef struct {
 bool buffer_open(buffer *b);
 bool buffer_sync(buffer *b);
 void buffer_close(buffer *b);
-/* Opens `b`, fills it and syncs it. The caller closes it in any case. */
+/* These open `b`, fill it and sync it. The caller closes it in any case. */
 bool buffer_read_stdin(buffer *b);
+bool buffer_read_file(buffer *b, const char *path);
 
 #endif

@@ -1,5 +1,7 @@
 #include "cli/json.h"
 
+#include <math.h>
+
 void json_put_string(FILE *out, const char *text, size_t length) {
     fputc('"', out);
     for (size_t i = 0; i < length; i++) {
@@ -15,6 +17,14 @@ void json_put_string(FILE *out, const char *text, size_t length) {
         }
     }
     fputc('"', out);
+}
+
+void json_put_number(FILE *out, double value) {
+    if (isfinite(value)) {
+        fprintf(out, "%.9g", value);
+    } else {
+        fputs("null", out);
+    }
 }
 
 void json_put_ids(FILE *out, const int32_t *ids, size_t count) {

@@ -1,4 +1,4 @@
-/* Writes JSON values. The program stays in the C locale, so printf's numbers are JSON's. */
+/* Writes JSON values. LC_NUMERIC stays "C", so printf's numbers are JSON's. */
 #ifndef FATA_CLI_JSON_H
 #define FATA_CLI_JSON_H
 
@@ -7,6 +7,8 @@
 
 /* `text` is UTF-8. */
 void json_put_string(FILE *out, const char *text, size_t length);
+/* JSON has no infinity or NaN, so those are null. */
+void json_put_number(FILE *out, double value);
 void json_put_ids(FILE *out, const int32_t *ids, size_t count);
 
 #endif

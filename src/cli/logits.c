@@ -76,8 +76,8 @@ const command logits_command = {
     .name = "logits",
     .summary = "Write the logits after each token as a NumPy file",
     .operands = {"MODEL"},
-    .runs_model = true,
     .flags = flags,
+    .groups = {&model_flags},
     .check = check,
     .run = logits,
 };

@@ -8,11 +8,20 @@
 enum { EXIT_USAGE = 2 };
 
 static const command *const commands[] = {
-    &run_command,      &tokenize_command, &logits_command, &compile_command, &bench_command,
-    &optimize_command, &verify_command,   &pull_command,   &doctor_command,  NULL,
+    &run_command,
+    &tokenize_command,
+    &logits_command,
+    &compile_command,
+    &bench_command,
+    &perplexity_command,
+    &optimize_command,
+    &verify_command,
+    &pull_command,
+    &doctor_command,
+    NULL,
 };
 
-static const char *const unsupported[] = {"serve", "perplexity", NULL};
+static const char *const unsupported[] = {"serve", NULL};
 
 static void print_usage(FILE *out) {
     fputs("Usage: fata COMMAND [MODEL] [flags]\n\n"
@@ -20,7 +29,7 @@ static void print_usage(FILE *out) {
           "Commands:\n",
           out);
     for (const command *const *c = commands; *c; c++) {
-        fprintf(out, "  %-10s%s\n", (*c)->name, (*c)->summary);
+        fprintf(out, "  %-12s%s\n", (*c)->name, (*c)->summary);
     }
     fputs("\nMODEL is a folder, a Hugging Face id (ORG/NAME[@REVISION]), or random:SHAPE, where\n"
           "SHAPE is built in (as qwen3-8b) or the path of a config.json.\n\n"
@@ -31,15 +40,17 @@ static void print_usage(FILE *out) {
 static int run_with(const command *c, char **words) {
     arguments args;
     flags_result parsed = flags_parse(c, words, &args);
+    int status = EXIT_SUCCESS;
     if (parsed == FLAGS_WRONG) {
         fprintf(stderr, "Try 'fata %s --help'.\n", c->name);
-        return EXIT_USAGE;
-    }
-    if (parsed == FLAGS_HELP) {
+        status = EXIT_USAGE;
+    } else if (parsed == FLAGS_HELP) {
         flags_print_help(c);
-        return EXIT_SUCCESS;
+    } else if (!c->run(&args)) {
+        status = EXIT_FAILURE;
     }
-    return c->run(&args) ? EXIT_SUCCESS : EXIT_FAILURE;
+    flags_free(&args);
+    return status;
 }
 
 static int dispatch(const char *name, char **words) {

@@ -17,18 +17,22 @@ static bool read_ranks(const flag *f, const char *text, void *field) {
     return FAILURE("--%s is not supported: a model runs on one device", f->name);
 }
 
-const flag model_flags[] = {
+static const flag flags[] = {
     {"device", 0, "D", "auto (the default), cpu, cuda or cuda:N", flag_text, FIELD(device)},
     {"threads", 0, "N", "CPU threads (default: one a core)", flag_number, FIELD(threads), 1, 1024},
     {"kv-tokens", 0, "N", "Tokens that the KV pool holds", flag_number, FIELD(kv_tokens), 1,
      MAX_TOKENS},
     {"weights", 0, "FORMAT", "auto or stored: both keep the checkpoint's", .read = read_weights},
     {"no-megakernel", 0, NULL, "Launch each stage by itself", flag_switch, FIELD(no_megakernel)},
+    {"no-prefix-cache", 0, NULL, "Read every prompt from its start", flag_switch,
+     FIELD(no_prefix_cache)},
     {"profile", 0, "FILE", "Write the last step's trace, and print a table", flag_text,
      FIELD(profile)},
     {"tp", 0, "N", .read = read_ranks},
     {0},
 };
+
+const flag_group model_flags = {"Flags of the model", flags};
 
 bool open_tokenizer(const arguments *args, fata_tokenizer **out) {
     progress bar = {0};
@@ -46,6 +50,7 @@ bool open_model(const arguments *args, fata_model **out) {
         .threads = args->threads,
         .kv_tokens = args->kv_tokens,
         .no_megakernel = args->no_megakernel,
+        .no_prefix_cache = args->no_prefix_cache,
         .profile = args->profile != NULL,
         .progress = progress_show,
         .user = &bar,

@@ -5,7 +5,7 @@
 #include "cli/command.h"
 
 /* The flags of every command that runs a model. */
-extern const flag model_flags[];
+extern const flag_group model_flags;
 
 bool open_tokenizer(const arguments *args, fata_tokenizer **out);
 bool open_model(const arguments *args, fata_model **out);

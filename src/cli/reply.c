@@ -3,6 +3,7 @@
 #include <signal.h>
 
 #include "cli/json.h"
+#include "cli/sampling.h"
 
 /* A signal handler can reach nothing but a global. */
 static volatile sig_atomic_t interrupted;
@@ -31,7 +32,8 @@ static fata_status generate_until_interrupted(fata_model *model, fata_request *r
 typedef struct {
     bool streams, write_failed;
     buffer *text;
-    buffer tokens; /* An array of int32_t. */
+    buffer tokens;   /* An array of int32_t. */
+    buffer logprobs; /* Objects in JSON, with commas between them. */
 } reply;
 
 static bool on_token(void *user, int32_t token, const char *text, size_t length) {
@@ -49,6 +51,23 @@ static bool on_token(void *user, int32_t token, const char *text, size_t length)
     return !interrupted && !r->write_failed;
 }
 
+/* Leaves the object open. */
+static void put_logprob(FILE *out, bool is_first, int32_t token, float logprob) {
+    fprintf(out, "%s{\"token\": %d, \"logprob\": ", is_first ? "" : ", ", token);
+    json_put_number(out, logprob);
+}
+
+static void on_logprobs(void *user, const fata_logprobs *logprobs) {
+    FILE *out = ((reply *)user)->logprobs.stream;
+    put_logprob(out, ftell(out) == 0, logprobs->token, logprobs->logprob);
+    fputs(", \"top\": [", out);
+    for (int32_t i = 0; i < logprobs->top_count; i++) {
+        put_logprob(out, i == 0, logprobs->top_tokens[i], logprobs->top_logprobs[i]);
+        fputc('}', out);
+    }
+    fputs("]}", out);
+}
+
 /* The first token belongs to the prompt's time. */
 static double tokens_per_second(const fata_request *request) {
     return request->decode_ms > 0 ? 1000 * (request->token_count - 1) / request->decode_ms : 0;
@@ -59,6 +78,7 @@ static void print_json(const reply *r, const fata_request *request) {
         [FATA_FINISH_STOP] = "stop",
         [FATA_FINISH_LENGTH] = "length",
         [FATA_FINISH_CANCELLED] = "cancelled",
+        [FATA_FINISH_FAILED] = "failed",
     };
     fputs("{\"text\": ", stdout);
     json_put_string(stdout, r->text->bytes, r->text->length);
@@ -66,6 +86,11 @@ static void print_json(const reply *r, const fata_request *request) {
     json_put_ids(stdout, (const int32_t *)r->tokens.bytes, r->tokens.length / sizeof(int32_t));
     fputs(", \"prompt_tokens\": ", stdout);
     json_put_ids(stdout, request->prompt, request->prompt_count);
+    if (request->on_logprobs) {
+        printf(", \"logprobs\": [%s]", r->logprobs.bytes);
+    }
+    printf(", \"cached_tokens\": %d, \"drafted_tokens\": %d, \"accepted_tokens\": %d",
+           request->cached_tokens, request->drafted_tokens, request->accepted_tokens);
     printf(", \"finish_reason\": \"%s\", \"timings\": {\"prompt_ms\": %.3f, \"decode_ms\": %.3f, "
            "\"tokens_per_s\": %.2f}}\n",
            reasons[request->finish], request->prompt_ms, request->decode_ms,
@@ -82,13 +107,23 @@ static void print_speed(const arguments *args, const fata_model *model,
     if (request->token_count > 1) {
         fprintf(stderr, " at %.1f tokens/s", tokens_per_second(request));
     }
+    if (request->cached_tokens > 0) {
+        fprintf(stderr, "; %d cached", request->cached_tokens);
+    }
+    if (request->speculate) {
+        fprintf(stderr, "; %d of %d drafts accepted", request->accepted_tokens,
+                request->drafted_tokens);
+    }
     fputs("]\n", stderr);
 }
 
 bool reply_generate(const arguments *args, fata_model *model, const fata_tokenizer *tokenizer,
                     const prompt *input, buffer *text) {
     reply r = {.streams = !args->json, .text = text};
-    if (!buffer_open(&r.tokens)) {
+    fata_sampling sampling = *fata_info(model)->sampling;
+    if (!sampling_apply(args, model, &sampling) || !buffer_open(&r.tokens) ||
+        !buffer_open(&r.logprobs)) {
+        buffer_close(&r.tokens);
         return false;
     }
     fata_request request = {
@@ -100,10 +135,17 @@ bool reply_generate(const arguments *args, fata_model *model, const fata_tokeniz
         .tokenizer = tokenizer,
         .on_token = on_token,
         .user = &r,
+        .sampling = &sampling,
+        .stops = args->stops.items,
+        .stop_count = args->stops.count,
+        .speculate = args->speculate,
+        .on_logprobs = args->logprobs.is_set ? on_logprobs : NULL,
+        .top_logprobs = args->logprobs.value,
     };
     fata_error err;
     fata_status status = generate_until_interrupted(model, &request, &err);
-    bool ok = !r.write_failed && buffer_sync(text) && buffer_sync(&r.tokens);
+    bool ok =
+        !r.write_failed && buffer_sync(text) && buffer_sync(&r.tokens) && buffer_sync(&r.logprobs);
     if (ok && r.streams && (status == FATA_OK || text->length > 0)) {
         fputc('\n', stdout);
     } else if (ok && status == FATA_OK) {
@@ -113,6 +155,7 @@ bool reply_generate(const arguments *args, fata_model *model, const fata_tokeniz
     if (ok) {
         print_speed(args, model, &request);
     }
+    buffer_close(&r.logprobs);
     buffer_close(&r.tokens);
     return ok;
 }

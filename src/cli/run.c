@@ -1,5 +1,4 @@
 /* fata run: answers one prompt, or chats on a terminal. */
-#include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
@@ -7,6 +6,7 @@
 #include "cli/editor.h"
 #include "cli/flags.h"
 #include "cli/model.h"
+#include "cli/sampling.h"
 
 /* Opens `*model` if need be, and only once the prompt is known to be good: loading takes long. */
 static bool answer(const arguments *args, chat *c, fata_model **model, const char *text,
@@ -71,19 +71,15 @@ static bool run(const arguments *args) {
 }
 
 static bool check(const arguments *args) {
+    if (args->logprobs.is_set && !args->json) {
+        return FAILURE("--logprobs needs --json");
+    }
     return !(args->raw && args->system) ||
            FAILURE("--system needs the chat template, which --raw skips");
 }
 
-static bool read_temperature(const flag *f, const char *text, void *field) {
-    (void)field;
-    char *end = NULL;
-    double value = strtod(text, &end);
-    if (end == text || *end) {
-        return FAILURE("--%s is '%s'; expected a number", f->name, text);
-    }
-    return value == 0 ||
-           FAILURE("--%s %s is not supported: decoding is greedy, so only 0 is", f->name, text);
+static bool read_stop(const flag *f, const char *text, void *field) {
+    return *text ? value_list_add(field, &text, sizeof text) : FAILURE("--%s is empty", f->name);
 }
 
 static const flag flags[] = {
@@ -94,7 +90,11 @@ static const flag flags[] = {
     {"max-tokens", 'n', "N", "The longest reply (default: what the context holds)", flag_number,
      FIELD(max_tokens), 1, MAX_TOKENS},
     {"ignore-eos", 0, NULL, "Go on past end-of-sequence tokens", flag_switch, FIELD(ignore_eos)},
-    {"temperature", 0, "T", "Only 0: decoding is greedy", .read = read_temperature},
+    {"stop", 0, "TEXT", "End the reply before this text. Repeatable", read_stop, FIELD(stops)},
+    {"speculate", 0, NULL, "Draft tokens from the prompt; the reply is the same", flag_switch,
+     FIELD(speculate)},
+    {"logprobs", 0, "N", "In --json: each token's, and the N likeliest", flag_optional_number,
+     FIELD(logprobs), 0, FATA_MAX_TOP_LOGPROBS},
     {"json", 0, NULL, "Print the text, token ids and timings as JSON", flag_switch, FIELD(json)},
     {0},
 };
@@ -103,8 +103,8 @@ const command run_command = {
     .name = "run",
     .summary = "Answer a prompt, or chat",
     .operands = {"MODEL"},
-    .runs_model = true,
     .flags = flags,
+    .groups = {&sampling_flags, &model_flags},
     .check = check,
     .run = run,
 };

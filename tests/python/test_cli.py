@@ -20,7 +20,18 @@ SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTION = "What is the capital of France?"
 CPU = ("--device", "cpu", "--threads", 1)
 UP, LEFT, CTRL_A, CTRL_C, CTRL_D, BACKSPACE = "\x1b[A", "\x1b[D", "\x01", "\x03", "\x04", "\x7f"
-COMMANDS = ["run", "tokenize", "logits", "compile", "bench", "optimize", "verify", "pull", "doctor"]
+COMMANDS = [
+    "run",
+    "tokenize",
+    "logits",
+    "compile",
+    "bench",
+    "perplexity",
+    "optimize",
+    "verify",
+    "pull",
+    "doctor",
+]
 
 
 @pytest.fixture(scope="module")
@@ -81,11 +92,13 @@ USAGE_ERRORS = {
     "walk": "unknown command 'walk'",
     "serve m": "the command 'serve' is not supported",
     "verify a": "verify needs a SECOND_PROGRAM",
-    "perplexity m f": "the command 'perplexity' is not supported",
+    "perplexity m": "perplexity needs a FILE",
+    "perplexity m f --context 1": "--context is '1'; expected a whole number from 2 to",
+    "perplexity m f --seed 1": "perplexity has no flag '--seed'",
     "run": "run needs a MODEL",
     "run m hello": "unexpected argument 'hello'",
     "doctor m": "unexpected argument 'm'",
-    "run m --top-k=3": "run has no flag '--top-k'",
+    "run m --top-a=3": "run has no flag '--top-a'",
     "run m -x": "run has no flag '-x'",
     "run m -": "run has no flag '-'",
     "compile m --device cpu": "compile has no flag '--device'",
@@ -96,8 +109,20 @@ USAGE_ERRORS = {
     "run m -n 12x": "--max-tokens is '12x'",
     "run m -n 99999999999999999999": "--max-tokens is '99999999999999999999'",
     "run m --threads=": "--threads is ''",
-    "run m --temperature 0.7": "--temperature 0.7 is not supported",
-    "run m --temperature nan": "--temperature nan is not supported",
+    "run m --temperature -1": "--temperature is '-1'; expected a number from 0 to 100",
+    "run m --temperature nan": "--temperature is 'nan'",
+    "run m --top-k 1.5": "--top-k is '1.5'; expected a whole number",
+    "bench m --top-p 0": "--top-p is '0'; expected a number above 0, up to 1",
+    "run m --min-p 1.1": "--min-p is '1.1'",
+    "run m --repetition-penalty inf": "--repetition-penalty is 'inf'",
+    "run m --presence-penalty=": "--presence-penalty is ''",
+    "run m --logit-bias 5": "--logit-bias is '5'; expected a token id and a number",
+    "run m --logit-bias 5=1 --logit-bias 6=inf": "--logit-bias is '6=inf'",
+    "run m --seed -1": "--seed is '-1'",
+    "run m --seed 18446744073709551616": "--seed is '18446744073709551616'",
+    "run m --stop=": "--stop is empty",
+    "run m --logprobs 0": "--logprobs needs --json",
+    "run m --json --logprobs 21": "--logprobs is '21'; expected a whole number from 0 to 20",
     "run m --temperature warm": "--temperature is 'warm'; expected a number",
     "run m --weights int4": "--weights int4 is not supported",
     "bench m --tp 2": "--tp is not supported",
@@ -125,6 +150,9 @@ FAILURES = {
     "run MODEL -p a --system s": "--system needs a chat template",
     f"run MODEL --device cpu --kv-tokens 64 -p {'a' * 999}": "999",
     "logits MODEL --device cpu --tokens 1,300 -o /dev/null": "300",
+    "run MODEL --device cpu -p a --logit-bias 300=1": "--logit-bias names token 300",
+    "perplexity MODEL no/such/file": "cannot read no/such/file: No such file",
+    "perplexity MODEL /dev/null": "/dev/null is too short",
     "compile MODEL --emit fortran": "fortran",
     "compile MODEL --arch sm_35": "sm_35",
     "compile MODEL --emit graph -o no/such/folder": "cannot write no/such/folder: No such file",
@@ -278,7 +306,10 @@ def test_bench(fata, tiny):
     gb_per_s = report["bytes_per_token"] / report["ms_per_token"] / 1e6
     assert report["bandwidth_share"] == pytest.approx(gb_per_s / report["read_gb_per_s"], rel=1e-3)
 
-    assert fata.json("bench", tiny, *CPU, "--prompt", 0, "--json")["first_token_ms"] is None
+    assert (
+        fata.json("bench", tiny, *CPU, "--prompt", 0, "--top-p", 0.9, "--json")["first_token_ms"]
+        is None
+    )
     text = fata("bench", tiny, *CPU, "--context", 64, "--prompt", 500).stdout.decode()
     assert "ms a token" in text and "after a prompt of 500" in text
 
