@@ -5,20 +5,79 @@ import ctypes
 import os
 import threading
 from collections.abc import Callable, Sequence
-from ctypes import POINTER, byref, c_bool, c_char_p, c_double, c_int32, c_int64, c_size_t, c_void_p
-from typing import TYPE_CHECKING
+from ctypes import (
+    POINTER,
+    byref,
+    c_bool,
+    c_char_p,
+    c_double,
+    c_float,
+    c_int32,
+    c_int64,
+    c_size_t,
+    c_void_p,
+)
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from fata._library import FataError, InvalidError, Sized, call, library
+from fata._reply import Logprobs, Reply
 
 if TYPE_CHECKING:
     from fata._loaded import LoadedModel
 
-MAX_BATCH = 16
 # By fata_finish.
-FINISH_REASONS = ("stop", "length", "cancelled")
+FINISH_REASONS = ("stop", "length", "cancelled", "failed")
 
 ProgressFn = ctypes.CFUNCTYPE(c_bool, c_void_p, c_char_p, c_int64, c_int64)
 TokenFn = ctypes.CFUNCTYPE(c_bool, c_void_p, c_int32, c_void_p, c_size_t)
+
+
+# Of a Request. Having `top_logprobs` asks for log-probabilities.
+Fields = dict[str, Any]
+
+
+class Piece(NamedTuple):
+    prompt_index: int
+    reply: Reply
+
+
+class Bias(ctypes.Structure):
+    _fields_ = [("token", c_int32), ("bias", c_float)]
+
+
+class Sampling(Sized):
+    _fields_ = [
+        ("size", c_size_t),
+        ("temperature", c_float),
+        ("top_k", c_int32),
+        ("top_p", c_float),
+        ("min_p", c_float),
+        ("repetition_penalty", c_float),
+        ("presence_penalty", c_float),
+        ("frequency_penalty", c_float),
+        ("biases", POINTER(Bias)),
+        ("bias_count", c_size_t),
+        ("seeded", c_bool),
+        ("seed", ctypes.c_uint64),
+    ]
+
+
+class TokenLogprobs(ctypes.Structure):
+    _fields_ = [
+        ("position", c_int32),
+        ("token", c_int32),
+        ("logprob", c_float),
+        ("top_count", c_int32),
+        ("top_tokens", POINTER(c_int32)),
+        ("top_logprobs", POINTER(c_float)),
+    ]
+
+    def copy(self) -> Logprobs:
+        top = {self.top_tokens[i]: self.top_logprobs[i] for i in range(self.top_count)}
+        return Logprobs(token=self.token, logprob=self.logprob, top=top)
+
+
+LogprobsFn = ctypes.CFUNCTYPE(None, c_void_p, POINTER(TokenLogprobs))
 
 
 class Weight(ctypes.Structure):
@@ -44,6 +103,7 @@ class ModelOptions(Sized):
         ("config_json", c_char_p),
         ("weights", POINTER(Weight)),
         ("weight_count", c_size_t),
+        ("no_prefix_cache", c_bool),
     ]
 
 
@@ -55,6 +115,7 @@ class ModelInfo(ctypes.Structure):
         ("context", c_int32),
         ("weight_bytes", c_int64),
         ("kv_bytes", c_int64),
+        ("sampling", POINTER(Sampling)),
     ]
 
 
@@ -72,6 +133,17 @@ class Request(Sized):
         ("token_count", c_int32),
         ("prompt_ms", c_double),
         ("decode_ms", c_double),
+        ("sampling", POINTER(Sampling)),
+        ("stops", POINTER(c_char_p)),
+        ("stop_count", c_size_t),
+        ("speculate", c_bool),
+        ("on_logprobs", LogprobsFn),
+        ("top_logprobs", c_int32),
+        ("score_prompt", c_bool),
+        ("on_end", c_void_p),
+        ("cached_tokens", c_int32),
+        ("drafted_tokens", c_int32),
+        ("accepted_tokens", c_int32),
     ]
 
 
@@ -142,18 +214,31 @@ class Engine:
     def generate(
         self,
         prompts: Sequence[list[int]],
-        max_tokens: int,
-        ignore_eos: bool,
-        on_token: Callable[[int, int, str], bool],
-    ) -> list[str]:
-        """Returns the finish reasons of up to MAX_BATCH prompts. `on_token` gets a prompt's index
-        and what a fata_token_fn gets, and must not raise."""
+        fields: Fields,
+        send: Callable[[Piece], None],
+        stop: threading.Event,
+    ) -> None:
+        """Each prompt's last piece has its finish reason. `send` must not raise."""
+        pieces = [Reply(prompt_tokens=prompt) for prompt in prompts]
 
-        def receive(index: int | None, token: int, text: int, length: int) -> bool:
-            decoded = ctypes.string_at(text, length).decode(errors="replace")
-            return on_token(index or 0, token, decoded) and not self.closed
+        def going() -> bool:
+            return not (stop.is_set() or self.closed)
 
-        callback = TokenFn(receive)
+        def on_logprobs(index: int | None, logprobs: Any) -> None:
+            pieces[index or 0].logprobs.append(logprobs.contents.copy())
+
+        def on_token(user: int | None, token: int, text: int, length: int) -> bool:
+            if token >= 0 or length:
+                index = user or 0
+                piece, pieces[index] = pieces[index], Reply(prompt_tokens=prompts[index])
+                piece.text = ctypes.string_at(text, length).decode(errors="replace")
+                piece.tokens = [token] if token >= 0 else []
+                send(Piece(index, piece))
+            return going()
+
+        callbacks: Fields = {"on_token": TokenFn(on_token)}
+        if "top_logprobs" in fields:
+            callbacks["on_logprobs"] = LogprobsFn(on_logprobs)
         with self.running:
             self.check_open()
             if self.loaded:
@@ -162,15 +247,41 @@ class Engine:
                 Request(
                     prompt=(c_int32 * len(prompt))(*prompt),
                     prompt_count=len(prompt),
-                    max_tokens=max_tokens,
-                    ignore_eos=ignore_eos,
                     tokenizer=self.tokenizer,
-                    on_token=callback,
                     user=index,
+                    **fields,
+                    **callbacks,
                 )
                 for index, prompt in enumerate(prompts)
             ]
-            pointers = (POINTER(Request) * len(requests))(*map(ctypes.pointer, requests))
-            call("fata_generate", self.model, pointers, c_size_t(len(requests)))
+            self.run(requests, going)
         self.check_open()
-        return [FINISH_REASONS[request.finish] for request in requests]
+        for index, (piece, request) in enumerate(zip(pieces, requests, strict=True)):
+            piece.finish_reason = FINISH_REASONS[request.finish]
+            piece.cached_tokens = request.cached_tokens
+            piece.drafted_tokens = request.drafted_tokens
+            piece.accepted_tokens = request.accepted_tokens
+            send(Piece(index, piece))
+
+    def run(self, requests: list[Request], going: Callable[[], bool]) -> None:
+        """Unlike fata_generate, this also cancels the requests that still wait."""
+        try:
+            for index, request in enumerate(requests):
+                try:
+                    call("fata_submit", self.model, byref(request))
+                except FataError as error:
+                    if len(requests) == 1:
+                        raise
+                    raise type(error)(f"prompt[{index}]: {error}") from None
+            while going() and self.advance():
+                pass
+        finally:
+            for request in requests:
+                self.library.fata_cancel(self.model, byref(request))
+            while self.advance():
+                pass
+
+    def advance(self) -> int:
+        unfinished = c_size_t()
+        call("fata_advance", self.model, byref(unfinished))
+        return unfinished.value

@@ -5,8 +5,9 @@ notices Ctrl-C at once, and cancelling never waits: the next call's thread does 
 """
 
 import contextlib
+import dataclasses
 import json
-import operator
+import math
 import os
 import queue
 import tempfile
@@ -14,16 +15,28 @@ import threading
 import warnings
 import weakref
 from collections.abc import Generator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, overload
+from typing import TYPE_CHECKING, Any, Protocol, overload
 
-from fata._engine import MAX_BATCH, Engine, ModelOptions
+from fata._arguments import (
+    c_string,
+    is_list,
+    plain,
+    read_bool,
+    read_count,
+    read_integer,
+    wrong_type,
+)
+from fata._engine import Engine, Fields, ModelOptions, Piece, Sampling
 from fata._library import LOOK_SECONDS, FataError, InvalidError, UnsupportedError, interruptible
+from fata._options import Options, request_fields
+from fata._reply import Reply
 
 if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
     from fata._loaded import LoadedModel
 
-INT32_MAX = 2**31 - 1
+DEFAULT_WINDOW = 2048
 
 Prompt = str | Sequence[int]
 Messages = Sequence[Mapping[str, Any]]
@@ -43,34 +56,15 @@ class Tokenizer(Protocol):
     def save_pretrained(self) -> Any: ...
 
 
-@dataclass(kw_only=True)
-class Reply:
-    """A whole reply or, from a stream, what has been added to it."""
-
-    text: str
-    tokens: list[int]
-    prompt_tokens: list[int]
-    finish_reason: str | None
-    """Either "stop" or "length"; None in a stream, until its last piece."""
-
-
-class Piece(NamedTuple):
-    prompt_index: int
-    reply: Reply
-
-
-class Limits(NamedTuple):
-    max_tokens: int
-    ignore_eos: bool
-
-
 class LLM:
-    """A language model on one device, which decodes greedily and serves one call at a time.
+    """A language model on one device, which serves one call at a time.
 
     `model` is a folder, a Hugging Face id, `random:SHAPE`, or a loaded transformers model, whose
     weights are then used in place. `tokenizer` is a folder, an id or a loaded tokenizer, and by
     default the model's. `device` is "auto", "cpu", "cuda" or "cuda:N". `threads` are the CPU's, and
-    `kv_tokens` is the size of the KV pool.
+    `kv_tokens` is the size of the KV pool. With `prefix_cache`, a prompt that begins as an earlier
+    one did pays only for the rest. It is the default, except for a loaded model, whose weights may
+    change under the cache.
     """
 
     device: str
@@ -86,12 +80,16 @@ class LLM:
         device: str = "auto",
         threads: int | None = None,
         kv_tokens: int | None = None,
+        prefix_cache: bool | None = None,
     ) -> None:
         name, loaded = read_model(model)
+        if prefix_cache is None:
+            prefix_cache = not loaded
         options = ModelOptions(
             device=read_device(device),
             threads=read_count("threads", threads),
             kv_tokens=read_count("kv_tokens", kv_tokens),
+            no_prefix_cache=not read_bool("prefix_cache", prefix_cache),
         )
         if loaded:
             loaded.lend(options)
@@ -107,6 +105,8 @@ class LLM:
             info = interruptible(lambda stop: engine.open(name, options, stop))
             self.device = info.device.decode(errors="replace")
             self.context = info.context
+            self._vocabulary = info.vocabulary
+            self._sampling = Sampling.from_buffer_copy(info.sampling.contents)
             if tokenizer is None and loaded and loaded.tokenizer_name:
                 self._guess_tokenizer(c_string("name_or_path", loaded.tokenizer_name))
             if info.fallback:
@@ -130,59 +130,71 @@ class LLM:
     # A str is also a sequence of str, and the first match wins.
     @overload
     def generate(  # type: ignore[overload-overlap]
-        self, prompt: Prompt, *, max_tokens: int | None = None, ignore_eos: bool = False
+        self, prompt: Prompt, **options: "Unpack[Options]"
     ) -> Reply: ...
 
     @overload
-    def generate(
-        self, prompt: Sequence[Prompt], *, max_tokens: int | None = None, ignore_eos: bool = False
-    ) -> list[Reply]: ...
+    def generate(self, prompt: Sequence[Prompt], **options: "Unpack[Options]") -> list[Reply]: ...
 
     def generate(
-        self,
-        prompt: Prompt | Sequence[Prompt],
-        *,
-        max_tokens: int | None = None,
-        ignore_eos: bool = False,
+        self, prompt: Prompt | Sequence[Prompt], **options: "Unpack[Options]"
     ) -> Reply | list[Reply]:
         """Continues text or token ids, with no chat template. A list of them gives a list."""
-        limits = read_limits(max_tokens, ignore_eos)
+        fields = self._fields(options)
         value = plain(prompt)
         if is_list(value) and (not value or isinstance(value[0], str) or is_list(plain(value[0]))):
             prompts = [self._encode(f"prompt[{i}]", each) for i, each in enumerate(value)]
-            return self._collect(prompts, limits)
-        return self._collect([self._encode("prompt", value)], limits)[0]
+            return self._collect(prompts, fields)
+        return self._collect([self._encode("prompt", value)], fields)[0]
 
     def chat(
         self,
         messages: Messages,
         *,
-        max_tokens: int | None = None,
-        ignore_eos: bool = False,
         variables: Mapping[str, Any] | None = None,
+        **options: "Unpack[Options]",
     ) -> Reply:
         """Answers a conversation. `variables` go to the chat template, as `tools` does."""
-        limits = read_limits(max_tokens, ignore_eos)
-        return self._collect([self._encode_chat(messages, variables)], limits)[0]
+        return self._collect([self._encode_chat(messages, variables)], self._fields(options))[0]
 
-    def stream(
-        self, prompt: Prompt, *, max_tokens: int | None = None, ignore_eos: bool = False
-    ) -> Generator[Reply, None, None]:
+    def stream(self, prompt: Prompt, **options: "Unpack[Options]") -> Generator[Reply, None, None]:
         """`generate` for one prompt, piece by piece. Closing or dropping the result cancels it."""
-        limits = read_limits(max_tokens, ignore_eos)
-        return self._stream(self._encode("prompt", prompt), limits)
+        return self._stream(self._encode("prompt", prompt), self._fields(options))
 
     def stream_chat(
         self,
         messages: Messages,
         *,
-        max_tokens: int | None = None,
-        ignore_eos: bool = False,
         variables: Mapping[str, Any] | None = None,
+        **options: "Unpack[Options]",
     ) -> Generator[Reply, None, None]:
         """`chat`, piece by piece. Closing or dropping the result cancels it."""
-        limits = read_limits(max_tokens, ignore_eos)
-        return self._stream(self._encode_chat(messages, variables), limits)
+        return self._stream(self._encode_chat(messages, variables), self._fields(options))
+
+    def perplexity(self, text: Prompt, *, context: int | None = None) -> float:
+        """Of text or token ids, over windows of `context` tokens that do not overlap."""
+        ids = self._encode("text", text)
+        # What the tokenizer puts before any text, such as BOS, begins every window.
+        empty = self._encode("text", "") if self._engine.tokenizer else []
+        lead = ids[: sum(ids[:n] == empty[:n] for n in range(1, len(empty) + 1))]
+        unscored = max(len(lead), 1)
+        if len(ids) <= unscored:
+            raise InvalidError("text is too short: no token of it follows another")
+        # A request keeps a position for its reply.
+        most = self.context - 1
+        window = min(DEFAULT_WINDOW, most) if context is None else context
+        stride = read_integer("context", window, unscored + 1, most) - len(lead)
+        windows = [lead + ids[at : at + stride] for at in range(len(lead), len(ids), stride)]
+        fields = self._fields({"max_tokens": 1, "temperature": 0, "logprobs": 0})
+        scores = [
+            each.logprob
+            for reply in self._collect(windows, fields | {"score_prompt": True})
+            for each in reply.logprobs[unscored - 1 : len(reply.prompt_tokens) - 1]
+        ]
+        return math.exp(-math.fsum(scores) / len(scores))
+
+    def _fields(self, options: Options) -> Fields:
+        return request_fields(options, self._sampling, self._vocabulary)
 
     def _open_tokenizer(self, tokenizer: object) -> None:
         if isinstance(tokenizer, str | os.PathLike):
@@ -235,18 +247,23 @@ class LLM:
         text = json.dumps(chat, ensure_ascii=False, allow_nan=False)
         return self._engine.encode("fata_tokenize_chat", text)
 
-    def _collect(self, prompts: list[list[int]], limits: Limits) -> list[Reply]:
-        replies = [Reply(text="", tokens=[], prompt_tokens=p, finish_reason=None) for p in prompts]
+    def _collect(self, prompts: list[list[int]], fields: Fields) -> list[Reply]:
+        replies = [Reply(prompt_tokens=prompt) for prompt in prompts]
         # A traceback would otherwise keep the generation alive.
-        with contextlib.closing(self._pieces(prompts, limits)) as pieces:
+        with contextlib.closing(self._pieces(prompts, fields)) as pieces:
             for index, piece in pieces:
-                replies[index].text += piece.text
-                replies[index].tokens += piece.tokens
-                replies[index].finish_reason = piece.finish_reason
+                reply = replies[index]
+                reply.text += piece.text
+                reply.tokens += piece.tokens
+                reply.logprobs += piece.logprobs
+                if piece.finish_reason:
+                    replies[index] = dataclasses.replace(
+                        piece, text=reply.text, tokens=reply.tokens, logprobs=reply.logprobs
+                    )
         return replies
 
-    def _stream(self, prompt: list[int], limits: Limits) -> Generator[Reply, None, None]:
-        with contextlib.closing(self._pieces([prompt], limits)) as pieces:
+    def _stream(self, prompt: list[int], fields: Fields) -> Generator[Reply, None, None]:
+        with contextlib.closing(self._pieces([prompt], fields)) as pieces:
             for _, piece in pieces:
                 if piece.finish_reason:
                     break
@@ -254,13 +271,13 @@ class LLM:
         # The model is free by now, since a caller need not ask for more.
         yield piece
 
-    def _pieces(self, prompts: list[list[int]], limits: Limits) -> Generator[Piece, None, None]:
+    def _pieces(self, prompts: list[list[int]], fields: Fields) -> Generator[Piece, None, None]:
         self._engine.check_open()
         stop = threading.Event()
         results: queue.SimpleQueue[Piece | Exception] = queue.SimpleQueue()
         # The thread holds `self`, whose finalizer must not run inside one of its callbacks.
         thread = threading.Thread(
-            target=self._produce, args=(prompts, limits, results, stop), daemon=True
+            target=self._produce, args=(prompts, fields, results, stop), daemon=True
         )
         if not self._turn.acquire(blocking=False):
             raise FataError("the model is in use, by another thread or by a stream that is open")
@@ -284,71 +301,14 @@ class LLM:
     def _produce(
         self,
         prompts: list[list[int]],
-        limits: Limits,
+        fields: Fields,
         results: queue.SimpleQueue[Piece | Exception],
         stop: threading.Event,
     ) -> None:
-        first = 0
-
-        def send(row: int, token: int, text: str, reason: str | None = None) -> bool:
-            if token >= 0 or text or reason:
-                tokens, prompt = [token] if token >= 0 else [], prompts[first + row]
-                reply = Reply(text=text, tokens=tokens, prompt_tokens=prompt, finish_reason=reason)
-                results.put(Piece(first + row, reply))
-            return not stop.is_set()
-
         try:
-            while first < len(prompts) and not stop.is_set():
-                reasons = self._engine.generate(prompts[first : first + MAX_BATCH], *limits, send)
-                for row, reason in enumerate(reasons):
-                    send(row, -1, "", reason)
-                first += MAX_BATCH
-        except FataError as error:
-            # The library counts requests from the start of its own batch.
-            results.put(type(error)(f"from prompt[{first}] on: {error}") if first else error)
+            self._engine.generate(prompts, fields, results.put, stop)
         except Exception as error:
             results.put(error)
-
-
-def wrong_type(name: str, value: object, expected: str) -> TypeError:
-    return TypeError(f"{name} is of type {type(value).__name__}, expected {expected}")
-
-
-def plain(value: Any) -> Any:
-    """Arrays and tensors become lists."""
-    return value.tolist() if hasattr(value, "tolist") else value
-
-
-def is_list(value: object) -> bool:
-    return isinstance(value, Sequence) and not isinstance(value, str | bytes | bytearray)
-
-
-def read_integer(name: str, value: Any, least: int) -> int:
-    """ctypes would silently wrap what does not fit."""
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise wrong_type(name, value, "an int")
-    number = operator.index(value)
-    if not least <= number <= INT32_MAX:
-        raise InvalidError(f"{name} is {number}, expected {least} to {INT32_MAX}")
-    return number
-
-
-def read_count(name: str, value: object) -> int:
-    """The library's default is 0."""
-    return 0 if value is None else read_integer(name, value, 1)
-
-
-def read_limits(max_tokens: object, ignore_eos: object) -> Limits:
-    if not isinstance(ignore_eos, bool):
-        raise wrong_type("ignore_eos", ignore_eos, "a bool")
-    return Limits(read_count("max_tokens", max_tokens), ignore_eos)
-
-
-def c_string(name: str, text: str | os.PathLike[str]) -> bytes:
-    data = os.fsencode(text)
-    if b"\0" in data:
-        raise InvalidError(f"{name} has a NUL character")
-    return data
 
 
 def read_model(model: object) -> tuple[bytes, "LoadedModel | None"]:

@@ -14,6 +14,7 @@ from fata._engine import ModelOptions, Weight
 from fata._library import InvalidError, UnsupportedError
 
 TYPE_NAMES = {torch.bfloat16: "bf16", torch.float16: "f16", torch.float32: "f32"}
+SAMPLING_KEYS = ("do_sample", "temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
 
 class LoadedModel:
@@ -93,6 +94,7 @@ def config_text(model: Any, class_name: str) -> str:
         if ids is not None
         for token in torch.as_tensor(ids).reshape(-1).tolist()
     ]
+    config |= {key: getattr(generation, key, None) for key in SAMPLING_KEYS}
     config["architectures"] = [class_name]
     return json.dumps(config)
 

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any, SupportsIndex
 from fata._call import is_of
 from fata._compiler import architecture, emit
 from fata._dtypes import DType, bfloat16, checked_dtype, convert_dtype_to_torch_type
-from fata._engine import MAX_BATCH
 from fata._library import InvalidError, UnsupportedError
 from fata._persistent_plan import plan_json
 from fata._persistent_step import Pair, Step
@@ -20,6 +19,7 @@ from fata._persistent_values import Ranking
 if TYPE_CHECKING:
     from fata._persistent_loop import Loop
 
+MAX_BATCH = 16
 MOST_END_IDS = 14
 IO_CATEGORIES = ("cuda_tensor", "nvshmem_tensor")
 

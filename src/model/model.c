@@ -241,6 +241,8 @@ fata_status model_borrow(const char *label, const fata_model_options *options, m
         error_prefix(err, "%s: config_json", label);
         return status;
     }
+    /* There is no generation_config.json, so its keys come in the same text. */
+    read_sampling(&out->config, &out->sampling);
     TRY(check_config(out, err));
     TRY(checkpoint_borrow(label, options->weights, options->weight_count, &out->checkpoint, err));
     return check_all_read(out, err);

@@ -1,6 +1,7 @@
 """fata.LLM against transformers and the command line, and its promises on cancelling."""
 
 import _thread
+import dataclasses
 import functools
 import os
 import subprocess
@@ -21,7 +22,7 @@ from model_cases import SMALL, Case, some_tokens, write_byte_tokenizer, write_ch
 from test_models import smollm2  # noqa: F401
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-open_cpu = functools.partial(fata.LLM, device="cpu", threads=2)
+open_cpu = functools.partial(fata.LLM, device="cpu", threads=2, prefix_cache=False)
 QUESTION = [
     {"role": "system", "content": "Answer in one sentence."},
     {"role": "user", "content": "What is the capital of France?"},
@@ -48,15 +49,9 @@ def checkpoint(tmp_path_factory):
 
 @pytest.fixture
 def generating(monkeypatch):
-    """Set once a token has been generated."""
-    event, generate = threading.Event(), Engine.generate
-
-    def watched(self, prompts, max_tokens, ignore_eos, on_token):
-        return generate(
-            self, prompts, max_tokens, ignore_eos, lambda *a: event.set() or on_token(*a)
-        )
-
-    monkeypatch.setattr(Engine, "generate", watched)
+    """Set once the library works on a request."""
+    event, advance = threading.Event(), Engine.advance
+    monkeypatch.setattr(Engine, "advance", lambda engine: event.set() or advance(engine))
     return event
 
 
@@ -69,11 +64,11 @@ def greedy(model, prompt, count):
 def joined(pieces):
     *others, last = pieces = list(pieces)
     assert all(piece.finish_reason is None for piece in others)
-    return fata.Reply(
+    return dataclasses.replace(
+        last,
         text="".join(piece.text for piece in pieces),
         tokens=[token for piece in pieces for token in piece.tokens],
-        prompt_tokens=last.prompt_tokens,
-        finish_reason=last.finish_reason,
+        logprobs=[each for piece in pieces for each in piece.logprobs],
     )
 
 
@@ -112,8 +107,8 @@ def test_replies_equal_the_command_lines(llm, endless, build_dir):
         "run", endless, "-p", prompt, "-n", 40, "--json", "--device=cpu"
     )
     del expected["timings"]
-    assert vars(llm.generate(prompt, max_tokens=40)) == expected
-    assert vars(joined(llm.stream(prompt, max_tokens=40))) == expected
+    assert llm.generate(prompt, max_tokens=40) == fata.Reply(**expected)
+    assert joined(llm.stream(prompt, max_tokens=40)) == fata.Reply(**expected)
 
 
 def test_a_batch_of_any_size_equals_its_prompts_alone(endless):
@@ -138,10 +133,21 @@ def test_a_batch_of_any_size_equals_its_prompts_alone(endless):
         ([2**32 + 1], {}, fata.InvalidError, r"prompt\[0\] is 4294967297"),
         ([300], {}, fata.InvalidError, "ids 0 to 299"),
         ("", {}, fata.InvalidError, "no tokens"),
-        (["a"] * 17 + [""], {"max_tokens": 1}, ValueError, r"from prompt\[16\] on: request 1"),
+        (["a"] * 17 + [""], {}, ValueError, r"prompt\[17\]: .*no tokens"),
         ("a", {"max_tokens": 0}, fata.InvalidError, "max_tokens is 0"),
         ("a", {"max_tokens": "3"}, TypeError, "max_tokens is of type str"),
         ("a", {"ignore_eos": "no"}, TypeError, "ignore_eos is of type str"),
+        ("a", {"top_a": 1}, TypeError, "unexpected keyword argument 'top_a'"),
+        ("a", {"temperature": "1"}, TypeError, "temperature is of type str, expected a float"),
+        ("a", {"temperature": float("nan")}, fata.InvalidError, "temperature is nan"),
+        ("a", {"top_p": 0}, fata.InvalidError, "top_p is 0"),
+        ("a", {"top_k": -1}, fata.InvalidError, "top_k is -1"),
+        ("a", {"seed": 2**64}, fata.InvalidError, "seed is"),
+        ("a", {"logprobs": True}, TypeError, "logprobs is of type bool"),
+        ("a", {"logit_bias": {300: 1}}, fata.InvalidError, "logit_bias is 300, expected 0 to 299"),
+        ("a", {"logit_bias": {3: 1e39}}, fata.InvalidError, r"logit_bias\[3\] is 1e\+39"),
+        ("a", {"stop": ["a", ""]}, fata.InvalidError, "stop has an empty string"),
+        ("a", {"stop": [1]}, TypeError, "stop is of type int"),
     ],
 )
 def test_a_wrong_call_is_named_and_harmless(llm, prompt, options, error, message):

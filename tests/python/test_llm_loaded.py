@@ -142,6 +142,22 @@ def test_the_generation_config_ends_a_reply(form):
     assert llm.generate(PROMPT).finish_reason == "stop"
 
 
+def test_the_generation_config_gives_the_sampling():
+    model, settings = make(), {"temperature": 1.5, "top_k": 9, "repetition_penalty": 1.3}
+    ask = {"prompt": PROMPT, "max_tokens": COUNT, "seed": 1}
+    greedy, expected = (open_llm(model).generate(**ask, **more) for more in ({}, settings))
+    model.generation_config.update(do_sample=True, **settings)
+    assert open_llm(model).generate(**ask) == expected != greedy
+
+
+def test_weights_that_change_under_a_long_prompt_are_not_cached():
+    model, prompt = make(), some_tokens(256, 290)
+    llm = open_llm(model)
+    llm.generate(prompt, max_tokens=1)
+    model.model.layers[0].self_attn.v_proj.weight.data.neg_()
+    assert llm.generate(prompt, logprobs=0) == open_llm(model).generate(prompt, logprobs=0)
+
+
 def test_a_bare_model_with_a_tied_head():
     model = make("qwen2")
     check_greedy(open_llm(model.model), model)
