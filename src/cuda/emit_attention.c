@@ -5,8 +5,6 @@
 #include "cuda/device/abi.h"
 #include "cuda/emit_tasks.h"
 
-enum { MOST_JOBS_AT_ONCE = 4, JOB_REGISTERS = 72 };
-
 static void emit_type_and_heads(emitter *e, const attention_tiling *t) {
     const attention_form *form = &t->form;
     emit(e, "typedef Attention<%" PRId64 ", %" PRId64 ", %d, %d, %d, %d, %d, %d, %d> P;",
@@ -55,8 +53,9 @@ static void bind_split(emitter *e, const attention_tiling *t, expr_id request) {
         emit(e, "const int split = part%d;", form->t);
         return;
     }
-    emit(e, "const int split = (part%d + %s) %% %du, i%d = split;", form->t, emit_value(e, request),
-         form->split->parts, form->split->part_index);
+    emit(e, "const int split = (part%d + %s * %d) %% %du, i%d = split;", form->t,
+         emit_value(e, request), MAX(1, form->split->parts / t->items), form->split->parts,
+         form->split->part_index);
     emit_bound(e, index_bit(form->split->part_index));
 }
 
@@ -99,19 +98,24 @@ void emit_attention_loads(emitter *e, const attention_tiling *t) {
     emit_close(e);
 }
 
-static lane_loop row_loop(emitter *e, int column, int64_t pitch) {
-    return (lane_loop){.binds = index_bit(column),
-                       .count = (int)ceil_div(pitch, 32),
-                       .width = 1,
-                       .define = define_team_index(e, column)};
-}
-
 /* A warp computes one row into scratch, with zeros up to the pitch, and stores it if it is fresh.
  */
-static void emit_row(emitter *e, expr_id value, const lane_loop *loop, int64_t pitch,
-                     const char *row, const store *append) {
-    emit_hoisted(e, value, loop->binds);
-    emit_loop(e, loop);
+static void emit_row(emitter *e, expr_id value, int column, int64_t pitch, const char *row,
+                     const store *append) {
+    lane_loop loop = {
+        .binds = index_bit(column),
+        .count = (int)ceil_div(pitch, 32),
+        .width = 1,
+        .define = define_team_index(e, column),
+    };
+    fetch_set set = {0};
+    fetch_add(e, &set, value, &loop);
+    if (append) {
+        fetch_add(e, &set, append->offset, &loop);
+    }
+    fetch_now(e, &set);
+    emit_hoisted(e, value, loop.binds);
+    emit_loop(e, &loop);
     emit(e, "if (term < %" PRId64 ") put(P::scratch().%s, term, live ? %s : 0);", pitch, row,
          emit_value(e, value));
     if (append) {
@@ -135,44 +139,20 @@ static void emit_fresh(emitter *e, const attention_tiling *t, const attention_ca
     emit(e, "P::scratch().%s.places[row] = make_int2(%s, %s ? %s : -1);", name, request, wanted,
          emit_value(e, s->subscripts[1]));
     emit_open(e, 0, "if (%s)", wanted);
-    int64_t pitch = row_pitch(e->block, cache);
-    lane_loop loop = row_loop(e, store_inner_index(e->block, s), pitch);
-    fetch_set set = {0};
-    fetch_add(e, &set, s->value, &loop);
-    fetch_add(e, &set, s->offset, &loop);
-    fetch_now(e, &set);
-    emit_row(e, s->value, &loop, pitch, TEXT(e, "%s.fresh[row]", name), s);
+    emit_row(e, s->value, store_inner_index(e->block, s), row_pitch(e->block, cache),
+             TEXT(e, "%s.fresh[row]", name), s);
     emit_close(e);
     emit_close(e);
 }
 
-/* A warp fetches for several of its jobs before it waits for any. Each has a scope within that of
- * the one before. */
-static void emit_queries(emitter *e, const attention_tiling *t, int queries) {
+static void emit_query(emitter *e, const attention_tiling *t, int queries) {
     const attention_form *form = &t->form;
-    lane_loop loop = row_loop(e, form->key.column, t->key_pitch);
-    fetch_set sets[MOST_JOBS_AT_ONCE] = {0};
-    int jobs = (int)MIN(MOST_JOBS_AT_ONCE, ceil_div(queries, WARPS));
-    for (int i = 0; i < jobs; i++) {
-        emit_open(e, form->members, "if (const int own = min(job + %d, %d); job < %d)", i * WARPS,
-                  queries - 1, queries);
-        emit(e, "const int item = min(first + own / %d, %d);", t->members, t->items - 1);
-        bind_serial(e, t);
-        emit(e, "%s", define_member(e, t, TEXT(e, "own %% %d", t->members)));
-        fetch_add(e, &sets[i], form->query, &loop);
-        jobs = MAX(1, MIN(jobs, JOB_REGISTERS / MAX(1, sets[0].registers)));
-        if (i == 0 && jobs > 1) {
-            emit(e, "if (job / WARPS %% %d) continue;", jobs);
-        }
-        (jobs > 1 ? fetch_issue : fetch_now)(e, &sets[i]);
-    }
-    for (int i = jobs - 1; i >= 0; i--) {
-        if (jobs > 1) {
-            fetch_settle(e, &sets[i]);
-        }
-        emit_row(e, form->query, &loop, t->key_pitch, "queries[own]", NULL);
-        emit_close(e);
-    }
+    emit_open(e, form->members, "if (job < %d)", queries);
+    emit(e, "const int item = min(first + job / %d, %d);", t->members, t->items - 1);
+    bind_item(e, t);
+    emit(e, "if (!rounds) continue;\n%s", define_member(e, t, TEXT(e, "job %% %d", t->members)));
+    emit_row(e, form->query, form->key.column, t->key_pitch, "queries[job]", NULL);
+    emit_close(e);
 }
 
 static void emit_rows(emitter *e, const attention_tiling *t) {
@@ -181,7 +161,7 @@ static void emit_rows(emitter *e, const attention_tiling *t) {
     emit(e, "#pragma unroll 1");
     emit_open(e, 0, "for (int job = warp_id(); job < (first ? %d : %d); job += WARPS)", queries,
               queries + t->fresh_keys + t->fresh_values);
-    emit_queries(e, t, queries);
+    emit_query(e, t, queries);
     emit_fresh(e, t, &form->key, "keys", queries, t->fresh_keys);
     emit_fresh(e, t, &form->value, "values", queries + t->fresh_keys, t->fresh_values);
     emit_close(e);

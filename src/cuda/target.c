@@ -111,6 +111,7 @@ static const launch_shape launches[] = {
     {.loaders = 1, .in_flight = 4},
     {.loaders = 1, .in_flight = 5},
     {.loaders = 2, .in_flight = 2},
+    {.loaders = 2, .in_flight = 3},
     {.loaders = 2, .in_flight = 4},
     {.loaders = 2, .in_flight = 6},
     {.loaders = 2, .in_flight = 4, .ring_slots = 8},

@@ -12,7 +12,6 @@ enum {
     LEAST_RING_SLOTS = 2,
     MOST_RING_SLOTS = 24,
     LEAST_SCRATCH_BYTES = 256, /* For the folds of a whole block. */
-    BATCH_ITEMS = 4,
     TERMS_A_LANE = 4,
     SHORT_TERMS = 32,
 };
@@ -95,16 +94,30 @@ void tile_code(const cuda_device *device, const block_graph *b, const launch_sha
     out->loads = task_loads(b, out);
 }
 
-/* One more copy in flight gains bandwidth and delays each hand-over. That pays where the mean
- * stage streams more than half of what the ring holds. */
-static int choose_in_flight(const cuda_device *device, const mugraph *m, const kernel_tiling *t) {
-    int64_t slots = 0;
+/* The slots that a worker streams in the mean stage, in rings. */
+static double rings_a_stage(const cuda_device *device, const mugraph *m, const kernel_tiling *t) {
+    double slots = 0;
     for (int k = 0; k < m->kernels.count; k++) {
         int code = m->kernels.at[k].code;
-        slots += (int64_t)t->codes[code].loads.slots * block_count(m->codes.at[code]);
+        slots += (double)t->codes[code].loads.slots * block_count(m->codes.at[code]);
     }
-    bool long_stages = 2 * slots > (int64_t)t->ring_slots * device->workers * m->stage_count;
-    int chosen = m->launch.in_flight ? m->launch.in_flight : 3 + (long_stages || m->launch.called);
+    return slots / t->ring_slots / device->workers / MAX(m->stage_count, 1);
+}
+
+static int most_items(const mugraph *m, const kernel_tiling *t) {
+    int items = 0;
+    for (int i = 0; i < m->codes.count; i++) {
+        items = MAX(items, t->codes[i].kind == TILED_ATTENTION ? t->codes[i].attention.items : 0);
+    }
+    return items;
+}
+
+/* One more copy in flight gains bandwidth and delays each hand-over. That pays where stages are
+ * longer than the ring, unless a full batch makes the hand-overs large. */
+static int choose_in_flight(const cuda_device *device, const mugraph *m, const kernel_tiling *t) {
+    bool deep =
+        m->launch.called || (rings_a_stage(device, m, t) > 1 && most_items(m, t) < STEP_ROWS);
+    int chosen = m->launch.in_flight ? m->launch.in_flight : 3 + deep;
     return MIN(device->in_flight ? device->in_flight : chosen, t->ring_slots);
 }
 
@@ -113,7 +126,7 @@ static int choose_in_flight(const cuda_device *device, const mugraph *m, const k
 static bool needs_loaders(const cuda_device *device, const mugraph *m, const kernel_tiling *t) {
     double turns = 0;
     double bytes = 0;
-    for (int k = 0; k < m->kernels.count && m->launch.called; k++) {
+    for (int k = 0; k < m->kernels.count; k++) {
         const block_graph *b = m->codes.at[m->kernels.at[k].code];
         int slots = t->codes[m->kernels.at[k].code].loads.slots;
         bool beside = k > 0 && m->kernels.at[k].stage == m->kernels.at[k - 1].stage;
@@ -124,25 +137,26 @@ static bool needs_loaders(const cuda_device *device, const mugraph *m, const ker
            turns * PIECES * PIECE_BYTES * device->workers > 1.2 * bytes;
 }
 
-/* A loader stalls on each request's page table, and a second one hides that. */
-static bool serves_a_batch(const mugraph *m, const kernel_tiling *t) {
-    bool serves = false;
-    for (int i = 0; i < m->codes.count; i++) {
-        serves |= t->codes[i].kind == TILED_ATTENTION && t->codes[i].attention.items >= BATCH_ITEMS;
+/* A model's second loader helps the first to catch up in long stages, and hides its stalls on a
+ * batch's page tables. In short stages it only delays hand-overs. */
+static int choose_loaders(const cuda_device *device, const mugraph *m, const kernel_tiling *t) {
+    if (m->launch.loaders) {
+        return m->launch.loaders;
     }
-    return serves;
+    if (m->launch.called) {
+        return needs_loaders(device, m, t) ? MOST_CALL_LOADERS : 1;
+    }
+    return rings_a_stage(device, m, t) > 0.5 || most_items(m, t) > 2 ? MOST_LOADERS : 1;
 }
 
-/* Each loader has its own slots, and its own share of those in flight. */
+/* Each loader has its own slots. With an odd number in flight, two wait on each other's, which
+ * only a long ring keeps them from lapping. */
 static void divide_ring(const cuda_device *device, const mugraph *m, kernel_tiling *t) {
     int in_flight = choose_in_flight(device, m, t);
-    int loaders = m->launch.loaders             ? m->launch.loaders
-                  : needs_loaders(device, m, t) ? MOST_CALL_LOADERS
-                  : serves_a_batch(m, t)        ? MOST_LOADERS
-                                                : 1;
-    t->loaders = MIN(loaders, in_flight);
-    t->in_flight = in_flight / t->loaders * t->loaders;
+    t->loaders = MIN(choose_loaders(device, m, t), in_flight);
     t->ring_slots = t->ring_slots / t->loaders * t->loaders;
+    bool interlocks = t->loaders == 2 && t->ring_slots >= 2 * in_flight;
+    t->in_flight = (int)MIN(round_up(in_flight, interlocks ? 1 : t->loaders), t->ring_slots);
 }
 
 static int64_t count_held_words(const mugraph *m) {

@@ -52,6 +52,10 @@ struct Contraction {
     static constexpr int LOW_TILES = (LOW + PIECES - 1) / PIECES;
     static constexpr int OUTPUTS = (ROWS * BATCH + CONSUMERS - 1) / CONSUMERS; // Of a thread.
 
+    // Many rows would take more of shared memory's time than the matrix does, so they stay in
+    // registers.
+    static constexpr bool KEEPS = ROWS > 2 && PANEL *((ROWS + 7) / 8) <= 2;
+
     struct Scratch {
         bf16 operand[ROWS][PANEL * CHUNK + 32];
         float partial[WARPS][ROWS][(MATRICES * BATCH + LOW_TILES * PIECES + 23) / 32 * 32 + 8];
@@ -129,17 +133,31 @@ struct Contraction {
         __syncwarp();
     }
 
-    static FN void multiply_slot(Consumer &w, int chunk, int first_column, float *sums) {
+    // A lane's share of one chunk of the operand.
+    struct Share {
+        uint4 upper[WIDTH], lower[WIDTH];
+    };
+
+    static FN int own_column() {
+        return warp_id() * 32 * WIDTH + lane_id() % 4 * 8;
+    }
+
+    static FN Share share_of(int chunk) {
         const int group = lane_id() / 4;
-        const int own = warp_id() * 32 * WIDTH + lane_id() % 4 * 8;
-        uint4 upper[WIDTH], lower[WIDTH], weights[WIDTH][Unpacker<W>::PLANES];
+        Share x;
 #pragma unroll
         for (int j = 0; j < WIDTH; j++) {
-            const int at = chunk * CHUNK + own + j * 32;
-            upper[j] = *(const uint4 *)&scratch().operand[min(group, ROWS - 1)][at];
-            lower[j] = ROWS > 8 ? *(const uint4 *)&scratch().operand[min(group + 8, ROWS - 1)][at]
-                                : make_uint4(0, 0, 0, 0);
+            const int at = chunk * CHUNK + own_column() + j * 32;
+            x.upper[j] = *(const uint4 *)&scratch().operand[min(group, ROWS - 1)][at];
+            x.lower[j] = ROWS > 8 ? *(const uint4 *)&scratch().operand[min(group + 8, ROWS - 1)][at]
+                                  : make_uint4(0, 0, 0, 0);
         }
+        return x;
+    }
+
+    static FN void multiply_slot(Consumer &w, const Share &x, int first_column, float *sums) {
+        const int group = lane_id() / 4, own = own_column();
+        uint4 weights[WIDTH][Unpacker<W>::PLANES];
         const char *row = w.take_slot() + group * (PIECE_BYTES + PIECE_PAD_BYTES);
 #pragma unroll
         for (int j = 0; j < WIDTH; j++) {
@@ -151,7 +169,7 @@ struct Contraction {
 #pragma unroll
         for (int i = 0; i < 2 * Unpacker<W>::PLANES * WIDTH; i++) {
             const int j = i % WIDTH;
-            const uint4 a = upper[j], b = lower[j], m = weights[j][i / (2 * WIDTH)];
+            const uint4 a = x.upper[j], b = x.lower[j], m = weights[j][i / (2 * WIDTH)];
             if (i / WIDTH % 2 == 0) {
                 mma(parts[j], a.x, b.x, a.y, b.y, m.x, m.y);
             } else {
@@ -188,12 +206,15 @@ struct Contraction {
         }
     }
 
-    static FN void multiply_tile(Consumer &w, int tile, int panel) {
+    static FN void multiply_tile(Consumer &w, const Share *kept, int tile, int panel) {
         float sums[4];
         begin_tile(tile, panel, sums);
 #pragma unroll 4
-        for (int chunk = 0; chunk < chunks_in(panel); chunk++) {
-            multiply_slot(w, chunk, (panel * PANEL + chunk) * CHUNK, sums);
+        for (int chunk = 0; chunk < (KEEPS ? PANEL : chunks_in(panel)); chunk++) {
+            if (chunk < chunks_in(panel)) {
+                multiply_slot(w, KEEPS ? kept[chunk] : share_of(chunk),
+                              (panel * PANEL + chunk) * CHUNK, sums);
+            }
         }
         end_tile(tile, sums);
     }
@@ -202,6 +223,11 @@ struct Contraction {
     static FN void multiply(Consumer &w, int count, int panel) {
         static_assert(!LOW || MATRICES == 1, "low tiles take turns with one matrix");
         const int tiles = (count + PIECES - 1) / PIECES;
+        Share kept[KEEPS ? PANEL : 1];
+#pragma unroll
+        for (int chunk = 0; chunk < (KEEPS ? PANEL : 0); chunk++) {
+            kept[chunk] = share_of(chunk);
+        }
 #pragma unroll 1
         for (int i = 0; i < max(MATRICES * tiles, LOW_TILES); i++) {
             int matrix = 0;
@@ -210,10 +236,10 @@ struct Contraction {
                 matrix += i >= m * tiles;
             }
             if (!LOW || i < tiles) {
-                multiply_tile(w, i + matrix * (TILES - tiles), panel);
+                multiply_tile(w, kept, i + matrix * (TILES - tiles), panel);
             }
             if (i < LOW_TILES && LOW) {
-                multiply_tile(w, TILES + i, panel);
+                multiply_tile(w, kept, TILES + i, panel);
             }
         }
     }

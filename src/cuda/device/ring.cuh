@@ -232,7 +232,7 @@ struct Loader : Records {
     // Shared memory must outlive the copies into it.
     FN void drain(int timeout_ms) const {
         const u64 deadline_ns = now_ns() + timeout_ms * 1000000ull;
-        for (u32 back = 1; back <= IN_FLIGHT; back++) {
+        for (u32 back = 1; back <= IN_FLIGHT * (IN_FLIGHT % LOADERS ? 2 : 1); back++) {
             while (owns(ring.slot + RING_SLOTS - back) && !landed(back) && now_ns() < deadline_ns) {
             }
         }
