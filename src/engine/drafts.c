@@ -3,17 +3,25 @@
 #include "base/util.h"
 #include "engine/engine.h"
 
-/* The time of a step by bucket, against one row's. A GPU's are a small model's, which are worst. */
-static const float GPU_COSTS[BUCKET_COUNT] = {1, 1.05F, 1.12F, 1.25F, 1.55F};
+/* The time of a step by bucket, against one row's. */
 static const float CPU_COSTS[BUCKET_COUNT] = {1, 1.25F, 1.9F, 3.4F, 6.5F};
+/* An H100's. A step takes its weights' time and some for each cache, and each row adds to that. */
+static const float GPU_BYTES_A_US = 3e6F;
+static const float GPU_CACHE_US = 3.5F;
+static const float GPU_ROW_US = 1.25F;
 /* A step with drafts is a launch of its own. */
-static const float GPU_LAUNCH_COST = 0.1F;
+static const float GPU_LAUNCH_US = 40;
 
 static const float CREDIT_A_TOKEN = 0.015F;
 static const float MOST_CREDIT = 16;
 
-static float step_cost(const fata_model *m, int rows) {
-    return (m->device.on_gpu ? GPU_COSTS : CPU_COSTS)[bucket_index(rows)];
+static float step_cost(const fata_model *m, int rows, bool drafts) {
+    if (!m->device.on_gpu) {
+        return CPU_COSTS[bucket_index(rows)];
+    }
+    float cache_us = GPU_CACHE_US + GPU_ROW_US * (float)((1 << bucket_index(rows)) - 1);
+    return (float)m->tensors.weight_bytes / GPU_BYTES_A_US + cache_us * (float)m->tensors.caches +
+           (drafts ? GPU_LAUNCH_US : 0);
 }
 
 /* The chance that the job's draft after `before` others is accepted, given theirs. */
@@ -29,7 +37,6 @@ draft_plan drafts_plan(const fata_model *m) {
     for (int i = 0; i < count; i++) {
         chances[i] = next_chance(jobs[i], 0, 1);
     }
-    float launch_cost = m->device.on_gpu ? GPU_LAUNCH_COST : 0;
     draft_plan best = {0};
     draft_plan drafts = {0};
     float best_speedup = 1;
@@ -47,7 +54,7 @@ draft_plan drafts_plan(const fata_model *m) {
         credit += drafts.counts[pick] ? 0 : jobs[pick]->credit;
         chances[pick] = next_chance(jobs[pick], ++drafts.counts[pick], chances[pick]);
         drafts.total++;
-        float slowdown = (step_cost(m, count + drafts.total) + launch_cost) / step_cost(m, count);
+        float slowdown = step_cost(m, count + drafts.total, true) / step_cost(m, count, false);
         float speedup = tokens / (float)count / slowdown;
         drafts.loss = (float)count * (slowdown - 1);
         if (speedup > best_speedup && drafts.loss <= credit) {

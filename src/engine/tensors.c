@@ -185,6 +185,7 @@ static fata_status place(model_tensors *t, const step_graph *step, placement *pl
             p->allocated = !serves_in_place(t->backend, &tensor->layout, p->source);
             t->weight_bytes += bytes;
         }
+        t->caches += tensor->layout.role == ROLE_STATE;
         t->kv_bytes += tensor->layout.role == ROLE_STATE ? bytes : 0;
         *total_bytes += p->allocated ? round_up(bytes, BUFFER_ALIGNMENT) : 0;
     }

@@ -14,6 +14,7 @@ typedef struct {
     void **addresses; /* By tensor of the µGraph. Outputs have room for STEP_ROWS rows. */
     void *page_table;
     int64_t weight_bytes, kv_bytes;
+    int caches;
 } model_tensors;
 
 /* Allocates for `m`, the µGraph of `step`, and fills in the weights. It borrows those that
