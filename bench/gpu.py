@@ -30,7 +30,8 @@ CASES = [
     Case("llama-3.2-1b", "the variant", program="fata_variant"),
     Case("qwen3-8b", "`--batch 8`", ("--batch", "8")),
     Case("qwen3-8b", "`--batch 16`", ("--batch", "16")),
-    Case("qwen3-8b", "`--context 8192`", ("--context", "8192")),
+    Case("qwen3-8b", "`--context 32768`", ("--context", "32768")),
+    Case("qwen3-8b", "`--top-p 0.9`", ("--temperature", "1", "--top-p", "0.9")),
 ]
 
 
@@ -57,10 +58,10 @@ def compile_seconds(build: Path, cache: str) -> float:
 
 
 def peak_bytes(build: Path, kv_tokens: int) -> int:
-    """Of a run that uses the buckets of 16 rows and of one; the driver's context counts too."""
+    """Of a run that uses a chunk, 16 rows and one; the driver's context counts too."""
     before = peak = used_gpu_bytes()
     command = [str(build / "fata"), "run", "random:qwen3-8b", "--device", "cuda", "--raw"]
-    command += ["-p", "A prompt of some length.", "-n", "400", "--kv-tokens", str(kv_tokens)]
+    command += ["-p", "A prompt. " * 53, "-n", "100", "--kv-tokens", str(kv_tokens)]
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as run:
         while run.poll() is None:
             peak = max(peak, used_gpu_bytes())
@@ -83,14 +84,19 @@ def main() -> None:
             flush=True,
         )
 
-    kv_tokens = 8192
-    figures = bench(build, Case("qwen3-8b", flags=("--kv-tokens", str(kv_tokens))), prompt=512)
+    kv_tokens = 8448
+    short_run = Case("qwen3-8b", flags=("--context", "1", "--kv-tokens", str(kv_tokens)))
+    first_ms = {}
+    for prompt in (512, 8192):
+        figures = bench(build, short_run, prompt)
+        first_ms[prompt] = figures["first_token_ms"]
     beside = peak_bytes(build, kv_tokens) - figures["weight_bytes"] - figures["kv_bytes"]
     with tempfile.TemporaryDirectory() as cache:
         cold = compile_seconds(build, cache)
         cached = statistics.median(compile_seconds(build, cache) for _ in range(5))
     print(f"\nqwen3-8b on {figures['device']}")
-    print(f"first token after 512: {figures['first_token_ms']:.0f} ms")
+    for prompt, ms in first_ms.items():
+        print(f"first token after {prompt}: {ms:.1f} ms")
     print(f"memory beside weights and KV: {beside / 1e9:.2f} GB")
     print(f"config to cubin: {cold:.1f} s, and {cached:.2f} s from the cache")
 

@@ -1,9 +1,11 @@
 """Fata's kernels on the emulated GPU of tests/emulator, and the emulator's own checks."""
 
+import json
 import sys
 from pathlib import Path
 
 import pytest
+from fata_cli import TINY_LLAMA, random_model
 from program_cases import positions_first, shrunken
 
 pytestmark = pytest.mark.usefixtures("emulate")
@@ -107,3 +109,15 @@ def test_unknown_instruction_is_named(launch):
 def test_the_sampler_matches_one_that_sorts(build_dir, emulate):
     result = emulate(build_dir / "test_sampler", "cuda", FATA_EMULATOR_SEED="1")
     assert result.returncode == 0, result.stdout + result.stderr
+
+
+def test_a_prompt_takes_the_rows_without_cublas(build_dir, emulate, tmp_path):
+    """The first library of that name that is found lacks its functions."""
+    (tmp_path / "libcublasLt.so.13").symlink_to(build_dir / "emulator/libnvrtc.so.13")
+    model = random_model(tmp_path, TINY_LLAMA)
+    words = build_dir / "fata", "run", model, "--device=cuda", "--json", "-n", 1, "-p", "x" * 40
+    settings = {"FATA_CUDA_LIB": str(tmp_path), "FATA_EMULATOR_SMS": "2"}
+    assert "cuBLAS: not found" in emulate(build_dir / "fata", "doctor", **settings).stdout
+    result = emulate(*words, "--kv-tokens", 64, **settings)
+    assert result.returncode == 0, result.stderr
+    assert len(json.loads(result.stdout)["tokens"]) == 1
