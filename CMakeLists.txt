@@ -142,4 +142,6 @@ if(FATA_TESTS)
     add_test(NAME ${name} COMMAND ${name} WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
     set_tests_properties(${name} PROPERTIES SKIP_RETURN_CODE 77 TIMEOUT 600)
   endforeach()
+  # The longest start first, so that no core waits for them at the end.
+  set_tests_properties(test_search test_verify PROPERTIES COST 30)
 endif()

@@ -85,3 +85,8 @@ def own_hub(tmp_path, monkeypatch):
             monkeypatch.delenv(name, raising=False)
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         yield hub
+
+
+def pytest_collection_modifyitems(items):
+    """Idle workers take tests from the end, and each that took one would build the wheel."""
+    items.sort(key=lambda item: item.path.name != "test_wheel.py")

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM
+from transformers.pytorch_utils import Conv1D
 
 # Enough to cross two KV pages and several splits.
 TOKENS = 150
@@ -158,6 +159,10 @@ def some_tokens(vocabulary: int, count: int = TOKENS, seed: int = 0) -> list[int
 
 def transformers_logits(folder, tokens, dtype, **options) -> np.ndarray:
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, **options)
+    for module in model.modules():
+        # Without bf16 instructions, PyTorch multiplies six times as fast in a Linear's layout.
+        if isinstance(module, Conv1D):
+            module.weight.data = module.weight.data.T.contiguous().T
     with torch.no_grad():
         return model(torch.tensor([tokens]), use_cache=False).logits[0].float().numpy()
 

@@ -42,7 +42,8 @@ def test_no_spills(compile_model, shape, arch, rows):
 
 
 def test_cache(compile_model, cache, tmp_path):
-    words = [random_model(tmp_path, TINY_LLAMA), "--emit", "cubin"]
+    (tmp_path / "small.fata").write_text("fata 1\ninput x: f32[4]\noutput y = -x")
+    words = [tmp_path / "small.fata", "--emit", "cubin"]
     first = compile_model(*words)
     before = entries(cache)
     second = compile_model(*words)

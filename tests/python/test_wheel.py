@@ -34,8 +34,9 @@ def wheel(tmp_path_factory):
 @pytest.fixture(scope="module")
 def programs(wheel, tmp_path_factory):
     folder = tmp_path_factory.mktemp("venv")
-    venv.create(folder, symlinks=True, with_pip=True)
-    subprocess.run([folder / "bin/python", "-I", *PIP, "install", "--no-index", wheel], check=True)
+    venv.create(folder, symlinks=True)
+    install = ["--python", folder / "bin/python", "install", "--no-index", wheel]
+    subprocess.run([sys.executable, "-I", *PIP, *install], check=True)
     return folder / "bin"
 
 
