@@ -1,4 +1,4 @@
-"""Times `fata run` to its first token, on a random checkpoint of qwen3-8b's shape in the page cache.
+"""Times `fata run` to its first token, on a random qwen3-8b checkpoint in the page cache.
 
 python bench/loading.py [--build build] [--folder /tmp]
 

@@ -100,9 +100,9 @@ typedef struct {
     bool profile;       /* Times each task, for fata_profile. */
     fata_progress_fn progress;
     void *user;
-    /* Unless NULL, the text of a config.json. No file is then read, and `name` is only a label. The
-     * weights are used where they lie, unless the kernels need another layout. They must outlive
-     * the model, and `device` must be theirs. */
+    /* Unless NULL, the text of a config.json, which may have generation_config.json's keys too. No
+     * file is then read, and `name` is only a label. The weights are used where they lie, unless
+     * the kernels need another layout. They must outlive the model, and `device` must be theirs. */
     const char *config_json;
     const fata_weight *weights;
     size_t weight_count;

@@ -111,7 +111,7 @@ static int choose_position_tile(const fuse_target *target, const block_graph *b,
         appended |= cache->role == ROLE_STATE;
     }
     /* In long runs, a short context leaves most splits empty, and a batch skips those. */
-    int factor = appended && !target->called ? MAX(1, target->long_run / target->position_tile) : 1;
+    int factor = appended ? MAX(1, target->long_run / target->position_tile) : 1;
     for (; factor > 1 && page_length % (2 * tile) == 0; factor /= 2) {
         tile *= 2;
     }

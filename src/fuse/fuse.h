@@ -15,7 +15,7 @@ typedef struct {
     int position_tile;  /* The most positions in a run of keys: a power of two. */
     int position_bytes; /* The most bytes in such a run. */
     /* A call takes runs of `long_run` positions, if no kernel writes its keys and their rows are
-     * 16-bit numbers, a multiple of 16 and at most `long_run_width`. A model's cache is dealt in
+     * 16-bit numbers, a multiple of 16 and at most `long_run_width`. A state is dealt in
      * runs of up to that too. 0 where that gains nothing. */
     int long_run, long_run_width;
     bool copies_weights; /* So a matrix may be laid out with aligned rows along its inner axis. */

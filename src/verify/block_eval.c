@@ -179,8 +179,7 @@ static number written_at(const block_eval *e, int tensor, int block, const point
 }
 
 bool is_appended_apart(const mugraph *m, const mu_tensor *t) {
-    return t->layout.role == ROLE_STATE && t->writer != NO_KERNEL &&
-           m->codes.at[m->kernels.at[t->writer].code]->stores.count == 1;
+    return m->launch.chunk_rows && t->layout.role == ROLE_STATE && t->writer != NO_KERNEL;
 }
 
 static number load(frame *f, const expr *x) {

@@ -17,7 +17,8 @@ typedef struct {
     world *world;
 } block_eval;
 
-/* Whether a state's append has a kernel of its own. Its readers then take the result as given. */
+/* A chunk's appends have kernels of their own, and too many rows to follow from each reader.
+ * So readers take the result as given. */
 bool is_appended_apart(const mugraph *m, const mu_tensor *t);
 
 /* `tensor` has a writer. */

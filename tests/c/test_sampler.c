@@ -154,13 +154,14 @@ static int expected_token(const fixture *f, int request, int position) {
     uint64_t key = random_bits(random_bits(0, (unsigned)request), (unsigned)position);
     candidate winner = {0, all[0].token};
     double above = 0;
-    for (int i = 0; i < kept && weights[i] >= s->min_p; above += weights[i++]) {
+    for (int i = 0; i < kept && weights[i] >= s->min_p; i++) {
         if (above >= s->top_p * total && all[i].score < all[i - 1].score) {
             break;
         }
         double uniform = ldexp((double)random_bits(key, (unsigned)all[i].token), -64);
         double speed = weights[i] / -log1p(-uniform);
         winner = speed > winner.score ? (candidate){speed, all[i].token} : winner;
+        above += weights[i];
     }
     return winner.token;
 }
