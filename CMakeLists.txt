@@ -59,8 +59,8 @@ target_link_libraries(fata_objects PRIVATE fata_headers)
 
 # The tile routines rely on the vectoriser. Each instruction set is used only where it is found.
 set(vectorise -O3 -fno-math-errno -fno-trapping-math)
-set_property(SOURCE src/cpu/eval.c src/cpu/tasks.c src/cpu/tiles_portable.c src/cpu/tiles_avx2.c
-             src/cpu/tiles_avx512.c PROPERTY COMPILE_OPTIONS ${vectorise})
+set_property(SOURCE src/cpu/attention.c src/cpu/eval.c src/cpu/tasks.c src/cpu/tiles_portable.c
+             src/cpu/tiles_avx2.c src/cpu/tiles_avx512.c PROPERTY COMPILE_OPTIONS ${vectorise})
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set_property(SOURCE src/cpu/tiles_avx2.c src/cpu/tiles_avx512.c APPEND
                PROPERTY COMPILE_OPTIONS -mavx2 -mfma -mf16c)

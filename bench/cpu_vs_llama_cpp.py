@@ -1,4 +1,4 @@
-"""Compares CPU decoding with llama.cpp's, on the same 16-bit weights, threads and context.
+"""Compares CPU decoding and prefill with llama.cpp's, on the same 16-bit weights and threads.
 
 pip install -r bench/requirements.txt
 micromamba create -p ./llama -c conda-forge 'llama.cpp=*=cpu*'
@@ -91,16 +91,16 @@ def write_gguf(folder: Path, path: Path) -> None:
     writer.close()
 
 
-def llama_ms_per_token(options: argparse.Namespace, model: Path) -> float:
+def llama_run_ms(options: argparse.Namespace, model: Path, prompt: int, generated: int) -> float:
     """The faster of its two kinds of attention."""
     flags = {
         "--model": model,
         "--threads": options.threads,
         "--n-gpu-layers": 0,
-        "--n-prompt": 0,
-        "--n-gen": TIMED_TOKENS,
+        "--n-prompt": prompt,
+        "--n-gen": generated,
         # Fata's context is the mean over the timed steps.
-        "--n-depth": options.context - TIMED_TOKENS // 2,
+        "--n-depth": options.context - generated // 2 if generated else 0,
         "--flash-attn": "0,1",
         "--repetitions": 3,
         "--output": "json",
@@ -108,13 +108,38 @@ def llama_ms_per_token(options: argparse.Namespace, model: Path) -> float:
     words = [word for pair in flags.items() for word in pair]
     tests = json.loads(output_of(options.llama_bench, *words))
     run_ns: float = min(statistics.median(test["samples_ns"]) for test in tests)
-    return run_ns / 1e6 / TIMED_TOKENS
+    return run_ns / 1e6
 
 
-def fata_ms_per_token(options: argparse.Namespace, folder: Path) -> float:
+def fata_report(options: argparse.Namespace, folder: Path, prompt: int) -> Any:
     flags = ["--device=cpu", f"--threads={options.threads}", f"--context={options.context}"]
-    report = json.loads(output_of(options.fata, "bench", folder, *flags, "--prompt=0", "--json"))
-    return float(report["ms_per_token"])
+    return json.loads(
+        output_of(options.fata, "bench", folder, *flags, f"--prompt={prompt}", "--json")
+    )
+
+
+def time_decode(options: argparse.Namespace, model: Path, folder: Path) -> tuple[float, float]:
+    """llama.cpp's and Fata's ms for one token."""
+    llama_ms = llama_run_ms(options, model, 0, TIMED_TOKENS) / TIMED_TOKENS
+    return llama_ms, fata_report(options, folder, 0)["ms_per_token"]
+
+
+def time_prefill(options: argparse.Namespace, model: Path, folder: Path) -> tuple[float, float]:
+    """llama.cpp's and Fata's ms from a prompt to the logits of its last token."""
+    llama_ms = llama_run_ms(options, model, options.prompt, 0)
+    return llama_ms, fata_report(options, folder, options.prompt)["first_token_ms"]
+
+
+def print_comparison(title: str, tokens: int, rounds: list[tuple[float, float]]) -> None:
+    print(title)
+    medians = []
+    for name, times in zip(["llama.cpp", "fata"], zip(*rounds, strict=True), strict=True):
+        medians.append(statistics.median(times))
+        print(
+            f"  {name:<10} {medians[-1]:8.2f} ms {1000 * tokens / medians[-1]:7.1f} tokens/s"
+            f"  (median of {len(times)}, from {min(times):.2f} to {max(times):.2f} ms)"
+        )
+    print(f"  fata is {medians[0] / medians[1]:.2f}x as fast")
 
 
 def parse_options() -> argparse.Namespace:
@@ -125,37 +150,37 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--llama-bench", default="llama-bench", help="default: from PATH")
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--context", type=int, default=512)
+    parser.add_argument("--prompt", type=int, default=512)
+    parser.add_argument("--only", choices=["decode", "prefill"])
     parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
     for flag, program in [("--fata", options.fata), ("--llama-bench", options.llama_bench)]:
         if not shutil.which(program):
             parser.error(f"cannot find {program}; give its path with {flag}")
-    if options.context < TIMED_TOKENS or options.rounds < 1:
-        parser.error(f"--context must be at least {TIMED_TOKENS}, and --rounds at least 1")
+    if options.context < TIMED_TOKENS or min(options.prompt, options.rounds) < 1:
+        parser.error(f"--context must be at least {TIMED_TOKENS}, and --prompt and --rounds 1")
     return options
 
 
 def main() -> None:
     options = parse_options()
     folder = Path(output_of(options.fata, "pull", MODEL).strip())
-    llama_ms, fata_ms = [], []
+    phases = {
+        "decode": (time_decode, 1, f"a token at context {options.context}"),
+        "prefill": (time_prefill, options.prompt, f"a prompt of {options.prompt} tokens"),
+    }
+    print(f"{MODEL}, bf16, {options.threads} threads")
     with tempfile.TemporaryDirectory() as scratch:
         model = Path(scratch) / "model.gguf"
         write_gguf(folder, model)
-        # In turns, so that a change in the machine's load reaches both.
-        for _ in range(options.rounds):
-            llama_ms.append(llama_ms_per_token(options, model))
-            fata_ms.append(fata_ms_per_token(options, folder))
-            print(f"llama.cpp {llama_ms[-1]:.2f} ms, fata {fata_ms[-1]:.2f} ms", file=sys.stderr)
-
-    print(f"{MODEL}, bf16, {options.threads} threads, context {options.context}")
-    for name, times in [("llama.cpp", llama_ms), ("fata", fata_ms)]:
-        median = statistics.median(times)
-        print(
-            f"{name:<10} {median:7.2f} ms a token {1000 / median:7.1f} tokens/s"
-            f"  (median of {len(times)}, from {min(times):.2f} to {max(times):.2f} ms)"
-        )
-    print(f"fata is {statistics.median(llama_ms) / statistics.median(fata_ms):.2f}x as fast")
+        for phase in [options.only] if options.only else phases:
+            time_both, tokens, title = phases[phase]
+            # In turns, so that a change in the machine's load reaches both.
+            rounds = []
+            for _ in range(options.rounds):
+                rounds.append(time_both(options, model, folder))
+                print("llama.cpp {:.2f} ms, fata {:.2f} ms".format(*rounds[-1]), file=sys.stderr)
+            print_comparison(f"{phase}: {title}", tokens, rounds)
 
 
 if __name__ == "__main__":

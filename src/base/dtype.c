@@ -83,3 +83,14 @@ void dtype_store(dtype type, void *array, int64_t index, double value) {
     int bytes = dtype_table[type].bytes;
     memcpy((char *)array + index * bytes, &e, (size_t)bytes);
 }
+
+void dtype_narrow(dtype type, const float *from, void *array, int count) {
+    if (type == DTYPE_F32) {
+        memcpy(array, from, sizeof *from * (size_t)count);
+        return;
+    }
+    for (int64_t i = 0; i < count; i++) {
+        uint16_t half = type == DTYPE_BF16 ? bf16_from_float(from[i]) : f16_from_float(from[i]);
+        memcpy((char *)array + i * (int64_t)sizeof half, &half, sizeof half);
+    }
+}

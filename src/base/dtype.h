@@ -28,5 +28,7 @@ uint16_t f16_from_float(float value);
 /* Element `index` of an array that need not be aligned. */
 double dtype_load(dtype type, const void *array, int64_t index);
 void dtype_store(dtype type, void *array, int64_t index, double value);
+/* Stores floats in such an array of reals. */
+void dtype_narrow(dtype type, const float *from, void *array, int count);
 
 #endif

@@ -29,7 +29,6 @@ compile_target cpu_target(int threads) {
                  .output_tile = 16,
                  .position_tile = 64,
                  .position_bytes = 1 << 20},
-        .chunk_workers = workers,
         .estimate_ns = task_estimate_ns,
     };
     snprintf(target.name, sizeof target.name, "cpu, %d workers", workers);

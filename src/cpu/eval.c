@@ -21,9 +21,17 @@ typedef struct {
     int64_t begin;
     uint64_t changed_at;
     lanes *values;
+    const void **found; /* Where each node's values are: in `values`, or in an edge. */
     uint64_t *computed_at;
     fold *folds;
 } frame;
+
+/* What was last found of an offset. */
+typedef struct {
+    const block_graph *block;
+    int index;
+    bool contiguous;
+} offset_note;
 
 struct evaluator {
     const tile_routines *tiles;
@@ -35,6 +43,7 @@ struct evaluator {
     scalar *scalars;
     uint64_t *computed_at;
     const float **given;
+    offset_note *notes;
     frame *frames;
 };
 
@@ -65,9 +74,11 @@ evaluator *eval_new(const mugraph *m, const tile_routines *tiles, arena *a) {
     ev->scalars = ARENA_NEW(a, scalar, nodes);
     ev->computed_at = ARENA_NEW(a, uint64_t, nodes);
     ev->given = ARENA_NEW(a, const float *, nodes);
+    ev->notes = ARENA_NEW(a, offset_note, nodes);
     ev->frames = ARENA_NEW(a, frame, depth + 1);
     for (int i = 0; i <= depth; i++) {
         ev->frames[i].values = ARENA_NEW(a, lanes, nodes);
+        ev->frames[i].found = ARENA_NEW(a, const void *, nodes);
         ev->frames[i].computed_at = ARENA_NEW(a, uint64_t, nodes);
         ev->frames[i].folds = ARENA_NEW(a, fold, RUN_LIMIT);
     }
@@ -97,6 +108,11 @@ void eval_bind(evaluator *ev, int index, int64_t value) {
         ev->bound[index] = value;
         ev->changed_at[index] = ++ev->now;
     }
+}
+
+void eval_set_span(evaluator *ev, int index, int64_t begin, int64_t end) {
+    ev->spans[index] = (span){begin, end, end - begin, end - begin};
+    eval_bind(ev, index, begin);
 }
 
 int64_t eval_points(const evaluator *ev, index_set indices) {
@@ -270,6 +286,20 @@ static void softmax_shared(evaluator *ev, frame *f, const expr *e, lanes *out) {
     eval_bind(ev, e->index, outer);
 }
 
+/* A softmax of one finite term is its value, as in the merge of one split. */
+static bool softmax_alone(evaluator *ev, frame *f, const expr *e, lanes *out) {
+    if (ev->block->extents[e->index] != 1 || e->args[ARG_LIMIT]) {
+        return false;
+    }
+    set_run(ev, f + 1, f->index, f->begin, f->count);
+    const float *terms = over_run(ev, f + 1, e->args[ARG_TERM]);
+    const float *values = over_run(ev, f + 1, e->args[ARG_VALUE]);
+    for (int i = 0; i < f->count; i++) {
+        out->reals[i] = 0 + values[i];
+    }
+    return isfinite(ev->tiles->sum(terms, f->count));
+}
+
 static void reduce_lanes(evaluator *ev, frame *f, const expr *e, lanes *out) {
     span s = reducer_span(ev, f, e);
     int64_t outer = ev->bound[e->index];
@@ -308,15 +338,20 @@ static void reduce_run(evaluator *ev, frame *f, expr_id id, lanes *out) {
         }
     } else if (e->op == OP_SOFTMAX && !expr_uses(b, e->args[ARG_TERM], f->index)) {
         softmax_shared(ev, f, e, out);
-    } else {
+    } else if (e->op != OP_SOFTMAX || !softmax_alone(ev, f, e, out)) {
         reduce_lanes(ev, f, e, out);
     }
 }
 
 /* Whether the offset rises by one along the run; then also where it begins. */
 static bool is_contiguous(evaluator *ev, frame *f, expr_id offset, int64_t *first) {
-    int64_t stride;
-    if (!expr_stride(ev->block, offset, f->index, &stride) || stride != 1) {
+    offset_note *note = &ev->notes[offset];
+    if (note->block != ev->block || note->index != f->index) {
+        int64_t stride;
+        bool linear = expr_stride(ev->block, offset, f->index, &stride);
+        *note = (offset_note){ev->block, f->index, linear && stride == 1};
+    }
+    if (!note->contiguous) {
         return false;
     }
     eval_bind(ev, f->index, f->begin);
@@ -324,22 +359,27 @@ static bool is_contiguous(evaluator *ev, frame *f, expr_id offset, int64_t *firs
     return true;
 }
 
-static void load_run(evaluator *ev, frame *f, const expr *e, lanes *out) {
+static const void *load_run(evaluator *ev, frame *f, const expr *e, lanes *out) {
     dtype type = ev->block->params.at[e->param].type;
     const char *memory = ev->params[e->param];
     int64_t first;
     if (!e->integer && is_contiguous(ev, f, e->args[0], &first)) {
-        ev->tiles->widen(type, memory + first * dtype_table[type].bytes, out->reals, f->count);
-        return;
+        memory += first * dtype_table[type].bytes;
+        if (type == DTYPE_F32 && ev->block->params.at[e->param].role == ROLE_EDGE) {
+            return memory;
+        }
+        ev->tiles->widen(type, memory, out->reals, f->count);
+        return out;
     }
     const int64_t *offsets = over_run(ev, f, e->args[0]);
-    for (int i = 0; i < f->count; i++) {
-        if (type == DTYPE_F32) {
-            memcpy(&out->reals[i], memory + offsets[i] * (int64_t)sizeof(float), sizeof(float));
-        } else {
-            put_lane(e, out, i, load_single(ev, e, offsets[i]));
-        }
+    int count = f->count;
+    for (int i = 0; i < count && type == DTYPE_F32; i++) {
+        memcpy(&out->reals[i], memory + offsets[i] * (int64_t)sizeof(float), sizeof(float));
     }
+    for (int i = 0; i < count && type != DTYPE_F32; i++) {
+        put_lane(e, out, i, load_single(ev, e, offsets[i]));
+    }
+    return out;
 }
 
 static void cast_run(const expr *e, const void *from, int count, lanes *out) {
@@ -352,7 +392,7 @@ static void cast_run(const expr *e, const void *from, int count, lanes *out) {
     }
 }
 
-static void compute_run(evaluator *ev, frame *f, expr_id id, lanes *out) {
+static const void *compute_run(evaluator *ev, frame *f, expr_id id, lanes *out) {
     const expr *e = block_expr(ev->block, id);
     int count = f->count;
     if (!(e->free & index_bit(f->index))) {
@@ -365,7 +405,7 @@ static void compute_run(evaluator *ev, frame *f, expr_id id, lanes *out) {
             out->integers[i] = f->begin + i;
         }
     } else if (e->op == OP_LOAD) {
-        load_run(ev, f, e, out);
+        return load_run(ev, f, e, out);
     } else if (op_table[e->op].kind == CLASS_REDUCER) {
         reduce_run(ev, f, id, out);
     } else if (e->op == OP_CAST) {
@@ -383,6 +423,7 @@ static void compute_run(evaluator *ev, frame *f, expr_id id, lanes *out) {
             ev->tiles->apply_real(e->op, out->reals, reals, count);
         }
     }
+    return out;
 }
 
 static const void *over_run(evaluator *ev, frame *f, expr_id id) {
@@ -391,10 +432,10 @@ static const void *over_run(evaluator *ev, frame *f, expr_id id) {
     }
     index_set others = block_expr(ev->block, id)->free & ~index_bit(f->index);
     if (f->computed_at[id] < f->changed_at || !is_current(ev, f->computed_at[id], others)) {
-        compute_run(ev, f, id, &f->values[id]);
+        f->found[id] = compute_run(ev, f, id, &f->values[id]);
         f->computed_at[id] = ev->now;
     }
-    return &f->values[id];
+    return f->found[id];
 }
 
 const float *eval_reals(evaluator *ev, expr_id id) {
@@ -423,13 +464,14 @@ void eval_store_run(evaluator *ev, const store *s) {
     frame *f = ev->frames;
     dtype type = ev->block->params.at[s->param].type;
     char *memory = ev->params[s->param];
-    if (s->when && !expr_uses(ev->block, s->when, f->index) && !eval_integer(ev, s->when)) {
+    bool all_or_none = !s->when || !expr_uses(ev->block, s->when, f->index);
+    if (s->when && all_or_none && !eval_integer(ev, s->when)) {
         return;
     }
     const void *values = over_run(ev, f, s->value);
     int64_t first;
-    if (type == DTYPE_F32 && !s->when && is_contiguous(ev, f, s->offset, &first)) {
-        memcpy(memory + first * (int64_t)sizeof(float), values, sizeof(float) * (size_t)f->count);
+    if (type != DTYPE_I32 && all_or_none && is_contiguous(ev, f, s->offset, &first)) {
+        dtype_narrow(type, values, memory + first * dtype_table[type].bytes, f->count);
         return;
     }
     const int64_t *offsets = over_run(ev, f, s->offset);

@@ -18,6 +18,8 @@ void eval_begin(evaluator *ev, const block_graph *b, int block, char *const *par
 
 /* The block's share of an index. */
 span eval_span(const evaluator *ev, int index);
+/* Replaces it, until the next block begins. No reducer may run over that index. */
+void eval_set_span(evaluator *ev, int index, int64_t begin, int64_t end);
 void eval_bind(evaluator *ev, int index, int64_t value);
 /* The points of the block over these indices, and the binding to one of them. */
 int64_t eval_points(const evaluator *ev, index_set indices);

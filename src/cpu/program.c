@@ -6,7 +6,7 @@
 
 #include "base/random.h"
 #include "base/util.h"
-#include "cpu/tasks.h"
+#include "cpu/chunk.h"
 #include "plan/sampler.h"
 
 /* A checked plan cannot deadlock, so this is far above any task of a busy machine. */
@@ -63,7 +63,8 @@ static void bind_tensors(cpu_program *p, void *const *addresses) {
 fata_status cpu_program_load(backend *b, const plan *pl, void *const *addresses,
                              const program_options *options, program **out, fata_error *err) {
     const mugraph *m = pl->mugraph;
-    if (!((cpu_backend *)b)->shuffle_seed && pl->worker_count != b->target.fuse.workers) {
+    int workers = m->launch.chunk_rows ? b->target.fuse.workers : pl->worker_count;
+    if (!((cpu_backend *)b)->shuffle_seed && workers != b->target.fuse.workers) {
         return FAIL(err, FATA_INVALID, "the plan is for %d workers, but there are %d threads",
                     pl->worker_count, b->target.fuse.workers);
     }
@@ -73,11 +74,11 @@ fata_status cpu_program_load(backend *b, const plan *pl, void *const *addresses,
     p->codes = ARENA_NEW(a, task_code, m->codes.count);
     int64_t floats = 1;
     for (int i = 0; i < m->codes.count; i++) {
-        p->codes[i] = task_prepare(m->codes.at[i]);
+        p->codes[i] = (m->launch.chunk_rows ? chunk_prepare : task_prepare)(m->codes.at[i]);
         floats = MAX(floats, p->codes[i].scratch_floats);
     }
     floats = round_up(floats, BUFFER_ALIGNMENT);
-    int64_t scratch_bytes = floats * pl->worker_count * (int64_t)sizeof(float);
+    int64_t scratch_bytes = floats * workers * (int64_t)sizeof(float);
     p->workspace = aligned_alloc(BUFFER_ALIGNMENT, (size_t)pl->workspace_bytes + BUFFER_ALIGNMENT);
     p->scratch = aligned_alloc(BUFFER_ALIGNMENT, (size_t)scratch_bytes);
     if (!p->workspace || !p->scratch) {
@@ -92,8 +93,8 @@ fata_status cpu_program_load(backend *b, const plan *pl, void *const *addresses,
     if (!m->launch.called) {
         bind_tensors(p, addresses);
     }
-    p->workers = ARENA_NEW(a, worker_state, pl->worker_count);
-    for (int w = 0; w < pl->worker_count; w++) {
+    p->workers = ARENA_NEW(a, worker_state, workers);
+    for (int w = 0; w < workers; w++) {
         bool same_thread = w > 0 && p->backend->shuffle_seed;
         p->workers[w].ev = same_thread ? p->workers[0].ev : eval_new(m, p->backend->tiles, a);
         p->workers[w].scratch = p->scratch + w * floats;
@@ -176,7 +177,7 @@ static bool run_task(cpu_program *p, int id) {
     }
     int64_t ready_ns = p->times ? clock_ns() : 0;
     eval_begin(worker->ev, code->block, t->block, p->params[t->kernel]);
-    task_run(code, worker->ev, p->backend->tiles, worker->scratch);
+    task_run(code, &(task_context){code->block, worker->ev, p->backend->tiles, worker->scratch});
     atomic_store_explicit(&worker->ended, t->place + 1, memory_order_release);
     if (p->times) {
         p->times[id] = (task_time){begin_ns, clock_ns(), ready_ns - begin_ns, 0};
@@ -229,10 +230,43 @@ fata_status cpu_program_call(program *opaque, void *const *addresses, void *stre
     return run_step((cpu_program *)opaque, err);
 }
 
+/* The shares of all a chunk's kernels are numbered in one sequence. */
+typedef struct {
+    cpu_program *program;
+    int rows;
+    atomic_int taken, ended;
+} chunk_call;
+
+/* Whichever thread is free takes the next share, and starts it when the earlier kernels have ended:
+ * with one worker, the plan lets a kernel overwrite whatever those read. */
+static void run_shares(void *user, int worker) {
+    chunk_call *call = user;
+    const cpu_program *p = call->program;
+    const mugraph *m = p->plan->mugraph;
+    task_context c = {NULL, p->workers[worker].ev, p->backend->tiles, p->workers[worker].scratch};
+    int share = call->taken++;
+    for (int k = 0, first = 0; k < m->kernels.count; k++) {
+        const task_code *code = &p->codes[m->kernels.at[k].code];
+        int shares = chunk_shares(code, call->rows, p->backend->base.target.fuse.workers);
+        c.block = code->block;
+        for (; share < first + shares; share = call->taken++) {
+            for (int64_t turns = 0; call->ended < first;) {
+                pool_pause(&turns);
+            }
+            chunk_run_share(code, &c, p->params[k], call->rows, share - first, shares);
+            call->ended++;
+        }
+        first += shares;
+    }
+}
+
 fata_status cpu_program_call_rows(program *opaque, void *const *addresses, int rows,
                                   fata_error *err) {
-    (void)rows;
-    return cpu_program_call(opaque, addresses, NULL, err);
+    cpu_program *p = (cpu_program *)opaque;
+    (void)err;
+    bind_tensors(p, addresses);
+    pool_run(p->backend->pool, run_shares, &(chunk_call){.program = p, .rows = rows});
+    return FATA_OK;
 }
 
 fata_status cpu_program_wait(program *p, void *stream, fata_error *err) {

@@ -5,18 +5,33 @@
 #include "cpu/eval.h"
 #include "ir/forms.h"
 
+/* Rows that share one read of a matrix. */
+enum { ROW_TILE = 16 };
+
 typedef struct {
     const block_graph *block;
-    enum { SHAPED_ANY, SHAPED_CONTRACTION, SHAPED_ATTENTION } kind;
+    /* Only a chunk has SHAPED_GEMM: a bare contraction. */
+    enum { SHAPED_ANY, SHAPED_CONTRACTION, SHAPED_GEMM, SHAPED_ATTENTION } kind;
     contraction_form contraction;
     attention_form attention;
     int64_t scratch_floats;
 } task_code;
 
+/* What one thread runs a block with. */
+typedef struct {
+    const block_graph *block;
+    evaluator *ev;
+    const tile_routines *tiles;
+    float *scratch; /* Has room for the code's `scratch_floats`. */
+} task_context;
+
+/* In elements, of a load that is linear in the index. */
+int64_t load_stride(const block_graph *b, expr_id load, int index);
+
 task_code task_prepare(const block_graph *b);
 
-/* After eval_begin. `scratch` has room for the code's `scratch_floats`. */
-void task_run(const task_code *code, evaluator *ev, const tile_routines *tiles, float *scratch);
+/* After eval_begin. */
+void task_run(const task_code *code, const task_context *c);
 
 /* As estimate_ns of compile_target, for a grid with a thread for each block. */
 double task_estimate_ns(const void *device, const block_graph *b, const launch_shape *launch);

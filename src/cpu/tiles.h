@@ -23,6 +23,27 @@ typedef struct {
     int64_t pitch;
 } float_rows;
 
+enum {
+    /* A product is best cut into multiples of these. */
+    GEMM_ROWS = 6,
+    GEMM_COLUMNS = 64,
+    /* The part of a matrix that is widened at a time. */
+    GEMM_BLOCK_COLUMNS = 2 * GEMM_COLUMNS,
+    GEMM_BLOCK_DEPTH = 384,
+    GEMM_PANEL_FLOATS = GEMM_BLOCK_COLUMNS * GEMM_BLOCK_DEPTH,
+};
+
+/* out = x w, for `count` rows. */
+typedef struct {
+    matrix w;
+    bool transposed; /* w is [N, K]. */
+    float_rows x;
+    int count;
+    float_rows out;
+    bool adds;     /* To what `out` holds. */
+    float *panels; /* Scratch, of GEMM_PANEL_FLOATS. */
+} gemm_job;
+
 typedef struct {
     const char *name;
     void (*apply_real)(op_kind op, float *out, const float *const *args, int count);
@@ -37,6 +58,8 @@ typedef struct {
     void (*dot_rows)(const matrix *w, float_rows x, int count, float_rows out);
     /* out[r] += the sum over j of x[r][j] w[j]. */
     void (*add_rows)(const matrix *w, float_rows x, int count, float_rows out);
+    /* For many rows. A result's bits do not depend on the columns beside it either. */
+    void (*gemm)(const gemm_job *job);
 } tile_routines;
 
 extern const tile_routines tiles_portable, tiles_avx2, tiles_avx512;

@@ -5,7 +5,7 @@
 
 #define ROUTINES tiles_avx2
 #define ROUTINES_NAME "avx2"
-enum { LANES = 8, ROW_BLOCK = 2 };
+enum { LANES = 8, ROW_BLOCK = 2, PANEL_VECTORS = 2 };
 typedef __m256 vector;
 
 static inline vector load_bf16(const void *from) {
@@ -24,6 +24,24 @@ static inline float add_lanes(vector v) {
     __m128 four = _mm256_castps256_ps128(v) + _mm256_extractf128_ps(v, 1);
     __m128 two = four + _mm_movehl_ps(four, four);
     return two[0] + two[1];
+}
+
+static inline void transpose(vector *v) {
+    vector pairs[LANES];
+    vector fours[LANES];
+    for (int i = 0; i < LANES; i += 2) {
+        pairs[i] = _mm256_unpacklo_ps(v[i], v[i + 1]);
+        pairs[i + 1] = _mm256_unpackhi_ps(v[i], v[i + 1]);
+    }
+    for (int i = 0; i < LANES; i += 2) {
+        int from = i / 4 * 4 + i / 2 % 2;
+        fours[i] = _mm256_shuffle_ps(pairs[from], pairs[from + 2], 0x44);
+        fours[i + 1] = _mm256_shuffle_ps(pairs[from], pairs[from + 2], 0xee);
+    }
+    for (int i = 0; i < 4; i++) {
+        v[i] = _mm256_permute2f128_ps(fours[i], fours[i + 4], 0x20);
+        v[i + 4] = _mm256_permute2f128_ps(fours[i], fours[i + 4], 0x31);
+    }
 }
 
 #include "cpu/tiles_body.h"

@@ -5,7 +5,7 @@
 
 #define ROUTINES tiles_avx512
 #define ROUTINES_NAME "avx512"
-enum { LANES = 16, ROW_BLOCK = 4 };
+enum { LANES = 16, ROW_BLOCK = 4, PANEL_VECTORS = 4 };
 typedef __m512 vector;
 
 static inline vector load_bf16(const void *from) {
@@ -22,6 +22,21 @@ static inline vector multiply_add(vector a, vector b, vector c) {
 
 static inline float add_lanes(vector v) {
     return _mm512_reduce_add_ps(v);
+}
+
+/* Four perfect shuffles of the square. */
+static inline void transpose(vector *v) {
+    __m512i low = _mm512_set_epi32(23, 7, 22, 6, 21, 5, 20, 4, 19, 3, 18, 2, 17, 1, 16, 0);
+    __m512i high = _mm512_add_epi32(low, _mm512_set1_epi32(LANES / 2));
+    for (int round = 0; round < 4; round++) {
+        vector mixed[LANES];
+        for (int i = 0; i < LANES; i++) {
+            mixed[i] = _mm512_permutex2var_ps(v[i / 2], i % 2 ? high : low, v[(i + LANES) / 2]);
+        }
+        for (int i = 0; i < LANES; i++) {
+            v[i] = mixed[i];
+        }
+    }
 }
 
 #include "cpu/tiles_body.h"

@@ -102,7 +102,15 @@ static void apply_integer(op_kind op, int64_t *restrict out, const int64_t *cons
 }
 
 static void widen(dtype type, const char *from, float *to, int count) {
-    for (int i = 0; i < count; i += LANES) {
+    if (type == DTYPE_F32) {
+        memcpy(to, from, sizeof(float) * (size_t)count);
+        return;
+    }
+    int i = 0;
+    for (; i + LANES <= count; i += LANES) {
+        store_part(to + i, load_whole(type, from + i * bytes_of(type)), LANES);
+    }
+    if (i < count) {
         store_part(to + i, load_part(type, from + i * bytes_of(type), count - i), count - i);
     }
 }
@@ -265,6 +273,9 @@ INLINE void add_rows_of(const matrix *w, dtype type, float_rows x, int count, fl
 FOR_EACH_REAL_TYPE(dot_rows)
 FOR_EACH_REAL_TYPE(add_rows)
 
+#include "cpu/gemm_body.h"
+
 const tile_routines ROUTINES = {
-    ROUTINES_NAME, apply_real, apply_integer, widen, sum, max, exp_shifted, dot_rows, add_rows,
+    ROUTINES_NAME, apply_real,  apply_integer, widen,    sum,
+    max,           exp_shifted, dot_rows,      add_rows, gemm,
 };

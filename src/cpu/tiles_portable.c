@@ -2,7 +2,7 @@
 
 #define ROUTINES tiles_portable
 #define ROUTINES_NAME "portable"
-enum { LANES = 4, ROW_BLOCK = 2 };
+enum { LANES = 4, ROW_BLOCK = 2, PANEL_VECTORS = 2 };
 typedef float vector __attribute__((vector_size(16)));
 
 static inline vector load_bf16(const void *from) {
@@ -24,6 +24,13 @@ static inline vector multiply_add(vector a, vector b, vector c) {
 
 static inline float add_lanes(vector v) {
     return (v[0] + v[2]) + (v[1] + v[3]);
+}
+
+static inline void transpose(vector *v) {
+    const vector rows[LANES] = {v[0], v[1], v[2], v[3]};
+    for (int i = 0; i < LANES; i++) {
+        v[i] = (vector){rows[0][i], rows[1][i], rows[2][i], rows[3][i]};
+    }
 }
 
 #include "cpu/tiles_body.h"

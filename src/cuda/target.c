@@ -138,7 +138,6 @@ compile_target cuda_target(const cuda_device *device) {
         .estimate_ns = cuda_estimate_ns,
         .device = device,
         .launches = launches,
-        .chunk_workers = 1,
         .largest_cluster = device->arch == CLUSTER_ARCH ? LARGEST_CLUSTER : 0,
     };
     snprintf(target.name, sizeof target.name, "sm_%d, %d workers, %d KB%s", device->arch,

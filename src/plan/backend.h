@@ -83,7 +83,6 @@ typedef struct {
     const void *device;
     /* Settings that are worth timing, up to one with no `in_flight`. May be NULL. */
     const launch_shape *launches;
-    int chunk_workers;   /* 1 if the back end spreads each kernel of a chunk by itself. */
     int largest_cluster; /* 0 without clusters. */
     char name[48];       /* Equal for devices that get equal code. */
 } compile_target;
@@ -95,11 +94,12 @@ static inline compile_target target_for_calls(compile_target target) {
     return target;
 }
 
-/* The same device, for a model's graph with this many rows of one request. */
+/* The same device, for a model's graph with this many rows of one request. The back end spreads
+ * each kernel over the device by itself. */
 static inline compile_target target_for_chunks(compile_target target, int rows) {
     target.fuse.called = true;
     target.fuse.chunk_rows = rows;
-    target.fuse.workers = target.chunk_workers;
+    target.fuse.workers = 1;
     target.fuse.most_splits = 1;
     target.plan_loads = NULL;
     return target;

@@ -163,6 +163,75 @@ static void matrices_of_any_size_widen_and_multiply(void **state) {
     }
 }
 
+/* Also checks that the last rows and columns have the same bits when they are computed alone. */
+static void assert_gemm(gemm_job job, const tile_routines *tiles) {
+    const matrix *w = &job.w;
+    int64_t depth = job.transposed ? w->columns : w->rows;
+    int64_t width = job.transposed ? w->rows : w->columns;
+    int64_t n_stride = job.transposed ? w->pitch : 1;
+    int64_t k_stride = job.transposed ? 1 : w->pitch;
+    float *x = normals(3, job.count * depth);
+    float *whole = normals(4, job.count * width);
+    float *part = normals(4, job.count * width);
+    job.x = (float_rows){x, depth};
+    job.out = (float_rows){whole, width};
+    tiles->gemm(&job);
+    int top = job.count / 2;
+    int64_t left = width / 3;
+    for (int64_t i = 0; i < job.count * width; i++) {
+        double expected = job.adds ? part[i] : 0;
+        double size = fabs(expected);
+        for (int64_t k = 0; k < depth; k++) {
+            double term = x[i / width * depth + k] *
+                          dtype_load(w->type, w->bytes, i % width * n_stride + k * k_stride);
+            expected += term;
+            size += fabs(term);
+        }
+        assert_near(whole[i], expected, 1e-6 * size);
+        part[i] = i / width < top || i % width < left ? whole[i] : part[i];
+    }
+    job.w.bytes += left * n_stride * dtype_table[w->type].bytes;
+    *(job.transposed ? &job.w.rows : &job.w.columns) -= left;
+    job.x.at += top * depth;
+    job.count -= top;
+    job.out.at = part + top * width + left;
+    tiles->gemm(&job);
+    assert_memory_equal(part, whole, sizeof(float) * (size_t)((top + job.count) * width));
+    free(x);
+    free(whole);
+    free(part);
+}
+
+static void blocked_products_of_any_size(void **state) {
+    const tile_routines *tiles = routines_of(state);
+    static const int sizes[][2] = {
+        {1, 1},
+        {3, 17},
+        {16, 8},
+        {17, 33},
+        {GEMM_COLUMNS, 64},
+        {GEMM_COLUMNS + 1, 7},
+        {2 * GEMM_BLOCK_COLUMNS + 9, 19},
+        {5, 2 * GEMM_BLOCK_DEPTH + 1},
+        {21, GEMM_BLOCK_DEPTH},
+        {GEMM_BLOCK_COLUMNS + 3, GEMM_BLOCK_DEPTH + 3},
+    };
+    float *panels = normals(5, GEMM_PANEL_FLOATS);
+    for (int i = 0; i < 2 * DTYPE_I32 * COUNT_OF(sizes); i++) {
+        const int *size = sizes[i / (2 * DTYPE_I32)];
+        bool transposed = i % 2;
+        matrix w = random_matrix((dtype)(i % DTYPE_I32), size[!transposed], size[transposed]);
+        assert_gemm((gemm_job){.w = w,
+                               .transposed = transposed,
+                               .count = 1 + i * 5 % (2 * GEMM_ROWS + 1),
+                               .adds = i % 7 < 3,
+                               .panels = panels},
+                    tiles);
+        free((char *)w.bytes - 1);
+    }
+    free(panels);
+}
+
 int main(void) {
     int failures = 0;
     for (int i = 0; i < ROUTINE_SETS; i++) {
@@ -172,6 +241,7 @@ int main(void) {
             cmocka_unit_test_prestate(operators_follow_the_table, name),
             cmocka_unit_test_prestate(sums_and_maxima_see_every_element, name),
             cmocka_unit_test_prestate(matrices_of_any_size_widen_and_multiply, name),
+            cmocka_unit_test_prestate(blocked_products_of_any_size, name),
         };
         failures += cmocka_run_group_tests_name(routine_names[i], tests, NULL, NULL);
     }

@@ -1,0 +1,16 @@
+/* Runs the kernels of a chunk of a prompt. Their grids are for one worker, so each is cut here into
+ * shares, by the rows that the call has. No result depends on that cut, or on the other rows. */
+#ifndef FATA_CPU_CHUNK_H
+#define FATA_CPU_CHUNK_H
+
+#include "cpu/tasks.h"
+
+/* As task_prepare. */
+task_code chunk_prepare(const block_graph *b);
+
+/* Shares do not depend on each other, and the costliest come first. */
+int chunk_shares(const task_code *code, int rows, int threads);
+void chunk_run_share(const task_code *code, const task_context *c, char *const *params, int rows,
+                     int share, int shares);
+
+#endif

@@ -1,0 +1,70 @@
+/* What the CPU's chunks leave in the KV cache depends on neither the threads nor where they end. */
+#include "checks.h"
+
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "base/file.h"
+#include "base/util.h"
+#include "engine/chunk.h"
+
+/* More than one run of keys. */
+enum { TOKENS = 301 };
+
+static fata_model *read_prompt(const char *name, int threads, const int *ends) {
+    fata_error err;
+    fata_model *m;
+    fata_model_options options = {sizeof options, "cpu", .threads = threads, .kv_tokens = 400};
+    assert_ok(fata_model_open(name, &options, &m, &err), &err);
+    int32_t tokens[TOKENS];
+    for (int i = 0; i < TOKENS; i++) {
+        tokens[i] = engine_some_token(m, i);
+    }
+    int rows;
+    assert_true(pages_reserve(&m->pages, 0, TOKENS));
+    assert_ok(engine_upload_pages(m, &err), &err);
+    assert_ok(engine_chunk_prepare(m, &rows, &err), &err);
+    assert_int_equal(rows, CHUNK_ROWS);
+    for (int first = 0; first < TOKENS; first = *ends++) {
+        assert_ok(engine_chunk(m, 0, first, tokens + first, *ends - first, &err), &err);
+    }
+    return m;
+}
+
+static void assert_same_caches(const fata_model *a, const fata_model *b) {
+    const model_tensors *t = &a->tensors;
+    for (int i = 0; i < mugraph_outer_count(t->mugraph); i++) {
+        const tensor_layout *layout = &t->mugraph->tensors.at[i].layout;
+        if (layout->role == ROLE_STATE) {
+            int64_t first = a->pages.slots[0].table[0] * layout_elements(layout);
+            int64_t bytes = t->pages * layout_elements(layout) * dtype_table[layout->type].bytes;
+            assert_true(dtype_load(layout->type, t->addresses[i], first) != 0);
+            assert_memory_equal(t->addresses[i], b->tensors.addresses[i], (size_t)bytes);
+        }
+    }
+}
+
+TEST(caches_depend_on_neither_threads_nor_ends) {
+    static const char text[] =
+        "{\"model_type\": \"qwen3\", \"hidden_size\": 76, \"intermediate_size\": 270, "
+        "\"num_hidden_layers\": 3, \"num_attention_heads\": 10, \"num_key_value_heads\": 2, "
+        "\"head_dim\": 10, \"vocab_size\": 301, \"max_position_embeddings\": 400}";
+    char name[] = "random:/tmp/fata-config-XXXXXX";
+    char *path = strchr(name, '/');
+    close(mkstemp(path));
+    fata_error err;
+    assert_ok(file_write_atomic(path, text, sizeof text - 1, &err), &err);
+    fata_model *whole = read_prompt(name, 1, (const int[]){TOKENS});
+    for (int threads = 2; threads <= 7; threads += 5) {
+        fata_model *parts = read_prompt(name, threads, (const int[]){1, 8, 65, 257, TOKENS});
+        assert_same_caches(whole, parts);
+        fata_model_close(parts);
+    }
+    fata_model_close(whole);
+    unlink(path);
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {cmocka_unit_test(caches_depend_on_neither_threads_nor_ends)};
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
