@@ -148,7 +148,7 @@ FATA_API const fata_model_info *fata_info(const fata_model *model);
 
 /* Gets each token, and the UTF-8 text that it completes, which may be empty. Text that is still
  * held back at the end comes with the token -1. So does an empty call after each piece of a long
- * prompt. Returning false ends the request. */
+ * prompt. Returning false ends the request, and drops what is held back. */
 typedef bool (*fata_token_fn)(void *user, int32_t token, const char *text, size_t length);
 
 #define FATA_MAX_TOP_LOGPROBS 20

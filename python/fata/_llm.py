@@ -7,7 +7,6 @@ notices Ctrl-C at once, and cancelling never waits: the next call's thread does 
 import contextlib
 import dataclasses
 import json
-import math
 import os
 import queue
 import tempfile
@@ -36,7 +35,6 @@ if TYPE_CHECKING:
 
     from fata._loaded import LoadedModel
 
-DEFAULT_WINDOW = 2048
 
 Prompt = str | Sequence[int]
 Messages = Sequence[Mapping[str, Any]]
@@ -170,28 +168,6 @@ class LLM:
     ) -> Generator[Reply, None, None]:
         """`chat`, piece by piece. Closing or dropping the result cancels it."""
         return self._stream(self._encode_chat(messages, variables), self._fields(options))
-
-    def perplexity(self, text: Prompt, *, context: int | None = None) -> float:
-        """Of text or token ids, over windows of `context` tokens that do not overlap."""
-        ids = self._encode("text", text)
-        # What the tokenizer puts before any text, such as BOS, begins every window.
-        empty = self._encode("text", "") if self._engine.tokenizer else []
-        lead = ids[: sum(ids[:n] == empty[:n] for n in range(1, len(empty) + 1))]
-        unscored = max(len(lead), 1)
-        if len(ids) <= unscored:
-            raise InvalidError("text is too short: no token of it follows another")
-        # A request keeps a position for its reply.
-        most = self.context - 1
-        window = min(DEFAULT_WINDOW, most) if context is None else context
-        stride = read_integer("context", window, unscored + 1, most) - len(lead)
-        windows = [lead + ids[at : at + stride] for at in range(len(lead), len(ids), stride)]
-        fields = self._fields({"max_tokens": 1, "temperature": 0, "logprobs": 0})
-        scores = [
-            each.logprob
-            for reply in self._collect(windows, fields | {"score_prompt": True})
-            for each in reply.logprobs[unscored - 1 : len(reply.prompt_tokens) - 1]
-        ]
-        return math.exp(-math.fsum(scores) / len(scores))
 
     def _fields(self, options: Options) -> Fields:
         return request_fields(options, self._sampling, self._vocabulary)

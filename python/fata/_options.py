@@ -22,6 +22,7 @@ MAX_FACTOR = 100
 FLOAT32_MAX = 3.4e38
 # To the library, 0 means off.
 ABOVE_ZERO = 1e-30
+FILTERS_OFF = {"top_k": 0, "top_p": 1, "min_p": 0}
 RANGES = {
     "temperature": (0, MAX_FACTOR),
     "top_p": (ABOVE_ZERO, 1),
@@ -72,13 +73,14 @@ def request_fields(options: Options, defaults: Sampling, vocabulary: int) -> dic
 
 def read_sampling(given: dict[str, object], defaults: Sampling, vocabulary: int) -> Sampling:
     sampling = Sampling.from_buffer_copy(defaults)
-    # A filter would do nothing to greedy decoding, so it asks for sampling.
-    if sampling.temperature == 0 and given.keys() & {"top_k", "top_p", "min_p"}:
-        sampling.temperature = 1
     for name, (least, most) in RANGES.items():
         if name in given:
             setattr(sampling, name, read_real(name, given[name], least, most))
     sampling.top_k = read_integer("top_k", given.get("top_k", sampling.top_k), 0)
+    # A filter would do nothing to greedy decoding, so it asks for sampling.
+    filters = any(given.get(name, off) != off for name, off in FILTERS_OFF.items())
+    if filters and sampling.temperature == 0 and "temperature" not in given:
+        sampling.temperature = 1
     sampling.seeded = "seed" in given
     sampling.seed = read_integer("seed", given.get("seed", 0), 0, 2**64 - 1)
     biases = read_biases(given.get("logit_bias", {}), vocabulary)

@@ -60,8 +60,8 @@ static void override(float *value, optional_real given) {
 
 bool sampling_apply(const arguments *args, const fata_model *model, fata_sampling *sampling) {
     /* A filter would do nothing to greedy decoding, so it asks for sampling. */
-    if (sampling->temperature == 0 &&
-        (args->top_k.is_set || args->top_p.is_set || args->min_p.is_set)) {
+    if (sampling->temperature == 0 && (args->top_k.value || args->min_p.value != 0 ||
+                                       (args->top_p.is_set && args->top_p.value < 1))) {
         sampling->temperature = 1;
     }
     override(&sampling->temperature, args->temperature);

@@ -18,12 +18,23 @@ typedef struct {
     gemm_library *gemms;
 } cuda_chunk;
 
+static fata_status check_product(const cuda_chunk *p, const chunk_code *code, fata_error *err) {
+    for (int rows = p->kernel.plan->mugraph->launch.chunk_rows; rows > 0; rows -= GEMM_ROW_STEP) {
+        if (!gemm_has_kernel(p->gemms, &code->gemm, rows, code->matrix_offset)) {
+            return FAIL(err, FATA_UNSUPPORTED, "cuBLAS has no kernel for %s", code->name);
+        }
+    }
+    return FATA_OK;
+}
+
 static fata_status find_functions(cuda_chunk *p, fata_error *err) {
     const driver *cu = p->kernel.gpu->cu;
     p->functions = ARENA_NEW(&p->arena, void *, p->tiling.codes.count);
     for (int i = 0; i < p->tiling.codes.count; i++) {
         const chunk_code *code = &p->tiling.codes.at[i];
-        if (code->kind != CHUNK_GEMM) {
+        if (code->kind == CHUNK_GEMM) {
+            TRY(check_product(p, code, err));
+        } else {
             const char *name = arena_printf(&p->arena, "chunk_b%d", i);
             TRY(driver_check(cu->function_get(&p->functions[i], p->kernel.module, name),
                              "find a kernel", err));

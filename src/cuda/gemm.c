@@ -158,7 +158,8 @@ static bool describe(const gemm_library *g, gemm *p) {
     return !fails && found;
 }
 
-static const gemm *find(gemm_library *g, const gemm_key *key) {
+static const gemm *find(gemm_library *g, const gemm_shape *s, int rows, uintptr_t address) {
+    const gemm_key *key = &(gemm_key){*s, rows, 1U << __builtin_ctzll(address | BEST_ALIGNMENT)};
     for (int i = g->known.count - 1; i >= 0; i--) {
         if (memcmp(&g->known.at[i].key, key, sizeof *key) == 0) {
             return &g->known.at[i];
@@ -173,10 +174,13 @@ static const gemm *find(gemm_library *g, const gemm_key *key) {
     return &g->known.at[g->known.count - 1];
 }
 
+bool gemm_has_kernel(gemm_library *g, const gemm_shape *s, int rows, int64_t offset_bytes) {
+    return find(g, s, rows, (uintptr_t)offset_bytes) != NULL;
+}
+
 fata_status gemm_queue(gemm_library *g, const gemm_shape *s, int rows, const void *operand,
                        const void *matrix, void *result, fata_error *err) {
-    uint32_t alignment = 1U << __builtin_ctzll((uintptr_t)matrix | BEST_ALIGNMENT);
-    const gemm *p = find(g, &(gemm_key){*s, rows, alignment});
+    const gemm *p = find(g, s, rows, (uintptr_t)matrix);
     if (!p ||
         loaded.calls.multiply(g->handle, p->product, &(float){1}, matrix, p->matrix, operand,
                               p->operand, &(float){0}, result, p->result, result, p->result,

@@ -24,6 +24,8 @@ const char *gemm_path(void);
 fata_status gemm_open(void *stream, void *workspace, gemm_library **out, fata_error *err);
 void gemm_close(gemm_library *g);
 
+/* Whether there is a kernel for a matrix that lies this far from an aligned address. */
+bool gemm_has_kernel(gemm_library *g, const gemm_shape *s, int rows, int64_t offset_bytes);
 /* Queues one product. Its kernel depends on the sizes and on the matrix's alignment alone, so equal
  * calls give equal bits. */
 fata_status gemm_queue(gemm_library *g, const gemm_shape *s, int rows, const void *operand,

@@ -59,7 +59,8 @@ static int launch(void *user, int which) {
     launch_args args = p->args;
     args.ranges += (ptrdiff_t)which * p->kernel.plan->worker_count;
     unsigned blocks = (unsigned)p->kernel.plan->worker_count;
-    if (args.loops || args.barriers > 1) {
+    if (args.loops || args.barriers > 1 ||
+        (args.sampler.logits && which == p->records.launches - 1)) {
         return p->kernel.gpu->cu->launch_together(
             p->kernel.function, blocks, 1, 1, p->kernel.threads, 1, 1,
             (unsigned)p->kernel.shared_bytes, p->kernel.gpu->stream, (void *[]){&args});

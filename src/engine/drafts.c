@@ -9,6 +9,8 @@ static const float CPU_COSTS[BUCKET_COUNT] = {1, 1.25F, 1.9F, 3.4F, 6.5F};
 static const float GPU_BYTES_A_US = 3e6F;
 static const float GPU_CACHE_US = 3.5F;
 static const float GPU_ROW_US = 1.25F;
+/* Toy models count as the smallest real ones, or they would never earn a draft. */
+static const float GPU_LEAST_STEP_US = 250;
 /* A step with drafts is a launch of its own. */
 static const float GPU_LAUNCH_US = 40;
 
@@ -19,8 +21,10 @@ static float step_cost(const fata_model *m, int rows, bool drafts) {
     if (!m->device.on_gpu) {
         return CPU_COSTS[bucket_index(rows)];
     }
-    float cache_us = GPU_CACHE_US + GPU_ROW_US * (float)((1 << bucket_index(rows)) - 1);
-    return (float)m->tensors.weight_bytes / GPU_BYTES_A_US + cache_us * (float)m->tensors.caches +
+    float caches = (float)m->tensors.caches;
+    float one_row_us = (float)m->tensors.weight_bytes / GPU_BYTES_A_US + GPU_CACHE_US * caches;
+    return MAX(one_row_us, GPU_LEAST_STEP_US) +
+           GPU_ROW_US * caches * (float)((1 << bucket_index(rows)) - 1) +
            (drafts ? GPU_LAUNCH_US : 0);
 }
 

@@ -61,10 +61,20 @@ static bool reads_own_heads(const draft *d, int param, int t, index_set outer, d
     return true;
 }
 
+static bool reads_state(const block_graph *b) {
+    bool reads = false;
+    for (int p = 0; p < b->params.count; p++) {
+        reads |= b->params.at[p].role == ROLE_STATE;
+    }
+    return reads;
+}
+
 /* The fewest splits that fill the workers about as well as any number does. It depends on neither
  * rows nor lengths, so a request's sums do not depend on its batch mates. */
-static int choose_splits(int64_t heads, int64_t positions, int tile, const fuse_target *target) {
-    int64_t wanted = target->called ? 0 : positions / LONGEST_SPLIT;
+static int choose_splits(const block_graph *b, int64_t positions, int tile,
+                         const fuse_target *target) {
+    int64_t wanted = reads_state(b) ? positions / LONGEST_SPLIT : 0;
+    int64_t heads = block_count(b);
     int most = target->most_splits ? target->most_splits
                                    : (int)MAX(MOST_SPLITS, MIN(wanted, target->workers));
     int best = 1;
@@ -94,7 +104,6 @@ static const tensor_layout *cache_read_by(const block_graph *b, expr_id id, int 
 static int choose_position_tile(const fuse_target *target, const block_graph *b, int t) {
     int tile = target->position_tile;
     int64_t page_length = 0;
-    bool appended = false;
     for (expr_id id = 1; id < b->exprs.count; id++) {
         const tensor_layout *cache = cache_read_by(b, id, t);
         if (!cache) {
@@ -108,10 +117,9 @@ static int choose_position_tile(const fuse_target *target, const block_graph *b,
             tile /= 2;
         }
         page_length |= cache->page_length;
-        appended |= cache->role == ROLE_STATE;
     }
     /* In long runs, a short context leaves most splits empty, and a batch skips those. */
-    int factor = appended ? MAX(1, target->long_run / target->position_tile) : 1;
+    int factor = reads_state(b) ? MAX(1, target->long_run / target->position_tile) : 1;
     for (; factor > 1 && page_length % (2 * tile) == 0; factor /= 2) {
         tile *= 2;
     }
@@ -119,10 +127,7 @@ static int choose_position_tile(const fuse_target *target, const block_graph *b,
 }
 
 static bool takes_long_runs(const fuse_target *target, const block_graph *b, int t) {
-    bool takes = target->called && target->long_run;
-    for (int p = 0; p < b->params.count; p++) {
-        takes &= b->params.at[p].role != ROLE_STATE;
-    }
+    bool takes = target->called && target->long_run && !reads_state(b);
     for (expr_id id = 1; id < b->exprs.count; id++) {
         const tensor_layout *cache = cache_read_by(b, id, t);
         if (cache) {
@@ -186,7 +191,7 @@ static expr_id cut_attention(draft *d, int t, index_set outer, index_set heads) 
         tile = f->target->long_run;
         cut_members(b, outer & ~heads);
     }
-    int splits = choose_splits(block_count(b), b->extents[t], tile, f->target);
+    int splits = choose_splits(b, b->extents[t], tile, f->target);
     expr_id part = draft_split(d, t, splits, tile, true);
     for (int p = 0; p < params; p++) {
         if (fused[p]) {

@@ -197,19 +197,12 @@ def test_perplexity_is_that_of_transformers(command, folder, reference, tmp_path
         "context": context or SMALL["max_position_embeddings"] - 1,
     }
     assert f"{ids.numel()} of {ids.numel()} tokens: perplexity" in result.stderr
-    with open_cpu(tmp_path) as llm:
-        for text in (TEXT, ids[0]):
-            assert llm.perplexity(text, context=context) == pytest.approx(report["perplexity"])
 
 
-def test_wrong_perplexities_are_named(command, folder, llm, tmp_path):
+def test_wrong_perplexities_are_named(command, folder, tmp_path):
     path = tmp_path / "text"
     path.write_text(TEXT)
     words = "perplexity", folder, path, *CPU
     assert "--context is 5000; expected 2 to" in command(*words, "--context=5000", status=1).stderr
     path.write_bytes(b"ab\xff")
     assert f"fata: {path}: " in command(*words, status=1).stderr
-    with pytest.raises(fata.InvalidError, match="context is 5000, expected 2 to"):
-        llm.perplexity(TEXT, context=5000)
-    with pytest.raises(fata.InvalidError, match="too short"):
-        llm.perplexity("a")
