@@ -26,7 +26,7 @@ from fata._arguments import (
     wrong_type,
 )
 from fata._engine import Engine, Fields, ModelOptions, Piece, Sampling
-from fata._library import LOOK_SECONDS, FataError, InvalidError, UnsupportedError, interruptible
+from fata._library import LOOK_SECONDS, FataError, UnsupportedError, interruptible
 from fata._options import Options, request_fields
 from fata._reply import Reply
 
