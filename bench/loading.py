@@ -2,7 +2,7 @@
 
 python bench/loading.py [--build build] [--folder /tmp]
 
-It writes 16 GB. The rate is the weights' bytes over what they add to a run that loads none.
+It writes 16 GB. The rate is the weights' bytes over the whole command's time.
 """
 
 import argparse
@@ -83,10 +83,10 @@ def main() -> None:
         (folder / "config.json").write_text(json.dumps(CONFIG))
         write_tokenizer(folder)
         size = write_weights(fata, folder)
-        stored = command_seconds(fata, name)
-        made = command_seconds(fata, f"random:{folder}/config.json")
-    print(f"first token {stored:.2f} s after the command, and {made:.2f} s with no checkpoint")
-    print(f"{size / 1e9:.1f} GB at {size / 1e9 / (stored - made):.1f} GB/s")
+        seconds = command_seconds(fata, name)
+    print(
+        f"first token after {seconds:.2f} s: {size / 1e9:.1f} GB at {size / 1e9 / seconds:.1f} GB/s"
+    )
 
 
 if __name__ == "__main__":

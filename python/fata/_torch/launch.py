@@ -51,6 +51,13 @@ def relaid(tensor: torch.Tensor, strides: list[int]) -> torch.Tensor:
     return copy
 
 
+def sent(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """A number on the host, as a dynamic float is, travels by value, which a capture allows."""
+    if tensor.numel() > 1:
+        return tensor.to(device)
+    return torch.full(tensor.shape, tensor.item(), dtype=tensor.dtype, device=device)
+
+
 class Launch:
     """Takes the values of `arguments`, and returns those of the run's outputs and appends."""
 
@@ -64,6 +71,10 @@ class Launch:
         self._scalars = [slot for slot in slots if slot[2].kind != "address"]
         self._expected = {
             place: sizes.strides(self.arguments[place]) for _, place in self._addresses
+        }
+        self._device = run.device
+        self._foreign = {
+            place for place in self._expected if traced(self.arguments[place]).device != run.device
         }
         self._accepted: list[object] = [None] * len(self.arguments)
         self._caches = [places[node.all_input_nodes[0]] for node in run.appends]
@@ -91,6 +102,11 @@ class Launch:
         return tensor
 
     def __call__(self, *given: Any) -> list[torch.Tensor]:
+        if self._foreign:
+            given = tuple(
+                sent(value, self._device) if place in self._foreign else value
+                for place, value in enumerate(given)
+            )
         words = [0] * self._count
         copies = {}
         accepted = self._accepted

@@ -43,7 +43,7 @@ def check_types(node: Node, name: str) -> None:
     """Refuses what the graph level would compute otherwise than PyTorch."""
     result = traced(node)
     given = [traced(source) for source in node.all_input_nodes if has_tensor(source)]
-    if any(tensor.device != result.device for tensor in given):
+    if any(t.device != result.device and (t.dim() or not t.is_cpu) for t in given):
         raise UnsupportedError("its tensors are on different devices")
     if result.device.type not in ("cpu", "cuda", "meta"):
         raise UnsupportedError(f"Fata does not run on {result.device.type}")
