@@ -4,7 +4,8 @@ pip install -r bench/requirements.txt
 micromamba create -p ./llama -c conda-forge 'llama.cpp=*=cpu*'
 python bench/cpu_vs_llama_cpp.py --llama-bench llama/bin/llama-bench
 
-conda-forge's build 9222 for x86-64 uses no AVX, so it is far slower than one built for the machine.
+conda-forge's build 9222 for x86-64 uses no AVX, so it decodes far slower than one built for the
+machine. It reads prompts through MKL.
 """
 
 import argparse
