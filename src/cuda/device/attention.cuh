@@ -16,7 +16,7 @@ template <int PITCH, int FRESH, int TILE> struct __align__(16) Cache {
 
     // Takes the piece that lane `giver` names.
     template <i64 APART> static FN void load(Loader & l, int giver, const bf16 *from, int rows) {
-        l.load_rows<ROW_BYTES, APART * sizeof(bf16)>(
+        l.load_rows<TILE, ROW_BYTES, APART * sizeof(bf16)>(
             (void *)__shfl_sync(ALL_LANES, (u64)from, giver), __shfl_sync(ALL_LANES, rows, giver),
             PIECE_PITCH);
     }

@@ -69,7 +69,7 @@ struct Flash {
     static FN void load(Loader &l, const T *from, int start, int limit) {
         constexpr int ROW_BYTES = WIDTH * sizeof(T);
         const int rows = WHOLE ? TILE : max(0, min(TILE, limit - start));
-        l.load_rows<ROW_BYTES, PITCH * sizeof(T)>(from, rows, TILE * ROW_BYTES + 16);
+        l.load_rows<TILE, ROW_BYTES, PITCH * sizeof(T)>(from, rows, TILE * ROW_BYTES + 16);
     }
 
     template <int WIDTH> static FN u32 row_address(const char *slot, int within) {

@@ -207,17 +207,24 @@ struct Loader : Records {
     }
 
     // The same for pieces of rows. Where those lie apart, the copy engine would need an order for
-    // each, so the lanes copy them: lanes i, i + 8 and so on then all give piece i.
-    template <int ROW_BYTES, i64 APART_BYTES>
+    // each, so the lanes copy them.
+    template <int MOST_ROWS, int ROW_BYTES, i64 APART_BYTES>
     FN void load_rows(const void *from, int rows, u32 pitch_bytes) {
         if constexpr (ROW_BYTES == APART_BYTES) {
             load(from, rows * ROW_BYTES, pitch_bytes);
         } else if (claim_slot()) {
-#pragma unroll 4
-            for (u32 at = lane_id() / PIECES * 16; at < rows * ROW_BYTES; at += 32 / PIECES * 16) {
-                copy_or_zero(lane_id() % PIECES * pitch_bytes + at,
-                             (const char *)from + at / ROW_BYTES * APART_BYTES + at % ROW_BYTES,
-                             true);
+#pragma unroll
+            for (int piece = 0; piece < PIECES; piece++) {
+                const char *source = (char *)__shfl_sync(ALL_LANES, (u64)from, piece);
+                const u32 size = __shfl_sync(ALL_LANES, rows, piece) * ROW_BYTES;
+#pragma unroll
+                for (int first = 0; first < MOST_ROWS * ROW_BYTES; first += 32 * 16) {
+                    const u32 at = first + lane_id() * 16;
+                    if (at < size) {
+                        copy_or_zero(piece * pitch_bytes + at,
+                                     source + at / ROW_BYTES * APART_BYTES + at % ROW_BYTES, true);
+                    }
+                }
             }
 #if BULK_COPY
             // Each lane holds the phase open until its copies land, before the one counted arrival.
