@@ -26,11 +26,7 @@ static void emit_run_store(emitter *e, const store *s, const lane_loop *loop) {
 
 static void emit_stores(emitter *e, const store *s, const lane_loop *loop) {
     const expr_id roots[] = {s->value, s->offset, s->when};
-    fetch_set set = {0};
-    for (int i = 0; i < COUNT_OF(roots); i++) {
-        fetch_add(e, &set, roots[i], loop);
-    }
-    fetch_now(e, &set);
+    fetch_store(e, s, loop);
     for (int i = 0; i < COUNT_OF(roots); i++) {
         emit_hoisted(e, roots[i], loop->binds);
     }

@@ -34,12 +34,7 @@ static void open_points(emitter *e, index_set indices) {
 }
 
 static void emit_with_fetch(emitter *e, const store *s, const lane_loop *loop) {
-    const expr_id roots[] = {s->value, s->offset, s->when};
-    fetch_set set = {0};
-    for (int i = 0; i < COUNT_OF(roots); i++) {
-        fetch_add(e, &set, roots[i], loop);
-    }
-    fetch_now(e, &set);
+    fetch_store(e, s, loop);
     if (!loop) {
         emit_store(e, s, TEXT(e, "inside && thread %% %d == 0", e->team));
         return;

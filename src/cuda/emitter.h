@@ -84,6 +84,8 @@ void fetch_issue(emitter *e, const fetch_set *set);
 void fetch_settle(emitter *e, const fetch_set *set);
 /* Both at once, in less code. */
 void fetch_now(emitter *e, const fetch_set *set);
+/* That, for all that a store loads. */
+void fetch_store(emitter *e, const store *s, const lane_loop *loop);
 
 /* Emits what the node needs that does not depend on these indices. */
 void emit_hoisted(emitter *e, expr_id id, index_set indices);

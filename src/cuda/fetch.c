@@ -67,6 +67,8 @@ static void add_load(emitter *e, fetch_set *set, expr_id id, const lane_loop *lo
     if (set->registers + registers <= MOST_REGISTERS) {
         set->registers += registers;
         f.name = e->names++;
+        /* The scope keeps the fetch, and may outlive the caller's loop. */
+        f.loop = loop ? arena_copy(&e->arena, loop, sizeof *loop) : NULL;
         LIST_PUSH(&e->arena, set->all, f);
     }
 }
@@ -217,4 +219,13 @@ void fetch_now(emitter *e, const fetch_set *set) {
     declare(e, set);
     issue(e, set, false);
     poll(e, set, false);
+}
+
+void fetch_store(emitter *e, const store *s, const lane_loop *loop) {
+    const expr_id roots[] = {s->value, s->offset, s->when};
+    fetch_set set = {0};
+    for (int i = 0; i < COUNT_OF(roots); i++) {
+        fetch_add(e, &set, roots[i], loop);
+    }
+    fetch_now(e, &set);
 }

@@ -334,6 +334,21 @@ TEST(layers_are_six_stages_of_shared_tuned_code) {
     }
 }
 
+/* Here so that the sanitizers see the emitter of chunks. */
+static void chunks_emit_causal_attention(void **state) {
+    static const char *const names[] = {"random:qwen3-0.6b", "random:gpt2"};
+    (void)state;
+    for (int i = 0; i < COUNT_OF(names); i++) {
+        fata_compile_options options = {sizeof options, .rows = CHUNK_ROWS};
+        char *source;
+        size_t size;
+        fata_error err;
+        assert_ok(fata_compile(names[i], &options, &source, &size, NULL, &err), &err);
+        assert_non_null(strstr(source, "typedef Causal<"));
+        fata_free(source);
+    }
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(decoding_allocates_nothing),
@@ -342,6 +357,7 @@ int main(void) {
         cmocka_unit_test(cached_pages_hold_what_they_claim),
         cmocka_unit_test(pages_are_distinct_and_come_back),
         cmocka_unit_test(weights_take_the_layout_that_the_device_wants),
+        cmocka_unit_test(chunks_emit_causal_attention),
         cmocka_unit_test(layers_are_six_stages_of_shared_tuned_code),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
