@@ -52,7 +52,8 @@ int main(int count, char **words) {
     FILE *out = count > 3 ? fopen(words[3], "wbe") : NULL;
     fata_status status = FATA_INVALID;
     if (out) {
-        fata_model_options options = {sizeof options, words[2], .threads = 3, .kv_tokens = MOST_TOKENS};
+        fata_model_options options = {sizeof options, words[2], .threads = 3,
+                                      .kv_tokens = MOST_TOKENS};
         status = fata_model_open(words[1], &options, &m, &err);
         float *logits = xcalloc(m ? (size_t)m->info.vocabulary : 1, sizeof *logits);
         status = m ? run(m, words + 4, logits, out, &err) : status;
