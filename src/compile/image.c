@@ -6,7 +6,7 @@
 int64_t image_bytes(const tensor_layout *layout) {
     const int64_t *dims = layout->shape.dims;
     int64_t pages = layout->page_length ? dims[0] * ceil_div(dims[1], layout->page_length) : 1;
-    return pages * layout_elements(layout) * dtype_table[layout->type].bytes;
+    return pages * layout_bytes(layout);
 }
 
 int64_t image_offset(const tensor_layout *layout, const double *pages, int64_t flat) {

@@ -187,13 +187,12 @@ static void attend_chunk_members(const task_context *c, const attention_form *fo
 }
 
 /* The indices along which only queries and limits differ. */
-static index_set chunk_members(const block_graph *b, const attention_form *form) {
-    index_set caches = block_expr(b, form->key.load)->free | block_expr(b, form->value.load)->free;
-    return form->members | (form->serial & ~caches);
+static index_set chunk_members(const attention_form *form) {
+    return form->members | (form->serial & ~form->caches);
 }
 
 void attention_run_chunk(const task_context *c, const attention_form *form) {
-    index_set members = chunk_members(c->block, form);
+    index_set members = chunk_members(form);
     index_set serial = form->serial & ~members;
     int64_t count = eval_points(c->ev, members);
     for (int64_t point = 0; point < eval_points(c->ev, serial); point++) {
@@ -205,7 +204,7 @@ void attention_run_chunk(const task_context *c, const attention_form *form) {
 }
 
 int64_t attention_chunk_rows(const block_graph *b, const attention_form *form) {
-    index_set heads = chunk_members(b, form) & ~index_bit(CHUNK_ROW_INDEX);
+    index_set heads = chunk_members(form) & ~index_bit(CHUNK_ROW_INDEX);
     return MAX(1, QUERY_TILE / block_points(b, heads));
 }
 

@@ -53,8 +53,7 @@ static bool is_paged_tightly(const block_graph *b, const attention_cache *cache)
 static bool tile_causal(const cuda_device *device, const block_graph *b, chunk_code *code) {
     causal_tiling *t = &code->causal;
     const attention_form *form = &t->form;
-    t->heads = form->total->domain &
-               (block_expr(b, form->key.load)->free | block_expr(b, form->value.load)->free);
+    t->heads = form->total->domain & form->caches;
     t->members = form->total->domain & ~t->heads & ~block_part_indices(b);
     t->key_pitch = row_pitch(b, &form->key);
     t->value_pitch = row_pitch(b, &form->value);

@@ -40,7 +40,7 @@ static int64_t default_kv_tokens(const fata_model *m, bool borrows) {
     double page_bytes = 0;
     for (int i = 0; i < layouts->tensors.count; i++) {
         const tensor_layout *layout = &layouts->tensors.at[i].layout;
-        double bytes = (double)layout_elements(layout) * dtype_table[layout->type].bytes;
+        double bytes = (double)layout_bytes(layout);
         page_bytes += layout->page_length ? bytes : 0;
         room -= layout->role == ROLE_WEIGHT && !borrows ? bytes : 0;
     }

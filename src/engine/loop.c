@@ -67,7 +67,7 @@ fata_status loop_check(const graph *g, fata_error *err) {
 }
 
 static uintptr_t end_of(const mu_tensor *t, const void *address) {
-    int64_t bytes = layout_elements(&t->layout) * dtype_table[t->layout.type].bytes;
+    int64_t bytes = layout_bytes(&t->layout);
     return (uintptr_t)address + (uintptr_t)bytes;
 }
 

@@ -12,10 +12,6 @@ enum { STAGING_BYTES = 16 << 20, TRANSPOSE_TILE = 64 };
 /* More than any device has, and low enough that sums never overflow. */
 static const double MEMORY_LIMIT_BYTES = 0x1p56;
 
-static int64_t layout_bytes(const tensor_layout *layout) {
-    return layout_elements(layout) * dtype_table[layout->type].bytes;
-}
-
 static uint64_t seed_of(const mu_tensor *tensor) {
     return hash_bytes(tensor->name, strlen(tensor->name), 0);
 }

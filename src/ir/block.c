@@ -145,6 +145,10 @@ int64_t layout_elements(const tensor_layout *layout) {
     return elements;
 }
 
+int64_t layout_bytes(const tensor_layout *layout) {
+    return layout_elements(layout) * dtype_table[layout->type].bytes;
+}
+
 tensor_layout layout_row_major(tensor_role role, dtype type, shape s) {
     tensor_layout layout = {.role = role, .type = type, .shape = s};
     int64_t stride = 1;

@@ -126,6 +126,7 @@ bool *block_live(const block_graph *b, arena *a);
 
 /* The elements that a tensor takes; of a paged one, those of one page. */
 int64_t layout_elements(const tensor_layout *layout);
+int64_t layout_bytes(const tensor_layout *layout);
 tensor_layout layout_row_major(tensor_role role, dtype type, shape s);
 
 static inline const expr *block_expr(const block_graph *b, expr_id id) {

@@ -176,9 +176,8 @@ static bool match_grid(const block_graph *b, attention_form *form) {
     }
     form->points = point_indices(b);
     index_set outer = form->total->domain & ~form->points;
-    form->serial =
-        outer & (block_expr(b, form->key.load)->free | block_expr(b, form->value.load)->free |
-                 block_expr(b, form->limit)->free);
+    form->caches = block_expr(b, form->key.load)->free | block_expr(b, form->value.load)->free;
+    form->serial = outer & (form->caches | block_expr(b, form->limit)->free);
     form->members = outer & ~form->serial;
     return true;
 }

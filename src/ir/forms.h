@@ -40,6 +40,7 @@ typedef struct {
     index_set points;  /* Cut into single points. */
     index_set serial;  /* Of the rest, keys and values differ along these... */
     index_set members; /* ...and these share one read of them. */
+    index_set caches;  /* All that keys and values depend on. The limit may add to `serial`. */
     int t;
     const cut *split;
     expr_id query, product, score, limit;

@@ -1,11 +1,8 @@
 /* What the CPU's chunks leave in the KV cache depends on neither the threads nor where they end. */
 #include "checks.h"
 
-#include <stdlib.h>
-#include <unistd.h>
-
-#include "base/file.h"
 #include "base/util.h"
+#include "config_file.h"
 #include "engine/chunk.h"
 
 /* More than one run of keys. */
@@ -37,7 +34,7 @@ static void assert_same_caches(const fata_model *a, const fata_model *b) {
         const tensor_layout *layout = &t->mugraph->tensors.at[i].layout;
         if (layout->role == ROLE_STATE) {
             int64_t first = a->pages.slots[0].table[0] * layout_elements(layout);
-            int64_t bytes = t->pages * layout_elements(layout) * dtype_table[layout->type].bytes;
+            int64_t bytes = t->pages * layout_bytes(layout);
             assert_true(dtype_load(layout->type, t->addresses[i], first) != 0);
             assert_memory_equal(t->addresses[i], b->tensors.addresses[i], (size_t)bytes);
         }
@@ -49,19 +46,15 @@ TEST(caches_depend_on_neither_threads_nor_ends) {
         "{\"model_type\": \"qwen3\", \"hidden_size\": 76, \"intermediate_size\": 270, "
         "\"num_hidden_layers\": 3, \"num_attention_heads\": 10, \"num_key_value_heads\": 2, "
         "\"head_dim\": 10, \"vocab_size\": 301, \"max_position_embeddings\": 400}";
-    char name[] = "random:/tmp/fata-config-XXXXXX";
-    char *path = strchr(name, '/');
-    close(mkstemp(path));
-    fata_error err;
-    assert_ok(file_write_atomic(path, text, sizeof text - 1, &err), &err);
-    fata_model *whole = read_prompt(name, 1, (const int[]){TOKENS});
+    config_file file = config_file_new(text);
+    fata_model *whole = read_prompt(file.name, 1, (const int[]){TOKENS});
     for (int threads = 2; threads <= 7; threads += 5) {
-        fata_model *parts = read_prompt(name, threads, (const int[]){1, 8, 65, 257, TOKENS});
+        fata_model *parts = read_prompt(file.name, threads, (const int[]){1, 8, 65, 257, TOKENS});
         assert_same_caches(whole, parts);
         fata_model_close(parts);
     }
     fata_model_close(whole);
-    unlink(path);
+    config_file_remove(&file);
 }
 
 int main(void) {

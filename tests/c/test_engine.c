@@ -6,9 +6,9 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-#include "base/file.h"
 #include "base/util.h"
 #include "compile/compile.h"
+#include "config_file.h"
 #include "cpu/cpu.h"
 #include "engine/engine.h"
 #include "ir/forms.h"
@@ -46,15 +46,12 @@ static fata_model *open_small_model(void) {
         "{\"model_type\": \"qwen3\", \"hidden_size\": 44, \"intermediate_size\": 50, "
         "\"num_hidden_layers\": 2, \"num_attention_heads\": 6, \"num_key_value_heads\": 2, "
         "\"head_dim\": 10, \"vocab_size\": 301, \"max_position_embeddings\": 200}";
-    char name[] = "random:/tmp/fata-config-XXXXXX";
-    char *path = strchr(name, '/');
-    close(mkstemp(path));
+    config_file file = config_file_new(text);
     fata_error err;
     fata_model *model;
     fata_model_options options = {sizeof options, "cpu", .threads = 2, .kv_tokens = 1000};
-    assert_ok(file_write_atomic(path, text, sizeof text - 1, &err), &err);
-    assert_ok(fata_model_open(name, &options, &model, &err), &err);
-    unlink(path);
+    assert_ok(fata_model_open(file.name, &options, &model, &err), &err);
+    config_file_remove(&file);
     return model;
 }
 
@@ -335,9 +332,8 @@ TEST(layers_are_six_stages_of_shared_tuned_code) {
 }
 
 /* Here so that the sanitizers see the emitter of chunks. */
-static void chunks_emit_causal_attention(void **state) {
+TEST(chunks_emit_causal_attention) {
     static const char *const names[] = {"random:qwen3-0.6b", "random:gpt2"};
-    (void)state;
     for (int i = 0; i < COUNT_OF(names); i++) {
         fata_compile_options options = {sizeof options, .rows = CHUNK_ROWS};
         char *source;

@@ -6,9 +6,9 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include "base/file.h"
 #include "base/util.h"
 #include "compile/compile.h"
+#include "config_file.h"
 #include "engine/engine.h"
 #include "gpu.h"
 
@@ -35,14 +35,11 @@ static int64_t bytes_of(const fata_weight *w) {
 }
 
 static void lender_open(lender *l, const char *config_json) {
-    char name[] = "random:/tmp/fata-config-XXXXXX";
-    char *path = strchr(name, '/');
-    close(mkstemp(path));
+    config_file file = config_file_new(config_json);
     fata_error err;
     step_graph step;
-    assert_ok(file_write_atomic(path, config_json, strlen(config_json), &err), &err);
-    assert_ok(model_open(name, false, NULL, NULL, &l->source, &err), &err);
-    unlink(path);
+    assert_ok(model_open(file.name, false, NULL, NULL, &l->source, &err), &err);
+    config_file_remove(&file);
     assert_ok(model_build_step(&l->source, 1, &l->source.arena, &step, &err), &err);
     l->options = (fata_model_options){sizeof l->options, "cpu", .threads = 1,
                                       .config_json = config_json, .weights = l->weights};
