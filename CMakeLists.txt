@@ -38,7 +38,8 @@ endif()
 
 # Device code, embedded for NVRTC. The list is a file so that a removal rebuilds too.
 file(GLOB device_files CONFIGURE_DEPENDS src/cuda/device/*.cuh src/cuda/device/*.h
-     src/base/random.h src/plan/sampler.h src/plan/sampling.h src/plan/step.h)
+     src/base/random.h src/ir/cells.h src/ir/cells_encode.h src/plan/sampler.h
+     src/plan/sampling.h src/plan/step.h)
 set(device_list ${PROJECT_BINARY_DIR}/generated/device_files.txt)
 set(device_source ${PROJECT_BINARY_DIR}/generated/device_files.c)
 file(CONFIGURE OUTPUT ${device_list} CONTENT "@device_files@" @ONLY)

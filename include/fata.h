@@ -108,6 +108,9 @@ typedef struct {
     size_t weight_count;
     /* Reads every prompt in full, so that no request's tokens depend on earlier ones. */
     bool no_prefix_cache;
+    /* "auto" (the default), "stored", "packed", "fp8", "int8" or "int4" (docs/formats.md). */
+    const char *weight_format;
+    const char *lora; /* The folder of a PEFT adapter, or NULL. */
 } fata_model_options;
 
 FATA_API fata_status fata_model_open(const char *name, const fata_model_options *options,
@@ -142,6 +145,7 @@ typedef struct {
     int32_t context; /* The most tokens in a request, prompt and reply together. */
     int64_t weight_bytes, kv_bytes;
     const fata_sampling *sampling; /* Of generation_config.json. Copy it to change some of it. */
+    const char *weight_format;     /* As "packed, 12.13 bits a weight". */
 } fata_model_info;
 
 FATA_API const fata_model_info *fata_info(const fata_model *model);
@@ -257,6 +261,7 @@ typedef struct {
     fata_progress_fn progress;
     void *user;
     bool loop; /* Shows a program as fata_loop_open compiles it, not as fata_program_open does. */
+    const char *weight_format, *lora; /* As in fata_model_options, but "auto" is "stored". */
 } fata_compile_options;
 
 /* Shows one level of a model's decode step or, when `name` ends in ".fata", of the tensor program
@@ -310,6 +315,8 @@ typedef struct {
     int64_t states;             /* That the search visited. */
     double search_seconds;      /* Searching and verifying, without timing. */
     double before_us, after_us; /* Of a call, or of a model's step for one request. */
+
+    const char *weight_format; /* Of a model, as in fata_model_options. */
 } fata_optimization;
 
 /* Finds the fastest kernels for a model or, when `name` ends in ".fata", for the tensor program in

@@ -104,6 +104,8 @@ class ModelOptions(Sized):
         ("weights", POINTER(Weight)),
         ("weight_count", c_size_t),
         ("no_prefix_cache", c_bool),
+        ("weight_format", c_char_p),
+        ("lora", c_char_p),
     ]
 
 
@@ -116,6 +118,7 @@ class ModelInfo(ctypes.Structure):
         ("weight_bytes", c_int64),
         ("kv_bytes", c_int64),
         ("sampling", POINTER(Sampling)),
+        ("weight_format", c_char_p),
     ]
 
 

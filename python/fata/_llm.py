@@ -62,13 +62,16 @@ class LLM:
     default the model's. `device` is "auto", "cpu", "cuda" or "cuda:N". `threads` are the CPU's, and
     `kv_tokens` is the size of the KV pool. With `prefix_cache`, a prompt that begins as an earlier
     one did pays only for the rest. It is the default, except for a loaded model, whose weights may
-    change under the cache.
+    change under the cache. `weights` is "auto", "stored", "packed", "fp8", "int8" or "int4", and
+    `lora` is the folder of a PEFT adapter.
     """
 
     device: str
     """Describes the device, as "NVIDIA H100 80GB HBM3, sm_90, 132 SMs"."""
     context: int
     """The most tokens of a prompt and its reply together."""
+    weights: str
+    """Describes the weights' format, as "packed, 12.13 bits a weight"."""
 
     def __init__(
         self,
@@ -79,6 +82,8 @@ class LLM:
         threads: int | None = None,
         kv_tokens: int | None = None,
         prefix_cache: bool | None = None,
+        weights: str = "auto",
+        lora: str | os.PathLike[str] | None = None,
     ) -> None:
         name, loaded = read_model(model)
         if prefix_cache is None:
@@ -88,6 +93,8 @@ class LLM:
             threads=read_count("threads", threads),
             kv_tokens=read_count("kv_tokens", kv_tokens),
             no_prefix_cache=not read_bool("prefix_cache", prefix_cache),
+            weight_format=read_weights(weights),
+            lora=read_lora(lora),
         )
         if loaded:
             loaded.lend(options)
@@ -103,6 +110,7 @@ class LLM:
             info = interruptible(lambda stop: engine.open(name, options, stop))
             self.device = info.device.decode(errors="replace")
             self.context = info.context
+            self.weights = info.weight_format.decode()
             self._vocabulary = info.vocabulary
             self._sampling = Sampling.from_buffer_copy(info.sampling.contents)
             if tokenizer is None and loaded and loaded.tokenizer_name:
@@ -298,6 +306,20 @@ def read_model(model: object) -> tuple[bytes, "LoadedModel | None"]:
 
     loaded = LoadedModel(model)
     return loaded.label.encode(), loaded
+
+
+def read_weights(weights: object) -> bytes:
+    if not isinstance(weights, str):
+        raise wrong_type("weights", weights, "'auto', 'stored', 'packed', 'fp8', 'int8' or 'int4'")
+    return c_string("weights", weights)
+
+
+def read_lora(lora: object) -> bytes | None:
+    if lora is None:
+        return None
+    if not isinstance(lora, str | os.PathLike):
+        raise wrong_type("lora", lora, "a folder")
+    return c_string("lora", lora)
 
 
 def read_device(device: object) -> bytes:

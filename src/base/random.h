@@ -1,11 +1,12 @@
 /* Seeded random numbers, as a function of their position, so any thread can make any of them. The
- * host and the device compile this same text, so it includes nothing. */
+ * host and the device compile this same text. */
 #ifndef FATA_BASE_RANDOM_H
 #define FATA_BASE_RANDOM_H
 
 #ifdef __CUDACC__
 #define RANDOM_FUNCTION static __device__ __forceinline__
 #else
+#include <math.h>
 #define RANDOM_FUNCTION static inline
 #endif
 
@@ -23,17 +24,40 @@ RANDOM_FUNCTION float random_normal(unsigned long long seed, unsigned long long 
     return (float)(sum - 2 * 0xffff) * (1.0F / 37837.0F);
 }
 
-/* A matrix of nearly normal values. They depend on neither the strides nor the device. */
+/* Student's t with five degrees and deviation 1, as the tails of trained weights are. With x drawn
+ * by rejection from the density (1 - x^2)^1.5, it is a multiple of x / sqrt(1 - x^2). One value in
+ * 10,000 is zero instead. */
+RANDOM_FUNCTION float random_heavy(unsigned long long seed, unsigned long long at) {
+    unsigned long long bits = random_bits(seed, at);
+    if ((bits >> 44) < (1 << 20) / 10000 + 1) {
+        return 0;
+    }
+    for (;; bits = random_bits(bits, 0)) {
+        long long x = (long long)(bits & 0xffffff) * 2 - 0xffffff;
+        float rest = (float)((1LL << 48) - x * x) * 0x1p-48F;
+        float u = (float)(int)(bits >> 24 & 0xfffff) * 0x1p-20F;
+        if (u * u < rest * rest * rest) {
+            return (float)x * (1.7320508F * 0x1p-24F) / sqrtf(rest);
+        }
+    }
+}
+
+/* A matrix of random values. They depend on neither the strides nor the device. */
 typedef struct {
     unsigned long long seed;
     long long rows, columns, row_stride, column_stride;
     float mean, deviation;
-    int type; /* A real dtype. */
+    int type;  /* A real dtype. */
+    int heavy; /* Else nearly normal. */
+    /* Of a part of a larger matrix: its first place in that, and the columns that it lacks. */
+    long long first, other_columns;
 } random_fill;
 
 RANDOM_FUNCTION float random_fill_value(const random_fill *f, long long row, long long column) {
-    unsigned long long at = (unsigned long long)row * (unsigned long long)f->columns;
-    return f->mean + f->deviation * random_normal(f->seed, at + (unsigned long long)column);
+    unsigned long long at =
+        (unsigned long long)(f->first + row * (f->columns + f->other_columns) + column);
+    return f->mean +
+           f->deviation * (f->heavy ? random_heavy(f->seed, at) : random_normal(f->seed, at));
 }
 
 #endif

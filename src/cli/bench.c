@@ -24,12 +24,15 @@ static void print_json(const fata_model_info *info, const fata_benchmark *b) {
     } else {
         fputs("null", stdout);
     }
+    fputs(", \"weight_format\": ", stdout);
+    json_put_string(stdout, info->weight_format, strlen(info->weight_format));
     printf(", \"weight_bytes\": %" PRId64 ", \"kv_bytes\": %" PRId64 "}\n", info->weight_bytes,
            info->kv_bytes);
 }
 
 static void print_text(const fata_model_info *info, const fata_benchmark *b) {
     printf("device       %s\n", info->device);
+    printf("weights      %s\n", info->weight_format);
     printf("memory       %.3f GB of weights, %.3f GB of KV\n", (double)info->weight_bytes / 1e9,
            (double)info->kv_bytes / 1e9);
     printf("decode       %.3f ms a token at batch %d, context %d (%.1f tokens/s in all)\n",

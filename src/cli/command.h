@@ -31,7 +31,7 @@ typedef struct {
 /* The command line, parsed. Strings are borrowed from argv, and NULL when not given. */
 typedef struct {
     const char *model, *other;
-    const char *device, *profile;
+    const char *device, *profile, *weight_format, *lora;
     int32_t threads, kv_tokens;
     bool no_megakernel, no_prefix_cache;
 

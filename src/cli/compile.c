@@ -4,6 +4,7 @@
 
 #include "cli/flags.h"
 #include "cli/io.h"
+#include "cli/model.h"
 #include "cli/progress.h"
 
 static bool compile(const arguments *args) {
@@ -13,6 +14,8 @@ static bool compile(const arguments *args) {
         .emit = args->emit,
         .arch = args->arch,
         .rows = args->rows,
+        .weight_format = args->weight_format,
+        .lora = args->lora,
         .progress = progress_show,
         .user = &bar,
     };
@@ -50,6 +53,8 @@ static const flag flags[] = {
     {"arch", 0, "ARCH", "sm_90 (the default) and the like, or cpu", flag_text, FIELD(arch)},
     {"rows", 0, "N", "Of a step (default: 1), or 512 for a chunk of a prompt", flag_number,
      FIELD(rows), 1, INT32_MAX},
+    WEIGHTS_FLAG,
+    LORA_FLAG,
     {"output", 'o', "FILE", "Where to write (default: stdout)", flag_text, FIELD(output)},
     {0},
 };

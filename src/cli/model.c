@@ -6,12 +6,6 @@
 #include "cli/io.h"
 #include "cli/progress.h"
 
-static bool read_weights(const flag *f, const char *text, void *field) {
-    (void)field;
-    return strcmp(text, "auto") == 0 || strcmp(text, "stored") == 0 ||
-           FAILURE("--%s %s is not supported; expected auto or stored", f->name, text);
-}
-
 static bool read_ranks(const flag *f, const char *text, void *field) {
     (void)text, (void)field;
     return FAILURE("--%s is not supported: a model runs on one device", f->name);
@@ -22,7 +16,8 @@ static const flag flags[] = {
     {"threads", 0, "N", "CPU threads (default: one a core)", flag_number, FIELD(threads), 1, 1024},
     {"kv-tokens", 0, "N", "Tokens that the KV pool holds", flag_number, FIELD(kv_tokens), 1,
      MAX_TOKENS},
-    {"weights", 0, "FORMAT", "auto or stored: both keep the checkpoint's", .read = read_weights},
+    WEIGHTS_FLAG,
+    LORA_FLAG,
     {"no-megakernel", 0, NULL, "Launch each stage by itself", flag_switch, FIELD(no_megakernel)},
     {"no-prefix-cache", 0, NULL, "Read every prompt from its start", flag_switch,
      FIELD(no_prefix_cache)},
@@ -52,6 +47,8 @@ bool open_model(const arguments *args, fata_model **out) {
         .no_megakernel = args->no_megakernel,
         .no_prefix_cache = args->no_prefix_cache,
         .profile = args->profile != NULL,
+        .weight_format = args->weight_format,
+        .lora = args->lora,
         .progress = progress_show,
         .user = &bar,
     };

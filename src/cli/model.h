@@ -7,6 +7,13 @@
 /* The flags of every command that runs a model. */
 extern const flag_group model_flags;
 
+/* For commands that take no other flag of the model. */
+// clang-format off
+#define WEIGHTS_FLAG {"weights", 0, "FORMAT", "auto (the default), stored, packed, fp8, int8 or int4", \
+                      flag_text, FIELD(weight_format)}
+#define LORA_FLAG {"lora", 0, "DIR", "Apply this PEFT adapter", flag_text, FIELD(lora)}
+// clang-format on
+
 bool open_tokenizer(const arguments *args, fata_tokenizer **out);
 bool open_model(const arguments *args, fata_model **out);
 /* Does nothing without --profile. */

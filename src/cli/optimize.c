@@ -3,6 +3,7 @@
 
 #include "cli/flags.h"
 #include "cli/io.h"
+#include "cli/model.h"
 #include "cli/progress.h"
 
 static void print_json(const fata_optimization *o) {
@@ -26,6 +27,7 @@ static bool optimize(const arguments *args) {
         .threads = args->threads,
         .budget_seconds = args->budget,
         .again = args->again,
+        .weight_format = args->weight_format,
         .no_default = args->no_default,
         .no_pruning = args->no_pruning,
         .on_line = progress_line,
@@ -57,6 +59,7 @@ static const flag flags[] = {
      FIELD(threads), 1, MOST_THREADS},
     {"budget", 0, "SECONDS", "To search and time (default: 50; a model: 300)", flag_number,
      FIELD(budget), 1, MOST_SECONDS},
+    WEIGHTS_FLAG,
     {"again", 0, NULL, "Search even if a result is stored", flag_switch, FIELD(again)},
     {"no-default", 0, NULL, "Leave out the default fuser's candidate", flag_switch,
      FIELD(no_default)},

@@ -100,6 +100,34 @@ static fata_status randomize(backend *b, void *to, const random_fill *fill, fata
     return FATA_OK;
 }
 
+static void encode_tile(void *user, int tile) {
+    const cell_slab *slab = user;
+    for (int64_t cell = 0; cell < slab_cells_a_tile(slab); cell++) {
+        cell_encode(slab, tile * slab_cells_a_tile(slab) + cell);
+    }
+}
+
+static fata_status encode(backend *b, const cell_slab *slab, fata_error *err) {
+    (void)err;
+    pool_each(((cpu_backend *)b)->pool, (int)ceil_div(slab->rows, CELL_ROWS), encode_tile,
+              (void *)slab);
+    return FATA_OK;
+}
+
+static void expand_row(void *user, int row) {
+    const cell_slab *slab = user;
+    for (int64_t at = row * slab->pitch; at < (row + 1) * slab->pitch; at++) {
+        ((uint16_t *)slab->plain)[at] =
+            bf16_from_float(cells_value(slab->format, slab->cells, slab->pitch, at));
+    }
+}
+
+static fata_status expand(backend *b, const cell_slab *slab, fata_error *err) {
+    (void)err;
+    pool_each(((cpu_backend *)b)->pool, (int)slab->rows, expand_row, (void *)slab);
+    return FATA_OK;
+}
+
 typedef struct {
     const cpu_backend *cpu;
     const char *memory;
@@ -146,6 +174,8 @@ static const backend_calls calls = {
     .upload = copy,
     .download = copy,
     .randomize = randomize,
+    .encode = encode,
+    .expand = expand,
     .read_bandwidth = read_bandwidth,
     .load = cpu_program_load,
     .unload = cpu_program_unload,

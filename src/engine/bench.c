@@ -101,7 +101,8 @@ done:
 }
 
 /* A weight that is only looked up counts one row a request. */
-static double count_step_bytes(const graph *g, const fata_benchmark *b) {
+static double count_step_bytes(const fata_model *m, const fata_benchmark *b) {
+    const graph *g = m->buckets[0].step.graph;
     bool *streamed = xcalloc((size_t)g->nodes.count, sizeof *streamed);
     double total = 0;
     for (node_id id = g->nodes.count - 1; id > 0; id--) {
@@ -114,6 +115,8 @@ static double count_step_bytes(const graph *g, const fata_benchmark *b) {
         }
         double bytes = (double)shape_elements(&n->shape) * dtype_table[n->type].bytes;
         if (n->role == ROLE_WEIGHT) {
+            bytes = tensors_streamed_bytes(&m->tensors,
+                                           mugraph_find_tensor(m->tensors.mugraph, n->name));
             total += streamed[id] ? bytes : bytes / (double)n->shape.dims[0] * b->batch;
         } else if (n->role == ROLE_STATE) {
             total += bytes / (double)(n->shape.dims[0] * n->shape.dims[1]) * b->batch * b->context;
@@ -174,7 +177,7 @@ fata_status fata_bench(fata_model *model, fata_benchmark *benchmark, fata_error 
     }
     TRY(time_decoding(model, &b, half, err));
     TRY(model->backend->calls->read_bandwidth(model->backend, &b.read_bytes_per_second, err));
-    b.step_bytes = count_step_bytes(model->buckets[0].step.graph, &b);
+    b.step_bytes = count_step_bytes(model, &b);
     b.sampling = given;
     sized_write(benchmark, &b, sizeof b);
     return FATA_OK;

@@ -29,7 +29,7 @@ static fata_status compile_chunk(fata_model *m, chunk_program *c, fata_error *er
     for (int i = 0; i < mugraph_outer_count(kernels); i++) {
         const tensor_layout *layout = &kernels->tensors.at[i].layout;
         c->addresses[i] =
-            layout->role == ROLE_STEP ? (*c->fields)[layout->field] : m->tensors.addresses[i];
+            layout->role == ROLE_STEP ? (*c->fields)[layout->field] : m->tensors.chunk_addresses[i];
     }
     return b->calls->load(b, &c->plan, NULL, &(program_options){.cut = true, .next_tokens = -1},
                           &c->program, err);

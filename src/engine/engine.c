@@ -6,6 +6,7 @@
 #include "base/util.h"
 #include "compile/proof.h"
 #include "engine/chunk.h"
+#include "engine/packing.h"
 #include "engine/scheduler.h"
 
 /* Of a pool whose size is not given. */
@@ -31,18 +32,52 @@ static fata_status plan_bucket(fata_model *m, int index, fata_error *err) {
     return FATA_OK;
 }
 
+/* For weights and the KV pool. */
+static double usable_bytes(const fata_model *m) {
+    double room = (double)m->backend->calls->free_bytes(m->backend);
+    return room - (m->device.on_gpu ? MAX(GPU_SPARE_BYTES, GPU_SPARE_SHARE * room) : 0);
+}
+
+/* A twin must leave room for the pool that was asked for, or else for one whole context. */
+static fata_status choose_formats(fata_model *m, const fata_model_options *options,
+                                  fata_error *err) {
+    if (!m->source.formats.automatic || !m->device.on_gpu || options->config_json) {
+        return FATA_OK;
+    }
+    arena scratch = {0};
+    step_graph step;
+    fata_status status = model_build_step(&m->source, 1, &scratch, &step, err);
+    if (status == FATA_OK) {
+        double tokens = options->kv_tokens ? options->kv_tokens : (double)step.positions;
+        double room = usable_bytes(m);
+        for (node_id id = 1; id < step.graph->nodes.count; id++) {
+            const node *n = graph_node(step.graph, id);
+            if (n->page_table) {
+                room -= tokens * (double)shape_elements(&n->shape) * dtype_table[n->type].bytes /
+                        (double)(n->shape.dims[0] * n->shape.dims[1]);
+            }
+        }
+        packing_choose(&step, room, &m->source.formats);
+    }
+    arena_free(&scratch);
+    return status;
+}
+
 /* It is modest where the memory is the host's, or is shared with the weights' owner. */
 static int64_t default_kv_tokens(const fata_model *m, bool borrows) {
     const mugraph *layouts = m->buckets[0].plan.mugraph;
     int64_t positions = m->buckets[0].step.positions;
-    double room = (double)m->backend->calls->free_bytes(m->backend);
-    room -= m->device.on_gpu ? MAX(GPU_SPARE_BYTES, GPU_SPARE_SHARE * room) : 0;
+    double room = usable_bytes(m);
     double page_bytes = 0;
     for (int i = 0; i < layouts->tensors.count; i++) {
         const tensor_layout *layout = &layouts->tensors.at[i].layout;
         double bytes = (double)layout_bytes(layout);
         page_bytes += layout->page_length ? bytes : 0;
-        room -= layout->role == ROLE_WEIGHT && !borrows ? bytes : 0;
+        room -= layout->role == ROLE_WEIGHT && (!borrows || layout->format.kind) ? bytes : 0;
+        if (layout->format.kind == FORMAT_PACKED && m->source.formats.twins) {
+            tensor_layout twin = fuse_plain_layout(layout);
+            room -= (double)layout_bytes(&twin);
+        }
     }
     int64_t most = STEP_ROWS * positions;
     if (borrows || !m->device.on_gpu) {
@@ -68,25 +103,40 @@ static fata_status check_options(const fata_model_options *options, fata_error *
     return FATA_OK;
 }
 
+/* Only loading shows which matrices pack badly. */
+static fata_status load_tensors(fata_model *m, const fata_model_options *options, fata_error *err) {
+    bucket *first = &m->buckets[0];
+    do {
+        tensors_close(&m->tensors);
+        first->planned = false;
+        /* Any bucket's plan gives the layouts of all. */
+        TRY(plan_bucket(m, 0, err));
+        m->kv_tokens = options->kv_tokens ? options->kv_tokens
+                                          : default_kv_tokens(m, options->config_json != NULL);
+        TRY(tensors_open(m->backend, &first->step, first->plan.mugraph,
+                         pages_needed(m->kv_tokens, first->step.positions), m->source.formats.twins,
+                         &m->tensors, err));
+    } while (packing_keep_failed(m));
+    return FATA_OK;
+}
+
 static fata_status open_model(fata_model *m, const char *name, const fata_model_options *options,
                               fata_error *err) {
+    format_choice formats;
     TRY(check_options(options, err));
+    TRY(formats_read(options->weight_format, &formats, err));
     TRY(device_open(options->device, options->threads, &m->device, err));
     m->backend = m->device.backend;
     m->info.fallback = m->device.fallback.message[0] ? m->device.fallback.message : NULL;
     TRY(options->config_json
             ? model_borrow(name, options, &m->source, err)
             : model_open(name, true, options->progress, options->user, &m->source, err));
-    /* Any bucket's plan gives the layouts of all. */
-    TRY(plan_bucket(m, 0, err));
+    m->source.formats = formats;
+    TRY(choose_formats(m, options, err));
+    TRY(load_tensors(m, options, err));
     const step_graph *step = &m->buckets[0].step;
     const mugraph *layouts = m->buckets[0].plan.mugraph;
-
-    m->kv_tokens = options->kv_tokens ? options->kv_tokens
-                                      : default_kv_tokens(m, options->config_json != NULL);
-    int64_t pages = pages_needed(m->kv_tokens, step->positions);
-    TRY(pages_open(&m->pages, pages, step->positions, !options->no_prefix_cache, err));
-    TRY(tensors_open(m->backend, step, layouts, pages, &m->tensors, err));
+    TRY(pages_open(&m->pages, m->tensors.pages, step->positions, !options->no_prefix_cache, err));
     TRY(sampling_open(m->backend, m->tensors.addresses[mugraph_find_tensor(layouts, STEP_LOGITS)],
                       step->vocabulary, &m->sampling, err));
 
@@ -98,6 +148,7 @@ static fata_status open_model(fata_model *m, const char *name, const fata_model_
     m->info.vocabulary = (int32_t)step->vocabulary;
     m->info.context = (int32_t)MIN(m->kv_tokens, step->positions);
     m->info.weight_bytes = m->tensors.weight_bytes;
+    m->info.weight_format = packing_describe(m);
     m->info.kv_bytes = m->tensors.kv_bytes;
     m->info.sampling = &m->source.sampling;
     return FATA_OK;

@@ -162,6 +162,7 @@ fata_status optimize_model(optimizer *o, const char *name, fata_error *err) {
         .device = o->options->device,
         .threads = o->options->threads,
         .kv_tokens = STEP_ROWS * (CONTEXT + 2 * FATA_BENCH_MARGIN),
+        .weight_format = o->options->weight_format,
         .progress = o->options->progress,
         .user = o->options->user,
     };

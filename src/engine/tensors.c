@@ -1,150 +1,18 @@
 #include "engine/tensors.h"
 
 #include <assert.h>
-#include <inttypes.h>
 #include <stdlib.h>
 
-#include "base/hash.h"
 #include "base/util.h"
-
-enum { STAGING_BYTES = 16 << 20, TRANSPOSE_TILE = 64 };
+#include "engine/weights.h"
 
 /* More than any device has, and low enough that sums never overflow. */
 static const double MEMORY_LIMIT_BYTES = 0x1p56;
 
-static uint64_t seed_of(const mu_tensor *tensor) {
-    return hash_bytes(tensor->name, strlen(tensor->name), 0);
-}
-
-/* Copies `count` lines of a row-major matrix, from `first` on. A line runs along `inner`. */
-static void stage_lines(const tensor_layout *layout, int inner, const char *from, int64_t first,
-                        int64_t count, char *to) {
-    int64_t size = dtype_table[layout->type].bytes;
-    int64_t pitch = layout->strides[!inner] * size;
-    int64_t row_bytes = layout->shape.dims[1] * size;
-    if (inner == 1) {
-        for (int64_t line = 0; line < count; line++) {
-            memcpy(to + line * pitch, from + (first + line) * row_bytes, (size_t)row_bytes);
-        }
-        return;
-    }
-    for (int64_t tile = 0; tile < count; tile += TRANSPOSE_TILE) {
-        for (int64_t row = 0; row < layout->shape.dims[0]; row++) {
-            for (int64_t line = tile; line < MIN(tile + TRANSPOSE_TILE, count); line++) {
-                memcpy(to + line * pitch + row * size,
-                       from + row * row_bytes + (first + line) * size, (size_t)size);
-            }
-        }
-    }
-}
-
-static fata_status upload_strided(backend *b, char *to, const tensor_layout *layout,
-                                  const char *from, fata_error *err) {
-    int inner = layout->strides[1] == 1;
-    assert(layout->shape.rank == 2 && layout->strides[inner] == 1);
-    int64_t lines = layout->shape.dims[!inner];
-    int64_t pitch = layout->strides[!inner] * dtype_table[layout->type].bytes;
-    int64_t chunk = MIN(lines, ceil_div(STAGING_BYTES, pitch));
-    char *staging = calloc((size_t)chunk, (size_t)pitch);
-    if (!staging) {
-        return FAIL(err, FATA_NO_MEMORY, "no host memory for %" PRId64 " bytes", chunk * pitch);
-    }
-    fata_status status = FATA_OK;
-    for (int64_t first = 0; first < lines && status == FATA_OK; first += chunk) {
-        int64_t count = MIN(chunk, lines - first);
-        stage_lines(layout, inner, from, first, count, staging);
-        status = b->calls->upload(b, to + first * pitch, staging, count * pitch, err);
-    }
-    free(staging);
-    return status;
-}
-
-static fata_status randomize_weight(backend *b, void *to, const mu_tensor *tensor,
-                                    const weight_source *source, fata_error *err) {
-    const tensor_layout *layout = &tensor->layout;
-    int64_t last = layout->shape.rank - 1;
-    random_fill fill = {.seed = seed_of(tensor),
-                        .rows = shape_elements(&layout->shape) / layout->shape.dims[last],
-                        .columns = layout->shape.dims[last],
-                        .row_stride = last ? layout->strides[last - 1] : 0,
-                        .column_stride = layout->strides[last],
-                        .mean = source->mean,
-                        .deviation = source->deviation,
-                        .type = (int)layout->type};
-    return b->calls->randomize(b, to, &fill, err);
-}
-
-static bool is_row_major(const tensor_layout *layout) {
-    tensor_layout plain = layout_row_major(layout->role, layout->type, layout->shape);
-    return memcmp(plain.strides, layout->strides, sizeof plain.strides) == 0;
-}
-
-static int64_t row_major_bytes(const tensor_layout *layout) {
-    return shape_elements(&layout->shape) * dtype_table[layout->type].bytes;
-}
-
-static fata_status upload_weight(backend *b, void *to, const tensor_layout *layout,
-                                 const void *from, fata_error *err) {
-    return is_row_major(layout) ? b->calls->upload(b, to, from, layout_bytes(layout), err)
-                                : upload_strided(b, to, layout, from, err);
-}
-
-/* Through the host, which does the turning and padding for a checkpoint too. */
-static fata_status copy_lent(backend *b, void *to, const tensor_layout *layout, const void *from,
-                             fata_error *err) {
-    int64_t bytes = row_major_bytes(layout);
-    void *copy = malloc((size_t)bytes);
-    if (!copy) {
-        return FAIL(err, FATA_NO_MEMORY, "no host memory for %" PRId64 " bytes", bytes);
-    }
-    fata_status status;
-    TRY_OR_DONE(b->calls->download(b, copy, from, bytes, err));
-    status = upload_weight(b, to, layout, copy, err);
-done:
-    free(copy);
-    return status;
-}
-
-/* A copy from an address that is not the GPU's just fails, where a kernel's fault would spoil the
- * context that the caller shares. */
-static fata_status probe_lent(backend *b, const tensor_layout *layout, const char *from,
-                              fata_error *err) {
-    char last;
-    return b->calls->download(b, &last, from + row_major_bytes(layout) - 1, 1, err);
-}
-
-/* The CPU reads any weight where it lies, at any address. */
-static bool serves_in_place(const backend *b, const tensor_layout *layout,
-                            const weight_source *source) {
-    if (!b->target.fuse.copies_weights) {
-        return source->bytes != NULL;
-    }
-    return source->lent && is_row_major(layout) && (uintptr_t)source->bytes % CALL_ALIGNMENT == 0;
-}
-
-/* `to` is the source's own address for a weight that serves in place. */
-static fata_status prepare_weight(backend *b, void *to, const mu_tensor *tensor,
-                                  const weight_source *source, fata_error *err) {
-    const tensor_layout *layout = &tensor->layout;
-    bool in_place = to == source->bytes;
-    if (!source->bytes) {
-        return randomize_weight(b, to, tensor, source, err);
-    }
-    if (!source->lent) {
-        return in_place ? FATA_OK : upload_weight(b, to, layout, source->bytes, err);
-    }
-    fata_status status = in_place ? probe_lent(b, layout, source->bytes, err)
-                                  : copy_lent(b, to, layout, source->bytes, err);
-    if (status != FATA_OK) {
-        error_prefix(err, "tensor %s", tensor->name);
-    }
-    return status;
-}
-
 typedef struct {
     const weight_source *source; /* Of a weight. */
-    int64_t offset_bytes;
-    bool allocated;
+    int64_t offset_bytes, twin_offset_bytes;
+    bool allocated, has_twin;
 } placement;
 
 /* How many times a tensor takes the size of its layout. */
@@ -162,7 +30,7 @@ static int64_t copies(const model_tensors *t, const step_graph *step, const tens
     }
 }
 
-static fata_status place(model_tensors *t, const step_graph *step, placement *places,
+static fata_status place(model_tensors *t, const step_graph *step, bool twins, placement *places,
                          int64_t *total_bytes, fata_error *err) {
     const weight_source *next_weight = step->weights.at;
     for (int i = 0; i < t->mugraph->tensors.count; i++) {
@@ -178,7 +46,15 @@ static fata_status place(model_tensors *t, const step_graph *step, placement *pl
         if (tensor->layout.role == ROLE_WEIGHT) {
             assert(next_weight->node == tensor->node);
             p->source = next_weight++;
-            p->allocated = !serves_in_place(t->backend, &tensor->layout, p->source);
+            p->allocated = !weight_serves_in_place(t->backend, &tensor->layout, p->source);
+            p->has_twin = twins && p->source->kind == WEIGHT_LINEAR &&
+                          tensor->layout.format.kind == FORMAT_PACKED;
+            if (p->has_twin) {
+                tensor_layout plain = fuse_plain_layout(&tensor->layout);
+                bytes = round_up(bytes, BUFFER_ALIGNMENT);
+                p->twin_offset_bytes = p->offset_bytes + bytes;
+                bytes += layout_bytes(&plain);
+            }
             t->weight_bytes += bytes;
         }
         t->caches += tensor->layout.role == ROLE_STATE;
@@ -198,29 +74,48 @@ static fata_status allocate(model_tensors *t, int64_t bytes, fata_error *err) {
     return status;
 }
 
+static fata_status fill_weight(model_tensors *t, weight_loader *loader, int i, const placement *p,
+                               fata_error *err) {
+    const mu_tensor *tensor = &t->mugraph->tensors.at[i];
+    if (!p->allocated) {
+        t->addresses[i] = (void *)p->source->parts->bytes;
+    }
+    void *twin = p->has_twin ? (char *)t->memory + p->twin_offset_bytes : NULL;
+    t->chunk_addresses[i] = twin ? twin : t->addresses[i];
+    fata_status status =
+        weight_fill(loader, tensor, p->source, t->addresses[i], twin, &t->counts[i], err);
+    if (status != FATA_OK) {
+        error_prefix(err, "tensor %s", tensor->name);
+    }
+    return status;
+}
+
 fata_status tensors_open(backend *b, const step_graph *step, const mugraph *m, int64_t pages,
-                         model_tensors *out, fata_error *err) {
+                         bool twins, model_tensors *out, fata_error *err) {
+    size_t count = (size_t)m->tensors.count;
     *out = (model_tensors){.backend = b, .mugraph = m, .pages = pages};
-    out->addresses = xcalloc((size_t)m->tensors.count, sizeof *out->addresses);
-    placement *places = xcalloc((size_t)m->tensors.count, sizeof *places);
+    out->addresses = xcalloc(count, sizeof *out->addresses);
+    out->chunk_addresses = xcalloc(count, sizeof *out->chunk_addresses);
+    out->counts = xcalloc(count, sizeof *out->counts);
+    placement *places = xcalloc(count, sizeof *places);
+    weight_loader loader = {.backend = b, .graph = step->graph};
     int64_t total_bytes = 0;
     fata_status status;
-    TRY_OR_DONE(place(out, step, places, &total_bytes, err));
+    TRY_OR_DONE(place(out, step, twins, places, &total_bytes, err));
     TRY_OR_DONE(allocate(out, total_bytes, err));
     for (int i = 0; i < m->tensors.count; i++) {
         const placement *p = &places[i];
         if (p->allocated) {
-            out->addresses[i] = (char *)out->memory + p->offset_bytes;
-        } else if (p->source) {
-            out->addresses[i] = (void *)p->source->bytes;
+            out->chunk_addresses[i] = out->addresses[i] = (char *)out->memory + p->offset_bytes;
         }
         if (p->source) {
-            TRY_OR_DONE(prepare_weight(b, out->addresses[i], &m->tensors.at[i], p->source, err));
+            TRY_OR_DONE(fill_weight(out, &loader, i, p, err));
         } else if (m->tensors.at[i].node == step->page_table) {
             out->page_table = out->addresses[i];
         }
     }
 done:
+    weight_loader_close(&loader);
     free(places);
     return status;
 }
@@ -230,6 +125,18 @@ void tensors_close(model_tensors *t) {
         t->backend->calls->release(t->backend, t->memory);
     }
     free(t->addresses);
+    free(t->chunk_addresses);
+    free(t->counts);
+    *t = (model_tensors){0};
+}
+
+double tensors_streamed_bytes(const model_tensors *t, int tensor) {
+    const tensor_layout *layout = &t->mugraph->tensors.at[tensor].layout;
+    if (!layout->format.kind) {
+        return (double)shape_elements(&layout->shape) * dtype_table[layout->type].bytes;
+    }
+    return (double)layout_cells(layout) * cell_bytes(layout->format) +
+           (double)t->counts[tensor].spills * SPILL_BYTES;
 }
 
 fata_status tensors_randomize_kv(const model_tensors *t, fata_error *err) {
@@ -240,7 +147,7 @@ fata_status tensors_randomize_kv(const model_tensors *t, fata_error *err) {
             continue;
         }
         /* The pool is a matrix with one row for each head's position. */
-        random_fill fill = {.seed = seed_of(tensor),
+        random_fill fill = {.seed = weight_seed(tensor),
                             .rows = t->pages * layout_elements(layout) / layout->strides[1],
                             .columns = layout->shape.dims[layout->shape.rank - 1],
                             .row_stride = layout->strides[1],

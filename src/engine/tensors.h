@@ -11,17 +11,23 @@ typedef struct {
     const mugraph *mugraph; /* Borrowed. */
     int64_t pages;
     void *memory;
-    void **addresses; /* By tensor of the µGraph. Outputs have room for STEP_ROWS rows. */
+    void **addresses;       /* By tensor of the µGraph. Outputs have room for STEP_ROWS rows. */
+    void **chunk_addresses; /* The same, but for matrices that have a plain twin. */
+    packed_counts *counts;  /* By tensor too. */
     void *page_table;
     int64_t weight_bytes, kv_bytes;
     int caches;
 } model_tensors;
 
 /* Allocates for `m`, the µGraph of `step`, and fills in the weights. It borrows those that
- * the kernels can read as they lie, and never writes them. Close `out` after a failure too. */
+ * the kernels can read as they lie, and never writes them. `twins` is as in format_choice.
+ * Close `out` after a failure too. */
 fata_status tensors_open(backend *b, const step_graph *step, const mugraph *m, int64_t pages,
-                         model_tensors *out, fata_error *err);
+                         bool twins, model_tensors *out, fata_error *err);
 void tensors_close(model_tensors *t);
+
+/* What reading all of a weight takes. */
+double tensors_streamed_bytes(const model_tensors *t, int tensor);
 
 fata_status tensors_randomize_kv(const model_tensors *t, fata_error *err);
 

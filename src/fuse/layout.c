@@ -7,7 +7,8 @@ enum {
     CACHE_ROW_MULTIPLE = 16, /* The depth of a tensor-core product. */
 };
 
-/* The axis of this matrix that the first matmul with it, or a slice of it, sums over, or -1. */
+/* The axis of this matrix, or stack of them, that the first matmul with a part of it sums over; or
+ * -1. */
 static int inner_axis(const fuser *f, node_id matrix) {
     const graph *g = f->graph;
     for (node_id id = matrix + 1; id < g->nodes.count; id++) {
@@ -15,17 +16,41 @@ static int inner_axis(const fuser *f, node_id matrix) {
         if (n->op != OP_MATMUL) {
             continue;
         }
-        int axis = 0;
         const node *right = graph_node(g, n->args[1]);
+        int axis = (int)right->shape.rank - 2;
         for (; right->op == OP_TRANSPOSE || right->op == OP_SLICE;
              right = graph_node(g, right->args[0])) {
             axis = right->op == OP_TRANSPOSE ? right->order[axis] : axis;
         }
-        if (right == graph_node(g, matrix)) {
+        const node *whole = graph_node(g, matrix);
+        if (right == whole) {
             return axis;
+        }
+        if (right->op == OP_GATHER && right->args[0] == matrix && right->axis == 0 &&
+            whole->shape.rank == 3) {
+            return axis - (int)(right->shape.rank - whole->shape.rank);
         }
     }
     return -1;
+}
+
+static void lay_out_matrix(tensor_layout *layout, int inner, int row_multiple,
+                           int column_multiple) {
+    int last = (int)layout->shape.rank - 1;
+    int outer = inner == last ? last - 1 : last;
+    layout->padded = true;
+    layout->strides[inner] = 1;
+    layout->strides[outer] = round_up(layout->shape.dims[inner], column_multiple);
+    if (last == 2) {
+        layout->strides[0] =
+            round_up(layout->shape.dims[outer], row_multiple) * layout->strides[outer];
+    }
+}
+
+tensor_layout fuse_plain_layout(const tensor_layout *coded) {
+    tensor_layout layout = layout_row_major(coded->role, coded->type, coded->shape);
+    lay_out_matrix(&layout, layout_inner_axis(coded), 1, MATRIX_ROW_MULTIPLE);
+    return layout;
 }
 
 /* Within a page, each head's positions are one run. */
@@ -53,12 +78,18 @@ tensor_layout choose_layout(const fuser *f, node_id input) {
         layout.padded = true;
         layout.page_length = (int)n->page_length;
         lay_out_pages(&layout);
-    } else if (n->role == ROLE_WEIGHT && n->shape.rank == 2 && f->target->copies_weights) {
+    } else if (n->format.kind) {
+        /* A chunk has no head, so there a tied embedding is only looked up. */
         int inner = inner_axis(f, input);
-        if (inner >= 0) {
-            layout.padded = true;
-            layout.strides[inner] = 1;
-            layout.strides[!inner] = round_up(n->shape.dims[inner], MATRIX_ROW_MULTIPLE);
+        layout.type = DTYPE_BF16;
+        layout.format = n->format;
+        lay_out_matrix(&layout, inner < 0 ? (int)n->shape.rank - 1 : inner, CELL_ROWS,
+                       CELL_COLUMNS);
+    } else if (n->role == ROLE_WEIGHT && f->target->copies_weights &&
+               (n->shape.rank == 2 || n->shape.rank == 3)) {
+        int inner = inner_axis(f, input);
+        if (inner >= n->shape.rank - 2) {
+            lay_out_matrix(&layout, inner, 1, MATRIX_ROW_MULTIPLE);
         }
     }
     return layout;

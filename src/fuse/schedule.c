@@ -86,7 +86,7 @@ static double kernel_cost(const block_graph *b) {
             FOR_EACH_INDEX(index, e->free) {
                 points *= (double)b->extents[index];
             }
-            bytes += points * dtype_table[b->params.at[e->param].type].bytes;
+            bytes += points * layout_element_bytes(&b->params.at[e->param]);
         }
     }
     return bytes + 1;

@@ -10,6 +10,7 @@
 #define FATA_IR_BLOCK_H
 
 #include "base/arena.h"
+#include "ir/formats.h"
 #include "ir/ops.h"
 #include "ir/shape.h"
 
@@ -48,6 +49,9 @@ typedef struct {
     shape shape;
     int64_t strides[MAX_RANK]; /* In elements, or RUN_TIME_STRIDE. */
     int64_t padded;            /* Whether its gaps may be read, and hold zeros. */
+    /* Unless plain, the memory is cells. The type is then bf16, and the strides are those of rows
+     * that are padded to whole cells, in matrices that are padded to whole tiles. */
+    weight_format format;
 } tensor_layout;
 
 /* The operands of a reducer. OP_SUM, OP_MAX and OP_LOGSUMEXP fold the term. OP_ARGMAX gives the
@@ -127,6 +131,13 @@ bool *block_live(const block_graph *b, arena *a);
 /* The elements that a tensor takes; of a paged one, those of one page. */
 int64_t layout_elements(const tensor_layout *layout);
 int64_t layout_bytes(const tensor_layout *layout);
+/* What reading one element costs. */
+double layout_element_bytes(const tensor_layout *layout);
+/* Of a matrix or a stack of them: the axis along which memory runs, and the other's stride. */
+int layout_inner_axis(const tensor_layout *layout);
+int64_t layout_pitch(const tensor_layout *layout);
+/* Of a layout that is not plain. */
+int64_t layout_cells(const tensor_layout *layout);
 tensor_layout layout_row_major(tensor_role role, dtype type, shape s);
 
 static inline const expr *block_expr(const block_graph *b, expr_id id) {

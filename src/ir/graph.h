@@ -6,6 +6,7 @@
 #define FATA_IR_GRAPH_H
 
 #include "base/arena.h"
+#include "ir/formats.h"
 #include "ir/ops.h"
 #include "ir/shape.h"
 
@@ -33,7 +34,9 @@ typedef struct {
     node_id page_table;          /* input of ROLE_STATE, when it is stored in pages. */
     int64_t page_length;         /* Likewise: the positions in a page. */
     const input_stride *strides; /* input: one for each axis, or NULL to leave them to Fata. */
-    const char *name;            /* An input's name; for the rest, the scope that it was made in. */
+    /* Of a weight that a matmul sums over. It is how the values lie, and changes none of them. */
+    weight_format format;
+    const char *name; /* An input's name; for the rest, the scope that it was made in. */
 } node;
 
 typedef struct {

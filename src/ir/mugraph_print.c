@@ -69,6 +69,10 @@ static void print_layout(const tensor_layout *layout, strbuf *out) {
             strbuf_printf(out, "%s%" PRId64, i ? "," : " strides=", layout->strides[i]);
         }
     }
+    if (layout->format.kind) {
+        strbuf_puts(out, " format=");
+        format_print(layout->format, out);
+    }
     if (layout->page_length) {
         strbuf_printf(out, " page_length=%d", layout->page_length);
     }

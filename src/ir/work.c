@@ -79,7 +79,7 @@ work_bytes work_reads(const block_graph *b) {
             }
         }
         double elements = (double)shape_elements(&layout->shape);
-        int size = dtype_table[layout->type].bytes;
+        double size = layout_element_bytes(layout);
         bytes.block += fmin(block, elements) * size;
         bytes.edges += layout->role == ROLE_EDGE ? fmin(block, elements) * size : 0;
         bytes.kernel += layout->role == ROLE_EDGE ? 0 : fmin(kernel, elements) * size;

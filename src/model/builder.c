@@ -4,8 +4,16 @@
 #include "ir/compose.h"
 #include "plan/step.h"
 
-static node_id add_weight(builder *b, const char *name, dtype type, shape s, weight_source source) {
-    source.node = graph_input(b->g, ROLE_WEIGHT, name, type, s);
+static node_id add_weight(builder *b, weight_kind kind, const char *name, dtype type, shape s,
+                          weight_part part) {
+    weight_part *parts = ARENA_NEW(b->g->arena, weight_part, 1);
+    *parts = part;
+    weight_source source = {.node = graph_input(b->g, ROLE_WEIGHT, name, type, s),
+                            .kind = kind,
+                            .parts = parts,
+                            .part_count = 1,
+                            .mean = kind == WEIGHT_GAIN ? 1 : 0,
+                            .deviation = kind == WEIGHT_GAIN ? 0.1F : 0.02F};
     LIST_PUSH(b->g->arena, b->step.weights, source);
     return source.node;
 }
@@ -21,11 +29,8 @@ static stored_tensor find_stored(builder *b, const char *name, const shape *s) {
 
 static node_id named_weight(builder *b, weight_kind kind, const char *name, shape s) {
     stored_tensor stored = find_stored(b, name, &s);
-    weight_source source = {.bytes = stored.bytes,
-                            .mean = kind == WEIGHT_GAIN ? 1 : 0,
-                            .deviation = kind == WEIGHT_GAIN ? 0.1F : 0.02F,
-                            .lent = stored.lent};
-    return add_weight(b, name, stored.type, s, source);
+    return add_weight(b, kind, name, stored.type, s,
+                      (weight_part){.bytes = stored.bytes, .lent = stored.lent});
 }
 
 node_id builder_weight(builder *b, weight_kind kind, const char *module, const char *name,
@@ -34,7 +39,20 @@ node_id builder_weight(builder *b, weight_kind kind, const char *module, const c
 }
 
 node_id builder_table(builder *b, const char *name, const float *values, int64_t count) {
-    return add_weight(b, name, DTYPE_F32, SHAPE(count), (weight_source){.bytes = values});
+    return add_weight(b, WEIGHT_PLAIN, name, DTYPE_F32, SHAPE(count),
+                      (weight_part){.bytes = values});
+}
+
+linear builder_linear(builder *b, const char *module, int64_t outputs, int64_t inputs) {
+    return (linear){.weight =
+                        builder_weight(b, WEIGHT_LINEAR, module, "weight", SHAPE(outputs, inputs))};
+}
+
+node_id builder_multiply(builder *b, linear l, node_id x, int64_t first, int64_t count) {
+    graph *g = b->g;
+    bool whole = count == graph_node(g, l.weight)->shape.dims[0];
+    return graph_linear(g, l.order ? graph_gather(g, x, -1, l.order) : x,
+                        whole ? l.weight : graph_slice(g, l.weight, 0, first, count));
 }
 
 static bool is_stored(const builder *b, const char *name) {
@@ -93,6 +111,10 @@ void builder_end(builder *b, node_id x, bool tied) {
     node_id head = has_own_head(b, &embedding, tied)
                        ? named_weight(b, WEIGHT_PLAIN, HEAD_WEIGHT, embedding.shape)
                        : b->embedding;
+    for (int i = 0; i < b->step.weights.count; i++) {
+        weight_source *source = &b->step.weights.at[i];
+        source->kind = source->node == head ? WEIGHT_HEAD : source->kind;
+    }
     node_id logits = graph_linear(g, x, head);
     if (b->step.rows == CHUNK_ROWS) {
         return;

@@ -15,11 +15,30 @@ enum { CHUNK_ROWS = 512 };
 #define STEP_LOGITS "logits" /* f32 [rows, vocabulary] */
 #define STEP_NEXT "next"     /* i32 [rows, 1] */
 
+typedef enum {
+    WEIGHT_PLAIN,
+    WEIGHT_GAIN,
+    WEIGHT_LINEAR, /* The right side of matmuls, and so may take any format. */
+    WEIGHT_HEAD,   /* Likewise, but never a lossy one. */
+} weight_kind;
+
+/* Where a tensor's values come from. With neither bytes nor cells they are random. */
+typedef struct {
+    const void *bytes; /* Row-major, of the node's type. */
+    bool lent;         /* As in stored_tensor. */
+    /* Of a matrix that is stored quantised: writes all cells of some tiles. Any threads may. */
+    void (*read_tiles)(const void *context, int64_t first, int64_t count, void *cells);
+    const void *context;
+} weight_part;
+
 typedef struct {
     node_id node;
-    const void *bytes; /* Row-major. NULL stands for random values, as below. */
-    float mean, deviation;
-    bool lent; /* As in stored_tensor. */
+    weight_kind kind;
+    weight_format stored_format; /* That read_tiles writes. */
+    /* One, or one for each matrix of a stack. */
+    const weight_part *parts;
+    int64_t part_count;
+    float mean, deviation; /* Of random values. */
 } weight_source;
 
 typedef struct {
@@ -45,8 +64,6 @@ typedef struct {
     node_id embedding;
 } builder;
 
-typedef enum { WEIGHT_PLAIN, WEIGHT_GAIN } weight_kind;
-
 typedef struct {
     const char *prefix; /* Checkpoints of the bare model lack it. */
     const char *embedding;
@@ -60,6 +77,16 @@ node_id builder_begin(builder *b, const builder_sizes *sizes);
 node_id builder_weight(builder *b, weight_kind kind, const char *module, const char *name, shape s);
 /* A weight that the host computes. `values` must live as long as the graph. */
 node_id builder_table(builder *b, const char *name, const float *values, int64_t count);
+
+/* A linear layer's matrix, in whatever form the checkpoint has it. */
+typedef struct {
+    node_id weight; /* [outputs, inputs] */
+    node_id order;  /* Unless 0, i32 [inputs]: the input that each column belongs to. */
+} linear;
+
+linear builder_linear(builder *b, const char *module, int64_t outputs, int64_t inputs);
+/* x [rows, inputs] by `count` of the matrix's rows from `first`. */
+node_id builder_multiply(builder *b, linear l, node_id x, int64_t first, int64_t count);
 
 /* Applies the head to x [rows, hidden], and marks the outputs. */
 void builder_end(builder *b, node_id x, bool tied);

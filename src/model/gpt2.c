@@ -28,7 +28,7 @@ typedef struct {
 static affine read_affine(const gpt2 *m, const char *name, int64_t inputs, int64_t outputs) {
     affine a;
     name = module(m, name);
-    a.weight = builder_weight(m->builder, WEIGHT_PLAIN, name, "weight", SHAPE(inputs, outputs));
+    a.weight = builder_weight(m->builder, WEIGHT_LINEAR, name, "weight", SHAPE(inputs, outputs));
     a.bias = builder_weight(m->builder, WEIGHT_PLAIN, name, "bias", SHAPE(outputs));
     return a;
 }

@@ -17,10 +17,8 @@ static node_id add_bias(builder *b, const char *module, node_id x) {
 }
 
 node_id layer_linear(builder *b, const char *module, node_id x, int64_t outputs, bool bias) {
-    graph *g = b->g;
-    node_id w =
-        builder_weight(b, WEIGHT_PLAIN, module, "weight", SHAPE(outputs, last_extent(g, x)));
-    node_id y = graph_linear(g, x, w);
+    linear l = builder_linear(b, module, outputs, last_extent(b->g, x));
+    node_id y = builder_multiply(b, l, x, 0, outputs);
     return bias ? add_bias(b, module, y) : y;
 }
 

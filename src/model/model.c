@@ -167,7 +167,9 @@ static fata_status build_step(model_source *m, int rows, dtype type, arena *a, s
 
 fata_status model_build_step(model_source *m, int rows, arena *a, step_graph *out,
                              fata_error *err) {
-    return build_step(m, rows, m->checkpoint ? DTYPE_BF16 : read_dtype(&m->config), a, out, err);
+    TRY(build_step(m, rows, m->checkpoint ? DTYPE_BF16 : read_dtype(&m->config), a, out, err));
+    formats_assign(&m->formats, out);
+    return FATA_OK;
 }
 
 /* A family reads its keys as it builds, so only a graph shows that they are all right. */
@@ -208,7 +210,7 @@ done:
 static bool step_reads(const step_graph *step, const char *name) {
     for (int i = 0; i < step->weights.count; i++) {
         const weight_source *w = &step->weights.at[i];
-        if (w->lent && strcmp(graph_node(step->graph, w->node)->name, name) == 0) {
+        if (w->parts->lent && strcmp(graph_node(step->graph, w->node)->name, name) == 0) {
             return true;
         }
     }

@@ -4,6 +4,7 @@
 #define FATA_MODEL_MODEL_H
 
 #include "model/families.h"
+#include "model/weight_formats.h"
 
 typedef struct {
     arena arena;
@@ -11,6 +12,7 @@ typedef struct {
     const model_family *family;
     checkpoint *checkpoint; /* NULL when the weights are random, or not wanted. */
     head_match head;
+    format_choice formats;
     LIST(int32_t) end_ids;  /* Of config.json and generation_config.json, distinct. */
     fata_sampling sampling; /* Of generation_config.json. */
 } model_source;

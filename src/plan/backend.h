@@ -5,6 +5,7 @@
 
 #include "base/random.h"
 #include "fuse/fuse.h"
+#include "ir/cells_encode.h"
 #include "plan/plan.h"
 #include "plan/sampling.h"
 #include "plan/step.h"
@@ -44,6 +45,10 @@ typedef struct {
     fata_status (*upload)(backend *b, void *to, const void *from, int64_t bytes, fata_error *err);
     fata_status (*download)(backend *b, void *to, const void *from, int64_t bytes, fata_error *err);
     fata_status (*randomize)(backend *b, void *to, const random_fill *fill, fata_error *err);
+    /* Writes a slab's cells from its plain rows, which are aligned to their type. */
+    fata_status (*encode)(backend *b, const cell_slab *slab, fata_error *err);
+    /* Writes its plain rows, as bf16 with a pitch of whole cells, from its cells. */
+    fata_status (*expand)(backend *b, const cell_slab *slab, fata_error *err);
     /* Times a plain read of a large buffer. */
     fata_status (*read_bandwidth)(backend *b, double *bytes_per_second, fata_error *err);
     /* `addresses` has the memory of each input and output of the plan's µGraph. The plan and that

@@ -260,7 +260,9 @@ static void check_upload(int64_t rows, int64_t columns, bool transposed) {
     graph_mark_output(g, graph_matmul(g, x, transposed ? graph_transpose(g, w, SHAPE(1, 0)) : w),
                       "y");
     step_graph step = {.graph = g, .rows = 1};
-    LIST_PUSH(&a, step.weights, (weight_source){.node = w, .bytes = values});
+    LIST_PUSH(
+        &a, step.weights,
+        ((weight_source){.node = w, .parts = &(weight_part){.bytes = values}, .part_count = 1}));
 
     fata_error err;
     backend *b;
@@ -269,7 +271,7 @@ static void check_upload(int64_t rows, int64_t columns, bool transposed) {
     assert_ok(cpu_open(&(cpu_options){.threads = 1}, &b, &err), &err);
     b->target.fuse.copies_weights = true;
     assert_ok(compile_graph(g, &b->target, &a, &p, &err), &err);
-    assert_ok(tensors_open(b, &step, p.mugraph, 1, &t, &err), &err);
+    assert_ok(tensors_open(b, &step, p.mugraph, 1, false, &t, &err), &err);
 
     const tensor_layout *layout = &p.mugraph->tensors.at[0].layout;
     uint16_t *expected = ARENA_NEW(&a, uint16_t, layout_elements(layout));
@@ -284,9 +286,8 @@ static void check_upload(int64_t rows, int64_t columns, bool transposed) {
 }
 
 TEST(weights_take_the_layout_that_the_device_wants) {
-    /* The last two need more than one pass through the staging buffer. */
-    static const int64_t sizes[][2] = {{1, 5},    {5, 1},       {16, 24},
-                                       {67, 131}, {1027, 8201}, {8201, 1027}};
+    /* Rows that need padding, and more of them than one tile of the turning. */
+    static const int64_t sizes[][2] = {{1, 5}, {5, 1}, {16, 24}, {67, 131}, {257, 1027}};
     for (int i = 0; i < COUNT_OF(sizes); i++) {
         check_upload(sizes[i][0], sizes[i][1], false);
         check_upload(sizes[i][0], sizes[i][1], true);

@@ -45,7 +45,7 @@ static void lender_open(lender *l, const char *config_json) {
                                       .config_json = config_json, .weights = l->weights};
     for (int i = 0; i < step.weights.count; i++) {
         const weight_source *source = &step.weights.at[i];
-        if (source->bytes) {
+        if (source->parts->bytes) {
             continue;
         }
         const node *n = graph_node(step.graph, source->node);
@@ -182,7 +182,7 @@ TEST(the_host_touches_no_lent_weight) {
     assert_ok(model_borrow("label", &l.options, &source, &err), &err);
     assert_ok(model_build_step(&source, 1, &source.arena, &step, &err), &err);
     assert_ok(compile_graph(step.graph, &b->target, &source.arena, &p, &err), &err);
-    assert_ok(tensors_open(b, &step, p.mugraph, 1, &t, &err), &err);
+    assert_ok(tensors_open(b, &step, p.mugraph, 1, false, &t, &err), &err);
     tensors_close(&t);
     b->calls->close(b);
     model_close(&source);

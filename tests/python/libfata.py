@@ -34,6 +34,8 @@ ModelOptions = struct(
     weights=c.c_void_p,
     weight_count=c.c_size_t,
     no_prefix_cache=c.c_bool,
+    weight_format=c.c_char_p,
+    lora=c.c_char_p,
 )
 Bias = struct(token=c.c_int32, bias=c.c_float)
 Sampling = struct(
@@ -68,6 +70,7 @@ Info = struct(
     weight_bytes=c.c_int64,
     kv_bytes=c.c_int64,
     sampling=c.POINTER(Sampling),
+    weight_format=c.c_char_p,
 )
 Request = struct(
     size=c.c_size_t,

@@ -124,7 +124,6 @@ USAGE_ERRORS = {
     "run m --logprobs 0": "--logprobs needs --json",
     "run m --json --logprobs 21": "--logprobs is '21'; expected a whole number from 0 to 20",
     "run m --temperature warm": "--temperature is 'warm'; expected a number",
-    "run m --weights int4": "--weights int4 is not supported",
     "bench m --tp 2": "--tp is not supported",
     "run m --raw --system s": "--system needs the chat template",
     "bench m --batch 17": "--batch is '17'; expected a whole number from 1 to 16",
@@ -299,7 +298,7 @@ def test_bench(fata, tiny):
     report = fata.json("bench", tiny, *CPU, "--batch", 3, "--context", 100, "--json")
     assert list(report) == [
         *["device", "batch", "context", "ms_per_token", "bytes_per_token", "read_gb_per_s"],
-        *["bandwidth_share", "first_token_ms", "weight_bytes", "kv_bytes"],
+        *["bandwidth_share", "first_token_ms", "weight_format", "weight_bytes", "kv_bytes"],
     ]
     assert report.pop("device") and (report["batch"], report["context"]) == (3, 100)
     assert min(report.values()) > 0

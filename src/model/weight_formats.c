@@ -1,0 +1,47 @@
+#include "model/weight_formats.h"
+
+fata_status formats_read(const char *name, format_choice *out, fata_error *err) {
+    *out = (format_choice){.automatic = !name || strcmp(name, "auto") == 0};
+    if (out->automatic) {
+        return FATA_OK;
+    }
+    for (format_kind kind = FORMAT_PLAIN; kind < FORMAT_COUNT; kind++) {
+        if (strcmp(name, format_table[kind].name) == 0) {
+            *out = (format_choice){.linear = kind, .packs_head = kind != FORMAT_PLAIN};
+            return FATA_OK;
+        }
+    }
+    return FAIL(err, FATA_INVALID,
+                "the weight format is \"%s\", expected auto, stored, packed, fp8, int8 or int4",
+                name);
+}
+
+static bool can_pack(const format_choice *choice, const node *n) {
+    bool kept = false;
+    for (int i = 0; i < choice->kept.count; i++) {
+        kept |= strcmp(choice->kept.at[i], n->name) == 0;
+    }
+    return n->type == DTYPE_BF16 && !kept;
+}
+
+static weight_format format_for(const format_choice *choice, const step_graph *step,
+                                const weight_source *source) {
+    const node *n = graph_node(step->graph, source->node);
+    bool is_linear = source->kind == WEIGHT_LINEAR;
+    if (is_linear && format_table[choice->linear].lossy &&
+        choice->linear != source->stored_format.kind) {
+        return format_of(choice->linear);
+    }
+    bool packs =
+        is_linear ? choice->linear == FORMAT_PACKED && !(choice->twins && step->rows == CHUNK_ROWS)
+                  : source->kind == WEIGHT_HEAD && choice->packs_head;
+    return packs && !source->stored_format.kind && can_pack(choice, n) ? format_of(FORMAT_PACKED)
+                                                                       : source->stored_format;
+}
+
+void formats_assign(const format_choice *choice, step_graph *step) {
+    for (int i = 0; i < step->weights.count; i++) {
+        const weight_source *source = &step->weights.at[i];
+        step->graph->nodes.at[source->node].format = format_for(choice, step, source);
+    }
+}
