@@ -28,7 +28,8 @@ task_code chunk_prepare(const block_graph *b) {
     task_code code = task_prepare(b);
     if (code.kind == SHAPED_CONTRACTION && is_bare_product(b, &code.contraction)) {
         code.kind = SHAPED_GEMM;
-        code.scratch_floats = GEMM_PANEL_FLOATS;
+        /* The panels, and a decoded block. */
+        code.scratch_floats = 2 * (int64_t)GEMM_PANEL_FLOATS;
     } else if (code.kind == SHAPED_ATTENTION) {
         code.scratch_floats = attention_chunk_scratch_floats(b, &code.attention);
     }
@@ -60,6 +61,28 @@ static float_rows rows_at(const task_context *c, char *memory, expr_id offset) {
     return rows;
 }
 
+/* A block at a time. That changes no bit, since each output is one chain in the order of k. */
+static void multiply_coded(const task_context *c, const contraction_form *form, gemm_job job,
+                           span outputs) {
+    expr_id weight = form->weights[0];
+    int64_t depth = c->block->extents[form->k];
+    int64_t pitch = load_stride(c->block, weight, form->n);
+    for (int64_t n = outputs.begin; n < outputs.end; n += GEMM_BLOCK_COLUMNS) {
+        eval_bind(c->ev, form->n, n);
+        for (int64_t k = 0; k < depth; k += GEMM_BLOCK_DEPTH) {
+            eval_bind(c->ev, form->k, k);
+            gemm_job block = job;
+            block.w = eval_decode(c->ev, weight, pitch, MIN(outputs.end - n, GEMM_BLOCK_COLUMNS),
+                                  MIN(depth - k, GEMM_BLOCK_DEPTH), job.panels + GEMM_PANEL_FLOATS);
+            block.x.at += k;
+            block.out.at += n - outputs.begin;
+            block.adds = k > 0;
+            c->tiles->gemm(&block);
+        }
+    }
+    eval_bind(c->ev, form->k, 0);
+}
+
 static void multiply(const task_context *c, const contraction_form *form, char *const *params,
                      span rows, span outputs) {
     const block_graph *b = c->block;
@@ -70,16 +93,21 @@ static void multiply(const task_context *c, const contraction_form *form, char *
     int64_t k_stride = load_stride(b, weight, form->k);
     eval_bind(c->ev, CHUNK_ROW_INDEX, rows.begin);
     eval_bind(c->ev, form->n, outputs.begin);
-    c->tiles->gemm(&(gemm_job){
-        .w = k_stride == 1
-                 ? eval_matrix(c->ev, weight, load_stride(b, weight, form->n), width, depth)
-                 : eval_matrix(c->ev, weight, k_stride, depth, width),
+    gemm_job job = {
         .transposed = k_stride == 1,
         .x = rows_at(c, params[operand->param], operand->args[0]),
         .count = (int)(rows.end - rows.begin),
         .out = rows_at(c, params[b->stores.at[0].param], b->stores.at[0].offset),
         .panels = c->scratch,
-    });
+    };
+    if (load_is_coded(b, weight)) {
+        multiply_coded(c, form, job, outputs);
+        return;
+    }
+    job.w = job.transposed
+                ? eval_matrix(c->ev, weight, load_stride(b, weight, form->n), width, depth)
+                : eval_matrix(c->ev, weight, k_stride, depth, width);
+    c->tiles->gemm(&job);
 }
 
 /* A run of tiles is the end of one strip, whole strips, and the start of another. */

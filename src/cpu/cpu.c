@@ -114,17 +114,31 @@ static fata_status encode(backend *b, const cell_slab *slab, fata_error *err) {
     return FATA_OK;
 }
 
+typedef struct {
+    const tile_routines *tiles;
+    const cell_slab *slab;
+} expand_job;
+
 static void expand_row(void *user, int row) {
-    const cell_slab *slab = user;
-    for (int64_t at = row * slab->pitch; at < (row + 1) * slab->pitch; at++) {
-        ((uint16_t *)slab->plain)[at] =
-            bf16_from_float(cells_value(slab->format, slab->cells, slab->pitch, at));
+    const expand_job *job = user;
+    const cell_slab *slab = job->slab;
+    coded_matrix w = {slab->format, slab->cells, slab->pitch};
+    for (int64_t at = row * slab->pitch; at < (row + 1) * slab->pitch; at += CELL_COLUMNS) {
+        float values[CELL_COLUMNS];
+        job->tiles->decode(&w, at, CELL_COLUMNS, values);
+        for (int i = 0; i < CELL_COLUMNS; i++) {
+            /* Rounding would change a signalling NaN. */
+            ((uint16_t *)slab->plain)[at + i] = slab->format.kind == FORMAT_PACKED
+                                                    ? (uint16_t)(cell_bits(values[i]) >> 16)
+                                                    : bf16_from_float(values[i]);
+        }
     }
 }
 
 static fata_status expand(backend *b, const cell_slab *slab, fata_error *err) {
     (void)err;
-    pool_each(((cpu_backend *)b)->pool, (int)slab->rows, expand_row, (void *)slab);
+    cpu_backend *cpu = (cpu_backend *)b;
+    pool_each(cpu->pool, (int)slab->rows, expand_row, &(expand_job){cpu->tiles, slab});
     return FATA_OK;
 }
 

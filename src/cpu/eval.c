@@ -208,6 +208,10 @@ static scalar load_single(const evaluator *ev, const expr *e, int64_t offset) {
     if (layout->role == ROLE_SCALAR) {
         return (scalar){.integer = (int32_t)(intptr_t)ev->params[e->param]};
     }
+    if (layout->format.kind) {
+        return (scalar){.real = cells_value(layout->format, ev->params[e->param],
+                                            layout_pitch(layout), offset)};
+    }
     double value = dtype_load(layout->type, ev->params[e->param], offset);
     return e->integer ? (scalar){.integer = (int64_t)value} : (scalar){.real = (float)value};
 }
@@ -359,11 +363,21 @@ static bool is_contiguous(evaluator *ev, frame *f, expr_id offset, int64_t *firs
     return true;
 }
 
+static coded_matrix coded_param(const evaluator *ev, int param) {
+    const tensor_layout *layout = &ev->block->params.at[param];
+    return (coded_matrix){layout->format, ev->params[param], layout_pitch(layout)};
+}
+
 static const void *load_run(evaluator *ev, frame *f, const expr *e, lanes *out) {
     dtype type = ev->block->params.at[e->param].type;
     const char *memory = ev->params[e->param];
     int64_t first;
     if (!e->integer && is_contiguous(ev, f, e->args[0], &first)) {
+        if (ev->block->params.at[e->param].format.kind) {
+            coded_matrix w = coded_param(ev, e->param);
+            ev->tiles->decode(&w, first, f->count, out->reals);
+            return out;
+        }
         memory += first * dtype_table[type].bytes;
         if (type == DTYPE_F32 && ev->block->params.at[e->param].role == ROLE_EDGE) {
             return memory;
@@ -510,4 +524,15 @@ matrix eval_matrix(evaluator *ev, expr_id load, int64_t pitch, int64_t rows, int
     return (matrix){type,    ev->params[e->param] + offset * dtype_table[type].bytes,
                     pitch,   rows,
                     columns, STREAM_AHEAD_BYTES};
+}
+
+matrix eval_decode(evaluator *ev, expr_id load, int64_t pitch, int64_t rows, int64_t columns,
+                   float *to) {
+    const expr *e = block_expr(ev->block, load);
+    coded_matrix w = coded_param(ev, e->param);
+    int64_t offset = eval_integer(ev, e->args[0]);
+    for (int64_t row = 0; row < rows; row++) {
+        ev->tiles->decode(&w, offset + row * pitch, columns, to + row * columns);
+    }
+    return (matrix){DTYPE_F32, (const char *)to, columns, rows, columns, 0};
 }

@@ -44,5 +44,8 @@ void eval_store_value(evaluator *ev, const store *s, double value);
 
 /* The rows of a load, from the bound point on. */
 matrix eval_matrix(evaluator *ev, expr_id load, int64_t pitch, int64_t rows, int64_t columns);
+/* Likewise, of a load of cells. The result is the `rows` x `columns` floats at `to`. */
+matrix eval_decode(evaluator *ev, expr_id load, int64_t pitch, int64_t rows, int64_t columns,
+                   float *to);
 
 #endif

@@ -2,7 +2,7 @@
  * which stay in the second cache while all rows pass over them, GEMM_ROWS at a time. Every output
  * is one chain of multiply-adds in the order of k, whatever the blocking. */
 
-enum { PANEL = PANEL_VECTORS * LANES, CACHE_LINE_BYTES = 64 };
+enum { PANEL = PANEL_VECTORS * LANES };
 _Static_assert(GEMM_COLUMNS % PANEL == 0, "a strip is whole panels");
 
 /* The next stretch of `rows` rows, from (row, column) on. */

@@ -14,16 +14,25 @@ int64_t load_stride(const block_graph *b, expr_id load, int index) {
     return stride;
 }
 
+bool load_is_coded(const block_graph *b, expr_id load) {
+    return b->params.at[block_expr(b, load)->param].format.kind != FORMAT_PLAIN;
+}
+
+/* A contraction's scratch has its operands, its products, and then one decoded tile. */
+static int64_t decoded_at(const block_graph *b, const contraction_form *form) {
+    return ROW_TILE * (b->extents[form->k] + (int64_t)form->count * RUN_LIMIT);
+}
+
 task_code task_prepare(const block_graph *b) {
     task_code code = {.block = b};
     const contraction_form *c = &code.contraction;
     const attention_form *a = &code.attention;
     if (form_contraction(b, &code.contraction)) {
         code.kind = SHAPED_CONTRACTION;
-        code.scratch_floats = ROW_TILE * (b->extents[c->k] + (int64_t)c->count * RUN_LIMIT);
+        code.scratch_floats = decoded_at(b, c) + CELL_ROWS * b->extents[c->k];
         for (int m = 0; m < c->count; m++) {
             if (load_stride(b, c->weights[m], c->k) != 1 &&
-                load_stride(b, c->weights[m], c->n) != 1) {
+                (load_stride(b, c->weights[m], c->n) != 1 || load_is_coded(b, c->weights[m]))) {
                 code.kind = SHAPED_ANY;
             }
         }
@@ -38,10 +47,20 @@ static void multiply(const task_context *c, const contraction_form *form, expr_i
                      int64_t begin, int count, float_rows x, int rows, float_rows out) {
     int64_t depth = c->block->extents[form->k];
     int64_t k_stride = load_stride(c->block, weight, form->k);
+    int64_t n_stride = load_stride(c->block, weight, form->n);
     eval_bind(c->ev, form->n, begin);
     eval_bind(c->ev, form->k, 0);
+    if (load_is_coded(c->block, weight)) {
+        for (int n = 0; n < count; n += CELL_ROWS) {
+            eval_bind(c->ev, form->n, begin + n);
+            matrix w = eval_decode(c->ev, weight, n_stride, MIN(count - n, CELL_ROWS), depth,
+                                   c->scratch + decoded_at(c->block, form));
+            c->tiles->dot_rows(&w, x, rows, (float_rows){out.at + n, out.pitch});
+        }
+        return;
+    }
     if (k_stride == 1) {
-        matrix w = eval_matrix(c->ev, weight, load_stride(c->block, weight, form->n), count, depth);
+        matrix w = eval_matrix(c->ev, weight, n_stride, count, depth);
         c->tiles->dot_rows(&w, x, rows, out);
         return;
     }

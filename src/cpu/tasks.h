@@ -27,6 +27,7 @@ typedef struct {
 
 /* In elements, of a load that is linear in the index. */
 int64_t load_stride(const block_graph *b, expr_id load, int index);
+bool load_is_coded(const block_graph *b, expr_id load);
 
 task_code task_prepare(const block_graph *b);
 

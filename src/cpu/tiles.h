@@ -4,6 +4,7 @@
 #define FATA_CPU_TILES_H
 
 #include "base/dtype.h"
+#include "ir/cells.h"
 #include "ir/ops.h"
 
 /* Stored reals, with no promise of alignment. */
@@ -14,6 +15,13 @@ typedef struct {
     int64_t rows, columns;
     int64_t ahead_bytes; /* Reading an element asks for the memory that lies this far on. */
 } matrix;
+
+/* A matrix of cells, or a stack of them. */
+typedef struct {
+    weight_format format;
+    const char *cells;
+    int64_t pitch; /* In elements. */
+} coded_matrix;
 
 /* For rows that follow each other in memory. */
 enum { STREAM_AHEAD_BYTES = 2048 };
@@ -49,6 +57,8 @@ typedef struct {
     void (*apply_real)(op_kind op, float *out, const float *const *args, int count);
     void (*apply_integer)(op_kind op, int64_t *out, const int64_t *const *args, int count);
     void (*widen)(dtype type, const char *from, float *to, int count);
+    /* `offset` is as in cells_value. */
+    void (*decode)(const coded_matrix *w, int64_t offset, int64_t count, float *to);
     float (*sum)(const float *x, int count);
     /* Passes over NaN. */
     float (*max)(const float *x, int count);

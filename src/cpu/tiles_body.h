@@ -6,7 +6,7 @@
 
 #define INLINE static inline __attribute__((always_inline))
 
-enum { WEIGHT_BLOCK = 4 };
+enum { WEIGHT_BLOCK = 4, CACHE_LINE_BYTES = 64 };
 
 INLINE int64_t bytes_of(dtype type) {
     return type == DTYPE_F32 ? 4 : 2;
@@ -273,9 +273,10 @@ INLINE void add_rows_of(const matrix *w, dtype type, float_rows x, int count, fl
 FOR_EACH_REAL_TYPE(dot_rows)
 FOR_EACH_REAL_TYPE(add_rows)
 
+#include "cpu/decode_body.h"
 #include "cpu/gemm_body.h"
 
 const tile_routines ROUTINES = {
-    ROUTINES_NAME, apply_real,  apply_integer, widen,    sum,
+    ROUTINES_NAME, apply_real,  apply_integer, widen,    decode, sum,
     max,           exp_shifted, dot_rows,      add_rows, gemm,
 };

@@ -86,7 +86,7 @@ CELL_FUNCTION unsigned fp8_code(float value) {
  * makes the scale a NaN. */
 CELL_FUNCTION void quantize_row(const cell_slab *s, cell_row r, void *cell, int row) {
     const format_kind kind = s->format.kind;
-    const float top = kind == FORMAT_FP8 ? 448 : kind == FORMAT_INT8 ? 255 : 15;
+    const float top = kind == FORMAT_FP8 ? 448.0F : kind == FORMAT_INT8 ? 255.0F : 15.0F;
     float low = 0, high = 0, poison = 0;
     for (int column = 0; column < r.count; column++) {
         const float value = row_value(s, r, column);
