@@ -1,27 +1,16 @@
-/* A GPU as a back end: its context, its memory, and the kernels that belong to no plan. */
+/* A GPU as a back end: its context and its memory. */
 #include <inttypes.h>
-#include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 
 #include "base/util.h"
 #include "cuda/call.h"
 #include "cuda/chunk.h"
-#include "cuda/emit.h"
 #include "cuda/nvrtc.h"
 #include "cuda/program.h"
 #include "cuda/target.h"
+#include "cuda/tools.h"
 #include "cuda/upload.h"
-
-enum {
-    TOOL_THREADS = 512,
-    FILL_BLOCKS_A_WORKER = 16,
-    READ_BYTES_A_BLOCK = TOOL_THREADS * 64,
-    READ_RUNS = 7,
-};
-
-/* Large enough that neither L2 nor the launch shows in the time. */
-static const int64_t MOST_READ_BYTES = INT64_C(8) << 30;
 
 static void close_backend(backend *b) {
     cuda_backend *gpu = (cuda_backend *)b;
@@ -37,11 +26,6 @@ static void close_backend(backend *b) {
         gpu->cu->context_release(gpu->handle);
     }
     free(gpu);
-}
-
-/* Checks a call that queued work, and then waits for that work. */
-static fata_status finish(const cuda_backend *gpu, int result, const char *doing, fata_error *err) {
-    return driver_check(result ? result : gpu->cu->stream_wait(gpu->stream), doing, err);
 }
 
 static int64_t free_bytes(backend *b) {
@@ -73,7 +57,7 @@ static fata_status allocate(backend *b, int64_t bytes, void **out, fata_error *e
     }
     TRY(driver_check(result, "allocate GPU memory", err));
     fata_status status =
-        finish(gpu, gpu->cu->fill(memory, 0, size, gpu->stream), "clear GPU memory", err);
+        cuda_finish(gpu, gpu->cu->fill(memory, 0, size, gpu->stream), "clear GPU memory", err);
     if (status != FATA_OK) {
         release(b, memory);
         return status;
@@ -86,70 +70,8 @@ static fata_status download(backend *b, void *to, const void *from, int64_t byte
                             fata_error *err) {
     const cuda_backend *gpu = (cuda_backend *)b;
     TRY(cuda_enter(gpu, err));
-    return finish(gpu, gpu->cu->download(to, from, (size_t)bytes, gpu->stream), "copy from the GPU",
-                  err);
-}
-
-/* A launch of one of the kernels of tools.cuh. */
-typedef struct {
-    const cuda_backend *gpu;
-    int64_t blocks;
-    void **args;
-    void *function;
-} tool;
-
-static fata_status find_tool(cuda_backend *gpu, const char *name, tool *t, fata_error *err) {
-    TRY(cuda_enter(gpu, err));
-    if (!gpu->tools) {
-        strbuf source = {0};
-        cuda_emit_tools(&source);
-        fata_status status = cuda_load_module(gpu, source.text, &gpu->tools, err);
-        strbuf_free(&source);
-        TRY(status);
-    }
-    return driver_check(gpu->cu->function_get(&t->function, gpu->tools, name), "find a kernel",
-                        err);
-}
-
-static int launch_tool(void *user, int ordinal) {
-    const tool *t = user;
-    (void)ordinal;
-    return t->gpu->cu->launch(t->function, (unsigned)t->blocks, 1, 1, TOOL_THREADS, 1, 1, 0,
-                              t->gpu->stream, t->args, NULL);
-}
-
-static fata_status randomize(backend *b, void *to, const random_fill *fill, fata_error *err) {
-    cuda_backend *gpu = (cuda_backend *)b;
-    char name[32];
-    snprintf(name, sizeof name, "randomize_%s", dtype_table[fill->type].name);
-    tool t = {gpu, (int64_t)gpu->device.workers * FILL_BLOCKS_A_WORKER,
-              (void *[]){&to, (void *)fill}, NULL};
-    TRY(find_tool(gpu, name, &t, err));
-    return finish(gpu, launch_tool(&t, 0), "make random weights", err);
-}
-
-static fata_status read_bandwidth(backend *b, double *bytes_per_second, fata_error *err) {
-    cuda_backend *gpu = (cuda_backend *)b;
-    TRY(cuda_enter(gpu, err));
-    int64_t blocks = MIN(MOST_READ_BYTES, free_bytes(b) / 2) / READ_BYTES_A_BLOCK;
-    random_fill words = {.rows = blocks,
-                         .columns = READ_BYTES_A_BLOCK / 4,
-                         .column_stride = 1,
-                         .row_stride = READ_BYTES_A_BLOCK / 4,
-                         .deviation = 1,
-                         .type = DTYPE_F32};
-    void *memory = NULL;
-    tool t = {gpu, blocks, (void *[]){&memory}, NULL};
-    double ms;
-    fata_status status;
-    TRY_OR_DONE(allocate(b, blocks * READ_BYTES_A_BLOCK, &memory, err));
-    TRY_OR_DONE(randomize(b, memory, &words, err));
-    TRY_OR_DONE(find_tool(gpu, "read_all", &t, err));
-    TRY_OR_DONE(cuda_time(gpu, launch_tool, &t, READ_RUNS, &ms, err));
-    *bytes_per_second = (double)(blocks * READ_BYTES_A_BLOCK) * 1e3 / ms;
-done:
-    release(b, memory);
-    return status;
+    return cuda_finish(gpu, gpu->cu->download(to, from, (size_t)bytes, gpu->stream),
+                       "copy from the GPU", err);
 }
 
 static fata_status load_program(backend *b, const plan *p, void *const *addresses,
@@ -175,8 +97,10 @@ static const backend_calls calls = {
     .release = release,
     .upload = cuda_upload,
     .download = download,
-    .randomize = randomize,
-    .read_bandwidth = read_bandwidth,
+    .randomize = cuda_randomize,
+    .encode = cuda_encode,
+    .expand = cuda_expand,
+    .read_bandwidth = cuda_read_bandwidth,
     .load = load_program,
     .prepare = cuda_kernel_prepare,
     .unload = unload_program,

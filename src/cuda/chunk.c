@@ -5,6 +5,7 @@
 
 #include "base/util.h"
 #include "cuda/tile_chunk.h"
+#include "cuda/tools.h"
 
 /* Products take rows in such steps, so that cuBLAS chooses and loads few kernels. */
 enum { GEMM_ROW_STEP = 64 };
@@ -14,7 +15,7 @@ typedef struct {
     arena arena;
     chunk_tiling tiling;
     void **functions; /* By code. */
-    char *workspace;  /* The edges, and then that of cuBLAS. */
+    char *workspace;  /* The edges, that of cuBLAS, and an expanded matrix. */
     gemm_library *gemms;
 } cuda_chunk;
 
@@ -53,8 +54,9 @@ fata_status cuda_chunk_load(backend *b, const plan *pl, program **out, fata_erro
     strbuf source = {0};
     fata_status status;
     TRY_OR_DONE(tile_chunk(&gpu->device, pl->mugraph, &p->arena, &p->tiling, err));
-    TRY_OR_DONE(b->calls->allocate(b, pl->workspace_bytes + GEMM_WORKSPACE_BYTES,
-                                   (void **)&p->workspace, err));
+    TRY_OR_DONE(
+        b->calls->allocate(b, pl->workspace_bytes + GEMM_WORKSPACE_BYTES + p->tiling.expanded_bytes,
+                           (void **)&p->workspace, err));
     TRY_OR_DONE(gemm_open(gpu->stream, p->workspace + pl->workspace_bytes, &p->gemms, err));
     emit_chunk(&p->tiling, &source);
     TRY_OR_DONE(cuda_load_module(gpu, source.text, &p->kernel.module, err));
@@ -78,6 +80,22 @@ void cuda_chunk_unload(program *opaque) {
     free(p);
 }
 
+static fata_status queue_product(const cuda_chunk *p, const chunk_code *code,
+                                 const chunk_args *args, fata_error *err) {
+    const plan *pl = p->kernel.plan;
+    char *matrix = args->tensors[code->matrix];
+    if (code->slab.format.kind) {
+        cell_slab slab = code->slab;
+        slab.cells = matrix + code->cells_offset;
+        slab.plain = matrix = p->workspace + pl->workspace_bytes + GEMM_WORKSPACE_BYTES;
+        TRY(cuda_queue_expand(p->kernel.gpu, &slab, err));
+    }
+    int rows = (int)MIN(round_up(args->rows, GEMM_ROW_STEP), pl->mugraph->launch.chunk_rows);
+    return gemm_queue(p->gemms, &code->gemm, rows, args->tensors[code->operand],
+                      matrix + code->matrix_offset, args->tensors[code->block.stores.at[0].param],
+                      err);
+}
+
 static fata_status queue_kernel(const cuda_chunk *p, int k, void *const *addresses, int rows,
                                 fata_error *err) {
     const cuda_backend *gpu = p->kernel.gpu;
@@ -91,11 +109,7 @@ static fata_status queue_kernel(const cuda_chunk *p, int k, void *const *address
                                             : p->workspace + pl->buffers.at[held].offset_bytes;
     }
     if (code->kind == CHUNK_GEMM) {
-        return gemm_queue(p->gemms, &code->gemm,
-                          (int)MIN(round_up(rows, GEMM_ROW_STEP), pl->mugraph->launch.chunk_rows),
-                          args.tensors[code->operand],
-                          (char *)args.tensors[code->matrix] + code->matrix_offset,
-                          args.tensors[code->block.stores.at[0].param], err);
+        return queue_product(p, code, &args, err);
     }
     launch_config config = {{(unsigned)chunk_blocks(code, rows), 1, 1},
                             {CONSUMERS, 1, 1},

@@ -94,6 +94,14 @@ static bool uses(const mugraph *m, const kernel_tiling *tiling, unsigned kind) {
     return used;
 }
 
+static bool has_coded(const mugraph *m) {
+    bool found = false;
+    for (int i = 0; i < m->tensors.count; i++) {
+        found |= m->tensors.at[i].layout.format.kind != FORMAT_PLAIN;
+    }
+    return found;
+}
+
 static void emit_primitives(emitter *e, const plan *p, const kernel_tiling *tiling) {
     const mugraph *m = p->mugraph;
     emit_device_file(e->out, "step.h");
@@ -107,6 +115,8 @@ static void emit_primitives(emitter *e, const plan *p, const kernel_tiling *tili
         bool needed;
     } files[] = {
         {"base.cuh", true},
+        {"cells.h", uses(m, tiling, TILED_CONTRACTION) || has_coded(m)},
+        {"formats.cuh", has_coded(m)},
         {"worker.cuh", true},
         {"ring.cuh", true},
         {"cluster.cuh", m->launch.cluster > 0},
@@ -154,8 +164,8 @@ fata_status cuda_emit(const cuda_device *device, const plan *p, bool profile, st
          tiling.ring_slots, tiling.in_flight);
     emit(&e, "#define SCRATCH_BYTES %d\n#define RECORD_WORDS %d\n#define PROFILE %d",
          tiling.scratch_bytes, tiling.record_words, profile);
-    emit(&e, "#define LOADERS %d\n#define THREADS %d", tiling.loaders,
-         tiling_threads(&tiling, e.called));
+    emit(&e, "#define SLOT_BYTES %d\n#define LOADERS %d\n#define THREADS %d", tiling.slot_bytes,
+         tiling.loaders, tiling_threads(&tiling, e.called));
     emit(&e, "#define CALLED %d\n#define CLUSTER %d\n#define HELD_WORDS %d", e.called,
          m->launch.cluster, tiling.held_words);
     emit_primitives(&e, p, &tiling);
@@ -185,7 +195,9 @@ done:
 }
 
 void cuda_emit_tools(strbuf *source) {
-    emit_device_file(source, "random.h");
-    emit_device_file(source, "base.cuh");
-    emit_device_file(source, "tools.cuh");
+    static const char *const files[] = {"random.h",    "cells.h",   "cells_encode.h", "base.cuh",
+                                        "formats.cuh", "tools.cuh", "coding.cuh"};
+    for (int i = 0; i < COUNT_OF(files); i++) {
+        emit_device_file(source, files[i]);
+    }
 }

@@ -166,7 +166,8 @@ static void emit_causal(emitter *e, const causal_tiling *t) {
 }
 
 void emit_chunk(const chunk_tiling *t, strbuf *source) {
-    static const char *const files[] = {"step.h",    "sampling.h", "abi.h",     "base.cuh",
+    static const char *const files[] = {"step.h",    "sampling.h", "abi.h",
+                                        "base.cuh",  "cells.h",    "formats.cuh",
                                         "chunk.cuh", "fold.cuh",   "causal.cuh"};
     emitter e = {.out = source, .called = true};
     bool used[OP_COUNT] = {0};

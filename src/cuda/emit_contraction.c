@@ -6,10 +6,19 @@
 #include "cuda/emit_tasks.h"
 #include "ir/expr.h"
 
+static const char *matrix_type(emitter *e, const contraction_tiling *t) {
+    const format_info *info = &format_table[t->format.kind];
+    if (!t->format.kind) {
+        return dtype_table[t->type].name;
+    }
+    return TEXT(e, "Coded<%s%s, %d>", info->unpacker,
+                t->format.groups ? TEXT(e, "<%d>", t->format.groups) : "", info->tiles_a_slot);
+}
+
 static void emit_type(emitter *e, const contraction_tiling *t) {
-    emit(e, "typedef Contraction<%s, %" PRId64 ", %d, %d, %d, %d, %d, %d> P;",
-         dtype_table[t->type].name, e->block->extents[t->form.k], t->rows, t->panel, t->tiles,
-         t->form.count, t->side_count, t->low_rows);
+    emit(e, "typedef Contraction<%s, %" PRId64 ", %d, %d, %d, %d, %d, %d> P;", matrix_type(e, t),
+         e->block->extents[t->form.k], t->rows, t->panel, t->tiles, t->form.count, t->side_count,
+         t->low_rows);
 }
 
 static void open_batches(emitter *e, int n) {
@@ -28,7 +37,10 @@ static const char *emit_matrix(emitter *e, expr_id matrix, int along) {
     const expr *rows = block_expr(e->block, matrix);
     int64_t pitch;
     expr_stride(e->block, rows->args[0], along, &pitch);
-    return TEXT(e, "p%d + %s, %" PRId64, rows->param, emit_value(e, rows->args[0]), pitch);
+    const char *offset = emit_value(e, rows->args[0]);
+    return e->block->params.at[rows->param].format.kind
+               ? TEXT(e, "P::cells_at(p%d, %s), %" PRId64, rows->param, offset, pitch)
+               : TEXT(e, "p%d + %s, %" PRId64, rows->param, offset, pitch);
 }
 
 void emit_contraction_loads(emitter *e, const contraction_tiling *t) {

@@ -331,6 +331,10 @@ static const char *emit_reducer(emitter *e, const expr *x) {
 static const char *emit_load(emitter *e, const expr *x) {
     const tensor_layout *layout = &e->block->params.at[x->param];
     const char *offset = emit_value(e, x->args[0]);
+    if (layout->format.kind) {
+        return TEXT(e, "load_coded<%d, %d, %" PRId64 ">(p%d, %s)", (int)layout->format.kind,
+                    layout->format.groups, layout_pitch(layout), x->param, offset);
+    }
     switch (layout->role == ROLE_STEP && e->called ? ROLE_INPUT : layout->role) {
     case ROLE_STEP:
         return TEXT(e, "shared().step.fields[%d][%s]", (int)layout->field, offset);

@@ -90,7 +90,7 @@ static void collect(emitter *e, fetch_set *set, expr_id id, const lane_loop *loo
     if (x->op == OP_LOAD) {
         const expr *offset = block_expr(e->block, x->args[0]);
         tensor_role role = layout_of(e, id)->role;
-        if (!hidden && !offset->reads_edge && !offset->reduces &&
+        if (!hidden && !offset->reads_edge && !offset->reduces && !layout_of(e, id)->format.kind &&
             (role <= ROLE_WEIGHT || role == ROLE_EDGE)) {
             add_load(e, set, id, loop, terms);
             return;

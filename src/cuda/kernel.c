@@ -8,6 +8,10 @@
 
 enum { MOST_RUNS = 16 };
 
+fata_status cuda_finish(const cuda_backend *gpu, int result, const char *doing, fata_error *err) {
+    return driver_check(result ? result : gpu->cu->stream_wait(gpu->stream), doing, err);
+}
+
 fata_status cuda_enter(const cuda_backend *gpu, fata_error *err) {
     return driver_check(gpu->cu->context_set(gpu->context), "use the GPU", err);
 }

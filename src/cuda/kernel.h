@@ -19,6 +19,8 @@ typedef struct {
 
 /* Makes the GPU current on this thread. */
 fata_status cuda_enter(const cuda_backend *gpu, fata_error *err);
+/* Checks a call that queued work, and then waits for that work. */
+fata_status cuda_finish(const cuda_backend *gpu, int result, const char *doing, fata_error *err);
 /* Compiles a source, or takes it from the cache, and loads it. */
 fata_status cuda_load_module(const cuda_backend *gpu, const char *source, void **module,
                              fata_error *err);

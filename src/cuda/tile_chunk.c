@@ -39,6 +39,15 @@ static bool tile_gemm(const block_graph *b, const contraction_form *form, chunk_
         is_matrix(b, matrix->args[0], form->n, form->k, &g->matrix_pitch, &firsts[0]) &&
         is_matrix(b, operand->args[0], CHUNK_ROW_INDEX, form->k, &g->operand_pitch, &firsts[1]) &&
         is_matrix(b, s->offset, CHUNK_ROW_INDEX, form->n, &g->result_pitch, &firsts[2]);
+    const tensor_layout *layout = &b->params.at[matrix->param];
+    if (layout->format.kind) {
+        int64_t pitch = layout_pitch(layout);
+        code->cells_offset = cell_index(pitch, firsts[0] / pitch, 0) * cell_bytes(layout->format);
+        firsts[0] %= CELL_ROWS * pitch;
+        code->slab = (cell_slab){layout->format, .rows = firsts[0] / pitch + g->outputs,
+                                 .columns = pitch, .pitch = pitch};
+        fits &= g->matrix_pitch == pitch;
+    }
     code->matrix_offset = firsts[0] * dtype_table[g->type].bytes;
     return fits && !firsts[1] && !firsts[2];
 }
@@ -168,6 +177,7 @@ fata_status tile_chunk(const cuda_device *device, const mugraph *m, arena *a, ch
         const mu_kernel *k = &m->kernels.at[i];
         out->code_of[i] = add_code(out, untyped[k->code], k->args, types, a);
         const chunk_code *code = &out->codes.at[out->code_of[i]];
+        out->expanded_bytes = MAX(out->expanded_bytes, code->slab.rows * code->slab.pitch * 2);
         if (code->kind == CHUNK_GEMM && !has_types_of_a_gemm(code)) {
             return refuse(k, err);
         }

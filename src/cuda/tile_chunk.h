@@ -33,11 +33,15 @@ typedef struct {
     gemm_shape gemm;
     int operand, matrix;   /* The parameters of a product... */
     int64_t matrix_offset; /* ...and where its rows begin, in bytes. */
+    /* Of a coded matrix: the tiles that are expanded first, into which the offset then points. */
+    cell_slab slab;
+    int64_t cells_offset;
 } chunk_code;
 
 typedef struct {
     LIST(chunk_code) codes;
-    int *code_of; /* By kernel. */
+    int *code_of;           /* By kernel. */
+    int64_t expanded_bytes; /* Of the largest slab. */
 } chunk_tiling;
 
 /* Lives in `a`. Fails with FATA_UNSUPPORTED if a kernel would be far too slow. */

@@ -6,17 +6,40 @@
 
 enum { MOST_TILES = 32, MOST_OUTPUTS_A_THREAD = 6, MOST_GATHER_REGISTERS = 72, MOST_LOW_ROWS = 64 };
 
+/* A block's share must be whole rows, from the start of a tile. */
+static bool cells_are_copyable(const block_graph *b, const contraction_form *form,
+                               const expr *matrix) {
+    const tensor_layout *layout = &b->params.at[matrix->param];
+    const cut *c = block_cut(b, form->n);
+    int64_t pitch = layout_pitch(layout);
+    affine offset = expr_affine(b, matrix->args[0]);
+    bool fits = b->extents[form->k] == layout->shape.dims[layout_inner_axis(layout)] &&
+                (c->tile % CELL_ROWS == 0 || c->parts == 1) &&
+                offset.constant % (CELL_ROWS * pitch) == 0;
+    for (int i = 0; i < offset.count; i++) {
+        index_set free = block_expr(b, offset.terms[i].atom)->free;
+        int64_t factor = offset.terms[i].factor;
+        fits &= free == index_bit(form->k)   ? factor == 1
+                : free == index_bit(form->n) ? factor == pitch
+                                             : factor % (CELL_ROWS * pitch) == 0;
+    }
+    return fits;
+}
+
 static bool rows_are_copyable(const block_graph *b, const contraction_form *form, expr_id weight) {
     const expr *matrix = block_expr(b, weight);
     const tensor_layout *layout = &b->params.at[matrix->param];
+    if (layout->format.kind) {
+        return cells_are_copyable(b, form, matrix);
+    }
     int64_t depth = b->extents[form->k];
     int64_t stride;
     /* A copy takes whole groups of eight. What it takes past the row must be the layout's zeros. */
     bool ends_well = depth % 8 == 0;
-    for (int i = 0; i < 2 && layout->shape.rank == 2 && layout->padded; i++) {
-        ends_well |= layout->strides[i] == 1 && layout->shape.dims[i] == depth &&
-                     layout->strides[!i] % 8 == 0 &&
-                     block_expr(b, matrix->subscripts[i])->free == index_bit(form->k);
+    if (layout->padded && !layout->page_length) {
+        int inner = layout_inner_axis(layout);
+        ends_well |= layout->shape.dims[inner] == depth &&
+                     block_expr(b, matrix->subscripts[inner])->free == index_bit(form->k);
     }
     return ends_well && expr_stride(b, matrix->args[0], form->k, &stride) && stride == 1 &&
            expr_rest_divisible(b, matrix->args[0], form->k,
@@ -57,6 +80,11 @@ static void find_sides(const block_graph *b, expr_id id, contraction_tiling *t) 
     }
 }
 
+static bool is_of(const block_graph *b, expr_id matrix, dtype type, weight_format format) {
+    const tensor_layout *layout = &b->params.at[block_expr(b, matrix)->param];
+    return layout->type == type && format_equal(layout->format, format);
+}
+
 static void find_low(const block_graph *b, contraction_tiling *t) {
     /* What the operand holds comes before it. */
     for (expr_id id = t->form.operand + 1; id < b->exprs.count && !t->low; id++) {
@@ -67,7 +95,7 @@ static void find_low(const block_graph *b, contraction_tiling *t) {
             continue;
         }
         expr_id matrix = form_matrix(b, &t->form, id, along);
-        if (matrix && b->params.at[block_expr(b, matrix)->param].type == t->type &&
+        if (matrix && is_of(b, matrix, t->type, format_of(FORMAT_PLAIN)) &&
             rows_are_copyable(b, &t->form, matrix)) {
             t->low = id;
             t->low_matrix = matrix;
@@ -110,6 +138,7 @@ static void fit_contraction(const block_graph *b, int budget, contraction_tiling
     int needed = (int)ceil_div(block_share(b, t->form.n), PIECES);
     /* For the ranking, a warp's 32 outputs must be of one row. */
     int step = t->transposed ? TRANSPOSED_TILES : t->form.ranked && t->rows > 1 ? 32 / PIECES : 1;
+    step = MAX(step, format_table[t->format.kind].tiles_a_slot);
     int most = MIN(MOST_TILES, MOST_OUTPUTS_A_THREAD * CONSUMERS / PIECES / t->rows);
     t->tiles = (int)MIN(round_up(needed, step), most / step * step);
     t->panel = MAX(1, MIN(t->chunks, MOST_GATHER_REGISTERS / gather_registers(b, t)));
@@ -129,11 +158,13 @@ int64_t tile_contraction(const cuda_device *device, const block_graph *b,
     if (!form_contraction(b, &t->form) || block_share_points(b, t->form.rows) > MMA_ROWS) {
         return 0;
     }
-    t->type = b->params.at[block_expr(b, t->form.weights[0])->param].type;
+    const tensor_layout *first = &b->params.at[block_expr(b, t->form.weights[0])->param];
+    t->type = first->type;
+    t->format = first->format;
     /* A model lays its own weights out, and keeps the copy engine. */
     t->transposed = launch->called && !rows_are_copyable(b, &t->form, t->form.weights[0]);
     for (int m = 0; m < t->form.count; m++) {
-        if (b->params.at[block_expr(b, t->form.weights[m])->param].type != t->type ||
+        if (!is_of(b, t->form.weights[m], t->type, t->format) ||
             !(t->transposed ? columns_are_copyable : rows_are_copyable)(b, &t->form,
                                                                         t->form.weights[m])) {
             return 0;

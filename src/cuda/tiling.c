@@ -21,7 +21,7 @@ enum {
 int scratch_budget(const cuda_device *device, const launch_shape *launch, int64_t rows) {
     int room = device->shared_bytes - BOOKKEEPING_BYTES;
     int eighths = rows <= 2 ? 7 : rows <= 8 && !launch->called ? 6 : 5;
-    return room - room / 8 * eighths / SLOT_BYTES * SLOT_BYTES;
+    return room - room / 8 * eighths / PLAIN_SLOT_BYTES * PLAIN_SLOT_BYTES;
 }
 
 bool is_short_reducer(const block_graph *b, const expr *reducer) {
@@ -68,6 +68,7 @@ static load task_loads(const block_graph *b, const code_tiling *t) {
     if (t->kind == TILED_CONTRACTION) {
         int64_t tiles = ceil_div(b->extents[c->form.n], PIECES) / block_cut(b, c->form.n)->parts;
         tiles = round_up(MAX(tiles, 1), c->transposed ? TRANSPOSED_TILES : 1);
+        tiles = ceil_div(tiles, format_table[c->format.kind].tiles_a_slot);
         slots = (tiles * c->form.count + ceil_div(c->low_rows, PIECES)) * c->chunks;
     } else if (t->kind == TILED_FLASH) {
         slots = ceil_div(b->extents[flash->t], flash->split->tile) / flash->split->parts * 2 *
@@ -189,10 +190,19 @@ static int wanted_slots(const mugraph *m, const kernel_tiling *t) {
     return MAX(LEAST_RING_SLOTS, MIN(slots, MOST_RING_SLOTS));
 }
 
+static int slot_bytes(const code_tiling *t) {
+    weight_format format = t->contraction.format;
+    int coded = t->kind == TILED_CONTRACTION && format.kind
+                    ? format_table[format.kind].tiles_a_slot * WARPS * cell_bytes(format)
+                    : 0;
+    return (int)round_up(MAX(coded, PLAIN_SLOT_BYTES), 128);
+}
+
 fata_status tiling_choose(const cuda_device *device, const mugraph *m, arena *a, kernel_tiling *out,
                           fata_error *err) {
     TRY(check_launch(device, m, err));
     *out = (kernel_tiling){.codes = ARENA_NEW(a, code_tiling, m->codes.count),
+                           .slot_bytes = PLAIN_SLOT_BYTES,
                            .bulk_copy = device->bulk_copy};
     int64_t scratch = LEAST_SCRATCH_BYTES;
     int most_words = RECORD_PARAMS;
@@ -200,6 +210,7 @@ fata_status tiling_choose(const cuda_device *device, const mugraph *m, arena *a,
         const block_graph *b = m->codes.at[i];
         tile_code(device, b, &m->launch, &out->codes[i]);
         scratch = MAX(scratch, out->codes[i].scratch_bytes);
+        out->slot_bytes = MAX(out->slot_bytes, slot_bytes(&out->codes[i]));
         out->bulk_copy &=
             out->codes[i].kind != TILED_CONTRACTION || !out->codes[i].contraction.transposed;
         int words = RECORD_PARAMS;
@@ -211,19 +222,19 @@ fata_status tiling_choose(const cuda_device *device, const mugraph *m, arena *a,
     int64_t held_words = count_held_words(m);
     int64_t beside_ring = round_up(scratch, 128) + held_words * EDGE_WORD_BYTES;
     int64_t room = device->shared_bytes - BOOKKEEPING_BYTES;
-    if (room - beside_ring < (int64_t)LEAST_RING_SLOTS * SLOT_BYTES) {
+    if (room - beside_ring < (int64_t)LEAST_RING_SLOTS * out->slot_bytes) {
         return FAIL(err, FATA_UNSUPPORTED,
                     "the kernel needs %" PRId64 " bytes of shared memory, and a block of this GPU "
                     "has %" PRId64,
-                    BOOKKEEPING_BYTES + beside_ring + (int64_t)LEAST_RING_SLOTS * SLOT_BYTES,
+                    BOOKKEEPING_BYTES + beside_ring + (int64_t)LEAST_RING_SLOTS * out->slot_bytes,
                     BOOKKEEPING_BYTES + room);
     }
     out->record_words = (int)round_up(most_words, 32);
     out->scratch_bytes = (int)round_up(scratch, 128);
     out->held_words = (int)held_words;
-    out->ring_slots = (int)MIN(wanted_slots(m, out), (room - beside_ring) / SLOT_BYTES);
+    out->ring_slots = (int)MIN(wanted_slots(m, out), (room - beside_ring) / out->slot_bytes);
     divide_ring(device, m, out);
-    out->shared_bytes = BOOKKEEPING_BYTES + (int)beside_ring + out->ring_slots * SLOT_BYTES;
+    out->shared_bytes = BOOKKEEPING_BYTES + (int)beside_ring + out->ring_slots * out->slot_bytes;
     return FATA_OK;
 }
 

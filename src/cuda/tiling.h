@@ -19,6 +19,7 @@ enum {
 typedef struct {
     contraction_form form;
     dtype type;
+    weight_format format;
     bool transposed; /* The matrices are [K, N]. */
     int rows, chunk, chunks, panel, tiles;
     expr_id sides[MAX_SIDES];
@@ -68,7 +69,7 @@ typedef struct {
 
 typedef struct {
     code_tiling *codes;
-    int scratch_bytes, ring_slots, shared_bytes;
+    int scratch_bytes, slot_bytes, ring_slots, shared_bytes;
     int held_words; /* Of edges that stay within a cluster. */
     int in_flight, loaders;
     bool bulk_copy; /* As in cuda_device. */

@@ -107,6 +107,9 @@ static void store_costly(fuser *f, arena *scratch) {
         }
         bool shared = c->users > 1 && n->type != DTYPE_I32;
         bool costly = c->live && cost >= (shared ? SHARED_COST_LIMIT : COST_LIMIT);
+        /* Decoding a weight by itself takes several trips, so it is done once, by many threads. */
+        costly |= c->live && n->op == OP_GATHER && graph_node(g, n->args[0])->format.kind &&
+                  graph_node(g, n->args[0])->shape.rank == 2;
         costs[id] = costly || c->stored ? 1 : MIN(cost, COST_LIMIT);
         c->stored = costly;
         c->anchor = 0;

@@ -21,6 +21,12 @@ tuning tuning_locate(const graph *g, const compile_target *target, arena *a) {
         strbuf key = {0};
         strbuf_printf(&key, "%s %s\n", target->name, target->fuse.called ? "call" : "steps");
         graph_print(g, &key);
+        for (node_id id = 1; id < g->nodes.count; id++) {
+            if (graph_node(g, id)->format.kind) {
+                strbuf_printf(&key, "%d", id);
+                format_print(graph_node(g, id)->format, &key);
+            }
+        }
         t.path =
             arena_printf(a, "%s/%016" PRIx64 "%016" PRIx64 ".json", folder,
                          hash_bytes(key.text, key.length, 0), hash_bytes(key.text, key.length, 1));

@@ -260,9 +260,8 @@ static void check_upload(int64_t rows, int64_t columns, bool transposed) {
     graph_mark_output(g, graph_matmul(g, x, transposed ? graph_transpose(g, w, SHAPE(1, 0)) : w),
                       "y");
     step_graph step = {.graph = g, .rows = 1};
-    LIST_PUSH(
-        &a, step.weights,
-        ((weight_source){.node = w, .parts = &(weight_part){.bytes = values}, .part_count = 1}));
+    weight_part part = {.bytes = values};
+    LIST_PUSH(&a, step.weights, (weight_source){.node = w, .parts = &part, .part_count = 1});
 
     fata_error err;
     backend *b;

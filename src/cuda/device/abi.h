@@ -21,7 +21,7 @@ enum {
     PIECES = 8,
     PIECE_BYTES = 2048,
     PIECE_PAD_BYTES = 64,
-    SLOT_BYTES = PIECES * (PIECE_BYTES + PIECE_PAD_BYTES),
+    PLAIN_SLOT_BYTES = PIECES * (PIECE_BYTES + PIECE_PAD_BYTES),
     /* Of a matrix [K, N], a slot holds this many tiles of eight outputs, and so fewer columns. */
     TRANSPOSED_TILES = 4,
     /* Shared memory beside the ring and the tasks' scratch. */

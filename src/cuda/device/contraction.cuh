@@ -7,6 +7,8 @@
 //
 // The operand is side A of the mma and the matrix side B. Both take a lane's eight neighbouring
 // columns as its share of two mmas, so row-major weights need no repacking.
+//
+// Of a coded matrix, a warp's share is a cell, and a slot is one chunk of a gang of tiles.
 
 // Eight weights as bf16. Wider types are split into a rounded plane and what that leaves over.
 template <class W> struct Unpacker {
@@ -41,11 +43,27 @@ template <> struct Unpacker<bf16> {
     }
 };
 
+// In place of a plain type. A small matrix beside it is bf16.
+template <class Cell, int TILES> struct Coded;
+
+template <class W> struct Coding {
+    typedef W Plain;
+    static constexpr int CELL_BYTES = 0, GANG = 1;
+};
+
+template <class C, int TILES> struct Coding<Coded<C, TILES>> {
+    typedef bf16 Plain;
+    typedef C Cell;
+    static constexpr int CELL_BYTES = C::BYTES, GANG = TILES;
+};
+
 // SIDES counts other sums over the operand's columns, which are gathered along with it. LOW counts
 // the rows of a small matrix that every block multiplies whole. It comes from L2, so its tiles take
 // turns with the others.
-template <class W, int K, int ROWS, int PANEL, int TILES, int MATRICES, int SIDES, int LOW>
+template <class M, int K, int ROWS, int PANEL, int TILES, int MATRICES, int SIDES, int LOW>
 struct Contraction {
+    typedef typename Coding<M>::Plain W;
+    static constexpr int CELL_BYTES = Coding<M>::CELL_BYTES, GANG = Coding<M>::GANG;
     static constexpr int CHUNK = PIECE_BYTES / sizeof(W), CHUNKS = (K + CHUNK - 1) / CHUNK;
     static constexpr int PANELS = (CHUNKS + PANEL - 1) / PANEL, BATCH = TILES * PIECES;
     static constexpr int WIDTH = CHUNK / CONSUMERS; // Columns that a lane gathers of a chunk.
@@ -87,15 +105,37 @@ struct Contraction {
         }
     }
 
+    static FN void load_gang(Loader &l, int gang, int count, int panel, const W *rows, i64 pitch) {
+        constexpr int CELLS = (K + CELL_COLUMNS - 1) / CELL_COLUMNS, BYTES = WARPS * CELL_BYTES;
+        const int tile = gang * GANG + lane_id() % GANG;
+        const char *cells = (const char *)rows + tile * (pitch / CELL_COLUMNS * CELL_BYTES);
+#pragma unroll 1
+        for (int chunk = panel * PANEL; chunk < panel * PANEL + chunks_in(panel); chunk++) {
+            l.template load<GANG, BYTES>(
+                cells + chunk * BYTES,
+                tile * PIECES < count ? min(WARPS, CELLS - chunk * WARPS) * CELL_BYTES : 0, BYTES);
+        }
+    }
+
+    // A coded matrix from the start of a tile on, which is `offset` elements into it.
+    static FN const W *cells_at(const W *matrix, i64 offset) {
+        return (const W *)((const char *)matrix +
+                           (u64)offset / (CELL_ROWS * CELL_COLUMNS) * CELL_BYTES);
+    }
+
     // `rows` is a batch's first row.
     static FN void load(Loader &l, int count, int panel, const W *rows, i64 pitch,
                         const W *low = nullptr, i64 low_pitch = 0) {
-        for (int tile = 0; tile * PIECES < max(count, LOW); tile++) {
-            if (!LOW || tile * PIECES < count) {
-                load_tile(l, tile, count, panel, rows, pitch);
+        for (int gang = 0; gang * GANG * PIECES < max(count, LOW * GANG); gang++) {
+            if (!LOW || gang * GANG * PIECES < count) {
+                if constexpr (CELL_BYTES > 0) {
+                    load_gang(l, gang, count, panel, rows, pitch);
+                } else {
+                    load_tile(l, gang, count, panel, rows, pitch);
+                }
             }
-            if (tile < LOW_TILES && LOW) {
-                load_tile(l, tile, LOW, panel, low, low_pitch);
+            if (gang < LOW_TILES && LOW) {
+                load_tile(l, gang, LOW, panel, low, low_pitch);
             }
         }
     }
@@ -155,6 +195,23 @@ struct Contraction {
         return x;
     }
 
+    static FN void multiply_half(float *c, const Share &x, int j, int half, uint4 m) {
+        const uint4 a = x.upper[j], b = x.lower[j];
+        if (half == 0) {
+            mma(c, a.x, b.x, a.y, b.y, m.x, m.y);
+        } else {
+            mma(c, a.z, b.z, a.w, b.w, m.z, m.w);
+        }
+    }
+
+    static FN void add_parts(const float (&parts)[WIDTH][4], float *sums) {
+#pragma unroll
+        for (int i = 0; i < (ROWS > 8 ? 4 : 2); i++) {
+            const float pair = parts[0][i] + parts[1][i];
+            sums[i] += WIDTH == 4 ? pair + (parts[WIDTH - 2][i] + parts[WIDTH - 1][i]) : pair;
+        }
+    }
+
     static FN void multiply_slot(Consumer &w, const Share &x, int first_column, float *sums) {
         const int group = lane_id() / 4, own = own_column();
         uint4 weights[WIDTH][Unpacker<W>::PLANES];
@@ -169,18 +226,52 @@ struct Contraction {
 #pragma unroll
         for (int i = 0; i < 2 * Unpacker<W>::PLANES * WIDTH; i++) {
             const int j = i % WIDTH;
-            const uint4 a = x.upper[j], b = x.lower[j], m = weights[j][i / (2 * WIDTH)];
-            if (i / WIDTH % 2 == 0) {
-                mma(parts[j], a.x, b.x, a.y, b.y, m.x, m.y);
-            } else {
-                mma(parts[j], a.z, b.z, a.w, b.w, m.z, m.w);
-            }
+            multiply_half(parts[j], x, j, i / WIDTH % 2, weights[j][i / (2 * WIDTH)]);
         }
         w.release_slot();
+        add_parts(parts, sums);
+    }
+
+    // A packed cell is summed exactly as a plain one. A quantised one has a sum for each group.
+    template <class Cell>
+    static FN void multiply_cell(const Cell &cell, const Share &x, float *sums) {
+        constexpr int GROUPS = Cell::GROUPS, CHAINS = GROUPS ? GROUPS : WIDTH;
+        uint4 weights[WIDTH];
+        float parts[WIDTH][4] = {};
+        cell.unpack(weights, [] { return !shared().aborted; });
 #pragma unroll
-        for (int i = 0; i < (ROWS > 8 ? 4 : 2); i++) {
-            const float pair = parts[0][i] + parts[1][i];
-            sums[i] += WIDTH == 4 ? pair + (parts[WIDTH - 2][i] + parts[WIDTH - 1][i]) : pair;
+        for (int i = 0; i < 2 * WIDTH; i++) {
+            const int j = i % WIDTH;
+            multiply_half(parts[j * CHAINS / WIDTH], x, j, i / WIDTH, weights[j]);
+        }
+        if constexpr (GROUPS == 0) {
+            add_parts(parts, sums);
+        } else {
+#pragma unroll
+            for (int i = 0; i < GROUPS * (ROWS > 8 ? 4 : 2); i++) {
+                const uint2 words = cell.results[i % GROUPS];
+                const int at = i / GROUPS;
+                sums[at] =
+                    fmaf(parts[i % GROUPS][at], Cell::scale(at % 2 ? words.y : words.x), sums[at]);
+            }
+        }
+    }
+
+    // A tile past the batch's end gives garbage that nothing reads.
+    static FN void multiply_cells(Consumer &w, const Share &x, int first_column,
+                                  float (&sums)[GANG][4]) {
+        typename Coding<M>::Cell cells[GANG];
+        const char *own = w.take_slot() + warp_id() * CELL_BYTES;
+#pragma unroll
+        for (int i = 0; i < GANG; i++) {
+            cells[i].read(own + i * WARPS * CELL_BYTES);
+        }
+        w.release_slot();
+        if (K % CHUNK == 0 || first_column + warp_id() * CELL_COLUMNS < K) {
+#pragma unroll
+            for (int i = 0; i < GANG; i++) {
+                multiply_cell(cells[i], x, sums[i]);
+            }
         }
     }
 
@@ -219,24 +310,48 @@ struct Contraction {
         end_tile(tile, sums);
     }
 
+    static FN void multiply_gang(Consumer &w, const Share *kept, int first_tile, int panel) {
+        float sums[GANG][4];
+#pragma unroll
+        for (int i = 0; i < GANG; i++) {
+            begin_tile(first_tile + i, panel, sums[i]);
+        }
+#pragma unroll KEEPS ? PANEL : 1
+        for (int chunk = 0; chunk < (KEEPS ? PANEL : chunks_in(panel)); chunk++) {
+            if (chunk < chunks_in(panel)) {
+                multiply_cells(w, KEEPS ? kept[chunk] : share_of(chunk),
+                               (panel * PANEL + chunk) * CHUNK, sums);
+            }
+        }
+#pragma unroll
+        for (int i = 0; i < GANG; i++) {
+            end_tile(first_tile + i, sums[i]);
+        }
+    }
+
     // `count` is the outputs in this batch.
     static FN void multiply(Consumer &w, int count, int panel) {
         static_assert(!LOW || MATRICES == 1, "low tiles take turns with one matrix");
-        const int tiles = (count + PIECES - 1) / PIECES;
+        const int gangs = (count + GANG * PIECES - 1) / (GANG * PIECES);
         Share kept[KEEPS ? PANEL : 1];
 #pragma unroll
         for (int chunk = 0; chunk < (KEEPS ? PANEL : 0); chunk++) {
             kept[chunk] = share_of(chunk);
         }
 #pragma unroll 1
-        for (int i = 0; i < max(MATRICES * tiles, LOW_TILES); i++) {
+        for (int i = 0; i < max(MATRICES * gangs, LOW_TILES); i++) {
             int matrix = 0;
 #pragma unroll
             for (int m = 1; m < MATRICES; m++) {
-                matrix += i >= m * tiles;
+                matrix += i >= m * gangs;
             }
-            if (!LOW || i < tiles) {
-                multiply_tile(w, kept, i + matrix * (TILES - tiles), panel);
+            if (!LOW || i < gangs) {
+                const int tile = i * GANG + matrix * (TILES - gangs * GANG);
+                if constexpr (CELL_BYTES > 0) {
+                    multiply_gang(w, kept, tile, panel);
+                } else {
+                    multiply_tile(w, kept, tile, panel);
+                }
             }
             if (i < LOW_TILES && LOW) {
                 multiply_tile(w, kept, TILES + i, panel);

@@ -180,8 +180,9 @@ struct Loader : Records {
     }
 
     // Fills the next slot. Lane i gives piece i, whose bytes are a multiple of 16 and may be 0.
+    template <int COUNT = PIECES, int MOST_BYTES = PIECE_BYTES>
     FN void load(const void *from, u32 bytes, u32 pitch_bytes) {
-        bytes = lane_id() < PIECES ? bytes : 0;
+        bytes = lane_id() < COUNT ? bytes : 0;
         if (!claim_slot()) {
             return;
         }
@@ -192,11 +193,11 @@ struct Loader : Records {
         }
 #else
 #pragma unroll
-        for (int piece = 0; piece < PIECES; piece++) {
+        for (int piece = 0; piece < COUNT; piece++) {
             const u64 source = __shfl_sync(ALL_LANES, (u64)from, piece) + lane_id() * 16;
             const u32 size = __shfl_sync(ALL_LANES, bytes, piece);
 #pragma unroll
-            for (int at = 0; at < PIECE_BYTES; at += 32 * 16) {
+            for (int at = 0; at < MOST_BYTES; at += 32 * 16) {
                 if (at + lane_id() * 16 < size) {
                     copy(piece * pitch_bytes + lane_id() * 16 + at, source + at, 16);
                 }

@@ -169,6 +169,26 @@ template <class Half> inline void widen(float &d, u16 a) {
     d = Half::widen(a);
 }
 
+// A product of two bf16 is exact in a float, and these sums are too.
+PTX(fma_pair, "fma rn bf16x2")
+inline void fma_pair(u32 &d, u32 a, u32 b, u32 c) {
+    typedef word::bf16_ Half;
+    auto half = [&](int shift) {
+        return (u32)Half::narrow(Half::widen(a >> shift) * Half::widen(b >> shift) +
+                                 Half::widen(c >> shift));
+    };
+    d = half(16) << 16 | half(0);
+}
+
+PTX(logic, "lop3 b32")
+inline void logic(u32 &d, u32 a, u32 b, u32 c, u32 table) {
+    u32 result = 0;
+    for (int i = 0; i < 8; i++) {
+        result |= table >> i & 1 ? (i & 4 ? a : ~a) & (i & 2 ? b : ~b) & (i & 1 ? c : ~c) : 0;
+    }
+    d = result;
+}
+
 #define EMU_APPROXIMATION(name, formula)           \
     PTX(name##_approx, #name " approx [ftz] f32")  \
     inline void name##_approx(float &d, float a) { \

@@ -1,0 +1,148 @@
+// Unpacks cells into side B of an mma. A lane reads its share of a cell, and gets its columns 32 j
+// + 8 t to 32 j + 8 t + 7 as four pairs of bf16. Quantised codes become exact, and are scaled
+// later.
+
+// a x b + c on pairs of bf16.
+FN u32 fma_pair(u32 a, u32 b, u32 c) {
+    u32 d;
+    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(d) : "r"(a), "r"(b), "r"(c));
+    return d;
+}
+
+// (a & mask) | b. The compiler would spend two instructions on two constants.
+FN u32 mask_or(u32 a, u32 mask, u32 b) {
+    u32 d;
+    asm("lop3.b32 %0, %1, %2, %3, 0xea;" : "=r"(d) : "r"(a), "r"(mask), "r"(b));
+    return d;
+}
+
+FN uint4 plane_of(const char *cell, int plane) {
+    return ((const uint4 *)(cell + plane * CELL_PLANE_BYTES))[lane_id()];
+}
+
+FN u32 word_of(const uint4 &v, int at) {
+    return at == 0 ? v.x : at == 1 ? v.y : at == 2 ? v.z : v.w;
+}
+
+struct Packed {
+    static constexpr int BYTES = PACKED_BYTES, GROUPS = 0;
+    uint4 lows[2], highs;
+    u32 offset;
+    u64 patches;
+
+    FN void read(const char *cell) {
+        const packed_trailer *trailer = (const packed_trailer *)(cell + 3 * CELL_PLANE_BYTES);
+        lows[0] = plane_of(cell, 0), lows[1] = plane_of(cell, 1), highs = plane_of(cell, 2);
+        offset = trailer->offsets[lane_id() / 4] * 0x800080u;
+        patches = trailer->patches;
+    }
+
+    // `trusted` says whether the cell's bytes were whole, so that a spill's address is one.
+    template <class Trusted> FN void unpack(uint4 (&out)[4], Trusted trusted) const {
+        u32 pairs[16];
+#pragma unroll
+        for (int i = 0; i < 16; i++) {
+            pairs[i] = offset + __byte_perm(word_of(lows[i / 8], i / 2 % 4),
+                                            packed_highs(word_of(highs, i / 4), i / 2 % 2),
+                                            i % 2 ? 0x7351 : 0x6240);
+        }
+        if ((u32)patches & 7) {
+            mend(pairs, trusted);
+        }
+#pragma unroll
+        for (int j = 0; j < 4; j++) {
+            out[j] = make_uint4(pairs[4 * j], pairs[4 * j + 1], pairs[4 * j + 2], pairs[4 * j + 3]);
+        }
+    }
+
+    template <class Trusted> FN void mend(u32 (&pairs)[16], Trusted trusted) const {
+        if (patches & 1) {
+            const uint4 *own =
+                (const uint4 *)packed_spill(patches) + lane_id() / 4 * 16 + lane_id() % 4;
+            if (trusted()) {
+#pragma unroll
+                for (int j = 0; j < 4; j++) {
+                    const uint4 v = __ldg(own + 4 * j);
+                    pairs[4 * j] = v.x, pairs[4 * j + 1] = v.y;
+                    pairs[4 * j + 2] = v.z, pairs[4 * j + 3] = v.w;
+                }
+            }
+            return;
+        }
+#pragma unroll 1
+        for (int which = (u32)patches >> 1 & 3; which-- > 0;) {
+            const u32 patch = packed_patch(patches, which), shift = 7 + (patch >> 8 & 1) * 16;
+            const u32 own = (patch >> 9) - lane_id() * 16;
+#pragma unroll
+            for (int i = 0; i < 16; i++) {
+                if (own == i) {
+                    pairs[i] = mask_or(pairs[i], ~(0xffu << shift), (patch & 0xff) << shift);
+                }
+            }
+        }
+    }
+};
+
+template <format_kind KIND, int N> struct Quantized {
+    static constexpr int GROUPS = N, PLANES = KIND == FORMAT_INT4 ? 1 : 2;
+    static constexpr int BYTES = PLANES * CELL_PLANE_BYTES + GROUPS * CELL_ROWS * 4;
+    static constexpr u32 ONES = 0x3f803f80, MINUS_ONES = 0xbf80bf80;
+    // The pair 128, 128. There the mantissa's last bit counts 1.
+    static constexpr u32 BASES = 0x43004300;
+    uint4 codes[PLANES];
+    u32 own[GROUPS];       // The scale word of the row whose codes this lane has.
+    uint2 results[GROUPS]; // Those of the two rows whose products it gets.
+
+    FN void read(const char *cell) {
+        const u32 *words = (const u32 *)(cell + PLANES * CELL_PLANE_BYTES);
+#pragma unroll
+        for (int i = 0; i < PLANES; i++) {
+            codes[i] = plane_of(cell, i);
+        }
+#pragma unroll
+        for (int g = 0; g < GROUPS; g++) {
+            own[g] = words[g * CELL_ROWS + lane_id() / 4];
+            results[g] = ((const uint2 *)(words + g * CELL_ROWS))[lane_id() % 4];
+        }
+    }
+
+    FN u32 pair(int j, int i) const {
+        const u32 zero = own[j * GROUPS / 4] & 0xff;
+        if constexpr (KIND == FORMAT_INT4) {
+            return fma_pair(mask_or(word_of(codes[0], j) >> 4 * i, 0x000f000f, BASES), ONES,
+                            zero * 0x10001 + (BASES | 0x80008000));
+        }
+        const u32 word = word_of(codes[j / 2 % PLANES], j % 2 * 2 + i / 2);
+        if constexpr (KIND == FORMAT_FP8) {
+            const u32 bits = mask_or(i % 2 ? word : word << 8, 0x80008000,
+                                     (i % 2 ? word >> 4 : word << 4) & 0x07f007f0);
+            return fma_pair(bits, 0x7b807b80, 0x80008000); // By 2^120.
+        }
+        // 128 plus the low seven bits, less 256 or, with the top bit set, 128.
+        const u32 bytes = word >> i % 2 * 8;
+        const u32 centred = fma_pair(mask_or(~bytes, 0x00800080, BASES), MINUS_ONES,
+                                     mask_or(bytes, 0x007f007f, BASES));
+        const float shift = 128.0f - zero;
+        return fma_pair(centred, ONES, pack_bf16(shift, shift));
+    }
+
+    template <class Trusted> FN void unpack(uint4 (&out)[4], Trusted) const {
+#pragma unroll
+        for (int j = 0; j < 4; j++) {
+            out[j] = make_uint4(pair(j, 0), pair(j, 1), pair(j, 2), pair(j, 3));
+        }
+    }
+
+    static FN float scale(u32 word) {
+        return cell_scale(KIND, word);
+    }
+};
+
+template <int GROUPS> using Fp8 = Quantized<FORMAT_FP8, GROUPS>;
+template <int GROUPS> using Int8 = Quantized<FORMAT_INT8, GROUPS>;
+template <int GROUPS> using Int4 = Quantized<FORMAT_INT4, GROUPS>;
+
+// One weight by itself, for loads outside a contraction.
+template <int KIND, int GROUPS, i64 PITCH> FN float load_coded(const bf16 *cells, i64 offset) {
+    return cells_value(weight_format{(format_kind)KIND, GROUPS}, cells, PITCH, offset);
+}
