@@ -132,6 +132,7 @@ static fata_status open_model(fata_model *m, const char *name, const fata_model_
             ? model_borrow(name, options, &m->source, err)
             : model_open(name, true, options->progress, options->user, &m->source, err));
     m->source.formats = formats;
+    m->source.asked_context = options->kv_tokens;
     TRY(choose_formats(m, options, err));
     TRY(load_tensors(m, options, err));
     const step_graph *step = &m->buckets[0].step;

@@ -80,7 +80,7 @@ node_id builder_begin(builder *b, const builder_sizes *sizes) {
 }
 
 static head_match compare_head(builder *b, const node *embedding, bool tied) {
-    stored_tensor head = find_stored(b, HEAD_WEIGHT, &embedding->shape);
+    stored_tensor head = find_stored(b, b->head_name, &embedding->shape);
     stored_tensor table = find_stored(b, embedding->name, &embedding->shape);
     if (!head.bytes || !table.bytes || head.type != table.type) {
         return HEAD_OWN;
@@ -95,7 +95,7 @@ static head_match compare_head(builder *b, const node *embedding, bool tied) {
 
 /* As in transformers, a stored head that differs from the embedding wins over the config's tie. */
 static bool has_own_head(builder *b, const node *embedding, bool tied) {
-    if (!is_stored(b, HEAD_WEIGHT)) {
+    if (!is_stored(b, b->head_name)) {
         return !tied;
     }
     if (*b->head == HEAD_UNCOMPARED) {
@@ -109,7 +109,7 @@ void builder_end(builder *b, node_id x, bool tied) {
     const node embedding = *graph_node(g, b->embedding);
     graph_scope(g, "head");
     node_id head = has_own_head(b, &embedding, tied)
-                       ? named_weight(b, WEIGHT_PLAIN, HEAD_WEIGHT, embedding.shape)
+                       ? named_weight(b, WEIGHT_PLAIN, b->head_name, embedding.shape)
                        : b->embedding;
     for (int i = 0; i < b->step.weights.count; i++) {
         weight_source *source = &b->step.weights.at[i];

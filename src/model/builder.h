@@ -60,6 +60,8 @@ typedef struct {
     dtype type;
     head_match *head;
     const char *prefix; /* Of the names of all weights but the head. */
+    const char *head_name;
+    int64_t asked_context; /* The tokens that the caller wants room for, or 0. */
     node_id token, position, request;
     node_id embedding;
 } builder;

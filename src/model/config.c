@@ -23,14 +23,20 @@ fata_status config_check(const config *c, fata_error *err) {
 
 /* The object that holds the key's last part, to which `*key` moves. */
 static const json *holder(const config *c, const char **key) {
-    const char *dot = strchr(*key, '.');
-    if (!dot) {
-        return c->root;
+    const json *object = NULL;
+    for (bool outermost = true;; outermost = false) {
+        char part[64];
+        size_t length = strcspn(*key, ".");
+        snprintf(part, sizeof part, "%.*s", (int)length, *key);
+        if (outermost) {
+            object = json_has(c->inner, part) ? c->inner : c->root;
+        }
+        if (!(*key)[length]) {
+            return object;
+        }
+        object = json_get(object, part);
+        *key += length + 1;
     }
-    char outer[64];
-    snprintf(outer, sizeof outer, "%.*s", (int)(dot - *key), *key);
-    *key = dot + 1;
-    return json_get(c->root, outer);
 }
 
 const json *config_find(const config *c, const char *key) {

@@ -18,10 +18,17 @@ extern const model_family model_families[];
 void llama_build(builder *b);
 void qwen2_build(builder *b);
 void qwen3_build(builder *b);
+void mistral_build(builder *b);
+void gemma3_text_build(builder *b);
+void gemma3_build(builder *b);
+void phi3_build(builder *b);
 void gpt2_build(builder *b);
 
 /* For families that derive from these. */
 decoder llama_read(config *c);
 decoder qwen_read(config *c, int64_t default_head_dim);
+/* A `default_window` of 0 means none. */
+decoder mistral_read(config *c, int64_t default_window, double default_epsilon,
+                     double default_theta);
 
 #endif

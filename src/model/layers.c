@@ -6,25 +6,38 @@
 #include "ir/compose.h"
 #include "plan/step.h"
 
-static int64_t last_extent(const graph *g, node_id x) {
+int64_t layer_width(const graph *g, node_id x) {
     const shape *s = &graph_node(g, x)->shape;
     return s->rank ? s->dims[s->rank - 1] : 1;
 }
 
 static node_id add_bias(builder *b, const char *module, node_id x) {
-    node_id bias = builder_weight(b, WEIGHT_PLAIN, module, "bias", SHAPE(last_extent(b->g, x)));
+    node_id bias = builder_weight(b, WEIGHT_PLAIN, module, "bias", SHAPE(layer_width(b->g, x)));
     return graph_binary(b->g, OP_ADD, x, bias);
 }
 
 node_id layer_linear(builder *b, const char *module, node_id x, int64_t outputs, bool bias) {
-    linear l = builder_linear(b, module, outputs, last_extent(b->g, x));
+    linear l = builder_linear(b, module, outputs, layer_width(b->g, x));
     node_id y = builder_multiply(b, l, x, 0, outputs);
     return bias ? add_bias(b, module, y) : y;
 }
 
+void layer_fused_linear(builder *b, const char *module, node_id x, int count,
+                        const int64_t *outputs, const char *const *scopes, node_id *results) {
+    int64_t total = 0;
+    for (int i = 0; i < count; i++) {
+        total += outputs[i];
+    }
+    linear l = builder_linear(b, module, total, layer_width(b->g, x));
+    for (int64_t i = 0, first = 0; i < count; first += outputs[i++]) {
+        graph_scope(b->g, "%s", scopes[i]);
+        results[i] = builder_multiply(b, l, x, first, outputs[i]);
+    }
+}
+
 node_id layer_rms_norm(builder *b, const char *module, node_id x, double epsilon) {
     graph *g = b->g;
-    node_id gain = builder_weight(b, WEIGHT_GAIN, module, "weight", SHAPE(last_extent(g, x)));
+    node_id gain = builder_weight(b, WEIGHT_GAIN, module, "weight", SHAPE(layer_width(g, x)));
     return graph_binary(g, OP_MUL, graph_rms_norm(g, x, epsilon), gain);
 }
 
@@ -74,6 +87,14 @@ static node_id cached(builder *b, const attention_spec *spec, const char *name, 
     return graph_gather(g, graph_append(g, cache, b->request, b->position, fresh), 0, b->request);
 }
 
+static node_id mask_past(builder *b, node_id scores, int64_t window) {
+    graph *g = b->g;
+    node_id last = graph_reshape(g, b->position, SHAPE(b->step.rows, 1, 1, 1));
+    node_id before = graph_binary(g, OP_SUB, last, graph_integer(g, window));
+    node_id seen = graph_binary(g, OP_LESS, before, graph_iota(g, b->step.positions));
+    return graph_ternary(g, OP_SELECT, seen, scores, graph_real(g, -INFINITY));
+}
+
 /* The fuser turns this mask into the loop's bound only if it comes last before the softmax. */
 static node_id mask_future(builder *b, node_id scores) {
     graph *g = b->g;
@@ -90,6 +111,9 @@ node_id layer_attention(builder *b, const attention_spec *spec, attention_heads 
     scores = graph_binary(g, OP_MUL, scores, graph_real(g, spec->scale));
     if (spec->adjust_scores) {
         scores = spec->adjust_scores(b, scores);
+    }
+    if (spec->window) {
+        scores = mask_past(b, scores, spec->window);
     }
     node_id mixed = graph_matmul(g, graph_softmax(g, mask_future(b, scores), -1), values);
     return graph_reshape(g, mixed,

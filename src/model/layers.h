@@ -5,8 +5,15 @@
 
 #include "model/builder.h"
 
+/* The extent of the last axis. */
+int64_t layer_width(const graph *g, node_id x);
+
 /* x [rows, K] by a weight that is stored as [outputs, K]. */
 node_id layer_linear(builder *b, const char *module, node_id x, int64_t outputs, bool bias);
+/* The same without a bias, where the weight is several matrices, one below the other. Each result
+ * is made in its own scope. */
+void layer_fused_linear(builder *b, const char *module, node_id x, int count,
+                        const int64_t *outputs, const char *const *scopes, node_id *results);
 
 /* Both are over the last axis. */
 node_id layer_rms_norm(builder *b, const char *module, node_id x, double epsilon);
@@ -20,6 +27,7 @@ typedef struct {
     double scale;
     /* Changes the scaled scores before the mask. May be NULL. */
     node_id (*adjust_scores)(builder *b, node_id scores);
+    int64_t window; /* Unless 0, a query sees only this many keys, its own among them. */
 } attention_spec;
 
 typedef struct {

@@ -64,7 +64,8 @@ static void refuse_features(config *c) {
         config_fail(c, FATA_UNSUPPORTED, "is_causal is false, but Fata only generates text");
     }
     const char *class_name = json_string(json_at(config_find(c, "architectures"), 0), NULL);
-    if (class_name && strstr(class_name, "For") && !strstr(class_name, "ForCausalLM")) {
+    if (class_name && strstr(class_name, "For") && !strstr(class_name, "ForCausalLM") &&
+        !strstr(class_name, "ForConditionalGeneration")) {
         config_fail(c, FATA_UNSUPPORTED, "the architecture is %s, but Fata only generates text",
                     class_name);
     }
@@ -158,7 +159,9 @@ static fata_status build_step(model_source *m, int rows, dtype type, arena *a, s
                  .config = &m->config,
                  .checkpoint = m->checkpoint,
                  .type = type,
-                 .head = &m->head};
+                 .head = &m->head,
+                 .head_name = HEAD_WEIGHT,
+                 .asked_context = m->asked_context};
     m->family->build(&b);
     *out = b.step;
     TRY(config_check(&m->config, err));

@@ -13,6 +13,7 @@ typedef struct {
     checkpoint *checkpoint; /* NULL when the weights are random, or not wanted. */
     head_match head;
     format_choice formats;
+    int64_t asked_context;  /* As in builder. */
     LIST(int32_t) end_ids;  /* Of config.json and generation_config.json, distinct. */
     fata_sampling sampling; /* Of generation_config.json. */
 } model_source;

@@ -7,10 +7,8 @@ decoder qwen_read(config *c, int64_t default_head_dim) {
                                                     .positions = 32768,
                                                     .kv_heads = 32,
                                                     .head_dim = default_head_dim});
-    int64_t first_layer = config_flag(c, "use_sliding_window", false)
-                              ? config_int(c, "max_window_layers", 28, 0, INT64_MAX)
-                              : d.layers;
-    decoder_refuse_window(c, &d, 4096, first_layer);
+    decoder_read_window(c, &d, 4096, config_int(c, "max_window_layers", 28, 0, INT64_MAX));
+    d.window = config_flag(c, "use_sliding_window", false) ? d.window : 0;
     return d;
 }
 

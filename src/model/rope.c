@@ -7,8 +7,10 @@
 
 typedef struct {
     builder *builder;
+    const rope_spec *spec;
     const char *section; /* The config's object of settings. */
-    int64_t pairs;
+    const char *type;
+    int64_t pairs; /* That turn. They are a head's first columns. */
     double theta;
     float *frequencies; /* One a pair. */
     double amplitude;
@@ -36,7 +38,9 @@ static double required(const rope_settings *s, const char *name) {
 static double original_positions(const rope_settings *s) {
     static const char name[] = "original_max_position_embeddings";
     config *c = s->builder->config;
-    return (double)config_size(c, name, config_size(c, key(s, name), s->builder->step.positions));
+    int64_t otherwise = s->spec->original_positions;
+    otherwise = otherwise ? otherwise : config_size(c, key(s, name), s->spec->positions);
+    return (double)config_size(c, name, otherwise);
 }
 
 /* Divides a frequency by `factor` to the degree `share`, which is clamped to 0..1. */
@@ -66,6 +70,10 @@ static void scale_llama3(rope_settings *s) {
     }
 }
 
+static double stretch(const rope_settings *s) {
+    return optional(s, "factor", (double)s->spec->positions / original_positions(s));
+}
+
 static double yarn_amplitude(double factor, double weight) {
     return factor <= 1 ? 1 : 0.1 * weight * log(factor) + 1;
 }
@@ -77,8 +85,7 @@ static double yarn_pair(const rope_settings *s, double turns) {
 
 static void scale_yarn(rope_settings *s) {
     config *c = s->builder->config;
-    double factor =
-        optional(s, "factor", (double)s->builder->step.positions / original_positions(s));
+    double factor = stretch(s);
     double weight = optional(s, "mscale", 0);
     double weight_of_all = optional(s, "mscale_all_dim", 0);
     double amplitude = weight != 0 && weight_of_all != 0
@@ -99,54 +106,106 @@ static void scale_yarn(rope_settings *s) {
     }
 }
 
-static void scale_frequencies(rope_settings *s) {
+static bool takes_long_factors(const rope_settings *s) {
+    return (double)MIN(s->builder->asked_context, s->spec->positions) > original_positions(s);
+}
+
+/* Checks the list `name`, and divides the frequencies by it if it `applies`. */
+static void slow_down_by_list(rope_settings *s, const char *name, bool applies) {
     config *c = s->builder->config;
-    const char *type =
-        config_string(c, key(s, "rope_type"), config_string(c, key(s, "type"), "default"));
-    if (strcmp(type, "linear") == 0) {
-        scale_linear(s);
-    } else if (strcmp(type, "llama3") == 0) {
-        scale_llama3(s);
-    } else if (strcmp(type, "yarn") == 0) {
-        scale_yarn(s);
-    } else if (strcmp(type, "default") != 0) {
-        config_fail(c, FATA_UNSUPPORTED,
-                    "the RoPE type is \"%s\"; Fata supports default, linear, llama3 and yarn",
-                    type);
+    const json *factors = config_find(c, key(s, name));
+    for (int64_t pair = 0; pair < s->pairs; pair++) {
+        double factor = json_real(json_at(factors, (size_t)pair), 0);
+        if ((int64_t)json_count(factors) != s->pairs || !isfinite(factor) || factor <= 0) {
+            config_fail(c, FATA_INVALID, "%s is not a list of %" PRId64 " positive numbers",
+                        key(s, name), s->pairs);
+            return;
+        }
+        slow_down(s, pair, factor, applies);
     }
 }
 
+static void scale_longrope(rope_settings *s) {
+    slow_down_by_list(s, "short_factor", !takes_long_factors(s));
+    slow_down_by_list(s, "long_factor", takes_long_factors(s));
+    double factor = stretch(s);
+    double amplitude = factor <= 1 ? 1 : sqrt(1 + log(factor) / log(original_positions(s)));
+    s->amplitude = config_real(s->builder->config, key(s, "attention_factor"), amplitude);
+}
+
+static void scale_frequencies(rope_settings *s) {
+    if (strcmp(s->type, "linear") == 0) {
+        scale_linear(s);
+    } else if (strcmp(s->type, "llama3") == 0) {
+        scale_llama3(s);
+    } else if (strcmp(s->type, "yarn") == 0) {
+        scale_yarn(s);
+    } else if (strcmp(s->type, "longrope") == 0) {
+        scale_longrope(s);
+    } else if (strcmp(s->type, "default") != 0) {
+        config_fail(s->builder->config, FATA_UNSUPPORTED,
+                    "the RoPE type is \"%s\"; Fata supports default, linear, llama3, yarn and "
+                    "longrope",
+                    s->type);
+    }
+}
+
+static const char *newer_section(builder *b, const rope_spec *spec) {
+    return spec->layer_type ? BUILDER_NAME(b, "rope_parameters.%s", spec->layer_type)
+                            : "rope_parameters";
+}
+
 /* The older key wins unless it is empty. */
-static const char *find_section(config *c) {
-    const json *older = config_find(c, "rope_scaling");
+static const char *find_section(builder *b, const rope_spec *spec) {
+    config *c = b->config;
+    const json *older = spec->scaling_key ? config_find(c, spec->scaling_key) : NULL;
     bool empty = json_kind_of(older) == JSON_OBJECT && !json_next(older, &(json_member){0});
-    const char *name = older && !empty ? "rope_scaling" : "rope_parameters";
+    const char *name = older && !empty ? spec->scaling_key : newer_section(b, spec);
     const json *section = config_find(c, name);
     if (section && json_kind_of(section) != JSON_OBJECT) {
         config_fail(c, FATA_INVALID, "%s is not an object", name);
     }
     for (json_member m = {0}; json_next(section, &m);) {
         if (json_kind_of(m.value) == JSON_OBJECT) {
-            config_fail(c, FATA_UNSUPPORTED, "%s.%s: Fata does not support RoPE by layer type",
-                        name, m.key);
+            config_fail(c, FATA_UNSUPPORTED, "%s.%s: this family has no RoPE by layer type", name,
+                        m.key);
         }
     }
     return name;
 }
 
-static rope_settings read_settings(builder *b, int64_t head_dim) {
+static int64_t read_pairs(const rope_settings *s) {
+    config *c = s->builder->config;
+    double share = optional(s, "partial_rotary_factor", config_real(c, "partial_rotary_factor", 1));
+    int64_t columns = (int64_t)((double)s->spec->head_dim * fmin(share, 1));
+    if (share != 1 && !s->spec->partial) {
+        config_fail(c, FATA_UNSUPPORTED, "this family has only a partial_rotary_factor of 1");
+    } else if (share > 1 || (share < 1 && (columns % 2 || !columns))) {
+        config_fail(c, FATA_INVALID,
+                    "partial_rotary_factor is %g, expected one that leaves some pairs of a head's "
+                    "%" PRId64 " columns",
+                    share, s->spec->head_dim);
+    } else if (columns % 2) {
+        config_fail(c, FATA_INVALID, "head_dim is %" PRId64 ", but RoPE needs pairs", columns);
+    }
+    return MAX(columns / 2, 1);
+}
+
+static rope_settings read_settings(builder *b, const rope_spec *spec) {
     config *c = b->config;
-    rope_settings s = {b, find_section(c), ceil_div(head_dim, 2), .amplitude = 1};
-    s.theta = config_real(c, key(&s, "rope_theta"), config_real(c, "rope_theta", 10000));
+    rope_settings s = {b, spec, find_section(b, spec), .amplitude = 1};
+    s.type = config_string(c, key(&s, "rope_type"), config_string(c, key(&s, "type"), "default"));
+    if (spec->only_longrope && (strcmp(s.type, "su") == 0 || strcmp(s.type, "yarn") == 0)) {
+        s.type = "longrope";
+    }
+    /* By layer type, the older key adds to the newer one, and does not replace it. */
+    const char *newer_theta = BUILDER_NAME(b, "%s.rope_theta", newer_section(b, spec));
+    s.theta = spec->layer_type ? config_real(c, newer_theta, spec->theta) : spec->theta;
+    s.theta = config_real(c, key(&s, "rope_theta"), s.theta);
     if (s.theta <= 1) {
         config_fail(c, FATA_INVALID, "rope_theta is %g, expected more than 1", s.theta);
     }
-    if (optional(&s, "partial_rotary_factor", config_real(c, "partial_rotary_factor", 1)) != 1) {
-        config_fail(c, FATA_UNSUPPORTED, "Fata supports only a partial_rotary_factor of 1");
-    }
-    if (head_dim % 2) {
-        config_fail(c, FATA_INVALID, "head_dim is %" PRId64 ", but RoPE needs pairs", head_dim);
-    }
+    s.pairs = read_pairs(&s);
     s.frequencies = ARENA_NEW(b->g->arena, float, s.pairs);
     for (int64_t pair = 0; pair < s.pairs; pair++) {
         /* In float32, as the models were trained. */
@@ -156,35 +215,65 @@ static rope_settings read_settings(builder *b, int64_t head_dim) {
     return s;
 }
 
-rope rope_angles(builder *b, int64_t head_dim, int64_t distance) {
-    graph *g = b->g;
-    rope_settings s = read_settings(b, head_dim);
-    float *frequencies = ARENA_NEW(g->arena, float, head_dim);
-    float *signs = ARENA_NEW(g->arena, float, head_dim);
-    for (int64_t column = 0; column < head_dim; column++) {
-        frequencies[column] = s.frequencies[column / (2 * distance) * distance + column % distance];
-        signs[column] = (float)(column / distance % 2 ? s.amplitude : -s.amplitude);
+int64_t rope_reach(builder *b, const rope_spec *spec) {
+    rope_settings s = read_settings(b, spec);
+    bool is_short = strcmp(s.type, "longrope") == 0 && !takes_long_factors(&s);
+    return is_short ? MIN((int64_t)original_positions(&s), spec->positions) : spec->positions;
+}
+
+static node_id table(const rope_settings *s, const char *name, const float *values) {
+    return builder_table(s->builder, BUILDER_NAME(s->builder, "%s.%s", s->spec->name, name), values,
+                         s->spec->head_dim);
+}
+
+/* The cosine's factor. Columns that do not turn are not scaled either. */
+static node_id amplitudes(const rope_settings *s) {
+    graph *g = s->builder->g;
+    if (2 * s->pairs == s->spec->head_dim) {
+        return graph_real(g, s->amplitude);
     }
-    graph_scope(g, "rope");
+    float *values = ARENA_NEW(g->arena, float, s->spec->head_dim);
+    for (int64_t column = 0; column < s->spec->head_dim; column++) {
+        values[column] = column < 2 * s->pairs ? (float)s->amplitude : 1;
+    }
+    return table(s, "amplitudes", values);
+}
+
+/* A column that does not turn has the frequency 0, so it keeps its value whatever its partner. */
+static rope angles(const rope_settings *s, int64_t distance) {
+    builder *b = s->builder;
+    graph *g = b->g;
+    float *frequencies = ARENA_NEW(g->arena, float, s->spec->head_dim);
+    float *signs = ARENA_NEW(g->arena, float, s->spec->head_dim);
+    for (int64_t column = 0; column < MIN(2 * s->pairs, s->spec->head_dim); column++) {
+        frequencies[column] =
+            s->frequencies[column / (2 * distance) * distance + column % distance];
+        signs[column] = (float)(column / distance % 2 ? s->amplitude : -s->amplitude);
+    }
+    graph_scope(g, "%s", s->spec->name);
     node_id position = graph_reshape(g, b->position, SHAPE(b->step.rows, 1));
-    node_id frequency = builder_table(b, "rope.frequencies", frequencies, head_dim);
-    node_id angle = graph_binary(g, OP_MUL, position, frequency);
-    node_id sign = builder_table(b, "rope.signs", signs, head_dim);
+    node_id angle = graph_binary(g, OP_MUL, position, table(s, "frequencies", frequencies));
+    node_id sign = table(s, "signs", signs);
     rope r = {.cos = graph_unary(g, OP_COS, angle)};
-    if (s.amplitude != 1) {
-        r.cos = graph_binary(g, OP_MUL, r.cos, graph_real(g, s.amplitude));
+    if (s->amplitude != 1) {
+        r.cos = graph_binary(g, OP_MUL, r.cos, amplitudes(s));
     }
     r.sin = graph_binary(g, OP_MUL, graph_unary(g, OP_SIN, angle), sign);
     return r;
 }
 
-rope rope_halves(builder *b, int64_t head_dim) {
+rope rope_angles(builder *b, const rope_spec *spec, int64_t distance) {
+    rope_settings s = read_settings(b, spec);
+    return angles(&s, distance);
+}
+
+rope rope_halves(builder *b, const rope_spec *spec) {
     graph *g = b->g;
-    int64_t half = ceil_div(head_dim, 2);
-    rope r = rope_angles(b, head_dim, half);
-    node_id column = graph_iota(g, head_dim);
-    node_id shifted = graph_binary(g, OP_ADD, column, graph_integer(g, half));
-    r.partner = graph_binary(g, OP_REMAINDER, shifted, graph_integer(g, head_dim));
+    rope_settings s = read_settings(b, spec);
+    rope r = angles(&s, s.pairs);
+    node_id column = graph_iota(g, spec->head_dim);
+    node_id shifted = graph_binary(g, OP_ADD, column, graph_integer(g, s.pairs));
+    r.partner = graph_binary(g, OP_REMAINDER, shifted, graph_integer(g, 2 * s.pairs));
     return r;
 }
 

@@ -4,16 +4,35 @@
 
 #include "model/builder.h"
 
+/* What a family says of its RoPE. The rest comes from the config. */
+typedef struct {
+    const char *name; /* Of its tables and kernels. */
+    int64_t head_dim;
+    int64_t positions; /* max_position_embeddings */
+    /* The defaults of rope_theta and, unless 0, of original_max_position_embeddings. */
+    double theta;
+    int64_t original_positions;
+    const char *layer_type;  /* Unless NULL, its settings are under this key of rope_parameters. */
+    const char *scaling_key; /* Of its settings in an older config, or NULL. */
+    bool partial;            /* Whether the family heeds partial_rotary_factor. */
+    bool only_longrope;      /* The types "su" and "yarn" are older names for longrope. */
+} rope_spec;
+
 /* Made once a graph, and shared by its layers. */
 typedef struct {
     node_id cos, sin; /* [rows, head_dim]. The sine has the rotation's sign in it. */
     node_id partner;  /* i32 [head_dim]: the column that each column turns with. */
 } rope;
 
+/* The positions that the frequencies hold for. longrope has one set for the original context and
+ * one for longer ones. Keys of one are useless to the other, so a model keeps to one: the second
+ * only if the caller asks for a longer context. */
+int64_t rope_reach(builder *b, const rope_spec *spec);
+
 /* All but the partners, for pairs whose columns lie `distance` apart. */
-rope rope_angles(builder *b, int64_t head_dim, int64_t distance);
-/* Pairs the first half of a head with the second. */
-rope rope_halves(builder *b, int64_t head_dim);
+rope rope_angles(builder *b, const rope_spec *spec, int64_t distance);
+/* Pairs the first half of the columns that turn with the second. */
+rope rope_halves(builder *b, const rope_spec *spec);
 
 /* x is [rows, ..., head_dim]. */
 node_id rope_apply(builder *b, const rope *r, node_id x);

@@ -8,6 +8,7 @@
     ", \"rope_scaling\": {\"rope_type\": \"llama3\", \"factor\": " #factor \
     ", \"low_freq_factor\": 1, \"high_freq_factor\": 4, "                  \
     "\"original_max_position_embeddings\": 8192}"
+#define WINDOW(tokens) ", \"sliding_window\": " #tokens
 
 static const struct {
     const char *name, *family;
@@ -25,7 +26,9 @@ static const struct {
     {"llama-3.2-1b",  "llama", 2048, 16, 32,  8,  64,  8192, 128256, 131072, true,   500000, "1e-5", LLAMA3(32)},
     {"llama-3.1-8b",  "llama", 4096, 32, 32,  8, 128, 14336, 128256, 131072, false,  500000, "1e-5", LLAMA3(8)},
     {"llama-3.1-70b", "llama", 8192, 80, 64,  8, 128, 28672, 128256, 131072, false,  500000, "1e-5", LLAMA3(8)},
-    {"mistral-7b",    "llama", 4096, 32, 32,  8, 128, 14336,  32768,  32768, false, 1000000, "1e-5", ""},
+    {"mistral-7b",  "mistral", 4096, 32, 32,  8, 128, 14336,  32768,  32768, false, 1000000, "1e-5", WINDOW(null)},
+    {"gemma-3-1b", "gemma3_text", 1152, 26, 4, 1, 256, 6912, 262144, 32768, true,  1000000, "1e-6", WINDOW(512)},
+    {"phi-3-mini",    "phi3",  3072, 32, 32, 32,  96,  8192,  32064,   4096, false,   10000, "1e-5", WINDOW(2047)},
     {"gpt2",          "gpt2",   768, 12, 12, 12,  64,  3072,  50257,   1024, true,        0, "1e-5", ""},
     // clang-format on
 };

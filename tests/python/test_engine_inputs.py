@@ -21,6 +21,8 @@ from model_cases import SMALL, Case, gpt2, write_byte_tokenizer, write_checkpoin
 from safetensors.torch import load_file, save_file
 
 QWEN = {"model_type": "qwen2"}
+PHI = {"model_type": "phi3"}
+GEMMA = {"model_type": "gemma3_text"}
 SLIDING = {**QWEN, "use_sliding_window": True, "sliding_window": 64}
 
 
@@ -38,7 +40,7 @@ def small(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "status", "words"),
     [
-        ({"model_type": "qwen3_moe"}, UNSUPPORTED, "qwen3_moe.*llama, qwen2, qwen3, gpt2"),
+        ({"model_type": "mamba"}, UNSUPPORTED, "mamba.*llama, qwen2, qwen3, .*gpt2"),
         ({"model_type": None}, INVALID, "model_type is missing"),
         ({"architectures": ["LlamaForTokenClassification"]}, UNSUPPORTED, "TokenClassification"),
         ({"quantization_config": {"quant_method": "fp8"}}, UNSUPPORTED, "quantization_config"),
@@ -46,15 +48,20 @@ def small(tmp_path):
         ({"is_causal": False}, UNSUPPORTED, "is_causal"),
         ({"hidden_act": "mish"}, UNSUPPORTED, "hidden_act.*mish"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, UNSUPPORTED, "dynamic"),
-        ({"rope_parameters": {"rope_type": "longrope"}}, UNSUPPORTED, "longrope"),
+        ({"rope_parameters": {"rope_type": "longrope"}}, INVALID, "short_factor .* 10 positive"),
+        ({**PHI, "partial_rotary_factor": 0.25}, INVALID, "partial_rotary_factor is 0.25"),
+        ({**PHI, "partial_rotary_factor": 1.5}, INVALID, "partial_rotary_factor is 1.5"),
+        ({**GEMMA, "final_logit_softcapping": 30.0}, UNSUPPORTED, "final_logit_softcapping"),
+        ({**GEMMA, "use_bidirectional_attention": True}, UNSUPPORTED, "bidirectional"),
+        ({"model_type": "gemma3"}, INVALID, "text_config is missing"),
         ({"rope_parameters": {"full_attention": {}}}, UNSUPPORTED, "layer type"),
         ({"rope_scaling": {"type": "linear"}}, INVALID, "rope_scaling.factor is missing"),
         ({"rope_scaling": "linear"}, INVALID, "rope_scaling is not an object"),
         ({"rope_theta": 0}, INVALID, "rope_theta is 0"),
         ({"partial_rotary_factor": 0.5}, UNSUPPORTED, "partial_rotary_factor"),
         ({"sliding_window": 64}, UNSUPPORTED, "sliding_window is 64 of 1100"),
-        ({**SLIDING, "max_window_layers": 1}, UNSUPPORTED, "sliding_window"),
-        ({**SLIDING, "layer_types": ["sliding_attention"] * 2}, UNSUPPORTED, "sliding_window"),
+        ({**SLIDING, "sliding_window": 0}, INVALID, "sliding_window is 0"),
+        ({**SLIDING, "layer_types": ["sliding_attention"]}, INVALID, "1 entries, expected 2"),
         ({**QWEN, "layer_types": ["linear_attention"] * 2}, UNSUPPORTED, "linear_attention"),
         ({"head_dim": 21}, INVALID, "head_dim is 21"),
         ({"num_key_value_heads": 2}, INVALID, "multiple of num_key_value_heads"),
@@ -114,6 +121,8 @@ def test_weights_must_all_be_there_and_fit(library, tmp_path):
         ("llama-3.1-8b", 16.061),
         ("llama-3.1-70b", 141.107),
         ("mistral-7b", 14.496),
+        ("gemma-3-1b", 2.0),
+        ("phi-3-mini", 7.642),
         ("gpt2", 0.249),
     ],
 )

@@ -2,10 +2,10 @@
  * soft-capped scores and a GELU gate. Linked in place of the library's table. */
 #include "model/families.h"
 
-static rope rope_interleaved(builder *b, int64_t head_dim) {
+static rope rope_interleaved(builder *b, const rope_spec *spec) {
     graph *g = b->g;
-    rope r = rope_angles(b, head_dim, 1);
-    node_id column = graph_iota(g, head_dim);
+    rope r = rope_angles(b, spec, 1);
+    node_id column = graph_iota(g, spec->head_dim);
     node_id two = graph_integer(g, 2);
     node_id even = graph_binary(g, OP_MUL, graph_binary(g, OP_QUOTIENT, column, two), two);
     node_id odd = graph_binary(g, OP_ADD, even, graph_integer(g, 1));
