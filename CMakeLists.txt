@@ -32,7 +32,7 @@ if(FATA_WERROR)
 endif()
 if(FATA_SANITIZE)
   set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all)
-  add_compile_options(${sanitizers} -O1 -fno-omit-frame-pointer)
+  add_compile_options(${sanitizers} -O1 -g1 -fno-omit-frame-pointer)
   add_link_options(${sanitizers})
 endif()
 
@@ -59,7 +59,11 @@ target_include_directories(fata_objects PRIVATE include src)
 target_link_libraries(fata_objects PRIVATE fata_headers)
 
 # The tile routines rely on the vectoriser. Each instruction set is used only where it is found.
-set(vectorise -O3 -fno-math-errno -fno-trapping-math)
+set(vectorise -fno-math-errno -fno-trapping-math)
+if(NOT FATA_SANITIZE)
+  # Loops with the sanitizers' checks do not vectorise, and take long to unroll.
+  list(APPEND vectorise $<$<NOT:$<CONFIG:Debug>>:-O3>)
+endif()
 set_property(SOURCE src/cpu/attention.c src/cpu/eval.c src/cpu/tasks.c src/cpu/tiles_portable.c
              src/cpu/tiles_avx2.c src/cpu/tiles_avx512.c PROPERTY COMPILE_OPTIONS ${vectorise})
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")

@@ -24,8 +24,11 @@ def wheel(tmp_path_factory):
     pytest.importorskip("scikit_build_core")
     folder = tmp_path_factory.mktemp("wheel")
     options = ["--no-build-isolation", "--no-index", "--wheel-dir", folder]
-    # A build type with no flags compiles several times as fast.
-    env = os.environ | {"SKBUILD_CMAKE_BUILD_TYPE": "None"}
+    # With no optimisation and no debug information, it compiles several times as fast.
+    env = os.environ | {
+        "SKBUILD_CMAKE_BUILD_TYPE": "Debug",
+        "SKBUILD_CMAKE_DEFINE": "CMAKE_C_FLAGS_DEBUG=-O0",
+    }
     subprocess.run([sys.executable, *PIP, "wheel", *options, ROOT], env=env, check=True)
     (wheel,) = folder.iterdir()
     return wheel
