@@ -15,6 +15,8 @@ typedef struct {
     LIST(node_id) kept;
     int rows, positions;
     node_id step[STEP_FIELD_COUNT];
+    int64_t most_elements;
+    bool abandoned;
 } grower;
 
 static int draw(grower *r, int low, int64_t high) {
@@ -375,11 +377,20 @@ static node_id move_attention(grower *r) {
     return graph_matmul(g, softmax(r, scores, -1), values);
 }
 
+static bool is_too_large(const grower *r) {
+    int64_t elements = 0;
+    for (node_id id = 1; id < r->g->nodes.count; id++) {
+        elements += shape_elements(&graph_node(r->g, id)->shape);
+    }
+    return elements > r->most_elements;
+}
+
 static bool try_move(grower *r, node_id (*move)(grower *)) {
     node_id first = r->g->nodes.count;
     graph_scope(r->g, "move%d", r->kept.count);
     node_id x = move(r);
-    if (x && probe_nodes(&r->probe, first) && probe_is_tame(&r->probe, x)) {
+    r->abandoned = x && is_too_large(r);
+    if (x && !r->abandoned && probe_nodes(&r->probe, first) && probe_is_tame(&r->probe, x)) {
         LIST_PUSH(&r->s->arena, r->kept, x);
         return true;
     }
@@ -429,7 +440,7 @@ static void mark_outputs(grower *r) {
     }
 }
 
-sample *sample_random(uint64_t seed) {
+sample *sample_random_within(uint64_t seed, int64_t most_elements) {
     static node_id (*const moves[])(grower *) = {
         move_leaf,       move_elementwise, move_elementwise, move_elementwise, move_elementwise,
         move_arithmetic, move_cast,        move_reshape,     move_transpose,   move_along_axis,
@@ -438,16 +449,24 @@ sample *sample_random(uint64_t seed) {
         move_append,     move_attention,   move_attention,
     };
     sample *s = sample_new(seed);
-    grower r = {.s = s, .g = s->graph, .probe = {.sample = s}};
+    grower r = {.s = s, .g = s->graph, .probe = {.sample = s}, .most_elements = most_elements};
     r.rows = SAMPLE_PICK(s, 1, 2, 3, 4, 7, 16);
     r.positions = SAMPLE_PICK(s, 1, 2, 5, 9, 16, 21, 37, 70, 150);
     add_step(&r);
-    while (!try_move(&r, move_leaf)) {
+    while (!try_move(&r, move_leaf) && !r.abandoned) {
     }
     int wanted = draw(&r, 3, 16);
-    for (int tries = 0; tries < MOST_TRIES && r.kept.count < wanted; tries++) {
+    for (int tries = 0; tries < MOST_TRIES && r.kept.count < wanted && !r.abandoned; tries++) {
         try_move(&r, moves[draw(&r, 0, COUNT_OF(moves) - 1)]);
+    }
+    if (r.abandoned) {
+        sample_free(s);
+        return NULL;
     }
     mark_outputs(&r);
     return s;
+}
+
+sample *sample_random(uint64_t seed) {
+    return sample_random_within(seed, INT64_MAX);
 }

@@ -7,4 +7,7 @@
 
 sample *sample_random(uint64_t seed);
 
+/* The same sample, or NULL as soon as a move would take its nodes past so many elements in all. */
+sample *sample_random_within(uint64_t seed, int64_t most_elements);
+
 #endif

@@ -195,14 +195,6 @@ static bool stays_real(const graph *g, double *const *values) {
     return true;
 }
 
-static bool is_small(const graph *g) {
-    int64_t elements = 0;
-    for (node_id id = 1; id < g->nodes.count; id++) {
-        elements += shape_elements(&graph_node(g, id)->shape);
-    }
-    return elements <= MOST_ELEMENTS;
-}
-
 static bool outputs_differ(const graph *g, double *const *a, double *const *b) {
     for (int i = 0; i < g->outputs.count; i++) {
         node_id id = g->outputs.at[i].node;
@@ -245,15 +237,15 @@ static bool try_mutant(sample *s, double *const *expected, int *verdicts) {
 TEST(no_mutation_that_changes_the_result_is_accepted) {
     int verdicts[3] = {0};
     for (int seed = FIRST_SEED, tried = 0; tried < MUTANTS; seed++) {
-        sample *s = sample_random((uint64_t)seed);
-        if (is_small(s->graph)) {
+        sample *s = sample_random_within((uint64_t)seed, MOST_ELEMENTS);
+        if (s) {
             double **expected = run_reference(s, s->graph);
             for (int i = stays_real(s->graph, expected) ? MUTANTS_A_GRAPH : 0; i > 0; i--) {
                 tried += try_mutant(s, expected, verdicts);
             }
             free_values(s->graph, expected);
+            sample_free(s);
         }
-        sample_free(s);
     }
     print_message("%d different, %d not proved\n", verdicts[FATA_DIFFERENT],
                   verdicts[FATA_NOT_PROVED]);
