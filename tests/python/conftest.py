@@ -1,6 +1,7 @@
 """Fixtures shared by all tests."""
 
 import functools
+import gc
 import os
 import platform
 import signal
@@ -85,6 +86,17 @@ def own_hub(tmp_path, monkeypatch):
             monkeypatch.delenv(name, raising=False)
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         yield hub
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """PyTorch and transformers are a million lasting objects, which each sweep would visit."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def pytest_collection_modifyitems(items):

@@ -42,9 +42,6 @@ TEXT = (
 )
 PROMPT = some_tokens(SMALL["vocab_size"], 37)
 
-if "PYTEST_XDIST_WORKER" in os.environ:
-    torch.set_num_threads(2)
-
 
 @pytest.fixture(scope="session")
 def small(tmp_path_factory):
