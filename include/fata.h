@@ -68,6 +68,11 @@ FATA_API void fata_tokenizer_close(fata_tokenizer *tokenizer);
 FATA_API fata_status fata_tokenize(const fata_tokenizer *tokenizer, const char *text, size_t length,
                                    int32_t **tokens, size_t *count, fata_error *err);
 
+/* The bytes that a token adds to a text, which may split a character. The tokenizer owns them.
+ * `*length` is 0 for a special token, and for an id that has no text. */
+FATA_API const char *fata_token_bytes(const fata_tokenizer *tokenizer, int32_t token,
+                                      size_t *length);
+
 FATA_API bool fata_has_chat_template(const fata_tokenizer *tokenizer);
 
 /* Renders and encodes a chat. `json` is an object with the template's variables: `messages`, and
@@ -150,6 +155,18 @@ typedef struct {
 
 FATA_API const fata_model_info *fata_info(const fata_model *model);
 
+/* Compiles every kernel that a request may need. Else each is compiled when it is first needed. */
+FATA_API fata_status fata_prepare(fata_model *model, fata_error *err);
+
+typedef struct {
+    size_t size;
+    /* Filled in by fata_usage. */
+    int32_t running, waiting;  /* Requests. */
+    int32_t pages, held_pages; /* Of the KV pool. A page that is only cached is not held. */
+} fata_model_usage;
+
+FATA_API fata_status fata_usage(const fata_model *model, fata_model_usage *usage, fata_error *err);
+
 /* Gets each token, and the UTF-8 text that it completes, which may be empty. Text that is still
  * held back at the end comes with the token -1. So does an empty call after each piece of a long
  * prompt. Returning false ends the request, and drops what is held back. */
@@ -169,8 +186,14 @@ typedef struct {
 
 typedef void (*fata_logprobs_fn)(void *user, const fata_logprobs *logprobs);
 
+/* Says which tokens may come next: before the reply, and after each token's on_token. It sets bit
+ * `id % 32` of `allowed[id / 32]` for each; all are clear at first. The result says whether the
+ * reply may end here, and so decides the bits of the end-of-sequence tokens. */
+typedef bool (*fata_mask_fn)(void *user, uint32_t *allowed);
+
 typedef enum {
-    /* An end-of-sequence token, which is passed on with no text, or a stop string. */
+    /* An end-of-sequence token, which is passed on with no text; a stop string; or a mask that
+     * allows nothing else. */
     FATA_FINISH_STOP,
     FATA_FINISH_LENGTH,    /* max_tokens, or the end of the context. */
     FATA_FINISH_CANCELLED, /* By on_token, fata_cancel or fata_model_close. */
@@ -205,6 +228,9 @@ typedef struct {
     /* Filled in when the request ends. */
     int32_t cached_tokens; /* Of the prompt, from the prefix cache. */
     int32_t drafted_tokens, accepted_tokens;
+
+    /* May be NULL. While such a request runs, the host takes part in every step. */
+    fata_mask_fn on_mask;
 } fata_request;
 
 /* This many requests decode side by side, and the others wait in order. */

@@ -51,7 +51,15 @@ static bool reserve_ahead(const batch *b, int ahead) {
     return true;
 }
 
-/* One step with drafts, or as many steps as there are pages for. */
+static bool has_mask(const batch *b) {
+    bool found = false;
+    for (int i = 0; i < b->count; i++) {
+        found |= b->jobs[i]->request.on_mask != NULL;
+    }
+    return found;
+}
+
+/* One step with drafts or a mask, or as many steps as there are pages for. */
 static void plan_decoding(batch *b) {
     draft_plan drafts = drafts_plan(b->model);
     if (drafts.total > 0 && reserve_ahead(b, drafts.total)) {
@@ -62,7 +70,7 @@ static void plan_decoding(batch *b) {
         b->row_count += drafts.total;
         return;
     }
-    for (b->steps = RUN_STEPS; !reserve_ahead(b, b->steps - 1);) {
+    for (b->steps = has_mask(b) ? 1 : RUN_STEPS; !reserve_ahead(b, b->steps - 1);) {
         b->steps /= 2;
     }
 }

@@ -80,12 +80,15 @@ fata_status choice_open(const fata_model *m, const fata_request *r, choice *out,
     TRY(check_ranges(&s, err));
     TRY(check_logprobs(r, err));
     TRY(read_biases(&s, m->info.vocabulary, out, err));
+    if (r->on_mask) {
+        mask_open(&out->mask, m->info.vocabulary);
+    }
     if (!s.seeded && s.temperature > 0 && getentropy(&s.seed, sizeof s.seed) != 0) {
         return FAIL(err, FATA_IO, "cannot draw a seed: %s", strerror(errno));
     }
     float repetition = s.repetition_penalty > 0 ? s.repetition_penalty : 1;
-    bool adjusts =
-        s.bias_count || repetition != 1 || s.presence_penalty != 0 || s.frequency_penalty != 0;
+    bool adjusts = s.bias_count || repetition != 1 || s.presence_penalty != 0 ||
+                   s.frequency_penalty != 0 || r->on_mask;
     out->settings = (sampler_settings){.seed = s.seed,
                                        .temperature = s.temperature,
                                        .top_k = s.top_k,
@@ -108,10 +111,11 @@ fata_status choice_open(const fata_model *m, const fata_request *r, choice *out,
 
 void choice_close(choice *c) {
     free(c->biases);
+    mask_close(&c->mask);
 }
 
-fata_status choice_send(fata_model *m, const choice *c, int slot, const int32_t *tokens,
-                        int prompt_count, int count, fata_error *err) {
+fata_status choice_send(fata_model *m, choice *c, int slot, const int32_t *tokens, int prompt_count,
+                        int count, fata_error *err) {
     if (c->source == STEP_ARGMAX) {
         return FATA_OK;
     }
@@ -120,6 +124,7 @@ fata_status choice_send(fata_model *m, const choice *c, int slot, const int32_t 
         for (size_t i = 0; i < c->bias_count; i++) {
             entries[c->biases[i].token].bias += c->biases[i].bias;
         }
+        mask_apply(&c->mask, entries);
     }
     return sampling_set(&m->sampling, slot, &c->settings, err);
 }

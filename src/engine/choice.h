@@ -2,6 +2,7 @@
 #ifndef FATA_ENGINE_CHOICE_H
 #define FATA_ENGINE_CHOICE_H
 
+#include "engine/mask.h"
 #include "engine/sampling.h"
 
 typedef struct {
@@ -9,6 +10,7 @@ typedef struct {
     int source; /* STEP_SAMPLED, or STEP_ARGMAX where that gives all that is asked. */
     fata_bias *biases;
     size_t bias_count;
+    token_mask mask;
 } choice;
 
 /* Reads the request's options for sampling and for log-probabilities. Close `out` after a failure
@@ -17,7 +19,7 @@ fata_status choice_open(const fata_model *m, const fata_request *r, choice *out,
 void choice_close(choice *c);
 
 /* Gives it to a slot whose request has `count` tokens so far. */
-fata_status choice_send(fata_model *m, const choice *c, int slot, const int32_t *tokens,
-                        int prompt_count, int count, fata_error *err);
+fata_status choice_send(fata_model *m, choice *c, int slot, const int32_t *tokens, int prompt_count,
+                        int count, fata_error *err);
 
 #endif

@@ -31,7 +31,9 @@ static float step_cost(const fata_model *m, int rows, bool drafts) {
 /* The chance that the job's draft after `before` others is accepted, given theirs. */
 static float next_chance(const job *j, int before, float chance) {
     bool fits = j->known + before + 1 < j->most;
-    return j->request.speculate && fits ? chance * lookup_chance(&j->lookup, before) : 0;
+    /* The rows of a request share its mask, which holds for one token. */
+    bool drafts = j->request.speculate && !j->request.on_mask;
+    return drafts && fits ? chance * lookup_chance(&j->lookup, before) : 0;
 }
 
 draft_plan drafts_plan(const fata_model *m) {

@@ -15,7 +15,7 @@ enum { LEAST_KV_TOKENS = 4096, MODEST_KV_TOKENS = 32768, MODEST_SHARE = 4 };
 static const double GPU_SPARE_BYTES = 2e9;
 static const double GPU_SPARE_SHARE = 0.1;
 
-static fata_status plan_bucket(fata_model *m, int index, fata_error *err) {
+fata_status engine_plan_bucket(fata_model *m, int index, fata_error *err) {
     bucket *b = &m->buckets[index];
     if (!b->planned) {
         arena_free(&b->arena);
@@ -110,7 +110,7 @@ static fata_status load_tensors(fata_model *m, const fata_model_options *options
         tensors_close(&m->tensors);
         first->planned = false;
         /* Any bucket's plan gives the layouts of all. */
-        TRY(plan_bucket(m, 0, err));
+        TRY(engine_plan_bucket(m, 0, err));
         m->kv_tokens = options->kv_tokens ? options->kv_tokens
                                           : default_kv_tokens(m, options->config_json != NULL);
         TRY(tensors_open(m->backend, &first->step, first->plan.mugraph,
@@ -210,7 +210,7 @@ fata_status engine_bucket(fata_model *m, int rows, const bucket **out, fata_erro
     bucket *b = &m->buckets[index];
     if (!b->program) {
         int64_t begin_ns = clock_ns();
-        TRY(plan_bucket(m, index, err));
+        TRY(engine_plan_bucket(m, index, err));
         program *loaded;
         TRY(m->backend->calls->load(m->backend, &b->plan, m->tensors.addresses, &m->options,
                                     &loaded, err));

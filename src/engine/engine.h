@@ -58,6 +58,7 @@ struct fata_model {
 fata_status engine_open(const char *name, const fata_model_options *options, bool tuned,
                         fata_model **out, fata_error *err);
 
+fata_status engine_plan_bucket(fata_model *m, int index, fata_error *err);
 /* The smallest bucket that has this many rows, ready to run. */
 fata_status engine_bucket(fata_model *m, int rows, const bucket **out, fata_error *err);
 

@@ -1,5 +1,6 @@
 /* The public calls that run requests. */
 #include "engine/engine.h"
+#include "engine/prepare.h"
 #include "engine/scheduler.h"
 
 static fata_status check_outside_callback(const fata_model *m, const char *function,
@@ -63,4 +64,23 @@ fata_status fata_generate(fata_model *model, fata_request *const *requests, size
         scheduler_reap(model);
     }
     return status;
+}
+
+fata_status fata_usage(const fata_model *model, fata_model_usage *usage, fata_error *err) {
+    REQUIRE(model);
+    REQUIRE(usage);
+    fata_model_usage own;
+    TRY(sized_read(&own, sizeof own, usage, "fata_model_usage", err));
+    own.running = model->queue.running_count;
+    own.waiting = (int32_t)model->queue.count - own.running;
+    own.pages = model->pages.count;
+    own.held_pages = model->pages.count - model->pages.free_count;
+    sized_write(usage, &own, sizeof own);
+    return FATA_OK;
+}
+
+fata_status fata_prepare(fata_model *model, fata_error *err) {
+    REQUIRE(model);
+    TRY(check_outside_callback(model, __func__, err));
+    return prepare_all(model, err);
 }

@@ -130,6 +130,20 @@ static void flush(job *j) {
     }
 }
 
+bool job_ask_mask(const fata_model *m, job *j) {
+    const fata_request *r = &j->request;
+    if (!r->on_mask) {
+        return true;
+    }
+    token_mask *mask = &j->choice.mask;
+    bool may_end = r->on_mask(r->user, mask_begin(mask));
+    /* Under ignore_eos they end nothing, and are tokens like any other. */
+    for (int i = -1; i < m->source.end_ids.count && !r->ignore_eos; i++) {
+        mask_set_end(mask, i < 0 ? j->end_id : m->source.end_ids.at[i], may_end);
+    }
+    return mask_finish(mask);
+}
+
 static void deliver(const fata_model *m, job *j, int32_t token) {
     fata_request *r = &j->request;
     double now_ms = (double)MAX(engine_clock_ns(m) - j->submitted_ns, 0) / 1e6;
@@ -146,6 +160,7 @@ static void deliver(const fata_model *m, job *j, int32_t token) {
         detokenizer_push(j->detokenizer, token, &j->text);
     }
     notify(j, token, stops_scan(&j->stops, j->text.text, seen, j->text.length));
+    is_end = is_end || (!j->cancelled && !j->stops.matched && !job_ask_mask(m, j));
     bool is_last = (is_end || j->known == j->most) && !j->cancelled;
     if (is_last && !j->stops.matched) {
         flush(j);

@@ -58,6 +58,8 @@ static inline bool job_scores_at(const job *j, int position) {
 
 /* Does nothing if it has ended. */
 void job_end(job *j, fata_finish finish);
+/* Asks the caller for the next token's mask, if it has one. Returns whether any token may come. */
+bool job_ask_mask(const fata_model *m, job *j);
 /* Lets the caller cancel between pieces of a prompt. */
 void job_report_progress(job *j);
 /* Takes the row of the next token to compute. If that was the last that it knew, the row's token is

@@ -69,6 +69,10 @@ static int free_slot(const page_pool *pages) {
     return slot;
 }
 
+static fata_status send_choice(fata_model *m, job *j, fata_error *err) {
+    return choice_send(m, &j->choice, j->slot, j->tokens, j->prompt_count, j->known, err);
+}
+
 static fata_status admit(fata_model *m, fata_error *err) {
     job_queue *q = &m->queue;
     for (job *j; q->running_count < FATA_MAX_BATCH && (j = queue_next_waiting(q));) {
@@ -82,7 +86,10 @@ static fata_status admit(fata_model *m, fata_error *err) {
         pages_reserve(&m->pages, j->slot, j->known);
         count_cached(j, cached);
         q->running[q->running_count++] = j;
-        TRY(choice_send(m, &j->choice, j->slot, j->tokens, j->prompt_count, j->known, err));
+        if (!j->was_evicted && !job_ask_mask(m, j)) {
+            job_end(j, FATA_FINISH_STOP);
+        }
+        TRY(send_choice(m, j, err));
     }
     return FATA_OK;
 }
@@ -128,6 +135,9 @@ static fata_status work(fata_model *m, fata_error *err) {
     bool has_read = false;
     for (int i = 0; i < q->running_count; i++) {
         job *j = q->running[i];
+        if (j->choice.mask.changed) {
+            TRY(send_choice(m, j, err));
+        }
         stretch s;
         TRY(next_stretch(m, j, &s, err));
         if (s.is_chunk && !has_read) {

@@ -52,6 +52,15 @@ fata_status fata_tokenize(const fata_tokenizer *t, const char *text, size_t leng
     return tokenizer_encode(t->tokenizer, text, length, true, tokens, count, err);
 }
 
+const char *fata_token_bytes(const fata_tokenizer *t, int32_t token, size_t *length) {
+    size_t own = 0;
+    const char *bytes = t ? tokenizer_bytes(t->tokenizer, token, &own) : "";
+    if (length) {
+        *length = own;
+    }
+    return bytes;
+}
+
 bool fata_has_chat_template(const fata_tokenizer *t) {
     return t && (t->chat || t->chat_status != FATA_OK);
 }

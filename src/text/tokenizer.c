@@ -188,3 +188,9 @@ fata_status tokenizer_encode(const tokenizer *t, const char *text, size_t length
     *count = e.ids.length / sizeof **ids;
     return status;
 }
+
+const char *tokenizer_bytes(const tokenizer *t, int32_t id, size_t *length) {
+    span text = id >= 0 && id < t->decoder.count ? t->decoder.texts[id] : (span){0};
+    *length = text.length;
+    return text.at ? text.at : "";
+}

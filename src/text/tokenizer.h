@@ -21,6 +21,9 @@ fata_status tokenizer_encode(const tokenizer *t, const char *text, size_t length
 /* The id of the end-of-sequence token that the tokenizer's files name, or -1. */
 int32_t tokenizer_eos_id(const tokenizer *t);
 
+/* What an id adds to a text that has begun. `*length` is 0 where it has no text. */
+const char *tokenizer_bytes(const tokenizer *t, int32_t id, size_t *length);
+
 /* Turns ids into valid UTF-8, one at a time. Special tokens and ids that have no text give none. */
 typedef struct detokenizer detokenizer;
 

@@ -2,6 +2,7 @@
 
 import ctypes as c
 import json
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -62,6 +63,7 @@ Logprobs = struct(
 )
 LOGPROBS_FN = c.CFUNCTYPE(None, c.c_void_p, c.POINTER(Logprobs))
 END_FN = c.CFUNCTYPE(None, c.c_void_p)
+MASK_FN = c.CFUNCTYPE(c.c_bool, c.c_void_p, c.POINTER(c.c_uint32))
 Info = struct(
     device=c.c_char_p,
     fallback=c.c_char_p,
@@ -96,6 +98,10 @@ Request = struct(
     cached_tokens=c.c_int32,
     drafted_tokens=c.c_int32,
     accepted_tokens=c.c_int32,
+    on_mask=MASK_FN,
+)
+Usage = struct(
+    size=c.c_size_t, running=c.c_int32, waiting=c.c_int32, pages=c.c_int32, held_pages=c.c_int32
 )
 Benchmark = struct(
     size=c.c_size_t,
@@ -266,6 +272,7 @@ class Ask:
     speculate: bool = False
     top_logprobs: int | None = None  # None asks for no log-probabilities.
     score_prompt: bool = False
+    mask: Callable | None = None  # From the reply's tokens to the allowed ids, and if it may end.
 
 
 @dataclass
@@ -308,6 +315,12 @@ def make_reply(ask: Ask) -> Reply:
         tops = {s.top_tokens[i]: s.top_logprobs[i] for i in range(s.top_count)}
         reply.scores.append(Score(s.position, s.token, s.logprob, tops))
 
+    def on_mask(_, words):
+        allowed, may_end = ask.mask(reply.tokens)
+        for token in allowed:
+            words[token // 32] |= 1 << token % 32
+        return may_end
+
     def on_end(_):
         reply.finish = reply.request.finish
 
@@ -327,6 +340,7 @@ def make_reply(ask: Ask) -> Reply:
         top_logprobs=ask.top_logprobs or 0,
         score_prompt=ask.score_prompt,
         on_end=END_FN(on_end),
+        on_mask=MASK_FN(on_mask) if ask.mask else MASK_FN(),
     )
     return reply
 
@@ -368,6 +382,11 @@ class Model(Handle):
         unfinished = c.c_size_t()
         self.call("fata_advance", c.byref(unfinished))
         return unfinished.value
+
+    def usage(self):
+        usage = sized(Usage)
+        self.call("fata_usage", c.byref(usage))
+        return usage.running, usage.waiting, usage.held_pages
 
     def generate(self, *args, **kwargs) -> Reply:
         return self.batch([Ask(*args, **kwargs)])[0]

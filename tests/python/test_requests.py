@@ -215,3 +215,44 @@ def test_defaults_come_from_the_generation_config(library, calm, tmp_path):
     assert defaults(do_sample=True, **given) == (*given.values(), 0, True)
     with pytest.raises(FataError, match=r"generation_config\.json: top_p is 2"):
         defaults(top_p=2)
+
+
+def by_turns(tokens):
+    """Holds one mask for three tokens, since an unchanged one is not sent again."""
+    return range(10 + len(tokens) // 3 % 5, VOCABULARY, 5), False
+
+
+@pytest.mark.parametrize("sampling", [{}, {"temperature": 1.5, "top_k": 9, "seed": 4} | PENALTIES])
+def test_a_mask_is_a_ban_that_changes_with_each_token(open_quick, chaotic, sampling):
+    masked = Ask([5, 6, 7], 70, True, sampling=sampling, speculate=True, mask=by_turns)
+    plain = Ask([8] * 60, 70, True)
+    banned = dict.fromkeys(set(range(VOCABULARY)) - set(by_turns([])[0]), -math.inf)
+    with open_quick(chaotic, kv_tokens=3 * PAGE) as model:
+        alone = [model.batch([ask])[0] for ask in (plain, plain, masked)]
+        assert model.batch([plain, plain, masked]) == alone
+        biased = model.generate([5, 6, 7], 3, True, sampling=sampling | {"biases": banned})
+    tokens = alone[2].tokens
+    assert (len(tokens), tokens[:3]) == (70, biased.tokens)
+    assert all(token in by_turns(tokens[:at])[0] for at, token in enumerate(tokens))
+
+
+def test_a_mask_decides_where_a_reply_ends(open_quick, tmp_path):
+    eager = {"biases": {2: 1000.0}}
+    with open_quick(write_checkpoint(tmp_path, Case(SMALL | {"eos_token_id": 2}))) as model:
+        held = model.generate([5], 9, sampling=eager, mask=lambda t: ([2, 7], len(t) >= 3))
+        spent = model.generate([5], 2, mask=lambda t: ([7] * (len(t) < 2), len(t) == 2))
+        barred = model.generate([5], 9, mask=lambda t: ([], False))
+    assert (held.tokens, spent.tokens, barred.tokens) == ([7, 7, 7, 2], [7, 7], [])
+    assert held.finish == spent.finish == barred.finish == STOP
+
+
+def test_usage_counts_requests_and_their_pages(open_quick, calm):
+    with open_quick(calm) as model:
+        model.call("fata_prepare")
+        replies = [model.submit(Ask([5] * 3, 20, True)) for _ in range(18)]
+        assert model.usage() == (0, 18, 0)
+        model.advance()
+        assert model.usage() == (16, 2, 16)
+        while model.advance():
+            pass
+        assert (model.usage(), replies[-1].finish) == ((0, 0, 0), LENGTH)

@@ -1,0 +1,9 @@
+/* Does ahead of any request what the first ones would wait for. */
+#ifndef FATA_ENGINE_PREPARE_H
+#define FATA_ENGINE_PREPARE_H
+
+#include "engine/engine.h"
+
+fata_status prepare_all(fata_model *m, fata_error *err);
+
+#endif
