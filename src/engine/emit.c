@@ -98,6 +98,7 @@ static fata_status emit_model(emission *e, const char *name, const fata_compile_
     model_source source;
     step_graph step;
     TRY_OR_DONE(model_open(name, false, options->progress, options->user, &source, err));
+    TRY_OR_DONE(model_adapt(&source, options->lora, err));
     TRY_OR_DONE(formats_read(options->weight_format, &source.formats, err));
     if (e->rows == CHUNK_ROWS) {
         e->target = target_for_chunks(e->target, CHUNK_ROWS);

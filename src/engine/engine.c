@@ -131,6 +131,7 @@ static fata_status open_model(fata_model *m, const char *name, const fata_model_
     TRY(options->config_json
             ? model_borrow(name, options, &m->source, err)
             : model_open(name, true, options->progress, options->user, &m->source, err));
+    TRY(model_adapt(&m->source, options->lora, err));
     m->source.formats = formats;
     m->source.asked_context = options->kv_tokens;
     TRY(choose_formats(m, options, err));

@@ -38,9 +38,12 @@ node_id builder_weight(builder *b, weight_kind kind, const char *module, const c
     return named_weight(b, kind, BUILDER_NAME(b, "%s%s.%s", b->prefix, module, name), s);
 }
 
+node_id builder_values(builder *b, const char *name, dtype type, shape s, const void *bytes) {
+    return add_weight(b, WEIGHT_PLAIN, name, type, s, (weight_part){.bytes = bytes});
+}
+
 node_id builder_table(builder *b, const char *name, const float *values, int64_t count) {
-    return add_weight(b, WEIGHT_PLAIN, name, DTYPE_F32, SHAPE(count),
-                      (weight_part){.bytes = values});
+    return builder_values(b, name, DTYPE_F32, SHAPE(count), values);
 }
 
 linear builder_linear(builder *b, const char *module, int64_t outputs, int64_t inputs) {

@@ -6,6 +6,7 @@
 #include "ir/graph.h"
 #include "model/checkpoint.h"
 #include "model/config.h"
+#include "model/lora.h"
 
 enum { PAGE_TOKENS = 64, MAX_LAYERS = 1024 };
 /* A graph of this many rows is a chunk: they are of one request, and only fill its cache. */
@@ -58,6 +59,7 @@ typedef struct {
     config *config;
     const checkpoint *checkpoint; /* Without one, weights are random and of `type`. */
     dtype type;
+    lora *adapter; /* May be NULL. */
     head_match *head;
     const char *prefix; /* Of the names of all weights but the head. */
     const char *head_name;
@@ -79,6 +81,9 @@ node_id builder_begin(builder *b, const builder_sizes *sizes);
 node_id builder_weight(builder *b, weight_kind kind, const char *module, const char *name, shape s);
 /* A weight that the host computes. `values` must live as long as the graph. */
 node_id builder_table(builder *b, const char *name, const float *values, int64_t count);
+
+/* Likewise, of any type and shape. Without `bytes` it is random. */
+node_id builder_values(builder *b, const char *name, dtype type, shape s, const void *bytes);
 
 /* A linear layer's matrix, in whatever form the checkpoint has it. */
 typedef struct {

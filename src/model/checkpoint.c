@@ -149,20 +149,31 @@ static fata_status explain_absence(const char *folder, fata_error *err) {
     return status;
 }
 
+static fata_status open_single(checkpoint *c, const char *folder, const char *name,
+                               fata_error *err) {
+    c->source = arena_printf(&c->memory, "%s/%s", folder, name);
+    TRY(add_file(c, folder, name, NULL, err));
+    return sort_tensors(c, err);
+}
+
 /* The single file wins over an index, as in transformers. */
 static fata_status open_files(checkpoint *c, const char *folder, fata_error *err) {
-    c->source = arena_printf(&c->memory, "%s/%s", folder, CHECKPOINT_SINGLE_FILE);
-    if (file_exists(c->source)) {
-        TRY(add_file(c, folder, CHECKPOINT_SINGLE_FILE, NULL, err));
-        return sort_tensors(c, err);
+    if (file_exists(arena_printf(&c->memory, "%s/%s", folder, CHECKPOINT_SINGLE_FILE))) {
+        return open_single(c, folder, CHECKPOINT_SINGLE_FILE, err);
     }
     c->source = arena_printf(&c->memory, "%s/%s", folder, CHECKPOINT_INDEX_FILE);
     return file_exists(c->source) ? open_shards(c, folder, err) : explain_absence(folder, err);
 }
 
 fata_status checkpoint_open(const char *folder, checkpoint **out, fata_error *err) {
+    return checkpoint_open_file(folder, NULL, out, err);
+}
+
+fata_status checkpoint_open_file(const char *folder, const char *name, checkpoint **out,
+                                 fata_error *err) {
     *out = xcalloc(1, sizeof **out);
-    fata_status status = open_files(*out, folder, err);
+    fata_status status =
+        name ? open_single(*out, folder, name, err) : open_files(*out, folder, err);
     if (status != FATA_OK) {
         checkpoint_close(*out);
         *out = NULL;

@@ -15,6 +15,9 @@ typedef struct {
 } stored_tensor;
 
 fata_status checkpoint_open(const char *folder, checkpoint **out, fata_error *err);
+/* The one safetensors file of this name; NULL means a model's files. */
+fata_status checkpoint_open_file(const char *folder, const char *name, checkpoint **out,
+                                 fata_error *err);
 /* Copies all but the tensors' bytes. Messages begin with `label`. */
 fata_status checkpoint_borrow(const char *label, const fata_weight *weights, size_t count,
                               checkpoint **out, fata_error *err);

@@ -23,18 +23,22 @@ static void enter(const gpt2 *m, const char *scope) {
 
 typedef struct {
     node_id weight, bias;
+    low_rank adapter;
+    int64_t first; /* Its first output, among the adapter's. */
 } affine;
 
 static affine read_affine(const gpt2 *m, const char *name, int64_t inputs, int64_t outputs) {
-    affine a;
+    affine a = {0};
     name = module(m, name);
     a.weight = builder_weight(m->builder, WEIGHT_LINEAR, name, "weight", SHAPE(inputs, outputs));
     a.bias = builder_weight(m->builder, WEIGHT_PLAIN, name, "bias", SHAPE(outputs));
+    a.adapter = layer_low_rank(m->builder, name, a.weight, outputs, inputs);
     return a;
 }
 
-static node_id apply(graph *g, affine a, node_id x) {
-    return graph_binary(g, OP_ADD, graph_matmul(g, x, a.weight), a.bias);
+static node_id apply(builder *b, affine a, node_id x) {
+    node_id y = layer_adapt(b, a.adapter, x, graph_matmul(b->g, x, a.weight), a.first);
+    return graph_binary(b->g, OP_ADD, y, a.bias);
 }
 
 static node_id attend(const gpt2 *m, node_id x) {
@@ -46,10 +50,10 @@ static node_id attend(const gpt2 *m, node_id x) {
     node_id parts[3];
     for (int i = 0; i < 3; i++) {
         enter(m, scopes[i]);
-        affine part;
-        part.weight = graph_slice(b->g, joined.weight, 1, i * m->hidden, m->hidden);
-        part.bias = graph_slice(b->g, joined.bias, 0, i * m->hidden, m->hidden);
-        parts[i] = apply(b->g, part, x);
+        affine part = {.adapter = joined.adapter, .first = i * m->hidden};
+        part.weight = graph_slice(b->g, joined.weight, 1, part.first, m->hidden);
+        part.bias = graph_slice(b->g, joined.bias, 0, part.first, m->hidden);
+        parts[i] = apply(b, part, x);
     }
     enter(m, "attention");
     attention_spec spec = {m->heads, 1, m->hidden / m->heads, .scale = 1};
@@ -57,17 +61,17 @@ static node_id attend(const gpt2 *m, node_id x) {
     spec.scale /= m->scale_by_depth ? m->layer + 1 : 1;
     x = layer_attention(b, &spec, layer_heads(b, &spec, parts[0], parts[1], parts[2]));
     enter(m, "o");
-    return apply(b->g, read_affine(m, "attn.c_proj", m->hidden, m->hidden), x);
+    return apply(b, read_affine(m, "attn.c_proj", m->hidden, m->hidden), x);
 }
 
 static node_id feed_forward(const gpt2 *m, node_id x) {
     graph *g = m->builder->g;
     enter(m, "up");
     x = layer_norm(m->builder, module(m, "ln_2"), x, m->epsilon);
-    x = apply(g, read_affine(m, "mlp.c_fc", m->hidden, m->intermediate), x);
+    x = apply(m->builder, read_affine(m, "mlp.c_fc", m->hidden, m->intermediate), x);
     x = graph_unary(g, m->activation, x);
     enter(m, "down");
-    return apply(g, read_affine(m, "mlp.c_proj", m->intermediate, m->hidden), x);
+    return apply(m->builder, read_affine(m, "mlp.c_proj", m->intermediate, m->hidden), x);
 }
 
 /* transformers also takes the other families' name for a size, and prefers it. */

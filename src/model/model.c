@@ -159,6 +159,7 @@ static fata_status build_step(model_source *m, int rows, dtype type, arena *a, s
                  .config = &m->config,
                  .checkpoint = m->checkpoint,
                  .type = type,
+                 .adapter = m->adapter,
                  .head = &m->head,
                  .head_name = HEAD_WEIGHT,
                  .asked_context = m->asked_context};
@@ -253,7 +254,19 @@ fata_status model_borrow(const char *label, const fata_model_options *options, m
     return check_all_read(out, err);
 }
 
+fata_status model_adapt(model_source *m, const char *name, fata_error *err) {
+    if (!name) {
+        return FATA_OK;
+    }
+    TRY(lora_open(name, &m->adapter, err));
+    arena scratch = {0};
+    fata_status status = model_build_step(m, 1, &scratch, &(step_graph){0}, err);
+    arena_free(&scratch);
+    return status == FATA_OK ? lora_check_placed(m->adapter, err) : status;
+}
+
 void model_close(model_source *m) {
+    lora_close(m->adapter);
     checkpoint_close(m->checkpoint);
     json_free(m->config.root);
     arena_free(&m->arena);

@@ -11,6 +11,7 @@ typedef struct {
     config config;
     const model_family *family;
     checkpoint *checkpoint; /* NULL when the weights are random, or not wanted. */
+    lora *adapter;          /* May be NULL. */
     head_match head;
     format_choice formats;
     int64_t asked_context;  /* As in builder. */
@@ -27,6 +28,8 @@ fata_status model_open(const char *name, bool with_weights, fata_progress_fn pro
 /* The model of `config_json` and `weights` in the options. It reads no file and no weight. */
 fata_status model_borrow(const char *label, const fata_model_options *options, model_source *out,
                          fata_error *err);
+/* Applies the adapter of this name, as lora_open takes it, unless that is NULL. */
+fata_status model_adapt(model_source *m, const char *name, fata_error *err);
 void model_close(model_source *m);
 
 bool model_is_end(const model_source *m, int32_t token);

@@ -1,5 +1,6 @@
 /* chunk_logits MODEL DEVICE FILE END ...: reads token ids from stdin. Those up to each END go in a
- * chunk, the rest a step each, and FILE gets the steps' logits as float32. */
+ * chunk, the rest a step each, and FILE gets the steps' logits as float32. LORA may name an
+ * adapter. */
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -53,7 +54,7 @@ int main(int count, char **words) {
     fata_status status = FATA_INVALID;
     if (out) {
         fata_model_options options = {sizeof options, words[2], .threads = 3,
-                                      .kv_tokens = MOST_TOKENS};
+                                      .kv_tokens = MOST_TOKENS, .lora = getenv("LORA")};
         status = fata_model_open(words[1], &options, &m, &err);
         float *logits = xcalloc(m ? (size_t)m->info.vocabulary : 1, sizeof *logits);
         status = m ? run(m, words + 4, logits, out, &err) : status;

@@ -1,0 +1,29 @@
+/* A PEFT adapter: a pair of thin matrices A and B for some of a model's linear layers, which then
+ * give y + scale (x Aᵀ) Bᵀ. Whatever else in it would change a model's answer is refused. */
+#ifndef FATA_MODEL_LORA_H
+#define FATA_MODEL_LORA_H
+
+#include "base/dtype.h"
+#include "base/error.h"
+
+typedef struct lora lora;
+
+typedef struct {
+    int64_t rank; /* 0 for a layer that the adapter leaves alone. */
+    double scale;
+    /* [rank, inputs] and [outputs, rank], valid until the close. NULL when they are random. */
+    const void *a, *b;
+} lora_pair;
+
+/* `name` is a folder, or "random:R" for a pair of rank R on every linear layer. */
+fata_status lora_open(const char *name, lora **out, fata_error *err);
+void lora_close(lora *l);
+
+/* `module` lacks the model's prefix. The matrices are converted to `type`, which must be the same
+ * in every call for a module. */
+fata_status lora_get(lora *l, const char *module, int64_t outputs, int64_t inputs, dtype type,
+                     lora_pair *out, fata_error *err);
+/* Fails, naming a tensor, if lora_get was not asked for all of them. */
+fata_status lora_check_placed(const lora *l, fata_error *err);
+
+#endif
