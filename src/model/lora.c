@@ -282,10 +282,10 @@ fata_status lora_get(lora *l, const char *module, int64_t outputs, int64_t input
     return FATA_OK;
 }
 
-fata_status lora_check_placed(const lora *l, fata_error *err) {
+fata_status lora_check_placed(lora *l, fata_error *err) {
     for (int i = 0; i < l->modules.count; i++) {
         if (!l->modules.at[i].pair.b) {
-            return no_place(l, l->modules.at[i].name, err);
+            return no_place(l, tensor_name(l, l->modules.at[i].name, A_SUFFIX), err);
         }
     }
     return FATA_OK;

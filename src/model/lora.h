@@ -24,6 +24,6 @@ void lora_close(lora *l);
 fata_status lora_get(lora *l, const char *module, int64_t outputs, int64_t inputs, dtype type,
                      lora_pair *out, fata_error *err);
 /* Fails, naming a tensor, if lora_get was not asked for all of them. */
-fata_status lora_check_placed(const lora *l, fata_error *err);
+fata_status lora_check_placed(lora *l, fata_error *err);
 
 #endif

@@ -130,7 +130,7 @@ def write_checkpoint(folder: Path, case: Case) -> Path:
             inputs = weight.shape[0 if ".c_" in name else 1]
             weight.data = values * case.gain / inputs**0.5
         else:
-            weight.data = values * 0.2 + (not name.endswith("bias"))
+            weight.data = values * 0.2 + weight.data
     model = (model.base_model if case.bare else model).to(case.dtype)
     model.save_pretrained(folder, max_shard_size=case.shard_size)
     # Saving fills in defaults and respells keys, which would leave those untested.
@@ -157,12 +157,13 @@ def some_tokens(vocabulary: int, count: int = TOKENS, seed: int = 0) -> list[int
     return np.random.default_rng(seed).integers(vocabulary, size=count).tolist()
 
 
-def transformers_logits(folder, tokens, dtype, **options) -> np.ndarray:
+def transformers_logits(folder, tokens, dtype, wrap=lambda model: model, **options) -> np.ndarray:
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, **options)
     for module in model.modules():
         # Without bf16 instructions, PyTorch multiplies six times as fast in a Linear's layout.
         if isinstance(module, Conv1D):
             module.weight.data = module.weight.data.T.contiguous().T
+    model = wrap(model)
     with torch.no_grad():
         return model(torch.tensor([tokens]), use_cache=False).logits[0].float().numpy()
 
