@@ -37,7 +37,7 @@ RANDOM_FUNCTION float random_heavy(unsigned long long seed, unsigned long long a
         float rest = (float)((1LL << 48) - x * x) * 0x1p-48F;
         float u = (float)(int)(bits >> 24 & 0xfffff) * 0x1p-20F;
         if (u * u < rest * rest * rest) {
-            return (float)x * (1.7320508F * 0x1p-24F) / sqrtf(rest);
+            return (float)((double)x * 0x1p-24 * sqrt(3 / (double)rest));
         }
     }
 }

@@ -140,7 +140,9 @@ CELL_FUNCTION int cell_scale_at(format_kind kind, int group, int row) {
 
 /* e4m3, except that its NaN is read as 480: whoever writes one makes the scale a NaN. */
 CELL_FUNCTION float fp8_value(unsigned code) {
-    return cell_real((code & 0x80) << 24 | (code & 0x7f) << 20) * 0x1p120F;
+    const unsigned rest = code & 0x7f;
+    const float size = rest < 8 ? (float)rest * 0x1p-9F : cell_real((rest + (120 << 3)) << 20);
+    return code & 0x80 ? -size : size;
 }
 
 /* The word at plane 2 holds a sign and three bits of exponent for each of eight weights. Those of

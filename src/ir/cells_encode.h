@@ -1,5 +1,5 @@
 /* Turns plain rows into cells, one cell a call. The host and the device compile this same text, and
- * get the same codes: no product feeds a sum, so neither can fuse them. */
+ * get the same codes. */
 #ifndef FATA_IR_CELLS_ENCODE_H
 #define FATA_IR_CELLS_ENCODE_H
 
@@ -29,6 +29,11 @@ CELL_FUNCTION long long slab_cells_a_tile(const cell_slab *s) {
 
 CELL_FUNCTION long long slab_cells(const cell_slab *s) {
     return (s->rows + CELL_ROWS - 1) / CELL_ROWS * slab_cells_a_tile(s);
+}
+
+/* The device's division of floats is approximate. */
+CELL_FUNCTION float cell_divide(float a, float b) {
+    return (float)((double)a / b);
 }
 
 /* Returns the count before. */
@@ -70,8 +75,11 @@ CELL_FUNCTION float row_value(const cell_slab *s, cell_row r, int column) {
     if (s->type == SLAB_BF16) {
         return cell_real(half << 16);
     }
-    const unsigned moved = (half & 0x8000) << 16 | (half & 0x7fff) << 13;
-    return (half & 0x7c00) == 0x7c00 ? cell_real(moved | 0x7f800000) : cell_real(moved) * 0x1p112F;
+    const unsigned rest = half & 0x7fff;
+    const float size = rest < 0x400
+                           ? (float)rest * 0x1p-24F
+                           : cell_real((rest + ((rest < 0x7c00 ? 112U : 224U) << 10)) << 13);
+    return half & 0x8000 ? -size : size;
 }
 
 /* Rounds to nearest even. The magnitude is at most 448. */
@@ -94,14 +102,15 @@ CELL_FUNCTION void quantize_row(const cell_slab *s, cell_row r, void *cell, int 
         high = fmaxf(high, value);
         poison += value - value; // NOLINT(misc-redundant-expression)
     }
-    const float step = kind == FORMAT_FP8 ? fmaxf(high, -low) / top : high / top - low / top;
+    const float step = kind == FORMAT_FP8 ? cell_divide(fmaxf(high, -low), top)
+                                          : cell_divide(high, top) - cell_divide(low, top);
     const float scale = cell_scale(kind, cell_scale_word(kind, fmaxf(step, 0x1p-100F) + poison, 0));
-    const float zero = kind == FORMAT_FP8 ? 0 : fminf(rintf(-low / scale), top);
+    const float zero = kind == FORMAT_FP8 ? 0 : fminf(rintf(cell_divide(-low, scale)), top);
     ((unsigned *)cell)[cell_scale_at(kind, 0, row)] = cell_scale_word(kind, scale, (unsigned)zero);
     for (int column = 0; column < CELL_COLUMNS; column += 8) {
         unsigned char codes[8];
         for (int e = 0; e < 8; e++) {
-            const float level = row_value(s, r, column + e) / scale;
+            const float level = cell_divide(row_value(s, r, column + e), scale);
             codes[e] = (unsigned char)(kind == FORMAT_FP8
                                            ? fp8_code(fminf(fmaxf(level, -top), top))
                                            : (unsigned)fminf(fmaxf(rintf(level) + zero, 0), top));

@@ -6,30 +6,36 @@ extern "C" __global__ void encode(cell_slab s) {
     }
 }
 
+FN void unpack_scaled(const Packed &cell, uint4 (&values)[4]) {
+    cell.unpack(values, [] { return true; });
+}
+
+template <class Cell> FN void unpack_scaled(const Cell &cell, uint4 (&values)[4]) {
+#pragma unroll
+    for (int j = 0; j < 4; j++) {
+        const float scale = cell.scale(j * Cell::GROUPS / 4);
+        auto scaled = [&](int i) {
+            const u32 pair = cell.pair(j, i);
+            return pack_bf16(scale * unpack((const bf16 *)nullptr, &pair, 0),
+                             scale * unpack((const bf16 *)nullptr, &pair, 1));
+        };
+        values[j] = make_uint4(scaled(0), scaled(1), scaled(2), scaled(3));
+    }
+}
+
 // A warp takes a cell. Only its stores wait for the launch before, which may still read the rows.
 template <class Cell> FN void expand_cell(const cell_slab &s, u32 index) {
     const u32 across = (u32)slab_cells_a_tile(&s);
     const i64 row = (i64)(index / across) * CELL_ROWS + lane_id() / 4;
     Cell cell;
     uint4 values[4];
-    cell.read((const char *)s.cells + (i64)index * Cell::BYTES);
-    cell.unpack(values, [] { return true; });
+    cell.read((const char *)s.cells + (i64)index * Cell::BYTES, lane_id());
+    unpack_scaled(cell, values);
     wait_for_last_launch();
     uint4 *to = (uint4 *)((bf16 *)s.plain + row * s.pitch + index % across * CELL_COLUMNS);
 #pragma unroll
-    for (int j = 0; j < 4; j++) {
-        u32 pairs[] = {values[j].x, values[j].y, values[j].z, values[j].w};
-        if constexpr (Cell::GROUPS > 0) {
-            const float scale = Cell::scale(cell.own[j * Cell::GROUPS / 4]);
-#pragma unroll
-            for (int i = 0; i < 4; i++) {
-                pairs[i] = pack_bf16(scale * unpack((const bf16 *)nullptr, pairs, 2 * i),
-                                     scale * unpack((const bf16 *)nullptr, pairs, 2 * i + 1));
-            }
-        }
-        if (row < s.rows) {
-            to[4 * j + lane_id() % 4] = make_uint4(pairs[0], pairs[1], pairs[2], pairs[3]);
-        }
+    for (int j = 0; j < 4 && row < s.rows; j++) {
+        to[4 * j + lane_id() % 4] = values[j];
     }
 }
 

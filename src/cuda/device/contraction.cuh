@@ -232,45 +232,44 @@ struct Contraction {
         add_parts(parts, sums);
     }
 
-    // A packed cell is summed exactly as a plain one. A quantised one has a sum for each group.
-    template <class Cell>
-    static FN void multiply_cell(const Cell &cell, const Share &x, float *sums) {
-        constexpr int GROUPS = Cell::GROUPS, CHAINS = GROUPS ? GROUPS : WIDTH;
-        uint4 weights[WIDTH];
+    // Summed exactly as a plain tile is.
+    static FN void multiply_cells(const Packed *cell, const Share &x, float (*sums)[4]) {
+        uint4 weights[4];
         float parts[WIDTH][4] = {};
-        cell.unpack(weights, [] { return !shared().aborted; });
+        cell->unpack(weights, [] { return !shared().aborted; });
 #pragma unroll
         for (int i = 0; i < 2 * WIDTH; i++) {
-            const int j = i % WIDTH;
-            multiply_half(parts[j * CHAINS / WIDTH], x, j, i / WIDTH, weights[j]);
+            multiply_half(parts[i % WIDTH], x, i % WIDTH, i / WIDTH, weights[i % WIDTH]);
         }
-        if constexpr (GROUPS == 0) {
-            add_parts(parts, sums);
-        } else {
-#pragma unroll
-            for (int i = 0; i < GROUPS * (ROWS > 8 ? 4 : 2); i++) {
-                const uint2 words = cell.results[i % GROUPS];
-                const int at = i / GROUPS;
-                sums[at] =
-                    fmaf(parts[i % GROUPS][at], Cell::scale(at % 2 ? words.y : words.x), sums[at]);
-            }
-        }
+        add_parts(parts, *sums);
     }
 
-    // A tile past the batch's end gives garbage that nothing reads.
-    static FN void multiply_cells(Consumer &w, const Share &x, int first_column,
-                                  float (&sums)[GANG][4]) {
-        typename Coding<M>::Cell cells[GANG];
-        const char *own = w.take_slot() + warp_id() * CELL_BYTES;
+    // Quantised tiles are side A, two at a time, so a lane gets the products of the row whose scale
+    // it has. A tile past the batch's end gives garbage that nothing reads.
+    template <class Cell>
+    static FN void multiply_cells(const Cell *cells, const Share &x, float (*sums)[4]) {
+        constexpr int HALVES = (ROWS + 7) / 8, CHAINS = Cell::GROUPS == 4 ? 4 : 2;
+        float parts[GANG / 2][HALVES][CHAINS][4] = {};
 #pragma unroll
-        for (int i = 0; i < GANG; i++) {
-            cells[i].read(own + i * WARPS * CELL_BYTES);
+        for (int i = 0; i < GANG / 2 * 4; i++) {
+            const int twin = i % (GANG / 2), turn = i / (GANG / 2), j = turn % 2 * 2 + turn / 2;
+            const uint4 a = cells[2 * twin].pairs(j), b = cells[2 * twin + 1].pairs(j);
+#pragma unroll
+            for (int half = 0; half < HALVES; half++) {
+                const uint4 v = half ? x.lower[j] : x.upper[j];
+                float *c = parts[twin][half][j * CHAINS / 4];
+                mma(c, a.x, b.x, a.y, b.y, v.x, v.y);
+                mma(c, a.z, b.z, a.w, b.w, v.z, v.w);
+            }
         }
-        w.release_slot();
-        if (K % CHUNK == 0 || first_column + warp_id() * CELL_COLUMNS < K) {
 #pragma unroll
-            for (int i = 0; i < GANG; i++) {
-                multiply_cell(cells[i], x, sums[i]);
+        for (int i = 0; i < GANG * HALVES * 2 * CHAINS; i++) {
+            const int tile = i % GANG, at = i / GANG % (2 * HALVES),
+                      chain = i / GANG / (2 * HALVES);
+            if (at % 2 < ROWS) {
+                sums[tile][at] =
+                    fmaf(parts[tile / 2][at / 2][chain][tile % 2 * 2 + at % 2],
+                         cells[tile].scale(chain * Cell::GROUPS / CHAINS), sums[tile][at]);
             }
         }
     }
@@ -310,22 +309,51 @@ struct Contraction {
         end_tile(tile, sums);
     }
 
-    static FN void multiply_gang(Consumer &w, const Share *kept, int first_tile, int panel) {
-        float sums[GANG][4];
+    // Calls `visit` with each sum that this lane has of a gang of quantised tiles, and its place.
+    template <class Visit>
+    static FN void visit_sums(float (&sums)[GANG][4], int first_tile, u32 thread, Visit visit) {
 #pragma unroll
-        for (int i = 0; i < GANG; i++) {
-            begin_tile(first_tile + i, panel, sums[i]);
+        for (int i = 0; i < GANG * 4; i++) {
+            const int at = i / GANG, least_row = at / 2 * 8 + at % 2,
+                      row = least_row + thread % 4 * 2;
+            if (least_row < ROWS && row < ROWS) {
+                visit(sums[i % GANG][at],
+                      scratch().partial[thread / 32][row]
+                                       [(first_tile + i % GANG) * PIECES + thread % 32 / 4]);
+            }
+        }
+    }
+
+    static FN void multiply_gang(Consumer &w, const Share *kept, int first_tile, int panel) {
+        const u32 thread = thread_id();
+        float sums[GANG][4] = {};
+        if (GANG == 1) {
+            begin_tile(first_tile, panel, sums[0]);
+        } else if (PANELS > 1 && panel > 0) {
+            visit_sums(sums, first_tile, thread, [](float &sum, float &place) { sum = place; });
         }
 #pragma unroll KEEPS ? PANEL : 1
         for (int chunk = 0; chunk < (KEEPS ? PANEL : chunks_in(panel)); chunk++) {
-            if (chunk < chunks_in(panel)) {
-                multiply_cells(w, KEEPS ? kept[chunk] : share_of(chunk),
-                               (panel * PANEL + chunk) * CHUNK, sums);
+            if (chunk >= chunks_in(panel)) {
+                continue;
+            }
+            const Share x = KEEPS ? kept[chunk] : share_of(chunk);
+            typename Coding<M>::Cell cells[GANG];
+            const char *own = w.take_slot() + thread / 32 * CELL_BYTES;
+#pragma unroll
+            for (int i = 0; i < GANG; i++) {
+                cells[i].read(own + i * WARPS * CELL_BYTES, thread % 32);
+            }
+            w.release_slot();
+            if (K % CHUNK == 0 ||
+                (panel * PANEL + chunk) * CHUNK + thread / 32 * CELL_COLUMNS < K) {
+                multiply_cells(cells, x, sums);
             }
         }
-#pragma unroll
-        for (int i = 0; i < GANG; i++) {
-            end_tile(first_tile + i, sums[i]);
+        if (GANG == 1) {
+            end_tile(first_tile, sums[0]);
+        } else {
+            visit_sums(sums, first_tile, thread, [](float &sum, float &place) { place = sum; });
         }
     }
 

@@ -1,4 +1,4 @@
-// Unpacks cells into side B of an mma. A lane reads its share of a cell, and gets its columns 32 j
+// Unpacks cells for the tensor cores. A lane reads its share of a cell, and gets its columns 32 j
 // + 8 t to 32 j + 8 t + 7 as four pairs of bf16. Quantised codes become exact, and are scaled
 // later.
 
@@ -16,8 +16,8 @@ FN u32 mask_or(u32 a, u32 mask, u32 b) {
     return d;
 }
 
-FN uint4 plane_of(const char *cell, int plane) {
-    return ((const uint4 *)(cell + plane * CELL_PLANE_BYTES))[lane_id()];
+FN uint4 plane_of(const char *cell, int plane, int lane) {
+    return ((const uint4 *)(cell + plane * CELL_PLANE_BYTES))[lane];
 }
 
 FN u32 word_of(const uint4 &v, int at) {
@@ -30,10 +30,11 @@ struct Packed {
     u32 offset;
     u64 patches;
 
-    FN void read(const char *cell) {
+    FN void read(const char *cell, int lane) {
         const packed_trailer *trailer = (const packed_trailer *)(cell + 3 * CELL_PLANE_BYTES);
-        lows[0] = plane_of(cell, 0), lows[1] = plane_of(cell, 1), highs = plane_of(cell, 2);
-        offset = trailer->offsets[lane_id() / 4] * 0x800080u;
+        lows[0] = plane_of(cell, 0, lane), lows[1] = plane_of(cell, 1, lane);
+        highs = plane_of(cell, 2, lane);
+        offset = trailer->offsets[lane / 4] * 0x800080u;
         patches = trailer->patches;
     }
 
@@ -83,58 +84,54 @@ struct Packed {
     }
 };
 
+// Below 256, the bits of a bf16 count multiples of 2^-133. So a masked code is a number as it
+// stands, and one fma brings it into range and takes off the zero point.
 template <format_kind KIND, int N> struct Quantized {
     static constexpr int GROUPS = N, PLANES = KIND == FORMAT_INT4 ? 1 : 2;
     static constexpr int BYTES = PLANES * CELL_PLANE_BYTES + GROUPS * CELL_ROWS * 4;
-    static constexpr u32 ONES = 0x3f803f80, MINUS_ONES = 0xbf80bf80;
-    // The pair 128, 128. There the mantissa's last bit counts 1.
-    static constexpr u32 BASES = 0x43004300;
+    static constexpr u32 NEGATED = 0x80008000;
     uint4 codes[PLANES];
-    u32 own[GROUPS];       // The scale word of the row whose codes this lane has.
-    uint2 results[GROUPS]; // Those of the two rows whose products it gets.
+    u32 words[GROUPS];
 
-    FN void read(const char *cell) {
-        const u32 *words = (const u32 *)(cell + PLANES * CELL_PLANE_BYTES);
+    static constexpr u32 powers_of_two(int exponent) {
+        return (exponent + 127) * 0x800080u;
+    }
+
+    FN void read(const char *cell, int lane) {
 #pragma unroll
         for (int i = 0; i < PLANES; i++) {
-            codes[i] = plane_of(cell, i);
+            codes[i] = plane_of(cell, i, lane);
         }
 #pragma unroll
         for (int g = 0; g < GROUPS; g++) {
-            own[g] = words[g * CELL_ROWS + lane_id() / 4];
-            results[g] = ((const uint2 *)(words + g * CELL_ROWS))[lane_id() % 4];
+            words[g] = ((const u32 *)(cell + PLANES * CELL_PLANE_BYTES))[g * CELL_ROWS + lane / 4];
         }
     }
 
     FN u32 pair(int j, int i) const {
-        const u32 zero = own[j * GROUPS / 4] & 0xff;
-        if constexpr (KIND == FORMAT_INT4) {
-            return fma_pair(mask_or(word_of(codes[0], j) >> 4 * i, 0x000f000f, BASES), ONES,
-                            zero * 0x10001 + (BASES | 0x80008000));
-        }
-        const u32 word = word_of(codes[j / 2 % PLANES], j % 2 * 2 + i / 2);
+        const u32 word = KIND == FORMAT_INT4 ? word_of(codes[0], j)
+                                             : word_of(codes[j / 2 % PLANES], j % 2 * 2 + i / 2);
         if constexpr (KIND == FORMAT_FP8) {
-            const u32 bits = mask_or(i % 2 ? word : word << 8, 0x80008000,
+            const u32 bits = mask_or(i % 2 ? word : word << 8, NEGATED,
                                      (i % 2 ? word >> 4 : word << 4) & 0x07f007f0);
-            return fma_pair(bits, 0x7b807b80, 0x80008000); // By 2^120.
+            return fma_pair(bits, powers_of_two(120), NEGATED);
         }
-        // 128 plus the low seven bits, less 256 or, with the top bit set, 128.
-        const u32 bytes = word >> i % 2 * 8;
-        const u32 centred = fma_pair(mask_or(~bytes, 0x00800080, BASES), MINUS_ONES,
-                                     mask_or(bytes, 0x007f007f, BASES));
-        const float shift = 128.0f - zero;
-        return fma_pair(centred, ONES, pack_bf16(shift, shift));
+        const u32 zero = fma_pair(__byte_perm(words[j * GROUPS / 4], 0, 0x4040),
+                                  powers_of_two(127) | NEGATED, 0);
+        if constexpr (KIND == FORMAT_INT8) {
+            return fma_pair(__byte_perm(word, 0, i % 2 ? 0x4341 : 0x4240), powers_of_two(127),
+                            zero);
+        }
+        return fma_pair(word >> i / 2 * 8 & 0x000f000f << i % 2 * 4, powers_of_two(127 - i % 2 * 4),
+                        zero);
     }
 
-    template <class Trusted> FN void unpack(uint4 (&out)[4], Trusted) const {
-#pragma unroll
-        for (int j = 0; j < 4; j++) {
-            out[j] = make_uint4(pair(j, 0), pair(j, 1), pair(j, 2), pair(j, 3));
-        }
+    FN uint4 pairs(int j) const {
+        return make_uint4(pair(j, 0), pair(j, 1), pair(j, 2), pair(j, 3));
     }
 
-    static FN float scale(u32 word) {
-        return cell_scale(KIND, word);
+    FN float scale(int group) const {
+        return cell_scale(KIND, words[group]) * (KIND == FORMAT_FP8 ? 1 : 64);
     }
 };
 
