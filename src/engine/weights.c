@@ -6,7 +6,7 @@
 #include "base/hash.h"
 #include "base/util.h"
 
-enum { SLAB_BYTES = 128 << 20, TRANSPOSE_TILE = 64, TILES_A_READ = 4, MOST_READERS = 16 };
+enum { SLAB_BYTES = 128 << 20, TRANSPOSE_TILE = 64, TILES_A_READ = 16, MOST_READERS = 16 };
 
 /* One matrix of a weight, seen as lines along its layout's inner axis. A vector is one line. */
 typedef struct {
@@ -144,7 +144,8 @@ static fata_status send_cells(weight_loader *l, const matrix *m, run r, void *to
 static fata_status code_lines(weight_loader *l, const matrix *m, run r, cell_slab slab,
                               fata_error *err) {
     backend *b = l->backend;
-    weight_format stored = m->source->stored_format;
+    /* Random values are made plain, whatever their config says. */
+    weight_format stored = m->part.read_tiles ? m->source->stored_format : format_of(FORMAT_PLAIN);
     if (format_equal(stored, slab.format)) {
         return send_cells(l, m, r, slab.cells, err);
     }

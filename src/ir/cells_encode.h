@@ -106,7 +106,10 @@ CELL_FUNCTION void quantize_row(const cell_slab *s, cell_row r, void *cell, int 
                                           : cell_divide(high, top) - cell_divide(low, top);
     const float scale = cell_scale(kind, cell_scale_word(kind, fmaxf(step, 0x1p-100F) + poison, 0));
     const float zero = kind == FORMAT_FP8 ? 0 : fminf(rintf(cell_divide(-low, scale)), top);
-    ((unsigned *)cell)[cell_scale_at(kind, 0, row)] = cell_scale_word(kind, scale, (unsigned)zero);
+    for (int group = 0; group < s->format.groups; group++) {
+        ((unsigned *)cell)[cell_scale_at(kind, group, row)] =
+            cell_scale_word(kind, scale, (unsigned)zero);
+    }
     for (int column = 0; column < CELL_COLUMNS; column += 8) {
         unsigned char codes[8];
         for (int e = 0; e < 8; e++) {
@@ -191,7 +194,7 @@ CELL_FUNCTION void pack_cell(const cell_slab *s, long long index, char *cell) {
     }
 }
 
-/* `index` is below slab_cells. A quantised cell gets one group. */
+/* `index` is below slab_cells. A quantised cell's groups all get one scale. */
 CELL_FUNCTION void cell_encode(const cell_slab *s, long long index) {
     char *cell = (char *)s->cells + index * cell_bytes(s->format);
     if (s->format.kind == FORMAT_PACKED) {

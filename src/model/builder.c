@@ -1,7 +1,9 @@
 #include "model/builder.h"
 
+#include "base/random.h"
 #include "base/util.h"
 #include "ir/compose.h"
+#include "model/quantized_matrix.h"
 #include "plan/step.h"
 
 static node_id add_weight(builder *b, weight_kind kind, const char *name, dtype type, shape s,
@@ -35,6 +37,11 @@ static node_id named_weight(builder *b, weight_kind kind, const char *name, shap
 
 node_id builder_weight(builder *b, weight_kind kind, const char *module, const char *name,
                        shape s) {
+    if (kind == WEIGHT_LINEAR && b->quantization->method) {
+        config_fail(b->config, FATA_UNSUPPORTED,
+                    "quantization_config is set, but Fata reads no quantised checkpoint of a "
+                    "family that stores its matrices as [inputs, outputs]");
+    }
     return named_weight(b, kind, BUILDER_NAME(b, "%s%s.%s", b->prefix, module, name), s);
 }
 
@@ -46,20 +53,106 @@ node_id builder_table(builder *b, const char *name, const float *values, int64_t
     return builder_values(b, name, DTYPE_F32, SHAPE(count), values);
 }
 
+static bool is_stored(const builder *b, const char *name) {
+    return b->checkpoint && checkpoint_has(b->checkpoint, name);
+}
+
+/* A checkpoint's tensors outrank its config's lists, which tools read in different ways. */
+static const quantized_scheme *find_scheme(builder *b, const char *path, bool required) {
+    const quantized_scheme *listed = quantization_find(b->quantization, path, "Linear");
+    const quantized_scheme *scheme = listed ? listed : b->quantization->only;
+    if (scheme && b->checkpoint && quantized_is_stored(b->checkpoint, scheme, path, b->g->arena)) {
+        return scheme;
+    }
+    return listed && required && !is_stored(b, BUILDER_NAME(b, "%s.weight", path)) ? listed : NULL;
+}
+
+/* One for each width, as the layers that share an operand share an order. */
+static const int32_t *random_order(builder *b, int64_t inputs) {
+    int32_t *order = ARENA_NEW(b->g->arena, int32_t, inputs);
+    for (uint32_t i = 0; i < inputs; i++) {
+        uint64_t other = random_bits(0, i) % (i + 1);
+        order[i] = order[other];
+        order[other] = (int32_t)i;
+    }
+    return order;
+}
+
+/* `path` is the module's whole name. */
+static stored_matrix find_matrix(builder *b, const char *path, int64_t outputs, int64_t inputs) {
+    graph *g = b->g;
+    const quantized_scheme *scheme = g->status == FATA_OK ? find_scheme(b, path, true) : NULL;
+    if (!scheme) {
+        shape s = SHAPE(outputs, inputs);
+        stored_tensor plain = find_stored(b, BUILDER_NAME(b, "%s.weight", path), &s);
+        return (stored_matrix){.type = plain.type,
+                               .part = {.bytes = plain.bytes, .lent = plain.lent}};
+    }
+    stored_matrix found = {.format = quantized_format(scheme), .type = DTYPE_BF16};
+    if (!b->checkpoint) {
+        bool reorders = scheme->reorders && scheme->block_columns < inputs;
+        found.order = reorders && inputs <= CONFIG_MAX_SIZE ? random_order(b, inputs) : NULL;
+        return found;
+    }
+    quantized_matrix *m = ARENA_NEW(g->arena, quantized_matrix, 1);
+    *m = (quantized_matrix){.outputs = outputs, .inputs = inputs};
+    g->status = quantized_find(b->checkpoint, scheme, path, g->arena, m, &g->error);
+    found.part = (weight_part){.read_tiles = quantized_read_tiles, .context = m};
+    found.order = m->order;
+    return found;
+}
+
+stored_matrix builder_find_matrix(builder *b, const char *module, int64_t outputs, int64_t inputs) {
+    return find_matrix(b, BUILDER_NAME(b, "%s%s", b->prefix, module), outputs, inputs);
+}
+
+node_id builder_order(builder *b, const char *name, const int32_t *order, int64_t inputs) {
+    if (!order || b->g->status != FATA_OK) {
+        return 0;
+    }
+    for (int i = 0; i < b->orders.count; i++) {
+        const column_order *known = &b->orders.at[i];
+        if (graph_node(b->g, known->node)->shape.dims[0] == inputs &&
+            memcmp(known->values, order, (size_t)inputs * sizeof *order) == 0) {
+            return known->node;
+        }
+    }
+    node_id id = builder_values(b, name, DTYPE_I32, SHAPE(inputs), order);
+    LIST_PUSH(b->g->arena, b->orders, (column_order){order, id});
+    return id;
+}
+
+static linear add_linear(builder *b, const char *path, int64_t outputs, int64_t inputs) {
+    stored_matrix m = find_matrix(b, path, outputs, inputs);
+    linear l = {.weight = add_weight(b, WEIGHT_LINEAR, BUILDER_NAME(b, "%s.weight", path), m.type,
+                                     SHAPE(outputs, inputs), m.part)};
+    b->step.weights.at[b->step.weights.count - 1].stored_format = m.format;
+    l.order = builder_order(b, BUILDER_NAME(b, "%s.order", path), m.order, inputs);
+    return l;
+}
+
 linear builder_linear(builder *b, const char *module, int64_t outputs, int64_t inputs) {
-    return (linear){.weight =
-                        builder_weight(b, WEIGHT_LINEAR, module, "weight", SHAPE(outputs, inputs))};
+    return add_linear(b, BUILDER_NAME(b, "%s%s", b->prefix, module), outputs, inputs);
+}
+
+/* Products share a kernel only if their operand is one node. */
+static node_id gather_operand(builder *b, node_id x, node_id order) {
+    for (int i = 0; i < b->gathers.count; i++) {
+        const node *known = graph_node(b->g, b->gathers.at[i]);
+        if (known->args[0] == x && known->args[1] == order) {
+            return b->gathers.at[i];
+        }
+    }
+    node_id id = graph_gather(b->g, x, -1, order);
+    LIST_PUSH(b->g->arena, b->gathers, id);
+    return id;
 }
 
 node_id builder_multiply(builder *b, linear l, node_id x, int64_t first, int64_t count) {
     graph *g = b->g;
     bool whole = count == graph_node(g, l.weight)->shape.dims[0];
-    return graph_linear(g, l.order ? graph_gather(g, x, -1, l.order) : x,
-                        whole ? l.weight : graph_slice(g, l.weight, 0, first, count));
-}
-
-static bool is_stored(const builder *b, const char *name) {
-    return b->checkpoint && checkpoint_has(b->checkpoint, name);
+    x = l.order ? gather_operand(b, x, l.order) : x;
+    return graph_linear(g, x, whole ? l.weight : graph_slice(g, l.weight, 0, first, count));
 }
 
 node_id builder_begin(builder *b, const builder_sizes *sizes) {
@@ -76,6 +169,12 @@ node_id builder_begin(builder *b, const builder_sizes *sizes) {
 
     const char *bare = BUILDER_NAME(b, "%s.weight", sizes->embedding);
     b->prefix = is_stored(b, bare) ? "" : sizes->prefix;
+    const char *path = BUILDER_NAME(b, "%s%s", b->prefix, sizes->embedding);
+    if (quantization_find(b->quantization, path, "Embedding")) {
+        config_fail(b->config, FATA_UNSUPPORTED,
+                    "quantization_config targets %s, but Fata supports no quantised embedding",
+                    path);
+    }
     graph_scope(g, "embed");
     b->embedding = builder_weight(b, WEIGHT_PLAIN, sizes->embedding, "weight",
                                   SHAPE(sizes->vocabulary, sizes->hidden));
@@ -111,14 +210,17 @@ void builder_end(builder *b, node_id x, bool tied) {
     graph *g = b->g;
     const node embedding = *graph_node(g, b->embedding);
     graph_scope(g, "head");
-    node_id head = has_own_head(b, &embedding, tied)
-                       ? named_weight(b, WEIGHT_PLAIN, b->head_name, embedding.shape)
-                       : b->embedding;
+    const char *path =
+        arena_strndup(g->arena, b->head_name, strlen(b->head_name) - strlen(".weight"));
+    const int64_t *dims = embedding.shape.dims;
+    linear head = find_scheme(b, path, false) || has_own_head(b, &embedding, tied)
+                      ? add_linear(b, path, dims[0], dims[1])
+                      : (linear){.weight = b->embedding};
     for (int i = 0; i < b->step.weights.count; i++) {
         weight_source *source = &b->step.weights.at[i];
-        source->kind = source->node == head ? WEIGHT_HEAD : source->kind;
+        source->kind = source->node == head.weight ? WEIGHT_HEAD : source->kind;
     }
-    node_id logits = graph_linear(g, x, head);
+    node_id logits = builder_multiply(b, head, x, 0, dims[0]);
     if (b->step.rows == CHUNK_ROWS) {
         return;
     }

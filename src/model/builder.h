@@ -5,8 +5,8 @@
 
 #include "ir/graph.h"
 #include "model/checkpoint.h"
-#include "model/config.h"
 #include "model/lora.h"
+#include "model/quantized_config.h"
 
 enum { PAGE_TOKENS = 64, MAX_LAYERS = 1024 };
 /* A graph of this many rows is a chunk: they are of one request, and only fill its cache. */
@@ -20,7 +20,7 @@ typedef enum {
     WEIGHT_PLAIN,
     WEIGHT_GAIN,
     WEIGHT_LINEAR, /* The right side of matmuls, and so may take any format. */
-    WEIGHT_HEAD,   /* Likewise, but never a lossy one. */
+    WEIGHT_HEAD,   /* Likewise, but a lossy one only as it is stored. */
 } weight_kind;
 
 /* Where a tensor's values come from. With neither bytes nor cells they are random. */
@@ -50,6 +50,11 @@ typedef struct {
     node_id page_table; /* i32 [STEP_ROWS, pages], the only ROLE_INPUT. */
 } step_graph;
 
+typedef struct {
+    const int32_t *values;
+    node_id node;
+} column_order;
+
 /* Whether a checkpoint's head is a copy of its embedding. Comparing reads both, so it is kept. */
 typedef enum { HEAD_UNCOMPARED, HEAD_COPY, HEAD_OWN } head_match;
 
@@ -57,6 +62,7 @@ typedef struct {
     step_graph step;
     graph *g; /* step.graph */
     config *config;
+    const quantization *quantization;
     const checkpoint *checkpoint; /* Without one, weights are random and of `type`. */
     dtype type;
     lora *adapter; /* May be NULL. */
@@ -66,6 +72,8 @@ typedef struct {
     int64_t asked_context; /* The tokens that the caller wants room for, or 0. */
     node_id token, position, request;
     node_id embedding;
+    LIST(column_order) orders;
+    LIST(node_id) gathers; /* Of operands, by those orders. */
 } builder;
 
 typedef struct {
@@ -84,6 +92,19 @@ node_id builder_table(builder *b, const char *name, const float *values, int64_t
 
 /* Likewise, of any type and shape. Without `bytes` it is random. */
 node_id builder_values(builder *b, const char *name, dtype type, shape s, const void *bytes);
+
+/* Where a linear layer's matrix [outputs, inputs] is, and in what form. */
+typedef struct {
+    weight_format format;
+    dtype type;
+    weight_part part;
+    const int32_t *order; /* Unless NULL, as in `linear`. It lives as long as the graph. */
+} stored_matrix;
+
+/* Adds no node. */
+stored_matrix builder_find_matrix(builder *b, const char *module, int64_t outputs, int64_t inputs);
+/* The node of an order, or 0 for NULL. Equal orders get one node, which has the first's name. */
+node_id builder_order(builder *b, const char *name, const int32_t *order, int64_t inputs);
 
 /* A linear layer's matrix, in whatever form the checkpoint has it. */
 typedef struct {

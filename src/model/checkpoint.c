@@ -9,13 +9,12 @@
 #include "base/file.h"
 #include "base/util.h"
 #include "model/checkpoint_index.h"
-#include "model/safetensors.h"
 
 enum { MAX_LENT_TENSORS = 1 << 20, MAX_LENT_RANK = 64 };
 
 /* As safetensors spells the types that a weight may have. */
 static const char *const type_names[] = {
-    [DTYPE_F32] = "F32", [DTYPE_BF16] = "BF16", [DTYPE_F16] = "F16"};
+    [DTYPE_F32] = "F32", [DTYPE_BF16] = "BF16", [DTYPE_F16] = "F16", NULL};
 
 typedef struct {
     const char *name;
@@ -195,10 +194,10 @@ static fata_status add_lent(checkpoint *c, const fata_weight *w, fata_error *err
                     absent ? absent : "dims");
     }
     int type = 0;
-    while (type < COUNT_OF(type_names) && strcmp(w->type, dtype_table[type].name) != 0) {
+    while (type_names[type] && strcmp(w->type, dtype_table[type].name) != 0) {
         type++;
     }
-    if (type == COUNT_OF(type_names)) {
+    if (!type_names[type]) {
         return FAIL(err, FATA_UNSUPPORTED,
                     "%s: tensor %s has type %.40s, expected bf16, f16 or f32", c->source, w->name,
                     w->type);
@@ -259,6 +258,11 @@ bool checkpoint_has(const checkpoint *c, const char *name) {
     return find(c, name) != NULL;
 }
 
+const safetensors_entry *checkpoint_entry(const checkpoint *c, const char *name) {
+    const named_tensor *t = find(c, name);
+    return t ? t->entry : NULL;
+}
+
 const char *checkpoint_name(const checkpoint *c, int index) {
     return index < c->tensors.count ? c->tensors.at[index].name : NULL;
 }
@@ -286,19 +290,31 @@ static fata_status check_shape(const named_tensor *t, int rank, const int64_t *s
     return FATA_INVALID;
 }
 
-fata_status checkpoint_get(const checkpoint *c, const char *name, int rank, const int64_t *shape,
-                           stored_tensor *out, fata_error *err) {
+fata_status checkpoint_check(const checkpoint *c, const char *name, const char *const *types,
+                             int rank, const int64_t *shape, int *type, fata_error *err) {
     const named_tensor *t = find(c, name);
     if (!t) {
         return FAIL(err, FATA_INVALID, "%s has no tensor %s", c->source, name);
     }
-    for (int i = 0; i < COUNT_OF(type_names); i++) {
-        if (strcmp(type_names[i], t->entry->type_name) == 0) {
-            TRY(check_shape(t, rank, shape, err));
-            *out = (stored_tensor){t->entry->bytes, (dtype)i, c->lent};
-            return FATA_OK;
+    for (*type = 0; types[*type]; ++*type) {
+        if (strcmp(types[*type], t->entry->type_name) == 0) {
+            return check_shape(t, rank, shape, err);
         }
     }
-    return FAIL(err, FATA_UNSUPPORTED, "%s: tensor %s has dtype %.40s, expected BF16, F16 or F32",
-                t->path, name, t->entry->type_name);
+    strbuf known = {0};
+    for (int i = 0; types[i]; i++) {
+        strbuf_printf(&known, "%s%s", i == 0 ? "" : types[i + 1] ? ", " : " or ", types[i]);
+    }
+    error_set(err, "%s: tensor %s has dtype %.40s, expected %s", t->path, name, t->entry->type_name,
+              known.text);
+    strbuf_free(&known);
+    return FATA_UNSUPPORTED;
+}
+
+fata_status checkpoint_get(const checkpoint *c, const char *name, int rank, const int64_t *shape,
+                           stored_tensor *out, fata_error *err) {
+    int type;
+    TRY(checkpoint_check(c, name, type_names, rank, shape, &type, err));
+    *out = (stored_tensor){checkpoint_entry(c, name)->bytes, (dtype)type, c->lent};
+    return FATA_OK;
 }

@@ -4,7 +4,7 @@
 #define FATA_MODEL_CHECKPOINT_H
 
 #include "base/dtype.h"
-#include "base/error.h"
+#include "model/safetensors.h"
 
 typedef struct checkpoint checkpoint;
 
@@ -24,6 +24,8 @@ fata_status checkpoint_borrow(const char *label, const fata_weight *weights, siz
 void checkpoint_close(checkpoint *c);
 
 bool checkpoint_has(const checkpoint *c, const char *name);
+/* NULL if there is none. */
+const safetensors_entry *checkpoint_entry(const checkpoint *c, const char *name);
 /* The names in sorted order; NULL past the last. */
 const char *checkpoint_name(const checkpoint *c, int index);
 
@@ -31,5 +33,9 @@ const char *checkpoint_name(const checkpoint *c, int index);
  */
 fata_status checkpoint_get(const checkpoint *c, const char *name, int rank, const int64_t *shape,
                            stored_tensor *out, fata_error *err);
+/* Likewise for `types`, which are as safetensors spells them and end in NULL. `type` gets the place
+ * of the tensor's. */
+fata_status checkpoint_check(const checkpoint *c, const char *name, const char *const *types,
+                             int rank, const int64_t *shape, int *type, fata_error *err);
 
 #endif

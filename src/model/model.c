@@ -54,8 +54,6 @@ static void find_family(model_source *m) {
 
 /* What no family supports, and any of them would otherwise pass over. */
 static void refuse_features(config *c) {
-    config_refuse(c, "quantization_config", "quantized checkpoints");
-    config_refuse(c, "quantization", "quantized checkpoints");
     config_refuse(c, "num_experts", "mixtures of experts");
     config_refuse(c, "num_local_experts", "mixtures of experts");
     config_refuse(c, "per_layer_config", "layers of different shapes");
@@ -157,6 +155,7 @@ static fata_status build_step(model_source *m, int rows, dtype type, arena *a, s
     builder b = {.step = {.graph = g, .rows = rows},
                  .g = g,
                  .config = &m->config,
+                 .quantization = &m->quantization,
                  .checkpoint = m->checkpoint,
                  .type = type,
                  .adapter = m->adapter,
@@ -180,6 +179,7 @@ fata_status model_build_step(model_source *m, int rows, arena *a, step_graph *ou
 static fata_status check_config(model_source *m, fata_error *err) {
     find_family(m);
     refuse_features(&m->config);
+    m->quantization = quantization_read(&m->config, &m->arena);
     TRY(config_check(&m->config, err));
     TRY(read_end_ids(m, &m->config, m->family->end_id, err));
     arena scratch = {0};

@@ -9,6 +9,7 @@
 typedef struct {
     arena arena;
     config config;
+    quantization quantization;
     const model_family *family;
     checkpoint *checkpoint; /* NULL when the weights are random, or not wanted. */
     lora *adapter;          /* May be NULL. */

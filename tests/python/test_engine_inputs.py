@@ -43,7 +43,7 @@ def small(tmp_path):
         ({"model_type": "mamba"}, UNSUPPORTED, "mamba.*llama, qwen2, qwen3, .*gpt2"),
         ({"model_type": None}, INVALID, "model_type is missing"),
         ({"architectures": ["LlamaForTokenClassification"]}, UNSUPPORTED, "TokenClassification"),
-        ({"quantization_config": {"quant_method": "fp8"}}, UNSUPPORTED, "quantization_config"),
+        ({"quantization_config": {"quant_method": "hqq"}}, UNSUPPORTED, "quantization_config"),
         ({"num_local_experts": 8}, UNSUPPORTED, "num_local_experts"),
         ({"is_causal": False}, UNSUPPORTED, "is_causal"),
         ({"hidden_act": "mish"}, UNSUPPORTED, "hidden_act.*mish"),

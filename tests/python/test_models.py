@@ -82,13 +82,18 @@ def run_tool(*command, source):
     return subprocess.run(words, input=source, capture_output=True, text=True, check=False)
 
 
-def check_chunks(build_dir, device, folder, tokens, reference, ends, run=run_tool):
-    """The steps that follow chunks up to `ends` are as near to transformers as any."""
+def chunk_logits(build_dir, device, folder, tokens, ends, weights="auto", run=run_tool):
+    """Of the steps that follow chunks up to `ends`."""
     path = folder.with_name(folder.name + ".logits")
     source = " ".join(map(str, tokens))
-    result = run(build_dir / "chunk_logits", folder, device, path, *ends, source=source)
+    result = run(build_dir / "chunk_logits", folder, device, weights, path, *ends, source=source)
     assert (result.returncode, result.stderr) == (0, "")
-    assert reference.accepts(np.fromfile(path, np.float32).reshape(len(tokens) - ends[-1], -1))
+    return np.fromfile(path, np.float32).reshape(len(tokens) - ends[-1], -1)
+
+
+def check_chunks(build_dir, device, folder, tokens, reference, ends, run=run_tool):
+    """The steps that follow chunks are as near to transformers as any."""
+    assert reference.accepts(chunk_logits(build_dir, device, folder, tokens, ends, run=run))
 
 
 @pytest.mark.parametrize("name", CASES)

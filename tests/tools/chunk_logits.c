@@ -1,5 +1,5 @@
-/* chunk_logits MODEL DEVICE FILE END ...: reads token ids from stdin. Those up to each END go in a
- * chunk, the rest a step each, and FILE gets the steps' logits as float32. LORA may name an
+/* chunk_logits MODEL DEVICE WEIGHTS FILE END ...: reads token ids from stdin. Those up to each END
+ * go in a chunk, the rest a step each, and FILE gets the steps' logits as float32. LORA may name an
  * adapter. */
 #include <stdio.h>
 #include <stdlib.h>
@@ -48,16 +48,20 @@ static fata_status run(fata_model *m, char **ends, float *logits, FILE *out, fat
 }
 
 int main(int count, char **words) {
-    fata_error err = {"expected MODEL DEVICE FILE END ..."};
+    fata_error err = {"expected MODEL DEVICE WEIGHTS FILE END ..."};
     fata_model *m = NULL;
-    FILE *out = count > 3 ? fopen(words[3], "wbe") : NULL;
+    FILE *out = count > 4 ? fopen(words[4], "wbe") : NULL;
     fata_status status = FATA_INVALID;
     if (out) {
-        fata_model_options options = {sizeof options, words[2], .threads = 3,
-                                      .kv_tokens = MOST_TOKENS, .lora = getenv("LORA")};
+        fata_model_options options = {sizeof options,
+                                      words[2],
+                                      .threads = 3,
+                                      .kv_tokens = MOST_TOKENS,
+                                      .weight_format = words[3],
+                                      .lora = getenv("LORA")};
         status = fata_model_open(words[1], &options, &m, &err);
         float *logits = xcalloc(m ? (size_t)m->info.vocabulary : 1, sizeof *logits);
-        status = m ? run(m, words + 4, logits, out, &err) : status;
+        status = m ? run(m, words + 5, logits, out, &err) : status;
         free(logits);
         fclose(out);
     }

@@ -1,0 +1,11 @@
+/* The patterns with which configs name modules. They are Python's, which PCRE2 reads alike. */
+#ifndef FATA_BASE_REGEX_H
+#define FATA_BASE_REGEX_H
+
+#include <stdbool.h>
+
+bool regex_is_valid(const char *pattern);
+/* As Python's re.match: at the start of `text`. False for a pattern that is not valid. */
+bool regex_matches(const char *pattern, const char *text);
+
+#endif
