@@ -46,6 +46,18 @@ def open_model(library, device):
     return functools.partial(Model, library, device=device, threads=3)
 
 
+@pytest.fixture(autouse=True)
+def one_core(request):
+    """Beside another worker, open_model's threads would spin for most of the time, waiting for one
+    that has lost its core. On one core they take turns. Other tests run threads side by side."""
+    worker = os.environ.get("PYTEST_XDIST_WORKER")
+    cores = sorted(os.sched_getaffinity(0))
+    if worker and len(cores) <= 4 and "open_model" in request.fixturenames:
+        os.sched_setaffinity(0, {cores[int(worker.removeprefix("gw")) % len(cores)]})
+    yield
+    os.sched_setaffinity(0, cores)
+
+
 @pytest.fixture
 def ctrl_c():
     """A shell starts background jobs with SIGINT ignored."""
