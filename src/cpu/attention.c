@@ -39,6 +39,11 @@ static int64_t bound_limit(const task_context *c, const attention_form *form) {
     return MIN(limit, end);
 }
 
+/* The first position that the mask leaves. */
+static int64_t bound_start(const task_context *c, const attention_form *form) {
+    return form->before ? MAX(eval_integer(c->ev, form->before) + 1, 0) : 0;
+}
+
 static matrix cache_rows(const task_context *c, const attention_form *form,
                          const attention_cache *cache, int64_t begin, int count) {
     eval_bind(c->ev, form->t, begin);
@@ -94,7 +99,11 @@ static void attend_members(const task_context *c, const attention_form *form, in
     query_rows q = begin_queries(c, form, form->members, first, rows, c->scratch, folds);
     span positions = eval_span(c->ev, form->t);
     int64_t limit = bound_limit(c, form);
+    int64_t start = bound_start(c, form);
     for (int64_t begin = positions.begin; begin < limit; begin += positions.stride) {
+        if (begin + positions.tile <= start) {
+            continue;
+        }
         int count = (int)MIN(limit - begin, positions.tile);
         matrix keys = cache_rows(c, form, &form->key, begin, count);
         matrix values = cache_rows(c, form, &form->value, begin, count);
@@ -165,16 +174,18 @@ static void attend_chunk_members(const task_context *c, const attention_form *fo
                                  index_set members, int64_t first, int rows) {
     fold folds[QUERY_TILE];
     int64_t limits[QUERY_TILE];
+    int64_t start = INT64_MAX;
     int64_t end = 0;
     query_rows q =
         begin_queries(c, form, members, first, rows, c->scratch + GEMM_PANEL_FLOATS, folds);
     for (int r = 0; r < rows; r++) {
         eval_bind_point(c->ev, members, first + r);
         limits[r] = bound_limit(c, form);
+        start = MIN(start, bound_start(c, form));
         end = MAX(end, limits[r]);
     }
     int run = RUN_LIMIT - RUN_LIMIT % form->split->tile;
-    for (int64_t begin = 0; begin < end; begin += run) {
+    for (int64_t begin = start / run * run; begin < end; begin += run) {
         int count = (int)MIN(end - begin, run);
         multiply_cache(c, form, &q, rows, begin, count, true);
         for (int r = 0; r < rows; r++) {

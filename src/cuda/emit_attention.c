@@ -39,6 +39,10 @@ void emit_limit(emitter *e, const attention_form *form) {
          form->limit ? emit_value(e, form->limit) : TEXT(e, "%" PRId64, extent), extent);
 }
 
+const char *emit_start(emitter *e, const attention_form *form) {
+    return TEXT(e, "op_clamp<i64>(%s + 1ll, 0, limit)", emit_value(e, form->before));
+}
+
 static expr_id request_of(const emitter *e, const attention_cache *cache) {
     return block_expr(e->block, cache->load)->subscripts[0];
 }
@@ -59,12 +63,14 @@ static void bind_split(emitter *e, const attention_tiling *t, expr_id request) {
     emit_bound(e, index_bit(form->split->part_index));
 }
 
-/* Needs `item`, and defines `rounds`. */
+/* Needs `item`, and defines `part` and `rounds`. */
 static void bind_item(emitter *e, const attention_tiling *t) {
     bind_serial(e, t);
     bind_split(e, t, request_of(e, &t->form.key));
     emit_limit(e, &t->form);
-    emit(e, "const int rounds = P::rounds(split, limit, item == %d);", t->items - 1);
+    emit(e, "const int part = %s;",
+         t->form.before ? TEXT(e, "P::part_from(split, %s)", emit_start(e, &t->form)) : "split");
+    emit(e, "const int rounds = P::rounds(part, limit, item == %d);", t->items - 1);
 }
 
 /* The lanes look up the pages of several rounds at once. */
@@ -78,7 +84,7 @@ void emit_attention_loads(emitter *e, const attention_tiling *t) {
     bind_item(e, t);
     emit(e, "#pragma unroll 1");
     emit_open(e, 0, "for (int round = 0; round < rounds; round += 32 / PIECES)");
-    emit(e, "const int start = P::position(split, round, lane_id(), 0);");
+    emit(e, "const int start = P::position(part, round, lane_id(), 0);");
     emit(e, "const int rows = op_clamp<int>(limit - start, 0, %d);", t->piece);
     emit(e, "const int i%d = rows ? start : 0, i%d = 0, i%d = 0;", form->t, form->key.column,
          form->value.column);
@@ -186,7 +192,7 @@ static void emit_rounds(emitter *e, const attention_tiling *t, int halves) {
                        define_member(e, t, "P::member(u / 2)"), form->t),
     };
     const char *key_request = emit_request(e, &form->key);
-    emit(e, "p.begin(split, limit, %s, %s);", key_request, emit_request(e, &form->value));
+    emit(e, "p.begin(part, limit, %s, %s);", key_request, emit_request(e, &form->value));
     e->given[form->product] = "p.products[u]";
     emit_hoisted(e, form->score, scores.binds);
     emit(e, "#pragma unroll 1");

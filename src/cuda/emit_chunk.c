@@ -98,6 +98,9 @@ static void emit_queries(emitter *e, const causal_tiling *t, const lane_loop *ha
     emit_loop(e, halves);
     emit_limit(e, form);
     emit(e, "p.limits[u] = real ? limit : 0;");
+    if (form->before) {
+        emit(e, "p.starts[u] = %s;", emit_start(e, form));
+    }
     emit_close(e);
     emit_loop(e, &pairs);
     emit(e, "p.put_query(u, c, live ? %s : 0);", emit_value(e, form->query));
@@ -124,8 +127,9 @@ static void emit_rounds(emitter *e, const causal_tiling *t) {
     e->given[form->product] = "p.products[u / 4][u % 4]";
     emit_hoisted(e, form->score, scores.binds);
     emit_hoisted(e, key->args[0], tile);
-    emit(e, "#pragma unroll 1");
-    emit_open(e, 0, "for (int round = %d; round * %d < p.end; round++)", 1 - t->stages, t->tile);
+    emit(e, "const int first_round = %s;\n#pragma unroll 1", form->before ? "p.first_round" : "0");
+    emit_open(e, 0, "for (int round = first_round - %d; round * %d < p.end; round++)",
+              t->stages - 1, t->tile);
     emit_open(e, tile, "if (const int start = (round + %d) * %d; true)", t->stages - 1, t->tile);
     emit(e, "const int i%d = start < p.end ? start : 0, i%d = 0, i%d = 0;", form->t,
          form->key.column, form->value.column);
@@ -133,7 +137,8 @@ static void emit_rounds(emitter *e, const causal_tiling *t) {
     emit(e, "p.advance(round, p%d + %s, p%d + %s);", key->param, keys, value->param,
          emit_value(e, value->args[0]));
     emit_close(e);
-    emit(e, "if (round < 0 || round * %d >= p.own_end) continue;\np.multiply_keys(round);",
+    emit(e,
+         "if (round < first_round || round * %d >= p.own_end) continue;\np.multiply_keys(round);",
          t->tile);
     emit_loop(e, &scores);
     emit(e, "p.products[u / 4][u %% 4] = live ? %s : -INFINITE;", emit_value(e, form->score));

@@ -12,6 +12,8 @@ void emit_attention(emitter *e, const attention_tiling *t);
 void emit_attention_loads(emitter *e, const attention_tiling *t);
 /* Defines `limit`, for any kind of attention. */
 void emit_limit(emitter *e, const attention_form *form);
+/* Needs `limit` and a form with `before`. Returns the first position that the mask leaves. */
+const char *emit_start(emitter *e, const attention_form *form);
 
 void emit_flash(emitter *e, const flash_tiling *t);
 void emit_flash_loads(emitter *e, const flash_tiling *t);

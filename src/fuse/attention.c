@@ -4,6 +4,7 @@
 #include "base/util.h"
 #include "fuse/fuser.h"
 #include "ir/expr.h"
+#include "ir/forms.h"
 
 /* Past this, merging the partial results costs more than further workers gain, unless a model's
  * longest context would leave a split more than LONGEST_SPLIT positions. */
@@ -169,8 +170,15 @@ static expr_id limit_of(block_graph *b, expr_id condition, expr_id otherwise, in
     return expr_with(b, OP_ADD, test.args[1], test.op == OP_LESS_EQUAL);
 }
 
+/* The most positions that a query sees, where a mask trails the limit at a fixed distance. */
+static int64_t window_of(block_graph *b, expr_id score, expr_id limit, int t) {
+    expr_id before = limit ? form_masked_up_to(b, score, t) : 0;
+    const expr *gap = block_expr(b, before ? expr_apply(b, OP_SUB, limit, before, 0) : 0);
+    return gap->op == OP_CONSTANT ? MAX(gap->number - 1, 1) : b->extents[t];
+}
+
 /* Cuts the grid over heads and positions, and takes in the appends that fit it. */
-static expr_id cut_attention(draft *d, int t, index_set outer, index_set heads) {
+static expr_id cut_attention(draft *d, int t, int64_t window, index_set outer, index_set heads) {
     block_graph *b = d->block;
     const fuser *f = d->fuser;
     int params = d->args.count;
@@ -191,7 +199,7 @@ static expr_id cut_attention(draft *d, int t, index_set outer, index_set heads) 
         tile = f->target->long_run;
         cut_members(b, outer & ~heads);
     }
-    int splits = choose_splits(b, b->extents[t], tile, f->target);
+    int splits = choose_splits(b, MIN(b->extents[t], window + tile - 1), tile, f->target);
     expr_id part = draft_split(d, t, splits, tile, true);
     for (int p = 0; p < params; p++) {
         if (fused[p]) {
@@ -293,7 +301,8 @@ void build_attention(fuser *f, node_id id) {
     domain values = all;
     values.at[last + 1] = all.at[last];
     terms.at[last] = values.at[last] =
-        cut_attention(&d, t, terms.indices, block_expr(b, value)->free & terms.indices);
+        cut_attention(&d, t, window_of(b, score, limit, t), terms.indices,
+                      block_expr(b, value)->free & terms.indices);
     shape partial = n->shape;
     partial.dims[last] = block_cut(b, t)->parts;
     c->partial_terms =

@@ -83,6 +83,53 @@ static void match_softmax(fuser *f, node_id matmul) {
     }
 }
 
+/* The first elementwise user of the node whose other operands lead back to it through a matmul. */
+static node_id find_rejoin(const fuser *f, node_id id, char *paths) {
+    enum { NO_PATH, PLAIN_PATH, THROUGH_MATMUL };
+    paths[id] = PLAIN_PATH;
+    int users = f->choices[id].users;
+    for (node_id later = id + 1; later < f->graph->nodes.count && users > 0; later++) {
+        const node *n = graph_node(f->graph, later);
+        int path = NO_PATH;
+        bool uses = false;
+        for (int i = 0; i < op_table[n->op].arity; i++) {
+            path = MAX(path, n->args[i] >= id ? paths[n->args[i]] : NO_PATH);
+            uses |= n->args[i] == id && f->choices[later].live;
+        }
+        if (uses && path == THROUGH_MATMUL && op_table[n->op].kind == CLASS_ELEMENTWISE) {
+            return later;
+        }
+        paths[later] = (char)(path && n->op == OP_MATMUL ? THROUGH_MATMUL : path);
+        users -= uses;
+    }
+    return 0;
+}
+
+/* A stream holds a reducer and bypasses a product, as a residual does once a norm's result is added
+ * to it. It is stored, or each layer would repeat the reducers of all before. The last of
+ * a chain never rejoins. */
+static void find_streams(fuser *f, arena *scratch) {
+    const graph *g = f->graph;
+    bool *reduces = ARENA_NEW(scratch, bool, g->nodes.count);
+    char *paths = ARENA_NEW(scratch, char, g->nodes.count);
+    for (node_id id = 1; id < g->nodes.count; id++) {
+        const node *n = graph_node(g, id);
+        node_choice *c = &f->choices[id];
+        bool holds = op_table[n->op].kind == CLASS_REDUCER;
+        for (int i = 0; i < op_table[n->op].arity && op_table[n->op].kind != CLASS_OTHER; i++) {
+            holds |= reduces[n->args[i]];
+        }
+        holds &= c->live && !c->stored && n->type != DTYPE_I32;
+        if (holds && c->users > 1 && n->op == OP_ADD) {
+            bool ends_one =
+                f->choices[n->args[0]].rejoin == id || f->choices[n->args[1]].rejoin == id;
+            c->rejoin = find_rejoin(f, id, paths);
+            c->rejoin = !c->rejoin && ends_one ? g->nodes.count : c->rejoin;
+        }
+        reduces[id] = holds && !c->rejoin;
+    }
+}
+
 /* Replaces the choices of store_epilogues. What that stored counts as one load, or the cost of a
  * residual stream would grow with every layer. So does a matmul in an epilogue. */
 static void store_costly(fuser *f, arena *scratch) {
@@ -106,7 +153,7 @@ static void store_costly(fuser *f, arena *scratch) {
             cost = 1;
         }
         bool shared = c->users > 1 && n->type != DTYPE_I32;
-        bool costly = c->live && cost >= (shared ? SHARED_COST_LIMIT : COST_LIMIT);
+        bool costly = c->live && (c->rejoin || cost >= (shared ? SHARED_COST_LIMIT : COST_LIMIT));
         /* Decoding a weight by itself takes several trips, so it is done once, by many threads. */
         costly |= c->live && n->op == OP_GATHER && graph_node(g, n->args[0])->format.kind &&
                   graph_node(g, n->args[0])->shape.rank == 2;
@@ -253,6 +300,7 @@ void choose_boundaries(fuser *f) {
     }
     /* Costs depend on where epilogues end, and a costly node ends one. */
     store_epilogues(f, &scratch);
+    find_streams(f, &scratch);
     store_costly(f, &scratch);
     store_nested(f, &scratch);
     store_epilogues(f, &scratch);

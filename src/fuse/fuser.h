@@ -17,6 +17,7 @@ typedef struct {
     node_id argmax; /* A stored node whose kernel also ranks it for this argmax. */
     node_id anchor; /* The matmul that a stored node's kernel is built around. */
     node_id append; /* A state input: the append that no kernel does yet. */
+    node_id rejoin; /* Of a stream: where it meets a product of itself. See find_streams. */
     int tensor;     /* Of an input, or of a stored node. */
     /* Of a node that is split and merged: the partial terms and values, or NO_TENSOR. */
     int partial_terms, partial_values;

@@ -1,5 +1,7 @@
 #include "ir/forms.h"
 
+#include <math.h>
+
 #include "ir/expr.h"
 
 enum { MOST_REDUCERS = 16 };
@@ -136,6 +138,17 @@ static bool is_index(const block_graph *b, expr_id id, int index) {
     return block_expr(b, id)->op == OP_INDEX && block_expr(b, id)->index == index;
 }
 
+expr_id form_masked_up_to(const block_graph *b, expr_id score, int t) {
+    const expr *mask = block_expr(b, score);
+    const expr *cast = block_expr(b, mask->args[0]);
+    const expr *test = block_expr(b, cast->args[0]);
+    const expr *masked = block_expr(b, mask->args[2]);
+    bool fits = mask->op == OP_SELECT && masked->op == OP_CONSTANT && masked->real == -INFINITY &&
+                cast->op == OP_CAST && test->op == OP_LESS && is_index(b, test->args[1], t) &&
+                !expr_uses(b, test->args[0], t);
+    return fits ? test->args[0] : 0;
+}
+
 static bool match_cache(const block_graph *b, const attention_form *form, attention_cache *cache) {
     const expr *load = block_expr(b, cache->load);
     if (load->op != OP_LOAD || load->reads_edge) {
@@ -179,6 +192,9 @@ static bool match_grid(const block_graph *b, attention_form *form) {
     form->caches = block_expr(b, form->key.load)->free | block_expr(b, form->value.load)->free;
     form->serial = outer & (form->caches | block_expr(b, form->limit)->free);
     form->members = outer & ~form->serial;
+    form->before = form_masked_up_to(b, form->score, form->t);
+    const expr *before = block_expr(b, form->before);
+    form->before = before->free & form->members || before->reads_edge ? 0 : form->before;
     return true;
 }
 

@@ -44,10 +44,13 @@ typedef struct {
     int t;
     const cut *split;
     expr_id query, product, score, limit;
+    expr_id before; /* As form_masked_up_to gives it. Runs of keys up to it need not be read. */
     attention_cache key, value;
     const store *total, *mean;
 } attention_form;
 
 bool form_attention(const block_graph *b, attention_form *form);
+/* Of a score select(n < t, ..., -inf), where n does not depend on t: n. Else 0. */
+expr_id form_masked_up_to(const block_graph *b, expr_id score, int t);
 
 #endif

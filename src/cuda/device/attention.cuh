@@ -66,6 +66,11 @@ struct Attention {
         return *(Scratch *)shared().scratch;
     }
 
+    // Stands for `split` in what follows, which then passes over the runs that end before `start`.
+    static FN int part_from(int split, int start) {
+        return split + (start / (RUN * TILE) - split + SPLITS - 1) / SPLITS * SPLITS;
+    }
+
     // The last item has a round even if its split is empty, so that the loader is never a step
     // behind its descriptor.
     static FN int rounds(int part, int limit, bool last) {

@@ -5,10 +5,10 @@ template <int KEY_PITCH, int VALUE_PITCH, int TILE, int STAGES> struct Causal {
     // The pads keep rows off each other's banks.
     struct Scratch {
         bf16 keys[STAGES][TILE][KEY_PITCH + 8], values[STAGES][TILE][VALUE_PITCH + 8];
-        int ends[WARPS];
+        int starts[WARPS], ends[WARPS];
     };
 
-    int limits[2], own_end, end;
+    int limits[2], starts[2] = {}, own_end, end, first_round;
     u32 queries[KEY_PITCH / 16][4];
     float staged, products[TILE / 8][4];
     float top[2] = {-INFINITE, -INFINITE}, total[2] = {}, sums[VALUE_PITCH / 8][4] = {};
@@ -34,7 +34,9 @@ template <int KEY_PITCH, int VALUE_PITCH, int TILE, int STAGES> struct Causal {
     FN void begin() {
         own_end = __reduce_max_sync(ALL_LANES, max(limits[0], limits[1]));
         scratch().ends[warp_id()] = own_end;
+        scratch().starts[warp_id()] = __reduce_min_sync(ALL_LANES, min(starts[0], starts[1]));
         consumers_meet();
+        first_round = __reduce_min_sync(ALL_LANES, scratch().starts[lane_id() % WARPS]) / TILE;
         end = __reduce_max_sync(ALL_LANES, scratch().ends[lane_id() % WARPS]);
     }
 
@@ -55,7 +57,7 @@ template <int KEY_PITCH, int VALUE_PITCH, int TILE, int STAGES> struct Causal {
         }
     }
 
-    // Waits for the tile of `round`, which starts below 0, and asks for that of round + STAGES - 1.
+    // Waits for the tile of `round`, which starts below the first, and asks for that of round + STAGES - 1.
     FN void advance(int round, const bf16 *keys, const bf16 *values) {
         asm volatile("cp.async.wait_group %0;" ::"n"(STAGES - 2) : "memory");
         consumers_meet();
