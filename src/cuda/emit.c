@@ -116,7 +116,7 @@ static void emit_primitives(emitter *e, const plan *p, const kernel_tiling *tili
     } files[] = {
         {"base.cuh", true},
         {"cells.h", uses(m, tiling, TILED_CONTRACTION) || has_coded(m)},
-        {"formats.cuh", has_coded(m)},
+        {"formats.cuh", uses(m, tiling, TILED_CONTRACTION) || has_coded(m)},
         {"worker.cuh", true},
         {"ring.cuh", true},
         {"cluster.cuh", m->launch.cluster > 0},

@@ -36,9 +36,10 @@ CASES = {
         gemma3(
             *(136, 4, 1, 520, 333),
             num_hidden_layers=3,
+            head_dim=32,
             sliding_window=40,
             sliding_window_pattern=2,
-            query_pre_attn_scalar=190,
+            query_pre_attn_scalar=24,
             rope_scaling={"rope_type": "linear", "factor": 8.0},
             rope_local_base_freq=300.0,
         )
@@ -79,13 +80,19 @@ CONFIG_CASES = {
     "qwen3-layer-types": Case(decoder("qwen3", *TINY, layer_types=[SLIDING, FULL], **QWEN_WINDOW)),
     "gemma3-defaults": Case(gemma3(*TINY, num_hidden_layers=6, head_dim=16, sliding_window=30)),
     "gemma3-newer-keys": Case(
-        gemma3(*TINY, sliding_window=30, layer_types=[FULL, SLIDING], rope_parameters=BY_TYPE)
+        gemma3(
+            *TINY,
+            head_dim=16,
+            sliding_window=30,
+            layer_types=[FULL, SLIDING],
+            rope_parameters=BY_TYPE,
+        )
     ),
     "gemma3-with-vision": Case(
         {
             "model_type": "gemma3",
             "architectures": ["Gemma3ForConditionalGeneration"],
-            "text_config": gemma3(*TINY, sliding_window=30, sliding_window_pattern=2),
+            "text_config": gemma3(*TINY, head_dim=16, sliding_window=30, sliding_window_pattern=2),
             "vision_config": VISION,
             "mm_tokens_per_image": 4,
             "tie_word_embeddings": False,
@@ -122,7 +129,8 @@ def test_longrope_keeps_to_the_original_context_unless_asked(library, tmp_path):
 
 
 def test_keys_outside_the_window_on_the_emulated_gpu(build_dir, emulate, tmp_path):
-    """Whole runs of keys are masked, in a chunk and in a step."""
+    """Whole runs of keys are skipped, and others masked for some queries, in chunks and steps."""
     folder = write_checkpoint(tmp_path, Case(gemma3(*TINY, head_dim=16, sliding_window=7)))
-    tokens = some_tokens(99, 142)
-    check_chunks(build_dir, "cuda", folder, tokens, Reference(folder, tokens), [140], emulate)
+    tokens = some_tokens(99, 200)
+    reference = Reference(folder, tokens)
+    check_chunks(build_dir, "cuda", folder, tokens, reference, [140, 196], emulate)
