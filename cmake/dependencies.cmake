@@ -4,7 +4,7 @@
 #   fata_headers             include folders
 #   fata_program_libraries   what an executable links
 #   fata_shared_libraries    what libfata links
-#   fata_editor              what the command line adds
+#   fata_editor, fata_http   what the command line adds
 #   fata_cmocka              what a C test adds
 
 find_package(Threads REQUIRED)
@@ -76,6 +76,11 @@ if(edit_LIBRARY MATCHES "\\.a$")
     endif()
   endforeach()
 endif()
+
+require_header(event event2/http.h libevent-dev)
+add_library(fata_http INTERFACE)
+find_library(event_LIBRARY NAMES libevent.a event)
+target_link_libraries(fata_http INTERFACE ${event_LIBRARY})
 
 if(FATA_TESTS)
   require_header(cmocka cmocka.h libcmocka-dev)

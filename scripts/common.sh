@@ -38,6 +38,7 @@ want_build_packages() {
     want libutf8proc-dev has_header utf8proc.h
     want libmd-dev has_header sha2.h
     want libedit-dev has_header histedit.h
+    want libevent-dev has_header event2/http.h
     want libxxhash-dev has_header xxhash.h
     want libcurl4-openssl-dev has_header curl/curl.h
     want ca-certificates test -s /etc/ssl/certs/ca-certificates.crt

@@ -28,6 +28,15 @@ typedef struct {
     size_t count;
 } value_list;
 
+/* What a user said of how tokens are chosen. */
+typedef struct {
+    optional_real temperature, top_p, min_p;
+    optional_real repetition_penalty, presence_penalty, frequency_penalty;
+    optional_number top_k;
+    optional_seed seed;
+    value_list biases; /* Of fata_bias. */
+} sampling_values;
+
 /* The command line, parsed. Strings are borrowed from argv, and NULL when not given. */
 typedef struct {
     const char *model, *other;
@@ -41,17 +50,17 @@ typedef struct {
     value_list stops; /* Of const char *. */
     optional_number logprobs;
 
-    optional_real temperature, top_p, min_p;
-    optional_real repetition_penalty, presence_penalty, frequency_penalty;
-    optional_number top_k;
-    optional_seed seed;
-    value_list biases; /* Of fata_bias. */
+    sampling_values sampling;
 
     const char *tokens, *output, *emit, *arch;
     int32_t rows, batch, context, prompt_tokens;
 
     int32_t budget;
     bool again, no_default, no_pruning;
+
+    const char *host, *name, *api_key;
+    int32_t port, max_requests, max_body_kb, idle_seconds;
+    value_list origins; /* Of const char *. */
 } arguments;
 
 typedef struct flag flag;
@@ -90,7 +99,8 @@ typedef struct {
     bool (*run)(const arguments *args);
 } command;
 
-extern const command run_command, tokenize_command, logits_command, compile_command, bench_command,
-    perplexity_command, optimize_command, verify_command, pull_command, doctor_command;
+extern const command run_command, serve_command, tokenize_command, logits_command, compile_command,
+    bench_command, perplexity_command, optimize_command, verify_command, pull_command,
+    doctor_command;
 
 #endif

@@ -159,9 +159,14 @@ flags_result flags_parse(const command *c, char **words, arguments *out) {
     return check_arguments(c, out) ? FLAGS_OK : FLAGS_WRONG;
 }
 
+bool flag_texts(const flag *f, const char *text, void *field) {
+    return *text ? value_list_add(field, &text, sizeof text) : FAILURE("--%s is empty", f->name);
+}
+
 void flags_free(arguments *args) {
     free(args->stops.items);
-    free(args->biases.items);
+    free(args->sampling.biases.items);
+    free(args->origins.items);
 }
 
 /* Of the flag's name and value in the help. */

@@ -22,6 +22,9 @@ bool flag_optional_number(const flag *f, const char *text, void *field);
 bool flag_real(const flag *f, const char *text, void *field);
 bool flag_positive(const flag *f, const char *text, void *field);
 
+/* For a value_list of const char *. */
+bool flag_texts(const flag *f, const char *text, void *field);
+
 bool value_list_add(value_list *list, const void *item, size_t size);
 
 /* Reads the decimal digits that `*text` begins with, and moves past them. Prints nothing. */

@@ -8,20 +8,10 @@
 enum { EXIT_USAGE = 2 };
 
 static const command *const commands[] = {
-    &run_command,
-    &tokenize_command,
-    &logits_command,
-    &compile_command,
-    &bench_command,
-    &perplexity_command,
-    &optimize_command,
-    &verify_command,
-    &pull_command,
-    &doctor_command,
-    NULL,
+    &run_command,     &serve_command, &tokenize_command,   &logits_command,
+    &compile_command, &bench_command, &perplexity_command, &optimize_command,
+    &verify_command,  &pull_command,  &doctor_command,     NULL,
 };
-
-static const char *const unsupported[] = {"serve", NULL};
 
 static void print_usage(FILE *out) {
     fputs("Usage: fata COMMAND [MODEL] [flags]\n\n"
@@ -65,12 +55,6 @@ static int dispatch(const char *name, char **words) {
     for (const command *const *c = commands; *c; c++) {
         if (strcmp(name, (*c)->name) == 0) {
             return run_with(*c, words);
-        }
-    }
-    for (const char *const *other = unsupported; *other; other++) {
-        if (strcmp(name, *other) == 0) {
-            say("the command '%s' is not supported in version %s", name, fata_version());
-            return EXIT_USAGE;
         }
     }
     say("unknown command '%s'\nTry 'fata --help'.", name);

@@ -78,10 +78,6 @@ static bool check(const arguments *args) {
            FAILURE("--system needs the chat template, which --raw skips");
 }
 
-static bool read_stop(const flag *f, const char *text, void *field) {
-    return *text ? value_list_add(field, &text, sizeof text) : FAILURE("--%s is empty", f->name);
-}
-
 static const flag flags[] = {
     {"prompt", 'p', "TEXT", "The prompt (default: stdin; a chat on a terminal)", flag_text,
      FIELD(prompt)},
@@ -90,7 +86,7 @@ static const flag flags[] = {
     {"max-tokens", 'n', "N", "The longest reply (default: what the context holds)", flag_number,
      FIELD(max_tokens), 1, MAX_TOKENS},
     {"ignore-eos", 0, NULL, "Go on past end-of-sequence tokens", flag_switch, FIELD(ignore_eos)},
-    {"stop", 0, "TEXT", "End the reply before this text. Repeatable", read_stop, FIELD(stops)},
+    {"stop", 0, "TEXT", "End the reply before this text. Repeatable", flag_texts, FIELD(stops)},
     {"speculate", 0, NULL, "Draft tokens from the prompt; the reply is the same", flag_switch,
      FIELD(speculate)},
     {"logprobs", 0, "N", "In --json: each token's, and the N likeliest", flag_optional_number,

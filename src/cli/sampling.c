@@ -9,8 +9,6 @@
 #include "cli/flags.h"
 #include "cli/io.h"
 
-enum { MAX_FACTOR = 100 };
-
 static bool read_bias(const flag *f, const char *text, void *field) {
     const char *rest = text;
     fata_bias entry;
@@ -32,23 +30,23 @@ static bool read_seed(const flag *f, const char *text, void *field) {
 }
 
 static const flag flags[] = {
-    {"temperature", 0, "T", "Divides the logits; 0 is greedy", flag_real, FIELD(temperature), 0,
-     MAX_FACTOR},
+    {"temperature", 0, "T", "Divides the logits; 0 is greedy", flag_real,
+     FIELD(sampling.temperature), 0, MAX_FACTOR},
     {"top-k", 0, "K", "Keep the K likeliest tokens; 0 keeps all", flag_optional_number,
-     FIELD(top_k), 0, INT32_MAX},
-    {"top-p", 0, "P", "Keep the likeliest until they add up to P", flag_positive, FIELD(top_p), 0,
-     1},
-    {"min-p", 0, "P", "Keep those at least P times as likely as the best", flag_real, FIELD(min_p),
-     0, 1},
+     FIELD(sampling.top_k), 0, INT32_MAX},
+    {"top-p", 0, "P", "Keep the likeliest until they add up to P", flag_positive,
+     FIELD(sampling.top_p), 0, 1},
+    {"min-p", 0, "P", "Keep those at least P times as likely as the best", flag_real,
+     FIELD(sampling.min_p), 0, 1},
     {"repetition-penalty", 0, "R", "Above 1, weakens tokens of the prompt and reply", flag_positive,
-     FIELD(repetition_penalty), 0, MAX_FACTOR},
+     FIELD(sampling.repetition_penalty), 0, MAX_FACTOR},
     {"presence-penalty", 0, "A", "Subtracted once from each token of the reply", flag_real,
-     FIELD(presence_penalty), -MAX_FACTOR, MAX_FACTOR},
+     FIELD(sampling.presence_penalty), -MAX_FACTOR, MAX_FACTOR},
     {"frequency-penalty", 0, "A", "Subtracted for each time it is in the reply", flag_real,
-     FIELD(frequency_penalty), -MAX_FACTOR, MAX_FACTOR},
+     FIELD(sampling.frequency_penalty), -MAX_FACTOR, MAX_FACTOR},
     {"logit-bias", 0, "ID=BIAS", "Added to a token's logit; -inf bans. Repeatable", read_bias,
-     FIELD(biases)},
-    {"seed", 0, "N", "Makes the draws repeatable", read_seed, FIELD(seed)},
+     FIELD(sampling.biases)},
+    {"seed", 0, "N", "Makes the draws repeatable", read_seed, FIELD(sampling.seed)},
     {0},
 };
 
@@ -58,24 +56,27 @@ static void override(float *value, optional_real given) {
     *value = given.is_set ? given.value : *value;
 }
 
-bool sampling_apply(const arguments *args, const fata_model *model, fata_sampling *sampling) {
+void sampling_override(const sampling_values *given, fata_sampling *sampling) {
     /* A filter would do nothing to greedy decoding, so it asks for sampling. */
-    if (sampling->temperature == 0 && (args->top_k.value || args->min_p.value != 0 ||
-                                       (args->top_p.is_set && args->top_p.value < 1))) {
+    if (sampling->temperature == 0 && (given->top_k.value || given->min_p.value != 0 ||
+                                       (given->top_p.is_set && given->top_p.value < 1))) {
         sampling->temperature = 1;
     }
-    override(&sampling->temperature, args->temperature);
-    override(&sampling->top_p, args->top_p);
-    override(&sampling->min_p, args->min_p);
-    override(&sampling->repetition_penalty, args->repetition_penalty);
-    override(&sampling->presence_penalty, args->presence_penalty);
-    override(&sampling->frequency_penalty, args->frequency_penalty);
-    sampling->top_k = args->top_k.is_set ? args->top_k.value : sampling->top_k;
-    sampling->seeded = args->seed.is_set;
-    sampling->seed = args->seed.value;
-    sampling->biases = args->biases.items;
-    sampling->bias_count = args->biases.count;
+    override(&sampling->temperature, given->temperature);
+    override(&sampling->top_p, given->top_p);
+    override(&sampling->min_p, given->min_p);
+    override(&sampling->repetition_penalty, given->repetition_penalty);
+    override(&sampling->presence_penalty, given->presence_penalty);
+    override(&sampling->frequency_penalty, given->frequency_penalty);
+    sampling->top_k = given->top_k.is_set ? given->top_k.value : sampling->top_k;
+    sampling->seeded = given->seed.is_set;
+    sampling->seed = given->seed.value;
+    sampling->biases = given->biases.items;
+    sampling->bias_count = given->biases.count;
+}
 
+bool sampling_apply(const arguments *args, const fata_model *model, fata_sampling *sampling) {
+    sampling_override(&args->sampling, sampling);
     int32_t vocabulary = fata_info(model)->vocabulary;
     for (size_t i = 0; i < sampling->bias_count; i++) {
         if (sampling->biases[i].token >= vocabulary) {

@@ -22,6 +22,7 @@ CPU = ("--device", "cpu", "--threads", 1)
 UP, LEFT, CTRL_A, CTRL_C, CTRL_D, BACKSPACE = "\x1b[A", "\x1b[D", "\x01", "\x03", "\x04", "\x7f"
 COMMANDS = [
     "run",
+    "serve",
     "tokenize",
     "logits",
     "compile",
@@ -90,7 +91,7 @@ def test_every_flag_is_documented(fata, command):
 
 USAGE_ERRORS = {
     "walk": "unknown command 'walk'",
-    "serve m": "the command 'serve' is not supported",
+    "serve m --api-key=": "--api-key is empty",
     "verify a": "verify needs a SECOND_PROGRAM",
     "perplexity m": "perplexity needs a FILE",
     "perplexity m f --context 1": "--context is '1'; expected a whole number from 2 to",

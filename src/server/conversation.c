@@ -1,0 +1,201 @@
+#include "server/conversation.h"
+
+#include "server/messages.h"
+#include "server/schema.h"
+
+enum { MAX_TOOLS = 512, MAX_BLANKS = 4, TAIL_TOKENS = 16 };
+
+typedef struct {
+    order *order;
+    conversation *asked;
+    fields *request;
+    bool has_strict_tool;
+} reader;
+
+static fields tool_function(const reader *r, size_t index) {
+    fields tool = fields_item(r->request, "tools", index);
+    const char *type = field_string(&tool, "type");
+    if (type && strcmp(type, "function") != 0) {
+        field_mismatch(&tool, "type", "function");
+    }
+    field_needed(&tool, "function", json_type_object);
+    return fields_child(&tool, "function");
+}
+
+/* Returns those that the model is told of, or NULL. */
+static json *read_tools(reader *r) {
+    const conversation *c = r->asked;
+    split_rules *rules = &r->order->split;
+    json *tools = field_typed(r->request, "tools", json_type_array);
+    size_t count = count_of(tools);
+    if (count > MAX_TOOLS) {
+        field_refuse(r->request, "tools", "has %zu items; the limit is %d", count, MAX_TOOLS);
+        return NULL;
+    }
+    bool has_named = !c->named_tool;
+    rules->names = NEW(char *, count);
+    for (size_t i = 0; i < count; i++) {
+        fields f = tool_function(r, i);
+        const char *name = string_of(field_needed(&f, "name", json_type_string)).at;
+        field_typed(&f, "parameters", json_type_object);
+        r->has_strict_tool |= field_flag(&f, "strict", false);
+        has_named = has_named || strcmp(name, c->named_tool) == 0;
+        rules->names[rules->name_count++] = must(strdup(name));
+    }
+    if (!has_named) {
+        field_refuse(r->request, "tool_choice", "names '%.200s', which is not among the tools",
+                     c->named_tool);
+    } else if (count == 0 && c->tool_choice == TOOLS_REQUIRED) {
+        field_refuse(r->request, "tool_choice", "is required, but there are no tools");
+    }
+    return count > 0 && c->tool_choice != TOOLS_NONE ? tools : NULL;
+}
+
+static rule blanks(grammar *g) {
+    return grammar_repeat(g, grammar_one_of(g, " \n"), 0, MAX_BLANKS);
+}
+
+static rule until(grammar *g, const char *marker, bool may_end) {
+    return grammar_add(g, (rule_info){RULE_UNTIL, .least = !may_end, .text = slice_of(marker)});
+}
+
+/* The JSON of a call of any tool that may be called. */
+static rule call_rule(const reader *r) {
+    grammar *g = &r->order->grammar;
+    const split_rules *rules = &r->order->split;
+    rule choices = NOTHING;
+    buffer head = {0};
+    for (size_t i = 0; i < rules->name_count; i++) {
+        if (r->asked->named_tool && strcmp(rules->names[i], r->asked->named_tool) != 0) {
+            continue;
+        }
+        fields f = tool_function(r, i);
+        fields schema = fields_child(&f, "parameters");
+        bool enforces = r->asked->tool_choice == TOOLS_REQUIRED || field_flag(&f, "strict", false);
+        bool takes_none = enforces && !schema.object;
+        schema.object = enforces ? schema.object : NULL;
+        rule values = takes_none ? grammar_literal(g, "{}") : schema_compile(g, &schema, true);
+        text_clear(&head);
+        fputs("{\"name\": ", text_stream(&head));
+        put_text(head.stream, slice_of(rules->names[i]));
+        fprintf(head.stream, ", \"%s\": ", rules->form == CALLS_LLAMA ? "parameters" : "arguments");
+        rule name = grammar_add(g, (rule_info){RULE_LITERAL, .text = text_view(&head)});
+        choices = grammar_also(g, choices, SEQUENCE(g, name, values, grammar_literal(g, "}")));
+    }
+    buffer_close(&head);
+    return choices;
+}
+
+/* Calls, or else the `content`, which is any text if it is NOTHING. */
+static rule with_calls(const reader *r, rule content) {
+    grammar *g = &r->order->grammar;
+    bool is_required = r->asked->tool_choice == TOOLS_REQUIRED;
+    rule calls = call_rule(r);
+    if (r->order->split.form == CALLS_LLAMA) {
+        rule other = grammar_add(g, (rule_info){RULE_NONE_OF, .text = slice_of("{ \n\t\r")});
+        content = content ? content : SEQUENCE(g, other, until(g, "", true));
+        return is_required ? calls : grammar_either(g, calls, content);
+    }
+    rule begin = grammar_literal(g, CALL_BEGIN);
+    rule newline = grammar_literal(g, "\n");
+    rule body = SEQUENCE(g, newline, calls, grammar_literal(g, "\n" CALL_END));
+    bool is_single = r->asked->one_call || r->asked->named_tool;
+    rule others =
+        grammar_repeat(g, SEQUENCE(g, newline, begin, body), 0, is_single ? 0 : UNBOUNDED);
+    calls = SEQUENCE(g, is_required || content ? begin : until(g, CALL_BEGIN, true), body, others);
+    return content && !is_required ? grammar_either(g, calls, content) : calls;
+}
+
+static rule format_rule(grammar *g, conversation *c) {
+    return c->format == FORMAT_TEXT ? NOTHING
+                                    : schema_compile(g, &c->schema, c->format == FORMAT_OBJECT);
+}
+
+static bool set_root(grammar *g, rule root, problem *p) {
+    g->root = root;
+    if (grammar_is_full(g)) {
+        return REFUSE(p, "the schema is too large");
+    }
+    return !p->status && (!grammar_is_circular(g) ||
+                          REFUSE(p, "the schema has a $ref that leads back to itself with no "
+                                    "object or array between"));
+}
+
+bool conversation_constrain(order *o, conversation *c, problem *p) {
+    c->schema.problem = p;
+    return set_root(&o->grammar, format_rule(&o->grammar, c), p);
+}
+
+/* A template may open the reasoning itself, or close it to turn it off. Returns whether the reply
+ * may still open it. */
+static bool read_tail(order *o, const service *s) {
+    const order_prompt *prompt = &o->prompts[0];
+    size_t count = prompt->count < TAIL_TOKENS ? prompt->count : TAIL_TOKENS;
+    buffer text = {0};
+    tokens_spell(s->tokenizer, prompt->tokens + prompt->count - count, count, &text);
+    slice tail = slice_trim_end(text_view(&text));
+    bool is_open = slice_ends(tail, slice_of(THINK_BEGIN));
+    bool is_closed = slice_ends(tail, slice_of(THINK_END));
+    buffer_close(&text);
+    o->split.first_state = is_open ? SPLIT_REASONING : SPLIT_OPENING;
+    return s->thinks && !is_open && !is_closed;
+}
+
+static bool constrain(const reader *r, bool may_think) {
+    grammar *g = &r->order->grammar;
+    conversation *c = r->asked;
+    c->schema.problem = r->request->problem;
+    rule root = format_rule(g, c);
+    r->order->split.calls_lead = root != NOTHING;
+    if (r->order->split.form != CALLS_NONE &&
+        (root || r->has_strict_tool || c->tool_choice == TOOLS_REQUIRED)) {
+        root = with_calls(r, root);
+    }
+    if (root) {
+        rule thought = SEQUENCE(g, until(g, THINK_END, false), blanks(g));
+        if (r->order->split.first_state == SPLIT_REASONING) {
+            root = SEQUENCE(g, thought, root);
+        } else if (may_think && c->thinking != THINK_NO) {
+            rule opened = SEQUENCE(g, grammar_literal(g, THINK_BEGIN), thought);
+            root = SEQUENCE(g, grammar_either(g, opened, NOTHING), root);
+        }
+    }
+    return set_root(g, root, r->request->problem);
+}
+
+static bool render(const reader *r, const service *s, json *messages, json *tools) {
+    const conversation *c = r->asked;
+    json *chat = c->variables ? json_object_get(c->variables) : must(json_object_new_object());
+    json_object_object_add(chat, "messages", json_object_get(messages));
+    if (tools) {
+        json_object_object_add(chat, "tools", json_object_get(tools));
+    }
+    if (c->thinking != THINK_DEFAULT) {
+        json_object_object_add(chat, "enable_thinking",
+                               json_object_new_boolean(c->thinking == THINK_YES));
+    }
+    slice text = document_print(chat);
+    int32_t *tokens;
+    size_t count;
+    fata_error err;
+    fata_status status =
+        fata_tokenize_chat(s->tokenizer, text.at, text.length, &tokens, &count, &err);
+    json_object_put(chat);
+    if (status == FATA_OK) {
+        order_add_tokens(r->order, s, tokens, count);
+    }
+    return problem_check(r->request->problem, "cannot apply the chat template: ", status, &err);
+}
+
+bool conversation_read(order *o, const service *s, conversation *c, fields *request,
+                       const idle_key *idle) {
+    reader r = {.order = o, .asked = c, .request = request};
+    json *tools = read_tools(&r);
+    bool spells = s->form == CALLS_NONE;
+    o->split.form = !tools ? CALLS_NONE : spells ? CALLS_HERMES : s->form;
+    o->split.one_call = c->one_call;
+    json *messages = messages_read(request, spells, tools);
+    bool ok = fields_finish(request, idle) && render(&r, s, messages, spells ? NULL : tools);
+    json_object_put(messages);
+    return ok && constrain(&r, read_tail(o, s));
+}

@@ -1,0 +1,102 @@
+#include "server/grammar.h"
+
+rule grammar_add(grammar *g, rule_info info) {
+    if (grammar_is_full(g)) {
+        return NOTHING;
+    }
+    g->rules = grow(g->rules, g->count + 1, &g->capacity, sizeof *g->rules);
+    if (g->count == 0) {
+        g->rules[g->count++] = (rule_info){RULE_NOTHING};
+    }
+    if (info.text.at) {
+        info.text.at = memcpy(NEW(char, info.text.length), info.text.at, info.text.length);
+    }
+    g->rules[g->count] = info;
+    return g->count++;
+}
+
+bool grammar_is_full(const grammar *g) {
+    return g->count >= MAX_RULES;
+}
+
+void grammar_free(grammar *g) {
+    for (int i = 0; i < g->count; i++) {
+        free((void *)g->rules[i].text.at);
+    }
+    free(g->rules);
+}
+
+rule grammar_literal(grammar *g, const char *text) {
+    return grammar_add(g, (rule_info){RULE_LITERAL, .text = slice_of(text)});
+}
+
+rule grammar_one_of(grammar *g, const char *bytes) {
+    return grammar_add(g, (rule_info){RULE_ONE_OF, .text = slice_of(bytes)});
+}
+
+rule grammar_either(grammar *g, rule first, rule second) {
+    return grammar_add(g, (rule_info){RULE_EITHER, .first = first, .second = second});
+}
+
+rule grammar_also(grammar *g, rule choices, rule another) {
+    /* A matcher recurses into the first, and loops over the second. */
+    return choices ? grammar_either(g, another, choices) : another;
+}
+
+rule grammar_repeat(grammar *g, rule body, int32_t least, int32_t most) {
+    return grammar_add(g, (rule_info){RULE_REPEAT, .first = body, .least = least, .most = most});
+}
+
+rule grammar_sequence(grammar *g, const rule *parts, size_t count) {
+    rule rest = NOTHING;
+    for (size_t i = count; i-- > 0;) {
+        if (parts[i] && rest) {
+            rest = grammar_add(g, (rule_info){RULE_PAIR, .first = parts[i], .second = rest});
+        } else if (parts[i]) {
+            rest = parts[i];
+        }
+    }
+    return rest;
+}
+
+rule grammar_declare(grammar *g) {
+    return grammar_add(g, (rule_info){RULE_PAIR, .first = NOTHING, .second = NOTHING});
+}
+
+void grammar_define(grammar *g, rule declared, rule body) {
+    if (declared) {
+        g->rules[declared].first = body;
+    }
+}
+
+typedef enum { UNSEEN, CIRCULAR, MAY_BE_EMPTY, TAKES_A_BYTE } opening;
+
+/* A rule counts as circular while it is being looked at. */
+static opening find_opening(const grammar *g, rule id, opening *seen) {
+    if (seen[id] != UNSEEN) {
+        return seen[id];
+    }
+    seen[id] = CIRCULAR;
+    const rule_info *r = &g->rules[id];
+    opening found = r->kind == RULE_NOTHING ? MAY_BE_EMPTY : TAKES_A_BYTE;
+    if (r->kind == RULE_PAIR || r->kind == RULE_EITHER || r->kind == RULE_REPEAT) {
+        found = find_opening(g, r->first, seen);
+    }
+    if (r->kind == RULE_PAIR && found == MAY_BE_EMPTY) {
+        found = find_opening(g, r->second, seen);
+    } else if (r->kind == RULE_EITHER || (r->kind == RULE_REPEAT && r->least == 0)) {
+        opening other = find_opening(g, r->second, seen);
+        found = other < found ? other : found;
+    }
+    return seen[id] = found;
+}
+
+bool grammar_is_circular(const grammar *g) {
+    opening *seen = NEW(opening, g->count);
+    bool circular = false;
+    for (rule id = 0; id < g->count && !circular; id++) {
+        circular = find_opening(g, id, seen) == CIRCULAR;
+    }
+    free(seen);
+    return circular;
+}

@@ -1,0 +1,20 @@
+/* Follows one reply through a grammar, and says which tokens may come next. */
+#ifndef FATA_SERVER_MATCHER_H
+#define FATA_SERVER_MATCHER_H
+
+#include "server/grammar.h"
+#include "server/vocabulary.h"
+
+typedef struct matcher matcher;
+
+/* Borrows both. The grammar must not be circular. */
+matcher *matcher_new(const grammar *g, const vocabulary *v);
+void matcher_free(matcher *m);
+
+void matcher_take(matcher *m, int32_t token);
+/* As a fata_mask_fn. After a failure it allows nothing. */
+bool matcher_mask(matcher *m, uint32_t *allowed);
+/* Why the reply cannot go on, or NULL. */
+const char *matcher_failure(const matcher *m);
+
+#endif

@@ -1,0 +1,176 @@
+#include "server/messages.h"
+
+#include "server/tools.h"
+
+json *messages_add(json *messages, const char *role, slice content) {
+    json *message = must(json_object_new_object());
+    json_object_object_add(message, "role", document_string(slice_of(role)));
+    json_object_object_add(message, "content", document_string(content));
+    json_object_array_add(messages, message);
+    return message;
+}
+
+static const char *read_role(fields *f) {
+    static const char *const roles[] = {"system", "user", "assistant", "tool"};
+    const char *role = string_of(field_any(f, "role")).at;
+    for (size_t i = 0; i < sizeof roles / sizeof *roles; i++) {
+        if (strcmp(role, roles[i]) == 0) {
+            return role;
+        }
+    }
+    if (strcmp(role, "developer") != 0) {
+        field_mismatch(f, "role", "system, developer, user, assistant or tool");
+    }
+    return "system";
+}
+
+static void begin_line(buffer *text) {
+    text_add(text, slice_of(text_view(text).length > 0 ? "\n" : ""));
+}
+
+static void read_content(fields *f, buffer *out) {
+    json *content = field_any(f, "content");
+    if (json_object_is_type(content, json_type_string)) {
+        text_add(out, string_of(content));
+    } else if (content && !json_object_is_type(content, json_type_array)) {
+        field_mismatch(f, "content", "a string or an array of parts");
+    }
+    for (size_t i = 0; i < count_of(content) && !f->problem->status; i++) {
+        fields part = fields_item(f, "content", i);
+        if (strcmp(string_of(field_any(&part, "type")).at, "text") != 0) {
+            field_mismatch(&part, "type", "text, since the model reads nothing else");
+        }
+        begin_line(out);
+        text_add(out, string_of(field_needed(&part, "text", json_type_string)));
+    }
+}
+
+/* Returns {"name", "arguments"}. OpenAI gives the arguments as text, but templates want them read.
+ */
+static json *read_function(fields *call) {
+    field_needed(call, "function", json_type_object);
+    fields f = fields_child(call, "function");
+    json *function = must(json_object_new_object());
+    json_object_object_add(function, "name",
+                           json_object_get(field_needed(&f, "name", json_type_string)));
+    json *given = field_any(&f, "arguments");
+    json *values;
+    if (!given || json_object_is_type(given, json_type_string)) {
+        char name[PATH_BYTES + sizeof ".arguments"];
+        snprintf(name, sizeof name, "%s.arguments", f.path);
+        slice text = string_of(given);
+        values = document_parse(text.length > 0 ? text : slice_of("{}"), name, f.problem);
+    } else {
+        values = json_object_get(field_needed(&f, "arguments", json_type_object));
+    }
+    json_object_object_add(function, "arguments", values);
+    return function;
+}
+
+static void copy_string(fields *f, const char *key, json *to, const char *new_key) {
+    json *value = field_typed(f, key, json_type_string);
+    if (value) {
+        json_object_object_add(to, new_key, json_object_get(value));
+    }
+}
+
+/* Returns NULL if there are none, or if they are spelled into the content. */
+static json *read_calls(fields *f, bool spells, buffer *content) {
+    size_t count = count_of(field_typed(f, "tool_calls", json_type_array));
+    json *calls = count > 0 && !spells ? must(json_object_new_array()) : NULL;
+    for (size_t i = 0; i < count && !f->problem->status; i++) {
+        fields given = fields_item(f, "tool_calls", i);
+        json *function = read_function(&given);
+        if (spells) {
+            begin_line(content);
+            fprintf(text_stream(content), CALL_BEGIN "\n%s\n" CALL_END,
+                    document_print(function).at);
+            json_object_put(function);
+        } else {
+            json *call = must(json_object_new_object());
+            copy_string(&given, "id", call, "id");
+            json_object_object_add(call, "type", document_string(slice_of("function")));
+            json_object_object_add(call, "function", function);
+            json_object_array_add(calls, call);
+        }
+    }
+    return calls;
+}
+
+static void add_message(json *messages, fields *f, const char *role, slice content, json *calls) {
+    static const char *const copied[][2] = {
+        {"name", "name"},
+        {"tool_name", "name"},
+        {"tool_call_id", "tool_call_id"},
+        {"thinking", "reasoning_content"},
+        {"reasoning", "reasoning_content"},
+        {"reasoning_content", "reasoning_content"},
+    };
+    static const idle_key idle[] = {{"images", "[]"}, {"annotations", NULL},   {"refusal", NULL},
+                                    {"parsed", NULL}, {"cache_control", NULL}, {0}};
+    json *message = messages_add(messages, role, content);
+    for (size_t i = 0; i < sizeof copied / sizeof *copied; i++) {
+        copy_string(f, copied[i][0], message, copied[i][1]);
+    }
+    if (calls) {
+        json_object_object_add(message, "tool_calls", calls);
+    }
+    fields_finish(f, idle);
+}
+
+static void spell_tools(json *tools, buffer *out) {
+    text_add(out, slice_of(text_view(out).length > 0 ? "\n\n" : ""));
+    fputs("You may call these functions:\n<tools>\n", text_stream(out));
+    for (size_t i = 0; i < count_of(tools); i++) {
+        fprintf(out->stream, "%s\n", document_print(json_object_array_get_idx(tools, i)).at);
+    }
+    fputs("</tools>\n\nTo call one, write:\n" CALL_BEGIN
+          "\n{\"name\": <its name>, \"arguments\": <a JSON object>}\n" CALL_END,
+          out->stream);
+}
+
+static bool is_result(fields *request, size_t index) {
+    json *message = json_object_array_get_idx(field_any(request, "messages"), index);
+    return strcmp(string_of(json_object_object_get(message, "role")).at, "tool") == 0;
+}
+
+json *messages_read(fields *request, bool spells_tools, json *tools) {
+    json *messages = must(json_object_new_array());
+    size_t count = count_of(field_needed(request, "messages", json_type_array));
+    if (count == 0) {
+        field_refuse(request, "messages", "is empty");
+    }
+    buffer text = {0};
+    buffer result = {0};
+    for (size_t i = 0; i < count && !request->problem->status; i++) {
+        fields f = fields_item(request, "messages", i);
+        const char *role = read_role(&f);
+        bool spells_result = spells_tools && is_result(request, i);
+        bool states_tools = spells_tools && tools && i == 0;
+        if (states_tools && strcmp(role, "system") != 0) {
+            spell_tools(tools, &text);
+            messages_add(messages, "system", text_view(&text));
+            text_clear(&text);
+            states_tools = false;
+        }
+        read_content(&f, spells_result ? &result : &text);
+        if (states_tools) {
+            spell_tools(tools, &text);
+        } else if (spells_result) {
+            begin_line(&text);
+            text_add(&text, slice_of("<tool_response>\n"));
+            text_add(&text, text_view(&result));
+            text_add(&text, slice_of("\n</tool_response>"));
+            text_clear(&result);
+        }
+        /* Templates want turns to alternate, so results in a row make one. */
+        if (!spells_result || !is_result(request, i + 1)) {
+            json *calls = read_calls(&f, spells_tools, &text);
+            add_message(messages, &f, spells_result ? "user" : role, text_view(&text), calls);
+            text_clear(&text);
+        }
+    }
+    buffer_close(&text);
+    buffer_close(&result);
+    return messages;
+}

@@ -1,0 +1,14 @@
+/* Puts either API's messages in the form that chat templates read. */
+#ifndef FATA_SERVER_MESSAGES_H
+#define FATA_SERVER_MESSAGES_H
+
+#include "server/fields.h"
+
+/* Reads the request's `messages` into a new array. `spells_tools` is for a template that does not
+ * know them: `tools`, which may be NULL, the calls and their results then become plain text. */
+json *messages_read(fields *request, bool spells_tools, json *tools);
+
+/* Appends a message, and returns it. */
+json *messages_add(json *messages, const char *role, slice content);
+
+#endif

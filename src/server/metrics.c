@@ -1,0 +1,78 @@
+#include "server/metrics.h"
+
+#include <inttypes.h>
+
+static const double bounds[HISTOGRAM_BOUNDS] = {0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25,
+                                                0.5,   1,      2.5,   5,    10,    30,   60};
+
+void metrics_free(metrics *m) {
+    free(m->responses);
+}
+
+void metrics_count_response(metrics *m, const char *route, int status) {
+    for (int i = 0; i < m->response_kinds; i++) {
+        if (m->responses[i].status == status && strcmp(m->responses[i].route, route) == 0) {
+            m->responses[i].count++;
+            return;
+        }
+    }
+    m->responses =
+        grow(m->responses, m->response_kinds, &m->response_capacity, sizeof *m->responses);
+    m->responses[m->response_kinds++] = (response_count){route, status, 1};
+}
+
+void histogram_add(histogram *h, double seconds) {
+    int place = 0;
+    while (place < HISTOGRAM_BOUNDS && seconds > bounds[place]) {
+        place++;
+    }
+    h->counts[place]++;
+    h->sum_seconds += seconds;
+}
+
+static void put_head(FILE *out, const char *name, const char *type, const char *help) {
+    fprintf(out, "# HELP fata_%s %s\n# TYPE fata_%s %s\n", name, help, name, type);
+}
+
+static void put_histogram(FILE *out, const char *name, const char *help, const histogram *h) {
+    put_head(out, name, "histogram", help);
+    int64_t count = 0;
+    for (int i = 0; i < HISTOGRAM_BOUNDS; i++) {
+        count += h->counts[i];
+        fprintf(out, "fata_%s_bucket{le=\"%g\"} %" PRId64 "\n", name, bounds[i], count);
+    }
+    count += h->counts[HISTOGRAM_BOUNDS];
+    fprintf(out, "fata_%s_bucket{le=\"+Inf\"} %" PRId64 "\n", name, count);
+    fprintf(out, "fata_%s_sum %.6f\nfata_%s_count %" PRId64 "\n", name, h->sum_seconds, name,
+            count);
+}
+
+void metrics_put(FILE *out, const metrics *m, const fata_model_usage *usage, int held_requests) {
+    put_head(out, "requests_total", "counter", "HTTP requests that have ended.");
+    for (int i = 0; i < m->response_kinds; i++) {
+        const response_count *r = &m->responses[i];
+        fprintf(out, "fata_requests_total{route=\"%s\",status=\"%d\"} %" PRId64 "\n", r->route,
+                r->status, r->count);
+    }
+    const struct {
+        const char *name, *type, *help;
+        int64_t value;
+    } figures[] = {
+        {"prompt_tokens_total", "counter", "Tokens of prompts.", m->prompt_tokens},
+        {"cached_tokens_total", "counter", "Those from the prefix cache.", m->cached_tokens},
+        {"generated_tokens_total", "counter", "Tokens of replies.", m->reply_tokens},
+        {"requests_held", "gauge", "Requests that count towards the limit.", held_requests},
+        {"replies_running", "gauge", "Replies that have a row.", usage->running},
+        {"replies_waiting", "gauge", "Replies that wait for one.", usage->waiting},
+        {"kv_pages", "gauge", "Pages of the KV pool.", usage->pages},
+        {"kv_pages_held", "gauge", "Those that replies hold.", usage->held_pages},
+    };
+    for (size_t i = 0; i < sizeof figures / sizeof *figures; i++) {
+        put_head(out, figures[i].name, figures[i].type, figures[i].help);
+        fprintf(out, "fata_%s %" PRId64 "\n", figures[i].name, figures[i].value);
+    }
+    put_histogram(out, "first_token_seconds", "From a request to a reply's first token.",
+                  &m->first_token);
+    put_histogram(out, "between_tokens_seconds", "From one token of a reply to the next.",
+                  &m->between_tokens);
+}

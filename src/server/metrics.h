@@ -1,0 +1,34 @@
+/* Counts what the server does, for Prometheus. Only the event loop's thread uses it. */
+#ifndef FATA_SERVER_METRICS_H
+#define FATA_SERVER_METRICS_H
+
+#include "server/text.h"
+
+enum { HISTOGRAM_BOUNDS = 15 };
+
+typedef struct {
+    int64_t counts[HISTOGRAM_BOUNDS + 1];
+    double sum_seconds;
+} histogram;
+
+typedef struct {
+    const char *route;
+    int status;
+    int64_t count;
+} response_count;
+
+/* A zeroed one has counted nothing. */
+typedef struct {
+    response_count *responses;
+    int response_kinds, response_capacity;
+    int64_t prompt_tokens, cached_tokens, reply_tokens;
+    histogram first_token, between_tokens;
+} metrics;
+
+void metrics_free(metrics *m);
+/* `route` is one of a few constants, and never a client's text. */
+void metrics_count_response(metrics *m, const char *route, int status);
+void histogram_add(histogram *h, double seconds);
+void metrics_put(FILE *out, const metrics *m, const fata_model_usage *usage, int held_requests);
+
+#endif

@@ -1,0 +1,12 @@
+/* Turns a JSON Schema into a grammar, each of whose texts the schema accepts. */
+#ifndef FATA_SERVER_SCHEMA_H
+#define FATA_SERVER_SCHEMA_H
+
+#include "server/fields.h"
+#include "server/grammar.h"
+
+/* A keyword that would not be enforced is reported as `schema`'s problem. With `needs_object`, a
+ * schema that names no type means an object. */
+rule schema_compile(grammar *g, fields *schema, bool needs_object);
+
+#endif

@@ -1,0 +1,187 @@
+/* The listening socket and the event loop, from start to shutdown. */
+#include <errno.h>
+#include <event2/http.h>
+#include <event2/listener.h>
+#include <netdb.h>
+#include <netinet/tcp.h>
+#include <signal.h>
+#include <time.h>
+
+#include "server/routes.h"
+#include "server/state.h"
+
+enum { MAX_HEADER_BYTES = 64 << 10, ACCEPT_PAUSE_US = 100000 };
+/* libevent refuses a body with a page of its own. One that is only this much over the limit is
+ * therefore read, and refused in the API's shape. */
+enum { BODY_MARGIN_BYTES = 16 << 20 };
+
+static const int stop_signals[] = {SIGINT, SIGTERM};
+enum { STOP_SIGNALS = sizeof stop_signals / sizeof *stop_signals };
+
+/* A client that connects when no descriptor is left would wake the loop without end. The socket is
+ * left alone meanwhile, and the streams are not held up. */
+static void resume_accepting(evutil_socket_t socket, short what, void *listener) {
+    (void)socket, (void)what;
+    evconnlistener_enable(listener);
+}
+
+static void on_accept_error(struct evconnlistener *listener, void *http) {
+    (void)http;
+    say("cannot accept a connection: %s", strerror(errno));
+    evconnlistener_disable(listener);
+    event_base_once(evconnlistener_get_base(listener), -1, EV_TIMEOUT, resume_accepting, listener,
+                    &(struct timeval){.tv_usec = ACCEPT_PAUSE_US});
+}
+
+static bool listen_on(server *s) {
+    const server_options *o = &s->options;
+    char port[16];
+    snprintf(port, sizeof port, "%d", o->port);
+    struct addrinfo *found;
+    int failure =
+        getaddrinfo(o->host, port, &(struct addrinfo){.ai_socktype = SOCK_STREAM}, &found);
+    if (failure) {
+        return FAILURE("cannot find the host '%s': %s", o->host, gai_strerror(failure));
+    }
+    struct evconnlistener *listener = NULL;
+    for (const struct addrinfo *a = found; a && !listener; a = a->ai_next) {
+        listener = evconnlistener_new_bind(
+            s->base, NULL, NULL, LEV_OPT_REUSEABLE | LEV_OPT_CLOSE_ON_FREE | LEV_OPT_CLOSE_ON_EXEC,
+            SOMAXCONN, a->ai_addr, (int)a->ai_addrlen);
+        failure = errno;
+    }
+    freeaddrinfo(found);
+    if (!listener) {
+        return FAILURE("cannot listen on %s, port %d: %s", o->host, o->port, strerror(failure));
+    }
+    /* Connections inherit it. A token must not wait for the last one to be acknowledged. */
+    setsockopt(evconnlistener_get_fd(listener), IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int));
+    evconnlistener_set_error_cb(listener, on_accept_error);
+    s->listener = must(evhttp_bind_listener(s->http, listener));
+    return true;
+}
+
+server *server_open(const server_options *options) {
+    server *s = NEW(server, 1);
+    s->options = *options;
+    s->base = event_base_new();
+    if (!s->base) {
+        say("cannot make an event loop: %s", strerror(errno));
+        free(s);
+        return NULL;
+    }
+    s->http = must(evhttp_new(s->base));
+    evhttp_set_gencb(s->http, routes_dispatch, s);
+    evhttp_set_allowed_methods(s->http, UINT16_MAX);
+    evhttp_set_default_content_type(s->http, NULL);
+    evhttp_set_timeout(s->http, options->idle_seconds);
+    evhttp_set_max_headers_size(s->http, MAX_HEADER_BYTES);
+    evhttp_set_max_body_size(s->http, ((ev_ssize_t)options->max_body_kb << 10) + BODY_MARGIN_BYTES);
+    if (!listen_on(s) || !(s->mail = mailbox_new(s->base))) {
+        server_close(s);
+        return NULL;
+    }
+    return s;
+}
+
+void server_close(server *s) {
+    if (s) {
+        evhttp_free(s->http);
+        mailbox_free(s->mail);
+        event_base_free(s->base);
+        metrics_free(&s->metrics);
+        free(s);
+    }
+}
+
+static void announce(const server *s) {
+    struct sockaddr_storage address;
+    socklen_t size = sizeof address;
+    char host[NI_MAXHOST] = "";
+    char port[NI_MAXSERV] = "";
+    getsockname(evhttp_bound_socket_get_fd(s->listener), (struct sockaddr *)&address, &size);
+    getnameinfo((struct sockaddr *)&address, size, host, sizeof host, port, sizeof port,
+                NI_NUMERICHOST | NI_NUMERICSERV);
+    bool is_v6 = strchr(host, ':');
+    say("listening on http://%s%s%s:%s", is_v6 ? "[" : "", host, is_v6 ? "]" : "", port);
+    bool is_loopback = slice_begins(slice_of(host), slice_of("127.")) || strcmp(host, "::1") == 0;
+    if (!is_loopback && !s->options.api_key) {
+        say("there is no API key, so anyone who reaches this port can use the model");
+    }
+}
+
+void server_check_idle(server *s) {
+    if (s->is_stopping && s->exchanges == 0 && s->generations == 0) {
+        event_base_loopbreak(s->base);
+    }
+}
+
+/* Without its events, a second signal ends the program. */
+static void begin_stopping(server *s) {
+    s->is_stopping = true;
+    for (int i = 0; i < STOP_SIGNALS; i++) {
+        event_del(s->signals[i]);
+    }
+    /* This refuses new clients at once. The listener stays, since a pause may still name it. */
+    evconnlistener_set_cb(evhttp_bound_socket_get_listener(s->listener), NULL, NULL);
+    evconnlistener_disable(evhttp_bound_socket_get_listener(s->listener));
+    shutdown(evhttp_bound_socket_get_fd(s->listener), SHUT_RD);
+    server_check_idle(s);
+}
+
+static void on_signal(evutil_socket_t number, short what, void *user) {
+    (void)number, (void)what;
+    server *s = user;
+    if (s->generations > 0) {
+        say("stopping once %d running requests have ended; a second signal stops at once",
+            s->generations);
+    }
+    begin_stopping(s);
+}
+
+static void on_prepared(void *target, int32_t status, slice message) {
+    server *s = target;
+    s->is_ready = status == FATA_OK;
+    s->has_failed = !s->is_ready;
+    if (s->is_ready) {
+        const fata_model_info *info = fata_info(s->service.model);
+        say("ready: %s on %s, with a context of %d tokens", s->service.name, info->device,
+            info->context);
+    } else {
+        say("%.*s", (int)message.length, message.at);
+        begin_stopping(s);
+    }
+}
+
+static void open_service(server *s, fata_model *model, const fata_tokenizer *tokenizer) {
+    s->service = (service){.model = model,
+                           .tokenizer = tokenizer,
+                           .name = s->options.name,
+                           .checks_name = s->options.checks_name,
+                           .speculates = s->options.speculate,
+                           .created = time(NULL),
+                           .form = tools_find_form(tokenizer)};
+    vocabulary_open(&s->service.vocabulary, tokenizer, fata_info(model)->vocabulary);
+    s->service.thinks = vocabulary_has_marker(&s->service.vocabulary, THINK_BEGIN);
+}
+
+bool server_run(server *s, fata_model *model, const fata_tokenizer *tokenizer) {
+    open_service(s, model, tokenizer);
+    signal(SIGPIPE, SIG_IGN);
+    for (int i = 0; i < STOP_SIGNALS; i++) {
+        s->signals[i] = must(evsignal_new(s->base, stop_signals[i], on_signal, s));
+        event_add(s->signals[i], NULL);
+    }
+    s->workers = workers_start(model, s->mail, on_prepared, s);
+    bool ok = s->workers != NULL;
+    if (ok) {
+        announce(s);
+        ok = event_base_dispatch(s->base) == 0 || FAILURE("the event loop failed");
+    }
+    workers_stop(s->workers);
+    for (int i = 0; i < STOP_SIGNALS; i++) {
+        event_free(s->signals[i]);
+    }
+    vocabulary_close(&s->service.vocabulary);
+    return ok && !s->has_failed;
+}

@@ -1,0 +1,27 @@
+/* What stands behind a server. Only the event loop's thread changes it. */
+#ifndef FATA_SERVER_STATE_H
+#define FATA_SERVER_STATE_H
+
+#include "server/metrics.h"
+#include "server/server.h"
+#include "server/service.h"
+#include "server/workers.h"
+
+struct server {
+    server_options options;
+    service service;
+    struct event_base *base;
+    struct evhttp *http;
+    struct evhttp_bound_socket *listener;
+    struct event *signals[2];
+    mailbox *mail;
+    workers *workers;
+    metrics metrics;
+    int exchanges, generations; /* That have not ended. */
+    bool is_ready, is_stopping, has_failed;
+};
+
+/* For whatever has ended: leaves the loop if the server is stopping and nothing else is left. */
+void server_check_idle(server *s);
+
+#endif

@@ -1,0 +1,146 @@
+#include "server/workers.h"
+
+#include <pthread.h>
+
+enum { ERRAND_THREADS = 4 };
+/* Grammars and templates recurse, and the default follows the user's limit. */
+enum { STACK_BYTES = 16 << 20 };
+
+struct workers {
+    fata_model *model;
+    mailbox *mail;
+    letter_fn on_prepared;
+    void *user;
+    fata_error failure;
+    pthread_t threads[1 + ERRAND_THREADS];
+    int thread_count;
+
+    pthread_mutex_t lock; /* Of all below. */
+    pthread_cond_t submitted, sent;
+    bool has_requests, stops;
+    errand *first, **end;
+    fata_model_usage usage;
+};
+
+static void publish_usage(workers *w) {
+    pthread_mutex_lock(&w->lock);
+    fata_usage(w->model, &w->usage, NULL);
+    pthread_mutex_unlock(&w->lock);
+}
+
+static bool await_requests(workers *w) {
+    pthread_mutex_lock(&w->lock);
+    while (!w->has_requests && !w->stops) {
+        pthread_cond_wait(&w->submitted, &w->lock);
+    }
+    bool has_requests = w->has_requests;
+    w->has_requests = false;
+    pthread_mutex_unlock(&w->lock);
+    return has_requests;
+}
+
+static void *run_model(void *user) {
+    workers *w = user;
+    publish_usage(w);
+    fata_status status = fata_prepare(w->model, &w->failure);
+    mailbox_post(w->mail, w->on_prepared, w->user, (int32_t)status, slice_of(w->failure.message));
+    while (await_requests(w)) {
+        for (size_t unfinished = 1; unfinished > 0;) {
+            /* The requests that an error ends report it. */
+            fata_advance(w->model, &unfinished, &w->failure);
+            publish_usage(w);
+        }
+    }
+    return NULL;
+}
+
+static errand *await_errand(workers *w) {
+    pthread_mutex_lock(&w->lock);
+    while (!w->first && !w->stops) {
+        pthread_cond_wait(&w->sent, &w->lock);
+    }
+    errand *e = w->first;
+    if (e && !(w->first = e->next)) {
+        w->end = &w->first;
+    }
+    pthread_mutex_unlock(&w->lock);
+    return e;
+}
+
+static void *run_errands(void *user) {
+    for (errand *e; (e = await_errand(user));) {
+        e->run(e->user);
+    }
+    return NULL;
+}
+
+workers *workers_start(fata_model *model, mailbox *mail, letter_fn on_prepared, void *user) {
+    workers *w = NEW(workers, 1);
+    *w = (workers){.model = model, .mail = mail, .on_prepared = on_prepared, .user = user};
+    w->end = &w->first;
+    w->usage.size = sizeof w->usage;
+    pthread_mutex_init(&w->lock, NULL);
+    pthread_cond_init(&w->submitted, NULL);
+    pthread_cond_init(&w->sent, NULL);
+    pthread_attr_t attributes;
+    pthread_attr_init(&attributes);
+    pthread_attr_setstacksize(&attributes, STACK_BYTES);
+    int failure = 0;
+    while (w->thread_count <= ERRAND_THREADS && !failure) {
+        failure = pthread_create(&w->threads[w->thread_count], &attributes,
+                                 w->thread_count < ERRAND_THREADS ? run_errands : run_model, w);
+        w->thread_count += !failure;
+    }
+    pthread_attr_destroy(&attributes);
+    if (failure) {
+        say("cannot start a thread: %s", strerror(failure));
+        workers_stop(w);
+        return NULL;
+    }
+    return w;
+}
+
+void workers_stop(workers *w) {
+    if (!w) {
+        return;
+    }
+    pthread_mutex_lock(&w->lock);
+    w->stops = true;
+    pthread_mutex_unlock(&w->lock);
+    pthread_cond_broadcast(&w->submitted);
+    pthread_cond_broadcast(&w->sent);
+    for (int i = 0; i < w->thread_count; i++) {
+        pthread_join(w->threads[i], NULL);
+    }
+    pthread_cond_destroy(&w->submitted);
+    pthread_cond_destroy(&w->sent);
+    pthread_mutex_destroy(&w->lock);
+    free(w);
+}
+
+void workers_send(workers *w, errand *e) {
+    e->next = NULL;
+    pthread_mutex_lock(&w->lock);
+    *w->end = e;
+    w->end = &e->next;
+    pthread_mutex_unlock(&w->lock);
+    pthread_cond_signal(&w->sent);
+}
+
+void workers_wake(workers *w) {
+    pthread_mutex_lock(&w->lock);
+    w->has_requests = true;
+    pthread_mutex_unlock(&w->lock);
+    pthread_cond_signal(&w->submitted);
+}
+
+fata_model_usage workers_usage(workers *w) {
+    pthread_mutex_lock(&w->lock);
+    fata_model_usage usage = w->usage;
+    pthread_mutex_unlock(&w->lock);
+    return usage;
+}
+
+const char *workers_failure(const workers *w) {
+    return w->failure.message;
+}

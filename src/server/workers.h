@@ -1,0 +1,30 @@
+/* The threads beside the event loop's. One owns the model. A few others run errands that would
+ * hold the loop up, such as encoding a long prompt. */
+#ifndef FATA_SERVER_WORKERS_H
+#define FATA_SERVER_WORKERS_H
+
+#include "server/mailbox.h"
+
+typedef struct workers workers;
+
+typedef struct errand {
+    struct errand *next;
+    void (*run)(void *user);
+    void *user;
+} errand;
+
+/* `on_prepared` is posted with fata_prepare's status and message. NULL on failure. */
+workers *workers_start(fata_model *model, mailbox *mail, letter_fn on_prepared, void *user);
+/* No errand or request may be left. */
+void workers_stop(workers *w);
+
+/* The errand must stay in place until it runs. */
+void workers_send(workers *w, errand *e);
+/* Tells the model's thread that a request was submitted. */
+void workers_wake(workers *w);
+/* As of the last fata_advance. */
+fata_model_usage workers_usage(workers *w);
+/* Only in the on_end of a request that failed: why. */
+const char *workers_failure(const workers *w);
+
+#endif
