@@ -5,10 +5,10 @@
 #include <stdlib.h>
 
 #include "base/file.h"
+#include "base/regex.h"
 #include "base/util.h"
 #include "model/checkpoint.h"
 #include "model/config.h"
-#include "text/tokenizer_pattern.h"
 
 #define CONFIG_FILE "adapter_config.json"
 #define WEIGHT_FILE "adapter_model.safetensors"
@@ -32,6 +32,10 @@ struct lora {
     LIST(lora_module) modules;
     LIST(void *) copies; /* Of matrices in another type. */
 };
+
+static bool starts_with(const char *text, const char *prefix) {
+    return strncmp(text, prefix, strlen(prefix)) == 0;
+}
 
 static bool is_among(const char *word, const char *const *words, int count) {
     for (int i = 0; i < count; i++) {
@@ -91,49 +95,30 @@ static void refuse_variants(config *c) {
     }
 }
 
-/* Whether the regex matches the name's last parts, as in peft. */
-static fata_status ends_with_pattern(const char *name, const char *regex, bool *out,
-                                     fata_error *err) {
-    strbuf whole = {0};
-    pattern compiled = {0};
-    pattern_scratch scratch = {0};
-    pattern_match match = {0};
-    fata_status status;
-    strbuf_printf(&whole, "^(?:.*\\.)?(?:%s)$", regex);
-    TRY_OR_DONE(pattern_from_regex(span_of(whole.text), &compiled, err));
-    TRY_OR_DONE(pattern_next(&compiled, &scratch, span_of(name), &match, err));
-    *out = match.found;
-done:
-    pattern_scratch_free(&scratch);
-    pattern_free(&compiled);
-    strbuf_free(&whole);
-    return status;
-}
-
-/* The number under the first pattern of `key` that matches the name. */
-static double by_pattern(config *c, const char *key, const char *name, double otherwise) {
+/* The number under the first pattern of `key` that matches the name's last parts, as in peft. */
+static double by_pattern(lora *l, const char *key, const char *name, double otherwise) {
+    config *c = &l->config;
     const json *patterns = config_find(c, key);
     if (patterns && json_kind_of(patterns) != JSON_OBJECT) {
         config_fail(c, FATA_INVALID, "%s is not an object", key);
     }
     for (json_member m = {0}; json_next(patterns, &m);) {
-        bool matches = false;
-        fata_error cause;
-        fata_status status = ends_with_pattern(name, m.key, &matches, &cause);
-        if (status != FATA_OK) {
-            config_fail(c, status, "%s: %s", key, cause.message);
+        const char *regex = arena_printf(&l->arena, "(.*\\.)?(%s)$", m.key);
+        if (!regex_is_valid(regex)) {
+            config_fail(c, FATA_INVALID, "%s has %s, which is not a regex", key, m.key);
         } else if (!isfinite(json_real(m.value, NAN))) {
             config_fail(c, FATA_INVALID, "%s has no number for %s", key, m.key);
-        } else if (matches) {
+        } else if (regex_matches(regex, name)) {
             return json_real(m.value, 0);
         }
     }
     return otherwise;
 }
 
-static lora_pair read_pair(config *c, const char *name) {
-    double rank = by_pattern(c, "rank_pattern", name, (double)config_size(c, "r", 8));
-    double alpha = by_pattern(c, "alpha_pattern", name, config_real(c, "lora_alpha", 8));
+static lora_pair read_pair(lora *l, const char *name) {
+    config *c = &l->config;
+    double rank = by_pattern(l, "rank_pattern", name, (double)config_size(c, "r", 8));
+    double alpha = by_pattern(l, "alpha_pattern", name, config_real(c, "lora_alpha", 8));
     if (rank < 1 || rank > MAX_LORA_RANK || rank != floor(rank)) {
         config_fail(c, FATA_INVALID, "the rank of %s is %g, expected 1 to %d", name, rank,
                     MAX_LORA_RANK);
@@ -147,7 +132,7 @@ static lora_pair read_pair(config *c, const char *name) {
 static const char *without_prefix(const char *name) {
     static const char *const wrappers[] = {"model.", "transformer.", "language_model."};
     for (int i = 0; i < COUNT_OF(wrappers);) {
-        bool wraps = span_starts_with(span_of(name), span_of(wrappers[i]));
+        bool wraps = starts_with(name, wrappers[i]);
         name += wraps ? strlen(wrappers[i]) : 0;
         i = wraps ? 0 : i + 1;
     }
@@ -171,13 +156,12 @@ static fata_status add_module(lora *l, const char *tensor, fata_error *err) {
     size_t length = strlen(tensor);
     const char *suffix = length > frame ? tensor + length - strlen(A_SUFFIX) : "";
     bool is_a = strcmp(suffix, A_SUFFIX) == 0;
-    if (!span_starts_with(span_of(tensor), span_of(PEFT_PREFIX)) ||
-        (!is_a && strcmp(suffix, B_SUFFIX) != 0)) {
+    if (!starts_with(tensor, PEFT_PREFIX) || (!is_a && strcmp(suffix, B_SUFFIX) != 0)) {
         return no_place(l, tensor, err);
     }
     const char *name = arena_strndup(&l->arena, tensor + strlen(PEFT_PREFIX), length - frame);
     if (is_a || !checkpoint_has(l->tensors, tensor_name(l, name, A_SUFFIX))) {
-        lora_module m = {name, without_prefix(name), read_pair(&l->config, name)};
+        lora_module m = {name, without_prefix(name), read_pair(l, name)};
         LIST_PUSH(&l->arena, l->modules, m);
     }
     return config_check(&l->config, err);
@@ -217,7 +201,7 @@ static fata_status open_random(lora *l, const char *rank, fata_error *err) {
 fata_status lora_open(const char *name, lora **out, fata_error *err) {
     static const char random_prefix[] = "random:";
     *out = xcalloc(1, sizeof **out);
-    fata_status status = span_starts_with(span_of(name), span_of(random_prefix))
+    fata_status status = starts_with(name, random_prefix)
                              ? open_random(*out, name + strlen(random_prefix), err)
                              : open_folder(*out, name, err);
     if (status != FATA_OK) {

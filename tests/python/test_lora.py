@@ -136,7 +136,7 @@ def renamed(old, new):
         ({"init_lora_weights": "pissa"}, PAIR, UNSUPPORTED, "pissa"),
         ({"r": 8}, PAIR, INVALID, r"lora_A.weight has shape \[4, 60\], expected \[8, 60\]"),
         ({"rank_pattern": {"q_proj": 0}}, PAIR, INVALID, "rank of .*q_proj is 0"),
-        ({"rank_pattern": {"(": 4}}, PAIR, INVALID, "rank_pattern: regex"),
+        ({"rank_pattern": {"(": 4}}, PAIR, INVALID, "rank_pattern .* not a regex"),
         ({"alpha_pattern": {"q_proj": "1"}}, PAIR, INVALID, "alpha_pattern has no number"),
         ({}, {}, INVALID, "has no tensors"),
         ({}, {f"{QUERY}.lora_B.weight": (60, 4)}, INVALID, "has no tensor .*lora_A"),
