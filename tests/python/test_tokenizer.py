@@ -32,6 +32,12 @@ TEKKEN_WORDS = (
     rf"[^\r\n\p{{L}}\p{{N}}]?{UPPER}*{LOWER}+|[^\r\n\p{{L}}\p{{N}}]?{UPPER}+{LOWER}*"
     r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+ENDING = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+PHI4_WORDS = (
+    rf"[^\r\n\p{{L}}\p{{N}}]?{UPPER}*{LOWER}+{ENDING}"
+    rf"|[^\r\n\p{{L}}\p{{N}}]?{UPPER}+{LOWER}*{ENDING}"
+    r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 FLAGGED_TOKENS = [
     AddedToken("<|end|>", special=True, normalized=False, rstrip=True),
     AddedToken("<left>", normalized=False, lstrip=True),
@@ -166,6 +172,20 @@ STYLES = {
         },
     ),
     "gemma": (lambda: sentencepiece(normalizer=norm.Replace(" ", "▁")), "gemma2", {}),
+    "gemma3": (
+        lambda: sentencepiece(
+            normalizer=norm.Replace(" ", "▁"), pre_tokenizer=pre.Split(" ", "merged_with_previous")
+        ),
+        "gemma3",
+        {"tokenizer_class": "GemmaTokenizer", "extra_special_tokens": {"boi_token": "<image>"}},
+    ),
+    "phi4-mini": (
+        lambda: byte_level(pre.Split(Regex(PHI4_WORDS), "removed", invert=True)),
+        "phi3",
+        {"tokenizer_class": "GPT2Tokenizer", "eos_token": "<|end|>", "add_prefix_space": False},
+    ),
+    "mixtral": (llama2, "mixtral", LLAMA | {"legacy": False, "add_bos_token": True}),
+    "qwen3-moe": (qwen, "qwen3_moe", {"tokenizer_class": "Qwen2Tokenizer", "unk_token": None}),
     "gpt2-space": (byte_level, "gpt2", {"add_prefix_space": True}),
     "digits": (lambda: byte_level(pre.Digits(individual_digits=True)), "llama", PLAIN),
     "metaspace-first": (lambda: metaspace("first"), "llama", PLAIN),
