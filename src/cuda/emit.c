@@ -46,6 +46,7 @@ void emit_heading(emitter *e, int code, const char *kernel) {
 }
 
 static void emit_code(emitter *e, const block_graph *b, int code, const code_tiling *t) {
+    e->routed = t->loads.routed;
     emit_function(e, b, TEXT(e, "run_b%d", code), false);
     if (t->kind == TILED_CONTRACTION) {
         emit_contraction(e, &t->contraction);
@@ -94,6 +95,14 @@ static bool uses(const mugraph *m, const kernel_tiling *tiling, unsigned kind) {
     return used;
 }
 
+static bool has_routed(const mugraph *m, const kernel_tiling *tiling) {
+    bool found = false;
+    for (int code = 0; code < m->codes.count; code++) {
+        found |= tiling->codes[code].loads.routed;
+    }
+    return found;
+}
+
 static bool has_coded(const mugraph *m) {
     bool found = false;
     for (int i = 0; i < m->tensors.count; i++) {
@@ -126,6 +135,7 @@ static void emit_primitives(emitter *e, const plan *p, const kernel_tiling *tili
         {"sampler.h", !m->launch.called},
         {"teams.cuh", !m->launch.called},
         {"contraction.cuh", uses(m, tiling, TILED_CONTRACTION)},
+        {"routes.cuh", has_routed(m, tiling)},
         {"attention.cuh", uses(m, tiling, TILED_ATTENTION)},
         {"flash.cuh", uses(m, tiling, TILED_FLASH)},
     };
@@ -168,6 +178,7 @@ fata_status cuda_emit(const cuda_device *device, const plan *p, bool profile, st
          tiling.loaders, tiling_threads(&tiling, e.called));
     emit(&e, "#define CALLED %d\n#define CLUSTER %d\n#define HELD_WORDS %d", e.called,
          m->launch.cluster, tiling.held_words);
+    emit(&e, "#define ROUTED %d", has_routed(m, &tiling));
     emit_primitives(&e, p, &tiling);
     bool used[OP_COUNT] = {0};
     for (int code = 0; code < m->codes.count; code++) {

@@ -6,19 +6,49 @@
 #include "cuda/emit_tasks.h"
 #include "ir/expr.h"
 
+const char *unpacker_type(emitter *e, weight_format format) {
+    return TEXT(e, "%s%s", format_table[format.kind].unpacker,
+                format.groups ? TEXT(e, "<%d>", format.groups) : "");
+}
+
 static const char *matrix_type(emitter *e, const contraction_tiling *t) {
-    const format_info *info = &format_table[t->format.kind];
-    if (!t->format.kind) {
-        return dtype_table[t->type].name;
-    }
-    return TEXT(e, "Coded<%s%s, %d>", info->unpacker,
-                t->format.groups ? TEXT(e, "<%d>", t->format.groups) : "", info->tiles_a_slot);
+    return t->format.kind ? TEXT(e, "Coded<%s, %d>", unpacker_type(e, t->format), t->gang)
+                          : dtype_table[t->type].name;
 }
 
 static void emit_type(emitter *e, const contraction_tiling *t) {
     emit(e, "typedef Contraction<%s, %" PRId64 ", %d, %d, %d, %d, %d, %d> P;", matrix_type(e, t),
          e->block->extents[t->form.k], t->rows, t->panel, t->tiles, t->form.count, t->side_count,
          t->low_rows);
+    if (t->form.route) {
+        emit(e, "typedef Routes<P, %d, %d, %d, %d, %d> Q;", t->rows, t->pairs, t->form.count,
+             t->outputs, t->side_count);
+    }
+}
+
+/* Defines `routes`, in which each warp has the matrix of every pair. */
+static void emit_routes(emitter *e, const contraction_tiling *t) {
+    lane_loop pairs = {
+        .binds = t->form.rows,
+        .count = (int)ceil_div(t->pairs, 32),
+        .width = 1,
+        .define =
+            TEXT(e, "const int pair = u * 32 + thread %% 32;\nconst bool live = pair < %d;\n%s",
+                 t->pairs, define_indices(e, t->form.rows, "pair")),
+    };
+    fetch_set set = {0};
+    fetch_add(e, &set, t->form.route, &pairs);
+    fetch_now(e, &set);
+    emit(e, "Q routes;");
+    emit_loop(e, &pairs);
+    emit(e, "routes.left[u] = live ? %s : Q::NONE;", emit_value(e, t->form.route));
+    emit_close(e);
+    emit(e, "Q::pad(w);");
+}
+
+static void open_waves(emitter *e) {
+    emit(e, "#pragma unroll 1");
+    emit_open(e, 0, "for (Q q = routes; q.next_wave();)");
 }
 
 static void open_batches(emitter *e, int n) {
@@ -43,9 +73,33 @@ static const char *emit_matrix(emitter *e, expr_id matrix, int along) {
                : TEXT(e, "p%d + %s, %" PRId64, rows->param, offset, pitch);
 }
 
+static void emit_routed_loads(emitter *e, const contraction_tiling *t) {
+    const contraction_form *form = &t->form;
+    emit(e, "if (!w.gate()) return;");
+    emit_routes(e, t);
+    open_batches(e, form->n);
+    emit(e, "const int i%d = first, i%d = 0;", form->n, form->k);
+    emit_bound(e, index_bit(form->n) | index_bit(form->k));
+    open_waves(e);
+    open_panels(e);
+    emit(e, "q.begin_groups();\n#pragma unroll 1");
+    emit_open(e, 0, "for (int matrix; q.next_group(matrix);)");
+    e->given[form->route] = "matrix";
+    for (int m = 0; m < form->count; m++) {
+        emit(e, "P::load(w, count, panel, %s);", emit_matrix(e, form->weights[m], form->n));
+    }
+    for (int depth = 0; depth < 4; depth++) {
+        emit_close(e);
+    }
+}
+
 void emit_contraction_loads(emitter *e, const contraction_tiling *t) {
     const contraction_form *form = &t->form;
     emit_type(e, t);
+    if (form->route) {
+        emit_routed_loads(e, t);
+        return;
+    }
     expr_id matrices[MAX_MATRICES + 1] = {t->low_matrix};
     memcpy(matrices + 1, form->weights, sizeof form->weights);
     emit_gate(e, matrices, COUNT_OF(matrices));
@@ -73,7 +127,7 @@ void emit_contraction_loads(emitter *e, const contraction_tiling *t) {
 static void emit_gather(emitter *e, const contraction_tiling *t) {
     const contraction_form *form = &t->form;
     bool by_row = block_expr(e->block, form->operand)->reduces;
-    const char *rows = define_indices(e, form->rows, "row");
+    const char *rows = define_indices(e, form->rows, form->route ? "Q::pair_of(row)" : "row");
     lane_loop loop = {
         .binds = index_bit(form->k) | (by_row ? 0 : form->rows),
         .count = t->panel * (by_row ? 1 : t->rows),
@@ -117,7 +171,22 @@ static void emit_gather(emitter *e, const contraction_tiling *t) {
     emit(e, "p.end_gather(panel);");
 }
 
+static void give_routed_results(emitter *e, const contraction_tiling *t, bool given) {
+    for (int i = 0; i < t->form.count + t->side_count; i++) {
+        int side = i - t->form.count;
+        expr_id id = side < 0 ? t->form.products[i] : t->sides[side];
+        const char *pair = flat_place(e, t->form.rows, block_expr(e->block, id)->free);
+        const char *text = side < 0 ? TEXT(e, "Q::product(%d, %s, output)", i, pair)
+                                    : TEXT(e, "Q::side(%d, %s)", side, pair);
+        e->given[id] = given ? text : NULL;
+    }
+}
+
 static void give_results(emitter *e, const contraction_tiling *t, bool given) {
+    if (t->form.route) {
+        give_routed_results(e, t, given);
+        return;
+    }
     for (int m = 0; m < t->form.count; m++) {
         e->given[t->form.products[m]] = given ? TEXT(e, "P::product(%d, row, output)", m) : NULL;
     }
@@ -170,21 +239,44 @@ static void emit_best(emitter *e, const contraction_tiling *t) {
     emit_close(e);
 }
 
+static void emit_products(emitter *e, const contraction_tiling *t) {
+    if (t->form.route) {
+        open_waves(e);
+        emit(e, "q.note_pairs();");
+    }
+    open_panels(e);
+    emit_open(e, 0, "if (P::PANELS > 1 || %sfirst == begin%d)", t->form.route ? "Q::WAVES || " : "",
+              t->form.n);
+    emit_gather(e, t);
+    emit_close(e);
+    emit(e, "%smultiply%s(w, count, panel);",
+         t->form.route ? "q." : "P::", t->transposed ? "_transposed" : "");
+    emit_close(e);
+    if (t->form.route) {
+        emit(e, "q.end_wave();");
+        emit_close(e);
+    }
+}
+
 void emit_contraction(emitter *e, const contraction_tiling *t) {
     const contraction_form *form = &t->form;
+    index_set rows = form->rows & ~index_bit(form->choice);
     lane_loop outputs = {
-        .binds = form->rows | index_bit(form->n),
-        .count = (int)ceil_div((int64_t)t->rows * t->tiles * PIECES, CONSUMERS),
+        .binds = rows | index_bit(form->n),
+        .count = (int)ceil_div((int64_t)t->stored_rows * t->tiles * PIECES, CONSUMERS),
         .width = 1,
         .define = TEXT(e,
                        "const u32 place = u * CONSUMERS + thread;\n"
                        "const int row = place / P::BATCH %% %d, output = place %% P::BATCH;\n"
                        "const bool live = place < %d * P::BATCH && output < count;\n"
                        "%sconst int i%d = first + (live ? output : 0);",
-                       t->rows, t->rows, define_indices(e, form->rows, "row"), form->n),
+                       t->stored_rows, t->stored_rows, define_indices(e, rows, "row"), form->n),
     };
     emit_type(e, t);
     emit(e, "P p;%s", form->ranked ? "\nP::begin_ranking();" : "");
+    if (form->route) {
+        emit_routes(e, t);
+    }
     open_batches(e, form->n);
 
     /* A residual or a bias is on its way while the product runs. */
@@ -196,15 +288,11 @@ void emit_contraction(emitter *e, const contraction_tiling *t) {
     give_results(e, t, false);
     fetch_issue(e, &set);
 
-    open_panels(e);
-    emit_open(e, 0, "if (P::PANELS > 1 || first == begin%d)", form->n);
-    emit_gather(e, t);
-    emit_close(e);
-    emit(e, "P::multiply%s(w, count, panel);", t->transposed ? "_transposed" : "");
-    emit_close(e);
-
+    emit_products(e, t);
     fetch_settle(e, &set);
-    emit(e, "consumers_meet();%s", t->low ? "\nP::fold_low();" : "");
+    if (!form->route) {
+        emit(e, "consumers_meet();%s", t->low ? "\nP::fold_low();" : "");
+    }
     give_results(e, t, true);
     emit_epilogue(e, form, &outputs);
     emit(e, "if (first + P::BATCH < end%d) consumers_meet();", form->n);

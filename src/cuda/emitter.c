@@ -85,7 +85,7 @@ static void emit_params(emitter *e, bool loads) {
         const char *type = dtype_table[layout->type].name;
         if (layout->role == ROLE_EDGE && e->held) {
             emit(e, "const Held<Homes%d> p%d = {};", e->held[p], p);
-        } else if (layout->role == ROLE_EDGE && !loads) {
+        } else if (layout->role == ROLE_EDGE && (!loads || e->routed)) {
             emit(e, "const Edge p%d = edge_at(w, %d);", p, word);
         } else if (param_words(layout, e->called) == 2) {
             emit(e, "%s *const p%d = w.address<%s>(%d);", type, p, type, word);
@@ -140,6 +140,19 @@ const char *define_indices(emitter *e, index_set indices, const char *flat) {
             place = TEXT(e, "min(begin%d + (int)(%s), end%d - 1)", index, place, index);
         }
         text = TEXT(e, "%sconst int i%d = %s;\n", text, index, place);
+    }
+    return text;
+}
+
+const char *flat_place(emitter *e, index_set indices, index_set used) {
+    const char *text = "0";
+    int64_t inner = block_share_points(e->block, indices);
+    FOR_EACH_INDEX(index, indices) {
+        int64_t share = block_share(e->block, index);
+        inner /= share;
+        if (used & index_bit(index) && share > 1) {
+            text = TEXT(e, "%s + i%d * %" PRId64, text, index, inner);
+        }
     }
     return text;
 }

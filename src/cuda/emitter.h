@@ -36,6 +36,7 @@ typedef struct {
     const block_graph *block;
     scope *scope;
     bool called;        /* As in launch_shape. */
+    bool routed;        /* The loader of this block graph reads edges. */
     const int *held;    /* With clusters: the kernel's tensors. Else NULL. */
     int team;           /* Lanes: a power of two up to 32, or all consumers. */
     const char **given; /* By node: text that a primitive supplies for it. */
@@ -68,6 +69,9 @@ void emit_gate(emitter *e, const expr_id *loads, int count);
 /* Statements that define indices from their flat place, which is below block_share_points.
  * A block with a shorter share repeats its last value. */
 const char *define_indices(emitter *e, index_set indices, const char *flat);
+
+/* The inverse, for indices that are whole or cut into points. Those not `used` count as 0. */
+const char *flat_place(emitter *e, index_set indices, index_set used);
 
 /* The statements of a lane loop that deals an index to the team's lanes in turn, as `term`. */
 const char *define_team_index(emitter *e, int index);

@@ -52,6 +52,19 @@ static bool tile_gemm(const block_graph *b, const contraction_form *form, chunk_
     return fits && !firsts[1] && !firsts[2];
 }
 
+static bool tile_grouped(const block_graph *b, chunk_code *code) {
+    const contraction_form *form = &code->grouped;
+    const expr *operand = block_expr(b, form->operand);
+    int64_t pairs = block_points(b, form->rows);
+    int64_t stride;
+    code->operand = operand->param;
+    code->matrix = block_expr(b, form->weights[0])->param;
+    code->shared_bytes = GROUPED_PAIRS * (CELL_COLUMNS + 32) * 2 + (int)pairs * 2 + 32;
+    return form->count == 1 && form->choice == NO_INDEX && pairs <= UINT16_MAX &&
+           is_edge(b, operand) && expr_stride(b, operand->args[0], form->k, &stride) &&
+           stride == 1 && rows_are_copyable(b, form, form->weights[0]);
+}
+
 static bool is_paged_tightly(const block_graph *b, const attention_cache *cache) {
     const tensor_layout *layout = &b->params.at[block_expr(b, cache->load)->param];
     return layout->type == DTYPE_BF16 && layout->page_length % LONGEST_TILE == 0 &&
@@ -102,6 +115,10 @@ static bool tile_kernel(const cuda_device *device, const block_graph *b, chunk_c
         code->kind = CHUNK_GEMM;
         return tile_gemm(b, &form, code);
     }
+    if (form_routed(b, &code->grouped)) {
+        code->kind = CHUNK_GROUPED;
+        return tile_grouped(b, code);
+    }
     if (form_attention(b, &code->causal.form)) {
         code->kind = CHUNK_CAUSAL;
         return tile_causal(device, b, code);
@@ -116,6 +133,8 @@ static void narrow(const chunk_code *code, const block_graph *b, const int *args
         if (code->gemm.type == DTYPE_BF16) {
             types[args[b->stores.at[0].param]] = DTYPE_BF16;
         }
+    } else if (code->kind == CHUNK_GROUPED) {
+        types[args[code->operand]] = DTYPE_BF16;
     } else if (code->kind == CHUNK_CAUSAL) {
         const expr *query = block_expr(b, code->causal.form.query);
         types[args[code->causal.form.mean->param]] = DTYPE_BF16;
@@ -191,6 +210,10 @@ int64_t chunk_blocks(const chunk_code *code, int rows) {
     if (code->kind == CHUNK_CAUSAL) {
         return block_points(b, code->causal.heads) *
                ceil_div(block_points(b, code->causal.members & ~row) * rows, CAUSAL_MEMBERS);
+    }
+    if (code->kind == CHUNK_GROUPED) {
+        return b->params.at[code->matrix].shape.dims[0] *
+               ceil_div(b->extents[code->grouped.n], GROUPED_OUTPUTS);
     }
     const glue_tiling *t = &code->glue;
     return ceil_div(block_points(b, t->outer & ~row) * rows * t->pieces, CONSUMERS / t->team);

@@ -1,5 +1,6 @@
 /* How a chunk runs on a device: each kernel is one launch, and edges are plain memory. Products go
- * to cuBLASLt, attention to the Causal primitive, and the rest is generated glue. */
+ * to cuBLASLt or, if routed, to the Grouped primitive, attention to the Causal primitive, and the
+ * rest is generated glue. */
 #ifndef FATA_CUDA_TILE_CHUNK_H
 #define FATA_CUDA_TILE_CHUNK_H
 
@@ -24,12 +25,13 @@ typedef struct {
 } causal_tiling;
 
 typedef struct {
-    enum { CHUNK_GLUE, CHUNK_CAUSAL, CHUNK_GEMM } kind;
+    enum { CHUNK_GLUE, CHUNK_CAUSAL, CHUNK_GEMM, CHUNK_GROUPED } kind;
     block_graph block; /* Its edges are inputs, of the types that they are stored in. */
     const char *name;
     int shared_bytes;
     glue_tiling glue;
     causal_tiling causal;
+    contraction_form grouped;
     gemm_shape gemm;
     int operand, matrix;   /* The parameters of a product... */
     int64_t matrix_offset; /* ...and where its rows begin, in bytes. */

@@ -5,6 +5,7 @@
 #include "ir/expr.h"
 
 enum { MOST_TILES = 32, MOST_OUTPUTS_A_THREAD = 6, MOST_GATHER_REGISTERS = 72, MOST_LOW_ROWS = 64 };
+enum { LEAST_GANG = 2, MOST_PAIRS = 256 };
 
 /* A block's share must be whole rows, from the start of a tile. */
 static bool cells_are_copyable(const block_graph *b, const contraction_form *form,
@@ -26,7 +27,7 @@ static bool cells_are_copyable(const block_graph *b, const contraction_form *for
     return fits;
 }
 
-static bool rows_are_copyable(const block_graph *b, const contraction_form *form, expr_id weight) {
+bool rows_are_copyable(const block_graph *b, const contraction_form *form, expr_id weight) {
     const expr *matrix = block_expr(b, weight);
     const tensor_layout *layout = &b->params.at[matrix->param];
     if (layout->format.kind) {
@@ -129,6 +130,24 @@ static int partial_bytes(const contraction_tiling *t) {
     return t->rows * (WARPS * (pitch + t->side_count + 1) * 4 + 8);
 }
 
+/* What the Routes primitive adds. */
+static int routed_bytes(const contraction_tiling *t) {
+    int outputs = MIN(t->outputs, t->tiles * PIECES);
+    int results = (t->pairs > t->rows ? t->pairs : 1) * (t->form.count * outputs + t->side_count);
+    return t->form.route ? results * 4 + WARPS * t->rows * 2 + 8 : 0;
+}
+
+static int scratch_bytes(const contraction_tiling *t) {
+    return operand_bytes(t) + partial_bytes(t) + routed_bytes(t);
+}
+
+/* A gang halves where it would be half empty, or its sums would crowd the ring out. */
+static int choose_gang(int needed, int budget, contraction_tiling t) {
+    t.panel = 1;
+    t.tiles = format_table[t.format.kind].tiles_a_slot;
+    return needed <= LEAST_GANG || scratch_bytes(&t) > budget ? MIN(t.tiles, LEAST_GANG) : t.tiles;
+}
+
 /* The smallest size that needs no more passes over `total` than `size` does. */
 static int evened(int total, int size) {
     return (int)ceil_div(total, ceil_div(total, size));
@@ -138,11 +157,13 @@ static void fit_contraction(const block_graph *b, int budget, contraction_tiling
     int needed = (int)ceil_div(block_share(b, t->form.n), PIECES);
     /* For the ranking, a warp's 32 outputs must be of one row. */
     int step = t->transposed ? TRANSPOSED_TILES : t->form.ranked && t->rows > 1 ? 32 / PIECES : 1;
-    step = MAX(step, format_table[t->format.kind].tiles_a_slot);
-    int most = MIN(MOST_TILES, MOST_OUTPUTS_A_THREAD * CONSUMERS / PIECES / t->rows);
-    t->tiles = (int)MIN(round_up(needed, step), most / step * step);
+    t->outputs = needed * PIECES;
+    t->gang = choose_gang(needed, budget, *t);
+    step = MAX(step, t->gang);
+    int most = MIN(MOST_TILES, MOST_OUTPUTS_A_THREAD * CONSUMERS / PIECES / t->stored_rows);
+    t->tiles = (int)MIN(round_up(needed, step), MAX(most / step, 1) * step);
     t->panel = MAX(1, MIN(t->chunks, MOST_GATHER_REGISTERS / gather_registers(b, t)));
-    while (operand_bytes(t) + partial_bytes(t) > budget && (t->panel > 1 || t->tiles > step)) {
+    while (scratch_bytes(t) > budget && (t->panel > 1 || t->tiles > step)) {
         if (t->panel > 1 && (t->tiles == step || operand_bytes(t) > 2 * partial_bytes(t))) {
             t->panel--;
         } else {
@@ -151,11 +172,13 @@ static void fit_contraction(const block_graph *b, int budget, contraction_tiling
     }
     t->panel = evened(t->chunks, t->panel);
     t->tiles = (int)round_up(evened(needed, t->tiles), step);
+    t->outputs = MIN(t->outputs, t->tiles * PIECES);
 }
 
 int64_t tile_contraction(const cuda_device *device, const block_graph *b,
                          const launch_shape *launch, contraction_tiling *t) {
-    if (!form_contraction(b, &t->form) || block_share_points(b, t->form.rows) > MMA_ROWS) {
+    bool matches = form_contraction(b, &t->form) || (!launch->called && form_routed(b, &t->form));
+    if (!matches || block_share_points(b, t->form.rows) > (t->form.route ? MOST_PAIRS : MMA_ROWS)) {
         return 0;
     }
     const tensor_layout *first = &b->params.at[block_expr(b, t->form.weights[0])->param];
@@ -170,15 +193,17 @@ int64_t tile_contraction(const cuda_device *device, const block_graph *b,
             return 0;
         }
     }
-    t->rows = (int)block_share_points(b, t->form.rows);
+    t->pairs = (int)block_share_points(b, t->form.rows);
+    t->rows = MIN(t->pairs, MMA_ROWS);
+    t->stored_rows = (int)block_share_points(b, t->form.rows & ~index_bit(t->form.choice));
     t->chunk = PIECE_BYTES / dtype_table[t->type].bytes;
     t->chunks = (int)ceil_div(b->extents[t->form.k], t->chunk);
     for (int i = 0; i < b->stores.count && !block_expr(b, t->form.operand)->reduces; i++) {
         find_sides(b, b->stores.at[i].value, t);
     }
-    if (t->form.count == 1 && !t->transposed) {
+    if (t->form.count == 1 && !t->transposed && !t->form.route) {
         find_low(b, t);
     }
     fit_contraction(b, scratch_budget(device, launch, t->rows), t);
-    return operand_bytes(t) + partial_bytes(t);
+    return scratch_bytes(t);
 }

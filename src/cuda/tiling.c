@@ -68,7 +68,7 @@ static load task_loads(const block_graph *b, const code_tiling *t) {
     if (t->kind == TILED_CONTRACTION) {
         int64_t tiles = ceil_div(b->extents[c->form.n], PIECES) / block_cut(b, c->form.n)->parts;
         tiles = round_up(MAX(tiles, 1), c->transposed ? TRANSPOSED_TILES : 1);
-        tiles = ceil_div(tiles, format_table[c->format.kind].tiles_a_slot);
+        tiles = ceil_div(tiles, c->gang);
         slots = (tiles * c->form.count + ceil_div(c->low_rows, PIECES)) * c->chunks;
     } else if (t->kind == TILED_FLASH) {
         slots = ceil_div(b->extents[flash->t], flash->split->tile) / flash->split->parts * 2 *
@@ -76,7 +76,10 @@ static load task_loads(const block_graph *b, const code_tiling *t) {
     } else if (t->kind == TILED_ATTENTION) {
         slots = 2;
     }
-    return (load){.slots = (int)MIN(INT32_MAX, slots), .gated = t->kind == TILED_ATTENTION};
+    bool routed = t->kind == TILED_CONTRACTION && c->form.route;
+    return (load){.slots = (int)MIN(INT32_MAX, slots),
+                  .gated = t->kind == TILED_ATTENTION || routed,
+                  .routed = routed};
 }
 
 void tile_code(const cuda_device *device, const block_graph *b, const launch_shape *launch,
@@ -193,7 +196,7 @@ static int wanted_slots(const mugraph *m, const kernel_tiling *t) {
 static int slot_bytes(const code_tiling *t) {
     weight_format format = t->contraction.format;
     int coded = t->kind == TILED_CONTRACTION && format.kind
-                    ? format_table[format.kind].tiles_a_slot * WARPS * cell_bytes(format)
+                    ? t->contraction.gang * WARPS * cell_bytes(format)
                     : 0;
     return (int)round_up(MAX(coded, PLAIN_SLOT_BYTES), 128);
 }

@@ -21,7 +21,9 @@ typedef struct {
     dtype type;
     weight_format format;
     bool transposed; /* The matrices are [K, N]. */
-    int rows, chunk, chunks, panel, tiles;
+    int rows, chunk, chunks, panel, tiles, gang;
+    /* Of a routed one: its block's pairs, the rows that it stores, and a batch's most outputs. */
+    int pairs, stored_rows, outputs;
     expr_id sides[MAX_SIDES];
     int side_count;
     /* A product of the operand with a few more rows, along `low_index`, that the epilogue sums
@@ -97,6 +99,8 @@ int64_t tile_attention(const cuda_device *device, const block_graph *b, const la
                        attention_tiling *t);
 int64_t tile_flash(const cuda_device *device, const block_graph *b, const launch_shape *launch,
                    flash_tiling *t);
+/* Whether the matrix's rows along n can be read in vectors, or in cells. */
+bool rows_are_copyable(const block_graph *b, const contraction_form *form, expr_id weight);
 /* The scratch that leaves the ring its share. */
 int scratch_budget(const cuda_device *device, const launch_shape *launch, int64_t rows);
 

@@ -119,7 +119,7 @@ static void find_streams(fuser *f, arena *scratch) {
         for (int i = 0; i < op_table[n->op].arity && op_table[n->op].kind != CLASS_OTHER; i++) {
             holds |= reduces[n->args[i]];
         }
-        holds &= c->live && !c->stored && n->type != DTYPE_I32;
+        holds &= c->live && !c->pinned && !c->mixes && !c->stored && n->type != DTYPE_I32;
         if (holds && c->users > 1 && n->op == OP_ADD) {
             bool ends_one =
                 f->choices[n->args[0]].rejoin == id || f->choices[n->args[1]].rejoin == id;
@@ -157,6 +157,7 @@ static void store_costly(fuser *f, arena *scratch) {
         /* Decoding a weight by itself takes several trips, so it is done once, by many threads. */
         costly |= c->live && n->op == OP_GATHER && graph_node(g, n->args[0])->format.kind &&
                   graph_node(g, n->args[0])->shape.rank == 2;
+        costly |= c->pinned && n->op != OP_INPUT;
         costs[id] = costly || c->stored ? 1 : MIN(cost, COST_LIMIT);
         c->stored = costly;
         c->anchor = 0;
@@ -212,7 +213,7 @@ static void store_nested(fuser *f, arena *scratch) {
             term->repeated && !(term->axes >> (n->shape.rank - 1 - n->axis) & 1)) {
             f->choices[term->repeated].stored |= graph_node(g, term->repeated)->type != DTYPE_I32;
         }
-        all[id] = join_operands(f, n, all);
+        all[id] = f->choices[id].mixes ? (inner_reducers){0} : join_operands(f, n, all);
         f->choices[id].stored |= all[id].count == REDUCER_LIMIT && n->type != DTYPE_I32;
     }
 }
@@ -246,10 +247,11 @@ static void store_epilogues(fuser *f, arena *scratch) {
             sinks[id] = id;
         }
         node_choice *sink = &f->choices[sinks[id]];
-        if (n->op == OP_MATMUL && !sink->anchor && !(c->scores && in_softmax[sinks[id]])) {
+        bool streams = n->op == OP_MATMUL && !c->thin;
+        if (streams && !sink->anchor && !(c->scores && in_softmax[sinks[id]])) {
             sink->anchor = id;
             sink->stored |= !in_softmax[sinks[id]];
-        } else if (n->op == OP_MATMUL && (c->scores || !joins_anchor(f, id, sink->anchor))) {
+        } else if (streams && (c->scores || !joins_anchor(f, id, sink->anchor))) {
             c->anchor = id;
             c->stored = true;
         }
@@ -262,7 +264,7 @@ static void store_epilogues(fuser *f, arena *scratch) {
         for (int i = 0; i < op_table[n->op].arity; i++) {
             bool flows = op_table[n->op].kind == CLASS_ELEMENTWISE && n->type != DTYPE_I32 &&
                          shape_equal(&n->shape, &graph_node(g, n->args[i])->shape);
-            offer_sink(sinks, n->args[i], flows ? sinks[id] : MANY_SINKS);
+            offer_sink(sinks, n->args[i], flows || (c->mixes && i == 0) ? sinks[id] : MANY_SINKS);
         }
     }
 }
@@ -274,7 +276,7 @@ static void store_around_products(fuser *f) {
         const node *n = graph_node(f->graph, id);
         node_choice *c = &f->choices[id];
         if (c->live && n->op == OP_MATMUL) {
-            c->stored = n->shape.rank == 2;
+            c->stored = n->shape.rank == 2 || c->routed;
             f->choices[n->args[0]].stored |= !c->scores;
         }
     }
@@ -298,6 +300,8 @@ void choose_boundaries(fuser *f) {
             match_softmax(f, id);
         }
     }
+    match_routes(f);
+    match_thin_products(f);
     /* Costs depend on where epilogues end, and a costly node ends one. */
     store_epilogues(f, &scratch);
     find_streams(f, &scratch);

@@ -14,6 +14,10 @@ typedef struct {
     int users;
     node_id scores; /* A matmul of softmax(scores): it is split and merged. */
     node_id sink;   /* With that, one more score, which only the denominator has; or 0. */
+    bool routed;    /* A matmul by matrices that another node picks from a stack. */
+    bool mixes;     /* The weighted sum of such products over the choices, or a step towards it. */
+    bool thin;      /* A matmul that is part of another's epilogue. */
+    bool pinned;    /* Stored, whatever it costs. */
     node_id argmax; /* A stored node whose kernel also ranks it for this argmax. */
     node_id anchor; /* The matmul that a stored node's kernel is built around. */
     node_id append; /* A state input: the append that no kernel does yet. */
@@ -79,6 +83,10 @@ void build_attention(fuser *f, node_id id);
 
 /* boundaries.c: decides which nodes are stored, and which are split and merged. */
 void choose_boundaries(fuser *f);
+
+/* patterns.c: both come before the choice of boundaries. */
+void match_routes(fuser *f);
+void match_thin_products(fuser *f);
 
 /* layout.c: how an input lies in memory. */
 tensor_layout choose_layout(const fuser *f, node_id input);

@@ -55,6 +55,14 @@ static int add_cut(block_graph *b, int index, int tile, int64_t most_parts) {
     return parts;
 }
 
+static bool picks_for_one_row(const block_graph *b, expr_id route) {
+    const expr *e = block_expr(b, route);
+    while (e->op != OP_LOAD && e->args[0]) {
+        e = block_expr(b, e->args[0]);
+    }
+    return e->op == OP_LOAD && b->params.at[e->param].shape.dims[0] == 1;
+}
+
 /* A contraction is cut along its weights' rows, so that each is read once. The rest are cut from
  * the outermost axis inwards. */
 static void cut_grid(block_graph *b, int workers, int output_tile) {
@@ -68,7 +76,18 @@ static void cut_grid(block_graph *b, int workers, int output_tile) {
     if (form_contraction(b, &form)) {
         return;
     }
+    bool routed = form_routed(b, &form);
     b->cut_count = 0;
+    if (routed) {
+        /* One row's choices differ, so blocks that each take one still read no matrix twice. */
+        int choices = index_last(indices & ~index_bit(last));
+        if (picks_for_one_row(b, form.route) && choices != NO_INDEX &&
+            b->extents[choices] <= workers) {
+            workers /= add_cut(b, choices, 1, workers);
+        }
+        add_cut(b, last, output_tile, workers);
+        return;
+    }
     FOR_EACH_INDEX(index, indices) {
         if (workers > 1) {
             workers /= add_cut(b, index, index == last ? output_tile : 1, workers);
@@ -81,7 +100,7 @@ static double kernel_cost(const block_graph *b) {
     double bytes = 0;
     for (expr_id id = 1; id < b->exprs.count; id++) {
         const expr *e = block_expr(b, id);
-        if (e->op == OP_LOAD && !e->reads_edge) {
+        if (e->op == OP_LOAD && b->params.at[e->param].role != ROLE_EDGE) {
             double points = 1;
             FOR_EACH_INDEX(index, e->free) {
                 points *= (double)b->extents[index];

@@ -14,4 +14,12 @@ node_id graph_softmax(graph *g, node_id x, int axis);
 /* Over the last axis, without a gain. */
 node_id graph_rms_norm(graph *g, node_id x, double epsilon);
 
+typedef struct {
+    node_id places, values; /* [..., k]. The places are i32. */
+} top_places;
+
+/* The k largest along the last axis, in order; of equal ones the first. A place is always in range,
+ * and a NaN in x makes the first value one. */
+top_places graph_top_k(graph *g, node_id x, int64_t k);
+
 #endif

@@ -53,6 +53,14 @@ static index_set point_indices(const block_graph *b) {
     return points;
 }
 
+static bool is_routed(const block_graph *b, const expr *weight, expr_id route, index_set own) {
+    const expr *row = block_expr(b, weight->subscripts[1]);
+    const expr *column = block_expr(b, weight->subscripts[2]);
+    return b->params.at[weight->param].shape.rank == 3 && weight->subscripts[0] == route &&
+           !(block_expr(b, route)->free & own) && (row->free | column->free) == own &&
+           !row->reads_edge && !column->reads_edge;
+}
+
 expr_id form_matrix(const block_graph *b, const contraction_form *form, expr_id product,
                     int along) {
     expr_id operand;
@@ -64,9 +72,10 @@ expr_id form_matrix(const block_graph *b, const contraction_form *form, expr_id 
     const expr *weight = block_expr(b, load);
     index_set own = index_bit(along) | index_bit(form->k);
     int64_t stride;
-    bool fits = !weight->reads_edge && !weight->reduces &&
-                b->params.at[weight->param].role <= ROLE_WEIGHT &&
-                (weight->free & ~(form->rows & point_indices(b))) == own &&
+    bool placed = form->route ? is_routed(b, weight, form->route, own)
+                              : !weight->reads_edge &&
+                                    (weight->free & ~(form->rows & point_indices(b))) == own;
+    bool fits = placed && !weight->reduces && b->params.at[weight->param].role <= ROLE_WEIGHT &&
                 expr_stride(b, weight->args[0], along, &stride) &&
                 expr_stride(b, weight->args[0], form->k, &stride);
     return fits ? load : 0;
@@ -97,7 +106,8 @@ static bool choose_products(const block_graph *b, const reducer_list *list,
 }
 
 static bool contracts_along(const block_graph *b, int n, contraction_form *form) {
-    *form = (contraction_form){.n = n, .rows = b->stores.at[0].domain & ~index_bit(n)};
+    *form = (contraction_form){
+        .n = n, .rows = b->stores.at[0].domain & ~index_bit(n), .choice = NO_INDEX};
     reducer_list list = {0};
     for (int i = 0; i < b->stores.count; i++) {
         const store *s = &b->stores.at[i];
@@ -132,6 +142,41 @@ bool form_contraction(const block_graph *b, contraction_form *form) {
         }
     }
     return false;
+}
+
+static expr_id route_of(const block_graph *b, expr_id product, int n) {
+    expr_id operand;
+    expr_id load;
+    if (!split_product(b, product, n, &operand, &load)) {
+        return 0;
+    }
+    expr_id route = block_expr(b, load)->subscripts[0];
+    return block_expr(b, route)->reads_edge ? route : 0;
+}
+
+bool form_routed(const block_graph *b, contraction_form *form) {
+    if (b->stores.count != 1 || b->stores.at->when || b->cut_count == 0) {
+        return false;
+    }
+    int n = b->cuts[b->cut_count - 1].index;
+    index_set rows = b->stores.at->domain & ~index_bit(n);
+    bool fits = b->stores.at->domain & index_bit(n);
+    for (const cut *c = b->cuts; c < b->cuts + b->cut_count; c++) {
+        fits &= !c->cyclic && (c->index == n || rows & point_indices(b) & index_bit(c->index));
+    }
+    *form = (contraction_form){.n = n, .rows = rows, .choice = NO_INDEX};
+    reducer_list list = {0};
+    find_reducers(b, b->stores.at->value, n, &list);
+    const expr *outer = block_expr(b, list.found[0]);
+    if (list.count == 1 && outer->op == OP_SUM && !outer->args[ARG_LIMIT] &&
+        !route_of(b, list.found[0], n)) {
+        form->choice = outer->index;
+        form->rows |= index_bit(form->choice);
+        list = (reducer_list){0};
+        find_reducers(b, outer->args[ARG_TERM], n, &list);
+    }
+    form->route = list.count ? route_of(b, list.found[0], n) : 0;
+    return fits && form->route && choose_products(b, &list, form) && form->count == list.count;
 }
 
 static bool is_index(const block_graph *b, expr_id id, int index) {

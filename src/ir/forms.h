@@ -1,4 +1,4 @@
-/* Finds in a block graph the two loop nests that back ends have tuned primitives for. A form only
+/* Finds in a block graph the loop nests that back ends have tuned primitives for. A form only
  * points at nodes: whatever comes before, between and after the products is still generated. */
 #ifndef FATA_IR_FORMS_H
 #define FATA_IR_FORMS_H
@@ -18,9 +18,15 @@ typedef struct {
     expr_id products[MAX_MATRICES];
     expr_id weights[MAX_MATRICES]; /* Loads, with strides along n and k. */
     expr_id ranked;                /* The term of the reducers over n, or 0. */
+    /* Of a routed contraction: the subscript that picks each row's matrices from their stacks, and
+     * the index among `rows` that the stores sum over, or NO_INDEX. */
+    expr_id route;
+    int choice;
 } contraction_form;
 
 bool form_contraction(const block_graph *b, contraction_form *form);
+/* The same, but the matrices are picked by what an earlier kernel wrote, and no store ranks. */
+bool form_routed(const block_graph *b, contraction_form *form);
 /* If the node is a sum over k of the form's operand times a matrix with rows along `along`, returns
  * the matrix's load, and else 0. */
 expr_id form_matrix(const block_graph *b, const contraction_form *form, expr_id product, int along);

@@ -53,6 +53,21 @@ node_id builder_table(builder *b, const char *name, const float *values, int64_t
     return builder_values(b, name, DTYPE_F32, SHAPE(count), values);
 }
 
+node_id builder_stack(builder *b, const char *module, const char *name, shape s) {
+    weight_part *parts = ARENA_NEW(b->g->arena, weight_part, s.dims[0]);
+    stored_tensor stored = {.type = b->type};
+    for (int i = 0; i < s.dims[0] && b->checkpoint; i++) {
+        stored = find_stored(b, BUILDER_NAME(b, "%s%s.%d.%s.weight", b->prefix, module, i, name),
+                             &SHAPE(s.dims[1], s.dims[2]));
+        parts[i] = (weight_part){.bytes = stored.bytes, .lent = stored.lent};
+    }
+    node_id id = add_weight(b, WEIGHT_LINEAR, BUILDER_NAME(b, "%s%s.%s", b->prefix, module, name),
+                            stored.type, s, *parts);
+    b->step.weights.at[b->step.weights.count - 1].parts = parts;
+    b->step.weights.at[b->step.weights.count - 1].part_count = s.dims[0];
+    return id;
+}
+
 static bool is_stored(const builder *b, const char *name) {
     return b->checkpoint && checkpoint_has(b->checkpoint, name);
 }

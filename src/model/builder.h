@@ -116,6 +116,9 @@ linear builder_linear(builder *b, const char *module, int64_t outputs, int64_t i
 /* x [rows, inputs] by `count` of the matrix's rows from `first`. */
 node_id builder_multiply(builder *b, linear l, node_id x, int64_t first, int64_t count);
 
+/* The matrices "`module`.N.`name`" as one weight [count, outputs, inputs]. */
+node_id builder_stack(builder *b, const char *module, const char *name, shape s);
+
 /* Applies the head to x [rows, hidden], and marks the outputs. */
 void builder_end(builder *b, node_id x, bool tied);
 

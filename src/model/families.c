@@ -5,6 +5,7 @@ const model_family model_families[] = {
     {"llama", llama_build, 2},
     {"qwen2", qwen2_build, NO_TOKEN},
     {"qwen3", qwen3_build, NO_TOKEN},
+    {"qwen3_moe", qwen3_moe_build, NO_TOKEN},
     {"mistral", mistral_build, 2},
     {"ministral", mistral_build, 2},
     {"gemma3_text", gemma3_text_build, 1},

@@ -18,6 +18,7 @@ extern const model_family model_families[];
 void llama_build(builder *b);
 void qwen2_build(builder *b);
 void qwen3_build(builder *b);
+void qwen3_moe_build(builder *b);
 void mistral_build(builder *b);
 void gemma3_text_build(builder *b);
 void gemma3_build(builder *b);

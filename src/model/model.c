@@ -54,7 +54,6 @@ static void find_family(model_source *m) {
 
 /* What no family supports, and any of them would otherwise pass over. */
 static void refuse_features(config *c) {
-    config_refuse(c, "num_experts", "mixtures of experts");
     config_refuse(c, "num_local_experts", "mixtures of experts");
     config_refuse(c, "per_layer_config", "layers of different shapes");
     config_refuse(c, "attention_chunk_size", "chunked attention");

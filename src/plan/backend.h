@@ -96,6 +96,7 @@ typedef struct {
 static inline compile_target target_for_calls(compile_target target) {
     target.fuse.called = true;
     target.fuse.copies_weights = false;
+    target.fuse.thin_outputs = 0;
     return target;
 }
 
@@ -106,6 +107,7 @@ static inline compile_target target_for_chunks(compile_target target, int rows) 
     target.fuse.chunk_rows = rows;
     target.fuse.workers = 1;
     target.fuse.most_splits = 1;
+    target.fuse.thin_outputs = 0;
     target.plan_loads = NULL;
     return target;
 }

@@ -126,15 +126,19 @@ static bool may_begin(paper_run *run, int id) {
     return !fenced_between(p, run->open_stage, plan_kernel(p, id)->stage);
 }
 
-/* The loader waits only for room: a gate opens with the step, before any task begins. */
+/* The loader waits for room, and for routing. A gate opens with the step, before any task. */
 static bool advance_loader(paper_run *run, int w) {
     paper_worker *worker = &run->workers[w];
     const worker_list *list = &run->plan->lists[w];
     bool moved = false;
     while (worker->issuing < list->loads.count && worker->filled < run->plan->ring_slots) {
+        const load *next = &list->loads.at[worker->issuing];
+        if (next->routed && !may_begin(run, next->task)) {
+            break;
+        }
         worker->filled++;
         moved = true;
-        if (++worker->issued >= list->loads.at[worker->issuing].slots) {
+        if (++worker->issued >= next->slots) {
             worker->issuing++;
             worker->issued = 0;
         }

@@ -35,8 +35,9 @@ typedef struct {
 /* What a task needs streamed through its worker's ring. */
 typedef struct {
     int task;
-    int slots;  /* At least this many, and one at a time. */
-    bool gated; /* Its addresses need the step's descriptor. */
+    int slots;   /* At least this many, and one at a time. */
+    bool gated;  /* Its addresses need the step's descriptor. */
+    bool routed; /* They also need what the task waits for. */
 } load;
 
 typedef struct {

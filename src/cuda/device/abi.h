@@ -38,6 +38,9 @@ enum {
     CODE_ADVANCE = -3, /* ...which then publishes the next step. */
 
     CHUNK_TENSORS = 16,
+    /* What a block of a chunk's routed product takes at a time. */
+    GROUPED_PAIRS = 64,
+    GROUPED_OUTPUTS = WARPS * 16,
     TAGS_A_STEP = 127,
     MAILBOX_STEPS = 1024,
     MAILBOX_PENDING = -2,

@@ -6,23 +6,6 @@ extern "C" __global__ void encode(cell_slab s) {
     }
 }
 
-FN void unpack_scaled(const Packed &cell, uint4 (&values)[4]) {
-    cell.unpack(values, [] { return true; });
-}
-
-template <class Cell> FN void unpack_scaled(const Cell &cell, uint4 (&values)[4]) {
-#pragma unroll
-    for (int j = 0; j < 4; j++) {
-        const float scale = cell.scale(j * Cell::GROUPS / 4);
-        auto scaled = [&](int i) {
-            const u32 pair = cell.pair(j, i);
-            return pack_bf16(scale * unpack((const bf16 *)nullptr, &pair, 0),
-                             scale * unpack((const bf16 *)nullptr, &pair, 1));
-        };
-        values[j] = make_uint4(scaled(0), scaled(1), scaled(2), scaled(3));
-    }
-}
-
 // A warp takes a cell. Only its stores wait for the launch before, which may still read the rows.
 template <class Cell> FN void expand_cell(const cell_slab &s, u32 index) {
     const u32 across = (u32)slab_cells_a_tile(&s);

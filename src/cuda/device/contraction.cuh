@@ -10,39 +10,6 @@
 //
 // Of a coded matrix, a warp's share is a cell, and a slot is one chunk of a gang of tiles.
 
-// Eight weights as bf16. Wider types are split into a rounded plane and what that leaves over.
-template <class W> struct Unpacker {
-    static constexpr int PLANES = 2;
-
-    static FN void unpack8(const char *from, bool valid, uint4 *planes) {
-        u32 words[sizeof(W) * 2], high[4], low[4];
-#pragma unroll
-        for (int i = 0; i < sizeof(W) / 2; i++) {
-            const uint4 v = valid ? ((const uint4 *)from)[i] : make_uint4(0, 0, 0, 0);
-            words[4 * i] = v.x, words[4 * i + 1] = v.y, words[4 * i + 2] = v.z;
-            words[4 * i + 3] = v.w;
-        }
-#pragma unroll
-        for (int i = 0; i < 4; i++) {
-            const float a = unpack((const W *)nullptr, words, 2 * i);
-            const float b = unpack((const W *)nullptr, words, 2 * i + 1);
-            high[i] = pack_bf16(a, b);
-            low[i] = pack_bf16(a - unpack((const bf16 *)nullptr, high, 2 * i),
-                               b - unpack((const bf16 *)nullptr, high, 2 * i + 1));
-        }
-        planes[0] = make_uint4(high[0], high[1], high[2], high[3]);
-        planes[1] = make_uint4(low[0], low[1], low[2], low[3]);
-    }
-};
-
-template <> struct Unpacker<bf16> {
-    static constexpr int PLANES = 1;
-
-    static FN void unpack8(const char *from, bool valid, uint4 *planes) {
-        planes[0] = valid ? *(const uint4 *)from : make_uint4(0, 0, 0, 0);
-    }
-};
-
 // In place of a plain type. A small matrix beside it is bf16.
 template <class Cell, int TILES> struct Coded;
 
@@ -274,6 +241,10 @@ struct Contraction {
         }
     }
 
+    static FN bool has(u32 rows, int row) {
+        return rows == ~0u || rows >> row & 1;
+    }
+
     static FN float2 &partial(int half, int tile) {
         return *(float2 *)&scratch().partial[warp_id()][min(half * 8 + lane_id() / 4, ROWS - 1)]
                                             [tile * PIECES + lane_id() % 4 * 2];
@@ -287,16 +258,16 @@ struct Contraction {
         }
     }
 
-    static FN void end_tile(int tile, const float *sums) {
+    static FN void end_tile(int tile, const float *sums, u32 rows = ~0u) {
 #pragma unroll
         for (int half = 0; half < 2; half++) {
-            if (half * 8 + lane_id() / 4 < ROWS) {
+            if (half * 8 + lane_id() / 4 < ROWS && has(rows, half * 8 + lane_id() / 4)) {
                 partial(half, tile) = make_float2(sums[2 * half], sums[2 * half + 1]);
             }
         }
     }
 
-    static FN void multiply_tile(Consumer &w, const Share *kept, int tile, int panel) {
+    static FN void multiply_tile(Consumer &w, const Share *kept, int tile, int panel, u32 rows) {
         float sums[4];
         begin_tile(tile, panel, sums);
 #pragma unroll 4
@@ -306,17 +277,18 @@ struct Contraction {
                               (panel * PANEL + chunk) * CHUNK, sums);
             }
         }
-        end_tile(tile, sums);
+        end_tile(tile, sums, rows);
     }
 
     // Calls `visit` with each sum that this lane has of a gang of quantised tiles, and its place.
     template <class Visit>
-    static FN void visit_sums(float (&sums)[GANG][4], int first_tile, u32 thread, Visit visit) {
+    static FN void visit_sums(float (&sums)[GANG][4], int first_tile, u32 thread, u32 rows,
+                              Visit visit) {
 #pragma unroll
         for (int i = 0; i < GANG * 4; i++) {
             const int at = i / GANG, least_row = at / 2 * 8 + at % 2,
                       row = least_row + thread % 4 * 2;
-            if (least_row < ROWS && row < ROWS) {
+            if (least_row < ROWS && row < ROWS && has(rows, row)) {
                 visit(sums[i % GANG][at],
                       scratch().partial[thread / 32][row]
                                        [(first_tile + i % GANG) * PIECES + thread % 32 / 4]);
@@ -324,13 +296,15 @@ struct Contraction {
         }
     }
 
-    static FN void multiply_gang(Consumer &w, const Share *kept, int first_tile, int panel) {
+    static FN void multiply_gang(Consumer &w, const Share *kept, int first_tile, int panel,
+                                 u32 rows) {
         const u32 thread = thread_id();
         float sums[GANG][4] = {};
         if (GANG == 1) {
             begin_tile(first_tile, panel, sums[0]);
         } else if (PANELS > 1 && panel > 0) {
-            visit_sums(sums, first_tile, thread, [](float &sum, float &place) { sum = place; });
+            visit_sums(sums, first_tile, thread, rows,
+                       [](float &sum, float &place) { sum = place; });
         }
 #pragma unroll KEEPS ? PANEL : 1
         for (int chunk = 0; chunk < (KEEPS ? PANEL : chunks_in(panel)); chunk++) {
@@ -351,14 +325,15 @@ struct Contraction {
             }
         }
         if (GANG == 1) {
-            end_tile(first_tile, sums[0]);
+            end_tile(first_tile, sums[0], rows);
         } else {
-            visit_sums(sums, first_tile, thread, [](float &sum, float &place) { place = sum; });
+            visit_sums(sums, first_tile, thread, rows,
+                       [](float &sum, float &place) { place = sum; });
         }
     }
 
-    // `count` is the outputs in this batch.
-    static FN void multiply(Consumer &w, int count, int panel) {
+    // `count` is the outputs in this batch. Only `rows` keep their products.
+    static FN void multiply(Consumer &w, int count, int panel, u32 rows = ~0u) {
         static_assert(!LOW || MATRICES == 1, "low tiles take turns with one matrix");
         const int gangs = (count + GANG * PIECES - 1) / (GANG * PIECES);
         Share kept[KEEPS ? PANEL : 1];
@@ -376,13 +351,13 @@ struct Contraction {
             if (!LOW || i < gangs) {
                 const int tile = i * GANG + matrix * (TILES - gangs * GANG);
                 if constexpr (CELL_BYTES > 0) {
-                    multiply_gang(w, kept, tile, panel);
+                    multiply_gang(w, kept, tile, panel, rows);
                 } else {
-                    multiply_tile(w, kept, tile, panel);
+                    multiply_tile(w, kept, tile, panel, rows);
                 }
             }
             if (i < LOW_TILES && LOW) {
-                multiply_tile(w, kept, TILES + i, panel);
+                multiply_tile(w, kept, TILES + i, panel, rows);
             }
         }
     }

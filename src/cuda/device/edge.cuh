@@ -5,7 +5,7 @@ struct Edge {
     u32 tag;
 };
 
-FN Edge edge_at(const Consumer &w, int at) {
+FN Edge edge_at(const Walker &w, int at) {
     const u32 word = w.word(at);
     return {(u32 *)(w.workspace + (word & ~0xffu)), (word & 0xffu) + w.tag_base};
 }
@@ -82,7 +82,7 @@ FN bool poll_again(u32 differences) {
 }
 
 // One word by itself, for loads that cannot be fetched ahead.
-template <class T, class E> FN auto load_edge(Consumer &w, E from, i64 offset) {
+template <class T, class E> FN auto load_edge(Walker &w, E from, i64 offset) {
     const Stopwatch watch;
     Words<T, 1> word[1];
     do {

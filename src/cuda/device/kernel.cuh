@@ -141,8 +141,12 @@ FN void consume(const launch_args &launch, int first, int end) {
 
 FN void stream(const launch_args &launch, int first, int end) {
     Loader l;
+    l.workspace = launch.workspace;
     l.prefetch(launch, first);
+    // A worker with a routed task cannot end the first step before its loaders have read this.
+    const u32 epoch = ROUTED ? *(volatile u32 *)&launch.control->epoch : 0;
     for (; !l.leaving && first < end && (launch.loops || l.step == 0); l.step++) {
+        l.tag_base = (epoch + l.step) % 2 * TAGS_A_STEP;
         for (int record = first; record < end && !l.leaving; record++) {
             l.advance(launch, record + 1 < end ? record + 1 : first);
             load_task(l, l.word(RECORD_CODE), l.word(RECORD_BLOCK));

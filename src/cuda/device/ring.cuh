@@ -57,13 +57,15 @@ FN void ring_init() {
 #endif
 }
 
-// One consumer thread's place in the ring and in its list.
-struct Consumer : Records {
+// One thread's place in the ring and in its list, and where this step's edges are.
+struct Walker : Records {
     Cursor ring;
     char *workspace;
     u32 tag_base;
     u32 wait_cycles, load_cycles;
+};
 
+struct Consumer : Walker {
     FN const char *take_slot() {
         const Stopwatch watch;
         while (!phase_ended(&shared().full[ring.slot], ring.phase) && !gives_up()) {
@@ -83,10 +85,9 @@ struct Consumer : Records {
     }
 };
 
-// The loader waits for room in the ring and, before a gated load, for the step's descriptor; never
-// for an activation. Every loader walks through all loads, and fills each LOADERS-th slot.
-struct Loader : Records {
-    Cursor ring;
+// The loader waits for room in the ring and, before a gated load, for the step's descriptor; for no
+// activation but routing. Every loader walks through all loads, and fills each LOADERS-th slot.
+struct Loader : Walker {
     int step = 0;
     bool leaving = false;
     u64 policy;

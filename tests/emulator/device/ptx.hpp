@@ -169,13 +169,15 @@ template <class Half> inline void widen(float &d, u16 a) {
     d = Half::widen(a);
 }
 
-// A product of two bf16 is exact in a float, and these sums are too.
+// It keeps subnormal operands, which the host's floats are set to flush.
 PTX(fma_pair, "fma rn bf16x2")
 inline void fma_pair(u32 &d, u32 a, u32 b, u32 c) {
-    typedef word::bf16_ Half;
+    auto widen = [](u16 bits) {
+        return bits & 0x7f80 ? word::bf16_::widen(bits)
+                             : (bits & 0x7f) * (bits >> 15 ? -0x1p-133 : 0x1p-133);
+    };
     auto half = [&](int shift) {
-        return (u32)Half::narrow(Half::widen(a >> shift) * Half::widen(b >> shift) +
-                                 Half::widen(c >> shift));
+        return (u32)word::bf16_::narrow(widen(a >> shift) * widen(b >> shift) + widen(c >> shift));
     };
     d = half(16) << 16 | half(0);
 }

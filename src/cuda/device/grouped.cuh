@@ -1,0 +1,151 @@
+// A chunk's product by matrices that its rows pick. A block takes some outputs of one matrix, finds
+// the pairs that picked it, and multiplies those a group at a time. No pair's sum depends on
+// another.
+
+// Reads a lane's share of 8 rows by 128 columns, from a plain matrix or a coded one.
+template <class W, int N, int K, i64 PITCH> struct PlainTile {
+    static constexpr int PLANES = Unpacker<W>::PLANES;
+    uint4 values[4][PLANES];
+
+    FN void read(const W *stack, i64 offset, int row, int column) {
+        const W *from = stack + offset + min(row + lane_id() / 4, N - 1) * PITCH;
+#pragma unroll
+        for (int j = 0; j < 4; j++) {
+            const int at = column + j * 32 + lane_id() % 4 * 8;
+            Unpacker<W>::unpack8((const char *)(from + at), at < K, values[j]);
+        }
+    }
+
+    FN void unpack(int plane, uint4 (&out)[4]) const {
+#pragma unroll
+        for (int j = 0; j < 4; j++) {
+            out[j] = values[j][plane];
+        }
+    }
+};
+
+template <class Cell, int N, int K, i64 PITCH> struct CodedTile {
+    static constexpr int PLANES = 1;
+    Cell cell;
+
+    FN void read(const bf16 *stack, i64 offset, int row, int column) {
+        const i64 index = cell_index(PITCH, offset / PITCH + min(row, N - 1), column);
+        cell.read((const char *)stack + index * Cell::BYTES, lane_id());
+    }
+
+    FN void unpack(int, uint4 (&out)[4]) const {
+        unpack_scaled(cell, out);
+    }
+};
+
+// The operand is bf16. With ALIGNED, its rows are whole vectors.
+template <class Tile, int N, int K, int PAIRS, bool ALIGNED> struct Grouped {
+    static constexpr int VECTORS = GROUPED_PAIRS * CELL_COLUMNS / 8 / CONSUMERS; // Of a thread.
+
+    struct Scratch {
+        uint4 operand[GROUPED_PAIRS][CELL_COLUMNS / 8 + 4];
+        int count;
+        unsigned short pairs[PAIRS];
+    };
+
+    static FN Scratch &scratch() {
+        return *(Scratch *)shared_memory;
+    }
+
+    template <class Picks> static FN int find_pairs(int pairs, Picks picks) {
+        if (thread_id() == 0) {
+            scratch().count = 0;
+        }
+        consumers_meet();
+#pragma unroll 4
+        for (int pair = thread_id(); pair < pairs; pair += CONSUMERS) {
+            if (picks(pair)) {
+                scratch().pairs[atomicAdd(&scratch().count, 1)] = (unsigned short)pair;
+            }
+        }
+        consumers_meet();
+        return scratch().count;
+    }
+
+    static FN uint4 read_operand(const bf16 *row, int column) {
+        if (ALIGNED) {
+            return column < K ? *(const uint4 *)(row + column) : make_uint4(0, 0, 0, 0);
+        }
+        u32 words[4] = {};
+#pragma unroll
+        for (int e = 0; e < 8; e++) {
+            words[e / 2] |= column + e < K ? row[column + e].bits << e % 2 * 16 : 0;
+        }
+        return make_uint4(words[0], words[1], words[2], words[3]);
+    }
+
+    static FN void multiply(const Tile (&tiles)[2], int size, float (&sums)[GROUPED_PAIRS / 8][4]) {
+#pragma unroll
+        for (int plane = 0; plane < Tile::PLANES; plane++) {
+            uint4 a[4], b[4];
+            tiles[0].unpack(plane, a);
+            tiles[1].unpack(plane, b);
+#pragma unroll
+            for (int i = 0; i < GROUPED_PAIRS / 8; i++) {
+#pragma unroll
+                for (int j = 0; j < 4 && i * 8 < size; j++) {
+                    const uint4 x = scratch().operand[i * 8 + lane_id() / 4][j * 4 + lane_id() % 4];
+                    mma(sums[i], a[j].x, b[j].x, a[j].y, b[j].y, x.x, x.y);
+                    mma(sums[i], a[j].z, b[j].z, a[j].w, b[j].w, x.z, x.w);
+                }
+            }
+        }
+    }
+
+    // The matrix begins `offset` elements into the stack. `operand` gives a pair's row, and
+    // `finish` takes a pair, an output and their product.
+    template <class W, class Operand, class Finish>
+    static FN void run(int count, const W *stack, i64 offset, int first_output, Operand operand,
+                       Finish finish) {
+        const int row = first_output + warp_id() * 2 * CELL_ROWS, vector = thread_id() % 16;
+#pragma unroll 1
+        for (int first = 0; first < count; first += GROUPED_PAIRS) {
+            const int size = min(count - first, (int)GROUPED_PAIRS);
+            const bf16 *rows[VECTORS];
+            uint4 coming[VECTORS];
+            Tile next[2];
+            float sums[GROUPED_PAIRS / 8][4] = {};
+#pragma unroll
+            for (int v = 0; v < VECTORS; v++) {
+                rows[v] =
+                    operand(scratch().pairs[first + min(v * 16 + (int)thread_id() / 16, size - 1)]);
+            }
+            auto fetch = [&](int column) {
+                next[0].read(stack, offset, row, column);
+                next[1].read(stack, offset, row + CELL_ROWS, column);
+#pragma unroll
+                for (int v = 0; v < VECTORS; v++) {
+                    coming[v] = read_operand(rows[v], column + vector * 8);
+                }
+            };
+            fetch(0);
+#pragma unroll 1
+            for (int column = 0; column < K; column += CELL_COLUMNS) {
+                const Tile tiles[2] = {next[0], next[1]};
+                consumers_meet();
+#pragma unroll
+                for (int v = 0; v < VECTORS; v++) {
+                    scratch().operand[v * 16 + thread_id() / 16][vector] = coming[v];
+                }
+                consumers_meet();
+                if (column + CELL_COLUMNS < K) {
+                    fetch(column + CELL_COLUMNS);
+                }
+                multiply(tiles, size, sums);
+            }
+#pragma unroll
+            for (int i = 0; i < GROUPED_PAIRS / 8 * 4; i++) {
+                const int own = i / 4 * 8 + lane_id() % 4 * 2 + i % 2;
+                const int output = row + i / 2 % 2 * CELL_ROWS + lane_id() / 4;
+                if (own < size && output < N) {
+                    finish(scratch().pairs[first + own], output, sums[i / 4][i % 4]);
+                }
+            }
+        }
+    }
+};
