@@ -17,9 +17,9 @@ static const char *matrix_type(emitter *e, const contraction_tiling *t) {
 }
 
 static void emit_type(emitter *e, const contraction_tiling *t) {
-    emit(e, "typedef Contraction<%s, %" PRId64 ", %d, %d, %d, %d, %d, %d> P;", matrix_type(e, t),
-         e->block->extents[t->form.k], t->rows, t->panel, t->tiles, t->form.count, t->side_count,
-         t->low_rows);
+    emit(e, "typedef Contraction<%s, %" PRId64 ", %d, %d, %d, %d, %d, %d, %d> P;",
+         matrix_type(e, t), e->block->extents[t->form.k], t->rows, t->panel, t->tiles,
+         t->form.count, t->side_count, t->low_count, t->low_rows);
     if (t->form.route) {
         emit(e, "typedef Routes<P, %d, %d, %d, %d, %d> Q;", t->rows, t->pairs, t->form.count,
              t->outputs, t->side_count);
@@ -100,8 +100,9 @@ void emit_contraction_loads(emitter *e, const contraction_tiling *t) {
         emit_routed_loads(e, t);
         return;
     }
-    expr_id matrices[MAX_MATRICES + 1] = {t->low_matrix};
-    memcpy(matrices + 1, form->weights, sizeof form->weights);
+    expr_id matrices[2 * MAX_MATRICES];
+    memcpy(matrices, t->low_matrices, sizeof t->low_matrices);
+    memcpy(matrices + MAX_MATRICES, form->weights, sizeof form->weights);
     emit_gate(e, matrices, COUNT_OF(matrices));
     emit(e, "%s", define_indices(e, form->rows, "0"));
     emit_bound(e, form->rows);
@@ -109,15 +110,19 @@ void emit_contraction_loads(emitter *e, const contraction_tiling *t) {
     emit(e, "const int i%d = first, i%d = 0;", form->n, form->k);
     emit_bound(e, index_bit(form->n) | index_bit(form->k));
     open_panels(e);
-    const char *low = "";
-    if (t->low) {
-        emit(e, "const int i%d = 0;", t->low_index);
-        emit_bound(e, index_bit(t->low_index));
-        low = TEXT(e, ", %s", emit_matrix(e, t->low_matrix, t->low_index));
-    }
     for (int m = 0; m < form->count; m++) {
+        const char *low = "";
+        if (m < t->low_count) {
+            int index = t->low_indices[m];
+            emit_open(e, index_bit(index), "if (const int i%d = 0; true)", index);
+            low = TEXT(e, ", %s, %" PRId64, emit_matrix(e, t->low_matrices[m], index),
+                       e->block->extents[index]);
+        }
         emit(e, "P::load%s(w, count, panel, %s%s);", t->transposed ? "_transposed" : "",
              emit_matrix(e, form->weights[m], t->transposed ? form->k : form->n), low);
+        if (m < t->low_count) {
+            emit_close(e);
+        }
     }
     emit_close(e);
     emit_close(e);
@@ -194,9 +199,10 @@ static void give_results(emitter *e, const contraction_tiling *t, bool given) {
         const char *row = block_expr(e->block, t->sides[i])->free ? "row" : "0";
         e->given[t->sides[i]] = given ? TEXT(e, "P::side(%d, %s)", i, row) : NULL;
     }
-    if (t->low) {
-        const char *row = block_expr(e->block, t->low)->free & t->form.rows ? "row" : "0";
-        e->given[t->low] = given ? TEXT(e, "P::low(%s, i%d)", row, t->low_index) : NULL;
+    for (int i = 0; i < t->low_count; i++) {
+        const char *row = block_expr(e->block, t->lows[i])->free & t->form.rows ? "row" : "0";
+        e->given[t->lows[i]] =
+            given ? TEXT(e, "P::low(%d, %s, i%d)", i, row, t->low_indices[i]) : NULL;
     }
 }
 
@@ -291,7 +297,7 @@ void emit_contraction(emitter *e, const contraction_tiling *t) {
     emit_products(e, t);
     fetch_settle(e, &set);
     if (!form->route) {
-        emit(e, "consumers_meet();%s", t->low ? "\nP::fold_low();" : "");
+        emit(e, "consumers_meet();%s", t->low_count ? "\nP::fold_low();" : "");
     }
     give_results(e, t, true);
     emit_epilogue(e, form, &outputs);

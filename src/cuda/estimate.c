@@ -59,9 +59,10 @@ static double lanes_ns(const block_graph *b, expr_id id, index_set outer, index_
 
 static double contraction_ns(const block_graph *b, const contraction_tiling *t, double edge_bytes) {
     const contraction_form *form = &t->form;
-    expr_id given[MAX_MATRICES + MAX_SIDES + 1] = {t->low};
-    memcpy(given + 1, form->products, sizeof form->products);
-    memcpy(given + 1 + MAX_MATRICES, t->sides, sizeof t->sides);
+    expr_id given[2 * MAX_MATRICES + MAX_SIDES];
+    memcpy(given + MAX_MATRICES + MAX_SIDES, t->lows, sizeof t->lows);
+    memcpy(given, form->products, sizeof form->products);
+    memcpy(given + MAX_MATRICES, t->sides, sizeof t->sides);
     double batches = (double)ceil_div(block_share(b, form->n), (int64_t)t->tiles * PIECES);
     double panels = (double)ceil_div(t->chunks, t->panel);
     bool by_row = block_expr(b, form->operand)->reduces;

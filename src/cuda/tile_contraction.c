@@ -4,7 +4,7 @@
 #include "cuda/tiling.h"
 #include "ir/expr.h"
 
-enum { MOST_TILES = 32, MOST_OUTPUTS_A_THREAD = 6, MOST_GATHER_REGISTERS = 72, MOST_LOW_ROWS = 64 };
+enum { MOST_TILES = 32, MOST_OUTPUTS_A_THREAD = 6, MOST_GATHER_REGISTERS = 72 };
 enum { LEAST_GANG = 2, MOST_PAIRS = 256 };
 
 /* A block's share must be whole rows, from the start of a tile. */
@@ -88,7 +88,8 @@ static bool is_of(const block_graph *b, expr_id matrix, dtype type, weight_forma
 
 static void find_low(const block_graph *b, contraction_tiling *t) {
     /* What the operand holds comes before it. */
-    for (expr_id id = t->form.operand + 1; id < b->exprs.count && !t->low; id++) {
+    for (expr_id id = t->form.operand + 1; id < b->exprs.count && t->low_count < t->form.count;
+         id++) {
         const expr *e = block_expr(b, id);
         int along = index_last(e->free & ~t->form.rows);
         if (e->op != OP_SUM || along == NO_INDEX || expr_uses(b, id, t->form.n) ||
@@ -98,10 +99,10 @@ static void find_low(const block_graph *b, contraction_tiling *t) {
         expr_id matrix = form_matrix(b, &t->form, id, along);
         if (matrix && is_of(b, matrix, t->type, format_of(FORMAT_PLAIN)) &&
             rows_are_copyable(b, &t->form, matrix)) {
-            t->low = id;
-            t->low_matrix = matrix;
-            t->low_index = along;
-            t->low_rows = (int)b->extents[along];
+            t->lows[t->low_count] = id;
+            t->low_matrices[t->low_count] = matrix;
+            t->low_indices[t->low_count++] = along;
+            t->low_rows = MAX(t->low_rows, (int)b->extents[along]);
         }
     }
 }
@@ -125,8 +126,10 @@ static int operand_bytes(const contraction_tiling *t) {
 }
 
 static int partial_bytes(const contraction_tiling *t) {
-    int pitch =
-        (t->form.count * t->tiles * PIECES + (int)round_up(t->low_rows, PIECES) + 23) / 32 * 32 + 8;
+    int pitch = (t->form.count * t->tiles * PIECES +
+                 t->low_count * (int)round_up(t->low_rows, PIECES) + 23) /
+                    32 * 32 +
+                8;
     return t->rows * (WARPS * (pitch + t->side_count + 1) * 4 + 8);
 }
 
@@ -201,7 +204,7 @@ int64_t tile_contraction(const cuda_device *device, const block_graph *b,
     for (int i = 0; i < b->stores.count && !block_expr(b, t->form.operand)->reduces; i++) {
         find_sides(b, b->stores.at[i].value, t);
     }
-    if (t->form.count == 1 && !t->transposed && !t->form.route) {
+    if (!t->transposed && !t->form.route) {
         find_low(b, t);
     }
     fit_contraction(b, scratch_budget(device, launch, t->rows), t);

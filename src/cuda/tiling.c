@@ -69,7 +69,7 @@ static load task_loads(const block_graph *b, const code_tiling *t) {
         int64_t tiles = ceil_div(b->extents[c->form.n], PIECES) / block_cut(b, c->form.n)->parts;
         tiles = round_up(MAX(tiles, 1), c->transposed ? TRANSPOSED_TILES : 1);
         tiles = ceil_div(tiles, c->gang);
-        slots = (tiles * c->form.count + ceil_div(c->low_rows, PIECES)) * c->chunks;
+        slots = (tiles * c->form.count + c->low_count * ceil_div(c->low_rows, PIECES)) * c->chunks;
     } else if (t->kind == TILED_FLASH) {
         slots = ceil_div(b->extents[flash->t], flash->split->tile) / flash->split->parts * 2 *
                 t->flash.items;
@@ -142,13 +142,19 @@ static bool needs_loaders(const cuda_device *device, const mugraph *m, const ker
 }
 
 /* A model's second loader helps the first to catch up in long stages, and hides its stalls on a
- * batch's page tables. In short stages it only delays hand-overs. */
+ * batch's page tables. In short stages it only delays hand-overs. After routing the ring is empty,
+ * so there is always some catching up. */
 static int choose_loaders(const cuda_device *device, const mugraph *m, const kernel_tiling *t) {
     if (m->launch.loaders) {
         return m->launch.loaders;
     }
     if (m->launch.called) {
         return needs_loaders(device, m, t) ? MOST_CALL_LOADERS : 1;
+    }
+    for (int i = 0; i < m->codes.count; i++) {
+        if (t->codes[i].loads.routed) {
+            return MOST_LOADERS;
+        }
     }
     return rings_a_stage(device, m, t) > 0.5 || most_items(m, t) > 2 ? MOST_LOADERS : 1;
 }

@@ -10,6 +10,7 @@ enum {
     MMA_ROWS = 16,
     COPY_ALIGNMENT_BYTES = 16,
     MAX_SIDES = 2,
+    MOST_LOW_ROWS = 64,
     WIDEST_FLASH_ROW = 128,
     MOST_UNROLLED_TERMS = 64, /* Of a lane, in a reducer that a team folds. */
     MOST_UNROLLED_POINTS = 8, /* Of a lane, along a row. */
@@ -26,10 +27,11 @@ typedef struct {
     int pairs, stored_rows, outputs;
     expr_id sides[MAX_SIDES];
     int side_count;
-    /* A product of the operand with a few more rows, along `low_index`, that the epilogue sums
-     * over; or 0. Every block streams those rows too. */
-    expr_id low, low_matrix;
-    int low_index, low_rows;
+    /* Products of the operand with a few more rows, which the epilogue sums over. Every block
+     * streams those rows too, each beside one of its matrices. */
+    expr_id lows[MAX_MATRICES], low_matrices[MAX_MATRICES];
+    int low_indices[MAX_MATRICES];
+    int low_count, low_rows; /* The rows of the largest. */
 } contraction_tiling;
 
 /* The arguments of the Attention primitive. */

@@ -83,17 +83,11 @@ static node_id low_rank_term(const fuser *f, const node *sum) {
 /* Each block of the wide product then computes all of x A beside its own share, which saves a
  * hand-over. */
 void match_thin_products(fuser *f) {
-    const graph *g = f->graph;
-    int *thin_users = ARENA_NEW(f->arena, int, g->nodes.count);
-    for (int pass = 0; pass < 2; pass++) {
-        for (node_id id = 1; id < g->nodes.count; id++) {
-            node_id term = f->choices[id].live ? low_rank_term(f, graph_node(g, id)) : 0;
-            node_id low = graph_node(g, term)->args[0];
-            if (term && pass == 0) {
-                thin_users[low]++;
-            } else if (term && thin_users[low] == f->choices[low].users) {
-                f->choices[term].thin = f->choices[low].thin = true;
-            }
+    for (node_id id = 1; id < f->graph->nodes.count; id++) {
+        node_id term = f->choices[id].live ? low_rank_term(f, graph_node(f->graph, id)) : 0;
+        node_choice *low = &f->choices[graph_node(f->graph, term)->args[0]];
+        if (term && low->users == 1) {
+            f->choices[term].thin = low->thin = true;
         }
     }
 }

@@ -24,10 +24,11 @@ template <class C, int TILES> struct Coding<Coded<C, TILES>> {
     static constexpr int CELL_BYTES = C::BYTES, GANG = TILES;
 };
 
-// SIDES counts other sums over the operand's columns, which are gathered along with it. LOW counts
-// the rows of a small matrix that every block multiplies whole. It comes from L2, so its tiles take
-// turns with the others.
-template <class M, int K, int ROWS, int PANEL, int TILES, int MATRICES, int SIDES, int LOW>
+// SIDES counts other sums over the operand's columns, which are gathered along with it. The first
+// LOWS matrices each have a small one of at most LOW rows, which every block multiplies whole. It
+// comes from L2, so its tiles take turns with the others.
+template <class M, int K, int ROWS, int PANEL, int TILES, int MATRICES, int SIDES, int LOWS,
+          int LOW>
 struct Contraction {
     typedef typename Coding<M>::Plain W;
     static constexpr int CELL_BYTES = Coding<M>::CELL_BYTES, GANG = Coding<M>::GANG;
@@ -43,7 +44,8 @@ struct Contraction {
 
     struct Scratch {
         bf16 operand[ROWS][PANEL * CHUNK + 32];
-        float partial[WARPS][ROWS][(MATRICES * BATCH + LOW_TILES * PIECES + 23) / 32 * 32 + 8];
+        float partial[WARPS][ROWS]
+                     [(MATRICES * BATCH + LOWS * LOW_TILES * PIECES + 23) / 32 * 32 + 8];
         float sides[SIDES + 1][ROWS][WARPS];
         u64 best[ROWS];
     };
@@ -92,8 +94,8 @@ struct Contraction {
 
     // `rows` is a batch's first row.
     static FN void load(Loader &l, int count, int panel, const W *rows, i64 pitch,
-                        const W *low = nullptr, i64 low_pitch = 0) {
-        for (int gang = 0; gang * GANG * PIECES < max(count, LOW * GANG); gang++) {
+                        const W *low = nullptr, i64 low_pitch = 0, int low_rows = 0) {
+        for (int gang = 0; gang * GANG * PIECES < count || (low_rows && gang < LOW_TILES); gang++) {
             if (!LOW || gang * GANG * PIECES < count) {
                 if constexpr (CELL_BYTES > 0) {
                     load_gang(l, gang, count, panel, rows, pitch);
@@ -101,8 +103,8 @@ struct Contraction {
                     load_tile(l, gang, count, panel, rows, pitch);
                 }
             }
-            if (gang < LOW_TILES && LOW) {
-                load_tile(l, gang, LOW, panel, low, low_pitch);
+            if (low_rows && gang < LOW_TILES) {
+                load_tile(l, gang, low_rows, panel, low, low_pitch);
             }
         }
     }
@@ -334,30 +336,30 @@ struct Contraction {
 
     // `count` is the outputs in this batch. Only `rows` keep their products.
     static FN void multiply(Consumer &w, int count, int panel, u32 rows = ~0u) {
-        static_assert(!LOW || MATRICES == 1, "low tiles take turns with one matrix");
         const int gangs = (count + GANG * PIECES - 1) / (GANG * PIECES);
         Share kept[KEEPS ? PANEL : 1];
 #pragma unroll
         for (int chunk = 0; chunk < (KEEPS ? PANEL : 0); chunk++) {
             kept[chunk] = share_of(chunk);
         }
+        const int turns = max(gangs, LOW_TILES);
 #pragma unroll 1
-        for (int i = 0; i < max(MATRICES * gangs, LOW_TILES); i++) {
+        for (int i = 0; i < MATRICES * turns; i++) {
             int matrix = 0;
 #pragma unroll
             for (int m = 1; m < MATRICES; m++) {
-                matrix += i >= m * gangs;
+                matrix += i >= m * turns;
             }
-            if (!LOW || i < gangs) {
-                const int tile = i * GANG + matrix * (TILES - gangs * GANG);
+            const int turn = i - matrix * turns;
+            if (!LOW || turn < gangs) {
                 if constexpr (CELL_BYTES > 0) {
-                    multiply_gang(w, kept, tile, panel, rows);
+                    multiply_gang(w, kept, matrix * TILES + turn * GANG, panel, rows);
                 } else {
-                    multiply_tile(w, kept, tile, panel, rows);
+                    multiply_tile(w, kept, matrix * TILES + turn, panel, rows);
                 }
             }
-            if (i < LOW_TILES && LOW) {
-                multiply_tile(w, kept, TILES + i, panel, rows);
+            if (LOW && turn < LOW_TILES && matrix < LOWS) {
+                multiply_tile(w, kept, MATRICES * TILES + matrix * LOW_TILES + turn, panel, rows);
             }
         }
     }
@@ -447,14 +449,16 @@ struct Contraction {
 
     // Each output needs a whole row of the low product, so its warps' shares are added once.
     static FN void fold_low() {
-        for (int i = thread_id(); i < ROWS * LOW; i += CONSUMERS) {
-            scratch().partial[0][i / LOW][BATCH + i % LOW] = product(1, i / LOW, i % LOW);
+        constexpr int ALL = LOWS * LOW_TILES * PIECES;
+        for (int i = thread_id(); i < ROWS * ALL; i += CONSUMERS) {
+            scratch().partial[0][i / ALL][MATRICES * BATCH + i % ALL] =
+                product(MATRICES, i / ALL, i % ALL);
         }
         consumers_meet();
     }
 
-    static FN float low(int row, int which) {
-        return scratch().partial[0][row][BATCH + which];
+    static FN float low(int which, int row, int output) {
+        return scratch().partial[0][row][MATRICES * BATCH + which * LOW_TILES * PIECES + output];
     }
 
     static FN float side(int which, int row) {
