@@ -65,7 +65,8 @@ if(NOT FATA_SANITIZE)
   list(APPEND vectorise $<$<NOT:$<CONFIG:Debug>>:-O3>)
 endif()
 set_property(SOURCE src/cpu/attention.c src/cpu/eval.c src/cpu/tasks.c src/cpu/tiles_portable.c
-             src/cpu/tiles_avx2.c src/cpu/tiles_avx512.c PROPERTY COMPILE_OPTIONS ${vectorise})
+             src/cpu/tiles_avx2.c src/cpu/tiles_avx512.c src/model/quantized_tiles.c
+             PROPERTY COMPILE_OPTIONS ${vectorise})
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set_property(SOURCE src/cpu/tiles_avx2.c src/cpu/tiles_avx512.c APPEND
                PROPERTY COMPILE_OPTIONS -mavx2 -mfma -mf16c)

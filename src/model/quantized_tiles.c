@@ -6,7 +6,11 @@
 
 #define INLINE static inline __attribute__((always_inline))
 
-enum { MOST_GROUPS = 4, ROWS_AT_ONCE = 16 * CELL_ROWS };
+enum {
+    MOST_GROUPS = 4,
+    ROWS_AT_ONCE = 16 * CELL_ROWS,
+    STAGED_BYTES = 4 * ROWS_AT_ONCE + 64, /* A word for each row, and a skew. */
+};
 
 static int64_t bit_on(const field_grid *grid, const field_axis *axis, int64_t index) {
     if (axis->run == 1) {
@@ -15,6 +19,11 @@ static int64_t bit_on(const field_grid *grid, const field_axis *axis, int64_t in
     int64_t within = index % axis->run;
     within = axis->interleaved ? within / 2 + within % 2 * axis->run / 2 : within;
     return index / axis->run * axis->stride_bits + within * grid->bits;
+}
+
+/* Then it is of 32-bit words. */
+static bool runs_along_rows(const field_grid *codes) {
+    return codes->rows.stride_bits < codes->columns.stride_bits;
 }
 
 static int code_bits(format_kind kind) {
@@ -29,6 +38,8 @@ typedef struct {
 /* The columns of one cell. Those past the matrix repeat its last. */
 typedef struct {
     int count;
+    bool in_words; /* They are whole, and each 32-bit word of codes has neighbours in order. */
+    const unsigned char *codes;
     int64_t bytes[CELL_COLUMNS];
     unsigned char shifts[CELL_COLUMNS];
     int64_t scale_bits[MOST_GROUPS], zero_bits[MOST_GROUPS];
@@ -36,6 +47,10 @@ typedef struct {
 
 static void find_columns(const quantized_matrix *m, int64_t first, cell_columns *out) {
     out->count = (int)MIN(m->inputs - first, CELL_COLUMNS);
+    out->in_words = out->count == CELL_COLUMNS && !m->order &&
+                    (m->codes.columns.run > 1 || m->codes.columns.stride_bits == m->codes.bits) &&
+                    m->codes.bits == code_bits(m->format.kind);
+    out->codes = m->codes.bytes;
     for (int i = 0; i < CELL_COLUMNS; i++) {
         int64_t column = first + MIN(i, out->count - 1);
         int64_t bit = bit_on(&m->codes, &m->codes.columns, m->order ? m->order[column] : column);
@@ -77,21 +92,43 @@ static unsigned read_zero(const quantized_matrix *m, int64_t bit) {
     return (word + m->zeros_added) >> bit % 32 & (2 * middle - 1);
 }
 
-/* `kind` is a constant here. */
-INLINE void read_row(const quantized_matrix *m, format_kind kind, const cell_columns *columns,
-                     row_bits at, unsigned *cell, int row) {
-    const unsigned mask = (1U << code_bits(kind)) - 1;
-    const unsigned char *from = m->codes.bytes + at.code / 8;
-    unsigned char codes[CELL_COLUMNS];
+/* `kind` is a constant here and below. */
+INLINE void gather_words(format_kind kind, const cell_columns *columns, int64_t bit,
+                         unsigned char *codes) {
+    const int64_t run = 32 / code_bits(kind);
+    unsigned char pairs[CELL_COLUMNS / 2];
+    for (int64_t word = 0; word < CELL_COLUMNS / run; word++) {
+        memcpy((kind == FORMAT_INT4 ? pairs : codes) + 4 * word,
+               columns->codes + (bit / 8 + columns->bytes[word * run]), 4);
+    }
+    for (int64_t i = 0; i < CELL_COLUMNS / 2 && kind == FORMAT_INT4; i++) {
+        codes[2 * i] = pairs[i] & 15;
+        codes[2 * i + 1] = pairs[i] >> 4;
+    }
+}
+
+INLINE void gather_fields(format_kind kind, const cell_columns *columns, int64_t bit,
+                          unsigned char *codes) {
 #pragma GCC unroll 8
     for (int i = 0; i < CELL_COLUMNS; i++) {
-        codes[i] = from[columns->bytes[i]];
+        codes[i] = columns->codes[bit / 8 + columns->bytes[i]];
     }
-    const unsigned char row_shift = (unsigned char)(at.code % 8);
-    const unsigned added = m->codes.is_signed ? mask / 2 + 1 : 0;
-    for (int i = 0; i < CELL_COLUMNS; i++) {
-        bool high = kind == FORMAT_INT4 && (row_shift | columns->shifts[i]);
-        codes[i] = (unsigned char)(((high ? codes[i] >> 4 : codes[i]) + added) & mask);
+    const unsigned char row_shift = (unsigned char)(bit % 8);
+    for (int i = 0; i < CELL_COLUMNS && kind == FORMAT_INT4; i++) {
+        codes[i] = (unsigned char)(row_shift | columns->shifts[i] ? codes[i] >> 4 : codes[i] & 15);
+    }
+}
+
+INLINE void read_row(const quantized_matrix *m, format_kind kind, const cell_columns *columns,
+                     row_bits at, unsigned *cell, int row) {
+    unsigned char codes[CELL_COLUMNS];
+    if (columns->in_words) {
+        gather_words(kind, columns, at.code, codes);
+    } else {
+        gather_fields(kind, columns, at.code, codes);
+    }
+    for (int i = 0; i < CELL_COLUMNS && m->codes.is_signed; i++) {
+        codes[i] ^= 1 << (code_bits(kind) - 1);
     }
     const int width = CELL_COLUMNS / m->format.groups;
     for (int group = 0, first = 0; first < columns->count; group++, first += width) {
@@ -113,6 +150,22 @@ INLINE void read_row(const quantized_matrix *m, format_kind kind, const cell_col
     }
 }
 
+/* Where a tensor runs along the rows, its columns lie a large power of two apart and would evict
+ * each other from the cache. So each column's stretch of these rows is copied first. */
+static void stage_columns(const quantized_matrix *m, int64_t first, int count,
+                          cell_columns *columns, unsigned char *staged) {
+    const field_axis *rows = &m->codes.rows;
+    const int64_t begin = first / rows->run * rows->stride_bits / 8;
+    const int64_t size = ceil_div(count, rows->run) * rows->stride_bits / 8;
+    for (int64_t i = 0; i < CELL_COLUMNS; i++) {
+        const int64_t within = columns->bytes[i] % 4;
+        memcpy(staged + i * STAGED_BYTES, columns->codes + begin + columns->bytes[i] - within,
+               (size_t)size);
+        columns->bytes[i] = i * STAGED_BYTES + within - begin;
+    }
+    columns->codes = staged;
+}
+
 /* Column by column, so that a layout which runs along the rows has each cache line read once. */
 static void read_rows(const quantized_matrix *m, int64_t first, int count, char *cells) {
     const int64_t pitch = round_up(m->inputs, CELL_COLUMNS);
@@ -122,7 +175,11 @@ static void read_rows(const quantized_matrix *m, int64_t first, int count, char 
     }
     for (int64_t column = 0; column < pitch; column += CELL_COLUMNS) {
         cell_columns columns;
+        unsigned char staged[CELL_COLUMNS * STAGED_BYTES];
         find_columns(m, column, &columns);
+        if (runs_along_rows(&m->codes) && !columns.in_words) {
+            stage_columns(m, first, count, &columns, staged);
+        }
         for (int row = 0; row < count; row++) {
             unsigned *cell =
                 (unsigned *)(cells + cell_index(pitch, row, column) * cell_bytes(m->format));

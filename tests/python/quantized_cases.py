@@ -228,7 +228,7 @@ PUBLISHED = {
     "awq": Published(Scheme("awq", 4, (1, 128), False)),
     "awq-64": Published(Scheme("awq", 4, (1, 64), False)),
     "gptq-order": Published(Scheme("gptq", 4, (1, 32), False, True)),
-    "gptq-8": Published(Scheme("gptq", 8, (1, 256), False)),
+    "gptq-8": Published(Scheme("gptq", 8, (1, 256), False, True)),
     "gptq-v2": Published(
         Scheme("gptq_v2", 4, symmetric=False),
         {
