@@ -302,6 +302,7 @@ def test_bench(fata, tiny):
         *["bandwidth_share", "first_token_ms", "weight_format", "weight_bytes", "kv_bytes"],
     ]
     assert report.pop("device") and (report["batch"], report["context"]) == (3, 100)
+    assert report.pop("weight_format") == "stored"
     assert min(report.values()) > 0
     gb_per_s = report["bytes_per_token"] / report["ms_per_token"] / 1e6
     assert report["bandwidth_share"] == pytest.approx(gb_per_s / report["read_gb_per_s"], rel=1e-3)

@@ -37,6 +37,7 @@ SOURCES = {
     "bf16": Case(AWKWARD),
     "f16-tied": Case(decoder("qwen2", 1060, 2, 1, 75, 301, head_dim=20, **TIED), torch.float16),
     "bf16-tied": Case(AWKWARD | TIED),
+    "fused": Case(decoder("phi3", 140, 7, 1, 75, 301, pad_token_id=None)),
     "gpt2-f32": Case(gpt2(60, 3, 301, n_inner=1027), torch.float32),
     "gpt2-bf16": Case(gpt2(150, 3, 301, n_inner=99)),
 }
@@ -100,6 +101,12 @@ def test_published(check, source, name, tmp_path):
     folders = write_published(source("bf16"), tmp_path, case)
     description = check(*folders, counts=counts, exact=not case.scheme.reorders)
     assert case.others or description.startswith(f"int{case.scheme.bits}".replace("intNone", "fp8"))
+
+
+def test_fused_projections(check, source, tmp_path):
+    """Their parts begin within a tile."""
+    folders = write_published(source("fused"), tmp_path, PUBLISHED["w4a16-order"])
+    assert check(*folders, exact=False).startswith("int4")
 
 
 def round_to_nearest(matrix, weights):
