@@ -197,7 +197,7 @@ typedef enum {
     FATA_FINISH_STOP,
     FATA_FINISH_LENGTH,    /* max_tokens, or the end of the context. */
     FATA_FINISH_CANCELLED, /* By on_token, fata_cancel or fata_model_close. */
-    FATA_FINISH_FAILED     /* By the error that fata_advance or fata_generate returns. */
+    FATA_FINISH_FAILED     /* Its cause is in the `err` of fata_advance or fata_generate. */
 } fata_finish;
 
 typedef struct {
@@ -223,7 +223,7 @@ typedef struct {
     fata_logprobs_fn on_logprobs; /* May be NULL. Comes before the token's on_token. */
     int32_t top_logprobs;
     bool score_prompt; /* on_logprobs also gets each prompt token but the first. */
-    /* May be NULL. The results are filled in, and the request is the caller's again. */
+    /* May be NULL. The results and any error are filled in; the request is the caller's again. */
     void (*on_end)(void *user);
     /* Filled in when the request ends. */
     int32_t cached_tokens; /* Of the prompt, from the prefix cache. */

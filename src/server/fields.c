@@ -1,26 +1,38 @@
 #include "server/fields.h"
 
 #include <assert.h>
+#include <ctype.h>
+#include <float.h>
 #include <inttypes.h>
 #include <math.h>
 #include <stdarg.h>
 
 enum { SHOWN_BYTES = 60 };
 
-/* json-c takes NaN and Infinity even when strict. */
-static bool is_finite(json *value) {
-    bool finite =
-        !json_object_is_type(value, json_type_double) || isfinite(json_object_get_double(value));
-    for (size_t i = 0; i < count_of(value) && finite; i++) {
-        finite = is_finite(json_object_array_get_idx(value, i));
+/* Even when strict, json-c takes NaN, 1. and 01.5, and would print them as they came. */
+static bool is_json_real(json *value) {
+    const char *text = json_object_get_userdata(value);
+    if (!text || !isfinite(json_object_get_double(value))) {
+        return false;
+    }
+    text += *text == '-';
+    size_t digits = strspn(text, "0123456789");
+    return (digits == 1 || (digits > 1 && *text != '0')) &&
+           (text[digits] != '.' || isdigit((unsigned char)text[digits + 1]));
+}
+
+static bool has_good_numbers(json *value) {
+    bool good = !json_object_is_type(value, json_type_double) || is_json_real(value);
+    for (size_t i = 0; i < count_of(value) && good; i++) {
+        good = has_good_numbers(json_object_array_get_idx(value, i));
     }
     if (json_object_is_type(value, json_type_object)) {
         json_object_iter member;
         json_object_object_foreachC(value, member) {
-            finite = finite && is_finite(member.val);
+            good = good && has_good_numbers(member.val);
         }
     }
-    return finite;
+    return good;
 }
 
 json *document_parse(slice text, const char *name, problem *p) {
@@ -41,8 +53,8 @@ json *document_parse(slice text, const char *name, problem *p) {
                                                    : json_tokener_error_desc(cause));
     } else if (!json_object_is_type(root, json_type_object) || end < text.length) {
         ok = REFUSE(p, "%s is not one JSON object", name);
-    } else if (!is_finite(root)) {
-        ok = REFUSE(p, "%s has a number that is not finite", name);
+    } else if (!has_good_numbers(root)) {
+        ok = REFUSE(p, "%s has a number that is malformed or not finite", name);
     }
     if (!ok) {
         json_object_put(root);
@@ -174,7 +186,7 @@ optional_real field_real(fields *f, const char *key, double least, double most) 
     json *value = field_any(f, key);
     double real = real_of(value);
     if (real >= least && real <= most) {
-        return (optional_real){true, (float)real};
+        return (optional_real){true, (float)fmax(-FLT_MAX, fmin(real, FLT_MAX))};
     }
     if (value) {
         char expected[SHOWN_BYTES];

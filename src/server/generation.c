@@ -185,6 +185,8 @@ static void take_end(void *target, int32_t number, slice failure) {
         r->choice->was_cut = r->request.finish == FATA_FINISH_LENGTH || !wants_reply(g);
         send_piece(r);
     }
+    matcher_free(r->matcher);
+    r->matcher = NULL;
     if (--g->running == 0) {
         finish(g);
     }

@@ -59,6 +59,49 @@ rule grammar_sequence(grammar *g, const rule *parts, size_t count) {
     return rest;
 }
 
+static rule digit_between(grammar *g, int64_t least, int64_t most) {
+    static const char digits[] = "0123456789";
+    slice text = {digits + least, (size_t)(most - least + 1)};
+    return grammar_add(g, (rule_info){RULE_ONE_OF, .text = text});
+}
+
+/* With `count` digits, leading zeros included. `unit` is the first one's. */
+static rule digits_between(grammar *g, int64_t least, int64_t most, int64_t unit, int count) {
+    int64_t low = least / unit;
+    int64_t high = most / unit;
+    if (least % unit == 0 && most % unit == unit - 1) {
+        rule rest = grammar_repeat(g, digit_between(g, 0, 9), count - 1, count - 1);
+        return SEQUENCE(g, digit_between(g, low, high), rest);
+    }
+    if (low == high) {
+        rule rest = digits_between(g, least % unit, most % unit, unit / 10, count - 1);
+        return SEQUENCE(g, digit_between(g, low, low), rest);
+    }
+    int64_t cut = least % unit ? (low + 1) * unit : high * unit;
+    rule below = digits_between(g, least, cut - 1, unit, count);
+    return grammar_either(g, below, digits_between(g, cut, most, unit, count));
+}
+
+static rule naturals(grammar *g, int64_t least, int64_t most) {
+    rule choices = NOTHING;
+    int count = 1;
+    for (int64_t unit = 1; least <= most; unit *= 10, count++) {
+        int64_t last = most < 10 * unit ? most : 10 * unit - 1;
+        if (least <= last) {
+            choices = grammar_also(g, choices, digits_between(g, least, last, unit, count));
+            least = last + 1;
+        }
+    }
+    return choices;
+}
+
+rule grammar_integers(grammar *g, int64_t least, int64_t most) {
+    rule positive = naturals(g, least > 0 ? least : 0, most);
+    rule negative = naturals(g, most < 0 ? -most : 1, -least);
+    return negative ? grammar_also(g, positive, SEQUENCE(g, grammar_literal(g, "-"), negative))
+                    : positive;
+}
+
 rule grammar_declare(grammar *g) {
     return grammar_add(g, (rule_info){RULE_PAIR, .first = NOTHING, .second = NOTHING});
 }

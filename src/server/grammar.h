@@ -54,6 +54,9 @@ rule grammar_sequence(grammar *g, const rule *parts, size_t count);
 #define SEQUENCE(g, ...) \
     grammar_sequence((g), (rule[]){__VA_ARGS__}, sizeof((rule[]){__VA_ARGS__}) / sizeof(rule))
 
+/* The decimal integers from `least` to `most`, which have at most 18 digits. */
+rule grammar_integers(grammar *g, int64_t least, int64_t most);
+
 /* A rule that others can name before grammar_define says what it is. */
 rule grammar_declare(grammar *g);
 void grammar_define(grammar *g, rule declared, rule body);

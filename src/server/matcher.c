@@ -7,6 +7,7 @@
 
 /* Masks are made on the thread that runs the model, so one must not take long. */
 enum { MAX_WORK = 2000000, MAX_FRAMES = 2000000 };
+enum { BYTE_VALUES = 256 };
 
 /* States inside a string, besides those of utf8_step. The last four count hexadecimal digits. */
 enum { AFTER_BACKSLASH = 16, AFTER_U_D, HEX_1, HEX_2, HEX_3, HEX_4, STRING_CLOSED };
@@ -168,13 +169,31 @@ static bool step(matcher *m, int first, unsigned char byte) {
     return m->thread_count > end || m->reached_end;
 }
 
+/* Spares trying every byte on every value of a long enum. */
+static void find_next_bytes(const matcher *m, int first, bool may_come[BYTE_VALUES]) {
+    memset(may_come, false, BYTE_VALUES);
+    for (int i = first; i < m->thread_count; i++) {
+        const rule_info *r = &m->grammar->rules[m->threads[i].rule];
+        if (r->kind != RULE_LITERAL) {
+            memset(may_come, true, BYTE_VALUES);
+            return;
+        }
+        may_come[(unsigned char)r->text.at[m->threads[i].count]] = true;
+    }
+}
+
 /* Allows those tokens among the nodes that the threads from `first` to the top can take. */
 static void walk(matcher *m, const trie *t, int node, int end_node, int first) {
     int threads = m->thread_count;
     int frames = m->frame_count;
-    for (; node < end_node && first < threads; node = t->nodes[node].end) {
+    if (node == end_node) {
+        return;
+    }
+    bool may_come[BYTE_VALUES];
+    find_next_bytes(m, first, may_come);
+    for (; node < end_node; node = t->nodes[node].end) {
         const trie_node *n = &t->nodes[node];
-        if (step(m, first, n->byte)) {
+        if (may_come[n->byte] && step(m, first, n->byte)) {
             for (int i = 0; i < n->count; i++) {
                 mask_allow(m->mask, t->tokens[n->first + i].id);
             }
@@ -225,6 +244,10 @@ static bool may_end(const matcher *m) {
 
 bool matcher_mask(matcher *m, uint32_t *allowed) {
     const vocabulary *v = m->vocabulary;
+    if (m->frame_count == 0) {
+        add_frame(m, NOTHING, 0, 0);
+        enter(m, m->grammar->root, 0, 0);
+    }
     bool reached_end = m->reached_end;
     if (!m->mask_stands) {
         allow_plain(m);
@@ -265,8 +288,6 @@ matcher *matcher_new(const grammar *g, const vocabulary *v) {
     matcher *m = NEW(matcher, 1);
     *m = (matcher){.grammar = g, .vocabulary = v, .turn = 1, .mask = NEW(uint32_t, v->mask_words)};
     m->threads = grow(NULL, 0, &m->thread_capacity, sizeof *m->threads);
-    add_frame(m, NOTHING, 0, 0);
-    enter(m, g->root, 0, 0);
     return m;
 }
 

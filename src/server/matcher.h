@@ -11,9 +11,9 @@ typedef struct matcher matcher;
 matcher *matcher_new(const grammar *g, const vocabulary *v);
 void matcher_free(matcher *m);
 
-void matcher_take(matcher *m, int32_t token);
-/* As a fata_mask_fn. After a failure it allows nothing. */
+/* These two take turns, the mask first. It is as a fata_mask_fn, and empty after a failure. */
 bool matcher_mask(matcher *m, uint32_t *allowed);
+void matcher_take(matcher *m, int32_t token);
 /* Why the reply cannot go on, or NULL. */
 const char *matcher_failure(const matcher *m);
 

@@ -1,7 +1,10 @@
 #include "server/schema.h"
 
+#include <math.h>
+
 /* These keep a model from going on for ever, and numbers within a double's range. */
 enum { MAX_INDENT = 20, MAX_DIGITS = 17, MAX_EXPONENT_DIGITS = 2 };
+static const int64_t MAX_INTEGER = 99999999999999999;
 enum { MAX_DEPTH = 200, MAX_COUNT = 1000000 };
 
 typedef enum { OBJECT, ARRAY, STRING, NUMBER, INTEGER, BOOLEAN, NULL_TYPE, TYPES } value_type;
@@ -106,6 +109,37 @@ static rule compile_string(compiler *c, fields *f) {
     int32_t least, most;
     read_bounds(f, "minLength", "maxLength", &least, &most);
     return string_rule(c, least, most);
+}
+
+/* Narrows `*least` by a lower bound. With a sign of -1 it is an upper bound, and both are negated.
+ */
+static void read_limit(fields *f, const char *key, int sign, bool excludes, int64_t *least) {
+    if (field_real(f, key, -INFINITY, INFINITY).is_set) {
+        json *given = field_any(f, key);
+        double real = sign * json_object_get_double(given);
+        int64_t limit = real < 0 ? -MAX_INTEGER : MAX_INTEGER + 1;
+        if (fabs(real) <= (double)MAX_INTEGER) {
+            /* A double does not hold every integer. */
+            bool is_whole = real == floor(real);
+            limit = is_whole ? sign * json_object_get_int64(given) + excludes : (int64_t)ceil(real);
+        }
+        *least = limit > *least ? limit : *least;
+    }
+}
+
+static rule compile_integer(compiler *c, fields *f) {
+    int64_t least = -MAX_INTEGER;
+    int64_t negated_most = -MAX_INTEGER;
+    read_limit(f, "minimum", 1, false, &least);
+    read_limit(f, "exclusiveMinimum", 1, true, &least);
+    read_limit(f, "maximum", -1, false, &negated_most);
+    read_limit(f, "exclusiveMaximum", -1, true, &negated_most);
+    if (least > -negated_most) {
+        field_refuse(f, "type", "is integer, but none of up to %d digits is within the bounds",
+                     MAX_DIGITS);
+    }
+    bool is_bounded = least != -MAX_INTEGER || negated_most != -MAX_INTEGER;
+    return is_bounded ? grammar_integers(c->g, least, -negated_most) : c->integer;
 }
 
 static rule compile_array(compiler *c, fields *f) {
@@ -288,7 +322,7 @@ static rule compile_type(compiler *c, fields *f, value_type type) {
     case NUMBER:
         return c->number;
     case INTEGER:
-        return c->integer;
+        return compile_integer(c, f);
     case BOOLEAN:
         return grammar_either(c->g, grammar_literal(c->g, "true"), grammar_literal(c->g, "false"));
     default:

@@ -3,6 +3,7 @@
 import json
 import random
 import re
+import resource
 import signal
 import socket
 import struct
@@ -128,6 +129,7 @@ REFUSALS = [
     (COMPLETIONS, b"[]", "not one JSON object"),
     (COMPLETIONS, b'{"prompt": "\xed\xa0\x80"}', "not UTF-8"),
     (COMPLETIONS, b'{"prompt": "a", "user": NaN}', "not finite"),
+    (COMPLETIONS, b'{"prompt": "a", "top_p": 1.}', "malformed"),
     (COMPLETIONS, nested(64), "deeper than the limit of 64"),
     (COMPLETIONS, {}, "prompt is missing"),
     (COMPLETIONS, {"prompt": ""}, "the prompt has no tokens"),
@@ -261,6 +263,29 @@ def test_a_slow_reader_stalls_no_one_and_loses_nothing(server):
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1 << 20)
         pieces = events(response_of(connection).read())
     assert sum(len(piece["choices"][0]["logprobs"]["tokens"]) for piece in pieces) == 10000
+
+
+def test_a_reader_that_falls_far_behind_gets_an_error(build_dir, tmp_path, tiny):
+    """Each event has the model's name, so a long one makes them large."""
+    with (
+        Server(build_dir, tmp_path, tiny, "--name", "n" * 100000) as server,
+        server.connect(wire(COMPLETIONS, SHORT | {"max_tokens": 900, "stream": True})) as slow,
+    ):
+        response = response_of(slow)
+        server.wait_until_idle()
+        last = json.loads(response.read().rpartition(b"data: ")[2])
+        assert "more than 64 MB" in last["error"]["message"]
+
+
+def test_running_out_of_descriptors_only_delays_clients(build_dir, tmp_path, tiny):
+    with Server(build_dir, tmp_path, tiny) as server:
+        server.wait_for_log("ready: ")
+        resource.prlimit(server.process.pid, resource.RLIMIT_NOFILE, (32, 32))
+        connections = [server.connect(wire(COMPLETIONS, SHORT)) for _ in range(40)]
+        server.wait_for_log("cannot accept a connection: Too many open files")
+        for connection in connections:
+            with connection:
+                assert json.load(response_of(connection))["usage"]["completion_tokens"] == 3
 
 
 def test_idle_clients_are_dropped_but_waiting_ones_are_not(build_dir, tmp_path, tiny):

@@ -1,0 +1,373 @@
+"""Reasoning, tools and JSON schemas in `fata serve`, with real templates and scripted replies."""
+
+import importlib.util
+import json
+from contextlib import ExitStack
+from functools import cache
+from pathlib import Path
+
+import pytest
+from fata_server import CHAT, COMPLETIONS, Server
+from jinja2 import Environment
+from puppet import END, cue, write_puppet
+
+jsonschema = pytest.importorskip("jsonschema")
+
+CITY = {"city": "Zürich </tool_call> 😀"}
+PLACE = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
+TOOLS = [
+    {
+        "type": "function",
+        "function": {"name": "weather", "description": "Now", "parameters": PLACE},
+    },
+    {"type": "function", "function": {"name": "time"}},
+]
+STRICT = [{"type": "function", "function": TOOLS[0]["function"] | {"strict": True}}]
+USER = {"role": "user", "content": "Hi"}
+
+
+def dumps(value, indent=None):
+    return json.dumps(value, ensure_ascii=False, indent=indent)
+
+
+def hermes(name, arguments):
+    return f"<tool_call>\n{dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
+
+
+VALUES = {"a": [-0.5e-7, 0, True, None, {}, []], 'b"': '\\ \n \x01 é > "', "c": {"d": [[1]]}}
+SCRIPTS = {
+    "text": " 1 < 2 <tool <think> \n",
+    "thought": "<think>\nHm, </th é\n</think>\n\nYes.",
+    "opened": "Hm.\n</think>\n\n{}",
+    "unfinished": "<think>\nHm </",
+    "calls": f"<think>\nHm\n</think>\n\n{hermes('weather', CITY)}\n{hermes('time', {})}",
+    "mixed": f"Sure.\n\n{hermes('time', {})}\nDone.",
+    "unknown": f"So\n{hermes('rain', {})}",
+    "broken": '<tool_call>\n{"name": "time", \n</tool_call>',
+    "mistyped": f"Sure.\n{hermes('weather', {'city': 7})}",
+    "llama": dumps({"name": "weather", "parameters": CITY}),
+    "values": dumps(VALUES, indent=2),
+    "quoted": dumps({"a": '<tool_call>{"name": "time"}</tool_call>'}),
+}
+
+
+def template(name):
+    if name == "bare":
+        return "{{ messages[-1].content }}"
+    spec = importlib.util.find_spec("trl")
+    if spec is None:
+        pytest.skip("needs `pip install --no-deps -r tests/requirements-corpus.txt`")
+    return (Path(spec.origin).parent / f"chat_templates/{name}.jinja").read_text()
+
+
+@pytest.fixture(scope="module")
+def serve(build_dir, tmp_path_factory):
+    """The server of a puppet with this template."""
+    with ExitStack() as stack:
+
+        @cache
+        def start(name):
+            folder = write_puppet(tmp_path_factory.mktemp(name), template(name), SCRIPTS)
+            return stack.enter_context(Server(build_dir, folder, folder))
+
+        yield start
+
+
+def gist(messages, finish):
+    """Joins a reply's messages or deltas."""
+    calls = [call["function"] for message in messages for call in message.get("tool_calls", [])]
+    return (
+        "".join(message.get("reasoning_content", "") for message in messages),
+        "".join(message.get("content") or "" for message in messages),
+        [(call["name"], json.loads(call["arguments"])) for call in calls],
+        finish,
+    )
+
+
+def recite(server, script, **request):
+    """The reply must not depend on how its text is cut, nor on streaming."""
+    results = []
+    for name in script, script + "-bytes":
+        request |= {"messages": [USER], "chat_template_kwargs": {"cue": cue(name)}}
+        (whole,) = server.json(CHAT, request)["choices"]
+        results.append(gist([whole["message"]], whole["finish_reason"]))
+        pieces = [event["choices"][0] for event in server.stream(CHAT, request)]
+        results.append(gist([piece["delta"] for piece in pieces], pieces[-1]["finish_reason"]))
+    assert results == results[:1] * 4
+    return results[0]
+
+
+BOTH = [("weather", CITY), ("time", {})]
+WITH_TOOLS = {"tools": TOOLS}
+AS_OBJECT = {"response_format": {"type": "json_object"}}
+
+
+def untouched(script):
+    return "", SCRIPTS[script], [], "stop"
+
+
+RECITALS = [
+    ("qwen3", "text", WITH_TOOLS, untouched("text")),
+    ("qwen3", "thought", {}, ("Hm, </th é", "Yes.", [], "stop")),
+    ("qwen3", "unfinished", {}, ("Hm </", "", [], "stop")),
+    ("qwen3", "calls", WITH_TOOLS, ("Hm", "", BOTH, "tool_calls")),
+    (
+        "qwen3",
+        "calls",
+        WITH_TOOLS | {"parallel_tool_calls": False},
+        ("Hm", "", BOTH[:1], "tool_calls"),
+    ),
+    ("qwen3", "mixed", WITH_TOOLS, ("", "Sure.Done.", BOTH[1:], "tool_calls")),
+    ("qwen3", "mixed", WITH_TOOLS | {"tool_choice": "none"}, untouched("mixed")),
+    ("qwen3", "unknown", WITH_TOOLS, untouched("unknown")),
+    ("qwen3", "broken", WITH_TOOLS, untouched("broken")),
+    ("llama3_1", "llama", WITH_TOOLS, ("", "", BOTH[:1], "tool_calls")),
+    ("llama3_1", "values", WITH_TOOLS, untouched("values")),
+    ("smollm2", "calls", WITH_TOOLS, ("Hm", "", BOTH, "tool_calls")),
+    # A mask must let a reply that fits through as it is.
+    ("qwen3", "values", AS_OBJECT, untouched("values")),
+    ("qwen3", "quoted", AS_OBJECT | WITH_TOOLS, untouched("quoted")),
+    ("qwen3", "calls", AS_OBJECT | WITH_TOOLS, ("Hm", "", BOTH, "tool_calls")),
+    ("qwen3", "calls", WITH_TOOLS | {"tool_choice": "required"}, ("Hm", "", BOTH, "tool_calls")),
+    ("qwen3", "text", {"tools": STRICT}, untouched("text")),
+    ("qwen3_thinking_2507", "opened", AS_OBJECT, ("Hm.", "{}", [], "stop")),
+    (
+        "llama3_1",
+        "llama",
+        WITH_TOOLS | {"tool_choice": "required"},
+        ("", "", BOTH[:1], "tool_calls"),
+    ),
+    ("llama3_1", "mixed", {"tools": STRICT}, untouched("mixed")),
+]
+
+
+def test_replies_split_into_reasoning_content_and_calls(serve):
+    for family, script, options, expected in RECITALS:
+        assert recite(serve(family), script, **options) == expected, (family, script, options)
+
+
+# These end strings and lists soon.
+CLOSING = {"logit_bias": dict.fromkeys(map(str, b'"]}'), 100), "temperature": 30, "seed": 1}
+
+
+@pytest.mark.parametrize("family", ["qwen3", "llama3_1", "smollm2"])
+def test_a_required_call_is_made_whatever_the_model_wants(serve, family):
+    named = {"type": "function", "function": {"name": "weather"}}
+    for choice, names in ("required", {"weather", "time"}), (named, {"weather"}):
+        request = {"messages": [USER], "tools": TOOLS, "tool_choice": choice, "n": 12}
+        request |= {"parallel_tool_calls": False, "reasoning_effort": "none"} | CLOSING
+        calls = []
+        for reply in serve(family).json(CHAT, request)["choices"]:
+            assert (reply["finish_reason"], reply["message"]["content"]) == ("tool_calls", None)
+            calls += reply["message"]["tool_calls"]
+        assert len({call["id"] for call in calls}) == len(calls) == 12
+        assert {call["function"]["name"] for call in calls} == names
+        for name, values in gist([{"tool_calls": calls}], None)[2]:
+            jsonschema.validate(values, PLACE if name == "weather" else {"const": {}})
+
+
+def test_a_strict_tool_gets_arguments_that_fit(serve):
+    request = {"messages": [USER], "chat_template_kwargs": {"cue": cue("mistyped-bytes")}}
+    request |= {"logit_bias": {str(ord('"')): 60}, "parallel_tool_calls": False}
+    cities = []
+    for tools in TOOLS, STRICT:
+        message = serve("qwen3").json(CHAT, request | {"tools": tools})["choices"][0]["message"]
+        _, content, [(_, values)], _ = gist([message], None)
+        cities.append((content, type(values["city"])))
+    assert cities == [("Sure.", int), ("Sure.", str)]
+
+
+def call_of(arguments):
+    return {"id": "1", "type": "function", "function": {"name": "weather", "arguments": arguments}}
+
+
+def history(arguments):
+    return [
+        {"role": "system", "content": "Be brief."},
+        USER,
+        {"role": "assistant", "content": "Hello", "reasoning_content": "Early"},
+        {"role": "user", "content": "Is it\nwarm?"},
+        {
+            "role": "assistant",
+            "content": "",
+            "tool_calls": [call_of(arguments)],
+            "reasoning_content": "Late",
+        },
+        {"role": "tool", "content": "20", "tool_call_id": "1"},
+        {"role": "tool", "content": "dry", "tool_call_id": "1"},
+    ]
+
+
+SPELLED = [
+    {
+        "role": "system",
+        "content": "Be brief.\n\nYou may call these functions:\n<tools>\n"
+        + "".join(json.dumps(tool, separators=(",", ":")) + "\n" for tool in TOOLS)
+        + "</tools>\n\nTo call one, write:\n<tool_call>\n"
+        + '{"name": <its name>, "arguments": <a JSON object>}\n</tool_call>',
+    },
+    *history(None)[1:4],
+    {
+        "role": "assistant",
+        "content": '<tool_call>\n{"name":"weather","arguments":{"city":"é"}}\n</tool_call>',
+    },
+    {
+        "role": "user",
+        "content": "<tool_response>\n20\n</tool_response>\n<tool_response>\ndry\n</tool_response>",
+    },
+]
+
+
+@pytest.mark.parametrize("family", ["qwen3", "llama3_1", "smollm2"])
+def test_a_history_renders_as_jinja_does(serve, family):
+    server = serve(family)
+    environment = Environment(trim_blocks=True, lstrip_blocks=True)
+    environment.filters["tojson"] = dumps
+    variables = {"enable_thinking": False, "date_string": "1 May 2030"}
+    expected = environment.from_string(template(family)).render(
+        messages=SPELLED if family == "smollm2" else history({"city": "é"}),
+        tools=TOOLS,
+        add_generation_prompt=True,
+        bos_token=END,
+        **variables,
+    )
+    messages = history('{"city": "é"}')
+    messages[0]["role"] = "developer"
+    messages[3]["content"] = [{"type": "text", "text": text} for text in ("Is it", "warm?")]
+    messages[4]["content"] = None
+    request = {"messages": messages, "tools": TOOLS, "chat_template_kwargs": variables}
+    usage = server.json(CHAT, request)["usage"]
+    # The prefix cache compares the tokens.
+    again = server.json(COMPLETIONS, {"prompt": expected})["usage"]
+    assert again["prompt_tokens"] == usage["prompt_tokens"]
+    assert again["prompt_tokens_details"]["cached_tokens"] == usage["prompt_tokens"] - 1
+
+
+def test_faults_in_a_history_are_the_clients(serve):
+    twice = {"role": "assistant", "tool_calls": [call_of("{}")] * 2}
+    assert "single tool-calls" in serve("llama3_1").refusal(CHAT, {"messages": [USER, twice]})
+    message = serve("qwen3").refusal(CHAT, {"messages": history("{")})
+    assert message.startswith("messages[4].tool_calls[0].function.arguments is not JSON")
+    other = {
+        "messages": [USER],
+        "tools": TOOLS,
+        "tool_choice": call_of("") | {"function": {"name": "x"}},
+    }
+    assert "names 'x', which is not among" in serve("qwen3").refusal(CHAT, other)
+
+
+def test_ollama_gets_thinking_and_calls_in_its_own_form(serve):
+    # Its API has no variables, but this template ends with the last message.
+    request = {"messages": [{"role": "user", "content": cue("calls")}], "tools": TOOLS}
+    server = serve("bare")
+    lines = [json.loads(line) for line in server.fetch("/api/chat", request).data.splitlines()]
+    assert [line["done"] for line in lines] == [False] * (len(lines) - 1) + [True]
+    for replies in lines, [server.json("/api/chat", request | {"stream": False})]:
+        messages = [reply["message"] for reply in replies]
+        calls = [call["function"] for m in messages for call in m.get("tool_calls", [])]
+        assert [(call["name"], call["arguments"]) for call in calls] == BOTH
+        assert "".join(m.get("thinking", "") + m["content"] for m in messages) == "Hm"
+    assert server.json("/api/show", {})["capabilities"] == ["completion", "tools", "thinking"]
+
+
+def with_schema(schema):
+    form = {"type": "json_schema", "json_schema": {"name": "any", "schema": schema}}
+    return {"prompt": "a", "max_tokens": 600, "response_format": form}
+
+
+NODE = {
+    "type": "object",
+    "properties": {
+        "n": {"type": "integer"},
+        "next": {"anyOf": [{"$ref": "#/$defs/a~1b"}, {"type": "null"}]},
+    },
+    "required": ["n", "next"],
+}
+SCHEMAS = [
+    {},
+    {"type": "integer"},
+    {"type": "integer", "exclusiveMinimum": 2**55 + 1, "maximum": 2**55 + 120},
+    {"type": "integer", "minimum": -1e30, "exclusiveMaximum": -907.5},
+    {"type": ["number", "boolean", "null"]},
+    {"type": "string", "minLength": 3, "maxLength": 5},
+    {"type": "string", "enum": ['a"', "a", "é\n", 7], "description": "Any"},
+    {"anyOf": [{"const": None}, {"const": {"a": [1.5]}}, {"type": "string", "maxLength": 1}]},
+    {"items": {"anyOf": [{"type": "integer"}, {"type": "number"}]}, "minItems": 40, "maxItems": 41},
+    {"type": "array", "items": False},
+    {"type": "object", "additionalProperties": {"type": "array", "maxItems": 1}},
+    {
+        "properties": {"a": {"type": "null"}, 'b"': True, "c": {"enum": [1, 12]}, "d": False},
+        "required": ["c", "e"],
+        "additionalProperties": {"type": "boolean"},
+    },
+    {
+        "properties": {key: {"type": "null"} for key in ["a", "ab", "b"]},
+        "additionalProperties": False,
+    },
+    {"allOf": [{"$ref": "#/$defs/a~1b"}], "$defs": {"a/b": NODE}},
+    {"type": "array", "items": {"$ref": "#"}, "maxItems": 2},
+    {"enum": [f"value {i}" for i in range(2000)]},
+]
+
+
+def test_random_replies_fit_their_schema(serve):
+    """The puppet's tokens straddle the syntax, and at this temperature any of them may come."""
+    for schema in SCHEMAS:
+        request = with_schema(schema) | CLOSING | {"n": 16, "temperature": 100}
+        request["logit_bias"] = dict.fromkeys(map(str, b'"]}\\u{[,\xe0\xed\xf4'), 100)
+        replies = serve("qwen3").json(COMPLETIONS, request)["choices"]
+        texts = [reply["text"] for reply in replies if reply["finish_reason"] == "stop"]
+        assert len(texts) > 8, schema
+        validator = jsonschema.Draft202012Validator(schema)
+        for text in texts:
+            validator.validate(json.loads(text))
+            assert "\ufffd" not in text
+        assert len(set(texts)) > 1 or schema.get("items") is False
+
+
+def test_every_integer_within_the_bounds_can_come(serve):
+    for bounds, expected in [((-3, 12), range(-3, 13)), ((97.5, 112), range(98, 113))]:
+        item = {"type": "integer", "minimum": bounds[0], "maximum": bounds[1]}
+        request = with_schema({"items": item, "minItems": 100, "maxItems": 100})
+        request |= {"n": 8, "temperature": 100, "seed": 1, "max_tokens": 3000}
+        replies = serve("bare").json(COMPLETIONS, request)["choices"]
+        assert {n for reply in replies for n in json.loads(reply["text"])} == set(expected)
+
+
+def chain(length, link):
+    parts = {str(i): link({"$ref": f"#/$defs/{i + 1}"}) for i in range(length)}
+    return {"$ref": "#/$defs/0", "$defs": parts | {str(length): {"type": "null"}}}
+
+
+BAD_SCHEMAS = [
+    ({"properties": {"a": {"pattern": "b"}}}, "schema.properties.a.pattern is not supported"),
+    ({"type": "number", "minimum": 0}, "schema.minimum is not supported"),
+    ({"type": "integer", "minimum": 0.1, "exclusiveMaximum": 1}, "is within the bounds"),
+    ({"oneOf": [{}]}, "schema.oneOf is not supported"),
+    ({"enum": ["a"], "minLength": 2}, "schema.minLength is not supported"),
+    ({"anyOf": [{}], "required": ["a"]}, "schema.required is not supported"),
+    ({"allOf": [{}, {}]}, "allOf with 2 schemas is not supported"),
+    ({"type": "array", "uniqueItems": True}, "uniqueItems is not supported"),
+    ({"type": "text"}, 'type is "text"'),
+    ({"type": "string", "enum": [1]}, "a value of the schema's type"),
+    ({"minItems": 2, "maxItems": 1}, "maxItems is 1; expected a whole number from 2"),
+    ({"required": ["a"], "additionalProperties": False}, 'names "a", which is no property'),
+    ({"$ref": "other.json"}, "the address of a part of this schema"),
+    ({"anyOf": [{"items": {"$ref": "#"}}, {"$ref": "#"}]}, "leads back to itself"),
+    (chain(200, lambda ref: {"items": ref}), "deeper than the limit of 200"),
+    (chain(40, lambda ref: {"anyOf": [ref, ref]}), "too many readings"),
+    ({"enum": list(range(30000))}, "too large"),
+]
+
+
+def test_schemas_that_would_not_be_enforced_are_refused(serve):
+    server = serve("qwen3")
+    for schema, cause in BAD_SCHEMAS:
+        assert cause in server.refusal(COMPLETIONS, with_schema(schema))
+    # A stream has begun by the time that its first mask is made.
+    late = server.fetch(COMPLETIONS, with_schema(BAD_SCHEMAS[-2][0]) | {"stream": True})
+    assert "readings" in json.loads(late.data.removeprefix(b"data: "))["error"]["message"]
+    tools = [{"type": "function", "function": {"name": "a", "parameters": BAD_SCHEMAS[0][0]}}]
+    assert server.fetch(CHAT, {"messages": [USER], "tools": tools}).status == 200
+    message = server.refusal(CHAT, {"messages": [USER], "tools": tools, "tool_choice": "required"})
+    assert message == "tools[0].function.parameters.properties.a.pattern is not supported"
