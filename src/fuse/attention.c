@@ -196,6 +196,8 @@ static expr_id cut_attention(draft *d, int t, int64_t window, index_set outer, i
     }
     int tile = choose_position_tile(f->target, b, t);
     if (takes_long_runs(f->target, b, t)) {
+        /* That primitive reads the keys outside a window too. */
+        window = b->extents[t];
         tile = f->target->long_run;
         cut_members(b, outer & ~heads);
     }

@@ -41,6 +41,21 @@ def test_no_spills(compile_model, shape, arch, rows):
     assert set(re.findall(r"(\d+) bytes spill stores", result.stderr)) == {"0"}, result.stderr
 
 
+@pytest.mark.parametrize("rows", [1, 512])
+@pytest.mark.parametrize("shape", ["mistral-7b", "gemma-3-1b", "phi-3-mini"])
+def test_families_take_the_primitives(compile_model, shape, rows):
+    """A chunk has no code for its products, which go to cuBLAS."""
+    source = compile_model(f"random:{shape}", "--emit", "cuda", "--rows", rows).stdout.decode()
+    found = {}
+    for code in source.split("\n// Block graph ")[1:]:
+        name = re.search(r"first used by (?:layers\.\d+\.)?(\S+)\.", code)[1]
+        found.setdefault(name, set()).update(re.findall(r"typedef (\w+)<.*> P;", code))
+    wanted = {"attention": {"Causal" if rows == 512 else "Attention"}}
+    if rows < 512:
+        wanted |= {name: {"Contraction"} for name in ["q", "k", "o", "gate_up", "down", "head"]}
+    assert {name: found[name] for name in wanted} == wanted
+
+
 def test_cache(compile_model, cache, tmp_path):
     (tmp_path / "small.fata").write_text("fata 1\ninput x: f32[4]\noutput y = -x")
     words = [tmp_path / "small.fata", "--emit", "cubin"]
