@@ -73,6 +73,7 @@ QWEN_WINDOW = {"use_sliding_window": True, "sliding_window": 20}
 # These differ from the above in what the host reads, and not in what a device runs.
 CONFIG_CASES = {
     "mistral-no-window": Case(decoder("mistral", *TINY, sliding_window=None), torch.float16),
+    "ministral": Case(decoder("ministral", *TINY, head_dim=16, sliding_window=9)),
     "mistral-layer-types": Case(
         decoder("mistral", *TINY, head_dim=16, sliding_window=9, layer_types=[FULL, SLIDING])
     ),

@@ -121,6 +121,17 @@ def test_adapter_matches_peft(library, name, tmp_path):
         assert not reference.accepts(plain.logits(tokens))
 
 
+def test_adapter_on_other_formats(open_model, tmp_path):
+    base = write_base(tmp_path, Case(phi3(128, 2, 1, 128, 99)))
+    adapter, merged = adapt_every_layer(base, tmp_path, 8, torch.float32)
+    logits = {}
+    for weights in (b"stored", b"packed"):
+        with open_model(base, lora=bytes(adapter), weight_format=weights) as model:
+            logits[weights] = model.logits(some_tokens(99, 40))
+    assert np.array_equal(*logits.values())
+    assert Reference(merged, some_tokens(99, 40)).accepts(logits[b"packed"])
+
+
 def renamed(old, new):
     return {name.replace(old, new): shape for name, shape in PAIR.items()}
 
