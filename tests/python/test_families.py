@@ -113,6 +113,13 @@ def test_random_checkpoint(build_dir, open_model, device, name, tmp_path):
         assert model.batch(asks) == [model.batch([ask])[0] for ask in asks]
 
 
+def test_window_in_whole_chunks(build_dir, device, tmp_path):
+    config = decoder("mistral", *TINY, sliding_window=90, max_position_embeddings=700)
+    tokens = some_tokens(99, 650)
+    reference = Reference(write_checkpoint(tmp_path, Case(config)), tokens)
+    check_chunks(build_dir, device, tmp_path, tokens, reference, [512, 620])
+
+
 @pytest.mark.parametrize("name", CONFIG_CASES)
 def test_config_is_read_as_transformers_does(library, name, tmp_path):
     with Model(library, write_checkpoint(tmp_path, CONFIG_CASES[name])) as model:
