@@ -19,8 +19,9 @@ typedef struct generation generation;
 typedef struct {
     generation *owner;
     choice *choice;
-    fata_request request;
-    matcher *matcher; /* May be NULL. */
+    const order_prompt *prompt;
+    fata_request request; /* The engine's until it has ended. */
+    matcher *matcher;     /* May be NULL. */
     double last_token_at;
     size_t unsent_bytes;
 } run;
@@ -148,7 +149,7 @@ static void take_score(void *target, int32_t number, slice bytes) {
     generation *g = r->owner;
     token_score score;
     memcpy(&score, bytes.at, sizeof score);
-    if (g->exchange && (wants_reply(g) || (size_t)score.position < r->request.prompt_count)) {
+    if (g->exchange && (wants_reply(g) || (size_t)score.position < r->prompt->count)) {
         g->kind->add_score(r->choice, g->answer.service, &score);
         check_unsent(r);
     }
@@ -240,7 +241,7 @@ static bool submit(generation *g, int index) {
     sampling_override(&o->sampling, &sampling);
     sampling.seed += (uint64_t)(index % o->copies);
     run *r = &g->runs[index];
-    *r = (run){.owner = g, .choice = c};
+    *r = (run){.owner = g, .choice = c, .prompt = prompt};
     r->matcher = o->grammar.root ? matcher_new(&o->grammar, &s->vocabulary) : NULL;
     r->request = (fata_request){
         .size = sizeof r->request,

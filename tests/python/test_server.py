@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 from fata_cli import TINY_LLAMA, Fata, random_model
 from fata_server import CHAT, COMPLETIONS, Server, events, response_of, wait_for, wire
+from puppet import write_puppet
 
 # Every id has text, and none ends a reply.
 SHAPE = TINY_LLAMA | {"num_hidden_layers": 1, "vocab_size": 256, "eos_token_id": None}
@@ -355,6 +356,32 @@ def test_a_second_signal_stops_at_once(build_dir, tmp_path, tiny):
         server.wait_for_log("stopping once 1 ")
         server.process.terminate()
     assert server.process.returncode == -signal.SIGTERM
+
+
+@pytest.mark.usefixtures("emulate")
+def test_health_waits_for_the_kernels_and_their_failure_is_reported(build_dir, tmp_path):
+    """The emulated GPU's compiler is one that fails, once the test lets it."""
+    gate, compiler = tmp_path / "gate", tmp_path / "g++"
+    compiler.write_text(
+        f"#!/bin/sh\ntimeout 60 sh -c 'until [ -e {gate} ]; do sleep 0.02; done'\n"
+        "echo a fault of the test >&2\nexit 1\n"
+    )
+    compiler.chmod(0o755)
+    env = {"PATH": f"{tmp_path}:/usr/bin:/bin", "LD_LIBRARY_PATH": str(build_dir / "emulator")}
+    env |= {"FATA_CUDA_LIB": "", "XDG_CACHE_HOME": str(tmp_path)}
+    model = write_puppet(tmp_path, "", {})
+    server = Server(build_dir, tmp_path, model, "--kv-tokens", 64, device="cuda", env=env)
+    with server.process:
+        try:
+            waiting = server.connect(wire(COMPLETIONS, SHORT))
+            server.wait_for_metrics(requests_held=1)
+            assert "being compiled" in server.refusal("/health", status=503)
+        finally:
+            gate.touch()
+        response = response_of(waiting)
+        assert response.status == 500
+        assert "a fault of the test" in json.load(response)["error"]["message"]
+    assert server.process.returncode == 1
 
 
 GOOD = [

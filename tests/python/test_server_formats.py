@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+import random
 from contextlib import ExitStack
 from functools import cache
 from pathlib import Path
@@ -371,3 +372,45 @@ def test_schemas_that_would_not_be_enforced_are_refused(serve):
     assert server.fetch(CHAT, {"messages": [USER], "tools": tools}).status == 200
     message = server.refusal(CHAT, {"messages": [USER], "tools": tools, "tool_choice": "required"})
     assert message == "tools[0].function.parameters.properties.a.pattern is not supported"
+
+
+ODD_VALUES = [None, True, -1, 0, 2.5, 10**30, "", "\0", "#", "é" * 300, [], [[]], [None], {}, NODE]
+
+
+def mutate(value, draw):
+    """Replaces or drops one part, at any depth."""
+    if not (isinstance(value, dict | list) and value and draw.random() < 0.85):
+        return draw.choice(ODD_VALUES)
+    copy = value.copy()
+    key = draw.choice(list(value) if isinstance(value, dict) else range(len(value)))
+    copy[key] = mutate(value[key], draw)
+    if draw.random() < 0.1:
+        del copy[key]
+    return copy
+
+
+def test_damaged_requests_get_a_reply_or_a_refusal(serve):
+    server, draw = serve("bare"), random.Random(0)
+    chat = {"messages": history("{}"), "tools": STRICT}
+    options = {"stop": ["a"], "seed": 1, "top_p": 0.5}
+    named = {"tool_choice": {"type": "function", "function": {"name": "weather"}}}
+    statuses = set()
+    for _ in range(1000):
+        schema = draw.choice(SCHEMAS[:-1])
+        path, request = draw.choice(
+            [
+                (CHAT, chat | named | {"chat_template_kwargs": {"cue": "a"}} | AS_OBJECT),
+                (COMPLETIONS, with_schema(schema)),
+                (COMPLETIONS, options | {"prompt": [[1], "a"], "logit_bias": {"1": 1}, "n": 2}),
+                ("/api/chat", chat | {"think": True}),
+                ("/api/generate", {"prompt": "a", "system": "b", "format": schema}),
+            ]
+        )
+        request = mutate(request, draw)
+        if isinstance(request, dict):
+            short = {"options": options | {"num_predict": 2}, "stream": False}
+            request = request | (short if path.startswith("/api") else {"max_tokens": 2})
+        response = server.fetch(path, json.dumps(request).encode())
+        assert ("error" in json.loads(response.data.decode())) == (response.status != 200)
+        statuses.add(response.status)
+    assert statuses == {200, 400}
