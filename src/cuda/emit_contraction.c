@@ -17,9 +17,9 @@ static const char *matrix_type(emitter *e, const contraction_tiling *t) {
 }
 
 static void emit_type(emitter *e, const contraction_tiling *t) {
-    emit(e, "typedef Contraction<%s, %" PRId64 ", %d, %d, %d, %d, %d, %d, %d> P;",
+    emit(e, "typedef Contraction<%s, %" PRId64 ", %d, %d, %d, %d, %d, %d, %d, %d, %d> P;",
          matrix_type(e, t), e->block->extents[t->form.k], t->rows, t->panel, t->tiles,
-         t->form.count, t->side_count, t->low_count, t->low_rows);
+         t->form.count, t->side_count, t->low_count, t->low_rows, t->common_values, t->tail);
     if (t->form.route) {
         emit(e, "typedef Routes<P, %d, %d, %d, %d, %d> Q;", t->rows, t->pairs, t->form.count,
              t->outputs, t->side_count);
@@ -199,6 +199,12 @@ static void give_results(emitter *e, const contraction_tiling *t, bool given) {
         const char *row = block_expr(e->block, t->sides[i])->free ? "row" : "0";
         e->given[t->sides[i]] = given ? TEXT(e, "P::side(%d, %s)", i, row) : NULL;
     }
+    for (int i = 0, first = 0; i < t->common_count; i++) {
+        index_set indices = block_expr(e->block, t->commons[i])->free;
+        e->given[t->commons[i]] =
+            given ? TEXT(e, "P::common(%d + %s)", first, flat_place(e, indices, indices)) : NULL;
+        first += (int)block_share_points(e->block, indices);
+    }
     for (int i = 0; i < t->low_count; i++) {
         const char *row = block_expr(e->block, t->lows[i])->free & t->form.rows ? "row" : "0";
         e->given[t->lows[i]] =
@@ -241,6 +247,30 @@ static void emit_best(emitter *e, const contraction_tiling *t) {
             e->given[s->value] = place ? "P::best_place(row)" : "P::best_term(row)";
             emit_store(e, s, NULL);
         }
+    }
+    emit_close(e);
+}
+
+static void emit_commons(emitter *e, const contraction_tiling *t) {
+    lane_loop loops[MAX_MATRICES];
+    fetch_set set = {0};
+    emit_open(e, 0, "if (first == begin%d)", t->form.n);
+    for (int i = 0; i < t->common_count; i++) {
+        index_set indices = block_expr(e->block, t->commons[i])->free;
+        int64_t points = block_share_points(e->block, indices);
+        loops[i] = (lane_loop){indices, (int)ceil_div(points, CONSUMERS), 1,
+                               .define = TEXT(e,
+                                              "const int at = u * CONSUMERS + thread;\n"
+                                              "const bool live = at < %" PRId64 ";\n%s",
+                                              points, define_indices(e, indices, "at"))};
+        fetch_add(e, &set, t->commons[i], &loops[i]);
+    }
+    fetch_now(e, &set);
+    for (int i = 0, first = 0; i < t->common_count; i++) {
+        emit_loop(e, &loops[i]);
+        emit(e, "if (live) P::common(%d + at) = %s;", first, emit_value(e, t->commons[i]));
+        emit_close(e);
+        first += (int)block_share_points(e->block, loops[i].binds);
     }
     emit_close(e);
 }
@@ -295,6 +325,9 @@ void emit_contraction(emitter *e, const contraction_tiling *t) {
     fetch_issue(e, &set);
 
     emit_products(e, t);
+    if (t->common_count) {
+        emit_commons(e, t);
+    }
     fetch_settle(e, &set);
     if (!form->route) {
         emit(e, "consumers_meet();%s", t->low_count ? "\nP::fold_low();" : "");

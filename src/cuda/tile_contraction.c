@@ -5,7 +5,7 @@
 #include "ir/expr.h"
 
 enum { MOST_TILES = 32, MOST_OUTPUTS_A_THREAD = 6, MOST_GATHER_REGISTERS = 72 };
-enum { LEAST_GANG = 2, MOST_PAIRS = 256 };
+enum { LEAST_GANG = 2, MOST_PAIRS = 256, MOST_TAILED_CHUNKS = 3 };
 
 /* A block's share must be whole rows, from the start of a tile. */
 static bool cells_are_copyable(const block_graph *b, const contraction_form *form,
@@ -86,6 +86,12 @@ static bool is_of(const block_graph *b, expr_id matrix, dtype type, weight_forma
     return layout->type == type && format_equal(layout->format, format);
 }
 
+static bool holds(const block_graph *b, expr_id id, expr_id part) {
+    const expr *e = block_expr(b, id);
+    return id == part || (id > part && (holds(b, e->args[0], part) || holds(b, e->args[1], part) ||
+                                        holds(b, e->args[2], part)));
+}
+
 static void find_low(const block_graph *b, contraction_tiling *t) {
     /* What the operand holds comes before it. */
     for (expr_id id = t->form.operand + 1; id < b->exprs.count && t->low_count < t->form.count;
@@ -105,6 +111,28 @@ static void find_low(const block_graph *b, contraction_tiling *t) {
             t->low_rows = MAX(t->low_rows, (int)b->extents[along]);
         }
     }
+}
+
+static void find_commons(const block_graph *b, contraction_tiling *t) {
+    for (expr_id id = 1; id < b->exprs.count && t->common_count < MAX_MATRICES; id++) {
+        const expr *e = block_expr(b, id);
+        index_set own = e->free & ~t->form.rows;
+        bool fits = e->op == OP_LOAD && b->params.at[e->param].role == ROLE_EDGE && !e->integer &&
+                    !block_expr(b, e->args[0])->reads_edge && __builtin_popcountll(own) == 1 &&
+                    !(own & (index_bit(t->form.n) | index_bit(t->form.k)));
+        if (fits && block_points(b, own) <= MOST_LOW_ROWS && !holds(b, t->form.operand, id)) {
+            t->commons[t->common_count++] = id;
+            t->common_values += (int)block_share_points(b, e->free);
+        }
+    }
+}
+
+/* A slot takes its turn in the ring however little it holds, which matters where rows are short. */
+static int choose_tail(const block_graph *b, const contraction_tiling *t) {
+    int64_t tail = round_up(b->extents[t->form.k] % t->chunk, CELL_COLUMNS);
+    bool rides = t->chunks > 1 && t->chunks <= MOST_TAILED_CHUNKS && t->panel == t->chunks &&
+                 tail <= t->chunk / 4 && !t->transposed;
+    return rides ? (int)tail : 0;
 }
 
 /* The registers that fetching one chunk of the operand takes. */
@@ -130,7 +158,7 @@ static int partial_bytes(const contraction_tiling *t) {
                  t->low_count * (int)round_up(t->low_rows, PIECES) + 23) /
                     32 * 32 +
                 8;
-    return t->rows * (WARPS * (pitch + t->side_count + 1) * 4 + 8);
+    return t->rows * (WARPS * (pitch + t->side_count + 1) * 4 + 8) + (t->common_values + 3) / 2 * 8;
 }
 
 /* What the Routes primitive adds. */
@@ -207,6 +235,10 @@ int64_t tile_contraction(const cuda_device *device, const block_graph *b,
     if (!t->transposed && !t->form.route) {
         find_low(b, t);
     }
+    if (!launch->called && !t->form.route && b->cut_count == 1) {
+        find_commons(b, t);
+    }
     fit_contraction(b, scratch_budget(device, launch, t->rows), t);
+    t->tail = choose_tail(b, t);
     return scratch_bytes(t);
 }

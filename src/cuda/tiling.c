@@ -69,7 +69,8 @@ static load task_loads(const block_graph *b, const code_tiling *t) {
         int64_t tiles = ceil_div(b->extents[c->form.n], PIECES) / block_cut(b, c->form.n)->parts;
         tiles = round_up(MAX(tiles, 1), c->transposed ? TRANSPOSED_TILES : 1);
         tiles = ceil_div(tiles, c->gang);
-        slots = (tiles * c->form.count + c->low_count * ceil_div(c->low_rows, PIECES)) * c->chunks;
+        slots = (tiles * c->form.count + c->low_count * ceil_div(c->low_rows, PIECES)) *
+                (c->chunks - (c->tail > 0));
     } else if (t->kind == TILED_FLASH) {
         slots = ceil_div(b->extents[flash->t], flash->split->tile) / flash->split->parts * 2 *
                 t->flash.items;
@@ -116,11 +117,21 @@ static int most_items(const mugraph *m, const kernel_tiling *t) {
     return items;
 }
 
+/* Quantised and routed matrices were measured to prefer the shorter queue at any size. */
+static bool has_brief_stages(const mugraph *m, const kernel_tiling *t) {
+    bool found = false;
+    for (const code_tiling *c = t->codes; c < t->codes + m->codes.count; c++) {
+        found |= c->loads.routed ||
+                 (c->kind == TILED_CONTRACTION && format_table[c->contraction.format.kind].lossy);
+    }
+    return found;
+}
+
 /* One more copy in flight gains bandwidth and delays each hand-over. That pays where stages are
  * longer than the ring, unless a full batch makes the hand-overs large. */
 static int choose_in_flight(const cuda_device *device, const mugraph *m, const kernel_tiling *t) {
-    bool deep =
-        m->launch.called || (rings_a_stage(device, m, t) > 1 && most_items(m, t) < STEP_ROWS);
+    bool deep = m->launch.called || (rings_a_stage(device, m, t) > 1 &&
+                                     most_items(m, t) < STEP_ROWS && !has_brief_stages(m, t));
     int chosen = m->launch.in_flight ? m->launch.in_flight : 3 + deep;
     return MIN(device->in_flight ? device->in_flight : chosen, t->ring_slots);
 }
@@ -200,11 +211,13 @@ static int wanted_slots(const mugraph *m, const kernel_tiling *t) {
 }
 
 static int slot_bytes(const code_tiling *t) {
-    weight_format format = t->contraction.format;
-    int coded = t->kind == TILED_CONTRACTION && format.kind
-                    ? t->contraction.gang * WARPS * cell_bytes(format)
-                    : 0;
-    return (int)round_up(MAX(coded, PLAIN_SLOT_BYTES), 128);
+    const contraction_tiling *c = &t->contraction;
+    if (t->kind != TILED_CONTRACTION) {
+        return PLAIN_SLOT_BYTES;
+    }
+    int plain = PLAIN_SLOT_BYTES + PIECES * c->tail * dtype_table[c->type].bytes;
+    int coded = c->gang * (WARPS + c->tail / CELL_COLUMNS) * cell_bytes(c->format);
+    return (int)round_up(!c->format.kind ? plain : c->low_count ? MAX(plain, coded) : coded, 128);
 }
 
 fata_status tiling_choose(const cuda_device *device, const mugraph *m, arena *a, kernel_tiling *out,

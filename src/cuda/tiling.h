@@ -32,6 +32,10 @@ typedef struct {
     expr_id lows[MAX_MATRICES], low_matrices[MAX_MATRICES];
     int low_indices[MAX_MATRICES];
     int low_count, low_rows; /* The rows of the largest. */
+    /* Loads of such products that another kernel made. All outputs share one copy of each. */
+    expr_id commons[MAX_MATRICES];
+    int common_count, common_values;
+    int tail; /* The columns, in whole cells, of a last chunk that has no slot of its own. */
 } contraction_tiling;
 
 /* The arguments of the Attention primitive. */

@@ -2,27 +2,33 @@
 
 #include "base/util.h"
 
-/* Below this size, a stage's time is that of its hand-over, and unpacking only adds to it. */
-static const double LEAST_MEAN_BYTES = 2e6;
+/* Below this size, a stage's time is that of its hand-over, and packing gains nothing. */
+static const double LEAST_MEAN_BYTES = 6e6;
 /* Padding to whole cells can eat the gain. */
 static const double MOST_PACKED_SHARE = 0.87;
+/* Shorter rows leave the ring's slots so empty that their number sets the time. */
+enum { LEAST_COLUMNS = 768 };
 
 typedef struct {
     double count, stored, packed;
+    double saved; /* Where that saves time. */
 } matrix_sizes;
 
 static void add_matrix(matrix_sizes *sizes, const node *n) {
     const int64_t *last = &n->shape.dims[n->shape.rank - 1];
     double count = n->shape.rank == 3 ? (double)n->shape.dims[0] : 1;
     int64_t cells = ceil_div(last[-1], CELL_ROWS) * ceil_div(last[0], CELL_COLUMNS);
+    double stored = (double)shape_elements(&n->shape) * dtype_table[n->type].bytes;
+    double packed = count * (double)format_bytes(format_of(FORMAT_PACKED), cells);
     sizes->count += count;
-    sizes->stored += (double)shape_elements(&n->shape) * dtype_table[n->type].bytes;
-    sizes->packed += count * (double)format_bytes(format_of(FORMAT_PACKED), cells);
+    sizes->stored += stored;
+    sizes->packed += packed;
+    sizes->saved += last[0] >= LEAST_COLUMNS ? stored - packed : 0;
 }
 
 static bool gains(const matrix_sizes *sizes) {
     return sizes->count > 0 && sizes->stored >= LEAST_MEAN_BYTES * sizes->count &&
-           sizes->packed <= MOST_PACKED_SHARE * sizes->stored;
+           sizes->stored - sizes->saved <= MOST_PACKED_SHARE * sizes->stored;
 }
 
 /* A chunk would have to unpack each linear matrix first, so those are packed only beside a twin.

@@ -138,6 +138,7 @@ static void build_root(fuser *f, node_id id, int first_output) {
         store_ranking(&d, &all, value);
     }
     draft_finish(&d, name);
+    f->out->kernels.at[f->out->kernels.count - 1].aside = c->aside;
 }
 
 fuser fuse_kernels(const graph *g, const fuse_target *target, arena *a, mugraph *out) {

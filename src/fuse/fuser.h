@@ -17,6 +17,7 @@ typedef struct {
     bool routed;    /* A matmul by matrices that another node picks from a stack. */
     bool mixes;     /* The weighted sum of such products over the choices, or a step towards it. */
     bool thin;      /* A matmul that is part of another's epilogue. */
+    bool aside;     /* Its operand, whose kernel is as in mu_kernel. */
     bool pinned;    /* Stored, whatever it costs. */
     node_id argmax; /* A stored node whose kernel also ranks it for this argmax. */
     node_id anchor; /* The matmul that a stored node's kernel is built around. */

@@ -64,7 +64,7 @@ static node_id product_in(const fuser *f, node_id id) {
     return graph_node(f->graph, id)->op == OP_MATMUL && f->choices[id].users == 1 ? id : 0;
 }
 
-/* Gives the second product of x W + (x A) B, where A has few outputs; or 0. */
+/* Gives the second product of x W + (y A) B, where A has few outputs; or 0. */
 static node_id low_rank_term(const fuser *f, const node *sum) {
     if (sum->op != OP_ADD) {
         return 0;
@@ -72,22 +72,21 @@ static node_id low_rank_term(const fuser *f, const node *sum) {
     node_id term = product_in(f, sum->args[1]);
     const node *wide = graph_node(f->graph, product_in(f, sum->args[0]));
     const node *low = operand(f, graph_node(f->graph, term), 0);
-    if (wide->op != OP_MATMUL || low->op != OP_MATMUL || low->args[0] != wide->args[0] ||
+    if (wide->op != OP_MATMUL || wide->shape.rank != 2 || low->op != OP_MATMUL ||
         low->shape.rank != 2) {
         return 0;
     }
     int64_t width = low->shape.dims[1];
-    return width <= f->target->thin_outputs && width < operand(f, low, 0)->shape.dims[1] ? term : 0;
+    return width <= f->target->thin_outputs && width < operand(f, wide, 0)->shape.dims[1] ? term
+                                                                                          : 0;
 }
 
-/* Each block of the wide product then computes all of x A beside its own share, which saves a
- * hand-over. */
+/* A few workers make y A while the rest stream W, whose epilogue then multiplies by B. */
 void match_thin_products(fuser *f) {
     for (node_id id = 1; id < f->graph->nodes.count; id++) {
         node_id term = f->choices[id].live ? low_rank_term(f, graph_node(f->graph, id)) : 0;
-        node_choice *low = &f->choices[graph_node(f->graph, term)->args[0]];
-        if (term && low->users == 1) {
-            f->choices[term].thin = low->thin = true;
+        if (term) {
+            f->choices[term].thin = f->choices[graph_node(f->graph, term)->args[0]].aside = true;
         }
     }
 }

@@ -5,6 +5,7 @@
 
 /* With fewer workers than this to a kernel, whole workers are too coarse a share. */
 enum { SIDE_BY_SIDE_WORKERS = 8 };
+enum { ASIDE_WORKERS = 4 }; /* Of a whole stage. */
 
 void schedule_add(mugraph *m, arena *a, const char *name, block_graph *b, int *args) {
     mu_kernel kernel = {.name = name, .code = m->codes.count};
@@ -112,8 +113,7 @@ static double kernel_cost(const block_graph *b) {
 }
 
 /* Each further worker goes to the kernel whose workers have most to do. */
-static void cut_stage(fuser *f, const mu_kernel *kernels, int count) {
-    int workers = f->target->workers;
+static void cut_stage(fuser *f, const mu_kernel *kernels, int count, int workers) {
     bool side_by_side = workers >= count * SIDE_BY_SIDE_WORKERS;
     int *shares = ARENA_NEW(f->arena, int, count);
     double *costs = ARENA_NEW(f->arena, double, count);
@@ -157,11 +157,22 @@ static void share_code(fuser *f) {
 void schedule_kernels(fuser *f) {
     const mugraph *m = f->out;
     sort_by_stage(f);
+    int workers = f->target->workers;
+    int taken = 0;
     for (int first = 0, end = 0; first < m->kernels.count; first = end) {
         while (end < m->kernels.count && m->kernels.at[end].stage == m->kernels.at[first].stage) {
             end++;
         }
-        cut_stage(f, m->kernels.at + first, end - first);
+        int count = end - first;
+        bool aside =
+            mugraph_runs_aside(m, end - 1) && workers >= ASIDE_WORKERS * SIDE_BY_SIDE_WORKERS;
+        cut_stage(f, m->kernels.at + first, count,
+                  aside ? MAX(ASIDE_WORKERS / count, 1) : workers - taken);
+        taken = 0;
+        for (int k = first; k < end && aside; k++) {
+            taken += block_count(m->codes.at[m->kernels.at[k].code]);
+        }
+        taken = MIN(taken, workers / 2);
     }
     share_code(f);
 }

@@ -12,6 +12,14 @@ int mugraph_outer_count(const mugraph *m) {
     return count;
 }
 
+bool mugraph_runs_aside(const mugraph *m, int kernel) {
+    bool aside = true;
+    for (int k = kernel; k >= 0 && m->kernels.at[k].stage == m->kernels.at[kernel].stage; k--) {
+        aside &= m->kernels.at[k].aside;
+    }
+    return aside;
+}
+
 int mugraph_find_tensor(const mugraph *m, const char *name) {
     for (int i = 0; i < m->tensors.count; i++) {
         if (m->tensors.at[i].layout.role != ROLE_EDGE && strcmp(m->tensors.at[i].name, name) == 0) {

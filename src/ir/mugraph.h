@@ -20,6 +20,9 @@ typedef struct {
     int code;  /* Its block graph. */
     int *args; /* A tensor for each of the block graph's parameters. */
     int stage; /* Kernels of one stage do not depend on each other. */
+    /* It is small, and the next stage needs it only at its end. A stage of such kernels shares the
+     * workers with the next. */
+    bool aside;
 } mu_kernel;
 
 /* How the kernels are launched. None of it changes a value, and 0 leaves a setting to the back end.
@@ -47,6 +50,8 @@ typedef struct {
 
 /* The inputs and outputs, which come first. */
 int mugraph_outer_count(const mugraph *m);
+/* Whether all kernels of this kernel's stage, up to it, are aside. */
+bool mugraph_runs_aside(const mugraph *m, int kernel);
 /* The input or output of that name, or -1. */
 int mugraph_find_tensor(const mugraph *m, const char *name);
 

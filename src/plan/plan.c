@@ -25,7 +25,9 @@ static fata_status deal_tasks(plan *p, const plan_target *target, arena *a, fata
     int worker = 0;
     for (int k = 0; k < m->kernels.count; k++) {
         const mu_kernel *kernel = &m->kernels.at[k];
-        worker = k && kernel->stage == m->kernels.at[k - 1].stage ? worker : 0;
+        bool follows =
+            k && (kernel->stage == m->kernels.at[k - 1].stage || mugraph_runs_aside(m, k - 1));
+        worker = follows ? worker : 0;
         for (int block = 0; block < block_count(m->codes.at[kernel->code]); block++) {
             worker_list *list = &p->lists[worker];
             if (list->tasks.count == MAX_TASKS_A_WORKER) {

@@ -26,9 +26,10 @@ template <class C, int TILES> struct Coding<Coded<C, TILES>> {
 
 // SIDES counts other sums over the operand's columns, which are gathered along with it. The first
 // LOWS matrices each have a small one of at most LOW rows, which every block multiplies whole. It
-// comes from L2, so its tiles take turns with the others.
+// comes from L2, so its tiles take turns with the others. COMMON counts values that the epilogue
+// shares. TAIL, unless 0, is the width of a short last chunk, which rides in the slot before it.
 template <class M, int K, int ROWS, int PANEL, int TILES, int MATRICES, int SIDES, int LOWS,
-          int LOW>
+          int LOW, int COMMON, int TAIL>
 struct Contraction {
     typedef typename Coding<M>::Plain W;
     static constexpr int CELL_BYTES = Coding<M>::CELL_BYTES, GANG = Coding<M>::GANG;
@@ -37,6 +38,10 @@ struct Contraction {
     static constexpr int WIDTH = CHUNK / CONSUMERS; // Columns that a lane gathers of a chunk.
     static constexpr int LOW_TILES = (LOW + PIECES - 1) / PIECES;
     static constexpr int OUTPUTS = (ROWS * BATCH + CONSUMERS - 1) / CONSUMERS; // Of a thread.
+
+    static constexpr int SLOTS = CHUNKS - (TAIL > 0); // Of a tile.
+    static constexpr int PITCH_BYTES = PIECE_BYTES + TAIL * sizeof(W) + PIECE_PAD_BYTES;
+    static constexpr int CELLS_BYTES = (WARPS + TAIL / CELL_COLUMNS) * CELL_BYTES;
 
     // Many rows would take more of shared memory's time than the matrix does, so they stay in
     // registers.
@@ -48,6 +53,7 @@ struct Contraction {
                      [(MATRICES * BATCH + LOWS * LOW_TILES * PIECES + 23) / 32 * 32 + 8];
         float sides[SIDES + 1][ROWS][WARPS];
         u64 best[ROWS];
+        float common[COMMON + 2];
     };
     static_assert(sizeof(Scratch) <= SCRATCH_BYTES, "the host reserves too little scratch");
 
@@ -63,26 +69,44 @@ struct Contraction {
         return CHUNKS % PANEL == 0 ? PANEL : min(PANEL, CHUNKS - panel * PANEL);
     }
 
+    static FN bool takes_slot(int chunk) {
+        return !TAIL || chunk != CHUNKS - 1;
+    }
+
+    static FN bool keeps_slot(int chunk) {
+        return TAIL && chunk == CHUNKS - 2;
+    }
+
     static FN void load_tile(Loader &l, int tile, int count, int panel, const W *rows, i64 pitch) {
         constexpr int ROW_BYTES = (K + 7) / 8 * 8 * sizeof(W);
         const int row = tile * PIECES + lane_id() % PIECES;
 #pragma unroll 1
         for (int chunk = panel * PANEL; chunk < panel * PANEL + chunks_in(panel); chunk++) {
-            l.load(rows + row * pitch + chunk * CHUNK,
-                   row < count ? min(PIECE_BYTES, ROW_BYTES - chunk * PIECE_BYTES) : 0,
-                   PIECE_BYTES + PIECE_PAD_BYTES);
+            const int left = ROW_BYTES - chunk * PIECE_BYTES;
+            if (takes_slot(chunk)) {
+                l.template load<PIECES, PITCH_BYTES - PIECE_PAD_BYTES>(
+                    rows + row * pitch + chunk * CHUNK,
+                    row < count ? (keeps_slot(chunk) ? left : min(PIECE_BYTES, left)) : 0,
+                    PITCH_BYTES);
+            }
         }
     }
 
     static FN void load_gang(Loader &l, int gang, int count, int panel, const W *rows, i64 pitch) {
-        constexpr int CELLS = (K + CELL_COLUMNS - 1) / CELL_COLUMNS, BYTES = WARPS * CELL_BYTES;
+        constexpr int CELLS = (K + CELL_COLUMNS - 1) / CELL_COLUMNS;
         const int tile = gang * GANG + lane_id() % GANG;
         const char *cells = (const char *)rows + tile * (pitch / CELL_COLUMNS * CELL_BYTES);
 #pragma unroll 1
         for (int chunk = panel * PANEL; chunk < panel * PANEL + chunks_in(panel); chunk++) {
-            l.template load<GANG, BYTES>(
-                cells + chunk * BYTES,
-                tile * PIECES < count ? min(WARPS, CELLS - chunk * WARPS) * CELL_BYTES : 0, BYTES);
+            const int left = CELLS - chunk * WARPS;
+            if (takes_slot(chunk)) {
+                l.template load<GANG, CELLS_BYTES>(
+                    cells + chunk * WARPS * CELL_BYTES,
+                    tile * PIECES < count
+                        ? (keeps_slot(chunk) ? left : min(WARPS, left)) * CELL_BYTES
+                        : 0,
+                    CELLS_BYTES);
+            }
         }
     }
 
@@ -181,10 +205,11 @@ struct Contraction {
         }
     }
 
-    static FN void multiply_slot(Consumer &w, const Share &x, int first_column, float *sums) {
-        const int group = lane_id() / 4, own = own_column();
+    static FN void multiply_slot(Consumer &w, const Share &x, int chunk, float *sums) {
+        const int group = lane_id() / 4, own = own_column(), first_column = chunk * CHUNK;
         uint4 weights[WIDTH][Unpacker<W>::PLANES];
-        const char *row = w.take_slot() + group * (PIECE_BYTES + PIECE_PAD_BYTES);
+        const char *row =
+            (takes_slot(chunk) ? w.take_slot() : w.slot() + PIECE_BYTES) + group * PITCH_BYTES;
 #pragma unroll
         for (int j = 0; j < WIDTH; j++) {
             // Past K the slot holds old bytes, which might be NaN.
@@ -197,7 +222,9 @@ struct Contraction {
             const int j = i % WIDTH;
             multiply_half(parts[j], x, j, i / WIDTH % 2, weights[j][i / (2 * WIDTH)]);
         }
-        w.release_slot();
+        if (!keeps_slot(chunk)) {
+            w.release_slot();
+        }
         add_parts(parts, sums);
     }
 
@@ -275,8 +302,8 @@ struct Contraction {
 #pragma unroll 4
         for (int chunk = 0; chunk < (KEEPS ? PANEL : chunks_in(panel)); chunk++) {
             if (chunk < chunks_in(panel)) {
-                multiply_slot(w, KEEPS ? kept[chunk] : share_of(chunk),
-                              (panel * PANEL + chunk) * CHUNK, sums);
+                multiply_slot(w, KEEPS ? kept[chunk] : share_of(chunk), panel * PANEL + chunk,
+                              sums);
             }
         }
         end_tile(tile, sums, rows);
@@ -315,14 +342,18 @@ struct Contraction {
             }
             const Share x = KEEPS ? kept[chunk] : share_of(chunk);
             typename Coding<M>::Cell cells[GANG];
-            const char *own = w.take_slot() + thread / 32 * CELL_BYTES;
+            const int at = panel * PANEL + chunk;
+            const bool has_cell = K % CHUNK == 0 || at * CHUNK + thread / 32 * CELL_COLUMNS < K;
+            const char *own = (takes_slot(at) ? w.take_slot() : w.slot() + WARPS * CELL_BYTES) +
+                              (has_cell ? thread / 32 * CELL_BYTES : 0);
 #pragma unroll
             for (int i = 0; i < GANG; i++) {
-                cells[i].read(own + i * WARPS * CELL_BYTES, thread % 32);
+                cells[i].read(own + i * CELLS_BYTES, thread % 32);
             }
-            w.release_slot();
-            if (K % CHUNK == 0 ||
-                (panel * PANEL + chunk) * CHUNK + thread / 32 * CELL_COLUMNS < K) {
+            if (!keeps_slot(at)) {
+                w.release_slot();
+            }
+            if (has_cell) {
                 multiply_cells(cells, x, sums);
             }
         }
@@ -459,6 +490,10 @@ struct Contraction {
 
     static FN float low(int which, int row, int output) {
         return scratch().partial[0][row][MATRICES * BATCH + which * LOW_TILES * PIECES + output];
+    }
+
+    static FN float &common(int at) {
+        return scratch().common[at];
     }
 
     static FN float side(int which, int row) {

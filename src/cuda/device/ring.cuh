@@ -71,6 +71,11 @@ struct Consumer : Walker {
         while (!phase_ended(&shared().full[ring.slot], ring.phase) && !gives_up()) {
         }
         watch.stop(load_cycles);
+        return slot();
+    }
+
+    // The one that was taken last.
+    FN const char *slot() const {
         return shared().ring[ring.slot];
     }
 

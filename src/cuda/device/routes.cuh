@@ -123,7 +123,7 @@ template <class P, int ROWS, int PAIRS, int MATRICES, int OUTPUTS, int SIDES> st
 
     // A loader reads the routing itself. With a slot in each task, none can fall so far behind that
     // the routing is overwritten before it has looked.
-    static constexpr int SPARE_SLOTS = MATRICES * P::CHUNKS < LOADERS;
+    static constexpr int SPARE_SLOTS = MATRICES * P::SLOTS < LOADERS;
 
     static FN void pad(Loader &l) {
         if (SPARE_SLOTS) {
