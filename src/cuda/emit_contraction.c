@@ -128,50 +128,105 @@ void emit_contraction_loads(emitter *e, const contraction_tiling *t) {
     emit_close(e);
 }
 
-/* All rows are fetched at once, unless the operand has reducers: a warp folds those row by row. */
-static void emit_gather(emitter *e, const contraction_tiling *t) {
+/* Statements that define the operand's indices from `row`. */
+static const char *row_indices(emitter *e, const contraction_form *form) {
+    return define_indices(e, form->rows, form->route ? "Q::pair_of(row)" : "row");
+}
+
+/* Over a panel's columns in `count` rows from `first`; if that is 0, in a row that is bound. */
+static lane_loop gather_loop(emitter *e, const contraction_tiling *t, int first, int count) {
     const contraction_form *form = &t->form;
-    bool by_row = block_expr(e->block, form->operand)->reduces;
-    const char *rows = define_indices(e, form->rows, form->route ? "Q::pair_of(row)" : "row");
-    lane_loop loop = {
-        .binds = index_bit(form->k) | (by_row ? 0 : form->rows),
-        .count = t->panel * (by_row ? 1 : t->rows),
+    int64_t depth = e->block->extents[form->k];
+    const char *rows = TEXT(e, "const int row = %su / %d;\n%s",
+                            first ? TEXT(e, "%d + ", first) : "", t->panel, row_indices(e, form));
+    return (lane_loop){
+        .binds = index_bit(form->k) | (count ? form->rows : 0),
+        .count = t->panel * MAX(count, 1),
         .width = t->chunk / CONSUMERS,
         .along = form->k,
         .period = t->panel,
+        .define = TEXT(e,
+                       "%sconst int chunk = u %% %d, column = P::column(thread, panel, chunk, c);\n"
+                       "const bool live = %s;\n"
+                       "const int i%d = live ? column : 0;",
+                       count ? rows : "", t->panel,
+                       depth % ((int64_t)t->panel * t->chunk) ? TEXT(e, "column < %" PRId64, depth)
+                                                              : "true",
+                       form->k),
     };
-    int64_t depth = e->block->extents[form->k];
-    loop.define =
-        TEXT(e,
-             "%sconst int chunk = u %% %d, column = P::column(thread, panel, chunk, c);\n"
-             "const bool live = %s;\n"
-             "const int i%d = live ? column : 0;",
-             by_row ? "" : TEXT(e, "const int row = u / %d;\n%s", t->panel, rows), t->panel,
-             depth % ((int64_t)t->panel * t->chunk) ? TEXT(e, "column < %" PRId64, depth) : "true",
-             form->k);
-    if (by_row) {
-        emit(e, "#pragma unroll 1");
-        emit_open(e, form->rows, "for (int row = 0; row < %d; row++)", t->rows);
-        emit(e, "%s", rows);
+}
+
+static expr_id term_of(const emitter *e, expr_id sum) {
+    return block_expr(e->block, sum)->args[ARG_TERM];
+}
+
+/* The lead takes the place after the last side. */
+static void add_lead(emitter *e, const contraction_tiling *t, const lane_loop *loop) {
+    emit_loop(e, loop);
+    emit(e, "p.sides[%d][row].add(live ? %s : 0);", t->side_count,
+         emit_value(e, term_of(e, t->lead)));
+    emit_close(e);
+}
+
+/* Whether one fetch has the whole operand, and so serves the lead too. */
+static bool gathers_once(const contraction_tiling *t) {
+    return t->panel == t->chunks && t->rows_at_once == t->rows;
+}
+
+static void begin_lead(emitter *e, const contraction_tiling *t) {
+    const char *row = block_expr(e->block, t->lead)->free ? "row" : "0";
+    e->given[t->lead] = TEXT(e, "P::side(%d, %s)", t->side_count, row);
+    if (gathers_once(t)) {
+        return;
     }
-    expr_id roots[1 + MAX_SIDES] = {form->operand};
+    lane_loop loop = gather_loop(e, t, 0, t->rows);
+    fetch_set set = {0};
+    open_panels(e);
+    fetch_add(e, &set, term_of(e, t->lead), &loop);
+    fetch_now(e, &set);
+    add_lead(e, t, &loop);
+    emit_close(e);
+    emit(e, "p.end_lead();");
+}
+
+static void gather_rows(emitter *e, const contraction_tiling *t, lane_loop loop) {
+    bool leads = t->lead && gathers_once(t);
+    expr_id roots[1 + MAX_SIDES] = {t->form.operand};
     fetch_set set = {0};
     for (int i = 0; i <= t->side_count; i++) {
-        roots[i] = i ? block_expr(e->block, t->sides[i - 1])->args[ARG_TERM] : roots[i];
+        roots[i] = i ? term_of(e, t->sides[i - 1]) : roots[i];
         fetch_add(e, &set, roots[i], &loop);
     }
+    fetch_add(e, &set, leads ? term_of(e, t->lead) : 0, &loop);
     fetch_now(e, &set);
+    if (leads) {
+        add_lead(e, t, &loop);
+        emit(e, "p.end_lead();");
+    }
     for (int i = 0; i <= t->side_count; i++) {
         emit_hoisted(e, roots[i], loop.binds);
     }
     emit_loop(e, &loop);
-    emit(e, "p.stage(thread, row, chunk, c, live ? %s : 0);", emit_value(e, form->operand));
+    emit(e, "p.stage(thread, row, chunk, c, live ? %s : 0);", emit_value(e, t->form.operand));
     for (int i = 0; i < t->side_count; i++) {
         emit(e, "p.sides[%d][row].add(live ? %s : 0);", i, emit_value(e, roots[1 + i]));
     }
     emit_close(e);
-    if (by_row) {
+}
+
+/* Many rows are fetched at once, unless the operand has reducers beside a lead: a warp folds those
+ * row by row. */
+static void emit_gather(emitter *e, const contraction_tiling *t) {
+    if (block_expr(e->block, t->form.operand)->reduces && !t->lead) {
+        emit(e, "#pragma unroll 1");
+        emit_open(e, t->form.rows, "for (int row = 0; row < %d; row++)", t->rows);
+        emit(e, "%s", row_indices(e, &t->form));
+        gather_rows(e, t, gather_loop(e, t, 0, 0));
         emit_close(e);
+    } else {
+        for (int first = 0; first < t->rows; first += t->rows_at_once) {
+            gather_rows(e, t, gather_loop(e, t, first, t->rows_at_once));
+        }
     }
     emit(e, "p.end_gather(panel);");
 }
@@ -312,6 +367,9 @@ void emit_contraction(emitter *e, const contraction_tiling *t) {
     emit(e, "P p;%s", form->ranked ? "\nP::begin_ranking();" : "");
     if (form->route) {
         emit_routes(e, t);
+    }
+    if (t->lead) {
+        begin_lead(e, t);
     }
     open_batches(e, form->n);
 

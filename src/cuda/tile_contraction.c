@@ -59,6 +59,32 @@ static bool columns_are_copyable(const block_graph *b, const contraction_form *f
            expr_rest_divisible(b, matrix->args[0], form->n, PIECES);
 }
 
+static bool reduces_beside(const block_graph *b, expr_id id, expr_id lead) {
+    const expr *e = block_expr(b, id);
+    if (!e->reduces || id == lead) {
+        return false;
+    }
+    bool reduces = op_table[e->op].kind == CLASS_REDUCER;
+    for (int i = 0; i < ARG_COUNT && !reduces; i++) {
+        reduces = reduces_beside(b, e->args[i], lead);
+    }
+    return reduces;
+}
+
+static bool sums_columns(const block_graph *b, const expr *e, const contraction_tiling *t) {
+    return e->op == OP_SUM && e->index == t->form.k && !(e->free & ~t->form.rows) &&
+           !e->args[ARG_LIMIT] && !reduces_beside(b, e->args[ARG_TERM], t->lead);
+}
+
+static void find_lead(const block_graph *b, contraction_tiling *t) {
+    expr_id operand = t->form.operand;
+    for (expr_id id = 1; id < operand && block_expr(b, operand)->reduces && !t->lead; id++) {
+        if (sums_columns(b, block_expr(b, id), t) && !reduces_beside(b, operand, id)) {
+            t->lead = id;
+        }
+    }
+}
+
 /* Sums over the operand's columns that the epilogue needs, such as a norm's. */
 static void find_sides(const block_graph *b, expr_id id, contraction_tiling *t) {
     const expr *e = block_expr(b, id);
@@ -71,8 +97,7 @@ static void find_sides(const block_graph *b, expr_id id, contraction_tiling *t) 
         }
         return;
     }
-    bool fits = e->op == OP_SUM && e->index == t->form.k && !(e->free & ~t->form.rows) &&
-                !e->args[ARG_LIMIT] && !block_expr(b, e->args[ARG_TERM])->reduces;
+    bool fits = id != t->lead && sums_columns(b, e, t);
     for (int i = 0; i < t->side_count; i++) {
         fits &= t->sides[i] != id;
     }
@@ -136,13 +161,13 @@ static int choose_tail(const block_graph *b, const contraction_tiling *t) {
 }
 
 /* The registers that fetching one chunk of the operand takes. */
-static int gather_registers(const block_graph *b, const contraction_tiling *t) {
+static int gather_registers(const block_graph *b, const contraction_tiling *t, int rows) {
     int bytes = 0;
     for (expr_id id = 1; id <= t->form.operand; id++) {
         const expr *e = block_expr(b, id);
         if (e->op == OP_LOAD && expr_uses(b, id, t->form.k)) {
             bytes += dtype_table[b->params.at[e->param].type].bytes *
-                     (e->free & t->form.rows ? t->rows : 1);
+                     (e->free & t->form.rows ? rows : 1);
         }
     }
     return MAX(MAX(t->rows, 1), bytes * (t->chunk / CONSUMERS) / 4);
@@ -193,7 +218,12 @@ static void fit_contraction(const block_graph *b, int budget, contraction_tiling
     step = MAX(step, t->gang);
     int most = MIN(MOST_TILES, MOST_OUTPUTS_A_THREAD * CONSUMERS / PIECES / t->stored_rows);
     t->tiles = (int)MIN(round_up(needed, step), MAX(most / step, 1) * step);
-    t->panel = MAX(1, MIN(t->chunks, MOST_GATHER_REGISTERS / gather_registers(b, t)));
+    t->panel = MAX(1, MIN(t->chunks, MOST_GATHER_REGISTERS / gather_registers(b, t, t->rows)));
+    t->rows_at_once = t->rows;
+    while (t->lead && t->rows_at_once % 2 == 0 &&
+           gather_registers(b, t, t->rows_at_once) + t->rows > MOST_GATHER_REGISTERS) {
+        t->rows_at_once /= 2;
+    }
     while (scratch_bytes(t) > budget && (t->panel > 1 || t->tiles > step)) {
         if (t->panel > 1 && (t->tiles == step || operand_bytes(t) > 2 * partial_bytes(t))) {
             t->panel--;
@@ -229,7 +259,10 @@ int64_t tile_contraction(const cuda_device *device, const block_graph *b,
     t->stored_rows = (int)block_share_points(b, t->form.rows & ~index_bit(t->form.choice));
     t->chunk = PIECE_BYTES / dtype_table[t->type].bytes;
     t->chunks = (int)ceil_div(b->extents[t->form.k], t->chunk);
-    for (int i = 0; i < b->stores.count && !block_expr(b, t->form.operand)->reduces; i++) {
+    if (!launch->called && !t->form.route) {
+        find_lead(b, t);
+    }
+    for (int i = 0; i < b->stores.count && !reduces_beside(b, t->form.operand, t->lead); i++) {
         find_sides(b, b->stores.at[i].value, t);
     }
     if (!t->transposed && !t->form.route) {

@@ -27,6 +27,9 @@ typedef struct {
     int pairs, stored_rows, outputs;
     expr_id sides[MAX_SIDES];
     int side_count;
+    /* The operand's only reducer, if it is a sum like the sides; or 0. It is gathered first. */
+    expr_id lead;
+    int rows_at_once; /* Of a fetch of the operand. */
     /* Products of the operand with a few more rows, which the epilogue sums over. Every block
      * streams those rows too, each beside one of its matrices. */
     expr_id lows[MAX_MATRICES], low_matrices[MAX_MATRICES];

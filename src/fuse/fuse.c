@@ -123,6 +123,7 @@ static void build_root(fuser *f, node_id id, int first_output) {
         name = arena_printf(f->arena, "%s.merge", name);
     }
     draft d = {.fuser = f, .block = block_new(f->arena), .root = id};
+    d.skips_streams = c->anchor && !f->choices[c->anchor].scores && !f->target->chunk_rows;
     domain all = draft_domain(&d, &n->shape);
     expr_id value = lower(&d, id, all.at);
     if (c->stored && c->users > 0) {

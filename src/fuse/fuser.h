@@ -57,7 +57,9 @@ typedef struct {
     node_id root;        /* Computed here even though it is stored. */
     index_set reducing;  /* Indices that reducers may bind. */
     bool keeps_products; /* No factor is moved out of a matmul. */
-    bool keeps_softmax;  /* It is not read from the partial results of attention. */
+    /* Streams that have not rejoined by the root are computed here, in place of waiting a stage. */
+    bool skips_streams, skipped_stream;
+    bool keeps_softmax; /* It is not read from the partial results of attention. */
     /* Of attention with a limit: its loop's index, and the most that this takes. */
     expr_id position, last_position;
     inlined_node *inlined;

@@ -153,7 +153,8 @@ static void split_factors(block_graph *b, expr_id x, int k, factors *into) {
 }
 
 /* Where that frees the operand of every reducer, factors that do not depend on k move behind the
- * sum. A norm's denominator is then gathered beside the product, not before it. */
+ * sum. A norm's denominator is then gathered beside the product, not before it. The same
+ * holds where only a stream's reducers are left. */
 static expr_id lower_matmul(draft *d, const node *n, const place *p) {
     block_graph *b = d->block;
     const shape *left_shape = &graph_node(d->fuser->graph, n->args[0])->shape;
@@ -165,7 +166,8 @@ static expr_id lower_matmul(draft *d, const node *n, const place *p) {
     expr_id operand = lower_broadcast(d, n->args[0], &left, rank);
     factors f = {0};
     split_factors(b, operand, k, &f);
-    if (d->keeps_products || !f.inside || block_expr(b, f.inside)->reduces ||
+    if (d->keeps_products || !f.inside ||
+        (block_expr(b, f.inside)->reduces && !d->skipped_stream) ||
         !block_expr(b, operand)->reduces) {
         f = (factors){.inside = operand};
     }
@@ -290,7 +292,9 @@ expr_id lower(draft *d, node_id id, const expr_id *subscripts) {
             return own->value;
         }
     }
-    if (n->op == OP_INPUT || (c->stored && id != d->root)) {
+    bool skips = d->skips_streams && id != d->root && d->root < c->rejoin;
+    d->skipped_stream |= skips;
+    if (n->op == OP_INPUT || (c->stored && id != d->root && !skips)) {
         return draft_load(d, c->tensor, p.at);
     }
     return lower_computed(d, n, c, p);

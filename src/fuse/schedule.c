@@ -6,6 +6,8 @@
 /* With fewer workers than this to a kernel, whole workers are too coarse a share. */
 enum { SIDE_BY_SIDE_WORKERS = 8 };
 enum { ASIDE_WORKERS = 4 }; /* Of a whole stage. */
+/* What a worker streams while it waits for one element of a row. */
+enum { TRIP_BYTES = 64 };
 
 void schedule_add(mugraph *m, arena *a, const char *name, block_graph *b, int *args) {
     mu_kernel kernel = {.name = name, .code = m->codes.count};
@@ -112,6 +114,14 @@ static double kernel_cost(const block_graph *b) {
     return bytes + 1;
 }
 
+/* A stream's kernel moves few bytes, but makes a trip to memory for every few elements. */
+static double stream_cost(const fuser *f, const mu_kernel *kernel) {
+    const block_graph *b = f->out->codes.at[kernel->code];
+    const mu_tensor *t = &f->out->tensors.at[kernel->args[b->stores.at[0].param]];
+    const shape *s = &t->layout.shape;
+    return f->choices[t->node].rejoin && s->rank ? (double)s->dims[s->rank - 1] * TRIP_BYTES : 0;
+}
+
 /* Each further worker goes to the kernel whose workers have most to do. */
 static void cut_stage(fuser *f, const mu_kernel *kernels, int count, int workers) {
     bool side_by_side = workers >= count * SIDE_BY_SIDE_WORKERS;
@@ -119,7 +129,7 @@ static void cut_stage(fuser *f, const mu_kernel *kernels, int count, int workers
     double *costs = ARENA_NEW(f->arena, double, count);
     for (int k = 0; k < count; k++) {
         shares[k] = side_by_side ? 1 : workers;
-        costs[k] = kernel_cost(f->out->codes.at[kernels[k].code]);
+        costs[k] = kernel_cost(f->out->codes.at[kernels[k].code]) + stream_cost(f, &kernels[k]);
     }
     for (int given = count; side_by_side && given < workers; given++) {
         int busiest = 0;

@@ -146,6 +146,39 @@ static const char **name_cuts(const graph *g, const mugraph *m, arena *a) {
     return cuts;
 }
 
+/* Itself, or through partial results. */
+static bool takes(const mugraph *m, int k, int tensor) {
+    const mu_kernel *kernel = &m->kernels.at[k];
+    for (int p = 0; p < m->codes.at[kernel->code]->params.count; p++) {
+        const mu_tensor *t = &m->tensors.at[kernel->args[p]];
+        if (kernel->args[p] == tensor ||
+            (!t->node && t->writer < k && takes(m, t->writer, tensor))) {
+            return true;
+        }
+    }
+    return false;
+}
+
+/* A kernel that takes all that an edge is made from, but not the edge, may compute it again. So the
+ * graph is not cut there. */
+static const char **cuts_for(const graph *g, const mugraph *m, int k, arena *a) {
+    const char **cuts = name_cuts(g, m, a);
+    for (int i = 0; i < m->tensors.count; i++) {
+        const mu_tensor *t = &m->tensors.at[i];
+        if (t->layout.role != ROLE_EDGE || !t->node || takes(m, k, i)) {
+            continue;
+        }
+        const mu_kernel *writer = &m->kernels.at[t->writer];
+        bool again = true;
+        for (int p = 0; p < m->codes.at[writer->code]->params.count; p++) {
+            again &=
+                m->tensors.at[writer->args[p]].writer == t->writer || takes(m, k, writer->args[p]);
+        }
+        cuts[t->node] = again ? NULL : cuts[t->node];
+    }
+    return cuts;
+}
+
 /* Each way of reading a softmax's shift is sound, and proves some rewrites that the other cannot.
  */
 static void compare_both_ways(trial_plan plan, stage *s, verdict *out) {
@@ -160,7 +193,7 @@ static void compare_both_ways(trial_plan plan, stage *s, verdict *out) {
 
 void verify_stages(const graph *g, const mugraph *m, uint64_t seed, verdict *out) {
     arena scratch = {0};
-    stage s = {.graph = g, .mugraph = m, .cuts = name_cuts(g, m, &scratch)};
+    stage s = {.graph = g, .mugraph = m};
     trial_plan plan = {.compare = compare,
                        .user = &s,
                        .trials = TRIALS,
@@ -172,6 +205,7 @@ void verify_stages(const graph *g, const mugraph *m, uint64_t seed, verdict *out
         const block_graph *b = m->codes.at[m->kernels.at[k].code];
         bool checks = is_distinct(m, k);
         distinct += checks;
+        s.cuts = checks ? cuts_for(g, m, k, &scratch) : NULL;
         for (int i = 0; i < b->stores.count && checks && out->verdict != FATA_DIFFERENT; i++) {
             verdict own = {.verdict = FATA_EQUAL};
             s.tensor = m->kernels.at[k].args[b->stores.at[i].param];

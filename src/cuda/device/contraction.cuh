@@ -151,16 +151,29 @@ struct Contraction {
         }
     }
 
+    FN void end_side(int which, int row) {
+        Fold_sum &side = sides[which][row];
+        join_team<32>(side);
+        if (lane_id() == 0) {
+            scratch().sides[which][row][warp_id()] = side.total;
+        }
+        side.total = 0;
+    }
+
+    // A sum that the operand itself needs is gathered before it, as side number SIDES.
+    FN void end_lead() {
+#pragma unroll
+        for (int row = 0; row < ROWS; row++) {
+            end_side(SIDES, row);
+        }
+        consumers_meet();
+    }
+
     FN void end_gather(int panel) {
         if (panel == PANELS - 1) {
 #pragma unroll
             for (int i = 0; i < SIDES * ROWS; i++) {
-                Fold_sum &side = sides[i / ROWS][i % ROWS];
-                join_team<32>(side);
-                if (lane_id() == 0) {
-                    scratch().sides[i / ROWS][i % ROWS][warp_id()] = side.total;
-                }
-                side.total = 0;
+                end_side(i / ROWS, i % ROWS);
             }
         }
         __syncwarp();
