@@ -1,6 +1,6 @@
 """Measures the GPU figures of docs/performance.md, and prints them as its tables.
 
-python bench/gpu.py [--build build]
+python bench/gpu.py [--build build] [--formats]
 """
 
 import argparse
@@ -20,6 +20,7 @@ class Case(NamedTuple):
     flags: tuple[str, ...] = ()
     target: str = ""
     program: str = "fata"
+    weights: str = "stored"
 
 
 SHAPES = ["qwen3-8b", "llama-3.2-1b", "qwen3-0.6b"]
@@ -32,6 +33,20 @@ CASES = [
     Case("qwen3-8b", "`--batch 16`", ("--batch", "16")),
     Case("qwen3-8b", "`--context 32768`", ("--context", "32768")),
     Case("qwen3-8b", "`--top-p 0.9`", ("--temperature", "1", "--top-p", "0.9")),
+    Case("mistral-7b"),
+    Case("gemma-3-1b"),
+    Case("qwen3-30b-a3b"),
+    Case("qwen3-8b", "`--lora random:16`", ("--lora", "random:16")),
+]
+FORMAT_CASES = [
+    *(
+        Case("qwen3-8b", weights=name)
+        for name in ["stored", "auto", "packed", "fp8", "int8", "int4"]
+    ),
+    *(Case("llama-3.2-1b", weights=name) for name in ["stored", "auto"]),
+    *(Case("qwen3-0.6b", weights=name) for name in ["stored", "auto"]),
+    Case("llama-3.1-70b", weights="int4"),
+    *(Case("qwen3-30b-a3b", weights=name) for name in ["stored", "int4"]),
 ]
 
 
@@ -42,7 +57,7 @@ def used_gpu_bytes() -> int:
 
 def bench(build: Path, case: Case, prompt: int = 0) -> dict[str, Any]:
     command = [str(build / case.program), "bench", f"random:{case.shape}", "--device", "cuda"]
-    command += ["--prompt", str(prompt), "--json", *case.flags]
+    command += ["--prompt", str(prompt), "--json", "--weights", case.weights, *case.flags]
     environment = {**os.environ, "FATA_CUDA_TARGET": case.target}
     result = subprocess.run(command, stdout=subprocess.PIPE, check=True, env=environment)
     figures: dict[str, Any] = json.loads(result.stdout)
@@ -62,6 +77,7 @@ def peak_bytes(build: Path, kv_tokens: int) -> int:
     before = peak = used_gpu_bytes()
     command = [str(build / "fata"), "run", "random:qwen3-8b", "--device", "cuda", "--raw"]
     command += ["-p", "A prompt. " * 53, "-n", "100", "--kv-tokens", str(kv_tokens)]
+    command += ["--weights", "stored"]
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as run:
         while run.poll() is None:
             peak = max(peak, used_gpu_bytes())
@@ -70,11 +86,24 @@ def peak_bytes(build: Path, kv_tokens: int) -> int:
     return peak - before
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--build", type=Path, default=Path("build"))
-    build = parser.parse_args().build
+def print_formats(build: Path) -> None:
+    print(
+        "| Shape | `--weights` | ms a step | GB a step | Share of the read | First token, ms ",
+        end="",
+    )
+    print("| Weights, GB | Read, GB/s |\n|---|---|---|---|---|---|---|---|")
+    for case in FORMAT_CASES:
+        figures = bench(build, case, 512)
+        print(
+            f"| {case.shape} | `{case.weights}` | {figures['ms_per_token']:.3f} "
+            f"| {figures['bytes_per_token'] / 1e9:.2f} | {figures['bandwidth_share']:.1%} "
+            f"| {figures['first_token_ms']:.1f} | {figures['weight_bytes'] / 1e9:.1f} "
+            f"| {figures['read_gb_per_s']:.0f} |",
+            flush=True,
+        )
 
+
+def print_decoding(build: Path) -> None:
     print("| Shape | Setting | ms a step | Share of the read | Read, GB/s |\n|---|---|---|---|---|")
     for case in CASES:
         figures = bench(build, case)
@@ -99,6 +128,14 @@ def main() -> None:
         print(f"first token after {prompt}: {ms:.1f} ms")
     print(f"memory beside weights and KV: {beside / 1e9:.2f} GB")
     print(f"config to cubin: {cold:.1f} s, and {cached:.2f} s from the cache")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--build", type=Path, default=Path("build"))
+    parser.add_argument("--formats", action="store_true", help="time the weight formats instead")
+    options = parser.parse_args()
+    (print_formats if options.formats else print_decoding)(options.build)
 
 
 if __name__ == "__main__":

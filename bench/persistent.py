@@ -52,6 +52,7 @@ def bench_figures(config: dict[str, Any], options: argparse.Namespace) -> dict[s
         path = Path(folder) / "config.json"
         path.write_text(json.dumps(config))
         command = [native_file("fata"), "bench", f"random:{path}", "--device", options.device]
+        command += ["--weights", "stored"]
         command += ["--batch", options.batch, "--context", options.context, "--prompt", 0, "--json"]
         result = subprocess.run(list(map(str, command)), stdout=subprocess.PIPE, check=True)
     figures: dict[str, Any] = json.loads(result.stdout)

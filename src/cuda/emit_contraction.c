@@ -105,6 +105,9 @@ void emit_contraction_loads(emitter *e, const contraction_tiling *t) {
     memcpy(matrices + MAX_MATRICES, form->weights, sizeof form->weights);
     emit_gate(e, matrices, COUNT_OF(matrices));
     emit(e, "%s", define_indices(e, form->rows, "0"));
+    if (t->lopsided) {
+        emit(e, "w.hurries = end%d - begin%d > PIECES;", form->n, form->n);
+    }
     emit_bound(e, form->rows);
     open_batches(e, form->n);
     emit(e, "const int i%d = first, i%d = 0;", form->n, form->k);
@@ -126,6 +129,9 @@ void emit_contraction_loads(emitter *e, const contraction_tiling *t) {
     }
     emit_close(e);
     emit_close(e);
+    if (t->lopsided) {
+        emit(e, "w.hurries = false;");
+    }
 }
 
 /* Statements that define the operand's indices from `row`. */

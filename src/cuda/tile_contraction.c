@@ -160,6 +160,13 @@ static int choose_tail(const block_graph *b, const contraction_tiling *t) {
     return rides ? (int)tail : 0;
 }
 
+static bool is_lopsided(const block_graph *b, const contraction_tiling *t) {
+    int64_t tiles = ceil_div(b->extents[t->form.n], PIECES);
+    int64_t parts = block_cut(b, t->form.n)->parts;
+    return tiles > parts && 3 * tiles <= 4 * parts && t->gang == 1 && !t->form.route &&
+           t->chunks > MOST_TAILED_CHUNKS;
+}
+
 /* The registers that fetching one chunk of the operand takes. */
 static int gather_registers(const block_graph *b, const contraction_tiling *t, int rows) {
     int bytes = 0;
@@ -273,5 +280,6 @@ int64_t tile_contraction(const cuda_device *device, const block_graph *b,
     }
     fit_contraction(b, scratch_budget(device, launch, t->rows), t);
     t->tail = choose_tail(b, t);
+    t->lopsided = !launch->called && is_lopsided(b, t);
     return scratch_bytes(t);
 }

@@ -118,7 +118,7 @@ static int most_items(const mugraph *m, const kernel_tiling *t) {
 }
 
 /* Quantised and routed matrices were measured to prefer the shorter queue at any size. */
-static bool has_brief_stages(const mugraph *m, const kernel_tiling *t) {
+static bool prefers_short_queue(const mugraph *m, const kernel_tiling *t) {
     bool found = false;
     for (const code_tiling *c = t->codes; c < t->codes + m->codes.count; c++) {
         found |= c->loads.routed ||
@@ -127,11 +127,19 @@ static bool has_brief_stages(const mugraph *m, const kernel_tiling *t) {
     return found;
 }
 
+static bool has_lopsided(const mugraph *m, const kernel_tiling *t) {
+    bool found = false;
+    for (const code_tiling *c = t->codes; c < t->codes + m->codes.count; c++) {
+        found |= c->kind == TILED_CONTRACTION && c->contraction.lopsided;
+    }
+    return found;
+}
+
 /* One more copy in flight gains bandwidth and delays each hand-over. That pays where stages are
  * longer than the ring, unless a full batch makes the hand-overs large. */
 static int choose_in_flight(const cuda_device *device, const mugraph *m, const kernel_tiling *t) {
     bool deep = m->launch.called || (rings_a_stage(device, m, t) > 1 &&
-                                     most_items(m, t) < STEP_ROWS && !has_brief_stages(m, t));
+                                     most_items(m, t) < STEP_ROWS && !prefers_short_queue(m, t));
     int chosen = m->launch.in_flight ? m->launch.in_flight : 3 + deep;
     return MIN(device->in_flight ? device->in_flight : chosen, t->ring_slots);
 }
@@ -167,17 +175,21 @@ static int choose_loaders(const cuda_device *device, const mugraph *m, const ker
             return MOST_LOADERS;
         }
     }
-    return rings_a_stage(device, m, t) > 0.5 || most_items(m, t) > 2 ? MOST_LOADERS : 1;
+    return rings_a_stage(device, m, t) > 0.5 || most_items(m, t) > 2 || has_lopsided(m, t)
+               ? MOST_LOADERS
+               : 1;
 }
 
 /* Each loader has its own slots. With an odd number in flight, two wait on each other's, which
- * only a long ring keeps them from lapping. */
+ * only a long ring keeps them from lapping, and only while that number stays the same. */
 static void divide_ring(const cuda_device *device, const mugraph *m, kernel_tiling *t) {
     int in_flight = choose_in_flight(device, m, t);
     t->loaders = MIN(choose_loaders(device, m, t), in_flight);
     t->ring_slots = t->ring_slots / t->loaders * t->loaders;
-    bool interlocks = t->loaders == 2 && t->ring_slots >= 2 * in_flight;
+    bool lopsided = has_lopsided(m, t);
+    bool interlocks = t->loaders == 2 && !lopsided && t->ring_slots >= 2 * in_flight;
     t->in_flight = (int)MIN(round_up(in_flight, interlocks ? 1 : t->loaders), t->ring_slots);
+    t->hurried = lopsided ? MIN(2 * t->in_flight, t->ring_slots) : 0;
 }
 
 static int64_t count_held_words(const mugraph *m) {

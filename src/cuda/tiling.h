@@ -38,7 +38,8 @@ typedef struct {
     /* Loads of such products that another kernel made. All outputs share one copy of each. */
     expr_id commons[MAX_MATRICES];
     int common_count, common_values;
-    int tail; /* The columns, in whole cells, of a last chunk that has no slot of its own. */
+    int tail;      /* The columns, in whole cells, of a last chunk that has no slot of its own. */
+    bool lopsided; /* A few blocks have two long tiles, and the rest one. */
 } contraction_tiling;
 
 /* The arguments of the Attention primitive. */
@@ -83,6 +84,7 @@ typedef struct {
     int scratch_bytes, slot_bytes, ring_slots, shared_bytes;
     int held_words; /* Of edges that stay within a cluster. */
     int in_flight, loaders;
+    int hurried;    /* The slots in flight for the long blocks of a lopsided contraction, or 0. */
     bool bulk_copy; /* As in cuda_device. */
     int record_words;
 } kernel_tiling;

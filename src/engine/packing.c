@@ -3,7 +3,7 @@
 #include "base/util.h"
 
 /* Below this size, a stage's time is that of its hand-over, and packing gains nothing. */
-static const double LEAST_MEAN_BYTES = 6e6;
+static const double LEAST_MEAN_BYTES = 12e6;
 /* Padding to whole cells can eat the gain. */
 static const double MOST_PACKED_SHARE = 0.87;
 /* Shorter rows leave the ring's slots so empty that their number sets the time. */

@@ -95,6 +95,7 @@ struct Consumer : Walker {
 struct Loader : Walker {
     int step = 0;
     bool leaving = false;
+    bool hurries = false; // Its task has twice the bytes of most, and so takes twice the bandwidth.
     u64 policy;
 
     FN Loader() {
@@ -134,7 +135,7 @@ struct Loader : Walker {
             return false;
         }
         // Deep queues in the memory system would delay the words that cross SMs.
-        return wait([&] { return landed(IN_FLIGHT); }) &&
+        return wait([&] { return landed(HURRIED && hurries ? HURRIED : IN_FLIGHT); }) &&
                wait([&] { return phase_ended(&shared().empty[ring.slot], ring.phase ^ 1); });
     }
 
@@ -246,7 +247,8 @@ struct Loader : Walker {
     // Shared memory must outlive the copies into it.
     FN void drain(int timeout_ms) const {
         const u64 deadline_ns = now_ns() + timeout_ms * 1000000ull;
-        for (u32 back = 1; back <= IN_FLIGHT * (IN_FLIGHT % LOADERS ? 2 : 1); back++) {
+        for (u32 back = 1; back <= max(HURRIED, IN_FLIGHT * (IN_FLIGHT % LOADERS ? 2 : 1));
+             back++) {
             while (owns(ring.slot + RING_SLOTS - back) && !landed(back) && now_ns() < deadline_ns) {
             }
         }
