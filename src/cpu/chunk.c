@@ -2,6 +2,7 @@
 
 #include "base/util.h"
 #include "cpu/attention.h"
+#include "cpu/routed.h"
 #include "ir/expr.h"
 
 /* More than one, so that a thread that falls behind gets less to do. */
@@ -24,12 +25,21 @@ static bool is_bare_product(const block_graph *b, const contraction_form *form) 
            is_float_rows(b, s->param, s->offset, form->n);
 }
 
+static bool can_group(const block_graph *b, contraction_form *form) {
+    return form_routed(b, form) && task_can_multiply(b, form) && block_count(b) == 1 &&
+           form->choice == NO_INDEX && form->rows & index_bit(CHUNK_ROW_INDEX);
+}
+
 task_code chunk_prepare(const block_graph *b) {
     task_code code = task_prepare(b);
+    contraction_form routed;
     if (code.kind == SHAPED_CONTRACTION && is_bare_product(b, &code.contraction)) {
         code.kind = SHAPED_GEMM;
-        /* The panels, and a decoded block. */
-        code.scratch_floats = 2 * (int64_t)GEMM_PANEL_FLOATS;
+        code.scratch_floats = CHUNK_MULTIPLY_FLOATS;
+    } else if (code.kind != SHAPED_CONTRACTION && can_group(b, &routed)) {
+        code.kind = SHAPED_GROUPED;
+        code.contraction = routed;
+        code.scratch_floats = routed_chunk_scratch_floats(b, &routed);
     } else if (code.kind == SHAPED_ATTENTION) {
         code.scratch_floats = attention_chunk_scratch_floats(b, &code.attention);
     }
@@ -48,6 +58,9 @@ int chunk_shares(const task_code *code, int rows, int threads) {
     if (code->kind == SHAPED_GEMM) {
         return (int)MIN(wanted, gemm_tiles(code, rows));
     }
+    if (code->kind == SHAPED_GROUPED) {
+        return wanted;
+    }
     int64_t parts = ceil_div(wanted, blocks);
     if (code->kind == SHAPED_ATTENTION) {
         parts = MAX(parts, ceil_div(rows, attention_chunk_rows(code->block, &code->attention)));
@@ -62,9 +75,8 @@ static float_rows rows_at(const task_context *c, char *memory, expr_id offset) {
 }
 
 /* A block at a time. That changes no bit, since each output is one chain in the order of k. */
-static void multiply_coded(const task_context *c, const contraction_form *form, gemm_job job,
-                           span outputs) {
-    expr_id weight = form->weights[0];
+static void multiply_coded(const task_context *c, const contraction_form *form, expr_id weight,
+                           gemm_job job, span outputs) {
     int64_t depth = c->block->extents[form->k];
     int64_t pitch = load_stride(c->block, weight, form->n);
     for (int64_t n = outputs.begin; n < outputs.end; n += GEMM_BLOCK_COLUMNS) {
@@ -83,31 +95,38 @@ static void multiply_coded(const task_context *c, const contraction_form *form, 
     eval_bind(c->ev, form->k, 0);
 }
 
-static void multiply(const task_context *c, const contraction_form *form, char *const *params,
-                     span rows, span outputs) {
+void chunk_multiply(const task_context *c, const contraction_form *form, expr_id weight,
+                    gemm_job job, span outputs) {
     const block_graph *b = c->block;
-    const expr *operand = block_expr(b, form->operand);
-    expr_id weight = form->weights[0];
     int64_t width = outputs.end - outputs.begin;
     int64_t depth = b->extents[form->k];
     int64_t k_stride = load_stride(b, weight, form->k);
-    eval_bind(c->ev, CHUNK_ROW_INDEX, rows.begin);
     eval_bind(c->ev, form->n, outputs.begin);
-    gemm_job job = {
-        .transposed = k_stride == 1,
-        .x = rows_at(c, params[operand->param], operand->args[0]),
-        .count = (int)(rows.end - rows.begin),
-        .out = rows_at(c, params[b->stores.at[0].param], b->stores.at[0].offset),
-        .panels = c->scratch,
-    };
+    eval_bind(c->ev, form->k, 0);
+    job.transposed = k_stride == 1;
     if (load_is_coded(b, weight)) {
-        multiply_coded(c, form, job, outputs);
+        multiply_coded(c, form, weight, job, outputs);
         return;
     }
     job.w = job.transposed
                 ? eval_matrix(c->ev, weight, load_stride(b, weight, form->n), width, depth)
                 : eval_matrix(c->ev, weight, k_stride, depth, width);
     c->tiles->gemm(&job);
+}
+
+static void multiply(const task_context *c, const contraction_form *form, char *const *params,
+                     span rows, span outputs) {
+    const block_graph *b = c->block;
+    const expr *operand = block_expr(b, form->operand);
+    eval_bind(c->ev, CHUNK_ROW_INDEX, rows.begin);
+    eval_bind(c->ev, form->n, outputs.begin);
+    gemm_job job = {
+        .x = rows_at(c, params[operand->param], operand->args[0]),
+        .count = (int)(rows.end - rows.begin),
+        .out = rows_at(c, params[b->stores.at[0].param], b->stores.at[0].offset),
+        .panels = c->scratch,
+    };
+    chunk_multiply(c, form, form->weights[0], job, outputs);
 }
 
 /* A run of tiles is the end of one strip, whole strips, and the start of another. */
@@ -152,6 +171,11 @@ void chunk_run_share(const task_code *code, const task_context *c, char *const *
         int64_t tiles = gemm_tiles(code, rows);
         multiply_tiles(c, &code->contraction, params, rows, tiles * share / shares,
                        tiles * (share + 1) / shares);
+        return;
+    }
+    if (code->kind == SHAPED_GROUPED) {
+        eval_set_span(c->ev, CHUNK_ROW_INDEX, 0, rows);
+        routed_run_share(c, &code->contraction, share, shares);
         return;
     }
     /* From the last rows, which attend to most. */

@@ -5,6 +5,14 @@
 
 #include "cpu/tasks.h"
 
+/* The panels, and a decoded block. */
+enum { CHUNK_MULTIPLY_FLOATS = 2 * GEMM_PANEL_FLOATS };
+
+/* Runs the job with these outputs of the matrix, at the bound point. Its `panels` have room for
+ * CHUNK_MULTIPLY_FLOATS. */
+void chunk_multiply(const task_context *c, const contraction_form *form, expr_id weight,
+                    gemm_job job, span outputs);
+
 /* As task_prepare. */
 task_code chunk_prepare(const block_graph *b);
 

@@ -32,7 +32,8 @@ static double attention_ns(const block_graph *b, const attention_form *form) {
 double task_estimate_ns(const void *device, const block_graph *b, const launch_shape *launch) {
     (void)device, (void)launch;
     task_code code = task_prepare(b);
-    double ns = code.kind == SHAPED_CONTRACTION ? contraction_ns(b, &code.contraction)
+    bool contracts = code.kind == SHAPED_CONTRACTION || code.kind == SHAPED_ROUTED;
+    double ns = contracts                       ? contraction_ns(b, &code.contraction)
                 : code.kind == SHAPED_ATTENTION ? attention_ns(b, &code.attention)
                                                 : 0;
     for (int i = 0; i < b->stores.count && code.kind == SHAPED_ANY; i++) {

@@ -3,6 +3,7 @@
 #include "base/util.h"
 #include "cpu/fold.h"
 #include "ir/expr.h"
+#include "plan/step.h"
 
 typedef union {
     float real;
@@ -500,8 +501,17 @@ void eval_store_run(evaluator *ev, const store *s) {
     }
 }
 
+/* A reducer's lanes add in another order than its single result does. So it never runs along the
+ * rows of a step, or batch mates would change its bits. */
+static int run_index(const block_graph *b, const store *s) {
+    const shape *whole = &b->params.at[s->param].shape;
+    bool only_rows =
+        whole->rank > 1 && whole->dims[0] == shape_elements(whole) && whole->dims[0] <= STEP_ROWS;
+    return only_rows && block_expr(b, s->value)->reduces ? NO_INDEX : store_inner_index(b, s);
+}
+
 void eval_store_block(evaluator *ev, const store *s) {
-    int last = store_inner_index(ev->block, s);
+    int last = run_index(ev->block, s);
     index_set outer = s->domain & ~index_bit(last);
     span along = last == NO_INDEX ? (span){.end = 1} : ev->spans[last];
     int64_t points = eval_points(ev, outer);

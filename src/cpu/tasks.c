@@ -3,6 +3,7 @@
 #include "base/util.h"
 #include "cpu/attention.h"
 #include "cpu/fold.h"
+#include "cpu/routed.h"
 #include "ir/expr.h"
 
 /* Rows of a [K, N] matrix that are read side by side. */
@@ -23,19 +24,27 @@ static int64_t decoded_at(const block_graph *b, const contraction_form *form) {
     return ROW_TILE * (b->extents[form->k] + (int64_t)form->count * RUN_LIMIT);
 }
 
+bool task_can_multiply(const block_graph *b, const contraction_form *form) {
+    for (const expr_id *w = form->weights; w < form->weights + form->count; w++) {
+        if (load_stride(b, *w, form->k) != 1 &&
+            (load_stride(b, *w, form->n) != 1 || load_is_coded(b, *w))) {
+            return false;
+        }
+    }
+    return true;
+}
+
 task_code task_prepare(const block_graph *b) {
     task_code code = {.block = b};
     const contraction_form *c = &code.contraction;
     const attention_form *a = &code.attention;
     if (form_contraction(b, &code.contraction)) {
-        code.kind = SHAPED_CONTRACTION;
+        code.kind = task_can_multiply(b, c) ? SHAPED_CONTRACTION : SHAPED_ANY;
         code.scratch_floats = decoded_at(b, c) + CELL_ROWS * b->extents[c->k];
-        for (int m = 0; m < c->count; m++) {
-            if (load_stride(b, c->weights[m], c->k) != 1 &&
-                (load_stride(b, c->weights[m], c->n) != 1 || load_is_coded(b, c->weights[m]))) {
-                code.kind = SHAPED_ANY;
-            }
-        }
+    } else if (form_routed(b, &code.contraction) && task_can_multiply(b, c) &&
+               block_share_points(b, c->rows) <= MOST_ROUTED_PAIRS) {
+        code.kind = SHAPED_ROUTED;
+        code.scratch_floats = routed_scratch_floats(b, c);
     } else if (form_attention(b, &code.attention) && a->split->tile <= RUN_LIMIT) {
         code.kind = SHAPED_ATTENTION;
         code.scratch_floats = attention_scratch_floats(b, a);
@@ -43,8 +52,9 @@ task_code task_prepare(const block_graph *b) {
     return code;
 }
 
-static void multiply(const task_context *c, const contraction_form *form, expr_id weight,
-                     int64_t begin, int count, float_rows x, int rows, float_rows out) {
+void task_multiply(const task_context *c, const contraction_form *form, expr_id weight,
+                   int64_t begin, int count, float_rows x, int rows, float_rows out,
+                   float *decoded) {
     int64_t depth = c->block->extents[form->k];
     int64_t k_stride = load_stride(c->block, weight, form->k);
     int64_t n_stride = load_stride(c->block, weight, form->n);
@@ -53,8 +63,8 @@ static void multiply(const task_context *c, const contraction_form *form, expr_i
     if (load_is_coded(c->block, weight)) {
         for (int n = 0; n < count; n += CELL_ROWS) {
             eval_bind(c->ev, form->n, begin + n);
-            matrix w = eval_decode(c->ev, weight, n_stride, MIN(count - n, CELL_ROWS), depth,
-                                   c->scratch + decoded_at(c->block, form));
+            matrix w =
+                eval_decode(c->ev, weight, n_stride, MIN(count - n, CELL_ROWS), depth, decoded);
             c->tiles->dot_rows(&w, x, rows, (float_rows){out.at + n, out.pitch});
         }
         return;
@@ -114,8 +124,9 @@ static void contract_rows(const task_context *c, const contraction_form *form, i
     for (int64_t begin = outputs.begin; begin < outputs.end; begin += RUN_LIMIT) {
         int count = (int)MIN(outputs.end - begin, RUN_LIMIT);
         for (int m = 0; m < form->count; m++) {
-            multiply(c, form, form->weights[m], begin, count, x, rows,
-                     (float_rows){products[m][0], RUN_LIMIT});
+            task_multiply(c, form, form->weights[m], begin, count, x, rows,
+                          (float_rows){products[m][0], RUN_LIMIT},
+                          c->scratch + decoded_at(c->block, form));
         }
         for (int r = 0; r < rows; r++) {
             eval_bind_point(c->ev, form->rows, first + r);
@@ -141,6 +152,10 @@ void task_run(const task_code *code, const task_context *c) {
         for (int64_t first = 0; first < rows; first += ROW_TILE) {
             contract_rows(c, &code->contraction, first, (int)MIN(rows - first, ROW_TILE));
         }
+        return;
+    }
+    if (code->kind == SHAPED_ROUTED) {
+        routed_run(c, &code->contraction);
         return;
     }
     bool attends = code->kind == SHAPED_ATTENTION;

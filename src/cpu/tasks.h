@@ -10,8 +10,14 @@ enum { ROW_TILE = 16 };
 
 typedef struct {
     const block_graph *block;
-    /* Only a chunk has SHAPED_GEMM: a bare contraction. */
-    enum { SHAPED_ANY, SHAPED_CONTRACTION, SHAPED_GEMM, SHAPED_ATTENTION } kind;
+    enum {
+        SHAPED_ANY,
+        SHAPED_CONTRACTION,
+        SHAPED_ROUTED,
+        SHAPED_ATTENTION,
+        SHAPED_GEMM,    /* A chunk's bare contraction. */
+        SHAPED_GROUPED, /* A chunk's routed one. */
+    } kind;
     contraction_form contraction;
     attention_form attention;
     int64_t scratch_floats;
@@ -28,6 +34,14 @@ typedef struct {
 /* In elements, of a load that is linear in the index. */
 int64_t load_stride(const block_graph *b, expr_id load, int index);
 bool load_is_coded(const block_graph *b, expr_id load);
+
+/* Whether the tile routines can read the form's matrices. */
+bool task_can_multiply(const block_graph *b, const contraction_form *form);
+/* out = x by `count` of the matrix's outputs from `begin`, at the bound point. `decoded` has room
+ * for CELL_ROWS of its rows. */
+void task_multiply(const task_context *c, const contraction_form *form, expr_id weight,
+                   int64_t begin, int count, float_rows x, int rows, float_rows out,
+                   float *decoded);
 
 task_code task_prepare(const block_graph *b);
 
