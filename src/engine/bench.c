@@ -1,5 +1,6 @@
 /* Times decoding over a KV pool of random values, and counts the bytes that it must read. */
 #include <inttypes.h>
+#include <math.h>
 #include <stdlib.h>
 
 #include "base/util.h"
@@ -100,15 +101,24 @@ done:
     return status;
 }
 
-/* A weight that is only looked up counts one row a request. */
+/* Of a table, each request reads one row. Of a stack, they read the matrices that any of them
+ * picks: as many as are expected if each picks its own at random. */
+static double gathered_share(const graph *g, const node *gather, int batch) {
+    const shape *whole = &graph_node(g, gather->args[0])->shape;
+    double own = (double)shape_elements(&graph_node(g, gather->args[1])->shape) /
+                 (double)whole->dims[gather->axis];
+    return whole->rank == 3 ? 1 - pow(1 - own, batch) : own * batch;
+}
+
 static double count_step_bytes(const fata_model *m, const fata_benchmark *b) {
     const graph *g = m->buckets[0].step.graph;
-    bool *streamed = xcalloc((size_t)g->nodes.count, sizeof *streamed);
+    double *shares = xcalloc((size_t)g->nodes.count, sizeof *shares);
     double total = 0;
     for (node_id id = g->nodes.count - 1; id > 0; id--) {
         const node *n = graph_node(g, id);
-        for (int i = n->op == OP_GATHER; i < MAX_OPERANDS; i++) {
-            streamed[n->args[i]] = true;
+        for (int i = 0; i < MAX_OPERANDS; i++) {
+            double share = n->op == OP_GATHER && i == 0 ? gathered_share(g, n, b->batch) : 1;
+            shares[n->args[i]] = MAX(shares[n->args[i]], share);
         }
         if (n->op != OP_INPUT) {
             continue;
@@ -117,12 +127,12 @@ static double count_step_bytes(const fata_model *m, const fata_benchmark *b) {
         if (n->role == ROLE_WEIGHT) {
             bytes = tensors_streamed_bytes(&m->tensors,
                                            mugraph_find_tensor(m->tensors.mugraph, n->name));
-            total += streamed[id] ? bytes : bytes / (double)n->shape.dims[0] * b->batch;
+            total += round(bytes * shares[id]);
         } else if (n->role == ROLE_STATE) {
             total += bytes / (double)(n->shape.dims[0] * n->shape.dims[1]) * b->batch * b->context;
         }
     }
-    free(streamed);
+    free(shares);
     return total;
 }
 

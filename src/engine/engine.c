@@ -8,6 +8,7 @@
 #include "engine/chunk.h"
 #include "engine/packing.h"
 #include "engine/scheduler.h"
+#include "engine/weights.h"
 
 /* Of a pool whose size is not given. */
 enum { LEAST_KV_TOKENS = 4096, MODEST_KV_TOKENS = 32768, MODEST_SHARE = 4 };
@@ -69,12 +70,17 @@ static int64_t default_kv_tokens(const fata_model *m, bool borrows) {
     int64_t positions = m->buckets[0].step.positions;
     double room = usable_bytes(m);
     double page_bytes = 0;
+    const weight_source *source = m->buckets[0].step.weights.at;
     for (int i = 0; i < layouts->tensors.count; i++) {
         const tensor_layout *layout = &layouts->tensors.at[i].layout;
         double bytes = (double)layout_bytes(layout);
         page_bytes += layout->page_length ? bytes : 0;
-        room -= layout->role == ROLE_WEIGHT && (!borrows || layout->format.kind) ? bytes : 0;
-        if (layout->format.kind == FORMAT_PACKED && m->source.formats.twins) {
+        if (layout->role == ROLE_WEIGHT) {
+            room -= borrows && weight_serves_in_place(m->backend, layout, source) ? 0 : bytes;
+            source++;
+        }
+        if (layout->format.kind == FORMAT_PACKED && m->source.formats.twins &&
+            formats_allow_twin(&layout->shape)) {
             tensor_layout twin = fuse_plain_layout(layout);
             room -= (double)layout_bytes(&twin);
         }

@@ -5,6 +5,7 @@
 
 #include "base/util.h"
 #include "engine/weights.h"
+#include "model/weight_formats.h"
 
 /* More than any device has, and low enough that sums never overflow. */
 static const double MEMORY_LIMIT_BYTES = 0x1p56;
@@ -48,7 +49,8 @@ static fata_status place(model_tensors *t, const step_graph *step, bool twins, p
             p->source = next_weight++;
             p->allocated = !weight_serves_in_place(t->backend, &tensor->layout, p->source);
             p->has_twin = twins && p->source->kind == WEIGHT_LINEAR &&
-                          tensor->layout.format.kind == FORMAT_PACKED;
+                          tensor->layout.format.kind == FORMAT_PACKED &&
+                          formats_allow_twin(&tensor->layout.shape);
             if (p->has_twin) {
                 tensor_layout plain = fuse_plain_layout(&tensor->layout);
                 bytes = round_up(bytes, BUFFER_ALIGNMENT);

@@ -16,6 +16,10 @@ fata_status formats_read(const char *name, format_choice *out, fata_error *err) 
                 name);
 }
 
+bool formats_allow_twin(const shape *s) {
+    return s->rank == 2;
+}
+
 static bool can_pack(const format_choice *choice, const node *n) {
     bool kept = false;
     for (int i = 0; i < choice->kept.count; i++) {
@@ -32,9 +36,9 @@ static weight_format format_for(const format_choice *choice, const step_graph *s
         choice->linear != source->stored_format.kind) {
         return format_of(choice->linear);
     }
-    bool packs =
-        is_linear ? choice->linear == FORMAT_PACKED && !(choice->twins && step->rows == CHUNK_ROWS)
-                  : source->kind == WEIGHT_HEAD && choice->packs_head;
+    bool reads_twin = choice->twins && step->rows == CHUNK_ROWS && formats_allow_twin(&n->shape);
+    bool packs = is_linear ? choice->linear == FORMAT_PACKED && !reads_twin
+                           : source->kind == WEIGHT_HEAD && choice->packs_head;
     return packs && !source->stored_format.kind && can_pack(choice, n) ? format_of(FORMAT_PACKED)
                                                                        : source->stored_format;
 }

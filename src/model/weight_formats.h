@@ -15,6 +15,9 @@ typedef struct {
 
 /* `name` is as in fata_model_options, and may be NULL. */
 fata_status formats_read(const char *name, format_choice *out, fata_error *err);
+/* Whether a packed linear weight of this shape would have a twin. A stack needs none, since a
+ * chunk's grouped product unpacks as it reads. */
+bool formats_allow_twin(const shape *s);
 void formats_assign(const format_choice *choice, step_graph *step);
 
 #endif
