@@ -246,11 +246,21 @@ done:
     return status;
 }
 
+static bool parts_adjoin(const tensor_layout *layout, const weight_source *source) {
+    uintptr_t part_bytes = (uintptr_t)(layout->strides[0] * dtype_table[layout->type].bytes);
+    for (const weight_part *p = source->parts + 1; p < source->parts + source->part_count; p++) {
+        if ((uintptr_t)p->bytes != (uintptr_t)p[-1].bytes + part_bytes) {
+            return false;
+        }
+    }
+    return true;
+}
+
 /* The CPU reads any weight where it lies, at any address. */
 bool weight_serves_in_place(const backend *b, const tensor_layout *layout,
                             const weight_source *source) {
     const weight_part *part = source->parts;
-    if (!part->bytes || source->part_count > 1 || !is_row_major(layout)) {
+    if (!part->bytes || !is_row_major(layout) || !parts_adjoin(layout, source)) {
         return false;
     }
     return !b->target.fuse.copies_weights ||
@@ -272,9 +282,8 @@ fata_status weight_fill(weight_loader *l, const mu_tensor *tensor, const weight_
     if (to == source->parts->bytes) {
         /* A copy from an address that is not the GPU's just fails, where a kernel's fault would
          * spoil the context that the caller shares. */
-        return source->parts->lent
-                   ? b->calls->download(b, &(char){0}, (char *)to + matrix_bytes(&m) - 1, 1, err)
-                   : FATA_OK;
+        char *end = (char *)to + source->part_count * matrix_bytes(&m);
+        return source->parts->lent ? b->calls->download(b, &(char){0}, end - 1, 1, err) : FATA_OK;
     }
     tensor_layout twin_layout = twin ? fuse_plain_layout(layout) : *layout;
     destination plain = {&twin_layout, layout->format.kind ? twin : to};

@@ -20,7 +20,7 @@ static node_id add_weight(builder *b, weight_kind kind, const char *name, dtype 
     return source.node;
 }
 
-static stored_tensor find_stored(builder *b, const char *name, const shape *s) {
+stored_tensor builder_find_tensor(builder *b, const char *name, const shape *s) {
     stored_tensor stored = {.type = b->type};
     if (b->checkpoint && b->g->status == FATA_OK) {
         b->g->status =
@@ -30,7 +30,7 @@ static stored_tensor find_stored(builder *b, const char *name, const shape *s) {
 }
 
 static node_id named_weight(builder *b, weight_kind kind, const char *name, shape s) {
-    stored_tensor stored = find_stored(b, name, &s);
+    stored_tensor stored = builder_find_tensor(b, name, &s);
     return add_weight(b, kind, name, stored.type, s,
                       (weight_part){.bytes = stored.bytes, .lent = stored.lent});
 }
@@ -53,23 +53,22 @@ node_id builder_table(builder *b, const char *name, const float *values, int64_t
     return builder_values(b, name, DTYPE_F32, SHAPE(count), values);
 }
 
-node_id builder_stack(builder *b, const char *module, const char *name, shape s) {
-    weight_part *parts = ARENA_NEW(b->g->arena, weight_part, s.dims[0]);
-    stored_tensor stored = {.type = b->type};
-    for (int i = 0; i < s.dims[0] && b->checkpoint; i++) {
-        stored = find_stored(b, BUILDER_NAME(b, "%s%s.%d.%s.weight", b->prefix, module, i, name),
-                             &SHAPE(s.dims[1], s.dims[2]));
-        parts[i] = (weight_part){.bytes = stored.bytes, .lent = stored.lent};
-    }
-    node_id id = add_weight(b, WEIGHT_LINEAR, BUILDER_NAME(b, "%s%s.%s", b->prefix, module, name),
-                            stored.type, s, *parts);
-    b->step.weights.at[b->step.weights.count - 1].parts = parts;
-    b->step.weights.at[b->step.weights.count - 1].part_count = s.dims[0];
+node_id builder_stack(builder *b, const char *name, dtype type, weight_format format, shape s,
+                      const weight_part *parts) {
+    node_id id = add_weight(b, WEIGHT_LINEAR, name, type, s, *parts);
+    weight_source *source = &b->step.weights.at[b->step.weights.count - 1];
+    source->stored_format = format;
+    source->parts = parts;
+    source->part_count = s.dims[0];
     return id;
 }
 
 static bool is_stored(const builder *b, const char *name) {
     return b->checkpoint && checkpoint_has(b->checkpoint, name);
+}
+
+bool builder_has(const builder *b, const char *module, const char *name) {
+    return is_stored(b, BUILDER_NAME(b, "%s%s.%s", b->prefix, module, name));
 }
 
 /* A checkpoint's tensors outrank its config's lists, which tools read in different ways. */
@@ -99,7 +98,7 @@ static stored_matrix find_matrix(builder *b, const char *path, int64_t outputs, 
     const quantized_scheme *scheme = g->status == FATA_OK ? find_scheme(b, path, true) : NULL;
     if (!scheme) {
         shape s = SHAPE(outputs, inputs);
-        stored_tensor plain = find_stored(b, BUILDER_NAME(b, "%s.weight", path), &s);
+        stored_tensor plain = builder_find_tensor(b, BUILDER_NAME(b, "%s.weight", path), &s);
         return (stored_matrix){.type = plain.type,
                                .part = {.bytes = plain.bytes, .lent = plain.lent}};
     }
@@ -150,6 +149,18 @@ linear builder_linear(builder *b, const char *module, int64_t outputs, int64_t i
     return add_linear(b, BUILDER_NAME(b, "%s%s", b->prefix, module), outputs, inputs);
 }
 
+linear builder_linear_as_stored(builder *b, const char *module, int64_t outputs, int64_t inputs) {
+    const char *path = BUILDER_NAME(b, "%s%s", b->prefix, module);
+    if (!find_scheme(b, path, false)) {
+        return (linear){
+            .weight = builder_weight(b, WEIGHT_PLAIN, module, "weight", SHAPE(outputs, inputs))};
+    }
+    int place = b->step.weights.count;
+    linear l = add_linear(b, path, outputs, inputs);
+    b->step.weights.at[place].kind = WEIGHT_PLAIN;
+    return l;
+}
+
 /* Products share a kernel only if their operand is one node. */
 static node_id gather_operand(builder *b, node_id x, node_id order) {
     for (int i = 0; i < b->gathers.count; i++) {
@@ -197,8 +208,8 @@ node_id builder_begin(builder *b, const builder_sizes *sizes) {
 }
 
 static head_match compare_head(builder *b, const node *embedding, bool tied) {
-    stored_tensor head = find_stored(b, b->head_name, &embedding->shape);
-    stored_tensor table = find_stored(b, embedding->name, &embedding->shape);
+    stored_tensor head = builder_find_tensor(b, b->head_name, &embedding->shape);
+    stored_tensor table = builder_find_tensor(b, embedding->name, &embedding->shape);
     if (!head.bytes || !table.bytes || head.type != table.type) {
         return HEAD_OWN;
     }

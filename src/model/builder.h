@@ -70,6 +70,7 @@ typedef struct {
     const char *prefix; /* Of the names of all weights but the head. */
     const char *head_name;
     int64_t asked_context; /* The tokens that the caller wants room for, or 0. */
+    bool knows_experts;    /* The family reads the config's keys for them. */
     node_id token, position, request;
     node_id embedding;
     LIST(column_order) orders;
@@ -84,6 +85,11 @@ typedef struct {
 
 /* Makes the step's inputs, and returns the tokens' embeddings [rows, hidden]. */
 node_id builder_begin(builder *b, const builder_sizes *sizes);
+
+/* Whether there is a checkpoint, with the tensor "`module`.`name`". */
+bool builder_has(const builder *b, const char *module, const char *name);
+/* By its whole name. Adds no node. */
+stored_tensor builder_find_tensor(builder *b, const char *name, const shape *s);
 
 /* The checkpoint's tensor "`module`.`name`". */
 node_id builder_weight(builder *b, weight_kind kind, const char *module, const char *name, shape s);
@@ -113,11 +119,14 @@ typedef struct {
 } linear;
 
 linear builder_linear(builder *b, const char *module, int64_t outputs, int64_t inputs);
+/* Likewise, but it keeps the checkpoint's format, whichever the other matrices take. */
+linear builder_linear_as_stored(builder *b, const char *module, int64_t outputs, int64_t inputs);
 /* x [rows, inputs] by `count` of the matrix's rows from `first`. */
 node_id builder_multiply(builder *b, linear l, node_id x, int64_t first, int64_t count);
 
-/* The matrices "`module`.N.`name`" as one weight [count, outputs, inputs]. */
-node_id builder_stack(builder *b, const char *module, const char *name, shape s);
+/* A weight [count, outputs, inputs], whose `parts` must live as long as the graph. */
+node_id builder_stack(builder *b, const char *name, dtype type, weight_format format, shape s,
+                      const weight_part *parts);
 
 /* Applies the head to x [rows, hidden], and marks the outputs. */
 void builder_end(builder *b, node_id x, bool tied);

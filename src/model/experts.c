@@ -1,21 +1,78 @@
 #include "model/experts.h"
 
+#include <inttypes.h>
+
 #include "ir/compose.h"
+#include "model/stack.h"
+
+/* transformers 5 keeps a layer's experts in two tensors. In the first, each has its gate above its
+ * up projection. */
+#define FUSED_GATE_UP "gate_up_proj"
+#define FUSED_DOWN "down_proj"
+
+experts_spec experts_read(config *c, int64_t default_count, int64_t default_chosen) {
+    static const char *const keys[] = {"num_experts", "num_local_experts"};
+    const char *key = keys[!config_find(c, keys[0])];
+    experts_spec spec = {"mlp", "gate_proj", "up_proj", "down_proj",
+                         .count = config_int(c, key, default_count, 1, MAX_EXPERTS)};
+    spec.chosen = config_int(c, "num_experts_per_tok", default_chosen, 1, MAX_CHOSEN);
+    int64_t other = config_int(c, keys[1], spec.count, 1, MAX_EXPERTS);
+    if (other != spec.count) {
+        config_fail(c, FATA_INVALID, "%s is %" PRId64 ", but %s is %" PRId64, keys[0], spec.count,
+                    keys[1], other);
+    }
+    if (spec.chosen > spec.count) {
+        config_fail(c, FATA_INVALID,
+                    "num_experts_per_tok is %" PRId64 ", expected at most %s, %" PRId64,
+                    spec.chosen, key, spec.count);
+    }
+    return spec;
+}
+
+void experts_build(builder *b, decoder *d) {
+    for (int i = 0; i < d->layers; i++) {
+        d->slides[i] = true;
+    }
+    b->knows_experts = true;
+    decoder_build(b, d);
+}
 
 typedef struct {
     builder *builder;
     const experts_spec *spec;
     const char *module;
     node_id places; /* [rows, chosen] */
+    bool fused;
 } mixture;
+
+static node_id find_stack(const mixture *m, const char *name, int64_t outputs, int64_t inputs) {
+    builder *b = m->builder;
+    return (m->fused ? stack_of_tensor : stack_of_modules)(
+        b, BUILDER_NAME(b, "%s.experts", m->module), name, SHAPE(m->spec->count, outputs, inputs));
+}
 
 /* x [rows, chosen or 1, 1, inputs] by each chosen expert's matrix. */
 static node_id project(const mixture *m, const char *name, node_id x, int64_t outputs) {
-    builder *b = m->builder;
-    node_id stack =
-        builder_stack(b, BUILDER_NAME(b, "%s.experts", m->module), name,
-                      SHAPE(m->spec->count, outputs, graph_node(b->g, x)->shape.dims[3]));
-    return graph_linear(b->g, x, graph_gather(b->g, stack, 0, m->places));
+    graph *g = m->builder->g;
+    node_id stack = find_stack(m, name, outputs, layer_width(g, x));
+    return graph_linear(g, x, graph_gather(g, stack, 0, m->places));
+}
+
+/* Fused matrices stay one weight, so that they can serve where they lie. Each half has its own
+ * gather, since the fuser would store one that is shared. */
+static void project_gate_up(const mixture *m, node_id x, node_id results[2]) {
+    graph *g = m->builder->g;
+    int64_t outputs = m->spec->intermediate;
+    if (!m->fused) {
+        results[0] = project(m, m->spec->gate, x, outputs);
+        results[1] = project(m, m->spec->up, x, outputs);
+        return;
+    }
+    node_id stack = find_stack(m, FUSED_GATE_UP, 2 * outputs, layer_width(g, x));
+    for (int i = 0; i < 2; i++) {
+        node_id both = graph_gather(g, stack, 0, m->places);
+        results[i] = graph_linear(g, x, graph_slice(g, both, 2, i * outputs, outputs));
+    }
 }
 
 static node_id shares_of(graph *g, const experts_spec *spec, node_id logits, node_id chosen) {
@@ -33,11 +90,12 @@ node_id layer_experts(builder *b, const decoder *d, const experts_spec *spec, co
     graph *g = b->g;
     int64_t rows = b->step.rows;
     int64_t hidden = d->sizes.hidden;
-    mixture m = {b, spec, BUILDER_NAME(b, "%s.%s", prefix, spec->module), 0};
+    mixture m = {b, spec, BUILDER_NAME(b, "%s.%s", prefix, spec->module), .places = 0};
+    m.fused = builder_has(b, m.module, "experts." FUSED_GATE_UP);
     graph_scope(g, "%s.router", prefix);
-    node_id router = builder_weight(b, WEIGHT_PLAIN, BUILDER_NAME(b, "%s.gate", m.module), "weight",
-                                    SHAPE(spec->count, hidden));
-    node_id logits = graph_linear(g, x, router);
+    linear router =
+        builder_linear_as_stored(b, BUILDER_NAME(b, "%s.gate", m.module), spec->count, hidden);
+    node_id logits = builder_multiply(b, router, x, 0, spec->count);
     graph_scope(g, "%s.top_k", prefix);
     top_places top = graph_top_k(g, logits, spec->chosen);
     m.places = top.places;
@@ -47,10 +105,10 @@ node_id layer_experts(builder *b, const decoder *d, const experts_spec *spec, co
 
     graph_scope(g, "%s.gate_up", prefix);
     x = graph_reshape(g, x, SHAPE(rows, 1, 1, hidden));
-    node_id gate = project(&m, spec->gate, x, spec->intermediate);
-    node_id up = project(&m, spec->up, x, spec->intermediate);
-    x = graph_binary(g, OP_MUL, graph_unary(g, d->activation, gate), up);
+    node_id parts[2];
+    project_gate_up(&m, x, parts);
+    x = graph_binary(g, OP_MUL, graph_unary(g, d->activation, parts[0]), parts[1]);
     graph_scope(g, "%s.down", prefix);
-    x = graph_binary(g, OP_MUL, project(&m, spec->down, x, hidden), shares);
+    x = graph_binary(g, OP_MUL, project(&m, m.fused ? FUSED_DOWN : spec->down, x, hidden), shares);
     return graph_reshape(g, graph_reduce(g, OP_SUM, x, 1), SHAPE(rows, hidden));
 }

@@ -8,6 +8,7 @@ const model_family model_families[] = {
     {"qwen3_moe", qwen3_moe_build, NO_TOKEN},
     {"mistral", mistral_build, 2},
     {"ministral", mistral_build, 2},
+    {"mixtral", mixtral_build, 2},
     {"gemma3_text", gemma3_text_build, 1},
     {"gemma3", gemma3_build, 1},
     {"phi3", phi3_build, 32000},

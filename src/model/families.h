@@ -20,6 +20,7 @@ void qwen2_build(builder *b);
 void qwen3_build(builder *b);
 void qwen3_moe_build(builder *b);
 void mistral_build(builder *b);
+void mixtral_build(builder *b);
 void gemma3_text_build(builder *b);
 void gemma3_build(builder *b);
 void phi3_build(builder *b);

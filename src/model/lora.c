@@ -141,8 +141,8 @@ static const char *without_prefix(const char *name) {
 
 static fata_status no_place(const lora *l, const char *tensor, fata_error *err) {
     return FAIL(err, FATA_UNSUPPORTED,
-                "%s: tensor %s has no place; Fata adapts only the linear layers of a model's "
-                "blocks, with lora_A and lora_B",
+                "%s: tensor %s has no place; Fata adapts only the linear layers of attention "
+                "and dense MLPs, with lora_A and lora_B",
                 l->config.source, tensor);
 }
 

@@ -54,7 +54,6 @@ static void find_family(model_source *m) {
 
 /* What no family supports, and any of them would otherwise pass over. */
 static void refuse_features(config *c) {
-    config_refuse(c, "num_local_experts", "mixtures of experts");
     config_refuse(c, "per_layer_config", "layers of different shapes");
     config_refuse(c, "attention_chunk_size", "chunked attention");
     if (!config_flag(c, "is_causal", true)) {
@@ -162,6 +161,10 @@ static fata_status build_step(model_source *m, int rows, dtype type, arena *a, s
                  .head_name = HEAD_WEIGHT,
                  .asked_context = m->asked_context};
     m->family->build(&b);
+    if (!b.knows_experts) {
+        config_refuse(&m->config, "num_experts", "experts in this family");
+        config_refuse(&m->config, "num_local_experts", "experts in this family");
+    }
     *out = b.step;
     TRY(config_check(&m->config, err));
     return graph_check(g, err);
@@ -210,11 +213,18 @@ done:
     return status;
 }
 
-static bool step_reads(const step_graph *step, const char *name) {
+/* A stack may be made of tensors with other names. */
+static bool step_reads(const step_graph *step, const safetensors_entry *tensor) {
     for (int i = 0; i < step->weights.count; i++) {
         const weight_source *w = &step->weights.at[i];
-        if (w->parts->lent && strcmp(graph_node(step->graph, w->node)->name, name) == 0) {
+        if (w->parts->lent && strcmp(graph_node(step->graph, w->node)->name, tensor->name) == 0) {
             return true;
+        }
+        bool is_stack = graph_node(step->graph, w->node)->shape.rank == 3;
+        for (int64_t part = 0; is_stack && part < w->part_count; part++) {
+            if (w->parts[part].bytes == tensor->bytes) {
+                return true;
+            }
         }
     }
     return false;
@@ -227,7 +237,8 @@ static fata_status check_all_read(model_source *m, fata_error *err) {
     fata_status status = model_build_step(m, 1, &scratch, &step, err);
     for (int i = 0; status == FATA_OK && checkpoint_name(m->checkpoint, i); i++) {
         const char *name = checkpoint_name(m->checkpoint, i);
-        if (!step_reads(&step, name) && strcmp(name, HEAD_WEIGHT) != 0) {
+        if (!step_reads(&step, checkpoint_entry(m->checkpoint, name)) &&
+            strcmp(name, HEAD_WEIGHT) != 0) {
             status = FAIL(err, FATA_UNSUPPORTED, "%s: tensor %s has no place in this %s model",
                           m->config.source, name, m->family->model_type);
         }
