@@ -14,6 +14,7 @@ enum {
     TURNS_BEFORE_YIELD = 2000,
     /* Jobs follow each other within microseconds while text is generated. */
     TURNS_BEFORE_SLEEP = 4000,
+    NAP_NS = 50000,
 };
 
 typedef struct {
@@ -44,13 +45,23 @@ int pool_core_count(void) {
     return MAX(count, 1);
 }
 
-void pool_pause(int64_t *turns) {
+void pool_spin(int64_t *turns) {
     if (++*turns > TURNS_BEFORE_YIELD) {
         sched_yield();
     }
 #if defined(__x86_64__)
     __builtin_ia32_pause();
 #endif
+}
+
+/* A yield keeps this core busy, so the system does not move a thread that has lost its own here. */
+void pool_pause(int64_t *turns) {
+    if (*turns < TURNS_BEFORE_SLEEP) {
+        pool_spin(turns);
+    } else {
+        ++*turns;
+        nanosleep(&(struct timespec){.tv_nsec = NAP_NS}, NULL);
+    }
 }
 
 static void *serve(void *argument) {

@@ -19,6 +19,8 @@ void pool_run(pool *p, void (*job)(void *user, int worker), void *user);
 void pool_each(pool *p, int count, void (*job)(void *user, int item), void *user);
 
 /* One turn of a busy wait. It gives up the core once `*turns` shows that the wait is long. */
+void pool_spin(int64_t *turns);
+/* The same for a wait on another thread. It sleeps once the wait is longer still. */
 void pool_pause(int64_t *turns);
 
 #endif

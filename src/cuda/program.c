@@ -102,6 +102,11 @@ void cuda_program_unload(program *opaque) {
     const driver *cu = p->kernel.gpu->cu;
     const void *memory[] = {p->args.records, p->args.ranges, p->args.workspace, p->args.control,
                             p->args.clocks};
+    if (p->failed && p->args.host) {
+        /* The driver does not promise that freeing waits for a kernel that is still queued. */
+        *(volatile int *)&p->args.host->stop = 1;
+        cu->stream_wait(p->kernel.gpu->stream);
+    }
     cuda_kernel_unload(&p->kernel);
     for (int i = 0; i < COUNT_OF(memory); i++) {
         b->calls->release(b, (void *)memory[i]);
@@ -185,7 +190,7 @@ static fata_status follow(const cuda_program *p, run *r, fata_error *err) {
     const cuda_backend *gpu = p->kernel.gpu;
     int64_t patience_ns = (int64_t)HOST_PATIENCE * p->args.timeout_ms * 1000000;
     int64_t heard_ns = clock_ns();
-    for (int64_t looks = 0;; pool_pause(&looks)) {
+    for (int64_t looks = 0;; pool_spin(&looks)) {
         for (; p->graph && !r->stops && !*(volatile int *)&p->args.host->fault &&
                r->ahead < MIN(STEPS_AHEAD, r->state->steps_left);
              r->ahead++) {
