@@ -9,12 +9,12 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "base/arena.h"
 #include "base/strbuf.h"
+#include "base/util.h"
 
 bool file_exists(const char *path) {
     struct stat info;
-    return stat(path, &info) == 0 && S_ISREG(info.st_mode);
+    return stat(path, &info) == 0 ? S_ISREG(info.st_mode) : errno == EIO || errno == ESTALE;
 }
 
 bool folder_exists(const char *path) {
@@ -90,20 +90,25 @@ static bool write_all(int fd, const char *bytes, size_t size) {
     return true;
 }
 
+/* A thread's id is not enough: containers that share a folder have the same ones. */
+const char *file_temporary_path(arena *a, const char *path) {
+    return arena_printf(a, "%s.%d-%llx.partial", path, (int)gettid(), (long long)clock_ns());
+}
+
 fata_status file_write_atomic(const char *path, const void *bytes, size_t size, fata_error *err) {
-    strbuf temporary = {0};
-    strbuf_printf(&temporary, "%s.%d.partial", path, (int)gettid());
-    int fd = open(temporary.text, O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666);
+    arena a = {0};
+    const char *temporary = file_temporary_path(&a, path);
+    int fd = open(temporary, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
     bool written = fd >= 0 && write_all(fd, bytes, size);
     if (fd >= 0 && close(fd) != 0) {
         written = false;
     }
     fata_status status = FATA_OK;
-    if (!written || rename(temporary.text, path) != 0) {
+    if (!written || rename(temporary, path) != 0) {
         status = FAIL(err, FATA_IO, "cannot write %s: %s", path, strerror(errno));
-        unlink(temporary.text);
+        unlink(temporary);
     }
-    strbuf_free(&temporary);
+    arena_free(&a);
     return status;
 }
 

@@ -2,9 +2,11 @@
 #ifndef FATA_BASE_FILE_H
 #define FATA_BASE_FILE_H
 
+#include "base/arena.h"
 #include "base/error.h"
 
-/* Both follow symbolic links. */
+/* Both follow symbolic links. A file that a failing disk hides counts as there, so that reading it
+ * gives an error, where its absence might only change the results. */
 bool file_exists(const char *path);
 bool folder_exists(const char *path);
 
@@ -21,6 +23,9 @@ void file_unmap(mapped_file *file);
  * A UTF-8 byte-order mark is dropped. */
 fata_status file_read_text(const char *path, size_t limit_bytes, char **text, size_t *length,
                            fata_error *err);
+
+/* A name beside `path` that no other writer takes. */
+const char *file_temporary_path(arena *a, const char *path);
 
 /* Writes under a temporary name and renames, so that no reader sees part of the file. */
 fata_status file_write_atomic(const char *path, const void *bytes, size_t size, fata_error *err);

@@ -97,8 +97,8 @@ fata_status hub_cache_link(const hub_cache *c, const char *commit, const char *f
                            const char *etag, fata_error *err) {
     const char *path = hub_cache_path(c, commit, file);
     TRY(make_parent(c, path, err));
-    const char *source = arena_printf(c->memory, "%s.%d.partial", path, (int)gettid());
-    unlink(source);
+    const char *link = file_temporary_path(c->memory, path);
+    const char *source = link;
     if (symlink(link_target(c, file, etag), source) != 0) {
         if (errno != EPERM && errno != EOPNOTSUPP && errno != ENOSYS) {
             return FAIL(err, FATA_IO, "cannot create %s: %s", path, strerror(errno));
@@ -107,7 +107,9 @@ fata_status hub_cache_link(const hub_cache *c, const char *commit, const char *f
         source = hub_cache_blob(c, etag);
     }
     if (rename(source, path) != 0) {
-        return FAIL(err, FATA_IO, "cannot create %s: %s", path, strerror(errno));
+        error_set(err, "cannot create %s: %s", path, strerror(errno));
+        unlink(link);
+        return FATA_IO;
     }
     unlink(absence_path(c, commit, file));
     return FATA_OK;

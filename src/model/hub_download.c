@@ -8,6 +8,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "base/file.h"
 #include "base/util.h"
 #include "model/hub_checksum.h"
 
@@ -198,7 +199,7 @@ static fata_status fetch(download *d, fata_error *err) {
     int lock = -1;
     TRY(wait_for_lock(d, &lock, err));
     if (lock < 0) {
-        d->partial_path = arena_printf(memory, "%s.%d.incomplete", blob, (int)gettid());
+        d->partial_path = file_temporary_path(memory, blob);
     }
     bool right = false;
     fata_status status = FATA_OK;

@@ -1,5 +1,6 @@
 #include "model/hub_remote.h"
 
+#include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
@@ -92,10 +93,19 @@ static fata_status follow_redirects(hub_remote *r, http_request request, hub_fil
     return FAIL(err, FATA_IO, "more than %d redirects", REDIRECT_LIMIT);
 }
 
+/* In seconds, or -1. The hub itself sends no Retry-After but, as `"resolvers";r=0;t=55`, the
+ * requests that remain and the time until there are more. */
+static int64_t asked_pause_s(const http_response *response) {
+    const char *limit = http_header_text(response, "RateLimit");
+    const char *spent = limit && response->code == 429 ? strstr(limit, "r=0;") : NULL;
+    const char *reset = spent ? strstr(spent, "t=") : NULL;
+    return reset ? strtoll(reset + 2, NULL, 10) : http_header_count(response, "Retry-After");
+}
+
 /* Waits before the next attempt, letting a download's sink cancel. */
 static fata_status pause_after(int attempts, const http_request *request,
                                const http_response *response, fata_error *err) {
-    int64_t asked_s = http_header_count(response, "Retry-After");
+    int64_t asked_s = asked_pause_s(response);
     int64_t pause_ms =
         asked_s >= 0 ? 1000 * MIN(asked_s, PAUSE_LIMIT_S) : FIRST_PAUSE_MS << attempts;
     for (; pause_ms > 0; pause_ms -= PAUSE_SLICE_MS) {
@@ -127,7 +137,8 @@ static fata_status refuse(const hub_remote *r, const http_response *response, fa
     case 404:
         return FAIL(err, FATA_IO, "not found (HTTP 404); check the name");
     case 429:
-        return FAIL(err, FATA_IO, "too many requests (HTTP 429); try again later");
+        return FAIL(err, FATA_IO, "too many requests (HTTP 429); try again in some minutes%s",
+                    r->settings->token ? "" : ", or set HF_TOKEN for a higher limit");
     default:
         return FAIL(err, FATA_IO, "the server answered HTTP %d", response->code);
     }

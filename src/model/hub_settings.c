@@ -14,6 +14,11 @@ static const char *variable(const char *name) {
     return value && *value ? value : NULL;
 }
 
+/* huggingface_hub still reads a variable's older name. */
+static const char *current_name(const char *name, const char *older) {
+    return variable(name) ? name : older;
+}
+
 static const char *path_variable(arena *a, const char *name) {
     const char *path = variable(name);
     const char *home = variable("HOME");
@@ -63,7 +68,10 @@ static const char *first_word(arena *a, const char *text) {
 }
 
 static const char *read_token(arena *a) {
-    const char *token = variable("HF_TOKEN");
+    if (flag_variable("HF_HUB_DISABLE_IMPLICIT_TOKEN")) {
+        return NULL;
+    }
+    const char *token = variable(current_name("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"));
     if (token) {
         return first_word(a, token);
     }
@@ -85,10 +93,10 @@ hub_settings hub_settings_read(arena *a) {
         length--;
     }
     return (hub_settings){
-        .cache = path_under_home(a, "HF_HUB_CACHE", "hub"),
+        .cache = path_under_home(a, current_name("HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"), "hub"),
         .endpoint = arena_strndup(a, endpoint, length),
         .token = read_token(a),
-        .offline = flag_variable("HF_HUB_OFFLINE"),
+        .offline = flag_variable(current_name("HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE")),
         .metadata_timeout_s = timeout_variable("HF_HUB_ETAG_TIMEOUT"),
         .download_timeout_s = timeout_variable("HF_HUB_DOWNLOAD_TIMEOUT"),
     };

@@ -252,6 +252,7 @@ def test_cache_variables(client):
     for variable, leaf in [
         ("XDG_CACHE_HOME", "huggingface/hub"),
         ("HF_HOME", "hub"),
+        ("HUGGINGFACE_HUB_CACHE", ""),
         ("HF_HUB_CACHE", ""),
     ]:
         env[variable] = str(client.home / variable)
@@ -264,6 +265,7 @@ def test_cache_variables(client):
 
 def test_offline(hub, client):
     assert "HF_HUB_OFFLINE" in client.refusal(HF_HUB_OFFLINE="1")
+    client.refusal(TRANSFORMERS_OFFLINE="1")
     assert not hub.requests
     client.get(CONFIG, HF_HUB_OFFLINE="0")
     assert f"{SINGLE} is not in the cache" in client.refusal(WEIGHTS, HF_HUB_OFFLINE="1")
@@ -291,6 +293,12 @@ def test_the_token_file(hub, client):
     (client.cache.parent / "token").write_text("saved\r\n")
     client.get(CONFIG)
     assert {r.token for r in hub.requests} == {"Bearer saved"}
+
+
+@pytest.mark.parametrize(("withheld", "sent"), [("", "Bearer old"), ("1", None)])
+def test_other_variables_of_the_token(hub, client, withheld, sent):
+    client.get(CONFIG, HUGGING_FACE_HUB_TOKEN="old", HF_HUB_DISABLE_IMPLICIT_TOKEN=withheld)
+    assert {r.token for r in hub.requests} == {sent}
 
 
 def test_a_proxy(hub, storage, client):
@@ -323,8 +331,9 @@ def test_an_unknown_model(client):
     assert not client.cache.exists()
 
 
-def test_retry_after_is_honoured(hub, client):
-    hub.fail("HEAD", SINGLE, status=429, headers={"Retry-After": 1})
+@pytest.mark.parametrize("headers", [{"Retry-After": 1}, {"RateLimit": '"resolvers";r=0;t=1'}])
+def test_a_pause_that_is_asked_for_is_made(hub, client, headers):
+    hub.fail("HEAD", SINGLE, status=429, headers=headers)
     hub.fail("GET", SINGLE, status=500)
     start = time.monotonic()
     assert contents(client.get()) == FILES
