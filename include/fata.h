@@ -144,8 +144,11 @@ typedef struct {
 
 /* Owned by the model. */
 typedef struct {
-    const char *device;   /* As "NVIDIA H100 80GB HBM3, sm_90, 132 SMs". */
-    const char *fallback; /* Why "auto" chose the CPU, and the fix; else NULL. */
+    const char *device; /* As "NVIDIA H100 80GB HBM3, sm_90, 132 SMs". */
+    /* NULL, or the last slower way that was taken, and why: "auto" chose the CPU, or long prompts
+     * cannot be read in chunks. fata_prepare or the first long prompt may set it, so do not read it
+     * while another thread uses the model. */
+    const char *fallback;
     int32_t vocabulary;
     int32_t context; /* The most tokens in a request, prompt and reply together. */
     int64_t weight_bytes, kv_bytes;

@@ -157,6 +157,8 @@ class Engine:
         self.model = c_void_p()
         self.tokenizer = c_void_p()
         self.why_no_tokenizer = "the model has no tokenizer"
+        self.fallback: bytes | None = None
+        self.fallbacks: list[str] = []  # That the user has not been told of.
         self.closed = False
         self.process = os.getpid()
         # Held while C code opens or generates, and while it encodes. Closing takes both.
@@ -183,9 +185,18 @@ class Engine:
             if self.loaded:
                 self.loaded.settle()
             call("fata_model_open", name, byref(options), byref(self.model))
-            info = self.library.fata_info
-            info.restype = c_void_p
-            return ModelInfo.from_address(info(self.model))
+            self.note_fallback()
+            return self.info()
+
+    def info(self) -> ModelInfo:
+        info = self.library.fata_info
+        info.restype = c_void_p
+        return ModelInfo.from_address(info(self.model))
+
+    def note_fallback(self) -> None:
+        before, self.fallback = self.fallback, self.info().fallback
+        if self.fallback and self.fallback != before:
+            self.fallbacks.append(self.fallback.decode(errors="replace"))
 
     def close(self) -> None:
         """Ends a generation that is under way."""
@@ -258,6 +269,7 @@ class Engine:
                 for index, prompt in enumerate(prompts)
             ]
             self.run(requests, going)
+            self.note_fallback()
         self.check_open()
         for index, (piece, request) in enumerate(zip(pieces, requests, strict=True)):
             piece.finish_reason = FINISH_REASONS[request.finish]

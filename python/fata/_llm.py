@@ -115,9 +115,7 @@ class LLM:
             self._sampling = Sampling.from_buffer_copy(info.sampling.contents)
             if tokenizer is None and loaded and loaded.tokenizer_name:
                 self._guess_tokenizer(c_string("name_or_path", loaded.tokenizer_name))
-            if info.fallback:
-                reason = info.fallback.decode(errors="replace")
-                warnings.warn(f"running on the CPU: {reason}", RuntimeWarning, stacklevel=2)
+            self._warn_of_fallback()
         except BaseException:
             self.close()
             raise
@@ -176,6 +174,10 @@ class LLM:
     ) -> Generator[Reply, None, None]:
         """`chat`, piece by piece. Closing or dropping the result cancels it."""
         return self._stream(self._encode_chat(messages, variables), self._fields(options))
+
+    def _warn_of_fallback(self) -> None:
+        while self._engine.fallbacks:
+            warnings.warn(self._engine.fallbacks.pop(0), RuntimeWarning, stacklevel=3)
 
     def _fields(self, options: Options) -> Fields:
         return request_fields(options, self._sampling, self._vocabulary)
@@ -276,6 +278,7 @@ class LLM:
                     continue
                 if isinstance(result, Exception):
                     raise result
+                self._warn_of_fallback()
                 unfinished -= result.reply.finish_reason is not None
                 yield result
         finally:

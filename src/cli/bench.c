@@ -63,8 +63,12 @@ static bool bench(const arguments *args) {
         .sampling = &sampling,
     };
     fata_error err;
-    bool ok = open_model(&sized, &model) && sampling_apply(args, model, &sampling) &&
-              succeeded(fata_bench(model, &b, &err), &err);
+    bool ok = open_model(&sized, &model) && sampling_apply(args, model, &sampling);
+    if (ok) {
+        const char *said = fata_info(model)->fallback;
+        ok = succeeded(fata_bench(model, &b, &err), &err);
+        say_fallback(model, said);
+    }
     if (ok) {
         (args->json ? print_json : print_text)(fata_info(model), &b);
         ok = flush_stdout() && save_profile(args, model);

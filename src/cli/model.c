@@ -37,6 +37,12 @@ bool open_tokenizer(const arguments *args, fata_tokenizer **out) {
     return succeeded(status, &err);
 }
 
+void say_fallback(const fata_model *model, const char *said) {
+    if (fata_info(model)->fallback != said) {
+        say("%s", fata_info(model)->fallback);
+    }
+}
+
 bool open_model(const arguments *args, fata_model **out) {
     progress bar = {0};
     fata_model_options options = {
@@ -55,8 +61,8 @@ bool open_model(const arguments *args, fata_model **out) {
     fata_error err;
     fata_status status = fata_model_open(args->model, &options, out, &err);
     progress_end(&bar);
-    if (status == FATA_OK && fata_info(*out)->fallback) {
-        say("running on the CPU: %s", fata_info(*out)->fallback);
+    if (status == FATA_OK) {
+        say_fallback(*out, NULL);
     }
     return succeeded(status, &err);
 }

@@ -16,6 +16,8 @@ extern const flag_group model_flags;
 
 bool open_tokenizer(const arguments *args, fata_tokenizer **out);
 bool open_model(const arguments *args, fata_model **out);
+/* Says the info's `fallback`, unless it is still `said`. */
+void say_fallback(const fata_model *model, const char *said);
 /* Does nothing without --profile. */
 bool save_profile(const arguments *args, fata_model *model);
 

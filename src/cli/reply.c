@@ -3,6 +3,7 @@
 #include <signal.h>
 
 #include "cli/json.h"
+#include "cli/model.h"
 #include "cli/sampling.h"
 
 /* A signal handler can reach nothing but a global. */
@@ -143,6 +144,7 @@ bool reply_generate(const arguments *args, fata_model *model, const fata_tokeniz
         .top_logprobs = args->logprobs.value,
     };
     fata_error err;
+    const char *said = fata_info(model)->fallback;
     fata_status status = generate_until_interrupted(model, &request, &err);
     bool ok =
         !r.write_failed && buffer_sync(text) && buffer_sync(&r.tokens) && buffer_sync(&r.logprobs);
@@ -152,6 +154,7 @@ bool reply_generate(const arguments *args, fata_model *model, const fata_tokeniz
         print_json(&r, &request);
     }
     ok = ok && flush_stdout() && succeeded(status, &err);
+    say_fallback(model, said);
     if (ok) {
         print_speed(args, model, &request);
     }

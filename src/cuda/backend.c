@@ -39,7 +39,8 @@ static int64_t free_bytes(backend *b) {
 
 static void release(backend *b, void *memory) {
     const cuda_backend *gpu = (cuda_backend *)b;
-    if (memory && cuda_enter(gpu, NULL) == FATA_OK) {
+    if (memory) {
+        cuda_enter(gpu, NULL);
         gpu->cu->release(memory);
     }
 }
@@ -52,8 +53,8 @@ static fata_status allocate(backend *b, int64_t bytes, void **out, fata_error *e
     int result = gpu->cu->allocate(&memory, size);
     if (result == CU_OUT_OF_MEMORY) {
         return FAIL(err, FATA_NO_MEMORY,
-                    "the GPU has %" PRId64 " MB free, and %" PRId64 " MB more are needed",
-                    free_bytes(b) >> 20, ceil_div(bytes, 1 << 20));
+                    "%" PRId64 " MB are needed, and the GPU has %" PRId64 " MB free",
+                    ceil_div((int64_t)size, 1 << 20), free_bytes(b) >> 20);
     }
     TRY(driver_check(result, "allocate GPU memory", err));
     fata_status status =

@@ -7,10 +7,12 @@
 #include "cuda/library.h"
 
 enum { OLDEST_VERSION = 12000 };
+static const char FIX[] = "install one for CUDA 12 or newer (525 or later)";
 
 /* Each half is written once. Starting the driver is slow, and its version does not need that. */
 static struct {
-    bool found, usable;
+    bool usable;
+    fata_error problem; /* If it is not. */
     driver calls;
     int version;
     int start_result;
@@ -20,9 +22,22 @@ static void load_once(void) {
 #define DRIVER_SYMBOL(field, symbol, ...) {symbol, offsetof(driver, field)},
     static const library_symbol symbols[] = {DRIVER_CALLS(DRIVER_SYMBOL)};
     void *library = dlopen("libcuda.so.1", RTLD_LAZY);
-    loaded.found = library != NULL;
-    loaded.usable = library && !library_bind(library, symbols, COUNT_OF(symbols), &loaded.calls) &&
-                    loaded.calls.version(&loaded.version) == 0 && loaded.version >= OLDEST_VERSION;
+    if (!library) {
+        error_set(&loaded.problem,
+                  "no NVIDIA driver was found (%s); to use a GPU, install its driver", dlerror());
+        return;
+    }
+    const char *lacking = library_bind(library, symbols, COUNT_OF(symbols), &loaded.calls);
+    if (loaded.calls.version && loaded.calls.version(&loaded.version) == 0 &&
+        loaded.version < OLDEST_VERSION) {
+        error_set(&loaded.problem, "the NVIDIA driver is too old: it is for CUDA %d.%d; %s",
+                  loaded.version / 1000, loaded.version % 1000 / 10, FIX);
+    } else if (lacking || !loaded.version) {
+        error_set(&loaded.problem, "%s is not a working NVIDIA driver; %s", library_path(library),
+                  FIX);
+    } else {
+        loaded.usable = true;
+    }
 }
 
 static void start_once(void) {
@@ -39,11 +54,7 @@ fata_status driver_get(const driver **out, fata_error *err) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     *out = &loaded.calls;
     if (!driver_version()) {
-        return FAIL(
-            err, FATA_DEVICE, "%s",
-            loaded.found
-                ? "the NVIDIA driver is too old; install one for CUDA 12 or newer (525 or later)"
-                : "no NVIDIA driver was found (libcuda.so.1); to use a GPU, install its driver");
+        return FAIL(err, FATA_DEVICE, "%s", loaded.problem.message);
     }
     pthread_once(&once, start_once);
     return driver_check(loaded.start_result,

@@ -1,6 +1,5 @@
 #include "cuda/gemm.h"
 
-#include <dlfcn.h>
 #include <inttypes.h>
 #include <pthread.h>
 #include <stdlib.h>
@@ -14,7 +13,7 @@
 typedef struct {
     uint64_t algorithm[8];
     size_t workspace_bytes;
-    int rest[6];
+    int status, rest[5];
 } heuristic;
 
 // clang-format off
@@ -84,7 +83,7 @@ static void load_once(void) {
     void *library =
         library_open("cublasLt", driver_version() ? driver_version() / 1000 : INT32_MAX);
     if (library && !library_bind(library, symbols, COUNT_OF(symbols), &loaded.calls)) {
-        loaded.path = library_path(dlsym(library, symbols[0].name));
+        loaded.path = library_path(library);
     }
 }
 
@@ -155,7 +154,7 @@ static bool describe(const gemm_library *g, gemm *p) {
     if (limits) {
         lt->limits_free(limits);
     }
-    return !fails && found;
+    return !fails && found && p->chosen.status == 0;
 }
 
 static const gemm *find(gemm_library *g, const gemm_shape *s, int rows, uintptr_t address) {

@@ -56,7 +56,8 @@ done:
 }
 
 void cuda_kernel_unload(cuda_kernel *k) {
-    if (cuda_enter(k->gpu, NULL) == FATA_OK && k->module) {
+    cuda_enter(k->gpu, NULL);
+    if (k->module) {
         k->gpu->cu->module_unload(k->module);
     }
 }

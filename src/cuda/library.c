@@ -1,6 +1,7 @@
 #include "cuda/library.h"
 
 #include <dlfcn.h>
+#include <link.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -46,9 +47,9 @@ void *library_open(const char *name, int newest_major) {
     return library;
 }
 
-const char *library_path(const void *symbol) {
-    Dl_info info;
-    return dladdr(symbol, &info) && info.dli_fname ? info.dli_fname : "";
+const char *library_path(void *library) {
+    struct link_map *map;
+    return dlinfo(library, RTLD_DI_LINKMAP, &map) == 0 ? map->l_name : "";
 }
 
 const char *library_bind(void *library, const library_symbol *symbols, int count, void *table) {

@@ -13,8 +13,8 @@
  * FATA_CUDA_WHEELS, which the Python package sets. NULL if there is none. */
 void *library_open(const char *name, int newest_major);
 
-/* The file that a symbol was loaded from. */
-const char *library_path(const void *symbol);
+/* The file that an open library was loaded from. */
+const char *library_path(void *library);
 
 typedef struct {
     const char *name;

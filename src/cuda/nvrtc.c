@@ -34,6 +34,7 @@ static struct {
     nvrtc_calls calls;
     int major, minor;
     const char *path;
+    const char *unusable_path; /* Of a library that lacks a function. */
 } loaded;
 
 static void load_once(void) {
@@ -41,11 +42,15 @@ static void load_once(void) {
     static const library_symbol symbols[] = {NVRTC_CALLS(NVRTC_SYMBOL)};
     /* A driver cannot load the cubins of a newer major version. */
     void *library = library_open("nvrtc", driver_version() ? driver_version() / 1000 : INT32_MAX);
-    if (!library || library_bind(library, symbols, COUNT_OF(symbols), &loaded.calls) ||
-        loaded.calls.version(&loaded.major, &loaded.minor) != 0) {
+    if (!library) {
         return;
     }
-    loaded.path = library_path(dlsym(library, symbols[0].name));
+    if (library_bind(library, symbols, COUNT_OF(symbols), &loaded.calls) ||
+        loaded.calls.version(&loaded.major, &loaded.minor) != 0) {
+        loaded.unusable_path = library_path(library);
+        return;
+    }
+    loaded.path = library_path(library);
     /* NVRTC asks for its builtins by name alone, which finds them only once they are loaded. */
     const char *slash = strrchr(loaded.path, '/');
     strbuf builtins = {0};
@@ -59,6 +64,10 @@ static void load_once(void) {
 fata_status nvrtc_find(int arch, strbuf *version, fata_error *err) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, load_once);
+    if (loaded.unusable_path) {
+        return FAIL(err, FATA_DEVICE, "%s is not a working NVRTC; %s", loaded.unusable_path,
+                    CUDA_LIBRARY_FIX);
+    }
     if (!loaded.path) {
         return FAIL(err, FATA_DEVICE,
                     "no NVRTC was found (libnvrtc.so.12, or .13 with a driver for CUDA 13); %s",
@@ -80,14 +89,18 @@ const char *nvrtc_path(void) {
     return loaded.path;
 }
 
-static void append_result(void *program, int (*size_of)(void *, size_t *),
+/* Returns whether there was any. */
+static bool append_result(void *program, int (*size_of)(void *, size_t *),
                           int (*copy)(void *, char *), strbuf *out) {
     size_t size = 0;
-    if (size_of(program, &size) == 0) {
-        char *bytes = xcalloc(size + 1, 1);
-        strbuf_append(out, bytes, copy(program, bytes) == 0 ? size : 0);
-        free(bytes);
+    if (size_of(program, &size) != 0 || size == 0) {
+        return false;
     }
+    char *bytes = xcalloc(size + 1, 1);
+    bool copied = copy(program, bytes) == 0;
+    strbuf_append(out, bytes, copied ? size : 0);
+    free(bytes);
+    return copied;
 }
 
 fata_status nvrtc_compile(const char *source, int arch, strbuf *cubin, strbuf *report,
@@ -116,8 +129,7 @@ fata_status nvrtc_compile(const char *source, int arch, strbuf *cubin, strbuf *r
     fata_status status = FATA_OK;
     int result = rtc->compile(program, COUNT_OF(options), options);
     append_result(program, rtc->log_size, rtc->log, &log);
-    if (result == 0) {
-        append_result(program, rtc->cubin_size, rtc->cubin, cubin);
+    if (result == 0 && append_result(program, rtc->cubin_size, rtc->cubin, cubin)) {
         strbuf_puts(report, log.text ? log.text : "");
     } else {
         status = FAIL(err, FATA_DEVICE, "NVRTC %d.%d cannot compile the kernel for sm_%d: %s",

@@ -5,6 +5,7 @@
 #include "base/util.h"
 #include "compile/compile.h"
 #include "compile/proof.h"
+#include "engine/room.h"
 
 typedef int32_t chunk_fields[STEP_FIELDS][CHUNK_ROWS];
 
@@ -38,10 +39,13 @@ static fata_status compile_chunk(fata_model *m, chunk_program *c, fata_error *er
 fata_status engine_chunk_prepare(fata_model *m, int *rows, fata_error *err) {
     if (!m->chunk) {
         m->chunk = xcalloc(1, sizeof *m->chunk);
-        fata_status status = compile_chunk(m, m->chunk, err);
-        if (status != FATA_OK && status != FATA_UNSUPPORTED && status != FATA_NO_MEMORY) {
+        fata_error cause;
+        fata_status status = room_advise(m, compile_chunk(m, m->chunk, &cause), &cause);
+        if (status == FATA_UNSUPPORTED || status == FATA_NO_MEMORY) {
+            engine_fall_back(m, "long prompts are read slowly", &cause);
+        } else if (status != FATA_OK) {
             engine_chunk_close(m);
-            return status;
+            return FAIL(err, status, "%s", cause.message);
         }
     }
     *rows = m->chunk->program ? CHUNK_ROWS : 0;

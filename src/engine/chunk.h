@@ -9,7 +9,7 @@
 enum { CHUNK_LEAST_ROWS = 32 };
 
 /* Compiles the chunk's program on the first call. `*rows` is then CHUNK_ROWS, or 0 if this device
- * cannot run this model's chunks. */
+ * cannot run this model's chunks, and the model's info says why. */
 fata_status engine_chunk_prepare(fata_model *m, int *rows, fata_error *err);
 
 /* Adds `count` tokens, from the position `first` on, to the request's pages. These must have been

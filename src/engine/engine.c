@@ -1,20 +1,13 @@
 #include "engine/engine.h"
 
-#include <math.h>
 #include <stdlib.h>
 
 #include "base/util.h"
 #include "compile/proof.h"
 #include "engine/chunk.h"
 #include "engine/packing.h"
+#include "engine/room.h"
 #include "engine/scheduler.h"
-#include "engine/weights.h"
-
-/* Of a pool whose size is not given. */
-enum { LEAST_KV_TOKENS = 4096, MODEST_KV_TOKENS = 32768, MODEST_SHARE = 4 };
-/* For a prompt's activations, cuBLAS, and the rest of the process. */
-static const double GPU_SPARE_BYTES = 2e9;
-static const double GPU_SPARE_SHARE = 0.1;
 
 fata_status engine_plan_bucket(fata_model *m, int index, fata_error *err) {
     bucket *b = &m->buckets[index];
@@ -33,12 +26,6 @@ fata_status engine_plan_bucket(fata_model *m, int index, fata_error *err) {
     return FATA_OK;
 }
 
-/* For weights and the KV pool. */
-static double usable_bytes(const fata_model *m) {
-    double room = (double)m->backend->calls->free_bytes(m->backend);
-    return room - (m->device.on_gpu ? MAX(GPU_SPARE_BYTES, GPU_SPARE_SHARE * room) : 0);
-}
-
 /* A twin must leave room for the pool that was asked for, or else for one whole context. */
 static fata_status choose_formats(fata_model *m, const fata_model_options *options,
                                   fata_error *err) {
@@ -50,7 +37,7 @@ static fata_status choose_formats(fata_model *m, const fata_model_options *optio
     fata_status status = model_build_step(&m->source, 1, &scratch, &step, err);
     if (status == FATA_OK) {
         double tokens = options->kv_tokens ? options->kv_tokens : (double)step.positions;
-        double room = usable_bytes(m);
+        double room = room_usable_bytes(m);
         for (node_id id = 1; id < step.graph->nodes.count; id++) {
             const node *n = graph_node(step.graph, id);
             if (n->page_table) {
@@ -62,37 +49,6 @@ static fata_status choose_formats(fata_model *m, const fata_model_options *optio
     }
     arena_free(&scratch);
     return status;
-}
-
-/* It is modest where the memory is the host's, or is shared with the weights' owner. */
-static int64_t default_kv_tokens(const fata_model *m, bool borrows) {
-    const mugraph *layouts = m->buckets[0].plan.mugraph;
-    int64_t positions = m->buckets[0].step.positions;
-    double room = usable_bytes(m);
-    double page_bytes = 0;
-    const weight_source *source = m->buckets[0].step.weights.at;
-    for (int i = 0; i < layouts->tensors.count; i++) {
-        const tensor_layout *layout = &layouts->tensors.at[i].layout;
-        double bytes = (double)layout_bytes(layout);
-        page_bytes += layout->page_length ? bytes : 0;
-        if (layout->role == ROLE_WEIGHT) {
-            room -= borrows && weight_serves_in_place(m->backend, layout, source) ? 0 : bytes;
-            source++;
-        }
-        if (layout->format.kind == FORMAT_PACKED && m->source.formats.twins &&
-            formats_allow_twin(&layout->shape)) {
-            tensor_layout twin = fuse_plain_layout(layout);
-            room -= (double)layout_bytes(&twin);
-        }
-    }
-    int64_t most = STEP_ROWS * positions;
-    if (borrows || !m->device.on_gpu) {
-        room /= MODEST_SHARE;
-        most = MIN(most, MAX(positions, MODEST_KV_TOKENS));
-    }
-    /* pages_needed adds up to a page a request. */
-    double tokens = (floor(room / page_bytes) - STEP_ROWS) * PAGE_TOKENS;
-    return (int64_t)MIN(MAX(tokens, LEAST_KV_TOKENS), (double)most);
 }
 
 static fata_status check_options(const fata_model_options *options, fata_error *err) {
@@ -117,8 +73,7 @@ static fata_status load_tensors(fata_model *m, const fata_model_options *options
         first->planned = false;
         /* Any bucket's plan gives the layouts of all. */
         TRY(engine_plan_bucket(m, 0, err));
-        m->kv_tokens = options->kv_tokens ? options->kv_tokens
-                                          : default_kv_tokens(m, options->config_json != NULL);
+        m->kv_tokens = options->kv_tokens ? options->kv_tokens : room_default_kv_tokens(m);
         TRY(tensors_open(m->backend, &first->step, first->plan.mugraph,
                          pages_needed(m->kv_tokens, first->step.positions), m->source.formats.twins,
                          &m->tensors, err));
@@ -133,10 +88,13 @@ static fata_status open_model(fata_model *m, const char *name, const fata_model_
     TRY(formats_read(options->weight_format, &formats, err));
     TRY(device_open(options->device, options->threads, &m->device, err));
     m->backend = m->device.backend;
-    m->info.fallback = m->device.fallback.message[0] ? m->device.fallback.message : NULL;
+    m->borrows = options->config_json != NULL;
     TRY(options->config_json
             ? model_borrow(name, options, &m->source, err)
             : model_open(name, true, options->progress, options->user, &m->source, err));
+    if (m->device.fallback.message[0]) {
+        engine_fall_back(m, "running on the CPU", &m->device.fallback);
+    }
     TRY(model_adapt(&m->source, options->lora, err));
     m->source.formats = formats;
     m->source.asked_context = options->kv_tokens;
@@ -167,7 +125,7 @@ fata_status engine_open(const char *name, const fata_model_options *options, boo
     fata_model *m = xcalloc(1, sizeof *m);
     m->tuned = tuned;
     queue_open(&m->queue);
-    fata_status status = open_model(m, name, options, err);
+    fata_status status = room_advise(m, open_model(m, name, options, err), err);
     if (status != FATA_OK) {
         fata_model_close(m);
         return status;
@@ -212,6 +170,10 @@ const fata_model_info *fata_info(const fata_model *model) {
     return model ? &model->info : NULL;
 }
 
+void engine_fall_back(fata_model *m, const char *effect, const fata_error *cause) {
+    m->info.fallback = arena_printf(&m->source.arena, "%s: %s", effect, cause->message);
+}
+
 fata_status engine_bucket(fata_model *m, int rows, const bucket **out, fata_error *err) {
     int index = bucket_index(rows);
     bucket *b = &m->buckets[index];
@@ -219,8 +181,9 @@ fata_status engine_bucket(fata_model *m, int rows, const bucket **out, fata_erro
         int64_t begin_ns = clock_ns();
         TRY(engine_plan_bucket(m, index, err));
         program *loaded;
-        TRY(m->backend->calls->load(m->backend, &b->plan, m->tensors.addresses, &m->options,
-                                    &loaded, err));
+        fata_status status = m->backend->calls->load(m->backend, &b->plan, m->tensors.addresses,
+                                                     &m->options, &loaded, err);
+        TRY(room_advise(m, status, err));
         b->program = loaded;
         m->compile_ns += clock_ns() - begin_ns;
     }

@@ -40,6 +40,7 @@ struct fata_model {
     opened_device device;
     backend *backend; /* The device's. */
     bool tuned;       /* By what is stored, if anything. */
+    bool borrows;     /* The caller's weights. */
     tuning tuning;
     program_options options;
     bucket buckets[BUCKET_COUNT]; /* Of 1, 2, 4, ... rows. */
@@ -57,6 +58,9 @@ struct fata_model {
 
 fata_status engine_open(const char *name, const fata_model_options *options, bool tuned,
                         fata_model **out, fata_error *err);
+
+/* Tells the user, through the model's info, that a slower way was taken. */
+void engine_fall_back(fata_model *m, const char *effect, const fata_error *cause);
 
 fata_status engine_plan_bucket(fata_model *m, int index, fata_error *err);
 /* The smallest bucket that has this many rows, ready to run. */

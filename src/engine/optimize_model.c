@@ -135,7 +135,7 @@ static fata_status tune_model(optimizer *o, fata_model *m, fata_error *err) {
         return FATA_OK;
     }
     if (m->info.fallback) {
-        strbuf_printf(&o->report, "using the CPU: %s\n", m->info.fallback);
+        strbuf_printf(&o->report, "%s\n", m->info.fallback);
     }
     TRY(tensors_randomize_kv(&m->tensors, err));
     tuner_setup setup = optimizer_begin(o);

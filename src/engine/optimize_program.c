@@ -57,7 +57,7 @@ fata_status optimize_program(optimizer *o, const char *path, fata_error *err) {
         TRY(device_open(options->device, options->threads, &device, err));
     }
     if (device.fallback.message[0]) {
-        strbuf_printf(&o->report, "using the CPU: %s\n", device.fallback.message);
+        strbuf_printf(&o->report, "running on the CPU: %s\n", device.fallback.message);
     }
     compile_target target = options->arch ? cuda_target(&absent) : device.backend->target;
     fata_status status = optimize_for(o, g, target, device.backend, !options->arch, err);

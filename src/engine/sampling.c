@@ -16,8 +16,8 @@ fata_status sampling_open(backend *b, const float *logits, int64_t vocabulary, s
                            err));
     out->memory = (sampler_memory){logits, (sampler_settings *)((char *)memory + entry_bytes),
                                    memory, (int)vocabulary};
-    out->staging = xcalloc((size_t)vocabulary, sizeof *out->staging);
-    return FATA_OK;
+    out->staging = calloc((size_t)vocabulary, sizeof *out->staging);
+    return out->staging ? FATA_OK : FAIL(err, FATA_NO_MEMORY, "no host memory for the sampler");
 }
 
 void sampling_close(sampling *s) {

@@ -6,7 +6,7 @@
 #include "base/hash.h"
 #include "base/util.h"
 
-enum { SLAB_BYTES = 128 << 20, TRANSPOSE_TILE = 64, TILES_A_READ = 16, MOST_READERS = 16 };
+enum { TRANSPOSE_TILE = 64, TILES_A_READ = 16, MOST_READERS = 16 };
 
 /* One matrix of a weight, seen as lines along its layout's inner axis. A vector is one line. */
 typedef struct {

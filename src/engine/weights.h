@@ -7,6 +7,8 @@
 #include "model/builder.h"
 #include "plan/backend.h"
 
+enum { SLAB_BYTES = 128 << 20 };
+
 typedef struct {
     void *memory;
     int64_t bytes;

@@ -7,6 +7,7 @@
 #include <signal.h>
 #include <time.h>
 
+#include "cli/model.h"
 #include "server/routes.h"
 #include "server/state.h"
 
@@ -145,6 +146,7 @@ static void on_prepared(void *target, int32_t status, slice message) {
     s->has_failed = !s->is_ready;
     if (s->is_ready) {
         const fata_model_info *info = fata_info(s->service.model);
+        say_fallback(s->service.model, s->fallback);
         say("ready: %s on %s, with a context of %d tokens", s->service.name, info->device,
             info->context);
     } else {
@@ -167,6 +169,7 @@ static void open_service(server *s, fata_model *model, const fata_tokenizer *tok
 
 bool server_run(server *s, fata_model *model, const fata_tokenizer *tokenizer) {
     open_service(s, model, tokenizer);
+    s->fallback = fata_info(model)->fallback;
     signal(SIGPIPE, SIG_IGN);
     for (int i = 0; i < STOP_SIGNALS; i++) {
         s->signals[i] = must(evsignal_new(s->base, stop_signals[i], on_signal, s));

@@ -17,6 +17,7 @@ struct server {
     mailbox *mail;
     workers *workers;
     metrics metrics;
+    const char *fallback;       /* The model's, before it was prepared. */
     int exchanges, generations; /* That have not ended. */
     bool is_ready, is_stopping, has_failed;
 };

@@ -1,0 +1,16 @@
+/* What a model's weights and KV pool may take of its device's memory. */
+#ifndef FATA_ENGINE_ROOM_H
+#define FATA_ENGINE_ROOM_H
+
+#include "engine/engine.h"
+
+double room_usable_bytes(const fata_model *m);
+
+/* For a pool whose size is not given. Needs the first bucket's plan. */
+int64_t room_default_kv_tokens(const fata_model *m);
+
+/* Returns `status`. If that is for want of GPU memory, adds the options that would fit to the
+ * message. */
+fata_status room_advise(fata_model *m, fata_status status, fata_error *err);
+
+#endif
