@@ -7,6 +7,7 @@ project(fata VERSION ${version} LANGUAGES C
 
 option(FATA_WERROR "Make compiler warnings fatal" OFF)
 option(FATA_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
+option(FATA_SANITIZE_THREADS "Build with ThreadSanitizer" OFF)
 option(FATA_TESTS "Build the tests and their drivers" ON)
 
 include(GNUInstallDirs)
@@ -34,6 +35,9 @@ if(FATA_SANITIZE)
   set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all)
   add_compile_options(${sanitizers} -O1 -g1 -fno-omit-frame-pointer)
   add_link_options(${sanitizers})
+elseif(FATA_SANITIZE_THREADS)
+  add_compile_options(-fsanitize=thread -Og -g1)
+  add_link_options(-fsanitize=thread)
 endif()
 
 # Device code, embedded for NVRTC. The list is a file so that a removal rebuilds too.
@@ -60,7 +64,7 @@ target_link_libraries(fata_objects PRIVATE fata_headers)
 
 # The tile routines rely on the vectoriser. Each instruction set is used only where it is found.
 set(vectorise -fno-math-errno -fno-trapping-math)
-if(NOT FATA_SANITIZE)
+if(NOT FATA_SANITIZE AND NOT FATA_SANITIZE_THREADS)
   # Loops with the sanitizers' checks do not vectorise, and take long to unroll.
   list(APPEND vectorise $<$<NOT:$<CONFIG:Debug>>:-O3>)
 endif()
@@ -140,6 +144,7 @@ if(FATA_TESTS)
   # Its fibers switch stacks with x86-64 code, behind the sanitizers' backs.
   if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64" AND NOT FATA_SANITIZE)
     add_subdirectory(tests/emulator)
+    add_subdirectory(tests/faults)
   endif()
 
   add_programs(tools tests/tools/*.c fata_test_helpers)

@@ -122,7 +122,7 @@ EMU_API int cuInit(unsigned flags) {
 }
 
 EMU_API int cuDriverGetVersion(int *version) {
-    *version = 13000;
+    *version = (int)setting("FATA_EMULATOR_DRIVER", 13000);
     return CUDA_OK;
 }
 
@@ -161,19 +161,15 @@ EMU_API int cuDeviceGetName(char *name, int size, int device) {
 }
 
 EMU_API int cuDeviceGetAttribute(int *value, int attribute, int device) {
+    int arch = (int)setting("FATA_EMULATOR_ARCH", 90);
     const int values[][2] = {
-        {1, MAX_BLOCK_THREADS},
-        {8, DEFAULT_SHARED_BYTES},
-        {10, EMU_LANES},
-        {16, gpu.sms},
-        {38, 50 << 20}, /* L2's bytes. */
-        {39, SM_THREADS},
-        {75, 9}, /* The architecture, major... */
-        {76, 0}, /* ...and minor. */
-        {81, SM_SHARED_BYTES},
-        {95, 1}, /* Cooperative launches. */
-        {97, MAX_SHARED_BYTES},
-        {120, 1}, /* Clusters. */
+        {1, MAX_BLOCK_THREADS}, {8, DEFAULT_SHARED_BYTES},
+        {10, EMU_LANES},        {16, gpu.sms},
+        {38, 50 << 20},                          /* L2's bytes. */
+        {39, SM_THREADS},       {75, arch / 10}, /* The architecture, major... */
+        {76, arch % 10},                         /* ...and minor. */
+        {81, SM_SHARED_BYTES},  {95, 1},         /* Cooperative launches. */
+        {97, MAX_SHARED_BYTES}, {120, 1},        /* Clusters. */
     };
     for (int i = 0; i < COUNT_OF(values) && device == 0; i++) {
         if (values[i][0] == attribute) {
@@ -357,7 +353,7 @@ EMU_API int cuMemGetInfo_v2(size_t *free_bytes, size_t *total_bytes) {
 }
 
 EMU_API int cuMemAlloc_v2(void **out, size_t bytes) {
-    return IN_CONTEXT(memory_allocate(out, bytes));
+    return IN_CONTEXT(memory_allocate(out, bytes, bytes));
 }
 
 EMU_API int cuMemFree_v2(void *start) {
@@ -366,7 +362,7 @@ EMU_API int cuMemFree_v2(void *start) {
 
 EMU_API int cuMemHostAlloc(void **out, size_t bytes, unsigned flags) {
     (void)flags;
-    return cuMemAlloc_v2(out, bytes);
+    return IN_CONTEXT(memory_allocate(out, bytes, 0));
 }
 
 EMU_API int cuMemFreeHost(void *start) {

@@ -123,7 +123,7 @@ void copies_land(void);
 void copies_drop(void);
 
 /* memory.c */
-int memory_allocate(void **out, size_t bytes);
+int memory_allocate(void **out, size_t bytes, size_t device_bytes);
 int memory_release(void *start);
 bool memory_holds(const void *start, size_t bytes);
 size_t memory_used(void);

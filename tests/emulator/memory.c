@@ -12,6 +12,7 @@ enum { GUARD_BYTES = 1 << 16, PAGE_BYTES = 4096, ALLOCATION_ALIGNMENT = 256, RAN
 typedef struct {
     char *start;
     size_t bytes;
+    size_t device_bytes; /* 0 for pinned host memory. */
 } allocation;
 
 static struct {
@@ -60,11 +61,11 @@ static int count_up_to(const void *address) {
     return low;
 }
 
-int memory_allocate(void **out, size_t bytes) {
+int memory_allocate(void **out, size_t bytes, size_t device_bytes) {
     if (bytes == 0) {
         return CUDA_INVALID_VALUE;
     }
-    char *start = bytes > gpu.memory_bytes - memory.used_bytes
+    char *start = device_bytes > gpu.memory_bytes - memory.used_bytes
                       ? NULL
                       : guarded_new(bytes, ALLOCATION_ALIGNMENT);
     if (!start) {
@@ -74,8 +75,8 @@ int memory_allocate(void **out, size_t bytes) {
     LIST_PUSH(&memory.arena, memory.live, (allocation){0});
     allocation *place = &memory.live.at[at];
     memmove(place + 1, place, (size_t)(memory.live.count - 1 - at) * sizeof *place);
-    *place = (allocation){start, bytes};
-    memory.used_bytes += bytes;
+    *place = (allocation){start, bytes, device_bytes};
+    memory.used_bytes += device_bytes;
     *out = start;
     return CUDA_OK;
 }
@@ -87,7 +88,7 @@ int memory_release(void *start) {
     }
     allocation *place = &memory.live.at[at];
     guarded_free(start, place->bytes, ALLOCATION_ALIGNMENT);
-    memory.used_bytes -= place->bytes;
+    memory.used_bytes -= place->device_bytes;
     memmove(place, place + 1, (size_t)(--memory.live.count - at) * sizeof *place);
     return CUDA_OK;
 }

@@ -37,6 +37,12 @@ static bool append_file(const char *path, strbuf *out) {
 EMU_API int nvrtcVersion(int *major, int *minor) {
     static const char *const headers[] = {DEVICE_FOLDER "/machine.h", DEVICE_FOLDER "/cuda.hpp",
                                           DEVICE_FOLDER "/ptx.hpp"};
+    const char *claimed = getenv("FATA_EMULATOR_NVRTC");
+    if (claimed) {
+        *major = (int)strtol(claimed, NULL, 10) / 1000;
+        *minor = (int)strtol(claimed, NULL, 10) % 1000 / 10;
+        return NVRTC_OK;
+    }
     strbuf all = {0};
     Dl_info info;
     append_file(dladdr(headers, &info) ? info.dli_fname : "", &all);

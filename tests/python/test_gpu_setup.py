@@ -1,0 +1,117 @@
+"""What a user is told of a GPU that is too small, or of a driver or NVRTC that will not do."""
+
+import json
+import re
+import sys
+from pathlib import Path
+
+import pytest
+from fata_cli import TINY_LLAMA, random_model
+
+# About 20 MB of matrices, and 33 KB a page.
+SHAPE = TINY_LLAMA | {
+    "hidden_size": 1024,
+    "intermediate_size": 512,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 1,
+    "head_dim": 32,
+}
+
+
+@pytest.fixture
+def fata(build_dir, emulate):
+    def run(*words, status=0, **settings):
+        result = emulate(build_dir / "fata", *words, FATA_EMULATOR_SMS="1", **settings)
+        assert result.returncode == status, result.stderr
+        return result
+
+    return run
+
+
+def test_the_options_that_are_said_to_fit_do(fata, tmp_path):
+    words = "run", random_model(tmp_path, SHAPE), "--device=cuda", "--raw", "-p", "x"
+
+    def refusal(memory_mb):
+        settings = {"FATA_EMULATOR_MEMORY_MB": str(memory_mb)}
+        message = fata(*words, "--kv-tokens", 32768, status=1, **settings).stderr
+        assert re.search(rf"\d+ MB are needed, and the GPU has {memory_mb} MB free", message)
+        return message
+
+    def advice(memory_mb):
+        choices = refusal(memory_mb).split("it would fit with ")[1].split(", or ")
+        return [choice.split() for choice in choices]
+
+    assert [choice[:-2] for choice in advice(26)] == [
+        [],
+        ["--weights", "int8"],
+        ["--weights", "int4"],
+    ]
+    assert "free the GPU's memory, or use --device cpu" in refusal(4)
+    for memory_mb in 26, 10:
+        choice = advice(memory_mb)[0]
+        assert ("int4" in choice) == (memory_mb == 10)
+        fata(*words, "-n", 1, *choice, FATA_EMULATOR_MEMORY_MB=str(memory_mb))
+
+
+def test_slow_prompts_are_told_of_once(fata, emulate, build_dir, tmp_path):
+    """cuBLAS's workspace does not fit."""
+    model = random_model(tmp_path, TINY_LLAMA | {"num_hidden_layers": 1})
+    script = f"""if True:
+        import fata, warnings
+        warnings.simplefilter("always")
+        with fata.LLM({model!r}, device="cuda", kv_tokens=64) as llm:
+            for prompt in "x" * 40, "y" * 40:
+                llm.generate(prompt, max_tokens=1)
+    """
+    notice = r"long prompts are read slowly: \d+ MB are needed, and the GPU has \d+ MB free"
+    small = {"FATA_EMULATOR_MEMORY_MB": "8"}
+    result = fata("run", model, "--kv-tokens", 64, "--json", "-n", 1, "-p", "x" * 40, **small)
+    assert len(json.loads(result.stdout)["tokens"]) == 1
+    assert len(re.findall(notice, result.stderr)) == 1
+    paths = {"PYTHONPATH": str(Path(__file__).parents[2] / "python"), "FATA_BUILD": str(build_dir)}
+    result = emulate(sys.executable, "-c", script, FATA_EMULATOR_SMS="1", **small, **paths)
+    assert (result.returncode, len(re.findall(notice, result.stderr))) == (0, 1), result.stderr
+
+
+@pytest.mark.parametrize(
+    ("files", "settings", "message"),
+    [
+        ({"libcuda.so.1": None}, {}, "no NVIDIA driver was found .*libcuda.so.1.*install"),
+        ({"libcuda.so.1": "libnvrtc.so.13"}, {}, "libcuda.so.1 is not a working NVIDIA driver"),
+        ({}, {"DRIVER": 11080}, "too old: it is for CUDA 11.8; install one for CUDA 12"),
+        ({}, {"SMS": -1}, "cannot start the NVIDIA driver .*nvidia-smi"),
+        ({}, {"ARCH": 75}, "the GPU is sm_75; Fata needs sm_80"),
+        ({"libnvrtc.so.13": "libcublasLt.so.13"}, {}, "libnvrtc.so.13 is not a working NVRTC"),
+        ({}, {"ARCH": 120, "NVRTC": 12040}, "sm_120 needs NVRTC 12.8 or newer, and .* is 12.4"),
+        ({}, {"DRIVER": 12080}, r"no NVRTC was found \(libnvrtc.so.12.*FATA_CUDA_LIB"),
+    ],
+    ids=range(8),
+)
+def test_an_unusable_gpu_is_explained(build_dir, emulate, tmp_path, files, settings, message):
+    """`files` come first on the loader's path, each as an empty file or as another library."""
+    for name, other in files.items():
+        if other:
+            (tmp_path / name).write_bytes((build_dir / "emulator" / other).read_bytes())
+        else:
+            (tmp_path / name).touch()
+    env = {f"FATA_EMULATOR_{name}": str(value) for name, value in settings.items()}
+    env["LD_LIBRARY_PATH"] = f"{tmp_path}:{build_dir / 'emulator'}"
+    report = emulate(build_dir / "fata", "doctor", **env).stdout
+    if "no NVRTC" in message and "NVRTC: 12." in report:
+        pytest.skip("this machine has an NVRTC for CUDA 12")
+    assert re.search(message, report)
+    words = (
+        build_dir / "fata",
+        "run",
+        random_model(tmp_path, TINY_LLAMA),
+        "--json",
+        "-n",
+        1,
+        "-p",
+        "x",
+    )
+    refused = emulate(*words, "--device=cuda", **env)
+    assert refused.returncode == 1 and re.search(message, refused.stderr)
+    moved = emulate(*words, "--threads=1", **env)
+    assert moved.returncode == 0 and re.search(f"running on the CPU: .*{message}", moved.stderr)
