@@ -278,7 +278,13 @@ int64_t tile_contraction(const cuda_device *device, const block_graph *b,
     if (!launch->called && !t->form.route && b->cut_count == 1) {
         find_commons(b, t);
     }
-    fit_contraction(b, scratch_budget(device, launch, t->rows), t);
+    int budget = scratch_budget(device, launch, t->rows);
+    fit_contraction(b, budget, t);
+    /* Where shared memory is small, shorter waves leave room for the ring. */
+    if (t->pairs > MMA_ROWS && scratch_bytes(t) > budget) {
+        t->rows /= 2;
+        fit_contraction(b, budget, t);
+    }
     t->tail = choose_tail(b, t);
     t->lopsided = !launch->called && is_lopsided(b, t);
     return scratch_bytes(t);
