@@ -10,6 +10,8 @@
 #define FUSED_GATE_UP "gate_up_proj"
 #define FUSED_DOWN "down_proj"
 
+static const float EMBEDDING_DEVIATION = 4;
+
 experts_spec experts_read(config *c, int64_t default_count, int64_t default_chosen) {
     static const char *const keys[] = {"num_experts", "num_local_experts"};
     const char *key = keys[!config_find(c, keys[0])];
@@ -35,6 +37,12 @@ void experts_build(builder *b, decoder *d) {
     }
     b->knows_experts = true;
     decoder_build(b, d);
+    /* In a random model, what the layers add to every token alike would drown the embedding, and
+     * all tokens would favour the same experts. A tied head would repeat its token instead. */
+    for (int i = 0; i < b->step.weights.count && !d->tied; i++) {
+        weight_source *source = &b->step.weights.at[i];
+        source->deviation = source->node == b->embedding ? EMBEDDING_DEVIATION : source->deviation;
+    }
 }
 
 typedef struct {
