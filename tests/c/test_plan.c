@@ -237,6 +237,29 @@ TEST(a_load_stream_must_follow_its_tasks) {
     assert_spoiled(&f, "deadlock: worker 0 waits for ever at m0[0]");
 }
 
+static void route_loads(plan *p) {
+    for (int w = 0; w < p->worker_count; w++) {
+        for (int i = 0; i < p->lists[w].loads.count; i++) {
+            p->lists[w].loads.at[i].routed = true;
+        }
+    }
+}
+
+TEST(a_routed_load_waits_for_what_its_task_waits_for) {
+    fixture f = planned(chain(3), true);
+    fata_error err;
+    route_loads(&f.plan);
+    assert_ok(plan_check(&f.plan, &err), &err);
+
+    /* Its loader then stands before a slot that the routing's own producer needs. */
+    load *loads = f.plan.lists[0].loads.at;
+    load first = loads[0];
+    loads[0] = loads[1];
+    loads[1] = first;
+    f.plan.ring_slots = 3 * LOAD_SLOTS;
+    assert_spoiled(&f, "deadlock: worker 0 waits for ever at m0[0]");
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(every_wait_and_every_producer_of_a_decoder_is_needed),
@@ -250,6 +273,7 @@ int main(void) {
         cmocka_unit_test(state_needs_its_fence),
         cmocka_unit_test(a_step_has_a_limit_of_rows),
         cmocka_unit_test(a_load_stream_must_follow_its_tasks),
+        cmocka_unit_test(a_routed_load_waits_for_what_its_task_waits_for),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

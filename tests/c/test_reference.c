@@ -5,6 +5,7 @@
 #include <stdlib.h>
 
 #include "base/util.h"
+#include "ir/compose.h"
 #include "ir/reference.h"
 #include "sample.h"
 
@@ -159,6 +160,56 @@ TEST(an_append_drops_rows_that_are_out_of_range) {
     sample_free(s);
 }
 
+/* An insertion sort, in which equal values keep their order. */
+static void sort_places(const double *values, int count, double *places) {
+    for (int i = 0; i < count; i++) {
+        int at = i;
+        for (; at > 0 && values[(int)places[at - 1]] < values[i]; at--) {
+            places[at] = places[at - 1];
+        }
+        places[at] = i;
+    }
+}
+
+TEST(top_k_is_the_start_of_a_stable_sort) {
+    enum { ROWS = 3, MOST = 40 };
+    for (uint64_t seed = 0; seed < 100; seed++) {
+        sample *s = sample_new(seed);
+        int count = sample_draw(s, 1, MOST);
+        int k = sample_draw(s, 1, count);
+        int levels = SAMPLE_PICK(s, 0, 2, 1000);
+        double x[ROWS * MOST] = {0};
+        double places[ROWS * MOST + MOST] = {0};
+        double values[ROWS * MOST] = {0};
+        for (int i = 0; i < ROWS * count; i++) {
+            x[i] = sample_draw(s, -levels, levels);
+        }
+        for (ptrdiff_t row = 0; row < ROWS; row++) {
+            sort_places(x + row * count, count, places + row * k);
+            for (ptrdiff_t i = row * k; i < (row + 1) * k; i++) {
+                values[i] = x[row * count + (int)places[i]];
+            }
+        }
+        node_id input = given(s, ROLE_INPUT, DTYPE_F32, SHAPE(ROWS, count), x, ROWS * count);
+        top_places top = graph_top_k(s->graph, input, k);
+        assert_node(s, top.places, SHAPE(ROWS, k), places, ROWS * k);
+        assert_node(s, top.values, SHAPE(ROWS, k), values, ROWS * k);
+        sample_free(s);
+    }
+}
+
+TEST(top_k_orders_infinities_and_keeps_a_nan) {
+    sample *s = sample_new(0);
+    graph *g = s->graph;
+    node_id x =
+        REALS(s, SHAPE(3, 4), -INFINITY, 2, -INFINITY, INFINITY, 1, 5, NAN, 3, NAN, NAN, NAN, NAN);
+    top_places top = graph_top_k(g, x, 3);
+    assert_node(s, top.places, SHAPE(3, 3), VALUES(3, 1, 0, 1, 3, 0, 0, 0, 0));
+    node_id first = graph_slice(g, top.values, 1, 0, 1);
+    assert_node(s, graph_binary(g, OP_EQUAL, first, first), SHAPE(3, 1), VALUES(1, 0, 0));
+    sample_free(s);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(real_functions_have_their_known_values),
@@ -167,6 +218,8 @@ int main(void) {
         cmocka_unit_test(views_move_elements),
         cmocka_unit_test(reducers_and_products),
         cmocka_unit_test(an_append_drops_rows_that_are_out_of_range),
+        cmocka_unit_test(top_k_is_the_start_of_a_stable_sort),
+        cmocka_unit_test(top_k_orders_infinities_and_keeps_a_nan),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

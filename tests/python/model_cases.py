@@ -126,8 +126,8 @@ def write_checkpoint(folder: Path, case: Case) -> Path:
     generator = torch.Generator().manual_seed(1)
     for name, weight in model.named_parameters():
         values = torch.randn(weight.shape, generator=generator)
-        if weight.ndim == 2:
-            inputs = weight.shape[0 if ".c_" in name else 1]
+        if weight.ndim >= 2:
+            inputs = weight.shape[0 if ".c_" in name else -1]
             weight.data = values * case.gain / inputs**0.5
         else:
             weight.data = values * 0.2 + weight.data
