@@ -129,7 +129,8 @@ static double count_step_bytes(const fata_model *m, const fata_benchmark *b) {
                                            mugraph_find_tensor(m->tensors.mugraph, n->name));
             total += round(bytes * shares[id]);
         } else if (n->role == ROLE_STATE) {
-            total += bytes / (double)(n->shape.dims[0] * n->shape.dims[1]) * b->batch * b->context;
+            total += bytes / (double)(n->shape.dims[0] * n->shape.dims[1]) * b->batch *
+                     (double)(n->window ? MIN(n->window, b->context) : b->context);
         }
     }
     free(shares);

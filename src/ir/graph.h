@@ -25,14 +25,15 @@ typedef struct {
     dtype type;
     shape shape;
     node_id args[MAX_OPERANDS];
-    int axis;                    /* slice, repeat, concat, gather and reducers. */
-    int64_t start;               /* slice */
-    int order[MAX_RANK];         /* transpose: the operand's axis that each axis comes from. */
-    double value;                /* constant */
-    tensor_role role;            /* input */
-    step_field field;            /* input of ROLE_STEP */
-    node_id page_table;          /* input of ROLE_STATE, when it is stored in pages. */
-    int64_t page_length;         /* Likewise: the positions in a page. */
+    int axis;            /* slice, repeat, concat, gather and reducers. */
+    int64_t start;       /* slice */
+    int order[MAX_RANK]; /* transpose: the operand's axis that each axis comes from. */
+    double value;        /* constant */
+    tensor_role role;    /* input */
+    step_field field;    /* input of ROLE_STEP */
+    node_id page_table;  /* input of ROLE_STATE, when it is stored in pages. */
+    int64_t page_length; /* Likewise: the positions in a page. */
+    int64_t window;      /* Likewise: the most that a row reads, or 0. It only counts bytes. */
     const input_stride *strides; /* input: one for each axis, or NULL to leave them to Fata. */
     /* Of a weight that a matmul sums over. It is how the values lie, and changes none of them. */
     weight_format format;

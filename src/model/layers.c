@@ -120,6 +120,7 @@ static node_id cached(builder *b, const attention_spec *spec, const char *name, 
         graph_paged_state(g, BUILDER_NAME(b, "%s.%s", g->scope, name), DTYPE_BF16,
                           SHAPE(STEP_ROWS, b->step.positions, spec->kv_heads, spec->head_dim),
                           b->step.page_table, PAGE_TOKENS);
+    g->nodes.at[cache].window = spec->window;
     return graph_gather(g, graph_append(g, cache, b->request, b->position, fresh), 0, b->request);
 }
 

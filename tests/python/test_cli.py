@@ -315,6 +315,17 @@ def test_bench(fata, tiny):
     assert "ms a token" in text and "after a prompt of 500" in text
 
 
+def test_bench_counts_no_key_outside_a_window(fata, tmp_path):
+    def step_bytes(window):
+        config = {**TINY_LLAMA, "model_type": "mistral", "sliding_window": window}
+        model = random_model(tmp_path / str(window), config)
+        report = fata.json("bench", model, *CPU, "--context", 200, "--prompt", 0, "--json")
+        return report["bytes_per_token"]
+
+    # Three layers, keys and values, two heads of 16 in bf16.
+    assert step_bytes(4096) - step_bytes(16) == (200 - 16) * 3 * 2 * 32 * 2
+
+
 def check_track(slices):
     """Tasks follow one another, and each is filled by its phases. Returns when the last ends."""
     task_end = phase_end = 0
