@@ -11,9 +11,11 @@
 #include "base/util.h"
 
 enum {
-    TURNS_BEFORE_YIELD = 2000,
+    DEVICE_TURNS_BEFORE_YIELD = 2000,
+    /* The awaited thread may need this very core, and with none to run a yield is soon back. */
+    TURNS_BEFORE_YIELD = 250,
     /* Jobs follow each other within microseconds while text is generated. */
-    TURNS_BEFORE_SLEEP = 4000,
+    TURNS_BEFORE_SLEEP = TURNS_BEFORE_YIELD + 2000,
     NAP_NS = 50000,
 };
 
@@ -45,8 +47,8 @@ int pool_core_count(void) {
     return MAX(count, 1);
 }
 
-void pool_spin(int64_t *turns) {
-    if (++*turns > TURNS_BEFORE_YIELD) {
+static void spin(bool yields) {
+    if (yields) {
         sched_yield();
     }
 #if defined(__x86_64__)
@@ -54,12 +56,15 @@ void pool_spin(int64_t *turns) {
 #endif
 }
 
+void pool_spin(int64_t *turns) {
+    spin(++*turns > DEVICE_TURNS_BEFORE_YIELD);
+}
+
 /* A yield keeps this core busy, so the system does not move a thread that has lost its own here. */
 void pool_pause(int64_t *turns) {
-    if (*turns < TURNS_BEFORE_SLEEP) {
-        pool_spin(turns);
+    if (++*turns <= TURNS_BEFORE_SLEEP) {
+        spin(*turns > TURNS_BEFORE_YIELD);
     } else {
-        ++*turns;
         nanosleep(&(struct timespec){.tv_nsec = NAP_NS}, NULL);
     }
 }

@@ -18,9 +18,9 @@ void pool_run(pool *p, void (*job)(void *user, int worker), void *user);
 /* Deals the items below `count` to whichever worker is free. */
 void pool_each(pool *p, int count, void (*job)(void *user, int item), void *user);
 
-/* One turn of a busy wait. It gives up the core once `*turns` shows that the wait is long. */
+/* One turn of a wait for a device. It gives up the core once `*turns` shows that it is long. */
 void pool_spin(int64_t *turns);
-/* The same for a wait on another thread. It sleeps once the wait is longer still. */
+/* The same for another thread. It gives up the core sooner, and in the end sleeps. */
 void pool_pause(int64_t *turns);
 
 #endif
