@@ -7,6 +7,8 @@ enum {
     SHARED_COST_LIMIT = 64,
     /* Any node is stored at this cost, which bounds the size of a kernel. */
     COST_LIMIT = 1024,
+    /* Views and constants cost nothing, but lowering recurses through each of them. */
+    VISIT_LIMIT = 4 * COST_LIMIT,
     REDUCER_COST = 4,
     /* So is a node with this many reducers, since each may need an index of its own. */
     REDUCER_LIMIT = MAX_INDICES / 4,
@@ -135,6 +137,7 @@ static void find_streams(fuser *f, arena *scratch) {
 static void store_costly(fuser *f, arena *scratch) {
     const graph *g = f->graph;
     int *costs = ARENA_NEW(scratch, int, g->nodes.count);
+    int *visits = ARENA_NEW(scratch, int, g->nodes.count);
     bool *varies = ARENA_NEW(scratch, bool, g->nodes.count);
     for (node_id id = 1; id < g->nodes.count; id++) {
         const node *n = graph_node(g, id);
@@ -143,6 +146,7 @@ static void store_costly(fuser *f, arena *scratch) {
         varies[id] = n->op == OP_INPUT && n->role != ROLE_WEIGHT;
         for (int i = 0; i < op_table[n->op].arity; i++) {
             cost += costs[n->args[i]];
+            visits[id] += 1 + visits[n->args[i]];
             varies[id] |= varies[n->args[i]];
         }
         /* A table lookup is a trip to memory that nothing can prefetch. */
@@ -150,7 +154,7 @@ static void store_costly(fuser *f, arena *scratch) {
             cost += SHARED_COST_LIMIT;
         }
         if (n->op == OP_INPUT || n->op == OP_MATMUL || n->op == OP_APPEND) {
-            cost = 1;
+            cost = visits[id] = 1;
         }
         bool shared = c->users > 1 && n->type != DTYPE_I32;
         bool costly = c->live && (c->rejoin || cost >= (shared ? SHARED_COST_LIMIT : COST_LIMIT));
@@ -158,6 +162,8 @@ static void store_costly(fuser *f, arena *scratch) {
         costly |= c->live && n->op == OP_GATHER && graph_node(g, n->args[0])->format.kind &&
                   graph_node(g, n->args[0])->shape.rank == 2;
         costly |= c->pinned && n->op != OP_INPUT;
+        costly |= c->live && visits[id] >= VISIT_LIMIT;
+        visits[id] = costly || c->stored ? 1 : MIN(visits[id], VISIT_LIMIT);
         costs[id] = costly || c->stored ? 1 : MIN(cost, COST_LIMIT);
         c->stored = costly;
         c->anchor = 0;

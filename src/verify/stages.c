@@ -205,7 +205,8 @@ void verify_stages(const graph *g, const mugraph *m, uint64_t seed, verdict *out
         const block_graph *b = m->codes.at[m->kernels.at[k].code];
         bool checks = is_distinct(m, k);
         distinct += checks;
-        s.cuts = checks ? cuts_for(g, m, k, &scratch) : NULL;
+        arena names = {0};
+        s.cuts = checks ? cuts_for(g, m, k, &names) : NULL;
         for (int i = 0; i < b->stores.count && checks && out->verdict != FATA_DIFFERENT; i++) {
             verdict own = {.verdict = FATA_EQUAL};
             s.tensor = m->kernels.at[k].args[b->stores.at[i].param];
@@ -214,6 +215,7 @@ void verify_stages(const graph *g, const mugraph *m, uint64_t seed, verdict *out
             }
             *out = own.verdict == FATA_EQUAL ? *out : own;
         }
+        arena_free(&names);
     }
     if (out->verdict == FATA_EQUAL) {
         snprintf(out->detail, sizeof out->detail, "%d distinct kernels agree with the graph",

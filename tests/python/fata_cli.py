@@ -5,9 +5,12 @@ import json
 import os
 import pty
 import select
+import shutil
 import signal
 import subprocess
 import termios
+
+import pytest
 
 TIMEOUT_S = 120
 
@@ -28,6 +31,19 @@ def random_model(folder, config):
     folder.mkdir(exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config))
     return f"random:{folder / 'config.json'}"
+
+
+def comma_locale(folder):
+    """The variables that select a locale with a decimal comma, which is made in the folder."""
+    (folder / "source").write_text(
+        'LC_NUMERIC\ndecimal_point ","\nthousands_sep ""\ngrouping -1\nEND LC_NUMERIC\n'
+    )
+    if shutil.which("localedef"):
+        command = ["localedef", "-c", "-i", folder / "source", folder / "comma"]
+        subprocess.run(command, capture_output=True, timeout=TIMEOUT_S, check=False)
+    if not (folder / "comma" / "LC_NUMERIC").exists():
+        pytest.skip("cannot make a locale")
+    return {"LOCPATH": str(folder), "LC_ALL": "comma"}
 
 
 class Fata:

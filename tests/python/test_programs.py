@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from fata_cli import TIMEOUT_S, TINY_LLAMA, Fata, random_model
+from fata_cli import TIMEOUT_S, TINY_LLAMA, Fata, comma_locale, random_model
 from program_cases import EXAMPLES, FUNCTIONS, shrunken
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -103,19 +103,26 @@ def test_failures_name_the_file_and_the_place(fata, tmp_path):
     assert "own shapes" in fata("compile", EXAMPLES["lora"], "--rows", 2, status=1).stderr
 
 
+@pytest.mark.parametrize(
+    ("link", "length"),
+    [
+        ("reshape(reshape({0}, [2,4]), [8])", 50_000),
+        ("slice(concat({0}, {0}, 0), 0, 1, 8)", 60),
+        ("gather({0}, 0, {0})", 60),
+    ],
+)
+def test_a_chain_of_views_is_cut_into_kernels(fata, tmp_path, link, length):
+    """In one kernel the first would overrun the stack, and the others would take 2^60 steps."""
+    lines = [f"x{i + 1} = {link.format(f'x{i}')}" for i in range(length)]
+    path = tmp_path / "chain.fata"
+    path.write_text("\n".join(["fata 1", "x0 = iota(8)", *lines, f"output y = x{length}"]))
+    assert fata("compile", path, "--emit", "mugraph").stdout.count(b"\nstage ") > 2
+
+
 def test_decimal_comma_locale_changes_nothing(build_dir, tmp_path):
-    (tmp_path / "source").write_text(
-        'LC_NUMERIC\ndecimal_point ","\nthousands_sep ""\ngrouping -1\nEND LC_NUMERIC\n'
-    )
-    if shutil.which("localedef"):
-        command = ["localedef", "-c", "-i", tmp_path / "source", tmp_path / "comma"]
-        subprocess.run(command, capture_output=True, timeout=TIMEOUT_S, check=False)
-    if not (tmp_path / "comma" / "LC_NUMERIC").exists():
-        pytest.skip("cannot make a locale")
     path = tmp_path / "number.fata"
     path.write_text("fata 1\noutput y = maximum(1,2) + 0.25")
-    env = {"LOCPATH": str(tmp_path), "LC_ALL": "comma"}
-    assert run_reference(build_dir, path, [], env) == [2.25]
+    assert run_reference(build_dir, path, [], comma_locale(tmp_path)) == [2.25]
 
 
 def test_reference_page_has_every_elementwise_operator():
