@@ -9,6 +9,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "base/foreign.h"
 #include "base/strbuf.h"
 #include "base/util.h"
 
@@ -22,12 +23,20 @@ bool folder_exists(const char *path) {
     return stat(path, &info) == 0 && S_ISDIR(info.st_mode);
 }
 
+bool path_is_taken(const char *path) {
+    struct stat info;
+    return file_exists(path) || lstat(path, &info) == 0;
+}
+
 fata_status file_map(const char *path, mapped_file *out, fata_error *err) {
     *out = (mapped_file){.bytes = ""};
     /* O_NONBLOCK: opening a named pipe must not wait for a writer. */
     int fd = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
     if (fd < 0) {
-        return FAIL(err, FATA_IO, "cannot open %s: %s", path, strerror(errno));
+        int cause = errno;
+        return FAIL(err, FATA_IO, "cannot open %s: %s", path,
+                    cause == ENOENT && path_is_taken(path) ? "it is a broken link"
+                                                           : strerror(cause));
     }
     fata_status status = FATA_OK;
     struct stat info;
@@ -59,6 +68,11 @@ fata_status file_read_text(const char *path, size_t limit_bytes, char **text, si
     fata_status status = FATA_OK;
     size_t mark = file.size >= 3 && memcmp(file.bytes, "\xEF\xBB\xBF", 3) == 0 ? 3 : 0;
     *length = file.size - mark;
+    const char *other = foreign_format(file.bytes, file.size);
+    if (other) {
+        status = FAIL(err, FATA_INVALID, "%s is %s", path, other);
+        goto done;
+    }
     if (file.size > limit_bytes) {
         status = FAIL(err, FATA_INVALID, "%s has %zu bytes; the limit is %zu", path, file.size,
                       limit_bytes);

@@ -9,6 +9,9 @@
  * gives an error, where its absence might only change the results. */
 bool file_exists(const char *path);
 bool folder_exists(const char *path);
+/* Also by a broken link or a folder. An optional file is absent only if its name is free: passing
+ * over one that cannot be read would change a model's answers in silence. */
+bool path_is_taken(const char *path);
 
 typedef struct {
     const char *bytes; /* Read-only, not NUL-terminated. */
@@ -20,7 +23,7 @@ fata_status file_map(const char *path, mapped_file *out, fata_error *err);
 void file_unmap(mapped_file *file);
 
 /* Reads a text file of at most `limit_bytes` into a NUL-terminated string that the caller frees.
- * A UTF-8 byte-order mark is dropped. */
+ * A UTF-8 byte-order mark is dropped, and what foreign_format knows is refused. */
 fata_status file_read_text(const char *path, size_t limit_bytes, char **text, size_t *length,
                            fata_error *err);
 

@@ -66,6 +66,8 @@ void buffer_close(buffer *b) {
     *b = (buffer){0};
 }
 
+enum { INPUT_LIMIT_MIB = 256 };
+
 static bool read_failed(const char *name) {
     return FAILURE("cannot read %s: %s", name, strerror(errno));
 }
@@ -75,8 +77,12 @@ static bool read_all(buffer *b, FILE *file, const char *name) {
         return false;
     }
     char chunk[BUFSIZ];
-    while (!feof(file)) {
+    for (size_t total = 0; !feof(file);) {
         size_t length = fread(chunk, 1, sizeof chunk, file);
+        total += length;
+        if (total > (size_t)INPUT_LIMIT_MIB << 20) {
+            return FAILURE("%s is longer than the limit of %d MiB", name, INPUT_LIMIT_MIB);
+        }
         if (ferror(file)) {
             return read_failed(name);
         }
@@ -100,4 +106,16 @@ bool buffer_read_file(buffer *b, const char *path) {
     bool ok = read_all(b, file, path);
     fclose(file);
     return ok;
+}
+
+size_t plain_text(char *text, size_t length) {
+    static const char mark[] = "\xEF\xBB\xBF";
+    bool is_marked = length >= strlen(mark) && memcmp(text, mark, strlen(mark)) == 0;
+    size_t kept = 0;
+    for (size_t i = is_marked ? strlen(mark) : 0; i < length; i++) {
+        if (text[i] != '\r' || i + 1 == length || text[i + 1] != '\n') {
+            text[kept++] = text[i];
+        }
+    }
+    return kept;
 }

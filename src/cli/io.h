@@ -38,5 +38,8 @@ void buffer_close(buffer *b);
 /* These open `b`, fill it and sync it. The caller closes it in any case. */
 bool buffer_read_stdin(buffer *b);
 bool buffer_read_file(buffer *b, const char *path);
+/* Drops a byte-order mark and turns CRLF into LF, in place: those come from the editor, and a model
+ * would take them for text. Returns the new length. */
+size_t plain_text(char *text, size_t length);
 
 #endif

@@ -33,8 +33,8 @@ static bool read_text(const arguments *args, scoring *s) {
     fata_error err;
     bool ok = buffer_read_file(&file, args->other) && open_tokenizer(args, &tokenizer) &&
               succeeded(fata_tokenize(tokenizer, "", 0, &empty.tokens, &empty.count, &err), &err);
-    if (ok && fata_tokenize(tokenizer, file.bytes, file.length, &text->tokens, &text->count,
-                            &err) != FATA_OK) {
+    if (ok && fata_tokenize(tokenizer, file.bytes, plain_text(file.bytes, file.length),
+                            &text->tokens, &text->count, &err) != FATA_OK) {
         ok = FAILURE("%s: %s", args->other, err.message);
     }
     while (ok && s->lead < empty.count && s->lead < text->count &&

@@ -31,7 +31,8 @@ static size_t without_newline(const char *text, size_t length) {
 static bool answer_stdin(const arguments *args, chat *c, fata_model **model) {
     buffer input;
     bool ok = buffer_read_stdin(&input) &&
-              answer(args, c, model, input.bytes, without_newline(input.bytes, input.length));
+              answer(args, c, model, input.bytes,
+                     without_newline(input.bytes, plain_text(input.bytes, input.length)));
     buffer_close(&input);
     return ok;
 }

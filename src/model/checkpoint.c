@@ -20,6 +20,7 @@ typedef struct {
     const char *name;
     const char *path;
     const safetensors_entry *entry;
+    bool is_used;
 } named_tensor;
 
 struct checkpoint {
@@ -34,7 +35,7 @@ static int compare_names(const void *a, const void *b) {
     return strcmp(((const named_tensor *)a)->name, ((const named_tensor *)b)->name);
 }
 
-static const named_tensor *find(const checkpoint *c, const char *name) {
+static named_tensor *find(const checkpoint *c, const char *name) {
     if (c->tensors.count == 0) {
         return NULL;
     }
@@ -64,7 +65,8 @@ static fata_status add_file(checkpoint *c, const char *folder, const char *name,
     for (int i = 0; i < count; i++) {
         const char *shard = json_string(json_get(weight_map, entries[i].name), NULL);
         if (!shard || strcmp(shard, name) == 0) {
-            LIST_PUSH(&c->memory, c->tensors, (named_tensor){entries[i].name, path, &entries[i]});
+            LIST_PUSH(&c->memory, c->tensors,
+                      (named_tensor){entries[i].name, path, &entries[i], false});
         }
     }
     return FATA_OK;
@@ -210,7 +212,7 @@ static fata_status add_lent(checkpoint *c, const fata_weight *w, fata_error *err
     if (w->rank) {
         entry->shape = arena_copy(&c->memory, w->dims, (size_t)w->rank * sizeof *w->dims);
     }
-    LIST_PUSH(&c->memory, c->tensors, (named_tensor){entry->name, c->source, entry});
+    LIST_PUSH(&c->memory, c->tensors, (named_tensor){entry->name, c->source, entry, false});
     return FATA_OK;
 }
 
@@ -267,6 +269,17 @@ const char *checkpoint_name(const checkpoint *c, int index) {
     return index < c->tensors.count ? c->tensors.at[index].name : NULL;
 }
 
+bool checkpoint_next_unused(const checkpoint *c, unused_tensor *t) {
+    while (t->next < c->tensors.count) {
+        const named_tensor *own = &c->tensors.at[t->next++];
+        if (!own->is_used) {
+            *t = (unused_tensor){own->entry, own->path, c->lent, t->next};
+            return true;
+        }
+    }
+    return false;
+}
+
 static void write_shape(strbuf *out, int rank, const int64_t *shape) {
     strbuf_puts(out, "[");
     for (int i = 0; i < rank; i++) {
@@ -292,9 +305,13 @@ static fata_status check_shape(const named_tensor *t, int rank, const int64_t *s
 
 fata_status checkpoint_check(const checkpoint *c, const char *name, const char *const *types,
                              int rank, const int64_t *shape, int *type, fata_error *err) {
-    const named_tensor *t = find(c, name);
+    named_tensor *t = find(c, name);
     if (!t) {
         return FAIL(err, FATA_INVALID, "%s has no tensor %s", c->source, name);
+    }
+    /* Only a model's first graph writes, so later ones may be built side by side. */
+    if (!t->is_used) {
+        t->is_used = true;
     }
     for (*type = 0; types[*type]; ++*type) {
         if (strcmp(types[*type], t->entry->type_name) == 0) {

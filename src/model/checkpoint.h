@@ -38,4 +38,15 @@ fata_status checkpoint_get(const checkpoint *c, const char *name, int rank, cons
 fata_status checkpoint_check(const checkpoint *c, const char *name, const char *const *types,
                              int rank, const int64_t *shape, int *type, fata_error *err);
 
+/* Those that neither of the two above was asked for: `for (unused_tensor t = {0}; next(c, &t);)`.
+ */
+typedef struct {
+    const safetensors_entry *entry;
+    const char *path; /* Of its file, or the caller's label. */
+    bool lent;
+    int next;
+} unused_tensor;
+
+bool checkpoint_next_unused(const checkpoint *c, unused_tensor *t);
+
 #endif

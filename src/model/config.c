@@ -1,7 +1,7 @@
 #include "model/config.h"
 
+#include <float.h>
 #include <inttypes.h>
-#include <math.h>
 #include <stdio.h>
 #include <string.h>
 
@@ -80,9 +80,9 @@ int64_t config_size(config *c, const char *key, int64_t otherwise) {
 
 double config_real(config *c, const char *key, double otherwise) {
     double value = json_real(find_kind(c, key, JSON_REAL), otherwise);
-    if (!isfinite(value) || value < 0) {
-        config_fail(c, FATA_INVALID, "%s is %g, expected a finite number that is not negative", key,
-                    value);
+    if (!(value >= 0 && value <= FLT_MAX)) {
+        config_fail(c, FATA_INVALID, "%s is %g, expected a finite float32 that is not negative",
+                    key, value);
         return otherwise;
     }
     return value;

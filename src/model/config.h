@@ -29,7 +29,7 @@ bool config_is_null(const config *c, const char *key);
 int64_t config_int(config *c, const char *key, int64_t otherwise, int64_t least, int64_t most);
 /* From 1 to CONFIG_MAX_SIZE. */
 int64_t config_size(config *c, const char *key, int64_t otherwise);
-/* Finite, and not negative. */
+/* Finite as a float too, and not negative. */
 double config_real(config *c, const char *key, double otherwise);
 bool config_flag(config *c, const char *key, bool otherwise);
 const char *config_string(config *c, const char *key, const char *otherwise);

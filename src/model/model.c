@@ -6,6 +6,9 @@
 #include "base/util.h"
 #include "model/hub.h"
 #include "model/shapes.h"
+#include "model/surplus.h"
+
+enum { MAX_END_IDS = 1024 };
 
 const char *model_random_shape(const char *name) {
     static const char prefix[] = "random:";
@@ -86,6 +89,10 @@ static void add_end_id(model_source *m, int64_t id) {
 static fata_status read_end_ids(model_source *m, config *c, int32_t otherwise, fata_error *err) {
     const json *ids = config_find(c, "eos_token_id");
     bool list = json_kind_of(ids) == JSON_ARRAY;
+    if (json_count(ids) > MAX_END_IDS) {
+        return FAIL(err, FATA_INVALID, "%s: eos_token_id has %zu ids; the limit is %d", c->source,
+                    json_count(ids), MAX_END_IDS);
+    }
     if (!ids && !config_is_null(c, "eos_token_id")) {
         add_end_id(m, otherwise);
     }
@@ -122,7 +129,7 @@ static void read_sampling(config *c, fata_sampling *s) {
 static fata_status read_folder(model_source *m, const char *folder, fata_error *err) {
     TRY(read_config(m, arena_printf(&m->arena, "%s/config.json", folder), &m->config, err));
     const char *path = arena_printf(&m->arena, "%s/generation_config.json", folder);
-    if (!file_exists(path)) {
+    if (!path_is_taken(path)) {
         return FATA_OK;
     }
     config generation = {0};
@@ -167,7 +174,9 @@ static fata_status build_step(model_source *m, int rows, dtype type, arena *a, s
     }
     *out = b.step;
     TRY(config_check(&m->config, err));
-    return graph_check(g, err);
+    TRY(graph_check(g, err));
+    return m->checkpoint ? surplus_check(m->checkpoint, b.prefix, m->family->model_type, err)
+                         : FATA_OK;
 }
 
 fata_status model_build_step(model_source *m, int rows, arena *a, step_graph *out,
@@ -213,36 +222,10 @@ done:
     return status;
 }
 
-/* A stack may be made of tensors with other names. */
-static bool step_reads(const step_graph *step, const safetensors_entry *tensor) {
-    for (int i = 0; i < step->weights.count; i++) {
-        const weight_source *w = &step->weights.at[i];
-        if (w->parts->lent && strcmp(graph_node(step->graph, w->node)->name, tensor->name) == 0) {
-            return true;
-        }
-        bool is_stack = graph_node(step->graph, w->node)->shape.rank == 3;
-        for (int64_t part = 0; is_stack && part < w->part_count; part++) {
-            if (w->parts[part].bytes == tensor->bytes) {
-                return true;
-            }
-        }
-    }
-    return false;
-}
-
-/* A weight to spare, as an adapter's, means that the caller's model computes something else. */
-static fata_status check_all_read(model_source *m, fata_error *err) {
+/* Shows whether the tensors are those that the config asks for. */
+static fata_status try_step(model_source *m, fata_error *err) {
     arena scratch = {0};
-    step_graph step;
-    fata_status status = model_build_step(m, 1, &scratch, &step, err);
-    for (int i = 0; status == FATA_OK && checkpoint_name(m->checkpoint, i); i++) {
-        const char *name = checkpoint_name(m->checkpoint, i);
-        if (!step_reads(&step, checkpoint_entry(m->checkpoint, name)) &&
-            strcmp(name, HEAD_WEIGHT) != 0) {
-            status = FAIL(err, FATA_UNSUPPORTED, "%s: tensor %s has no place in this %s model",
-                          m->config.source, name, m->family->model_type);
-        }
-    }
+    fata_status status = model_build_step(m, 1, &scratch, &(step_graph){0}, err);
     arena_free(&scratch);
     return status;
 }
@@ -261,7 +244,7 @@ fata_status model_borrow(const char *label, const fata_model_options *options, m
     read_sampling(&out->config, &out->sampling);
     TRY(check_config(out, err));
     TRY(checkpoint_borrow(label, options->weights, options->weight_count, &out->checkpoint, err));
-    return check_all_read(out, err);
+    return try_step(out, err);
 }
 
 fata_status model_adapt(model_source *m, const char *name, fata_error *err) {
@@ -269,10 +252,8 @@ fata_status model_adapt(model_source *m, const char *name, fata_error *err) {
         return FATA_OK;
     }
     TRY(lora_open(name, &m->adapter, err));
-    arena scratch = {0};
-    fata_status status = model_build_step(m, 1, &scratch, &(step_graph){0}, err);
-    arena_free(&scratch);
-    return status == FATA_OK ? lora_check_placed(m->adapter, err) : status;
+    TRY(try_step(m, err));
+    return lora_check_placed(m->adapter, err);
 }
 
 void model_close(model_source *m) {

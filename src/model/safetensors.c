@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/foreign.h"
 #include "base/json.h"
 #include "base/util.h"
 
@@ -16,10 +17,11 @@ static uint64_t bits_per_element(const char *type_name) {
         const char *name;
         uint64_t bits;
     } types[] = {
-        {"BF16", 16},   {"F16", 16},    {"F32", 32},    {"F64", 64},    {"C64", 64},
-        {"I8", 8},      {"I16", 16},    {"I32", 32},    {"I64", 64},    {"BOOL", 8},
-        {"U8", 8},      {"U16", 16},    {"U32", 32},    {"U64", 64},    {"F4", 4},
-        {"F6_E2M3", 6}, {"F6_E3M2", 6}, {"F8_E4M3", 8}, {"F8_E5M2", 8}, {"F8_E8M0", 8},
+        {"BF16", 16},       {"F16", 16},        {"F32", 32},    {"F64", 64},    {"C64", 64},
+        {"I8", 8},          {"I16", 16},        {"I32", 32},    {"I64", 64},    {"BOOL", 8},
+        {"U8", 8},          {"U16", 16},        {"U32", 32},    {"U64", 64},    {"F4", 4},
+        {"F6_E2M3", 6},     {"F6_E3M2", 6},     {"F8_E4M3", 8}, {"F8_E5M2", 8}, {"F8_E8M0", 8},
+        {"F8_E4M3FNUZ", 8}, {"F8_E5M2FNUZ", 8},
     };
     for (int i = 0; i < COUNT_OF(types); i++) {
         if (strcmp(types[i].name, type_name) == 0) {
@@ -27,27 +29,6 @@ static uint64_t bits_per_element(const char *type_name) {
         }
     }
     return 0;
-}
-
-/* Names what people find under a .safetensors name instead; NULL for anything else. */
-static const char *describe_other_format(const char *bytes, size_t size) {
-    static const struct {
-        const char *magic, *description;
-    } formats[] = {
-        {"version https://git-lfs", "a Git LFS pointer, not the weights; run `git lfs pull`"},
-        {"GGUF", "a GGUF file; only safetensors is supported"},
-        {"PK\3\4", "a zip archive, as torch.save writes; only safetensors is supported"},
-        {"\x80\2\x8a\n", "a pickle file, as torch.save writes; only safetensors is supported"},
-        {"<!DOCTYPE", "a web page, not the weights; download it again"},
-        {"<html", "a web page, not the weights; download it again"},
-    };
-    for (int i = 0; i < COUNT_OF(formats); i++) {
-        size_t length = strlen(formats[i].magic);
-        if (size >= length && strncasecmp(bytes, formats[i].magic, length) == 0) {
-            return formats[i].description;
-        }
-    }
-    return NULL;
 }
 
 static fata_status read_header_size(const char *bytes, size_t size, size_t *out, fata_error *err) {
@@ -59,7 +40,7 @@ static fata_status read_header_size(const char *bytes, size_t size, size_t *out,
         length = length << 8 | (unsigned char)bytes[i];
     }
     /* A real header's length can spell a magic number, but is then followed by a brace. */
-    const char *other = bytes[LENGTH_BYTES] == '{' ? NULL : describe_other_format(bytes, size);
+    const char *other = bytes[LENGTH_BYTES] == '{' ? NULL : foreign_format(bytes, size);
     if (other) {
         return FAIL(err, FATA_INVALID, "this is %s", other);
     }

@@ -57,7 +57,7 @@ static const char *path_of(loader *l, const char *name) {
 
 static fata_status read_optional_json(loader *l, const char *name, json **root, fata_error *err) {
     const char *path = path_of(l, name);
-    return file_exists(path) ? json_read_file(path, root, err) : FATA_OK;
+    return path_is_taken(path) ? json_read_file(path, root, err) : FATA_OK;
 }
 
 static void parse_variant(variant *v, const char *origin, const char *source, size_t length) {
@@ -72,12 +72,12 @@ static void parse_variant(variant *v, const char *origin, const char *source, si
 static fata_status read_template_files(loader *l, chat_template *t, fata_error *err) {
     for (role r = 0; r < ROLE_COUNT; r++) {
         const char *path = path_of(l, roles[r].file);
-        if (file_exists(path)) {
-            /* Not file_read_text: transformers keeps a byte-order mark as part of the text. */
-            mapped_file file;
-            TRY(file_map(path, &file, err));
-            parse_variant(&t->variants[r], path, file.bytes, file.size);
-            file_unmap(&file);
+        if (path_is_taken(path)) {
+            char *source;
+            size_t length;
+            TRY(file_read_text(path, JINJA_SOURCE_LIMIT_BYTES, &source, &length, err));
+            parse_variant(&t->variants[r], path, source, length);
+            free(source);
         }
     }
     return FATA_OK;

@@ -6,6 +6,8 @@
 
 #include "base/json.h"
 
+enum { JINJA_SOURCE_LIMIT_BYTES = 1 << 20 };
+
 typedef struct jinja_template jinja_template;
 
 /* Keeps no pointer into `source`. */

@@ -8,7 +8,6 @@
 #include "base/arena.h"
 
 enum {
-    JINJA_SOURCE_LIMIT_BYTES = 1 << 20,
     JINJA_TEXT_LIMIT_BYTES = 64 << 20, /* The output, and any one string or list. */
     JINJA_MEMORY_LIMIT_BYTES = 512 << 20,
     JINJA_STEP_LIMIT = 200 * 1000 * 1000,

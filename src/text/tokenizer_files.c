@@ -62,7 +62,7 @@ done:
 static fata_status read_optional(arena *a, const char *folder, const char *name,
                                  tokenizer_file *file, fata_error *err) {
     file->path = arena_printf(a, "%s/%s", folder, name);
-    return file_exists(file->path) ? json_read_file(file->path, &file->root, err) : FATA_OK;
+    return path_is_taken(file->path) ? json_read_file(file->path, &file->root, err) : FATA_OK;
 }
 
 fata_status tokenizer_files_read(tokenizer_files *files, const char *folder, fata_error *err) {

@@ -143,9 +143,9 @@ TOKEN_MAP = {"special_tokens_map.json": '{"bos_token": {"content": "<m>"}, "unk_
 LAYOUTS: dict[str, tuple[Json, dict[str, str]]] = {
     "file before config": ({"chat_template": NAMED}, {"chat_template.jinja": "file"}),
     "empty file": ({"chat_template": "config"}, {"chat_template.jinja": ""}),
-    "bom and crlf": (
+    "crlf in file": (
         {},
-        {"chat_template.jinja": "\ufeff {% if 1 %}\r\na\r{{ 'b\r\n' }}{% endif %}c\r\n"},
+        {"chat_template.jinja": " {% if 1 %}\r\na\r{{ 'b\r\n' }}{% endif %}c\r\n"},
     ),
     "crlf in config": ({"chat_template": "\ufeffa\r\n  {% if 1 %}\r\nb{% endif %}\r\n\r\n"}, {}),
     "named list": ({"chat_template": NAMED}, {}),

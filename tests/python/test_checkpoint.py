@@ -119,6 +119,7 @@ def test_wrong_shape_and_missing_tensor(read, folder):
     assert read("v", "2").stdout == "absent "
 
 
+TWO_PLACES = (json.dumps(entry()).encode(), json.dumps(entry(8, 16)).encode())
 DAMAGED = {
     "empty": (b"", "cut off"),
     "cut in the header": (pack({"w": entry()})[:20], "cut off"),
@@ -146,6 +147,9 @@ DAMAGED = {
     "no fields": (pack({"w": 3}), "dtype"),
     "lfs": (b"version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 1\n", "git lfs pull"),
     "gguf": (b"GGUF\3\0\0\0" + bytes(64), "GGUF"),
+    "blank": (bytes(64), "unfinished download"),
+    "other FP8": (pack({"w": entry(dtype="F8_E4M3FNUZ")}, 8), "do not match 2 elements"),
+    "twice": (pack(b'{"w": %b, "w": %b}' % TWO_PLACES, 16), "8 bytes before tensor w"),
     "page": (b"<!doctype html><title>Sign in</title>", "web page"),
 }
 

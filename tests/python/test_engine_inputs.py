@@ -71,6 +71,8 @@ def small(tmp_path):
         ({"vocab_size": 2**70}, INVALID, "vocab_size"),
         ({"num_hidden_layers": 10**6}, INVALID, "num_hidden_layers"),
         ({"rms_norm_eps": -1}, INVALID, "rms_norm_eps"),
+        ({"rms_norm_eps": 1e300}, INVALID, "rms_norm_eps is 1e.300"),
+        ({"eos_token_id": list(range(1025))}, INVALID, "1025 ids; the limit is 1024"),
         ({"tie_word_embeddings": "yes"}, INVALID, "tie_word_embeddings"),
         ({"eos_token_id": [1, "2"]}, INVALID, "eos_token_id"),
         ({"model_type": "gpt2", "num_attention_heads": 7}, INVALID, "multiple of n_head"),
