@@ -17,6 +17,7 @@ enum { SCORE_LISTS = 4 };
 /* One reply. Its texts, scores and calls are those that have not been sent yet. */
 typedef struct {
     int index;
+    const order_prompt *prompt;
     splitter split;
     int sent_calls;
     buffer scores[SCORE_LISTS]; /* The items of JSON arrays, in the endpoint's form. */

@@ -1,6 +1,7 @@
 #include "server/conversation.h"
 
 #include "server/messages.h"
+#include "server/prompt.h"
 #include "server/schema.h"
 
 enum { MAX_TOOLS = 512, MAX_BLANKS = 4, TAIL_TOKENS = 16 };
@@ -163,6 +164,13 @@ static bool constrain(const reader *r, bool may_think) {
     return set_root(g, root, r->request->problem);
 }
 
+/* A message that calls tools has ended. */
+static bool ends_with_own_text(fields *request) {
+    fields last = fields_item(request, "messages", count_of(field_any(request, "messages")) - 1);
+    return strcmp(string_of(field_any(&last, "role")).at, "assistant") == 0 &&
+           count_of(field_any(&last, "tool_calls")) == 0;
+}
+
 static bool render(const reader *r, const service *s, json *messages, json *tools) {
     const conversation *c = r->asked;
     json *chat = c->variables ? json_object_get(c->variables) : must(json_object_new_object());
@@ -174,17 +182,15 @@ static bool render(const reader *r, const service *s, json *messages, json *tool
         json_object_object_add(chat, "enable_thinking",
                                json_object_new_boolean(c->thinking == THINK_YES));
     }
-    slice text = document_print(chat);
-    int32_t *tokens;
-    size_t count;
-    fata_error err;
-    fata_status status =
-        fata_tokenize_chat(s->tokenizer, text.at, text.length, &tokens, &count, &err);
+    problem *p = r->request->problem;
+    token_list prompt = {0};
+    bool ok = c->continues && ends_with_own_text(r->request) ? prompt_continue(s, chat, &prompt, p)
+                                                             : prompt_render(s, chat, &prompt, p);
     json_object_put(chat);
-    if (status == FATA_OK) {
-        order_add_tokens(r->order, s, tokens, count);
+    if (ok) {
+        order_add_tokens(r->order, s, prompt.tokens, prompt.count);
     }
-    return problem_check(r->request->problem, "cannot apply the chat template: ", status, &err);
+    return ok;
 }
 
 bool conversation_read(order *o, const service *s, conversation *c, fields *request,

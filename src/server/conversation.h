@@ -13,6 +13,7 @@ typedef struct {
     tool_choice tool_choice;
     const char *named_tool; /* The only one that may be called, or NULL. */
     bool one_call;
+    bool continues; /* The reply goes on with a final message of the assistant. */
     reply_format format;
     fields schema;
     thinking thinking;

@@ -7,6 +7,8 @@
 #include <math.h>
 #include <stdarg.h>
 
+#include "server/lexemes.h"
+
 enum { SHOWN_BYTES = 60 };
 
 /* Even when strict, json-c takes NaN, 1. and 01.5, and would print them as they came. */
@@ -43,8 +45,13 @@ json *document_parse(slice text, const char *name, problem *p) {
     size_t end = json_tokener_get_parse_end(parser);
     json_tokener_free(parser);
     bool ok = true;
+    buffer path = {0};
     if (!utf8_is_valid(text)) {
         ok = REFUSE(p, "%s is not UTF-8", name);
+    } else if (lexemes_find_wide(text, &path)) {
+        slice place = text_view(&path);
+        ok = REFUSE(p, "%s has an integer beyond 64 bits at %.*s", name,
+                    place.length < PATH_BYTES ? (int)place.length : PATH_BYTES, place.at);
     } else if (cause == json_tokener_error_depth) {
         ok = REFUSE(p, "%s nests deeper than the limit of %d levels", name, MAX_JSON_DEPTH);
     } else if (cause != json_tokener_success) {
@@ -56,6 +63,7 @@ json *document_parse(slice text, const char *name, problem *p) {
     } else if (!has_good_numbers(root)) {
         ok = REFUSE(p, "%s has a number that is malformed or not finite", name);
     }
+    buffer_close(&path);
     if (!ok) {
         json_object_put(root);
     }

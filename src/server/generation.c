@@ -19,7 +19,6 @@ typedef struct generation generation;
 typedef struct {
     generation *owner;
     choice *choice;
-    const order_prompt *prompt;
     fata_request request; /* The engine's until it has ended. */
     matcher *matcher;     /* May be NULL. */
     double last_token_at;
@@ -149,7 +148,7 @@ static void take_score(void *target, int32_t number, slice bytes) {
     generation *g = r->owner;
     token_score score;
     memcpy(&score, bytes.at, sizeof score);
-    if (g->exchange && (wants_reply(g) || (size_t)score.position < r->prompt->count)) {
+    if (g->exchange && (wants_reply(g) || (size_t)score.position < r->choice->prompt->count)) {
         g->kind->add_score(r->choice, g->answer.service, &score);
         check_unsent(r);
     }
@@ -235,13 +234,13 @@ static bool submit(generation *g, int index) {
     order *o = &a->order;
     order_prompt *prompt = &o->prompts[index / o->copies];
     choice *c = &a->choices[index];
-    *c = (choice){.index = index, .split = split_new(&o->split)};
+    *c = (choice){.index = index, .prompt = prompt, .split = split_new(&o->split)};
     bool scores = o->top_scores != NO_SCORES;
     fata_sampling sampling = *fata_info(s->model)->sampling;
     sampling_override(&o->sampling, &sampling);
     sampling.seed += (uint64_t)(index % o->copies);
     run *r = &g->runs[index];
-    *r = (run){.owner = g, .choice = c, .prompt = prompt};
+    *r = (run){.owner = g, .choice = c};
     r->matcher = o->grammar.root ? matcher_new(&o->grammar, &s->vocabulary) : NULL;
     r->request = (fata_request){
         .size = sizeof r->request,

@@ -61,7 +61,7 @@ static void read_common(order *o, const service *s, conversation *c, fields *f) 
 }
 
 bool ollama_read_chat(order *o, const service *s, fields *request) {
-    conversation c = {0};
+    conversation c = {.continues = true};
     read_common(o, s, &c, request);
     if (count_of(field_typed(request, "messages", json_type_array)) == 0) {
         field_any(request, "tools");

@@ -104,6 +104,9 @@ static void add_completion_score(choice *c, const service *s, const token_score 
     slice bytes = token_bytes(s->tokenizer, score->token);
     put_token(choice_next_score(c, TOKENS), bytes);
     json_put_number(choice_next_score(c, LOGPROBS), score->logprob);
+    if (c->prompt->offsets && (size_t)score->position <= c->prompt->count) {
+        c->scored_characters = c->prompt->offsets[score->position];
+    }
     fprintf(choice_next_score(c, OFFSETS), "%zu", c->scored_characters);
     c->scored_characters += utf8_count(bytes);
     FILE *out = choice_next_score(c, TOPS);

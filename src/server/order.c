@@ -4,6 +4,7 @@
 #include <float.h>
 
 #include "cli/sampling.h"
+#include "server/prompt.h"
 
 void order_open(order *o) {
     *o = (order){.copies = 1, .max_tokens = ALL_TOKENS, .top_scores = NO_SCORES};
@@ -13,6 +14,7 @@ void order_close(order *o) {
     for (int i = 0; i < o->prompt_count; i++) {
         fata_free(o->prompts[i].tokens);
         buffer_close(&o->prompts[i].echo);
+        free(o->prompts[i].offsets);
     }
     for (size_t i = 0; i < o->stop_count; i++) {
         free(o->stops[i]);
@@ -98,6 +100,9 @@ bool order_add_text(order *o, const service *s, slice text, problem *p) {
     order_prompt *added = add_prompt(o, tokens, count);
     if (o->echoes) {
         text_add(&added->echo, text);
+    }
+    if (o->echoes && o->top_scores != NO_SCORES && count < (size_t)fata_info(s->model)->context) {
+        added->offsets = prompt_offsets(s, text, (token_list){tokens, count});
     }
     return true;
 }

@@ -14,6 +14,7 @@ typedef struct {
     int32_t *tokens;
     size_t count;
     buffer echo;
+    size_t *offsets; /* As prompt_offsets gives them, for a text that is scored; or NULL. */
 } order_prompt;
 
 typedef struct {

@@ -1,6 +1,7 @@
 #include "server/split.h"
 
 #include "server/fields.h"
+#include "server/lexemes.h"
 
 splitter split_new(const split_rules *rules) {
     return (splitter){.rules = rules,
@@ -18,26 +19,43 @@ void split_free(splitter *s) {
     free(s->calls);
 }
 
+/* The call's own text, which keeps every digit. NULL if the key is spelled with escapes. */
+static char *arguments_of(slice call, const char *key) {
+    buffer text = {0};
+    lexemes_copy(lexemes_member(call, key), &text);
+    slice copied = text_view(&text);
+    char *values = copied.length > 0 ? must(strndup(copied.at, copied.length)) : NULL;
+    buffer_close(&text);
+    return values;
+}
+
 /* Returns whether the text is a call of one of the tools. */
 static bool take_call(splitter *s, slice text) {
     problem p = {0};
-    fields call = {.object = document_parse(text, "a call", &p), .problem = &p};
+    buffer narrow = {0};
+    lexemes_zero_wide(text, &narrow);
+    fields call = {.object = document_parse(text_view(&narrow), "a call", &p), .problem = &p};
+    buffer_close(&narrow);
     slice name = string_of(field_any(&call, "name"));
-    json *values = field_typed(&call, "arguments", json_type_object);
-    values = values ? values : field_typed(&call, "parameters", json_type_object);
+    const char *key = field_any(&call, "arguments") ? "arguments" : "parameters";
+    bool has_values = field_typed(&call, key, json_type_object) != NULL;
     const char *tool = NULL;
     for (size_t i = 0; i < s->rules->name_count && !p.status; i++) {
         tool = strcmp(s->rules->names[i], name.at) == 0 ? s->rules->names[i] : tool;
     }
-    if (tool && !(s->rules->one_call && s->call_count > 0)) {
+    char *values = !tool ? NULL : has_values ? arguments_of(text, key) : must(strdup("{}"));
+    bool is_call = values != NULL;
+    if (is_call && !(s->rules->one_call && s->call_count > 0)) {
         s->calls = grow(s->calls, s->call_count, &s->call_capacity, sizeof *s->calls);
         tool_call *added = &s->calls[s->call_count++];
         random_id(added->id);
         added->name = tool;
-        added->arguments = must(strdup(values ? document_print(values).at : "{}"));
+        added->arguments = values;
+    } else {
+        free(values);
     }
     json_object_put(call.object);
-    return tool != NULL;
+    return is_call;
 }
 
 /* Whether the text is too short to tell if it begins with the marker. */

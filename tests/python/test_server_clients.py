@@ -110,6 +110,9 @@ def test_ollama(server):
     assert (last.done_reason, last.prompt_eval_count, last.eval_count) == ("stop", 37, 8)
     assert 0 < last.eval_duration < last.total_duration
 
+    begun = [*CAPITAL, {"role": "assistant", "content": "The capital of France"}]
+    assert client.chat(NAME, begun).message.content == " is Paris."
+
     short = client.generate(NAME, CAPITAL[0]["content"], options={"num_predict": 2}, logprobs=True)
     assert (short.response, short.done_reason) == ("The capital", "length")
     assert [score.token for score in short.logprobs] == ["The", " capital"]

@@ -36,6 +36,7 @@ def hermes(name, arguments):
 
 
 VALUES = {"a": [-0.5e-7, 0, True, None, {}, []], 'b"': '\\ \n \x01 é > "', "c": {"d": [[1]]}}
+WIDE = '{"n": [123456789012345678901234, -99999999999999999999], "s": "}\\u00e9\\""}'
 SCRIPTS = {
     "text": " 1 < 2 <tool <think> \n",
     "thought": "<think>\nHm, </th é\n</think>\n\nYes.",
@@ -46,15 +47,23 @@ SCRIPTS = {
     "unknown": f"So\n{hermes('rain', {})}",
     "broken": '<tool_call>\n{"name": "time", \n</tool_call>',
     "mistyped": f"Sure.\n{hermes('weather', {'city': 7})}",
+    "wide": f'<tool_call>{{"arguments": {WIDE} , "name": "time"}}</tool_call>',
+    "loose": '<tool_call>{"name": "time", "arguments": {\n"a":\r\n1}}</tool_call>',
     "llama": dumps({"name": "weather", "parameters": CITY}),
     "values": dumps(VALUES, indent=2),
     "quoted": dumps({"a": '<tool_call>{"name": "time"}</tool_call>'}),
 }
 
 
+OWN_TEMPLATES = {
+    "bare": "{{ messages[-1].content }}",
+    "first": "{{ messages[0].content }}>",
+}
+
+
 def template(name):
-    if name == "bare":
-        return "{{ messages[-1].content }}"
+    if name in OWN_TEMPLATES:
+        return OWN_TEMPLATES[name]
     spec = importlib.util.find_spec("trl")
     if spec is None:
         pytest.skip("needs `pip install --no-deps -r tests/requirements-corpus.txt`")
@@ -269,6 +278,61 @@ def test_ollama_gets_thinking_and_calls_in_its_own_form(serve):
         assert [(call["name"], call["arguments"]) for call in calls] == BOTH
         assert "".join(m.get("thinking", "") + m["content"] for m in messages) == "Hm"
     assert server.json("/api/show", {})["capabilities"] == ["completion", "tools", "thinking"]
+
+
+def test_a_call_keeps_its_own_arguments(serve):
+    server = serve("bare")
+    for script, text in ("wide", WIDE), ("loose", '{ "a": 1}'):
+        request = {"messages": [{"role": "user", "content": cue(script)}], "tools": TOOLS}
+        (call,) = server.json(CHAT, request)["choices"][0]["message"]["tool_calls"]
+        assert call["function"]["arguments"] == text
+        lines = [json.loads(line) for line in server.fetch("/api/chat", request).data.splitlines()]
+        (call,) = (call for line in lines for call in line["message"].get("tool_calls", []))
+        assert call["function"]["arguments"] == json.loads(text)
+
+
+def test_integers_beyond_64_bits_are_refused_by_name(serve):
+    server = serve("bare")
+    for fits in -(2**63), 2**64 - 1, str(10**30):
+        (reply,) = server.json(COMPLETIONS, with_schema({"const": fits}))["choices"]
+        assert json.loads(reply["text"]) == fits
+    for wide in -(2**63) - 1, 2**64, 123456789012345678901234:
+        message = server.refusal(COMPLETIONS, with_schema({"enum": [[1, 2], '",', wide]}))
+        assert message.endswith("beyond 64 bits at response_format.json_schema.schema.enum[2]")
+    message = server.refusal(CHAT, {"messages": history(WIDE)})
+    assert message.endswith("function.arguments has an integer beyond 64 bits at n[0]")
+
+
+@pytest.mark.parametrize("family", ["qwen3", "llama3_1", "smollm2"])
+def test_ollama_continues_a_final_message(serve, family):
+    """A cue takes effect only as the prompt's last token."""
+    final = {"role": "assistant", "content": "So" + cue("text")}
+    request = {"messages": [USER, final], "stream": False}
+    assert serve(family).json("/api/chat", request)["message"]["content"] == SCRIPTS["text"]
+    assert serve(family).json(CHAT, request)["choices"][0]["message"]["content"] == ""
+    final["tool_calls"] = [call_of({})]
+    assert serve(family).json("/api/chat", request)["message"]["content"] == ""
+
+
+def test_a_final_message_that_the_template_hides_is_refused(serve):
+    request = {"messages": [USER, {"role": "assistant", "content": "So"}]}
+    assert "cannot continue the final message" in serve("first").refusal("/api/chat", request)
+
+
+def test_a_token_that_ends_a_final_message_and_closes_it_is_split(serve):
+    """With the template's closing, the text is two tokens."""
+    request = {"messages": [{"role": "assistant", "content": "a<think"}], "stream": False}
+    assert 2 < serve("first").json("/api/chat", request)["prompt_eval_count"] <= 7
+
+
+def test_offsets_count_the_special_tokens_of_an_echo(serve):
+    """The text after the first also stands within it."""
+    pieces = [END, "e", "n", END, END, "<", cue("text")]
+    request = {"prompt": "".join(pieces), "echo": True, "logprobs": 0, "max_tokens": 2}
+    (reply,) = serve("bare").json(COMPLETIONS, request)["choices"]
+    pieces += reply["logprobs"]["tokens"][len(pieces) :]
+    assert reply["text"] == "".join(pieces)
+    assert reply["logprobs"]["text_offset"] == [len("".join(pieces[:i])) for i in range(9)]
 
 
 def with_schema(schema):

@@ -1,0 +1,161 @@
+#include "server/prompt.h"
+
+#define END_MARK "EndOfFinalMessage"
+
+enum { MAX_SPECIAL_BYTES = 128 };
+
+bool prompt_render(const service *s, json *chat, token_list *out, problem *p) {
+    slice text = document_print(chat);
+    fata_error err;
+    fata_status status =
+        fata_tokenize_chat(s->tokenizer, text.at, text.length, &out->tokens, &out->count, &err);
+    return problem_check(p, "cannot apply the chat template: ", status, &err);
+}
+
+/* What a template writes after the last message. Special tokens have no text. */
+typedef struct {
+    size_t bytes, specials;
+} closing;
+
+static bool find_closing(const service *s, token_list marked, closing *out) {
+    buffer spelled = {0};
+    tokens_spell(s->tokenizer, marked.tokens, marked.count, &spelled);
+    slice head = text_view(&spelled);
+    *out = (closing){0};
+    for (; head.length > 0 && !slice_ends(head, slice_of(END_MARK)); head.length--) {
+        out->bytes++;
+    }
+    buffer_close(&spelled);
+    for (size_t i = marked.count, bytes = 0; i > 0 && bytes <= out->bytes; i--) {
+        size_t length = token_bytes(s->tokenizer, marked.tokens[i - 1]).length;
+        bytes += length;
+        out->specials += length == 0;
+    }
+    return head.length > 0;
+}
+
+/* Adds the longest tokens that spell the text. */
+static bool add_spelling(const service *s, slice text, token_list *list) {
+    list->tokens = must(realloc(list->tokens, (list->count + text.length) * sizeof *list->tokens));
+    while (text.length > 0) {
+        size_t longest = 0;
+        for (int32_t id = 0; id < fata_info(s->model)->vocabulary; id++) {
+            slice bytes = token_bytes(s->tokenizer, id);
+            if (bytes.length > longest && slice_begins(text, bytes)) {
+                longest = bytes.length;
+                list->tokens[list->count] = id;
+            }
+        }
+        if (longest == 0) {
+            return false;
+        }
+        list->count++;
+        text = slice_from(text, longest);
+    }
+    return true;
+}
+
+static bool cut_closing(const service *s, closing left, token_list *list) {
+    while (list->count > 0 && (left.bytes > 0 || left.specials > 0)) {
+        slice last = token_bytes(s->tokenizer, list->tokens[--list->count]);
+        if (last.length > left.bytes) {
+            /* One token has the end of the message and the start of the closing, as ".\n". */
+            last.length -= left.bytes;
+            return left.specials == 0 && add_spelling(s, last, list);
+        }
+        left.bytes -= last.length;
+        left.specials -= last.length == 0 && left.specials > 0;
+    }
+    return list->count > 0;
+}
+
+/* A template may trim or rewrite the content, so its end is found in a second, marked rendering. */
+bool prompt_continue(const service *s, json *chat, token_list *out, problem *p) {
+    json_object_object_add(chat, "add_generation_prompt", must(json_object_new_boolean(false)));
+    if (!prompt_render(s, chat, out, p)) {
+        return false;
+    }
+    json *messages = json_object_object_get(chat, "messages");
+    json *last = json_object_array_get_idx(messages, count_of(messages) - 1);
+    buffer content = {0};
+    text_add(&content, string_of(json_object_object_get(last, "content")));
+    text_add(&content, slice_of(END_MARK));
+    json_object_object_add(last, "content", document_string(text_view(&content)));
+    buffer_close(&content);
+    token_list marked = {0};
+    closing end;
+    bool ok = prompt_render(s, chat, &marked, p) &&
+              ((find_closing(s, marked, &end) && cut_closing(s, end, out)) ||
+               REFUSE(p, "cannot continue the final message: the chat template does not show it"));
+    fata_free(marked.tokens);
+    if (!ok) {
+        fata_free(out->tokens);
+    }
+    return ok;
+}
+
+/* Empty if the text cannot be encoded. */
+static token_list encode(const service *s, slice text) {
+    token_list list;
+    fata_error err;
+    fata_status status =
+        fata_tokenize(s->tokenizer, text.at, text.length, &list.tokens, &list.count, &err);
+    return status == FATA_OK ? list : (token_list){0};
+}
+
+/* What the tokenizer puts around any text: so many tokens in all, and so many before it. */
+typedef struct {
+    size_t count, leading;
+} frame;
+
+static frame frame_of(const service *s, token_list prompt) {
+    token_list added = encode(s, slice_of(""));
+    frame f = {.count = added.count};
+    while (f.leading < added.count && f.leading < prompt.count &&
+           added.tokens[f.leading] == prompt.tokens[f.leading]) {
+        f.leading++;
+    }
+    fata_free(added.tokens);
+    return f;
+}
+
+/* The tokenizer gives no special token's text, so this finds the shortest start that encodes as
+ * the token. Returns 0 if there is none. */
+static size_t special_length(const service *s, frame f, slice text, int32_t token) {
+    for (size_t length = 1; length <= text.length && length <= MAX_SPECIAL_BYTES; length++) {
+        token_list start = encode(s, (slice){text.at, length});
+        bool is_it = start.count > f.count && start.tokens[f.leading] == token;
+        fata_free(start.tokens);
+        if (is_it) {
+            return length;
+        }
+    }
+    return 0;
+}
+
+static size_t plain_length(slice text, slice bytes) {
+    /* SentencePiece puts a space before a text. */
+    size_t length = bytes.length - (*bytes.at == ' ' && !slice_begins(text, slice_of(" ")));
+    return length < text.length ? length : text.length;
+}
+
+size_t *prompt_offsets(const service *s, slice text, token_list prompt) {
+    size_t *offsets = NEW(size_t, prompt.count + 1);
+    frame f = frame_of(s, prompt);
+    for (size_t i = f.leading; i < prompt.count; i++) {
+        slice bytes = token_bytes(s->tokenizer, prompt.tokens[i]);
+        size_t length = bytes.length > 0 ? plain_length(text, bytes)
+                                         : special_length(s, f, text, prompt.tokens[i]);
+        bool is_last = i + 1 == prompt.count;
+        slice next = is_last ? slice_of("") : token_bytes(s->tokenizer, prompt.tokens[i + 1]);
+        if (is_last) {
+            length = text.length;
+        } else if (bytes.length == 0 && !slice_begins(slice_from(text, length), next)) {
+            /* Some special tokens take the white space that follows them. */
+            length = text.length - slice_trim_start(slice_from(text, length)).length;
+        }
+        offsets[i + 1] = offsets[i] + utf8_count((slice){text.at, length});
+        text = slice_from(text, length);
+    }
+    return offsets;
+}
