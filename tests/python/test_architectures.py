@@ -12,6 +12,9 @@ KERNELS = [
     ("qwen3-8b", "sm_90", 16),
     ("smollm2-135m", "sm_90", 1),
     ("gpt2", "sm_90", 1),
+    ("qwen3-8b --weights packed", "sm_90", 1),
+    ("qwen3-8b --weights int4", "sm_86", 1),
+    ("qwen3-30b-a3b", "sm_90", 1),
 ]
 
 
@@ -31,9 +34,10 @@ def entries(cache):
     return {path: path.stat().st_ino for path in cache.rglob("*") if path.is_file()}
 
 
-@pytest.mark.parametrize(("shape", "arch", "rows"), KERNELS)
-def test_no_spills(compile_model, shape, arch, rows):
-    result = compile_model(f"random:{shape}", "--emit", "cubin", "--arch", arch, "--rows", rows)
+@pytest.mark.parametrize(("model", "arch", "rows"), KERNELS)
+def test_no_spills(compile_model, model, arch, rows):
+    words = f"random:{model}".split()
+    result = compile_model(*words, "--emit", "cubin", "--arch", arch, "--rows", rows)
     assert result.stdout.startswith(b"\x7fELF")
     assert b"__cuda_syscall" not in result.stdout
     assert arch in result.stderr

@@ -1,11 +1,13 @@
 """Fata's kernels on the emulated GPU of tests/emulator, and the emulator's own checks."""
 
 import json
+import re
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
-from fata_cli import TINY_LLAMA, random_model
+from fata_cli import TINY_LLAMA, Fata, random_model
 from program_cases import positions_first, shrunken
 
 pytestmark = pytest.mark.usefixtures("emulate")
@@ -121,3 +123,65 @@ def test_a_prompt_takes_the_rows_without_cublas(build_dir, emulate, tmp_path):
     result = emulate(*words, "--kv-tokens", 64, **settings)
     assert result.returncode == 0, result.stderr
     assert len(json.loads(result.stdout)["tokens"]) == 1
+
+
+# A row of 1,100 weights ends in a short chunk.
+CODED = TINY_LLAMA | {"hidden_size": 1100, "head_dim": 16, "num_hidden_layers": 1}
+TWO_SMS = {"FATA_EMULATOR_SMS": "2"}
+
+
+@pytest.fixture
+def logits(build_dir, emulate, tmp_path):
+    def run(device, *flags):
+        model, path = random_model(tmp_path, CODED), tmp_path / "logits.npy"
+        words = "logits", model, "--tokens=5,299,17", "--kv-tokens=64", "-o", path, *flags
+        if device == "cpu":
+            Fata(build_dir)(*words, "--device=cpu", "--threads=1")
+        else:
+            result = emulate(build_dir / "fata", *words, "--device=cuda", **TWO_SMS)
+            assert result.returncode == 0, result.stderr
+        return np.load(path)
+
+    return run
+
+
+@pytest.mark.parametrize("flags", ["packed", "fp8", "int8", "int4", "int4 --lora random:4"])
+def test_coded_weights_match_the_cpu(logits, flags):
+    ours, expected = (logits(device, "--weights", *flags.split()) for device in ("cuda", "cpu"))
+    # Rounding to bf16 gives up to 0.02, and int8 differs from stored by 0.06.
+    assert np.abs(ours - expected).max() < 0.03 * expected.std()
+    if flags == "packed":
+        assert ours.tobytes() == logits("cuda", "--weights", "stored").tobytes()
+
+
+DESCRIBE = """
+import sys
+from pathlib import Path
+from libfata import Library, Model
+with Model(Library(Path(sys.argv[1])), sys.argv[2], "cuda", kv_tokens=4096) as model:
+    print(model.info.weight_format.decode())
+"""
+
+
+def test_auto_packs_a_large_model_beside_a_stored_copy(build_dir, emulate, tmp_path):
+    # The default memory has no room beside what a GPU keeps spare.
+    settings = TWO_SMS | {"FATA_EMULATOR_MEMORY_MB": "8192"}
+
+    def describe(model):
+        words = sys.executable, "-c", DESCRIBE, build_dir, model
+        result = emulate(*words, PYTHONPATH=str(HERE), **settings)
+        assert result.returncode == 0, result.stderr
+        return result.stdout
+
+    sizes = {"hidden_size": 1024, "intermediate_size": 14336, "num_attention_heads": 16}
+    model = random_model(tmp_path / "large", TINY_LLAMA | sizes | {"num_hidden_layers": 1})
+    after_chunk = []
+    for weights in "auto", "stored":
+        words = build_dir / "chunk_logits", model, "cuda", weights, tmp_path / weights, 1
+        result = emulate(*words, source="5 299", **settings)
+        assert (result.returncode, result.stderr) == (0, "")
+        after_chunk.append(np.fromfile(tmp_path / weights, np.float32))
+    assert after_chunk[0].std() > 0
+    assert np.array_equal(*after_chunk)
+    assert re.fullmatch("packed, .*; a stored copy reads prompts\n", describe(model))
+    assert describe(random_model(tmp_path / "small", TINY_LLAMA)) == "stored\n"

@@ -20,9 +20,11 @@ from model_cases import (
     write_checkpoint,
     write_json,
 )
+from quantized_cases import PUBLISHED, write_published
 from safetensors.torch import load_file, save_file
 from test_engine_inputs import refused
 from test_families import TINY, phi3
+from test_formats import write_rounded
 from test_models import check_chunks, check_greedy
 from transformers import AutoModelForCausalLM
 
@@ -130,6 +132,21 @@ def test_adapter_on_other_formats(open_model, tmp_path):
             logits[weights] = model.logits(some_tokens(99, 40))
     assert np.array_equal(*logits.values())
     assert Reference(merged, some_tokens(99, 40)).accepts(logits[b"packed"])
+
+
+@pytest.mark.parametrize("name", ["int4", "gptq-order"])
+def test_adapter_on_quantised_weights(open_model, name, tmp_path):
+    """With activation order the matrix reads its inputs reordered, and the adapter must not."""
+    base = write_base(tmp_path, Case(decoder("llama", 140, 7, 1, 300, 99)))
+    if name == "int4":
+        folder, values, weights = base, write_rounded(base, tmp_path, name), b"int4"
+    else:
+        folder, values, weights = *write_published(base, tmp_path, PUBLISHED[name]), b"auto"
+    adapter, merged = adapt_every_layer(values, tmp_path, 8, torch.float32)
+    tokens = some_tokens(99, 40)
+    with open_model(folder, lora=bytes(adapter), weight_format=weights) as model:
+        assert model.info.weight_format.startswith(b"int4")
+        assert Reference(merged, tokens).accepts(model.logits(tokens))
 
 
 def renamed(old, new):
