@@ -1,9 +1,11 @@
 /* Asynchronous copies and mbarriers. A copy lands some rounds after its issue, and only then reads
  * its source. Bulk copies overtake each other; the others land in order. */
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "base/arena.h"
+#include "base/util.h"
 #include "gpu.h"
 
 enum {
@@ -30,11 +32,20 @@ typedef struct {
     fiber *group_of;
 } landing;
 
-static struct {
+struct wheel {
     arena arena;
     LIST(landing) due[WHEEL_ROUNDS];
     unsigned round;
-} wheel;
+};
+
+struct wheel *copies_new(void) {
+    return xcalloc(1, sizeof(struct wheel));
+}
+
+void copies_free(struct wheel *w) {
+    arena_free(&w->arena);
+    free(w);
+}
 
 static mbarrier *initialised(void *address) {
     mbarrier *b = address;
@@ -107,7 +118,7 @@ static void issue(unsigned rounds, landing l) {
         l.target->copies_in_flight++;
         memset(l.to, GARBAGE, l.bytes);
     }
-    LIST_PUSH(&wheel.arena, wheel.due[(wheel.round + rounds) % WHEEL_ROUNDS], l);
+    LIST_PUSH(&gpu.wheel->arena, gpu.wheel->due[(gpu.wheel->round + rounds) % WHEEL_ROUNDS], l);
 }
 
 void emu_copy_bulk(void *to, const void *from, unsigned bytes, void *address) {
@@ -156,9 +167,9 @@ void emu_copy_wait(unsigned groups_left) {
 }
 
 void copies_land(void) {
-    unsigned now = ++wheel.round % WHEEL_ROUNDS;
-    for (int i = 0; i < wheel.due[now].count; i++) {
-        const landing *l = &wheel.due[now].at[i];
+    unsigned now = ++gpu.wheel->round % WHEEL_ROUNDS;
+    for (int i = 0; i < gpu.wheel->due[now].count; i++) {
+        const landing *l = &gpu.wheel->due[now].at[i];
         if (l->bytes) {
             memcpy(l->to, l->from, l->source_bytes);
             memset(l->to + l->source_bytes, 0, l->bytes - l->source_bytes);
@@ -172,11 +183,11 @@ void copies_land(void) {
         }
         emu_progress();
     }
-    wheel.due[now].count = 0;
+    gpu.wheel->due[now].count = 0;
 }
 
 void copies_drop(void) {
     for (int i = 0; i < WHEEL_ROUNDS; i++) {
-        wheel.due[i].count = 0;
+        gpu.wheel->due[i].count = 0;
     }
 }

@@ -14,7 +14,14 @@ typedef struct {
     int64_t rows, columns, pitch; /* Column-major. */
 } layout;
 
-int cuStreamSynchronize(void *stream);
+typedef struct {
+    float alpha;
+    const void *first, *second;
+    void *result;
+    layout a, b, d;
+} matmul;
+
+int emu_queue_call(void *stream, void (*call)(const void *), const void *argument, size_t bytes);
 
 API int cublasLtCreate(int **out) {
     *out = xcalloc(1, sizeof **out);
@@ -65,24 +72,26 @@ API int cublasLtMatmulAlgoGetHeuristic(void *handle, const int *transposes, cons
     return 0;
 }
 
+static void multiply(const void *argument) {
+    const matmul *m = argument;
+    for (int64_t j = 0; j < m->d.columns; j++) {
+        for (int64_t i = 0; i < m->d.rows; i++) {
+            double sum = 0;
+            for (int64_t k = 0; k < m->a.rows; k++) {
+                sum += dtype_load(m->a.type, m->first, i * m->a.pitch + k) *
+                       dtype_load(m->b.type, m->second, j * m->b.pitch + k);
+            }
+            dtype_store(m->d.type, m->result, j * m->d.pitch + i, m->alpha * sum);
+        }
+    }
+}
+
 API int cublasLtMatmul(void *handle, void *product, const float *alpha, const void *first,
                        const layout *a, const void *second, const layout *b, const float *beta,
                        void *added, void *c, void *result, const layout *d, void *algorithm,
                        void *workspace, size_t workspace_bytes, void *stream) {
     (void)handle, (void)product, (void)added, (void)c, (void)algorithm, (void)workspace;
     (void)workspace_bytes;
-    if (*beta != 0 || cuStreamSynchronize(stream)) {
-        return INVALID_VALUE;
-    }
-    for (int64_t j = 0; j < d->columns; j++) {
-        for (int64_t i = 0; i < d->rows; i++) {
-            double sum = 0;
-            for (int64_t k = 0; k < a->rows; k++) {
-                sum += dtype_load(a->type, first, i * a->pitch + k) *
-                       dtype_load(b->type, second, j * b->pitch + k);
-            }
-            dtype_store(d->type, result, j * d->pitch + i, *alpha * sum);
-        }
-    }
-    return 0;
+    matmul m = {*alpha, first, second, result, *a, *b, *d};
+    return *beta != 0 || emu_queue_call(stream, multiply, &m, sizeof m) ? INVALID_VALUE : 0;
 }

@@ -1,5 +1,6 @@
 /* Device memory is the host's, with a list of the allocations. Instructions are checked against the
  * list; plain C++ accesses only by the guard pages. */
+#include <stdio.h>
 #include <string.h>
 #include <sys/mman.h>
 
@@ -12,13 +13,14 @@ enum { GUARD_BYTES = 1 << 16, PAGE_BYTES = 4096, ALLOCATION_ALIGNMENT = 256, RAN
 typedef struct {
     char *start;
     size_t bytes;
-    size_t device_bytes; /* 0 for pinned host memory. */
+    int device;
+    bool hidden;
 } allocation;
 
 static struct {
     arena arena;
     LIST(allocation) live; /* By address. */
-    size_t used_bytes;
+    size_t used_bytes[MAX_DEVICES];
 } memory;
 
 static size_t padded(size_t bytes, size_t multiple) {
@@ -61,13 +63,12 @@ static int count_up_to(const void *address) {
     return low;
 }
 
-int memory_allocate(void **out, size_t bytes, size_t device_bytes) {
+int memory_allocate(void **out, size_t bytes, int device) {
     if (bytes == 0) {
         return CUDA_INVALID_VALUE;
     }
-    char *start = device_bytes > gpu.memory_bytes - memory.used_bytes
-                      ? NULL
-                      : guarded_new(bytes, ALLOCATION_ALIGNMENT);
+    bool fits = device == ALL_DEVICES || bytes <= gpu.memory_bytes - memory.used_bytes[device];
+    char *start = fits ? guarded_new(bytes, ALLOCATION_ALIGNMENT) : NULL;
     if (!start) {
         return CUDA_OUT_OF_MEMORY;
     }
@@ -75,8 +76,10 @@ int memory_allocate(void **out, size_t bytes, size_t device_bytes) {
     LIST_PUSH(&memory.arena, memory.live, (allocation){0});
     allocation *place = &memory.live.at[at];
     memmove(place + 1, place, (size_t)(memory.live.count - 1 - at) * sizeof *place);
-    *place = (allocation){start, bytes, device_bytes};
-    memory.used_bytes += device_bytes;
+    *place = (allocation){.start = start, .bytes = bytes, .device = device};
+    if (device != ALL_DEVICES) {
+        memory.used_bytes[device] += bytes;
+    }
     *out = start;
     return CUDA_OK;
 }
@@ -88,7 +91,9 @@ int memory_release(void *start) {
     }
     allocation *place = &memory.live.at[at];
     guarded_free(start, place->bytes, ALLOCATION_ALIGNMENT);
-    memory.used_bytes -= place->device_bytes;
+    if (place->device != ALL_DEVICES) {
+        memory.used_bytes[place->device] -= place->bytes;
+    }
     memmove(place, place + 1, (size_t)(--memory.live.count - at) * sizeof *place);
     return CUDA_OK;
 }
@@ -98,13 +103,45 @@ static bool within(const void *address, size_t bytes, const char *start, size_t 
     return offset <= size && bytes <= size - offset;
 }
 
-bool memory_holds(const void *start, size_t bytes) {
+static const allocation *holder_of(const void *start, size_t bytes) {
     int at = count_up_to(start) - 1;
-    return at >= 0 && within(start, bytes, memory.live.at[at].start, memory.live.at[at].bytes);
+    const allocation *a = at < 0 ? NULL : &memory.live.at[at];
+    return a && within(start, bytes, a->start, a->bytes) ? a : NULL;
 }
 
-size_t memory_used(void) {
-    return memory.used_bytes;
+bool memory_holds(const void *start, size_t bytes) {
+    return holder_of(start, bytes) != NULL;
+}
+
+size_t memory_used(int device) {
+    return memory.used_bytes[device];
+}
+
+static bool is_foreign(const allocation *a, int device) {
+    return a->device != device && a->device != ALL_DEVICES;
+}
+
+void memory_show(int device) {
+    for (int i = 0; gpu.devices > 1 && i < memory.live.count; i++) {
+        allocation *a = &memory.live.at[i];
+        bool hidden = device != ALL_DEVICES && is_foreign(a, device) &&
+                      !gpu.contexts[device].reaches[a->device];
+        if (hidden != a->hidden) {
+            size_t lead = (uintptr_t)a->start % PAGE_BYTES;
+            mprotect(a->start - lead, lead + a->bytes, hidden ? PROT_NONE : PROT_READ | PROT_WRITE);
+            a->hidden = hidden;
+        }
+    }
+}
+
+bool memory_refuses(const void *address) {
+    const allocation *a = holder_of(address, 1);
+    if (a && a->hidden) {
+        snprintf(gpu.failure, sizeof gpu.failure,
+                 "device %d touches memory of device %d without peer access", gpu.launch->device,
+                 a->device);
+    }
+    return a && a->hidden;
 }
 
 static void check_alignment(unsigned long long address, unsigned alignment) {
@@ -116,7 +153,11 @@ static void check_alignment(unsigned long long address, unsigned alignment) {
 void *emu_global_at(unsigned long long address, unsigned bytes, unsigned alignment) {
     void *pointer = (void *)address;
     check_alignment(address, alignment);
-    if (!memory_holds(pointer, bytes)) {
+    const allocation *holder = holder_of(pointer, bytes);
+    if (holder && holder->hidden && memory_refuses(pointer)) {
+        report_failure();
+    }
+    if (!holder) {
         int at = count_up_to(pointer) - 1;
         allocation below = at < 0 ? (allocation){0} : memory.live.at[at];
         emu_fault("%u bytes of global memory are out of bounds, at offset %llu from an allocation "
@@ -174,6 +215,16 @@ void *emu_generic_at(unsigned long long address, unsigned bytes, unsigned alignm
         return emu_cluster_at(emu_shared_address(pointer), bytes, alignment);
     }
     return fiber_owns(running(), pointer) ? pointer : emu_global_at(address, bytes, alignment);
+}
+
+void *emu_atomic_at(unsigned long long address, unsigned bytes) {
+    void *pointer = emu_generic_at(address, bytes, bytes);
+    const allocation *a = gpu.devices > 1 ? holder_of(pointer, bytes) : NULL;
+    if (a && is_foreign(a, gpu.launch->device)) {
+        emu_fault("device %d makes an atomic on memory of device %d, and PCIe has none",
+                  gpu.launch->device, a->device);
+    }
+    return pointer;
 }
 
 unsigned emu_address_in_block(unsigned address, unsigned rank) {

@@ -78,6 +78,10 @@ __attribute__((noreturn)) static void fail(const char *code, void *const *record
     scheduler_abandon();
 }
 
+void report_failure(void) {
+    fail(NULL, __builtin_frame_address(0));
+}
+
 void emu_fault(const char *format, ...) {
     va_list args;
     va_start(args, format);
@@ -147,18 +151,18 @@ void report_waits(const char *heading) {
     }
 }
 
-static void on_signal(int number, siginfo_t *info, void *context) {
-    const greg_t *registers = ((ucontext_t *)context)->uc_mcontext.gregs;
+static void on_signal(int number, siginfo_t *info, void *machine) {
+    const greg_t *registers = ((ucontext_t *)machine)->uc_mcontext.gregs;
     if (!emu_self || !fiber_owns(running(), (void *)registers[REG_RSP])) {
         /* Not the kernel's. It comes again, for the handler that was there before. */
         report_catch_signals(false);
         return;
     }
-    if (number == SIGSEGV) {
-        snprintf(gpu.failure, sizeof gpu.failure, "an access out of bounds, at %p", info->si_addr);
-    } else {
+    if (number != SIGSEGV) {
         snprintf(gpu.failure, sizeof gpu.failure, "%s",
                  number == SIGFPE ? "an integer division by zero" : "a misaligned access");
+    } else if (!memory_refuses(info->si_addr)) {
+        snprintf(gpu.failure, sizeof gpu.failure, "an access out of bounds, at %p", info->si_addr);
     }
     fail((const char *)registers[REG_RIP], (void *const *)registers[REG_RBP]);
 }

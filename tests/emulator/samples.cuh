@@ -1,5 +1,5 @@
-// Kernels that test the emulator itself. Each runs as four blocks of 64 threads in clusters of two,
-// with 4096 bytes of shared memory. `memory` is 1024 words that count up from 0.
+// Kernels that test the emulator itself. A KERNEL runs as four blocks of 64 threads in clusters of
+// two, with 4096 bytes of shared memory. `memory` is 1024 words that count up from 0.
 typedef unsigned u32;
 typedef unsigned long long u64;
 
@@ -143,6 +143,25 @@ KERNEL(late_copies) {
     CHECK(words[100] == ~0u);
     asm volatile("cp.async.wait_group 0;");
     CHECK(words[101] == 9 && words[102] == 0);
+}
+
+// ---- These run side by side, as tests/python/emulated_streams.py launches them
+
+// Posts 1 to `turns` in the peer's word, and waits for each in its own.
+extern "C" __global__ void exchange(u32 *own, u32 *peer, u32 turns) {
+    for (u32 turn = 1; turn <= turns && threadIdx.x + blockIdx.x == 0; turn++) {
+        asm volatile("st.release.sys.global.u32 [%0], %1;" ::"l"(peer), "r"(turn));
+        while (*(volatile u32 *)own < turn) {
+        }
+    }
+}
+
+extern "C" __global__ void copy_word(u32 *to, const u32 *from) {
+    *to = *from;
+}
+
+extern "C" __global__ void count(u32 *counter) {
+    atomicAdd(counter, 1);
 }
 
 // ---- These fail

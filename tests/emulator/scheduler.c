@@ -1,4 +1,5 @@
-/* Fibers, rounds and virtual time. A grid runs in waves of as many blocks as the SMs hold. */
+/* Fibers, rounds and virtual time. A grid runs in waves of as many blocks as the SMs hold,
+ * and keeps its share of them until it ends. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -20,6 +21,8 @@ enum {
     LAUNCH_NS = 2000,
     /* After so many rounds of nothing but polling, time speeds up so that time-outs expire. */
     QUIET_ROUNDS = 1000,
+    /* Enough for a thread that polls to see what the host has written since the last call. */
+    LOOK_ROUNDS = 32,
     LONGEST_ROUND_NS = 20000000,
     REPORT_AFTER_MS = 200,
     GIVE_UP_AFTER_MS = 30000,
@@ -29,11 +32,37 @@ gpu_state gpu;
 emu_identity *emu_self;
 char *emu_shared;
 
+typedef struct {
+    char *start;
+    size_t count;
+} stack_set;
+
+/* A resident launch. */
+typedef struct grid {
+    const launch *launch;
+    bool *ended;
+    block *blocks;
+    warp *warps;
+    struct wheel *wheel;
+    stack_set stacks;
+    unsigned slots, block_count, warps_a_block;
+    uint64_t blocks_started;
+    struct grid *next;
+} grid;
+
+typedef struct {
+    int blocks, threads, shared_bytes;
+} sm_load;
+
 static struct {
     void *stack_pointer;
-    char *stacks; /* Kept between launches. */
-    size_t stack_count;
-    bool progressed;
+    grid *grids; /* Oldest first. */
+    sm_load loads[MAX_DEVICES][MAX_SMS];
+    arena arena;
+    LIST(stack_set) spare_stacks; /* Kept between launches. */
+    bool progressed, reported;
+    uint64_t moved_ns;
+    int64_t quiet_rounds;
 } scheduler;
 
 /* Leaves the frame pointer at *save, with the return address above it, as a frame record. */
@@ -121,21 +150,23 @@ static emu_index index_in(emu_index size, uint64_t at) {
                        (unsigned)(at / size.x / size.y)};
 }
 
-static void start_block(unsigned slot, uint64_t ordinal, warp *warps, char *shared) {
-    const launch *l = gpu.launch;
+static void start_block(const grid *g, unsigned slot, uint64_t ordinal) {
+    const launch *l = g->launch;
+    warp *warps = &g->warps[slot * g->warps_a_block];
     unsigned threads = (unsigned)volume(l->block_size);
     unsigned rank = slot % l->cluster_size;
     block *b = &gpu.blocks[slot];
     *b = (block){.cluster = b - rank,
                  .warps = warps,
                  .live_warps = gpu.warps_a_block,
-                 .shared = memset(shared, GARBAGE, l->shared_bytes),
+                 .sm = b->sm,
+                 .shared = memset(b->shared, GARBAGE, l->shared_bytes),
                  .cluster_barrier.expected = threads * l->cluster_size};
     memset(warps, 0, gpu.warps_a_block * sizeof *warps);
     emu_identity identity = {.block = index_in(l->grid_size, ordinal),
                              .block_size = l->block_size,
                              .grid_size = l->grid_size,
-                             .sm = slot % (unsigned)gpu.sms,
+                             .sm = b->sm,
                              .cluster = (unsigned)(ordinal / l->cluster_size),
                              .cluster_rank = rank,
                              .cluster_size = l->cluster_size,
@@ -145,7 +176,7 @@ static void start_block(unsigned slot, uint64_t ordinal, warp *warps, char *shar
         identity.warp = thread / EMU_LANES;
         identity.lane = thread % EMU_LANES;
         warp *w = &warps[identity.warp];
-        char *stack = scheduler.stacks + ((size_t)slot * threads + thread) * STACK_BYTES;
+        char *stack = g->stacks.start + ((size_t)slot * threads + thread) * STACK_BYTES;
         /* A frame record that "returns" into fiber_main, whose own return address is null. */
         uintptr_t *record = (uintptr_t *)(stack + STACK_BYTES) - 3;
         record[0] = record[2] = 0;
@@ -185,76 +216,206 @@ static bool any_alive(void) {
     return false;
 }
 
-static void run_wave(void) {
-    uint64_t moved_ns = gpu.now_ns;
-    int quiet_rounds = 0;
-    bool reported = false;
-    while (any_alive() && !gpu.failure[0]) {
-        scheduler.progressed = false;
-        int runnable = run_round();
-        if (scheduler.progressed) {
-            moved_ns = gpu.now_ns;
-            quiet_rounds = 0;
-        }
-        uint64_t quiet_ns = gpu.now_ns - moved_ns;
-        gpu.now_ns +=
-            ++quiet_rounds < QUIET_ROUNDS ? ROUND_NS : MIN(quiet_ns / 16, LONGEST_ROUND_NS);
-        if (!gpu.failure[0] && (!runnable || quiet_ns > GIVE_UP_AFTER_MS * 1000000ULL)) {
-            snprintf(gpu.failure, sizeof gpu.failure, "deadlock in %s", gpu.launch->name);
-            report_waits(gpu.failure);
-        } else if (!reported && quiet_ns > REPORT_AFTER_MS * 1000000ULL) {
-            report_waits("every thread polls or waits, so time now runs fast");
-            reported = true;
-        }
-    }
+static void enter(const grid *g) {
+    gpu.launch = g->launch;
+    gpu.blocks = g->blocks;
+    gpu.block_count = g->block_count;
+    gpu.warps_a_block = g->warps_a_block;
+    gpu.wheel = g->wheel;
 }
 
-static void reserve_stacks(size_t count) {
-    if (count > scheduler.stack_count) {
-        if (scheduler.stacks) {
-            munmap(scheduler.stacks, scheduler.stack_count * STACK_BYTES);
+static void note_progress(void) {
+    scheduler.moved_ns = gpu.now_ns;
+    scheduler.quiet_rounds = 0;
+    gpu.moves++;
+}
+
+static void start_wave(grid *g) {
+    g->block_count = (unsigned)MIN(g->slots, volume(g->launch->grid_size) - g->blocks_started);
+    enter(g);
+    copies_drop();
+    for (unsigned slot = 0; slot < g->block_count; slot++) {
+        start_block(g, slot, g->blocks_started++);
+    }
+    note_progress();
+    scheduler.reported = false;
+}
+
+static stack_set take_stacks(size_t count) {
+    stack_set set = {0};
+    if (scheduler.spare_stacks.count) {
+        set = scheduler.spare_stacks.at[--scheduler.spare_stacks.count];
+    }
+    if (!set.start || count > set.count) {
+        if (set.start) {
+            munmap(set.start, set.count * STACK_BYTES);
         }
-        scheduler.stacks = mmap(NULL, count * STACK_BYTES, PROT_READ | PROT_WRITE,
-                                MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | MAP_STACK, -1, 0);
-        if (scheduler.stacks == MAP_FAILED) {
+        set.start = mmap(NULL, count * STACK_BYTES, PROT_READ | PROT_WRITE,
+                         MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | MAP_STACK, -1, 0);
+        if (set.start == MAP_FAILED) {
             perror("emulator: no room for the threads' stacks");
             abort();
         }
-        madvise(scheduler.stacks, count * STACK_BYTES, MADV_NOHUGEPAGE);
-        scheduler.stack_count = count;
+        madvise(set.start, count * STACK_BYTES, MADV_NOHUGEPAGE);
+        set.count = count;
+    }
+    return set;
+}
+
+/* `load` with `blocks` more of the launch's blocks. */
+static sm_load loaded(sm_load load, const launch *l, int blocks) {
+    return (sm_load){load.blocks + blocks,
+                     load.threads +
+                         blocks * (int)round_up((int64_t)volume(l->block_size), EMU_LANES),
+                     load.shared_bytes + blocks * (int)(l->shared_bytes + RESERVED_SHARED_BYTES)};
+}
+
+static void leave_sms(const launch *l, const block *blocks, unsigned count) {
+    sm_load *loads = scheduler.loads[l->device];
+    for (unsigned i = 0; i < count; i++) {
+        loads[blocks[i].sm] = loaded(loads[blocks[i].sm], l, -1);
     }
 }
 
-bool scheduler_run(const launch *l) {
-    uint64_t total = volume(l->grid_size);
-    unsigned slots = (unsigned)MIN(total, l->resident_blocks);
-    gpu.launch = l;
-    gpu.warps_a_block = (unsigned)ceil_div((int64_t)volume(l->block_size), EMU_LANES);
-    gpu.blocks = xcalloc(slots, sizeof *gpu.blocks);
-    gpu.now_ns += LAUNCH_NS;
-    warp *warps = xcalloc((size_t)slots * gpu.warps_a_block, sizeof *warps);
-    reserve_stacks(slots * volume(l->block_size));
+/* Puts each block on the emptiest SM that has room, or places none. */
+static bool take_sms(const launch *l, block *blocks, unsigned count) {
+    sm_load *loads = scheduler.loads[l->device];
+    for (unsigned i = 0; i < count; i++) {
+        int best = -1;
+        for (int sm = 0; sm < gpu.sms; sm++) {
+            sm_load with = loaded(loads[sm], l, 1);
+            if (with.blocks <= SM_BLOCKS && with.threads <= SM_THREADS &&
+                with.shared_bytes <= SM_SHARED_BYTES &&
+                (best < 0 || loads[sm].blocks < loads[best].blocks)) {
+                best = sm;
+            }
+        }
+        if (best < 0) {
+            leave_sms(l, blocks, i);
+            return false;
+        }
+        blocks[i].sm = (unsigned)best;
+        loads[best] = loaded(loads[best], l, 1);
+    }
+    return true;
+}
+
+bool scheduler_start(const launch *l, bool *ended) {
+    unsigned slots = (unsigned)MIN(volume(l->grid_size), l->resident_blocks);
+    block *blocks = xcalloc(slots, sizeof *blocks);
+    if (!take_sms(l, blocks, slots)) {
+        free(blocks);
+        return false;
+    }
     for (unsigned slot = 0; slot < slots; slot++) {
-        gpu.blocks[slot].shared = guarded_new(l->shared_bytes, SHARED_ALIGNMENT);
+        blocks[slot].shared = guarded_new(l->shared_bytes, SHARED_ALIGNMENT);
+    }
+    grid **end = &scheduler.grids;
+    while (*end) {
+        end = &(*end)->next;
+    }
+    grid *g = *end = xcalloc(1, sizeof *g);
+    *g = (grid){.launch = l,
+                .blocks = blocks,
+                .wheel = copies_new(),
+                .stacks = take_stacks(slots * volume(l->block_size)),
+                .slots = slots,
+                .warps_a_block = (unsigned)ceil_div((int64_t)volume(l->block_size), EMU_LANES)};
+    g->ended = ended;
+    g->warps = xcalloc((size_t)slots * g->warps_a_block, sizeof *g->warps);
+    gpu.now_ns += LAUNCH_NS;
+    start_wave(g);
+    return true;
+}
+
+static void end_grid(grid *g) {
+    *g->ended = true;
+    leave_sms(g->launch, g->blocks, g->slots);
+    for (unsigned slot = 0; slot < g->slots; slot++) {
+        guarded_free(g->blocks[slot].shared, g->launch->shared_bytes, SHARED_ALIGNMENT);
+    }
+    LIST_PUSH(&scheduler.arena, scheduler.spare_stacks, g->stacks);
+    copies_free(g->wheel);
+    free(g->warps);
+    free(g->blocks);
+    free(g);
+}
+
+/* Starts the waves that are due. Returns whether a launch has ended, as all do at a failure. */
+static bool retire(void) {
+    bool any = false;
+    for (grid **at = &scheduler.grids; *at;) {
+        grid *g = *at;
+        enter(g);
+        if (!any_alive() && g->blocks_started < volume(g->launch->grid_size)) {
+            start_wave(g);
+        }
+        if (any_alive() && !gpu.failure[0]) {
+            at = &g->next;
+        } else {
+            *at = g->next;
+            end_grid(g);
+            any = true;
+        }
+    }
+    return any;
+}
+
+/* Reports every resident launch, under its name if there are several. */
+static void report_all(const char *heading) {
+    for (const grid *g = scheduler.grids; g; g = g->next) {
+        char named[2 * sizeof gpu.failure];
+        snprintf(named, sizeof named, "%s (threads of %s on device %d)", heading, g->launch->name,
+                 g->launch->device);
+        enter(g);
+        report_waits(scheduler.grids->next ? named : heading);
+    }
+}
+
+static void step(bool hurries) {
+    const grid *dead = NULL;
+    scheduler.progressed = false;
+    for (const grid *g = scheduler.grids; g && !gpu.failure[0]; g = g->next) {
+        enter(g);
+        memory_show(g->launch->device);
+        dead = run_round() ? dead : g;
+    }
+    if (scheduler.progressed) {
+        note_progress();
+    }
+    uint64_t quiet_ns = gpu.now_ns - scheduler.moved_ns;
+    bool fast = ++scheduler.quiet_rounds >= QUIET_ROUNDS && hurries;
+    gpu.now_ns += fast ? MIN(quiet_ns / 16, LONGEST_ROUND_NS) : ROUND_NS;
+    if (quiet_ns > GIVE_UP_AFTER_MS * 1000000ULL && !dead) {
+        dead = scheduler.grids;
+    }
+    if (!gpu.failure[0] && dead) {
+        snprintf(gpu.failure, sizeof gpu.failure, "deadlock in %s", dead->launch->name);
+        report_all(gpu.failure);
+    } else if (!scheduler.reported && quiet_ns > REPORT_AFTER_MS * 1000000ULL) {
+        report_all("every thread polls or waits, so time now runs fast");
+        scheduler.reported = true;
+    }
+}
+
+bool scheduler_run(bool hurries, int64_t most_rounds) {
+    if (!scheduler.grids) {
+        return false;
     }
     unsigned host_modes = _mm_getcsr();
     _mm_setcsr(host_modes | FLUSH_DENORMALS);
     report_catch_signals(true);
-    for (uint64_t first = 0; first < total && !gpu.failure[0]; first += slots) {
-        gpu.block_count = (unsigned)MIN(slots, total - first);
-        for (unsigned slot = 0; slot < gpu.block_count; slot++) {
-            start_block(slot, first + slot, &warps[slot * gpu.warps_a_block],
-                        gpu.blocks[slot].shared);
+    bool ended = false;
+    for (int64_t rounds = 0; !ended; rounds++) {
+        bool stuck = rounds >= LOOK_ROUNDS && scheduler.quiet_rounds >= QUIET_ROUNDS;
+        if (!hurries && (stuck || rounds >= most_rounds)) {
+            break;
         }
-        run_wave();
-        copies_drop();
+        step(hurries);
+        ended = retire();
     }
+    memory_show(ALL_DEVICES);
     report_catch_signals(false);
     _mm_setcsr(host_modes);
-    for (unsigned slot = 0; slot < slots; slot++) {
-        guarded_free(gpu.blocks[slot].shared, l->shared_bytes, SHARED_ALIGNMENT);
-    }
-    free(warps);
-    free(gpu.blocks);
-    return !gpu.failure[0];
+    return ended;
 }

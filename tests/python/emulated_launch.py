@@ -84,6 +84,7 @@ def main():
     call("cuEventRecord", begin, stream)
     call("cuGraphLaunch", instance, stream)
     call("cuEventRecord", end, stream)
+    call("cuEventSynchronize", end)
     call("cuEventElapsedTime", byref(elapsed_ms), begin, end)
     assert elapsed_ms.value > 0
     call("cuGraphExecDestroy", instance)

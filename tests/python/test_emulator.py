@@ -14,6 +14,7 @@ pytestmark = pytest.mark.usefixtures("emulate")
 
 HERE = Path(__file__).resolve().parent
 SAMPLES = (HERE.parent / "emulator/samples.cuh").read_text()
+SIDE_BY_SIDE = "typedef unsigned u32;\n// " + SAMPLES.split("// ---- These ")[2]
 
 
 @pytest.fixture
@@ -99,6 +100,38 @@ def test_faults_are_located(launch, kernel, message, statement):
     if statement:
         line = SAMPLES[: SAMPLES.index(statement)].count("\n") + 1
         assert f"fata.cu:{line} in {kernel}" in result.stderr
+
+
+@pytest.fixture
+def scenario(emulate):
+    def run(name, seed="0"):
+        settings = {"FATA_EMULATOR_DEVICES": "2", "FATA_EMULATOR_SEED": seed}
+        script = HERE / "emulated_streams.py"
+        return emulate(sys.executable, script, name, source=SIDE_BY_SIDE, **settings)
+
+    return run
+
+
+@pytest.mark.parametrize("order", ["0", "1"])
+def test_streams_and_devices(scenario, order):
+    result = scenario("passing", order)
+    assert (result.returncode, result.stderr) == (0, "")
+    assert result.stdout == f"a missing wait shows: {order != '0'}\n"
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("crowded", "deadlock in exchange"),
+        ("plain_access", "device 0 touches memory of device 1 without peer access"),
+        ("instruction", "device 0 touches memory of device 1 without peer access"),
+        ("atomic", "device 0 makes an atomic on memory of device 1"),
+    ],
+)
+def test_faults_between_streams_and_devices(scenario, name, message):
+    result = scenario(name)
+    assert result.returncode == 1
+    assert f"emulator: {message}" in result.stderr
 
 
 def test_unknown_instruction_is_named(launch):

@@ -124,7 +124,7 @@ template <class T> struct Same { typedef T type; };
 // Nothing else runs meanwhile, so it is atomic. One that changes nothing may be a poll.
 template <class T> EMU_CALL T update(T *at, T value, T (*join)(T, T)) {
     spend(EMU_POLL_COST);
-    const T old = *(T *)emu_generic_at((u64)at, sizeof(T), sizeof(T));
+    const T old = *(T *)emu_atomic_at((u64)at, sizeof(T));
     *at = join(old, value);
     if (__builtin_memcmp(at, &old, sizeof old) != 0) {
         emu_progress();

@@ -56,6 +56,7 @@ EMU_API void *emu_global_at(unsigned long long address, unsigned bytes, unsigned
 EMU_API void *emu_shared_at(unsigned address, unsigned bytes, unsigned alignment);
 EMU_API void *emu_cluster_at(unsigned address, unsigned bytes, unsigned alignment);
 EMU_API void *emu_generic_at(unsigned long long address, unsigned bytes, unsigned alignment);
+EMU_API void *emu_atomic_at(unsigned long long address, unsigned bytes);
 EMU_API unsigned emu_shared_address(const void *pointer);
 EMU_API unsigned emu_address_in_block(unsigned address, unsigned rank);
 

@@ -276,7 +276,7 @@ inline void map_pointer(u64 &d, u64 pointer, u32 rank) {
     d = (u64)emu_cluster_at(emu_address_in_block(emu_shared_address((void *)pointer), rank), 0, 1);
 }
 
-// ---- Hints and fences. Memory is sequentially consistent, and launches never overlap.
+// ---- Hints and fences. Memory is sequentially consistent; a stream's launches never overlap.
 
 PTX(nothing, "fence [sc|acq_rel|acquire|release] cta|cluster|gpu|sys")
 PTX(nothing, "fence proxy async [global|shared::cta|shared::cluster]")
