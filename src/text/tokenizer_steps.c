@@ -2,6 +2,10 @@
 
 #include <string.h>
 
+#include "base/util.h"
+
+enum { GROWTH_LIMIT = 4096 };
+
 typedef struct {
     const json *at[STEP_LIMIT];
     int count;
@@ -51,14 +55,35 @@ static fata_status read_step(const stage_format *format, const json *step, void 
                 type, known);
 }
 
+/* About how many times as long the step can make a text. */
+static double growth_of(const json *step) {
+    if (strcmp(json_string(json_get(step, "type"), NULL), "ByteLevel") == 0) {
+        return 2;
+    }
+    static const char *const keys[] = {"content", "replacement", "prepend"};
+    size_t put = 0;
+    for (int i = 0; i < COUNT_OF(keys); i++) {
+        put += span_from_json(json_get(step, keys[i])).length;
+    }
+    size_t taken = span_from_json(json_get(json_get(step, "pattern"), "String")).length;
+    /* A regex may match between any two characters. */
+    return taken ? MAX((double)put / (double)taken, 1) : (double)put + 1;
+}
+
 fata_status steps_read(const stage_format *format, const json *value, void *stage, arena *a,
                        fata_error *err) {
     step_list steps = {0};
     if (value) {
         TRY(flatten(format, value, &steps, err));
     }
+    double growth = 1;
     for (int i = 0; i < steps.count; i++) {
         TRY(read_step(format, steps.at[i], stage, a, err));
+        growth *= growth_of(steps.at[i]);
+    }
+    if (growth > GROWTH_LIMIT) {
+        return FAIL(err, FATA_UNSUPPORTED, "%s: its steps can make a text over %d times as long",
+                    format->name, GROWTH_LIMIT);
     }
     return FATA_OK;
 }

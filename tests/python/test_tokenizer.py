@@ -403,6 +403,9 @@ def split(pattern, behavior="Isolated"):
     return {"type": "Split", "pattern": {"Regex": pattern}, "behavior": behavior}
 
 
+SWELLING = [{"type": "Replace", "pattern": {"String": "a"}, "content": "a" * 10}] * 16
+
+
 def decoder_steps(*types):
     return {"type": "Sequence", "decoders": [{"type": name} for name in types]}
 
@@ -430,6 +433,8 @@ def decoder_steps(*types):
         ("decoder", {"type": "WordPiece"}, 'decoder "WordPiece" is not supported'),
         ("decoder", decoder_steps("Fuse", "ByteFallback"), "after a step that joins tokens"),
         ("decoder", decoder_steps(*["Fuse"] * 17), "more than 16 steps"),
+        ("normalizer", {"type": "Sequence", "normalizers": SWELLING}, "4096 times as long"),
+        ("decoder", {"type": "Sequence", "decoders": SWELLING}, "4096 times as long"),
         ("added_tokens", [{"id": 1}], "added_tokens: a token must be"),
     ],
 )
