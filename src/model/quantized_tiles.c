@@ -128,7 +128,7 @@ INLINE void read_row(const quantized_matrix *m, format_kind kind, const cell_col
         gather_fields(kind, columns, at.code, codes);
     }
     for (int i = 0; i < CELL_COLUMNS && m->codes.is_signed; i++) {
-        codes[i] ^= 1 << (code_bits(kind) - 1);
+        codes[i] ^= (unsigned char)(1 << (code_bits(kind) - 1));
     }
     const int width = CELL_COLUMNS / m->format.groups;
     for (int group = 0, first = 0; first < columns->count; group++, first += width) {
