@@ -147,6 +147,8 @@ if(FATA_TESTS)
     add_subdirectory(tests/faults)
   endif()
 
+  add_subdirectory(tests/fuzz EXCLUDE_FROM_ALL)
+
   add_programs(tools tests/tools/*.c fata_test_helpers)
   add_programs(tests tests/c/test_*.c fata_test_helpers fata_cmocka)
   foreach(name IN LISTS tests)

@@ -48,6 +48,11 @@ want_python() {
     want python3-venv python3 -c 'import ensurepip'
 }
 
+want_libfuzzer() {
+    apt-cache show libfuzzer-14-dev >/dev/null 2>&1 || return 0
+    want libfuzzer-14-dev compgen -G '/usr/lib/llvm-*/lib/libFuzzer.a'
+}
+
 apt_get() {
     local sudo=()
     ((EUID == 0)) || sudo=(sudo)

@@ -1,0 +1,37 @@
+/* A config, a list of tensors and their bytes. Each quantised matrix is turned into cells. */
+#include <stdlib.h>
+
+#include "base/util.h"
+#include "harness.h"
+#include "model/model.h"
+
+static void read_cells(const graph *g, const weight_source *w) {
+    const shape *s = &graph_node(g, w->node)->shape;
+    int64_t tiles = ceil_div(s->dims[s->rank - 2], CELL_ROWS);
+    int64_t cells = tiles * ceil_div(s->dims[s->rank - 1], CELL_COLUMNS);
+    void *memory = xcalloc((size_t)cells, (size_t)cell_bytes(w->stored_format));
+    for (int64_t i = 0; i < w->part_count; i++) {
+        w->parts[i].read_tiles(w->parts[i].context, 0, tiles, memory);
+    }
+    free(memory);
+}
+
+void fuzz(part input) {
+    put_file("config.json", next_part(&input));
+    part list = next_part(&input);
+    put_tensors("model.safetensors", list, input);
+    model_source m;
+    arena a = {0};
+    step_graph step;
+    fata_error err;
+    if (accepted(model_open(scratch_folder(), true, NULL, NULL, &m, &err), err.message) &&
+        accepted(model_build_step(&m, 1, &a, &step, &err), err.message)) {
+        for (int i = 0; i < step.weights.count; i++) {
+            if (step.weights.at[i].parts->read_tiles) {
+                read_cells(step.graph, &step.weights.at[i]);
+            }
+        }
+    }
+    arena_free(&a);
+    model_close(&m);
+}

@@ -1,0 +1,54 @@
+/* A letter for the endpoint, a request's body, and a model's reply. That is split into content,
+ * reasoning and calls, in which the sizes of its pieces must change nothing. */
+#include "harness.h"
+#include "server/ollama.h"
+#include "server/openai.h"
+#include "serving.h"
+
+static bool same_text(buffer *a, buffer *b) {
+    return text_view(a).length == text_view(b).length && slice_begins(text_view(a), text_view(b));
+}
+
+static void check_splitting(const split_rules *rules, slice reply) {
+    splitter whole = split_new(rules);
+    splitter pieces = split_new(rules);
+    split_push(&whole, reply);
+    for (size_t i = 0; i < reply.length; i++) {
+        split_push(&pieces, (slice){reply.at + i, 1});
+    }
+    split_finish(&whole);
+    split_finish(&pieces);
+    EXPECT(same_text(&whole.content, &pieces.content));
+    EXPECT(same_text(&whole.reasoning, &pieces.reasoning));
+    EXPECT(whole.call_count == pieces.call_count);
+    split_free(&whole);
+    split_free(&pieces);
+}
+
+void fuzz(part input) {
+    static const endpoint *const kinds[] = {&openai_chat, &openai_completion, &ollama_chat,
+                                            &ollama_generate};
+    part letter = next_part(&input);
+    part body = next_part(&input);
+    unsigned place = letter.length ? (unsigned)(*letter.at - 'a') : 0;
+    service s = *small_service();
+    s.form = (call_form)(place / 4 % (CALLS_LLAMA + 1));
+    problem p = {0};
+    order o;
+    order_open(&o);
+    fields request = {.object = document_parse((slice){body.at, body.length}, "the body", &p),
+                      .problem = &p};
+    bool is_good = request.object && kinds[place % 4]->read(&o, &s, &request);
+    json_object_put(request.object);
+    EXPECT(is_good == accepted(p.status, p.message));
+    if (is_good) {
+        check_splitting(&o.split, (slice){input.at, input.length});
+    }
+    if (is_good && o.grammar.root) {
+        buffer reply = {0};
+        draw_reply(&o.grammar, body.length, &reply);
+        check_splitting(&o.split, text_view(&reply));
+        buffer_close(&reply);
+    }
+    order_close(&o);
+}

@@ -1,0 +1,20 @@
+/* A Jinja template, and its variables. */
+#include "harness.h"
+#include "text/jinja.h"
+
+void fuzz(part input) {
+    part source = next_part(&input);
+    jinja_template *t = NULL;
+    json *variables = NULL;
+    strbuf text = {0};
+    fata_error err;
+    if (accepted(jinja_template_new(source.at, source.length, &t, &err), err.message)) {
+        /* Without them it still runs, on undefined values. */
+        accepted(json_parse(input.at, input.length, &variables, &err), err.message);
+        EXPECT(accepted(jinja_render(t, NULL, variables, &text, &err), err.message) ||
+               text.length == 0);
+    }
+    strbuf_free(&text);
+    json_free(variables);
+    jinja_template_free(t);
+}
