@@ -85,6 +85,8 @@ FATA_API fata_status fata_tokenize_chat(const fata_tokenizer *tokenizer, const c
  * except through fata_info, fata_submit and fata_cancel. */
 typedef struct fata_model fata_model;
 
+#define FATA_MAX_RANKS 8
+
 /* A caller's tensor, row-major, in the memory of the model's device. */
 typedef struct {
     const char *name; /* As in a checkpoint. */
@@ -116,6 +118,9 @@ typedef struct {
     /* "auto" (the default), "stored", "packed", "fp8", "int8" or "int4" (docs/formats.md). */
     const char *weight_format;
     const char *lora; /* The folder of a PEFT adapter, or NULL. */
+    /* Spreads the model over this many ranks (docs/ranks.md): groups of the CPU's threads, or GPUs
+     * from the first on. A `device` such as "cuda:0,1" names each rank's GPU instead. */
+    int32_t ranks;
 } fata_model_options;
 
 FATA_API fata_status fata_model_open(const char *name, const fata_model_options *options,
@@ -291,6 +296,7 @@ typedef struct {
     void *user;
     bool loop; /* Shows a program as fata_loop_open compiles it, not as fata_program_open does. */
     const char *weight_format, *lora; /* As in fata_model_options, but "auto" is "stored". */
+    int32_t ranks;                    /* Likewise, with a whole device for each. */
 } fata_compile_options;
 
 /* Shows one level of a model's decode step or, when `name` ends in ".fata", of the tensor program

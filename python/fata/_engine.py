@@ -106,6 +106,7 @@ class ModelOptions(Sized):
         ("no_prefix_cache", c_bool),
         ("weight_format", c_char_p),
         ("lora", c_char_p),
+        ("ranks", c_int32),
     ]
 
 

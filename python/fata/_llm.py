@@ -63,7 +63,7 @@ class LLM:
     `kv_tokens` is the size of the KV pool. With `prefix_cache`, a prompt that begins as an earlier
     one did pays only for the rest. It is the default, except for a loaded model, whose weights may
     change under the cache. `weights` is "auto", "stored", "packed", "fp8", "int8" or "int4", and
-    `lora` is the folder of a PEFT adapter.
+    `lora` is the folder of a PEFT adapter. `tp` spreads the model over that many ranks.
     """
 
     device: str
@@ -84,6 +84,7 @@ class LLM:
         prefix_cache: bool | None = None,
         weights: str = "auto",
         lora: str | os.PathLike[str] | None = None,
+        tp: int | None = None,
     ) -> None:
         name, loaded = read_model(model)
         if prefix_cache is None:
@@ -95,6 +96,7 @@ class LLM:
             no_prefix_cache=not read_bool("prefix_cache", prefix_cache),
             weight_format=read_weights(weights),
             lora=read_lora(lora),
+            ranks=read_count("tp", tp),
         )
         if loaded:
             loaded.lend(options)

@@ -41,7 +41,7 @@ typedef struct {
 typedef struct {
     const char *model, *other;
     const char *device, *profile, *weight_format, *lora;
-    int32_t threads, kv_tokens;
+    int32_t threads, kv_tokens, ranks;
     bool no_megakernel, no_prefix_cache;
 
     const char *prompt, *system;

@@ -16,6 +16,7 @@ static bool compile(const arguments *args) {
         .rows = args->rows,
         .weight_format = args->weight_format,
         .lora = args->lora,
+        .ranks = args->ranks,
         .progress = progress_show,
         .user = &bar,
     };
@@ -55,6 +56,7 @@ static const flag flags[] = {
      FIELD(rows), 1, INT32_MAX},
     WEIGHTS_FLAG,
     LORA_FLAG,
+    RANKS_FLAG,
     {"output", 'o', "FILE", "Where to write (default: stdout)", flag_text, FIELD(output)},
     {0},
 };

@@ -6,13 +6,9 @@
 #include "cli/io.h"
 #include "cli/progress.h"
 
-static bool read_ranks(const flag *f, const char *text, void *field) {
-    (void)text, (void)field;
-    return FAILURE("--%s is not supported: a model runs on one device", f->name);
-}
-
 static const flag flags[] = {
-    {"device", 0, "D", "auto (the default), cpu, cuda or cuda:N", flag_text, FIELD(device)},
+    {"device", 0, "D", "auto (the default), cpu, cuda, cuda:N or cuda:N,M,...", flag_text,
+     FIELD(device)},
     {"threads", 0, "N", "CPU threads (default: one a core)", flag_number, FIELD(threads), 1, 1024},
     {"kv-tokens", 0, "N", "Tokens that the KV pool holds", flag_number, FIELD(kv_tokens), 1,
      MAX_TOKENS},
@@ -23,7 +19,7 @@ static const flag flags[] = {
      FIELD(no_prefix_cache)},
     {"profile", 0, "FILE", "Write the last step's trace, and print a table", flag_text,
      FIELD(profile)},
-    {"tp", 0, "N", .read = read_ranks},
+    RANKS_FLAG,
     {0},
 };
 
@@ -55,6 +51,7 @@ bool open_model(const arguments *args, fata_model **out) {
         .profile = args->profile != NULL,
         .weight_format = args->weight_format,
         .lora = args->lora,
+        .ranks = args->ranks,
         .progress = progress_show,
         .user = &bar,
     };

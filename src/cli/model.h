@@ -12,6 +12,8 @@ extern const flag_group model_flags;
 #define WEIGHTS_FLAG {"weights", 0, "FORMAT", "auto (the default), stored, packed, fp8, int8 or int4", \
                       flag_text, FIELD(weight_format)}
 #define LORA_FLAG {"lora", 0, "DIR", "Apply this PEFT adapter", flag_text, FIELD(lora)}
+#define RANKS_FLAG {"tp", 0, "N", "Spread the model over this many ranks", flag_number, FIELD(ranks), \
+                    1, FATA_MAX_RANKS}
 // clang-format on
 
 bool open_tokenizer(const arguments *args, fata_tokenizer **out);

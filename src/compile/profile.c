@@ -93,11 +93,11 @@ static size_t shared_scope(const mu_kernel *kernels, int count) {
     return length;
 }
 
-/* As "layers.3.q+k+v". */
+/* As "layers.3.q+k+v", by its first rank. */
 static const char *stage_name(arena *a, const mu_kernel *kernels, int count) {
     size_t scope = shared_scope(kernels, count);
     const char *name = kernels[0].name;
-    for (int k = 1; k < count; k++) {
+    for (int k = 1; k < count && kernels[k].owner == kernels[0].owner; k++) {
         name = arena_printf(a, "%s+%s", name, kernels[k].name + scope);
     }
     return name;

@@ -7,25 +7,27 @@
 
 enum { FORMAT_VERSION = 1, SEED = 1 };
 
-fata_status proof_of_stages(const graph *g, const mugraph *m, strbuf *report, fata_error *err) {
-    strbuf key = {0};
+typedef struct {
+    const char *name, *fault;
+    void (*verify)(const graph *g, const void *other, verdict *out);
+} claim;
+
+/* Takes the key. */
+static fata_status prove(const claim *c, const graph *g, const void *other, strbuf *key,
+                         strbuf *report, fata_error *err) {
     strbuf line = {0};
-    graph_print(g, &key);
-    mugraph_print(m, &key);
-    cache_entry entry = {"proofs", FORMAT_VERSION, &key, {&line}};
+    cache_entry entry = {"proofs", FORMAT_VERSION, key, {&line}};
     fata_status status = FATA_OK;
     if (!cache_read(&entry)) {
         verdict found;
-        verify_stages(g, m, SEED, &found);
+        c->verify(g, other, &found);
         if (found.verdict == FATA_DIFFERENT) {
-            status =
-                FAIL(err, FATA_UNSUPPORTED,
-                     "a fused kernel (second) differs from the graph (first), which is a bug in "
-                     "Fata: %s",
-                     found.detail);
+            status = FAIL(err, FATA_UNSUPPORTED,
+                          "%s (second) differs from the graph (first), which is a bug in Fata: %s",
+                          c->fault, found.detail);
             goto done;
         }
-        strbuf_printf(&line, "stages: %s: %s\n",
+        strbuf_printf(&line, "%s: %s: %s\n", c->name,
                       found.verdict == FATA_EQUAL ? "equal" : "not proved", found.detail);
         cache_write(&entry);
     }
@@ -33,7 +35,37 @@ fata_status proof_of_stages(const graph *g, const mugraph *m, strbuf *report, fa
         strbuf_append(report, line.text, line.length);
     }
 done:
-    strbuf_free(&key);
+    strbuf_free(key);
     strbuf_free(&line);
     return status;
+}
+
+static void check_stages(const graph *g, const void *m, verdict *out) {
+    verify_stages(g, m, SEED, out);
+}
+
+fata_status proof_of_stages(const graph *g, const mugraph *m, strbuf *report, fata_error *err) {
+    strbuf key = {0};
+    graph_print(g, &key);
+    mugraph_print(m, &key);
+    return prove(&(claim){"stages", "a fused kernel", check_stages}, g, m, &key, report, err);
+}
+
+static void check_shards(const graph *g, const void *other, verdict *out) {
+    const sharded_graph *s = other;
+    verify_shards(g, s->graph, s->origins.at, SEED, out);
+}
+
+fata_status proof_of_shards(const graph *g, const sharded_graph *s, strbuf *report,
+                            fata_error *err) {
+    strbuf key = {0};
+    graph_print(g, &key);
+    graph_print(s->graph, &key);
+    for (int i = 0; i < s->origins.count; i++) {
+        const node_origin *o = &s->origins.at[i];
+        for (int axis = 0; axis < MAX_RANK && o->node; axis++) {
+            strbuf_printf(&key, "%d:%lld ", o->node, (long long)o->begin[axis]);
+        }
+    }
+    return prove(&(claim){"shards", "a rank's part", check_shards}, g, s, &key, report, err);
 }

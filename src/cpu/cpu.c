@@ -95,8 +95,7 @@ static void fill_share(void *user, int worker) {
 static fata_status randomize(backend *b, void *to, const random_fill *fill, fata_error *err) {
     (void)err;
     cpu_backend *cpu = (cpu_backend *)b;
-    pool_run(cpu->pool, fill_share,
-             &(fill_job){fill, to, cpu->shuffle_seed ? 1 : b->target.fuse.workers});
+    pool_run(cpu->pool, fill_share, &(fill_job){fill, to, cpu->shuffle_seed ? 1 : cpu->threads});
     return FATA_OK;
 }
 
@@ -154,7 +153,7 @@ static void read_share(void *user, int worker) {
     float out[BANDWIDTH_ROWS];
     int64_t tile_bytes = (int64_t)sizeof x * BANDWIDTH_ROWS;
     int64_t tiles = BANDWIDTH_BYTES / tile_bytes;
-    int workers = job->cpu->base.target.fuse.workers;
+    int workers = job->cpu->threads;
     for (int64_t tile = tiles * worker / workers; tile < tiles * (worker + 1) / workers; tile++) {
         matrix w = {DTYPE_F32,         job->memory + tile * tile_bytes,
                     BANDWIDTH_COLUMNS, BANDWIDTH_ROWS,
@@ -212,14 +211,22 @@ fata_status cpu_open(const cpu_options *options, backend **out, fata_error *err)
         return FAIL(err, FATA_INVALID, "%d threads; expected 1 to %d", options->threads,
                     MAX_THREADS);
     }
-    compile_target target = cpu_target(options->threads);
+    int ranks = MAX(options->ranks, 1);
+    compile_target target = cpu_target(MAX(cpu_target(options->threads).fuse.workers / ranks, 1));
+    int count = target.fuse.workers * ranks;
     pool *threads;
-    TRY(pool_new(options->shuffle_seed ? 1 : target.fuse.workers, &threads, err));
+    TRY(pool_new(options->shuffle_seed ? 1 : count, &threads, err));
     cpu_backend *cpu = xcalloc(1, sizeof *cpu);
-    *cpu =
-        (cpu_backend){{.calls = &calls, .target = target}, threads, tiles, options->shuffle_seed};
-    snprintf(cpu->base.description, sizeof cpu->base.description, "CPU, %d thread%s, %s",
-             target.fuse.workers, target.fuse.workers == 1 ? "" : "s", tiles->name);
+    *cpu = (cpu_backend){{.calls = &calls, .target = target, .rank_count = ranks, .sharers = ranks},
+                         threads,
+                         tiles,
+                         options->shuffle_seed,
+                         count};
+    for (int rank = 0; rank < ranks; rank++) {
+        cpu->base.ranks[rank] = &cpu->base;
+    }
+    snprintf(cpu->base.description, sizeof cpu->base.description, "CPU, %d thread%s, %s", count,
+             count == 1 ? "" : "s", tiles->name);
     *out = &cpu->base;
     return FATA_OK;
 }

@@ -11,6 +11,7 @@ typedef struct {
     const char *routines; /* As for tiles_find. */
     /* For tests. Unless 0, one thread runs all workers' tasks, in a random legal order. */
     uint64_t shuffle_seed;
+    int ranks; /* Each is an equal group of the threads, and has at least one. 0 means 1. */
 } cpu_options;
 
 compile_target cpu_target(int threads);

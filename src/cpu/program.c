@@ -63,10 +63,11 @@ static void bind_tensors(cpu_program *p, void *const *addresses) {
 fata_status cpu_program_load(backend *b, const plan *pl, void *const *addresses,
                              const program_options *options, program **out, fata_error *err) {
     const mugraph *m = pl->mugraph;
-    int workers = m->launch.chunk_rows ? b->target.fuse.workers : pl->worker_count;
-    if (!((cpu_backend *)b)->shuffle_seed && workers != b->target.fuse.workers) {
+    const cpu_backend *cpu = (cpu_backend *)b;
+    int workers = m->launch.chunk_rows ? cpu->threads : pl->worker_count;
+    if (!cpu->shuffle_seed && workers != cpu->threads) {
         return FAIL(err, FATA_INVALID, "the plan is for %d workers, but there are %d threads",
-                    pl->worker_count, b->target.fuse.workers);
+                    pl->worker_count, cpu->threads);
     }
     cpu_program *p = xcalloc(1, sizeof *p);
     arena *a = &p->arena;
@@ -247,7 +248,7 @@ static void run_shares(void *user, int worker) {
     int share = call->taken++;
     for (int k = 0, first = 0; k < m->kernels.count; k++) {
         const task_code *code = &p->codes[m->kernels.at[k].code];
-        int shares = chunk_shares(code, call->rows, p->backend->base.target.fuse.workers);
+        int shares = chunk_shares(code, call->rows, p->backend->threads);
         c.block = code->block;
         for (; share < first + shares; share = call->taken++) {
             for (int64_t turns = 0; call->ended < first;) {

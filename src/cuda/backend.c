@@ -14,6 +14,9 @@
 
 static void close_backend(backend *b) {
     cuda_backend *gpu = (cuda_backend *)b;
+    for (int rank = 1; rank < b->rank_count; rank++) {
+        b->ranks[rank]->calls->close(b->ranks[rank]);
+    }
     if (gpu->context) {
         cuda_enter(gpu, NULL);
         cuda_upload_close(gpu);
@@ -127,7 +130,11 @@ fata_status cuda_open(int ordinal, backend **out, fata_error *err) {
     TRY_OR_DONE(cuda_enter(gpu, err));
     TRY_OR_DONE(
         driver_check(gpu->cu->stream_new(&gpu->stream, CU_STREAM_NON_BLOCKING), doing, err));
-    gpu->base = (backend){.calls = &calls, .target = cuda_target(&gpu->device)};
+    gpu->base = (backend){.calls = &calls,
+                          .target = cuda_target(&gpu->device),
+                          .ranks = {&gpu->base},
+                          .rank_count = 1,
+                          .sharers = 1};
     snprintf(gpu->base.description, sizeof gpu->base.description, "%s, sm_%d, %d SMs", facts.name,
              facts.arch, gpu->device.workers);
     *out = &gpu->base;

@@ -10,8 +10,12 @@
 /* Products take rows in such steps, so that cuBLAS chooses and loads few kernels. */
 enum { GEMM_ROW_STEP = 64 };
 
-typedef struct {
+/* Of one rank. The first is the program's handle. An edge lies in its writer's workspace. */
+typedef struct cuda_chunk {
     cuda_kernel kernel;
+    struct cuda_chunk *ranks[MAX_RANKS]; /* Of the first. */
+    int rank_count;
+    void *event; /* Of all that has been queued, for a peer to follow. */
     arena arena;
     chunk_tiling tiling;
     void **functions; /* By code. */
@@ -47,10 +51,10 @@ static fata_status find_functions(cuda_chunk *p, fata_error *err) {
     return FATA_OK;
 }
 
-fata_status cuda_chunk_load(backend *b, const plan *pl, program **out, fata_error *err) {
-    cuda_backend *gpu = (cuda_backend *)b;
-    cuda_chunk *p = xcalloc(1, sizeof *p);
-    p->kernel = (cuda_kernel){.gpu = gpu, .plan = pl};
+static fata_status load_rank(cuda_chunk *p, fata_error *err) {
+    cuda_backend *gpu = p->kernel.gpu;
+    backend *b = &gpu->base;
+    const plan *pl = p->kernel.plan;
     strbuf source = {0};
     fata_status status;
     TRY_OR_DONE(tile_chunk(&gpu->device, pl->mugraph, &p->arena, &p->tiling, err));
@@ -61,23 +65,79 @@ fata_status cuda_chunk_load(backend *b, const plan *pl, program **out, fata_erro
     emit_chunk(&p->tiling, &source);
     TRY_OR_DONE(cuda_load_module(gpu, source.text, &p->kernel.module, err));
     TRY_OR_DONE(find_functions(p, err));
-    *out = (program *)p;
+    if (mugraph_ranks(pl->mugraph) > 1) {
+        status =
+            driver_check(gpu->cu->event_new(&p->event, CU_EVENT_UNTIMED), "make an event", err);
+    }
 done:
     strbuf_free(&source);
-    if (status != FATA_OK) {
-        cuda_chunk_unload((program *)p);
-    }
     return status;
 }
 
-void cuda_chunk_unload(program *opaque) {
-    cuda_chunk *p = (cuda_chunk *)opaque;
+fata_status cuda_chunk_load(backend *b, const plan *pl, program **out, fata_error *err) {
+    cuda_chunk *first = xcalloc(1, sizeof *first);
+    for (int rank = 0; rank < mugraph_ranks(pl->mugraph); rank++) {
+        cuda_chunk *p = rank ? xcalloc(1, sizeof *p) : first;
+        p->kernel = (cuda_kernel){.gpu = cuda_rank(b, rank), .plan = pl};
+        first->ranks[first->rank_count++] = p;
+        fata_status status = load_rank(p, err);
+        if (status != FATA_OK) {
+            cuda_chunk_unload((program *)first);
+            return status;
+        }
+    }
+    *out = (program *)first;
+    return FATA_OK;
+}
+
+static void unload_rank(cuda_chunk *p) {
     backend *b = &p->kernel.gpu->base;
     cuda_kernel_unload(&p->kernel);
+    if (p->event) {
+        p->kernel.gpu->cu->event_free(p->event);
+    }
     gemm_close(p->gemms);
     b->calls->release(b, p->workspace);
     arena_free(&p->arena);
     free(p);
+}
+
+void cuda_chunk_unload(program *opaque) {
+    cuda_chunk *first = (cuda_chunk *)opaque;
+    for (int rank = first->rank_count - 1; rank >= 0; rank--) {
+        unload_rank(first->ranks[rank]);
+    }
+}
+
+/* What `later` queues next runs after all that `earlier` has queued. */
+static fata_status follow(const cuda_chunk *later, const cuda_chunk *earlier, fata_error *err) {
+    static const char doing[] = "wait for a peer";
+    const driver *cu = later->kernel.gpu->cu;
+    if (later == earlier) {
+        return FATA_OK;
+    }
+    TRY(cuda_enter(earlier->kernel.gpu, err));
+    TRY(driver_check(cu->event_record(earlier->event, earlier->kernel.gpu->stream), doing, err));
+    TRY(cuda_enter(later->kernel.gpu, err));
+    return driver_check(cu->stream_follow(later->kernel.gpu->stream, earlier->event, 0), doing,
+                        err);
+}
+
+/* Queues the waits that the plan counts on before kernel k, and leaves its GPU current. */
+static fata_status follow_peers(const cuda_chunk *first, int k, fata_error *err) {
+    const plan *pl = first->kernel.plan;
+    const mu_kernel *kernel = &pl->mugraph->kernels.at[k];
+    int count = first->rank_count;
+    bool fences = pl->fenced[kernel->stage] && k > 0 && kernel[-1].stage != kernel->stage;
+    for (int pair = 0; pair < count * count && fences; pair++) {
+        TRY(follow(first->ranks[pair / count], first->ranks[pair % count], err));
+    }
+    for (int i = 0; i < pl->mugraph->codes.at[kernel->code]->params.count; i++) {
+        const mu_tensor *t = &pl->mugraph->tensors.at[kernel->args[i]];
+        TRY(t->layout.shared ? follow(first->ranks[kernel->owner], first->ranks[t->owner], err)
+                             : FATA_OK);
+    }
+    return cuda_enter(first->ranks[kernel->owner]->kernel.gpu, err);
 }
 
 static fata_status queue_product(const cuda_chunk *p, const chunk_code *code,
@@ -96,17 +156,20 @@ static fata_status queue_product(const cuda_chunk *p, const chunk_code *code,
                       err);
 }
 
-static fata_status queue_kernel(const cuda_chunk *p, int k, void *const *addresses, int rows,
+static fata_status queue_kernel(const cuda_chunk *first, int k, void *const *addresses, int rows,
                                 fata_error *err) {
+    const plan *pl = first->kernel.plan;
+    const cuda_chunk *p = first->ranks[pl->mugraph->kernels.at[k].owner];
     const cuda_backend *gpu = p->kernel.gpu;
-    const plan *pl = p->kernel.plan;
+    TRY(first->rank_count > 1 ? follow_peers(first, k, err) : FATA_OK);
     const chunk_code *code = &p->tiling.codes.at[p->tiling.code_of[k]];
     chunk_args args = {.rows = rows};
     for (int i = 0; i < code->block.params.count; i++) {
         int tensor = pl->mugraph->kernels.at[k].args[i];
         int held = pl->buffer_of[tensor];
-        args.tensors[i] = held == NO_BUFFER ? addresses[tensor]
-                                            : p->workspace + pl->buffers.at[held].offset_bytes;
+        char *workspace = first->ranks[pl->mugraph->tensors.at[tensor].owner]->workspace;
+        args.tensors[i] =
+            held == NO_BUFFER ? addresses[tensor] : workspace + pl->buffers.at[held].offset_bytes;
     }
     if (code->kind == CHUNK_GEMM) {
         return queue_product(p, code, &args, err);
@@ -130,5 +193,9 @@ fata_status cuda_chunk_call(program *opaque, void *const *addresses, int rows, f
     for (int k = 0; k < p->kernel.plan->mugraph->kernels.count; k++) {
         TRY(queue_kernel(p, k, addresses, rows, err));
     }
-    return driver_check(gpu->cu->stream_wait(gpu->stream), "read a prompt", err);
+    for (int rank = 0; rank < p->rank_count; rank++) {
+        TRY(cuda_enter(p->ranks[rank]->kernel.gpu, err));
+        TRY(cuda_finish(p->ranks[rank]->kernel.gpu, 0, "read a prompt", err));
+    }
+    return FATA_OK;
 }

@@ -31,6 +31,9 @@ fata_status cuda_compile(const cuda_device *device, const char *source, strbuf *
 /* Fails with FATA_DEVICE, the reason and the fix when that GPU cannot be used. */
 fata_status cuda_open(int ordinal, backend **out, fata_error *err);
 
+/* One rank for each ordinal. Ranks that name one GPU divide its SMs. */
+fata_status cuda_open_ranks(const int *ordinals, int count, backend **out, fata_error *err);
+
 /* Appends a line each on the driver, every GPU, NVRTC and cuBLAS: what was found, or the fix. */
 void cuda_report(strbuf *out);
 

@@ -28,6 +28,8 @@ typedef struct {
     X(device_name, "cuDeviceGetName", char *, int, int)                                           \
     X(device_attribute, "cuDeviceGetAttribute", int *, int, int)                                  \
     X(device_memory, "cuDeviceTotalMem_v2", size_t *, int)                                        \
+    X(device_reaches, "cuDeviceCanAccessPeer", int *, int, int)                                   \
+    X(context_reach, "cuCtxEnablePeerAccess", void *, unsigned)                                   \
     X(context_retain, "cuDevicePrimaryCtxRetain", void **, int)                                   \
     X(context_release, "cuDevicePrimaryCtxRelease_v2", int)                                       \
     X(context_set, "cuCtxSetCurrent", void *)                                                     \
@@ -43,6 +45,7 @@ typedef struct {
     X(stream_free, "cuStreamDestroy_v2", void *)                                                  \
     X(stream_query, "cuStreamQuery", void *)                                                      \
     X(stream_wait, "cuStreamSynchronize", void *)                                                 \
+    X(stream_follow, "cuStreamWaitEvent", void *, void *, unsigned)                               \
     X(event_new, "cuEventCreate", void **, unsigned)                                              \
     X(event_free, "cuEventDestroy_v2", void *)                                                    \
     X(event_record, "cuEventRecord", void *, void *)                                              \
@@ -72,6 +75,8 @@ typedef struct {
 enum {
     CU_OUT_OF_MEMORY = 2,
     CU_NOT_READY = 600,
+    CU_PEER_ALREADY_ENABLED = 704,
+    CU_EVENT_UNTIMED = 2,
     CU_ATTRIBUTE_SMS = 16,
     CU_ATTRIBUTE_MAJOR = 75,
     CU_ATTRIBUTE_MINOR = 76,
@@ -81,6 +86,7 @@ enum {
     CU_LAUNCH_CLUSTER = 4,
     CU_LAUNCH_EARLY = 6, /* Programmatic stream serialization. */
     FIRST_EARLY_LAUNCH_ARCH = 90,
+    CU_HOST_PORTABLE = 1,
     CU_HOST_MAPPED = 2,
     CU_STREAM_NON_BLOCKING = 1,
     CU_CAPTURE_THIS_THREAD = 1,

@@ -130,6 +130,7 @@ static void emit_primitives(emitter *e, const plan *p, const kernel_tiling *tili
         {"ring.cuh", true},
         {"cluster.cuh", m->launch.cluster > 0},
         {"edge.cuh", true},
+        {"ranks.cuh", mugraph_ranks(m) > 1},
         {"fold.cuh", true},
         {"random.h", !m->launch.called},
         {"sampler.h", !m->launch.called},
@@ -179,6 +180,7 @@ fata_status cuda_emit(const cuda_device *device, const plan *p, bool profile, st
     emit(&e, "#define CALLED %d\n#define CLUSTER %d\n#define HELD_WORDS %d", e.called,
          m->launch.cluster, tiling.held_words);
     emit(&e, "#define ROUTED %d\n#define HURRIED %d", has_routed(m, &tiling), tiling.hurried);
+    emit(&e, "#define RANKS %d", mugraph_ranks(m));
     emit_primitives(&e, p, &tiling);
     bool used[OP_COUNT] = {0};
     for (int code = 0; code < m->codes.count; code++) {

@@ -86,7 +86,8 @@ static void emit_params(emitter *e, bool loads) {
         if (layout->role == ROLE_EDGE && e->held) {
             emit(e, "const Held<Homes%d> p%d = {};", e->held[p], p);
         } else if (layout->role == ROLE_EDGE && (!loads || e->routed)) {
-            emit(e, "const Edge p%d = edge_at(w, %d);", p, word);
+            emit(e, "const %sEdge p%d = %sedge_at(w, %d);", layout->shared ? "Shared" : "", p,
+                 layout->shared ? "shared_" : "", word);
         } else if (param_words(layout, e->called) == 2) {
             emit(e, "%s *const p%d = w.address<%s>(%d);", type, p, type, word);
         }

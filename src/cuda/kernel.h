@@ -17,6 +17,10 @@ typedef struct {
     pool *stagers;
 } cuda_backend;
 
+static inline cuda_backend *cuda_rank(const backend *first, int rank) {
+    return (cuda_backend *)first->ranks[rank];
+}
+
 /* Makes the GPU current on this thread. */
 fata_status cuda_enter(const cuda_backend *gpu, fata_error *err);
 /* Checks a call that queued work, and then waits for that work. */

@@ -6,11 +6,13 @@
 #include "cuda/emitter.h"
 
 static_assert((int)TAGS_A_STEP == (int)MAX_BUFFER_USES, "each use of a buffer needs a tag");
+static_assert((int)MOST_RANKS == (int)MAX_RANKS, "a launch knows all ranks");
 
 typedef struct {
     const plan *plan;
     void *const *addresses;
     int record_words;
+    int first_worker, workers; /* The rank's. */
     record_table table;
 } builder;
 
@@ -45,7 +47,7 @@ static void add_task(builder *b, int id, bool for_loader) {
 }
 
 static record_range *range_of(const builder *b, int stage, int worker) {
-    return &b->table.ranges[(b->table.launches > 1 ? stage : 0) * b->plan->worker_count + worker];
+    return &b->table.ranges[(b->table.launches > 1 ? stage : 0) * b->workers + worker];
 }
 
 static bool opens_launch(const builder *b, int stage) {
@@ -54,7 +56,7 @@ static bool opens_launch(const builder *b, int stage) {
 
 static void add_worker(builder *b, int worker, int stages) {
     const plan *p = b->plan;
-    const worker_list *list = &p->lists[worker];
+    const worker_list *list = &p->lists[b->first_worker + worker];
     int barrier = 0;
     for (int stage = 0, at = 0; stage < stages; stage++) {
         record_range *range = range_of(b, stage, worker);
@@ -82,8 +84,8 @@ static void add_worker(builder *b, int worker, int stages) {
     }
 }
 
-record_table records_build(const plan *p, void *const *addresses, int record_words, bool by_stage,
-                           arena *a) {
+record_table records_build(const plan *p, int rank, void *const *addresses, int record_words,
+                           bool by_stage, arena *a) {
     int stages = MAX(p->mugraph->stage_count, 1);
     int barriers = 1;
     for (int stage = 1; stage < stages; stage++) {
@@ -91,13 +93,15 @@ record_table records_build(const plan *p, void *const *addresses, int record_wor
     }
     int64_t most = 2 * (int64_t)p->tasks.count + (int64_t)barriers * p->worker_count + 1;
     builder b = {.plan = p, .addresses = addresses, .record_words = record_words};
+    b.workers = p->worker_count / mugraph_ranks(p->mugraph);
+    b.first_worker = rank * b.workers;
     b.table = (record_table){
         .words = ARENA_NEW(a, uint32_t, most * record_words),
         .task_of = ARENA_NEW(a, int, most),
         .launches = by_stage ? stages : 1,
     };
-    b.table.ranges = ARENA_NEW(a, record_range, (int64_t)b.table.launches * p->worker_count);
-    for (int worker = 0; worker < p->worker_count; worker++) {
+    b.table.ranges = ARENA_NEW(a, record_range, (int64_t)b.table.launches * b.workers);
+    for (int worker = 0; worker < b.workers; worker++) {
         add_worker(&b, worker, stages);
     }
     /* A worker prefetches the first record of its range even when the range is empty. */

@@ -19,8 +19,8 @@ typedef struct {
 /* An edge's offset in the workspace, plus its tag. */
 uint32_t record_edge_word(const plan *p, int tensor);
 
-/* With `by_stage`, each stage is a launch. The table lives in `a`. */
-record_table records_build(const plan *p, void *const *addresses, int record_words, bool by_stage,
-                           arena *a);
+/* Of one rank's workers. With `by_stage`, each stage is a launch. The table lives in `a`. */
+record_table records_build(const plan *p, int rank, void *const *addresses, int record_words,
+                           bool by_stage, arena *a);
 
 #endif

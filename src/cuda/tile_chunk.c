@@ -126,11 +126,12 @@ static bool tile_kernel(const cuda_device *device, const block_graph *b, chunk_c
     return tile_glue(b, code);
 }
 
-/* What the primitives take as 16 bits is stored so, and so are their results where that is bf16. */
+/* What the primitives take as 16 bits is stored so, and so are their results where that is bf16 and
+ * not a rank's share of a sum. */
 static void narrow(const chunk_code *code, const block_graph *b, const int *args, dtype *types) {
     if (code->kind == CHUNK_GEMM) {
         types[args[code->operand]] = code->gemm.type;
-        if (code->gemm.type == DTYPE_BF16) {
+        if (code->gemm.type == DTYPE_BF16 && !b->params.at[b->stores.at[0].param].shared) {
             types[args[b->stores.at[0].param]] = DTYPE_BF16;
         }
     } else if (code->kind == CHUNK_GROUPED) {

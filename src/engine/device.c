@@ -8,38 +8,78 @@
 
 enum { MAX_ORDINAL = 1 << 16 };
 
-/* The GPU that "cuda" or "cuda:N" names, or -1. */
-static int parse_ordinal(const char *device) {
+/* The GPUs that "cuda:N,M,..." names. Returns how many, or 0. */
+static int parse_ordinals(const char *device, int *ordinals) {
     static const char prefix[] = "cuda:";
-    const size_t length = sizeof prefix - 1;
-    if (strncmp(device, prefix, length) != 0 || !isdigit((unsigned char)device[length])) {
-        return strcmp(device, "cuda") == 0 ? 0 : -1;
+    if (strncmp(device, prefix, sizeof prefix - 1) != 0) {
+        return 0;
     }
-    char *end;
-    long ordinal = strtol(device + length, &end, 10);
-    return *end || ordinal > MAX_ORDINAL ? -1 : (int)ordinal;
+    const char *next = device + sizeof prefix - 1;
+    for (int count = 1; count <= MAX_RANKS && isdigit((unsigned char)*next); count++) {
+        char *end;
+        long ordinal = strtol(next, &end, 10);
+        if (ordinal > MAX_ORDINAL || (*end && *end != ',')) {
+            break;
+        }
+        ordinals[count - 1] = (int)ordinal;
+        if (!*end) {
+            return count;
+        }
+        next = end + 1;
+    }
+    return 0;
 }
 
 bool device_is_auto(const char *name) {
     return !name || strcmp(name, "auto") == 0;
 }
 
-fata_status device_open(const char *name, int threads, opened_device *out, fata_error *err) {
+fata_status device_check_ranks(int ranks, fata_error *err) {
+    return ranks >= 0 && ranks <= MAX_RANKS
+               ? FATA_OK
+               : FAIL(err, FATA_INVALID, "ranks is %d, expected 1 to %d", ranks, MAX_RANKS);
+}
+
+static fata_status refuse_name(const char *name, fata_error *err) {
+    return FAIL(err, FATA_INVALID, "the device is \"%s\", expected auto, cpu, cuda or cuda:N",
+                name);
+}
+
+fata_status device_open_ranks(const char *name, int threads, int ranks, opened_device *out,
+                              fata_error *err) {
     *out = (opened_device){0};
-    if (device_is_auto(name)) {
-        out->on_gpu = cuda_open(0, &out->backend, &out->fallback) == FATA_OK;
-    } else if (parse_ordinal(name) >= 0) {
-        TRY(cuda_open(parse_ordinal(name), &out->backend, err));
+    TRY(device_check_ranks(ranks, err));
+    int ordinals[MAX_RANKS];
+    for (int rank = 0; rank < MAX_RANKS; rank++) {
+        ordinals[rank] = rank;
+    }
+    bool automatic = device_is_auto(name);
+    int named = automatic ? 0 : parse_ordinals(name, ordinals);
+    if (named && ranks && ranks != named) {
+        return FAIL(err, FATA_INVALID, "there are to be %d ranks, but the device \"%s\" names %d",
+                    ranks, name, named);
+    }
+    ranks = named ? named : ranks ? ranks : 1;
+    if (automatic) {
+        out->on_gpu = cuda_open_ranks(ordinals, ranks, &out->backend, &out->fallback) == FATA_OK;
+    } else if (named || strcmp(name, "cuda") == 0) {
+        TRY(cuda_open_ranks(ordinals, ranks, &out->backend, err));
         out->on_gpu = true;
     } else if (strcmp(name, "cpu") != 0) {
-        return FAIL(err, FATA_INVALID, "the device is \"%s\", expected auto, cpu, cuda or cuda:N",
-                    name);
+        return refuse_name(name, err);
     }
     if (out->on_gpu) {
         return FATA_OK;
     }
-    return cpu_open(&(cpu_options){.threads = threads, .routines = device_cpu_routines()},
-                    &out->backend, err);
+    return cpu_open(
+        &(cpu_options){.threads = threads, .routines = device_cpu_routines(), .ranks = ranks},
+        &out->backend, err);
+}
+
+fata_status device_open(const char *name, int threads, opened_device *out, fata_error *err) {
+    *out = (opened_device){0};
+    return name && strchr(name, ',') ? refuse_name(name, err)
+                                     : device_open_ranks(name, threads, 1, out, err);
 }
 
 const char *device_cpu_routines(void) {

@@ -13,6 +13,10 @@ typedef struct {
 /* `name` is as in fata_model_options. */
 bool device_is_auto(const char *name);
 fata_status device_open(const char *name, int threads, opened_device *out, fata_error *err);
+/* With `ranks` as in fata_model_options too. */
+fata_status device_open_ranks(const char *name, int threads, int ranks, opened_device *out,
+                              fata_error *err);
+fata_status device_check_ranks(int ranks, fata_error *err);
 
 /* The tile routines that FATA_CPU_ROUTINES asks for, or NULL. */
 const char *device_cpu_routines(void);

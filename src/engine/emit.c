@@ -100,12 +100,15 @@ static fata_status emit_model(emission *e, const char *name, const fata_compile_
     TRY_OR_DONE(model_open(name, false, options->progress, options->user, &source, err));
     TRY_OR_DONE(model_adapt(&source, options->lora, err));
     TRY_OR_DONE(formats_read(options->weight_format, &source.formats, err));
+    TRY_OR_DONE(device_check_ranks(options->ranks, err));
+    source.ranks = options->ranks;
     if (e->rows == CHUNK_ROWS) {
         e->target = target_for_chunks(e->target, CHUNK_ROWS);
     } else {
         TRY_OR_DONE(model_build_step(&source, 1, &source.arena, &step, err));
         e->tuning = tuning_locate(step.graph, &e->target, &source.arena);
     }
+    source.report = &e->report;
     TRY_OR_DONE(model_build_step(&source, e->rows, &source.arena, &step, err));
     status = emit(e, step.graph, &source.arena, err);
 done:

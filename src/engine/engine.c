@@ -86,9 +86,12 @@ static fata_status open_model(fata_model *m, const char *name, const fata_model_
     format_choice formats;
     TRY(check_options(options, err));
     TRY(formats_read(options->weight_format, &formats, err));
-    TRY(device_open(options->device, options->threads, &m->device, err));
+    TRY(device_open_ranks(options->device, options->threads, options->ranks, &m->device, err));
     m->backend = m->device.backend;
     m->borrows = options->config_json != NULL;
+    if (m->borrows && m->backend->rank_count > 1) {
+        return FAIL(err, FATA_UNSUPPORTED, "weights that are lent cannot be spread over ranks");
+    }
     TRY(options->config_json
             ? model_borrow(name, options, &m->source, err)
             : model_open(name, true, options->progress, options->user, &m->source, err));
@@ -99,6 +102,7 @@ static fata_status open_model(fata_model *m, const char *name, const fata_model_
     m->source.formats = formats;
     m->source.asked_context = options->kv_tokens;
     TRY(choose_formats(m, options, err));
+    m->source.ranks = m->backend->rank_count;
     TRY(load_tensors(m, options, err));
     const step_graph *step = &m->buckets[0].step;
     const mugraph *layouts = m->buckets[0].plan.mugraph;
@@ -205,12 +209,13 @@ fata_status engine_check_idle(fata_model *m, const char *function, fata_error *e
 fata_status engine_upload_pages(fata_model *m, fata_error *err) {
     for (int slot = 0; slot < STEP_ROWS; slot++) {
         page_slot *s = &m->pages.slots[slot];
-        if (s->uploaded < s->held) {
-            int32_t *to = (int32_t *)m->tensors.page_table + slot * m->pages.width;
-            TRY(m->backend->calls->upload(m->backend, to + s->uploaded, s->table + s->uploaded,
-                                          (s->held - s->uploaded) * (int64_t)sizeof *to, err));
-            s->uploaded = s->held;
+        for (int rank = 0; rank < m->backend->rank_count && s->uploaded < s->held; rank++) {
+            backend *b = m->backend->ranks[rank];
+            int32_t *to = (int32_t *)m->tensors.page_tables[rank] + slot * m->pages.width;
+            TRY(b->calls->upload(b, to + s->uploaded, s->table + s->uploaded,
+                                 (s->held - s->uploaded) * (int64_t)sizeof *to, err));
         }
+        s->uploaded = MAX(s->uploaded, s->held);
     }
     return FATA_OK;
 }

@@ -1,6 +1,7 @@
 #include "engine/packing.h"
 
 #include "base/util.h"
+#include "fuse/shard.h"
 
 /* Below this size, a stage's time is that of its hand-over, and packing gains nothing. */
 static const double LEAST_MEAN_BYTES = 12e6;
@@ -59,12 +60,13 @@ static bool has_failed(const model_tensors *t, int tensor) {
 
 static void keep(fata_model *m, const char *name) {
     arena *a = &m->source.arena;
+    name = arena_strndup(a, name, strcspn(name, SHARD_MARK));
     for (int i = 0; i < m->source.formats.kept.count; i++) {
         if (strcmp(m->source.formats.kept.at[i], name) == 0) {
             return;
         }
     }
-    LIST_PUSH(a, m->source.formats.kept, arena_printf(a, "%s", name));
+    LIST_PUSH(a, m->source.formats.kept, name);
 }
 
 /* Matrices that one kernel streams side by side have one shape, and need one format. */

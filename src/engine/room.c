@@ -17,12 +17,16 @@ typedef struct {
     double slab_bytes; /* While weights are loaded. */
 } footprint;
 
-static footprint footprint_of(const fata_model *m, const step_graph *step, const mugraph *layouts,
-                              bool twins) {
+static footprint rank_footprint(const fata_model *m, const step_graph *step, const mugraph *layouts,
+                                bool twins, int rank) {
     footprint f = {0};
     const weight_source *source = step->weights.at;
     for (int i = 0; i < layouts->tensors.count; i++) {
         const tensor_layout *layout = &layouts->tensors.at[i].layout;
+        if (layouts->tensors.at[i].owner != rank) {
+            source += layout->role == ROLE_WEIGHT;
+            continue;
+        }
         double bytes = (double)layout_bytes(layout);
         f.page_bytes += layout->page_length ? bytes : 0;
         if (layout->role == ROLE_WEIGHT) {
@@ -42,6 +46,29 @@ static footprint footprint_of(const fata_model *m, const step_graph *step, const
     return f;
 }
 
+/* Ranks count as that many of the fullest, on that many of the smallest device. */
+static footprint footprint_of(const fata_model *m, const step_graph *step, const mugraph *layouts,
+                              bool twins) {
+    int ranks = mugraph_ranks(layouts);
+    footprint f = {0};
+    for (int rank = 0; rank < ranks; rank++) {
+        footprint own = rank_footprint(m, step, layouts, twins, rank);
+        f.weight_bytes = MAX(f.weight_bytes, ranks * own.weight_bytes);
+        f.page_bytes = MAX(f.page_bytes, ranks * own.page_bytes);
+        f.slab_bytes = MAX(f.slab_bytes, ranks * own.slab_bytes);
+    }
+    return f;
+}
+
+static double free_bytes(const fata_model *m) {
+    double least = INFINITY;
+    for (int rank = 0; rank < m->backend->rank_count; rank++) {
+        backend *b = m->backend->ranks[rank];
+        least = fmin(least, (double)b->calls->free_bytes(b) / b->sharers);
+    }
+    return least * m->backend->rank_count;
+}
+
 static footprint own_footprint(const fata_model *m) {
     return footprint_of(m, &m->buckets[0].step, m->buckets[0].plan.mugraph,
                         m->source.formats.twins);
@@ -53,8 +80,10 @@ static double tokens_in(double pool_bytes, footprint f) {
 }
 
 double room_usable_bytes(const fata_model *m) {
-    double room = (double)m->backend->calls->free_bytes(m->backend);
-    return room - (m->device.on_gpu ? MAX(GPU_SPARE_BYTES, GPU_SPARE_SHARE * room) : 0);
+    double room = free_bytes(m);
+    return room - (m->device.on_gpu
+                       ? MAX(GPU_SPARE_BYTES * m->backend->rank_count, GPU_SPARE_SHARE * room)
+                       : 0);
 }
 
 /* It is modest where the memory is the host's, or is shared with the weights' owner. */
@@ -113,8 +142,10 @@ fata_status room_advise(fata_model *m, fata_status status, fata_error *err) {
     }
     footprint least = own_footprint(m);
     double needed = total_bytes(m, least, m->kv_tokens);
-    double room = (double)m->backend->calls->free_bytes(m->backend);
-    room = (room + (m->tensors.memory ? needed - least.slab_bytes : 0)) * (1 - GPU_SPARE_SHARE);
+    double room = free_bytes(m);
+    room =
+        (room + (m->tensors.memories[m->backend->rank_count - 1] ? needed - least.slab_bytes : 0)) *
+        (1 - GPU_SPARE_SHARE);
     if (needed <= room) {
         return status;
     }

@@ -32,10 +32,11 @@ static int64_t copies(const model_tensors *t, const step_graph *step, const tens
 }
 
 static fata_status place(model_tensors *t, const step_graph *step, bool twins, placement *places,
-                         int64_t *total_bytes, fata_error *err) {
+                         int64_t *rank_bytes, fata_error *err) {
     const weight_source *next_weight = step->weights.at;
     for (int i = 0; i < t->mugraph->tensors.count; i++) {
         const mu_tensor *tensor = &t->mugraph->tensors.at[i];
+        int64_t *total_bytes = &rank_bytes[tensor->owner];
         int64_t count = copies(t, step, &tensor->layout);
         int64_t bytes = layout_bytes(&tensor->layout);
         if ((double)*total_bytes + (double)count * (double)bytes > MEMORY_LIMIT_BYTES) {
@@ -66,8 +67,9 @@ static fata_status place(model_tensors *t, const step_graph *step, bool twins, p
     return FATA_OK;
 }
 
-static fata_status allocate(model_tensors *t, int64_t bytes, fata_error *err) {
-    fata_status status = t->backend->calls->allocate(t->backend, bytes, &t->memory, err);
+static fata_status allocate(model_tensors *t, int rank, int64_t bytes, fata_error *err) {
+    backend *b = t->backend->ranks[rank];
+    fata_status status = b->calls->allocate(b, bytes, &t->memories[rank], err);
     if (status == FATA_NO_MEMORY) {
         error_prefix(err, "the model needs %.2f GB for weights and %.2f GB for its KV pool on %s",
                      (double)t->weight_bytes / 1e9, (double)t->kv_bytes / 1e9,
@@ -82,13 +84,36 @@ static fata_status fill_weight(model_tensors *t, weight_loader *loader, int i, c
     if (!p->allocated) {
         t->addresses[i] = (void *)p->source->parts->bytes;
     }
-    void *twin = p->has_twin ? (char *)t->memory + p->twin_offset_bytes : NULL;
+    void *twin = p->has_twin ? (char *)t->memories[tensor->owner] + p->twin_offset_bytes : NULL;
     t->chunk_addresses[i] = twin ? twin : t->addresses[i];
     fata_status status =
         weight_fill(loader, tensor, p->source, t->addresses[i], twin, &t->counts[i], err);
     if (status != FATA_OK) {
         error_prefix(err, "tensor %s", tensor->name);
     }
+    return status;
+}
+
+static fata_status fill_rank(model_tensors *t, const step_graph *step, int rank,
+                             const placement *places, fata_error *err) {
+    weight_loader loader = {.backend = t->backend->ranks[rank], .graph = step->graph};
+    fata_status status = FATA_OK;
+    for (int i = 0; i < t->mugraph->tensors.count && status == FATA_OK; i++) {
+        const placement *p = &places[i];
+        const mu_tensor *tensor = &t->mugraph->tensors.at[i];
+        if (tensor->owner != rank) {
+            continue;
+        }
+        if (p->allocated) {
+            t->chunk_addresses[i] = t->addresses[i] = (char *)t->memories[rank] + p->offset_bytes;
+        }
+        if (p->source) {
+            status = fill_weight(t, &loader, i, p, err);
+        } else if (tensor->layout.role == ROLE_INPUT) {
+            t->page_tables[rank] = t->addresses[i];
+        }
+    }
+    weight_loader_close(&loader);
     return status;
 }
 
@@ -100,31 +125,23 @@ fata_status tensors_open(backend *b, const step_graph *step, const mugraph *m, i
     out->chunk_addresses = xcalloc(count, sizeof *out->chunk_addresses);
     out->counts = xcalloc(count, sizeof *out->counts);
     placement *places = xcalloc(count, sizeof *places);
-    weight_loader loader = {.backend = b, .graph = step->graph};
-    int64_t total_bytes = 0;
+    int64_t rank_bytes[MAX_RANKS] = {0};
     fata_status status;
-    TRY_OR_DONE(place(out, step, twins, places, &total_bytes, err));
-    TRY_OR_DONE(allocate(out, total_bytes, err));
-    for (int i = 0; i < m->tensors.count; i++) {
-        const placement *p = &places[i];
-        if (p->allocated) {
-            out->chunk_addresses[i] = out->addresses[i] = (char *)out->memory + p->offset_bytes;
-        }
-        if (p->source) {
-            TRY_OR_DONE(fill_weight(out, &loader, i, p, err));
-        } else if (m->tensors.at[i].node == step->page_table) {
-            out->page_table = out->addresses[i];
-        }
+    TRY_OR_DONE(place(out, step, twins, places, rank_bytes, err));
+    for (int rank = 0; rank < mugraph_ranks(m); rank++) {
+        TRY_OR_DONE(allocate(out, rank, rank_bytes[rank], err));
+    }
+    for (int rank = 0; rank < mugraph_ranks(m); rank++) {
+        TRY_OR_DONE(fill_rank(out, step, rank, places, err));
     }
 done:
-    weight_loader_close(&loader);
     free(places);
     return status;
 }
 
 void tensors_close(model_tensors *t) {
-    if (t->memory) {
-        t->backend->calls->release(t->backend, t->memory);
+    for (int rank = 0; rank < MAX_RANKS && t->memories[rank]; rank++) {
+        t->backend->calls->release(t->backend->ranks[rank], t->memories[rank]);
     }
     free(t->addresses);
     free(t->chunk_addresses);
@@ -156,7 +173,8 @@ fata_status tensors_randomize_kv(const model_tensors *t, fata_error *err) {
                             .column_stride = 1,
                             .deviation = 1,
                             .type = (int)layout->type};
-        TRY(t->backend->calls->randomize(t->backend, t->addresses[i], &fill, err));
+        backend *b = t->backend->ranks[tensor->owner];
+        TRY(b->calls->randomize(b, t->addresses[i], &fill, err));
     }
     return FATA_OK;
 }

@@ -1,4 +1,4 @@
-/* A model's memory on its device: one allocation, in which all buckets find their inputs and
+/* A model's memory on its device: one allocation a rank, in which all buckets find their inputs and
  * outputs. A back end may round each allocation up by megabytes. */
 #ifndef FATA_ENGINE_TENSORS_H
 #define FATA_ENGINE_TENSORS_H
@@ -10,11 +10,11 @@ typedef struct {
     backend *backend;
     const mugraph *mugraph; /* Borrowed. */
     int64_t pages;
-    void *memory;
+    void *memories[MAX_RANKS];
     void **addresses;       /* By tensor of the µGraph. Outputs have room for STEP_ROWS rows. */
     void **chunk_addresses; /* The same, but for matrices that have a plain twin. */
     packed_counts *counts;  /* By tensor too. */
-    void *page_table;
+    void *page_tables[MAX_RANKS];
     int64_t weight_bytes, kv_bytes;
     int caches;
 } model_tensors;

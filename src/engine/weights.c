@@ -5,6 +5,7 @@
 
 #include "base/hash.h"
 #include "base/util.h"
+#include "fuse/shard.h"
 
 enum { TRANSPOSE_TILE = 64, TILES_A_READ = 16, MOST_READERS = 16 };
 
@@ -16,6 +17,8 @@ typedef struct {
     dtype type;
     int64_t lines, length;
     bool turned; /* The lines are the source's columns. */
+    /* The source's own columns, and where this begins in it. */
+    int64_t columns, first_row, first_column;
 } matrix;
 
 /* Some of its lines. */
@@ -33,7 +36,7 @@ void weight_loader_close(weight_loader *l) {
 }
 
 uint64_t weight_seed(const mu_tensor *tensor) {
-    return hash_bytes(tensor->name, strlen(tensor->name), 0);
+    return hash_bytes(tensor->name, strcspn(tensor->name, SHARD_MARK), 0);
 }
 
 static fata_status reserve_host(staging *s, int64_t bytes, fata_error *err) {
@@ -56,21 +59,26 @@ static fata_status reserve_device(backend *b, staging *s, int64_t bytes, fata_er
     return FATA_OK;
 }
 
+/* Of the first element of a run, in the source. */
+static int64_t source_offset(const matrix *m, run r) {
+    return m->first_row * m->columns + m->first_column + r.first * (m->turned ? 1 : m->columns);
+}
+
 static void stage_lines(const matrix *m, run r, int64_t pitch, char *to) {
     int64_t size = dtype_table[m->type].bytes;
-    const char *from = m->part.bytes;
+    const char *from = (const char *)m->part.bytes + source_offset(m, r) * size;
     for (int64_t line = 0; line < r.count; line++) {
         char *own = to + line * pitch * size;
         memset(own + m->length * size, 0, (size_t)((pitch - m->length) * size));
         if (!m->turned) {
-            memcpy(own, from + (r.first + line) * m->length * size, (size_t)(m->length * size));
+            memcpy(own, from + line * m->columns * size, (size_t)(m->length * size));
         }
     }
     for (int64_t tile = 0; m->turned && tile < r.count; tile += TRANSPOSE_TILE) {
         for (int64_t at = 0; at < m->length; at++) {
             for (int64_t line = tile; line < MIN(tile + TRANSPOSE_TILE, r.count); line++) {
-                memcpy(to + (line * pitch + at) * size,
-                       from + (at * m->lines + r.first + line) * size, (size_t)size);
+                memcpy(to + (line * pitch + at) * size, from + (at * m->columns + line) * size,
+                       (size_t)size);
             }
         }
     }
@@ -86,8 +94,8 @@ static random_fill random_lines(const matrix *m, run r, int64_t pitch) {
                         .deviation = m->source->deviation,
                         .type = (int)m->type,
                         .heavy = m->source->kind >= WEIGHT_LINEAR};
-    fill.first = m->turned ? r.first : r.first * m->length;
-    fill.other_columns = m->turned ? m->lines - r.count : 0;
+    fill.first = source_offset(m, r);
+    fill.other_columns = m->columns - fill.columns;
     return fill;
 }
 
@@ -100,8 +108,9 @@ static fata_status send_lines(weight_loader *l, const matrix *m, run r, int64_t 
         random_fill fill = random_lines(m, r, pitch);
         return b->calls->randomize(b, to, &fill, err);
     }
-    const void *from = (const char *)m->part.bytes + r.first * line_bytes;
-    if (m->turned || pitch != m->length) {
+    const void *from =
+        (const char *)m->part.bytes + source_offset(m, r) * dtype_table[m->type].bytes;
+    if (m->turned || pitch != m->length || pitch != m->columns) {
         TRY(reserve_host(&l->host, r.count * line_bytes, err));
         stage_lines(m, r, pitch, l->host.memory);
         from = l->host.memory;
@@ -128,8 +137,17 @@ static int64_t tile_bytes(const matrix *m, weight_format format) {
 
 /* Of a matrix that is stored quantised, in its own format. */
 static fata_status send_cells(weight_loader *l, const matrix *m, run r, void *to, fata_error *err) {
-    tile_reading reading = {&m->part, r.first / CELL_ROWS, ceil_div(r.count, CELL_ROWS),
-                            tile_bytes(m, m->source->stored_format), NULL};
+    weight_format format = m->source->stored_format;
+    if (m->first_row % CELL_ROWS || m->first_column % CELL_COLUMNS) {
+        return FAIL(err, FATA_UNSUPPORTED,
+                    "a rank's part begins at [%" PRId64 ", %" PRId64
+                    "], but a quantised matrix can "
+                    "be cut only every %d rows and %d columns; try fewer ranks",
+                    m->first_row, m->first_column, CELL_ROWS, CELL_COLUMNS);
+    }
+    tile_reading reading = {&m->part, (m->first_row + r.first) / CELL_ROWS,
+                            ceil_div(r.count, CELL_ROWS),
+                            ceil_div(m->columns, CELL_COLUMNS) * cell_bytes(format), NULL};
     int64_t bytes = reading.count * reading.tile_bytes;
     TRY(reserve_host(&l->host, bytes, err));
     if (!l->readers) {
@@ -137,7 +155,13 @@ static fata_status send_cells(weight_loader *l, const matrix *m, run r, void *to
     }
     reading.cells = l->host.memory;
     pool_each(l->readers, (int)ceil_div(reading.count, TILES_A_READ), read_some_tiles, &reading);
-    return l->backend->calls->upload(l->backend, to, reading.cells, bytes, err);
+    int64_t own_bytes = tile_bytes(m, format);
+    const char *own = reading.cells + m->first_column / CELL_COLUMNS * cell_bytes(format);
+    for (int64_t tile = 0; tile < reading.count && own_bytes < reading.tile_bytes; tile++) {
+        memmove(reading.cells + tile * own_bytes, own + tile * reading.tile_bytes,
+                (size_t)own_bytes);
+    }
+    return l->backend->calls->upload(l->backend, to, reading.cells, reading.count * own_bytes, err);
 }
 
 /* `slab` has the format, the cells and the counts. */
@@ -260,7 +284,8 @@ static bool parts_adjoin(const tensor_layout *layout, const weight_source *sourc
 bool weight_serves_in_place(const backend *b, const tensor_layout *layout,
                             const weight_source *source) {
     const weight_part *part = source->parts;
-    if (!part->bytes || !is_row_major(layout) || !parts_adjoin(layout, source)) {
+    bool is_part = source->whole.rank && !shape_equal(&source->whole, &layout->shape);
+    if (!part->bytes || is_part || !is_row_major(layout) || !parts_adjoin(layout, source)) {
         return false;
     }
     return !b->target.fuse.copies_weights ||
@@ -279,6 +304,10 @@ fata_status weight_fill(weight_loader *l, const mu_tensor *tensor, const weight_
                 .length = layout->shape.dims[inner],
                 .turned = inner != last};
     m.lines = shape_elements(&layout->shape) / m.length / source->part_count;
+    const shape *whole = source->whole.rank ? &source->whole : &layout->shape;
+    m.columns = whole->dims[last];
+    m.first_row = last ? source->begin[last - 1] : 0;
+    m.first_column = source->begin[last];
     if (to == source->parts->bytes) {
         /* A copy from an address that is not the GPU's just fails, where a kernel's fault would
          * spoil the context that the caller shares. */

@@ -25,6 +25,10 @@ static void count_users(fuser *f) {
         c->live = c->users > 0 || c->output || n->op == OP_APPEND;
         for (int i = 0; i < op_table[n->op].arity && c->live; i++) {
             f->choices[n->args[i]].users += i == 0 || n->args[i] != n->args[i - 1];
+            const node *arg = graph_node(g, n->args[i]);
+            if (arg->owner != n->owner && arg->op != OP_INPUT) {
+                f->choices[n->args[i]].shared = f->choices[n->args[i]].pinned = true;
+            }
         }
         if (n->op == OP_APPEND) {
             f->choices[n->args[0]].append = id;
@@ -253,6 +257,11 @@ static void store_epilogues(fuser *f, arena *scratch) {
             sinks[id] = id;
         }
         node_choice *sink = &f->choices[sinks[id]];
+        /* A sum over ranks has an epilogue too. */
+        if (n->op == OP_ADD && f->choices[n->args[1]].shared) {
+            sink->stored = true;
+            sink->anchor = sink->anchor ? sink->anchor : id;
+        }
         bool streams = n->op == OP_MATMUL && !c->thin;
         if (streams && !sink->anchor && !(c->scores && in_softmax[sinks[id]])) {
             sink->anchor = id;
@@ -323,6 +332,8 @@ void choose_boundaries(fuser *f) {
         if (c->live && ranks_product(f, n)) {
             f->choices[n->args[0]].argmax = id;
             f->choices[n->args[0]].users--;
+            /* Ranks go on to look up and compare their best terms. */
+            c->stored |= g->ranks > 1;
         }
         c->reads_state = n->op == OP_INPUT && n->role == ROLE_STATE;
         for (int i = 0; i < op_table[n->op].arity && !c->stored; i++) {

@@ -14,12 +14,14 @@ domain draft_domain(draft *d, const shape *s) {
 }
 
 static int add_tensor(fuser *f, const char *name, tensor_layout layout, node_id id) {
-    LIST_PUSH(f->arena, f->out->tensors, (mu_tensor){name, layout, id, NO_KERNEL});
+    LIST_PUSH(f->arena, f->out->tensors, (mu_tensor){name, layout, id, NO_KERNEL, f->owner});
     return f->out->tensors.count - 1;
 }
 
 int fuser_add_edge(fuser *f, const char *name, bool integer, shape s, node_id id) {
-    return add_tensor(f, name, layout_row_major(ROLE_EDGE, integer ? DTYPE_I32 : DTYPE_F32, s), id);
+    tensor_layout layout = layout_row_major(ROLE_EDGE, integer ? DTYPE_I32 : DTYPE_F32, s);
+    layout.shared = f->choices[id].shared;
+    return add_tensor(f, name, layout, id);
 }
 
 void draft_store(draft *d, int tensor, const domain *to, expr_id value, expr_id when) {
@@ -48,6 +50,7 @@ void draft_finish(draft *d, const char *name) {
         build_append(f, m->tensors.at[d->args.at[p]].node);
     }
     schedule_add(m, f->arena, name, d->block, d->args.at);
+    m->kernels.at[m->kernels.count - 1].owner = f->owner;
 }
 
 static expr_id both(block_graph *b, expr_id x, expr_id y) {
@@ -143,11 +146,13 @@ static void build_root(fuser *f, node_id id, int first_output) {
 }
 
 fuser fuse_kernels(const graph *g, const fuse_target *target, arena *a, mugraph *out) {
-    *out = (mugraph){.launch = {target->called, .chunk_rows = target->chunk_rows}};
-    fuser f = {g, target, a, out, ARENA_NEW(a, node_choice, g->nodes.count)};
+    *out =
+        (mugraph){.ranks = g->ranks, .launch = {target->called, .chunk_rows = target->chunk_rows}};
+    fuser f = {g, target, a, out, ARENA_NEW(a, node_choice, g->nodes.count), 0};
     for (node_id id = 0; id < g->nodes.count; id++) {
         const node *n = graph_node(g, id);
         node_choice *c = &f.choices[id];
+        f.owner = n->owner;
         c->partial_terms = c->partial_values = NO_TENSOR;
         c->tensor =
             n->op == OP_INPUT ? add_tensor(&f, n->name, choose_layout(&f, id), id) : NO_TENSOR;
@@ -155,11 +160,13 @@ fuser fuse_kernels(const graph *g, const fuse_target *target, arena *a, mugraph 
     int first_output = out->tensors.count;
     for (int i = 0; i < g->outputs.count; i++) {
         const node *n = graph_node(g, g->outputs.at[i].node);
+        f.owner = n->owner;
         add_tensor(&f, g->outputs.at[i].name, layout_row_major(ROLE_OUTPUT, n->type, n->shape),
                    g->outputs.at[i].node);
     }
     choose_boundaries(&f);
     for (node_id id = 1; id < g->nodes.count; id++) {
+        f.owner = graph_node(g, id)->owner;
         if (f.choices[id].scores) {
             build_attention(&f, id);
         }
@@ -168,6 +175,7 @@ fuser fuse_kernels(const graph *g, const fuse_target *target, arena *a, mugraph 
         }
     }
     for (node_id id = 1; id < g->nodes.count; id++) {
+        f.owner = graph_node(g, id)->owner;
         build_append(&f, id);
     }
     return f;

@@ -18,6 +18,7 @@ typedef struct {
     bool mixes;     /* The weighted sum of such products over the choices, or a step towards it. */
     bool thin;      /* A matmul that is part of another's epilogue. */
     bool aside;     /* Its operand, whose kernel is as in mu_kernel. */
+    bool shared;    /* Another rank reads it. */
     bool pinned;    /* Stored, whatever it costs. */
     node_id argmax; /* A stored node whose kernel also ranks it for this argmax. */
     node_id anchor; /* The matmul that a stored node's kernel is built around. */
@@ -34,6 +35,7 @@ typedef struct {
     arena *arena;
     mugraph *out;
     node_choice *choices; /* One for each node. */
+    int owner;            /* Of the kernels and tensors that follow. */
 } fuser;
 
 /* Subscripts that cover a shape: an index for each axis longer than 1. */

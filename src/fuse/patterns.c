@@ -50,7 +50,7 @@ void match_routes(fuser *f) {
             c->mixes = before == OP_MUL ? n->op == OP_SUM && n->axis < n->shape.rank - 2
                                         : before == OP_SUM && n->op == OP_RESHAPE;
         } else {
-            c->pinned = is_top_values(f, n);
+            c->pinned |= is_top_values(f, n);
         }
     }
 }

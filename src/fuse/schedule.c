@@ -33,15 +33,16 @@ static void sort_by_stage(fuser *f) {
     }
     mu_kernel *sorted = ARENA_NEW(f->arena, mu_kernel, count);
     int *moved_to = ARENA_NEW(f->arena, int, count);
-    int *starts = ARENA_NEW(f->arena, int, m->stage_count + 1);
+    int ranks = mugraph_ranks(m);
+    int *starts = ARENA_NEW(f->arena, int, m->stage_count *ranks + 1);
     for (int k = 0; k < count; k++) {
-        starts[m->kernels.at[k].stage + 1]++;
+        starts[m->kernels.at[k].stage * ranks + m->kernels.at[k].owner + 1]++;
     }
-    for (int stage = 0; stage < m->stage_count; stage++) {
-        starts[stage + 1] += starts[stage];
+    for (int group = 0; group < m->stage_count * ranks; group++) {
+        starts[group + 1] += starts[group];
     }
     for (int k = 0; k < count; k++) {
-        moved_to[k] = starts[m->kernels.at[k].stage]++;
+        moved_to[k] = starts[m->kernels.at[k].stage * ranks + m->kernels.at[k].owner]++;
         sorted[moved_to[k]] = m->kernels.at[k];
     }
     m->kernels.at = sorted;
@@ -168,21 +169,23 @@ void schedule_kernels(fuser *f) {
     const mugraph *m = f->out;
     sort_by_stage(f);
     int workers = f->target->workers;
-    int taken = 0;
+    int taken_of[MAX_RANKS] = {0};
     for (int first = 0, end = 0; first < m->kernels.count; first = end) {
-        while (end < m->kernels.count && m->kernels.at[end].stage == m->kernels.at[first].stage) {
+        while (end < m->kernels.count &&
+               kernels_run_together(&m->kernels.at[end], &m->kernels.at[first])) {
             end++;
         }
         int count = end - first;
+        int *taken = &taken_of[m->kernels.at[first].owner];
         bool aside =
             mugraph_runs_aside(m, end - 1) && workers >= ASIDE_WORKERS * SIDE_BY_SIDE_WORKERS;
         cut_stage(f, m->kernels.at + first, count,
-                  aside ? MAX(ASIDE_WORKERS / count, 1) : workers - taken);
-        taken = 0;
+                  aside ? MAX(ASIDE_WORKERS / count, 1) : workers - *taken);
+        *taken = 0;
         for (int k = first; k < end && aside; k++) {
-            taken += block_count(m->codes.at[m->kernels.at[k].code]);
+            *taken += block_count(m->codes.at[m->kernels.at[k].code]);
         }
-        taken = MIN(taken, workers / 2);
+        *taken = MIN(*taken, workers / 2);
     }
     share_code(f);
 }

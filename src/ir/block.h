@@ -48,7 +48,8 @@ typedef struct {
     int page_length;
     shape shape;
     int64_t strides[MAX_RANK]; /* In elements, or RUN_TIME_STRIDE. */
-    int64_t padded;            /* Whether its gaps may be read, and hold zeros. */
+    int shared;                /* Of an edge that other ranks read. */
+    int padded;                /* Whether its gaps may be read, and hold zeros. */
     /* Unless plain, the memory is cells. The type is then bf16, and the strides are those of rows
      * that are padded to whole cells, in matrices that are padded to whole tiles. */
     weight_format format;

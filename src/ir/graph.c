@@ -9,6 +9,7 @@ graph *graph_new(arena *a) {
     graph *g = ARENA_NEW(a, graph, 1);
     g->arena = a;
     g->scope = "";
+    g->ranks = 1;
     LIST_PUSH(a, g->nodes, (node){.op = OP_CONSTANT, .name = ""});
     return g;
 }
@@ -23,9 +24,10 @@ void graph_scope(graph *g, const char *format, ...) {
     strbuf_free(&text);
 }
 
-static node_id add(graph *g, node n) {
+node_id graph_add(graph *g, node n) {
     node_id id = g->nodes.count;
     n.name = n.name ? arena_printf(g->arena, "%s", n.name) : g->scope;
+    n.owner = g->owner;
     if (g->status == FATA_OK) {
         g->status = infer_node(g, id, &n, &g->error);
     }
@@ -42,7 +44,8 @@ static const node *peek(const graph *g, node_id id) {
 }
 
 node_id graph_input(graph *g, tensor_role role, const char *name, dtype type, shape s) {
-    return add(g, (node){.op = OP_INPUT, .role = role, .name = name, .type = type, .shape = s});
+    return graph_add(g,
+                     (node){.op = OP_INPUT, .role = role, .name = name, .type = type, .shape = s});
 }
 
 node_id graph_step_input(graph *g, step_field field, int64_t rows) {
@@ -53,20 +56,20 @@ node_id graph_step_input(graph *g, step_field field, int64_t rows) {
 
 node_id graph_paged_state(graph *g, const char *name, dtype type, shape s, node_id table,
                           int64_t page_length) {
-    return add(g, (node){.op = OP_INPUT,
-                         .role = ROLE_STATE,
-                         .name = name,
-                         .type = type,
-                         .shape = s,
-                         .page_table = table,
-                         .page_length = page_length});
+    return graph_add(g, (node){.op = OP_INPUT,
+                               .role = ROLE_STATE,
+                               .name = name,
+                               .type = type,
+                               .shape = s,
+                               .page_table = table,
+                               .page_length = page_length});
 }
 
 node_id graph_strided_input(graph *g, tensor_role role, const char *name, dtype type, shape s,
                             const input_stride strides[MAX_RANK]) {
     node n = {.op = OP_INPUT, .role = role, .name = name, .type = type, .shape = s};
     n.strides = arena_copy(g->arena, strides, MAX_RANK * sizeof *strides);
-    return add(g, n);
+    return graph_add(g, n);
 }
 
 bool input_may_overlap(const node *n) {
@@ -88,19 +91,19 @@ void graph_mark_output(graph *g, node_id x, const char *name) {
 }
 
 node_id graph_real(graph *g, double value) {
-    return add(g, (node){.op = OP_CONSTANT, .type = DTYPE_F32, .value = value});
+    return graph_add(g, (node){.op = OP_CONSTANT, .type = DTYPE_F32, .value = value});
 }
 
 node_id graph_integer(graph *g, int64_t value) {
-    return add(g, (node){.op = OP_CONSTANT, .type = DTYPE_I32, .value = (double)value});
+    return graph_add(g, (node){.op = OP_CONSTANT, .type = DTYPE_I32, .value = (double)value});
 }
 
 node_id graph_iota(graph *g, int64_t count) {
-    return add(g, (node){.op = OP_IOTA, .type = DTYPE_I32, .shape = SHAPE(count)});
+    return graph_add(g, (node){.op = OP_IOTA, .type = DTYPE_I32, .shape = SHAPE(count)});
 }
 
 node_id graph_cast(graph *g, node_id x, dtype type) {
-    return add(g, (node){.op = OP_CAST, .type = type, .args = {x}});
+    return graph_add(g, (node){.op = OP_CAST, .type = type, .args = {x}});
 }
 
 node_id graph_ternary(graph *g, op_kind op, node_id a, node_id b, node_id c) {
@@ -114,7 +117,7 @@ node_id graph_ternary(graph *g, op_kind op, node_id a, node_id b, node_id c) {
             n.args[i] = graph_cast(g, n.args[i], DTYPE_F32);
         }
     }
-    return add(g, n);
+    return graph_add(g, n);
 }
 
 node_id graph_binary(graph *g, op_kind op, node_id a, node_id b) {
@@ -126,7 +129,7 @@ node_id graph_unary(graph *g, op_kind op, node_id a) {
 }
 
 node_id graph_reshape(graph *g, node_id x, shape s) {
-    return add(g, (node){.op = OP_RESHAPE, .shape = s, .args = {x}});
+    return graph_add(g, (node){.op = OP_RESHAPE, .shape = s, .args = {x}});
 }
 
 node_id graph_transpose(graph *g, node_id x, shape order) {
@@ -134,7 +137,7 @@ node_id graph_transpose(graph *g, node_id x, shape order) {
     for (int i = 0; i < MAX_RANK; i++) {
         n.order[i] = order.rank == peek(g, x)->shape.rank ? (int)order.dims[i] : -1;
     }
-    return add(g, n);
+    return graph_add(g, n);
 }
 
 static node along_axis(const graph *g, op_kind op, node_id x, int axis, int64_t extent) {
@@ -148,7 +151,7 @@ static node along_axis(const graph *g, op_kind op, node_id x, int axis, int64_t 
 node_id graph_slice(graph *g, node_id x, int axis, int64_t start, int64_t count) {
     node n = along_axis(g, OP_SLICE, x, axis, count);
     n.start = start;
-    return add(g, n);
+    return graph_add(g, n);
 }
 
 node_id graph_repeat(graph *g, node_id x, int axis, int64_t times) {
@@ -156,31 +159,31 @@ node_id graph_repeat(graph *g, node_id x, int axis, int64_t times) {
     for (int i = 0; i < MAX_RANK; i++) {
         n.shape.dims[i] *= peek(g, x)->shape.dims[i];
     }
-    return add(g, n);
+    return graph_add(g, n);
 }
 
 node_id graph_concat(graph *g, node_id a, node_id b, int axis) {
     node n = along_axis(g, OP_CONCAT, a, axis, 0);
     n.args[1] = b;
-    return add(g, n);
+    return graph_add(g, n);
 }
 
 node_id graph_gather(graph *g, node_id x, int axis, node_id indices) {
     node n = along_axis(g, OP_GATHER, x, axis, 0);
     n.args[1] = indices;
-    return add(g, n);
+    return graph_add(g, n);
 }
 
 node_id graph_matmul(graph *g, node_id a, node_id b) {
-    return add(g, (node){.op = OP_MATMUL, .args = {a, b}});
+    return graph_add(g, (node){.op = OP_MATMUL, .args = {a, b}});
 }
 
 node_id graph_reduce(graph *g, op_kind op, node_id x, int axis) {
-    return add(g, along_axis(g, op, x, axis, 1));
+    return graph_add(g, along_axis(g, op, x, axis, 1));
 }
 
 node_id graph_append(graph *g, node_id cache, node_id requests, node_id positions, node_id values) {
-    return add(g, (node){.op = OP_APPEND, .args = {cache, requests, positions, values}});
+    return graph_add(g, (node){.op = OP_APPEND, .args = {cache, requests, positions, values}});
 }
 
 /* An append happens in place, so nothing else may want the old version. */

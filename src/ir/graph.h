@@ -12,7 +12,7 @@
 
 typedef int node_id; /* 0 means none. */
 
-enum { MAX_OPERANDS = 4 };
+enum { MAX_OPERANDS = 4, MAX_RANKS = FATA_MAX_RANKS };
 
 /* In elements: `unit`, times a scalar input unless that is 0. */
 typedef struct {
@@ -37,6 +37,7 @@ typedef struct {
     const input_stride *strides; /* input: one for each axis, or NULL to leave them to Fata. */
     /* Of a weight that a matmul sums over. It is how the values lie, and changes none of them. */
     weight_format format;
+    int owner;        /* The rank that computes or holds it. That too changes no value. */
     const char *name; /* An input's name; for the rest, the scope that it was made in. */
 } node;
 
@@ -50,13 +51,24 @@ typedef struct {
     LIST(node) nodes; /* nodes.at[0] is unused. */
     LIST(graph_output) outputs;
     const char *scope;
+    int ranks; /* The devices that it is spread over. */
+    int owner; /* Of the nodes that follow. */
     fata_status status;
     fata_error error;
 } graph;
 
+/* Of a node of a sharded graph: the node of the whole graph that it is a part of, or 0. */
+typedef struct {
+    node_id node;
+    int64_t begin[MAX_RANK];
+} node_origin;
+
 graph *graph_new(arena *a);
 /* Names the nodes that follow, and through them kernels and profiles. */
 PRINTF_LIKE(2) void graph_scope(graph *g, const char *format, ...);
+
+/* A node like this one, whose type and shape follow from its operands where they can. */
+node_id graph_add(graph *g, node n);
 
 node_id graph_input(graph *g, tensor_role role, const char *name, dtype type, shape s);
 node_id graph_step_input(graph *g, step_field field, int64_t rows);

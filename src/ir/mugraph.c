@@ -14,7 +14,8 @@ int mugraph_outer_count(const mugraph *m) {
 
 bool mugraph_runs_aside(const mugraph *m, int kernel) {
     bool aside = true;
-    for (int k = kernel; k >= 0 && m->kernels.at[k].stage == m->kernels.at[kernel].stage; k--) {
+    for (int k = kernel; k >= 0 && kernels_run_together(&m->kernels.at[k], &m->kernels.at[kernel]);
+         k--) {
         aside &= m->kernels.at[k].aside;
     }
     return aside;
@@ -130,6 +131,10 @@ static fata_status check_kernel(const mugraph *m, int k, fata_error *err) {
         }
         if (writes != (t->writer == k)) {
             return FAIL(err, FATA_INVALID, "%s names the wrong writer", t->name);
+        }
+        if (t->owner != kernel->owner && t->layout.role != ROLE_STEP &&
+            (writes || !t->layout.shared)) {
+            return FAIL(err, FATA_INVALID, "%s is rank %d's own", t->name, t->owner);
         }
         bool early = t->writer == NO_KERNEL ? t->layout.role > ROLE_STATE
                                             : m->kernels.at[t->writer].stage >= kernel->stage;

@@ -13,6 +13,7 @@ typedef struct {
     tensor_layout layout;
     node_id node; /* The graph's input, output or stored node; 0 for a partial result. */
     int writer;   /* The one kernel that writes it, or NO_KERNEL. */
+    int owner;    /* The rank in whose memory it lies. */
 } mu_tensor;
 
 typedef struct {
@@ -20,6 +21,7 @@ typedef struct {
     int code;  /* Its block graph. */
     int *args; /* A tensor for each of the block graph's parameters. */
     int stage; /* Kernels of one stage do not depend on each other. */
+    int owner; /* The rank that runs it. */
     /* It is small, and the next stage needs it only at its end. A stage of such kernels shares the
      * workers with the next. */
     bool aside;
@@ -43,14 +45,24 @@ typedef struct {
     /* The graph's inputs in their order, then its outputs, then edges. */
     LIST(mu_tensor) tensors;
     LIST(block_graph *) codes;
-    LIST(mu_kernel) kernels; /* By stage. */
+    LIST(mu_kernel) kernels; /* By stage, and then by owner. */
     int stage_count;
+    int ranks; /* 0 means 1. */
     launch_shape launch;
 } mugraph;
 
 /* The inputs and outputs, which come first. */
 int mugraph_outer_count(const mugraph *m);
-/* Whether all kernels of this kernel's stage, up to it, are aside. */
+static inline int mugraph_ranks(const mugraph *m) {
+    return m->ranks ? m->ranks : 1;
+}
+
+/* Whether two kernels share the workers of one rank in one stage. */
+static inline bool kernels_run_together(const mu_kernel *a, const mu_kernel *b) {
+    return a->stage == b->stage && a->owner == b->owner;
+}
+
+/* Whether this kernel is aside, and so are all before it that run together with it. */
 bool mugraph_runs_aside(const mugraph *m, int kernel);
 /* The input or output of that name, or -1. */
 int mugraph_find_tensor(const mugraph *m, const char *name);

@@ -69,6 +69,9 @@ static void print_layout(const tensor_layout *layout, strbuf *out) {
             strbuf_printf(out, "%s%" PRId64, i ? "," : " strides=", layout->strides[i]);
         }
     }
+    if (layout->shared) {
+        strbuf_puts(out, " shared");
+    }
     if (layout->format.kind) {
         strbuf_puts(out, " format=");
         format_print(layout->format, out);
@@ -145,7 +148,11 @@ void mugraph_print(const mugraph *m, strbuf *out) {
     }
     for (int k = 0; k < m->kernels.count; k++) {
         const mu_kernel *kernel = &m->kernels.at[k];
-        strbuf_printf(out, "stage %d kernel ", kernel->stage);
+        strbuf_printf(out, "stage %d ", kernel->stage);
+        if (mugraph_ranks(m) > 1) {
+            strbuf_printf(out, "rank %d ", kernel->owner);
+        }
+        strbuf_puts(out, "kernel ");
         print_name(kernel->name, out);
         strbuf_printf(out, " b%d(", kernel->code);
         for (int p = 0; p < m->codes.at[kernel->code]->params.count; p++) {

@@ -202,9 +202,9 @@ node_id builder_begin(builder *b, const builder_sizes *sizes) {
                     path);
     }
     graph_scope(g, "embed");
-    b->embedding = builder_weight(b, WEIGHT_PLAIN, sizes->embedding, "weight",
-                                  SHAPE(sizes->vocabulary, sizes->hidden));
-    return graph_gather(g, b->embedding, 0, b->token);
+    b->step.embedding = builder_weight(b, WEIGHT_PLAIN, sizes->embedding, "weight",
+                                       SHAPE(sizes->vocabulary, sizes->hidden));
+    return graph_gather(g, b->step.embedding, 0, b->token);
 }
 
 static head_match compare_head(builder *b, const node *embedding, bool tied) {
@@ -234,14 +234,14 @@ static bool has_own_head(builder *b, const node *embedding, bool tied) {
 
 void builder_end(builder *b, node_id x, bool tied) {
     graph *g = b->g;
-    const node embedding = *graph_node(g, b->embedding);
+    const node embedding = *graph_node(g, b->step.embedding);
     graph_scope(g, "head");
     const char *path =
         arena_strndup(g->arena, b->head_name, strlen(b->head_name) - strlen(".weight"));
     const int64_t *dims = embedding.shape.dims;
     linear head = find_scheme(b, path, false) || has_own_head(b, &embedding, tied)
                       ? add_linear(b, path, dims[0], dims[1])
-                      : (linear){.weight = b->embedding};
+                      : (linear){.weight = b->step.embedding};
     for (int i = 0; i < b->step.weights.count; i++) {
         weight_source *source = &b->step.weights.at[i];
         source->kind = source->node == head.weight ? WEIGHT_HEAD : source->kind;

@@ -40,14 +40,19 @@ typedef struct {
     const weight_part *parts;
     int64_t part_count;
     float mean, deviation; /* Of random values. */
+    /* Of a rank's part: the tensor that the source holds, and where the part begins. Else zero. */
+    shape whole;
+    int64_t begin[MAX_RANK];
 } weight_source;
 
 typedef struct {
     graph *graph;
     LIST(weight_source) weights; /* In the order of their nodes. */
     int64_t rows, vocabulary;
-    int64_t positions;  /* The model's own limit. */
+    int64_t positions; /* The model's own limit. */
+    /* These two are 0 once it is sharded. */
     node_id page_table; /* i32 [STEP_ROWS, pages], the only ROLE_INPUT. */
+    node_id embedding;
 } step_graph;
 
 typedef struct {
@@ -72,7 +77,6 @@ typedef struct {
     int64_t asked_context; /* The tokens that the caller wants room for, or 0. */
     bool knows_experts;    /* The family reads the config's keys for them. */
     node_id token, position, request;
-    node_id embedding;
     LIST(column_order) orders;
     LIST(node_id) gathers; /* Of operands, by those orders. */
 } builder;

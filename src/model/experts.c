@@ -41,7 +41,8 @@ void experts_build(builder *b, decoder *d) {
      * all tokens would favour the same experts. A tied head would repeat its token instead. */
     for (int i = 0; i < b->step.weights.count && !d->tied; i++) {
         weight_source *source = &b->step.weights.at[i];
-        source->deviation = source->node == b->embedding ? EMBEDDING_DEVIATION : source->deviation;
+        source->deviation =
+            source->node == b->step.embedding ? EMBEDDING_DEVIATION : source->deviation;
     }
 }
 

@@ -6,6 +6,7 @@
 #include "base/util.h"
 #include "model/hub.h"
 #include "model/shapes.h"
+#include "model/sharding.h"
 #include "model/surplus.h"
 
 enum { MAX_END_IDS = 1024 };
@@ -183,7 +184,7 @@ fata_status model_build_step(model_source *m, int rows, arena *a, step_graph *ou
                              fata_error *err) {
     TRY(build_step(m, rows, m->checkpoint ? DTYPE_BF16 : read_dtype(&m->config), a, out, err));
     formats_assign(&m->formats, out);
-    return FATA_OK;
+    return m->ranks > 1 ? step_shard(out, m->ranks, m->report, err) : FATA_OK;
 }
 
 /* A family reads its keys as it builds, so only a graph shows that they are all right. */

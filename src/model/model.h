@@ -15,6 +15,8 @@ typedef struct {
     lora *adapter;          /* May be NULL. */
     head_match head;
     format_choice formats;
+    int ranks;              /* Steps are spread over this many, if it is over 1. */
+    strbuf *report;         /* Unless NULL, it gets the verifier's line on that. */
     int64_t asked_context;  /* As in builder. */
     LIST(int32_t) end_ids;  /* Of config.json and generation_config.json, distinct. */
     fata_sampling sampling; /* Of generation_config.json. */

@@ -115,7 +115,12 @@ static inline compile_target target_for_chunks(compile_target target, int rows) 
 /* The first member of each back end's own struct. */
 struct backend {
     const backend_calls *calls;
-    compile_target target;
+    compile_target target; /* Of one rank. */
+    /* A plan of several ranks is loaded by the first, which also closes the rest. Each rank's
+     * memory goes through its own back end. Ranks of a CPU are all one. */
+    backend *ranks[MAX_RANKS];
+    int rank_count;
+    int sharers; /* The ranks that have the same memory to share. */
     char description[160];
 };
 

@@ -15,6 +15,9 @@ static fata_status check_lists(const plan *p, arena *a, fata_error *err) {
     for (int id = 0; id < p->tasks.count; id++) {
         const task *t = &p->tasks.at[id];
         const id_list *tasks = &p->lists[t->worker].tasks;
+        if (t->worker * mugraph_ranks(p->mugraph) / p->worker_count != plan_kernel(p, id)->owner) {
+            return FAIL(err, FATA_INVALID, "%s is with another rank's worker", name_of(p, id, a));
+        }
         if (t->place >= MIN(tasks->count, MAX_TASKS_A_WORKER) || tasks->at[t->place] != id) {
             return FAIL(err, FATA_INVALID, "%s is not in its worker's list", name_of(p, id, a));
         }

@@ -19,16 +19,15 @@ static fata_status check_step_inputs(const mugraph *m, fata_error *err) {
     return FATA_OK;
 }
 
-/* Each stage's blocks are dealt to the workers in turn. */
+/* Each stage's blocks are dealt to their rank's workers in turn. */
 static fata_status deal_tasks(plan *p, const plan_target *target, arena *a, fata_error *err) {
     const mugraph *m = p->mugraph;
-    int worker = 0;
+    int turns[MAX_RANKS] = {0};
     for (int k = 0; k < m->kernels.count; k++) {
         const mu_kernel *kernel = &m->kernels.at[k];
-        bool follows =
-            k && (kernel->stage == m->kernels.at[k - 1].stage || mugraph_runs_aside(m, k - 1));
-        worker = follows ? worker : 0;
+        int *turn = &turns[kernel->owner];
         for (int block = 0; block < block_count(m->codes.at[kernel->code]); block++) {
+            int worker = kernel->owner * target->workers + *turn;
             worker_list *list = &p->lists[worker];
             if (list->tasks.count == MAX_TASKS_A_WORKER) {
                 return FAIL(err, FATA_UNSUPPORTED, "the plan has more than %d tasks a worker",
@@ -40,8 +39,10 @@ static fata_status deal_tasks(plan *p, const plan_target *target, arena *a, fata
             }
             LIST_PUSH(a, p->tasks, (task){k, block, worker, list->tasks.count, {0}});
             LIST_PUSH(a, list->tasks, p->tasks.count - 1);
-            worker = (worker + 1) % p->worker_count;
+            *turn = (*turn + 1) % target->workers;
         }
+        bool goes_on = k + 1 < m->kernels.count && kernels_run_together(kernel, kernel + 1);
+        *turn = goes_on || mugraph_runs_aside(m, k) ? *turn : 0;
         p->first_task[k + 1] = p->tasks.count;
     }
     return FATA_OK;
@@ -125,10 +126,10 @@ fata_status plan_build(const mugraph *m, const plan_target *target, arena *a, pl
                        fata_error *err) {
     *out = (plan){
         .mugraph = m,
-        .worker_count = target->workers,
+        .worker_count = target->workers * mugraph_ranks(m),
         .ring_slots = target->ring_slots,
         .first_task = ARENA_NEW(a, int, m->kernels.count + 1),
-        .lists = ARENA_NEW(a, worker_list, target->workers),
+        .lists = ARENA_NEW(a, worker_list, (int64_t)target->workers * mugraph_ranks(m)),
         .fenced = ARENA_NEW(a, bool, m->stage_count),
         .buffer_of = ARENA_NEW(a, int, m->tensors.count),
     };

@@ -53,7 +53,7 @@ typedef struct {
 
 typedef struct {
     const mugraph *mugraph;
-    int worker_count;
+    int worker_count; /* Of all ranks. Each has an equal run of them. */
     int ring_slots;
     LIST(task) tasks; /* By kernel, then by block. */
     int *first_task;  /* Of each kernel, and one past the last. */
@@ -69,7 +69,7 @@ typedef struct {
 
 /* What the planner knows of a back end. */
 typedef struct {
-    int workers;
+    int workers;    /* Of one rank. */
     int ring_slots; /* 0 without a ring. */
     /* One for each block graph, or NULL: `slots` and `gated` of its tasks; 0 slots if none. */
     const load *loads;

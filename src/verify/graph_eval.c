@@ -39,6 +39,8 @@ struct graph_eval {
     const graph *graph;
     world *world;
     bool dense;
+    const node_origin *origins;
+    const graph *whole;
     node_state *nodes;
     int64_t memory_bytes;
     page *buckets[BUCKETS];
@@ -49,12 +51,17 @@ graph_eval *graph_eval_new(const graph *g, world *w, const graph_eval_options *o
     e->graph = g;
     e->world = w;
     e->dense = options->dense;
+    e->origins = options->origins;
+    e->whole = options->whole;
     e->nodes = ARENA_NEW(&e->arena, node_state, g->nodes.count);
     int64_t *uses = ARENA_NEW(&e->arena, int64_t, g->nodes.count);
     for (node_id id = g->nodes.count - 1; id > 0; id--) {
         const node *n = graph_node(g, id);
         node_state *state = &e->nodes[id];
-        const char *name = n->op == OP_INPUT ? n->name : options->cuts ? options->cuts[id] : NULL;
+        const char *name = e->origins          ? options->cuts[e->origins[id].node]
+                           : n->op == OP_INPUT ? n->name
+                           : options->cuts     ? options->cuts[id]
+                                               : NULL;
         op_class kind = op_table[n->op].kind;
         state->drawn = name != NULL;
         state->name = name ? world_name(w, name) : 0;
@@ -348,12 +355,30 @@ static number compute(graph_eval *e, node_id id, const point *p) {
     return op_table[n->op].kind == CLASS_REDUCER ? reduce(e, n, *p) : elementwise(e, n, p);
 }
 
+static int64_t drawn_place(const graph_eval *e, node_id id, point p) {
+    const shape *s = &graph_node(e->graph, id)->shape;
+    if (e->origins) {
+        s = &graph_node(e->whole, e->origins[id].node)->shape;
+        for (int i = 0; i < s->rank; i++) {
+            p.at[i] += e->origins[id].begin[i];
+        }
+    }
+    return point_flatten(s, &p, s->rank);
+}
+
+number graph_eval_anew(graph_eval *e, node_id id, const point *p) {
+    bool drawn = e->nodes[id].drawn;
+    e->nodes[id].drawn = false;
+    number value = graph_eval_at(e, id, p);
+    e->nodes[id].drawn = drawn;
+    return value;
+}
+
 number graph_eval_at(graph_eval *e, node_id id, const point *p) {
     const node *n = graph_node(e->graph, id);
     const node_state *state = &e->nodes[id];
     if (state->drawn) {
-        return world_input(e->world, state->name, n->type == DTYPE_I32,
-                           point_flatten(&n->shape, p, n->shape.rank));
+        return world_input(e->world, state->name, n->type == DTYPE_I32, drawn_place(e, id, *p));
     }
     number *kept = state->kept ? slot(e, id, point_flatten(&n->shape, p, n->shape.rank)) : NULL;
     if (kept && kept->kind != NOT_YET) {

@@ -13,11 +13,17 @@ typedef struct {
     const char *const *cuts;
     /* All elements will be asked for, so a matmul computes whole columns. */
     bool dense;
+    /* Of a sharded graph, or NULL. A node with an origin is then drawn as that part of its origin,
+     * which `cuts` names among the nodes of `whole`. */
+    const node_origin *origins;
+    const graph *whole;
 } graph_eval_options;
 
 graph_eval *graph_eval_new(const graph *g, world *w, const graph_eval_options *options);
 void graph_eval_free(graph_eval *e);
 
 number graph_eval_at(graph_eval *e, node_id id, const point *p);
+/* From its operands, even if it is taken as an input. */
+number graph_eval_anew(graph_eval *e, node_id id, const point *p);
 
 #endif

@@ -21,4 +21,9 @@ fata_status verify_programs(const graph *a, const graph *b, uint64_t seed, verdi
  * and random ones. mugraph_check, which `m` has passed, proves that the blocks cover the rest. */
 void verify_stages(const graph *g, const mugraph *m, uint64_t seed, verdict *out);
 
+/* Compares the distinct nodes of a sharded graph that have an origin with that origin, at a few
+ * elements. Both graphs are cut at all other such nodes. */
+void verify_shards(const graph *whole, const graph *sharded, const node_origin *origins,
+                   uint64_t seed, verdict *out);
+
 #endif

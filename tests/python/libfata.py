@@ -37,6 +37,7 @@ ModelOptions = struct(
     no_prefix_cache=c.c_bool,
     weight_format=c.c_char_p,
     lora=c.c_char_p,
+    ranks=c.c_int32,
 )
 Bias = struct(token=c.c_int32, bias=c.c_float)
 Sampling = struct(

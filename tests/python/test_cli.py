@@ -125,7 +125,7 @@ USAGE_ERRORS = {
     "run m --logprobs 0": "--logprobs needs --json",
     "run m --json --logprobs 21": "--logprobs is '21'; expected a whole number from 0 to 20",
     "run m --temperature warm": "--temperature is 'warm'; expected a number",
-    "bench m --tp 2": "--tp is not supported",
+    "bench m --tp 9": "--tp is \"9\", expected",
     "run m --raw --system s": "--system needs the chat template",
     "bench m --batch 17": "--batch is '17'; expected a whole number from 1 to 16",
     "logits m -o f": "logits needs --tokens",

@@ -15,7 +15,8 @@ enum {
     MOST_LOADERS = 2,
     /* A thirteenth warp would cost every thread a quarter of its registers. */
     MOST_CALL_LOADERS = 4,
-    MAX_WORKERS = 256,
+    MAX_WORKERS = 256, /* Of a rank. */
+    MOST_RANKS = 8,
 
     /* A slot of the ring holds eight pieces. The pad keeps them off each other's banks. */
     PIECES = 8,
@@ -59,7 +60,8 @@ typedef struct {
     unsigned long long tallies[2][MAX_WORKERS][2];
     int drawn[STEP_ROWS];
     unsigned fault;
-    int stuck[MAX_WORKERS]; /* After a fault: one past the record that each worker was at. */
+    int stuck[MAX_WORKERS];      /* After a fault: one past the record that each worker was at. */
+    unsigned passed[MOST_RANKS]; /* The barriers that each rank has reached. It writes them here. */
 } control_block;
 
 /* In pinned host memory. */
@@ -92,6 +94,9 @@ typedef struct {
     int barriers;       /* In a step. */
     int loops;          /* Else the launch is one stage of one step. */
     int timeout_ms;
+    int rank;
+    char *workspaces[MOST_RANKS];
+    control_block *controls[MOST_RANKS];
 } launch_args;
 
 /* Of a called program, in device memory that starts zeroed. */

@@ -11,7 +11,7 @@ FN Edge edge_at(const Walker &w, int at) {
 }
 
 FN void put_word(Edge to, i64 offset, u32 payload) {
-    asm volatile("st.relaxed.gpu.global.u32 [%0], %1;" ::"l"(to.words + offset),
+    asm volatile("st.relaxed." SCOPE ".global.u32 [%0], %1;" ::"l"(to.words + offset),
                  "r"(payload | to.tag)
                  : "memory");
 }
@@ -19,14 +19,17 @@ FN void put_word(Edge to, i64 offset, u32 payload) {
 FN void fetch_words(Edge from, i64 offset, u32 *words, int count) {
     const u32 *at = from.words + offset;
     if (count == 1) {
-        asm volatile("ld.relaxed.gpu.global.u32 %0, [%1];" : "=r"(words[0]) : "l"(at) : "memory");
+        asm volatile("ld.relaxed." SCOPE ".global.u32 %0, [%1];"
+                     : "=r"(words[0])
+                     : "l"(at)
+                     : "memory");
     } else if (count == 2) {
-        asm volatile("ld.relaxed.gpu.global.v2.u32 {%0, %1}, [%2];"
+        asm volatile("ld.relaxed." SCOPE ".global.v2.u32 {%0, %1}, [%2];"
                      : "=r"(words[0]), "=r"(words[1])
                      : "l"(at)
                      : "memory");
     } else {
-        asm volatile("ld.relaxed.gpu.global.v4.u32 {%0, %1, %2, %3}, [%4];"
+        asm volatile("ld.relaxed." SCOPE ".global.v4.u32 {%0, %1, %2, %3}, [%4];"
                      : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
                      : "l"(at)
                      : "memory");

@@ -1,7 +1,7 @@
 // The persistent kernel. It follows the generated run_task and load_task.
 //
-// A step ends at a barrier of all workers. One of them then publishes the next descriptor, and the
-// others acquire it: all that a step wrote is visible to the next.
+// A step ends at a barrier of all workers of all ranks. One of them then publishes the next
+// descriptor, and the others acquire it: all that a step wrote is visible to the next.
 enum {
     // Cards that drive a display stop a kernel that runs much longer.
     LAUNCH_LIMIT_MS = 100,
@@ -9,6 +9,10 @@ enum {
     NAPS_BETWEEN_CHECKS = 64,
     STEP_WORDS = sizeof(step_state) / sizeof(int),
 };
+
+FN control_block *control_of(const launch_args &launch, int rank) {
+    return RANKS > 1 ? launch.controls[rank] : launch.control;
+}
 
 FN void publish_step(const launch_args &launch, u32 epoch) {
     step_state *step = &shared().step;
@@ -32,14 +36,15 @@ FN void publish_step(const launch_args &launch, u32 epoch) {
         step->steps_left = stops ? 0 : steps_left;
     }
     __syncwarp();
-    for (int i = lane_id(); i < STEP_WORDS; i += 32) {
-        ((int *)&launch.control->step)[i] = ((int *)step)[i];
+#pragma unroll
+    for (int rank = 0; rank < RANKS; rank++) {
+        for (int i = lane_id(); i < STEP_WORDS; i += 32) {
+            ((int *)&control_of(launch, rank)->step)[i] = ((int *)step)[i];
+        }
     }
     __syncwarp();
-    if (row == 0) {
-        asm volatile("st.release.gpu.global.u32 [%0], %1;" ::"l"(&launch.control->epoch),
-                     "r"(epoch + 1)
-                     : "memory");
+    if (RANKS > 1 ? row < RANKS : row == 0) {
+        publish(&control_of(launch, row)->epoch, epoch + 1);
     }
     // After the release, which would otherwise wait for the trip to the host.
     __syncwarp();
@@ -63,6 +68,19 @@ FN void run_barrier(Consumer &w, const launch_args &launch, int code, int ordina
                        (epoch * launch.barriers + ordinal + 1) * gridDim.x);
         __syncwarp();
     }
+#if RANKS > 1
+    if (blockIdx.x == 0) {
+        tell_ranks(launch, epoch * launch.barriers + ordinal + 1);
+    }
+    if (code == CODE_ADVANCE && launch.rank > 0) {
+        // A launch that comes next reads the epoch as it starts.
+        wait_for_count(&launch.control->epoch, epoch + !launch.loops);
+        return;
+    }
+    if (code != CODE_ARRIVE) {
+        wait_for_ranks(launch, epoch * launch.barriers + ordinal + 1);
+    }
+#endif
     if (code == CODE_ADVANCE) {
         publish_step(launch, epoch);
     }
@@ -121,6 +139,7 @@ FN void run_record(Consumer &w, const launch_args &launch, int record, u32 epoch
 
 FN void consume(const launch_args &launch, int first, int end) {
     Consumer w;
+    w.launch = &launch;
     w.workspace = launch.workspace;
     w.prefetch(launch, first);
     // No step can end before this worker has arrived, so all workers read the same value.
@@ -141,6 +160,7 @@ FN void consume(const launch_args &launch, int first, int end) {
 
 FN void stream(const launch_args &launch, int first, int end) {
     Loader l;
+    l.launch = &launch;
     l.workspace = launch.workspace;
     l.prefetch(launch, first);
     // A worker with a routed task cannot end the first step before its loaders have read this.
@@ -173,10 +193,13 @@ FN void watch(const launch_args &launch) {
             *(volatile u32 *)&launch.control->fault) {
             // The stages that were queued behind this launch see the fault too.
             atomicCAS(&launch.control->stuck[blockIdx.x], 0, record + 1);
-            *(volatile u32 *)&launch.control->fault = 1;
+#pragma unroll
+            for (int rank = 0; rank < RANKS; rank++) {
+                *(volatile u32 *)&control_of(launch, rank)->fault = 1;
+            }
             *(volatile int *)&launch.host->fault = 1;
             // Whoever sees this worker arrive on garbage must also see the fault.
-            __threadfence();
+            RANKS > 1 ? __threadfence_system() : __threadfence();
             shared().aborted = 1;
             return;
         }

@@ -60,6 +60,7 @@ FN void ring_init() {
 // One thread's place in the ring and in its list, and where this step's edges are.
 struct Walker : Records {
     Cursor ring;
+    const launch_args *launch; // Of a model.
     char *workspace;
     u32 tag_base;
     u32 wait_cycles, load_cycles;

@@ -38,6 +38,17 @@ FN bool gives_up() {
     return shared().aborted;
 }
 
+// Of hand-overs. A peer's GPU is outside this one's scope.
+#if RANKS > 1
+#define SCOPE "sys"
+#else
+#define SCOPE "gpu"
+#endif
+
+FN void publish(u32 *counter, u32 count) {
+    asm volatile("st.release." SCOPE ".global.u32 [%0], %1;" ::"l"(counter), "r"(count) : "memory");
+}
+
 FN void arrive(u32 *counter) {
     asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(counter) : "memory");
 }
@@ -46,7 +57,10 @@ FN void arrive(u32 *counter) {
 FN void wait_for_count(const u32 *counter, u32 count) {
     u32 value;
     do {
-        asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(counter) : "memory");
+        asm volatile("ld.acquire." SCOPE ".global.u32 %0, [%1];"
+                     : "=r"(value)
+                     : "l"(counter)
+                     : "memory");
     } while ((int)(value - count) < 0 && !gives_up());
 }
 

@@ -1,0 +1,31 @@
+#include "model/sharding.h"
+
+#include "compile/proof.h"
+
+fata_status step_shard(step_graph *step, int ranks, strbuf *report, fata_error *err) {
+    const graph *whole = step->graph;
+    arena *a = whole->arena;
+    bool *cuttable = ARENA_NEW(a, bool, whole->nodes.count);
+    const weight_source **sources = ARENA_NEW(a, const weight_source *, whole->nodes.count);
+    for (int i = 0; i < step->weights.count; i++) {
+        const weight_source *source = &step->weights.at[i];
+        sources[source->node] = source;
+        cuttable[source->node] = source->kind >= WEIGHT_LINEAR || source->node == step->embedding;
+    }
+    sharded_graph sharded;
+    TRY(shard_graph(whole, cuttable, ranks, a, &sharded, err));
+    TRY(proof_of_shards(whole, &sharded, report, err));
+    *step = (step_graph){sharded.graph, .rows = step->rows, .vocabulary = step->vocabulary,
+                         .positions = step->positions};
+    for (node_id id = 1; id < sharded.graph->nodes.count; id++) {
+        const node_origin *origin = &sharded.origins.at[id];
+        if (sources[origin->node]) {
+            weight_source part = *sources[origin->node];
+            part.node = id;
+            part.whole = graph_node(whole, origin->node)->shape;
+            memcpy(part.begin, origin->begin, sizeof part.begin);
+            LIST_PUSH(a, step->weights, part);
+        }
+    }
+    return FATA_OK;
+}

@@ -1,0 +1,120 @@
+/* Compares a sharded graph with the graph that it came from. */
+#include <inttypes.h>
+#include <stdio.h>
+
+#include "base/random.h"
+#include "base/util.h"
+#include "verify/graph_eval.h"
+#include "verify/trials.h"
+
+enum {
+    TRIALS = 3,
+    REDRAWS = 6,
+    NODES_A_BATCH = 64,
+    MOST_ALIKE = 12,
+    LARGEST_BOUNDARY = 64,
+    BUDGET_ELEMENTS = 40000000
+};
+
+typedef struct {
+    const graph *whole, *sharded;
+    const node_origin *origins;
+    const char **cuts;
+    node_id batch[NODES_A_BATCH];
+    int count, trial;
+} comparison;
+
+/* The last element of each part, then the first, then random ones. */
+static point choose_point(const comparison *c, const world *w, node_id id) {
+    const shape *s = &graph_node(c->sharded, id)->shape;
+    int64_t elements = shape_elements(s);
+    int64_t some = (int64_t)(random_bits(w->options.seed, (unsigned)id) >> 1) % elements;
+    return point_at(s, c->trial == 0 ? elements - 1 : c->trial == 1 ? 0 : some);
+}
+
+static void compare(void *user, world *w, tally *t) {
+    comparison *c = user;
+    graph_eval *whole = graph_eval_new(c->whole, w, &(graph_eval_options){.cuts = c->cuts});
+    graph_eval *sharded = graph_eval_new(
+        c->sharded, w, &(graph_eval_options){c->cuts, .origins = c->origins, .whole = c->whole});
+    c->trial += w->arithmetic == &field_arithmetic;
+    bool goes_on = true;
+    for (const node_id *id = c->batch; id < c->batch + c->count && goes_on; id++) {
+        const node *n = graph_node(c->sharded, *id);
+        point own = choose_point(c, w, *id);
+        point place = own;
+        for (int i = 0; i < n->shape.rank; i++) {
+            place.at[i] += c->origins[*id].begin[i];
+        }
+        number expected = graph_eval_anew(whole, c->origins[*id].node, &place);
+        number found =
+            expected.kind == NUMBER_UNDEFINED ? expected : graph_eval_anew(sharded, *id, &own);
+        goes_on = tally_element(t, w, n->name, n->shape.rank, &place, expected, found);
+    }
+    graph_eval_free(whole);
+    graph_eval_free(sharded);
+}
+
+/* Integers are drawn small, since a position sets how much attention has to read. */
+static world_options choose_draws(const graph *whole, uint64_t seed, arena *a) {
+    world_options options = {.seed = seed, .budget = BUDGET_ELEMENTS};
+    boundary_add(a, &options.boundaries, 1);
+    boundary_add(a, &options.boundaries, LARGEST_BOUNDARY);
+    for (node_id id = 1; id < whole->nodes.count; id++) {
+        const node *n = graph_node(whole, id);
+        options.requests = n->role == ROLE_STATE ? n->shape.dims[0] : options.requests;
+    }
+    return options;
+}
+
+/* Layers repeat, so only the first few of equal parts are compared. */
+static bool is_wanted(const graph *sharded, const node_origin *origins, node_id id) {
+    const node *n = graph_node(sharded, id);
+    int alike = 0;
+    if (!origins[id].node || n->op == OP_INPUT) {
+        return false;
+    }
+    for (node_id earlier = 1; earlier < id && alike < MOST_ALIKE; earlier++) {
+        const node *other = graph_node(sharded, earlier);
+        alike += origins[earlier].node && other->op == n->op && other->owner == n->owner &&
+                 shape_equal(&other->shape, &n->shape) &&
+                 memcmp(origins[earlier].begin, origins[id].begin, sizeof origins->begin) == 0;
+    }
+    return alike < MOST_ALIKE;
+}
+
+void verify_shards(const graph *whole, const graph *sharded, const node_origin *origins,
+                   uint64_t seed, verdict *out) {
+    arena scratch = {0};
+    comparison c = {whole, sharded, origins, ARENA_NEW(&scratch, const char *, whole->nodes.count),
+                    .count = 0};
+    for (node_id id = 1; id < sharded->nodes.count; id++) {
+        const node *n = graph_node(whole, origins[id].node);
+        if (origins[id].node) {
+            c.cuts[origins[id].node] =
+                n->op == OP_INPUT ? n->name
+                                  : arena_printf(&scratch, "\x01 node %d", origins[id].node);
+        }
+    }
+    trial_plan plan = {compare, &c, choose_draws(whole, seed, &scratch), TRIALS, REDRAWS, false};
+    int64_t compared = 0;
+    *out = (verdict){.verdict = FATA_EQUAL};
+    for (node_id id = 1; id < sharded->nodes.count && out->verdict != FATA_DIFFERENT; id++) {
+        if (is_wanted(sharded, origins, id)) {
+            c.batch[c.count++] = id;
+        }
+        if (c.count == NODES_A_BATCH || (c.count && id == sharded->nodes.count - 1)) {
+            verdict own;
+            c.trial = -1;
+            trials_run(&plan, &own);
+            *out = own.verdict == FATA_EQUAL ? *out : own;
+            compared += c.count;
+            c.count = 0;
+        }
+    }
+    if (out->verdict == FATA_EQUAL) {
+        snprintf(out->detail, sizeof out->detail, "%" PRId64 " parts agree with the whole graph",
+                 compared);
+    }
+    arena_free(&scratch);
+}
