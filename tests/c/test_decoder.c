@@ -145,7 +145,7 @@ static void assert_rows_independent(const trial_options *options, int bits) {
 
 TEST(a_row_has_the_same_bits_in_every_bucket) {
     for (int i = 0; i < 2 * ROUTINE_SETS; i++) {
-        cpu_options cpu = {i % 2 ? 132 : 5, routine_names[i / 2], 1};
+        cpu_options cpu = {i % 2 ? 132 : 5, routine_names[i / 2], .shuffle_seed = 1};
         if (!tiles_find(cpu.routines)) {
             continue;
         }
