@@ -2,10 +2,12 @@
 
 python examples/persistent_qwen3.py Qwen/Qwen3-0.6B --prompt "Why is the sky blue?"
 
-transformers reads the prompt, and one persistent kernel writes the reply.
+transformers reads the prompt, and one persistent kernel writes the reply. Under mpirun, each
+process is a rank, with a share of the heads and of the MLP.
 """
 
 import argparse
+import os
 from typing import Any
 
 import fata
@@ -37,11 +39,20 @@ def add_decoder(
     if c.model_type != "qwen3" or c.rms_norm_eps != 1e-6 or c.attention_bias or c.sliding_window:
         raise ValueError("expected a Qwen3 with epsilon 1e-6, and no biases or sliding window")
     requests, positions = caches.shape[2:4]
+    ranks = kernel.world_size
+    if c.num_key_value_heads % ranks or c.intermediate_size % ranks:
+        raise ValueError(f"{ranks} ranks do not divide the KV heads and the MLP")
 
-    def weight(module: str) -> Any:
-        return kernel.attach_input(
-            model.get_submodule(module).weight, module.removeprefix("model.")
-        )
+    def attach(tensor: torch.Tensor, name: str, cut: int | None) -> Any:
+        share = tensor if cut is None else tensor.chunk(ranks, cut)[kernel.mpi_rank].contiguous()
+        return kernel.attach_input(share, name)
+
+    def weight(module: str, cut: int | None = None) -> Any:
+        return attach(model.get_submodule(module).weight, module.removeprefix("model."), cut)
+
+    def allreduce(x: Any) -> None:
+        if ranks > 1:
+            kernel.allreduce_layer(x, kernel.new_tensor((ranks, *x.dims)), x)
 
     def activation(name: str, width: int) -> Any:
         return kernel.new_tensor((requests, width), name=name)
@@ -51,32 +62,38 @@ def add_decoder(
     tables = model.model.rotary_emb(like, torch.arange(positions, device=model.device)[None])
     cos, sin = kernel.attach_input(tables[0][0], "cos"), kernel.attach_input(tables[1][0], "sin")
     x = activation("x", c.hidden_size)
-    qkv = activation("qkv", (c.num_attention_heads + 2 * c.num_key_value_heads) * c.head_dim)
-    mixed = activation("mixed", c.num_attention_heads * c.head_dim)
-    gate_up = activation("gate_up", 2 * c.intermediate_size)
+    qkv = activation(
+        "qkv", (c.num_attention_heads + 2 * c.num_key_value_heads) * c.head_dim // ranks
+    )
+    mixed = activation("mixed", c.num_attention_heads * c.head_dim // ranks)
+    gate_up = activation("gate_up", 2 * c.intermediate_size // ranks)
 
     kernel.embed_layer(None, weight("model.embed_tokens"), x)
     for index, (keys, values) in enumerate(caches):
         layer = f"model.layers.{index}"
-        parts = [weight(f"{layer}.self_attn.{part}_proj") for part in "qkv"]
-        fused = kernel.fuse_tensors(parts, fused_dim=0, num_groups=c.num_key_value_heads)
+        parts = [weight(f"{layer}.self_attn.{part}_proj", 0) for part in "qkv"]
+        fused = kernel.fuse_tensors(parts, fused_dim=0, num_groups=c.num_key_value_heads // ranks)
         kernel.rmsnorm_linear_layer(x, weight(f"{layer}.input_layernorm"), fused, qkv)
         kernel.attention_layer(
             qkv,
-            k_cache=kernel.attach_input(keys, f"layers.{index}.keys"),
-            v_cache=kernel.attach_input(values, f"layers.{index}.values"),
+            k_cache=attach(keys, f"layers.{index}.keys", 2),
+            v_cache=attach(values, f"layers.{index}.values", 2),
             q_norm=weight(f"{layer}.self_attn.q_norm"),
             k_norm=weight(f"{layer}.self_attn.k_norm"),
             cos_pos_embed=cos,
             sin_pos_embed=sin,
             output=mixed,
         )
-        kernel.linear_with_residual_layer(mixed, weight(f"{layer}.self_attn.o_proj"), x, x)
+        kernel.linear_with_residual_layer(mixed, weight(f"{layer}.self_attn.o_proj", 1), x, x)
+        allreduce(x)
 
-        parts = [weight(f"{layer}.mlp.{part}_proj") for part in ("gate", "up")]
+        parts = [weight(f"{layer}.mlp.{part}_proj", 0) for part in ("gate", "up")]
         fused = kernel.fuse_tensors(parts, fused_dim=0, num_groups=1)
         kernel.rmsnorm_linear_layer(x, weight(f"{layer}.post_attention_layernorm"), fused, gate_up)
-        kernel.silu_mul_linear_with_residual_layer(gate_up, weight(f"{layer}.mlp.down_proj"), x, x)
+        kernel.silu_mul_linear_with_residual_layer(
+            gate_up, weight(f"{layer}.mlp.down_proj", 1), x, x
+        )
+        allreduce(x)
     kernel.rmsnorm_linear_layer(x, weight("model.norm"), weight("lm_head"), logits)
 
 
@@ -96,7 +113,10 @@ def main() -> None:
     parser.add_argument("model", help="a folder or a Hugging Face id")
     parser.add_argument("--prompt", default="Why is the sky blue?")
     parser.add_argument("--max-tokens", type=int, default=256)
-    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    ranks = int(os.environ.get("OMPI_COMM_WORLD_SIZE", 1))
+    rank = int(os.environ.get("OMPI_COMM_WORLD_RANK", 0))
+    gpus = torch.cuda.device_count()
+    parser.add_argument("--device", default=f"cuda:{rank % gpus}" if gpus else "cpu")
     arguments = parser.parse_args()
 
     tokenizer: Any = AutoTokenizer.from_pretrained(arguments.model)
@@ -115,11 +135,15 @@ def main() -> None:
     caches = new_caches(model, *tokens.shape)
     prefill(model, prompt[:, :-1], caches)
 
-    kernel = build(model, step, tokens, caches, eos_token_id=model.generation_config.eos_token_id)
+    end_ids = model.generation_config.eos_token_id
+    kernel = build(
+        model, step, tokens, caches, world_size=ranks, mpi_rank=rank, eos_token_id=end_ids
+    )
     kernel.compile()
     kernel()
     kernel.finalize()
-    print(tokenizer.decode(tokens[0, count : int(step) + 1], skip_special_tokens=True))
+    if rank == 0:
+        print(tokenizer.decode(tokens[0, count : int(step) + 1], skip_special_tokens=True))
 
 
 if __name__ == "__main__":

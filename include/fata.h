@@ -53,7 +53,8 @@ FATA_API void fata_free(void *memory);
 FATA_API fata_status fata_pull(const char *name, fata_progress_fn progress, void *user,
                                char **folder, fata_error *err);
 
-/* Lines on what was found of the driver, GPUs, NVRTC, cuBLAS and the CPU. Free with fata_free. */
+/* Lines on what was found of the driver, GPUs, CUDA's libraries and the CPU. Free with fata_free.
+ */
 FATA_API char *fata_doctor(void);
 
 /* A model's tokenizer and chat template. Any number of threads may use one. */
@@ -121,12 +122,17 @@ typedef struct {
     /* Spreads the model over this many ranks (docs/ranks.md): groups of the CPU's threads, or GPUs
      * from the first on. A `device` such as "cuda:0,1" names each rank's GPU instead. */
     int32_t ranks;
+    /* Each process that mpirun started is one rank. All open the model, with the same options. Then
+     * rank 0 uses it, and the others call fata_follow. A failure of one ends the model for all. */
+    bool mpi;
 } fata_model_options;
 
 FATA_API fata_status fata_model_open(const char *name, const fata_model_options *options,
                                      fata_model **out, fata_error *err);
 /* Cancels the requests that have not ended. */
 FATA_API void fata_model_close(fata_model *model);
+/* Does this rank's share of the work, until rank 0 closes its model. Then close this one. */
+FATA_API fata_status fata_follow(fata_model *model, fata_error *err);
 
 typedef struct {
     int32_t token;
@@ -159,6 +165,7 @@ typedef struct {
     int64_t weight_bytes, kv_bytes;
     const fata_sampling *sampling; /* Of generation_config.json. Copy it to change some of it. */
     const char *weight_format;     /* As "packed, 12.13 bits a weight". */
+    int32_t rank;                  /* This process's, with the option `mpi`. */
 } fata_model_info;
 
 FATA_API const fata_model_info *fata_info(const fata_model *model);
@@ -296,7 +303,7 @@ typedef struct {
     void *user;
     bool loop; /* Shows a program as fata_loop_open compiles it, not as fata_program_open does. */
     const char *weight_format, *lora; /* As in fata_model_options, but "auto" is "stored". */
-    int32_t ranks;                    /* Likewise, with a whole device for each. */
+    int32_t ranks; /* Likewise, with a whole device for each. A loop's are all alike. */
 } fata_compile_options;
 
 /* Shows one level of a model's decode step or, when `name` ends in ".fata", of the tensor program
@@ -411,6 +418,9 @@ typedef struct {
     const char *device; /* "cpu", "cuda" or "cuda:N". Required. */
     int32_t threads;    /* Of the CPU. The default is one a core. */
     bool profile;       /* Times each task, for fata_loop_profile. */
+    /* With more than one, this is process `rank` of that many under mpirun. Each gives a program of
+     * its own, whose allreduces pair up in order. All open, run and close their loops together. */
+    int32_t ranks, rank;
 } fata_loop_options;
 
 /* Takes an address for each input but the step's, in the program's order, then for each output. The

@@ -22,6 +22,9 @@ class CompileOptions(Sized):
         ("progress", c_void_p),
         ("user", c_void_p),
         ("loop", c_bool),
+        ("weight_format", c_char_p),
+        ("lora", c_char_p),
+        ("ranks", c_int32),
     )
 
 
@@ -49,9 +52,9 @@ class Optimization(Sized):
     )
 
 
-def emit(text: str, level: str, arch: str = "sm_90", loop: bool = False) -> str:
+def emit(text: str, level: str, arch: str = "sm_90", loop: bool = False, ranks: int = 1) -> str:
     """One level of the program: "graph", "mugraph", "dot", "plan" or "cuda"."""
-    options = CompileOptions(emit=level.encode(), arch=arch.encode(), loop=loop)
+    options = CompileOptions(emit=level.encode(), arch=arch.encode(), loop=loop, ranks=ranks)
     memory, size = c_void_p(), c_size_t()
     call("fata_compile", text.encode(), byref(options), byref(memory), byref(size), None)
     return take_bytes(memory, size.value).decode()

@@ -14,7 +14,7 @@ Result = TypeVar("Result")
 ERROR_BYTES = 1024
 LOOK_SECONDS = 0.05
 # Where NVIDIA's wheels put NVRTC and cuBLAS: for CUDA 13, then for CUDA 12.
-WHEEL_FOLDERS = ("nvidia/cu13/lib", "nvidia/cuda_nvrtc/lib", "nvidia/cublas/lib")
+WHEEL_FOLDERS = ("nvidia/cu13/lib", "nvidia/cuda_nvrtc/lib", "nvidia/cublas/lib", "nvidia/nccl/lib")
 
 
 class FataError(RuntimeError):

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from fata._persistent_loop import Loop
 
 MAX_BATCH = 16
+MAX_RANKS = 8
 MOST_END_IDS = 14
 IO_CATEGORIES = ("cuda_tensor", "nvshmem_tensor")
 
@@ -72,19 +73,21 @@ def both_or_neither(check: Checks, **tensors: Buffer | None) -> Pair | None:
 class TaskGraph:
     """A kernel's `kn_graph`."""
 
-    def __init__(self, step: Step, device: Any) -> None:
+    def __init__(self, step: Step, device: Any, ranks: int) -> None:
+        self._ranks = ranks
         self._step = step
         self._device = device
 
-    def generate_task_graph(self, num_gpus: int = 1) -> dict[str, str]:
-        """The plan as JSON and the CUDA source, for the tensors' GPU or else for sm_90."""
-        if num_gpus != 1:
-            raise UnsupportedError(f"num_gpus is {num_gpus}, but a kernel runs on one GPU")
+    def generate_task_graph(self, num_gpus: int | None = None) -> dict[str, str]:
+        """The plan as JSON and the CUDA source, for the tensors' GPU or else for sm_90. Every rank
+        is taken to have this one's layers."""
+        if num_gpus not in (None, self._ranks):
+            raise InvalidError(f"num_gpus is {num_gpus}, but world_size is {self._ranks}")
         text, _ = self._step.finish()
         arch = architecture(self._device.index) if self._device.type == "cuda" else "sm_90"
         return {
-            "json_file": plan_json(emit(text, "plan", arch, loop=True)),
-            "cuda_code": emit(text, "cuda", arch, loop=True),
+            "json_file": plan_json(emit(text, "plan", arch, loop=True, ranks=self._ranks)),
+            "cuda_code": emit(text, "cuda", arch, loop=True, ranks=self._ranks),
         }
 
 
@@ -107,8 +110,8 @@ class PersistentKernel:
                 f"mpi_rank is {mpi_rank} and world_size is {world_size}, expected "
                 "0 <= mpi_rank < world_size"
             )
-        if world_size > 1:
-            raise UnsupportedError(f"world_size is {world_size}, but a kernel runs on one device")
+        if world_size > MAX_RANKS:
+            raise UnsupportedError(f"world_size is {world_size}, expected at most {MAX_RANKS}")
         self.world_size = world_size
         self.mpi_rank = mpi_rank
         self.trace_path: str | Path = f"fata_trace_{mpi_rank}.json"
@@ -117,11 +120,11 @@ class PersistentKernel:
         self._device = self._meta_tensors[1].device
         self._end_ids = checked_end_ids(eos_token_id)
         self._profiles = profiler_tensor is not None
-        self._step = Step(self._rows)
+        self._step = Step(self._rows, adds_residuals=mpi_rank == 0)
         self._tensor_count = 0
         self._loop: Loop | None = None
         self._finalized = False
-        self.kn_graph = TaskGraph(self._step, self._device)
+        self.kn_graph = TaskGraph(self._step, self._device, world_size)
 
     def _checks(self, layer: str) -> Checks:
         if self._loop or self._finalized:
@@ -334,12 +337,12 @@ class PersistentKernel:
         grid_dim: Hint = None,
         block_dim: Hint = None,
     ) -> None:
-        """The sum over one rank is its input, so `buffer` is not touched."""
+        """Sums over the ranks. The compiler has buffers of its own, so `buffer` is not touched."""
         check, step = self._checks("allreduce_layer"), self._step
         check.read("input", input, (self._rows, "features"))
         check.shaped("buffer", buffer, (self.world_size, *input.dims))
         check.write("output", output, input.dims, input)
-        step.write(output, "allreduce", step.read(input))
+        step.write(output, "allreduce", f"allreduce({step.read(input)})")
 
     def argmax_layer(
         self, input: Buffer, output: Buffer, grid_dim: Hint = None, block_dim: Hint = None
@@ -396,7 +399,15 @@ class PersistentKernel:
                 )
             memory = list(map(self._memory_for, outputs))
             inputs = self._step.text.inputs
-            self._loop = Loop(text, inputs, memory, self._meta_tensors, self._profiles)
+            self._loop = Loop(
+                text,
+                inputs,
+                memory,
+                self._meta_tensors,
+                self._profiles,
+                self.world_size,
+                self.mpi_rank,
+            )
         return self._loop
 
     def compile(self) -> None:

@@ -32,6 +32,8 @@ class LoopOptions(Sized):
         ("device", c_char_p),
         ("threads", c_int32),
         ("profile", c_bool),
+        ("ranks", c_int32),
+        ("rank", c_int32),
     )
 
 
@@ -71,6 +73,8 @@ class Loop:
         outputs: Sequence[torch.Tensor],
         meta_tensors: Sequence[torch.Tensor],
         profile: bool,
+        ranks: int,
+        rank: int,
     ) -> None:
         """`outputs` are those after `next`."""
         self._step, self._tokens = meta_tensors
@@ -86,7 +90,9 @@ class Loop:
         self._release = weakref.finalize(self, release, self._handle, self._device, self._process)
         self._release.atexit = False  # The driver may be gone by then.
         count = len(self._addresses)
-        options = LoopOptions(device=str(self._device).encode(), profile=profile)
+        options = LoopOptions(
+            device=str(self._device).encode(), profile=profile, ranks=ranks, rank=rank
+        )
         with keeping_current(self._device):
             call(
                 "fata_loop_open",

@@ -15,8 +15,9 @@ Pair = tuple[Buffer, Buffer]
 
 
 class Step:
-    def __init__(self, rows: int) -> None:
+    def __init__(self, rows: int, adds_residuals: bool) -> None:
         self.rows = rows
+        self._adds_residuals = adds_residuals  # Only one rank may, before an allreduce.
         self.text = Text(rows)
         self.vocabulary: int | None = None
         self.lengths: list[int] = []  # Of the caches and the RoPE tables.
@@ -73,7 +74,8 @@ class Step:
         self, x: str, weight: Buffer, residual: Buffer, output: Buffer
     ) -> None:
         product = self._product(x, weight, output.dtype).whole(self.text)
-        self.write(output, weight.name, f"{self.read(residual)} + {product}")
+        total = f"{self.read(residual)} + {product}" if self._adds_residuals else product
+        self.write(output, weight.name, total)
 
     def gated(self, gate_up: Buffer) -> str:
         gate, up = self._activation(gate_up).split(self.text, [gate_up.dims[1] // 2] * 2)

@@ -6,6 +6,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "base/arena.h"
 #include "base/util.h"
@@ -36,9 +37,17 @@ struct pool {
     int member_count;
 };
 
-int pool_core_count(void) {
+static int allowed_processors(void) {
     cpu_set_t allowed;
-    int count = sched_getaffinity(0, sizeof allowed, &allowed) == 0 ? CPU_COUNT(&allowed) : 1;
+    return sched_getaffinity(0, sizeof allowed, &allowed) == 0 ? CPU_COUNT(&allowed) : 1;
+}
+
+bool pool_has_every_core(void) {
+    return allowed_processors() >= sysconf(_SC_NPROCESSORS_ONLN);
+}
+
+int pool_core_count(void) {
+    int count = allowed_processors();
     FILE *smt = fopen("/sys/devices/system/cpu/smt/active", "re");
     if (smt) {
         count = fgetc(smt) == '1' ? count / 2 : count;

@@ -8,6 +8,7 @@ typedef struct pool pool;
 
 /* The physical cores that this process may run on. */
 int pool_core_count(void);
+bool pool_has_every_core(void);
 
 /* The calling thread counts as one of `workers`. */
 fata_status pool_new(int workers, pool **out, fata_error *err);

@@ -4,6 +4,7 @@
 
 #include "cli/flags.h"
 #include "cli/io.h"
+#include "cli/model.h"
 
 enum { EXIT_USAGE = 2 };
 
@@ -36,7 +37,7 @@ static int run_with(const command *c, char **words) {
         status = EXIT_USAGE;
     } else if (parsed == FLAGS_HELP) {
         flags_print_help(c);
-    } else if (!c->run(&args)) {
+    } else if (!(only_follows(c) ? follow_model : c->run)(&args)) {
         status = EXIT_FAILURE;
     }
     flags_free(&args);

@@ -1,5 +1,6 @@
 #include "cli/model.h"
 
+#include <stdlib.h>
 #include <string.h>
 
 #include "cli/flags.h"
@@ -24,6 +25,27 @@ static const flag flags[] = {
 };
 
 const flag_group model_flags = {"Flags of the model", flags};
+
+static long mpirun_says(const char *variable) {
+    const char *text = getenv(variable);
+    return text ? strtol(text, NULL, 10) : 0;
+}
+
+bool only_follows(const command *c) {
+    bool runs_model = false;
+    for (int i = 0; i < MAX_GROUPS; i++) {
+        runs_model |= c->groups[i] == &model_flags;
+    }
+    return runs_model && mpirun_says("OMPI_COMM_WORLD_RANK") > 0;
+}
+
+bool follow_model(const arguments *args) {
+    fata_model *model = NULL;
+    fata_error err;
+    bool ok = open_model(args, &model) && succeeded(fata_follow(model, &err), &err);
+    fata_model_close(model);
+    return ok;
+}
 
 bool open_tokenizer(const arguments *args, fata_tokenizer **out) {
     progress bar = {0};
@@ -52,13 +74,14 @@ bool open_model(const arguments *args, fata_model **out) {
         .weight_format = args->weight_format,
         .lora = args->lora,
         .ranks = args->ranks,
+        .mpi = mpirun_says("OMPI_COMM_WORLD_SIZE") > 1,
         .progress = progress_show,
         .user = &bar,
     };
     fata_error err;
     fata_status status = fata_model_open(args->model, &options, out, &err);
     progress_end(&bar);
-    if (status == FATA_OK) {
+    if (status == FATA_OK && fata_info(*out)->rank == 0) {
         say_fallback(*out, NULL);
     }
     return succeeded(status, &err);

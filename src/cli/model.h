@@ -16,6 +16,10 @@ extern const flag_group model_flags;
                     1, FATA_MAX_RANKS}
 // clang-format on
 
+/* Under mpirun, only rank 0 runs such a command. The others follow its model. */
+bool only_follows(const command *c);
+bool follow_model(const arguments *args);
+
 bool open_tokenizer(const arguments *args, fata_tokenizer **out);
 bool open_model(const arguments *args, fata_model **out);
 /* Says the info's `fallback`, unless it is still `said`. */

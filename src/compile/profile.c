@@ -11,6 +11,11 @@
 enum { PHASE_WAIT, PHASE_LOAD, PHASE_COMPUTE, PHASE_COUNT };
 enum { COLUMN_WIDTH = 11 };
 
+/* Another process's tasks are not. */
+static bool was_timed(const task_time *t) {
+    return t->end_ns != 0;
+}
+
 /* The phases add up to the task's duration, so that their slices nest inside its own. */
 static void split_phases(const task_time *t, int64_t *phase_ns) {
     int64_t left_ns = MAX(t->end_ns - t->begin_ns, 0);
@@ -61,7 +66,9 @@ static void write_trace(const plan *p, const task_time *times, int64_t start_ns,
                       w + 1, w);
         for (int place = 0; place < p->lists[w].tasks.count; place++) {
             int id = p->lists[w].tasks.at[place];
-            trace_task(p, id, &times[id], start_ns, out);
+            if (was_timed(&times[id])) {
+                trace_task(p, id, &times[id], start_ns, out);
+            }
         }
     }
     strbuf_puts(out, "\n]}\n");
@@ -158,7 +165,7 @@ static int64_t pool_stages(const plan *p, const task_time *times, int64_t start_
             for (int i = 0; i < PHASE_COUNT; i++) {
                 kind->phase_ns[i] += phase_ns[i];
             }
-            kind->task_count++;
+            kind->task_count += was_timed(&times[id]);
             end_ns = MAX(end_ns, times[id].end_ns);
         }
         kind->stage_count++;
@@ -210,7 +217,7 @@ static void write_table(const kind_list *kinds, int64_t step_ns, strbuf *out) {
 void profile_write(const plan *p, const task_time *times, strbuf *trace, strbuf *table) {
     int64_t start_ns = INT64_MAX;
     for (int id = 0; id < p->tasks.count; id++) {
-        start_ns = MIN(start_ns, times[id].begin_ns);
+        start_ns = was_timed(&times[id]) ? MIN(start_ns, times[id].begin_ns) : start_ns;
     }
     write_trace(p, times, start_ns, trace);
 

@@ -200,6 +200,17 @@ static const backend_calls calls = {
     .time_calls = cpu_program_time_calls,
 };
 
+/* Neighbours that mpirun has not bound to cores would each take all of them. */
+static fata_status threads_of_process(const cpu_options *options, int *out, fata_error *err) {
+    int64_t threads = cpu_target(options->threads).fuse.workers;
+    if (!options->threads && pool_has_every_core()) {
+        threads = MAX(threads / __builtin_popcount(options->processes.neighbours), 1);
+    }
+    TRY(peers_least(&options->processes, &threads, err));
+    *out = (int)threads;
+    return FATA_OK;
+}
+
 fata_status cpu_open(const cpu_options *options, backend **out, fata_error *err) {
     const tile_routines *tiles = tiles_find(options->routines);
     if (!tiles) {
@@ -212,7 +223,10 @@ fata_status cpu_open(const cpu_options *options, backend **out, fata_error *err)
                     MAX_THREADS);
     }
     int ranks = MAX(options->ranks, 1);
-    compile_target target = cpu_target(MAX(cpu_target(options->threads).fuse.workers / ranks, 1));
+    const peers *processes = &options->processes;
+    int workers = MAX(cpu_target(options->threads).fuse.workers / ranks, 1);
+    TRY(processes->count ? threads_of_process(options, &workers, err) : FATA_OK);
+    compile_target target = cpu_target(workers);
     int count = target.fuse.workers * ranks;
     pool *threads;
     TRY(pool_new(options->shuffle_seed ? 1 : count, &threads, err));
@@ -227,6 +241,13 @@ fata_status cpu_open(const cpu_options *options, backend **out, fata_error *err)
     }
     snprintf(cpu->base.description, sizeof cpu->base.description, "CPU, %d thread%s, %s", count,
              count == 1 ? "" : "s", tiles->name);
+    int neighbours = __builtin_popcount(processes->neighbours);
+    fata_status status =
+        neighbours ? backend_join(&cpu->base, processes, neighbours, err) : FATA_OK;
+    if (status != FATA_OK) {
+        close_backend(&cpu->base);
+        return status;
+    }
     *out = &cpu->base;
     return FATA_OK;
 }

@@ -11,7 +11,8 @@ typedef struct {
     const char *routines; /* As for tiles_find. */
     /* For tests. Unless 0, one thread runs all workers' tasks, in a random legal order. */
     uint64_t shuffle_seed;
-    int ranks; /* Each is an equal group of the threads, and has at least one. 0 means 1. */
+    int ranks;       /* Each is an equal group of the threads, and has at least one. 0 means 1. */
+    peers processes; /* In place of `ranks`. Each takes the fewest threads that any has. */
 } cpu_options;
 
 compile_target cpu_target(int threads);

@@ -8,6 +8,7 @@
 #include "base/util.h"
 #include "cpu/chunk.h"
 #include "plan/sampler.h"
+#include "plan/traffic.h"
 
 /* A checked plan cannot deadlock, so this is far above any task of a busy machine. */
 enum { WAIT_LIMIT_S = 600, TURNS_BETWEEN_CLOCKS = 1 << 16, NO_TASK = -1 };
@@ -33,6 +34,9 @@ typedef struct {
     char *workspace;
     float *scratch;
     worker_state *workers;
+    int first_worker, own_workers; /* This process's. */
+    stage_traffic *traffic;
+    int end_stage; /* The threads stop before it. */
     task_time *times;
     step_state step;
     int tokens[STEP_ROWS];
@@ -65,13 +69,16 @@ fata_status cpu_program_load(backend *b, const plan *pl, void *const *addresses,
     const mugraph *m = pl->mugraph;
     const cpu_backend *cpu = (cpu_backend *)b;
     int workers = m->launch.chunk_rows ? cpu->threads : pl->worker_count;
-    if (!cpu->shuffle_seed && workers != cpu->threads) {
+    int own = m->launch.chunk_rows ? workers : workers / MAX(b->processes.count, 1);
+    if (!cpu->shuffle_seed && own != cpu->threads) {
         return FAIL(err, FATA_INVALID, "the plan is for %d workers, but there are %d threads",
                     pl->worker_count, cpu->threads);
     }
     cpu_program *p = xcalloc(1, sizeof *p);
     arena *a = &p->arena;
     *p = (cpu_program){.backend = (cpu_backend *)b, .plan = pl, .options = *options};
+    p->first_worker = m->launch.chunk_rows ? 0 : b->processes.rank * own;
+    p->own_workers = own;
     p->codes = ARENA_NEW(a, task_code, m->codes.count);
     int64_t floats = 1;
     for (int i = 0; i < m->codes.count; i++) {
@@ -79,7 +86,7 @@ fata_status cpu_program_load(backend *b, const plan *pl, void *const *addresses,
         floats = MAX(floats, p->codes[i].scratch_floats);
     }
     floats = round_up(floats, BUFFER_ALIGNMENT);
-    int64_t scratch_bytes = floats * workers * (int64_t)sizeof(float);
+    int64_t scratch_bytes = floats * own * (int64_t)sizeof(float);
     p->workspace = aligned_alloc(BUFFER_ALIGNMENT, (size_t)pl->workspace_bytes + BUFFER_ALIGNMENT);
     p->scratch = aligned_alloc(BUFFER_ALIGNMENT, (size_t)scratch_bytes);
     if (!p->workspace || !p->scratch) {
@@ -96,10 +103,16 @@ fata_status cpu_program_load(backend *b, const plan *pl, void *const *addresses,
     }
     p->workers = ARENA_NEW(a, worker_state, workers);
     for (int w = 0; w < workers; w++) {
-        bool same_thread = w > 0 && p->backend->shuffle_seed;
-        p->workers[w].ev = same_thread ? p->workers[0].ev : eval_new(m, p->backend->tiles, a);
-        p->workers[w].scratch = p->scratch + w * floats;
+        /* What other processes make is here before a task needs it. */
+        p->workers[w].ended = INT32_MAX;
     }
+    for (int w = 0; w < own; w++) {
+        worker_state *worker = &p->workers[p->first_worker + w];
+        bool same_thread = w > 0 && p->backend->shuffle_seed;
+        worker->ev = same_thread ? worker[-1].ev : eval_new(m, p->backend->tiles, a);
+        worker->scratch = p->scratch + w * floats;
+    }
+    p->traffic = traffic_plan(pl, &b->processes, p->workspace, a);
     p->next_tokens = options->next_tokens < 0 ? NULL : addresses[options->next_tokens];
     p->times = options->profile ? ARENA_NEW(a, task_time, pl->tasks.count) : NULL;
     *out = (program *)p;
@@ -186,11 +199,34 @@ static bool run_task(cpu_program *p, int id) {
     return true;
 }
 
-static void run_list(void *user, int worker) {
+static void run_list(void *user, int thread) {
     cpu_program *p = user;
-    const id_list *tasks = &p->plan->lists[worker].tasks;
-    for (int place = 0; place < tasks->count && run_task(p, tasks->at[place]); place++) {
+    const id_list *tasks = &p->plan->lists[p->first_worker + thread].tasks;
+    for (int place = p->workers[p->first_worker + thread].ended; place < tasks->count; place++) {
+        int id = tasks->at[place];
+        if (plan_kernel(p->plan, id)->stage >= p->end_stage || !run_task(p, id)) {
+            return;
+        }
     }
+}
+
+/* Sets `end_stage` past the next stage that has messages, or else past the last. */
+static bool next_stretch(cpu_program *p) {
+    int stages = p->plan->mugraph->stage_count;
+    if (p->end_stage == stages) {
+        return false;
+    }
+    while (++p->end_stage < stages && !p->traffic[p->end_stage - 1].messages.count) {
+    }
+    return true;
+}
+
+static fata_status end_stretch(cpu_program *p, int rows, fata_error *err) {
+    stage_traffic *t = &p->traffic[p->end_stage - 1];
+    traffic_trim(t, rows);
+    return t->messages.count ? mpi_exchange(p->backend->base.processes.channel, t->messages.at,
+                                            t->messages.count, false, err)
+                             : FATA_OK;
 }
 
 /* A worker that is drawn runs as far as it can half the time, which spreads workers far apart. */
@@ -212,13 +248,16 @@ static void run_shuffled(cpu_program *p) {
 
 static fata_status run_step(cpu_program *p, fata_error *err) {
     p->stuck = NO_TASK;
-    for (int w = 0; w < p->plan->worker_count; w++) {
-        p->workers[w].ended = 0;
+    for (int w = 0; w < p->own_workers; w++) {
+        p->workers[p->first_worker + w].ended = 0;
     }
     if (p->backend->shuffle_seed) {
         run_shuffled(p);
-    } else {
+        return FATA_OK;
+    }
+    for (p->end_stage = 0; p->stuck == NO_TASK && next_stretch(p);) {
         pool_run(p->backend->pool, run_list, p);
+        TRY(end_stretch(p, 0, err));
     }
     return p->stuck == NO_TASK ? FATA_OK
                                : plan_timed_out(p->plan, p->stuck, WAIT_LIMIT_S * 1000, err);
@@ -231,10 +270,10 @@ fata_status cpu_program_call(program *opaque, void *const *addresses, void *stre
     return run_step((cpu_program *)opaque, err);
 }
 
-/* The shares of all a chunk's kernels are numbered in one sequence. */
+/* The shares of all a stretch's kernels are numbered in one sequence. */
 typedef struct {
     cpu_program *program;
-    int rows;
+    int rows, first_stage;
     atomic_int taken, ended;
 } chunk_call;
 
@@ -247,7 +286,12 @@ static void run_shares(void *user, int worker) {
     task_context c = {NULL, p->workers[worker].ev, p->backend->tiles, p->workers[worker].scratch};
     int share = call->taken++;
     for (int k = 0, first = 0; k < m->kernels.count; k++) {
-        const task_code *code = &p->codes[m->kernels.at[k].code];
+        const mu_kernel *kernel = &m->kernels.at[k];
+        if (kernel->stage < call->first_stage || kernel->stage >= p->end_stage ||
+            !peers_hold(&p->backend->base.processes, kernel->owner)) {
+            continue;
+        }
+        const task_code *code = &p->codes[kernel->code];
         int shares = chunk_shares(code, call->rows, p->backend->threads);
         c.block = code->block;
         for (; share < first + shares; share = call->taken++) {
@@ -264,9 +308,11 @@ static void run_shares(void *user, int worker) {
 fata_status cpu_program_call_rows(program *opaque, void *const *addresses, int rows,
                                   fata_error *err) {
     cpu_program *p = (cpu_program *)opaque;
-    (void)err;
     bind_tensors(p, addresses);
-    pool_run(p->backend->pool, run_shares, &(chunk_call){.program = p, .rows = rows});
+    for (int first = p->end_stage = 0; next_stretch(p); first = p->end_stage) {
+        pool_run(p->backend->pool, run_shares, &(chunk_call){p, rows, .first_stage = first});
+        TRY(end_stretch(p, rows, err));
+    }
     return FATA_OK;
 }
 
@@ -316,7 +362,7 @@ static void choose_tokens(cpu_program *p) {
     if (!sampled) {
         return;
     }
-    p->drawing_threads = sampled > 1 && !p->backend->shuffle_seed ? p->plan->worker_count : 1;
+    p->drawing_threads = sampled > 1 && !p->backend->shuffle_seed ? p->own_workers : 1;
     if (p->drawing_threads > 1) {
         pool_run(p->backend->pool, draw_rows, p);
     } else {
@@ -331,15 +377,14 @@ fata_status cpu_program_run(program *opaque, step_state *state, step_fn on_step,
     for (bool goes_on = true; goes_on && state->steps_left > 0; state->steps_left--) {
         p->step = *state;
         TRY(run_step(p, err));
-        if (!p->next_tokens) {
+        if (p->options.next_tokens < 0) {
             break;
         }
-        choose_tokens(p);
-        goes_on = false;
-        for (int row = 0; row < STEP_ROWS; row++) {
-            goes_on |= step_advance(state, row, p->tokens[row]);
+        if (peers_hold(&p->backend->base.processes, 0)) {
+            choose_tokens(p);
         }
-        goes_on &= !on_step || on_step(user, p->tokens, p->scores);
+        TRY(backend_end_step(&p->backend->base, state, p->tokens, p->scores, on_step, user,
+                             &goes_on, err));
     }
     return FATA_OK;
 }

@@ -11,7 +11,7 @@ typedef struct {
     pool *pool;
     const tile_routines *tiles;
     uint64_t shuffle_seed;
-    int threads; /* Of all ranks. */
+    int threads; /* Of all this process's ranks. */
 } cpu_backend;
 
 fata_status cpu_program_load(backend *b, const plan *p, void *const *addresses,

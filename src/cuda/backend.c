@@ -6,6 +6,7 @@
 #include "base/util.h"
 #include "cuda/call.h"
 #include "cuda/chunk.h"
+#include "cuda/link.h"
 #include "cuda/nvrtc.h"
 #include "cuda/program.h"
 #include "cuda/target.h"
@@ -14,12 +15,13 @@
 
 static void close_backend(backend *b) {
     cuda_backend *gpu = (cuda_backend *)b;
-    for (int rank = 1; rank < b->rank_count; rank++) {
+    for (int rank = 1; rank < b->rank_count && !b->processes.count; rank++) {
         b->ranks[rank]->calls->close(b->ranks[rank]);
     }
     if (gpu->context) {
         cuda_enter(gpu, NULL);
         cuda_upload_close(gpu);
+        link_close(gpu);
         if (gpu->tools) {
             gpu->cu->module_unload(gpu->tools);
         }

@@ -4,16 +4,18 @@
 #include <stdlib.h>
 
 #include "base/util.h"
+#include "cuda/link.h"
 #include "cuda/tile_chunk.h"
 #include "cuda/tools.h"
 
 /* Products take rows in such steps, so that cuBLAS chooses and loads few kernels. */
 enum { GEMM_ROW_STEP = 64 };
 
-/* Of one rank. The first is the program's handle. An edge lies in its writer's workspace. */
+/* Of one rank. The first is the program's handle. An edge lies in its writer's workspace, and
+ * is copied to those of other processes. */
 typedef struct cuda_chunk {
     cuda_kernel kernel;
-    struct cuda_chunk *ranks[MAX_RANKS]; /* Of the first. */
+    struct cuda_chunk *ranks[MAX_RANKS]; /* Of the first: those of this process. */
     int rank_count;
     void *event; /* Of all that has been queued, for a peer to follow. */
     arena arena;
@@ -21,6 +23,7 @@ typedef struct cuda_chunk {
     void **functions; /* By code. */
     char *workspace;  /* The edges, that of cuBLAS, and an expanded matrix. */
     gemm_library *gemms;
+    stage_traffic *traffic;
 } cuda_chunk;
 
 static fata_status check_product(const cuda_chunk *p, const chunk_code *code, fata_error *err) {
@@ -65,7 +68,8 @@ static fata_status load_rank(cuda_chunk *p, fata_error *err) {
     emit_chunk(&p->tiling, &source);
     TRY_OR_DONE(cuda_load_module(gpu, source.text, &p->kernel.module, err));
     TRY_OR_DONE(find_functions(p, err));
-    if (mugraph_ranks(pl->mugraph) > 1) {
+    p->traffic = traffic_plan(pl, &b->processes, p->workspace, &p->arena);
+    if (cuda_own_ranks(b, pl) > 1) {
         status =
             driver_check(gpu->cu->event_new(&p->event, CU_EVENT_UNTIMED), "make an event", err);
     }
@@ -76,7 +80,7 @@ done:
 
 fata_status cuda_chunk_load(backend *b, const plan *pl, program **out, fata_error *err) {
     cuda_chunk *first = xcalloc(1, sizeof *first);
-    for (int rank = 0; rank < mugraph_ranks(pl->mugraph); rank++) {
+    for (int rank = 0; rank < cuda_own_ranks(b, pl); rank++) {
         cuda_chunk *p = rank ? xcalloc(1, sizeof *p) : first;
         p->kernel = (cuda_kernel){.gpu = cuda_rank(b, rank), .plan = pl};
         first->ranks[first->rank_count++] = p;
@@ -156,10 +160,14 @@ static fata_status queue_product(const cuda_chunk *p, const chunk_code *code,
                       err);
 }
 
+static const cuda_chunk *chunk_of(const cuda_chunk *first, int owner) {
+    return first->ranks[first->rank_count > 1 ? owner : 0];
+}
+
 static fata_status queue_kernel(const cuda_chunk *first, int k, void *const *addresses, int rows,
                                 fata_error *err) {
     const plan *pl = first->kernel.plan;
-    const cuda_chunk *p = first->ranks[pl->mugraph->kernels.at[k].owner];
+    const cuda_chunk *p = chunk_of(first, pl->mugraph->kernels.at[k].owner);
     const cuda_backend *gpu = p->kernel.gpu;
     TRY(first->rank_count > 1 ? follow_peers(first, k, err) : FATA_OK);
     const chunk_code *code = &p->tiling.codes.at[p->tiling.code_of[k]];
@@ -167,7 +175,7 @@ static fata_status queue_kernel(const cuda_chunk *first, int k, void *const *add
     for (int i = 0; i < code->block.params.count; i++) {
         int tensor = pl->mugraph->kernels.at[k].args[i];
         int held = pl->buffer_of[tensor];
-        char *workspace = first->ranks[pl->mugraph->tensors.at[tensor].owner]->workspace;
+        char *workspace = chunk_of(first, pl->mugraph->tensors.at[tensor].owner)->workspace;
         args.tensors[i] =
             held == NO_BUFFER ? addresses[tensor] : workspace + pl->buffers.at[held].offset_bytes;
     }
@@ -188,10 +196,18 @@ static fata_status queue_kernel(const cuda_chunk *first, int k, void *const *add
 /* No kernel of a chunk waits for another block, so the stream always ends. */
 fata_status cuda_chunk_call(program *opaque, void *const *addresses, int rows, fata_error *err) {
     const cuda_chunk *p = (cuda_chunk *)opaque;
-    const cuda_backend *gpu = p->kernel.gpu;
+    cuda_backend *gpu = p->kernel.gpu;
+    const mugraph *m = p->kernel.plan->mugraph;
     TRY(cuda_enter(gpu, err));
-    for (int k = 0; k < p->kernel.plan->mugraph->kernels.count; k++) {
-        TRY(queue_kernel(p, k, addresses, rows, err));
+    for (int k = 0; k < m->kernels.count; k++) {
+        const mu_kernel *kernel = &m->kernels.at[k];
+        if (peers_hold(&gpu->base.processes, kernel->owner)) {
+            TRY(queue_kernel(p, k, addresses, rows, err));
+        }
+        if (k + 1 == m->kernels.count || kernel[1].stage != kernel->stage) {
+            traffic_trim(&p->traffic[kernel->stage], rows);
+            TRY(link_exchange(gpu, &p->traffic[kernel->stage].messages, err));
+        }
     }
     for (int rank = 0; rank < p->rank_count; rank++) {
         TRY(cuda_enter(p->ranks[rank]->kernel.gpu, err));

@@ -13,6 +13,7 @@ typedef struct {
     bool bulk_copy;   /* Else the ring is filled by cp.async. */
     int in_flight;    /* The most slots that are being filled at once; 0 lets the model decide. */
     int timeout_ms;
+    bool apart; /* Ranks cannot write to each other's memory, so a kernel knows only its own. */
 } cuda_device;
 
 /* A typical card of an architecture such as "sm_90". */
@@ -34,7 +35,14 @@ fata_status cuda_open(int ordinal, backend **out, fata_error *err);
 /* One rank for each ordinal. Ranks that name one GPU divide its SMs. */
 fata_status cuda_open_ranks(const int *ordinals, int count, backend **out, fata_error *err);
 
-/* Appends a line each on the driver, every GPU, NVRTC and cuBLAS: what was found, or the fix. */
+/* How many GPUs the driver sees; 0 without one. */
+int cuda_count(void);
+/* Makes an open GPU one rank of these. Unless they `may_map` each other's memory, and can, they
+ * pass their edges between launches. */
+fata_status cuda_join(backend *b, const peers *processes, bool may_map, fata_error *err);
+
+/* Appends a line each on the driver, every GPU, NVRTC, cuBLAS and NCCL: what was found, or the fix.
+ */
 void cuda_report(strbuf *out);
 
 #endif

@@ -4,6 +4,7 @@
 #include <pthread.h>
 
 #include "base/util.h"
+#include "cuda/cuda.h"
 #include "cuda/library.h"
 
 enum { OLDEST_VERSION = 12000 };
@@ -69,6 +70,12 @@ fata_status driver_check(int result, const char *doing, fata_error *err) {
     loaded.calls.error_text(result, &text);
     return FAIL(err, result == CU_OUT_OF_MEMORY ? FATA_NO_MEMORY : FATA_DEVICE,
                 "cannot %s: %s (CUDA error %d)", doing, text ? text : "unknown error", result);
+}
+
+int cuda_count(void) {
+    const driver *cu;
+    int count = 0;
+    return driver_get(&cu, NULL) == FATA_OK && cu->device_count(&count) == 0 ? count : 0;
 }
 
 fata_status driver_describe(int ordinal, gpu_facts *out, fata_error *err) {

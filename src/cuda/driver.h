@@ -18,6 +18,10 @@ typedef struct {
     unsigned attribute_count;
 } launch_config;
 
+typedef struct {
+    char bytes[64];
+} memory_handle;
+
 // clang-format off
 #define DRIVER_CALLS(X)                                                                           \
     X(init, "cuInit", unsigned)                                                                   \
@@ -28,6 +32,7 @@ typedef struct {
     X(device_name, "cuDeviceGetName", char *, int, int)                                           \
     X(device_attribute, "cuDeviceGetAttribute", int *, int, int)                                  \
     X(device_memory, "cuDeviceTotalMem_v2", size_t *, int)                                        \
+    X(device_id, "cuDeviceGetUuid_v2", void *, int)                                               \
     X(device_reaches, "cuDeviceCanAccessPeer", int *, int, int)                                   \
     X(context_reach, "cuCtxEnablePeerAccess", void *, unsigned)                                   \
     X(context_retain, "cuDevicePrimaryCtxRetain", void **, int)                                   \
@@ -36,6 +41,9 @@ typedef struct {
     X(memory_info, "cuMemGetInfo_v2", size_t *, size_t *)                                         \
     X(allocate, "cuMemAlloc_v2", void **, size_t)                                                 \
     X(release, "cuMemFree_v2", void *)                                                            \
+    X(memory_export, "cuIpcGetMemHandle", memory_handle *, void *)                                \
+    X(memory_map, "cuIpcOpenMemHandle_v2", void **, memory_handle, unsigned)                      \
+    X(memory_unmap, "cuIpcCloseMemHandle", void *)                                                \
     X(host_allocate, "cuMemHostAlloc", void **, size_t, unsigned)                                 \
     X(host_release, "cuMemFreeHost", void *)                                                      \
     X(fill, "cuMemsetD8Async", void *, unsigned char, size_t, void *)                             \
@@ -86,6 +94,7 @@ enum {
     CU_LAUNCH_CLUSTER = 4,
     CU_LAUNCH_EARLY = 6, /* Programmatic stream serialization. */
     FIRST_EARLY_LAUNCH_ARCH = 90,
+    CU_MAP_WITH_PEER_ACCESS = 1,
     CU_HOST_PORTABLE = 1,
     CU_HOST_MAPPED = 2,
     CU_STREAM_NON_BLOCKING = 1,

@@ -15,10 +15,18 @@ typedef struct {
     void *tools;   /* The module of device/tools.cuh, once it is needed. */
     char *staging; /* Of upload.c, likewise. */
     pool *stagers;
+    void *nccl;  /* Among processes, the communicator if there is one; or else... */
+    char *relay; /* ...pinned memory that messages pass through. */
+    int64_t relay_bytes;
 } cuda_backend;
 
 static inline cuda_backend *cuda_rank(const backend *first, int rank) {
     return (cuda_backend *)first->ranks[rank];
+}
+
+/* How many of the plan's ranks are in this process. */
+static inline int cuda_own_ranks(const backend *b, const plan *p) {
+    return b->processes.count ? 1 : mugraph_ranks(p->mugraph);
 }
 
 /* Makes the GPU current on this thread. */

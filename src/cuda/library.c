@@ -12,15 +12,15 @@
 enum { NEWEST_MAJOR = 13, OLDEST_MAJOR = 12 };
 
 /* `folder` ends in a slash, or is empty for the loader's path. */
-static void *open_in(arena *a, const char *folder, const char *name, int newest_major) {
+static void *open_in(arena *a, const char *folder, const char *name, int newest, int oldest) {
     void *library = NULL;
-    for (int major = MIN(newest_major, NEWEST_MAJOR); !library && major >= OLDEST_MAJOR; major--) {
+    for (int major = newest; !library && major >= oldest; major--) {
         library = dlopen(arena_printf(a, "%slib%s.so.%d", folder, name, major), RTLD_LAZY);
     }
     return library;
 }
 
-void *library_open(const char *name, int newest_major) {
+static void *search(const char *name, int newest, int oldest) {
     arena a = {0};
     const char *own = getenv("FATA_CUDA_LIB");
     const char *toolkit = getenv("CUDA_HOME");
@@ -34,12 +34,12 @@ void *library_open(const char *name, int newest_major) {
     };
     void *library = NULL;
     for (int i = 0; !library && i < COUNT_OF(folders); i++) {
-        library = folders[i] ? open_in(&a, folders[i], name, newest_major) : NULL;
+        library = folders[i] ? open_in(&a, folders[i], name, newest, oldest) : NULL;
     }
     const char *wheels = getenv("FATA_CUDA_WHEELS");
     while (!library && wheels && *wheels) {
         int length = (int)strcspn(wheels, ":");
-        library = open_in(&a, arena_printf(&a, "%.*s/", length, wheels), name, newest_major);
+        library = open_in(&a, arena_printf(&a, "%.*s/", length, wheels), name, newest, oldest);
         wheels += length + (wheels[length] == ':');
     }
     free(cache);
@@ -47,18 +47,15 @@ void *library_open(const char *name, int newest_major) {
     return library;
 }
 
+void *library_open(const char *name, int newest_major) {
+    return search(name, MIN(newest_major, NEWEST_MAJOR), OLDEST_MAJOR);
+}
+
+void *library_open_version(const char *name, int major) {
+    return search(name, major, major);
+}
+
 const char *library_path(void *library) {
     struct link_map *map;
     return dlinfo(library, RTLD_DI_LINKMAP, &map) == 0 ? map->l_name : "";
-}
-
-const char *library_bind(void *library, const library_symbol *symbols, int count, void *table) {
-    for (int i = 0; i < count; i++) {
-        void *function = dlsym(library, symbols[i].name);
-        if (!function) {
-            return symbols[i].name;
-        }
-        memcpy((char *)table + symbols[i].offset, &function, sizeof function);
-    }
-    return NULL;
 }

@@ -3,6 +3,7 @@
 #define FATA_CUDA_LIBRARY_H
 
 #include "base/error.h"
+#include "base/symbols.h"
 
 #define CUDA_LIBRARY_FIX                                                                      \
     "install the CUDA toolkit or the Python package's [cuda] extra, run scripts/run, or set " \
@@ -12,16 +13,10 @@
  * FATA_CUDA_LIB, on the loader's path, in a toolkit, in Fata's cache, and last in the folders of
  * FATA_CUDA_WHEELS, which the Python package sets. NULL if there is none. */
 void *library_open(const char *name, int newest_major);
+/* In the same places, a library whose version is not CUDA's. */
+void *library_open_version(const char *name, int major);
 
 /* The file that an open library was loaded from. */
 const char *library_path(void *library);
-
-typedef struct {
-    const char *name;
-    size_t offset;
-} library_symbol;
-
-/* Fills a struct of function pointers. Returns the name of a symbol that is missing, or NULL. */
-const char *library_bind(void *library, const library_symbol *symbols, int count, void *table);
 
 #endif

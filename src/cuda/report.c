@@ -3,6 +3,7 @@
 #include "cuda/driver.h"
 #include "cuda/gemm.h"
 #include "cuda/library.h"
+#include "cuda/nccl.h"
 #include "cuda/nvrtc.h"
 #include "cuda/target.h"
 
@@ -40,4 +41,6 @@ void cuda_report(strbuf *out) {
     strbuf_printf(out, "\ncuBLAS: %s\n",
                   gemm_path() ? gemm_path()
                               : "not found, so prompts are read slowly; " CUDA_LIBRARY_FIX);
+    strbuf_printf(out, "NCCL: %s\n",
+                  nccl_find() ? nccl_find() : "not found; only ranks under mpirun would use it");
 }

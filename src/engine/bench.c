@@ -4,7 +4,7 @@
 #include <stdlib.h>
 
 #include "base/util.h"
-#include "engine/engine.h"
+#include "engine/orders.h"
 
 enum { DEFAULT_CONTEXT = 512, GPU_STEPS = FATA_BENCH_MARGIN, CPU_STEPS = 32, RUNS = 5 };
 
@@ -93,6 +93,7 @@ static fata_status time_decoding(fata_model *m, fata_benchmark *b, int half, fat
     }
     TRY_OR_DONE(engine_bucket(m, b->batch, &decoding, err));
     pages_forget(&m->pages);
+    TRY_OR_DONE(orders_give(m, &(order){.kind = ORDER_RANDOMIZE_KV}, NULL, err));
     TRY_OR_DONE(tensors_randomize_kv(&m->tensors, err));
     status = engine_time_steps(m, decoding, b->batch, b->context - half, 2 * half, c.source,
                                &b->step_ms, err);

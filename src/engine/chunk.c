@@ -5,6 +5,7 @@
 #include "base/util.h"
 #include "compile/compile.h"
 #include "compile/proof.h"
+#include "engine/orders.h"
 #include "engine/room.h"
 
 typedef int32_t chunk_fields[STEP_FIELDS][CHUNK_ROWS];
@@ -36,16 +37,33 @@ static fata_status compile_chunk(fata_model *m, chunk_program *c, fata_error *er
                           &c->program, err);
 }
 
+/* Processes read chunks only if all can. */
+static fata_status prepare_or_fall_back(fata_model *m, chunk_program *c, fata_error *err) {
+    fata_error cause = {"another rank cannot read chunks"};
+    fata_status status = room_advise(m, compile_chunk(m, c, &cause), &cause);
+    if (status != FATA_OK && status != FATA_UNSUPPORTED && status != FATA_NO_MEMORY) {
+        return FAIL(err, status, "%s", cause.message);
+    }
+    bool compiled = status == FATA_OK;
+    TRY(peers_all(&m->backend->processes, &compiled, err));
+    if (!compiled && c->program) {
+        m->backend->calls->unload(c->program);
+        c->program = NULL;
+    }
+    if (!compiled) {
+        engine_fall_back(m, "long prompts are read slowly", &cause);
+    }
+    return FATA_OK;
+}
+
 fata_status engine_chunk_prepare(fata_model *m, int *rows, fata_error *err) {
     if (!m->chunk) {
+        TRY(orders_give(m, &(order){.kind = ORDER_PREPARE_CHUNK}, NULL, err));
         m->chunk = xcalloc(1, sizeof *m->chunk);
-        fata_error cause;
-        fata_status status = room_advise(m, compile_chunk(m, m->chunk, &cause), &cause);
-        if (status == FATA_UNSUPPORTED || status == FATA_NO_MEMORY) {
-            engine_fall_back(m, "long prompts are read slowly", &cause);
-        } else if (status != FATA_OK) {
+        fata_status status = prepare_or_fall_back(m, m->chunk, err);
+        if (status != FATA_OK) {
             engine_chunk_close(m);
-            return FAIL(err, status, "%s", cause.message);
+            return peers_settle(&m->backend->processes, status);
         }
     }
     *rows = m->chunk->program ? CHUNK_ROWS : 0;
@@ -60,8 +78,10 @@ fata_status engine_chunk(fata_model *m, int request, int first, const int32_t *t
         fields[STEP_TOKEN][row] = row < count ? tokens[row] : 0;
         fields[STEP_POSITION][row] = row < count ? first + row : STEP_IDLE;
     }
-    TRY(m->backend->calls->upload(m->backend, c->fields, fields, sizeof fields, err));
-    return m->backend->calls->call_rows(c->program, c->addresses, count, err);
+    backend *b = m->backend;
+    TRY(b->calls->upload(b, c->fields, fields, sizeof fields, err));
+    TRY(orders_give(m, &(order){ORDER_CHUNK, request, first, .count = count}, tokens, err));
+    return peers_settle(&b->processes, b->calls->call_rows(c->program, c->addresses, count, err));
 }
 
 void engine_chunk_close(fata_model *m) {

@@ -3,6 +3,7 @@
 #include <ctype.h>
 #include <stdlib.h>
 
+#include "base/util.h"
 #include "cpu/cpu.h"
 #include "cuda/cuda.h"
 
@@ -74,6 +75,68 @@ fata_status device_open_ranks(const char *name, int threads, int ranks, opened_d
     return cpu_open(
         &(cpu_options){.threads = threads, .routines = device_cpu_routines(), .ranks = ranks},
         &out->backend, err);
+}
+
+/* Unless they are named, the ranks of a host take its GPUs in turn. */
+static fata_status choose_gpu(const char *name, const peers *processes, int *ordinal,
+                              fata_error *err) {
+    int ordinals[MAX_RANKS];
+    int named = device_is_auto(name) ? 0 : parse_ordinals(name, ordinals);
+    if (!named && !device_is_auto(name) && strcmp(name, "cuda") != 0) {
+        return refuse_name(name, err);
+    }
+    if (named > 1 && named != processes->count) {
+        return FAIL(err, FATA_INVALID, "there are %d processes, but the device \"%s\" names %d",
+                    processes->count, name, named);
+    }
+    int place = __builtin_popcount(processes->neighbours & ((1U << processes->rank) - 1));
+    *ordinal = named ? ordinals[processes->rank % named] : place % MAX(cuda_count(), 1);
+    return FATA_OK;
+}
+
+static void close_gpu(opened_device *d) {
+    if (d->backend) {
+        d->backend->calls->close(d->backend);
+    }
+    d->backend = NULL;
+}
+
+static fata_status join(const char *name, const cpu_options *cpu, bool by_stage, opened_device *out,
+                        fata_error *err) {
+    bool automatic = device_is_auto(name);
+    if (automatic || strcmp(name, "cpu") != 0) {
+        int ordinal;
+        TRY(choose_gpu(name, &cpu->processes, &ordinal, err));
+        fata_status status = cuda_open(ordinal, &out->backend, automatic ? &out->fallback : err);
+        TRY(automatic ? FATA_OK : status);
+    }
+    out->on_gpu = out->backend != NULL;
+    TRY(peers_all(&cpu->processes, &out->on_gpu, err));
+    if (out->on_gpu) {
+        return cuda_join(out->backend, &cpu->processes, !by_stage, err);
+    }
+    if (out->backend) {
+        error_set(&out->fallback, "another rank has no GPU");
+        TRY(automatic ? FATA_OK : FAIL(err, FATA_DEVICE, "%s", out->fallback.message));
+        close_gpu(out);
+    }
+    return cpu_open(cpu, &out->backend, err);
+}
+
+fata_status device_join(const char *name, int threads, int ranks, bool by_stage, opened_device *out,
+                        fata_error *err) {
+    *out = (opened_device){0};
+    cpu_options cpu = {.threads = threads, .routines = device_cpu_routines()};
+    TRY(peers_open(&cpu.processes, err));
+    fata_status status =
+        ranks && ranks != cpu.processes.count
+            ? FAIL(err, FATA_INVALID, "there are to be %d ranks, but mpirun started %d processes",
+                   ranks, cpu.processes.count)
+            : join(name, &cpu, by_stage, out, err);
+    if (peers_settle(&cpu.processes, status) != FATA_OK) {
+        close_gpu(out);
+    }
+    return status;
 }
 
 fata_status device_open(const char *name, int threads, opened_device *out, fata_error *err) {

@@ -16,6 +16,10 @@ fata_status device_open(const char *name, int threads, opened_device *out, fata_
 /* With `ranks` as in fata_model_options too. */
 fata_status device_open_ranks(const char *name, int threads, int ranks, opened_device *out,
                               fata_error *err);
+/* As one rank of an MPI job, which must have `ranks` unless that is 0. With `by_stage`, GPUs pass
+ * their edges between launches. */
+fata_status device_join(const char *name, int threads, int ranks, bool by_stage, opened_device *out,
+                        fata_error *err);
 fata_status device_check_ranks(int ranks, fata_error *err);
 
 /* The tile routines that FATA_CPU_ROUTINES asks for, or NULL. */

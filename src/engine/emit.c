@@ -6,6 +6,7 @@
 #include "cuda/cuda.h"
 #include "engine/engine.h"
 #include "engine/loop.h"
+#include "fuse/merge.h"
 #include "ir/parse.h"
 
 typedef enum { EMIT_GRAPH, EMIT_MUGRAPH, EMIT_DOT, EMIT_PLAN, EMIT_CUDA, EMIT_CUBIN } emit_level;
@@ -33,6 +34,7 @@ static fata_status find_level(const char *name, emit_level *out, fata_error *err
 
 static fata_status read_options(const fata_compile_options *options, emission *e, fata_error *err) {
     TRY(find_level(options->emit ? options->emit : "cuda", &e->level, err));
+    TRY(device_check_ranks(options->ranks, err));
     e->rows = options->rows ? options->rows : 1;
     if (e->rows != CHUNK_ROWS &&
         (e->rows < 1 || e->rows > STEP_ROWS || (e->rows & (e->rows - 1)) != 0)) {
@@ -100,7 +102,6 @@ static fata_status emit_model(emission *e, const char *name, const fata_compile_
     TRY_OR_DONE(model_open(name, false, options->progress, options->user, &source, err));
     TRY_OR_DONE(model_adapt(&source, options->lora, err));
     TRY_OR_DONE(formats_read(options->weight_format, &source.formats, err));
-    TRY_OR_DONE(device_check_ranks(options->ranks, err));
     source.ranks = options->ranks;
     if (e->rows == CHUNK_ROWS) {
         e->target = target_for_chunks(e->target, CHUNK_ROWS);
@@ -116,7 +117,20 @@ done:
     return status;
 }
 
-static fata_status emit_program(emission *e, const char *path, bool loop, fata_error *err) {
+static fata_status merge_copies(graph **g, int ranks, arena *a, fata_error *err) {
+    graph *copies[MAX_RANKS];
+    for (int rank = 0; rank < ranks; rank++) {
+        copies[rank] = *g;
+    }
+    return ranks > 1 ? merge_graphs(copies, ranks, a, g, err) : FATA_OK;
+}
+
+static fata_status emit_program(emission *e, const char *path, const fata_compile_options *options,
+                                fata_error *err) {
+    if (options->ranks > 1 && !options->loop) {
+        return FAIL(err, FATA_INVALID, "ranks is %d, but a program that is called has one",
+                    options->ranks);
+    }
     if (e->rows != 1) {
         return FAIL(err, FATA_INVALID, "rows is %d, but a program states its own shapes", e->rows);
     }
@@ -124,8 +138,9 @@ static fata_status emit_program(emission *e, const char *path, bool loop, fata_e
     graph *g;
     fata_status status;
     TRY_OR_DONE(program_read(path, &a, &g, err));
-    if (loop) {
+    if (options->loop) {
         TRY_OR_DONE(loop_check(g, err));
+        TRY_OR_DONE(merge_copies(&g, options->ranks, &a, err));
         e->target = target_for_loops(e->target);
     } else {
         e->target = target_for_calls(e->target);
@@ -153,7 +168,7 @@ fata_status fata_compile(const char *name, const fata_compile_options *options, 
     TRY(read_options(&own, &e, err));
 
     fata_status status;
-    TRY_OR_DONE(names_program(name) ? emit_program(&e, name, own.loop, err)
+    TRY_OR_DONE(names_program(name) ? emit_program(&e, name, &own, err)
                                     : emit_model(&e, name, &own, err));
     *size = e.bytes.length;
     *bytes = strbuf_take(&e.bytes);

@@ -5,9 +5,11 @@
 #include "base/util.h"
 #include "compile/proof.h"
 #include "engine/chunk.h"
+#include "engine/orders.h"
 #include "engine/packing.h"
 #include "engine/room.h"
 #include "engine/scheduler.h"
+#include "plan/traffic.h"
 
 fata_status engine_plan_bucket(fata_model *m, int index, fata_error *err) {
     bucket *b = &m->buckets[index];
@@ -73,6 +75,7 @@ static fata_status load_tensors(fata_model *m, const fata_model_options *options
         first->planned = false;
         /* Any bucket's plan gives the layouts of all. */
         TRY(engine_plan_bucket(m, 0, err));
+        TRY(traffic_agree(&first->plan, &m->backend->processes, err));
         m->kv_tokens = options->kv_tokens ? options->kv_tokens : room_default_kv_tokens(m);
         TRY(tensors_open(m->backend, &first->step, first->plan.mugraph,
                          pages_needed(m->kv_tokens, first->step.positions), m->source.formats.twins,
@@ -81,13 +84,23 @@ static fata_status load_tensors(fata_model *m, const fata_model_options *options
     return FATA_OK;
 }
 
-static fata_status open_model(fata_model *m, const char *name, const fata_model_options *options,
+/* All processes take rank 0's size of pool. */
+static fata_status open_device(fata_model *m, fata_model_options *options, fata_error *err) {
+    TRY(options->mpi ? device_join(options->device, options->threads, options->ranks,
+                                   options->no_megakernel, &m->device, err)
+                     : device_open_ranks(options->device, options->threads, options->ranks,
+                                         &m->device, err));
+    m->backend = m->device.backend;
+    return peers_broadcast(&m->backend->processes, 0, &options->kv_tokens,
+                           sizeof options->kv_tokens, err);
+}
+
+static fata_status open_model(fata_model *m, const char *name, fata_model_options *options,
                               fata_error *err) {
     format_choice formats;
     TRY(check_options(options, err));
     TRY(formats_read(options->weight_format, &formats, err));
-    TRY(device_open_ranks(options->device, options->threads, options->ranks, &m->device, err));
-    m->backend = m->device.backend;
+    TRY(open_device(m, options, err));
     m->borrows = options->config_json != NULL;
     if (m->borrows && m->backend->rank_count > 1) {
         return FAIL(err, FATA_UNSUPPORTED, "weights that are lent cannot be spread over ranks");
@@ -107,8 +120,10 @@ static fata_status open_model(fata_model *m, const char *name, const fata_model_
     const step_graph *step = &m->buckets[0].step;
     const mugraph *layouts = m->buckets[0].plan.mugraph;
     TRY(pages_open(&m->pages, m->tensors.pages, step->positions, !options->no_prefix_cache, err));
-    TRY(sampling_open(m->backend, m->tensors.addresses[mugraph_find_tensor(layouts, STEP_LOGITS)],
-                      step->vocabulary, &m->sampling, err));
+    m->info.rank = m->backend->processes.rank;
+    const float *logits = m->tensors.addresses[mugraph_find_tensor(layouts, STEP_LOGITS)];
+    TRY(m->info.rank ? FATA_OK
+                     : sampling_open(m->backend, logits, step->vocabulary, &m->sampling, err));
 
     m->options = (program_options){.cut = options->no_megakernel,
                                    .profile = options->profile,
@@ -129,8 +144,12 @@ fata_status engine_open(const char *name, const fata_model_options *options, boo
     fata_model *m = xcalloc(1, sizeof *m);
     m->tuned = tuned;
     queue_open(&m->queue);
-    fata_status status = room_advise(m, open_model(m, name, options, err), err);
+    fata_model_options own = *options;
+    fata_status status = room_advise(m, open_model(m, name, &own, err), err);
     if (status != FATA_OK) {
+        if (m->backend) {
+            peers_settle(&m->backend->processes, status);
+        }
         fata_model_close(m);
         return status;
     }
@@ -153,6 +172,9 @@ void fata_model_close(fata_model *model) {
         return;
     }
     scheduler_close(model);
+    if (model->backend) {
+        orders_give(model, &(order){.kind = ORDER_CLOSE}, NULL, NULL);
+    }
     for (int i = 0; i < BUCKET_COUNT; i++) {
         if (model->buckets[i].program) {
             model->backend->calls->unload(model->buckets[i].program);
@@ -183,11 +205,12 @@ fata_status engine_bucket(fata_model *m, int rows, const bucket **out, fata_erro
     bucket *b = &m->buckets[index];
     if (!b->program) {
         int64_t begin_ns = clock_ns();
-        TRY(engine_plan_bucket(m, index, err));
+        TRY(orders_give(m, &(order){ORDER_BUCKET, .index = index}, NULL, err));
+        TRY(peers_settle(&m->backend->processes, engine_plan_bucket(m, index, err)));
         program *loaded;
         fata_status status = m->backend->calls->load(m->backend, &b->plan, m->tensors.addresses,
                                                      &m->options, &loaded, err);
-        TRY(room_advise(m, status, err));
+        TRY(peers_settle(&m->backend->processes, room_advise(m, status, err)));
         b->program = loaded;
         m->compile_ns += clock_ns() - begin_ns;
     }
@@ -206,16 +229,26 @@ fata_status engine_check_idle(fata_model *m, const char *function, fata_error *e
     return FATA_OK;
 }
 
+static fata_status upload_slot(fata_model *m, int slot, fata_error *err) {
+    page_slot *s = &m->pages.slots[slot];
+    const int32_t *fresh = s->table + s->uploaded;
+    order o = {ORDER_PAGES, slot, s->uploaded, .count = s->held - s->uploaded};
+    TRY(orders_give(m, &o, fresh, err));
+    for (int rank = 0; rank < m->backend->rank_count; rank++) {
+        backend *b = m->backend->ranks[rank];
+        int32_t *table = m->tensors.page_tables[rank];
+        TRY(table ? b->calls->upload(b, table + slot * m->pages.width + o.first, fresh,
+                                     o.count * (int64_t)sizeof *table, err)
+                  : FATA_OK);
+    }
+    s->uploaded = s->held;
+    return FATA_OK;
+}
+
 fata_status engine_upload_pages(fata_model *m, fata_error *err) {
     for (int slot = 0; slot < STEP_ROWS; slot++) {
-        page_slot *s = &m->pages.slots[slot];
-        for (int rank = 0; rank < m->backend->rank_count && s->uploaded < s->held; rank++) {
-            backend *b = m->backend->ranks[rank];
-            int32_t *to = (int32_t *)m->tensors.page_tables[rank] + slot * m->pages.width;
-            TRY(b->calls->upload(b, to + s->uploaded, s->table + s->uploaded,
-                                 (s->held - s->uploaded) * (int64_t)sizeof *to, err));
-        }
-        s->uploaded = MAX(s->uploaded, s->held);
+        const page_slot *s = &m->pages.slots[slot];
+        TRY(s->uploaded < s->held ? upload_slot(m, slot, err) : FATA_OK);
     }
     return FATA_OK;
 }
@@ -224,7 +257,8 @@ fata_status engine_run(fata_model *m, const bucket *b, step_state *state, int st
                        step_fn on_step, void *user, fata_error *err) {
     state->steps_left = MIN(steps, MAX_RUN_STEPS);
     m->last_run = b;
-    return m->backend->calls->run(b->program, state, on_step, user, err);
+    TRY(orders_give(m, &(order){ORDER_RUN, (int)(b - m->buckets), .state = *state}, NULL, err));
+    return backend_run(m->backend, b->program, state, on_step, user, err);
 }
 
 fata_status engine_check_tokens(const fata_model *m, const int32_t *tokens, size_t count,

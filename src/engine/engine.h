@@ -41,6 +41,7 @@ struct fata_model {
     backend *backend; /* The device's. */
     bool tuned;       /* By what is stored, if anything. */
     bool borrows;     /* The caller's weights. */
+    bool follows;     /* Rank 0's orders. */
     tuning tuning;
     program_options options;
     bucket buckets[BUCKET_COUNT]; /* Of 1, 2, 4, ... rows. */

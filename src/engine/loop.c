@@ -10,7 +10,9 @@
 #include "compile/profile.h"
 #include "compile/proof.h"
 #include "engine/engine.h"
+#include "fuse/merge.h"
 #include "ir/parse.h"
+#include "plan/traffic.h"
 
 struct fata_loop {
     arena arena;
@@ -66,6 +68,27 @@ fata_status loop_check(const graph *g, fata_error *err) {
     return FATA_OK;
 }
 
+/* Each rank compiles all ranks' programs together. */
+static fata_status merge_programs(fata_loop *loop, graph **g, fata_error *err) {
+    const peers *processes = &loop->device.backend->processes;
+    arena *a = &loop->arena;
+    graph *graphs[MAX_RANKS];
+    strbuf own = {0};
+    graph_print(*g, &own);
+    char *own_text = arena_strndup(a, own.text, own.length);
+    int64_t length = (int64_t)own.length;
+    int64_t lengths[MAX_RANKS];
+    strbuf_free(&own);
+    TRY(peers_gather(processes, &length, sizeof length, lengths, err));
+    for (int rank = 0; rank < processes->count; rank++) {
+        char *text = rank == processes->rank ? own_text : ARENA_NEW(a, char, lengths[rank]);
+        TRY(peers_broadcast(processes, rank, text, lengths[rank], err));
+        TRY(program_parse(text, (size_t)lengths[rank], a, &graphs[rank], err));
+    }
+    TRY(merge_graphs(graphs, processes->count, a, g, err));
+    return loop_check(*g, err);
+}
+
 static uintptr_t end_of(const mu_tensor *t, const void *address) {
     int64_t bytes = layout_bytes(&t->layout);
     return (uintptr_t)address + (uintptr_t)bytes;
@@ -76,7 +99,7 @@ static fata_status check_overlaps(const mugraph *m, void *const *addresses, fata
     const mu_tensor *tensors = m->tensors.at;
     int count = mugraph_outer_count(m);
     for (int w = 0; w < count; w++) {
-        for (int t = 0; t < count && tensors[w].writer != NO_KERNEL; t++) {
+        for (int t = 0; t < count && addresses[w] && tensors[w].writer != NO_KERNEL; t++) {
             if (t != w && addresses[t] &&
                 (uintptr_t)addresses[t] < end_of(&tensors[w], addresses[w]) &&
                 (uintptr_t)addresses[w] < end_of(&tensors[t], addresses[t])) {
@@ -88,14 +111,18 @@ static fata_status check_overlaps(const mugraph *m, void *const *addresses, fata
     return FATA_OK;
 }
 
-/* Fills in one address for each input and output. The step's inputs have none. */
+static bool is_given(const fata_loop *loop, const mu_tensor *t) {
+    return t->layout.role != ROLE_STEP && peers_hold(&loop->device.backend->processes, t->owner);
+}
+
+/* Fills in the address of each input and output that the caller has. */
 static fata_status place_tensors(const fata_loop *loop, void *const *given, size_t given_count,
                                  void **addresses, fata_error *err) {
     const mugraph *m = loop->plan.mugraph;
     int count = mugraph_outer_count(m);
     size_t wanted = 0;
     for (int i = 0; i < count; i++) {
-        wanted += m->tensors.at[i].layout.role != ROLE_STEP;
+        wanted += is_given(loop, &m->tensors.at[i]);
     }
     if (given_count != wanted) {
         return FAIL(err, FATA_INVALID,
@@ -104,7 +131,7 @@ static fata_status place_tensors(const fata_loop *loop, void *const *given, size
     }
     for (int i = 0; i < count; i++) {
         const mu_tensor *t = &m->tensors.at[i];
-        if (t->layout.role == ROLE_STEP) {
+        if (!is_given(loop, t)) {
             continue;
         }
         addresses[i] = *given++;
@@ -121,19 +148,33 @@ static fata_status place_tensors(const fata_loop *loop, void *const *given, size
     return check_overlaps(m, addresses, err);
 }
 
+static fata_status open_device(fata_loop *loop, const fata_loop_options *options, fata_error *err) {
+    TRY(device_check_ranks(options->ranks, err));
+    TRY(options->ranks > 1 ? device_join(options->device, options->threads, options->ranks, false,
+                                         &loop->device, err)
+                           : device_open(options->device, options->threads, &loop->device, err));
+    int rank = loop->device.backend->processes.rank;
+    return options->rank == rank
+               ? FATA_OK
+               : FAIL(err, FATA_INVALID, "the rank is given as %d, but this process is rank %d",
+                      options->rank, rank);
+}
+
 static fata_status open_loop(fata_loop *loop, const char *path, void *const *given, size_t count,
                              const fata_loop_options *options, fata_error *err) {
     graph *g;
     TRY(program_read(path, &loop->arena, &g, err));
     TRY(loop_check(g, err));
-    TRY(device_open(options->device, options->threads, &loop->device, err));
+    TRY(open_device(loop, options, err));
     backend *b = loop->device.backend;
+    TRY(b->processes.count ? merge_programs(loop, &g, err) : FATA_OK);
     compile_target target = target_for_loops(b->target);
     TRY(compile_graph(g, &target, &loop->arena, &loop->plan, err));
     const mugraph *m = loop->plan.mugraph;
     void **addresses = ARENA_NEW(&loop->arena, void *, m->tensors.count);
     TRY(place_tensors(loop, given, count, addresses, err));
     TRY(proof_of_stages(g, m, NULL, err));
+    TRY(traffic_agree(&loop->plan, &b->processes, err));
 
     int next = mugraph_outer_count(m) - g->outputs.count + find_next(g);
     loop->rows = shape_elements(&m->tensors.at[next].layout.shape);
@@ -156,6 +197,9 @@ fata_status fata_loop_open(const char *path, void *const *addresses, size_t coun
     fata_loop *loop = xcalloc(1, sizeof *loop);
     fata_status status = open_loop(loop, path, addresses, count, &own, err);
     if (status != FATA_OK) {
+        if (loop->device.backend) {
+            peers_settle(&loop->device.backend->processes, status);
+        }
         fata_loop_close(loop);
         return status;
     }
@@ -247,10 +291,14 @@ fata_status fata_loop_run(fata_loop *loop, const fata_loop_request *request, fat
     }
     step_state state = state_idle();
     TRY(first_step(loop, &r.request, &state, err));
+    backend *b = loop->device.backend;
     while (!r.cancelled && state_most_remaining(&state) > 0) {
         state.steps_left = MIN(state_most_remaining(&state), MAX_RUN_STEPS);
-        TRY(loop->device.backend->calls->run(loop->loaded, &state, report_step, &r, err));
+        TRY(backend_run(b, loop->loaded, &state, report_step, &r, err));
         loop->has_run = true;
+        bool goes_on = !r.cancelled;
+        TRY(peers_all(&b->processes, &goes_on, err));
+        r.cancelled = !goes_on;
     }
     return r.cancelled ? FAIL(err, FATA_CANCELLED, "the loop was cancelled") : FATA_OK;
 }

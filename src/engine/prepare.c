@@ -3,14 +3,15 @@
 #include "base/pool.h"
 #include "base/util.h"
 #include "engine/chunk.h"
+#include "engine/orders.h"
 
 static void compile_bucket(void *user, int index) {
     const fata_model *m = user;
     m->backend->calls->prepare(m->backend, &m->buckets[index].plan);
 }
 
-/* The slow part needs no device, so the buckets go through it side by side. */
-static fata_status compile_ahead(fata_model *m, fata_error *err) {
+fata_status prepare_ahead(fata_model *m, fata_error *err) {
+    TRY(orders_give(m, &(order){.kind = ORDER_COMPILE_AHEAD}, NULL, err));
     for (int i = 0; i < BUCKET_COUNT; i++) {
         TRY(engine_plan_bucket(m, i, err));
     }
@@ -41,7 +42,7 @@ fata_status prepare_all(fata_model *m, fata_error *err) {
     int64_t frozen_ns = engine_clock_ns(m);
     const bucket *loaded;
     int rows;
-    TRY(compile_ahead(m, err));
+    TRY(prepare_ahead(m, err));
     for (int i = 0; i < BUCKET_COUNT; i++) {
         TRY(engine_bucket(m, 1 << i, &loaded, err));
     }

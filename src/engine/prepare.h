@@ -6,4 +6,7 @@
 
 fata_status prepare_all(fata_model *m, fata_error *err);
 
+/* Its slow part, which needs no device, so the buckets go through it side by side. */
+fata_status prepare_ahead(fata_model *m, fata_error *err);
+
 #endif

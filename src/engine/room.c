@@ -61,6 +61,9 @@ static footprint footprint_of(const fata_model *m, const step_graph *step, const
 }
 
 static double free_bytes(const fata_model *m) {
+    if (m->backend->processes.count) {
+        return (double)m->backend->least_share_bytes * m->backend->rank_count;
+    }
     double least = INFINITY;
     for (int rank = 0; rank < m->backend->rank_count; rank++) {
         backend *b = m->backend->ranks[rank];
@@ -142,10 +145,8 @@ fata_status room_advise(fata_model *m, fata_status status, fata_error *err) {
     }
     footprint least = own_footprint(m);
     double needed = total_bytes(m, least, m->kv_tokens);
-    double room = free_bytes(m);
-    room =
-        (room + (m->tensors.memories[m->backend->rank_count - 1] ? needed - least.slab_bytes : 0)) *
-        (1 - GPU_SPARE_SHARE);
+    bool taken = !m->backend->processes.count && m->tensors.memories[m->backend->rank_count - 1];
+    double room = (free_bytes(m) + (taken ? needed - least.slab_bytes : 0)) * (1 - GPU_SPARE_SHARE);
     if (needed <= room) {
         return status;
     }

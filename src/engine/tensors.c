@@ -117,6 +117,22 @@ static fata_status fill_rank(model_tensors *t, const step_graph *step, int rank,
     return status;
 }
 
+/* Only a matrix's own rank has seen how it packs. */
+static fata_status share_counts(model_tensors *t, fata_error *err) {
+    const peers *processes = &t->backend->processes;
+    int count = mugraph_outer_count(t->mugraph);
+    if (!processes->count) {
+        return FATA_OK;
+    }
+    packed_counts *all = xcalloc((size_t)count * MAX_RANKS, sizeof *all);
+    fata_status status = peers_gather(processes, t->counts, count * (int64_t)sizeof *all, all, err);
+    for (int i = 0; i < count; i++) {
+        t->counts[i] = all[t->mugraph->tensors.at[i].owner * count + i];
+    }
+    free(all);
+    return status;
+}
+
 fata_status tensors_open(backend *b, const step_graph *step, const mugraph *m, int64_t pages,
                          bool twins, model_tensors *out, fata_error *err) {
     size_t count = (size_t)m->tensors.count;
@@ -129,19 +145,23 @@ fata_status tensors_open(backend *b, const step_graph *step, const mugraph *m, i
     fata_status status;
     TRY_OR_DONE(place(out, step, twins, places, rank_bytes, err));
     for (int rank = 0; rank < mugraph_ranks(m); rank++) {
-        TRY_OR_DONE(allocate(out, rank, rank_bytes[rank], err));
+        TRY_OR_DONE(peers_hold(&b->processes, rank) ? allocate(out, rank, rank_bytes[rank], err)
+                                                    : FATA_OK);
     }
     for (int rank = 0; rank < mugraph_ranks(m); rank++) {
-        TRY_OR_DONE(fill_rank(out, step, rank, places, err));
+        TRY_OR_DONE(out->memories[rank] ? fill_rank(out, step, rank, places, err) : FATA_OK);
     }
+    status = share_counts(out, err);
 done:
     free(places);
     return status;
 }
 
 void tensors_close(model_tensors *t) {
-    for (int rank = 0; rank < MAX_RANKS && t->memories[rank]; rank++) {
-        t->backend->calls->release(t->backend->ranks[rank], t->memories[rank]);
+    for (int rank = 0; rank < MAX_RANKS; rank++) {
+        if (t->memories[rank]) {
+            t->backend->calls->release(t->backend->ranks[rank], t->memories[rank]);
+        }
     }
     free(t->addresses);
     free(t->chunk_addresses);
@@ -162,7 +182,7 @@ fata_status tensors_randomize_kv(const model_tensors *t, fata_error *err) {
     for (int i = 0; i < t->mugraph->tensors.count; i++) {
         const mu_tensor *tensor = &t->mugraph->tensors.at[i];
         const tensor_layout *layout = &tensor->layout;
-        if (!layout->page_length) {
+        if (!layout->page_length || !t->addresses[i]) {
             continue;
         }
         /* The pool is a matrix with one row for each head's position. */

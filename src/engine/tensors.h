@@ -11,7 +11,8 @@ typedef struct {
     const mugraph *mugraph; /* Borrowed. */
     int64_t pages;
     void *memories[MAX_RANKS];
-    void **addresses;       /* By tensor of the µGraph. Outputs have room for STEP_ROWS rows. */
+    void **addresses; /* By tensor of the µGraph. Outputs have room for STEP_ROWS rows. Another
+                         process's are NULL. */
     void **chunk_addresses; /* The same, but for matrices that have a plain twin. */
     packed_counts *counts;  /* By tensor too. */
     void *page_tables[MAX_RANKS];

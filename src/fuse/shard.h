@@ -23,4 +23,7 @@ typedef struct {
 fata_status shard_graph(const graph *g, const bool *cuttable, int ranks, arena *a,
                         sharded_graph *out, fata_error *err);
 
+/* One rank's part of an allreduce: it adds a share of each rank, in their order. */
+node_id shard_sum(graph *g, const node_id *shares);
+
 #endif

@@ -221,12 +221,10 @@ static node_id view_part(sharder *s, node_id id, const box *wanted) {
 }
 
 /* Every rank adds the shares in one order, and so gets the same bits. */
-static node_id add_shares(sharder *s, node_id id) {
-    graph *g = s->out->graph;
-    graph_scope(g, "%s.sum", graph_node(s->whole, id)->name);
-    node_id total = s->nodes[id].shares[0];
-    for (int rank = 1; rank < s->ranks; rank++) {
-        total = graph_binary(g, OP_ADD, total, s->nodes[id].shares[rank]);
+node_id shard_sum(graph *g, const node_id *shares) {
+    node_id total = shares[0];
+    for (int rank = 1; rank < g->ranks; rank++) {
+        total = graph_binary(g, OP_ADD, total, shares[rank]);
     }
     return total;
 }
@@ -240,7 +238,8 @@ static node_id make_part(sharder *s, node_id id, const box *wanted) {
         return slice_of(s, id, all, wanted);
     }
     if (s->nodes[id].partial) {
-        return add_shares(s, id);
+        graph_scope(s->out->graph, "%s.sum", n->name);
+        return shard_sum(s->out->graph, s->nodes[id].shares);
     }
     switch (n->op) {
     case OP_INPUT:

@@ -106,6 +106,11 @@ node_id graph_cast(graph *g, node_id x, dtype type) {
     return graph_add(g, (node){.op = OP_CAST, .type = type, .args = {x}});
 }
 
+node_id graph_allreduce(graph *g, node_id x) {
+    return graph_add(
+        g, (node){.op = OP_CAST, .type = peek(g, x)->type, .args = {x}, .allreduces = true});
+}
+
 node_id graph_ternary(graph *g, op_kind op, node_id a, node_id b, node_id c) {
     node n = {.op = op, .args = {a, b, c}};
     bool reals = !op_table[op].takes_integers;

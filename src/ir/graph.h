@@ -37,7 +37,9 @@ typedef struct {
     const input_stride *strides; /* input: one for each axis, or NULL to leave them to Fata. */
     /* Of a weight that a matmul sums over. It is how the values lie, and changes none of them. */
     weight_format format;
-    int owner;        /* The rank that computes or holds it. That too changes no value. */
+    int owner; /* The rank that computes or holds it. That too changes no value. */
+    /* cast: its operand is first summed over the ranks' programs. Alone, a program is one rank. */
+    bool allreduces;
     const char *name; /* An input's name; for the rest, the scope that it was made in. */
 } node;
 
@@ -93,6 +95,8 @@ node_id graph_binary(graph *g, op_kind op, node_id a, node_id b);
 node_id graph_ternary(graph *g, op_kind op, node_id a, node_id b, node_id c);
 /* Between real types this sets how an output is stored; kernels may keep more precision. */
 node_id graph_cast(graph *g, node_id x, dtype type);
+
+node_id graph_allreduce(graph *g, node_id x);
 
 /* Negative axes count from the end. */
 node_id graph_reshape(graph *g, node_id x, shape s);

@@ -110,7 +110,9 @@ static void print_attributes(const graph *g, const node *n, strbuf *out) {
 static void print_operator(const printer *p, node_id id) {
     const node *n = graph_node(p->g, id);
     strbuf_printf(p->out, "%%%d = %s(", id,
-                  n->op == OP_CAST ? dtype_table[n->type].name : op_table[n->op].name);
+                  n->allreduces      ? "allreduce"
+                  : n->op == OP_CAST ? dtype_table[n->type].name
+                                     : op_table[n->op].name);
     for (int i = 0; i < op_table[n->op].arity; i++) {
         strbuf_puts(p->out, i ? ", " : "");
         if (i == 1 && n->op == OP_GATHER) {

@@ -6,7 +6,7 @@
 #include "ir/parser.h"
 
 /* Compositions are numbered after the operators. */
-enum { CALL_LINEAR = OP_COUNT, CALL_MEAN, CALL_RMS_NORM, CALL_COUNT };
+enum { CALL_LINEAR = OP_COUNT, CALL_MEAN, CALL_RMS_NORM, CALL_ALLREDUCE, CALL_COUNT };
 
 typedef struct {
     /* A letter a parameter: tensor, integer, axis of the first, number or list. */
@@ -34,6 +34,7 @@ static const signature signatures[CALL_COUNT] = {
     [CALL_LINEAR] = {"tt", .parameters = "x, weight", .name = "linear"},
     [CALL_MEAN] = {"ta", .parameters = "x, axis", .name = "mean"},
     [CALL_RMS_NORM] = {"tn", .parameters = "x, epsilon", .name = "rms_norm"},
+    [CALL_ALLREDUCE] = {"t", .parameters = "x", .name = "allreduce"},
 };
 
 static bool is_number(const term *t) {
@@ -137,6 +138,8 @@ static node_id build(graph *g, int call, const term *args, int count) {
         return graph_mean(g, x, axis);
     case CALL_RMS_NORM:
         return graph_rms_norm(g, x, args[1].number);
+    case CALL_ALLREDUCE:
+        return graph_allreduce(g, x);
     default:
         return graph_reduce(g, (op_kind)call, x, axis);
     }

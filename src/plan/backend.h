@@ -3,6 +3,7 @@
 #ifndef FATA_PLAN_BACKEND_H
 #define FATA_PLAN_BACKEND_H
 
+#include "base/peers.h"
 #include "base/random.h"
 #include "fuse/fuse.h"
 #include "ir/cells_encode.h"
@@ -61,7 +62,7 @@ typedef struct {
     /* Runs until no row is left, the steps are used up, or it is asked to stop; a GPU also returns
      * after about 100 ms. `on_step` may be NULL. The program stays usable after a failure. */
     fata_status (*run)(program *p, step_state *state, step_fn on_step, void *user, fata_error *err);
-    /* Fills one entry for each task. Needs `profile`. */
+    /* Fills one entry for each task of this process. Needs `profile`. */
     fata_status (*task_times)(program *p, task_time *times, fata_error *err);
     /* The rest are for a µGraph that is `called`, and `run` is not. `addresses` is as for `load`,
      * the step's inputs included, and each is a multiple of CALL_ALIGNMENT. A GPU queues the call
@@ -117,11 +118,27 @@ struct backend {
     const backend_calls *calls;
     compile_target target; /* Of one rank. */
     /* A plan of several ranks is loaded by the first, which also closes the rest. Each rank's
-     * memory goes through its own back end. Ranks of a CPU are all one. */
+     * memory goes through its own back end. Ranks of a CPU are all one, and so are processes. */
     backend *ranks[MAX_RANKS];
     int rank_count;
     int sharers; /* The ranks that have the same memory to share. */
+    /* Where each rank is a process, all load, run and unload a plan together, and each has only
+     * its own rank's memory. */
+    peers processes;
+    int64_t least_share_bytes; /* Of the memory that each process had free at first. */
     char description[160];
 };
+
+/* Makes this back end one rank of these. */
+fata_status backend_join(backend *b, const peers *processes, int sharers, fata_error *err);
+
+/* As the call `run`. Processes must be at the same step. */
+fata_status backend_run(backend *b, program *p, step_state *state, step_fn on_step, void *user,
+                        fata_error *err);
+
+/* For a back end whose host takes each step: leads to the next, on rank 0's `tokens`. */
+fata_status backend_end_step(const backend *b, step_state *state, int *tokens,
+                             const token_scores *scores, step_fn on_step, void *user, bool *goes_on,
+                             fata_error *err);
 
 #endif

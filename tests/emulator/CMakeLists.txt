@@ -21,4 +21,7 @@ target_compile_definitions(emulator_nvrtc PRIVATE
 add_emulator_library(cublasLt 13 cublas.c)
 target_link_libraries(emulator_cublasLt PRIVATE emulator_cuda)
 
-add_custom_target(emulator DEPENDS emulator_cuda emulator_nvrtc emulator_cublasLt)
+add_emulator_library(nccl 2 nccl.c)
+target_link_libraries(emulator_nccl PRIVATE emulator_cuda)
+
+add_custom_target(emulator DEPENDS emulator_cuda emulator_nvrtc emulator_cublasLt emulator_nccl)

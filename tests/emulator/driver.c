@@ -3,6 +3,7 @@
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "base/arena.h"
 #include "base/util.h"
@@ -11,6 +12,7 @@
 enum {
     DEFAULT_SMS = 8,
     DEFAULT_MEMORY_MB = 2048,
+    UUID_BYTES = 16,
     LAST_DEFAULT_STREAM = 2, /* The handles 0, 1 and 2 all name default streams. */
 };
 
@@ -96,6 +98,11 @@ EMU_API int cuDeviceGet(int *device, int ordinal) {
 
 EMU_API int cuDeviceGetName(char *name, int size, int device) {
     snprintf(name, (size_t)size, "Emulated GPU");
+    return check_device(device);
+}
+
+EMU_API int cuDeviceGetUuid_v2(char *id, int device) {
+    memset(id, device, UUID_BYTES);
     return check_device(device);
 }
 
@@ -357,6 +364,19 @@ EMU_API int cuMemAlloc_v2(void **out, size_t bytes) {
 /* Any device's work may still use the memory. */
 EMU_API int cuMemFree_v2(void *start) {
     return IN_CONTEXT(streams_drain(ALL_DEVICES) ? CUDA_LAUNCH_FAILED : memory_release(start));
+}
+
+EMU_API int cuIpcGetMemHandle(exported_memory *out, void *start) {
+    return IN_CONTEXT(setting("FATA_EMULATOR_IPC", 1) ? memory_export(start, out)
+                                                      : CUDA_INVALID_VALUE);
+}
+
+EMU_API int cuIpcOpenMemHandle_v2(void **out, exported_memory handle, unsigned flags) {
+    return IN_CONTEXT(flags != 1 ? CUDA_INVALID_VALUE : memory_import(&handle, out));
+}
+
+EMU_API int cuIpcCloseMemHandle(void *start) {
+    return cuMemFree_v2(start);
 }
 
 EMU_API int cuMemHostAlloc(void **out, size_t bytes, unsigned flags) {

@@ -104,6 +104,7 @@ typedef struct {
     int devices;
     context contexts[MAX_DEVICES];
     int sms;       /* Of each device, as is the memory. */
+    bool shared;   /* Another process may write to some of its memory. */
     uint64_t seed; /* 0 runs every warp in every round. */
     size_t memory_bytes;
     uint64_t now_ns, draws;
@@ -151,6 +152,14 @@ void copies_drop(void);
 /* memory.c */
 int memory_allocate(void **out, size_t bytes, int device);
 int memory_release(void *start);
+/* CUipcMemHandle. */
+typedef struct {
+    size_t bytes;
+    char path[56];
+} exported_memory;
+/* For an allocation of whole pages. */
+int memory_export(void *start, exported_memory *out);
+int memory_import(const exported_memory *handle, void **out);
 bool memory_holds(const void *start, size_t bytes);
 size_t memory_used(int device);
 /* Makes the pages that `device` may not use fault. ALL_DEVICES opens them all again. */

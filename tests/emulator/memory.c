@@ -1,8 +1,10 @@
 /* Device memory is the host's, with a list of the allocations. Instructions are checked against the
  * list; plain C++ accesses only by the guard pages. */
+#include <fcntl.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include "base/arena.h"
 #include "base/util.h"
@@ -15,6 +17,7 @@ typedef struct {
     size_t bytes;
     int device;
     bool hidden;
+    int file; /* Once it is exported; else 0. */
 } allocation;
 
 static struct {
@@ -91,11 +94,46 @@ int memory_release(void *start) {
     }
     allocation *place = &memory.live.at[at];
     guarded_free(start, place->bytes, ALLOCATION_ALIGNMENT);
+    if (place->file) {
+        close(place->file);
+    }
     if (place->device != ALL_DEVICES) {
         memory.used_bytes[place->device] -= place->bytes;
     }
     memmove(place, place + 1, (size_t)(--memory.live.count - at) * sizeof *place);
     return CUDA_OK;
+}
+
+static int lay_file_over(void *start, size_t bytes, int file) {
+    gpu.shared = true;
+    return mmap(start, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, file, 0) == start
+               ? CUDA_OK
+               : CUDA_INVALID_VALUE;
+}
+
+int memory_export(void *start, exported_memory *out) {
+    int at = count_up_to(start) - 1;
+    allocation *a = at < 0 ? NULL : &memory.live.at[at];
+    if (!a || a->start != start || a->bytes % PAGE_BYTES || a->file) {
+        return CUDA_INVALID_VALUE;
+    }
+    a->file = memfd_create("exported", MFD_CLOEXEC);
+    *out = (exported_memory){.bytes = a->bytes};
+    snprintf(out->path, sizeof out->path, "/proc/%d/fd/%d", getpid(), a->file);
+    return write(a->file, start, a->bytes) == (ssize_t)a->bytes
+               ? lay_file_over(start, a->bytes, a->file)
+               : CUDA_INVALID_VALUE;
+}
+
+int memory_import(const exported_memory *handle, void **out) {
+    int file = open(handle->path, O_RDWR | O_CLOEXEC);
+    if (file < 0) {
+        return CUDA_INVALID_VALUE;
+    }
+    int result = memory_allocate(out, handle->bytes, ALL_DEVICES);
+    result = result ? result : lay_file_over(*out, handle->bytes, file);
+    close(file);
+    return result;
 }
 
 static bool within(const void *address, size_t bytes, const char *start, size_t size) {

@@ -16,6 +16,7 @@ enum {
     VAIN_QUERIES = 100,
     /* Of the host's clock: how long a stuck GPU waits for another thread to queue something. */
     GRACE_MS = 2000,
+    PROCESS_GRACE_MS = 20000,
     NAP_NS = 1000000,
 };
 
@@ -57,7 +58,7 @@ work work_copy(arena *a, work w) {
 /* ---- The queues */
 
 static bool only_one_stream(void) {
-    return !streams.first || !streams.first->next;
+    return !gpu.shared && (!streams.first || !streams.first->next);
 }
 
 stream *stream_open(int device) {
@@ -218,7 +219,8 @@ static bool another_thread_may_help(void) {
         streams.stuck_since_ns = clock_ns();
         streams.vain_queries = 0;
     }
-    return streams.threads > 1 && clock_ns() - streams.stuck_since_ns < GRACE_MS * 1000000LL;
+    int grace_ms = gpu.shared ? PROCESS_GRACE_MS : streams.threads > 1 ? GRACE_MS : 0;
+    return clock_ns() - streams.stuck_since_ns < grace_ms * 1000000LL;
 }
 
 int streams_wait(ticket t) {

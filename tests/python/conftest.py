@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 from fata_cli import Fata
+from hub_models import SMOLLM2, download
 from libfata import Library, Model
 from mock_hub import MockHub
 
@@ -44,6 +45,11 @@ def device(request, build_dir):
 def open_model(library, device):
     # Three workers cut nothing evenly.
     return functools.partial(Model, library, device=device, threads=3)
+
+
+@pytest.fixture(scope="session")
+def smollm2():
+    return os.environ.get("FATA_TEST_SMOLLM2") or download(SMOLLM2)
 
 
 @pytest.fixture(autouse=True)

@@ -38,6 +38,7 @@ ModelOptions = struct(
     weight_format=c.c_char_p,
     lora=c.c_char_p,
     ranks=c.c_int32,
+    mpi=c.c_bool,
 )
 Bias = struct(token=c.c_int32, bias=c.c_float)
 Sampling = struct(

@@ -13,10 +13,9 @@ import numpy as np
 import pytest
 from conftest import ROOT
 from fata_cli import TINY_LLAMA, Fata, Terminal, random_model
-from huggingface_hub import snapshot_download
+from hub_models import SMOLLM2
 from mock_hub import REPO, MockHub
 
-SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTION = "What is the capital of France?"
 CPU = ("--device", "cpu", "--threads", 1)
 UP, LEFT, CTRL_A, CTRL_C, CTRL_D, BACKSPACE = "\x1b[A", "\x1b[D", "\x01", "\x03", "\x04", "\x7f"
@@ -43,14 +42,6 @@ def fata(build_dir):
 @pytest.fixture(scope="module")
 def tiny(tmp_path_factory):
     return random_model(tmp_path_factory.mktemp("tiny"), TINY_LLAMA)
-
-
-@pytest.fixture(scope="module")
-def smollm2():
-    try:
-        return snapshot_download(SMOLLM2, allow_patterns=["*.json", "model.safetensors"])
-    except OSError as error:
-        pytest.skip(f"cannot download SmolLM2: {error}")
 
 
 @pytest.fixture(scope="module")
@@ -85,7 +76,7 @@ def test_every_flag_is_documented(fata, command):
     text = fata(command, "--help").stdout.decode()
     assert text.startswith(f"Usage: fata {command}")
     assert max(map(len, text.splitlines())) <= 80
-    page = (ROOT / "docs/cli.md").read_text()
+    page = "".join((ROOT / "docs" / name).read_text() for name in ("cli.md", "server.md"))
     assert [flag for flag in re.findall(r"--[a-z-]+", text) if flag not in page] == []
 
 
@@ -125,7 +116,7 @@ USAGE_ERRORS = {
     "run m --logprobs 0": "--logprobs needs --json",
     "run m --json --logprobs 21": "--logprobs is '21'; expected a whole number from 0 to 20",
     "run m --temperature warm": "--temperature is 'warm'; expected a number",
-    "bench m --tp 9": "--tp is \"9\", expected",
+    "bench m --tp 9": "--tp is '9'; expected",
     "run m --raw --system s": "--system needs the chat template",
     "bench m --batch 17": "--batch is '17'; expected a whole number from 1 to 16",
     "logits m -o f": "logits needs --tokens",

@@ -29,7 +29,7 @@ from quantized_cases import (
 )
 from test_engine_inputs import refused
 from test_llm_loaded import make
-from test_models import chunk_logits, smollm2  # noqa: F401
+from test_models import chunk_logits
 
 # No size is a multiple of 8, and the last cell of each row is partly filled.
 AWKWARD = decoder("llama", 140, 7, 1, 1100, 301)
@@ -210,7 +210,7 @@ def test_packed_gpt2(check, source):
     )
 
 
-def test_packed_smollm2(library, device, smollm2):  # noqa: F811
+def test_packed_smollm2(library, device, smollm2):
     logits, sizes = [], []
     for weights in (b"stored", b"packed"):
         with Model(library, smollm2, device, weight_format=weights, kv_tokens=64) as model:

@@ -19,7 +19,6 @@ from fata._engine import Engine
 from fata_cli import TIMEOUT_S, TINY_LLAMA, Fata, random_model
 from mock_hub import REPO
 from model_cases import SMALL, Case, some_tokens, write_byte_tokenizer, write_checkpoint
-from test_models import smollm2  # noqa: F401
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 open_cpu = functools.partial(fata.LLM, device="cpu", threads=2, prefix_cache=False)
@@ -72,7 +71,7 @@ def joined(pieces):
     )
 
 
-def test_a_real_model_answers_as_in_transformers(smollm2):  # noqa: F811
+def test_a_real_model_answers_as_in_transformers(smollm2):
     tokenizer = AutoTokenizer.from_pretrained(smollm2)
     model = AutoModelForCausalLM.from_pretrained(smollm2, dtype=torch.float32)
     with open_cpu(smollm2) as llm:

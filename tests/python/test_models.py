@@ -5,13 +5,12 @@
 
 import functools
 import json
-import os
 import subprocess
 
 import numpy as np
 import pytest
 import torch
-from huggingface_hub import snapshot_download
+from hub_models import download
 from libfata import CANCELLED, LENGTH, STOP, UNSUPPORTED, Ask, FataError, Model, Tokenizer
 from model_cases import (
     CASES,
@@ -46,20 +45,6 @@ PROMPT = some_tokens(SMALL["vocab_size"], 37)
 @pytest.fixture(scope="session")
 def small(tmp_path_factory):
     return write_checkpoint(tmp_path_factory.mktemp("small"), CHAOTIC)
-
-
-def download(name):
-    try:
-        return snapshot_download(
-            name, allow_patterns=["model.safetensors", "*.json", "*.jinja"], ignore_patterns="*/*"
-        )
-    except OSError as error:
-        pytest.skip(f"cannot download {name}: {error}")
-
-
-@pytest.fixture(scope="session")
-def smollm2():
-    return os.environ.get("FATA_TEST_SMOLLM2") or download("HuggingFaceTB/SmolLM2-135M-Instruct")
 
 
 def check_logits(model, folder, tokens=None):

@@ -360,7 +360,7 @@ def test_a_fused_table_and_odd_names(device):
 def test_bad_constructor_arguments():
     step, tokens = meta_tensors()
     for arguments, error, message in [
-        ({"world_size": 2}, mi.UnsupportedError, "world_size is 2"),
+        ({"world_size": 9}, mi.UnsupportedError, "world_size is 9"),
         ({"mpi_rank": 1}, mi.InvalidError, "mpi_rank is 1 and world_size is 1"),
         ({"meta_tensors": [step]}, TypeError, r"\[step, tokens\]"),
         ({"meta_tensors": [step.long(), tokens]}, mi.InvalidError, r"step is int64\[1\]"),

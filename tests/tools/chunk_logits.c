@@ -1,6 +1,6 @@
 /* chunk_logits MODEL DEVICE WEIGHTS FILE END ...: reads token ids from stdin. Those up to each END
  * go in a chunk, the rest a step each, and FILE gets the steps' logits as float32. LORA may name an
- * adapter. */
+ * adapter, and RANKS a number of ranks. Under mpirun, each process is one. */
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -60,10 +60,13 @@ int main(int count, char **words) {
             .kv_tokens = MOST_TOKENS,
             .weight_format = words[3],
             .lora = getenv("LORA"),
-            .ranks = getenv("RANKS") ? (int32_t)strtol(getenv("RANKS"), NULL, 10) : 0};
+            .ranks = getenv("RANKS") ? (int32_t)strtol(getenv("RANKS"), NULL, 10) : 0,
+            .mpi = getenv("OMPI_COMM_WORLD_SIZE") != NULL};
         status = fata_model_open(words[1], &options, &m, &err);
         float *logits = xcalloc(m ? (size_t)m->info.vocabulary : 1, sizeof *logits);
-        status = m ? run(m, words + 5, logits, out, &err) : status;
+        if (m) {
+            status = m->info.rank ? fata_follow(m, &err) : run(m, words + 5, logits, out, &err);
+        }
         free(logits);
         fclose(out);
     }

@@ -1,0 +1,21 @@
+/* How the GPUs of several processes reach each other: by mapping memory, or by messages. */
+#ifndef FATA_CUDA_LINK_H
+#define FATA_CUDA_LINK_H
+
+#include "cuda/kernel.h"
+#include "plan/traffic.h"
+
+/* Chooses the ways. NCCL needs `distinct` GPUs. */
+fata_status link_open(cuda_backend *gpu, bool may_map, bool distinct, fata_error *err);
+void link_close(cuda_backend *gpu);
+const char *link_name(const cuda_backend *gpu);
+
+/* Allocates zeroed memory on every rank, and fills in each one's address in this process. Release
+ * it after a failure too. All ranks call both. */
+fata_status link_allocate(cuda_backend *gpu, int64_t bytes, void **addresses, fata_error *err);
+void link_release(cuda_backend *gpu, void **addresses);
+
+/* After all that the stream holds. It returns when the messages have arrived. */
+fata_status link_exchange(cuda_backend *gpu, const message_list *messages, fata_error *err);
+
+#endif

@@ -1,0 +1,31 @@
+/* What loading a program and running it share. */
+#ifndef FATA_CUDA_PROGRAM_STATE_H
+#define FATA_CUDA_PROGRAM_STATE_H
+
+#include "cuda/link.h"
+#include "cuda/program.h"
+#include "cuda/records.h"
+
+/* Of one rank. A process's first is the program's handle, and has the mailbox that its ranks use.
+ * Only rank 0 posts tokens. */
+typedef struct cuda_program {
+    cuda_kernel kernel;
+    struct cuda_program *ranks[MAX_RANKS]; /* Of the first: those of this process. */
+    int rank_count;
+    arena arena;
+    record_table records;
+    void *graph;            /* Of one step, a launch a stage; or NULL. */
+    stage_traffic *traffic; /* Of ranks that are apart; or NULL. */
+    launch_args args;
+    bool has_tokens; /* On any rank. */
+    bool failed;     /* The last run did. It may even be queued still. */
+} cuda_program;
+
+static inline int program_workers(const cuda_program *p) {
+    return p->kernel.plan->worker_count / mugraph_ranks(p->kernel.plan->mugraph);
+}
+
+/* A launch_fn, for one of a step's launches. */
+int program_launch(void *user, int which);
+
+#endif

@@ -1,0 +1,26 @@
+/* What a rank sends and receives after each stage, where it cannot write to its peers' memory. An
+ * edge is copied to the same place in the workspace of each rank that reads it. The plan's order
+ * makes that safe: the buffer's earlier readers all precede the edge's writer. */
+#ifndef FATA_PLAN_TRAFFIC_H
+#define FATA_PLAN_TRAFFIC_H
+
+#include "base/peers.h"
+#include "plan/plan.h"
+
+typedef LIST(peer_message) message_list;
+
+typedef struct {
+    message_list messages;
+    LIST(int64_t) row_bytes; /* By message, of a chunk's edge that is rows one after another. */
+} stage_traffic;
+
+/* One for each stage, in `a`. All are empty if this process has every rank. */
+stage_traffic *traffic_plan(const plan *p, const peers *processes, char *workspace, arena *a);
+
+/* Shortens a chunk's messages to its first rows. */
+void traffic_trim(stage_traffic *t, int rows);
+
+/* Fails unless every process has made this same plan. */
+fata_status traffic_agree(const plan *p, const peers *processes, fata_error *err);
+
+#endif
