@@ -6,6 +6,8 @@
 #include <sys/eventfd.h>
 #include <unistd.h>
 
+enum { ROOM_BYTES = 128 << 10, MOST_NAPS = 100, NAP_US = 1000 };
+
 /* Its bytes follow it. */
 typedef struct {
     letter_fn handle;
@@ -72,5 +74,17 @@ void mailbox_post(mailbox *m, letter_fn handle, void *target, int32_t number, sl
     pthread_mutex_unlock(&m->lock);
     if (is_first) {
         eventfd_write(m->bell, 1);
+    }
+}
+
+void mailbox_await_room(mailbox *m) {
+    for (int naps = 0; naps < MOST_NAPS; naps++) {
+        pthread_mutex_lock(&m->lock);
+        size_t bytes = evbuffer_get_length(m->posted);
+        pthread_mutex_unlock(&m->lock);
+        if (bytes < ROOM_BYTES) {
+            return;
+        }
+        usleep(NAP_US);
     }
 }

@@ -18,4 +18,7 @@ void mailbox_free(mailbox *m);
 /* Copies the bytes. It waits only for other copies, never for a letter to be handled. */
 void mailbox_post(mailbox *m, letter_fn handle, void *target, int32_t number, slice bytes);
 
+/* For a thread that may post faster than letters are handled. It waits for at most 100 ms. */
+void mailbox_await_room(mailbox *m);
+
 #endif

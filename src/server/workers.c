@@ -49,6 +49,8 @@ static void *run_model(void *user) {
             /* The requests that an error ends report it. */
             fata_advance(w->model, &unfinished, &w->failure);
             publish_usage(w);
+            /* A small model on a GPU outruns the event loop. */
+            mailbox_await_room(w->mail);
         }
     }
     return NULL;

@@ -42,6 +42,15 @@ def device(request, build_dir):
 
 
 @pytest.fixture(scope="session")
+def device_of(device, build_dir):
+    """Names a device for so many ranks. They take the GPUs in turn, as under mpirun."""
+    gpus = Fata(build_dir)("doctor").stdout.count(b"\ncuda:")
+    if device == "cpu":
+        return lambda ranks: device
+    return lambda ranks: "cuda:" + ",".join(str(rank % gpus) for rank in range(ranks))
+
+
+@pytest.fixture(scope="session")
 def open_model(library, device):
     # Three workers cut nothing evenly.
     return functools.partial(Model, library, device=device, threads=3)

@@ -16,6 +16,7 @@ import persistent_qwen3 as example
 
 folder, device, *given = sys.argv[1:]
 rank = int(os.environ["OMPI_COMM_WORLD_RANK"])
+device = f"cuda:{rank % torch.cuda.device_count()}" if device == "cuda" else device
 world = {"world_size": int(os.environ["OMPI_COMM_WORLD_SIZE"]), "mpi_rank": rank}
 model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16).to(device)
 step = torch.zeros(1, dtype=torch.int32, device=device)

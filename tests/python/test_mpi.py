@@ -1,4 +1,4 @@
-"""Ranks as processes, under Open MPI. On a GPU they all share the first one, and take turns."""
+"""Ranks as processes, under Open MPI. Those that share a GPU take turns on it."""
 
 import json
 import os
@@ -33,10 +33,6 @@ def under_mpirun(ranks, run=run_tool, **settings):
     return lambda *command, source="": run(*mpirun(ranks, *command), source=source, **settings)
 
 
-def in_process(device, ranks):
-    return ["--tp", ranks] if device == "cpu" else ["--device", "cuda:" + ",".join("0" * ranks)]
-
-
 def test_a_real_model(build_dir, smollm2):
     words = ["run", smollm2, "--device", "cpu", "--json", "-n", 12, "--temperature", 0]
     words += ["-p", "Many rivers run through many cities. What is the capital of France?"]
@@ -57,14 +53,12 @@ def test_chunks_and_steps_match_transformers(build_dir, device, tmp_path, routed
 
 
 @pytest.mark.parametrize("flags", [[], ["--no-megakernel"]])
-def test_processes_draw_what_threads_do(build_dir, device, tmp_path, flags):
+def test_processes_draw_what_threads_do(build_dir, device, device_of, tmp_path, flags):
     words = ["run", random_model(tmp_path, TINY_LLAMA), "--raw", "-p", "abc", "--json", "-n", 40]
-    words += ["--temperature", 1, "--seed", 3, "--logprobs", 2, "--device", device, *flags]
-    result = under_mpirun(2)(build_dir / "fata", *words, "--threads", 2, "--weights", "packed")
+    words += ["--temperature", 1, "--seed", 3, "--logprobs", 2, "--weights", "packed", *flags]
+    result = under_mpirun(2)(build_dir / "fata", *words, "--device", device, "--threads", 2)
     assert result.returncode == 0, result.stderr
-    alone = Fata(build_dir).json(
-        *words, "--threads", 4, "--weights", "packed", *in_process(device, 2)
-    )
+    alone = Fata(build_dir).json(*words, "--device", device_of(2), "--threads", 4, "--tp", 2)
     assert {**json.loads(result.stdout), "timings": 0} == {**alone, "timings": 0}
 
 

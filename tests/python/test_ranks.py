@@ -1,4 +1,4 @@
-"""Models spread over ranks, against transformers. On a GPU all ranks share the first one."""
+"""Models spread over ranks, against transformers. They take the GPUs in turn."""
 
 import numpy as np
 import pytest
@@ -18,12 +18,12 @@ DENSE = {
 
 
 @pytest.fixture
-def spread(library, device, monkeypatch):
+def spread(library, device_of, monkeypatch):
     """Opens a model on so many ranks, and gives the device's name to chunk_logits."""
 
     def run(name, ranks, **options):
         monkeypatch.setenv("RANKS", str(ranks))
-        run.device = device if device == "cpu" else "cuda:" + ",".join("0" * ranks)
+        run.device = device_of(ranks)
         return Model(library, name, run.device, threads=ranks, ranks=ranks, **options)
 
     return run
