@@ -419,7 +419,8 @@ typedef struct {
     int32_t threads;    /* Of the CPU. The default is one a core. */
     bool profile;       /* Times each task, for fata_loop_profile. */
     /* With more than one, this is process `rank` of that many under mpirun. Each gives a program of
-     * its own, whose allreduces pair up in order. All open, run and close their loops together. */
+     * its own, whose allreduces pair up in order. All open and run their loops together, and a
+     * failure or a refusal of one ends them for all. */
     int32_t ranks, rank;
 } fata_loop_options;
 

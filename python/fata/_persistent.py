@@ -342,7 +342,7 @@ class PersistentKernel:
         check.read("input", input, (self._rows, "features"))
         check.shaped("buffer", buffer, (self.world_size, *input.dims))
         check.write("output", output, input.dims, input)
-        step.write(output, "allreduce", f"allreduce({step.read(input)})")
+        step.write(output, "allreduce", step.text.allreduce(step.read(input)))
 
     def argmax_layer(
         self, input: Buffer, output: Buffer, grid_dim: Hint = None, block_dim: Hint = None
@@ -393,7 +393,7 @@ class PersistentKernel:
             from fata._persistent_loop import Loop
 
             text, outputs = self._step.finish()
-            if not outputs and not self._step.lengths:
+            if not outputs and not self._step.lengths and self.world_size == 1:
                 raise InvalidError(
                     "the kernel has no result; add an argmax layer, or write an attached tensor"
                 )

@@ -128,6 +128,15 @@ class Loop:
                 )
         return step, first
 
+    def _start_or_refuse(self, end: int, vocabulary: int | None) -> tuple[int, list[int]]:
+        try:
+            self._check_usable()
+            return self._start(end, vocabulary)
+        except InvalidError:
+            # Other ranks wait for this one, until the library too has refused a run.
+            library().fata_loop_run(self._handle, None, None)
+            raise
+
     def _record(self, step: int, produced: list[list[int]], writes_tokens: bool) -> None:
         # A request that has ended repeats its last token.
         for before, tokens in zip(produced, produced[1:], strict=False):
@@ -170,8 +179,7 @@ class Loop:
                 call("fata_loop_run", self._handle, byref(request))
 
         with self._lock:
-            self._check_usable()
-            step, first = self._start(end, vocabulary)
+            step, first = self._start_or_refuse(end, vocabulary)
             try:
                 if step < end:
                     interruptible(work)

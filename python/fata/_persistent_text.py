@@ -28,6 +28,7 @@ class Text:
         self._lines = ["fata 1", *(f"step {field}: i32[{rows}]" for field in RESERVED[:3])]
         self._values: dict[str, str] = {}
         self._scope = ""
+        self._allreduces = 0
 
     def declare(self, role: str, name: str, dtype: DType, tensor: Any) -> str:
         value = f"x{len(self.inputs)}"
@@ -44,6 +45,11 @@ class Text:
             self._values[expression] = f"%{len(self._values)}"
             self._lines.append(f"{self._values[expression]} = {expression}")
         return self._values[expression]
+
+    def allreduce(self, x: str) -> str:
+        """Never shared, since the other ranks' operands may differ from call to call."""
+        self._allreduces += 1
+        return self.let("allreduce", f"allreduce({x})  # {self._allreduces}")
 
     def finish(self, next_tokens: str, outputs: Iterable[tuple[str, str]]) -> str:
         """The program whose first output is `next`. The others are pairs of a name and a value."""

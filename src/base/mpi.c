@@ -70,6 +70,7 @@ static struct {
     atomic_int channels;
     /* Counted in beats, so that a pause of the whole job is no silence. */
     atomic_int missed[FATA_MAX_RANKS];
+    atomic_bool has_left[FATA_MAX_RANKS];
 } job;
 
 static bool is_over(void **request) {
@@ -80,18 +81,27 @@ static bool is_over(void **request) {
     return over;
 }
 
+/* A beat is one byte, which says whether it is the rank's last. */
+static void send_beat(int peer, bool is_last, void **request) {
+    static const char bytes[] = {0, 1};
+    mpi.send(&bytes[is_last], 1, mpi.byte, peer, BEAT_CHANNEL, job.communicator, request);
+}
+
 static void *beat(void *unused) {
+    static char heard[FATA_MAX_RANKS]; /* MPI may write it after this thread has ended. */
     void *sent[FATA_MAX_RANKS] = {0};
     void *awaited[FATA_MAX_RANKS] = {0};
     while (job.beats && !job.abandoned) {
         for (int peer = 0; peer < job.count; peer++) {
-            if (is_over(&sent[peer])) {
-                mpi.send(NULL, 0, mpi.byte, peer, BEAT_CHANNEL, job.communicator, &sent[peer]);
+            if (!job.has_left[peer] && is_over(&sent[peer])) {
+                send_beat(peer, false, &sent[peer]);
             }
             job.missed[peer]++;
-            while (is_over(&awaited[peer]) && mpi.receive(NULL, 0, mpi.byte, peer, BEAT_CHANNEL,
-                                                          job.communicator, &awaited[peer]) == 0) {
+            for (int result = 0; !result && is_over(&awaited[peer]);) {
                 job.missed[peer] = 0;
+                job.has_left[peer] = heard[peer];
+                result = mpi.receive(&heard[peer], 1, mpi.byte, peer, BEAT_CHANNEL,
+                                     job.communicator, &awaited[peer]);
             }
         }
         nanosleep(&(struct timespec){.tv_nsec = BEAT_MS * 1000000L}, NULL);
@@ -100,8 +110,13 @@ static void *beat(void *unused) {
         if (awaited[peer]) {
             mpi.cancel(&awaited[peer]);
         }
+        send_beat(peer, true, &sent[peer]);
     }
     return unused;
+}
+
+static bool is_silent(int peer) {
+    return job.missed[peer] > SILENCE_S * 1000 / BEAT_MS;
 }
 
 /* MPI_Finalize calls this first, whoever calls that. */
@@ -133,7 +148,11 @@ static fata_status start_beating(fata_error *err) {
 
 /* MPI_Finalize waits for all ranks. Without it, mpirun ends them. */
 static void finish(void) {
-    if (job.process == getpid() && !job.abandoned && mpi_check(clock_ns(), NULL) == FATA_OK) {
+    bool all_will = job.process == getpid() && !job.abandoned;
+    for (int peer = 0; peer < job.count; peer++) {
+        all_will &= job.has_left[peer] || !is_silent(peer);
+    }
+    if (all_will) {
         mpi.finish();
     }
 }
@@ -212,10 +231,10 @@ void mpi_abandon(void) {
 
 fata_status mpi_check(int64_t waiting_since_ns, fata_error *err) {
     for (int peer = 0; peer < job.count; peer++) {
-        if (job.missed[peer] > SILENCE_S * 1000 / BEAT_MS) {
+        if (is_silent(peer)) {
             mpi_abandon();
-            return FAIL(err, FATA_DEVICE, "rank %d has failed or stalled: it was silent for %d s",
-                        peer, SILENCE_S);
+            return FAIL(err, FATA_DEVICE, "rank %d has %s: it was silent for %d s", peer,
+                        job.has_left[peer] ? "exited" : "failed or stalled", SILENCE_S);
         }
     }
     if (clock_ns() - waiting_since_ns > PATIENCE_S * 1000000000LL) {
@@ -261,6 +280,22 @@ fata_status mpi_exchange(int channel, peer_message *messages, int count, bool id
     }
     for (peer_message *m = messages; m < messages + count; m++) {
         TRY(await(m, idles, err));
+    }
+    return FATA_OK;
+}
+
+fata_status mpi_outwait(void *(*work)(void *user), void *user, fata_error *err) {
+    pthread_t thread;
+    if (pthread_create(&thread, NULL, work, user) != 0) {
+        return FAIL(err, FATA_NO_MEMORY, "cannot start a thread");
+    }
+    for (int64_t begin_ns = clock_ns(), turns = 0; pthread_tryjoin_np(thread, NULL) != 0;
+         pool_pause(&turns)) {
+        fata_status status = mpi_check(begin_ns, err);
+        if (status != FATA_OK) {
+            pthread_detach(thread);
+            return status;
+        }
     }
     return FATA_OK;
 }

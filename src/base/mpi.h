@@ -28,6 +28,10 @@ fata_status mpi_exchange(int channel, peer_message *messages, int count, bool id
 /* For a wait on something else. It fails once a rank has fallen silent, or at that same limit. */
 fata_status mpi_check(int64_t waiting_since_ns, fata_error *err);
 
+/* Runs work that waits for other ranks with no limit of its own. After a failure it may still be
+ * running, so all that it uses must be left alone. */
+fata_status mpi_outwait(void *(*work)(void *user), void *user, fata_error *err);
+
 void mpi_abandon(void);
 
 #endif

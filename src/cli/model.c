@@ -31,6 +31,10 @@ static long mpirun_says(const char *variable) {
     return text ? strtol(text, NULL, 10) : 0;
 }
 
+bool under_mpirun(void) {
+    return mpirun_says("OMPI_COMM_WORLD_SIZE") > 1;
+}
+
 bool only_follows(const command *c) {
     bool runs_model = false;
     for (int i = 0; i < MAX_GROUPS; i++) {
@@ -74,7 +78,7 @@ bool open_model(const arguments *args, fata_model **out) {
         .weight_format = args->weight_format,
         .lora = args->lora,
         .ranks = args->ranks,
-        .mpi = mpirun_says("OMPI_COMM_WORLD_SIZE") > 1,
+        .mpi = under_mpirun(),
         .progress = progress_show,
         .user = &bar,
     };

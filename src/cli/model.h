@@ -16,7 +16,8 @@ extern const flag_group model_flags;
                     1, FATA_MAX_RANKS}
 // clang-format on
 
-/* Under mpirun, only rank 0 runs such a command. The others follow its model. */
+bool under_mpirun(void);
+/* There, only rank 0 runs such a command. The others follow its model. */
 bool only_follows(const command *c);
 bool follow_model(const arguments *args);
 

@@ -25,6 +25,7 @@ static bool serve(const arguments *args) {
         .max_requests = args->max_requests,
         .idle_seconds = args->idle_seconds,
         .speculate = args->speculate,
+        .ends_on_failure = under_mpirun(),
     });
     fata_tokenizer *tokenizer = NULL;
     fata_model *model = NULL;

@@ -1,5 +1,7 @@
 #include "cuda/link.h"
 
+#include <stdlib.h>
+
 #include "base/util.h"
 #include "cuda/nccl.h"
 
@@ -34,8 +36,7 @@ fata_status link_allocate(cuda_backend *gpu, int64_t bytes, void **addresses, fa
     return peers_settle(&gpu->base.processes, driver_check(refusal, "map a rank's memory", err));
 }
 
-/* Memory that a lost rank may still have mapped is left to the end of the process. */
-void link_release(cuda_backend *gpu, void **addresses) {
+void link_release(cuda_backend *gpu, void **addresses, bool together) {
     backend *b = &gpu->base;
     cuda_enter(gpu, NULL);
     for (int rank = 0; rank < b->processes.count; rank++) {
@@ -43,7 +44,7 @@ void link_release(cuda_backend *gpu, void **addresses) {
             gpu->cu->memory_unmap(addresses[rank]);
         }
     }
-    if (peers_agree(&b->processes, 0, "when they close", NULL) == FATA_OK) {
+    if (together && peers_agree(&b->processes, 0, "when they close", NULL) == FATA_OK) {
         b->calls->release(b, addresses[b->processes.rank]);
     }
 }
@@ -54,25 +55,53 @@ static fata_status try_mapping(cuda_backend *gpu, bool *maps, fata_error *err) {
     int refusal = 0;
     fata_status status = allocate_and_map(gpu, 1, addresses, &refusal, err);
     peers_settle(&gpu->base.processes, status);
-    link_release(gpu, addresses);
+    link_release(gpu, addresses, true);
     *maps = !refusal;
     return status == FATA_OK ? peers_all(&gpu->base.processes, maps, err) : status;
 }
 
-/* NCCL connects two ranks in their first send, and no limit ends that. So it is done at once. */
-static fata_status greet_all(cuda_backend *gpu, fata_error *err) {
-    backend *b = &gpu->base;
-    peer_message greetings[2 * MAX_RANKS];
-    message_list list = {.at = greetings};
+typedef struct {
+    cuda_backend gpu; /* A copy, since this may outlive the back end. */
     char *memory;
-    TRY(b->calls->allocate(b, COUNT_OF(greetings), (void **)&memory, err));
-    for (int i = 0; i < 2 * b->processes.count; i++) {
-        if (i / 2 != b->processes.rank) {
-            greetings[list.count++] = (peer_message){memory + i, 1, i / 2, .sends = i % 2};
+    bool connected;
+} nccl_start;
+
+/* NCCL connects two ranks in their first send. */
+static void *start_nccl(void *user) {
+    nccl_start *s = user;
+    cuda_backend *gpu = &s->gpu;
+    const peers *processes = &gpu->base.processes;
+    peer_message greetings[2 * MAX_RANKS];
+    int count = 0;
+    for (int i = 0; i < 2 * processes->count; i++) {
+        if (i / 2 != processes->rank) {
+            greetings[count++] = (peer_message){s->memory + i, 1, i / 2, .sends = i % 2};
         }
     }
-    fata_status status = link_exchange(gpu, &list, err);
+    cuda_enter(gpu, NULL);
+    bool opened = nccl_open(processes, &gpu->nccl, NULL) == FATA_OK;
+    s->connected = peers_all(processes, &opened, NULL) == FATA_OK && opened &&
+                   nccl_queue(gpu->nccl, greetings, count, gpu->stream, NULL) == FATA_OK &&
+                   cuda_finish(gpu, 0, PASSING, NULL) == FATA_OK;
+    return NULL;
+}
+
+/* If it fails on any rank, all do without. */
+static fata_status try_nccl(cuda_backend *gpu, fata_error *err) {
+    backend *b = &gpu->base;
+    char *memory;
+    TRY(b->calls->allocate(b, 2LL * MAX_RANKS, (void **)&memory, err));
+    nccl_start *s = xcalloc(1, sizeof *s);
+    *s = (nccl_start){*gpu, .memory = memory};
+    TRY(mpi_outwait(start_nccl, s, err));
+    fata_status status = peers_all(&b->processes, &s->connected, err);
+    if (s->connected) {
+        gpu->nccl = s->gpu.nccl;
+    } else {
+        nccl_close(s->gpu.nccl);
+    }
     b->calls->release(b, memory);
+    free(s);
     return status;
 }
 
@@ -84,8 +113,7 @@ fata_status link_open(cuda_backend *gpu, bool may_map, bool distinct, fata_error
     TRY(maps ? try_mapping(gpu, &maps, err) : FATA_OK);
     gpu->device.apart = !maps;
     TRY(peers_all(processes, &has_nccl, err));
-    TRY(has_nccl ? nccl_open(processes, &gpu->nccl, err) : FATA_OK);
-    return has_nccl ? greet_all(gpu, err) : FATA_OK;
+    return has_nccl ? try_nccl(gpu, err) : FATA_OK;
 }
 
 void link_close(cuda_backend *gpu) {

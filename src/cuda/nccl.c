@@ -52,10 +52,14 @@ static fata_status check(int result, const char *doing, fata_error *err) {
 }
 
 fata_status nccl_open(const peers *processes, void **communicator, fata_error *err) {
-    nccl_id id = {0};
-    TRY(processes->rank == 0 ? check(nccl.id_new(&id), "start", err) : FATA_OK);
-    TRY(peers_broadcast(processes, 0, &id, sizeof id, err));
-    return check(nccl.open(communicator, MAX(processes->count, 1), id, processes->rank),
+    struct {
+        nccl_id id;
+        int result;
+    } made = {0};
+    made.result = processes->rank == 0 ? nccl.id_new(&made.id) : 0;
+    TRY(peers_broadcast(processes, 0, &made, sizeof made, err));
+    TRY(check(made.result, "start", err));
+    return check(nccl.open(communicator, MAX(processes->count, 1), made.id, processes->rank),
                  "join the ranks", err);
 }
 

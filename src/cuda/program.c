@@ -54,6 +54,7 @@ static fata_status place_all(cuda_program *p, bool profile, fata_error *err) {
 static fata_status load_rank(cuda_program *p, int rank, void *const *addresses,
                              const program_options *options, fata_error *err) {
     const cuda_backend *gpu = p->kernel.gpu;
+    p->unloads_together = !options->unloads_alone;
     bool by_stage = options->cut || gpu->device.apart;
     TRY(cuda_kernel_load(&p->kernel, options->profile, err));
     p->records =
@@ -122,8 +123,8 @@ static void unload_rank(cuda_program *p) {
         b->calls->release(b, (void *)memory[i]);
     }
     if (is_exported(p)) {
-        link_release(gpu, (void **)p->args.workspaces);
-        link_release(gpu, (void **)p->args.controls);
+        link_release(gpu, (void **)p->args.workspaces, p->unloads_together);
+        link_release(gpu, (void **)p->args.controls, p->unloads_together);
     } else {
         b->calls->release(b, p->args.workspace);
         b->calls->release(b, p->args.control);

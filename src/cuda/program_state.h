@@ -17,6 +17,7 @@ typedef struct cuda_program {
     void *graph;            /* Of one step, a launch a stage; or NULL. */
     stage_traffic *traffic; /* Of ranks that are apart; or NULL. */
     launch_args args;
+    bool unloads_together;
     bool has_tokens; /* On any rank. */
     bool failed;     /* The last run did. It may even be queued still. */
 } cuda_program;

@@ -9,6 +9,7 @@
 #include "engine/packing.h"
 #include "engine/room.h"
 #include "engine/scheduler.h"
+#include "model/sharding.h"
 #include "plan/traffic.h"
 
 fata_status engine_plan_bucket(fata_model *m, int index, fata_error *err) {
@@ -75,7 +76,10 @@ static fata_status load_tensors(fata_model *m, const fata_model_options *options
         first->planned = false;
         /* Any bucket's plan gives the layouts of all. */
         TRY(engine_plan_bucket(m, 0, err));
-        TRY(traffic_agree(&first->plan, &m->backend->processes, err));
+        const peers *processes = &m->backend->processes;
+        TRY(processes->count
+                ? traffic_agree(&first->plan, step_fingerprint(&first->step), processes, err)
+                : FATA_OK);
         m->kv_tokens = options->kv_tokens ? options->kv_tokens : room_default_kv_tokens(m);
         TRY(tensors_open(m->backend, &first->step, first->plan.mugraph,
                          pages_needed(m->kv_tokens, first->step.positions), m->source.formats.twins,

@@ -163,9 +163,10 @@ static fata_status open_device(fata_loop *loop, const fata_loop_options *options
 static fata_status open_loop(fata_loop *loop, const char *path, void *const *given, size_t count,
                              const fata_loop_options *options, fata_error *err) {
     graph *g;
+    /* First, so that the other ranks learn of any refusal. */
+    TRY(open_device(loop, options, err));
     TRY(program_read(path, &loop->arena, &g, err));
     TRY(loop_check(g, err));
-    TRY(open_device(loop, options, err));
     backend *b = loop->device.backend;
     TRY(b->processes.count ? merge_programs(loop, &g, err) : FATA_OK);
     compile_target target = target_for_loops(b->target);
@@ -174,11 +175,12 @@ static fata_status open_loop(fata_loop *loop, const char *path, void *const *giv
     void **addresses = ARENA_NEW(&loop->arena, void *, m->tensors.count);
     TRY(place_tensors(loop, given, count, addresses, err));
     TRY(proof_of_stages(g, m, NULL, err));
-    TRY(traffic_agree(&loop->plan, &b->processes, err));
+    TRY(traffic_agree(&loop->plan, 0, &b->processes, err));
 
     int next = mugraph_outer_count(m) - g->outputs.count + find_next(g);
     loop->rows = shape_elements(&m->tensors.at[next].layout.shape);
-    loop->options = (program_options){.profile = options->profile, .next_tokens = next};
+    loop->options =
+        (program_options){.profile = options->profile, .next_tokens = next, .unloads_alone = true};
     return b->calls->load(b, &loop->plan, addresses, &loop->options, &loop->loaded, err);
 }
 
@@ -279,19 +281,24 @@ static bool report_step(void *user, const int *tokens, const token_scores *score
     return !r->cancelled;
 }
 
+static fata_status begin_run(const fata_loop *loop, const fata_loop_request *request, run *r,
+                             step_state *state, fata_error *err) {
+    REQUIRE(request);
+    TRY(sized_read(&r->request, sizeof r->request, request, "fata_loop_request", err));
+    REQUIRE(r->request.tokens);
+    REQUIRE(r->request.positions);
+    if (r->request.end_id_count > 0) {
+        REQUIRE(r->request.end_ids);
+    }
+    return first_step(loop, &r->request, state, err);
+}
+
 fata_status fata_loop_run(fata_loop *loop, const fata_loop_request *request, fata_error *err) {
     REQUIRE(loop);
-    REQUIRE(request);
     run r = {0};
-    TRY(sized_read(&r.request, sizeof r.request, request, "fata_loop_request", err));
-    REQUIRE(r.request.tokens);
-    REQUIRE(r.request.positions);
-    if (r.request.end_id_count > 0) {
-        REQUIRE(r.request.end_ids);
-    }
     step_state state = state_idle();
-    TRY(first_step(loop, &r.request, &state, err));
     backend *b = loop->device.backend;
+    TRY(peers_settle(&b->processes, begin_run(loop, request, &r, &state, err)));
     while (!r.cancelled && state_most_remaining(&state) > 0) {
         state.steps_left = MIN(state_most_remaining(&state), MAX_RUN_STEPS);
         TRY(backend_run(b, loop->loaded, &state, report_step, &r, err));

@@ -1,5 +1,7 @@
 #include "model/sharding.h"
 
+#include "base/hash.h"
+#include "base/util.h"
 #include "compile/proof.h"
 
 fata_status step_shard(step_graph *step, int ranks, strbuf *report, fata_error *err) {
@@ -28,4 +30,21 @@ fata_status step_shard(step_graph *step, int ranks, strbuf *report, fata_error *
         }
     }
     return FATA_OK;
+}
+
+uint64_t step_fingerprint(const step_graph *step) {
+    enum { SAMPLED_ELEMENTS = 32 };
+    strbuf text = {0};
+    graph_print(step->graph, &text);
+    uint64_t hash = hash_bytes(text.text, text.length, 0);
+    strbuf_free(&text);
+    for (const weight_source *w = step->weights.at; w < step->weights.at + step->weights.count;
+         w++) {
+        const node *n = graph_node(step->graph, w->node);
+        if (w->parts && w->parts->bytes) {
+            int64_t count = MIN(shape_elements(&n->shape) / w->part_count, SAMPLED_ELEMENTS);
+            hash = hash_bytes(w->parts->bytes, (size_t)(count * dtype_table[n->type].bytes), hash);
+        }
+    }
+    return hash;
 }

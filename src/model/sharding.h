@@ -9,4 +9,7 @@
  * verifier's line. */
 fata_status step_shard(step_graph *step, int ranks, strbuf *report, fata_error *err);
 
+/* Of the graph, and of the first bytes of each weight that is not quantised. None may be lent. */
+uint64_t step_fingerprint(const step_graph *step);
+
 #endif

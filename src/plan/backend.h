@@ -21,6 +21,7 @@ typedef struct {
     /* The i32 output that gives each row's next token, or -1: a run then has one step. */
     int next_tokens;
     sampler_memory sampler;
+    bool unloads_alone; /* Each process, at a time of its own. */
 } program_options;
 
 /* One task in the last step that ran. */
@@ -122,7 +123,7 @@ struct backend {
     backend *ranks[MAX_RANKS];
     int rank_count;
     int sharers; /* The ranks that have the same memory to share. */
-    /* Where each rank is a process, all load, run and unload a plan together, and each has only
+    /* Where each rank is a process, all load and run a plan together, and each has only
      * its own rank's memory. */
     peers processes;
     int64_t least_share_bytes; /* Of the memory that each process had free at first. */

@@ -52,9 +52,11 @@ void traffic_trim(stage_traffic *t, int rows) {
     }
 }
 
-fata_status traffic_agree(const plan *p, const peers *processes, fata_error *err) {
+fata_status traffic_agree(const plan *p, uint64_t fingerprint, const peers *processes,
+                          fata_error *err) {
     const mugraph *m = p->mugraph;
-    uint64_t digest = hash_bytes(FATA_VERSION, sizeof FATA_VERSION, (uint64_t)p->tasks.count);
+    uint64_t digest =
+        hash_bytes(FATA_VERSION, sizeof FATA_VERSION, fingerprint + (uint64_t)p->tasks.count);
     for (int i = 0; i < m->tensors.count && processes->count; i++) {
         const mu_tensor *t = &m->tensors.at[i];
         int64_t facts[] = {p->buffer_of[i], t->writer, layout_bytes(&t->layout)};

@@ -20,7 +20,8 @@ stage_traffic *traffic_plan(const plan *p, const peers *processes, char *workspa
 /* Shortens a chunk's messages to its first rows. */
 void traffic_trim(stage_traffic *t, int rows);
 
-/* Fails unless every process has made this same plan. */
-fata_status traffic_agree(const plan *p, const peers *processes, fata_error *err);
+/* Fails unless every process has made this same plan, of what has this `fingerprint`. */
+fata_status traffic_agree(const plan *p, uint64_t fingerprint, const peers *processes,
+                          fata_error *err);
 
 #endif

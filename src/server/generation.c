@@ -175,6 +175,7 @@ static void take_end(void *target, int32_t number, slice failure) {
     count_usage(g, r);
     if (r->request.finish == FATA_FINISH_FAILED) {
         problem_set(&g->problem, STATUS_FAILED, "%.*s", (int)failure.length, failure.at);
+        server_note_failure(g->server, failure);
         fail(g);
     } else if (matcher_failure(r->matcher)) {
         problem_set(&g->problem, STATUS_BAD_REQUEST, "%s", matcher_failure(r->matcher));

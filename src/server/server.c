@@ -140,18 +140,28 @@ static void on_signal(evutil_socket_t number, short what, void *user) {
     begin_stopping(s);
 }
 
+static void give_up(server *s, slice cause) {
+    say("%.*s", (int)cause.length, cause.at);
+    s->has_failed = true;
+    begin_stopping(s);
+}
+
+void server_note_failure(server *s, slice cause) {
+    if (s->options.ends_on_failure && !s->has_failed) {
+        give_up(s, cause);
+    }
+}
+
 static void on_prepared(void *target, int32_t status, slice message) {
     server *s = target;
     s->is_ready = status == FATA_OK;
-    s->has_failed = !s->is_ready;
     if (s->is_ready) {
         const fata_model_info *info = fata_info(s->service.model);
         say_fallback(s->service.model, s->fallback);
         say("ready: %s on %s, with a context of %d tokens", s->service.name, info->device,
             info->context);
     } else {
-        say("%.*s", (int)message.length, message.at);
-        begin_stopping(s);
+        give_up(s, message);
     }
 }
 

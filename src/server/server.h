@@ -16,6 +16,7 @@ typedef struct {
     size_t origin_count;
     int32_t max_body_kb, max_requests, idle_seconds;
     bool speculate;
+    bool ends_on_failure; /* Of the model, which will then never work again. */
 } server_options;
 
 typedef struct server server;

@@ -24,5 +24,7 @@ struct server {
 
 /* For whatever has ended: leaves the loop if the server is stopping and nothing else is left. */
 void server_check_idle(server *s);
+/* For a reply that the model has failed. */
+void server_note_failure(server *s, slice cause);
 
 #endif

@@ -1,6 +1,6 @@
 """mpi_persistent.py FOLDER DEVICE TOKEN...: one rank of the PersistentKernel example, under mpirun.
 
-It writes RANK.json: the logits after each token, a greedy reply, and what a wrong call raises."""
+It writes RANK.json: the logits after each token, sums, a greedy reply, and a wrong call's error."""
 
 import json
 import os
@@ -31,6 +31,15 @@ for _ in given:
     kernel()
     found["logits"] += logits.tolist()
 kernel.finalize()
+
+# Only rank 0 passes one tensor twice.
+kernel = fata.PersistentKernel(meta_tensors=[step.zero_(), tokens], **world)
+shares = [kernel.attach_input(torch.full((1, 8), x, device=device)) for x in (1.0, 10.0, 100.0)]
+sums = torch.empty(3, 1, 8, device=device)
+for share, total in zip([0, 1, 1] if rank else [2, 2, 0], sums, strict=True):
+    kernel.allreduce_layer(shares[share], kernel.new_tensor((2, 1, 8)), kernel.attach_input(total))
+kernel()
+found["sums"] = sums[:, 0, 0].tolist()
 
 kernel = example.build(model, step.zero_(), tokens, caches, **world)
 kernel()

@@ -1,12 +1,15 @@
 """Ranks as processes, under Open MPI. Those that share a GPU take turns on it."""
 
+import contextlib
 import json
 import os
 import re
+import select
 import shutil
 import signal
 import subprocess
 import sys
+from http.client import HTTPConnection
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +17,7 @@ import pytest
 from expert_cases import CASES as EXPERT_CASES
 from expert_cases import write_routed
 from fata_cli import TIMEOUT_S, TINY_LLAMA, Fata, random_model
+from fata_server import COMPLETIONS, wait_for
 from libfata import INVALID, FataError, Model
 from model_cases import Case, Reference, decoder, some_tokens, write_checkpoint
 from test_models import chunk_logits, run_tool
@@ -25,7 +29,9 @@ SMALL = Case(decoder("qwen2", 64, 4, 2, 72, 99))
 
 
 def mpirun(ranks, *command):
-    flags = ["--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "--mca", "pml", "ob1"]
+    flags = ["--allow-run-as-root", "--oversubscribe", "--bind-to", "none"]
+    # Shared memory alone, whatever networks the machine has.
+    flags += ["--mca", "pml", "ob1", "--mca", "btl", "self,vader"]
     return ["mpirun", *flags, "-np", str(ranks), *map(str, command)]
 
 
@@ -99,6 +105,7 @@ def test_persistent_kernels(device, tmp_path, monkeypatch):
     found = [json.loads(path.read_text()) for path in sorted(tmp_path.glob("?.json"))]
     assert len(found) == 2 and found[0] == found[1], result.stderr
     assert Reference(folder, tokens).accepts(np.array(found[0]["logits"]))
+    assert found[0]["sums"] == [101, 110, 11]
     reply = found[0]["reply"]
     exact = Reference(folder, reply[:-1]).exact
     assert (exact.max(axis=1) - exact[range(19), reply[1:]]).max() < 0.1
@@ -130,11 +137,11 @@ def rank_processes(launcher):
 )
 def test_a_lost_rank_ends_the_others(build_dir, device, tmp_path, blow, said):
     words = ["run", random_model(tmp_path, TINY_LLAMA), "--device", device, "--threads", 1]
-    command = mpirun(2, build_dir / "fata", *words, "--raw", "-p", "a", "--ignore-eos")
+    command = mpirun(2, build_dir / "fata", *words, "--raw", "-p", "a", "--temperature", 9)
     pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     with subprocess.Popen(command, **pipes) as job:
         try:
-            assert job.stdout.read(1)
+            assert select.select([job.stdout], [], [], TIMEOUT_S)[0] and job.stdout.read(1)
             os.kill(rank_processes(job.pid)[1], blow)
             errors = job.communicate(timeout=TIMEOUT_S)[1].decode()
         finally:
@@ -142,10 +149,36 @@ def test_a_lost_rank_ends_the_others(build_dir, device, tmp_path, blow, said):
     assert job.returncode != 0 and re.search(said, errors), errors
 
 
+def test_a_server_ends_with_its_ranks(build_dir, tmp_path):
+    words = ["serve", random_model(tmp_path, TINY_LLAMA), "--device", "cpu", "--port", 0]
+    log = tmp_path / "log"
+    command = mpirun(2, build_dir / "fata", *words, "--threads", 1)
+    with (
+        log.open("w") as errors,
+        subprocess.Popen(command, stdin=subprocess.DEVNULL, stderr=errors) as job,
+    ):
+        try:
+            ready = wait_for(lambda: re.search(r"(?s)127.0.0.1:(\d+).*ready", log.read_text()))
+
+            def complete():
+                connection = HTTPConnection("127.0.0.1", int(ready[1]), timeout=TIMEOUT_S)
+                connection.request("POST", COMPLETIONS, '{"prompt": "a", "max_tokens": 3}')
+                with contextlib.closing(connection):
+                    return connection.getresponse().status
+
+            assert complete() == 200
+            os.kill(rank_processes(job.pid)[1], signal.SIGSTOP)
+            assert complete() == 500
+            assert job.wait(TIMEOUT_S) != 0
+        finally:
+            job.terminate()
+    assert "rank 1 has failed or stalled" in log.read_text()
+
+
 def test_ranks_must_have_one_model(build_dir, tmp_path):
     first, second = (
         [build_dir / "fata", "bench", random_model(tmp_path / name, config), "--device", "cpu"]
-        for name, config in {"a": TINY_LLAMA, "b": {**TINY_LLAMA, "hidden_size": 32}}.items()
+        for name, config in {"a": TINY_LLAMA, "b": {**TINY_LLAMA, "rope_theta": 500}}.items()
     )
     result = under_mpirun(1)(*first, ":", "-np", 1, *second)
     assert result.returncode != 0 and "ranks 0 and 1 differ in their model" in result.stderr
