@@ -59,7 +59,7 @@ def print_sums(trace: Path) -> float:
             stages[event["args"]["stage"]].append(event)
     print("| µs from the last share of | First share | Sums begin | Sums end | Next product ends |")
     print("|---|---|---|---|---|")
-    tails = []
+    tails: list[float] = []
     for product in ("o", "down"):
         rows = []
         for stage, sums in stages.items():

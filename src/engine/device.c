@@ -139,6 +139,12 @@ fata_status device_join(const char *name, int threads, int ranks, bool by_stage,
     return status;
 }
 
+void device_fail(const opened_device *d) {
+    if (d->backend) {
+        peers_settle(&d->backend->processes, FATA_DEVICE);
+    }
+}
+
 fata_status device_open(const char *name, int threads, opened_device *out, fata_error *err) {
     *out = (opened_device){0};
     return name && strchr(name, ',') ? refuse_name(name, err)

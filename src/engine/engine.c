@@ -151,9 +151,7 @@ fata_status engine_open(const char *name, const fata_model_options *options, boo
     fata_model_options own = *options;
     fata_status status = room_advise(m, open_model(m, name, &own, err), err);
     if (status != FATA_OK) {
-        if (m->backend) {
-            peers_settle(&m->backend->processes, status);
-        }
+        device_fail(&m->device);
         fata_model_close(m);
         return status;
     }
@@ -176,9 +174,7 @@ void fata_model_close(fata_model *model) {
         return;
     }
     scheduler_close(model);
-    if (model->backend) {
-        orders_give(model, &(order){.kind = ORDER_CLOSE}, NULL, NULL);
-    }
+    orders_close(model);
     for (int i = 0; i < BUCKET_COUNT; i++) {
         if (model->buckets[i].program) {
             model->backend->calls->unload(model->buckets[i].program);

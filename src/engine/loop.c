@@ -199,9 +199,7 @@ fata_status fata_loop_open(const char *path, void *const *addresses, size_t coun
     fata_loop *loop = xcalloc(1, sizeof *loop);
     fata_status status = open_loop(loop, path, addresses, count, &own, err);
     if (status != FATA_OK) {
-        if (loop->device.backend) {
-            peers_settle(&loop->device.backend->processes, status);
-        }
+        device_fail(&loop->device);
         fata_loop_close(loop);
         return status;
     }

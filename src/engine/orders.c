@@ -18,6 +18,12 @@ fata_status orders_give(fata_model *m, const order *o, const int32_t *integers, 
                     : FATA_OK;
 }
 
+void orders_close(fata_model *m) {
+    if (m->backend) {
+        orders_give(m, &(order){.kind = ORDER_CLOSE}, NULL, NULL);
+    }
+}
+
 static fata_status receive(fata_model *m, const order *o, int32_t *integers, fata_error *err) {
     return peers_broadcast(&m->backend->processes, 0, integers,
                            o->count * (int64_t)sizeof *integers, err);

@@ -26,4 +26,7 @@ typedef struct {
 /* Does nothing in a process that has all ranks, or that is carrying this order out. */
 fata_status orders_give(fata_model *m, const order *o, const int32_t *integers, fata_error *err);
 
+/* For a model that may not have opened. */
+void orders_close(fata_model *m);
+
 #endif

@@ -53,15 +53,15 @@ int main(int count, char **words) {
     FILE *out = count > 4 ? fopen(words[4], "wbe") : NULL;
     fata_status status = FATA_INVALID;
     if (out) {
-        fata_model_options options = {
-            sizeof options,
-            words[2],
-            .threads = 3,
-            .kv_tokens = MOST_TOKENS,
-            .weight_format = words[3],
-            .lora = getenv("LORA"),
-            .ranks = getenv("RANKS") ? (int32_t)strtol(getenv("RANKS"), NULL, 10) : 0,
-            .mpi = getenv("OMPI_COMM_WORLD_SIZE") != NULL};
+        const char *ranks = getenv("RANKS");
+        fata_model_options options = {sizeof options,
+                                      words[2],
+                                      .threads = 3,
+                                      .kv_tokens = MOST_TOKENS,
+                                      .weight_format = words[3],
+                                      .lora = getenv("LORA"),
+                                      .ranks = ranks ? (int32_t)strtol(ranks, NULL, 10) : 0,
+                                      .mpi = getenv("OMPI_COMM_WORLD_SIZE") != NULL};
         status = fata_model_open(words[1], &options, &m, &err);
         float *logits = xcalloc(m ? (size_t)m->info.vocabulary : 1, sizeof *logits);
         if (m) {

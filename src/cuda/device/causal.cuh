@@ -57,7 +57,8 @@ template <int KEY_PITCH, int VALUE_PITCH, int TILE, int STAGES> struct Causal {
         }
     }
 
-    // Waits for the tile of `round`, which starts below the first, and asks for that of round + STAGES - 1.
+    // Waits for the tile of `round`, which starts below the first, and asks for that of round +
+    // STAGES - 1.
     FN void advance(int round, const bf16 *keys, const bf16 *values) {
         asm volatile("cp.async.wait_group %0;" ::"n"(STAGES - 2) : "memory");
         consumers_meet();
