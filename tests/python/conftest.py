@@ -20,13 +20,13 @@ ROOT = Path(__file__).resolve().parents[2]
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
 os.environ.setdefault("FATA_CUDA_LIB", str(CACHE / "fata/cuda/lib"))
 # Where the package finds the library.
-os.environ.setdefault("FATA_BUILD", str(ROOT / "build"))
+os.environ["FATA_BUILD"] = str(Path(os.environ.get("FATA_BUILD", ROOT / "build")).resolve())
 
 
 @pytest.fixture(scope="session")
 def build_dir() -> Path:
     """The CMake build folder under test."""
-    return Path(os.environ["FATA_BUILD"]).resolve()
+    return Path(os.environ["FATA_BUILD"])
 
 
 @pytest.fixture(scope="session")

@@ -1,15 +1,25 @@
 """Real models, which the tests download."""
 
+import contextlib
+from pathlib import Path
+
 import pytest
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download
+from huggingface_hub.errors import EntryNotFoundError
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TOKENIZER_FILES = ["config.json", "tokenizer_config.json", "tokenizer.json"]
+OPTIONAL_FILES = ["generation_config.json", "special_tokens_map.json", "chat_template.jinja"]
 
 
-def download(name):
+def download(name, weights=True):
+    """The model's folder. Files are asked for by name, since not every mirror can list them."""
     try:
-        return snapshot_download(
-            name, allow_patterns=["model.safetensors", "*.json", "*.jinja"], ignore_patterns="*/*"
-        )
+        for file in OPTIONAL_FILES:
+            with contextlib.suppress(EntryNotFoundError):
+                hf_hub_download(name, file)
+        for file in TOKENIZER_FILES + ["model.safetensors"] * weights:
+            path = hf_hub_download(name, file)
     except OSError as error:
         pytest.skip(f"cannot download {name}: {error}")
+    return str(Path(path).parent)

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import pytest
-from huggingface_hub import snapshot_download
+from hub_models import SMOLLM2, download
 from template_cases import CHATS, TOOLS, VARIABLES, Json, random_expression, random_layout, say
 from tokenizers import Tokenizer, models
 from transformers import AutoTokenizer
@@ -125,12 +125,7 @@ def test_corpus(render: Render, blank_model: tuple[Path, Any], path: Path) -> No
 
 
 def test_smollm2(render: Render) -> None:
-    try:
-        folder = snapshot_download(
-            "HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*.json", "*.jinja"]
-        )
-    except OSError as error:
-        pytest.skip(f"cannot download SmolLM2: {error}")
+    folder = download(SMOLLM2, weights=False)
     assert check_folder(render, Path(folder), CHATS)[0][0] == OK
 
 

@@ -5,7 +5,6 @@ from typing import Literal
 
 import pytest
 from fata_server import Server
-from huggingface_hub import snapshot_download
 
 openai = pytest.importorskip("openai")
 ollama = pytest.importorskip("ollama")
@@ -25,15 +24,9 @@ class City(pydantic.BaseModel):
 
 
 @pytest.fixture(scope="module")
-def server(build_dir, tmp_path_factory):
-    try:
-        folder = snapshot_download(
-            "HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*.json", "model.safetensors"]
-        )
-    except OSError as error:
-        pytest.skip(f"cannot download SmolLM2: {error}")
+def server(build_dir, smollm2, tmp_path_factory):
     flags = "--name", NAME, "--api-key", "key"
-    with Server(build_dir, tmp_path_factory.mktemp("server"), folder, *flags) as served:
+    with Server(build_dir, tmp_path_factory.mktemp("server"), smollm2, *flags) as served:
         yield served
 
 

@@ -8,7 +8,7 @@ from functools import cache
 from pathlib import Path
 
 import pytest
-from huggingface_hub import hf_hub_download
+from hub_models import download
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, processors, trainers
 from tokenizers import normalizers as norm
 from tokenizers import pre_tokenizers as pre
@@ -245,8 +245,7 @@ def make_tool(build_dir, tmp_path):
 def pair(request, build_dir, tmp_path_factory):
     """Our tokenizer and transformers', on the same folder."""
     if request.param in REAL:
-        for name in ["config.json", "tokenizer_config.json", "tokenizer.json"]:
-            folder = Path(hf_hub_download(request.param, name)).parent
+        folder = Path(download(request.param, weights=False))
     else:
         make, model_type, config = STYLES[request.param]
         folder = write_folder(
