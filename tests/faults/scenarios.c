@@ -48,10 +48,14 @@ static fata_status generate(fata_model *model, const fata_tokenizer *tokenizer,
     return fata_generate(model, (fata_request *[]){&request}, 1, err);
 }
 
-/* model NAME DEVICE WEIGHTS KV_TOKENS */
+/* model NAME DEVICE WEIGHTS KV_TOKENS [ADAPTER] */
 static fata_status run_model(char **words, outcome *out, fata_error *err) {
-    fata_model_options options = {sizeof options, words[1], .threads = 1, .weight_format = words[2],
-                                  .kv_tokens = (int32_t)strtol(words[3], NULL, 10)};
+    fata_model_options options = {sizeof options,
+                                  words[1],
+                                  .threads = 1,
+                                  .weight_format = words[2],
+                                  .kv_tokens = (int32_t)strtol(words[3], NULL, 10),
+                                  .lora = words[4]};
     fata_tokenizer *tokenizer = NULL;
     fata_model *model = NULL;
     int32_t prompt[PROMPT_TOKENS] = {0};
@@ -107,6 +111,14 @@ done:
     return status;
 }
 
+/* optimize PATH. The winner depends on times, so only its verdict is compared. */
+static fata_status run_optimize(char **words, outcome *out, fata_error *err) {
+    fata_optimization o = {sizeof o, "cpu", .threads = 1, .again = true};
+    TRY(fata_optimize(words[0], &o, NULL, err));
+    digest(out, &o.verdict, sizeof o.verdict);
+    return FATA_OK;
+}
+
 /* compile. The source is new on each run, and the second try shows what the first has cached. */
 static fata_status run_compile(char **words, outcome *out, fata_error *err) {
     static int runs;
@@ -130,7 +142,11 @@ scenario_fn scenario_find(const char *name, int word_count) {
         const char *name;
         int word_count;
         scenario_fn run;
-    } all[] = {{"model", 4, run_model}, {"program", 2, run_program}, {"compile", 0, run_compile}};
+    } all[] = {{"model", 4, run_model},
+               {"model", 5, run_model},
+               {"program", 2, run_program},
+               {"optimize", 1, run_optimize},
+               {"compile", 0, run_compile}};
     for (int i = 0; i < COUNT_OF(all); i++) {
         if (strcmp(name, all[i].name) == 0 && word_count == all[i].word_count) {
             return all[i].run;

@@ -23,7 +23,7 @@ typedef struct {
     bool fell_back;   /* It was told so. The results may then round otherwise. */
 } outcome;
 
-/* Frees all that it takes. `words` are its arguments. */
+/* Frees all that it takes. `words` are its arguments, and end with NULL. */
 typedef fata_status (*scenario_fn)(char **words, outcome *out, fata_error *err);
 
 /* NULL if there is none. */

@@ -3,9 +3,12 @@
 from collections import Counter
 
 import pytest
+import torch
 from fata_cli import TINY_LLAMA, random_model
 from program_cases import shrunken
 from puppet import write_puppet
+from test_lora import write_adapter
+from test_models import run_tool
 
 SHAPE = TINY_LLAMA | {
     "hidden_size": 32,
@@ -50,6 +53,33 @@ def test_each_file_read_may_fail(sweep, tmp_path):
     calls, messages = sweep("file", "model", folder, "cpu", "stored", 64)
     assert calls.keys() == {"open", "stat", "mmap"}
     assert all(f"{path}: Input/output error" in messages for path in folder.iterdir())
+
+
+def test_each_read_of_an_adapter_may_fail(sweep, tmp_path):
+    query = "base_model.model.model.layers.0.self_attn.q_proj"
+    pair = {
+        f"{query}.lora_A.weight": torch.ones(4, 32),
+        f"{query}.lora_B.weight": torch.ones(32, 4),
+    }
+    adapter = write_adapter(tmp_path / "adapter", pair, r=4, lora_alpha=4)
+    _, messages = sweep(
+        "file", "model", random_model(tmp_path, SHAPE), "cpu", "stored", 64, adapter
+    )
+    assert all(f"{path}: Input/output error" in messages for path in adapter.iterdir())
+
+
+@pytest.mark.parametrize("kind", ["memory", "file"])
+def test_each_call_of_the_optimizer_may_fail(sweep, kind):
+    calls, _ = sweep(kind, "optimize", PROGRAM)
+    assert {"memory": "aligned_alloc", "file": "open"}[kind] in calls
+
+
+def test_a_thread_may_fail_to_start(build_dir, tmp_path):
+    # A thread's stack is as large as the limit on the first one's, so only a few fit.
+    limited = ["prlimit", f"--stack={1 << 30}", f"--as={4 << 30}", build_dir / "fata"]
+    model = random_model(tmp_path, SHAPE)
+    result = run_tool(*limited, "bench", model, "--device", "cpu", "--threads", 16, source="")
+    assert result.returncode == 1 and "cannot start 16 threads" in result.stderr
 
 
 @pytest.mark.parametrize("kind", ["memory", "file", "gpu"])
