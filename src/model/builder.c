@@ -83,6 +83,11 @@ static const quantized_scheme *find_scheme(builder *b, const char *path, bool re
 
 /* One for each width, as the layers that share an operand share an order. */
 static const int32_t *random_order(builder *b, int64_t inputs) {
+    for (int i = 0; i < b->orders.count; i++) {
+        if (graph_node(b->g, b->orders.at[i].node)->shape.dims[0] == inputs) {
+            return b->orders.at[i].values;
+        }
+    }
     int32_t *order = ARENA_NEW(b->g->arena, int32_t, inputs);
     for (uint32_t i = 0; i < inputs; i++) {
         uint64_t other = random_bits(0, i) % (i + 1);
@@ -127,7 +132,8 @@ node_id builder_order(builder *b, const char *name, const int32_t *order, int64_
     for (int i = 0; i < b->orders.count; i++) {
         const column_order *known = &b->orders.at[i];
         if (graph_node(b->g, known->node)->shape.dims[0] == inputs &&
-            memcmp(known->values, order, (size_t)inputs * sizeof *order) == 0) {
+            (known->values == order ||
+             memcmp(known->values, order, (size_t)inputs * sizeof *order) == 0)) {
             return known->node;
         }
     }

@@ -29,7 +29,7 @@ from quantized_cases import (
 )
 from test_engine_inputs import refused
 from test_llm_loaded import make
-from test_models import chunk_logits
+from test_models import chunk_logits, run_tool
 
 # No size is a multiple of 8, and the last cell of each row is partly filled.
 AWKWARD = decoder("llama", 140, 7, 1, 1100, 301)
@@ -264,6 +264,16 @@ def test_random_weights_take_the_format_of_the_config(open_model, name, tmp_path
     with open_model(random_model(tmp_path), weight_format=kind.split(b"/")[0]) as model:
         same = np.allclose(model.logits(TOKENS[:4]), logits, atol=0.01)
     assert same != case.scheme.reorders
+
+
+def test_a_random_order_is_made_once_for_each_width(build_dir, tmp_path):
+    # An order for each layer would take 512 MiB.
+    sizes = {"intermediate_size": 1 << 21, "num_hidden_layers": 64}
+    model = random_model(tmp_path, quantization_config=PUBLISHED["gptq-order"].config, **sizes)
+    limited = ["prlimit", f"--as={400 << 20}", build_dir / "fata"]
+    result = run_tool(*limited, "compile", model, "--emit", "graph", "--arch", "sm_90", source="")
+    assert result.returncode == 0, result.stderr
+    assert len(re.findall(r"(?m)^weight .*down_proj\.order", result.stdout)) == 1
 
 
 @pytest.mark.parametrize("name", ["fbgemm", "gptq-v2", "mixed"])
