@@ -47,11 +47,12 @@ def comma_locale(folder):
 
 
 class Fata:
-    def __init__(self, build_dir):
+    def __init__(self, build_dir, launcher=()):
         self.program = build_dir / "fata"
+        self.launcher = launcher
 
     def command(self, *words):
-        return [str(word) for word in (self.program, *words)]
+        return [str(word) for word in (*self.launcher, self.program, *words)]
 
     def __call__(self, *words, status=0, input=b"", env=None, stdout=subprocess.PIPE):
         """The result has stdout as bytes, and stderr as text."""

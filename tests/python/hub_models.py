@@ -12,14 +12,17 @@ TOKENIZER_FILES = ["config.json", "tokenizer_config.json", "tokenizer.json"]
 OPTIONAL_FILES = ["generation_config.json", "special_tokens_map.json", "chat_template.jinja"]
 
 
-def download(name, weights=True):
+def fetch(name, files):
     """The model's folder. Files are asked for by name, since not every mirror can list them."""
+    paths = [hf_hub_download(name, file) for file in files]
+    for file in OPTIONAL_FILES:
+        with contextlib.suppress(EntryNotFoundError):
+            hf_hub_download(name, file)
+    return Path(paths[0]).parent
+
+
+def download(name, files=(*TOKENIZER_FILES, "model.safetensors")):
     try:
-        for file in OPTIONAL_FILES:
-            with contextlib.suppress(EntryNotFoundError):
-                hf_hub_download(name, file)
-        for file in TOKENIZER_FILES + ["model.safetensors"] * weights:
-            path = hf_hub_download(name, file)
+        return str(fetch(name, files))
     except OSError as error:
         pytest.skip(f"cannot download {name}: {error}")
-    return str(Path(path).parent)

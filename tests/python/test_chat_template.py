@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import pytest
-from hub_models import SMOLLM2, download
+from hub_models import SMOLLM2, TOKENIZER_FILES, download
 from template_cases import CHATS, TOOLS, VARIABLES, Json, random_expression, random_layout, say
 from tokenizers import Tokenizer, models
 from transformers import AutoTokenizer
@@ -125,7 +125,7 @@ def test_corpus(render: Render, blank_model: tuple[Path, Any], path: Path) -> No
 
 
 def test_smollm2(render: Render) -> None:
-    folder = download(SMOLLM2, weights=False)
+    folder = download(SMOLLM2, TOKENIZER_FILES)
     assert check_folder(render, Path(folder), CHATS)[0][0] == OK
 
 

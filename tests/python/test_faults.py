@@ -4,11 +4,10 @@ from collections import Counter
 
 import pytest
 import torch
-from fata_cli import TINY_LLAMA, random_model
+from fata_cli import TINY_LLAMA, Fata, random_model
 from program_cases import shrunken
 from puppet import write_puppet
 from test_lora import write_adapter
-from test_models import run_tool
 
 SHAPE = TINY_LLAMA | {
     "hidden_size": 32,
@@ -76,10 +75,10 @@ def test_each_call_of_the_optimizer_may_fail(sweep, kind):
 
 def test_a_thread_may_fail_to_start(build_dir, tmp_path):
     # A thread's stack is as large as the limit on the first one's, so only a few fit.
-    limited = ["prlimit", f"--stack={1 << 30}", f"--as={4 << 30}", build_dir / "fata"]
+    limited = Fata(build_dir, ["prlimit", f"--stack={1 << 30}", f"--as={4 << 30}"])
     model = random_model(tmp_path, SHAPE)
-    result = run_tool(*limited, "bench", model, "--device", "cpu", "--threads", 16, source="")
-    assert result.returncode == 1 and "cannot start 16 threads" in result.stderr
+    result = limited("bench", model, "--device", "cpu", "--threads", 16, status=1)
+    assert "cannot start 16 threads" in result.stderr
 
 
 @pytest.mark.parametrize("kind", ["memory", "file", "gpu"])

@@ -7,6 +7,7 @@ import fata
 import numpy as np
 import pytest
 import torch
+from fata_cli import Fata
 from libfata import INVALID, UNSUPPORTED, Ask, Model
 from model_cases import (
     TIED,
@@ -29,7 +30,7 @@ from quantized_cases import (
 )
 from test_engine_inputs import refused
 from test_llm_loaded import make
-from test_models import chunk_logits, run_tool
+from test_models import chunk_logits
 
 # No size is a multiple of 8, and the last cell of each row is partly filled.
 AWKWARD = decoder("llama", 140, 7, 1, 1100, 301)
@@ -270,10 +271,9 @@ def test_a_random_order_is_made_once_for_each_width(build_dir, tmp_path):
     # An order for each layer would take 512 MiB.
     sizes = {"intermediate_size": 1 << 21, "num_hidden_layers": 64}
     model = random_model(tmp_path, quantization_config=PUBLISHED["gptq-order"].config, **sizes)
-    limited = ["prlimit", f"--as={400 << 20}", build_dir / "fata"]
-    result = run_tool(*limited, "compile", model, "--emit", "graph", "--arch", "sm_90", source="")
-    assert result.returncode == 0, result.stderr
-    assert len(re.findall(r"(?m)^weight .*down_proj\.order", result.stdout)) == 1
+    limited = Fata(build_dir, ["prlimit", f"--as={400 << 20}"])
+    result = limited("compile", model, "--emit", "graph", "--arch", "sm_90")
+    assert len(re.findall(rb"(?m)^weight .*down_proj\.order", result.stdout)) == 1
 
 
 @pytest.mark.parametrize("name", ["fbgemm", "gptq-v2", "mixed"])

@@ -5,10 +5,9 @@ import random
 import subprocess
 import unicodedata
 from functools import cache
-from pathlib import Path
 
 import pytest
-from hub_models import download
+from hub_models import TOKENIZER_FILES, fetch
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, processors, trainers
 from tokenizers import normalizers as norm
 from tokenizers import pre_tokenizers as pre
@@ -245,7 +244,7 @@ def make_tool(build_dir, tmp_path):
 def pair(request, build_dir, tmp_path_factory):
     """Our tokenizer and transformers', on the same folder."""
     if request.param in REAL:
-        folder = Path(download(request.param, weights=False))
+        folder = fetch(request.param, TOKENIZER_FILES)
     else:
         make, model_type, config = STYLES[request.param]
         folder = write_folder(
