@@ -102,7 +102,7 @@ typedef struct {
     const char *device; /* "auto" (the default), "cpu", "cuda" or "cuda:N". */
     int32_t threads;    /* Of the CPU. The default is one a core. */
     /* The tokens that the KV pool holds, of all requests together. The default follows from free
-     * memory (docs/engine.md). */
+     * memory (docs/c-api.md). */
     int32_t kv_tokens;
     bool no_megakernel; /* Runs each stage as a launch of its own. */
     bool profile;       /* Times each task, for fata_profile. */
@@ -116,10 +116,10 @@ typedef struct {
     size_t weight_count;
     /* Reads every prompt in full, so that no request's tokens depend on earlier ones. */
     bool no_prefix_cache;
-    /* "auto" (the default), "stored", "packed", "fp8", "int8" or "int4" (docs/formats.md). */
+    /* "auto" (the default), "stored", "packed", "fp8", "int8" or "int4" (docs/cli.md). */
     const char *weight_format;
     const char *lora; /* The folder of a PEFT adapter, or NULL. */
-    /* Spreads the model over this many ranks (docs/ranks.md): groups of the CPU's threads, or GPUs
+    /* Spreads the model over this many ranks (docs/cli.md): groups of the CPU's threads, or GPUs
      * from the first on. A `device` such as "cuda:0,1" names each rank's GPU instead. */
     int32_t ranks;
     /* Each process that mpirun started is one rank. All open the model, with the same options. Then
@@ -307,7 +307,7 @@ typedef struct {
 } fata_compile_options;
 
 /* Shows one level of a model's decode step or, when `name` ends in ".fata", of the tensor program
- * in that file (docs/programs.md). The "graph" level is itself a program. Needs no GPU and no
+ * in that file (docs/superoptimizer.md). The "graph" level is itself a program. Needs no GPU and no
  * weights. For a cubin, `*report` is the verifier's verdict on the stages and the compiler's
  * account of registers and spills, and else NULL. `report` may be NULL. The caller frees both
  * results with fata_free. */
@@ -316,7 +316,7 @@ FATA_API fata_status fata_compile(const char *name, const fata_compile_options *
 
 typedef enum {
     FATA_NOT_PROVED, /* Neither of the others could be shown. */
-    FATA_EQUAL,      /* Over the reals, with the bound and assumptions of docs/verifier.md. */
+    FATA_EQUAL,      /* Over the reals, with the bound and assumptions of docs/superoptimizer.md. */
     FATA_DIFFERENT   /* At an element that was found in float64. */
 } fata_verdict;
 
@@ -362,7 +362,7 @@ typedef struct {
 } fata_optimization;
 
 /* Finds the fastest kernels for a model or, when `name` ends in ".fata", for the tensor program in
- * that file (docs/optimizer.md). The result is stored in the user's cache folder, where
+ * that file (docs/superoptimizer.md). The result is stored in the user's cache folder, where
  * fata_model_open, fata_program_open and fata_compile find it. `*report` lists the candidates and
  * the winner's verdict; the caller frees it with fata_free. `report` may be NULL. */
 FATA_API fata_status fata_optimize(const char *name, fata_optimization *optimization, char **report,

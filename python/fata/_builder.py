@@ -1,4 +1,4 @@
-"""Records a tensor program, and writes it in the text format of docs/programs.md.
+"""Records a tensor program, and writes it in the text format of docs/superoptimizer.md.
 
 The compiler alone knows the rules for shapes: a statement is tried as a program of its own. The
 builder adds what the format lacks: PyTorch's result types, int64, and layouts other than row-major.

@@ -1,4 +1,4 @@
-"""The operators of a kernel graph. docs/programs.md gives their meaning."""
+"""The operators of a kernel graph. docs/superoptimizer.md gives their meaning."""
 
 import operator
 from collections.abc import Sequence

@@ -92,7 +92,7 @@ class TaskGraph:
 
 
 class PersistentKernel:
-    """Runs where `tokens` is, on the CPU or a GPU. See docs/persistent.md."""
+    """Runs where `tokens` is, on the CPU or a GPU. See docs/python.md."""
 
     def __init__(
         self,

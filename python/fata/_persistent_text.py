@@ -1,4 +1,4 @@
-"""Writes one step of decoding in the text format of docs/programs.md.
+"""Writes one step of decoding in the text format of docs/superoptimizer.md.
 
 A value is its name in that text. The fuser drops the statements that nothing uses."""
 

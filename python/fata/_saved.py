@@ -1,4 +1,4 @@
-"""A kernel graph as JSON. docs/graphs.md describes the format, and the builder checks each
+"""A kernel graph as JSON. docs/python.md describes the format, and the builder checks each
 statement that is read as it checks any other."""
 
 import json

@@ -1,4 +1,4 @@
-/* Reads the text format of tensor programs, which docs/programs.md describes and graph_print
+/* Reads the text format of tensor programs, which docs/superoptimizer.md describes and graph_print
  * writes. */
 #ifndef FATA_IR_PARSE_H
 #define FATA_IR_PARSE_H

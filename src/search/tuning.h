@@ -1,5 +1,5 @@
 /* The result of an optimization, as it is kept in the user's cache folder. It is found by the graph
- * and the target, and outlives Fata's version. docs/optimizer.md has the format. */
+ * and the target, and outlives Fata's version. docs/superoptimizer.md has the format. */
 #ifndef FATA_SEARCH_TUNING_H
 #define FATA_SEARCH_TUNING_H
 

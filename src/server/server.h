@@ -1,4 +1,4 @@
-/* Serves a model over HTTP, with OpenAI's and Ollama's APIs (docs/server.md). Like the command
+/* Serves a model over HTTP, with OpenAI's and Ollama's APIs (docs/cli.md). Like the command
  * line, it uses the library only through fata.h, and says why before it returns a failure. */
 #ifndef FATA_SERVER_SERVER_H
 #define FATA_SERVER_SERVER_H

@@ -1,5 +1,5 @@
 /* Decides whether two programs, or a graph and its µGraph, are equal over the reals, by evaluating
- * both on random inputs in finite fields. docs/verifier.md has the bound and the assumptions. */
+ * both on random inputs in finite fields. docs/superoptimizer.md has the bound and assumptions. */
 #ifndef FATA_VERIFY_VERIFY_H
 #define FATA_VERIFY_VERIFY_H
 

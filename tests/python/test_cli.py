@@ -76,7 +76,7 @@ def test_every_flag_is_documented(fata, command):
     text = fata(command, "--help").stdout.decode()
     assert text.startswith(f"Usage: fata {command}")
     assert max(map(len, text.splitlines())) <= 80
-    page = "".join((ROOT / "docs" / name).read_text() for name in ("cli.md", "server.md"))
+    page = (ROOT / "docs/cli.md").read_text()
     assert [flag for flag in re.findall(r"--[a-z-]+", text) if flag not in page] == []
 
 

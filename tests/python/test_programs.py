@@ -127,6 +127,6 @@ def test_decimal_comma_locale_changes_nothing(build_dir, tmp_path):
 
 def test_reference_page_has_every_elementwise_operator():
     names = re.findall(r"X\(\w+, (\w+), \d, \d+,", (ROOT / "src/ir/ops.h").read_text())
-    words = set(re.findall(r"\w+", (ROOT / "docs/programs.md").read_text()))
+    words = set(re.findall(r"\w+", (ROOT / "docs/superoptimizer.md").read_text()))
     assert names
     assert not set(names) - words
