@@ -57,7 +57,7 @@ add_custom_command(
 
 # The library, compiled once: fata_core has every symbol, libfata only the public ones.
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR} src/*.c)
-list(FILTER sources EXCLUDE REGEX "^src/(cli|server)/")
+list(FILTER sources EXCLUDE REGEX "^src/(app|server|cli)/")
 add_library(fata_objects OBJECT ${sources} ${device_source})
 target_include_directories(fata_objects PRIVATE include src)
 target_link_libraries(fata_objects PRIVATE fata_headers)
@@ -91,7 +91,7 @@ if(NOT FATA_SANITIZE)
   target_link_options(fata PRIVATE LINKER:--no-undefined)
 endif()
 
-file(GLOB cli_sources CONFIGURE_DEPENDS src/cli/*.c src/server/*.c)
+file(GLOB cli_sources CONFIGURE_DEPENDS src/app/*.c src/server/*.c src/cli/*.c)
 add_library(fata_cli_objects OBJECT ${cli_sources})
 target_link_libraries(fata_cli_objects PUBLIC fata_editor fata_http fata_core)
 add_executable(fata_cli)

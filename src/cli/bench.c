@@ -2,9 +2,9 @@
 #include <inttypes.h>
 #include <string.h>
 
+#include "app/json.h"
 #include "cli/flags.h"
 #include "cli/io.h"
-#include "cli/json.h"
 #include "cli/model.h"
 #include "cli/sampling.h"
 

@@ -2,7 +2,7 @@
 
 #include <string.h>
 
-#include "cli/json.h"
+#include "app/json.h"
 
 static void put_message(FILE *out, const char *role, const char *text, size_t length) {
     fprintf(out, "{\"role\": \"%s\", \"content\": ", role);

@@ -2,40 +2,9 @@
 #ifndef FATA_CLI_COMMAND_H
 #define FATA_CLI_COMMAND_H
 
-#include "fata.h"
+#include "app/sampling.h"
 
 enum { MAX_TOKENS = 1 << 26 };
-
-/* Values whose zero does not mean that the flag was left out. */
-typedef struct {
-    bool is_set;
-    float value;
-} optional_real;
-
-typedef struct {
-    bool is_set;
-    int32_t value;
-} optional_number;
-
-typedef struct {
-    bool is_set;
-    uint64_t value;
-} optional_seed;
-
-/* Of a flag that may be repeated. */
-typedef struct {
-    void *items;
-    size_t count;
-} value_list;
-
-/* What a user said of how tokens are chosen. */
-typedef struct {
-    optional_real temperature, top_p, min_p;
-    optional_real repetition_penalty, presence_penalty, frequency_penalty;
-    optional_number top_k;
-    optional_seed seed;
-    value_list biases; /* Of fata_bias. */
-} sampling_values;
 
 /* The command line, parsed. Strings are borrowed from argv, and NULL when not given. */
 typedef struct {

@@ -25,11 +25,4 @@ bool flag_positive(const flag *f, const char *text, void *field);
 /* For a value_list of const char *. */
 bool flag_texts(const flag *f, const char *text, void *field);
 
-bool value_list_add(value_list *list, const void *item, size_t size);
-
-/* Reads the decimal digits that `*text` begins with, and moves past them. Prints nothing. */
-bool scan_number(const char **text, int32_t *out);
-/* Reads all of `text` as a number, which may be infinite. Prints nothing. */
-bool scan_real(const char *text, float *out);
-
 #endif

@@ -1,18 +1,7 @@
 #include "cli/io.h"
 
 #include <errno.h>
-#include <stdarg.h>
-#include <stdlib.h>
 #include <string.h>
-
-void say(const char *format, ...) {
-    va_list args;
-    va_start(args, format);
-    fputs("fata: ", stderr);
-    vfprintf(stderr, format, args);
-    fputc('\n', stderr);
-    va_end(args);
-}
 
 static bool write_failed(const char *name) {
     return FAILURE("cannot write %s: %s", name, strerror(errno));
@@ -46,24 +35,6 @@ bool file_save(const char *path, const void *bytes, size_t size) {
     }
     fwrite(bytes, 1, size, file);
     return file_finish(file, path);
-}
-
-bool buffer_open(buffer *b) {
-    *b = (buffer){0};
-    b->stream = open_memstream(&b->bytes, &b->length);
-    return b->stream || FAILURE("out of memory");
-}
-
-bool buffer_sync(buffer *b) {
-    return (fflush(b->stream) == 0 && !ferror(b->stream)) || FAILURE("out of memory");
-}
-
-void buffer_close(buffer *b) {
-    if (b->stream) {
-        fclose(b->stream);
-    }
-    free(b->bytes);
-    *b = (buffer){0};
 }
 
 enum { INPUT_LIMIT_MIB = 256 };

@@ -59,12 +59,6 @@ bool open_tokenizer(const arguments *args, fata_tokenizer **out) {
     return succeeded(status, &err);
 }
 
-void say_fallback(const fata_model *model, const char *said) {
-    if (fata_info(model)->fallback != said) {
-        say("%s", fata_info(model)->fallback);
-    }
-}
-
 bool open_model(const arguments *args, fata_model **out) {
     progress bar = {0};
     fata_model_options options = {

@@ -23,8 +23,6 @@ bool follow_model(const arguments *args);
 
 bool open_tokenizer(const arguments *args, fata_tokenizer **out);
 bool open_model(const arguments *args, fata_model **out);
-/* Says the info's `fallback`, unless it is still `said`. */
-void say_fallback(const fata_model *model, const char *said);
 /* Does nothing without --profile. */
 bool save_profile(const arguments *args, fata_model *model);
 

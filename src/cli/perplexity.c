@@ -4,8 +4,8 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "app/json.h"
 #include "cli/flags.h"
-#include "cli/json.h"
 #include "cli/model.h"
 #include "cli/progress.h"
 #include "cli/reply.h"

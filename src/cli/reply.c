@@ -2,7 +2,7 @@
 
 #include <signal.h>
 
-#include "cli/json.h"
+#include "app/json.h"
 #include "cli/model.h"
 #include "cli/sampling.h"
 

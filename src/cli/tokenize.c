@@ -1,6 +1,6 @@
 /* fata tokenize: stdin to a JSON list of ids. */
+#include "app/json.h"
 #include "cli/io.h"
-#include "cli/json.h"
 #include "cli/model.h"
 
 static bool tokenize(const arguments *args) {

@@ -1,6 +1,6 @@
 #include "server/answer.h"
 
-#include "cli/json.h"
+#include "app/json.h"
 
 void choice_free(choice *c) {
     split_free(&c->split);

@@ -5,7 +5,7 @@
 
 #include <json-c/json.h>
 
-#include "cli/command.h"
+#include "app/values.h"
 #include "server/problem.h"
 #include "server/text.h"
 

@@ -8,7 +8,6 @@
 #include <stdatomic.h>
 #include <time.h>
 
-#include "cli/sampling.h"
 #include "server/matcher.h"
 
 enum { MAX_UNSENT_MB = 64 };

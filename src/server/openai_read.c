@@ -1,6 +1,4 @@
 /* Reads the requests of OpenAI's API. */
-#include "cli/flags.h"
-#include "cli/sampling.h"
 #include "server/conversation.h"
 #include "server/openai.h"
 

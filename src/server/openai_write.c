@@ -1,7 +1,7 @@
 /* Writes the responses of OpenAI's API. */
 #include <inttypes.h>
 
-#include "cli/json.h"
+#include "app/json.h"
 #include "server/openai.h"
 
 /* The lists of a completion's scores. */

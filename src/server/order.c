@@ -3,7 +3,6 @@
 #include <assert.h>
 #include <float.h>
 
-#include "cli/sampling.h"
 #include "server/prompt.h"
 
 void order_open(order *o) {

@@ -2,6 +2,7 @@
 #ifndef FATA_SERVER_ORDER_H
 #define FATA_SERVER_ORDER_H
 
+#include "app/sampling.h"
 #include "server/fields.h"
 #include "server/grammar.h"
 #include "server/service.h"

@@ -7,7 +7,6 @@
 #include <signal.h>
 #include <time.h>
 
-#include "cli/model.h"
 #include "server/routes.h"
 #include "server/state.h"
 

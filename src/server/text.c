@@ -3,7 +3,7 @@
 #include <event2/util.h>
 #include <time.h>
 
-#include "cli/json.h"
+#include "app/json.h"
 
 void *must(void *memory) {
     if (!memory) {

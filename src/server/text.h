@@ -6,7 +6,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "cli/io.h"
+#include "app/buffer.h"
+#include "app/say.h"
 
 /* Returns its argument, unless that is NULL. */
 __attribute__((returns_nonnull)) void *must(void *memory);

@@ -1,4 +1,4 @@
-#include "cli/json.h"
+#include "app/json.h"
 
 #include <math.h>
 

@@ -1,6 +1,6 @@
 /* Writes JSON values. LC_NUMERIC stays "C", so printf's numbers are JSON's. */
-#ifndef FATA_CLI_JSON_H
-#define FATA_CLI_JSON_H
+#ifndef FATA_APP_JSON_H
+#define FATA_APP_JSON_H
 
 #include <stdint.h>
 #include <stdio.h>

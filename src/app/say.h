@@ -1,0 +1,20 @@
+/* The executable's messages. */
+#ifndef FATA_APP_SAY_H
+#define FATA_APP_SAY_H
+
+#include "fata.h"
+
+/* Prints one line on stderr, after the program's name. */
+__attribute__((format(printf, 1, 2))) void say(const char *format, ...);
+
+/* A macro, so that the static analyzer sees the result. */
+#define FAILURE(...) (say(__VA_ARGS__), false)
+
+static inline bool succeeded(fata_status status, const fata_error *err) {
+    return status == FATA_OK || FAILURE("%s", err->message);
+}
+
+/* Says the info's `fallback`, unless it is still `said`. */
+void say_fallback(const fata_model *model, const char *said);
+
+#endif

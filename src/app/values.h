@@ -1,0 +1,36 @@
+/* What a flag or a request gives. */
+#ifndef FATA_APP_VALUES_H
+#define FATA_APP_VALUES_H
+
+#include "fata.h"
+
+/* Values whose zero does not mean that they were left out. */
+typedef struct {
+    bool is_set;
+    float value;
+} optional_real;
+
+typedef struct {
+    bool is_set;
+    int32_t value;
+} optional_number;
+
+typedef struct {
+    bool is_set;
+    uint64_t value;
+} optional_seed;
+
+/* Its owner frees `items`. */
+typedef struct {
+    void *items;
+    size_t count;
+} value_list;
+
+bool value_list_add(value_list *list, const void *item, size_t size);
+
+/* Reads the decimal digits that `*text` begins with, and moves past them. Prints nothing. */
+bool scan_number(const char **text, int32_t *out);
+/* Reads all of `text` as a number, which may be infinite. Prints nothing. */
+bool scan_real(const char *text, float *out);
+
+#endif
