@@ -8,13 +8,14 @@ import colorsys
 import json
 import os
 import re
+import statistics
 from collections import defaultdict
 from dataclasses import dataclass
 from html import escape
 from pathlib import Path
 from typing import Any
 
-LEFT, TOP, WIDTH, MARGIN = 56, 30, 820, 24
+LEFT, TOP, WIDTH, MARGIN = 80, 30, 800, 24
 ROWS_HEIGHT, MOST_ROW_HEIGHT, LINE_HEIGHT, LETTER_WIDTH = 400, 24, 20, 7
 PALE = 0.25
 
@@ -23,6 +24,7 @@ PALE = 0.25
 class Task:
     """Times are in µs. The trace puts a task's waits before its work."""
 
+    number: int
     name: str
     worker: int
     begin: float
@@ -31,26 +33,27 @@ class Task:
 
 
 def read_tasks(trace: dict[str, Any]) -> list[Task]:
+    """In the plan's order."""
     tasks = []
     for event in trace["traceEvents"]:
         if event.get("cat") == "task":
-            begin = event["ts"]
-            tasks.append(Task(event["name"], event["tid"] - 1, begin, begin, begin + event["dur"]))
+            number, worker, begin = event["args"]["task"], event["tid"] - 1, event["ts"]
+            tasks.append(Task(number, event["name"], worker, begin, begin, begin + event["dur"]))
         elif event.get("cat") == "phase" and event["name"] != "compute":
             tasks[-1].work += event["dur"]
-    return tasks
+    return sorted(tasks, key=lambda task: task.number)
 
 
 def middle_layer(tasks: list[Task]) -> str:
     """A pattern for its names, or for all names if none has a layer's number."""
-    found = (re.match(r"[^\d]*\.\d+\.", t.name) for t in sorted(tasks, key=lambda t: t.end))
+    found = (re.match(r"[^\d]*\.\d+\.", task.name) for task in tasks)
     layers = list(dict.fromkeys(match[0] for match in found if match))
     return "^" + re.escape(layers[len(layers) // 2]) if layers else ""
 
 
 def colour(index: int) -> str:
     """Neighbours lie far apart in hue."""
-    parts = colorsys.hls_to_rgb((0.58 + 0.382 * index) % 1, 0.36 + 0.12 * (index // 4 % 2), 0.75)
+    parts = colorsys.hls_to_rgb((0.58 + 0.382 * index) % 1, 0.36 + 0.12 * (index // 4 % 2), 0.6)
     return "#" + "".join(f"{round(255 * part):02x}" for part in parts)
 
 
@@ -60,18 +63,20 @@ def text(x: float, y: float, words: str, anchor: str = "start") -> str:
 
 
 def draw(tasks: list[Task], workers: int) -> str:
-    start = min(task.begin for task in tasks)
+    # A worker that sat out the stages before has waited since then, which is cut off.
+    usual = statistics.median(task.begin for task in tasks if task.name == tasks[0].name)
+    start = min(usual, *(task.work for task in tasks))
     span = max(max(task.end for task in tasks) - start, 0.001)
     row = min(max(ROWS_HEIGHT // workers, 2), MOST_ROW_HEIGHT)
     bottom = TOP + row * workers
 
     def across(time: float) -> float:
-        return LEFT + WIDTH * (time - start) / span
+        return LEFT + WIDTH * max(time - start, 0) / span
 
     # All bars of one colour are the strokes of one path, which keeps the file small.
     waits: dict[str, str] = defaultdict(str)
     works: dict[str, str] = defaultdict(str)
-    for task in sorted(tasks, key=lambda t: t.end):
+    for task in tasks:
         middle = TOP + row * (task.worker + 0.5)
         begin, work, end = map(across, (task.begin, task.work, task.end))
         waits[task.name] += f"M{begin:.1f} {middle:g}H{work:.1f}"
@@ -101,8 +106,7 @@ def draw(tasks: list[Task], workers: int) -> str:
         parts.append(f'<path stroke="#333" d="M{at:.1f} {bottom}v5"/>')
         parts.append(text(at, bottom + 18, f"{count * tick:g} µs", "middle"))
     for worker in sorted({0, workers // 2, workers - 1}):
-        parts.append(text(LEFT - 6, TOP + row * (worker + 0.5) + 4, str(worker), "end"))
-    parts.append(text(LEFT - 6, 18, "worker", "end"))
+        parts.append(text(LEFT - 6, TOP + row * (worker + 0.5) + 4, f"worker {worker}", "end"))
     return (
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{LEFT + WIDTH + MARGIN}" '
         f'height="{y + 12}" font-family="sans-serif" font-size="12" fill="#333">\n'
