@@ -12,7 +12,7 @@ enum {
     REDIRECT_LIMIT = 10,
     ATTEMPT_LIMIT = 5, /* In a row, with no new byte. */
     FIRST_PAUSE_MS = 200,
-    PAUSE_LIMIT_S = 30,
+    PAUSE_LIMIT_S = 120, /* The hub may ask for 300, which would look like a hang. */
     PAUSE_SLICE_MS = 50,
     ETAG_LIMIT = 128
 };
@@ -94,20 +94,20 @@ static fata_status follow_redirects(hub_remote *r, http_request request, hub_fil
 }
 
 /* In seconds, or -1. The hub itself sends no Retry-After but, as `"resolvers";r=0;t=55`, the
- * requests that remain and the time until there are more. */
+ * requests that remain and the whole seconds until there are more. */
 static int64_t asked_pause_s(const http_response *response) {
     const char *limit = http_header_text(response, "RateLimit");
     const char *spent = limit && response->code == 429 ? strstr(limit, "r=0;") : NULL;
     const char *reset = spent ? strstr(spent, "t=") : NULL;
-    return reset ? strtoll(reset + 2, NULL, 10) : http_header_count(response, "Retry-After");
+    return reset ? MIN(strtoll(reset + 2, NULL, 10), INT32_MAX) + 1
+                 : http_header_count(response, "Retry-After");
 }
 
 /* Waits before the next attempt, letting a download's sink cancel. */
 static fata_status pause_after(int attempts, const http_request *request,
                                const http_response *response, fata_error *err) {
     int64_t asked_s = asked_pause_s(response);
-    int64_t pause_ms =
-        asked_s >= 0 ? 1000 * MIN(asked_s, PAUSE_LIMIT_S) : FIRST_PAUSE_MS << attempts;
+    int64_t pause_ms = asked_s >= 0 ? 1000 * asked_s : FIRST_PAUSE_MS << attempts;
     for (; pause_ms > 0; pause_ms -= PAUSE_SLICE_MS) {
         if (request->receive) {
             TRY(request->receive(request->user, response, NULL, 0, err));
@@ -119,6 +119,9 @@ static fata_status pause_after(int attempts, const http_request *request,
 
 /* A hub that has never answered is given up at once, so that being offline costs little. */
 static bool worth_retrying(const hub_remote *r, fata_status status, const http_response *response) {
+    if (asked_pause_s(response) > PAUSE_LIMIT_S) {
+        return false;
+    }
     if (status != FATA_OK) {
         return response->transient && r->reached;
     }
@@ -128,6 +131,7 @@ static bool worth_retrying(const hub_remote *r, fata_status status, const http_r
 static fata_status refuse(const hub_remote *r, const http_response *response, fata_error *err) {
     const char *token = r->settings->token ? "check that the token (HF_TOKEN) has access to it"
                                            : "set HF_TOKEN or run `hf auth login`";
+    long long asked_s = asked_pause_s(response);
     switch (response->code) {
     case 401:
     case 403:
@@ -137,7 +141,8 @@ static fata_status refuse(const hub_remote *r, const http_response *response, fa
     case 404:
         return FAIL(err, FATA_IO, "not found (HTTP 404); check the name");
     case 429:
-        return FAIL(err, FATA_IO, "too many requests (HTTP 429); try again in some minutes%s",
+        return FAIL(err, FATA_IO, "too many requests (HTTP 429); try again in %s%s",
+                    asked_s > 0 ? arena_printf(r->memory, "%lld s", asked_s) : "some minutes",
                     r->settings->token ? "" : ", or set HF_TOKEN for a higher limit");
     default:
         return FAIL(err, FATA_IO, "the server answered HTTP %d", response->code);

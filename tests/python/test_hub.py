@@ -331,13 +331,19 @@ def test_an_unknown_model(client):
     assert not client.cache.exists()
 
 
-@pytest.mark.parametrize("headers", [{"Retry-After": 1}, {"RateLimit": '"resolvers";r=0;t=1'}])
+@pytest.mark.parametrize("headers", [{"Retry-After": 1}, {"RateLimit": '"resolvers";r=0;t=0'}])
 def test_a_pause_that_is_asked_for_is_made(hub, client, headers):
     hub.fail("HEAD", SINGLE, status=429, headers=headers)
     hub.fail("GET", SINGLE, status=500)
     start = time.monotonic()
     assert contents(client.get()) == FILES
     assert time.monotonic() - start > 1
+
+
+@pytest.mark.parametrize("method", ["HEAD", "GET"])
+def test_a_long_pause_is_left_to_the_user(hub, client, method):
+    hub.fail(method, SINGLE, status=429, headers={"RateLimit": '"resolvers";r=0;t=280'})
+    assert "try again in 281 s" in client.refusal()
 
 
 @pytest.mark.parametrize(
