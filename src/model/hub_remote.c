@@ -14,7 +14,8 @@ enum {
     FIRST_PAUSE_MS = 200,
     PAUSE_LIMIT_S = 120, /* The hub may ask for 300, which would look like a hang. */
     PAUSE_SLICE_MS = 50,
-    ETAG_LIMIT = 128
+    ETAG_LIMIT = 128,
+    REASON_LIMIT = 300
 };
 
 #define ALPHANUMERIC "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789"
@@ -128,24 +129,44 @@ static bool worth_retrying(const hub_remote *r, fata_status status, const http_r
     return response->code == 408 || response->code == 429 || response->code >= 500;
 }
 
+static bool has_error_code(const http_response *response, const char *code) {
+    const char *text = http_header_text(response, "X-Error-Code");
+    return text && strcmp(text, code) == 0;
+}
+
+/* The hub's own words, which alone tell of an expired token or a disabled model. They end at the
+ * first character that a terminal might obey. */
+static const char *quote_reason(const hub_remote *r, const http_response *response) {
+    const char *text = http_header_text(response, "X-Error-Message");
+    int length = 0;
+    while (text && length < REASON_LIMIT && text[length] >= ' ' && text[length] <= '~') {
+        length++;
+    }
+    return length ? arena_printf(r->memory, ": \"%.*s\"", length, text) : "";
+}
+
 static fata_status refuse(const hub_remote *r, const http_response *response, fata_error *err) {
+    const char *answer =
+        arena_printf(r->memory, "HTTP %d%s", response->code, quote_reason(r, response));
     const char *token = r->settings->token ? "check that the token (HF_TOKEN) has access to it"
                                            : "set HF_TOKEN or run `hf auth login`";
     long long asked_s = asked_pause_s(response);
     switch (response->code) {
     case 401:
     case 403:
-        return FAIL(err, FATA_IO,
-                    "access denied (HTTP %d); check the name, and for a private or gated model, %s",
-                    response->code, token);
+        return FAIL(err, FATA_IO, "access denied (%s); %s, %s", answer,
+                    has_error_code(response, "GatedRepo")
+                        ? "the model is gated: ask for access on its page, and once it is granted"
+                        : "check the name, and for a private or gated model",
+                    token);
     case 404:
-        return FAIL(err, FATA_IO, "not found (HTTP 404); check the name");
+        return FAIL(err, FATA_IO, "not found (%s); check the name", answer);
     case 429:
         return FAIL(err, FATA_IO, "too many requests (HTTP 429); try again in %s%s",
                     asked_s > 0 ? arena_printf(r->memory, "%lld s", asked_s) : "some minutes",
                     r->settings->token ? "" : ", or set HF_TOKEN for a higher limit");
     default:
-        return FAIL(err, FATA_IO, "the server answered HTTP %d", response->code);
+        return FAIL(err, FATA_IO, "the server answered %s", answer);
     }
 }
 
@@ -163,8 +184,7 @@ static fata_status check_metadata(hub_remote *r, const http_response *response, 
     if (file->commit && !hub_is_commit(file->commit)) {
         return FAIL(err, FATA_IO, "the reply's X-Repo-Commit is not a commit hash");
     }
-    const char *cause = http_header_text(response, "X-Error-Code");
-    if (response->code == 404 && !(cause && strcmp(cause, "RepoNotFound") == 0)) {
+    if (response->code == 404 && !has_error_code(response, "RepoNotFound")) {
         return FATA_OK;
     }
     if (response->code >= 400) {

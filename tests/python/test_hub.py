@@ -320,6 +320,21 @@ def test_lasting_errors(hub, client, method, status, cause, tries):
     assert contents(client.get()) == FILES
 
 
+@pytest.mark.parametrize(
+    ("status", "headers", "cause"),
+    [
+        (403, {"X-Error-Code": "GatedRepo"}, "ask for access"),
+        (401, {"X-Error-Message": "Invalid credentials"}, '(HTTP 401: "Invalid credentials")'),
+        (400, {"X-Error-Message": "No\x1b[2J"}, 'HTTP 400: "No"'),
+        (403, {"X-Error-Message": "long " * 1000}, "HF_TOKEN"),
+    ],
+    ids=["gated", "token", "escape", "long"],
+)
+def test_the_reason_for_a_refusal_is_passed_on(hub, client, status, headers, cause):
+    hub.fail("HEAD", SINGLE, status=status, headers=headers)
+    assert cause in client.refusal()
+
+
 def test_an_error_is_not_taken_for_an_absent_file(hub, client):
     hub.fail("HEAD", "tokenizer_config.json", status=401)
     client.refusal()
