@@ -75,6 +75,9 @@ static fata_status fetch_file(resolver *r, const char *name, bool *exists, fata_
         return FAIL(err, FATA_IO, "the hub offers %s of commit %s, expected %s", name, file.commit,
                     r->commit);
     }
+    if (file.lacks_revision) {
+        return FAIL(err, FATA_IO, "commit %s has left the hub; try again", r->commit);
+    }
     *exists = file.exists;
     if (!file.exists) {
         hub_cache_set_absent(&r->cache, r->commit, name);

@@ -184,7 +184,9 @@ static fata_status check_metadata(hub_remote *r, const http_response *response, 
     if (file->commit && !hub_is_commit(file->commit)) {
         return FAIL(err, FATA_IO, "the reply's X-Repo-Commit is not a commit hash");
     }
-    if (response->code == 404 && !has_error_code(response, "RepoNotFound")) {
+    /* After an etag, it is the storage that lacks a file which the hub has. */
+    if (response->code == 404 && !file->etag && !has_error_code(response, "RepoNotFound")) {
+        file->lacks_revision = has_error_code(response, "RevisionNotFound");
         return FATA_OK;
     }
     if (response->code >= 400) {

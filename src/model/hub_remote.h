@@ -18,8 +18,9 @@ typedef struct {
 typedef struct {
     const char *name;
     bool exists;
-    const char *commit; /* May be NULL when the file does not exist. */
-    const char *etag;   /* Safe as a file name. */
+    bool lacks_revision; /* The hub says so, which tells nothing of the file. */
+    const char *commit;  /* May be NULL when the file does not exist. */
+    const char *etag;    /* Safe as a file name. */
     int64_t size;
 } hub_file;
 

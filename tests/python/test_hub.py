@@ -335,8 +335,17 @@ def test_the_reason_for_a_refusal_is_passed_on(hub, client, status, headers, cau
     assert cause in client.refusal()
 
 
-def test_an_error_is_not_taken_for_an_absent_file(hub, client):
-    hub.fail("HEAD", "tokenizer_config.json", status=401)
+@pytest.mark.parametrize(
+    "fault",
+    [
+        {"status": 401},
+        {"status": 404, "headers": {"X-Error-Code": "RevisionNotFound"}},
+        {"status": 307, "headers": {"X-Linked-Etag": '"a"', "Location": "lost"}},
+    ],
+    ids=["denied", "revision", "storage"],
+)
+def test_an_error_is_not_taken_for_an_absent_file(hub, client, fault):
+    hub.fail("HEAD", "tokenizer_config.json", **fault)
     client.refusal()
     assert contents(client.get()) == FILES
 
