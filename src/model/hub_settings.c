@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "base/file.h"
+#include "base/strbuf.h"
 #include "base/util.h"
 
 enum { DEFAULT_TIMEOUT_S = 10, TIMEOUT_LIMIT_S = 600, TOKEN_LIMIT_BYTES = 16384 };
@@ -19,13 +20,40 @@ static const char *current_name(const char *name, const char *older) {
     return variable(name) ? name : older;
 }
 
-static const char *path_variable(arena *a, const char *name) {
-    const char *path = variable(name);
-    const char *home = variable("HOME");
-    if (path && home && path[0] == '~' && (path[1] == '/' || !path[1])) {
-        return arena_printf(a, "%s%s", home, path + 1);
+/* The value of the $NAME or ${NAME} that `text` begins with, or NULL. */
+static const char *referenced_value(arena *a, const char *text, size_t *length) {
+    static const char word[] = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789_";
+    if (*text != '$') {
+        return NULL;
     }
-    return path;
+    bool braced = text[1] == '{';
+    const char *name = text + 1 + braced;
+    size_t letters = strspn(name, word);
+    *length = letters + (braced ? 3 : 1);
+    return braced && name[letters] != '}' ? NULL : getenv(arena_strndup(a, name, letters));
+}
+
+/* As huggingface_hub does, since service files and containers set variables without a shell. */
+static const char *expand_path(arena *a, const char *path) {
+    const char *home = variable("HOME");
+    strbuf text = {0};
+    if (home && path[0] == '~' && (path[1] == '/' || !path[1])) {
+        strbuf_puts(&text, home);
+        path++;
+    }
+    while (*path) {
+        size_t length = 0;
+        const char *value = referenced_value(a, path, &length);
+        strbuf_append(&text, value ? value : path, value ? strlen(value) : 1);
+        path += value ? length : 1;
+    }
+    const char *kept = text.length ? arena_strndup(a, text.text, text.length) : NULL;
+    strbuf_free(&text);
+    return kept;
+}
+
+static const char *path_variable(arena *a, const char *name) {
+    return variable(name) ? expand_path(a, variable(name)) : NULL;
 }
 
 static bool flag_variable(const char *name) {
@@ -53,11 +81,11 @@ static const char *path_under_home(arena *a, const char *name, const char *leaf)
     }
     char *fallback = user_cache_path("huggingface");
     const char *home = path_variable(a, "HF_HOME");
-    if (home || fallback) {
-        path = arena_printf(a, "%s/%s", home ? home : fallback, leaf);
+    if (!home && fallback) {
+        home = expand_path(a, fallback);
     }
     free(fallback);
-    return path;
+    return home ? arena_printf(a, "%s/%s", home, leaf) : NULL;
 }
 
 /* Only the first word is kept, since a line break would start another HTTP header. */

@@ -5,6 +5,7 @@ import random
 import resource
 import signal
 import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -261,6 +262,23 @@ def test_cache_variables(client):
     assert "set HOME or HF_HOME" in client.refusal(HOME="")
     (client.home / "file").touch()
     assert "cannot create" in client.refusal(HF_HOME="~/file")
+
+
+@pytest.mark.parametrize(
+    ("variable", "value"),
+    [
+        ("HF_HOME", "$HOME/$PART.x"),
+        ("HF_HUB_CACHE", "~/${PART}s/$UNSET/${PART/$"),
+        ("XDG_CACHE_HOME", "~/$PART"),
+    ],
+)
+def test_paths_expand_as_in_huggingface_hub(client, variable, value):
+    env = {variable: value, "PART": "part"}
+    script = "from huggingface_hub import constants; print(constants.HF_HUB_CACHE)"
+    expected = subprocess.check_output(
+        [sys.executable, "-c", script], env=client.env | env, encoding="utf-8"
+    )
+    assert client.get(CONFIG, **env).parents[2] == Path(expected.strip())
 
 
 def test_offline(hub, client):
