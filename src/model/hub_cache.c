@@ -11,7 +11,7 @@
 
 #include "base/file.h"
 
-enum { COMMIT_DIGITS = 40, REF_LIMIT_BYTES = 256 };
+enum { COMMIT_DIGITS = 40, REF_LIMIT_BYTES = 256, LOCK_MODE = 0664 };
 
 hub_cache hub_cache_locate(arena *a, const char *root, const char *repo) {
     int slash = (int)strcspn(repo, "/");
@@ -121,10 +121,12 @@ fata_status hub_cache_try_lock(const hub_cache *c, const char *etag, hub_lock_st
     TRY(make_parent(c, hub_cache_blob(c, etag), err));
     TRY(folder_make(c->locks, err));
     const char *path = arena_printf(c->memory, "%s/%s.lock", c->locks, etag);
-    int lock = open(path, O_RDWR | O_CREAT | O_CLOEXEC, 0664);
+    int lock = open(path, O_RDWR | O_CREAT | O_CLOEXEC | O_NOFOLLOW, LOCK_MODE);
     if (lock < 0) {
         return FAIL(err, FATA_IO, "cannot create %s: %s", path, strerror(errno));
     }
+    /* The file stays, and others who share the cache open it for writing, whatever our umask. */
+    fchmod(lock, LOCK_MODE);
     struct stat info;
     if (flock(lock, LOCK_EX | LOCK_NB) != 0) {
         *state = errno == EWOULDBLOCK || errno == EINTR ? HUB_LOCK_BUSY : HUB_LOCK_UNSUPPORTED;

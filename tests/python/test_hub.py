@@ -1,9 +1,11 @@
 """The hub client against loopback mocks, with huggingface_hub as the oracle for the cache."""
 
 import json
+import os
 import random
 import resource
 import signal
+import stat
 import subprocess
 import sys
 import time
@@ -496,3 +498,8 @@ def test_the_lock_of_huggingface_hub_is_respected(hub, client):
         time.sleep(0.3)
         assert not hub.downloads(SINGLE)
     assert contents(client.finish(process, OK)) == FILES
+
+
+def test_the_group_may_take_our_locks(client):
+    client.get(preexec_fn=lambda: os.umask(0o022))
+    assert {stat.S_IMODE(p.stat().st_mode) for p in client.cache.rglob("*.lock")} == {0o664}
