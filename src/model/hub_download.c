@@ -1,5 +1,6 @@
 #include "model/hub_download.h"
 
+#include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <stdio.h>
@@ -170,8 +171,30 @@ static fata_status make_blob(download *d, const char *path, fata_error *err) {
     return status;
 }
 
+/* The size of the newest ETAG*.incomplete, or 0. huggingface_hub puts a random part in the name. */
+static int64_t holder_bytes(const download *d, const char *folder) {
+    DIR *blobs = opendir(folder);
+    if (!blobs) {
+        return 0;
+    }
+    struct stat newest = {0};
+    size_t length = strlen(d->file->etag);
+    for (const struct dirent *entry = readdir(blobs); entry; entry = readdir(blobs)) {
+        struct stat info;
+        if (strncmp(entry->d_name, d->file->etag, length) == 0 &&
+            strstr(entry->d_name + length, ".incomplete") &&
+            fstatat(dirfd(blobs), entry->d_name, &info, 0) == 0 &&
+            info.st_mtime >= newest.st_mtime) {
+            newest = info;
+        }
+    }
+    closedir(blobs);
+    return newest.st_size;
+}
+
 /* Shows the holder's progress meanwhile. `*lock` stays -1 where locks do not work. */
 static fata_status wait_for_lock(download *d, int *lock, fata_error *err) {
+    const char *folder = hub_cache_blob(d->cache, "");
     int64_t seen_bytes = 0;
     for (int idle_ms = 0; idle_ms < 1000 * LOCK_PATIENCE_S; idle_ms += LOCK_POLL_MS) {
         hub_lock_state state = HUB_LOCK_BUSY;
@@ -179,8 +202,8 @@ static fata_status wait_for_lock(download *d, int *lock, fata_error *err) {
         if (state != HUB_LOCK_BUSY) {
             return FATA_OK;
         }
-        int64_t bytes = size_of(d->partial_path);
-        if (bytes > seen_bytes) {
+        int64_t bytes = holder_bytes(d, folder);
+        if (bytes != seen_bytes) {
             seen_bytes = bytes;
             idle_ms = 0;
         }

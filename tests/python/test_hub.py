@@ -503,3 +503,16 @@ def test_the_lock_of_huggingface_hub_is_respected(hub, client):
 def test_the_group_may_take_our_locks(client):
     client.get(preexec_fn=lambda: os.umask(0o022))
     assert {stat.S_IMODE(p.stat().st_mode) for p in client.cache.rglob("*.lock")} == {0o664}
+
+
+def test_a_download_by_huggingface_hub_is_followed(client):
+    """While its file grows, the wait for its lock must not run out."""
+    client.partial.parent.mkdir(parents=True)
+    client.partial.write_bytes(DATA[:9000])
+    os.utime(client.partial, (1, 1))
+    client.blob.with_suffix(".0123abcd.incomplete").write_bytes(DATA[:5000])
+    lock = client.cache / ".locks" / client.model.name / f"{ETAG}.lock"
+    lock.parent.mkdir(parents=True)
+    with WeakFileLock(lock):
+        client.refusal(status=CANCELLED, cancel_at=5000)
+    assert client.lines[-1] == f"{SINGLE} 5000 300000"
