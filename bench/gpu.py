@@ -1,4 +1,4 @@
-"""Measures the GPU figures of docs/performance.md, and prints them as its tables.
+"""Measures the GPU figures of docs/performance.md beyond record.py's, as its tables.
 
 python bench/gpu.py [--build build] [--formats]
 """
@@ -23,10 +23,7 @@ class Case(NamedTuple):
     weights: str = "stored"
 
 
-SHAPES = ["qwen3-8b", "llama-3.2-1b", "qwen3-0.6b"]
 CASES = [
-    *(Case(shape) for shape in SHAPES),
-    *(Case(shape, "`--no-megakernel`", ("--no-megakernel",)) for shape in SHAPES),
     Case("qwen3-8b", "`cp.async` ring, 99 KB", target="ring=cp.async,shared_kb=99"),
     Case("llama-3.2-1b", "the variant", program="fata_variant"),
     Case("qwen3-8b", "`--batch 8`", ("--batch", "8")),
@@ -35,7 +32,6 @@ CASES = [
     Case("qwen3-8b", "`--top-p 0.9`", ("--temperature", "1", "--top-p", "0.9")),
     Case("mistral-7b"),
     Case("gemma-3-1b"),
-    Case("qwen3-30b-a3b"),
     Case("qwen3-8b", "`--lora random:16`", ("--lora", "random:16")),
 ]
 FORMAT_CASES = [
@@ -55,11 +51,15 @@ def used_gpu_bytes() -> int:
     return int(subprocess.run(command, capture_output=True, check=True).stdout) << 20
 
 
-def bench(build: Path, case: Case, prompt: int = 0) -> dict[str, Any]:
-    command = [str(build / case.program), "bench", f"random:{case.shape}", "--device", "cuda"]
+def bench(
+    build: Path, case: Case, prompt: int = 0, device: str = "cuda", timeout: float | None = None
+) -> dict[str, Any]:
+    command = [str(build / case.program), "bench", f"random:{case.shape}", "--device", device]
     command += ["--prompt", str(prompt), "--json", "--weights", case.weights, *case.flags]
     environment = {**os.environ, "FATA_CUDA_TARGET": case.target}
-    result = subprocess.run(command, stdout=subprocess.PIPE, check=True, env=environment)
+    result = subprocess.run(
+        command, stdout=subprocess.PIPE, check=True, env=environment, timeout=timeout
+    )
     figures: dict[str, Any] = json.loads(result.stdout)
     return figures
 
