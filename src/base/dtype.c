@@ -54,34 +54,32 @@ uint16_t f16_from_float(float value) {
 typedef union {
     float real;
     int32_t integer;
-    uint16_t half;
-} element;
+} word;
 
+/* Each copy has a constant size, and so is one move and no call. */
 double dtype_load(dtype type, const void *array, int64_t index) {
-    element e = {0};
-    int bytes = dtype_table[type].bytes;
-    memcpy(&e, (const char *)array + index * bytes, (size_t)bytes);
-    switch (type) {
-    case DTYPE_BF16:
-        return bf16_to_float(e.half);
-    case DTYPE_F16:
-        return f16_to_float(e.half);
-    case DTYPE_I32:
-        return e.integer;
-    default:
-        return e.real;
+    if (type == DTYPE_BF16 || type == DTYPE_F16) {
+        uint16_t half;
+        memcpy(&half, (const char *)array + index * (int64_t)sizeof half, sizeof half);
+        return type == DTYPE_BF16 ? bf16_to_float(half) : f16_to_float(half);
     }
+    word w;
+    memcpy(&w, (const char *)array + index * (int64_t)sizeof w, sizeof w);
+    return type == DTYPE_I32 ? (double)w.integer : (double)w.real;
+}
+
+static inline void store_half(dtype type, void *array, int64_t index, float value) {
+    uint16_t half = type == DTYPE_BF16 ? bf16_from_float(value) : f16_from_float(value);
+    memcpy((char *)array + index * (int64_t)sizeof half, &half, sizeof half);
 }
 
 void dtype_store(dtype type, void *array, int64_t index, double value) {
-    element e = {.real = (float)value};
-    if (type == DTYPE_I32) {
-        e.integer = (int32_t)value;
-    } else if (type != DTYPE_F32) {
-        e.half = type == DTYPE_BF16 ? bf16_from_float(e.real) : f16_from_float(e.real);
+    if (type == DTYPE_BF16 || type == DTYPE_F16) {
+        store_half(type, array, index, (float)value);
+        return;
     }
-    int bytes = dtype_table[type].bytes;
-    memcpy((char *)array + index * bytes, &e, (size_t)bytes);
+    word w = type == DTYPE_I32 ? (word){.integer = (int32_t)value} : (word){.real = (float)value};
+    memcpy((char *)array + index * (int64_t)sizeof w, &w, sizeof w);
 }
 
 void dtype_narrow(dtype type, const float *from, void *array, int count) {
@@ -90,7 +88,6 @@ void dtype_narrow(dtype type, const float *from, void *array, int count) {
         return;
     }
     for (int64_t i = 0; i < count; i++) {
-        uint16_t half = type == DTYPE_BF16 ? bf16_from_float(from[i]) : f16_from_float(from[i]);
-        memcpy((char *)array + i * (int64_t)sizeof half, &half, sizeof half);
+        store_half(type, array, i, from[i]);
     }
 }
