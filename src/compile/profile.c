@@ -214,7 +214,7 @@ static void write_table(const kind_list *kinds, int64_t step_ns, strbuf *out) {
     strbuf_puts(out, "\n");
 }
 
-void profile_write(const plan *p, const task_time *times, strbuf *trace, strbuf *table) {
+static void profile_write(const plan *p, const task_time *times, strbuf *trace, strbuf *table) {
     int64_t start_ns = INT64_MAX;
     for (int id = 0; id < p->tasks.count; id++) {
         start_ns = was_timed(&times[id]) ? MIN(start_ns, times[id].begin_ns) : start_ns;

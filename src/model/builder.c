@@ -125,7 +125,8 @@ stored_matrix builder_find_matrix(builder *b, const char *module, int64_t output
     return find_matrix(b, BUILDER_NAME(b, "%s%s", b->prefix, module), outputs, inputs);
 }
 
-node_id builder_order(builder *b, const char *name, const int32_t *order, int64_t inputs) {
+/* 0 for NULL. Equal orders get one node, which has the first's name. */
+static node_id order_node(builder *b, const char *name, const int32_t *order, int64_t inputs) {
     if (!order || b->g->status != FATA_OK) {
         return 0;
     }
@@ -147,7 +148,7 @@ static linear add_linear(builder *b, const char *path, int64_t outputs, int64_t 
     linear l = {.weight = add_weight(b, WEIGHT_LINEAR, BUILDER_NAME(b, "%s.weight", path), m.type,
                                      SHAPE(outputs, inputs), m.part)};
     b->step.weights.at[b->step.weights.count - 1].stored_format = m.format;
-    l.order = builder_order(b, BUILDER_NAME(b, "%s.order", path), m.order, inputs);
+    l.order = order_node(b, BUILDER_NAME(b, "%s.order", path), m.order, inputs);
     return l;
 }
 

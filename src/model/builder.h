@@ -113,8 +113,6 @@ typedef struct {
 
 /* Adds no node. */
 stored_matrix builder_find_matrix(builder *b, const char *module, int64_t outputs, int64_t inputs);
-/* The node of an order, or 0 for NULL. Equal orders get one node, which has the first's name. */
-node_id builder_order(builder *b, const char *name, const int32_t *order, int64_t inputs);
 
 /* A linear layer's matrix, in whatever form the checkpoint has it. */
 typedef struct {

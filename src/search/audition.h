@@ -4,7 +4,7 @@
 
 #include "search/tuner.h"
 
-/* `task` has its graph, target, budget, deadline and report, and whether it drops the baseline.
+/* `setup` has its graph, target, budget, deadline and report, and whether it drops the baseline.
  * Winners are checked on `runner`. Candidates are timed there too, unless `times` is false. */
 fata_status audition_run(tuner_setup setup, backend *runner, bool times, arena *a,
                          tuner_result *out, fata_error *err);

@@ -83,7 +83,7 @@ static bool wrap(normal_table *t, op_kind op, int index, polynomial *p) {
     return id && of_function(t, (formula_step){op, index, {id}}, p);
 }
 
-poly_id normal_leaf(normal_table *t, int ordinal, index_set free) {
+static poly_id normal_leaf(normal_table *t, int ordinal, index_set free) {
     polynomial p;
     of_atom(t, (atom){{OP_LOAD, ordinal, {0}}, free}, &p);
     return normal_intern(t, &p);

@@ -50,7 +50,6 @@ typedef struct {
 } normal_table;
 
 normal_table normal_new(arena *a);
-poly_id normal_leaf(normal_table *t, int ordinal, index_set free);
 /* The step's operands are polynomials, and it is no leaf. */
 bool normal_apply(normal_table *t, const formula_step *s, polynomial *out);
 poly_id normal_intern(normal_table *t, const polynomial *p);

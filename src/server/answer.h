@@ -44,7 +44,6 @@ typedef struct {
 typedef enum { API_OPENAI, API_OLLAMA } api;
 
 typedef struct {
-    api api;
     /* On any thread. It may change the request. */
     bool (*read)(order *o, const service *s, fields *request);
     void (*add_score)(choice *c, const service *s, const token_score *score);

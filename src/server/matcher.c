@@ -64,18 +64,19 @@ static int32_t count_one(const rule_info *r, int32_t count) {
 }
 
 /* Adds the threads that begin a rule, which the frame `next` follows. */
-static void enter(matcher *m, rule id, int32_t count, int32_t next) {
+static void enter(matcher *m, rule id, int32_t next) {
+    int32_t count = 0;
     while (spend(m)) {
         const rule_info *r = &m->grammar->rules[id];
         if (r->kind == RULE_PAIR) {
             next = r->second ? add_frame(m, r->second, 0, next) : next;
             id = r->first;
         } else if (r->kind == RULE_EITHER) {
-            enter(m, r->first, 0, next);
+            enter(m, r->first, next);
             id = r->second;
         } else if (r->kind == RULE_REPEAT) {
             if (count < r->most) {
-                enter(m, r->first, 0, add_frame(m, id, count_one(r, count), next));
+                enter(m, r->first, add_frame(m, id, count_one(r, count), next));
             }
             if (count < r->least) {
                 return;
@@ -151,7 +152,7 @@ static void step_thread(matcher *m, thread t, unsigned char byte) {
         ends = (size_t)t.count == r->text.length;
     }
     if (fits && ends) {
-        enter(m, NOTHING, 0, t.next);
+        enter(m, NOTHING, t.next);
     } else if (fits) {
         add_thread(m, t);
     }
@@ -246,7 +247,7 @@ bool matcher_mask(matcher *m, uint32_t *allowed) {
     const vocabulary *v = m->vocabulary;
     if (m->frame_count == 0) {
         add_frame(m, NOTHING, 0, 0);
-        enter(m, m->grammar->root, 0, 0);
+        enter(m, m->grammar->root, 0);
     }
     bool reached_end = m->reached_end;
     if (!m->mask_stands) {

@@ -87,10 +87,10 @@ static void put_generate_end(FILE *out, answer *a) {
     put_line(out, a, NULL, put_generated);
 }
 
-const endpoint ollama_chat = {API_OLLAMA,     ollama_read_chat, choice_add_score,
-                              put_chat_piece, put_chat_end,     put_chat_end};
-const endpoint ollama_generate = {API_OLLAMA,         ollama_read_generate, choice_add_score,
-                                  put_generate_piece, put_generate_end,     put_generate_end};
+const endpoint ollama_chat = {ollama_read_chat, choice_add_score, put_chat_piece, put_chat_end,
+                              put_chat_end};
+const endpoint ollama_generate = {ollama_read_generate, choice_add_score, put_generate_piece,
+                                  put_generate_end, put_generate_end};
 
 /* Leaves the object open. */
 static void put_details(FILE *out, const service *s) {

@@ -181,10 +181,9 @@ static void put_whole(FILE *out, answer *a) {
     put_response(out, a, a->choices, a->choice_count, true);
 }
 
-const endpoint openai_chat = {API_OPENAI, openai_read_chat, choice_add_score,
-                              put_piece,  put_tail,         put_whole};
-const endpoint openai_completion = {
-    API_OPENAI, openai_read_completion, add_completion_score, put_piece, put_tail, put_whole};
+const endpoint openai_chat = {openai_read_chat, choice_add_score, put_piece, put_tail, put_whole};
+const endpoint openai_completion = {openai_read_completion, add_completion_score, put_piece,
+                                    put_tail, put_whole};
 
 void openai_put_model(FILE *out, const service *s) {
     fprintf(out,

@@ -29,13 +29,6 @@ jinja_value jinja_collect(jinja_kind kind, jinja_buffer items) {
                          .length = kind == JINJA_DICT ? count / 2 : count};
 }
 
-jinja_value jinja_pair(jinja_run *run, jinja_value first, jinja_value second) {
-    jinja_value *items = jinja_alloc(run, 2 * sizeof *items);
-    items[0] = first;
-    items[1] = second;
-    return (jinja_value){.kind = JINJA_TUPLE, .items = items, .length = 2};
-}
-
 jinja_value jinja_iterator(jinja_run *run, jinja_buffer items) {
     jinja_value *rest = jinja_alloc(run, sizeof *rest);
     *rest = jinja_collect(JINJA_LIST, items);
@@ -287,7 +280,7 @@ jinja_order jinja_compare(jinja_run *run, jinja_value a, jinja_value b) {
     return JINJA_UNORDERED;
 }
 
-bool jinja_has_length(jinja_value v) {
+static bool jinja_has_length(jinja_value v) {
     return v.kind == JINJA_UNDEFINED || (v.kind >= JINJA_STRING && v.kind <= JINJA_RANGE);
 }
 

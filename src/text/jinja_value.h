@@ -153,7 +153,6 @@ bool jinja_is_among(jinja_value name, const char *words);
 void jinja_push(jinja_run *run, jinja_buffer *items, jinja_value item);
 /* A list, tuple, view or dict of what was pushed. */
 jinja_value jinja_collect(jinja_kind kind, jinja_buffer items);
-jinja_value jinja_pair(jinja_run *run, jinja_value first, jinja_value second);
 jinja_value jinja_iterator(jinja_run *run, jinja_buffer items);
 jinja_value jinja_range(jinja_run *run, int64_t start, int64_t stop, int64_t step);
 /* Borrows the strings. */
@@ -177,7 +176,6 @@ typedef enum { JINJA_BELOW, JINJA_SAME, JINJA_ABOVE, JINJA_UNORDERED } jinja_ord
 
 jinja_order jinja_compare(jinja_run *run, jinja_value a, jinja_value b);
 
-bool jinja_has_length(jinja_value v);
 /* Strings count characters. */
 size_t jinja_length(jinja_run *run, jinja_value v);
 /* Item `index` of a list, tuple or range. */

@@ -9,7 +9,7 @@ static const uint64_t LOW_BITS = (UINT64_C(1) << 61) - 1;
 static const uint64_t MULTIPLIER = 0xbf58476d1ce4e5b9ULL;
 static const uint64_t MULTIPLIER_INVERSE = 0x96de1b173f119089ULL;
 
-uint64_t field_power(field f, uint64_t base, uint64_t exponent) {
+static uint64_t field_power(field f, uint64_t base, uint64_t exponent) {
     uint64_t result = 1;
     for (; exponent; exponent >>= 1) {
         result = exponent & 1 ? field_multiply(f, result, base) : result;

@@ -43,7 +43,6 @@ static inline uint64_t field_from_integer(field f, int64_t value) {
     return value < 0 ? field_negate(f, magnitude) : magnitude;
 }
 
-uint64_t field_power(field f, uint64_t base, uint64_t exponent);
 /* Of 0 it is 0. */
 uint64_t field_inverse(field f, uint64_t a);
 /* A finite double is a rational, so it has an exact residue. */
