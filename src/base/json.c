@@ -6,7 +6,7 @@
 
 #include "base/file.h"
 
-enum { DEPTH_LIMIT = 64, SIZE_LIMIT_BYTES = 256 << 20 };
+enum { DEPTH_LIMIT = 64 };
 
 static fata_status fail_at(const char *text, size_t offset, const char *cause, fata_error *err) {
     size_t line = 1;
@@ -20,9 +20,9 @@ static fata_status fail_at(const char *text, size_t offset, const char *cause, f
 
 fata_status json_parse(const char *text, size_t length, json **root, fata_error *err) {
     *root = NULL;
-    if (length > SIZE_LIMIT_BYTES) {
+    if (length > JSON_LIMIT_BYTES) {
         return FAIL(err, FATA_INVALID, "JSON of %zu bytes; the limit is %d", length,
-                    SIZE_LIMIT_BYTES);
+                    JSON_LIMIT_BYTES);
     }
     json_tokener *parser = json_tokener_new_ex(DEPTH_LIMIT);
     if (!parser) {
@@ -50,7 +50,7 @@ fata_status json_read_file(const char *path, json **root, fata_error *err) {
     char *text = NULL;
     size_t length = 0;
     *root = NULL;
-    TRY(file_read_text(path, SIZE_LIMIT_BYTES, &text, &length, err));
+    TRY(file_read_text(path, JSON_LIMIT_BYTES, &text, &length, err));
     fata_status status = json_parse(text, length, root, err);
     free(text);
     if (status == FATA_OK && json_kind_of(*root) != JSON_OBJECT) {
@@ -62,6 +62,11 @@ fata_status json_read_file(const char *path, json **root, fata_error *err) {
         error_prefix(err, "%s", path);
     }
     return status;
+}
+
+fata_status json_read_optional(const char *path, json **root, fata_error *err) {
+    *root = NULL;
+    return path_is_taken(path) ? json_read_file(path, root, err) : FATA_OK;
 }
 
 void json_free(json *root) {

@@ -5,6 +5,8 @@
 
 #include "base/strbuf.h"
 
+enum { JSON_LIMIT_BYTES = 256 << 20 };
+
 /* JSON's null is the NULL pointer. */
 typedef struct json_object json;
 
@@ -22,6 +24,8 @@ typedef enum {
 fata_status json_parse(const char *text, size_t length, json **root, fata_error *err);
 /* The root must be an object. The message names the file. */
 fata_status json_read_file(const char *path, json **root, fata_error *err);
+/* The same, but `*root` is NULL if the name is free; see path_is_taken. */
+fata_status json_read_optional(const char *path, json **root, fata_error *err);
 void json_free(json *root);
 
 json_kind json_kind_of(const json *value);

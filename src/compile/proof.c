@@ -27,8 +27,7 @@ static fata_status prove(const claim *c, const graph *g, const void *other, strb
                           c->fault, found.detail);
             goto done;
         }
-        strbuf_printf(&line, "%s: %s: %s\n", c->name,
-                      found.verdict == FATA_EQUAL ? "equal" : "not proved", found.detail);
+        strbuf_printf(&line, "%s: %s: %s\n", c->name, verdict_name(found.verdict), found.detail);
         cache_write(&entry);
     }
     if (report) {

@@ -218,7 +218,6 @@ static verdict verify(tuner *t, const plan *p) {
 
 /* Where the verifier cannot prove even the baseline, the normal form and the run must do. */
 static fata_status judge(tuner *t, int id, fata_verdict *result, bool *accepted, fata_error *err) {
-    static const char *const names[] = {"not proved", "equal", "different"};
     const tuner_setup *setup = t->setup;
     const plan *p = &t->trials.at[id].plan;
     const plan *baseline = &t->trials.at[BASELINE].plan;
@@ -229,7 +228,7 @@ static fata_status judge(tuner *t, int id, fata_verdict *result, bool *accepted,
                  (id == BASELINE || verify(t, baseline).verdict != FATA_EQUAL));
     strbuf account = {0};
     fata_status status = FATA_OK;
-    strbuf_printf(&account, "%s: %s", names[found.verdict], found.detail);
+    strbuf_printf(&account, "%s: %s", verdict_name(found.verdict), found.detail);
     if (*accepted) {
         status = setup->check(setup->user, p, baseline, accepted, &account, err);
     }

@@ -55,11 +55,6 @@ static const char *path_of(loader *l, const char *name) {
     return arena_printf(&l->arena, "%s/%s", l->folder, name);
 }
 
-static fata_status read_optional_json(loader *l, const char *name, json **root, fata_error *err) {
-    const char *path = path_of(l, name);
-    return path_is_taken(path) ? json_read_file(path, root, err) : FATA_OK;
-}
-
 static void parse_variant(variant *v, const char *origin, const char *source, size_t length) {
     jinja_template_free(v->parsed);
     v->present = true;
@@ -180,7 +175,7 @@ static fata_status read_tokens(loader *l, json **defaults, fata_error *err) {
     enum { TOKEN_LIMIT = 4096 };
     /* A config with added_tokens_decoder is new enough to be complete. */
     if (!json_has(l->config, "added_tokens_decoder")) {
-        TRY(read_optional_json(l, "special_tokens_map.json", &l->token_map, err));
+        TRY(json_read_optional(path_of(l, "special_tokens_map.json"), &l->token_map, err));
     }
     add_class_tokens(l);
     add_file_tokens(l, l->config);
@@ -201,7 +196,7 @@ fata_status chat_template_open(const char *folder, chat_template **out, fata_err
     fata_status status;
     loader l = {.folder = folder};
     chat_template *t = xcalloc(1, sizeof *t);
-    TRY_OR_DONE(read_optional_json(&l, "tokenizer_config.json", &l.config, err));
+    TRY_OR_DONE(json_read_optional(path_of(&l, "tokenizer_config.json"), &l.config, err));
     TRY_OR_DONE(read_template_files(&l, t, err));
     if (!t->variants[ROLE_DEFAULT].present && !t->variants[ROLE_TOOL_USE].present) {
         const json *entry = json_get(l.config, "chat_template");

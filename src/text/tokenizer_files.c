@@ -6,7 +6,7 @@
 #include "base/file.h"
 #include "text/tokenizer_span.h"
 
-enum { SIZE_LIMIT_BYTES = 256 << 20, ESCAPE_BYTES = 6 };
+enum { ESCAPE_BYTES = 6 };
 
 /* U+FDD0 is a noncharacter, which Unicode sets aside for uses like this. */
 static const char stand_in[] = "\xEF\xB7\x90";
@@ -49,7 +49,7 @@ static fata_status read_main(tokenizer_files *files, fata_error *err) {
     fata_status status = FATA_OK;
     char *text = NULL;
     size_t length = 0;
-    TRY(file_read_text(files->main.path, SIZE_LIMIT_BYTES, &text, &length, err));
+    TRY(file_read_text(files->main.path, JSON_LIMIT_BYTES, &text, &length, err));
     /* Stricter than the parser's check, which lets surrogates and overlong forms by. */
     TRY_OR_DONE(span_check_utf8((span){text, length}, err));
     TRY_OR_DONE(protect_nul_keys(files, text, err));
@@ -62,7 +62,7 @@ done:
 static fata_status read_optional(arena *a, const char *folder, const char *name,
                                  tokenizer_file *file, fata_error *err) {
     file->path = arena_printf(a, "%s/%s", folder, name);
-    return path_is_taken(file->path) ? json_read_file(file->path, &file->root, err) : FATA_OK;
+    return json_read_optional(file->path, &file->root, err);
 }
 
 fata_status tokenizer_files_read(tokenizer_files *files, const char *folder, fata_error *err) {

@@ -394,3 +394,12 @@ number graph_eval_at(graph_eval *e, node_id id, const point *p) {
     }
     return value;
 }
+
+node_id last_version_of(const graph *g, node_id state) {
+    for (node_id id = state; id < g->nodes.count; id++) {
+        if (graph_node(g, id)->op == OP_APPEND && graph_node(g, id)->args[0] == state) {
+            return id;
+        }
+    }
+    return state;
+}

@@ -26,4 +26,7 @@ number graph_eval_at(graph_eval *e, node_id id, const point *p);
 /* From its operands, even if it is taken as an input. */
 number graph_eval_anew(graph_eval *e, node_id id, const point *p);
 
+/* The append to a state, or the state itself if there is none. */
+node_id last_version_of(const graph *g, node_id state);
+
 #endif

@@ -36,13 +36,7 @@ static node_id find_output(const graph *g, const char *name) {
 
 /* The version of a state that a step leaves behind. */
 static node_id last_version(const graph *g, const char *name) {
-    node_id input = find_input(g, name);
-    for (node_id id = input; id < g->nodes.count; id++) {
-        if (graph_node(g, id)->op == OP_APPEND && graph_node(g, id)->args[0] == input) {
-            return id;
-        }
-    }
-    return input;
+    return last_version_of(g, find_input(g, name));
 }
 
 static fata_status check_alike(const char *what, const char *name, const node *a, const node *b,

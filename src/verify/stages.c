@@ -25,14 +25,6 @@ typedef struct {
     int trial;
 } stage;
 
-static node_id append_of(const graph *g, node_id state) {
-    node_id id = state;
-    while (graph_node(g, id)->op != OP_APPEND || graph_node(g, id)->args[0] != state) {
-        id++;
-    }
-    return id;
-}
-
 /* The first element, then the last, then random ones. Of a state, one that a row appends. */
 static point choose_point(const stage *s, const world *w, graph_eval *eval, node_id id) {
     const node *n = graph_node(s->graph, id);
@@ -56,7 +48,7 @@ static void compare(void *user, world *w, tally *t) {
     stage *s = user;
     const mu_tensor *tensor = &s->mugraph->tensors.at[s->tensor];
     node_id id =
-        tensor->layout.role == ROLE_STATE ? append_of(s->graph, tensor->node) : tensor->node;
+        tensor->layout.role == ROLE_STATE ? last_version_of(s->graph, tensor->node) : tensor->node;
     /* The node itself is computed, though later kernels read it as an input. */
     const char *own = s->cuts[id];
     s->cuts[id] = NULL;
@@ -140,7 +132,7 @@ static const char **name_cuts(const graph *g, const mugraph *m, arena *a) {
             /* No input's name begins with a control character and goes on like this. */
             cuts[t->node] = arena_printf(a, "\x01 edge %d", i);
         } else if (is_appended_apart(m, t)) {
-            cuts[append_of(g, t->node)] = t->name;
+            cuts[last_version_of(g, t->node)] = t->name;
         }
     }
     return cuts;

@@ -8,9 +8,13 @@
 typedef struct {
     fata_verdict verdict;
     bool exhausted; /* It is not proved because it is too large. */
-    char
-        detail[512]; /* What was compared; or the element that differs; or why there is no proof. */
+    /* What was compared; or the element that differs; or why there is no proof. */
+    char detail[512];
 } verdict;
+
+static inline const char *verdict_name(fata_verdict v) {
+    return v == FATA_EQUAL ? "equal" : v == FATA_DIFFERENT ? "different" : "not proved";
+}
 
 /* Compares every element of the outputs, and all that is appended to state. Inputs and outputs are
  * matched by name; it is an error if they do not fit. Both graphs have passed graph_check. */
