@@ -3,13 +3,11 @@
 #include <stdlib.h>
 
 #include "base/file.h"
-#include "base/util.h"
+#include "model/generation.h"
 #include "model/hub.h"
 #include "model/shapes.h"
 #include "model/sharding.h"
 #include "model/surplus.h"
-
-enum { MAX_END_IDS = 1024 };
 
 const char *model_random_shape(const char *name) {
     static const char prefix[] = "random:";
@@ -80,53 +78,6 @@ bool model_is_end(const model_source *m, int32_t token) {
     return false;
 }
 
-/* Some configs use -1 for none. */
-static void add_end_id(model_source *m, int64_t id) {
-    if (id >= 0 && id <= INT32_MAX && !model_is_end(m, (int32_t)id)) {
-        LIST_PUSH(&m->arena, m->end_ids, (int32_t)id);
-    }
-}
-
-static fata_status read_end_ids(model_source *m, config *c, int32_t otherwise, fata_error *err) {
-    const json *ids = config_find(c, "eos_token_id");
-    bool list = json_kind_of(ids) == JSON_ARRAY;
-    if (json_count(ids) > MAX_END_IDS) {
-        return FAIL(err, FATA_INVALID, "%s: eos_token_id has %zu ids; the limit is %d", c->source,
-                    json_count(ids), MAX_END_IDS);
-    }
-    if (!ids && !config_is_null(c, "eos_token_id")) {
-        add_end_id(m, otherwise);
-    }
-    for (size_t i = 0; i < (list ? json_count(ids) : ids != NULL); i++) {
-        const json *id = list ? json_at(ids, i) : ids;
-        if (json_kind_of(id) != JSON_INT) {
-            config_fail(c, FATA_INVALID, "eos_token_id is neither a token id nor a list of them");
-        }
-        add_end_id(m, json_int(id, NO_TOKEN));
-    }
-    return config_check(c, err);
-}
-
-static float read_share(config *c, const char *key) {
-    double share = config_real(c, key, 0);
-    if (share > 1) {
-        config_fail(c, FATA_INVALID, "%s is %g, expected 0 to 1", key, share);
-    }
-    return (float)share;
-}
-
-/* As transformers does. The cut-offs are kept without do_sample, for a caller who turns it on. */
-static void read_sampling(config *c, fata_sampling *s) {
-    enum { DEFAULT_TOP_K = 50 };
-    bool samples = config_flag(c, "do_sample", false);
-    int64_t top_k = config_int(c, "top_k", samples ? DEFAULT_TOP_K : 0, -1, INT32_MAX);
-    s->temperature = samples ? (float)config_real(c, "temperature", 1) : 0;
-    s->top_k = (int32_t)MAX(top_k, 0);
-    s->top_p = read_share(c, "top_p");
-    s->min_p = read_share(c, "min_p");
-    s->repetition_penalty = (float)config_real(c, "repetition_penalty", 0);
-}
-
 static fata_status read_folder(model_source *m, const char *folder, fata_error *err) {
     TRY(read_config(m, arena_printf(&m->arena, "%s/config.json", folder), &m->config, err));
     const char *path = arena_printf(&m->arena, "%s/generation_config.json", folder);
@@ -135,8 +86,8 @@ static fata_status read_folder(model_source *m, const char *folder, fata_error *
     }
     config generation = {0};
     TRY(read_config(m, path, &generation, err));
-    read_sampling(&generation, &m->sampling);
-    fata_status status = read_end_ids(m, &generation, NO_TOKEN, err);
+    generation_read_sampling(&generation, &m->sampling);
+    fata_status status = generation_read_end_ids(m, &generation, NO_TOKEN, err);
     json_free(generation.root);
     return status;
 }
@@ -193,7 +144,7 @@ static fata_status check_config(model_source *m, fata_error *err) {
     refuse_features(&m->config);
     m->quantization = quantization_read(&m->config, &m->arena);
     TRY(config_check(&m->config, err));
-    TRY(read_end_ids(m, &m->config, m->family->end_id, err));
+    TRY(generation_read_end_ids(m, &m->config, m->family->end_id, err));
     arena scratch = {0};
     fata_status status = build_step(m, 1, DTYPE_BF16, &scratch, &(step_graph){0}, err);
     arena_free(&scratch);
@@ -242,7 +193,7 @@ fata_status model_borrow(const char *label, const fata_model_options *options, m
         return status;
     }
     /* There is no generation_config.json, so its keys come in the same text. */
-    read_sampling(&out->config, &out->sampling);
+    generation_read_sampling(&out->config, &out->sampling);
     TRY(check_config(out, err));
     TRY(checkpoint_borrow(label, options->weights, options->weight_count, &out->checkpoint, err));
     return try_step(out, err);
