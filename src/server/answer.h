@@ -3,6 +3,7 @@
 #define FATA_SERVER_ANSWER_H
 
 #include "server/order.h"
+#include "server/stamps.h"
 
 /* A fata_logprobs that holds its own lists. The first token of a prompt has a NaN. */
 typedef struct {

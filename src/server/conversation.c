@@ -3,6 +3,7 @@
 #include "server/messages.h"
 #include "server/prompt.h"
 #include "server/schema.h"
+#include "server/utf8.h"
 
 enum { MAX_TOOLS = 512, MAX_BLANKS = 4, TAIL_TOKENS = 16 };
 

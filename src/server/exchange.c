@@ -5,6 +5,9 @@
 #include <poll.h>
 #include <time.h>
 
+#include "server/stamps.h"
+#include "server/utf8.h"
+
 enum { LOGGED_PATH_BYTES = 200, LOOK_AGAIN_US = 100000 };
 
 static void write_log(exchange *e) {

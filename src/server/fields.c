@@ -8,6 +8,7 @@
 #include <stdarg.h>
 
 #include "server/lexemes.h"
+#include "server/utf8.h"
 
 enum { SHOWN_BYTES = 60 };
 

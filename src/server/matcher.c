@@ -5,6 +5,8 @@
 
 #include <ctype.h>
 
+#include "server/utf8.h"
+
 /* Masks are made on the thread that runs the model, so one must not take long. */
 enum { MAX_WORK = 2000000, MAX_FRAMES = 2000000 };
 enum { BYTE_VALUES = 256 };

@@ -3,6 +3,7 @@
 #include <time.h>
 
 #include "server/ollama.h"
+#include "server/stamps.h"
 
 enum { DIGEST_DIGITS = 64 };
 

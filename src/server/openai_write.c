@@ -3,6 +3,7 @@
 
 #include "app/json.h"
 #include "server/openai.h"
+#include "server/utf8.h"
 
 /* The lists of a completion's scores. */
 enum { TOKENS, LOGPROBS, TOPS, OFFSETS };

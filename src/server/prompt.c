@@ -1,5 +1,7 @@
 #include "server/prompt.h"
 
+#include "server/utf8.h"
+
 #define END_MARK "EndOfFinalMessage"
 
 enum { MAX_SPECIAL_BYTES = 128 };

@@ -3,6 +3,7 @@
 #ifndef FATA_SERVER_SPLIT_H
 #define FATA_SERVER_SPLIT_H
 
+#include "server/stamps.h"
 #include "server/tools.h"
 
 typedef enum {

@@ -44,23 +44,4 @@ slice text_view(buffer *b);
 void text_drop(buffer *b, size_t first_bytes);
 void text_clear(buffer *b);
 
-enum { UTF8_BETWEEN, UTF8_INVALID = -1 };
-
-/* The state of a decoder after one more byte. It begins as UTF8_BETWEEN. */
-int utf8_step(int state, unsigned char byte);
-bool utf8_is_valid(slice s);
-size_t utf8_count(slice s);
-
-/* Writes any bytes as a JSON string, with U+FFFD for what is not UTF-8. */
-void put_text(FILE *out, slice s);
-
-enum { ID_BYTES = 25 };
-
-/* Hexadecimal digits that no other id has. */
-void random_id(char id[ID_BYTES]);
-/* Of a clock that never goes back. */
-double now_seconds(void);
-/* The date and time in UTC, as RFC 3339 has them. */
-void put_date(FILE *out, int64_t unix_seconds);
-
 #endif

@@ -1,6 +1,7 @@
 #include "server/vocabulary.h"
 
 #include "server/grammar.h"
+#include "server/utf8.h"
 
 /* Bounds the depth of a trie. No mask allows a longer token. */
 enum { MAX_TOKEN_BYTES = 1024 };
