@@ -7,18 +7,19 @@ Inputs are called x0, x1, ... and outputs y0, y1, ..."""
 import functools
 import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
+from fata._arguments import INT32_MAX
 from fata._compiler import emit
 from fata._dtypes import DType
 from fata._layout import Order, inverse, row_major
 from fata._library import FataError, InvalidError
+from fata._text import spell_call, spell_input, spell_output, spell_program
 
 Dims = tuple[int, ...]
 
 CASTS = {dtype.value: dtype for dtype in DType}
-LARGEST_INTEGER = 2**31 - 1
 # The operands whose types decide the result's, where not all do.
 TYPED_OPERANDS = {"select": slice(1, None), "gather": slice(1), "append": slice(1)}
 
@@ -55,19 +56,11 @@ def spell(argument: Argument) -> str:
     return str(list(argument)) if isinstance(argument, tuple) else repr(argument)
 
 
-def spell_type(dtype: DType, dims: Iterable[int]) -> str:
-    return f"{'i32' if dtype.is_integer else dtype.value}{list(dims)}"
-
-
-def spell_call(op: str, words: Iterable[str]) -> str:
-    return f"{'i32' if op == 'i64' else op}({', '.join(words)})"
-
-
 @functools.lru_cache(maxsize=4096)
-def result_of(declarations: str, expression: str) -> tuple[Dims, bool]:
+def result_of(declarations: tuple[str, ...], expression: str) -> tuple[Dims, bool]:
     """The extents of an expression, and whether it is an integer."""
     try:
-        printed = emit(f"fata 1\n{declarations}output y = {expression}\n", "graph")
+        printed = emit(spell_program([*declarations, spell_output("y", expression)]), "graph")
     except FataError as error:
         # The place is in a text that the caller never saw.
         raise type(error)(re.sub(r"^line \d+, column \d+: ", "", str(error))) from None
@@ -88,17 +81,17 @@ def result_dtype(op: str, arguments: Sequence[Argument], is_integer: bool) -> DT
 
 
 def infer(op: str, arguments: Sequence[Argument]) -> tuple[Dims, DType]:
-    declarations, words = "", []
+    declarations, words = [], []
     for place, argument in enumerate(arguments):
         if isinstance(argument, Value):
             role = "state" if (op, place) == ("append", 0) else "input"
-            declarations += f"{role} a{place}: {spell_type(argument.dtype, argument.dims)}\n"
+            declarations.append(spell_input(role, f"a{place}", argument.dtype, argument.dims))
             words.append(f"a{place}")
         elif isinstance(argument, float) and math.isnan(argument):
             raise InvalidError(f"{op}: argument {place + 1} is NaN, expected a number")
         else:
             words.append(spell(argument))
-    dims, is_integer = result_of(declarations, spell_call(op, words))
+    dims, is_integer = result_of(tuple(declarations), spell_call(op, words))
     return dims, result_dtype(op, arguments, is_integer)
 
 
@@ -112,7 +105,7 @@ def declare_input(name: str, role: str, port: Port, order: Order) -> list[str]:
         stored.append(2)
     if order != row_major(len(order)):
         expression = f"transpose({expression}, {list(inverse(order))})"
-    line = f"{'scalar' if port.is_scalar else role} {name}: {spell_type(value.dtype, stored)}"
+    line = spell_input("scalar" if port.is_scalar else role, name, value.dtype, stored)
     if port.strides is not None:
         words = (
             f"{spell(s[0])} * {s[1]}" if isinstance(s, tuple) else str(s) for s in port.strides
@@ -127,8 +120,8 @@ def declare_output(name: str, value: Value, order: Order) -> str:
         expression = f"transpose({expression}, {list(order)})"
     if value.dtype is DType.int64:
         low = f"reshape({expression}, {[*(value.dims[dim] for dim in order), 1]})"
-        return f"output {name} = concat({low}, -({low} < 0), -1)"
-    return f"output {name} = {value.dtype.value}({expression})"
+        return spell_output(name, f"concat({low}, -({low} < 0), -1)")
+    return spell_output(name, spell_call(value.dtype.value, [expression]))
 
 
 class Builder:
@@ -148,7 +141,7 @@ class Builder:
         self, dims: Dims, dtype: DType, order: Order | None = None, strides: Strides | None = None
     ) -> Value:
         pair = (2,) if dtype is DType.int64 else ()
-        result_of(f"input x{len(self.inputs)}: {spell_type(dtype, dims + pair)}\n", "0")
+        result_of((spell_input("input", f"x{len(self.inputs)}", dtype, dims + pair),), "0")
         value = self._add("input", (), dims, dtype)
         self.inputs.append(Port(value, order or row_major(len(dims)), strides))
         return value
@@ -164,8 +157,7 @@ class Builder:
         """Any call of the text format, or the cast "i64"."""
         if any(isinstance(a, Value) and not a.dtype.is_integer for a in arguments):
             arguments = tuple(
-                float(a) if isinstance(a, int) and abs(a) > LARGEST_INTEGER else a
-                for a in arguments
+                float(a) if isinstance(a, int) and abs(a) > INT32_MAX else a for a in arguments
             )
         key = f"{op} {' '.join(map(spell, arguments))}"
         if key not in self._known:
@@ -198,7 +190,7 @@ class Builder:
         written = self.written_inputs()
         if not self.outputs and not written:
             raise InvalidError("the graph has no output; call mark_output")
-        lines = ["fata 1"]
+        lines = []
         for place, port in enumerate(self.inputs):
             role = "state" if place in written else "input"
             order = orders[place] if orders else port.order
@@ -213,4 +205,4 @@ class Builder:
         for place, port in enumerate(self.outputs):
             order = row_major(len(port.order)) if row_major_outputs else port.order
             lines.append(declare_output(f"y{place}", port.value, order))
-        return "\n".join(lines) + "\n"
+        return spell_program(lines)

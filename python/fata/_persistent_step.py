@@ -6,8 +6,9 @@ import math
 
 from fata._dtypes import DType
 from fata._persistent_tensors import Buffer
-from fata._persistent_text import Text, stored_type
+from fata._persistent_text import Text
 from fata._persistent_values import Activation, Plain, Product, Products, Ranking, interleaved
+from fata._text import spell_dtype
 
 EPSILON = 1e-6
 
@@ -49,7 +50,7 @@ class Step:
 
     def _cast(self, output: Buffer, scope: str, expression: str) -> str:
         """Readers take the cast too, or a stored copy would need a kernel of its own."""
-        return self.text.let(scope, f"{stored_type(output.dtype)}({expression})")
+        return self.text.let(scope, f"{spell_dtype(output.dtype)}({expression})")
 
     def write(self, output: Buffer, scope: str, expression: str) -> None:
         self._keep(output, Plain(scope, output.dims[1], self._cast(output, scope, expression)))

@@ -2,30 +2,21 @@
 
 A value is its name in that text. The fuser drops the statements that nothing uses."""
 
-import json
-import re
 from collections.abc import Iterable
 from typing import Any
 
 from fata._dtypes import DType
+from fata._text import quote, spell_input, spell_output, spell_program
 
 # The names that the text gives to what is not a caller's.
 RESERVED = ("token", "position", "request", "next")
-
-
-def quote(name: str) -> str:
-    return json.dumps(re.sub(r"[^ -~]", "_", name))
-
-
-def stored_type(dtype: DType) -> str:
-    return "i32" if dtype.is_integer else dtype.value
 
 
 class Text:
     def __init__(self, rows: int) -> None:
         self.rows = rows
         self.inputs: list[Any] = []  # The caller's tensor behind each declaration.
-        self._lines = ["fata 1", *(f"step {field}: i32[{rows}]" for field in RESERVED[:3])]
+        self._lines = [spell_input("step", field, DType.int32, [rows]) for field in RESERVED[:3]]
         self._values: dict[str, str] = {}
         self._scope = ""
         self._allreduces = 0
@@ -33,7 +24,7 @@ class Text:
     def declare(self, role: str, name: str, dtype: DType, tensor: Any) -> str:
         value = f"x{len(self.inputs)}"
         self.inputs.append(tensor)
-        self._lines.append(f"{role} {quote(name)}: {dtype.value}{list(tensor.shape)} as {value}")
+        self._lines.append(f"{spell_input(role, quote(name), dtype, tensor.shape)} as {value}")
         return value
 
     def let(self, scope: str, expression: str) -> str:
@@ -53,11 +44,11 @@ class Text:
 
     def finish(self, next_tokens: str, outputs: Iterable[tuple[str, str]]) -> str:
         """The program whose first output is `next`. The others are pairs of a name and a value."""
-        lines = [*self._lines, f"output next = {next_tokens}"]
+        lines = [*self._lines, spell_output("next", next_tokens)]
         taken = set(RESERVED)
         for name, value in outputs:
             while quote(name)[1:-1] in taken:
                 name += "'"
             taken.add(quote(name)[1:-1])
-            lines.append(f"output {quote(name)} = {value}")
-        return "\n".join(lines) + "\n"
+            lines.append(spell_output(quote(name), value))
+        return spell_program(lines)

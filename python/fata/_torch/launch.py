@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from fata._arguments import INT32_MAX
 from fata._binding import open_on_cpu
-from fata._builder import LARGEST_INTEGER
 from fata._call_torch import launcher, open_on_gpu, stream_handle
 from fata._library import InvalidError
 from fata._program import ALIGNMENT
@@ -123,7 +123,7 @@ class Launch:
                 value = value.shape[source.axis]
             elif source.kind == "stride":
                 value = value.stride(source.axis) // source.unit
-            if abs(value) > LARGEST_INTEGER:
+            if abs(value) > INT32_MAX:
                 raise InvalidError(f"a {source.kind} is {value}, which does not fit 32 bits")
             words[slot] = value
         outputs = [allocate() for allocate in self._outputs]

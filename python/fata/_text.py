@@ -1,0 +1,33 @@
+"""How the text format of docs/programs.md spells what graphs and persistent kernels both write."""
+
+import json
+import re
+from collections.abc import Iterable
+
+from fata._dtypes import DType
+
+
+def quote(name: str) -> str:
+    return json.dumps(re.sub(r"[^ -~]", "_", name))
+
+
+def spell_dtype(dtype: DType) -> str:
+    """The format has no int64, which is computed in 32 bits."""
+    return "i32" if dtype.is_integer else dtype.value
+
+
+def spell_call(op: str, words: Iterable[str]) -> str:
+    name = spell_dtype(DType.int64) if op == DType.int64.value else op
+    return f"{name}({', '.join(words)})"
+
+
+def spell_input(role: str, name: str, dtype: DType, dims: Iterable[int]) -> str:
+    return f"{role} {name}: {spell_dtype(dtype)}{list(dims)}"
+
+
+def spell_output(name: str, expression: str) -> str:
+    return f"output {name} = {expression}"
+
+
+def spell_program(lines: Iterable[str]) -> str:
+    return "".join(f"{line}\n" for line in ("fata 1", *lines))
