@@ -158,7 +158,7 @@ class PersistentKernel:
             )
         tensor = self._buffer(check, name, torch_tensor.shape, dtype)
         # This keeps the memory even if the caller's tensor is given other data.
-        tensor.memory = torch_tensor.detach()
+        tensor._memory = torch_tensor.detach()
         return tensor
 
     def new_tensor(
@@ -194,7 +194,7 @@ class PersistentKernel:
                 raise check.fail(f"{role} is {part}, expected the dtype {inputs[0].dtype.name}")
         dims = (sum(part.dims[0] for part in inputs), *inputs[0].dims[1:])
         fused = self._buffer(check, name, dims, inputs[0].dtype)
-        fused.parts, fused.groups = tuple(inputs), num_groups
+        fused._parts, fused._groups = tuple(inputs), num_groups
         return fused
 
     def embed_layer(
@@ -372,7 +372,7 @@ class PersistentKernel:
         values, indices = check.pair("input", input)
         check.read("input[0]", values, (self._rows, "chunks"))
         check.read("input[1]", indices, values.dims, integer=True)
-        tops, places = values.written, indices.written
+        tops, places = values._written, indices._written
         if not (isinstance(tops, Ranking) and isinstance(places, Ranking)) or (
             tops.best != places.best
         ):
@@ -381,8 +381,8 @@ class PersistentKernel:
         self._step.choose(tops.best, output)
 
     def _memory_for(self, output: Buffer) -> Any:
-        if output.memory is not None:
-            return output.memory
+        if output._memory is not None:
+            return output._memory
         dtype = convert_dtype_to_torch_type(output.dtype)
         return self._meta_tensors[1].new_empty(output.dims, dtype=dtype)
 

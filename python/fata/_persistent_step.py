@@ -28,24 +28,26 @@ class Step:
         self._attention_count = 0
 
     def read(self, tensor: Buffer) -> str:
-        if tensor.written:
-            return tensor.written.whole(self.text)
-        if tensor.parts:
-            values = [self.read(part) for part in tensor.parts]
-            sizes = [math.prod(part.dims) for part in tensor.parts]
+        if tensor._written:
+            return tensor._written.whole(self.text)
+        if tensor._parts:
+            values = [self.read(part) for part in tensor._parts]
+            sizes = [math.prod(part.dims) for part in tensor._parts]
             return self.text.let(
-                tensor.name, interleaved(values, sizes, tensor.groups, tensor.dims)
+                tensor.name, interleaved(values, sizes, tensor._groups, tensor.dims)
             )
-        if not tensor.declared:
-            tensor.declared = self.text.declare("weight", tensor.name, tensor.dtype, tensor.memory)
-        return tensor.declared
+        if not tensor._declared:
+            tensor._declared = self.text.declare(
+                "weight", tensor.name, tensor.dtype, tensor._memory
+            )
+        return tensor._declared
 
     def _activation(self, tensor: Buffer) -> Activation:
-        return tensor.written or Plain(tensor.name, tensor.dims[1], self.read(tensor))
+        return tensor._written or Plain(tensor.name, tensor.dims[1], self.read(tensor))
 
     def _keep(self, output: Buffer, activation: Activation) -> None:
-        output.written = activation
-        if output.memory is not None:
+        output._written = activation
+        if output._memory is not None:
             self._outputs[output] = activation
 
     def _cast(self, output: Buffer, scope: str, expression: str) -> str:
@@ -63,9 +65,9 @@ class Step:
         return self.text.let(gain.name, f"rms_norm({x}, {EPSILON}) * {self.read(gain)}")
 
     def _product(self, x: str, weight: Buffer, dtype: DType) -> Activation:
-        if weight.parts:
-            parts = [self._product(x, part, dtype) for part in weight.parts]
-            return Products(weight.name, weight.dims[0], parts, weight.groups)
+        if weight._parts:
+            parts = [self._product(x, part, dtype) for part in weight._parts]
+            return Products(weight.name, weight.dims[0], parts, weight._groups)
         return Product(weight.name, weight.dims[0], x, self.read(weight), dtype.value)
 
     def linear(self, x: str, weight: Buffer, output: Buffer) -> None:
@@ -93,8 +95,8 @@ class Step:
         return let(scope, f"{kept} + gather({x}, -1, {partner}) * reshape({sin}, {spread})")
 
     def _cached(self, scope: str, cache: Buffer, fresh: str) -> str:
-        cache.is_cache = True
-        state = self.text.declare("state", cache.name, cache.dtype, cache.memory)
+        cache._is_cache = True
+        state = self.text.declare("state", cache.name, cache.dtype, cache._memory)
         appended = f"append({state}, request, position, {fresh})"
         return self.text.let(scope, f"gather({appended}, 0, request)")
 

@@ -16,16 +16,16 @@ Shape = Sequence[int | str]
 class Buffer:
     """A tensor that layers read and write. Only an attached one has memory."""
 
-    owner: object
+    _owner: object
     name: str
     dims: tuple[int, ...]
     dtype: DType
-    memory: Any = None  # Of attach_input.
-    parts: Sequence["Buffer"] = ()  # Of fuse_tensors.
-    groups: int = 1
-    written: Activation | None = None  # By the latest layer to write it.
-    declared: str | None = None  # Its value, once a layer has read the caller's elements.
-    is_cache: bool = False
+    _memory: Any = None  # Of attach_input.
+    _parts: Sequence["Buffer"] = ()  # Of fuse_tensors.
+    _groups: int = 1
+    _written: Activation | None = None  # By the latest layer to write it.
+    _declared: str | None = None  # Its value, once a layer has read the caller's elements.
+    _is_cache: bool = False
 
     @property
     def num_dims(self) -> int:
@@ -59,7 +59,7 @@ class Checks:
                 f"{self.layer}: {role} is of type {type(tensor).__name__}, expected a tensor from "
                 "attach_input, new_tensor or fuse_tensors"
             )
-        if tensor.owner is not self.owner:
+        if tensor._owner is not self.owner:
             raise self.fail(f"{role} {tensor} belongs to another kernel")
 
     def pair(self, role: str, tensors: Sequence[Buffer]) -> tuple[Buffer, Buffer]:
@@ -81,13 +81,13 @@ class Checks:
         if tensor.dtype.is_integer != integer:
             dtypes = "int64 or int32" if integer else "bfloat16, float16 or float32"
             raise self.fail(f"{role} is {tensor}, expected the dtype {dtypes}")
-        if tensor.memory is not None and tensor.memory.device != self.device:
+        if tensor._memory is not None and tensor._memory.device != self.device:
             raise self.fail(
-                f"{role} {tensor} is on {tensor.memory.device}, but tokens is on {self.device}"
+                f"{role} {tensor} is on {tensor._memory.device}, but tokens is on {self.device}"
             )
-        if tensor.memory is not None and not tensor.memory.is_contiguous():
+        if tensor._memory is not None and not tensor._memory.is_contiguous():
             raise self.fail(
-                f"{role} {tensor} has the strides {list(tensor.memory.stride())}, but it is not "
+                f"{role} {tensor} has the strides {list(tensor._memory.stride())}, but it is not "
                 "copied, so it must be contiguous"
             )
         return tensor.dims
@@ -96,11 +96,11 @@ class Checks:
         self, role: str, tensor: Buffer, shape: Shape, integer: bool = False
     ) -> tuple[int, ...]:
         self.shaped(role, tensor, shape, integer)
-        for part in tensor.parts:
+        for part in tensor._parts:
             self.read(f"{role}'s part", part, part.dims)
-        if tensor.is_cache:
+        if tensor._is_cache:
             raise self.fail(f"{role} {tensor} is the cache of an earlier layer")
-        if tensor.memory is None and not tensor.parts and not tensor.written:
+        if tensor._memory is None and not tensor._parts and not tensor._written:
             raise self.fail(f"{role} {tensor} has not been written by any layer")
         return tensor.dims
 
@@ -109,9 +109,9 @@ class Checks:
     ) -> tuple[int, ...]:
         """`reads` are the layer's own operands."""
         self.shaped(role, tensor, shape, integer)
-        if tensor.parts or tensor.is_cache:
-            raise self.fail(f"{role} {tensor} is {'fused' if tensor.parts else 'a cache'}")
-        if tensor.declared or (tensor in reads and not tensor.written):
+        if tensor._parts or tensor._is_cache:
+            raise self.fail(f"{role} {tensor} is {'fused' if tensor._parts else 'a cache'}")
+        if tensor._declared or (tensor in reads and not tensor._written):
             raise UnsupportedError(
                 f"{self.layer}: {role} {tensor} is read before it is written, but only a cache "
                 "carries values from one iteration to the next"
@@ -120,8 +120,8 @@ class Checks:
 
     def cache(self, role: str, tensor: Buffer, shape: Shape) -> tuple[int, ...]:
         self.shaped(role, tensor, shape)
-        if tensor.memory is None:
+        if tensor._memory is None:
             raise self.fail(f"{role} {tensor} is not from attach_input")
-        if tensor.is_cache or tensor.declared or tensor.written:
+        if tensor._is_cache or tensor._declared or tensor._written:
             raise self.fail(f"{role} {tensor} is already used by an earlier layer")
         return tensor.dims

@@ -287,8 +287,8 @@ def test_attention_takes_any_fusion(device, groups, beforehand, extras):
     keys[:2, 3], values[:2, 3] = k[:, :, 0], v[:, :, 0]
     seen = [cache[:2, :4].transpose(1, 2) for cache in (keys, values)]
     assert_near(y, F.scaled_dot_product_attention(q, *seen).reshape(2, 64))
-    assert_near(K.memory, keys)
-    assert_near(V.memory, values)
+    assert_near(K._memory, keys)
+    assert_near(V._memory, values)
     # The shorter RoPE table has now ended.
     t.kernel()
     assert t.step.item() == (4 if extras else 5)
