@@ -61,9 +61,9 @@ static const flag flags[] = {
      FIELD(budget), 1, MOST_SECONDS},
     WEIGHTS_FLAG,
     {"again", 0, NULL, "Search even if a result is stored", flag_switch, FIELD(again)},
-    {"no-default", 0, NULL, "Leave out the default fuser's candidate", flag_switch,
-     FIELD(no_default)},
-    {"no-pruning", 0, NULL, "Do not prune by abstract expressions", flag_switch, FIELD(no_pruning)},
+    /* These two only measure and test the search, so they are hidden and may change. */
+    {"no-default", 0, NULL, NULL, flag_switch, FIELD(no_default)},
+    {"no-pruning", 0, NULL, NULL, flag_switch, FIELD(no_pruning)},
     {"json", 0, NULL, "Print the figures as JSON, and the report on stderr", flag_switch,
      FIELD(json)},
     {0},
