@@ -102,10 +102,15 @@ def test_each_option_changes_the_reply(generate, folder, llm, option):
     assert generate(folder, **SAMPLED | option).tokens != before.tokens
 
 
-def test_a_filter_turns_sampling_on(generate, folder, llm):
+@pytest.mark.parametrize(
+    ("name", "on", "off"), [("top_k", 20, 0), ("top_p", 0.9, 1), ("min_p", 0.01, 0)]
+)
+def test_a_filter_turns_sampling_on(generate, folder, llm, name, on, off):
+    """The command and the package each have this rule."""
     ask = functools.partial(llm.generate, PROMPT, **ASK, seed=1)
-    assert generate(folder, top_p=0.9, seed=1) == ask(top_p=0.9, temperature=1) != ask()
-    assert generate(folder, top_p=0.9, temperature=0) == ask()
+    assert generate(folder, **{name: on}, seed=1) == ask(**{name: on}, temperature=1) != ask()
+    assert generate(folder, **{name: on}, temperature=0) == ask()
+    assert generate(folder, **{name: off}, seed=1) == ask()
 
 
 def test_the_generation_config_gives_the_defaults(generate, folder, llm, tmp_path):

@@ -1,10 +1,12 @@
-"""The order of the folders, and the names that are public."""
+"""The order of the folders, the library's exports, and Python's copy of the header."""
 
+import ctypes
 import re
 import subprocess
 from pathlib import Path
 
 import pytest
+from fata import _compiler, _engine, _library, _options, _persistent, _persistent_loop, _program
 
 ROOT = Path(__file__).resolve().parents[2]
 # A folder uses only those before it. Folders with a comma between them do not use each other.
@@ -42,3 +44,37 @@ def test_the_library_exports_just_the_header(build_dir):
     command = "nm", "--dynamic", "--defined-only", "--format=posix", build_dir / "libfata.so"
     exported = re.findall(r"^[a-z]\w*", subprocess.check_output(command, text=True), re.M)
     assert sorted(exported) == sorted(re.findall(r"^FATA_API [^(]*\b(\w+)\(", header, re.M))
+
+
+STRUCTS = {
+    "fata_bias": _engine.Bias,
+    "fata_sampling": _engine.Sampling,
+    "fata_logprobs": _engine.TokenLogprobs,
+    "fata_weight": _engine.Weight,
+    "fata_model_options": _engine.ModelOptions,
+    "fata_model_info": _engine.ModelInfo,
+    "fata_request": _engine.Request,
+    "fata_compile_options": _compiler.CompileOptions,
+    "fata_optimization": _compiler.Optimization,
+    "fata_program_options": _program.ProgramOptions,
+    "fata_loop_options": _persistent_loop.LoopOptions,
+    "fata_loop_request": _persistent_loop.LoopRequest,
+}
+CONSTANTS = {
+    "sizeof(fata_error)": _library.ERROR_BYTES,
+    "FATA_MAX_BATCH": _persistent.MAX_BATCH,
+    "FATA_MAX_RANKS": _persistent.MAX_RANKS,
+    "FATA_MAX_TOP_LOGPROBS": _options.MAX_TOP_LOGPROBS,
+}
+
+
+def test_python_agrees_with_the_header():
+    """A struct that begins with its size may end early, so only its fields are compared."""
+    facts = dict(CONSTANTS)
+    for name, struct in STRUCTS.items():
+        for field, kind in struct._fields_:
+            facts[f"offsetof({name}, {field})"] = getattr(struct, field).offset
+            facts[f"sizeof((({name} *)0)->{field})"] = ctypes.sizeof(kind)
+    source = "".join(f'_Static_assert({c} == {value}, "{c}");\n' for c, value in facts.items())
+    command = "cc", "-fsyntax-only", "-include", ROOT / "include/fata.h", "-x", "c", "-"
+    subprocess.run(command, input=source, text=True, check=True)
