@@ -9,7 +9,8 @@
  *
  * A struct that begins with `size` only ever grows: zero it, and set `size` to its sizeof. Zero is
  * each field's default, and a NULL options pointer means all defaults. `err` may be NULL. Closing
- * or freeing NULL is harmless. Fata never prints or exits. */
+ * or freeing NULL is harmless. Fata never prints or exits. A call on a GPU leaves that GPU's
+ * primary context current on the calling thread. */
 #ifndef FATA_H
 #define FATA_H
 
@@ -212,7 +213,7 @@ typedef enum {
     FATA_FINISH_STOP,
     FATA_FINISH_LENGTH,    /* max_tokens, or the end of the context. */
     FATA_FINISH_CANCELLED, /* By on_token, fata_cancel or fata_model_close. */
-    FATA_FINISH_FAILED     /* Its cause is in the `err` of fata_advance or fata_generate. */
+    FATA_FINISH_FAILED     /* See the request's `status` and `error`. */
 } fata_finish;
 
 typedef struct {
@@ -246,6 +247,11 @@ typedef struct {
 
     /* May be NULL. While such a request runs, the host takes part in every step. */
     fata_mask_fn on_mask;
+
+    /* Filled in when the request ends. FATA_INVALID if it failed alone: its logits were not finite,
+     * or every token was banned. Any other failure is also the error of fata_advance. */
+    fata_status status;
+    fata_error error;
 } fata_request;
 
 /* This many requests decode side by side, and the others wait in order. */
@@ -262,7 +268,8 @@ FATA_API void fata_cancel(fata_model *model, fata_request *request);
  * were running, and the model stays usable. */
 FATA_API fata_status fata_advance(fata_model *model, size_t *unfinished, fata_error *err);
 
-/* Submits any number of requests, or none if one is refused, and advances until they have ended. */
+/* Submits any number of requests, or none if one is refused, and advances until they have ended.
+ * If one fails alone, the others run to their ends, and its error is returned. */
 FATA_API fata_status fata_generate(fata_model *model, fata_request *const *requests, size_t count,
                                    fata_error *err);
 

@@ -19,14 +19,14 @@ from ctypes import (
 )
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from fata._library import FataError, InvalidError, Sized, call, library
+from fata._library import ERROR_BYTES, FataError, InvalidError, Sized, call, library
 from fata._reply import Logprobs, Reply
 
 if TYPE_CHECKING:
     from fata._loaded import LoadedModel
 
 # By fata_finish.
-FINISH_REASONS = ("stop", "length", "cancelled", "failed")
+FINISH_REASONS = ("stop", "length", "cancelled")
 
 ProgressFn = ctypes.CFUNCTYPE(c_bool, c_void_p, c_char_p, c_int64, c_int64)
 TokenFn = ctypes.CFUNCTYPE(c_bool, c_void_p, c_int32, c_void_p, c_size_t)
@@ -148,6 +148,9 @@ class Request(Sized):
         ("cached_tokens", c_int32),
         ("drafted_tokens", c_int32),
         ("accepted_tokens", c_int32),
+        ("on_mask", c_void_p),
+        ("status", ctypes.c_int),
+        ("error", ctypes.c_char * ERROR_BYTES),
     ]
 
 
@@ -272,6 +275,10 @@ class Engine:
             self.run(requests, going)
             self.note_fallback()
         self.check_open()
+        for index, request in enumerate(requests):
+            if request.status:
+                which = f"prompt[{index}]: " if len(requests) > 1 else ""
+                raise InvalidError(which + request.error.decode())
         for index, (piece, request) in enumerate(zip(pieces, requests, strict=True)):
             piece.finish_reason = FINISH_REASONS[request.finish]
             piece.cached_tokens = request.cached_tokens

@@ -170,7 +170,8 @@ static void multiply_cache(const task_context *c, const attention_form *form, co
     }
 }
 
-static void attend_chunk_members(const task_context *c, const attention_form *form,
+/* Returns whether all sums are finite. */
+static bool attend_chunk_members(const task_context *c, const attention_form *form,
                                  index_set members, int64_t first, int rows) {
     fold folds[QUERY_TILE];
     int64_t limits[QUERY_TILE];
@@ -195,6 +196,7 @@ static void attend_chunk_members(const task_context *c, const attention_form *fo
         multiply_cache(c, form, &q, rows, begin, count, false);
     }
     end_queries(c, form, members, first, rows, &q, folds);
+    return isfinite(c->tiles->sum(q.sums.at, (int)(rows * q.sums.pitch)));
 }
 
 /* The indices along which only queries and limits differ. */
@@ -209,7 +211,12 @@ void attention_run_chunk(const task_context *c, const attention_form *form) {
     for (int64_t point = 0; point < eval_points(c->ev, serial); point++) {
         eval_bind_point(c->ev, serial, point);
         for (int64_t first = 0; first < count; first += QUERY_TILE) {
-            attend_chunk_members(c, form, members, first, (int)MIN(count - first, QUERY_TILE));
+            int rows = (int)MIN(count - first, QUERY_TILE);
+            bool finite = attend_chunk_members(c, form, members, first, rows);
+            /* A weight of 0 does not cancel a later row's NaN, so then each query goes alone. */
+            for (int r = 0; r < rows && !finite; r++) {
+                attend_chunk_members(c, form, members, first + r, 1);
+            }
         }
     }
 }

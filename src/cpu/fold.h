@@ -35,8 +35,9 @@ static inline void fold_add(fold *f, op_kind op, float term, float value, int64_
     if (op == OP_SUM) {
         f->total += term;
     } else if (op == OP_MAX || op == OP_ARGMAX) {
-        f->chosen = term > f->top || !f->started ? choice : f->chosen;
-        f->top = term > f->top ? term : f->top;
+        bool tops = op_tops(term, f->top);
+        f->chosen = tops || !f->started ? choice : f->chosen;
+        f->top = tops ? term : f->top;
         f->started = true;
     } else {
         fold_raise(f, term);

@@ -353,22 +353,31 @@ static void draw_rows(void *user, int worker) {
     }
 }
 
-static void choose_tokens(cpu_program *p) {
-    int sampled = 0;
-    for (int row = 0; row < STEP_ROWS; row++) {
-        p->tokens[row] = p->step.remaining[row] ? p->next_tokens[row] : STEP_IDLE;
-        sampled += p->options.sampler.logits && p->step.source[row] != STEP_ARGMAX;
-    }
-    if (!sampled) {
-        return;
-    }
-    p->drawing_threads = sampled > 1 && !p->backend->shuffle_seed ? p->own_workers : 1;
+static void sample_rows(cpu_program *p, int count) {
+    p->drawing_threads = count > 1 && !p->backend->shuffle_seed ? p->own_workers : 1;
     if (p->drawing_threads > 1) {
         pool_run(p->backend->pool, draw_rows, p);
     } else {
         draw_rows(p, 0);
     }
     sampler_count(&p->options.sampler, &p->step, p->tokens);
+}
+
+static void choose_tokens(cpu_program *p) {
+    int sampled = 0;
+    for (int row = 0; row < STEP_ROWS; row++) {
+        p->tokens[row] = p->step.remaining[row] ? p->next_tokens[row] : STEP_IDLE;
+        sampled += p->options.sampler.logits && p->step.source[row] != STEP_ARGMAX;
+    }
+    if (sampled) {
+        sample_rows(p, sampled);
+    }
+    for (int row = 0; row < STEP_ROWS; row++) {
+        if (p->step.remaining[row]) {
+            p->tokens[row] =
+                sampler_vet(&p->options.sampler, row, p->next_tokens[row], p->tokens[row]);
+        }
+    }
 }
 
 fata_status cpu_program_run(program *opaque, step_state *state, step_fn on_step, void *user,

@@ -93,7 +93,7 @@ static void finish_run(const task_context *c, const contraction_form *form, int6
     }
     if (form->ranked) {
         const float *terms = eval_reals(c->ev, form->ranked);
-        bool improves = !best->started || c->tiles->max(terms, count) > best->top;
+        bool improves = !best->started || op_tops(c->tiles->max(terms, count), best->top);
         for (int i = 0; i < count && improves; i++) {
             fold_add(best, OP_ARGMAX, terms[i], 0, begin + i);
         }

@@ -123,6 +123,10 @@ static float sum(const float *x, int count) {
     return add_lanes(total);
 }
 
+static inline float larger(float x, float top) {
+    return x > top || x != x ? x : top;
+}
+
 static float max(const float *x, int count) {
     float tops[LANES];
     float top = -INFINITY;
@@ -133,14 +137,14 @@ static float max(const float *x, int count) {
     for (; i + LANES <= count; i += LANES) {
 #pragma GCC unroll 1
         for (int lane = 0; lane < LANES; lane++) {
-            tops[lane] = MAX(x[i + lane], tops[lane]);
+            tops[lane] = larger(x[i + lane], tops[lane]);
         }
     }
     for (int lane = 0; lane < LANES; lane++) {
-        top = MAX(tops[lane], top);
+        top = larger(tops[lane], top);
     }
     for (; i < count; i++) {
-        top = MAX(x[i], top);
+        top = larger(x[i], top);
     }
     return top;
 }

@@ -57,7 +57,13 @@ static fata_status prepare_call(cuda_called *p, fata_error *err) {
     }
     TRY(cuda_kernel_load(&p->kernel, false, err));
     TRY(b->calls->allocate(b, pl->workspace_bytes, (void **)&head->workspace, err));
-    TRY(b->calls->allocate(b, sizeof(call_control), (void **)&head->control, err));
+    call_control control = {.arrivals =
+                                (unsigned)(FIRST_EPOCH * call_fences(pl) * call_blocks(pl))};
+    for (int worker = 0; worker < MAX_WORKERS; worker++) {
+        control.calls[worker] = (unsigned)FIRST_EPOCH;
+    }
+    TRY(b->calls->allocate(b, sizeof control, (void **)&head->control, err));
+    TRY(b->calls->upload(b, head->control, &control, sizeof control, err));
     TRY(driver_check(gpu->cu->host_allocate((void **)&head->fault, sizeof(int), CU_HOST_MAPPED),
                      "pin host memory", err));
     *head->fault = 0;

@@ -13,7 +13,8 @@ typedef struct {
     bool bulk_copy;   /* Else the ring is filled by cp.async. */
     int in_flight;    /* The most slots that are being filled at once; 0 lets the model decide. */
     int timeout_ms;
-    bool apart; /* Ranks cannot write to each other's memory, so a kernel knows only its own. */
+    int jitter_ns; /* For tests: warps sleep at random, for up to this long. */
+    bool apart;    /* Ranks cannot write to each other's memory, so a kernel knows only its own. */
 } cuda_device;
 
 /* A typical card of an architecture such as "sm_90". */

@@ -180,7 +180,8 @@ fata_status cuda_emit(const cuda_device *device, const plan *p, bool profile, st
     emit(&e, "#define CALLED %d\n#define CLUSTER %d\n#define HELD_WORDS %d", e.called,
          m->launch.cluster, tiling.held_words);
     emit(&e, "#define ROUTED %d\n#define HURRIED %d", has_routed(m, &tiling), tiling.hurried);
-    emit(&e, "#define RANKS %d", device->apart ? 1 : mugraph_ranks(m));
+    emit(&e, "#define RANKS %d\n#define JITTER_NS %d", device->apart ? 1 : mugraph_ranks(m),
+         device->jitter_ns);
     emit_primitives(&e, p, &tiling);
     bool used[OP_COUNT] = {0};
     for (int code = 0; code < m->codes.count; code++) {

@@ -250,7 +250,4 @@ void emit_attention(emitter *e, const attention_tiling *t) {
     emit_results(e, t, halves);
     emit_close(e);
     emit_close(e);
-    if (t->fresh_keys || t->fresh_values) {
-        emit(e, "// A later step's copies read the fresh rows.\nfence_copies();");
-    }
 }

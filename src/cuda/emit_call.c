@@ -23,6 +23,14 @@ static bool is_fenced(const plan *p, int k) {
     return k > 0 && kernel->stage != kernel[-1].stage && p->fenced[kernel->stage];
 }
 
+int call_fences(const plan *p) {
+    int fences = 0;
+    for (int k = 0; k < p->mugraph->kernels.count; k++) {
+        fences += is_fenced(p, k);
+    }
+    return fences;
+}
+
 /* As in a record, but an address is the tensor's number. */
 static const char *list_words(emitter *e, const plan *p, const mu_kernel *kernel) {
     const block_graph *b = p->mugraph->codes.at[kernel->code];
@@ -38,14 +46,10 @@ static const char *list_words(emitter *e, const plan *p, const mu_kernel *kernel
 
 void emit_call_table(emitter *e, const plan *p, const kernel_tiling *tiling) {
     const mugraph *m = p->mugraph;
-    int fences = 0;
-    for (int k = 0; k < m->kernels.count; k++) {
-        fences += is_fenced(p, k);
-    }
     emit(e, "\n// ---- The call. It needs %d bytes of dynamic shared memory.",
          tiling->shared_bytes);
     emit(e, "constexpr int BLOCKS = %d, POLLS = %d, FENCES = %d;", call_blocks(p), call_polls(p),
-         fences);
+         call_fences(p));
     /* Unrolled, the table folds into the code. Kernels that share code would then repeat it. */
     emit(e, "constexpr int KERNELS = %d, UNROLLED_KERNELS = %d;", m->kernels.count,
          m->kernels.count == m->codes.count ? MAX(m->kernels.count, 1) : 1);

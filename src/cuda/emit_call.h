@@ -9,6 +9,8 @@
 int call_blocks(const plan *p);
 /* Whether blocks wait for each other through global memory, and so must all run at once. */
 bool call_polls(const plan *p);
+/* The barriers of all blocks in one call. */
+int call_fences(const plan *p);
 
 /* The sizes, the kernel's argument and the table of kernels. They follow abi.h. */
 void emit_call_table(emitter *e, const plan *p, const kernel_tiling *tiling);

@@ -86,7 +86,7 @@ void emit_loops(emitter *e) {
             emit_close(e);
         }
         if (b->params.at[s->param].role == ROLE_STATE) {
-            emit(e, "fence_copies();\nconsumers_meet();");
+            emit(e, "consumers_meet();");
         }
     }
 }

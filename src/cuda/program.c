@@ -32,6 +32,16 @@ static fata_status place_shared(cuda_program *p, fata_error *err) {
     return FATA_OK;
 }
 
+fata_status program_begin_counts(const cuda_program *p, fata_error *err) {
+    backend *b = &p->kernel.gpu->base;
+    control_block control = {.epoch = (unsigned)FIRST_EPOCH};
+    for (int rank = 0; rank < MOST_RANKS; rank++) {
+        control.passed[rank] = control.epoch * (unsigned)p->args.barriers;
+    }
+    control.arrivals = control.passed[0] * (unsigned)program_workers(p);
+    return b->calls->upload(b, p->args.control, &control, sizeof control, err);
+}
+
 static fata_status place_all(cuda_program *p, bool profile, fata_error *err) {
     backend *b = &p->kernel.gpu->base;
     const record_table *r = &p->records;
@@ -41,6 +51,7 @@ static fata_status place_all(cuda_program *p, bool profile, fata_error *err) {
     TRY(place(b, r->ranges, (int64_t)sizeof(record_range) * r->launches * program_workers(p),
               &args->ranges, err));
     TRY(place_shared(p, err));
+    TRY(program_begin_counts(p, err));
     TRY(place(b, NULL, profile ? count * (int64_t)sizeof(task_clock) : 0, &args->clocks, err));
     return p->rank_count
                ? driver_check(p->kernel.gpu->cu->host_allocate((void **)&args->host,

@@ -66,14 +66,17 @@ static int start(const cuda_program *p, const void *unused) {
                     : program_launch((void *)p, 0);
 }
 
-/* Zeroes the tags and the epoch together, before any peer can write to them. */
-static int reset(const cuda_program *p, const void *unused) {
-    const cuda_backend *gpu = p->kernel.gpu;
-    size_t bytes = (size_t)p->kernel.plan->workspace_bytes;
-    (void)unused;
-    int result = gpu->cu->fill(p->args.control, 0, sizeof(control_block), gpu->stream);
-    result = result ? result : gpu->cu->fill(p->args.workspace, 0, bytes, gpu->stream);
-    return result ? result : gpu->cu->stream_wait(gpu->stream);
+/* Resets the tags and the counts together, before any peer can write to them. */
+static fata_status reset(const cuda_program *first, fata_error *err) {
+    for (int rank = 0; rank < first->rank_count; rank++) {
+        const cuda_program *p = first->ranks[rank];
+        const cuda_backend *gpu = p->kernel.gpu;
+        size_t bytes = (size_t)p->kernel.plan->workspace_bytes;
+        TRY(program_begin_counts(p, err));
+        TRY(cuda_finish(gpu, gpu->cu->fill(p->args.workspace, 0, bytes, gpu->stream),
+                        "reset the kernel", err));
+    }
+    return FATA_OK;
 }
 
 /* Names the earliest task that a worker was held at. */
@@ -206,7 +209,7 @@ fata_status cuda_program_run(program *opaque, step_state *state, step_fn on_step
     if (p->failed) {
         /* An old run would post its tokens into the new one's mailbox. */
         TRY(driver_check(query_ranks(p), "run while an earlier run is unfinished", err));
-        TRY(each_rank(p, reset, NULL, "reset the kernel", err));
+        TRY(reset(p, err));
     }
     p->failed = true;
     host->stop = host->fault = 0;

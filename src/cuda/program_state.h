@@ -26,6 +26,9 @@ static inline int program_workers(const cuda_program *p) {
     return p->kernel.plan->worker_count / mugraph_ranks(p->kernel.plan->mugraph);
 }
 
+/* Sets the control block as it is before the first step. */
+fata_status program_begin_counts(const cuda_program *p, fata_error *err);
+
 /* A launch_fn, for one of a step's launches. */
 int program_launch(void *user, int which);
 

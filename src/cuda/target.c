@@ -27,6 +27,7 @@ static fata_status override_one(const char *setting, size_t length, cuda_device 
         {"shared_kb=", &d->shared_bytes, KILOBYTE, d->shared_bytes / KILOBYTE},
         {"in_flight=", &d->in_flight, 1, 64},
         {"timeout_ms=", &d->timeout_ms, 1, 3600000},
+        {"jitter_ns=", &d->jitter_ns, 1, 1000000},
     };
     static const char copy_by_lanes[] = "ring=cp.async";
     if (length == strlen(copy_by_lanes) && strncmp(setting, copy_by_lanes, length) == 0) {
@@ -48,7 +49,7 @@ static fata_status override_one(const char *setting, size_t length, cuda_device 
     }
     return FAIL(err, FATA_INVALID,
                 "FATA_CUDA_TARGET: unknown setting %.*s; expected ring=cp.async, sms=N, "
-                "shared_kb=N, in_flight=N or timeout_ms=N",
+                "shared_kb=N, in_flight=N, timeout_ms=N or jitter_ns=N",
                 (int)length, setting);
 }
 

@@ -145,7 +145,8 @@ int64_t tile_flash(const cuda_device *device, const block_graph *b, const launch
     }
     int64_t members = block_share_points(b, form->members);
     t->members = (int)MIN(members, MOST_FLASH_MEMBERS);
-    while (t->members > MMA_ROWS && flash_bytes(b, t) > scratch_budget(device, launch, MMA_ROWS)) {
+    while (t->members > MMA_ROWS / 2 &&
+           flash_bytes(b, t) > scratch_budget(device, launch, MMA_ROWS)) {
         t->members = (int)ceil_div(t->members, 2);
     }
     int64_t items = block_share_points(b, form->serial) * ceil_div(members, t->members);

@@ -51,6 +51,21 @@ done:
     return status;
 }
 
+typedef struct {
+    int position, failure;
+} progress;
+
+/* A row that ended early would make the steps look short. */
+static bool note_step(void *user, const int *tokens, const token_scores *scores) {
+    progress *p = user;
+    (void)scores;
+    p->position += p->failure == STEP_IDLE;
+    for (int row = 0; row < STEP_ROWS; row++) {
+        p->failure = MIN(p->failure, tokens[row]);
+    }
+    return true;
+}
+
 static fata_status time_runs(fata_model *m, const bucket *b, int rows, int first, int steps,
                              int source, double *times, fata_error *err) {
     TRY(engine_upload_pages(m, err));
@@ -61,9 +76,11 @@ static fata_status time_runs(fata_model *m, const bucket *b, int rows, int first
             state.source[row] = source;
         }
         int64_t begin_ns = clock_ns();
+        progress p = {first, STEP_IDLE};
         while (state.remaining[0] > 0) {
-            TRY(engine_run(m, b, &state, state.remaining[0], NULL, NULL, err));
+            TRY(engine_run(m, b, &state, state.remaining[0], note_step, &p, err));
         }
+        TRY(p.failure == STEP_IDLE ? FATA_OK : engine_explain_token(p.failure, p.position, err));
         times[run] = (double)(clock_ns() - begin_ns) / 1e6 / steps;
     }
     return FATA_OK;

@@ -101,7 +101,7 @@ fata_status choice_open(const fata_model *m, const fata_request *r, choice *out,
                                        .scores = r->on_logprobs != NULL,
                                        .tops = MIN(r->top_logprobs, m->info.vocabulary)};
     out->source = s.temperature > 0 || adjusts || r->on_logprobs ? STEP_SAMPLED : STEP_ARGMAX;
-    if (out->source == STEP_SAMPLED && !m->sampling.memory.logits) {
+    if (out->source == STEP_SAMPLED && !m->sampling.memory.settings) {
         return FAIL(err, FATA_UNSUPPORTED,
                     "the vocabulary has %d ids, but sampling and log-probabilities take at most %d",
                     m->info.vocabulary, SAMPLER_VOCABULARY);

@@ -272,6 +272,17 @@ fata_status engine_check_tokens(const fata_model *m, const int32_t *tokens, size
     return FATA_OK;
 }
 
+fata_status engine_explain_token(int token, int position, fata_error *err) {
+    if (token == STEP_ALL_BANNED) {
+        return FAIL(err, FATA_INVALID, "the biases and the mask leave no token for position %d",
+                    position);
+    }
+    return FAIL(err, FATA_INVALID,
+                "the logits for position %d are not finite; a weight is damaged, or an activation "
+                "overflows",
+                position);
+}
+
 void state_set_row(step_state *s, int row, int request, int position, int token, int remaining) {
     s->fields[STEP_TOKEN][row] = token;
     s->fields[STEP_POSITION][row] = position;

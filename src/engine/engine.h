@@ -93,6 +93,9 @@ int32_t engine_some_token(const fata_model *m, int at);
 fata_status engine_check_tokens(const fata_model *m, const int32_t *tokens, size_t count,
                                 fata_error *err);
 
+/* Says why a row gave this in place of the token at `position`. */
+fata_status engine_explain_token(int token, int position, fata_error *err);
+
 /* A state whose rows are all idle. */
 step_state state_idle(void);
 void state_set_row(step_state *s, int row, int request, int position, int token, int remaining);

@@ -41,7 +41,7 @@ fata_status fata_generate(fata_model *model, fata_request *const *requests, size
         REQUIRE(requests[i]);
     }
     TRY(check_outside_callback(model, __func__, err));
-    size_t awaited = count;
+    job_group awaited = {.left = count};
     job *jobs = NULL;
     job **end = &jobs;
     for (size_t i = 0; i < count; i++, end = &(*end)->next) {
@@ -55,15 +55,26 @@ fata_status fata_generate(fata_model *model, fata_request *const *requests, size
         }
         (*end)->awaited = &awaited;
     }
-    fata_status status = queue_add(&model->queue, jobs, err);
-    while (status == FATA_OK && awaited > 0) {
-        status = scheduler_advance(model, err);
+    TRY(queue_add(&model->queue, jobs, err));
+    while (awaited.left > 0) {
+        fata_error cause;
+        fata_status status = scheduler_advance(model, &cause);
+        if (status != FATA_OK) {
+            queue_fail(&model->queue, &awaited, status, &cause);
+            scheduler_reap(model);
+            return FAIL(err, status, "%s", cause.message);
+        }
     }
-    if (status != FATA_OK) {
-        queue_fail(&model->queue, &awaited);
-        scheduler_reap(model);
+    if (awaited.status == FATA_OK) {
+        return FATA_OK;
     }
-    return status;
+    error_set(err, "%s", awaited.error.message);
+    for (size_t i = 0; i < count && count > 1; i++) {
+        if (requests[i] == awaited.failed) {
+            error_prefix(err, "request %zu", i);
+        }
+    }
+    return awaited.status;
 }
 
 fata_status fata_usage(const fata_model *model, fata_model_usage *usage, fata_error *err) {

@@ -65,6 +65,8 @@ static fata_status read_request(const fata_model *m, job *j, fata_error *err) {
     TRY(choice_open(m, r, &j->choice, err));
     r->token_count = r->cached_tokens = r->drafted_tokens = r->accepted_tokens = 0;
     r->prompt_ms = r->decode_ms = 0;
+    r->status = FATA_OK;
+    r->error.message[0] = 0;
     TRY(read_tokens(m, j, err));
     return open_text(j, err);
 }
@@ -99,6 +101,14 @@ void job_end(job *j, fata_finish finish) {
         j->ended = true;
         j->request.finish = finish;
     }
+}
+
+void job_fail(job *j, fata_status status, const fata_error *cause) {
+    if (!j->ended) {
+        j->request.status = status;
+        j->request.error = *cause;
+    }
+    job_end(j, FATA_FINISH_FAILED);
 }
 
 /* Passes on a token and the first bytes of the text. */
@@ -186,7 +196,10 @@ static void report_scores(const job *j, int32_t token, const token_scores *score
 
 void job_take_row(const fata_model *m, job *j, int32_t token, const token_scores *scores) {
     bool is_scored = job_scores_at(j, j->computed++);
-    if (is_scored) {
+    if (token < 0 && (is_scored || j->computed == j->known)) {
+        fata_error cause;
+        job_fail(j, engine_explain_token(token, j->computed, &cause), &cause);
+    } else if (is_scored) {
         j->scored++;
         report_scores(j, token, scores);
     } else if (j->computed == j->known) {
@@ -198,8 +211,12 @@ void job_take_row(const fata_model *m, job *j, int32_t token, const token_scores
 void job_return(job *j) {
     fata_request r = j->request;
     sized_write(j->origin, &r, sizeof r);
-    if (j->awaited) {
-        --*j->awaited;
+    job_group *group = j->awaited;
+    if (group && r.status != FATA_OK && !group->failed) {
+        *group = (job_group){group->left, j->origin, r.status, r.error};
+    }
+    if (group) {
+        group->left--;
     }
     job_free(j);
     if (r.on_end) {

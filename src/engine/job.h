@@ -12,11 +12,19 @@
 
 enum { NO_SLOT = -1 };
 
+/* Requests that a caller waits for, and the first that failed. Its on_end may have freed it. */
+typedef struct {
+    size_t left;
+    const fata_request *failed;
+    fata_status status;
+    fata_error error;
+} job_group;
+
 typedef struct job {
     struct job *next;     /* In the queue. */
     fata_request *origin; /* The caller's. */
     fata_request request; /* A copy, which gathers the results. */
-    size_t *awaited;      /* Unless NULL, counted down when it ends. */
+    job_group *awaited;   /* May be NULL. */
     atomic_bool cancelled;
     bool ended, was_evicted;
     int64_t submitted_ns;
@@ -58,6 +66,8 @@ static inline bool job_scores_at(const job *j, int position) {
 
 /* Does nothing if it has ended. */
 void job_end(job *j, fata_finish finish);
+/* Likewise. */
+void job_fail(job *j, fata_status status, const fata_error *cause);
 /* Asks the caller for the next token's mask, if it has one. Returns whether any token may come. */
 bool job_ask_mask(const fata_model *m, job *j);
 /* Lets the caller cancel between pieces of a prompt. */

@@ -56,11 +56,12 @@ void queue_cancel(job_queue *q, const fata_request *request) {
     pthread_mutex_unlock(&q->lock);
 }
 
-void queue_fail(job_queue *q, const size_t *awaited) {
+void queue_fail(job_queue *q, const job_group *awaited, fata_status status,
+                const fata_error *cause) {
     pthread_mutex_lock(&q->lock);
     for (job *j = q->first; j; j = j->next) {
         if (j->awaited == awaited) {
-            job_end(j, FATA_FINISH_FAILED);
+            job_fail(j, status, cause);
             q->has_dead = true;
         }
     }

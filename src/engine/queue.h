@@ -29,7 +29,8 @@ void queue_close(job_queue *q);
 fata_status queue_add(job_queue *q, job *jobs, fata_error *err);
 void queue_cancel(job_queue *q, const fata_request *request);
 /* Ends the jobs that count `awaited` down. */
-void queue_fail(job_queue *q, const size_t *awaited);
+void queue_fail(job_queue *q, const job_group *awaited, fata_status status,
+                const fata_error *cause);
 
 /* The oldest job that is not running, or NULL. */
 job *queue_next_waiting(job_queue *q);

@@ -6,7 +6,7 @@
 
 fata_status sampling_open(backend *b, const float *logits, int64_t vocabulary, sampling *out,
                           fata_error *err) {
-    *out = (sampling){.backend = b};
+    *out = (sampling){.backend = b, .memory = {logits, .vocabulary = (int)vocabulary}};
     if (vocabulary > SAMPLER_VOCABULARY) {
         return FATA_OK;
     }
@@ -14,8 +14,8 @@ fata_status sampling_open(backend *b, const float *logits, int64_t vocabulary, s
     int64_t entry_bytes = STEP_ROWS * vocabulary * (int64_t)sizeof(sampler_entry);
     TRY(b->calls->allocate(b, entry_bytes + STEP_ROWS * (int64_t)sizeof(sampler_settings), &memory,
                            err));
-    out->memory = (sampler_memory){logits, (sampler_settings *)((char *)memory + entry_bytes),
-                                   memory, (int)vocabulary};
+    out->memory.entries = memory;
+    out->memory.settings = (sampler_settings *)((char *)memory + entry_bytes);
     out->staging = calloc((size_t)vocabulary, sizeof *out->staging);
     return out->staging ? FATA_OK : FAIL(err, FATA_NO_MEMORY, "no host memory for the sampler");
 }

@@ -155,18 +155,19 @@ fata_status scheduler_advance(fata_model *m, fata_error *err) {
     m->advancing = true;
     q->changed = false;
     scheduler_reap(m);
-    fata_status status = work(m, err);
+    fata_error cause;
+    fata_status status = work(m, &cause);
     for (int i = 0; i < q->running_count; i++) {
         job *j = q->running[i];
         if (status != FATA_OK) {
             /* A failed step may have reported tokens and left wrong values. */
             j->computed = 0;
-            job_end(j, FATA_FINISH_FAILED);
+            job_fail(j, status, &cause);
         }
         pages_seal(&m->pages, j->slot, j->tokens, j->computed);
     }
     scheduler_reap(m);
     assert(q->running_count > 0 || m->pages.free_count == m->pages.count);
     m->advancing = false;
-    return status;
+    return status == FATA_OK ? FATA_OK : FAIL(err, status, "%s", cause.message);
 }

@@ -144,6 +144,12 @@ static fata_status cut_columns(sharder *s, node_id id, fata_error *err) {
     return FATA_OK;
 }
 
+/* As op_tops. */
+static node_id tops(graph *g, node_id term, node_id top) {
+    return graph_binary(g, OP_LESS, graph_binary(g, OP_LESS_EQUAL, term, top),
+                        graph_binary(g, OP_EQUAL, top, top));
+}
+
 /* Each rank finds the best of its own columns, and rank 0 the first best of those. */
 static void rank_columns(sharder *s, node_id id) {
     const node *n = graph_node(s->whole, id);
@@ -165,7 +171,7 @@ static void rank_columns(sharder *s, node_id id) {
         place = graph_ternary(g, OP_CLAMP, place, graph_integer(g, 0), graph_integer(g, width - 1));
         place = graph_binary(g, OP_ADD, place, graph_integer(g, x->bounds[rank]));
         g->owner = 0;
-        node_id better = rank ? graph_binary(g, OP_LESS, best_term, term) : 0;
+        node_id better = rank ? tops(g, term, best_term) : 0;
         best_place =
             rank ? graph_ternary(g, OP_SELECT, graph_cast(g, better, DTYPE_I32), place, best_place)
                  : place;

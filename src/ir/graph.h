@@ -111,7 +111,7 @@ node_id graph_gather(graph *g, node_id x, int axis, node_id indices);
 
 /* [..., M, K] by [..., K, N], broadcasting the leading axes. */
 node_id graph_matmul(graph *g, node_id a, node_id b);
-/* OP_SUM, OP_MAX or OP_ARGMAX (the first largest). The axis stays, with extent 1. */
+/* OP_SUM, OP_MAX or OP_ARGMAX (the first largest; see op_tops). The axis stays, with extent 1. */
 node_id graph_reduce(graph *g, op_kind op, node_id x, int axis);
 /* The cache with `values[row]` at `[requests[row], positions[row]]`. A row whose indices are out of
  * range is dropped, and no two rows may name one place. The cache must be a state input that has no

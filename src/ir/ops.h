@@ -90,4 +90,10 @@ int64_t op_apply_integer(op_kind op, int64_t a, int64_t b, int64_t c);
 /* The cast to an integer: towards zero, saturating at 32 bits, and 0 for NaN. */
 int64_t op_truncate(double value);
 
+/* The order of OP_MAX and OP_ARGMAX. A NaN is the largest, as in PyTorch, so that none is hidden.
+ */
+static inline bool op_tops(double term, double top) {
+    return !(term <= top) && top == top;
+}
+
 #endif

@@ -82,7 +82,7 @@ static double reduce(const node *n, const operand *x, const point *p) {
     for (int64_t i = 0; i < x->shape->dims[n->axis]; i++) {
         double value = terms[i * x->strides[n->axis]];
         sum += value;
-        if (value > top) {
+        if (op_tops(value, top)) {
             top = value;
             top_at = i;
         }

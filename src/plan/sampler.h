@@ -187,7 +187,7 @@ STEP_FUNCTION int sampler_draw(sampler_row *r) {
     r->top = sampler_value(best);
     int token = sampler_token(best);
     if (s->temperature == 0 || r->top - r->top != 0) {
-        return token;
+        return r->top < 0 && r->top - r->top != 0 ? STEP_ALL_BANNED : token;
     }
     const unsigned racing = sampler_level(r->top + s->temperature * logf(s->min_p));
     unsigned counted = s->top_k && s->top_k < r->vocabulary ? sampler_kth_level(r, token) : 0;
@@ -253,10 +253,20 @@ STEP_FUNCTION int sampler_run(const sampler_memory *m, const step_state *s, int 
     r.key = random_bits(random_bits(0, r.settings.seed), (unsigned)s->fields[1][row]);
     r.top = 0;
     const int token = s->source[row] == STEP_SAMPLED ? sampler_draw(&r) : s->source[row];
-    if (r.settings.scores) {
+    if (r.settings.scores && token >= 0) {
         sampler_give_scores(&r, token, scores);
     }
     return token;
+}
+
+/* Passes a row's token on if its logits are a distribution. The graph's argmax `best` finds any NaN
+ * or +inf among them. After a time-out it may be no id. */
+STEP_FUNCTION int sampler_vet(const sampler_memory *m, int row, int best, int token) {
+    if (!m->logits || best < 0 || best >= m->vocabulary) {
+        return token;
+    }
+    const float top = m->logits[(long long)row * m->vocabulary + best];
+    return top - top == 0 ? token : STEP_NOT_FINITE;
 }
 
 /* Once all rows are drawn, one thread counts the tokens that no wrong draft came before. */
@@ -265,7 +275,8 @@ STEP_FUNCTION void sampler_count(const sampler_memory *m, const step_state *s, c
     for (int row = 0, stands = 1; row < STEP_ROWS; row++) {
         const long long request = s->fields[2][row];
         stands = !sampler_follows(s, row) || (stands && tokens[row - 1] == s->fields[0][row]);
-        if (s->source[row] == STEP_SAMPLED && stands && m->settings[request].adjusts) {
+        if (s->source[row] == STEP_SAMPLED && stands && tokens[row] >= 0 &&
+            m->settings[request].adjusts) {
             m->entries[request * m->vocabulary + tokens[row]].in_reply++;
         }
     }

@@ -22,12 +22,13 @@ typedef struct {
     unsigned in_prompt : 1, in_reply : 31;
 } sampler_entry;
 
-/* In the device's memory. Without `logits` there is no sampler. */
+/* In the device's memory. Without `logits` a row's token is the graph's, unchecked. Without
+ * `settings` every source is STEP_ARGMAX. */
 typedef struct {
     const float *logits;              /* [rows, vocabulary] */
     const sampler_settings *settings; /* [requests] */
     sampler_entry *entries;           /* [requests, vocabulary] */
-    int vocabulary;                   /* At most SAMPLER_VOCABULARY. */
+    int vocabulary;                   /* With settings, at most SAMPLER_VOCABULARY. */
 } sampler_memory;
 
 /* Natural logarithms of the model's own probabilities, before any setting. */

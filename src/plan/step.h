@@ -10,6 +10,9 @@ enum {
     STEP_IDLE = -1,   /* The position and the request of a row with no work. */
     STEP_ARGMAX = -1, /* The row's token is the graph's own. */
     STEP_SAMPLED = -2,
+    /* In place of a row's token. Each ends the row. */
+    STEP_NOT_FINITE = -3,
+    STEP_ALL_BANNED = -4,
 };
 
 typedef struct {
@@ -39,7 +42,7 @@ STEP_FUNCTION int step_is_end(const step_state *s, int row, int token) {
 
 /* Gives a row the token that it has produced. Returns whether the row goes on. */
 STEP_FUNCTION int step_advance(step_state *s, int row, int token) {
-    if (s->remaining[row] <= 1 || step_is_end(s, row, token)) {
+    if (s->remaining[row] <= 1 || token < 0 || step_is_end(s, row, token)) {
         s->fields[0][row] = 0;
         s->fields[1][row] = STEP_IDLE;
         s->fields[2][row] = STEP_IDLE;

@@ -167,14 +167,16 @@ static void count_usage(generation *g, const run *r) {
     a->decode_ms += request->decode_ms;
 }
 
-static void take_end(void *target, int32_t number, slice failure) {
-    (void)number;
+static void take_end(void *target, int32_t number, slice text) {
+    (void)number, (void)text;
     run *r = target;
     generation *g = r->owner;
     count_usage(g, r);
     if (r->request.finish == FATA_FINISH_FAILED) {
-        problem_set(&g->problem, STATUS_FAILED, "%.*s", (int)failure.length, failure.at);
-        server_note_failure(g->server, failure);
+        problem_set(&g->problem, STATUS_FAILED, "%s", r->request.error.message);
+        if (r->request.status != FATA_INVALID) {
+            server_note_failure(g->server, slice_of(r->request.error.message));
+        }
         fail(g);
     } else if (matcher_failure(r->matcher)) {
         problem_set(&g->problem, STATUS_BAD_REQUEST, "%s", matcher_failure(r->matcher));
@@ -223,9 +225,7 @@ static bool on_mask(void *user, uint32_t *allowed) {
 
 static void on_end(void *user) {
     run *r = user;
-    const server *s = r->owner->server;
-    bool failed = r->request.finish == FATA_FINISH_FAILED;
-    mailbox_post(s->mail, take_end, r, 0, slice_of(failed ? workers_failure(s->workers) : ""));
+    mailbox_post(r->owner->server->mail, take_end, r, 0, slice_of(""));
 }
 
 static bool submit(generation *g, int index) {

@@ -11,7 +11,6 @@ struct workers {
     mailbox *mail;
     letter_fn on_prepared;
     void *user;
-    fata_error failure;
     pthread_t threads[1 + ERRAND_THREADS];
     int thread_count;
 
@@ -42,12 +41,13 @@ static bool await_requests(workers *w) {
 static void *run_model(void *user) {
     workers *w = user;
     publish_usage(w);
-    fata_status status = fata_prepare(w->model, &w->failure);
-    mailbox_post(w->mail, w->on_prepared, w->user, (int32_t)status, slice_of(w->failure.message));
+    fata_error err = {""};
+    fata_status status = fata_prepare(w->model, &err);
+    mailbox_post(w->mail, w->on_prepared, w->user, (int32_t)status, slice_of(err.message));
     while (await_requests(w)) {
         for (size_t unfinished = 1; unfinished > 0;) {
             /* The requests that an error ends report it. */
-            fata_advance(w->model, &unfinished, &w->failure);
+            fata_advance(w->model, &unfinished, NULL);
             publish_usage(w);
             /* A small model on a GPU outruns the event loop. */
             mailbox_await_room(w->mail);
@@ -141,8 +141,4 @@ fata_model_usage workers_usage(workers *w) {
     fata_model_usage usage = w->usage;
     pthread_mutex_unlock(&w->lock);
     return usage;
-}
-
-const char *workers_failure(const workers *w) {
-    return w->failure.message;
 }

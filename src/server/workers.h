@@ -24,7 +24,5 @@ void workers_send(workers *w, errand *e);
 void workers_wake(workers *w);
 /* As of the last fata_advance. */
 fata_model_usage workers_usage(workers *w);
-/* Only in the on_end of a request that failed: why. */
-const char *workers_failure(const workers *w);
 
 #endif

@@ -96,7 +96,9 @@ static void sums_and_maxima_see_every_element(void **state) {
         for (int i = 0; i < count; i++) {
             x[i] = -5;
             assert_true(tiles->max(x, count) == -5);
-            x[i] = i % 2 ? NAN : -10;
+            x[i] = NAN;
+            assert_true(isnan(tiles->max(x, count)));
+            x[i] = -10;
         }
         free(x);
     }

@@ -101,6 +101,8 @@ Request = struct(
     drafted_tokens=c.c_int32,
     accepted_tokens=c.c_int32,
     on_mask=MASK_FN,
+    status=c.c_int,
+    error=c.c_char * 1024,
 )
 Usage = struct(
     size=c.c_size_t, running=c.c_int32, waiting=c.c_int32, pages=c.c_int32, held_pages=c.c_int32
@@ -376,6 +378,13 @@ class Model(Handle):
         reply = make_reply(ask)
         self.call("fata_submit", c.byref(reply.request))
         return reply
+
+    def drain(self, asks: list[Ask]) -> list[Reply]:
+        """As batch, but a request may fail."""
+        replies = [self.submit(ask) for ask in asks]
+        while self.advance():
+            pass
+        return replies
 
     def cancel(self, reply: Reply):
         self.library.dll.fata_cancel(self.handle, c.byref(reply.request))

@@ -21,7 +21,7 @@ from expert_cases import (
     write_routed,
 )
 from fata_cli import Fata
-from libfata import INVALID, UNSUPPORTED, Ask, Model
+from libfata import FAILED, INVALID, UNSUPPORTED, Ask, Model
 from model_cases import Reference, some_tokens, write_json
 from quantized_cases import (
     PUBLISHED,
@@ -177,8 +177,8 @@ def test_a_bad_router_gives_nan(build_dir, open_model, device, source, name, val
     folder = with_router_weight(source(name), tmp_path, value)
     with open_model(folder) as model:
         assert np.isnan(model.logits(TOKENS[:2])).all()
-        replies = model.batch([Ask([token], 2) for token in TOKENS[:16]])
-    assert all(0 <= token < VOCABULARY for reply in replies for token in reply.tokens)
+        replies = model.drain([Ask([token], 2) for token in TOKENS[:16]])
+    assert all((reply.finish, reply.tokens) == (FAILED, []) for reply in replies)
     tokens = some_tokens(VOCABULARY, 301)
     assert np.isnan(chunk_logits(build_dir, device, folder, tokens, [300])).all()
 
@@ -198,7 +198,7 @@ def test_a_row_of_nan_leaves_its_batch_mates_alone(open_model, source, tmp_path)
     asks = [Ask([token * (token % 3 == 0)], 1, top_logprobs=2) for token in range(1, 17)]
     with open_model(write_folder(tmp_path / "spoilt", config, tensors)) as model:
         alone = [model.batch([ask])[0] for ask in asks[2::3]]
-        assert model.batch(asks)[2::3] == alone
+        assert model.drain(asks)[2::3] == alone
     assert all(np.isfinite(reply.scores[0].logprob) for reply in alone)
 
 

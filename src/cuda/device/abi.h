@@ -47,11 +47,14 @@ enum {
     MAILBOX_PENDING = -2,
 };
 
+/* Every count starts just below its wrap-around, so that no program runs without meeting one. */
+enum { FIRST_EPOCH = -4 };
+
 /* In device memory. The words that are polled lie on lines of their own. */
 typedef struct {
     step_state step;
     unsigned pad0[32];
-    unsigned epoch; /* Steps ended since the workspace was zeroed. */
+    unsigned epoch; /* Counts the steps that ended since the workspace was zeroed. */
     unsigned pad1[32];
     unsigned arrivals;
     unsigned pad2[32];
@@ -99,7 +102,7 @@ typedef struct {
     control_block *controls[MOST_RANKS];
 } launch_args;
 
-/* Of a called program, in device memory that starts zeroed. */
+/* Of a called program, in device memory. */
 typedef struct {
     unsigned arrivals;
     unsigned pad[31];

@@ -92,7 +92,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
     if (threadIdx.x == 0) {
         shared().aborted = 0;
         shared().finished = 0;
-        shared().steps_begun = 1;
         shared().deadline = 0x7fffffffffffffff;
     }
     __syncthreads();

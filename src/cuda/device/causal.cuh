@@ -6,6 +6,7 @@ template <int KEY_PITCH, int VALUE_PITCH, int TILE, int STAGES> struct Causal {
     struct Scratch {
         bf16 keys[STAGES][TILE][KEY_PITCH + 8], values[STAGES][TILE][VALUE_PITCH + 8];
         int starts[WARPS], ends[WARPS];
+        int spoilt; // The first position that `cleanse` found.
     };
 
     int limits[2], starts[2] = {}, own_end, end, first_round;
@@ -35,6 +36,7 @@ template <int KEY_PITCH, int VALUE_PITCH, int TILE, int STAGES> struct Causal {
         own_end = __reduce_max_sync(ALL_LANES, max(limits[0], limits[1]));
         scratch().ends[warp_id()] = own_end;
         scratch().starts[warp_id()] = __reduce_min_sync(ALL_LANES, min(starts[0], starts[1]));
+        scratch().spoilt = 0x7fffffff;
         consumers_meet();
         first_round = __reduce_min_sync(ALL_LANES, scratch().starts[lane_id() % WARPS]) / TILE;
         end = __reduce_max_sync(ALL_LANES, scratch().ends[lane_id() % WARPS]);
@@ -57,10 +59,29 @@ template <int KEY_PITCH, int VALUE_PITCH, int TILE, int STAGES> struct Causal {
         }
     }
 
+    // Nor may a later row's NaN reach earlier queries. So each thread clears those among the values
+    // that it copied, and `finish` spoils only the queries that see them.
+    static FN void cleanse(u32 round) {
+        constexpr int VECTORS = VALUE_PITCH / 8;
+#pragma unroll 1
+        for (u32 at = thread_id(); at < TILE * VECTORS; at += CONSUMERS) {
+            uint4 &v = *(uint4 *)&scratch().values[round % STAGES][at / VECTORS][at % VECTORS * 8];
+            const auto carries = [](u32 pair) { return (pair & 0x7f807f80) + 0x800080; };
+            if ((carries(v.x) | carries(v.y) | carries(v.z) | carries(v.w)) & 0x80008000) {
+                v = make_uint4(0, 0, 0, 0);
+                atomicMin(&scratch().spoilt, (int)(round * TILE + at / VECTORS));
+            }
+        }
+    }
+
     // Waits for the tile of `round`, which starts below the first, and asks for that of round +
     // STAGES - 1.
     FN void advance(int round, const bf16 *keys, const bf16 *values) {
         asm volatile("cp.async.wait_group %0;" ::"n"(STAGES - 2) : "memory");
+        // A chunk's positions are consecutive, so only the last tiles lie past some limit.
+        if (round >= first_round && (round + 1) * TILE > end - WARPS * 16) {
+            cleanse(round);
+        }
         consumers_meet();
         const u32 next = round + STAGES - 1;
         if (const int rows = end - next * TILE; rows > 0) {
@@ -154,7 +175,7 @@ template <int KEY_PITCH, int VALUE_PITCH, int TILE, int STAGES> struct Causal {
         for (int half = 0; half < 2; half++) {
             Fold_sum all = {total[half]};
             join_team<4>(all);
-            total[half] = all.total;
+            total[half] = limits[half] > scratch().spoilt ? __uint_as_float(~0u) : all.total;
         }
     }
 

@@ -518,8 +518,7 @@ struct Contraction {
         return total;
     }
 
-    // The argmax of each row over the block's outputs. As integers, keys order by the term and
-    // then by the earlier place.
+    // The argmax of each row over the block's outputs.
     static FN void begin_ranking() {
         static_assert(BATCH % 32 == 0 || ROWS == 1, "a warp's outputs must be of one row");
         if (thread_id() < ROWS) {
@@ -528,8 +527,7 @@ struct Contraction {
     }
 
     FN void rank(int u, float term, int place) {
-        const u32 bits = __float_as_uint(fmaxf(term, -INFINITE) + 0.0f);
-        best[u] = max(best[u], (u64)(bits >> 31 ? ~bits : bits | 1u << 31) << 32 | ~(u32)place);
+        best[u] = max(best[u], argmax_key(term, place));
     }
 
     FN void end_ranking() {

@@ -11,6 +11,7 @@ FN Edge edge_at(const Walker &w, int at) {
 }
 
 FN void put_word(Edge to, i64 offset, u32 payload) {
+    dawdle();
     asm volatile("st.relaxed." SCOPE ".global.u32 [%0], %1;" ::"l"(to.words + offset),
                  "r"(payload | to.tag)
                  : "memory");
@@ -81,6 +82,7 @@ FN u32 staleness(const Words<T, N> (&fetched)[COUNT], E e) {
 }
 
 FN bool poll_again(u32 differences) {
+    dawdle();
     return (differences & 0xffu) && !gives_up();
 }
 

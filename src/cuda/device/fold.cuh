@@ -19,12 +19,12 @@ struct Fold_sum {
     }
 };
 
-// Like the argmax, it passes over NaN.
+// A NaN is the largest term, here and in an argmax.
 struct Fold_max {
     float top = -INFINITE;
 
     FN void add(float term) {
-        top = fmaxf(top, term);
+        asm("max.NaN.f32 %0, %1, %2;" : "=f"(top) : "f"(top), "f"(term));
     }
 
     FN void join(int distance) {
@@ -36,22 +36,27 @@ struct Fold_max {
     }
 };
 
+// As integers, keys order by the term and then by the earlier place.
+FN u64 argmax_key(float term, int place) {
+    const u32 bits = term == term ? __float_as_uint(term + 0.0f) : 0x7fffffff;
+    return (u64)(bits >> 31 ? ~bits : bits | 1u << 31) << 32 | ~(u32)place;
+}
+
 struct Fold_argmax {
-    float top = -INFINITE;
-    int first = 0x7fffffff, chosen = 0;
+    u64 best = 0;
+    int chosen = 0;
+
+    FN void offer(u64 key, int value) {
+        chosen = key > best ? value : chosen;
+        best = max(best, key);
+    }
 
     FN void add(float term, int value, int at) {
-        term = fmaxf(term, -INFINITE);
-        if (term > top || (term == top && at < first)) {
-            top = term;
-            first = at;
-            chosen = value;
-        }
+        offer(argmax_key(term, at), value);
     }
 
     FN void join(int distance) {
-        add(from_partner(top, distance), from_partner(chosen, distance),
-            from_partner(first, distance));
+        offer(from_partner(best, distance), from_partner(chosen, distance));
     }
 
     FN int result() const {

@@ -18,6 +18,7 @@ FN void publish_step(const launch_args &launch, u32 epoch) {
     step_state *step = &shared().step;
     const int row = lane_id();
     const bool failed = *(volatile u32 *)&launch.control->fault;
+    const int steps_left = step->steps_left - 1;
     int token = STEP_IDLE, goes_on = 0;
     const u32 sampled = sampled_rows(launch);
     if (sampled && row == 0 && !failed) {
@@ -26,11 +27,13 @@ FN void publish_step(const launch_args &launch, u32 epoch) {
     }
     __syncwarp();
     if (row < STEP_ROWS && launch.next_tokens) {
-        const int *tokens = sampled >> row & 1 ? launch.control->drawn : launch.next_tokens;
-        token = step->remaining[row] ? load_state(tokens, row) : STEP_IDLE;
+        if (step->remaining[row]) {
+            const int best = load_state(launch.next_tokens, row);
+            token = sampler_vet(&launch.sampler, row, best,
+                                sampled >> row & 1 ? load_state(launch.control->drawn, row) : best);
+        }
         goes_on = step_advance(step, row, token);
     }
-    const int steps_left = step->steps_left - 1;
     const bool stops = !__any_sync(ALL_LANES, goes_on) || shared().host_wants_stop || failed;
     if (row == 0) {
         step->steps_left = stops ? 0 : steps_left;
@@ -100,8 +103,8 @@ FN bool begin_step(const launch_args &launch, u32 epoch) {
         for (int i = 0; i * 32 < STEP_WORDS; i++) {
             ((int *)&shared().step)[min(i * 32 + lane_id(), STEP_WORDS - 1)] = words[i];
         }
-        __threadfence_block();
         __syncwarp();
+        __threadfence_block();
         if (lane_id() == 0 && shared().aborted) {
             shared().step.steps_left = 0;
         } else if (lane_id() == 0 && shared().step.steps_left > 0) {
@@ -189,7 +192,7 @@ FN void watch(const launch_args &launch) {
         if (record != shared().record || step != shared().steps_begun) {
             record = shared().record, step = shared().steps_begun, moved_ns = ns;
         }
-        if (ns - moved_ns > launch.timeout_ms * 1000000ull ||
+        if ((i64)(ns - moved_ns) > launch.timeout_ms * 1000000ll ||
             *(volatile u32 *)&launch.control->fault) {
             // The stages that were queued behind this launch see the fault too.
             atomicCAS(&launch.control->stuck[blockIdx.x], 0, record + 1);

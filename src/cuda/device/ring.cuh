@@ -34,13 +34,15 @@ FN bool phase_ended(u64 *barrier, u32 phase) {
     return ended;
 }
 
-// Orders this thread's ordinary accesses with the copy engine's. A call streams only what earlier
-// launches wrote.
-FN void fence_copies() {
-#if BULK_COPY && !CALLED
-    asm volatile("fence.proxy.async;" ::: "memory");
+// Some compilers of CUDA 13 lose the policy of a cp.async for sm_90 and up, and the copy then
+// traps.
+#if __CUDA_ARCH__ >= 900 && __CUDACC_VER_MAJOR__ == 13 && __CUDACC_VER_MINOR__ >= 1 && \
+    __CUDACC_VER_MINOR__ < 4
+#define LANE_COPY(operands, policy) "cp.async.cg.shared.global " operands ";"
+#else
+#define LANE_COPY(operands, policy) \
+    "cp.async.cg.shared.global.L2::cache_hint " operands ", " policy ";"
 #endif
-}
 
 // Within a warp these would run one after the other, so the warps share them.
 FN void ring_init() {
@@ -72,6 +74,7 @@ struct Consumer : Walker {
         while (!phase_ended(&shared().full[ring.slot], ring.phase) && !gives_up()) {
         }
         watch.stop(load_cycles);
+        dawdle();
         return slot();
     }
 
@@ -94,7 +97,7 @@ struct Consumer : Walker {
 // The loader waits for room in the ring and, before a gated load, for the step's descriptor; for no
 // activation but routing. Every loader walks through all loads, and fills each LOADERS-th slot.
 struct Loader : Walker {
-    int step = 0;
+    int step = 0, opened_step = -1;
     bool leaving = false;
     bool hurries = false; // Its task has twice the bytes of most, and so takes twice the bandwidth.
     u64 policy;
@@ -111,11 +114,18 @@ struct Loader : Walker {
         return !leaving;
     }
 
+    // The fences put all that earlier steps wrote before this step's copies. A call streams only
+    // what earlier launches wrote.
     FN bool gate() {
-        const bool open = wait([&] { return shared().steps_begun > step; });
-        __threadfence_block();
-        fence_copies();
-        return open;
+        if (!CALLED && opened_step != step) {
+            opened_step = step;
+            wait([&] { return shared().steps_begun > step; });
+            __threadfence_block();
+#if BULK_COPY
+            asm volatile("fence.proxy.async.global;" ::: "memory");
+#endif
+        }
+        return !leaving;
     }
 
     // Whether the slot that was issued `back` before the next has landed, or never was issued.
@@ -131,6 +141,7 @@ struct Loader : Walker {
 
     // Returns whether to copy.
     FN bool claim_slot() {
+        dawdle();
         if (!owns(ring.slot)) {
             ring.advance();
             return false;
@@ -166,16 +177,14 @@ struct Loader : Walker {
                      "l"(from), "r"(bytes), "r"(full()), "l"(policy)
                      : "memory");
 #else
-        asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(to),
-                     "l"(from), "l"(policy)
-                     : "memory");
+        asm volatile(LANE_COPY("[%0], [%1], 16", "%2")::"r"(to), "l"(from), "l"(policy) : "memory");
 #endif
     }
 
     // The same for 16 bytes, which are zeros unless they exist.
     FN void copy_or_zero(u32 place, const void *from, bool exists) const {
-        asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(
-                         shared_address(shared().ring[ring.slot]) + place),
+        asm volatile(LANE_COPY("[%0], [%1], 16, %2",
+                               "%3")::"r"(shared_address(shared().ring[ring.slot]) + place),
                      "l"(from), "r"(exists ? 16 : 0), "l"(policy)
                      : "memory");
     }
@@ -248,8 +257,7 @@ struct Loader : Walker {
     // Shared memory must outlive the copies into it.
     FN void drain(int timeout_ms) const {
         const u64 deadline_ns = now_ns() + timeout_ms * 1000000ull;
-        for (u32 back = 1; back <= max(HURRIED, IN_FLIGHT * (IN_FLIGHT % LOADERS ? 2 : 1));
-             back++) {
+        for (u32 back = 1; back <= RING_SLOTS; back++) {
             while (owns(ring.slot + RING_SLOTS - back) && !landed(back) && now_ns() < deadline_ns) {
             }
         }

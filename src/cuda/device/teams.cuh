@@ -39,6 +39,7 @@ STEP_FUNCTION sampler_tally sampler_join(sampler_team *team, sampler_tally tally
             tally = {post[0] ^ tag, post[1] ^ tag};
         } while ((tally.sum | tally.best) >> SAMPLER_TALLY_BITS && !gives_up());
     }
+    dawdle();
     join_block(tally, 1);
     // After a time-out, any tally that all threads share and that names a token will do.
     return tally.best >> SAMPLER_TALLY_BITS || tally.sum >> SAMPLER_TALLY_BITS

@@ -26,8 +26,19 @@ FN Shared &shared() {
     return shared_memory[0];
 }
 
+// Stands wherever warps or workers meet, so that a test can make any of them late.
+FN void dawdle() {
+#if JITTER_NS
+    const u32 bits = ((u32)clock() ^ blockIdx.x << 16 ^ warp_id() << 24) * 0x9e3779b1u;
+    if (bits >> 27 == 0) {
+        __nanosleep((bits >> 7) % JITTER_NS);
+    }
+#endif
+}
+
 FN void consumers_meet() {
     asm volatile("bar.sync 1, %0;" ::"n"((int)CONSUMERS) : "memory");
+    dawdle();
 }
 
 // A model's kernel has a watchdog, which keeps the clock out of the waits.
@@ -46,10 +57,12 @@ FN bool gives_up() {
 #endif
 
 FN void publish(u32 *counter, u32 count) {
+    dawdle();
     asm volatile("st.release." SCOPE ".global.u32 [%0], %1;" ::"l"(counter), "r"(count) : "memory");
 }
 
 FN void arrive(u32 *counter) {
+    dawdle();
     asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(counter) : "memory");
 }
 
@@ -62,6 +75,7 @@ FN void wait_for_count(const u32 *counter, u32 count) {
                      : "l"(counter)
                      : "memory");
     } while ((int)(value - count) < 0 && !gives_up());
+    dawdle();
 }
 
 #if CALLED

@@ -154,6 +154,11 @@ inline void power_of_two(float &d, float a) {
     d = a < -126 ? 0 : exp2f(a);
 }
 
+PTX(larger_or_nan, "max NaN f32")
+inline void larger_or_nan(float &d, float a, float b) {
+    d = a > b || a != a ? a : b;
+}
+
 PTX(narrow_pair, "cvt rn <bf16x2|f16x2> f32")
 template <class Half> inline void narrow_pair(u32 &d, float high, float low) {
     d = (u32)Half::narrow(high) << 16 | Half::narrow(low);
