@@ -226,12 +226,6 @@ typedef struct {
     const fata_tokenizer *tokenizer;
     fata_token_fn on_token; /* May be NULL. */
     void *user;
-    /* Filled in when the request ends. Compiling counts in neither time. */
-    fata_finish finish;
-    int32_t token_count;
-    double prompt_ms; /* From submitting to the first token. */
-    double decode_ms; /* From the first token to the last. */
-
     const fata_sampling *sampling; /* NULL takes the model's. */
     const char *const *stops;      /* Need a tokenizer. The text ends before the first match. */
     size_t stop_count;
@@ -239,19 +233,22 @@ typedef struct {
     fata_logprobs_fn on_logprobs; /* May be NULL. Comes before the token's on_token. */
     int32_t top_logprobs;
     bool score_prompt; /* on_logprobs also gets each prompt token but the first. */
-    /* May be NULL. The results and any error are filled in; the request is the caller's again. */
-    void (*on_end)(void *user);
-    /* Filled in when the request ends. */
-    int32_t cached_tokens; /* Of the prompt, from the prefix cache. */
-    int32_t drafted_tokens, accepted_tokens;
-
     /* May be NULL. While such a request runs, the host takes part in every step. */
     fata_mask_fn on_mask;
+    /* May be NULL. The results are filled in, and the request is the caller's again. */
+    void (*on_end)(void *user);
 
-    /* Filled in when the request ends. FATA_INVALID if it failed alone: its logits were not finite,
-     * or every token was banned. Any other failure is also the error of fata_advance. */
+    /* Filled in when the request ends. Compiling counts in neither time. */
+    fata_finish finish;
+    /* FATA_INVALID if it failed alone: its logits were not finite, or every token was banned. Any
+     * other failure is also the error of fata_advance. */
     fata_status status;
     fata_error error;
+    int32_t token_count;
+    int32_t cached_tokens; /* Of the prompt, from the prefix cache. */
+    int32_t drafted_tokens, accepted_tokens;
+    double prompt_ms; /* From submitting to the first token. */
+    double decode_ms; /* From the first token to the last. */
 } fata_request;
 
 /* This many requests decode side by side, and the others wait in order. */
@@ -280,16 +277,15 @@ FATA_API fata_status fata_logits(fata_model *model, const int32_t *tokens, size_
 
 typedef struct {
     size_t size;
-    int32_t batch;         /* The default is 1. */
-    int32_t context;       /* The mean over the timed steps. The default is 512. */
-    int32_t prompt_tokens; /* For the time to the first token; 0 leaves that out. */
+    int32_t batch;                 /* The default is 1. */
+    int32_t context;               /* The mean over the timed steps. The default is 512. */
+    int32_t prompt_tokens;         /* For the time to the first token; 0 leaves that out. */
+    const fata_sampling *sampling; /* NULL is greedy. */
     /* Filled in by fata_bench. */
     double step_ms;               /* The median of five runs. */
     double step_bytes;            /* Weights and KV that a step reads. */
     double read_bytes_per_second; /* A plain read of the device's memory. */
     double first_token_ms;
-
-    const fata_sampling *sampling; /* NULL is greedy. */
 } fata_benchmark;
 
 /* Needs a KV pool of batch x (context + FATA_BENCH_MARGIN) tokens, and room for the prompt. */
@@ -356,6 +352,7 @@ typedef struct {
     fata_line_fn on_line;  /* May be NULL. */
     fata_progress_fn progress;
     void *user;
+    const char *weight_format; /* Of a model, as in fata_model_options. */
     /* Filled in by fata_optimize. */
     bool reused; /* Nothing was searched, since a stored result serves. */
     bool timed;  /* Else the two times are the cost model's. */
@@ -364,8 +361,6 @@ typedef struct {
     int64_t states;             /* That the search visited. */
     double search_seconds;      /* Searching and verifying, without timing. */
     double before_us, after_us; /* Of a call, or of a model's step for one request. */
-
-    const char *weight_format; /* Of a model, as in fata_model_options. */
 } fata_optimization;
 
 /* Finds the fastest kernels for a model or, when `name` ends in ".fata", for the tensor program in

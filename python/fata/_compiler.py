@@ -41,6 +41,7 @@ class Optimization(Sized):
         ("on_line", LineCallback),
         ("progress", c_void_p),
         ("user", c_void_p),
+        ("weight_format", c_char_p),
         ("reused", c_bool),
         ("timed", c_bool),
         ("stop", c_int),

@@ -139,6 +139,15 @@ fata_status device_join(const char *name, int threads, int ranks, bool by_stage,
     return status;
 }
 
+void device_close(const opened_device *d, program *loaded) {
+    if (loaded) {
+        d->backend->calls->unload(loaded);
+    }
+    if (d->backend) {
+        d->backend->calls->close(d->backend);
+    }
+}
+
 void device_fail(const opened_device *d) {
     if (d->backend) {
         peers_settle(&d->backend->processes, FATA_DEVICE);

@@ -20,6 +20,8 @@ fata_status device_open_ranks(const char *name, int threads, int ranks, opened_d
  * their edges between launches. */
 fata_status device_join(const char *name, int threads, int ranks, bool by_stage, opened_device *out,
                         fata_error *err);
+/* Unloads the program first. Either may be missing. */
+void device_close(const opened_device *d, program *loaded);
 /* Tells any other processes that what this one was opening has failed. */
 void device_fail(const opened_device *d);
 fata_status device_check_ranks(int ranks, fata_error *err);

@@ -185,9 +185,7 @@ void fata_model_close(fata_model *model) {
     sampling_close(&model->sampling);
     tensors_close(&model->tensors);
     pages_close(&model->pages);
-    if (model->backend) {
-        model->backend->calls->close(model->backend);
-    }
+    device_close(&model->device, NULL);
     model_close(&model->source);
     free(model);
 }
@@ -281,32 +279,4 @@ fata_status engine_explain_token(int token, int position, fata_error *err) {
                 "the logits for position %d are not finite; a weight is damaged, or an activation "
                 "overflows",
                 position);
-}
-
-void state_set_row(step_state *s, int row, int request, int position, int token, int remaining) {
-    s->fields[STEP_TOKEN][row] = token;
-    s->fields[STEP_POSITION][row] = position;
-    s->fields[STEP_REQUEST][row] = request;
-    s->remaining[row] = remaining;
-    s->source[row] = STEP_ARGMAX;
-}
-
-void state_clear_row(step_state *s, int row) {
-    state_set_row(s, row, STEP_IDLE, STEP_IDLE, 0, 0);
-}
-
-step_state state_idle(void) {
-    step_state s = {0};
-    for (int row = 0; row < STEP_ROWS; row++) {
-        state_clear_row(&s, row);
-    }
-    return s;
-}
-
-int state_most_remaining(const step_state *s) {
-    int most = 0;
-    for (int row = 0; row < STEP_ROWS; row++) {
-        most = MAX(most, s->remaining[row]);
-    }
-    return most;
 }

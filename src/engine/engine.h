@@ -7,6 +7,7 @@
 #include "engine/pages.h"
 #include "engine/queue.h"
 #include "engine/sampling.h"
+#include "engine/state.h"
 #include "engine/tensors.h"
 #include "model/model.h"
 #include "search/tuning.h"
@@ -95,12 +96,5 @@ fata_status engine_check_tokens(const fata_model *m, const int32_t *tokens, size
 
 /* Says why a row gave this in place of the token at `position`. */
 fata_status engine_explain_token(int token, int position, fata_error *err);
-
-/* A state whose rows are all idle. */
-step_state state_idle(void);
-void state_set_row(step_state *s, int row, int request, int position, int token, int remaining);
-void state_clear_row(step_state *s, int row);
-/* The most tokens that any row may still produce. */
-int state_most_remaining(const step_state *s);
 
 #endif

@@ -211,13 +211,7 @@ void fata_loop_close(fata_loop *loop) {
     if (!loop) {
         return;
     }
-    backend *b = loop->device.backend;
-    if (loop->loaded) {
-        b->calls->unload(loop->loaded);
-    }
-    if (b) {
-        b->calls->close(b);
-    }
+    device_close(&loop->device, loop->loaded);
     arena_free(&loop->arena);
     free(loop);
 }

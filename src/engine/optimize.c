@@ -7,6 +7,7 @@
 #include "cpu/cpu.h"
 #include "engine/arguments.h"
 #include "ir/parse.h"
+#include "verify/verify.h"
 
 enum { PROGRAM_SECONDS = 50, MODEL_SECONDS = 300, LONGEST_SECONDS = 1000000 };
 
@@ -83,7 +84,7 @@ static void sum_up(optimizer *o) {
     out->after_us = t->after_ns / 1e3;
     if (out->reused) {
         strbuf_printf(&o->report, "optimized before, with the verdict %s\n",
-                      t->verdict == FATA_EQUAL ? "equal" : "not proved");
+                      verdict_name(t->verdict));
     }
     strbuf_printf(&o->report, "before %.2f us, after %.2f us (%.2fx), %s%s\nstored in %s\n",
                   out->before_us, out->after_us, t->before_ns / fmax(t->after_ns, 1),

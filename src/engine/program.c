@@ -78,13 +78,7 @@ void fata_program_close(fata_program *compiled) {
     if (!compiled) {
         return;
     }
-    backend *b = compiled->device.backend;
-    if (compiled->loaded) {
-        b->calls->unload(compiled->loaded);
-    }
-    if (b) {
-        b->calls->close(b);
-    }
+    device_close(&compiled->device, compiled->loaded);
     arena_free(&compiled->arena);
     free(compiled);
 }

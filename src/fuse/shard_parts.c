@@ -29,6 +29,8 @@ static shape box_shape(const box *b, int64_t rank) {
     return s;
 }
 
+static node_id shard_part(sharder *s, node_id id, box wanted);
+
 node_id shard_whole(sharder *s, node_id id) {
     return shard_part(s, id, box_whole(shape_of(s, id)));
 }
@@ -267,7 +269,7 @@ static node_id make_part(sharder *s, node_id id, const box *wanted) {
 }
 
 /* The step's descriptor is one for all ranks. */
-node_id shard_part(sharder *s, node_id id, box wanted) {
+static node_id shard_part(sharder *s, node_id id, box wanted) {
     const node *n = graph_node(s->whole, id);
     bool common = n->op == OP_INPUT && n->role == ROLE_STEP;
     for (const made_part *p = s->nodes[id].parts; p; p = p->next) {

@@ -36,7 +36,6 @@ typedef struct {
 
 /* shard_parts.c. New nodes go to the graph's current owner. */
 box box_whole(const shape *s);
-node_id shard_part(sharder *s, node_id id, box wanted);
 node_id shard_whole(sharder *s, node_id id);
 /* All of a node but along one axis, which counts from the end. */
 node_id shard_range(sharder *s, node_id id, int back, int64_t begin, int64_t end);

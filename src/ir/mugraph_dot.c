@@ -176,10 +176,10 @@ static void find_chains(block_picture *d) {
     }
 }
 
-/* Shortens what the label has gained since `start`. Formulas are ASCII. */
-static void clip_formula(strbuf *label, size_t start) {
-    if (label->length > start + LONGEST_FORMULA) {
-        strbuf_truncate(label, start + LONGEST_FORMULA);
+/* Formulas are ASCII. */
+static void clip_formula(strbuf *label) {
+    if (label->length > LONGEST_FORMULA) {
+        strbuf_truncate(label, LONGEST_FORMULA);
         strbuf_puts(label, "...");
     }
 }
@@ -232,7 +232,7 @@ static void draw_node(block_picture *d, expr_id id) {
     strbuf_printf(p->out, "%*sb%d_%d [", d->chain[id] ? 6 : 4, "", d->code, id);
     strbuf_printf(&p->label, "v%d = ", id);
     block_print_node(d->b, id, &p->label);
-    clip_formula(&p->label, 0);
+    clip_formula(&p->label);
     if (e->op == OP_LOAD) {
         label_grid_map(d, "imap", e->param, e->subscripts);
         label_loop_map(d, id);
@@ -264,7 +264,7 @@ static void draw_store(block_picture *d, int ordinal) {
         strbuf_puts(&p->label, " = ");
         block_print_node(d->b, s->value, &p->label);
     }
-    clip_formula(&p->label, 0);
+    clip_formula(&p->label);
     label_grid_map(d, "omap", s->param, s->subscripts);
     end_node(p, TENSOR_STYLE ", peripheries=2");
 }
