@@ -1,4 +1,4 @@
-"""How the text format of docs/programs.md spells what graphs and persistent kernels both write."""
+"""How the text format (docs/superoptimizer.md) spells what graphs and persistent kernels write."""
 
 import json
 import re
