@@ -84,7 +84,7 @@ void emit_attention_loads(emitter *e, const attention_tiling *t) {
     bind_item(e, t);
     emit(e, "#pragma unroll 1");
     emit_open(e, 0, "for (int round = 0; round < rounds; round += 32 / PIECES)");
-    emit(e, "const int start = P::position(part, round, lane_id(), 0);");
+    emit(e, "const int start = P::position(part, round, w.lane(), 0);");
     emit(e, "const int rows = op_clamp<int>(limit - start, 0, %d);", t->piece);
     emit(e, "const int i%d = rows ? start : 0, i%d = 0, i%d = 0;", form->t, form->key.column,
          form->value.column);
@@ -93,7 +93,7 @@ void emit_attention_loads(emitter *e, const attention_tiling *t) {
     const char *values = emit_value(e, value->args[0]);
     emit(e, "#pragma unroll 1");
     emit_open(e, 0,
-              "for (int giver = lane_id() %% PIECES; giver < min(32, (rounds - round) * PIECES); "
+              "for (int giver = w.lane() %% PIECES; giver < min(32, (rounds - round) * PIECES); "
               "giver += PIECES)");
     emit(e, "P::Keys::load<%" PRId64 ">(w, giver, p%d + %s, rows);", form->key.pitch, key->param,
          keys);
@@ -165,7 +165,7 @@ static void emit_rows(emitter *e, const attention_tiling *t) {
     const attention_form *form = &t->form;
     int queries = t->items_at_once * t->members;
     emit(e, "#pragma unroll 1");
-    emit_open(e, 0, "for (int job = warp_id(); job < (first ? %d : %d); job += WARPS)", queries,
+    emit_open(e, 0, "for (int job = thread / 32; job < (first ? %d : %d); job += WARPS)", queries,
               queries + t->fresh_keys + t->fresh_values);
     emit_query(e, t, queries);
     emit_fresh(e, t, &form->key, "keys", queries, t->fresh_keys);
@@ -189,7 +189,7 @@ static void emit_rounds(emitter *e, const attention_tiling *t, int halves) {
                        "%sconst int position = p.scored_position(round, u);\n"
                        "const bool live = position < limit;\n"
                        "const int i%d = live ? position : 0;",
-                       define_member(e, t, "P::member(u / 2)"), form->t),
+                       define_member(e, t, "p.member(u / 2)"), form->t),
     };
     const char *key_request = emit_request(e, &form->key);
     emit(e, "p.begin(part, limit, %s, %s);", key_request, emit_request(e, &form->value));
@@ -212,17 +212,17 @@ static void emit_results(emitter *e, const attention_tiling *t, int halves) {
         .binds = form->members,
         .count = halves,
         .width = 1,
-        .define = TEXT(e, "%sconst bool live = real && warp_id() == 0 && lane_id() %% 4 == 0;",
-                       define_member(e, t, "P::member(u)")),
+        .define = TEXT(e, "%sconst bool live = real && thread < 32 && thread %% 4 == 0;",
+                       define_member(e, t, "p.member(u)")),
     };
     lane_loop means = {
         .binds = form->members | index_bit(form->value.column),
         .count = halves * strips * 2,
         .width = 1,
         .define = TEXT(e,
-                       "%sconst bool live = real && P::mean_column(u) < %" PRId64 ";\n"
-                       "const int i%d = live ? P::mean_column(u) : 0;",
-                       define_member(e, t, "P::member(u / 2 / P::STRIPS)"),
+                       "%sconst bool live = real && p.mean_column(u) < %" PRId64 ";\n"
+                       "const int i%d = live ? p.mean_column(u) : 0;",
+                       define_member(e, t, "p.member(u / 2 / P::STRIPS)"),
                        e->block->extents[form->value.column], form->value.column),
     };
     e->given[form->total->value] = "p.logsumexp(u)";

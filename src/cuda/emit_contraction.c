@@ -17,9 +17,10 @@ static const char *matrix_type(emitter *e, const contraction_tiling *t) {
 }
 
 static void emit_type(emitter *e, const contraction_tiling *t) {
-    emit(e, "typedef Contraction<%s, %" PRId64 ", %d, %d, %d, %d, %d, %d, %d, %d, %d> P;",
+    emit(e, "typedef Contraction<%s, %" PRId64 ", %d, %d, %d, %d, %d, %d, %d, %d, %d, %d> P;",
          matrix_type(e, t), e->block->extents[t->form.k], t->rows, t->panel, t->tiles,
-         t->form.count, t->side_count, t->low_count, t->low_rows, t->common_values, t->tail);
+         t->form.count, t->side_count, t->low_count, t->low_rows, t->common_values, t->tail,
+         t->ahead);
     if (t->form.route) {
         emit(e, "typedef Routes<P, %d, %d, %d, %d, %d> Q;", t->rows, t->pairs, t->form.count,
              t->outputs, t->side_count);
@@ -341,13 +342,18 @@ static void emit_products(emitter *e, const contraction_tiling *t) {
         open_waves(e);
         emit(e, "q.note_pairs();");
     }
+    if (t->ahead) {
+        emit(e, "p.take_ahead(w, count);");
+    }
     open_panels(e);
     emit_open(e, 0, "if (P::PANELS > 1 || %sfirst == begin%d)", t->form.route ? "Q::WAVES || " : "",
               t->form.n);
     emit_gather(e, t);
     emit_close(e);
-    emit(e, "%smultiply%s(w, count, panel);",
-         t->form.route ? "q." : "P::", t->transposed ? "_transposed" : "");
+    emit(e, "%sw, count, panel);",
+         t->form.route   ? "q.multiply(p, "
+         : t->transposed ? "P::multiply_transposed("
+                         : "p.multiply(");
     emit_close(e);
     if (t->form.route) {
         emit(e, "q.end_wave();");

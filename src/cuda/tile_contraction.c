@@ -6,6 +6,7 @@
 
 enum { MOST_TILES = 32, MOST_OUTPUTS_A_THREAD = 6, MOST_GATHER_REGISTERS = 72 };
 enum { LEAST_GANG = 2, MOST_PAIRS = 256, MOST_TAILED_CHUNKS = 3 };
+enum { SLOT_REGISTERS = 16, MOST_AHEAD_REGISTERS = 124 };
 
 /* A block's share must be whole rows, from the start of a tile. */
 static bool cells_are_copyable(const block_graph *b, const contraction_form *form,
@@ -180,6 +181,19 @@ static int gather_registers(const block_graph *b, const contraction_tiling *t, i
     return MAX(MAX(t->rows, 1), bytes * (t->chunk / CONSUMERS) / 4);
 }
 
+/* Whole tiles, in the registers that the operand leaves. A call seldom waits for its operand. */
+static int choose_ahead(const block_graph *b, const launch_shape *launch,
+                        const contraction_tiling *t) {
+    if (launch->called || t->form.route || t->low_count || t->gang > 1 || t->type != DTYPE_BF16 ||
+        t->panel < t->chunks || t->lead || block_expr(b, t->form.operand)->reduces) {
+        return 0;
+    }
+    int operand = t->chunks * MAX(gather_registers(b, t, t->rows),
+                                  (int)ceil_div(t->rows, 4) * SLOT_REGISTERS / 2);
+    int spare = MOST_AHEAD_REGISTERS - operand;
+    return MAX(0, MIN(spare / SLOT_REGISTERS / t->chunks, t->form.count * t->tiles));
+}
+
 /* These two are the sizes of the primitive's Scratch, which checks them. */
 static int operand_bytes(const contraction_tiling *t) {
     return t->rows * (t->panel * t->chunk + 32) * 2;
@@ -286,6 +300,7 @@ int64_t tile_contraction(const cuda_device *device, const block_graph *b,
         fit_contraction(b, budget, t);
     }
     t->tail = choose_tail(b, t);
+    t->ahead = choose_ahead(b, launch, t);
     t->lopsided = !launch->called && is_lopsided(b, t);
     return scratch_bytes(t);
 }

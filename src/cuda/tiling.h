@@ -39,6 +39,7 @@ typedef struct {
     expr_id commons[MAX_MATRICES];
     int common_count, common_values;
     int tail;      /* The columns, in whole cells, of a last chunk that has no slot of its own. */
+    int ahead;     /* The tiles that are taken before the operand has come. */
     bool lopsided; /* A few blocks have two long tiles, and the rest one. */
 } contraction_tiling;
 

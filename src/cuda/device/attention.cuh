@@ -22,10 +22,9 @@ template <int PITCH, int FRESH, int TILE> struct __align__(16) Cache {
     }
 
     // A bit for each fresh row of the request.
-    FN u32 fresh_of(int request) const {
-        const int2 place = places[min(lane_id(), FRESH)];
-        return FRESH ? __ballot_sync(ALL_LANES,
-                                     lane_id() < FRESH && place.x == request && place.y >= 0)
+    FN u32 fresh_of(int lane, int request) const {
+        const int2 place = places[min(lane, FRESH)];
+        return FRESH ? __ballot_sync(ALL_LANES, lane < FRESH && place.x == request && place.y >= 0)
                      : 0;
     }
 
@@ -57,10 +56,11 @@ struct Attention {
     };
     static_assert(sizeof(Scratch) <= SCRATCH_BYTES, "the host reserves too little scratch");
 
+    const int thread = thread_id(), lane = thread % 32, warp = thread / 32;
     int part, limit, parity = 0;
     u32 fresh_keys, fresh_values;
     float products[4];
-    float top[HALVES], total[HALVES], sums[STRIPS][4];
+    float top[HALVES], total[HALVES], scale[HALVES], sums[STRIPS][4];
 
     static FN Scratch &scratch() {
         return *(Scratch *)shared().scratch;
@@ -84,7 +84,7 @@ struct Attention {
     }
 
     FN Attention() {
-        for (int i = thread_id(); i < VALUE_PITCH; i += CONSUMERS) {
+        for (int i = thread; i < VALUE_PITCH; i += CONSUMERS) {
             scratch().zeros[i].bits = 0;
         }
     }
@@ -92,8 +92,8 @@ struct Attention {
     FN void begin(int item_part, int item_limit, int key_request, int value_request) {
         part = item_part;
         limit = item_limit;
-        fresh_keys = scratch().keys.fresh_of(key_request);
-        fresh_values = scratch().values.fresh_of(value_request);
+        fresh_keys = scratch().keys.fresh_of(lane, key_request);
+        fresh_values = scratch().values.fresh_of(lane, value_request);
 #pragma unroll
         for (int i = 0; i < HALVES; i++) {
             top[i] = -INFINITE;
@@ -108,13 +108,12 @@ struct Attention {
     // Product u belongs to member(u / 2) and to scored_position(round, u).
     FN void multiply_keys(Consumer &w, int item, int round) {
         const char *slot = w.take_slot();
-        const int piece = lane_id() % PIECES, within = warp_id() % TILE;
+        const int piece = lane % PIECES, within = warp % TILE;
         const u32 key = scratch().keys.row_address(slot, piece, within, fresh_keys,
                                                    position(part, round, piece, within)) +
-                        lane_id() / 8 % 2 * 16;
+                        lane / 8 % 2 * 16;
         const u32 query = shared_address(
-            &scratch()
-                 .queries[item * MEMBERS + min(lane_id() % 16, MEMBERS - 1)][lane_id() / 16 * 8]);
+            &scratch().queries[item * MEMBERS + min(lane % 16, MEMBERS - 1)][lane / 16 * 8]);
         float parts[2][4] = {};
 #pragma unroll
         for (int i = 0; i < KEY_PITCH / 16; i++) {
@@ -130,19 +129,17 @@ struct Attention {
         }
     }
 
-    static FN int member(int half) {
-        return half * 8 + lane_id() / 4;
+    FN int member(int half) const {
+        return half * 8 + lane / 4;
     }
 
     FN int scored_position(int round, int u) const {
-        return position(part, round, lane_id() % 4 * 2 + u % 2, warp_id() % TILE);
+        return position(part, round, lane % 4 * 2 + u % 2, warp % TILE);
     }
 
     FN void put_score(int u, float score) {
-        if (warp_id() < TILE) {
-            scratch()
-                .scores[parity][member(u / 2)][warp_id() * PIECES + lane_id() % 4 * 2 + u % 2] =
-                score;
+        if (warp < TILE) {
+            scratch().scores[parity][member(u / 2)][warp * PIECES + lane % 4 * 2 + u % 2] = score;
         }
     }
 
@@ -153,7 +150,7 @@ struct Attention {
 #pragma unroll
         for (int i = 0; i < TILE; i++) {
             scores[i] =
-                *(float2 *)&scratch().scores[parity][member(half)][i * PIECES + lane_id() % 4 * 2];
+                *(float2 *)&scratch().scores[parity][member(half)][i * PIECES + lane % 4 * 2];
             raised.add(fmaxf(scores[i].x, scores[i].y));
         }
         join_team<4>(raised);
@@ -178,7 +175,7 @@ struct Attention {
         u32 values[(TILE + 3) / 4][STRIPS][4];
 #pragma unroll
         for (int i = 0; i < (TILE + 3) / 4; i++) {
-            const int piece = lane_id() % PIECES, within = (i * 4 + lane_id() / 8) % TILE;
+            const int piece = lane % PIECES, within = (i * 4 + lane / 8) % TILE;
             const int at = position(part, round, piece, within);
             // A weight of 0 would not cancel a NaN among old bytes.
             const u32 row =
@@ -187,7 +184,7 @@ struct Attention {
 #pragma unroll
             for (int strip = 0; strip < STRIPS; strip++) {
                 load_transposed(values[i][strip],
-                                row + min(warp_id() * STRIPS + strip, VALUE_PITCH / 8 - 1) * 16);
+                                row + min(warp * STRIPS + strip, VALUE_PITCH / 8 - 1) * 16);
             }
         }
         consumers_meet();
@@ -215,6 +212,7 @@ struct Attention {
             Fold_sum all = {total[half]};
             join_team<4>(all);
             total[half] = all.total;
+            scale[half] = softmax_scale(all.total);
         }
     }
 
@@ -225,10 +223,10 @@ struct Attention {
     // Mean u belongs to member(u / 2 / STRIPS) and to mean_column(u).
     FN float mean(int u) const {
         const int half = u / 2 / STRIPS;
-        return sums[u / 2 % STRIPS][half * 2 + u % 2] * softmax_scale(total[half]);
+        return sums[u / 2 % STRIPS][half * 2 + u % 2] * scale[half];
     }
 
-    static FN int mean_column(int u) {
-        return (warp_id() * STRIPS + u / 2 % STRIPS) * 8 + lane_id() % 4 * 2 + u % 2;
+    FN int mean_column(int u) const {
+        return (warp * STRIPS + u / 2 % STRIPS) * 8 + lane % 4 * 2 + u % 2;
     }
 };

@@ -5,8 +5,10 @@
 // The operand is held a panel of chunks at a time, and outputs are finished a batch of tiles at a
 // time. Neither changes the order of any sum, so a row's bits are the same in every bucket.
 //
-// The operand is side A of the mma and the matrix side B. Both take a lane's eight neighbouring
-// columns as its share of two mmas, so row-major weights need no repacking.
+// A lane's eight neighbouring weights are side A of an mma just as they lie, so row-major weights
+// need no repacking. Pairs 0 and 2 then make its upper rows, and pairs 1 and 3 its lower. Side B
+// has a column for each of those halves of four rows of the operand, and a lane adds the two
+// products that match. So the operand is kept with pairs 1 and 2 of each eight columns swapped.
 //
 // Of a coded matrix, a warp's share is a cell, and a slot is one chunk of a gang of tiles.
 
@@ -28,8 +30,9 @@ template <class C, int TILES> struct Coding<Coded<C, TILES>> {
 // LOWS matrices each have a small one of at most LOW rows, which every block multiplies whole. It
 // comes from L2, so its tiles take turns with the others. COMMON counts values that the epilogue
 // shares. TAIL, unless 0, is the width of a short last chunk, which rides in the slot before it.
+// The first AHEAD tiles go into registers while the operand is still on its way.
 template <class M, int K, int ROWS, int PANEL, int TILES, int MATRICES, int SIDES, int LOWS,
-          int LOW, int COMMON, int TAIL>
+          int LOW, int COMMON, int TAIL, int AHEAD>
 struct Contraction {
     typedef typename Coding<M>::Plain W;
     static constexpr int CELL_BYTES = Coding<M>::CELL_BYTES, GANG = Coding<M>::GANG;
@@ -43,9 +46,9 @@ struct Contraction {
     static constexpr int PITCH_BYTES = PIECE_BYTES + TAIL * sizeof(W) + PIECE_PAD_BYTES;
     static constexpr int CELLS_BYTES = (WARPS + TAIL / CELL_COLUMNS) * CELL_BYTES;
 
-    // Many rows would take more of shared memory's time than the matrix does, so they stay in
-    // registers.
-    static constexpr bool KEEPS = ROWS > 2 && PANEL *((ROWS + 7) / 8) <= 2;
+    // A short operand stays in registers, since it would take much of shared memory's time.
+    static constexpr int QUADS = (ROWS + 3) / 4, HALVES = (ROWS + 7) / 8;
+    static constexpr bool KEEPS = GANG > 1 ? ROWS > 2 && PANEL *HALVES <= 2 : PANEL *QUADS <= 4;
 
     struct Scratch {
         bf16 operand[ROWS][PANEL * CHUNK + 32];
@@ -57,7 +60,13 @@ struct Contraction {
     };
     static_assert(sizeof(Scratch) <= SCRATCH_BYTES, "the host reserves too little scratch");
 
-    float staged[WIDTH];
+    // A lane's share of one chunk of a tile.
+    struct Weights {
+        uint4 planes[Unpacker<W>::PLANES][WIDTH];
+    };
+
+    Weights ahead[AHEAD + 1][AHEAD ? CHUNKS : 1];
+    float staged;
     Fold_sum sides[SIDES + 1][ROWS];
     u64 best[OUTPUTS] = {};
 
@@ -79,7 +88,7 @@ struct Contraction {
 
     static FN void load_tile(Loader &l, int tile, int count, int panel, const W *rows, i64 pitch) {
         constexpr int ROW_BYTES = (K + 7) / 8 * 8 * sizeof(W);
-        const int row = tile * PIECES + lane_id() % PIECES;
+        const int row = tile * PIECES + l.lane() % PIECES;
 #pragma unroll 1
         for (int chunk = panel * PANEL; chunk < panel * PANEL + chunks_in(panel); chunk++) {
             const int left = ROW_BYTES - chunk * PIECE_BYTES;
@@ -94,7 +103,7 @@ struct Contraction {
 
     static FN void load_gang(Loader &l, int gang, int count, int panel, const W *rows, i64 pitch) {
         constexpr int CELLS = (K + CELL_COLUMNS - 1) / CELL_COLUMNS;
-        const int tile = gang * GANG + lane_id() % GANG;
+        const int tile = gang * GANG + l.lane() % GANG;
         const char *cells = (const char *)rows + tile * (pitch / CELL_COLUMNS * CELL_BYTES);
 #pragma unroll 1
         for (int chunk = panel * PANEL; chunk < panel * PANEL + chunks_in(panel); chunk++) {
@@ -139,16 +148,13 @@ struct Contraction {
 
     // Takes the columns in the order of `c`.
     FN void stage(int thread, int row, int chunk, int c, float value) {
-        staged[c] = value;
-        bf16 *to = &scratch().operand[row][column(thread, 0, chunk, 0)];
-        if (c == WIDTH - 1) {
-            if constexpr (WIDTH == 4) {
-                *(uint2 *)to =
-                    make_uint2(pack_bf16(staged[0], staged[1]), pack_bf16(staged[2], staged[3]));
-            } else {
-                *(u32 *)to = pack_bf16(staged[0], staged[1]);
-            }
+        if (c % 2) {
+            const u32 pair = (u32)thread * (WIDTH / 2) + c / 2;
+            ((u32 *)&scratch()
+                 .operand[row][chunk * CHUNK])[pair & ~3u | pair % 2 * 2 | pair / 2 % 2] =
+                pack_bf16(staged, value);
         }
+        staged = value;
     }
 
     FN void end_side(int which, int row) {
@@ -179,85 +185,126 @@ struct Contraction {
         __syncwarp();
     }
 
+    static FN Scratch &scratch(const Consumer &w) {
+        return *(Scratch *)w.own.scratch;
+    }
+
+    static FN int own_column(u32 thread) {
+        return thread / 32 * 32 * WIDTH + thread % 4 * 8;
+    }
+
     // A lane's share of one chunk of the operand.
     struct Share {
-        uint4 upper[WIDTH], lower[WIDTH];
+        uint2 pairs[QUADS][WIDTH];
+
+        static FN uint2 pairs_at(const Consumer &w, u32 thread, int quad, int column) {
+            const bf16 *row = scratch(w).operand[min(quad * 4 + (int)thread % 32 / 8, ROWS - 1)];
+            return *(const uint2 *)(row + own_column(thread) + thread / 4 % 2 * 4 + column);
+        }
+
+        FN void read(const Consumer &w, u32 thread, int chunk) {
+#pragma unroll
+            for (int i = 0; i < QUADS * WIDTH; i++) {
+                pairs[i / WIDTH][i % WIDTH] =
+                    pairs_at(w, thread, i / WIDTH, chunk * CHUNK + i % WIDTH * 32);
+            }
+        }
     };
 
-    static FN int own_column() {
-        return warp_id() * 32 * WIDTH + lane_id() % 4 * 8;
-    }
+    // The same for quantised tiles, which fill side A two at a time.
+    struct WholeShare {
+        uint4 pairs[HALVES][WIDTH];
 
-    static FN Share share_of(int chunk) {
-        const int group = lane_id() / 4;
-        Share x;
+        FN void read(const Consumer &w, u32 thread, int chunk) {
 #pragma unroll
-        for (int j = 0; j < WIDTH; j++) {
-            const int at = chunk * CHUNK + own_column() + j * 32;
-            x.upper[j] = *(const uint4 *)&scratch().operand[min(group, ROWS - 1)][at];
-            x.lower[j] = ROWS > 8 ? *(const uint4 *)&scratch().operand[min(group + 8, ROWS - 1)][at]
-                                  : make_uint4(0, 0, 0, 0);
+            for (int half = 0; half < HALVES; half++) {
+                const bf16 *own = &scratch(w).operand[min(half * 8 + (int)thread % 32 / 4,
+                                                          ROWS - 1)][own_column(thread)];
+#pragma unroll
+                for (int j = 0; j < WIDTH; j++) {
+                    pairs[half][j] = *(const uint4 *)(own + chunk * CHUNK + j * 32);
+                }
+            }
         }
-        return x;
-    }
+    };
 
-    static FN void multiply_half(float *c, const Share &x, int j, int half, uint4 m) {
-        const uint4 a = x.upper[j], b = x.lower[j];
-        if (half == 0) {
-            mma(c, a.x, b.x, a.y, b.y, m.x, m.y);
+    // A panel's shares, if they stay in registers.
+    template <class S, bool KEPT> struct Shares {
+        S kept[KEPT ? PANEL : 1];
+
+        FN Shares(const Consumer &w, u32 thread) {
+#pragma unroll
+            for (int chunk = 0; chunk < (KEPT ? PANEL : 0); chunk++) {
+                kept[chunk].read(w, thread, chunk);
+            }
+        }
+
+        FN S of(const Consumer &w, u32 thread, int chunk) const {
+            if constexpr (KEPT) {
+                return kept[chunk];
+            }
+            S x;
+            x.read(w, thread, chunk);
+            return x;
+        }
+    };
+    typedef Shares<Share, KEEPS && GANG == 1> Operand;
+    typedef Shares<WholeShare, KEEPS && GANG != 1> WholeOperand;
+
+    // A packed tile is summed exactly as a plain one is. Past K the slot holds old bytes, which
+    // might be NaN.
+    template <bool PACKED> static FN Weights take_weights(Consumer &w, u32 thread, int chunk) {
+        const char *slot = takes_slot(chunk)
+                               ? w.take_slot()
+                               : w.slot() + (PACKED ? WARPS * CELL_BYTES : PIECE_BYTES);
+        const int own = own_column(thread);
+        Weights m = {};
+        Packed cell;
+        const bool has_cell = K % CHUNK == 0 || chunk * CHUNK + thread / 32 * CELL_COLUMNS < K;
+        if constexpr (PACKED) {
+            cell.read(slot + (has_cell ? thread / 32 * CELL_BYTES : 0), thread % 32);
         } else {
-            mma(c, a.z, b.z, a.w, b.w, m.z, m.w);
-        }
-    }
-
-    static FN void add_parts(const float (&parts)[WIDTH][4], float *sums) {
+            const char *row = slot + thread % 32 / 4 * PITCH_BYTES + own * sizeof(W);
 #pragma unroll
-        for (int i = 0; i < (ROWS > 8 ? 4 : 2); i++) {
-            const float pair = parts[0][i] + parts[1][i];
-            sums[i] += WIDTH == 4 ? pair + (parts[WIDTH - 2][i] + parts[WIDTH - 1][i]) : pair;
-        }
-    }
-
-    static FN void multiply_slot(Consumer &w, const Share &x, int chunk, float *sums) {
-        const int group = lane_id() / 4, own = own_column(), first_column = chunk * CHUNK;
-        uint4 weights[WIDTH][Unpacker<W>::PLANES];
-        const char *row =
-            (takes_slot(chunk) ? w.take_slot() : w.slot() + PIECE_BYTES) + group * PITCH_BYTES;
-#pragma unroll
-        for (int j = 0; j < WIDTH; j++) {
-            // Past K the slot holds old bytes, which might be NaN.
-            Unpacker<W>::unpack8(row + (own + j * 32) * sizeof(W),
-                                 K % CHUNK == 0 || first_column + own + j * 32 < K, weights[j]);
-        }
-        float parts[WIDTH][4] = {};
-#pragma unroll
-        for (int i = 0; i < 2 * Unpacker<W>::PLANES * WIDTH; i++) {
-            const int j = i % WIDTH;
-            multiply_half(parts[j], x, j, i / WIDTH % 2, weights[j][i / (2 * WIDTH)]);
+            for (int j = 0; j < WIDTH; j++) {
+                uint4 planes[Unpacker<W>::PLANES];
+                Unpacker<W>::unpack8(row + j * 32 * sizeof(W),
+                                     K % CHUNK == 0 || chunk * CHUNK + own + j * 32 < K, planes);
+                m.planes[0][j] = planes[0];
+                m.planes[Unpacker<W>::PLANES - 1][j] = planes[Unpacker<W>::PLANES - 1];
+            }
         }
         if (!keeps_slot(chunk)) {
             w.release_slot();
         }
-        add_parts(parts, sums);
-    }
-
-    // Summed exactly as a plain tile is.
-    static FN void multiply_cells(const Packed *cell, const Share &x, float (*sums)[4]) {
-        uint4 weights[4];
-        float parts[WIDTH][4] = {};
-        cell->unpack(weights, [] { return !shared().aborted; });
-#pragma unroll
-        for (int i = 0; i < 2 * WIDTH; i++) {
-            multiply_half(parts[i % WIDTH], x, i % WIDTH, i / WIDTH, weights[i % WIDTH]);
+        if constexpr (PACKED) {
+            if (has_cell) {
+                cell.unpack(m.planes[0], thread % 32, [] { return !shared().aborted; });
+            }
         }
-        add_parts(parts, *sums);
+        return m;
     }
 
-    // Quantised tiles are side A, two at a time, so a lane gets the products of the row whose scale
-    // it has. A tile past the batch's end gives garbage that nothing reads.
+    static FN void multiply_weights(const Weights &m, const Share &x, float *sums) {
+        float parts[QUADS][2][4] = {};
+#pragma unroll
+        for (int i = 0; i < Unpacker<W>::PLANES * WIDTH * QUADS; i++) {
+            const int quad = i % QUADS, j = i / QUADS % WIDTH;
+            const uint4 a = m.planes[i / QUADS / WIDTH][j];
+            mma(parts[quad][j % 2], a.x, a.y, a.z, a.w, x.pairs[quad][j].x, x.pairs[quad][j].y);
+        }
+#pragma unroll
+        for (int quad = 0; quad < QUADS; quad++) {
+            const float(*c)[4] = parts[quad];
+            sums[quad] += (c[0][0] + c[0][3]) + (c[1][0] + c[1][3]);
+        }
+    }
+
+    // A lane gets the products of the row whose scale it has. A tile past the batch's end gives
+    // garbage that nothing reads.
     template <class Cell>
-    static FN void multiply_cells(const Cell *cells, const Share &x, float (*sums)[4]) {
-        constexpr int HALVES = (ROWS + 7) / 8, CHAINS = Cell::GROUPS == 4 ? 4 : 2;
+    static FN void multiply_cells(const Cell *cells, const WholeShare &x, float (*sums)[4]) {
+        constexpr int CHAINS = Cell::GROUPS == 4 ? 4 : 2;
         float parts[GANG / 2][HALVES][CHAINS][4] = {};
 #pragma unroll
         for (int i = 0; i < GANG / 2 * 4; i++) {
@@ -265,10 +312,10 @@ struct Contraction {
             const uint4 a = cells[2 * twin].pairs(j), b = cells[2 * twin + 1].pairs(j);
 #pragma unroll
             for (int half = 0; half < HALVES; half++) {
-                const uint4 v = half ? x.lower[j] : x.upper[j];
+                const uint4 v = x.pairs[half][j];
                 float *c = parts[twin][half][j * CHAINS / 4];
-                mma(c, a.x, b.x, a.y, b.y, v.x, v.y);
-                mma(c, a.z, b.z, a.w, b.w, v.z, v.w);
+                mma(c, a.x, b.x, a.z, b.z, v.x, v.y);
+                mma(c, a.y, b.y, a.w, b.w, v.z, v.w);
             }
         }
 #pragma unroll
@@ -287,39 +334,42 @@ struct Contraction {
         return rows == ~0u || rows >> row & 1;
     }
 
-    static FN float2 &partial(int half, int tile) {
-        return *(float2 *)&scratch().partial[warp_id()][min(half * 8 + lane_id() / 4, ROWS - 1)]
-                                            [tile * PIECES + lane_id() % 4 * 2];
+    // A lane sums one output of one row of each quad.
+    static FN float &partial(const Consumer &w, u32 thread, int quad, int tile) {
+        const int row = min(quad * 4 + (int)thread % 4, ROWS - 1);
+        return (&scratch(w).partial[thread / 32][row][thread % 32 / 4])[tile * PIECES];
     }
 
-    static FN void begin_tile(int tile, int panel, float *sums) {
+    static FN void begin_tile(const Consumer &w, u32 thread, int tile, int panel, float *sums) {
 #pragma unroll
-        for (int half = 0; half < 2; half++) {
-            const float2 pair = PANELS > 1 && panel > 0 ? partial(half, tile) : make_float2(0, 0);
-            sums[2 * half] = pair.x, sums[2 * half + 1] = pair.y;
+        for (int quad = 0; quad < QUADS; quad++) {
+            sums[quad] = PANELS > 1 && panel > 0 ? partial(w, thread, quad, tile) : 0;
         }
     }
 
-    static FN void end_tile(int tile, const float *sums, u32 rows = ~0u) {
+    static FN void end_tile(const Consumer &w, u32 thread, int tile, const float *sums, u32 rows) {
 #pragma unroll
-        for (int half = 0; half < 2; half++) {
-            if (half * 8 + lane_id() / 4 < ROWS && has(rows, half * 8 + lane_id() / 4)) {
-                partial(half, tile) = make_float2(sums[2 * half], sums[2 * half + 1]);
+        for (int quad = 0; quad < QUADS; quad++) {
+            const int row = quad * 4 + thread % 4;
+            if (row < ROWS && has(rows, row)) {
+                partial(w, thread, quad, tile) = sums[quad];
             }
         }
     }
 
-    static FN void multiply_tile(Consumer &w, const Share *kept, int tile, int panel, u32 rows) {
-        float sums[4];
-        begin_tile(tile, panel, sums);
-#pragma unroll 4
+    template <bool PACKED>
+    static FN void multiply_tile(Consumer &w, u32 thread, const Operand &operand, int tile,
+                                 int panel, u32 rows) {
+        float sums[QUADS];
+        begin_tile(w, thread, tile, panel, sums);
+#pragma unroll KEEPS ? PANEL : PACKED ? 1 : 4
         for (int chunk = 0; chunk < (KEEPS ? PANEL : chunks_in(panel)); chunk++) {
             if (chunk < chunks_in(panel)) {
-                multiply_slot(w, KEEPS ? kept[chunk] : share_of(chunk), panel * PANEL + chunk,
-                              sums);
+                const Share x = operand.of(w, thread, chunk);
+                multiply_weights(take_weights<PACKED>(w, thread, panel * PANEL + chunk), x, sums);
             }
         }
-        end_tile(tile, sums, rows);
+        end_tile(w, thread, tile, sums, rows);
     }
 
     // Calls `visit` with each sum that this lane has of a gang of quantised tiles, and its place.
@@ -338,13 +388,10 @@ struct Contraction {
         }
     }
 
-    static FN void multiply_gang(Consumer &w, const Share *kept, int first_tile, int panel,
-                                 u32 rows) {
-        const u32 thread = thread_id();
+    static FN void multiply_gang(Consumer &w, u32 thread, const WholeOperand &operand,
+                                 int first_tile, int panel, u32 rows) {
         float sums[GANG][4] = {};
-        if (GANG == 1) {
-            begin_tile(first_tile, panel, sums[0]);
-        } else if (PANELS > 1 && panel > 0) {
+        if (PANELS > 1 && panel > 0) {
             visit_sums(sums, first_tile, thread, rows,
                        [](float &sum, float &place) { sum = place; });
         }
@@ -353,7 +400,7 @@ struct Contraction {
             if (chunk >= chunks_in(panel)) {
                 continue;
             }
-            const Share x = KEEPS ? kept[chunk] : share_of(chunk);
+            const WholeShare x = operand.of(w, thread, chunk);
             typename Coding<M>::Cell cells[GANG];
             const int at = panel * PANEL + chunk;
             const bool has_cell = K % CHUNK == 0 || at * CHUNK + thread / 32 * CELL_COLUMNS < K;
@@ -370,46 +417,79 @@ struct Contraction {
                 multiply_cells(cells, x, sums);
             }
         }
-        if (GANG == 1) {
-            end_tile(first_tile, sums[0], rows);
-        } else {
-            visit_sums(sums, first_tile, thread, rows,
-                       [](float &sum, float &place) { place = sum; });
+        visit_sums(sums, first_tile, thread, rows, [](float &sum, float &place) { place = sum; });
+    }
+
+    // The matrices follow each other, with `turns` each.
+    static FN int matrix_of(int i, int turns) {
+        int matrix = 0;
+#pragma unroll
+        for (int m = 1; m < MATRICES; m++) {
+            matrix += i >= m * turns;
+        }
+        return matrix;
+    }
+
+    // `count` is the outputs in this batch.
+    FN void take_ahead(Consumer &w, int count) {
+        const u32 thread = thread_id();
+#pragma unroll
+        for (int i = 0; i < AHEAD * CHUNKS; i++) {
+            const bool exists =
+                i / CHUNKS < MATRICES || i / CHUNKS < MATRICES * ((count + PIECES - 1) / PIECES);
+            ahead[i / CHUNKS][i % CHUNKS] =
+                exists ? take_weights<(CELL_BYTES > 0)>(w, thread, i % CHUNKS) : Weights{};
         }
     }
 
-    // `count` is the outputs in this batch. Only `rows` keep their products.
-    static FN void multiply(Consumer &w, int count, int panel, u32 rows = ~0u) {
-        const int gangs = (count + GANG * PIECES - 1) / (GANG * PIECES);
-        Share kept[KEEPS ? PANEL : 1];
+    // All are multiplied, whether or not the batch has them, so that no branch parts their chains.
+    FN void multiply_ahead(Consumer &w, u32 thread, const Operand &operand, int turns) const {
+        float sums[AHEAD + 1][QUADS] = {};
 #pragma unroll
-        for (int chunk = 0; chunk < (KEEPS ? PANEL : 0); chunk++) {
-            kept[chunk] = share_of(chunk);
-        }
-        const int turns = max(gangs, LOW_TILES);
-#pragma unroll 1
-        for (int i = 0; i < MATRICES * turns; i++) {
-            int matrix = 0;
+        for (int chunk = 0; chunk < CHUNKS; chunk++) {
+            const Share x = operand.of(w, thread, chunk);
 #pragma unroll
-            for (int m = 1; m < MATRICES; m++) {
-                matrix += i >= m * turns;
+            for (int i = 0; i < AHEAD; i++) {
+                multiply_weights(ahead[i][chunk], x, sums[i]);
             }
-            const int turn = i - matrix * turns;
+        }
+#pragma unroll
+        for (int i = 0; i < AHEAD; i++) {
+            end_tile(w, thread, matrix_of(i, turns) * (TILES - turns) + i, sums[i],
+                     i < MATRICES * turns ? ~0u : 0);
+        }
+    }
+
+    // Only `rows` keep their products.
+    FN void multiply(Consumer &w, int count, int panel, u32 rows = ~0u) const {
+        const u32 thread = thread_id();
+        const int gangs = (count + GANG * PIECES - 1) / (GANG * PIECES);
+        const Operand operand(w, thread);
+        const WholeOperand whole_operand(w, thread);
+        const int turns = max(gangs, LOW_TILES);
+        if constexpr (AHEAD > 0) {
+            multiply_ahead(w, thread, operand, turns);
+        }
+#pragma unroll 1
+        for (int i = AHEAD; AHEAD < MATRICES * TILES + LOW && i < MATRICES * turns; i++) {
+            const int matrix = matrix_of(i, turns), turn = i - matrix * turns;
             if (!LOW || turn < gangs) {
-                if constexpr (CELL_BYTES > 0) {
-                    multiply_gang(w, kept, matrix * TILES + turn * GANG, panel, rows);
+                const int tile = matrix * TILES + turn * GANG;
+                if constexpr (GANG > 1) {
+                    multiply_gang(w, thread, whole_operand, tile, panel, rows);
                 } else {
-                    multiply_tile(w, kept, matrix * TILES + turn, panel, rows);
+                    multiply_tile<(CELL_BYTES > 0)>(w, thread, operand, tile, panel, rows);
                 }
             }
             if (LOW && turn < LOW_TILES && matrix < LOWS) {
-                multiply_tile(w, kept, MATRICES * TILES + matrix * LOW_TILES + turn, panel, rows);
+                multiply_tile<false>(w, thread, operand,
+                                     MATRICES * TILES + matrix * LOW_TILES + turn, panel, rows);
             }
         }
     }
 
     // Matrices [K, N] of 16-bit weights. A slot is four tiles by 32 columns of each warp. Lanes
-    // copy a tile's 16 bytes of each column to where one ldmatrix turns them into side B.
+    // copy a tile's 16 bytes of each column to where one ldmatrix turns them into side A.
     static FN void load_transposed(Loader &l, int count, int panel, const W *first, i64 pitch) {
         const int own = lane_id() % TRANSPOSED_TILES, within = lane_id() / TRANSPOSED_TILES;
         const u32 place = own * 512 + (within / 2 * 8 + within % 2) * 16;
@@ -435,12 +515,13 @@ struct Contraction {
         }
     }
 
-    static FN void multiply_tiles(Consumer &w, int turn, float (&sums)[TRANSPOSED_TILES][4]) {
-        const int group = lane_id() / 4;
-        const int at =
-            turn / WIDTH * CHUNK + warp_id() * 32 * WIDTH + turn % WIDTH * 32 + lane_id() % 4 * 8;
-        const uint4 a = *(const uint4 *)&scratch().operand[min(group, ROWS - 1)][at];
-        const uint4 b = *(const uint4 *)&scratch().operand[min(group + 8, ROWS - 1)][at];
+    static FN void multiply_tiles(Consumer &w, int turn,
+                                  float (&parts)[TRANSPOSED_TILES][QUADS][4]) {
+        uint2 x[QUADS];
+#pragma unroll
+        for (int quad = 0; quad < QUADS; quad++) {
+            x[quad] = Share::pairs_at(w, w.thread, quad, turn / WIDTH * CHUNK + turn % WIDTH * 32);
+        }
         const u32 own =
             shared_address(w.take_slot()) + warp_id() * TRANSPOSED_TILES * 512 + lane_id() * 16;
 #pragma unroll
@@ -451,9 +532,9 @@ struct Contraction {
             const uint4 stored = make_uint4(words[0], words[1], words[2], words[3]);
             Unpacker<W>::unpack8((const char *)&stored, true, planes);
 #pragma unroll
-            for (const uint4 &m : planes) {
-                mma(sums[tile], a.x, b.x, a.y, b.y, m.x, m.y);
-                mma(sums[tile], a.z, b.z, a.w, b.w, m.z, m.w);
+            for (int i = 0; i < Unpacker<W>::PLANES * QUADS; i++) {
+                const uint4 a = planes[i / QUADS];
+                mma(parts[tile][i % QUADS], a.x, a.y, a.z, a.w, x[i % QUADS].x, x[i % QUADS].y);
             }
         }
         w.release_slot();
@@ -464,18 +545,21 @@ struct Contraction {
         for (int matrix = 0; matrix < MATRICES; matrix++) {
 #pragma unroll 1
             for (int first = 0; first * PIECES < count; first += TRANSPOSED_TILES) {
-                float sums[TRANSPOSED_TILES][4];
-#pragma unroll
-                for (int tile = 0; tile < TRANSPOSED_TILES; tile++) {
-                    begin_tile(matrix * TILES + first + tile, panel, sums[tile]);
-                }
+                float parts[TRANSPOSED_TILES][QUADS][4] = {};
 #pragma unroll 2
                 for (int turn = 0; turn < chunks_in(panel) * WIDTH; turn++) {
-                    multiply_tiles(w, turn, sums);
+                    multiply_tiles(w, turn, parts);
                 }
 #pragma unroll
-                for (int tile = 0; tile < TRANSPOSED_TILES; tile++) {
-                    end_tile(matrix * TILES + first + tile, sums[tile]);
+                for (int i = 0; i < TRANSPOSED_TILES; i++) {
+                    const int tile = matrix * TILES + first + i;
+                    float sums[QUADS];
+                    begin_tile(w, w.thread, tile, panel, sums);
+#pragma unroll
+                    for (int quad = 0; quad < QUADS; quad++) {
+                        sums[quad] += parts[i][quad][0] + parts[i][quad][3];
+                    }
+                    end_tile(w, w.thread, tile, sums, ~0u);
                 }
             }
         }

@@ -83,7 +83,9 @@ FN u32 staleness(const Words<T, N> (&fetched)[COUNT], E e) {
 
 FN bool poll_again(u32 differences) {
     dawdle();
-    return (differences & 0xffu) && !gives_up();
+    // A model looks at its abort word while the fetch is under way, and not after it.
+    const bool aborted = !CALLED && gives_up();
+    return (differences & 0xffu) && !(CALLED ? gives_up() : aborted);
 }
 
 // One word by itself, for loads that cannot be fetched ahead.

@@ -72,7 +72,7 @@ struct Packed {
     }
 
     // `trusted` says whether the cell's bytes were whole, so that a spill's address is one.
-    template <class Trusted> FN void unpack(uint4 (&out)[4], Trusted trusted) const {
+    template <class Trusted> FN void unpack(uint4 (&out)[4], int lane, Trusted trusted) const {
         u32 pairs[16];
 #pragma unroll
         for (int i = 0; i < 16; i++) {
@@ -81,7 +81,7 @@ struct Packed {
                                             i % 2 ? 0x7351 : 0x6240);
         }
         if ((u32)patches & 7) {
-            mend(pairs, trusted);
+            mend(pairs, lane, trusted);
         }
 #pragma unroll
         for (int j = 0; j < 4; j++) {
@@ -89,10 +89,9 @@ struct Packed {
         }
     }
 
-    template <class Trusted> FN void mend(u32 (&pairs)[16], Trusted trusted) const {
+    template <class Trusted> FN void mend(u32 (&pairs)[16], int lane, Trusted trusted) const {
         if (patches & 1) {
-            const uint4 *own =
-                (const uint4 *)packed_spill(patches) + lane_id() / 4 * 16 + lane_id() % 4;
+            const uint4 *own = (const uint4 *)packed_spill(patches) + lane / 4 * 16 + lane % 4;
             if (trusted()) {
 #pragma unroll
                 for (int j = 0; j < 4; j++) {
@@ -106,7 +105,7 @@ struct Packed {
 #pragma unroll 1
         for (int which = (u32)patches >> 1 & 3; which-- > 0;) {
             const u32 patch = packed_patch(patches, which), shift = 7 + (patch >> 8 & 1) * 16;
-            const u32 own = (patch >> 9) - lane_id() * 16;
+            const u32 own = (patch >> 9) - lane * 16;
 #pragma unroll
             for (int i = 0; i < 16; i++) {
                 if (own == i) {
@@ -170,7 +169,7 @@ template <format_kind KIND, int N> struct Quantized {
 
 // The values themselves, rounded to bf16.
 FN void unpack_scaled(const Packed &cell, uint4 (&values)[4]) {
-    cell.unpack(values, [] { return true; });
+    cell.unpack(values, lane_id(), [] { return true; });
 }
 
 template <class Cell> FN void unpack_scaled(const Cell &cell, uint4 (&values)[4]) {

@@ -46,6 +46,7 @@ FN bool phase_ended(u64 *barrier, u32 phase) {
 
 // Within a warp these would run one after the other, so the warps share them.
 FN void ring_init() {
+    shared().address = shared_address(&shared());
     for (int slot = warp_id(); slot < RING_SLOTS && lane_id() == 0; slot += THREADS / 32) {
         asm volatile(
             "mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(&shared().full[slot])),
@@ -66,12 +67,19 @@ struct Walker : Records {
     char *workspace;
     u32 tag_base;
     u32 wait_cycles, load_cycles;
+    // These two come from special registers, which the compiler would read again for every slot.
+    const u32 thread = thread_id();
+    Shared &own = *(Shared *)__cvta_shared_to_generic(shared().address);
+
+    FN int lane() const {
+        return thread % 32;
+    }
 };
 
 struct Consumer : Walker {
     FN const char *take_slot() {
         const Stopwatch watch;
-        while (!phase_ended(&shared().full[ring.slot], ring.phase) && !gives_up()) {
+        while (!phase_ended(&own.full[ring.slot], ring.phase) && !gives_up(own)) {
         }
         watch.stop(load_cycles);
         dawdle();
@@ -80,14 +88,14 @@ struct Consumer : Walker {
 
     // The one that was taken last.
     FN const char *slot() const {
-        return shared().ring[ring.slot];
+        return own.ring[ring.slot];
     }
 
     FN void release_slot() {
         __syncwarp();
-        if (lane_id() == 0) {
+        if (lane() == 0) {
             asm volatile("{.reg .b64 state; mbarrier.arrive.shared.b64 state, [%0];}" ::"r"(
-                             shared_address(&shared().empty[ring.slot]))
+                             shared_address(&own.empty[ring.slot]))
                          : "memory");
         }
         ring.advance();
@@ -109,7 +117,7 @@ struct Loader : Walker {
 
     template <class Ready> FN bool wait(Ready ready) {
         while (!leaving && !__all_sync(ALL_LANES, ready())) {
-            leaving = __any_sync(ALL_LANES, shared().finished | shared().aborted);
+            leaving = __any_sync(ALL_LANES, own.finished | own.aborted);
         }
         return !leaving;
     }
@@ -119,7 +127,7 @@ struct Loader : Walker {
     FN bool gate() {
         if (!CALLED && opened_step != step) {
             opened_step = step;
-            wait([&] { return shared().steps_begun > step; });
+            wait([&] { return own.steps_begun > step; });
             __threadfence_block();
 #if BULK_COPY
             asm volatile("fence.proxy.async.global;" ::: "memory");
@@ -131,12 +139,12 @@ struct Loader : Walker {
     // Whether the slot that was issued `back` before the next has landed, or never was issued.
     FN bool landed(u32 back) const {
         const bool wraps = ring.slot < back;
-        return phase_ended(&shared().full[ring.slot + (wraps ? RING_SLOTS : 0) - back],
+        return phase_ended(&own.full[ring.slot + (wraps ? RING_SLOTS : 0) - back],
                            ring.phase ^ wraps);
     }
 
-    static FN bool owns(u32 slot) {
-        return LOADERS == 1 || slot % LOADERS == warp_id() - WARPS;
+    FN bool owns(u32 slot) const {
+        return LOADERS == 1 || slot % LOADERS == thread / 32 - WARPS;
     }
 
     // Returns whether to copy.
@@ -148,14 +156,14 @@ struct Loader : Walker {
         }
         // Deep queues in the memory system would delay the words that cross SMs.
         return wait([&] { return landed(HURRIED && hurries ? HURRIED : IN_FLIGHT); }) &&
-               wait([&] { return phase_ended(&shared().empty[ring.slot], ring.phase ^ 1); });
+               wait([&] { return phase_ended(&own.empty[ring.slot], ring.phase ^ 1); });
     }
 
     // `bytes` is what this lane will have the copy engine copy.
     FN void expect(u32 bytes) const {
 #if BULK_COPY
         const u32 total = __reduce_add_sync(ALL_LANES, bytes);
-        if (lane_id() == 0) {
+        if (lane() == 0) {
             asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(full()),
                          "r"(total)
                          : "memory");
@@ -165,12 +173,12 @@ struct Loader : Walker {
     }
 
     FN u32 full() const {
-        return shared_address(&shared().full[ring.slot]);
+        return shared_address(&own.full[ring.slot]);
     }
 
     // Without the copy engine, `bytes` is 16.
     FN void copy(u32 place, u64 from, u32 bytes) const {
-        const u32 to = shared_address(shared().ring[ring.slot]) + place;
+        const u32 to = shared_address(own.ring[ring.slot]) + place;
 #if BULK_COPY
         asm volatile("cp.async.bulk." COPY_TARGET ".global.mbarrier::complete_tx::bytes"
                      ".L2::cache_hint [%0], [%1], %2, [%3], %4;" ::"r"(to),
@@ -183,10 +191,10 @@ struct Loader : Walker {
 
     // The same for 16 bytes, which are zeros unless they exist.
     FN void copy_or_zero(u32 place, const void *from, bool exists) const {
-        asm volatile(LANE_COPY("[%0], [%1], 16, %2",
-                               "%3")::"r"(shared_address(shared().ring[ring.slot]) + place),
-                     "l"(from), "r"(exists ? 16 : 0), "l"(policy)
-                     : "memory");
+        asm volatile(
+            LANE_COPY("[%0], [%1], 16, %2", "%3")::"r"(shared_address(own.ring[ring.slot]) + place),
+            "l"(from), "r"(exists ? 16 : 0), "l"(policy)
+            : "memory");
     }
 
     FN void end_slot() {
@@ -199,24 +207,24 @@ struct Loader : Walker {
     // Fills the next slot. Lane i gives piece i, whose bytes are a multiple of 16 and may be 0.
     template <int COUNT = PIECES, int MOST_BYTES = PIECE_BYTES>
     FN void load(const void *from, u32 bytes, u32 pitch_bytes) {
-        bytes = lane_id() < COUNT ? bytes : 0;
+        bytes = lane() < COUNT ? bytes : 0;
         if (!claim_slot()) {
             return;
         }
         expect(bytes);
 #if BULK_COPY
         if (bytes) {
-            copy(lane_id() * pitch_bytes, (u64)from, bytes);
+            copy(lane() * pitch_bytes, (u64)from, bytes);
         }
 #else
 #pragma unroll
         for (int piece = 0; piece < COUNT; piece++) {
-            const u64 source = __shfl_sync(ALL_LANES, (u64)from, piece) + lane_id() * 16;
+            const u64 source = __shfl_sync(ALL_LANES, (u64)from, piece) + lane() * 16;
             const u32 size = __shfl_sync(ALL_LANES, bytes, piece);
 #pragma unroll
             for (int at = 0; at < MOST_BYTES; at += 32 * 16) {
-                if (at + lane_id() * 16 < size) {
-                    copy(piece * pitch_bytes + lane_id() * 16 + at, source + at, 16);
+                if (at + lane() * 16 < size) {
+                    copy(piece * pitch_bytes + lane() * 16 + at, source + at, 16);
                 }
             }
         }
@@ -237,7 +245,7 @@ struct Loader : Walker {
                 const u32 size = __shfl_sync(ALL_LANES, rows, piece) * ROW_BYTES;
 #pragma unroll
                 for (int first = 0; first < MOST_ROWS * ROW_BYTES; first += 32 * 16) {
-                    const u32 at = first + lane_id() * 16;
+                    const u32 at = first + lane() * 16;
                     if (at < size) {
                         copy_or_zero(piece * pitch_bytes + at,
                                      source + at / ROW_BYTES * APART_BYTES + at % ROW_BYTES, true);

@@ -90,10 +90,10 @@ template <class P, int ROWS, int PAIRS, int MATRICES, int OUTPUTS, int SIDES> st
         return WAVES ? scratch().pairs[warp_id()][row] : row;
     }
 
-    FN void multiply(Consumer &w, int count, int panel) {
+    FN void multiply(const P &p, Consumer &w, int count, int panel) {
         begin_groups();
         for (int which; todo != 0;) {
-            P::multiply(w, count, panel, next_group(which));
+            p.multiply(w, count, panel, next_group(which));
         }
     }
 

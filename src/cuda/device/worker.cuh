@@ -14,6 +14,7 @@ struct Shared {
     step_state step;
     volatile int steps_begun; // Whose descriptors have been in `step`. The loader's gate.
     volatile int record;      // That the consumers are at.
+    volatile u32 address;     // Its own.
     volatile int aborted, finished, host_wants_stop;
 };
 static_assert(sizeof(Shared) <=
@@ -42,11 +43,11 @@ FN void consumers_meet() {
 }
 
 // A model's kernel has a watchdog, which keeps the clock out of the waits.
-FN bool gives_up() {
-    if (CALLED && clock64() > shared().deadline) {
-        shared().aborted = 1;
+FN bool gives_up(Shared &own = shared()) {
+    if (CALLED && clock64() > own.deadline) {
+        own.aborted = 1;
     }
-    return shared().aborted;
+    return own.aborted;
 }
 
 // Of hand-overs. A peer's GPU is outside this one's scope.
