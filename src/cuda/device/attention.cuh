@@ -122,11 +122,12 @@ struct Attention {
             load_matrices(b, key + i * 32);
             mma(parts[i % 2], a[0], a[1], a[2], a[3], b[0], b[1]);
         }
-        w.release_slot();
 #pragma unroll
         for (int u = 0; u < 4; u++) {
             products[u] = parts[0][u] + parts[1][u];
         }
+        w.note(products[0]);
+        w.release_slot();
     }
 
     FN int member(int half) const {
@@ -200,6 +201,7 @@ struct Attention {
                 const u32 *b = &values[i / 4][strip][i % 4];
                 mma(sums[strip], weights[0][i], weights[1][i], weights[0][i + 1], weights[1][i + 1],
                     b[0], b[1]);
+                w.note(i % 4 ? 0 : b[0]);
             }
         }
         w.release_slot();

@@ -263,6 +263,7 @@ struct Contraction {
         const bool has_cell = K % CHUNK == 0 || chunk * CHUNK + thread / 32 * CELL_COLUMNS < K;
         if constexpr (PACKED) {
             cell.read(slot + (has_cell ? thread / 32 * CELL_BYTES : 0), thread % 32);
+            w.note(cell.a_word_of_each_read());
         } else {
             const char *row = slot + thread % 32 / 4 * PITCH_BYTES + own * sizeof(W);
 #pragma unroll
@@ -270,6 +271,7 @@ struct Contraction {
                 uint4 planes[Unpacker<W>::PLANES];
                 Unpacker<W>::unpack8(row + j * 32 * sizeof(W),
                                      K % CHUNK == 0 || chunk * CHUNK + own + j * 32 < K, planes);
+                w.note(planes[0].x | (sizeof(W) > 2 ? planes[0].w : 0));
                 m.planes[0][j] = planes[0];
                 m.planes[Unpacker<W>::PLANES - 1][j] = planes[Unpacker<W>::PLANES - 1];
             }
@@ -409,6 +411,7 @@ struct Contraction {
 #pragma unroll
             for (int i = 0; i < GANG; i++) {
                 cells[i].read(own + i * CELLS_BYTES, thread % 32);
+                w.note(cells[i].a_word_of_each_read());
             }
             if (!keeps_slot(at)) {
                 w.release_slot();
@@ -529,6 +532,7 @@ struct Contraction {
             u32 words[4];
             uint4 planes[Unpacker<W>::PLANES];
             ::load_transposed(words, own + tile * 512);
+            w.note(words[0]);
             const uint4 stored = make_uint4(words[0], words[1], words[2], words[3]);
             Unpacker<W>::unpack8((const char *)&stored, true, planes);
 #pragma unroll

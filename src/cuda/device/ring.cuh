@@ -77,6 +77,9 @@ struct Walker : Records {
 };
 
 struct Consumer : Walker {
+    const u32 zero = own.address % 2; // Which the compiler does not know.
+    u32 noted = 0;
+
     FN const char *take_slot() {
         const Stopwatch watch;
         while (!phase_ended(&own.full[ring.slot], ring.phase) && !gives_up(own)) {
@@ -91,9 +94,22 @@ struct Consumer : Walker {
         return own.ring[ring.slot];
     }
 
+    // Takes a word that depends on a read of the slot. Every such read needs one.
+    FN void note(u32 word) {
+        noted |= word;
+    }
+
+    FN void note(float value) {
+        note(__float_as_uint(value));
+    }
+
+    // The arrival depends on the noted words. Else it could pass reads that are queued behind other
+    // warps' polls, and the copy engine would overwrite what they are about to read.
     FN void release_slot() {
+        const u32 late = BULK_COPY ? noted & zero : 0;
+        noted = 0;
         __syncwarp();
-        if (lane() == 0) {
+        if ((lane() | late) == 0) {
             asm volatile("{.reg .b64 state; mbarrier.arrive.shared.b64 state, [%0];}" ::"r"(
                              shared_address(&own.empty[ring.slot]))
                          : "memory");
