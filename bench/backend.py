@@ -17,15 +17,12 @@ import torch
 import transformers
 from fata._torch.backend import backend
 from operators import RUNS, TOLERANCE, time_us
+from shapes import read_config
 
 sys.path.append(str(Path(__file__).resolve().parents[1] / "tests/python"))
 CASES = runpy.run_module("compile_cases")
 LENGTHS = 1024, 4096
 CONTEXT, STEPS = 512, 32
-SHAPES = {
-    "llama-3.2-1b": ("llama", 2048, 16, 32, 64, 8192, 128256),
-    "qwen3-0.6b": ("qwen3", 1024, 28, 16, 128, 3072, 151936),
-}
 
 
 def check_close(name: str, found: torch.Tensor, expected: torch.Tensor, tolerance: float) -> None:
@@ -76,18 +73,7 @@ def wall_seconds(call: Callable[[], object], count: int, waits: bool) -> float:
 
 
 def random_model(name: str) -> Any:
-    family, hidden, layers, heads, width, intermediate, vocabulary = SHAPES[name]
-    config = transformers.AutoConfig.for_model(
-        family,
-        hidden_size=hidden,
-        num_hidden_layers=layers,
-        num_attention_heads=heads,
-        num_key_value_heads=8,
-        head_dim=width,
-        intermediate_size=intermediate,
-        vocab_size=vocabulary,
-        tie_word_embeddings=True,
-    )
+    config = transformers.AutoConfig.for_model(**read_config(name))
     factory: Any = transformers.AutoModelForCausalLM
     with torch.device("cuda"):
         return factory.from_config(config, dtype=torch.bfloat16).eval()

@@ -17,34 +17,13 @@ from typing import Any
 
 import torch
 from fata._library import native_file
+from shapes import read_config
 from transformers import AutoModelForCausalLM, Qwen3Config
 
 EXAMPLE = runpy.run_path(str(Path(__file__).resolve().parents[1] / "examples/persistent_qwen3.py"))
 RUNS = 5
 # Those that `fata bench` times.
 STEPS = {"cuda": 128, "cpu": 32}
-
-
-def qwen3(hidden: int, layers: int, heads: int, intermediate: int, tied: bool) -> dict[str, Any]:
-    return {
-        "model_type": "qwen3",
-        "hidden_size": hidden,
-        "num_hidden_layers": layers,
-        "num_attention_heads": heads,
-        "num_key_value_heads": 8,
-        "head_dim": 128,
-        "intermediate_size": intermediate,
-        "vocab_size": 151936,
-        "max_position_embeddings": 40960,
-        "tie_word_embeddings": tied,
-    }
-
-
-SHAPES = {
-    "qwen3-0.6b": qwen3(1024, 28, 16, 3072, tied=True),
-    "qwen3-1.7b": qwen3(2048, 28, 16, 6144, tied=True),
-    "qwen3-8b": qwen3(4096, 36, 32, 12288, tied=False),
-}
 
 
 def bench_figures(config: dict[str, Any], options: argparse.Namespace) -> dict[str, Any]:
@@ -92,7 +71,7 @@ def main() -> None:
     print("| Shape | Device | `fata bench`, ms | PersistentKernel, ms | Ratio |")
     print("|---|---|---|---|---|")
     for shape in options.shapes:
-        config = SHAPES.get(shape) or json.loads(Path(shape).read_text())
+        config = read_config(shape)
         figures = bench_figures(config, options)
         own, ours = figures["ms_per_token"], kernel_ms(config, options)
         print(f"| {shape} | {figures['device']} | {own:.3f} | {ours:.3f} | {ours / own:.3f} |")

@@ -14,7 +14,6 @@ static const double CLUSTER_HAND_OVER_NS = 1300;
 static const double TRIP_NS = 400; /* To L2 and back. */
 static const double MEMORY_BYTES_A_NS = 3000;
 static const double BLOCK_BYTES_A_NS = 45;
-static const double LOADER_BYTES_A_NS = 24; /* Of a model's one loader. */
 /* What all blocks read of L2 is mostly hidden behind memory. */
 static const double SHARED_BYTES_A_NS = 50000;
 static const double OPERATION_NS = 2;  /* Of one thread, while all run. */
@@ -136,8 +135,7 @@ double cuda_estimate_ns(const void *device, const block_graph *b, const launch_s
         }
     }
     /* A slot takes its time however little it holds. */
-    double slots_ns = (double)t.loads.slots * PIECES * PIECE_BYTES /
-                      (launch->called ? BLOCK_BYTES_A_NS : LOADER_BYTES_A_NS);
+    double slots_ns = (double)t.loads.slots * PIECES * PIECE_BYTES / BLOCK_BYTES_A_NS;
     double block_ns = fmax(block_bytes / BLOCK_BYTES_A_NS, slots_ns);
     /* A cluster lies within one group of SMs, and groups differ in size. */
     int workers = ((const cuda_device *)device)->workers;

@@ -162,24 +162,12 @@ static bool needs_loaders(const cuda_device *device, const mugraph *m, const ker
            turns * PIECES * PIECE_BYTES * device->workers > 1.2 * bytes;
 }
 
-/* A model's second loader helps the first to catch up in long stages, and hides its stalls on a
- * batch's page tables. In short stages it only delays hand-overs. After routing the ring is empty,
- * so there is always some catching up. */
+/* A model's consumers empty a full ring faster than one loader can refill it. */
 static int choose_loaders(const cuda_device *device, const mugraph *m, const kernel_tiling *t) {
     if (m->launch.loaders) {
         return m->launch.loaders;
     }
-    if (m->launch.called) {
-        return needs_loaders(device, m, t) ? MOST_CALL_LOADERS : 1;
-    }
-    for (int i = 0; i < m->codes.count; i++) {
-        if (t->codes[i].loads.routed) {
-            return MOST_LOADERS;
-        }
-    }
-    return rings_a_stage(device, m, t) > 0.5 || most_items(m, t) > 2 || has_lopsided(m, t)
-               ? MOST_LOADERS
-               : 1;
+    return !m->launch.called ? MOST_LOADERS : needs_loaders(device, m, t) ? MOST_CALL_LOADERS : 1;
 }
 
 /* Each loader has its own slots. With an odd number in flight, two wait on each other's, which

@@ -30,9 +30,9 @@ template <class C, int TILES> struct Coding<Coded<C, TILES>> {
 // LOWS matrices each have a small one of at most LOW rows, which every block multiplies whole. It
 // comes from L2, so its tiles take turns with the others. COMMON counts values that the epilogue
 // shares. TAIL, unless 0, is the width of a short last chunk, which rides in the slot before it.
-// The first AHEAD tiles go into registers while the operand is still on its way.
+// Up to MOST_AHEAD tiles go into registers while the operand is still on its way.
 template <class M, int K, int ROWS, int PANEL, int TILES, int MATRICES, int SIDES, int LOWS,
-          int LOW, int COMMON, int TAIL, int AHEAD>
+          int LOW, int COMMON, int TAIL, int MOST_AHEAD>
 struct Contraction {
     typedef typename Coding<M>::Plain W;
     static constexpr int CELL_BYTES = Coding<M>::CELL_BYTES, GANG = Coding<M>::GANG;
@@ -43,6 +43,8 @@ struct Contraction {
     static constexpr int OUTPUTS = (ROWS * BATCH + CONSUMERS - 1) / CONSUMERS; // Of a thread.
 
     static constexpr int SLOTS = CHUNKS - (TAIL > 0); // Of a tile.
+    static constexpr int AHEAD =
+        MOST_AHEAD * SLOTS <= RING_SLOTS / 2 ? MOST_AHEAD : RING_SLOTS / 2 / SLOTS;
     static constexpr int PITCH_BYTES = PIECE_BYTES + TAIL * sizeof(W) + PIECE_PAD_BYTES;
     static constexpr int CELLS_BYTES = (WARPS + TAIL / CELL_COLUMNS) * CELL_BYTES;
 
@@ -63,6 +65,13 @@ struct Contraction {
     // A lane's share of one chunk of a tile.
     struct Weights {
         uint4 planes[Unpacker<W>::PLANES][WIDTH];
+
+        FN void note_plain_reads(Consumer &w) const {
+#pragma unroll
+            for (const uint4 &v : planes[0]) {
+                w.note(v.x | (sizeof(W) > 2 ? v.w : 0));
+            }
+        }
     };
 
     Weights ahead[AHEAD + 1][AHEAD ? CHUNKS : 1];
@@ -253,7 +262,8 @@ struct Contraction {
 
     // A packed tile is summed exactly as a plain one is. Past K the slot holds old bytes, which
     // might be NaN.
-    template <bool PACKED> static FN Weights take_weights(Consumer &w, u32 thread, int chunk) {
+    template <bool PACKED, bool HOLDS = false>
+    static FN Weights take_weights(Consumer &w, u32 thread, int chunk) {
         const char *slot = takes_slot(chunk)
                                ? w.take_slot()
                                : w.slot() + (PACKED ? WARPS * CELL_BYTES : PIECE_BYTES);
@@ -271,13 +281,15 @@ struct Contraction {
                 uint4 planes[Unpacker<W>::PLANES];
                 Unpacker<W>::unpack8(row + j * 32 * sizeof(W),
                                      K % CHUNK == 0 || chunk * CHUNK + own + j * 32 < K, planes);
-                w.note(planes[0].x | (sizeof(W) > 2 ? planes[0].w : 0));
                 m.planes[0][j] = planes[0];
                 m.planes[Unpacker<W>::PLANES - 1][j] = planes[Unpacker<W>::PLANES - 1];
             }
+            if (!HOLDS) {
+                m.note_plain_reads(w);
+            }
         }
         if (!keeps_slot(chunk)) {
-            w.release_slot();
+            HOLDS ? w.hold_slot() : w.release_slot();
         }
         if constexpr (PACKED) {
             if (has_cell) {
@@ -436,13 +448,19 @@ struct Contraction {
     // `count` is the outputs in this batch.
     FN void take_ahead(Consumer &w, int count) {
         const u32 thread = thread_id();
+        const int tiles = min(AHEAD, MATRICES * ((count + PIECES - 1) / PIECES));
 #pragma unroll
         for (int i = 0; i < AHEAD * CHUNKS; i++) {
-            const bool exists =
-                i / CHUNKS < MATRICES || i / CHUNKS < MATRICES * ((count + PIECES - 1) / PIECES);
             ahead[i / CHUNKS][i % CHUNKS] =
-                exists ? take_weights<(CELL_BYTES > 0)>(w, thread, i % CHUNKS) : Weights{};
+                i / CHUNKS < MATRICES || i / CHUNKS < tiles
+                    ? take_weights<(CELL_BYTES > 0), true>(w, thread, i % CHUNKS)
+                    : Weights{};
         }
+#pragma unroll
+        for (int i = 0; i < (CELL_BYTES ? 0 : AHEAD * CHUNKS); i++) {
+            ahead[i / CHUNKS][i % CHUNKS].note_plain_reads(w);
+        }
+        w.release_held(tiles * SLOTS);
     }
 
     // All are multiplied, whether or not the batch has them, so that no branch parts their chains.

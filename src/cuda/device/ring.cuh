@@ -105,16 +105,30 @@ struct Consumer : Walker {
 
     // The arrival depends on the noted words. Else it could pass reads that are queued behind other
     // warps' polls, and the copy engine would overwrite what they are about to read.
-    FN void release_slot() {
+    FN void release(u32 slot, u32 lanes) {
         const u32 late = BULK_COPY ? noted & zero : 0;
         noted = 0;
         __syncwarp();
-        if ((lane() | late) == 0) {
+        if ((lane() | late) < lanes) {
             asm volatile("{.reg .b64 state; mbarrier.arrive.shared.b64 state, [%0];}" ::"r"(
-                             shared_address(&own.empty[ring.slot]))
+                             shared_address(&own.empty[slot]))
                          : "memory");
         }
+    }
+
+    FN void release_slot() {
+        release(ring.slot, 1);
         ring.advance();
+    }
+
+    // Goes on without waiting for this slot's reads. At most half the ring may be held so.
+    FN void hold_slot() {
+        ring.advance();
+    }
+
+    FN void release_held(int count) {
+        const int slot = ring.slot - 1 - lane();
+        release(slot < 0 ? slot + RING_SLOTS : slot, count);
     }
 };
 
