@@ -188,9 +188,9 @@ static int choose_ahead(const block_graph *b, const launch_shape *launch,
         t->panel < t->chunks || t->lead || block_expr(b, t->form.operand)->reduces) {
         return 0;
     }
-    int operand = t->chunks * MAX(gather_registers(b, t, t->rows),
-                                  (int)ceil_div(t->rows, 4) * SLOT_REGISTERS / 2);
-    int spare = MOST_AHEAD_REGISTERS - operand;
+    int quads = (int)ceil_div(t->rows, 4);
+    int operand = t->chunks * MAX(gather_registers(b, t, t->rows), quads * SLOT_REGISTERS / 2);
+    int spare = (t->rows <= 2 ? MOST_AHEAD_REGISTERS : MOST_GATHER_REGISTERS) - operand;
     return MAX(0, MIN(spare / SLOT_REGISTERS / t->chunks, t->form.count * t->tiles));
 }
 
