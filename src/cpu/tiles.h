@@ -60,7 +60,7 @@ typedef struct {
     /* `offset` is as in cells_value. */
     void (*decode)(const coded_matrix *w, int64_t offset, int64_t count, float *to);
     float (*sum)(const float *x, int count);
-    /* Passes over NaN. */
+    /* NaN if any is. */
     float (*max)(const float *x, int count);
     /* Replaces x by exp(x - shift). */
     void (*exp_shifted)(float *x, float shift, int count);

@@ -1,9 +1,12 @@
 """A request whose logits give no token fails by itself, and says why."""
 
 import math
+import os
+import sys
 
 import fata
 import pytest
+from conftest import ROOT
 from fata_cli import Fata
 from fata_server import COMPLETIONS, Server
 from libfata import FAILED, INVALID, LENGTH, Ask, FataError
@@ -86,6 +89,25 @@ def test_a_nan_in_a_chunk_leaves_the_cached_prefix_whole(open_model, poisoned, c
             replies += model.batch([ask])
             assert replies[-1].request.cached_tokens >= clean // 64 * 64
     assert replies[0] == replies[1]
+
+
+def test_a_nan_in_a_chunk_on_the_emulated_gpu(emulate, poisoned):
+    script = f"""if True:
+        import sys
+        sys.path.append({str(ROOT / "python")!r})
+        import fata
+        with fata.LLM({str(poisoned)!r}, device="cuda", kv_tokens=256) as llm:
+            try:
+                llm.generate([5] * 70 + [{POISON}] * 9, max_tokens=1)
+            except fata.InvalidError as error:
+                print(error)
+            print(llm.generate([5] * 66, max_tokens=1).cached_tokens)
+    """
+    settings = {"FATA_BUILD": os.environ["FATA_BUILD"], "FATA_EMULATOR_SMS": "1"}
+    result = emulate(sys.executable, "-c", script, FATA_CUDA_TARGET="jitter_ns=100", **settings)
+    assert result.returncode == 0, result.stderr
+    assert result.stdout.startswith(NOT_FINITE.format(79))
+    assert result.stdout.endswith("\n65\n")
 
 
 @pytest.mark.parametrize("temperature", [0, 1])

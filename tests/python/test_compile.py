@@ -25,6 +25,7 @@ OPERATORS = {
     "powers": lambda x, y: x**3 + y.abs() ** 1.5 + 2**x + (x * x + 1) ** -0.5,
     "clamps": lambda x, y: x.clamp(-0.5, 0.5) + y.clamp(min=x) + torch.min(x, y).clamp_max(0),
     "nan": lambda x, y: (torch.maximum(x.log(), y), x.log().clamp(-1, 1), x.log().relu()),
+    "nan_wins": lambda x, y: (x.log().amax(1), y.log().amin(0), x.log().argmax(1)),
     "logic": lambda x, y: torch.where((x > y) & ~(x >= 1) | (y != y) ^ (x <= -1), x, y * (x < 0)),
     "reducers": lambda x, y: (x.sum(0) + y.amax(0) - x.amin(), x.mean((0, 1)), y.var(1)),
     "argmax": lambda x, y: ((x + y).argmax(1), x.argmax()),

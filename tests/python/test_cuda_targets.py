@@ -16,6 +16,7 @@ TARGETS = {
     "sm_86": "ring=cp.async,sms=28,shared_kb=99",
     "sm_120": "sms=20,shared_kb=99",
     "one_sm": "sms=1,in_flight=1",
+    "late_warps": "jitter_ns=3000",
 }
 
 
@@ -75,7 +76,8 @@ SEARCHED = {
 
 @pytest.mark.parametrize(
     ("name", "card"),
-    [*((name, "own") for name in SEARCHED), ("tall_lora", "sm_86"), ("gqa_80", "sm_80")],
+    [*((name, "own") for name in SEARCHED), ("tall_lora", "sm_86"), ("gqa_80", "sm_80")]
+    + [("f16_ffn", "late_warps"), ("f16_gqa", "late_warps")],
 )
 def test_cuda_candidates_match_the_reference(build_dir, tmp_path, name, card):
     path = tmp_path / "program.fata"

@@ -26,9 +26,10 @@ SAMPLINGS = [{}, {"temperature": 1, "top_p": 0.9, "seed": 1}, {"temperature": 2,
         (DENSE, "", {}, 100_000),
         (DENSE, ",ring=cp.async,shared_kb=99", {"weight_format": b"packed"}, 10_000),
         (DENSE, "", {"device": "cuda:0,0", "ranks": 2}, 10_000),
+        (DENSE, "", {"weight_format": b"int4"}, 10_000),
         (EXPERTS, "", {}, 10_000),
     ],
-    ids=["dense", "small-card", "ranks", "experts"],
+    ids=["dense", "small-card", "ranks", "int4", "experts"],
 )
 def test_delays_change_no_bit(library, tmp_path, monkeypatch, config, target, options, steps):
     """Requests of unequal lengths leave rows idle, and the next wave fills them again. Every kernel
@@ -100,7 +101,7 @@ def test_a_model_that_is_too_large_says_what_would_fit(build_dir, tmp_path):
 
 
 def test_ctrl_c_ends_a_reply_and_the_kernel(build_dir, tmp_path):
-    """bench/interrupt.py times it."""
+    """bench/interrupt.py holds it to 100 ms."""
     config = DENSE | {"max_position_embeddings": 1 << 17}
     words = "run", random_model(tmp_path, config), "--device=cuda", "--raw", "-p", "a"
     words += "--logit-bias=120=1000", "--kv-tokens=131072"
@@ -108,5 +109,5 @@ def test_ctrl_c_ends_a_reply_and_the_kernel(build_dir, tmp_path):
         assert terminal.process.stdout.read(1) == b"x"
         terminal.type("\x03")
         rest = terminal.process.stdout.read()
-        terminal.process.wait(TIMEOUT_S)
+        assert terminal.process.wait(TIMEOUT_S) == 0
     assert len(rest) < 1 << 14

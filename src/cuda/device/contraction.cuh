@@ -536,8 +536,7 @@ struct Contraction {
         }
     }
 
-    static FN void multiply_tiles(Consumer &w, int turn,
-                                  float (&parts)[TRANSPOSED_TILES][QUADS][4]) {
+    static FN void multiply_tiles(Consumer &w, int turn, float (&sums)[TRANSPOSED_TILES][QUADS]) {
         uint2 x[QUADS];
 #pragma unroll
         for (int quad = 0; quad < QUADS; quad++) {
@@ -554,9 +553,13 @@ struct Contraction {
             const uint4 stored = make_uint4(words[0], words[1], words[2], words[3]);
             Unpacker<W>::unpack8((const char *)&stored, true, planes);
 #pragma unroll
-            for (int i = 0; i < Unpacker<W>::PLANES * QUADS; i++) {
-                const uint4 a = planes[i / QUADS];
-                mma(parts[tile][i % QUADS], a.x, a.y, a.z, a.w, x[i % QUADS].x, x[i % QUADS].y);
+            for (int quad = 0; quad < QUADS; quad++) {
+                float c[4] = {};
+#pragma unroll
+                for (const uint4 &a : planes) {
+                    mma(c, a.x, a.y, a.z, a.w, x[quad].x, x[quad].y);
+                }
+                sums[tile][quad] += c[0] + c[3];
             }
         }
         w.release_slot();
@@ -567,21 +570,18 @@ struct Contraction {
         for (int matrix = 0; matrix < MATRICES; matrix++) {
 #pragma unroll 1
             for (int first = 0; first * PIECES < count; first += TRANSPOSED_TILES) {
-                float parts[TRANSPOSED_TILES][QUADS][4] = {};
+                float sums[TRANSPOSED_TILES][QUADS];
+#pragma unroll
+                for (int tile = 0; tile < TRANSPOSED_TILES; tile++) {
+                    begin_tile(w, w.thread, matrix * TILES + first + tile, panel, sums[tile]);
+                }
 #pragma unroll 2
                 for (int turn = 0; turn < chunks_in(panel) * WIDTH; turn++) {
-                    multiply_tiles(w, turn, parts);
+                    multiply_tiles(w, turn, sums);
                 }
 #pragma unroll
-                for (int i = 0; i < TRANSPOSED_TILES; i++) {
-                    const int tile = matrix * TILES + first + i;
-                    float sums[QUADS];
-                    begin_tile(w, w.thread, tile, panel, sums);
-#pragma unroll
-                    for (int quad = 0; quad < QUADS; quad++) {
-                        sums[quad] += parts[i][quad][0] + parts[i][quad][3];
-                    }
-                    end_tile(w, w.thread, tile, sums, ~0u);
+                for (int tile = 0; tile < TRANSPOSED_TILES; tile++) {
+                    end_tile(w, w.thread, matrix * TILES + first + tile, sums[tile], ~0u);
                 }
             }
         }
