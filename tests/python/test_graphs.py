@@ -12,7 +12,6 @@ import sys
 import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from xml.etree import ElementTree
 
 import fata as mi
@@ -20,11 +19,11 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from conftest import ROOT
 from fata import _compiler, _program
 from gpu_marks import needs_gpu
 from graph_cases import assert_near, declare, fresh_start, graph_of  # noqa: F401
 
-ROOT = Path(__file__).resolve().parents[2]
 GOLDEN = ROOT / "tests/golden/graph.json"
 
 needs_graphviz = pytest.mark.skipif(not shutil.which("dot"), reason="there is no Graphviz")

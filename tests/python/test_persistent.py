@@ -15,6 +15,7 @@ import fata as mi
 import pytest
 import torch
 import torch.nn.functional as F
+from conftest import ROOT
 from fata_cli import Fata
 from libfata import Model
 from model_cases import (
@@ -27,7 +28,6 @@ from model_cases import (
 )
 from transformers import AutoModelForCausalLM
 
-ROOT = Path(__file__).resolve().parents[2]
 EXAMPLE = ROOT / "examples/persistent_qwen3.py"
 example = importlib.util.module_from_spec(importlib.util.spec_from_file_location("qwen3", EXAMPLE))
 example.__spec__.loader.exec_module(example)

@@ -4,15 +4,13 @@ import os
 import re
 import shutil
 import subprocess
-from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from conftest import ROOT
 from fata_cli import TIMEOUT_S, TINY_LLAMA, Fata, comma_locale, random_model
 from program_cases import EXAMPLES, FUNCTIONS, shrunken
-
-ROOT = Path(__file__).resolve().parents[2]
 
 
 @pytest.fixture

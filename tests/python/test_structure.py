@@ -3,12 +3,11 @@
 import ctypes
 import re
 import subprocess
-from pathlib import Path
 
 import pytest
+from conftest import ROOT
 from fata import _compiler, _engine, _library, _options, _persistent, _persistent_loop, _program
 
-ROOT = Path(__file__).resolve().parents[2]
 # A folder uses only those before it. Folders with a comma between them do not use each other.
 LIBRARY = "base ir verify fuse plan cpu,cuda compile search model,text engine"
 # These reach the library only through fata.h.

@@ -12,9 +12,9 @@ import zipfile
 from pathlib import Path
 
 import pytest
+from conftest import ROOT
 from fata_cli import TIMEOUT_S, TINY_LLAMA, Fata, random_model
 
-ROOT = Path(__file__).resolve().parents[2]
 PIP = ["-m", "pip", "--quiet", "--disable-pip-version-check"]
 HIDDEN = ["FATA_BUILD", "FATA_CUDA_LIB", "FATA_CUDA_WHEELS", "PYTHONPATH"]
 
