@@ -4,6 +4,7 @@ import re
 
 import pytest
 from fata_cli import TINY_LLAMA, Fata, random_model
+from program_cases import shrunken
 
 ARCHITECTURES = ["sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120"]
 KERNELS = [
@@ -58,6 +59,13 @@ def test_families_take_the_primitives(compile_model, shape, rows):
     if rows < 512:
         wanted |= {name: {"Contraction"} for name in ["q", "k", "o", "gate_up", "down", "head"]}
     assert {name: found[name] for name in wanted} == wanted
+
+
+def test_wide_attention_fits_a_card_with_little_shared_memory(compile_model, tmp_path):
+    path = tmp_path / "wide.fata"
+    path.write_text(shrunken("mha", heads=32, queries=16, positions=4096, head_dim=128))
+    source = compile_model(path, "--emit", "cuda", "--arch", "sm_89").stdout
+    assert b"typedef Flash<" in source
 
 
 def test_cache(compile_model, cache, tmp_path):
