@@ -4,6 +4,7 @@ import ctypes
 import os
 import threading
 import weakref
+from array import array
 from collections.abc import Sequence
 from ctypes import POINTER, byref, c_bool, c_char_p, c_int32, c_size_t, c_void_p
 from typing import Any
@@ -137,17 +138,14 @@ class Loop:
             library().fata_loop_run(self._handle, None, None)
             raise
 
-    def _record(self, step: int, produced: list[list[int]], writes_tokens: bool) -> None:
-        # A request that has ended repeats its last token.
-        for before, tokens in zip(produced, produced[1:], strict=False):
-            tokens[:] = (
-                old if new == IDLE else new for old, new in zip(before, tokens, strict=True)
-            )
+    def _record(self, step: int, produced: "array[int]", writes_tokens: bool) -> None:
+        """`produced` has each iteration's tokens in turn."""
+        count = len(produced) // len(self._tokens)
         with torch.inference_mode():
-            if writes_tokens and produced:
-                columns = torch.tensor(produced, device="cpu").T
-                self._tokens[:, step + 1 : step + 1 + len(produced)].copy_(columns)
-            self._step.fill_(step + len(produced))
+            if writes_tokens and count:
+                columns = torch.frombuffer(produced, dtype=torch.int64).view(count, -1).T
+                self._tokens[:, step + 1 : step + 1 + count].copy_(columns)
+            self._step.fill_(step + count)
 
     def run(
         self,
@@ -159,11 +157,14 @@ class Loop:
         writes_tokens: bool,
     ) -> int:
         """Goes on from `step`, at most until that is `end`. Returns the number of iterations."""
-        produced: list[list[int]] = []
+        # Filled while the device runs, so that little is left to do after it.
+        produced = array("q")
 
         def work(stop: threading.Event) -> None:
             def on_step(_user: object, tokens: Any) -> bool:
-                produced.append(tokens[: len(first)])
+                # A request that has ended repeats its last token.
+                pairs = zip(produced[-len(first) :] or first, tokens[: len(first)], strict=True)
+                produced.fromlist([old if new == IDLE else new for old, new in pairs])
                 return not stop.is_set()
 
             request = LoopRequest(
@@ -185,8 +186,8 @@ class Loop:
                     interruptible(work)
             finally:
                 # After Ctrl-C too, so that the next call goes on from there.
-                self._record(step, produced.copy(), writes_tokens)
-        return len(produced)
+                self._record(step, produced[:], writes_tokens)
+        return len(produced) // len(self._tokens)
 
     def trace(self) -> bytes:
         """Of the last iteration."""
