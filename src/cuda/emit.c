@@ -95,12 +95,20 @@ static bool uses(const mugraph *m, const kernel_tiling *tiling, unsigned kind) {
     return used;
 }
 
-static bool has_routed(const mugraph *m, const kernel_tiling *tiling) {
-    bool found = false;
-    for (int code = 0; code < m->codes.count; code++) {
-        found |= tiling->codes[code].loads.routed;
+typedef struct {
+    bool routes, transposed, ranking;
+} contraction_parts;
+
+static contraction_parts parts_used(const mugraph *m, const kernel_tiling *tiling) {
+    contraction_parts used = {0};
+    for (const code_tiling *t = tiling->codes; t < tiling->codes + m->codes.count; t++) {
+        if (t->kind == TILED_CONTRACTION) {
+            used.routes |= t->loads.routed;
+            used.transposed |= t->contraction.transposed;
+            used.ranking |= t->contraction.form.ranked != 0;
+        }
     }
-    return found;
+    return used;
 }
 
 static bool has_coded(const mugraph *m) {
@@ -119,6 +127,7 @@ static void emit_primitives(emitter *e, const plan *p, const kernel_tiling *tili
     if (m->launch.called) {
         emit_call_table(e, p, tiling);
     }
+    contraction_parts parts = parts_used(m, tiling);
     const struct {
         const char *name;
         bool needed;
@@ -136,7 +145,9 @@ static void emit_primitives(emitter *e, const plan *p, const kernel_tiling *tili
         {"sampler.h", !m->launch.called},
         {"teams.cuh", !m->launch.called},
         {"contraction.cuh", uses(m, tiling, TILED_CONTRACTION)},
-        {"routes.cuh", has_routed(m, tiling)},
+        {"routes.cuh", parts.routes},
+        {"transposed.cuh", parts.transposed},
+        {"ranking.cuh", parts.ranking},
         {"attention.cuh", uses(m, tiling, TILED_ATTENTION)},
         {"flash.cuh", uses(m, tiling, TILED_FLASH)},
     };
@@ -179,7 +190,8 @@ fata_status cuda_emit(const cuda_device *device, const plan *p, bool profile, st
          tiling.loaders, tiling_threads(&tiling, e.called));
     emit(&e, "#define CALLED %d\n#define CLUSTER %d\n#define HELD_WORDS %d", e.called,
          m->launch.cluster, tiling.held_words);
-    emit(&e, "#define ROUTED %d\n#define HURRIED %d", has_routed(m, &tiling), tiling.hurried);
+    emit(&e, "#define ROUTED %d\n#define HURRIED %d", parts_used(m, &tiling).routes,
+         tiling.hurried);
     emit(&e, "#define RANKS %d\n#define JITTER_NS %d", device->apart ? 1 : mugraph_ranks(m),
          device->jitter_ns);
     emit_primitives(&e, p, &tiling);

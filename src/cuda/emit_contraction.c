@@ -21,6 +21,10 @@ static void emit_type(emitter *e, const contraction_tiling *t) {
          matrix_type(e, t), e->block->extents[t->form.k], t->rows, t->panel, t->tiles,
          t->form.count, t->side_count, t->low_count, t->low_rows, t->common_values, t->tail,
          t->ahead);
+    if (t->transposed) {
+        emit(e, "typedef Transposed<P, %" PRId64 ", %d, %d, %d> T;", e->block->extents[t->form.k],
+             t->panel, t->tiles, t->form.count);
+    }
     if (t->form.route) {
         emit(e, "typedef Routes<P, %d, %d, %d, %d, %d> Q;", t->rows, t->pairs, t->form.count,
              t->outputs, t->side_count);
@@ -122,7 +126,7 @@ void emit_contraction_loads(emitter *e, const contraction_tiling *t) {
             low = TEXT(e, ", %s, %" PRId64, emit_matrix(e, t->low_matrices[m], index),
                        e->block->extents[index]);
         }
-        emit(e, "P::load%s(w, count, panel, %s%s);", t->transposed ? "_transposed" : "",
+        emit(e, "%s::load(w, count, panel, %s%s);", t->transposed ? "T" : "P",
              emit_matrix(e, form->weights[m], t->transposed ? form->k : form->n), low);
         if (m < t->low_count) {
             emit_close(e);
@@ -292,21 +296,21 @@ static void emit_epilogue(emitter *e, const contraction_form *form, const lane_l
         }
     }
     if (form->ranked) {
-        emit(e, "p.rank(u, %s, i%d);", emit_value(e, form->ranked), form->n);
+        emit(e, "ranking.add(u, %s, i%d);", emit_value(e, form->ranked), form->n);
     }
     emit_close(e);
     emit_close(e);
 }
 
 static void emit_best(emitter *e, const contraction_tiling *t) {
-    emit(e, "p.end_ranking();");
+    emit(e, "ranking.end();");
     emit_open(e, t->form.rows, "if (const int row = thread; row < %d)", t->rows);
     emit(e, "%s", define_indices(e, t->form.rows, "row"));
     for (int i = 0; i < e->block->stores.count; i++) {
         const store *s = &e->block->stores.at[i];
         if (!(s->domain & index_bit(t->form.n))) {
             bool place = block_expr(e->block, s->value)->op == OP_ARGMAX;
-            e->given[s->value] = place ? "P::best_place(row)" : "P::best_term(row)";
+            e->given[s->value] = place ? "ranking.place(row)" : "ranking.term(row)";
             emit_store(e, s, NULL);
         }
     }
@@ -352,7 +356,7 @@ static void emit_products(emitter *e, const contraction_tiling *t) {
     emit_close(e);
     emit(e, "%sw, count, panel);",
          t->form.route   ? "q.multiply(p, "
-         : t->transposed ? "P::multiply_transposed("
+         : t->transposed ? "T::multiply("
                          : "p.multiply(");
     emit_close(e);
     if (t->form.route) {
@@ -376,7 +380,7 @@ void emit_contraction(emitter *e, const contraction_tiling *t) {
                        t->stored_rows, t->stored_rows, define_indices(e, rows, "row"), form->n),
     };
     emit_type(e, t);
-    emit(e, "P p;%s", form->ranked ? "\nP::begin_ranking();" : "");
+    emit(e, "P p;%s", form->ranked ? TEXT(e, "\nRanking<P, %d> ranking;", t->rows) : "");
     if (form->route) {
         emit_routes(e, t);
     }

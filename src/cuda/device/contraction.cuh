@@ -40,7 +40,6 @@ struct Contraction {
     static constexpr int PANELS = (CHUNKS + PANEL - 1) / PANEL, BATCH = TILES * PIECES;
     static constexpr int WIDTH = CHUNK / CONSUMERS; // Columns that a lane gathers of a chunk.
     static constexpr int LOW_TILES = (LOW + PIECES - 1) / PIECES;
-    static constexpr int OUTPUTS = (ROWS * BATCH + CONSUMERS - 1) / CONSUMERS; // Of a thread.
 
     static constexpr int SLOTS = CHUNKS - (TAIL > 0); // Of a tile.
     static constexpr int AHEAD =
@@ -57,7 +56,7 @@ struct Contraction {
         float partial[WARPS][ROWS]
                      [(MATRICES * BATCH + LOWS * LOW_TILES * PIECES + 23) / 32 * 32 + 8];
         float sides[SIDES + 1][ROWS][WARPS];
-        u64 best[ROWS];
+        u64 best[ROWS]; // Of a Ranking.
         float common[COMMON + 2];
     };
     static_assert(sizeof(Scratch) <= SCRATCH_BYTES, "the host reserves too little scratch");
@@ -77,7 +76,6 @@ struct Contraction {
     Weights ahead[AHEAD + 1][AHEAD ? CHUNKS : 1];
     float staged;
     Fold_sum sides[SIDES + 1][ROWS];
-    u64 best[OUTPUTS] = {};
 
     static FN Scratch &scratch() {
         return *(Scratch *)shared().scratch;
@@ -194,6 +192,8 @@ struct Contraction {
         __syncwarp();
     }
 
+    // The products take their addresses from `w`, which reads no special register for them, and
+    // from a `thread` that their task has read anew: see thread_id().
     static FN Scratch &scratch(const Consumer &w) {
         return *(Scratch *)w.own.scratch;
     }
@@ -509,84 +509,6 @@ struct Contraction {
         }
     }
 
-    // Matrices [K, N] of 16-bit weights. A slot is four tiles by 32 columns of each warp. Lanes
-    // copy a tile's 16 bytes of each column to where one ldmatrix turns them into side A.
-    static FN void load_transposed(Loader &l, int count, int panel, const W *first, i64 pitch) {
-        const int own = lane_id() % TRANSPOSED_TILES, within = lane_id() / TRANSPOSED_TILES;
-        const u32 place = own * 512 + (within / 2 * 8 + within % 2) * 16;
-        for (int tile = 0; tile * PIECES < count; tile += TRANSPOSED_TILES) {
-            const bool wanted = (tile + own) * PIECES < count;
-#pragma unroll 1
-            for (int turn = 0; turn < chunks_in(panel) * WIDTH; turn++) {
-                if (!l.claim_slot()) {
-                    continue;
-                }
-                const int begin =
-                    (panel * PANEL + turn / WIDTH) * CHUNK + turn % WIDTH * 32 + within;
-#pragma unroll
-                for (int i = 0; i < WARPS * 4; i++) {
-                    const int k = begin + i / 4 * 32 * WIDTH + i % 4 * 8;
-                    const bool exists = wanted && (K % CHUNK == 0 || k < K);
-                    l.copy_or_zero(place + i / 4 * TRANSPOSED_TILES * 512 + i % 4 * 32,
-                                   exists ? first + k * pitch + (tile + own) * PIECES : first,
-                                   exists);
-                }
-                l.end_slot();
-            }
-        }
-    }
-
-    static FN void multiply_tiles(Consumer &w, int turn, float (&sums)[TRANSPOSED_TILES][QUADS]) {
-        uint2 x[QUADS];
-#pragma unroll
-        for (int quad = 0; quad < QUADS; quad++) {
-            x[quad] = Share::pairs_at(w, w.thread, quad, turn / WIDTH * CHUNK + turn % WIDTH * 32);
-        }
-        const u32 own =
-            shared_address(w.take_slot()) + warp_id() * TRANSPOSED_TILES * 512 + lane_id() * 16;
-#pragma unroll
-        for (int tile = 0; tile < TRANSPOSED_TILES; tile++) {
-            u32 words[4];
-            uint4 planes[Unpacker<W>::PLANES];
-            ::load_transposed(words, own + tile * 512);
-            w.note(words[0]);
-            const uint4 stored = make_uint4(words[0], words[1], words[2], words[3]);
-            Unpacker<W>::unpack8((const char *)&stored, true, planes);
-#pragma unroll
-            for (int quad = 0; quad < QUADS; quad++) {
-                float c[4] = {};
-#pragma unroll
-                for (const uint4 &a : planes) {
-                    mma(c, a.x, a.y, a.z, a.w, x[quad].x, x[quad].y);
-                }
-                sums[tile][quad] += c[0] + c[3];
-            }
-        }
-        w.release_slot();
-    }
-
-    static FN void multiply_transposed(Consumer &w, int count, int panel) {
-#pragma unroll 1
-        for (int matrix = 0; matrix < MATRICES; matrix++) {
-#pragma unroll 1
-            for (int first = 0; first * PIECES < count; first += TRANSPOSED_TILES) {
-                float sums[TRANSPOSED_TILES][QUADS];
-#pragma unroll
-                for (int tile = 0; tile < TRANSPOSED_TILES; tile++) {
-                    begin_tile(w, w.thread, matrix * TILES + first + tile, panel, sums[tile]);
-                }
-#pragma unroll 2
-                for (int turn = 0; turn < chunks_in(panel) * WIDTH; turn++) {
-                    multiply_tiles(w, turn, sums);
-                }
-#pragma unroll
-                for (int tile = 0; tile < TRANSPOSED_TILES; tile++) {
-                    end_tile(w, w.thread, matrix * TILES + first + tile, sums[tile], ~0u);
-                }
-            }
-        }
-    }
-
     // These are valid once the consumers have met.
     static FN float product(int matrix, int row, int output) {
         float total = 0;
@@ -622,39 +544,5 @@ struct Contraction {
             total += scratch().sides[which][row][warp];
         }
         return total;
-    }
-
-    // The argmax of each row over the block's outputs.
-    static FN void begin_ranking() {
-        static_assert(BATCH % 32 == 0 || ROWS == 1, "a warp's outputs must be of one row");
-        if (thread_id() < ROWS) {
-            scratch().best[thread_id()] = 0;
-        }
-    }
-
-    FN void rank(int u, float term, int place) {
-        best[u] = max(best[u], argmax_key(term, place));
-    }
-
-    FN void end_ranking() {
-#pragma unroll
-        for (int u = 0; u < OUTPUTS; u++) {
-            const u32 high = __reduce_max_sync(ALL_LANES, (u32)(best[u] >> 32));
-            const u32 low = __reduce_max_sync(ALL_LANES, best[u] >> 32 == high ? (u32)best[u] : 0);
-            const int row = (u * CONSUMERS + thread_id()) / BATCH;
-            if (lane_id() == 0 && row < ROWS) {
-                atomicMax(&scratch().best[row], (u64)high << 32 | low);
-            }
-        }
-        consumers_meet();
-    }
-
-    static FN float best_term(int row) {
-        const u32 key = (u32)(scratch().best[row] >> 32);
-        return __uint_as_float(key >> 31 ? key ^ 1u << 31 : ~key);
-    }
-
-    static FN int best_place(int row) {
-        return (int)~(u32)scratch().best[row];
     }
 };
