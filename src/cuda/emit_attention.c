@@ -82,7 +82,7 @@ void emit_attention_loads(emitter *e, const attention_tiling *t) {
     emit(e, "if (!w.gate()) return;\n#pragma unroll 1");
     emit_open(e, 0, "for (int item = 0; item < %d; item++)", t->items);
     bind_item(e, t);
-    emit(e, "#pragma unroll 1");
+    emit(e, "const bool few = %s;\n#pragma unroll 1", t->items == 1 ? "rounds == 1" : "false");
     emit_open(e, 0, "for (int round = 0; round < rounds; round += 32 / PIECES)");
     emit(e, "const int start = P::position(part, round, w.lane(), 0);");
     emit(e, "const int rows = op_clamp<int>(limit - start, 0, %d);", t->piece);
@@ -95,9 +95,9 @@ void emit_attention_loads(emitter *e, const attention_tiling *t) {
     emit_open(e, 0,
               "for (int giver = w.lane() %% PIECES; giver < min(32, (rounds - round) * PIECES); "
               "giver += PIECES)");
-    emit(e, "P::Keys::load<%" PRId64 ">(w, giver, p%d + %s, rows);", form->key.pitch, key->param,
-         keys);
-    emit(e, "P::Values::load<%" PRId64 ">(w, giver, p%d + %s, rows);", form->value.pitch,
+    emit(e, "P::Keys::load<%" PRId64 ">(w, giver, p%d + %s, rows, few);", form->key.pitch,
+         key->param, keys);
+    emit(e, "P::Values::load<%" PRId64 ">(w, giver, p%d + %s, rows, few);", form->value.pitch,
          value->param, values);
     emit_close(e);
     emit_close(e);

@@ -5,7 +5,18 @@
 #include "cuda/device/abi.h"
 #include "cuda/emit_tasks.h"
 
-static void open_rounds(emitter *e, const attention_form *form) {
+enum { MOST_UNROLLED_ROUNDS = 4 };
+
+/* Unrolled, the first round rescales nothing, and each round overlaps the next. */
+static void open_rounds(emitter *e, const attention_form *form, bool may_unroll) {
+    int64_t extent = e->block->extents[form->t];
+    int64_t positions = (int64_t)form->split->tile * form->split->parts;
+    if (may_unroll && !form->limit && extent % positions == 0 &&
+        extent / positions <= MOST_UNROLLED_ROUNDS) {
+        emit(e, "#pragma unroll");
+        emit_open(e, 0, "for (int round = 0; round < %" PRId64 "; round++)", extent / positions);
+        return;
+    }
     emit(e, "#pragma unroll 1");
     emit_open(e, 0, "for (int round = 0; round < P::rounds(part%d, limit); round++)", form->t);
 }
@@ -35,7 +46,7 @@ void emit_flash_loads(emitter *e, const flash_tiling *t) {
     emit_type(e, t);
     emit_gate(e, (expr_id[]){form->key.load, form->value.load}, 2);
     open_items(e, t);
-    open_rounds(e, form);
+    open_rounds(e, form, false);
     emit(e, "const int start = P::position(part%d, round, lane_id() %% PIECES, 0);", form->t);
     emit(e, "const int i%d = P::exists(start, limit) ? start : 0;", form->t);
     emit_bound(e, index_bit(form->t));
@@ -112,7 +123,7 @@ static void emit_rounds(emitter *e, const flash_tiling *t) {
     e->given[form->product] = "p.score(u)";
     e->given[t->key_sum] = t->key_sum ? "p.key_sum(u)" : NULL;
     emit_hoisted(e, form->score, scores.binds);
-    open_rounds(e, form);
+    open_rounds(e, form, true);
     /* A bias or a mask is on its way while the keys are multiplied. */
     fetch_set set = {0};
     fetch_add(e, &set, form->score, &scores);
@@ -161,4 +172,5 @@ void emit_flash(emitter *e, const flash_tiling *t) {
     emit_rounds(e, t);
     emit_results(e, t);
     emit_close(e);
+    emit(e, "let_stores_land();");
 }

@@ -314,13 +314,34 @@ void emit_terms(emitter *e, int index, int step) {
               e->block->extents[index], index, step);
 }
 
+static void emit_join(emitter *e, int team, int name) {
+    if (team > 1) {
+        emit(e, "join_team<%d>(fold%d);", team, name);
+    }
+}
+
+/* The terms of a merge are all at hand, so a first pass finds their top. */
+static const char *emit_top(emitter *e, const expr *x, const lane_loop *loop, int team) {
+    int name = e->names++;
+    emit(e, "Fold_max fold%d;", name);
+    emit_loop(e, loop);
+    emit(e, "if (live) fold%d.add(%s);", name, emit_value(e, x->args[ARG_TERM]));
+    emit_close(e);
+    emit_join(e, team, name);
+    return TEXT(e, "fold%d.result()", name);
+}
+
 static const char *emit_reducer(emitter *e, const expr *x) {
     int team = e->scope->by_lane ? 1 : e->team;
     const lane_loop *loop = e->scope->by_lane ? NULL : reducer_loop(e, x);
     emit_hoisted(e, x->args[ARG_TERM], index_bit(x->index));
     emit_hoisted(e, x->args[ARG_VALUE], index_bit(x->index));
     int name = e->names++;
-    emit(e, "Fold_%s fold%d;", op_table[x->op].name, name);
+    if (loop && x->op == OP_SOFTMAX && block_expr(e->block, x->args[ARG_TERM])->op == OP_LOAD) {
+        emit(e, "Fold_softmax_below fold%d = {%s};", name, emit_top(e, x, loop, team));
+    } else {
+        emit(e, "Fold_%s fold%d;", op_table[x->op].name, name);
+    }
     if (loop) {
         emit_loop(e, loop);
     } else if (e->scope->by_lane && is_short_reducer(e->block, x)) {
@@ -336,9 +357,7 @@ static const char *emit_reducer(emitter *e, const expr *x) {
     }
     emit(e, "if (live) fold%d.add(%s);", name, operands);
     emit_close(e);
-    if (team > 1) {
-        emit(e, "join_team<%d>(fold%d);", team, name);
-    }
+    emit_join(e, team, name);
     return TEXT(e, "fold%d.result()", name);
 }
 

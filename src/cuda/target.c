@@ -134,6 +134,7 @@ compile_target cuda_target(const cuda_device *device) {
                  .position_bytes = PIECE_BYTES,
                  .long_run = WARPS * PIECES,
                  .long_run_width = WIDEST_FLASH_ROW,
+                 .total_pitch = SECTOR_BYTES / EDGE_WORD_BYTES,
                  .thin_outputs = MOST_LOW_ROWS,
                  .copies_weights = true},
         .plan_loads = plan_loads,

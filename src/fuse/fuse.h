@@ -22,7 +22,9 @@ typedef struct {
     bool called;         /* As in launch_shape. */
     int chunk_rows;      /* Likewise. */
     int most_splits;     /* Of the positions of attention; 0 leaves it to the fuser. */
-    int thin_outputs;    /* The most of a product that can ride along with a wider one. */
+    /* Words from one split's total to the next in a model's step, or 0 if they are neighbours. */
+    int total_pitch;
+    int thin_outputs; /* The most of a product that can ride along with a wider one. */
 } fuse_target;
 
 /* `g` has passed graph_check. The result lives in `a`, and borrows the graph's names. */

@@ -245,7 +245,7 @@ static fata_status check_buffer(const plan *p, int at, const clocks *c, fata_err
     }
     for (int turn = 0; turn < b->tensors.count; turn++) {
         const mu_tensor *tensor = &p->mugraph->tensors.at[b->tensors.at[turn]];
-        if (shape_elements(&tensor->layout.shape) * EDGE_WORD_BYTES != b->size_bytes) {
+        if (!plan_buffer_suits(p, b, b->tensors.at[turn])) {
             return FAIL(err, FATA_INVALID, "%s does not rewrite every word of buffer %d",
                         tensor->name, at);
         }

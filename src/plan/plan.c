@@ -83,12 +83,19 @@ static void add_events(plan *p, arena *a, arena *scratch) {
     }
 }
 
+bool plan_buffer_suits(const plan *p, const buffer *b, int tensor) {
+    const tensor_layout *own = &p->mugraph->tensors.at[tensor].layout;
+    const tensor_layout *first = &p->mugraph->tensors.at[b->tensors.at[0]].layout;
+    return layout_elements(own) * EDGE_WORD_BYTES == b->size_bytes &&
+           shape_elements(&own->shape) == shape_elements(&first->shape);
+}
+
 static void place_edge(plan *p, const clocks *c, int tensor, arena *a) {
-    int64_t bytes = shape_elements(&p->mugraph->tensors.at[tensor].layout.shape) * EDGE_WORD_BYTES;
+    int64_t bytes = layout_elements(&p->mugraph->tensors.at[tensor].layout) * EDGE_WORD_BYTES;
     int at = 0;
     for (; at < p->buffers.count; at++) {
         const buffer *b = &p->buffers.at[at];
-        if (b->size_bytes == bytes && b->tensors.count < MAX_BUFFER_USES &&
+        if (plan_buffer_suits(p, b, tensor) && b->tensors.count < MAX_BUFFER_USES &&
             clocks_ordered(c, b->tensors.at[b->tensors.count - 1], tensor)) {
             break;
         }

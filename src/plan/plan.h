@@ -45,7 +45,7 @@ typedef struct {
     LIST(load) loads;
 } worker_list;
 
-/* Edges of one size take turns in a buffer, and each rewrites every word. */
+/* Edges that write the same words take turns in a buffer. */
 typedef struct {
     int64_t offset_bytes, size_bytes;
     id_list tensors; /* In turn. A tensor's place here gives its tag. */
@@ -87,6 +87,8 @@ void plan_print(const plan *p, strbuf *out);
 /* The error of a back end whose wait has run out. */
 fata_status plan_timed_out(const plan *p, int task_id, int limit_ms, fata_error *err);
 
+/* Whether the edge has the size and the spacing of the buffer's first. */
+bool plan_buffer_suits(const plan *p, const buffer *b, int tensor);
 /* An edge's place among the tensors of its buffer. */
 int plan_buffer_turn(const plan *p, int tensor);
 

@@ -104,9 +104,10 @@ static node_id project_heads(const builder *b, node_id x, const char *name, int 
 static node_id remember(const builder *b, node_id x, const char *name) {
     graph *g = b->graph;
     const decoder_sizes *z = &b->sizes;
-    node_id cache = graph_paged_state(
-        g, arena_printf(&b->sample->arena, "%s.%s", g->scope, name), DTYPE_BF16,
-        SHAPE(z->requests, z->positions, z->kv_heads, z->head_size), b->pages, z->page_length);
+    name = arena_printf(&b->sample->arena, "%s.%s", g->scope, name);
+    shape s = SHAPE(z->requests, z->positions, z->kv_heads, z->head_size);
+    node_id cache = b->pages ? graph_paged_state(g, name, DTYPE_BF16, s, b->pages, z->page_length)
+                             : graph_input(g, ROLE_STATE, name, DTYPE_BF16, s);
     sample_fill(b->sample, cache, 0, 1);
     return graph_gather(g, graph_append(g, cache, b->request, b->position, x), 0, b->request);
 }
@@ -155,8 +156,10 @@ static void build(builder *b) {
     node_id token = graph_step_input(g, STEP_TOKEN, z->rows);
     b->position = graph_step_input(g, STEP_POSITION, z->rows);
     b->request = graph_step_input(g, STEP_REQUEST, z->rows);
-    b->pages = sample_page_table(b->sample, "pages", z->requests,
-                                 (int)ceil_div(z->positions, z->page_length));
+    if (z->page_length) {
+        b->pages = sample_page_table(b->sample, "pages", z->requests,
+                                     (int)ceil_div(z->positions, z->page_length));
+    }
     b->cosines = angles(b, "cosines");
     b->sines = angles(b, "sines");
     node_id x = graph_gather(g, weight(b, "table", SHAPE(z->vocabulary, z->width), 0, 1), 0, token);

@@ -7,7 +7,8 @@
 typedef struct {
     int rows, layers, width, hidden, vocabulary;
     int kv_heads, group, head_size; /* The last is even. */
-    int requests, positions, page_length;
+    int requests, positions;
+    int page_length; /* Or 0 for caches as a PersistentKernel has them. */
     dtype weights;
     bool layer_norm;  /* And biases; else RMSNorm. */
     bool head_norms;  /* Of queries and keys. */

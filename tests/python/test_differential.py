@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 NO_DEVICE = 77
+FIRST_UNPAGED_SEED = 97
 OPERATORS_SEED = 99
 FIRST_RANDOM_SEED = 100
 
@@ -17,6 +18,7 @@ RANGES = [
     ("compile", OPERATORS_SEED, 6),
     ("cuda", 0, 6),
     ("cuda", 6, 6),
+    ("cuda", FIRST_UNPAGED_SEED, 2),
     ("cuda", OPERATORS_SEED, 1),
     ("cuda", FIRST_RANDOM_SEED, 12),
     ("cuda", FIRST_RANDOM_SEED + 12, 12),

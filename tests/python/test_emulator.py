@@ -28,7 +28,7 @@ def launch(emulate):
 
 @pytest.mark.parametrize(
     ("target", "order", "first", "count"),
-    [("", 0, 0, 1), ("ring=cp.async,sms=3", 1, 1, 1), ("", 2, 99, 4)],
+    [("", 0, 0, 1), ("ring=cp.async,sms=3", 1, 1, 1), ("", 1, 97, 1), ("", 2, 99, 4)],
 )
 def test_kernels_match_the_reference(build_dir, emulate, target, order, first, count):
     settings = {"FATA_CUDA_TARGET": target, "FATA_EMULATOR_SEED": str(order)}
@@ -60,8 +60,9 @@ def test_a_searched_random_program_matches_the_reference(build_dir, emulate):
     [
         (shrunken("rmsnorm_linear", width=203, outputs=43), "ring=cp.async,sms=2", "contraction"),
         (positions_first(batch=1, positions=150, heads=2, head_dim=16), "sms=4", "; cluster"),
+        (shrunken("gqa", heads=4, positions=256, head_dim=16), "sms=4", "2x1x2 by 64"),
     ],
-    ids=["rmsnorm_linear", "attention"],
+    ids=["rmsnorm_linear", "attention", "whole_rounds"],
 )
 def test_all_candidates_match_the_reference(build_dir, emulate, tmp_path, text, target, label):
     path = tmp_path / "program.fata"

@@ -1,6 +1,7 @@
 /* Runs seeded samples on a back end and compares them with the reference, or only compiles them for
- * an H100. Seeds below 99 give decoders, 99 every elementwise operator, and the rest random
- * graphs. The search modes run the search's candidates in place of the default fuser's kernels. */
+ * an H100. Seeds below 99 give decoders (97 and 98 with no pages), 99 every elementwise operator,
+ * and the rest random graphs. The search modes run the search's candidates in place of the default
+ * fuser's kernels. */
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -15,13 +16,25 @@
 #include "searched.h"
 #include "trial.h"
 
-enum { OPERATORS_SEED = 99, EXIT_USAGE = 2 };
+enum { UNPAGED_SEED = 97, OPERATORS_SEED = 99, EXIT_USAGE = 2 };
+
+/* Its rows lie apart. In the short one, a block of attention has one round. */
+static decoder_sizes unpaged_sizes(bool is_short) {
+    decoder_sizes sizes = small_decoder;
+    sizes.rows = sizes.layers = 1;
+    sizes.kv_heads = 2;
+    sizes.head_size = 128;
+    sizes.positions = is_short ? 100 : 5000;
+    sizes.page_length = 0;
+    return sizes;
+}
 
 static sample *sample_of(uint64_t seed) {
     if (seed >= OPERATORS_SEED) {
         return seed == OPERATORS_SEED ? sample_operators(seed) : sample_random(seed);
     }
-    decoder_sizes sizes = decoder_sizes_of(seed);
+    decoder_sizes sizes =
+        seed < UNPAGED_SEED ? decoder_sizes_of(seed) : unpaged_sizes(seed == UNPAGED_SEED);
     return sample_decoder(&sizes, seed);
 }
 

@@ -18,6 +18,10 @@ enum {
     MAX_WORKERS = 256, /* Of a rank. */
     MOST_RANKS = 8,
 
+    /* Of L2. A sector is the least that it moves. */
+    LINE_BYTES = 128,
+    SECTOR_BYTES = 32,
+
     /* A slot of the ring holds eight pieces. The pad keeps them off each other's banks. */
     PIECES = 8,
     PIECE_BYTES = 2048,

@@ -14,11 +14,17 @@ template <int PITCH, int FRESH, int TILE> struct __align__(16) Cache {
     bf16 fresh[FRESH + 1][PITCH];
     int2 places[FRESH + 1]; // Request and position, or a position of -1.
 
-    // Takes the piece that lane `giver` names.
-    template <i64 APART> static FN void load(Loader & l, int giver, const bf16 *from, int rows) {
-        l.load_rows<TILE, ROW_BYTES, APART * sizeof(bf16)>(
-            (void *)__shfl_sync(ALL_LANES, (u64)from, giver), __shfl_sync(ALL_LANES, rows, giver),
-            PIECE_PITCH);
+    // Takes the piece that lane `giver` names. With `few`, the task has no other round.
+    template <i64 APART>
+    static FN void load(Loader & l, int giver, const bf16 *from, int rows, bool few) {
+        constexpr i64 APART_BYTES = APART * sizeof(bf16);
+        from = (bf16 *)__shfl_sync(ALL_LANES, (u64)from, giver);
+        rows = __shfl_sync(ALL_LANES, rows, giver);
+        if (BULK_COPY && !CALLED && APART != PITCH && few) {
+            l.order_rows<TILE, ROW_BYTES, APART_BYTES>(from, rows, PIECE_PITCH);
+        } else {
+            l.load_rows<TILE, ROW_BYTES, APART_BYTES>(from, rows, PIECE_PITCH);
+        }
     }
 
     // A bit for each fresh row of the request.

@@ -22,6 +22,12 @@ FN void renew_deadline(const call_args &call) {
     }
 }
 
+// Scratch is free again, and the plan's clocks count on every thread having ended the task.
+FN void end_task(const call_args &call) {
+    consumers_meet();
+    renew_deadline(call);
+}
+
 FN void pass_fence(const call_args &call, u32 passed) {
     if (threadIdx.x == 0) {
         arrive(&call.head.control->arrivals);
@@ -31,6 +37,7 @@ FN void pass_fence(const call_args &call, u32 passed) {
 }
 
 FN void consume(const call_args &call) {
+    __builtin_assume(threadIdx.x < CONSUMERS);
     Consumer w;
     w.call = &call;
     w.workspace = call.head.workspace;
@@ -48,25 +55,27 @@ FN void consume(const call_args &call) {
         if (kernel_rows[kernel].fenced) {
             pass_fence(call, fences++);
         }
+        // Nothing follows a thread's last task, so that the launch ends as soon as its stores do.
         for_each_task(w, [&](int code, int block) {
             run_task(w, code, block);
-            consumers_meet();
-            renew_deadline(call);
+            if (kernel_rows[kernel].blocks > BLOCKS) {
+                end_task(call);
+            }
         });
+        if (kernel + 1 < KERNELS) {
+            end_task(call);
+        }
+        if (POLLS && kernel == 0 && threadIdx.x == 0) {
+            *calls = epoch + 1;
+        }
         stuck = !stuck && shared().aborted ? kernel + 1 : stuck;
 #if CLUSTER
         cluster_meet(kernel + 1 < KERNELS);
 #endif
     }
-    consumers_meet();
-    if (threadIdx.x == 0) {
-        shared().finished = 1;
-        if (POLLS) {
-            *calls = epoch + 1;
-        }
-        if (stuck) {
-            *(volatile int *)call.head.fault = stuck;
-        }
+    shared().finished = 1;
+    if (stuck) {
+        *(volatile int *)call.head.fault = stuck;
     }
 }
 

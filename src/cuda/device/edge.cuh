@@ -83,9 +83,20 @@ FN u32 staleness(const Words<T, N> (&fetched)[COUNT], E e) {
 
 FN bool poll_again(u32 differences) {
     dawdle();
+    if constexpr (CALLED) {
+        return (differences & 0xffu) && !gives_up();
+    }
     // A model looks at its abort word while the fetch is under way, and not after it.
-    const bool aborted = !CALLED && gives_up();
-    return (differences & 0xffu) && !(CALLED ? gives_up() : aborted);
+    const bool aborted = gives_up();
+    return (differences & 0xffu) && !aborted;
+}
+
+// Follows stores that all blocks make at about the same time, and then poll. A poll that comes
+// before its words costs far more than this wait.
+FN void let_stores_land() {
+    constexpr u32 CYCLES = 300;
+    for (const u32 began = clock(); CALLED && !CLUSTER && (u32)clock() - began < CYCLES;) {
+    }
 }
 
 // One word by itself, for loads that cannot be fetched ahead.

@@ -99,6 +99,26 @@ struct Fold_softmax {
     }
 };
 
+// The same where the top is known, so that no exponential waits for another.
+struct Fold_softmax_below {
+    float top, total = 0, weighted = 0;
+
+    FN void add(float term, float value, int) {
+        const float weight = __expf(term - softmax_shift(top));
+        total += weight;
+        weighted += weight * value;
+    }
+
+    FN void join(int distance) {
+        total += from_partner(total, distance);
+        weighted += from_partner(weighted, distance);
+    }
+
+    FN float result() const {
+        return weighted * softmax_scale(total);
+    }
+};
+
 struct Fold_logsumexp : Fold_softmax {
     FN float result() const {
         return top + __logf(total);

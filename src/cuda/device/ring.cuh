@@ -44,16 +44,21 @@ FN bool phase_ended(u64 *barrier, u32 phase) {
     "cp.async.cg.shared.global.L2::cache_hint " operands ", " policy ";"
 #endif
 
-// Within a warp these would run one after the other, so the warps share them.
+template <int COUNT> FN void barrier_init(u64 *barrier) {
+    asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(barrier)), "n"(COUNT));
+}
+
+// Within a warp these would run one after the other, so the warps share them. The shuffle shows the
+// compiler that the lanes agree, which saves it a loop over them.
 FN void ring_init() {
     shared().address = shared_address(&shared());
-    for (int slot = warp_id(); slot < RING_SLOTS && lane_id() == 0; slot += THREADS / 32) {
-        asm volatile(
-            "mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(&shared().full[slot])),
-            "n"(BULK_COPY ? 1 : 32));
-        asm volatile(
-            "mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(&shared().empty[slot])),
-            "n"((int)WARPS));
+    const int warp = __shfl_sync(ALL_LANES, warp_id(), 0);
+#pragma unroll
+    for (int first = 0; first < RING_SLOTS; first += THREADS / 32) {
+        if (const int slot = first + warp; lane_id() == 0 && slot < RING_SLOTS) {
+            barrier_init<BULK_COPY ? 1 : 32>(&shared().full[slot]);
+            barrier_init<WARPS>(&shared().empty[slot]);
+        }
     }
 #if BULK_COPY
     asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
@@ -137,6 +142,7 @@ struct Consumer : Walker {
 struct Loader : Walker {
     int step = 0, opened_step = -1;
     bool leaving = false;
+    bool starting = CALLED; // A call has nothing to do until its first copies land.
     bool hurries = false; // Its task has twice the bytes of most, and so takes twice the bandwidth.
     u64 policy;
 
@@ -183,6 +189,10 @@ struct Loader : Walker {
         if (!owns(ring.slot)) {
             ring.advance();
             return false;
+        }
+        if (starting) {
+            starting = false;
+            return !leaving;
         }
         // Deep queues in the memory system would delay the words that cross SMs.
         return wait([&] { return landed(HURRIED && hurries ? HURRIED : IN_FLIGHT); }) &&
@@ -292,12 +302,41 @@ struct Loader : Walker {
         }
     }
 
-    // Shared memory must outlive the copies into it.
+    // The same for a task's only slots, where lane i gives piece i % PIECES. These load while other
+    // tasks hand over, and the lanes' copies would slow that. So each row gets an order after all,
+    // and L2 fetches the rows while the orders are given.
+    template <int MOST_ROWS, int ROW_BYTES, i64 APART_BYTES>
+    FN void order_rows(const void *from, int rows, u32 pitch_bytes) {
+        if (claim_slot()) {
+#pragma unroll
+            for (int first = 0; first < MOST_ROWS; first += 32 / PIECES) {
+                const int row = first + lane() / PIECES;
+#pragma unroll
+                for (int at = 0; at < ROW_BYTES && row < rows; at += LINE_BYTES) {
+                    asm volatile(
+                        "prefetch.global.L2 [%0];" ::"l"((u64)from + row * APART_BYTES + at));
+                }
+            }
+            expect(lane() < PIECES ? rows * ROW_BYTES : 0);
+#pragma unroll
+            for (int first = 0; first < MOST_ROWS; first += 32 / PIECES) {
+                if (const int row = first + lane() / PIECES; row < rows) {
+                    copy(lane() % PIECES * pitch_bytes + row * ROW_BYTES,
+                         (u64)from + row * APART_BYTES, ROW_BYTES);
+                }
+            }
+            end_slot();
+        }
+    }
+
+    // Shared memory must outlive the copies into it. Each lane watches one slot.
     FN void drain(int timeout_ms) const {
         const u64 deadline_ns = now_ns() + timeout_ms * 1000000ull;
-        for (u32 back = 1; back <= RING_SLOTS; back++) {
-            while (owns(ring.slot + RING_SLOTS - back) && !landed(back) && now_ns() < deadline_ns) {
-            }
+        const u32 back = lane() + 1;
+        static_assert(RING_SLOTS <= 32, "a slot has no lane");
+        while (back <= RING_SLOTS && owns(ring.slot + RING_SLOTS - back) && !landed(back) &&
+               now_ns() < deadline_ns) {
         }
+        __syncwarp();
     }
 };
