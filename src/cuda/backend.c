@@ -1,4 +1,4 @@
-/* A GPU as a back end: its context and its memory. */
+/* A GPU as a back end: opening it, its memory, and the table of its calls. */
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>

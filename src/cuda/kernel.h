@@ -1,43 +1,10 @@
-/* What the two kinds of program on a GPU share: the back end, the compiled kernel, and timing. */
+/* A plan's compiled kernel on a GPU. */
 #ifndef FATA_CUDA_KERNEL_H
 #define FATA_CUDA_KERNEL_H
 
-#include "base/pool.h"
-#include "cuda/cuda.h"
-#include "cuda/driver.h"
+#include "cuda/context.h"
 
-typedef struct {
-    backend base;
-    const driver *cu;
-    cuda_device device;
-    int handle;
-    void *context, *stream;
-    void *tools;   /* The module of device/tools.cuh, once it is needed. */
-    char *staging; /* Of upload.c, likewise. */
-    pool *stagers;
-    void *nccl;  /* Among processes, the communicator if there is one; or else... */
-    char *relay; /* ...pinned memory that messages pass through. */
-    int64_t relay_bytes;
-} cuda_backend;
-
-static inline cuda_backend *cuda_rank(const backend *first, int rank) {
-    return (cuda_backend *)first->ranks[rank];
-}
-
-/* How many of the plan's ranks are in this process. */
-static inline int cuda_own_ranks(const backend *b, const plan *p) {
-    return b->processes.count ? 1 : mugraph_ranks(p->mugraph);
-}
-
-/* Makes the GPU current on this thread. */
-fata_status cuda_enter(const cuda_backend *gpu, fata_error *err);
-/* Checks a call that queued work, and then waits for that work. */
-fata_status cuda_finish(const cuda_backend *gpu, int result, const char *doing, fata_error *err);
-/* Compiles a source, or takes it from the cache, and loads it. */
-fata_status cuda_load_module(const cuda_backend *gpu, const char *source, void **module,
-                             fata_error *err);
-
-/* The first member of both kinds of program. */
+/* The first member of every kind of program. A chunk uses only the first three fields. */
 typedef struct {
     cuda_backend *gpu;
     const plan *plan;
@@ -51,15 +18,5 @@ fata_status cuda_kernel_load(cuda_kernel *k, bool profile, fata_error *err);
 void cuda_kernel_unload(cuda_kernel *k);
 /* As `prepare` of backend_calls. */
 void cuda_kernel_prepare(const backend *b, const plan *p);
-
-/* Queues one launch on the back end's stream, and returns the driver's result. */
-typedef int (*launch_fn)(void *user, int ordinal);
-
-/* Captures `count` launches as a CUDA graph. */
-fata_status cuda_capture(const cuda_backend *gpu, launch_fn launch, void *user, int count,
-                         void **instance, fata_error *err);
-/* The median time of a launch, over at most 16 runs. */
-fata_status cuda_time(const cuda_backend *gpu, launch_fn launch, void *user, int runs, double *ms,
-                      fata_error *err);
 
 #endif

@@ -2,7 +2,7 @@
 #ifndef FATA_CUDA_LINK_H
 #define FATA_CUDA_LINK_H
 
-#include "cuda/kernel.h"
+#include "cuda/context.h"
 #include "plan/traffic.h"
 
 /* Chooses the ways. NCCL needs `distinct` GPUs. */

@@ -2,7 +2,7 @@
 #ifndef FATA_CUDA_TOOLS_H
 #define FATA_CUDA_TOOLS_H
 
-#include "cuda/kernel.h"
+#include "cuda/context.h"
 
 fata_status cuda_randomize(backend *b, void *to, const random_fill *fill, fata_error *err);
 fata_status cuda_read_bandwidth(backend *b, double *bytes_per_second, fata_error *err);

@@ -3,7 +3,7 @@
 #ifndef FATA_CUDA_UPLOAD_H
 #define FATA_CUDA_UPLOAD_H
 
-#include "cuda/kernel.h"
+#include "cuda/context.h"
 
 fata_status cuda_upload(backend *b, void *to, const void *from, int64_t bytes, fata_error *err);
 void cuda_upload_close(cuda_backend *gpu);

@@ -4,7 +4,7 @@
 #include "base/util.h"
 #include "compile/compile.h"
 #include "cpu/cpu.h"
-#include "cuda/kernel.h"
+#include "cuda/context.h"
 #include "cuda/nccl.h"
 #include "fuse/merge.h"
 #include "fuse/shard.h"
