@@ -132,7 +132,7 @@ static fata_status follow_peers(const cuda_chunk *first, int k, fata_error *err)
     const plan *pl = first->kernel.plan;
     const mu_kernel *kernel = &pl->mugraph->kernels.at[k];
     int count = first->rank_count;
-    bool fences = pl->fenced[kernel->stage] && k > 0 && kernel[-1].stage != kernel->stage;
+    bool fences = plan_fence_before(pl, k);
     for (int pair = 0; pair < count * count && fences; pair++) {
         TRY(follow(first->ranks[pair / count], first->ranks[pair % count], err));
     }

@@ -51,6 +51,10 @@ int driver_version(void) {
     return loaded.usable ? loaded.version : 0;
 }
 
+int driver_newest_major(void) {
+    return driver_version() ? driver_version() / 1000 : INT32_MAX;
+}
+
 fata_status driver_get(const driver **out, fata_error *err) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     *out = &loaded.calls;

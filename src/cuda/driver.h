@@ -106,6 +106,8 @@ fata_status driver_get(const driver **out, fata_error *err);
 
 /* CUDA's version as 13000, or 0 without a driver. */
 int driver_version(void);
+/* The newest major version of CUDA whose cubins the driver can load. Without a driver, any. */
+int driver_newest_major(void);
 
 /* Turns a call's result into a status. `doing` completes "cannot ...". */
 fata_status driver_check(int result, const char *doing, fata_error *err);

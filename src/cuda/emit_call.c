@@ -18,15 +18,10 @@ bool call_polls(const plan *p) {
     return p->mugraph->stage_count > 1 && !p->mugraph->launch.cluster;
 }
 
-static bool is_fenced(const plan *p, int k) {
-    const mu_kernel *kernel = &p->mugraph->kernels.at[k];
-    return k > 0 && kernel->stage != kernel[-1].stage && p->fenced[kernel->stage];
-}
-
 int call_fences(const plan *p) {
     int fences = 0;
     for (int k = 0; k < p->mugraph->kernels.count; k++) {
-        fences += is_fenced(p, k);
+        fences += plan_fence_before(p, k);
     }
     return fences;
 }
@@ -63,7 +58,7 @@ void emit_call_table(emitter *e, const plan *p, const kernel_tiling *tiling) {
     for (int k = 0; k < m->kernels.count; k++) {
         const mu_kernel *kernel = &m->kernels.at[k];
         emit(e, "    {%d, %d, %d, %s, {%s}},", kernel->code, p->tasks.at[p->first_task[k]].worker,
-             block_count(m->codes.at[kernel->code]), is_fenced(p, k) ? "true" : "false",
+             block_count(m->codes.at[kernel->code]), plan_fence_before(p, k) ? "true" : "false",
              list_words(e, p, kernel));
     }
     emit(e, "};");

@@ -80,8 +80,7 @@ struct gemm_library {
 static void load_once(void) {
 #define CUBLAS_SYMBOL(field, symbol, ...) {symbol, offsetof(cublas_calls, field)},
     static const library_symbol symbols[] = {CUBLAS_CALLS(CUBLAS_SYMBOL)};
-    void *library =
-        library_open("cublasLt", driver_version() ? driver_version() / 1000 : INT32_MAX);
+    void *library = library_open("cublasLt", driver_newest_major());
     if (library && !library_bind(library, symbols, COUNT_OF(symbols), &loaded.calls)) {
         loaded.path = library_path(library);
     }

@@ -40,8 +40,7 @@ static struct {
 static void load_once(void) {
 #define NVRTC_SYMBOL(field, symbol, ...) {symbol, offsetof(nvrtc_calls, field)},
     static const library_symbol symbols[] = {NVRTC_CALLS(NVRTC_SYMBOL)};
-    /* A driver cannot load the cubins of a newer major version. */
-    void *library = library_open("nvrtc", driver_version() ? driver_version() / 1000 : INT32_MAX);
+    void *library = library_open("nvrtc", driver_newest_major());
     if (!library) {
         return;
     }

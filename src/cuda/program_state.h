@@ -23,7 +23,7 @@ typedef struct cuda_program {
 } cuda_program;
 
 static inline int program_workers(const cuda_program *p) {
-    return p->kernel.plan->worker_count / mugraph_ranks(p->kernel.plan->mugraph);
+    return plan_rank_workers(p->kernel.plan);
 }
 
 /* Sets the control block as it is before the first step. */

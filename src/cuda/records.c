@@ -93,7 +93,7 @@ record_table records_build(const plan *p, int rank, void *const *addresses, int 
     }
     int64_t most = 2 * (int64_t)p->tasks.count + (int64_t)barriers * p->worker_count + 1;
     builder b = {.plan = p, .addresses = addresses, .record_words = record_words};
-    b.workers = p->worker_count / mugraph_ranks(p->mugraph);
+    b.workers = plan_rank_workers(p);
     b.first_worker = rank * b.workers;
     b.table = (record_table){
         .words = ARENA_NEW(a, uint32_t, most * record_words),

@@ -96,4 +96,14 @@ static inline const mu_kernel *plan_kernel(const plan *p, int task_id) {
     return &p->mugraph->kernels.at[p->tasks.at[task_id].kernel];
 }
 
+static inline int plan_rank_workers(const plan *p) {
+    return p->worker_count / mugraph_ranks(p->mugraph);
+}
+
+/* Whether kernel `k` is the first of a fenced stage. */
+static inline bool plan_fence_before(const plan *p, int k) {
+    const mu_kernel *kernel = &p->mugraph->kernels.at[k];
+    return k > 0 && kernel->stage != kernel[-1].stage && p->fenced[kernel->stage];
+}
+
 #endif
