@@ -1,5 +1,5 @@
-/* The CUDA back end: a plan becomes one persistent kernel. Only cuda_open needs a GPU, and only
- * compiling needs NVRTC. */
+/* The CUDA back end: a plan becomes one kernel, or a chunk's plan several. Emitting needs nothing,
+ * and compiling needs NVRTC but no GPU. */
 #ifndef FATA_CUDA_CUDA_H
 #define FATA_CUDA_CUDA_H
 

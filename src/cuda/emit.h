@@ -10,7 +10,7 @@ void note_operators(const block_graph *b, bool *used);
 void emit_operators(emitter *e, const bool *used);
 void emit_heading(emitter *e, int code, const char *kernel);
 
-/* The kernels of device/tools.cuh. */
+/* The kernels of device/tools.cuh and device/coding.cuh. */
 void cuda_emit_tools(strbuf *source);
 
 #endif

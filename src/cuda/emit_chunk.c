@@ -1,4 +1,4 @@
-/* The generated kernels of a chunk: glue, and what surrounds the products of attention. */
+/* The generated kernels of a chunk: glue, and what surrounds the Causal and Grouped primitives. */
 #include <inttypes.h>
 
 #include "base/util.h"

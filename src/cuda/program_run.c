@@ -16,7 +16,8 @@ enum {
     LOOKS_BETWEEN_QUERIES = 64,
 };
 
-/* A cooperative launch fails where the blocks could not all run at once, and so cannot hang. */
+/* A cooperative launch fails where the blocks could not all run at once, and so cannot hang.
+ * Samplers wait for each other too, under the test for `logits` in sampled_rows. */
 int program_launch(void *user, int which) {
     const cuda_program *p = user;
     launch_args args = p->args;

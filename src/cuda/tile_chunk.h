@@ -52,7 +52,7 @@ fata_status tile_chunk(const cuda_device *device, const mugraph *m, arena *a, ch
 /* The grid of a generated kernel, for the chunk's first `rows` rows. */
 int64_t chunk_blocks(const chunk_code *code, int rows);
 
-/* emit_chunk.c: a kernel named chunk_bN for each code N that is no product. */
+/* emit_chunk.c: a kernel named chunk_bN for each code N that is not CHUNK_GEMM. */
 void emit_chunk(const chunk_tiling *t, strbuf *source);
 
 #endif

@@ -71,7 +71,7 @@ typedef struct {
 typedef struct {
     int workers;    /* Of one rank. */
     int ring_slots; /* 0 without a ring. */
-    /* One for each block graph, or NULL: `slots` and `gated` of its tasks; 0 slots if none. */
+    /* One for each block graph, or NULL: its tasks' load, but for `task`; 0 slots if none. */
     const load *loads;
 } plan_target;
 
