@@ -18,6 +18,7 @@ typedef struct {
     void *nccl;  /* Among processes, the communicator if there is one; or else... */
     char *relay; /* ...pinned memory that messages pass through. */
     int64_t relay_bytes;
+    char nccl_failure[160]; /* Why NCCL failed to start; or empty. */
 } cuda_backend;
 
 static inline cuda_backend *cuda_rank(const backend *first, int rank) {

@@ -1,5 +1,6 @@
 #include "cuda/link.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 
 #include "base/util.h"
@@ -64,6 +65,7 @@ typedef struct {
     cuda_backend gpu; /* A copy, since this may outlive the back end. */
     char *memory;
     bool connected;
+    fata_error failure; /* Stays empty if only other ranks failed. */
 } nccl_start;
 
 /* NCCL connects two ranks in their first send. */
@@ -79,11 +81,24 @@ static void *start_nccl(void *user) {
         }
     }
     cuda_enter(gpu, NULL);
-    bool opened = nccl_open(processes, &gpu->nccl, NULL) == FATA_OK;
-    s->connected = peers_all(processes, &opened, NULL) == FATA_OK && opened &&
-                   nccl_queue(gpu->nccl, greetings, count, gpu->stream, NULL) == FATA_OK &&
-                   cuda_finish(gpu, 0, PASSING, NULL) == FATA_OK;
+    bool opened = nccl_open(processes, &gpu->nccl, &s->failure) == FATA_OK;
+    s->connected = peers_all(processes, &opened, &s->failure) == FATA_OK && opened &&
+                   nccl_queue(gpu->nccl, greetings, count, gpu->stream, &s->failure) == FATA_OK &&
+                   cuda_finish(gpu, 0, PASSING, &s->failure) == FATA_OK;
     return NULL;
+}
+
+/* Only rank 0 is heard, so every rank takes the reason of the first that has one. */
+static fata_status share_failure(cuda_backend *gpu, const fata_error *own, fata_error *err) {
+    fata_error all[MAX_RANKS];
+    TRY(peers_gather(&gpu->base.processes, own, sizeof *own, all, err));
+    for (int rank = 0; rank < gpu->base.processes.count && !*gpu->nccl_failure; rank++) {
+        if (*all[rank].message) {
+            snprintf(gpu->nccl_failure, sizeof gpu->nccl_failure, "rank %d: %.140s", rank,
+                     all[rank].message);
+        }
+    }
+    return FATA_OK;
 }
 
 /* If it fails on any rank, all do without. */
@@ -99,6 +114,7 @@ static fata_status try_nccl(cuda_backend *gpu, fata_error *err) {
         gpu->nccl = s->gpu.nccl;
     } else {
         nccl_close(s->gpu.nccl);
+        status = status == FATA_OK ? share_failure(gpu, &s->failure, err) : status;
     }
     b->calls->release(b, memory);
     free(s);

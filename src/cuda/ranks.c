@@ -63,6 +63,11 @@ static void describe(cuda_backend *gpu) {
     snprintf(b->description + length, sizeof b->description - length, "; %d ranks of %d SMs%s%s",
              b->rank_count, gpu->device.workers, b->processes.count ? ", over " : "",
              b->processes.count ? link_name(gpu) : "");
+    if (*gpu->nccl_failure) {
+        length = strlen(b->description);
+        snprintf(b->description + length, sizeof b->description - length, " (%s)",
+                 gpu->nccl_failure);
+    }
 }
 
 static fata_status connect_ranks(backend *first, fata_error *err) {

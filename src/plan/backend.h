@@ -127,7 +127,7 @@ struct backend {
      * its own rank's memory. */
     peers processes;
     int64_t least_share_bytes; /* Of the memory that each process had free at first. */
-    char description[160];
+    char description[320];
 };
 
 /* Makes this back end one rank of these. */

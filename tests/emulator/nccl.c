@@ -1,4 +1,5 @@
 /* Stands in for the part of NCCL that Fata uses, over a channel of MPI's. */
+#include <stdlib.h>
 #include <string.h>
 
 #include "base/mpi.h"
@@ -33,6 +34,8 @@ API int ncclCommInitRank(void **out, int count, unique_id id, int rank) {
     *out = &channel;
     bool right = mpi_join(&own_rank, &own_count, &channel, NULL) == FATA_OK && own_rank == rank &&
                  own_count == count && memcmp(&id, &ID, sizeof id) == 0;
+    const char *failing = getenv("FATA_EMULATOR_NCCL_FAILS");
+    right &= !(failing && *failing && strtol(failing, NULL, 10) == rank);
     return right ? 0 : INVALID_USAGE;
 }
 

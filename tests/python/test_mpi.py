@@ -95,6 +95,16 @@ def test_every_link_gives_the_same_bits_on_the_emulated_gpu(build_dir, emulate, 
     assert replies[0] == replies[1] == replies[2] and len(replies[0]) == 4
 
 
+@pytest.mark.parametrize(("rank", "ipc", "link"), [(0, "1", "CUDA IPC"), (1, "0", "MPI")])
+def test_the_emulated_gpu_says_why_nccl_failed(build_dir, emulate, tmp_path, rank, ipc, link):
+    settings = {"FATA_EMULATOR_DEVICES": "2", "FATA_EMULATOR_SMS": "2", "FATA_EMULATOR_IPC": ipc}
+    run = under_mpirun(2, emulate, FATA_EMULATOR_NCCL_FAILS=str(rank), **settings)
+    model = f"random:{write_checkpoint(tmp_path, SMALL) / 'config.json'}"
+    result = run(build_dir / "fata", "run", model, "--raw", "-p", "A", "-n", 2, "--json")
+    assert result.returncode == 0, result.stderr
+    assert f"over {link} (rank {rank}: NCCL cannot join the ranks: invalid usage)" in result.stderr
+
+
 def test_persistent_kernels(device, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).resolve().parents[2] / "python"))
