@@ -1,5 +1,7 @@
 """Checks a call's tensors against a graph, and keeps a compiled program for each layout."""
 
+import os
+import threading
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -11,6 +13,11 @@ from fata._library import InvalidError
 from fata._program import Program
 
 Opener = Callable[[str, str], tuple[Program, Callable[[], None]]]
+
+# Kept apart from the binders, since a lock cannot be copied, and a forked child must not inherit
+# one that another thread holds.
+_compiling: "weakref.WeakKeyDictionary[Binder, threading.Lock]" = weakref.WeakKeyDictionary()
+os.register_at_fork(after_in_child=_compiling.clear)
 
 
 @dataclass(frozen=True)
@@ -75,6 +82,13 @@ class Binder:
                 f"input {place} is appended to, so it must be row-major and aligned to 16 bytes"
             )
 
+    def _compile(self, device: str, orders: tuple[Order, ...], opener: Opener) -> None:
+        with _compiling.setdefault(self, threading.Lock()):
+            if (device, orders) not in self._programs:
+                self._programs[device, orders], close = opener(self._builder.text(orders), device)
+                # At exit the driver may be gone.
+                weakref.finalize(self, close).atexit = False
+
     def bind(self, given: Sequence[Given], opener: Opener = open_on_cpu) -> Binding:
         self._check(given)
         builder = self._builder
@@ -82,9 +96,7 @@ class Binder:
         orders = tuple(o or port.order for o, port in zip(found, builder.inputs, strict=True))
         device = given[0].device if given else "cpu"
         if (device, orders) not in self._programs:
-            self._programs[device, orders], close = opener(builder.text(orders), device)
-            # At exit the driver may be gone.
-            weakref.finalize(self, close).atexit = False
+            self._compile(device, orders, opener)
         inputs = [
             Dense(port.value.dims, strides_of(port.value.dims, order), port.value.dtype)
             for port, order in zip(builder.inputs, orders, strict=True)

@@ -94,7 +94,8 @@ class KernelGraph(Operators):
         """Returns new tensors of the inputs' kind and device. On a GPU it queues one kernel on the
         stream, by default PyTorch's current one. A graph's launches must not overlap."""
         if self._caller is None:
-            self._caller = Caller(self._builder)
+            caller = Caller(self._builder)
+            self._caller = self._caller or caller  # Another thread may have been faster.
         return self._caller(inputs, stream)
 
     def superoptimize(

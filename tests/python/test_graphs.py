@@ -1,5 +1,6 @@
 """Kernel graphs of the Python package, against PyTorch. `-k cuda` selects the GPU's tests."""
 
+import copy
 import gc
 import json
 import math
@@ -9,6 +10,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import threading
 import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -266,6 +268,67 @@ def test_threads_may_share_a_graph():
     graph = product(xs[0], w)
     with ThreadPoolExecutor(4) as pool:
         assert_near(torch.stack(list(pool.map(lambda x: graph([x, w])[0], xs))), xs @ w)
+
+
+@pytest.fixture
+def compiles(monkeypatch):
+    """The programs that are opened. Each is slow enough for other threads to come by."""
+    seen = []
+    begin = _program.Program.__init__
+
+    def record(self, *rest):
+        seen.append(self)
+        time.sleep(0.2)
+        begin(self, *rest)
+
+    monkeypatch.setattr(_program.Program, "__init__", record)
+    return seen
+
+
+def test_threads_compile_a_first_call_once(compiles):
+    x = torch.randn(4, 4)
+    graph = product(x, x)
+    with ThreadPoolExecutor(4) as pool:
+        for (y,) in pool.map(graph, [[x, x], [x.numpy(), x.numpy()]] * 2):
+            assert_near(torch.as_tensor(y), x @ x)
+    assert len(compiles) == 1
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_child_does_not_wait_for_its_parents_compiler(monkeypatch):
+    x = np.eye(4, dtype=np.float32)
+    graph = product(*map(torch.from_numpy, (x, x)))
+    entered, forked = threading.Event(), threading.Event()
+    begin = _program.Program.__init__
+
+    def stall(self, *rest):
+        if not entered.is_set():
+            entered.set()
+            forked.wait()
+        begin(self, *rest)
+
+    monkeypatch.setattr(_program.Program, "__init__", stall)
+    with ThreadPoolExecutor(1) as pool:
+        first = pool.submit(graph, [x, x])
+        assert entered.wait(60)
+        if (child := os.fork()) == 0:
+            try:
+                signal.signal(signal.SIGALRM, signal.SIG_DFL)
+                signal.alarm(60)
+                os._exit(int((graph([x, x])[0] != x).any()))
+            finally:
+                os._exit(1)
+        forked.set()
+        assert (first.result()[0] == x).all()
+    assert os.waitpid(child, 0)[1] == 0
+
+
+def test_a_graph_can_be_copied_after_a_refused_call():
+    x = torch.randn(4, 4)
+    graph = product(x, x)
+    with pytest.raises(mi.InvalidError, match="there are 1 inputs"):
+        graph([x])
+    assert_near(copy.deepcopy(graph)([x, x])[0], x @ x)
 
 
 def test_a_graphs_programs_end_with_it(launches):
