@@ -275,9 +275,8 @@ void matcher_take(matcher *m, int32_t token) {
     m->work = 0;
     for (size_t i = 0; i < bytes.length && !m->failure; i++) {
         int end = m->thread_count;
-        if (!step(m, first, (unsigned char)bytes.at[i]) && !m->failure) {
-            m->failure = "the model gave no chance to any token that the format allows";
-        }
+        /* Only an end of sequence can fail to fit, and no mask follows that. */
+        step(m, first, (unsigned char)bytes.at[i]);
         first = end;
     }
     m->thread_count -= first;

@@ -399,6 +399,27 @@ def test_every_integer_within_the_bounds_can_come(serve):
         assert {n for reply in replies for n in json.loads(reply["text"])} == set(expected)
 
 
+def test_biases_cannot_ban_all_that_a_format_allows(build_dir, tmp_path):
+    def asking(bias):
+        return with_schema({"const": 7}) | {"logit_bias": dict.fromkeys(map(str, range(256)), bias)}
+
+    with Server(build_dir, tmp_path, write_puppet(tmp_path, "", {})) as server:
+        for temperature in 0, 1:
+            reply = server.json(COMPLETIONS, asking(-100) | {"temperature": temperature})
+            assert json.loads(reply["choices"][0]["text"]) == 7
+        assert "expected a number from -100 to 100" in server.refusal(COMPLETIONS, asking(-1e300))
+
+
+def test_a_format_may_end_by_a_token_that_has_text(build_dir, tmp_path):
+    config = write_puppet(tmp_path, "", {}) / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"eos_token_id": ord("$")}))
+    request = with_schema({"enum": [1, 12]}) | {"temperature": 0}
+    request["logit_bias"] = {str(ord("$")): 100, str(ord("1")): 50}
+    with Server(build_dir, tmp_path, tmp_path) as server:
+        (reply,) = server.json(COMPLETIONS, request)["choices"]
+    assert (reply["text"], reply["finish_reason"]) == ("1", "stop")
+
+
 def chain(length, link):
     parts = {str(i): link({"$ref": f"#/$defs/{i + 1}"}) for i in range(length)}
     return {"$ref": "#/$defs/0", "$defs": parts | {str(length): {"type": "null"}}}
