@@ -217,15 +217,6 @@ static fata_status compute(const graph *g, node_id id, double **values, fata_err
     return FATA_OK;
 }
 
-fata_status reference_run(const graph *g, double **values, fata_error *err) {
-    for (node_id id = 1; id < g->nodes.count; id++) {
-        if (graph_node(g, id)->op != OP_INPUT) {
-            TRY(compute(g, id, values, err));
-        }
-    }
-    return FATA_OK;
-}
-
 static fata_status fetch(const graph *g, const reference_query *query, node_id id, double **values,
                          fata_error *err) {
     if (graph_node(g, id)->op != OP_INPUT || values[id]) {

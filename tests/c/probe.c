@@ -4,7 +4,7 @@
 #include <stdlib.h>
 
 #include "base/random.h"
-#include "ir/reference.h"
+#include "reference_run.h"
 
 /* Relative deviations, each above what a GPU has: of a product's operand, and of any value. */
 static const double OPERAND_NOISE = 2.2e-3;

@@ -6,7 +6,7 @@
 
 #include "base/util.h"
 #include "ir/compose.h"
-#include "ir/reference.h"
+#include "reference_run.h"
 #include "sample.h"
 
 #define VALUES(...) (double[]){__VA_ARGS__}, COUNT_OF(((double[]){__VA_ARGS__}))

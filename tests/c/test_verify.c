@@ -7,7 +7,7 @@
 #include "base/random.h"
 #include "base/util.h"
 #include "ir/parse.h"
-#include "ir/reference.h"
+#include "reference_run.h"
 #include "sample_decoder.h"
 #include "sample_random.h"
 #include "trial.h"

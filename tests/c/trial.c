@@ -7,7 +7,7 @@
 #include "compile/image.h"
 #include "cpu/cpu.h"
 #include "cpu/tiles.h"
-#include "ir/reference.h"
+#include "reference_run.h"
 #include "search/tuning.h"
 #include "trial_judge.h"
 

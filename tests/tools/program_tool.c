@@ -5,7 +5,7 @@
 #include <stdlib.h>
 
 #include "ir/parse.h"
-#include "ir/reference.h"
+#include "reference_run.h"
 
 static size_t elements_of(const graph *g, node_id id) {
     return (size_t)shape_elements(&graph_node(g, id)->shape);
