@@ -124,7 +124,7 @@ static float sum(const float *x, int count) {
 }
 
 static inline float larger(float x, float top) {
-    return x > top || x != x ? x : top;
+    return op_tops(x, top) ? x : top;
 }
 
 static float max(const float *x, int count) {
