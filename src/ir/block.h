@@ -10,11 +10,10 @@
 #define FATA_IR_BLOCK_H
 
 #include "base/arena.h"
-#include "ir/formats.h"
+#include "ir/layout.h"
 #include "ir/ops.h"
-#include "ir/shape.h"
 
-enum { MAX_INDICES = 64, MAX_CUTS = MAX_RANK + 1, NO_INDEX = -1, RUN_TIME_STRIDE = -1 };
+enum { MAX_INDICES = 64, MAX_CUTS = MAX_RANK + 1, NO_INDEX = -1 };
 
 typedef int expr_id; /* 0 means none. */
 typedef uint64_t index_set;
@@ -38,22 +37,6 @@ static inline int index_last(index_set indices) {
 typedef struct {
     int64_t low, high;
 } interval;
-
-/* How a tensor lies in memory. Has no padding bytes, so that memcmp compares it. */
-typedef struct {
-    dtype type;
-    tensor_role role;
-    step_field field; /* Of ROLE_STEP. */
-    /* Unless 0, axes 0 and 1 go through a page table, and strides[0] is that of a page. */
-    int page_length;
-    shape shape;
-    int64_t strides[MAX_RANK]; /* In elements, or RUN_TIME_STRIDE. */
-    int shared;                /* Of an edge that other ranks read. */
-    int padded;                /* Whether its gaps may be read, and hold zeros. */
-    /* Unless plain, the memory is cells. The type is then bf16, and the strides are those of rows
-     * that are padded to whole cells, in matrices that are padded to whole tiles. */
-    weight_format format;
-} tensor_layout;
 
 /* The operands of a reducer. OP_SUM, OP_MAX and OP_LOGSUMEXP fold the term. OP_ARGMAX gives the
  * value at the first largest term, and OP_SOFTMAX the mean of the values weighted by exp(term), or
@@ -128,18 +111,6 @@ int64_t block_share_points(const block_graph *b, index_set indices);
 bool block_equal(const block_graph *a, const block_graph *b);
 /* One flag a node, in the arena `a`: whether a store needs it. */
 bool *block_live(const block_graph *b, arena *a);
-
-/* The elements that a tensor takes; of a paged one, those of one page. */
-int64_t layout_elements(const tensor_layout *layout);
-int64_t layout_bytes(const tensor_layout *layout);
-/* What reading one element costs. */
-double layout_element_bytes(const tensor_layout *layout);
-/* Of a matrix or a stack of them: the axis along which memory runs, and the other's stride. */
-int layout_inner_axis(const tensor_layout *layout);
-int64_t layout_pitch(const tensor_layout *layout);
-/* Of a layout that is not plain. */
-int64_t layout_cells(const tensor_layout *layout);
-tensor_layout layout_row_major(tensor_role role, dtype type, shape s);
 
 static inline const expr *block_expr(const block_graph *b, expr_id id) {
     return &b->exprs.at[id];

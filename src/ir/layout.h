@@ -1,0 +1,38 @@
+/* How a tensor lies in memory, and how much of it the tensor takes. */
+#ifndef FATA_IR_LAYOUT_H
+#define FATA_IR_LAYOUT_H
+
+#include "ir/formats.h"
+#include "ir/shape.h"
+
+enum { RUN_TIME_STRIDE = -1 };
+
+/* Has no padding bytes, so that memcmp compares it. */
+typedef struct {
+    dtype type;
+    tensor_role role;
+    step_field field; /* Of ROLE_STEP. */
+    /* Unless 0, axes 0 and 1 go through a page table, and strides[0] is that of a page. */
+    int page_length;
+    shape shape;
+    int64_t strides[MAX_RANK]; /* In elements, or RUN_TIME_STRIDE. */
+    int shared;                /* Of an edge that other ranks read. */
+    int padded;                /* Whether its gaps may be read, and hold zeros. */
+    /* Unless plain, the memory is cells. The type is then bf16, and the strides are those of rows
+     * that are padded to whole cells, in matrices that are padded to whole tiles. */
+    weight_format format;
+} tensor_layout;
+
+/* The elements that a tensor takes; of a paged one, those of one page. */
+int64_t layout_elements(const tensor_layout *layout);
+int64_t layout_bytes(const tensor_layout *layout);
+/* What reading one element costs. */
+double layout_element_bytes(const tensor_layout *layout);
+/* Of a matrix or a stack of them: the axis along which memory runs, and the other's stride. */
+int layout_inner_axis(const tensor_layout *layout);
+int64_t layout_pitch(const tensor_layout *layout);
+/* Of a layout that is not plain. */
+int64_t layout_cells(const tensor_layout *layout);
+tensor_layout layout_row_major(tensor_role role, dtype type, shape s);
+
+#endif
