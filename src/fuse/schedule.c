@@ -105,11 +105,7 @@ static double kernel_cost(const block_graph *b) {
     for (expr_id id = 1; id < b->exprs.count; id++) {
         const expr *e = block_expr(b, id);
         if (e->op == OP_LOAD && b->params.at[e->param].role != ROLE_EDGE) {
-            double points = 1;
-            FOR_EACH_INDEX(index, e->free) {
-                points *= (double)b->extents[index];
-            }
-            bytes += points * layout_element_bytes(&b->params.at[e->param]);
+            bytes += block_real_points(b, e->free) * layout_element_bytes(&b->params.at[e->param]);
         }
     }
     return bytes + 1;

@@ -69,6 +69,14 @@ index_set block_part_indices(const block_graph *b) {
     return parts;
 }
 
+bool block_stores_to(const block_graph *b, int param) {
+    bool found = false;
+    for (int i = 0; i < b->stores.count; i++) {
+        found |= b->stores.at[i].param == param;
+    }
+    return found;
+}
+
 int store_inner_index(const block_graph *b, const store *s) {
     for (int64_t i = b->params.at[s->param].shape.rank - 1; i >= 0; i--) {
         index_set own = block_expr(b, s->subscripts[i])->free & s->domain;
@@ -83,6 +91,14 @@ int64_t block_points(const block_graph *b, index_set indices) {
     int64_t points = 1;
     FOR_EACH_INDEX(index, indices) {
         points *= b->extents[index];
+    }
+    return points;
+}
+
+double block_real_points(const block_graph *b, index_set indices) {
+    double points = 1;
+    FOR_EACH_INDEX(index, indices) {
+        points *= (double)b->extents[index];
     }
     return points;
 }

@@ -101,10 +101,13 @@ void block_spans(const block_graph *b, int block, span *spans);
 /* The cut of this index, or NULL. */
 const cut *block_cut(const block_graph *b, int index);
 index_set block_part_indices(const block_graph *b);
+bool block_stores_to(const block_graph *b, int param);
 /* The index of the store's domain along which its memory runs, or NO_INDEX. */
 int store_inner_index(const block_graph *b, const store *s);
 /* The product of the extents. */
 int64_t block_points(const block_graph *b, index_set indices);
+/* The same for a cost, which may pass 2^63. */
+double block_real_points(const block_graph *b, index_set indices);
 /* The most values of an index that a block has, and their product over some indices. */
 int64_t block_share(const block_graph *b, int index);
 int64_t block_share_points(const block_graph *b, index_set indices);

@@ -122,10 +122,7 @@ static fata_status check_kernel(const mugraph *m, int k, fata_error *err) {
     }
     for (int p = 0; p < b->params.count; p++) {
         const mu_tensor *t = &m->tensors.at[kernel->args[p]];
-        bool writes = false;
-        for (int i = 0; i < b->stores.count; i++) {
-            writes |= b->stores.at[i].param == p;
-        }
+        bool writes = block_stores_to(b, p);
         if (memcmp(&t->layout, &b->params.at[p], sizeof t->layout) != 0) {
             return FAIL(err, FATA_INVALID, "%s does not have the layout of p%d", t->name, p);
         }

@@ -60,14 +60,6 @@ static void label_layout(picture *p, const tensor_layout *layout) {
     shape_print(layout->type, &layout->shape, &p->label);
 }
 
-static bool stores_to(const block_graph *b, int param) {
-    bool found = false;
-    for (int i = 0; i < b->stores.count; i++) {
-        found |= b->stores.at[i].param == param;
-    }
-    return found;
-}
-
 static void draw_kernel(picture *p, int k) {
     const mu_kernel *kernel = &p->m->kernels.at[k];
     const block_graph *b = p->m->codes.at[kernel->code];
@@ -77,7 +69,7 @@ static void draw_kernel(picture *p, int k) {
     end_node(p, KERNEL_STYLE);
     for (int param = 0; param < b->params.count; param++) {
         int t = kernel->args[param];
-        if (stores_to(b, param)) {
+        if (block_stores_to(b, param)) {
             strbuf_printf(p->out, "    k%d -> t%d [label=\" p%d\"%s];\n", k, t, param,
                           b->params.at[param].role == ROLE_STATE ? ", dir=both" : "");
         } else {

@@ -70,12 +70,8 @@ work_bytes work_reads(const block_graph *b) {
         double kernel = 0;
         for (const expr *e = b->exprs.at + 1; e < b->exprs.at + b->exprs.count; e++) {
             if (e->op == OP_LOAD && e->param == p) {
-                double all = 1;
-                FOR_EACH_INDEX(index, e->free) {
-                    all *= (double)b->extents[index];
-                }
                 block = fmax(block, points_of(b, e->free));
-                kernel += all;
+                kernel += block_real_points(b, e->free);
             }
         }
         double elements = (double)shape_elements(&layout->shape);
