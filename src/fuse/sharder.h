@@ -21,7 +21,7 @@ typedef struct {
     bool wide;    /* Depends on a cuttable matrix's outputs, which no sum has closed. */
     bool partial; /* Is a sum of the ranks' shares. */
     bool cut;     /* Each rank makes some of its last axis, and rank 0 joins them. */
-    /* Of an operand that is summed over: where each rank's columns begin. */
+    /* Where each rank's part begins: columns of a cut node or a summed operand, rows of a table. */
     int64_t bounds[MAX_RANKS + 1];
     node_id shares[MAX_RANKS];
     made_part *parts;

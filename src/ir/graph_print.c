@@ -1,4 +1,5 @@
-/* A graph as a program, one node a line, which parses back to the same nodes in the same order. */
+/* A graph as a program, one node a line, which parses back to the same nodes in the same order.
+ * It leaves out their formats, owners and windows, which change no value. */
 #include <inttypes.h>
 
 #include "base/json.h"
