@@ -38,10 +38,9 @@ void emit_open(emitter *e, index_set binds, const char *format, ...) {
     emit_lines(e, format, args, " {");
     va_end(args);
     scope *inner = ARENA_NEW(&e->arena, scope, 1);
-    *inner = (scope){.outer = e->scope, .binds = binds, .bound = binds};
+    *inner = (scope){.outer = e->scope, .binds = binds};
     inner->names = ARENA_NEW(&e->arena, const char *, e->block ? e->block->exprs.count : 0);
     if (e->scope) {
-        inner->bound |= e->scope->bound;
         inner->by_lane = e->scope->by_lane;
     }
     e->scope = inner;
@@ -56,11 +55,6 @@ void emit_close(emitter *e) {
 
 void emit_bound(emitter *e, index_set indices) {
     e->scope->binds |= indices;
-    e->scope->bound |= indices;
-}
-
-int param_words(const tensor_layout *layout, bool called) {
-    return layout->role == ROLE_STEP && !called ? 0 : layout->role == ROLE_EDGE ? 1 : 2;
 }
 
 static bool holds_load(const block_graph *b, expr_id id) {

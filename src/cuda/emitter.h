@@ -61,8 +61,6 @@ void emit_bound(emitter *e, index_set indices);
 /* Starts a function of this block graph, and defines its block's share of each cut index: i3 lies
  * from begin3 to end3, or is dealt in turn by part3. */
 void emit_function(emitter *e, const block_graph *b, const char *signature, bool loads);
-/* The words of a task's record that a parameter takes. */
-int param_words(const tensor_layout *layout, bool called);
 /* Makes a loader wait for the step, if the address of one of these loads needs memory. */
 void emit_gate(emitter *e, const expr_id *loads, int count);
 

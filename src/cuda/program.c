@@ -124,11 +124,6 @@ static void unload_rank(cuda_program *p) {
     cuda_backend *gpu = p->kernel.gpu;
     backend *b = &gpu->base;
     const void *memory[] = {p->args.records, p->args.ranges, p->args.clocks};
-    if (p->failed && p->args.host) {
-        /* The driver does not promise that freeing waits for a kernel that is still queued. */
-        *(volatile int *)&p->args.host->stop = 1;
-        gpu->cu->stream_wait(gpu->stream);
-    }
     cuda_kernel_unload(&p->kernel);
     for (int i = 0; i < COUNT_OF(memory); i++) {
         b->calls->release(b, (void *)memory[i]);
@@ -150,8 +145,22 @@ static void unload_rank(cuda_program *p) {
     free(p);
 }
 
+/* The driver does not promise that freeing waits for a kernel that is still queued, and the ranks'
+ * kernels write to each other's memory. */
+static void stop_ranks(const cuda_program *first) {
+    *(volatile int *)&first->args.host->stop = 1;
+    for (int rank = 0; rank < first->rank_count; rank++) {
+        const cuda_backend *gpu = first->ranks[rank]->kernel.gpu;
+        cuda_enter(gpu, NULL);
+        gpu->cu->stream_wait(gpu->stream);
+    }
+}
+
 void cuda_program_unload(program *opaque) {
     cuda_program *first = (cuda_program *)opaque;
+    if (first->failed && first->args.host) {
+        stop_ranks(first);
+    }
     for (int rank = first->rank_count - 1; rank >= 0; rank--) {
         unload_rank(first->ranks[rank]);
     }

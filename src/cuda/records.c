@@ -3,7 +3,7 @@
 #include <assert.h>
 
 #include "base/util.h"
-#include "cuda/emitter.h"
+#include "cuda/tiling.h"
 
 static_assert((int)TAGS_A_STEP == (int)MAX_BUFFER_USES, "each use of a buffer needs a tag");
 static_assert((int)MOST_RANKS == (int)MAX_RANKS, "a launch knows all ranks");

@@ -7,9 +7,9 @@
 /* One pair of braces. */
 struct scope {
     scope *outer;
-    index_set binds, bound; /* Here; and here or further out. */
-    bool by_lane;           /* Within a loop in which lanes differ. */
-    bool unrolled;          /* It is a short reducer's loop. */
+    index_set binds;
+    bool by_lane;  /* Within a loop in which lanes differ. */
+    bool unrolled; /* It is a short reducer's loop. */
     const lane_loop *loop;
     const char **names; /* By node. */
     LIST(fetch) fetched;

@@ -4,7 +4,6 @@
 
 #include "base/util.h"
 #include "cuda/device/abi.h"
-#include "cuda/emitter.h"
 #include "ir/cluster.h"
 #include "ir/work.h"
 
@@ -22,6 +21,10 @@ int scratch_budget(const cuda_device *device, const launch_shape *launch, int64_
     int room = device->shared_bytes - BOOKKEEPING_BYTES;
     int eighths = rows <= 2 ? 7 : rows <= 8 && !launch->called ? 6 : 5;
     return room - room / 8 * eighths / PLAIN_SLOT_BYTES * PLAIN_SLOT_BYTES;
+}
+
+int param_words(const tensor_layout *layout, bool called) {
+    return layout->role == ROLE_STEP && !called ? 0 : layout->role == ROLE_EDGE ? 1 : 2;
 }
 
 bool is_short_reducer(const block_graph *b, const expr *reducer) {
@@ -78,9 +81,7 @@ static load task_loads(const block_graph *b, const code_tiling *t) {
         slots = 2;
     }
     bool routed = t->kind == TILED_CONTRACTION && c->form.route;
-    return (load){.slots = (int)MIN(INT32_MAX, slots),
-                  .gated = t->kind == TILED_ATTENTION || routed,
-                  .routed = routed};
+    return (load){.slots = (int)MIN(INT32_MAX, slots), .routed = routed};
 }
 
 void tile_code(const cuda_device *device, const block_graph *b, const launch_shape *launch,

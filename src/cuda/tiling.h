@@ -97,6 +97,9 @@ int tiling_threads(const kernel_tiling *t, bool called);
 fata_status tiling_choose(const cuda_device *device, const mugraph *m, arena *a, kernel_tiling *out,
                           fata_error *err);
 
+/* The words of a task's record that a parameter takes. */
+int param_words(const tensor_layout *layout, bool called);
+
 void tile_code(const cuda_device *device, const block_graph *b, const launch_shape *launch,
                code_tiling *out);
 store_tiling tile_store(const block_graph *b, const store *s, bool called);

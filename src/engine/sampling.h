@@ -6,7 +6,7 @@
 
 typedef struct {
     backend *backend;
-    sampler_memory memory;  /* Has no logits if the vocabulary is over SAMPLER_VOCABULARY. */
+    sampler_memory memory;  /* Has no settings if the vocabulary is over SAMPLER_VOCABULARY. */
     sampler_entry *staging; /* [vocabulary] */
 } sampling;
 

@@ -67,8 +67,7 @@ void draft_append(draft *d, node_id cache, const domain *rows, const cut *split)
     for (int i = 0; i < n->shape.rank; i++) {
         if (i < 2) {
             expr_id wanted = lower(d, n->args[1 + i], rows->at);
-            to.at[i] = expr_apply(b, OP_CLAMP, wanted, expr_integer(b, 0),
-                                  expr_integer(b, n->shape.dims[i] - 1));
+            to.at[i] = expr_clamp(b, wanted, n->shape.dims[i]);
             when = both(b, when, expr_apply(b, OP_EQUAL, wanted, to.at[i], 0));
         } else {
             to.at[i] = rows->at[i - 1];

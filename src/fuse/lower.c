@@ -83,10 +83,6 @@ static expr_id lower_broadcast(draft *d, node_id id, const place *p, int64_t ran
     return lower(d, id, p->at + rank - graph_node(d->fuser->graph, id)->shape.rank);
 }
 
-static expr_id clamp(block_graph *b, expr_id x, int64_t extent) {
-    return expr_apply(b, OP_CLAMP, x, expr_integer(b, 0), expr_integer(b, extent - 1));
-}
-
 static expr_id lower_reshape(draft *d, const node *n, const place *p) {
     const shape *from = &graph_node(d->fuser->graph, n->args[0])->shape;
     expr_id flat = expr_integer(d->block, 0);
@@ -107,9 +103,9 @@ static expr_id lower_concat(draft *d, const node *n, const place *p) {
     int64_t first = graph_node(d->fuser->graph, n->args[0])->shape.dims[n->axis];
     place left = *p;
     place right = *p;
-    left.at[n->axis] = clamp(b, p->at[n->axis], first);
+    left.at[n->axis] = expr_clamp(b, p->at[n->axis], first);
     right.at[n->axis] =
-        clamp(b, expr_with(b, OP_SUB, p->at[n->axis], first), n->shape.dims[n->axis] - first);
+        expr_clamp(b, expr_with(b, OP_SUB, p->at[n->axis], first), n->shape.dims[n->axis] - first);
     expr_id in_first =
         expr_cast(b, expr_with(b, OP_LESS, p->at[n->axis], first), n->type == DTYPE_I32);
     expr_id from_first = lower(d, n->args[0], left.at);
@@ -121,7 +117,7 @@ static expr_id lower_gather(draft *d, const node *n, const place *p) {
     int64_t inner = graph_node(d->fuser->graph, n->args[1])->shape.rank;
     place source = place_of(p->at, n->axis);
     source.at[n->axis] =
-        clamp(d->block, lower(d, n->args[1], p->at + n->axis), from->dims[n->axis]);
+        expr_clamp(d->block, lower(d, n->args[1], p->at + n->axis), from->dims[n->axis]);
     for (int64_t i = n->axis + 1; i < from->rank; i++) {
         source.at[i] = p->at[i - 1 + inner];
     }
@@ -194,7 +190,7 @@ static expr_id lower_merge(draft *d, const node *n, const node_choice *c, place 
     if (c->scores) {
         p.at[last + 1] = p.at[last];
     }
-    p.at[last] = clamp(b, expr_index(b, index), parts);
+    p.at[last] = expr_clamp(b, expr_index(b, index), parts);
     expr_id term = draft_load(d, c->partial_terms, p.at);
     expr_id value = draft_load(d, c->partial_values, p.at);
     if (c->sink) {

@@ -70,6 +70,10 @@ expr_id expr_index(block_graph *b, int index) {
     return intern(b, (expr){.op = OP_INDEX, .integer = true, .index = index});
 }
 
+expr_id expr_clamp(block_graph *b, expr_id x, int64_t extent) {
+    return expr_apply(b, OP_CLAMP, x, expr_integer(b, 0), expr_integer(b, extent - 1));
+}
+
 expr_id expr_cast(block_graph *b, expr_id x, bool integer) {
     if ((block_expr(b, x)->integer != 0) == integer) {
         return x;

@@ -16,6 +16,8 @@ expr_id expr_index(block_graph *b, int index);
 expr_id expr_apply(block_graph *b, op_kind op, expr_id x, expr_id y, expr_id z);
 /* Applies a binary operator to an integer and a constant. */
 expr_id expr_with(block_graph *b, op_kind op, expr_id x, int64_t constant);
+/* To a place along an axis of this extent. */
+expr_id expr_clamp(block_graph *b, expr_id x, int64_t extent);
 expr_id expr_cast(block_graph *b, expr_id x, bool integer);
 expr_id expr_reduce(block_graph *b, op_kind op, int index, expr_id term, expr_id value,
                     expr_id limit);

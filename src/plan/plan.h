@@ -36,8 +36,7 @@ typedef struct {
 typedef struct {
     int task;
     int slots;   /* At least this many, and one at a time. */
-    bool gated;  /* Its addresses need the step's descriptor. */
-    bool routed; /* They also need what the task waits for. */
+    bool routed; /* Its addresses need what the task waits for. */
 } load;
 
 typedef struct {

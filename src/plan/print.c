@@ -30,7 +30,7 @@ static void print_worker(const plan *p, const worker_list *list, strbuf *out) {
         print_ids("e", &t->waits, out);
         if (loaded < list->loads.count && list->loads.at[loaded].task == id) {
             const load *l = &list->loads.at[loaded++];
-            strbuf_printf(out, " loads %d%s", l->slots, l->gated ? " or more, gated" : "");
+            strbuf_printf(out, " loads %d%s", l->slots, l->routed ? ", routed" : "");
         }
         strbuf_puts(out, "\n");
     }

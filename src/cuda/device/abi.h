@@ -33,7 +33,8 @@ enum {
     BOOKKEEPING_BYTES = 1024,
 
     /* A task's record is words: these two, then its parameters. An edge is one word, its offset in
-     * the workspace plus its tag; other memory is two, its address. */
+     * the workspace plus its tag; other memory is two, its address. A model's step inputs take
+     * none. */
     RECORD_CODE = 0,
     RECORD_BLOCK = 1,
     RECORD_PARAMS = 2,
@@ -46,6 +47,7 @@ enum {
     /* What a block of a chunk's routed product takes at a time. */
     GROUPED_PAIRS = 64,
     GROUPED_OUTPUTS = WARPS * 16,
+
     TAGS_A_STEP = 127,
     MAILBOX_STEPS = 1024,
     MAILBOX_PENDING = -2,

@@ -1,8 +1,8 @@
 // The kernel of a program that is called on the caller's tensors. It follows the generated run_task
 // and load_task. Launch it with THREADS threads in each of BLOCKS blocks.
 //
-// A launch may begin while the one before it still runs, and touches no memory until that has
-// ended.
+// A launch may begin while the one before it runs, and touches no memory until that has ended.
+
 // Blocks are dealt to the workers in turn, from the kernel's first worker on.
 template <class Worker, class Task> FN void for_each_task(Worker &w, Task task) {
     const kernel_row &row = kernel_rows[w.kernel];
