@@ -278,9 +278,10 @@ static domain grouped_domain(draft *d, const shape *s, const shape *groups) {
 }
 
 /* Each split's block writes its own total while the merge polls them all. Many such writes to one
- * cache line take turns, which can double the time of the hand-over. */
-static void space_totals(const fuse_target *target, tensor_layout *totals) {
-    if (target->total_pitch && !target->called && !target->chunk_rows) {
+ * cache line take turns, which can double the time of the hand-over. Attention with no cache has so
+ * many splits that reading them apart would cost more. */
+static void space_totals(const fuse_target *target, const block_graph *b, tensor_layout *totals) {
+    if (target->total_pitch && reads_state(b) && !target->chunk_rows) {
         for (int i = 0; i < totals->shape.rank; i++) {
             totals->strides[i] *= target->total_pitch;
         }
@@ -319,7 +320,7 @@ void build_attention(fuser *f, node_id id) {
     partial.dims[last] = block_cut(b, t)->parts;
     c->partial_terms =
         fuser_add_edge(f, arena_printf(f->arena, "%s.totals", n->name), false, partial, 0);
-    space_totals(f->target, &f->out->tensors.at[c->partial_terms].layout);
+    space_totals(f->target, b, &f->out->tensors.at[c->partial_terms].layout);
     partial.dims[partial.rank++] = n->shape.dims[last];
     c->partial_values =
         fuser_add_edge(f, arena_printf(f->arena, "%s.means", n->name), false, partial, 0);

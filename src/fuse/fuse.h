@@ -22,7 +22,7 @@ typedef struct {
     bool called;         /* As in launch_shape. */
     int chunk_rows;      /* Likewise. */
     int most_splits;     /* Of the positions of attention; 0 leaves it to the fuser. */
-    /* Words from one split's total to the next in a model's step, or 0 if they are neighbours. */
+    /* Words from one split's total to the next, in attention over a cache; or 0. */
     int total_pitch;
     int thin_outputs; /* The most of a product that can ride along with a wider one. */
 } fuse_target;
