@@ -75,10 +75,15 @@ FATA_API fata_status fata_tokenize(const fata_tokenizer *tokenizer, const char *
 FATA_API const char *fata_token_bytes(const fata_tokenizer *tokenizer, int32_t token,
                                       size_t *length);
 
+/* The id of the added token, special or not, that is spelt exactly so; or -1. */
+FATA_API int32_t fata_added_token(const fata_tokenizer *tokenizer, const char *text, size_t length);
+
 FATA_API bool fata_has_chat_template(const fata_tokenizer *tokenizer);
 
 /* Renders and encodes a chat. `json` is an object with the template's variables: `messages`, and
- * any others such as `tools`. `add_generation_prompt` is true unless it is given. */
+ * any others such as `tools`. `add_generation_prompt` is true unless it is given. A special token
+ * that is typed in a message or a tool stays text: only the template's own become control tokens.
+ */
 FATA_API fata_status fata_tokenize_chat(const fata_tokenizer *tokenizer, const char *json,
                                         size_t length, int32_t **tokens, size_t *count,
                                         fata_error *err);
@@ -126,6 +131,9 @@ typedef struct {
     /* Each process that mpirun started is one rank. All open the model, with the same options. Then
      * rank 0 uses it, and the others call fata_follow. A failure of one ends the model for all. */
     bool mpi;
+    /* The most tokens in a request. The default is the model's limit; with longrope it is the
+     * original length, and more takes the long factors. */
+    int32_t max_context;
 } fata_model_options;
 
 FATA_API fata_status fata_model_open(const char *name, const fata_model_options *options,
@@ -227,7 +235,9 @@ typedef struct {
     fata_token_fn on_token; /* May be NULL. */
     void *user;
     const fata_sampling *sampling; /* NULL takes the model's. */
-    const char *const *stops;      /* Need a tokenizer. The text ends before the first match. */
+    /* Need a tokenizer. The text ends before the first match. One that spells a special token also
+     * matches that token. */
+    const char *const *stops;
     size_t stop_count;
     bool speculate;               /* By prompt lookup. It changes no token. */
     fata_logprobs_fn on_logprobs; /* May be NULL. Comes before the token's on_token. */
@@ -249,6 +259,12 @@ typedef struct {
     int32_t drafted_tokens, accepted_tokens;
     double prompt_ms; /* From submitting to the first token. */
     double decode_ms; /* From the first token to the last. */
+
+    /* Requests share pages of the prefix cache only if their salts are equal. NULL is "". */
+    const char *cache_salt;
+    /* May be NULL. Says, before each token's on_token, whether stop strings apply to that token. No
+     * match includes any text of a token to which they do not. */
+    bool (*stops_apply)(void *user, int32_t token);
 } fata_request;
 
 /* This many requests decode side by side, and the others wait in order. */
