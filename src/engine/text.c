@@ -61,6 +61,10 @@ const char *fata_token_bytes(const fata_tokenizer *t, int32_t token, size_t *len
     return bytes;
 }
 
+int32_t fata_added_token(const fata_tokenizer *t, const char *text, size_t length) {
+    return t && text ? tokenizer_added_id(t->tokenizer, text, length) : -1;
+}
+
 bool fata_has_chat_template(const fata_tokenizer *t) {
     return t && (t->chat || t->chat_status != FATA_OK);
 }

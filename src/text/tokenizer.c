@@ -106,6 +106,11 @@ int32_t tokenizer_eos_id(const tokenizer *t) {
     return t->eos_id;
 }
 
+int32_t tokenizer_added_id(const tokenizer *t, const char *text, size_t length) {
+    const added_token *token = added_tokens_find(&t->added, (span){text, length});
+    return token ? token->id : -1;
+}
+
 detokenizer *detokenizer_new(const tokenizer *t, bool continues) {
     return detokenizer_from_table(&t->decoder, continues);
 }

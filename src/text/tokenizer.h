@@ -21,6 +21,9 @@ fata_status tokenizer_encode(const tokenizer *t, const char *text, size_t length
 /* The id of the end-of-sequence token that the tokenizer's files name, or -1. */
 int32_t tokenizer_eos_id(const tokenizer *t);
 
+/* The id of the added token, special or not, that is spelt exactly so, or -1. */
+int32_t tokenizer_added_id(const tokenizer *t, const char *text, size_t length);
+
 /* What an id adds to a text that has begun. `*length` is 0 where it has no text. */
 const char *tokenizer_bytes(const tokenizer *t, int32_t id, size_t *length);
 
