@@ -1,6 +1,7 @@
 #include "base/json.h"
 
 #include <json-c/json.h>
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -46,6 +47,28 @@ fata_status json_parse(const char *text, size_t length, json **root, fata_error 
     return FATA_OK;
 }
 
+/* Past 2^53 a real no longer names one integer. */
+static bool is_whole_real(const json *value) {
+    double number = json_kind_of(value) == JSON_REAL ? json_object_get_double(value) : NAN;
+    return fabs(number) <= 0x1p53 && number == floor(number);
+}
+
+static void make_integers(json *value) {
+    for (size_t i = 0; i < json_count(value); i++) {
+        json *item = json_object_array_get_idx(value, i);
+        make_integers(item);
+        if (is_whole_real(item)) {
+            json_object_array_put_idx(value, i, json_object_new_int64(json_int(item, 0)));
+        }
+    }
+    for (json_member m = {0}; json_next(value, &m);) {
+        make_integers((json *)m.value);
+        if (is_whole_real(m.value)) {
+            json_object_object_add(value, m.key, json_object_new_int64(json_int(m.value, 0)));
+        }
+    }
+}
+
 fata_status json_read_file(const char *path, json **root, fata_error *err) {
     char *text = NULL;
     size_t length = 0;
@@ -61,6 +84,7 @@ fata_status json_read_file(const char *path, json **root, fata_error *err) {
     if (status != FATA_OK) {
         error_prefix(err, "%s", path);
     }
+    make_integers(*root);
     return status;
 }
 
@@ -113,8 +137,12 @@ bool json_flag(const json *value, bool otherwise) {
     return json_kind_of(value) == JSON_BOOL ? json_object_get_boolean(value) != 0 : otherwise;
 }
 
+bool json_is_whole(const json *value) {
+    return json_kind_of(value) == JSON_INT || is_whole_real(value);
+}
+
 int64_t json_int(const json *value, int64_t otherwise) {
-    return json_kind_of(value) == JSON_INT ? json_object_get_int64(value) : otherwise;
+    return json_is_whole(value) ? json_object_get_int64(value) : otherwise;
 }
 
 double json_real(const json *value, double otherwise) {

@@ -22,7 +22,8 @@ typedef enum {
 
 /* The root must be an object or an array. The message gives line and column. */
 fata_status json_parse(const char *text, size_t length, json **root, fata_error *err);
-/* The root must be an object. The message names the file. */
+/* The root must be an object. The message names the file. Tools that know only doubles write an
+ * id as 151645.0, so in a file a whole real is a JSON_INT. */
 fata_status json_read_file(const char *path, json **root, fata_error *err);
 /* The same, but `*root` is NULL if the name is free; see path_is_taken. */
 fata_status json_read_optional(const char *path, json **root, fata_error *err);
@@ -38,7 +39,9 @@ const json *json_at(const json *array, size_t index);
 /* NULL when not a string. `length` may be NULL. */
 const char *json_string(const json *value, size_t *length);
 bool json_flag(const json *value, bool otherwise);
-/* Integers past 64 bits are clamped. */
+/* An integer, or a real that equals one. */
+bool json_is_whole(const json *value);
+/* Takes whatever is whole. Integers past 64 bits are clamped. */
 int64_t json_int(const json *value, int64_t otherwise);
 /* Takes integers too. */
 double json_real(const json *value, double otherwise);

@@ -49,7 +49,7 @@ bool config_is_null(const config *c, const char *key) {
     return json_has(object, key) && !json_get(object, key);
 }
 
-/* NULL when the key is absent or of another kind. An integer also serves as a real. */
+/* NULL when the key is absent or of another kind. A whole number is of both kinds. */
 static const json *find_kind(config *c, const char *key, json_kind kind) {
     static const char *const names[] = {
         [JSON_BOOL] = "true or false", [JSON_INT] = "a whole number", [JSON_REAL] = "a real number",
@@ -57,7 +57,8 @@ static const json *find_kind(config *c, const char *key, json_kind kind) {
     };
     const json *value = config_find(c, key);
     json_kind found = json_kind_of(value);
-    if (value && found != kind && !(found == JSON_INT && kind == JSON_REAL)) {
+    bool is_number = kind == JSON_INT || kind == JSON_REAL;
+    if (value && found != kind && !(is_number && json_is_whole(value))) {
         config_fail(c, FATA_INVALID, "%s is %s, expected %s", key, names[found], names[kind]);
         return NULL;
     }

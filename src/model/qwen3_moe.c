@@ -8,7 +8,7 @@ static bool is_dense(config *c, int layer) {
     bool dense = (layer + 1) % config_size(c, "decoder_sparse_step", 1) != 0;
     bool valid = !listed || json_kind_of(listed) == JSON_ARRAY;
     for (size_t i = 0; valid && i < json_count(listed); i++) {
-        valid = json_kind_of(json_at(listed, i)) == JSON_INT;
+        valid = json_is_whole(json_at(listed, i));
         dense |= json_int(json_at(listed, i), -1) == layer;
     }
     if (!valid) {

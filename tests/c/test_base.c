@@ -219,6 +219,24 @@ static void json_getters_take_anything(void **state) {
     json_free(root);
 }
 
+static void whole_reals_serve_as_integers(void **state) {
+    static const char text[] = "{\"id\": 151645.0, \"list\": [[-2e3], 0.5, 1e300]}";
+    json *roots[2];
+    assert_int_equal(json_parse(text, strlen(text), &roots[0], NULL), FATA_OK);
+    assert_int_equal(json_read_file(scratch_file(state, "a", text), &roots[1], NULL), FATA_OK);
+    for (int is_file = 0; is_file < 2; is_file++) {
+        const json *id = json_get(roots[is_file], "id");
+        const json *list = json_get(roots[is_file], "list");
+        const json *inner = json_at(json_at(list, 0), 0);
+        assert_true(json_int(id, 0) == 151645 && json_int(inner, 0) == -2000);
+        assert_true(json_int(json_at(list, 1), 9) == 9 && json_int(json_at(list, 2), 9) == 9);
+        /* A template prints a request's 1.0 as it is. */
+        assert_int_equal(json_kind_of(id), is_file ? JSON_INT : JSON_REAL);
+        assert_int_equal(json_kind_of(inner), json_kind_of(id));
+        json_free(roots[is_file]);
+    }
+}
+
 static void bad_json_is_refused_with_its_place(void **state) {
     char deep[401] = {0};
     memset(deep, '[', 200);
@@ -311,6 +329,7 @@ int main(void) {
         WITH_SCRATCH(folders_are_made_with_their_parents),
         cmocka_unit_test(the_cache_folder_follows_the_environment),
         cmocka_unit_test(json_getters_take_anything),
+        WITH_SCRATCH(whole_reals_serve_as_integers),
         WITH_SCRATCH(bad_json_is_refused_with_its_place),
         cmocka_unit_test(json_strings_are_escaped_as_in_python),
         cmocka_unit_test(halves_round_to_nearest_even),

@@ -138,7 +138,7 @@ DAMAGED = {
     "negative offset": (pack({"w": entry(-8, 0)}, 8), "data_offsets"),
     "far offset": (pack({"w": entry(2**62, 2**62 + 8)}, 8), "cut off"),
     "negative extent": (pack({"w": entry(shape=[-1, -2])}, 8), "extent 0"),
-    "real extent": (pack({"w": entry(shape=[2.0])}, 8), "extent 0"),
+    "real extent": (pack({"w": entry(shape=[2.5])}, 8), "extent 0"),
     "count wraps": (pack({"w": entry(0, 0, [2**32, 2**32])}), "too large"),
     "bytes wrap": (pack({"w": entry(0, 8, [2**62 + 2])}, 8), "too large"),
     "huge extent": (pack({"w": entry(0, 0, [0, 10**30])}), "too large"),

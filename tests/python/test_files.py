@@ -78,6 +78,15 @@ def test_nor_do_they_change_a_perplexity(fata, clean, tmp_path):
     assert measure(as_on_windows(PROMPT)) == measure(PROMPT)
 
 
+def test_ids_and_sizes_may_be_written_as_reals(fata, folder):
+    generation = json.loads(TEXTS["generation_config.json"])
+    (folder / "generation_config.json").write_text(json.dumps(generation | {"eos_token_id": [262]}))
+    expected = reply(fata, folder)
+    for path in folder.glob("*.json"):
+        path.write_text(json.dumps(json.loads(path.read_text(), parse_int=float)))
+    assert reply(fata, folder) == expected
+
+
 def test_a_snapshot_of_links_in_a_linked_cache(fata, folder, expected, tmp_path):
     repository = tmp_path / "other disk" / "models--org--name"
     snapshot = repository / "snapshots" / ("a" * 40)
