@@ -1,5 +1,6 @@
 #include "engine/engine.h"
 
+#include <inttypes.h>
 #include <stdlib.h>
 
 #include "base/util.h"
@@ -39,7 +40,9 @@ static fata_status choose_formats(fata_model *m, const fata_model_options *optio
     step_graph step;
     fata_status status = model_build_step(&m->source, 1, &scratch, &step, err);
     if (status == FATA_OK) {
-        double tokens = options->kv_tokens ? options->kv_tokens : (double)step.positions;
+        double tokens = options->kv_tokens     ? options->kv_tokens
+                        : options->max_context ? options->max_context
+                                               : (double)step.positions;
         double room = room_usable_bytes(m);
         for (node_id id = 1; id < step.graph->nodes.count; id++) {
             const node *n = graph_node(step.graph, id);
@@ -58,6 +61,10 @@ static fata_status check_options(const fata_model_options *options, fata_error *
     if (options->kv_tokens < 0) {
         return FAIL(err, FATA_INVALID, "kv_tokens is %d, expected 0 or more", options->kv_tokens);
     }
+    if (options->max_context < 0 || options->max_context == 1) {
+        return FAIL(err, FATA_INVALID, "max_context is %d, expected 0, or 2 or more",
+                    options->max_context);
+    }
     if (!options->config_json && (options->weights || options->weight_count)) {
         return FAIL(err, FATA_INVALID, "weights are given, but config_json is NULL");
     }
@@ -65,6 +72,19 @@ static fata_status check_options(const fata_model_options *options, fata_error *
         return FAIL(err, FATA_INVALID,
                     "the device is auto, expected that of the weights: cpu, cuda or cuda:N");
     }
+    return FATA_OK;
+}
+
+/* Needs the first bucket's plan. */
+static fata_status size_pool(fata_model *m, const fata_model_options *options, fata_error *err) {
+    int64_t limit = m->buckets[0].step.positions;
+    if (options->max_context > limit) {
+        return FAIL(err, FATA_INVALID, "max_context is %d, but the model's limit is %" PRId64,
+                    options->max_context, limit);
+    }
+    m->max_context = options->max_context ? options->max_context : limit;
+    m->kv_tokens = options->kv_tokens ? options->kv_tokens
+                                      : MIN(room_default_kv_tokens(m), STEP_ROWS * m->max_context);
     return FATA_OK;
 }
 
@@ -80,7 +100,7 @@ static fata_status load_tensors(fata_model *m, const fata_model_options *options
         TRY(processes->count
                 ? traffic_agree(&first->plan, step_fingerprint(&first->step), processes, err)
                 : FATA_OK);
-        m->kv_tokens = options->kv_tokens ? options->kv_tokens : room_default_kv_tokens(m);
+        TRY(size_pool(m, options, err));
         TRY(tensors_open(m->backend, &first->step, first->plan.mugraph,
                          pages_needed(m->kv_tokens, first->step.positions), m->source.formats.twins,
                          &m->tensors, err));
@@ -117,7 +137,7 @@ static fata_status open_model(fata_model *m, const char *name, fata_model_option
     }
     TRY(model_adapt(&m->source, options->lora, err));
     m->source.formats = formats;
-    m->source.asked_context = options->kv_tokens;
+    m->source.asked_context = options->max_context;
     TRY(choose_formats(m, options, err));
     m->source.ranks = m->backend->rank_count;
     TRY(load_tensors(m, options, err));
@@ -135,7 +155,7 @@ static fata_status open_model(fata_model *m, const char *name, fata_model_option
                                    .sampler = m->sampling.memory};
     m->info.device = m->backend->description;
     m->info.vocabulary = (int32_t)step->vocabulary;
-    m->info.context = (int32_t)MIN(m->kv_tokens, step->positions);
+    m->info.context = (int32_t)MIN(m->kv_tokens, m->max_context);
     m->info.weight_bytes = m->tensors.weight_bytes;
     m->info.weight_format = packing_describe(m);
     m->info.kv_bytes = m->tensors.kv_bytes;

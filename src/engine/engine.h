@@ -52,6 +52,7 @@ struct fata_model {
     sampling sampling;
     page_pool pages;
     int64_t kv_tokens;
+    int64_t max_context; /* The caller's, or else the model's limit. */
     job_queue queue;
     bool advancing;             /* So a call that finds this set comes from a callback. */
     _Atomic int64_t compile_ns; /* In all. */

@@ -18,7 +18,7 @@ static fata_status check_request(const fata_model *m, const fata_request *r, fat
         return FAIL(err, FATA_INVALID,
                     "the prompt has %zu tokens, but the context holds %d, the reply included%s",
                     r->prompt_count, m->info.context,
-                    m->info.context < m->buckets[0].step.positions
+                    m->info.context < m->max_context
                         ? "; a larger KV pool (kv_tokens, --kv-tokens) holds more"
                         : "");
     }
@@ -33,6 +33,7 @@ static fata_status check_request(const fata_model *m, const fata_request *r, fat
 
 static fata_status read_tokens(const fata_model *m, job *j, fata_error *err) {
     const fata_request *r = &j->request;
+    j->salt = pages_salt(r->cache_salt);
     j->known = j->prompt_count = (int)r->prompt_count;
     j->scored = r->score_prompt ? 0 : j->prompt_count - 1;
     int room = m->info.context - j->known;
@@ -47,7 +48,7 @@ static fata_status read_tokens(const fata_model *m, job *j, fata_error *err) {
 
 static fata_status open_text(job *j, fata_error *err) {
     const fata_request *r = &j->request;
-    TRY(stops_open(r->stops, r->stop_count, &j->stops, err));
+    TRY(stops_open(r->stops, r->stop_count, r->tokenizer, &j->stops, err));
     j->text.capacity = TEXT_ROOM_BYTES + j->stops.longest_bytes;
     j->text.text = calloc(j->text.capacity, 1);
     if (!j->text.text) {
@@ -127,13 +128,23 @@ void job_report_progress(job *j) {
     }
 }
 
+/* Looks for stop strings in the text from `seen` on, and returns the bytes that may be passed on.
+ */
+static size_t scan_text(job *j, size_t seen) {
+    if (!j->stops_apply) {
+        stops_reset(&j->stops);
+        return j->text.length;
+    }
+    return stops_scan(&j->stops, j->text.text, seen, j->text.length);
+}
+
 /* Passes on the text that was held back. */
 static void flush(job *j) {
     size_t seen = j->text.length;
     if (j->detokenizer) {
         detokenizer_finish(j->detokenizer, &j->text);
     }
-    size_t bytes = stops_scan(&j->stops, j->text.text, seen, j->text.length);
+    size_t bytes = scan_text(j, seen);
     bytes = j->stops.matched ? bytes : j->text.length;
     if (bytes) {
         notify(j, NO_TOKEN, bytes);
@@ -165,11 +176,13 @@ static void deliver(const fata_model *m, job *j, int32_t token) {
     }
 
     bool is_end = !r->ignore_eos && (token == j->end_id || model_is_end(&m->source, token));
+    j->stops_apply = !r->stops_apply || r->stops_apply(r->user, token);
+    is_end |= j->stops_apply && stops_has_token(&j->stops, token);
     size_t seen = j->text.length;
     if (j->detokenizer && !is_end) {
         detokenizer_push(j->detokenizer, token, &j->text);
     }
-    notify(j, token, stops_scan(&j->stops, j->text.text, seen, j->text.length));
+    notify(j, token, scan_text(j, seen));
     is_end = is_end || (!j->cancelled && !j->stops.matched && !job_ask_mask(m, j));
     bool is_last = (is_end || j->known == j->most) && !j->cancelled;
     if (is_last && !j->stops.matched) {

@@ -31,8 +31,9 @@ typedef struct job {
 
     int32_t *tokens; /* [most]: the prompt, the reply so far, and then drafts. */
     int prompt_count, known, most;
-    int slot;     /* Its row of the page table, while it runs. */
-    int computed; /* The tokens whose KV its pages hold. It decodes once only the last is left. */
+    uint64_t salt; /* From pages_salt. */
+    int slot;      /* Its row of the page table, while it runs. */
+    int computed;  /* The tokens whose KV its pages hold. It decodes once only the last is left. */
 
     choice choice;
     int scored; /* The prompt's tokens whose logits the caller has had, or does not want. */
@@ -40,7 +41,8 @@ typedef struct job {
     int32_t end_id; /* The tokenizer's, or NO_TOKEN. */
     detokenizer *detokenizer;
     stop_set stops;
-    strbuf text; /* Held back, since it may begin a stop string. */
+    bool stops_apply; /* To the last token. */
+    strbuf text;      /* Held back, since it may begin a stop string. */
 
     lookup lookup;
     float credit; /* What its drafts may still lose, in tokens' time. */

@@ -2,6 +2,7 @@
 
 #include <assert.h>
 #include <inttypes.h>
+#include <sha2.h>
 #include <stdlib.h>
 
 #include "base/hash.h"
@@ -137,6 +138,26 @@ static int32_t find(const page_pool *p, uint64_t parent, const int32_t *tokens, 
         }
     }
     return best;
+}
+
+/* Clients choose their salts, so the hash must be one for which they cannot find a collision. */
+uint64_t pages_salt(const char *salt) {
+    if (!salt || !salt[0]) {
+        return 0;
+    }
+    SHA2_CTX context;
+    uint8_t digest[SHA256_DIGEST_LENGTH];
+    SHA256Init(&context);
+    SHA256Update(&context, (const uint8_t *)salt, strlen(salt));
+    SHA256Final(digest, &context);
+    uint64_t serial;
+    memcpy(&serial, digest, sizeof serial);
+    return serial | UINT64_C(1) << 63;
+}
+
+void pages_begin(page_pool *p, int slot, uint64_t salt) {
+    assert(p->slots[slot].held == 0);
+    p->slots[slot].serial = salt;
 }
 
 int pages_lacking(const page_pool *p, int slot, int tokens) {

@@ -1,7 +1,8 @@
 /* Which pages of the KV pool each slot holds, and the prefix cache. No device is touched.
  *
  * A page is cached under its tokens and the serial number of the page before it. A serial is never
- * given to other contents, so a match is exact. Only full pages are shared, and none is written. */
+ * given to other contents, so a match is exact. A first page has a digest of the request's salt in
+ * place of that serial. Only full pages are shared, and none is written. */
 #ifndef FATA_ENGINE_PAGES_H
 #define FATA_ENGINE_PAGES_H
 
@@ -13,7 +14,7 @@ typedef struct {
     int held;
     int uploaded;    /* The device has this many entries as they are here. */
     int sealed;      /* Full pages that came from the cache, or were given to it. */
-    uint64_t serial; /* Of the last of those, or 0. */
+    uint64_t serial; /* Of the last of those, or else the salt's. */
 } page_slot;
 
 typedef struct page page;
@@ -36,6 +37,11 @@ int64_t pages_needed(int64_t tokens, int64_t positions);
 fata_status pages_open(page_pool *p, int64_t count, int64_t positions, bool caches,
                        fata_error *err);
 void pages_close(page_pool *p);
+
+/* What stands for a cache salt, which may be NULL. It equals no page's serial. */
+uint64_t pages_salt(const char *salt);
+/* Gives an empty slot the salt of its next request. */
+void pages_begin(page_pool *p, int slot, uint64_t salt);
 
 /* How many more pages the slot needs for `tokens` in all. */
 int pages_lacking(const page_pool *p, int slot, int tokens);

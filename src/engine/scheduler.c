@@ -77,6 +77,7 @@ static fata_status admit(fata_model *m, fata_error *err) {
     job_queue *q = &m->queue;
     for (job *j; q->running_count < FATA_MAX_BATCH && (j = queue_next_waiting(q));) {
         j->slot = free_slot(&m->pages);
+        pages_begin(&m->pages, j->slot, j->salt);
         int cached = reuse_pages(m, j);
         /* A page is left for each of the others, or the newcomer would soon be evicted. */
         if (pages_lacking(&m->pages, j->slot, j->known) + q->running_count > m->pages.free_count) {

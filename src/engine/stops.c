@@ -11,6 +11,7 @@ struct stop_string {
     size_t length;
     size_t *borders; /* By prefix length: the longest shorter prefix that also ends it. */
     size_t progress; /* The longest prefix that ends the text so far. */
+    int32_t token;   /* The special token that it spells, or -1. */
 };
 
 static size_t follow(const stop_string *s, size_t progress, char byte) {
@@ -39,7 +40,8 @@ static fata_status read_string(const char *text, size_t index, stop_string *s, f
     return FATA_OK;
 }
 
-fata_status stops_open(const char *const *strings, size_t count, stop_set *out, fata_error *err) {
+fata_status stops_open(const char *const *strings, size_t count, const fata_tokenizer *tokenizer,
+                       stop_set *out, fata_error *err) {
     *out = (stop_set){0};
     if (count == 0) {
         return FATA_OK;
@@ -54,6 +56,10 @@ fata_status stops_open(const char *const *strings, size_t count, stop_set *out, 
     out->count = count;
     for (size_t i = 0; i < count; i++) {
         TRY(read_string(strings[i], i, &out->strings[i], err));
+        int32_t token = fata_added_token(tokenizer, strings[i], out->strings[i].length);
+        size_t text_bytes;
+        fata_token_bytes(tokenizer, token, &text_bytes);
+        out->strings[i].token = text_bytes ? -1 : token;
         out->longest_bytes = MAX(out->longest_bytes, out->strings[i].length);
     }
     return FATA_OK;
@@ -84,4 +90,19 @@ size_t stops_scan(stop_set *s, const char *text, size_t seen, size_t length) {
         }
     }
     return length - held;
+}
+
+void stops_reset(stop_set *s) {
+    for (size_t i = 0; i < s->count; i++) {
+        s->strings[i].progress = 0;
+    }
+}
+
+bool stops_has_token(const stop_set *s, int32_t token) {
+    for (size_t i = 0; i < s->count; i++) {
+        if (s->strings[i].token == token) {
+            return true;
+        }
+    }
+    return false;
 }

@@ -39,6 +39,7 @@ ModelOptions = struct(
     lora=c.c_char_p,
     ranks=c.c_int32,
     mpi=c.c_bool,
+    max_context=c.c_int32,
 )
 Bias = struct(token=c.c_int32, bias=c.c_float)
 Sampling = struct(
@@ -66,6 +67,7 @@ Logprobs = struct(
 LOGPROBS_FN = c.CFUNCTYPE(None, c.c_void_p, c.POINTER(Logprobs))
 END_FN = c.CFUNCTYPE(None, c.c_void_p)
 MASK_FN = c.CFUNCTYPE(c.c_bool, c.c_void_p, c.POINTER(c.c_uint32))
+APPLY_FN = c.CFUNCTYPE(c.c_bool, c.c_void_p, c.c_int32)
 Info = struct(
     device=c.c_char_p,
     fallback=c.c_char_p,
@@ -103,6 +105,8 @@ Request = struct(
     accepted_tokens=c.c_int32,
     prompt_ms=c.c_double,
     decode_ms=c.c_double,
+    cache_salt=c.c_char_p,
+    stops_apply=APPLY_FN,
 )
 Usage = struct(
     size=c.c_size_t, running=c.c_int32, waiting=c.c_int32, pages=c.c_int32, held_pages=c.c_int32
@@ -278,6 +282,8 @@ class Ask:
     top_logprobs: int | None = None  # None asks for no log-probabilities.
     score_prompt: bool = False
     mask: Callable | None = None  # From the reply's tokens to the allowed ids, and if it may end.
+    cache_salt: bytes | None = None
+    stops_apply: Callable | None = None  # Takes the next token.
 
 
 @dataclass
@@ -346,6 +352,8 @@ def make_reply(ask: Ask) -> Reply:
         score_prompt=ask.score_prompt,
         on_end=END_FN(on_end),
         on_mask=MASK_FN(on_mask) if ask.mask else MASK_FN(),
+        cache_salt=ask.cache_salt,
+        stops_apply=APPLY_FN(lambda _, t: ask.stops_apply(t)) if ask.stops_apply else APPLY_FN(),
     )
     return reply
 

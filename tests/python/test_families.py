@@ -130,8 +130,14 @@ def test_longrope_keeps_to_the_original_context_unless_asked(library, tmp_path):
     config = phi3(*TINY, rope_scaling=longrope(12, "yarn"), original_max_position_embeddings=100)
     tokens = some_tokens(99, 101)
     write_checkpoint(tmp_path, Case(config))
-    for kv_tokens, context, count in [(0, 100, 100), (100, 100, 100), (1000, 300, 101)]:
-        with Model(library, tmp_path, kv_tokens=kv_tokens) as model:
+    for options, context, count in [
+        ({}, 100, 100),
+        ({"kv_tokens": 1000}, 100, 100),
+        ({"max_context": 100}, 100, 100),
+        ({"max_context": 200}, 200, 101),
+        ({"max_context": 300, "kv_tokens": 128}, 128, 101),
+    ]:
+        with Model(library, tmp_path, **options) as model:
             assert model.info.context == context
             check_logits(model, tmp_path, tokens[:count])
 

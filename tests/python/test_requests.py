@@ -17,6 +17,7 @@ from model_cases import (
     write_checkpoint,
     write_json,
 )
+from puppet import cue, write_puppet
 
 VOCABULARY = SMALL["vocab_size"]
 PAGE = 64
@@ -156,6 +157,20 @@ def test_prefix_cache(open_quick, calm):
         assert plain.generate(first, 1).request.cached_tokens == 0
 
 
+@pytest.mark.parametrize("length", [10, 2 * PAGE + 1, 150])
+def test_salts_share_no_page(open_quick, calm, length):
+    prompt = some_tokens(VOCABULARY, length)
+    salts = [None, b"a", b"b", b"a" * 100, b"a" * 99 + b"b"]
+    with open_quick(calm, prefix_cache=True) as model:
+
+        def cached(salts):
+            replies = model.batch([Ask(prompt, 1, cache_salt=salt) for salt in salts])
+            return [reply.request.cached_tokens for reply in replies]
+
+        assert cached(salts[:3]) + cached(salts[3:]) == [0] * 5
+        assert cached([b"", *salts[1:]]) == [length - 1] * 5
+
+
 def cut_at_stop(text, stops):
     ends = [(text.find(stop) + len(stop), text.find(stop)) for stop in stops if stop in text]
     return text[: min(ends)[1]] if ends else text
@@ -177,6 +192,31 @@ def test_stop_strings(library, calm):
             assert reply.finish == (STOP if any(s in text for s in stops) else LENGTH)
             finishes.add(reply.finish)
     assert finishes == {STOP, LENGTH}
+
+
+def test_stops_go_by_token_and_where_they_apply(library, tmp_path):
+    folder = write_puppet(tmp_path, "", {"turn": ""})
+    with Model(library, folder, threads=1) as model, Tokenizer(library, folder) as tokenizer:
+
+        def recite(text, *stops, **options):
+            script = tokenizer.encode(text)
+            reply = model.generate(
+                [1],
+                len(script),
+                tokenizer=tokenizer,
+                stops=tuple(stop.encode() for stop in stops),
+                mask=lambda tokens: (script[len(tokens) :][:1] or [0], False),
+                **options,
+            )
+            return reply.text.decode(), reply.finish
+
+        turn = cue("turn")
+        assert recite(f"a<{turn}b", turn) == ("a<", STOP)
+        assert recite(f"a{turn}b", cue("turn-bytes")) == ("ab", LENGTH)
+        assert recite(f"a{turn}b", turn, stops_apply=lambda _: False) == ("ab", LENGTH)
+        assert recite("a</think>b", "</think>") == ("a", STOP)
+        lower = {"stops_apply": lambda token: not chr(token).isupper()}
+        assert recite("aB.aXb.abc", "aB", "B.", "ab", **lower) == ("aB.aXb.", STOP)
 
 
 @pytest.mark.parametrize("score_prompt", [True, False], ids=["rows", "chunks"])
