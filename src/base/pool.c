@@ -3,12 +3,11 @@
 #include <pthread.h>
 #include <sched.h>
 #include <stdatomic.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
 
 #include "base/arena.h"
+#include "base/host.h"
 #include "base/util.h"
 
 enum {
@@ -20,13 +19,16 @@ enum {
     NAP_NS = 50000,
 };
 
+typedef struct team team;
+
 typedef struct {
-    pool *pool;
+    team *team;
     int worker;
     pthread_t thread;
 } member;
 
-struct pool {
+/* The threads that serve one job at a time. */
+struct team {
     pthread_mutex_t lock;
     pthread_cond_t posted;
     atomic_uint jobs_posted;
@@ -35,25 +37,30 @@ struct pool {
     void *user;
     member *members;
     int member_count;
+    bool is_taken; /* This and `next` are under the registry's lock. */
+    team *next;
 };
 
-static int allowed_processors(void) {
-    cpu_set_t allowed;
-    return sched_getaffinity(0, sizeof allowed, &allowed) == 0 ? CPU_COUNT(&allowed) : 1;
-}
+struct pool {
+    int workers, most_teams;
+    bool is_shared;
+    /* The rest is under the registry's lock. Tickets keep one caller from starving the others. */
+    int users;
+    team *teams;
+    unsigned tickets, served;
+    pthread_cond_t changed;
+    pool *next;
+};
 
-bool pool_has_every_core(void) {
-    return allowed_processors() >= sysconf(_SC_NPROCESSORS_ONLN);
-}
+static struct {
+    pthread_mutex_t lock;
+    pool *pools;
+} registry = {.lock = PTHREAD_MUTEX_INITIALIZER};
 
 int pool_core_count(void) {
-    int count = allowed_processors();
-    FILE *smt = fopen("/sys/devices/system/cpu/smt/active", "re");
-    if (smt) {
-        count = fgetc(smt) == '1' ? count / 2 : count;
-        fclose(smt);
-    }
-    return MAX(count, 1);
+    int cores = host_cores();
+    int quota = host_cpu_quota();
+    return MIN(cores, quota);
 }
 
 static void spin(bool yields) {
@@ -80,73 +87,196 @@ void pool_pause(int64_t *turns) {
 
 static void *serve(void *argument) {
     const member *self = argument;
-    pool *p = self->pool;
+    team *t = self->team;
     for (unsigned seen = 0;; seen++) {
-        for (int64_t turns = 0; p->jobs_posted == seen && turns < TURNS_BEFORE_SLEEP;) {
+        for (int64_t turns = 0; t->jobs_posted == seen && turns < TURNS_BEFORE_SLEEP;) {
             pool_pause(&turns);
         }
-        pthread_mutex_lock(&p->lock);
-        while (p->jobs_posted == seen) {
-            pthread_cond_wait(&p->posted, &p->lock);
+        pthread_mutex_lock(&t->lock);
+        while (t->jobs_posted == seen) {
+            pthread_cond_wait(&t->posted, &t->lock);
         }
-        pthread_mutex_unlock(&p->lock);
-        if (!p->job) {
+        pthread_mutex_unlock(&t->lock);
+        if (!t->job) {
             return NULL;
         }
-        p->job(p->user, self->worker);
-        p->running--;
+        t->job(t->user, self->worker);
+        t->running--;
     }
 }
 
-static void post(pool *p, void (*job)(void *user, int worker), void *user) {
-    pthread_mutex_lock(&p->lock);
-    p->job = job;
-    p->user = user;
-    p->running = p->member_count;
-    p->jobs_posted++;
-    pthread_cond_broadcast(&p->posted);
-    pthread_mutex_unlock(&p->lock);
+static void post(team *t, void (*job)(void *user, int worker), void *user) {
+    pthread_mutex_lock(&t->lock);
+    t->job = job;
+    t->user = user;
+    t->running = t->member_count;
+    t->jobs_posted++;
+    pthread_cond_broadcast(&t->posted);
+    pthread_mutex_unlock(&t->lock);
 }
 
-fata_status pool_new(int workers, pool **out, fata_error *err) {
-    pool *p = xcalloc(1, sizeof *p);
-    pthread_mutex_init(&p->lock, NULL);
-    pthread_cond_init(&p->posted, NULL);
-    p->members = xcalloc((size_t)workers, sizeof *p->members);
-    for (; p->member_count < workers - 1; p->member_count++) {
-        member *m = &p->members[p->member_count];
-        *m = (member){.pool = p, .worker = p->member_count + 1};
+static void stop_team(team *t) {
+    post(t, NULL, NULL);
+    for (int i = 0; i < t->member_count; i++) {
+        pthread_join(t->members[i].thread, NULL);
+    }
+    pthread_cond_destroy(&t->posted);
+    pthread_mutex_destroy(&t->lock);
+}
+
+static void free_teams(team *t, bool has_threads) {
+    while (t) {
+        team *next = t->next;
+        if (has_threads) {
+            stop_team(t);
+        }
+        free(t->members);
+        free(t);
+        t = next;
+    }
+}
+
+static fata_status add_team(pool *p, fata_error *err) {
+    team *t = xcalloc(1, sizeof *t);
+    pthread_mutex_init(&t->lock, NULL);
+    pthread_cond_init(&t->posted, NULL);
+    t->members = xcalloc((size_t)p->workers, sizeof *t->members);
+    for (; t->member_count < p->workers - 1; t->member_count++) {
+        member *m = &t->members[t->member_count];
+        *m = (member){.team = t, .worker = t->member_count + 1};
         int cause = pthread_create(&m->thread, NULL, serve, m);
         if (cause) {
-            pool_free(p);
-            return FAIL(err, FATA_NO_MEMORY, "cannot start %d threads: %s", workers,
+            free_teams(t, true);
+            return FAIL(err, FATA_NO_MEMORY, "cannot start %d threads: %s", p->workers,
                         strerror(cause));
         }
+    }
+    t->next = p->teams;
+    p->teams = t;
+    return FATA_OK;
+}
+
+static void lock_registry(void) {
+    pthread_mutex_lock(&registry.lock);
+}
+
+static void unlock_registry(void) {
+    pthread_mutex_unlock(&registry.lock);
+}
+
+/* A child has only the thread that forked. Its first job starts new ones. */
+static void forget_threads(void) {
+    for (pool *p = registry.pools; p; p = p->next) {
+        free_teams(p->teams, false);
+        p->teams = NULL;
+        p->served = p->tickets;
+        pthread_cond_init(&p->changed, NULL);
+    }
+    unlock_registry();
+}
+
+static void watch_forks(void) {
+    pthread_atfork(lock_registry, unlock_registry, forget_threads);
+}
+
+static fata_status open_pool(int workers, bool is_shared, pool **out, fata_error *err) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, watch_forks);
+    int most_teams = is_shared ? pool_core_count() / workers : 1;
+    lock_registry();
+    pool *p = is_shared ? registry.pools : NULL;
+    while (p && !(p->is_shared && p->workers == workers)) {
+        p = p->next;
+    }
+    if (!p) {
+        p = xcalloc(1, sizeof *p);
+        *p = (pool){workers, most_teams, is_shared, .next = registry.pools};
+        pthread_cond_init(&p->changed, NULL);
+        registry.pools = p;
+    }
+    p->users++;
+    fata_status status = p->teams ? FATA_OK : add_team(p, err);
+    unlock_registry();
+    if (status != FATA_OK) {
+        pool_free(p);
+        return status;
     }
     *out = p;
     return FATA_OK;
 }
 
+fata_status pool_new(int workers, pool **out, fata_error *err) {
+    return open_pool(workers, false, out, err);
+}
+
+fata_status pool_share(int workers, pool **out, fata_error *err) {
+    return open_pool(workers, true, out, err);
+}
+
 void pool_free(pool *p) {
-    if (!p) {
-        return;
+    lock_registry();
+    bool is_last = p && --p->users == 0;
+    for (pool **link = &registry.pools; is_last && *link; link = &(*link)->next) {
+        if (*link == p) {
+            *link = p->next;
+            break;
+        }
     }
-    post(p, NULL, NULL);
-    for (int i = 0; i < p->member_count; i++) {
-        pthread_join(p->members[i].thread, NULL);
+    unlock_registry();
+    if (is_last) {
+        free_teams(p->teams, true);
+        pthread_cond_destroy(&p->changed);
+        free(p);
     }
-    pthread_cond_destroy(&p->posted);
-    pthread_mutex_destroy(&p->lock);
-    free(p->members);
-    free(p);
+}
+
+/* NULL if the caller must wait for one. */
+static team *idle_team(pool *p) {
+    int count = 0;
+    for (team *t = p->teams; t; t = t->next, count++) {
+        if (!t->is_taken) {
+            return t;
+        }
+    }
+    if (count < MAX(p->most_teams, 1) && add_team(p, NULL) == FATA_OK) {
+        return p->teams;
+    }
+    if (!count) {
+        /* The child of a fork has no memory for stacks: as for any bookkeeping. */
+        abort();
+    }
+    return NULL;
+}
+
+static team *take_team(pool *p) {
+    lock_registry();
+    unsigned ticket = p->tickets++;
+    team *t;
+    while (ticket != p->served || !(t = idle_team(p))) {
+        pthread_cond_wait(&p->changed, &registry.lock);
+    }
+    t->is_taken = true;
+    p->served++;
+    pthread_cond_broadcast(&p->changed);
+    unlock_registry();
+    return t;
 }
 
 void pool_run(pool *p, void (*job)(void *user, int worker), void *user) {
-    post(p, job, user);
+    if (p->workers == 1) {
+        job(user, 0);
+        return;
+    }
+    team *t = take_team(p);
+    post(t, job, user);
     job(user, 0);
-    for (int64_t turns = 0; p->running > 0;) {
+    for (int64_t turns = 0; t->running > 0;) {
         pool_pause(&turns);
     }
+    lock_registry();
+    t->is_taken = false;
+    pthread_cond_broadcast(&p->changed);
+    unlock_registry();
 }
 
 typedef struct {

@@ -1,4 +1,5 @@
-/* A fixed team of threads. One thread at a time may use a pool. */
+/* A fixed number of workers that run a job together. Any threads may use a pool at once, and so may
+ * the child of a fork. A job must not use its own pool. */
 #ifndef FATA_BASE_POOL_H
 #define FATA_BASE_POOL_H
 
@@ -6,12 +7,15 @@
 
 typedef struct pool pool;
 
-/* The physical cores that this process may run on. */
+/* The cores that this process can keep busy. */
 int pool_core_count(void);
-bool pool_has_every_core(void);
 
-/* The calling thread counts as one of `workers`. */
+/* The thread that runs a job counts as one of `workers`. */
 fata_status pool_new(int workers, pool **out, fata_error *err);
+/* The process's one pool of this size. Its jobs run side by side as far as there are cores for
+ * them, and else in turn. */
+fata_status pool_share(int workers, pool **out, fata_error *err);
+/* A shared pool ends with its last user. */
 void pool_free(pool *p);
 
 /* Calls `job` on every worker at once, and returns when all have ended. */

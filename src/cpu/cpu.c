@@ -1,11 +1,12 @@
 #include "cpu/cpu.h"
 
 #include <inttypes.h>
+#include <sched.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/mman.h>
-#include <unistd.h>
 
+#include "base/host.h"
 #include "base/random.h"
 #include "base/util.h"
 #include "cpu/program.h"
@@ -22,8 +23,12 @@ enum {
     BANDWIDTH_RUNS = 3,
 };
 
+static int default_threads(int cores) {
+    return MIN(MAX(cores, 1), MOST_DEFAULT_THREADS);
+}
+
 compile_target cpu_target(int threads) {
-    int workers = threads ? threads : MIN(pool_core_count(), MOST_DEFAULT_THREADS);
+    int workers = threads ? threads : default_threads(pool_core_count());
     compile_target target = {
         .fuse = {.workers = workers,
                  .output_tile = 16,
@@ -40,10 +45,10 @@ static void close_backend(backend *b) {
     free(b);
 }
 
-/* All of the machine's: the system takes back its caches as they are needed. */
+/* All that the process may have: the system takes back its caches as they are needed. */
 static int64_t free_bytes(backend *b) {
     (void)b;
-    return (int64_t)sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
+    return host_memory_bytes();
 }
 
 static fata_status allocate(backend *b, int64_t bytes, void **out, fata_error *err) {
@@ -200,13 +205,23 @@ static const backend_calls calls = {
     .time_calls = cpu_program_time_calls,
 };
 
-/* Neighbours that mpirun has not bound to cores would each take all of them. */
+/* A host's ranks divide its quota, and the cores that mpirun has not bound to one of them. */
 static fata_status threads_of_process(const cpu_options *options, int *out, fata_error *err) {
-    int64_t threads = cpu_target(options->threads).fuse.workers;
-    if (!options->threads && pool_has_every_core()) {
-        threads = MAX(threads / __builtin_popcount(options->processes.neighbours), 1);
+    const peers *processes = &options->processes;
+    cpu_set_t own = {0};
+    cpu_set_t all[MAX_RANKS];
+    sched_getaffinity(0, sizeof own, &own);
+    TRY(peers_gather(processes, &own, sizeof own, all, err));
+    int rivals = 1;
+    for (int rank = 0; rank < processes->count; rank++) {
+        CPU_AND(&all[rank], &all[rank], &own);
+        rivals +=
+            rank != processes->rank && processes->neighbours >> rank & 1 && CPU_COUNT(&all[rank]);
     }
-    TRY(peers_least(&options->processes, &threads, err));
+    int cores = host_cores() / rivals;
+    int quota = host_cpu_quota() / __builtin_popcount(processes->neighbours);
+    int64_t threads = options->threads ? options->threads : default_threads(MIN(cores, quota));
+    TRY(peers_least(processes, &threads, err));
     *out = (int)threads;
     return FATA_OK;
 }
@@ -224,12 +239,12 @@ fata_status cpu_open(const cpu_options *options, backend **out, fata_error *err)
     }
     int ranks = MAX(options->ranks, 1);
     const peers *processes = &options->processes;
-    int workers = MAX(cpu_target(options->threads).fuse.workers / ranks, 1);
+    int workers = cpu_target(options->threads).fuse.workers / ranks;
     TRY(processes->count ? threads_of_process(options, &workers, err) : FATA_OK);
-    compile_target target = cpu_target(workers);
+    compile_target target = cpu_target(MAX(workers, 1));
     int count = target.fuse.workers * ranks;
     pool *threads;
-    TRY(pool_new(options->shuffle_seed ? 1 : count, &threads, err));
+    TRY(pool_share(options->shuffle_seed ? 1 : count, &threads, err));
     cpu_backend *cpu = xcalloc(1, sizeof *cpu);
     *cpu = (cpu_backend){{.calls = &calls, .target = target, .rank_count = ranks, .sharers = ranks},
                          threads,

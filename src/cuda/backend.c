@@ -3,6 +3,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "base/host.h"
 #include "base/util.h"
 #include "cuda/call.h"
 #include "cuda/chunk.h"
@@ -33,13 +34,19 @@ static void close_backend(backend *b) {
     free(gpu);
 }
 
-static int64_t free_bytes(backend *b) {
-    const cuda_backend *gpu = (cuda_backend *)b;
+static int64_t driver_free_bytes(const cuda_backend *gpu) {
     size_t available = 0;
     size_t total = 0;
     cuda_enter(gpu, NULL);
     gpu->cu->memory_info(&available, &total);
     return (int64_t)available;
+}
+
+/* Of the host's memory, the driver counts the page cache as taken, and knows no container's limit.
+ */
+static int64_t free_bytes(backend *b) {
+    const cuda_backend *gpu = (cuda_backend *)b;
+    return gpu->integrated ? host_memory_bytes() : driver_free_bytes(gpu);
 }
 
 static void release(backend *b, void *memory) {
@@ -59,7 +66,7 @@ static fata_status allocate(backend *b, int64_t bytes, void **out, fata_error *e
     if (result == CU_OUT_OF_MEMORY) {
         return FAIL(err, FATA_NO_MEMORY,
                     "%" PRId64 " MB are needed, and the GPU has %" PRId64 " MB free",
-                    ceil_div((int64_t)size, 1 << 20), free_bytes(b) >> 20);
+                    ceil_div((int64_t)size, 1 << 20), driver_free_bytes(gpu) >> 20);
     }
     TRY(driver_check(result, "allocate GPU memory", err));
     fata_status status =
@@ -124,6 +131,7 @@ fata_status cuda_open(int ordinal, backend **out, fata_error *err) {
     TRY(driver_describe(ordinal, &facts, err));
     cuda_backend *gpu = xcalloc(1, sizeof *gpu);
     gpu->handle = facts.handle;
+    gpu->integrated = facts.integrated != 0;
     fata_status status;
     TRY_OR_DONE(target_settle(facts.arch, facts.sms, facts.shared_bytes, &gpu->device, err));
     TRY_OR_DONE(nvrtc_find(facts.arch, NULL, err));

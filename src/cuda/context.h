@@ -11,6 +11,7 @@ typedef struct {
     const driver *cu;
     cuda_device device;
     int handle;
+    bool integrated; /* As in gpu_facts. */
     void *context, *stream;
     void *tools;   /* The module of tools.c, once it is needed. */
     char *staging; /* Of upload.c, likewise. */

@@ -96,9 +96,9 @@ fata_status driver_describe(int ordinal, gpu_facts *out, fata_error *err) {
     TRY(driver_check(cu->device_get(&out->handle, ordinal), doing, err));
     TRY(driver_check(cu->device_name(out->name, sizeof out->name, out->handle), doing, err));
     TRY(driver_check(cu->device_memory(&out->memory_bytes, out->handle), doing, err));
-    int *const values[] = {&out->arch, &minor, &out->sms, &out->shared_bytes};
+    int *const values[] = {&out->arch, &minor, &out->sms, &out->shared_bytes, &out->integrated};
     const int attributes[] = {CU_ATTRIBUTE_MAJOR, CU_ATTRIBUTE_MINOR, CU_ATTRIBUTE_SMS,
-                              CU_ATTRIBUTE_SHARED_BYTES};
+                              CU_ATTRIBUTE_SHARED_BYTES, CU_ATTRIBUTE_INTEGRATED};
     for (int i = 0; i < COUNT_OF(attributes); i++) {
         TRY(driver_check(cu->device_attribute(values[i], attributes[i], out->handle), doing, err));
     }

@@ -86,6 +86,7 @@ enum {
     CU_PEER_ALREADY_ENABLED = 704,
     CU_EVENT_UNTIMED = 2,
     CU_ATTRIBUTE_SMS = 16,
+    CU_ATTRIBUTE_INTEGRATED = 18,
     CU_ATTRIBUTE_MAJOR = 75,
     CU_ATTRIBUTE_MINOR = 76,
     CU_ATTRIBUTE_SHARED_BYTES = 97,
@@ -116,6 +117,7 @@ typedef struct {
     int handle;
     char name[96];
     int arch, sms, shared_bytes;
+    int integrated; /* Its memory is the host's, as on DGX Spark and Jetson. */
     size_t memory_bytes;
 } gpu_facts;
 

@@ -12,9 +12,10 @@ static void report_gpus(strbuf *out) {
     for (int ordinal = 0; driver_describe(ordinal, &gpu, NULL) == FATA_OK; ordinal++) {
         cuda_device device;
         fata_error err;
-        strbuf_printf(out, "cuda:%d: %s, sm_%d, %d SMs, %d KB of shared memory a block, %.1f GB\n",
-                      ordinal, gpu.name, gpu.arch, gpu.sms, gpu.shared_bytes / 1024,
-                      (double)gpu.memory_bytes / 1e9);
+        strbuf_printf(
+            out, "cuda:%d: %s, sm_%d, %d SMs, %d KB of shared memory a block, %.1f GB%s\n", ordinal,
+            gpu.name, gpu.arch, gpu.sms, gpu.shared_bytes / 1024, (double)gpu.memory_bytes / 1e9,
+            gpu.integrated ? " shared with the host" : "");
         if (target_settle(gpu.arch, gpu.sms, gpu.shared_bytes, &device, &err) != FATA_OK ||
             (nvrtc_find(0, NULL, NULL) == FATA_OK && nvrtc_find(gpu.arch, NULL, &err) != FATA_OK)) {
             strbuf_printf(out, "  %s\n", err.message);

@@ -5,7 +5,7 @@
 
 #include "base/util.h"
 #include "cpu/cpu.h"
-#include "cuda/cuda.h"
+#include "cuda/context.h"
 
 enum { MAX_ORDINAL = 1 << 16 };
 
@@ -158,6 +158,10 @@ fata_status device_open(const char *name, int threads, opened_device *out, fata_
     *out = (opened_device){0};
     return name && strchr(name, ',') ? refuse_name(name, err)
                                      : device_open_ranks(name, threads, 1, out, err);
+}
+
+bool device_uses_host_memory(const opened_device *d) {
+    return !d->on_gpu || cuda_rank(d->backend, 0)->integrated;
 }
 
 const char *device_cpu_routines(void) {

@@ -26,6 +26,9 @@ void device_close(const opened_device *d, program *loaded);
 void device_fail(const opened_device *d);
 fata_status device_check_ranks(int ranks, fata_error *err);
 
+/* The CPU does, and so does a GPU with unified memory. */
+bool device_uses_host_memory(const opened_device *d);
+
 /* The tile routines that FATA_CPU_ROUTINES asks for, or NULL. */
 const char *device_cpu_routines(void);
 

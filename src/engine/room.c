@@ -7,10 +7,12 @@
 #include "engine/weights.h"
 
 /* Of a pool whose size is not given. */
-enum { LEAST_KV_TOKENS = 4096, MODEST_KV_TOKENS = 32768, MODEST_SHARE = 4 };
+enum { LEAST_KV_TOKENS = 512, SMALL_KV_TOKENS = 4096, MODEST_KV_TOKENS = 32768, MODEST_SHARE = 4 };
 /* For a prompt's activations, cuBLAS, and the rest of the process. */
 static const double GPU_SPARE_BYTES = 2e9;
 static const double GPU_SPARE_SHARE = 0.1;
+/* Other programs need the host's memory too. */
+static const double HOST_SHARE = 0.5;
 
 typedef struct {
     double weight_bytes, page_bytes;
@@ -82,24 +84,33 @@ static double tokens_in(double pool_bytes, footprint f) {
     return (floor(pool_bytes / f.page_bytes) - STEP_ROWS) * PAGE_TOKENS;
 }
 
-double room_usable_bytes(const fata_model *m) {
+static double unreserved_bytes(const fata_model *m) {
     double room = free_bytes(m);
-    return room - (m->device.on_gpu
-                       ? MAX(GPU_SPARE_BYTES * m->backend->rank_count, GPU_SPARE_SHARE * room)
-                       : 0);
+    return room - (device_uses_host_memory(&m->device)
+                       ? 0
+                       : MAX(GPU_SPARE_BYTES * m->backend->rank_count, GPU_SPARE_SHARE * room));
+}
+
+double room_usable_bytes(const fata_model *m) {
+    return unreserved_bytes(m) * (device_uses_host_memory(&m->device) ? HOST_SHARE : 1);
 }
 
 /* It is modest where the memory is the host's, or is shared with the weights' owner. */
 int64_t room_default_kv_tokens(const fata_model *m) {
     int64_t positions = m->buckets[0].step.positions;
     footprint f = own_footprint(m);
-    double room = room_usable_bytes(m) - f.weight_bytes;
+    double room = unreserved_bytes(m) - f.weight_bytes;
     int64_t most = STEP_ROWS * positions;
-    if (m->borrows || !m->device.on_gpu) {
+    double least = SMALL_KV_TOKENS;
+    if (device_uses_host_memory(&m->device)) {
+        /* A pool that does not fit there is no error: the system kills the process. */
+        least = MIN(least, MAX(tokens_in(HOST_SHARE * room, f), LEAST_KV_TOKENS));
+    }
+    if (m->borrows || device_uses_host_memory(&m->device)) {
         room /= MODEST_SHARE;
         most = MIN(most, MAX(positions, MODEST_KV_TOKENS));
     }
-    return (int64_t)MIN(MAX(tokens_in(room, f), LEAST_KV_TOKENS), (double)most);
+    return (int64_t)MIN(MAX(tokens_in(room, f), least), (double)most);
 }
 
 static bool footprint_as(fata_model *m, const char *format, footprint *out) {

@@ -4,6 +4,7 @@
 
 #include "engine/engine.h"
 
+/* What a model may fill for the sake of speed. */
 double room_usable_bytes(const fata_model *m);
 
 /* For a pool whose size is not given. Needs the first bucket's plan. */

@@ -3,6 +3,8 @@
 
 #include <ftw.h>
 #include <math.h>
+#include <pthread.h>
+#include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/stat.h>
@@ -12,6 +14,7 @@
 #include "base/file.h"
 #include "base/hash.h"
 #include "base/json.h"
+#include "base/pool.h"
 #include "base/util.h"
 
 static void errors_gain_context_and_are_cut_to_fit(void **state) {
@@ -315,6 +318,44 @@ static void division_rounds_up(void **state) {
     assert_true(round_up(0, 3) == 0 && round_up(7, 3) == 9);
 }
 
+enum { POOL_WORKERS = 2, POOL_CALLERS = 4, POOL_JOBS = 50 };
+
+/* As a plan's workers do, each waits for all the others. */
+static void meet(void *user, int worker) {
+    atomic_int *arrived = user;
+    *arrived += 1 << worker;
+    for (int64_t turns = 0; *arrived != (1 << POOL_WORKERS) - 1;) {
+        pool_pause(&turns);
+    }
+}
+
+static void *call_pool(void *out) {
+    pool **p = out;
+    if (pool_share(POOL_WORKERS, p, NULL) == FATA_OK) {
+        for (int i = 0; i < POOL_JOBS; i++) {
+            pool_run(*p, meet, &(atomic_int){0});
+        }
+    }
+    return NULL;
+}
+
+static void callers_share_one_pool(void **state) {
+    (void)state;
+    pthread_t callers[POOL_CALLERS];
+    pool *pools[POOL_CALLERS] = {0};
+    for (int i = 0; i < POOL_CALLERS; i++) {
+        assert_int_equal(pthread_create(&callers[i], NULL, call_pool, &pools[i]), 0);
+    }
+    for (int i = 0; i < POOL_CALLERS; i++) {
+        pthread_join(callers[i], NULL);
+        assert_true(pools[i] && pools[i] == pools[0]);
+    }
+    for (int i = 0; i < POOL_CALLERS; i++) {
+        pool_run(pools[i], meet, &(atomic_int){0});
+        pool_free(pools[i]);
+    }
+}
+
 #define WITH_SCRATCH(test) cmocka_unit_test_setup_teardown(test, make_scratch, remove_scratch)
 
 int main(void) {
@@ -336,6 +377,7 @@ int main(void) {
         cmocka_unit_test(elements_need_no_alignment),
         cmocka_unit_test(hashes_are_stable_and_seeded),
         cmocka_unit_test(division_rounds_up),
+        cmocka_unit_test(callers_share_one_pool),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

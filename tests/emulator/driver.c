@@ -108,6 +108,7 @@ EMU_API int cuDeviceGetUuid_v2(char *id, int device) {
 
 EMU_API int cuDeviceGetAttribute(int *value, int attribute, int device) {
     int arch = (int)setting("FATA_EMULATOR_ARCH", 90);
+    int integrated = (int)setting("FATA_EMULATOR_INTEGRATED", 0);
     const int values[][2] = {
         {1, MAX_BLOCK_THREADS}, {8, DEFAULT_SHARED_BYTES},
         {10, EMU_LANES},        {16, gpu.sms},
@@ -116,6 +117,7 @@ EMU_API int cuDeviceGetAttribute(int *value, int attribute, int device) {
         {76, arch % 10},                         /* ...and minor. */
         {81, SM_SHARED_BYTES},  {95, 1},         /* Cooperative launches. */
         {97, MAX_SHARED_BYTES}, {120, 1},        /* Clusters. */
+        {18, integrated},
     };
     for (int i = 0; i < COUNT_OF(values) && !check_device(device); i++) {
         if (values[i][0] == attribute) {

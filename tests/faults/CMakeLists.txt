@@ -6,7 +6,9 @@ foreach(name library_bind mmap munmap open stat)
 endforeach()
 
 add_library(failing_disk MODULE disk.c)
+add_library(fake_machine MODULE machine.c)
+target_link_libraries(fake_machine PRIVATE ${CMAKE_DL_LIBS})
 
-set_target_properties(fault_sweep failing_disk PROPERTIES
+set_target_properties(fault_sweep failing_disk fake_machine PROPERTIES
                       RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}
                       LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
