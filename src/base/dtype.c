@@ -3,10 +3,8 @@
 #include <math.h>
 
 const dtype_info dtype_table[DTYPE_COUNT] = {
-    [DTYPE_F32] = {"f32", 4},
-    [DTYPE_BF16] = {"bf16", 2},
-    [DTYPE_F16] = {"f16", 2},
-    [DTYPE_I32] = {"i32", 4},
+    [DTYPE_F32] = {"f32", 4}, [DTYPE_BF16] = {"bf16", 2}, [DTYPE_F16] = {"f16", 2},
+    [DTYPE_I32] = {"i32", 4}, [DTYPE_I64] = {"i64", 8},
 };
 
 static uint32_t bits_of(float value) {
@@ -51,21 +49,39 @@ uint16_t f16_from_float(float value) {
     return (uint16_t)(sign | (bits + 0xfff + (bits >> 13 & 1)) >> 13);
 }
 
-typedef union {
-    float real;
-    int32_t integer;
-} word;
-
 /* Each copy has a constant size, and so is one move and no call. */
+int64_t dtype_load_integer(dtype type, const void *array, int64_t index) {
+    if (type == DTYPE_I32) {
+        int32_t narrow;
+        memcpy(&narrow, (const char *)array + index * (int64_t)sizeof narrow, sizeof narrow);
+        return narrow;
+    }
+    int64_t wide;
+    memcpy(&wide, (const char *)array + index * (int64_t)sizeof wide, sizeof wide);
+    return wide;
+}
+
+void dtype_store_integer(dtype type, void *array, int64_t index, int64_t value) {
+    if (type == DTYPE_I32) {
+        int32_t narrow = (int32_t)value;
+        memcpy((char *)array + index * (int64_t)sizeof narrow, &narrow, sizeof narrow);
+    } else {
+        memcpy((char *)array + index * (int64_t)sizeof value, &value, sizeof value);
+    }
+}
+
 double dtype_load(dtype type, const void *array, int64_t index) {
-    if (type == DTYPE_BF16 || type == DTYPE_F16) {
+    if (dtype_is_integer(type)) {
+        return (double)dtype_load_integer(type, array, index);
+    }
+    if (dtype_is_half(type)) {
         uint16_t half;
         memcpy(&half, (const char *)array + index * (int64_t)sizeof half, sizeof half);
         return type == DTYPE_BF16 ? bf16_to_float(half) : f16_to_float(half);
     }
-    word w;
-    memcpy(&w, (const char *)array + index * (int64_t)sizeof w, sizeof w);
-    return type == DTYPE_I32 ? (double)w.integer : (double)w.real;
+    float real;
+    memcpy(&real, (const char *)array + index * (int64_t)sizeof real, sizeof real);
+    return real;
 }
 
 static inline void store_half(dtype type, void *array, int64_t index, float value) {
@@ -74,12 +90,20 @@ static inline void store_half(dtype type, void *array, int64_t index, float valu
 }
 
 void dtype_store(dtype type, void *array, int64_t index, double value) {
-    if (type == DTYPE_BF16 || type == DTYPE_F16) {
-        store_half(type, array, index, (float)value);
-        return;
+    float real = (float)value;
+    if (dtype_is_integer(type)) {
+        dtype_store_integer(type, array, index, (int64_t)value);
+    } else if (dtype_is_half(type)) {
+        store_half(type, array, index, real);
+    } else {
+        memcpy((char *)array + index * (int64_t)sizeof real, &real, sizeof real);
     }
-    word w = type == DTYPE_I32 ? (word){.integer = (int32_t)value} : (word){.real = (float)value};
-    memcpy((char *)array + index * (int64_t)sizeof w, &w, sizeof w);
+}
+
+double dtype_round(dtype type, double value) {
+    char stored[sizeof(int64_t)] = {0};
+    dtype_store(type, stored, 0, value);
+    return dtype_load(type, stored, 0);
 }
 
 void dtype_narrow(dtype type, const float *from, void *array, int count) {

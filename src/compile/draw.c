@@ -61,11 +61,11 @@ static double follow_operands(const graph *g, usage *uses) {
         const node *n = graph_node(g, id);
         usage *u = &uses[id];
         u->varies = n->op == OP_INPUT && n->role != ROLE_WEIGHT;
-        u->degree = n->type == DTYPE_I32 ? 0 : degree_of(n, uses);
+        u->degree = dtype_is_integer(n->type) ? 0 : degree_of(n, uses);
         u->counts = n->op == OP_IOTA ? n->shape.dims[0] : 0;
         for (int i = 0; i < op_table[n->op].arity; i++) {
             u->varies |= uses[n->args[i]].varies;
-            u->counts = n->type == DTYPE_I32 ? MAX(u->counts, uses[n->args[i]].counts) : 0;
+            u->counts = dtype_is_integer(n->type) ? MAX(u->counts, uses[n->args[i]].counts) : 0;
         }
         steepest = n->op == OP_EXP ? fmax(steepest, uses[n->args[0]].degree) : steepest;
     }
@@ -93,11 +93,11 @@ static draw_rule integer_use(const graph *g, const node *n, int i, const usage *
     if (n->op == OP_APPEND && i == 2) {
         return (draw_rule){.kind = DRAW_POSITION, .bound = dims[1], .requests = dims[0]};
     }
-    if (n->op == OP_LESS || n->op == OP_LESS_EQUAL || n->op == OP_EQUAL) {
+    if (op_compares(n->op)) {
         int64_t extent = uses[n->args[!i]].counts;
         return (draw_rule){.kind = extent ? DRAW_POSITION : DRAW_INDEX, .bound = extent};
     }
-    return n->type == DTYPE_I32 ? own : (draw_rule){0};
+    return dtype_is_integer(n->type) ? own : (draw_rule){0};
 }
 
 static void follow_users(const graph *g, node_id id, usage *uses, draw_rule *rules) {
@@ -106,7 +106,7 @@ static void follow_users(const graph *g, node_id id, usage *uses, draw_rule *rul
     for (int i = 0; i < op_table[n->op].arity; i++) {
         const node *arg = graph_node(g, n->args[i]);
         usage *u = &uses[n->args[i]];
-        if (arg->type == DTYPE_I32) {
+        if (dtype_is_integer(arg->type)) {
             require(&rules[n->args[i]], integer_use(g, n, i, uses, rules[id]));
         }
         /* Of two weights that are multiplied, the right one takes the scale. */
@@ -149,7 +149,7 @@ const draw_rule *draw_rules(const graph *g, arena *a) {
     for (node_id id = g->nodes.count - 1; id > 0; id--) {
         const node *n = graph_node(g, id);
         follow_users(g, id, uses, rules);
-        if (n->op == OP_INPUT && n->type == DTYPE_I32) {
+        if (n->op == OP_INPUT && dtype_is_integer(n->type)) {
             finish_integer(n, &rules[id]);
         } else if (n->op == OP_INPUT) {
             rules[id] = real_rule(n, &uses[id], large);

@@ -5,7 +5,7 @@
 #include "base/cache.h"
 #include "verify/verify.h"
 
-enum { FORMAT_VERSION = 1, SEED = 1 };
+enum { FORMAT_VERSION = 2, SEED = 1 };
 
 typedef struct {
     const char *name, *fault;

@@ -9,6 +9,7 @@
 #include "base/util.h"
 #include "compile/draw.h"
 #include "compile/image.h"
+#include "ir/precision.h"
 #include "ir/reference.h"
 
 enum {
@@ -21,6 +22,9 @@ enum {
     HOST_ROTATED_BYTES = 1 << 27,
     MOST_HOST_SETS = 4,
 };
+
+/* Two kernels that round as often differ by about this factor in their errors. */
+static const double ERROR_SPREAD = 1.5;
 
 typedef struct {
     int64_t offset; /* In the tensor's image. */
@@ -35,6 +39,7 @@ typedef struct {
     expected_element *expected;
     int64_t expected_count;
     double *terms; /* Of an output that is an argmax. */
+    double allowed_error;
 } binding;
 
 typedef struct {
@@ -50,6 +55,7 @@ struct rehearsal {
     backend *backend;
     uint64_t seed;
     const draw_rule *rules;
+    const node_precision *precisions;
     int *tensor_of;   /* By input node. */
     node_id *results; /* By tensor: the node that a call leaves in it, or 0. */
     round_data rounds[ROUND_COUNT];
@@ -68,6 +74,7 @@ rehearsal *rehearsal_new(const graph *g, const mugraph *layouts, backend *b, uin
                      .backend = b,
                      .seed = seed};
     r->rules = draw_rules(g, a);
+    r->precisions = precision_infer(g, a);
     r->tensor_of = ARENA_NEW(a, int, g->nodes.count);
     r->results = ARENA_NEW(a, node_id, r->count);
     r->written = ARENA_NEW(a, void *, r->count);
@@ -202,7 +209,7 @@ static fata_status draw_round(rehearsal *r, rehearsal_round round, fata_error *e
         if (is_output(r, t) || b != drawn_input(r, round, t)) {
             continue;
         }
-        if (r->tensors[t].layout.type == DTYPE_I32) {
+        if (dtype_is_integer(r->tensors[t].layout.type)) {
             int64_t count = shape_elements(&r->tensors[t].layout.shape);
             TRY(host_memory(r, t, count * (int64_t)sizeof(double), (void **)&b->integers, err));
             draw_integers(&r->rules[r->tensors[t].node], round, seed_of(r, t), count, b->integers);
@@ -267,28 +274,77 @@ static fata_status keep_result(rehearsal *r, int t, double *const *values, bindi
     return FATA_OK;
 }
 
+static bool fits(dtype type, double value) {
+    return isfinite(dtype_round(dtype_is_integer(type) ? DTYPE_F32 : type, value));
+}
+
+typedef struct {
+    double squares, error_squares;
+    int64_t spoilt;
+} error_sum;
+
+/* What the reference cannot store in the type does not count. */
+static void add_error(error_sum *sum, dtype type, double found, double expected) {
+    if (!fits(type, expected)) {
+        return;
+    }
+    if (isfinite(found)) {
+        sum->squares += expected * expected;
+        sum->error_squares += (found - expected) * (found - expected);
+    } else {
+        sum->spoilt++;
+    }
+}
+
+static double error_norm(const error_sum *sum) {
+    return sum->error_squares > 0 ? sqrt(sum->error_squares / sum->squares) : 0;
+}
+
+static double allowed_error(const rehearsal *r, int t, double *const *exact, double *const *eager) {
+    const node *result = graph_node(r->graph, r->results[t]);
+    node_id id = result->op == OP_ARGMAX ? result->args[0] : r->results[t];
+    const double *before = is_output(r, t) ? NULL : exact[result->args[0]];
+    error_sum sum = {0};
+    for (int64_t i = 0; i < shape_elements(&graph_node(r->graph, id)->shape); i++) {
+        if (!before || before[i] != exact[id][i]) {
+            add_error(&sum, graph_node(r->graph, id)->type, eager[id][i], exact[id][i]);
+        }
+    }
+    /* An f32 that is made from 16-bit values has their kind of error. */
+    dtype type = r->precisions[id].type;
+    if (!dtype_is_half(type) && error_norm(&sum) > precision_allowed_error(DTYPE_F32, 0)) {
+        type = precision_coarsest(r->graph, r->precisions);
+    }
+    return precision_allowed_error(type, error_norm(&sum));
+}
+
 static fata_status answer_round(rehearsal *r, rehearsal_round round, fata_error *err) {
     const graph *g = r->graph;
     bool *wanted = xcalloc((size_t)g->nodes.count, sizeof *wanted);
-    double **values = xcalloc((size_t)g->nodes.count, sizeof *values);
+    double **exact = xcalloc(2 * (size_t)g->nodes.count, sizeof *exact);
+    double **eager = exact + g->nodes.count;
     for (int t = 0; t < r->count; t++) {
         wanted[r->results[t]] = true;
         wanted[companion_of(g, r->results[t], r->tensors[t].layout.role)] = true;
     }
     fata_status status;
-    reference_query query = {wanted, read_input, &(input_source){r, round}};
-    TRY_OR_DONE(reference_answer(g, &query, values, err));
+    reference_query query = {wanted, read_input, &(input_source){r, round}, false};
+    TRY_OR_DONE(reference_answer(g, &query, exact, err));
+    query.eager = true;
+    TRY_OR_DONE(reference_answer(g, &query, eager, err));
     for (int t = 0; t < r->count; t++) {
+        binding *b = &r->rounds[round].bindings[t];
         if (r->results[t]) {
-            TRY_OR_DONE(keep_result(r, t, values, &r->rounds[round].bindings[t], err));
+            TRY_OR_DONE(keep_result(r, t, exact, b, err));
+            b->allowed_error = allowed_error(r, t, exact, eager);
         }
     }
     r->rounds[round].answered = true;
 done:
-    for (node_id id = 1; id < g->nodes.count; id++) {
-        free(values[id]);
+    for (int i = 0; i < 2 * g->nodes.count; i++) {
+        free(exact[i]);
     }
-    free(values);
+    free(exact);
     free(wanted);
     return status;
 }
@@ -317,20 +373,13 @@ static double term_at(const graph *g, const node *argmax, const double *terms, i
     return terms[(flat / stride * extent + (int64_t)place) * stride + flat % stride];
 }
 
-static bool fits(dtype type, double value) {
-    char stored[sizeof(float)];
-    dtype_store(type == DTYPE_I32 ? DTYPE_F32 : type, stored, 0, value);
-    return isfinite(dtype_load(type == DTYPE_I32 ? DTYPE_F32 : type, stored, 0));
-}
-
 /* Puts the initial bytes back into `found` where a change is expected, so that none may remain. */
-static double result_error(const rehearsal *r, int t, const binding *b, const char *initial,
-                           char *found) {
+static void add_result_error(const rehearsal *r, int t, const binding *b, const char *initial,
+                             char *found, rehearsal_error *worst) {
     const tensor_layout *layout = &r->tensors[t].layout;
     const node *n = graph_node(r->graph, r->results[t]);
     int bytes = dtype_table[layout->type].bytes;
-    double squares = 0;
-    double error_squares = 0;
+    error_sum sum = {0};
     for (int64_t i = 0; i < b->expected_count; i++) {
         int64_t offset = b->expected[i].offset;
         double expected = b->expected[i].value;
@@ -340,19 +389,16 @@ static double result_error(const rehearsal *r, int t, const binding *b, const ch
             expected = term_at(r->graph, n, b->terms, i, expected);
             value = term_at(r->graph, n, b->terms, i, value);
         }
-        if (fits(layout->type, expected)) {
-            squares += expected * expected;
-            error_squares += (value - expected) * (value - expected);
-        }
+        add_error(&sum, layout->type, value, expected);
     }
-    if (!isfinite(error_squares) || memcmp(found, initial, (size_t)image_bytes(layout)) != 0) {
-        return INFINITY;
-    }
-    return error_squares > 0 ? sqrt(error_squares / squares) : 0;
+    bool strays = memcmp(found, initial, (size_t)image_bytes(layout)) != 0;
+    worst->norm = fmax(worst->norm, error_norm(&sum));
+    worst->excess = fmax(worst->excess, error_norm(&sum) / b->allowed_error);
+    worst->spoilt = strays || worst->spoilt == INT64_MAX ? INT64_MAX : worst->spoilt + sum.spoilt;
 }
 
-static fata_status play_round(rehearsal *r, rehearsal_round round, program *p, double *error,
-                              fata_error *err) {
+static fata_status play_round(rehearsal *r, rehearsal_round round, program *p,
+                              rehearsal_error *error, fata_error *err) {
     const backend_calls *calls = r->backend->calls;
     void **addresses = xcalloc((size_t)r->count, sizeof *addresses);
     void **initial = xcalloc((size_t)r->count, sizeof *initial);
@@ -373,7 +419,7 @@ static fata_status play_round(rehearsal *r, rehearsal_round round, program *p, d
         if (initial[t]) {
             TRY_OR_DONE(download(r, t, r->written[t], &found, err));
             const binding *b = &r->rounds[round].bindings[t];
-            *error = fmax(*error, result_error(r, t, b, initial[t], found));
+            add_result_error(r, t, b, initial[t], found, error);
         }
     }
 done:
@@ -386,9 +432,10 @@ done:
     return status;
 }
 
-fata_status rehearsal_check(rehearsal *r, program *p, double errors[ROUND_COUNT], fata_error *err) {
+fata_status rehearsal_check(rehearsal *r, program *p, rehearsal_error errors[ROUND_COUNT],
+                            fata_error *err) {
     for (rehearsal_round round = 0; round < ROUND_COUNT; round++) {
-        errors[round] = 0;
+        errors[round] = (rehearsal_error){0};
         if (!is_played(r, round)) {
             continue;
         }
@@ -399,6 +446,11 @@ fata_status rehearsal_check(rehearsal *r, program *p, double errors[ROUND_COUNT]
         TRY(play_round(r, round, p, &errors[round], err));
     }
     return FATA_OK;
+}
+
+bool rehearsal_accepts(rehearsal_error own, rehearsal_error of_default) {
+    return own.spoilt <= of_default.spoilt &&
+           own.excess <= fmax(1, ERROR_SPREAD * of_default.excess);
 }
 
 static int count_sets(const rehearsal *r) {

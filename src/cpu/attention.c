@@ -71,11 +71,11 @@ static void weigh(const task_context *c, const attention_form *form, float *weig
 static void store_member(const task_context *c, const attention_form *form, const fold *f,
                          float *sums) {
     int64_t width = c->block->extents[form->value.column];
-    float scale = fold_scale(f);
+    float scale = fold_scale(f, true);
     for (int64_t d = 0; d < width; d++) {
         sums[d] *= scale;
     }
-    eval_store_value(c->ev, form->total, fold_real(f, OP_LOGSUMEXP));
+    eval_store_value(c->ev, form->total, fold_real(f, OP_LOGSUMEXP, true));
     for (int64_t begin = 0; begin < width; begin += RUN_LIMIT) {
         eval_run(c->ev, form->value.column, begin, (int)MIN(width - begin, RUN_LIMIT));
         eval_give(c->ev, form->mean->value, sums + begin);

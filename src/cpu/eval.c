@@ -183,6 +183,12 @@ static void fold_run(const evaluator *ev, const expr *e, const float *terms, con
     }
 }
 
+static scalar result_of(const evaluator *ev, const expr *e, const fold *f) {
+    bool partial = block_cut(ev->block, e->index) != NULL;
+    return e->integer ? (scalar){.integer = f->chosen}
+                      : (scalar){.real = fold_real(f, e->op, partial)};
+}
+
 /* A reducer with one result runs along its own index. */
 static scalar reduce_single(evaluator *ev, frame *f, const expr *e) {
     span s = reducer_span(ev, f, e);
@@ -200,8 +206,7 @@ static scalar reduce_single(evaluator *ev, frame *f, const expr *e) {
         }
     }
     eval_bind(ev, e->index, outer);
-    return e->integer ? (scalar){.integer = result.chosen}
-                      : (scalar){.real = fold_real(&result, e->op)};
+    return result_of(ev, e, &result);
 }
 
 static scalar load_single(const evaluator *ev, const expr *e, int64_t offset) {
@@ -213,8 +218,9 @@ static scalar load_single(const evaluator *ev, const expr *e, int64_t offset) {
         return (scalar){.real = cells_value(layout->format, ev->params[e->param],
                                             layout_pitch(layout), offset)};
     }
-    double value = dtype_load(layout->type, ev->params[e->param], offset);
-    return e->integer ? (scalar){.integer = (int64_t)value} : (scalar){.real = (float)value};
+    const char *memory = ev->params[e->param];
+    return e->integer ? (scalar){.integer = dtype_load_integer(layout->type, memory, offset)}
+                      : (scalar){.real = (float)dtype_load(layout->type, memory, offset)};
 }
 
 static scalar compute_single(evaluator *ev, frame *f, const expr *e) {
@@ -284,7 +290,7 @@ static void softmax_shared(evaluator *ev, frame *f, const expr *e, lanes *out) {
             }
         }
     }
-    float scale = fold_scale(&weights);
+    float scale = fold_scale(&weights, block_cut(ev->block, e->index) != NULL);
     for (int i = 0; i < f->count; i++) {
         out->reals[i] *= scale;
     }
@@ -326,9 +332,7 @@ static void reduce_lanes(evaluator *ev, frame *f, const expr *e, lanes *out) {
         }
     }
     for (int i = 0; i < f->count; i++) {
-        put_lane(e, out, i,
-                 e->integer ? (scalar){.integer = f->folds[i].chosen}
-                            : (scalar){.real = fold_real(&f->folds[i], e->op)});
+        put_lane(e, out, i, result_of(ev, e, &f->folds[i]));
     }
     eval_bind(ev, e->index, outer);
 }
@@ -485,18 +489,20 @@ void eval_store_run(evaluator *ev, const store *s) {
     }
     const void *values = over_run(ev, f, s->value);
     int64_t first;
-    if (type != DTYPE_I32 && all_or_none && is_contiguous(ev, f, s->offset, &first)) {
+    if (!dtype_is_integer(type) && all_or_none && is_contiguous(ev, f, s->offset, &first)) {
         dtype_narrow(type, values, memory + first * dtype_table[type].bytes, f->count);
         return;
     }
     const int64_t *offsets = over_run(ev, f, s->offset);
     const int64_t *wanted = s->when ? over_run(ev, f, s->when) : NULL;
     for (int i = 0; i < f->count; i++) {
-        if (!wanted || wanted[i]) {
-            /* An integer keeps its low 32 bits. */
-            dtype_store(type, memory, offsets[i],
-                        type == DTYPE_I32 ? (double)(int32_t)((const int64_t *)values)[i]
-                                          : ((const float *)values)[i]);
+        if (wanted && !wanted[i]) {
+            continue;
+        }
+        if (dtype_is_integer(type)) {
+            dtype_store_integer(type, memory, offsets[i], ((const int64_t *)values)[i]);
+        } else {
+            dtype_store(type, memory, offsets[i], ((const float *)values)[i]);
         }
     }
 }

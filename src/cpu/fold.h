@@ -7,7 +7,8 @@
 #include "ir/ops.h"
 
 typedef struct {
-    float top, total, weighted;
+    float top;
+    double total, weighted; /* In floats, the error would grow with the number of terms. */
     bool started;
     int64_t chosen;
 } fold;
@@ -47,21 +48,22 @@ static inline void fold_add(fold *f, op_kind op, float term, float value, int64_
     }
 }
 
-/* What a softmax's weighted sums are multiplied by at the end. */
-static inline float fold_scale(const fold *f) {
-    return f->total == 0 ? 0 : 1 / f->total;
+/* What a softmax's weighted sums are multiplied by at the end. With no weight left, a `partial`
+ * result is 0, and a whole one NaN. */
+static inline float fold_scale(const fold *f, bool partial) {
+    return f->total == 0 && partial ? 0 : 1 / (float)f->total;
 }
 
-static inline float fold_real(const fold *f, op_kind op) {
+static inline float fold_real(const fold *f, op_kind op, bool partial) {
     switch (op) {
     case OP_SUM:
-        return f->total;
+        return (float)f->total;
     case OP_MAX:
         return f->top;
     case OP_LOGSUMEXP:
-        return f->top + logf(f->total);
+        return f->top + logf((float)f->total);
     default:
-        return f->weighted * fold_scale(f);
+        return (float)f->weighted * fold_scale(f, partial);
     }
 }
 

@@ -63,6 +63,8 @@ INLINE float exp_inline(float x) {
 #define SIN(x) sinf(x)
 #define COS(x) cosf(x)
 #define ERF(x) erff(x)
+#define ROUND_BF16(x) bf16_to_float(bf16_from_float(x))
+#define ROUND_F16(x) f16_to_float(f16_from_float(x))
 #define APPLY_EACH(id, name, arity, cost, formula) \
     case OP_##id:                                  \
         for (int i = 0; i < count; i++) {          \
@@ -82,6 +84,7 @@ static void apply_real(op_kind op, float *restrict out, const float *const *args
     switch (op) {
         ANY_TYPE_OPS(APPLY_EACH)
         REAL_OPS(APPLY_EACH)
+        ROUNDING_OPS(APPLY_EACH)
     default:
         break;
     }
@@ -96,6 +99,7 @@ static void apply_integer(op_kind op, int64_t *restrict out, const int64_t *cons
     switch (op) {
         ANY_TYPE_OPS(APPLY_EACH)
         INTEGER_OPS(APPLY_EACH)
+        WRAPPING_OPS(APPLY_EACH)
     default:
         break;
     }

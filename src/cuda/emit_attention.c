@@ -7,9 +7,9 @@
 
 static void emit_type_and_heads(emitter *e, const attention_tiling *t) {
     const attention_form *form = &t->form;
-    emit(e, "typedef Attention<%" PRId64 ", %" PRId64 ", %d, %d, %d, %d, %d, %d, %d> P;",
-         t->key_pitch, t->value_pitch, t->fresh_keys, t->fresh_values, t->piece,
-         form->split->tile / t->piece, form->split->parts, t->members, t->items_at_once);
+    emit(e, "typedef Attention<%s, %" PRId64 ", %" PRId64 ", %d, %d, %d, %d, %d, %d, %d> P;",
+         dtype_table[t->type].name, t->key_pitch, t->value_pitch, t->fresh_keys, t->fresh_values,
+         t->piece, form->split->tile / t->piece, form->split->parts, t->members, t->items_at_once);
     FOR_EACH_INDEX(index, form->points) {
         emit(e, "const int i%d = part%d;", index, index);
     }

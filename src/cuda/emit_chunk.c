@@ -12,7 +12,7 @@
 static void emit_run_store(emitter *e, const store *s, const lane_loop *loop) {
     const block_graph *b = e->block;
     int64_t stride;
-    if (loop->width == 1 || b->params.at[s->param].type == DTYPE_I32 ||
+    if (loop->width == 1 || dtype_is_integer(b->params.at[s->param].type) ||
         b->extents[loop->along] % loop->width || expr_uses(b, s->when, loop->along) ||
         !expr_stride(b, s->offset, loop->along, &stride) || stride != 1 ||
         !expr_rest_divisible(b, s->offset, loop->along, loop->width)) {
@@ -156,8 +156,8 @@ static void emit_causal(emitter *e, const causal_tiling *t) {
                         .define = TEXT(e, "%sconst bool live = real && lane_id() %% 4 == 0;",
                                        define_member(e, t, "u"))};
     lane_loop means = pairs_loop(e, t, form->value.column, t->value_pitch);
-    emit(e, "typedef Causal<%" PRId64 ", %" PRId64 ", %d, %d> P;\nP p;", t->key_pitch,
-         t->value_pitch, t->tile, t->stages);
+    emit(e, "typedef Causal<%s, %" PRId64 ", %" PRId64 ", %d, %d> P;\nP p;",
+         dtype_table[t->type].name, t->key_pitch, t->value_pitch, t->tile, t->stages);
     emit(e, "const int first = (gridDim.x - 1 - block) / %" PRId64 " * %d;", heads, CAUSAL_MEMBERS);
     emit(e, "const int members = w.chunk.rows * %" PRId64 ";", points_a_row(e, t->members));
     emit(e, "%s", define_indices(e, t->heads, "block"));

@@ -7,8 +7,9 @@
 #include "cuda/device/abi.h"
 #include "cuda/scope.h"
 #include "cuda/tiling.h"
+#include "ir/interval.h"
 
-enum { NEIGHBOURS = 4 };
+enum { NEIGHBOURS = 4, MOST_FLOAT_TERMS = 64 };
 
 static void emit_lines(emitter *e, const char *format, va_list args, const char *ending)
     __attribute__((format(printf, 2, 0)));
@@ -185,6 +186,10 @@ static const char *real_literal(emitter *e, float value) {
     return text;
 }
 
+static const char *integer_literal(emitter *e, int64_t value) {
+    return value == INT64_MIN ? "(i64)(1ull << 63)" : TEXT(e, "%" PRId64, value);
+}
+
 static const char *fetched_text(emitter *e, const fetch *f) {
     if (f->terms) {
         int index = index_last(f->terms);
@@ -205,7 +210,7 @@ static const char *fetched_text(emitter *e, const fetch *f) {
 const char *scope_lookup(emitter *e, expr_id id) {
     const expr *x = block_expr(e->block, id);
     if (x->op == OP_CONSTANT) {
-        return x->integer ? TEXT(e, "%" PRId64, x->number) : real_literal(e, (float)x->real);
+        return x->integer ? integer_literal(e, x->number) : real_literal(e, (float)x->real);
     }
     if (x->op == OP_INDEX) {
         return TEXT(e, "i%d", x->index);
@@ -331,7 +336,12 @@ static const char *emit_reducer(emitter *e, const expr *x) {
     emit_hoisted(e, x->args[ARG_TERM], index_bit(x->index));
     emit_hoisted(e, x->args[ARG_VALUE], index_bit(x->index));
     int name = e->names++;
-    if (loop && x->op == OP_SOFTMAX && block_expr(e->block, x->args[ARG_TERM])->op == OP_LOAD) {
+    bool is_long_sum = x->op == OP_SUM && !loop &&
+                       block_share(e->block, x->index) > (int64_t)MOST_FLOAT_TERMS * team;
+    if (is_long_sum) {
+        emit(e, "Fold_long_sum fold%d;", name);
+    } else if (loop && x->op == OP_SOFTMAX &&
+               block_expr(e->block, x->args[ARG_TERM])->op == OP_LOAD) {
         emit(e, "Fold_softmax_below fold%d = {%s};", name, emit_top(e, x, loop, team));
     } else {
         emit(e, "Fold_%s fold%d;", op_table[x->op].name, name);
@@ -351,8 +361,22 @@ static const char *emit_reducer(emitter *e, const expr *x) {
     }
     emit(e, "if (live) fold%d.add(%s);", name, operands);
     emit_close(e);
+    if (is_long_sum) {
+        int wide = name;
+        name = e->names++;
+        emit(e, "Fold_sum fold%d = fold%d.narrowed();", name, wide);
+    }
     emit_join(e, team, name);
-    return TEXT(e, "fold%d.result()", name);
+    bool partial = x->op == OP_SOFTMAX && block_cut(e->block, x->index);
+    return TEXT(e, "fold%d.%sresult()", name, partial ? "partial_" : "");
+}
+
+const char *element_type(const emitter *e, int param) {
+    const tensor_layout *layout = &e->block->params.at[param];
+    if (layout->role == ROLE_EDGE && layout->type == DTYPE_F32 && (e->held || layout->exact)) {
+        return e->held ? "Whole" : "Split";
+    }
+    return dtype_table[layout->type].name;
 }
 
 static const char *emit_load(emitter *e, const expr *x) {
@@ -368,19 +392,15 @@ static const char *emit_load(emitter *e, const expr *x) {
     case ROLE_SCALAR:
         return TEXT(e, "(int)(i64)p%d", x->param);
     case ROLE_EDGE:
-        return TEXT(e, "load_edge<%s>(w, p%d, %s)", dtype_table[layout->type].name, x->param,
-                    offset);
+        return TEXT(e, "load_edge<%s>(w, p%d, %s)", element_type(e, x->param), x->param, offset);
     default:
         return TEXT(e, "load_%s(p%d, %s)", layout->role == ROLE_STATE ? "state" : "constant",
                     x->param, offset);
     }
 }
 
-static bool is_wide(interval range) {
-    return range.low < INT32_MIN || range.high > INT32_MAX;
-}
-
-/* Integers are computed in the cheapest type that holds the operands and the result. */
+/* Integers are computed in the cheapest type that holds the operands and the result. Only unsigned
+ * ones may wrap around. */
 static const char *emit_formula(emitter *e, const expr *x) {
     const char *operands = "";
     interval all = x->range;
@@ -389,7 +409,11 @@ static const char *emit_formula(emitter *e, const expr *x) {
         all = (interval){MIN(all.low, range.low), MAX(all.high, range.high)};
         operands = TEXT(e, "%s%s%s", operands, i ? ", " : "", emit_value(e, x->args[i]));
     }
-    const char *type = !x->integer ? "" : is_wide(all) ? "<i64>" : all.low < 0 ? "<int>" : "<u32>";
+    const char *type = !x->integer                       ? ""
+                       : interval_wraps(x->op, x->range) ? "<u64>"
+                       : !interval_fits_i32(all)         ? "<i64>"
+                       : all.low < 0                     ? "<int>"
+                                                         : "<u32>";
     return TEXT(e, "op_%s%s(%s)", op_table[x->op].name, type, operands);
 }
 
@@ -404,15 +428,14 @@ const char *emit_value(emitter *e, expr_id id) {
     } else if (x->op == OP_LOAD) {
         text = emit_load(e, x);
     } else if (x->op == OP_CAST) {
-        text =
-            TEXT(e, "%s(%s)", x->integer ? "__float2int_rz" : "float", emit_value(e, x->args[0]));
+        text = TEXT(e, "%s(%s)", x->integer ? "to_integer" : "float", emit_value(e, x->args[0]));
     } else {
         text = emit_formula(e, x);
     }
     emit(e, "const %s v%d = %s;",
-         !x->integer         ? "float"
-         : is_wide(x->range) ? "i64"
-                             : "int",
+         !x->integer                   ? "float"
+         : interval_fits_i32(x->range) ? "int"
+                                       : "i64",
          id, text);
     e->scope->names[id] = TEXT(e, "v%d", id);
     return e->scope->names[id];
@@ -425,6 +448,9 @@ void emit_store(emitter *e, const store *s, const char *condition) {
         const char *when = emit_value(e, s->when);
         condition = condition ? TEXT(e, "%s && %s", condition, when) : when;
     }
-    emit(e, "%sput(p%d, %s, %s);", condition ? TEXT(e, "if (%s) ", condition) : "", s->param,
+    const char *put = e->block->params.at[s->param].role == ROLE_EDGE
+                          ? TEXT(e, "put_edge((%s *)nullptr, ", element_type(e, s->param))
+                          : "put(";
+    emit(e, "%s%sp%d, %s, %s);", condition ? TEXT(e, "if (%s) ", condition) : "", put, s->param,
          offset, value);
 }

@@ -94,6 +94,8 @@ void emit_hoisted(emitter *e, expr_id id, index_set indices);
 void emit_loop(emitter *e, const lane_loop *loop);
 /* Emits whatever is still missing for the node, and returns a name or a literal. */
 const char *emit_value(emitter *e, expr_id id);
+/* The device's type for the elements of a parameter. */
+const char *element_type(const emitter *e, int param);
 /* `condition` may be NULL. */
 void emit_store(emitter *e, const store *s, const char *condition);
 

@@ -14,12 +14,19 @@ static const tensor_layout *layout_of(const emitter *e, expr_id id) {
     return &e->block->params.at[block_expr(e->block, id)->param];
 }
 
+static int element_bytes(const tensor_layout *layout) {
+    return layout->role == ROLE_EDGE ? (int)edge_element_bytes(layout)
+                                     : dtype_table[layout->type].bytes;
+}
+
 static int fetch_width(const emitter *e, const expr *x, const lane_loop *loop) {
     int64_t stride;
-    bool neighbours = loop && loop->width > 1 &&
-                      e->block->extents[loop->along] % loop->width == 0 &&
-                      expr_stride(e->block, x->args[0], loop->along, &stride) && stride == 1 &&
-                      expr_rest_divisible(e->block, x->args[0], loop->along, loop->width);
+    bool neighbours =
+        loop && loop->width > 1 &&
+        loop->width * dtype_table[e->block->params.at[x->param].type].bytes <= WIDEST_BYTES &&
+        e->block->extents[loop->along] % loop->width == 0 &&
+        expr_stride(e->block, x->args[0], loop->along, &stride) && stride == 1 &&
+        expr_rest_divisible(e->block, x->args[0], loop->along, loop->width);
     return neighbours ? loop->width : 1;
 }
 
@@ -62,7 +69,7 @@ static void add_load(emitter *e, fetch_set *set, expr_id id, const lane_loop *lo
         bool repeats = !terms && loop->period && (x->free & loop->binds) == index_bit(loop->along);
         f.count = repeats ? loop->period : loop->count;
     }
-    int packet_bytes = f.width * dtype_table[layout_of(e, id)->type].bytes;
+    int packet_bytes = f.width * element_bytes(layout_of(e, id));
     int registers = packets(e, &f) * (int)ceil_div(packet_bytes, 4);
     if (set->registers + registers <= MOST_REGISTERS) {
         set->registers += registers;
@@ -127,7 +134,8 @@ static void declare(emitter *e, const fetch_set *set) {
     for (int i = 0; i < set->all.count; i++) {
         const fetch *f = &set->all.at[i];
         emit(e, "%s<%s, %d> got%d[%d];", is_edge(e, f) ? "Words" : "Values",
-             dtype_table[layout_of(e, f->load)->type].name, f->width, f->name, packets(e, f));
+             element_type(e, block_expr(e->block, f->load)->param), f->width, f->name,
+             packets(e, f));
     }
 }
 

@@ -41,7 +41,6 @@ typedef struct {
 
 enum {
     COMPUTE_F32 = 68,
-    COMPUTE_TF32 = 77,
     TRANSPOSES_FIRST = 3,
     LIMIT_WORKSPACE = 1,
     LIMIT_REDUCTIONS = 3,
@@ -136,8 +135,7 @@ static bool describe(const gemm_library *g, gemm *p) {
     void *limits = NULL;
     int found = 0;
     bool fails =
-        lt->product_new(&p->product, s->type == DTYPE_F32 ? COMPUTE_TF32 : COMPUTE_F32,
-                        cuda_types[DTYPE_F32]) ||
+        lt->product_new(&p->product, COMPUTE_F32, cuda_types[DTYPE_F32]) ||
         lt->product_set(p->product, TRANSPOSES_FIRST, &(int32_t){1}, sizeof(int32_t)) ||
         lt->layout_new(&p->matrix, type, s->depth, s->outputs, s->matrix_pitch) ||
         lt->layout_new(&p->operand, type, s->depth, p->key.rows, s->operand_pitch) ||

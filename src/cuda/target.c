@@ -135,6 +135,7 @@ compile_target cuda_target(const cuda_device *device) {
                  .long_run = WARPS * PIECES,
                  .long_run_width = WIDEST_FLASH_ROW,
                  .total_pitch = SECTOR_BYTES / EDGE_WORD_BYTES,
+                 .tags_edges = true,
                  .thin_outputs = MOST_LOW_ROWS,
                  .copies_weights = true},
         .plan_loads = plan_loads,

@@ -27,11 +27,11 @@ index_set append_rows(const block_graph *b, const store *append) {
 }
 
 /* Returns the rows that a step appends, or -1 if the cache cannot be streamed. */
-static int64_t fresh_rows(const block_graph *b, const attention_cache *cache) {
+static int64_t fresh_rows(const block_graph *b, const attention_cache *cache, dtype type) {
     const expr *row = block_expr(b, cache->load);
     const tensor_layout *layout = &b->params.at[row->param];
     int64_t pitch = row_pitch(b, cache);
-    bool fits = layout->type == DTYPE_BF16 &&
+    bool fits = suits_tensor_cores(b, cache->load, type) &&
                 (pitch == b->extents[cache->column] || (layout->padded && pitch == cache->pitch)) &&
                 expr_rest_divisible(b, row->args[0], cache->column, COPY_ALIGNMENT_BYTES / 2);
     int64_t rows = 0;
@@ -58,8 +58,9 @@ int64_t tile_attention(const cuda_device *device, const block_graph *b, const la
     int tile = t->form.split->tile;
     int64_t members = block_share_points(b, t->form.members);
     int64_t items = block_share_points(b, t->form.serial) * ceil_div(members, MMA_ROWS);
-    t->fresh_keys = (int)fresh_rows(b, &t->form.key);
-    t->fresh_values = (int)fresh_rows(b, &t->form.value);
+    t->type = b->params.at[block_expr(b, t->form.key.load)->param].type;
+    t->fresh_keys = (int)fresh_rows(b, &t->form.key, t->type);
+    t->fresh_values = (int)fresh_rows(b, &t->form.value, t->type);
     t->key_pitch = row_pitch(b, &t->form.key);
     t->value_pitch = row_pitch(b, &t->form.value);
     t->piece = MIN(tile, WARPS);
@@ -87,8 +88,8 @@ static bool streams_whole(const block_graph *b, const attention_form *form,
     const expr *rows = block_expr(b, cache->load);
     const tensor_layout *layout = &b->params.at[rows->param];
     int64_t width = b->extents[cache->column];
-    return layout->type == type && layout->role <= ROLE_WEIGHT && !rows->reduces &&
-           width % MMA_ROWS == 0 && width <= WIDEST_FLASH_ROW &&
+    return suits_tensor_cores(b, cache->load, type) && layout->role <= ROLE_WEIGHT &&
+           !rows->reduces && width % MMA_ROWS == 0 && width <= WIDEST_FLASH_ROW &&
            form->split->tile / PIECES * width * 2 <= PIECE_BYTES &&
            expr_rest_divisible(b, rows->args[0], cache->column, COPY_ALIGNMENT_BYTES / 2);
 }
@@ -137,8 +138,7 @@ int64_t tile_flash(const cuda_device *device, const block_graph *b, const launch
     }
     t->type = b->params.at[block_expr(b, form->key.load)->param].type;
     int tile = form->split->tile;
-    if ((t->type != DTYPE_BF16 && t->type != DTYPE_F16) ||
-        (tile != WARPS * PIECES && tile != 2 * WARPS * PIECES) ||
+    if ((tile != WARPS * PIECES && tile != 2 * WARPS * PIECES) ||
         !streams_whole(b, form, &form->key, t->type) ||
         !streams_whole(b, form, &form->value, t->type)) {
         return 0;

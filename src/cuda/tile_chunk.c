@@ -62,12 +62,13 @@ static bool tile_grouped(const block_graph *b, chunk_code *code) {
     code->shared_bytes = GROUPED_PAIRS * (CELL_COLUMNS + 32) * 2 + (int)pairs * 2 + 32;
     return form->count == 1 && form->choice == NO_INDEX && pairs <= UINT16_MAX &&
            is_edge(b, operand) && expr_stride(b, operand->args[0], form->k, &stride) &&
-           stride == 1 && rows_are_copyable(b, form, form->weights[0]);
+           stride == 1 && rows_are_copyable(b, form, form->weights[0]) &&
+           suits_tensor_cores(b, form->weights[0], b->params.at[code->matrix].type);
 }
 
-static bool is_paged_tightly(const block_graph *b, const attention_cache *cache) {
+static bool is_paged_tightly(const block_graph *b, const attention_cache *cache, dtype type) {
     const tensor_layout *layout = &b->params.at[block_expr(b, cache->load)->param];
-    return layout->type == DTYPE_BF16 && layout->page_length % LONGEST_TILE == 0 &&
+    return suits_tensor_cores(b, cache->load, type) && layout->page_length % LONGEST_TILE == 0 &&
            layout->padded && cache->pitch == row_pitch(b, cache) &&
            cache->pitch <= WIDEST_CAUSAL_ROW;
 }
@@ -75,6 +76,7 @@ static bool is_paged_tightly(const block_graph *b, const attention_cache *cache)
 static bool tile_causal(const cuda_device *device, const block_graph *b, chunk_code *code) {
     causal_tiling *t = &code->causal;
     const attention_form *form = &t->form;
+    t->type = b->params.at[block_expr(b, form->key.load)->param].type;
     t->heads = form->total->domain & form->caches;
     t->members = form->total->domain & ~t->heads & ~block_part_indices(b);
     t->key_pitch = row_pitch(b, &form->key);
@@ -85,8 +87,8 @@ static bool tile_causal(const cuda_device *device, const block_graph *b, chunk_c
     t->stages = MIN(MOST_STAGES, (device->shared_bytes - BOOKKEEPING_BYTES) / stage_bytes);
     code->shared_bytes = t->stages * stage_bytes + BOOKKEEPING_BYTES;
     return b->stores.count == 2 && form->split->parts == 1 && t->stages > 1 &&
-           t->members & index_bit(CHUNK_ROW_INDEX) && is_paged_tightly(b, &form->key) &&
-           is_paged_tightly(b, &form->value);
+           t->members & index_bit(CHUNK_ROW_INDEX) && is_paged_tightly(b, &form->key, t->type) &&
+           is_paged_tightly(b, &form->value, t->type);
 }
 
 /* A line with reducers is one piece if it can be, since each piece folds them anew. */
@@ -135,12 +137,12 @@ static void narrow(const chunk_code *code, const block_graph *b, const int *args
             types[args[b->stores.at[0].param]] = DTYPE_BF16;
         }
     } else if (code->kind == CHUNK_GROUPED) {
-        types[args[code->operand]] = DTYPE_BF16;
+        types[args[code->operand]] = b->params.at[code->matrix].type;
     } else if (code->kind == CHUNK_CAUSAL) {
         const expr *query = block_expr(b, code->causal.form.query);
-        types[args[code->causal.form.mean->param]] = DTYPE_BF16;
+        types[args[code->causal.form.mean->param]] = code->causal.type;
         if (is_edge(b, query)) {
-            types[args[query->param]] = DTYPE_BF16;
+            types[args[query->param]] = code->causal.type;
         }
     }
 }

@@ -19,6 +19,7 @@ typedef struct {
 
 typedef struct {
     attention_form form;
+    dtype type;
     index_set heads, members; /* Keys and values differ along the first, and not the second. */
     int64_t key_pitch, value_pitch;
     int tile, stages;

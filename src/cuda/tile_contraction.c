@@ -54,8 +54,7 @@ static bool columns_are_copyable(const block_graph *b, const contraction_form *f
     const expr *matrix = block_expr(b, weight);
     const cut *c = block_cut(b, form->n);
     int64_t stride;
-    return dtype_table[b->params.at[matrix->param].type].bytes == 2 &&
-           b->extents[form->n] % PIECES == 0 && (c->tile % PIECES == 0 || c->parts == 1) &&
+    return b->extents[form->n] % PIECES == 0 && (c->tile % PIECES == 0 || c->parts == 1) &&
            expr_stride(b, matrix->args[0], form->n, &stride) && stride == 1 &&
            expr_rest_divisible(b, matrix->args[0], form->n, PIECES);
 }
@@ -109,7 +108,7 @@ static void find_sides(const block_graph *b, expr_id id, contraction_tiling *t) 
 
 static bool is_of(const block_graph *b, expr_id matrix, dtype type, weight_format format) {
     const tensor_layout *layout = &b->params.at[block_expr(b, matrix)->param];
-    return layout->type == type && format_equal(layout->format, format);
+    return suits_tensor_cores(b, matrix, type) && format_equal(layout->format, format);
 }
 
 static bool holds(const block_graph *b, expr_id id, expr_id part) {
@@ -184,8 +183,8 @@ static int gather_registers(const block_graph *b, const contraction_tiling *t, i
 /* Whole tiles, in the registers that the operand leaves. A call seldom waits for its operand. */
 static int choose_ahead(const block_graph *b, const launch_shape *launch,
                         const contraction_tiling *t) {
-    if (launch->called || t->form.route || t->low_count || t->gang > 1 || t->type != DTYPE_BF16 ||
-        t->panel < t->chunks || t->lead || block_expr(b, t->form.operand)->reduces) {
+    if (launch->called || t->form.route || t->low_count || t->gang > 1 || t->panel < t->chunks ||
+        t->lead || block_expr(b, t->form.operand)->reduces) {
         return 0;
     }
     int quads = (int)ceil_div(t->rows, 4);
@@ -196,7 +195,8 @@ static int choose_ahead(const block_graph *b, const launch_shape *launch,
 
 /* These two are the sizes of the primitive's Scratch, which checks them. */
 static int operand_bytes(const contraction_tiling *t) {
-    return t->rows * (t->panel * t->chunk + 32) * 2;
+    int scales = t->type == DTYPE_F16 ? t->rows * t->panel * WARPS : 2;
+    return t->rows * (t->panel * t->chunk + 32) * 2 + scales * 4;
 }
 
 static int partial_bytes(const contraction_tiling *t) {

@@ -46,6 +46,7 @@ typedef struct {
 /* The arguments of the Attention primitive. */
 typedef struct {
     attention_form form;
+    dtype type;
     int members;      /* Of an item. */
     int member_tiles; /* Items to a serial point. */
     int items, items_at_once;
@@ -96,6 +97,12 @@ int tiling_threads(const kernel_tiling *t, bool called);
 /* Lives in `a`. */
 fata_status tiling_choose(const cuda_device *device, const mugraph *m, arena *a, kernel_tiling *out,
                           fata_error *err);
+
+/* Whether the load is of this 16-bit type, and what it is multiplied by may be rounded to that. */
+static inline bool suits_tensor_cores(const block_graph *b, expr_id id, dtype type) {
+    const tensor_layout *layout = &b->params.at[block_expr(b, id)->param];
+    return dtype_is_half(type) && layout->type == type && (!layout->exact || layout->format.kind);
+}
 
 /* The words of a task's record that a parameter takes. */
 int param_words(const tensor_layout *layout, bool called);

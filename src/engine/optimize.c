@@ -30,8 +30,10 @@ fata_status optimizer_look_up(optimizer *o, const graph *g, const compile_target
     }
     bool same_device =
         !device || (stored.timed_on && strcmp(stored.timed_on, device->description) == 0);
-    options->reused =
-        stored.launch_count && plain && (outranks || (stored.complete && same_device));
+    bool has_more_time = stored.cut_at_seconds > 0 && o->seconds > stored.cut_at_seconds;
+    bool serves =
+        stored.complete && same_device && !has_more_time && !tuning_drops_rounding(&stored, g);
+    options->reused = stored.launch_count && plain && (outranks || serves);
     if (options->reused) {
         plan usable;
         o->result = stored;
@@ -45,10 +47,11 @@ fata_status optimizer_look_up(optimizer *o, const graph *g, const compile_target
 
 tuner_setup optimizer_begin(optimizer *o) {
     int64_t now_ns = clock_ns();
+    int64_t allowed_ns = (int64_t)(o->seconds * 1e9);
     /* The search may take a third of the time. */
-    o->budget.deadline_ns = now_ns + o->allowed_ns / 3;
+    o->budget.deadline_ns = now_ns + allowed_ns / 3;
     return (tuner_setup){
-        .budget = &o->budget, .deadline_ns = now_ns + o->allowed_ns, .report = &o->report};
+        .budget = &o->budget, .deadline_ns = now_ns + allowed_ns, .report = &o->report};
 }
 
 static fata_status check_options(const fata_optimization *options, bool is_program,
@@ -109,13 +112,14 @@ fata_status fata_optimize(const char *name, fata_optimization *optimization, cha
     optimizer o = {
         .options = &own,
         .budget = {.prunes = !own.no_pruning, .on_line = own.on_line, .user = own.user},
-        .allowed_ns = (int64_t)(seconds * 1e9),
+        .seconds = seconds,
     };
     fata_status status;
     TRY_OR_DONE(pool_new(own.threads ? own.threads : MIN(pool_core_count(), MAX_THREADS),
                          &o.budget.threads, err));
     TRY_OR_DONE(is_program ? optimize_program(&o, name, err) : optimize_model(&o, name, err));
     if (!own.reused) {
+        o.result.cut_at_seconds = o.budget.stop == FATA_STOP_BUDGET ? seconds : 0;
         TRY_OR_DONE(tuning_write(&o.result, err));
     }
     sum_up(&o);

@@ -9,7 +9,7 @@ typedef struct {
     fata_optimization *options;
     arena arena;
     budget budget;
-    int64_t allowed_ns;
+    double seconds; /* The budget. */
     strbuf report;
     tuning result;
     int64_t search_ns;

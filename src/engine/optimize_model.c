@@ -6,6 +6,7 @@
 #include "base/util.h"
 #include "engine/engine.h"
 #include "engine/optimize.h"
+#include "ir/precision.h"
 
 enum {
     CONTEXT = 512,
@@ -18,8 +19,8 @@ enum {
 /* A change must save this share of a step, and may cost another bucket the second. */
 static const double LEAST_GAIN = 0.01;
 static const double NOISE = 0.001;
-/* Of the logits, against the default's. Each layer's products round their operand to bf16. */
-static const double TOLERANCE = 3e-2;
+/* The error of eager PyTorch's logits is at least this many times that of rounding them. */
+static const double EAGER_ROUNDINGS = 4;
 
 typedef struct {
     fata_model *model;
@@ -59,6 +60,14 @@ static fata_status read_logits(fata_model *m, const plan *p, int count, float *l
     return status;
 }
 
+/* Of the logits, against the default's. */
+static double tolerance_of(const graph *g) {
+    arena scratch = {0};
+    dtype type = precision_coarsest(g, precision_infer(g, &scratch));
+    arena_free(&scratch);
+    return EAGER_ROUNDINGS * precision_allowed_error(type, 0);
+}
+
 static fata_status check_plan(void *user, const plan *p, const plan *baseline, bool *right,
                               strbuf *account, fata_error *err) {
     fata_model *m = ((stage *)user)->model;
@@ -81,7 +90,7 @@ static fata_status check_plan(void *user, const plan *p, const plan *baseline, b
         error += pow(logits[values + i] - logits[i], 2);
         norm += pow(logits[i], 2);
     }
-    *right = sqrt(error) <= TOLERANCE * sqrt(norm);
+    *right = sqrt(error) <= tolerance_of(m->buckets[0].step.graph) * sqrt(norm);
     strbuf_printf(account, "; logits within %.1e of the default's",
                   error > 0 ? sqrt(error / norm) : 0);
 done:
@@ -112,9 +121,10 @@ static fata_status tune_kernels(optimizer *o, fata_model *m, tuner_setup setup, 
     setup.least_gain = LEAST_GAIN;
     setup.candidates = CANDIDATES;
     /* Half of the time is left for the other buckets and the ring. */
-    setup.deadline_ns -= o->allowed_ns / 2;
+    int64_t half_ns = (int64_t)(o->seconds * 1e9) / 2;
+    setup.deadline_ns -= half_ns;
     TRY(tune_bucket(o, m, 0, "kernels", setup, &found, err));
-    setup.deadline_ns += o->allowed_ns / 2;
+    setup.deadline_ns += half_ns;
     tuner_result other = found;
     setup.least_gain = -NOISE;
     setup.candidates = 0;
@@ -144,8 +154,9 @@ static fata_status tune_model(optimizer *o, fata_model *m, fata_error *err) {
     setup.least_gain = LEAST_GAIN;
     setup.tunes_launch = true;
     o->result.launch_count = BUCKET_COUNT;
-    for (int index = 0;
-         index < BUCKET_COUNT && m->backend->target.launches && clock_ns() < setup.deadline_ns;
+    o->budget.deadline_ns = setup.deadline_ns;
+    for (int index = 0; index < BUCKET_COUNT && m->backend->target.launches &&
+                        budget_continues(&o->budget, "tuning the ring");
          index++) {
         tuner_result found;
         TRY(tune_bucket(o, m, index, "the ring", setup, &found, err));
@@ -154,7 +165,8 @@ static fata_status tune_model(optimizer *o, fata_model *m, fata_error *err) {
             o->result.after_ns *= found.after_ns / found.before_ns;
         }
     }
-    return FATA_OK;
+    return o->budget.cancelled ? FAIL(err, FATA_CANCELLED, "the optimization was cancelled")
+                               : FATA_OK;
 }
 
 fata_status optimize_model(optimizer *o, const char *name, fata_error *err) {

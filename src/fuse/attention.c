@@ -319,11 +319,11 @@ void build_attention(fuser *f, node_id id) {
     shape partial = n->shape;
     partial.dims[last] = block_cut(b, t)->parts;
     c->partial_terms =
-        fuser_add_edge(f, arena_printf(f->arena, "%s.totals", n->name), false, partial, 0);
+        fuser_add_partial(f, arena_printf(f->arena, "%s.totals", n->name), id, partial);
     space_totals(f->target, b, &f->out->tensors.at[c->partial_terms].layout);
     partial.dims[partial.rank++] = n->shape.dims[last];
     c->partial_values =
-        fuser_add_edge(f, arena_printf(f->arena, "%s.means", n->name), false, partial, 0);
+        fuser_add_partial(f, arena_printf(f->arena, "%s.means", n->name), id, partial);
     draft_store(&d, c->partial_terms, &terms, expr_reduce(b, OP_LOGSUMEXP, t, score, 0, limit), 0);
     draft_store(&d, c->partial_values, &values, expr_reduce(b, OP_SOFTMAX, t, score, value, limit),
                 0);

@@ -125,7 +125,7 @@ static void find_streams(fuser *f, arena *scratch) {
         for (int i = 0; i < op_table[n->op].arity && op_table[n->op].kind != CLASS_OTHER; i++) {
             holds |= reduces[n->args[i]];
         }
-        holds &= c->live && !c->pinned && !c->mixes && !c->stored && n->type != DTYPE_I32;
+        holds &= c->live && !c->pinned && !c->mixes && !c->stored && !dtype_is_integer(n->type);
         if (holds && c->users > 1 && n->op == OP_ADD) {
             bool ends_one =
                 f->choices[n->args[0]].rejoin == id || f->choices[n->args[1]].rejoin == id;
@@ -160,7 +160,7 @@ static void store_costly(fuser *f, arena *scratch) {
         if (n->op == OP_INPUT || n->op == OP_MATMUL || n->op == OP_APPEND) {
             cost = visits[id] = 1;
         }
-        bool shared = c->users > 1 && n->type != DTYPE_I32;
+        bool shared = c->users > 1 && !dtype_is_integer(n->type);
         bool costly = c->live && (c->rejoin || cost >= (shared ? SHARED_COST_LIMIT : COST_LIMIT));
         /* Decoding a weight by itself takes several trips, so it is done once, by many threads. */
         costly |= c->live && n->op == OP_GATHER && graph_node(g, n->args[0])->format.kind &&
@@ -221,10 +221,11 @@ static void store_nested(fuser *f, arena *scratch) {
         const inner_reducers *term = &all[n->args[0]];
         if (op_table[n->op].kind == CLASS_REDUCER && !f->choices[n->args[0]].stored &&
             term->repeated && !(term->axes >> (n->shape.rank - 1 - n->axis) & 1)) {
-            f->choices[term->repeated].stored |= graph_node(g, term->repeated)->type != DTYPE_I32;
+            f->choices[term->repeated].stored |=
+                !dtype_is_integer(graph_node(g, term->repeated)->type);
         }
         all[id] = f->choices[id].mixes ? (inner_reducers){0} : join_operands(f, n, all);
-        f->choices[id].stored |= all[id].count == REDUCER_LIMIT && n->type != DTYPE_I32;
+        f->choices[id].stored |= all[id].count == REDUCER_LIMIT && !dtype_is_integer(n->type);
     }
 }
 
@@ -277,7 +278,7 @@ static void store_epilogues(fuser *f, arena *scratch) {
             offer_sink(sinks, c->sink, MANY_SINKS);
         }
         for (int i = 0; i < op_table[n->op].arity; i++) {
-            bool flows = op_table[n->op].kind == CLASS_ELEMENTWISE && n->type != DTYPE_I32 &&
+            bool flows = op_table[n->op].kind == CLASS_ELEMENTWISE && !dtype_is_integer(n->type) &&
                          shape_equal(&n->shape, &graph_node(g, n->args[i])->shape);
             offer_sink(sinks, n->args[i], flows || (c->mixes && i == 0) ? sinks[id] : MANY_SINKS);
         }

@@ -18,10 +18,15 @@ static int add_tensor(fuser *f, const char *name, tensor_layout layout, node_id 
     return f->out->tensors.count - 1;
 }
 
-int fuser_add_edge(fuser *f, const char *name, bool integer, shape s, node_id id) {
+static tensor_layout edge_layout(const fuser *f, node_id like, shape s) {
+    bool integer = dtype_is_integer(graph_node(f->graph, like)->type);
     tensor_layout layout = layout_row_major(ROLE_EDGE, integer ? DTYPE_I32 : DTYPE_F32, s);
-    layout.shared = f->choices[id].shared;
-    return add_tensor(f, name, layout, id);
+    layout.exact = f->target->tags_edges && f->precisions[like].exact_edge;
+    return layout;
+}
+
+int fuser_add_partial(fuser *f, const char *name, node_id like, shape s) {
+    return add_tensor(f, name, edge_layout(f, like, s), 0);
 }
 
 void draft_store(draft *d, int tensor, const domain *to, expr_id value, expr_id when) {
@@ -108,9 +113,9 @@ static void store_ranking(draft *d, const domain *all, expr_id term) {
     parts.indices &= ~index_bit(index);
     parts.at[last] = draft_split(d, index, (int)partial.dims[last], tile, false);
     argmax->partial_terms =
-        fuser_add_edge(f, arena_printf(f->arena, "%s.tops", n->name), false, partial, 0);
-    argmax->partial_values =
-        fuser_add_edge(f, arena_printf(f->arena, "%s.places", n->name), true, partial, 0);
+        fuser_add_partial(f, arena_printf(f->arena, "%s.tops", n->name), d->root, partial);
+    argmax->partial_values = fuser_add_partial(f, arena_printf(f->arena, "%s.places", n->name),
+                                               f->choices[d->root].argmax, partial);
     draft_store(d, argmax->partial_terms, &parts, expr_reduce(b, OP_MAX, index, term, 0, 0), 0);
     draft_store(d, argmax->partial_values, &parts,
                 expr_reduce(b, OP_ARGMAX, index, term, all->at[last], 0), 0);
@@ -129,7 +134,9 @@ static void build_root(fuser *f, node_id id, int first_output) {
     domain all = draft_domain(&d, &n->shape);
     expr_id value = lower(&d, id, all.at);
     if (c->stored && c->users > 0) {
-        c->tensor = fuser_add_edge(f, name, n->type == DTYPE_I32, n->shape, id);
+        tensor_layout layout = edge_layout(f, id, n->shape);
+        layout.shared = c->shared;
+        c->tensor = add_tensor(f, name, layout, id);
         draft_store(&d, c->tensor, &all, value, 0);
     }
     for (int i = 0; i < g->outputs.count; i++) {
@@ -147,7 +154,8 @@ static void build_root(fuser *f, node_id id, int first_output) {
 fuser fuse_kernels(const graph *g, const fuse_target *target, arena *a, mugraph *out) {
     *out =
         (mugraph){.ranks = g->ranks, .launch = {target->called, .chunk_rows = target->chunk_rows}};
-    fuser f = {g, target, a, out, ARENA_NEW(a, node_choice, g->nodes.count), 0};
+    fuser f = {g, target, a, out, ARENA_NEW(a, node_choice, g->nodes.count), precision_infer(g, a),
+               0};
     for (node_id id = 0; id < g->nodes.count; id++) {
         const node *n = graph_node(g, id);
         node_choice *c = &f.choices[id];

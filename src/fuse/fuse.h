@@ -24,6 +24,7 @@ typedef struct {
     int most_splits;     /* Of the positions of attention; 0 leaves it to the fuser. */
     /* Words from one split's total to the next, in attention over a cache; or 0. */
     int total_pitch;
+    bool tags_edges;  /* A tag takes a byte of each word, so an exact edge needs two. */
     int thin_outputs; /* The most of a product that can ride along with a wider one. */
 } fuse_target;
 

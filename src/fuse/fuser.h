@@ -3,6 +3,7 @@
 #define FATA_FUSE_FUSER_H
 
 #include "fuse/fuse.h"
+#include "ir/precision.h"
 
 enum { NO_TENSOR = -1 };
 
@@ -34,8 +35,9 @@ typedef struct {
     const fuse_target *target;
     arena *arena;
     mugraph *out;
-    node_choice *choices; /* One for each node. */
-    int owner;            /* Of the kernels and tensors that follow. */
+    node_choice *choices;             /* One for each node. */
+    const node_precision *precisions; /* Likewise. */
+    int owner;                        /* Of the kernels and tensors that follow. */
 } fuser;
 
 /* Subscripts that cover a shape: an index for each axis longer than 1. */
@@ -72,8 +74,8 @@ typedef struct {
 
 /* fuse.c: all of fuse_graph but schedule_kernels. Each kernel has a block graph of its own. */
 fuser fuse_kernels(const graph *g, const fuse_target *target, arena *a, mugraph *out);
-/* Returns the tensor. `id` is 0 for a partial result. */
-int fuser_add_edge(fuser *f, const char *name, bool integer, shape s, node_id id);
+/* Returns the tensor of a partial result, which is as precise as the node `like`. */
+int fuser_add_partial(fuser *f, const char *name, node_id like, shape s);
 void draft_store(draft *d, int tensor, const domain *to, expr_id value, expr_id when);
 domain draft_domain(draft *d, const shape *s);
 /* Returns the block's place on the new axis. */

@@ -107,7 +107,7 @@ static expr_id lower_concat(draft *d, const node *n, const place *p) {
     right.at[n->axis] =
         expr_clamp(b, expr_with(b, OP_SUB, p->at[n->axis], first), n->shape.dims[n->axis] - first);
     expr_id in_first =
-        expr_cast(b, expr_with(b, OP_LESS, p->at[n->axis], first), n->type == DTYPE_I32);
+        expr_cast(b, expr_with(b, OP_LESS, p->at[n->axis], first), dtype_is_integer(n->type));
     expr_id from_first = lower(d, n->args[0], left.at);
     return expr_apply(b, OP_SELECT, in_first, from_first, lower(d, n->args[1], right.at));
 }
@@ -229,28 +229,41 @@ static expr_id lower_view(draft *d, const node *n, const place *p) {
     return lower(d, n->args[0], source.at);
 }
 
-static expr_id lower_elementwise(draft *d, const node *n, const place *p) {
+static expr_id lower_cast(draft *d, node_id id, expr_id x) {
+    block_graph *b = d->block;
+    dtype type = graph_node(d->fuser->graph, id)->type;
+    bool from_real = !block_expr(b, x)->integer;
+    x = expr_cast(b, x, dtype_is_integer(type));
+    if (type == DTYPE_I32 && from_real) {
+        return expr_apply(b, OP_CLAMP, x, expr_integer(b, INT32_MIN), expr_integer(b, INT32_MAX));
+    }
+    return d->fuser->precisions[id].rounds ? expr_apply(b, op_rounding_to(type), x, 0, 0) : x;
+}
+
+static expr_id lower_elementwise(draft *d, node_id id, const place *p) {
+    const node *n = graph_node(d->fuser->graph, id);
     expr_id args[3] = {0};
     for (int i = 0; i < op_table[n->op].arity; i++) {
         args[i] = lower_broadcast(d, n->args[i], p, n->shape.rank);
     }
-    if (n->op == OP_CAST) {
-        return expr_cast(d->block, args[0], n->type == DTYPE_I32);
-    }
     if (n->op == OP_MINIMUM && args[0] == d->position && args[1] == d->last_position) {
         return args[0];
     }
-    return expr_apply(d->block, n->op, args[0], args[1], args[2]);
+    expr_id value = n->op == OP_CAST ? lower_cast(d, id, args[0])
+                                     : expr_apply(d->block, n->op, args[0], args[1], args[2]);
+    return n->type == DTYPE_I32 ? expr_apply(d->block, OP_WRAP_I32, value, 0, 0) : value;
 }
 
-static expr_id lower_computed(draft *d, const node *n, const node_choice *c, place p) {
+static expr_id lower_computed(draft *d, node_id id, place p) {
+    const node *n = graph_node(d->fuser->graph, id);
+    const node_choice *c = &d->fuser->choices[id];
     if (c->partial_terms != NO_TENSOR && !(c->scores && d->keeps_softmax)) {
         return lower_merge(d, n, c, p);
     }
     switch (n->op) {
     case OP_CONSTANT:
-        return n->type == DTYPE_I32 ? expr_integer(d->block, (int64_t)n->value)
-                                    : expr_real(d->block, n->value);
+        return dtype_is_integer(n->type) ? expr_integer(d->block, n->number)
+                                         : expr_real(d->block, n->value);
     case OP_IOTA:
         return p.at[0];
     case OP_APPEND:
@@ -266,7 +279,7 @@ static expr_id lower_computed(draft *d, const node *n, const node_choice *c, pla
     case CLASS_REDUCER:
         return lower_reducer(d, n, p);
     default:
-        return lower_elementwise(d, n, &p);
+        return lower_elementwise(d, id, &p);
     }
 }
 
@@ -279,12 +292,12 @@ expr_id lower(draft *d, node_id id, const expr_id *subscripts) {
     }
     if (d->most_visits && ++d->visits > d->most_visits) {
         d->block->out_of_indices = true;
-        return n->type == DTYPE_I32 ? expr_integer(d->block, 0) : expr_real(d->block, 0);
+        return dtype_is_integer(n->type) ? expr_integer(d->block, 0) : expr_real(d->block, 0);
     }
     for (inlined_node *own = d->inlined; own && own < d->inlined + d->inlined_count; own++) {
         if (own->node == id) {
             memcpy(own->at, p.at, sizeof p.at);
-            own->value = lower_computed(d, n, c, p);
+            own->value = lower_computed(d, id, p);
             return own->value;
         }
     }
@@ -293,5 +306,5 @@ expr_id lower(draft *d, node_id id, const expr_id *subscripts) {
     if (n->op == OP_INPUT || (c->stored && id != d->root && !skips)) {
         return draft_load(d, c->tensor, p.at);
     }
-    return lower_computed(d, n, c, p);
+    return lower_computed(d, id, p);
 }

@@ -47,7 +47,7 @@ static fata_status check_pair(const rank_cursor *cursors, const node_id *sums, i
                     "ranks 0 and %d differ in the type or the shape of allreduce %d", rank,
                     ordinal);
     }
-    return sums[0] && own->type == DTYPE_I32
+    return sums[0] && dtype_is_integer(own->type)
                ? FAIL(err, FATA_UNSUPPORTED, "allreduce %d is of integers", ordinal)
                : FATA_OK;
 }

@@ -56,7 +56,7 @@ void shard_record(sharder *s, node_id id, box part, node_id made) {
     }
     const node *n = graph_node(s->whole, id);
     bool cuts =
-        n->op == OP_INPUT || n->op == OP_MATMUL || (n->op == OP_ADD && n->type != DTYPE_I32);
+        n->op == OP_INPUT || n->op == OP_MATMUL || (n->op == OP_ADD && !dtype_is_integer(n->type));
     /* A join stands for its node only where its parts do not. */
     if (cuts != s->nodes[id].cut || s->nodes[id].partial) {
         s->out->origins.at[made].node = id;

@@ -38,9 +38,14 @@ typedef struct {
     int64_t low, high;
 } interval;
 
+static inline bool interval_fits_i32(interval range) {
+    return range.low >= INT32_MIN && range.high <= INT32_MAX;
+}
+
 /* The operands of a reducer. OP_SUM, OP_MAX and OP_LOGSUMEXP fold the term. OP_ARGMAX gives the
- * value at the first largest term, and OP_SOFTMAX the mean of the values weighted by exp(term), or
- * 0 if no weight is left. With a limit, the index stays below it. */
+ * value at the first largest term, and OP_SOFTMAX the mean of the values weighted by exp(term). If
+ * no weight is left that is NaN, or 0 in a partial result, so that the merge can pass over it. With
+ * a limit, the index stays below it. */
 enum { ARG_TERM, ARG_VALUE, ARG_LIMIT, ARG_COUNT };
 
 typedef struct {

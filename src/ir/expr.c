@@ -5,6 +5,8 @@
 #include "base/util.h"
 #include "ir/interval.h"
 
+enum { POSITION_LIMIT = 1 << 30 };
+
 static interval range_of(const block_graph *b, expr_id id) {
     return block_expr(b, id)->range;
 }
@@ -21,9 +23,10 @@ static interval derive_range(const block_graph *b, const expr *e) {
         if (b->params.at[e->param].role == ROLE_EDGE) {
             return (interval){-EDGE_INTEGER_LIMIT, EDGE_INTEGER_LIMIT};
         }
-        return (interval){INT32_MIN, INT32_MAX};
+        return b->params.at[e->param].type == DTYPE_I32 ? (interval){INT32_MIN, INT32_MAX}
+                                                        : (interval){INT64_MIN, INT64_MAX};
     case OP_CAST:
-        return (interval){INT32_MIN, INT32_MAX};
+        return (interval){INT64_MIN, INT64_MAX};
     default:
         return interval_apply(e->op, range_of(b, e->args[0]), range_of(b, e->args[1]),
                               range_of(b, e->args[2]));
@@ -89,7 +92,7 @@ expr_id expr_reduce(block_graph *b, op_kind op, int index, expr_id term, expr_id
 
 expr_id expr_load(block_graph *b, int param, const expr_id *subscripts, expr_id offset) {
     const tensor_layout *layout = &b->params.at[param];
-    expr e = {.op = OP_LOAD, .integer = layout->type == DTYPE_I32, .param = param};
+    expr e = {.op = OP_LOAD, .integer = dtype_is_integer(layout->type), .param = param};
     e.args[0] = offset;
     for (int i = 0; i < layout->shape.rank; i++) {
         e.subscripts[i] = subscripts[i];
@@ -223,6 +226,23 @@ static expr_id divide(block_graph *b, op_kind op, expr_id x, int64_t divisor) {
     return op == OP_REMAINDER ? part : expr_apply(b, OP_ADD, from_affine(b, whole), part, 0);
 }
 
+/* Whether it is a step's field or a scalar, plus indices and constants. Those count positions, far
+ * below 2^31, and their sums must stay affine for masks to become the bounds of loops. */
+static bool counts_positions(const block_graph *b, expr_id x) {
+    affine form = expr_affine(b, x);
+    int counters = 0;
+    for (int i = 0; i < form.count; i++) {
+        const expr *atom = block_expr(b, form.terms[i].atom);
+        tensor_role role = atom->op == OP_LOAD ? b->params.at[atom->param].role : ROLE_INPUT;
+        counters += role == ROLE_STEP || role == ROLE_SCALAR;
+        if ((atom->op != OP_INDEX && role != ROLE_STEP && role != ROLE_SCALAR) ||
+            (form.terms[i].factor != 1 && form.terms[i].factor != -1)) {
+            return false;
+        }
+    }
+    return counters == 1 && form.constant > -POSITION_LIMIT && form.constant < POSITION_LIMIT;
+}
+
 /* A simpler node with the same value, or 0. */
 static expr_id simplify(block_graph *b, op_kind op, expr_id x, expr_id y, expr_id z) {
     interval rx = range_of(b, x);
@@ -244,6 +264,8 @@ static expr_id simplify(block_graph *b, op_kind op, expr_id x, expr_id y, expr_i
     case OP_QUOTIENT:
     case OP_REMAINDER:
         return is_constant(b, y) && ry.low > 0 && rx.low >= 0 ? divide(b, op, x, ry.low) : 0;
+    case OP_WRAP_I32:
+        return interval_fits_i32(rx) || counts_positions(b, x) ? x : 0;
     case OP_CLAMP:
         return rx.low >= ry.high && rx.high <= range_of(b, z).low ? x : 0;
     default:

@@ -95,7 +95,8 @@ node_id graph_real(graph *g, double value) {
 }
 
 node_id graph_integer(graph *g, int64_t value) {
-    return graph_add(g, (node){.op = OP_CONSTANT, .type = DTYPE_I32, .value = (double)value});
+    dtype type = value == (int32_t)value ? DTYPE_I32 : DTYPE_I64;
+    return graph_add(g, (node){.op = OP_CONSTANT, .type = type, .number = value});
 }
 
 node_id graph_iota(graph *g, int64_t count) {
@@ -115,10 +116,10 @@ node_id graph_ternary(graph *g, op_kind op, node_id a, node_id b, node_id c) {
     node n = {.op = op, .args = {a, b, c}};
     bool reals = !op_table[op].takes_integers;
     for (int i = 0; i < 3; i++) {
-        reals |= n.args[i] && peek(g, n.args[i])->type != DTYPE_I32;
+        reals |= n.args[i] && !dtype_is_integer(peek(g, n.args[i])->type);
     }
     for (int i = 0; i < 3 && reals; i++) {
-        if (peek(g, n.args[i])->type == DTYPE_I32) {
+        if (dtype_is_integer(peek(g, n.args[i])->type)) {
             n.args[i] = graph_cast(g, n.args[i], DTYPE_F32);
         }
     }

@@ -28,7 +28,8 @@ typedef struct {
     int axis;            /* slice, repeat, concat, gather and reducers. */
     int64_t start;       /* slice */
     int order[MAX_RANK]; /* transpose: the operand's axis that each axis comes from. */
-    double value;        /* constant */
+    double value;        /* A real constant. */
+    int64_t number;      /* An integer constant. */
     tensor_role role;    /* input */
     step_field field;    /* input of ROLE_STEP */
     node_id page_table;  /* input of ROLE_STATE, when it is stored in pages. */
@@ -86,6 +87,7 @@ bool input_may_overlap(const node *n);
 void graph_mark_output(graph *g, node_id x, const char *name);
 
 node_id graph_real(graph *g, double value);
+/* An i32 if it fits. */
 node_id graph_integer(graph *g, int64_t value);
 node_id graph_iota(graph *g, int64_t count);
 
@@ -93,7 +95,8 @@ node_id graph_iota(graph *g, int64_t count);
 node_id graph_unary(graph *g, op_kind op, node_id a);
 node_id graph_binary(graph *g, op_kind op, node_id a, node_id b);
 node_id graph_ternary(graph *g, op_kind op, node_id a, node_id b, node_id c);
-/* Between real types this sets how an output is stored; kernels may keep more precision. */
+/* Between real types, see precision.h. A real saturates at an integer type's ends, and an i64
+ * wraps. */
 node_id graph_cast(graph *g, node_id x, dtype type);
 
 node_id graph_allreduce(graph *g, node_id x);

@@ -45,19 +45,19 @@ static fata_status broadcast(shape *into, const shape *other, fata_error *err) {
 }
 
 static dtype common_type(dtype a, dtype b) {
-    return a == b ? a : DTYPE_F32;
+    return a == b ? a : dtype_is_integer(a) ? DTYPE_I64 : DTYPE_F32;
 }
 
 static fata_status infer_elementwise(node *n, const node *const *args, fata_error *err) {
     const op_info *info = &op_table[n->op];
-    bool integer = args[0]->type == DTYPE_I32;
+    bool integer = dtype_is_integer(args[0]->type);
     n->shape = args[0]->shape;
     n->type = args[0]->type;
     if (integer ? !info->takes_integers : !info->takes_reals) {
         return FAIL(err, FATA_INVALID, "does not take %s", dtype_table[n->type].name);
     }
     for (int i = 1; i < info->arity; i++) {
-        if ((args[i]->type == DTYPE_I32) != integer) {
+        if (dtype_is_integer(args[i]->type) != integer) {
             return FAIL(err, FATA_INVALID, "mixes integers and reals");
         }
         TRY(broadcast(&n->shape, &args[i]->shape, err));
@@ -132,7 +132,8 @@ static fata_status infer_transpose(node *n, const node *x, fata_error *err) {
 static fata_status infer_concat(node *n, const node *a, const node *b, fata_error *err) {
     n->shape = a->shape;
     n->shape.dims[n->axis] = b->shape.dims[n->axis];
-    if (!shape_equal(&n->shape, &b->shape) || (a->type == DTYPE_I32) != (b->type == DTYPE_I32)) {
+    if (!shape_equal(&n->shape, &b->shape) ||
+        dtype_is_integer(a->type) != dtype_is_integer(b->type)) {
         return FAIL(err, FATA_INVALID, "the operands differ off axis %d", n->axis);
     }
     n->shape.dims[n->axis] += a->shape.dims[n->axis];
@@ -141,7 +142,7 @@ static fata_status infer_concat(node *n, const node *a, const node *b, fata_erro
 }
 
 static fata_status infer_gather(node *n, const node *x, const node *indices, fata_error *err) {
-    if (indices->type != DTYPE_I32) {
+    if (!dtype_is_integer(indices->type)) {
         return FAIL(err, FATA_INVALID, "the indices are not integers");
     }
     n->shape = (shape){.rank = x->shape.rank - 1 + indices->shape.rank};
@@ -157,7 +158,7 @@ static fata_status infer_gather(node *n, const node *x, const node *indices, fat
 static fata_status infer_matmul(node *n, const node *a, const node *b, fata_error *err) {
     shape left = a->shape;
     shape right = b->shape;
-    if (left.rank < 2 || right.rank < 2 || a->type == DTYPE_I32 || b->type == DTYPE_I32) {
+    if (left.rank < 2 || right.rank < 2 || dtype_is_integer(a->type) || dtype_is_integer(b->type)) {
         return FAIL(err, FATA_INVALID, "expected reals of rank 2 or more");
     }
     if (left.dims[left.rank - 1] != right.dims[right.rank - 2]) {
@@ -180,12 +181,13 @@ static fata_status infer_append(node *n, const node *const *args, fata_error *er
         values.dims[i] = n->shape.dims[i + 1];
     }
     for (int i = 1; i <= 2; i++) {
-        if (args[i]->type != DTYPE_I32 || !shape_equal(&args[i]->shape, &SHAPE(values.dims[0]))) {
-            return FAIL(err, FATA_INVALID, "requests and positions must be i32 [rows]");
+        if (!dtype_is_integer(args[i]->type) ||
+            !shape_equal(&args[i]->shape, &SHAPE(values.dims[0]))) {
+            return FAIL(err, FATA_INVALID, "requests and positions must be integers [rows]");
         }
     }
     if (!shape_equal(&args[3]->shape, &values) ||
-        (args[3]->type == DTYPE_I32) != (n->type == DTYPE_I32)) {
+        dtype_is_integer(args[3]->type) != dtype_is_integer(n->type)) {
         return FAIL(err, FATA_INVALID, "the values do not fit one position of the cache a row");
     }
     return FATA_OK;
@@ -218,7 +220,8 @@ static fata_status infer_along_axis(node *n, const node *const *args, fata_error
     default:
         n->shape.dims[n->axis] = 1;
         n->type = n->op == OP_ARGMAX ? DTYPE_I32 : x->type;
-        return x->type == DTYPE_I32 ? FAIL(err, FATA_UNSUPPORTED, "takes only reals") : FATA_OK;
+        return dtype_is_integer(x->type) ? FAIL(err, FATA_UNSUPPORTED, "takes only reals")
+                                         : FATA_OK;
     }
 }
 
@@ -235,11 +238,7 @@ static fata_status infer_by_operator(const graph *g, node_id id, node *n, const 
         TRY(check_shape(&n->shape, err));
         return infer_input(g, id, n, err);
     case OP_CONSTANT:
-        if (n->type == DTYPE_I32 ? fabs(n->value) > INT32_MAX : isnan(n->value)) {
-            return FAIL(err, FATA_INVALID, "%g is not a valid %s", n->value,
-                        dtype_table[n->type].name);
-        }
-        return FATA_OK;
+        return isnan(n->value) ? FAIL(err, FATA_INVALID, "is not a number") : FATA_OK;
     case OP_IOTA:
         return FATA_OK;
     case OP_CAST:
@@ -264,7 +263,7 @@ static fata_status infer_by_operator(const graph *g, node_id id, node *n, const 
 }
 
 static fata_status infer_unnamed(const graph *g, node_id id, node *n, fata_error *err) {
-    if (n->op >= OP_INDEX) {
+    if (!op_in_language(n->op)) {
         return FAIL(err, FATA_INVALID, "not an operator of the graph level");
     }
     const node *args[MAX_OPERANDS];

@@ -48,13 +48,12 @@ interval interval_apply(op_kind op, interval a, interval b, interval c) {
     case OP_REMAINDER:
         return divided(op, a, b);
     case OP_CLAMP:
-        if (b.high > c.low) {
-            return hull(b, c);
-        }
         return corners(OP_MINIMUM, corners(OP_MAXIMUM, a, b), c);
     case OP_EQUAL:
         return (interval){a.low == a.high && b.low == b.high && a.low == b.low,
                           a.low <= b.high && b.low <= a.high};
+    case OP_WRAP_I32:
+        return interval_fits_i32(a) ? a : (interval){INT32_MIN, INT32_MAX};
     case OP_SELECT:
         return hull(b, c);
     default:

@@ -16,8 +16,11 @@ typedef struct {
     int page_length;
     shape shape;
     int64_t strides[MAX_RANK]; /* In elements, or RUN_TIME_STRIDE. */
-    int shared;                /* Of an edge that other ranks read. */
-    int padded;                /* Whether its gaps may be read, and hold zeros. */
+    short shared;              /* Of an edge that other ranks read. */
+    short padded;              /* Whether its gaps may be read, and hold zeros. */
+    /* Of an edge: it keeps every bit of an f32, in two tagged words. Of a 16-bit input: it is a
+     * factor of a product in f32, and so not for tensor cores. */
+    int exact;
     /* Unless plain, the memory is cells. The type is then bf16, and the strides are those of rows
      * that are padded to whole cells, in matrices that are padded to whole tiles. */
     weight_format format;

@@ -1,6 +1,7 @@
 /* Characters are classed by hand, since <ctype.h> follows the locale. */
 #include "ir/lexer.h"
 
+#include <errno.h>
 #include <locale.h>
 #include <math.h>
 #include <stdlib.h>
@@ -169,13 +170,18 @@ static fata_status read_number(lexer *l, lexeme *out, fata_error *err) {
     char *end;
     memcpy(text, out->source, (size_t)out->length);
     locale_t plain = newlocale(LC_ALL_MASK, "C", (locale_t)0);
-    out->number = strtod_l(text, &end, plain);
+    out->real = strtod_l(text, &end, plain);
     freelocale(plain);
     out->kind = strpbrk(text, ".eE") ? LEXEME_REAL : LEXEME_INTEGER;
     if (*end || strpbrk(text, "xX")) {
         return FAIL_AT(err, out->place, "%s is not a decimal number", text);
     }
-    if (isinf(out->number)) {
+    errno = 0;
+    out->integer = out->kind == LEXEME_INTEGER ? strtoll(text, NULL, 10) : 0;
+    if (errno == ERANGE) {
+        return FAIL_AT(err, out->place, "%s does not fit in i64; a real has a '.' or an 'e'", text);
+    }
+    if (isinf(out->real)) {
         return FAIL_AT(err, out->place, "%s is too large for a real; infinity is inf", text);
     }
     return FATA_OK;
@@ -223,7 +229,7 @@ fata_status lexer_next(lexer *l, lexeme *out, fata_error *err) {
     }
     if (lexeme_is(out, INFINITY_WORD)) {
         out->kind = LEXEME_REAL;
-        out->number = INFINITY;
+        out->real = INFINITY;
     }
     return FATA_OK;
 }

@@ -25,7 +25,8 @@ typedef struct {
     text_place place;
     const char *source; /* As written. */
     int length;
-    double number;
+    double real;
+    int64_t integer;
 } lexeme;
 
 typedef struct {

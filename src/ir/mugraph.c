@@ -75,7 +75,7 @@ static fata_status check_store(const block_graph *b, const store *s, fata_error 
                         c->index, s->param);
         }
     }
-    if ((value->integer != 0) != (to->type == DTYPE_I32)) {
+    if ((value->integer != 0) != dtype_is_integer(to->type)) {
         return FAIL(err, FATA_INVALID, "the store to p%d mixes integers and reals", s->param);
     }
     if (to->role == ROLE_EDGE && value->integer &&

@@ -72,6 +72,9 @@ static void print_layout(const tensor_layout *layout, strbuf *out) {
     if (layout->shared) {
         strbuf_puts(out, " shared");
     }
+    if (layout->exact) {
+        strbuf_puts(out, " exact");
+    }
     if (layout->format.kind) {
         strbuf_puts(out, " format=");
         format_print(layout->format, out);

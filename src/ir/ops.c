@@ -10,8 +10,8 @@
 #define INTEGER_ROW(id, name, arity, cost, f) FORMULA_ROW(id, name, arity, cost, #f, false, true)
 #define OTHER_ROW(id, name, arity, kind) [OP_##id] = {#name, 0, kind, arity, 0, true, true},
 
-const op_info op_table[OP_COUNT + 1] = {ANY_TYPE_OPS(ANY_TYPE_ROW) REAL_OPS(REAL_ROW)
-                                            INTEGER_OPS(INTEGER_ROW) OTHER_OPS(OTHER_ROW)};
+const op_info op_table[OP_COUNT + 1] = {ANY_TYPE_OPS(ANY_TYPE_ROW) REAL_OPS(REAL_ROW) INTEGER_OPS(
+    INTEGER_ROW) OTHER_OPS(OTHER_ROW) ROUNDING_OPS(REAL_ROW) WRAPPING_OPS(INTEGER_ROW)};
 
 #define SQRT(x) sqrt(x)
 #define EXP(x) exp(x)
@@ -20,6 +20,8 @@ const op_info op_table[OP_COUNT + 1] = {ANY_TYPE_OPS(ANY_TYPE_ROW) REAL_OPS(REAL
 #define SIN(x) sin(x)
 #define COS(x) cos(x)
 #define ERF(x) erf(x)
+#define ROUND_BF16(x) dtype_round(DTYPE_BF16, x)
+#define ROUND_F16(x) dtype_round(DTYPE_F16, x)
 #define APPLY(id, name, arity, cost, formula) \
     case OP_##id:                             \
         return formula;
@@ -29,6 +31,7 @@ double op_apply_real(op_kind op, double a, double b, double c) {
     switch (op) {
         ANY_TYPE_OPS(APPLY)
         REAL_OPS(APPLY)
+        ROUNDING_OPS(APPLY)
     default:
         assert(false);
         return 0;
@@ -40,6 +43,7 @@ int64_t op_apply_integer(op_kind op, int64_t a, int64_t b, int64_t c) {
     switch (op) {
         ANY_TYPE_OPS(APPLY)
         INTEGER_OPS(APPLY)
+        WRAPPING_OPS(APPLY)
     default:
         assert(false);
         return 0;
@@ -47,5 +51,5 @@ int64_t op_apply_integer(op_kind op, int64_t a, int64_t b, int64_t c) {
 }
 
 int64_t op_truncate(double value) {
-    return isnan(value) ? 0 : (int64_t)fmin(fmax(value, INT32_MIN), INT32_MAX);
+    return isnan(value) ? 0 : value >= 0x1p63 ? INT64_MAX : (int64_t)fmax(value, -0x1p63);
 }

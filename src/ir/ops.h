@@ -3,20 +3,22 @@
 #ifndef FATA_IR_OPS_H
 #define FATA_IR_OPS_H
 
-#include <stdbool.h>
-#include <stdint.h>
+#include "base/dtype.h"
 
 /* X(id, name, arity, cost, formula). A formula is valid C and CUDA over operands a, b and c of
- * type T. `cost` is roughly the instructions that recomputing it takes. */
+ * type T. `cost` is roughly the instructions that recomputing it takes. As in PyTorch, minimum,
+ * maximum and clamp pass a NaN on from any operand. */
 // clang-format off
 #define ANY_TYPE_OPS(X)                                \
     X(ADD, add, 2, 1, a + b)                           \
     X(SUB, sub, 2, 1, a - b)                           \
     X(MUL, mul, 2, 1, a * b)                           \
     X(NEG, neg, 1, 1, -a)                              \
-    X(MINIMUM, minimum, 2, 1, a < b ? a : b)           \
-    X(MAXIMUM, maximum, 2, 1, a > b ? a : b)           \
-    X(CLAMP, clamp, 3, 2, a < b ? b : a > c ? c : a)   \
+    X(MINIMUM, minimum, 2, 1, a < b || a != a ? a : b) \
+    X(MAXIMUM, maximum, 2, 1, a > b || a != a ? a : b) \
+    X(CLAMP, clamp, 3, 2,                              \
+      b != b || c != c ? b + c                         \
+      : a > c || (b > c && a == a) ? c : a < b ? b : a) \
     X(LESS, less, 2, 1, (T)(a < b))                    \
     X(LESS_EQUAL, less_equal, 2, 1, (T)(a <= b))       \
     X(EQUAL, equal, 2, 1, (T)(a == b))                 \
@@ -42,6 +44,13 @@
 #define INTEGER_OPS(X)                                 \
     X(QUOTIENT, quotient, 2, 2, b > 0 ? a / b : 0)     \
     X(REMAINDER, remainder, 2, 2, b > 0 ? a % b : 0)
+
+/* What is left of a graph's types in a µGraph, whose nodes are all f32 or i64. The language has
+ * no calls for these. */
+#define ROUNDING_OPS(X)                                \
+    X(ROUND_BF16, round_bf16, 1, 2, ROUND_BF16(a))     \
+    X(ROUND_F16, round_f16, 1, 2, ROUND_F16(a))
+#define WRAPPING_OPS(X) X(WRAP_I32, wrap_i32, 1, 1, (T)(int)a)
 
 /* X(id, name, arity, class). */
 #define OTHER_OPS(X)                        \
@@ -69,14 +78,15 @@
 
 #define OP_ENUM(id, ...) OP_##id,
 typedef enum {
-    ANY_TYPE_OPS(OP_ENUM) REAL_OPS(OP_ENUM) INTEGER_OPS(OP_ENUM) OTHER_OPS(OP_ENUM) OP_COUNT
+    ANY_TYPE_OPS(OP_ENUM) REAL_OPS(OP_ENUM) INTEGER_OPS(OP_ENUM) OTHER_OPS(OP_ENUM)
+        ROUNDING_OPS(OP_ENUM) WRAPPING_OPS(OP_ENUM) OP_COUNT
 } op_kind;
 
 typedef enum { CLASS_LEAF, CLASS_ELEMENTWISE, CLASS_VIEW, CLASS_REDUCER, CLASS_OTHER } op_class;
 
 typedef struct {
     const char *name;
-    const char *formula; /* NULL unless it is in one of the three lists of formulas. */
+    const char *formula; /* NULL unless it is in one of the lists of formulas. */
     op_class kind;
     int arity, cost;
     bool takes_reals, takes_integers;
@@ -87,8 +97,20 @@ extern const op_info op_table[OP_COUNT + 1];
 
 double op_apply_real(op_kind op, double a, double b, double c);
 int64_t op_apply_integer(op_kind op, int64_t a, int64_t b, int64_t c);
-/* The cast to an integer: towards zero, saturating at 32 bits, and 0 for NaN. */
+/* The cast to an integer: towards zero, saturating at 64 bits, and 0 for NaN. */
 int64_t op_truncate(double value);
+
+static inline op_kind op_rounding_to(dtype half) {
+    return half == DTYPE_BF16 ? OP_ROUND_BF16 : OP_ROUND_F16;
+}
+
+static inline bool op_in_language(op_kind op) {
+    return op < OP_INDEX;
+}
+
+static inline bool op_compares(op_kind op) {
+    return op == OP_LESS || op == OP_LESS_EQUAL || op == OP_EQUAL;
+}
 
 /* The order of OP_MAX and OP_ARGMAX. A NaN is the largest, as in PyTorch, so that none is hidden.
  */

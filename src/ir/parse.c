@@ -31,7 +31,7 @@ static fata_status parse_version(parser *p) {
     if (p->next.kind == LEXEME_NEWLINE || p->next.kind == LEXEME_END) {
         return parser_expected(p, "the format's version");
     }
-    if (p->next.kind != LEXEME_INTEGER || p->next.number != PROGRAM_VERSION) {
+    if (p->next.kind != LEXEME_INTEGER || p->next.integer != PROGRAM_VERSION) {
         error_set(p->err, "unknown format version %.*s; this Fata reads version %d",
                   LEXEME_SHOWN(&p->next), PROGRAM_VERSION);
         text_place_prefix(p->next.place, p->err);

@@ -1,8 +1,10 @@
 /* What calls and infix operators mean: nodes, or a number when every operand is one. */
+#include <inttypes.h>
 #include <math.h>
 
 #include "base/util.h"
 #include "ir/compose.h"
+#include "ir/interval.h"
 #include "ir/parser.h"
 
 /* Compositions are numbered after the operators. */
@@ -67,17 +69,21 @@ static fata_status finish(parser *p, text_place place, node_id result, const ter
 static fata_status fold(parser *p, op_kind op, bool reals, text_place place, const term *args,
                         term *out) {
     double x[3] = {0};
+    interval n[3] = {0};
     for (int i = 0; i < op_table[op].arity; i++) {
-        x[i] = args[i].number;
+        x[i] = args[i].real;
+        n[i] = (interval){args[i].integer, args[i].integer};
     }
-    double result = reals
-                        ? op_apply_real(op, x[0], x[1], x[2])
-                        : (double)op_apply_integer(op, (int64_t)x[0], (int64_t)x[1], (int64_t)x[2]);
-    if (reals ? isnan(result) : fabs(result) > INT32_MAX) {
+    if (reals) {
+        *out = (term){TERM_REAL, place, .real = op_apply_real(op, x[0], x[1], x[2])};
+    } else {
+        int64_t result = op_apply_integer(op, n[0].low, n[1].low, n[2].low);
+        *out = (term){TERM_INTEGER, place, .real = (double)result, .integer = result};
+    }
+    if (reals ? isnan(out->real) : interval_wraps(op, interval_apply(op, n[0], n[1], n[2]))) {
         return FAIL_AT(p->err, place, "%s: the result %s", op_table[op].name,
-                       reals ? "is not a number" : "does not fit in i32");
+                       reals ? "is not a number" : "does not fit in i64");
     }
-    *out = (term){reals ? TERM_REAL : TERM_INTEGER, place, .number = result};
     return FATA_OK;
 }
 
@@ -87,8 +93,9 @@ fata_status apply_elementwise(parser *p, op_kind op, text_place place, term *arg
     bool numbers = true;
     for (int i = 0; i < info->arity; i++) {
         numbers &= is_number(&args[i]);
-        reals |= args[i].kind == TERM_TENSOR ? graph_node(p->g, args[i].node)->type != DTYPE_I32
-                                             : args[i].kind == TERM_REAL;
+        reals |= args[i].kind == TERM_TENSOR
+                     ? !dtype_is_integer(graph_node(p->g, args[i].node)->type)
+                     : args[i].kind == TERM_REAL;
     }
     if (numbers && (!reals || info->takes_reals)) {
         return fold(p, op, reals, place, args, out);
@@ -107,23 +114,23 @@ fata_status apply_elementwise(parser *p, op_kind op, text_place place, term *arg
 
 static node_id build(graph *g, int call, const term *args, int count) {
     node_id x = args[0].node;
-    int axis = args[1].kind == TERM_INTEGER ? (int)args[1].number : 0;
+    int axis = args[1].kind == TERM_INTEGER ? (int)args[1].integer : 0;
     switch (call) {
     case OP_CONSTANT:
-        return args[0].kind == TERM_REAL ? graph_real(g, args[0].number)
-                                         : graph_integer(g, (int64_t)args[0].number);
+        return args[0].kind == TERM_REAL ? graph_real(g, args[0].real)
+                                         : graph_integer(g, args[0].integer);
     case OP_IOTA:
-        return graph_iota(g, (int64_t)args[0].number);
+        return graph_iota(g, args[0].integer);
     case OP_RESHAPE:
         return graph_reshape(g, x, args[1].list);
     case OP_TRANSPOSE:
         return count == 1 ? graph_transpose_matrix(g, x) : graph_transpose(g, x, args[1].list);
     case OP_SLICE:
-        return graph_slice(g, x, axis, (int64_t)args[2].number, (int64_t)args[3].number);
+        return graph_slice(g, x, axis, args[2].integer, args[3].integer);
     case OP_REPEAT:
-        return graph_repeat(g, x, axis, (int64_t)args[2].number);
+        return graph_repeat(g, x, axis, args[2].integer);
     case OP_CONCAT:
-        return graph_concat(g, x, args[1].node, (int)args[2].number);
+        return graph_concat(g, x, args[1].node, (int)args[2].integer);
     case OP_GATHER:
         return graph_gather(g, x, axis, args[2].node);
     case OP_MATMUL:
@@ -137,7 +144,7 @@ static node_id build(graph *g, int call, const term *args, int count) {
     case CALL_MEAN:
         return graph_mean(g, x, axis);
     case CALL_RMS_NORM:
-        return graph_rms_norm(g, x, args[1].number);
+        return graph_rms_norm(g, x, args[1].real);
     case CALL_ALLREDUCE:
         return graph_allreduce(g, x);
     default:
@@ -148,9 +155,9 @@ static node_id build(graph *g, int call, const term *args, int count) {
 /* The graph would refuse it too, but under the number that it counts from the start. */
 static fata_status check_axis(parser *p, const term *x, const term *axis) {
     int rank = (int)graph_node(p->g, x->node)->shape.rank;
-    if (axis->number < -rank || axis->number >= rank) {
-        return FAIL_AT(p->err, axis->place, "no axis %d in a tensor of rank %d", (int)axis->number,
-                       rank);
+    if (axis->integer < -rank || axis->integer >= rank) {
+        return FAIL_AT(p->err, axis->place, "no axis %" PRId64 " in a tensor of rank %d",
+                       axis->integer, rank);
     }
     return FATA_OK;
 }
@@ -191,7 +198,8 @@ dtype lexeme_dtype(const lexeme *l) {
 /* CALL_COUNT when it names none. */
 static int find_call(const lexeme *name) {
     for (int call = 0; call < CALL_COUNT; call++) {
-        bool callable = signatures[call].letters || (call < OP_COUNT && op_table[call].formula);
+        bool callable =
+            signatures[call].letters || (op_in_language((op_kind)call) && op_table[call].formula);
         if (callable &&
             lexeme_is(name, call < OP_COUNT ? op_table[call].name : signatures[call].name)) {
             return call;

@@ -32,7 +32,7 @@ fata_status parse_integer(parser *p, int64_t *out) {
         return FAIL_AT(p->err, value.place, "expected an integer, found %s",
                        term_kind_name(value.kind));
     }
-    *out = (int64_t)value.number;
+    *out = value.integer;
     return FATA_OK;
 }
 
@@ -103,11 +103,8 @@ static fata_status parse_primary(parser *p, term *out) {
     if (next->kind != LEXEME_INTEGER && next->kind != LEXEME_REAL) {
         return parser_expected(p, "an expression");
     }
-    if (next->kind == LEXEME_INTEGER && next->number > INT32_MAX) {
-        return FAIL_AT(p->err, next->place, "%.*s does not fit in i32; a real has a '.' or an 'e'",
-                       LEXEME_SHOWN(next));
-    }
-    *out = (term){next->kind == LEXEME_REAL ? TERM_REAL : TERM_INTEGER, .number = next->number};
+    *out = (term){next->kind == LEXEME_REAL ? TERM_REAL : TERM_INTEGER, .real = next->real,
+                  .integer = next->integer};
     return parser_advance(p);
 }
 

@@ -72,9 +72,9 @@ fata_status term_to_tensor(parser *p, term *t) {
         return FAIL_AT(p->err, t->place, "expected a tensor, found a list");
     }
     if (t->kind == TERM_INTEGER) {
-        t->node = graph_integer(p->g, (int64_t)t->number);
+        t->node = graph_integer(p->g, t->integer);
     } else if (t->kind == TERM_REAL) {
-        t->node = graph_real(p->g, t->number);
+        t->node = graph_real(p->g, t->real);
     }
     t->kind = TERM_TENSOR;
     return parser_built(p, t->place);

@@ -14,7 +14,8 @@ typedef struct {
     term_kind kind;
     text_place place;
     node_id node;
-    double number;
+    double real; /* Of either kind of number. */
+    int64_t integer;
     shape list;
 } term;
 

@@ -6,6 +6,7 @@
 
 #include "base/util.h"
 #include "ir/point.h"
+#include "ir/precision.h"
 
 /* A matmul computes this many columns at once. */
 enum { PANEL = 8 };
@@ -64,14 +65,16 @@ static double elementwise(const node *n, const operand *args, const point *p) {
     for (int i = 0; i < op_table[n->op].arity; i++) {
         v[i] = *place(&args[i], p, n->shape.rank);
     }
-    if (n->op == OP_CAST) {
-        bool truncates = n->type == DTYPE_I32 && args[0].type != DTYPE_I32;
-        return truncates ? (double)op_truncate(v[0]) : v[0];
+    if (!dtype_is_integer(n->type)) {
+        return n->op == OP_CAST ? v[0] : op_apply_real(n->op, v[0], v[1], v[2]);
     }
-    if (n->type == DTYPE_I32) {
-        return (double)op_apply_integer(n->op, (int64_t)v[0], (int64_t)v[1], (int64_t)v[2]);
+    int64_t whole = op_truncate(v[0]);
+    if (n->op != OP_CAST) {
+        whole = op_apply_integer(n->op, whole, op_truncate(v[1]), op_truncate(v[2]));
+    } else if (n->type == DTYPE_I32 && !dtype_is_integer(args[0].type)) {
+        whole = op_apply_integer(OP_CLAMP, whole, INT32_MIN, INT32_MAX);
     }
-    return op_apply_real(n->op, v[0], v[1], v[2]);
+    return (double)(n->type == DTYPE_I32 ? op_apply_integer(OP_WRAP_I32, whole, 0, 0) : whole);
 }
 
 static double reduce(const node *n, const operand *x, const point *p) {
@@ -94,7 +97,7 @@ static double view(const graph *g, const node *n, const operand *args, point p) 
     const operand *source = args;
     if (n->op == OP_GATHER) {
         double index = *place(&args[1], &p, n->axis + args[1].shape->rank);
-        p = point_through_gather(g, n, &p, (int64_t)index);
+        p = point_through_gather(g, n, &p, op_truncate(index));
     } else {
         source += point_through_view(g, n, &p);
     }
@@ -103,7 +106,7 @@ static double view(const graph *g, const node *n, const operand *args, point p) 
 
 static double append(const node *n, const operand *args, point p) {
     for (int64_t row = 0; row < args[1].shape->dims[0]; row++) {
-        if ((int64_t)args[1].values[row] == p.at[0] && (int64_t)args[2].values[row] == p.at[1]) {
+        if (args[1].values[row] == (double)p.at[0] && args[2].values[row] == (double)p.at[1]) {
             p.at[1] = row;
             return *place(&args[3], &p, n->shape.rank);
         }
@@ -114,7 +117,7 @@ static double append(const node *n, const operand *args, point p) {
 static double element(const graph *g, const node *n, const operand *args, const point *p) {
     switch (n->op) {
     case OP_CONSTANT:
-        return n->value;
+        return dtype_is_integer(n->type) ? (double)n->number : n->value;
     case OP_IOTA:
         return (double)p->at[0];
     case OP_APPEND:
@@ -217,6 +220,14 @@ static fata_status compute(const graph *g, node_id id, double **values, fata_err
     return FATA_OK;
 }
 
+static void round_node(const node *n, const node_precision *precision, bool eager, double *values) {
+    bool rounds =
+        precision->rounds || (eager && !dtype_is_integer(n->type) && n->op != OP_CONSTANT);
+    for (int64_t i = 0, count = rounds ? shape_elements(&n->shape) : 0; i < count; i++) {
+        values[i] = dtype_round(precision->type, values[i]);
+    }
+}
+
 static fata_status fetch(const graph *g, const reference_query *query, node_id id, double **values,
                          fata_error *err) {
     if (graph_node(g, id)->op != OP_INPUT || values[id]) {
@@ -243,6 +254,8 @@ fata_status reference_answer(const graph *g, const reference_query *query, doubl
                              fata_error *err) {
     fata_status status = FATA_OK;
     node_id *last_use = find_last_uses(g, query->wanted);
+    arena scratch = {0};
+    const node_precision *precisions = precision_infer(g, &scratch);
     for (node_id id = 1; id < g->nodes.count; id++) {
         const node *n = graph_node(g, id);
         if (query->wanted[id]) {
@@ -255,6 +268,7 @@ fata_status reference_answer(const graph *g, const reference_query *query, doubl
             TRY_OR_DONE(fetch(g, query, holder_of(g, n->args[i]), values, err));
         }
         TRY_OR_DONE(compute(g, id, values, err));
+        round_node(n, &precisions[id], query->eager, values[id]);
         for (int i = 0; i < op_table[n->op].arity; i++) {
             node_id holder = holder_of(g, n->args[i]);
             if (last_use[holder] == id && !query->wanted[holder]) {
@@ -265,5 +279,6 @@ fata_status reference_answer(const graph *g, const reference_query *query, doubl
     }
 done:
     free(last_use);
+    arena_free(&scratch);
     return status;
 }

@@ -1,4 +1,5 @@
-/* The float64 interpreter of the graph level: the meaning that every level below must keep. */
+/* The float64 interpreter of the graph level: the meaning that every level below must keep.
+ * Integers are exact up to 2^53. */
 #ifndef FATA_IR_REFERENCE_H
 #define FATA_IR_REFERENCE_H
 
@@ -9,6 +10,8 @@ typedef struct {
     /* Fills in an input's elements. It is called at most once for each, at the first use. */
     fata_status (*read_input)(void *user, node_id input, double *values, fata_error *err);
     void *user;
+    /* Rounds every node to its precision, as eager PyTorch does, to show the error that gives. */
+    bool eager;
 } reference_query;
 
 /* `values` has an entry for each node, row-major and without pages. Each starts as NULL, but for

@@ -116,8 +116,9 @@ attention_heads layer_heads(builder *b, const attention_spec *spec, node_id q, n
 /* Each row's cache [rows, positions, kv_heads, head_dim], with this step's `fresh` in it. */
 static node_id cached(builder *b, const attention_spec *spec, const char *name, node_id fresh) {
     graph *g = b->g;
+    dtype type = graph_node(g, b->step.embedding)->type;
     node_id cache =
-        graph_paged_state(g, BUILDER_NAME(b, "%s.%s", g->scope, name), DTYPE_BF16,
+        graph_paged_state(g, BUILDER_NAME(b, "%s.%s", g->scope, name), type,
                           SHAPE(STEP_ROWS, b->step.positions, spec->kv_heads, spec->head_dim),
                           b->step.page_table, PAGE_TOKENS);
     g->nodes.at[cache].window = spec->window;

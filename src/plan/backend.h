@@ -109,6 +109,7 @@ static inline compile_target target_for_chunks(compile_target target, int rows) 
     target.fuse.chunk_rows = rows;
     target.fuse.workers = 1;
     target.fuse.most_splits = 1;
+    target.fuse.tags_edges = false;
     target.fuse.thin_outputs = 0;
     target.plan_loads = NULL;
     return target;

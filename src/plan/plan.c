@@ -86,12 +86,14 @@ static void add_events(plan *p, arena *a, arena *scratch) {
 bool plan_buffer_suits(const plan *p, const buffer *b, int tensor) {
     const tensor_layout *own = &p->mugraph->tensors.at[tensor].layout;
     const tensor_layout *first = &p->mugraph->tensors.at[b->tensors.at[0]].layout;
-    return layout_elements(own) * EDGE_WORD_BYTES == b->size_bytes &&
+    return layout_elements(own) * edge_element_bytes(own) == b->size_bytes &&
+           own->exact == first->exact &&
            shape_elements(&own->shape) == shape_elements(&first->shape);
 }
 
 static void place_edge(plan *p, const clocks *c, int tensor, arena *a) {
-    int64_t bytes = layout_elements(&p->mugraph->tensors.at[tensor].layout) * EDGE_WORD_BYTES;
+    const tensor_layout *layout = &p->mugraph->tensors.at[tensor].layout;
+    int64_t bytes = layout_elements(layout) * edge_element_bytes(layout);
     int at = 0;
     for (; at < p->buffers.count; at++) {
         const buffer *b = &p->buffers.at[at];

@@ -15,6 +15,10 @@ enum {
     EDGE_WORD_BYTES = 4,
 };
 
+static inline int64_t edge_element_bytes(const tensor_layout *edge) {
+    return edge->exact ? 2 * EDGE_WORD_BYTES : EDGE_WORD_BYTES;
+}
+
 typedef LIST(int) id_list;
 
 typedef struct {

@@ -8,10 +8,6 @@
 
 enum { SEED = 1 };
 
-/* Five times the rounding of a bf16 result. Where a program's conditioning takes the default's
- * error past that, twice the default's is allowed, up to the second figure. */
-static const double TOLERANCE = 2e-2;
-static const double WORST_ERROR = 0.1;
 static const double LEAST_GAIN = 0.01;
 
 typedef struct {
@@ -33,7 +29,8 @@ static fata_status time_plan(void *user, const plan *p, double *ns, fata_error *
     return status;
 }
 
-static fata_status measure_errors(const stage *s, const plan *p, double *errors, fata_error *err) {
+static fata_status measure_errors(const stage *s, const plan *p, rehearsal_error *errors,
+                                  fata_error *err) {
     program *loaded;
     TRY(load_plan(s, p, &loaded, err));
     fata_status status = rehearsal_check(s->rehearsal, loaded, errors, err);
@@ -44,23 +41,20 @@ static fata_status measure_errors(const stage *s, const plan *p, double *errors,
 static fata_status check_plan(void *user, const plan *p, const plan *baseline, bool *right,
                               strbuf *account, fata_error *err) {
     static const char *const names[ROUND_COUNT] = {"", " on large values", " on short contexts"};
-    double errors[ROUND_COUNT];
-    double allowed[ROUND_COUNT] = {0};
-    bool compared = false;
+    rehearsal_error errors[ROUND_COUNT];
+    rehearsal_error of_default[ROUND_COUNT] = {0};
+    bool compared = p == baseline;
     TRY(measure_errors(user, p, errors, err));
     bool within = true;
     for (int round = 0; round < ROUND_COUNT; round++) {
-        if (errors[round] > TOLERANCE && !compared) {
-            TRY(measure_errors(user, baseline, allowed, err));
+        if (!compared && !rehearsal_accepts(errors[round], of_default[round])) {
+            TRY(measure_errors(user, baseline, of_default, err));
             compared = true;
         }
-        /* A program may overflow on large values by its own definition. Then they prove nothing. */
-        bool telling = round != ROUND_LARGE || allowed[round] <= WORST_ERROR;
-        within &=
-            !telling || errors[round] <= fmax(TOLERANCE, fmin(2 * allowed[round], WORST_ERROR));
-        if (round == ROUND_PLAIN || errors[round] > 0) {
+        within &= rehearsal_accepts(errors[round], of_default[round]);
+        if (round == ROUND_PLAIN || errors[round].norm > 0 || errors[round].spoilt) {
             strbuf_printf(account, "%s %.1e%s", round ? "," : "; error against float64",
-                          errors[round], names[round]);
+                          errors[round].spoilt ? INFINITY : errors[round].norm, names[round]);
         }
     }
     if (!within && p == baseline) {

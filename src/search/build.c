@@ -155,8 +155,8 @@ static bool hold(builder *b, const char *suffix, index_set outer, int parts, ind
     }
     fuser *f = b->fuser;
     const char *name = graph_node(f->graph, b->piece->root)->name;
-    out->tensor = fuser_add_edge(f, arena_printf(f->arena, "%s.%s%d", name, suffix, b->current),
-                                 false, extents, 0);
+    out->tensor = fuser_add_partial(f, arena_printf(f->arena, "%s.%s%d", name, suffix, b->current),
+                                    b->piece->root, extents);
     return elements <= MOST_EDGE_ELEMENTS;
 }
 

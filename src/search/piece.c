@@ -131,7 +131,7 @@ static node_id find_private(const finder *s, const piece *p, const bool *tried) 
         int tensor = p->source.args.at[param];
         const mu_tensor *t = &f->out->tensors.at[tensor];
         const node_choice *c = &f->choices[t->node];
-        if (t->layout.role == ROLE_EDGE && t->layout.type != DTYPE_I32 && t->node &&
+        if (t->layout.role == ROLE_EDGE && !dtype_is_integer(t->layout.type) && t->node &&
             s->readers[tensor] == 1 && !tried[t->node] && !c->output && !c->argmax &&
             read_plainly(p->source.block, param)) {
             return t->node;

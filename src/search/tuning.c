@@ -8,11 +8,28 @@
 #include "base/json.h"
 #include "base/util.h"
 #include "compile/compile.h"
+#include "ir/infer.h"
+#include "ir/precision.h"
 
 static const char FOLDER[] = "fata/tuning";
 static const char FIX[] = "delete the file, or optimize again with --again";
 
 enum { LARGEST_NUMBER = 1 << 24 };
+
+/* A model's cache counts as bf16, which it was for every model in format 1. Its type follows from
+ * the weights', so no two models get one key by that. */
+static void print_for_key(const graph *g, bool called, strbuf *key) {
+    arena scratch = {0};
+    graph same = *g;
+    same.nodes.at = arena_copy(&scratch, g->nodes.at, sizeof(node) * (size_t)g->nodes.count);
+    for (node_id id = 1; id < g->nodes.count && !called; id++) {
+        node *n = &same.nodes.at[id];
+        n->type = n->page_table ? DTYPE_BF16 : n->type;
+        infer_node(&same, id, n, NULL);
+    }
+    graph_print(&same, key);
+    arena_free(&scratch);
+}
 
 tuning tuning_locate(const graph *g, const compile_target *target, arena *a) {
     tuning t = {0};
@@ -20,7 +37,7 @@ tuning tuning_locate(const graph *g, const compile_target *target, arena *a) {
     if (folder) {
         strbuf key = {0};
         strbuf_printf(&key, "%s %s\n", target->name, target->fuse.called ? "call" : "steps");
-        graph_print(g, &key);
+        print_for_key(g, target->fuse.called, &key);
         for (node_id id = 1; id < g->nodes.count; id++) {
             if (graph_node(g, id)->format.kind) {
                 strbuf_printf(&key, "%d", id);
@@ -107,6 +124,7 @@ static void read_fields(reader *r, const json *root, tuning *t) {
     const char *device = json_string(json_get(root, "timed_on"), NULL);
     t->timed_on = device ? arena_printf(r->arena, "%s", device) : NULL;
     t->complete = json_flag(json_get(root, "complete"), false);
+    t->cut_at_seconds = json_real(json_get(root, "cut_at_seconds"), 0);
     t->verdict = json_flag(json_get(root, "proved"), false) ? FATA_EQUAL : FATA_NOT_PROVED;
     t->before_ns = json_real(json_get(root, "before_ns"), 0);
     t->after_ns = json_real(json_get(root, "after_ns"), 0);
@@ -141,14 +159,14 @@ fata_status tuning_read(tuning *t, arena *a, fata_error *err) {
     json *root;
     TRY(with_fix(json_read_file(t->path, &root, err), err));
     reader r = {a, NULL};
-    int format = number_of(&r, root, "format");
+    int format = t->format = number_of(&r, root, "format");
     read_fields(&r, root, t);
     json_free(root);
     r.wrong = format < 1 ? "format" : !r.wrong && !t->launch_count ? "launches" : r.wrong;
     if (format > TUNING_FORMAT) {
         return FAIL(err, FATA_UNSUPPORTED,
-                    "%s has format %d, and this Fata reads format %d; upgrade Fata, %s", t->path,
-                    format, TUNING_FORMAT, FIX);
+                    "%s has format %d, and this Fata reads up to format %d; upgrade Fata, %s",
+                    t->path, format, TUNING_FORMAT, FIX);
     }
     return r.wrong ? FAIL(err, FATA_INVALID, "%s: \"%s\" is missing or out of range; %s", t->path,
                           r.wrong, FIX)
@@ -179,17 +197,20 @@ static void print_piece(const piece_recipe *p, strbuf *out) {
 }
 
 static void print_tuning(const tuning *t, strbuf *out) {
+    strbuf seconds = {0};
+    strbuf_real(&seconds, t->cut_at_seconds);
     strbuf_printf(out, "{\n  \"format\": %d,\n  \"timed_on\": ", TUNING_FORMAT);
     if (t->timed_on) {
         json_write_string(out, t->timed_on, strlen(t->timed_on));
     } else {
         strbuf_puts(out, "null");
     }
-    strbuf_printf(out,
-                  ",\n  \"complete\": %s,\n  \"proved\": %s,\n  \"before_ns\": %.0f,\n"
-                  "  \"after_ns\": %.0f,\n  \"most_splits\": %d,\n  \"pieces\": [",
-                  t->complete ? "true" : "false", t->verdict == FATA_EQUAL ? "true" : "false",
-                  t->before_ns, t->after_ns, t->recipe.most_splits);
+    strbuf_printf(
+        out,
+        ",\n  \"complete\": %s,\n  \"cut_at_seconds\": %s,\n  \"proved\": %s,\n"
+        "  \"before_ns\": %.0f,\n  \"after_ns\": %.0f,\n  \"most_splits\": %d,\n  \"pieces\": [",
+        t->complete ? "true" : "false", seconds.text, t->verdict == FATA_EQUAL ? "true" : "false",
+        t->before_ns, t->after_ns, t->recipe.most_splits);
     for (int i = 0; i < t->recipe.pieces.count; i++) {
         strbuf_puts(out, i ? "," : "");
         print_piece(&t->recipe.pieces.at[i], out);
@@ -203,6 +224,7 @@ static void print_tuning(const tuning *t, strbuf *out) {
                       l->loaders);
     }
     strbuf_puts(out, "]\n}\n");
+    strbuf_free(&seconds);
 }
 
 fata_status tuning_write(const tuning *t, fata_error *err) {
@@ -235,12 +257,26 @@ fata_status tuning_compile(const recipe *r, launch_shape launch, const graph *g,
     return compile_mugraph(m, target, a, out, err);
 }
 
+bool tuning_drops_rounding(const tuning *t, const graph *g) {
+    arena scratch = {0};
+    const node_precision *precisions = precision_infer(g, &scratch);
+    bool rounds = false;
+    for (node_id id = 1; id < g->nodes.count; id++) {
+        rounds |= precisions[id].rounds;
+    }
+    arena_free(&scratch);
+    return t->format == 1 && rounds;
+}
+
 fata_status tuning_apply(const tuning *t, int bucket, const graph *g, const compile_target *target,
                          arena *a, plan *out, fata_error *err) {
     if (!t->launch_count) {
         return compile_graph(g, target, a, out, err);
     }
     fata_status status = tuning_compile(&t->recipe, t->launches[bucket], g, target, a, out, err);
+    if (status != FATA_OK && tuning_drops_rounding(t, g)) {
+        return compile_graph(g, target, a, out, err);
+    }
     if (status != FATA_OK) {
         error_prefix(err, "%s", t->path);
     }

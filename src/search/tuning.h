@@ -6,14 +6,16 @@
 #include "plan/backend.h"
 #include "search/recipe.h"
 
-enum { TUNING_FORMAT = 1, MAX_LAUNCHES = 8 };
+enum { TUNING_FORMAT = 2, MAX_LAUNCHES = 8 };
 
 typedef struct {
+    int format;
     recipe recipe;
     launch_shape launches[MAX_LAUNCHES]; /* One for each bucket of a model; a program has one. */
     int launch_count;                    /* 0 if nothing is stored. */
     const char *timed_on;                /* The device, or NULL if the cost model chose. */
     bool complete;                       /* The default was a candidate, and pruning was on. */
+    double cut_at_seconds;               /* The budget, if that ended the search; else 0. */
     fata_verdict verdict;
     double before_ns, after_ns;
     const char *path; /* Where it is, or would be; NULL without a cache folder. */
@@ -21,14 +23,17 @@ typedef struct {
 
 /* Gives a tuning that has only its path. A model's graph is that of one row. */
 tuning tuning_locate(const graph *g, const compile_target *target, arena *a);
-/* Fills in the rest, in `a`, if there is a file. */
+/* Fills in the rest, in `a`, if there is a file. It may be of an older format. */
 fata_status tuning_read(tuning *t, arena *a, fata_error *err);
 fata_status tuning_write(const tuning *t, fata_error *err);
 
 /* As compile_graph, by a recipe. */
 fata_status tuning_compile(const recipe *r, launch_shape launch, const graph *g,
                            const compile_target *target, arena *a, plan *out, fata_error *err);
-/* The same by what is stored. A failure names the file and the fix. */
+/* In format 1 no cast rounded, so its formulas may not compute a program in which one does. */
+bool tuning_drops_rounding(const tuning *t, const graph *g);
+/* As tuning_compile, by what is stored, or by the default fuser where that drops a rounding. A
+ * failure names the file and the fix. */
 fata_status tuning_apply(const tuning *t, int bucket, const graph *g, const compile_target *target,
                          arena *a, plan *out, fata_error *err);
 

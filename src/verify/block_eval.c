@@ -162,7 +162,7 @@ static number written_at(const block_eval *e, int tensor, int block, const point
     }
     number value = UNDEFINED;
     if (t->layout.role == ROLE_STATE) {
-        value = world_input(e->world, f->names[s->param], t->layout.type == DTYPE_I32,
+        value = world_input(e->world, f->names[s->param], dtype_is_integer(t->layout.type),
                             point_flatten(&t->layout.shape, p, t->layout.shape.rank));
     }
     int end = block == ANY_BLOCK ? block_count(f->code) : block + 1;

@@ -33,8 +33,7 @@ static number apply(world *w, op_kind op, const number *args) {
         return number_whole(op_truncate(x[0]));
     }
     double result = op_apply_real(op, x[0], x[1], x[2]);
-    bool compares = op == OP_LESS || op == OP_LESS_EQUAL || op == OP_EQUAL;
-    return compares ? number_whole((int64_t)result) : constant(result);
+    return op_compares(op) ? number_whole((int64_t)result) : constant(result);
 }
 
 static number dot(world *w, const number *a, const number *b, int64_t count) {

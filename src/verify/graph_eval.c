@@ -5,6 +5,7 @@
 
 #include "base/random.h"
 #include "base/util.h"
+#include "ir/precision.h"
 
 enum {
     /* Kept elements lie in pages, so that a few elements of a huge tensor take little room. */
@@ -42,6 +43,7 @@ struct graph_eval {
     const node_origin *origins;
     const graph *whole;
     node_state *nodes;
+    const node_precision *precisions;
     int64_t memory_bytes;
     page *buckets[BUCKETS];
 };
@@ -54,6 +56,7 @@ graph_eval *graph_eval_new(const graph *g, world *w, const graph_eval_options *o
     e->origins = options->origins;
     e->whole = options->whole;
     e->nodes = ARENA_NEW(&e->arena, node_state, g->nodes.count);
+    e->precisions = precision_infer(g, &e->arena);
     int64_t *uses = ARENA_NEW(&e->arena, int64_t, g->nodes.count);
     for (node_id id = g->nodes.count - 1; id > 0; id--) {
         const node *n = graph_node(g, id);
@@ -69,8 +72,8 @@ graph_eval *graph_eval_new(const graph *g, world *w, const graph_eval_options *o
                       (w->options.symbolic && (n->op == OP_GATHER || n->op == OP_APPEND)) ||
                       (uses[id] > 1 && kind == CLASS_ELEMENTWISE);
         if (n->op == OP_CONSTANT) {
-            state->constant = n->type == DTYPE_I32 ? number_whole((int64_t)n->value)
-                                                   : w->arithmetic->constant(n->value);
+            state->constant = dtype_is_integer(n->type) ? number_whole(n->number)
+                                                        : w->arithmetic->constant(n->value);
         }
         for (int i = 0; i < op_table[n->op].arity; i++) {
             const shape *from = &graph_node(g, n->args[i])->shape;
@@ -129,11 +132,24 @@ static number broadcast_at(graph_eval *e, node_id id, const point *p, int64_t ra
     return graph_eval_at(e, id, &own);
 }
 
-static number elementwise(graph_eval *e, const node *n, const point *p) {
+static number cast(graph_eval *e, node_id id, number x) {
+    const node *n = graph_node(e->graph, id);
+    if (e->precisions[id].rounds) {
+        return world_apply(e->world, op_rounding_to(n->type), &x);
+    }
+    if (!dtype_is_integer(n->type) || dtype_is_integer(graph_node(e->graph, n->args[0])->type)) {
+        return x;
+    }
+    number args[] = {world_apply(e->world, OP_CAST, &x), number_whole(INT32_MIN),
+                     number_whole(INT32_MAX)};
+    return n->type == DTYPE_I32 ? world_apply(e->world, OP_CLAMP, args) : args[0];
+}
+
+static number elementwise(graph_eval *e, node_id id, const point *p) {
+    const node *n = graph_node(e->graph, id);
     number args[3] = {broadcast_at(e, n->args[0], p, n->shape.rank)};
-    if (n->op == OP_CAST &&
-        (n->type != DTYPE_I32 || graph_node(e->graph, n->args[0])->type == DTYPE_I32)) {
-        return args[0];
+    if (n->op == OP_CAST) {
+        return cast(e, id, args[0]);
     }
     /* A mask can leave nearly all of a long context unread. */
     if (n->op == OP_SELECT && args[0].kind == NUMBER_WHOLE) {
@@ -142,7 +158,7 @@ static number elementwise(graph_eval *e, const node *n, const point *p) {
     for (int i = 1; i < op_table[n->op].arity; i++) {
         args[i] = broadcast_at(e, n->args[i], p, n->shape.rank);
     }
-    if (n->op == OP_LESS_EQUAL && n->type == DTYPE_I32) {
+    if (n->op == OP_LESS_EQUAL && dtype_is_integer(n->type)) {
         args[1] = world_apply(e->world, OP_ADD, (number[]){args[1], number_whole(1)});
         return world_apply(e->world, OP_LESS, args);
     }
@@ -165,10 +181,10 @@ static int64_t unmasked_count(graph_eval *e, node_id id, const point *p, int64_t
         id = n->args[0];
         n = graph_node(g, id);
     }
-    const node *cast = graph_node(g, n->args[0]);
-    const node *test = graph_node(g, cast->args[0]);
+    const node *condition = graph_node(g, n->args[0]);
+    const node *test = graph_node(g, condition->args[0]);
     const node *otherwise = graph_node(g, n->args[2]);
-    if (e->nodes[id].drawn || n->op != OP_SELECT || cast->op != OP_CAST ||
+    if (e->nodes[id].drawn || n->op != OP_SELECT || condition->op != OP_CAST ||
         (test->op != OP_LESS && test->op != OP_LESS_EQUAL) ||
         graph_node(g, test->args[0])->op != OP_IOTA || is_constant_along_last(g, test->args[0]) ||
         !is_constant_along_last(g, test->args[1]) || otherwise->op != OP_CONSTANT ||
@@ -352,7 +368,11 @@ static number compute(graph_eval *e, node_id id, const point *p) {
         int operand = point_through_view(e->graph, n, &from);
         return graph_eval_at(e, n->args[operand], &from);
     }
-    return op_table[n->op].kind == CLASS_REDUCER ? reduce(e, n, *p) : elementwise(e, n, p);
+    if (op_table[n->op].kind == CLASS_REDUCER) {
+        return reduce(e, n, *p);
+    }
+    number value = elementwise(e, id, p);
+    return n->type == DTYPE_I32 ? world_apply(e->world, OP_WRAP_I32, &value) : value;
 }
 
 static int64_t drawn_place(const graph_eval *e, node_id id, point p) {
@@ -378,7 +398,8 @@ number graph_eval_at(graph_eval *e, node_id id, const point *p) {
     const node *n = graph_node(e->graph, id);
     const node_state *state = &e->nodes[id];
     if (state->drawn) {
-        return world_input(e->world, state->name, n->type == DTYPE_I32, drawn_place(e, id, *p));
+        return world_input(e->world, state->name, dtype_is_integer(n->type),
+                           drawn_place(e, id, *p));
     }
     number *kept = state->kept ? slot(e, id, point_flatten(&n->shape, p, n->shape.rank)) : NULL;
     if (kept && kept->kind != NOT_YET) {

@@ -41,7 +41,8 @@ static node_id last_version(const graph *g, const char *name) {
 
 static fata_status check_alike(const char *what, const char *name, const node *a, const node *b,
                                fata_error *err) {
-    if (shape_equal(&a->shape, &b->shape) && (a->type == DTYPE_I32) == (b->type == DTYPE_I32)) {
+    if (shape_equal(&a->shape, &b->shape) &&
+        dtype_is_integer(a->type) == dtype_is_integer(b->type)) {
         return FATA_OK;
     }
     strbuf types = {0};
@@ -144,20 +145,21 @@ static void compare(void *user, world *w, tally *t) {
 static bool add_boundaries(const graph *g, arena *a, boundary_list *list) {
     bool integer_inputs = false;
     for (int i = 0; i < g->outputs.count; i++) {
-        integer_inputs |= graph_node(g, g->outputs.at[i].node)->type == DTYPE_I32;
+        integer_inputs |= dtype_is_integer(graph_node(g, g->outputs.at[i].node)->type);
     }
     for (node_id id = 1; id < g->nodes.count; id++) {
         const node *n = graph_node(g, id);
         const int64_t *operand = graph_node(g, n->args[0])->shape.dims;
         for (int i = 0; i < op_table[n->op].arity; i++) {
             const node *arg = graph_node(g, n->args[i]);
-            integer_inputs |= arg->op == OP_INPUT && arg->type == DTYPE_I32;
+            integer_inputs |= arg->op == OP_INPUT && dtype_is_integer(arg->type);
         }
         if (list->count >= MOST_BOUNDARIES) {
             continue;
         }
-        if (n->op == OP_CONSTANT && n->value >= INT32_MIN && n->value <= INT32_MAX) {
-            boundary_add(a, list, (int64_t)n->value);
+        int64_t constant = dtype_is_integer(n->type) ? n->number : op_truncate(n->value);
+        if (n->op == OP_CONSTANT && constant == (int32_t)constant) {
+            boundary_add(a, list, constant);
         } else if (n->op == OP_IOTA || n->op == OP_GATHER) {
             boundary_add(a, list, n->op == OP_IOTA ? n->shape.dims[0] : operand[n->axis]);
         } else if (n->op == OP_APPEND) {

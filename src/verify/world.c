@@ -45,28 +45,21 @@ number world_input(const world *w, uint64_t name, bool integer, int64_t flat) {
     return number_whole(boundary + (int64_t)(bits >> 24) % 3 - 1);
 }
 
-static bool is_small(number x) {
-    return x.kind == NUMBER_WHOLE && number_integer(x) >= INT32_MIN &&
-           number_integer(x) <= INT32_MAX;
-}
-
 number world_apply(world *w, op_kind op, const number *args) {
     if (op == OP_SELECT && args[0].kind == NUMBER_WHOLE) {
         return args[args[0].p ? 1 : 2];
     }
     bool whole = true;
-    bool small = true;
     int64_t integers[3] = {0};
     for (int i = 0; i < op_table[op].arity; i++) {
         if (args[i].kind == NUMBER_UNDEFINED) {
             return UNDEFINED;
         }
         whole &= args[i].kind == NUMBER_WHOLE;
-        small &= is_small(args[i]);
         integers[i] = number_integer(args[i]);
     }
     int64_t product;
-    if (op == OP_CAST ? small : whole && op_table[op].takes_integers) {
+    if (whole && op_table[op].takes_integers) {
         if (op == OP_MUL && __builtin_mul_overflow(integers[0], integers[1], &product)) {
             return UNDEFINED;
         }
@@ -74,7 +67,8 @@ number world_apply(world *w, op_kind op, const number *args) {
                    ? args[0]
                    : number_whole(op_apply_integer(op, integers[0], integers[1], integers[2]));
     }
-    return w->arithmetic->apply(w, op, args);
+    /* An unknown integer is taken not to wrap. */
+    return op == OP_WRAP_I32 ? args[0] : w->arithmetic->apply(w, op, args);
 }
 
 void world_fold(world *w, op_kind op, number_fold *f, number term, number value) {

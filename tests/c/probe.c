@@ -20,7 +20,8 @@ static double *perturbed(probe *p, node_id id, const double *values, double nois
                          bool approximate) {
     sample *s = p->sample;
     double *out = arena_copy(&s->arena, values, sizeof(double) * (size_t)count_of(p, id));
-    for (int64_t i = 0; i < count_of(p, id) && graph_node(s->graph, id)->type != DTYPE_I32; i++) {
+    for (int64_t i = 0; i < count_of(p, id) && !dtype_is_integer(graph_node(s->graph, id)->type);
+         i++) {
         if (approximate || rounded_to(DTYPE_BF16, out[i]) != out[i]) {
             out[i] *= fabs(out[i]) < 1e-30 ? 0 : 1 + noise * random_normal(s->seed, s->draws++);
         }
@@ -65,10 +66,11 @@ static double *rough_values(probe *p, node_id id, int draw) {
 
 /* How many of the first operands decide a jump. */
 static int deciding_operands(const node *n) {
-    if (n->op == OP_LESS || n->op == OP_LESS_EQUAL || n->op == OP_EQUAL) {
+    if (op_compares(n->op)) {
         return 2;
     }
-    return n->op == OP_SELECT || n->op == OP_ARGMAX || (n->op == OP_CAST && n->type == DTYPE_I32);
+    return n->op == OP_SELECT || n->op == OP_ARGMAX ||
+           (n->op == OP_CAST && dtype_is_integer(n->type));
 }
 
 static bool probe_node(probe *p, node_id id) {
@@ -113,7 +115,7 @@ bool probe_is_exact(const probe *p, node_id id) {
 
 bool probe_is_tame(const probe *p, node_id id) {
     const probe_values *v = &p->nodes.at[id];
-    double limit = graph_node(p->sample->graph, id)->type == DTYPE_I32 ? 1e6 : 1e3;
+    double limit = dtype_is_integer(graph_node(p->sample->graph, id)->type) ? 1e6 : 1e3;
     bool tame = true;
     for (int draw = 0; draw < PROBE_DRAWS; draw++) {
         double squares = 0;

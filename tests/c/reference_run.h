@@ -7,4 +7,7 @@
 /* As reference_answer. The caller fills the values of all inputs that are used. */
 fata_status reference_run(const graph *g, double **values, fata_error *err);
 
+/* The same, rounding as eager PyTorch does. */
+fata_status reference_run_eager(const graph *g, double **values, fata_error *err);
+
 #endif

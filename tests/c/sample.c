@@ -68,7 +68,5 @@ step_state idle_step(void) {
 }
 
 double rounded_to(dtype type, double value) {
-    char stored[sizeof(double)];
-    dtype_store(type, stored, 0, type == DTYPE_I32 ? (double)op_truncate(value) : value);
-    return dtype_load(type, stored, 0);
+    return dtype_round(type, dtype_is_integer(type) ? (double)op_truncate(value) : value);
 }

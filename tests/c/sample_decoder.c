@@ -106,8 +106,8 @@ static node_id remember(const builder *b, node_id x, const char *name) {
     const decoder_sizes *z = &b->sizes;
     name = arena_printf(&b->sample->arena, "%s.%s", g->scope, name);
     shape s = SHAPE(z->requests, z->positions, z->kv_heads, z->head_size);
-    node_id cache = b->pages ? graph_paged_state(g, name, DTYPE_BF16, s, b->pages, z->page_length)
-                             : graph_input(g, ROLE_STATE, name, DTYPE_BF16, s);
+    node_id cache = b->pages ? graph_paged_state(g, name, z->weights, s, b->pages, z->page_length)
+                             : graph_input(g, ROLE_STATE, name, z->weights, s);
     sample_fill(b->sample, cache, 0, 1);
     return graph_gather(g, graph_append(g, cache, b->request, b->position, x), 0, b->request);
 }

@@ -32,7 +32,7 @@ static shape shape_of(const grower *r, node_id x) {
 }
 
 static bool is_integer(const grower *r, node_id x) {
-    return graph_node(r->g, x)->type == DTYPE_I32;
+    return dtype_is_integer(graph_node(r->g, x)->type);
 }
 
 static int any_axis(grower *r, node_id x) {

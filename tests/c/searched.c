@@ -46,16 +46,21 @@ static launch_shape pick_launch(const searched *s, int which) {
     return launch.called ? launch : (launch_shape){0};
 }
 
-static fata_status call_error(const searched *s, rehearsal *r, const plan *p, double *error,
-                              fata_error *err) {
+static fata_status call_errors(const searched *s, rehearsal *r, const plan *p,
+                               rehearsal_error *errors, fata_error *err) {
     program *loaded;
-    double errors[ROUND_COUNT];
     TRY(s->backend->calls->load(s->backend, p, NULL, &(program_options){.next_tokens = -1}, &loaded,
                                 err));
     fata_status status = rehearsal_check(r, loaded, errors, err);
     s->backend->calls->unload(loaded);
-    *error = fmax(errors[ROUND_PLAIN], errors[ROUND_SHORT]);
     return status;
+}
+
+/* A rewrite may overflow on large values; the optimizer then rejects it. */
+static bool accepts(const rehearsal_error *own, const rehearsal_error *of_default) {
+    return rehearsal_accepts(own[ROUND_PLAIN], of_default[ROUND_PLAIN]) &&
+           !own[ROUND_PLAIN].spoilt &&
+           rehearsal_accepts(own[ROUND_SHORT], of_default[ROUND_SHORT]) && !own[ROUND_SHORT].spoilt;
 }
 
 static fata_status check_call(const searched *s, const recipe *r, launch_shape launch,
@@ -77,19 +82,20 @@ static fata_status check_call(const searched *s, const recipe *r, launch_shape l
         return FAIL(err, FATA_INVALID, "the verifier rejects a rewrite: %s", found.detail);
     }
     rehearsal *inputs = rehearsal_new(g, p.mugraph, s->backend, s->seed);
-    double error = 0;
-    double fused_error = 0;
-    fata_status status = call_error(s, inputs, &p, &error, err);
+    rehearsal_error own[ROUND_COUNT];
+    rehearsal_error of_default[ROUND_COUNT] = {0};
+    fata_status status = call_errors(s, inputs, &p, own, err);
     /* A call's inputs are drawn with no regard to the program's conditioning. */
-    if (status == FATA_OK && error > 2e-2) {
-        status = call_error(s, inputs, &fused, &fused_error, err);
+    if (status == FATA_OK && !accepts(own, of_default)) {
+        status = call_errors(s, inputs, &fused, of_default, err);
     }
     rehearsal_free(inputs);
     TRY(status);
-    return error <= fmax(2e-2, 2 * fused_error) && isfinite(error)
+    return accepts(own, of_default)
                ? FATA_OK
-               : FAIL(err, FATA_INVALID, "a call's error is %g, and the default's %g", error,
-                      fused_error);
+               : FAIL(err, FATA_INVALID,
+                      "a call's error is %g, %g times the allowed; the default's is %g",
+                      own[ROUND_PLAIN].norm, own[ROUND_PLAIN].excess, of_default[ROUND_PLAIN].norm);
 }
 
 static fata_status check_picks(const searched *s, budget *b, bool called, fata_error *err) {

@@ -297,7 +297,7 @@ static void halves_round_to_nearest_even(void **state) {
 static void elements_need_no_alignment(void **state) {
     (void)state;
     for (int type = 0; type < DTYPE_COUNT; type++) {
-        char bytes[16] = {0};
+        char bytes[32] = {0};
         dtype_store((dtype)type, bytes + 1, 1, -96);
         for (int i = 0; i < 3; i++) {
             assert_true(dtype_load((dtype)type, bytes + 1, i) == (i == 1 ? -96 : 0));

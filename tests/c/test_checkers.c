@@ -39,8 +39,7 @@ TEST(bad_leaves_are_refused) {
     ASSERT_BAD_GRAPH(reals(g, SHAPE(1 << 20, 1 << 20, 1 << 20)), "more than 2^48 elements");
     ASSERT_BAD_GRAPH(graph_input(g, ROLE_STATE, "s", DTYPE_F32, SHAPE(2, 2)), "rank 3 or more");
     ASSERT_BAD_GRAPH(graph_input(g, ROLE_STEP, "s", DTYPE_F32, SHAPE(2)), "must be i32 [rows]");
-    ASSERT_BAD_GRAPH(graph_real(g, NAN), "nan is not a valid f32");
-    ASSERT_BAD_GRAPH(graph_integer(g, INT64_C(1) << 31), "is not a valid i32");
+    ASSERT_BAD_GRAPH(graph_real(g, NAN), "is not a number");
     ASSERT_BAD_GRAPH(graph_iota(g, -1), "iota: axis 0 has extent -1");
 }
 
@@ -73,7 +72,7 @@ TEST(bad_state_is_refused) {
     ASSERT_BAD_GRAPH(graph_paged_state(g, "s", DTYPE_F16, cache, -9, 3), "the page table must be");
     ASSERT_BAD_GRAPH(graph_paged_state(g, "s", DTYPE_F16, cache, x, 0), "a page has 0 positions");
     ASSERT_BAD_GRAPH(append_to(g, ROLE_INPUT, SHAPE(3), SHAPE(3, 4)), "not a state input");
-    ASSERT_BAD_GRAPH(append_to(g, ROLE_STATE, SHAPE(3, 1), SHAPE(3, 4)), "must be i32 [rows]");
+    ASSERT_BAD_GRAPH(append_to(g, ROLE_STATE, SHAPE(3, 1), SHAPE(3, 4)), "must be integers [rows]");
     ASSERT_BAD_GRAPH(append_to(g, ROLE_STATE, SHAPE(3), SHAPE(3, 5)), "the values do not fit");
     ASSERT_BAD_GRAPH(graph_unary(g, OP_NEG, append_to(g, ROLE_STATE, SHAPE(3), SHAPE(3, 4))),
                      "cache is appended to, so its old version has no other use");

@@ -103,7 +103,7 @@ TEST(a_plan_for_other_threads_is_refused) {
 }
 
 static bool passes(dtype type, precision p, double found) {
-    comparison c = {"y", type, p, 2, (double[]){100, found}, (bool[2]){0}};
+    comparison c = {"y", type, p, 2, (double[]){100, found}, (bool[2]){0}, 2e-2};
     return judge_values(&c, (double[]){100, 100}, NULL) == FATA_OK;
 }
 
@@ -118,7 +118,7 @@ TEST(the_judge_notices_errors) {
         assert_false(passes(DTYPE_F32, p, NAN));
         assert_false(passes(DTYPE_I32, p, 101));
         for (int found = -1; found <= 3; found++) {
-            comparison c = {"y", DTYPE_I32, p, 1, (double[]){found}, (bool[1]){0}};
+            comparison c = {"y", DTYPE_I32, p, 1, (double[]){found}, (bool[1]){0}, 1e-3};
             bool accepted = judge_argmax(&c, &SHAPE(3), 0, (double[]){4, 5, 4.99}, NULL) == FATA_OK;
             assert_int_equal(accepted, found == 1 || (found == 2 && p == PRECISION_TENSOR_CORE));
         }

@@ -112,7 +112,9 @@ TEST(choices_casts_and_leaves) {
     assert_node(s, graph_cast(g, x, DTYPE_BF16), SHAPE(4), VALUES(-2.7, 0, 0.9, 1e12));
     node_id whole = graph_cast(g, x, DTYPE_I32);
     assert_node(s, whole, SHAPE(4), VALUES(-2, 0, 0, INT32_MAX));
-    node_id wide = graph_cast(g, graph_binary(g, OP_ADD, whole, high), DTYPE_I32);
+    assert_node(s, graph_binary(g, OP_ADD, whole, high), SHAPE(4),
+                VALUES(3, 5, 5, INT32_MIN + 4.0));
+    node_id wide = graph_binary(g, OP_ADD, graph_cast(g, whole, DTYPE_I64), high);
     assert_node(s, wide, SHAPE(4), VALUES(3, 5, 5, INT32_MAX + 5.0));
     assert_node(s, graph_cast(g, REALS(s, SHAPE(1), NAN), DTYPE_I32), SHAPE(1), VALUES(0));
     assert_node(s, graph_iota(g, 3), SHAPE(3), VALUES(0, 1, 2));

@@ -10,9 +10,12 @@
 #include "ir/parse.h"
 #include "sample_random.h"
 
-/* Rounding to bf16 stays below the first, and a wrong program above the second. */
-static const double RIGHT = 1e-2;
+/* A wrong program's error is above this. */
 static const double WRONG = 0.1;
+
+static bool is_right(rehearsal_error error) {
+    return rehearsal_accepts(error, (rehearsal_error){0});
+}
 
 #define ATTENTION                                                                     \
     "input q: bf16[2, 3, 16]\ninput k: bf16[2, 200, 16]\ninput v: bf16[2, 200, 16]\n" \
@@ -39,7 +42,7 @@ static graph *parse(const char *body, arena *a) {
 }
 
 /* Checks `candidate` against the reference of `g`, before and after it is timed. */
-static void rehearse_graphs(const graph *g, const graph *candidate, double *errors) {
+static void rehearse_graphs(const graph *g, const graph *candidate, rehearsal_error *errors) {
     arena a = {0};
     fata_error err;
     backend *b;
@@ -52,7 +55,7 @@ static void rehearse_graphs(const graph *g, const graph *candidate, double *erro
     assert_ok(b->calls->load(b, &plans[1], NULL, &(program_options){.next_tokens = -1}, &p, &err),
               &err);
     rehearsal *r = rehearsal_new(g, plans[0].mugraph, b, 1);
-    double again[ROUND_COUNT];
+    rehearsal_error again[ROUND_COUNT];
     double ns = 0;
     assert_ok(rehearsal_check(r, p, errors, &err), &err);
     assert_ok(rehearsal_time(r, p, &ns, &err), &err);
@@ -65,7 +68,7 @@ static void rehearse_graphs(const graph *g, const graph *candidate, double *erro
     arena_free(&a);
 }
 
-static void rehearse(const char *text, const char *candidate, double *errors) {
+static void rehearse(const char *text, const char *candidate, rehearsal_error *errors) {
     arena a = {0};
     rehearse_graphs(parse(text, &a), parse(candidate, &a), errors);
     arena_free(&a);
@@ -89,12 +92,12 @@ TEST(right_programs_pass_the_rounds_that_they_have) {
         {"input x: f16[64]\noutput y = x * x * x", true, false},
     };
     for (int i = 0; i < COUNT_OF(programs); i++) {
-        double errors[ROUND_COUNT];
+        rehearsal_error errors[ROUND_COUNT];
         const bool played[ROUND_COUNT] = {true, programs[i].large, programs[i].brief};
         rehearse(programs[i].text, programs[i].text, errors);
         for (int round = 0; round < ROUND_COUNT; round++) {
-            if (!(errors[round] < RIGHT) || (errors[round] > 0) != played[round]) {
-                fail_msg("program %d has the error %g in round %d", i, errors[round], round);
+            if (!is_right(errors[round]) || (errors[round].norm > 0) != played[round]) {
+                fail_msg("program %d has the error %g in round %d", i, errors[round].norm, round);
             }
         }
     }
@@ -104,47 +107,74 @@ TEST(random_graphs_pass) {
     enum { SEEDS = 60 };
     for (uint64_t seed = 0; seed < SEEDS; seed++) {
         sample *s = sample_random(seed);
-        double errors[ROUND_COUNT];
+        rehearsal_error errors[ROUND_COUNT];
         rehearse_graphs(s->graph, s->graph, errors);
-        if (!(errors[ROUND_PLAIN] < RIGHT)) {
-            fail_msg("seed %d has the error %g", (int)seed, errors[ROUND_PLAIN]);
+        if (!is_right(errors[ROUND_PLAIN])) {
+            fail_msg("seed %d has the error %g", (int)seed, errors[ROUND_PLAIN].norm);
         }
         sample_free(s);
     }
 }
 
 TEST(a_wrong_result_is_caught) {
-    double errors[ROUND_COUNT];
+    rehearsal_error errors[ROUND_COUNT];
     rehearse(ATTENTION "output y = matmul(softmax(s, -1), v)",
              ATTENTION "output y = matmul(softmax(s * 2, -1), v)", errors);
-    assert_true(errors[ROUND_PLAIN] > WRONG);
+    assert_true(errors[ROUND_PLAIN].norm > WRONG);
     rehearse(ATTENTION "output y = argmax(s, -1)", ATTENTION "output y = argmax(-s, -1)", errors);
-    assert_true(errors[ROUND_PLAIN] > WRONG);
+    assert_true(errors[ROUND_PLAIN].norm > WRONG);
 }
 
 TEST(an_overflow_shows_in_the_large_round) {
-    double errors[ROUND_COUNT];
+    rehearsal_error errors[ROUND_COUNT];
     rehearse(ATTENTION "output y = softmax(s, -1)", ATTENTION "output y = exp(s) / sum(exp(s), -1)",
              errors);
-    assert_true(errors[ROUND_PLAIN] < RIGHT);
-    assert_true(isinf(errors[ROUND_LARGE]));
+    assert_true(is_right(errors[ROUND_PLAIN]));
+    assert_true(errors[ROUND_LARGE].spoilt > 0);
+}
+
+TEST(an_overflow_is_refused_however_inexact_the_default_is) {
+    rehearsal_error inexact = {.norm = 0.5, .excess = 100};
+    assert_true(rehearsal_accepts(inexact, inexact));
+    assert_false(rehearsal_accepts((rehearsal_error){.spoilt = 1}, inexact));
+    assert_false(rehearsal_accepts((rehearsal_error){.spoilt = 9}, (rehearsal_error){.spoilt = 2}));
+}
+
+TEST(each_type_has_its_own_tolerance) {
+    static const struct {
+        const char *type, *factor;
+        bool right;
+    } cases[] = {{"bf16", "1.001", true}, {"bf16", "1.01", false},    {"f16", "1.0001", true},
+                 {"f16", "1.001", false}, {"f32", "1.0000001", true}, {"f32", "1.00001", false}};
+    for (int i = 0; i < COUNT_OF(cases); i++) {
+        arena a = {0};
+        const char *type = cases[i].type;
+        const char *start =
+            arena_printf(&a, "input x: %s[4, 64]\nweight w: %s[32, 64]\noutput y = %s(linear(x, w)",
+                         type, type, type);
+        rehearsal_error errors[ROUND_COUNT];
+        rehearse(arena_printf(&a, "%s)", start),
+                 arena_printf(&a, "%s * %s)", start, cases[i].factor), errors);
+        assert_int_equal(is_right(errors[ROUND_PLAIN]), cases[i].right);
+        arena_free(&a);
+    }
 }
 
 TEST(a_fault_at_short_contexts_shows_in_the_short_round) {
-    double errors[ROUND_COUNT];
+    rehearsal_error errors[ROUND_COUNT];
     rehearse(PAGED ATTEND("position", CAUSAL),
              PAGED ATTEND("position", "iota(100) <= maximum(now, 30)"), errors);
-    assert_true(errors[ROUND_PLAIN] < RIGHT);
-    assert_true(errors[ROUND_SHORT] > WRONG);
+    assert_true(is_right(errors[ROUND_PLAIN]));
+    assert_true(errors[ROUND_SHORT].norm > WRONG);
 }
 
 TEST(wrong_appends_are_caught) {
     static const char right[] = PAGED "d = append(c, request, position, h)\noutput y = h";
-    double errors[ROUND_COUNT];
+    rehearsal_error errors[ROUND_COUNT];
     rehearse(right, PAGED "d = append(c, request, position, h * 1.5)\noutput y = h", errors);
-    assert_true(fabs(errors[ROUND_PLAIN] - 0.5) < RIGHT);
+    assert_true(fabs(errors[ROUND_PLAIN].norm - 0.5) < 0.01);
     rehearse(right, PAGED "d = append(c, request, position - 1, h)\noutput y = h", errors);
-    assert_true(isinf(errors[ROUND_PLAIN]));
+    assert_true(errors[ROUND_PLAIN].spoilt > 0);
 }
 
 static const draw_rule *rule_of(const graph *g, const draw_rule *rules, const char *name) {
@@ -176,6 +206,8 @@ int main(void) {
         cmocka_unit_test(random_graphs_pass),
         cmocka_unit_test(a_wrong_result_is_caught),
         cmocka_unit_test(an_overflow_shows_in_the_large_round),
+        cmocka_unit_test(an_overflow_is_refused_however_inexact_the_default_is),
+        cmocka_unit_test(each_type_has_its_own_tolerance),
         cmocka_unit_test(a_fault_at_short_contexts_shows_in_the_short_round),
         cmocka_unit_test(wrong_appends_are_caught),
         cmocka_unit_test(a_layers_inputs_are_drawn_by_their_uses),

@@ -1,12 +1,14 @@
 #include "trial.h"
 
 #include <inttypes.h>
+#include <math.h>
 #include <stdlib.h>
 
 #include "base/util.h"
 #include "compile/image.h"
 #include "cpu/cpu.h"
 #include "cpu/tiles.h"
+#include "ir/precision.h"
 #include "reference_run.h"
 #include "search/tuning.h"
 #include "trial_judge.h"
@@ -47,6 +49,8 @@ typedef struct {
     graph judged;
     node_id *appends; /* By state input: the append at the end, or 0. */
     LIST(int) tokens; /* STEP_ROWS for each step of the last run. */
+    dtype coarsest;
+    double eager_error; /* The largest so far. */
 } trial;
 
 static fata_status bind(trial *t, int tensor, fata_error *err) {
@@ -84,7 +88,7 @@ static fata_status upload(trial *t, int tensor, bool decoy, fata_error *err) {
     memset(b->image, layout->role == ROLE_OUTPUT ? IMAGE_POISON : 0, (size_t)b->bytes);
     memset(b->image + b->bytes, IMAGE_POISON, GUARD_BYTES);
     for (int64_t i = 0; i < b->count && layout->role != ROLE_OUTPUT; i++) {
-        int64_t from = decoy && layout->type != DTYPE_I32 ? b->count - 1 - i : i;
+        int64_t from = decoy && !dtype_is_integer(layout->type) ? b->count - 1 - i : i;
         double value = t->sample->values.at[b->tensor->node][from];
         dtype_store(layout->type, b->image, b->offsets[i], value);
         if (layout->role == ROLE_STATE) {
@@ -128,6 +132,7 @@ static fata_status download(trial *t, int tensor, fata_error *err) {
 static void detach_appends(trial *t) {
     const graph *g = t->sample->graph;
     t->appends = ARENA_NEW(&t->arena, node_id, g->nodes.count);
+    t->judged.outputs = g->outputs;
     for (node_id id = 0; id < g->nodes.count; id++) {
         LIST_PUSH(&t->arena, t->judged.nodes, *graph_node(g, id));
     }
@@ -162,20 +167,61 @@ static double **reference_inputs(trial *t, const step_state *step) {
     return values;
 }
 
-static fata_status judge_output(const trial *t, const binding *b, const double *found,
-                                double *const *values, const step_state *step, fata_error *err) {
-    bool *skipped = xcalloc((size_t)b->count, sizeof *skipped);
+static bool *idle_elements(trial *t, const binding *b, const step_state *step) {
+    bool *skipped = ARENA_NEW(&t->arena, bool, b->count);
     for (int64_t i = 0; i < b->count && t->sample->decodes; i++) {
         skipped[i] = !step->remaining[i / (b->count / b->tensor->layout.shape.dims[0])];
     }
+    return skipped;
+}
+
+static comparison comparison_of(const trial *t, const binding *b, const double *found,
+                                const bool *skipped) {
+    return (comparison){b->tensor->name,
+                        b->tensor->layout.type,
+                        t->options->precision,
+                        b->count,
+                        found,
+                        skipped,
+                        precision_allowed_error(t->coarsest, t->eager_error)};
+}
+
+static void free_computed(const trial *t, double **values) {
+    for (node_id id = 1; id < t->judged.nodes.count; id++) {
+        if (graph_node(&t->judged, id)->op != OP_INPUT) {
+            free(values[id]);
+        }
+    }
+}
+
+static fata_status note_eager_error(trial *t, const step_state *step, double *const *exact,
+                                    fata_error *err) {
+    double **eager = reference_inputs(t, step);
+    fata_status status = reference_run_eager(&t->judged, eager, err);
+    for (const binding *b = t->bindings; b < t->bindings + t->count && status == FATA_OK; b++) {
+        bool is_output = b->tensor->layout.role == ROLE_OUTPUT;
+        node_id append = t->appends[b->tensor->node];
+        node_id id = is_output ? b->tensor->node : graph_node(&t->judged, append)->args[3];
+        if (id && !dtype_is_integer(b->tensor->layout.type)) {
+            binding own = {b->tensor, .count = shape_elements(&graph_node(&t->judged, id)->shape)};
+            bool *skipped =
+                is_output ? idle_elements(t, b, step) : ARENA_NEW(&t->arena, bool, own.count);
+            comparison c = comparison_of(t, &own, eager[id], skipped);
+            t->eager_error = fmax(t->eager_error, relative_error(&c, exact[id]));
+        }
+    }
+    free_computed(t, eager);
+    return status;
+}
+
+static fata_status judge_output(trial *t, const binding *b, const double *found,
+                                double *const *values, const step_state *step, fata_error *err) {
     const graph *g = t->sample->graph;
     const node *n = graph_node(g, b->tensor->node);
-    comparison c = {b->tensor->name, n->type, t->options->precision, b->count, found, skipped};
-    fata_status status = n->op == OP_ARGMAX ? judge_argmax(&c, &graph_node(g, n->args[0])->shape,
-                                                           n->axis, values[n->args[0]], err)
-                                            : judge_values(&c, values[b->tensor->node], err);
-    free(skipped);
-    return status;
+    comparison c = comparison_of(t, b, found, idle_elements(t, b, step));
+    return n->op == OP_ARGMAX ? judge_argmax(&c, &graph_node(g, n->args[0])->shape, n->axis,
+                                             values[n->args[0]], err)
+                              : judge_values(&c, values[b->tensor->node], err);
 }
 
 /* Of the steps before a run's last, only the tokens and the appends can still be seen. */
@@ -184,6 +230,7 @@ static fata_status judge_step(trial *t, const step_state *step, const int *token
     fata_status status;
     double **values = reference_inputs(t, step);
     TRY_OR_DONE(reference_run(&t->judged, values, err));
+    TRY_OR_DONE(note_eager_error(t, step, values, err));
     if (tokens) {
         double found[STEP_ROWS];
         for (int row = 0; row < STEP_ROWS; row++) {
@@ -201,11 +248,7 @@ static fata_status judge_step(trial *t, const step_state *step, const int *token
         }
     }
 done:
-    for (node_id id = 1; id < t->judged.nodes.count; id++) {
-        if (graph_node(&t->judged, id)->op != OP_INPUT) {
-            free(values[id]);
-        }
-    }
+    free_computed(t, values);
     return status;
 }
 
@@ -215,9 +258,7 @@ static fata_status judge_state(const trial *t, const binding *b, fata_error *err
     for (int64_t i = 0; i < b->count; i++) {
         untouched[i] = b->expected[i] == b->before[i] && b->found[i] == b->before[i];
     }
-    comparison c = {
-        b->tensor->name, b->tensor->layout.type, t->options->precision, b->count, b->found,
-        untouched};
+    comparison c = comparison_of(t, b, b->found, untouched);
     fata_status status = judge_values(&c, b->expected, err);
     free(untouched);
     return status;
@@ -301,6 +342,7 @@ static fata_status prepare(trial *t, fata_error *err) {
         TRY(bind(t, tensor, err));
     }
     detach_appends(t);
+    t->coarsest = precision_coarsest(g, precision_infer(g, &t->arena));
     program_options options = {.cut = t->options->cut,
                                .next_tokens = t->sample->decodes ? t->first_output : -1};
     return t->backend->calls->load(t->backend, &t->plan, t->addresses, &options, &t->program, err);

@@ -9,10 +9,11 @@
 #include "sample.h"
 #include "search/recipe.h"
 
+/* The error's norm is always within what precision_allowed_error gives the graph's coarsest type.
+ */
 typedef enum {
-    /* Each element is within 1e-4 of its own size plus the tensor's, before it is stored. */
+    /* Also, each element is within 1e-4 of its own size plus the tensor's before it is stored. */
     PRECISION_FLOAT,
-    /* The error's norm is within 2e-2 of the tensor's. */
     PRECISION_TENSOR_CORE,
 } precision;
 

@@ -3,7 +3,9 @@
 #include <inttypes.h>
 #include <math.h>
 
-static const double tolerances[] = {[PRECISION_FLOAT] = 1e-4, [PRECISION_TENSOR_CORE] = 2e-2};
+static const double FLOAT_TOLERANCE = 1e-4;
+/* The error of one element may be this many times the mean one. */
+static const double WORST_SHARE = 4;
 
 /* Half a unit in the last place. */
 static double storage_error(dtype type, double value) {
@@ -17,38 +19,44 @@ static double storage_error(dtype type, double value) {
     }
 }
 
-fata_status judge_values(const comparison *c, const double *expected, fata_error *err) {
+static double root_mean_square(const comparison *c, const double *values, const double *less) {
     double squares = 0;
-    double error_squares = 0;
     double judged = 0;
     for (int64_t i = 0; i < c->count; i++) {
-        if (!c->skipped[i]) {
-            squares += expected[i] * expected[i];
-            error_squares += (c->found[i] - expected[i]) * (c->found[i] - expected[i]);
-            judged++;
+        double value = values[i] - (less ? less[i] : 0);
+        squares += c->skipped[i] ? 0 : value * value;
+        judged += !c->skipped[i];
+    }
+    return judged > 0 ? sqrt(squares / judged) : 0;
+}
+
+double relative_error(const comparison *c, const double *expected) {
+    double error = root_mean_square(c, c->found, expected);
+    return error == 0 ? 0 : error / root_mean_square(c, expected, NULL);
+}
+
+fata_status judge_values(const comparison *c, const double *expected, fata_error *err) {
+    bool integer = dtype_is_integer(c->type);
+    double size = root_mean_square(c, expected, NULL);
+    for (int64_t i = 0; i < c->count && (integer || c->precision == PRECISION_FLOAT); i++) {
+        double limit =
+            FLOAT_TOLERANCE * (size + fabs(expected[i])) + storage_error(c->type, expected[i]);
+        if (!c->skipped[i] && !(fabs(c->found[i] - expected[i]) <= (integer ? 0 : limit))) {
+            return FAIL(err, FATA_INVALID, "%s[%" PRId64 "] is %.7g, expected %.7g", c->name, i,
+                        c->found[i], expected[i]);
         }
     }
-    double tolerance = tolerances[c->precision];
-    bool by_norm = c->precision == PRECISION_TENSOR_CORE && c->type != DTYPE_I32;
-    if (by_norm && error_squares <= tolerance * tolerance * squares) {
-        return FATA_OK;
-    }
-    /* A norm that is too large has an element that is above its share. */
-    for (int64_t i = 0; i < c->count; i++) {
-        double size = sqrt(squares / judged) + (by_norm ? 0 : fabs(expected[i]));
-        double limit = tolerance * size + (by_norm ? 0 : storage_error(c->type, expected[i]));
-        if (!c->skipped[i] &&
-            !(fabs(c->found[i] - expected[i]) <= (c->type == DTYPE_I32 ? 0 : limit))) {
-            return FAIL(err, FATA_INVALID,
-                        "%s[%" PRId64 "] is %.7g, expected %.7g; the relative norm error is %.2g",
-                        c->name, i, c->found[i], expected[i], sqrt(error_squares / squares));
-        }
-    }
-    return FATA_OK;
+    double error = relative_error(c, expected);
+    return error <= c->allowed_error
+               ? FATA_OK
+               : FAIL(err, FATA_INVALID, "%s has the relative error %.2g, and %.2g is allowed",
+                      c->name, error, c->allowed_error);
 }
 
 fata_status judge_argmax(const comparison *c, const shape *s, int axis, const double *terms,
                          fata_error *err) {
+    double tolerance = WORST_SHARE * c->allowed_error;
+    tolerance = c->precision == PRECISION_FLOAT ? fmin(tolerance, FLOAT_TOLERANCE) : tolerance;
     int64_t extent = s->dims[axis];
     int64_t stride = layout_row_major(ROLE_INPUT, DTYPE_F32, *s).strides[axis];
     double squares = 0;
@@ -67,7 +75,7 @@ fata_status judge_argmax(const comparison *c, const shape *s, int axis, const do
             best = line[at * stride] > line[best * stride] ? at : best;
         }
         double top = line[best * stride];
-        double lowest = top - tolerances[c->precision] * fmax(fabs(top), sqrt(squares / judged));
+        double lowest = top - tolerance * fmax(fabs(top), sqrt(squares / judged));
         if (!c->skipped[i] && !(found >= 0 && found < extent && line[found * stride] >= lowest)) {
             return FAIL(err, FATA_INVALID, "%s[%" PRId64 "] is %" PRId64 ", expected %" PRId64,
                         c->name, i, found, best);

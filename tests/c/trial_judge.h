@@ -11,8 +11,11 @@ typedef struct {
     int64_t count;
     const double *found;
     const bool *skipped;
+    double allowed_error; /* Of the norm. */
 } comparison;
 
+/* The norm of the difference over that of `expected`, without the skipped elements. */
+double relative_error(const comparison *c, const double *expected);
 /* Integers must be equal. */
 fata_status judge_values(const comparison *c, const double *expected, fata_error *err);
 /* Accepts any place whose term is within the tolerance of the largest, by its size or the tensor's.

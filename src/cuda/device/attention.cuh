@@ -9,21 +9,21 @@
 // Rows that this step appends may not have reached the slot, so they are read from scratch.
 
 // Keys or values. Rows are PITCH apart, with zeros in the gap; a step appends up to FRESH of them.
-template <int PITCH, int FRESH, int TILE> struct __align__(16) Cache {
-    static constexpr int ROW_BYTES = PITCH * sizeof(bf16), PIECE_PITCH = TILE * ROW_BYTES + 16;
-    bf16 fresh[FRESH + 1][PITCH];
+template <class T, int PITCH, int FRESH, int TILE> struct __align__(16) Cache {
+    static constexpr int ROW_BYTES = PITCH * sizeof(T), PIECE_PITCH = TILE * ROW_BYTES + 16;
+    T fresh[FRESH + 1][PITCH];
     int2 places[FRESH + 1]; // Request and position, or a position of -1.
 
     // Takes the piece that lane `giver` names. With `few`, the task has no other round.
     template <i64 APART>
-    static FN void load(Loader & l, int giver, const bf16 *from, int rows, bool few) {
-        constexpr i64 APART_BYTES = APART * sizeof(bf16);
-        from = (bf16 *)__shfl_sync(ALL_LANES, (u64)from, giver);
+    static FN void load(Loader & l, int giver, const T *from, int rows, bool few) {
+        constexpr i64 APART_BYTES = APART * sizeof(T);
+        from = (T *)__shfl_sync(ALL_LANES, (u64)from, giver);
         rows = __shfl_sync(ALL_LANES, rows, giver);
         if (BULK_COPY && !CALLED && APART != PITCH && few) {
-            l.order_rows<TILE, ROW_BYTES, APART_BYTES>(from, rows, PIECE_PITCH);
+            l.template order_rows<TILE, ROW_BYTES, APART_BYTES>(from, rows, PIECE_PITCH);
         } else {
-            l.load_rows<TILE, ROW_BYTES, APART_BYTES>(from, rows, PIECE_PITCH);
+            l.template load_rows<TILE, ROW_BYTES, APART_BYTES>(from, rows, PIECE_PITCH);
         }
     }
 
@@ -45,19 +45,19 @@ template <int PITCH, int FRESH, int TILE> struct __align__(16) Cache {
 };
 
 // An item is MEMBERS queries and their keys. The queries of ITEMS items are made at once.
-template <int KEY_PITCH, int VALUE_PITCH, int FRESH_KEYS, int FRESH_VALUES, int TILE, int RUN,
-          int SPLITS, int MEMBERS, int ITEMS>
+template <class T, int KEY_PITCH, int VALUE_PITCH, int FRESH_KEYS, int FRESH_VALUES, int TILE,
+          int RUN, int SPLITS, int MEMBERS, int ITEMS>
 struct Attention {
-    typedef Cache<KEY_PITCH, FRESH_KEYS, TILE> Keys;
-    typedef Cache<VALUE_PITCH, FRESH_VALUES, TILE> Values;
+    typedef Cache<T, KEY_PITCH, FRESH_KEYS, TILE> Keys;
+    typedef Cache<T, VALUE_PITCH, FRESH_VALUES, TILE> Values;
     static constexpr int HALVES = MEMBERS > 8 ? 2 : 1;
     static constexpr int STRIPS = (VALUE_PITCH / 8 + WARPS - 1) / WARPS; // Of 8 columns, a warp.
 
     struct Scratch {
         Keys keys;
         Values values;
-        bf16 zeros[VALUE_PITCH];
-        bf16 queries[ITEMS * MEMBERS][KEY_PITCH + 8];
+        T zeros[VALUE_PITCH];
+        T queries[ITEMS * MEMBERS][KEY_PITCH + 8];
         float scores[2][HALVES * 8][TILE * PIECES + 8];
     };
     static_assert(sizeof(Scratch) <= SCRATCH_BYTES, "the host reserves too little scratch");
@@ -126,7 +126,7 @@ struct Attention {
             u32 a[4], b[2];
             load_matrices(a, query + i * 32);
             load_matrices(b, key + i * 32);
-            mma(parts[i % 2], a[0], a[1], a[2], a[3], b[0], b[1]);
+            mma<T>(parts[i % 2], a, b[0], b[1]);
         }
 #pragma unroll
         for (int u = 0; u < 4; u++) {
@@ -167,7 +167,7 @@ struct Attention {
 #pragma unroll
         for (int i = 0; i < TILE; i++) {
             const float a = __expf(scores[i].x - shift), b = __expf(scores[i].y - shift);
-            weights[i] = pack_bf16(a, b);
+            weights[i] = pack<T>(a, b);
             total[half] += a + b;
         }
 #pragma unroll
@@ -205,8 +205,8 @@ struct Attention {
 #pragma unroll
             for (int strip = 0; strip < STRIPS; strip++) {
                 const u32 *b = &values[i / 4][strip][i % 4];
-                mma(sums[strip], weights[0][i], weights[1][i], weights[0][i + 1], weights[1][i + 1],
-                    b[0], b[1]);
+                mma<T>(sums[strip], weights[0][i], weights[1][i], weights[0][i + 1],
+                       weights[1][i + 1], b[0], b[1]);
                 w.note(i % 4 ? 0 : b[0]);
             }
         }

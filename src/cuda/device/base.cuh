@@ -10,6 +10,8 @@ struct bf16 {
 struct f16 {
     unsigned short bits;
 };
+template <class T> constexpr bool IS_F16 = false;
+template <> constexpr bool IS_F16<f16> = true;
 
 #define FN __device__ __forceinline__
 #define ALL_LANES 0xffffffffu
@@ -60,9 +62,18 @@ FN void wait_for_last_launch() {
 #endif
 }
 
-FN u32 pack_bf16(float low, float high) {
+// Rounds two floats to a pair of a 16-bit type.
+template <class T> FN u32 pack(float low, float high);
+
+template <> FN u32 pack<bf16>(float low, float high) {
     u32 pair;
     asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
+}
+
+template <> FN u32 pack<f16>(float low, float high) {
+    u32 pair;
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
     return pair;
 }
 
@@ -83,6 +94,10 @@ FN float unpack(const f32 *, const u32 *words, int at) {
 
 FN int unpack(const i32 *, const u32 *words, int at) {
     return (int)words[at];
+}
+
+FN i64 unpack(const i64 *, const u32 *words, int at) {
+    return (i64)((u64)words[2 * at + 1] << 32 | words[2 * at]);
 }
 
 // The compiler may move a read-only load above a call's wait for the launch before it.
@@ -122,27 +137,31 @@ template <class T, int N> struct Values {
     }
 };
 
+// The unsigned integer of a type's size.
+template <int BYTES> struct Bits { typedef u32 Type; };
+template <> struct Bits<2> { typedef unsigned short Type; };
+template <> struct Bits<8> { typedef u64 Type; };
+
+template <class T> FN auto from_bits(u64 bits) {
+    const u32 words[2] = {(u32)bits, (u32)(bits >> 32)};
+    return unpack((const T *)nullptr, words, 0);
+}
+
 template <class T> FN auto load_constant(const T *from, i64 offset) {
-    u32 word = sizeof(T) == 2 ? READ((const unsigned short *)(from + offset))
-                              : READ((const u32 *)(from + offset));
-    return unpack(from, &word, 0);
+    return from_bits<T>(READ((const typename Bits<sizeof(T)>::Type *)(from + offset)));
 }
 
 // State goes past L1, which may hold an older version.
 template <class T> FN auto load_state(const T *from, i64 offset) {
-    u32 word = sizeof(T) == 2 ? *(const volatile unsigned short *)(from + offset)
-                              : *(const volatile u32 *)(from + offset);
-    return unpack(from, &word, 0);
+    return from_bits<T>(*(const volatile typename Bits<sizeof(T)>::Type *)(from + offset));
 }
 
 FN void put(bf16 *to, i64 offset, float value) {
-    to[offset].bits = (unsigned short)pack_bf16(value, 0);
+    to[offset].bits = (unsigned short)pack<bf16>(value, 0);
 }
 
 FN void put(f16 *to, i64 offset, float value) {
-    unsigned short bits;
-    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
-    to[offset].bits = bits;
+    to[offset].bits = (unsigned short)pack<f16>(value, 0);
 }
 
 FN void put(f32 *to, i64 offset, float value) {
@@ -151,6 +170,15 @@ FN void put(f32 *to, i64 offset, float value) {
 
 FN void put(i32 *to, i64 offset, i64 value) {
     to[offset] = (int)value;
+}
+
+FN void put(i64 *to, i64 offset, i64 value) {
+    to[offset] = value;
+}
+
+// As op_truncate. The instruction saturates, but gives no 0 for a NaN.
+FN i64 to_integer(float value) {
+    return value == value ? __float2ll_rz(value) : 0;
 }
 
 // An angle in half turns, within one turn. The library's own reduction needs a stack frame.
@@ -167,13 +195,28 @@ FN float half_turns(float radians) {
 #define SIN(x) sinpif(half_turns(x))
 #define COS(x) cospif(half_turns(x))
 #define ERF(x) erff(x)
+#define ROUND_BF16(x) from_bits<bf16>(pack<bf16>(x, 0))
+#define ROUND_F16(x) from_bits<f16>(pack<f16>(x, 0))
 
-// c += a x b on the tensor cores: a is 16 x 16, b is 16 x 8.
-FN void mma(float *c, u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
+// c += a x b on the tensor cores: a is 16 x 16, b is 16 x 8, both of type T.
+template <class T> FN void mma(float *c, u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1);
+
+template <> FN void mma<bf16>(float *c, u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
     asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, "
         "{%8, %9}, {%0, %1, %2, %3};"
         : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
         : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
+}
+
+template <> FN void mma<f16>(float *c, u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
+    asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, "
+        "{%8, %9}, {%0, %1, %2, %3};"
+        : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+        : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
+}
+
+template <class T> FN void mma(float *c, const u32 *a, u32 b0, u32 b1) {
+    mma<T>(c, a[0], a[1], a[2], a[3], b0, b1);
 }
 
 FN void load_matrices(u32 (&to)[4], u32 address) {

@@ -1,10 +1,10 @@
 // Attention for a chunk's many queries, each with its own limit on the keys. A warp keeps 16
 // queries and their sums in registers, and all warps share tiles of TILE positions. What makes a
 // query or a score is generated around these calls.
-template <int KEY_PITCH, int VALUE_PITCH, int TILE, int STAGES> struct Causal {
+template <class T, int KEY_PITCH, int VALUE_PITCH, int TILE, int STAGES> struct Causal {
     // The pads keep rows off each other's banks.
     struct Scratch {
-        bf16 keys[STAGES][TILE][KEY_PITCH + 8], values[STAGES][TILE][VALUE_PITCH + 8];
+        T keys[STAGES][TILE][KEY_PITCH + 8], values[STAGES][TILE][VALUE_PITCH + 8];
         int starts[WARPS], ends[WARPS];
         int spoilt; // The first position that `cleanse` found.
     };
@@ -28,7 +28,7 @@ template <int KEY_PITCH, int VALUE_PITCH, int TILE, int STAGES> struct Causal {
     }
 
     FN void put_query(int u, int c, float value) {
-        queries[u / 4][u % 4] = pack_bf16(staged, value);
+        queries[u / 4][u % 4] = pack<T>(staged, value);
         staged = c ? 0 : value;
     }
 
@@ -43,8 +43,7 @@ template <int KEY_PITCH, int VALUE_PITCH, int TILE, int STAGES> struct Causal {
     }
 
     // Rows past the end become zeros, since a weight of 0 would not cancel a NaN.
-    template <int PITCH>
-    static FN void copy_tile(bf16 (*to)[PITCH + 8], const bf16 *from, int rows) {
+    template <int PITCH> static FN void copy_tile(T (*to)[PITCH + 8], const T *from, int rows) {
         constexpr int VECTORS = PITCH / 8;
 #pragma unroll
         for (int first = 0; first < TILE * VECTORS; first += CONSUMERS) {
@@ -66,7 +65,10 @@ template <int KEY_PITCH, int VALUE_PITCH, int TILE, int STAGES> struct Causal {
 #pragma unroll 1
         for (u32 at = thread_id(); at < TILE * VECTORS; at += CONSUMERS) {
             uint4 &v = *(uint4 *)&scratch().values[round % STAGES][at / VECTORS][at % VECTORS * 8];
-            const auto carries = [](u32 pair) { return (pair & 0x7f807f80) + 0x800080; };
+            // An exponent of all ones carries into the sign.
+            const auto carries = [](u32 pair) {
+                return IS_F16<T> ? (pair & 0x7c007c00) + 0x4000400 : (pair & 0x7f807f80) + 0x800080;
+            };
             if ((carries(v.x) | carries(v.y) | carries(v.z) | carries(v.w)) & 0x80008000) {
                 v = make_uint4(0, 0, 0, 0);
                 atomicMin(&scratch().spoilt, (int)(round * TILE + at / VECTORS));
@@ -76,7 +78,7 @@ template <int KEY_PITCH, int VALUE_PITCH, int TILE, int STAGES> struct Causal {
 
     // Waits for the tile of `round`, which starts below the first, and asks for that of round +
     // STAGES - 1.
-    FN void advance(int round, const bf16 *keys, const bf16 *values) {
+    FN void advance(int round, const T *keys, const T *values) {
         asm volatile("cp.async.wait_group %0;" ::"n"(STAGES - 2) : "memory");
         // A chunk's positions are consecutive, so only the last tiles lie past some limit.
         if (round >= first_round && (round + 1) * TILE > end - WARPS * 16) {
@@ -105,9 +107,9 @@ template <int KEY_PITCH, int VALUE_PITCH, int TILE, int STAGES> struct Causal {
 #pragma unroll
             for (int j = 0; j < TILE / 16; j++) {
                 u32 b[4];
-                load_matrices(b, own + (j * 16 * (KEY_PITCH + 8) + i * 16) * sizeof(bf16));
-                mma(products[2 * j], a[0], a[1], a[2], a[3], b[0], b[1]);
-                mma(products[2 * j + 1], a[0], a[1], a[2], a[3], b[2], b[3]);
+                load_matrices(b, own + (j * 16 * (KEY_PITCH + 8) + i * 16) * sizeof(T));
+                mma<T>(products[2 * j], a, b[0], b[1]);
+                mma<T>(products[2 * j + 1], a, b[2], b[3]);
             }
         }
     }
@@ -158,14 +160,14 @@ template <int KEY_PITCH, int VALUE_PITCH, int TILE, int STAGES> struct Causal {
 #pragma unroll
             for (int i = 0; i < 4; i++) {
                 const float *pair = &products[2 * j + i / 2][i % 2 * 2];
-                a[i] = pack_bf16(pair[0], pair[1]);
+                a[i] = pack<T>(pair[0], pair[1]);
             }
 #pragma unroll
             for (int i = 0; i < VALUE_PITCH / 16; i++) {
                 u32 b[4];
-                load_transposed(b, own + (j * 16 * (VALUE_PITCH + 8) + i * 16) * sizeof(bf16));
-                mma(sums[2 * i], a[0], a[1], a[2], a[3], b[0], b[1]);
-                mma(sums[2 * i + 1], a[0], a[1], a[2], a[3], b[2], b[3]);
+                load_transposed(b, own + (j * 16 * (VALUE_PITCH + 8) + i * 16) * sizeof(T));
+                mma<T>(sums[2 * i], a, b[0], b[1]);
+                mma<T>(sums[2 * i + 1], a, b[2], b[3]);
             }
         }
     }

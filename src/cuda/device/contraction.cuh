@@ -10,6 +10,10 @@
 // has a column for each of those halves of four rows of the operand, and a lane adds the two
 // products that match. So the operand is kept with pairs 1 and 2 of each eight columns swapped.
 //
+// The operand takes the matrix's type. It may lie far outside f16's range, since a norm's
+// denominator is applied only to the product. So for f16 each warp scales its share of a chunk by a
+// power of two, and its sums by the inverse.
+//
 // Of a coded matrix, a warp's share is a cell, and a slot is one chunk of a gang of tiles.
 
 // In place of a plain type. A small matrix beside it is bf16.
@@ -52,7 +56,8 @@ struct Contraction {
     static constexpr bool KEEPS = GANG > 1 ? ROWS > 2 && PANEL *HALVES <= 2 : PANEL *QUADS <= 4;
 
     struct Scratch {
-        bf16 operand[ROWS][PANEL * CHUNK + 32];
+        W operand[ROWS][PANEL * CHUNK + 32];
+        float scales[IS_F16<W> ? ROWS * PANEL * WARPS : 2];
         float partial[WARPS][ROWS]
                      [(MATRICES * BATCH + LOWS * LOW_TILES * PIECES + 23) / 32 * 32 + 8];
         float sides[SIDES + 1][ROWS][WARPS];
@@ -63,18 +68,18 @@ struct Contraction {
 
     // A lane's share of one chunk of a tile.
     struct Weights {
-        uint4 planes[Unpacker<W>::PLANES][WIDTH];
+        uint4 eights[WIDTH];
 
         FN void note_plain_reads(Consumer &w) const {
 #pragma unroll
-            for (const uint4 &v : planes[0]) {
-                w.note(v.x | (sizeof(W) > 2 ? v.w : 0));
+            for (const uint4 &v : eights) {
+                w.note(v.x);
             }
         }
     };
 
     Weights ahead[AHEAD + 1][AHEAD ? CHUNKS : 1];
-    float staged;
+    float staged[WIDTH];
     Fold_sum sides[SIDES + 1][ROWS];
 
     static FN Scratch &scratch() {
@@ -153,15 +158,42 @@ struct Contraction {
         return (panel * PANEL + chunk) * CHUNK + thread * WIDTH + c;
     }
 
-    // Takes the columns in the order of `c`.
-    FN void stage(int thread, int row, int chunk, int c, float value) {
-        if (c % 2) {
-            const u32 pair = (u32)thread * (WIDTH / 2) + c / 2;
-            ((u32 *)&scratch()
-                 .operand[row][chunk * CHUNK])[pair & ~3u | pair % 2 * 2 | pair / 2 % 2] =
-                pack_bf16(staged, value);
+    static FN int scale_place(u32 thread, int row, int chunk) {
+        return (chunk * WARPS + thread / 32) * ROWS + row;
+    }
+
+    // Brings the warp's largest value to between 2^14 and 2^15.
+    FN void scale_staged(int thread, int row, int chunk) {
+        float top = 0x1p-112f;
+#pragma unroll
+        for (const float value : staged) {
+            top = fmaxf(top, fabsf(value));
         }
-        staged = value;
+        const u32 exponent = __reduce_max_sync(ALL_LANES, __float_as_uint(top)) & 0x7f800000;
+        const u32 inverse = exponent - (14 << 23);
+        scratch().scales[scale_place(thread, row, chunk)] = __uint_as_float(inverse);
+#pragma unroll
+        for (float &value : staged) {
+            value *= __uint_as_float((254 << 23) - inverse);
+        }
+    }
+
+    // Takes the columns in the order of `c`. All lanes of the warp call it together.
+    FN void stage(int thread, int row, int chunk, int c, float value) {
+        staged[c] = value;
+        if (c < WIDTH - 1) {
+            return;
+        }
+        if constexpr (IS_F16<W>) {
+            scale_staged(thread, row, chunk);
+        }
+        u32 *pairs = (u32 *)&scratch().operand[row][chunk * CHUNK];
+#pragma unroll
+        for (int i = 0; i < WIDTH / 2; i++) {
+            const u32 pair = (u32)thread * (WIDTH / 2) + i;
+            pairs[pair & ~3u | pair % 2 * 2 | pair / 2 % 2] =
+                pack<W>(staged[2 * i], staged[2 * i + 1]);
+        }
     }
 
     FN void end_side(int which, int row) {
@@ -205,13 +237,24 @@ struct Contraction {
     // A lane's share of one chunk of the operand.
     struct Share {
         uint2 pairs[QUADS][WIDTH];
+        float scales[QUADS];
 
         static FN uint2 pairs_at(const Consumer &w, u32 thread, int quad, int column) {
-            const bf16 *row = scratch(w).operand[min(quad * 4 + (int)thread % 32 / 8, ROWS - 1)];
+            const W *row = scratch(w).operand[min(quad * 4 + (int)thread % 32 / 8, ROWS - 1)];
             return *(const uint2 *)(row + own_column(thread) + thread / 4 % 2 * 4 + column);
         }
 
+        // Of the row whose products this lane gets.
+        static FN float scale_at(const Consumer &w, u32 thread, int quad, int chunk) {
+            const int row = min(quad * 4 + (int)thread % 4, ROWS - 1);
+            return IS_F16<W> ? scratch(w).scales[scale_place(thread, row, chunk)] : 1;
+        }
+
         FN void read(const Consumer &w, u32 thread, int chunk) {
+#pragma unroll
+            for (int quad = 0; quad < QUADS; quad++) {
+                scales[quad] = scale_at(w, thread, quad, chunk);
+            }
 #pragma unroll
             for (int i = 0; i < QUADS * WIDTH; i++) {
                 pairs[i / WIDTH][i % WIDTH] =
@@ -227,8 +270,8 @@ struct Contraction {
         FN void read(const Consumer &w, u32 thread, int chunk) {
 #pragma unroll
             for (int half = 0; half < HALVES; half++) {
-                const bf16 *own = &scratch(w).operand[min(half * 8 + (int)thread % 32 / 4,
-                                                          ROWS - 1)][own_column(thread)];
+                const W *own = &scratch(w).operand[min(half * 8 + (int)thread % 32 / 4, ROWS - 1)]
+                                                  [own_column(thread)];
 #pragma unroll
                 for (int j = 0; j < WIDTH; j++) {
                     pairs[half][j] = *(const uint4 *)(own + chunk * CHUNK + j * 32);
@@ -278,11 +321,8 @@ struct Contraction {
             const char *row = slot + thread % 32 / 4 * PITCH_BYTES + own * sizeof(W);
 #pragma unroll
             for (int j = 0; j < WIDTH; j++) {
-                uint4 planes[Unpacker<W>::PLANES];
-                Unpacker<W>::unpack8(row + j * 32 * sizeof(W),
-                                     K % CHUNK == 0 || chunk * CHUNK + own + j * 32 < K, planes);
-                m.planes[0][j] = planes[0];
-                m.planes[Unpacker<W>::PLANES - 1][j] = planes[Unpacker<W>::PLANES - 1];
+                m.eights[j] = eight_or_zeros(row + j * 32 * sizeof(W),
+                                             K % CHUNK == 0 || chunk * CHUNK + own + j * 32 < K);
             }
             if (!HOLDS) {
                 m.note_plain_reads(w);
@@ -293,24 +333,29 @@ struct Contraction {
         }
         if constexpr (PACKED) {
             if (has_cell) {
-                cell.unpack(m.planes[0], thread % 32, [] { return !shared().aborted; });
+                cell.unpack(m.eights, thread % 32, [] { return !shared().aborted; });
             }
         }
         return m;
     }
 
+    static FN float add_scaled(float sum, float part, float scale) {
+        return IS_F16<W> ? fmaf(part, scale, sum) : sum + part;
+    }
+
     static FN void multiply_weights(const Weights &m, const Share &x, float *sums) {
         float parts[QUADS][2][4] = {};
 #pragma unroll
-        for (int i = 0; i < Unpacker<W>::PLANES * WIDTH * QUADS; i++) {
-            const int quad = i % QUADS, j = i / QUADS % WIDTH;
-            const uint4 a = m.planes[i / QUADS / WIDTH][j];
-            mma(parts[quad][j % 2], a.x, a.y, a.z, a.w, x.pairs[quad][j].x, x.pairs[quad][j].y);
+        for (int i = 0; i < WIDTH * QUADS; i++) {
+            const int quad = i % QUADS, j = i / QUADS;
+            const uint4 a = m.eights[j];
+            mma<W>(parts[quad][j % 2], a.x, a.y, a.z, a.w, x.pairs[quad][j].x, x.pairs[quad][j].y);
         }
 #pragma unroll
         for (int quad = 0; quad < QUADS; quad++) {
             const float(*c)[4] = parts[quad];
-            sums[quad] += (c[0][0] + c[0][3]) + (c[1][0] + c[1][3]);
+            sums[quad] =
+                add_scaled(sums[quad], (c[0][0] + c[0][3]) + (c[1][0] + c[1][3]), x.scales[quad]);
         }
     }
 
@@ -328,8 +373,8 @@ struct Contraction {
             for (int half = 0; half < HALVES; half++) {
                 const uint4 v = x.pairs[half][j];
                 float *c = parts[twin][half][j * CHAINS / 4];
-                mma(c, a.x, b.x, a.z, b.z, v.x, v.y);
-                mma(c, a.y, b.y, a.w, b.w, v.z, v.w);
+                mma<W>(c, a.x, b.x, a.z, b.z, v.x, v.y);
+                mma<W>(c, a.y, b.y, a.w, b.w, v.z, v.w);
             }
         }
 #pragma unroll

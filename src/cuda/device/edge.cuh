@@ -41,42 +41,71 @@ FN u32 staleness_of(Edge e, u32 word) {
     return word ^ e.tag;
 }
 
-// From here on, E is an Edge or is Held in a cluster.
-template <class E> FN auto put(E to, i64 offset, float value) -> decltype(put_word(to, offset, 0)) {
-    put_word(to, offset, __float_as_uint(value) & ~0xffu);
-}
+// An edge's element is an i32 of 24 bits, an f32 that is rounded to 24, or one of these.
+struct Split; // All of an f32, in two words.
+struct Whole; // All of an f32, in a word of a cluster, which needs no tag.
 
-template <class E> FN auto put(E to, i64 offset, int value) -> decltype(put_word(to, offset, 0)) {
+// From here on, E is an Edge or is Held in a cluster.
+template <class E> FN void put_edge(const i32 *, E to, i64 offset, int value) {
     put_word(to, offset, (u32)value << 8);
 }
 
-FN float payload(const f32 *, u32 word) {
-    return __uint_as_float(word & ~0xffu);
+// Rounding would carry a NaN's bits into its sign.
+template <class E> FN void put_edge(const f32 *, E to, i64 offset, float value) {
+    put_word(to, offset, (value == value ? __float_as_uint(value) + 0x80 : 0x7fffffff) & ~0xffu);
 }
 
-FN int payload(const i32 *, u32 word) {
-    return (int)word >> 8;
+template <class E> FN void put_edge(const Split *, E to, i64 offset, float value) {
+    put_word(to, 2 * offset, __float_as_uint(value) & ~0xffu);
+    put_word(to, 2 * offset + 1, __float_as_uint(value) << 24);
 }
 
+template <class E> FN void put_edge(const Whole *, E to, i64 offset, float value) {
+    put_word(to, offset, __float_as_uint(value));
+}
+
+FN int payload(const i32 *, const u32 *words, int at) {
+    return (int)words[at] >> 8;
+}
+
+FN float payload(const f32 *, const u32 *words, int at) {
+    return __uint_as_float(words[at] & ~0xffu);
+}
+
+FN float payload(const Split *, const u32 *words, int at) {
+    return __uint_as_float(words[2 * at] & ~0xffu | words[2 * at + 1] >> 24);
+}
+
+FN float payload(const Whole *, const u32 *words, int at) {
+    return __uint_as_float(words[at]);
+}
+
+template <class T> constexpr int WORDS_OF = 1;
+template <> constexpr int WORDS_OF<Split> = 2;
+
+// N neighbours.
 template <class T, int N> struct Words {
-    u32 words[N];
+    static constexpr int COUNT = N * WORDS_OF<T>;
+    u32 words[COUNT];
 
     template <class E> FN void fetch(E from, i64 offset) {
-        fetch_words(from, offset, words, N);
+#pragma unroll
+        for (int first = 0; first < COUNT; first += 4) {
+            fetch_words(from, offset * WORDS_OF<T> + first, words + first, COUNT < 4 ? COUNT : 4);
+        }
     }
 
     FN auto get(int at) const {
-        return payload((const T *)nullptr, words[at]);
+        return payload((const T *)nullptr, words, at);
     }
 };
 
 // The low byte is 0 once every word has been written.
-template <class T, int N, int COUNT, class E>
-FN u32 staleness(const Words<T, N> (&fetched)[COUNT], E e) {
+template <class W, int N, class E> FN u32 staleness(const W (&fetched)[N], E e) {
     u32 differences = 0;
 #pragma unroll
-    for (int i = 0; i < COUNT * N; i++) {
-        differences |= staleness_of(e, fetched[i / N].words[i % N]);
+    for (int i = 0; i < N * W::COUNT; i++) {
+        differences |= staleness_of(e, fetched[i / W::COUNT].words[i % W::COUNT]);
     }
     return differences;
 }

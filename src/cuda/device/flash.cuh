@@ -4,32 +4,11 @@
 // A round takes a slot of keys and a slot of values, each a run of eight pieces of TILE positions.
 // A group is one position of every piece. Each warp has 16 queries and its own groups, so a round
 // needs no barrier, and the warps' softmaxes are merged once, at the end.
-FN u32 pack(const bf16 *, float low, float high) {
-    return pack_bf16(low, high);
-}
-
-FN u32 pack(const f16 *, float low, float high) {
-    u32 pair;
-    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-    return pair;
-}
-
-FN void mma(const bf16 *, float *c, const u32 *a, u32 b0, u32 b1) {
-    mma(c, a[0], a[1], a[2], a[3], b0, b1);
-}
-
-FN void mma(const f16 *, float *c, const u32 *a, u32 b0, u32 b1) {
-    asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, "
-        "{%8, %9}, {%0, %1, %2, %3};"
-        : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
-        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
-}
 
 // KEYS and VALUES are the widths of a row, and multiples of 16.
 // With WHOLE, the limit on positions is a multiple of a run.
 template <class T, int KEYS, int VALUES, bool WHOLE, int TILE, int SPLITS, int MEMBERS>
 struct Flash {
-    static constexpr const T *TYPE = nullptr;
     static constexpr int RUN = TILE * PIECES;
     static constexpr int MEMBER_WARPS = MEMBERS > 32 ? 4 : MEMBERS > 16 ? 2 : 1;
     static constexpr int POSITION_WARPS = WARPS / MEMBER_WARPS, GROUPS = TILE / POSITION_WARPS;
@@ -121,10 +100,10 @@ struct Flash {
             for (int i = 0; i < KEYS / 16; i++) {
                 u32 b[2];
                 load_matrices(b, key + i * 32);
-                mma(TYPE, scores[g], queries[i], b[0], b[1]);
+                mma<T>(scores[g], queries[i], b[0], b[1]);
 #pragma unroll
                 for (int j = 0; j < 4 * SUMS; j++) {
-                    along.add(term(unpack(TYPE, b, j)));
+                    along.add(term(unpack((const T *)nullptr, b, j)));
                 }
             }
             w.note(scores[g][0]);
@@ -164,7 +143,7 @@ struct Flash {
         for (int g = 0; g < GROUPS; g++) {
             const float a = __expf(scores[g][2 * half] - shift);
             const float b = __expf(scores[g][2 * half + 1] - shift);
-            weights[2 * g + half] = pack(TYPE, a, b);
+            weights[2 * g + half] = pack<T>(a, b);
             total[half] += a + b;
         }
 #pragma unroll
@@ -192,8 +171,8 @@ struct Flash {
                 u32 b[4];
                 load_transposed(b, row + i * 32 + lane_id() / 16 * 16);
                 w.note(b[0]);
-                mma(TYPE, sums[2 * i], &weights[2 * g], b[0], b[1]);
-                mma(TYPE, sums[2 * i + 1], &weights[2 * g], b[2], b[3]);
+                mma<T>(sums[2 * i], &weights[2 * g], b[0], b[1]);
+                mma<T>(sums[2 * i + 1], &weights[2 * g], b[2], b[3]);
             }
         }
         w.release_slot();

@@ -19,6 +19,19 @@ struct Fold_sum {
     }
 };
 
+// For a lane with many terms, whose error in a float would grow with their number.
+struct Fold_long_sum {
+    double total = 0;
+
+    FN void add(float term) {
+        total += term;
+    }
+
+    FN Fold_sum narrowed() const {
+        return {(float)total};
+    }
+};
+
 // A NaN is the largest term, here and in an argmax.
 struct Fold_max {
     float top = -INFINITE;
@@ -69,6 +82,7 @@ FN float softmax_shift(float top) {
     return top == -INFINITE ? 0 : top;
 }
 
+// Of a partial result, which is 0 if it has no weight. A whole one is then NaN.
 FN float softmax_scale(float total) {
     return total == 0 ? 0 : 1 / total;
 }
@@ -95,6 +109,10 @@ struct Fold_softmax {
     }
 
     FN float result() const {
+        return weighted * (1 / total);
+    }
+
+    FN float partial_result() const {
         return weighted * softmax_scale(total);
     }
 };
@@ -115,7 +133,7 @@ struct Fold_softmax_below {
     }
 
     FN float result() const {
-        return weighted * softmax_scale(total);
+        return weighted * (1 / total);
     }
 };
 

@@ -2,38 +2,9 @@
 // + 8 t to 32 j + 8 t + 7 as four pairs of bf16. Quantised codes become exact, and are scaled
 // later.
 
-// Eight weights as bf16. Wider types are split into a rounded plane and what that leaves over.
-template <class W> struct Unpacker {
-    static constexpr int PLANES = 2;
-
-    static FN void unpack8(const char *from, bool valid, uint4 *planes) {
-        u32 words[sizeof(W) * 2], high[4], low[4];
-#pragma unroll
-        for (int i = 0; i < sizeof(W) / 2; i++) {
-            const uint4 v = valid ? ((const uint4 *)from)[i] : make_uint4(0, 0, 0, 0);
-            words[4 * i] = v.x, words[4 * i + 1] = v.y, words[4 * i + 2] = v.z;
-            words[4 * i + 3] = v.w;
-        }
-#pragma unroll
-        for (int i = 0; i < 4; i++) {
-            const float a = unpack((const W *)nullptr, words, 2 * i);
-            const float b = unpack((const W *)nullptr, words, 2 * i + 1);
-            high[i] = pack_bf16(a, b);
-            low[i] = pack_bf16(a - unpack((const bf16 *)nullptr, high, 2 * i),
-                               b - unpack((const bf16 *)nullptr, high, 2 * i + 1));
-        }
-        planes[0] = make_uint4(high[0], high[1], high[2], high[3]);
-        planes[1] = make_uint4(low[0], low[1], low[2], low[3]);
-    }
-};
-
-template <> struct Unpacker<bf16> {
-    static constexpr int PLANES = 1;
-
-    static FN void unpack8(const char *from, bool valid, uint4 *planes) {
-        planes[0] = valid ? *(const uint4 *)from : make_uint4(0, 0, 0, 0);
-    }
-};
+FN uint4 eight_or_zeros(const void *from, bool valid) {
+    return valid ? *(const uint4 *)from : make_uint4(0, 0, 0, 0);
+}
 
 // a x b + c on pairs of bf16.
 FN u32 fma_pair(u32 a, u32 b, u32 c) {
@@ -191,8 +162,8 @@ template <class Cell> FN void unpack_scaled(const Cell &cell, uint4 (&values)[4]
         const float scale = cell.scale(j * Cell::GROUPS / 4);
         auto scaled = [&](int i) {
             const u32 pair = cell.pair(j, i);
-            return pack_bf16(scale * unpack((const bf16 *)nullptr, &pair, 0),
-                             scale * unpack((const bf16 *)nullptr, &pair, 1));
+            return pack<bf16>(scale * unpack((const bf16 *)nullptr, &pair, 0),
+                              scale * unpack((const bf16 *)nullptr, &pair, 1));
         };
         values[j] = make_uint4(scaled(0), scaled(1), scaled(2), scaled(3));
     }

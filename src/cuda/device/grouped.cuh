@@ -4,28 +4,28 @@
 
 // Reads a lane's share of 8 rows by 128 columns, from a plain matrix or a coded one.
 template <class W, int N, int K, i64 PITCH> struct PlainTile {
-    static constexpr int PLANES = Unpacker<W>::PLANES;
-    uint4 values[4][PLANES];
+    typedef W Type;
+    uint4 values[4];
 
     FN void read(const W *stack, i64 offset, int row, int column) {
         const W *from = stack + offset + min(row + lane_id() / 4, N - 1) * PITCH;
 #pragma unroll
         for (int j = 0; j < 4; j++) {
             const int at = column + j * 32 + lane_id() % 4 * 8;
-            Unpacker<W>::unpack8((const char *)(from + at), at < K, values[j]);
+            values[j] = eight_or_zeros(from + at, at < K);
         }
     }
 
-    FN void unpack(int plane, uint4 (&out)[4]) const {
+    FN void unpack(uint4 (&out)[4]) const {
 #pragma unroll
         for (int j = 0; j < 4; j++) {
-            out[j] = values[j][plane];
+            out[j] = values[j];
         }
     }
 };
 
 template <class Cell, int N, int K, i64 PITCH> struct CodedTile {
-    static constexpr int PLANES = 1;
+    typedef bf16 Type;
     Cell cell;
 
     FN void read(const bf16 *stack, i64 offset, int row, int column) {
@@ -33,13 +33,14 @@ template <class Cell, int N, int K, i64 PITCH> struct CodedTile {
         cell.read((const char *)stack + index * Cell::BYTES, lane_id());
     }
 
-    FN void unpack(int, uint4 (&out)[4]) const {
+    FN void unpack(uint4 (&out)[4]) const {
         unpack_scaled(cell, out);
     }
 };
 
-// The operand is bf16. With ALIGNED, its rows are whole vectors.
+// The operand has the tile's type. With ALIGNED, its rows are whole vectors.
 template <class Tile, int N, int K, int PAIRS, bool ALIGNED> struct Grouped {
+    typedef typename Tile::Type T;
     static constexpr int VECTORS = GROUPED_PAIRS * CELL_COLUMNS / 8 / CONSUMERS; // Of a thread.
 
     struct Scratch {
@@ -67,9 +68,9 @@ template <class Tile, int N, int K, int PAIRS, bool ALIGNED> struct Grouped {
         return scratch().count;
     }
 
-    static FN uint4 read_operand(const bf16 *row, int column) {
+    static FN uint4 read_operand(const T *row, int column) {
         if (ALIGNED) {
-            return column < K ? *(const uint4 *)(row + column) : make_uint4(0, 0, 0, 0);
+            return eight_or_zeros(row + column, column < K);
         }
         u32 words[4] = {};
 #pragma unroll
@@ -80,19 +81,16 @@ template <class Tile, int N, int K, int PAIRS, bool ALIGNED> struct Grouped {
     }
 
     static FN void multiply(const Tile (&tiles)[2], int size, float (&sums)[GROUPED_PAIRS / 8][4]) {
+        uint4 a[4], b[4];
+        tiles[0].unpack(a);
+        tiles[1].unpack(b);
 #pragma unroll
-        for (int plane = 0; plane < Tile::PLANES; plane++) {
-            uint4 a[4], b[4];
-            tiles[0].unpack(plane, a);
-            tiles[1].unpack(plane, b);
+        for (int i = 0; i < GROUPED_PAIRS / 8; i++) {
 #pragma unroll
-            for (int i = 0; i < GROUPED_PAIRS / 8; i++) {
-#pragma unroll
-                for (int j = 0; j < 4 && i * 8 < size; j++) {
-                    const uint4 x = scratch().operand[i * 8 + lane_id() / 4][j * 4 + lane_id() % 4];
-                    mma(sums[i], a[j].x, b[j].x, a[j].y, b[j].y, x.x, x.y);
-                    mma(sums[i], a[j].z, b[j].z, a[j].w, b[j].w, x.z, x.w);
-                }
+            for (int j = 0; j < 4 && i * 8 < size; j++) {
+                const uint4 x = scratch().operand[i * 8 + lane_id() / 4][j * 4 + lane_id() % 4];
+                mma<T>(sums[i], a[j].x, b[j].x, a[j].y, b[j].y, x.x, x.y);
+                mma<T>(sums[i], a[j].z, b[j].z, a[j].w, b[j].w, x.z, x.w);
             }
         }
     }
@@ -106,7 +104,7 @@ template <class Tile, int N, int K, int PAIRS, bool ALIGNED> struct Grouped {
 #pragma unroll 1
         for (int first = 0; first < count; first += GROUPED_PAIRS) {
             const int size = min(count - first, (int)GROUPED_PAIRS);
-            const bf16 *rows[VECTORS];
+            const T *rows[VECTORS];
             uint4 coming[VECTORS];
             Tile next[2];
             float sums[GROUPED_PAIRS / 8][4] = {};

@@ -1,4 +1,4 @@
-// The products of the contraction P, where its matrices are [K, N] and of 16-bit weights.
+// The products of the contraction P, where its matrices are [K, N].
 //
 // A slot is four tiles by 32 columns of each warp. Lanes copy a tile's 16 bytes of each column to
 // where one ldmatrix turns them into side A.
@@ -33,29 +33,25 @@ template <class P, int K, int PANEL, int TILES, int MATRICES> struct Transposed 
 
     static FN void multiply_tiles(Consumer &w, int turn, float (&sums)[TRANSPOSED_TILES][QUADS]) {
         uint2 x[QUADS];
+        float scales[QUADS];
 #pragma unroll
         for (int quad = 0; quad < QUADS; quad++) {
             x[quad] =
                 P::Share::pairs_at(w, w.thread, quad, turn / WIDTH * CHUNK + turn % WIDTH * 32);
+            scales[quad] = P::Share::scale_at(w, w.thread, quad, turn / WIDTH);
         }
         const u32 own =
             shared_address(w.take_slot()) + warp_id() * TRANSPOSED_TILES * 512 + lane_id() * 16;
 #pragma unroll
         for (int tile = 0; tile < TRANSPOSED_TILES; tile++) {
             u32 words[4];
-            uint4 planes[Unpacker<W>::PLANES];
             load_transposed(words, own + tile * 512);
             w.note(words[0]);
-            const uint4 stored = make_uint4(words[0], words[1], words[2], words[3]);
-            Unpacker<W>::unpack8((const char *)&stored, true, planes);
 #pragma unroll
             for (int quad = 0; quad < QUADS; quad++) {
                 float c[4] = {};
-#pragma unroll
-                for (const uint4 &a : planes) {
-                    mma(c, a.x, a.y, a.z, a.w, x[quad].x, x[quad].y);
-                }
-                sums[tile][quad] += c[0] + c[3];
+                mma<W>(c, words, x[quad].x, x[quad].y);
+                sums[tile][quad] = P::add_scaled(sums[tile][quad], c[0] + c[3], scales[quad]);
             }
         }
         w.release_slot();

@@ -197,6 +197,9 @@ inline unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x
 inline int __float2int_rz(float x) {
     return x != x ? 0 : x >= 0x1p31f ? 0x7fffffff : (int)fmaxf(x, -0x1p31f);
 }
+inline long long __float2ll_rz(float x) {
+    return x >= 0x1p63f ? 0x7fffffffffffffff : (long long)fmaxf(x, -0x1p63f);
+}
 inline int __float2int_rn(float x) { return __float2int_rz(rintf(x)); }
 inline int __float2int_rd(float x) { return __float2int_rz(floorf(x)); }
 inline int __popc(unsigned x) { return __builtin_popcount(x); }

@@ -1,0 +1,174 @@
+#include "ir/precision.h"
+
+#include <math.h>
+#include <stdlib.h>
+
+#include "base/util.h"
+
+/* The precision of numbers and integers. */
+static const dtype WEAK = DTYPE_COUNT;
+
+typedef struct {
+    dtype precision;
+    dtype holds;  /* The type that its values are sure to fit, since nothing has computed them. */
+    bool widened; /* A later node would notice if it had more precision. */
+} facts;
+
+typedef struct {
+    const graph *graph;
+    facts *nodes;
+    bool is_step; /* Of a model: it has a step's fields as inputs. */
+} inference;
+
+static dtype join(dtype a, dtype b) {
+    return a == WEAK || a == b ? b : b == WEAK ? a : DTYPE_F32;
+}
+
+static dtype settled(dtype precision) {
+    return precision == WEAK ? DTYPE_F32 : precision;
+}
+
+static bool has_only_outputs_of(const graph *g, dtype type) {
+    for (int i = 0; i < g->outputs.count; i++) {
+        if (graph_node(g, g->outputs.at[i].node)->type != type) {
+            return false;
+        }
+    }
+    return true;
+}
+
+/* PyTorch refuses operands of two types. A model's activations take the type of the matrix, as in
+ * transformers. Elsewhere the 16-bit side decides only if the program keeps no more than that. */
+static dtype of_product(const inference *s, const node *n) {
+    dtype left = settled(s->nodes[n->args[0]].precision);
+    dtype right = settled(s->nodes[n->args[1]].precision);
+    dtype half = dtype_is_half(right) ? right : left;
+    if (s->is_step || left == right) {
+        return right;
+    }
+    return has_only_outputs_of(s->graph, half) ? half : DTYPE_F32;
+}
+
+/* A gather's indices and a select's condition are no part of its values. */
+static bool passes_values(const node *n, int operand) {
+    return n->op == OP_SELECT ? operand > 0 : n->op != OP_GATHER || operand == 0;
+}
+
+static bool only_moves(const node *n) {
+    return op_table[n->op].kind == CLASS_VIEW || n->allreduces;
+}
+
+static facts follow_operands(const inference *s, const node *n) {
+    facts first = s->nodes[n->args[0]];
+    if (dtype_is_integer(n->type) || n->op == OP_CONSTANT) {
+        return (facts){WEAK, WEAK, false};
+    }
+    if (n->op == OP_INPUT || n->op == OP_APPEND) {
+        return (facts){n->type, n->type, false};
+    }
+    if (n->op == OP_MATMUL) {
+        return (facts){of_product(s, n), WEAK, false};
+    }
+    if (n->op == OP_CAST && !n->allreduces) {
+        bool from_integer = dtype_is_integer(graph_node(s->graph, n->args[0])->type);
+        bool keeps = n->type == DTYPE_F32 || n->type == first.holds;
+        return (facts){from_integer && n->type == DTYPE_F32 ? WEAK : n->type,
+                       keeps ? first.holds : WEAK, false};
+    }
+    facts own = {WEAK, only_moves(n) && n->op != OP_CONCAT ? first.holds : WEAK, false};
+    for (int i = 0; i < op_table[n->op].arity; i++) {
+        if (passes_values(n, i)) {
+            own.precision = join(own.precision, s->nodes[n->args[i]].precision);
+        }
+    }
+    return own;
+}
+
+/* Whether the node sums a product of two different tensors, as `sum(x * w)` does. */
+static bool is_spelt_product(const graph *g, const node *n) {
+    const node *term = graph_node(g, n->args[0]);
+    return n->op == OP_SUM && term->op == OP_MUL && term->args[0] != term->args[1];
+}
+
+static void follow_users(const inference *s, node_id id, node_precision *all) {
+    const node *n = graph_node(s->graph, id);
+    const facts *own = &s->nodes[id];
+    bool narrows = n->op == OP_CAST && dtype_is_half(n->type) && !n->allreduces;
+    all[id].rounds = narrows && own->widened && own->holds != n->type;
+    bool passes_on = !narrows && n->op != OP_MATMUL && n->op != OP_APPEND;
+    bool is_product = n->op == OP_MATMUL || is_spelt_product(s->graph, n);
+    bool exact = is_product
+                     ? all[id].type == DTYPE_F32
+                     : all[id].exact_factor && passes_on && op_table[n->op].kind != CLASS_REDUCER;
+    for (int i = 0; i < op_table[n->op].arity; i++) {
+        facts *operand = &s->nodes[n->args[i]];
+        operand->widened |= operand->precision != own->precision || op_compares(n->op) ||
+                            (own->widened && passes_on);
+        all[n->args[i]].exact_factor |= exact && passes_values(n, i);
+    }
+}
+
+/* A model's tables of angles and its gains may be f32 beside 16-bit matrices, so its products
+ * decide for all edges. */
+static bool step_is_exact(const graph *g, const node_precision *all) {
+    bool has_half = false;
+    for (node_id id = 1; id < g->nodes.count; id++) {
+        if (graph_node(g, id)->op == OP_MATMUL) {
+            if (all[id].type == DTYPE_F32) {
+                return true;
+            }
+            has_half = true;
+        }
+    }
+    return !has_half;
+}
+
+static void choose_exact_edges(const inference *s, node_precision *all) {
+    const graph *g = s->graph;
+    bool whole_step = s->is_step && step_is_exact(g, all);
+    for (node_id id = 1; id < g->nodes.count; id++) {
+        const node *n = graph_node(g, id);
+        bool copies = n->op == OP_CAST && n->type == DTYPE_F32 &&
+                      !dtype_is_integer(graph_node(g, n->args[0])->type);
+        copies |= only_moves(n) && n->op != OP_CONCAT;
+        all[id].exact_edge = !dtype_is_integer(n->type) && (s->is_step ? whole_step
+                                                            : copies   ? all[n->args[0]].exact_edge
+                                                                       : all[id].type == DTYPE_F32);
+    }
+}
+
+const node_precision *precision_infer(const graph *g, arena *a) {
+    node_precision *all = ARENA_NEW(a, node_precision, g->nodes.count);
+    inference s = {g, xcalloc((size_t)g->nodes.count, sizeof *s.nodes), false};
+    for (node_id id = 1; id < g->nodes.count; id++) {
+        s.is_step |= graph_node(g, id)->op == OP_INPUT && graph_node(g, id)->role == ROLE_STEP;
+    }
+    for (node_id id = 1; id < g->nodes.count; id++) {
+        const node *n = graph_node(g, id);
+        s.nodes[id] = follow_operands(&s, n);
+        all[id].type = dtype_is_integer(n->type) ? n->type : settled(s.nodes[id].precision);
+    }
+    for (int i = 0; i < g->outputs.count; i++) {
+        node_id id = g->outputs.at[i].node;
+        s.nodes[id].widened |= graph_node(g, id)->type != all[id].type;
+    }
+    for (node_id id = g->nodes.count - 1; id > 0; id--) {
+        follow_users(&s, id, all);
+    }
+    choose_exact_edges(&s, all);
+    free(s.nodes);
+    return all;
+}
+
+dtype precision_coarsest(const graph *g, const node_precision *all) {
+    dtype coarsest = DTYPE_F32;
+    for (node_id id = 1; id < g->nodes.count && coarsest != DTYPE_BF16; id++) {
+        coarsest = dtype_is_half(all[id].type) ? all[id].type : coarsest;
+    }
+    return coarsest;
+}
+
+double precision_allowed_error(dtype type, double eager_error) {
+    double rounding = type == DTYPE_BF16 ? 0x1p-9 : type == DTYPE_F16 ? 0x1p-12 : 0x1p-24;
+    return (dtype_is_half(type) ? 2 : 10) * fmax(eager_error, rounding);
+}
