@@ -1,11 +1,19 @@
 #include "base/cache.h"
 
+#include <dirent.h>
+#include <fcntl.h>
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
 
 #include "base/file.h"
 #include "base/hash.h"
+
+/* Of each kind. The count keeps a look through the folder to milliseconds. */
+enum { MOST_BYTES = 512 << 20, MOST_ENTRIES = 4096 };
+enum { NAME_DIGITS = 32 };
 
 /* The parts follow, end to end. */
 typedef struct {
@@ -33,12 +41,12 @@ static size_t find_path(const cache_entry *entry, strbuf *path) {
     return folder_end;
 }
 
-static bool is_whole(const mapped_file *file, int version, entry_header *header) {
-    if (file->size < sizeof *header) {
+static bool is_whole(const char *bytes, size_t size, int version, entry_header *header) {
+    if (size < sizeof *header) {
         return false;
     }
-    memcpy(header, file->bytes, sizeof *header);
-    size_t body_bytes = file->size - sizeof *header;
+    memcpy(header, bytes, sizeof *header);
+    size_t body_bytes = size - sizeof *header;
     size_t left = body_bytes;
     for (int i = 0; i < CACHE_PARTS; i++) {
         if (header->part_bytes[i] > left) {
@@ -48,23 +56,72 @@ static bool is_whole(const mapped_file *file, int version, entry_header *header)
     }
     return left == 0 && memcmp(header->magic, MAGIC, sizeof MAGIC) == 0 &&
            header->version == (uint64_t)version &&
-           header->checksum == hash_bytes(file->bytes + sizeof *header, body_bytes, 0);
+           header->checksum == hash_bytes(bytes + sizeof *header, body_bytes, 0);
 }
 
 bool cache_read(const cache_entry *entry) {
     strbuf path = {0};
-    mapped_file file = {0};
+    char *bytes = NULL;
+    size_t size = 0;
     entry_header header;
-    bool hit = find_path(entry, &path) && file_map(path.text, &file, NULL) == FATA_OK &&
-               is_whole(&file, entry->version, &header);
+    bool hit = find_path(entry, &path) &&
+               file_read(path.text, MOST_BYTES, &bytes, &size, NULL) == FATA_OK &&
+               is_whole(bytes, size, entry->version, &header);
     size_t at = sizeof header;
     for (int i = 0; hit && i < CACHE_PARTS && entry->parts[i]; i++) {
-        strbuf_append(entry->parts[i], file.bytes + at, header.part_bytes[i]);
+        strbuf_append(entry->parts[i], bytes + at, header.part_bytes[i]);
         at += header.part_bytes[i];
     }
-    file_unmap(&file);
+    if (hit) {
+        utimensat(AT_FDCWD, path.text, NULL, 0);
+    }
+    free(bytes);
     strbuf_free(&path);
     return hit;
+}
+
+typedef struct {
+    const char *name;
+    int64_t used_ns, bytes;
+} stored_entry;
+
+static int compare_newest_first(const void *left, const void *right) {
+    const stored_entry *a = left;
+    const stored_entry *b = right;
+    return a->used_ns != b->used_ns ? (a->used_ns > b->used_ns ? -1 : 1) : strcmp(a->name, b->name);
+}
+
+/* It takes no lock: an entry that another process removes is a miss, and one that is open stays
+ * whole. What a killed writer left behind ages like any entry. */
+static void trim(const char *folder) {
+    DIR *listing = opendir(folder);
+    if (!listing) {
+        return;
+    }
+    arena a = {0};
+    LIST(stored_entry) entries = {0};
+    for (const struct dirent *file = readdir(listing); file; file = readdir(listing)) {
+        struct stat info;
+        if (strspn(file->d_name, "0123456789abcdef") == NAME_DIGITS &&
+            fstatat(dirfd(listing), file->d_name, &info, AT_SYMLINK_NOFOLLOW) == 0) {
+            stored_entry e = {arena_printf(&a, "%s", file->d_name),
+                              info.st_mtim.tv_sec * 1000000000LL + info.st_mtim.tv_nsec,
+                              info.st_size};
+            LIST_PUSH(&a, entries, e);
+        }
+    }
+    if (entries.count) {
+        qsort(entries.at, (size_t)entries.count, sizeof *entries.at, compare_newest_first);
+    }
+    int64_t bytes = 0;
+    for (int i = 0; i < entries.count; i++) {
+        bytes += entries.at[i].bytes;
+        if (i >= MOST_ENTRIES || bytes > MOST_BYTES) {
+            unlinkat(dirfd(listing), entries.at[i].name, 0);
+        }
+    }
+    arena_free(&a);
+    closedir(listing);
 }
 
 void cache_write(const cache_entry *entry) {
@@ -86,6 +143,8 @@ void cache_write(const cache_entry *entry) {
         path.text[folder_end] = '/';
         if (made) {
             file_write_atomic(path.text, bytes.text, bytes.length, NULL);
+            path.text[folder_end] = '\0';
+            trim(path.text);
         }
     }
     strbuf_free(&path);

@@ -1,6 +1,7 @@
 /* Results kept in the user's cache folder, as fata/KIND/HASH. The hash is of the key and Fata's
  * version. A cache is only ever a saving: an entry that is damaged or of another format is a miss,
- * and a folder that cannot be written is passed over. */
+ * and a folder that cannot be written is passed over. Each kind has a bound, past
+ * which a write removes the least recently used. */
 #ifndef FATA_BASE_CACHE_H
 #define FATA_BASE_CACHE_H
 

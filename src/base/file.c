@@ -5,7 +5,6 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -28,8 +27,7 @@ bool path_is_taken(const char *path) {
     return file_exists(path) || lstat(path, &info) == 0;
 }
 
-fata_status file_map(const char *path, mapped_file *out, fata_error *err) {
-    *out = (mapped_file){.bytes = ""};
+fata_status file_open(const char *path, opened_file *out, fata_error *err) {
     /* O_NONBLOCK: opening a named pipe must not wait for a writer. */
     int fd = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
     if (fd < 0) {
@@ -38,56 +36,91 @@ fata_status file_map(const char *path, mapped_file *out, fata_error *err) {
                     cause == ENOENT && path_is_taken(path) ? "it is a broken link"
                                                            : strerror(cause));
     }
-    fata_status status = FATA_OK;
     struct stat info;
     if (fstat(fd, &info) != 0 || !S_ISREG(info.st_mode)) {
-        status = FAIL(err, FATA_IO, "%s is not a regular file", path);
-    } else if (info.st_size > 0) {
-        void *bytes = mmap(NULL, (size_t)info.st_size, PROT_READ, MAP_PRIVATE, fd, 0);
-        if (bytes == MAP_FAILED) {
-            status = FAIL(err, FATA_IO, "cannot map %s: %s", path, strerror(errno));
-        } else {
-            *out = (mapped_file){bytes, (size_t)info.st_size};
-        }
+        close(fd);
+        return FAIL(err, FATA_IO, "%s is not a regular file", path);
     }
-    close(fd);
-    return status;
+    *out = (opened_file){path, fd, (size_t)info.st_size, info.st_mtim};
+    return FATA_OK;
 }
 
-void file_unmap(mapped_file *file) {
-    if (file->size) {
-        munmap((void *)file->bytes, file->size);
-    }
-    *file = (mapped_file){0};
+void file_close(const opened_file *file) {
+    close(file->fd);
 }
 
-fata_status file_read_text(const char *path, size_t limit_bytes, char **text, size_t *length,
-                           fata_error *err) {
-    mapped_file file;
-    TRY(file_map(path, &file, err));
-    fata_status status = FATA_OK;
-    size_t mark = file.size >= 3 && memcmp(file.bytes, "\xEF\xBB\xBF", 3) == 0 ? 3 : 0;
-    *length = file.size - mark;
-    const char *other = foreign_format(file.bytes, file.size);
-    if (other) {
-        status = FAIL(err, FATA_INVALID, "%s is %s", path, other);
-        goto done;
+fata_status file_read_at(const opened_file *file, size_t offset, size_t size, void *to,
+                         fata_error *err) {
+    size_t done = 0;
+    ssize_t count = 1;
+    while (done < size && (count > 0 || (count < 0 && errno == EINTR))) {
+        count = pread(file->fd, (char *)to + done, size - done, (off_t)(offset + done));
+        done += (size_t)MAX(count, 0);
     }
+    /* A write sets the time before it changes a byte. */
+    struct stat now;
+    if (count < 0 || fstat(file->fd, &now) != 0) {
+        return FAIL(err, FATA_IO, "cannot read %s: %s", file->path, strerror(errno));
+    }
+    if (done < size || (size_t)now.st_size != file->size ||
+        now.st_mtim.tv_sec != file->modified.tv_sec ||
+        now.st_mtim.tv_nsec != file->modified.tv_nsec) {
+        return FAIL(err, FATA_IO, "%s changed while it was being read; try again", file->path);
+    }
+    return FATA_OK;
+}
+
+/* A file of the wrong kind is often too large as well, and its kind says more. */
+static fata_status refuse_foreign(const opened_file *file, fata_error *err) {
+    char start[FOREIGN_MAGIC_BYTES];
+    size_t size = MIN(file->size, sizeof start);
+    TRY(file_read_at(file, 0, size, start, err));
+    const char *other = foreign_format(start, size);
+    return other ? FAIL(err, FATA_INVALID, "%s is %s", file->path, other) : FATA_OK;
+}
+
+static fata_status read_whole(const char *path, size_t limit_bytes, bool is_text, char **bytes,
+                              size_t *size, fata_error *err) {
+    opened_file file;
+    TRY(file_open(path, &file, err));
+    char *own = NULL;
+    fata_status status;
+    TRY_OR_DONE(is_text ? refuse_foreign(&file, err) : FATA_OK);
     if (file.size > limit_bytes) {
         status = FAIL(err, FATA_INVALID, "%s has %zu bytes; the limit is %zu", path, file.size,
                       limit_bytes);
         goto done;
     }
-    *text = malloc(*length + 1);
-    if (!*text) {
+    own = malloc(file.size + 1);
+    if (!own) {
         status = FAIL(err, FATA_NO_MEMORY, "no memory for the %zu bytes of %s", file.size, path);
         goto done;
     }
-    memcpy(*text, file.bytes + mark, *length);
-    (*text)[*length] = '\0';
+    TRY_OR_DONE(file_read_at(&file, 0, file.size, own, err));
+    own[file.size] = '\0';
+    *size = file.size;
+    *bytes = own;
+    own = NULL;
 done:
-    file_unmap(&file);
+    free(own);
+    file_close(&file);
     return status;
+}
+
+fata_status file_read(const char *path, size_t limit_bytes, char **bytes, size_t *size,
+                      fata_error *err) {
+    return read_whole(path, limit_bytes, false, bytes, size, err);
+}
+
+fata_status file_read_text(const char *path, size_t limit_bytes, char **text, size_t *length,
+                           fata_error *err) {
+    static const char mark[] = "\xEF\xBB\xBF";
+    TRY(read_whole(path, limit_bytes, true, text, length, err));
+    if (strncmp(*text, mark, strlen(mark)) == 0) {
+        *length -= strlen(mark);
+        memmove(*text, *text + strlen(mark), *length + 1);
+    }
+    return FATA_OK;
 }
 
 static bool write_all(int fd, const char *bytes, size_t size) {

@@ -1,6 +1,8 @@
-/* Whole files and folders. Every message names the path. */
+/* Files and folders. Every message names the path. */
 #ifndef FATA_BASE_FILE_H
 #define FATA_BASE_FILE_H
+
+#include <time.h>
 
 #include "base/arena.h"
 #include "base/error.h"
@@ -13,17 +15,26 @@ bool folder_exists(const char *path);
  * over one that cannot be read would change a model's answers in silence. */
 bool path_is_taken(const char *path);
 
+/* A regular file, as it was when it was opened. */
 typedef struct {
-    const char *bytes; /* Read-only, not NUL-terminated. */
+    const char *path; /* Borrowed. */
+    int fd;
     size_t size;
-} mapped_file;
+    struct timespec modified;
+} opened_file;
 
-fata_status file_map(const char *path, mapped_file *out, fata_error *err);
-/* A zeroed struct is harmless. */
-void file_unmap(mapped_file *file);
+fata_status file_open(const char *path, opened_file *out, fata_error *err);
+void file_close(const opened_file *file);
+/* Fails if the file has been written to since, so all reads that pass are of one version. A rename
+ * over it does no harm. Any threads may call. */
+fata_status file_read_at(const opened_file *file, size_t offset, size_t size, void *to,
+                         fata_error *err);
 
-/* Reads a text file of at most `limit_bytes` into a NUL-terminated string that the caller frees.
- * A UTF-8 byte-order mark is dropped, and what foreign_format knows is refused. */
+/* Reads a file of at most `limit_bytes`, and adds a NUL. The caller frees `*bytes`. */
+fata_status file_read(const char *path, size_t limit_bytes, char **bytes, size_t *size,
+                      fata_error *err);
+/* The same for text. A UTF-8 byte-order mark is dropped, and what foreign_format knows is refused.
+ */
 fata_status file_read_text(const char *path, size_t limit_bytes, char **text, size_t *length,
                            fata_error *err);
 

@@ -4,6 +4,9 @@
 
 #include <stddef.h>
 
+/* No more than these are looked at. */
+enum { FOREIGN_MAGIC_BYTES = 32 };
+
 /* Completes "this is ...", by the first bytes; NULL for anything else. */
 const char *foreign_format(const char *bytes, size_t size);
 

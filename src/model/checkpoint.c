@@ -6,7 +6,8 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
-#include "base/file.h"
+#include "base/foreign.h"
+#include "base/mirror.h"
 #include "base/util.h"
 #include "model/checkpoint_index.h"
 
@@ -20,14 +21,15 @@ typedef struct {
     const char *name;
     const char *path;
     const safetensors_entry *entry;
-    bool is_used;
+    const mirror *file; /* NULL if it is lent. */
+    bool is_used, is_kept;
 } named_tensor;
 
 struct checkpoint {
     arena memory;
     const char *source; /* The single file, the index, or a caller's label. */
     bool lent;
-    LIST(mapped_file) files;
+    LIST(mirror *) files;
     LIST(named_tensor) tensors; /* Sorted by name once open. */
 };
 
@@ -43,6 +45,22 @@ static named_tensor *find(const checkpoint *c, const char *name) {
     return bsearch(&key, c->tensors.at, (size_t)c->tensors.count, sizeof key, compare_names);
 }
 
+static fata_status read_header(checkpoint *c, const mirror *m, safetensors_entry **entries,
+                               int *count, fata_error *err) {
+    size_t size = m->file.size;
+    size_t data_start;
+    TRY(mirror_fill(m, m->bytes, MIN(size, FOREIGN_MAGIC_BYTES), err));
+    fata_status status = safetensors_find_data(m->bytes, size, &data_start, err);
+    if (status == FATA_OK) {
+        TRY(mirror_fill(m, m->bytes, data_start, err));
+        status = safetensors_parse(&c->memory, m->bytes, size, entries, count, err);
+    }
+    if (status != FATA_OK) {
+        error_prefix(err, "%s", m->file.path);
+    }
+    return status;
+}
+
 /* Where two shards hold a tensor, `weight_map` (which may be NULL) picks one. */
 static fata_status add_file(checkpoint *c, const char *folder, const char *name,
                             const json *weight_map, fata_error *err) {
@@ -50,23 +68,18 @@ static fata_status add_file(checkpoint *c, const char *folder, const char *name,
     if (weight_map && !file_exists(path)) {
         return FAIL(err, FATA_IO, "shard %s is missing; %s lists it", path, CHECKPOINT_INDEX_FILE);
     }
-    mapped_file file;
-    TRY(file_map(path, &file, err));
+    mirror *file = ARENA_NEW(&c->memory, mirror, 1);
+    TRY(mirror_open(path, file, err));
     LIST_PUSH(&c->memory, c->files, file);
 
     safetensors_entry *entries = NULL;
     int count = 0;
-    fata_status status =
-        safetensors_parse(&c->memory, file.bytes, file.size, &entries, &count, err);
-    if (status != FATA_OK) {
-        error_prefix(err, "%s", path);
-        return status;
-    }
+    TRY(read_header(c, file, &entries, &count, err));
     for (int i = 0; i < count; i++) {
         const char *shard = json_string(json_get(weight_map, entries[i].name), NULL);
         if (!shard || strcmp(shard, name) == 0) {
             LIST_PUSH(&c->memory, c->tensors,
-                      (named_tensor){entries[i].name, path, &entries[i], false});
+                      (named_tensor){entries[i].name, path, &entries[i], .file = file});
         }
     }
     return FATA_OK;
@@ -212,7 +225,7 @@ static fata_status add_lent(checkpoint *c, const fata_weight *w, fata_error *err
     if (w->rank) {
         entry->shape = arena_copy(&c->memory, w->dims, (size_t)w->rank * sizeof *w->dims);
     }
-    LIST_PUSH(&c->memory, c->tensors, (named_tensor){entry->name, c->source, entry, false});
+    LIST_PUSH(&c->memory, c->tensors, (named_tensor){entry->name, c->source, .entry = entry});
     return FATA_OK;
 }
 
@@ -250,7 +263,7 @@ void checkpoint_close(checkpoint *c) {
         return;
     }
     for (int i = 0; i < c->files.count; i++) {
-        file_unmap(&c->files.at[i]);
+        mirror_close(c->files.at[i]);
     }
     arena_free(&c->memory);
     free(c);
@@ -303,6 +316,16 @@ static fata_status check_shape(const named_tensor *t, int rank, const int64_t *s
     return FATA_INVALID;
 }
 
+/* As with is_used, only a model's first graph writes. */
+fata_status checkpoint_keep(const checkpoint *c, const char *name, fata_error *err) {
+    named_tensor *t = find(c, name);
+    if (t->file && !t->is_kept) {
+        TRY(mirror_fill(t->file, t->entry->bytes, t->entry->size, err));
+        t->is_kept = true;
+    }
+    return FATA_OK;
+}
+
 fata_status checkpoint_check(const checkpoint *c, const char *name, const char *const *types,
                              int rank, const int64_t *shape, int *type, fata_error *err) {
     named_tensor *t = find(c, name);
@@ -315,7 +338,8 @@ fata_status checkpoint_check(const checkpoint *c, const char *name, const char *
     }
     for (*type = 0; types[*type]; ++*type) {
         if (strcmp(types[*type], t->entry->type_name) == 0) {
-            return check_shape(t, rank, shape, err);
+            TRY(check_shape(t, rank, shape, err));
+            return checkpoint_keep(c, name, err);
         }
     }
     strbuf known = {0};

@@ -1,5 +1,5 @@
-/* A model's tensors by name: its safetensors files, single or sharded, mapped into memory, or the
- * tensors that a caller lends. */
+/* A model's tensors by name: its safetensors files, single or sharded, or the tensors that a caller
+ * lends. A file's tensor is copied into memory when it is asked for. */
 #ifndef FATA_MODEL_CHECKPOINT_H
 #define FATA_MODEL_CHECKPOINT_H
 
@@ -38,7 +38,10 @@ fata_status checkpoint_get(const checkpoint *c, const char *name, int rank, cons
 fata_status checkpoint_check(const checkpoint *c, const char *name, const char *const *types,
                              int rank, const int64_t *shape, int *type, fata_error *err);
 
-/* Those that neither of the two above was asked for: `for (unused_tensor t = {0}; next(c, &t);)`.
+/* Reads a tensor's bytes, unless they are there. They stay until the close. */
+fata_status checkpoint_keep(const checkpoint *c, const char *name, fata_error *err);
+
+/* Those that were neither got nor checked: `for (unused_tensor t = {0}; next(c, &t);)`.
  */
 typedef struct {
     const safetensors_entry *entry;

@@ -31,7 +31,7 @@ static uint64_t bits_per_element(const char *type_name) {
     return 0;
 }
 
-static fata_status read_header_size(const char *bytes, size_t size, size_t *out, fata_error *err) {
+fata_status safetensors_find_data(const char *bytes, size_t size, size_t *out, fata_error *err) {
     if (size <= LENGTH_BYTES) {
         return FAIL(err, FATA_INVALID, "the file is cut off: %zu bytes cannot hold a header", size);
     }
@@ -54,7 +54,7 @@ static fata_status read_header_size(const char *bytes, size_t size, size_t *out,
                     "the file is cut off: it has %zu bytes, but its header alone has %" PRIu64,
                     size, length);
     }
-    *out = length;
+    *out = LENGTH_BYTES + length;
     return FATA_OK;
 }
 
@@ -173,15 +173,14 @@ static fata_status parse_entries(arena *a, const json *header, const char *data,
 
 fata_status safetensors_parse(arena *a, const char *bytes, size_t size, safetensors_entry **entries,
                               int *count, fata_error *err) {
-    size_t header_size = 0;
-    TRY(read_header_size(bytes, size, &header_size, err));
+    size_t data_start = 0;
+    TRY(safetensors_find_data(bytes, size, &data_start, err));
     json *header = NULL;
-    fata_status status = json_parse(bytes + LENGTH_BYTES, header_size, &header, err);
+    fata_status status = json_parse(bytes + LENGTH_BYTES, data_start - LENGTH_BYTES, &header, err);
     if (status != FATA_OK) {
         error_prefix(err, "header");
         return status;
     }
-    size_t data_start = LENGTH_BYTES + header_size;
     status = parse_entries(a, header, bytes + data_start, size - data_start, entries, count, err);
     json_free(header);
     return status;

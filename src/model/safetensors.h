@@ -14,8 +14,12 @@ typedef struct {
     size_t size;
 } safetensors_entry;
 
-/* Checks a whole file in memory. The entries, in the order of their data, live in `a` and point
- * into `bytes`. The message does not name the file. */
+/* In both, `bytes` has room for a whole file of `size` bytes, and the message does not name it. */
+
+/* Where the header ends. It reads only the first FOREIGN_MAGIC_BYTES. */
+fata_status safetensors_find_data(const char *bytes, size_t size, size_t *out, fata_error *err);
+/* Reads only the header. The entries, in the order of their data, live in `a` and point into
+ * `bytes`. */
 fata_status safetensors_parse(arena *a, const char *bytes, size_t size, safetensors_entry **entries,
                               int *count, fata_error *err);
 

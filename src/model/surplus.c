@@ -17,20 +17,26 @@ static bool is_zero(const safetensors_entry *entry) {
 
 /* Real files also hold other heads and towers, buffers such as RoPE's frequencies and GPT-2's mask,
  * the scales of activations, and the biases of zero that AutoGPTQ gives every layer. */
-static bool changes_answers(const safetensors_entry *entry, const char *prefix) {
+static fata_status changes_answers(const checkpoint *c, const safetensors_entry *entry,
+                                   const char *prefix, bool *changes, fata_error *err) {
     const char *name = entry->name;
-    if (strncmp(name, prefix, strlen(prefix)) != 0 && !matches("lm_head.*", name)) {
-        return false;
+    bool is_own = strncmp(name, prefix, strlen(prefix)) == 0 || matches("lm_head.*", name) ||
+                  matches("language_model.lm_head.*", name);
+    *changes = is_own && matches("*.weight", name);
+    if (is_own && matches("*.bias", name) && entry->rank == 1) {
+        TRY(checkpoint_keep(c, name, err));
+        *changes = !is_zero(entry);
     }
-    return matches("*.weight", name) ||
-           (matches("*.bias", name) && entry->rank == 1 && !is_zero(entry));
+    return FATA_OK;
 }
 
 fata_status surplus_check(const checkpoint *c, const char *prefix, const char *family,
                           fata_error *err) {
     for (unused_tensor t = {0}; checkpoint_next_unused(c, &t);) {
         /* A caller lends only parameters. */
-        if (t.lent || changes_answers(t.entry, prefix)) {
+        bool changes = t.lent;
+        TRY(t.lent ? FATA_OK : changes_answers(c, t.entry, prefix, &changes, err));
+        if (changes) {
             return FAIL(err, FATA_UNSUPPORTED,
                         "%s: tensor %s has no place in this %s model, as its config describes it",
                         t.path, t.entry->name, family);

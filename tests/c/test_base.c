@@ -150,17 +150,16 @@ static void text_files_lose_their_mark_and_obey_the_limit(void **state) {
     free(text);
 }
 
-static void only_regular_files_are_mapped(void **state) {
+static void only_regular_files_are_opened(void **state) {
     assert_int_equal(mkfifo(scratch_path(state, "pipe"), 0600), 0);
     static const char *const names[] = {"pipe", "missing", "."};
     for (int i = 0; i < COUNT_OF(names); i++) {
         const char *path = scratch_path(state, names[i]);
         fata_error err;
-        mapped_file file;
+        opened_file file;
         assert_false(file_exists(path));
-        assert_int_equal(file_map(path, &file, &err), FATA_IO);
+        assert_int_equal(file_open(path, &file, &err), FATA_IO);
         assert_mentions(&err, path);
-        file_unmap(&file);
     }
 }
 
@@ -333,7 +332,8 @@ static void *call_pool(void *out) {
     pool **p = out;
     if (pool_share(POOL_WORKERS, p, NULL) == FATA_OK) {
         for (int i = 0; i < POOL_JOBS; i++) {
-            pool_run(*p, meet, &(atomic_int){0});
+            atomic_int arrived = 0;
+            pool_run(*p, meet, &arrived);
         }
     }
     return NULL;
@@ -351,7 +351,8 @@ static void callers_share_one_pool(void **state) {
         assert_true(pools[i] && pools[i] == pools[0]);
     }
     for (int i = 0; i < POOL_CALLERS; i++) {
-        pool_run(pools[i], meet, &(atomic_int){0});
+        atomic_int arrived = 0;
+        pool_run(pools[i], meet, &arrived);
         pool_free(pools[i]);
     }
 }
@@ -366,7 +367,7 @@ int main(void) {
         cmocka_unit_test(strings_append_truncate_and_hand_over),
         cmocka_unit_test(reals_read_back_exactly),
         WITH_SCRATCH(text_files_lose_their_mark_and_obey_the_limit),
-        WITH_SCRATCH(only_regular_files_are_mapped),
+        WITH_SCRATCH(only_regular_files_are_opened),
         WITH_SCRATCH(folders_are_made_with_their_parents),
         cmocka_unit_test(the_cache_folder_follows_the_environment),
         cmocka_unit_test(json_getters_take_anything),

@@ -25,10 +25,11 @@ typedef struct {
 } program;
 
 static bool append_file(const char *path, strbuf *out) {
-    mapped_file file = {0};
-    bool found = file_map(path, &file, NULL) == FATA_OK;
-    strbuf_append(out, file.size ? file.bytes : "", file.size);
-    file_unmap(&file);
+    char *bytes = NULL;
+    size_t size = 0;
+    bool found = file_read(path, INT32_MAX, &bytes, &size, NULL) == FATA_OK;
+    strbuf_append(out, found ? bytes : "", size);
+    free(bytes);
     return found;
 }
 

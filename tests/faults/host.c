@@ -5,6 +5,7 @@
 #include <sys/auxv.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
+#include <unistd.h>
 
 #include "sweep.h"
 
@@ -26,6 +27,7 @@ void __libc_free(void *memory);
 void *__real_mmap(void *at, size_t size, int protection, int flags, int fd, off_t offset);
 int __real_munmap(void *at, size_t size);
 int __real_open(const char *path, int flags, ...);
+ssize_t __real_pread(int fd, void *to, size_t size, off_t offset);
 int __real_stat(const char *path, struct stat *info);
 
 static bool fails(fault_kind kind, const char *call) {
@@ -71,7 +73,7 @@ EXPORTED void free(void *memory) {
 }
 
 void *__wrap_mmap(void *at, size_t size, int protection, int flags, int fd, off_t offset) {
-    void *memory = fails(fd < 0 ? FAULT_MEMORY : FAULT_FILE, "mmap")
+    void *memory = fails(FAULT_MEMORY, "mmap")
                        ? MAP_FAILED
                        : __real_mmap(at, size, protection, flags, fd, offset);
     held.mappings += memory != MAP_FAILED;
@@ -89,6 +91,10 @@ int __wrap_open(const char *path, int flags, ...) {
     mode_t mode = flags & O_CREAT ? va_arg(args, mode_t) : 0;
     va_end(args);
     return fails(FAULT_FILE, "open") ? -1 : __real_open(path, flags, mode);
+}
+
+ssize_t __wrap_pread(int fd, void *to, size_t size, off_t offset) {
+    return fails(FAULT_FILE, "pread") ? -1 : __real_pread(fd, to, size, offset);
 }
 
 int __wrap_stat(const char *path, struct stat *info) {

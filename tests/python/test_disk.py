@@ -11,6 +11,7 @@ from mock_hub import REPO, MockHub
 from program_cases import shrunken
 
 FILES = {"config.json": b'{"a": 1}', "tokenizer.json": b"{}", "model.safetensors": bytes(range(99))}
+KEPT = ["tuning", "cuda"]
 
 
 @pytest.fixture
@@ -120,3 +121,27 @@ def test_a_damaged_entry_is_made_again(build_dir, emulate, tmp_path, kind):
         assert (result.returncode, result.stderr) == (0, report)
         assert entry.read_bytes() != damaged
         assert kind == "proofs" or (tmp_path / "out").read_bytes() in entry.read_bytes()
+
+
+@pytest.mark.parametrize(("count", "size"), [(4100, 1), (6, 100 << 20)])
+def test_the_cache_drops_what_was_used_longest_ago(fata, generate, tmp_path, count, size):
+    env = {"XDG_CACHE_HOME": str(tmp_path)}
+    proofs = tmp_path / "fata/proofs"
+    fata(*generate, env=env)
+    used = set(proofs.iterdir())
+    foreign = [proofs / "notes", *(tmp_path / "fata" / kind / ("a" * 32) for kind in KEPT)]
+    old = [proofs / f"{i:032x}" for i in range(count)]
+    for age, path in enumerate([*used, *foreign, *old]):
+        if path not in used:
+            path.parent.mkdir(exist_ok=True)
+            with path.open("wb") as file:
+                file.truncate(size)
+        os.utime(path, (age, age))
+    fata(*generate, env=env)
+    assert all(path.exists() for path in old)
+    fata(*generate, "--threads=2", env=env)
+    assert all(path.exists() for path in [*used, *foreign])
+    left = [path for path in old if path.exists()]
+    assert left == old[-len(left) :]
+    entries = set(proofs.iterdir()) - set(foreign)
+    assert len(entries) == 4096 if size == 1 else len(left) == 5

@@ -50,7 +50,7 @@ def test_each_file_read_may_fail(sweep, tmp_path):
     (folder / "generation_config.json").write_text('{"do_sample": true, "temperature": 0.5}')
     (folder / "chat_template.jinja").write_text("Not the config's. {{ messages[0].content }}")
     calls, messages = sweep("file", "model", folder, "cpu", "stored", 64)
-    assert calls.keys() == {"open", "stat", "mmap"}
+    assert calls.keys() == {"open", "stat", "pread"}
     assert all(f"{path}: Input/output error" in messages for path in folder.iterdir())
 
 

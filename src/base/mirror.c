@@ -1,0 +1,46 @@
+#include "base/mirror.h"
+
+#include <sys/mman.h>
+
+#include "base/util.h"
+
+enum { HUGE_PAGE_BYTES = 2 << 20, LARGE_BYTES = 128 << 10 };
+
+/* Never 0, which cannot be mapped. */
+static size_t reserved_bytes(const mirror *m) {
+    return (size_t)round_up((int64_t)m->file.size + 1, HUGE_PAGE_BYTES);
+}
+
+fata_status mirror_open(const char *path, mirror *out, fata_error *err) {
+    TRY(file_open(path, &out->file, err));
+    void *bytes = mmap(NULL, reserved_bytes(out), PROT_READ | PROT_WRITE,
+                       MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    if (bytes == MAP_FAILED) {
+        file_close(&out->file);
+        return FAIL(err, FATA_NO_MEMORY, "no memory for the %zu bytes of %s", out->file.size, path);
+    }
+    madvise(bytes, reserved_bytes(out), MADV_NOHUGEPAGE);
+    out->bytes = bytes;
+    return FATA_OK;
+}
+
+void mirror_close(mirror *m) {
+    munmap((void *)m->bytes, reserved_bytes(m));
+    file_close(&m->file);
+}
+
+/* Huge pages fill faster, but small parts that lie apart would each take a whole one. */
+static void ask_for_huge_pages(const mirror *m, size_t offset, size_t size) {
+    size_t before = ((uintptr_t)m->bytes + offset) % HUGE_PAGE_BYTES;
+    size_t first = offset - MIN(before, offset);
+    size_t end = offset + (size_t)round_up((int64_t)(before + size), HUGE_PAGE_BYTES) - before;
+    madvise((char *)m->bytes + first, MIN(end, reserved_bytes(m)) - first, MADV_HUGEPAGE);
+}
+
+fata_status mirror_fill(const mirror *m, const void *at, size_t size, fata_error *err) {
+    size_t offset = (size_t)((const char *)at - m->bytes);
+    if (size >= LARGE_BYTES) {
+        ask_for_huge_pages(m, offset, size);
+    }
+    return file_read_at(&m->file, offset, size, (void *)at, err);
+}
