@@ -134,7 +134,7 @@ fata_status cuda_open(int ordinal, backend **out, fata_error *err) {
     gpu->integrated = facts.integrated != 0;
     fata_status status;
     TRY_OR_DONE(target_settle(facts.arch, facts.sms, facts.shared_bytes, &gpu->device, err));
-    TRY_OR_DONE(nvrtc_find(facts.arch, NULL, err));
+    TRY_OR_DONE(nvrtc_find(facts.arch, &(nvrtc){0}, err));
     TRY_OR_DONE(driver_get(&gpu->cu, err));
     TRY_OR_DONE(driver_check(gpu->cu->context_retain(&gpu->context, gpu->handle), doing, err));
     TRY_OR_DONE(cuda_enter(gpu, err));

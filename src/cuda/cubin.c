@@ -13,10 +13,11 @@ fata_status cuda_compile(const cuda_device *device, const char *source, strbuf *
     strbuf account = {0};
     cache_entry entry = {"cubins", FORMAT_VERSION, &key, {&code, &account}};
     fata_status status;
-    TRY_OR_DONE(nvrtc_find(device->arch, &key, err));
-    strbuf_printf(&key, " sm_%d\n%s", device->arch, source);
+    nvrtc compiler;
+    TRY_OR_DONE(nvrtc_find(device->arch, &compiler, err));
+    strbuf_printf(&key, "%d.%d sm_%d\n%s", compiler.major, compiler.minor, compiler.arch, source);
     if (!cache_read(&entry)) {
-        TRY_OR_DONE(nvrtc_compile(source, device->arch, &code, &account, err));
+        TRY_OR_DONE(nvrtc_compile(&compiler, source, &code, &account, err));
         cache_write(&entry);
     }
     strbuf_append(cubin, code.text, code.length);

@@ -11,11 +11,13 @@
 #include "cuda/driver.h"
 #include "cuda/library.h"
 
-enum { FIRST_BLACKWELL_ARCH = 100 };
+enum { MOST_LIBRARIES = 16, MOST_ARCHS = 256 };
 
 // clang-format off
 #define NVRTC_CALLS(X)                                                                        \
     X(version, "nvrtcVersion", int *, int *)                                                  \
+    X(arch_count, "nvrtcGetNumSupportedArchs", int *)                                         \
+    X(archs, "nvrtcGetSupportedArchs", int *)                                                 \
     X(create, "nvrtcCreateProgram", void **, const char *, const char *, int, void *, void *) \
     X(compile, "nvrtcCompileProgram", void *, int, const char *const *)                       \
     X(destroy, "nvrtcDestroyProgram", void **)                                                \
@@ -29,63 +31,112 @@ typedef struct {
     NVRTC_CALLS(DRIVER_FIELD)
 } nvrtc_calls;
 
-/* Written once. `path` stays NULL without a usable library. */
-static struct {
+typedef struct nvrtc_library {
+    void *handle;
     nvrtc_calls calls;
     int major, minor;
-    const char *path;
-    const char *unusable_path; /* Of a library that lacks a function. */
-} loaded;
+    int archs[MOST_ARCHS];
+    int arch_count; /* 0 if it does not work. */
+} nvrtc_library;
 
-static void load_once(void) {
+/* Each copy is loaded only when those before it will not do, and is then never changed. */
+static struct {
+    pthread_mutex_t lock;
+    nvrtc_library libraries[MOST_LIBRARIES];
+    int count, place;
+} loaded = {.lock = PTHREAD_MUTEX_INITIALIZER};
+
+static void examine(nvrtc_library *l) {
 #define NVRTC_SYMBOL(field, symbol, ...) {symbol, offsetof(nvrtc_calls, field)},
     static const library_symbol symbols[] = {NVRTC_CALLS(NVRTC_SYMBOL)};
-    void *library = library_open("nvrtc", driver_newest_major());
-    if (!library) {
+    int count = 0;
+    if (library_bind(l->handle, symbols, COUNT_OF(symbols), &l->calls) ||
+        l->calls.version(&l->major, &l->minor) != 0 || l->calls.arch_count(&count) != 0 ||
+        count > MOST_ARCHS || l->calls.archs(l->archs) != 0) {
         return;
     }
-    if (library_bind(library, symbols, COUNT_OF(symbols), &loaded.calls) ||
-        loaded.calls.version(&loaded.major, &loaded.minor) != 0) {
-        loaded.unusable_path = library_path(library);
-        return;
-    }
-    loaded.path = library_path(library);
+    l->arch_count = count;
     /* NVRTC asks for its builtins by name alone, which finds them only once they are loaded. */
-    const char *slash = strrchr(loaded.path, '/');
+    const char *path = library_path(l->handle);
+    const char *slash = strrchr(path, '/');
     strbuf builtins = {0};
-    strbuf_printf(&builtins, "%.*slibnvrtc-builtins.so.%d.%d",
-                  slash ? (int)(slash + 1 - loaded.path) : 0, loaded.path, loaded.major,
-                  loaded.minor);
+    strbuf_printf(&builtins, "%.*slibnvrtc-builtins.so.%d.%d", slash ? (int)(slash + 1 - path) : 0,
+                  path, l->major, l->minor);
     dlopen(builtins.text, RTLD_LAZY);
     strbuf_free(&builtins);
 }
 
-fata_status nvrtc_find(int arch, strbuf *version, fata_error *err) {
-    static pthread_once_t once = PTHREAD_ONCE_INIT;
-    pthread_once(&once, load_once);
-    if (loaded.unusable_path) {
-        return FAIL(err, FATA_DEVICE, "%s is not a working NVRTC; %s", loaded.unusable_path,
-                    CUDA_LIBRARY_FIX);
+static bool is_loaded(const void *handle) {
+    for (int i = 0; i < loaded.count; i++) {
+        if (loaded.libraries[i].handle == handle) {
+            return true;
+        }
     }
-    if (!loaded.path) {
-        return FAIL(err, FATA_DEVICE,
-                    "no NVRTC was found (libnvrtc.so.12, or .13 with a driver for CUDA 13); %s",
-                    CUDA_LIBRARY_FIX);
-    }
-    if (arch >= FIRST_BLACKWELL_ARCH && loaded.major * 100 + loaded.minor < 1208) {
-        return FAIL(err, FATA_DEVICE,
-                    "sm_%d needs NVRTC 12.8 or newer, and %s is %d.%d; install a newer "
-                    "toolkit, or set FATA_CUDA_LIB to a folder with a newer libnvrtc",
-                    arch, loaded.path, loaded.major, loaded.minor);
-    }
-    if (version) {
-        strbuf_printf(version, "%d.%d", loaded.major, loaded.minor);
-    }
-    return FATA_OK;
+    return false;
 }
 
-const char *nvrtc_path(void) {
-    return loaded.path;
+/* NULL past the last. */
+static const nvrtc_library *library_at(int index) {
+    pthread_mutex_lock(&loaded.lock);
+    while (index == loaded.count && index < MOST_LIBRARIES) {
+        void *handle = library_open_next("nvrtc", driver_newest_major(), &loaded.place);
+        if (!handle) {
+            break;
+        }
+        if (!is_loaded(handle)) {
+            loaded.libraries[index].handle = handle;
+            examine(&loaded.libraries[loaded.count++]);
+        }
+    }
+    const nvrtc_library *found = index < loaded.count ? &loaded.libraries[index] : NULL;
+    pthread_mutex_unlock(&loaded.lock);
+    return found;
+}
+
+/* A cubin also runs on the later cards of its major version. Returns 0 if it has none for `arch`.
+ */
+static int nearest_arch(const nvrtc_library *l, int arch) {
+    int best = 0;
+    for (int i = 0; i < l->arch_count; i++) {
+        if (l->archs[i] / 10 == arch / 10 && l->archs[i] <= arch) {
+            best = MAX(best, l->archs[i]);
+        }
+    }
+    return best;
+}
+
+static fata_status explain_absence(int arch, fata_error *err) {
+    strbuf causes = {0};
+    const nvrtc_library *l;
+    for (int i = 0; (l = library_at(i)); i++) {
+        strbuf_printf(&causes, "%s%s is ", i ? ", and " : "", library_path(l->handle));
+        if (l->arch_count) {
+            strbuf_printf(&causes, "NVRTC %d.%d, which does not know sm_%d", l->major, l->minor,
+                          arch);
+        } else {
+            strbuf_puts(&causes, "not a working NVRTC");
+        }
+    }
+    if (causes.length) {
+        error_set(err, "%s; for another, %s", causes.text, CUDA_LIBRARY_FIX);
+    } else {
+        error_set(err, "no NVRTC was found (libnvrtc.so.12, or .13 with a driver for CUDA 13); %s",
+                  CUDA_LIBRARY_FIX);
+    }
+    strbuf_free(&causes);
+    return FATA_DEVICE;
+}
+
+fata_status nvrtc_find(int arch, nvrtc *out, fata_error *err) {
+    *out = (nvrtc){0};
+    const nvrtc_library *l;
+    for (int i = 0; !(out->library && out->arch == arch) && (l = library_at(i)); i++) {
+        int nearest = nearest_arch(l, arch);
+        if (arch ? nearest > out->arch : l->arch_count > 0) {
+            *out = (nvrtc){l, library_path(l->handle), l->major, l->minor, nearest};
+        }
+    }
+    return out->library ? FATA_OK : explain_absence(arch, err);
 }
 
 /* Returns whether there was any. */
@@ -102,12 +153,11 @@ static bool append_result(void *program, int (*size_of)(void *, size_t *),
     return copied;
 }
 
-fata_status nvrtc_compile(const char *source, int arch, strbuf *cubin, strbuf *report,
+fata_status nvrtc_compile(const nvrtc *compiler, const char *source, strbuf *cubin, strbuf *report,
                           fata_error *err) {
-    TRY(nvrtc_find(arch, NULL, err));
-    const nvrtc_calls *rtc = &loaded.calls;
+    const nvrtc_calls *rtc = &compiler->library->calls;
     char architecture[40];
-    snprintf(architecture, sizeof architecture, "--gpu-architecture=sm_%d", arch);
+    snprintf(architecture, sizeof architecture, "--gpu-architecture=sm_%d", compiler->arch);
     /* Fused multiply-adds could differ between buckets, and exact division needs a subroutine. */
     const char *const options[] = {
         architecture,
@@ -132,7 +182,7 @@ fata_status nvrtc_compile(const char *source, int arch, strbuf *cubin, strbuf *r
         strbuf_puts(report, log.text ? log.text : "");
     } else {
         status = FAIL(err, FATA_DEVICE, "NVRTC %d.%d cannot compile the kernel for sm_%d: %s",
-                      loaded.major, loaded.minor, arch, log.text ? log.text : "");
+                      compiler->major, compiler->minor, compiler->arch, log.text ? log.text : "");
     }
     strbuf_free(&log);
     rtc->destroy(&program);

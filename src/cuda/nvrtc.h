@@ -4,14 +4,19 @@
 
 #include "base/strbuf.h"
 
-/* Fails with the fix unless there is one for this architecture, or for any if that is 0. Appends
- * its version, unless `version` is NULL. */
-fata_status nvrtc_find(int arch, strbuf *version, fata_error *err);
-/* The file that nvrtc_find found. */
-const char *nvrtc_path(void);
+typedef struct {
+    const struct nvrtc_library *library;
+    const char *path;
+    int major, minor;
+    int arch; /* That it compiles for: the card's, or an older one whose cubins run on the card. */
+} nvrtc;
+
+/* The first that knows this architecture, or else one of its family; any if it is 0. Fails with the
+ * fix. Any threads may call. */
+fata_status nvrtc_find(int arch, nvrtc *out, fata_error *err);
 
 /* Appends the cubin, and the assembler's lines on registers and spills. */
-fata_status nvrtc_compile(const char *source, int arch, strbuf *cubin, strbuf *report,
+fata_status nvrtc_compile(const nvrtc *compiler, const char *source, strbuf *cubin, strbuf *report,
                           fata_error *err);
 
 #endif

@@ -16,9 +16,14 @@ static void report_gpus(strbuf *out) {
             out, "cuda:%d: %s, sm_%d, %d SMs, %d KB of shared memory a block, %.1f GB%s\n", ordinal,
             gpu.name, gpu.arch, gpu.sms, gpu.shared_bytes / 1024, (double)gpu.memory_bytes / 1e9,
             gpu.integrated ? " shared with the host" : "");
+        nvrtc compiler = {0};
         if (target_settle(gpu.arch, gpu.sms, gpu.shared_bytes, &device, &err) != FATA_OK ||
-            (nvrtc_find(0, NULL, NULL) == FATA_OK && nvrtc_find(gpu.arch, NULL, &err) != FATA_OK)) {
+            (nvrtc_find(0, &compiler, NULL) == FATA_OK &&
+             nvrtc_find(gpu.arch, &compiler, &err) != FATA_OK)) {
             strbuf_printf(out, "  %s\n", err.message);
+        } else if (compiler.library) {
+            strbuf_printf(out, "  compiled as sm_%d by NVRTC %d.%d, %s\n", compiler.arch,
+                          compiler.major, compiler.minor, compiler.path);
         }
     }
 }
@@ -34,8 +39,9 @@ void cuda_report(strbuf *out) {
         strbuf_printf(out, "driver: %s\n", err.message);
     }
     strbuf_puts(out, "NVRTC: ");
-    if (nvrtc_find(0, out, &err) == FATA_OK) {
-        strbuf_printf(out, ", %s", nvrtc_path());
+    nvrtc first;
+    if (nvrtc_find(0, &first, &err) == FATA_OK) {
+        strbuf_printf(out, "%d.%d, %s", first.major, first.minor, first.path);
     } else {
         strbuf_puts(out, err.message);
     }

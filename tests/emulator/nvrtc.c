@@ -33,15 +33,63 @@ static bool append_file(const char *path, strbuf *out) {
     return found;
 }
 
+/* A copy of this library in a folder that is named like 12040 claims that version. */
+static int claimed_version(void) {
+    static const char here = 0;
+    Dl_info info;
+    const char *path = dladdr(&here, &info) ? info.dli_fname : "";
+    const char *folder = memrchr(path, '/', strlen(path) - strlen(basename(path)) - 1);
+    long version = folder ? strtol(folder + 1, NULL, 10) : 0;
+    const char *claimed = getenv("FATA_EMULATOR_NVRTC");
+    return (int)(claimed ? strtol(claimed, NULL, 10) : version);
+}
+
+/* `archs` may be NULL. */
+static int list_archs(int *archs) {
+    static const struct {
+        int arch, since;
+    } known[] = {{75, 0},      {80, 0},      {86, 0},      {87, 0},      {89, 0},     {90, 0},
+                 {100, 12080}, {103, 12090}, {110, 13000}, {120, 12080}, {121, 12090}};
+    int version = claimed_version();
+    int count = 0;
+    for (int i = 0; i < COUNT_OF(known); i++) {
+        bool is_known = !version || version >= known[i].since;
+        if (is_known && archs) {
+            archs[count] = known[i].arch;
+        }
+        count += is_known;
+    }
+    return count;
+}
+
+EMU_API int nvrtcGetNumSupportedArchs(int *count) {
+    *count = list_archs(NULL);
+    return NVRTC_OK;
+}
+
+EMU_API int nvrtcGetSupportedArchs(int *archs) {
+    list_archs(archs);
+    return NVRTC_OK;
+}
+
+static bool knows(int arch) {
+    int archs[32];
+    int count = list_archs(archs);
+    while (count > 0 && archs[count - 1] != arch) {
+        count--;
+    }
+    return count > 0;
+}
+
 /* The minor version is a hash of the emulator, so no cache confuses its kernels with real ones or
  * with those of an older emulator. */
 EMU_API int nvrtcVersion(int *major, int *minor) {
     static const char *const headers[] = {DEVICE_FOLDER "/machine.h", DEVICE_FOLDER "/cuda.hpp",
                                           DEVICE_FOLDER "/ptx.hpp"};
-    const char *claimed = getenv("FATA_EMULATOR_NVRTC");
+    int claimed = claimed_version();
     if (claimed) {
-        *major = (int)strtol(claimed, NULL, 10) / 1000;
-        *minor = (int)strtol(claimed, NULL, 10) % 1000 / 10;
+        *major = claimed / 1000;
+        *minor = claimed % 1000 / 10;
         return NVRTC_OK;
     }
     strbuf all = {0};
@@ -167,6 +215,10 @@ EMU_API int nvrtcCompileProgram(program *p, int count, const char *const *option
         if (strncmp(options[i], architecture, strlen(architecture)) == 0) {
             arch = (int)strtol(options[i] + strlen(architecture), NULL, 10);
         }
+    }
+    if (!knows(arch)) {
+        strbuf_puts(&p->log, "invalid value for --gpu-architecture");
+        return NVRTC_INVALID_INPUT;
     }
     const char *temporary = getenv("TMPDIR");
     p->folder = mkdtemp(arena_printf(&p->arena, "%s/fata-emulator-XXXXXX",

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import sys
 from pathlib import Path
 
@@ -82,8 +83,12 @@ def test_slow_prompts_are_told_of_once(fata, emulate, build_dir, tmp_path):
         ({}, {"DRIVER": 11080}, "too old: it is for CUDA 11.8; install one for CUDA 12"),
         ({}, {"SMS": -1}, "cannot start the NVIDIA driver .*nvidia-smi"),
         ({}, {"ARCH": 75}, "the GPU is sm_75; Fata needs sm_80"),
-        ({"libnvrtc.so.13": "libcublasLt.so.13"}, {}, "libnvrtc.so.13 is not a working NVRTC"),
-        ({}, {"ARCH": 120, "NVRTC": 12040}, "sm_120 needs NVRTC 12.8 or newer, and .* is 12.4"),
+        ({"libnvrtc.so.12": "libcublasLt.so.13"}, {"DRIVER": 12080}, "is not a working NVRTC"),
+        (
+            {"libnvrtc.so.12": "libnvrtc.so.13"},
+            {"DRIVER": 12080, "ARCH": 120, "NVRTC": 12040},
+            "libnvrtc.so.12 is NVRTC 12.4, which does not know sm_120; for another, install",
+        ),
         ({}, {"DRIVER": 12080}, r"no NVRTC was found \(libnvrtc.so.12.*FATA_CUDA_LIB"),
     ],
     ids=range(8),
@@ -98,7 +103,7 @@ def test_an_unusable_gpu_is_explained(build_dir, emulate, tmp_path, files, setti
     env = {f"FATA_EMULATOR_{name}": str(value) for name, value in settings.items()}
     env["LD_LIBRARY_PATH"] = f"{tmp_path}:{build_dir / 'emulator'}"
     report = emulate(build_dir / "fata", "doctor", **env).stdout
-    if "no NVRTC" in message and "NVRTC: 12." in report:
+    if "NVRTC" in message and re.search("compiled as .*, /usr/", report):
         pytest.skip("this machine has an NVRTC for CUDA 12")
     assert re.search(message, report)
     words = (
@@ -115,3 +120,41 @@ def test_an_unusable_gpu_is_explained(build_dir, emulate, tmp_path, files, setti
     assert refused.returncode == 1 and re.search(message, refused.stderr)
     moved = emulate(*words, "--threads=1", **env)
     assert moved.returncode == 0 and re.search(f"running on the CPU: .*{message}", moved.stderr)
+
+
+@pytest.mark.parametrize(
+    ("card", "toolkit", "wheels", "arch", "taken"),
+    [
+        (90, 12040, [12090], 90, 12040),
+        (103, 12080, [], 100, 12080),
+        (121, 12040, [12080], 120, 12080),
+        (121, 12080, [12040, 12090], 121, 12090),
+        (120, "broken", [12080], 120, 12080),
+    ],
+)
+def test_an_nvrtc_that_serves_the_card_is_taken(
+    fata, build_dir, tmp_path, card, toolkit, wheels, arch, taken
+):
+    """The emulator's NVRTC takes its version from its folder's name."""
+    emulator = build_dir / "emulator"
+    for version in toolkit, *wheels:
+        (tmp_path / str(version)).mkdir()
+        name = "libcublasLt.so.13" if version == "broken" else "libnvrtc.so.13"
+        shutil.copyfile(emulator / name, tmp_path / str(version) / "libnvrtc.so.12")
+    env = {
+        "FATA_EMULATOR_DRIVER": "12090",
+        "FATA_EMULATOR_ARCH": str(card),
+        "LD_LIBRARY_PATH": f"{tmp_path / str(toolkit)}:{emulator}",
+        "FATA_CUDA_WHEELS": ":".join(str(tmp_path / str(version)) for version in wheels),
+    }
+    line = re.search(r"compiled as sm_(\d+) by NVRTC .*?, (.*)", fata("doctor", **env).stdout)
+    if line[2].startswith("/usr/local/cuda"):
+        pytest.skip("this machine's toolkit comes before the wheels")
+    assert line.groups() == (str(arch), str(tmp_path / str(taken) / "libnvrtc.so.12"))
+    model = random_model(tmp_path, TINY_LLAMA | {"num_hidden_layers": 1})
+    words = "run", model, "--kv-tokens=64", "--raw", "-p", "x", "-n", 3, "--json"
+    tokens = [
+        json.loads(fata(*words, "--device", device, **env).stdout)["tokens"]
+        for device in ("cuda", "cpu")
+    ]
+    assert tokens[0] == tokens[1]

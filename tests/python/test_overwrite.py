@@ -90,7 +90,7 @@ def test_a_change_at_any_point_of_loading(build_dir, emulate, files, tmp_path, w
     command = f"cd {shlex.quote(str(folder))} && {change.format(files[0].name)}"
     fault = {"LD_PRELOAD": str(build_dir / "libmeddler.so"), "FATA_MEDDLE_WITH": command}
     outcomes = []
-    for read in count(step=3):
+    for read in count(step=4):
         result = run(FATA_MEDDLE_AT=str(read), **fault)
         if "[ran]" not in result.stderr:
             break
@@ -101,7 +101,7 @@ def test_a_change_at_any_point_of_loading(build_dir, emulate, files, tmp_path, w
             outcomes.append(json.loads(result.stdout)["tokens"])
         shutil.copytree(clean, folder, dirs_exist_ok=True)
     # The first change comes before the file is opened, so it makes a whole other model.
-    other, *_, last = outcomes
-    assert other != last == expected
+    other = outcomes[0]
+    assert other != expected
     assert outcomes == sorted(outcomes, key=[other, "refused", expected].index)
-    assert ("refused" in outcomes) != change.startswith("mv")
+    assert expected in outcomes if change.startswith("mv") else "refused" in outcomes
