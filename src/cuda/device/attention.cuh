@@ -132,7 +132,6 @@ struct Attention {
         for (int u = 0; u < 4; u++) {
             products[u] = parts[0][u] + parts[1][u];
         }
-        w.note(products[0]);
         w.release_slot();
     }
 
@@ -207,7 +206,6 @@ struct Attention {
                 const u32 *b = &values[i / 4][strip][i % 4];
                 mma<T>(sums[strip], weights[0][i], weights[1][i], weights[0][i + 1],
                        weights[1][i + 1], b[0], b[1]);
-                w.note(i % 4 ? 0 : b[0]);
             }
         }
         w.release_slot();

@@ -69,13 +69,6 @@ struct Contraction {
     // A lane's share of one chunk of a tile.
     struct Weights {
         uint4 eights[WIDTH];
-
-        FN void note_plain_reads(Consumer &w) const {
-#pragma unroll
-            for (const uint4 &v : eights) {
-                w.note(v.x);
-            }
-        }
     };
 
     Weights ahead[AHEAD + 1][AHEAD ? CHUNKS : 1];
@@ -316,16 +309,12 @@ struct Contraction {
         const bool has_cell = K % CHUNK == 0 || chunk * CHUNK + thread / 32 * CELL_COLUMNS < K;
         if constexpr (PACKED) {
             cell.read(slot + (has_cell ? thread / 32 * CELL_BYTES : 0), thread % 32);
-            w.note(cell.a_word_of_each_read());
         } else {
             const char *row = slot + thread % 32 / 4 * PITCH_BYTES + own * sizeof(W);
 #pragma unroll
             for (int j = 0; j < WIDTH; j++) {
                 m.eights[j] = eight_or_zeros(row + j * 32 * sizeof(W),
                                              K % CHUNK == 0 || chunk * CHUNK + own + j * 32 < K);
-            }
-            if (!HOLDS) {
-                m.note_plain_reads(w);
             }
         }
         if (!keeps_slot(chunk)) {
@@ -468,7 +457,6 @@ struct Contraction {
 #pragma unroll
             for (int i = 0; i < GANG; i++) {
                 cells[i].read(own + i * CELLS_BYTES, thread % 32);
-                w.note(cells[i].a_word_of_each_read());
             }
             if (!keeps_slot(at)) {
                 w.release_slot();
@@ -500,10 +488,6 @@ struct Contraction {
                 i / CHUNKS < MATRICES || i / CHUNKS < tiles
                     ? take_weights<(CELL_BYTES > 0), true>(w, thread, i % CHUNKS)
                     : Weights{};
-        }
-#pragma unroll
-        for (int i = 0; i < (CELL_BYTES ? 0 : AHEAD * CHUNKS); i++) {
-            ahead[i / CHUNKS][i % CHUNKS].note_plain_reads(w);
         }
         w.release_held(tiles * SLOTS);
     }

@@ -106,7 +106,6 @@ struct Flash {
                     along.add(term(unpack((const T *)nullptr, b, j)));
                 }
             }
-            w.note(scores[g][0]);
             if (SUMS) {
                 join_team<4>(along);
                 key_sums[g][0] = __shfl_sync(ALL_LANES, along.total, lane_id() % 4 * 8);
@@ -170,7 +169,6 @@ struct Flash {
             for (int i = 0; i < VALUES / 16; i++) {
                 u32 b[4];
                 load_transposed(b, row + i * 32 + lane_id() / 16 * 16);
-                w.note(b[0]);
                 mma<T>(sums[2 * i], &weights[2 * g], b[0], b[1]);
                 mma<T>(sums[2 * i + 1], &weights[2 * g], b[2], b[3]);
             }

@@ -42,10 +42,6 @@ struct Packed {
         patches = trailer->patches;
     }
 
-    FN u32 a_word_of_each_read() const {
-        return lows[0].x | lows[1].x | highs.x | offset | (u32)patches;
-    }
-
     // `trusted` says whether the cell's bytes were whole, so that a spill's address is one.
     template <class Trusted> FN void unpack(uint4 (&out)[4], int lane, Trusted trusted) const {
         u32 pairs[16];
@@ -113,15 +109,6 @@ template <format_kind KIND, int N> struct Quantized {
         for (int g = 0; g < GROUPS; g++) {
             words[g] = ((const u32 *)(cell + PLANES * CELL_PLANE_BYTES))[g * CELL_ROWS + lane / 4];
         }
-    }
-
-    FN u32 a_word_of_each_read() const {
-        u32 all = codes[0].x | codes[PLANES - 1].x;
-#pragma unroll
-        for (const u32 word : words) {
-            all |= word;
-        }
-        return all;
     }
 
     FN u32 pair(int j, int i) const {

@@ -82,9 +82,6 @@ struct Walker : Records {
 };
 
 struct Consumer : Walker {
-    const u32 zero = own.address % 2; // Which the compiler does not know.
-    u32 noted = 0;
-
     FN const char *take_slot() {
         const Stopwatch watch;
         while (!phase_ended(&own.full[ring.slot], ring.phase) && !gives_up(own)) {
@@ -99,22 +96,14 @@ struct Consumer : Walker {
         return own.ring[ring.slot];
     }
 
-    // Takes a word that depends on a read of the slot. Every such read needs one.
-    FN void note(u32 word) {
-        noted |= word;
-    }
-
-    FN void note(float value) {
-        note(__float_as_uint(value));
-    }
-
-    // The arrival depends on the noted words. Else it could pass reads that are queued behind other
-    // warps' polls, and the copy engine would overwrite what they are about to read.
+    // TMA writes through another proxy than these reads took, so only a proxy fence orders the two.
+    // With the arrival's release alone, it overwrites what queued reads are about to get.
     FN void release(u32 slot, u32 lanes) {
-        const u32 late = BULK_COPY ? noted & zero : 0;
-        noted = 0;
+#if BULK_COPY
+        asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+#endif
         __syncwarp();
-        if ((lane() | late) < lanes) {
+        if (lane() < lanes) {
             asm volatile("{.reg .b64 state; mbarrier.arrive.shared.b64 state, [%0];}" ::"r"(
                              shared_address(&own.empty[slot]))
                          : "memory");

@@ -46,7 +46,6 @@ template <class P, int K, int PANEL, int TILES, int MATRICES> struct Transposed 
         for (int tile = 0; tile < TRANSPOSED_TILES; tile++) {
             u32 words[4];
             load_transposed(words, own + tile * 512);
-            w.note(words[0]);
 #pragma unroll
             for (int quad = 0; quad < QUADS; quad++) {
                 float c[4] = {};
