@@ -97,6 +97,39 @@ void json_free(json *root) {
     json_object_put(root);
 }
 
+static size_t count_keys(const json *value) {
+    size_t count = 0;
+    for (size_t i = 0; i < json_count(value); i++) {
+        count += count_keys(json_at(value, i));
+    }
+    for (json_member m = {0}; json_next(value, &m);) {
+        count += 1 + count_keys(m.value);
+    }
+    return count;
+}
+
+bool json_keeps_keys(const char *text, size_t length, const json *root) {
+    static const char nul[] = "\\u0000";
+    size_t keys = 0;
+    bool in_string = false;
+    bool has_nul = false; /* The last string. */
+    for (size_t i = 0; i < length; i++) {
+        if (text[i] == '"') {
+            has_nul &= in_string;
+            in_string = !in_string;
+        } else if (text[i] == '\\') {
+            has_nul |= length - i >= strlen(nul) && memcmp(text + i, nul, strlen(nul)) == 0;
+            i++;
+        } else if (text[i] == ':' && !in_string) {
+            if (has_nul) {
+                return false;
+            }
+            keys++;
+        }
+    }
+    return keys == count_keys(root);
+}
+
 json_kind json_kind_of(const json *value) {
     static const json_kind kinds[] = {
         [json_type_null] = JSON_NULL,     [json_type_boolean] = JSON_BOOL,

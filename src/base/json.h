@@ -29,6 +29,10 @@ fata_status json_read_file(const char *path, json **root, fata_error *err);
 fata_status json_read_optional(const char *path, json **root, fata_error *err);
 void json_free(json *root);
 
+/* Whether the parser kept every key of `text` as it is. It keeps only the last of two that are
+ * equal, and cuts one at a NUL. */
+bool json_keeps_keys(const char *text, size_t length, const json *root);
+
 json_kind json_kind_of(const json *value);
 /* NULL when the key is absent or null. */
 const json *json_get(const json *object, const char *key);

@@ -3,6 +3,7 @@
 #include "base/random.h"
 #include "base/util.h"
 #include "ir/compose.h"
+#include "model/layers.h"
 #include "model/quantized_matrix.h"
 #include "plan/step.h"
 
@@ -188,8 +189,29 @@ node_id builder_multiply(builder *b, linear l, node_id x, int64_t first, int64_t
     return graph_linear(g, x, whole ? l.weight : graph_slice(g, l.weight, 0, first, count));
 }
 
+/* With either, transformers would read other weights than those of the checkpoint. */
+static void refuse_other_weights(builder *b) {
+    const char *file = b->checkpoint ? checkpoint_file(b->checkpoint) : NULL;
+    if (!file) {
+        return;
+    }
+    const char *name = strrchr(file, '/') + 1;
+    const char *named = json_string(json_get(b->config->root, "transformers_weights"), NULL);
+    if (named && strcmp(named, name) != 0) {
+        config_fail(b->config, FATA_UNSUPPORTED,
+                    "transformers_weights is \"%s\", but Fata reads %s", named, name);
+    }
+    if (!b->adapter && checkpoint_has_adapter(b->checkpoint)) {
+        config_fail(b->config, FATA_INVALID,
+                    "the folder also has " LORA_CONFIG_FILE
+                    ", which transformers would apply; give "
+                    "the folder as --lora too, or remove that file if the weights are merged");
+    }
+}
+
 node_id builder_begin(builder *b, const builder_sizes *sizes) {
     graph *g = b->g;
+    refuse_other_weights(b);
     b->step.vocabulary = sizes->vocabulary;
     b->step.positions = sizes->positions;
     b->token = graph_step_input(g, STEP_TOKEN, b->step.rows);
@@ -202,6 +224,7 @@ node_id builder_begin(builder *b, const builder_sizes *sizes) {
 
     const char *bare = BUILDER_NAME(b, "%s.weight", sizes->embedding);
     b->prefix = is_stored(b, bare) ? "" : sizes->prefix;
+    b->embedding_module = sizes->embedding;
     const char *path = BUILDER_NAME(b, "%s%s", b->prefix, sizes->embedding);
     if (quantization_find(b->quantization, path, "Embedding")) {
         config_fail(b->config, FATA_UNSUPPORTED,
@@ -239,6 +262,29 @@ static bool has_own_head(builder *b, const node *embedding, bool tied) {
     return *b->head == HEAD_OWN;
 }
 
+static weight_source *source_of(builder *b, node_id weight) {
+    weight_source *source = b->step.weights.at;
+    while (source->node != weight) {
+        source++;
+    }
+    return source;
+}
+
+/* The adapter's copy wins, as in peft. A tied embedding changes with the head. */
+static void take_saved_weight(builder *b, const char *module, node_id weight) {
+    graph *g = b->g;
+    if (!b->adapter || g->status != FATA_OK || source_of(b, weight)->stored_format.kind) {
+        return;
+    }
+    const node *n = graph_node(g, weight);
+    weight_part *part = ARENA_NEW(g->arena, weight_part, 1);
+    g->status =
+        lora_get_weight(b->adapter, module, n->shape.dims, n->type, &part->bytes, &g->error);
+    if (part->bytes) {
+        source_of(b, weight)->parts = part;
+    }
+}
+
 void builder_end(builder *b, node_id x, bool tied) {
     graph *g = b->g;
     const node embedding = *graph_node(g, b->step.embedding);
@@ -249,11 +295,11 @@ void builder_end(builder *b, node_id x, bool tied) {
     linear head = find_scheme(b, path, false) || has_own_head(b, &embedding, tied)
                       ? add_linear(b, path, dims[0], dims[1])
                       : (linear){.weight = b->step.embedding};
-    for (int i = 0; i < b->step.weights.count; i++) {
-        weight_source *source = &b->step.weights.at[i];
-        source->kind = source->node == head.weight ? WEIGHT_HEAD : source->kind;
-    }
-    node_id logits = builder_multiply(b, head, x, 0, dims[0]);
+    source_of(b, head.weight)->kind = WEIGHT_HEAD;
+    take_saved_weight(b, b->embedding_module, b->step.embedding);
+    take_saved_weight(b, LORA_HEAD, head.weight);
+    low_rank adapter = layer_low_rank(b, LORA_HEAD, head.weight, dims[0], dims[1]);
+    node_id logits = layer_adapt(b, adapter, x, builder_multiply(b, head, x, 0, dims[0]), 0);
     if (b->step.rows == CHUNK_ROWS) {
         return;
     }

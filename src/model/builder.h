@@ -73,7 +73,7 @@ typedef struct {
     lora *adapter; /* May be NULL. */
     head_match *head;
     const char *prefix; /* Of the names of all weights but the head. */
-    const char *head_name;
+    const char *head_name, *embedding_module;
     int64_t asked_context; /* The tokens that the caller wants room for, or 0. */
     bool knows_experts;    /* The family reads the config's keys for them. */
     node_id token, position, request;

@@ -10,6 +10,7 @@
 #include "base/mirror.h"
 #include "base/util.h"
 #include "model/checkpoint_index.h"
+#include "model/lora.h"
 
 enum { MAX_LENT_TENSORS = 1 << 20, MAX_LENT_RANK = 64 };
 
@@ -28,7 +29,7 @@ typedef struct {
 struct checkpoint {
     arena memory;
     const char *source; /* The single file, the index, or a caller's label. */
-    bool lent;
+    bool lent, has_adapter;
     LIST(mirror *) files;
     LIST(named_tensor) tensors; /* Sorted by name once open. */
 };
@@ -172,6 +173,7 @@ static fata_status open_single(checkpoint *c, const char *folder, const char *na
 
 /* The single file wins over an index, as in transformers. */
 static fata_status open_files(checkpoint *c, const char *folder, fata_error *err) {
+    c->has_adapter = path_is_taken(arena_printf(&c->memory, "%s/" LORA_CONFIG_FILE, folder));
     if (file_exists(arena_printf(&c->memory, "%s/%s", folder, CHECKPOINT_SINGLE_FILE))) {
         return open_single(c, folder, CHECKPOINT_SINGLE_FILE, err);
     }
@@ -267,6 +269,14 @@ void checkpoint_close(checkpoint *c) {
     }
     arena_free(&c->memory);
     free(c);
+}
+
+const char *checkpoint_file(const checkpoint *c) {
+    return c->lent ? NULL : c->source;
+}
+
+bool checkpoint_has_adapter(const checkpoint *c) {
+    return c->has_adapter;
 }
 
 bool checkpoint_has(const checkpoint *c, const char *name) {

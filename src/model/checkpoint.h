@@ -23,6 +23,11 @@ fata_status checkpoint_borrow(const char *label, const fata_weight *weights, siz
                               checkpoint **out, fata_error *err);
 void checkpoint_close(checkpoint *c);
 
+/* The path of the single file or of the index; NULL for lent tensors. */
+const char *checkpoint_file(const checkpoint *c);
+/* Whether a model's folder held an adapter too when it was opened. */
+bool checkpoint_has_adapter(const checkpoint *c);
+
 bool checkpoint_has(const checkpoint *c, const char *name);
 /* NULL if there is none. */
 const safetensors_entry *checkpoint_entry(const checkpoint *c, const char *name);

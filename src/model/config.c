@@ -23,14 +23,10 @@ fata_status config_check(const config *c, fata_error *err) {
 
 /* The object that holds the key's last part, to which `*key` moves. */
 static const json *holder(const config *c, const char **key) {
-    const json *object = NULL;
-    for (bool outermost = true;; outermost = false) {
+    for (const json *object = c->inner ? c->inner : c->root;;) {
         char part[64];
         size_t length = strcspn(*key, ".");
         snprintf(part, sizeof part, "%.*s", (int)length, *key);
-        if (outermost) {
-            object = json_has(c->inner, part) ? c->inner : c->root;
-        }
         if (!(*key)[length]) {
             return object;
         }

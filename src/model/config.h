@@ -13,7 +13,7 @@ enum { CONFIG_MAX_SIZE = 1 << 24 };
 
 typedef struct {
     json *root;
-    const json *inner;  /* Unless NULL, an object of the root whose keys hide the root's. */
+    const json *inner;  /* Unless NULL, the object of the root that is read in its place. */
     const char *source; /* Borrowed. Names the file in messages. */
     fata_status status;
     fata_error error;

@@ -71,6 +71,12 @@ void decoder_read_window(config *c, decoder *d, int64_t window, int64_t first_la
     d->window = window < d->sizes.positions ? window : 0;
 }
 
+void decoder_slide_all(decoder *d) {
+    for (int i = 0; i < d->layers; i++) {
+        d->slides[i] = true;
+    }
+}
+
 typedef struct {
     builder *builder;
     const decoder *decoder;

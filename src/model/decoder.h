@@ -46,6 +46,8 @@ decoder decoder_read(config *c, const decoder_defaults *defaults);
 /* Reads sliding_window, whose default is `window` (0 for none). The layers from `first_layer` on
  * slide, unless layer_types says otherwise. */
 void decoder_read_window(config *c, decoder *d, int64_t window, int64_t first_layer);
+/* For a family in which transformers ignores layer_types. */
+void decoder_slide_all(decoder *d);
 void decoder_build(builder *b, const decoder *d);
 
 #endif

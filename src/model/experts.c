@@ -32,9 +32,7 @@ experts_spec experts_read(config *c, int64_t default_count, int64_t default_chos
 }
 
 void experts_build(builder *b, decoder *d) {
-    for (int i = 0; i < d->layers; i++) {
-        d->slides[i] = true;
-    }
+    decoder_slide_all(d);
     b->knows_experts = true;
     decoder_build(b, d);
     /* In a random model, what the layers add to every token alike would drown the embedding, and

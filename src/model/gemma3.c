@@ -62,6 +62,11 @@ void gemma3_build(builder *b) {
     if (json_kind_of(c->inner) != JSON_OBJECT) {
         config_fail(c, FATA_INVALID, "text_config is missing or not an object");
     }
+    config_refuse(c, "per_layer_config", "layers of different shapes");
+    if (!config_flag(c, "is_causal", true)) {
+        config_fail(c, FATA_UNSUPPORTED,
+                    "text_config.is_causal is false; Fata only generates text");
+    }
     decoder d = read_text(c);
     d.tied = tied;
     /* transformers has one set of names in memory, and another in files. */

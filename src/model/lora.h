@@ -6,6 +6,9 @@
 #include "base/dtype.h"
 #include "base/error.h"
 
+#define LORA_CONFIG_FILE "adapter_config.json"
+#define LORA_HEAD "lm_head" /* As a module. */
+
 typedef struct lora lora;
 
 typedef struct {
@@ -15,7 +18,7 @@ typedef struct {
     const void *a, *b;
 } lora_pair;
 
-/* `name` is a folder, or "random:R" for a pair of rank R on every linear layer. */
+/* `name` is a folder, or "random:R" for a pair of rank R on every linear layer but the head. */
 fata_status lora_open(const char *name, lora **out, fata_error *err);
 void lora_close(lora *l);
 
@@ -23,7 +26,10 @@ void lora_close(lora *l);
  * in every call for a module. */
 fata_status lora_get(lora *l, const char *module, int64_t outputs, int64_t inputs, dtype type,
                      lora_pair *out, fata_error *err);
-/* Fails, naming a tensor, if lora_get was not asked for all of them. */
+/* Likewise, the matrix that takes the place of the module's own. Without one, `*values` stays. */
+fata_status lora_get_weight(lora *l, const char *module, const int64_t dims[2], dtype type,
+                            const void **values, fata_error *err);
+/* Fails, naming a tensor, if those two were not asked for all of them. */
 fata_status lora_check_placed(lora *l, fata_error *err);
 
 #endif

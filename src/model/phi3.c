@@ -10,6 +10,7 @@ void phi3_build(builder *b) {
                                                     .hidden = 3072,
                                                     .epsilon = 1e-5});
     decoder_read_window(c, &d, 0, 0);
+    decoder_slide_all(&d);
     d.fused = true;
     d.rope.partial = true;
     d.rope.only_longrope = true;

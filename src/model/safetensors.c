@@ -182,6 +182,10 @@ fata_status safetensors_parse(arena *a, const char *bytes, size_t size, safetens
         return status;
     }
     status = parse_entries(a, header, bytes + data_start, size - data_start, entries, count, err);
+    if (status == FATA_OK &&
+        !json_keeps_keys(bytes + LENGTH_BYTES, data_start - LENGTH_BYTES, header)) {
+        status = FAIL(err, FATA_INVALID, "the header has a key twice, or one with a NUL");
+    }
     json_free(header);
     return status;
 }

@@ -98,6 +98,11 @@ def test_unaligned_data(read, folder, padding):
     assert_reads(read, {"w": torch.zeros(2)})
 
 
+def test_metadata_may_hold_any_text(read, folder):
+    save_file({"w": torch.ones(2)}, folder / SINGLE, {"a": '{"\0": "\\', "\\u0000": ":"})
+    assert_reads(read, {"w": torch.ones(2)})
+
+
 def test_other_dtypes_are_refused_only_when_asked_for(read, folder):
     header = {
         "w": entry(),
@@ -150,6 +155,8 @@ DAMAGED = {
     "blank": (bytes(64), "unfinished download"),
     "other FP8": (pack({"w": entry(dtype="F8_E4M3FNUZ")}, 8), "do not match 2 elements"),
     "twice": (pack(b'{"w": %b, "w": %b}' % TWO_PLACES, 16), "8 bytes before tensor w"),
+    "two types": (pack(b'{"w": {"dtype": "I32", %b}' % TWO_PLACES[0][1:], 8), "a key twice"),
+    "NUL in a key": (pack(b'{"w": %b}' % TWO_PLACES[0].replace(b"pe", b"pe\\u0000"), 8), "a NUL"),
     "page": (b"<!doctype html><title>Sign in</title>", "web page"),
 }
 

@@ -3,6 +3,7 @@
 `-k cuda` selects the GPU's half, which needs no peft.
 """
 
+import json
 import shutil
 
 import numpy as np
@@ -28,6 +29,8 @@ from test_formats import write_rounded
 from test_models import check_chunks, check_greedy
 from transformers import AutoModelForCausalLM
 
+pytestmark = pytest.mark.filterwarnings("ignore:::peft")
+
 PREFIX = "base_model.model."
 QUERY = f"{PREFIX}model.layers.0.self_attn.q_proj"
 PAIR = {f"{QUERY}.lora_A.weight": (4, 60), f"{QUERY}.lora_B.weight": (60, 4)}
@@ -40,13 +43,15 @@ def write_adapter(folder, tensors, **config):
     return folder
 
 
-def adapt_every_layer(base, folder, rank, dtype):
+def adapt_every_layer(base, folder, rank, dtype, head=False):
     """Returns an adapter that changes each matrix by about its own size, and the merged model."""
     generator = torch.Generator().manual_seed(2)
     weights = {name: x.float() for name, x in load_file(base / "model.safetensors").items()}
     tensors = {}
     for name, weight in weights.items():
-        if weight.ndim == 2 and (".layers." in name or ".h." in name):
+        if weight.ndim == 2 and (
+            ".layers." in name or ".h." in name or (head and "lm_head" in name)
+        ):
             weight = weight.T if ".c_" in name else weight
             a, b = (
                 (torch.randn(shape, generator=generator) / (3 * shape[1]) ** 0.5).to(dtype)
@@ -99,6 +104,8 @@ PEFT = {
             "alpha_pattern": {"proj": 99, "layers.1.*_proj": 3, "down_proj": 20},
         },
     ),
+    "head": (Case(SMALL), {"target_modules": ["lm_head", "q_proj"]}),
+    "tied head": (Case(gpt2(60, 3, 99), torch.float32), {"target_modules": ["lm_head"]}),
     "fused": (Case(phi3(*TINY)), {"target_modules": "all-linear", "use_rslora": True, "r": 4}),
     "conv1d": (
         Case(gpt2(60, 3, 99), torch.float16, bare=True),
@@ -107,20 +114,90 @@ PEFT = {
 }
 
 
-@pytest.mark.filterwarnings("ignore:The following alpha_pattern keys did not match")
-@pytest.mark.parametrize("name", PEFT)
-def test_adapter_matches_peft(library, name, tmp_path):
+def write_with_peft(folder, case, arguments, **saving):
     peft = pytest.importorskip("peft")
-    case, arguments = PEFT[name]
-    base, adapter = write_base(tmp_path, case), tmp_path / "adapter"
+    base, adapter = write_base(folder, case), folder / "adapter"
     config = peft.LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False, **arguments)
     torch.manual_seed(0)
-    peft.get_peft_model(AutoModelForCausalLM.from_pretrained(base), config).save_pretrained(adapter)
+    model = peft.get_peft_model(AutoModelForCausalLM.from_pretrained(base), config)
+    model.save_pretrained(adapter, **saving)
+    return base, adapter
+
+
+def check_against_peft(library, base, adapter):
+    peft = pytest.importorskip("peft")
     tokens = some_tokens(99, 70)
     reference = Reference(base, tokens, wrap=lambda m: peft.PeftModel.from_pretrained(m, adapter))
     with Model(library, base, lora=bytes(adapter)) as adapted, Model(library, base) as plain:
         assert reference.accepts(adapted.logits(tokens))
         assert not reference.accepts(plain.logits(tokens))
+
+
+@pytest.mark.parametrize("name", PEFT)
+def test_adapter_matches_peft(library, name, tmp_path):
+    check_against_peft(library, *write_with_peft(tmp_path, *PEFT[name]))
+
+
+@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.parametrize("target", ["lm_head", "o_proj"])
+def test_saved_heads_and_embeddings_win_as_in_peft(library, tmp_path, tied, target):
+    case = Case(SMALL | {"tie_word_embeddings": tied})
+    arguments = {"target_modules": [target]}
+    base, adapter = write_with_peft(tmp_path, case, arguments, save_embedding_layers=True)
+    path = adapter / "adapter_model.safetensors"
+    tensors = {name: x.clone() for name, x in load_file(path).items()}
+    saved = [name for name in tensors if "lora_" not in name]
+    assert len(saved) == (1 if target == "lm_head" else 2)
+    save_file(tensors | {name: tensors[name].roll(len(name), 0).float() for name in saved}, path)
+    check_against_peft(library, base, adapter)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"unsloth_training_method": "lora", "unsloth_fixed": True, "trained_by": "me", "steps": 3},
+        {"loftq_config": {"loftq_bits": 4}, "peft_version": "9.0", "unsloth_version": "1"},
+        {
+            "target_modules": ["v_proj", "proj", "model.layers.0.mlp.up_proj"],
+            "layers_to_transform": 1,
+        },
+        {"target_modules": r".*1\.mlp\.up_proj|.*\.v_pro", "exclude_modules": []},
+        {"exclude_modules": ["0.mlp.up_proj"]},
+        {"exclude_modules": ".*v_proj", "layers_to_transform": [0], "layers_pattern": "layers"},
+    ],
+    ids=range(6),
+)
+def test_an_edited_config_is_read_as_by_peft(library, tmp_path, changes):
+    base, adapter = write_with_peft(
+        tmp_path, Case(SMALL), {"target_modules": ["v_proj", "up_proj"]}
+    )
+    config = json.loads((adapter / "adapter_config.json").read_text())
+    write_json(adapter, "adapter_config.json", config | changes)
+    check_against_peft(library, base, adapter)
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_adapter_on_the_head(build_dir, library, device_of, tmp_path, monkeypatch, ranks):
+    base = write_base(tmp_path, Case(decoder("llama", 128, 2, 2, 128, 99)))
+    adapter, merged = adapt_every_layer(base, tmp_path, 8, torch.float32, head=True)
+    tokens = some_tokens(99, 60)
+    reference = Reference(merged, tokens)
+    with Model(library, base, device_of(ranks), ranks=ranks, lora=bytes(adapter)) as model:
+        assert reference.accepts(model.logits(tokens))
+        check_greedy(model, tokens[:20], 6)
+    monkeypatch.setenv("LORA", str(adapter))
+    monkeypatch.setenv("RANKS", str(ranks))
+    check_chunks(build_dir, device_of(ranks), base, tokens, reference, [37])
+
+
+def test_an_adapter_among_the_models_files_is_not_passed_over(library, tmp_path):
+    base = write_base(tmp_path, Case(SMALL))
+    adapter, merged = adapt_every_layer(base, tmp_path, 4, torch.float32)
+    shutil.copytree(adapter, base, dirs_exist_ok=True)
+    refused(INVALID, "also has adapter_config.json.* --lora", Model, library, base)
+    tokens = some_tokens(99, 20)
+    with Model(library, base, lora=bytes(base)) as model:
+        assert Reference(merged, tokens).accepts(model.logits(tokens))
 
 
 def test_adapter_on_other_formats(open_model, tmp_path):
@@ -171,7 +248,12 @@ def renamed(old, new):
         ({}, PAIR | {f"{QUERY}.lora_B.bias": (60,)}, UNSUPPORTED, "lora_B.bias has no place"),
         ({}, renamed("lora_A.weight", "lora_embedding_A"), UNSUPPORTED, "lora_embedding_A"),
         ({}, renamed("layers.0", "layers.2"), UNSUPPORTED, "layers.2.* has no place"),
-        ({}, renamed(QUERY, f"{PREFIX}lm_head"), UNSUPPORTED, "lm_head.* has no place"),
+        ({}, PAIR | {f"{QUERY}.base_layer.weight": (60, 60)}, UNSUPPORTED, "layer.weight has no"),
+        ({}, PAIR | {f"{PREFIX}lm_head.weight": (999, 60)}, INVALID, r"lm_head.* \[999, 60\]"),
+        ({"use_next": 2}, PAIR, UNSUPPORTED, "use_next"),
+        ({"turned": True}, PAIR, UNSUPPORTED, "turned"),
+        ({"peft_version": "0.100.0", "mixing": "on"}, PAIR, UNSUPPORTED, "mixing"),
+        ({"target_modules": "("}, PAIR, INVALID, "target_modules .* not a regex"),
     ],
 )
 def test_bad_adapter_is_refused(library, tmp_path, config, shapes, status, words):
