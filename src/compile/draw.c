@@ -42,6 +42,8 @@ static double degree_of(const node *n, const usage *uses) {
         return -a / 2;
     case OP_EXP:
     case OP_LOG:
+    case OP_POW:
+    case OP_ERF:
     case OP_TANH:
     case OP_SIN:
     case OP_COS:
@@ -117,7 +119,7 @@ static void follow_users(const graph *g, node_id id, usage *uses, draw_rule *rul
             u->depth = MAX(u->depth, uses[id].depth);
         }
         u->positive |= n->op == OP_SQRT || n->op == OP_RSQRT || n->op == OP_LOG ||
-                       (n->op == OP_DIV && i == 1) ||
+                       (n->op == OP_DIV && i == 1) || (n->op == OP_POW && i == 0) ||
                        ((moves || n->op == OP_ADD) && uses[id].positive);
     }
 }

@@ -56,6 +56,8 @@ INLINE float exp_inline(float x) {
     return x < -86.6F ? 0 : series * half_power * 2;
 }
 
+#define POW(x, y) powf(x, y)
+#define ABS(x) fabsf(x)
 #define SQRT(x) sqrtf(x)
 #define EXP(x) exp_inline(x)
 #define LOG(x) logf(x)

@@ -68,7 +68,13 @@ static void emit_glue(emitter *e, const glue_tiling *t) {
             t->pieces, piece, t->team, t->team, t->width,
             define_column(e, t->inner, t->pieces * piece, "true")),
     };
-    emit_stores(e, e->block->stores.at, &loop);
+    const store *last = &e->block->stores.at[e->block->stores.count - 1];
+    /* Attention also has a total for each line. */
+    for (const store *s = e->block->stores.at; s < last; s++) {
+        emit_store(e, s,
+                   TEXT(e, "team %% %" PRId64 " == 0 && thread %% %d == 0", t->pieces, t->team));
+    }
+    emit_stores(e, last, &loop);
 }
 
 /* Statements that define `real` and the members' indices. */
@@ -245,8 +251,10 @@ void emit_chunk(const chunk_tiling *t, strbuf *source) {
         whole.cut_count = 0;
         emit_heading(&e, i, code->name);
         emit_function(&e, &whole, TEXT(&e, "run_b%d", i), false);
+        FOR_EACH_INDEX(index, block_part_indices(&code->block)) {
+            emit(&e, "const int i%d = 0;", index);
+        }
         if (code->kind == CHUNK_CAUSAL) {
-            emit(&e, "const int i%d = 0;", code->causal.form.split->part_index);
             emit_causal(&e, &code->causal);
         } else if (code->kind == CHUNK_GROUPED) {
             emit_grouped(&e, code);

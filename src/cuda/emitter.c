@@ -319,6 +319,12 @@ static void emit_join(emitter *e, int team, int name) {
     }
 }
 
+/* Whether a softmax's terms are stored totals, with or without a sink after them. */
+static bool is_merge(const block_graph *b, const expr *softmax) {
+    const expr *term = block_expr(b, softmax->args[ARG_TERM]);
+    return (term->op == OP_SELECT ? block_expr(b, term->args[1]) : term)->op == OP_LOAD;
+}
+
 /* The terms of a merge are all at hand, so a first pass finds their top. */
 static const char *emit_top(emitter *e, const expr *x, const lane_loop *loop, int team) {
     int name = e->names++;
@@ -340,8 +346,7 @@ static const char *emit_reducer(emitter *e, const expr *x) {
                        block_share(e->block, x->index) > (int64_t)MOST_FLOAT_TERMS * team;
     if (is_long_sum) {
         emit(e, "Fold_long_sum fold%d;", name);
-    } else if (loop && x->op == OP_SOFTMAX &&
-               block_expr(e->block, x->args[ARG_TERM])->op == OP_LOAD) {
+    } else if (loop && x->op == OP_SOFTMAX && is_merge(e->block, x)) {
         emit(e, "Fold_softmax_below fold%d = {%s};", name, emit_top(e, x, loop, team));
     } else {
         emit(e, "Fold_%s fold%d;", op_table[x->op].name, name);

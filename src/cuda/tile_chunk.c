@@ -93,7 +93,7 @@ static bool tile_causal(const cuda_device *device, const block_graph *b, chunk_c
 
 /* A line with reducers is one piece if it can be, since each piece folds them anew. */
 static bool tile_glue(const block_graph *b, chunk_code *code) {
-    const store *s = b->stores.at;
+    const store *s = &b->stores.at[b->stores.count - 1];
     glue_tiling *t = &code->glue;
     t->inner = index_last(s->domain & ~index_bit(CHUNK_ROW_INDEX));
     t->outer = s->domain & ~index_bit(t->inner);
@@ -105,7 +105,12 @@ static bool tile_glue(const block_graph *b, chunk_code *code) {
                         MOST_UNROLLED_POINTS / (reduces ? 1 : 2));
     t->pieces = ceil_div(line, (int64_t)t->team * t->width * t->count);
     code->shared_bytes = BOOKKEEPING_BYTES;
-    return b->stores.count == 1 && block_points(b, t->outer) * t->pieces <= INT32_MAX / CONSUMERS;
+    return block_points(b, t->outer) * t->pieces <= INT32_MAX / CONSUMERS;
+}
+
+/* Tensor cores would round it, so such a kernel is glue. */
+static bool is_f32(const block_graph *b, expr_id matrix) {
+    return b->params.at[block_expr(b, matrix)->param].type == DTYPE_F32;
 }
 
 static bool tile_kernel(const cuda_device *device, const block_graph *b, chunk_code *code) {
@@ -117,15 +122,16 @@ static bool tile_kernel(const cuda_device *device, const block_graph *b, chunk_c
         code->kind = CHUNK_GEMM;
         return tile_gemm(b, &form, code);
     }
-    if (form_routed(b, &code->grouped)) {
+    if (form_routed(b, &code->grouped) && !is_f32(b, code->grouped.weights[0])) {
         code->kind = CHUNK_GROUPED;
         return tile_grouped(b, code);
     }
-    if (form_attention(b, &code->causal.form)) {
+    bool attends = form_attention(b, &code->causal.form);
+    if (attends && !is_f32(b, code->causal.form.key.load)) {
         code->kind = CHUNK_CAUSAL;
         return tile_causal(device, b, code);
     }
-    return tile_glue(b, code);
+    return b->stores.count == 1 + attends && tile_glue(b, code);
 }
 
 /* What the primitives take as 16 bits is stored so, and so are their results where that is bf16 and

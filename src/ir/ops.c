@@ -13,6 +13,8 @@
 const op_info op_table[OP_COUNT + 1] = {ANY_TYPE_OPS(ANY_TYPE_ROW) REAL_OPS(REAL_ROW) INTEGER_OPS(
     INTEGER_ROW) OTHER_OPS(OTHER_ROW) ROUNDING_OPS(REAL_ROW) WRAPPING_OPS(INTEGER_ROW)};
 
+#define POW(x, y) pow(x, y)
+#define ABS(x) fabs(x)
 #define SQRT(x) sqrt(x)
 #define EXP(x) exp(x)
 #define LOG(x) log(x)

@@ -26,6 +26,9 @@
 
 #define REAL_OPS(X)                                                                    \
     X(DIV, div, 2, 2, a / b)                                                           \
+    X(POW, pow, 2, 32, POW(a, b))                                                      \
+    X(ABS, abs, 1, 1, ABS(a))                                                          \
+    X(ERF, erf, 1, 12, ERF(a))                                                         \
     X(SQRT, sqrt, 1, 2, SQRT(a))                                                       \
     X(RSQRT, rsqrt, 1, 2, 1 / SQRT(a))                                                 \
     X(EXP, exp, 1, 4, EXP(a))                                                          \

@@ -188,6 +188,9 @@ static number load(frame *f, const expr *x) {
     if (!locate(f, x->param, x->subscripts, x->args[0], &p)) {
         return UNDEFINED;
     }
+    for (int i = 0; i < t->layout.shape.rank; i++) {
+        p.at[i] = t->layout.strides[i] ? p.at[i] : 0;
+    }
     if (t->writer == NO_KERNEL || (t->layout.role == ROLE_EDGE && t->node) ||
         is_appended_apart(f->eval->mugraph, t)) {
         return world_input(f->eval->world, f->names[x->param], x->integer,

@@ -192,6 +192,8 @@ static number apply(world *w, op_kind op, const number *args) {
     case OP_SELECT:
         /* The condition is an unknown 0 or 1, so factors and sums pass through. */
         return add(x[2], multiply(keyed(w, op, x, 1), add(x[1], negate(x[2]))));
+    case OP_ABS:
+        return maximum(w, x[0], negate(x[0]));
     case OP_RELU:
         return maximum(w, x[0], number_whole(0));
     default:

@@ -376,7 +376,12 @@ static number compute(graph_eval *e, node_id id, const point *p) {
 }
 
 static int64_t drawn_place(const graph_eval *e, node_id id, point p) {
-    const shape *s = &graph_node(e->graph, id)->shape;
+    const node *n = graph_node(e->graph, id);
+    const shape *s = &n->shape;
+    /* Along a stride of 0, all elements are one. */
+    for (int i = 0; i < s->rank && n->strides; i++) {
+        p.at[i] = n->strides[i].unit ? p.at[i] : 0;
+    }
     if (e->origins) {
         s = &graph_node(e->whole, e->origins[id].node)->shape;
         for (int i = 0; i < s->rank; i++) {

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from safetensors import safe_open
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.pytorch_utils import Conv1D
@@ -165,15 +166,23 @@ def transformers_logits(folder, tokens, dtype, wrap=lambda model: model, **optio
             module.weight.data = module.weight.data.T.contiguous().T
     model = wrap(model)
     with torch.no_grad():
-        return model(torch.tensor([tokens]), use_cache=False).logits[0].float().numpy()
+        return model(torch.tensor([tokens]), use_cache=False).logits[0].double().numpy()
+
+
+def stored_type(folder) -> torch.dtype:
+    with safe_open(min(Path(folder).glob("*.safetensors")), "pt") as tensors:
+        return tensors.get_tensor(tensors.keys()[0]).dtype
 
 
 class Reference:
-    """transformers' logits in float32, and how far its own bf16 logits are from them."""
+    """transformers' logits in a wider type, and how far those in the model's own are from them."""
 
-    def __init__(self, folder, tokens, **options):
-        self.exact = transformers_logits(folder, tokens, torch.float32, **options)
-        self.own = self.errors(transformers_logits(folder, tokens, torch.bfloat16, **options))
+    def __init__(self, folder, tokens, dtype=None, **options):
+        self.dtype = dtype or stored_type(folder)
+        wider = torch.float64 if self.dtype == torch.float32 else torch.float32
+        self.factor = 10 if self.dtype == torch.float32 else 1.5
+        self.exact = transformers_logits(folder, tokens, wider, **options)
+        self.own = self.errors(transformers_logits(folder, tokens, self.dtype, **options))
 
     def errors(self, logits) -> np.ndarray:
         """Of the last positions: the largest error, and the root of the mean square."""
@@ -182,6 +191,6 @@ class Reference:
 
     def accepts(self, logits) -> bool:
         ours = self.errors(logits)
-        print(f"max error {ours[0]:.4f} (transformers in bf16: {self.own[0]:.4f}),", end=" ")
-        print(f"rms {ours[1]:.5f} ({self.own[1]:.5f})")
-        return bool((ours <= 1.5 * self.own).all())
+        print(f"max error {ours[0]:.3g} (transformers in {self.dtype}: {self.own[0]:.3g}),", end=" ")
+        print(f"rms {ours[1]:.3g} ({self.own[1]:.3g})")
+        return bool((ours <= self.factor * self.own).all())

@@ -94,8 +94,9 @@ def test_whole_chunks(build_dir, device, small):
     check_chunks(build_dir, device, small, tokens, Reference(small, tokens), [512, 1024, 1025])
 
 
-def test_chunks_on_the_emulated_gpu(build_dir, emulate, tmp_path):
-    folder = write_checkpoint(tmp_path, CASES["llama-group3"])
+@pytest.mark.parametrize("name", ["llama-group3", "gpt2-scales", "gpt2-head20"])
+def test_chunks_on_the_emulated_gpu(build_dir, emulate, tmp_path, name):
+    folder = write_checkpoint(tmp_path, (CASES | CONFIG_CASES)[name])
     tokens = some_tokens(99, 134)
     check_chunks(build_dir, "cuda", folder, tokens, Reference(folder, tokens), [37, 131], emulate)
 

@@ -124,7 +124,8 @@ def test_decimal_comma_locale_changes_nothing(build_dir, tmp_path):
 
 
 def test_reference_page_has_every_elementwise_operator():
-    names = re.findall(r"X\(\w+, (\w+), \d, \d+,", (ROOT / "src/ir/ops.h").read_text())
+    callable_ops = (ROOT / "src/ir/ops.h").read_text().partition("#define ROUNDING_OPS")[0]
+    names = re.findall(r"X\(\w+, (\w+), \d, \d+,", callable_ops)
     words = set(re.findall(r"\w+", (ROOT / "docs/superoptimizer.md").read_text()))
     assert names
     assert not set(names) - words

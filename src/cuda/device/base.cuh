@@ -188,6 +188,8 @@ FN float half_turns(float radians) {
 }
 
 // For the operator table's formulas.
+#define POW(x, y) powf(x, y)
+#define ABS(x) fabsf(x)
 #define SQRT(x) sqrtf(x)
 #define EXP(x) expf(x)
 #define LOG(x) logf(x)
