@@ -119,17 +119,26 @@ fetch_wheels() (
 # ensure_cuda_libraries NEWEST LIBRARY...
 # Gets each of nvrtc and cublasLt unless it is there for a CUDA from 12 to NEWEST.
 ensure_cuda_libraries() {
+    local library missing=()
+    for library in "${@:2}"; do
+        if ! has_library "lib$library.so.$(($1 > 13 ? 13 : $1))" &&
+            ! has_library "lib$library.so.12"; then
+            missing+=("$library")
+        fi
+    done
+    ((${#missing[@]} == 0)) || get_cuda_libraries "$1" "${missing[@]}"
+}
+
+# get_cuda_libraries NEWEST LIBRARY...
+get_cuda_libraries() {
     local major=$(($1 > 13 ? 13 : $1)) library wheels=()
     local -A wheel_for=(
         [nvrtc12]='nvidia-cuda-nvrtc-cu12==12.9.*' [cublasLt12]='nvidia-cublas-cu12==12.9.*'
         [nvrtc13]='nvidia-cuda-nvrtc==13.0.*' [cublasLt13]='nvidia-cublas==13.1.*'
     )
     for library in "${@:2}"; do
-        if ! has_library "lib$library.so.$major" && ! has_library "lib$library.so.12"; then
-            wheels+=("${wheel_for[$library$major]}")
-        fi
+        wheels+=("${wheel_for[$library$major]}")
     done
-    ((${#wheels[@]})) || return 0
     want_python
     install_wanted || return
     say "Getting ${wheels[*]} into $cuda_cache"

@@ -93,12 +93,12 @@ static const nvrtc_library *library_at(int index) {
     return found;
 }
 
-/* A cubin also runs on the later cards of its major version. Returns 0 if it has none for `arch`.
- */
+/* A cubin for a family's first architecture runs on all its cards. One for a later one may not:
+ * sm_101 is a Tegra. Returns 0 if it has none for `arch`. */
 static int nearest_arch(const nvrtc_library *l, int arch) {
     int best = 0;
     for (int i = 0; i < l->arch_count; i++) {
-        if (l->archs[i] / 10 == arch / 10 && l->archs[i] <= arch) {
+        if (l->archs[i] == arch || l->archs[i] == arch / 10 * 10) {
             best = MAX(best, l->archs[i]);
         }
     }

@@ -8,7 +8,7 @@ typedef struct {
     const struct nvrtc_library *library;
     const char *path;
     int major, minor;
-    int arch; /* That it compiles for: the card's, or an older one whose cubins run on the card. */
+    int arch; /* That it compiles for: the card's, or the first of its family. */
 } nvrtc;
 
 /* The first that knows this architecture, or else one of its family; any if it is 0. Fails with the

@@ -75,13 +75,14 @@ fata_status target_settle(int arch, int sms, int shared_bytes, cuda_device *out,
 }
 
 fata_status cuda_describe(const char *arch, cuda_device *out, fata_error *err) {
-    /* A100, RTX 3090, RTX 4090, H100, B200 and RTX 5090. */
+    /* A100, RTX 3090, RTX 4090, H100, B200, B300, RTX 5090 and DGX Spark. */
     static const struct {
         const char *name;
         int arch, sms, shared_kb;
     } cards[] = {
-        {"sm_80", 80, 108, 163}, {"sm_86", 86, 82, 99},     {"sm_89", 89, 128, 99},
-        {"sm_90", 90, 132, 227}, {"sm_100", 100, 148, 227}, {"sm_120", 120, 170, 99},
+        {"sm_80", 80, 108, 163},  {"sm_86", 86, 82, 99},     {"sm_89", 89, 128, 99},
+        {"sm_90", 90, 132, 227},  {"sm_100", 100, 148, 227}, {"sm_103", 103, 148, 227},
+        {"sm_120", 120, 170, 99}, {"sm_121", 121, 48, 99},
     };
     for (int i = 0; i < COUNT_OF(cards); i++) {
         if (strcmp(arch, cards[i].name) == 0) {
@@ -90,7 +91,8 @@ fata_status cuda_describe(const char *arch, cuda_device *out, fata_error *err) {
         }
     }
     return FAIL(err, FATA_UNSUPPORTED,
-                "unknown architecture %s; expected sm_80, sm_86, sm_89, sm_90, sm_100 or sm_120",
+                "unknown architecture %s; expected sm_80, sm_86, sm_89, sm_90, sm_100, sm_103, "
+                "sm_120 or sm_121",
                 arch);
 }
 

@@ -48,8 +48,9 @@ static int claimed_version(void) {
 static int list_archs(int *archs) {
     static const struct {
         int arch, since;
-    } known[] = {{75, 0},      {80, 0},      {86, 0},      {87, 0},      {89, 0},     {90, 0},
-                 {100, 12080}, {103, 12090}, {110, 13000}, {120, 12080}, {121, 12090}};
+    } known[] = {{75, 0},      {80, 0},      {86, 0},      {87, 0},
+                 {89, 0},      {90, 0},      {100, 12080}, {101, 12080},
+                 {103, 12090}, {110, 13000}, {120, 12080}, {121, 12090}};
     int version = claimed_version();
     int count = 0;
     for (int i = 0; i < COUNT_OF(known); i++) {
