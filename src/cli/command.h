@@ -10,7 +10,7 @@ enum { MAX_TOKENS = 1 << 26 };
 typedef struct {
     const char *model, *other;
     const char *device, *profile, *weight_format, *lora;
-    int32_t threads, kv_tokens, ranks;
+    int32_t threads, kv_tokens, max_context, ranks;
     bool no_megakernel, no_prefix_cache;
 
     const char *prompt, *system;
@@ -29,7 +29,7 @@ typedef struct {
 
     const char *host, *name, *api_key;
     int32_t port, max_requests, max_body_kb, idle_seconds;
-    value_list origins; /* Of const char *. */
+    value_list origins, allowed_hosts; /* Of const char *. */
 } arguments;
 
 typedef struct flag flag;

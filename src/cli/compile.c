@@ -2,6 +2,7 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "app/characters.h"
 #include "cli/flags.h"
 #include "cli/io.h"
 #include "cli/model.h"
@@ -29,13 +30,14 @@ static bool compile(const arguments *args) {
         return false;
     }
     if (report && *report) {
-        fprintf(stderr, "%s%s", report, report[strlen(report) - 1] == '\n' ? "" : "\n");
+        say_text(report, strlen(report));
+        fputs(report[strlen(report) - 1] == '\n' ? "" : "\n", stderr);
     }
     bool ok = true;
     if (args->output) {
         ok = file_save(args->output, bytes, size);
     } else {
-        fwrite(bytes, 1, size, stdout);
+        print_safely(bytes, size);
     }
     fata_free(bytes);
     fata_free(report);

@@ -1,12 +1,13 @@
 /* fata doctor: what this machine offers. */
-#include <stdio.h>
+#include <string.h>
 
+#include "app/characters.h"
 #include "cli/command.h"
 
 static bool doctor(const arguments *args) {
     (void)args;
     char *report = fata_doctor();
-    fputs(report, stdout);
+    print_safely(report, strlen(report));
     fata_free(report);
     return true;
 }

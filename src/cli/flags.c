@@ -135,6 +135,7 @@ void flags_free(arguments *args) {
     free(args->stops.items);
     free(args->sampling.biases.items);
     free(args->origins.items);
+    free(args->allowed_hosts.items);
 }
 
 /* Of the flag's name and value in the help. */

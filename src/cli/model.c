@@ -13,6 +13,8 @@ static const flag flags[] = {
     {"threads", 0, "N", "CPU threads (default: one a core)", flag_number, FIELD(threads), 1, 1024},
     {"kv-tokens", 0, "N", "Tokens that the KV pool holds", flag_number, FIELD(kv_tokens), 1,
      MAX_TOKENS},
+    {"max-context", 0, "N", "The most tokens in a request, with its reply", flag_number,
+     FIELD(max_context), 2, MAX_TOKENS},
     WEIGHTS_FLAG,
     LORA_FLAG,
     {"no-megakernel", 0, NULL, "Launch each stage by itself", flag_switch, FIELD(no_megakernel)},
@@ -66,6 +68,7 @@ bool open_model(const arguments *args, fata_model **out) {
         .device = args->device,
         .threads = args->threads,
         .kv_tokens = args->kv_tokens,
+        .max_context = args->max_context,
         .no_megakernel = args->no_megakernel,
         .no_prefix_cache = args->no_prefix_cache,
         .profile = args->profile != NULL,
@@ -94,7 +97,7 @@ bool save_profile(const arguments *args, fata_model *model) {
     if (!succeeded(fata_profile(model, &trace, &table, &err), &err)) {
         return false;
     }
-    fputs(table, stderr);
+    say_text(table, strlen(table));
     bool ok = file_save(args->profile, trace, strlen(trace));
     fata_free(trace);
     fata_free(table);

@@ -1,6 +1,8 @@
 /* fata optimize: searches, verifies and times kernels, and stores the winner. */
 #include <inttypes.h>
+#include <string.h>
 
+#include "app/characters.h"
 #include "cli/flags.h"
 #include "cli/io.h"
 #include "cli/model.h"
@@ -41,7 +43,7 @@ static bool optimize(const arguments *args) {
     if (!succeeded(status, &err)) {
         return false;
     }
-    fputs(report, args->json ? stderr : stdout);
+    (args->json ? say_text : print_safely)(report, strlen(report));
     if (args->json) {
         print_json(&o);
     }

@@ -5,6 +5,8 @@
 #include <sys/ioctl.h>
 #include <unistd.h>
 
+#include "app/characters.h"
+
 enum { BAR_WIDTH = 24, NAME_WIDTH = 32, SIZE_TEXT = 16 };
 
 static void format_size(int64_t bytes, char text[SIZE_TEXT]) {
@@ -31,7 +33,8 @@ static void draw_bar(const char *file, double share, const char *size) {
     snprintf(line, sizeof line, "%-*.*s %3d%% [%s] %s", NAME_WIDTH, NAME_WIDTH, file,
              (int)(100 * share), bar, size);
     /* A line that wraps could not be drawn over. */
-    fprintf(stderr, "\r%.*s", terminal_columns() - 1, line);
+    fputc('\r', stderr);
+    put_escaped(stderr, line, strnlen(line, (size_t)terminal_columns() - 1));
 }
 
 bool progress_show(void *user, const char *file, int64_t done_bytes, int64_t total_bytes) {
@@ -49,7 +52,9 @@ bool progress_show(void *user, const char *file, int64_t done_bytes, int64_t tot
         draw_bar(file, total_bytes > 0 ? (double)done_bytes / (double)total_bytes : 0, size);
         p->mid_line = true;
     } else if (is_new) {
-        fprintf(stderr, "Downloading %s (%s)\n", file, size);
+        fputs("Downloading ", stderr);
+        put_escaped(stderr, file, strlen(file));
+        fprintf(stderr, " (%s)\n", size);
     }
     return true;
 }
@@ -58,7 +63,7 @@ bool progress_line(void *user, const char *line) {
     progress *p = user;
     if (isatty(STDERR_FILENO)) {
         progress_end(p);
-        fputs(line, stderr);
+        put_escaped(stderr, line, strlen(line));
         p->shows_line = true;
     }
     return true;

@@ -1,4 +1,7 @@
 /* fata pull: downloads a model, and prints its folder. */
+#include <string.h>
+
+#include "app/characters.h"
 #include "cli/command.h"
 #include "cli/io.h"
 #include "cli/progress.h"
@@ -12,7 +15,8 @@ static bool pull(const arguments *args) {
     if (!succeeded(status, &err)) {
         return false;
     }
-    puts(folder);
+    print_safely(folder, strlen(folder));
+    fputc('\n', stdout);
     fata_free(folder);
     return true;
 }

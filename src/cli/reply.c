@@ -2,6 +2,7 @@
 
 #include <signal.h>
 
+#include "app/characters.h"
 #include "app/json.h"
 #include "cli/model.h"
 #include "cli/sampling.h"
@@ -45,7 +46,7 @@ static bool on_token(void *user, int32_t token, const char *text, size_t length)
     if (length > 0) {
         fwrite(text, 1, length, r->text->stream);
         if (r->streams && !r->write_failed) {
-            fwrite(text, 1, length, stdout);
+            print_safely(text, length);
             r->write_failed = !flush_stdout();
         }
     }
@@ -74,7 +75,21 @@ static double tokens_per_second(const fata_request *request) {
     return request->decode_ms > 0 ? 1000 * (request->token_count - 1) / request->decode_ms : 0;
 }
 
-static void print_json(const reply *r, const fata_request *request) {
+static bool print_string(const buffer *text) {
+    buffer quoted;
+    bool ok = buffer_open(&quoted);
+    if (ok) {
+        json_put_string(quoted.stream, text->bytes, text->length);
+        ok = buffer_sync(&quoted);
+    }
+    if (ok) {
+        print_safely(quoted.bytes, quoted.length);
+    }
+    buffer_close(&quoted);
+    return ok;
+}
+
+static bool print_json(const reply *r, const fata_request *request) {
     static const char *const reasons[] = {
         [FATA_FINISH_STOP] = "stop",
         [FATA_FINISH_LENGTH] = "length",
@@ -82,7 +97,9 @@ static void print_json(const reply *r, const fata_request *request) {
         [FATA_FINISH_FAILED] = "failed",
     };
     fputs("{\"text\": ", stdout);
-    json_put_string(stdout, r->text->bytes, r->text->length);
+    if (!print_string(r->text)) {
+        return false;
+    }
     fputs(", \"tokens\": ", stdout);
     json_put_ids(stdout, (const int32_t *)r->tokens.bytes, r->tokens.length / sizeof(int32_t));
     fputs(", \"prompt_tokens\": ", stdout);
@@ -96,6 +113,7 @@ static void print_json(const reply *r, const fata_request *request) {
            "\"tokens_per_s\": %.2f}}\n",
            reasons[request->finish], request->prompt_ms, request->decode_ms,
            tokens_per_second(request));
+    return true;
 }
 
 static void print_speed(const arguments *args, const fata_model *model,
@@ -151,7 +169,7 @@ bool reply_generate(const arguments *args, fata_model *model, const fata_tokeniz
     if (ok && r.streams && (status == FATA_OK || text->length > 0)) {
         fputc('\n', stdout);
     } else if (ok && status == FATA_OK) {
-        print_json(&r, &request);
+        ok = print_json(&r, &request);
     }
     ok = ok && flush_stdout() && succeeded(status, &err);
     say_fallback(model, said);

@@ -1,4 +1,7 @@
 /* fata verify: whether two programs compute the same. */
+#include <string.h>
+
+#include "app/characters.h"
 #include "cli/flags.h"
 #include "cli/io.h"
 
@@ -11,7 +14,9 @@ static bool verify(const arguments *args) {
     if (!succeeded(fata_verify(args->model, args->other, &verdict, &detail, &err), &err)) {
         return false;
     }
-    printf("%s: %s\n", words[verdict], detail);
+    printf("%s: ", words[verdict]);
+    print_safely(detail, strlen(detail));
+    fputc('\n', stdout);
     fata_free(detail);
     return verdict == FATA_EQUAL;
 }

@@ -5,6 +5,7 @@
 
 void choice_free(choice *c) {
     split_free(&c->split);
+    free(c->tokens.tokens);
     for (int i = 0; i < SCORE_LISTS; i++) {
         buffer_close(&c->scores[i]);
     }

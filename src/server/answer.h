@@ -20,6 +20,7 @@ typedef struct {
     int index;
     const order_prompt *prompt;
     splitter split;
+    token_list tokens; /* All of them, if the order gives a context. */
     int sent_calls;
     buffer scores[SCORE_LISTS]; /* The items of JSON arrays, in the endpoint's form. */
     size_t scored_characters;

@@ -1,5 +1,6 @@
 #include "server/conversation.h"
 
+#include "server/context.h"
 #include "server/messages.h"
 #include "server/prompt.h"
 #include "server/schema.h"
@@ -57,8 +58,25 @@ static rule blanks(grammar *g) {
     return grammar_repeat(g, grammar_one_of(g, " \n"), 0, MAX_BLANKS);
 }
 
-static rule until(grammar *g, const char *marker, bool may_end) {
-    return grammar_add(g, (rule_info){RULE_UNTIL, .least = !may_end, .text = slice_of(marker)});
+static optional_number token_of(const reader *r, marker m) {
+    int32_t token = r->order->split.tokens.ids[m];
+    return (optional_number){token != NO_MARKER_TOKEN, token};
+}
+
+/* A marker's token or, if it has none or `may_spell`, its text. */
+static rule marker_rule(const reader *r, marker m, bool may_spell) {
+    grammar *g = &r->order->grammar;
+    optional_number token = token_of(r, m);
+    rule own = token.is_set ? grammar_add(g, (rule_info){RULE_TOKEN, .token = token}) : NOTHING;
+    return own && !may_spell ? own : grammar_also(g, own, grammar_literal(g, marker_text(m)));
+}
+
+/* Any text, up to and with such a marker. */
+static rule until(const reader *r, marker m, bool may_spell, bool may_end) {
+    optional_number token = token_of(r, m);
+    slice text = slice_of(may_spell || !token.is_set ? marker_text(m) : "");
+    return grammar_add(&r->order->grammar,
+                       (rule_info){RULE_UNTIL, .least = !may_end, .text = text, .token = token});
 }
 
 /* The JSON of a call of any tool that may be called. */
@@ -95,16 +113,19 @@ static rule with_calls(const reader *r, rule content) {
     rule calls = call_rule(r);
     if (r->order->split.form == CALLS_LLAMA) {
         rule other = grammar_add(g, (rule_info){RULE_NONE_OF, .text = slice_of("{ \n\t\r")});
-        content = content ? content : SEQUENCE(g, other, until(g, "", true));
+        rule rest = grammar_add(g, (rule_info){RULE_UNTIL, .text = slice_of("")});
+        content = content ? content : SEQUENCE(g, other, rest);
         return is_required ? calls : grammar_either(g, calls, content);
     }
-    rule begin = grammar_literal(g, CALL_BEGIN);
+    bool may_spell = r->order->split.spells_calls;
+    rule begin = marker_rule(r, MARK_CALL_BEGIN, may_spell);
     rule newline = grammar_literal(g, "\n");
-    rule body = SEQUENCE(g, newline, calls, grammar_literal(g, "\n" CALL_END));
+    rule body = SEQUENCE(g, newline, calls, newline, marker_rule(r, MARK_CALL_END, true));
     bool is_single = r->asked->one_call || r->asked->named_tool;
     rule others =
         grammar_repeat(g, SEQUENCE(g, newline, begin, body), 0, is_single ? 0 : UNBOUNDED);
-    calls = SEQUENCE(g, is_required || content ? begin : until(g, CALL_BEGIN, true), body, others);
+    rule first = is_required || content ? begin : until(r, MARK_CALL_BEGIN, may_spell, true);
+    calls = SEQUENCE(g, first, body, others);
     return content && !is_required ? grammar_either(g, calls, content) : calls;
 }
 
@@ -134,13 +155,19 @@ static bool read_tail(order *o, const service *s) {
     const order_prompt *prompt = &o->prompts[0];
     size_t count = prompt->count < TAIL_TOKENS ? prompt->count : TAIL_TOKENS;
     buffer text = {0};
-    tokens_spell(s->tokenizer, prompt->tokens + prompt->count - count, count, &text);
+    markers_spell(s->tokenizer, prompt->tokens + prompt->count - count, count, &text);
     slice tail = slice_trim_end(text_view(&text));
     bool is_open = slice_ends(tail, slice_of(THINK_BEGIN));
     bool is_closed = slice_ends(tail, slice_of(THINK_END));
     buffer_close(&text);
     o->split.first_state = is_open ? SPLIT_REASONING : SPLIT_OPENING;
     return s->thinks && !is_open && !is_closed;
+}
+
+/* The rest of the reasoning, which may end in letters only if it began so. */
+static rule thought(const reader *r, bool is_spelled) {
+    grammar *g = &r->order->grammar;
+    return SEQUENCE(g, until(r, MARK_THINK_END, is_spelled, false), blanks(g));
 }
 
 static bool constrain(const reader *r, bool may_think) {
@@ -154,11 +181,14 @@ static bool constrain(const reader *r, bool may_think) {
         root = with_calls(r, root);
     }
     if (root) {
-        rule thought = SEQUENCE(g, until(g, THINK_END, false), blanks(g));
         if (r->order->split.first_state == SPLIT_REASONING) {
-            root = SEQUENCE(g, thought, root);
+            root = SEQUENCE(g, thought(r, false), root);
         } else if (may_think && c->thinking != THINK_NO) {
-            rule opened = SEQUENCE(g, grammar_literal(g, THINK_BEGIN), thought);
+            rule opened = SEQUENCE(g, marker_rule(r, MARK_THINK_BEGIN, false), thought(r, false));
+            if (token_of(r, MARK_THINK_BEGIN).is_set) {
+                rule spelled = SEQUENCE(g, grammar_literal(g, THINK_BEGIN), thought(r, true));
+                opened = grammar_either(g, opened, spelled);
+            }
             root = SEQUENCE(g, grammar_either(g, opened, NOTHING), root);
         }
     }
@@ -187,11 +217,28 @@ static bool render(const reader *r, const service *s, json *messages, json *tool
     token_list prompt = {0};
     bool ok = c->continues && ends_with_own_text(r->request) ? prompt_continue(s, chat, &prompt, p)
                                                              : prompt_render(s, chat, &prompt, p);
+    if (ok && c->context.count > 0) {
+        context_continue_chat(s, c->context, chat, &prompt);
+    }
     json_object_put(chat);
     if (ok) {
         order_add_tokens(r->order, s, prompt.tokens, prompt.count);
     }
     return ok;
+}
+
+static void choose_markers(order *o, const service *s) {
+    o->split.tokens = s->markers;
+    /* Where the server states the tools, the model sees their markers spelled, and may copy that.
+     */
+    o->split.spells_calls =
+        s->form == CALLS_NONE || s->markers.ids[MARK_CALL_BEGIN] == NO_MARKER_TOKEN;
+    for (size_t i = 0; i < o->stop_count; i++) {
+        slice stop = slice_trim_end(slice_trim_start(slice_of(o->stops[i])));
+        for (marker m = 0; m < MARKS; m++) {
+            o->split.stops_at[m] |= slice_equals(stop, slice_of(marker_text(m)));
+        }
+    }
 }
 
 bool conversation_read(order *o, const service *s, conversation *c, fields *request,
@@ -201,6 +248,7 @@ bool conversation_read(order *o, const service *s, conversation *c, fields *requ
     bool spells = s->form == CALLS_NONE;
     o->split.form = !tools ? CALLS_NONE : spells ? CALLS_HERMES : s->form;
     o->split.one_call = c->one_call;
+    choose_markers(o, s);
     json *messages = messages_read(request, spells, tools);
     bool ok = fields_finish(request, idle) && render(&r, s, messages, spells ? NULL : tools);
     json_object_put(messages);

@@ -17,7 +17,8 @@ typedef struct {
     reply_format format;
     fields schema;
     thinking thinking;
-    json *variables; /* For the template; may be NULL. */
+    json *variables;    /* For the template; may be NULL. */
+    token_list context; /* Ollama's: the turns before the messages. */
 } conversation;
 
 /* Reads the request's `messages` and `tools`, refuses each key that is left and is not `idle`, and

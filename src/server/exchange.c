@@ -5,6 +5,7 @@
 #include <poll.h>
 #include <time.h>
 
+#include "server/gate.h"
 #include "server/stamps.h"
 #include "server/utf8.h"
 
@@ -22,7 +23,7 @@ static void write_log(exchange *e) {
     text_add(&line, text_view(&e->note));
     fputc('\n', out);
     slice text = text_view(&line);
-    fwrite(text.at, 1, text.length, stderr);
+    say_text(text.at, text.length);
     buffer_close(&line);
 }
 
@@ -46,9 +47,19 @@ static void conclude(exchange *e) {
     server_check_idle(s);
 }
 
+static struct bufferevent *socket_of(const exchange *e) {
+    return evhttp_connection_get_bufferevent(e->connection);
+}
+
 static void on_written(struct evhttp_request *request, void *user) {
     (void)request;
-    conclude(user);
+    exchange *e = user;
+    const char *connection = exchange_header(e, "Connection");
+    if (e->status >= STATUS_BAD_REQUEST && connection && strcmp(connection, "close") == 0) {
+        gate_linger(e->server, socket_of(e));
+    }
+    gate_await_request(e->server, socket_of(e));
+    conclude(e);
 }
 
 static void on_closed(struct evhttp_connection *connection, void *user) {
@@ -122,15 +133,20 @@ static void look_at_socket(evutil_socket_t socket, short what, void *user) {
     }
 }
 
+/* libevent turns reading on with each write, and would then count the silence of a client that
+ * waits for its reply as a stall. With reading off, only a write that makes no progress times out,
+ * and what the client sends ahead stays in the kernel. */
+static void stop_reading(exchange *e) {
+    bufferevent_disable(socket_of(e), EV_READ);
+}
+
 /* libevent itself notices that a client has gone only when it writes. */
 void exchange_watch(exchange *e, void (*on_gone)(void *user), void *user) {
-    struct bufferevent *socket = evhttp_connection_get_bufferevent(e->connection);
-    /* A client that waits for its reply is not idle. */
-    bufferevent_disable(socket, EV_READ);
+    stop_reading(e);
     e->on_gone = on_gone;
     e->user = user;
-    e->watch = must(event_new(e->server->base, bufferevent_getfd(socket), EV_READ | EV_PERSIST,
-                              look_at_socket, e));
+    e->watch = must(event_new(e->server->base, bufferevent_getfd(socket_of(e)),
+                              EV_READ | EV_PERSIST, look_at_socket, e));
     event_add(e->watch, NULL);
 }
 
@@ -152,6 +168,7 @@ void exchange_begin_stream(exchange *e) {
     /* Or nginx would hold the tokens back. */
     exchange_add_header(e, "X-Accel-Buffering", "no");
     evhttp_send_reply_start(e->request, STATUS_OK, NULL);
+    stop_reading(e);
 }
 
 static struct evbuffer *fill_output(exchange *e, slice bytes) {
@@ -164,11 +181,11 @@ static struct evbuffer *fill_output(exchange *e, slice bytes) {
 
 void exchange_write(exchange *e, slice bytes) {
     evhttp_send_reply_chunk(e->request, fill_output(e, bytes));
+    stop_reading(e);
 }
 
 size_t exchange_backlog_bytes(const exchange *e) {
-    return evbuffer_get_length(
-        bufferevent_get_output(evhttp_connection_get_bufferevent(e->connection)));
+    return evbuffer_get_length(bufferevent_get_output(socket_of(e)));
 }
 
 void exchange_reply(exchange *e, int status, const char *type, slice body) {
@@ -179,11 +196,18 @@ void exchange_reply(exchange *e, int status, const char *type, slice body) {
     }
     evhttp_send_reply(e->request, status, status == STATUS_TOO_MANY ? "Too Many Requests" : NULL,
                       NULL);
+    stop_reading(e);
 }
 
 void exchange_end_stream(exchange *e) {
     stop_watching(e);
+    /* Without chunks, as in HTTP/1.0, this writes nothing and may free the connection at once. */
+    bool is_chunked = evhttp_find_header(evhttp_request_get_output_headers(e->request),
+                                         "Transfer-Encoding") != NULL;
     evhttp_send_reply_end(e->request);
+    if (is_chunked) {
+        stop_reading(e);
+    }
 }
 
 void exchange_refuse(exchange *e, const problem *p) {

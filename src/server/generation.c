@@ -1,5 +1,8 @@
 /* An errand reads the request. The model's thread only posts what it finds, and runs the matchers.
- * All else happens on the event loop's thread, which frees a generation once nothing is running. */
+ * All else happens on the event loop's thread, which frees a generation once nothing is running.
+ *
+ * A reply costs memory only from when it is submitted, and that waits until the engine is about to
+ * have a row for it. */
 #include "server/generation.h"
 
 #include <event2/buffer.h>
@@ -8,18 +11,25 @@
 #include <stdatomic.h>
 #include <time.h>
 
+#include "server/access.h"
 #include "server/matcher.h"
 
 enum { MAX_UNSENT_MB = 64 };
+/* Enough that a row never waits for the event loop. */
+enum { ENOUGH_SUBMITTED = 2 * FATA_MAX_BATCH };
 
 typedef struct generation generation;
 
-/* The engine's side of a choice. */
+/* The engine's side of a choice, from its submission to its end. */
 typedef struct {
     generation *owner;
     choice *choice;
     fata_request request; /* The engine's until it has ended. */
     matcher *matcher;     /* May be NULL. */
+    /* The model's thread splits the reply too, since it must know at once which part a token is in.
+     * `found` is the marker that the last token was, or MARKS. */
+    splitter lookahead;
+    marker found;
     double last_token_at;
     size_t unsent_bytes;
 } run;
@@ -33,20 +43,27 @@ struct generation {
     struct evbuffer *body;
     problem problem;
     answer answer;
-    run *runs;
-    int running;
+    run *runs[MAX_CHOICES]; /* By choice; NULL unless it is in the engine. */
+    int next_choice, unsubmitted, running;
     size_t unsent_bytes;
     buffer output;
 };
+
+static void feed(generation *g);
+
+static void run_free(run *r) {
+    matcher_free(r->matcher);
+    split_free(&r->lookahead);
+    free(r);
+}
 
 static void generation_free(generation *g) {
     server *s = g->server;
     for (int i = 0; i < g->answer.choice_count; i++) {
         choice_free(&g->answer.choices[i]);
-        matcher_free(g->runs[i].matcher);
     }
     free(g->answer.choices);
-    free(g->runs);
+    s->held_replies -= g->answer.choice_count;
     order_close(&g->answer.order);
     buffer_close(&g->output);
     free(g);
@@ -59,8 +76,12 @@ static void abandon(void *user) {
     generation *g = user;
     g->exchange = NULL;
     g->is_abandoned = true;
+    g->server->unsubmitted_replies -= g->unsubmitted;
+    g->unsubmitted = 0;
     for (int i = 0; i < g->answer.choice_count; i++) {
-        fata_cancel(g->server->service.model, &g->runs[i].request);
+        if (g->runs[i]) {
+            fata_cancel(g->server->service.model, &g->runs[i]->request);
+        }
     }
 }
 
@@ -123,8 +144,8 @@ static bool wants_reply(const generation *g) {
     return g->answer.order.max_tokens != 0;
 }
 
-static void take_token(void *target, int32_t token, slice text) {
-    run *r = target;
+/* `found` follows the text, unless it is MARKS. */
+static void take_piece(run *r, int32_t token, slice text, marker found) {
     generation *g = r->owner;
     metrics *m = &g->server->metrics;
     if (token >= 0) {
@@ -137,8 +158,28 @@ static void take_token(void *target, int32_t token, slice text) {
     }
     if (g->exchange && wants_reply(g)) {
         split_push(&r->choice->split, text);
+        if (found < MARKS) {
+            split_push_marker(&r->choice->split, found);
+        }
+        if (g->answer.order.gives_context && token >= 0) {
+            token_list_add(&r->choice->tokens, (token_list){&token, 1});
+        }
         send_piece(r);
     }
+    feed(g);
+}
+
+static void take_token(void *target, int32_t token, slice text) {
+    take_piece(target, token, text, MARKS);
+}
+
+/* The text is any that was held back for a stop string, and then the token's own. */
+static void take_marker(void *target, int32_t token, slice text) {
+    run *r = target;
+    const service *s = r->owner->answer.service;
+    slice own = token_bytes(s->tokenizer, token);
+    text.length -= slice_ends(text, own) ? own.length : 0;
+    take_piece(r, token, text, marker_of(&s->markers, token));
 }
 
 static void take_score(void *target, int32_t number, slice bytes) {
@@ -187,11 +228,37 @@ static void take_end(void *target, int32_t number, slice text) {
         r->choice->was_cut = r->request.finish == FATA_FINISH_LENGTH || !wants_reply(g);
         send_piece(r);
     }
-    matcher_free(r->matcher);
-    r->matcher = NULL;
-    if (--g->running == 0) {
+    g->runs[r->choice->index] = NULL;
+    run_free(r);
+    g->running--;
+    g->server->submitted_replies--;
+    feed(g);
+    if (g->running == 0) {
         finish(g);
     }
+}
+
+/* Stop strings apply only to content. */
+static bool stops_apply(void *user, int32_t token) {
+    run *r = user;
+    r->found = split_find_marker(&r->lookahead, token);
+    if (r->found < MARKS) {
+        split_push_marker(&r->lookahead, r->found);
+        return false;
+    }
+    /* Any other special token belongs to no part, and may end the reply anywhere. */
+    slice text = token_bytes(r->owner->answer.service->tokenizer, token);
+    if (text.length == 0 || r->lookahead.state == SPLIT_PLAIN) {
+        return true;
+    }
+    /* One token may hold both the white space after a marker and the first word of the content. */
+    slice lead = {text.at, split_find_content(&r->lookahead, text)};
+    const order *o = &r->owner->answer.order;
+    bool applies = lead.length < text.length;
+    for (size_t i = 0; i < o->stop_count && applies; i++) {
+        applies = slice_find(lead, o->stops[i]) == lead.length;
+    }
+    return applies;
 }
 
 static bool on_token(void *user, int32_t token, const char *text, size_t length) {
@@ -203,9 +270,10 @@ static bool on_token(void *user, int32_t token, const char *text, size_t length)
         return false;
     }
     if (token >= 0 || length > 0) {
-        mailbox_post(r->owner->server->mail, take_token, r, token, (slice){text, length});
+        letter_fn take = token >= 0 && r->found < MARKS ? take_marker : take_token;
+        mailbox_post(r->owner->server->mail, take, r, token, (slice){text, length});
     }
-    return true;
+    return r->lookahead.state != SPLIT_STOPPED;
 }
 
 static void on_logprobs(void *user, const fata_logprobs *given) {
@@ -238,9 +306,9 @@ static bool submit(generation *g, int index) {
     bool scores = o->top_scores != NO_SCORES;
     fata_sampling sampling = *fata_info(s->model)->sampling;
     sampling_override(&o->sampling, &sampling);
-    sampling.seed += (uint64_t)(index % o->copies);
-    run *r = &g->runs[index];
-    *r = (run){.owner = g, .choice = c};
+    sampling.seed += (uint64_t)index;
+    run *r = NEW(run, 1);
+    *r = (run){.owner = g, .choice = c, .lookahead = split_new(&o->split)};
     r->matcher = o->grammar.root ? matcher_new(&o->grammar, &s->vocabulary) : NULL;
     r->request = (fata_request){
         .size = sizeof r->request,
@@ -260,14 +328,19 @@ static bool submit(generation *g, int index) {
         .score_prompt = scores && o->echoes,
         .on_end = on_end,
         .on_mask = r->matcher ? on_mask : NULL,
+        .stops_apply = stops_apply,
+        .cache_salt = text_view(&o->cache_salt).at,
     };
     fata_error err;
     if (!problem_check(&g->problem, "", fata_submit(s->model, &r->request, &err), &err)) {
         bool is_long = prompt->count >= (size_t)fata_info(s->model)->context;
         g->problem.code = is_long ? "context_length_exceeded" : NULL;
+        run_free(r);
         return false;
     }
+    g->runs[index] = r;
     g->running++;
+    g->server->submitted_replies++;
     text_add(&c->split.content, text_view(&prompt->echo));
     if (scores && o->echoes) {
         g->kind->add_score(c, s, &(token_score){.token = prompt->tokens[0], .logprob = NAN});
@@ -275,22 +348,67 @@ static bool submit(generation *g, int index) {
     return true;
 }
 
+/* Every generation has one reply at least in the engine, whose tokens and end bring it here. */
+static void feed(generation *g) {
+    server *s = g->server;
+    while (g->unsubmitted > 0 && (g->running == 0 || s->submitted_replies < ENOUGH_SUBMITTED)) {
+        g->unsubmitted--;
+        s->unsubmitted_replies--;
+        if (!submit(g, g->next_choice++ % g->answer.choice_count)) {
+            fail(g);
+        }
+        workers_wake(s->workers);
+    }
+}
+
+/* A request for more replies than the limit is served alone, or it could never be. */
+static bool check_replies(const server *s, int replies, problem *p) {
+    int limit = s->options.max_replies;
+    if (s->held_replies > 0 && s->held_replies + replies > limit) {
+        problem_set(p, STATUS_TOO_MANY,
+                    "the server holds %d replies, and has no room for %d more; its limit is %d",
+                    s->held_replies, replies, limit);
+        p->code = "queue_full";
+    }
+    return !p->status;
+}
+
+/* How many replies a request wants is known only once it has been read. */
+bool generation_check_room(const server *s, problem *p) {
+    if (s->generations >= s->options.max_replies) {
+        problem_set(p, STATUS_TOO_MANY, "the server holds %d requests, which is its limit",
+                    s->generations);
+        p->code = "queue_full";
+    }
+    return check_replies(s, 1, p);
+}
+
+static void admit(generation *g) {
+    server *s = g->server;
+    answer *a = &g->answer;
+    int count = a->order.prompt_count * a->order.copies;
+    if (!check_replies(s, count, &g->problem)) {
+        fail(g);
+        return;
+    }
+    a->choices = NEW(choice, count);
+    a->choice_count = g->unsubmitted = count;
+    s->held_replies += count;
+    s->unsubmitted_replies += count;
+    /* A bad prompt goes first, so that the engine refuses it before a stream has begun. */
+    g->next_choice = order_find_bad_prompt(&a->order, a->service) * a->order.copies;
+    feed(g);
+}
+
 static void take_order(void *target, int32_t is_good, slice bytes) {
     (void)bytes;
     generation *g = target;
-    answer *a = &g->answer;
-    if (g->exchange && is_good) {
-        a->choice_count = a->order.prompt_count * a->order.copies;
-        a->choices = NEW(choice, a->choice_count);
-        g->runs = NEW(run, a->choice_count);
-        for (int i = 0; i < a->choice_count && is_good; i++) {
-            is_good = submit(g, i);
-        }
-        workers_wake(g->server->workers);
-    }
     if (!is_good) {
         fail(g);
-    } else if (g->exchange && a->order.streams) {
+    } else if (g->exchange) {
+        admit(g);
+    }
+    if (g->exchange && g->answer.order.streams) {
         exchange_begin_stream(g->exchange);
     }
     if (g->running == 0) {
@@ -321,6 +439,7 @@ void generation_start(exchange *e, const endpoint *kind) {
     evbuffer_add_buffer(g->body, evhttp_request_get_input_buffer(e->request));
     g->answer = (answer){.service = &s->service, .created = time(NULL), .begun = e->begun};
     order_open(&g->answer.order);
+    order_set_client(&g->answer.order, access_client(e));
     random_id(g->answer.id);
     s->generations++;
     exchange_watch(e, abandon, g);

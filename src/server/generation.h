@@ -4,6 +4,8 @@
 
 #include "server/exchange.h"
 
+/* Whether the server may take one more. */
+bool generation_check_room(const server *s, problem *p);
 /* Takes over the exchange. */
 void generation_start(exchange *e, const endpoint *kind);
 

@@ -2,6 +2,7 @@
 #ifndef FATA_SERVER_GRAMMAR_H
 #define FATA_SERVER_GRAMMAR_H
 
+#include "app/values.h"
 #include "server/text.h"
 
 /* An index into a grammar. */
@@ -18,7 +19,9 @@ typedef enum {
     RULE_ONE_OF,  /* One byte of the text. */
     RULE_NONE_OF, /* One byte that is not in the text. */
     RULE_STRING,  /* From `least` to `most` characters of a JSON string, and its closing quote. */
+    RULE_KEY,     /* As RULE_STRING, but none of those whose grammar_hash is in the text. */
     RULE_UNTIL,   /* Any bytes, up to and with the text. Unless `least`, the reply may end first. */
+    RULE_TOKEN,   /* Only its token. */
 } rule_kind;
 
 /* The last byte of the text of each RULE_UNTIL. That text's first byte occurs in it only once. */
@@ -29,6 +32,8 @@ typedef struct {
     rule first, second;
     int32_t least, most;
     slice text; /* Owned. */
+    /* A marker's token, which ends a RULE_TOKEN or RULE_UNTIL at once. Its bytes are not read. */
+    optional_number token;
 } rule_info;
 
 /* A zeroed one has no root, and constrains nothing. */
@@ -53,6 +58,11 @@ rule grammar_sequence(grammar *g, const rule *parts, size_t count);
 
 #define SEQUENCE(g, ...) \
     grammar_sequence((g), (rule[]){__VA_ARGS__}, sizeof((rule[]){__VA_ARGS__}) / sizeof(rule))
+
+/* Of a string's bytes between its quotes, beginning with 0. */
+static inline uint32_t grammar_hash(uint32_t hash, unsigned char byte) {
+    return (hash + byte + 1) * 0x9E3779B1U;
+}
 
 /* The decimal integers from `least` to `most`, which have at most 18 digits. */
 rule grammar_integers(grammar *g, int64_t least, int64_t most);

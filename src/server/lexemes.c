@@ -111,7 +111,7 @@ slice lexemes_member(slice object, const char *key) {
     for (slice next = take(&object); next.length > 0; next = take(&object)) {
         if (depth == 1 && *next.at == ':') {
             slice name = unquote(before);
-            bool is_it = name.length == strlen(key) && slice_begins(name, slice_of(key));
+            bool is_it = slice_equals(name, slice_of(key));
             start = is_it ? slice_trim_start(object).at : NULL;
         } else if (depth == 1 && start && is_among(*next.at, ",}")) {
             found = slice_trim_end((slice){start, (size_t)(next.at - start)});

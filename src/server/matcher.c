@@ -16,7 +16,8 @@ enum { AFTER_BACKSLASH = 16, AFTER_U_D, HEX_1, HEX_2, HEX_3, HEX_4, STRING_CLOSE
 
 typedef struct {
     rule rule;
-    int32_t count; /* Of a literal's or marker's bytes, or of a string's characters. */
+    /* Of a literal's or marker's bytes, or of a string's characters; or a key's hash. */
+    int32_t count;
     int32_t state; /* Of a string. */
     int32_t next;  /* A frame, or 0 at the grammar's end. */
 } thread;
@@ -133,13 +134,35 @@ static int string_step(const rule_info *r, thread *t, unsigned char byte) {
     return byte == '\\' ? AFTER_BACKSLASH : utf8_step(UTF8_BETWEEN, byte);
 }
 
+static bool is_excluded(const rule_info *r, uint32_t hash) {
+    for (size_t at = 0; at < r->text.length; at += sizeof hash) {
+        if (memcmp(r->text.at + at, &hash, sizeof hash) == 0) {
+            return true;
+        }
+    }
+    return false;
+}
+
+/* Without the escapes \u and \/ a key has one spelling, so its hash tells it from the named ones. A
+ * collision only rules out one more. */
+static int key_step(const rule_info *r, thread *t, unsigned char byte) {
+    uint32_t hash = (uint32_t)t->count;
+    bool is_respelling = t->state == AFTER_BACKSLASH && (byte == 'u' || byte == '/');
+    t->count = 0;
+    int state = is_respelling ? UTF8_INVALID : string_step(r, t, byte);
+    t->count = (int32_t)grammar_hash(hash, byte);
+    return state == STRING_CLOSED && is_excluded(r, hash) ? UTF8_INVALID : state;
+}
+
 static void step_thread(matcher *m, thread t, unsigned char byte) {
     const rule_info *r = &m->grammar->rules[t.rule];
     const unsigned char *text = (const unsigned char *)r->text.at;
     bool fits = true;
     bool ends = true;
-    if (r->kind == RULE_STRING) {
-        t.state = string_step(r, &t, byte);
+    if (r->kind == RULE_TOKEN) {
+        fits = false;
+    } else if (r->kind == RULE_STRING || r->kind == RULE_KEY) {
+        t.state = (r->kind == RULE_KEY ? key_step : string_step)(r, &t, byte);
         fits = t.state != UTF8_INVALID;
         ends = t.state == STRING_CLOSED;
     } else if (r->kind == RULE_LITERAL) {
@@ -214,7 +237,7 @@ static void allow_plain(matcher *m) {
     for (int i = 0; i < threads; i++) {
         thread t = m->threads[i];
         const rule_info *r = &m->grammar->rules[t.rule];
-        if (r->kind == RULE_UNTIL) {
+        if (r->kind == RULE_UNTIL || (r->kind == RULE_KEY && t.state == UTF8_BETWEEN)) {
             room = UNBOUNDED;
         } else if (r->kind == RULE_STRING && t.state == UTF8_BETWEEN) {
             room = r->most - t.count > room ? r->most - t.count : room;
@@ -236,6 +259,16 @@ static void allow_plain(matcher *m) {
     m->thread_count = threads;
 }
 
+static void allow_markers(matcher *m) {
+    for (int i = 0; i < m->thread_count; i++) {
+        optional_number token = m->grammar->rules[m->threads[i].rule].token;
+        /* A tokenizer may have more ids than its model. */
+        if (token.is_set && token.value < m->vocabulary->size) {
+            mask_allow(m->mask, token.value);
+        }
+    }
+}
+
 static bool may_end(const matcher *m) {
     bool found = m->reached_end;
     for (int i = 0; i < m->thread_count; i++) {
@@ -255,6 +288,7 @@ bool matcher_mask(matcher *m, uint32_t *allowed) {
     if (!m->mask_stands) {
         allow_plain(m);
         walk(m, &v->others, 0, v->others.node_count, 0);
+        allow_markers(m);
         m->mask_stands = true;
         m->reached_end = reached_end;
     }
@@ -268,12 +302,29 @@ bool matcher_mask(matcher *m, uint32_t *allowed) {
     return !m->failure && may_end(m);
 }
 
+/* As step, for the threads that this token ends. */
+static bool step_marker(matcher *m, int32_t token) {
+    int end = m->thread_count;
+    bool is_taken = false;
+    m->turn++;
+    for (int i = 0; i < end; i++) {
+        optional_number awaited = m->grammar->rules[m->threads[i].rule].token;
+        if (awaited.is_set && awaited.value == token) {
+            m->reached_end &= is_taken;
+            enter(m, NOTHING, m->threads[i].next);
+            is_taken = true;
+        }
+    }
+    return is_taken;
+}
+
 void matcher_take(matcher *m, int32_t token) {
     slice bytes = token_bytes(m->vocabulary->tokenizer, token);
     int before = m->thread_count;
-    int first = 0;
     m->work = 0;
-    for (size_t i = 0; i < bytes.length && !m->failure; i++) {
+    bool is_marker = step_marker(m, token);
+    int first = is_marker ? before : 0;
+    for (size_t i = 0; i < bytes.length && !is_marker && !m->failure; i++) {
         int end = m->thread_count;
         /* Only an end of sequence can fail to fit, and no mask follows that. */
         step(m, first, (unsigned char)bytes.at[i]);

@@ -47,7 +47,8 @@ static void put_histogram(FILE *out, const char *name, const char *help, const h
             count);
 }
 
-void metrics_put(FILE *out, const metrics *m, const fata_model_usage *usage, int held_requests) {
+void metrics_put(FILE *out, const metrics *m, const fata_model_usage *usage, int held_requests,
+                 int held_replies) {
     put_head(out, "requests_total", "counter", "HTTP requests that have ended.");
     for (int i = 0; i < m->response_kinds; i++) {
         const response_count *r = &m->responses[i];
@@ -61,7 +62,8 @@ void metrics_put(FILE *out, const metrics *m, const fata_model_usage *usage, int
         {"prompt_tokens_total", "counter", "Tokens of prompts.", m->prompt_tokens},
         {"cached_tokens_total", "counter", "Those from the prefix cache.", m->cached_tokens},
         {"generated_tokens_total", "counter", "Tokens of replies.", m->reply_tokens},
-        {"requests_held", "gauge", "Requests that count towards the limit.", held_requests},
+        {"requests_held", "gauge", "Requests for text that have not ended.", held_requests},
+        {"replies_held", "gauge", "Their replies, which count towards the limit.", held_replies},
         {"replies_running", "gauge", "Replies that have a row.", usage->running},
         {"replies_waiting", "gauge", "Replies that wait for one.", usage->waiting},
         {"kv_pages", "gauge", "Pages of the KV pool.", usage->pages},

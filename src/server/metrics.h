@@ -29,6 +29,7 @@ void metrics_free(metrics *m);
 /* `route` is one of a few constants, and never a client's text. */
 void metrics_count_response(metrics *m, const char *route, int status);
 void histogram_add(histogram *h, double seconds);
-void metrics_put(FILE *out, const metrics *m, const fata_model_usage *usage, int held_requests);
+void metrics_put(FILE *out, const metrics *m, const fata_model_usage *usage, int held_requests,
+                 int held_replies);
 
 #endif

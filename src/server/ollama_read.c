@@ -1,4 +1,5 @@
 /* Reads the requests of Ollama's API. One with no prompt only asks for the model to be loaded. */
+#include "server/context.h"
 #include "server/conversation.h"
 #include "server/messages.h"
 #include "server/ollama.h"
@@ -48,6 +49,7 @@ static void read_common(order *o, const service *s, conversation *c, fields *f) 
     service_check_name(s, field_string(f, "model"), f->problem);
     o->streams = field_flag(f, "stream", true);
     order_read_scores(o, f);
+    order_read_salt(o, f);
     read_format(c, f);
     if (field_any(f, "think")) {
         c->thinking = field_flag(f, "think", false) ? THINK_YES : THINK_NO;
@@ -70,29 +72,47 @@ bool ollama_read_chat(order *o, const service *s, fields *request) {
     return conversation_read(o, s, &c, request, idle_keys);
 }
 
-bool ollama_read_generate(order *o, const service *s, fields *request) {
-    conversation c = {0};
-    read_common(o, s, &c, request);
-    slice prompt = string_of(field_typed(request, "prompt", json_type_string));
-    slice system = string_of(field_typed(request, "system", json_type_string));
-    bool is_raw = field_flag(request, "raw", false) || !fata_has_chat_template(s->tokenizer);
-    if (is_raw && system.length > 0) {
-        field_refuse(request, "system", "needs a chat template, and raw to be false");
+static bool read_text(order *o, const service *s, conversation *c, slice text, problem *p) {
+    if (!order_add_text(o, s, text, p)) {
+        return false;
     }
-    if (!fields_finish(request, idle_keys) || prompt.length == 0) {
-        return !request->problem->status;
+    if (c->context.count > 0) {
+        token_list prompt = {o->prompts[0].tokens, o->prompts[0].count};
+        context_continue_text(s, c->context, &prompt);
+        o->prompts[0] = (order_prompt){.tokens = prompt.tokens, .count = prompt.count};
     }
-    if (is_raw) {
-        return order_add_text(o, s, prompt, request->problem) &&
-               conversation_constrain(o, &c, request->problem);
-    }
+    return conversation_constrain(o, c, p);
+}
+
+static void add_messages(fields *request, slice system, slice prompt) {
     json *messages = must(json_object_new_array());
     if (system.length > 0) {
         messages_add(messages, "system", system);
     }
     messages_add(messages, "user", prompt);
     json_object_object_add(request->object, "messages", messages);
-    return conversation_read(o, s, &c, request, idle_keys);
+}
+
+bool ollama_read_generate(order *o, const service *s, fields *request) {
+    conversation c = {.context = context_read(s, request)};
+    read_common(o, s, &c, request);
+    slice prompt = string_of(field_typed(request, "prompt", json_type_string));
+    slice system = string_of(field_typed(request, "system", json_type_string));
+    bool asks_raw = field_flag(request, "raw", false);
+    bool is_raw = asks_raw || !fata_has_chat_template(s->tokenizer);
+    if (is_raw && system.length > 0) {
+        field_refuse(request, "system", "needs a chat template, and raw to be false");
+    }
+    bool ok = fields_finish(request, idle_keys);
+    o->gives_context = !asks_raw && prompt.length > 0;
+    if (ok && prompt.length > 0 && is_raw) {
+        ok = read_text(o, s, &c, prompt, request->problem);
+    } else if (ok && prompt.length > 0) {
+        add_messages(request, system, prompt);
+        ok = conversation_read(o, s, &c, request, idle_keys);
+    }
+    free(c.context.tokens);
+    return ok;
 }
 
 bool ollama_read_show(const service *s, slice body, problem *p) {

@@ -2,6 +2,7 @@
 #include <inttypes.h>
 #include <time.h>
 
+#include "server/context.h"
 #include "server/ollama.h"
 #include "server/stamps.h"
 
@@ -56,6 +57,9 @@ static void put_line(FILE *out, answer *a, choice *c, void (*put_text_of)(FILE *
     put_text_of(out, c);
     if (text_view(&c->scores[0]).length > 0) {
         put_list_member(out, "logprobs", &c->scores[0]);
+    }
+    if (is_last && a->order.gives_context) {
+        context_put(out, a, c);
     }
     if (is_last) {
         put_totals(out, a, c);

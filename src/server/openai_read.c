@@ -52,7 +52,13 @@ static void read_common(order *o, const service *s, fields *f, int32_t usual_tok
     o->reports_usage = field_flag(&stream, "include_usage", false);
     fields_finish(&stream, idle_stream_keys);
     order_read_sampling(o, f, "repetition_penalty");
+    /* Greedy replies would all be the same, which nobody who asks for several means. */
+    if (o->copies > 1 && !o->sampling.temperature.is_set &&
+        fata_info(s->model)->sampling->temperature == 0) {
+        o->sampling.temperature = (optional_real){true, 1};
+    }
     read_biases(o, f);
+    order_read_salt(o, f);
 }
 
 static void read_format(conversation *c, fields *request) {
@@ -124,24 +130,13 @@ bool openai_read_chat(order *o, const service *s, fields *request) {
     return conversation_read(o, s, &c, request, idle_keys);
 }
 
-static bool is_id(const json *value) {
-    return json_object_is_type(value, json_type_int) && json_object_get_int64(value) >= 0 &&
-           json_object_get_int64(value) <= INT32_MAX;
-}
-
 static bool add_prompt(order *o, const service *s, fields *request, json *prompt) {
     if (json_object_is_type(prompt, json_type_string)) {
         return order_add_text(o, s, string_of(prompt), request->problem);
     }
-    size_t count = count_of(prompt);
-    int32_t *tokens = NEW(int32_t, count);
-    bool ok = count > 0;
-    for (size_t i = 0; i < count; i++) {
-        json *id = json_object_array_get_idx(prompt, i);
-        ok &= is_id(id);
-        tokens[i] = json_object_get_int(id);
-    }
-    order_add_tokens(o, s, tokens, count);
+    token_list ids;
+    bool ok = token_list_read(prompt, &ids) && ids.count > 0;
+    order_add_tokens(o, s, ids.tokens, ids.count);
     return ok || field_mismatch(request, "prompt",
                                 "a string, an array of token ids, or an array of either");
 }

@@ -89,7 +89,7 @@ static void put_top(FILE *out, const service *s, const token_score *score, int32
     bool is_taken = bytes.length == 0;
     for (int32_t i = 0; i < place; i++) {
         slice other = token_bytes(s->tokenizer, score->top_tokens[i]);
-        is_taken |= other.length == bytes.length && slice_begins(other, bytes);
+        is_taken |= slice_equals(other, bytes);
     }
     fputs(place ? ", " : "{", out);
     if (is_taken) {

@@ -3,8 +3,6 @@
 #include <assert.h>
 #include <float.h>
 
-#include "server/prompt.h"
-
 void order_open(order *o) {
     *o = (order){.copies = 1, .max_tokens = ALL_TOKENS, .top_scores = NO_SCORES};
 }
@@ -23,6 +21,7 @@ void order_close(order *o) {
     }
     free(o->split.names);
     free(o->sampling.biases.items);
+    buffer_close(&o->cache_salt);
     grammar_free(&o->grammar);
 }
 
@@ -65,6 +64,23 @@ void order_read_sampling(order *o, fields *f, const char *repetition_key) {
     read_stops(o, f);
 }
 
+/* The length keeps apart pairs whose texts would join to the same. */
+void order_set_client(order *o, slice client) {
+    fprintf(text_stream(&o->cache_salt), "%zu:", client.length);
+    text_add(&o->cache_salt, client);
+}
+
+void order_read_salt(order *o, fields *f) {
+    json *given = field_typed(f, "cache_salt", json_type_string);
+    size_t length = string_of(given).length;
+    if (length > MAX_SALT_BYTES) {
+        field_refuse(f, "cache_salt", "has %zu bytes; the limit is %d", length, MAX_SALT_BYTES);
+    } else if (length > 0) {
+        /* As JSON it has no NUL, at which the engine would stop. */
+        text_add(&o->cache_salt, document_print(given));
+    }
+}
+
 void order_read_scores(order *o, fields *f) {
     int64_t tops = field_integer(f, "top_logprobs", 0, FATA_MAX_TOP_LOGPROBS, 0);
     if (field_flag(f, "logprobs", false)) {
@@ -104,4 +120,19 @@ bool order_add_text(order *o, const service *s, slice text, problem *p) {
         added->offsets = prompt_offsets(s, text, (token_list){tokens, count});
     }
     return true;
+}
+
+int order_find_bad_prompt(const order *o, const service *s) {
+    const fata_model_info *info = fata_info(s->model);
+    for (int i = 0; i < o->prompt_count; i++) {
+        const order_prompt *prompt = &o->prompts[i];
+        bool is_bad = prompt->count == 0 || prompt->count >= (size_t)info->context;
+        for (size_t at = 0; at < prompt->count && !is_bad; at++) {
+            is_bad = prompt->tokens[at] >= info->vocabulary;
+        }
+        if (is_bad) {
+            return i;
+        }
+    }
+    return 0;
 }

@@ -5,10 +5,10 @@
 #include "app/sampling.h"
 #include "server/fields.h"
 #include "server/grammar.h"
-#include "server/service.h"
+#include "server/prompt.h"
 #include "server/split.h"
 
-enum { MAX_CHOICES = 128, MAX_STOPS = 64, MAX_STOP_BYTES = 1024 };
+enum { MAX_CHOICES = 128, MAX_STOPS = 64, MAX_STOP_BYTES = 1024, MAX_SALT_BYTES = 1024 };
 enum { ALL_TOKENS = -1, NO_SCORES = -1 };
 
 typedef struct {
@@ -24,10 +24,11 @@ typedef struct {
     int copies;         /* The replies to each prompt. */
     int32_t max_tokens; /* Or ALL_TOKENS. */
     int32_t top_scores; /* The likeliest tokens to list beside each one; or NO_SCORES. */
-    bool streams, reports_usage, echoes, ignore_eos;
+    bool streams, reports_usage, echoes, ignore_eos, gives_context;
     sampling_values sampling;
     char *stops[MAX_STOPS];
     size_t stop_count;
+    buffer cache_salt;
     grammar grammar;
     split_rules split;
 } order;
@@ -37,11 +38,17 @@ void order_close(order *o);
 
 /* The keys that both APIs spell alike, and `stop`. */
 void order_read_sampling(order *o, fields *f, const char *repetition_key);
+/* The salt of the prefix cache joins who the client is and, after that, its `cache_salt`. */
+void order_set_client(order *o, slice client);
+void order_read_salt(order *o, fields *f);
 /* `logprobs` as a flag, with `top_logprobs`. */
 void order_read_scores(order *o, fields *f);
 
 /* Each adds a prompt. The first takes over `tokens`. */
 void order_add_tokens(order *o, const service *s, int32_t *tokens, size_t count);
 bool order_add_text(order *o, const service *s, slice text, problem *p);
+
+/* The index of a prompt that the engine will refuse, or else 0. */
+int order_find_bad_prompt(const order *o, const service *s);
 
 #endif

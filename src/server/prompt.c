@@ -1,10 +1,31 @@
 #include "server/prompt.h"
 
+#include "server/messages.h"
 #include "server/utf8.h"
 
 #define END_MARK "EndOfFinalMessage"
 
 enum { MAX_SPECIAL_BYTES = 128 };
+
+void token_list_add(token_list *list, token_list more) {
+    if (more.count > 0) {
+        list->tokens = must(realloc(list->tokens, (list->count + more.count) * sizeof(int32_t)));
+        memcpy(list->tokens + list->count, more.tokens, more.count * sizeof(int32_t));
+        list->count += more.count;
+    }
+}
+
+bool token_list_read(json *ids, token_list *out) {
+    *out = (token_list){NEW(int32_t, count_of(ids)), count_of(ids)};
+    bool ok = json_object_is_type(ids, json_type_array);
+    for (size_t i = 0; i < out->count; i++) {
+        json *id = json_object_array_get_idx(ids, i);
+        ok &= json_object_is_type(id, json_type_int) && json_object_get_int64(id) >= 0 &&
+              json_object_get_int64(id) <= INT32_MAX;
+        out->tokens[i] = json_object_get_int(id);
+    }
+    return ok;
+}
 
 bool prompt_render(const service *s, json *chat, token_list *out, problem *p) {
     slice text = document_print(chat);
@@ -96,6 +117,40 @@ bool prompt_continue(const service *s, json *chat, token_list *out, problem *p) 
     return ok;
 }
 
+void prompt_add_reply(json *messages) {
+    messages_add(messages, "assistant", slice_of(END_MARK));
+}
+
+bool prompt_after_reply(const service *s, json *chat, token_list *list) {
+    token_list marked = {0};
+    if (!prompt_render(s, chat, &marked, &(problem){0})) {
+        return false;
+    }
+    buffer spelled = {0};
+    tokens_spell(s->tokenizer, marked.tokens, marked.count, &spelled);
+    slice text = text_view(&spelled);
+    size_t end = slice_find(text, END_MARK) + strlen(END_MARK);
+    bool is_shown = end <= text.length;
+    if (is_shown) {
+        size_t count = 0;
+        size_t bytes = 0;
+        while (bytes < end) {
+            bytes += token_bytes(s->tokenizer, marked.tokens[count++]).length;
+        }
+        if (bytes > end) {
+            add_spelling(s, (slice){text.at + end, bytes - end}, list);
+        }
+        token_list_add(list, (token_list){marked.tokens + count, marked.count - count});
+    }
+    buffer_close(&spelled);
+    fata_free(marked.tokens);
+    return is_shown;
+}
+
+void prompt_cut(const service *s, size_t bytes, token_list *list) {
+    cut_closing(s, (closing){.bytes = bytes}, list);
+}
+
 /* Empty if the text cannot be encoded. */
 static token_list encode(const service *s, slice text) {
     token_list list;
@@ -119,6 +174,11 @@ static frame frame_of(const service *s, token_list prompt) {
     }
     fata_free(added.tokens);
     return f;
+}
+
+token_list prompt_without_start(const service *s, token_list prompt) {
+    size_t leading = frame_of(s, prompt).leading;
+    return (token_list){prompt.tokens + leading, prompt.count - leading};
 }
 
 /* The tokenizer gives no special token's text, so this finds the shortest start that encodes as

@@ -10,10 +10,23 @@ typedef struct {
     size_t count;
 } token_list;
 
+void token_list_add(token_list *list, token_list more);
+/* Reads a JSON array of token ids, and returns whether it is one. The caller frees the tokens. */
+bool token_list_read(json *ids, token_list *out);
+
 /* `chat` has the template's variables. On success the caller frees the tokens with fata_free. */
 bool prompt_render(const service *s, json *chat, token_list *out, problem *p);
 /* The same, but the prompt ends with the last message's content. It changes `chat`. */
 bool prompt_continue(const service *s, json *chat, token_list *out, problem *p);
+
+/* Adds to the messages one of the assistant that prompt_after_reply can find. */
+void prompt_add_reply(json *messages);
+/* Adds what the template writes after that message's content. Returns whether it shows that. */
+bool prompt_after_reply(const service *s, json *chat, token_list *list);
+/* Takes so many bytes of text off the end. */
+void prompt_cut(const service *s, size_t bytes, token_list *list);
+/* Without what the tokenizer puts before any text, such as BOS. */
+token_list prompt_without_start(const service *s, token_list prompt);
 
 /* The characters of the text before each of its tokens, and then all of them. The caller frees the
  * result. */

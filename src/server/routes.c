@@ -1,8 +1,8 @@
 #include "server/routes.h"
 
 #include <event2/buffer.h>
-#include <strings.h>
 
+#include "server/access.h"
 #include "server/generation.h"
 #include "server/ollama.h"
 #include "server/openai.h"
@@ -46,8 +46,9 @@ static void serve_metrics(exchange *e, problem *p) {
     (void)p;
     const server *s = e->server;
     fata_model_usage usage = workers_usage(s->workers);
+    usage.waiting += s->unsubmitted_replies;
     buffer body = {0};
-    metrics_put(text_stream(&body), &s->metrics, &usage, s->generations);
+    metrics_put(text_stream(&body), &s->metrics, &usage, s->generations, s->held_replies);
     exchange_reply(e, STATUS_OK, "text/plain; version=0.0.4", text_view(&body));
     buffer_close(&body);
 }
@@ -102,27 +103,6 @@ static const route *find_route(const char *path) {
     return NULL;
 }
 
-/* Leaving out the headers would not do: any page could still make the model work, unseen. */
-static bool check_origin(exchange *e, problem *p) {
-    const server_options *options = &e->server->options;
-    const char *origin = exchange_header(e, "Origin");
-    if (options->origin_count > 0) {
-        exchange_add_header(e, "Vary", "Origin");
-    }
-    for (size_t i = 0; origin && i < options->origin_count; i++) {
-        if (strcmp(options->origins[i], "*") == 0 || strcmp(options->origins[i], origin) == 0) {
-            exchange_add_header(e, "Access-Control-Allow-Origin", options->origins[i]);
-            return true;
-        }
-    }
-    if (origin) {
-        problem_set(p, STATUS_FORBIDDEN,
-                    "pages of the origin '%.200s' may not use this server; --cors allows them",
-                    origin);
-    }
-    return !origin;
-}
-
 static void serve_preflight(exchange *e, const route *r) {
     const char *headers = exchange_header(e, "Access-Control-Request-Headers");
     exchange_add_header(e, "Allow", r->method);
@@ -132,31 +112,6 @@ static void serve_preflight(exchange *e, const route *r) {
         exchange_add_header(e, "Access-Control-Max-Age", "600");
     }
     exchange_reply(e, STATUS_NO_CONTENT, NULL, slice_of(""));
-}
-
-/* Its time depends on nothing but the lengths. */
-static bool is_same_secret(slice given, slice secret) {
-    unsigned differs = given.length != secret.length;
-    for (size_t i = 0; i < given.length; i++) {
-        differs |= (unsigned char)(given.at[i] ^ secret.at[i % secret.length]);
-    }
-    return !differs;
-}
-
-static bool check_key(exchange *e, problem *p) {
-    static const char scheme[] = "Bearer ";
-    const char *key = e->server->options.api_key;
-    const char *given = exchange_header(e, "Authorization");
-    bool has_key = given && strncasecmp(given, scheme, strlen(scheme)) == 0;
-    if (!key || (has_key && is_same_secret(slice_of(given + strlen(scheme)), slice_of(key)))) {
-        return true;
-    }
-    exchange_add_header(e, "WWW-Authenticate", "Bearer");
-    problem_set(p, STATUS_UNAUTHORIZED, "%s",
-                has_key ? "the API key is wrong"
-                        : "an API key is needed, as the header 'Authorization: Bearer KEY'");
-    p->code = "invalid_api_key";
-    return false;
 }
 
 static void serve(exchange *e, const route *r, problem *p) {
@@ -171,11 +126,7 @@ static void serve(exchange *e, const route *r, problem *p) {
         describe(e, r->describe);
     } else if (r->handle) {
         r->handle(e, p);
-    } else if (s->generations >= s->options.max_requests) {
-        problem_set(p, STATUS_TOO_MANY, "the server holds %d requests, which is its limit",
-                    s->generations);
-        p->code = "queue_full";
-    } else {
+    } else if (generation_check_room(s, p)) {
         generation_start(e, r->kind);
     }
 }
@@ -186,12 +137,13 @@ void routes_dispatch(struct evhttp_request *request, void *user) {
     const route *r = find_route(e->path);
     problem p = {0};
     e->route = r ? r->path : e->route;
-    if (check_origin(e, &p) && check_size(e, (size_t)s->options.max_body_kb << 10, &p)) {
+    if (access_check_host(e, &p) && access_check_origin(e, &p) &&
+        check_size(e, (size_t)s->options.max_body_kb << 10, &p)) {
         if (!r) {
             problem_set(&p, STATUS_NOT_FOUND, "there is no endpoint %.200s", e->path);
         } else if (strcmp(e->method, "OPTIONS") == 0) {
             serve_preflight(e, r);
-        } else if (r->is_public || check_key(e, &p)) {
+        } else if (r->is_public || access_check_key(e, &p)) {
             serve(e, r, &p);
         }
     }

@@ -29,6 +29,7 @@ typedef struct {
 typedef struct {
     grammar *g;
     json *root;
+    bool is_parameters;
     reference *references;
     int reference_count, reference_capacity, depth;
     rule gap, comma, colon, integer, number, anything;
@@ -158,11 +159,14 @@ typedef struct {
     rule leading;   /* Where they are the first, and one at least is there. */
     rule following; /* Where they come after another. */
     bool may_be_empty;
+    rule extras; /* Any number of members with free keys, each after a comma; or NOTHING. */
 } members;
 
 static void prepend(compiler *c, members *m, const char *key, rule value, bool is_required) {
     json *name = document_string(slice_of(key));
-    rule member = SEQUENCE(c->g, constant(c, name), c->colon, value);
+    /* The model does not see the schema. If it could put a required key off, it might for ever. */
+    rule extras = m->may_be_empty ? m->extras : NOTHING;
+    rule member = SEQUENCE(c->g, constant(c, name), c->colon, value, extras);
     json_object_put(name);
     rule later = SEQUENCE(c->g, c->comma, member);
     rule leading = SEQUENCE(c->g, member, m->following);
@@ -185,11 +189,50 @@ static json *read_required(fields *f) {
     return keys;
 }
 
+static void add_hashes(json *names, buffer *hashes) {
+    for (const struct lh_entry *e = names ? json_object_get_object(names)->head : NULL; e;
+         e = e->next) {
+        json *name = document_string(slice_of(e->k));
+        slice quoted = document_print(name);
+        uint32_t hash = 0;
+        for (size_t i = 1; i + 1 < quoted.length; i++) {
+            hash = grammar_hash(hash, (unsigned char)quoted.at[i]);
+        }
+        json_object_put(name);
+        text_add(hashes, (slice){(const char *)&hash, sizeof hash});
+    }
+}
+
+/* A member whose key the schema does not name, or NOTHING if there may be none.
+ *
+ * Keys that nobody asked for only waste tokens. So unless additionalProperties says so, they come
+ * only where the object would else be empty, and not into a tool's empty list of parameters. */
+static rule free_member(compiler *c, fields *f, json *properties, json *required, rule value) {
+    buffer hashes = {0};
+    add_hashes(properties, &hashes);
+    add_hashes(required, &hashes);
+    slice named = text_view(&hashes);
+    bool lists_parameters = c->is_parameters && f->object == c->root && properties;
+    bool is_open = field_any(f, "additionalProperties") || (named.length == 0 && !lists_parameters);
+    rule member = NOTHING;
+    if (value && is_open) {
+        rule_info key = {named.length > 0 ? RULE_KEY : RULE_STRING, .most = UNBOUNDED,
+                         .text = named};
+        member =
+            SEQUENCE(c->g, grammar_literal(c->g, "\""), grammar_add(c->g, key), c->colon, value);
+    }
+    buffer_close(&hashes);
+    return member;
+}
+
 static rule compile_object(compiler *c, fields *f) {
     fields properties = fields_child(f, "properties");
     json *required = read_required(f);
     rule other = compile_key(c, f, "additionalProperties");
+    rule extra = free_member(c, f, properties.object, required, other);
     members m = {.may_be_empty = true};
+    m.extras =
+        extra ? grammar_repeat(c->g, SEQUENCE(c->g, c->comma, extra), 0, UNBOUNDED) : NOTHING;
     const struct lh_entry *e = json_object_get_object(required)->tail;
     for (; e; e = e->prev) {
         if (!json_object_object_get_ex(properties.object, e->k, NULL)) {
@@ -212,10 +255,8 @@ static rule compile_object(compiler *c, fields *f) {
         }
     }
     json_object_put(required);
-    /* A free key could repeat a named one, so there are free keys only where none is named. */
-    if (!m.leading && !properties.object && other) {
-        rule member = SEQUENCE(c->g, string_rule(c, 0, UNBOUNDED), c->colon, other);
-        m.leading = list_of(c, member, 0, UNBOUNDED);
+    if (extra && m.may_be_empty) {
+        m.leading = grammar_also(c->g, m.leading, SEQUENCE(c->g, extra, m.extras, m.following));
     }
     return enclose(c, "{", m.leading, m.may_be_empty, "}");
 }
@@ -372,7 +413,7 @@ static rule compile(compiler *c, fields *f, int usual_types) {
 }
 
 rule schema_compile(grammar *g, fields *schema, bool needs_object) {
-    compiler c = {.g = g, .root = schema->object};
+    compiler c = {.g = g, .root = schema->object, .is_parameters = needs_object};
     add_basics(&c);
     rule result = compile(&c, schema, needs_object ? 1 << OBJECT : ALL_TYPES);
     free(c.references);

@@ -7,10 +7,12 @@
 #include <signal.h>
 #include <time.h>
 
+#include "server/access.h"
+#include "server/gate.h"
 #include "server/routes.h"
 #include "server/state.h"
 
-enum { MAX_HEADER_BYTES = 64 << 10, ACCEPT_PAUSE_US = 100000 };
+enum { MAX_HEADER_BYTES = 64 << 10, UNSENT_BYTES = 32 << 10, ACCEPT_PAUSE_US = 100000 };
 /* libevent refuses a body with a page of its own. One that is only this much over the limit is
  * therefore read, and refused in the API's shape. */
 enum { BODY_MARGIN_BYTES = 16 << 20 };
@@ -56,14 +58,29 @@ static bool listen_on(server *s) {
     }
     /* Connections inherit it. A token must not wait for the last one to be acknowledged. */
     setsockopt(evconnlistener_get_fd(listener), IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int));
+    /* Else the kernel takes megabytes, and a client that reads them slowly would seem to stall. */
+    setsockopt(evconnlistener_get_fd(listener), IPPROTO_TCP, TCP_NOTSENT_LOWAT,
+               &(int){UNSENT_BYTES}, sizeof(int));
     evconnlistener_set_error_cb(listener, on_accept_error);
     s->listener = must(evhttp_bind_listener(s->http, listener));
     return true;
 }
 
+static struct bufferevent *open_connection(struct event_base *base, void *user) {
+    struct bufferevent *socket = must(bufferevent_socket_new(base, -1, BEV_OPT_CLOSE_ON_FREE));
+    gate_await_request(user, socket);
+    return socket;
+}
+
+static void on_libevent_message(int severity, const char *message) {
+    (void)severity;
+    say("%s", message);
+}
+
 server *server_open(const server_options *options) {
     server *s = NEW(server, 1);
     s->options = *options;
+    event_set_log_callback(on_libevent_message);
     s->base = event_base_new();
     if (!s->base) {
         say("cannot make an event loop: %s", strerror(errno));
@@ -71,6 +88,7 @@ server *server_open(const server_options *options) {
         return NULL;
     }
     s->http = must(evhttp_new(s->base));
+    evhttp_set_bevcb(s->http, open_connection, s);
     evhttp_set_gencb(s->http, routes_dispatch, s);
     evhttp_set_allowed_methods(s->http, UINT16_MAX);
     evhttp_set_default_content_type(s->http, NULL);
@@ -94,7 +112,7 @@ void server_close(server *s) {
     }
 }
 
-static void announce(const server *s) {
+static void announce(server *s) {
     struct sockaddr_storage address;
     socklen_t size = sizeof address;
     char host[NI_MAXHOST] = "";
@@ -104,8 +122,8 @@ static void announce(const server *s) {
                 NI_NUMERICHOST | NI_NUMERICSERV);
     bool is_v6 = strchr(host, ':');
     say("listening on http://%s%s%s:%s", is_v6 ? "[" : "", host, is_v6 ? "]" : "", port);
-    bool is_loopback = slice_begins(slice_of(host), slice_of("127.")) || strcmp(host, "::1") == 0;
-    if (!is_loopback && !s->options.api_key) {
+    s->is_loopback = access_is_loopback(host);
+    if (!s->is_loopback && !s->options.api_key) {
         say("there is no API key, so anyone who reaches this port can use the model");
     }
 }
@@ -173,13 +191,16 @@ static void open_service(server *s, fata_model *model, const fata_tokenizer *tok
                            .created = time(NULL),
                            .form = tools_find_form(tokenizer)};
     vocabulary_open(&s->service.vocabulary, tokenizer, fata_info(model)->vocabulary);
-    s->service.thinks = vocabulary_has_marker(&s->service.vocabulary, THINK_BEGIN);
+    s->service.markers = markers_find(tokenizer);
+    s->service.thinks = s->service.markers.ids[MARK_THINK_BEGIN] != NO_MARKER_TOKEN ||
+                        vocabulary_has_marker(&s->service.vocabulary, THINK_BEGIN);
 }
 
 bool server_run(server *s, fata_model *model, const fata_tokenizer *tokenizer) {
     open_service(s, model, tokenizer);
     s->fallback = fata_info(model)->fallback;
     signal(SIGPIPE, SIG_IGN);
+    say_without_waiting();
     for (int i = 0; i < STOP_SIGNALS; i++) {
         s->signals[i] = must(evsignal_new(s->base, stop_signals[i], on_signal, s));
         event_add(s->signals[i], NULL);

@@ -14,7 +14,9 @@ typedef struct {
     const char *api_key; /* May be NULL. */
     const char *const *origins;
     size_t origin_count;
-    int32_t max_body_kb, max_requests, idle_seconds;
+    const char *const *allowed_hosts;
+    size_t allowed_host_count;
+    int32_t max_body_kb, max_replies, idle_seconds;
     bool speculate;
     bool ends_on_failure; /* Of the model, which will then never work again. */
 } server_options;

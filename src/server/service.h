@@ -15,7 +15,8 @@ typedef struct {
     int64_t created; /* In Unix seconds. */
     vocabulary vocabulary;
     call_form form; /* Of its template. With CALLS_NONE the server states tools in Hermes's. */
-    bool thinks;    /* It has a token that begins reasoning. */
+    marker_tokens markers;
+    bool thinks; /* It has a token that begins reasoning. */
 } service;
 
 /* `name` may be NULL. */

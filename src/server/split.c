@@ -6,7 +6,8 @@
 splitter split_new(const split_rules *rules) {
     return (splitter){.rules = rules,
                       .state = rules->first_state,
-                      .trims = rules->first_state == SPLIT_REASONING};
+                      .trims = rules->first_state == SPLIT_REASONING,
+                      .spells_think_end = rules->tokens.ids[MARK_THINK_END] == NO_MARKER_TOKEN};
 }
 
 void split_free(splitter *s) {
@@ -59,32 +60,47 @@ static bool take_call(splitter *s, slice text) {
 }
 
 /* Whether the text is too short to tell if it begins with the marker. */
-static bool may_become(slice text, const char *marker) {
-    return text.length < strlen(marker) && slice_begins(slice_of(marker), text);
+static bool may_become(slice text, const char *spelled) {
+    return text.length < strlen(spelled) && slice_begins(slice_of(spelled), text);
 }
 
-/* Passes on what surely comes before the marker and the white space that leads to it. */
-static slice pass_until(buffer *out, slice text, const char *marker, bool ends) {
-    size_t end = slice_find(text, marker);
-    if (end == text.length && !ends) {
-        end = text.length > strlen(marker) ? text.length - strlen(marker) : 0;
-        while (end < text.length && !may_become(slice_from(text, end), marker)) {
-            end++;
-        }
-    }
-    slice passed = ends && end == text.length ? text : slice_trim_end((slice){text.at, end});
+/* Passes on all but the white space at the end, which a marker's token may yet claim. */
+static slice pass_visible(buffer *out, slice text, bool ends) {
+    slice passed = ends ? text : slice_trim_end(text);
     text_add(out, passed);
     return slice_from(text, passed.length);
 }
 
+/* Passes on what surely comes before the marker and the white space that leads to it. */
+static slice pass_until(buffer *out, slice text, const char *spelled, bool ends) {
+    size_t end = slice_find(text, spelled);
+    if (end == text.length && !ends) {
+        end = text.length > strlen(spelled) ? text.length - strlen(spelled) : 0;
+        while (end < text.length && !may_become(slice_from(text, end), spelled)) {
+            end++;
+        }
+    }
+    slice left = pass_visible(out, (slice){text.at, end}, ends && end == text.length);
+    return slice_from(text, end - left.length);
+}
+
+static void pass_marker(splitter *s, marker m) {
+    static const split_state next[MARKS] = {SPLIT_REASONING, SPLIT_LEAD, SPLIT_HERMES_CALL,
+                                            SPLIT_TEXT};
+    s->state = s->rules->stops_at[m] ? SPLIT_STOPPED : next[m];
+    /* What proves to be no call is content, with its marker and the white space before that. */
+    s->trims = m != MARK_CALL_BEGIN;
+    s->searched = 0;
+}
+
 /* Moves on if the text begins with the marker, and returns what is left of it. */
-static slice skip_marker(splitter *s, slice text, const char *marker, split_state next) {
-    if (!slice_begins(slice_trim_start(text), slice_of(marker))) {
+static slice skip_marker(splitter *s, slice text, marker m) {
+    if (!slice_begins(slice_trim_start(text), slice_of(marker_text(m)))) {
         return text;
     }
-    s->state = next;
-    s->trims = true;
-    return slice_from(slice_trim_start(text), strlen(marker));
+    pass_marker(s, m);
+    s->spells_think_end = true;
+    return slice_from(slice_trim_start(text), strlen(marker_text(m)));
 }
 
 static split_state state_after_lead(const split_rules *rules, slice text, bool ends) {
@@ -96,10 +112,11 @@ static split_state state_after_lead(const split_rules *rules, slice text, bool e
     if (rules->form == CALLS_NONE) {
         return SPLIT_PLAIN;
     }
-    if (!rules->calls_lead || slice_begins(text, slice_of(CALL_BEGIN))) {
+    if (!rules->calls_lead || (rules->spells_calls && slice_begins(text, slice_of(CALL_BEGIN)))) {
         return SPLIT_TEXT;
     }
-    return may_become(text, CALL_BEGIN) && !ends ? SPLIT_LEAD : SPLIT_PLAIN;
+    bool may_call = rules->spells_calls ? may_become(text, CALL_BEGIN) : text.length == 0;
+    return may_call && !ends ? SPLIT_LEAD : SPLIT_PLAIN;
 }
 
 /* The closing marker may also stand in one of the call's strings, so each is tried. */
@@ -110,16 +127,17 @@ static slice read_hermes_call(splitter *s, slice text, bool ends) {
         if (end == body.length && !ends) {
             return text;
         }
-        s->searched = end == body.length ? end : end + strlen(CALL_END);
+        size_t next = end == body.length ? end : end + strlen(CALL_END);
         if (take_call(s, (slice){body.at, end})) {
-            s->state = SPLIT_TEXT;
-            s->trims = true;
-            return slice_from(body, s->searched);
+            pass_marker(s, MARK_CALL_END);
+            return slice_from(body, next);
         }
-        if (end == body.length) {
-            s->state = SPLIT_PLAIN;
+        if (end == body.length || s->rules->stops_at[MARK_CALL_END]) {
+            text_add(&s->content, (slice){text.at, (size_t)(body.at + end - text.at)});
+            s->state = SPLIT_STOPPED;
             return text;
         }
+        s->searched = next;
     }
 }
 
@@ -133,18 +151,23 @@ static slice advance(splitter *s, slice text, bool ends) {
     switch (s->state) {
     case SPLIT_OPENING:
         s->state = ends || !may_become(visible, THINK_BEGIN) ? SPLIT_LEAD : s->state;
-        return skip_marker(s, text, THINK_BEGIN, SPLIT_REASONING);
+        return skip_marker(s, text, MARK_THINK_BEGIN);
     case SPLIT_REASONING:
+        if (!s->spells_think_end) {
+            return pass_visible(&s->reasoning, text, ends);
+        }
         text = pass_until(&s->reasoning, text, THINK_END, ends);
-        return skip_marker(s, text, THINK_END, SPLIT_LEAD);
+        return skip_marker(s, text, MARK_THINK_END);
     case SPLIT_LEAD:
         s->state = state_after_lead(s->rules, visible, ends);
         return text;
     case SPLIT_TEXT:
+        if (!s->rules->spells_calls) {
+            return pass_visible(&s->content, text, ends);
+        }
         text = pass_until(&s->content, text, CALL_BEGIN, ends);
         if (slice_begins(slice_trim_start(text), slice_of(CALL_BEGIN))) {
-            s->state = SPLIT_HERMES_CALL;
-            s->searched = 0;
+            pass_marker(s, MARK_CALL_BEGIN);
         }
         return text;
     case SPLIT_HERMES_CALL:
@@ -152,6 +175,8 @@ static slice advance(splitter *s, slice text, bool ends) {
     case SPLIT_LLAMA_CALL:
         s->state = ends ? SPLIT_PLAIN : s->state;
         return ends && take_call(s, text) ? slice_from(text, text.length) : text;
+    case SPLIT_STOPPED:
+        return slice_from(text, text.length);
     default:
         text_add(&s->content, text);
         return slice_from(text, text.length);
@@ -172,6 +197,50 @@ static void drain(splitter *s, bool ends) {
 void split_push(splitter *s, slice text) {
     text_add(&s->held, text);
     drain(s, false);
+}
+
+marker split_find_marker(splitter *s, int32_t token) {
+    marker m = marker_of(&s->rules->tokens, token);
+    bool is_leading = s->state == SPLIT_OPENING || s->state == SPLIT_LEAD;
+    bool is_first = is_leading && slice_trim_start(text_view(&s->held)).length == 0;
+    bool may_call = s->state == SPLIT_TEXT || (s->rules->calls_lead ? is_first : is_leading);
+    const bool fits[MARKS + 1] = {
+        [MARK_THINK_BEGIN] = s->state == SPLIT_OPENING && is_first,
+        [MARK_THINK_END] = s->state == SPLIT_REASONING,
+        [MARK_CALL_BEGIN] = s->rules->form == CALLS_HERMES && may_call,
+        [MARK_CALL_END] = s->state == SPLIT_HERMES_CALL,
+    };
+    return fits[m] ? m : MARKS;
+}
+
+void split_push_marker(splitter *s, marker m) {
+    /* Either way, a call ends where its JSON is whole. */
+    if (m != MARK_CALL_END) {
+        slice held = text_view(&s->held);
+        slice blank = pass_visible(m == MARK_THINK_END ? &s->reasoning : &s->content, held, false);
+        text_drop(&s->held, held.length - blank.length);
+        pass_marker(s, m);
+    }
+    if (m == MARK_CALL_BEGIN || m == MARK_CALL_END) {
+        split_push(s, slice_of(marker_text(m)));
+    }
+}
+
+/* A call is taken for content only once it has closed without being valid, or, in Llama's form, if
+ * it does not begin with its name. */
+size_t split_find_content(splitter *s, slice text) {
+    split_push(s, text);
+    size_t passed = text_view(&s->content).length;
+    slice held = text_view(&s->held);
+    text_clear(&s->content);
+    text_clear(&s->reasoning);
+    bool is_call = s->state == SPLIT_LLAMA_CALL
+                       ? slice_begins(slice_trim_start(held), slice_of("{\"name\":"))
+                       : s->state == SPLIT_HERMES_CALL && s->searched == 0 && passed == 0;
+    if (is_call || s->state == SPLIT_REASONING || s->state == SPLIT_STOPPED) {
+        return text.length;
+    }
+    return passed + held.length < text.length ? text.length - passed - held.length : 0;
 }
 
 void split_finish(splitter *s) {

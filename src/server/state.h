@@ -19,7 +19,9 @@ struct server {
     metrics metrics;
     const char *fallback;       /* The model's, before it was prepared. */
     int exchanges, generations; /* That have not ended. */
-    bool is_ready, is_stopping, has_failed;
+    /* The generations' replies: all, those in the engine, and those that have yet to enter it. */
+    int held_replies, submitted_replies, unsubmitted_replies;
+    bool is_loopback, is_ready, is_stopping, has_failed;
 };
 
 /* For whatever has ended: leaves the loop if the server is stopping and nothing else is left. */

@@ -20,6 +20,10 @@ bool slice_begins(slice s, slice start) {
     return s.length >= start.length && memcmp(s.at, start.at, start.length) == 0;
 }
 
+bool slice_equals(slice a, slice b) {
+    return a.length == b.length && slice_begins(a, b);
+}
+
 bool slice_ends(slice s, slice end) {
     return s.length >= end.length && slice_begins(slice_from(s, s.length - end.length), end);
 }

@@ -29,6 +29,7 @@ static inline slice slice_from(slice s, size_t first) {
     return (slice){s.at + first, s.length - first};
 }
 
+bool slice_equals(slice a, slice b);
 bool slice_begins(slice s, slice start);
 bool slice_ends(slice s, slice end);
 /* Where `text` first occurs, or the slice's length. */

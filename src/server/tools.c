@@ -1,7 +1,5 @@
 #include "server/tools.h"
 
-#include "server/vocabulary.h"
-
 call_form tools_find_form(const fata_tokenizer *tokenizer) {
     static const char chat[] =
         "{\"tools\": [{\"type\": \"function\", \"function\": {\"name\": \"probe\", "
@@ -15,7 +13,7 @@ call_form tools_find_form(const fata_tokenizer *tokenizer) {
         return CALLS_NONE;
     }
     buffer rendered = {0};
-    tokens_spell(tokenizer, tokens, count, &rendered);
+    markers_spell(tokenizer, tokens, count, &rendered);
     slice text = text_view(&rendered);
     call_form form = CALLS_NONE;
     if (slice_find(text, CALL_BEGIN "\n{\"name\": \"probe\", \"arguments\": {\"x\"") <

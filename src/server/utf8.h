@@ -2,12 +2,9 @@
 #ifndef FATA_SERVER_UTF8_H
 #define FATA_SERVER_UTF8_H
 
+#include "app/characters.h"
 #include "server/text.h"
 
-enum { UTF8_BETWEEN, UTF8_INVALID = -1 };
-
-/* The state of a decoder after one more byte. It begins as UTF8_BETWEEN. */
-int utf8_step(int state, unsigned char byte);
 bool utf8_is_valid(slice s);
 size_t utf8_count(slice s);
 

@@ -46,7 +46,7 @@ static void build(trie *t) {
 }
 
 void vocabulary_open(vocabulary *v, const fata_tokenizer *tokenizer, int32_t size) {
-    *v = (vocabulary){.tokenizer = tokenizer, .mask_words = ((size_t)size + 31) / 32};
+    *v = (vocabulary){.tokenizer = tokenizer, .size = size, .mask_words = ((size_t)size + 31) / 32};
     v->plain.tokens = NEW(spelling, size);
     v->others.tokens = NEW(spelling, size);
     v->plain_mask = NEW(uint32_t, v->mask_words);

@@ -30,6 +30,7 @@ typedef struct {
     trie plain, others;
     uint32_t *plain_mask;
     size_t mask_words;
+    int32_t size;
     int32_t most_characters; /* Of a plain token. */
 } vocabulary;
 

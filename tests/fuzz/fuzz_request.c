@@ -6,7 +6,7 @@
 #include "serving.h"
 
 static bool same_text(buffer *a, buffer *b) {
-    return text_view(a).length == text_view(b).length && slice_begins(text_view(a), text_view(b));
+    return slice_equals(text_view(a), text_view(b));
 }
 
 static void check_splitting(const split_rules *rules, slice reply) {

@@ -21,6 +21,7 @@ static void open_service(service *s) {
     EXPECT(fata_tokenizer_open(name, NULL, NULL, &t, NULL) == FATA_OK);
     EXPECT(chat_template_open(scratch_folder(), &t->chat, NULL) == FATA_OK);
     s->tokenizer = t;
+    s->markers = markers_find(t);
     vocabulary_open(&s->vocabulary, t, BYTE_TOKENS);
 }
 

@@ -7,11 +7,14 @@ import socket
 import subprocess
 import time
 from http.client import HTTPConnection, HTTPResponse
+from pathlib import Path
 
 from fata_cli import TIMEOUT_S
+from puppet import cue
 
 CHAT = "/v1/chat/completions"
 COMPLETIONS = "/v1/completions"
+USER = {"role": "user", "content": "Hi"}
 
 
 def wait_for(condition):
@@ -25,8 +28,8 @@ def wait_for(condition):
 def wire(path, body, method="POST", headers=""):
     """A request as it is sent."""
     data = body if isinstance(body, bytes) else json.dumps(body).encode()
-    head = f"{method} {path} HTTP/1.1\r\nHost: fata\r\n{headers}Content-Length: {len(data)}\r\n\r\n"
-    return head.encode() + data
+    headers = f"Host: localhost\r\n{headers}Content-Length: {len(data)}\r\n"
+    return f"{method} {path} HTTP/1.1\r\n{headers}\r\n".encode() + data
 
 
 def response_of(connection):
@@ -41,6 +44,30 @@ def events(text):
     assert (last, rest) == ("data: [DONE]", "")
     assert all(line.startswith("data: ") for line in lines)
     return [json.loads(line.removeprefix("data: ")) for line in lines]
+
+
+def gist(messages, finish):
+    """Joins a reply's messages or deltas."""
+    calls = [call["function"] for message in messages for call in message.get("tool_calls", [])]
+    return (
+        "".join(message.get("reasoning_content", "") for message in messages),
+        "".join(message.get("content") or "" for message in messages),
+        [(call["name"], json.loads(call["arguments"])) for call in calls],
+        finish,
+    )
+
+
+def recite(server, script, **request):
+    """A puppet's reply must not depend on how its text is cut, nor on streaming."""
+    results = []
+    for name in script, script + "-bytes":
+        request |= {"messages": [USER], "chat_template_kwargs": {"cue": cue(name)}}
+        (whole,) = server.json(CHAT, request)["choices"]
+        results.append(gist([whole["message"]], whole["finish_reason"]))
+        pieces = [event["choices"][0] for event in server.stream(CHAT, request)]
+        results.append(gist([piece["delta"] for piece in pieces], pieces[-1]["finish_reason"]))
+    assert results == results[:1] * 4
+    return results[0]
 
 
 class Server:
@@ -123,6 +150,10 @@ class Server:
         lines = self.fetch("/metrics").data.decode().splitlines()
         pairs = (line.rsplit(" ", 1) for line in lines if not line.startswith("#"))
         return {name.removeprefix("fata_"): float(value) for name, value in pairs}
+
+    def resident_kilobytes(self):
+        status = Path(f"/proc/{self.process.pid}/status").read_text()
+        return int(re.search(r"VmRSS:\s+(\d+)", status)[1])
 
     def wait_for_metrics(self, **values):
         wait_for(lambda: values.items() <= self.metrics().items())

@@ -1,9 +1,11 @@
 """A model that recites scripts, for replies that small real ones never give.
 
-Its layers do nothing, so each token alone decides the next. A script's cue is a special token, and
-each of its pieces is a token of its own, whose number the decoder drops."""
+Its layers do nothing, so each token alone decides the next. A script's cue is an added token, and
+each of its pieces is a token of its own, whose number the decoder drops, as it does a cue. An added token stands in a
+script as token(TEXT); what follows it must be the same wherever it does."""
 
 import json
+import re
 from itertools import count, cycle, pairwise
 
 import numpy as np
@@ -11,7 +13,7 @@ from safetensors.numpy import save_file
 
 WIDTH = 128
 END = "<|end|>"
-MARKERS = ["<think>", "</think>"]
+MARKERS = {"<think>": False, "</think>": False}
 
 
 def byte_letters():
@@ -32,30 +34,35 @@ def cue(name):
     return f"<|{name}|>"
 
 
-def write_puppet(folder, template, scripts):
+def token(text):
+    return f"⟦{text}⟧"
+
+
+def write_puppet(folder, template, scripts, added=MARKERS):
     """The variable `cue` of a chat chooses the script. Each has a twin, NAME-bytes, that is cut
-    after every byte."""
+    after every byte. `added` says of each added token whether it is special."""
     letters = byte_letters()
     vocab = {letter: byte for byte, letter in enumerate(letters)}
-    specials, chains = [END], []
-    vocab |= {text: len(vocab) + i for i, text in enumerate([END, *MARKERS])}
+    added, chains = {END: True} | added, []
+    vocab |= {text: len(vocab) + i for i, text in enumerate(added)}
     for name, script in scripts.items():
         for suffix, sizes in ("", [3, 7, 2, 11, 1, 5]), ("-bytes", [1]):
-            specials.append(cue(name + suffix))
-            chains.append([vocab.setdefault(specials[-1], len(vocab))])
-            for piece in cut(script.encode(), cycle(sizes)):
-                text = "".join(letters[byte] for byte in piece) + f"~{len(vocab)}~"
-                chains[-1].append(vocab.setdefault(text, len(vocab)))
+            added[cue(name + suffix)] = False
+            chains.append([vocab.setdefault(cue(name + suffix), len(vocab))])
+            for index, part in enumerate(re.split(token("(.*?)"), script)):
+                for piece in [part] if index % 2 else cut(part.encode(), cycle(sizes)):
+                    if isinstance(piece, bytes):
+                        piece = "".join(letters[byte] for byte in piece) + f"~{len(vocab)}~"
+                    chains[-1].append(vocab.setdefault(piece, len(vocab)))
 
     draw = np.random.default_rng(0)
     codes = draw.choice(np.float32([-1, 1]), (len(vocab), WIDTH))
     head = np.zeros_like(codes)
     # Any token that is in no script, or that ends one, leads to the end.
-    stepping = [token for chain in chains for token in chain[:-1]]
+    stepping = [step for chain in chains for step in chain[:-1]]
     codes[np.setdiff1d(np.arange(len(vocab)), stepping)] = head[vocab[END]] = codes[0]
-    for chain in chains:
-        for token, following in pairwise(chain):
-            head[following] = codes[token]
+    for step, following in {pair for chain in chains for pair in pairwise(chain)}:
+        head[following] += codes[step]
     weights = {"model.embed_tokens.weight": codes, "lm_head.weight": head}
     layer = "model.layers.0."
     for name in "model.norm", layer + "input_layernorm", layer + "post_attention_layernorm":
@@ -67,7 +74,7 @@ def write_puppet(folder, template, scripts):
     save_file(weights, folder / "model.safetensors")
 
     byte_level = {"type": "ByteLevel", "add_prefix_space": False, "use_regex": False}
-    unnumber = {"type": "Replace", "pattern": {"Regex": r"~\d+~$"}, "content": ""}
+    unnumber = {"type": "Replace", "pattern": {"Regex": r"(~\d+~|<\|.+\|>)$"}, "content": ""}
     files = {
         "config.json": {
             "model_type": "llama",
@@ -82,8 +89,8 @@ def write_puppet(folder, template, scripts):
         },
         "tokenizer.json": {
             "added_tokens": [
-                {"id": vocab[text], "content": text, "special": text in specials}
-                for text in specials + MARKERS
+                {"id": vocab[text], "content": text, "special": special}
+                for text, special in added.items()
             ],
             "pre_tokenizer": byte_level,
             "decoder": {"type": "Sequence", "decoders": [unnumber, byte_level]},

@@ -15,6 +15,7 @@ from conftest import ROOT
 from fata_cli import TINY_LLAMA, Fata, Terminal, random_model
 from hub_models import SMOLLM2
 from mock_hub import REPO, MockHub
+from puppet import cue, write_puppet
 
 QUESTION = "What is the capital of France?"
 CPU = ("--device", "cpu", "--threads", 1)
@@ -187,6 +188,26 @@ def test_run_streams_what_json_reports(fata, tiny):
 def test_run_says_when_the_context_is_full(fata, tiny):
     result = fata("run", tiny, *CPU, "--kv-tokens", 64, "--ignore-eos", "-p", "a")
     assert re.search(r"the context of \d+ tokens is full", result.stderr)
+
+
+def test_max_context_limits_a_request(fata, tiny):
+    result = fata("run", tiny, *CPU, "--max-context", 24, "--ignore-eos", "-p", "a", "--json")
+    assert len(json.loads(result.stdout)["tokens"]) == 23
+    assert "the context of 24 tokens is full" in result.stderr
+
+
+def test_control_characters_are_escaped_on_a_terminal_and_in_messages(fata, tmp_path):
+    text = "\x1b]0;a\x07\x9b2J\u202e\u2066\x7f\rb\té 👩\u200d🔬"
+    shown = "\\u001b]0;a\\u0007\\u009b2J\\u202e\\u2066\\u007f\\u000db\té 👩\u200d🔬"
+    words = "run", write_puppet(tmp_path, "", {"a": text}), *CPU, "--raw", "-p", cue("a-bytes")
+    assert fata(*words).stdout.decode() == text + "\n"
+    with Terminal(fata.command(*words), stdout=None) as terminal:
+        assert terminal.read_until("\n") == shown + "\r\n"
+    with Terminal(fata.command(*words, "--json"), stdout=None) as terminal:
+        line = terminal.read_until("\n").strip()
+    assert json.loads(line)["text"] == text and line.replace("\u200d", "").isprintable()
+    assert f"unknown command '{shown}'" in fata(text, status=2).stderr
+    assert "'\\x9b'" in fata(os.fsdecode(b"\x9b"), status=2).stderr
 
 
 def test_falling_back_to_the_cpu_gives_the_reason(fata, tiny):

@@ -77,7 +77,7 @@ def test_prompts_and_copies_are_choices(server):
     assert [choice["index"] for choice in whole["choices"]] == list(range(20))
     assert (texts[0], texts[12]) == (
         text_of(server, prompt="ab", **request),
-        text_of(server, prompt="cde", **request | {"seed": 9}),
+        text_of(server, prompt="cde", **request | {"seed": 19}),
     )
     assert len(set(texts)) == 20
     *pieces, last = server.stream(COMPLETIONS, asked | {"stream_options": {"include_usage": True}})
@@ -86,6 +86,17 @@ def test_prompts_and_copies_are_choices(server):
         streamed[choice["index"]] += choice["text"]
     assert (streamed, last["choices"], last["usage"]) == (texts, [], whole["usage"])
     assert (last["usage"]["prompt_tokens"], last["usage"]["completion_tokens"]) == (5, 160)
+
+
+def test_several_replies_are_samples_unless_the_client_asks_for_greedy_ones(server):
+    def distinct(**request):
+        choices = server.json(COMPLETIONS, SHORT | {"max_tokens": 12, "seed": 1} | request)[
+            "choices"
+        ]
+        return len({choice["text"] for choice in choices})
+
+    assert distinct(n=3) == distinct(prompt=["a"] * 3, temperature=1) == 3
+    assert distinct(n=3, temperature=0) == distinct(prompt=["a"] * 3) == 1
 
 
 def test_echo_scores_the_prompt_as_it_was_generated(server):
@@ -145,6 +156,11 @@ REFUSALS = [
     (COMPLETIONS, SHORT | {"stop": "a" * 1025}, "the limit is 1024"),
     (COMPLETIONS, SHORT | {"logit_bias": {"a": 1}}, "expected a token's id"),
     (COMPLETIONS, SHORT | {"logit_bias": {"256": 1}}, "for token 256"),
+    (COMPLETIONS, {"prompt": ["a"] * 99 + [[256]], "stream": True}, "vocabulary has ids 0 to 255"),
+    (COMPLETIONS, SHORT | {"cache_salt": 1}, "cache_salt is 1; expected a string"),
+    (COMPLETIONS, SHORT | {"cache_salt": "a" * 1025}, "cache_salt has 1025 bytes"),
+    ("/api/generate", {"prompt": "a", "context": [1, 256]}, "context is [1,256]; expected"),
+    ("/api/generate", {"prompt": "a", "context": [-1]}, "context is [-1]; expected"),
     (COMPLETIONS, SHORT | {"logprobs": 21}, "from 0 to 20"),
     (COMPLETIONS, SHORT | {"best_of": 2}, "best_of is not supported, unless it is 1"),
     (COMPLETIONS, SHORT | {'a"\n' + "é" * 200: 1}, 'a"\né'),
@@ -243,6 +259,30 @@ def test_a_full_queue_refuses_and_clients_that_leave_free_it(server, stream):
     assert server.json(COMPLETIONS, SHORT)["usage"]["completion_tokens"] == 3
 
 
+def test_the_limit_counts_replies(server):
+    with server.connect(wire(COMPLETIONS, ENDLESS | {"n": MOST_REQUESTS - 2})):
+        server.wait_for_metrics(replies_held=MOST_REQUESTS - 2)
+        for more in {"n": 3}, {"prompt": ["a"] * 3}:
+            assert "no room for 3 more" in server.refusal(COMPLETIONS, SHORT | more, 429)
+    server.wait_until_idle()
+    assert len(server.json(COMPLETIONS, SHORT | {"n": 128})["choices"]) == 128
+
+
+def test_replies_that_wait_take_no_memory(build_dir, tmp_path, tiny):
+    """Each would have a copy of the stop strings, 64 KB."""
+    request = ENDLESS | {"n": 128, "stop": [f"{i:02}" * 512 for i in range(64)]}
+    with Server(build_dir, tmp_path, tiny, "--max-requests", 65536, "--kv-tokens", 4096) as server:
+        connections = [server.connect(wire(COMPLETIONS, request))]
+        server.wait_for_metrics(replies_running=16, replies_waiting=112)
+        before = server.resident_kilobytes()
+        connections += [server.connect(wire(COMPLETIONS, request)) for _ in range(20)]
+        server.wait_for_metrics(replies_held=21 * 128)
+        assert server.resident_kilobytes() - before < 20 * 128 * 16
+        for connection in connections:
+            connection.close()
+        server.wait_for_metrics(replies_held=0, replies_waiting=0, replies_running=0)
+
+
 def stall(server, request):
     """A client that reads nothing, and whose socket holds little."""
     connection = socket.socket()
@@ -294,9 +334,17 @@ def test_idle_clients_are_dropped_but_waiting_ones_are_not(build_dir, tmp_path, 
         waiting = server.connect(wire(COMPLETIONS, ENDLESS | {"n": 16}))
         server.wait_for_metrics(replies_running=16)
         queued = server.connect(wire(COMPLETIONS, SHORT))
-        assert server.connect(wire(COMPLETIONS, SHORT)[:-1]).recv(1) == b""
+        stream = response_of(server.connect(wire(COMPLETIONS, SHORT | {"stream": True})))
+        lines = response_of(
+            server.connect(wire("/api/generate", {"prompt": "a", "options": {"num_predict": 2}}))
+        )
+        # These come later, so they are dropped only after the others have waited as long.
+        for _ in range(2):
+            assert server.connect(wire(COMPLETIONS, SHORT)[:-1]).recv(1) == b""
         waiting.close()
         assert response_of(queued).status == 200
+        assert events(stream.read())[-1]["choices"][0]["finish_reason"] == "length"
+        assert json.loads(lines.read().splitlines()[-1])["done"]
         with stall(server, BULKY):
             wait_for(lambda: server.log().count('completions" 499 ') == 2)
         server.wait_until_idle()
@@ -428,7 +476,7 @@ def test_a_soak_leaves_memory_and_pages_level(build_dir, tmp_path):
             for _ in range(requests // 20):
                 soak_round(server, draw, kept)
             server.wait_until_idle()
-            return int(re.search(r"VmRSS:\s+(\d+)", (own / "status").read_text())[1])
+            return server.resident_kilobytes()
 
         warm_kilobytes = soak(2000)
         warm_files = len(list((own / "fd").iterdir()))

@@ -8,9 +8,9 @@ from functools import cache
 from pathlib import Path
 
 import pytest
-from fata_server import CHAT, COMPLETIONS, Server
+from fata_server import CHAT, COMPLETIONS, USER, Server, gist, recite
 from jinja2 import Environment
-from puppet import END, cue, write_puppet
+from puppet import END, cue, token, write_puppet
 
 jsonschema = pytest.importorskip("jsonschema")
 
@@ -24,7 +24,6 @@ TOOLS = [
     {"type": "function", "function": {"name": "time"}},
 ]
 STRICT = [{"type": "function", "function": TOOLS[0]["function"] | {"strict": True}}]
-USER = {"role": "user", "content": "Hi"}
 
 
 def dumps(value, indent=None):
@@ -40,7 +39,7 @@ WIDE = '{"n": [123456789012345678901234, -99999999999999999999], "s": "}\\u00e9\
 SCRIPTS = {
     "text": " 1 < 2 <tool <think> \n",
     "thought": "<think>\nHm, </th é\n</think>\n\nYes.",
-    "opened": "Hm.\n</think>\n\n{}",
+    "opened": f"Hm.\n{token('</think>')}\n\n{{}}",
     "unfinished": "<think>\nHm </",
     "calls": f"<think>\nHm\n</think>\n\n{hermes('weather', CITY)}\n{hermes('time', {})}",
     "mixed": f"Sure.\n\n{hermes('time', {})}\nDone.",
@@ -51,6 +50,9 @@ SCRIPTS = {
     "loose": '<tool_call>{"name": "time", "arguments": {\n"a":\r\n1}}</tool_call>',
     "llama": dumps({"name": "weather", "parameters": CITY}),
     "values": dumps(VALUES, indent=2),
+    "open": dumps({"name": "Bob", "nam": 1, "names": 2, 'é"': 3}),
+    "renamed": '{"name": "Bob", "name": 1}',
+    "respelled": '{"n\\u0061me": 1}',
     "quoted": dumps({"a": '<tool_call>{"name": "time"}</tool_call>'}),
 }
 
@@ -81,30 +83,6 @@ def serve(build_dir, tmp_path_factory):
             return stack.enter_context(Server(build_dir, folder, folder))
 
         yield start
-
-
-def gist(messages, finish):
-    """Joins a reply's messages or deltas."""
-    calls = [call["function"] for message in messages for call in message.get("tool_calls", [])]
-    return (
-        "".join(message.get("reasoning_content", "") for message in messages),
-        "".join(message.get("content") or "" for message in messages),
-        [(call["name"], json.loads(call["arguments"])) for call in calls],
-        finish,
-    )
-
-
-def recite(server, script, **request):
-    """The reply must not depend on how its text is cut, nor on streaming."""
-    results = []
-    for name in script, script + "-bytes":
-        request |= {"messages": [USER], "chat_template_kwargs": {"cue": cue(name)}}
-        (whole,) = server.json(CHAT, request)["choices"]
-        results.append(gist([whole["message"]], whole["finish_reason"]))
-        pieces = [event["choices"][0] for event in server.stream(CHAT, request)]
-        results.append(gist([piece["delta"] for piece in pieces], pieces[-1]["finish_reason"]))
-    assert results == results[:1] * 4
-    return results[0]
 
 
 BOTH = [("weather", CITY), ("time", {})]
@@ -369,6 +347,10 @@ SCHEMAS = [
         "properties": {key: {"type": "null"} for key in ["a", "ab", "b"]},
         "additionalProperties": False,
     },
+    {
+        "properties": {key: {"type": "null"} for key in ["", "u", "\\", '"', "{"]} | {"]": False},
+        "additionalProperties": {"type": "array", "maxItems": 0},
+    },
     {"allOf": [{"$ref": "#/$defs/a~1b"}], "$defs": {"a/b": NODE}},
     {"type": "array", "items": {"$ref": "#"}, "maxItems": 2},
     {"enum": [f"value {i}" for i in range(2000)]},
@@ -388,6 +370,31 @@ def test_random_replies_fit_their_schema(serve):
             validator.validate(json.loads(text))
             assert "\ufffd" not in text
         assert len(set(texts)) > 1 or schema.get("items") is False
+
+
+def test_open_objects_take_keys_that_they_do_not_name(serve):
+    def reply(script, schema):
+        request = with_schema({"type": "object"} | schema) | {"prompt": cue(script + "-bytes")}
+        return serve("bare").json(COMPLETIONS, request | {"max_tokens": 200})["choices"][0]["text"]
+
+    named = {"properties": {"name": {"type": "string"}}}
+    integers = named | {"additionalProperties": {"type": "integer"}}
+    for schema in [
+        {},
+        {"properties": {}},
+        {"properties": {}, "additionalProperties": True},
+        {"required": ["name"], "additionalProperties": {}},
+        named | {"additionalProperties": True},
+        integers,
+        integers | {"required": ["name"]},
+    ]:
+        assert reply("open", schema) == SCRIPTS["open"], schema
+    assert reply("values", named | {"additionalProperties": True}) == SCRIPTS["values"]
+    for schema in named, named | {"additionalProperties": False}:
+        assert '"nam"' not in reply("open", schema)
+    # A free key is never a named one, whose value would then escape its own schema.
+    assert reply("renamed", integers).count('"name"') == 1
+    assert not reply("respelled", integers).startswith('{"n\\u')
 
 
 def test_every_integer_within_the_bounds_can_come(serve):

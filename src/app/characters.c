@@ -1,0 +1,91 @@
+#include "app/characters.h"
+
+#include <stdint.h>
+#include <unistd.h>
+
+/* States 1 to 3 count the bytes that are missing. The others narrow the second byte, which rules
+ * out overlong forms, surrogates and values past U+10FFFF. */
+int utf8_step(int state, unsigned char byte) {
+    static const struct {
+        unsigned char lead, least, most;
+        int next;
+    } states[] = {
+        {0},
+        {0, 0x80, 0xBF, UTF8_BETWEEN},
+        {0, 0x80, 0xBF, 1},
+        {0, 0x80, 0xBF, 2},
+        {0xE0, 0xA0, 0xBF, 1},
+        {0xED, 0x80, 0x9F, 1},
+        {0xF0, 0x90, 0xBF, 2},
+        {0xF4, 0x80, 0x8F, 2},
+    };
+    if (state != UTF8_BETWEEN) {
+        bool fits = byte >= states[state].least && byte <= states[state].most;
+        return fits ? states[state].next : UTF8_INVALID;
+    }
+    if (byte < 0xC2 || byte > 0xF4) {
+        return byte < 0x80 ? UTF8_BETWEEN : UTF8_INVALID;
+    }
+    for (int i = 0; i < (int)(sizeof states / sizeof *states); i++) {
+        if (states[i].lead == byte) {
+            return i;
+        }
+    }
+    return 1 + (byte >= 0xE0) + (byte >= 0xF0);
+}
+
+size_t utf8_first_length(const char *text, size_t length, bool *is_whole) {
+    int state = UTF8_BETWEEN;
+    size_t taken = 0;
+    do {
+        state = utf8_step(state, (unsigned char)text[taken++]);
+    } while (state > UTF8_BETWEEN && taken < length);
+    *is_whole = state == UTF8_BETWEEN;
+    return taken - (state == UTF8_INVALID && taken > 1);
+}
+
+static uint32_t code_point(const char *character, size_t length) {
+    uint32_t code = (unsigned char)*character & (length == 1 ? 0x7FU : 0x7FU >> length);
+    for (size_t i = 1; i < length; i++) {
+        code = code << 6 | ((unsigned char)character[i] & 0x3FU);
+    }
+    return code;
+}
+
+/* Unicode's control characters, which begin a terminal's commands; its line and paragraph
+ * separators; and its Bidi_Control characters, which reorder what is shown. */
+static bool is_control(uint32_t code) {
+    static const uint32_t ranges[][2] = {
+        {0x00, 0x08},     {0x0B, 0x1F},     {0x7F, 0x9F},     {0x061C, 0x061C},
+        {0x200E, 0x200F}, {0x2028, 0x202E}, {0x2066, 0x2069},
+    };
+    bool found = false;
+    for (size_t i = 0; i < sizeof ranges / sizeof *ranges; i++) {
+        found |= code >= ranges[i][0] && code <= ranges[i][1];
+    }
+    return found;
+}
+
+void put_escaped(FILE *out, const char *text, size_t length) {
+    for (size_t at = 0, taken; at < length; at += taken) {
+        bool is_whole;
+        taken = utf8_first_length(text + at, length - at, &is_whole);
+        bool ends_line = text[at] == '\r' && at + 1 < length && text[at + 1] == '\n';
+        if (!is_whole) {
+            fprintf(out, "\\x%02x", (unsigned char)text[at]);
+            taken = 1;
+        } else if (is_control(code_point(text + at, taken)) && !ends_line) {
+            fprintf(out, "\\u%04x", code_point(text + at, taken));
+        } else {
+            fwrite(text + at, 1, taken, out);
+        }
+    }
+}
+
+void print_safely(const char *text, size_t length) {
+    if (isatty(STDOUT_FILENO)) {
+        put_escaped(stdout, text, length);
+    } else {
+        fwrite(text, 1, length, stdout);
+    }
+}

@@ -1,0 +1,131 @@
+#include "server/access.h"
+
+#include <arpa/inet.h>
+#include <netdb.h>
+#include <strings.h>
+
+#define BEARER "Bearer "
+
+bool access_is_loopback(const char *address) {
+    struct in_addr v4;
+    struct in6_addr v6;
+    if (inet_pton(AF_INET, address, &v4) == 1) {
+        return ntohl(v4.s_addr) >> IN_CLASSA_NSHIFT == IN_LOOPBACKNET;
+    }
+    return inet_pton(AF_INET6, address, &v6) == 1 &&
+           (IN6_IS_ADDR_LOOPBACK(&v6) ||
+            (IN6_IS_ADDR_V4MAPPED(&v6) && v6.s6_addr[12] == IN_LOOPBACKNET));
+}
+
+/* Without a port, brackets or a final dot. */
+static void bare_name(const char *host, char name[NI_MAXHOST]) {
+    bool has_port = strchr(host, ':') == strrchr(host, ':');
+    size_t length = *host == '[' ? strcspn(++host, "]") : strcspn(host, has_port ? ":" : "");
+    length -= length > 0 && host[length - 1] == '.';
+    snprintf(name, NI_MAXHOST, "%.*s", (int)length, host);
+}
+
+static bool is_named(const char *host, const char *name) {
+    char other[NI_MAXHOST];
+    bare_name(host, other);
+    return strcasecmp(name, other) == 0;
+}
+
+/* No name server can give these to another machine. */
+static bool is_local(const char *name) {
+    const char *dot = strrchr(name, '.');
+    return strcasecmp(dot ? dot + 1 : name, "localhost") == 0 || access_is_loopback(name) ||
+           strcmp(name, "0.0.0.0") == 0;
+}
+
+/* A page whose own name is made to resolve to 127.0.0.1 (DNS rebinding) may read the answers, and
+ * sends no Origin with a GET. Only its Host tells it from a local client. */
+bool access_check_host(const exchange *e, problem *p) {
+    const server_options *options = &e->server->options;
+    const char *host = exchange_header(e, "Host");
+    if (!host || (!e->server->is_loopback && options->allowed_host_count == 0)) {
+        return true;
+    }
+    char name[NI_MAXHOST];
+    bare_name(host, name);
+    bool is_allowed = is_local(name) || is_named(options->host, name);
+    for (size_t i = 0; i < options->allowed_host_count; i++) {
+        const char *allowed = options->allowed_hosts[i];
+        is_allowed |= strcmp(allowed, "*") == 0 || is_named(allowed, name);
+    }
+    if (!is_allowed) {
+        problem_set(p, STATUS_FORBIDDEN,
+                    "this server does not answer to the Host '%.200s'; --allow-host allows it",
+                    name);
+    }
+    return is_allowed;
+}
+
+/* Leaving out the headers would not do: any page could still make the model work, unseen. */
+bool access_check_origin(exchange *e, problem *p) {
+    const server_options *options = &e->server->options;
+    const char *origin = exchange_header(e, "Origin");
+    if (options->origin_count > 0) {
+        exchange_add_header(e, "Vary", "Origin");
+    }
+    for (size_t i = 0; origin && i < options->origin_count; i++) {
+        if (strcmp(options->origins[i], "*") == 0 || strcmp(options->origins[i], origin) == 0) {
+            exchange_add_header(e, "Access-Control-Allow-Origin", options->origins[i]);
+            return true;
+        }
+    }
+    if (origin) {
+        problem_set(p, STATUS_FORBIDDEN,
+                    "pages of the origin '%.200s' may not use this server; --cors allows them",
+                    origin);
+    }
+    return !origin;
+}
+
+/* Its time depends on nothing but the lengths. */
+static bool is_same_secret(slice given, slice secret) {
+    unsigned differs = given.length != secret.length;
+    for (size_t i = 0; i < given.length; i++) {
+        differs |= (unsigned char)(given.at[i] ^ secret.at[i % secret.length]);
+    }
+    return !differs;
+}
+
+static bool is_bearer(slice authorization) {
+    return authorization.length >= strlen(BEARER) &&
+           strncasecmp(authorization.at, BEARER, strlen(BEARER)) == 0;
+}
+
+static slice token_of(slice authorization) {
+    return slice_trim_start(slice_from(authorization, strlen(BEARER)));
+}
+
+static slice authorization_of(const exchange *e) {
+    const char *given = exchange_header(e, "Authorization");
+    return slice_of(given ? given : "");
+}
+
+bool access_has_key(const server_options *options, slice authorization) {
+    return is_bearer(authorization) &&
+           is_same_secret(token_of(authorization), slice_of(options->api_key));
+}
+
+bool access_check_key(exchange *e, problem *p) {
+    const server_options *options = &e->server->options;
+    slice given = authorization_of(e);
+    if (!options->api_key || access_has_key(options, given)) {
+        return true;
+    }
+    exchange_add_header(e, "WWW-Authenticate", "Bearer");
+    problem_set(p, STATUS_UNAUTHORIZED, "%s",
+                is_bearer(given)
+                    ? "the API key is wrong"
+                    : "an API key is needed, as the header 'Authorization: Bearer KEY'");
+    p->code = "invalid_api_key";
+    return false;
+}
+
+slice access_client(const exchange *e) {
+    slice given = authorization_of(e);
+    return is_bearer(given) ? token_of(given) : given;
+}
