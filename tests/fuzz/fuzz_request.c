@@ -1,5 +1,6 @@
-/* A letter for the endpoint, a request's body, and a model's reply. That is split into content,
- * reasoning and calls, in which the sizes of its pieces must change nothing. */
+/* A letter for the endpoint (a second one makes the bytes 1 to 4 markers' tokens), a request's
+ * body, and a model's reply. That is split into content, reasoning and calls, in which the sizes of
+ * its pieces must change nothing. */
 #include "harness.h"
 #include "server/ollama.h"
 #include "server/openai.h"
@@ -9,13 +10,30 @@ static bool same_text(buffer *a, buffer *b) {
     return slice_equals(text_view(a), text_view(b));
 }
 
+/* Each byte is a token. Those that may be markers end a piece, as they do in the server. */
+static void push_pieces(splitter *s, slice reply, size_t most_bytes) {
+    while (reply.length > 0) {
+        size_t length = 0;
+        while (length < reply.length && length < most_bytes &&
+               marker_of(&s->rules->tokens, (unsigned char)reply.at[length]) == MARKS) {
+            length++;
+        }
+        marker found = length ? MARKS : split_find_marker(s, (unsigned char)*reply.at);
+        length += length == 0;
+        if (found < MARKS) {
+            split_push_marker(s, found);
+        } else {
+            split_push(s, (slice){reply.at, length});
+        }
+        reply = slice_from(reply, length);
+    }
+}
+
 static void check_splitting(const split_rules *rules, slice reply) {
     splitter whole = split_new(rules);
     splitter pieces = split_new(rules);
-    split_push(&whole, reply);
-    for (size_t i = 0; i < reply.length; i++) {
-        split_push(&pieces, (slice){reply.at + i, 1});
-    }
+    push_pieces(&whole, reply, reply.length);
+    push_pieces(&pieces, reply, 1);
     split_finish(&whole);
     split_finish(&pieces);
     EXPECT(same_text(&whole.content, &pieces.content));
@@ -33,6 +51,9 @@ void fuzz(part input) {
     unsigned place = letter.length ? (unsigned)(*letter.at - 'a') : 0;
     service s = *small_service();
     s.form = (call_form)(place / 4 % (CALLS_LLAMA + 1));
+    if (letter.length > 1) {
+        s.markers = (marker_tokens){{1, 2, 3, 4}};
+    }
     problem p = {0};
     order o;
     order_open(&o);
