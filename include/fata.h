@@ -175,9 +175,22 @@ typedef struct {
     const fata_sampling *sampling; /* Of generation_config.json. Copy it to change some of it. */
     const char *weight_format;     /* As "packed, 12.13 bits a weight". */
     int32_t rank;                  /* This process's, with the option `mpi`. */
+    /* Of a caller's weights that are not used where they lie. See fata_update_weights. */
+    int64_t copied_bytes;
 } fata_model_info;
 
 FATA_API const fata_model_info *fata_info(const fata_model *model);
+
+/* Tells a model that was opened on a caller's weights that these have changed or moved. It empties
+ * the prefix cache and renews any copies, and compiles nothing. Other types or ties, packed weights
+ * and an address that kernels cannot read are FATA_UNSUPPORTED. After a failure, call it again or
+ * close the model. No request may be unfinished, or be submitted meanwhile. */
+FATA_API fata_status fata_update_weights(fata_model *model, const fata_weight *weights,
+                                         size_t count, fata_error *err);
+/* Takes the text of a generation_config.json in place of the model's; a failure changes nothing. As
+ * above, there may be no request. */
+FATA_API fata_status fata_update_generation_config(fata_model *model, const char *json,
+                                                   fata_error *err);
 
 /* Compiles every kernel that a request may need. Else each is compiled when it is first needed. */
 FATA_API fata_status fata_prepare(fata_model *model, fata_error *err);
@@ -228,15 +241,15 @@ typedef struct {
     size_t size;
     const int32_t *prompt;
     size_t prompt_count;
-    int32_t max_tokens; /* The default is as many as there is room for. */
-    bool ignore_eos;
+    int32_t max_tokens; /* The default is the generation config's, or all there is room for. */
+    bool ignore_eos;    /* And the generation config's stop strings. */
     /* Gives the text, and its end-of-sequence token also ends the request. May be NULL. */
     const fata_tokenizer *tokenizer;
     fata_token_fn on_token; /* May be NULL. */
     void *user;
     const fata_sampling *sampling; /* NULL takes the model's. */
-    /* Need a tokenizer. The text ends before the first match. One that spells a special token also
-     * matches that token. */
+    /* Need a tokenizer. The text ends before the first match. Where one spells a special token,
+     * that token matches too. */
     const char *const *stops;
     size_t stop_count;
     bool speculate;               /* By prompt lookup. It changes no token. */

@@ -51,15 +51,15 @@ static bool reserve_ahead(const batch *b, int ahead) {
     return true;
 }
 
-static bool has_mask(const batch *b) {
-    bool found = false;
+static int most_steps(const batch *b) {
+    int steps = RUN_STEPS;
     for (int i = 0; i < b->count; i++) {
-        found |= b->jobs[i]->request.on_mask != NULL;
+        steps = MIN(steps, job_tokens_chosen_alike(b->jobs[i]));
     }
-    return found;
+    return steps;
 }
 
-/* One step with drafts or a mask, or as many steps as there are pages for. */
+/* One step with drafts, or as many steps as need no word from the host and have pages. */
 static void plan_decoding(batch *b) {
     draft_plan drafts = drafts_plan(b->model);
     if (drafts.total > 0 && reserve_ahead(b, drafts.total)) {
@@ -70,7 +70,7 @@ static void plan_decoding(batch *b) {
         b->row_count += drafts.total;
         return;
     }
-    for (b->steps = has_mask(b) ? 1 : RUN_STEPS; !reserve_ahead(b, b->steps - 1);) {
+    for (b->steps = most_steps(b); !reserve_ahead(b, b->steps - 1);) {
         b->steps /= 2;
     }
 }
@@ -84,9 +84,9 @@ static void share_end_ids(const batch *b, step_state *s) {
     if (common != NO_TOKEN) {
         s->end_ids[s->end_id_count++] = common;
     }
-    const model_source *source = &b->model->source;
-    for (int i = 0; i < source->end_ids.count && s->end_id_count < STEP_END_IDS; i++) {
-        s->end_ids[s->end_id_count++] = source->end_ids.at[i];
+    const token_list *ends = &b->model->source.generation.end_ids;
+    for (int i = 0; i < ends->count && s->end_id_count < STEP_END_IDS; i++) {
+        s->end_ids[s->end_id_count++] = ends->at[i];
     }
 }
 

@@ -106,7 +106,7 @@ static fata_status time_decoding(fata_model *m, fata_benchmark *b, int half, fat
     fata_status status;
     TRY_OR_DONE(choice_open(m, &(fata_request){.sampling = b->sampling}, &c, err));
     for (int row = 0; row < b->batch; row++) {
-        TRY_OR_DONE(choice_send(m, &c, row, NULL, 0, 0, err));
+        TRY_OR_DONE(choice_send(m, &c, row, &(token_history){0}, err));
     }
     TRY_OR_DONE(engine_bucket(m, b->batch, &decoding, err));
     pages_forget(&m->pages);

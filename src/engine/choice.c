@@ -1,6 +1,7 @@
 #include "engine/choice.h"
 
 #include <errno.h>
+#include <limits.h>
 #include <math.h>
 #include <stdlib.h>
 #include <sys/random.h>
@@ -73,22 +74,26 @@ static fata_status check_logprobs(const fata_request *r, fata_error *err) {
 }
 
 fata_status choice_open(const fata_model *m, const fata_request *r, choice *out, fata_error *err) {
-    *out = (choice){0};
+    *out = (choice){.expiry = INT_MAX};
     fata_sampling s;
     TRY(sized_read(&s, sizeof s, r->sampling ? r->sampling : m->info.sampling, "fata_sampling",
                    err));
     TRY(check_ranges(&s, err));
     TRY(check_logprobs(r, err));
     TRY(read_biases(&s, m->info.vocabulary, out, err));
-    if (r->on_mask) {
-        mask_open(&out->mask, m->info.vocabulary);
+    const generation_config *generation = &m->source.generation;
+    if (s.temperature > 0 && generation->unsupported_cutoff) {
+        return FAIL(err, FATA_UNSUPPORTED,
+                    "the model's generation config sets %s, which Fata does not support; use a "
+                    "temperature of 0",
+                    generation->unsupported_cutoff);
     }
     if (!s.seeded && s.temperature > 0 && getentropy(&s.seed, sizeof s.seed) != 0) {
         return FAIL(err, FATA_IO, "cannot draw a seed: %s", strerror(errno));
     }
     float repetition = s.repetition_penalty > 0 ? s.repetition_penalty : 1;
     bool adjusts = s.bias_count || repetition != 1 || s.presence_penalty != 0 ||
-                   s.frequency_penalty != 0 || r->on_mask;
+                   s.frequency_penalty != 0 || r->on_mask || processors_exist(generation);
     out->settings = (sampler_settings){.seed = s.seed,
                                        .temperature = s.temperature,
                                        .top_k = s.top_k,
@@ -114,16 +119,18 @@ void choice_close(choice *c) {
     mask_close(&c->mask);
 }
 
-fata_status choice_send(fata_model *m, choice *c, int slot, const int32_t *tokens, int prompt_count,
-                        int count, fata_error *err) {
+fata_status choice_send(fata_model *m, choice *c, int slot, const token_history *history,
+                        fata_error *err) {
     if (c->source == STEP_ARGMAX) {
         return FATA_OK;
     }
     if (c->settings.adjusts) {
-        sampler_entry *entries = sampling_stage(&m->sampling, tokens, prompt_count, count);
+        sampler_entry *entries =
+            sampling_stage(&m->sampling, history->tokens, history->prompt_count, history->count);
         for (size_t i = 0; i < c->bias_count; i++) {
             entries[c->biases[i].token].bias += c->biases[i].bias;
         }
+        c->expiry = processors_apply(&m->source.generation, history, entries, m->info.vocabulary);
         mask_apply(&c->mask, entries);
     }
     return sampling_set(&m->sampling, slot, &c->settings, err);

@@ -3,6 +3,7 @@
 #define FATA_ENGINE_CHOICE_H
 
 #include "engine/mask.h"
+#include "engine/processors.h"
 #include "engine/sampling.h"
 
 typedef struct {
@@ -11,6 +12,7 @@ typedef struct {
     fata_bias *biases;
     size_t bias_count;
     token_mask mask;
+    int expiry; /* The request's count of tokens at which it must be sent again. */
 } choice;
 
 /* Reads the request's options for sampling and for log-probabilities. Close `out` after a failure
@@ -18,8 +20,8 @@ typedef struct {
 fata_status choice_open(const fata_model *m, const fata_request *r, choice *out, fata_error *err);
 void choice_close(choice *c);
 
-/* Gives it to a slot whose request has `count` tokens so far. */
-fata_status choice_send(fata_model *m, choice *c, int slot, const int32_t *tokens, int prompt_count,
-                        int count, fata_error *err);
+/* Gives it to a slot whose request has come this far. */
+fata_status choice_send(fata_model *m, choice *c, int slot, const token_history *history,
+                        fata_error *err);
 
 #endif

@@ -18,6 +18,15 @@ struct chunk_program {
     void **addresses;
 };
 
+void engine_chunk_bind(fata_model *m) {
+    const chunk_program *c = m->chunk;
+    for (int i = 0; c && c->addresses && i < mugraph_outer_count(c->plan.mugraph); i++) {
+        const tensor_layout *layout = &c->plan.mugraph->tensors.at[i].layout;
+        c->addresses[i] =
+            layout->role == ROLE_STEP ? (*c->fields)[layout->field] : m->tensors.chunk_addresses[i];
+    }
+}
+
 static fata_status compile_chunk(fata_model *m, chunk_program *c, fata_error *err) {
     backend *b = m->backend;
     compile_target target = target_for_chunks(b->target, CHUNK_ROWS);
@@ -28,11 +37,7 @@ static fata_status compile_chunk(fata_model *m, chunk_program *c, fata_error *er
     TRY(proof_of_stages(step.graph, kernels, NULL, err));
     TRY(b->calls->allocate(b, sizeof *c->fields, (void **)&c->fields, err));
     c->addresses = ARENA_NEW(&c->arena, void *, kernels->tensors.count);
-    for (int i = 0; i < mugraph_outer_count(kernels); i++) {
-        const tensor_layout *layout = &kernels->tensors.at[i].layout;
-        c->addresses[i] =
-            layout->role == ROLE_STEP ? (*c->fields)[layout->field] : m->tensors.chunk_addresses[i];
-    }
+    engine_chunk_bind(m);
     return b->calls->load(b, &c->plan, NULL, &(program_options){.cut = true, .next_tokens = -1},
                           &c->program, err);
 }

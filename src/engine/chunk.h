@@ -17,6 +17,9 @@ fata_status engine_chunk_prepare(fata_model *m, int *rows, fata_error *err);
 fata_status engine_chunk(fata_model *m, int request, int first, const int32_t *tokens, int count,
                          fata_error *err);
 
+/* Takes the addresses that the model's tensors have now. */
+void engine_chunk_bind(fata_model *m);
+
 void engine_chunk_close(fata_model *m);
 
 #endif

@@ -31,8 +31,8 @@ static float step_cost(const fata_model *m, int rows, bool drafts) {
 /* The chance that the job's draft after `before` others is accepted, given theirs. */
 static float next_chance(const job *j, int before, float chance) {
     bool fits = j->known + before + 1 < j->most;
-    /* The rows of a request share its mask, which holds for one token. */
-    bool drafts = j->request.speculate && !j->request.on_mask;
+    /* The rows of a request share its biases. */
+    bool drafts = j->request.speculate && before + 1 < job_tokens_chosen_alike(j);
     return drafts && fits ? chance * lookup_chance(&j->lookup, before) : 0;
 }
 

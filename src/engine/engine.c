@@ -158,8 +158,9 @@ static fata_status open_model(fata_model *m, const char *name, fata_model_option
     m->info.context = (int32_t)MIN(m->kv_tokens, m->max_context);
     m->info.weight_bytes = m->tensors.weight_bytes;
     m->info.weight_format = packing_describe(m);
+    m->info.copied_bytes = m->tensors.copied_bytes;
     m->info.kv_bytes = m->tensors.kv_bytes;
-    m->info.sampling = &m->source.sampling;
+    m->info.sampling = &m->source.generation.sampling;
     return FATA_OK;
 }
 

@@ -31,30 +31,63 @@ static fata_status check_request(const fata_model *m, const fata_request *r, fat
     return engine_check_tokens(m, r->prompt, r->prompt_count, err);
 }
 
+/* Makes `tokens` this long. */
+static fata_status resize_tokens(job *j, int count, fata_error *err) {
+    int32_t *tokens = calloc((size_t)count, sizeof *tokens);
+    if (!tokens) {
+        return FAIL(err, FATA_NO_MEMORY, "no memory for %d tokens", count);
+    }
+    memcpy(tokens, j->tokens ? j->tokens : j->request.prompt, (size_t)j->known * sizeof *tokens);
+    free(j->tokens);
+    j->tokens = tokens;
+    return FATA_OK;
+}
+
 static fata_status read_tokens(const fata_model *m, job *j, fata_error *err) {
     const fata_request *r = &j->request;
+    const generation_config *g = &m->source.generation;
     j->salt = pages_salt(r->cache_salt);
     j->known = j->prompt_count = (int)r->prompt_count;
     j->scored = r->score_prompt ? 0 : j->prompt_count - 1;
     int room = m->info.context - j->known;
-    j->most = j->known + (r->max_tokens ? MIN(r->max_tokens, room) : room);
-    j->tokens = calloc((size_t)j->most, sizeof *j->tokens);
-    if (!j->tokens) {
-        return FAIL(err, FATA_NO_MEMORY, "no memory for %d tokens", j->most);
+    int wanted = r->max_tokens ? r->max_tokens : g->max_new_tokens;
+    if (!wanted && g->max_length) {
+        wanted = g->max_length - j->known;
+        if (wanted <= 0) {
+            return FAIL(err, FATA_INVALID,
+                        "the prompt has %d tokens, but max_length in the model's generation config "
+                        "is %d; give max_tokens",
+                        j->known, g->max_length);
+        }
     }
-    memcpy(j->tokens, r->prompt, r->prompt_count * sizeof *j->tokens);
-    return r->speculate ? lookup_open(&j->lookup, j->tokens, j->known, j->most, err) : FATA_OK;
+    j->most = j->known + (wanted ? MIN(wanted, room) : room);
+    return resize_tokens(j, j->known, err);
+}
+
+/* The model's own stop strings are a way in which it ends, as its end ids are. */
+static fata_status read_stops(const fata_model *m, job *j, fata_error *err) {
+    const fata_request *r = &j->request;
+    const generation_config *g = &m->source.generation;
+    j->end_id = r->tokenizer ? tokenizer_eos_id(r->tokenizer->tokenizer) : NO_TOKEN;
+    size_t own_count = r->ignore_eos ? 0 : (size_t)g->stop_strings.count;
+    if (own_count && !r->tokenizer) {
+        return j->most == j->known + 1
+                   ? FATA_OK
+                   : FAIL(err, FATA_INVALID,
+                          "stop_strings in the model's generation config need a tokenizer");
+    }
+    TRY(stops_add(&j->stops, r->stops, r->stop_count, false, err));
+    return stops_add(&j->stops, g->stop_strings.at, own_count, true, err);
 }
 
 static fata_status open_text(job *j, fata_error *err) {
     const fata_request *r = &j->request;
-    TRY(stops_open(r->stops, r->stop_count, r->tokenizer, &j->stops, err));
+    TRY(stops_start(&j->stops, r->tokenizer, j->tokens, j->prompt_count, err));
     j->text.capacity = TEXT_ROOM_BYTES + j->stops.longest_bytes;
     j->text.text = calloc(j->text.capacity, 1);
     if (!j->text.text) {
         return FAIL(err, FATA_NO_MEMORY, "no memory for %zu bytes of text", j->text.capacity);
     }
-    j->end_id = r->tokenizer ? tokenizer_eos_id(r->tokenizer->tokenizer) : NO_TOKEN;
     j->detokenizer = r->tokenizer ? detokenizer_new(r->tokenizer->tokenizer, true) : NULL;
     return FATA_OK;
 }
@@ -69,7 +102,7 @@ static fata_status read_request(const fata_model *m, job *j, fata_error *err) {
     r->status = FATA_OK;
     r->error.message[0] = 0;
     TRY(read_tokens(m, j, err));
-    return open_text(j, err);
+    return read_stops(m, j, err);
 }
 
 fata_status job_new(const fata_model *m, fata_request *request, job **out, fata_error *err) {
@@ -115,7 +148,8 @@ void job_fail(job *j, fata_status status, const fata_error *cause) {
 /* Passes on a token and the first bytes of the text. */
 static void notify(job *j, int32_t token, size_t bytes) {
     const fata_request *r = &j->request;
-    if (r->on_token && !r->on_token(r->user, token, j->text.text, bytes)) {
+    size_t length = stops_unmark(j->text.text, bytes);
+    if (r->on_token && !r->on_token(r->user, token, j->text.text, length)) {
         j->cancelled = true;
     }
     memmove(j->text.text, j->text.text + bytes, j->text.length - bytes);
@@ -128,30 +162,21 @@ void job_report_progress(job *j) {
     }
 }
 
-/* Looks for stop strings in the text from `seen` on, and returns the bytes that may be passed on.
- */
-static size_t scan_text(job *j, size_t seen) {
-    if (!j->stops_apply) {
-        stops_reset(&j->stops);
-        return j->text.length;
-    }
-    return stops_scan(&j->stops, j->text.text, seen, j->text.length);
-}
-
 /* Passes on the text that was held back. */
 static void flush(job *j) {
     size_t seen = j->text.length;
     if (j->detokenizer) {
         detokenizer_finish(j->detokenizer, &j->text);
     }
-    size_t bytes = scan_text(j, seen);
+    size_t bytes = stops_scan(&j->stops, j->text.text, seen, j->text.length, j->stops_apply);
     bytes = j->stops.matched ? bytes : j->text.length;
     if (bytes) {
         notify(j, NO_TOKEN, bytes);
     }
 }
 
-bool job_ask_mask(const fata_model *m, job *j) {
+/* Asks the caller for the next token's mask, if it has one. Returns whether any token may come. */
+static bool ask_mask(const fata_model *m, job *j) {
     const fata_request *r = &j->request;
     if (!r->on_mask) {
         return true;
@@ -159,13 +184,29 @@ bool job_ask_mask(const fata_model *m, job *j) {
     token_mask *mask = &j->choice.mask;
     bool may_end = r->on_mask(r->user, mask_begin(mask));
     /* Under ignore_eos they end nothing, and are tokens like any other. */
-    for (int i = -1; i < m->source.end_ids.count && !r->ignore_eos; i++) {
-        mask_set_end(mask, i < 0 ? j->end_id : m->source.end_ids.at[i], may_end);
+    const token_list *ends = &m->source.generation.end_ids;
+    for (int i = -1; i < ends->count && !r->ignore_eos; i++) {
+        mask_set_end(mask, i < 0 ? j->end_id : ends->at[i], may_end);
     }
     return mask_finish(mask);
 }
 
+fata_status job_start(const fata_model *m, job *j, fata_error *err) {
+    const fata_request *r = &j->request;
+    TRY(resize_tokens(j, j->most, err));
+    TRY(r->speculate ? lookup_open(&j->lookup, j->tokens, j->known, j->most, err) : FATA_OK);
+    TRY(open_text(j, err));
+    if (r->on_mask) {
+        mask_open(&j->choice.mask, m->info.vocabulary);
+    }
+    if (!ask_mask(m, j)) {
+        job_end(j, FATA_FINISH_STOP);
+    }
+    return FATA_OK;
+}
+
 static void deliver(const fata_model *m, job *j, int32_t token) {
+    const generation_config *generation = &m->source.generation;
     fata_request *r = &j->request;
     double now_ms = (double)MAX(engine_clock_ns(m) - j->submitted_ns, 0) / 1e6;
     r->prompt_ms = r->token_count++ ? r->prompt_ms : now_ms;
@@ -175,20 +216,22 @@ static void deliver(const fata_model *m, job *j, int32_t token) {
         lookup_push(&j->lookup, j->tokens, j->known);
     }
 
-    bool is_end = !r->ignore_eos && (token == j->end_id || model_is_end(&m->source, token));
+    bool is_end = !r->ignore_eos && (token == j->end_id || generation_is_end(generation, token));
     j->stops_apply = !r->stops_apply || r->stops_apply(r->user, token);
-    is_end |= j->stops_apply && stops_has_token(&j->stops, token);
     size_t seen = j->text.length;
     if (j->detokenizer && !is_end) {
         detokenizer_push(j->detokenizer, token, &j->text);
     }
-    notify(j, token, scan_text(j, seen));
-    is_end = is_end || (!j->cancelled && !j->stops.matched && !job_ask_mask(m, j));
+    stops_mark(&j->stops, token, &j->text);
+    notify(j, token, stops_scan(&j->stops, j->text.text, seen, j->text.length, j->stops_apply));
+    is_end = is_end || (!j->cancelled && !j->stops.matched && !ask_mask(m, j));
     bool is_last = (is_end || j->known == j->most) && !j->cancelled;
     if (is_last && !j->stops.matched) {
         flush(j);
     }
-    if (is_end || j->stops.matched) {
+    /* A reply whose end was forced was cut short. */
+    bool is_forced = j->known == j->most && token == generation->forced_eos_id && !r->on_mask;
+    if ((is_end && !is_forced) || j->stops.matched) {
         job_end(j, FATA_FINISH_STOP);
     } else if (is_last) {
         job_end(j, FATA_FINISH_LENGTH);

@@ -1,5 +1,6 @@
 /* A request from its submitting to its end: its checked options, its tokens, and what its caller
- * is told. Once it is queued, only the thread that advances touches it, but for `cancelled`. */
+ * is told. Once it is queued, only the thread that advances touches it, but for `cancelled` and
+ * the queue's links. Until it starts, it holds only a copy of what it was given. */
 #ifndef FATA_ENGINE_JOB_H
 #define FATA_ENGINE_JOB_H
 
@@ -21,7 +22,9 @@ typedef struct {
 } job_group;
 
 typedef struct job {
-    struct job *next;     /* In the queue. */
+    struct job *next, *previous, *next_in_bucket, *next_dead; /* The queue's. */
+    bool is_listed_dead;
+
     fata_request *origin; /* The caller's. */
     fata_request request; /* A copy, which gathers the results. */
     job_group *awaited;   /* May be NULL. */
@@ -29,7 +32,7 @@ typedef struct job {
     bool ended, was_evicted;
     int64_t submitted_ns;
 
-    int32_t *tokens; /* [most]: the prompt, the reply so far, and then drafts. */
+    int32_t *tokens; /* The prompt, the reply so far, and then drafts: [most] once it starts. */
     int prompt_count, known, most;
     uint64_t salt; /* From pages_salt. */
     int slot;      /* Its row of the page table, while it runs. */
@@ -50,6 +53,8 @@ typedef struct job {
 
 /* Any thread may call this. */
 fata_status job_new(const fata_model *m, fata_request *request, job **out, fata_error *err);
+/* Takes the memory that decoding needs, and asks for the first mask. */
+fata_status job_start(const fata_model *m, job *j, fata_error *err);
 void job_free(job *j);
 
 /* Whether it wants more tokens. */
@@ -61,6 +66,11 @@ static inline bool job_decodes(const job *j) {
     return j->computed == j->known - 1;
 }
 
+/* For how many of its next tokens the biases that the sampler has will hold. */
+static inline int job_tokens_chosen_alike(const job *j) {
+    return j->request.on_mask ? 1 : j->choice.expiry - j->known;
+}
+
 /* Whether the row at this position is to score the prompt's next token. */
 static inline bool job_scores_at(const job *j, int position) {
     return position >= j->scored && position < j->prompt_count - 1;
@@ -70,8 +80,6 @@ static inline bool job_scores_at(const job *j, int position) {
 void job_end(job *j, fata_finish finish);
 /* Likewise. */
 void job_fail(job *j, fata_status status, const fata_error *cause);
-/* Asks the caller for the next token's mask, if it has one. Returns whether any token may come. */
-bool job_ask_mask(const fata_model *m, job *j);
 /* Lets the caller cancel between pieces of a prompt. */
 void job_report_progress(job *j);
 /* Takes the row of the next token to compute. If that was the last that it knew, the row's token is

@@ -1,5 +1,6 @@
 /* The unfinished jobs, oldest first. Any thread may add or cancel one; the thread that advances
- * does the rest. No callback runs under the lock. */
+ * does the rest. No callback runs under the lock. Adding, cancelling or ending a job takes the same
+ * time however many wait. */
 #ifndef FATA_ENGINE_QUEUE_H
 #define FATA_ENGINE_QUEUE_H
 
@@ -8,12 +9,14 @@
 #include "engine/job.h"
 
 typedef struct {
-    pthread_mutex_t lock; /* Of the list and of `closed`. */
-    job *first, **end;
+    pthread_mutex_t lock; /* Of the lists, the index and `closed`. */
+    job *first, *last;
+    job **buckets; /* A hash table by the caller's request. */
+    size_t bucket_count;
+    job *dead, **dead_end; /* Jobs that are known not to be live. They are still in the list. */
     bool closed;
     atomic_size_t count;
-    atomic_bool changed;  /* By an addition or a cancellation, so a run of steps should stop. */
-    atomic_bool has_dead; /* Some job is no longer live. */
+    atomic_bool changed; /* By an addition or a cancellation, so a run of steps should stop. */
     /* The first jobs of the list, which hold a slot each. */
     job *running[FATA_MAX_BATCH];
     int running_count;
@@ -34,7 +37,7 @@ void queue_fail(job_queue *q, const job_group *awaited, fata_status status,
 
 /* The oldest job that is not running, or NULL. */
 job *queue_next_waiting(job_queue *q);
-/* Takes out the jobs that are not live, as a list. */
+/* Takes out the jobs that are not live, as a list by `next_dead`. */
 job *queue_take_dead(job_queue *q);
 
 void jobs_free(job *list);

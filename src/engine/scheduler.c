@@ -18,7 +18,7 @@ void scheduler_reap(fata_model *m) {
     bool advancing = m->advancing;
     m->advancing = true;
     for (job *j = queue_take_dead(&m->queue); j;) {
-        job *next = j->next;
+        job *next = j->next_dead;
         vacate(m, j);
         job_end(j, FATA_FINISH_CANCELLED);
         job_return(j);
@@ -70,7 +70,14 @@ static int free_slot(const page_pool *pages) {
 }
 
 static fata_status send_choice(fata_model *m, job *j, fata_error *err) {
-    return choice_send(m, &j->choice, j->slot, j->tokens, j->prompt_count, j->known, err);
+    token_history history = {.tokens = j->tokens,
+                             .prompt_count = j->prompt_count,
+                             .count = j->known,
+                             .most = j->most,
+                             .end_id = j->end_id,
+                             .ignore_eos = j->request.ignore_eos,
+                             .masked = j->request.on_mask != NULL};
+    return choice_send(m, &j->choice, j->slot, &history, err);
 }
 
 static fata_status admit(fata_model *m, fata_error *err) {
@@ -87,9 +94,7 @@ static fata_status admit(fata_model *m, fata_error *err) {
         pages_reserve(&m->pages, j->slot, j->known);
         count_cached(j, cached);
         q->running[q->running_count++] = j;
-        if (!j->was_evicted && !job_ask_mask(m, j)) {
-            job_end(j, FATA_FINISH_STOP);
-        }
+        TRY(j->was_evicted ? FATA_OK : job_start(m, j, err));
         TRY(send_choice(m, j, err));
     }
     return FATA_OK;
@@ -136,7 +141,7 @@ static fata_status work(fata_model *m, fata_error *err) {
     bool has_read = false;
     for (int i = 0; i < q->running_count; i++) {
         job *j = q->running[i];
-        if (j->choice.mask.changed) {
+        if (j->choice.mask.changed || j->known >= j->choice.expiry) {
             TRY(send_choice(m, j, err));
         }
         stretch s;

@@ -58,7 +58,9 @@ static fata_status place(model_tensors *t, const step_graph *step, bool twins, p
                 p->twin_offset_bytes = p->offset_bytes + bytes;
                 bytes += layout_bytes(&plain);
             }
+            t->in_place[i] = !p->allocated;
             t->weight_bytes += bytes;
+            t->copied_bytes += p->allocated && p->source->parts->lent ? bytes : 0;
         }
         t->caches += tensor->layout.role == ROLE_STATE;
         t->kv_bytes += tensor->layout.role == ROLE_STATE ? bytes : 0;
@@ -140,6 +142,7 @@ fata_status tensors_open(backend *b, const step_graph *step, const mugraph *m, i
     out->addresses = xcalloc(count, sizeof *out->addresses);
     out->chunk_addresses = xcalloc(count, sizeof *out->chunk_addresses);
     out->counts = xcalloc(count, sizeof *out->counts);
+    out->in_place = xcalloc(count, sizeof *out->in_place);
     placement *places = xcalloc(count, sizeof *places);
     int64_t rank_bytes[MAX_RANKS] = {0};
     fata_status status;
@@ -157,6 +160,35 @@ done:
     return status;
 }
 
+static fata_status update_weight(model_tensors *t, weight_loader *loader, int i,
+                                 const weight_source *source, bool *moved, fata_error *err) {
+    const mu_tensor *tensor = &t->mugraph->tensors.at[i];
+    /* How a matrix packs decides its layout. */
+    if (tensor->layout.format.kind == FORMAT_PACKED ||
+        (t->in_place[i] && !weight_serves_in_place(t->backend, &tensor->layout, source))) {
+        return FAIL(err, FATA_UNSUPPORTED,
+                    "tensor %s is packed, or is no longer aligned; open the model again",
+                    tensor->name);
+    }
+    *moved |= t->in_place[i] && t->addresses[i] != source->parts->bytes;
+    return fill_weight(t, loader, i, &(placement){source, .allocated = !t->in_place[i]}, err);
+}
+
+fata_status tensors_update(model_tensors *t, const step_graph *step, bool *moved, fata_error *err) {
+    weight_loader loader = {.backend = t->backend, .graph = step->graph};
+    const weight_source *source = step->weights.at;
+    fata_status status = FATA_OK;
+    for (int i = 0; i < t->mugraph->tensors.count && status == FATA_OK; i++) {
+        if (t->mugraph->tensors.at[i].layout.role == ROLE_WEIGHT) {
+            status =
+                source->parts->lent ? update_weight(t, &loader, i, source, moved, err) : FATA_OK;
+            source++;
+        }
+    }
+    weight_loader_close(&loader);
+    return status;
+}
+
 void tensors_close(model_tensors *t) {
     for (int rank = 0; rank < MAX_RANKS; rank++) {
         if (t->memories[rank]) {
@@ -166,6 +198,7 @@ void tensors_close(model_tensors *t) {
     free(t->addresses);
     free(t->chunk_addresses);
     free(t->counts);
+    free(t->in_place);
     *t = (model_tensors){0};
 }
 

@@ -16,7 +16,9 @@ typedef struct {
     void **chunk_addresses; /* The same, but for matrices that have a plain twin. */
     packed_counts *counts;  /* By tensor too. */
     void *page_tables[MAX_RANKS];
+    bool *in_place; /* By tensor: a weight that is read where its source has it. */
     int64_t weight_bytes, kv_bytes;
+    int64_t copied_bytes; /* Of lent weights. */
     int caches;
 } model_tensors;
 
@@ -26,6 +28,10 @@ typedef struct {
 fata_status tensors_open(backend *b, const step_graph *step, const mugraph *m, int64_t pages,
                          bool twins, model_tensors *out, fata_error *err);
 void tensors_close(model_tensors *t);
+
+/* Takes the lent weights of `step`, whose graph equals the first. Sets `*moved` if an address
+ * changes, also on failure. */
+fata_status tensors_update(model_tensors *t, const step_graph *step, bool *moved, fata_error *err);
 
 /* What reading all of a weight takes. */
 double tensors_streamed_bytes(const model_tensors *t, int tensor);

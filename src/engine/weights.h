@@ -29,8 +29,9 @@ uint64_t weight_seed(const mu_tensor *tensor);
 bool weight_serves_in_place(const backend *b, const tensor_layout *layout,
                             const weight_source *source);
 
-/* `to` is zeroed, or is the source's own address. Unless NULL, `twin` gets the matrix in
- * fuse_plain_layout. `counts` is filled for a packed one. */
+/* `to` is zeroed, or holds an unpacked weight that this has filled before, or is the source's own
+ * address. Unless NULL, `twin` gets the matrix in fuse_plain_layout. `counts` is filled for a
+ * packed one. */
 fata_status weight_fill(weight_loader *l, const mu_tensor *tensor, const weight_source *source,
                         void *to, void *twin, packed_counts *counts, fata_error *err);
 

@@ -3,7 +3,6 @@
 #include <stdlib.h>
 
 #include "base/file.h"
-#include "model/generation.h"
 #include "model/hub.h"
 #include "model/shapes.h"
 #include "model/sharding.h"
@@ -69,26 +68,38 @@ static void refuse_features(config *c) {
     }
 }
 
-bool model_is_end(const model_source *m, int32_t token) {
-    for (int i = 0; i < m->end_ids.count; i++) {
-        if (m->end_ids.at[i] == token) {
-            return true;
-        }
+/* `own` is as in generation_read. */
+static fata_status read_generation(model_source *m, config *own, fata_error *err) {
+    generation_config read;
+    fata_status status = generation_read(&m->config, m->family->end_id, own, &read, err);
+    if (status != FATA_OK) {
+        generation_free(&read);
+        return status;
     }
-    return false;
+    generation_free(&m->generation);
+    m->generation = read;
+    return FATA_OK;
 }
 
-static fata_status read_folder(model_source *m, const char *folder, fata_error *err) {
-    TRY(read_config(m, arena_printf(&m->arena, "%s/config.json", folder), &m->config, err));
-    const char *path = arena_printf(&m->arena, "%s/generation_config.json", folder);
-    if (!path_is_taken(path)) {
-        return FATA_OK;
+static fata_status read_generation_file(model_source *m, const char *folder, fata_error *err) {
+    config own = {.source = arena_printf(&m->arena, "%s/generation_config.json", folder)};
+    TRY(json_read_optional(own.source, &own.root, err));
+    fata_status status = read_generation(m, own.root ? &own : NULL, err);
+    json_free(own.root);
+    return status;
+}
+
+fata_status model_set_generation(model_source *m, const char *text, fata_error *err) {
+    config own = {.source = "the generation config"};
+    fata_status status = json_parse(text, strlen(text), &own.root, err);
+    if (status != FATA_OK) {
+        error_prefix(err, "%s", own.source);
+    } else if (json_kind_of(own.root) != JSON_OBJECT) {
+        status = FAIL(err, FATA_INVALID, "%s is not an object", own.source);
+    } else {
+        status = read_generation(m, &own, err);
     }
-    config generation = {0};
-    TRY(read_config(m, path, &generation, err));
-    generation_read_sampling(&generation, &m->sampling);
-    fata_status status = generation_read_end_ids(m, &generation, NO_TOKEN, err);
-    json_free(generation.root);
+    json_free(own.root);
     return status;
 }
 
@@ -144,7 +155,6 @@ static fata_status check_config(model_source *m, fata_error *err) {
     refuse_features(&m->config);
     m->quantization = quantization_read(&m->config, &m->arena);
     TRY(config_check(&m->config, err));
-    TRY(generation_read_end_ids(m, &m->config, m->family->end_id, err));
     arena scratch = {0};
     fata_status status = build_step(m, 1, DTYPE_BF16, &scratch, &(step_graph){0}, err);
     arena_free(&scratch);
@@ -153,17 +163,20 @@ static fata_status check_config(model_source *m, fata_error *err) {
 
 fata_status model_open(const char *name, bool with_weights, fata_progress_fn progress, void *user,
                        model_source *out, fata_error *err) {
-    *out = (model_source){.sampling.size = sizeof out->sampling};
+    *out = (model_source){0};
     if (model_random_shape(name)) {
         TRY(read_random_config(out, model_random_shape(name), err));
-        return check_config(out, err);
+        TRY(check_config(out, err));
+        return model_set_generation(out, "{}", err);
     }
     fata_status status;
     char *folder = NULL;
     char *weights_folder = NULL;
     TRY_OR_DONE(hub_resolve(name, HUB_CONFIG, progress, user, &folder, err));
-    TRY_OR_DONE(read_folder(out, folder, err));
+    TRY_OR_DONE(
+        read_config(out, arena_printf(&out->arena, "%s/config.json", folder), &out->config, err));
     TRY_OR_DONE(check_config(out, err));
+    TRY_OR_DONE(read_generation_file(out, folder, err));
     if (with_weights) {
         TRY_OR_DONE(hub_resolve(name, HUB_WEIGHTS, progress, user, &weights_folder, err));
         TRY_OR_DONE(checkpoint_open(weights_folder, &out->checkpoint, err));
@@ -184,7 +197,7 @@ static fata_status try_step(model_source *m, fata_error *err) {
 
 fata_status model_borrow(const char *label, const fata_model_options *options, model_source *out,
                          fata_error *err) {
-    *out = (model_source){.sampling.size = sizeof out->sampling};
+    *out = (model_source){0};
     out->config.source = arena_printf(&out->arena, "%s", label);
     const char *text = options->config_json;
     fata_status status = json_parse(text, strlen(text), &out->config.root, err);
@@ -192,9 +205,8 @@ fata_status model_borrow(const char *label, const fata_model_options *options, m
         error_prefix(err, "%s: config_json", label);
         return status;
     }
-    /* There is no generation_config.json, so its keys come in the same text. */
-    generation_read_sampling(&out->config, &out->sampling);
     TRY(check_config(out, err));
+    TRY(read_generation(out, NULL, err));
     TRY(checkpoint_borrow(label, options->weights, options->weight_count, &out->checkpoint, err));
     return try_step(out, err);
 }
@@ -212,5 +224,6 @@ void model_close(model_source *m) {
     lora_close(m->adapter);
     checkpoint_close(m->checkpoint);
     json_free(m->config.root);
+    generation_free(&m->generation);
     arena_free(&m->arena);
 }

@@ -4,6 +4,7 @@
 #define FATA_MODEL_MODEL_H
 
 #include "model/families.h"
+#include "model/generation.h"
 #include "model/weight_formats.h"
 
 typedef struct {
@@ -15,11 +16,10 @@ typedef struct {
     lora *adapter;          /* May be NULL. */
     head_match head;
     format_choice formats;
-    int ranks;              /* Steps are spread over this many, if it is over 1. */
-    strbuf *report;         /* Unless NULL, it gets the verifier's line on that. */
-    int64_t asked_context;  /* As in builder. */
-    LIST(int32_t) end_ids;  /* Of config.json and generation_config.json, distinct. */
-    fata_sampling sampling; /* Of generation_config.json. */
+    int ranks;             /* Steps are spread over this many, if it is over 1. */
+    strbuf *report;        /* Unless NULL, it gets the verifier's line on that. */
+    int64_t asked_context; /* As in builder. */
+    generation_config generation;
 } model_source;
 
 /* What follows "random:" in a model's name, or NULL. */
@@ -35,7 +35,8 @@ fata_status model_borrow(const char *label, const fata_model_options *options, m
 fata_status model_adapt(model_source *m, const char *name, fata_error *err);
 void model_close(model_source *m);
 
-bool model_is_end(const model_source *m, int32_t token);
+/* Takes the text of a generation_config.json in place of the model's. A failure changes nothing. */
+fata_status model_set_generation(model_source *m, const char *text, fata_error *err);
 
 /* The step lives in `a`, and borrows the checkpoint's bytes. */
 fata_status model_build_step(model_source *m, int rows, arena *a, step_graph *out, fata_error *err);

@@ -17,7 +17,7 @@
 #define __has_feature(name) 0
 #endif
 
-static atomic_long allocations;
+static atomic_long allocations, allocated_bytes;
 
 /* AddressSanitizer has its own allocator, so there the count stays 0. */
 #if !defined(__SANITIZE_ADDRESS__) && !__has_feature(address_sanitizer)
@@ -27,16 +27,19 @@ void *__libc_realloc(void *old, size_t size);
 
 void *malloc(size_t size) {
     allocations++;
+    allocated_bytes += (long)size;
     return __libc_malloc(size);
 }
 
 void *calloc(size_t count, size_t size) {
     allocations++;
+    allocated_bytes += (long)(count * size);
     return __libc_calloc(count, size);
 }
 
 void *realloc(void *old, size_t size) {
     allocations++;
+    allocated_bytes += (long)size;
     return __libc_realloc(old, size);
 }
 #endif
@@ -94,6 +97,56 @@ TEST(decoding_allocates_nothing) {
     }
     assert_int_equal(requests[2].token_count, 197);
     assert_int_equal(marks.first, marks.last);
+    fata_tokenizer_close(bytes);
+    fata_model_close(model);
+}
+
+static bool allow_all(void *user, uint32_t *allowed) {
+    (void)user;
+    allowed[0] = ~0U;
+    return false;
+}
+
+/* A queue that is walked for each cancellation would take minutes here. */
+TEST(waiting_requests_hold_only_what_they_were_given) {
+    enum { COUNT = 50000, STOP_BYTES = 500, SLACK_BYTES = 300 };
+    fata_error err;
+    fata_model *model = open_small_model();
+    fata_tokenizer *bytes;
+    assert_ok(fata_tokenizer_open("random:gpt2", NULL, NULL, &bytes, &err), &err);
+    char stop[STOP_BYTES] = {0};
+    const char *stops[] = {memset(stop, 'x', STOP_BYTES - 1)};
+    static const int32_t prompt[] = {7};
+    fata_request *requests = xcalloc(COUNT, sizeof *requests);
+    long before = allocated_bytes;
+    for (int i = 0; i < COUNT; i++) {
+        requests[i] = (fata_request){sizeof *requests,
+                                     prompt,
+                                     1,
+                                     .tokenizer = bytes,
+                                     .stops = stops,
+                                     .stop_count = 1,
+                                     .speculate = true,
+                                     .on_mask = allow_all};
+        assert_ok(fata_submit(model, &requests[i], &err), &err);
+    }
+    assert_in_range((allocated_bytes - before) / COUNT, 0, sizeof(job) + STOP_BYTES + SLACK_BYTES);
+    size_t unfinished = COUNT;
+    for (int i = COUNT - 1; i > 0; i--) {
+        fata_cancel(model, &requests[i]);
+        fata_cancel(model, &requests[i]);
+        if (i % 1000 == 0) {
+            assert_ok(fata_advance(model, &unfinished, &err), &err);
+            assert_int_equal(unfinished, i);
+        }
+    }
+    while (unfinished > 0) {
+        assert_ok(fata_advance(model, &unfinished, &err), &err);
+    }
+    for (int i = 0; i < COUNT; i++) {
+        assert_int_equal(requests[i].finish, i ? FATA_FINISH_CANCELLED : FATA_FINISH_LENGTH);
+    }
+    free(requests);
     fata_tokenizer_close(bytes);
     fata_model_close(model);
 }
@@ -348,6 +401,7 @@ TEST(chunks_emit_causal_attention) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(decoding_allocates_nothing),
+        cmocka_unit_test(waiting_requests_hold_only_what_they_were_given),
         cmocka_unit_test(a_device_error_ends_the_running_requests_only),
         cmocka_unit_test(another_thread_submits_and_cancels),
         cmocka_unit_test(cached_pages_hold_what_they_claim),

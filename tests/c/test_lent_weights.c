@@ -149,6 +149,23 @@ TEST(a_head_is_tied_by_its_address) {
     model_close(&l.source);
 }
 
+TEST(an_update_that_needs_other_kernels_is_refused) {
+    fata_error err;
+    lender l;
+    lender_open(&l, QWEN);
+    fata_model *model = open_lent(&l);
+    size_t count = l.options.weight_count;
+    assert_refused(fata_update_weights(model, l.weights, count - 1, &err), &err, "has no tensor");
+    assert_refused(fata_update_weights(model, NULL, count, &err), &err, "weights is NULL");
+    l.weights[0].type = "f16";
+    assert_refused(fata_update_weights(model, l.weights, count, &err), &err, "other types or ties");
+    l.weights[0].type = "bf16";
+    assert_ok(fata_update_weights(model, l.weights, count, &err), &err);
+    assert_refused(fata_update_generation_config(model, "[]", &err), &err, "is not an object");
+    fata_model_close(model);
+    model_close(&l.source);
+}
+
 static fata_status download_zeros(backend *b, void *to, const void *from, int64_t bytes,
                                   fata_error *err) {
     (void)b, (void)from, (void)err;
@@ -202,6 +219,12 @@ static void compare_logits(fata_model *cpu, fata_model *gpu, float *expected) {
     }
 }
 
+static void negate(void *values, int64_t bytes) {
+    for (int64_t i = 0; i < bytes / 2; i++) {
+        dtype_store(DTYPE_BF16, values, i, -dtype_load(DTYPE_BF16, values, i));
+    }
+}
+
 /* The weight `shifted` lies at an odd address, and only it and those with `copied` in their names
  * must be copied. Each has an allocation of its own, so that the emulator sees a read past it. */
 static void check_on_gpu(const char *config_json, const char *shifted, const char *copied) {
@@ -242,9 +265,7 @@ static void check_on_gpu(const char *config_json, const char *shifted, const cha
     /* The embedding is the head too. */
     void *table = (void *)host.weights[0].address;
     int64_t bytes = bytes_of(&host.weights[0]);
-    for (int64_t i = 0; i < bytes / 2; i++) {
-        dtype_store(DTYPE_BF16, table, i, -dtype_load(DTYPE_BF16, table, i));
-    }
+    negate(table, bytes);
     assert_ok(b->calls->upload(b, memory[0], table, bytes, &err), &err);
     compare_logits(cpu, gpu, after);
     float change = 0;
@@ -252,6 +273,25 @@ static void check_on_gpu(const char *config_json, const char *shifted, const cha
         change = fmaxf(change, fabsf(after[i] - before[i]));
     }
     assert_true(change > 0.5F);
+
+    /* Each weight moves and changes, whether it is copied or not. */
+    assert_true(fata_info(gpu)->copied_bytes > 0);
+    for (size_t i = 0; i < l.options.weight_count; i++) {
+        fata_weight *w = &l.weights[i];
+        void *values = (void *)host.weights[i].address;
+        void *old = memory[i];
+        negate(values, bytes_of(w));
+        assert_ok(b->calls->allocate(b, bytes_of(w), &memory[i], &err), &err);
+        assert_ok(b->calls->upload(b, memory[i], values, bytes_of(w), &err), &err);
+        b->calls->release(b, old);
+        w->address = memory[i];
+    }
+    assert_ok(fata_update_weights(gpu, l.weights, l.options.weight_count, &err), &err);
+    compare_logits(cpu, gpu, after);
+    l.weights[0].address = (char *)memory[0] + 2;
+    assert_refused(fata_update_weights(gpu, l.weights, l.options.weight_count, &err), &err,
+                   "is no longer aligned");
+    l.weights[0].address = memory[0];
 
     fata_model_close(gpu);
     fata_model_close(cpu);
@@ -279,6 +319,7 @@ int main(void) {
         cmocka_unit_test(wrong_weights_are_named),
         cmocka_unit_test(wrong_options_are_named),
         cmocka_unit_test(a_head_is_tied_by_its_address),
+        cmocka_unit_test(an_update_that_needs_other_kernels_is_refused),
         cmocka_unit_test(the_host_touches_no_lent_weight),
         cmocka_unit_test(a_gpu_reads_in_place_what_is_aligned),
         cmocka_unit_test(a_gpu_turns_matrices_that_lie_the_other_way),

@@ -214,6 +214,8 @@ def test_stops_go_by_token_and_where_they_apply(library, tmp_path):
         assert recite(f"a<{turn}b", turn) == ("a<", STOP)
         assert recite(f"a{turn}b", cue("turn-bytes")) == ("ab", LENGTH)
         assert recite(f"a{turn}b", turn, stops_apply=lambda _: False) == ("ab", LENGTH)
+        assert recite(f"a{turn}b\n{turn}c!", f"\n{turn}c") == ("ab", STOP)
+        assert recite(f"a{turn}b", f"a{turn}c") == ("ab", LENGTH)
         assert recite("a</think>b", "</think>") == ("a", STOP)
         lower = {"stops_apply": lambda token: not chr(token).isupper()}
         assert recite("aB.aXb.abc", "aB", "B.", "ab", **lower) == ("aB.aXb.", STOP)
@@ -250,7 +252,7 @@ def test_defaults_come_from_the_generation_config(library, calm, tmp_path):
     for name in ("config.json", "model.safetensors"):
         (tmp_path / name).symlink_to(calm / name)
     assert defaults(temperature=0.5, repetition_penalty=1.5) == (0, 0, 0, 0, 1.5, False)
-    assert defaults(do_sample=True) == (1, 50, 0, 0, 0, True)
+    assert defaults(do_sample=True) == (1, 0, 0, 0, 0, True)
     given = {"temperature": 2, "top_k": 0, "top_p": 0.75, "min_p": 0.125}
     assert defaults(do_sample=True, **given) == (*given.values(), 0, True)
     with pytest.raises(FataError, match=r"generation_config\.json: top_p is 2"):
