@@ -2,9 +2,10 @@
 
 import contextlib
 import ctypes
+import hashlib
 import os
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from ctypes import (
     POINTER,
     byref,
@@ -24,16 +25,13 @@ from fata._reply import Logprobs, Reply
 
 if TYPE_CHECKING:
     from fata._loaded import LoadedModel
+    from fata._options import Settings
 
 # By fata_finish.
 FINISH_REASONS = ("stop", "length", "cancelled")
 
 ProgressFn = ctypes.CFUNCTYPE(c_bool, c_void_p, c_char_p, c_int64, c_int64)
 TokenFn = ctypes.CFUNCTYPE(c_bool, c_void_p, c_int32, c_void_p, c_size_t)
-
-
-# Of a Request. Having `top_logprobs` asks for log-probabilities.
-Fields = dict[str, Any]
 
 
 class Piece(NamedTuple):
@@ -60,6 +58,16 @@ class Sampling(Sized):
         ("seeded", c_bool),
         ("seed", ctypes.c_uint64),
     ]
+
+
+def for_prompt(sampling: Sampling, index: int) -> Sampling:
+    """The first prompt of a list has the call's seed. Each other has a hash, since with `seed +
+    index` a loop that counts its seeds up would get its earlier samples again."""
+    own = Sampling.from_buffer_copy(sampling)
+    if index:
+        digest = hashlib.sha256(f"{sampling.seed} {index}".encode()).digest()
+        own.seed = int.from_bytes(digest[:8], "little")
+    return own
 
 
 class TokenLogprobs(ctypes.Structure):
@@ -107,6 +115,8 @@ class ModelOptions(Sized):
         ("weight_format", c_char_p),
         ("lora", c_char_p),
         ("ranks", c_int32),
+        ("mpi", c_bool),
+        ("max_context", c_int32),
     ]
 
 
@@ -120,7 +130,22 @@ class ModelInfo(ctypes.Structure):
         ("kv_bytes", c_int64),
         ("sampling", POINTER(Sampling)),
         ("weight_format", c_char_p),
+        ("rank", c_int32),
+        ("copied_bytes", c_int64),
     ]
+
+
+def model_info(model: c_void_p) -> ModelInfo:
+    """Valid until the model is closed."""
+    info = library().fata_info
+    info.restype = c_void_p
+    return ModelInfo.from_address(info(model))
+
+
+class Description(NamedTuple):
+    device: str = ""
+    context: int = 0
+    weights: str = ""
 
 
 class Request(Sized):
@@ -151,13 +176,16 @@ class Request(Sized):
         ("accepted_tokens", c_int32),
         ("prompt_ms", c_double),
         ("decode_ms", c_double),
+        ("cache_salt", c_char_p),
     ]
 
 
 class Engine:
-    def __init__(self, loaded: "LoadedModel | None") -> None:
+    def __init__(self, loaded: "LoadedModel | None", options: ModelOptions) -> None:
         self.library = library()
         self.loaded = loaded
+        self.options = options
+        self.description = Description()
         self.model = c_void_p()
         self.tokenizer = c_void_p()
         self.why_no_tokenizer = "the model has no tokenizer"
@@ -181,24 +209,31 @@ class Engine:
             self.check_open()
             call("fata_tokenizer_open", name, progress, None, byref(self.tokenizer))
 
-    def open(self, name: bytes, options: ModelOptions, stop: threading.Event) -> ModelInfo:
-        """The result is valid until `close`, which must follow a failure too."""
-        options.progress = ProgressFn(lambda *_: not stop.is_set())
-        with self.running:
-            self.check_open()
-            if self.loaded:
-                self.loaded.settle()
-            call("fata_model_open", name, byref(options), byref(self.model))
-            self.note_fallback()
-            return self.info()
+    def open(self, name: bytes, stop: threading.Event) -> None:
+        """`close` must follow a failure too."""
+        self.options.progress = ProgressFn(lambda *_: not stop.is_set())
+        with self.running, self.current_weights():
+            if not self.loaded:
+                call("fata_model_open", name, byref(self.options), byref(self.model))
+            self.note_info()
 
-    def info(self) -> ModelInfo:
-        info = self.library.fata_info
-        info.restype = c_void_p
-        return ModelInfo.from_address(info(self.model))
+    @contextlib.contextmanager
+    def current_weights(self) -> Iterator[None]:
+        """Within this, `model` is open on the weights that a loaded model has now."""
+        self.check_open()
+        if not self.loaded:
+            yield
+            return
+        with self.loaded.lending(self.model, self.options):
+            self.note_info()
+            yield
 
-    def note_fallback(self) -> None:
-        before, self.fallback = self.fallback, self.info().fallback
+    def note_info(self) -> None:
+        info = model_info(self.model)
+        self.description = Description(
+            info.device.decode(errors="replace"), info.context, info.weight_format.decode()
+        )
+        before, self.fallback = self.fallback, info.fallback
         if self.fallback and self.fallback != before:
             self.fallbacks.append(self.fallback.decode(errors="replace"))
 
@@ -232,7 +267,7 @@ class Engine:
     def generate(
         self,
         prompts: Sequence[list[int]],
-        fields: Fields,
+        settings: "Settings",
         send: Callable[[Piece], None],
         stop: threading.Event,
     ) -> None:
@@ -254,26 +289,26 @@ class Engine:
                 send(Piece(index, piece))
             return going()
 
-        callbacks: Fields = {"on_token": TokenFn(on_token)}
-        if "top_logprobs" in fields:
+        callbacks: dict[str, Any] = {"on_token": TokenFn(on_token)}
+        if "top_logprobs" in settings.fields:
             callbacks["on_logprobs"] = LogprobsFn(on_logprobs)
-        with self.running:
-            self.check_open()
-            if self.loaded:
-                self.loaded.settle()
+        with self.running, self.current_weights():
+            info = model_info(self.model)
+            sampling = settings.sampling(info.sampling.contents, info.vocabulary)
             requests = [
                 Request(
                     prompt=(c_int32 * len(prompt))(*prompt),
                     prompt_count=len(prompt),
                     tokenizer=self.tokenizer,
                     user=index,
-                    **fields,
+                    sampling=ctypes.pointer(for_prompt(sampling, index)),
+                    **settings.fields,
                     **callbacks,
                 )
                 for index, prompt in enumerate(prompts)
             ]
             self.run(requests, going)
-            self.note_fallback()
+            self.note_info()
         self.check_open()
         for index, request in enumerate(requests):
             if request.status:

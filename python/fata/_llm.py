@@ -25,9 +25,9 @@ from fata._arguments import (
     read_integer,
     wrong_type,
 )
-from fata._engine import Engine, Fields, ModelOptions, Piece, Sampling
+from fata._engine import Engine, ModelOptions, Piece
 from fata._library import LOOK_SECONDS, FataError, UnsupportedError, interruptible
-from fata._options import Options, request_fields
+from fata._options import Options, Settings
 from fata._reply import Reply
 
 if TYPE_CHECKING:
@@ -58,20 +58,15 @@ class LLM:
     """A language model on one device, which serves one call at a time.
 
     `model` is a folder, a Hugging Face id, `random:SHAPE`, or a loaded transformers model, whose
-    weights are then used in place. `tokenizer` is a folder, an id or a loaded tokenizer, and by
-    default the model's. `device` is "auto", "cpu", "cuda" or "cuda:N". `threads` are the CPU's, and
-    `kv_tokens` is the size of the KV pool. With `prefix_cache`, a prompt that begins as an earlier
-    one did pays only for the rest. It is the default, except for a loaded model, whose weights may
-    change under the cache. `weights` is "auto", "stored", "packed", "fp8", "int8" or "int4", and
-    `lora` is the folder of a PEFT adapter. `tp` spreads the model over that many ranks.
+    present weights each call then uses in place. `tokenizer` is a folder, an id or a
+    loaded tokenizer, and by default the model's. `device` is "auto", "cpu", "cuda" or "cuda:N".
+    `threads` are the CPU's, `kv_tokens` is the size of the KV pool, and `max_context` is the most
+    tokens in a request. With `prefix_cache`, a prompt that begins as an earlier one did pays only
+    for the rest. It is the default, except for a loaded model, where each call must then read all
+    weights to see whether they have changed. `weights` is "auto", "stored", "packed", "fp8", "int8"
+    or "int4", and `lora` is the folder of a PEFT adapter. `tp` spreads the model over that many
+    ranks.
     """
-
-    device: str
-    """Describes the device, as "NVIDIA H100 80GB HBM3, sm_90, 132 SMs"."""
-    context: int
-    """The most tokens of a prompt and its reply together."""
-    weights: str
-    """Describes the weights' format, as "packed, 12.13 bits a weight"."""
 
     def __init__(
         self,
@@ -81,6 +76,7 @@ class LLM:
         device: str = "auto",
         threads: int | None = None,
         kv_tokens: int | None = None,
+        max_context: int | None = None,
         prefix_cache: bool | None = None,
         weights: str = "auto",
         lora: str | os.PathLike[str] | None = None,
@@ -93,15 +89,14 @@ class LLM:
             device=read_device(device),
             threads=read_count("threads", threads),
             kv_tokens=read_count("kv_tokens", kv_tokens),
+            max_context=read_count("max_context", max_context),
             no_prefix_cache=not read_bool("prefix_cache", prefix_cache),
             weight_format=read_weights(weights),
             lora=read_lora(lora),
             ranks=read_count("tp", tp),
         )
-        if loaded:
-            loaded.lend(options)
         self._turn = threading.Lock()
-        self._engine = engine = Engine(loaded)
+        self._engine = engine = Engine(loaded, options)
         # It also runs at exit, while a generating thread can still call back into Python.
         self._close = weakref.finalize(self, engine.close)
         try:
@@ -109,18 +104,28 @@ class LLM:
                 self._open_tokenizer(tokenizer)
             elif not loaded:
                 self._find_tokenizer(name)
-            info = interruptible(lambda stop: engine.open(name, options, stop))
-            self.device = info.device.decode(errors="replace")
-            self.context = info.context
-            self.weights = info.weight_format.decode()
-            self._vocabulary = info.vocabulary
-            self._sampling = Sampling.from_buffer_copy(info.sampling.contents)
-            if tokenizer is None and loaded and loaded.tokenizer_name:
-                self._guess_tokenizer(c_string("name_or_path", loaded.tokenizer_name))
+            interruptible(lambda stop: engine.open(name, stop))
+            if tokenizer is None and loaded:
+                self._guess_tokenizer(loaded)
             self._warn_of_fallback()
         except BaseException:
             self.close()
             raise
+
+    @property
+    def device(self) -> str:
+        """Describes the device, as "NVIDIA H100 80GB HBM3, sm_90, 132 SMs"."""
+        return self._engine.description.device
+
+    @property
+    def context(self) -> int:
+        """The most tokens of a prompt and its reply together."""
+        return self._engine.description.context
+
+    @property
+    def weights(self) -> str:
+        """Describes the weights' format, as "packed, 12.13 bits a weight"."""
+        return self._engine.description.weights
 
     def close(self) -> None:
         """Frees the model. A call or stream that is under way raises InvalidError."""
@@ -146,12 +151,12 @@ class LLM:
         self, prompt: Prompt | Sequence[Prompt], **options: "Unpack[Options]"
     ) -> Reply | list[Reply]:
         """Continues text or token ids, with no chat template. A list of them gives a list."""
-        fields = self._fields(options)
+        settings = Settings(options)
         value = plain(prompt)
         if is_list(value) and (not value or isinstance(value[0], str) or is_list(plain(value[0]))):
             prompts = [self._encode(f"prompt[{i}]", each) for i, each in enumerate(value)]
-            return self._collect(prompts, fields)
-        return self._collect([self._encode("prompt", value)], fields)[0]
+            return self._collect(prompts, settings)
+        return self._collect([self._encode("prompt", value)], settings)[0]
 
     def chat(
         self,
@@ -161,11 +166,11 @@ class LLM:
         **options: "Unpack[Options]",
     ) -> Reply:
         """Answers a conversation. `variables` go to the chat template, as `tools` does."""
-        return self._collect([self._encode_chat(messages, variables)], self._fields(options))[0]
+        return self._collect([self._encode_chat(messages, variables)], Settings(options))[0]
 
     def stream(self, prompt: Prompt, **options: "Unpack[Options]") -> Generator[Reply, None, None]:
         """`generate` for one prompt, piece by piece. Closing or dropping the result cancels it."""
-        return self._stream(self._encode("prompt", prompt), self._fields(options))
+        return self._stream(self._encode("prompt", prompt), Settings(options))
 
     def stream_chat(
         self,
@@ -175,14 +180,11 @@ class LLM:
         **options: "Unpack[Options]",
     ) -> Generator[Reply, None, None]:
         """`chat`, piece by piece. Closing or dropping the result cancels it."""
-        return self._stream(self._encode_chat(messages, variables), self._fields(options))
+        return self._stream(self._encode_chat(messages, variables), Settings(options))
 
     def _warn_of_fallback(self) -> None:
         while self._engine.fallbacks:
             warnings.warn(self._engine.fallbacks.pop(0), RuntimeWarning, stacklevel=3)
-
-    def _fields(self, options: Options) -> Fields:
-        return request_fields(options, self._sampling, self._vocabulary)
 
     def _open_tokenizer(self, tokenizer: object) -> None:
         if isinstance(tokenizer, str | os.PathLike):
@@ -207,10 +209,13 @@ class LLM:
         else:
             self._open_tokenizer(os.fsdecode(name))
 
-    def _guess_tokenizer(self, name: bytes) -> None:
+    def _guess_tokenizer(self, loaded: "LoadedModel") -> None:
         """A loaded model's name may lead nowhere by now, which matters only to a text prompt."""
+        from fata._loaded_revision import tokenizer_name
+
         try:
-            self._find_tokenizer(name)
+            if name := tokenizer_name(loaded.module):
+                self._find_tokenizer(c_string("name_or_path", name))
         except FataError as error:
             self._engine.why_no_tokenizer = f"the model's tokenizer did not open ({error})"
 
@@ -235,10 +240,10 @@ class LLM:
         text = json.dumps(chat, ensure_ascii=False, allow_nan=False)
         return self._engine.encode("fata_tokenize_chat", text)
 
-    def _collect(self, prompts: list[list[int]], fields: Fields) -> list[Reply]:
+    def _collect(self, prompts: list[list[int]], settings: Settings) -> list[Reply]:
         replies = [Reply(prompt_tokens=prompt) for prompt in prompts]
         # A traceback would otherwise keep the generation alive.
-        with contextlib.closing(self._pieces(prompts, fields)) as pieces:
+        with contextlib.closing(self._pieces(prompts, settings)) as pieces:
             for index, piece in pieces:
                 reply = replies[index]
                 reply.text += piece.text
@@ -250,8 +255,8 @@ class LLM:
                     )
         return replies
 
-    def _stream(self, prompt: list[int], fields: Fields) -> Generator[Reply, None, None]:
-        with contextlib.closing(self._pieces([prompt], fields)) as pieces:
+    def _stream(self, prompt: list[int], settings: Settings) -> Generator[Reply, None, None]:
+        with contextlib.closing(self._pieces([prompt], settings)) as pieces:
             for _, piece in pieces:
                 if piece.finish_reason:
                     break
@@ -259,13 +264,13 @@ class LLM:
         # The model is free by now, since a caller need not ask for more.
         yield piece
 
-    def _pieces(self, prompts: list[list[int]], fields: Fields) -> Generator[Piece, None, None]:
+    def _pieces(self, prompts: list[list[int]], settings: Settings) -> Generator[Piece, None, None]:
         self._engine.check_open()
         stop = threading.Event()
         results: queue.SimpleQueue[Piece | Exception] = queue.SimpleQueue()
         # The thread holds `self`, whose finalizer must not run inside one of its callbacks.
         thread = threading.Thread(
-            target=self._produce, args=(prompts, fields, results, stop), daemon=True
+            target=self._produce, args=(prompts, settings, results, stop), daemon=True
         )
         if not self._turn.acquire(blocking=False):
             raise FataError("the model is in use, by another thread or by a stream that is open")
@@ -290,12 +295,12 @@ class LLM:
     def _produce(
         self,
         prompts: list[list[int]],
-        fields: Fields,
+        settings: Settings,
         results: queue.SimpleQueue[Piece | Exception],
         stop: threading.Event,
     ) -> None:
         try:
-            self._engine.generate(prompts, fields, results.put, stop)
+            self._engine.generate(prompts, settings, results.put, stop)
         except Exception as error:
             results.put(error)
 

@@ -1,102 +1,202 @@
-"""Lends the weights of a loaded transformers model to the library. Only this module imports torch
-for a model, and only once a caller has passed one."""
+"""Lends the weights of a loaded transformers model to the library, as they are at each call. This
+module imports torch, so it is itself imported only once a caller has passed such a model."""
 
 import contextlib
 import ctypes
+import functools
 import json
 import os
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
 from fata._call_torch import keeping_current
-from fata._engine import ModelOptions, Weight
-from fata._library import InvalidError, UnsupportedError
+from fata._engine import ModelOptions, Weight, model_info
+from fata._library import FataError, InvalidError, UnsupportedError, call, library
+from fata._loaded_code import CodeCheck, check_hooks, is_in_tower, library_class
 
 TYPE_NAMES = {torch.bfloat16: "bf16", torch.float16: "f16", torch.float32: "f32"}
-SAMPLING_KEYS = ("do_sample", "temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+# Trainers set these as they go, and no token depends on them.
+UNUSED_CONFIG_KEYS = ("use_cache", "pad_token_id", "_name_or_path")
+CHECKSUM_WORDS = 4096
+# Blocks at once: a GPU wants few launches, and a CPU's thread wants the products in its cache.
+GPU_CHECKSUMS, THREAD_CHECKSUMS = 2048, 16
+
+Tensors = dict[str, torch.Tensor]
 
 
 class LoadedModel:
-    """Keeps the weights' memory alive, but not the model."""
+    """Keeps the model alive. It holds the parameters' memory only during a call, so that moving the
+    model frees that."""
 
     def __init__(self, model: Any) -> None:
+        self._given = model
         # torch.compile wraps a model.
-        model = getattr(model, "_orig_mod", model)
-        self.label = architecture(model)
-        self.tokenizer_name = tokenizer_name(model)
-        self._config = config_text(model, self.label)
-        self._tensors = {
-            name: read_tensor(name, parameter)
-            for name, parameter in model.named_parameters(remove_duplicate=False)
-        }
-        self._addresses = [tensor.data_ptr() for tensor in self._tensors.values()]
-        self._device = common_device(self._tensors)
+        self.module = getattr(model, "_orig_mod", model)
+        # A config's own list of architectures is that of its checkpoint, if it has one at all.
+        self.label = library_class(self.module).__name__
+        self._code = CodeCheck()
+        self._copies: Tensors = {}
+        # What the library was last given.
+        self._device = torch.device("cpu")
+        self._config = ""
+        self._generation_config = ""
+        self._places: list[object] = []
+        self._checksums = torch.empty(0)
 
-    def lend(self, options: ModelOptions) -> None:
-        """Fills in the options, whose device must not contradict the model's."""
-        asked, own = os.fsdecode(options.device), str(self._device)
-        if asked not in ("auto", own, self._device.type):
-            raise InvalidError(
-                f"device is {asked!r}, but the model is on {own}; move it, or leave device out"
-            )
-        weights = [
-            Weight(
-                name=name.encode(),
-                type=TYPE_NAMES[tensor.dtype].encode(),
-                rank=tensor.ndim,
-                dims=(ctypes.c_int64 * tensor.ndim)(*tensor.shape),
-                address=tensor.data_ptr(),
-            )
-            for name, tensor in self._tensors.items()
-        ]
-        options.device = own.encode()
-        options.config_json = self._config.encode()
-        options.weights = (Weight * len(weights))(*weights)
-        options.weight_count = len(weights)
-
-    def settle(self) -> None:
-        """Makes the weights safe to read from Fata's own stream."""
-        for (name, tensor), address in zip(self._tensors.items(), self._addresses, strict=True):
-            # A reference keeps a storage alive, but does not pin its memory.
-            if tensor.data_ptr() != address:
-                raise InvalidError(f"the memory of {name} has moved; make a new LLM of the model")
-        if self._device.type == "cuda":
-            torch.cuda.synchronize(self._device)
+    @contextlib.contextmanager
+    def lending(self, handle: ctypes.c_void_p, options: ModelOptions) -> Iterator[None]:
+        """Makes the fata_model in `handle` the model as it is now. It is opened if there is none,
+        or if it cannot follow a change."""
+        parameters = read_parameters(self.module)
+        device = common_device(parameters)
+        check_device(os.fsdecode(options.device), device)
+        config = read_config(self.module, self.label)
+        check_hooks("", self._given)
+        self._code.check(self.module, config)
+        wait_for(device)
+        tensors = self._make_contiguous(parameters)
+        wait_for(device)
+        text = json.dumps(config)
+        current = handle and (text, device) == (self._config, self._device)
+        if not (current and self._update(handle, options, tensors)):
+            self._open(handle, options, text, device, tensors)
+        generation = generation_config_text(self.module)
+        if generation != self._generation_config:
+            call("fata_update_generation_config", handle, generation.encode())
+            self._generation_config = generation
+        yield
 
     def keeping_current_device(self) -> contextlib.AbstractContextManager[Any]:
         return keeping_current(self._device)
 
+    def _make_contiguous(self, parameters: Tensors) -> Tensors:
+        """A copy keeps its address from call to call, so that no kernel is loaded again."""
+        before, self._copies = self._copies, {}
+        for name, tensor in parameters.items():
+            if not tensor.is_contiguous():
+                copy = before.pop(name, None)
+                if copy is None or kind_of(copy) != kind_of(tensor):
+                    copy = tensor.new_empty(tensor.shape)
+                self._copies[name] = copy.copy_(tensor)
+        return parameters | self._copies
 
-def architecture(model: object) -> str:
-    """A config's own list of architectures is that of its checkpoint, if it has one at all."""
-    for each in type(model).__mro__:
-        if each.__module__.startswith("transformers.models."):
-            return each.__name__
-    raise UnsupportedError(
-        f"model is a {type(model).__name__}, expected one of transformers' own model classes"
-    )
+    def _open(
+        self,
+        handle: ctypes.c_void_p,
+        options: ModelOptions,
+        config: str,
+        device: torch.device,
+        tensors: Tensors,
+    ) -> None:
+        library().fata_model_close(handle)
+        handle.value = None
+        own, weights = ModelOptions.from_buffer_copy(options), describe(tensors)
+        own.device, own.config_json = str(device).encode(), config.encode()
+        own.weights, own.weight_count = weights, len(weights)
+        call("fata_model_open", self.label.encode(), ctypes.byref(own), ctypes.byref(handle))
+        self._config, self._device, self._generation_config = config, device, ""
+        self._places = places_of(tensors)
+        self._checksums = watched_checksums(handle, options, tensors)
+
+    def _update(self, handle: ctypes.c_void_p, options: ModelOptions, tensors: Tensors) -> bool:
+        """Returns whether the open model could take these tensors."""
+        places, checksums = places_of(tensors), watched_checksums(handle, options, tensors)
+        if places != self._places or not torch.equal(checksums, self._checksums):
+            try:
+                call("fata_update_weights", handle, describe(tensors), ctypes.c_size_t(len(places)))
+            except FataError:
+                return False
+            self._places, self._checksums = places, checksums
+        return True
 
 
-def tokenizer_name(model: Any) -> str | None:
-    """On the hub, that is the commit which the model came from."""
-    name, commit = model.name_or_path, getattr(model.config, "_commit_hash", None)
-    return f"{name}@{commit}" if name and commit and not os.path.exists(name) else name or None
+def wait_for(device: torch.device) -> None:
+    """The caller, this thread and Fata each have a stream of their own."""
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
 
 
-def config_text(model: Any, class_name: str) -> str:
-    config = json.loads(model.config.to_json_string(use_diff=False))
-    generation = getattr(model, "generation_config", None)
-    ends = [config.get("eos_token_id"), getattr(generation, "eos_token_id", None)]
-    config["eos_token_id"] = [
-        token
-        for ids in ends
-        if ids is not None
-        for token in torch.as_tensor(ids).reshape(-1).tolist()
+def kind_of(tensor: torch.Tensor) -> tuple[object, ...]:
+    return tensor.dtype, tensor.shape, tensor.device
+
+
+def places_of(tensors: Tensors) -> list[object]:
+    return [(name, tensor.data_ptr(), kind_of(tensor)) for name, tensor in tensors.items()]
+
+
+def describe(tensors: Tensors) -> "ctypes.Array[Weight]":
+    weights = [
+        Weight(
+            name=name.encode(),
+            type=TYPE_NAMES[tensor.dtype].encode(),
+            rank=tensor.ndim,
+            dims=(ctypes.c_int64 * tensor.ndim)(*tensor.shape),
+            address=tensor.data_ptr(),
+        )
+        for name, tensor in tensors.items()
     ]
-    config |= {key: getattr(generation, key, None) for key in SAMPLING_KEYS}
-    config["architectures"] = [class_name]
-    return json.dumps(config)
+    return (Weight * len(weights))(*weights)
+
+
+@functools.cache
+def checksum_factors(device: torch.device) -> torch.Tensor:
+    draw = torch.Generator().manual_seed(0)
+    factors = torch.randint(2**63 - 1, (CHECKSUM_WORDS,), generator=draw, device="cpu")
+    return (factors | 1).to(device)
+
+
+def checksums_of(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
+    """Sums each block's words with random odd factors, modulo 2^64. That misses a change to a block
+    about once in 2^32 times at worst."""
+    words, factors = tensor.view(-1).view(torch.int16), checksum_factors(tensor.device)
+    if len(words) % 2 == words.storage_offset() % 2 == words.data_ptr() % 4 == 0:
+        words = words.view(torch.int32)
+    at_once = GPU_CHECKSUMS if tensor.is_cuda else THREAD_CHECKSUMS * torch.get_num_threads()
+    rest = len(words) % CHECKSUM_WORDS
+    yield (words[:rest] * factors[:rest]).sum(0, keepdim=True)
+    for blocks in torch.split(words[rest:].view(-1, CHECKSUM_WORDS), at_once):
+        yield (blocks * factors).sum(1)
+
+
+def watched_checksums(
+    handle: ctypes.c_void_p, options: ModelOptions, tensors: Tensors
+) -> torch.Tensor:
+    """A change in place matters only if the library keeps something made from the weights. Only
+    their values show one, since a write through `.data` bumps no version counter."""
+    if options.no_prefix_cache and not model_info(handle).copied_bytes:
+        return torch.empty(0, device="cpu")
+    return torch.cat([part for tensor in tensors.values() for part in checksums_of(tensor)]).cpu()
+
+
+def plain_value(value: Any) -> Any:
+    """For json.dumps. Of any other object, it only matters that it is set."""
+    if isinstance(value, set | range):
+        return list(value)
+    return value.tolist() if hasattr(value, "tolist") else type(value).__name__
+
+
+def read_config(model: Any, class_name: str) -> dict[str, Any]:
+    config: dict[str, Any] = json.loads(model.config.to_json_string(use_diff=False))
+    for key in UNUSED_CONFIG_KEYS:
+        config.pop(key, None)
+    return config | {"architectures": [class_name]}
+
+
+def generation_config_text(model: Any) -> str:
+    settings = dict(getattr(getattr(model, "generation_config", None), "__dict__", {}))
+    if isinstance(biases := settings.get("sequence_bias"), dict):
+        settings["sequence_bias"] = list(biases.items())
+    return json.dumps(settings, default=plain_value, skipkeys=True)
+
+
+def read_parameters(model: Any) -> Tensors:
+    return {
+        name: read_tensor(name, parameter)
+        for name, parameter in model.named_parameters(remove_duplicate=False)
+        if not is_in_tower(name)
+    }
 
 
 def read_tensor(name: str, parameter: torch.Tensor) -> torch.Tensor:
@@ -114,10 +214,12 @@ def read_tensor(name: str, parameter: torch.Tensor) -> torch.Tensor:
         )
     if parameter.is_meta:
         raise InvalidError(f"{name} is on the meta device: it is offloaded, or was never loaded")
-    return parameter.detach().contiguous()
+    if not parameter.untyped_storage().nbytes():
+        raise InvalidError(f"the memory of {name} has been freed")
+    return parameter.detach()
 
 
-def common_device(tensors: dict[str, torch.Tensor]) -> torch.device:
+def common_device(tensors: Tensors) -> torch.device:
     names = {tensor.device: name for name, tensor in reversed(tensors.items())}
     places = " and ".join(f"{name} is on {device}" for device, name in names.items())
     if len(names) > 1:
@@ -126,3 +228,10 @@ def common_device(tensors: dict[str, torch.Tensor]) -> torch.device:
     if device.type not in ("cpu", "cuda"):
         raise UnsupportedError(f"{places}; Fata supports cpu and cuda")
     return device
+
+
+def check_device(asked: str, own: torch.device) -> None:
+    if asked not in ("auto", str(own), own.type):
+        raise InvalidError(
+            f"device is {asked!r}, but the model is on {own}; move it, or leave device out"
+        )

@@ -34,7 +34,7 @@ RANGES = {
 
 
 class Options(TypedDict, total=False):
-    """What is None or left out takes its default, which for sampling is the model's own."""
+    """What is None or left out takes its default, which is the model's own if it has one."""
 
     max_tokens: int | None
     ignore_eos: bool | None
@@ -48,52 +48,75 @@ class Options(TypedDict, total=False):
     frequency_penalty: float | None
     logit_bias: Mapping[int, float] | None
     seed: int | None
+    """Each prompt of a list gets a sample of its own from it."""
     logprobs: int | None
     """Asks for each token's log-probability, and for those of this many likeliest tokens."""
     speculate: bool | None
+    cache_salt: str | None
+    """Calls share the prefix cache only if their salts are equal."""
 
 
-def request_fields(options: Options, defaults: Sampling, vocabulary: int) -> dict[str, Any]:
-    for name in options.keys() - Options.__annotations__.keys():
-        raise TypeError(f"unexpected keyword argument {name!r}")
-    given = {name: value for name, value in options.items() if value is not None}
-    stops = read_stops(given.get("stop", []))
+class Settings:
+    """A call's checked options. The model's part is added when the call starts, since a loaded
+    model may have changed by then."""
+
+    def __init__(self, options: Options) -> None:
+        for name in options.keys() - Options.__annotations__.keys():
+            raise TypeError(f"unexpected keyword argument {name!r}")
+        given = {name: value for name, value in options.items() if value is not None}
+        # Of a Request. Having `top_logprobs` asks for log-probabilities.
+        self.fields = read_fields(given)
+        self._sampling = read_sampling(given)
+        self._biases = read_biases(given.get("logit_bias", {}))
+
+    def sampling(self, defaults: Sampling, vocabulary: int) -> Sampling:
+        sampling, given = Sampling.from_buffer_copy(defaults), self._sampling
+        # A filter would do nothing to greedy decoding, so it asks for sampling.
+        filters = any(given.get(name, off) != off for name, off in FILTERS_OFF.items())
+        if filters and sampling.temperature == 0:
+            sampling.temperature = 1
+        for name, value in given.items():
+            setattr(sampling, name, value)
+        sampling.seeded = "seed" in given
+        for bias in self._biases:
+            read_integer("a key of logit_bias", bias.token, 0, vocabulary - 1)
+        sampling.biases = (Bias * len(self._biases))(*self._biases)
+        sampling.bias_count = len(self._biases)
+        return sampling
+
+
+def read_fields(given: dict[str, object]) -> dict[str, Any]:
+    stops, salt = read_stops(given.get("stop", [])), given.get("cache_salt", "")
+    if not isinstance(salt, str):
+        raise wrong_type("cache_salt", salt, "a str")
     fields = {
         "max_tokens": read_count("max_tokens", given.get("max_tokens")),
         "ignore_eos": read_bool("ignore_eos", given.get("ignore_eos", False)),
         "speculate": read_bool("speculate", given.get("speculate", False)),
-        "sampling": ctypes.pointer(read_sampling(given, defaults, vocabulary)),
         "stops": (ctypes.c_char_p * len(stops))(*stops),
         "stop_count": len(stops),
+        "cache_salt": c_string("cache_salt", salt),
     }
     if "logprobs" in given:
         fields["top_logprobs"] = read_integer("logprobs", given["logprobs"], 0, MAX_TOP_LOGPROBS)
     return fields
 
 
-def read_sampling(given: dict[str, object], defaults: Sampling, vocabulary: int) -> Sampling:
-    sampling = Sampling.from_buffer_copy(defaults)
-    for name, (least, most) in RANGES.items():
-        if name in given:
-            setattr(sampling, name, read_real(name, given[name], least, most))
-    sampling.top_k = read_integer("top_k", given.get("top_k", sampling.top_k), 0)
-    # A filter would do nothing to greedy decoding, so it asks for sampling.
-    filters = any(given.get(name, off) != off for name, off in FILTERS_OFF.items())
-    if filters and sampling.temperature == 0 and "temperature" not in given:
-        sampling.temperature = 1
-    sampling.seeded = "seed" in given
-    sampling.seed = read_integer("seed", given.get("seed", 0), 0, 2**64 - 1)
-    biases = read_biases(given.get("logit_bias", {}), vocabulary)
-    sampling.biases, sampling.bias_count = (Bias * len(biases))(*biases), len(biases)
-    return sampling
+def read_sampling(given: dict[str, object]) -> dict[str, float]:
+    values = {name: read_real(name, given[name], *RANGES[name]) for name in RANGES if name in given}
+    if "top_k" in given:
+        values["top_k"] = read_integer("top_k", given["top_k"], 0)
+    if "seed" in given:
+        values["seed"] = read_integer("seed", given["seed"], 0, 2**64 - 1)
+    return values
 
 
-def read_biases(biases: object, vocabulary: int) -> list[Bias]:
+def read_biases(biases: object) -> list[Bias]:
     if not isinstance(biases, Mapping):
         raise wrong_type("logit_bias", biases, "a dict from token ids to floats")
     return [
         Bias(
-            token=read_integer("a key of logit_bias", token, 0, vocabulary - 1),
+            token=read_integer("a key of logit_bias", token, 0),
             bias=read_real(f"logit_bias[{token}]", bias, -math.inf, FLOAT32_MAX),
         )
         for token, bias in biases.items()

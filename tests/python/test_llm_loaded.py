@@ -1,12 +1,13 @@
 """fata.LLM on a loaded transformers model, against that model's own greedy decoding."""
 
 import copy
-import gc
+import functools
 
 import fata
 import pytest
 import torch
 from gpu_marks import needs_gpu
+from huggingface_hub import constants, hf_hub_download
 from mock_hub import REPO
 from model_cases import TIED, decoder, gpt2, some_tokens, write_byte_tokenizer
 from test_llm import run_script
@@ -108,27 +109,11 @@ def test_a_head_that_was_untied_is_its_own():
     assert check_greedy(llm, model) != before
 
 
-def test_the_weights_outlive_their_model_until_the_close():
-    model = make()
-    llm = open_llm(model)
-    expected = check_greedy(llm, model)
-    storage = torch.multiprocessing.reductions.StorageWeakRef(
-        model.lm_head.weight.untyped_storage()
-    )
-    model.half()
-    del model
-    gc.collect()
-    assert not storage.expired()
-    assert llm.generate(PROMPT, max_tokens=COUNT).tokens == expected
-    llm.close()
-    assert storage.expired()
-
-
-def test_memory_that_has_moved_is_not_read():
+def test_memory_that_was_freed_is_not_read():
     model = make()
     llm = open_llm(model)
     model.lm_head.weight.untyped_storage().resize_(0)
-    with pytest.raises(fata.InvalidError, match="memory of lm_head.weight has moved"):
+    with pytest.raises(fata.InvalidError, match="memory of lm_head.weight has been freed"):
         llm.generate(PROMPT)
 
 
@@ -204,6 +189,37 @@ def test_a_hub_models_tokenizer_is_that_of_its_commit(tmp_path, own_hub):
     model.name_or_path, model.config._commit_hash = REPO, own_hub.commit(files)
     own_hub.commit(files | {"tokenizer.json": b"{"})
     check_text(open_llm(model), tokenizer)
+
+
+def test_a_commit_that_was_not_recorded_is_found_in_the_cache(tmp_path, own_hub, monkeypatch):
+    """As with transformers 5.27. The model is always that of the first commit."""
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "home/hub"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    download = functools.partial(hf_hub_download, endpoint=own_hub.url)
+    monkeypatch.setattr("fata._loaded_revision.hf_hub_download", download)
+    model, folder = make(), tmp_path / "model"
+    model.save_pretrained(folder)
+    tokenizer = write_byte_tokenizer(folder, end_id=0)
+    files = {path.name: path.read_bytes() for path in folder.iterdir()}
+    with_head(lambda weight: frozen(-weight)).save_pretrained(folder)
+    other_weights = {"model.safetensors": (folder / "model.safetensors").read_bytes()}
+    model.name_or_path = REPO
+    vars(model.config).pop("_commit_hash", None)
+
+    def load(changes):
+        commit = own_hub.commit(files | changes)
+        for name in "config.json", "model.safetensors":
+            download(REPO, name, revision=commit)
+
+    with pytest.raises(fata.InvalidError, match="which revision .* none is cached.* tokenizer="):
+        open_llm(model).generate("Hello")
+    for changes in {}, {"README.md": b"new"}, other_weights | {"tokenizer.json": b"{"}:
+        load(changes)
+        own_hub.commit(files | {"tokenizer.json": b"["})
+        check_text(open_llm(model), tokenizer)
+    load({"tokenizer.json": b"{"})
+    with pytest.raises(fata.InvalidError, match="which revision .* have other tokenizers"):
+        open_llm(model).generate("Hello")
 
 
 class Packed(torch.nn.Parameter):

@@ -126,7 +126,21 @@ def test_only_a_seed_repeats_the_draws(llm):
     first, second = llm.generate([PROMPT] * 2, **ASK, temperature=1)
     assert first != second
     seeded = functools.partial(llm.generate, **ASK, **SAMPLED)
-    assert seeded([PROMPT] * 20) == [seeded(PROMPT)] * 20
+    samples = seeded([PROMPT] * 20)
+    assert samples == seeded([PROMPT] * 20)
+    assert samples[0] == seeded(PROMPT)
+    neighbours = [reply for seed in (0, 1) for reply in seeded([PROMPT] * 3, seed=seed)]
+    assert len({tuple(reply.tokens) for reply in samples + neighbours}) == 26
+
+
+def test_a_salt_parts_the_cache_and_max_context_limits_a_reply(folder):
+    with open_cpu(folder, prefix_cache=True, max_context=100) as llm:
+        replies = [llm.generate([5] * 90, ignore_eos=True, cache_salt=s) for s in ("a", None, "a")]
+        assert [(len(r.tokens), r.cached_tokens) for r in replies] == [(10, 0), (10, 0), (10, 89)]
+    with pytest.raises(
+        fata.InvalidError, match="max_context is 1101, but the model's limit is 1100"
+    ):
+        open_cpu(folder, max_context=1101)
 
 
 def test_a_banned_token_is_not_chosen(generate, folder, llm):

@@ -1,0 +1,252 @@
+"""Fata computes what a model's config describes, and runs none of its Python. This refuses a loaded
+model that would compute anything else, by comparing it with a new, empty model of that config."""
+
+import copy
+import functools
+import inspect
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import torch
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS, PreTrainedModel
+
+from fata._library import InvalidError, UnsupportedError
+
+# Text does not pass through these.
+TOWERS = {"vision_tower", "multi_modal_projector"}
+# accelerate's wrapper is for mixed precision, and changes only types.
+LIBRARIES = ("transformers.", "torch.", "kernels.", "accelerate.utils.operations.")
+# These record outputs, or act only in training.
+HARMLESS_HOOKS = {
+    "output_capturing_hook",
+    "make_inputs_require_grad",
+    "make_inputs_require_grads",
+    "neftune_post_forward_hook",
+}
+HARMLESS_HOOK_OWNERS = ("transformers.", "peft.", "trl.")
+# These are for training or bookkeeping, or restate the shape of a weight.
+HARMLESS_ATTRIBUTES = {
+    *("training", "gradient_checkpointing", "p", "attention_dropout", "jitter_noise"),
+    *("padding_idx", "sparse", "layer_idx", "max_seq_len_cached", "original_max_seq_len"),
+    *("num_embeddings", "in_features", "out_features", "intermediate_size"),
+}
+
+
+def refuse(what: str) -> NoReturn:
+    raise UnsupportedError(f"{what}, but Fata computes only what the model's config describes")
+
+
+def is_in_tower(name: str) -> bool:
+    return not TOWERS.isdisjoint(name.split("."))
+
+
+def library_class(model: object) -> Any:
+    for each in type(model).__mro__:
+        if each.__module__.startswith("transformers.models."):
+            return each
+    raise UnsupportedError(
+        f"model is a {type(model).__name__}, expected one of transformers' own model classes"
+    )
+
+
+def owner_of(function: Any) -> str:
+    """Its module's name and a dot. functools.wraps would copy `__module__`."""
+    own = function.__globals__.get("__name__") if inspect.isfunction(function) else None
+    return f"{own or type(function).__module__}."
+
+
+def layers_of(function: Any) -> Iterator[Any]:
+    """The function, and each that it wraps."""
+    while function is not None:
+        if isinstance(function, functools.partial):
+            function = function.func
+        elif inspect.ismethod(function):
+            function = function.__func__
+        else:
+            yield function
+            function = getattr(function, "__wrapped__", None)
+
+
+def is_the_librarys(function: Any) -> bool:
+    return all(owner_of(layer).startswith(LIBRARIES) for layer in layers_of(function))
+
+
+def check_hooks(path: str, module: torch.nn.Module) -> None:
+    if module._forward_pre_hooks or module._forward_hooks:
+        check_hook_tables(
+            f"{path or 'the model'} has a", module._forward_pre_hooks, module._forward_hooks
+        )
+
+
+def check_hook_tables(subject: str, before: dict[int, Any], after: dict[int, Any]) -> None:
+    for kind, hooks in ("forward pre-hook", before), ("forward hook", after):
+        for hook in hooks.values():
+            name = getattr(hook, "__name__", type(hook).__name__)
+            if not (name in HARMLESS_HOOKS and owner_of(hook).startswith(HARMLESS_HOOK_OWNERS)):
+                refuse(f"{subject} {kind} ({name})")
+
+
+def functions_behind(value: object) -> list[Any]:
+    """transformers turns a function that a kernel may replace into a module that closes over it."""
+    values = [value]
+    if isinstance(value, torch.nn.Module):
+        cells = getattr(type(value).forward, "__closure__", None) or ()
+        values = [cell.cell_contents for cell in cells]
+    return [each for each in values if inspect.isfunction(each)]
+
+
+def check_class(kind: type) -> set[str]:
+    """Follows `forward` through the methods and functions that it names. Returns the methods."""
+    methods = {"forward", "__call__"}
+    seen: set[str] = set()
+    pending = [(f"{kind.__name__}.{name}", getattr(kind, name)) for name in methods]
+    while pending:
+        label, function = pending.pop()
+        if not is_the_librarys(function):
+            refuse(f"{label} is overridden or patched")
+        for layer in layers_of(function):
+            if not (
+                inspect.isfunction(layer) and owner_of(layer).startswith("transformers.models")
+            ):
+                continue
+            for name in set(layer.__code__.co_names) - seen:
+                seen.add(name)
+                for called in functions_behind(layer.__globals__.get(name)):
+                    pending.append((owner_of(layer) + name, called))
+                if inspect.isfunction(called := getattr(kind, name, None)):
+                    pending.append((f"{kind.__name__}.{name}", called))
+                    methods.add(name)
+    return methods
+
+
+def is_own_method(module: torch.nn.Module, name: str) -> bool:
+    """An instance may hold its class's method, perhaps compiled, or a kernel that transformers has
+    put in its place."""
+    function = vars(module)[name]
+    if getattr(function, "__self__", module) is not module:
+        return False
+    if hasattr(module, "_kernel_repo") and inspect.ismethod(function):
+        return function.__qualname__.endswith(f".{name}")
+    return is_the_librarys(function) and getattr(type(module), name) in layers_of(function)
+
+
+def same_buffer(found: object, expected: torch.Tensor) -> bool:
+    """Casting a model rounds its buffers too."""
+    if not isinstance(found, torch.Tensor) or found.is_meta or found.shape != expected.shape:
+        return False
+    values = found.detach().to("cpu", torch.float32)
+    if torch.allclose(values, expected.float(), rtol=1e-5, atol=0):
+        return True
+    rounded = any(torch.equal(values.to(t).float(), values) for t in (torch.half, torch.bfloat16))
+    return rounded and torch.allclose(values, expected.float(), rtol=2**-7, atol=2**-24)
+
+
+@dataclass
+class Expected:
+    """A module as the config makes it."""
+
+    kind: type
+    attributes: dict[str, object]
+    buffers: dict[str, torch.Tensor]
+    children: dict[str, "Expected"]
+
+
+def expectation(module: torch.nn.Module) -> Expected:
+    # A whole model's attributes are about its checkpoint and its training.
+    own = {} if isinstance(module, PreTrainedModel) else vars(module)
+    buffers = dict(module.named_buffers(recurse=False))
+    # longrope changes this with the length of the last input, and keeps the original beside it.
+    if own.get("rope_type") == "longrope":
+        del buffers["inv_freq"]
+    return Expected(
+        type(module),
+        {
+            name: value
+            for name, value in own.items()
+            if isinstance(value, bool | int | float | str | None)
+            and name not in HARMLESS_ATTRIBUTES
+            and not name.startswith("_")
+        },
+        buffers,
+        {name: expectation(child) for name, child in children_of(module).items()},
+    )
+
+
+def children_of(module: torch.nn.Module) -> dict[str, torch.nn.Module]:
+    """Unlike named_children, this gives a module once for each of its names."""
+    return {
+        name: child
+        for name, child in module._modules.items()
+        if child is not None and name not in TOWERS
+    }
+
+
+def build_empty(model: Any) -> torch.nn.Module:
+    """Its parameters have no memory, but its buffers have their values."""
+    config = copy.deepcopy(model.config)
+    config._attn_implementation = "eager"
+    try:
+        with torch.device("meta"):
+            empty = library_class(model)(config)
+        for module in empty.modules():
+            for name, buffer in list(module.named_buffers(recurse=False)):
+                setattr(module, name, torch.zeros_like(buffer, device="cpu"))
+        empty.initialize_weights()
+    except Exception as error:
+        raise InvalidError(f"transformers makes no model of this config: {error!r}") from error
+    return empty  # type: ignore[no-any-return]
+
+
+def compare(
+    path: str, module: torch.nn.Module, expected: Expected, methods: dict[type, set[str]]
+) -> None:
+    """`methods` gathers the results of check_class."""
+    kind, own, prefix = type(module), vars(module), path and f"{path}."
+    if not issubclass(kind, expected.kind):
+        refuse(f"{path} is a {kind.__name__} in place of a {expected.kind.__name__}")
+    check_hooks(path, module)
+    if kind not in methods:
+        methods[kind] = check_class(kind)
+    for name in methods[kind]:
+        if name in own and not is_own_method(module, name):
+            refuse(f"{prefix or kind.__name__ + '.'}{name} has been replaced")
+    for name, value in expected.attributes.items():
+        found = own.get(name)
+        if isinstance(found, torch.Tensor) or found != value:
+            refuse(f"{prefix}{name} is {found!r} where the config gives {value!r}")
+    for name, buffer in expected.buffers.items():
+        if not same_buffer(getattr(module, name, None), buffer):
+            refuse(f"{prefix}{name} has other values than the config gives")
+    children = children_of(module)
+    for name in sorted(children.keys() ^ expected.children.keys()):
+        refuse(f"{prefix}{name} has been {'added' if name in children else 'removed'}")
+    for name, child in children.items():
+        compare(prefix + name, child, expected.children[name], methods)
+
+
+class CodeCheck:
+    """Keeps the empty model of the last config that passed."""
+
+    def __init__(self) -> None:
+        self._config: dict[str, Any] = {}
+        self._expected: Expected | None = None
+
+    def check(self, model: Any, config: dict[str, Any]) -> None:
+        hooks = torch.nn.modules.module
+        check_hook_tables(
+            "PyTorch has a global", hooks._global_forward_pre_hooks, hooks._global_forward_hooks
+        )
+        attention = model.config.get_text_config()._attn_implementation
+        if not is_the_librarys(ALL_ATTENTION_FUNCTIONS.get(attention)):
+            refuse(f"the attention implementation {attention!r} is not transformers' own")
+        expected = self._expected if config == self._config else None
+        expected = expected or expectation(build_empty(model))
+        try:
+            compare("", model, expected, {})
+        except UnsupportedError as error:
+            changed = [key for key, value in self._config.items() if config.get(key) != value]
+            if not changed:
+                raise
+            raise UnsupportedError(f"the config's {', '.join(changed)} changed: {error}") from None
+        self._config, self._expected = config, expected
