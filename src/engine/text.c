@@ -14,6 +14,9 @@ static fata_status read_files(fata_tokenizer *t, const char *name, fata_progress
     if (status == FATA_OK) {
         t->chat_status = chat_template_open(folder, &t->chat, &t->chat_error);
     }
+    if (t->chat) {
+        t->control = chat_template_control_tokens(t->chat, t->tokenizer);
+    }
     free(folder);
     return status;
 }
@@ -36,6 +39,7 @@ fata_status fata_tokenizer_open(const char *name, fata_progress_fn progress, voi
 
 void fata_tokenizer_close(fata_tokenizer *t) {
     if (t) {
+        free(t->control.text_from);
         chat_template_close(t->chat);
         tokenizer_close(t->tokenizer);
         free(t);
@@ -95,13 +99,12 @@ fata_status fata_tokenize_chat(const fata_tokenizer *t, const char *text, size_t
     }
     fata_status status;
     json *variables = NULL;
-    strbuf prompt = {0};
+    rendered_chat prompt = {0};
     TRY_OR_DONE(read_variables(text, length, &variables, err));
-    TRY_OR_DONE(chat_template_render(t->chat, variables, &prompt, err));
-    status = tokenizer_encode(t->tokenizer, prompt.text ? prompt.text : "", prompt.length, false,
-                              tokens, count, err);
+    TRY_OR_DONE(chat_template_render(t->chat, t->tokenizer, variables, &prompt, err));
+    status = tokenizer_encode_chat(t->tokenizer, &t->control, &prompt, tokens, count, err);
 done:
     json_free(variables);
-    strbuf_free(&prompt);
+    rendered_chat_free(&prompt);
     return status;
 }

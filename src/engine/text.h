@@ -8,6 +8,7 @@
 struct fata_tokenizer {
     tokenizer *tokenizer;
     chat_template *chat; /* NULL when there is none, or it is broken. */
+    control_tokens control;
     /* A broken template fails chats only. */
     fata_status chat_status;
     fata_error chat_error;

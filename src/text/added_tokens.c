@@ -99,7 +99,12 @@ fata_status added_tokens_finish(added_tokens *set, arena *a, const normalizer *n
     for (int i = 0; i < set->tokens.count; i++) {
         span *text = &set->tokens.at[i].text;
         if (set->tokens.at[i].normalized) {
-            TRY_OR_DONE(normalizer_apply(n, &scratch, text, err));
+            span raw = *text;
+            TRY_OR_DONE(normalizer_apply(n, &scratch, text, FOLLOWS_NOTHING, err));
+            size_t added = text->length - MIN(raw.length, text->length);
+            if (span_starts_with(span_slice(*text, added, text->length), raw)) {
+                set->tokens.at[i].prefix_bytes = added;
+            }
             text->at = arena_copy(a, text->at, text->length);
         }
         if (text->length > 0) {
@@ -111,15 +116,38 @@ done:
     return status;
 }
 
-static const added_token *longest_at(const added_scan *scan, size_t start) {
+/* The least and the greatest origin of the token's own bytes, were it at `start`. */
+static void find_origins(const added_scan *scan, const added_token *token, size_t start,
+                         text_origin *least, text_origin *greatest) {
+    *least = ORIGIN_CALLER;
+    *greatest = ORIGIN_TEMPLATE;
+    for (size_t i = token->prefix_bytes; scan->origins && i < token->text.length; i++) {
+        *least = MIN(*least, (text_origin)scan->origins[start + i]);
+        *greatest = MAX(*greatest, (text_origin)scan->origins[start + i]);
+    }
+}
+
+/* A control token that only begins or ends in the template's text is passed over, since it might
+ * hide one that is all the template's. */
+static const added_token *longest_at(const added_scan *scan, size_t start, bool *is_typed) {
     const added_tokens *set = scan->set;
-    int32_t longest = 0;
+    const added_token *longest = NULL;
     int32_t node = set->roots[scan->normalized][(unsigned char)scan->text.at[start]];
     for (size_t i = start + 1; node; i++) {
-        longest = set->nodes.at[node].token ? set->nodes.at[node].token : longest;
+        if (set->nodes.at[node].token) {
+            const added_token *token = &set->tokens.at[set->nodes.at[node].token - 1];
+            text_origin least;
+            text_origin greatest;
+            find_origins(scan, token, start, &least, &greatest);
+            bool stays_text = control_stays_text(scan->control, token->id, greatest);
+            if (!stays_text || least != ORIGIN_TEMPLATE) {
+                longest = token;
+                *is_typed = stays_text;
+            }
+        }
         node = i < scan->text.length ? find_child(set, node, scan->text.at[i]) : 0;
     }
-    return longest ? &set->tokens.at[longest - 1] : NULL;
+    return longest;
 }
 
 static bool touches_word(span text, size_t start, size_t end) {
@@ -145,9 +173,11 @@ static size_t skip_spaces(span text, size_t from) {
 
 int32_t added_scan_next(added_scan *scan, span *plain) {
     span text = scan->text;
+    scan->typed = (span){0};
     while (scan->searched < text.length) {
         size_t start = scan->searched;
-        const added_token *token = longest_at(scan, start);
+        bool is_typed = false;
+        const added_token *token = longest_at(scan, start, &is_typed);
         size_t end = start + (token ? token->text.length : 1);
         /* Hugging Face's search resumes here too, even when rstrip takes more. */
         scan->searched = end;
@@ -155,10 +185,14 @@ int32_t added_scan_next(added_scan *scan, span *plain) {
             (token->single_word && touches_word(text, start, end))) {
             continue;
         }
-        if (token->lstrip) {
+        if (is_typed) {
+            start += token->prefix_bytes;
+            scan->typed = span_slice(text, start, end);
+        }
+        if (token->lstrip && !is_typed) {
             start = skip_spaces_back(text, start, scan->taken);
         }
-        if (token->rstrip) {
+        if (token->rstrip && !is_typed) {
             /* Remembered, so that tokens inside a run of spaces do not each cross it. */
             end = scan->spaces_end = skip_spaces(text, MAX(end, scan->spaces_end));
         }

@@ -5,11 +5,14 @@
 
 #include "text/bpe_vocab.h"
 #include "text/normalize.h"
+#include "text/origin.h"
 
 typedef struct {
     span text;
     int32_t id;
     bool special, normalized, single_word, lstrip, rstrip;
+    bool listed_control; /* By "chat_control_tokens". */
+    size_t prefix_bytes; /* What the normalizer put before the text. */
 } added_token;
 
 typedef struct {
@@ -24,6 +27,7 @@ typedef struct {
     vocab index;            /* From text to place in `tokens`. */
     int32_t next_id;        /* Past the highest id. */
     bool split_special;     /* Special tokens in the text are read as plain text. */
+    bool has_control_list;  /* Then `listed_control` tells the control tokens, not the template. */
     LIST(added_node) nodes; /* Two tries, raw and normalized. */
     int32_t roots[2][256];
 } added_tokens;
@@ -42,11 +46,17 @@ const added_token *added_tokens_find(const added_tokens *set, span text);
 /* Normalizes the tokens that ask for it and builds the tries. No put may follow. */
 fata_status added_tokens_finish(added_tokens *set, arena *a, const normalizer *n, fata_error *err);
 
-/* A walk over a text. Set the first three members and zero the rest. */
+/* The special tokens, and those that a template with these `literals` writes or looks for. */
+control_tokens added_tokens_control(const added_tokens *set, span literals);
+
+/* A walk over a text. Set the members up to `origins` and zero the rest. */
 typedef struct {
     const added_tokens *set;
     span text;
     bool normalized;
+    const control_tokens *control; /* Both are NULL unless the text is a chat. */
+    const uint8_t *origins;
+    span typed; /* Not empty if the token just returned must stay this text. */
     size_t searched, taken, spaces_end;
 } added_scan;
 

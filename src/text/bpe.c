@@ -13,6 +13,7 @@ typedef struct {
 
 typedef struct {
     const bpe *model;
+    const control_tokens *avoided;
     symbol *symbols;
     int32_t count;
     uint64_t *heap; /* rank << 32 | position, so that ties go to the leftmost. */
@@ -43,7 +44,8 @@ static fata_status spell_word(word_state *w, span word, fata_error *err) {
         int32_t c = span_next_char(word, &end);
         span character = span_slice(word, start, end);
         int32_t id = c < BYTE_CHAR_LIMIT ? b->char_ids[c] : vocab_find(&b->vocab, character);
-        if (id < 0 && (add_bytes(w, character) || !b->options.unk_token.at)) {
+        bool wants_bytes = id < 0 || control_stays_text(w->avoided, id, ORIGIN_CALLER);
+        if ((wants_bytes && add_bytes(w, character)) || (id < 0 && !b->options.unk_token.at)) {
             continue;
         }
         if (id < 0 && b->unk_id < 0) {
@@ -96,7 +98,8 @@ static const bpe_merge *merge_at(const word_state *w, int32_t position) {
     }
     const symbol *left = &w->symbols[position];
     const bpe_merge *merge = bpe_merge_slot(w->model, left->id, w->symbols[left->next].id);
-    return merge->rank ? merge : NULL;
+    return merge->rank && !control_stays_text(w->avoided, merge->merged, ORIGIN_CALLER) ? merge
+                                                                                        : NULL;
 }
 
 static void offer(word_state *w, int32_t position) {
@@ -130,10 +133,10 @@ static void merge_all(word_state *w) {
     }
 }
 
-fata_status bpe_encode(const bpe *b, bpe_scratch *scratch, span word, soft_buffer *ids,
-                       fata_error *err) {
+fata_status bpe_encode(const bpe *b, bpe_scratch *scratch, span word, const control_tokens *avoided,
+                       soft_buffer *ids, fata_error *err) {
     int32_t whole = b->options.ignore_merges ? vocab_find(&b->vocab, word) : -1;
-    if (whole >= 0) {
+    if (whole >= 0 && !control_stays_text(avoided, whole, ORIGIN_CALLER)) {
         return soft_buffer_push_id(ids, whole, err);
     }
     if (word.length >= INT32_MAX) {
@@ -143,7 +146,10 @@ fata_status bpe_encode(const bpe *b, bpe_scratch *scratch, span word, soft_buffe
     /* A byte gives at most one symbol. A merge takes one heap entry and adds at most two. */
     TRY(soft_buffer_reserve(&scratch->symbols, word.length * sizeof(symbol), err));
     TRY(soft_buffer_reserve(&scratch->heap, 2 * word.length * sizeof(uint64_t), err));
-    word_state w = {.model = b, .symbols = scratch->symbols.bytes, .heap = scratch->heap.bytes};
+    word_state w = {.model = b,
+                    .avoided = avoided,
+                    .symbols = scratch->symbols.bytes,
+                    .heap = scratch->heap.bytes};
     TRY(spell_word(&w, word, err));
     merge_all(&w);
     for (int32_t i = 0; i < w.count; i = w.symbols[i].next) {

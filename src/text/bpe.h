@@ -3,6 +3,7 @@
 #define FATA_TEXT_BPE_H
 
 #include "text/bpe_vocab.h"
+#include "text/origin.h"
 #include "text/tokenizer_steps.h"
 
 typedef struct {
@@ -24,10 +25,12 @@ typedef struct {
     int32_t unk_id, byte_ids[256], char_ids[BYTE_CHAR_LIMIT];
 } bpe;
 
-/* Reads tokenizer.json's "model" into a zeroed struct. In the vocabulary's keys, `nul_stand_in`,
- * unless it is NULL, is read as NUL. */
-fata_status bpe_read(bpe *b, arena *a, const json *model, const char *nul_stand_in,
-                     bpe_options options, fata_error *err);
+/* Refuses a "model" of tokenizer.json that is not plain BPE. */
+fata_status bpe_check_model(const json *model, fata_error *err);
+/* Fills a zeroed struct. In the keys of `tokens`, `nul_stand_in`, unless it is NULL, is read as
+ * NUL. */
+fata_status bpe_read(bpe *b, arena *a, const json *tokens, const json *merges,
+                     const char *nul_stand_in, bpe_options options, fata_error *err);
 
 /* One thread's working memory. A zeroed struct is ready. */
 typedef struct {
@@ -36,9 +39,10 @@ typedef struct {
 
 void bpe_scratch_free(bpe_scratch *scratch);
 
-/* Appends the word's ids, in n log n time. */
-fata_status bpe_encode(const bpe *b, bpe_scratch *scratch, span word, soft_buffer *ids,
-                       fata_error *err);
+/* Appends the word's ids, in n log n time. It is spelt without the tokens of `avoided`, which may
+ * be NULL, unless one is a character that has no other spelling. */
+fata_status bpe_encode(const bpe *b, bpe_scratch *scratch, span word, const control_tokens *avoided,
+                       soft_buffer *ids, fata_error *err);
 
 /* The slot that holds this pair, or the free one where it belongs. */
 static inline bpe_merge *bpe_merge_slot(const bpe *b, int32_t left, int32_t right) {

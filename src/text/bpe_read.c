@@ -1,11 +1,11 @@
-/* Builds the BPE model's tables from tokenizer.json. */
+/* Builds the BPE model's tables from a vocabulary and its merges. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "text/bpe.h"
 
-static fata_status check_model(const json *model, fata_error *err) {
+fata_status bpe_check_model(const json *model, fata_error *err) {
     if (json_kind_of(model) != JSON_OBJECT) {
         return FAIL(err, FATA_INVALID, "\"model\" must be an object");
     }
@@ -135,11 +135,10 @@ static void look_up_ahead(bpe *b) {
     }
 }
 
-fata_status bpe_read(bpe *b, arena *a, const json *model, const char *nul_stand_in,
-                     bpe_options options, fata_error *err) {
-    TRY(check_model(model, err));
-    TRY(read_vocab(b, a, json_get(model, "vocab"), nul_stand_in, err));
-    TRY(read_merges(b, a, json_get(model, "merges"), err));
+fata_status bpe_read(bpe *b, arena *a, const json *tokens, const json *merges,
+                     const char *nul_stand_in, bpe_options options, fata_error *err) {
+    TRY(read_vocab(b, a, tokens, nul_stand_in, err));
+    TRY(read_merges(b, a, merges, err));
     b->options = options;
     if (options.unk_token.at) {
         b->options.unk_token.at = arena_copy(a, options.unk_token.at, options.unk_token.length);

@@ -5,6 +5,7 @@
 #define FATA_TEXT_JINJA_H
 
 #include "base/json.h"
+#include "text/origin.h"
 
 enum { JINJA_SOURCE_LIMIT_BYTES = 1 << 20 };
 
@@ -15,9 +16,23 @@ fata_status jinja_template_new(const char *source, size_t length, jinja_template
                                fata_error *err);
 void jinja_template_free(jinja_template *t);
 
+/* Appends the template's text and its string constants, each followed by a NUL. */
+void jinja_template_literals(const jinja_template *t, strbuf *out);
+
+/* A value among the variables, and the way up from it. The variables' object has no parent. */
+typedef struct jinja_path {
+    const struct jinja_path *parent;
+    const char *key; /* NULL for an item of a list. */
+    const json *value;
+} jinja_path;
+
+/* Tells who wrote a string. */
+typedef text_origin (*jinja_origin_fn)(const jinja_path *path);
+
 /* Appends to `out`, which a failure leaves as it was. The members of the object `variables` hide
- * those of the object `defaults`. Thread-safe. */
+ * those of the object `defaults`, which count as the template's. The keys in `variables` count as
+ * the caller's, and without `origin_of` so do all its strings. Thread-safe. */
 fata_status jinja_render(const jinja_template *t, const json *defaults, const json *variables,
-                         strbuf *out, fata_error *err);
+                         jinja_origin_fn origin_of, rendered_chat *out, fata_error *err);
 
 #endif

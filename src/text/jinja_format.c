@@ -174,7 +174,7 @@ jinja_value jinja_format_braces(jinja_run *run, jinja_value format, jinja_value 
     for (size_t at = 0; at < format.length && jinja_step(run, 1);) {
         char c = format.bytes[at++];
         if ((c != '{' && c != '}') || skip(format, &at, c)) {
-            jinja_append(run, &out, &c, 1);
+            jinja_append(run, &out, format.bytes + at - 1, 1);
             continue;
         }
         size_t end = jinja_search(run, format, jinja_word("}"), at);

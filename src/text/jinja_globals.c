@@ -77,6 +77,7 @@ static void put_time_field(jinja_run *run, jinja_buffer *to, jinja_value field,
 
 static jinja_value global_strftime(const jinja_call *c) {
     jinja_value format = jinja_need_string(c, c->arg[0]);
+    const uint8_t *origins = jinja_origins(c->run, format.bytes, format.length);
     struct timespec now;
     clock_gettime(CLOCK_REALTIME, &now);
     jinja_buffer out = {0};
@@ -85,7 +86,9 @@ static jinja_value global_strftime(const jinja_call *c) {
         if (format.bytes[at] == '%' && end < format.length) {
             bool flagged = end + 1 < format.length && strchr("-_0^#EO", format.bytes[end]);
             end += flagged ? 2 : 1;
+            size_t written = out.length;
             put_time_field(c->run, &out, jinja_substring(format, at, end), now);
+            jinja_inherit(c->run, &out, written, origins, at);
         } else {
             jinja_append(c->run, &out, format.bytes + at, 1);
         }

@@ -41,7 +41,9 @@ static void print_quoted(jinja_run *run, jinja_buffer *to, jinja_value s) {
     char quote = memchr(s.bytes, '\'', s.length) && !memchr(s.bytes, '"', s.length) ? '"' : '\'';
     jinja_puts(run, to, s.safe ? "Markup(" : "");
     jinja_append(run, to, &quote, 1);
+    const uint8_t *origins = jinja_origins(run, s.bytes, s.length);
     for (size_t at = 0; at < s.length && jinja_step(run, 1);) {
+        size_t written = to->length;
         int32_t c = jinja_next_char(s, &at);
         const char *found = c > 0 && c < 0x80 ? strchr(special, c) : NULL;
         if (found || c == quote) {
@@ -53,6 +55,7 @@ static void print_quoted(jinja_run *run, jinja_buffer *to, jinja_value s) {
         } else {
             jinja_printf(run, to, c <= 0xFFFF ? "\\u%04x" : "\\U%08x", (unsigned)c);
         }
+        jinja_inherit(run, to, written, origins, at - 1);
     }
     jinja_append(run, to, &quote, 1);
     jinja_puts(run, to, s.safe ? ")" : "");
@@ -142,13 +145,11 @@ jinja_value jinja_str(jinja_run *run, jinja_value v) {
     return jinja_text(text);
 }
 
-static void json_text(jinja_run *run, jinja_buffer *to, jinja_value s, bool ascii) {
-    if (!jinja_step(run, s.length)) {
-        return;
-    }
+/* Without the quotes. */
+static void json_escape(jinja_run *run, jinja_buffer *to, jinja_value s, bool ascii) {
     strbuf quoted = {0};
     json_write_string(&quoted, s.bytes, s.length);
-    jinja_value text = jinja_string(quoted.text, quoted.length);
+    jinja_value text = jinja_string(quoted.text + 1, quoted.length - 2);
     size_t at = 0;
     while (ascii && at < text.length && jinja_ok(run)) {
         int32_t c = jinja_next_char(text, &at);
@@ -162,8 +163,23 @@ static void json_text(jinja_run *run, jinja_buffer *to, jinja_value s, bool asci
                          0xDC00 + (offset & 0x3FF));
         }
     }
-    jinja_append(run, to, text.bytes + at, text.length - at);
+    jinja_append_new(run, to, text.bytes + at, text.length - at);
     strbuf_free(&quoted);
+}
+
+static void json_text(jinja_run *run, jinja_buffer *to, jinja_value s, bool ascii) {
+    const uint8_t *origins = jinja_origins(run, s.bytes, s.length);
+    jinja_step(run, s.length);
+    jinja_puts(run, to, "\"");
+    for (size_t start = 0, end = 0; start < s.length && jinja_ok(run); start = end) {
+        while (end < s.length && (!origins || origins[end] == origins[start])) {
+            end++;
+        }
+        size_t written = to->length;
+        json_escape(run, to, jinja_substring(s, start, end), ascii);
+        jinja_inherit(run, to, written, origins, start);
+    }
+    jinja_puts(run, to, "\"");
 }
 
 static void json_scalar(jinja_run *run, jinja_buffer *to, jinja_value v, bool ascii) {

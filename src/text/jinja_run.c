@@ -1,10 +1,25 @@
 #include "text/jinja_run.h"
 
 #include <locale.h>
+#include <search.h>
 #include <string.h>
 
 #include "base/strbuf.h"
 #include "base/util.h"
+
+typedef struct {
+    uintptr_t start, end;
+    uint8_t *origins;
+} region;
+
+static void leave_to_arena(void *key) {
+    (void)key;
+}
+
+void jinja_run_free(jinja_run *run) {
+    tdestroy(run->regions, leave_to_arena);
+    arena_free(&run->arena);
+}
 
 void jinja_fail(jinja_run *run, fata_status status, const char *format, ...) {
     if (!jinja_ok(run)) {
@@ -64,6 +79,56 @@ void *jinja_alloc(jinja_run *run, size_t bytes) {
     return arena_alloc(&run->arena, bytes, 1);
 }
 
+/* Regions that overlap are equal. */
+static int compare_regions(const void *a, const void *b) {
+    const region *left = a;
+    const region *right = b;
+    return (left->start >= right->end) - (left->end <= right->start);
+}
+
+/* Room for the origins of `length` bytes, which is above 0. NULL if the run has failed. */
+static uint8_t *add_region(jinja_run *run, const char *bytes, size_t length) {
+    if (!charge_memory(run, length + 2 * sizeof(region))) {
+        return NULL;
+    }
+    region *added = ARENA_NEW(&run->arena, region, 1);
+    *added = (region){(uintptr_t)bytes, (uintptr_t)bytes + length,
+                      ARENA_NEW(&run->arena, uint8_t, length)};
+    region **found = (region **)tsearch(added, &run->regions, compare_regions);
+    if (!found) {
+        jinja_fail(run, FATA_NO_MEMORY, "no memory to render the template");
+        return NULL;
+    }
+    return (*found)->origins;
+}
+
+void jinja_declare_origin(jinja_run *run, const char *bytes, size_t length, text_origin origin) {
+    uint8_t *origins = length && origin != ORIGIN_TEMPLATE ? add_region(run, bytes, length) : NULL;
+    if (origins) {
+        memset(origins, (int)origin, length);
+    }
+}
+
+const uint8_t *jinja_origins(const jinja_run *run, const void *bytes, size_t length) {
+    region key = {.start = (uintptr_t)bytes, .end = (uintptr_t)bytes + 1};
+    region **found = length ? (region **)tfind(&key, &run->regions, compare_regions) : NULL;
+    return found ? (*found)->origins + (key.start - (*found)->start) : NULL;
+}
+
+static bool has_room_for_origins(jinja_run *run, jinja_buffer *to) {
+    if (!to->origins) {
+        to->origins = add_region(run, to->bytes, to->capacity);
+    }
+    return to->origins;
+}
+
+void jinja_inherit(jinja_run *run, jinja_buffer *to, size_t from, const uint8_t *origins,
+                   size_t at) {
+    if (origins && from < to->length && has_room_for_origins(run, to)) {
+        memset(to->origins + from, origins[at], to->length - from);
+    }
+}
+
 static bool reserve(jinja_run *run, jinja_buffer *to, size_t added) {
     if (added > JINJA_TEXT_LIMIT_BYTES - to->length) {
         jinja_fail(run, FATA_INVALID, "the output or a value is larger than the limit of %d MiB",
@@ -79,19 +144,36 @@ static bool reserve(jinja_run *run, jinja_buffer *to, size_t added) {
         char *larger = arena_alloc(&run->arena, capacity, 1);
         to->bytes = to->length ? memcpy(larger, to->bytes, to->length) : larger;
         to->capacity = capacity;
+        const uint8_t *origins = to->origins;
+        to->origins = NULL;
+        if (origins && has_room_for_origins(run, to)) {
+            memcpy(to->origins, origins, to->length);
+        }
     }
     return jinja_ok(run);
 }
 
-void jinja_append(jinja_run *run, jinja_buffer *to, const void *bytes, size_t length) {
+static void append(jinja_run *run, jinja_buffer *to, const void *bytes, const uint8_t *origins,
+                   size_t length) {
     if (length && reserve(run, to, length)) {
         memcpy(to->bytes + to->length, bytes, length);
+        if (origins && has_room_for_origins(run, to)) {
+            memcpy(to->origins + to->length, origins, length);
+        }
         to->length += length;
     }
 }
 
+void jinja_append(jinja_run *run, jinja_buffer *to, const void *bytes, size_t length) {
+    append(run, to, bytes, jinja_origins(run, bytes, length), length);
+}
+
+void jinja_append_new(jinja_run *run, jinja_buffer *to, const void *bytes, size_t length) {
+    append(run, to, bytes, NULL, length);
+}
+
 void jinja_puts(jinja_run *run, jinja_buffer *to, const char *text) {
-    jinja_append(run, to, text, strlen(text));
+    jinja_append_new(run, to, text, strlen(text));
 }
 
 void jinja_repeat(jinja_run *run, jinja_buffer *to, const void *bytes, size_t length,
@@ -101,8 +183,9 @@ void jinja_repeat(jinja_run *run, jinja_buffer *to, const void *bytes, size_t le
     }
     size_t total;
     reserve(run, to, __builtin_mul_overflow(length, times, &total) ? SIZE_MAX : total);
+    const uint8_t *origins = jinja_origins(run, bytes, length);
     for (int64_t i = 0; i < times && jinja_ok(run); i++) {
-        jinja_append(run, to, bytes, length);
+        append(run, to, bytes, origins, length);
     }
 }
 
@@ -119,6 +202,6 @@ void jinja_printf(jinja_run *run, jinja_buffer *to, const char *format, ...) {
     va_end(args);
     uselocale(callers);
     freelocale(plain);
-    jinja_append(run, to, text.text, text.length);
+    jinja_append_new(run, to, text.text, text.length);
     strbuf_free(&text);
 }

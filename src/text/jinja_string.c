@@ -38,7 +38,7 @@ int32_t jinja_previous_char(jinja_value s, size_t *at) {
 
 void jinja_put_char(jinja_run *run, jinja_buffer *to, int32_t c) {
     uint8_t bytes[4];
-    jinja_append(run, to, bytes, (size_t)utf8proc_encode_char(c < 0 ? 0xFFFD : c, bytes));
+    jinja_append_new(run, to, bytes, (size_t)utf8proc_encode_char(c < 0 ? 0xFFFD : c, bytes));
 }
 
 size_t jinja_count_chars(jinja_run *run, jinja_value s) {
@@ -235,9 +235,11 @@ static void put_capital(jinja_run *run, jinja_buffer *to, int32_t c, bool title)
 
 jinja_value jinja_change_case(jinja_run *run, jinja_value s, jinja_case mode) {
     jinja_buffer out = {0};
+    const uint8_t *origins = jinja_origins(run, s.bytes, s.length);
     bool in_word = false;
     for (size_t at = 0; at < s.length && jinja_step(run, 1);) {
         size_t from = at;
+        size_t written = out.length;
         int32_t c = jinja_next_char(s, &at);
         if (c < 0) {
             jinja_append(run, &out, s.bytes + from, 1);
@@ -252,6 +254,7 @@ jinja_value jinja_change_case(jinja_run *run, jinja_value s, jinja_case mode) {
                 jinja_put_char(run, &out, DOT_ABOVE);
             }
         }
+        jinja_inherit(run, &out, written, origins, from);
         in_word = mode != JINJA_TITLE || is_cased(c);
     }
     jinja_value changed = jinja_text(out);

@@ -18,7 +18,7 @@ bool jinja_is_among(jinja_value name, const char *words) {
 }
 
 void jinja_push(jinja_run *run, jinja_buffer *items, jinja_value item) {
-    jinja_append(run, items, &item, sizeof item);
+    jinja_append_new(run, items, &item, sizeof item);
 }
 
 jinja_value jinja_collect(jinja_kind kind, jinja_buffer items) {
@@ -55,38 +55,6 @@ jinja_value jinja_range(jinja_run *run, int64_t start, int64_t stop, int64_t ste
                              RANGE_LIMIT);
     }
     return range;
-}
-
-jinja_value jinja_from_json(jinja_run *run, const json *source) {
-    jinja_buffer items = {0};
-    size_t length = 0;
-    const char *bytes = json_string(source, &length);
-    switch (json_kind_of(source)) {
-    case JSON_BOOL:
-        return jinja_bool(json_flag(source, false));
-    case JSON_INT:
-        if (json_real(source, 0) > 0x1p63) {
-            return JINJA_UNSUPPORTED(run, "integers past 64 bits are not supported");
-        }
-        return jinja_int(json_int(source, 0));
-    case JSON_REAL:
-        return jinja_real(json_real(source, 0));
-    case JSON_STRING:
-        return jinja_string(bytes, length);
-    case JSON_ARRAY:
-        for (size_t i = 0; i < json_count(source) && jinja_ok(run); i++) {
-            jinja_push(run, &items, jinja_from_json(run, json_at(source, i)));
-        }
-        return jinja_collect(JINJA_LIST, items);
-    case JSON_OBJECT:
-        for (json_member m = {0}; json_next(source, &m) && jinja_ok(run);) {
-            jinja_value pair[] = {jinja_word(m.key), jinja_from_json(run, m.value)};
-            jinja_append(run, &items, pair, sizeof pair);
-        }
-        return jinja_collect(JINJA_DICT, items);
-    default:
-        return jinja_none();
-    }
 }
 
 bool jinja_is_hashable(jinja_run *run, jinja_value v) {
@@ -130,7 +98,7 @@ void jinja_store(jinja_run *run, jinja_buffer *pairs, jinja_value key, jinja_val
         *known = value;
     } else {
         jinja_value pair[] = {key, value};
-        jinja_append(run, pairs, pair, sizeof pair);
+        jinja_append_new(run, pairs, pair, sizeof pair);
     }
 }
 

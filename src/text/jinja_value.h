@@ -155,8 +155,6 @@ void jinja_push(jinja_run *run, jinja_buffer *items, jinja_value item);
 jinja_value jinja_collect(jinja_kind kind, jinja_buffer items);
 jinja_value jinja_iterator(jinja_run *run, jinja_buffer items);
 jinja_value jinja_range(jinja_run *run, int64_t start, int64_t stop, int64_t step);
-/* Borrows the strings. */
-jinja_value jinja_from_json(jinja_run *run, const json *source);
 
 /* Whether Python would take it as the key of a dict. */
 bool jinja_is_hashable(jinja_run *run, jinja_value v);

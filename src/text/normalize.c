@@ -51,7 +51,7 @@ void normalizer_scratch_free(normalizer_scratch *scratch) {
 }
 
 fata_status normalizer_apply(const normalizer *n, normalizer_scratch *scratch, span *text,
-                             fata_error *err) {
+                             text_place place, fata_error *err) {
     for (int i = 0; i < n->count && text->length > 0; i++) {
         const normalizer_step *step = &n->steps[i];
         soft_buffer *out = &scratch->texts[i % 2];
@@ -61,7 +61,9 @@ fata_status normalizer_apply(const normalizer *n, normalizer_scratch *scratch, s
             TRY(unicode_append_nfc(*text, out, err));
             break;
         case NORMALIZE_PREPEND:
-            TRY(soft_buffer_append(out, step->text, err));
+            if (place != FOLLOWS_TEXT) {
+                TRY(soft_buffer_append(out, step->text, err));
+            }
             TRY(soft_buffer_append(out, *text, err));
             break;
         case NORMALIZE_REPLACE:

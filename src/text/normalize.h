@@ -30,6 +30,6 @@ void normalizer_scratch_free(normalizer_scratch *scratch);
 
 /* Replaces `*text` with a span that lasts until `scratch` is used again. */
 fata_status normalizer_apply(const normalizer *n, normalizer_scratch *scratch, span *text,
-                             fata_error *err);
+                             text_place place, fata_error *err);
 
 #endif

@@ -82,11 +82,17 @@ void pretokenizer_free(pretokenizer *p) {
     }
 }
 
-static fata_status rewrite_spaces(const pretokenizer_step *step, span *text, bool is_first,
+fata_status pretokenizer_replace_first(pretokenizer *p, const char *regex, fata_error *err) {
+    pattern_free(&p->steps[0].pattern);
+    p->steps[0] = (pretokenizer_step){.behavior = SPLIT_ISOLATED};
+    return pattern_from_regex(span_of(regex), &p->steps[0].pattern, err);
+}
+
+static fata_status rewrite_spaces(const pretokenizer_step *step, span *text, text_place place,
                                   soft_buffer *out, fata_error *err) {
     static const pattern space = {.source = {" ", 1}};
-    bool wants_space =
-        step->prepend == PREPEND_ALWAYS || (step->prepend == PREPEND_FIRST && is_first);
+    bool wants_space = (step->prepend == PREPEND_ALWAYS && place != FOLLOWS_TEXT) ||
+                       (step->prepend == PREPEND_FIRST && place == FOLLOWS_NOTHING);
     out->length = 0;
     if (wants_space && text->at[0] != ' ' && !span_starts_with(*text, step->space)) {
         TRY(soft_buffer_append(out, step->space, err));
@@ -117,18 +123,18 @@ typedef struct {
     pretokenizer_pass *pass;
     int index;
     span text;
-    bool is_first;
+    text_place place;
     size_t start, end; /* The word so far, which the next run may join. */
     bool ends_in_match;
 } splitter;
 
-static fata_status run_step(pretokenizer_pass *pass, int index, span text, bool is_first,
+static fata_status run_step(pretokenizer_pass *pass, int index, span text, text_place place,
                             fata_error *err);
 
 static fata_status end_word(splitter *s, fata_error *err) {
     const pretokenizer_step *step = &s->pass->pretokenizer->steps[s->index];
     span word = span_slice(s->text, s->start, s->end);
-    bool is_first = s->is_first && s->start == 0;
+    text_place place = s->start == 0 ? s->place : FOLLOWS_TOKEN;
     s->start = s->end;
     if (word.length == 0 || (step->behavior == SPLIT_REMOVED && s->ends_in_match)) {
         return FATA_OK;
@@ -136,7 +142,7 @@ static fata_status end_word(splitter *s, fata_error *err) {
     if (step->spell_bytes) {
         TRY(spell_bytes(&word, &s->pass->spelled[s->index], err));
     }
-    return run_step(s->pass, s->index + 1, word, is_first, err);
+    return run_step(s->pass, s->index + 1, word, place, err);
 }
 
 static bool runs_join(split_behavior behavior, bool left_is_match, bool right_is_match) {
@@ -163,16 +169,16 @@ static fata_status add_run(splitter *s, size_t end, bool matched, fata_error *er
     return FATA_OK;
 }
 
-static fata_status run_step(pretokenizer_pass *pass, int index, span text, bool is_first,
+static fata_status run_step(pretokenizer_pass *pass, int index, span text, text_place place,
                             fata_error *err) {
     if (index == pass->pretokenizer->count) {
         return pass->take_word(pass->user, text, err);
     }
     const pretokenizer_step *step = &pass->pretokenizer->steps[index];
     if (step->space.length > 0) {
-        TRY(rewrite_spaces(step, &text, is_first, &pass->spaced[index], err));
+        TRY(rewrite_spaces(step, &text, place, &pass->spaced[index], err));
     }
-    splitter s = {.pass = pass, .index = index, .text = text, .is_first = is_first};
+    splitter s = {.pass = pass, .index = index, .text = text, .place = place};
     pattern_match match = {0};
     do {
         if (step->pattern.source.length > 0) {
@@ -189,8 +195,9 @@ static fata_status run_step(pretokenizer_pass *pass, int index, span text, bool 
     return end_word(&s, err);
 }
 
-fata_status pretokenizer_split(pretokenizer_pass *pass, span text, bool is_first, fata_error *err) {
-    return text.length > 0 ? run_step(pass, 0, text, is_first, err) : FATA_OK;
+fata_status pretokenizer_split(pretokenizer_pass *pass, span text, text_place place,
+                               fata_error *err) {
+    return text.length > 0 ? run_step(pass, 0, text, place, err) : FATA_OK;
 }
 
 void pretokenizer_pass_free(pretokenizer_pass *pass) {

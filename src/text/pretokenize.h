@@ -36,6 +36,8 @@ typedef struct {
 /* Fills a zeroed struct, which needs pretokenizer_free even after a failure. */
 fata_status pretokenizer_read(pretokenizer *p, arena *a, const json *value, fata_error *err);
 void pretokenizer_free(pretokenizer *p);
+/* Makes the first step, which must exist, a Split that isolates the matches of `regex`. */
+fata_status pretokenizer_replace_first(pretokenizer *p, const char *regex, fata_error *err);
 
 /* One thread's pass over a text. Set the first three members and zero the rest. */
 typedef struct {
@@ -47,8 +49,8 @@ typedef struct {
     pattern_scratch pattern;
 } pretokenizer_pass;
 
-/* `is_first` says that nothing, not even an added token, comes before `text`. */
-fata_status pretokenizer_split(pretokenizer_pass *pass, span text, bool is_first, fata_error *err);
+fata_status pretokenizer_split(pretokenizer_pass *pass, span text, text_place place,
+                               fata_error *err);
 void pretokenizer_pass_free(pretokenizer_pass *pass);
 
 #endif

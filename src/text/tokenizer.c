@@ -1,26 +1,7 @@
-/* Puts the stages together. Encoding goes: raw added tokens, normalizer, normalized added tokens,
- * pre-tokenizer, BPE, post-processor. */
-#include "text/tokenizer.h"
-
+/* Puts the stages together from a model's files. */
 #include <stdlib.h>
 
-#include "text/bpe.h"
-#include "text/detokenize.h"
-#include "text/pretokenize.h"
-#include "text/tokenizer_class.h"
-#include "text/tokenizer_post.h"
-
-struct tokenizer {
-    arena arena;
-    bool is_bytes; /* Then only `decoder` is filled. */
-    added_tokens added;
-    normalizer normalizer;
-    pretokenizer pretokenizer;
-    bpe model;
-    post_processor post;
-    decode_table decoder;
-    int32_t eos_id;
-};
+#include "text/tokenizer_stages.h"
 
 /* `stages` is the root of tokenizer.json, or what the class has in its place. */
 static fata_status read_encoder(tokenizer *t, const tokenizer_files *files, const json *stages,
@@ -34,25 +15,73 @@ static fata_status read_encoder(tokenizer *t, const tokenizer_files *files, cons
         .byte_fallback = json_flag(json_get(model, "byte_fallback"), false),
         .ignore_merges = json_flag(json_get(model, "ignore_merges"), false),
     };
-    TRY(bpe_read(&t->model, a, json_get(root, "model"), files->nul_stand_in, options, err));
+    const json *tokens = files->vocab.root;
+    const json *merges = files->merges.root;
+    if (root) {
+        TRY(bpe_check_model(json_get(root, "model"), err));
+        tokens = json_get(json_get(root, "model"), "vocab");
+        merges = json_get(json_get(root, "model"), "merges");
+    }
+    TRY(bpe_read(&t->model, a, tokens, merges, files->nul_stand_in, options, err));
     TRY(normalizer_read(&t->normalizer, a, json_get(stages, "normalizer"), err));
     TRY(pretokenizer_read(&t->pretokenizer, a, json_get(stages, "pre_tokenizer"), err));
     return post_processor_read(&t->post, a, json_get(root, "post_processor"), err);
+}
+
+static fata_status fix_regex(tokenizer *t, const tokenizer_files *files, fata_error *err) {
+    const char *regex = tokenizer_class_fixed_regex(files, t->model.vocab.entries.count);
+    if (!regex || t->pretokenizer.count == 0) {
+        return FATA_OK;
+    }
+    if (t->pretokenizer.count == 1) {
+        return FAIL(err, FATA_UNSUPPORTED,
+                    "%s: fix_mistral_regex is not supported on a pre_tokenizer of one step",
+                    files->config.path);
+    }
+    return pretokenizer_replace_first(&t->pretokenizer, regex, err);
+}
+
+static fata_status find_roles(tokenizer *t, const tokenizer_files *files, const tokenizer_class *c,
+                              fata_error *err) {
+    for (int role = 0; role < ROLE_COUNT; role++) {
+        added_token token;
+        TRY(tokenizer_class_role(c, files, (token_role)role, &token, err));
+        const added_token *added = token.text.at ? added_tokens_find(&t->added, token.text) : NULL;
+        t->role_ids[role] = added ? added->id : -1;
+        if (added && role == ROLE_FILL) {
+            t->fill_token = added->text;
+        }
+    }
+    return FATA_OK;
+}
+
+/* The config's flags count only when there is no tokenizer.json, whose post-processor replaced
+ * them. */
+static void add_ends(tokenizer *t, const tokenizer_files *files, const tokenizer_class *c) {
+    const json *flags = files->main.root ? NULL : files->config.root;
+    if (c->adds_bos) {
+        t->post = (post_processor){0};
+    }
+    if (json_flag(json_get(flags, "add_bos_token"), c->adds_bos) && t->role_ids[ROLE_BOS] >= 0) {
+        LIST_PUSH(&t->arena, t->post.before, t->role_ids[ROLE_BOS]);
+    }
+    if (json_flag(json_get(flags, "add_eos_token"), false) && t->role_ids[ROLE_EOS] >= 0) {
+        LIST_PUSH(&t->arena, t->post.after, t->role_ids[ROLE_EOS]);
+    }
 }
 
 static fata_status read_stages(tokenizer *t, const tokenizer_files *files, const tokenizer_class *c,
                                const json *stages, fata_error *err) {
     arena *a = &t->arena;
     added_token unk = {0};
-    added_token eos = {0};
     if (c->bpe_has_unk) {
         TRY(tokenizer_class_role(c, files, ROLE_UNK, &unk, err));
     }
-    TRY(tokenizer_class_role(c, files, ROLE_EOS, &eos, err));
     TRY(tokenizer_file_blame(&files->main, read_encoder(t, files, stages, unk.text, err), err));
-    TRY(tokenizer_class_add_tokens(c, files, &t->model.vocab, &t->added, a, err));
-    const added_token *added_eos = eos.text.at ? added_tokens_find(&t->added, eos.text) : NULL;
-    t->eos_id = added_eos ? added_eos->id : -1;
+    TRY(fix_regex(t, files, err));
+    TRY(tokenizer_class_add_tokens(c, files, &t->model.vocab, &t->added, a, &t->named, err));
+    TRY(find_roles(t, files, c, err));
+    add_ends(t, files, c);
     TRY(added_tokens_finish(&t->added, a, &t->normalizer, err));
     fata_status status = decode_table_read(&t->decoder, a, json_get(stages, "decoder"),
                                            &t->model.vocab, &t->added, err);
@@ -89,7 +118,7 @@ tokenizer *tokenizer_new_bytes(void) {
     tokenizer *t = xcalloc(1, sizeof *t);
     t->is_bytes = true;
     t->decoder = decode_table_of_bytes(&t->arena);
-    t->eos_id = -1;
+    t->role_ids[ROLE_EOS] = -1;
     return t;
 }
 
@@ -97,13 +126,22 @@ void tokenizer_close(tokenizer *t) {
     if (t) {
         normalizer_free(&t->normalizer);
         pretokenizer_free(&t->pretokenizer);
+        strbuf_free(&t->named);
         arena_free(&t->arena);
         free(t);
     }
 }
 
 int32_t tokenizer_eos_id(const tokenizer *t) {
-    return t->eos_id;
+    return t->role_ids[ROLE_EOS];
+}
+
+const char *tokenizer_named_tokens(const tokenizer *t) {
+    return t->named.text ? t->named.text : "";
+}
+
+control_tokens tokenizer_control_tokens(const tokenizer *t, const char *literals, size_t length) {
+    return added_tokens_control(&t->added, (span){literals, length});
 }
 
 int32_t tokenizer_added_id(const tokenizer *t, const char *text, size_t length) {
@@ -113,85 +151,6 @@ int32_t tokenizer_added_id(const tokenizer *t, const char *text, size_t length) 
 
 detokenizer *detokenizer_new(const tokenizer *t, bool continues) {
     return detokenizer_from_table(&t->decoder, continues);
-}
-
-/* The state of one call to tokenizer_encode. */
-typedef struct {
-    const tokenizer *t;
-    normalizer_scratch normalizer;
-    pretokenizer_pass words;
-    bpe_scratch bpe;
-    soft_buffer ids;
-} encoder;
-
-static fata_status encode_word(void *user, span word, fata_error *err) {
-    encoder *e = user;
-    return bpe_encode(&e->t->model, &e->bpe, word, &e->ids, err);
-}
-
-/* Cuts out the added tokens of one kind, and sends what lies between them to the next stage. */
-static fata_status encode_text(encoder *e, span text, bool is_normalized, bool is_first,
-                               fata_error *err) {
-    added_scan scan = {.set = &e->t->added, .text = text, .normalized = is_normalized};
-    for (;; is_first = false) {
-        span plain = {0};
-        int32_t id = added_scan_next(&scan, &plain);
-        if (is_normalized) {
-            TRY(pretokenizer_split(&e->words, plain, is_first, err));
-        } else {
-            TRY(normalizer_apply(&e->t->normalizer, &e->normalizer, &plain, err));
-            TRY(encode_text(e, plain, true, is_first, err));
-        }
-        if (id < 0) {
-            return FATA_OK;
-        }
-        TRY(soft_buffer_push_id(&e->ids, id, err));
-    }
-}
-
-static fata_status push_ids(encoder *e, const token_id_list *ids, fata_error *err) {
-    for (int i = 0; i < ids->count; i++) {
-        TRY(soft_buffer_push_id(&e->ids, ids->at[i], err));
-    }
-    return FATA_OK;
-}
-
-static fata_status encode(encoder *e, span text, bool add_special, fata_error *err) {
-    if (span_check_utf8(text, err) != FATA_OK) {
-        error_prefix(err, "cannot tokenize the text");
-        return FATA_INVALID;
-    }
-    /* So that even no ids come in a buffer. */
-    TRY(soft_buffer_reserve(&e->ids, 0, err));
-    if (e->t->is_bytes) {
-        for (size_t i = 0; i < text.length; i++) {
-            TRY(soft_buffer_push_id(&e->ids, (unsigned char)text.at[i], err));
-        }
-        return FATA_OK;
-    }
-    if (add_special) {
-        TRY(push_ids(e, &e->t->post.before, err));
-    }
-    TRY(encode_text(e, text, false, true, err));
-    return add_special ? push_ids(e, &e->t->post.after, err) : FATA_OK;
-}
-
-fata_status tokenizer_encode(const tokenizer *t, const char *text, size_t length, bool add_special,
-                             int32_t **ids, size_t *count, fata_error *err) {
-    encoder e = {.t = t};
-    e.words =
-        (pretokenizer_pass){.pretokenizer = &t->pretokenizer, .take_word = encode_word, .user = &e};
-    fata_status status = encode(&e, (span){length ? text : "", length}, add_special, err);
-    normalizer_scratch_free(&e.normalizer);
-    pretokenizer_pass_free(&e.words);
-    bpe_scratch_free(&e.bpe);
-    if (status != FATA_OK) {
-        free(e.ids.bytes);
-        e.ids = (soft_buffer){0};
-    }
-    *ids = e.ids.bytes;
-    *count = e.ids.length / sizeof **ids;
-    return status;
 }
 
 const char *tokenizer_bytes(const tokenizer *t, int32_t id, size_t *length) {

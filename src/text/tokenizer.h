@@ -1,22 +1,31 @@
-/* A BPE tokenizer that reads Hugging Face's tokenizer.json. Immutable once opened, so any thread
- * may use it. */
+/* A BPE tokenizer that reads Hugging Face's files. Immutable once opened, so any thread may use it.
+ */
 #ifndef FATA_TEXT_TOKENIZER_H
 #define FATA_TEXT_TOKENIZER_H
 
-#include "base/strbuf.h"
+#include "text/origin.h"
 
 typedef struct tokenizer tokenizer;
 
-/* Reads tokenizer.json from a model's folder, and tokenizer_config.json if it is there. */
+/* Reads tokenizer.json, or else vocab.json and merges.txt, and the settings beside them. */
 fata_status tokenizer_open(const char *folder, tokenizer **out, fata_error *err);
 /* The tokenizer of `random:` models: ids 0 to 255 are the bytes. */
 tokenizer *tokenizer_new_bytes(void);
 void tokenizer_close(tokenizer *t);
 
-/* `add_special` applies the post-processor (a leading BOS, say); templated text is encoded without
- * it. The caller frees `*ids`. */
+/* `add_special` applies the post-processor (a leading BOS, say). The caller frees `*ids`. */
 fata_status tokenizer_encode(const tokenizer *t, const char *text, size_t length, bool add_special,
                              int32_t **ids, size_t *count, fata_error *err);
+
+/* The control tokens under a chat template whose text and strings are `literals`. */
+control_tokens tokenizer_control_tokens(const tokenizer *t, const char *literals, size_t length);
+/* Adds nothing around the text. A control token that the template did not write stays text. */
+fata_status tokenizer_encode_chat(const tokenizer *t, const control_tokens *control,
+                                  const rendered_chat *chat, int32_t **ids, size_t *count,
+                                  fata_error *err);
+
+/* Members of a JSON object, such as `"bos_token":"<s>",`, with a comma after each. */
+const char *tokenizer_named_tokens(const tokenizer *t);
 
 /* The id of the end-of-sequence token that the tokenizer's files name, or -1. */
 int32_t tokenizer_eos_id(const tokenizer *t);

@@ -1,6 +1,7 @@
 /* The classes, and AutoTokenizer's choice among them. */
 #include "text/tokenizer_class.h"
 
+#include <stdlib.h>
 #include <string.h>
 
 #include "base/util.h"
@@ -16,6 +17,11 @@
 static const char qwen2_words[] =
     "(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\\r\\n\\p{L}\\p{N}]?\\p{L}+|\\p{N}"
     "| ?[^\\s\\p{L}\\p{N}]+[\\r\\n]*|\\s*[\\r\\n]+|\\s+(?!\\S)|\\s+";
+
+static const char tekken_words[] =
+    "[^\\r\\n\\p{L}\\p{N}]?[\\p{Lu}\\p{Lt}\\p{Lm}\\p{Lo}\\p{M}]*[\\p{Ll}\\p{Lm}\\p{Lo}\\p{M}]+"
+    "|[^\\r\\n\\p{L}\\p{N}]?[\\p{Lu}\\p{Lt}\\p{Lm}\\p{Lo}\\p{M}]+[\\p{Ll}\\p{Lm}\\p{Lo}\\p{M}]*"
+    "|\\p{N}| ?[^\\s\\p{L}\\p{N}]+[\\r\\n/]*|\\s*[\\r\\n]+|\\s+(?!\\S)|\\s+";
 
 static void write_json(strbuf *out, const char *text) {
     for (; *text; text++) {
@@ -43,14 +49,25 @@ static void write_qwen2(strbuf *out, const json *config) {
     write_json(out, "}]}," BYTE_LEVEL_DECODER "}");
 }
 
-static void write_llama(strbuf *out, const json *config) {
-    bool adds_space = json_flag(json_get(config, "add_prefix_space"), true);
-    const char *scheme = json_flag(json_get(config, "legacy"), false) ? "`always`" : "`first`";
+static bool adds_space(const json *config) {
+    return json_flag(json_get(config, "add_prefix_space"), true);
+}
+
+static void write_metaspace(strbuf *out, const char *scheme, bool strips_space) {
     write_json(out, "{" SENTENCEPIECE_MODEL ", `pre_tokenizer`: {`type`: `Metaspace`,"
                     "`replacement`: " SPACE_MARK ", `split`: false, `prepend_scheme`: ");
-    write_json(out, adds_space ? scheme : "`never`");
+    write_json(out, scheme);
     write_json(out, "}, `decoder`: {`type`: `Sequence`, `decoders`: [" SENTENCEPIECE_DECODERS);
-    write_json(out, adds_space ? ", {`type`: `Strip`, `content`: ` `, `start`: 1}]}}" : "]}}");
+    write_json(out, strips_space ? ", {`type`: `Strip`, `content`: ` `, `start`: 1}]}}" : "]}}");
+}
+
+static void write_llama(strbuf *out, const json *config) {
+    const char *scheme = json_flag(json_get(config, "legacy"), false) ? "`always`" : "`first`";
+    write_metaspace(out, adds_space(config) ? scheme : "`never`", adds_space(config));
+}
+
+static void write_code_llama(strbuf *out, const json *config) {
+    write_metaspace(out, adds_space(config) ? "`first`" : "`never`", true);
 }
 
 /* The class also splits at spaces, but its normalizer has left none. */
@@ -61,7 +78,7 @@ static void write_gemma(strbuf *out, const json *config) {
                     "`decoder`: {`type`: `Sequence`, `decoders`: [" SENTENCEPIECE_DECODERS "]}}");
 }
 
-enum { CLASS_FILE, CLASS_GPT2, CLASS_QWEN2, CLASS_LLAMA, CLASS_GEMMA };
+enum { CLASS_FILE, CLASS_GPT2, CLASS_QWEN2, CLASS_LLAMA, CLASS_CODE_LLAMA, CLASS_GEMMA };
 
 #define END_OF_TEXT "<|endoftext|>"
 
@@ -88,6 +105,22 @@ static const tokenizer_class classes[] = {
             .write_stages = write_llama,
             .default_tokens = {[ROLE_BOS] = "<s>", [ROLE_EOS] = "</s>", [ROLE_UNK] = "<unk>"},
             .is_sentencepiece = true,
+        },
+    [CLASS_CODE_LLAMA] =
+        {
+            .name = "CodeLlamaTokenizer",
+            .write_stages = write_code_llama,
+            .default_tokens = {[ROLE_BOS] = "<s>",
+                               [ROLE_EOS] = "</s>",
+                               [ROLE_UNK] = "<unk>",
+                               [ROLE_PREFIX] = "\u2581<PRE>",
+                               [ROLE_MIDDLE] = "\u2581<MID>",
+                               [ROLE_SUFFIX] = "\u2581<SUF>",
+                               [ROLE_EOT] = "\u2581<EOT>",
+                               [ROLE_FILL] = "<FILL_ME>"},
+            .is_sentencepiece = true,
+            .adds_bos = true,
+            .bpe_has_unk = true,
         },
     [CLASS_GEMMA] =
         {
@@ -145,24 +178,63 @@ static const tokenizer_class *class_named(span name) {
     return span_is(name, "PreTrainedTokenizer") ? &classes[CLASS_FILE] : NULL;
 }
 
+/* `stage` is a step, or a Sequence with its steps at `key`. */
+static bool is_byte_level(const json *stage, const char *key) {
+    bool found = span_is(span_from_json(json_get(stage, "type")), "ByteLevel");
+    for (size_t i = 0; i < json_count(json_get(stage, key)); i++) {
+        found = found || is_byte_level(json_at(json_get(stage, key), i), key);
+    }
+    return found;
+}
+
 fata_status tokenizer_class_choose(const tokenizer_files *files, const tokenizer_class **out,
                                    fata_error *err) {
+    const json *root = files->main.root;
     family f = family_of(files->model.root);
     const tokenizer_file *naming =
         json_get(files->config.root, "tokenizer_class") ? &files->config : &files->model;
     span name = span_from_json(json_get(naming->root, "tokenizer_class"));
-    *out = name.length > 0 && !f.overrules_files ? class_named(name) : &classes[f.class_index];
+    const json *code = json_get(files->config.root, "auto_map");
+    bool has_code = json_kind_of(code) == JSON_ARRAY || json_get(code, "AutoTokenizer");
+    bool lacks_stages = !root && f.class_index == CLASS_FILE;
+    bool takes_name = !f.overrules_files || lacks_stages || (has_code && class_named(name));
+    *out = name.length > 0 && takes_name ? class_named(name) : &classes[f.class_index];
     if (!*out) {
         return FAIL(err, FATA_UNSUPPORTED,
                     "%s: tokenizer_class \"%s\" is not supported (supported: GPT2Tokenizer, "
-                    "Qwen2Tokenizer, LlamaTokenizer, GemmaTokenizer, PreTrainedTokenizerFast)",
+                    "Qwen2Tokenizer, LlamaTokenizer, CodeLlamaTokenizer, GemmaTokenizer, "
+                    "PreTrainedTokenizerFast)",
                     naming->path, name.at);
     }
+    if (!root && (!(*out)->write_stages || (*out)->is_sentencepiece)) {
+        return FAIL(err, FATA_UNSUPPORTED,
+                    "%s: with no tokenizer.json, tokenizer_class must be GPT2Tokenizer or "
+                    "Qwen2Tokenizer",
+                    files->config.path);
+    }
     /* DeepSeek's Llama models name LlamaTokenizer for a byte-level vocabulary, which would lose
-     * every space. transformers makes exceptions by repository name, which a folder lacks. */
-    span decoder = span_from_json(json_get(json_get(files->main.root, "decoder"), "type"));
-    if ((*out)->is_sentencepiece && span_is(decoder, "ByteLevel")) {
+     * every space. */
+    if ((*out)->is_sentencepiece &&
+        (is_byte_level(json_get(root, "decoder"), "decoders") ||
+         is_byte_level(json_get(root, "pre_tokenizer"), "pretokenizers"))) {
         *out = &classes[CLASS_FILE];
     }
     return FATA_OK;
+}
+
+const char *tokenizer_class_fixed_regex(const tokenizer_files *files, int vocab_size) {
+    enum { TEKKEN_LEAST_TOKENS = 100001, FIXED_VERSION = 5 };
+    static const char *const model_types[] = {"mistral", "mistral3", "ministral", "pixtral",
+                                              "voxtral"};
+    const json *model = files->model.root;
+    span model_type = span_from_json(json_get(model, "model_type"));
+    const char *version = json_string(json_get(model, "transformers_version"), NULL);
+    bool is_mistral = model && !model_type.at;
+    for (int i = 0; i < COUNT_OF(model_types); i++) {
+        is_mistral = is_mistral || span_is(model_type, model_types[i]);
+    }
+    bool is_affected = is_mistral && vocab_size >= TEKKEN_LEAST_TOKENS &&
+                       (!version || strtol(version, NULL, 10) < FIXED_VERSION);
+    bool is_asked = json_flag(json_get(files->config.root, "fix_mistral_regex"), false);
+    return is_affected && is_asked ? tekken_words : NULL;
 }

@@ -2,12 +2,16 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/util.h"
 #include "text/tokenizer_class.h"
 
+enum { ROLE_LIMIT = 4096 };
+
 static const char *const role_keys[ROLE_COUNT] = {
-    [ROLE_BOS] = "bos_token",   [ROLE_EOS] = "eos_token", [ROLE_UNK] = "unk_token",
-    [ROLE_SEP] = "sep_token",   [ROLE_PAD] = "pad_token", [ROLE_CLS] = "cls_token",
-    [ROLE_MASK] = "mask_token",
+    [ROLE_BOS] = "bos_token",       [ROLE_EOS] = "eos_token",       [ROLE_UNK] = "unk_token",
+    [ROLE_SEP] = "sep_token",       [ROLE_PAD] = "pad_token",       [ROLE_CLS] = "cls_token",
+    [ROLE_MASK] = "mask_token",     [ROLE_PREFIX] = "prefix_token", [ROLE_MIDDLE] = "middle_token",
+    [ROLE_SUFFIX] = "suffix_token", [ROLE_EOT] = "eot_token",       [ROLE_FILL] = "fill_token",
 };
 
 typedef struct {
@@ -21,7 +25,7 @@ typedef struct {
     arena arena;
     LIST(listed_token) listed; /* Those that a file gives with an id. */
     LIST(added_token) special; /* Those with a role, and then the extra ones. */
-    int role_count;
+    LIST(const char *) roles;  /* The keys of the former. */
 } gathering;
 
 static fata_status read_token(const tokenizer_file *file, const char *key, const json *value,
@@ -33,13 +37,17 @@ static fata_status read_token(const tokenizer_file *file, const char *key, const
     return status;
 }
 
+static bool has_role(const tokenizer_class *c, int role) {
+    return role < ROLE_PREFIX || c->default_tokens[role];
+}
+
 fata_status tokenizer_class_role(const tokenizer_class *c, const tokenizer_files *files,
                                  token_role role, added_token *out, fata_error *err) {
     const char *key = role_keys[role];
     const tokenizer_file *file =
         json_has(files->special_map.root, key) ? &files->special_map : &files->config;
     *out = (added_token){.special = true};
-    if (json_get(file->root, key)) {
+    if (has_role(c, role) && json_get(file->root, key)) {
         return read_token(file, key, json_get(file->root, key), true, out, err);
     }
     if (!json_has(file->root, key) && c->default_tokens[role]) {
@@ -48,49 +56,77 @@ fata_status tokenizer_class_role(const tokenizer_class *c, const tokenizer_files
     return FATA_OK;
 }
 
-/* The value at `key` is an array, or an object whose keys name roles of the model's own. */
-static fata_status gather_special(gathering *g, const tokenizer_file *file, const char *key,
-                                  fata_error *err) {
-    const json *tokens = json_get(file->root, key);
-    added_token token;
-    for (size_t i = 0; i < json_count(tokens); i++) {
-        TRY(read_token(file, key, json_at(tokens, i), true, &token, err));
-        LIST_PUSH(&g->arena, g->special, token);
+/* A later token takes the place of an earlier one in the same role. */
+static fata_status put_role(gathering *g, const char *key, added_token token, fata_error *err) {
+    for (int i = 0; i < g->roles.count; i++) {
+        if (strcmp(g->roles.at[i], key) == 0) {
+            g->special.at[i] = token;
+            return FATA_OK;
+        }
     }
-    for (json_member m = {0}; json_next(tokens, &m);) {
-        TRY(read_token(file, key, m.value, true, &token, err));
-        LIST_PUSH(&g->arena, g->special, token);
+    if (g->roles.count == ROLE_LIMIT) {
+        return FAIL(err, FATA_INVALID, "%s names over %d special tokens", g->files->config.path,
+                    ROLE_LIMIT);
     }
+    LIST_PUSH(&g->arena, g->roles, key);
+    LIST_PUSH(&g->arena, g->special, token);
     return FATA_OK;
 }
 
-/* A key such as "image_token". */
-static bool is_own_role(json_member m) {
+/* A key such as "image_token". Flags such as "add_bos_token" are none. */
+static bool is_own_role(const tokenizer_class *c, json_member m) {
     for (int role = 0; role < ROLE_COUNT; role++) {
-        if (strcmp(m.key, role_keys[role]) == 0) {
+        if (has_role(c, role) && strcmp(m.key, role_keys[role]) == 0) {
             return false;
         }
     }
     const char *suffix = strrchr(m.key, '_');
-    return suffix && strcmp(suffix, "_token") == 0 && json_kind_of(m.value) == JSON_STRING;
+    return suffix && strcmp(suffix, "_token") == 0 &&
+           (json_kind_of(m.value) == JSON_STRING || json_has(m.value, "content"));
+}
+
+static fata_status gather_own_roles(gathering *g, const tokenizer_class *c,
+                                    const tokenizer_file *file, fata_error *err) {
+    static const char *const tables[] = {"model_specific_special_tokens", "extra_special_tokens"};
+    added_token token;
+    static const json_kind order[] = {JSON_OBJECT, JSON_STRING};
+    for (int i = 0; i < COUNT_OF(order); i++) {
+        for (json_member m = {0}; json_next(file->root, &m);) {
+            if (json_kind_of(m.value) == order[i] && is_own_role(c, m)) {
+                TRY(read_token(file, m.key, m.value, true, &token, err));
+                TRY(put_role(g, m.key, token, err));
+            }
+        }
+    }
+    for (int i = 0; i < COUNT_OF(tables); i++) {
+        for (json_member m = {0}; json_next(json_get(file->root, tables[i]), &m);) {
+            TRY(read_token(file, tables[i], m.value, true, &token, err));
+            TRY(put_role(g, m.key, token, err));
+        }
+    }
+    return FATA_OK;
 }
 
 static fata_status gather_roles(gathering *g, const tokenizer_class *c, fata_error *err) {
-    const tokenizer_file *config = &g->files->config;
-    added_token token;
     for (int role = 0; role < ROLE_COUNT; role++) {
+        added_token token;
         TRY(tokenizer_class_role(c, g->files, (token_role)role, &token, err));
         if (token.text.at) {
-            LIST_PUSH(&g->arena, g->special, token);
+            TRY(put_role(g, role_keys[role], token, err));
         }
     }
-    for (json_member m = {0}; json_next(config->root, &m);) {
-        if (is_own_role(m)) {
-            TRY(read_token(config, m.key, m.value, true, &token, err));
-            LIST_PUSH(&g->arena, g->special, token);
-        }
+    TRY(gather_own_roles(g, c, &g->files->config, err));
+    return gather_own_roles(g, c, &g->files->special_map, err);
+}
+
+static fata_status gather_list(gathering *g, const tokenizer_file *file, const char *key,
+                               fata_error *err) {
+    const json *tokens = json_get(file->root, key);
+    for (size_t i = 0; i < json_count(tokens); i++) {
+        added_token token;
+        TRY(read_token(file, key, json_at(tokens, i), true, &token, err));
+        LIST_PUSH(&g->arena, g->special, token);
     }
-    g->role_count = g->special.count;
     return FATA_OK;
 }
 
@@ -99,14 +135,10 @@ static fata_status gather_extras(gathering *g, fata_error *err) {
     static const char older_name[] = "additional_special_tokens";
     const tokenizer_file *config = &g->files->config;
     const tokenizer_file *map = &g->files->special_map;
-    const char *key = json_has(config->root, extra) ? extra : older_name;
-    TRY(gather_special(g, config, key, err));
-    bool has_roles = json_kind_of(json_get(config->root, key)) == JSON_OBJECT;
-    if (has_roles) {
-        g->role_count = g->special.count;
-    }
-    bool has_list = !has_roles && json_has(config->root, key);
-    return gather_special(g, map, has_list || json_has(map->root, extra) ? extra : older_name, err);
+    const char *key = json_count(json_get(config->root, extra)) > 0 ? extra : older_name;
+    TRY(gather_list(g, config, key, err));
+    bool has_list = json_has(config->root, key);
+    return gather_list(g, map, has_list || json_has(map->root, extra) ? extra : older_name, err);
 }
 
 static bool is_among(const added_token *tokens, int count, span text) {
@@ -173,7 +205,7 @@ static void put_listed(gathering *g, const vocab *model, added_tokens *set, aren
         bool is_superseded =
             i + 1 < g->listed.count && listed[i + 1].listed_id == listed[i].listed_id;
         if (!is_superseded && !(old && same_flags(old, &token))) {
-            token.special = token.special || is_among(g->special.at, g->role_count, token.text);
+            token.special = token.special || is_among(g->special.at, g->roles.count, token.text);
             added_tokens_put(set, a, model, token);
         }
     }
@@ -190,9 +222,37 @@ static fata_status put_main(const tokenizer_file *file, const vocab *model, adde
     return FATA_OK;
 }
 
+static fata_status mark_control_tokens(const tokenizer_file *config, added_tokens *set,
+                                       fata_error *err) {
+    static const char key[] = "chat_control_tokens";
+    const json *list = json_get(config->root, key);
+    set->has_control_list = list != NULL;
+    if (list && json_kind_of(list) != JSON_ARRAY) {
+        return FAIL(err, FATA_INVALID, "%s: %s must be a list of tokens", config->path, key);
+    }
+    for (size_t i = 0; i < json_count(list); i++) {
+        added_token token;
+        TRY(read_token(config, key, json_at(list, i), false, &token, err));
+        int32_t place = vocab_find(&set->index, token.text);
+        if (place >= 0) {
+            set->tokens.at[place].listed_control = true;
+        }
+    }
+    return FATA_OK;
+}
+
+static void write_named(const gathering *g, strbuf *out) {
+    for (int i = 0; i < g->roles.count; i++) {
+        json_write_string(out, g->roles.at[i], strlen(g->roles.at[i]));
+        strbuf_puts(out, ":");
+        json_write_string(out, g->special.at[i].text.at, g->special.at[i].text.length);
+        strbuf_puts(out, ",");
+    }
+}
+
 fata_status tokenizer_class_add_tokens(const tokenizer_class *c, const tokenizer_files *files,
                                        const vocab *model, added_tokens *set, arena *a,
-                                       fata_error *err) {
+                                       strbuf *named, fata_error *err) {
     fata_status status = FATA_OK;
     gathering g = {.files = files};
     TRY_OR_DONE(gather_roles(&g, c, err));
@@ -211,6 +271,8 @@ fata_status tokenizer_class_add_tokens(const tokenizer_class *c, const tokenizer
         }
     }
     set->split_special = json_flag(json_get(files->config.root, "split_special_tokens"), false);
+    write_named(&g, named);
+    status = mark_control_tokens(&files->config, set, err);
 done:
     arena_free(&g.arena);
     return status;

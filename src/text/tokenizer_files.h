@@ -12,12 +12,15 @@ typedef struct {
 
 typedef struct {
     arena arena;
-    tokenizer_file main;   /* tokenizer.json */
+    tokenizer_file main; /* tokenizer.json. Without it, the path names the next two. */
+    /* Read only when that is absent. `merges` is a list of the lines of merges.txt. */
+    tokenizer_file vocab, merges;
     tokenizer_file config; /* tokenizer_config.json */
     tokenizer_file model;  /* config.json */
     /* Read only when the config has no "added_tokens_decoder", which replaced them. */
     tokenizer_file special_map, legacy_added;
-    /* The JSON parser cuts keys at NUL, so those of `main` have this instead. NULL if none does. */
+    /* The JSON parser cuts keys at NUL, so those of the vocabulary have this instead. NULL if none
+     * does. */
     const char *nul_stand_in;
 } tokenizer_files;
 

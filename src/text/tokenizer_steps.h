@@ -29,6 +29,13 @@ fata_status step_char(arena *a, const json *step, const char *key, span *out, fa
 
 typedef enum { PREPEND_NEVER, PREPEND_FIRST, PREPEND_ALWAYS } prepend_scheme;
 
+/* What a piece of text follows, which decides whether a space is put before it. */
+typedef enum {
+    FOLLOWS_NOTHING,
+    FOLLOWS_TOKEN, /* Or an earlier word. */
+    FOLLOWS_TEXT   /* The rest of the same text, from which it was cut. */
+} text_place;
+
 /* The settings that the Metaspace pre-tokenizer and decoder share. */
 fata_status step_metaspace(arena *a, const json *step, span *replacement, prepend_scheme *scheme,
                            fata_error *err);

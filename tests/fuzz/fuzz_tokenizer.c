@@ -25,9 +25,31 @@ static void decode(const tokenizer *t, const int32_t *ids, size_t count) {
     detokenizer_free(d);
 }
 
+/* As a chat whose template is the text's first half, and whose caller typed the rest. */
+static void encode_as_chat(const tokenizer *t, part text) {
+    control_tokens control = tokenizer_control_tokens(t, text.at, text.length / 2);
+    rendered_chat chat = {0};
+    strbuf_append(&chat.text, text.at, text.length);
+    for (size_t i = 0; i < text.length; i++) {
+        char origin = i < text.length / 2 ? ORIGIN_TEMPLATE : ORIGIN_CALLER;
+        strbuf_append(&chat.origins, &origin, 1);
+    }
+    int32_t *ids = NULL;
+    size_t count;
+    fata_error err;
+    if (accepted(tokenizer_encode_chat(t, &control, &chat, &ids, &count, &err), err.message)) {
+        decode(t, ids, count);
+    }
+    free(ids);
+    rendered_chat_free(&chat);
+    free(control.text_from);
+}
+
 void fuzz(part input) {
-    static const char *const files[] = {"tokenizer.json", "tokenizer_config.json", "config.json",
-                                        "special_tokens_map.json", "added_tokens.json"};
+    static const char *const files[] = {"tokenizer.json",    "tokenizer_config.json",
+                                        "config.json",       "special_tokens_map.json",
+                                        "added_tokens.json", "vocab.json",
+                                        "merges.txt"};
     part text = next_part(&input);
     for (int i = 0; i < COUNT_OF(files); i++) {
         put_file(files[i], next_part(&input));
@@ -41,6 +63,7 @@ void fuzz(part input) {
         accepted(tokenizer_encode(t, text.at, text.length, true, &ids, &count, &err),
                  err.message)) {
         decode(t, ids, count);
+        encode_as_chat(t, text);
         accepted(chat_template_open(scratch_folder(), &chat, &err), err.message);
     }
     free(ids);

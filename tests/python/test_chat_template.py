@@ -151,6 +151,27 @@ LAYOUTS: dict[str, tuple[Json, dict[str, str]]] = {
         {},
         {"chat_template.jinja": "a", "additional_chat_templates/tool_use.jinja": "b"},
     ),
+    "named default": (
+        {},
+        {"chat_template.jinja": "a", "additional_chat_templates/default.jinja": "b"},
+    ),
+    "config before a processor's": (
+        {"chat_template": "a"},
+        {"chat_template.json": '{"chat_template": "b"}'},
+    ),
+    "gemma tokens": ({"chat_template": TOKENS, "tokenizer_class": "GemmaTokenizer"}, {}),
+    "the family's tokens": (
+        {"chat_template": TOKENS, "tokenizer_class": "LlamaTokenizer"},
+        {"config.json": '{"model_type": "qwen2"}'},
+    ),
+    "own roles": (
+        {"chat_template": TOKENS, "model_specific_special_tokens": {"image_token": "<i>"}},
+        {},
+    ),
+    "own roles in the map": (
+        {"chat_template": TOKENS},
+        {"special_tokens_map.json": '{"image_token": "<i>"}'},
+    ),
     "token objects": (
         {
             "chat_template": TOKENS,
@@ -183,6 +204,12 @@ def test_model_files(render: Render, tmp_path: Path, layout: str) -> None:
         "no messages": {"messages": []},
     }
     check_folder(render, make_model(tmp_path, *LAYOUTS[layout]), chats)
+
+
+def test_the_template_of_a_processor(render: Render, tmp_path: Path) -> None:
+    files = {"chat_template.json": json.dumps({"chat_template": TOKENS})}
+    folder = make_model(tmp_path, {"bos_token": "<s>"}, files)
+    assert check_folder(render, folder, {"plain": HELLO}, chat_template=TOKENS)[0][0] == OK
 
 
 def test_no_template(render: Render, tmp_path: Path) -> None:

@@ -7,7 +7,7 @@ import unicodedata
 from functools import cache
 
 import pytest
-from hub_models import TOKENIZER_FILES, fetch
+from hub_models import TOKENIZER_FILES, download
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, processors, trainers
 from tokenizers import normalizers as norm
 from tokenizers import pre_tokenizers as pre
@@ -134,6 +134,7 @@ def metaspace(scheme):
 
 
 LLAMA = {"tokenizer_class": "LlamaTokenizerFast"}
+CODE_LLAMA = {"tokenizer_class": "CodeLlamaTokenizer"}
 PLAIN = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "</s>"}
 LISTED = {
     "1": {"content": "<s>", "special": True, "rstrip": True, "normalized": False},
@@ -147,6 +148,18 @@ STYLES = {
     "llama2-legacy": (llama2, "llama", LLAMA | {"legacy": True, "add_bos_token": False}),
     "llama2-no-space": (llama2, "llama", LLAMA | {"add_prefix_space": False}),
     "llama2-listed": (llama2, "llama", LLAMA | {"added_tokens_decoder": LISTED}),
+    "code-llama": (llama2, "llama", CODE_LLAMA),
+    "code-llama-bare": (
+        lambda: llama2() | {"post_processor": None},
+        "llama",
+        CODE_LLAMA | {"add_prefix_space": False, "fill_token": None},
+    ),
+    "own-code": (qwen, "qwen2", PLAIN | {"auto_map": {"AutoTokenizer": ["a.B", None]}}),
+    "own-roles": (
+        llama3,
+        "llama",
+        PLAIN | {"a_token": "<a>", "b_token": {"__type": "AddedToken", "content": "<s>b"}},
+    ),
     "llama3": (llama3, "llama", PLAIN | {"add_eos_token": True}),
     "llama3-listed": (llama3, "llama", PLAIN | {"added_tokens_decoder": LISTED}),
     "llama3-split-special": (llama3, "llama", PLAIN | {"split_special_tokens": True}),
@@ -244,7 +257,7 @@ def make_tool(build_dir, tmp_path):
 def pair(request, build_dir, tmp_path_factory):
     """Our tokenizer and transformers', on the same folder."""
     if request.param in REAL:
-        folder = fetch(request.param, TOKENIZER_FILES)
+        folder = download(request.param, TOKENIZER_FILES)
     else:
         make, model_type, config = STYLES[request.param]
         folder = write_folder(
@@ -258,7 +271,8 @@ def pair(request, build_dir, tmp_path_factory):
 
 def texts_for(oracle, count):
     tokens = [token.content for token in FLAGGED_TOKENS] + sorted(oracle.get_added_vocab())
-    return random_texts(count, [*tokens, " whole"])
+    # In a batch, transformers takes Code Llama's gap for a token like any other.
+    return random_texts(count, [*(t for t in tokens if t != "<FILL_ME>"), " whole"])
 
 
 def assert_same(inputs, ours, theirs):
@@ -334,6 +348,85 @@ def test_older_files(make_tool, tmp_path):
     texts = texts_for(oracle, 200)
     assert_same(texts, tool.encode(texts), oracle(texts).input_ids)
     assert tool.ask(["eos"]) == [oracle.eos_token_id]
+
+
+@pytest.mark.parametrize("ending", ["\n", "\r\n"])
+@pytest.mark.parametrize(
+    ("model_type", "config"),
+    [
+        ("gpt2", None),
+        ("qwen2", {"added_tokens_decoder": LISTED, "add_bos_token": True}),
+        ("llama", {"tokenizer_class": "GPT2Tokenizer", "add_bos_token": True, "bos_token": "<s>"}),
+        ("qwen3", {"tokenizer_class": "Qwen2Tokenizer", "add_eos_token": True}),
+    ],
+)
+def test_vocab_and_merges(make_tool, tmp_path, model_type, config, ending):
+    vocab, merges = trained(True)
+    lines = ["#version: 0.2", *map(" ".join, merges), ""]
+    (tmp_path / "merges.txt").write_text("\n".join(lines), "utf-8", newline=ending)
+    tool = make_tool(
+        None,
+        vocab=vocab,
+        tokenizer_config=config,
+        config={"model_type": model_type},
+        added_tokens={"<old>": len(vocab)},
+    )
+    oracle = AutoTokenizer.from_pretrained(tmp_path)
+    texts = texts_for(oracle, 200)
+    sequences = oracle(texts).input_ids
+    assert_same(texts, tool.encode(texts), sequences)
+    assert_same(texts, tool.decode(sequences), oracle.decode(sequences, skip_special_tokens=True))
+
+
+def test_code_llama_fills_a_gap(make_tool, tmp_path):
+    tool = make_tool(llama2(), tokenizer_config=CODE_LLAMA, config={"model_type": "llama"})
+    for text in ["the<FILL_ME>fox", "<FILL_ME> the\n", " a </s><FILL_ME><s>a", "the <FILL_ME>"]:
+        # Anew, since filling a gap leaves it with another normalizer.
+        assert tool.encode([text]) == [AutoTokenizer.from_pretrained(tmp_path).encode(text)], text
+    assert "more than once" in tool.encode(["a<FILL_ME>b<FILL_ME>c"])[0]
+
+
+def test_ids_written_as_reals(make_tool, tmp_path):
+    texts = random_texts(50, ["<old>", "<older>", "<left>"])
+    tool = make_tool(llama3(), added_tokens={"<old>": 5001, "<older>": 5000})
+    expected = tool.encode(texts)
+    for path in tmp_path.iterdir():
+        path.write_text(json.dumps(json.loads(path.read_text(), parse_int=float)))
+    assert tool.encode(texts) == expected
+
+
+@pytest.mark.parametrize(
+    ("fix", "version", "changes"),
+    [(True, "4.50.0", True), (False, "4.50.0", False), (True, "5.0.0", False)],
+)
+def test_fix_mistral_regex(make_tool, tmp_path, fix, version, changes):
+    file = byte_level(words(LLAMA3_WORDS))
+    texts = random_texts(200)
+    unfixed = make_tool(file).encode(texts)
+    # Only a vocabulary of Tekken's size is taken for it.
+    file["model"]["vocab"] |= {f"filler{i}": 2000 + i for i in range(100_000)}
+    file["model"]["vocab"] |= {token["content"]: token["id"] for token in file["added_tokens"]}
+    tool = make_tool(
+        file,
+        tokenizer_config=PLAIN | {"fix_mistral_regex": fix},
+        config={"model_type": "mistral", "transformers_version": version},
+    )
+    expected = AutoTokenizer.from_pretrained(tmp_path)(texts).input_ids
+    assert_same(texts, tool.encode(texts), expected)
+    assert (expected != unfixed) == changes
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("fast_tokenizer_files", ["tokenizer.4.0.json"]),
+        ("clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output", True),
+        ("chat_control_tokens", "<think>"),
+    ],
+)
+def test_settings_that_are_not_applied_are_refused(make_tool, key, value):
+    config = {key: value, "clean_up_tokenization_spaces": True}
+    assert f"tokenizer_config.json: {key}" in make_tool(llama3(), tokenizer_config=config).refusal()
 
 
 def test_byte_level_file_that_names_the_llama_class_keeps_its_stages(make_tool):
@@ -446,6 +539,13 @@ def test_refusals(make_tool, tmp_path, key, value, message):
 def test_unusable_folders(make_tool, tmp_path):
     tool = make_tool(None)
     assert f"{tmp_path}/tokenizer.json" in tool.refusal()
+    assert "has no tokenizer" in tool.refusal()
+    (tmp_path / "tokenizer.model").touch()
+    assert "only as tokenizer.model" in tool.refusal()
+    (tmp_path / "merges.txt").write_text("a b\n")
+    assert "must be GPT2Tokenizer or" in make_tool(None, vocab={"a": 0}).refusal()
+    refusal = make_tool(None, config={"model_type": "gpt2"}).refusal()
+    assert 'vocab.json and merges.txt: merge 0 needs "b"' in refusal
     (tmp_path / "tokenizer.json").write_text('{"model": "\\u0000\\')
     assert "tokenizer.json: invalid JSON at line 1" in tool.refusal()
     tool = make_tool(llama3(), tokenizer_config={"tokenizer_class": "BertTokenizer"})

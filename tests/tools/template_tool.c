@@ -8,21 +8,26 @@
 #include "text/chat.h"
 #include "text/jinja.h"
 
-static fata_status render_folder(const json *request, strbuf *out, fata_error *err) {
+static fata_status render_folder(const json *request, rendered_chat *out, fata_error *err) {
+    const char *folder = json_string(json_get(request, "folder"), NULL);
     chat_template *t = NULL;
-    TRY(chat_template_open(json_string(json_get(request, "folder"), NULL), &t, err));
-    fata_status status =
-        t ? chat_template_render(t, json_get(request, "variables"), out, err) : FATA_OK;
+    tokenizer *tokens = NULL;
+    TRY(chat_template_open(folder, &t, err));
+    fata_status status = t ? tokenizer_open(folder, &tokens, err) : FATA_OK;
+    if (tokens) {
+        status = chat_template_render(t, tokens, json_get(request, "variables"), out, err);
+    }
+    tokenizer_close(tokens);
     chat_template_close(t);
     return status;
 }
 
-static fata_status render_source(const json *request, strbuf *out, fata_error *err) {
+static fata_status render_source(const json *request, rendered_chat *out, fata_error *err) {
     size_t length = 0;
     const char *source = json_string(json_get(request, "template"), &length);
     jinja_template *t = NULL;
     TRY(jinja_template_new(source, length, &t, err));
-    fata_status status = jinja_render(t, NULL, json_get(request, "variables"), out, err);
+    fata_status status = jinja_render(t, NULL, json_get(request, "variables"), NULL, out, err);
     jinja_template_free(t);
     return status;
 }
@@ -30,22 +35,22 @@ static fata_status render_source(const json *request, strbuf *out, fata_error *e
 static void answer(const char *line, size_t length) {
     fata_error err;
     json *request = NULL;
-    strbuf text = {0};
+    rendered_chat chat = {0};
     fata_status status = json_parse(line, length, &request, &err);
     if (status == FATA_OK) {
         status =
-            (json_has(request, "folder") ? render_folder : render_source)(request, &text, &err);
+            (json_has(request, "folder") ? render_folder : render_source)(request, &chat, &err);
     }
     if (status != FATA_OK) {
-        strbuf_puts(&text, err.message);
+        strbuf_puts(&chat.text, err.message);
     }
     strbuf quoted = {0};
-    if (text.text) {
-        json_write_string(&quoted, text.text, text.length);
+    if (chat.text.text) {
+        json_write_string(&quoted, chat.text.text, chat.text.length);
     }
     printf("{\"status\": %d, \"text\": %s}\n", (int)status, quoted.text ? quoted.text : "null");
     strbuf_free(&quoted);
-    strbuf_free(&text);
+    rendered_chat_free(&chat);
     json_free(request);
 }
 
