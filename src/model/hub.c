@@ -8,6 +8,7 @@
 #include "base/util.h"
 #include "model/checkpoint_index.h"
 #include "model/hub_download.h"
+#include "model/hub_folder.h"
 
 enum { NAME_LIMIT = 96 };
 
@@ -21,8 +22,11 @@ static const struct {
     {HUB_CONFIG, "config.json", true},
     {HUB_TOKENIZER, "tokenizer_config.json", false},
     {HUB_TOKENIZER, "special_tokens_map.json", false},
+    {HUB_TOKENIZER, "added_tokens.json", false},
     {HUB_TOKENIZER, "chat_template.jinja", false},
-    {HUB_TOKENIZER, "tokenizer.json", true},
+    {HUB_TOKENIZER, "additional_chat_templates/default.jinja", false},
+    {HUB_TOKENIZER, "additional_chat_templates/tool_use.jinja", false},
+    {HUB_TOKENIZER, "chat_template.json", false},
 };
 
 /* What to do about a file that the cache knows nothing of. */
@@ -98,14 +102,33 @@ static fata_status find_file(resolver *r, const char *name, bool *exists, fata_e
     return FATA_OK;
 }
 
+static const char *place_searched(const resolver *r) {
+    return r->policy == UNKNOWN_IS_FETCHED ? "repository" : "cache";
+}
+
 static fata_status require_file(resolver *r, const char *name, fata_error *err) {
     bool exists = false;
     TRY(find_file(r, name, &exists, err));
     if (!exists) {
-        return FAIL(err, FATA_IO, "%s is not in the %s", name,
-                    r->policy == UNKNOWN_IS_FETCHED ? "repository" : "cache");
+        return FAIL(err, FATA_IO, "%s is not in the %s", name, place_searched(r));
     }
     return FATA_OK;
+}
+
+static fata_status require_vocabulary(resolver *r, fata_error *err) {
+    bool exists = false;
+    TRY(find_file(r, "tokenizer.json", &exists, err));
+    if (exists) {
+        return FATA_OK;
+    }
+    TRY(find_file(r, "merges.txt", &exists, err));
+    if (exists) {
+        TRY(find_file(r, "vocab.json", &exists, err));
+    }
+    return exists ? FATA_OK
+                  : FAIL(err, FATA_IO,
+                         "the %s has no tokenizer (tokenizer.json, or vocab.json with merges.txt)",
+                         place_searched(r));
 }
 
 static fata_status require_shards(resolver *r, fata_error *err) {
@@ -164,12 +187,15 @@ static fata_status gather(resolver *r, unknown_policy policy, fata_error *err) {
                                         : find_file(r, small_files[i].name, &exists, err));
         }
     }
+    if (r->parts & HUB_TOKENIZER) {
+        TRY(require_vocabulary(r, err));
+    }
     return r->parts & HUB_WEIGHTS ? require_weights(r, err) : FATA_OK;
 }
 
 /* Settles on a commit that the hub serves. Only after that does a 404 mean an absent file, as
  * mirrors do not say what it was that they did not find. */
-static fata_status choose_commit(resolver *r, fata_error *err) {
+static fata_status choose_commit(resolver *r, const char **commit, fata_error *err) {
     const char *probe = r->parts & (HUB_CONFIG | HUB_WEIGHTS) ? "config.json" : "tokenizer.json";
     hub_file file = {0};
     if (r->commit && !(r->parts & HUB_REFRESH)) {
@@ -177,6 +203,15 @@ static fata_status choose_commit(resolver *r, fata_error *err) {
     }
     if (!file.commit) {
         TRY(hub_remote_describe(&r->remote, r->revision, probe, &file, err));
+    }
+    if (!file.exists && !file.lacks_revision) {
+        hub_file adapter;
+        TRY(hub_remote_describe(&r->remote, r->revision, HUB_ADAPTER_FILE, &adapter, err));
+        if (adapter.exists) {
+            return FAIL(err, FATA_INVALID,
+                        "it is a LoRA adapter, not a model; give its base model, and a folder with "
+                        "the adapter's files as the adapter (--lora)");
+        }
     }
     if (!file.commit) {
         return FAIL(err, FATA_IO, "no such model or revision (%s) on the hub, or it has no %s",
@@ -186,7 +221,7 @@ static fata_status choose_commit(resolver *r, fata_error *err) {
         return FAIL(err, FATA_IO, "the hub offers commit %s, expected %s", file.commit,
                     r->revision);
     }
-    r->commit = file.commit;
+    *commit = file.commit;
     return FATA_OK;
 }
 
@@ -204,11 +239,15 @@ static fata_status resolve(resolver *r, fata_error *err) {
     if (!refresh && gather(r, UNKNOWN_FAILS, NULL) == FATA_OK) {
         return FATA_OK;
     }
-    fata_status status = choose_commit(r, err);
-    if (status != FATA_OK) {
-        /* Without the hub, the required files are enough. */
-        return !refresh && gather(r, UNKNOWN_IS_ABSENT, NULL) == FATA_OK ? FATA_OK : status;
+    const char *chosen = NULL;
+    fata_status status = choose_commit(r, &chosen, err);
+    /* When the hub cannot tell of the cached commit, the required files are enough. */
+    bool is_served = status == FATA_OK && r->commit && strcmp(chosen, r->commit) == 0;
+    if (!refresh && !is_served && gather(r, UNKNOWN_IS_ABSENT, NULL) == FATA_OK) {
+        return FATA_OK;
     }
+    TRY(status);
+    r->commit = chosen;
     TRY(gather(r, UNKNOWN_IS_FETCHED, err));
     /* Last, so that an interrupted update leaves the old commit in use. */
     return hub_cache_set_commit(&r->cache, r->revision, r->commit, err);
@@ -218,6 +257,7 @@ fata_status hub_resolve(const char *name, int parts, fata_progress_fn progress, 
                         char **folder, fata_error *err) {
     *folder = NULL;
     if (folder_exists(name)) {
+        TRY(hub_check_folder(name, parts, err));
         *folder = xstrdup(name);
         return FATA_OK;
     }

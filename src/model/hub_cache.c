@@ -11,7 +11,7 @@
 
 #include "base/file.h"
 
-enum { COMMIT_DIGITS = 40, REF_LIMIT_BYTES = 256, LOCK_MODE = 0664 };
+enum { SHA1_DIGITS = 40, SHA256_DIGITS = 64, REF_LIMIT_BYTES = 256, LOCK_MODE = 0664 };
 
 hub_cache hub_cache_locate(arena *a, const char *root, const char *repo) {
     int slash = (int)strcspn(repo, "/");
@@ -21,7 +21,8 @@ hub_cache hub_cache_locate(arena *a, const char *root, const char *repo) {
 }
 
 bool hub_is_commit(const char *text) {
-    return strspn(text, "0123456789abcdef") == COMMIT_DIGITS && !text[COMMIT_DIGITS];
+    size_t digits = strspn(text, "0123456789abcdef");
+    return (digits == SHA1_DIGITS || digits == SHA256_DIGITS) && !text[digits];
 }
 
 static fata_status make_parent(const hub_cache *c, const char *path, fata_error *err) {

@@ -1,5 +1,5 @@
-/* Checks a file against its etag, which is its SHA-256 (64 digits) or Git's hash of it (40). Some
- * mirrors give other etags, and those match anything. */
+/* Checks a file against its etag. That is a SHA-256 (64 digits) or a SHA-1 (40), either of the file
+ * or of Git's blob of it. Some mirrors give other etags, and those match anything. */
 #ifndef FATA_MODEL_HUB_CHECKSUM_H
 #define FATA_MODEL_HUB_CHECKSUM_H
 
@@ -7,7 +7,8 @@
 
 typedef struct hub_checksum hub_checksum;
 
-/* Borrows `etag`. `size` is that of the whole file. */
+/* Borrows `etag`, which is NULL if it is known to be no checksum. `size` is that of the whole file.
+ */
 hub_checksum *hub_checksum_new(const char *etag, int64_t size);
 void hub_checksum_free(hub_checksum *c);
 

@@ -55,7 +55,7 @@ static int64_t size_of(const char *path) {
 
 static void reset_checksum(download *d) {
     hub_checksum_free(d->checksum);
-    d->checksum = hub_checksum_new(d->file->etag, d->file->size);
+    d->checksum = hub_checksum_new(d->file->etag_is_opaque ? NULL : d->file->etag, d->file->size);
     d->size = 0;
 }
 

@@ -61,10 +61,11 @@ static bool note_metadata(hub_remote *r, const http_response *response, hub_file
         file->commit = keep_header(r, response, "X-Repo-Commit");
     }
     if (!file->etag) {
-        file->etag = keep_header(r, response, "X-Linked-Etag");
-    }
-    if (!file->etag && final) {
-        file->etag = keep_header(r, response, "ETag");
+        const char *linked = keep_header(r, response, "X-Linked-Etag");
+        const char *xet_hash = http_header_text(response, "X-Xet-Hash");
+        file->etag = linked || !final ? linked : keep_header(r, response, "ETag");
+        file->etag_is_opaque = (!linked && !http_header_text(response, "X-Repo-Commit")) ||
+                               (file->etag && xet_hash && strstr(file->etag, xet_hash));
     }
     if (file->size < 0) {
         file->size = http_header_count(response, "X-Linked-Size");
@@ -78,8 +79,12 @@ static bool note_metadata(hub_remote *r, const http_response *response, hub_file
 /* With `metadata`, stops as soon as that is complete. */
 static fata_status follow_redirects(hub_remote *r, http_request request, hub_file *metadata,
                                     http_response *response, fata_error *err) {
+    const char *token = request.token;
+    if (metadata) {
+        *metadata = (hub_file){.name = metadata->name, .size = -1};
+    }
     for (int hops = 0; hops <= REDIRECT_LIMIT; hops++) {
-        request.token = same_origin(r->settings->endpoint, request.url) ? r->settings->token : NULL;
+        request.token = same_origin(r->settings->endpoint, request.url) ? token : NULL;
         TRY(http_send(r->http, &request, response, err));
         r->reached = true;
         const char *next = response->redirect_url;
@@ -145,11 +150,54 @@ static const char *quote_reason(const hub_remote *r, const http_response *respon
     return length ? arena_printf(r->memory, ": \"%.*s\"", length, text) : "";
 }
 
+static const char *quote_answer(const hub_remote *r, const http_response *response) {
+    return arena_printf(r->memory, "HTTP %d%s", response->code, quote_reason(r, response));
+}
+
+static fata_status refuse_token(const hub_remote *r, const char *answer, fata_error *err) {
+    return FAIL(err, FATA_IO,
+                "access denied (%s); check the name, and for a private or gated model renew the "
+                "token (%s), which may have expired: run `hf auth login`",
+                answer, r->settings->token_source);
+}
+
+/* The hub refuses an expired token even for a public model, so the request is repeated without. */
+static fata_status ask(hub_remote *r, http_request request, hub_file *metadata,
+                       http_response *response, fata_error *err) {
+    const char *refusal = r->token_refusal;
+    if (r->settings->token && !refusal) {
+        request.token = r->settings->token;
+        TRY(follow_redirects(r, request, metadata, response, err));
+        if (response->code != 401) {
+            return FATA_OK;
+        }
+        refusal = quote_answer(r, response);
+        request.token = NULL;
+    }
+    TRY(follow_redirects(r, request, metadata, response, err));
+    /* To a stranger, a mirror says of every file of a private model that it is absent. */
+    bool is_hidden = response->code == 404 && !r->token_refusal && !(metadata && metadata->commit);
+    if (refusal && (response->code == 401 || response->code == 403 || is_hidden)) {
+        return refuse_token(r, refusal, err);
+    }
+    if (response->code < 400 || response->code == 404) {
+        r->token_refusal = refusal;
+    }
+    return FATA_OK;
+}
+
+static const char *advise_on_token(const hub_remote *r) {
+    const hub_settings *s = r->settings;
+    if (s->token) {
+        return arena_printf(r->memory, "check that the token (%s) has access to it",
+                            s->token_source);
+    }
+    return s->lacks_profile ? "run `hf auth login`, since HF_PROFILE names no stored login"
+                            : "set HF_TOKEN or run `hf auth login`";
+}
+
 static fata_status refuse(const hub_remote *r, const http_response *response, fata_error *err) {
-    const char *answer =
-        arena_printf(r->memory, "HTTP %d%s", response->code, quote_reason(r, response));
-    const char *token = r->settings->token ? "check that the token (HF_TOKEN) has access to it"
-                                           : "set HF_TOKEN or run `hf auth login`";
+    const char *answer = quote_answer(r, response);
     long long asked_s = asked_pause_s(response);
     switch (response->code) {
     case 401:
@@ -158,7 +206,7 @@ static fata_status refuse(const hub_remote *r, const http_response *response, fa
                     has_error_code(response, "GatedRepo")
                         ? "the model is gated: ask for access on its page, and once it is granted"
                         : "check the name, and for a private or gated model",
-                    token);
+                    advise_on_token(r));
     case 404:
         return FAIL(err, FATA_IO, "not found (%s); check the name", answer);
     case 429:
@@ -211,10 +259,10 @@ static fata_status describe(hub_remote *r, const char *revision, const char *nam
     }
     http_request request = {.url = file_url(r, revision, name),
                             .timeout_s = r->settings->metadata_timeout_s};
+    out->name = name;
     for (int attempts = 0;; attempts++) {
-        *out = (hub_file){.name = name, .size = -1};
         http_response response;
-        fata_status status = follow_redirects(r, request, out, &response, err);
+        fata_status status = ask(r, request, out, &response, err);
         if (attempts + 1 == ATTEMPT_LIMIT || !worth_retrying(r, status, &response)) {
             return status == FATA_OK ? check_metadata(r, &response, out, err) : status;
         }
@@ -233,7 +281,7 @@ static fata_status read_rest(hub_remote *r, const hub_file *file, const hub_sink
     for (int attempts = 0; *sink->size < file->size; attempts++) {
         request.offset_bytes = *sink->size;
         http_response response;
-        fata_status status = follow_redirects(r, request, NULL, &response, err);
+        fata_status status = ask(r, request, NULL, &response, err);
         bool retry = worth_retrying(r, status, &response);
         if (status == FATA_OK && response.code / 100 != 2) {
             status = refuse(r, &response, err);

@@ -13,6 +13,8 @@ typedef struct {
     const char *repo;
     http_client *http;
     bool reached; /* The hub has answered before. */
+    /* The hub's answer to a token that it did not take, once it has served the model without. */
+    const char *token_refusal;
 } hub_remote;
 
 typedef struct {
@@ -21,6 +23,7 @@ typedef struct {
     bool lacks_revision; /* The hub says so, which tells nothing of the file. */
     const char *commit;  /* May be NULL when the file does not exist. */
     const char *etag;    /* Safe as a file name. */
+    bool etag_is_opaque; /* It is the storage's own name for the file, and no checksum. */
     int64_t size;
 } hub_file;
 

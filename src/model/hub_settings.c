@@ -7,7 +7,7 @@
 #include "base/strbuf.h"
 #include "base/util.h"
 
-enum { DEFAULT_TIMEOUT_S = 10, TIMEOUT_LIMIT_S = 600, TOKEN_LIMIT_BYTES = 16384 };
+enum { DEFAULT_TIMEOUT_S = 10, TIMEOUT_LIMIT_S = 600, TOKENS_LIMIT_BYTES = 1 << 20 };
 
 /* An empty variable counts as unset. */
 static const char *variable(const char *name) {
@@ -95,22 +95,58 @@ static const char *first_word(arena *a, const char *text) {
     return *text ? arena_strndup(a, text, strcspn(text, spaces)) : NULL;
 }
 
-static const char *read_token(arena *a) {
-    if (flag_variable("HF_HUB_DISABLE_IMPLICIT_TOKEN")) {
-        return NULL;
-    }
-    const char *token = variable(current_name("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"));
-    if (token) {
-        return first_word(a, token);
-    }
-    const char *path = path_under_home(a, "HF_TOKEN_PATH", "token");
+/* NULL when the file cannot be read. */
+static char *read_file(arena *a, const char *path) {
     char *text = NULL;
     size_t length = 0;
-    if (path && file_read_text(path, TOKEN_LIMIT_BYTES, &text, &length, NULL) == FATA_OK) {
-        token = first_word(a, text);
-        free(text);
+    if (!path || file_read_text(path, TOKENS_LIMIT_BYTES, &text, &length, NULL) != FATA_OK) {
+        return NULL;
     }
-    return token;
+    char *kept = arena_strndup(a, text, length);
+    free(text);
+    return kept;
+}
+
+/* Beside the token's file, `hf auth login` keeps an INI file with a section for each login. */
+static const char *read_profile(arena *a, const char *token_path, const char *profile) {
+    static const char key[] = "hf_token";
+    const char *slash = strrchr(token_path, '/');
+    int folder_bytes = slash ? (int)(slash + 1 - token_path) : 0;
+    char *rest = read_file(a, arena_printf(a, "%.*sstored_tokens", folder_bytes, token_path));
+    const char *heading = arena_printf(a, "[oauth-%s]", profile);
+    bool in_section = false;
+    while (rest) {
+        const char *line = strsep(&rest, "\n");
+        line += strspn(line, " \t");
+        if (*line == '[') {
+            in_section = strncmp(line, heading, strlen(heading)) == 0;
+        } else if (in_section && strncasecmp(line, key, strlen(key)) == 0) {
+            const char *sign = line + strlen(key) + strspn(line + strlen(key), " \t");
+            if (*sign == '=' || *sign == ':') {
+                return first_word(a, sign + 1);
+            }
+        }
+    }
+    return NULL;
+}
+
+/* A profile shuts out the other sources, so that no other account is used in its place. */
+static void read_token(arena *a, hub_settings *s) {
+    const char *path = path_under_home(a, "HF_TOKEN_PATH", "token");
+    const char *profile = variable("HF_PROFILE");
+    const char *name = current_name("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN");
+    if (profile) {
+        s->token_source = "HF_PROFILE";
+        s->token = path ? read_profile(a, path, profile) : NULL;
+        s->lacks_profile = !s->token;
+    } else if (variable(name)) {
+        s->token_source = name;
+        s->token = first_word(a, variable(name));
+    } else {
+        const char *text = read_file(a, path);
+        s->token_source = path;
+        s->token = text ? first_word(a, text) : NULL;
+    }
 }
 
 hub_settings hub_settings_read(arena *a) {
@@ -120,12 +156,15 @@ hub_settings hub_settings_read(arena *a) {
     while (length && endpoint[length - 1] == '/') {
         length--;
     }
-    return (hub_settings){
+    hub_settings settings = {
         .cache = path_under_home(a, current_name("HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"), "hub"),
         .endpoint = arena_strndup(a, endpoint, length),
-        .token = read_token(a),
         .offline = flag_variable(current_name("HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE")),
         .metadata_timeout_s = timeout_variable("HF_HUB_ETAG_TIMEOUT"),
         .download_timeout_s = timeout_variable("HF_HUB_DOWNLOAD_TIMEOUT"),
     };
+    if (!flag_variable("HF_HUB_DISABLE_IMPLICIT_TOKEN")) {
+        read_token(a, &settings);
+    }
+    return settings;
 }

@@ -5,9 +5,11 @@
 #include "base/arena.h"
 
 typedef struct {
-    const char *cache;    /* NULL when there is no home folder either. */
-    const char *endpoint; /* With no slash at its end. */
-    const char *token;    /* NULL when there is none. */
+    const char *cache;        /* NULL when there is no home folder either. */
+    const char *endpoint;     /* With no slash at its end. */
+    const char *token;        /* NULL when there is none. */
+    const char *token_source; /* Its variable or file, for messages. */
+    bool lacks_profile;       /* HF_PROFILE is set, but no token is stored for it. */
     bool offline;
     int metadata_timeout_s, download_timeout_s;
 } hub_settings;

@@ -109,7 +109,7 @@ def own_hub(tmp_path, monkeypatch):
     with MockHub() as hub:
         monkeypatch.setenv("HF_ENDPOINT", hub.url)
         monkeypatch.setenv("HF_HOME", str(tmp_path / "home"))
-        for name in ["HF_HUB_CACHE", "HF_HUB_OFFLINE", "HF_TOKEN", "HF_TOKEN_PATH"]:
+        for name in ["HF_HUB_CACHE", "HF_HUB_OFFLINE", "HF_TOKEN", "HF_TOKEN_PATH", "HF_PROFILE"]:
             monkeypatch.delenv(name, raising=False)
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         yield hub

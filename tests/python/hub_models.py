@@ -4,7 +4,7 @@ import contextlib
 from pathlib import Path
 
 import pytest
-from huggingface_hub import hf_hub_download
+from huggingface_hub import hf_hub_download, is_offline_mode
 from huggingface_hub.errors import EntryNotFoundError
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -22,7 +22,10 @@ def fetch(name, files):
 
 
 def download(name, files=(*TOKENIZER_FILES, "model.safetensors")):
+    """A skip would hide many tests in a run that passes, so only the user may ask for it."""
     try:
         return str(fetch(name, files))
     except OSError as error:
-        pytest.skip(f"cannot download {name}: {error}")
+        if is_offline_mode():
+            pytest.skip(f"HF_HUB_OFFLINE is set, and {name} is not in the cache")
+        pytest.fail(f"cannot download {name}; set HF_HUB_OFFLINE=1 to skip its tests: {error}")

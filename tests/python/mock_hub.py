@@ -10,10 +10,10 @@ from urllib.parse import quote, unquote
 REPO = "org/model"
 
 
-def etag_of(name, data):
+def etag_of(name, data, git_hash="sha1"):
     if name.endswith(".safetensors"):
         return hashlib.sha256(data).hexdigest()
-    return hashlib.sha1(b"blob %d\0" % len(data) + data).hexdigest()
+    return hashlib.new(git_hash, b"blob %d\0" % len(data) + data).hexdigest()
 
 
 @dataclass
@@ -50,6 +50,9 @@ class MockHub(ThreadingHTTPServer):
         self.faults = []
         self.storage = None  # Another MockHub, to which weights are redirected.
         self.is_mirror = False  # Mirrors do not say what a 404 is about.
+        self.git_hash = "sha1"  # Of commits, and of the files that Git holds.
+        self.expired_token = None
+        self.is_private = False
         self.stalled = threading.Event()
         self.release = threading.Event()
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
@@ -63,7 +66,7 @@ class MockHub(ThreadingHTTPServer):
         self.server_close()
 
     def commit(self, files, ref="main"):
-        commit = hashlib.sha1(repr(files).encode()).hexdigest()
+        commit = hashlib.new(self.git_hash, repr(files).encode()).hexdigest()
         self.commits[commit] = files
         self.refs[ref] = commit
         return commit
@@ -105,6 +108,10 @@ class Handler(BaseHTTPRequestHandler):
         fault = self.server.take_fault(request)
         if fault.status:
             self.reply(fault, fault.status, {}, b"an error page")
+        elif token == f"Bearer {self.server.expired_token}":
+            self.reply(fault, 401, {"X-Error-Message": "The token has expired"}, b"")
+        elif self.server.is_private and not token:
+            self.reply(fault, 404 if self.server.is_mirror else 401, {}, b"")
         elif repo == "org/renamed":
             self.reply(fault, 307, {"Location": f"/{REPO}/resolve/{rest}"}, b"moved")
         elif repo != REPO:
@@ -121,7 +128,7 @@ class Handler(BaseHTTPRequestHandler):
         data = hub.commits[commit].get(name)
         if data is None:
             return 404, {} if hub.is_mirror else headers | {"X-Error-Code": "EntryNotFound"}, b""
-        etag = f'"{etag_of(name, data)}"'
+        etag = f'"{etag_of(name, data, hub.git_hash)}"'
         if hub.storage and name.endswith(".safetensors"):
             headers["Location"] = f"{hub.storage.url}/{REPO}/resolve/{commit}/{quote(name)}"
             headers |= {"X-Linked-Etag": etag, "X-Linked-Size": len(data)}

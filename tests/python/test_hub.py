@@ -1,5 +1,6 @@
 """The hub client against loopback mocks, with huggingface_hub as the oracle for the cache."""
 
+import hashlib
 import json
 import os
 import random
@@ -14,6 +15,7 @@ from pathlib import Path
 import huggingface_hub
 import pytest
 from huggingface_hub.utils import WeakFileLock
+from libfata import FataError, Model, Tokenizer
 from mock_hub import REPO, MockHub, etag_of
 
 OK, INVALID, UNSUPPORTED, IO, CANCELLED = 0, 1, 2, 3, 6
@@ -29,6 +31,14 @@ FILES = {
     "tokenizer.json": b'{"b": 2}',
     "tokenizer_config.json": b'{"c": 3}',
     SINGLE: DATA,
+}
+EXTRAS = {
+    "special_tokens_map.json": b"1",
+    "added_tokens.json": b"2",
+    "chat_template.jinja": b"3",
+    "chat_template.json": b"4",
+    "additional_chat_templates/default.jinja": b"5",
+    "additional_chat_templates/tool_use.jinja": b"6",
 }
 SHARDED = {
     "config.json": b"{}",
@@ -150,7 +160,7 @@ def test_we_read_the_cache_of_huggingface_hub(hub, client):
     for name in FILES:
         oracle_download(hub, client, name)
     assert contents(client.get(HF_HUB_OFFLINE="1")) == FILES
-    for name in ("special_tokens_map.json", "chat_template.jinja"):
+    for name in EXTRAS:
         with pytest.raises(huggingface_hub.errors.EntryNotFoundError):
             oracle_download(hub, client, name)
     hub.requests.clear()
@@ -516,3 +526,161 @@ def test_a_download_by_huggingface_hub_is_followed(client):
     with WeakFileLock(lock):
         client.refusal(status=CANCELLED, cancel_at=5000)
     assert client.lines[-1] == f"{SINGLE} 5000 300000"
+
+
+def test_every_file_of_a_tokenizer_is_downloaded(hub, client):
+    hub.commit(FILES | EXTRAS)
+    assert contents(client.get()) == FILES | EXTRAS
+
+
+def test_a_cached_model_gets_the_files_that_it_lacks_from_its_own_commit(hub, client):
+    hub.commit(FILES | EXTRAS)
+    for name in FILES:
+        oracle_download(hub, client, name)
+    hub.commit(FILES | {"added_tokens.json": b"newer"})
+    hub.requests.clear()
+    assert contents(client.get()) == FILES | EXTRAS
+    assert {r.name for r in hub.downloads()} == set(EXTRAS)
+
+
+def test_a_cached_model_stays_though_its_commit_has_left_the_hub(hub, client):
+    for name in FILES:
+        oracle_download(hub, client, name)
+    hub.commits.clear()
+    hub.commit(FILES | {SINGLE: b"newer"})
+    assert contents(client.get()) == FILES
+
+
+def test_vocab_and_merges_are_downloaded_only_in_place_of_tokenizer_json(hub, client):
+    older = {"config.json": b"{}", "vocab.json": b"1", "merges.txt": b"2"}
+    hub.commit(FILES | older)
+    assert "vocab.json" not in contents(client.get())
+    hub.commit(older)
+    assert contents(client.get(CONFIG | TOKENIZER | REFRESH)) == older
+    assert contents(client.get(CONFIG | TOKENIZER, HF_HUB_OFFLINE="1")) == older
+    hub.commit({"config.json": b"{}", "vocab.json": b"1"})
+    assert "has no tokenizer" in client.refusal(CONFIG | TOKENIZER | REFRESH)
+
+
+def test_a_sha256_repository(hub, client):
+    hub.git_hash = "sha256"
+    commit = hub.commit(FILES)
+    hub.fail("GET", "config.json", body=b'{"a": 2}')
+    assert "wrong checksum" in client.refusal()
+    folder = client.get()
+    assert folder.name == commit and len(commit) == 64 and contents(folder) == FILES
+    assert client.get(ALL, f"{REPO}@{commit}", HF_HUB_OFFLINE="1") == folder
+    hub.requests.clear()
+    assert client.get(ALL | REFRESH) == folder and not hub.downloads()
+    assert oracle_download(hub, client, SINGLE) == str(folder / SINGLE) and not hub.downloads()
+
+
+@pytest.mark.parametrize(
+    "headers",
+    [
+        {"ETag": f'"{hashlib.sha1(DATA).hexdigest()}"'},
+        {"ETag": f'"{"ab" * 32}"', "X-Xet-Hash": "ab" * 32},
+    ],
+    ids=["sha1", "xet"],
+)
+def test_etags_that_look_like_the_usual_checksums(hub, client, headers):
+    hub.fail("HEAD", SINGLE, headers=headers)
+    assert contents(client.get()) == FILES
+
+
+def test_the_etag_of_the_storage_is_no_checksum(hub, storage, client):
+    hub.storage = storage
+    hub.fail("HEAD", SINGLE, headers={"X-Linked-Etag": None})
+    storage.fail("HEAD", SINGLE, headers={"ETag": f'"{"ab" * 32}"', "X-Repo-Commit": None})
+    assert contents(client.get()) == FILES
+
+
+@pytest.mark.parametrize("is_mirror", [False, True])
+def test_an_expired_token(hub, client, is_mirror):
+    hub.expired_token, hub.is_mirror, hub.is_private = "stale", is_mirror, True
+    message = client.refusal(HF_TOKEN="stale")
+    assert "The token has expired" in message and "hf auth login" in message
+    assert "stale" not in message and not client.cache.exists()
+    hub.is_private = False
+    hub.requests.clear()
+    assert contents(client.get(HF_TOKEN="stale")) == FILES
+    assert sum(r.token is not None for r in hub.requests) == 1
+
+
+def test_a_refused_token_does_not_make_private_files_absent(hub, client):
+    hub.is_mirror = hub.is_private = True
+    hub.fail("HEAD", "tokenizer_config.json", status=401)
+    client.refusal(HF_TOKEN="good")
+    assert contents(client.get(HF_TOKEN="good")) == FILES
+
+
+STORED_TOKENS = """[work]
+hf_token = not-a-login
+
+[oauth-work-2]
+hf_token = second
+
+[oauth-work]
+refresh_token = never-sent
+hf_token = first
+expires_at = 99999999999
+"""
+
+
+@pytest.mark.parametrize("ending", ["\n", "\r\n"])
+@pytest.mark.parametrize(
+    ("profile", "sent"),
+    [("work", "Bearer first"), ("work-2", "Bearer second"), ("wor", None), ("", "Bearer other")],
+)
+def test_a_profile_chooses_the_token(hub, client, profile, sent, ending):
+    (client.home / "stored_tokens").write_text(STORED_TOKENS, newline=ending)
+    env = {"HF_PROFILE": profile, "HF_TOKEN": "other", "HF_TOKEN_PATH": "~/token"}
+    client.get(CONFIG, **env)
+    assert {r.token for r in hub.requests} == {sent}
+    hub.is_private = True
+    assert "HF_PROFILE" in client.refusal(**env | {"HF_PROFILE": "none"})
+
+
+def refusals_of(library, name):
+    for opener in (Tokenizer, Model):
+        with pytest.raises(FataError) as refusal:
+            opener(library, name)
+        yield str(refusal.value)
+
+
+def test_an_adapter_is_no_model(library, own_hub, tmp_path):
+    config = b'{"base_model_name_or_path": "org/base"}'
+    (tmp_path / "adapter_config.json").write_bytes(config)
+    for message in refusals_of(library, tmp_path):
+        assert "is a LoRA adapter" in message and "org/base" in message and "--lora" in message
+    own_hub.commit({"adapter_config.json": config})
+    for message in refusals_of(library, REPO):
+        assert "is a LoRA adapter" in message
+
+
+def test_the_tokenizer_beside_an_adapter_may_be_used(client):
+    (client.home / "adapter_config.json").write_text("{}")
+    (client.home / "tokenizer.json").write_text("{}")
+    assert client.get(CONFIG | TOKENIZER, ".") == Path()
+    assert "LoRA" in client.refusal(CONFIG, ".", status=INVALID)
+
+
+def test_a_cache_folder_is_no_model(library, client):
+    snapshot = client.get()
+    for message in refusals_of(library, f"{client.model}/"):
+        assert f"({REPO})" in message and f"snapshots/{snapshot.name}" in message
+
+
+@pytest.mark.parametrize(("offline", "outcome"), [("0", "Failed"), ("1", "Skipped")])
+def test_a_failed_download_skips_tests_only_offline(client, offline, outcome):
+    script = "import hub_models; hub_models.download('org/other')"
+    result = subprocess.run(
+        [sys.executable, "-c", script],
+        env=client.env | {"HF_HUB_OFFLINE": offline},
+        cwd=Path(__file__).parent,
+        capture_output=True,
+        text=True,
+        check=False,
+        timeout=120,
+    )
+    assert f"\n{outcome}: " in result.stderr
