@@ -204,7 +204,7 @@ def compare(
     """`methods` gathers the results of check_class."""
     kind, own, prefix = type(module), vars(module), path and f"{path}."
     if not issubclass(kind, expected.kind):
-        refuse(f"{path} is a {kind.__name__} in place of a {expected.kind.__name__}")
+        refuse(f"{path} is a {kind.__module__}.{kind.__name__}, not a {expected.kind.__name__}")
     check_hooks(path, module)
     if kind not in methods:
         methods[kind] = check_class(kind)
@@ -237,6 +237,9 @@ class CodeCheck:
         check_hook_tables(
             "PyTorch has a global", hooks._global_forward_pre_hooks, hooks._global_forward_hooks
         )
+        inner = model.base_model.config
+        if inner is not model.config and inner != model.config:
+            refuse("the config has been replaced, and the layers still read the old one")
         attention = model.config.get_text_config()._attn_implementation
         if not is_the_librarys(ALL_ATTENTION_FUNCTIONS.get(attention)):
             refuse(f"the attention implementation {attention!r} is not transformers' own")

@@ -256,7 +256,7 @@ REFUSALS = {
     "modeling_llama.rotate_half is overridden or patched": lambda _, patch: patch.setattr(
         modeling_llama, "rotate_half", lambda x: x
     ),
-    "mlp.act_fn is a ReLU in place of a SiLU": lambda m, patch: patch.setitem(
+    "mlp.act_fn is a torch.*ReLU, not a SiLU": lambda m, patch: patch.setitem(
         mlp(m)._modules, "act_fn", torch.nn.ReLU()
     ),
     "model.layers.2 has been added": lambda m, patch: patch.setitem(
@@ -271,6 +271,9 @@ REFUSALS = {
     "config's rms_norm_eps changed": lambda m, patch: patch.setattr(m.config, "rms_norm_eps", 0.5),
     "config's rope_parameters changed": lambda m, patch: patch.setitem(
         m.config.rope_parameters, "rope_theta", 500.0
+    ),
+    "config has been replaced": lambda m, patch: patch.setattr(
+        m, "config", make(rope_theta=9.0).config
     ),
     "attention implementation 'own'": set_attention,
 }
