@@ -7,10 +7,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from fata._builder import Builder, Dims
-from fata._dtypes import DType
 from fata._layout import Order, order_of, strides_of
 from fata._library import InvalidError
-from fata._program import Program
+from fata._program import Dense, Program
 
 Opener = Callable[[str, str], tuple[Program, Callable[[], None]]]
 
@@ -28,13 +27,6 @@ class Given:
     strides: Sequence[float]  # In elements.
     dtype: str
     device: str
-
-
-@dataclass(frozen=True)
-class Dense:
-    dims: Dims
-    strides: Dims
-    dtype: DType
 
 
 @dataclass(frozen=True)
@@ -56,6 +48,10 @@ class Binder:
     def __init__(self, builder: Builder) -> None:
         self._builder = builder
         self.written = builder.written_inputs()
+        self._outputs = [
+            Dense(port.value.dims, strides_of(port.value.dims, port.order), port.value.dtype)
+            for port in builder.outputs
+        ]
         self._programs: dict[tuple[str, tuple[Order, ...]], Program] = {}
 
     def _check(self, given: Sequence[Given]) -> None:
@@ -85,9 +81,11 @@ class Binder:
     def _compile(self, device: str, orders: tuple[Order, ...], opener: Opener) -> None:
         with _compiling.setdefault(self, threading.Lock()):
             if (device, orders) not in self._programs:
-                self._programs[device, orders], close = opener(self._builder.text(orders), device)
+                program, close = opener(self._builder.text(orders), device)
                 # At exit the driver may be gone.
                 weakref.finalize(self, close).atexit = False
+                program.check_outputs(self._outputs)
+                self._programs[device, orders] = program
 
     def bind(self, given: Sequence[Given], opener: Opener = open_on_cpu) -> Binding:
         self._check(given)
@@ -101,9 +99,5 @@ class Binder:
             Dense(port.value.dims, strides_of(port.value.dims, order), port.value.dtype)
             for port, order in zip(builder.inputs, orders, strict=True)
         ]
-        outputs = [
-            Dense(port.value.dims, strides_of(port.value.dims, port.order), port.value.dtype)
-            for port in builder.outputs
-        ]
         gapped = [place for place, order in enumerate(found) if order is None]
-        return Binding(self._programs[device, orders], inputs, gapped, outputs)
+        return Binding(self._programs[device, orders], inputs, gapped, self._outputs)

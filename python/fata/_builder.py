@@ -1,7 +1,7 @@
 """Records a tensor program, and writes it in the text format of docs/superoptimizer.md.
 
 The compiler alone knows the rules for shapes: a statement is tried as a program of its own. The
-builder adds what the format lacks: PyTorch's result types, int64, and layouts other than row-major.
+builder adds what the format lacks: PyTorch's types and rounding, and layouts other than row-major.
 Inputs are called x0, x1, ... and outputs y0, y1, ..."""
 
 import functools
@@ -22,6 +22,12 @@ Dims = tuple[int, ...]
 CASTS = {dtype.value: dtype for dtype in DType}
 # The operands whose types decide the result's, where not all do.
 TYPED_OPERANDS = {"select": slice(1, None), "gather": slice(1), "append": slice(1)}
+VIEWS = {"reshape", "transpose", "slice", "repeat"}
+COMPARISONS = {"less", "less_equal", "equal"}
+# A last bit of an operand can change their whole result.
+DECISIONS = COMPARISONS | {"argmax", "i32", "i64"}
+# Their result is one of their operands.
+CHOICES = {"select", "minimum", "maximum", "clamp"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,27 +63,50 @@ def spell(argument: Argument) -> str:
 
 
 @functools.lru_cache(maxsize=4096)
-def result_of(declarations: tuple[str, ...], expression: str) -> tuple[Dims, bool]:
-    """The extents of an expression, and whether it is an integer."""
+def result_of(declarations: tuple[str, ...], expression: str) -> tuple[Dims, DType]:
+    """The extents and the type of an expression in the text format."""
     try:
         printed = emit(spell_program([*declarations, spell_output("y", expression)]), "graph")
     except FataError as error:
         # The place is in a text that the caller never saw.
         raise type(error)(re.sub(r"^line \d+, column \d+: ", "", str(error))) from None
     name, extents = re.findall(r"# (\w+)\[(.*)\]", printed)[-1]
-    return tuple(map(int, re.findall(r"\d+", extents))), name == "i32"
+    return tuple(map(int, re.findall(r"\d+", extents))), CASTS[name]
 
 
-def result_dtype(op: str, arguments: Sequence[Argument], is_integer: bool) -> DType:
+def real_type(op: str, arguments: Sequence[Argument]) -> DType | None:
     """As in PyTorch, neither a number nor an integer tensor widens a real one."""
-    if op in CASTS:
-        return CASTS[op]
     operands = arguments[TYPED_OPERANDS.get(op, slice(None))]
-    dtypes = {operand.dtype for operand in operands if isinstance(operand, Value)}
-    if is_integer:
-        return DType.int64 if DType.int64 in dtypes else DType.int32
-    reals = [dtype for dtype in dtypes if not dtype.is_integer]
-    return reals[0] if len(reals) == 1 else DType.float32
+    reals = {a.dtype for a in operands if isinstance(a, Value) and not a.dtype.is_integer}
+    return DType.float32 if len(reals) > 1 else next(iter(reals), None)
+
+
+def spell_operand(op: str, argument: Argument, word: str, common: DType | None) -> str:
+    """It is rounded where more precision would make PyTorch's result another."""
+    narrow = common if common and common.is_narrow and op in COMPARISONS | CHOICES else None
+    if not isinstance(argument, Value):
+        return (
+            repr(narrow.nearest(argument)) if narrow and not isinstance(argument, tuple) else word
+        )
+    if argument.dtype.is_integer:
+        return f"{narrow.value}({word})" if narrow else word
+    is_exact = argument.op == "input" or argument.op in COMPARISONS
+    rounds = argument.dtype.is_narrow and op in DECISIONS and not is_exact
+    return f"{argument.dtype.value}({word})" if rounds else word
+
+
+def spell_statement(op: str, arguments: Sequence[Argument], words: Sequence[str]) -> str:
+    """The words stand for the arguments."""
+    common = real_type(op, arguments)
+    operands = list(words)
+    for place in range(op == "select", len(operands)):
+        operands[place] = spell_operand(op, arguments[place], words[place], common)
+    if op == "select" and common is None and any(isinstance(a, Value) for a in arguments[1:]):
+        # The text format would give integers the type of the condition.
+        condition = arguments[0]
+        if isinstance(condition, Value) and condition.dtype is not DType.int32:
+            operands[0] = f"i32({operands[0]} != 0)"
+    return spell_call(op, operands)
 
 
 def infer(op: str, arguments: Sequence[Argument]) -> tuple[Dims, DType]:
@@ -91,18 +120,16 @@ def infer(op: str, arguments: Sequence[Argument]) -> tuple[Dims, DType]:
             raise InvalidError(f"{op}: argument {place + 1} is NaN, expected a number")
         else:
             words.append(spell(argument))
-    dims, is_integer = result_of(tuple(declarations), spell_call(op, words))
-    return dims, result_dtype(op, arguments, is_integer)
+    dims, dtype = result_of(tuple(declarations), spell_statement(op, arguments, words))
+    if op in CASTS or dtype.is_integer:
+        return dims, dtype
+    return dims, real_type(op, arguments) or DType.float32
 
 
 def declare_input(name: str, role: str, port: Port, order: Order) -> list[str]:
     value = port.value
     stored = [value.dims[dim] for dim in order]
     expression = name
-    if value.dtype is DType.int64:
-        # Little-endian pairs of i32, of which only the low one is read.
-        expression = f"reshape(slice({name}, -1, 0, 1), {stored})"
-        stored.append(2)
     if order != row_major(len(order)):
         expression = f"transpose({expression}, {list(inverse(order))})"
     line = spell_input("scalar" if port.is_scalar else role, name, value.dtype, stored)
@@ -118,9 +145,6 @@ def declare_output(name: str, value: Value, order: Order) -> str:
     expression = spell(value)
     if order != row_major(len(order)):
         expression = f"transpose({expression}, {list(order)})"
-    if value.dtype is DType.int64:
-        low = f"reshape({expression}, {[*(value.dims[dim] for dim in order), 1]})"
-        return spell_output(name, f"concat({low}, -({low} < 0), -1)")
     return spell_output(name, spell_call(value.dtype.value, [expression]))
 
 
@@ -140,8 +164,7 @@ class Builder:
     def add_input(
         self, dims: Dims, dtype: DType, order: Order | None = None, strides: Strides | None = None
     ) -> Value:
-        pair = (2,) if dtype is DType.int64 else ()
-        result_of((spell_input("input", f"x{len(self.inputs)}", dtype, dims + pair),), "0")
+        result_of((spell_input("input", f"x{len(self.inputs)}", dtype, dims),), "0")
         value = self._add("input", (), dims, dtype)
         self.inputs.append(Port(value, order or row_major(len(dims)), strides))
         return value
@@ -154,7 +177,7 @@ class Builder:
         self.outputs.append(Port(value, order or row_major(len(value.dims))))
 
     def apply(self, op: str, *arguments: Argument) -> Value:
-        """Any call of the text format, or the cast "i64"."""
+        """Any call of the text format."""
         if any(isinstance(a, Value) and not a.dtype.is_integer for a in arguments):
             arguments = tuple(
                 float(a) if isinstance(a, int) and abs(a) > INT32_MAX else a for a in arguments
@@ -165,6 +188,10 @@ class Builder:
                 raise InvalidError("append: the cache is not an input of the graph")
             self._known[key] = self._add(op, arguments, *infer(op, arguments))
         return self._known[key]
+
+    def apply_apart(self, op: str, *arguments: Argument) -> Value:
+        """Like apply, but no equal statement shares the value."""
+        return self._add(op, arguments, *infer(op, arguments))
 
     def reshape(self, value: Value, dims: Dims) -> Value:
         """Like apply, but a chain of reshapes becomes one, or none."""
@@ -197,11 +224,12 @@ class Builder:
             if place in written and order != row_major(len(order)):
                 raise InvalidError(f"input {place} is appended to, so it must be row-major")
             lines += declare_input(f"x{place}", role, port, order)
-        lines += (
-            f"{spell(value)} = {spell_call(value.op, map(spell, value.arguments))}"
-            for value in self.live()
-            if value.op != "input"
-        )
+        for value in self.live():
+            if value.op != "input":
+                words = list(map(spell, value.arguments))
+                lines.append(
+                    f"{spell(value)} = {spell_statement(value.op, value.arguments, words)}"
+                )
         for place, port in enumerate(self.outputs):
             order = row_major(len(port.order)) if row_major_outputs else port.order
             lines.append(declare_output(f"y{place}", port.value, order))

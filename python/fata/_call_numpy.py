@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy
 
-from fata._binding import Binder, Dense, Given
+from fata._binding import Binder, Given
 from fata._library import InvalidError, UnsupportedError
-from fata._program import ALIGNMENT
+from fata._program import ALIGNMENT, Dense
 
 
 def allocate(dense: Dense) -> Any:

@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from fata._binding import Binder, Binding, Dense, Given, open_on_cpu
+from fata._binding import Binder, Binding, Given, open_on_cpu
 from fata._library import InvalidError
-from fata._program import ALIGNMENT, Program
+from fata._program import ALIGNMENT, Dense, Program
 
 Allocator = Callable[[], torch.Tensor]
 Launcher = Callable[[Sequence[int]], None]
@@ -128,7 +128,8 @@ class TorchCaller:
         copies = []  # They must outlive the launch.
         for place, tensor in enumerate(inputs):
             address = tensor.data_ptr()
-            if address % ALIGNMENT or place in binding.gapped:
+            # A view such as z.conj().imag is negated only as PyTorch reads it.
+            if address % ALIGNMENT or place in binding.gapped or tensor.is_neg():
                 copies.append(self._copy(plan, place, tensor))
                 address = copies[-1].data_ptr()
             addresses.append(address)

@@ -8,21 +8,36 @@ from fata._library import InvalidError
 
 Operand = Value | int | float
 
-LONGEST_PRODUCT = 2**20
+# A longer chain of products would round too often.
+LONGEST_PRODUCT = 8
 
 
-def absolute(b: Builder, x: Operand) -> Value:
-    return b.apply("maximum", x, b.apply("neg", x))
+def absolute(b: Builder, x: Value) -> Value:
+    return b.apply("maximum", x, b.apply("neg", x)) if x.dtype.is_integer else b.apply("abs", x)
 
 
 def floor_divide(b: Builder, x: Operand, y: Operand) -> Value:
-    borrows = b.apply("less", b.apply("remainder", x, y), 0)
-    return b.apply("sub", b.apply("quotient", x, y), borrows)
+    """The text format divides only by what is positive, and rounds towards zero."""
+    if y == 0:
+        raise InvalidError("an integer is divided by 0")
+    if not isinstance(y, Value) and y > 0:
+        borrows = b.apply("less", b.apply("remainder", x, y), 0)
+        return b.apply("sub", b.apply("quotient", x, y), borrows)
+    is_negative = b.apply("less", y, 0)
+    size = b.apply("quotient", x, b.apply("select", is_negative, b.apply("neg", y), y))
+    quotient = b.apply("select", is_negative, b.apply("neg", size), size)
+    # The lowest integer has no positive twin, so its quotient is 0 so far.
+    quotient = b.apply("select", b.apply("mul", is_negative, b.apply("equal", x, y)), 1, quotient)
+    rest = b.apply("sub", x, b.apply("mul", quotient, y))
+    opposed = b.apply("select", is_negative, b.apply("less", 0, rest), b.apply("less", rest, 0))
+    return b.apply("select", y, b.apply("sub", quotient, opposed), 0)
 
 
 def modulo(b: Builder, x: Operand, y: Operand) -> Value:
-    rest = b.apply("remainder", x, y)
-    return b.apply("select", b.apply("less", rest, 0), b.apply("add", rest, y), rest)
+    if not isinstance(y, Value) and y > 0:
+        rest = b.apply("remainder", x, y)
+        return b.apply("select", b.apply("less", rest, 0), b.apply("add", rest, y), rest)
+    return b.apply("select", y, b.apply("sub", x, b.apply("mul", floor_divide(b, x, y), y)), 0)
 
 
 def whole_power(b: Builder, x: Value, exponent: int) -> Value:
@@ -35,36 +50,18 @@ def whole_power(b: Builder, x: Value, exponent: int) -> Value:
     return b.apply("mul", square, x) if exponent % 2 else square
 
 
-def power_by_logarithm(b: Builder, x: Value, y: Operand) -> Value:
-    return b.apply("exp", b.apply("mul", y, b.apply("log", x)))
-
-
-def signed_power(b: Builder, x: Value, y: Value) -> Value:
-    """A negative base has a power only where the exponent is whole, and 0 to the 0 is 1."""
-    whole = b.apply("i32", y)
-    base = b.apply("select", b.apply("equal", y, whole), absolute(b, x), x)
-    size = power_by_logarithm(b, base, y)
-    flips = b.apply("mul", b.apply("less", x, 0), b.apply("remainder", whole, 2))
-    return b.apply("select", y, b.apply("select", flips, b.apply("neg", size), size), 1)
-
-
 def power(b: Builder, x: Operand, y: Operand) -> Value:
-    if not isinstance(x, Value):
-        if not isinstance(y, Value):
-            return power(b, b.apply("constant", x), y)
-        if x > 0:
-            return b.apply("exp", b.apply("mul", y, math.log(x)))
-        result = signed_power(b, b.apply("constant", float(x)), y)
-        return result if y.dtype.is_integer else b.apply(y.dtype.value, result)
+    """A number as the exponent keeps an integer exact, and spares a real the general case."""
     if isinstance(y, Value):
-        return signed_power(b, x, y)
-    if x.dtype.is_integer and isinstance(y, float):
+        return b.apply("pow", x, y)
+    x = x if isinstance(x, Value) else b.apply("constant", x)
+    if x.dtype.is_integer and (isinstance(y, float) or y < 0):
         x = b.apply(DType.float32.value, x)
-    if abs(y) <= LONGEST_PRODUCT and y == int(y):
+    if x.dtype.is_integer or y in range(-2, LONGEST_PRODUCT + 1):
         return whole_power(b, x, int(y))
     if abs(y) == 0.5:
         return b.apply("sqrt" if y > 0 else "rsqrt", x)
-    return power_by_logarithm(b, x, y)
+    return b.apply("pow", x, y)
 
 
 def rms_norm(b: Builder, x: Value, normalized: Dims, epsilon: float) -> Value:

@@ -1,12 +1,14 @@
 """The element types of tensors."""
 
+import ctypes
 import enum
 import importlib
+import math
 from typing import Any
 
 
 class DType(enum.Enum):
-    """A name is NumPy's and PyTorch's. A value is the text format's, which lacks only i64."""
+    """A name is NumPy's and PyTorch's. A value is the text format's."""
 
     float16 = "f16"
     bfloat16 = "bf16"
@@ -17,6 +19,21 @@ class DType(enum.Enum):
     @property
     def is_integer(self) -> bool:
         return self in (DType.int32, DType.int64)
+
+    @property
+    def is_narrow(self) -> bool:
+        """Whether kernels compute it in a wider type."""
+        return self in (DType.float16, DType.bfloat16)
+
+    def nearest(self, number: float) -> float:
+        """The number of this 16-bit type that PyTorch takes for another, by way of float32."""
+        bits, least, most = (11, -13, 16) if self is DType.float16 else (8, -125, 128)
+        single = ctypes.c_float(number).value
+        if math.isinf(single):
+            return single
+        step = 2.0 ** (max(math.frexp(single)[1], least) - bits)
+        size = round(abs(single) / step) * step
+        return math.copysign(size if size < 2.0**most else math.inf, single)
 
     def __repr__(self) -> str:
         return f"fata.{self.name}"

@@ -68,6 +68,12 @@ class Operators:
     def neg(self, A: Tensor) -> Tensor:
         return self._elementwise("neg", A)
 
+    def abs(self, A: Tensor) -> Tensor:
+        return Tensor(self._builder, _compose.absolute(self._builder, self._value(A)))
+
+    def erf(self, A: Tensor) -> Tensor:
+        return self._elementwise("erf", A)
+
     def sqrt(self, A: Tensor) -> Tensor:
         return self._elementwise("sqrt", A)
 

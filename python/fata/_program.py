@@ -1,11 +1,15 @@
 """A tensor program, compiled for one device and launched on addresses."""
 
 import ctypes
+import itertools
+import math
 import threading
 from collections.abc import Sequence
-from ctypes import byref, c_bool, c_char_p, c_int, c_int32, c_size_t, c_void_p
+from ctypes import POINTER, byref, c_bool, c_char_p, c_int, c_int32, c_int64, c_size_t, c_void_p
+from dataclasses import dataclass
 from typing import Any
 
+from fata._dtypes import DType
 from fata._library import ERROR_BYTES, ERRORS, FataError, Sized, call, library
 
 ALIGNMENT = 16
@@ -22,6 +26,31 @@ class ProgramOptions(Sized):
     )
 
 
+class ProgramTensor(ctypes.Structure):
+    _fields_ = (
+        ("name", c_char_p),
+        ("role", c_char_p),
+        ("type", c_char_p),
+        ("rank", c_int32),
+        ("page_length", c_int32),
+        ("dims", POINTER(c_int64)),
+    )
+
+
+Describe = ctypes.CFUNCTYPE(POINTER(ProgramTensor), c_void_p, c_size_t)
+
+
+@dataclass(frozen=True)
+class Dense:
+    dims: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: DType
+
+    def span(self) -> int:
+        """The elements that are allocated for it."""
+        return 1 + sum((n - 1) * step for n, step in zip(self.dims, self.strides, strict=True))
+
+
 class Program:
     """Its owner closes it, once its launches have ended. Threads take turns."""
 
@@ -35,6 +64,19 @@ class Program:
         self._error = ctypes.create_string_buffer(ERROR_BYTES)
         self._addresses: Any = (c_void_p * 0)()
         self._lock = threading.Lock()
+
+    def check_outputs(self, buffers: Sequence[Dense]) -> None:
+        """A launch knows only addresses, so a buffer of another size would be overrun unseen."""
+        describe = Describe(("fata_program_tensor", library()))
+        tensors = itertools.takewhile(bool, (describe(self._handle, i) for i in itertools.count()))
+        written = [
+            f"{tensor.type.decode()}[{math.prod(tensor.dims[: tensor.rank])}]"
+            for tensor in (pointer.contents for pointer in tensors)
+            if tensor.role == b"output"
+        ]
+        allocated = [f"{buffer.dtype.value}[{buffer.span()}]" for buffer in buffers]
+        if written != allocated:
+            raise FataError(f"a program writes {written}, but its buffers are {allocated}")
 
     def launch(self, addresses: Sequence[int], stream: int = 0) -> None:
         """Takes the inputs in the program's order, then the outputs."""

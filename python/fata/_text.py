@@ -12,17 +12,16 @@ def quote(name: str) -> str:
 
 
 def spell_dtype(dtype: DType) -> str:
-    """The format has no int64, which is computed in 32 bits."""
+    """In a persistent kernel, whose only integers are indices."""
     return "i32" if dtype.is_integer else dtype.value
 
 
 def spell_call(op: str, words: Iterable[str]) -> str:
-    name = spell_dtype(DType.int64) if op == DType.int64.value else op
-    return f"{name}({', '.join(words)})"
+    return f"{op}({', '.join(words)})"
 
 
 def spell_input(role: str, name: str, dtype: DType, dims: Iterable[int]) -> str:
-    return f"{role} {name}: {spell_dtype(dtype)}{list(dims)}"
+    return f"{role} {name}: {dtype.value}{list(dims)}"
 
 
 def spell_output(name: str, expression: str) -> str:

@@ -1,6 +1,8 @@
 """What the tests of the torch.compile back end share."""
 
 import math
+import sys
+from pathlib import Path
 
 import fata
 import pytest
@@ -8,6 +10,7 @@ import torch
 import transformers
 from fata._torch.backend import backend
 from gpu_marks import needs_gpu
+from tolerance import assert_computes
 
 on_each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
 
@@ -18,35 +21,34 @@ def fresh_dynamo():
     torch._dynamo.reset()
 
 
+@pytest.fixture
+def emulated(build_dir, emulate):
+    """Runs cases of emulated_compile.py."""
+
+    def run(*cases):
+        settings = {
+            "FATA_BUILD": str(build_dir),
+            "FATA_CUDA_LIB": str(build_dir / "emulator"),
+            "FATA_EMULATOR_SEED": "1",
+            "PYTHONPATH": str(Path(fata.__file__).parents[1]),
+            # PyTorch must not load the emulator in the place of its own libraries.
+            "LD_LIBRARY_PATH": "",
+        }
+        script = Path(__file__).with_name("emulated_compile.py")
+        result = emulate(sys.executable, script, *cases, **settings)
+        assert result.returncode == 0, result.stderr
+
+    return run
+
+
 def compiled(function, **options):
     return torch.compile(function, backend=backend, **options)
-
-
-def widened(x):
-    return x.double() if isinstance(x, torch.Tensor) and x.is_floating_point() else x
-
-
-def assert_as_good_as_eager(found, eager, exact):
-    """Kernels round elsewhere than eager does, so both are measured from float64."""
-    assert (found.shape, found.dtype) == (eager.shape, eager.dtype)
-    if not found.is_floating_point():
-        assert torch.equal(found, eager)
-        return
-    finite = exact.isfinite()
-    torch.testing.assert_close(found.double()[~finite], exact[~finite], equal_nan=True)
-    if finite.any():
-        errors = [(x.double() - exact)[finite].abs().max() for x in (found, eager)]
-        # A GPU hands 16 bits of a float32 from one stage to the next.
-        unit = max(torch.finfo(found.dtype).eps, 2**-14 if found.is_cuda else 2**-19)
-        assert errors[0] <= 2 * errors[1] + unit * exact[finite].abs().max()
 
 
 def check(function, *args, under=None):
     """Returns the explanation. `under` is the function as it is compiled already."""
     explanation = fata.explain(under or function, *args)
-    results = explanation.result, function(*args), function(*map(widened, args))
-    for found, eager, exact in zip(*map(torch.utils._pytree.tree_leaves, results), strict=True):
-        assert_as_good_as_eager(found, eager, exact)
+    assert_computes(explanation.result, function, *args)
     return explanation
 
 

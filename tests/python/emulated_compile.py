@@ -1,5 +1,6 @@
-"""emulated_compile.py CASE ...: runs the back end's launches on the GPU emulator, whose memory the
-host can reach. It needs a process of its own, since it puts the emulator in the driver's place."""
+"""emulated_compile.py FUNCTION:ARGUMENT:... ...: runs the back end's launches on the GPU emulator,
+whose memory the host can reach. It needs a process of its own, since it puts the emulator in the
+driver's place."""
 
 import ctypes
 import os
@@ -9,9 +10,12 @@ import compile_cases
 import fata
 import torch
 import transformers
-from compile_cases import assert_as_good_as_eager, attention_inputs, check, compiled
+from compile_cases import attention_inputs, check, compiled
 from fata._program import Program
-from fata._torch import plan
+from fata._torch import launch
+from opinfo_cases import Tally, check_operator
+from random_programs import random_case
+from tolerance import assert_as_good_as_eager
 
 driver = ctypes.CDLL(os.environ["FATA_CUDA_LIB"] + "/libcuda.so.1")
 plain_empty = torch.empty_strided
@@ -28,20 +32,28 @@ def empty_strided(shape, strides, **options):
     return torch.frombuffer(memory, dtype=template.dtype).as_strided(shape, strides).detach()
 
 
-def moved(tensor):
-    return empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype).copy_(tensor)
-
-
-def open_kernel(text, device):
+def open_program(text, device):
     program = Program(text, "cuda")
+    return program, program.close
+
+
+def launcher(program, device):
     return lambda words: (program.launch(words), program.wait())
+
+
+def call_on_copies(self, *given, call=launch.Launch.__call__):
+    """The emulator takes no memory but its own."""
+    copies = [launch.relaid(x, x.stride()) if isinstance(x, torch.Tensor) else x for x in given]
+    results = call(self, *copies)
+    originals = {id(copy): x for copy, x in zip(copies, given, strict=True)}
+    return [originals[id(y)].copy_(y) if id(y) in originals else y for y in results]
 
 
 def attention(name, rows):
     function = getattr(compile_cases, name)
     under = compiled(function)
     for length in (70, 33, 300):
-        inputs = list(map(moved, attention_inputs(int(rows), length, "cpu")))
+        inputs = attention_inputs(int(rows), length, "cpu")
         for cache in inputs[1:3]:
             torch._dynamo.maybe_mark_dynamic(cache, 2)
         assert len(check(function, *inputs, under=under).launches) == 1
@@ -54,25 +66,42 @@ def decoder(family, batch):
     eager, exact = (model.to(t)(tokens).logits[:, 11:] for t in (torch.bfloat16, torch.float64))
     cache = transformers.StaticCache(config=model.config, max_cache_len=50)
     model.bfloat16()(tokens[:, :11], past_key_values=cache)
-    for tensor in [*model.parameters(), *model.buffers()]:
-        tensor.data = moved(tensor.data)
-    for layer in cache.layers:
-        for tensor in (layer.keys, layer.values, layer.cumulative_length):
-            tensor.data = moved(tensor.data)
     step = compiled(model, fullgraph=True)
     calls = [
-        fata.explain(step, moved(token.clone()), past_key_values=cache)
+        fata.explain(step, token.clone(), past_key_values=cache)
         for token in tokens[:, 11:].split(1, dim=1)
     ]
     assert [len(call.launches) for call in calls] == [1] * 3
     assert_as_good_as_eager(torch.cat([call.result.logits for call in calls], 1), eager, exact)
 
 
+def operators(*names):
+    tally = Tally()
+    for name in names:
+        check_operator(tally, name, "cpu", most=4)
+    tally.assert_right()
+
+
+def compositions(*seeds):
+    tally = Tally()
+    tally.check([random_case(int(seed), "cpu") for seed in seeds])
+    tally.assert_right()
+
+
+def semantics(*names):
+    import test_compile_semantics
+
+    for name in names:
+        torch._dynamo.reset()
+        getattr(test_compile_semantics, f"test_{name}")("cpu")
+
+
 torch.manual_seed(0)
 first = Program("fata 1\ninput x: f32[1]\noutput y = -x", "cuda")  # It starts the driver.
-plan.Kernel = open_kernel
+launch.open_on_cpu, launch.launcher = open_program, launcher
+launch.Launch.__call__ = call_on_copies
 torch.empty_strided = empty_strided
 for case in sys.argv[1:]:
-    name, count = case.split(":")
+    name, *arguments = case.split(":")
     torch._dynamo.reset()
-    (attention if hasattr(compile_cases, name) else decoder)(name, count)
+    globals()[name](*arguments)

@@ -4,8 +4,6 @@ import fata as mi
 import pytest
 import torch
 
-TOLERANCES = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
-
 
 @pytest.fixture(autouse=True)
 def fresh_start(tmp_path, monkeypatch):
@@ -22,8 +20,3 @@ def graph_of(function, *tensors):
     graph = mi.new_kernel_graph()
     graph.mark_output(function(graph, *declare(graph, tensors)))
     return graph
-
-
-def assert_near(found, expected):
-    tolerance = TOLERANCES.get(expected.dtype, 0)
-    torch.testing.assert_close(found, expected, rtol=tolerance, atol=tolerance, equal_nan=True)

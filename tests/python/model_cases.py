@@ -191,6 +191,8 @@ class Reference:
 
     def accepts(self, logits) -> bool:
         ours = self.errors(logits)
-        print(f"max error {ours[0]:.3g} (transformers in {self.dtype}: {self.own[0]:.3g}),", end=" ")
+        print(
+            f"max error {ours[0]:.3g} (transformers in {self.dtype}: {self.own[0]:.3g}),", end=" "
+        )
         print(f"rms {ours[1]:.3g} ({self.own[1]:.3g})")
         return bool((ours <= self.factor * self.own).all())

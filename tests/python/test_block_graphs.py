@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from graph_cases import declare, fresh_start, graph_of  # noqa: F401
+from tolerance import assert_computes
 
 WHOLE = (-1, -1, -1)
 
@@ -56,7 +57,7 @@ def by_blocks(body, tensors, grid, iterations, period):
     blocks = {}
     for place in itertools.product(*map(range, grid)):
         blocks[place] = OneBlock(place, grid, iterations, period)
-        body(blocks[place], *(t.double() for t in tensors))
+        body(blocks[place], *tensors)
 
     def joined(output, place):
         if len(place) == 3:
@@ -80,10 +81,7 @@ def customized(body, tensors, grid, iterations, period=1):
 def check(body, shapes, grid, iterations, period=1):
     tensors = [torch.randn(shape) for shape in shapes]
     found = customized(body, tensors, grid, iterations, period)(tensors)
-    expected = by_blocks(body, tensors, grid, iterations, period)
-    for y, z in zip(found, expected, strict=True):
-        margin = 1e-4 * (1 + float(z.nan_to_num().abs().max()))
-        torch.testing.assert_close(y.double(), z, rtol=1e-3, atol=margin, equal_nan=True)
+    assert_computes(found, lambda *t: by_blocks(body, t, grid, iterations, period), *tensors)
 
 
 def rmsnorm_linear(b, x, w):

@@ -7,7 +7,6 @@ import pytest
 import torch
 import torch.nn.functional as F
 from compile_cases import (  # noqa: F401
-    assert_as_good_as_eager,
     check,
     compiled,
     fresh_dynamo,
@@ -15,6 +14,7 @@ from compile_cases import (  # noqa: F401
 )
 from fata._torch import backend
 from gpu_marks import needs_gpu
+from tolerance import assert_as_good_as_eager
 
 # Each takes two tensors [3, 8], and is one launch.
 OPERATORS = {
@@ -188,6 +188,14 @@ def test_max_autotune_stores_what_the_optimizer_finds(tmp_path, monkeypatch):
 def test_an_unknown_option_is_named(options):
     with pytest.raises(Exception, match="fastest"):
         compiled(lambda x: x + 1, **options)(torch.ones(2))
+
+
+def test_other_keywords_of_torch_compile_are_accepted():
+    def named(module, example_inputs):
+        return backend.backend(module, example_inputs, name="layer", mode=None)
+
+    function = torch.compile(torch.exp, backend=named)
+    assert check(torch.exp, torch.randn(4), under=function).launches
 
 
 @needs_gpu

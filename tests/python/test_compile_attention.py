@@ -2,8 +2,6 @@
 
 import copy
 import math
-import sys
-from pathlib import Path
 
 import fata
 import pytest
@@ -12,16 +10,17 @@ import torch.nn.functional as F
 import transformers
 from compile_cases import (  # noqa: F401
     ATTENTIONS,
-    assert_as_good_as_eager,
     attention_inputs,
     check,
     compiled,
+    emulated,
     fresh_dynamo,
     on_each_device,
     scores_of,
     soft_capped,
     tiny,
 )
+from tolerance import assert_as_good_as_eager
 
 
 @on_each_device
@@ -147,15 +146,5 @@ def test_generate_takes_a_compiled_model(cache, device):
     assert explanation.launches and torch.equal(explanation.result, expected)
 
 
-def test_launches_are_right_on_the_emulated_gpu(build_dir, emulate):
-    settings = {
-        "FATA_BUILD": str(build_dir),
-        "FATA_CUDA_LIB": str(build_dir / "emulator"),
-        "FATA_EMULATOR_SEED": "1",
-        "PYTHONPATH": str(Path(fata.__file__).parents[1]),
-        # PyTorch must not load the emulator in the place of its own libraries.
-        "LD_LIBRARY_PATH": "",
-    }
-    script = Path(__file__).with_name("emulated_compile.py")
-    result = emulate(sys.executable, script, "sink:1", "windowed:32", "qwen3:2", **settings)
-    assert result.returncode == 0, result.stderr
+def test_launches_are_right_on_the_emulated_gpu(emulated):  # noqa: F811
+    emulated("attention:sink:1", "attention:windowed:32", "decoder:qwen3:2")

@@ -24,11 +24,21 @@ import torch.nn.functional as F
 from conftest import ROOT
 from fata import _compiler, _program
 from gpu_marks import needs_gpu
-from graph_cases import assert_near, declare, fresh_start, graph_of  # noqa: F401
+from graph_cases import declare, fresh_start, graph_of  # noqa: F401
+from tolerance import assert_computes, same
 
 GOLDEN = ROOT / "tests/golden/graph.json"
 
 needs_graphviz = pytest.mark.skipif(not shutil.which("dot"), reason="there is no Graphviz")
+
+
+def assert_same(found, expected):
+    assert (found.shape, found.dtype) == (expected.shape, expected.dtype)
+    assert same(found, expected).all(), f"{found} is not {expected}"
+
+
+def assert_product(found, x, w):
+    assert_computes(found, torch.matmul, x, w)
 
 
 def product(x, w):
@@ -61,6 +71,7 @@ def both(function):
 REAL_CASES = {
     **{n: like(n, getattr(torch, n)) for n in ("neg", "exp", "tanh", "sin", "cos", "sigmoid")},
     **{n: like(n, getattr(torch, n)) for n in ("relu", "square", "sqrt", "rsqrt", "log")},
+    **{n: like(n, getattr(torch, n)) for n in ("abs", "erf")},
     **{n: like(n, getattr(F, n)) for n in ("silu", "gelu")},
     "gelu_tanh": like("gelu_tanh", lambda a: F.gelu(a, approximate="tanh")),
     "transpose": like("transpose", torch.t),
@@ -108,26 +119,86 @@ def test_operators_have_pytorchs_values_and_types(dtype):
     a, b = torch.randn(4, 8).to(dtype), (torch.rand(4, 8) + 0.5).to(dtype)
     for name, (function, oracle) in REAL_CASES.items():
         try:
-            assert_near(graph_of(function, a, b)([a, b])[0], oracle(a, b))
+            assert_computes(graph_of(function, a, b)([a, b])[0], oracle, a, b)
         except Exception as error:
             pytest.fail(f"{name}: {error}")
 
 
-def test_a_power_keeps_its_sign():
-    a, b = torch.cartesian_prod(*2 * [torch.tensor([-3, -2, -0.5, 0, 1, 2, 2.5])]).T
-    assert_near(graph_of(lambda g, x, y: x**y, a, b)([a, b])[0], a**b)
-    assert_near(graph_of(lambda g, y: (-2) ** y, b)([b])[0], (-2) ** b)
+def run(function, *tensors):
+    return graph_of(function, *tensors)(list(tensors))[0]
+
+
+def special_pairs(dtype=torch.float32):
+    values = [-math.inf, -3, -2, -1, -0.5, -0.0, 0, 1, 2, 2.5, math.inf, math.nan]
+    return torch.cartesian_prod(*2 * [torch.tensor(values, dtype=dtype)]).T
+
+
+def test_a_power_keeps_its_sign_and_its_limits():
+    a, b = special_pairs()
+    for power in (
+        lambda x, y: x**y,
+        lambda x, y: (-2) ** y,
+        lambda x, y: 1**y,
+        lambda x, y: x**1.5,
+    ):
+        assert_computes(run(lambda g, x, y, f=power: f(x, y), a, b), power, a, b, each=True)
+
+
+def test_nan_and_zeros_are_pytorchs():
+    a, b = special_pairs()
+    assert_same(run(lambda g, x, y: g.maximum(x, y), a, b), a.maximum(b))
+    assert_same(run(lambda g, x: g.minimum(x, 0.0), a), a.clamp(max=0))
+    assert_same(run(lambda g, x: g.clamp(x, -1.0, 1.0), a), a.clamp(-1, 1))
+    assert_same(run(lambda g, x: 1 / abs(x), a), 1 / a.abs())
+
+
+@pytest.mark.parametrize("name", ["float16", "bfloat16"])
+def test_casts_and_comparisons_round(name):
+    narrow, dtype = getattr(mi, name), getattr(torch, name)
+    x = torch.tensor([1.0001, 70000.0, 0.1, -0.3, 3e-8, 65519.9, 3.4e38, 1e-40, 1 + 2**-8])
+    assert_same(run(lambda g, a: g.cast(g.cast(a, narrow), mi.float32), x), x.to(dtype).float())
+    assert_same(run(lambda g, a: a - g.cast(a, narrow), x), x - x.to(dtype))
+    assert [narrow.nearest(number) for number in x.tolist()] == x.to(dtype).tolist()
+    y = torch.tensor([0.0999, 0.1, 0.1001], dtype=dtype)
+    for test in (lambda a: a <= 0.1, lambda a: a >= 0.1, lambda a: a * 3 <= 0.3):
+        assert_same(run(lambda g, a, f=test: f(a), y), test(y).to(dtype))
+
+
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
+def test_integers_are_exact_up_to_their_width(dtype):
+    limits = torch.iinfo(dtype)
+    values = [limits.min, limits.min + 1, -(limits.max // 5), -7, -2, 1, 7, 150000, limits.max]
+    a, b = torch.cartesian_prod(*2 * [torch.tensor(values, dtype=dtype)]).T
+    for function in (
+        lambda x, y: x + y,
+        lambda x, y: x * 1000003 - y,
+        lambda x, y: x % 1000,
+        lambda x, y: x // -3,
+        lambda x, y: x // y,
+        lambda x, y: x % y,
+        lambda x, y: abs(x) + y**13,
+    ):
+        assert_same(run(lambda g, x, y, f=function: f(x, y), a, b), function(a, b))
+    real = torch.randn(len(a))
+    assert_same(run(lambda g, r, x, y: g.select(r < 0, x, y), real, a, b), a.where(real < 0, b))
+
+
+def test_int64_has_literals_casts_and_six_dimensions():
+    a = torch.tensor([1_700_000_000_000, 2**31, 2**32 + 5]).view(1, 1, 1, 1, 1, 3)
+    assert_same(run(lambda g, x: x + (2**62 + 1), a), a + (2**62 + 1))
+    assert_same(run(lambda g, x: g.cast(x, mi.int32), a), a.int())
+    assert_same(run(lambda g, x: g.cast(x, mi.int64), a.float()), a.float().long())
 
 
 @pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
 def test_integers(dtype):
     a = torch.randint(-50, 50, (5, 3), dtype=dtype).T
     for function in (lambda x: x // 7, lambda x: x % 7, lambda x: x**2 - x, lambda x: x / 2):
-        assert_near(graph_of(lambda g, x, f=function: f(x), a)([a])[0], function(a))
+        assert_same(graph_of(lambda g, x, f=function: f(x), a)([a])[0], function(a))
     truncated = graph_of(lambda g, x: g.quotient(x, 7) * 10 + g.remainder(x, 7), a)
-    assert_near(truncated([a])[0], a.div(7, rounding_mode="trunc") * 10 + a.fmod(7))
+    assert_same(truncated([a])[0], a.div(7, rounding_mode="trunc") * 10 + a.fmod(7))
     table, ids = torch.randn(50, 4).half(), a.abs() % 50
-    assert_near(
+    assert_same(
         graph_of(lambda g, t, i: g.gather(t, 0, i), table, ids)([table, ids])[0], table[ids]
     )
 
@@ -137,8 +208,8 @@ def test_append_writes_the_callers_memory():
     cache = torch.zeros(2, 4, 8)
     graph = graph_of(lambda g, *tensors: g.sum(g.append(*tensors), 1), cache, *rows)
     (total,) = graph([cache, *rows])
-    assert_near(cache[rows[0], rows[1]], rows[2])
-    assert_near(total, cache.sum(1, True))
+    assert_same(cache[rows[0], rows[1]], rows[2])
+    assert_computes(total, lambda c: c.sum(1, True), cache)
     for other in (torch.zeros(2, 4, 16)[..., :8], torch.zeros(2, 8, 4).mT):
         with pytest.raises(mi.InvalidError, match="input 0 is appended to"):
             graph([other, *rows])
@@ -161,6 +232,7 @@ def test_a_tensor_tells_its_shape_and_type():
         (lambda g, x: g.reshape(x, (7,)), mi.InvalidError, "6 elements cannot become 7"),
         (lambda g, x: g.rms_norm(x, (2,)), mi.InvalidError, r"normalized_shape is \[2\]"),
         (lambda g, x: x + math.nan, mi.InvalidError, "argument 2 is NaN"),
+        (lambda g, x: g.iota(3) % 0, mi.InvalidError, "divided by 0"),
         (lambda g, x: x + "1", TypeError, "of type str"),
         (lambda g, x: bool(x < 1), TypeError, "use select"),
         (lambda g, x: mi.new_kernel_graph().exp(x), mi.InvalidError, "another graph"),
@@ -179,7 +251,7 @@ def test_a_refused_step_names_its_fault_and_leaves_the_graph_usable(step, error,
     with pytest.raises(error, match=message):
         step(graph, x)
     graph.mark_output(x + 1)
-    assert_near(graph([torch.ones(2, 3).half()])[0], torch.full((2, 3), 2).half())
+    assert_same(graph([torch.ones(2, 3).half()])[0], torch.full((2, 3), 2).half())
 
 
 def test_bad_inputs_are_named():
@@ -217,9 +289,14 @@ def test_only_gapped_and_misaligned_tensors_are_copied(launches, kind):
     ]:
         (y,) = graph([kind(x)])
         assert type(y) is type(kind(x))
-        assert_near(torch.as_tensor(y), x * 2)
+        assert_same(torch.as_tensor(y), x * 2)
         assert (launches[-1][1][0] != x.data_ptr()) == copied
     assert len({program for program, _ in launches}) == 2
+
+
+def test_a_negated_view_is_read_as_pytorch_reads_it():
+    x = torch._neg_view(torch.randn(4))
+    assert_same(run(lambda g, a: a * 2, x), x * 2)
 
 
 def test_numpy_may_run_backwards():
@@ -235,7 +312,7 @@ def test_outputs_have_their_strides_and_the_graph_may_grow():
     assert graph([x])[0].stride() == (3, 1, 6)
     graph.mark_output(graph.cast(a * 9, mi.int64), strides=(1, 8, 2))
     for y, expected in zip(graph([x]), [x + 1, (x * 9).long()], strict=True):
-        assert_near(y, expected)
+        assert_same(y, expected)
 
 
 class Foreign:
@@ -258,16 +335,16 @@ def test_dlpack_passes_without_copies(launches, dtype):
     x, w = torch.randn(2, 8).to(dtype), torch.randn(3, 8).to(dtype).T
     graph = product(x, w)
     (y,) = graph([Foreign(x), Foreign(w)])
-    assert_near(y.inner, x @ w)
+    assert_product(y.inner, x, w)
     assert launches[-1][1] == [x.data_ptr(), w.data_ptr(), y.inner.data_ptr()]
-    assert_near(graph([x, Foreign(w)])[0], x @ w)
+    assert_product(graph([x, Foreign(w)])[0], x, w)
 
 
 def test_threads_may_share_a_graph():
     xs, w = torch.randn(64, 8, 64), torch.randn(64, 64)
     graph = product(xs[0], w)
     with ThreadPoolExecutor(4) as pool:
-        assert_near(torch.stack(list(pool.map(lambda x: graph([x, w])[0], xs))), xs @ w)
+        assert_product(torch.stack(list(pool.map(lambda x: graph([x, w])[0], xs))), xs, w)
 
 
 @pytest.fixture
@@ -290,7 +367,7 @@ def test_threads_compile_a_first_call_once(compiles):
     graph = product(x, x)
     with ThreadPoolExecutor(4) as pool:
         for (y,) in pool.map(graph, [[x, x], [x.numpy(), x.numpy()]] * 2):
-            assert_near(torch.as_tensor(y), x @ x)
+            assert_product(torch.as_tensor(y), x, x)
     assert len(compiles) == 1
 
 
@@ -328,7 +405,7 @@ def test_a_graph_can_be_copied_after_a_refused_call():
     graph = product(x, x)
     with pytest.raises(mi.InvalidError, match="there are 1 inputs"):
         graph([x])
-    assert_near(copy.deepcopy(graph)([x, x])[0], x @ x)
+    assert_product(copy.deepcopy(graph)([x, x])[0], x, x)
 
 
 def test_a_graphs_programs_end_with_it(launches):
@@ -370,7 +447,7 @@ def test_the_optimized_graph_is_the_program_that_was_searched(capsys):
     graph.sin(a)
     graph.mark_output(a @ graph.new_input(w.shape, w.stride(), mi.float32))
     optimized = graph.superoptimize(config="mlp", backend="cpu", imaps=[(0, -1, -1)])
-    assert_near(optimized(inputs=[x, w])[0], x.exp() @ w)
+    assert_computes(optimized(inputs=[x, w])[0], lambda a, b: a.exp() @ b, x, w)
     assert not capsys.readouterr().out
     for cached in (True, False):
         optimized.superoptimize(backend="cpu", verbose=True, use_cached_graphs=cached)
@@ -424,7 +501,8 @@ def test_json_matches_its_golden_file(tmp_path):
         each.to_json(tmp_path / "again.json")
         assert (tmp_path / "again.json").read_text() == GOLDEN.read_text()
     table, ids = torch.randn(6, 4).bfloat16(), torch.tensor([5, 0, 2])
-    assert_near(loaded([table, ids])[0], (table[ids] @ table.T * 0.5).clamp(max=2))
+    (y,) = loaded([table, ids])
+    assert_computes(y, lambda t: (t[ids] @ t.T * 0.5).clamp(max=2), table)
 
 
 @pytest.mark.parametrize(
@@ -491,7 +569,7 @@ def gpu_product():
 @needs_gpu
 def test_cuda_runs_on_the_callers_stream(launches):
     graph, x, w = gpu_product()
-    assert_near(graph([x, w])[0], x @ w)
+    assert_product(graph([x, w])[0], x, w)
     assert launches[-1][1][:2] == [x.data_ptr(), w.data_ptr()]
     stream = torch.cuda.Stream()
     for given in (None, stream, stream.cuda_stream):
@@ -502,7 +580,7 @@ def test_cuda_runs_on_the_callers_stream(launches):
         with torch.cuda.stream(stream if given is None else None):
             (y,) = graph([x, w], stream=given)
         stream.synchronize()
-        assert_near(y, x @ w)
+        assert_product(y, x, w)
     with pytest.raises(mi.InvalidError, match="input 1 is on cpu"):
         graph([x, w.cpu()])
 
@@ -516,10 +594,10 @@ def test_cuda_graphs_capture_a_call():
         (y,) = graph([x, w])
     x.neg_()
     captured.replay()
-    assert_near(y, x @ w)
+    assert_product(y, x, w)
 
 
 @needs_gpu
 def test_cuda_takes_dlpack():
     graph, x, w = gpu_product()
-    assert_near(graph([Foreign(x), Foreign(w)])[0].inner, x @ w)
+    assert_product(graph([Foreign(x), Foreign(w)])[0].inner, x, w)

@@ -56,6 +56,7 @@ STRUCTS = {
     "fata_compile_options": _compiler.CompileOptions,
     "fata_optimization": _compiler.Optimization,
     "fata_program_options": _program.ProgramOptions,
+    "fata_tensor": _program.ProgramTensor,
     "fata_loop_options": _persistent_loop.LoopOptions,
     "fata_loop_request": _persistent_loop.LoopRequest,
 }

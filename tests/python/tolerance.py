@@ -22,9 +22,10 @@ def same(a, b):
     return (a == b) | (a.isnan() & b.isnan())
 
 
-def assert_as_good_as_eager(found, eager, exact, each=False):
+def assert_as_good_as_eager(found, eager, exact, each=False, nearby=()):
     """The largest error is held to eager's largest, or with `each` every element's to its own.
-    Where eager happens to be exact, the type's rounding stands for its error."""
+    Where eager happens to be exact, the type's rounding stands for its error. `nearby` has more
+    pairs of eager's and float64's results, on inputs next to these, whose errors count too."""
     assert (found.shape, found.dtype) == (eager.shape, eager.dtype), (
         f"{found.dtype}{list(found.shape)}, expected {eager.dtype}{list(eager.shape)}"
     )
@@ -36,6 +37,9 @@ def assert_as_good_as_eager(found, eager, exact, each=False):
     # Float64 can be undefined where eager is not, as at the edge of a domain.
     target = torch.where(exact.isfinite(), exact, eager)
     unit = torch.maximum((eager - target).abs().nan_to_num(0, 0), rounding(target, dtype))
+    for theirs, right in nearby:
+        error = (theirs.double() - right).detach().cpu().flatten().abs()
+        unit = torch.maximum(unit, error.nan_to_num(0, 0))
     unit = torch.where(target.to(dtype).isfinite(), unit, 0)
     allowed = FACTORS[dtype] * (unit if each or not unit.numel() else unit.max().expand_as(unit))
     right = same(found, eager) | same(found, exact.to(dtype)) | ((found - target).abs() <= allowed)

@@ -7,12 +7,10 @@ import torch
 from torch.fx import Node
 
 from fata._builder import Builder, Dims, Value
-from fata._dtypes import DType
 from fata._layout import row_major, strides_of
 from fata._library import UnsupportedError
 from fata._torch.sizes import CAPACITY, Sizes, Varying, dtype_of, is_long, traced
 
-HALF_WORD = 2**16
 # Of a bool tensor whose strides vary.
 MOST_WORDS = 2**29
 
@@ -46,16 +44,14 @@ class Inputs:
     def _declare(self, node: Node, dims: Dims, strides: list[int | tuple[Value, int]]) -> Value:
         dense = strides_of(dims, row_major(len(dims)))
         plain = all(e == 1 or s == d for e, s, d in zip(dims, strides, dense, strict=True))
-        dtype = dtype_of(node)
         self.sources.append(Source(node, "address"))
-        stored = DType.int32 if dtype.is_integer else dtype
-        return self._b.add_input(dims, stored, strides=None if plain else tuple(strides))
+        return self._b.add_input(dims, dtype_of(node), strides=None if plain else tuple(strides))
 
-    def _strides(self, node: Node, times: int = 1) -> list[int | tuple[Value, int]]:
+    def _strides(self, node: Node) -> list[int | tuple[Value, int]]:
         return [
-            (self.scalar(Source(node, "stride", axis, stride.unit)), stride.unit * times)
+            (self.scalar(Source(node, "stride", axis, stride.unit)), stride.unit)
             if isinstance(stride, Varying)
-            else stride * times
+            else stride
             for axis, stride in enumerate(self._sizes.strides(node))
         ]
 
@@ -84,19 +80,11 @@ class Inputs:
         words = self._declare(node, (int(min(last, 4 * MOST_WORDS - 1)) // 4 + 1,), [1])
         word = b.apply("gather", words, 0, b.apply("quotient", offset, 4))
         # A byte past the tensor's end could make it negative.
-        word = b.apply("add", b.apply("add", word, 2**30), 2**30)
-        for bit, factor in ((b.apply("quotient", offset, 2), HALF_WORD), (offset, 256)):
+        word = b.apply("add", b.apply("i64", word), 2**31)
+        for bit, factor in ((b.apply("quotient", offset, 2), 2**16), (offset, 256)):
             shifted = b.apply("quotient", word, factor)
             word = b.apply("select", b.apply("remainder", bit, 2), shifted, word)
-        return b.apply("remainder", word, 2)
-
-    def _wide(self, node: Node, dims: Dims) -> Value:
-        """An int64 is a pair of words. Kernels compute in 64 bits where the range needs them."""
-        b = self._b
-        pairs = self._declare(node, (*dims, 2), [*self._strides(node, times=2), 1])
-        low, high = (b.reshape(b.apply("slice", pairs, -1, half, 1), dims) for half in (0, 1))
-        carried = b.apply("add", high, b.apply("less", low, 0))
-        return b.apply("add", b.apply("mul", b.apply("mul", carried, HALF_WORD), HALF_WORD), low)
+        return b.apply("i32", b.apply("remainder", word, 2))
 
     def tensor(self, node: Node) -> Value:
         dims = self._sizes.dims(node)
@@ -107,10 +95,13 @@ class Inputs:
             self._length = self._b.apply("sub", extent, sinks) if sinks else extent
         if traced(node).dtype == torch.bool:
             return self._bools(node, dims)
-        if traced(node).dtype == torch.int64:
-            value = self._wide(node, dims)
-        else:
-            value = self._declare(node, dims, self._strides(node))
+        strides = self._strides(node)
+        # An expanded axis is declared as it lies, so that the compiler knows its elements are one.
+        stored = tuple(n if s or is_long(n) else 1 for n, s in zip(dims, strides, strict=True))
+        value = self._declare(node, stored, strides)
+        for axis in reversed(range(len(dims))):
+            if stored[axis] != dims[axis]:
+                value = self._b.apply("repeat", value, axis, dims[axis])
         for axis in long_axes:
             value = self._b.apply("gather", value, axis, self._subscript(dims[axis]))
         return value

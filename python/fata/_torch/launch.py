@@ -1,6 +1,5 @@
 """Launches a run's program on PyTorch's tensors."""
 
-import functools
 import weakref
 from typing import Any
 
@@ -9,11 +8,18 @@ from torch.fx import Node
 
 from fata._arguments import INT32_MAX
 from fata._binding import open_on_cpu
-from fata._call_torch import launcher, open_on_gpu, stream_handle
+from fata._call_torch import allocator, launcher, open_on_gpu, stream_handle
 from fata._library import InvalidError
-from fata._program import ALIGNMENT
+from fata._program import ALIGNMENT, Dense
 from fata._torch.partition import Run
-from fata._torch.sizes import Sizes, Varying, traced
+from fata._torch.sizes import Sizes, Varying, dtype_of, traced
+
+# Of torch._assert_async on a GPU.
+LONGEST_MESSAGE = 250
+
+
+class OutOfRangeError(InvalidError, IndexError):
+    """PyTorch raises an IndexError for some operators, and a RuntimeError for others."""
 
 
 class Kernel:
@@ -25,6 +31,7 @@ class Kernel:
         program, close = (open_on_gpu if on_gpu else open_on_cpu)(text, str(device))
         # At exit the driver may be gone.
         weakref.finalize(self, close).atexit = False
+        self.program = program
         self._launch = launcher(program, device)
         self._ordinal = device.index if on_gpu else None
         self._handle: int | None = None
@@ -58,6 +65,19 @@ def sent(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     return torch.full(tensor.shape, tensor.item(), dtype=tensor.dtype, device=device)
 
 
+def buffer_of(node: Node, sizes: Sizes) -> Dense:
+    strides = tuple(int(sizes.number(stride) or 1) for stride in traced(node).stride())
+    return Dense(sizes.dims(node), strides, dtype_of(node))
+
+
+def check_flags(flags: torch.Tensor, complaint: str) -> None:
+    """On a GPU it waits for nothing: as with eager's own asserts, the next wait raises."""
+    if flags.is_cuda:
+        torch._assert_async(flags if len(flags) == 1 else flags.all(), complaint[:LONGEST_MESSAGE])
+    elif not flags.all():
+        raise OutOfRangeError(complaint)
+
+
 class Launch:
     """Takes the values of `arguments`, and returns those of the run's outputs and appends."""
 
@@ -78,16 +98,30 @@ class Launch:
         }
         self._accepted: list[object] = [None] * len(self.arguments)
         self._caches = [places[node.all_input_nodes[0]] for node in run.appends]
-        self._outputs = [
-            functools.partial(
-                torch.empty_strided,
-                sizes.dims(node),
-                [int(sizes.number(stride) or 1) for stride in traced(node).stride()],
-                dtype=traced(node).dtype,
-                device=run.device,
-            )
-            for node in run.outputs
+        self._made = [
+            (place, node.name, [sizes.number(n) for n in traced(node).shape], traced(node).dtype)
+            for place in self._expected
+            if (node := self.arguments[place]).op != "placeholder"
         ]
+        self._complaint = run.complaint if run.flags else None
+        buffers = [buffer_of(node, sizes) for node in run.outputs]
+        buffers += [run.flags] if run.flags else []
+        kernel.program.check_outputs(buffers)
+        self._outputs = [allocator(buffer, run.device) for buffer in buffers]
+
+    def _as_traced(self, given: tuple[Any, ...]) -> tuple[Any, ...]:
+        """Dynamo guards the graph's inputs, but what an operator makes may belie its fake."""
+        for place, name, dims, dtype in self._made:
+            tensor = given[place]
+            if tensor.dim() != len(dims) or any(
+                n not in (found, None) for n, found in zip(dims, tensor.shape, strict=True)
+            ):
+                raise InvalidError(
+                    f"{name} gives the shape {list(tensor.shape)}, but was traced as {dims}"
+                )
+            if tensor.dtype != dtype or tensor.is_neg():
+                given = (*given[:place], tensor.to(dtype).resolve_neg(), *given[place + 1 :])
+        return given
 
     def _conformed(self, place: int, tensor: torch.Tensor) -> torch.Tensor:
         """The tensor, or a copy if it is not aligned or does not lie as it was traced."""
@@ -102,6 +136,7 @@ class Launch:
         return tensor
 
     def __call__(self, *given: Any) -> list[torch.Tensor]:
+        given = self._as_traced(given)
         if self._foreign:
             given = tuple(
                 sent(value, self._device) if place in self._foreign else value
@@ -129,6 +164,8 @@ class Launch:
         outputs = [allocate() for allocate in self._outputs]
         words += [output.data_ptr() for output in outputs]
         self._kernel(words)
+        if self._complaint:
+            check_flags(outputs.pop(), self._complaint)
         for place in self._caches:
             if copies and copies.get(place, given[place]) is not given[place]:
                 given[place].detach().copy_(copies[place])

@@ -1,5 +1,7 @@
 """Turns nodes of an ATen graph into a tensor program. What it cannot do raises a FataError."""
 
+import functools
+import inspect
 import math
 from collections.abc import Iterable
 from typing import Any
@@ -9,13 +11,14 @@ from torch.fx import Node
 from torch.fx.node import map_aggregate
 
 from fata._builder import Builder, Dims, Value
-from fata._dtypes import DType
 from fata._layout import order_of
 from fata._library import UnsupportedError
 from fata._torch import products, rules
 from fata._torch.decompose import COMPOUNDS, decomposed
+from fata._torch.indices import RangeCheck
 from fata._torch.inputs import Inputs, Source
 from fata._torch.nodes import APPENDS, CASTS, PERMUTES, RESHAPES, name_of, operand, written_back
+from fata._torch.promotion import check_numbers, check_types, promoted
 from fata._torch.sizes import CAPACITY, Sizes, dtype_of, has_tensor, is_long, traced
 
 # Of one launch, as of a model's step.
@@ -39,27 +42,14 @@ def later_dims(node: Node, sizes: Sizes) -> list[Dims]:
     return found
 
 
-def check_types(node: Node, name: str) -> None:
-    """Refuses what the graph level would compute otherwise than PyTorch."""
-    result = traced(node)
-    given = [traced(source) for source in node.all_input_nodes if has_tensor(source)]
-    if any(t.device != result.device and (t.dim() or not t.is_cpu) for t in given):
-        raise UnsupportedError("its tensors are on different devices")
-    if result.device.type not in ("cpu", "cuda", "meta"):
-        raise UnsupportedError(f"Fata does not run on {result.device.type}")
-    if result.dtype == torch.bool and name not in rules.LOGICAL:
-        raise UnsupportedError("Fata has no such operator on bools")
-    if result.dtype == torch.int32 and name in ("mul", "pow"):
-        raise UnsupportedError("Fata's products of int32 would not wrap around")
-    changes = name in CASTS and given[0].dtype != result.dtype
-    if changes and not result.dtype.is_floating_point and given[0].dtype.itemsize > 1:
-        widens = (given[0].dtype, result.dtype) == (torch.int32, torch.int64)
-        if not widens and result.dtype != torch.bool:
-            raise UnsupportedError(f"Fata's cast to {result.dtype} would saturate")
-    if name == "view" and given[0].dtype != result.dtype:
-        raise UnsupportedError("it reads bytes as another type")
-    if name in ("index", "index_put") and any(tensor.dtype == torch.bool for tensor in given[1:]):
-        raise UnsupportedError("it indexes by a mask")
+@functools.cache
+def takes(name: str, count: int, keywords: tuple[str, ...]) -> bool:
+    """Whether a rule has these arguments. An operator may have overloads with others."""
+    try:
+        inspect.signature(rules.RULES[name]).bind(None, *[None] * count, **dict.fromkeys(keywords))
+    except TypeError:
+        return False
+    return True
 
 
 def trailing_count(dims: Dims) -> int:
@@ -82,10 +72,12 @@ def stays_within_length(value: Value) -> bool:
 
 
 class Lowering:
-    def __init__(self, sizes: Sizes) -> None:
+    def __init__(self, sizes: Sizes, rounds_products: bool) -> None:
         self.builder = Builder()
         self.inputs = Inputs(self.builder, sizes)
+        self.range_check = RangeCheck(self.builder)
         self._sizes = sizes
+        self._rounds_products = rounds_products
         self._values: dict[Node, Any] = {}
         self._bounded: set[Value] = set()
 
@@ -106,9 +98,17 @@ class Lowering:
         return self._values[argument]
 
     def _call(self, node: Node) -> rules.Call:
-        is_real = not dtype_of(node).is_integer
-        dims, later = self._sizes.dims(node), later_dims(node, self._sizes)
-        return rules.Call(self.builder, dims, is_real, later, self.inputs.length, self._bounded)
+        return rules.Call(
+            self.builder,
+            self._sizes.dims(node),
+            dtype_of(node),
+            traced(node).dtype == torch.bool,
+            self._rounds_products and traced(node).is_cuda,
+            later_dims(node, self._sizes),
+            self.inputs.length,
+            self._bounded,
+            functools.partial(self.range_check.require, name_of(node)),
+        )
 
     def _compound(self, node: Node) -> Any:
         graph, tensors = decomposed(node, self._sizes)
@@ -119,17 +119,17 @@ class Lowering:
 
     def _append(self, node: Node) -> Value:
         cache, c = operand(node, 0), self._call(node)
-        axis, places, fresh = products.appended(c, name_of(node), self._arguments(node.args[1:]))
         if not written_back(node) or traced(cache).stride() != traced(node).stride():
             raise UnsupportedError("it is not the only use of a cache that is updated in place")
-        if not c.is_real or len(c.dims) < 3 or axis == 0 or any(map(is_long, c.dims)):
+        if not c.is_real or len(c.dims) < 3 or any(map(is_long, c.dims)):
             raise UnsupportedError("a cache must be real and [batch, ...], with fixed extents")
+        axis, places, fresh = products.appended(c, name_of(node), self._arguments(node.args[1:]))
+        if axis == 0:
+            raise UnsupportedError("a cache's first axis must be its batch")
         if fresh.dims[0] * fresh.dims[axis] > MOST_APPENDED_ROWS:
             raise UnsupportedError(f"it writes more than {MOST_APPENDED_ROWS} positions")
-        if traced(node).is_cuda and traced(node).dtype != torch.bfloat16:
-            raise UnsupportedError(
-                "on a GPU, attention streams only a bfloat16 cache that it writes"
-            )
+        if traced(node).is_cuda and not c.dtype.is_narrow:
+            raise UnsupportedError("on a GPU, attention streams only a 16-bit cache")
         order = (0, axis, *(other for other in range(1, len(c.dims)) if other != axis))
         return products.append(self.builder, self.inputs.state(cache, order), order, places, fresh)
 
@@ -152,23 +152,47 @@ class Lowering:
         if name in APPENDS:
             return self._append(node)
         c = self._call(node)
-        result = rules.RULES[name](c, *self._arguments(node.args), **self._arguments(node.kwargs))
+        args, kwargs = self._arguments(node.args), self._arguments(node.kwargs)
+        if not takes(name, len(args), tuple(kwargs)):
+            raise UnsupportedError("Fata has no such form of the operator")
+        check_numbers(node, name, args, kwargs)
+        result = rules.RULES[name](c, *promoted(c, node, name, args), **kwargs)
         if isinstance(node.meta["val"], (tuple, list)):
-            return result if isinstance(result, list) else [result]
-        if name in CASTS and traced(node).dtype == torch.bool:
-            result = result if traced(operand(node, 0)).dtype == torch.bool else c.truth(result)
-        return c.expanded(c.typed(c.tensor(result)), c.dims)
+            return list(map(c.typed, result if isinstance(result, list) else [result]))
+        # A cast that PyTorch adds as it spells out a compound need not round.
+        converts = name in CASTS and traced(operand(node, 0)).dtype != traced(node).dtype
+        if converts and (c.is_bool or not traced(node).is_meta):
+            result = c.element(result)
+        return c.expanded(c.typed(result), c.dims)
+
+    def _check(self, node: Node, value: Value | None) -> None:
+        """A rule that is wrong about a shape or a type must not reach memory."""
+        if value is None and not node.users:
+            return
+        if value is None:
+            raise UnsupportedError("Fata lacks one of its results")
+        dims, dtype = self._sizes.dims(node), dtype_of(node)
+        if value.dims != dims or not rules.stands_for(value.dtype, dtype):
+            raise UnsupportedError(
+                f"Fata's result would be {value.dtype.name}{list(value.dims)}, and PyTorch's is "
+                f"{dtype.name}{list(dims)}"
+            )
 
     def lower(self, nodes: Iterable[Node]) -> None:
         """In topological order."""
         for node in nodes:
             result = self._values[node] = self._apply(node)
-            if isinstance(node.meta.get("val"), (tuple, list)) and any(
-                name_of(user) != "getitem"
-                or (user.users and user.args[1] not in range(len(result)))
-                for user in node.users
-            ):
-                raise UnsupportedError("a further result of it is needed, as for a backward pass")
+            if not isinstance(node.meta.get("val"), (tuple, list)):
+                self._check(node, result)
+                continue
+            for user in node.users:
+                place = user.args[1] if name_of(user) == "getitem" else None
+                if isinstance(place, int) and place < len(result):
+                    self._check(user, result[place])
+                elif place is None or user.users:
+                    raise UnsupportedError(
+                        "a further result of it is needed, as for a backward pass"
+                    )
 
     def export(self, node: Node) -> None:
         dims, strides = self._sizes.dims(node), self._sizes.strides(node)
@@ -178,9 +202,9 @@ class Lowering:
         order = order_of(dims, fixed)
         if order is None:
             raise UnsupportedError("a result has gaps")
-        dtype = dtype_of(node)
-        cast = "i64" if dtype is DType.int64 else dtype.value
-        self.builder.add_output(self.builder.apply(cast, self._values[node]), order)
+        value, dtype = self._values[node], dtype_of(node)
+        stored = value if value.dtype is dtype else self.builder.apply(dtype.value, value)
+        self.builder.add_output(stored, order)
 
     def text(self) -> str:
         for value in self.builder.live():

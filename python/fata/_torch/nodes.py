@@ -73,6 +73,10 @@ def is_real(node: Node) -> bool:
     return has_tensor(node) and bool(traced(node).dtype.is_floating_point)
 
 
+def is_float32_on_gpu(node: Node) -> bool:
+    return has_tensor(node) and traced(node).is_cuda and traced(node).dtype == torch.float32
+
+
 def nearest_products(start: Node) -> Iterator[Node]:
     pending, seen = [start], {start}
     while pending and len(seen) < LONGEST_WALK:

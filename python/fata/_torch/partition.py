@@ -13,6 +13,7 @@ from torch.fx import Graph, Node
 
 from fata import _compiler
 from fata._library import InvalidError, UnsupportedError
+from fata._program import Dense
 from fata._torch import nodes
 from fata._torch.inputs import Source
 from fata._torch.lowering import Lowering
@@ -45,6 +46,8 @@ class Run:
     outputs: list[Node]
     appends: list[Node]
     device: torch.device
+    flags: Dense | None  # The program's last output, if it checks indices.
+    complaint: str  # For when one of them is 0.
 
 
 @dataclass
@@ -77,10 +80,11 @@ def is_always_light(node: Node) -> bool:
 
 
 class Partitioner:
-    def __init__(self, graph: Graph, sizes: Sizes) -> None:
+    def __init__(self, graph: Graph, sizes: Sizes, rounds_products: bool) -> None:
         self._nodes: list[Node] = list(graph.nodes)
         self._places = {node: place for place, node in enumerate(self._nodes)}
         self._sizes = sizes
+        self._rounds_products = rounds_products
         self._attention = {part for node in self._nodes for part in nodes.attention_parts(node)}
         self._cuts: set[Node] = set()  # Each begins a launch.
         self._built: dict[tuple[Node, ...], Run | str] = {}
@@ -103,17 +107,15 @@ class Partitioner:
                 )
         elif rows > MOST_ROWS and self._multiplications(node) > SMALL_PRODUCT:
             raise UnsupportedError(f"a large product of more than {MOST_ROWS} rows would be slower")
-        if name_of(node) in PRODUCTS and self._multiplications(node) > math.prod(dims):
-            types = {traced(node).dtype, traced(unviewed(nodes.factors(node)[1])).dtype}
-            precise = torch.get_float32_matmul_precision() != "medium"
-            if traced(node).is_cuda and types == {torch.float32} and precise:
-                raise UnsupportedError("on a GPU, Fata would round an operand to bfloat16")
+        sums = name_of(node) in PRODUCTS and self._multiplications(node) > math.prod(dims)
+        if sums and nodes.is_float32_on_gpu(node) and not self._rounds_products:
+            raise UnsupportedError("on a GPU, a float32 product would be slower")
 
     def _try_alone(self, node: Node) -> None:
         try:
             if name_of(node) in PRODUCTS | nodes.FUSED_ATTENTIONS:
                 self._check_product(node)
-            Lowering(self._sizes).lower([node])
+            Lowering(self._sizes, self._rounds_products).lower([node])
             if len(self._lengths([node])) > 1:
                 raise UnsupportedError("it has two extents that vary")
         except REFUSALS as error:
@@ -183,7 +185,7 @@ class Partitioner:
     def _check_cost(self, run: Run) -> None:
         """The CPU is held to no estimate: it is there to try things out."""
         on_gpu = run.device.type == "cuda"
-        if on_gpu and len(run.sources) + len(run.outputs) > MOST_TENSORS:
+        if on_gpu and len(run.sources) + len(run.outputs) + bool(run.flags) > MOST_TENSORS:
             raise UnsupportedError(f"a launch takes at most {MOST_TENSORS} tensors")
         arch = "sm_90" if on_gpu else "cpu"
         if re.search(rf"edge \w+\[[\d,]*{CAPACITY}", _compiler.emit(run.text, "mugraph", arch)):
@@ -203,7 +205,7 @@ class Partitioner:
             fresh = (light & set(pending.pop().all_input_nodes)) - needed
             needed |= fresh
             pending += fresh
-        lowering = Lowering(self._sizes)
+        lowering = Lowering(self._sizes, self._rounds_products)
         lowering.lower(sorted(needed, key=self._places.__getitem__))
         appends = [node for node in members if name_of(node) in APPENDS]
         outputs = [
@@ -213,9 +215,19 @@ class Partitioner:
         ]
         for node in outputs:
             lowering.export(node)
-        device = traced(members[0]).device
+        flags = None
+        if (value := lowering.range_check.flags()) is not None:
+            lowering.builder.add_output(value)
+            flags = Dense(value.dims, (1, 1), value.dtype)
         run = Run(
-            tuple(members), lowering.text(), lowering.inputs.sources, outputs, appends, device
+            tuple(members),
+            lowering.text(),
+            lowering.inputs.sources,
+            outputs,
+            appends,
+            traced(members[0]).device,
+            flags,
+            lowering.range_check.message(),
         )
         self._check_cost(run)
         return run

@@ -3,16 +3,20 @@
 import math
 from typing import Any
 
-from fata._builder import Builder, Dims, Value
+from fata._builder import CASTS, VIEWS, Builder, Dims, Value
 from fata._compose import Operand
+from fata._dtypes import DType
 from fata._library import UnsupportedError
 from fata._torch import rules
+from fata._torch.indices import wrapped
 from fata._torch.rules import Call, constant_of, operands_of, rule, source_of, unexpanded
 from fata._torch.sizes import is_long
 from fata._torch.views import permuted, with_extent
 
 # Attention's partial results need one more axis than its own.
 MOST_AXES = 5
+# The lowest float32. As a sink it takes all the weight of a row with no keys, and none of another.
+LAST_RESORT = -(2 - 2**-23) * 2.0**127
 
 
 def regrouped(b: Builder, right: Value, rows: Dims) -> Value | None:
@@ -31,15 +35,22 @@ def unreshaped(x: Value) -> Value:
     return source_of(x) if x.op == "reshape" and source_of(x).dims[-1:] == x.dims[-1:] else x
 
 
+def unwidened(x: Value) -> Value:
+    """Less a cast that changes no value, as that of a cast to 16 bits would."""
+    is_plain = x.op == "f32" and source_of(x).dtype.is_narrow and source_of(x).op not in CASTS
+    return source_of(x) if is_plain and source_of(x).op not in VIEWS else x
+
+
 def is_along_last(x: Value, op: str) -> bool:
     return x.op == op and x.arguments[-1] in (-1, len(x.dims) - 1)
 
 
 def unshifted(x: Value) -> Value:
     """Less what is subtracted from a whole row, which changes no softmax."""
-    shift = x.arguments[-1] if x.op == "sub" else None
+    difference = unwidened(x)
+    shift = difference.arguments[-1] if difference.op == "sub" else None
     is_shift = isinstance(shift, Value) and shift.dims[-1:] == (1,)
-    first = x.arguments[0] if is_shift else None
+    first = difference.arguments[0] if is_shift else None
     return first if isinstance(first, Value) and first.dims == x.dims else x
 
 
@@ -69,13 +80,16 @@ def match_by_hand(weights: Value) -> tuple[Value, Operand | None] | None:
     return (scores, operands_of(sink)[0]) if same_shift else None
 
 
-def match_softmax(b: Builder, weights: Value) -> tuple[Value, Operand | None] | None:
-    """The scores that the weights are a softmax of, and the sink that the denominator also has."""
+def match_softmax(weights: Value, dtype: DType) -> tuple[Value, Operand | None] | None:
+    """The scores that the weights are a softmax of, and the sink that the denominator also has.
+    The product is of this type."""
+    if weights.op == dtype.value and source_of(weights).dims == weights.dims:
+        return match_softmax(unreshaped(source_of(weights)), dtype)
     if weights.op == "div":
         return match_by_hand(weights)
     if weights.op == "slice":
         whole = source_of(weights)
-        found = match_softmax(b, whole)
+        found = match_softmax(whole, dtype)
         axis, start, count = weights.arguments[1:]
         if not found or found[1] is not None or axis != len(whole.dims) - 1:
             return None
@@ -85,12 +99,12 @@ def match_softmax(b: Builder, weights: Value) -> tuple[Value, Operand | None] | 
         scores, sink = source_of(joined, int(start == 1)), source_of(joined, int(start != 1))
         return (scores, unexpanded(sink)) if sink.dims[-1] == 1 else None
     if weights.op == "select" and is_guarded_softmax(weights):
-        weights = source_of(weights, 2)
+        return source_of(source_of(weights, 2)), LAST_RESORT
     return (unshifted(source_of(weights)), None) if is_along_last(weights, "softmax") else None
 
 
 def is_guarded_softmax(x: Value) -> bool:
-    """As _safe_softmax. Attention gives 0 for an empty row by itself."""
+    """As _safe_softmax, which gives 0 for a row with no keys."""
     empty, zero, weights = operands_of(x)
     if not isinstance(empty, Value) or not isinstance(weights, Value) or empty.op != "equal":
         return False
@@ -100,16 +114,55 @@ def is_guarded_softmax(x: Value) -> bool:
         and isinstance(top, Value)
         and (top.op, weights.op) == ("max", "softmax")
         and top.arguments[0] is weights.arguments[0]
+        and is_along_last(weights, "softmax")
     )
 
 
+def with_selects(c: Call, scores: Value) -> Value:
+    """An added mask of 0 and -inf becomes a select, which can end the loop over the keys."""
+    masked = unwidened(scores)
+    if masked.op not in ("add", "select") or not isinstance(masked.arguments[1], Value):
+        return scores
+    mask = masked if masked.op == "select" else source_of(masked, 1)
+    while mask.op in CASTS and not source_of(mask).dtype.is_integer:
+        mask = unexpanded(source_of(mask))
+    if mask.op != "select":
+        return scores
+    condition, kept, dropped = operands_of(mask)
+    if mask is not masked:
+        if constant_of(kept) != 0:
+            return scores
+        kept = operands_of(masked)[0]
+    if constant_of(dropped) != -math.inf or not isinstance(kept, Value):
+        return scores
+    return c.expanded(c.each("select", condition, with_selects(c, kept), -math.inf), scores.dims)
+
+
+def in_type(c: Call, scores: Value) -> Value:
+    """The weights take the scores' type. The cast goes under the masks, where the fuser looks."""
+    if scores.dtype is c.dtype:
+        return scores
+    if scores.op == "select" and scores.arguments[2] == -math.inf:
+        kept = in_type(c, source_of(scores, 1))
+        return c.b.apply("select", scores.arguments[0], kept, -math.inf)
+    return c.cast(scores, c.dtype)
+
+
+def factor(c: Call, x: Value) -> Value:
+    """The operands' type decides how precise a product is, and so whether it gets tensor cores."""
+    return c.cast(x, DType.bfloat16 if c.rounds_products and not c.dtype.is_narrow else c.dtype)
+
+
 def attend(c: Call, scores: Value, sink: Operand | None, values: Value) -> Value:
-    """In the form that the fuser makes one reducer of."""
+    """In the form that the fuser makes one reducer of, for which nothing else may use its parts.
+    Only as that reducer does it give a row with no keys to the sink."""
     b = c.b
+    scores, values = in_type(c, with_selects(c, scores)), c.cast(values, c.dtype)
+    sink = c.cast(sink, c.dtype) if isinstance(sink, Value) else sink
     if is_long(scores.dims[-1]):
         exists = b.apply("less", b.apply("iota", scores.dims[-1]), c.length())
         scores = b.apply("select", exists, scores, -math.inf)
-    top = b.apply("max", scores, -1)
+    top = b.apply_apart("max", scores, -1)
     e = b.apply("exp", b.apply("sub", scores, top))
     total = b.apply("sum", e, -1)
     denominator = total
@@ -127,9 +180,10 @@ def multiply(c: Call, x: Value, y: Value) -> Value:
         return c.each("mul", x, y)
     if not c.is_real:
         raise UnsupportedError("only reals are multiplied as matrices")
-    found = match_softmax(c.b, unreshaped(x))
+    found = match_softmax(unreshaped(x), c.dtype)
     if found and (values := regrouped(c.b, y, found[0].dims[:-1])):
         return attend(c, *found, values)
+    x, y = factor(c, x), factor(c, y)
     for dims in reversed(c.later_dims):
         right = regrouped(c.b, y, dims[:-1]) if dims[-1:] == c.dims[-1:] else None
         if right:
@@ -145,6 +199,7 @@ def matmul(c: Call, x: Value, y: Value) -> Value:
 
 @rule("mv", "dot")
 def matrix_vector(c: Call, x: Value, y: Value) -> Value:
+    x, y = factor(c, x), factor(c, y)
     rows = c.b.reshape(x, (math.prod(x.dims[:-1]), x.dims[-1]))
     return c.b.reshape(c.b.apply("linear", c.b.reshape(y, (1, *y.dims)), rows), c.dims)
 
@@ -161,7 +216,7 @@ def add_product(
         bias = c.b.reshape(c.expanded(bias, c.dims), product.dims)
     else:
         bias = c.b.reshape(bias, bias.dims[-1:])
-    scaled = rules.mul(c, product, alpha)
+    scaled = rules.mul(c, c.typed(product), alpha)
     total = scaled if constant_of(beta) == 0 else rules.add(c, scaled, bias, beta)
     return c.b.reshape(c.tensor(total), c.dims)
 
@@ -175,7 +230,7 @@ def fused_attention(
     scale: Operand | None,
 ) -> list[Value | None]:
     b = c.b
-    q, k, v = heads
+    q, k, v = (c.cast(x, c.dtype) for x in heads)
     if dropout_p:
         raise UnsupportedError("it has dropout")
     if len(q.dims) > 2 and k.dims[-3] != q.dims[-3]:
@@ -185,7 +240,7 @@ def fused_attention(
     if is_causal:
         seen = b.apply("less_equal", b.apply("iota", k.dims[-2]), c.iota(-2))
         scores = b.apply("select", seen, scores, -math.inf)
-    return [attend(c, scores, None, v)]
+    return [attend(c, scores, None if bias is None else LAST_RESORT, v)]
 
 
 @rule("_scaled_dot_product_flash_attention_for_cpu", "_scaled_dot_product_flash_attention")
@@ -223,13 +278,14 @@ def appended(c: Call, name: str, arguments: Any) -> tuple[int, Value, Value]:
     """The axis, the places and the new values of an index_copy or an index_put."""
     if name == "index_copy":
         axis, places, fresh = arguments
+        c.require(places, 0, c.dims[axis])
         return axis % len(c.dims), places, fresh
     (*skipped, places), fresh, *accumulates = arguments
     if any(skipped) or any(accumulates) or places is None or len(places.dims) != 1:
         raise UnsupportedError("it does not replace whole positions along one axis")
     axis = len(skipped)
     fresh = c.expanded(fresh, with_extent(c.dims, axis, places.dims[0]))
-    return axis, rules.position(c, places, c.dims[axis]), fresh
+    return axis, wrapped(c, places, c.dims[axis]), fresh
 
 
 def append(b: Builder, state: Value, order: Dims, places: Value, fresh: Value) -> Value:

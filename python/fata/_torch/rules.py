@@ -1,5 +1,5 @@
 """What each ATen operator is at the graph level. A rule takes a Call and the operator's arguments,
-under their names in its schema. Casts between real types are dropped, as in kernels."""
+under their names in its schema. The lowering casts and expands its result to what was traced."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from fata import _compose
-from fata._builder import Builder, Dims, Value
+from fata._builder import CASTS, Builder, Dims, Value
 from fata._compose import Operand
+from fata._dtypes import DType
 from fata._library import UnsupportedError
-from fata._torch.sizes import is_long
 
 Rule = TypeVar("Rule", bound=Callable[..., Any])
 
@@ -19,14 +19,27 @@ RULES: dict[str, Callable[..., Any]] = {}
 LOGICAL: set[str] = set()
 
 
+def stands_for(found: DType, traced: DType) -> bool:
+    return found is traced or (found is DType.float32 and traced.is_narrow)
+
+
 @dataclass(frozen=True)
 class Call:
     b: Builder
     dims: Dims  # Of the result.
-    is_real: bool
+    dtype: DType
+    is_bool: bool
+    rounds_products: bool  # The user lets float32 products take bfloat16's precision.
     later_dims: list[Dims]  # What its only user, and then that one's, reshape it to.
     length: Callable[[], Value]  # The true extent of a long axis.
     bounded: set[Value]  # What folds a long axis, and ends at that extent.
+    require: Callable[
+        [Value, int, int], None
+    ]  # That indices are at least one, and below the other.
+
+    @property
+    def is_real(self) -> bool:
+        return not self.dtype.is_integer
 
     def each(self, op: str, *operands: Operand) -> Value:
         """An elementwise operator. It is applied before its operands' expansions."""
@@ -45,11 +58,20 @@ class Call:
                 x = self.b.apply("repeat", x, axis, dims[axis])
         return x
 
-    def typed(self, x: Value) -> Value:
-        """As a real or an integer, whichever the result is."""
-        if x.dtype.is_integer != self.is_real:
-            return x
-        return self.expanded(self.each("f32" if self.is_real else "i32", x), x.dims)
+    def cast(self, x: Value, dtype: DType) -> Value:
+        return x if x.dtype is dtype else self.expanded(self.each(dtype.value, x), x.dims)
+
+    def typed(self, x: Operand) -> Value:
+        """In the result's type, or in float32 for 16 bits: only the user's casts have to round."""
+        x = self.tensor(x)
+        return x if stands_for(x.dtype, self.dtype) else self.cast(x, self.dtype)
+
+    def element(self, x: Operand) -> Value:
+        """What PyTorch stores for a value of any type."""
+        if isinstance(x, Value):
+            return self.cast(self.truth(x) if self.is_bool else x, self.dtype)
+        number = int(bool(x)) if self.is_bool else float(x) if self.is_real else int(x)
+        return self.cast(self.tensor(number), self.dtype)
 
     def iota(self, axis: int) -> Value:
         """The subscript along an axis of the result."""
@@ -83,7 +105,8 @@ def unexpanded(x: Value, kept: int = 0) -> Value:
 
 
 def constant_of(x: Operand) -> float | None:
-    while isinstance(x, Value) and x.op in ("reshape", "repeat", "f32", "constant"):
+    """Before any cast, so only a number that every type holds may be compared with it."""
+    while isinstance(x, Value) and x.op in ("reshape", "repeat", "constant", *CASTS):
         inner = x.arguments[0]
         assert not isinstance(inner, tuple)
         x = inner
@@ -100,8 +123,10 @@ def alias(name: str, op: str, logical: bool = False) -> None:
     rule(name, logical=logical)(lambda c, *operands: c.each(op, *operands))
 
 
-for same in ("neg", "sqrt", "rsqrt", "exp", "log", "tanh", "sin", "cos", "sigmoid", "silu"):
+for same in ("neg", "sqrt", "rsqrt", "exp", "log", "tanh", "sin", "cos", "sigmoid", "silu", "erf"):
     alias(same, same)
+alias("minimum", "minimum")
+alias("maximum", "maximum")
 alias("lt", "less", logical=True)
 alias("le", "less_equal", logical=True)
 alias("eq", "equal", logical=True)
@@ -113,27 +138,18 @@ rule("logical_not", logical=True)(lambda c, x: c.each("equal", x, 0))
 rule("logical_and", logical=True)(lambda c, x, y: c.each("minimum", c.truth(x), c.truth(y)))
 rule("logical_or", logical=True)(lambda c, x, y: c.each("maximum", c.truth(x), c.truth(y)))
 rule("logical_xor", logical=True)(lambda c, x, y: RULES["ne"](c, c.truth(x), c.truth(y)))
-rule("masked_fill", logical=True)(lambda c, x, mask, value: c.each("select", mask, value, x))
+rule("masked_fill", logical=True)(
+    lambda c, x, mask, value: c.each("select", mask, c.element(value), x)
+)
 rule("reciprocal")(lambda c, x: c.each("div", 1, x))
 rule("abs")(lambda c, x: _compose.absolute(c.b, unexpanded(x)))
 rule("relu")(lambda c, x: c.each("relu", x) if c.is_real else c.each("maximum", x, 0))
 
 
-def keeping_nan(c: Call, op: str, x: Operand, y: Operand) -> Value:
-    """The graph level's minimum and maximum give the second operand if either is NaN."""
-    if constant_of(y) is not None or not c.is_real:
-        return c.each(op, y, x)
-    return c.each("select", c.each("equal", x, x), c.each(op, x, y), x)
-
-
-rule("minimum")(lambda c, x, other: keeping_nan(c, "minimum", x, other))
-rule("maximum")(lambda c, x, other: keeping_nan(c, "maximum", x, other))
-
-
 @rule("clamp")
 def clamp(c: Call, x: Value, min: Operand | None = None, max: Operand | None = None) -> Value:
-    x = x if min is None else keeping_nan(c, "maximum", x, min)
-    return x if max is None else keeping_nan(c, "minimum", x, max)
+    x = x if min is None else c.each("maximum", x, min)
+    return x if max is None else c.each("minimum", x, max)
 
 
 rule("clamp_min")(lambda c, x, min: clamp(c, x, min=min))
@@ -148,15 +164,8 @@ def mul(c: Call, x: Operand, other: Operand) -> Operand:
 @rule("add")
 def add(c: Call, x: Operand, other: Operand, alpha: Operand = 1) -> Operand:
     other = mul(c, other, alpha)
-    if constant_of(other) == 0:
-        return x
-    # As a select, an attention's mask can end its loop.
-    mask = unexpanded(other) if isinstance(other, Value) else None
-    if mask and mask.op == "select":
-        kept, dropped = (constant_of(source) for source in operands_of(mask)[1:])
-        if (kept, dropped) == (0, -math.inf):
-            return c.each("select", operands_of(mask)[0], x, -math.inf)
-    return c.each("add", x, other)
+    # For a real it would turn -0.0 into 0.0.
+    return x if constant_of(other) == 0 and not c.is_real else c.each("add", x, other)
 
 
 def operands_of(x: Value) -> list[Operand]:
@@ -199,7 +208,7 @@ def remainder(c: Call, x: Operand, other: Operand) -> Value:
 def power(c: Call, x: Operand, exponent: Operand) -> Value:
     if not c.is_real and (isinstance(exponent, Value) or exponent < 0):
         raise UnsupportedError("an integer's exponent must be a number, and not negative")
-    return _compose.power(c.b, c.typed(x) if isinstance(x, Value) else x, exponent)
+    return _compose.power(c.b, x, exponent)
 
 
 @rule("gelu")
@@ -211,9 +220,7 @@ def gelu(c: Call, x: Value, approximate: str = "none") -> Value:
 def gelu_backward(c: Call, grad: Value, x: Value, approximate: str = "none") -> Value:
     square = c.each("mul", x, x)
     if approximate == "none":
-        # The graph level has erf only inside gelu, which is x times this.
-        tiny = c.each("less", square, 1e-30)
-        share = c.each("select", tiny, 0.5, c.each("div", c.each("gelu", x), x))
+        share = c.each("add", c.each("mul", c.each("erf", c.each("mul", x, 0.5**0.5)), 0.5), 0.5)
         slope = c.each("mul", c.each("exp", c.each("mul", square, -0.5)), (2 * math.pi) ** -0.5)
     else:
         scale, cubic = 2 * math.sqrt(2 / math.pi), 0.044715
@@ -227,12 +234,15 @@ def gelu_backward(c: Call, grad: Value, x: Value, approximate: str = "none") -> 
 @rule("arange")
 def arange(c: Call, *bounds: Operand, **_options: object) -> Operand:
     start, step = (0 if len(bounds) == 1 else bounds[0]), (bounds[2] if len(bounds) > 2 else 1)
-    return add(c, mul(c, c.iota(0), step), start)
+    if not c.is_real and any(isinstance(bound, float) for bound in bounds):
+        raise UnsupportedError("it counts in integers between real bounds")
+    counts = c.cast(c.iota(0), DType.float32 if c.is_real else DType.int64)
+    return add(c, mul(c, counts, step), start)
 
 
 def filler(place: int | None, number: int = 0) -> Callable[..., Operand]:
-    def fill(_call: Call, *arguments: Operand, **_options: object) -> Operand:
-        return number if place is None else arguments[place]
+    def fill(c: Call, *arguments: Operand, **_options: object) -> Value:
+        return c.element(number if place is None else arguments[place])
 
     return fill
 
@@ -267,8 +277,6 @@ def reduced(c: Call, op: str, x: Value, dim: Sequence[int] | int | None) -> Valu
 
 def reducer(op: str) -> Callable[..., Value]:
     def reduce(c: Call, x: Value, dim: Any = None, *_keepdim: bool, **_options: object) -> Value:
-        if isinstance(dim, Value):
-            return keeping_nan(c, "minimum" if op == "min" else "maximum", x, dim)
         if op == "min":
             return c.each("neg", reduced(c, "max", c.b.apply("neg", x), dim))
         return reduced(c, op, x, dim)
@@ -286,7 +294,7 @@ rule("amin", "min")(reducer("min"))
 def variance_and_mean(
     c: Call, x: Value, dim: Any = None, correction: float | None = None, keepdim: bool = False
 ) -> list[Value]:
-    axes = {axis % len(x.dims) for axis in dim} if dim else set(range(len(x.dims)))
+    axes = {axis % len(x.dims) for axis in dim} if dim and x.dims else set(range(len(x.dims)))
     mean = reduced(c, "mean", x, dim)
     kept = tuple(1 if axis in axes else extent for axis, extent in enumerate(x.dims))
     centred = c.b.apply("sub", x, c.b.reshape(mean, kept))
@@ -302,56 +310,16 @@ rule("sign")(lambda c, x: c.each("sub", c.each("less", 0, x), c.each("less", x, 
 
 @rule("argmax")
 def argmax(c: Call, x: Value, dim: int | None = None, keepdim: bool = False) -> Value:
-    rows = c.b.reshape(x, (math.prod(x.dims),)) if dim is None else x
+    rows = c.b.reshape(x, (math.prod(x.dims),)) if dim is None or not x.dims else x
     return c.b.reshape(c.b.apply("argmax", rows, dim or 0), c.dims)
 
 
 @rule("_softmax")
 def softmax(c: Call, x: Value, dim: int, half_to_float: bool = False) -> Value:
-    return c.b.apply("softmax", x, dim % max(len(x.dims), 1))
+    return c.b.apply("softmax", c.typed(x), dim % max(len(x.dims), 1))
 
 
 @rule("_safe_softmax")
 def safe_softmax(c: Call, x: Value, dim: int, dtype: object = None) -> Value:
-    empty = c.each("equal", c.b.apply("max", x, dim), -math.inf)
+    empty = c.each("equal", c.b.apply("max", c.typed(x), dim), -math.inf)
     return c.b.apply("select", empty, 0, softmax(c, x, dim))
-
-
-def position(c: Call, indices: Value, extent: int) -> Value:
-    """A negative index counts from the end."""
-    if is_long(extent):
-        raise UnsupportedError("it indexes an axis whose extent varies")
-    return c.b.apply(
-        "select", c.each("less", indices, 0), c.b.apply("add", indices, extent), indices
-    )
-
-
-rule("embedding")(lambda c, weight, indices, *_, **__: c.b.apply("gather", weight, 0, indices))
-
-
-@rule("index_select", logical=True)
-def index_select(c: Call, x: Value, dim: int, index: Value) -> Value:
-    return c.b.reshape(c.b.apply("gather", x, dim, index), c.dims)
-
-
-@rule("gather", logical=True)
-def gather(c: Call, x: Value, dim: int, index: Value, sparse_grad: bool = False) -> Value:
-    flat: Operand = 0
-    for axis, extent in enumerate(x.dims):
-        along = index if axis == dim % len(x.dims) else c.iota(axis)
-        flat = add(c, along, mul(c, flat, extent))
-    return c.b.apply("gather", c.b.reshape(x, (math.prod(x.dims),)), 0, flat)
-
-
-@rule("index", logical=True)
-def index(c: Call, x: Value, indices: Sequence[Value | None]) -> Value:
-    axes = [axis for axis, given in enumerate(indices) if given is not None]
-    first, end = axes[0], axes[-1] + 1
-    if len(axes) != end - first:
-        raise UnsupportedError("its indices are not on neighbouring axes")
-    flat: Operand = 0
-    for given, extent in zip(indices[first:end], x.dims[first:end], strict=True):
-        assert given is not None
-        flat = c.b.apply("add", position(c, given, extent), mul(c, flat, extent))
-    rows = c.b.reshape(x, (*x.dims[:first], math.prod(x.dims[first:end]), *x.dims[end:]))
-    return c.b.apply("gather", rows, first, flat)

@@ -49,6 +49,8 @@ def dtype_of(node: Node) -> DType:
     tensor = traced(node)
     if tensor.dtype not in DTYPES or tensor.layout != torch.strided:
         raise UnsupportedError(f"Fata has no {tensor.dtype} tensors of layout {tensor.layout}")
+    if tensor.is_neg():
+        raise UnsupportedError("a view is negated only as PyTorch reads it")
     return DTYPES[tensor.dtype]
 
 

@@ -114,9 +114,14 @@ def with_extent(dims: Dims, axis: int, extent: int) -> Dims:
 
 @rule("constant_pad_nd", logical=True)
 def pad(c: Call, x: Value, pad: Sequence[Operand], value: Operand = 0) -> Value:
-    for place, count in enumerate(map(fixed, pad)):
-        axis = -1 - place // 2
-        if count:
-            filling = c.expanded(c.tensor(value), with_extent(x.dims, axis, count))
-            x = cat(c, [x, filling] if place % 2 else [filling, x], axis)
+    """A negative count crops, and may crop only what the tensor had."""
+    counts = [(-1 - place // 2, place % 2, fixed(count)) for place, count in enumerate(pad)]
+    for axis, at_end, count in counts:
+        if count < 0:
+            start = from_start(x, axis, -count)
+            x = sliced(c.b, x, axis, 0 if at_end else start, x.dims[axis] + count)
+    for axis, at_end, count in counts:
+        if count > 0:
+            filling = c.expanded(c.element(value), with_extent(x.dims, axis, count))
+            x = cat(c, [x, filling] if at_end else [filling, x], axis)
     return x
