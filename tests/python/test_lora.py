@@ -18,6 +18,7 @@ from model_cases import (
     decoder,
     gpt2,
     some_tokens,
+    stored_type,
     write_checkpoint,
     write_json,
 )
@@ -84,7 +85,7 @@ def test_adapter_matches_merged_weights(build_dir, open_model, device, name, tmp
     base = write_base(tmp_path, case)
     adapter, merged = adapt_every_layer(base, tmp_path, rank, dtype)
     tokens = some_tokens(99, 90)
-    reference = Reference(merged, tokens)
+    reference = Reference(merged, tokens, stored_type(base))
     asks = [Ask(some_tokens(99, length, seed=length), 8) for length in (1, 15, 70)]
     with open_model(base, lora=bytes(adapter)) as model:
         assert reference.accepts(model.logits(tokens))
@@ -181,7 +182,7 @@ def test_adapter_on_the_head(build_dir, library, device_of, tmp_path, monkeypatc
     base = write_base(tmp_path, Case(decoder("llama", 128, 2, 2, 128, 99)))
     adapter, merged = adapt_every_layer(base, tmp_path, 8, torch.float32, head=True)
     tokens = some_tokens(99, 60)
-    reference = Reference(merged, tokens)
+    reference = Reference(merged, tokens, stored_type(base))
     with Model(library, base, device_of(ranks), ranks=ranks, lora=bytes(adapter)) as model:
         assert reference.accepts(model.logits(tokens))
         check_greedy(model, tokens[:20], 6)
@@ -197,7 +198,7 @@ def test_an_adapter_among_the_models_files_is_not_passed_over(library, tmp_path)
     refused(INVALID, "also has adapter_config.json.* --lora", Model, library, base)
     tokens = some_tokens(99, 20)
     with Model(library, base, lora=bytes(base)) as model:
-        assert Reference(merged, tokens).accepts(model.logits(tokens))
+        assert Reference(merged, tokens, torch.bfloat16).accepts(model.logits(tokens))
 
 
 def test_adapter_on_other_formats(open_model, tmp_path):
@@ -208,7 +209,7 @@ def test_adapter_on_other_formats(open_model, tmp_path):
         with open_model(base, lora=bytes(adapter), weight_format=weights) as model:
             logits[weights] = model.logits(some_tokens(99, 40))
     assert np.array_equal(*logits.values())
-    assert Reference(merged, some_tokens(99, 40)).accepts(logits[b"packed"])
+    assert Reference(merged, some_tokens(99, 40), stored_type(base)).accepts(logits[b"packed"])
 
 
 @pytest.mark.parametrize("name", ["int4", "gptq-order"])
@@ -223,7 +224,7 @@ def test_adapter_on_quantised_weights(open_model, name, tmp_path):
     tokens = some_tokens(99, 40)
     with open_model(folder, lora=bytes(adapter), weight_format=weights) as model:
         assert model.info.weight_format.startswith(b"int4")
-        assert Reference(merged, tokens).accepts(model.logits(tokens))
+        assert Reference(merged, tokens, stored_type(base)).accepts(model.logits(tokens))
 
 
 def renamed(old, new):
