@@ -1,5 +1,7 @@
 """Markers and stop strings in `fata serve`: by token, and by the part of the reply."""
 
+import json
+
 import pytest
 from fata_server import Server, recite
 from puppet import token, write_puppet
@@ -89,3 +91,9 @@ def test_a_marker_or_a_special_token_may_be_a_stop_string(replies):
 def test_what_proves_to_be_no_call_is_content_again(replies):
     (reply,) = replies(f"So {CALL}[]{CALL_END} P.S. more", TOOLS | {"stop": "P.S."})
     assert reply == ("", "So <tool_call>[]</tool_call> ", [], "stop")
+
+
+def test_the_models_own_stop_strings_are_kept_in_its_reply(replies, tmp_path):
+    (tmp_path / "generation_config.json").write_text(json.dumps({"stop_strings": ["."]}))
+    assert replies("On. Two.", {}) == [("", "On.", [], "stop")]
+    assert replies(f"{THINK}Hm.{THINK_END}On. Two.", {}) == [("Hm.", "On.", [], "stop")]
