@@ -84,7 +84,7 @@ static const flag flags[] = {
      FIELD(prompt)},
     {"system", 0, "TEXT", "The system message", flag_text, FIELD(system)},
     {"raw", 0, NULL, "Skip the chat template", flag_switch, FIELD(raw)},
-    {"max-tokens", 'n', "N", "The longest reply (default: what the context holds)", flag_number,
+    {"max-tokens", 'n', "N", "The longest reply (default: the model's limit)", flag_number,
      FIELD(max_tokens), 1, MAX_TOKENS},
     {"ignore-eos", 0, NULL, "Go on past end-of-sequence tokens", flag_switch, FIELD(ignore_eos)},
     {"stop", 0, "TEXT", "End the reply before this text. Repeatable", flag_texts, FIELD(stops)},

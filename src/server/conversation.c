@@ -161,6 +161,12 @@ static bool read_tail(order *o, const service *s) {
     bool is_closed = slice_ends(tail, slice_of(THINK_END));
     buffer_close(&text);
     o->split.first_state = is_open ? SPLIT_REASONING : SPLIT_OPENING;
+    bool has_token = false;
+    for (size_t i = prompt->count - count; i < prompt->count; i++) {
+        has_token |= prompt->tokens[i] == s->markers.ids[MARK_THINK_BEGIN];
+    }
+    o->split.spells_think_end =
+        (is_open && !has_token) || s->markers.ids[MARK_THINK_END] == NO_MARKER_TOKEN;
     return s->thinks && !is_open && !is_closed;
 }
 
@@ -182,7 +188,7 @@ static bool constrain(const reader *r, bool may_think) {
     }
     if (root) {
         if (r->order->split.first_state == SPLIT_REASONING) {
-            root = SEQUENCE(g, thought(r, false), root);
+            root = SEQUENCE(g, thought(r, r->order->split.spells_think_end), root);
         } else if (may_think && c->thinking != THINK_NO) {
             rule opened = SEQUENCE(g, marker_rule(r, MARK_THINK_BEGIN, false), thought(r, false));
             if (token_of(r, MARK_THINK_BEGIN).is_set) {

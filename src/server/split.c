@@ -7,7 +7,7 @@ splitter split_new(const split_rules *rules) {
     return (splitter){.rules = rules,
                       .state = rules->first_state,
                       .trims = rules->first_state == SPLIT_REASONING,
-                      .spells_think_end = rules->tokens.ids[MARK_THINK_END] == NO_MARKER_TOKEN};
+                      .spells_think_end = rules->spells_think_end};
 }
 
 void split_free(splitter *s) {

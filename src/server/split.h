@@ -30,8 +30,9 @@ typedef struct {
     char **names;    /* Of the tools. */
     size_t name_count;
     marker_tokens tokens;
-    bool spells_calls;    /* A call may begin with a spelled marker. */
-    bool stops_at[MARKS]; /* The marker is also a stop string. */
+    bool spells_think_end; /* Reasoning that the prompt began may end with a spelled marker. */
+    bool spells_calls;     /* A call may begin with a spelled marker. */
+    bool stops_at[MARKS];  /* The marker is also a stop string. */
 } split_rules;
 
 typedef struct {

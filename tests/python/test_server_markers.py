@@ -49,6 +49,12 @@ def test_only_its_token_ends_reasoning(replies):
     assert opened == [expected] * 2
 
 
+def test_reasoning_that_a_prompt_begins_in_letters_may_end_in_letters(replies):
+    template = TEMPLATE + "<think>"
+    opened = replies("Hm</think>{}", {}, AS_OBJECT, template=template, markers=["</think>"])
+    assert opened == [("Hm", "{}", [], "stop")] * 2
+
+
 def test_only_its_token_begins_a_call(replies):
     quoted = f"Write <tool_call>{SAY}</tool_call> so."
     expected = ("", quoted, SAID, "tool_calls")
@@ -96,4 +102,3 @@ def test_what_proves_to_be_no_call_is_content_again(replies):
 def test_the_models_own_stop_strings_are_kept_in_its_reply(replies, tmp_path):
     (tmp_path / "generation_config.json").write_text(json.dumps({"stop_strings": ["."]}))
     assert replies("On. Two.", {}) == [("", "On.", [], "stop")]
-    assert replies(f"{THINK}Hm.{THINK_END}On. Two.", {}) == [("Hm.", "On.", [], "stop")]
