@@ -1,8 +1,8 @@
 """A model that recites scripts, for replies that small real ones never give.
 
 Its layers do nothing, so each token alone decides the next. A script's cue is an added token, and
-each of its pieces is a token of its own, whose number the decoder drops, as it does a cue. An added token stands in a
-script as token(TEXT); what follows it must be the same wherever it does."""
+each of its pieces is a token of its own, whose number the decoder drops, as it does a cue. An added
+token stands in a script as token(TEXT); what follows it must be the same wherever it does."""
 
 import json
 import re
