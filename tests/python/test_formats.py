@@ -77,7 +77,7 @@ def check(build_dir, open_model, device):
     """Compares a model with transformers' answers for `values`. Returns its description."""
 
     def run(folder, values, weights="auto", counts=(16,), exact=True):
-        reference = Reference(values, TOKENS)
+        reference = Reference(values, TOKENS, torch.bfloat16)
         with open_model(folder, weight_format=weights.encode()) as model:
             logits = model.logits(TOKENS)
             assert reference.accepts(logits)

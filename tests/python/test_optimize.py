@@ -14,6 +14,7 @@ from conftest import ROOT
 from fata_cli import TINY_LLAMA, Fata, Terminal, random_model
 from libfata import Ask, FataError, Layout, Model, Program
 from program_cases import EXAMPLES, FUNCTIONS, attention, rms, shrunken
+from tolerance import assert_as_good_as_eager
 
 GOLDEN = ROOT / "tests/golden/tuning"
 ATTENTION = GOLDEN / "attention.fata"
@@ -23,6 +24,8 @@ MODEL = f"random:{GOLDEN / 'config.json'}"
 STORED_FOR_CPU = "e2a10dbd8ff122283d382250d2d5036b.json"
 STORED_FOR_SM_90 = "4a269abf491d237952f1808df586b478.json"
 STORED_FOR_MODEL = "4ca4f8a64e1360157345d5305ea4d04e.json"
+STORED_FOR_F16_MODEL = "acbebae6008b1e922f8ca976ece0cb88.json"
+STORED_FOR_ROUNDING = "74f4967d60da44a89efb8e5663eb5ca4.json"
 
 # A result is found by the number of threads too.
 THREADS = 2
@@ -89,16 +92,17 @@ def launch(program, tensors):
     program.launch([t.data_ptr() for t in tensors])
 
 
-def assert_near(found, expected, tolerance=1e-2):
-    error = torch.linalg.vector_norm(found.double() - expected.view(found.shape))
-    assert error <= tolerance * torch.linalg.vector_norm(expected)
+def assert_near(found, function, *inputs):
+    """The CPU computes in f32, and rounds only its results."""
+    eager, exact = (function(*(x.to(t) for x in inputs)) for t in (torch.float32, torch.float64))
+    assert_as_good_as_eager(found, eager.to(found.dtype).view(found.shape), exact)
 
 
-def checked_call(library, path, function, deviation=0.5, tolerance=1e-2, **options):
+def checked_call(library, path, function, deviation=0.5, **options):
     with Program(library, path, threads=THREADS, **options) as program:
         *inputs, y = tensors = random_tensors(program, deviation)
         launch(program, tensors)
-    assert_near(y, function(*(x.double() for x in inputs)), tolerance)
+    assert_near(y, function, *inputs)
     return y
 
 
@@ -233,6 +237,18 @@ def test_a_spent_budget_still_gives_a_right_result(library, no_default):
     checked_call(library, ATTENTION, attention)
 
 
+def test_a_search_that_its_budget_cut_goes_on_under_a_larger_one(library):
+    def optimize(seconds):
+        options = {"device": b"cpu", "threads": THREADS, "budget_seconds": seconds}
+        return library.optimize(ATTENTION, **options)[0]
+
+    assert optimize(1e-9).stop == libfata.STOP_BUDGET
+    assert optimize(1e-9).reused
+    longer = optimize(500)
+    assert not longer.reused and longer.stop != libfata.STOP_BUDGET
+    assert optimize(1000).reused
+
+
 @pytest.mark.parametrize("name", [ATTENTION, MODEL], ids=["program", "model"])
 def test_the_callback_cancels_and_nothing_is_stored(library, store, name):
     calls = []
@@ -315,7 +331,7 @@ def test_a_program_describes_its_tensors(library, write):
         for tensors in launches:
             launch(program, tensors)
     for w, x, n, y, m in launches:
-        assert_near(y, x.double() @ w.double().T, 1e-5)
+        assert_near(y, torch.nn.functional.linear, x, w)
         assert m.equal(n + 1)
 
 
@@ -392,7 +408,7 @@ def test_launching_refuses_with_a_reason_and_the_program_works_on(library):
         assert "addresses" in refusal(libfata.INVALID, program.call, *nothing)
         assert tensors[-1].isnan().all()
         launch(program, tensors)
-    assert_near(tensors[-1], attention(*(x.double() for x in tensors[:-1])))
+    assert_near(tensors[-1], attention, *tensors[:-1])
     assert "NULL" in refusal(libfata.INVALID, library.call, "fata_program_wait", None, None)
     assert not library.dll.fata_program_tensor(None, c.c_size_t(0))
     library.dll.fata_program_close(None)
@@ -405,7 +421,7 @@ def logits_of(library, name):
 
 def check_tuned_model(library, name, untuned):
     logits = logits_of(library, name)
-    assert np.linalg.norm(logits - untuned) <= 1e-2 * np.linalg.norm(untuned)
+    assert np.linalg.norm(logits - untuned) <= 2**-8 * np.linalg.norm(untuned)
     asks = [Ask([(11 * i + j) % 300 for j in range(1 + 3 * i % 7)], 9 + i, True) for i in range(16)]
     with Model(library, name, threads=THREADS, kv_tokens=2048) as model:
         alone = [model.batch([ask])[0] for ask in asks]
@@ -427,9 +443,9 @@ def test_an_optimized_model_keeps_its_logits_and_ignores_batch_mates(fata, libra
 
 def test_format_1_of_a_program_on_the_cpu(library, store):
     """The stored kernels add in another order than the default's, which shows in the last bits."""
-    default = checked_call(library, ATTENTION, attention, tolerance=1e-4)
+    default = checked_call(library, ATTENTION, attention)
     path = install(store, STORED_FOR_CPU)
-    assert not checked_call(library, ATTENTION, attention, tolerance=1e-4).equal(default)
+    assert not checked_call(library, ATTENTION, attention).equal(default)
     assert checked_call(library, ATTENTION, attention, no_tuning=True).equal(default)
     assert path.read_bytes() == (GOLDEN / STORED_FOR_CPU).read_bytes()
 
@@ -450,6 +466,22 @@ def test_format_1_of_a_model(library, store):
     assert path.read_bytes() == (GOLDEN / STORED_FOR_MODEL).read_bytes()
 
 
+def test_format_1_of_a_model_whose_cache_was_bf16(fata, store):
+    path = install(store, STORED_FOR_F16_MODEL)
+    edit(path, launches=[])
+    assert str(path) in fata("bench", f"random:{GOLDEN / 'config_f16.json'}", *CPU, status=1).stderr
+    install(store, STORED_FOR_F16_MODEL)
+    assert fata("bench", f"random:{GOLDEN / 'config_f16.json'}", *CPU, "--context", 9, "--prompt", 0)
+
+
+def test_format_1_of_a_program_whose_cast_did_not_round(fata, library, store):
+    path, program = install(store, STORED_FOR_ROUNDING), GOLDEN / "rounding.fata"
+    checked_call(library, program, lambda x, w: (x - x.half()) @ w.T)
+    assert path.read_bytes() == (GOLDEN / STORED_FOR_ROUNDING).read_bytes()
+    assert not fata.json("optimize", program, *CPU, "--json")["reused"]
+    assert json.loads(only_file(store).read_text())["format"] == 2
+
+
 def replacing(old, new):
     def damage(data):
         assert re.search(old, data)
@@ -465,8 +497,8 @@ UNREADABLE = {
     "a_list": (lambda data: b"[]", "found a JSON array, expected an object"),
     "no_pieces": (replacing(rb'"pieces"', b'"bits"'), '"pieces" is missing or out of range'),
     "negative": (replacing(rb'"tile": \d+', b'"tile": -1'), '"tile" is missing or out of range'),
-    "newer": (replacing(rb'"format": 1', b'"format": 2'), "has format 2, and this Fata reads"),
-    "newer_and_other": (lambda data: b'{"format": 2}', "upgrade Fata"),
+    "newer": (replacing(rb'"format": 1', b'"format": 3'), "has format 3, and this Fata reads"),
+    "newer_and_other": (lambda data: b'{"format": 3}', "upgrade Fata"),
 }
 UNFIT = {
     "other_operator": (replacing(rb'"mul"', b'"add"'), "does not compute it"),

@@ -32,6 +32,19 @@ def test_different_gives_the_element_and_both_values(verify):
     assert float(found[2]) == 2 * float(found[1]) != 0
 
 
+def test_a_cast_that_is_widened_again_rounds(verify):
+    assert verify("f32(f16(x / 3))", "x / 3", 1).stdout.startswith(b"different")
+    assert verify("bf16(x / 3) * g", "x / 3 * g", 0).stdout.startswith(b"equal")
+
+
+def test_a_stride_of_zero_is_proved(build_dir, tmp_path):
+    path = tmp_path / "broadcast.fata"
+    path.write_text(
+        "fata 1\ninput g: f32[2, 3]\ninput n: f32[2, 3] strides(1, 0)\noutput y = sum(g * n, 1)"
+    )
+    assert "stages: equal" in Fata(build_dir)("compile", path, "--emit", "cubin").stderr
+
+
 def test_not_proved(verify):
     assert verify("tanh(-x)", "-tanh(x)", 1).stdout.startswith(b"not proved: y[0, 0] differs")
 

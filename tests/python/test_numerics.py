@@ -1,0 +1,42 @@
+"""Each type is computed in its own precision, on each device."""
+
+import sys
+
+import numerics_cases
+import pytest
+from fata_cli import Fata
+from numerics_cases import CASES, check
+
+EMULATED = ["f16-large-operand", "f32-masked", "f32-router", "rounding", "clamp", "i64"]
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_result_is_as_good_as_eagers(library, device, name):
+    check(library, CASES[name], device, lambda tensor: tensor.to(device))
+
+
+def test_on_the_emulated_gpu(build_dir, emulate):
+    settings = {"FATA_BUILD": str(build_dir), "FATA_CUDA_LIB": str(build_dir / "emulator")}
+    result = emulate(sys.executable, numerics_cases.__file__, *EMULATED, **settings)
+    assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.parametrize(
+    ("declarations", "expression", "primitive"),
+    [
+        ("x: f16, w: f16", "f16(linear(x * 0.5, w))", "Contraction<f16"),
+        ("x: bf16, w: bf16", "linear(bf16(rms_norm(f32(x), 1e-6)), w)", "Contraction<bf16"),
+        ("x: f32, w: bf16", "linear(bf16(x), w)", "Contraction<bf16"),
+        ("x: f32, w: bf16", "bf16(linear(x, w))", "Contraction<bf16"),
+        ("x: f32, w: bf16", "linear(x, w)", None),
+        ("x: bf16, w: bf16", "bf16(linear(f32(x), f32(w)))", None),
+    ],
+)
+def test_tensor_cores_take_what_the_program_lets_them_round(
+    build_dir, tmp_path, declarations, expression, primitive
+):
+    inputs = [f"input {declaration}[8, 256]" for declaration in declarations.split(", ")]
+    path = tmp_path / "product.fata"
+    path.write_text("\n".join(["fata 1", *inputs, f"output y = {expression}"]))
+    source = Fata(build_dir)("compile", path).stdout.decode()
+    assert f"typedef {primitive}" in source if primitive else "typedef Contraction" not in source
