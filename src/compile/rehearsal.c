@@ -25,6 +25,8 @@ enum {
 
 /* Two kernels that round as often differ by about this factor in their errors. */
 static const double ERROR_SPREAD = 1.5;
+/* No rounding explains more than this. */
+static const double WRONG_NORM = 0.1;
 
 typedef struct {
     int64_t offset; /* In the tensor's image. */
@@ -449,7 +451,11 @@ fata_status rehearsal_check(rehearsal *r, program *p, rehearsal_error errors[ROU
 }
 
 bool rehearsal_accepts(rehearsal_error own, rehearsal_error of_default) {
-    return own.spoilt <= of_default.spoilt &&
+    /* Where the default overflows, so does eager PyTorch, and neither gives an error to go by. */
+    if (own.spoilt < of_default.spoilt) {
+        return own.norm <= WRONG_NORM;
+    }
+    return own.spoilt == of_default.spoilt &&
            own.excess <= fmax(1, ERROR_SPREAD * of_default.excess);
 }
 

@@ -16,7 +16,7 @@ static node_id operand(sample *s, dtype type, bool positive) {
 }
 
 static void add_output(sample *s, op_kind op, dtype type) {
-    bool positive = op == OP_DIV || op == OP_SQRT || op == OP_RSQRT || op == OP_LOG;
+    bool positive = op == OP_DIV || op == OP_SQRT || op == OP_RSQRT || op == OP_LOG || op == OP_POW;
     node_id args[3] = {0};
     for (int i = 0; i < op_table[op].arity; i++) {
         args[i] = operand(s, type, positive);

@@ -106,7 +106,7 @@ CONFIG_CASES = {
 @pytest.mark.parametrize("name", CASES)
 def test_random_checkpoint(build_dir, open_model, device, name, tmp_path):
     asks = [Ask(some_tokens(99, length, seed=length), 12) for length in (1, 15, 60, 100, 135)]
-    with open_model(write_checkpoint(tmp_path, CASES[name]), kv_tokens=4096) as model:
+    with open_model(write_checkpoint(tmp_path, CASES[name]), max_context=300) as model:
         tokens = some_tokens(model.info.vocabulary)
         check_chunks(build_dir, device, tmp_path, tokens, check_logits(model, tmp_path), [37, 131])
         check_greedy(model, tokens[:120], 10)

@@ -367,12 +367,14 @@ def test_a_layer_keeps_its_paged_state_from_call_to_call(fata, library, write, o
             tensors |= {name: cache.values() for name, cache in caches.items()}
             launch(program, (tensors | {n: cache.memory for n, cache in caches.items()}).values())
             *inputs, y = tensors.values()
-            assert_near(y, FUNCTIONS["layer"](*(x.double() for x in inputs)))
+            exact = FUNCTIONS["layer"](*(x.double() for x in inputs))
+            assert_as_good_as_eager(y, exact.to(y.dtype), exact)
             for name, cache in caches.items():
                 changed = (cache.values() != tensors[name]).flatten(2).any(-1).nonzero().tolist()
                 assert changed == [[0, positions[1]], [1, positions[2]], [2, positions[0]]]
-            x, gain, wv = (tensors[name].double() for name in ("x", "attention_gain", "wv"))
-            assert_near(caches["values"].values()[[2, 0, 1], positions], rms(x, gain) @ wv.T)
+            x, gain, wv = (tensors[name] for name in ("x", "attention_gain", "wv"))
+            appended = caches["values"].values()[[2, 0, 1], positions]
+            assert_near(appended, lambda x, gain, wv: rms(x, gain) @ wv.T, x, gain, wv)
 
 
 def test_opening_refuses_with_a_reason(library, tmp_path, write):
