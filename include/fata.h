@@ -165,8 +165,9 @@ typedef struct {
 /* Owned by the model. */
 typedef struct {
     const char *device; /* As "NVIDIA H100 80GB HBM3, sm_90, 132 SMs". */
-    /* NULL, or the last slower way that was taken, and why: "auto" chose the CPU, or long prompts
-     * cannot be read in chunks. fata_prepare or the first long prompt may set it, so do not read it
+    /* NULL, or the last slower or less sure way that was taken, and why: "auto" chose the CPU, a
+     * float32 model runs as loops, long prompts cannot be read in chunks, or the verifier could not
+     * prove a kernel. Whatever compiles a kernel may set it, so do not read it
      * while another thread uses the model. */
     const char *fallback;
     int32_t vocabulary;

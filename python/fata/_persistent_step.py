@@ -64,19 +64,21 @@ class Step:
     def normed(self, x: str, gain: Buffer) -> str:
         return self.text.let(gain.name, f"rms_norm({x}, {EPSILON}) * {self.read(gain)}")
 
-    def _product(self, x: str, weight: Buffer, dtype: DType) -> Activation:
+    def _product(self, x: str, weight: Buffer, output: Buffer) -> Activation:
         if weight._parts:
-            parts = [self._product(x, part, dtype) for part in weight._parts]
+            parts = [self._product(x, part, output) for part in weight._parts]
             return Products(weight.name, weight.dims[0], parts, weight._groups)
-        return Product(weight.name, weight.dims[0], x, self.read(weight), dtype.value)
+        # Only a product that the caller sees is cast, since a cast may round.
+        cast = "" if output._memory is None else output.dtype.value
+        return Product(weight.name, weight.dims[0], x, self.read(weight), cast)
 
     def linear(self, x: str, weight: Buffer, output: Buffer) -> None:
-        self._keep(output, self._product(x, weight, output.dtype))
+        self._keep(output, self._product(x, weight, output))
 
     def linear_with_residual(
         self, x: str, weight: Buffer, residual: Buffer, output: Buffer
     ) -> None:
-        product = self._product(x, weight, output.dtype).whole(self.text)
+        product = self._product(x, weight, output).whole(self.text)
         total = f"{self.read(residual)} + {product}" if self._adds_residuals else product
         self.write(output, weight.name, total)
 
@@ -132,7 +134,10 @@ class Step:
             width = self.vocabulary
         else:
             scores = activation.whole(self.text)
-        self._ranked[scores] = Buffer(self, logits.name, (self.rows, width), logits.dtype)
+        dtype = logits.dtype
+        if logits._memory is None:
+            scores, dtype = self.text.let(activation.scope, f"f32({scores})"), DType.float32
+        self._ranked[scores] = Buffer(self, logits.name, (self.rows, width), dtype)
         return self.text.let("argmax", f"argmax({scores}, -1)")
 
     def choose(self, best: str, output: Buffer) -> None:
@@ -156,9 +161,7 @@ class Step:
         for tensor, activation in self._outputs.items():
             value = activation.whole(self.text)
             if tensor.dtype is DType.int64:
-                # Little-endian pairs of i32. Only indices are written, and none is negative.
-                low = f"reshape({value}, {[*tensor.dims, 1]})"
-                value = self.text.let("argmax.int64", f"{low} * (1 - iota(2))")
+                value = self.text.let("argmax.int64", f"i64({value})")
             outputs.append((tensor, value))
         # Unless the logits are stored, the verifier needs the whole head to check an argmax.
         shown = {value for _, value in outputs}

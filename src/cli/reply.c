@@ -116,9 +116,9 @@ static bool print_json(const reply *r, const fata_request *request) {
     return true;
 }
 
-static void print_speed(const arguments *args, const fata_model *model,
-                        const fata_request *request) {
-    if (request->finish == FATA_FINISH_LENGTH && request->token_count != args->max_tokens) {
+static void print_speed(const fata_model *model, const fata_request *request) {
+    if (request->finish == FATA_FINISH_LENGTH &&
+        (int64_t)request->prompt_count + request->token_count >= fata_info(model)->context) {
         say("the context of %d tokens is full", fata_info(model)->context);
     }
     fprintf(stderr, "[%s: %zu prompt tokens in %.0f ms, %d reply tokens", fata_info(model)->device,
@@ -174,7 +174,7 @@ bool reply_generate(const arguments *args, fata_model *model, const fata_tokeniz
     ok = ok && flush_stdout() && succeeded(status, &err);
     say_fallback(model, said);
     if (ok) {
-        print_speed(args, model, &request);
+        print_speed(model, &request);
     }
     buffer_close(&r.logprobs);
     buffer_close(&r.tokens);

@@ -4,7 +4,6 @@
 
 #include "base/util.h"
 #include "compile/compile.h"
-#include "compile/proof.h"
 #include "engine/orders.h"
 #include "engine/room.h"
 
@@ -34,7 +33,7 @@ static fata_status compile_chunk(fata_model *m, chunk_program *c, fata_error *er
     TRY(model_build_step(&m->source, CHUNK_ROWS, &c->arena, &step, err));
     TRY(compile_graph(step.graph, &target, &c->arena, &c->plan, err));
     const mugraph *kernels = c->plan.mugraph;
-    TRY(proof_of_stages(step.graph, kernels, NULL, err));
+    TRY(engine_prove(m, step.graph, kernels, err));
     TRY(b->calls->allocate(b, sizeof *c->fields, (void **)&c->fields, err));
     c->addresses = ARENA_NEW(&c->arena, void *, kernels->tensors.count);
     engine_chunk_bind(m);
@@ -56,7 +55,7 @@ static fata_status prepare_or_fall_back(fata_model *m, chunk_program *c, fata_er
         c->program = NULL;
     }
     if (!compiled) {
-        engine_fall_back(m, "long prompts are read slowly", &cause);
+        engine_fall_back(m, "long prompts are read slowly", cause.message);
     }
     return FATA_OK;
 }

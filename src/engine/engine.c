@@ -12,6 +12,21 @@
 #include "engine/scheduler.h"
 #include "model/sharding.h"
 #include "plan/traffic.h"
+#include "verify/verify.h"
+
+/* Its sharding has left a verdict in `proofs` too. */
+fata_status engine_prove(fata_model *m, const graph *g, const mugraph *kernels, fata_error *err) {
+    fata_status status = proof_of_stages(g, kernels, &m->proofs, err);
+    const char *doubt =
+        m->proofs.length ? strstr(m->proofs.text, verdict_name(FATA_NOT_PROVED)) : NULL;
+    if (doubt && !m->is_unproved) {
+        m->is_unproved = true;
+        engine_fall_back(m, "the kernels run unverified",
+                         arena_strndup(&m->source.arena, doubt, strcspn(doubt, "\n")));
+    }
+    strbuf_free(&m->proofs);
+    return status;
+}
 
 fata_status engine_plan_bucket(fata_model *m, int index, fata_error *err) {
     bucket *b = &m->buckets[index];
@@ -24,7 +39,7 @@ fata_status engine_plan_bucket(fata_model *m, int index, fata_error *err) {
             TRY(tuning_read(&m->tuning, &m->source.arena, err));
         }
         TRY(tuning_apply(&m->tuning, index, b->step.graph, target, &b->arena, &b->plan, err));
-        TRY(proof_of_stages(b->step.graph, b->plan.mugraph, NULL, err));
+        TRY(engine_prove(m, b->step.graph, b->plan.mugraph, err));
         b->planned = true;
     }
     return FATA_OK;
@@ -119,6 +134,15 @@ static fata_status open_device(fata_model *m, fata_model_options *options, fata_
                            sizeof options->kv_tokens, err);
 }
 
+static bool has_f32_cache(const mugraph *kernels) {
+    bool found = false;
+    for (int i = 0; i < kernels->tensors.count; i++) {
+        const tensor_layout *layout = &kernels->tensors.at[i].layout;
+        found |= layout->role == ROLE_STATE && layout->type == DTYPE_F32;
+    }
+    return found;
+}
+
 static fata_status open_model(fata_model *m, const char *name, fata_model_options *options,
                               fata_error *err) {
     format_choice formats;
@@ -133,16 +157,22 @@ static fata_status open_model(fata_model *m, const char *name, fata_model_option
             ? model_borrow(name, options, &m->source, err)
             : model_open(name, true, options->progress, options->user, &m->source, err));
     if (m->device.fallback.message[0]) {
-        engine_fall_back(m, "running on the CPU", &m->device.fallback);
+        engine_fall_back(m, "running on the CPU", m->device.fallback.message);
     }
     TRY(model_adapt(&m->source, options->lora, err));
     m->source.formats = formats;
+    m->source.report = &m->proofs;
     m->source.asked_context = options->max_context;
     TRY(choose_formats(m, options, err));
     m->source.ranks = m->backend->rank_count;
     TRY(load_tensors(m, options, err));
     const step_graph *step = &m->buckets[0].step;
     const mugraph *layouts = m->buckets[0].plan.mugraph;
+    if (m->device.on_gpu && has_f32_cache(layouts)) {
+        engine_fall_back(m, "running as slow loops",
+                         "tensor cores would round a float32 model; for speed, convert it to "
+                         "bfloat16 or float16");
+    }
     TRY(pages_open(&m->pages, m->tensors.pages, step->positions, !options->no_prefix_cache, err));
     m->info.rank = m->backend->processes.rank;
     const float *logits = m->tensors.addresses[mugraph_find_tensor(layouts, STEP_LOGITS)];
@@ -195,6 +225,7 @@ void fata_model_close(fata_model *model) {
         return;
     }
     scheduler_close(model);
+    strbuf_free(&model->proofs);
     orders_close(model);
     for (int i = 0; i < BUCKET_COUNT; i++) {
         if (model->buckets[i].program) {
@@ -215,8 +246,11 @@ const fata_model_info *fata_info(const fata_model *model) {
     return model ? &model->info : NULL;
 }
 
-void engine_fall_back(fata_model *m, const char *effect, const fata_error *cause) {
-    m->info.fallback = arena_printf(&m->source.arena, "%s: %s", effect, cause->message);
+void engine_fall_back(fata_model *m, const char *effect, const char *cause) {
+    /* Nobody has read what was said while the model opened. */
+    const char *unread = m->info.device ? NULL : m->info.fallback;
+    m->info.fallback = arena_printf(&m->source.arena, "%s%s%s: %s", unread ? unread : "",
+                                    unread ? "; " : "", effect, cause);
 }
 
 fata_status engine_bucket(fata_model *m, int rows, const bucket **out, fata_error *err) {

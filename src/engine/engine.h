@@ -43,6 +43,8 @@ struct fata_model {
     bool tuned;       /* By what is stored, if anything. */
     bool borrows;     /* The caller's weights. */
     bool follows;     /* Rank 0's orders. */
+    strbuf proofs;    /* Verdicts that have not been looked at. */
+    bool is_unproved;
     tuning tuning;
     program_options options;
     bucket buckets[BUCKET_COUNT]; /* Of 1, 2, 4, ... rows. */
@@ -62,8 +64,10 @@ struct fata_model {
 fata_status engine_open(const char *name, const fata_model_options *options, bool tuned,
                         fata_model **out, fata_error *err);
 
-/* Tells the user, through the model's info, that a slower way was taken. */
-void engine_fall_back(fata_model *m, const char *effect, const fata_error *cause);
+/* Tells the user, through the model's info, that a slower or less sure way was taken. */
+void engine_fall_back(fata_model *m, const char *effect, const char *cause);
+/* As proof_of_stages. The first verdict of `not proved` is such a way. */
+fata_status engine_prove(fata_model *m, const graph *g, const mugraph *kernels, fata_error *err);
 
 fata_status engine_plan_bucket(fata_model *m, int index, fata_error *err);
 /* The smallest bucket that has this many rows, ready to run. */

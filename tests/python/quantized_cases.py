@@ -194,9 +194,9 @@ def read_folder(folder):
 
 
 def write_published(source, folder, case: Published):
-    """Returns the quantised checkpoint, and one of its values in float32."""
+    """Returns the quantised checkpoint, and one of its matrices' values in float32."""
     config, tensors = read_folder(source)
-    values = {name: tensor.float() for name, tensor in tensors.items()}
+    values = dict(tensors)
     for name in values:
         module = name.removesuffix(".weight")
         if scheme := case.scheme_of(module):

@@ -134,7 +134,7 @@ def write_rounded(source, folder, weights, dtype=torch.float32):
             tensor = round_to_nearest(tensor.T, weights).T
         elif name.endswith("_proj.weight"):
             tensor = round_to_nearest(tensor.to(dtype), weights)
-        tensors[name] = tensor.float().contiguous()
+        tensors[name] = tensor.contiguous()
     return write_folder(folder / "rounded", config, tensors)
 
 
@@ -235,8 +235,8 @@ def test_lent_weights_are_repacked_only_on_request(device):
         before = [llm.generate([5, 6], max_tokens=8).tokens for llm in llms]
         model.lm_head.weight.data.neg_()
         after = [llm.generate([5, 6], max_tokens=8).tokens for llm in llms]
-    assert before[0] == before[1] != after[0]
-    assert before[1:] == after[1:]
+    assert before[0] == before[1] != after[0] == after[1]
+    assert before[2] != after[2]
 
 
 def random_model(folder, **more):
