@@ -167,6 +167,20 @@ def test_a_row_with_no_keys(device):
 
 
 @on_each_device
+def test_a_row_that_the_lowest_number_masks_is_the_mean(device):
+    def attentions(q, k, v, mask):
+        by_hand = (q @ k.mT + mask).softmax(-1) @ v
+        return by_hand, F.scaled_dot_product_attention(q, k, v, mask)
+
+    for dtype in (torch.float32, torch.bfloat16):
+        q, k, v = torch.randn(3, 1, 2, 64, 16, dtype=dtype, device=device)
+        mask = torch.full((2, 64), torch.finfo(dtype).min, dtype=dtype, device=device)
+        results = fata.explain(attentions, q[:, :, :2], k, v + 1, mask).result
+        for y in results:
+            assert_computes(y, lambda x: x.mean(2, True).expand(1, 2, 2, 16), v + 1)
+
+
+@on_each_device
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
 def test_products_have_their_types_precision(dtype, device):
     def products(x, w):

@@ -1,6 +1,7 @@
 """The rules of matrix products and attention, and of appending to a cache."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 from fata._builder import CASTS, VIEWS, Builder, Dims, Value
@@ -138,14 +139,20 @@ def with_selects(c: Call, scores: Value) -> Value:
     return c.expanded(c.each("select", condition, with_selects(c, kept), -math.inf), scores.dims)
 
 
-def in_type(c: Call, scores: Value) -> Value:
-    """The weights take the scores' type. The cast goes under the masks, where the fuser looks."""
-    if scores.dtype is c.dtype:
-        return scores
+def under_masks(c: Call, scores: Value, change: Callable[[Value], Value]) -> Value:
+    """The fuser looks for masks only at the top of the scores."""
     if scores.op == "select" and scores.arguments[2] == -math.inf:
-        kept = in_type(c, source_of(scores, 1))
+        kept = under_masks(c, source_of(scores, 1), change)
         return c.b.apply("select", scores.arguments[0], kept, -math.inf)
-    return c.cast(scores, c.dtype)
+    return change(scores)
+
+
+def above_last_resort(c: Call, scores: Value) -> Value:
+    """A mask may be the lowest float32 too, and must not tie with that sink."""
+    if scores.dtype is not DType.float32:
+        return scores
+    ties = c.b.apply("equal", scores, LAST_RESORT)
+    return c.b.apply("select", ties, LAST_RESORT * (1 - 2**-8), scores)
 
 
 def factor(c: Call, x: Value) -> Value:
@@ -157,7 +164,11 @@ def attend(c: Call, scores: Value, sink: Operand | None, values: Value) -> Value
     """In the form that the fuser makes one reducer of, for which nothing else may use its parts.
     Only as that reducer does it give a row with no keys to the sink."""
     b = c.b
-    scores, values = in_type(c, with_selects(c, scores)), c.cast(values, c.dtype)
+    scores = with_selects(c, scores)
+    if sink == LAST_RESORT:
+        scores = under_masks(c, scores, lambda x: above_last_resort(c, x))
+    # The weights take the scores' type.
+    scores, values = under_masks(c, scores, lambda x: c.cast(x, c.dtype)), c.cast(values, c.dtype)
     sink = c.cast(sink, c.dtype) if isinstance(sink, Value) else sink
     if is_long(scores.dims[-1]):
         exists = b.apply("less", b.apply("iota", scores.dims[-1]), c.length())
