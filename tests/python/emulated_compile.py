@@ -3,6 +3,7 @@ whose memory the host can reach. It needs a process of its own, since it puts th
 driver's place."""
 
 import ctypes
+import inspect
 import os
 import sys
 
@@ -27,6 +28,8 @@ def empty_strided(shape, strides, **options):
     if type(template) is not torch.Tensor or template.is_meta or torch.compiler.is_compiling():
         return template
     size, address = template.untyped_storage().nbytes(), ctypes.c_void_p()
+    # Bools are read in aligned words, which no allocator splits.
+    size += -size % 4 if template.dtype == torch.bool else 0
     assert driver.cuMemAlloc_v2(ctypes.byref(address), ctypes.c_size_t(size)) == 0
     memory = (ctypes.c_char * size).from_address(address.value)
     return torch.frombuffer(memory, dtype=template.dtype).as_strided(shape, strides).detach()
@@ -93,7 +96,8 @@ def semantics(*names):
 
     for name in names:
         torch._dynamo.reset()
-        getattr(test_compile_semantics, f"test_{name}")("cpu")
+        test = getattr(test_compile_semantics, f"test_{name}")
+        test(**dict.fromkeys(inspect.signature(test).parameters, "cpu"))
 
 
 torch.manual_seed(0)

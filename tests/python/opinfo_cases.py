@@ -2,6 +2,7 @@
 
 Dynamo is passed over and many samples share a graph, since tracing takes most of the time."""
 
+import contextlib
 import functools
 import itertools
 import math
@@ -122,9 +123,16 @@ def case_of(op, label, sample, backward):
             kwargs["dtype"] = real
         return op(x, *args, **kwargs)
 
-    each = type(op).__name__.endswith("UfuncInfo") and not backward
+    # Near 0, x - tanh(x) is made of nothing but the last bits of tanh.
+    is_elementwise = type(op).__name__.endswith("UfuncInfo") and "tanhshrink" not in op.name
     label = f"{label} {summary(sample)}"
-    return Case(label, function, [leaves[place] for place in places], backward, each)
+    return Case(
+        label,
+        function,
+        [leaves[place] for place in places],
+        backward,
+        is_elementwise and not backward,
+    )
 
 
 def through(compiler, cases, eagers):
@@ -148,10 +156,13 @@ def in_fata(module, examples):
 
 
 def in_float64(case, tensors):
+    torch.set_default_dtype(torch.float64)
     try:
         return case.in_pytorch(list(map(widened, tensors)), real=torch.float64)
     except RuntimeError:  # An argument names the type.
         return case.in_pytorch(tensors)
+    finally:
+        torch.set_default_dtype(torch.float32)
 
 
 def neighbours(case):
@@ -279,6 +290,28 @@ def samples_of(op, device, dtype, backward):
     return list(op.reference_inputs(device, dtype))
 
 
+def refused_cases(op, device):
+    """The error inputs, and a sample of each type that eager has no kernel for."""
+    samples = (
+        [error.sample_input for error in op.error_inputs(device)] if op.error_inputs_func else []
+    )
+    for dtype in DTYPES:
+        if not op.supports_dtype(dtype, device):
+            # Some operators cannot even draw such samples.
+            with contextlib.suppress(Exception):
+                samples += itertools.islice(op.sample_inputs(device, dtype), 2)
+    cases = [case_of(op, f"{op.full_name} error", sample, False) for sample in samples]
+    return [case for case in cases if raises(case)]
+
+
+def raises(case):
+    try:
+        case.results([x.detach() for x in case.tensors])
+    except Exception:
+        return True
+    return False
+
+
 def check_operator(tally, name, device, most=math.inf):
     """With `most`, so many samples of one type and direction, drawn by the operator's name."""
     op, rng = database()[name], random.Random(name)
@@ -297,6 +330,5 @@ def check_operator(tally, name, device, most=math.inf):
         label = f"{name} {dtype} {'backward' if backward else 'forward'}"
         samples = drawn(list(enumerate(samples_of(op, device, dtype, backward))), most)
         tally.check([case_of(op, f"{label} #{i}", sample, backward) for i, sample in samples])
-    errors = list(op.error_inputs(device)) if op.error_inputs_func else []
-    for error in drawn(errors, 1 if most < math.inf else most):
-        tally.expect_error(case_of(op, f"{name} error", error.sample_input, False))
+    for case in drawn(refused_cases(op, device), 1 if most < math.inf else most):
+        tally.expect_error(case)

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 import transformers
 from compile_cases import check, compiled, emulated, fresh_dynamo, on_each_device, tiny  # noqa: F401
 from conftest import ROOT
-from fata._torch import backend, launch, partition, rules
+from fata._torch import launch, partition, rules
 from gpu_marks import needs_gpu
 from tolerance import assert_computes, same
 
@@ -99,6 +99,19 @@ def test_comparisons_are_made_in_the_tensors_type(device):
         x = torch.tensor([0.0999, 0.1, 0.1001, -4096], dtype=dtype, device=device)
         counts = torch.full((4,), -4097, device=device)
         assert_identical(tests, x, torch.tensor(0.1, device=device), counts)
+
+
+@on_each_device
+def test_a_largest_sum_equals_one_of_the_sums(device):
+    def marks(x):
+        sums = x.abs().sum(1, True)
+        return (sums == sums.amax(0, True)) * 1.0
+
+    marked, norm = compiled(marks), compiled(lambda x: x.abs().sum(1, True).amax(0, True))
+    for _ in range(20):
+        x = torch.randn(5, 5, device=device, requires_grad=True)
+        assert torch.equal(marked(x), marks(x))
+        assert torch.equal(torch.autograd.grad(norm(x), x)[0], marks(x) * x.sign())
 
 
 @on_each_device
@@ -192,29 +205,6 @@ def test_products_have_their_types_precision(dtype, device):
     assert check(products, x, w).launches
 
 
-@needs_gpu
-def test_medium_precision_takes_tensor_cores_until_it_is_unset_on_cuda():
-    function = compiled(F.linear)
-    x, w = torch.randn(4, 512, device="cuda"), torch.randn(256, 512, device="cuda")
-    torch.set_float32_matmul_precision("medium")
-    try:
-        coarse = fata.explain(function, x, w)
-    finally:
-        torch.set_float32_matmul_precision("highest")
-    assert coarse.launches
-    assert_computes(coarse.result.bfloat16(), lambda *t: F.linear(*t), x.bfloat16(), w.bfloat16())
-    check(F.linear, x, w, under=function)
-
-
-def test_a_precision_that_is_set_by_back_end_is_not_medium():
-    before = torch.backends.cuda.matmul.fp32_precision
-    torch.backends.cuda.matmul.fp32_precision = "tf32"
-    try:
-        assert not backend.may_round_products()
-    finally:
-        torch.backends.cuda.matmul.fp32_precision = before
-
-
 def updated(cache, i):
     cache[:, i] = 1.0
     return cache * 1
@@ -267,6 +257,22 @@ def test_one_wrong_index_among_many_raises():
         function(x, many, few)
 
 
+def test_attention_stays_within_a_cache_that_is_overrun():
+    def step(q, k, v, place):
+        k.index_copy_(2, place, q)
+        v.index_copy_(2, place, q)
+        seen = torch.arange(64) <= place
+        return F.scaled_dot_product_attention(q, k, v, seen[None])
+
+    function = compiled(step)
+    q, k, v = (torch.randn(1, 2, n, 32, dtype=torch.bfloat16) for n in (1, 64, 64))
+    before = k.clone()
+    for place in (64, 10**6, 2**32, -3):
+        with pytest.raises(IndexError, match="index_copy takes 0 to 63"):
+            function(q, k, v, torch.tensor([place]))
+    assert torch.equal(k, before)
+
+
 @torch.no_grad()
 def test_a_full_static_cache_raises():
     model = tiny("llama", "cpu")
@@ -310,4 +316,5 @@ def test_a_negated_view_is_read_as_pytorch_reads_it():
 
 
 def test_the_corners_are_right_on_the_emulated_gpu(emulated):  # noqa: F811
-    emulated("semantics:explicit_casts_round:zeros_infinities_and_nan:a_row_with_no_keys")
+    tests = "explicit_casts_round", "zeros_infinities_and_nan", "a_row_with_no_keys"
+    emulated(":".join(["semantics", *tests, "attention_stays_within_a_cache_that_is_overrun"]))

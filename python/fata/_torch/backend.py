@@ -76,14 +76,6 @@ def tie_lengths(module: GraphModule) -> None:
                 raise InvalidError(f"an attention has {keys} keys and {values} values")
 
 
-def may_round_products() -> bool:
-    """Whether the user lets float32 products take bfloat16's precision."""
-    try:
-        return torch.get_float32_matmul_precision() == "medium"
-    except RuntimeError:  # It was set for each back end, and CUDA's has no such choice.
-        return False
-
-
 class Compiled:
     """A forward or backward graph, called as AOTAutograd does."""
 
@@ -94,10 +86,6 @@ class Compiled:
         self._module = module
         self._plans: dict[tuple[int, ...], tuple[Callable[..., Any], list[Part | Left]]] = {}
         self._lock = threading.Lock()
-        self._heeds_precision = any(
-            nodes.name_of(node) in nodes.PRODUCTS and nodes.is_float32_on_gpu(node)
-            for node in module.graph.nodes
-        )
         tie_lengths(module)
 
     @functools.cached_property
@@ -114,10 +102,8 @@ class Compiled:
                 if len(self._plans) == MOST_PLANS:
                     return self._eager(f"it has been compiled for {MOST_PLANS} other shapes")
                 fixed, lengths, _ = self._symbols
-                rounds_products, *values = key
-                sizes = Sizes(dict(zip(fixed, values, strict=True)), lengths)
-                planner = Planner(self._module, sizes, self._tunes, bool(rounds_products))
-                module, account = planner.build()
+                sizes = Sizes(dict(zip(fixed, key, strict=True)), lengths)
+                module, account = Planner(self._module, sizes, self._tunes).build()
                 self._plans[key] = module.forward, account
                 _explain.note_compilation()
             return self._plans[key]
@@ -127,8 +113,7 @@ class Compiled:
 
     def __call__(self, given: list[Any]) -> Any:
         fixed, _, varying = self._symbols
-        rounds_products = self._heeds_precision and may_round_products()
-        key = (rounds_products, *[read(given) for read in fixed.values()])
+        key = tuple([read(given) for read in fixed.values()])
         if varying and max([read(given) for read in varying]) > LONGEST:
             run, account = self._eager(f"a size is over {LONGEST}")
         else:

@@ -72,12 +72,11 @@ def stays_within_length(value: Value) -> bool:
 
 
 class Lowering:
-    def __init__(self, sizes: Sizes, rounds_products: bool) -> None:
+    def __init__(self, sizes: Sizes) -> None:
         self.builder = Builder()
         self.inputs = Inputs(self.builder, sizes)
         self.range_check = RangeCheck(self.builder)
         self._sizes = sizes
-        self._rounds_products = rounds_products
         self._values: dict[Node, Any] = {}
         self._bounded: set[Value] = set()
 
@@ -103,7 +102,6 @@ class Lowering:
             self._sizes.dims(node),
             dtype_of(node),
             traced(node).dtype == torch.bool,
-            self._rounds_products and traced(node).is_cuda,
             later_dims(node, self._sizes),
             self.inputs.length,
             self._bounded,
@@ -140,15 +138,15 @@ class Lowering:
         name = name_of(node)
         if name == "getitem":
             return self._values[operand(node, 0)][node.args[1]]
-        if name in COMPOUNDS:
-            return self._compound(node)
         if not has_tensor(node):
             raise UnsupportedError("Fata has no such operator")
         if traced(node).dtype == torch.bool:
             name = name.replace("bitwise_", "logical_")
-        if name not in rules.RULES and name not in APPENDS:
+        if name not in rules.RULES and name not in APPENDS | COMPOUNDS:
             raise UnsupportedError("Fata has no such operator")
         check_types(node, name)
+        if name in COMPOUNDS:
+            return self._compound(node)
         if name in APPENDS:
             return self._append(node)
         c = self._call(node)

@@ -1,5 +1,6 @@
 """Facts about the nodes of an ATen graph that hold for all sizes."""
 
+import math
 import operator
 from collections.abc import Iterator
 
@@ -23,6 +24,7 @@ VIEWS = RESHAPES | PERMUTES | SPLITS | {"alias", "detach", "expand", "slice", "s
 PRODUCTS = {"mm", "bmm", "addmm", "baddbmm", "mv", "dot"}
 APPENDS = {"index_copy", "index_put"}
 FILLS = {"full_like", "zeros_like", "ones_like", "new_full", "new_zeros", "new_ones", "fill"}
+COMPARISONS = {"lt", "le", "gt", "ge", "eq", "ne"}
 SOFTMAXES = {"_softmax", "_safe_softmax"}
 FUSED_ATTENTIONS = {
     "_scaled_dot_product_flash_attention_for_cpu",
@@ -73,10 +75,6 @@ def is_real(node: Node) -> bool:
     return has_tensor(node) and bool(traced(node).dtype.is_floating_point)
 
 
-def is_float32_on_gpu(node: Node) -> bool:
-    return has_tensor(node) and traced(node).is_cuda and traced(node).dtype == torch.float32
-
-
 def nearest_products(start: Node) -> Iterator[Node]:
     pending, seen = [start], {start}
     while pending and len(seen) < LONGEST_WALK:
@@ -105,6 +103,23 @@ def streamed(node: Node) -> list[Node]:
     if name_of(node) in FUSED_ATTENTIONS:
         return [operand(node, 1), operand(node, 2)]
     return [factors(node)[1]] if name_of(node) in PRODUCTS - {"mv", "dot"} else []
+
+
+def is_compared(node: Node) -> bool:
+    """In this graph, or perhaps by its caller, as a backward pass is."""
+    return any(
+        name_of(user) in COMPARISONS | {"output"}
+        or (name_of(user) in VIEWS | COPIES and is_compared(user))
+        for user in node.users
+    )
+
+
+def is_found_again(node: Node) -> bool:
+    """Whether the node picks an extreme, which may later be looked for among its operand."""
+    name = name_of(node)
+    is_extreme_norm = name == "linalg_vector_norm" and node.args[1:2] in ((math.inf,), (-math.inf,))
+    picks = is_extreme_norm or name in ("amax", "amin", "max", "min")
+    return picks and is_compared(unviewed(operand(node, 0)))
 
 
 def written_back(node: Node) -> Node | None:

@@ -80,11 +80,10 @@ def is_always_light(node: Node) -> bool:
 
 
 class Partitioner:
-    def __init__(self, graph: Graph, sizes: Sizes, rounds_products: bool) -> None:
+    def __init__(self, graph: Graph, sizes: Sizes) -> None:
         self._nodes: list[Node] = list(graph.nodes)
         self._places = {node: place for place, node in enumerate(self._nodes)}
         self._sizes = sizes
-        self._rounds_products = rounds_products
         self._attention = {part for node in self._nodes for part in nodes.attention_parts(node)}
         self._cuts: set[Node] = set()  # Each begins a launch.
         self._built: dict[tuple[Node, ...], Run | str] = {}
@@ -108,14 +107,14 @@ class Partitioner:
         elif rows > MOST_ROWS and self._multiplications(node) > SMALL_PRODUCT:
             raise UnsupportedError(f"a large product of more than {MOST_ROWS} rows would be slower")
         sums = name_of(node) in PRODUCTS and self._multiplications(node) > math.prod(dims)
-        if sums and nodes.is_float32_on_gpu(node) and not self._rounds_products:
+        if sums and traced(node).is_cuda and traced(node).dtype == torch.float32:
             raise UnsupportedError("on a GPU, a float32 product would be slower")
 
     def _try_alone(self, node: Node) -> None:
         try:
             if name_of(node) in PRODUCTS | nodes.FUSED_ATTENTIONS:
                 self._check_product(node)
-            Lowering(self._sizes, self._rounds_products).lower([node])
+            Lowering(self._sizes).lower([node])
             if len(self._lengths([node])) > 1:
                 raise UnsupportedError("it has two extents that vary")
         except REFUSALS as error:
@@ -129,6 +128,9 @@ class Partitioner:
         if node in self._cuts or traced(node).device != traced(scan.open[0]).device:
             return True
         if self._lengths([node]) and len(self._lengths([node, *scan.open])) > 1:
+            return True
+        # Kernels that each compute the operand may round it differently, so it is read from memory.
+        if nodes.is_found_again(node) and unviewed(operand(node, 0)) in scan.pending:
             return True
         roots = [unviewed(source) for source in nodes.streamed(node)]
         fresh = any(root in scan.pending and name_of(root) not in APPENDS for root in roots)
@@ -205,7 +207,7 @@ class Partitioner:
             fresh = (light & set(pending.pop().all_input_nodes)) - needed
             needed |= fresh
             pending += fresh
-        lowering = Lowering(self._sizes, self._rounds_products)
+        lowering = Lowering(self._sizes)
         lowering.lower(sorted(needed, key=self._places.__getitem__))
         appends = [node for node in members if name_of(node) in APPENDS]
         outputs = [

@@ -31,13 +31,10 @@ def counted_up(node: Node) -> int | None:
 
 
 class Planner:
-    def __init__(
-        self, module: GraphModule, sizes: Sizes, tunes: bool, rounds_products: bool
-    ) -> None:
+    def __init__(self, module: GraphModule, sizes: Sizes, tunes: bool) -> None:
         self._module = module
         self._sizes = sizes
         self._tunes = tunes
-        self._rounds_products = rounds_products
         self._graph = Graph()
         self._copies: dict[Node, Node] = {}
         self._kernels: dict[tuple[str, torch.device], Kernel] = {}
@@ -77,7 +74,7 @@ class Planner:
                 self._copies[node].target = getattr(torch.ops.aten, f"{name_of(node)}_").default
 
     def build(self) -> tuple[GraphModule, list[Part | Left]]:
-        partitioner = Partitioner(self._module.graph, self._sizes, self._rounds_products)
+        partitioner = Partitioner(self._module.graph, self._sizes)
         steps = partitioner.steps()
         needed = needed_by_pytorch(steps)
         account: list[Part | Left] = []

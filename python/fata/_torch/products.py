@@ -155,11 +155,6 @@ def above_last_resort(c: Call, scores: Value) -> Value:
     return c.b.apply("select", ties, LAST_RESORT * (1 - 2**-8), scores)
 
 
-def factor(c: Call, x: Value) -> Value:
-    """The operands' type decides how precise a product is, and so whether it gets tensor cores."""
-    return c.cast(x, DType.bfloat16 if c.rounds_products and not c.dtype.is_narrow else c.dtype)
-
-
 def attend(c: Call, scores: Value, sink: Operand | None, values: Value) -> Value:
     """In the form that the fuser makes one reducer of, for which nothing else may use its parts.
     Only as that reducer does it give a row with no keys to the sink."""
@@ -194,7 +189,8 @@ def multiply(c: Call, x: Value, y: Value) -> Value:
     found = match_softmax(unreshaped(x), c.dtype)
     if found and (values := regrouped(c.b, y, found[0].dims[:-1])):
         return attend(c, *found, values)
-    x, y = factor(c, x), factor(c, y)
+    # The operands' type decides the product's precision, and so whether it gets tensor cores.
+    x, y = c.cast(x, c.dtype), c.cast(y, c.dtype)
     for dims in reversed(c.later_dims):
         right = regrouped(c.b, y, dims[:-1]) if dims[-1:] == c.dims[-1:] else None
         if right:
@@ -210,7 +206,7 @@ def matmul(c: Call, x: Value, y: Value) -> Value:
 
 @rule("mv", "dot")
 def matrix_vector(c: Call, x: Value, y: Value) -> Value:
-    x, y = factor(c, x), factor(c, y)
+    x, y = c.cast(x, c.dtype), c.cast(y, c.dtype)
     rows = c.b.reshape(x, (math.prod(x.dims[:-1]), x.dims[-1]))
     return c.b.reshape(c.b.apply("linear", c.b.reshape(y, (1, *y.dims)), rows), c.dims)
 
@@ -227,7 +223,7 @@ def add_product(
         bias = c.b.reshape(c.expanded(bias, c.dims), product.dims)
     else:
         bias = c.b.reshape(bias, bias.dims[-1:])
-    scaled = rules.mul(c, c.typed(product), alpha)
+    scaled = rules.mul(c, product, alpha)
     total = scaled if constant_of(beta) == 0 else rules.add(c, scaled, bias, beta)
     return c.b.reshape(c.tensor(total), c.dims)
 

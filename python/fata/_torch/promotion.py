@@ -10,12 +10,14 @@ from torch.fx import Node
 from fata._builder import Value
 from fata._library import UnsupportedError
 from fata._torch import rules
-from fata._torch.nodes import CASTS, COPIES
+from fata._torch.decompose import COMPOUNDS
+from fata._torch.nodes import CASTS, COMPARISONS, COPIES, SOFTMAXES
 from fata._torch.sizes import DTYPES, dtype_of, has_tensor, traced
 
-COMPARISONS = {"lt", "le", "gt", "ge", "eq", "ne"}
 # These take a number in float32 beside a 16-bit tensor.
 ARITHMETIC = {"add", "sub", "rsub", "mul", "div", "addmm", "baddbmm"}
+# Tracing takes integers for these, but eager does not.
+ONLY_REALS = {"silu", "gelu", "gelu_backward", *SOFTMAXES, *COMPOUNDS}
 
 
 def check_types(node: Node, name: str) -> None:
@@ -26,7 +28,10 @@ def check_types(node: Node, name: str) -> None:
         raise UnsupportedError("its tensors are on different devices")
     if result.device.type not in ("cpu", "cuda", "meta"):
         raise UnsupportedError(f"Fata does not run on {result.device.type}")
-    if result.dtype == torch.bool and name not in rules.LOGICAL:
+    if name in ONLY_REALS and not given[0].dtype.is_floating_point:
+        raise UnsupportedError("Fata has this operator only for reals")
+    subtracts_bools = name in ("sub", "rsub") and any(t.dtype == torch.bool for t in given)
+    if subtracts_bools or (result.dtype == torch.bool and name not in rules.LOGICAL):
         raise UnsupportedError("Fata has no such operator on bools")
     truncates = result.dtype in (torch.int32, torch.int64) and name in CASTS | {
         "fill",

@@ -29,7 +29,6 @@ class Call:
     dims: Dims  # Of the result.
     dtype: DType
     is_bool: bool
-    rounds_products: bool  # The user lets float32 products take bfloat16's precision.
     later_dims: list[Dims]  # What its only user, and then that one's, reshape it to.
     length: Callable[[], Value]  # The true extent of a long axis.
     bounded: set[Value]  # What folds a long axis, and ends at that extent.
