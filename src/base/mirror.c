@@ -1,10 +1,16 @@
 #include "base/mirror.h"
 
+#include <stdatomic.h>
 #include <sys/mman.h>
 
 #include "base/util.h"
 
-enum { HUGE_PAGE_BYTES = 2 << 20, LARGE_BYTES = 128 << 10 };
+enum {
+    HUGE_PAGE_BYTES = 2 << 20,
+    LARGE_BYTES = 128 << 10,
+    LEAST_PIECE_BYTES = 256 << 10,
+    MOST_PIECES = 64
+};
 
 /* Never 0, which cannot be mapped. */
 static size_t reserved_bytes(const mirror *m) {
@@ -37,10 +43,40 @@ static void ask_for_huge_pages(const mirror *m, size_t offset, size_t size) {
     madvise((char *)m->bytes + first, MIN(end, reserved_bytes(m)) - first, MADV_HUGEPAGE);
 }
 
-fata_status mirror_fill(const mirror *m, const void *at, size_t size, fata_error *err) {
-    size_t offset = (size_t)((const char *)at - m->bytes);
-    if (size >= LARGE_BYTES) {
-        ask_for_huge_pages(m, offset, size);
+typedef struct {
+    const opened_file *file;
+    size_t offset, size, piece_bytes;
+    char *to;
+    atomic_bool failed;
+} reading;
+
+static void read_piece(void *user, int piece) {
+    reading *r = user;
+    size_t first = (size_t)piece * r->piece_bytes;
+    if (file_read_at(r->file, r->offset + first, MIN(r->piece_bytes, r->size - first),
+                     r->to + first, NULL) != FATA_OK) {
+        r->failed = true;
     }
-    return file_read_at(&m->file, offset, size, (void *)at, err);
+}
+
+fata_status mirror_copy(const mirror *m, const void *at, size_t size, void *to, pool *readers,
+                        fata_error *err) {
+    reading r = {&m->file, (size_t)((const char *)at - m->bytes), size,
+                 MAX(size / MOST_PIECES + 1, LEAST_PIECE_BYTES), .to = to};
+    if (readers && size > r.piece_bytes) {
+        pool_each(readers, (int)ceil_div((int64_t)size, (int64_t)r.piece_bytes), read_piece, &r);
+        if (!r.failed) {
+            return FATA_OK;
+        }
+    }
+    /* After a failure, this gives its cause. */
+    return file_read_at(r.file, r.offset, size, to, err);
+}
+
+fata_status mirror_fill(const mirror *m, const void *at, size_t size, pool *readers,
+                        fata_error *err) {
+    if (size >= LARGE_BYTES) {
+        ask_for_huge_pages(m, (size_t)((const char *)at - m->bytes), size);
+    }
+    return mirror_copy(m, at, size, (void *)at, readers, err);
 }

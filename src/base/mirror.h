@@ -5,6 +5,7 @@
 #define FATA_BASE_MIRROR_H
 
 #include "base/file.h"
+#include "base/pool.h"
 
 typedef struct {
     opened_file file;
@@ -15,7 +16,13 @@ typedef struct {
 fata_status mirror_open(const char *path, mirror *out, fata_error *err);
 void mirror_close(mirror *m);
 
-/* `at` is among the mirror's bytes. Fails if the file has changed since it was opened. */
-fata_status mirror_fill(const mirror *m, const void *at, size_t size, fata_error *err);
+/* In both, `at` is among the mirror's bytes, and `readers` may be NULL. They fail if the file has
+ * changed since it was opened. */
+
+fata_status mirror_fill(const mirror *m, const void *at, size_t size, pool *readers,
+                        fata_error *err);
+/* Reads what belongs there into `to`, and leaves the mirror as it is. */
+fata_status mirror_copy(const mirror *m, const void *at, size_t size, void *to, pool *readers,
+                        fata_error *err);
 
 #endif

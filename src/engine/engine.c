@@ -115,6 +115,7 @@ static fata_status load_tensors(fata_model *m, const fata_model_options *options
         TRY(processes->count
                 ? traffic_agree(&first->plan, step_fingerprint(&first->step), processes, err)
                 : FATA_OK);
+        TRY(room_check(m, err));
         TRY(size_pool(m, options, err));
         TRY(tensors_open(m->backend, &first->step, first->plan.mugraph,
                          pages_needed(m->kv_tokens, first->step.positions), m->source.formats.twins,

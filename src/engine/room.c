@@ -113,6 +113,16 @@ int64_t room_default_kv_tokens(const fata_model *m) {
     return (int64_t)MIN(MAX(tokens_in(room, f), least), (double)most);
 }
 
+fata_status room_check(const fata_model *m, fata_error *err) {
+    double needed = own_footprint(m).weight_bytes;
+    double room = device_uses_host_memory(&m->device) ? free_bytes(m) : INFINITY;
+    return needed <= room ? FATA_OK
+                          : FAIL(err, FATA_NO_MEMORY,
+                                 "the model needs %.2f GB for weights, but the machine or its "
+                                 "container has %.2f GB; --weights int8 and int4 take less",
+                                 needed / 1e9, room / 1e9);
+}
+
 static bool footprint_as(fata_model *m, const char *format, footprint *out) {
     format_choice own = m->source.formats;
     arena scratch = {0};

@@ -6,8 +6,9 @@
 #include "base/hash.h"
 #include "base/util.h"
 #include "fuse/shard.h"
+#include "model/quantized_tiles.h"
 
-enum { TRANSPOSE_TILE = 64, TILES_A_READ = 16, MOST_READERS = 16 };
+enum { TRANSPOSE_TILE = 64, TILES_A_READ = 16, MOST_READERS = 16, THREADED_BYTES = 1 << 20 };
 
 /* One matrix of a weight, seen as lines along its layout's inner axis. A vector is one line. */
 typedef struct {
@@ -27,6 +28,7 @@ typedef struct {
 } run;
 
 void weight_loader_close(weight_loader *l) {
+    free(l->stored.memory);
     free(l->host.memory);
     l->backend->calls->release(l->backend, l->plain.memory);
     l->backend->calls->release(l->backend, l->cells.memory);
@@ -57,6 +59,11 @@ static fata_status reserve_device(backend *b, staging *s, int64_t bytes, fata_er
         s->bytes = bytes;
     }
     return FATA_OK;
+}
+
+static fata_status start_readers(weight_loader *l, fata_error *err) {
+    int cores = l->readers ? 0 : pool_core_count();
+    return cores ? pool_new(MIN(cores, MOST_READERS), &l->readers, err) : FATA_OK;
 }
 
 /* Of the first element of a run, in the source. */
@@ -150,9 +157,7 @@ static fata_status send_cells(weight_loader *l, const matrix *m, run r, void *to
                             ceil_div(m->columns, CELL_COLUMNS) * cell_bytes(format), NULL};
     int64_t bytes = reading.count * reading.tile_bytes;
     TRY(reserve_host(&l->host, bytes, err));
-    if (!l->readers) {
-        TRY(pool_new(MIN(pool_core_count(), MOST_READERS), &l->readers, err));
-    }
+    TRY(start_readers(l, err));
     reading.cells = l->host.memory;
     pool_each(l->readers, (int)ceil_div(reading.count, TILES_A_READ), read_some_tiles, &reading);
     int64_t own_bytes = tile_bytes(m, format);
@@ -251,10 +256,31 @@ static int64_t matrix_bytes(const matrix *m) {
     return m->lines * m->length * dtype_table[m->type].bytes;
 }
 
+/* Brings a file's matrix to the host, where it stays only until the next. */
+static fata_status read_stored(weight_loader *l, matrix *m, quantized_matrix *quantized,
+                               fata_error *err) {
+    if (m->part.read_tiles) {
+        *quantized = *(const quantized_matrix *)m->part.context;
+        m->part.context = quantized;
+        TRY(reserve_host(&l->stored, (int64_t)quantized_bytes(quantized), err));
+        TRY(start_readers(l, err));
+        return quantized_stage(quantized, l->stored.memory, l->readers, err);
+    }
+    int64_t row_bytes = m->columns * dtype_table[m->type].bytes;
+    int64_t bytes = (m->turned ? m->length : m->lines) * row_bytes;
+    const char *from = (const char *)m->part.bytes + m->first_row * row_bytes;
+    TRY(reserve_host(&l->stored, bytes, err));
+    TRY(bytes >= THREADED_BYTES ? start_readers(l, err) : FATA_OK);
+    m->part.bytes = l->stored.memory;
+    m->first_row = 0;
+    return mirror_copy(m->part.file, from, (size_t)bytes, l->stored.memory, l->readers, err);
+}
+
 /* A lent one goes through the host, which does the turning and padding for a checkpoint too. */
 static fata_status fill_part(weight_loader *l, matrix m, int64_t part, destination plain,
                              destination coded, fata_error *err) {
     staging copy = {0};
+    quantized_matrix quantized;
     fata_status status;
     m.part = m.source->parts[part];
     m.seed = part ? random_bits(m.seed, (uint64_t)part) : m.seed;
@@ -263,6 +289,8 @@ static fata_status fill_part(weight_loader *l, matrix m, int64_t part, destinati
         TRY_OR_DONE(
             l->backend->calls->download(l->backend, copy.memory, m.part.bytes, copy.bytes, err));
         m.part.bytes = copy.memory;
+    } else if (m.part.file || m.part.read_tiles) {
+        TRY_OR_DONE(read_stored(l, &m, &quantized, err));
     }
     status = fill_matrix(l, &m, part, plain, coded, err);
 done:
@@ -308,6 +336,11 @@ fata_status weight_fill(weight_loader *l, const mu_tensor *tensor, const weight_
     m.columns = whole->dims[last];
     m.first_row = last ? source->begin[last - 1] : 0;
     m.first_column = source->begin[last];
+    if (to == source->parts->bytes && source->parts->file) {
+        int64_t bytes = source->part_count * matrix_bytes(&m);
+        TRY(bytes >= THREADED_BYTES ? start_readers(l, err) : FATA_OK);
+        return mirror_fill(source->parts->file, to, (size_t)bytes, l->readers, err);
+    }
     if (to == source->parts->bytes) {
         /* A copy from an address that is not the GPU's just fails, where a kernel's fault would
          * spoil the context that the caller shares. */

@@ -18,6 +18,7 @@ typedef struct {
 typedef struct {
     backend *backend;
     const graph *graph;
+    staging stored;             /* One matrix, as its file has it. */
     staging host, plain, cells; /* The last two are the device's. */
     pool *readers;
 } weight_loader;

@@ -1,5 +1,7 @@
 #include "model/builder.h"
 
+#include <stdlib.h>
+
 #include "base/random.h"
 #include "base/util.h"
 #include "ir/compose.h"
@@ -32,8 +34,9 @@ stored_tensor builder_find_tensor(builder *b, const char *name, const shape *s) 
 
 static node_id named_weight(builder *b, weight_kind kind, const char *name, shape s) {
     stored_tensor stored = builder_find_tensor(b, name, &s);
-    return add_weight(b, kind, name, stored.type, s,
-                      (weight_part){.bytes = stored.bytes, .lent = stored.lent});
+    return add_weight(
+        b, kind, name, stored.type, s,
+        (weight_part){.bytes = stored.bytes, .lent = stored.lent, .file = stored.file});
 }
 
 node_id builder_weight(builder *b, weight_kind kind, const char *module, const char *name,
@@ -105,8 +108,9 @@ static stored_matrix find_matrix(builder *b, const char *path, int64_t outputs, 
     if (!scheme) {
         shape s = SHAPE(outputs, inputs);
         stored_tensor plain = builder_find_tensor(b, BUILDER_NAME(b, "%s.weight", path), &s);
-        return (stored_matrix){.type = plain.type,
-                               .part = {.bytes = plain.bytes, .lent = plain.lent}};
+        return (stored_matrix){
+            .type = plain.type,
+            .part = {.bytes = plain.bytes, .lent = plain.lent, .file = plain.file}};
     }
     stored_matrix found = {.format = quantized_format(scheme), .type = DTYPE_BF16};
     if (!b->checkpoint) {
@@ -237,6 +241,24 @@ node_id builder_begin(builder *b, const builder_sizes *sizes) {
     return graph_gather(g, b->step.embedding, 0, b->token);
 }
 
+static fata_status compare_stored(stored_tensor a, stored_tensor b, size_t size, bool *equal,
+                                  fata_error *err) {
+    enum { PIECE_BYTES = 64 << 10 };
+    char *pieces = xcalloc(2, PIECE_BYTES);
+    fata_status status = FATA_OK;
+    *equal = true;
+    for (size_t at = 0; at < size && *equal; at += PIECE_BYTES) {
+        size_t count = MIN(size - at, PIECE_BYTES);
+        TRY_OR_DONE(mirror_copy(a.file, (const char *)a.bytes + at, count, pieces, NULL, err));
+        TRY_OR_DONE(
+            mirror_copy(b.file, (const char *)b.bytes + at, count, pieces + count, NULL, err));
+        *equal = memcmp(pieces, pieces + count, count) == 0;
+    }
+done:
+    free(pieces);
+    return status;
+}
+
 static head_match compare_head(builder *b, const node *embedding, bool tied) {
     stored_tensor head = builder_find_tensor(b, b->head_name, &embedding->shape);
     stored_tensor table = builder_find_tensor(b, embedding->name, &embedding->shape);
@@ -248,7 +270,11 @@ static head_match compare_head(builder *b, const node *embedding, bool tied) {
         return head.bytes == table.bytes ? HEAD_COPY : HEAD_OWN;
     }
     int64_t bytes = shape_elements(&embedding->shape) * dtype_table[table.type].bytes;
-    return tied && memcmp(head.bytes, table.bytes, (size_t)bytes) == 0 ? HEAD_COPY : HEAD_OWN;
+    bool equal = false;
+    if (tied) {
+        b->g->status = compare_stored(head, table, (size_t)bytes, &equal, &b->g->error);
+    }
+    return equal ? HEAD_COPY : HEAD_OWN;
 }
 
 /* As in transformers, a stored head that differs from the embedding wins over the config's tie. */

@@ -25,11 +25,12 @@ typedef enum {
 
 /* Where a tensor's values come from. With neither bytes nor cells they are random. */
 typedef struct {
-    const void *bytes; /* Row-major, of the node's type. */
-    bool lent;         /* As in stored_tensor. */
+    const void *bytes;  /* Row-major, of the node's type. */
+    bool lent;          /* As in stored_tensor. */
+    const mirror *file; /* Unless NULL, `bytes` are yet to be read from it. */
     /* Of a matrix that is stored quantised: writes all cells of some tiles. Any threads may. */
     void (*read_tiles)(const void *context, int64_t first, int64_t count, void *cells);
-    const void *context;
+    const void *context; /* A quantized_matrix, whose tensors are yet to be read. */
 } weight_part;
 
 typedef struct {

@@ -50,10 +50,10 @@ static fata_status read_header(checkpoint *c, const mirror *m, safetensors_entry
                                int *count, fata_error *err) {
     size_t size = m->file.size;
     size_t data_start;
-    TRY(mirror_fill(m, m->bytes, MIN(size, FOREIGN_MAGIC_BYTES), err));
+    TRY(mirror_fill(m, m->bytes, MIN(size, FOREIGN_MAGIC_BYTES), NULL, err));
     fata_status status = safetensors_find_data(m->bytes, size, &data_start, err);
     if (status == FATA_OK) {
-        TRY(mirror_fill(m, m->bytes, data_start, err));
+        TRY(mirror_fill(m, m->bytes, data_start, NULL, err));
         status = safetensors_parse(&c->memory, m->bytes, size, entries, count, err);
     }
     if (status != FATA_OK) {
@@ -288,6 +288,10 @@ const safetensors_entry *checkpoint_entry(const checkpoint *c, const char *name)
     return t ? t->entry : NULL;
 }
 
+const mirror *checkpoint_mirror(const checkpoint *c, const char *name) {
+    return find(c, name)->file;
+}
+
 const char *checkpoint_name(const checkpoint *c, int index) {
     return index < c->tensors.count ? c->tensors.at[index].name : NULL;
 }
@@ -330,7 +334,7 @@ static fata_status check_shape(const named_tensor *t, int rank, const int64_t *s
 fata_status checkpoint_keep(const checkpoint *c, const char *name, fata_error *err) {
     named_tensor *t = find(c, name);
     if (t->file && !t->is_kept) {
-        TRY(mirror_fill(t->file, t->entry->bytes, t->entry->size, err));
+        TRY(mirror_fill(t->file, t->entry->bytes, t->entry->size, NULL, err));
         t->is_kept = true;
     }
     return FATA_OK;
@@ -348,8 +352,7 @@ fata_status checkpoint_check(const checkpoint *c, const char *name, const char *
     }
     for (*type = 0; types[*type]; ++*type) {
         if (strcmp(types[*type], t->entry->type_name) == 0) {
-            TRY(check_shape(t, rank, shape, err));
-            return checkpoint_keep(c, name, err);
+            return check_shape(t, rank, shape, err);
         }
     }
     strbuf known = {0};
@@ -366,6 +369,7 @@ fata_status checkpoint_get(const checkpoint *c, const char *name, int rank, cons
                            stored_tensor *out, fata_error *err) {
     int type;
     TRY(checkpoint_check(c, name, type_names, rank, shape, &type, err));
-    *out = (stored_tensor){checkpoint_entry(c, name)->bytes, (dtype)type, c->lent};
+    *out = (stored_tensor){checkpoint_entry(c, name)->bytes, (dtype)type, c->lent,
+                           checkpoint_mirror(c, name)};
     return FATA_OK;
 }

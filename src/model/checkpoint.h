@@ -1,9 +1,11 @@
 /* A model's tensors by name: its safetensors files, single or sharded, or the tensors that a caller
- * lends. A file's tensor is copied into memory when it is asked for. */
+ * lends. A file's tensor has an address from the start, but its bytes are there only once
+ * checkpoint_keep or mirror_fill has read them. */
 #ifndef FATA_MODEL_CHECKPOINT_H
 #define FATA_MODEL_CHECKPOINT_H
 
 #include "base/dtype.h"
+#include "base/mirror.h"
 #include "model/safetensors.h"
 
 typedef struct checkpoint checkpoint;
@@ -12,6 +14,7 @@ typedef struct {
     const void *bytes; /* Row-major, with no promise of alignment. Valid until the close. */
     dtype type;
     bool lent; /* Then `bytes` is memory of the model's device, which the host must not read. */
+    const mirror *file; /* That `bytes` is in, unless it is lent. */
 } stored_tensor;
 
 fata_status checkpoint_open(const char *folder, checkpoint **out, fata_error *err);
@@ -31,6 +34,8 @@ bool checkpoint_has_adapter(const checkpoint *c);
 bool checkpoint_has(const checkpoint *c, const char *name);
 /* NULL if there is none. */
 const safetensors_entry *checkpoint_entry(const checkpoint *c, const char *name);
+/* Of a tensor that is there. NULL if it is lent. */
+const mirror *checkpoint_mirror(const checkpoint *c, const char *name);
 /* The names in sorted order; NULL past the last. */
 const char *checkpoint_name(const checkpoint *c, int index);
 

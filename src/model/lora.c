@@ -159,6 +159,7 @@ static fata_status read_matrix(lora *l, const char *name, const int64_t dims[2],
                                const void **out, fata_error *err) {
     stored_tensor stored;
     TRY(checkpoint_get(l->tensors, name, 2, dims, &stored, err));
+    TRY(checkpoint_keep(l->tensors, name, err));
     if (stored.type == type) {
         *out = stored.bytes;
         return FATA_OK;

@@ -75,7 +75,11 @@ static fata_status find_grid(const search *s, const char *tensor, grid_form form
     columns.stride_bits = element_bits * (form.turned ? dims[1] : 1);
     *out = (field_grid){(const unsigned char *)entry->bytes,
                         form.packing == IN_ELEMENTS ? (int)element_bits : bits,
-                        has_type(entry, signed_bytes[0]), rows, columns};
+                        has_type(entry, signed_bytes[0]),
+                        rows,
+                        columns,
+                        checkpoint_mirror(s->checkpoint, name_of(s, tensor)),
+                        entry->size};
     return FATA_OK;
 }
 
@@ -187,6 +191,7 @@ static fata_status find_order(const search *s, quantized_matrix *m, fata_error *
     }
     const char *name = name_of(s, tensor);
     TRY(checkpoint_check(s->checkpoint, name, words, 1, &m->inputs, &(int){0}, err));
+    TRY(checkpoint_keep(s->checkpoint, name, err));
     entry = peek(s, tensor);
     bool sorted = true;
     bool unset = s->scheme->storage != STORAGE_GPTQ;

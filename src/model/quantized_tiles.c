@@ -198,6 +198,21 @@ static void read_rows(const quantized_matrix *m, int64_t first, int count, char 
     }
 }
 
+size_t quantized_bytes(const quantized_matrix *m) {
+    return m->codes.size + m->scales.size + m->zeros.size;
+}
+
+fata_status quantized_stage(quantized_matrix *m, void *memory, pool *readers, fata_error *err) {
+    field_grid *const grids[] = {&m->codes, &m->scales, &m->zeros};
+    unsigned char *next = memory;
+    for (int i = 0; i < COUNT_OF(grids) && grids[i]->bytes; i++) {
+        TRY(mirror_copy(grids[i]->file, grids[i]->bytes, grids[i]->size, next, readers, err));
+        grids[i]->bytes = next;
+        next += grids[i]->size;
+    }
+    return FATA_OK;
+}
+
 void quantized_read_tiles(const void *matrix, int64_t first, int64_t count, void *cells) {
     const quantized_matrix *m = matrix;
     const int64_t pitch = round_up(m->inputs, CELL_COLUMNS);

@@ -4,6 +4,7 @@
 #define FATA_MODEL_QUANTIZED_TILES_H
 
 #include "base/dtype.h"
+#include "base/mirror.h"
 #include "ir/formats.h"
 
 /* Runs of `run` fields are neighbours, and lie `stride_bits` apart, which is whole bytes. */
@@ -19,6 +20,8 @@ typedef struct {
     int bits;
     bool is_signed;
     field_axis rows, columns;
+    const mirror *file;
+    size_t size;
 } field_grid;
 
 typedef struct {
@@ -32,7 +35,12 @@ typedef struct {
     const int32_t *order; /* Unless NULL, the stored column that each column is. */
 } quantized_matrix;
 
-/* As read_tiles of weight_part, for a quantized_matrix. */
+size_t quantized_bytes(const quantized_matrix *m);
+/* Reads its tensors into that many bytes of `memory`, and points it there. `readers` may be NULL.
+ */
+fata_status quantized_stage(quantized_matrix *m, void *memory, pool *readers, fata_error *err);
+
+/* As read_tiles of weight_part, for a quantized_matrix that is staged. */
 void quantized_read_tiles(const void *matrix, int64_t first, int64_t count, void *cells);
 
 #endif

@@ -43,7 +43,13 @@ uint64_t step_fingerprint(const step_graph *step) {
         const node *n = graph_node(step->graph, w->node);
         if (w->parts && w->parts->bytes) {
             int64_t count = MIN(shape_elements(&n->shape) / w->part_count, SAMPLED_ELEMENTS);
-            hash = hash_bytes(w->parts->bytes, (size_t)(count * dtype_table[n->type].bytes), hash);
+            size_t size = (size_t)(count * dtype_table[n->type].bytes);
+            int64_t sample[SAMPLED_ELEMENTS] = {0};
+            if (w->parts->file) {
+                /* Loading reports a failure. */
+                mirror_copy(w->parts->file, w->parts->bytes, size, sample, NULL, NULL);
+            }
+            hash = hash_bytes(w->parts->file ? sample : w->parts->bytes, size, hash);
         }
     }
     return hash;

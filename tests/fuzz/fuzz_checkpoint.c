@@ -4,6 +4,7 @@
 #include "base/util.h"
 #include "harness.h"
 #include "model/model.h"
+#include "model/quantized_tiles.h"
 
 static void read_cells(const graph *g, const weight_source *w) {
     const shape *s = &graph_node(g, w->node)->shape;
@@ -11,7 +12,11 @@ static void read_cells(const graph *g, const weight_source *w) {
     int64_t cells = tiles * ceil_div(s->dims[s->rank - 1], CELL_COLUMNS);
     void *memory = xcalloc((size_t)cells, (size_t)cell_bytes(w->stored_format));
     for (int64_t i = 0; i < w->part_count; i++) {
-        w->parts[i].read_tiles(w->parts[i].context, 0, tiles, memory);
+        quantized_matrix m = *(const quantized_matrix *)w->parts[i].context;
+        void *stored = xcalloc(quantized_bytes(&m), 1);
+        EXPECT(quantized_stage(&m, stored, NULL, NULL) == FATA_OK);
+        w->parts[i].read_tiles(&m, 0, tiles, memory);
+        free(stored);
     }
     free(memory);
 }

@@ -77,7 +77,7 @@ MACHINES = {
 
 @pytest.fixture
 def open_on(build_dir, emulate, tmp_path):
-    def run(files, device, **settings):
+    def run(files, device, refusal=None, **settings):
         for name, text in files.items():
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / name).write_text(text)
@@ -93,6 +93,8 @@ def open_on(build_dir, emulate, tmp_path):
             "FATA_FAKE_CPUS": "6",
         }
         result = emulate(sys.executable, "-c", script, **settings)
+        if refusal:
+            return refusal in result.stderr
         assert result.returncode == 0, result.stderr
         return json.loads(result.stdout)
 
@@ -111,6 +113,11 @@ def test_limits_set_the_defaults(open_on, name):
         # Each of 16 requests may leave a page nearly empty.
         kv_bytes = (context + 16 * 64) * TOKEN_BYTES
         assert 0.85 * share < kv_bytes / (megabytes * MB) <= share
+
+
+def test_weights_past_the_limit_are_refused(open_on):
+    files = V2 | {f"{POD}/memory.max": "100000\n"}
+    assert open_on(files, "cpu", refusal="NoMemoryError: the model needs")
 
 
 def test_unified_memory_is_sized_as_the_hosts(open_on):

@@ -105,3 +105,23 @@ def test_a_change_at_any_point_of_loading(build_dir, emulate, files, tmp_path, w
     assert other != expected
     assert outcomes == sorted(outcomes, key=[other, "refused", expected].index)
     assert expected in outcomes if change.startswith("mv") else "refused" in outcomes
+
+
+def test_weights_that_are_converted_do_not_stay_on_the_host(tmp_path):
+    """As on a GPU, where all are."""
+    shape = decoder("llama", 512, 4, 4, 2048, 263) | {"num_hidden_layers": 4}
+    folder = write_checkpoint(tmp_path, Case(shape, torch.float32))
+    write_byte_tokenizer(folder, 5)
+    script = """if True:
+        import resource, sys, fata
+        def resident():
+            return int(open("/proc/self/statm").read().split()[1]) * resource.getpagesize()
+        before = resident()
+        with fata.LLM(sys.argv[1], device="cpu", weights="int4", kv_tokens=64):
+            print(resident() - before)
+    """
+    env = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2] / "python")}
+    grown = subprocess.check_output(
+        [sys.executable, "-c", script, folder], env=env, timeout=TIMEOUT_S
+    )
+    assert int(grown) < (folder / "model.safetensors").stat().st_size / 2

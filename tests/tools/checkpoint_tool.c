@@ -19,6 +19,7 @@ static fata_status print_tensor(const checkpoint *c, const char *name, char *ext
     printf("%s ", checkpoint_has(c, name) ? "present" : "absent");
     stored_tensor tensor;
     TRY(checkpoint_get(c, name, rank, shape, &tensor, err));
+    TRY(checkpoint_keep(c, name, err));
     int64_t size = dtype_table[tensor.type].bytes;
     for (int i = 0; i < rank; i++) {
         size *= shape[i];
