@@ -17,6 +17,7 @@ struct page {
     int32_t cached;       /* Its tokens, or 0 if it is not in the cache. */
     int32_t next;         /* In its chain. */
     uint64_t parent, serial;
+    int place; /* Among the partials, while it is cached and partly filled. */
 };
 
 int64_t pages_needed(int64_t tokens, int64_t positions) {
@@ -225,12 +226,23 @@ int pages_reuse(page_pool *p, int slot, const int32_t *tokens, int computed, int
     return computed;
 }
 
+static void list_partial(page_pool *p, int32_t id) {
+    int place = (int)(p->partial_count++ % MOST_PARTIAL_PAGES);
+    int32_t old = p->partials[place];
+    if (old != id && p->pages[old].cached % PAGE_TOKENS && p->pages[old].place == place) {
+        discard(p, old);
+    }
+    p->partials[place] = id;
+    p->pages[id].place = place;
+}
+
 void pages_release(page_pool *p, int slot, const int32_t *tokens, int computed) {
     page_slot *s = &p->slots[slot];
     pages_seal(p, slot, tokens, computed);
     int rest = computed % PAGE_TOKENS;
     if (p->caches && rest) {
         cache(p, s->table[s->sealed], s->serial, tokens + computed - rest, rest);
+        list_partial(p, s->table[s->sealed]);
     }
     /* The last page first: it is of no use without the ones before it. */
     while (s->held > 0) {

@@ -17,6 +17,10 @@ typedef struct {
     uint64_t serial; /* Of the last of those, or else the salt's. */
 } page_slot;
 
+/* A few tokens take a whole page, which on the CPU is memory that nothing had touched. So only this
+ * many of the latest partly filled pages stay cached. */
+enum { MOST_PARTIAL_PAGES = 2 * STEP_ROWS };
+
 typedef struct page page;
 
 typedef struct {
@@ -28,6 +32,8 @@ typedef struct {
     int64_t width;
     bool caches;
     uint64_t serials;
+    int32_t partials[MOST_PARTIAL_PAGES]; /* A ring. Some may since have been put to other use. */
+    uint64_t partial_count;
     page_slot slots[STEP_ROWS];
 } page_pool;
 

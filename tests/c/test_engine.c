@@ -398,6 +398,23 @@ TEST(chunks_emit_causal_attention) {
     }
 }
 
+static void tiny_prompts_touch_few_pages(void **state) {
+    (void)state;
+    fata_error err;
+    page_pool p;
+    assert_ok(pages_open(&p, 500, PAGE_TOKENS, true, &err), &err);
+    for (int32_t token = 0; token < 200; token++) {
+        assert_true(pages_reserve(&p, 0, 1));
+        assert_true(p.slots[0].table[0] >= 500 - MOST_PARTIAL_PAGES - 1);
+        pages_release(&p, 0, &token, 1);
+    }
+    for (int32_t token = 0; token < 200; token++) {
+        assert_int_equal(pages_reuse(&p, 0, &token, 0, 1), token >= 200 - MOST_PARTIAL_PAGES);
+        pages_release(&p, 0, &token, 0);
+    }
+    pages_close(&p);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(decoding_allocates_nothing),
@@ -409,6 +426,7 @@ int main(void) {
         cmocka_unit_test(weights_take_the_layout_that_the_device_wants),
         cmocka_unit_test(chunks_emit_causal_attention),
         cmocka_unit_test(layers_are_six_stages_of_shared_tuned_code),
+        cmocka_unit_test(tiny_prompts_touch_few_pages),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
