@@ -195,7 +195,7 @@ static int choose_ahead(const block_graph *b, const launch_shape *launch,
 
 /* These two are the sizes of the primitive's Scratch, which checks them. */
 static int operand_bytes(const contraction_tiling *t) {
-    int scales = t->type == DTYPE_F16 ? t->rows * t->panel * WARPS : 2;
+    int scales = t->scaled ? t->rows * t->panel * WARPS : 2;
     return t->rows * (t->panel * t->chunk + 32) * 2 + scales * 4;
 }
 
@@ -257,6 +257,13 @@ static void fit_contraction(const block_graph *b, int budget, contraction_tiling
     t->outputs = MIN(t->outputs, t->tiles * PIECES);
 }
 
+/* Whether it is a tensor that PyTorch would hold in f16 too. The search may put anything on a
+ * call's edges. */
+static bool fits_f16(const block_graph *b, const launch_shape *launch, expr_id operand) {
+    const expr *e = block_expr(b, operand);
+    return e->op == OP_LOAD && (b->params.at[e->param].type == DTYPE_F16 || !launch->called);
+}
+
 int64_t tile_contraction(const cuda_device *device, const block_graph *b,
                          const launch_shape *launch, contraction_tiling *t) {
     bool matches = form_contraction(b, &t->form) || (!launch->called && form_routed(b, &t->form));
@@ -266,6 +273,7 @@ int64_t tile_contraction(const cuda_device *device, const block_graph *b,
     const tensor_layout *first = &b->params.at[block_expr(b, t->form.weights[0])->param];
     t->type = first->type;
     t->format = first->format;
+    t->scaled = t->type == DTYPE_F16 && !fits_f16(b, launch, t->form.operand);
     /* A model lays its own weights out, and keeps the copy engine. */
     t->transposed = launch->called && !rows_are_copyable(b, &t->form, t->form.weights[0]);
     for (int m = 0; m < t->form.count; m++) {

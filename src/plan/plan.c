@@ -77,7 +77,9 @@ static void add_events(plan *p, arena *a, arena *scratch) {
             if (regions_dependency(regions, id, param, &wanted)) {
                 int e = intern_event(p, &known[wanted.tensor], &wanted, a);
                 LIST_PUSH(a, p->tasks.at[id].waits, e);
-                p->fenced[kernel->stage] |= m->tensors.at[wanted.tensor].layout.role != ROLE_EDGE;
+                const tensor_layout *read = &m->tensors.at[wanted.tensor].layout;
+                p->fenced[kernel->stage] |=
+                    read->role != ROLE_EDGE || edge_is_fenced(read, m->launch.called);
             }
         }
     }

@@ -19,6 +19,12 @@ static inline int64_t edge_element_bytes(const tensor_layout *edge) {
     return edge->exact ? 2 * EDGE_WORD_BYTES : EDGE_WORD_BYTES;
 }
 
+/* A float32 model runs as loops, which read an edge many times over. After a fence they need not
+ * poll, and so can read it from the cache. */
+static inline bool edge_is_fenced(const tensor_layout *edge, bool called) {
+    return edge->role == ROLE_EDGE && edge->exact && !called;
+}
+
 typedef LIST(int) id_list;
 
 typedef struct {

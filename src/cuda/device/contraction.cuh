@@ -10,9 +10,9 @@
 // has a column for each of those halves of four rows of the operand, and a lane adds the two
 // products that match. So the operand is kept with pairs 1 and 2 of each eight columns swapped.
 //
-// The operand takes the matrix's type. It may lie far outside f16's range, since a norm's
-// denominator is applied only to the product. So for f16 each warp scales its share of a chunk by a
-// power of two, and its sums by the inverse.
+// The operand takes the matrix's type. It may lie far outside f16's range, as when a norm's
+// denominator is applied only to the product. With SCALED, each warp scales its share of a chunk by
+// a power of two, and its sums by the inverse.
 //
 // Of a coded matrix, a warp's share is a cell, and a slot is one chunk of a gang of tiles.
 
@@ -36,7 +36,7 @@ template <class C, int TILES> struct Coding<Coded<C, TILES>> {
 // shares. TAIL, unless 0, is the width of a short last chunk, which rides in the slot before it.
 // Up to MOST_AHEAD tiles go into registers while the operand is still on its way.
 template <class M, int K, int ROWS, int PANEL, int TILES, int MATRICES, int SIDES, int LOWS,
-          int LOW, int COMMON, int TAIL, int MOST_AHEAD>
+          int LOW, int COMMON, int TAIL, int MOST_AHEAD, bool SCALED>
 struct Contraction {
     typedef typename Coding<M>::Plain W;
     static constexpr int CELL_BYTES = Coding<M>::CELL_BYTES, GANG = Coding<M>::GANG;
@@ -57,7 +57,7 @@ struct Contraction {
 
     struct Scratch {
         W operand[ROWS][PANEL * CHUNK + 32];
-        float scales[IS_F16<W> ? ROWS * PANEL * WARPS : 2];
+        float scales[SCALED ? ROWS * PANEL * WARPS : 2];
         float partial[WARPS][ROWS]
                      [(MATRICES * BATCH + LOWS * LOW_TILES * PIECES + 23) / 32 * 32 + 8];
         float sides[SIDES + 1][ROWS][WARPS];
@@ -157,13 +157,11 @@ struct Contraction {
 
     // Brings the warp's largest value to between 2^14 and 2^15.
     FN void scale_staged(int thread, int row, int chunk) {
-        float top = 0x1p-112f;
-#pragma unroll
-        for (const float value : staged) {
-            top = fmaxf(top, fabsf(value));
-        }
+        static_assert(WIDTH == 4, "the weights have 16 bits");
+        const float top = fmaxf(fmaxf(fabsf(staged[0]), fabsf(staged[1])),
+                                fmaxf(fabsf(staged[2]), fabsf(staged[3])));
         const u32 exponent = __reduce_max_sync(ALL_LANES, __float_as_uint(top)) & 0x7f800000;
-        const u32 inverse = exponent - (14 << 23);
+        const u32 inverse = max(exponent, 15u << 23) - (14 << 23);
         scratch().scales[scale_place(thread, row, chunk)] = __uint_as_float(inverse);
 #pragma unroll
         for (float &value : staged) {
@@ -177,7 +175,7 @@ struct Contraction {
         if (c < WIDTH - 1) {
             return;
         }
-        if constexpr (IS_F16<W>) {
+        if constexpr (SCALED) {
             scale_staged(thread, row, chunk);
         }
         u32 *pairs = (u32 *)&scratch().operand[row][chunk * CHUNK];
@@ -240,7 +238,7 @@ struct Contraction {
         // Of the row whose products this lane gets.
         static FN float scale_at(const Consumer &w, u32 thread, int quad, int chunk) {
             const int row = min(quad * 4 + (int)thread % 4, ROWS - 1);
-            return IS_F16<W> ? scratch(w).scales[scale_place(thread, row, chunk)] : 1;
+            return SCALED ? scratch(w).scales[scale_place(thread, row, chunk)] : 1;
         }
 
         FN void read(const Consumer &w, u32 thread, int chunk) {
@@ -329,7 +327,7 @@ struct Contraction {
     }
 
     static FN float add_scaled(float sum, float part, float scale) {
-        return IS_F16<W> ? fmaf(part, scale, sum) : sum + part;
+        return SCALED ? fmaf(part, scale, sum) : sum + part;
     }
 
     static FN void multiply_weights(const Weights &m, const Share &x, float *sums) {

@@ -138,3 +138,10 @@ template <class T, class E> FN auto load_edge(Walker &w, E from, i64 offset) {
     watch.stop(w.wait_cycles);
     return word[0].get(0);
 }
+
+// An element that a fence has handed over.
+FN float load_fenced(Edge from, i64 offset) {
+    const uint2 pair = ((const uint2 *)from.words)[offset];
+    const u32 words[] = {pair.x, pair.y};
+    return payload((const Split *)nullptr, words, 0);
+}
