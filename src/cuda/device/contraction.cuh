@@ -296,7 +296,7 @@ struct Contraction {
 
     // A packed tile is summed exactly as a plain one is. Past K the slot holds old bytes, which
     // might be NaN.
-    template <bool PACKED, bool HOLDS = false>
+    template <bool PACKED>
     static FN Weights take_weights(Consumer &w, u32 thread, int chunk) {
         const char *slot = takes_slot(chunk)
                                ? w.take_slot()
@@ -314,9 +314,6 @@ struct Contraction {
                 m.eights[j] = eight_or_zeros(row + j * 32 * sizeof(W),
                                              K % CHUNK == 0 || chunk * CHUNK + own + j * 32 < K);
             }
-        }
-        if (!keeps_slot(chunk)) {
-            HOLDS ? w.hold_slot() : w.release_slot();
         }
         if constexpr (PACKED) {
             if (has_cell) {
@@ -413,6 +410,10 @@ struct Contraction {
             if (chunk < chunks_in(panel)) {
                 const Share x = operand.of(w, thread, chunk);
                 multiply_weights(take_weights<PACKED>(w, thread, panel * PANEL + chunk), x, sums);
+                // Only now, so that the tensor cores work during its fence.
+                if (!keeps_slot(panel * PANEL + chunk)) {
+                    w.release_slot();
+                }
             }
         }
         end_tile(w, thread, tile, sums, rows);
@@ -456,11 +457,11 @@ struct Contraction {
             for (int i = 0; i < GANG; i++) {
                 cells[i].read(own + i * CELLS_BYTES, thread % 32);
             }
-            if (!keeps_slot(at)) {
-                w.release_slot();
-            }
             if (has_cell) {
                 multiply_cells(cells, x, sums);
+            }
+            if (!keeps_slot(at)) {
+                w.release_slot();
             }
         }
         visit_sums(sums, first_tile, thread, rows, [](float &sum, float &place) { place = sum; });
@@ -482,10 +483,13 @@ struct Contraction {
         const int tiles = min(AHEAD, MATRICES * ((count + PIECES - 1) / PIECES));
 #pragma unroll
         for (int i = 0; i < AHEAD * CHUNKS; i++) {
-            ahead[i / CHUNKS][i % CHUNKS] =
-                i / CHUNKS < MATRICES || i / CHUNKS < tiles
-                    ? take_weights<(CELL_BYTES > 0), true>(w, thread, i % CHUNKS)
-                    : Weights{};
+            ahead[i / CHUNKS][i % CHUNKS] = {};
+            if (i / CHUNKS < MATRICES || i / CHUNKS < tiles) {
+                ahead[i / CHUNKS][i % CHUNKS] = take_weights<(CELL_BYTES > 0)>(w, thread, i % CHUNKS);
+                if (!keeps_slot(i % CHUNKS)) {
+                    w.hold_slot();
+                }
+            }
         }
         w.release_held(tiles * SLOTS);
     }
