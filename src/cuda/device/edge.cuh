@@ -50,9 +50,10 @@ template <class E> FN void put_edge(const i32 *, E to, i64 offset, int value) {
     put_word(to, offset, (u32)value << 8);
 }
 
-// Rounding would carry a NaN's bits into its sign.
+// Adds half a unit in the last place that is kept. As integers, a NaN would carry into its sign.
 template <class E> FN void put_edge(const f32 *, E to, i64 offset, float value) {
-    put_word(to, offset, (value == value ? __float_as_uint(value) + 0x80 : 0x7fffffff) & ~0xffu);
+    const float power = __uint_as_float(__float_as_uint(value) & 0xff800000);
+    put_word(to, offset, __float_as_uint(fmaf(power, 0x1p-16f, value)) & ~0xffu);
 }
 
 template <class E> FN void put_edge(const Split *, E to, i64 offset, float value) {
