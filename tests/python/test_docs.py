@@ -5,7 +5,7 @@ import re
 import pytest
 from conftest import ROOT
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def prose(page):
@@ -31,7 +31,7 @@ def test_links_resolve(page):
 
 
 def test_the_readme_links_every_page():
-    assert [p.name for p in PAGES[1:] if f"](docs/{p.name})" not in prose(PAGES[0])] == []
+    assert [p.name for p in PAGES[1:] if f"]({p.relative_to(ROOT)})" not in prose(PAGES[0])] == []
 
 
 def test_pages_that_the_code_names_exist():

@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from fata_cli import Fata
+from fata_cli import Fata, random_model
 
 INPUTS = "fata 1\ninput x: bf16[4, 96]\nweight g: bf16[96]\nweight w: bf16[50, 96]\n"
 NORM_THEN_LINEAR = "linear(rms_norm(x, 1e-6) * g, w)"
@@ -43,6 +43,15 @@ def test_a_stride_of_zero_is_proved(build_dir, tmp_path):
         "fata 1\ninput g: f32[2, 3]\ninput n: f32[2, 3] strides(1, 0)\noutput y = sum(g * n, 1)"
     )
     assert "stages: equal" in Fata(build_dir)("compile", path, "--emit", "cubin").stderr
+
+
+def test_a_model_that_is_not_proved_says_so(build_dir, tmp_path):
+    """It is too wide for the verifier's budget."""
+    config = {"model_type": "llama", "hidden_size": 2, "intermediate_size": 8_000_000}
+    config |= {"num_hidden_layers": 1, "num_attention_heads": 1, "vocab_size": 300}
+    words = "--device", "cpu", "--kv-tokens", 64, "--raw", "-p", "a", "-n", 1
+    result = Fata(build_dir)("run", random_model(tmp_path, config), *words)
+    assert "the kernels run unverified: not proved" in result.stderr
 
 
 def test_not_proved(verify):
