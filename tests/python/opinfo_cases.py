@@ -49,9 +49,9 @@ class Recorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         self.names.add(op._schema.name.removeprefix("aten::").rstrip("_"))
-        self.is_repeatable &= torch.Tag.nondeterministic_seeded not in op.tags or (
-            "attention" in op.name() and not (len(args) > 3 and type(args[3]) is float and args[3])
-        )
+        given = dict(zip((a.name for a in op._schema.arguments), args, strict=False))
+        draws = given.get("dropout_p") if "attention" in op.name() else True
+        self.is_repeatable &= not (draws and torch.Tag.nondeterministic_seeded in op.tags)
         return op(*args, **kwargs or {})
 
 
