@@ -24,12 +24,16 @@ static fata_status read_chunks(fata_model *m, const int32_t *tokens, char **ends
     return FATA_OK;
 }
 
-static fata_status run(fata_model *m, char **ends, float *logits, FILE *out, fata_error *err) {
-    static int32_t tokens[MOST_TOKENS];
+static int read_tokens(int32_t *tokens) {
     int count = 0;
     for (char word[16]; count < MOST_TOKENS && scanf("%15s", word) == 1;) {
         tokens[count++] = (int32_t)strtol(word, NULL, 10);
     }
+    return count;
+}
+
+static fata_status run(fata_model *m, const int32_t *tokens, int count, char **ends, float *logits,
+                       FILE *out, fata_error *err) {
     int position = 0;
     const bucket *b;
     pages_reserve(&m->pages, SLOT, count);
@@ -53,11 +57,14 @@ int main(int count, char **words) {
     FILE *out = count > 4 ? fopen(words[4], "wbe") : NULL;
     fata_status status = FATA_INVALID;
     if (out) {
+        static int32_t tokens[MOST_TOKENS];
+        int token_count = read_tokens(tokens);
         const char *ranks = getenv("RANKS");
         fata_model_options options = {sizeof options,
                                       words[2],
                                       .threads = 3,
                                       .kv_tokens = MOST_TOKENS,
+                                      .max_context = token_count,
                                       .weight_format = words[3],
                                       .lora = getenv("LORA"),
                                       .ranks = ranks ? (int32_t)strtol(ranks, NULL, 10) : 0,
@@ -65,7 +72,8 @@ int main(int count, char **words) {
         status = fata_model_open(words[1], &options, &m, &err);
         float *logits = xcalloc(m ? (size_t)m->info.vocabulary : 1, sizeof *logits);
         if (m) {
-            status = m->info.rank ? fata_follow(m, &err) : run(m, words + 5, logits, out, &err);
+            status = m->info.rank ? fata_follow(m, &err)
+                                  : run(m, tokens, token_count, words + 5, logits, out, &err);
         }
         free(logits);
         fclose(out);

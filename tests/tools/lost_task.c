@@ -10,12 +10,12 @@ enum { WIDTH = 64 };
 
 static graph *two_products(arena *a) {
     graph *g = graph_new(a);
-    node_id x = graph_input(g, ROLE_INPUT, "x", DTYPE_F32, SHAPE(1, WIDTH));
-    node_id w = graph_input(g, ROLE_WEIGHT, "w", DTYPE_F32, SHAPE(WIDTH, WIDTH));
+    node_id x = graph_input(g, ROLE_INPUT, "x", DTYPE_BF16, SHAPE(1, WIDTH));
+    node_id w = graph_input(g, ROLE_WEIGHT, "w", DTYPE_BF16, SHAPE(WIDTH, WIDTH));
     graph_scope(g, "first");
     x = graph_matmul(g, x, w);
     graph_scope(g, "second");
-    graph_mark_output(g, graph_matmul(g, x, w), "y");
+    graph_mark_output(g, graph_cast(g, graph_matmul(g, x, w), DTYPE_F32), "y");
     return g;
 }
 
@@ -42,7 +42,7 @@ static fata_status try_both(backend *gpu, arena *a, bool by_stage, void **addres
                             .columns = (long long)WIDTH * WIDTH,
                             .column_stride = 1,
                             .mean = i < 2 ? 1 : 0,
-                            .type = DTYPE_F32};
+                            .type = DTYPE_BF16};
         TRY(gpu->calls->allocate(gpu, ones.columns * 4, &addresses[i], err));
         TRY(gpu->calls->randomize(gpu, addresses[i], &ones, err));
     }
