@@ -21,7 +21,8 @@ from torch_programs import EXAMPLES, Example, attention
 
 FOLDER = Path(__file__).resolve().parent.parent / "examples"
 RUNS = 9
-TOLERANCE = 2e-2
+# Of bf16 results against float32: twice the error of three roundings.
+TOLERANCE = 6e-3
 
 Sets = list[list[torch.Tensor]]
 
@@ -44,6 +45,12 @@ def time_us(call: Callable[..., object], sets: Sets) -> float:
         ended.synchronize()
         times.append(began.elapsed_time(ended))
     return float(statistics.median(times)) * 1e3 / len(sets)
+
+
+def draw_sets(name: str) -> Sets:
+    example = EXAMPLES[name]
+    size = sum(t.nbytes for t in example.draw())
+    return [example.draw() for _ in range(max(16, min(128, 2**29 // size)))]
 
 
 def time_rivals(example: Example, sets: Sets) -> dict[str, float]:
@@ -90,8 +97,8 @@ def measure(build: Path, name: str, bytes_a_us: float) -> float:
     began = time.perf_counter()
     run_fata(build, "optimize", str(FOLDER / f"{name}.fata"), "--again")
     seconds = time.perf_counter() - began
-    size = sum(t.nbytes for t in example.draw())
-    sets = [example.draw() for _ in range(max(16, min(128, 2**29 // size)))]
+    sets = draw_sets(name)
+    size = sum(t.nbytes for t in sets[0])
     rivals = time_rivals(example, sets)
     best = min(rivals, key=lambda rival: rivals[rival])
     us = time_fata(name, sets)

@@ -45,7 +45,8 @@ class Stream:
                 "stream": True,
             }
         )
-        head = f"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n\r\n"
+        head = "POST /v1/completions HTTP/1.1\r\nHost: localhost\r\n"
+        head += f"Content-Length: {len(body)}\r\n\r\n"
         self.reply_tokens = reply_tokens
         self.times: list[float] = []
         self.unread = b""

@@ -473,7 +473,9 @@ def test_format_1_of_a_model_whose_cache_was_bf16(fata, store):
     edit(path, launches=[])
     assert str(path) in fata("bench", f"random:{GOLDEN / 'config_f16.json'}", *CPU, status=1).stderr
     install(store, STORED_FOR_F16_MODEL)
-    assert fata("bench", f"random:{GOLDEN / 'config_f16.json'}", *CPU, "--context", 9, "--prompt", 0)
+    assert fata(
+        "bench", f"random:{GOLDEN / 'config_f16.json'}", *CPU, "--context", 9, "--prompt", 0
+    )
 
 
 def test_format_1_of_a_program_whose_cast_did_not_round(fata, library, store):
