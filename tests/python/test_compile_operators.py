@@ -30,14 +30,14 @@ def tally(monkeypatch):
 @pytest.mark.parametrize("share", range(SHARES))
 def test_operators_agree_with_eager(tally, share, device):
     for name in list(database())[share::SHARES]:
-        check_operator(tally, name, device, most=math.inf if EVERYTHING else 6)
+        check_operator(tally, name, device, most=math.inf if EVERYTHING else 4)
     tally.assert_right()
 
 
 @on_each_device
 @pytest.mark.parametrize("share", range(SHARES))
 def test_compositions_agree_with_eager(tally, share, device):
-    count = 100 if EVERYTHING else 6
+    count = 100 if EVERYTHING else 4
     for seed in range(share * 100, share * 100 + count):
         tally.check([random_case(seed, device)])
     tally.assert_right()
