@@ -22,8 +22,8 @@ add_compile_definitions(_GNU_SOURCE)
 # Contraction into FMA would make results depend on the compiler and the processor.
 add_compile_options(-Wall -Wextra -Wshadow -Wconversion -Wvla -Wformat=2 -ffp-contract=off)
 # The integer operators of a graph wrap around.
-set_property(SOURCE src/ir/ops.c src/cpu/tiles_portable.c src/cpu/tiles_avx2.c
-             src/cpu/tiles_avx512.c PROPERTY COMPILE_FLAGS -fwrapv)
+set_property(SOURCE src/ir/ops.c src/backend/cpu/simd/portable.c src/backend/cpu/simd/avx2.c
+             src/backend/cpu/simd/avx512.c PROPERTY COMPILE_FLAGS -fwrapv)
 if(NOT CMAKE_BUILD_TYPE)
   # CMake's own optimised build types turn asserts off.
   add_compile_options(-O2 -g)
@@ -41,9 +41,9 @@ elseif(FATA_SANITIZE_THREADS)
 endif()
 
 # Device code, embedded for NVRTC. The list is a file so that a removal rebuilds too.
-file(GLOB device_files CONFIGURE_DEPENDS src/cuda/device/*.cuh src/cuda/device/*.h
-     src/base/random.h src/ir/cells.h src/ir/cells_encode.h src/plan/sampler.h
-     src/plan/sampling.h src/plan/step.h)
+file(GLOB device_files CONFIGURE_DEPENDS src/backend/cuda/device/*.cuh src/backend/cuda/device/*.h
+     src/base/random.h src/quant/qblock.h src/quant/encode.h src/backend/sampler.h
+     src/backend/sampling.h src/plan/step.h)
 set(device_list ${PROJECT_BINARY_DIR}/generated/device_files.txt)
 set(device_source ${PROJECT_BINARY_DIR}/generated/device_files.c)
 file(CONFIGURE OUTPUT ${device_list} CONTENT "@device_files@" @ONLY)
@@ -57,7 +57,7 @@ add_custom_command(
 
 # The library, compiled once: fata_core has every symbol, libfata only the public ones.
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR} src/*.c)
-list(FILTER sources EXCLUDE REGEX "^src/(app|server|cli)/")
+list(FILTER sources EXCLUDE REGEX "^src/(app|grammar|server|cli)/")
 add_library(fata_objects OBJECT ${sources} ${device_source})
 target_include_directories(fata_objects PRIVATE include src)
 target_link_libraries(fata_objects PRIVATE fata_headers)
@@ -68,13 +68,13 @@ if(NOT FATA_SANITIZE AND NOT FATA_SANITIZE_THREADS)
   # Loops with the sanitizers' checks do not vectorise, and take long to unroll.
   list(APPEND vectorise $<$<NOT:$<CONFIG:Debug>>:-O3>)
 endif()
-set_property(SOURCE src/cpu/attention.c src/cpu/eval.c src/cpu/tasks.c src/cpu/tiles_portable.c
-             src/cpu/tiles_avx2.c src/cpu/tiles_avx512.c src/model/quantized_tiles.c
+set_property(SOURCE src/backend/cpu/attention.c src/backend/cpu/eval.c src/backend/cpu/tasks.c src/backend/cpu/simd/portable.c
+             src/backend/cpu/simd/avx2.c src/backend/cpu/simd/avx512.c src/checkpoint/quantized/repack.c
              PROPERTY COMPILE_OPTIONS ${vectorise})
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  set_property(SOURCE src/cpu/tiles_avx2.c src/cpu/tiles_avx512.c APPEND
+  set_property(SOURCE src/backend/cpu/simd/avx2.c src/backend/cpu/simd/avx512.c APPEND
                PROPERTY COMPILE_OPTIONS -mavx2 -mfma -mf16c)
-  set_property(SOURCE src/cpu/tiles_avx512.c APPEND
+  set_property(SOURCE src/backend/cpu/simd/avx512.c APPEND
                PROPERTY COMPILE_OPTIONS -mavx512f -mavx512dq -mavx512bw -mavx512vl)
 endif()
 
@@ -91,7 +91,8 @@ if(NOT FATA_SANITIZE)
   target_link_options(fata PRIVATE LINKER:--no-undefined)
 endif()
 
-file(GLOB cli_sources CONFIGURE_DEPENDS src/app/*.c src/server/*.c src/cli/*.c)
+file(GLOB_RECURSE cli_sources CONFIGURE_DEPENDS src/app/*.c src/grammar/*.c
+     src/server/*.c src/cli/*.c)
 add_library(fata_cli_objects OBJECT ${cli_sources})
 target_link_libraries(fata_cli_objects PUBLIC fata_editor fata_http fata_core)
 add_executable(fata_cli)

@@ -2,7 +2,7 @@
 #ifndef FATA_COMPILE_COMPILE_H
 #define FATA_COMPILE_COMPILE_H
 
-#include "plan/backend.h"
+#include "backend/backend.h"
 
 /* The plan and its µGraph live in `a`, and borrow the graph's names. The µGraph's inputs and
  * outputs are the same, in the same order and layout, for graphs that differ only in their rows. */

@@ -2,7 +2,7 @@
 #ifndef FATA_COMPILE_PROFILE_H
 #define FATA_COMPILE_PROFILE_H
 
-#include "plan/backend.h"
+#include "backend/backend.h"
 
 /* A Chrome trace with a track for each worker, and a table with a row for each kind of stage. The
  * program was loaded with `profile`. The caller frees both. */

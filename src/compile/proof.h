@@ -3,7 +3,7 @@
 #ifndef FATA_COMPILE_PROOF_H
 #define FATA_COMPILE_PROOF_H
 
-#include "fuse/shard.h"
+#include "passes/shard/shard.h"
 #include "ir/mugraph.h"
 
 /* Fails only if a kernel is shown to differ from the graph. Appends a line on the verdict to

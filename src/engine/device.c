@@ -4,8 +4,8 @@
 #include <stdlib.h>
 
 #include "base/util.h"
-#include "cpu/cpu.h"
-#include "cuda/context.h"
+#include "backend/cpu/cpu.h"
+#include "backend/cuda/runtime/context.h"
 
 enum { MAX_ORDINAL = 1 << 16 };
 

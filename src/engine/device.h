@@ -2,7 +2,7 @@
 #ifndef FATA_ENGINE_DEVICE_H
 #define FATA_ENGINE_DEVICE_H
 
-#include "plan/backend.h"
+#include "backend/backend.h"
 
 typedef struct {
     backend *backend;

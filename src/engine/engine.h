@@ -2,13 +2,13 @@
 #ifndef FATA_ENGINE_ENGINE_H
 #define FATA_ENGINE_ENGINE_H
 
-#include "engine/arguments.h"
+#include "api/arguments.h"
 #include "engine/device.h"
-#include "engine/pages.h"
-#include "engine/queue.h"
-#include "engine/sampling.h"
-#include "engine/state.h"
-#include "engine/tensors.h"
+#include "engine/state/kv_pages.h"
+#include "engine/scheduler/queue.h"
+#include "engine/sampling/sampling.h"
+#include "engine/state/step_state.h"
+#include "engine/state/tensors.h"
 #include "model/model.h"
 #include "search/tuning.h"
 

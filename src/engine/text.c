@@ -2,8 +2,8 @@
 
 #include <stdlib.h>
 
-#include "engine/arguments.h"
-#include "model/hub.h"
+#include "api/arguments.h"
+#include "hub/hub.h"
 #include "model/model.h"
 
 static fata_status read_files(fata_tokenizer *t, const char *name, fata_progress_fn progress,

@@ -2,8 +2,8 @@
 #ifndef FATA_ENGINE_TEXT_H
 #define FATA_ENGINE_TEXT_H
 
-#include "text/chat.h"
-#include "text/tokenizer.h"
+#include "tokenizer/chat.h"
+#include "tokenizer/tokenizer.h"
 
 struct fata_tokenizer {
     tokenizer *tokenizer;

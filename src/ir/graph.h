@@ -6,7 +6,7 @@
 #define FATA_IR_GRAPH_H
 
 #include "base/arena.h"
-#include "ir/formats.h"
+#include "quant/formats.h"
 #include "ir/ops.h"
 #include "ir/shape.h"
 

@@ -2,7 +2,7 @@
 #ifndef FATA_IR_LAYOUT_H
 #define FATA_IR_LAYOUT_H
 
-#include "ir/formats.h"
+#include "quant/formats.h"
 #include "ir/shape.h"
 
 enum { RUN_TIME_STRIDE = -1 };

@@ -6,7 +6,7 @@
 #include "base/util.h"
 #include "ir/compose.h"
 #include "model/layers.h"
-#include "model/quantized_matrix.h"
+#include "checkpoint/quantized/matrix.h"
 #include "plan/step.h"
 
 static node_id add_weight(builder *b, weight_kind kind, const char *name, dtype type, shape s,

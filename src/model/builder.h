@@ -4,9 +4,9 @@
 #define FATA_MODEL_BUILDER_H
 
 #include "ir/graph.h"
-#include "model/checkpoint.h"
-#include "model/lora.h"
-#include "model/quantized_config.h"
+#include "checkpoint/checkpoint.h"
+#include "checkpoint/lora.h"
+#include "checkpoint/quantized/config.h"
 
 enum { PAGE_TOKENS = 64, MAX_LAYERS = 1024 };
 /* A graph of this many rows is a chunk: they are of one request, and only fill its cache. */

@@ -4,7 +4,7 @@
 #define FATA_MODEL_GENERATION_H
 
 #include "base/arena.h"
-#include "model/config.h"
+#include "checkpoint/config.h"
 
 /* The last token gets the bias wherever the text ends in the others. */
 typedef struct {

@@ -3,10 +3,10 @@
 #include <stdlib.h>
 
 #include "base/file.h"
-#include "model/hub.h"
+#include "hub/hub.h"
 #include "model/shapes.h"
 #include "model/sharding.h"
-#include "model/surplus.h"
+#include "checkpoint/surplus.h"
 
 const char *model_random_shape(const char *name) {
     static const char prefix[] = "random:";

@@ -3,7 +3,7 @@
 #ifndef FATA_MODEL_MODEL_H
 #define FATA_MODEL_MODEL_H
 
-#include "model/families.h"
+#include "model/families/families.h"
 #include "model/generation.h"
 #include "model/weight_formats.h"
 

@@ -2,7 +2,7 @@
 #ifndef FATA_SEARCH_GRIDS_H
 #define FATA_SEARCH_GRIDS_H
 
-#include "plan/backend.h"
+#include "backend/backend.h"
 #include "search/build.h"
 
 enum { BEST_GRIDS = 3 };

@@ -4,7 +4,7 @@
 #ifndef FATA_SEARCH_PIECE_H
 #define FATA_SEARCH_PIECE_H
 
-#include "fuse/fuser.h"
+#include "passes/fuse/fuser.h"
 #include "search/formula.h"
 
 enum { MAX_INLINED = 2 };

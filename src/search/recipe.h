@@ -3,7 +3,7 @@
 #ifndef FATA_SEARCH_RECIPE_H
 #define FATA_SEARCH_RECIPE_H
 
-#include "fuse/fuse.h"
+#include "passes/fuse/fuse.h"
 #include "search/formula.h"
 
 enum { MAX_PIECE_KERNELS = 4 };

@@ -3,7 +3,7 @@
 #ifndef FATA_SEARCH_TUNING_H
 #define FATA_SEARCH_TUNING_H
 
-#include "plan/backend.h"
+#include "backend/backend.h"
 #include "search/recipe.h"
 
 enum { TUNING_FORMAT = 2, MAX_LAUNCHES = 8 };

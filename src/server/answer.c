@@ -1,7 +1,7 @@
 #include "server/answer.h"
 
 #include "app/json.h"
-#include "server/utf8.h"
+#include "app/utf8.h"
 
 void choice_free(choice *c) {
     split_free(&c->split);

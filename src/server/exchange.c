@@ -7,7 +7,7 @@
 
 #include "server/gate.h"
 #include "server/stamps.h"
-#include "server/utf8.h"
+#include "app/utf8.h"
 
 enum { LOGGED_PATH_BYTES = 200, LOOK_AGAIN_US = 100000 };
 

@@ -12,7 +12,7 @@
 #include <time.h>
 
 #include "server/access.h"
-#include "server/matcher.h"
+#include "grammar/matcher.h"
 
 enum { MAX_UNSENT_MB = 64 };
 /* Enough that a row never waits for the event loop. */

@@ -4,7 +4,7 @@
 
 #include <event2/event.h>
 
-#include "server/text.h"
+#include "app/text.h"
 
 typedef struct mailbox mailbox;
 

@@ -1,6 +1,6 @@
 #include "server/markers.h"
 
-#include "server/vocabulary.h"
+#include "grammar/vocabulary.h"
 
 const char *marker_text(marker m) {
     static const char *const texts[MARKS] = {THINK_BEGIN, THINK_END, CALL_BEGIN, CALL_END};

@@ -3,7 +3,7 @@
 #ifndef FATA_SERVER_MARKERS_H
 #define FATA_SERVER_MARKERS_H
 
-#include "server/text.h"
+#include "app/text.h"
 
 #define THINK_BEGIN "<think>"
 #define THINK_END "</think>"

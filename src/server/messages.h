@@ -2,7 +2,7 @@
 #ifndef FATA_SERVER_MESSAGES_H
 #define FATA_SERVER_MESSAGES_H
 
-#include "server/fields.h"
+#include "app/fields.h"
 
 /* Reads the request's `messages` into a new array. `spells_tools` is for a template that does not
  * know them: `tools`, which may be NULL, the calls and their results then become plain text. */

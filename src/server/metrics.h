@@ -2,7 +2,7 @@
 #ifndef FATA_SERVER_METRICS_H
 #define FATA_SERVER_METRICS_H
 
-#include "server/text.h"
+#include "app/text.h"
 
 enum { HISTOGRAM_BOUNDS = 15 };
 

@@ -3,8 +3,8 @@
 #define FATA_SERVER_ORDER_H
 
 #include "app/sampling.h"
-#include "server/fields.h"
-#include "server/grammar.h"
+#include "app/fields.h"
+#include "grammar/grammar.h"
 #include "server/prompt.h"
 #include "server/split.h"
 

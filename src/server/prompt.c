@@ -1,7 +1,7 @@
 #include "server/prompt.h"
 
 #include "server/messages.h"
-#include "server/utf8.h"
+#include "app/utf8.h"
 
 #define END_MARK "EndOfFinalMessage"
 

@@ -2,7 +2,7 @@
 #ifndef FATA_SERVER_PROMPT_H
 #define FATA_SERVER_PROMPT_H
 
-#include "server/fields.h"
+#include "app/fields.h"
 #include "server/service.h"
 
 typedef struct {

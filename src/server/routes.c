@@ -4,8 +4,8 @@
 
 #include "server/access.h"
 #include "server/generation.h"
-#include "server/ollama.h"
-#include "server/openai.h"
+#include "server/ollama/ollama.h"
+#include "server/openai/openai.h"
 
 #define ONE_MODEL "/v1/models/"
 

@@ -2,9 +2,9 @@
 #ifndef FATA_SERVER_SERVICE_H
 #define FATA_SERVER_SERVICE_H
 
-#include "server/problem.h"
+#include "app/problem.h"
 #include "server/tools.h"
-#include "server/vocabulary.h"
+#include "grammar/vocabulary.h"
 
 typedef struct {
     fata_model *model;

@@ -1,7 +1,7 @@
 #include "server/split.h"
 
-#include "server/fields.h"
-#include "server/lexemes.h"
+#include "app/fields.h"
+#include "app/lexemes.h"
 
 splitter split_new(const split_rules *rules) {
     return (splitter){.rules = rules,

@@ -2,7 +2,7 @@
 #ifndef FATA_TESTS_GPU_H
 #define FATA_TESTS_GPU_H
 
-#include "cuda/driver.h"
+#include "backend/cuda/runtime/libraries/driver.h"
 
 /* The exit status after cuda_open has failed. Only 77 counts as skipped. */
 static inline int gpu_failure_status(void) {

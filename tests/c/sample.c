@@ -4,7 +4,7 @@
 
 #include "base/hash.h"
 #include "base/random.h"
-#include "compile/draw.h"
+#include "compile/reference_inputs.h"
 
 sample *sample_new(uint64_t seed) {
     sample *s = xcalloc(1, sizeof *s);

@@ -3,9 +3,9 @@
 #include <math.h>
 
 #include "base/util.h"
-#include "compile/rehearsal.h"
-#include "cpu/cpu.h"
-#include "cuda/cuda.h"
+#include "compile/reference_check.h"
+#include "backend/cpu/cpu.h"
+#include "backend/cuda/cuda.h"
 #include "search/search.h"
 #include "search/tuning.h"
 #include "trial.h"

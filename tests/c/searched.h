@@ -3,7 +3,7 @@
 #ifndef FATA_TESTS_SEARCHED_H
 #define FATA_TESTS_SEARCHED_H
 
-#include "plan/backend.h"
+#include "backend/backend.h"
 #include "sample.h"
 
 /* Checks the best candidates and a few others. Seeds take turns with the CPU's and an H100's grids.

@@ -6,7 +6,7 @@
 #include <stdlib.h>
 
 #include "base/util.h"
-#include "cpu/tiles.h"
+#include "backend/cpu/simd/simd.h"
 #include "engine/device.h"
 #include "gpu.h"
 

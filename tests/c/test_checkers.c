@@ -3,7 +3,7 @@
 
 #include <math.h>
 
-#include "fuse/fuse.h"
+#include "passes/fuse/fuse.h"
 #include "ir/expr.h"
 
 static node_id reals(graph *g, shape s) {

@@ -3,7 +3,7 @@
 
 #include "base/util.h"
 #include "config_file.h"
-#include "engine/chunk.h"
+#include "engine/scheduler/prefill.h"
 
 /* More than one run of keys. */
 enum { TOKENS = 301 };

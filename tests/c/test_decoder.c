@@ -3,8 +3,8 @@
 
 #include "base/util.h"
 #include "compile/compile.h"
-#include "cpu/cpu.h"
-#include "cpu/tiles.h"
+#include "backend/cpu/cpu.h"
+#include "backend/cpu/simd/simd.h"
 #include "ir/forms.h"
 #include "sample_decoder.h"
 #include "trial.h"

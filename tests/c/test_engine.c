@@ -9,7 +9,7 @@
 #include "base/util.h"
 #include "compile/compile.h"
 #include "config_file.h"
-#include "cpu/cpu.h"
+#include "backend/cpu/cpu.h"
 #include "engine/engine.h"
 #include "ir/forms.h"
 

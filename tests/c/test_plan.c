@@ -3,7 +3,7 @@
 
 #include "base/util.h"
 #include "compile/compile.h"
-#include "cpu/cpu.h"
+#include "backend/cpu/cpu.h"
 #include "sample_decoder.h"
 
 enum { WORKERS = 3, RING_SLOTS = 2, LOAD_SLOTS = 5 };

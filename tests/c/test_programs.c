@@ -5,7 +5,7 @@
 #include <math.h>
 
 #include "base/util.h"
-#include "ir/parse.h"
+#include "ir/text/parse.h"
 #include "model/model.h"
 #include "sample_decoder.h"
 #include "sample_operators.h"

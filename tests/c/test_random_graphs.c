@@ -4,7 +4,7 @@
 #include <math.h>
 
 #include "base/util.h"
-#include "cpu/cpu.h"
+#include "backend/cpu/cpu.h"
 #include "sample_random.h"
 #include "trial_judge.h"
 

@@ -3,13 +3,13 @@
 
 #include "base/util.h"
 #include "compile/compile.h"
-#include "cpu/cpu.h"
-#include "cuda/context.h"
-#include "cuda/nccl.h"
-#include "fuse/merge.h"
-#include "fuse/shard.h"
+#include "backend/cpu/cpu.h"
+#include "backend/cuda/runtime/context.h"
+#include "backend/cuda/runtime/libraries/nccl.h"
+#include "passes/shard/merge.h"
+#include "passes/shard/shard.h"
 #include "gpu.h"
-#include "ir/parse.h"
+#include "ir/text/parse.h"
 #include "verify/verify.h"
 
 static graph *parse(const char *text, arena *a) {

@@ -5,9 +5,9 @@
 
 #include "base/util.h"
 #include "compile/compile.h"
-#include "compile/draw.h"
-#include "cpu/cpu.h"
-#include "ir/parse.h"
+#include "compile/reference_inputs.h"
+#include "backend/cpu/cpu.h"
+#include "ir/text/parse.h"
 #include "sample_random.h"
 
 /* A wrong program's error is above this. */

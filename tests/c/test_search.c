@@ -4,10 +4,10 @@
 #include <stdlib.h>
 
 #include "base/util.h"
-#include "cpu/cpu.h"
-#include "cuda/cuda.h"
+#include "backend/cpu/cpu.h"
+#include "backend/cuda/cuda.h"
 #include "ir/forms.h"
-#include "ir/parse.h"
+#include "ir/text/parse.h"
 #include "sample_decoder.h"
 #include "sample_random.h"
 #include "search/search.h"

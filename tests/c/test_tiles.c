@@ -6,7 +6,7 @@
 #include <stdlib.h>
 
 #include "base/util.h"
-#include "cpu/tiles.h"
+#include "backend/cpu/simd/simd.h"
 #include "trial.h"
 
 static const tile_routines *routines_of(void **state) {

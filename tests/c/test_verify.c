@@ -6,7 +6,7 @@
 
 #include "base/random.h"
 #include "base/util.h"
-#include "ir/parse.h"
+#include "ir/text/parse.h"
 #include "reference_run.h"
 #include "sample_decoder.h"
 #include "sample_random.h"

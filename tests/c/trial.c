@@ -6,8 +6,8 @@
 
 #include "base/util.h"
 #include "compile/image.h"
-#include "cpu/cpu.h"
-#include "cpu/tiles.h"
+#include "backend/cpu/cpu.h"
+#include "backend/cpu/simd/simd.h"
 #include "ir/precision.h"
 #include "reference_run.h"
 #include "search/tuning.h"

@@ -5,7 +5,7 @@
 #ifndef FATA_TESTS_TRIAL_H
 #define FATA_TESTS_TRIAL_H
 
-#include "plan/backend.h"
+#include "backend/backend.h"
 #include "sample.h"
 #include "search/recipe.h"
 

@@ -4,8 +4,8 @@
 #include <string.h>
 
 #include "base/util.h"
-#include "cuda/driver.h"
-#include "cuda/library.h"
+#include "backend/cuda/runtime/libraries/driver.h"
+#include "backend/cuda/runtime/libraries/loader.h"
 #include "sweep.h"
 
 #define PARAMETERS                                                                          \

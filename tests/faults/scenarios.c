@@ -4,7 +4,7 @@
 
 #include "base/hash.h"
 #include "base/util.h"
-#include "cuda/cuda.h"
+#include "backend/cuda/cuda.h"
 #include "engine/device.h"
 #include "sweep.h"
 

@@ -4,7 +4,7 @@
 #include "base/util.h"
 #include "harness.h"
 #include "model/model.h"
-#include "model/quantized_tiles.h"
+#include "checkpoint/quantized/repack.h"
 
 static void read_cells(const graph *g, const weight_source *w) {
     const shape *s = &graph_node(g, w->node)->shape;

@@ -1,6 +1,6 @@
 /* config.json, with any quantization_config, and generation_config.json. */
 #include "compile/compile.h"
-#include "cpu/cpu.h"
+#include "backend/cpu/cpu.h"
 #include "harness.h"
 #include "model/model.h"
 

@@ -2,9 +2,9 @@
 #include <string.h>
 
 #include "compile/compile.h"
-#include "cpu/cpu.h"
+#include "backend/cpu/cpu.h"
 #include "harness.h"
-#include "ir/parse.h"
+#include "ir/text/parse.h"
 
 static void check_printing(const graph *g, arena *a) {
     strbuf first = {0};

@@ -2,8 +2,8 @@
  * body, and a model's reply. That is split into content, reasoning and calls, in which the sizes of
  * its pieces must change nothing. */
 #include "harness.h"
-#include "server/ollama.h"
-#include "server/openai.h"
+#include "server/ollama/ollama.h"
+#include "server/openai/openai.h"
 #include "serving.h"
 
 static bool same_text(buffer *a, buffer *b) {

@@ -1,6 +1,6 @@
 /* A Jinja template, and its variables. */
 #include "harness.h"
-#include "text/jinja.h"
+#include "jinja/jinja.h"
 
 void fuzz(part input) {
     part source = next_part(&input);

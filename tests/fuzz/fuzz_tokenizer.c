@@ -3,9 +3,9 @@
 
 #include "base/util.h"
 #include "harness.h"
-#include "text/chat.h"
-#include "text/tokenizer.h"
-#include "text/tokenizer_span.h"
+#include "tokenizer/chat.h"
+#include "tokenizer/tokenizer.h"
+#include "tokenizer/span.h"
 
 static void decode(const tokenizer *t, const int32_t *ids, size_t count) {
     enum { FIRST_IDS = 24 };

@@ -251,15 +251,15 @@ def request():
 
 # Each target, and the sources whose strings are its words.
 TARGETS = {
-    safetensors: ["model/safetensors.c"],
+    safetensors: ["checkpoint/safetensors.c"],
     config: ["model/*.c"],
     checkpoint: ["model/quantized_*.c"],
-    adapter: ["model/lora.c"],
+    adapter: ["checkpoint/lora.c"],
     tokenizer: ["text/[!j]*.c"],
     template: ["text/jinja*.c"],
     program: ["ir/ops.h", "ir/parse*.c", "base/dtype.c"],
-    schema: ["server/schema.c"],
-    request: ["server/*_read.c", "server/messages.c", "server/order.c", "server/schema.c"],
+    schema: ["grammar/schema.c"],
+    request: ["server/*_read.c", "server/messages.c", "server/order.c", "grammar/schema.c"],
 }
 
 

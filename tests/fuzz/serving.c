@@ -3,7 +3,7 @@
 #include "base/random.h"
 #include "engine/text.h"
 #include "harness.h"
-#include "server/matcher.h"
+#include "grammar/matcher.h"
 
 enum { BYTE_TOKENS = 256, REPLY_TOKENS = 48 };
 

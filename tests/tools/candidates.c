@@ -1,9 +1,9 @@
 /* Runs each of the search's candidates for a program on a GPU, against the reference. */
 #include <stdio.h>
 
-#include "cuda/cuda.h"
+#include "backend/cuda/cuda.h"
 #include "gpu.h"
-#include "ir/parse.h"
+#include "ir/text/parse.h"
 #include "searched.h"
 
 int main(int argc, char **argv) {

@@ -5,7 +5,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "model/checkpoint.h"
+#include "checkpoint/checkpoint.h"
 
 enum { RANK_LIMIT = 8 };
 

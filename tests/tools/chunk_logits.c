@@ -5,7 +5,7 @@
 #include <stdlib.h>
 
 #include "base/util.h"
-#include "engine/chunk.h"
+#include "engine/scheduler/prefill.h"
 
 enum { MOST_TOKENS = 4096, SLOT = 3 };
 

@@ -8,7 +8,7 @@
 
 #include "base/util.h"
 #include "compile/compile.h"
-#include "cuda/cuda.h"
+#include "backend/cuda/cuda.h"
 #include "gpu.h"
 #include "sample_decoder.h"
 #include "sample_operators.h"

@@ -6,7 +6,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "model/hub.h"
+#include "hub/hub.h"
 
 static bool on_progress(void *user, const char *file, int64_t done_bytes, int64_t total_bytes) {
     printf("%s %" PRId64 " %" PRId64 "\n", file, done_bytes, total_bytes);

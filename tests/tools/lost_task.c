@@ -3,7 +3,7 @@
 #include <stdio.h>
 
 #include "compile/compile.h"
-#include "cuda/cuda.h"
+#include "backend/cuda/cuda.h"
 #include "gpu.h"
 
 enum { WIDTH = 64 };

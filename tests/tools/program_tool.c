@@ -4,7 +4,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "ir/parse.h"
+#include "ir/text/parse.h"
 #include "reference_run.h"
 
 static size_t elements_of(const graph *g, node_id id) {

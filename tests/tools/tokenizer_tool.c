@@ -10,7 +10,7 @@
 
 #include "base/arena.h"
 #include "base/json.h"
-#include "text/tokenizer.h"
+#include "tokenizer/tokenizer.h"
 
 static void encode(const tokenizer *t, bool add_special, const char *hex, strbuf *reply) {
     /* No terminator, so that the sanitizers see a read past the end. */

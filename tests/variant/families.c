@@ -1,6 +1,6 @@
 /* A family that Fata was not written for, stated only as a graph: Llama with interleaved RoPE,
  * soft-capped scores and a GELU gate. Linked in place of the library's table. */
-#include "model/families.h"
+#include "model/families/families.h"
 
 static rope rope_interleaved(builder *b, const rope_spec *spec) {
     graph *g = b->g;

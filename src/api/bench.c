@@ -1,0 +1,213 @@
+/* Times decoding over a KV pool of random values, and counts the bytes that it must read. */
+#include <inttypes.h>
+#include <math.h>
+#include <stdlib.h>
+
+#include "base/util.h"
+#include "engine/scheduler/rank_commands.h"
+
+enum { DEFAULT_CONTEXT = 512, GPU_STEPS = FATA_BENCH_MARGIN, CPU_STEPS = 32, RUNS = 5 };
+
+static int compare_times(const void *a, const void *b) {
+    double x = *(const double *)a;
+    double y = *(const double *)b;
+    return (x > y) - (x < y);
+}
+
+/* The first of the RUNS + 1 times is a warm-up. */
+static double median(double *times) {
+    qsort(times + 1, RUNS, sizeof *times, compare_times);
+    return times[1 + RUNS / 2];
+}
+
+int32_t engine_some_token(const fata_model *m, int at) {
+    uint64_t bits = random_bits(0, (unsigned)at);
+    return (int32_t)(bits % (uint64_t)m->info.vocabulary);
+}
+
+static fata_status time_first_token(fata_model *m, fata_benchmark *b, fata_error *err) {
+    int32_t *prompt = calloc((size_t)b->prompt_tokens, sizeof *prompt);
+    if (!prompt) {
+        return FAIL(err, FATA_NO_MEMORY, "no memory for a prompt of %d tokens", b->prompt_tokens);
+    }
+    for (int i = 0; i < b->prompt_tokens; i++) {
+        prompt[i] = engine_some_token(m, i);
+    }
+    fata_request request = {.size = sizeof request,
+                            .prompt = prompt,
+                            .prompt_count = (size_t)b->prompt_tokens,
+                            .max_tokens = 1,
+                            .sampling = b->sampling};
+    fata_status status = FATA_OK;
+    double times[RUNS + 1];
+    for (int run = 0; run <= RUNS; run++) {
+        pages_forget(&m->pages);
+        TRY_OR_DONE(fata_generate(m, &(fata_request *){&request}, 1, err));
+        times[run] = request.prompt_ms;
+    }
+    b->first_token_ms = median(times);
+done:
+    free(prompt);
+    return status;
+}
+
+typedef struct {
+    int position, failure;
+} progress;
+
+/* A row that ended early would make the steps look short. */
+static bool note_step(void *user, const int *tokens, const token_scores *scores) {
+    progress *p = user;
+    (void)scores;
+    p->position += p->failure == STEP_IDLE;
+    for (int row = 0; row < STEP_ROWS; row++) {
+        p->failure = MIN(p->failure, tokens[row]);
+    }
+    return true;
+}
+
+static fata_status time_runs(fata_model *m, const bucket *b, int rows, int first, int steps,
+                             int source, double *times, fata_error *err) {
+    TRY(engine_upload_pages(m, err));
+    for (int run = 0; run <= RUNS; run++) {
+        step_state state = state_idle();
+        for (int row = 0; row < rows; row++) {
+            state_set_row(&state, row, row, first, engine_some_token(m, row), steps);
+            state.source[row] = source;
+        }
+        int64_t begin_ns = clock_ns();
+        progress p = {first, STEP_IDLE};
+        while (state.remaining[0] > 0) {
+            TRY(engine_run(m, b, &state, state.remaining[0], note_step, &p, err));
+        }
+        TRY(p.failure == STEP_IDLE ? FATA_OK : engine_explain_token(p.failure, p.position, err));
+        times[run] = (double)(clock_ns() - begin_ns) / 1e6 / steps;
+    }
+    return FATA_OK;
+}
+
+fata_status engine_time_steps(fata_model *m, const bucket *b, int rows, int first, int steps,
+                              int source, double *step_ms, fata_error *err) {
+    for (int row = 0; row < rows; row++) {
+        pages_reserve(&m->pages, row, first + steps);
+    }
+    double times[RUNS + 1] = {0};
+    fata_status status = time_runs(m, b, rows, first, steps, source, times, err);
+    for (int row = 0; row < rows; row++) {
+        pages_release(&m->pages, row, NULL, 0);
+    }
+    *step_ms = median(times);
+    return status;
+}
+
+static fata_status time_decoding(fata_model *m, fata_benchmark *b, int half, fata_error *err) {
+    const bucket *decoding;
+    choice c;
+    fata_status status;
+    TRY_OR_DONE(choice_open(m, &(fata_request){.sampling = b->sampling}, &c, err));
+    for (int row = 0; row < b->batch; row++) {
+        TRY_OR_DONE(choice_send(m, &c, row, &(token_history){0}, err));
+    }
+    TRY_OR_DONE(engine_bucket(m, b->batch, &decoding, err));
+    pages_forget(&m->pages);
+    TRY_OR_DONE(orders_give(m, &(order){.kind = ORDER_RANDOMIZE_KV}, NULL, err));
+    TRY_OR_DONE(tensors_randomize_kv(&m->tensors, err));
+    status = engine_time_steps(m, decoding, b->batch, b->context - half, 2 * half, c.source,
+                               &b->step_ms, err);
+done:
+    choice_close(&c);
+    return status;
+}
+
+/* Of a table, each request reads one row. Of a stack, they read the matrices that any of them
+ * picks: as many as are expected if each picks its own at random. */
+static double gathered_share(const graph *g, const node *gather, int batch) {
+    const shape *whole = &graph_node(g, gather->args[0])->shape;
+    double own = (double)shape_elements(&graph_node(g, gather->args[1])->shape) /
+                 (double)whole->dims[gather->axis];
+    return whole->rank == 3 ? 1 - pow(1 - own, batch) : own * batch;
+}
+
+static double count_step_bytes(const fata_model *m, const fata_benchmark *b) {
+    const graph *g = m->buckets[0].step.graph;
+    double *shares = xcalloc((size_t)g->nodes.count, sizeof *shares);
+    double total = 0;
+    for (node_id id = g->nodes.count - 1; id > 0; id--) {
+        const node *n = graph_node(g, id);
+        for (int i = 0; i < MAX_OPERANDS; i++) {
+            double share = n->op == OP_GATHER && i == 0 ? gathered_share(g, n, b->batch) : 1;
+            shares[n->args[i]] = MAX(shares[n->args[i]], share);
+        }
+        if (n->op != OP_INPUT) {
+            continue;
+        }
+        double bytes = (double)shape_elements(&n->shape) * dtype_table[n->type].bytes;
+        if (n->role == ROLE_WEIGHT) {
+            bytes = tensors_streamed_bytes(&m->tensors,
+                                           mugraph_find_tensor(m->tensors.mugraph, n->name));
+            total += round(bytes * shares[id]);
+        } else if (n->role == ROLE_STATE) {
+            total += bytes / (double)(n->shape.dims[0] * n->shape.dims[1]) * b->batch *
+                     (double)(n->window ? MIN(n->window, b->context) : b->context);
+        }
+    }
+    free(shares);
+    return total;
+}
+
+static fata_status check_sizes(const fata_model *m, const fata_benchmark *b, int64_t length,
+                               fata_error *err) {
+    if (b->batch < 1 || b->batch > FATA_MAX_BATCH) {
+        return FAIL(err, FATA_INVALID, "the batch is %d, expected 1 to %d", b->batch,
+                    FATA_MAX_BATCH);
+    }
+    if (b->context < 1) {
+        return FAIL(err, FATA_INVALID, "the context is %d, expected 1 or more", b->context);
+    }
+    if (b->prompt_tokens < 0 || b->prompt_tokens >= m->info.context) {
+        return FAIL(err, FATA_INVALID,
+                    "the prompt has %d tokens, but the context holds %d, the reply included",
+                    b->prompt_tokens, m->info.context);
+    }
+    if (length > m->info.context) {
+        return FAIL(err, FATA_INVALID,
+                    "the steps around %d reach %" PRId64 " tokens, but the context holds %d",
+                    b->context, length, m->info.context);
+    }
+    if (length * b->batch > m->kv_tokens) {
+        return FAIL(err, FATA_INVALID,
+                    "the batch reaches %" PRId64 " tokens, but the KV pool holds %" PRId64,
+                    length * b->batch, m->kv_tokens);
+    }
+    return FATA_OK;
+}
+
+fata_status fata_bench(fata_model *model, fata_benchmark *benchmark, fata_error *err) {
+    REQUIRE(model);
+    REQUIRE(benchmark);
+    fata_benchmark b;
+    TRY(sized_read(&b, sizeof b, benchmark, "fata_benchmark", err));
+    b.batch = b.batch ? b.batch : 1;
+    b.context = b.context ? b.context : DEFAULT_CONTEXT;
+    b.first_token_ms = 0;
+    static const fata_sampling greedy = {.size = sizeof greedy};
+    const fata_sampling *given = b.sampling;
+    b.sampling = given ? given : &greedy;
+    int half = MIN((model->device.on_gpu ? GPU_STEPS : CPU_STEPS) / 2, b.context);
+    int64_t length = (int64_t)b.context + half;
+    TRY(check_sizes(model, &b, length, err));
+    TRY(engine_check_idle(model, __func__, err));
+
+    /* Decoding comes second, so that a profile shows it. */
+    if (b.prompt_tokens) {
+        TRY(time_first_token(model, &b, err));
+        /* Another thread may have submitted meanwhile. */
+        TRY(engine_check_idle(model, __func__, err));
+    }
+    TRY(time_decoding(model, &b, half, err));
+    TRY(model->backend->calls->read_bandwidth(model->backend, &b.read_bytes_per_second, err));
+    b.step_bytes = count_step_bytes(model, &b);
+    b.sampling = given;
+    sized_write(benchmark, &b, sizeof b);
+    return FATA_OK;
+}

@@ -1,0 +1,182 @@
+/* Shows one level of a program or of a model's decode step, with no device and no weights. */
+#include "base/util.h"
+#include "compile/compile.h"
+#include "compile/proof.h"
+#include "backend/cpu/cpu.h"
+#include "backend/cuda/cuda.h"
+#include "engine/engine.h"
+#include "api/loop.h"
+#include "passes/shard/merge.h"
+#include "ir/text/parse.h"
+
+typedef enum { EMIT_GRAPH, EMIT_MUGRAPH, EMIT_DOT, EMIT_PLAN, EMIT_CUDA, EMIT_CUBIN } emit_level;
+
+typedef struct {
+    emit_level level;
+    int rows;
+    cuda_device device;
+    compile_target target;
+    tuning tuning;
+    strbuf bytes, report;
+} emission;
+
+static fata_status find_level(const char *name, emit_level *out, fata_error *err) {
+    static const char *const names[] = {"graph", "mugraph", "dot", "plan", "cuda", "cubin"};
+    for (int i = 0; i < COUNT_OF(names); i++) {
+        if (strcmp(name, names[i]) == 0) {
+            *out = (emit_level)i;
+            return FATA_OK;
+        }
+    }
+    return FAIL(err, FATA_INVALID,
+                "emit is \"%s\", expected graph, mugraph, dot, plan, cuda or cubin", name);
+}
+
+static fata_status read_options(const fata_compile_options *options, emission *e, fata_error *err) {
+    TRY(find_level(options->emit ? options->emit : "cuda", &e->level, err));
+    TRY(device_check_ranks(options->ranks, err));
+    e->rows = options->rows ? options->rows : 1;
+    if (e->rows != CHUNK_ROWS &&
+        (e->rows < 1 || e->rows > STEP_ROWS || (e->rows & (e->rows - 1)) != 0)) {
+        return FAIL(err, FATA_INVALID,
+                    "rows is %d, expected 1, 2, 4, 8 or 16, or %d for a chunk of a prompt", e->rows,
+                    CHUNK_ROWS);
+    }
+    const char *arch = options->arch ? options->arch : "sm_90";
+    if (strcmp(arch, "cpu") != 0) {
+        TRY(cuda_describe(arch, &e->device, err));
+        e->target = cuda_target(&e->device);
+    } else if (e->level >= EMIT_CUDA) {
+        return FAIL(err, FATA_INVALID,
+                    "the CPU has no CUDA code; emit graph, mugraph, dot or plan");
+    } else {
+        e->target = cpu_target(0);
+    }
+    return FATA_OK;
+}
+
+static fata_status emit_cubin(emission *e, const plan *p, fata_error *err) {
+    strbuf source = {0};
+    fata_status status = cuda_emit(&e->device, p, false, &source, err);
+    if (status == FATA_OK) {
+        status = cuda_compile(&e->device, source.text, &e->bytes, &e->report, err);
+    }
+    strbuf_free(&source);
+    return status;
+}
+
+static fata_status emit(emission *e, const graph *g, arena *a, fata_error *err) {
+    if (e->level == EMIT_GRAPH) {
+        graph_print(g, &e->bytes);
+        return FATA_OK;
+    }
+    plan p;
+    TRY(tuning_read(&e->tuning, a, err));
+    TRY(tuning_apply(&e->tuning, __builtin_ctz((unsigned)e->rows), g, &e->target, a, &p, err));
+    if (e->level >= EMIT_CUDA) {
+        TRY(proof_of_stages(g, p.mugraph, &e->report, err));
+    }
+    switch (e->level) {
+    case EMIT_MUGRAPH:
+        mugraph_print(p.mugraph, &e->bytes);
+        return FATA_OK;
+    case EMIT_DOT:
+        mugraph_print_dot(p.mugraph, &e->bytes);
+        return FATA_OK;
+    case EMIT_PLAN:
+        plan_print(&p, &e->bytes);
+        strbuf_printf(&e->bytes, "estimate_ns=%.0f\n", compile_estimate_ns(&e->target, p.mugraph));
+        return FATA_OK;
+    case EMIT_CUDA:
+        return cuda_emit(&e->device, &p, false, &e->bytes, err);
+    default:
+        return emit_cubin(e, &p, err);
+    }
+}
+
+static fata_status emit_model(emission *e, const char *name, const fata_compile_options *options,
+                              fata_error *err) {
+    fata_status status;
+    model_source source;
+    step_graph step;
+    TRY_OR_DONE(model_open(name, false, options->progress, options->user, &source, err));
+    TRY_OR_DONE(model_adapt(&source, options->lora, err));
+    TRY_OR_DONE(formats_read(options->weight_format, &source.formats, err));
+    source.ranks = options->ranks;
+    if (e->rows == CHUNK_ROWS) {
+        e->target = target_for_chunks(e->target, CHUNK_ROWS);
+    } else {
+        TRY_OR_DONE(model_build_step(&source, 1, &source.arena, &step, err));
+        e->tuning = tuning_locate(step.graph, &e->target, &source.arena);
+    }
+    source.report = &e->report;
+    TRY_OR_DONE(model_build_step(&source, e->rows, &source.arena, &step, err));
+    status = emit(e, step.graph, &source.arena, err);
+done:
+    model_close(&source);
+    return status;
+}
+
+static fata_status merge_copies(graph **g, int ranks, arena *a, fata_error *err) {
+    graph *copies[MAX_RANKS];
+    for (int rank = 0; rank < ranks; rank++) {
+        copies[rank] = *g;
+    }
+    return ranks > 1 ? merge_graphs(copies, ranks, a, g, err) : FATA_OK;
+}
+
+static fata_status emit_program(emission *e, const char *path, const fata_compile_options *options,
+                                fata_error *err) {
+    if (options->ranks > 1 && !options->loop) {
+        return FAIL(err, FATA_INVALID, "ranks is %d, but a program that is called has one",
+                    options->ranks);
+    }
+    if (e->rows != 1) {
+        return FAIL(err, FATA_INVALID, "rows is %d, but a program states its own shapes", e->rows);
+    }
+    arena a = {0};
+    graph *g;
+    fata_status status;
+    TRY_OR_DONE(program_read(path, &a, &g, err));
+    if (options->loop) {
+        TRY_OR_DONE(loop_check(g, err));
+        TRY_OR_DONE(merge_copies(&g, options->ranks, &a, err));
+        e->target = target_for_loops(e->target);
+    } else {
+        e->target = target_for_calls(e->target);
+        e->tuning = tuning_locate(g, &e->target, &a);
+    }
+    status = emit(e, g, &a, err);
+done:
+    arena_free(&a);
+    return status;
+}
+
+fata_status fata_compile(const char *name, const fata_compile_options *options, char **bytes,
+                         size_t *size, char **report, fata_error *err) {
+    REQUIRE(name);
+    REQUIRE(bytes);
+    REQUIRE(size);
+    *bytes = NULL;
+    *size = 0;
+    if (report) {
+        *report = NULL;
+    }
+    fata_compile_options own;
+    emission e = {0};
+    TRY(sized_read(&own, sizeof own, options, "fata_compile_options", err));
+    TRY(read_options(&own, &e, err));
+
+    fata_status status;
+    TRY_OR_DONE(names_program(name) ? emit_program(&e, name, &own, err)
+                                    : emit_model(&e, name, &own, err));
+    *size = e.bytes.length;
+    *bytes = strbuf_take(&e.bytes);
+    if (report && e.level == EMIT_CUBIN) {
+        *report = strbuf_take(&e.report);
+    }
+done:
+    strbuf_free(&e.bytes);
+    strbuf_free(&e.report);
+    return status;
+}

@@ -1,0 +1,248 @@
+#include "app/fields.h"
+
+#include <assert.h>
+#include <ctype.h>
+#include <float.h>
+#include <inttypes.h>
+#include <math.h>
+#include <stdarg.h>
+
+#include "app/lexemes.h"
+#include "app/utf8.h"
+
+enum { SHOWN_BYTES = 60 };
+
+/* Even when strict, json-c takes NaN, 1. and 01.5, and would print them as they came. */
+static bool is_json_real(json *value) {
+    const char *text = json_object_get_userdata(value);
+    if (!text || !isfinite(json_object_get_double(value))) {
+        return false;
+    }
+    text += *text == '-';
+    size_t digits = strspn(text, "0123456789");
+    return (digits == 1 || (digits > 1 && *text != '0')) &&
+           (text[digits] != '.' || isdigit((unsigned char)text[digits + 1]));
+}
+
+static bool has_good_numbers(json *value) {
+    bool good = !json_object_is_type(value, json_type_double) || is_json_real(value);
+    for (size_t i = 0; i < count_of(value) && good; i++) {
+        good = has_good_numbers(json_object_array_get_idx(value, i));
+    }
+    if (json_object_is_type(value, json_type_object)) {
+        json_object_iter member;
+        json_object_object_foreachC(value, member) {
+            good = good && has_good_numbers(member.val);
+        }
+    }
+    return good;
+}
+
+json *document_parse(slice text, const char *name, problem *p) {
+    json_tokener *parser = must(json_tokener_new_ex(MAX_JSON_DEPTH));
+    json_tokener_set_flags(parser, JSON_TOKENER_STRICT);
+    json *root = json_tokener_parse_ex(parser, text.at, (int)text.length);
+    enum json_tokener_error cause = json_tokener_get_error(parser);
+    size_t end = json_tokener_get_parse_end(parser);
+    json_tokener_free(parser);
+    bool ok = true;
+    buffer path = {0};
+    if (!utf8_is_valid(text)) {
+        ok = REFUSE(p, "%s is not UTF-8", name);
+    } else if (lexemes_find_wide(text, &path)) {
+        slice place = text_view(&path);
+        ok = REFUSE(p, "%s has an integer beyond 64 bits at %.*s", name,
+                    place.length < PATH_BYTES ? (int)place.length : PATH_BYTES, place.at);
+    } else if (cause == json_tokener_error_depth) {
+        ok = REFUSE(p, "%s nests deeper than the limit of %d levels", name, MAX_JSON_DEPTH);
+    } else if (cause != json_tokener_success) {
+        ok = REFUSE(p, "%s is not JSON: at byte %zu, %s", name, end,
+                    cause == json_tokener_continue ? "it ends too early"
+                                                   : json_tokener_error_desc(cause));
+    } else if (!json_object_is_type(root, json_type_object) || end < text.length) {
+        ok = REFUSE(p, "%s is not one JSON object", name);
+    } else if (!has_good_numbers(root)) {
+        ok = REFUSE(p, "%s has a number that is malformed or not finite", name);
+    }
+    buffer_close(&path);
+    if (!ok) {
+        json_object_put(root);
+    }
+    return ok ? root : NULL;
+}
+
+slice document_print(json *value) {
+    slice text;
+    text.at =
+        json_object_to_json_string_length(value, JSON_C_TO_STRING_NOSLASHESCAPE, &text.length);
+    return text;
+}
+
+json *document_string(slice text) {
+    return must(json_object_new_string_len(text.at, (int)text.length));
+}
+
+slice string_of(json *value) {
+    if (!json_object_is_type(value, json_type_string)) {
+        return slice_of("");
+    }
+    return (slice){json_object_get_string(value), (size_t)json_object_get_string_len(value)};
+}
+
+size_t count_of(const json *value) {
+    return json_object_is_type(value, json_type_array) ? json_object_array_length(value) : 0;
+}
+
+/* A path that is too long is cut. */
+static void join(char path[PATH_BYTES], const fields *f, const char *key) {
+    if (snprintf(path, PATH_BYTES, "%s%s%s", f->path, *f->path ? "." : "", key) >= PATH_BYTES) {
+        memset(path + PATH_BYTES - 4, '.', 3);
+    }
+}
+
+bool field_refuse(fields *f, const char *key, const char *format, ...) {
+    char path[PATH_BYTES];
+    char rest[sizeof(fata_error)];
+    join(path, f, key);
+    va_list args;
+    va_start(args, format);
+    vsnprintf(rest, sizeof rest, format, args);
+    va_end(args);
+    return REFUSE(f->problem, "%s %s", path, rest);
+}
+
+static bool mismatch(fields *f, const char *key, json *value, const char *expected) {
+    slice found = value ? document_print(value) : slice_of("missing");
+    return field_refuse(f, key, "is %.*s%s; expected %s", SHOWN_BYTES, found.at,
+                        found.length > SHOWN_BYTES ? "..." : "", expected);
+}
+
+bool field_mismatch(fields *f, const char *key, const char *expected) {
+    return mismatch(f, key, json_object_object_get(f->object, key), expected);
+}
+
+static const char *type_name(json_type type) {
+    static const char *const names[] = {[json_type_boolean] = "true or false",
+                                        [json_type_object] = "an object",
+                                        [json_type_array] = "an array",
+                                        [json_type_string] = "a string"};
+    return names[type];
+}
+
+static bool is_taken(const fields *f, const char *key) {
+    bool found = false;
+    for (int i = 0; i < f->taken_count; i++) {
+        found |= strcmp(f->taken[i], key) == 0;
+    }
+    return found;
+}
+
+json *field_any(fields *f, const char *key) {
+    json *value = json_object_object_get(f->object, key);
+    if (value && !is_taken(f, key)) {
+        assert(f->taken_count < MAX_TAKEN_KEYS);
+        f->taken[f->taken_count++] = key;
+    }
+    return value;
+}
+
+json *field_typed(fields *f, const char *key, json_type type) {
+    return field_any(f, key) ? field_needed(f, key, type) : NULL;
+}
+
+json *field_needed(fields *f, const char *key, json_type type) {
+    json *value = field_any(f, key);
+    return json_object_is_type(value, type) || field_mismatch(f, key, type_name(type)) ? value
+                                                                                       : NULL;
+}
+
+fields fields_child(fields *f, const char *key) {
+    fields child = {.object = field_typed(f, key, json_type_object), .problem = f->problem};
+    join(child.path, f, key);
+    return child;
+}
+
+fields fields_item(fields *f, const char *key, size_t index) {
+    char name[PATH_BYTES];
+    snprintf(name, sizeof name, "%s[%zu]", key, index);
+    fields item = {.object = json_object_array_get_idx(field_any(f, key), index),
+                   .problem = f->problem};
+    join(item.path, f, name);
+    if (!json_object_is_type(item.object, json_type_object)) {
+        mismatch(f, name, item.object, type_name(json_type_object));
+        item.object = NULL;
+    }
+    return item;
+}
+
+const char *field_string(fields *f, const char *key) {
+    return json_object_get_string(field_typed(f, key, json_type_string));
+}
+
+bool field_flag(fields *f, const char *key, bool otherwise) {
+    json *value = field_typed(f, key, json_type_boolean);
+    return value ? json_object_get_boolean(value) : otherwise;
+}
+
+/* NaN for what is not a number. */
+static double real_of(const json *value) {
+    bool is_number =
+        json_object_is_type(value, json_type_int) || json_object_is_type(value, json_type_double);
+    return is_number ? json_object_get_double(value) : NAN;
+}
+
+optional_real field_real(fields *f, const char *key, double least, double most) {
+    json *value = field_any(f, key);
+    double real = real_of(value);
+    if (real >= least && real <= most) {
+        return (optional_real){true, (float)fmax(-FLT_MAX, fmin(real, FLT_MAX))};
+    }
+    if (value) {
+        char expected[SHOWN_BYTES];
+        snprintf(expected, sizeof expected, "a number from %g to %g", least, most);
+        field_mismatch(f, key, expected);
+    }
+    return (optional_real){0};
+}
+
+int64_t field_integer(fields *f, const char *key, int64_t least, int64_t most, int64_t otherwise) {
+    json *value = field_any(f, key);
+    double real = real_of(value);
+    if (real >= (double)least && real <= (double)most && real == floor(real)) {
+        return json_object_get_int64(value);
+    }
+    if (value) {
+        char expected[2 * SHOWN_BYTES];
+        snprintf(expected, sizeof expected, "a whole number from %" PRId64 " to %" PRId64, least,
+                 most);
+        field_mismatch(f, key, expected);
+    }
+    return otherwise;
+}
+
+static void check_idle(fields *f, const char *key, json *value, const idle_key *idle) {
+    while (idle && idle->key && strcmp(idle->key, key) != 0) {
+        idle++;
+    }
+    if (!idle || !idle->key) {
+        field_refuse(f, key, "is not supported");
+    } else if (idle->neutral) {
+        json *neutral = json_tokener_parse(idle->neutral);
+        if (!json_object_equal(value, neutral) && real_of(value) != real_of(neutral)) {
+            field_refuse(f, key, "is not supported, unless it is %s", idle->neutral);
+        }
+        json_object_put(neutral);
+    }
+}
+
+bool fields_finish(fields *f, const idle_key *idle) {
+    if (f->object) {
+        json_object_iter member;
+        json_object_object_foreachC(f->object, member) {
+            if (member.val && !is_taken(f, member.key) && !f->problem->status) {
+                check_idle(f, member.key, member.val, idle);
+            }
+        }
+    }
+    return !f->problem->status;
+}

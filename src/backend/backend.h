@@ -1,0 +1,146 @@
+/* What a back end offers to the layers below this folder: memory, and plans made runnable. One
+ * thread at a time may use a back end and its programs. */
+#ifndef FATA_BACKEND_BACKEND_H
+#define FATA_BACKEND_BACKEND_H
+
+#include "base/peers.h"
+#include "base/random.h"
+#include "passes/fuse/fuse.h"
+#include "quant/encode.h"
+#include "plan/plan.h"
+#include "backend/sampling.h"
+#include "plan/step.h"
+
+/* The most steps in one run. */
+enum { MAX_RUN_STEPS = 1024 };
+enum { CALL_ALIGNMENT = 16 };
+
+typedef struct {
+    bool cut;     /* One launch a stage. */
+    bool profile; /* Time each task. */
+    /* The i32 output that gives each row's next token, or -1: a run then has one step. */
+    int next_tokens;
+    sampler_memory sampler;
+    bool unloads_alone; /* Each process, at a time of its own. */
+} program_options;
+
+/* One task in the last step that ran. */
+typedef struct {
+    int64_t begin_ns, end_ns;
+    int64_t wait_ns; /* For other tasks. */
+    int64_t load_ns; /* For the ring. */
+} task_time;
+
+/* Gets each step's tokens, one a row and STEP_IDLE for an idle one, and the scores of the rows
+ * whose settings ask for them. Returning false asks the run to stop soon. */
+typedef bool (*step_fn)(void *user, const int *tokens, const token_scores *scores);
+
+typedef struct backend backend;
+typedef struct program program;
+
+typedef struct {
+    void (*close)(backend *b);
+    int64_t (*free_bytes)(backend *b);
+    /* Zeroed. */
+    fata_status (*allocate)(backend *b, int64_t bytes, void **out, fata_error *err);
+    void (*release)(backend *b, void *memory);
+    fata_status (*upload)(backend *b, void *to, const void *from, int64_t bytes, fata_error *err);
+    fata_status (*download)(backend *b, void *to, const void *from, int64_t bytes, fata_error *err);
+    fata_status (*randomize)(backend *b, void *to, const random_fill *fill, fata_error *err);
+    /* Writes a slab's cells from its plain rows, which are aligned to their type. */
+    fata_status (*encode)(backend *b, const cell_slab *slab, fata_error *err);
+    /* Writes its plain rows, as bf16 with a pitch of whole cells, from its cells. */
+    fata_status (*expand)(backend *b, const cell_slab *slab, fata_error *err);
+    /* Times a plain read of a large buffer. */
+    fata_status (*read_bandwidth)(backend *b, double *bytes_per_second, fata_error *err);
+    /* `addresses` has the memory of each input and output of the plan's µGraph. The plan and that
+     * memory must outlive the program. A µGraph that is `called` takes NULL. */
+    fata_status (*load)(backend *b, const plan *p, void *const *addresses,
+                        const program_options *options, program **out, fata_error *err);
+    /* Does the slow part of `load` ahead of it, on any thread. May be NULL. */
+    void (*prepare)(const backend *b, const plan *p);
+    void (*unload)(program *p);
+    /* Runs until no row is left, the steps are used up, or it is asked to stop; a GPU also returns
+     * after about 100 ms. `on_step` may be NULL. The program stays usable after a failure. */
+    fata_status (*run)(program *p, step_state *state, step_fn on_step, void *user, fata_error *err);
+    /* Fills one entry for each task of this process. Needs `profile`. */
+    fata_status (*task_times)(program *p, task_time *times, fata_error *err);
+    /* The rest are for a µGraph that is `called`, and `run` is not. `addresses` is as for `load`,
+     * the step's inputs included, and each is a multiple of CALL_ALIGNMENT. A GPU queues the call
+     * on the CUDA stream, where NULL is the default one; the CPU returns when it has ended. */
+    fata_status (*call)(program *p, void *const *addresses, void *stream, fata_error *err);
+    /* In place of `call`, for a chunk. It need compute only the first `rows` rows, and returns when
+     * it has ended. */
+    fata_status (*call_rows)(program *p, void *const *addresses, int rows, fata_error *err);
+    /* Waits for the stream, and reports a call that timed out. */
+    fata_status (*wait)(program *p, void *stream, fata_error *err);
+    /* The time of one call among `sets` in a row, whose addresses lie end to end. */
+    fata_status (*time_calls)(program *p, void *const *addresses, int sets, double *ns,
+                              fata_error *err);
+} backend_calls;
+
+/* What the compiler knows of a device. It needs none to be present. */
+typedef struct {
+    fuse_target fuse;
+    /* Fills in the ring and the loads, in `a`. NULL when there is no ring. */
+    fata_status (*plan_loads)(const void *device, const mugraph *m, arena *a, plan_target *out,
+                              fata_error *err);
+    /* Roughly the time that a kernel adds to a launch, to rank candidates. */
+    double (*estimate_ns)(const void *device, const block_graph *b, const launch_shape *launch);
+    const void *device;
+    /* Settings that are worth timing, up to one with no `in_flight`. May be NULL. */
+    const launch_shape *launches;
+    int largest_cluster; /* 0 without clusters. */
+    char name[48];       /* Equal for devices that get equal code. */
+} compile_target;
+
+/* The same device, for a program that is called on the caller's tensors as they lie. */
+static inline compile_target target_for_calls(compile_target target) {
+    target.fuse.called = true;
+    target.fuse.copies_weights = false;
+    target.fuse.thin_outputs = 0;
+    return target;
+}
+
+/* The same device, for a model's graph with this many rows of one request. The back end spreads
+ * each kernel over the device by itself. */
+static inline compile_target target_for_chunks(compile_target target, int rows) {
+    target.fuse.called = true;
+    target.fuse.chunk_rows = rows;
+    target.fuse.workers = 1;
+    target.fuse.most_splits = 1;
+    target.fuse.tags_edges = false;
+    target.fuse.thin_outputs = 0;
+    target.plan_loads = NULL;
+    return target;
+}
+
+/* The first member of each back end's own struct. */
+struct backend {
+    const backend_calls *calls;
+    compile_target target; /* Of one rank. */
+    /* A plan of several ranks is loaded by the first, which also closes the rest. Each rank's
+     * memory goes through its own back end. Ranks of a CPU are all one, and so are processes. */
+    backend *ranks[MAX_RANKS];
+    int rank_count;
+    int sharers; /* The ranks that have the same memory to share. */
+    /* Where each rank is a process, all load and run a plan together, and each has only
+     * its own rank's memory. */
+    peers processes;
+    int64_t least_share_bytes; /* Of the memory that each process had free at first. */
+    char description[320];
+};
+
+/* Makes this back end one rank of these. */
+fata_status backend_join(backend *b, const peers *processes, int sharers, fata_error *err);
+
+/* As the call `run`. Processes must be at the same step. */
+fata_status backend_run(backend *b, program *p, step_state *state, step_fn on_step, void *user,
+                        fata_error *err);
+
+/* For a back end whose host takes each step: leads to the next, on rank 0's `tokens`. */
+fata_status backend_end_step(const backend *b, step_state *state, int *tokens,
+                             const token_scores *scores, step_fn on_step, void *user, bool *goes_on,
+                             fata_error *err);
+
+#endif

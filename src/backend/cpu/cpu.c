@@ -1,0 +1,268 @@
+#include "backend/cpu/cpu.h"
+
+#include <inttypes.h>
+#include <sched.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/mman.h>
+
+#include "base/host.h"
+#include "base/random.h"
+#include "base/util.h"
+#include "backend/cpu/program.h"
+#include "backend/cpu/tasks.h"
+
+enum {
+    /* Memory is the limit well before this many. */
+    MOST_DEFAULT_THREADS = 32,
+    /* A mapping's size is kept in front of the memory that is handed out. */
+    HEADER_BYTES = 64,
+    BANDWIDTH_BYTES = 1 << 30,
+    BANDWIDTH_COLUMNS = 1024,
+    BANDWIDTH_ROWS = 256,
+    BANDWIDTH_RUNS = 3,
+};
+
+static int default_threads(int cores) {
+    return MIN(MAX(cores, 1), MOST_DEFAULT_THREADS);
+}
+
+compile_target cpu_target(int threads) {
+    int workers = threads ? threads : default_threads(pool_core_count());
+    compile_target target = {
+        .fuse = {.workers = workers,
+                 .output_tile = 16,
+                 .position_tile = 64,
+                 .position_bytes = 1 << 20},
+        .estimate_ns = task_estimate_ns,
+    };
+    snprintf(target.name, sizeof target.name, "cpu, %d workers", workers);
+    return target;
+}
+
+static void close_backend(backend *b) {
+    pool_free(((cpu_backend *)b)->pool);
+    free(b);
+}
+
+/* All that the process may have: the system takes back its caches as they are needed. */
+static int64_t free_bytes(backend *b) {
+    (void)b;
+    return host_memory_bytes();
+}
+
+static fata_status allocate(backend *b, int64_t bytes, void **out, fata_error *err) {
+    (void)b;
+    size_t size = (size_t)bytes + HEADER_BYTES;
+    size_t *header = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (header == MAP_FAILED) {
+        return FAIL(err, FATA_NO_MEMORY, "no memory for %" PRId64 " bytes", bytes);
+    }
+    madvise(header, size, MADV_HUGEPAGE);
+    *header = size;
+    *out = (char *)header + HEADER_BYTES;
+    return FATA_OK;
+}
+
+static void release(backend *b, void *memory) {
+    (void)b;
+    if (memory) {
+        size_t *header = (size_t *)((char *)memory - HEADER_BYTES);
+        munmap(header, *header);
+    }
+}
+
+static fata_status copy(backend *b, void *to, const void *from, int64_t bytes, fata_error *err) {
+    (void)b, (void)err;
+    memcpy(to, from, (size_t)bytes);
+    return FATA_OK;
+}
+
+typedef struct {
+    const random_fill *fill;
+    void *memory;
+    int workers;
+} fill_job;
+
+static void fill_share(void *user, int worker) {
+    const fill_job *job = user;
+    const random_fill *f = job->fill;
+    for (int64_t row = f->rows * worker / job->workers; row < f->rows * (worker + 1) / job->workers;
+         row++) {
+        for (int64_t column = 0; column < f->columns; column++) {
+            dtype_store((dtype)f->type, job->memory,
+                        row * f->row_stride + column * f->column_stride,
+                        random_fill_value(f, row, column));
+        }
+    }
+}
+
+static fata_status randomize(backend *b, void *to, const random_fill *fill, fata_error *err) {
+    (void)err;
+    cpu_backend *cpu = (cpu_backend *)b;
+    pool_run(cpu->pool, fill_share, &(fill_job){fill, to, cpu->shuffle_seed ? 1 : cpu->threads});
+    return FATA_OK;
+}
+
+static void encode_tile(void *user, int tile) {
+    const cell_slab *slab = user;
+    for (int64_t cell = 0; cell < slab_cells_a_tile(slab); cell++) {
+        cell_encode(slab, tile * slab_cells_a_tile(slab) + cell);
+    }
+}
+
+static fata_status encode(backend *b, const cell_slab *slab, fata_error *err) {
+    (void)err;
+    pool_each(((cpu_backend *)b)->pool, (int)ceil_div(slab->rows, CELL_ROWS), encode_tile,
+              (void *)slab);
+    return FATA_OK;
+}
+
+typedef struct {
+    const tile_routines *tiles;
+    const cell_slab *slab;
+} expand_job;
+
+static void expand_row(void *user, int row) {
+    const expand_job *job = user;
+    const cell_slab *slab = job->slab;
+    coded_matrix w = {slab->format, slab->cells, slab->pitch};
+    for (int64_t at = row * slab->pitch; at < (row + 1) * slab->pitch; at += CELL_COLUMNS) {
+        float values[CELL_COLUMNS];
+        job->tiles->decode(&w, at, CELL_COLUMNS, values);
+        for (int i = 0; i < CELL_COLUMNS; i++) {
+            /* Rounding would change a signalling NaN. */
+            ((uint16_t *)slab->plain)[at + i] = slab->format.kind == FORMAT_PACKED
+                                                    ? (uint16_t)(cell_bits(values[i]) >> 16)
+                                                    : bf16_from_float(values[i]);
+        }
+    }
+}
+
+static fata_status expand(backend *b, const cell_slab *slab, fata_error *err) {
+    (void)err;
+    cpu_backend *cpu = (cpu_backend *)b;
+    pool_each(cpu->pool, (int)slab->rows, expand_row, &(expand_job){cpu->tiles, slab});
+    return FATA_OK;
+}
+
+typedef struct {
+    const cpu_backend *cpu;
+    const char *memory;
+} read_job;
+
+/* A product with one row is the fastest read that there is here: it is bound by memory alone. */
+static void read_share(void *user, int worker) {
+    const read_job *job = user;
+    float x[BANDWIDTH_COLUMNS] = {0};
+    float out[BANDWIDTH_ROWS];
+    int64_t tile_bytes = (int64_t)sizeof x * BANDWIDTH_ROWS;
+    int64_t tiles = BANDWIDTH_BYTES / tile_bytes;
+    int workers = job->cpu->threads;
+    for (int64_t tile = tiles * worker / workers; tile < tiles * (worker + 1) / workers; tile++) {
+        matrix w = {DTYPE_F32,         job->memory + tile * tile_bytes,
+                    BANDWIDTH_COLUMNS, BANDWIDTH_ROWS,
+                    BANDWIDTH_COLUMNS, STREAM_AHEAD_BYTES};
+        job->cpu->tiles->dot_rows(&w, (float_rows){x, 0}, 1, (float_rows){out, 0});
+    }
+}
+
+static fata_status read_bandwidth(backend *b, double *bytes_per_second, fata_error *err) {
+    cpu_backend *cpu = (cpu_backend *)b;
+    void *memory;
+    TRY(allocate(b, BANDWIDTH_BYTES, &memory, err));
+    memset(memory, 0x3c, BANDWIDTH_BYTES);
+    int64_t best_ns = INT64_MAX;
+    for (int run = 0; run < BANDWIDTH_RUNS; run++) {
+        int64_t begin_ns = clock_ns();
+        pool_run(cpu->pool, read_share, &(read_job){cpu, memory});
+        int64_t elapsed_ns = clock_ns() - begin_ns;
+        best_ns = MIN(best_ns, elapsed_ns);
+    }
+    release(b, memory);
+    *bytes_per_second = BANDWIDTH_BYTES * 1e9 / (double)best_ns;
+    return FATA_OK;
+}
+
+static const backend_calls calls = {
+    .close = close_backend,
+    .free_bytes = free_bytes,
+    .allocate = allocate,
+    .release = release,
+    .upload = copy,
+    .download = copy,
+    .randomize = randomize,
+    .encode = encode,
+    .expand = expand,
+    .read_bandwidth = read_bandwidth,
+    .load = cpu_program_load,
+    .unload = cpu_program_unload,
+    .run = cpu_program_run,
+    .task_times = cpu_program_task_times,
+    .call = cpu_program_call,
+    .call_rows = cpu_program_call_rows,
+    .wait = cpu_program_wait,
+    .time_calls = cpu_program_time_calls,
+};
+
+/* A host's ranks divide its quota, and the cores that mpirun has not bound to one of them. */
+static fata_status threads_of_process(const cpu_options *options, int *out, fata_error *err) {
+    const peers *processes = &options->processes;
+    cpu_set_t own = {0};
+    cpu_set_t all[MAX_RANKS];
+    sched_getaffinity(0, sizeof own, &own);
+    TRY(peers_gather(processes, &own, sizeof own, all, err));
+    int rivals = 1;
+    for (int rank = 0; rank < processes->count; rank++) {
+        CPU_AND(&all[rank], &all[rank], &own);
+        rivals +=
+            rank != processes->rank && processes->neighbours >> rank & 1 && CPU_COUNT(&all[rank]);
+    }
+    int cores = host_cores() / rivals;
+    int quota = host_cpu_quota() / __builtin_popcount(processes->neighbours);
+    int64_t threads = options->threads ? options->threads : default_threads(MIN(cores, quota));
+    TRY(peers_least(processes, &threads, err));
+    *out = (int)threads;
+    return FATA_OK;
+}
+
+fata_status cpu_open(const cpu_options *options, backend **out, fata_error *err) {
+    const tile_routines *tiles = tiles_find(options->routines);
+    if (!tiles) {
+        return FAIL(err, FATA_UNSUPPORTED,
+                    "this CPU has no tile routines named %s; there are avx512, avx2 and portable",
+                    options->routines);
+    }
+    if (options->threads < 0 || options->threads > MAX_THREADS) {
+        return FAIL(err, FATA_INVALID, "%d threads; expected 1 to %d", options->threads,
+                    MAX_THREADS);
+    }
+    int ranks = MAX(options->ranks, 1);
+    const peers *processes = &options->processes;
+    int workers = cpu_target(options->threads).fuse.workers / ranks;
+    TRY(processes->count ? threads_of_process(options, &workers, err) : FATA_OK);
+    compile_target target = cpu_target(MAX(workers, 1));
+    int count = target.fuse.workers * ranks;
+    pool *threads;
+    TRY(pool_share(options->shuffle_seed ? 1 : count, &threads, err));
+    cpu_backend *cpu = xcalloc(1, sizeof *cpu);
+    *cpu = (cpu_backend){{.calls = &calls, .target = target, .rank_count = ranks, .sharers = ranks},
+                         threads,
+                         tiles,
+                         options->shuffle_seed,
+                         count};
+    for (int rank = 0; rank < ranks; rank++) {
+        cpu->base.ranks[rank] = &cpu->base;
+    }
+    snprintf(cpu->base.description, sizeof cpu->base.description, "CPU, %d thread%s, %s", count,
+             count == 1 ? "" : "s", tiles->name);
+    int neighbours = __builtin_popcount(processes->neighbours);
+    fata_status status =
+        neighbours ? backend_join(&cpu->base, processes, neighbours, err) : FATA_OK;
+    if (status != FATA_OK) {
+        close_backend(&cpu->base);
+        return status;
+    }
+    *out = &cpu->base;
+    return FATA_OK;
+}

@@ -1,0 +1,24 @@
+/* Runs the kernels of a chunk of a prompt. Their grids are for one worker, so each is cut here into
+ * shares, by the rows that the call has. No result depends on that cut, or on the other rows. */
+#ifndef FATA_CPU_PREFILL_H
+#define FATA_CPU_PREFILL_H
+
+#include "backend/cpu/tasks.h"
+
+/* The panels, and a decoded block. */
+enum { CHUNK_MULTIPLY_FLOATS = 2 * GEMM_PANEL_FLOATS };
+
+/* Runs the job with these outputs of the matrix, at the bound point. Its `panels` have room for
+ * CHUNK_MULTIPLY_FLOATS. */
+void chunk_multiply(const task_context *c, const contraction_form *form, expr_id weight,
+                    gemm_job job, span outputs);
+
+/* As task_prepare. */
+task_code chunk_prepare(const block_graph *b);
+
+/* Shares do not depend on each other, and the costliest come first. */
+int chunk_shares(const task_code *code, int rows, int threads);
+void chunk_run_share(const task_code *code, const task_context *c, char *const *params, int rows,
+                     int share, int shares);
+
+#endif

@@ -1,0 +1,406 @@
+#include "backend/cpu/program.h"
+
+#include <inttypes.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+
+#include "base/random.h"
+#include "base/util.h"
+#include "backend/cpu/prefill.h"
+#include "backend/sampler.h"
+#include "plan/traffic.h"
+
+/* A checked plan cannot deadlock, so this is far above any task of a busy machine. */
+enum { WAIT_LIMIT_S = 600, TURNS_BETWEEN_CLOCKS = 1 << 16, NO_TASK = -1 };
+enum { MOST_TIMED_CALLS = 16, TIMING_NS = 100000000 };
+
+typedef struct {
+    evaluator *ev;
+    float *scratch;
+    /* Tasks that have ended in this step. The padding keeps it on a cache line of its own. */
+    char before[64];
+    atomic_int ended;
+    char after[64];
+} worker_state;
+
+typedef struct {
+    arena arena;
+    cpu_backend *backend;
+    const plan *plan;
+    program_options options;
+    task_code *codes;
+    char ***params; /* By kernel. */
+    const int *next_tokens;
+    char *workspace;
+    float *scratch;
+    worker_state *workers;
+    int first_worker, own_workers; /* This process's. */
+    stage_traffic *traffic;
+    int end_stage; /* The threads stop before it. */
+    task_time *times;
+    step_state step;
+    int tokens[STEP_ROWS];
+    token_scores scores[STEP_ROWS];
+    int drawing_threads;
+    atomic_int stuck; /* The task that timed out. */
+    uint64_t draws;
+} cpu_program;
+
+static char *address_of(cpu_program *p, int tensor, void *const *addresses) {
+    const tensor_layout *layout = &p->plan->mugraph->tensors.at[tensor].layout;
+    if (layout->role == ROLE_EDGE) {
+        return p->workspace + p->plan->buffers.at[p->plan->buffer_of[tensor]].offset_bytes;
+    }
+    bool described = layout->role == ROLE_STEP && !p->plan->mugraph->launch.called;
+    return described ? (char *)p->step.fields[layout->field] : addresses[tensor];
+}
+
+static void bind_tensors(cpu_program *p, void *const *addresses) {
+    const mugraph *m = p->plan->mugraph;
+    for (int k = 0; k < m->kernels.count; k++) {
+        for (int i = 0; i < m->codes.at[m->kernels.at[k].code]->params.count; i++) {
+            p->params[k][i] = address_of(p, m->kernels.at[k].args[i], addresses);
+        }
+    }
+}
+
+fata_status cpu_program_load(backend *b, const plan *pl, void *const *addresses,
+                             const program_options *options, program **out, fata_error *err) {
+    const mugraph *m = pl->mugraph;
+    const cpu_backend *cpu = (cpu_backend *)b;
+    int workers = m->launch.chunk_rows ? cpu->threads : pl->worker_count;
+    int own = m->launch.chunk_rows ? workers : workers / MAX(b->processes.count, 1);
+    if (!cpu->shuffle_seed && own != cpu->threads) {
+        return FAIL(err, FATA_INVALID, "the plan is for %d workers, but there are %d threads",
+                    pl->worker_count, cpu->threads);
+    }
+    cpu_program *p = xcalloc(1, sizeof *p);
+    arena *a = &p->arena;
+    *p = (cpu_program){.backend = (cpu_backend *)b, .plan = pl, .options = *options};
+    p->first_worker = m->launch.chunk_rows ? 0 : b->processes.rank * own;
+    p->own_workers = own;
+    p->codes = ARENA_NEW(a, task_code, m->codes.count);
+    int64_t floats = 1;
+    for (int i = 0; i < m->codes.count; i++) {
+        p->codes[i] = (m->launch.chunk_rows ? chunk_prepare : task_prepare)(m->codes.at[i]);
+        floats = MAX(floats, p->codes[i].scratch_floats);
+    }
+    floats = round_up(floats, BUFFER_ALIGNMENT);
+    int64_t scratch_bytes = floats * own * (int64_t)sizeof(float);
+    p->workspace = aligned_alloc(BUFFER_ALIGNMENT, (size_t)pl->workspace_bytes + BUFFER_ALIGNMENT);
+    p->scratch = aligned_alloc(BUFFER_ALIGNMENT, (size_t)scratch_bytes);
+    if (!p->workspace || !p->scratch) {
+        cpu_program_unload((program *)p);
+        return FAIL(err, FATA_NO_MEMORY, "no memory for %" PRId64 " bytes of activations",
+                    pl->workspace_bytes + scratch_bytes);
+    }
+    p->params = ARENA_NEW(a, char **, m->kernels.count);
+    for (int k = 0; k < m->kernels.count; k++) {
+        p->params[k] = ARENA_NEW(a, char *, m->codes.at[m->kernels.at[k].code]->params.count);
+    }
+    if (!m->launch.called) {
+        bind_tensors(p, addresses);
+    }
+    p->workers = ARENA_NEW(a, worker_state, workers);
+    for (int w = 0; w < workers; w++) {
+        /* What other processes make is here before a task needs it. */
+        p->workers[w].ended = INT32_MAX;
+    }
+    for (int w = 0; w < own; w++) {
+        worker_state *worker = &p->workers[p->first_worker + w];
+        bool same_thread = w > 0 && p->backend->shuffle_seed;
+        worker->ev = same_thread ? worker[-1].ev : eval_new(m, p->backend->tiles, a);
+        worker->scratch = p->scratch + w * floats;
+    }
+    p->traffic = traffic_plan(pl, &b->processes, p->workspace, a);
+    p->next_tokens = options->next_tokens < 0 ? NULL : addresses[options->next_tokens];
+    p->times = options->profile ? ARENA_NEW(a, task_time, pl->tasks.count) : NULL;
+    *out = (program *)p;
+    return FATA_OK;
+}
+
+void cpu_program_unload(program *opaque) {
+    cpu_program *p = (cpu_program *)opaque;
+    free(p->workspace);
+    free(p->scratch);
+    arena_free(&p->arena);
+    free(p);
+}
+
+static bool has_ended(cpu_program *p, int id) {
+    const task *t = &p->plan->tasks.at[id];
+    return atomic_load_explicit(&p->workers[t->worker].ended, memory_order_acquire) > t->place;
+}
+
+static bool earlier_stages_ended(cpu_program *p, int stage) {
+    const plan *pl = p->plan;
+    for (int w = 0; w < pl->worker_count; w++) {
+        int next = atomic_load_explicit(&p->workers[w].ended, memory_order_acquire);
+        if (next < pl->lists[w].tasks.count &&
+            plan_kernel(pl, pl->lists[w].tasks.at[next])->stage < stage) {
+            return false;
+        }
+    }
+    return true;
+}
+
+static bool is_ready(cpu_program *p, int id) {
+    const plan *pl = p->plan;
+    const task *t = &pl->tasks.at[id];
+    for (int i = 0; i < t->waits.count; i++) {
+        const id_list *producers = &pl->events.at[t->waits.at[i]].producers;
+        for (int j = 0; j < producers->count; j++) {
+            if (!has_ended(p, producers->at[j])) {
+                return false;
+            }
+        }
+    }
+    /* A worker also passes the fences of stages in which it has no task. */
+    int passed = t->place ? plan_kernel(pl, pl->lists[t->worker].tasks.at[t->place - 1])->stage : 0;
+    for (int stage = plan_kernel(pl, id)->stage; stage > passed; stage--) {
+        if (pl->fenced[stage] || p->options.cut) {
+            return earlier_stages_ended(p, stage);
+        }
+    }
+    return true;
+}
+
+static bool wait_until_ready(cpu_program *p, int id) {
+    int64_t deadline_ns = 0;
+    for (int64_t turns = 0; !is_ready(p, id); pool_pause(&turns)) {
+        if (turns % TURNS_BETWEEN_CLOCKS == TURNS_BETWEEN_CLOCKS - 1) {
+            deadline_ns = deadline_ns ? deadline_ns : clock_ns() + WAIT_LIMIT_S * 1000000000LL;
+            if (clock_ns() > deadline_ns) {
+                p->stuck = id;
+            }
+            if (p->stuck != NO_TASK) {
+                return false;
+            }
+        }
+    }
+    return true;
+}
+
+static bool run_task(cpu_program *p, int id) {
+    const task *t = &p->plan->tasks.at[id];
+    const task_code *code = &p->codes[plan_kernel(p->plan, id)->code];
+    worker_state *worker = &p->workers[t->worker];
+    int64_t begin_ns = p->times ? clock_ns() : 0;
+    if (!wait_until_ready(p, id)) {
+        return false;
+    }
+    int64_t ready_ns = p->times ? clock_ns() : 0;
+    eval_begin(worker->ev, code->block, t->block, p->params[t->kernel]);
+    task_run(code, &(task_context){code->block, worker->ev, p->backend->tiles, worker->scratch});
+    atomic_store_explicit(&worker->ended, t->place + 1, memory_order_release);
+    if (p->times) {
+        p->times[id] = (task_time){begin_ns, clock_ns(), ready_ns - begin_ns, 0};
+    }
+    return true;
+}
+
+static void run_list(void *user, int thread) {
+    cpu_program *p = user;
+    const id_list *tasks = &p->plan->lists[p->first_worker + thread].tasks;
+    for (int place = p->workers[p->first_worker + thread].ended; place < tasks->count; place++) {
+        int id = tasks->at[place];
+        if (plan_kernel(p->plan, id)->stage >= p->end_stage || !run_task(p, id)) {
+            return;
+        }
+    }
+}
+
+/* Sets `end_stage` past the next stage that has messages, or else past the last. */
+static bool next_stretch(cpu_program *p) {
+    int stages = p->plan->mugraph->stage_count;
+    if (p->end_stage == stages) {
+        return false;
+    }
+    while (++p->end_stage < stages && !p->traffic[p->end_stage - 1].messages.count) {
+    }
+    return true;
+}
+
+static fata_status end_stretch(cpu_program *p, int rows, fata_error *err) {
+    stage_traffic *t = &p->traffic[p->end_stage - 1];
+    traffic_trim(t, rows);
+    return t->messages.count ? mpi_exchange(p->backend->base.processes.channel, t->messages.at,
+                                            t->messages.count, false, err)
+                             : FATA_OK;
+}
+
+/* A worker that is drawn runs as far as it can half the time, which spreads workers far apart. */
+static void run_shuffled(cpu_program *p) {
+    const plan *pl = p->plan;
+    int w = 0;
+    for (int left = pl->tasks.count; left > 0;) {
+        uint64_t draw = random_bits(p->backend->shuffle_seed, p->draws++);
+        int next = p->workers[w].ended;
+        if (next < pl->lists[w].tasks.count && is_ready(p, pl->lists[w].tasks.at[next])) {
+            left -= run_task(p, pl->lists[w].tasks.at[next]);
+            if (draw >> 63) {
+                continue;
+            }
+        }
+        w = (int)(draw % (uint64_t)pl->worker_count);
+    }
+}
+
+static fata_status run_step(cpu_program *p, fata_error *err) {
+    p->stuck = NO_TASK;
+    for (int w = 0; w < p->own_workers; w++) {
+        p->workers[p->first_worker + w].ended = 0;
+    }
+    if (p->backend->shuffle_seed) {
+        run_shuffled(p);
+        return FATA_OK;
+    }
+    for (p->end_stage = 0; p->stuck == NO_TASK && next_stretch(p);) {
+        pool_run(p->backend->pool, run_list, p);
+        TRY(end_stretch(p, 0, err));
+    }
+    return p->stuck == NO_TASK ? FATA_OK
+                               : plan_timed_out(p->plan, p->stuck, WAIT_LIMIT_S * 1000, err);
+}
+
+fata_status cpu_program_call(program *opaque, void *const *addresses, void *stream,
+                             fata_error *err) {
+    (void)stream;
+    bind_tensors((cpu_program *)opaque, addresses);
+    return run_step((cpu_program *)opaque, err);
+}
+
+/* The shares of all a stretch's kernels are numbered in one sequence. */
+typedef struct {
+    cpu_program *program;
+    int rows, first_stage;
+    atomic_int taken, ended;
+} chunk_call;
+
+/* Whichever thread is free takes the next share, and starts it when the earlier kernels have ended:
+ * with one worker, the plan lets a kernel overwrite whatever those read. */
+static void run_shares(void *user, int worker) {
+    chunk_call *call = user;
+    const cpu_program *p = call->program;
+    const mugraph *m = p->plan->mugraph;
+    task_context c = {NULL, p->workers[worker].ev, p->backend->tiles, p->workers[worker].scratch};
+    int share = call->taken++;
+    for (int k = 0, first = 0; k < m->kernels.count; k++) {
+        const mu_kernel *kernel = &m->kernels.at[k];
+        if (kernel->stage < call->first_stage || kernel->stage >= p->end_stage ||
+            !peers_hold(&p->backend->base.processes, kernel->owner)) {
+            continue;
+        }
+        const task_code *code = &p->codes[kernel->code];
+        int shares = chunk_shares(code, call->rows, p->backend->threads);
+        c.block = code->block;
+        for (; share < first + shares; share = call->taken++) {
+            for (int64_t turns = 0; call->ended < first;) {
+                pool_pause(&turns);
+            }
+            chunk_run_share(code, &c, p->params[k], call->rows, share - first, shares);
+            call->ended++;
+        }
+        first += shares;
+    }
+}
+
+fata_status cpu_program_call_rows(program *opaque, void *const *addresses, int rows,
+                                  fata_error *err) {
+    cpu_program *p = (cpu_program *)opaque;
+    bind_tensors(p, addresses);
+    for (int first = p->end_stage = 0; next_stretch(p); first = p->end_stage) {
+        pool_run(p->backend->pool, run_shares, &(chunk_call){p, rows, .first_stage = first});
+        TRY(end_stretch(p, rows, err));
+    }
+    return FATA_OK;
+}
+
+fata_status cpu_program_wait(program *p, void *stream, fata_error *err) {
+    (void)p, (void)stream, (void)err;
+    return FATA_OK;
+}
+
+/* The fastest call, since other processes only ever add time. */
+fata_status cpu_program_time_calls(program *opaque, void *const *addresses, int sets, double *ns,
+                                   fata_error *err) {
+    int count = mugraph_outer_count(((cpu_program *)opaque)->plan->mugraph);
+    int64_t began_ns = clock_ns();
+    int64_t best_ns = INT64_MAX;
+    for (int i = 0; i < MOST_TIMED_CALLS && clock_ns() - began_ns < TIMING_NS; i++) {
+        int64_t call_ns = clock_ns();
+        TRY(cpu_program_call(opaque, addresses + (ptrdiff_t)(i % sets) * count, NULL, err));
+        call_ns = clock_ns() - call_ns;
+        best_ns = MIN(best_ns, call_ns);
+    }
+    *ns = (double)best_ns;
+    return FATA_OK;
+}
+
+/* One thread is a whole team. */
+static inline sampler_tally sampler_join(sampler_team *team, sampler_tally own) {
+    (void)team;
+    return own;
+}
+
+static void draw_rows(void *user, int worker) {
+    cpu_program *p = user;
+    for (int row = worker; row < STEP_ROWS; row += p->drawing_threads) {
+        if (p->step.source[row] != STEP_ARGMAX) {
+            p->tokens[row] = sampler_run(&p->options.sampler, &p->step, row,
+                                         &(sampler_team){.stride = 1}, &p->scores[row]);
+        }
+    }
+}
+
+static void sample_rows(cpu_program *p, int count) {
+    p->drawing_threads = count > 1 && !p->backend->shuffle_seed ? p->own_workers : 1;
+    if (p->drawing_threads > 1) {
+        pool_run(p->backend->pool, draw_rows, p);
+    } else {
+        draw_rows(p, 0);
+    }
+    sampler_count(&p->options.sampler, &p->step, p->tokens);
+}
+
+static void choose_tokens(cpu_program *p) {
+    int sampled = 0;
+    for (int row = 0; row < STEP_ROWS; row++) {
+        p->tokens[row] = p->step.remaining[row] ? p->next_tokens[row] : STEP_IDLE;
+        sampled += p->options.sampler.logits && p->step.source[row] != STEP_ARGMAX;
+    }
+    if (sampled) {
+        sample_rows(p, sampled);
+    }
+    for (int row = 0; row < STEP_ROWS; row++) {
+        if (p->step.remaining[row]) {
+            p->tokens[row] =
+                sampler_vet(&p->options.sampler, row, p->next_tokens[row], p->tokens[row]);
+        }
+    }
+}
+
+fata_status cpu_program_run(program *opaque, step_state *state, step_fn on_step, void *user,
+                            fata_error *err) {
+    cpu_program *p = (cpu_program *)opaque;
+    for (bool goes_on = true; goes_on && state->steps_left > 0; state->steps_left--) {
+        p->step = *state;
+        TRY(run_step(p, err));
+        if (p->options.next_tokens < 0) {
+            break;
+        }
+        if (peers_hold(&p->backend->base.processes, 0)) {
+            choose_tokens(p);
+        }
+        TRY(backend_end_step(&p->backend->base, state, p->tokens, p->scores, on_step, user,
+                             &goes_on, err));
+    }
+    return FATA_OK;
+}
+
+fata_status cpu_program_task_times(program *opaque, task_time *times, fata_error *err) {
+    const cpu_program *p = (cpu_program *)opaque;
+    (void)err;
+    memcpy(times, p->times, sizeof *times * (size_t)p->plan->tasks.count);
+    return FATA_OK;
+}

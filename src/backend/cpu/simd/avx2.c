@@ -1,0 +1,48 @@
+#include "backend/cpu/simd/simd.h"
+
+#if defined(__x86_64__)
+#include <immintrin.h>
+
+#define ROUTINES tiles_avx2
+#define ROUTINES_NAME "avx2"
+enum { LANES = 8, ROW_BLOCK = 2, PANEL_VECTORS = 2 };
+typedef __m256 vector;
+
+static inline vector load_bf16(const void *from) {
+    return (vector)_mm256_slli_epi32(_mm256_cvtepu16_epi32(_mm_loadu_si128(from)), 16);
+}
+
+static inline vector load_f16(const void *from) {
+    return _mm256_cvtph_ps(_mm_loadu_si128(from));
+}
+
+static inline vector multiply_add(vector a, vector b, vector c) {
+    return _mm256_fmadd_ps(a, b, c);
+}
+
+static inline float add_lanes(vector v) {
+    __m128 four = _mm256_castps256_ps128(v) + _mm256_extractf128_ps(v, 1);
+    __m128 two = four + _mm_movehl_ps(four, four);
+    return two[0] + two[1];
+}
+
+static inline void transpose(vector *v) {
+    vector pairs[LANES];
+    vector fours[LANES];
+    for (int i = 0; i < LANES; i += 2) {
+        pairs[i] = _mm256_unpacklo_ps(v[i], v[i + 1]);
+        pairs[i + 1] = _mm256_unpackhi_ps(v[i], v[i + 1]);
+    }
+    for (int i = 0; i < LANES; i += 2) {
+        int from = i / 4 * 4 + i / 2 % 2;
+        fours[i] = _mm256_shuffle_ps(pairs[from], pairs[from + 2], 0x44);
+        fours[i + 1] = _mm256_shuffle_ps(pairs[from], pairs[from + 2], 0xee);
+    }
+    for (int i = 0; i < 4; i++) {
+        v[i] = _mm256_permute2f128_ps(fours[i], fours[i + 4], 0x20);
+        v[i + 4] = _mm256_permute2f128_ps(fours[i], fours[i + 4], 0x31);
+    }
+}
+
+#include "backend/cpu/simd/body.h"
+#endif

@@ -1,0 +1,229 @@
+/* Puts a kernel's source together: sizes, primitives, one function a block graph, and the loop. */
+#include "backend/cuda/codegen/emit.h"
+
+#include <assert.h>
+#include <ctype.h>
+
+#include "base/util.h"
+#include "backend/cuda/codegen/device_files.h"
+#include "backend/cuda/codegen/emit_call.h"
+#include "backend/cuda/codegen/emit_tasks.h"
+#include "backend/cuda/codegen/tile_prefill.h"
+
+void emit_device_file(strbuf *out, const char *name) {
+    const device_file *file = device_files;
+    while (file->name && strcmp(file->name, name) != 0) {
+        file++;
+    }
+    assert(file->name);
+    strbuf_printf(out, "\n// ---- %s\n%s", name, file->text);
+}
+
+void note_operators(const block_graph *b, bool *used) {
+    for (expr_id id = 1; id < b->exprs.count; id++) {
+        used[block_expr(b, id)->op] = true;
+    }
+}
+
+void emit_operators(emitter *e, const bool *used) {
+    emit(e, "\n// ---- Generated");
+    for (int op = 0; op < OP_COUNT; op++) {
+        const op_info *info = &op_table[op];
+        if ((used[op] || op == OP_CLAMP) && info->formula) {
+            emit(e, "template <class T> FN T op_%s(T a%s%s) { return %s; }", info->name,
+                 info->arity > 1 ? ", T b" : "", info->arity > 2 ? ", T c" : "", info->formula);
+        }
+    }
+}
+
+/* Names come from users, so only harmless characters reach the comment. */
+void emit_heading(emitter *e, int code, const char *kernel) {
+    char *name = TEXT(e, "%s", kernel);
+    for (char *c = name; *c; c++) {
+        *c = (char)(isascii(*c) && (isalnum(*c) || strchr("._-", *c)) ? *c : ' ');
+    }
+    emit(e, "\n// Block graph b%d, first used by %s. Its node v7 is v7 here.", code, name);
+}
+
+static void emit_code(emitter *e, const block_graph *b, int code, const code_tiling *t) {
+    e->routed = t->loads.routed;
+    emit_function(e, b, TEXT(e, "run_b%d", code), false);
+    if (t->kind == TILED_CONTRACTION) {
+        emit_contraction(e, &t->contraction);
+    } else if (t->kind == TILED_ATTENTION) {
+        emit_attention(e, &t->attention);
+    } else if (t->kind == TILED_FLASH) {
+        emit_flash(e, &t->flash);
+    } else {
+        emit_loops(e);
+    }
+    emit_close(e);
+    if (t->kind == TILED_BY_LOOPS) {
+        return;
+    }
+    emit(e, "\n");
+    emit_function(e, b, TEXT(e, "load_b%d", code), true);
+    if (t->kind == TILED_CONTRACTION) {
+        emit_contraction_loads(e, &t->contraction);
+    } else if (t->kind == TILED_FLASH) {
+        emit_flash_loads(e, &t->flash);
+    } else {
+        emit_attention_loads(e, &t->attention);
+    }
+    emit_close(e);
+}
+
+static void emit_dispatch(emitter *e, const mugraph *m, const kernel_tiling *tiling, bool loads) {
+    const char *verb = loads ? "load" : "run";
+    emit_open(e, 0, "\nFN void %s_task(%s &w, int code, int block)", verb,
+              loads ? "Loader" : "Consumer");
+    emit_open(e, 0, "switch (code)");
+    for (int code = 0; code < m->codes.count; code++) {
+        if (!loads || tiling->codes[code].kind != TILED_BY_LOOPS) {
+            emit(e, "case %d: return %s_b%d(w, block);", code, verb, code);
+        }
+    }
+    emit_close(e);
+    emit_close(e);
+}
+
+static bool uses(const mugraph *m, const kernel_tiling *tiling, unsigned kind) {
+    bool used = false;
+    for (int code = 0; code < m->codes.count; code++) {
+        used |= tiling->codes[code].kind == kind;
+    }
+    return used;
+}
+
+typedef struct {
+    bool routes, transposed, ranking;
+} contraction_parts;
+
+static contraction_parts parts_used(const mugraph *m, const kernel_tiling *tiling) {
+    contraction_parts used = {0};
+    for (const code_tiling *t = tiling->codes; t < tiling->codes + m->codes.count; t++) {
+        if (t->kind == TILED_CONTRACTION) {
+            used.routes |= t->loads.routed;
+            used.transposed |= t->contraction.transposed;
+            used.ranking |= t->contraction.form.ranked != 0;
+        }
+    }
+    return used;
+}
+
+static bool has_coded(const mugraph *m) {
+    bool found = false;
+    for (int i = 0; i < m->tensors.count; i++) {
+        found |= m->tensors.at[i].layout.format.kind != FORMAT_PLAIN;
+    }
+    return found;
+}
+
+static void emit_primitives(emitter *e, const plan *p, const kernel_tiling *tiling) {
+    const mugraph *m = p->mugraph;
+    emit_device_file(e->out, "step.h");
+    emit_device_file(e->out, "sampling.h");
+    emit_device_file(e->out, "abi.h");
+    if (m->launch.called) {
+        emit_call_table(e, p, tiling);
+    }
+    contraction_parts parts = parts_used(m, tiling);
+    const struct {
+        const char *name;
+        bool needed;
+    } files[] = {
+        {"base.cuh", true},
+        {"qblock.h", uses(m, tiling, TILED_CONTRACTION) || has_coded(m)},
+        {"formats.cuh", uses(m, tiling, TILED_CONTRACTION) || has_coded(m)},
+        {"worker.cuh", true},
+        {"ring.cuh", true},
+        {"cluster.cuh", m->launch.cluster > 0},
+        {"edge.cuh", true},
+        {"ranks.cuh", mugraph_ranks(m) > 1},
+        {"reduce.cuh", true},
+        {"random.h", !m->launch.called},
+        {"sampler.h", !m->launch.called},
+        {"sample.cuh", !m->launch.called},
+        {"contraction.cuh", uses(m, tiling, TILED_CONTRACTION)},
+        {"routes.cuh", parts.routes},
+        {"transposed.cuh", parts.transposed},
+        {"ranking.cuh", parts.ranking},
+        {"attention.cuh", uses(m, tiling, TILED_ATTENTION)},
+        {"flash.cuh", uses(m, tiling, TILED_FLASH)},
+    };
+    for (int i = 0; i < COUNT_OF(files); i++) {
+        if (files[i].needed) {
+            emit_device_file(e->out, files[i].name);
+        }
+    }
+}
+
+static fata_status emit_for_chunks(const cuda_device *device, const mugraph *m, strbuf *source,
+                                   fata_error *err) {
+    arena scratch = {0};
+    chunk_tiling tiling;
+    fata_status status = tile_chunk(device, m, &scratch, &tiling, err);
+    if (status == FATA_OK) {
+        emit_chunk(&tiling, source);
+    }
+    arena_free(&scratch);
+    return status;
+}
+
+fata_status cuda_emit(const cuda_device *device, const plan *p, bool profile, strbuf *source,
+                      fata_error *err) {
+    const mugraph *m = p->mugraph;
+    if (m->launch.chunk_rows) {
+        return emit_for_chunks(device, m, source, err);
+    }
+    emitter e = {.out = source, .called = m->launch.called};
+    kernel_tiling tiling;
+    fata_status status;
+    TRY_OR_DONE(tiling_choose(device, m, &e.arena, &tiling, err));
+    emit(&e, "// Generated by Fata %s for sm_%d and %d workers.", FATA_VERSION, device->arch,
+         p->worker_count);
+    emit(&e, "#define BULK_COPY %d\n#define RING_SLOTS %d\n#define IN_FLIGHT %d", tiling.bulk_copy,
+         tiling.ring_slots, tiling.in_flight);
+    emit(&e, "#define SCRATCH_BYTES %d\n#define RECORD_WORDS %d\n#define PROFILE %d",
+         tiling.scratch_bytes, tiling.record_words, profile);
+    emit(&e, "#define SLOT_BYTES %d\n#define LOADERS %d\n#define THREADS %d", tiling.slot_bytes,
+         tiling.loaders, tiling_threads(&tiling, e.called));
+    emit(&e, "#define CALLED %d\n#define CLUSTER %d\n#define HELD_WORDS %d", e.called,
+         m->launch.cluster, tiling.held_words);
+    emit(&e, "#define ROUTED %d\n#define HURRIED %d", parts_used(m, &tiling).routes,
+         tiling.hurried);
+    emit(&e, "#define RANKS %d\n#define JITTER_NS %d", device->apart ? 1 : mugraph_ranks(m),
+         device->jitter_ns);
+    emit_primitives(&e, p, &tiling);
+    bool used[OP_COUNT] = {0};
+    for (int code = 0; code < m->codes.count; code++) {
+        note_operators(m->codes.at[code], used);
+    }
+    emit_operators(&e, used);
+    if (m->launch.cluster) {
+        emit_call_homes(&e, m);
+    }
+    for (int code = 0; code < m->codes.count; code++) {
+        e.held = m->launch.cluster ? m->kernels.at[code].args : NULL;
+        const mu_kernel *first = m->kernels.at;
+        while (first->code != code) {
+            first++;
+        }
+        emit_heading(&e, code, first->name);
+        emit_code(&e, m->codes.at[code], code, &tiling.codes[code]);
+    }
+    emit_dispatch(&e, m, &tiling, false);
+    emit_dispatch(&e, m, &tiling, true);
+    emit_device_file(source, e.called ? "call.cuh" : "kernel.cuh");
+done:
+    arena_free(&e.arena);
+    return status;
+}
+
+void cuda_emit_tools(strbuf *source) {
+    static const char *const files[] = {"random.h",    "qblock.h",   "encode.h", "base.cuh",
+                                        "formats.cuh", "tools.cuh", "encode.cuh"};
+    for (int i = 0; i < COUNT_OF(files); i++) {
+        emit_device_file(source, files[i]);
+    }
+}

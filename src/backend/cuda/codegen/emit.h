@@ -1,0 +1,16 @@
+/* Whole CUDA sources, and the parts that they share. cuda.h declares that of a plan. */
+#ifndef FATA_CUDA_CODEGEN_EMIT_H
+#define FATA_CUDA_CODEGEN_EMIT_H
+
+#include "backend/cuda/codegen/emitter.h"
+
+void emit_device_file(strbuf *out, const char *name);
+/* `used` has a flag for each operator. */
+void note_operators(const block_graph *b, bool *used);
+void emit_operators(emitter *e, const bool *used);
+void emit_heading(emitter *e, int code, const char *kernel);
+
+/* The kernels of device/tools.cuh and device/coding.cuh. */
+void cuda_emit_tools(strbuf *source);
+
+#endif

@@ -1,0 +1,147 @@
+/* A kernel takes a hand-over, then its stream, then what its threads compute beside the products.
+ * The rates are roughly an H100's. They only rank candidates, and timing decides among the best. */
+#include "backend/cuda/codegen/estimate.h"
+
+#include <math.h>
+
+#include "base/util.h"
+#include "backend/cuda/device/abi.h"
+#include "backend/cuda/codegen/tiling.h"
+#include "ir/work.h"
+
+static const double HAND_OVER_NS = 1500;
+static const double CLUSTER_HAND_OVER_NS = 1300;
+static const double TRIP_NS = 400; /* To L2 and back. */
+static const double MEMORY_BYTES_A_NS = 3000;
+static const double BLOCK_BYTES_A_NS = 45;
+/* What all blocks read of L2 is mostly hidden behind memory. */
+static const double SHARED_BYTES_A_NS = 50000;
+static const double OPERATION_NS = 2;  /* Of one thread, while all run. */
+static const double LONG_TERM_NS = 40; /* Of a loop whose loads are not fetched ahead. */
+static const double MMA_NS = 15;
+
+static double spread_ns(double operations, double threads) {
+    return operations / fmin(threads, CONSUMERS) * OPERATION_NS;
+}
+
+/* Reducers that a lane folds alone, and too long to unroll. */
+static double long_terms(const block_graph *b, expr_id id, index_set lanes, const expr_id *given,
+                         int given_count) {
+    const expr *e = block_expr(b, id);
+    for (int i = 0; i < given_count; i++) {
+        if (given[i] == id) {
+            return 0;
+        }
+    }
+    if (!e->reduces || !(e->free & lanes)) {
+        return 0;
+    }
+    bool reducer = op_table[e->op].kind == CLASS_REDUCER;
+    double terms = 0;
+    for (int i = 0; i < ARG_COUNT; i++) {
+        terms += long_terms(b, e->args[i], lanes | index_bit(reducer ? e->index : NO_INDEX), given,
+                            given_count);
+    }
+    if (!reducer) {
+        return terms;
+    }
+    return (double)block_share(b, e->index) * (terms + !is_short_reducer(b, e));
+}
+
+/* Lanes take the points of `inner`, and the whole block those of `outer` in turn. */
+static double lanes_ns(const block_graph *b, expr_id id, index_set outer, index_set inner,
+                       const expr_id *given, int given_count) {
+    double points = (double)block_share_points(b, outer | inner);
+    return spread_ns(work_operations(b, id, outer, inner, given, given_count), points) +
+           ceil(points / CONSUMERS) * long_terms(b, id, inner, given, given_count) * LONG_TERM_NS;
+}
+
+static double contraction_ns(const block_graph *b, const contraction_tiling *t, double edge_bytes) {
+    const contraction_form *form = &t->form;
+    expr_id given[2 * MAX_MATRICES + MAX_SIDES];
+    memcpy(given + MAX_MATRICES + MAX_SIDES, t->lows, sizeof t->lows);
+    memcpy(given, form->products, sizeof form->products);
+    memcpy(given + MAX_MATRICES, t->sides, sizeof t->sides);
+    double batches = (double)ceil_div(block_share(b, form->n), (int64_t)t->tiles * PIECES);
+    double panels = (double)ceil_div(t->chunks, t->panel);
+    bool by_row = block_expr(b, form->operand)->reduces;
+    /* Each warp folds the operand's reducers by itself. */
+    double gather_ns =
+        lanes_ns(b, form->operand, form->rows, index_bit(form->k), NULL, 0) * (by_row ? WARPS : 1) +
+        panels * (by_row ? t->rows : 1) * TRIP_NS + edge_bytes / BLOCK_BYTES_A_NS;
+    /* The ring fills meanwhile, and so hides about half of it. */
+    return gather_ns * (panels > 1 ? batches : 1) / 2 + lanes_ns(b, b->stores.at[0].value, 0,
+                                                                 form->rows | index_bit(form->n),
+                                                                 given, COUNT_OF(given));
+}
+
+static double scores_ns(const block_graph *b, const attention_form *form, expr_id key_sum) {
+    index_set queries = form->serial | form->members;
+    return lanes_ns(b, form->query, queries, index_bit(form->key.column), NULL, 0) +
+           lanes_ns(b, form->score, form->serial, form->members | index_bit(form->t),
+                    (expr_id[]){form->product, key_sum}, 2);
+}
+
+static double flash_ns(const block_graph *b, const flash_tiling *t) {
+    const attention_form *form = &t->form;
+    double rounds = (double)ceil_div(block_share(b, form->t), form->split->tile);
+    double widths = (double)(b->extents[form->key.column] + b->extents[form->value.column]);
+    double stored_bytes = (double)block_share_points(b, form->mean->domain) * EDGE_WORD_BYTES;
+    return t->items * (2 * TRIP_NS + rounds * t->groups * widths / 16 * MMA_NS) +
+           scores_ns(b, form, t->key_sum) + stored_bytes / BLOCK_BYTES_A_NS;
+}
+
+static double attention_ns(const block_graph *b, const attention_tiling *t) {
+    const attention_form *form = &t->form;
+    double rounds = (double)ceil_div(block_share(b, form->t), (int64_t)t->piece * PIECES);
+    return t->items * (rounds + (double)ceil_div(t->members, WARPS) + 1) * TRIP_NS +
+           scores_ns(b, form, 0);
+}
+
+static double store_ns(const block_graph *b, const store *s, bool called) {
+    store_tiling t = tile_store(b, s, called);
+    index_set inner = t.by_rows ? index_bit(t.inner) : 0;
+    double points = (double)block_share_points(b, s->domain & ~inner);
+    double turns = ceil(points * t.team / CONSUMERS);
+    double terms = (double)ceil_div(t.most_terms, t.team);
+    double along = ceil((double)block_share_points(b, inner) / t.team / MOST_UNROLLED_POINTS);
+    double operations = work_operations(b, s->value, s->domain & ~inner, inner, NULL, 0);
+    return spread_ns(operations, points * t.team) +
+           turns * (along * TRIP_NS + (terms > MOST_UNROLLED_TERMS ? terms * LONG_TERM_NS : 0));
+}
+
+double cuda_estimate_ns(const void *device, const block_graph *b, const launch_shape *launch) {
+    code_tiling t;
+    tile_code(device, b, launch, &t);
+    work_bytes reads = work_reads(b);
+    double block_bytes = reads.block;
+    double ns = 0;
+    switch (t.kind) {
+    case TILED_CONTRACTION:
+        ns = contraction_ns(b, &t.contraction, reads.edges);
+        block_bytes -= reads.edges;
+        break;
+    case TILED_FLASH:
+        ns = flash_ns(b, &t.flash);
+        block_bytes *= t.flash.member_tiles;
+        break;
+    case TILED_ATTENTION:
+        ns = attention_ns(b, &t.attention);
+        block_bytes *= t.attention.member_tiles;
+        break;
+    default:
+        for (int i = 0; i < b->stores.count; i++) {
+            ns += store_ns(b, &b->stores.at[i], launch->called);
+        }
+    }
+    /* A slot takes its time however little it holds. */
+    double slots_ns = (double)t.loads.slots * PIECES * PIECE_BYTES / BLOCK_BYTES_A_NS;
+    double block_ns = fmax(block_bytes / BLOCK_BYTES_A_NS, slots_ns);
+    /* A cluster lies within one group of SMs, and groups differ in size. */
+    int workers = ((const cuda_device *)device)->workers;
+    workers -= launch->cluster > 2 ? workers / 11 : 0;
+    double waves = (double)ceil_div(block_count(b), workers);
+    return (launch->cluster ? CLUSTER_HAND_OVER_NS : HAND_OVER_NS) * (launch->cluster ? waves : 1) +
+           waves * ns + block_count(b) * block_bytes / SHARED_BYTES_A_NS +
+           fmax(reads.kernel / MEMORY_BYTES_A_NS, waves * block_ns);
+}

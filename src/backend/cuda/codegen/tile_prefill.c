@@ -1,0 +1,229 @@
+#include "backend/cuda/codegen/tile_prefill.h"
+
+#include "base/util.h"
+#include "ir/expr.h"
+
+enum { GLUE_WIDTH = 4, WIDEST_CAUSAL_ROW = 256, LONGEST_TILE = 64, MOST_STAGES = 3 };
+/* A shorter line is one warp's. */
+enum { LEAST_BLOCK_LINE = 1024 };
+
+static bool is_edge(const block_graph *b, const expr *e) {
+    return e->op == OP_LOAD && b->params.at[e->param].role == ROLE_EDGE;
+}
+
+/* Whether the offset is that of a matrix whose rows run along `inner`. Gives the first element's.
+ */
+static bool is_matrix(const block_graph *b, expr_id offset, int outer, int inner, int64_t *pitch,
+                      int64_t *first) {
+    int64_t stride;
+    affine terms = expr_affine(b, offset);
+    *first = terms.constant;
+    return terms.count == 2 && expr_stride(b, offset, inner, &stride) && stride == 1 &&
+           expr_stride(b, offset, outer, pitch) && *pitch > 0;
+}
+
+static bool tile_gemm(const block_graph *b, const contraction_form *form, chunk_code *code) {
+    const store *s = b->stores.at;
+    const expr *operand = block_expr(b, form->operand);
+    const expr *matrix = block_expr(b, form->weights[0]);
+    gemm_shape *g = &code->gemm;
+    *g = (gemm_shape){.outputs = b->extents[form->n],
+                      .depth = b->extents[form->k],
+                      .type = b->params.at[matrix->param].type};
+    code->operand = operand->param;
+    code->matrix = matrix->param;
+    int64_t firsts[3] = {0};
+    bool fits =
+        b->stores.count == 1 && s->value == form->products[0] &&
+        form->rows == index_bit(CHUNK_ROW_INDEX) && is_edge(b, operand) &&
+        is_matrix(b, matrix->args[0], form->n, form->k, &g->matrix_pitch, &firsts[0]) &&
+        is_matrix(b, operand->args[0], CHUNK_ROW_INDEX, form->k, &g->operand_pitch, &firsts[1]) &&
+        is_matrix(b, s->offset, CHUNK_ROW_INDEX, form->n, &g->result_pitch, &firsts[2]);
+    const tensor_layout *layout = &b->params.at[matrix->param];
+    if (layout->format.kind) {
+        int64_t pitch = layout_pitch(layout);
+        code->cells_offset = cell_index(pitch, firsts[0] / pitch, 0) * cell_bytes(layout->format);
+        firsts[0] %= CELL_ROWS * pitch;
+        code->slab = (cell_slab){layout->format, .rows = firsts[0] / pitch + g->outputs,
+                                 .columns = pitch, .pitch = pitch};
+        fits &= g->matrix_pitch == pitch;
+    }
+    code->matrix_offset = firsts[0] * dtype_table[g->type].bytes;
+    return fits && !firsts[1] && !firsts[2];
+}
+
+static bool tile_grouped(const block_graph *b, chunk_code *code) {
+    const contraction_form *form = &code->grouped;
+    const expr *operand = block_expr(b, form->operand);
+    int64_t pairs = block_points(b, form->rows);
+    int64_t stride;
+    code->operand = operand->param;
+    code->matrix = block_expr(b, form->weights[0])->param;
+    code->shared_bytes = GROUPED_PAIRS * (CELL_COLUMNS + 32) * 2 + (int)pairs * 2 + 32;
+    return form->count == 1 && form->choice == NO_INDEX && pairs <= UINT16_MAX &&
+           is_edge(b, operand) && expr_stride(b, operand->args[0], form->k, &stride) &&
+           stride == 1 && rows_are_copyable(b, form, form->weights[0]) &&
+           suits_tensor_cores(b, form->weights[0], b->params.at[code->matrix].type);
+}
+
+static bool is_paged_tightly(const block_graph *b, const attention_cache *cache, dtype type) {
+    const tensor_layout *layout = &b->params.at[block_expr(b, cache->load)->param];
+    return suits_tensor_cores(b, cache->load, type) && layout->page_length % LONGEST_TILE == 0 &&
+           layout->padded && cache->pitch == row_pitch(b, cache) &&
+           cache->pitch <= WIDEST_CAUSAL_ROW;
+}
+
+static bool tile_causal(const cuda_device *device, const block_graph *b, chunk_code *code) {
+    causal_tiling *t = &code->causal;
+    const attention_form *form = &t->form;
+    t->type = b->params.at[block_expr(b, form->key.load)->param].type;
+    t->heads = form->total->domain & form->caches;
+    t->members = form->total->domain & ~t->heads & ~block_part_indices(b);
+    t->key_pitch = row_pitch(b, &form->key);
+    t->value_pitch = row_pitch(b, &form->value);
+    /* Wide rows leave fewer registers for scores. */
+    t->tile = t->key_pitch + t->value_pitch > WIDEST_CAUSAL_ROW ? LONGEST_TILE / 4 : LONGEST_TILE;
+    int stage_bytes = t->tile * (int)(t->key_pitch + t->value_pitch + 16) * 2;
+    t->stages = MIN(MOST_STAGES, (device->shared_bytes - BOOKKEEPING_BYTES) / stage_bytes);
+    code->shared_bytes = t->stages * stage_bytes + BOOKKEEPING_BYTES;
+    return b->stores.count == 2 && form->split->parts == 1 && t->stages > 1 &&
+           t->members & index_bit(CHUNK_ROW_INDEX) && is_paged_tightly(b, &form->key, t->type) &&
+           is_paged_tightly(b, &form->value, t->type);
+}
+
+/* A line with reducers is one piece if it can be, since each piece folds them anew. */
+static bool tile_glue(const block_graph *b, chunk_code *code) {
+    const store *s = &b->stores.at[b->stores.count - 1];
+    glue_tiling *t = &code->glue;
+    t->inner = index_last(s->domain & ~index_bit(CHUNK_ROW_INDEX));
+    t->outer = s->domain & ~index_bit(t->inner);
+    int64_t line = block_points(b, index_bit(t->inner));
+    bool reduces = block_expr(b, s->value)->reduces;
+    t->team = reduces && line >= LEAST_BLOCK_LINE ? CONSUMERS : 32;
+    t->width = line % GLUE_WIDTH ? 1 : GLUE_WIDTH;
+    t->count = (int)MIN(ceil_div(line, (int64_t)t->team * t->width),
+                        MOST_UNROLLED_POINTS / (reduces ? 1 : 2));
+    t->pieces = ceil_div(line, (int64_t)t->team * t->width * t->count);
+    code->shared_bytes = BOOKKEEPING_BYTES;
+    return block_points(b, t->outer) * t->pieces <= INT32_MAX / CONSUMERS;
+}
+
+/* Tensor cores would round it, so such a kernel is glue. */
+static bool is_f32(const block_graph *b, expr_id matrix) {
+    return b->params.at[block_expr(b, matrix)->param].type == DTYPE_F32;
+}
+
+static bool tile_kernel(const cuda_device *device, const block_graph *b, chunk_code *code) {
+    contraction_form form;
+    if (b->params.count > CHUNK_TENSORS) {
+        return false;
+    }
+    if (form_contraction(b, &form)) {
+        code->kind = CHUNK_GEMM;
+        return tile_gemm(b, &form, code);
+    }
+    if (form_routed(b, &code->grouped) && !is_f32(b, code->grouped.weights[0])) {
+        code->kind = CHUNK_GROUPED;
+        return tile_grouped(b, code);
+    }
+    bool attends = form_attention(b, &code->causal.form);
+    if (attends && !is_f32(b, code->causal.form.key.load)) {
+        code->kind = CHUNK_CAUSAL;
+        return tile_causal(device, b, code);
+    }
+    return b->stores.count == 1 + attends && tile_glue(b, code);
+}
+
+/* What the primitives take as 16 bits is stored so, and so are their results where that is bf16 and
+ * not a rank's share of a sum. */
+static void narrow(const chunk_code *code, const block_graph *b, const int *args, dtype *types) {
+    if (code->kind == CHUNK_GEMM) {
+        types[args[code->operand]] = code->gemm.type;
+        if (code->gemm.type == DTYPE_BF16 && !b->params.at[b->stores.at[0].param].shared) {
+            types[args[b->stores.at[0].param]] = DTYPE_BF16;
+        }
+    } else if (code->kind == CHUNK_GROUPED) {
+        types[args[code->operand]] = b->params.at[code->matrix].type;
+    } else if (code->kind == CHUNK_CAUSAL) {
+        const expr *query = block_expr(b, code->causal.form.query);
+        types[args[code->causal.form.mean->param]] = code->causal.type;
+        if (is_edge(b, query)) {
+            types[args[query->param]] = code->causal.type;
+        }
+    }
+}
+
+static int add_code(chunk_tiling *t, chunk_code code, const int *args, const dtype *types,
+                    arena *a) {
+    block_graph *b = &code.block;
+    b->params.at = arena_copy(a, b->params.at, sizeof *b->params.at * (size_t)b->params.count);
+    for (int p = 0; p < b->params.count; p++) {
+        tensor_layout *layout = &b->params.at[p];
+        layout->type = types[args[p]];
+        layout->role = layout->role == ROLE_EDGE ? ROLE_INPUT : layout->role;
+    }
+    code.gemm.result_type = b->params.at[b->stores.at[0].param].type;
+    for (int i = 0; i < t->codes.count; i++) {
+        if (block_equal(&t->codes.at[i].block, b)) {
+            return i;
+        }
+    }
+    LIST_PUSH(a, t->codes, code);
+    return t->codes.count - 1;
+}
+
+static bool has_types_of_a_gemm(const chunk_code *code) {
+    const gemm_shape *g = &code->gemm;
+    return code->block.params.at[code->operand].type == g->type &&
+           (g->result_type == g->type || g->result_type == DTYPE_F32);
+}
+
+static fata_status refuse(const mu_kernel *kernel, fata_error *err) {
+    return FAIL(err, FATA_UNSUPPORTED, "kernel %s has no form that suits a chunk", kernel->name);
+}
+
+fata_status tile_chunk(const cuda_device *device, const mugraph *m, arena *a, chunk_tiling *out,
+                       fata_error *err) {
+    *out = (chunk_tiling){.code_of = ARENA_NEW(a, int, m->kernels.count)};
+    chunk_code *untyped = ARENA_NEW(a, chunk_code, m->codes.count);
+    dtype *types = ARENA_NEW(a, dtype, m->tensors.count);
+    for (int i = 0; i < m->tensors.count; i++) {
+        types[i] = m->tensors.at[i].layout.type;
+    }
+    for (const mu_kernel *k = m->kernels.at; k < m->kernels.at + m->kernels.count; k++) {
+        const block_graph *b = m->codes.at[k->code];
+        chunk_code *code = &untyped[k->code];
+        if (!code->name) {
+            *code = (chunk_code){.block = *b, .name = k->name};
+            if (!tile_kernel(device, b, code)) {
+                return refuse(k, err);
+            }
+        }
+        narrow(code, b, k->args, types);
+    }
+    for (int i = 0; i < m->kernels.count; i++) {
+        const mu_kernel *k = &m->kernels.at[i];
+        out->code_of[i] = add_code(out, untyped[k->code], k->args, types, a);
+        const chunk_code *code = &out->codes.at[out->code_of[i]];
+        out->expanded_bytes = MAX(out->expanded_bytes, code->slab.rows * code->slab.pitch * 2);
+        if (code->kind == CHUNK_GEMM && !has_types_of_a_gemm(code)) {
+            return refuse(k, err);
+        }
+    }
+    return FATA_OK;
+}
+
+int64_t chunk_blocks(const chunk_code *code, int rows) {
+    const block_graph *b = &code->block;
+    index_set row = index_bit(CHUNK_ROW_INDEX);
+    if (code->kind == CHUNK_CAUSAL) {
+        return block_points(b, code->causal.heads) *
+               ceil_div(block_points(b, code->causal.members & ~row) * rows, CAUSAL_MEMBERS);
+    }
+    if (code->kind == CHUNK_GROUPED) {
+        return b->params.at[code->matrix].shape.dims[0] *
+               ceil_div(b->extents[code->grouped.n], GROUPED_OUTPUTS);
+    }
+    const glue_tiling *t = &code->glue;
+    return ceil_div(block_points(b, t->outer & ~row) * rows * t->pieces, CONSUMERS / t->team);
+}

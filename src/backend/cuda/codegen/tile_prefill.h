@@ -1,0 +1,59 @@
+/* How a chunk runs on a device: each kernel is one launch, and edges are plain memory. Products go
+ * to cuBLASLt or, if routed, to the Grouped primitive, attention to the Causal primitive, and the
+ * rest is generated glue. */
+#ifndef FATA_CUDA_CODEGEN_TILE_PREFILL_H
+#define FATA_CUDA_CODEGEN_TILE_PREFILL_H
+
+#include "backend/cuda/device/abi.h"
+#include "backend/cuda/runtime/libraries/cublaslt.h"
+#include "backend/cuda/codegen/tiling.h"
+
+enum { CAUSAL_MEMBERS = WARPS * MMA_ROWS };
+
+/* A team takes one piece of one line along the inner index. */
+typedef struct {
+    int inner, team, count, width;
+    int64_t pieces;
+    index_set outer;
+} glue_tiling;
+
+typedef struct {
+    attention_form form;
+    dtype type;
+    index_set heads, members; /* Keys and values differ along the first, and not the second. */
+    int64_t key_pitch, value_pitch;
+    int tile, stages;
+} causal_tiling;
+
+typedef struct {
+    enum { CHUNK_GLUE, CHUNK_CAUSAL, CHUNK_GEMM, CHUNK_GROUPED } kind;
+    block_graph block; /* Its edges are inputs, of the types that they are stored in. */
+    const char *name;
+    int shared_bytes;
+    glue_tiling glue;
+    causal_tiling causal;
+    contraction_form grouped;
+    gemm_shape gemm;
+    int operand, matrix;   /* The parameters of a product... */
+    int64_t matrix_offset; /* ...and where its rows begin, in bytes. */
+    /* Of a coded matrix: the tiles that are expanded first, into which the offset then points. */
+    cell_slab slab;
+    int64_t cells_offset;
+} chunk_code;
+
+typedef struct {
+    LIST(chunk_code) codes;
+    int *code_of;           /* By kernel. */
+    int64_t expanded_bytes; /* Of the largest slab. */
+} chunk_tiling;
+
+/* Lives in `a`. Fails with FATA_UNSUPPORTED if a kernel would be far too slow. */
+fata_status tile_chunk(const cuda_device *device, const mugraph *m, arena *a, chunk_tiling *out,
+                       fata_error *err);
+/* The grid of a generated kernel, for the chunk's first `rows` rows. */
+int64_t chunk_blocks(const chunk_code *code, int rows);
+
+/* emit_prefill.c: a kernel named chunk_bN for each code N that is not CHUNK_GEMM. */
+void emit_chunk(const chunk_tiling *t, strbuf *source);
+
+#endif

@@ -1,0 +1,133 @@
+/* What the host and the kernel share. Both compile this same text, after the headers that it
+ * includes. */
+#ifndef FATA_CUDA_DEVICE_ABI_H
+#define FATA_CUDA_DEVICE_ABI_H
+
+#ifndef __CUDACC__
+#include "backend/sampling.h"
+#include "plan/step.h"
+#endif
+
+enum {
+    WARPS = 8, /* That run tasks. The next are the loaders, and a model's last is the watchdog. */
+    CONSUMERS = WARPS * 32,
+    /* Each has a slot of every round of attention, so none falls a step behind its descriptor. */
+    MOST_LOADERS = 2,
+    /* A thirteenth warp would cost every thread a quarter of its registers. */
+    MOST_CALL_LOADERS = 4,
+    MAX_WORKERS = 256, /* Of a rank. */
+    MOST_RANKS = 8,
+
+    /* Of L2. A sector is the least that it moves. */
+    LINE_BYTES = 128,
+    SECTOR_BYTES = 32,
+
+    /* A slot of the ring holds eight pieces. The pad keeps them off each other's banks. */
+    PIECES = 8,
+    PIECE_BYTES = 2048,
+    PIECE_PAD_BYTES = 64,
+    PLAIN_SLOT_BYTES = PIECES * (PIECE_BYTES + PIECE_PAD_BYTES),
+    /* Of a matrix [K, N], a slot holds this many tiles of eight outputs, and so fewer columns. */
+    TRANSPOSED_TILES = 4,
+    /* Shared memory beside the ring and the tasks' scratch. */
+    BOOKKEEPING_BYTES = 1024,
+
+    /* A task's record is words: these two, then its parameters. An edge is one word, its offset in
+     * the workspace plus its tag; other memory is two, its address. A model's step inputs take
+     * none. */
+    RECORD_CODE = 0,
+    RECORD_BLOCK = 1,
+    RECORD_PARAMS = 2,
+    /* Codes that are no block graph. Their RECORD_BLOCK counts the step's barriers. */
+    CODE_FENCE = -1,   /* Arrive, and wait for all. */
+    CODE_ARRIVE = -2,  /* The step's last barrier, for which only one worker waits... */
+    CODE_ADVANCE = -3, /* ...which then publishes the next step. */
+
+    CHUNK_TENSORS = 16,
+    /* What a block of a chunk's routed product takes at a time. */
+    GROUPED_PAIRS = 64,
+    GROUPED_OUTPUTS = WARPS * 16,
+
+    TAGS_A_STEP = 127,
+    MAILBOX_STEPS = 1024,
+    MAILBOX_PENDING = -2,
+};
+
+/* Every count starts just below its wrap-around, so that no program runs without meeting one. */
+enum { FIRST_EPOCH = -4 };
+
+/* In device memory. The words that are polled lie on lines of their own. */
+typedef struct {
+    step_state step;
+    unsigned pad0[32];
+    unsigned epoch; /* Counts the steps that ended since the workspace was zeroed. */
+    unsigned pad1[32];
+    unsigned arrivals;
+    unsigned pad2[32];
+    unsigned samplers; /* Workers that have ended this step's tasks, in a step that samples. */
+    unsigned pad3[32];
+    unsigned long long tallies[2][MAX_WORKERS][2];
+    int drawn[STEP_ROWS];
+    unsigned fault;
+    int stuck[MAX_WORKERS];      /* After a fault: one past the record that each worker was at. */
+    unsigned passed[MOST_RANKS]; /* The barriers that each rank has reached. It writes them here. */
+} control_block;
+
+/* In pinned host memory. */
+typedef struct {
+    int tokens[MAILBOX_STEPS][STEP_ROWS]; /* By the steps left after that one. */
+    token_scores scores[MAILBOX_STEPS][STEP_ROWS];
+    int stop; /* From the host. */
+    int fault;
+} mailbox;
+
+/* One worker's records in one launch. */
+typedef struct {
+    int first_task, end_task, first_load, end_load;
+} record_range;
+
+typedef struct {
+    unsigned long long begin_ns, end_ns;
+    unsigned cycles, wait_cycles, load_cycles, unused;
+} task_clock;
+
+typedef struct {
+    control_block *control;
+    mailbox *host;
+    const unsigned *records;
+    const record_range *ranges;
+    char *workspace;
+    const int *next_tokens; /* May be null. */
+    sampler_memory sampler;
+    task_clock *clocks; /* By record. */
+    int barriers;       /* In a step. */
+    int loops;          /* Else the launch is one stage of one step. */
+    int timeout_ms;
+    int rank;
+    char *workspaces[MOST_RANKS];
+    control_block *controls[MOST_RANKS];
+} launch_args;
+
+/* Of a called program, in device memory. */
+typedef struct {
+    unsigned arrivals;
+    unsigned pad[31];
+    unsigned calls[MAX_WORKERS];
+} call_control;
+
+/* Its argument is this, and then the address of each input and output. */
+typedef struct {
+    char *workspace; /* Starts zeroed. */
+    call_control *control;
+    int *fault; /* Host memory: one past the kernel that timed out. */
+    long long patience_cycles;
+    int timeout_ms, unused;
+} call_head;
+
+/* Of one kernel of a chunk. */
+typedef struct {
+    void *tensors[CHUNK_TENSORS];
+    int rows;
+} chunk_args;
+
+#endif

@@ -1,0 +1,52 @@
+#include "backend/cuda/runtime/kernel.h"
+
+#include <inttypes.h>
+
+#include "backend/cuda/codegen/tiling.h"
+
+fata_status cuda_kernel_load(cuda_kernel *k, bool profile, fata_error *err) {
+    const driver *cu = k->gpu->cu;
+    if (k->plan->workspace_bytes > UINT32_MAX) {
+        return FAIL(err, FATA_UNSUPPORTED,
+                    "the activations take %" PRId64 " bytes; the limit is 4 GB",
+                    k->plan->workspace_bytes);
+    }
+    arena scratch = {0};
+    strbuf source = {0};
+    kernel_tiling tiling;
+    fata_status status;
+    TRY_OR_DONE(cuda_enter(k->gpu, err));
+    TRY_OR_DONE(tiling_choose(&k->gpu->device, k->plan->mugraph, &scratch, &tiling, err));
+    k->threads = (unsigned)tiling_threads(&tiling, k->plan->mugraph->launch.called);
+    k->shared_bytes = tiling.shared_bytes;
+    k->record_words = tiling.record_words;
+    TRY_OR_DONE(cuda_emit(&k->gpu->device, k->plan, profile, &source, err));
+    TRY_OR_DONE(cuda_load_module(k->gpu, source.text, &k->module, err));
+    TRY_OR_DONE(driver_check(cu->function_get(&k->function, k->module, "fata_kernel"),
+                             "find the kernel", err));
+    status = driver_check(cu->function_set(k->function, CU_FUNCTION_SHARED_BYTES, k->shared_bytes),
+                          "reserve shared memory", err);
+done:
+    strbuf_free(&source);
+    arena_free(&scratch);
+    return status;
+}
+
+void cuda_kernel_unload(cuda_kernel *k) {
+    cuda_enter(k->gpu, NULL);
+    if (k->module) {
+        k->gpu->cu->module_unload(k->module);
+    }
+}
+
+/* A failure shows again when the plan is loaded. */
+void cuda_kernel_prepare(const backend *b, const plan *p) {
+    const cuda_device *device = &((const cuda_backend *)b)->device;
+    strbuf source = {0};
+    strbuf cubin = {0};
+    if (cuda_emit(device, p, false, &source, NULL) == FATA_OK) {
+        cuda_compile(device, source.text, &cubin, NULL, NULL);
+    }
+    strbuf_free(&source);
+    strbuf_free(&cubin);
+}

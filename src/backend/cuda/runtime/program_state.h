@@ -1,0 +1,35 @@
+/* What loading a program and running it share. */
+#ifndef FATA_CUDA_RUNTIME_PROGRAM_STATE_H
+#define FATA_CUDA_RUNTIME_PROGRAM_STATE_H
+
+#include "backend/cuda/runtime/link.h"
+#include "backend/cuda/runtime/program.h"
+#include "backend/cuda/codegen/records.h"
+
+/* Of one rank. A process's first is the program's handle, and has the mailbox that its ranks use.
+ * Only rank 0 posts tokens. */
+typedef struct cuda_program {
+    cuda_kernel kernel;
+    struct cuda_program *ranks[MAX_RANKS]; /* Of the first: those of this process. */
+    int rank_count;
+    arena arena;
+    record_table records;
+    void *graph;            /* Of one step, a launch a stage; or NULL. */
+    stage_traffic *traffic; /* Of ranks that are apart; or NULL. */
+    launch_args args;
+    bool unloads_together;
+    bool has_tokens; /* On any rank. */
+    bool failed;     /* The last run did. It may even be queued still. */
+} cuda_program;
+
+static inline int program_workers(const cuda_program *p) {
+    return plan_rank_workers(p->kernel.plan);
+}
+
+/* Sets the control block as it is before the first step. */
+fata_status program_begin_counts(const cuda_program *p, fata_error *err);
+
+/* A launch_fn, for one of a step's launches. */
+int program_launch(void *user, int which);
+
+#endif

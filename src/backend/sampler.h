@@ -1,0 +1,285 @@
+/* Draws a row's token from its logits. The host and the device compile this same text.
+ *
+ * A team of threads works in passes: each tallies its share of the vocabulary, and all then learn
+ * the team's tally. Tallies are integers, so no result depends on the size of the team.
+ *
+ * A draw is a race, in which a token takes an exponential time over its weight. That time is keyed
+ * by seed, position and token. Top-p needs no sorting: if the tokens above the winner already fill
+ * the nucleus, the race is run again among those alone. */
+#ifndef FATA_BACKEND_SAMPLER_H
+#define FATA_BACKEND_SAMPLER_H
+
+#ifndef __CUDACC__
+#include <math.h>
+#include <string.h>
+
+#include "base/random.h"
+#include "backend/sampling.h"
+#include "plan/step.h"
+#endif
+
+/* Unrolled, the sampler would take as long to compile as the rest of a kernel. */
+#ifdef __CUDACC__
+#define ROLLED _Pragma("unroll 1")
+#else
+#define ROLLED
+#endif
+
+// NOLINTBEGIN(bugprone-macro-parentheses): the token is declared here.
+#define FOR_OWN_TOKENS(token, r) \
+    ROLLED for (int token = (r)->team->first; token < (r)->vocabulary; token += (r)->team->stride)
+// NOLINTEND(bugprone-macro-parentheses)
+
+typedef unsigned long long sampler_word;
+
+/* A sum and a maximum. Both stay below 2^SAMPLER_TALLY_BITS. */
+typedef struct {
+    sampler_word sum, best;
+} sampler_tally;
+
+enum { SAMPLER_MASS_BITS = 39, SAMPLER_TALLY_BITS = 3 * SAMPLER_TOKEN_BITS };
+
+/* A thread's place in its team. It takes each `stride`-th token from `first` on. */
+typedef struct {
+    int first, stride;
+    int leader, members, passes; /* For sampler_join. */
+    void *exchange;
+} sampler_team;
+
+/* Each back end defines it. */
+STEP_FUNCTION sampler_tally sampler_join(sampler_team *team, sampler_tally own);
+
+typedef struct {
+    sampler_team *team;
+    sampler_settings settings;
+    const float *logits;
+    const sampler_entry *entries; /* NULL for the model's own distribution. */
+    const int *drafts;            /* Tokens of the reply that the entries do not count yet. */
+    int draft_count, vocabulary;
+    sampler_word key; /* Of this position's draws. */
+    float top;        /* The largest score. */
+} sampler_row;
+
+/* Levels are integers that order as the scores do. NaN counts as -inf. */
+STEP_FUNCTION unsigned sampler_level(float score) {
+    unsigned bits = 0xff800000U;
+    float canonical = score + 0.0F;
+    if (score == score) {
+        memcpy(&bits, &canonical, sizeof bits);
+    }
+    return bits >> 31 ? ~bits : bits | 1U << 31;
+}
+
+/* Orders by level, and then by the lower id. */
+STEP_FUNCTION sampler_word sampler_rank(float score, int token) {
+    return (sampler_word)sampler_level(score) << SAMPLER_TOKEN_BITS |
+           (unsigned)(SAMPLER_VOCABULARY - 1 - token);
+}
+
+STEP_FUNCTION int sampler_token(sampler_word rank) {
+    return SAMPLER_VOCABULARY - 1 - (int)(rank % SAMPLER_VOCABULARY);
+}
+
+STEP_FUNCTION float sampler_value(sampler_word rank) {
+    unsigned level = (unsigned)(rank >> SAMPLER_TOKEN_BITS);
+    unsigned bits = level >> 31 ? level ^ 1U << 31 : ~level;
+    float value;
+    memcpy(&value, &bits, sizeof value);
+    return value;
+}
+
+/* A weight from 0 to 1, in fixed point. */
+STEP_FUNCTION sampler_word sampler_mass(float weight) {
+    return weight > 0 ? (sampler_word)(weight * (float)(1ULL << SAMPLER_MASS_BITS) + 0.5F) : 0;
+}
+
+STEP_FUNCTION float sampler_score(const sampler_row *r, int token) {
+    float score = r->logits[token];
+    if (!r->entries) {
+        return score;
+    }
+    const sampler_entry entry = r->entries[token];
+    unsigned count = entry.in_reply;
+    ROLLED
+    for (int i = 0; i < r->draft_count; i++) {
+        count += r->drafts[i] == token;
+    }
+    score += entry.bias;
+    if (count || entry.in_prompt) {
+        score = score > 0 ? score / r->settings.repetition : score * r->settings.repetition;
+    }
+    return count ? score - r->settings.presence - r->settings.frequency * (float)count : score;
+}
+
+/* The best rank below `ceiling`. With `weighs`, also the mass of all tokens. */
+STEP_FUNCTION sampler_tally sampler_best(const sampler_row *r, sampler_word ceiling, int weighs) {
+    sampler_tally own = {0, 0};
+    FOR_OWN_TOKENS(token, r) {
+        const float score = sampler_score(r, token);
+        const sampler_word rank = sampler_rank(score, token);
+        own.best = rank < ceiling && rank > own.best ? rank : own.best;
+        own.sum += weighs ? sampler_mass(expf(score - r->top)) : 0;
+    }
+    return sampler_join(r->team, own);
+}
+
+/* The level that keeps the k best tokens, and any that tie with the last. Each pass counts the
+ * tokens that reach three levels. The top token is left out, so that the counts fit their bits. */
+STEP_FUNCTION unsigned sampler_kth_level(const sampler_row *r, int top_token) {
+    const unsigned others = (unsigned)r->settings.top_k - 1;
+    unsigned low = 0;
+    unsigned high = sampler_level(r->top);
+    /* The first guesses suit the logits of real models. */
+    unsigned tried[3] = {sampler_level(r->top - 16), sampler_level(r->top - 8),
+                         sampler_level(r->top - 4)};
+    while (low < high && others > 0) {
+        sampler_tally own = {0, 0};
+        FOR_OWN_TOKENS(token, r) {
+            const unsigned level = token == top_token ? 0 : sampler_level(sampler_score(r, token));
+            for (int i = 0; i < 3; i++) {
+                own.sum += (sampler_word)(level >= tried[i]) << i * SAMPLER_TOKEN_BITS;
+            }
+        }
+        const sampler_word counts = sampler_join(r->team, own).sum;
+        for (int i = 0; i < 3; i++) {
+            const unsigned count =
+                (unsigned)(counts >> i * SAMPLER_TOKEN_BITS) % SAMPLER_VOCABULARY;
+            low = count >= others ? tried[i] : low;
+            high = count < others && tried[i] <= high ? tried[i] - 1 : high;
+            if (count == others) {
+                return low;
+            }
+        }
+        for (unsigned i = 0; i < 3; i++) {
+            tried[i] = high - (high - low) / 4 * (3 - i) - (i == 0 ? (high - low) % 4 / 2 : 0);
+        }
+    }
+    return high;
+}
+
+/* The mass of the tokens that reach the level `counted`, and the winner among those that also reach
+ * `racing`. */
+STEP_FUNCTION sampler_tally sampler_race(const sampler_row *r, unsigned counted, unsigned racing) {
+    sampler_tally own = {0, 0};
+    float fastest = 0;
+    FOR_OWN_TOKENS(token, r) {
+        const float score = sampler_score(r, token);
+        const unsigned level = sampler_level(score);
+        if (level < counted) {
+            continue;
+        }
+        const float weight = expf((score - r->top) / r->settings.temperature);
+        const float uniform = (float)(random_bits(r->key, (unsigned)token) | 1) * 0x1p-64F;
+        own.sum += sampler_mass(weight);
+        /* A time is at least its uniform number, which spares most logarithms. */
+        if (level >= racing && weight > 0 && 2 * weight >= fastest * uniform) {
+            const sampler_word rank = sampler_rank(weight / -log1pf(-uniform), token);
+            own.best = rank > own.best ? rank : own.best;
+            fastest = sampler_value(own.best);
+        }
+    }
+    return sampler_join(r->team, own);
+}
+
+STEP_FUNCTION int sampler_draw(sampler_row *r) {
+    const sampler_settings *s = &r->settings;
+    const sampler_word best = sampler_best(r, ~0ULL, 0).best;
+    r->top = sampler_value(best);
+    int token = sampler_token(best);
+    if (s->temperature == 0 || r->top - r->top != 0) {
+        return r->top < 0 && r->top - r->top != 0 ? STEP_ALL_BANNED : token;
+    }
+    const unsigned racing = sampler_level(r->top + s->temperature * logf(s->min_p));
+    unsigned counted = s->top_k && s->top_k < r->vocabulary ? sampler_kth_level(r, token) : 0;
+    float nucleus = 0;
+    /* Each turn drops the last winner and all below it, so the top token ends the loop at last. */
+    for (int first = 1;; first = 0) {
+        const sampler_tally tally = sampler_race(r, counted, racing);
+        if (!first && (tally.sum == 0 || (float)tally.sum < nucleus)) {
+            return token;
+        }
+        token = sampler_token(tally.best);
+        if (s->top_p >= 1) {
+            return token;
+        }
+        nucleus = first ? s->top_p * (float)tally.sum : nucleus;
+        counted = sampler_level(sampler_score(r, token)) + 1;
+    }
+}
+
+STEP_FUNCTION void sampler_give_scores(sampler_row *r, int token, token_scores *out) {
+    r->entries = 0;
+    sampler_word rank = ~0ULL;
+    float shift = 0;
+    /* The first pass finds the top, the second the total, and each gives the next likeliest. */
+    ROLLED
+    for (int i = 0; i < 2 || i <= r->settings.tops; i++) {
+        const sampler_tally tally = sampler_best(r, rank, i == 1);
+        r->top = i == 0 ? sampler_value(tally.best) : r->top;
+        shift = i == 1 ? logf((float)tally.sum / (float)(1ULL << SAMPLER_MASS_BITS)) : shift;
+        if (r->team->first == 0 && i > 0 && i <= r->settings.tops) {
+            out->top_tokens[i - 1] = sampler_token(rank);
+            out->top_logprobs[i - 1] = sampler_value(rank) - r->top - shift;
+        }
+        rank = tally.best;
+    }
+    if (r->team->first == 0) {
+        out->logprob = r->logits[token] - r->top - shift;
+    }
+}
+
+/* Adjacent sampled rows of one request are a chain: each after the first was given a draft. */
+STEP_FUNCTION int sampler_follows(const step_state *s, int row) {
+    return row > 0 && s->source[row - 1] == STEP_SAMPLED && s->source[row] == STEP_SAMPLED &&
+           s->fields[2][row - 1] == s->fields[2][row];
+}
+
+/* The token of a row whose source is not STEP_ARGMAX. */
+STEP_FUNCTION int sampler_run(const sampler_memory *m, const step_state *s, int row,
+                              sampler_team *team, token_scores *scores) {
+    const long long request = s->fields[2][row];
+    int first = row;
+    while (sampler_follows(s, first)) {
+        first--;
+    }
+    sampler_row r;
+    r.team = team;
+    r.settings = m->settings[request];
+    r.logits = m->logits + (long long)row * m->vocabulary;
+    r.entries = r.settings.adjusts ? m->entries + request * m->vocabulary : 0;
+    r.drafts = s->fields[0] + first + 1;
+    r.draft_count = row - first;
+    r.vocabulary = m->vocabulary;
+    r.key = random_bits(random_bits(0, r.settings.seed), (unsigned)s->fields[1][row]);
+    r.top = 0;
+    const int token = s->source[row] == STEP_SAMPLED ? sampler_draw(&r) : s->source[row];
+    if (r.settings.scores && token >= 0) {
+        sampler_give_scores(&r, token, scores);
+    }
+    return token;
+}
+
+/* Passes a row's token on if its logits are a distribution. The graph's argmax `best` finds any NaN
+ * or +inf among them. After a time-out it may be no id. */
+STEP_FUNCTION int sampler_vet(const sampler_memory *m, int row, int best, int token) {
+    if (!m->logits || best < 0 || best >= m->vocabulary) {
+        return token;
+    }
+    const float top = m->logits[(long long)row * m->vocabulary + best];
+    return top - top == 0 ? token : STEP_NOT_FINITE;
+}
+
+/* Once all rows are drawn, one thread counts the tokens that no wrong draft came before. */
+STEP_FUNCTION void sampler_count(const sampler_memory *m, const step_state *s, const int *tokens) {
+    ROLLED
+    for (int row = 0, stands = 1; row < STEP_ROWS; row++) {
+        const long long request = s->fields[2][row];
+        stands = !sampler_follows(s, row) || (stands && tokens[row - 1] == s->fields[0][row]);
+        if (s->source[row] == STEP_SAMPLED && stands && tokens[row] >= 0 &&
+            m->settings[request].adjusts) {
+            m->entries[request * m->vocabulary + tokens[row]].in_reply++;
+        }
+    }
+}
+
+#endif

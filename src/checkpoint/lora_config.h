@@ -1,0 +1,21 @@
+/* What adapter_config.json says, read as peft reads it. Errors stay in the config. */
+#ifndef FATA_CHECKPOINT_LORA_CONFIG_H
+#define FATA_CHECKPOINT_LORA_CONFIG_H
+
+#include "base/arena.h"
+#include "checkpoint/config.h"
+#include "checkpoint/lora.h"
+
+enum { MAX_LORA_RANK = 1 << 12 };
+
+/* Refuses, by its key, whatever makes the adapter more than plain LoRA. */
+void lora_config_check(config *c);
+
+/* In both, `name` is a module's, as peft knows it. */
+
+/* peft passes over the tensors of a module that is no target. */
+bool lora_config_targets(config *c, arena *a, const char *name);
+/* The rank and the scale. */
+lora_pair lora_config_pair(config *c, arena *a, const char *name);
+
+#endif

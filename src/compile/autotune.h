@@ -1,0 +1,12 @@
+/* Optimizes a program that is called: its candidates are run on seeded inputs. */
+#ifndef FATA_COMPILE_AUTOTUNE_H
+#define FATA_COMPILE_AUTOTUNE_H
+
+#include "compile/tuner.h"
+
+/* `setup` has its graph, target, budget, deadline and report, and whether it drops the baseline.
+ * Winners are checked on `runner`. Candidates are timed there too, unless `times` is false. */
+fata_status audition_run(tuner_setup setup, backend *runner, bool times, arena *a,
+                         tuner_result *out, fata_error *err);
+
+#endif

@@ -1,0 +1,27 @@
+/* The logits processors of a model's generation config, as biases for the sampler. They follow
+ * transformers' processors of the same keys. */
+#ifndef FATA_ENGINE_SAMPLING_PROCESSORS_H
+#define FATA_ENGINE_SAMPLING_PROCESSORS_H
+
+#include "model/generation.h"
+#include "backend/sampling.h"
+
+/* A request as far as it has come. */
+typedef struct {
+    const int32_t *tokens; /* [count]: the prompt, and the reply so far. */
+    int prompt_count, count;
+    int most;        /* The count at which it ends. */
+    int32_t end_id;  /* The tokenizer's, or NO_TOKEN. */
+    bool ignore_eos; /* Then no end is banned or forced. */
+    bool masked;     /* Then no token is forced, since the mask may not allow it. */
+} token_history;
+
+/* Whether processors_apply can change an entry. */
+bool processors_exist(const generation_config *g);
+
+/* Adds the next token's biases to `entries`, which is [vocabulary]. Returns the count of tokens at
+ * which they may first be others. */
+int processors_apply(const generation_config *g, const token_history *h, sampler_entry *entries,
+                     int vocabulary);
+
+#endif

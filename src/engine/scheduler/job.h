@@ -1,0 +1,91 @@
+/* A request from its submitting to its end: its checked options, its tokens, and what its caller
+ * is told. Once it is queued, only the thread that advances touches it, but for `cancelled` and
+ * the queue's links. Until it starts, it holds only a copy of what it was given. */
+#ifndef FATA_ENGINE_SCHEDULER_JOB_H
+#define FATA_ENGINE_SCHEDULER_JOB_H
+
+#include <stdatomic.h>
+
+#include "engine/sampling/choice.h"
+#include "engine/speculation/lookup.h"
+#include "engine/scheduler/stops.h"
+#include "tokenizer/tokenizer.h"
+
+enum { NO_SLOT = -1 };
+
+/* Requests that a caller waits for, and the first that failed. Its on_end may have freed it. */
+typedef struct {
+    size_t left;
+    const fata_request *failed;
+    fata_status status;
+    fata_error error;
+} job_group;
+
+typedef struct job {
+    struct job *next, *previous, *next_in_bucket, *next_dead; /* The queue's. */
+    bool is_listed_dead;
+
+    fata_request *origin; /* The caller's. */
+    fata_request request; /* A copy, which gathers the results. */
+    job_group *awaited;   /* May be NULL. */
+    atomic_bool cancelled;
+    bool ended, was_evicted;
+    int64_t submitted_ns;
+
+    int32_t *tokens; /* The prompt, the reply so far, and then drafts: [most] once it starts. */
+    int prompt_count, known, most;
+    uint64_t salt; /* From pages_salt. */
+    int slot;      /* Its row of the page table, while it runs. */
+    int computed;  /* The tokens whose KV its pages hold. It decodes once only the last is left. */
+
+    choice choice;
+    int scored; /* The prompt's tokens whose logits the caller has had, or does not want. */
+
+    int32_t end_id; /* The tokenizer's, or NO_TOKEN. */
+    detokenizer *detokenizer;
+    stop_set stops;
+    bool stops_apply; /* To the last token. */
+    strbuf text;      /* Held back, since it may begin a stop string. */
+
+    lookup lookup;
+    float credit; /* What its drafts may still lose, in tokens' time. */
+} job;
+
+/* Any thread may call this. */
+fata_status job_new(const fata_model *m, fata_request *request, job **out, fata_error *err);
+/* Takes the memory that decoding needs, and asks for the first mask. */
+fata_status job_start(const fata_model *m, job *j, fata_error *err);
+void job_free(job *j);
+
+/* Whether it wants more tokens. */
+static inline bool job_is_live(const job *j) {
+    return !j->ended && !j->cancelled;
+}
+
+static inline bool job_decodes(const job *j) {
+    return j->computed == j->known - 1;
+}
+
+/* For how many of its next tokens the biases that the sampler has will hold. */
+static inline int job_tokens_chosen_alike(const job *j) {
+    return j->request.on_mask ? 1 : j->choice.expiry - j->known;
+}
+
+/* Whether the row at this position is to score the prompt's next token. */
+static inline bool job_scores_at(const job *j, int position) {
+    return position >= j->scored && position < j->prompt_count - 1;
+}
+
+/* Does nothing if it has ended. */
+void job_end(job *j, fata_finish finish);
+/* Likewise. */
+void job_fail(job *j, fata_status status, const fata_error *cause);
+/* Lets the caller cancel between pieces of a prompt. */
+void job_report_progress(job *j);
+/* Takes the row of the next token to compute. If that was the last that it knew, the row's token is
+ * appended to the reply and passed on. */
+void job_take_row(const fata_model *m, job *j, int32_t token, const token_scores *scores);
+/* Gives the request back to the caller, and frees the job. */
+void job_return(job *j);
+
+#endif

@@ -1,0 +1,53 @@
+#include "engine/scheduler/prepare.h"
+
+#include "base/pool.h"
+#include "base/util.h"
+#include "engine/scheduler/prefill.h"
+#include "engine/scheduler/rank_commands.h"
+
+static void compile_bucket(void *user, int index) {
+    const fata_model *m = user;
+    m->backend->calls->prepare(m->backend, &m->buckets[index].plan);
+}
+
+fata_status prepare_ahead(fata_model *m, fata_error *err) {
+    TRY(orders_give(m, &(order){.kind = ORDER_COMPILE_AHEAD}, NULL, err));
+    for (int i = 0; i < BUCKET_COUNT; i++) {
+        TRY(engine_plan_bucket(m, i, err));
+    }
+    if (m->backend->calls->prepare && !m->options.profile) {
+        pool *workers;
+        TRY(pool_new(MIN(pool_core_count(), BUCKET_COUNT), &workers, err));
+        pool_each(workers, BUCKET_COUNT, compile_bucket, m);
+        pool_free(workers);
+    }
+    return FATA_OK;
+}
+
+/* cuBLAS loads a kernel when it first runs it. */
+static fata_status warm_chunk(fata_model *m, int rows, fata_error *err) {
+    static const int32_t tokens[CHUNK_ROWS];
+    int count = MIN(rows, m->info.context);
+    if (!m->device.on_gpu || count <= CHUNK_LEAST_ROWS || m->queue.running_count > 0) {
+        return FATA_OK;
+    }
+    pages_reserve(&m->pages, 0, count);
+    fata_status status = engine_upload_pages(m, err);
+    status = status == FATA_OK ? engine_chunk(m, 0, 0, tokens, count, err) : status;
+    pages_release(&m->pages, 0, NULL, 0);
+    return status;
+}
+
+fata_status prepare_all(fata_model *m, fata_error *err) {
+    int64_t frozen_ns = engine_clock_ns(m);
+    const bucket *loaded;
+    int rows;
+    TRY(prepare_ahead(m, err));
+    for (int i = 0; i < BUCKET_COUNT; i++) {
+        TRY(engine_bucket(m, 1 << i, &loaded, err));
+    }
+    TRY(engine_chunk_prepare(m, &rows, err));
+    TRY(warm_chunk(m, rows, err));
+    m->compile_ns = clock_ns() - frozen_ns;
+    return FATA_OK;
+}

@@ -1,0 +1,89 @@
+#include "engine/speculation/drafts.h"
+
+#include "base/util.h"
+#include "engine/engine.h"
+
+/* The time of a step by bucket, against one row's. */
+static const float CPU_COSTS[BUCKET_COUNT] = {1, 1.25F, 1.9F, 3.4F, 6.5F};
+/* An H100's. A step takes its weights' time and some for each cache, and each row adds to that. */
+static const float GPU_BYTES_A_US = 3e6F;
+static const float GPU_CACHE_US = 3.5F;
+static const float GPU_ROW_US = 1.25F;
+/* Toy models count as the smallest real ones, or they would never earn a draft. */
+static const float GPU_LEAST_STEP_US = 250;
+/* A step with drafts is a launch of its own. */
+static const float GPU_LAUNCH_US = 40;
+
+static const float CREDIT_A_TOKEN = 0.015F;
+static const float MOST_CREDIT = 16;
+
+static float step_cost(const fata_model *m, int rows, bool drafts) {
+    if (!m->device.on_gpu) {
+        return CPU_COSTS[bucket_index(rows)];
+    }
+    float caches = (float)m->tensors.caches;
+    float one_row_us = (float)m->tensors.weight_bytes / GPU_BYTES_A_US + GPU_CACHE_US * caches;
+    return MAX(one_row_us, GPU_LEAST_STEP_US) +
+           GPU_ROW_US * caches * (float)((1 << bucket_index(rows)) - 1) +
+           (drafts ? GPU_LAUNCH_US : 0);
+}
+
+/* The chance that the job's draft after `before` others is accepted, given theirs. */
+static float next_chance(const job *j, int before, float chance) {
+    bool fits = j->known + before + 1 < j->most;
+    /* The rows of a request share its biases. */
+    bool drafts = j->request.speculate && before + 1 < job_tokens_chosen_alike(j);
+    return drafts && fits ? chance * lookup_chance(&j->lookup, before) : 0;
+}
+
+draft_plan drafts_plan(const fata_model *m) {
+    job *const *jobs = m->queue.running;
+    int count = m->queue.running_count;
+    float chances[FATA_MAX_BATCH] = {0};
+    for (int i = 0; i < count; i++) {
+        chances[i] = next_chance(jobs[i], 0, 1);
+    }
+    draft_plan best = {0};
+    draft_plan drafts = {0};
+    float best_speedup = 1;
+    float tokens = (float)count;
+    float credit = 0;
+    while (count + drafts.total < STEP_ROWS) {
+        int pick = 0;
+        for (int i = 1; i < count; i++) {
+            pick = chances[i] > chances[pick] ? i : pick;
+        }
+        if (chances[pick] <= 0) {
+            break;
+        }
+        tokens += chances[pick];
+        credit += drafts.counts[pick] ? 0 : jobs[pick]->credit;
+        chances[pick] = next_chance(jobs[pick], ++drafts.counts[pick], chances[pick]);
+        drafts.total++;
+        float slowdown = step_cost(m, count + drafts.total, true) / step_cost(m, count, false);
+        float speedup = tokens / (float)count / slowdown;
+        drafts.loss = (float)count * (slowdown - 1);
+        if (speedup > best_speedup && drafts.loss <= credit) {
+            best = drafts;
+            best_speedup = speedup;
+        }
+    }
+    return best;
+}
+
+void drafts_write(fata_model *m, const draft_plan *drafts) {
+    for (int i = 0; i < m->queue.running_count; i++) {
+        job *j = m->queue.running[i];
+        /* A guess that runs past the text's end repeats the drafts before it. */
+        for (int at = 0; at < drafts->counts[i]; at++) {
+            j->tokens[j->known + at] = j->tokens[j->lookup.source + at];
+            j->credit -= drafts->loss / (float)drafts->total;
+        }
+        j->request.drafted_tokens += drafts->counts[i];
+    }
+}
+
+void drafts_earn(job *j, bool accepted) {
+    j->request.accepted_tokens += accepted;
+    j->credit = MIN(j->credit + (accepted ? 1 : CREDIT_A_TOKEN), MOST_CREDIT);
+}

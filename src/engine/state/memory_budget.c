@@ -1,0 +1,195 @@
+#include "engine/state/memory_budget.h"
+
+#include <inttypes.h>
+#include <math.h>
+
+#include "base/util.h"
+#include "engine/state/weights.h"
+
+/* Of a pool whose size is not given. */
+enum { LEAST_KV_TOKENS = 512, SMALL_KV_TOKENS = 4096, MODEST_KV_TOKENS = 32768, MODEST_SHARE = 4 };
+/* For a prompt's activations, cuBLAS, and the rest of the process. */
+static const double GPU_SPARE_BYTES = 2e9;
+static const double GPU_SPARE_SHARE = 0.1;
+/* Other programs need the host's memory too. */
+static const double HOST_SHARE = 0.5;
+
+typedef struct {
+    double weight_bytes, page_bytes;
+    double slab_bytes; /* While weights are loaded. */
+} footprint;
+
+static footprint rank_footprint(const fata_model *m, const step_graph *step, const mugraph *layouts,
+                                bool twins, int rank) {
+    footprint f = {0};
+    const weight_source *source = step->weights.at;
+    for (int i = 0; i < layouts->tensors.count; i++) {
+        const tensor_layout *layout = &layouts->tensors.at[i].layout;
+        if (layouts->tensors.at[i].owner != rank) {
+            source += layout->role == ROLE_WEIGHT;
+            continue;
+        }
+        double bytes = (double)layout_bytes(layout);
+        f.page_bytes += layout->page_length ? bytes : 0;
+        if (layout->role == ROLE_WEIGHT) {
+            bool is_lent = m->borrows && weight_serves_in_place(m->backend, layout, source);
+            f.weight_bytes += is_lent ? 0 : bytes;
+            source++;
+        }
+        if (layout->format.kind) {
+            double plain = (double)shape_elements(&layout->shape) * dtype_table[layout->type].bytes;
+            f.slab_bytes = MAX(f.slab_bytes, MIN(plain, SLAB_BYTES));
+        }
+        if (layout->format.kind == FORMAT_PACKED && twins && formats_allow_twin(&layout->shape)) {
+            tensor_layout twin = fuse_plain_layout(layout);
+            f.weight_bytes += (double)layout_bytes(&twin);
+        }
+    }
+    return f;
+}
+
+/* Ranks count as that many of the fullest, on that many of the smallest device. */
+static footprint footprint_of(const fata_model *m, const step_graph *step, const mugraph *layouts,
+                              bool twins) {
+    int ranks = mugraph_ranks(layouts);
+    footprint f = {0};
+    for (int rank = 0; rank < ranks; rank++) {
+        footprint own = rank_footprint(m, step, layouts, twins, rank);
+        f.weight_bytes = MAX(f.weight_bytes, ranks * own.weight_bytes);
+        f.page_bytes = MAX(f.page_bytes, ranks * own.page_bytes);
+        f.slab_bytes = MAX(f.slab_bytes, ranks * own.slab_bytes);
+    }
+    return f;
+}
+
+static double free_bytes(const fata_model *m) {
+    if (m->backend->processes.count) {
+        return (double)m->backend->least_share_bytes * m->backend->rank_count;
+    }
+    double least = INFINITY;
+    for (int rank = 0; rank < m->backend->rank_count; rank++) {
+        backend *b = m->backend->ranks[rank];
+        least = fmin(least, (double)b->calls->free_bytes(b) / b->sharers);
+    }
+    return least * m->backend->rank_count;
+}
+
+static footprint own_footprint(const fata_model *m) {
+    return footprint_of(m, &m->buckets[0].step, m->buckets[0].plan.mugraph,
+                        m->source.formats.twins);
+}
+
+/* pages_needed adds up to a page a request. */
+static double tokens_in(double pool_bytes, footprint f) {
+    return (floor(pool_bytes / f.page_bytes) - STEP_ROWS) * PAGE_TOKENS;
+}
+
+static double unreserved_bytes(const fata_model *m) {
+    double room = free_bytes(m);
+    return room - (device_uses_host_memory(&m->device)
+                       ? 0
+                       : MAX(GPU_SPARE_BYTES * m->backend->rank_count, GPU_SPARE_SHARE * room));
+}
+
+double room_usable_bytes(const fata_model *m) {
+    return unreserved_bytes(m) * (device_uses_host_memory(&m->device) ? HOST_SHARE : 1);
+}
+
+/* It is modest where the memory is the host's, or is shared with the weights' owner. */
+int64_t room_default_kv_tokens(const fata_model *m) {
+    int64_t positions = m->buckets[0].step.positions;
+    footprint f = own_footprint(m);
+    double room = unreserved_bytes(m) - f.weight_bytes;
+    int64_t most = STEP_ROWS * positions;
+    double least = SMALL_KV_TOKENS;
+    if (device_uses_host_memory(&m->device)) {
+        /* A pool that does not fit there is no error: the system kills the process. */
+        least = MIN(least, MAX(tokens_in(HOST_SHARE * room, f), LEAST_KV_TOKENS));
+    }
+    if (m->borrows || device_uses_host_memory(&m->device)) {
+        room /= MODEST_SHARE;
+        most = MIN(most, MAX(positions, MODEST_KV_TOKENS));
+    }
+    return (int64_t)MIN(MAX(tokens_in(room, f), least), (double)most);
+}
+
+fata_status room_check(const fata_model *m, fata_error *err) {
+    double needed = own_footprint(m).weight_bytes;
+    double room = device_uses_host_memory(&m->device) ? free_bytes(m) : INFINITY;
+    return needed <= room ? FATA_OK
+                          : FAIL(err, FATA_NO_MEMORY,
+                                 "the model needs %.2f GB for weights, but the machine or its "
+                                 "container has %.2f GB; --weights int8 and int4 take less",
+                                 needed / 1e9, room / 1e9);
+}
+
+static bool footprint_as(fata_model *m, const char *format, footprint *out) {
+    format_choice own = m->source.formats;
+    arena scratch = {0};
+    step_graph step;
+    bool built = formats_read(format, &m->source.formats, NULL) == FATA_OK &&
+                 model_build_step(&m->source, 1, &scratch, &step, NULL) == FATA_OK;
+    if (built) {
+        mugraph *layouts = ARENA_NEW(&scratch, mugraph, 1);
+        fuse_graph(step.graph, &m->backend->target.fuse, &scratch, layouts);
+        *out = footprint_of(m, &step, layouts, false);
+    }
+    m->source.formats = own;
+    arena_free(&scratch);
+    return built;
+}
+
+static double total_bytes(const fata_model *m, footprint f, int64_t kv_tokens) {
+    int64_t pages = pages_needed(kv_tokens, m->buckets[0].step.positions);
+    return f.weight_bytes + f.slab_bytes + f.page_bytes * (double)pages;
+}
+
+/* `format` is NULL for the model's own. Returns whether the whole pool fits. */
+static bool suggest(const fata_model *m, const char *format, footprint f, double room,
+                    strbuf *out) {
+    bool whole = total_bytes(m, f, m->kv_tokens) <= room;
+    double tokens =
+        whole ? (double)m->kv_tokens : tokens_in(room - f.weight_bytes - f.slab_bytes, f);
+    if (tokens > 0) {
+        strbuf_puts(out, out->length ? ", or" : "it would fit with");
+        if (format) {
+            strbuf_printf(out, " --weights %s", format);
+        }
+        strbuf_printf(out, " --kv-tokens %" PRId64, (int64_t)tokens);
+    }
+    return whole;
+}
+
+fata_status room_advise(fata_model *m, fata_status status, fata_error *err) {
+    if (status != FATA_NO_MEMORY || !err || !m->device.on_gpu || !m->buckets[0].planned) {
+        return status;
+    }
+    footprint least = own_footprint(m);
+    double needed = total_bytes(m, least, m->kv_tokens);
+    bool taken = !m->backend->processes.count && m->tensors.memories[m->backend->rank_count - 1];
+    double room = (free_bytes(m) + (taken ? needed - least.slab_bytes : 0)) * (1 - GPU_SPARE_SHARE);
+    if (needed <= room) {
+        return status;
+    }
+    static const format_kind smaller[] = {FORMAT_INT8, FORMAT_INT4};
+    strbuf advice = {0};
+    bool whole = suggest(m, NULL, least, room, &advice);
+    for (int i = 0; i < COUNT_OF(smaller) && !whole; i++) {
+        const char *format = format_table[smaller[i]].name;
+        footprint f;
+        if (footprint_as(m, format, &f) && f.weight_bytes < least.weight_bytes) {
+            least = f;
+            whole = suggest(m, format, f, room, &advice);
+        }
+    }
+    if (!advice.length) {
+        strbuf_printf(&advice,
+                      "even the smallest format and pool take %.2f GB, so free the GPU's memory, "
+                      "or use --device cpu",
+                      total_bytes(m, least, PAGE_TOKENS) / 1e9);
+    }
+    fata_error cause = *err;
+    error_set(err, "%s; %s", cause.message, advice.text);
+    strbuf_free(&advice);
+    return status;
+}

@@ -1,0 +1,143 @@
+#include "engine/state/packing.h"
+
+#include "base/util.h"
+#include "passes/shard/shard.h"
+
+/* Below this size, a stage's time is that of its hand-over, and packing gains nothing. */
+static const double LEAST_MEAN_BYTES = 12e6;
+/* Padding to whole cells can eat the gain. */
+static const double MOST_PACKED_SHARE = 0.87;
+/* Shorter rows leave the ring's slots so empty that their number sets the time. */
+enum { LEAST_COLUMNS = 768 };
+
+typedef struct {
+    double count, stored, packed;
+    double saved; /* Where that saves time. */
+} matrix_sizes;
+
+static void add_matrix(matrix_sizes *sizes, const node *n) {
+    const int64_t *last = &n->shape.dims[n->shape.rank - 1];
+    double count = n->shape.rank == 3 ? (double)n->shape.dims[0] : 1;
+    int64_t cells = ceil_div(last[-1], CELL_ROWS) * ceil_div(last[0], CELL_COLUMNS);
+    double stored = (double)shape_elements(&n->shape) * dtype_table[n->type].bytes;
+    double packed = count * (double)format_bytes(format_of(FORMAT_PACKED), cells);
+    sizes->count += count;
+    sizes->stored += stored;
+    sizes->packed += packed;
+    sizes->saved += last[0] >= LEAST_COLUMNS ? stored - packed : 0;
+}
+
+static bool gains(const matrix_sizes *sizes) {
+    return sizes->count > 0 && sizes->stored >= LEAST_MEAN_BYTES * sizes->count &&
+           sizes->stored - sizes->saved <= MOST_PACKED_SHARE * sizes->stored;
+}
+
+/* A chunk would have to unpack each linear matrix first, so those are packed only beside a twin.
+ * Chunks have no head, and a packed stack takes the place of the stored one. */
+void packing_choose(const step_graph *step, double room_bytes, format_choice *formats) {
+    matrix_sizes linears = {0};
+    matrix_sizes head = {0};
+    for (int i = 0; i < step->weights.count; i++) {
+        const weight_source *source = &step->weights.at[i];
+        const node *n = graph_node(step->graph, source->node);
+        double stored = (double)shape_elements(&n->shape) * dtype_table[n->type].bytes;
+        room_bytes -= stored;
+        if (source->kind >= WEIGHT_LINEAR && n->type == DTYPE_BF16 && !n->format.kind) {
+            add_matrix(source->kind == WEIGHT_HEAD ? &head : &linears, n);
+            room_bytes += formats_allow_twin(&n->shape) ? 0 : stored;
+        }
+    }
+    formats->packs_head = gains(&head);
+    formats->twins = gains(&linears) && linears.packed <= room_bytes;
+    formats->linear = formats->twins ? FORMAT_PACKED : FORMAT_PLAIN;
+}
+
+static bool has_failed(const model_tensors *t, int tensor) {
+    const tensor_layout *layout = &t->mugraph->tensors.at[tensor].layout;
+    return layout->format.kind == FORMAT_PACKED &&
+           (int64_t)t->counts[tensor].spills > format_room(layout_cells(layout));
+}
+
+static void keep(fata_model *m, const char *name) {
+    arena *a = &m->source.arena;
+    name = arena_strndup(a, name, strcspn(name, SHARD_MARK));
+    for (int i = 0; i < m->source.formats.kept.count; i++) {
+        if (strcmp(m->source.formats.kept.at[i], name) == 0) {
+            return;
+        }
+    }
+    LIST_PUSH(a, m->source.formats.kept, name);
+}
+
+/* Matrices that one kernel streams side by side have one shape, and need one format. */
+bool packing_keep_failed(fata_model *m) {
+    const mugraph *kernels = m->tensors.mugraph;
+    const mu_tensor *tensors = kernels->tensors.at;
+    int before = m->source.formats.kept.count;
+    for (int k = 0; k < kernels->kernels.count; k++) {
+        const int *args = kernels->kernels.at[k].args;
+        int count = kernels->codes.at[kernels->kernels.at[k].code]->params.count;
+        for (int p = 0; p < count; p++) {
+            for (int q = 0; q < count && has_failed(&m->tensors, args[p]); q++) {
+                if (memcmp(&tensors[args[p]].layout, &tensors[args[q]].layout,
+                           sizeof(tensor_layout)) == 0) {
+                    keep(m, tensors[args[q]].name);
+                }
+            }
+        }
+    }
+    return m->source.formats.kept.count > before;
+}
+
+typedef struct {
+    double weights, bytes, exceptions;
+    weight_format format;
+} format_total;
+
+static void describe_total(const format_total *total, strbuf *out) {
+    format_print(total->format, out);
+    strbuf_printf(out, ", %.2f bits a weight", 8 * total->bytes / total->weights);
+    if (total->format.kind == FORMAT_PACKED) {
+        strbuf_printf(out, ", %.2f exceptions in 10,000", 1e4 * total->exceptions / total->weights);
+    }
+}
+
+const char *packing_describe(fata_model *m) {
+    const model_tensors *t = &m->tensors;
+    const step_graph *step = &m->buckets[0].step;
+    const format_choice *formats = &m->source.formats;
+    format_total linears = {0};
+    format_total head = {0};
+    const weight_source *source = step->weights.at;
+    for (int i = 0; i < t->mugraph->tensors.count; i++) {
+        const tensor_layout *layout = &t->mugraph->tensors.at[i].layout;
+        if (layout->role != ROLE_WEIGHT) {
+            continue;
+        }
+        format_total *total = source++->kind == WEIGHT_HEAD ? &head : &linears;
+        if (layout->format.kind) {
+            total->format = layout->format;
+            total->weights += (double)shape_elements(&layout->shape);
+            total->bytes += tensors_streamed_bytes(t, i);
+            total->exceptions += (double)t->counts[i].exceptions;
+        }
+    }
+    strbuf text = {0};
+    if (linears.weights > 0) {
+        describe_total(&linears, &text);
+        strbuf_puts(&text, formats->twins ? "; a stored copy reads prompts" : "");
+    } else {
+        strbuf_puts(&text, format_table[FORMAT_PLAIN].name);
+    }
+    if (head.weights > 0) {
+        strbuf_puts(&text, "; the head is ");
+        describe_total(&head, &text);
+    }
+    if (formats->kept.count) {
+        strbuf_printf(&text, "; matrices that pack badly and stay as stored: %d",
+                      formats->kept.count);
+    }
+    const char *copy = arena_printf(&m->source.arena, "%s", text.text);
+    strbuf_free(&text);
+    return copy;
+}

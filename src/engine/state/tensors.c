@@ -1,0 +1,233 @@
+#include "engine/state/tensors.h"
+
+#include <assert.h>
+#include <stdlib.h>
+
+#include "base/util.h"
+#include "engine/state/weights.h"
+#include "model/weight_formats.h"
+
+/* More than any device has, and low enough that sums never overflow. */
+static const double MEMORY_LIMIT_BYTES = 0x1p56;
+
+typedef struct {
+    const weight_source *source; /* Of a weight. */
+    int64_t offset_bytes, twin_offset_bytes;
+    bool allocated, has_twin;
+} placement;
+
+/* How many times a tensor takes the size of its layout. */
+static int64_t copies(const model_tensors *t, const step_graph *step, const tensor_layout *layout) {
+    switch (layout->role) {
+    case ROLE_WEIGHT:
+    case ROLE_INPUT:
+        return 1;
+    case ROLE_STATE:
+        return layout->page_length ? t->pages : 1;
+    case ROLE_OUTPUT:
+        return STEP_ROWS / step->rows;
+    default:
+        return 0;
+    }
+}
+
+static fata_status place(model_tensors *t, const step_graph *step, bool twins, placement *places,
+                         int64_t *rank_bytes, fata_error *err) {
+    const weight_source *next_weight = step->weights.at;
+    for (int i = 0; i < t->mugraph->tensors.count; i++) {
+        const mu_tensor *tensor = &t->mugraph->tensors.at[i];
+        int64_t *total_bytes = &rank_bytes[tensor->owner];
+        int64_t count = copies(t, step, &tensor->layout);
+        int64_t bytes = layout_bytes(&tensor->layout);
+        if ((double)*total_bytes + (double)count * (double)bytes > MEMORY_LIMIT_BYTES) {
+            return FAIL(err, FATA_NO_MEMORY, "the model needs more than 2^56 bytes");
+        }
+        bytes *= count;
+        placement *p = &places[i];
+        *p = (placement){.offset_bytes = *total_bytes, .allocated = count > 0};
+        if (tensor->layout.role == ROLE_WEIGHT) {
+            assert(next_weight->node == tensor->node);
+            p->source = next_weight++;
+            p->allocated = !weight_serves_in_place(t->backend, &tensor->layout, p->source);
+            p->has_twin = twins && p->source->kind == WEIGHT_LINEAR &&
+                          tensor->layout.format.kind == FORMAT_PACKED &&
+                          formats_allow_twin(&tensor->layout.shape);
+            if (p->has_twin) {
+                tensor_layout plain = fuse_plain_layout(&tensor->layout);
+                bytes = round_up(bytes, BUFFER_ALIGNMENT);
+                p->twin_offset_bytes = p->offset_bytes + bytes;
+                bytes += layout_bytes(&plain);
+            }
+            t->in_place[i] = !p->allocated;
+            t->weight_bytes += bytes;
+            t->copied_bytes += p->allocated && p->source->parts->lent ? bytes : 0;
+        }
+        t->caches += tensor->layout.role == ROLE_STATE;
+        t->kv_bytes += tensor->layout.role == ROLE_STATE ? bytes : 0;
+        *total_bytes += p->allocated ? round_up(bytes, BUFFER_ALIGNMENT) : 0;
+    }
+    return FATA_OK;
+}
+
+static fata_status allocate(model_tensors *t, int rank, int64_t bytes, fata_error *err) {
+    backend *b = t->backend->ranks[rank];
+    fata_status status = b->calls->allocate(b, bytes, &t->memories[rank], err);
+    if (status == FATA_NO_MEMORY) {
+        error_prefix(err, "the model needs %.2f GB for weights and %.2f GB for its KV pool on %s",
+                     (double)t->weight_bytes / 1e9, (double)t->kv_bytes / 1e9,
+                     t->backend->description);
+    }
+    return status;
+}
+
+static fata_status fill_weight(model_tensors *t, weight_loader *loader, int i, const placement *p,
+                               fata_error *err) {
+    const mu_tensor *tensor = &t->mugraph->tensors.at[i];
+    if (!p->allocated) {
+        t->addresses[i] = (void *)p->source->parts->bytes;
+    }
+    void *twin = p->has_twin ? (char *)t->memories[tensor->owner] + p->twin_offset_bytes : NULL;
+    t->chunk_addresses[i] = twin ? twin : t->addresses[i];
+    fata_status status =
+        weight_fill(loader, tensor, p->source, t->addresses[i], twin, &t->counts[i], err);
+    if (status != FATA_OK) {
+        error_prefix(err, "tensor %s", tensor->name);
+    }
+    return status;
+}
+
+static fata_status fill_rank(model_tensors *t, const step_graph *step, int rank,
+                             const placement *places, fata_error *err) {
+    weight_loader loader = {.backend = t->backend->ranks[rank], .graph = step->graph};
+    fata_status status = FATA_OK;
+    for (int i = 0; i < t->mugraph->tensors.count && status == FATA_OK; i++) {
+        const placement *p = &places[i];
+        const mu_tensor *tensor = &t->mugraph->tensors.at[i];
+        if (tensor->owner != rank) {
+            continue;
+        }
+        if (p->allocated) {
+            t->chunk_addresses[i] = t->addresses[i] = (char *)t->memories[rank] + p->offset_bytes;
+        }
+        if (p->source) {
+            status = fill_weight(t, &loader, i, p, err);
+        } else if (tensor->layout.role == ROLE_INPUT) {
+            t->page_tables[rank] = t->addresses[i];
+        }
+    }
+    weight_loader_close(&loader);
+    return status;
+}
+
+/* Only a matrix's own rank has seen how it packs. */
+static fata_status share_counts(model_tensors *t, fata_error *err) {
+    const peers *processes = &t->backend->processes;
+    int count = mugraph_outer_count(t->mugraph);
+    if (!processes->count) {
+        return FATA_OK;
+    }
+    packed_counts *all = xcalloc((size_t)count * MAX_RANKS, sizeof *all);
+    fata_status status = peers_gather(processes, t->counts, count * (int64_t)sizeof *all, all, err);
+    for (int i = 0; i < count; i++) {
+        t->counts[i] = all[t->mugraph->tensors.at[i].owner * count + i];
+    }
+    free(all);
+    return status;
+}
+
+fata_status tensors_open(backend *b, const step_graph *step, const mugraph *m, int64_t pages,
+                         bool twins, model_tensors *out, fata_error *err) {
+    size_t count = (size_t)m->tensors.count;
+    *out = (model_tensors){.backend = b, .mugraph = m, .pages = pages};
+    out->addresses = xcalloc(count, sizeof *out->addresses);
+    out->chunk_addresses = xcalloc(count, sizeof *out->chunk_addresses);
+    out->counts = xcalloc(count, sizeof *out->counts);
+    out->in_place = xcalloc(count, sizeof *out->in_place);
+    placement *places = xcalloc(count, sizeof *places);
+    int64_t rank_bytes[MAX_RANKS] = {0};
+    fata_status status;
+    TRY_OR_DONE(place(out, step, twins, places, rank_bytes, err));
+    for (int rank = 0; rank < mugraph_ranks(m); rank++) {
+        TRY_OR_DONE(peers_hold(&b->processes, rank) ? allocate(out, rank, rank_bytes[rank], err)
+                                                    : FATA_OK);
+    }
+    for (int rank = 0; rank < mugraph_ranks(m); rank++) {
+        TRY_OR_DONE(out->memories[rank] ? fill_rank(out, step, rank, places, err) : FATA_OK);
+    }
+    status = share_counts(out, err);
+done:
+    free(places);
+    return status;
+}
+
+static fata_status update_weight(model_tensors *t, weight_loader *loader, int i,
+                                 const weight_source *source, bool *moved, fata_error *err) {
+    const mu_tensor *tensor = &t->mugraph->tensors.at[i];
+    /* How a matrix packs decides its layout. */
+    if (tensor->layout.format.kind == FORMAT_PACKED ||
+        (t->in_place[i] && !weight_serves_in_place(t->backend, &tensor->layout, source))) {
+        return FAIL(err, FATA_UNSUPPORTED,
+                    "tensor %s is packed, or is no longer aligned; open the model again",
+                    tensor->name);
+    }
+    *moved |= t->in_place[i] && t->addresses[i] != source->parts->bytes;
+    return fill_weight(t, loader, i, &(placement){source, .allocated = !t->in_place[i]}, err);
+}
+
+fata_status tensors_update(model_tensors *t, const step_graph *step, bool *moved, fata_error *err) {
+    weight_loader loader = {.backend = t->backend, .graph = step->graph};
+    const weight_source *source = step->weights.at;
+    fata_status status = FATA_OK;
+    for (int i = 0; i < t->mugraph->tensors.count && status == FATA_OK; i++) {
+        if (t->mugraph->tensors.at[i].layout.role == ROLE_WEIGHT) {
+            status =
+                source->parts->lent ? update_weight(t, &loader, i, source, moved, err) : FATA_OK;
+            source++;
+        }
+    }
+    weight_loader_close(&loader);
+    return status;
+}
+
+void tensors_close(model_tensors *t) {
+    for (int rank = 0; rank < MAX_RANKS; rank++) {
+        if (t->memories[rank]) {
+            t->backend->calls->release(t->backend->ranks[rank], t->memories[rank]);
+        }
+    }
+    free(t->addresses);
+    free(t->chunk_addresses);
+    free(t->counts);
+    free(t->in_place);
+    *t = (model_tensors){0};
+}
+
+double tensors_streamed_bytes(const model_tensors *t, int tensor) {
+    const tensor_layout *layout = &t->mugraph->tensors.at[tensor].layout;
+    if (!layout->format.kind) {
+        return (double)shape_elements(&layout->shape) * dtype_table[layout->type].bytes;
+    }
+    return (double)layout_cells(layout) * cell_bytes(layout->format) +
+           (double)t->counts[tensor].spills * SPILL_BYTES;
+}
+
+fata_status tensors_randomize_kv(const model_tensors *t, fata_error *err) {
+    for (int i = 0; i < t->mugraph->tensors.count; i++) {
+        const mu_tensor *tensor = &t->mugraph->tensors.at[i];
+        const tensor_layout *layout = &tensor->layout;
+        if (!layout->page_length || !t->addresses[i]) {
+            continue;
+        }
+        /* The pool is a matrix with one row for each head's position. */
+        random_fill fill = {.seed = weight_seed(tensor),
+                            .rows = t->pages * layout_elements(layout) / layout->strides[1],
+                            .columns = layout->shape.dims[layout->shape.rank - 1],
+                            .row_stride = layout->strides[1],
+                            .column_stride = 1,
+                            .deviation = 1,
+                            .type = (int)layout->type};
+        backend *b = t->backend->ranks[tensor->owner];
+        TRY(b->calls->randomize(b, t->addresses[i], &fill, err));
+    }
+    return FATA_OK;
+}

@@ -1,0 +1,359 @@
+#include "engine/state/weights.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+
+#include "base/hash.h"
+#include "base/util.h"
+#include "passes/shard/shard.h"
+#include "checkpoint/quantized/repack.h"
+
+enum { TRANSPOSE_TILE = 64, TILES_A_READ = 16, MOST_READERS = 16, THREADED_BYTES = 1 << 20 };
+
+/* One matrix of a weight, seen as lines along its layout's inner axis. A vector is one line. */
+typedef struct {
+    const weight_source *source;
+    weight_part part; /* Its bytes are the host's. */
+    uint64_t seed;
+    dtype type;
+    int64_t lines, length;
+    bool turned; /* The lines are the source's columns. */
+    /* The source's own columns, and where this begins in it. */
+    int64_t columns, first_row, first_column;
+} matrix;
+
+/* Some of its lines. */
+typedef struct {
+    int64_t first, count;
+} run;
+
+void weight_loader_close(weight_loader *l) {
+    free(l->stored.memory);
+    free(l->host.memory);
+    l->backend->calls->release(l->backend, l->plain.memory);
+    l->backend->calls->release(l->backend, l->cells.memory);
+    if (l->readers) {
+        pool_free(l->readers);
+    }
+}
+
+uint64_t weight_seed(const mu_tensor *tensor) {
+    return hash_bytes(tensor->name, strcspn(tensor->name, SHARD_MARK), 0);
+}
+
+static fata_status reserve_host(staging *s, int64_t bytes, fata_error *err) {
+    if (s->bytes < bytes) {
+        free(s->memory);
+        s->memory = malloc((size_t)bytes);
+        s->bytes = s->memory ? bytes : 0;
+    }
+    return s->memory ? FATA_OK
+                     : FAIL(err, FATA_NO_MEMORY, "no host memory for %" PRId64 " bytes", bytes);
+}
+
+static fata_status reserve_device(backend *b, staging *s, int64_t bytes, fata_error *err) {
+    if (s->bytes < bytes) {
+        b->calls->release(b, s->memory);
+        *s = (staging){0};
+        TRY(b->calls->allocate(b, bytes, &s->memory, err));
+        s->bytes = bytes;
+    }
+    return FATA_OK;
+}
+
+static fata_status start_readers(weight_loader *l, fata_error *err) {
+    int cores = l->readers ? 0 : pool_core_count();
+    return cores ? pool_new(MIN(cores, MOST_READERS), &l->readers, err) : FATA_OK;
+}
+
+/* Of the first element of a run, in the source. */
+static int64_t source_offset(const matrix *m, run r) {
+    return m->first_row * m->columns + m->first_column + r.first * (m->turned ? 1 : m->columns);
+}
+
+static void stage_lines(const matrix *m, run r, int64_t pitch, char *to) {
+    int64_t size = dtype_table[m->type].bytes;
+    const char *from = (const char *)m->part.bytes + source_offset(m, r) * size;
+    for (int64_t line = 0; line < r.count; line++) {
+        char *own = to + line * pitch * size;
+        memset(own + m->length * size, 0, (size_t)((pitch - m->length) * size));
+        if (!m->turned) {
+            memcpy(own, from + line * m->columns * size, (size_t)(m->length * size));
+        }
+    }
+    for (int64_t tile = 0; m->turned && tile < r.count; tile += TRANSPOSE_TILE) {
+        for (int64_t at = 0; at < m->length; at++) {
+            for (int64_t line = tile; line < MIN(tile + TRANSPOSE_TILE, r.count); line++) {
+                memcpy(to + (line * pitch + at) * size, from + (at * m->columns + line) * size,
+                       (size_t)size);
+            }
+        }
+    }
+}
+
+static random_fill random_lines(const matrix *m, run r, int64_t pitch) {
+    random_fill fill = {.seed = m->seed,
+                        .rows = m->turned ? m->length : r.count,
+                        .columns = m->turned ? r.count : m->length,
+                        .row_stride = m->turned ? 1 : pitch,
+                        .column_stride = m->turned ? pitch : 1,
+                        .mean = m->source->mean,
+                        .deviation = m->source->deviation,
+                        .type = (int)m->type,
+                        .heavy = m->source->kind >= WEIGHT_LINEAR};
+    fill.first = source_offset(m, r);
+    fill.other_columns = m->columns - fill.columns;
+    return fill;
+}
+
+/* Of a matrix that is stored plain, or is random. */
+static fata_status send_lines(weight_loader *l, const matrix *m, run r, int64_t pitch, void *to,
+                              fata_error *err) {
+    backend *b = l->backend;
+    int64_t line_bytes = pitch * dtype_table[m->type].bytes;
+    if (!m->part.bytes) {
+        random_fill fill = random_lines(m, r, pitch);
+        return b->calls->randomize(b, to, &fill, err);
+    }
+    const void *from =
+        (const char *)m->part.bytes + source_offset(m, r) * dtype_table[m->type].bytes;
+    if (m->turned || pitch != m->length || pitch != m->columns) {
+        TRY(reserve_host(&l->host, r.count * line_bytes, err));
+        stage_lines(m, r, pitch, l->host.memory);
+        from = l->host.memory;
+    }
+    return b->calls->upload(b, to, from, r.count * line_bytes, err);
+}
+
+typedef struct {
+    const weight_part *part;
+    int64_t first, count, tile_bytes;
+    char *cells;
+} tile_reading;
+
+static void read_some_tiles(void *user, int item) {
+    const tile_reading *r = user;
+    int64_t done = (int64_t)item * TILES_A_READ;
+    r->part->read_tiles(r->part->context, r->first + done, MIN(TILES_A_READ, r->count - done),
+                        r->cells + done * r->tile_bytes);
+}
+
+static int64_t tile_bytes(const matrix *m, weight_format format) {
+    return ceil_div(m->length, CELL_COLUMNS) * cell_bytes(format);
+}
+
+/* Of a matrix that is stored quantised, in its own format. */
+static fata_status send_cells(weight_loader *l, const matrix *m, run r, void *to, fata_error *err) {
+    weight_format format = m->source->stored_format;
+    if (m->first_row % CELL_ROWS || m->first_column % CELL_COLUMNS) {
+        return FAIL(err, FATA_UNSUPPORTED,
+                    "a rank's part begins at [%" PRId64 ", %" PRId64
+                    "], but a quantised matrix can "
+                    "be cut only every %d rows and %d columns; try fewer ranks",
+                    m->first_row, m->first_column, CELL_ROWS, CELL_COLUMNS);
+    }
+    tile_reading reading = {&m->part, (m->first_row + r.first) / CELL_ROWS,
+                            ceil_div(r.count, CELL_ROWS),
+                            ceil_div(m->columns, CELL_COLUMNS) * cell_bytes(format), NULL};
+    int64_t bytes = reading.count * reading.tile_bytes;
+    TRY(reserve_host(&l->host, bytes, err));
+    TRY(start_readers(l, err));
+    reading.cells = l->host.memory;
+    pool_each(l->readers, (int)ceil_div(reading.count, TILES_A_READ), read_some_tiles, &reading);
+    int64_t own_bytes = tile_bytes(m, format);
+    const char *own = reading.cells + m->first_column / CELL_COLUMNS * cell_bytes(format);
+    for (int64_t tile = 0; tile < reading.count && own_bytes < reading.tile_bytes; tile++) {
+        memmove(reading.cells + tile * own_bytes, own + tile * reading.tile_bytes,
+                (size_t)own_bytes);
+    }
+    return l->backend->calls->upload(l->backend, to, reading.cells, reading.count * own_bytes, err);
+}
+
+/* `slab` has the format, the cells and the counts. */
+static fata_status code_lines(weight_loader *l, const matrix *m, run r, cell_slab slab,
+                              fata_error *err) {
+    backend *b = l->backend;
+    /* Random values are made plain, whatever their config says. */
+    weight_format stored = m->part.read_tiles ? m->source->stored_format : format_of(FORMAT_PLAIN);
+    if (format_equal(stored, slab.format)) {
+        return send_cells(l, m, r, slab.cells, err);
+    }
+    slab.rows = r.count;
+    slab.pitch = stored.kind ? round_up(m->length, CELL_COLUMNS) : m->length;
+    TRY(reserve_device(b, &l->plain, r.count * slab.pitch * dtype_table[m->type].bytes, err));
+    slab.plain = l->plain.memory;
+    if (stored.kind) {
+        TRY(reserve_device(b, &l->cells, ceil_div(r.count, CELL_ROWS) * tile_bytes(m, stored),
+                           err));
+        TRY(send_cells(l, m, r, l->cells.memory, err));
+        cell_slab published = slab;
+        published.format = stored;
+        published.cells = l->cells.memory;
+        TRY(b->calls->expand(b, &published, err));
+    } else {
+        TRY(send_lines(l, m, r, slab.pitch, slab.plain, err));
+    }
+    return b->calls->encode(b, &slab, err);
+}
+
+static bool is_row_major(const tensor_layout *layout) {
+    tensor_layout plain = layout_row_major(layout->role, layout->type, layout->shape);
+    return !layout->format.kind &&
+           memcmp(plain.strides, layout->strides, sizeof plain.strides) == 0;
+}
+
+/* The memory of a whole weight. */
+typedef struct {
+    const tensor_layout *layout;
+    char *memory;
+} destination;
+
+static int64_t pitch_of(destination d, const matrix *m) {
+    return is_row_major(d.layout) ? m->length : layout_pitch(d.layout);
+}
+
+static char *lines_at(destination d, const matrix *m, int64_t part, int64_t line) {
+    int64_t pitch = pitch_of(d, m);
+    int64_t offset = part * d.layout->strides[0] + line * pitch;
+    return d.memory + (d.layout->format.kind
+                           ? offset / pitch / CELL_ROWS * tile_bytes(m, d.layout->format)
+                           : offset * dtype_table[m->type].bytes);
+}
+
+static packed_counts *counts_of(destination d) {
+    return (packed_counts *)(d.memory + layout_cells(d.layout) * PACKED_BYTES);
+}
+
+/* `plain` or `coded` may have no memory. With both, the one is made from the other. */
+static fata_status fill_matrix(weight_loader *l, const matrix *m, int64_t part, destination plain,
+                               destination coded, fata_error *err) {
+    int64_t most =
+        round_up(ceil_div(SLAB_BYTES, m->length * dtype_table[m->type].bytes), CELL_ROWS);
+    for (run r = {0}; r.first < m->lines; r.first += most) {
+        r.count = MIN(most, m->lines - r.first);
+        cell_slab slab = {.rows = r.count, .columns = m->length, .type = (int)m->type};
+        if (plain.memory) {
+            slab.plain = lines_at(plain, m, part, r.first);
+            slab.pitch = pitch_of(plain, m);
+            TRY(send_lines(l, m, r, slab.pitch, slab.plain, err));
+        }
+        if (!coded.memory) {
+            continue;
+        }
+        slab.format = coded.layout->format;
+        slab.cells = lines_at(coded, m, part, r.first);
+        if (slab.format.kind == FORMAT_PACKED) {
+            slab.counts = counts_of(coded);
+            slab.room = format_room(layout_cells(coded.layout));
+        }
+        TRY(plain.memory ? l->backend->calls->encode(l->backend, &slab, err)
+                         : code_lines(l, m, r, slab, err));
+    }
+    return FATA_OK;
+}
+
+static int64_t matrix_bytes(const matrix *m) {
+    return m->lines * m->length * dtype_table[m->type].bytes;
+}
+
+/* Brings a file's matrix to the host, where it stays only until the next. */
+static fata_status read_stored(weight_loader *l, matrix *m, quantized_matrix *quantized,
+                               fata_error *err) {
+    if (m->part.read_tiles) {
+        *quantized = *(const quantized_matrix *)m->part.context;
+        m->part.context = quantized;
+        TRY(reserve_host(&l->stored, (int64_t)quantized_bytes(quantized), err));
+        TRY(start_readers(l, err));
+        return quantized_stage(quantized, l->stored.memory, l->readers, err);
+    }
+    int64_t row_bytes = m->columns * dtype_table[m->type].bytes;
+    int64_t bytes = (m->turned ? m->length : m->lines) * row_bytes;
+    const char *from = (const char *)m->part.bytes + m->first_row * row_bytes;
+    TRY(reserve_host(&l->stored, bytes, err));
+    TRY(bytes >= THREADED_BYTES ? start_readers(l, err) : FATA_OK);
+    m->part.bytes = l->stored.memory;
+    m->first_row = 0;
+    return mirror_copy(m->part.file, from, (size_t)bytes, l->stored.memory, l->readers, err);
+}
+
+/* A lent one goes through the host, which does the turning and padding for a checkpoint too. */
+static fata_status fill_part(weight_loader *l, matrix m, int64_t part, destination plain,
+                             destination coded, fata_error *err) {
+    staging copy = {0};
+    quantized_matrix quantized;
+    fata_status status;
+    m.part = m.source->parts[part];
+    m.seed = part ? random_bits(m.seed, (uint64_t)part) : m.seed;
+    if (m.part.lent) {
+        TRY_OR_DONE(reserve_host(&copy, matrix_bytes(&m), err));
+        TRY_OR_DONE(
+            l->backend->calls->download(l->backend, copy.memory, m.part.bytes, copy.bytes, err));
+        m.part.bytes = copy.memory;
+    } else if (m.part.file || m.part.read_tiles) {
+        TRY_OR_DONE(read_stored(l, &m, &quantized, err));
+    }
+    status = fill_matrix(l, &m, part, plain, coded, err);
+done:
+    free(copy.memory);
+    return status;
+}
+
+static bool parts_adjoin(const tensor_layout *layout, const weight_source *source) {
+    uintptr_t part_bytes = (uintptr_t)(layout->strides[0] * dtype_table[layout->type].bytes);
+    for (const weight_part *p = source->parts + 1; p < source->parts + source->part_count; p++) {
+        if ((uintptr_t)p->bytes != (uintptr_t)p[-1].bytes + part_bytes) {
+            return false;
+        }
+    }
+    return true;
+}
+
+/* The CPU reads any weight where it lies, at any address. */
+bool weight_serves_in_place(const backend *b, const tensor_layout *layout,
+                            const weight_source *source) {
+    const weight_part *part = source->parts;
+    bool is_part = source->whole.rank && !shape_equal(&source->whole, &layout->shape);
+    if (!part->bytes || is_part || !is_row_major(layout) || !parts_adjoin(layout, source)) {
+        return false;
+    }
+    return !b->target.fuse.copies_weights ||
+           (part->lent && (uintptr_t)part->bytes % CALL_ALIGNMENT == 0);
+}
+
+fata_status weight_fill(weight_loader *l, const mu_tensor *tensor, const weight_source *source,
+                        void *to, void *twin, packed_counts *counts, fata_error *err) {
+    backend *b = l->backend;
+    const tensor_layout *layout = &tensor->layout;
+    int last = (int)layout->shape.rank - 1;
+    int inner = is_row_major(layout) ? last : layout_inner_axis(layout);
+    matrix m = {.source = source,
+                .seed = weight_seed(tensor),
+                .type = graph_node(l->graph, tensor->node)->type,
+                .length = layout->shape.dims[inner],
+                .turned = inner != last};
+    m.lines = shape_elements(&layout->shape) / m.length / source->part_count;
+    const shape *whole = source->whole.rank ? &source->whole : &layout->shape;
+    m.columns = whole->dims[last];
+    m.first_row = last ? source->begin[last - 1] : 0;
+    m.first_column = source->begin[last];
+    if (to == source->parts->bytes && source->parts->file) {
+        int64_t bytes = source->part_count * matrix_bytes(&m);
+        TRY(bytes >= THREADED_BYTES ? start_readers(l, err) : FATA_OK);
+        return mirror_fill(source->parts->file, to, (size_t)bytes, l->readers, err);
+    }
+    if (to == source->parts->bytes) {
+        /* A copy from an address that is not the GPU's just fails, where a kernel's fault would
+         * spoil the context that the caller shares. */
+        char *end = (char *)to + source->part_count * matrix_bytes(&m);
+        return source->parts->lent ? b->calls->download(b, &(char){0}, end - 1, 1, err) : FATA_OK;
+    }
+    tensor_layout twin_layout = twin ? fuse_plain_layout(layout) : *layout;
+    destination plain = {&twin_layout, layout->format.kind ? twin : to};
+    destination coded = {layout, layout->format.kind ? to : NULL};
+    for (int64_t part = 0; part < source->part_count; part++) {
+        TRY(fill_part(l, m, part, plain, coded, err));
+    }
+    return layout->format.kind == FORMAT_PACKED
+               ? b->calls->download(b, counts, counts_of(coded), sizeof *counts, err)
+               : FATA_OK;
+}

@@ -1,0 +1,90 @@
+#include "grammar/vocabulary.h"
+
+#include "grammar/grammar.h"
+#include "app/utf8.h"
+
+/* Bounds the depth of a trie. No mask allows a longer token. */
+enum { MAX_TOKEN_BYTES = 1024 };
+
+static bool is_plain(slice bytes) {
+    for (size_t i = 0; i < bytes.length; i++) {
+        unsigned char c = (unsigned char)bytes.at[i];
+        if (c < ' ' || c == '"' || c == '\\' || c == MARKER_END) {
+            return false;
+        }
+    }
+    return utf8_is_valid(bytes);
+}
+
+static int compare_spellings(const void *a, const void *b) {
+    slice x = ((const spelling *)a)->bytes;
+    slice y = ((const spelling *)b)->bytes;
+    int order = memcmp(x.at, y.at, x.length < y.length ? x.length : y.length);
+    return order ? order : (x.length > y.length) - (x.length < y.length);
+}
+
+/* Adds the sorted tokens from `first` to `end`, which share `depth` bytes and have more. */
+static void add_nodes(trie *t, int first, int end, size_t depth) {
+    while (first < end) {
+        char byte = t->tokens[first].bytes.at[depth];
+        int longer = first;
+        int next = first;
+        for (; next < end && t->tokens[next].bytes.at[depth] == byte; next++) {
+            longer += t->tokens[next].bytes.length == depth + 1;
+        }
+        t->nodes = grow(t->nodes, t->node_count, &t->node_capacity, sizeof *t->nodes);
+        int node = t->node_count++;
+        add_nodes(t, longer, next, depth + 1);
+        t->nodes[node] = (trie_node){t->node_count, first, longer - first, (unsigned char)byte};
+        first = next;
+    }
+}
+
+static void build(trie *t) {
+    qsort(t->tokens, (size_t)t->token_count, sizeof *t->tokens, compare_spellings);
+    add_nodes(t, 0, t->token_count, 0);
+}
+
+void vocabulary_open(vocabulary *v, const fata_tokenizer *tokenizer, int32_t size) {
+    *v = (vocabulary){.tokenizer = tokenizer, .size = size, .mask_words = ((size_t)size + 31) / 32};
+    v->plain.tokens = NEW(spelling, size);
+    v->others.tokens = NEW(spelling, size);
+    v->plain_mask = NEW(uint32_t, v->mask_words);
+    for (int32_t id = 0; id < size; id++) {
+        slice bytes = token_bytes(tokenizer, id);
+        if (bytes.length == 0 || bytes.length > MAX_TOKEN_BYTES) {
+            continue;
+        }
+        spelling token = {bytes, id, (int32_t)utf8_count(bytes)};
+        trie *t = is_plain(bytes) ? &v->plain : &v->others;
+        t->tokens[t->token_count++] = token;
+        if (t == &v->plain) {
+            mask_allow(v->plain_mask, id);
+            if (token.characters > v->most_characters) {
+                v->most_characters = token.characters;
+            }
+        }
+    }
+    build(&v->plain);
+    build(&v->others);
+}
+
+void vocabulary_close(vocabulary *v) {
+    free(v->plain.tokens);
+    free(v->plain.nodes);
+    free(v->others.tokens);
+    free(v->others.nodes);
+    free(v->plain_mask);
+}
+
+bool vocabulary_has_marker(const vocabulary *v, const char *marker) {
+    return bsearch(&(spelling){.bytes = slice_of(marker)}, v->others.tokens,
+                   (size_t)v->others.token_count, sizeof(spelling), compare_spellings) != NULL;
+}
+
+void tokens_spell(const fata_tokenizer *tokenizer, const int32_t *tokens, size_t count,
+                  buffer *out) {
+    for (size_t i = 0; i < count; i++) {
+        text_add(out, token_bytes(tokenizer, tokens[i]));
+    }
+}

@@ -1,0 +1,24 @@
+/* Finds a model's files: in a folder, in huggingface_hub's cache, or by download into that cache.
+ */
+#ifndef FATA_HUB_HUB_H
+#define FATA_HUB_HUB_H
+
+#include "base/error.h"
+
+enum {
+    HUB_CONFIG = 1,    /* config.json, and generation_config.json if there is one. */
+    HUB_TOKENIZER = 2, /* The vocabulary, and its settings and chat templates if there are any. */
+    HUB_WEIGHTS = 4,   /* model.safetensors, or the index and its shards. */
+    HUB_REFRESH = 8    /* Ask the hub for the newest commit, and replace damaged cached files. */
+};
+
+/* `name` is a folder or a hub id (ORG/NAME, optionally @REVISION). `parts` says which files are
+ * needed; only those are downloaded. `progress` may be NULL. The caller frees `*folder`.
+ *
+ * Without HUB_REFRESH, a revision stays at its cached commit, and cached files cost no request. A
+ * folder is refused only if it is plainly something else. Threads and processes may share the
+ * cache. */
+fata_status hub_resolve(const char *name, int parts, fata_progress_fn progress, void *user,
+                        char **folder, fata_error *err);
+
+#endif

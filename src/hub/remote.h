@@ -1,0 +1,48 @@
+/* Requests to the hub about one model: redirects, retries, and what its answers mean. The token
+ * goes only to the endpoint's own scheme, host and port. */
+#ifndef FATA_HUB_REMOTE_H
+#define FATA_HUB_REMOTE_H
+
+#include "hub/http.h"
+#include "hub/settings.h"
+
+/* Fill in the first three fields and zero the rest. */
+typedef struct {
+    arena *memory; /* Borrowed. Holds every string returned here. */
+    const hub_settings *settings;
+    const char *repo;
+    http_client *http;
+    bool reached; /* The hub has answered before. */
+    /* The hub's answer to a token that it did not take, once it has served the model without. */
+    const char *token_refusal;
+} hub_remote;
+
+typedef struct {
+    const char *name;
+    bool exists;
+    bool lacks_revision; /* The hub says so, which tells nothing of the file. */
+    const char *commit;  /* May be NULL when the file does not exist. */
+    const char *etag;    /* Safe as a file name. */
+    bool etag_is_opaque; /* It is the storage's own name for the file, and no checksum. */
+    int64_t size;
+} hub_file;
+
+void hub_remote_close(hub_remote *r);
+
+/* A missing file or revision is no failure, but a missing model is. */
+fata_status hub_remote_describe(hub_remote *r, const char *revision, const char *name,
+                                hub_file *out, fata_error *err);
+
+/* Where a download goes. `receive` keeps `*size` up to date, and must expect a 200 response to
+ * start again from the first byte. */
+typedef struct {
+    http_receive_fn receive;
+    void *user;
+    const int64_t *size;
+} hub_sink;
+
+/* Sends the sink the rest of the file, resuming when a connection is cut. */
+fata_status hub_remote_read(hub_remote *r, const hub_file *file, const hub_sink *sink,
+                            fata_error *err);
+
+#endif

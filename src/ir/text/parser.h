@@ -1,0 +1,62 @@
+/* What the parts of the program parser share. It builds the graph as it reads, with no tree. */
+#ifndef FATA_IR_TEXT_PARSER_H
+#define FATA_IR_TEXT_PARSER_H
+
+#include "base/names.h"
+#include "ir/text/lexer.h"
+#include "ir/text/parse.h"
+
+typedef enum { TERM_TENSOR, TERM_INTEGER, TERM_REAL, TERM_LIST } term_kind;
+
+/* The value of an expression. A number becomes a node only where a tensor is needed, so that it can
+ * serve as an extent or an axis too. */
+typedef struct {
+    term_kind kind;
+    text_place place;
+    node_id node;
+    double real; /* Of either kind of number. */
+    int64_t integer;
+    shape list;
+} term;
+
+typedef struct {
+    lexer lexer;
+    lexeme next;
+    graph *g;
+    fata_error *err;
+    arena scratch;
+    name_table names, temporaries; /* Each holds 1 + an index into `bound`. */
+    name_table outputs;
+    LIST(term) bound;
+    LIST(text_place) places; /* By node. */
+    int depth;
+} parser;
+
+/* parser.c */
+fata_status parser_advance(parser *p);
+/* Fails at the next token. */
+fata_status parser_expected(const parser *p, const char *what);
+/* Takes the symbol, which must come next. */
+fata_status parser_take(parser *p, const char *symbol);
+bool lexeme_is_name(const lexeme *l);
+/* NULL when the name is not defined. */
+const term *parser_find(parser *p, const lexeme *name);
+void parser_bind(parser *p, const lexeme *name, const term *value);
+/* Call after adding nodes: reports the graph's error, if any, at `place`. */
+fata_status parser_built(parser *p, text_place place);
+const char *term_kind_name(term_kind kind);
+/* Makes a number a constant node. */
+fata_status term_to_tensor(parser *p, term *t);
+
+/* parse_expression.c */
+fata_status parse_expression(parser *p, term *out);
+fata_status parse_integer(parser *p, int64_t *out);
+fata_status parse_list(parser *p, shape *out);
+
+/* parse_call.c. `place` is that of the operator. Both may change `args`. */
+fata_status apply_elementwise(parser *p, op_kind op, text_place place, term *args, term *out);
+fata_status apply_call(parser *p, const lexeme *name, term *args, int count, term *out);
+/* DTYPE_COUNT when it names none. */
+dtype lexeme_dtype(const lexeme *l);
+
+#endif

@@ -1,0 +1,82 @@
+/* One parse or one rendering: its memory, its budgets and its first error.
+ *
+ * Errors are sticky. After the first, every function still returns a well-formed value, of any
+ * kind, and buffers stop growing. So callers need check only in loops, through jinja_step. */
+#ifndef FATA_JINJA_RUN_H
+#define FATA_JINJA_RUN_H
+
+#include "base/arena.h"
+#include "jinja/origin.h"
+
+enum {
+    JINJA_TEXT_LIMIT_BYTES = 64 << 20, /* The output, and any one string or list. */
+    JINJA_MEMORY_LIMIT_BYTES = 512 << 20,
+    JINJA_STEP_LIMIT = 200 * 1000 * 1000,
+    JINJA_DEPTH_LIMIT = 512,
+};
+
+/* From 1, with columns in characters. Zero outside the template. */
+typedef struct {
+    int line, column;
+} jinja_position;
+
+typedef struct {
+    arena arena;
+    void *regions; /* A tsearch tree of the memory whose origin is not all the template. */
+    size_t used_bytes, steps;
+    int depth;
+    jinja_position at; /* Where an error would be reported. */
+    fata_status status;
+    fata_error *err;
+} jinja_run;
+
+void jinja_run_free(jinja_run *run);
+
+/* Records the error unless there is one already. */
+PRINTF_LIKE(3) void jinja_fail(jinja_run *run, fata_status status, const char *format, ...);
+
+static inline bool jinja_ok(const jinja_run *run) {
+    return run->status == FATA_OK;
+}
+
+/* Pays for work; a step is about one node evaluated. False once the run has failed. */
+bool jinja_step(jinja_run *run, size_t steps);
+/* Pays for one pass over a string. */
+bool jinja_scan(jinja_run *run, size_t bytes);
+/* Guards a recursion. Call jinja_leave only if this returned true. */
+bool jinja_enter(jinja_run *run);
+void jinja_leave(jinja_run *run);
+
+/* Zeroed, and never NULL even past the limit, so only for sizes that the source bounds. */
+void *jinja_alloc(jinja_run *run, size_t bytes);
+
+/* Bytes that grow in the run's arena. A zeroed one is empty. Pointers to older contents stay valid.
+ */
+typedef struct {
+    char *bytes;
+    uint8_t *origins; /* NULL while all is the template's. */
+    size_t length, capacity;
+} jinja_buffer;
+
+/* The bytes keep their origins. */
+void jinja_append(jinja_run *run, jinja_buffer *to, const void *bytes, size_t length);
+/* For bytes that have just been made. They count as the template's. */
+void jinja_append_new(jinja_run *run, jinja_buffer *to, const void *bytes, size_t length);
+void jinja_puts(jinja_run *run, jinja_buffer *to, const char *text);
+void jinja_repeat(jinja_run *run, jinja_buffer *to, const void *bytes, size_t length,
+                  int64_t times);
+/* In the C locale, whatever the program's is. */
+PRINTF_LIKE(3) void jinja_printf(jinja_run *run, jinja_buffer *to, const char *format, ...);
+
+/* Origins are kept beside the strings and found by address, so that a template sees the text as it
+ * is, and a substring needs no bookkeeping. Whatever rewrites characters must pass theirs on. */
+
+/* Gives an origin to a string that outlives the run. */
+void jinja_declare_origin(jinja_run *run, const char *bytes, size_t length, text_origin origin);
+/* The origins of a string's bytes, or NULL if all are the template's. */
+const uint8_t *jinja_origins(const jinja_run *run, const void *bytes, size_t length);
+/* What `to` holds from offset `from` on was made of byte `at` of a string with these `origins`. */
+void jinja_inherit(jinja_run *run, jinja_buffer *to, size_t from, const uint8_t *origins,
+                   size_t at);
+
+#endif

@@ -1,0 +1,42 @@
+/* Qwen3-MoE: Qwen3 with a mixture of experts in place of most MLPs. */
+#include "model/experts.h"
+#include "model/families/families.h"
+
+static bool is_dense(config *c, int layer) {
+    static const char key[] = "mlp_only_layers";
+    const json *listed = config_find(c, key);
+    bool dense = (layer + 1) % config_size(c, "decoder_sparse_step", 1) != 0;
+    bool valid = !listed || json_kind_of(listed) == JSON_ARRAY;
+    for (size_t i = 0; valid && i < json_count(listed); i++) {
+        valid = json_is_whole(json_at(listed, i));
+        dense |= json_int(json_at(listed, i), -1) == layer;
+    }
+    if (!valid) {
+        config_fail(c, FATA_INVALID, "%s is not a list of layers' numbers", key);
+    }
+    return dense;
+}
+
+static node_id mixture(builder *b, const decoder *d, int layer, const char *prefix, node_id x) {
+    config *c = b->config;
+    experts_spec spec = experts_read(c, 128, 8);
+    spec.intermediate = config_size(c, "moe_intermediate_size", 768);
+    spec.normalises = config_flag(c, "norm_topk_prob", false);
+    return is_dense(c, layer) ? 0 : layer_experts(b, d, &spec, prefix, x);
+}
+
+void qwen3_moe_build(builder *b) {
+    config *c = b->config;
+    decoder d = decoder_read(c, &(decoder_defaults){.vocabulary = 151936,
+                                                    .intermediate = 6144,
+                                                    .positions = 32768,
+                                                    .kv_heads = 4,
+                                                    .hidden = 2048,
+                                                    .layers = 24});
+    decoder_read_window(c, &d, 4096, 0);
+    d.window = config_flag(c, "use_sliding_window", false) ? d.window : 0;
+    d.qkv_bias = d.output_bias = config_flag(c, "attention_bias", false);
+    d.head_norms = true;
+    d.mlp = mixture;
+    experts_build(b, &d);
+}

@@ -1,0 +1,345 @@
+/* Chooses where kernels end. */
+#include "base/util.h"
+#include "passes/fuse/fuser.h"
+
+enum {
+    /* A node with several users is stored once recomputing it costs this much. */
+    SHARED_COST_LIMIT = 64,
+    /* Any node is stored at this cost, which bounds the size of a kernel. */
+    COST_LIMIT = 1024,
+    /* Views and constants cost nothing, but lowering recurses through each of them. */
+    VISIT_LIMIT = 4 * COST_LIMIT,
+    REDUCER_COST = 4,
+    /* So is a node with this many reducers, since each may need an index of its own. */
+    REDUCER_LIMIT = MAX_INDICES / 4,
+};
+
+static void count_users(fuser *f) {
+    const graph *g = f->graph;
+    for (int i = 0; i < g->outputs.count; i++) {
+        f->choices[g->outputs.at[i].node].output = true;
+    }
+    for (node_id id = g->nodes.count - 1; id > 0; id--) {
+        const node *n = graph_node(g, id);
+        node_choice *c = &f->choices[id];
+        c->live = c->users > 0 || c->output || n->op == OP_APPEND;
+        for (int i = 0; i < op_table[n->op].arity && c->live; i++) {
+            f->choices[n->args[i]].users += i == 0 || n->args[i] != n->args[i - 1];
+            const node *arg = graph_node(g, n->args[i]);
+            if (arg->owner != n->owner && arg->op != OP_INPUT) {
+                f->choices[n->args[i]].shared = f->choices[n->args[i]].pinned = true;
+            }
+        }
+        if (n->op == OP_APPEND) {
+            f->choices[n->args[0]].append = id;
+        }
+    }
+}
+
+/* Whether the node is this operator, over the last axis if it reduces, with no other users. */
+static bool is_private(const fuser *f, node_id id, op_kind op, int users) {
+    const node *n = graph_node(f->graph, id);
+    return n->op == op && f->choices[id].users == users && !f->choices[id].output &&
+           (op_table[op].kind != CLASS_REDUCER || n->axis == n->shape.rank - 1);
+}
+
+static node_id operand_of(const fuser *f, node_id id, int which) {
+    return graph_node(f->graph, id)->args[which];
+}
+
+/* Whether the node is total + exp(sink - top), with no wider shape than the total's. */
+static bool adds_sink(const fuser *f, node_id id, node_id top) {
+    node_id weight = operand_of(f, id, 1);
+    node_id exponent = operand_of(f, weight, 0);
+    return is_private(f, id, OP_ADD, 1) && is_private(f, weight, OP_EXP, 1) &&
+           is_private(f, exponent, OP_SUB, 1) && operand_of(f, exponent, 1) == top &&
+           shape_equal(&graph_node(f->graph, id)->shape,
+                       &graph_node(f->graph, operand_of(f, id, 0))->shape);
+}
+
+/* Finds e / sum(e) in the matmul's left operand, where e is exp(s) or exp(s - max(s)). With the
+ * second, the denominator may also have a sink. */
+static void match_softmax(fuser *f, node_id matmul) {
+    node_choice *c = f->choices;
+    node_id weights = operand_of(f, matmul, 0);
+    node_id e = operand_of(f, weights, 0);
+    node_id exponent = operand_of(f, e, 0);
+    node_id scores = operand_of(f, exponent, 0);
+    node_id top = operand_of(f, exponent, 1);
+    node_id denominator = operand_of(f, weights, 1);
+    bool sinks = adds_sink(f, denominator, top);
+    bool shifts = is_private(f, exponent, OP_SUB, 1) && is_private(f, top, OP_MAX, 1 + sinks) &&
+                  operand_of(f, top, 0) == scores;
+    node_id total = sinks && shifts ? operand_of(f, denominator, 0) : denominator;
+    if (!is_private(f, weights, OP_DIV, 1) || !is_private(f, e, OP_EXP, 2) ||
+        !is_private(f, total, OP_SUM, 1) || operand_of(f, total, 0) != e) {
+        return;
+    }
+    /* The reducer stands for these nodes from here on. */
+    c[weights].live = c[e].live = c[total].live = c[denominator].live = false;
+    c[matmul].scores = shifts ? scores : exponent;
+    if (shifts) {
+        c[exponent].live = c[top].live = false;
+        c[scores].users--;
+    }
+    if (sinks) {
+        node_id weight = operand_of(f, denominator, 1);
+        c[weight].live = c[operand_of(f, weight, 0)].live = false;
+        c[matmul].sink = operand_of(f, operand_of(f, weight, 0), 0);
+    }
+}
+
+/* The first elementwise user of the node whose other operands lead back to it through a matmul. */
+static node_id find_rejoin(const fuser *f, node_id id, char *paths) {
+    enum { NO_PATH, PLAIN_PATH, THROUGH_MATMUL };
+    paths[id] = PLAIN_PATH;
+    int users = f->choices[id].users;
+    for (node_id later = id + 1; later < f->graph->nodes.count && users > 0; later++) {
+        const node *n = graph_node(f->graph, later);
+        int path = NO_PATH;
+        bool uses = false;
+        for (int i = 0; i < op_table[n->op].arity; i++) {
+            path = MAX(path, n->args[i] >= id ? paths[n->args[i]] : NO_PATH);
+            uses |= n->args[i] == id && f->choices[later].live;
+        }
+        if (uses && path == THROUGH_MATMUL && op_table[n->op].kind == CLASS_ELEMENTWISE) {
+            return later;
+        }
+        paths[later] = (char)(path && n->op == OP_MATMUL ? THROUGH_MATMUL : path);
+        users -= uses;
+    }
+    return 0;
+}
+
+/* A stream holds a reducer and bypasses a product, as a residual does once a norm's result is added
+ * to it. It is stored, or each layer would repeat the reducers of all before. The last of
+ * a chain never rejoins. */
+static void find_streams(fuser *f, arena *scratch) {
+    const graph *g = f->graph;
+    bool *reduces = ARENA_NEW(scratch, bool, g->nodes.count);
+    char *paths = ARENA_NEW(scratch, char, g->nodes.count);
+    for (node_id id = 1; id < g->nodes.count; id++) {
+        const node *n = graph_node(g, id);
+        node_choice *c = &f->choices[id];
+        bool holds = op_table[n->op].kind == CLASS_REDUCER;
+        for (int i = 0; i < op_table[n->op].arity && op_table[n->op].kind != CLASS_OTHER; i++) {
+            holds |= reduces[n->args[i]];
+        }
+        holds &= c->live && !c->pinned && !c->mixes && !c->stored && !dtype_is_integer(n->type);
+        if (holds && c->users > 1 && n->op == OP_ADD) {
+            bool ends_one =
+                f->choices[n->args[0]].rejoin == id || f->choices[n->args[1]].rejoin == id;
+            c->rejoin = find_rejoin(f, id, paths);
+            c->rejoin = !c->rejoin && ends_one ? g->nodes.count : c->rejoin;
+        }
+        reduces[id] = holds && !c->rejoin;
+    }
+}
+
+/* Replaces the choices of store_epilogues. What that stored counts as one load, or the cost of a
+ * residual stream would grow with every layer. So does a matmul in an epilogue. */
+static void store_costly(fuser *f, arena *scratch) {
+    const graph *g = f->graph;
+    int *costs = ARENA_NEW(scratch, int, g->nodes.count);
+    int *visits = ARENA_NEW(scratch, int, g->nodes.count);
+    bool *varies = ARENA_NEW(scratch, bool, g->nodes.count);
+    for (node_id id = 1; id < g->nodes.count; id++) {
+        const node *n = graph_node(g, id);
+        node_choice *c = &f->choices[id];
+        int cost = op_table[n->op].kind == CLASS_REDUCER ? REDUCER_COST : op_table[n->op].cost;
+        varies[id] = n->op == OP_INPUT && n->role != ROLE_WEIGHT;
+        for (int i = 0; i < op_table[n->op].arity; i++) {
+            cost += costs[n->args[i]];
+            visits[id] += 1 + visits[n->args[i]];
+            varies[id] |= varies[n->args[i]];
+        }
+        /* A table lookup is a trip to memory that nothing can prefetch. */
+        if (n->op == OP_GATHER && !varies[n->args[0]] && varies[n->args[1]]) {
+            cost += SHARED_COST_LIMIT;
+        }
+        if (n->op == OP_INPUT || n->op == OP_MATMUL || n->op == OP_APPEND) {
+            cost = visits[id] = 1;
+        }
+        bool shared = c->users > 1 && !dtype_is_integer(n->type);
+        bool costly = c->live && (c->rejoin || cost >= (shared ? SHARED_COST_LIMIT : COST_LIMIT));
+        /* Decoding a weight by itself takes several trips, so it is done once, by many threads. */
+        costly |= c->live && n->op == OP_GATHER && graph_node(g, n->args[0])->format.kind &&
+                  graph_node(g, n->args[0])->shape.rank == 2;
+        costly |= c->pinned && n->op != OP_INPUT;
+        costly |= c->live && visits[id] >= VISIT_LIMIT;
+        visits[id] = costly || c->stored ? 1 : MIN(visits[id], VISIT_LIMIT);
+        costs[id] = costly || c->stored ? 1 : MIN(cost, COST_LIMIT);
+        c->stored = costly;
+        c->anchor = 0;
+    }
+}
+
+/* The reducers that are computed wherever a node is used. */
+typedef struct {
+    int count;
+    node_id repeated; /* An earlier node that has some, and has been broadcast since. */
+    unsigned axes;    /* Along these, counted from the last. */
+} inner_reducers;
+
+static unsigned broadcast_axes(const shape *from, const shape *to) {
+    unsigned axes = 0;
+    for (int64_t back = 0; back < to->rank; back++) {
+        int64_t extent = back < from->rank ? from->dims[from->rank - 1 - back] : 1;
+        axes |= (unsigned)(extent != to->dims[to->rank - 1 - back]) << back;
+    }
+    return axes;
+}
+
+static inner_reducers join_operands(const fuser *f, const node *n, const inner_reducers *all) {
+    inner_reducers own = {.count = op_table[n->op].kind == CLASS_REDUCER};
+    for (int i = 0; i < op_table[n->op].arity && op_table[n->op].kind != CLASS_OTHER; i++) {
+        const node *arg = graph_node(f->graph, n->args[i]);
+        const inner_reducers *inner = &all[n->args[i]];
+        if (!inner->count || f->choices[n->args[i]].stored) {
+            continue;
+        }
+        own.count = MIN(own.count + inner->count, REDUCER_LIMIT);
+        unsigned axes = broadcast_axes(&arg->shape, &n->shape);
+        if (op_table[n->op].kind == CLASS_ELEMENTWISE && (axes || inner->repeated)) {
+            own.repeated = axes ? n->args[i] : inner->repeated;
+            own.axes = axes ? axes : inner->axes;
+        }
+    }
+    return own;
+}
+
+/* A reducer that changes with an outer one's index cannot leave that loop. If it is also broadcast,
+ * each of the outer results would compute it anew, and a chain of such would never end. */
+static void store_nested(fuser *f, arena *scratch) {
+    const graph *g = f->graph;
+    inner_reducers *all = ARENA_NEW(scratch, inner_reducers, g->nodes.count);
+    for (node_id id = 1; id < g->nodes.count; id++) {
+        const node *n = graph_node(g, id);
+        if (!f->choices[id].live) {
+            continue;
+        }
+        const inner_reducers *term = &all[n->args[0]];
+        if (op_table[n->op].kind == CLASS_REDUCER && !f->choices[n->args[0]].stored &&
+            term->repeated && !(term->axes >> (n->shape.rank - 1 - n->axis) & 1)) {
+            f->choices[term->repeated].stored |=
+                !dtype_is_integer(graph_node(g, term->repeated)->type);
+        }
+        all[id] = f->choices[id].mixes ? (inner_reducers){0} : join_operands(f, n, all);
+        f->choices[id].stored |= all[id].count == REDUCER_LIMIT && !dtype_is_integer(n->type);
+    }
+}
+
+enum { MANY_SINKS = -1 };
+
+static void offer_sink(node_id *sinks, node_id id, node_id sink) {
+    sinks[id] = sinks[id] == 0 || sinks[id] == sink ? sink : MANY_SINKS;
+}
+
+/* Matmuls share a kernel only if one stream of their common operand serves them all. */
+static bool joins_anchor(const fuser *f, node_id id, node_id anchor) {
+    return !f->choices[id].scores && !f->choices[anchor].scores &&
+           graph_node(f->graph, id)->args[0] == graph_node(f->graph, anchor)->args[0];
+}
+
+/* A node's sink is the last node that all its uses reach through elementwise operators of its own
+ * shape. Up to there, a matmul's epilogue needs each product only once. It ends before a cast to
+ * an integer, since an edge cannot hold every integer. */
+static void store_epilogues(fuser *f, arena *scratch) {
+    const graph *g = f->graph;
+    node_id *sinks = ARENA_NEW(scratch, node_id, g->nodes.count);
+    bool *in_softmax = ARENA_NEW(scratch, bool, g->nodes.count);
+    for (node_id id = g->nodes.count - 1; id > 0; id--) {
+        const node *n = graph_node(g, id);
+        node_choice *c = &f->choices[id];
+        if (!c->live) {
+            continue;
+        }
+        if (sinks[id] <= 0 || c->stored || c->output) {
+            sinks[id] = id;
+        }
+        node_choice *sink = &f->choices[sinks[id]];
+        /* A sum over ranks has an epilogue too. */
+        if (n->op == OP_ADD && f->choices[n->args[1]].shared) {
+            sink->stored = true;
+            sink->anchor = sink->anchor ? sink->anchor : id;
+        }
+        bool streams = n->op == OP_MATMUL && !c->thin;
+        if (streams && !sink->anchor && !(c->scores && in_softmax[sinks[id]])) {
+            sink->anchor = id;
+            sink->stored |= !in_softmax[sinks[id]];
+        } else if (streams && (c->scores || !joins_anchor(f, id, sink->anchor))) {
+            c->anchor = id;
+            c->stored = true;
+        }
+        if (c->scores) {
+            const node_choice *scores = &f->choices[c->scores];
+            in_softmax[c->scores] = scores->users == 1 && !scores->output && !scores->stored;
+            offer_sink(sinks, c->scores, MANY_SINKS);
+            offer_sink(sinks, c->sink, MANY_SINKS);
+        }
+        for (int i = 0; i < op_table[n->op].arity; i++) {
+            bool flows = op_table[n->op].kind == CLASS_ELEMENTWISE && !dtype_is_integer(n->type) &&
+                         shape_equal(&n->shape, &graph_node(g, n->args[i])->shape);
+            offer_sink(sinks, n->args[i], flows || (c->mixes && i == 0) ? sinks[id] : MANY_SINKS);
+        }
+    }
+}
+
+/* With many rows a product is bound by arithmetic, so its operand is computed once and its result
+ * is left bare. Attention is merged by whatever uses it. */
+static void store_around_products(fuser *f) {
+    for (node_id id = 1; id < f->graph->nodes.count; id++) {
+        const node *n = graph_node(f->graph, id);
+        node_choice *c = &f->choices[id];
+        if (c->live && n->op == OP_MATMUL) {
+            c->stored = n->shape.rank == 2 || c->routed;
+            f->choices[n->args[0]].stored |= !c->scores;
+        }
+    }
+}
+
+static bool ranks_product(const fuser *f, const node *n) {
+    const node_choice *x = &f->choices[n->args[0]];
+    return n->op == OP_ARGMAX && n->axis == n->shape.rank - 1 && x->stored && x->anchor &&
+           !f->choices[x->anchor].scores && !x->argmax &&
+           graph_node(f->graph, n->args[0])->shape.dims[n->axis] > 1;
+}
+
+void choose_boundaries(fuser *f) {
+    const graph *g = f->graph;
+    arena scratch = {0};
+    count_users(f);
+    for (node_id id = 1; id < g->nodes.count; id++) {
+        const node *n = graph_node(g, id);
+        /* The partial results need one more axis. */
+        if (f->choices[id].live && n->op == OP_MATMUL && n->shape.rank < MAX_RANK) {
+            match_softmax(f, id);
+        }
+    }
+    match_routes(f);
+    match_thin_products(f);
+    /* Costs depend on where epilogues end, and a costly node ends one. */
+    store_epilogues(f, &scratch);
+    find_streams(f, &scratch);
+    store_costly(f, &scratch);
+    store_nested(f, &scratch);
+    store_epilogues(f, &scratch);
+    if (f->target->chunk_rows) {
+        store_around_products(f);
+    }
+    for (node_id id = 1; id < g->nodes.count; id++) {
+        const node *n = graph_node(g, id);
+        node_choice *c = &f->choices[id];
+        if (c->live && ranks_product(f, n)) {
+            f->choices[n->args[0]].argmax = id;
+            f->choices[n->args[0]].users--;
+            /* Ranks go on to look up and compare their best terms. */
+            c->stored |= g->ranks > 1;
+        }
+        c->reads_state = n->op == OP_INPUT && n->role == ROLE_STATE;
+        for (int i = 0; i < op_table[n->op].arity && !c->stored; i++) {
+            c->reads_state |= f->choices[n->args[i]].reads_state;
+        }
+    }
+    arena_free(&scratch);
+}

@@ -1,0 +1,37 @@
+/* The default fuser: turns any graph into a µGraph by rules, with no search and no hints.
+ *
+ * A kernel is built around each matmul. What feeds it is recomputed in its prologue, and the
+ * elementwise operators that follow are its epilogue. A softmax that feeds a matmul becomes one
+ * reducer, cut over the grid and merged by a second kernel; so does an argmax after a matmul. */
+#ifndef FATA_PASSES_FUSE_FUSE_H
+#define FATA_PASSES_FUSE_FUSE_H
+
+#include "ir/mugraph.h"
+
+/* What the fuser knows of a back end. */
+typedef struct {
+    int workers;
+    int output_tile;    /* Blocks get whole runs of this many outputs. */
+    int position_tile;  /* The most positions in a run of keys: a power of two. */
+    int position_bytes; /* The most bytes in such a run. */
+    /* A call takes runs of `long_run` positions, if no kernel writes its keys and their rows are
+     * 16-bit numbers, a multiple of 16 and at most `long_run_width`. A state is dealt in
+     * runs of up to that too. 0 where that gains nothing. */
+    int long_run, long_run_width;
+    bool copies_weights; /* So a matrix may be laid out with aligned rows along its inner axis. */
+    bool called;         /* As in launch_shape. */
+    int chunk_rows;      /* Likewise. */
+    int most_splits;     /* Of the positions of attention; 0 leaves it to the fuser. */
+    /* Words from one split's total to the next, in attention over a cache; or 0. */
+    int total_pitch;
+    bool tags_edges;  /* A tag takes a byte of each word, so an exact edge needs two. */
+    int thin_outputs; /* The most of a product that can ride along with a wider one. */
+} fuse_target;
+
+/* `g` has passed graph_check. The result lives in `a`, and borrows the graph's names. */
+void fuse_graph(const graph *g, const fuse_target *target, arena *a, mugraph *out);
+
+/* The layout that a target which copies weights gives the same matrix when it is plain. */
+tensor_layout fuse_plain_layout(const tensor_layout *coded);
+
+#endif

@@ -1,0 +1,187 @@
+/* Orders kernels by stage, shares each stage's workers among its kernels, and shares code. */
+#include "base/util.h"
+#include "passes/fuse/fuser.h"
+#include "ir/forms.h"
+
+/* With fewer workers than this to a kernel, whole workers are too coarse a share. */
+enum { SIDE_BY_SIDE_WORKERS = 8 };
+enum { ASIDE_WORKERS = 4 }; /* Of a whole stage. */
+/* What a worker streams while it waits for one element of a row. */
+enum { TRIP_BYTES = 64 };
+
+void schedule_add(mugraph *m, arena *a, const char *name, block_graph *b, int *args) {
+    mu_kernel kernel = {.name = name, .code = m->codes.count};
+    kernel.args = args;
+    for (int p = 0; p < b->params.count; p++) {
+        int writer = m->tensors.at[args[p]].writer;
+        if (writer != NO_KERNEL) {
+            kernel.stage = MAX(kernel.stage, m->kernels.at[writer].stage + 1);
+        }
+    }
+    for (int i = 0; i < b->stores.count; i++) {
+        m->tensors.at[args[b->stores.at[i].param]].writer = m->kernels.count;
+    }
+    LIST_PUSH(a, m->codes, b);
+    LIST_PUSH(a, m->kernels, kernel);
+}
+
+static void sort_by_stage(fuser *f) {
+    mugraph *m = f->out;
+    int count = m->kernels.count;
+    for (int k = 0; k < count; k++) {
+        m->stage_count = MAX(m->stage_count, m->kernels.at[k].stage + 1);
+    }
+    mu_kernel *sorted = ARENA_NEW(f->arena, mu_kernel, count);
+    int *moved_to = ARENA_NEW(f->arena, int, count);
+    int ranks = mugraph_ranks(m);
+    int *starts = ARENA_NEW(f->arena, int, m->stage_count *ranks + 1);
+    for (int k = 0; k < count; k++) {
+        starts[m->kernels.at[k].stage * ranks + m->kernels.at[k].owner + 1]++;
+    }
+    for (int group = 0; group < m->stage_count * ranks; group++) {
+        starts[group + 1] += starts[group];
+    }
+    for (int k = 0; k < count; k++) {
+        moved_to[k] = starts[m->kernels.at[k].stage * ranks + m->kernels.at[k].owner]++;
+        sorted[moved_to[k]] = m->kernels.at[k];
+    }
+    m->kernels.at = sorted;
+    m->kernels.capacity = count;
+    for (int i = 0; i < m->tensors.count; i++) {
+        int *writer = &m->tensors.at[i].writer;
+        *writer = *writer == NO_KERNEL ? NO_KERNEL : moved_to[*writer];
+    }
+}
+
+static int add_cut(block_graph *b, int index, int tile, int64_t most_parts) {
+    int parts = (int)MIN(most_parts, ceil_div(b->extents[index], tile));
+    b->cuts[b->cut_count++] = (cut){index, NO_INDEX, parts, tile, false};
+    return parts;
+}
+
+static bool picks_for_one_row(const block_graph *b, expr_id route) {
+    const expr *e = block_expr(b, route);
+    while (e->op != OP_LOAD && e->args[0]) {
+        e = block_expr(b, e->args[0]);
+    }
+    return e->op == OP_LOAD && b->params.at[e->param].shape.dims[0] == 1;
+}
+
+/* A contraction is cut along its weights' rows, so that each is read once. The rest are cut from
+ * the outermost axis inwards. */
+static void cut_grid(block_graph *b, int workers, int output_tile) {
+    index_set indices = b->stores.at[0].domain;
+    int last = index_last(indices);
+    if (last == NO_INDEX) {
+        return;
+    }
+    contraction_form form;
+    add_cut(b, last, output_tile, workers);
+    if (form_contraction(b, &form)) {
+        return;
+    }
+    bool routed = form_routed(b, &form);
+    b->cut_count = 0;
+    if (routed) {
+        /* One row's choices differ, so blocks that each take one still read no matrix twice. */
+        int choices = index_last(indices & ~index_bit(last));
+        if (picks_for_one_row(b, form.route) && choices != NO_INDEX &&
+            b->extents[choices] <= workers) {
+            workers /= add_cut(b, choices, 1, workers);
+        }
+        add_cut(b, last, output_tile, workers);
+        return;
+    }
+    FOR_EACH_INDEX(index, indices) {
+        if (workers > 1) {
+            workers /= add_cut(b, index, index == last ? output_tile : 1, workers);
+        }
+    }
+}
+
+/* The bytes of its tensors: for a kernel that streams weights, nearly all of its time. */
+static double kernel_cost(const block_graph *b) {
+    double bytes = 0;
+    for (expr_id id = 1; id < b->exprs.count; id++) {
+        const expr *e = block_expr(b, id);
+        if (e->op == OP_LOAD && b->params.at[e->param].role != ROLE_EDGE) {
+            bytes += block_real_points(b, e->free) * layout_element_bytes(&b->params.at[e->param]);
+        }
+    }
+    return bytes + 1;
+}
+
+/* A stream's kernel moves few bytes, but makes a trip to memory for every few elements. */
+static double stream_cost(const fuser *f, const mu_kernel *kernel) {
+    const block_graph *b = f->out->codes.at[kernel->code];
+    const mu_tensor *t = &f->out->tensors.at[kernel->args[b->stores.at[0].param]];
+    const shape *s = &t->layout.shape;
+    return f->choices[t->node].rejoin && s->rank ? (double)s->dims[s->rank - 1] * TRIP_BYTES : 0;
+}
+
+/* Each further worker goes to the kernel whose workers have most to do. */
+static void cut_stage(fuser *f, const mu_kernel *kernels, int count, int workers) {
+    bool side_by_side = workers >= count * SIDE_BY_SIDE_WORKERS;
+    int *shares = ARENA_NEW(f->arena, int, count);
+    double *costs = ARENA_NEW(f->arena, double, count);
+    for (int k = 0; k < count; k++) {
+        shares[k] = side_by_side ? 1 : workers;
+        costs[k] = kernel_cost(f->out->codes.at[kernels[k].code]) + stream_cost(f, &kernels[k]);
+    }
+    for (int given = count; side_by_side && given < workers; given++) {
+        int busiest = 0;
+        for (int k = 1; k < count; k++) {
+            busiest = costs[k] / shares[k] > costs[busiest] / shares[busiest] ? k : busiest;
+        }
+        shares[busiest]++;
+    }
+    for (int k = 0; k < count; k++) {
+        block_graph *b = f->out->codes.at[kernels[k].code];
+        if (b->cut_count == 0) {
+            cut_grid(b, shares[k], f->target->output_tile);
+        }
+    }
+}
+
+static void share_code(fuser *f) {
+    mugraph *m = f->out;
+    block_graph **own = m->codes.at;
+    m->codes.at = NULL;
+    m->codes.count = m->codes.capacity = 0;
+    for (int k = 0; k < m->kernels.count; k++) {
+        block_graph *b = own[m->kernels.at[k].code];
+        int code = 0;
+        while (code < m->codes.count && !block_equal(m->codes.at[code], b)) {
+            code++;
+        }
+        if (code == m->codes.count) {
+            LIST_PUSH(f->arena, m->codes, b);
+        }
+        m->kernels.at[k].code = code;
+    }
+}
+
+void schedule_kernels(fuser *f) {
+    const mugraph *m = f->out;
+    sort_by_stage(f);
+    int workers = f->target->workers;
+    int taken_of[MAX_RANKS] = {0};
+    for (int first = 0, end = 0; first < m->kernels.count; first = end) {
+        while (end < m->kernels.count &&
+               kernels_run_together(&m->kernels.at[end], &m->kernels.at[first])) {
+            end++;
+        }
+        int count = end - first;
+        int *taken = &taken_of[m->kernels.at[first].owner];
+        bool aside =
+            mugraph_runs_aside(m, end - 1) && workers >= ASIDE_WORKERS * SIDE_BY_SIDE_WORKERS;
+        cut_stage(f, m->kernels.at + first, count,
+                  aside ? MAX(ASIDE_WORKERS / count, 1) : workers - *taken);
+        *taken = 0;
+        for (int k = first; k < end && aside; k++) {
+            *taken += block_count(m->codes.at[m->kernels.at[k].code]);
+        }
+        *taken = MIN(*taken, workers / 2);
+    }
+    share_code(f);
+}

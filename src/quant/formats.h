@@ -1,0 +1,28 @@
+/* The weight formats, and the memory that a matrix takes in each. qblock.h has the bits. */
+#ifndef FATA_QUANT_FORMATS_H
+#define FATA_QUANT_FORMATS_H
+
+#include "base/strbuf.h"
+#include "quant/qblock.h"
+
+typedef struct {
+    const char *name;     /* As users give it. */
+    const char *unpacker; /* The device's primitive. */
+    int tiles_a_slot;     /* Whose cells for 1024 columns about fill a slot of a GPU's ring. */
+    bool lossy;
+} format_info;
+
+extern const format_info format_table[FORMAT_COUNT];
+
+/* As Fata's own encoder makes it. */
+weight_format format_of(format_kind kind);
+bool format_equal(weight_format a, weight_format b);
+/* As `int4` or, with smaller groups, `int4/32`. */
+void format_print(weight_format f, strbuf *out);
+
+/* The spills that a packed matrix of this many cells has room for. */
+int64_t format_room(int64_t cells);
+/* Of a matrix of this many cells, with all that follows them. */
+int64_t format_bytes(weight_format f, int64_t cells);
+
+#endif

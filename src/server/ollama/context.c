@@ -1,0 +1,85 @@
+#include "server/ollama/context.h"
+
+#include "app/json.h"
+#include "server/messages.h"
+
+token_list context_read(const service *s, fields *request) {
+    json *given = field_typed(request, "context", json_type_array);
+    token_list context;
+    bool ok = token_list_read(given, &context) || !given;
+    for (size_t i = 0; i < context.count; i++) {
+        ok &= context.tokens[i] < fata_info(s->model)->vocabulary;
+    }
+    if (!ok) {
+        field_mismatch(request, "context", "the token ids that this model gave with a reply");
+    }
+    return context;
+}
+
+void context_continue_text(const service *s, token_list context, token_list *prompt) {
+    token_list joined = {0};
+    token_list_add(&joined, context);
+    token_list_add(&joined, prompt_without_start(s, *prompt));
+    fata_free(prompt->tokens);
+    *prompt = joined;
+}
+
+/* The template shows how it closes a reply and begins the next turn, when it is given a made-up
+ * turn before the user's. Many take a system message only at the start, so with one, the whole
+ * prompt follows the closing, as in Ollama. */
+void context_continue_chat(const service *s, token_list context, json *chat, token_list *prompt) {
+    json *given = json_object_object_get(chat, "messages");
+    bool has_system = count_of(given) > 1;
+    json *messages = must(json_object_new_array());
+    messages_add(messages, "user", slice_of("Hi"));
+    prompt_add_reply(messages);
+    if (!has_system) {
+        json_object_array_add(messages, json_object_get(json_object_array_get_idx(given, 0)));
+    }
+    json_object_object_add(chat, "messages", messages);
+    json_object_object_add(chat, "add_generation_prompt",
+                           must(json_object_new_boolean(!has_system)));
+    token_list joined = {0};
+    token_list_add(&joined, context);
+    if (!prompt_after_reply(s, chat, &joined) || has_system) {
+        token_list_add(&joined, prompt_without_start(s, *prompt));
+    }
+    fata_free(prompt->tokens);
+    *prompt = joined;
+}
+
+/* The bytes from the start of the stop string that the reply's last token completed, or 0. */
+static size_t stopped_bytes(const answer *a, token_list reply) {
+    buffer spelled = {0};
+    tokens_spell(a->service->tokenizer, reply.tokens, reply.count, &spelled);
+    slice text = text_view(&spelled);
+    size_t last = token_bytes(a->service->tokenizer, reply.tokens[reply.count - 1]).length;
+    size_t most = 0;
+    for (size_t i = 0; i < a->order.stop_count; i++) {
+        size_t reach = strlen(a->order.stops[i]) + last - 1;
+        slice tail = slice_from(text, reach < text.length ? text.length - reach : 0);
+        size_t bytes = tail.length - slice_find(tail, a->order.stops[i]);
+        most = bytes > most ? bytes : most;
+    }
+    buffer_close(&spelled);
+    return most;
+}
+
+void context_put(FILE *out, const answer *a, choice *c) {
+    token_list *reply = &c->tokens;
+    if (!c->was_cut && reply->count > 0) {
+        prompt_cut(a->service, stopped_bytes(a, *reply), reply);
+    }
+    /* The next turn brings the template's own end of this one. */
+    if (!c->was_cut && reply->count > 0) {
+        int32_t last = reply->tokens[reply->count - 1];
+        reply->count -= token_bytes(a->service->tokenizer, last).length == 0 &&
+                        marker_of(&a->service->markers, last) == MARKS;
+    }
+    token_list whole = {0};
+    token_list_add(&whole, (token_list){c->prompt->tokens, c->prompt->count});
+    token_list_add(&whole, *reply);
+    fputs(", \"context\": ", out);
+    json_put_ids(out, whole.tokens, whole.count);
+    free(whole.tokens);
+}

@@ -1,0 +1,24 @@
+/* A model's chat template, rendered as transformers' apply_chat_template does. */
+#ifndef FATA_TOKENIZER_CHAT_H
+#define FATA_TOKENIZER_CHAT_H
+
+#include "base/json.h"
+#include "jinja/origin.h"
+#include "tokenizer/tokenizer.h"
+
+typedef struct chat_template chat_template;
+
+/* Reads the .jinja files of a model's folder, else tokenizer_config.json, else chat_template.json.
+ * `*out` is NULL, with FATA_OK, when the model has no template. */
+fata_status chat_template_open(const char *folder, chat_template **out, fata_error *err);
+void chat_template_close(chat_template *t);
+
+/* Those of `tokens` that only the template may write. */
+control_tokens chat_template_control_tokens(const chat_template *t, const tokenizer *tokens);
+
+/* `variables` is an object: `messages`, and any of `add_generation_prompt`, `tools` and the
+ * template's own keywords. The named ones of `tokens` (`bos_token`, ...) are added. Thread-safe. */
+fata_status chat_template_render(const chat_template *t, const tokenizer *tokens,
+                                 const json *variables, rendered_chat *out, fata_error *err);
+
+#endif

@@ -1,0 +1,55 @@
+/* What transformers 5 makes of tokenizer.json. It picks a tokenizer class, and most classes keep
+ * only the file's vocabulary, merges and post-processor, and bring the other stages themselves. */
+#ifndef FATA_TOKENIZER_CLASS_H
+#define FATA_TOKENIZER_CLASS_H
+
+#include "tokenizer/added_tokens.h"
+#include "tokenizer/files.h"
+
+/* The roles of special tokens, in the order in which transformers adds them. */
+typedef enum {
+    ROLE_BOS,
+    ROLE_EOS,
+    ROLE_UNK,
+    ROLE_SEP,
+    ROLE_PAD,
+    ROLE_CLS,
+    ROLE_MASK,
+    /* Code Llama's, for filling in the middle of a text. */
+    ROLE_PREFIX,
+    ROLE_MIDDLE,
+    ROLE_SUFFIX,
+    ROLE_EOT,
+    ROLE_FILL,
+    ROLE_COUNT
+} token_role;
+
+typedef struct {
+    const char *name;
+    /* Appends the class's stages and BPE options, as a tokenizer.json would give them. NULL for the
+     * class that takes the file as it is. */
+    void (*write_stages)(strbuf *out, const json *config);
+    const char *default_tokens[ROLE_COUNT];
+    bool is_sentencepiece;
+    bool adds_bos;             /* Whatever the file's post-processor does. */
+    bool bpe_has_unk;          /* BPE uses the token of ROLE_UNK. */
+    bool resets_special_flags; /* Special tokens lose lstrip and the like. */
+} tokenizer_class;
+
+fata_status tokenizer_class_choose(const tokenizer_files *files, const tokenizer_class **out,
+                                   fata_error *err);
+
+/* The regex that replaces the pre-tokenizer's first step, as "fix_mistral_regex" asks; or NULL. */
+const char *tokenizer_class_fixed_regex(const tokenizer_files *files, int vocab_size);
+
+/* The token in this role, borrowed from the files or the class. `text.at` is NULL if none is. */
+fata_status tokenizer_class_role(const tokenizer_class *c, const tokenizer_files *files,
+                                 token_role role, added_token *out, fata_error *err);
+
+/* Puts in `set` every token that the files and the class name. Appends to `named` those that have a
+ * role, as members of a JSON object with a comma after each. */
+fata_status tokenizer_class_add_tokens(const tokenizer_class *c, const tokenizer_files *files,
+                                       const vocab *model, added_tokens *set, arena *a,
+                                       strbuf *named, fata_error *err);
+
+#endif

@@ -1,0 +1,26 @@
+/* What stands behind a tokenizer. */
+#ifndef FATA_TOKENIZER_STAGES_H
+#define FATA_TOKENIZER_STAGES_H
+
+#include "tokenizer/bpe.h"
+#include "tokenizer/detokenize.h"
+#include "tokenizer/pretokenize.h"
+#include "tokenizer/tokenizer.h"
+#include "tokenizer/class.h"
+#include "tokenizer/post.h"
+
+struct tokenizer {
+    arena arena;
+    bool is_bytes; /* Then only `decoder` and `role_ids` are filled. */
+    added_tokens added;
+    normalizer normalizer;
+    pretokenizer pretokenizer;
+    bpe model;
+    post_processor post;
+    decode_table decoder;
+    int32_t role_ids[ROLE_COUNT]; /* -1 where no token has the role. */
+    span fill_token;              /* Empty unless the class fills in the middle of a text. */
+    strbuf named;
+};
+
+#endif

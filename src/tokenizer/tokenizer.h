@@ -1,0 +1,50 @@
+/* A BPE tokenizer that reads Hugging Face's files. Immutable once opened, so any thread may use it.
+ */
+#ifndef FATA_TOKENIZER_TOKENIZER_H
+#define FATA_TOKENIZER_TOKENIZER_H
+
+#include "jinja/origin.h"
+
+typedef struct tokenizer tokenizer;
+
+/* Reads tokenizer.json, or else vocab.json and merges.txt, and the settings beside them. */
+fata_status tokenizer_open(const char *folder, tokenizer **out, fata_error *err);
+/* The tokenizer of `random:` models: ids 0 to 255 are the bytes. */
+tokenizer *tokenizer_new_bytes(void);
+void tokenizer_close(tokenizer *t);
+
+/* `add_special` applies the post-processor (a leading BOS, say). The caller frees `*ids`. */
+fata_status tokenizer_encode(const tokenizer *t, const char *text, size_t length, bool add_special,
+                             int32_t **ids, size_t *count, fata_error *err);
+
+/* The control tokens under a chat template whose text and strings are `literals`. */
+control_tokens tokenizer_control_tokens(const tokenizer *t, const char *literals, size_t length);
+/* Adds nothing around the text. A control token that the template did not write stays text. */
+fata_status tokenizer_encode_chat(const tokenizer *t, const control_tokens *control,
+                                  const rendered_chat *chat, int32_t **ids, size_t *count,
+                                  fata_error *err);
+
+/* Members of a JSON object, such as `"bos_token":"<s>",`, with a comma after each. */
+const char *tokenizer_named_tokens(const tokenizer *t);
+
+/* The id of the end-of-sequence token that the tokenizer's files name, or -1. */
+int32_t tokenizer_eos_id(const tokenizer *t);
+
+/* The id of the added token, special or not, that is spelt exactly so, or -1. */
+int32_t tokenizer_added_id(const tokenizer *t, const char *text, size_t length);
+
+/* What an id adds to a text that has begun. `*length` is 0 where it has no text. */
+const char *tokenizer_bytes(const tokenizer *t, int32_t id, size_t *length);
+
+/* Turns ids into valid UTF-8, one at a time. Special tokens and ids that have no text give none. */
+typedef struct detokenizer detokenizer;
+
+/* `continues` says that the ids follow earlier text, so a leading space is kept. */
+detokenizer *detokenizer_new(const tokenizer *t, bool continues);
+/* Appends the text that `id` completes. An incomplete character is held back. */
+void detokenizer_push(detokenizer *d, int32_t id, strbuf *out);
+/* Appends what is still held back, as U+FFFD. */
+void detokenizer_finish(detokenizer *d, strbuf *out);
+void detokenizer_free(detokenizer *d);
+
+#endif
