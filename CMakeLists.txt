@@ -21,9 +21,12 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 add_compile_definitions(_GNU_SOURCE)
 # Contraction into FMA would make results depend on the compiler and the processor.
 add_compile_options(-Wall -Wextra -Wshadow -Wconversion -Wvla -Wformat=2 -ffp-contract=off)
+# These keep the kinds of handle apart; see HANDLE in src/base/arena.h.
+add_compile_options(-Werror=enum-conversion -Werror=enum-compare -Werror=incompatible-pointer-types)
 # The integer operators of a graph wrap around.
-set_property(SOURCE src/ir/ops.c src/backend/cpu/simd/portable.c src/backend/cpu/simd/avx2.c
-             src/backend/cpu/simd/avx512.c PROPERTY COMPILE_FLAGS -fwrapv)
+set(simd src/backend/cpu/simd)
+set_property(SOURCE src/ir/ops.c ${simd}/portable.c ${simd}/avx2.c ${simd}/avx512.c
+             PROPERTY COMPILE_FLAGS -fwrapv)
 if(NOT CMAKE_BUILD_TYPE)
   # CMake's own optimised build types turn asserts off.
   add_compile_options(-O2 -g)
@@ -62,19 +65,19 @@ add_library(fata_objects OBJECT ${sources} ${device_source})
 target_include_directories(fata_objects PRIVATE include src)
 target_link_libraries(fata_objects PRIVATE fata_headers)
 
-# The tile routines rely on the vectoriser. Each instruction set is used only where it is found.
+# The SIMD routines rely on the vectoriser. Each instruction set is used only where it is found.
 set(vectorise -fno-math-errno -fno-trapping-math)
 if(NOT FATA_SANITIZE AND NOT FATA_SANITIZE_THREADS)
   # Loops with the sanitizers' checks do not vectorise, and take long to unroll.
   list(APPEND vectorise $<$<NOT:$<CONFIG:Debug>>:-O3>)
 endif()
-set_property(SOURCE src/backend/cpu/attention.c src/backend/cpu/eval.c src/backend/cpu/tasks.c src/backend/cpu/simd/portable.c
-             src/backend/cpu/simd/avx2.c src/backend/cpu/simd/avx512.c src/checkpoint/quantized/repack.c
+set_property(SOURCE src/backend/cpu/attention.c src/backend/cpu/eval.c src/backend/cpu/tasks.c
+             ${simd}/portable.c ${simd}/avx2.c ${simd}/avx512.c src/checkpoint/quantized/repack.c
              PROPERTY COMPILE_OPTIONS ${vectorise})
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  set_property(SOURCE src/backend/cpu/simd/avx2.c src/backend/cpu/simd/avx512.c APPEND
+  set_property(SOURCE ${simd}/avx2.c ${simd}/avx512.c APPEND
                PROPERTY COMPILE_OPTIONS -mavx2 -mfma -mf16c)
-  set_property(SOURCE src/backend/cpu/simd/avx512.c APPEND
+  set_property(SOURCE ${simd}/avx512.c APPEND
                PROPERTY COMPILE_OPTIONS -mavx512f -mavx512dq -mavx512bw -mavx512vl)
 endif()
 

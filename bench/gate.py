@@ -151,16 +151,14 @@ def run(build: Path, folder: Path, seed: int, update: bool) -> list[str]:
 
     cards = json.loads(STORED.read_text())["cards"]
     stored = cards.get(card, {})
-    print(
-        f"{card}, read {read_gb_per_s:.0f} GB/s\n\n| Case | ms | Share | Stored |\n|---|---|---|---|"
-    )
+    print(f"{card}, read {read_gb_per_s:.0f} GB/s\n")
+    print("| Case | ms | Share | Stored |\n|---|---|---|---|")
     for name, share in shares.items():
         print(f"| {name} | {times[name][0]:.4g} | {share:.1%} | {stored.get(name, math.nan):.1%} |")
     print(f"\nFresh shapes of --seed {seed}, the worst first:")
     for case in sorted(fresh, key=lambda case: figures[case]["bandwidth_share"]):
-        print(
-            f"{figures[case]['bandwidth_share']:.1%}, {figures[case]['ms_per_token']:.3f} ms: {case.name}"
-        )
+        found = figures[case]
+        print(f"{found['bandwidth_share']:.1%}, {found['ms_per_token']:.3f} ms: {case.name}")
     if update and not faults:
         cards[card] = {name: round(share, 4) for name, share in shares.items()}
         STORED.write_text(json.dumps({"format": FORMAT, "cards": cards}, indent=2) + "\n")

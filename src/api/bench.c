@@ -110,7 +110,7 @@ static fata_status time_decoding(fata_model *m, fata_benchmark *b, int half, fat
     }
     TRY_OR_DONE(engine_bucket(m, b->batch, &decoding, err));
     pages_forget(&m->pages);
-    TRY_OR_DONE(orders_give(m, &(order){.kind = ORDER_RANDOMIZE_KV}, NULL, err));
+    TRY_OR_DONE(rank_commands_send(m, &(order){.kind = COMMAND_RANDOMIZE_KV}, NULL, err));
     TRY_OR_DONE(tensors_randomize_kv(&m->tensors, err));
     status = engine_time_steps(m, decoding, b->batch, b->context - half, 2 * half, c.source,
                                &b->step_ms, err);

@@ -1,13 +1,12 @@
 /* Shows one level of a program or of a model's decode step, with no device and no weights. */
-#include "base/util.h"
-#include "compile/compile.h"
-#include "compile/proof.h"
+#include "api/loop.h"
 #include "backend/cpu/cpu.h"
 #include "backend/cuda/cuda.h"
+#include "base/util.h"
+#include "compile/compile.h"
 #include "engine/engine.h"
-#include "api/loop.h"
-#include "passes/shard/merge.h"
 #include "ir/text/parse.h"
+#include "passes/shard/merge.h"
 
 typedef enum { EMIT_GRAPH, EMIT_MUGRAPH, EMIT_DOT, EMIT_PLAN, EMIT_CUDA, EMIT_CUBIN } emit_level;
 
@@ -36,11 +35,11 @@ static fata_status read_options(const fata_compile_options *options, emission *e
     TRY(find_level(options->emit ? options->emit : "cuda", &e->level, err));
     TRY(device_check_ranks(options->ranks, err));
     e->rows = options->rows ? options->rows : 1;
-    if (e->rows != CHUNK_ROWS &&
+    if (e->rows != PREFILL_ROWS &&
         (e->rows < 1 || e->rows > STEP_ROWS || (e->rows & (e->rows - 1)) != 0)) {
         return FAIL(err, FATA_INVALID,
                     "rows is %d, expected 1, 2, 4, 8 or 16, or %d for a chunk of a prompt", e->rows,
-                    CHUNK_ROWS);
+                    PREFILL_ROWS);
     }
     const char *arch = options->arch ? options->arch : "sm_90";
     if (strcmp(arch, "cpu") != 0) {
@@ -72,10 +71,9 @@ static fata_status emit(emission *e, const graph *g, arena *a, fata_error *err) 
     }
     plan p;
     TRY(tuning_read(&e->tuning, a, err));
-    TRY(tuning_apply(&e->tuning, __builtin_ctz((unsigned)e->rows), g, &e->target, a, &p, err));
-    if (e->level >= EMIT_CUDA) {
-        TRY(proof_of_stages(g, p.mugraph, &e->report, err));
-    }
+    compile_settings settings = {.unverified = e->level < EMIT_CUDA, .report = &e->report};
+    TRY(compile_tuned(&e->tuning, __builtin_ctz((unsigned)e->rows), g, &e->target, settings, a, &p,
+                      err));
     switch (e->level) {
     case EMIT_MUGRAPH:
         mugraph_print(p.mugraph, &e->bytes);
@@ -103,8 +101,8 @@ static fata_status emit_model(emission *e, const char *name, const fata_compile_
     TRY_OR_DONE(model_adapt(&source, options->lora, err));
     TRY_OR_DONE(formats_read(options->weight_format, &source.formats, err));
     source.ranks = options->ranks;
-    if (e->rows == CHUNK_ROWS) {
-        e->target = target_for_chunks(e->target, CHUNK_ROWS);
+    if (e->rows == PREFILL_ROWS) {
+        e->target = target_for_prefill(e->target, PREFILL_ROWS);
     } else {
         TRY_OR_DONE(model_build_step(&source, 1, &source.arena, &step, err));
         e->tuning = tuning_locate(step.graph, &e->target, &source.arena);

@@ -8,10 +8,9 @@
 #include "base/util.h"
 #include "compile/compile.h"
 #include "compile/profile.h"
-#include "compile/proof.h"
 #include "engine/engine.h"
-#include "passes/shard/merge.h"
 #include "ir/text/parse.h"
+#include "passes/shard/merge.h"
 #include "plan/traffic.h"
 
 struct fata_loop {
@@ -170,11 +169,10 @@ static fata_status open_loop(fata_loop *loop, const char *path, void *const *giv
     backend *b = loop->device.backend;
     TRY(b->processes.count ? merge_programs(loop, &g, err) : FATA_OK);
     compile_target target = target_for_loops(b->target);
-    TRY(compile_graph(g, &target, &loop->arena, &loop->plan, err));
+    TRY(compile_graph(g, &target, (compile_settings){0}, &loop->arena, &loop->plan, err));
     const mugraph *m = loop->plan.mugraph;
     void **addresses = ARENA_NEW(&loop->arena, void *, m->tensors.count);
     TRY(place_tensors(loop, given, count, addresses, err));
-    TRY(proof_of_stages(g, m, NULL, err));
     TRY(traffic_agree(&loop->plan, 0, &b->processes, err));
 
     int next = mugraph_outer_count(m) - g->outputs.count + find_next(g);

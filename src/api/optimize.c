@@ -3,9 +3,10 @@
 
 #include <math.h>
 
-#include "base/util.h"
 #include "backend/cpu/cpu.h"
-#include "api/arguments.h"
+#include "base/util.h"
+#include "compile/compile.h"
+#include "engine/arguments.h"
 #include "ir/text/parse.h"
 #include "verify/verify.h"
 
@@ -37,7 +38,7 @@ fata_status optimizer_look_up(optimizer *o, const graph *g, const compile_target
     if (options->reused) {
         plan usable;
         o->result = stored;
-        TRY(tuning_apply(&stored, 0, g, target, &o->arena, &usable, err));
+        TRY(compile_tuned(&stored, 0, g, target, COMPILE_UNVERIFIED, &o->arena, &usable, err));
     } else {
         o->result.timed_on = device ? arena_printf(&o->arena, "%s", device->description) : NULL;
         o->result.complete = !options->no_default && !options->no_pruning;

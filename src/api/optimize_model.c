@@ -3,9 +3,9 @@
 #include <math.h>
 #include <stdlib.h>
 
+#include "api/optimize.h"
 #include "base/util.h"
 #include "engine/engine.h"
-#include "api/optimize.h"
 #include "ir/precision.h"
 
 enum {

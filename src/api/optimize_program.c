@@ -1,10 +1,10 @@
 /* Optimizes a tensor program on a device or, for a GPU that is absent, by the cost model. */
+#include "api/optimize.h"
 #include "backend/cpu/cpu.h"
 #include "backend/cuda/cuda.h"
-#include "engine/device.h"
-#include "api/optimize.h"
-#include "ir/text/parse.h"
 #include "compile/autotune.h"
+#include "engine/device.h"
+#include "ir/text/parse.h"
 
 static fata_status optimize_for(optimizer *o, const graph *g, compile_target target,
                                 backend *runner, bool times, fata_error *err) {
@@ -18,7 +18,7 @@ static fata_status optimize_for(optimizer *o, const graph *g, compile_target tar
     setup.target = &target;
     setup.drops_baseline = o->options->no_default;
     tuner_result found;
-    TRY(audition_run(setup, runner, times, &o->arena, &found, err));
+    TRY(autotune_run(setup, runner, times, &o->arena, &found, err));
     o->result.recipe = found.recipe;
     o->result.launches[o->result.launch_count++] = found.launch;
     o->result.verdict = found.verdict;

@@ -1,8 +1,8 @@
 /* A tensor program, compiled for calls on the caller's own tensors. */
 #include <stdlib.h>
 
-#include "compile/proof.h"
-#include "api/arguments.h"
+#include "compile/compile.h"
+#include "engine/arguments.h"
 #include "engine/device.h"
 #include "ir/text/parse.h"
 #include "search/tuning.h"
@@ -46,8 +46,7 @@ static fata_status open_program(fata_program *p, const char *path,
     if (!options->no_tuning) {
         TRY(tuning_read(&stored, &p->arena, err));
     }
-    TRY(tuning_apply(&stored, 0, g, &p->target, &p->arena, &p->plan, err));
-    TRY(proof_of_stages(g, p->plan.mugraph, NULL, err));
+    TRY(compile_tuned(&stored, 0, g, &p->target, (compile_settings){0}, &p->arena, &p->plan, err));
     describe_tensors(p);
     return b->calls->load(b, &p->plan, NULL, &(program_options){.next_tokens = -1}, &p->loaded,
                           err);

@@ -1,6 +1,6 @@
 /* The public calls that change an open model: its lent weights, and its generation config. */
-#include "engine/scheduler/prefill.h"
 #include "engine/engine.h"
+#include "engine/scheduler/prefill.h"
 
 static bool graphs_are_equal(const graph *a, const graph *b) {
     strbuf texts[2] = {0};
@@ -34,7 +34,7 @@ static fata_status take_weights(fata_model *m, const step_graph *step, fata_erro
     fata_status status = tensors_update(&m->tensors, step, &moved, err);
     if (moved) {
         unload_steps(m);
-        engine_chunk_bind(m);
+        engine_prefill_bind(m);
     }
     return status;
 }
@@ -54,7 +54,8 @@ fata_status fata_update_weights(fata_model *model, const fata_weight *weights, s
     step_graph step;
     fata_status status;
     source->head = HEAD_UNCOMPARED;
-    TRY_OR_DONE(checkpoint_borrow(source->config.source, weights, count, &source->checkpoint, err));
+    TRY_OR_DONE(
+        checkpoint_open_external(source->config.source, weights, count, &source->checkpoint, err));
     TRY_OR_DONE(model_build_step(source, 1, &scratch, &step, err));
     status = take_weights(model, &step, err);
 done:

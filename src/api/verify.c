@@ -1,7 +1,7 @@
 /* Compares the programs in two files. */
 #include "verify/verify.h"
 
-#include "api/arguments.h"
+#include "engine/arguments.h"
 #include "ir/text/parse.h"
 
 enum { SEED = 1 };

@@ -5,9 +5,9 @@
 
 #include <json-c/json.h>
 
-#include "app/values.h"
 #include "app/problem.h"
 #include "app/text.h"
+#include "app/values.h"
 
 enum { MAX_JSON_DEPTH = 64, MAX_TAKEN_KEYS = 48, PATH_BYTES = 200 };
 

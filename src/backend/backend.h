@@ -3,13 +3,13 @@
 #ifndef FATA_BACKEND_BACKEND_H
 #define FATA_BACKEND_BACKEND_H
 
+#include "backend/sampling.h"
 #include "base/peers.h"
 #include "base/random.h"
 #include "passes/fuse/fuse.h"
-#include "quant/encode.h"
 #include "plan/plan.h"
-#include "backend/sampling.h"
 #include "plan/step.h"
+#include "quant/encode.h"
 
 /* The most steps in one run. */
 enum { MAX_RUN_STEPS = 1024 };
@@ -47,10 +47,10 @@ typedef struct {
     fata_status (*upload)(backend *b, void *to, const void *from, int64_t bytes, fata_error *err);
     fata_status (*download)(backend *b, void *to, const void *from, int64_t bytes, fata_error *err);
     fata_status (*randomize)(backend *b, void *to, const random_fill *fill, fata_error *err);
-    /* Writes a slab's cells from its plain rows, which are aligned to their type. */
-    fata_status (*encode)(backend *b, const cell_slab *slab, fata_error *err);
-    /* Writes its plain rows, as bf16 with a pitch of whole cells, from its cells. */
-    fata_status (*expand)(backend *b, const cell_slab *slab, fata_error *err);
+    /* Writes a slice's qblocks from its plain rows, which are aligned to their type. */
+    fata_status (*encode)(backend *b, const matrix_slice *slice, fata_error *err);
+    /* Writes its plain rows, as bf16 with a pitch of whole qblocks, from its qblocks. */
+    fata_status (*expand)(backend *b, const matrix_slice *slice, fata_error *err);
     /* Times a plain read of a large buffer. */
     fata_status (*read_bandwidth)(backend *b, double *bytes_per_second, fata_error *err);
     /* `addresses` has the memory of each input and output of the plan's µGraph. The plan and that
@@ -104,9 +104,9 @@ static inline compile_target target_for_calls(compile_target target) {
 
 /* The same device, for a model's graph with this many rows of one request. The back end spreads
  * each kernel over the device by itself. */
-static inline compile_target target_for_chunks(compile_target target, int rows) {
+static inline compile_target target_for_prefill(compile_target target, int rows) {
     target.fuse.called = true;
-    target.fuse.chunk_rows = rows;
+    target.fuse.prefill_rows = rows;
     target.fuse.workers = 1;
     target.fuse.most_splits = 1;
     target.fuse.tags_edges = false;

@@ -13,8 +13,8 @@
 #include <math.h>
 #include <string.h>
 
-#include "base/random.h"
 #include "backend/sampling.h"
+#include "base/random.h"
 #include "plan/step.h"
 #endif
 

@@ -41,4 +41,8 @@ void *arena_reserve(arena *a, void *items, int count, int *capacity, size_t size
         (list).count++;                                                                       \
     } while (0)
 
+/* Declares a type of index into a list, where 0 means none. It counts and subscripts as an int
+ * does, but is an enum, so that giving one kind of handle for another fails to compile. */
+#define HANDLE(name) typedef enum { name##_least = -1, name##_most = 0x7fffffff } name
+
 #endif

@@ -9,10 +9,10 @@
 #include "base/foreign.h"
 #include "base/mirror.h"
 #include "base/util.h"
-#include "hub/shard_index.h"
 #include "checkpoint/lora.h"
+#include "hub/shard_index.h"
 
-enum { MAX_LENT_TENSORS = 1 << 20, MAX_LENT_RANK = 64 };
+enum { MAX_EXTERNAL_TENSORS = 1 << 20, MAX_EXTERNAL_RANK = 64 };
 
 /* As safetensors spells the types that a weight may have. */
 static const char *const type_names[] = {
@@ -197,13 +197,13 @@ fata_status checkpoint_open_file(const char *folder, const char *name, checkpoin
     return status;
 }
 
-static fata_status add_lent(checkpoint *c, const fata_weight *w, fata_error *err) {
+static fata_status add_external(checkpoint *c, const fata_weight *w, fata_error *err) {
     if (!w->name) {
         return FAIL(err, FATA_INVALID, "%s: weight %d has no name", c->source, c->tensors.count);
     }
-    if (w->rank < 0 || w->rank > MAX_LENT_RANK) {
+    if (w->rank < 0 || w->rank > MAX_EXTERNAL_RANK) {
         return FAIL(err, FATA_INVALID, "%s: tensor %s has rank %d, expected 0 to %d", c->source,
-                    w->name, w->rank, MAX_LENT_RANK);
+                    w->name, w->rank, MAX_EXTERNAL_RANK);
     }
     const char *absent = !w->type ? "type" : !w->address ? "address" : NULL;
     if (absent || (w->rank && !w->dims)) {
@@ -231,27 +231,27 @@ static fata_status add_lent(checkpoint *c, const fata_weight *w, fata_error *err
     return FATA_OK;
 }
 
-static fata_status add_all_lent(checkpoint *c, const fata_weight *weights, size_t count,
-                                fata_error *err) {
-    if (count > MAX_LENT_TENSORS) {
+static fata_status add_all_external(checkpoint *c, const fata_weight *weights, size_t count,
+                                    fata_error *err) {
+    if (count > MAX_EXTERNAL_TENSORS) {
         return FAIL(err, FATA_INVALID, "weight_count is %zu, expected at most %d", count,
-                    MAX_LENT_TENSORS);
+                    MAX_EXTERNAL_TENSORS);
     }
     if (count && !weights) {
         return FAIL(err, FATA_INVALID, "weight_count is %zu, but weights is NULL", count);
     }
     for (size_t i = 0; i < count; i++) {
-        TRY(add_lent(c, &weights[i], err));
+        TRY(add_external(c, &weights[i], err));
     }
     return sort_tensors(c, err);
 }
 
-fata_status checkpoint_borrow(const char *label, const fata_weight *weights, size_t count,
-                              checkpoint **out, fata_error *err) {
+fata_status checkpoint_open_external(const char *label, const fata_weight *weights, size_t count,
+                                     checkpoint **out, fata_error *err) {
     checkpoint *c = xcalloc(1, sizeof *c);
     c->source = arena_printf(&c->memory, "%s", label);
     c->lent = true;
-    fata_status status = add_all_lent(c, weights, count, err);
+    fata_status status = add_all_external(c, weights, count, err);
     if (status != FATA_OK) {
         checkpoint_close(c);
         c = NULL;

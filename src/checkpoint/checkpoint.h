@@ -22,8 +22,8 @@ fata_status checkpoint_open(const char *folder, checkpoint **out, fata_error *er
 fata_status checkpoint_open_file(const char *folder, const char *name, checkpoint **out,
                                  fata_error *err);
 /* Copies all but the tensors' bytes. Messages begin with `label`. */
-fata_status checkpoint_borrow(const char *label, const fata_weight *weights, size_t count,
-                              checkpoint **out, fata_error *err);
+fata_status checkpoint_open_external(const char *label, const fata_weight *weights, size_t count,
+                                     checkpoint **out, fata_error *err);
 void checkpoint_close(checkpoint *c);
 
 /* The path of the single file or of the index; NULL for lent tensors. */

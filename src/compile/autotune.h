@@ -6,7 +6,7 @@
 
 /* `setup` has its graph, target, budget, deadline and report, and whether it drops the baseline.
  * Winners are checked on `runner`. Candidates are timed there too, unless `times` is false. */
-fata_status audition_run(tuner_setup setup, backend *runner, bool times, arena *a,
+fata_status autotune_run(tuner_setup setup, backend *runner, bool times, arena *a,
                          tuner_result *out, fata_error *err);
 
 #endif

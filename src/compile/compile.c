@@ -2,6 +2,58 @@
 
 #include <math.h>
 
+#include "compile/proof.h"
+
+static fata_status make_kernels(const graph *g, const compile_target *target,
+                                const compile_settings *settings, arena *a, mugraph *m,
+                                fata_error *err) {
+    if (!settings->recipe) {
+        fuse_graph(g, &target->fuse, a, m);
+        return FATA_OK;
+    }
+    TRY(recipe_apply(settings->recipe, g, &target->fuse, a, m, err));
+    m->launch = settings->launch;
+    m->launch.called = target->fuse.called;
+    return m->launch.cluster <= target->largest_cluster
+               ? FATA_OK
+               : FAIL(err, FATA_UNSUPPORTED, "the device has no clusters of %d", m->launch.cluster);
+}
+
+fata_status compile_graph(const graph *g, const compile_target *target, compile_settings settings,
+                          arena *a, plan *out, fata_error *err) {
+    TRY(graph_check(g, err));
+
+    /* Graph to µGraph: which operators share a kernel, and each kernel's grid. */
+    mugraph *m = ARENA_NEW(a, mugraph, 1);
+    TRY(make_kernels(g, target, &settings, a, m, err));
+    TRY(mugraph_check(m, err));
+
+    /* µGraph to plan: which worker runs each block, and what it loads and waits for. */
+    plan_target workers = {.workers = target->fuse.workers};
+    if (target->plan_loads) {
+        TRY(target->plan_loads(target->device, m, a, &workers, err));
+    }
+    TRY(plan_build(m, &workers, a, out, err));
+    TRY(plan_check(out, err));
+
+    /* The kernels compute the graph. This takes longest, so it comes last. */
+    return settings.unverified ? FATA_OK : proof_of_stages(g, m, settings.report, err);
+}
+
+fata_status compile_tuned(const tuning *t, int bucket, const graph *g, const compile_target *target,
+                          compile_settings settings, arena *a, plan *out, fata_error *err) {
+    if (t->launch_count) {
+        compile_settings stored = settings;
+        stored.recipe = &t->recipe;
+        stored.launch = t->launches[bucket];
+        fata_status status = compile_graph(g, target, stored, a, out, err);
+        if (status == FATA_OK || !tuning_drops_rounding(t, g)) {
+            return tuning_blame(t, status, err);
+        }
+    }
+    return compile_graph(g, target, settings, a, out, err);
+}
+
 /* Kernels of one stage run side by side if the workers suffice. */
 double compile_estimate_ns(const compile_target *target, const mugraph *m) {
     double total = 0;
@@ -20,23 +72,4 @@ double compile_estimate_ns(const compile_target *target, const mugraph *m) {
         total += blocks <= target->fuse.workers ? longest : all;
     }
     return total;
-}
-
-fata_status compile_mugraph(const mugraph *m, const compile_target *target, arena *a, plan *out,
-                            fata_error *err) {
-    TRY(mugraph_check(m, err));
-    plan_target workers = {.workers = target->fuse.workers};
-    if (target->plan_loads) {
-        TRY(target->plan_loads(target->device, m, a, &workers, err));
-    }
-    TRY(plan_build(m, &workers, a, out, err));
-    return plan_check(out, err);
-}
-
-fata_status compile_graph(const graph *g, const compile_target *target, arena *a, plan *out,
-                          fata_error *err) {
-    TRY(graph_check(g, err));
-    mugraph *m = ARENA_NEW(a, mugraph, 1);
-    fuse_graph(g, &target->fuse, a, m);
-    return compile_mugraph(m, target, a, out, err);
 }

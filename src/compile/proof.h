@@ -3,8 +3,8 @@
 #ifndef FATA_COMPILE_PROOF_H
 #define FATA_COMPILE_PROOF_H
 
-#include "passes/shard/shard.h"
 #include "ir/mugraph.h"
+#include "passes/shard/shard.h"
 
 /* Fails only if a kernel is shown to differ from the graph. Appends a line on the verdict to
  * `report`, unless that is NULL. */

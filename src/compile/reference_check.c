@@ -7,8 +7,8 @@
 #include <stdlib.h>
 
 #include "base/util.h"
-#include "compile/reference_inputs.h"
 #include "compile/image.h"
+#include "compile/reference_inputs.h"
 #include "ir/precision.h"
 #include "ir/reference.h"
 
@@ -49,7 +49,7 @@ typedef struct {
     bool drawn, answered;
 } round_data;
 
-struct rehearsal {
+struct reference_check {
     arena arena;
     const graph *graph;
     const mu_tensor *tensors;
@@ -67,14 +67,15 @@ struct rehearsal {
     LIST(void *) allocations;
 };
 
-rehearsal *rehearsal_new(const graph *g, const mugraph *layouts, backend *b, uint64_t seed) {
-    rehearsal *r = xcalloc(1, sizeof *r);
+reference_check *reference_check_new(const graph *g, const mugraph *layouts, backend *b,
+                                     uint64_t seed) {
+    reference_check *r = xcalloc(1, sizeof *r);
     arena *a = &r->arena;
-    *r = (rehearsal){.graph = g,
-                     .tensors = layouts->tensors.at,
-                     .count = mugraph_outer_count(layouts),
-                     .backend = b,
-                     .seed = seed};
+    *r = (reference_check){.graph = g,
+                           .tensors = layouts->tensors.at,
+                           .count = mugraph_outer_count(layouts),
+                           .backend = b,
+                           .seed = seed};
     r->rules = draw_rules(g, a);
     r->precisions = precision_infer(g, a);
     r->tensor_of = ARENA_NEW(a, int, g->nodes.count);
@@ -98,7 +99,7 @@ rehearsal *rehearsal_new(const graph *g, const mugraph *layouts, backend *b, uin
     return r;
 }
 
-void rehearsal_free(rehearsal *r) {
+void reference_check_free(reference_check *r) {
     if (!r) {
         return;
     }
@@ -116,15 +117,15 @@ void rehearsal_free(rehearsal *r) {
     free(r);
 }
 
-static bool is_output(const rehearsal *r, int t) {
+static bool is_output(const reference_check *r, int t) {
     return r->tensors[t].layout.role == ROLE_OUTPUT;
 }
 
-static bool differs(const rehearsal *r, rehearsal_round round, int t) {
+static bool differs(const reference_check *r, check_round round, int t) {
     return !is_output(r, t) && draw_differs(&r->rules[r->tensors[t].node], round);
 }
 
-static bool is_played(const rehearsal *r, rehearsal_round round) {
+static bool is_played(const reference_check *r, check_round round) {
     bool played = round == ROUND_PLAIN;
     for (int t = 0; t < r->count; t++) {
         played |= differs(r, round, t);
@@ -132,12 +133,12 @@ static bool is_played(const rehearsal *r, rehearsal_round round) {
     return played;
 }
 
-static const binding *drawn_input(const rehearsal *r, rehearsal_round round, int t) {
+static const binding *drawn_input(const reference_check *r, check_round round, int t) {
     return &r->rounds[differs(r, round, t) ? round : ROUND_PLAIN].bindings[t];
 }
 
 /* A table is the same in every round, and is drawn before the state that it pages. */
-static const double *pages_of(const rehearsal *r, int t) {
+static const double *pages_of(const reference_check *r, int t) {
     if (!r->tensors[t].layout.page_length) {
         return NULL;
     }
@@ -146,7 +147,7 @@ static const double *pages_of(const rehearsal *r, int t) {
 }
 
 /* Zeroed. Replaces what `*memory` held, which a failed attempt may have left. */
-static fata_status host_memory(const rehearsal *r, int t, int64_t bytes, void **memory,
+static fata_status host_memory(const reference_check *r, int t, int64_t bytes, void **memory,
                                fata_error *err) {
     free(*memory);
     *memory = calloc((size_t)MAX(bytes, 1), 1);
@@ -158,7 +159,7 @@ static fata_status host_memory(const rehearsal *r, int t, int64_t bytes, void **
 }
 
 /* Allocates `*memory` unless it is there. */
-static fata_status device_memory(rehearsal *r, int t, void **memory, fata_error *err) {
+static fata_status device_memory(reference_check *r, int t, void **memory, fata_error *err) {
     if (!*memory) {
         void *fresh;
         int64_t bytes = image_bytes(&r->tensors[t].layout);
@@ -170,19 +171,19 @@ static fata_status device_memory(rehearsal *r, int t, void **memory, fata_error 
 }
 
 /* The caller frees the image, after a failure too. */
-static fata_status download(const rehearsal *r, int t, const void *memory, void **image,
+static fata_status download(const reference_check *r, int t, const void *memory, void **image,
                             fata_error *err) {
     int64_t bytes = image_bytes(&r->tensors[t].layout);
     TRY(host_memory(r, t, bytes, image, err));
     return r->backend->calls->download(r->backend, *image, memory, bytes, err);
 }
 
-static uint64_t seed_of(const rehearsal *r, int t) {
+static uint64_t seed_of(const reference_check *r, int t) {
     return random_bits(r->seed, (unsigned)t);
 }
 
 /* The device draws the reals that have no gaps between them. */
-static fata_status fill_input(const rehearsal *r, rehearsal_round round, int t, void *memory,
+static fata_status fill_input(const reference_check *r, check_round round, int t, void *memory,
                               fata_error *err) {
     const tensor_layout *layout = &r->tensors[t].layout;
     const double *integers = r->rounds[round].bindings[t].integers;
@@ -205,7 +206,7 @@ static fata_status fill_input(const rehearsal *r, rehearsal_round round, int t, 
     return status;
 }
 
-static fata_status draw_round(rehearsal *r, rehearsal_round round, fata_error *err) {
+static fata_status draw_round(reference_check *r, check_round round, fata_error *err) {
     for (int t = 0; t < r->count && !r->rounds[round].drawn; t++) {
         binding *b = &r->rounds[round].bindings[t];
         if (is_output(r, t) || b != drawn_input(r, round, t)) {
@@ -224,13 +225,13 @@ static fata_status draw_round(rehearsal *r, rehearsal_round round, fata_error *e
 }
 
 typedef struct {
-    const rehearsal *rehearsal;
-    rehearsal_round round;
+    const reference_check *reference_check;
+    check_round round;
 } input_source;
 
 static fata_status read_input(void *user, node_id input, double *values, fata_error *err) {
     const input_source *source = user;
-    const rehearsal *r = source->rehearsal;
+    const reference_check *r = source->reference_check;
     int t = r->tensor_of[input];
     void *image = NULL;
     fata_status status = download(r, t, drawn_input(r, source->round, t)->memory, &image, err);
@@ -248,7 +249,7 @@ static node_id companion_of(const graph *g, node_id result, tensor_role role) {
     return role == ROLE_STATE || n->op == OP_ARGMAX ? n->args[0] : 0;
 }
 
-static fata_status keep_result(rehearsal *r, int t, double *const *values, binding *b,
+static fata_status keep_result(reference_check *r, int t, double *const *values, binding *b,
                                fata_error *err) {
     const tensor_layout *layout = &r->tensors[t].layout;
     node_id companion = companion_of(r->graph, r->results[t], layout->role);
@@ -302,7 +303,8 @@ static double error_norm(const error_sum *sum) {
     return sum->error_squares > 0 ? sqrt(sum->error_squares / sum->squares) : 0;
 }
 
-static double allowed_error(const rehearsal *r, int t, double *const *exact, double *const *eager) {
+static double allowed_error(const reference_check *r, int t, double *const *exact,
+                            double *const *eager) {
     const node *result = graph_node(r->graph, r->results[t]);
     node_id id = result->op == OP_ARGMAX ? result->args[0] : r->results[t];
     const double *before = is_output(r, t) ? NULL : exact[result->args[0]];
@@ -320,7 +322,7 @@ static double allowed_error(const rehearsal *r, int t, double *const *exact, dou
     return precision_allowed_error(type, error_norm(&sum));
 }
 
-static fata_status answer_round(rehearsal *r, rehearsal_round round, fata_error *err) {
+static fata_status answer_round(reference_check *r, check_round round, fata_error *err) {
     const graph *g = r->graph;
     bool *wanted = xcalloc((size_t)g->nodes.count, sizeof *wanted);
     double **exact = xcalloc(2 * (size_t)g->nodes.count, sizeof *exact);
@@ -352,7 +354,7 @@ done:
 }
 
 /* What a result's memory holds before a call: poison, or the state as it was drawn. */
-static fata_status initial_image(const rehearsal *r, rehearsal_round round, int t, void **image,
+static fata_status initial_image(const reference_check *r, check_round round, int t, void **image,
                                  fata_error *err) {
     if (!is_output(r, t)) {
         return download(r, t, drawn_input(r, round, t)->memory, image, err);
@@ -376,8 +378,8 @@ static double term_at(const graph *g, const node *argmax, const double *terms, i
 }
 
 /* Puts the initial bytes back into `found` where a change is expected, so that none may remain. */
-static void add_result_error(const rehearsal *r, int t, const binding *b, const char *initial,
-                             char *found, rehearsal_error *worst) {
+static void add_result_error(const reference_check *r, int t, const binding *b, const char *initial,
+                             char *found, check_error *worst) {
     const tensor_layout *layout = &r->tensors[t].layout;
     const node *n = graph_node(r->graph, r->results[t]);
     int bytes = dtype_table[layout->type].bytes;
@@ -399,8 +401,8 @@ static void add_result_error(const rehearsal *r, int t, const binding *b, const 
     worst->spoilt = strays || worst->spoilt == INT64_MAX ? INT64_MAX : worst->spoilt + sum.spoilt;
 }
 
-static fata_status play_round(rehearsal *r, rehearsal_round round, program *p,
-                              rehearsal_error *error, fata_error *err) {
+static fata_status play_round(reference_check *r, check_round round, program *p, check_error *error,
+                              fata_error *err) {
     const backend_calls *calls = r->backend->calls;
     void **addresses = xcalloc((size_t)r->count, sizeof *addresses);
     void **initial = xcalloc((size_t)r->count, sizeof *initial);
@@ -434,10 +436,10 @@ done:
     return status;
 }
 
-fata_status rehearsal_check(rehearsal *r, program *p, rehearsal_error errors[ROUND_COUNT],
-                            fata_error *err) {
-    for (rehearsal_round round = 0; round < ROUND_COUNT; round++) {
-        errors[round] = (rehearsal_error){0};
+fata_status reference_check_run(reference_check *r, program *p, check_error errors[ROUND_COUNT],
+                                fata_error *err) {
+    for (check_round round = 0; round < ROUND_COUNT; round++) {
+        errors[round] = (check_error){0};
         if (!is_played(r, round)) {
             continue;
         }
@@ -450,7 +452,7 @@ fata_status rehearsal_check(rehearsal *r, program *p, rehearsal_error errors[ROU
     return FATA_OK;
 }
 
-bool rehearsal_accepts(rehearsal_error own, rehearsal_error of_default) {
+bool reference_check_accepts(check_error own, check_error of_default) {
     /* Where the default overflows, so does eager PyTorch, and neither gives an error to go by. */
     if (own.spoilt < of_default.spoilt) {
         return own.norm <= WRONG_NORM;
@@ -459,7 +461,7 @@ bool rehearsal_accepts(rehearsal_error own, rehearsal_error of_default) {
            own.excess <= fmax(1, ERROR_SPREAD * of_default.excess);
 }
 
-static int count_sets(const rehearsal *r) {
+static int count_sets(const reference_check *r) {
     int64_t bytes = 0;
     for (int t = 0; t < r->count; t++) {
         bytes += is_output(r, t) ? 0 : image_bytes(&r->tensors[t].layout);
@@ -474,7 +476,7 @@ static int count_sets(const rehearsal *r) {
 }
 
 /* The first set borrows the plain round's inputs, but for those that calls write. */
-static fata_status make_sets(rehearsal *r, fata_error *err) {
+static fata_status make_sets(reference_check *r, fata_error *err) {
     int sets = count_sets(r);
     r->sets = r->sets ? r->sets : ARENA_NEW(&r->arena, void *, sets * r->count);
     TRY(draw_round(r, ROUND_PLAIN, err));
@@ -493,7 +495,7 @@ static fata_status make_sets(rehearsal *r, fata_error *err) {
     return FATA_OK;
 }
 
-fata_status rehearsal_time(rehearsal *r, program *p, double *ns, fata_error *err) {
+fata_status reference_check_time(reference_check *r, program *p, double *ns, fata_error *err) {
     if (!r->set_count) {
         TRY(make_sets(r, err));
     }

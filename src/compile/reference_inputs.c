@@ -169,12 +169,12 @@ const draw_rule *draw_rules(const graph *g, arena *a) {
     return rules;
 }
 
-bool draw_differs(const draw_rule *rule, rehearsal_round round) {
+bool draw_differs(const draw_rule *rule, check_round round) {
     return round == ROUND_LARGE ? rule->kind == DRAW_REAL && rule->large != 1
                                 : round == ROUND_SHORT && rule->kind == DRAW_POSITION;
 }
 
-void draw_integers(const draw_rule *rule, rehearsal_round round, uint64_t seed, int64_t count,
+void draw_integers(const draw_rule *rule, check_round round, uint64_t seed, int64_t count,
                    double *values) {
     int *order = NULL;
     if (rule->kind == DRAW_DISTINCT) {
@@ -199,7 +199,7 @@ void draw_integers(const draw_rule *rule, rehearsal_round round, uint64_t seed, 
     free(order);
 }
 
-random_fill draw_reals(const draw_rule *rule, rehearsal_round round, uint64_t seed, dtype type,
+random_fill draw_reals(const draw_rule *rule, check_round round, uint64_t seed, dtype type,
                        const shape *s) {
     int64_t columns = s->rank ? s->dims[s->rank - 1] : 1;
     double factor = round == ROUND_LARGE ? rule->large : 1;

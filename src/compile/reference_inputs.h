@@ -1,5 +1,5 @@
-/* Chooses a rehearsal's inputs by the use that the graph makes of each: integers are valid, and
- * reals stay near 1 through a layer. */
+/* Chooses a reference_check's inputs by the use that the graph makes of each: integers are valid,
+ * and reals stay near 1 through a layer. */
 #ifndef FATA_COMPILE_REFERENCE_INPUTS_H
 #define FATA_COMPILE_REFERENCE_INPUTS_H
 
@@ -25,11 +25,11 @@ typedef struct {
 const draw_rule *draw_rules(const graph *g, arena *a);
 
 /* Whether the input is other than in ROUND_PLAIN. */
-bool draw_differs(const draw_rule *rule, rehearsal_round round);
-void draw_integers(const draw_rule *rule, rehearsal_round round, uint64_t seed, int64_t count,
+bool draw_differs(const draw_rule *rule, check_round round);
+void draw_integers(const draw_rule *rule, check_round round, uint64_t seed, int64_t count,
                    double *values);
 /* Fills memory that has no gaps. */
-random_fill draw_reals(const draw_rule *rule, rehearsal_round round, uint64_t seed, dtype type,
+random_fill draw_reals(const draw_rule *rule, check_round round, uint64_t seed, dtype type,
                        const shape *s);
 /* The numbers below `count`, shuffled by the seed's random numbers from position `first`. */
 void draw_permutation(uint64_t seed, uint64_t first, int count, int *order);

@@ -48,8 +48,9 @@ static int add_trial(tuner *t, recipe r, launch_shape launch, const char *label)
 
 static fata_status plan_trial(const tuner_setup *setup, trial *x, fata_error *err) {
     arena_free(&x->arena);
-    return tuning_compile(&x->recipe, x->launch, setup->graph, setup->target, &x->arena, &x->plan,
-                          err);
+    /* Only a candidate that wins is verified. */
+    compile_settings settings = {&x->recipe, x->launch, .unverified = true};
+    return compile_graph(setup->graph, setup->target, settings, &x->arena, &x->plan, err);
 }
 
 static void prepare_trial(void *user, int item) {

@@ -3,9 +3,9 @@
 #include <ctype.h>
 #include <stdlib.h>
 
-#include "base/util.h"
 #include "backend/cpu/cpu.h"
 #include "backend/cuda/runtime/context.h"
+#include "base/util.h"
 
 enum { MAX_ORDINAL = 1 << 16 };
 

@@ -29,7 +29,7 @@ fata_status device_check_ranks(int ranks, fata_error *err);
 /* The CPU does, and so does a GPU with unified memory. */
 bool device_uses_host_memory(const opened_device *d);
 
-/* The tile routines that FATA_CPU_ROUTINES asks for, or NULL. */
+/* The SIMD routines that FATA_CPU_ROUTINES asks for, or NULL. */
 const char *device_cpu_routines(void);
 
 #endif

@@ -4,19 +4,17 @@
 #include <stdlib.h>
 
 #include "base/util.h"
-#include "compile/proof.h"
+#include "compile/compile.h"
 #include "engine/scheduler/prefill.h"
 #include "engine/scheduler/rank_commands.h"
-#include "engine/state/packing.h"
-#include "engine/state/memory_budget.h"
 #include "engine/scheduler/scheduler.h"
+#include "engine/state/memory_budget.h"
+#include "engine/state/packing.h"
 #include "model/sharding.h"
 #include "plan/traffic.h"
 #include "verify/verify.h"
 
-/* Its sharding has left a verdict in `proofs` too. */
-fata_status engine_prove(fata_model *m, const graph *g, const mugraph *kernels, fata_error *err) {
-    fata_status status = proof_of_stages(g, kernels, &m->proofs, err);
+void engine_read_proofs(fata_model *m) {
     const char *doubt =
         m->proofs.length ? strstr(m->proofs.text, verdict_name(FATA_NOT_PROVED)) : NULL;
     if (doubt && !m->is_unproved) {
@@ -25,7 +23,6 @@ fata_status engine_prove(fata_model *m, const graph *g, const mugraph *kernels, 
                          arena_strndup(&m->source.arena, doubt, strcspn(doubt, "\n")));
     }
     strbuf_free(&m->proofs);
-    return status;
 }
 
 fata_status engine_plan_bucket(fata_model *m, int index, fata_error *err) {
@@ -38,8 +35,9 @@ fata_status engine_plan_bucket(fata_model *m, int index, fata_error *err) {
             m->tuning = tuning_locate(b->step.graph, target, &m->source.arena);
             TRY(tuning_read(&m->tuning, &m->source.arena, err));
         }
-        TRY(tuning_apply(&m->tuning, index, b->step.graph, target, &b->arena, &b->plan, err));
-        TRY(engine_prove(m, b->step.graph, b->plan.mugraph, err));
+        TRY(compile_tuned(&m->tuning, index, b->step.graph, target,
+                          (compile_settings){.report = &m->proofs}, &b->arena, &b->plan, err));
+        engine_read_proofs(m);
         b->planned = true;
     }
     return FATA_OK;
@@ -58,7 +56,7 @@ static fata_status choose_formats(fata_model *m, const fata_model_options *optio
         double tokens = options->kv_tokens     ? options->kv_tokens
                         : options->max_context ? options->max_context
                                                : (double)step.positions;
-        double room = room_usable_bytes(m);
+        double room = memory_usable_bytes(m);
         for (node_id id = 1; id < step.graph->nodes.count; id++) {
             const node *n = graph_node(step.graph, id);
             if (n->page_table) {
@@ -98,8 +96,9 @@ static fata_status size_pool(fata_model *m, const fata_model_options *options, f
                     options->max_context, limit);
     }
     m->max_context = options->max_context ? options->max_context : limit;
-    m->kv_tokens = options->kv_tokens ? options->kv_tokens
-                                      : MIN(room_default_kv_tokens(m), STEP_ROWS * m->max_context);
+    m->kv_tokens = options->kv_tokens
+                       ? options->kv_tokens
+                       : MIN(memory_default_kv_tokens(m), STEP_ROWS * m->max_context);
     return FATA_OK;
 }
 
@@ -115,7 +114,7 @@ static fata_status load_tensors(fata_model *m, const fata_model_options *options
         TRY(processes->count
                 ? traffic_agree(&first->plan, step_fingerprint(&first->step), processes, err)
                 : FATA_OK);
-        TRY(room_check(m, err));
+        TRY(memory_check(m, err));
         TRY(size_pool(m, options, err));
         TRY(tensors_open(m->backend, &first->step, first->plan.mugraph,
                          pages_needed(m->kv_tokens, first->step.positions), m->source.formats.twins,
@@ -155,7 +154,7 @@ static fata_status open_model(fata_model *m, const char *name, fata_model_option
         return FAIL(err, FATA_UNSUPPORTED, "weights that are lent cannot be spread over ranks");
     }
     TRY(options->config_json
-            ? model_borrow(name, options, &m->source, err)
+            ? model_open_external(name, options, &m->source, err)
             : model_open(name, true, options->progress, options->user, &m->source, err));
     if (m->device.fallback.message[0]) {
         engine_fall_back(m, "running on the CPU", m->device.fallback.message);
@@ -201,7 +200,7 @@ fata_status engine_open(const char *name, const fata_model_options *options, boo
     m->tuned = tuned;
     queue_open(&m->queue);
     fata_model_options own = *options;
-    fata_status status = room_advise(m, open_model(m, name, &own, err), err);
+    fata_status status = memory_advise(m, open_model(m, name, &own, err), err);
     if (status != FATA_OK) {
         device_fail(&m->device);
         fata_model_close(m);
@@ -227,14 +226,14 @@ void fata_model_close(fata_model *model) {
     }
     scheduler_close(model);
     strbuf_free(&model->proofs);
-    orders_close(model);
+    rank_commands_close(model);
     for (int i = 0; i < BUCKET_COUNT; i++) {
         if (model->buckets[i].program) {
             model->backend->calls->unload(model->buckets[i].program);
         }
         arena_free(&model->buckets[i].arena);
     }
-    engine_chunk_close(model);
+    engine_prefill_close(model);
     sampling_close(&model->sampling);
     tensors_close(&model->tensors);
     pages_close(&model->pages);
@@ -259,12 +258,12 @@ fata_status engine_bucket(fata_model *m, int rows, const bucket **out, fata_erro
     bucket *b = &m->buckets[index];
     if (!b->program) {
         int64_t begin_ns = clock_ns();
-        TRY(orders_give(m, &(order){ORDER_BUCKET, .index = index}, NULL, err));
+        TRY(rank_commands_send(m, &(order){COMMAND_BUCKET, .index = index}, NULL, err));
         TRY(peers_settle(&m->backend->processes, engine_plan_bucket(m, index, err)));
         program *loaded;
         fata_status status = m->backend->calls->load(m->backend, &b->plan, m->tensors.addresses,
                                                      &m->options, &loaded, err);
-        TRY(peers_settle(&m->backend->processes, room_advise(m, status, err)));
+        TRY(peers_settle(&m->backend->processes, memory_advise(m, status, err)));
         b->program = loaded;
         m->compile_ns += clock_ns() - begin_ns;
     }
@@ -286,8 +285,8 @@ fata_status engine_check_idle(fata_model *m, const char *function, fata_error *e
 static fata_status upload_slot(fata_model *m, int slot, fata_error *err) {
     page_slot *s = &m->pages.slots[slot];
     const int32_t *fresh = s->table + s->uploaded;
-    order o = {ORDER_PAGES, slot, s->uploaded, .count = s->held - s->uploaded};
-    TRY(orders_give(m, &o, fresh, err));
+    order o = {COMMAND_PAGES, slot, s->uploaded, .count = s->held - s->uploaded};
+    TRY(rank_commands_send(m, &o, fresh, err));
     for (int rank = 0; rank < m->backend->rank_count; rank++) {
         backend *b = m->backend->ranks[rank];
         int32_t *table = m->tensors.page_tables[rank];
@@ -311,7 +310,8 @@ fata_status engine_run(fata_model *m, const bucket *b, step_state *state, int st
                        step_fn on_step, void *user, fata_error *err) {
     state->steps_left = MIN(steps, MAX_RUN_STEPS);
     m->last_run = b;
-    TRY(orders_give(m, &(order){ORDER_RUN, (int)(b - m->buckets), .state = *state}, NULL, err));
+    TRY(rank_commands_send(m, &(order){COMMAND_RUN, (int)(b - m->buckets), .state = *state}, NULL,
+                           err));
     return backend_run(m->backend, b->program, state, on_step, user, err);
 }
 

@@ -2,11 +2,11 @@
 #ifndef FATA_ENGINE_ENGINE_H
 #define FATA_ENGINE_ENGINE_H
 
-#include "api/arguments.h"
+#include "engine/arguments.h"
 #include "engine/device.h"
-#include "engine/state/kv_pages.h"
-#include "engine/scheduler/queue.h"
 #include "engine/sampling/sampling.h"
+#include "engine/scheduler/queue.h"
+#include "engine/state/kv_pages.h"
 #include "engine/state/step_state.h"
 #include "engine/state/tensors.h"
 #include "model/model.h"
@@ -34,7 +34,7 @@ typedef struct {
     program *program;
 } bucket;
 
-typedef struct chunk_program chunk_program;
+typedef struct prefill_program prefill_program;
 
 struct fata_model {
     model_source source;
@@ -49,7 +49,7 @@ struct fata_model {
     program_options options;
     bucket buckets[BUCKET_COUNT]; /* Of 1, 2, 4, ... rows. */
     const bucket *last_run;
-    chunk_program *chunk; /* Once it is needed. */
+    prefill_program *prefill; /* Once it is needed. */
     model_tensors tensors;
     sampling sampling;
     page_pool pages;
@@ -66,8 +66,8 @@ fata_status engine_open(const char *name, const fata_model_options *options, boo
 
 /* Tells the user, through the model's info, that a slower or less sure way was taken. */
 void engine_fall_back(fata_model *m, const char *effect, const char *cause);
-/* As proof_of_stages. The first verdict of `not proved` is such a way. */
-fata_status engine_prove(fata_model *m, const graph *g, const mugraph *kernels, fata_error *err);
+/* Empties `proofs`, and reports the first verdict of `not proved` through engine_fall_back. */
+void engine_read_proofs(fata_model *m);
 
 fata_status engine_plan_bucket(fata_model *m, int index, fata_error *err);
 /* The smallest bucket that has this many rows, ready to run. */

@@ -2,7 +2,7 @@
 
 #include <stdlib.h>
 
-#include "api/arguments.h"
+#include "engine/arguments.h"
 #include "hub/hub.h"
 #include "model/model.h"
 

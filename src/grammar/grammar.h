@@ -2,8 +2,8 @@
 #ifndef FATA_GRAMMAR_GRAMMAR_H
 #define FATA_GRAMMAR_GRAMMAR_H
 
-#include "app/values.h"
 #include "app/text.h"
+#include "app/values.h"
 
 /* An index into a grammar. */
 typedef int32_t rule;

@@ -1,7 +1,7 @@
 #include "grammar/vocabulary.h"
 
-#include "grammar/grammar.h"
 #include "app/utf8.h"
+#include "grammar/grammar.h"
 
 /* Bounds the depth of a trie. No mask allows a longer token. */
 enum { MAX_TOKEN_BYTES = 1024 };

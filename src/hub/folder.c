@@ -4,9 +4,9 @@
 
 #include "base/file.h"
 #include "base/json.h"
-#include "hub/shard_index.h"
-#include "hub/hub.h"
 #include "hub/cache.h"
+#include "hub/hub.h"
+#include "hub/shard_index.h"
 
 static bool has(arena *a, const char *folder, const char *name) {
     return path_is_taken(arena_printf(a, "%s/%s", folder, name));

@@ -6,9 +6,9 @@
 
 #include "base/file.h"
 #include "base/util.h"
-#include "hub/shard_index.h"
 #include "hub/download.h"
 #include "hub/folder.h"
+#include "hub/shard_index.h"
 
 enum { NAME_LIMIT = 96 };
 

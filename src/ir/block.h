@@ -15,7 +15,7 @@
 
 enum { MAX_INDICES = 64, MAX_CUTS = MAX_RANK + 1, NO_INDEX = -1 };
 
-typedef int expr_id; /* 0 means none. */
+HANDLE(expr_id);
 typedef uint64_t index_set;
 
 static inline index_set index_bit(int index) {

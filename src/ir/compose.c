@@ -36,7 +36,7 @@ static node_id widen(graph *g, node_id x, int64_t outer, int64_t inner) {
 }
 
 /* Each element counts those that come before it, so nothing is sorted and all work side by side. */
-top_places graph_top_k(graph *g, node_id x, int64_t k) {
+top_k_indices graph_top_k(graph *g, node_id x, int64_t k) {
     shape s = graph_node(g, x)->shape;
     int64_t last = s.rank ? s.rank - 1 : 0;
     int64_t count = s.dims[last];
@@ -52,8 +52,8 @@ top_places graph_top_k(graph *g, node_id x, int64_t k) {
                                  widen(g, graph_iota(g, k), k, 1));
     node_id value = graph_ternary(g, OP_SELECT, holds, others, graph_real(g, 0));
     s.dims[last] = k;
-    return (top_places){graph_reshape(g, graph_reduce(g, OP_ARGMAX, holds, -1), s),
-                        graph_reshape(g, graph_reduce(g, OP_SUM, value, -1), s)};
+    return (top_k_indices){graph_reshape(g, graph_reduce(g, OP_ARGMAX, holds, -1), s),
+                           graph_reshape(g, graph_reduce(g, OP_SUM, value, -1), s)};
 }
 
 node_id graph_rms_norm(graph *g, node_id x, double epsilon) {

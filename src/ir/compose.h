@@ -16,10 +16,10 @@ node_id graph_rms_norm(graph *g, node_id x, double epsilon);
 
 typedef struct {
     node_id places, values; /* [..., k]. The places are i32. */
-} top_places;
+} top_k_indices;
 
 /* The k largest along the last axis, in order; of equal ones the first. A place is always in range,
  * and a NaN in x makes the first value one. */
-top_places graph_top_k(graph *g, node_id x, int64_t k);
+top_k_indices graph_top_k(graph *g, node_id x, int64_t k);
 
 #endif

@@ -6,11 +6,11 @@
 #define FATA_IR_GRAPH_H
 
 #include "base/arena.h"
-#include "quant/formats.h"
 #include "ir/ops.h"
 #include "ir/shape.h"
+#include "quant/formats.h"
 
-typedef int node_id; /* 0 means none. */
+HANDLE(node_id);
 
 enum { MAX_OPERANDS = 4, MAX_RANKS = FATA_MAX_RANKS };
 

@@ -11,13 +11,14 @@ int64_t layout_elements(const tensor_layout *layout) {
 }
 
 int64_t layout_bytes(const tensor_layout *layout) {
-    return layout->format.kind ? format_bytes(layout->format, layout_cells(layout))
+    return layout->format.kind ? format_bytes(layout->format, layout_qblocks(layout))
                                : layout_elements(layout) * dtype_table[layout->type].bytes;
 }
 
 double layout_element_bytes(const tensor_layout *layout) {
-    return layout->format.kind ? (double)cell_bytes(layout->format) / (CELL_ROWS * CELL_COLUMNS)
-                               : dtype_table[layout->type].bytes;
+    return layout->format.kind
+               ? (double)qblock_bytes(layout->format) / (QBLOCK_ROWS * QBLOCK_COLUMNS)
+               : dtype_table[layout->type].bytes;
 }
 
 int layout_inner_axis(const tensor_layout *layout) {
@@ -30,9 +31,9 @@ int64_t layout_pitch(const tensor_layout *layout) {
     return layout->strides[layout_inner_axis(layout) == last ? last - 1 : last];
 }
 
-int64_t layout_cells(const tensor_layout *layout) {
+int64_t layout_qblocks(const tensor_layout *layout) {
     int64_t pitch = layout_pitch(layout);
-    return ceil_div(layout_elements(layout) / pitch, CELL_ROWS) * (pitch / CELL_COLUMNS);
+    return ceil_div(layout_elements(layout) / pitch, QBLOCK_ROWS) * (pitch / QBLOCK_COLUMNS);
 }
 
 tensor_layout layout_row_major(tensor_role role, dtype type, shape s) {

@@ -2,8 +2,8 @@
 #ifndef FATA_IR_LAYOUT_H
 #define FATA_IR_LAYOUT_H
 
-#include "quant/formats.h"
 #include "ir/shape.h"
+#include "quant/formats.h"
 
 enum { RUN_TIME_STRIDE = -1 };
 
@@ -21,8 +21,8 @@ typedef struct {
     /* Of an edge: it keeps every bit of an f32, in two tagged words. Of a 16-bit input: it is a
      * factor of a product in f32, and so not for tensor cores. */
     int exact;
-    /* Unless plain, the memory is cells. The type is then bf16, and the strides are those of rows
-     * that are padded to whole cells, in matrices that are padded to whole tiles. */
+    /* Unless plain, the memory is qblocks. The type is then bf16, and the strides are those of rows
+     * that are padded to whole qblocks, in matrices that are padded to whole tiles. */
     weight_format format;
 } tensor_layout;
 
@@ -35,7 +35,7 @@ double layout_element_bytes(const tensor_layout *layout);
 int layout_inner_axis(const tensor_layout *layout);
 int64_t layout_pitch(const tensor_layout *layout);
 /* Of a layout that is not plain. */
-int64_t layout_cells(const tensor_layout *layout);
+int64_t layout_qblocks(const tensor_layout *layout);
 tensor_layout layout_row_major(tensor_role role, dtype type, shape s);
 
 #endif

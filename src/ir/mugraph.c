@@ -149,9 +149,9 @@ static fata_status check_rows(const block_graph *b, int rows, fata_error *err) {
                   (b->params.at[p].role == ROLE_EDGE && p != b->stores.at[0].param);
     }
     for (int i = 0; i < b->stores.count; i++) {
-        by_row &= (b->stores.at[i].domain & index_bit(CHUNK_ROW_INDEX)) != 0;
+        by_row &= (b->stores.at[i].domain & index_bit(PREFILL_ROW_INDEX)) != 0;
     }
-    return by_row && b->extents[CHUNK_ROW_INDEX] == rows
+    return by_row && b->extents[PREFILL_ROW_INDEX] == rows
                ? FATA_OK
                : FAIL(err, FATA_UNSUPPORTED, "its first index does not count a chunk's rows");
 }
@@ -164,8 +164,8 @@ fata_status mugraph_check(const mugraph *m, fata_error *err) {
         for (; status == FATA_OK && codes_checked <= kernel->code; codes_checked++) {
             status = check_code(m->codes.at[codes_checked], err);
         }
-        if (status == FATA_OK && m->launch.chunk_rows) {
-            status = check_rows(m->codes.at[kernel->code], m->launch.chunk_rows, err);
+        if (status == FATA_OK && m->launch.prefill_rows) {
+            status = check_rows(m->codes.at[kernel->code], m->launch.prefill_rows, err);
         }
         if (status != FATA_OK) {
             error_prefix(err, "kernel %s", kernel->name);

@@ -6,7 +6,7 @@
 #include "ir/block.h"
 #include "ir/graph.h"
 
-enum { NO_KERNEL = -1, CHUNK_ROW_INDEX = 0 };
+enum { NO_KERNEL = -1, PREFILL_ROW_INDEX = 0 };
 
 typedef struct {
     const char *name;
@@ -34,9 +34,10 @@ typedef struct {
     bool called;
     /* Of a call: this many neighbouring workers pass all edges through their shared memory. */
     int cluster;
-    /* Of a call that reads a stretch of a prompt. Each kernel's CHUNK_ROW_INDEX counts these rows,
-     * and no row depends on another but through state. Each product is a kernel of its own. */
-    int chunk_rows;
+    /* Of a call that reads a stretch of a prompt. Each kernel's PREFILL_ROW_INDEX counts these
+     * rows, and no row depends on another but through state. Each product is a kernel of its own.
+     */
+    int prefill_rows;
     int ring_slots, in_flight;
     int loaders; /* Warps that fill the ring. */
 } launch_shape;

@@ -4,9 +4,9 @@
 
 #include "base/random.h"
 #include "base/util.h"
+#include "checkpoint/quantized/matrix.h"
 #include "ir/compose.h"
 #include "model/layers.h"
-#include "checkpoint/quantized/matrix.h"
 #include "plan/step.h"
 
 static node_id add_weight(builder *b, weight_kind kind, const char *name, dtype type, shape s,
@@ -220,8 +220,8 @@ node_id builder_begin(builder *b, const builder_sizes *sizes) {
     b->step.positions = sizes->positions;
     b->token = graph_step_input(g, STEP_TOKEN, b->step.rows);
     b->position = graph_step_input(g, STEP_POSITION, b->step.rows);
-    b->request = b->step.rows == CHUNK_ROWS
-                     ? graph_repeat(g, graph_step_input(g, STEP_REQUEST, 1), 0, CHUNK_ROWS)
+    b->request = b->step.rows == PREFILL_ROWS
+                     ? graph_repeat(g, graph_step_input(g, STEP_REQUEST, 1), 0, PREFILL_ROWS)
                      : graph_step_input(g, STEP_REQUEST, b->step.rows);
     b->step.page_table = graph_input(g, ROLE_INPUT, "pages", DTYPE_I32,
                                      SHAPE(STEP_ROWS, ceil_div(sizes->positions, PAGE_TOKENS)));
@@ -326,7 +326,7 @@ void builder_end(builder *b, node_id x, bool tied) {
     take_saved_weight(b, LORA_HEAD, head.weight);
     low_rank adapter = layer_low_rank(b, LORA_HEAD, head.weight, dims[0], dims[1]);
     node_id logits = layer_adapt(b, adapter, x, builder_multiply(b, head, x, 0, dims[0]), 0);
-    if (b->step.rows == CHUNK_ROWS) {
+    if (b->step.rows == PREFILL_ROWS) {
         return;
     }
     if (graph_node(g, logits)->type != DTYPE_F32) {

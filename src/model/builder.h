@@ -3,14 +3,14 @@
 #ifndef FATA_MODEL_BUILDER_H
 #define FATA_MODEL_BUILDER_H
 
-#include "ir/graph.h"
 #include "checkpoint/checkpoint.h"
 #include "checkpoint/lora.h"
 #include "checkpoint/quantized/config.h"
+#include "ir/graph.h"
 
 enum { PAGE_TOKENS = 64, MAX_LAYERS = 1024 };
 /* A graph of this many rows is a chunk: they are of one request, and only fill its cache. */
-enum { CHUNK_ROWS = 512 };
+enum { PREFILL_ROWS = 512 };
 
 #define HEAD_WEIGHT "lm_head.weight"
 #define STEP_LOGITS "logits" /* f32 [rows, vocabulary] */
@@ -23,13 +23,13 @@ typedef enum {
     WEIGHT_HEAD,   /* Likewise, but a lossy one only as it is stored. */
 } weight_kind;
 
-/* Where a tensor's values come from. With neither bytes nor cells they are random. */
+/* Where a tensor's values come from. With neither bytes nor qblocks they are random. */
 typedef struct {
     const void *bytes;  /* Row-major, of the node's type. */
     bool lent;          /* As in stored_tensor. */
     const mirror *file; /* Unless NULL, `bytes` are yet to be read from it. */
-    /* Of a matrix that is stored quantised: writes all cells of some tiles. Any threads may. */
-    void (*read_tiles)(const void *context, int64_t first, int64_t count, void *cells);
+    /* Of a matrix that is stored quantised: writes all qblocks of some tiles. Any threads may. */
+    void (*read_tiles)(const void *context, int64_t first, int64_t count, void *qblocks);
     const void *context; /* A quantized_matrix, whose tensors are yet to be read. */
 } weight_part;
 

@@ -104,7 +104,7 @@ node_id layer_experts(builder *b, const decoder *d, const experts_spec *spec, co
         builder_linear_as_stored(b, BUILDER_NAME(b, "%s.gate", m.module), spec->count, hidden);
     node_id logits = builder_multiply(b, router, x, 0, spec->count);
     graph_scope(g, "%s.top_k", prefix);
-    top_places top = graph_top_k(g, logits, spec->chosen);
+    top_k_indices top = graph_top_k(g, logits, spec->chosen);
     m.places = top.places;
     graph_scope(g, "%s.shares", prefix);
     node_id shares =

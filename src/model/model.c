@@ -3,10 +3,10 @@
 #include <stdlib.h>
 
 #include "base/file.h"
+#include "checkpoint/surplus.h"
 #include "hub/hub.h"
 #include "model/shapes.h"
 #include "model/sharding.h"
-#include "checkpoint/surplus.h"
 
 const char *model_random_shape(const char *name) {
     static const char prefix[] = "random:";
@@ -195,8 +195,8 @@ static fata_status try_step(model_source *m, fata_error *err) {
     return status;
 }
 
-fata_status model_borrow(const char *label, const fata_model_options *options, model_source *out,
-                         fata_error *err) {
+fata_status model_open_external(const char *label, const fata_model_options *options,
+                                model_source *out, fata_error *err) {
     *out = (model_source){0};
     out->config.source = arena_printf(&out->arena, "%s", label);
     const char *text = options->config_json;
@@ -207,7 +207,8 @@ fata_status model_borrow(const char *label, const fata_model_options *options, m
     }
     TRY(check_config(out, err));
     TRY(read_generation(out, NULL, err));
-    TRY(checkpoint_borrow(label, options->weights, options->weight_count, &out->checkpoint, err));
+    TRY(checkpoint_open_external(label, options->weights, options->weight_count, &out->checkpoint,
+                                 err));
     return try_step(out, err);
 }
 

@@ -29,8 +29,8 @@ const char *model_random_shape(const char *name);
 fata_status model_open(const char *name, bool with_weights, fata_progress_fn progress, void *user,
                        model_source *out, fata_error *err);
 /* The model of `config_json` and `weights` in the options. It reads no file and no weight. */
-fata_status model_borrow(const char *label, const fata_model_options *options, model_source *out,
-                         fata_error *err);
+fata_status model_open_external(const char *label, const fata_model_options *options,
+                                model_source *out, fata_error *err);
 /* Applies the adapter of this name, as lora_open takes it, unless that is NULL. */
 fata_status model_adapt(model_source *m, const char *name, fata_error *err);
 void model_close(model_source *m);

@@ -36,7 +36,7 @@ static weight_format format_for(const format_choice *choice, const step_graph *s
         choice->linear != source->stored_format.kind) {
         return format_of(choice->linear);
     }
-    bool reads_twin = choice->twins && step->rows == CHUNK_ROWS && formats_allow_twin(&n->shape);
+    bool reads_twin = choice->twins && step->rows == PREFILL_ROWS && formats_allow_twin(&n->shape);
     bool packs = is_linear ? choice->linear == FORMAT_PACKED && !reads_twin
                            : source->kind == WEIGHT_HEAD && choice->packs_head;
     return packs && !source->stored_format.kind && can_pack(choice, n) ? format_of(FORMAT_PACKED)

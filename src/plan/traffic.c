@@ -15,7 +15,7 @@ static unsigned *find_users(const mugraph *m, arena *a) {
 }
 
 static int64_t row_bytes(const mugraph *m, const tensor_layout *layout) {
-    int rows = m->launch.chunk_rows;
+    int rows = m->launch.prefill_rows;
     bool by_rows = rows && layout->shape.rank && layout->shape.dims[0] == rows &&
                    layout->strides[0] * rows == shape_elements(&layout->shape);
     return by_rows ? layout->strides[0] * EDGE_WORD_BYTES : 0;

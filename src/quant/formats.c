@@ -4,12 +4,12 @@
 #include "base/util.h"
 #include "quant/encode.h"
 
-_Static_assert((int)SLAB_F32 == DTYPE_F32 && (int)SLAB_BF16 == DTYPE_BF16 &&
-                   (int)SLAB_F16 == DTYPE_F16,
-               "a slab's type is a dtype");
+_Static_assert((int)SLICE_F32 == DTYPE_F32 && (int)SLICE_BF16 == DTYPE_BF16 &&
+                   (int)SLICE_F16 == DTYPE_F16,
+               "a slice's type is a dtype");
 
 /* A spill costs a trip to memory that the ring does not hide, so they must be rare. */
-enum { CELLS_A_SPILL = 128, LEAST_ROOM = 8 };
+enum { QBLOCKS_A_SPILL = 128, LEAST_ROOM = 8 };
 
 const format_info format_table[FORMAT_COUNT] = {
     [FORMAT_PLAIN] = {"stored", .tiles_a_slot = 1},
@@ -30,15 +30,15 @@ bool format_equal(weight_format a, weight_format b) {
 void format_print(weight_format f, strbuf *out) {
     strbuf_puts(out, format_table[f.kind].name);
     if (f.groups > 1) {
-        strbuf_printf(out, "/%d", CELL_COLUMNS / f.groups);
+        strbuf_printf(out, "/%d", QBLOCK_COLUMNS / f.groups);
     }
 }
 
-int64_t format_room(int64_t cells) {
-    return MAX(cells / CELLS_A_SPILL, LEAST_ROOM);
+int64_t format_spill_capacity(int64_t qblocks) {
+    return MAX(qblocks / QBLOCKS_A_SPILL, LEAST_ROOM);
 }
 
-int64_t format_bytes(weight_format f, int64_t cells) {
-    int64_t after = (int64_t)sizeof(packed_counts) + format_room(cells) * SPILL_BYTES;
-    return cells * cell_bytes(f) + (f.kind == FORMAT_PACKED ? after : 0);
+int64_t format_bytes(weight_format f, int64_t qblocks) {
+    int64_t after = (int64_t)sizeof(packed_counts) + format_spill_capacity(qblocks) * SPILL_BYTES;
+    return qblocks * qblock_bytes(f) + (f.kind == FORMAT_PACKED ? after : 0);
 }

@@ -8,7 +8,7 @@
 typedef struct {
     const char *name;     /* As users give it. */
     const char *unpacker; /* The device's primitive. */
-    int tiles_a_slot;     /* Whose cells for 1024 columns about fill a slot of a GPU's ring. */
+    int tiles_a_slot;     /* Whose qblocks for 1024 columns about fill a slot of a GPU's ring. */
     bool lossy;
 } format_info;
 
@@ -20,9 +20,9 @@ bool format_equal(weight_format a, weight_format b);
 /* As `int4` or, with smaller groups, `int4/32`. */
 void format_print(weight_format f, strbuf *out);
 
-/* The spills that a packed matrix of this many cells has room for. */
-int64_t format_room(int64_t cells);
-/* Of a matrix of this many cells, with all that follows them. */
-int64_t format_bytes(weight_format f, int64_t cells);
+/* The spills that a packed matrix of this many qblocks has room for. */
+int64_t format_spill_capacity(int64_t qblocks);
+/* Of a matrix of this many qblocks, with all that follows them. */
+int64_t format_bytes(weight_format f, int64_t qblocks);
 
 #endif

@@ -30,7 +30,7 @@ typedef struct {
 } builder;
 
 static block_graph *block_of(const builder *b) {
-    return b->kernel->draft.block;
+    return b->kernel->kernel_builder.block;
 }
 
 static int64_t extent_of(const builder *b, int index) {
@@ -46,7 +46,7 @@ static int bind_reducing(builder *b, int index, int64_t extent, binding *inner) 
 }
 
 static expr_id copy_leaf(builder *b, expr_id id, const binding *to) {
-    const draft *source = &b->piece->source;
+    const kernel_builder *source = &b->piece->source;
     const expr *e = block_expr(source->block, id);
     block_graph *block = block_of(b);
     expr_id args[MAX_RANK] = {0};
@@ -65,7 +65,7 @@ static expr_id copy_leaf(builder *b, expr_id id, const binding *to) {
         args[i] = copy_leaf(b, e->op == OP_LOAD ? e->subscripts[i] : e->args[i], to);
     }
     if (e->op == OP_LOAD) {
-        return draft_load(&b->kernel->draft, source->args.at[e->param], args);
+        return kernel_load(&b->kernel->kernel_builder, source->args.at[e->param], args);
     }
     return e->op == OP_CAST ? expr_cast(block, args[0], e->integer)
                             : expr_apply(block, e->op, args[0], args[1], args[2]);
@@ -81,7 +81,7 @@ static domain place_in(const builder *b, const holder *h, const binding *to) {
 }
 
 static expr_id read_from(builder *b, const holder *h, const binding *to) {
-    return draft_load(&b->kernel->draft, h->tensor, place_in(b, h, to).at);
+    return kernel_load(&b->kernel->kernel_builder, h->tensor, place_in(b, h, to).at);
 }
 
 /* The same reducer as the split ran, now over its partial results. */
@@ -163,7 +163,7 @@ static bool hold(builder *b, const char *suffix, index_set outer, int parts, ind
 static void store_in(builder *b, const holder *h, const binding *to, expr_id value) {
     domain place = place_in(b, h, to);
     place.indices &= ~index_bit(b->kernel->split.parts ? b->kernel->split.part_index : NO_INDEX);
-    draft_store(&b->kernel->draft, h->tensor, &place, value, 0);
+    kernel_store(&b->kernel->kernel_builder, h->tensor, &place, value, 0);
 }
 
 /* A step that equals a node of the graph keeps that node's edge, where the verifier can check it.
@@ -234,7 +234,7 @@ static bool build_split(builder *b, const kernel_recipe *r) {
 
 /* A store needs one index an axis, so the groups are index arithmetic again. */
 static void build_result(builder *b, int id) {
-    const draft *source = &b->piece->source;
+    const kernel_builder *source = &b->piece->source;
     const shape *extents = &graph_node(b->fuser->graph, b->piece->root)->shape;
     block_graph *block = block_of(b);
     binding to = {0};
@@ -250,7 +250,7 @@ static void build_result(builder *b, int id) {
     expr_id value = build_step(b, id, &to);
     for (int i = 0; i < source->block->stores.count; i++) {
         int tensor = source->args.at[source->block->stores.at[i].param];
-        draft_store(&b->kernel->draft, tensor, &all, value, 0);
+        kernel_store(&b->kernel->kernel_builder, tensor, &all, value, 0);
     }
 }
 
@@ -280,7 +280,7 @@ bool build_kernels(fuser *f, const piece *p, const formula_facts *facts, const p
     for (; b.current < r->kernel_count; b.current++) {
         const kernel_recipe *own = &r->kernels[b.current];
         b.kernel = &out[b.current];
-        *b.kernel = (built_kernel){.draft = {.fuser = f, .block = block_new(f->arena)}};
+        *b.kernel = (built_kernel){.kernel_builder = {.fuser = f, .block = block_new(f->arena)}};
         memset(b.reducing, 0, sizeof b.reducing);
         if (b.current == r->kernel_count - 1) {
             build_result(&b, own->step);
@@ -295,7 +295,7 @@ bool build_kernels(fuser *f, const piece *p, const formula_facts *facts, const p
 }
 
 bool build_grid(built_kernel *k, const kernel_recipe *r) {
-    block_graph *b = k->draft.block;
+    block_graph *b = k->kernel_builder.block;
     index_set left = k->cuttable;
     int64_t blocks = MAX(k->split.parts, 1);
     b->cut_count = 0;

@@ -6,7 +6,7 @@
 #include "search/recipe.h"
 
 typedef struct {
-    draft draft;
+    kernel_builder kernel_builder;
     index_set cuttable;        /* The piece's indices that a grid may cut... */
     int index_of[MAX_INDICES]; /* ...and the block graph's own for each. */
     cut split;                 /* With 0 parts if there is none. */

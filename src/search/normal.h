@@ -13,7 +13,7 @@
 
 enum { MAX_FACTORS = 11, MAX_MONOMIALS = 6 };
 
-typedef int poly_id; /* 0 means none. */
+HANDLE(poly_id);
 
 /* A function of polynomials. Four operators stand for something else: OP_LOAD for a leaf, OP_NEG
  * for -1, OP_DIV for a reciprocal, and OP_CAST for a polynomial that is not multiplied out. */

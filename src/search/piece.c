@@ -20,14 +20,14 @@ typedef struct {
 
 static void lower_source(fuser *f, piece *p, const int64_t *groups, int inlined_count) {
     const shape *extents = &graph_node(f->graph, p->root)->shape;
-    p->source = (draft){.fuser = f,
-                        .block = block_new(f->arena),
-                        .root = p->root,
-                        .keeps_products = true,
-                        .keeps_softmax = true,
-                        .inlined = p->inlined,
-                        .inlined_count = inlined_count,
-                        .most_visits = MOST_VISITS};
+    p->source = (kernel_builder){.fuser = f,
+                                 .block = block_new(f->arena),
+                                 .root = p->root,
+                                 .keeps_products = true,
+                                 .keeps_softmax = true,
+                                 .inlined = p->inlined,
+                                 .inlined_count = inlined_count,
+                                 .most_visits = MOST_VISITS};
     block_graph *b = p->source.block;
     domain all = {0};
     for (int i = 0; i < extents->rank; i++) {
@@ -41,7 +41,7 @@ static void lower_source(fuser *f, piece *p, const int64_t *groups, int inlined_
     const mu_kernel *kernel = &f->out->kernels.at[p->kernel];
     const block_graph *replaced = f->out->codes.at[kernel->code];
     for (int i = 0; i < replaced->stores.count; i++) {
-        draft_store(&p->source, kernel->args[replaced->stores.at[i].param], &all, value, 0);
+        kernel_store(&p->source, kernel->args[replaced->stores.at[i].param], &all, value, 0);
     }
     p->source.inlined = NULL;
 }
@@ -151,7 +151,7 @@ static void lower_grouped(fuser *f, piece *p, int inlined_count) {
 static bool computes_anyway(fuser *f, piece p, node_id id) {
     lower_grouped(f, &p, p.source.inlined_count);
     const block_graph *b = p.source.block;
-    int param = draft_param(&p.source, f->choices[id].tensor);
+    int param = kernel_param(&p.source, f->choices[id].tensor);
     const expr *read = b->exprs.at + 1;
     while (read->op != OP_LOAD || read->param != param) {
         read++;

@@ -14,7 +14,7 @@ typedef struct {
     int kernel; /* The default fuser's, which the piece's kernels replace. */
     /* Axis a of the root has indices 2a and 2a + 1. The first has extent 1, unless a view divides
      * the axis into groups. So equal pieces number their indices alike, whatever their rows. */
-    draft source;
+    kernel_builder source;
     LIST(expr_id) leaves;
     index_set *leaf_indices;
     formula plain;

@@ -7,7 +7,6 @@
 #include "base/hash.h"
 #include "base/json.h"
 #include "base/util.h"
-#include "compile/compile.h"
 #include "ir/infer.h"
 #include "ir/precision.h"
 
@@ -244,19 +243,6 @@ fata_status tuning_write(const tuning *t, fata_error *err) {
     return status;
 }
 
-fata_status tuning_compile(const recipe *r, launch_shape launch, const graph *g,
-                           const compile_target *target, arena *a, plan *out, fata_error *err) {
-    TRY(graph_check(g, err));
-    mugraph *m = ARENA_NEW(a, mugraph, 1);
-    TRY(recipe_apply(r, g, &target->fuse, a, m, err));
-    m->launch = launch;
-    m->launch.called = target->fuse.called;
-    if (launch.cluster > target->largest_cluster) {
-        return FAIL(err, FATA_UNSUPPORTED, "the device has no clusters of %d", launch.cluster);
-    }
-    return compile_mugraph(m, target, a, out, err);
-}
-
 bool tuning_drops_rounding(const tuning *t, const graph *g) {
     arena scratch = {0};
     const node_precision *precisions = precision_infer(g, &scratch);
@@ -268,15 +254,7 @@ bool tuning_drops_rounding(const tuning *t, const graph *g) {
     return t->format == 1 && rounds;
 }
 
-fata_status tuning_apply(const tuning *t, int bucket, const graph *g, const compile_target *target,
-                         arena *a, plan *out, fata_error *err) {
-    if (!t->launch_count) {
-        return compile_graph(g, target, a, out, err);
-    }
-    fata_status status = tuning_compile(&t->recipe, t->launches[bucket], g, target, a, out, err);
-    if (status != FATA_OK && tuning_drops_rounding(t, g)) {
-        return compile_graph(g, target, a, out, err);
-    }
+fata_status tuning_blame(const tuning *t, fata_status status, fata_error *err) {
     if (status != FATA_OK) {
         error_prefix(err, "%s", t->path);
     }

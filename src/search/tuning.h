@@ -27,14 +27,9 @@ tuning tuning_locate(const graph *g, const compile_target *target, arena *a);
 fata_status tuning_read(tuning *t, arena *a, fata_error *err);
 fata_status tuning_write(const tuning *t, fata_error *err);
 
-/* As compile_graph, by a recipe. */
-fata_status tuning_compile(const recipe *r, launch_shape launch, const graph *g,
-                           const compile_target *target, arena *a, plan *out, fata_error *err);
 /* In format 1 no cast rounded, so its formulas may not compute a program in which one does. */
 bool tuning_drops_rounding(const tuning *t, const graph *g);
-/* As tuning_compile, by what is stored, or by the default fuser where that drops a rounding. A
- * failure names the file and the fix. */
-fata_status tuning_apply(const tuning *t, int bucket, const graph *g, const compile_target *target,
-                         arena *a, plan *out, fata_error *err);
+/* Returns `status`. If that is a failure, adds the tuning's file and the fix to the message. */
+fata_status tuning_blame(const tuning *t, fata_status status, fata_error *err);
 
 #endif

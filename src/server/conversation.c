@@ -1,10 +1,10 @@
 #include "server/conversation.h"
 
-#include "server/ollama/context.h"
-#include "server/messages.h"
-#include "server/prompt.h"
-#include "grammar/schema.h"
 #include "app/utf8.h"
+#include "grammar/schema.h"
+#include "server/messages.h"
+#include "server/ollama/context.h"
+#include "server/prompt.h"
 
 enum { MAX_TOOLS = 512, MAX_BLANKS = 4, TAIL_TOKENS = 16 };
 

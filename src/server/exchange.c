@@ -5,9 +5,9 @@
 #include <poll.h>
 #include <time.h>
 
+#include "app/utf8.h"
 #include "server/gate.h"
 #include "server/stamps.h"
-#include "app/utf8.h"
 
 enum { LOGGED_PATH_BYTES = 200, LOOK_AGAIN_US = 100000 };
 

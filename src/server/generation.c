@@ -11,8 +11,8 @@
 #include <stdatomic.h>
 #include <time.h>
 
-#include "server/access.h"
 #include "grammar/matcher.h"
+#include "server/access.h"
 
 enum { MAX_UNSENT_MB = 64 };
 /* Enough that a row never waits for the event loop. */

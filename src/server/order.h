@@ -2,8 +2,8 @@
 #ifndef FATA_SERVER_ORDER_H
 #define FATA_SERVER_ORDER_H
 
-#include "app/sampling.h"
 #include "app/fields.h"
+#include "app/sampling.h"
 #include "grammar/grammar.h"
 #include "server/prompt.h"
 #include "server/split.h"

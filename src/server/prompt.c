@@ -1,7 +1,7 @@
 #include "server/prompt.h"
 
-#include "server/messages.h"
 #include "app/utf8.h"
+#include "server/messages.h"
 
 #define END_MARK "EndOfFinalMessage"
 

@@ -3,8 +3,8 @@
 #define FATA_SERVER_SERVICE_H
 
 #include "app/problem.h"
-#include "server/tools.h"
 #include "grammar/vocabulary.h"
+#include "server/tools.h"
 
 typedef struct {
     fata_model *model;

@@ -3,9 +3,9 @@
 #ifndef FATA_TOKENIZER_ADDED_TOKENS_H
 #define FATA_TOKENIZER_ADDED_TOKENS_H
 
+#include "jinja/origin.h"
 #include "tokenizer/bpe_vocab.h"
 #include "tokenizer/normalize.h"
-#include "jinja/origin.h"
 
 typedef struct {
     span text;

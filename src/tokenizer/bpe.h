@@ -2,8 +2,8 @@
 #ifndef FATA_TOKENIZER_BPE_H
 #define FATA_TOKENIZER_BPE_H
 
-#include "tokenizer/bpe_vocab.h"
 #include "jinja/origin.h"
+#include "tokenizer/bpe_vocab.h"
 #include "tokenizer/steps.h"
 
 typedef struct {

@@ -3,11 +3,11 @@
 #define FATA_TOKENIZER_STAGES_H
 
 #include "tokenizer/bpe.h"
+#include "tokenizer/class.h"
 #include "tokenizer/detokenize.h"
+#include "tokenizer/post.h"
 #include "tokenizer/pretokenize.h"
 #include "tokenizer/tokenizer.h"
-#include "tokenizer/class.h"
-#include "tokenizer/post.h"
 
 struct tokenizer {
     arena arena;

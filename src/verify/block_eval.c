@@ -179,7 +179,7 @@ static number written_at(const block_eval *e, int tensor, int block, const point
 }
 
 bool is_appended_apart(const mugraph *m, const mu_tensor *t) {
-    return m->launch.chunk_rows && t->layout.role == ROLE_STATE && t->writer != NO_KERNEL;
+    return m->launch.prefill_rows && t->layout.role == ROLE_STATE && t->writer != NO_KERNEL;
 }
 
 static number load(frame *f, const expr *x) {
@@ -209,18 +209,18 @@ static number reduce(frame *f, const expr *x) {
         return UNDEFINED;
     }
     int64_t outer = f->bound[x->index];
-    number_fold fold = {0};
+    number_accumulator reduce = {0};
     limit = MIN(limit, s.end);
     for (int64_t tile = s.begin; tile < limit; tile += s.stride) {
         for (int64_t at = tile; at < MIN(tile + s.tile, limit) && !w->exhausted; at++) {
             bind(f, x->index, at);
             number term = value_of(f, x->args[ARG_TERM]);
-            world_fold(w, x->op, &fold, term,
-                       x->args[ARG_VALUE] ? value_of(f, x->args[ARG_VALUE]) : term);
+            world_reduce(w, x->op, &reduce, term,
+                         x->args[ARG_VALUE] ? value_of(f, x->args[ARG_VALUE]) : term);
         }
     }
     bind(f, x->index, outer);
-    return world_folded(w, x->op, &fold);
+    return world_reduced(w, x->op, &reduce);
 }
 
 static number compute(frame *f, const expr *x) {

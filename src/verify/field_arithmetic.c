@@ -229,7 +229,7 @@ static number dot(world *w, const number *a, const number *b, int64_t count) {
 
 /* An argmax is known by the set of its terms and values. A choice that is offered under its own
  * largest term stands for the set that it came from, so partial results merge into the whole. */
-static void fold_choice(const world *w, number_fold *f, number term, number value) {
+static void reduce_choice(const world *w, number_accumulator *f, number term, number value) {
     bool partial = value.kind == NUMBER_CHOICE && value.q == term.p;
     uint64_t set = partial ? value.p : keyed(w, OP_ARGMAX, (number[]){term, value}, 2).p;
     f->undefined |= value.kind == NUMBER_UNDEFINED;
@@ -237,12 +237,12 @@ static void fold_choice(const world *w, number_fold *f, number term, number valu
     f->weighted.p = field_add(FIELD_P, f->weighted.p, set);
 }
 
-static void fold(world *w, op_kind op, number_fold *f, number term, number value) {
+static void reduce(world *w, op_kind op, number_accumulator *f, number term, number value) {
     if (term.kind == NUMBER_MINUS_INFINITY) {
         return;
     }
     if (op == OP_ARGMAX) {
-        fold_choice(w, f, term, value);
+        reduce_choice(w, f, term, value);
     }
     if (op == OP_MAX || op == OP_ARGMAX) {
         f->top = f->count ? maximum(w, f->top, term) : term;
@@ -257,7 +257,7 @@ static void fold(world *w, op_kind op, number_fold *f, number term, number value
     f->count++;
 }
 
-static number folded(world *w, op_kind op, const number_fold *f) {
+static number reduced(world *w, op_kind op, const number_accumulator *f) {
     if (op == OP_ARGMAX) {
         return f->count < 2 ? f->chosen
                             : (number){.p = f->weighted.p, .q = f->top.p, .kind = NUMBER_CHOICE};
@@ -278,4 +278,4 @@ static bool same(number a, number b) {
     return a.p == b.p && (a.kind == NUMBER_MINUS_INFINITY) == (b.kind == NUMBER_MINUS_INFINITY);
 }
 
-const arithmetic field_arithmetic = {draw, constant, apply, dot, fold, folded, same};
+const arithmetic field_arithmetic = {draw, constant, apply, dot, reduce, reduced, same};

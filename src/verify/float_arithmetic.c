@@ -45,7 +45,7 @@ static number dot(world *w, const number *a, const number *b, int64_t count) {
     return constant(sum);
 }
 
-static void fold(world *w, op_kind op, number_fold *f, number term, number value) {
+static void reduce(world *w, op_kind op, number_accumulator *f, number term, number value) {
     (void)w;
     double x = number_as_real(term);
     double top = f->count ? f->top.real : -INFINITY;
@@ -65,7 +65,7 @@ static void fold(world *w, op_kind op, number_fold *f, number term, number value
     f->count++;
 }
 
-static number folded(world *w, op_kind op, const number_fold *f) {
+static number reduced(world *w, op_kind op, const number_accumulator *f) {
     (void)w;
     double top = f->count ? f->top.real : -INFINITY;
     switch (op) {
@@ -87,4 +87,4 @@ static bool same(number a, number b) {
     return !isfinite(x) || !isfinite(y) || fabs(x - y) <= TOLERANCE * (1 + fabs(x) + fabs(y));
 }
 
-const arithmetic float_arithmetic = {draw, constant, apply, dot, fold, folded, same};
+const arithmetic float_arithmetic = {draw, constant, apply, dot, reduce, reduced, same};

@@ -214,16 +214,16 @@ static int64_t terms_to_read(graph_eval *e, node_id id, point p, int64_t rank, b
 }
 
 static number reduce(graph_eval *e, const node *n, point p) {
-    number_fold f = {0};
+    number_accumulator f = {0};
     int64_t extent = graph_node(e->graph, n->args[0])->shape.dims[n->axis];
     if (n->axis == n->shape.rank - 1) {
         extent = terms_to_read(e, n->args[0], p, n->shape.rank, n->op != OP_SUM);
     }
     for (int64_t i = 0; i < extent && !e->world->exhausted; i++) {
         p.at[n->axis] = i;
-        world_fold(e->world, n->op, &f, graph_eval_at(e, n->args[0], &p), number_whole(i));
+        world_reduce(e->world, n->op, &f, graph_eval_at(e, n->args[0], &p), number_whole(i));
     }
-    return world_folded(e->world, n->op, &f);
+    return world_reduced(e->world, n->op, &f);
 }
 
 /* The rows of a matmul that are computed together, which run over the axes from `first_axis` to

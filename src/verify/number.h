@@ -48,7 +48,7 @@ typedef struct {
     int64_t count; /* Of terms that took part. */
     bool offered, undefined;
     number top, chosen, total, weighted;
-} number_fold;
+} number_accumulator;
 
 typedef struct world world;
 
@@ -59,8 +59,8 @@ typedef struct {
     /* Gets no undefined operand. OP_CAST is the cast to an integer. */
     number (*apply)(world *w, op_kind op, const number *args);
     number (*dot)(world *w, const number *a, const number *b, int64_t count);
-    void (*fold)(world *w, op_kind op, number_fold *f, number term, number value);
-    number (*folded)(world *w, op_kind op, const number_fold *f);
+    void (*reduce)(world *w, op_kind op, number_accumulator *f, number term, number value);
+    number (*reduced)(world *w, op_kind op, const number_accumulator *f);
     bool (*same)(number a, number b);
 } arithmetic;
 

@@ -71,7 +71,7 @@ number world_apply(world *w, op_kind op, const number *args) {
     return op == OP_WRAP_I32 ? args[0] : w->arithmetic->apply(w, op, args);
 }
 
-void world_fold(world *w, op_kind op, number_fold *f, number term, number value) {
+void world_reduce(world *w, op_kind op, number_accumulator *f, number term, number value) {
     f->undefined |= term.kind == NUMBER_UNDEFINED;
     if (!f->offered) {
         f->offered = true;
@@ -81,16 +81,16 @@ void world_fold(world *w, op_kind op, number_fold *f, number term, number value)
     if (op == OP_SUM) {
         f->total = world_apply(w, OP_ADD, (number[]){f->total, term});
     } else if (!f->undefined) {
-        w->arithmetic->fold(w, op, f, term, value);
+        w->arithmetic->reduce(w, op, f, term, value);
     }
 }
 
-number world_folded(world *w, op_kind op, const number_fold *f) {
+number world_reduced(world *w, op_kind op, const number_accumulator *f) {
     if (f->undefined) {
         return UNDEFINED;
     }
     if (op == OP_SUM || (op == OP_SOFTMAX && f->count == 0)) {
         return f->offered ? f->total : number_whole(0);
     }
-    return w->arithmetic->folded(w, op, f);
+    return w->arithmetic->reduced(w, op, f);
 }

@@ -47,8 +47,8 @@ number world_input(const world *w, uint64_t name, bool integer, int64_t flat);
 
 /* An elementwise operator. OP_CAST is the cast to an integer. */
 number world_apply(world *w, op_kind op, const number *args);
-void world_fold(world *w, op_kind op, number_fold *f, number term, number value);
-number world_folded(world *w, op_kind op, const number_fold *f);
+void world_reduce(world *w, op_kind op, number_accumulator *f, number term, number value);
+number world_reduced(world *w, op_kind op, const number_accumulator *f);
 
 /* Evaluation recurses between these two. If the first returns false, the second is not called. */
 static inline bool world_enter(world *w) {

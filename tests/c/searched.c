@@ -2,12 +2,12 @@
 
 #include <math.h>
 
-#include "base/util.h"
-#include "compile/reference_check.h"
 #include "backend/cpu/cpu.h"
 #include "backend/cuda/cuda.h"
+#include "base/util.h"
+#include "compile/compile.h"
+#include "compile/reference_check.h"
 #include "search/search.h"
-#include "search/tuning.h"
 #include "trial.h"
 #include "verify/verify.h"
 
@@ -46,21 +46,22 @@ static launch_shape pick_launch(const searched *s, int which) {
     return launch.called ? launch : (launch_shape){0};
 }
 
-static fata_status call_errors(const searched *s, rehearsal *r, const plan *p,
-                               rehearsal_error *errors, fata_error *err) {
+static fata_status call_errors(const searched *s, reference_check *r, const plan *p,
+                               check_error *errors, fata_error *err) {
     program *loaded;
     TRY(s->backend->calls->load(s->backend, p, NULL, &(program_options){.next_tokens = -1}, &loaded,
                                 err));
-    fata_status status = rehearsal_check(r, loaded, errors, err);
+    fata_status status = reference_check_run(r, loaded, errors, err);
     s->backend->calls->unload(loaded);
     return status;
 }
 
 /* A rewrite may overflow on large values; the optimizer then rejects it. */
-static bool accepts(const rehearsal_error *own, const rehearsal_error *of_default) {
-    return rehearsal_accepts(own[ROUND_PLAIN], of_default[ROUND_PLAIN]) &&
+static bool accepts(const check_error *own, const check_error *of_default) {
+    return reference_check_accepts(own[ROUND_PLAIN], of_default[ROUND_PLAIN]) &&
            !own[ROUND_PLAIN].spoilt &&
-           rehearsal_accepts(own[ROUND_SHORT], of_default[ROUND_SHORT]) && !own[ROUND_SHORT].spoilt;
+           reference_check_accepts(own[ROUND_SHORT], of_default[ROUND_SHORT]) &&
+           !own[ROUND_SHORT].spoilt;
 }
 
 static fata_status check_call(const searched *s, const recipe *r, launch_shape launch,
@@ -70,9 +71,11 @@ static fata_status check_call(const searched *s, const recipe *r, launch_shape l
     plan p;
     plan fused;
     verdict found;
-    TRY(tuning_compile(r, launch, g, &target, &s->sample->arena, &p, err));
-    TRY(tuning_compile(&(recipe){0}, (launch_shape){0}, g, &target, &s->sample->arena, &fused,
-                       err));
+    TRY(compile_graph(g, &target, (compile_settings){r, launch, .unverified = true},
+                      &s->sample->arena, &p, err));
+    TRY(compile_graph(g, &target,
+                      (compile_settings){&(recipe){0}, (launch_shape){0}, .unverified = true},
+                      &s->sample->arena, &fused, err));
     verify_stages(g, p.mugraph, s->seed, &found);
     verdict plain = {.verdict = FATA_EQUAL};
     if (found.verdict == FATA_NOT_PROVED) {
@@ -81,15 +84,15 @@ static fata_status check_call(const searched *s, const recipe *r, launch_shape l
     if (found.verdict != FATA_EQUAL && plain.verdict == FATA_EQUAL && !found.exhausted) {
         return FAIL(err, FATA_INVALID, "the verifier rejects a rewrite: %s", found.detail);
     }
-    rehearsal *inputs = rehearsal_new(g, p.mugraph, s->backend, s->seed);
-    rehearsal_error own[ROUND_COUNT];
-    rehearsal_error of_default[ROUND_COUNT] = {0};
+    reference_check *inputs = reference_check_new(g, p.mugraph, s->backend, s->seed);
+    check_error own[ROUND_COUNT];
+    check_error of_default[ROUND_COUNT] = {0};
     fata_status status = call_errors(s, inputs, &p, own, err);
     /* A call's inputs are drawn with no regard to the program's conditioning. */
     if (status == FATA_OK && !accepts(own, of_default)) {
         status = call_errors(s, inputs, &fused, of_default, err);
     }
-    rehearsal_free(inputs);
+    reference_check_free(inputs);
     TRY(status);
     return accepts(own, of_default)
                ? FATA_OK

@@ -3,8 +3,8 @@
 
 #include <math.h>
 
-#include "passes/fuse/fuse.h"
 #include "ir/expr.h"
+#include "passes/fuse/fuse.h"
 
 static node_id reals(graph *g, shape s) {
     return graph_input(g, ROLE_INPUT, "x", DTYPE_F32, s);

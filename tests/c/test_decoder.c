@@ -1,10 +1,10 @@
 /* A decoder step, from the graph to the CPU back end. */
 #include "checks.h"
 
-#include "base/util.h"
-#include "compile/compile.h"
 #include "backend/cpu/cpu.h"
 #include "backend/cpu/simd/simd.h"
+#include "base/util.h"
+#include "compile/compile.h"
 #include "ir/forms.h"
 #include "sample_decoder.h"
 #include "trial.h"
@@ -64,7 +64,7 @@ static census take_census(decoder_sizes sizes, int layers, const compile_target 
     sample *s = sample_decoder(&sizes, 0);
     fata_error err;
     plan p;
-    assert_ok(compile_graph(s->graph, target, &s->arena, &p, &err), &err);
+    assert_ok(compile_graph(s->graph, target, COMPILE_UNVERIFIED, &s->arena, &p, &err), &err);
     const mugraph *m = p.mugraph;
     census c = {.stages = m->stage_count, .codes = m->codes.count};
     for (int k = 0; k < m->kernels.count; k++) {
@@ -146,7 +146,7 @@ static void assert_rows_independent(const trial_options *options, int bits) {
 TEST(a_row_has_the_same_bits_in_every_bucket) {
     for (int i = 0; i < 2 * ROUTINE_SETS; i++) {
         cpu_options cpu = {i % 2 ? 132 : 5, routine_names[i / 2], .shuffle_seed = 1};
-        if (!tiles_find(cpu.routines)) {
+        if (!simd_find(cpu.routines)) {
             continue;
         }
         fata_error err;

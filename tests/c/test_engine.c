@@ -6,10 +6,10 @@
 #include <stdlib.h>
 #include <unistd.h>
 
+#include "backend/cpu/cpu.h"
 #include "base/util.h"
 #include "compile/compile.h"
 #include "config_file.h"
-#include "backend/cpu/cpu.h"
 #include "engine/engine.h"
 #include "ir/forms.h"
 
@@ -322,7 +322,7 @@ static void check_upload(int64_t rows, int64_t columns, bool transposed) {
     model_tensors t;
     assert_ok(cpu_open(&(cpu_options){.threads = 1}, &b, &err), &err);
     b->target.fuse.copies_weights = true;
-    assert_ok(compile_graph(g, &b->target, &a, &p, &err), &err);
+    assert_ok(compile_graph(g, &b->target, COMPILE_UNVERIFIED, &a, &p, &err), &err);
     assert_ok(tensors_open(b, &step, p.mugraph, 1, false, &t, &err), &err);
 
     const tensor_layout *layout = &p.mugraph->tensors.at[0].layout;
@@ -358,7 +358,8 @@ static void check_structure(const char *name, int layers, int rows) {
     plan p;
     assert_ok(model_open(name, false, NULL, NULL, &source, &err), &err);
     assert_ok(model_build_step(&source, rows, &source.arena, &step, &err), &err);
-    assert_ok(compile_graph(step.graph, &target, &source.arena, &p, &err), &err);
+    assert_ok(compile_graph(step.graph, &target, COMPILE_UNVERIFIED, &source.arena, &p, &err),
+              &err);
     const mugraph *m = p.mugraph;
     int contractions = 0;
     int attentions = 0;
@@ -388,7 +389,7 @@ TEST(layers_are_six_stages_of_shared_tuned_code) {
 TEST(chunks_emit_causal_attention) {
     static const char *const names[] = {"random:qwen3-0.6b", "random:gpt2"};
     for (int i = 0; i < COUNT_OF(names); i++) {
-        fata_compile_options options = {sizeof options, .rows = CHUNK_ROWS};
+        fata_compile_options options = {sizeof options, .rows = PREFILL_ROWS};
         char *source;
         size_t size;
         fata_error err;

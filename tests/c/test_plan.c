@@ -1,9 +1,9 @@
 /* The planner, and the plan checker on good plans that are then spoiled. */
 #include "checks.h"
 
+#include "backend/cpu/cpu.h"
 #include "base/util.h"
 #include "compile/compile.h"
-#include "backend/cpu/cpu.h"
 #include "sample_decoder.h"
 
 enum { WORKERS = 3, RING_SLOTS = 2, LOAD_SLOTS = 5 };
@@ -30,7 +30,7 @@ static fixture planned(sample *s, bool with_ring) {
     fata_error err;
     compile_target target = cpu_target(WORKERS);
     target.plan_loads = with_ring ? load_everything : NULL;
-    assert_ok(compile_graph(s->graph, &target, &s->arena, &f.plan, &err), &err);
+    assert_ok(compile_graph(s->graph, &target, COMPILE_UNVERIFIED, &s->arena, &f.plan, &err), &err);
     return f;
 }
 
@@ -214,7 +214,7 @@ TEST(a_step_has_a_limit_of_rows) {
     compile_target target = cpu_target(WORKERS);
     fata_error err;
     plan p;
-    assert_refused(compile_graph(s->graph, &target, &s->arena, &p, &err), &err,
+    assert_refused(compile_graph(s->graph, &target, COMPILE_UNVERIFIED, &s->arena, &p, &err), &err,
                    "request has 17 rows; a step has at most 16");
     sample_free(s);
 }

@@ -38,7 +38,7 @@ TEST(each_level_prints_its_golden_text) {
     const graph *g = small_graph(&a);
     compile_target target = {
         .fuse = {.workers = 2, .output_tile = 4, .position_tile = 4, .position_bytes = 2048}};
-    assert_ok(compile_graph(g, &target, &a, &p, &err), &err);
+    assert_ok(compile_graph(g, &target, COMPILE_UNVERIFIED, &a, &p, &err), &err);
     graph_print(g, &text);
     assert_golden("tests/golden/small.fata", &text);
     mugraph_print(p.mugraph, &text);

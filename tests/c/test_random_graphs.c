@@ -3,8 +3,8 @@
 
 #include <math.h>
 
-#include "base/util.h"
 #include "backend/cpu/cpu.h"
+#include "base/util.h"
 #include "sample_random.h"
 #include "trial_judge.h"
 

@@ -1,15 +1,15 @@
 /* Sharding's checks, the merging of ranks' programs, and NCCL's binding. */
 #include "checks.h"
 
-#include "base/util.h"
-#include "compile/compile.h"
 #include "backend/cpu/cpu.h"
 #include "backend/cuda/runtime/context.h"
 #include "backend/cuda/runtime/libraries/nccl.h"
-#include "passes/shard/merge.h"
-#include "passes/shard/shard.h"
+#include "base/util.h"
+#include "compile/compile.h"
 #include "gpu.h"
 #include "ir/text/parse.h"
+#include "passes/shard/merge.h"
+#include "passes/shard/shard.h"
 #include "verify/verify.h"
 
 static graph *parse(const char *text, arena *a) {
@@ -72,7 +72,7 @@ TEST(an_allreduce_is_printed_and_compiles_for_three_ranks) {
     assert_ok(merge_graphs((graph *[]){g, g, g}, 3, &a, &merged, &err), &err);
     compile_target target = cpu_target(2);
     plan p;
-    assert_ok(compile_graph(merged, &target, &a, &p, &err), &err);
+    assert_ok(compile_graph(merged, &target, COMPILE_UNVERIFIED, &a, &p, &err), &err);
     int shared = 0;
     for (int i = 0; i < p.mugraph->tensors.count; i++) {
         shared += p.mugraph->tensors.at[i].layout.shared;

@@ -3,15 +3,15 @@
 
 #include <stdlib.h>
 
-#include "base/util.h"
 #include "backend/cpu/cpu.h"
 #include "backend/cuda/cuda.h"
+#include "base/util.h"
+#include "compile/compile.h"
 #include "ir/forms.h"
 #include "ir/text/parse.h"
 #include "sample_decoder.h"
 #include "sample_random.h"
 #include "search/search.h"
-#include "search/tuning.h"
 #include "searched.h"
 #include "verify/verify.h"
 
@@ -68,7 +68,10 @@ static const mugraph *compile_rank(quest *q, int rank) {
     launch_shape launch = {0};
     recipe r = ranked(q, rank, &launch);
     plan p;
-    assert_ok(tuning_compile(&r, launch, q->graph, &q->target, &q->arena, &p, &err), &err);
+    assert_ok(compile_graph(q->graph, &q->target,
+                            (compile_settings){&r, launch, .unverified = true}, &q->arena, &p,
+                            &err),
+              &err);
     return p.mugraph;
 }
 
@@ -446,7 +449,9 @@ static bool try_mutant(quest *q, int seed) {
     }
     plan p;
     fata_error err = {{0}};
-    bool accepted = tuning_compile(&r, launch, q->graph, &q->target, &a, &p, &err) == FATA_OK;
+    bool accepted =
+        compile_graph(q->graph, &q->target, (compile_settings){&r, launch, .unverified = true}, &a,
+                      &p, &err) == FATA_OK;
     if (accepted) {
         verdict v = verify(q, p.mugraph);
         if (v.verdict == FATA_DIFFERENT) {
@@ -481,14 +486,20 @@ TEST(a_recipe_fits_only_its_own_program) {
     best_of(&own, SMALL_MATRICES "output y = linear(x * g, w)");
     recipe r = ranked(&own, 0, &launch);
     quest_open(&other, SMALL_MATRICES "output y = linear(x + g, w)");
-    assert_refused(tuning_compile(&r, launch, other.graph, &own.target, &own.arena, &p, &err), &err,
-                   "does not compute it");
+    assert_refused(compile_graph(other.graph, &own.target,
+                                 (compile_settings){&r, launch, .unverified = true}, &own.arena, &p,
+                                 &err),
+                   &err, "does not compute it");
     r.pieces.at[0].root = 1;
-    assert_refused(tuning_compile(&r, launch, own.graph, &own.target, &own.arena, &p, &err), &err,
-                   "a piece that the program does not have");
+    assert_refused(compile_graph(own.graph, &own.target,
+                                 (compile_settings){&r, launch, .unverified = true}, &own.arena, &p,
+                                 &err),
+                   &err, "a piece that the program does not have");
     aim(&own, "sm_80");
-    assert_refused(tuning_compile(&(recipe){0}, (launch_shape){.cluster = 2}, own.graph,
-                                  &own.target, &own.arena, &p, &err),
+    assert_refused(compile_graph(own.graph, &own.target,
+                                 (compile_settings){&(recipe){0}, (launch_shape){.cluster = 2},
+                                                    .unverified = true},
+                                 &own.arena, &p, &err),
                    &err, "no clusters of 2");
     arena_free(&own.arena);
     arena_free(&other.arena);

@@ -4,13 +4,13 @@
 #include <math.h>
 #include <stdlib.h>
 
-#include "base/util.h"
-#include "compile/image.h"
 #include "backend/cpu/cpu.h"
 #include "backend/cpu/simd/simd.h"
+#include "base/util.h"
+#include "compile/compile.h"
+#include "compile/image.h"
 #include "ir/precision.h"
 #include "reference_run.h"
-#include "search/tuning.h"
 #include "trial_judge.h"
 
 /* This much poison lies behind every tensor. */
@@ -331,7 +331,8 @@ static fata_status prepare(trial *t, fata_error *err) {
     const graph *g = t->sample->graph;
     const compile_target *target = t->options->target ? t->options->target : &t->backend->target;
     const recipe *kernels = t->options->recipe ? t->options->recipe : &(recipe){0};
-    TRY(tuning_compile(kernels, (launch_shape){0}, g, target, &t->arena, &t->plan, err));
+    TRY(compile_graph(g, target, (compile_settings){kernels, (launch_shape){0}, .unverified = true},
+                      &t->arena, &t->plan, err));
     for (node_id id = 1; id < g->nodes.count; id++) {
         t->first_output += graph_node(g, id)->op == OP_INPUT;
     }
@@ -379,7 +380,7 @@ fata_status trial_run_cpu(const sample *s, int setup, uint64_t seed, fata_error 
     static const int workers[CPU_SETUPS] = {3, 1, 2, 7, 132, 132};
     const char *name = routine_names[(seed + (uint64_t)setup) % ROUTINE_SETS];
     cpu_options cpu = {.threads = workers[setup],
-                       .routines = tiles_find(name) ? name : NULL,
+                       .routines = simd_find(name) ? name : NULL,
                        .shuffle_seed = setup ? seed + 1 : 0};
     trial_options options = {.target = setup == CPU_SETUPS - 1 ? &gpu_like_target : NULL,
                              .cut = trial_cuts(seed)};

@@ -3,9 +3,9 @@
 #include <assert.h>
 #include <string.h>
 
-#include "base/util.h"
 #include "backend/cuda/runtime/libraries/driver.h"
 #include "backend/cuda/runtime/libraries/loader.h"
+#include "base/util.h"
 #include "sweep.h"
 
 #define PARAMETERS                                                                          \

@@ -2,9 +2,9 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "backend/cuda/cuda.h"
 #include "base/hash.h"
 #include "base/util.h"
-#include "backend/cuda/cuda.h"
 #include "engine/device.h"
 #include "sweep.h"
 

@@ -2,9 +2,9 @@
 #include <stdlib.h>
 
 #include "base/util.h"
+#include "checkpoint/quantized/repack.h"
 #include "harness.h"
 #include "model/model.h"
-#include "checkpoint/quantized/repack.h"
 
 static void read_cells(const graph *g, const weight_source *w) {
     const shape *s = &graph_node(g, w->node)->shape;

@@ -1,6 +1,6 @@
 /* config.json, with any quantization_config, and generation_config.json. */
-#include "compile/compile.h"
 #include "backend/cpu/cpu.h"
+#include "compile/compile.h"
 #include "harness.h"
 #include "model/model.h"
 
@@ -17,7 +17,8 @@ void fuzz(part input) {
         accepted(model_build_step(&m, 2, &a, &step, &err), err.message) &&
         step.graph->nodes.count <= MOST_COMPILED_NODES) {
         compile_target target = cpu_target(3);
-        accepted(compile_graph(step.graph, &target, &a, &(plan){0}, &err), err.message);
+        accepted(compile_graph(step.graph, &target, COMPILE_UNVERIFIED, &a, &(plan){0}, &err),
+                 err.message);
     }
     arena_free(&a);
     model_close(&m);

@@ -1,8 +1,8 @@
 /* A tensor program. What is printed of it must read back the same, and it is compiled. */
 #include <string.h>
 
-#include "compile/compile.h"
 #include "backend/cpu/cpu.h"
+#include "compile/compile.h"
 #include "harness.h"
 #include "ir/text/parse.h"
 
@@ -28,7 +28,7 @@ void fuzz(part input) {
     if (accepted(program_parse(input.at, input.length, &a, &g, &err), err.message)) {
         check_printing(g, &a);
         compile_target target = cpu_target(3);
-        accepted(compile_graph(g, &target, &a, &(plan){0}, &err), err.message);
+        accepted(compile_graph(g, &target, COMPILE_UNVERIFIED, &a, &(plan){0}, &err), err.message);
     }
     arena_free(&a);
 }

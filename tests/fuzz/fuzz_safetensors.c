@@ -1,7 +1,7 @@
 /* A safetensors file; or, if it begins with a brace, an index of shards. */
+#include "checkpoint/safetensors.h"
 #include "harness.h"
 #include "hub/shard_index.h"
-#include "checkpoint/safetensors.h"
 
 static void read_index(part text) {
     checkpoint_index index;

@@ -1,6 +1,6 @@
 /* A JSON schema. A reply that follows its grammar to the end must be JSON. */
-#include "harness.h"
 #include "grammar/schema.h"
+#include "harness.h"
 #include "serving.h"
 
 static void check_reply(const grammar *g, uint64_t seed) {

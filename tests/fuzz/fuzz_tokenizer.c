@@ -4,8 +4,8 @@
 #include "base/util.h"
 #include "harness.h"
 #include "tokenizer/chat.h"
-#include "tokenizer/tokenizer.h"
 #include "tokenizer/span.h"
+#include "tokenizer/tokenizer.h"
 
 static void decode(const tokenizer *t, const int32_t *ids, size_t count) {
     enum { FIRST_IDS = 24 };

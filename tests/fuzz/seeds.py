@@ -252,14 +252,14 @@ def request():
 # Each target, and the sources whose strings are its words.
 TARGETS = {
     safetensors: ["checkpoint/safetensors.c"],
-    config: ["model/*.c"],
-    checkpoint: ["model/quantized_*.c"],
+    config: ["model/**/*.c", "checkpoint/quantized/config.c"],
+    checkpoint: ["checkpoint/quantized/*.c"],
     adapter: ["checkpoint/lora.c"],
-    tokenizer: ["text/[!j]*.c"],
-    template: ["text/jinja*.c"],
-    program: ["ir/ops.h", "ir/parse*.c", "base/dtype.c"],
+    tokenizer: ["tokenizer/*.c"],
+    template: ["jinja/**/*.c"],
+    program: ["ir/ops.h", "ir/text/parse*.c", "base/dtype.c"],
     schema: ["grammar/schema.c"],
-    request: ["server/*_read.c", "server/messages.c", "server/order.c", "grammar/schema.c"],
+    request: ["server/*/read.c", "server/messages.c", "server/order.c", "grammar/schema.c"],
 }
 
 

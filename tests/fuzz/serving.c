@@ -2,8 +2,8 @@
 
 #include "base/random.h"
 #include "engine/text.h"
-#include "harness.h"
 #include "grammar/matcher.h"
+#include "harness.h"
 
 enum { BYTE_TOKENS = 256, REPLY_TOKENS = 48 };
 

@@ -211,7 +211,7 @@ def test_auto_packs_a_large_model_beside_a_stored_copy(build_dir, emulate, tmp_p
     model = random_model(tmp_path / "large", TINY_LLAMA | sizes | {"num_hidden_layers": 1})
     after_chunk = []
     for weights in "auto", "stored":
-        words = build_dir / "chunk_logits", model, "cuda", weights, tmp_path / weights, 1
+        words = build_dir / "prefill_logits", model, "cuda", weights, tmp_path / weights, 1
         result = emulate(*words, source="5 299", **settings)
         assert (result.returncode, result.stderr) == (0, "")
         after_chunk.append(np.fromfile(tmp_path / weights, np.float32))

@@ -33,9 +33,9 @@ from quantized_cases import (
 )
 from safetensors.torch import save_file
 from test_engine_inputs import refused
-from test_formats import CHUNK_ENDS, EVERY_BUCKET, TOKENS, check, check_rows, write_rounded  # noqa: F401
+from test_formats import EVERY_BUCKET, PREFILL_ENDS, TOKENS, check, check_rows, write_rounded  # noqa: F401
 from test_llm_loaded import DEVICES, check_greedy, open_llm
-from test_models import check_chunks, check_logits, chunk_logits
+from test_models import check_logits, check_prefill, prefill_logits
 from transformers import AutoConfig, AutoModelForCausalLM
 
 
@@ -59,12 +59,12 @@ def test_random_checkpoint(build_dir, open_model, device, source, name):
         reference = check_logits(model, folder, tokens)
         assert reference.own[0] < 0.2, "an expert that flips in bf16 would widen the tolerance"
         check_rows(model, EVERY_BUCKET if name in ("qwen", "mixtral") else (16,))
-    check_chunks(build_dir, device, folder, tokens, reference, [20, 131])
+    check_prefill(build_dir, device, folder, tokens, reference, [20, 131])
 
 
 def test_whole_chunks(build_dir, device, source):
     folder, tokens = source("qwen"), some_tokens(VOCABULARY, 560)
-    check_chunks(build_dir, device, folder, tokens, Reference(folder, tokens), [512, 550])
+    check_prefill(build_dir, device, folder, tokens, Reference(folder, tokens), [512, 550])
 
 
 def test_separate_launches_change_nothing(open_model, source):
@@ -101,14 +101,14 @@ def test_fused_tensors_change_no_bit(
     for folder in (source(name), fuse_experts(source(name), tmp_path / "fused")):
         with open_model(folder, weight_format=weights.encode()) as model:
             results.append(model.logits(TOKENS[:8]))
-        results.append(chunk_logits(build_dir, device, folder, TOKENS, CHUNK_ENDS, weights))
+        results.append(prefill_logits(build_dir, device, folder, TOKENS, PREFILL_ENDS, weights))
     assert np.array_equal(results[0], results[2])
     assert np.array_equal(results[1], results[3])
 
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("name", ["qwen", "mixtral"])
-def test_lent_experts_serve_in_place(source, name, device):
+def test_external_experts_serve_in_place(source, name, device):
     model = AutoModelForCausalLM.from_pretrained(
         source(name), dtype=torch.float32, experts_implementation="eager"
     ).to(device)
@@ -123,7 +123,7 @@ def test_lent_experts_serve_in_place(source, name, device):
     assert len(set(map(tuple, replies))) == len(replies) > 1
 
 
-def test_lent_experts_may_be_a_tensor_each(source):
+def test_external_experts_may_be_a_tensor_each(source):
     """As transformers 4 has them."""
     model = AutoModelForCausalLM.from_pretrained(source("qwen"), dtype=torch.bfloat16)
     expected = open_llm(model).generate([5, 6], max_tokens=8).tokens
@@ -180,7 +180,7 @@ def test_a_bad_router_gives_nan(build_dir, open_model, device, source, name, val
         replies = model.drain([Ask([token], 2) for token in TOKENS[:16]])
     assert all((reply.finish, reply.tokens) == (FAILED, []) for reply in replies)
     tokens = some_tokens(VOCABULARY, 301)
-    assert np.isnan(chunk_logits(build_dir, device, folder, tokens, [300])).all()
+    assert np.isnan(prefill_logits(build_dir, device, folder, tokens, [300])).all()
 
 
 def test_an_expert_at_minus_infinity_is_never_chosen(open_model, source, tmp_path):
@@ -285,7 +285,7 @@ def test_waves_and_groups_on_the_emulated_gpu(build_dir, emulate, source, tmp_pa
     """A scored prompt goes through 16 rows, whose 48 pairs need several waves."""
     folder, tokens = source("qwen"), some_tokens(VOCABULARY, 114)
     reference = Reference(folder, tokens)
-    check_chunks(build_dir, "cuda", folder, tokens, reference, [110], emulate)
+    check_prefill(build_dir, "cuda", folder, tokens, reference, [110], emulate)
     script = Path(__file__).with_name("emulated_rows.py")
     result = emulate(
         sys.executable, script, build_dir, folder, *tokens[:17], FATA_EMULATOR_SEED="1"

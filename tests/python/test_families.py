@@ -8,7 +8,7 @@ import pytest
 import torch
 from libfata import Ask, Model
 from model_cases import TIED, Case, Reference, decoder, some_tokens, write_checkpoint
-from test_models import check_chunks, check_greedy, check_logits
+from test_models import check_greedy, check_logits, check_prefill
 
 SLIDING, FULL = "sliding_attention", "full_attention"
 
@@ -108,7 +108,7 @@ def test_random_checkpoint(build_dir, open_model, device, name, tmp_path):
     asks = [Ask(some_tokens(99, length, seed=length), 12) for length in (1, 15, 60, 100, 135)]
     with open_model(write_checkpoint(tmp_path, CASES[name]), max_context=300) as model:
         tokens = some_tokens(model.info.vocabulary)
-        check_chunks(build_dir, device, tmp_path, tokens, check_logits(model, tmp_path), [37, 131])
+        check_prefill(build_dir, device, tmp_path, tokens, check_logits(model, tmp_path), [37, 131])
         check_greedy(model, tokens[:120], 10)
         assert model.batch(asks) == [model.batch([ask])[0] for ask in asks]
 
@@ -117,7 +117,7 @@ def test_window_in_whole_chunks(build_dir, device, tmp_path):
     config = decoder("mistral", *TINY, sliding_window=90, max_position_embeddings=700)
     tokens = some_tokens(99, 650)
     reference = Reference(write_checkpoint(tmp_path, Case(config)), tokens)
-    check_chunks(build_dir, device, tmp_path, tokens, reference, [512, 620])
+    check_prefill(build_dir, device, tmp_path, tokens, reference, [512, 620])
 
 
 @pytest.mark.parametrize("name", CONFIG_CASES)
@@ -147,4 +147,4 @@ def test_keys_outside_the_window_on_the_emulated_gpu(build_dir, emulate, tmp_pat
     folder = write_checkpoint(tmp_path, Case(gemma3(*TINY, head_dim=16, sliding_window=7)))
     tokens = some_tokens(99, 200)
     reference = Reference(folder, tokens)
-    check_chunks(build_dir, "cuda", folder, tokens, reference, [140, 196], emulate)
+    check_prefill(build_dir, "cuda", folder, tokens, reference, [140, 196], emulate)

@@ -30,9 +30,9 @@ from quantized_cases import (
 )
 from test_engine_inputs import refused
 from test_llm_loaded import make
-from test_models import chunk_logits
+from test_models import prefill_logits
 
-# No size is a multiple of 8, and the last cell of each row is partly filled.
+# No size is a multiple of 8, and the last qblock of each row is partly filled.
 AWKWARD = decoder("llama", 140, 7, 1, 1100, 301)
 SOURCES = {
     "bf16": Case(AWKWARD),
@@ -43,7 +43,7 @@ SOURCES = {
     "gpt2-bf16": Case(gpt2(150, 3, 301, n_inner=99)),
 }
 TOKENS = some_tokens(301, 48)
-CHUNK_ENDS = [37]
+PREFILL_ENDS = [37]
 EVERY_BUCKET = (2, 3, 7, 16)
 
 
@@ -84,7 +84,7 @@ def check(build_dir, open_model, device):
             check_rows(model, counts)
             description = model.info.weight_format.decode()
         assert reference.accepts(
-            chunk_logits(build_dir, device, folder, TOKENS, CHUNK_ENDS, weights)
+            prefill_logits(build_dir, device, folder, TOKENS, PREFILL_ENDS, weights)
         )
         if exact and device == "cpu":
             # The tolerance would hide a few wrong codes. The CPU sums in one order for all formats.
@@ -198,7 +198,7 @@ def test_packing_changes_no_bit(build_dir, open_model, device, source, spoilt, t
                 check_rows(model, (16,) if spoilt else EVERY_BUCKET)
             description = model.info.weight_format
         results.append(
-            chunk_logits(build_dir, device, folder, TOKENS, CHUNK_ENDS, weights).tobytes()
+            prefill_logits(build_dir, device, folder, TOKENS, PREFILL_ENDS, weights).tobytes()
         )
     assert results[:2] == results[2:]
     assert re.match(b"packed.*; the head is packed", description)
@@ -223,7 +223,7 @@ def test_packed_smollm2(library, device, smollm2):
     assert sizes[1] < 0.85 * sizes[0]
 
 
-def test_lent_weights_are_repacked_only_on_request(device):
+def test_external_weights_are_repacked_only_on_request(device):
     model = make("llama", torch.bfloat16, device)
     with (
         fata.LLM(model, threads=1) as lent,
@@ -243,8 +243,8 @@ def random_model(folder, **more):
     return f"random:{write_json(folder, 'config.json', AWKWARD | more)}"
 
 
-def test_bench_counts_whole_cells(open_model, tmp_path):
-    def cells(*shapes):
+def test_bench_counts_whole_qblocks(open_model, tmp_path):
+    def qblocks(*shapes):
         return sum(-(-outputs // 8) * -(-inputs // 128) for outputs, inputs in shapes)
 
     counted = []
@@ -253,7 +253,7 @@ def test_bench_counts_whole_cells(open_model, tmp_path):
             counted.append(model.bench(batch=1, context=8, prompt_tokens=1).step_bytes)
     shapes = 2 * [*2 * [(140, 140), (20, 140), (1100, 140)], (140, 1100)]
     stored = 2 * sum(outputs * inputs for outputs, inputs in [*shapes, (301, 140)])
-    assert counted[1] == counted[0] - stored + 544 * cells(*shapes) + 1552 * cells((301, 140))
+    assert counted[1] == counted[0] - stored + 544 * qblocks(*shapes) + 1552 * qblocks((301, 140))
 
 
 @pytest.mark.parametrize("name", ["awq-64", "gptq-order", "fp8-blocks"])

@@ -290,7 +290,7 @@ except fata.FataError:
     assert run_script(script) == "set()\n"
 
 
-def test_lent_weights_on_the_emulated_gpu(build_dir, emulate):
-    result = emulate(build_dir / "test_lent_weights")
+def test_external_weights_on_the_emulated_gpu(build_dir, emulate):
+    result = emulate(build_dir / "test_external_weights")
     assert result.returncode == 0, result.stderr
     assert "SKIPPED" not in result.stdout

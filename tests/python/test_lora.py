@@ -27,7 +27,7 @@ from safetensors.torch import load_file, save_file
 from test_engine_inputs import refused
 from test_families import TINY, phi3
 from test_formats import write_rounded
-from test_models import check_chunks, check_greedy
+from test_models import check_greedy, check_prefill
 from transformers import AutoModelForCausalLM
 
 pytestmark = pytest.mark.filterwarnings("ignore:::peft")
@@ -92,7 +92,7 @@ def test_adapter_matches_merged_weights(build_dir, open_model, device, name, tmp
         check_greedy(model, tokens[:40], 10)
         assert model.batch(asks) == [model.batch([ask])[0] for ask in asks]
     monkeypatch.setenv("LORA", str(adapter))
-    check_chunks(build_dir, device, base, tokens, reference, [37, 75])
+    check_prefill(build_dir, device, base, tokens, reference, [37, 75])
 
 
 # The model, and LoraConfig's arguments.
@@ -188,7 +188,7 @@ def test_adapter_on_the_head(build_dir, library, device_of, tmp_path, monkeypatc
         check_greedy(model, tokens[:20], 6)
     monkeypatch.setenv("LORA", str(adapter))
     monkeypatch.setenv("RANKS", str(ranks))
-    check_chunks(build_dir, device_of(ranks), base, tokens, reference, [37])
+    check_prefill(build_dir, device_of(ranks), base, tokens, reference, [37])
 
 
 def test_an_adapter_among_the_models_files_is_not_passed_over(library, tmp_path):

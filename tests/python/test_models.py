@@ -67,38 +67,38 @@ def run_tool(*command, source):
     return subprocess.run(words, input=source, capture_output=True, text=True, check=False)
 
 
-def chunk_logits(build_dir, device, folder, tokens, ends, weights="auto", run=run_tool):
+def prefill_logits(build_dir, device, folder, tokens, ends, weights="auto", run=run_tool):
     """Of the steps that follow chunks up to `ends`."""
     path = folder.with_name(folder.name + ".logits")
     source = " ".join(map(str, tokens))
-    result = run(build_dir / "chunk_logits", folder, device, weights, path, *ends, source=source)
+    result = run(build_dir / "prefill_logits", folder, device, weights, path, *ends, source=source)
     assert (result.returncode, result.stderr) == (0, "")
     return np.fromfile(path, np.float32).reshape(len(tokens) - ends[-1], -1)
 
 
-def check_chunks(build_dir, device, folder, tokens, reference, ends, run=run_tool):
+def check_prefill(build_dir, device, folder, tokens, reference, ends, run=run_tool):
     """The steps that follow chunks are as near to transformers as any."""
-    assert reference.accepts(chunk_logits(build_dir, device, folder, tokens, ends, run=run))
+    assert reference.accepts(prefill_logits(build_dir, device, folder, tokens, ends, run=run))
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_random_checkpoint(build_dir, open_model, device, name, tmp_path):
     with open_model(write_checkpoint(tmp_path, CASES[name])) as model:
         tokens = some_tokens(model.info.vocabulary)
-        check_chunks(build_dir, device, tmp_path, tokens, check_logits(model, tmp_path), [37, 131])
+        check_prefill(build_dir, device, tmp_path, tokens, check_logits(model, tmp_path), [37, 131])
         check_greedy(model, some_tokens(model.info.vocabulary, 120), 30)
 
 
 def test_whole_chunks(build_dir, device, small):
     tokens = some_tokens(SMALL["vocab_size"], 1090)
-    check_chunks(build_dir, device, small, tokens, Reference(small, tokens), [512, 1024, 1025])
+    check_prefill(build_dir, device, small, tokens, Reference(small, tokens), [512, 1024, 1025])
 
 
 @pytest.mark.parametrize("name", ["llama-group3", "gpt2-scales", "gpt2-head20"])
 def test_chunks_on_the_emulated_gpu(build_dir, emulate, tmp_path, name):
     folder = write_checkpoint(tmp_path, (CASES | CONFIG_CASES)[name])
     tokens = some_tokens(99, 134)
-    check_chunks(build_dir, "cuda", folder, tokens, Reference(folder, tokens), [37, 131], emulate)
+    check_prefill(build_dir, "cuda", folder, tokens, Reference(folder, tokens), [37, 131], emulate)
 
 
 @pytest.mark.parametrize("name", CONFIG_CASES)

@@ -20,7 +20,7 @@ from fata_cli import TIMEOUT_S, TINY_LLAMA, Fata, random_model
 from fata_server import COMPLETIONS, wait_for
 from libfata import INVALID, FataError, Model
 from model_cases import Case, Reference, decoder, some_tokens, write_checkpoint
-from test_models import chunk_logits, run_tool
+from test_models import prefill_logits, run_tool
 from test_persistent import QWEN3
 
 pytestmark = pytest.mark.skipif(not shutil.which("mpirun"), reason="there is no mpirun")
@@ -54,7 +54,7 @@ def test_chunks_and_steps_match_transformers(build_dir, device, tmp_path, routed
     write, case = (write_routed, EXPERT_CASES["qwen"]) if routed else (write_checkpoint, SMALL)
     folder = write(tmp_path, case)
     tokens = some_tokens(99, 140)
-    found = chunk_logits(build_dir, device, folder, tokens, [37, 131], run=under_mpirun(ranks))
+    found = prefill_logits(build_dir, device, folder, tokens, [37, 131], run=under_mpirun(ranks))
     assert Reference(folder, tokens).accepts(found)
 
 
@@ -74,7 +74,7 @@ def test_every_link_gives_the_same_bits_on_the_emulated_gpu(build_dir, emulate, 
     two_gpus = {"FATA_EMULATOR_DEVICES": "2", "FATA_EMULATOR_SMS": "2"}
 
     def logits(device, run):
-        return chunk_logits(build_dir, device, folder, tokens, [33], run=run)
+        return prefill_logits(build_dir, device, folder, tokens, [33], run=run)
 
     peers = logits("cuda:0,1", lambda *words, source: emulate(*words, source=source, **two_gpus))
     assert Reference(folder, tokens).accepts(peers)

@@ -8,7 +8,7 @@ from fata_cli import TINY_LLAMA, Fata, random_model
 from libfata import INVALID, UNSUPPORTED, Ask, FataError, Model
 from model_cases import CASES, Case, decoder, some_tokens, write_checkpoint
 from test_formats import check_rows
-from test_models import check_chunks, check_greedy, check_logits
+from test_models import check_greedy, check_logits, check_prefill
 
 DENSE = {
     # Two key heads and six query heads: three ranks divide neither, and four repeat the keys.
@@ -19,7 +19,7 @@ DENSE = {
 
 @pytest.fixture
 def spread(library, device_of, monkeypatch):
-    """Opens a model on so many ranks, and gives the device's name to chunk_logits."""
+    """Opens a model on so many ranks, and gives the device's name to prefill_logits."""
 
     def run(name, ranks, **options):
         monkeypatch.setenv("RANKS", str(ranks))
@@ -36,7 +36,7 @@ def test_dense(build_dir, spread, tmp_path, name, ranks):
         tokens = some_tokens(model.info.vocabulary)
         reference = check_logits(model, folder, tokens)
         check_greedy(model, tokens[:20], 12)
-    check_chunks(build_dir, spread.device, folder, tokens, reference, [37, 131])
+    check_prefill(build_dir, spread.device, folder, tokens, reference, [37, 131])
 
 
 @pytest.mark.parametrize("ranks", [2, 4])
@@ -46,7 +46,7 @@ def test_experts(build_dir, spread, tmp_path, ranks):
         tokens = some_tokens(model.info.vocabulary, 140)
         reference = check_logits(model, folder, tokens)
         check_rows(model, (16,))
-    check_chunks(build_dir, spread.device, folder, tokens, reference, [20, 131])
+    check_prefill(build_dir, spread.device, folder, tokens, reference, [20, 131])
 
 
 @pytest.mark.parametrize("cut", [False, True])

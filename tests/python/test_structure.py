@@ -1,41 +1,83 @@
 """The order of the folders, the library's exports, and Python's copy of the header."""
 
+import collections
 import ctypes
+import itertools
+import json
 import re
 import subprocess
+from pathlib import Path
 
 import pytest
 from conftest import ROOT
 from fata import _compiler, _engine, _library, _options, _persistent, _persistent_loop, _program
 
 # A folder uses only those before it. Folders with a comma between them do not use each other.
-LIBRARY = "base ir verify fuse plan cpu,cuda compile search model,text engine"
+LIBRARY = """base quant ir verify passes plan backend search compile hub checkpoint model
+             jinja tokenizer engine api"""
 # These reach the library only through fata.h.
-EXECUTABLE = "app server cli"
-
-
-def usable_by(folder):
-    for order in LIBRARY, EXECUTABLE:
-        earlier = set()
-        for level in order.split():
-            if folder in level.split(","):
-                return earlier | {folder}
-            earlier.update(level.split(","))
-    pytest.fail(f"src/{folder} has no place in the order")
-
-
-@pytest.mark.parametrize(
-    "folder", sorted({path.parent.name for path in (ROOT / "src").glob("*/*.c")})
+EXECUTABLE = "app grammar server cli"
+# The same holds for these folders inside others.
+INNER = (
+    "backend/cpu,backend/cuda",
+    "backend/cuda/device backend/cuda/codegen backend/cuda/runtime",
+    "passes/fuse,passes/shard",
+    "server/openai,server/ollama",
 )
-def test_a_folder_uses_only_those_before_it(folder):
-    usable = usable_by(folder)
+MOST_MODULES = 22
+
+SOURCE = ROOT / "src"
+INCLUDES = {
+    str(path.relative_to(SOURCE)): re.findall(r'^#include "(.*/.*)"', path.read_text(), re.M)
+    for path in SOURCE.rglob("*.*")
+}
+
+
+def forbidden(order):
+    """The pairs of a folder and one that it may not use."""
+    levels = [level.split(",") for level in order.split()]
+    return [
+        (user, used)
+        for i, level in enumerate(levels)
+        for user in level
+        for later in levels[i:]
+        for used in later
+        if used != user
+    ]
+
+
+def test_every_folder_has_a_place_in_the_order():
+    assert {path.name for path in SOURCE.iterdir()} == set(f"{LIBRARY} {EXECUTABLE}".split())
+
+
+def test_a_folder_uses_only_those_before_it():
+    pairs = [pair for order in (LIBRARY, EXECUTABLE, *INNER) for pair in forbidden(order)]
+    for library, executable in itertools.product(LIBRARY.split(), EXECUTABLE.split()):
+        pairs += (library, executable), (executable, library)
     wrong = [
-        f"{path.relative_to(ROOT)} includes {header}"
-        for path in (ROOT / "src" / folder).rglob("*.*")
-        for header in re.findall(r'^#include "(.*/.*)"', path.read_text(), re.M)
-        if header.partition("/")[0] not in usable
+        f"{file} includes {header}"
+        for file, headers in INCLUDES.items()
+        for header in headers
+        if any(file.startswith(f"{a}/") and header.startswith(f"{b}/") for a, b in pairs)
     ]
     assert wrong == []
+
+
+def test_a_folder_can_be_read_at_a_glance():
+    modules = {Path(file).with_suffix("") for file in INCLUDES if not file.endswith(".cuh")}
+    counts = collections.Counter(str(module.parent) for module in modules)
+    assert {folder: count for folder, count in counts.items() if count > MOST_MODULES} == {}
+
+
+@pytest.mark.parametrize("kind", ["node_id", "expr_id"])
+def test_one_kind_of_handle_does_not_pass_for_another(build_dir, kind):
+    flags = json.loads((build_dir / "compile_commands.json").read_text())[0]["command"].split()
+    command = ["cc", "-fsyntax-only", "-I", SOURCE, "-I", ROOT / "include", "-x", "c", "-"]
+    command += [flag for flag in flags if flag.startswith("-Werror=")]
+    source = f"""#include "ir/mugraph.h"
+                 const node *at(const graph *g, {kind} id) {{ return graph_node(g, id); }}"""
+    result = subprocess.run(command, input=source, text=True, capture_output=True, check=False)
+    assert (result.returncode == 0) == (kind == "node_id"), result.stderr
 
 
 def test_the_library_exports_just_the_header(build_dir):

@@ -6,9 +6,9 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "backend/cuda/cuda.h"
 #include "base/util.h"
 #include "compile/compile.h"
-#include "backend/cuda/cuda.h"
 #include "gpu.h"
 #include "sample_decoder.h"
 #include "sample_operators.h"
@@ -58,7 +58,7 @@ static fata_status run_compile(sample *s, uint64_t seed, backend *gpu, fata_erro
     plan p;
     TRY(cuda_describe("sm_90", &device, err));
     compile_target target = cuda_target(&device);
-    TRY(compile_graph(s->graph, &target, &s->arena, &p, err));
+    TRY(compile_graph(s->graph, &target, COMPILE_UNVERIFIED, &s->arena, &p, err));
     fata_status status;
     strbuf source = {0};
     strbuf cubin = {0};

@@ -2,8 +2,8 @@
  * vain. Prints what two calls of that say, and then the result of the right plan. */
 #include <stdio.h>
 
-#include "compile/compile.h"
 #include "backend/cuda/cuda.h"
+#include "compile/compile.h"
 #include "gpu.h"
 
 enum { WIDTH = 64, TENSORS = 3 };
@@ -42,7 +42,7 @@ static fata_status call_twice(backend *gpu, const plan *p, void *const *addresse
 static fata_status try_both(backend *gpu, arena *a, void **addresses, fata_error *err) {
     plan p;
     compile_target target = target_for_calls(gpu->target);
-    TRY(compile_graph(three_products(a), &target, a, &p, err));
+    TRY(compile_graph(three_products(a), &target, COMPILE_UNVERIFIED, a, &p, err));
     float values[WIDTH * WIDTH];
     for (int i = 0; i < WIDTH * WIDTH; i++) {
         values[i] = 1;

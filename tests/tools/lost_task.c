@@ -2,8 +2,8 @@
  * runs of that say, and then the result of the whole plan in the same process. */
 #include <stdio.h>
 
-#include "compile/compile.h"
 #include "backend/cuda/cuda.h"
+#include "compile/compile.h"
 #include "gpu.h"
 
 enum { WIDTH = 64 };
@@ -36,7 +36,7 @@ static fata_status run_twice(backend *gpu, const plan *p, bool by_stage, void *c
 static fata_status try_both(backend *gpu, arena *a, bool by_stage, void **addresses,
                             fata_error *err) {
     plan p;
-    TRY(compile_graph(two_products(a), &gpu->target, a, &p, err));
+    TRY(compile_graph(two_products(a), &gpu->target, COMPILE_UNVERIFIED, a, &p, err));
     for (int i = 0; i < 3; i++) {
         random_fill ones = {.rows = 1,
                             .columns = (long long)WIDTH * WIDTH,

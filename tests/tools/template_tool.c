@@ -5,8 +5,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "tokenizer/chat.h"
 #include "jinja/jinja.h"
+#include "tokenizer/chat.h"
 
 static fata_status render_folder(const json *request, rendered_chat *out, fata_error *err) {
     const char *folder = json_string(json_get(request, "folder"), NULL);

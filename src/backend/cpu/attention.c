@@ -1,7 +1,7 @@
 #include "backend/cpu/attention.h"
 
-#include "base/util.h"
 #include "backend/cpu/reducer.h"
+#include "base/util.h"
 
 /* Of a chunk: the queries that share one read of the cache. */
 enum { QUERY_TILE = 16 * GEMM_ROWS };
@@ -18,7 +18,7 @@ static int64_t floats_a_query(const block_graph *b, const attention_form *form) 
 /* Computes the queries of `rows` points from `first` on, and empties their sums. */
 static query_rows begin_queries(const task_context *c, const attention_form *form,
                                 index_set members, int64_t first, int rows, float *scratch,
-                                fold *folds) {
+                                accumulator *accumulators) {
     query_rows q = {.weights.pitch = RUN_LIMIT};
     q.weights.at = scratch;
     q.queries = (float_rows){scratch + rows * q.weights.pitch, c->block->extents[form->key.column]};
@@ -28,7 +28,7 @@ static query_rows begin_queries(const task_context *c, const attention_form *for
     for (int r = 0; r < rows; r++) {
         eval_bind_point(c->ev, members, first + r);
         eval_along(c->ev, form->query, form->key.column, q.queries.at + r * q.queries.pitch);
-        folds[r] = FOLD_EMPTY;
+        accumulators[r] = ACCUMULATOR_EMPTY;
     }
     return q;
 }
@@ -57,25 +57,25 @@ static int64_t distance(const matrix *from, const matrix *to) {
 
 /* Turns one member's products into weights, in place, and rescales its sums so far. */
 static void weigh(const task_context *c, const attention_form *form, float *weights, int count,
-                  fold *f, float *sums) {
+                  accumulator *f, float *sums) {
     eval_give(c->ev, form->product, weights);
     memmove(weights, eval_reals(c->ev, form->score), sizeof(float) * (size_t)count);
-    float factor = fold_raise(f, c->tiles->max(weights, count));
-    c->tiles->exp_shifted(weights, fold_shift(f->top), count);
-    f->total += c->tiles->sum(weights, count);
+    float factor = accumulator_raise(f, c->simd->max(weights, count));
+    c->simd->exp_shifted(weights, accumulator_shift(f->top), count);
+    f->total += c->simd->sum(weights, count);
     for (int64_t d = 0; d < c->block->extents[form->value.column] && factor != 1; d++) {
         sums[d] *= factor;
     }
 }
 
-static void store_member(const task_context *c, const attention_form *form, const fold *f,
+static void store_member(const task_context *c, const attention_form *form, const accumulator *f,
                          float *sums) {
     int64_t width = c->block->extents[form->value.column];
-    float scale = fold_scale(f, true);
+    float scale = accumulator_scale(f, true);
     for (int64_t d = 0; d < width; d++) {
         sums[d] *= scale;
     }
-    eval_store_value(c->ev, form->total, fold_real(f, OP_LOGSUMEXP, true));
+    eval_store_value(c->ev, form->total, accumulator_real(f, OP_LOGSUMEXP, true));
     for (int64_t begin = 0; begin < width; begin += RUN_LIMIT) {
         eval_run(c->ev, form->value.column, begin, (int)MIN(width - begin, RUN_LIMIT));
         eval_give(c->ev, form->mean->value, sums + begin);
@@ -85,18 +85,19 @@ static void store_member(const task_context *c, const attention_form *form, cons
 }
 
 static void end_queries(const task_context *c, const attention_form *form, index_set members,
-                        int64_t first, int rows, const query_rows *q, const fold *folds) {
+                        int64_t first, int rows, const query_rows *q,
+                        const accumulator *accumulators) {
     eval_give(c->ev, form->product, NULL);
     for (int r = 0; r < rows; r++) {
         eval_bind_point(c->ev, members, first + r);
-        store_member(c, form, &folds[r], q->sums.at + r * q->sums.pitch);
+        store_member(c, form, &accumulators[r], q->sums.at + r * q->sums.pitch);
     }
 }
 
 static void attend_members(const task_context *c, const attention_form *form, int64_t first,
                            int rows) {
-    fold folds[ROW_TILE];
-    query_rows q = begin_queries(c, form, form->members, first, rows, c->scratch, folds);
+    accumulator accumulators[ROW_TILE];
+    query_rows q = begin_queries(c, form, form->members, first, rows, c->scratch, accumulators);
     span positions = eval_span(c->ev, form->t);
     int64_t limit = bound_limit(c, form);
     int64_t start = bound_start(c, form);
@@ -112,16 +113,16 @@ static void attend_members(const task_context *c, const attention_form *form, in
         keys.ahead_bytes = distance(&keys, &values);
         matrix next_keys = cache_rows(c, form, &form->key, next, 1);
         values.ahead_bytes = distance(&values, &next_keys);
-        c->tiles->dot_rows(&keys, q.queries, rows, q.weights);
+        c->simd->dot_rows(&keys, q.queries, rows, q.weights);
         eval_run(c->ev, form->t, begin, count);
         for (int r = 0; r < rows; r++) {
             eval_bind_point(c->ev, form->members, first + r);
-            weigh(c, form, q.weights.at + r * q.weights.pitch, count, &folds[r],
+            weigh(c, form, q.weights.at + r * q.weights.pitch, count, &accumulators[r],
                   q.sums.at + r * q.sums.pitch);
         }
-        c->tiles->add_rows(&values, q.weights, rows, q.sums);
+        c->simd->add_rows(&values, q.weights, rows, q.sums);
     }
-    end_queries(c, form, form->members, first, rows, &q, folds);
+    end_queries(c, form, form->members, first, rows, &q, accumulators);
 }
 
 void attention_run(const task_context *c, const attention_form *form) {
@@ -141,7 +142,7 @@ int64_t attention_scratch_floats(const block_graph *b, const attention_form *for
 
 /* Turns the products with `count` keys into weights, which are 0 from each query's limit on. */
 static void weigh_to_limits(const task_context *c, const attention_form *form, const query_rows *q,
-                            int64_t begin, int count, int r, int64_t limit, fold *f) {
+                            int64_t begin, int count, int r, int64_t limit, accumulator *f) {
     float *weights = q->weights.at + r * q->weights.pitch;
     int own = (int)MAX(0, MIN(limit - begin, count));
     if (own) {
@@ -157,7 +158,7 @@ static void multiply_cache(const task_context *c, const attention_form *form, co
     int tile = form->split->tile;
     for (int at = 0; at < count; at += tile) {
         float_rows weights = {q->weights.at + at, q->weights.pitch};
-        c->tiles->gemm(&(gemm_job){
+        c->simd->gemm(&(gemm_job){
             .w = cache_rows(c, form, keys ? &form->key : &form->value, begin + at,
                             MIN(count - at, tile)),
             .transposed = keys,
@@ -171,14 +172,14 @@ static void multiply_cache(const task_context *c, const attention_form *form, co
 }
 
 /* Returns whether all sums are finite. */
-static bool attend_chunk_members(const task_context *c, const attention_form *form,
-                                 index_set members, int64_t first, int rows) {
-    fold folds[QUERY_TILE];
+static bool attend_prefill_members(const task_context *c, const attention_form *form,
+                                   index_set members, int64_t first, int rows) {
+    accumulator accumulators[QUERY_TILE];
     int64_t limits[QUERY_TILE];
     int64_t start = INT64_MAX;
     int64_t end = 0;
     query_rows q =
-        begin_queries(c, form, members, first, rows, c->scratch + GEMM_PANEL_FLOATS, folds);
+        begin_queries(c, form, members, first, rows, c->scratch + GEMM_PANEL_FLOATS, accumulators);
     for (int r = 0; r < rows; r++) {
         eval_bind_point(c->ev, members, first + r);
         limits[r] = bound_limit(c, form);
@@ -191,41 +192,41 @@ static bool attend_chunk_members(const task_context *c, const attention_form *fo
         multiply_cache(c, form, &q, rows, begin, count, true);
         for (int r = 0; r < rows; r++) {
             eval_bind_point(c->ev, members, first + r);
-            weigh_to_limits(c, form, &q, begin, count, r, limits[r], &folds[r]);
+            weigh_to_limits(c, form, &q, begin, count, r, limits[r], &accumulators[r]);
         }
         multiply_cache(c, form, &q, rows, begin, count, false);
     }
-    end_queries(c, form, members, first, rows, &q, folds);
-    return isfinite(c->tiles->sum(q.sums.at, (int)(rows * q.sums.pitch)));
+    end_queries(c, form, members, first, rows, &q, accumulators);
+    return isfinite(c->simd->sum(q.sums.at, (int)(rows * q.sums.pitch)));
 }
 
 /* The indices along which only queries and limits differ. */
-static index_set chunk_members(const attention_form *form) {
+static index_set prefill_members(const attention_form *form) {
     return form->members | (form->serial & ~form->caches);
 }
 
-void attention_run_chunk(const task_context *c, const attention_form *form) {
-    index_set members = chunk_members(form);
+void attention_run_prefill(const task_context *c, const attention_form *form) {
+    index_set members = prefill_members(form);
     index_set serial = form->serial & ~members;
     int64_t count = eval_points(c->ev, members);
     for (int64_t point = 0; point < eval_points(c->ev, serial); point++) {
         eval_bind_point(c->ev, serial, point);
         for (int64_t first = 0; first < count; first += QUERY_TILE) {
             int rows = (int)MIN(count - first, QUERY_TILE);
-            bool finite = attend_chunk_members(c, form, members, first, rows);
+            bool finite = attend_prefill_members(c, form, members, first, rows);
             /* A weight of 0 does not cancel a later row's NaN, so then each query goes alone. */
             for (int r = 0; r < rows && !finite; r++) {
-                attend_chunk_members(c, form, members, first + r, 1);
+                attend_prefill_members(c, form, members, first + r, 1);
             }
         }
     }
 }
 
-int64_t attention_chunk_rows(const block_graph *b, const attention_form *form) {
-    index_set heads = chunk_members(form) & ~index_bit(CHUNK_ROW_INDEX);
+int64_t attention_prefill_rows(const block_graph *b, const attention_form *form) {
+    index_set heads = prefill_members(form) & ~index_bit(PREFILL_ROW_INDEX);
     return MAX(1, QUERY_TILE / block_points(b, heads));
 }
 
-int64_t attention_chunk_scratch_floats(const block_graph *b, const attention_form *form) {
+int64_t attention_prefill_scratch_floats(const block_graph *b, const attention_form *form) {
     return GEMM_PANEL_FLOATS + QUERY_TILE * floats_a_query(b, form);
 }

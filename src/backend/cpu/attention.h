@@ -9,10 +9,10 @@ int64_t attention_scratch_floats(const block_graph *b, const attention_form *for
 /* After the block's appends. */
 void attention_run(const task_context *c, const attention_form *form);
 
-int64_t attention_chunk_scratch_floats(const block_graph *b, const attention_form *form);
+int64_t attention_prefill_scratch_floats(const block_graph *b, const attention_form *form);
 /* How many of a chunk's rows share one read of the cache. */
-int64_t attention_chunk_rows(const block_graph *b, const attention_form *form);
+int64_t attention_prefill_rows(const block_graph *b, const attention_form *form);
 /* Queries share a read even where their limits differ. The positions have one split. */
-void attention_run_chunk(const task_context *c, const attention_form *form);
+void attention_run_prefill(const task_context *c, const attention_form *form);
 
 #endif

@@ -6,11 +6,11 @@
 #include <stdlib.h>
 #include <sys/mman.h>
 
+#include "backend/cpu/program.h"
+#include "backend/cpu/tasks.h"
 #include "base/host.h"
 #include "base/random.h"
 #include "base/util.h"
-#include "backend/cpu/program.h"
-#include "backend/cpu/tasks.h"
 
 enum {
     /* Memory is the limit well before this many. */
@@ -105,44 +105,44 @@ static fata_status randomize(backend *b, void *to, const random_fill *fill, fata
 }
 
 static void encode_tile(void *user, int tile) {
-    const cell_slab *slab = user;
-    for (int64_t cell = 0; cell < slab_cells_a_tile(slab); cell++) {
-        cell_encode(slab, tile * slab_cells_a_tile(slab) + cell);
+    const matrix_slice *slice = user;
+    for (int64_t qblock = 0; qblock < slice_qblocks_a_tile(slice); qblock++) {
+        qblock_encode(slice, tile * slice_qblocks_a_tile(slice) + qblock);
     }
 }
 
-static fata_status encode(backend *b, const cell_slab *slab, fata_error *err) {
+static fata_status encode(backend *b, const matrix_slice *slice, fata_error *err) {
     (void)err;
-    pool_each(((cpu_backend *)b)->pool, (int)ceil_div(slab->rows, CELL_ROWS), encode_tile,
-              (void *)slab);
+    pool_each(((cpu_backend *)b)->pool, (int)ceil_div(slice->rows, QBLOCK_ROWS), encode_tile,
+              (void *)slice);
     return FATA_OK;
 }
 
 typedef struct {
-    const tile_routines *tiles;
-    const cell_slab *slab;
+    const simd_routines *simd;
+    const matrix_slice *slice;
 } expand_job;
 
 static void expand_row(void *user, int row) {
     const expand_job *job = user;
-    const cell_slab *slab = job->slab;
-    coded_matrix w = {slab->format, slab->cells, slab->pitch};
-    for (int64_t at = row * slab->pitch; at < (row + 1) * slab->pitch; at += CELL_COLUMNS) {
-        float values[CELL_COLUMNS];
-        job->tiles->decode(&w, at, CELL_COLUMNS, values);
-        for (int i = 0; i < CELL_COLUMNS; i++) {
+    const matrix_slice *slice = job->slice;
+    coded_matrix w = {slice->format, slice->qblocks, slice->pitch};
+    for (int64_t at = row * slice->pitch; at < (row + 1) * slice->pitch; at += QBLOCK_COLUMNS) {
+        float values[QBLOCK_COLUMNS];
+        job->simd->decode(&w, at, QBLOCK_COLUMNS, values);
+        for (int i = 0; i < QBLOCK_COLUMNS; i++) {
             /* Rounding would change a signalling NaN. */
-            ((uint16_t *)slab->plain)[at + i] = slab->format.kind == FORMAT_PACKED
-                                                    ? (uint16_t)(cell_bits(values[i]) >> 16)
-                                                    : bf16_from_float(values[i]);
+            ((uint16_t *)slice->plain)[at + i] = slice->format.kind == FORMAT_PACKED
+                                                     ? (uint16_t)(qblock_bits(values[i]) >> 16)
+                                                     : bf16_from_float(values[i]);
         }
     }
 }
 
-static fata_status expand(backend *b, const cell_slab *slab, fata_error *err) {
+static fata_status expand(backend *b, const matrix_slice *slice, fata_error *err) {
     (void)err;
     cpu_backend *cpu = (cpu_backend *)b;
-    pool_each(cpu->pool, (int)slab->rows, expand_row, &(expand_job){cpu->tiles, slab});
+    pool_each(cpu->pool, (int)slice->rows, expand_row, &(expand_job){cpu->simd, slice});
     return FATA_OK;
 }
 
@@ -163,7 +163,7 @@ static void read_share(void *user, int worker) {
         matrix w = {DTYPE_F32,         job->memory + tile * tile_bytes,
                     BANDWIDTH_COLUMNS, BANDWIDTH_ROWS,
                     BANDWIDTH_COLUMNS, STREAM_AHEAD_BYTES};
-        job->cpu->tiles->dot_rows(&w, (float_rows){x, 0}, 1, (float_rows){out, 0});
+        job->cpu->simd->dot_rows(&w, (float_rows){x, 0}, 1, (float_rows){out, 0});
     }
 }
 
@@ -227,10 +227,10 @@ static fata_status threads_of_process(const cpu_options *options, int *out, fata
 }
 
 fata_status cpu_open(const cpu_options *options, backend **out, fata_error *err) {
-    const tile_routines *tiles = tiles_find(options->routines);
-    if (!tiles) {
+    const simd_routines *simd = simd_find(options->routines);
+    if (!simd) {
         return FAIL(err, FATA_UNSUPPORTED,
-                    "this CPU has no tile routines named %s; there are avx512, avx2 and portable",
+                    "this CPU has no SIMD routines named %s; there are avx512, avx2 and portable",
                     options->routines);
     }
     if (options->threads < 0 || options->threads > MAX_THREADS) {
@@ -248,14 +248,14 @@ fata_status cpu_open(const cpu_options *options, backend **out, fata_error *err)
     cpu_backend *cpu = xcalloc(1, sizeof *cpu);
     *cpu = (cpu_backend){{.calls = &calls, .target = target, .rank_count = ranks, .sharers = ranks},
                          threads,
-                         tiles,
+                         simd,
                          options->shuffle_seed,
                          count};
     for (int rank = 0; rank < ranks; rank++) {
         cpu->base.ranks[rank] = &cpu->base;
     }
     snprintf(cpu->base.description, sizeof cpu->base.description, "CPU, %d thread%s, %s", count,
-             count == 1 ? "" : "s", tiles->name);
+             count == 1 ? "" : "s", simd->name);
     int neighbours = __builtin_popcount(processes->neighbours);
     fata_status status =
         neighbours ? backend_join(&cpu->base, processes, neighbours, err) : FATA_OK;

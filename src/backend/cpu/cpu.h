@@ -8,7 +8,7 @@ enum { MAX_THREADS = 256 };
 
 typedef struct {
     int threads;          /* 0 means one a core, up to a limit. */
-    const char *routines; /* As for tiles_find. */
+    const char *routines; /* As for simd_find. */
     /* For tests. Unless 0, one thread runs all workers' tasks, in a random legal order. */
     uint64_t shuffle_seed;
     int ranks;       /* Each is an equal group of the threads, and has at least one. 0 means 1. */

@@ -1,8 +1,8 @@
 /* The CPU's cost model. Its rates are those of a server core with AVX2. */
 #include <math.h>
 
-#include "base/util.h"
 #include "backend/cpu/tasks.h"
+#include "base/util.h"
 #include "ir/work.h"
 
 static const double HAND_OVER_NS = 1000;

@@ -1,7 +1,7 @@
 #include "backend/cpu/eval.h"
 
-#include "base/util.h"
 #include "backend/cpu/reducer.h"
+#include "base/util.h"
 #include "ir/expr.h"
 #include "plan/step.h"
 
@@ -24,7 +24,7 @@ typedef struct {
     lanes *values;
     const void **found; /* Where each node's values are: in `values`, or in an edge. */
     uint64_t *computed_at;
-    fold *folds;
+    accumulator *accumulators;
 } frame;
 
 /* What was last found of an offset. */
@@ -35,7 +35,7 @@ typedef struct {
 } offset_note;
 
 struct evaluator {
-    const tile_routines *tiles;
+    const simd_routines *simd;
     const block_graph *block;
     char *const *params;
     span spans[MAX_INDICES];
@@ -62,7 +62,7 @@ static int reducer_depth(const block_graph *b, arena *a) {
     return deepest;
 }
 
-evaluator *eval_new(const mugraph *m, const tile_routines *tiles, arena *a) {
+evaluator *eval_new(const mugraph *m, const simd_routines *simd, arena *a) {
     int nodes = 0;
     int depth = 0;
     for (int i = 0; i < m->codes.count; i++) {
@@ -71,7 +71,7 @@ evaluator *eval_new(const mugraph *m, const tile_routines *tiles, arena *a) {
         depth = MAX(depth, own_depth);
     }
     evaluator *ev = ARENA_NEW(a, evaluator, 1);
-    ev->tiles = tiles;
+    ev->simd = simd;
     ev->scalars = ARENA_NEW(a, scalar, nodes);
     ev->computed_at = ARENA_NEW(a, uint64_t, nodes);
     ev->given = ARENA_NEW(a, const float *, nodes);
@@ -81,7 +81,7 @@ evaluator *eval_new(const mugraph *m, const tile_routines *tiles, arena *a) {
         ev->frames[i].values = ARENA_NEW(a, lanes, nodes);
         ev->frames[i].found = ARENA_NEW(a, const void *, nodes);
         ev->frames[i].computed_at = ARENA_NEW(a, uint64_t, nodes);
-        ev->frames[i].folds = ARENA_NEW(a, fold, RUN_LIMIT);
+        ev->frames[i].accumulators = ARENA_NEW(a, accumulator, RUN_LIMIT);
     }
     return ev;
 }
@@ -170,30 +170,30 @@ static span reducer_span(evaluator *ev, frame *f, const expr *e) {
     return s;
 }
 
-static void fold_run(const evaluator *ev, const expr *e, const float *terms, const void *values,
-                     int count, fold *into) {
+static void accumulate_run(const evaluator *ev, const expr *e, const float *terms,
+                           const void *values, int count, accumulator *into) {
     if (e->op == OP_SUM || e->op == OP_MAX) {
-        float folded = (e->op == OP_SUM ? ev->tiles->sum : ev->tiles->max)(terms, count);
-        fold_add(into, e->op, folded, 0, 0);
+        float reduced = (e->op == OP_SUM ? ev->simd->sum : ev->simd->max)(terms, count);
+        accumulator_add(into, e->op, reduced, 0, 0);
         return;
     }
     for (int i = 0; i < count; i++) {
-        fold_add(into, e->op, terms[i], e->op == OP_SOFTMAX ? ((const float *)values)[i] : 0,
-                 e->op == OP_ARGMAX ? ((const int64_t *)values)[i] : 0);
+        accumulator_add(into, e->op, terms[i], e->op == OP_SOFTMAX ? ((const float *)values)[i] : 0,
+                        e->op == OP_ARGMAX ? ((const int64_t *)values)[i] : 0);
     }
 }
 
-static scalar result_of(const evaluator *ev, const expr *e, const fold *f) {
+static scalar result_of(const evaluator *ev, const expr *e, const accumulator *f) {
     bool partial = block_cut(ev->block, e->index) != NULL;
     return e->integer ? (scalar){.integer = f->chosen}
-                      : (scalar){.real = fold_real(f, e->op, partial)};
+                      : (scalar){.real = accumulator_real(f, e->op, partial)};
 }
 
 /* A reducer with one result runs along its own index. */
 static scalar reduce_single(evaluator *ev, frame *f, const expr *e) {
     span s = reducer_span(ev, f, e);
     int64_t outer = ev->bound[e->index];
-    fold result = FOLD_EMPTY;
+    accumulator result = ACCUMULATOR_EMPTY;
     for (int64_t tile = s.begin; tile < s.end; tile += s.stride) {
         int64_t end = MIN(tile + s.tile, s.end);
         for (int64_t begin = tile; begin < end; begin += RUN_LIMIT) {
@@ -202,7 +202,7 @@ static scalar reduce_single(evaluator *ev, frame *f, const expr *e) {
             const float *terms = over_run(ev, f + 1, e->args[ARG_TERM]);
             const void *values =
                 e->args[ARG_VALUE] ? over_run(ev, f + 1, e->args[ARG_VALUE]) : terms;
-            fold_run(ev, e, terms, values, count, &result);
+            accumulate_run(ev, e, terms, values, count, &result);
         }
     }
     eval_bind(ev, e->index, outer);
@@ -215,8 +215,8 @@ static scalar load_single(const evaluator *ev, const expr *e, int64_t offset) {
         return (scalar){.integer = (int32_t)(intptr_t)ev->params[e->param]};
     }
     if (layout->format.kind) {
-        return (scalar){.real = cells_value(layout->format, ev->params[e->param],
-                                            layout_pitch(layout), offset)};
+        return (scalar){.real = qblocks_value(layout->format, ev->params[e->param],
+                                              layout_pitch(layout), offset)};
     }
     const char *memory = ev->params[e->param];
     return e->integer ? (scalar){.integer = dtype_load_integer(layout->type, memory, offset)}
@@ -242,7 +242,7 @@ static scalar compute_single(evaluator *ev, frame *f, const expr *e) {
         result.real = (float)args[0].integer;
     } else {
         const float *reals[] = {&args[0].real, &args[1].real, &args[2].real};
-        ev->tiles->apply_real(e->op, &result.real, reals, 1);
+        ev->simd->apply_real(e->op, &result.real, reals, 1);
     }
     return result;
 }
@@ -274,7 +274,7 @@ static void put_lane(const expr *e, lanes *out, int lane, scalar value) {
 static void softmax_shared(evaluator *ev, frame *f, const expr *e, lanes *out) {
     span s = reducer_span(ev, f, e);
     int64_t outer = ev->bound[e->index];
-    fold weights = FOLD_EMPTY;
+    accumulator weights = ACCUMULATOR_EMPTY;
     memset(out->reals, 0, sizeof(float) * (size_t)f->count);
     set_run(ev, f + 1, f->index, f->begin, f->count);
     for (int64_t tile = s.begin; tile < s.end; tile += s.stride) {
@@ -282,15 +282,15 @@ static void softmax_shared(evaluator *ev, frame *f, const expr *e, lanes *out) {
             eval_bind(ev, e->index, at);
             float term = single(ev, f + 1, e->args[ARG_TERM]).real;
             const float *values = over_run(ev, f + 1, e->args[ARG_VALUE]);
-            float factor = fold_raise(&weights, term);
-            float weight = expf(term - fold_shift(weights.top));
+            float factor = accumulator_raise(&weights, term);
+            float weight = expf(term - accumulator_shift(weights.top));
             weights.total += weight;
             for (int i = 0; i < f->count; i++) {
                 out->reals[i] = out->reals[i] * factor + weight * values[i];
             }
         }
     }
-    float scale = fold_scale(&weights, block_cut(ev->block, e->index) != NULL);
+    float scale = accumulator_scale(&weights, block_cut(ev->block, e->index) != NULL);
     for (int i = 0; i < f->count; i++) {
         out->reals[i] *= scale;
     }
@@ -308,14 +308,14 @@ static bool softmax_alone(evaluator *ev, frame *f, const expr *e, lanes *out) {
     for (int i = 0; i < f->count; i++) {
         out->reals[i] = 0 + values[i];
     }
-    return isfinite(ev->tiles->sum(terms, f->count));
+    return isfinite(ev->simd->sum(terms, f->count));
 }
 
 static void reduce_lanes(evaluator *ev, frame *f, const expr *e, lanes *out) {
     span s = reducer_span(ev, f, e);
     int64_t outer = ev->bound[e->index];
     for (int i = 0; i < f->count; i++) {
-        f->folds[i] = FOLD_EMPTY;
+        f->accumulators[i] = ACCUMULATOR_EMPTY;
     }
     for (int64_t tile = s.begin; tile < s.end; tile += s.stride) {
         for (int64_t at = tile; at < MIN(tile + s.tile, s.end); at++) {
@@ -325,14 +325,14 @@ static void reduce_lanes(evaluator *ev, frame *f, const expr *e, lanes *out) {
             const void *values =
                 e->args[ARG_VALUE] ? over_run(ev, f + 1, e->args[ARG_VALUE]) : terms;
             for (int i = 0; i < f->count; i++) {
-                fold_add(&f->folds[i], e->op, terms[i],
-                         e->op == OP_SOFTMAX ? ((const float *)values)[i] : 0,
-                         e->op == OP_ARGMAX ? ((const int64_t *)values)[i] : 0);
+                accumulator_add(&f->accumulators[i], e->op, terms[i],
+                                e->op == OP_SOFTMAX ? ((const float *)values)[i] : 0,
+                                e->op == OP_ARGMAX ? ((const int64_t *)values)[i] : 0);
             }
         }
     }
     for (int i = 0; i < f->count; i++) {
-        put_lane(e, out, i, result_of(ev, e, &f->folds[i]));
+        put_lane(e, out, i, result_of(ev, e, &f->accumulators[i]));
     }
     eval_bind(ev, e->index, outer);
 }
@@ -380,14 +380,14 @@ static const void *load_run(evaluator *ev, frame *f, const expr *e, lanes *out) 
     if (!e->integer && is_contiguous(ev, f, e->args[0], &first)) {
         if (ev->block->params.at[e->param].format.kind) {
             coded_matrix w = coded_param(ev, e->param);
-            ev->tiles->decode(&w, first, f->count, out->reals);
+            ev->simd->decode(&w, first, f->count, out->reals);
             return out;
         }
         memory += first * dtype_table[type].bytes;
         if (type == DTYPE_F32 && ev->block->params.at[e->param].role == ROLE_EDGE) {
             return memory;
         }
-        ev->tiles->widen(type, memory, out->reals, f->count);
+        ev->simd->widen(type, memory, out->reals, f->count);
         return out;
     }
     const int64_t *offsets = over_run(ev, f, e->args[0]);
@@ -436,10 +436,10 @@ static const void *compute_run(evaluator *ev, frame *f, expr_id id, lanes *out) 
         }
         if (e->integer) {
             const int64_t *integers[] = {args[0], args[1], args[2]};
-            ev->tiles->apply_integer(e->op, out->integers, integers, count);
+            ev->simd->apply_integer(e->op, out->integers, integers, count);
         } else {
             const float *reals[] = {args[0], args[1], args[2]};
-            ev->tiles->apply_real(e->op, out->reals, reals, count);
+            ev->simd->apply_real(e->op, out->reals, reals, count);
         }
     }
     return out;
@@ -548,7 +548,7 @@ matrix eval_decode(evaluator *ev, expr_id load, int64_t pitch, int64_t rows, int
     coded_matrix w = coded_param(ev, e->param);
     int64_t offset = eval_integer(ev, e->args[0]);
     for (int64_t row = 0; row < rows; row++) {
-        ev->tiles->decode(&w, offset + row * pitch, columns, to + row * columns);
+        ev->simd->decode(&w, offset + row * pitch, columns, to + row * columns);
     }
     return (matrix){DTYPE_F32, (const char *)to, columns, rows, columns, 0};
 }

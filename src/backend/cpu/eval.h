@@ -12,7 +12,7 @@ enum { RUN_LIMIT = 256 };
 typedef struct evaluator evaluator;
 
 /* Sized for every block graph of `m`. Lives in `a`. */
-evaluator *eval_new(const mugraph *m, const tile_routines *tiles, arena *a);
+evaluator *eval_new(const mugraph *m, const simd_routines *simd, arena *a);
 /* `params` has each parameter's memory, and must last as long as the block. */
 void eval_begin(evaluator *ev, const block_graph *b, int block, char *const *params);
 
@@ -44,7 +44,7 @@ void eval_store_value(evaluator *ev, const store *s, double value);
 
 /* The rows of a load, from the bound point on. */
 matrix eval_matrix(evaluator *ev, expr_id load, int64_t pitch, int64_t rows, int64_t columns);
-/* Likewise, of a load of cells. The result is the `rows` x `columns` floats at `to`. */
+/* Likewise, of a load of qblocks. The result is the `rows` x `columns` floats at `to`. */
 matrix eval_decode(evaluator *ev, expr_id load, int64_t pitch, int64_t rows, int64_t columns,
                    float *to);
 

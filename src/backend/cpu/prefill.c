@@ -1,8 +1,8 @@
 #include "backend/cpu/prefill.h"
 
-#include "base/util.h"
 #include "backend/cpu/attention.h"
 #include "backend/cpu/routed.h"
+#include "base/util.h"
 #include "ir/expr.h"
 
 /* More than one, so that a thread that falls behind gets less to do. */
@@ -12,7 +12,7 @@ enum { SHARES_A_THREAD = 2 };
 static bool is_float_rows(const block_graph *b, int param, expr_id offset, int inner) {
     int64_t stride;
     return b->params.at[param].type == DTYPE_F32 &&
-           expr_stride(b, offset, CHUNK_ROW_INDEX, &stride) &&
+           expr_stride(b, offset, PREFILL_ROW_INDEX, &stride) &&
            expr_stride(b, offset, inner, &stride) && stride == 1;
 }
 
@@ -20,28 +20,28 @@ static bool is_bare_product(const block_graph *b, const contraction_form *form) 
     const store *s = b->stores.at;
     const expr *operand = block_expr(b, form->operand);
     return b->stores.count == 1 && s->value == form->products[0] && block_count(b) == 1 &&
-           form->rows == index_bit(CHUNK_ROW_INDEX) && operand->op == OP_LOAD &&
+           form->rows == index_bit(PREFILL_ROW_INDEX) && operand->op == OP_LOAD &&
            is_float_rows(b, operand->param, operand->args[0], form->k) &&
            is_float_rows(b, s->param, s->offset, form->n);
 }
 
 static bool can_group(const block_graph *b, contraction_form *form) {
     return form_routed(b, form) && task_can_multiply(b, form) && block_count(b) == 1 &&
-           form->choice == NO_INDEX && form->rows & index_bit(CHUNK_ROW_INDEX);
+           form->choice == NO_INDEX && form->rows & index_bit(PREFILL_ROW_INDEX);
 }
 
-task_code chunk_prepare(const block_graph *b) {
+task_code prefill_prepare(const block_graph *b) {
     task_code code = task_prepare(b);
     contraction_form routed;
     if (code.kind == SHAPED_CONTRACTION && is_bare_product(b, &code.contraction)) {
         code.kind = SHAPED_GEMM;
-        code.scratch_floats = CHUNK_MULTIPLY_FLOATS;
+        code.scratch_floats = PREFILL_MULTIPLY_FLOATS;
     } else if (code.kind != SHAPED_CONTRACTION && can_group(b, &routed)) {
         code.kind = SHAPED_GROUPED;
         code.contraction = routed;
-        code.scratch_floats = routed_chunk_scratch_floats(b, &routed);
+        code.scratch_floats = routed_prefill_scratch_floats(b, &routed);
     } else if (code.kind == SHAPED_ATTENTION) {
-        code.scratch_floats = attention_chunk_scratch_floats(b, &code.attention);
+        code.scratch_floats = attention_prefill_scratch_floats(b, &code.attention);
     }
     return code;
 }
@@ -52,7 +52,7 @@ static int64_t gemm_tiles(const task_code *code, int rows) {
            ceil_div(rows, GEMM_ROWS);
 }
 
-int chunk_shares(const task_code *code, int rows, int threads) {
+int prefill_shares(const task_code *code, int rows, int threads) {
     int blocks = block_count(code->block);
     int wanted = threads > 1 ? threads * SHARES_A_THREAD : 1;
     if (code->kind == SHAPED_GEMM) {
@@ -63,14 +63,14 @@ int chunk_shares(const task_code *code, int rows, int threads) {
     }
     int64_t parts = ceil_div(wanted, blocks);
     if (code->kind == SHAPED_ATTENTION) {
-        parts = MAX(parts, ceil_div(rows, attention_chunk_rows(code->block, &code->attention)));
+        parts = MAX(parts, ceil_div(rows, attention_prefill_rows(code->block, &code->attention)));
     }
     return blocks * (int)MIN(parts, rows);
 }
 
 static float_rows rows_at(const task_context *c, char *memory, expr_id offset) {
     float_rows rows = {(float *)memory + eval_integer(c->ev, offset), 0};
-    expr_stride(c->block, offset, CHUNK_ROW_INDEX, &rows.pitch);
+    expr_stride(c->block, offset, PREFILL_ROW_INDEX, &rows.pitch);
     return rows;
 }
 
@@ -89,14 +89,14 @@ static void multiply_coded(const task_context *c, const contraction_form *form, 
             block.x.at += k;
             block.out.at += n - outputs.begin;
             block.adds = k > 0;
-            c->tiles->gemm(&block);
+            c->simd->gemm(&block);
         }
     }
     eval_bind(c->ev, form->k, 0);
 }
 
-void chunk_multiply(const task_context *c, const contraction_form *form, expr_id weight,
-                    gemm_job job, span outputs) {
+void prefill_multiply(const task_context *c, const contraction_form *form, expr_id weight,
+                      gemm_job job, span outputs) {
     const block_graph *b = c->block;
     int64_t width = outputs.end - outputs.begin;
     int64_t depth = b->extents[form->k];
@@ -111,14 +111,14 @@ void chunk_multiply(const task_context *c, const contraction_form *form, expr_id
     job.w = job.transposed
                 ? eval_matrix(c->ev, weight, load_stride(b, weight, form->n), width, depth)
                 : eval_matrix(c->ev, weight, k_stride, depth, width);
-    c->tiles->gemm(&job);
+    c->simd->gemm(&job);
 }
 
 static void multiply(const task_context *c, const contraction_form *form, char *const *params,
                      span rows, span outputs) {
     const block_graph *b = c->block;
     const expr *operand = block_expr(b, form->operand);
-    eval_bind(c->ev, CHUNK_ROW_INDEX, rows.begin);
+    eval_bind(c->ev, PREFILL_ROW_INDEX, rows.begin);
     eval_bind(c->ev, form->n, outputs.begin);
     gemm_job job = {
         .x = rows_at(c, params[operand->param], operand->args[0]),
@@ -126,7 +126,7 @@ static void multiply(const task_context *c, const contraction_form *form, char *
         .out = rows_at(c, params[b->stores.at[0].param], b->stores.at[0].offset),
         .panels = c->scratch,
     };
-    chunk_multiply(c, form, form->weights[0], job, outputs);
+    prefill_multiply(c, form, form->weights[0], job, outputs);
 }
 
 /* A run of tiles is the end of one strip, whole strips, and the start of another. */
@@ -159,11 +159,11 @@ static int shared_run_index(const block_graph *b) {
         }
         divides |= (op == OP_QUOTIENT || op == OP_REMAINDER) && expr_uses(b, id, inner);
     }
-    return divides && inner != CHUNK_ROW_INDEX ? inner : NO_INDEX;
+    return divides && inner != PREFILL_ROW_INDEX ? inner : NO_INDEX;
 }
 
-void chunk_run_share(const task_code *code, const task_context *c, char *const *params, int rows,
-                     int share, int shares) {
+void prefill_run_share(const task_code *code, const task_context *c, char *const *params, int rows,
+                       int share, int shares) {
     const block_graph *b = code->block;
     int blocks = block_count(b);
     eval_begin(c->ev, b, share % blocks, params);
@@ -174,23 +174,23 @@ void chunk_run_share(const task_code *code, const task_context *c, char *const *
         return;
     }
     if (code->kind == SHAPED_GROUPED) {
-        eval_set_span(c->ev, CHUNK_ROW_INDEX, 0, rows);
+        eval_set_span(c->ev, PREFILL_ROW_INDEX, 0, rows);
         routed_run_share(c, &code->contraction, share, shares);
         return;
     }
     /* From the last rows, which attend to most. */
     int64_t parts = shares / blocks;
     int64_t part = parts - 1 - share / blocks;
-    span own = eval_span(c->ev, CHUNK_ROW_INDEX);
+    span own = eval_span(c->ev, PREFILL_ROW_INDEX);
     int64_t begin = MAX(own.begin, rows * part / parts);
     int64_t end = MIN(own.end, rows * (part + 1) / parts);
     if (begin >= end) {
         return;
     }
-    eval_set_span(c->ev, CHUNK_ROW_INDEX, begin, end);
+    eval_set_span(c->ev, PREFILL_ROW_INDEX, begin, end);
     int inner = code->kind == SHAPED_ANY ? shared_run_index(b) : NO_INDEX;
     if (code->kind == SHAPED_ATTENTION) {
-        attention_run_chunk(c, &code->attention);
+        attention_run_prefill(c, &code->attention);
     } else if (inner == NO_INDEX) {
         task_run(code, c);
     } else {

@@ -6,19 +6,19 @@
 #include "backend/cpu/tasks.h"
 
 /* The panels, and a decoded block. */
-enum { CHUNK_MULTIPLY_FLOATS = 2 * GEMM_PANEL_FLOATS };
+enum { PREFILL_MULTIPLY_FLOATS = 2 * GEMM_PANEL_FLOATS };
 
 /* Runs the job with these outputs of the matrix, at the bound point. Its `panels` have room for
- * CHUNK_MULTIPLY_FLOATS. */
-void chunk_multiply(const task_context *c, const contraction_form *form, expr_id weight,
-                    gemm_job job, span outputs);
+ * PREFILL_MULTIPLY_FLOATS. */
+void prefill_multiply(const task_context *c, const contraction_form *form, expr_id weight,
+                      gemm_job job, span outputs);
 
 /* As task_prepare. */
-task_code chunk_prepare(const block_graph *b);
+task_code prefill_prepare(const block_graph *b);
 
 /* Shares do not depend on each other, and the costliest come first. */
-int chunk_shares(const task_code *code, int rows, int threads);
-void chunk_run_share(const task_code *code, const task_context *c, char *const *params, int rows,
-                     int share, int shares);
+int prefill_shares(const task_code *code, int rows, int threads);
+void prefill_run_share(const task_code *code, const task_context *c, char *const *params, int rows,
+                       int share, int shares);
 
 #endif

@@ -4,10 +4,10 @@
 #include <stdatomic.h>
 #include <stdlib.h>
 
-#include "base/random.h"
-#include "base/util.h"
 #include "backend/cpu/prefill.h"
 #include "backend/sampler.h"
+#include "base/random.h"
+#include "base/util.h"
 #include "plan/traffic.h"
 
 /* A checked plan cannot deadlock, so this is far above any task of a busy machine. */
@@ -68,8 +68,8 @@ fata_status cpu_program_load(backend *b, const plan *pl, void *const *addresses,
                              const program_options *options, program **out, fata_error *err) {
     const mugraph *m = pl->mugraph;
     const cpu_backend *cpu = (cpu_backend *)b;
-    int workers = m->launch.chunk_rows ? cpu->threads : pl->worker_count;
-    int own = m->launch.chunk_rows ? workers : workers / MAX(b->processes.count, 1);
+    int workers = m->launch.prefill_rows ? cpu->threads : pl->worker_count;
+    int own = m->launch.prefill_rows ? workers : workers / MAX(b->processes.count, 1);
     if (!cpu->shuffle_seed && own != cpu->threads) {
         return FAIL(err, FATA_INVALID, "the plan is for %d workers, but there are %d threads",
                     pl->worker_count, cpu->threads);
@@ -77,12 +77,12 @@ fata_status cpu_program_load(backend *b, const plan *pl, void *const *addresses,
     cpu_program *p = xcalloc(1, sizeof *p);
     arena *a = &p->arena;
     *p = (cpu_program){.backend = (cpu_backend *)b, .plan = pl, .options = *options};
-    p->first_worker = m->launch.chunk_rows ? 0 : b->processes.rank * own;
+    p->first_worker = m->launch.prefill_rows ? 0 : b->processes.rank * own;
     p->own_workers = own;
     p->codes = ARENA_NEW(a, task_code, m->codes.count);
     int64_t floats = 1;
     for (int i = 0; i < m->codes.count; i++) {
-        p->codes[i] = (m->launch.chunk_rows ? chunk_prepare : task_prepare)(m->codes.at[i]);
+        p->codes[i] = (m->launch.prefill_rows ? prefill_prepare : task_prepare)(m->codes.at[i]);
         floats = MAX(floats, p->codes[i].scratch_floats);
     }
     floats = round_up(floats, BUFFER_ALIGNMENT);
@@ -109,7 +109,7 @@ fata_status cpu_program_load(backend *b, const plan *pl, void *const *addresses,
     for (int w = 0; w < own; w++) {
         worker_state *worker = &p->workers[p->first_worker + w];
         bool same_thread = w > 0 && p->backend->shuffle_seed;
-        worker->ev = same_thread ? worker[-1].ev : eval_new(m, p->backend->tiles, a);
+        worker->ev = same_thread ? worker[-1].ev : eval_new(m, p->backend->simd, a);
         worker->scratch = p->scratch + w * floats;
     }
     p->traffic = traffic_plan(pl, &b->processes, p->workspace, a);
@@ -191,7 +191,7 @@ static bool run_task(cpu_program *p, int id) {
     }
     int64_t ready_ns = p->times ? clock_ns() : 0;
     eval_begin(worker->ev, code->block, t->block, p->params[t->kernel]);
-    task_run(code, &(task_context){code->block, worker->ev, p->backend->tiles, worker->scratch});
+    task_run(code, &(task_context){code->block, worker->ev, p->backend->simd, worker->scratch});
     atomic_store_explicit(&worker->ended, t->place + 1, memory_order_release);
     if (p->times) {
         p->times[id] = (task_time){begin_ns, clock_ns(), ready_ns - begin_ns, 0};
@@ -275,15 +275,15 @@ typedef struct {
     cpu_program *program;
     int rows, first_stage;
     atomic_int taken, ended;
-} chunk_call;
+} prefill_call;
 
 /* Whichever thread is free takes the next share, and starts it when the earlier kernels have ended:
  * with one worker, the plan lets a kernel overwrite whatever those read. */
 static void run_shares(void *user, int worker) {
-    chunk_call *call = user;
+    prefill_call *call = user;
     const cpu_program *p = call->program;
     const mugraph *m = p->plan->mugraph;
-    task_context c = {NULL, p->workers[worker].ev, p->backend->tiles, p->workers[worker].scratch};
+    task_context c = {NULL, p->workers[worker].ev, p->backend->simd, p->workers[worker].scratch};
     int share = call->taken++;
     for (int k = 0, first = 0; k < m->kernels.count; k++) {
         const mu_kernel *kernel = &m->kernels.at[k];
@@ -292,13 +292,13 @@ static void run_shares(void *user, int worker) {
             continue;
         }
         const task_code *code = &p->codes[kernel->code];
-        int shares = chunk_shares(code, call->rows, p->backend->threads);
+        int shares = prefill_shares(code, call->rows, p->backend->threads);
         c.block = code->block;
         for (; share < first + shares; share = call->taken++) {
             for (int64_t turns = 0; call->ended < first;) {
                 pool_pause(&turns);
             }
-            chunk_run_share(code, &c, p->params[k], call->rows, share - first, shares);
+            prefill_run_share(code, &c, p->params[k], call->rows, share - first, shares);
             call->ended++;
         }
         first += shares;
@@ -310,7 +310,7 @@ fata_status cpu_program_call_rows(program *opaque, void *const *addresses, int r
     cpu_program *p = (cpu_program *)opaque;
     bind_tensors(p, addresses);
     for (int first = p->end_stage = 0; next_stretch(p); first = p->end_stage) {
-        pool_run(p->backend->pool, run_shares, &(chunk_call){p, rows, .first_stage = first});
+        pool_run(p->backend->pool, run_shares, &(prefill_call){p, rows, .first_stage = first});
         TRY(end_stretch(p, rows, err));
     }
     return FATA_OK;

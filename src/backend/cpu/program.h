@@ -2,14 +2,14 @@
 #ifndef FATA_CPU_PROGRAM_H
 #define FATA_CPU_PROGRAM_H
 
-#include "base/pool.h"
-#include "backend/cpu/simd/simd.h"
 #include "backend/backend.h"
+#include "backend/cpu/simd/simd.h"
+#include "base/pool.h"
 
 typedef struct {
     backend base;
     pool *pool;
-    const tile_routines *tiles;
+    const simd_routines *simd;
     uint64_t shuffle_seed;
     int threads; /* Of all this process's ranks. */
 } cpu_backend;

@@ -11,17 +11,17 @@ typedef struct {
     double total, weighted; /* In floats, the error would grow with the number of terms. */
     bool started;
     int64_t chosen;
-} fold;
+} accumulator;
 
-#define FOLD_EMPTY ((fold){.top = -INFINITY})
+#define ACCUMULATOR_EMPTY ((accumulator){.top = -INFINITY})
 
 /* What exponents are shifted by, once `top` is the largest: never -inf, whose difference is NaN. */
-static inline float fold_shift(float top) {
+static inline float accumulator_shift(float top) {
     return top == -INFINITY ? 0 : top;
 }
 
 /* Raises the largest term of a softmax, and returns the factor that its sums so far need. */
-static inline float fold_raise(fold *f, float top) {
+static inline float accumulator_raise(accumulator *f, float top) {
     if (!(top > f->top)) {
         return 1;
     }
@@ -32,7 +32,8 @@ static inline float fold_raise(fold *f, float top) {
     return factor;
 }
 
-static inline void fold_add(fold *f, op_kind op, float term, float value, int64_t choice) {
+static inline void accumulator_add(accumulator *f, op_kind op, float term, float value,
+                                   int64_t choice) {
     if (op == OP_SUM) {
         f->total += term;
     } else if (op == OP_MAX || op == OP_ARGMAX) {
@@ -41,8 +42,9 @@ static inline void fold_add(fold *f, op_kind op, float term, float value, int64_
         f->top = tops ? term : f->top;
         f->started = true;
     } else {
-        fold_raise(f, term);
-        float weight = term == f->top && isfinite(term) ? 1 : expf(term - fold_shift(f->top));
+        accumulator_raise(f, term);
+        float weight =
+            term == f->top && isfinite(term) ? 1 : expf(term - accumulator_shift(f->top));
         f->total += weight;
         f->weighted += weight * value;
     }
@@ -50,11 +52,11 @@ static inline void fold_add(fold *f, op_kind op, float term, float value, int64_
 
 /* What a softmax's weighted sums are multiplied by at the end. With no weight left, a `partial`
  * result is 0, and a whole one NaN. */
-static inline float fold_scale(const fold *f, bool partial) {
+static inline float accumulator_scale(const accumulator *f, bool partial) {
     return f->total == 0 && partial ? 0 : 1 / (float)f->total;
 }
 
-static inline float fold_real(const fold *f, op_kind op, bool partial) {
+static inline float accumulator_real(const accumulator *f, op_kind op, bool partial) {
     switch (op) {
     case OP_SUM:
         return (float)f->total;
@@ -63,7 +65,7 @@ static inline float fold_real(const fold *f, op_kind op, bool partial) {
     case OP_LOGSUMEXP:
         return f->top + logf((float)f->total);
     default:
-        return (float)f->weighted * fold_scale(f, partial);
+        return (float)f->weighted * accumulator_scale(f, partial);
     }
 }
 

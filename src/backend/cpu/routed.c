@@ -1,7 +1,7 @@
 #include "backend/cpu/routed.h"
 
-#include "base/util.h"
 #include "backend/cpu/prefill.h"
+#include "base/util.h"
 #include "ir/expr.h"
 
 /* Reading a matrix takes about as long as multiplying it by this many rows. */
@@ -32,12 +32,12 @@ static int64_t held_floats(const block_graph *b, const contraction_form *form, i
 
 int64_t routed_scratch_floats(const block_graph *b, const contraction_form *form) {
     return sort_floats(b, form) + held_floats(b, form, block_share_points(b, form->rows)) +
-           CELL_ROWS * b->extents[form->k];
+           QBLOCK_ROWS * b->extents[form->k];
 }
 
-int64_t routed_chunk_scratch_floats(const block_graph *b, const contraction_form *form) {
-    return sort_floats(b, form) + held_floats(b, form, b->extents[CHUNK_ROW_INDEX]) +
-           CHUNK_MULTIPLY_FLOATS;
+int64_t routed_prefill_scratch_floats(const block_graph *b, const contraction_form *form) {
+    return sort_floats(b, form) + held_floats(b, form, b->extents[PREFILL_ROW_INDEX]) +
+           PREFILL_MULTIPLY_FLOATS;
 }
 
 static workspace lay_out(const task_context *c, const contraction_form *form, int64_t held) {
@@ -175,7 +175,7 @@ static void run_group(const task_context *c, const contraction_form *form, const
         for (int m = 0; m < form->count; m++) {
             gemm_job job = {
                 .x = w->x, .count = count, .out = results_at(w, m, 0), .panels = w->spare};
-            chunk_multiply(c, form, form->weights[m], job, run);
+            prefill_multiply(c, form, form->weights[m], job, run);
         }
         eval_run(c->ev, form->n, begin, (int)(run.end - begin));
         store_pairs(c, form, w, first, count);
@@ -191,7 +191,7 @@ static int64_t strip_cost(const int *start) {
 void routed_run_share(const task_context *c, const contraction_form *form, int share, int shares) {
     int64_t width = c->block->extents[form->n];
     int64_t strips = ceil_div(width, GEMM_COLUMNS);
-    workspace w = lay_out(c, form, c->block->extents[CHUNK_ROW_INDEX]);
+    workspace w = lay_out(c, form, c->block->extents[PREFILL_ROW_INDEX]);
     sort_pairs(c, form, &w);
     int64_t total = 0;
     for (const int *start = w.starts; start < w.starts + w.matrices; start++) {

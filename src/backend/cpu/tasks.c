@@ -1,9 +1,9 @@
 #include "backend/cpu/tasks.h"
 
-#include "base/util.h"
 #include "backend/cpu/attention.h"
 #include "backend/cpu/reducer.h"
 #include "backend/cpu/routed.h"
+#include "base/util.h"
 #include "ir/expr.h"
 
 /* Rows of a [K, N] matrix that are read side by side. */
@@ -40,7 +40,7 @@ task_code task_prepare(const block_graph *b) {
     const attention_form *a = &code.attention;
     if (form_contraction(b, &code.contraction)) {
         code.kind = task_can_multiply(b, c) ? SHAPED_CONTRACTION : SHAPED_ANY;
-        code.scratch_floats = decoded_at(b, c) + CELL_ROWS * b->extents[c->k];
+        code.scratch_floats = decoded_at(b, c) + QBLOCK_ROWS * b->extents[c->k];
     } else if (form_routed(b, &code.contraction) && task_can_multiply(b, c) &&
                block_share_points(b, c->rows) <= MOST_ROUTED_PAIRS) {
         code.kind = SHAPED_ROUTED;
@@ -61,17 +61,17 @@ void task_multiply(const task_context *c, const contraction_form *form, expr_id 
     eval_bind(c->ev, form->n, begin);
     eval_bind(c->ev, form->k, 0);
     if (load_is_coded(c->block, weight)) {
-        for (int n = 0; n < count; n += CELL_ROWS) {
+        for (int n = 0; n < count; n += QBLOCK_ROWS) {
             eval_bind(c->ev, form->n, begin + n);
             matrix w =
-                eval_decode(c->ev, weight, n_stride, MIN(count - n, CELL_ROWS), depth, decoded);
-            c->tiles->dot_rows(&w, x, rows, (float_rows){out.at + n, out.pitch});
+                eval_decode(c->ev, weight, n_stride, MIN(count - n, QBLOCK_ROWS), depth, decoded);
+            c->simd->dot_rows(&w, x, rows, (float_rows){out.at + n, out.pitch});
         }
         return;
     }
     if (k_stride == 1) {
         matrix w = eval_matrix(c->ev, weight, n_stride, count, depth);
-        c->tiles->dot_rows(&w, x, rows, out);
+        c->simd->dot_rows(&w, x, rows, out);
         return;
     }
     memset(out.at, 0, sizeof(float) * (size_t)(rows * out.pitch));
@@ -79,12 +79,12 @@ void task_multiply(const task_context *c, const contraction_form *form, expr_id 
         eval_bind(c->ev, form->k, k);
         matrix w = eval_matrix(c->ev, weight, k_stride, MIN(depth - k, DEPTH_TILE), count);
         w.ahead_bytes = DEPTH_TILE * k_stride * dtype_table[w.type].bytes;
-        c->tiles->add_rows(&w, (float_rows){x.at + k, x.pitch}, rows, out);
+        c->simd->add_rows(&w, (float_rows){x.at + k, x.pitch}, rows, out);
     }
 }
 
 static void finish_run(const task_context *c, const contraction_form *form, int64_t begin,
-                       int count, fold *best) {
+                       int count, accumulator *best) {
     eval_run(c->ev, form->n, begin, count);
     for (int i = 0; i < c->block->stores.count; i++) {
         if (c->block->stores.at[i].domain & index_bit(form->n)) {
@@ -93,14 +93,15 @@ static void finish_run(const task_context *c, const contraction_form *form, int6
     }
     if (form->ranked) {
         const float *terms = eval_reals(c->ev, form->ranked);
-        bool improves = !best->started || op_tops(c->tiles->max(terms, count), best->top);
+        bool improves = !best->started || op_tops(c->simd->max(terms, count), best->top);
         for (int i = 0; i < count && improves; i++) {
-            fold_add(best, OP_ARGMAX, terms[i], 0, begin + i);
+            accumulator_add(best, OP_ARGMAX, terms[i], 0, begin + i);
         }
     }
 }
 
-static void store_best(const task_context *c, const contraction_form *form, const fold *best) {
+static void store_best(const task_context *c, const contraction_form *form,
+                       const accumulator *best) {
     for (int i = 0; i < c->block->stores.count; i++) {
         const store *s = &c->block->stores.at[i];
         if (!(s->domain & index_bit(form->n))) {
@@ -114,11 +115,11 @@ static void contract_rows(const task_context *c, const contraction_form *form, i
                           int rows) {
     float_rows x = {c->scratch, c->block->extents[form->k]};
     float(*products)[ROW_TILE][RUN_LIMIT] = (void *)(x.at + ROW_TILE * x.pitch);
-    fold best[ROW_TILE];
+    accumulator best[ROW_TILE];
     for (int r = 0; r < rows; r++) {
         eval_bind_point(c->ev, form->rows, first + r);
         eval_along(c->ev, form->operand, form->k, x.at + r * x.pitch);
-        best[r] = FOLD_EMPTY;
+        best[r] = ACCUMULATOR_EMPTY;
     }
     span outputs = eval_span(c->ev, form->n);
     for (int64_t begin = outputs.begin; begin < outputs.end; begin += RUN_LIMIT) {

@@ -27,7 +27,7 @@ typedef struct {
 typedef struct {
     const block_graph *block;
     evaluator *ev;
-    const tile_routines *tiles;
+    const simd_routines *simd;
     float *scratch; /* Has room for the code's `scratch_floats`. */
 } task_context;
 
@@ -35,10 +35,10 @@ typedef struct {
 int64_t load_stride(const block_graph *b, expr_id load, int index);
 bool load_is_coded(const block_graph *b, expr_id load);
 
-/* Whether the tile routines can read the form's matrices. */
+/* Whether the SIMD routines can read the form's matrices. */
 bool task_can_multiply(const block_graph *b, const contraction_form *form);
 /* out = x by `count` of the matrix's outputs from `begin`, at the bound point. `decoded` has room
- * for CELL_ROWS of its rows. */
+ * for QBLOCK_ROWS of its rows. */
 void task_multiply(const task_context *c, const contraction_form *form, expr_id weight,
                    int64_t begin, int count, float_rows x, int rows, float_rows out,
                    float *decoded);

@@ -46,4 +46,12 @@ fata_status cuda_join(backend *b, const peers *processes, bool may_map, fata_err
  */
 void cuda_report(strbuf *out);
 
+/* A product for cuBLASLt: result[rows, outputs] = operand[rows, depth] x matrix[outputs, depth].
+ * Pitches are in elements. */
+typedef struct {
+    int64_t outputs, depth;
+    int64_t operand_pitch, matrix_pitch, result_pitch;
+    dtype type, result_type;
+} gemm_shape;
+
 #endif

@@ -62,7 +62,7 @@ static format_kind read_bits(config *c, const char *key, int64_t otherwise) {
 }
 
 static int64_t check_columns(config *c, const char *key, int64_t columns) {
-    if (columns == 32 || columns == 64 || (columns > 0 && columns % CELL_COLUMNS == 0)) {
+    if (columns == 32 || columns == 64 || (columns > 0 && columns % QBLOCK_COLUMNS == 0)) {
         return columns;
     }
     config_fail(c, FATA_UNSUPPORTED,
@@ -328,5 +328,5 @@ const quantized_scheme *quantization_find(const quantization *q, const char *mod
 }
 
 weight_format quantized_format(const quantized_scheme *s) {
-    return (weight_format){s->kind, (int)ceil_div(CELL_COLUMNS, s->block_columns)};
+    return (weight_format){s->kind, (int)ceil_div(QBLOCK_COLUMNS, s->block_columns)};
 }

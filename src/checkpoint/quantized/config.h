@@ -4,8 +4,8 @@
 #define FATA_CHECKPOINT_QUANTIZED_CONFIG_H
 
 #include "base/arena.h"
-#include "quant/formats.h"
 #include "checkpoint/config.h"
+#include "quant/formats.h"
 
 /* The tensors that hold a matrix. matrix.c has their names and shapes. */
 typedef enum {

@@ -8,7 +8,7 @@
 
 enum {
     MOST_GROUPS = 4,
-    ROWS_AT_ONCE = 16 * CELL_ROWS,
+    ROWS_AT_ONCE = 16 * QBLOCK_ROWS,
     STAGED_BYTES = 4 * ROWS_AT_ONCE + 64, /* A word for each row, and a skew. */
 };
 
@@ -35,30 +35,30 @@ typedef struct {
     int64_t code, scale, zero;
 } row_bits;
 
-/* The columns of one cell. Those past the matrix repeat its last. */
+/* The columns of one qblock. Those past the matrix repeat its last. */
 typedef struct {
     int count;
     bool in_words; /* They are whole, and each 32-bit word of codes has neighbours in order. */
     const unsigned char *codes;
-    int64_t bytes[CELL_COLUMNS];
-    unsigned char shifts[CELL_COLUMNS];
+    int64_t bytes[QBLOCK_COLUMNS];
+    unsigned char shifts[QBLOCK_COLUMNS];
     int64_t scale_bits[MOST_GROUPS], zero_bits[MOST_GROUPS];
-} cell_columns;
+} qblock_columns;
 
-static void find_columns(const quantized_matrix *m, int64_t first, cell_columns *out) {
-    out->count = (int)MIN(m->inputs - first, CELL_COLUMNS);
-    out->in_words = out->count == CELL_COLUMNS && !m->order &&
+static void find_columns(const quantized_matrix *m, int64_t first, qblock_columns *out) {
+    out->count = (int)MIN(m->inputs - first, QBLOCK_COLUMNS);
+    out->in_words = out->count == QBLOCK_COLUMNS && !m->order &&
                     (m->codes.columns.run > 1 || m->codes.columns.stride_bits == m->codes.bits) &&
                     m->codes.bits == code_bits(m->format.kind);
     out->codes = m->codes.bytes;
-    for (int i = 0; i < CELL_COLUMNS; i++) {
+    for (int i = 0; i < QBLOCK_COLUMNS; i++) {
         int64_t column = first + MIN(i, out->count - 1);
         int64_t bit = bit_on(&m->codes, &m->codes.columns, m->order ? m->order[column] : column);
         out->bytes[i] = bit / 8;
         out->shifts[i] = (unsigned char)(bit % 8);
     }
     for (int group = 0; group < m->format.groups; group++) {
-        int64_t block = (first + group * CELL_COLUMNS / m->format.groups) / m->block_columns;
+        int64_t block = (first + group * QBLOCK_COLUMNS / m->format.groups) / m->block_columns;
         out->scale_bits[group] = bit_on(&m->scales, &m->scales.columns, block);
         out->zero_bits[group] = m->zeros.bytes ? bit_on(&m->zeros, &m->zeros.columns, block) : 0;
     }
@@ -93,44 +93,44 @@ static unsigned read_zero(const quantized_matrix *m, int64_t bit) {
 }
 
 /* `kind` is a constant here and below. */
-INLINE void gather_words(format_kind kind, const cell_columns *columns, int64_t bit,
+INLINE void gather_words(format_kind kind, const qblock_columns *columns, int64_t bit,
                          unsigned char *codes) {
     const int64_t run = 32 / code_bits(kind);
-    unsigned char pairs[CELL_COLUMNS / 2];
-    for (int64_t word = 0; word < CELL_COLUMNS / run; word++) {
+    unsigned char pairs[QBLOCK_COLUMNS / 2];
+    for (int64_t word = 0; word < QBLOCK_COLUMNS / run; word++) {
         memcpy((kind == FORMAT_INT4 ? pairs : codes) + 4 * word,
                columns->codes + (bit / 8 + columns->bytes[word * run]), 4);
     }
-    for (int64_t i = 0; i < CELL_COLUMNS / 2 && kind == FORMAT_INT4; i++) {
+    for (int64_t i = 0; i < QBLOCK_COLUMNS / 2 && kind == FORMAT_INT4; i++) {
         codes[2 * i] = pairs[i] & 15;
         codes[2 * i + 1] = pairs[i] >> 4;
     }
 }
 
-INLINE void gather_fields(format_kind kind, const cell_columns *columns, int64_t bit,
+INLINE void gather_fields(format_kind kind, const qblock_columns *columns, int64_t bit,
                           unsigned char *codes) {
 #pragma GCC unroll 8
-    for (int i = 0; i < CELL_COLUMNS; i++) {
+    for (int i = 0; i < QBLOCK_COLUMNS; i++) {
         codes[i] = columns->codes[bit / 8 + columns->bytes[i]];
     }
     const unsigned char row_shift = (unsigned char)(bit % 8);
-    for (int i = 0; i < CELL_COLUMNS && kind == FORMAT_INT4; i++) {
+    for (int i = 0; i < QBLOCK_COLUMNS && kind == FORMAT_INT4; i++) {
         codes[i] = (unsigned char)(row_shift | columns->shifts[i] ? codes[i] >> 4 : codes[i] & 15);
     }
 }
 
-INLINE void read_row(const quantized_matrix *m, format_kind kind, const cell_columns *columns,
-                     row_bits at, unsigned *cell, int row) {
-    unsigned char codes[CELL_COLUMNS];
+INLINE void read_row(const quantized_matrix *m, format_kind kind, const qblock_columns *columns,
+                     row_bits at, unsigned *qblock, int row) {
+    unsigned char codes[QBLOCK_COLUMNS];
     if (columns->in_words) {
         gather_words(kind, columns, at.code, codes);
     } else {
         gather_fields(kind, columns, at.code, codes);
     }
-    for (int i = 0; i < CELL_COLUMNS && m->codes.is_signed; i++) {
+    for (int i = 0; i < QBLOCK_COLUMNS && m->codes.is_signed; i++) {
         codes[i] ^= (unsigned char)(1 << (code_bits(kind) - 1));
     }
-    const int width = CELL_COLUMNS / m->format.groups;
+    const int width = QBLOCK_COLUMNS / m->format.groups;
     for (int group = 0, first = 0; first < columns->count; group++, first += width) {
         unsigned char has_nan = 0;
         for (int i = first; i < first + width && kind == FORMAT_FP8; i++) {
@@ -138,26 +138,26 @@ INLINE void read_row(const quantized_matrix *m, format_kind kind, const cell_col
         }
         float scale = has_nan ? NAN : read_scale(m, at.scale + columns->scale_bits[group]);
         unsigned zero = read_zero(m, at.zero + columns->zero_bits[group]);
-        cell[cell_scale_at(kind, group, row)] = cell_scale_word(kind, scale, zero);
+        qblock[qblock_scale_at(kind, group, row)] = qblock_scale_word(kind, scale, zero);
         if (columns->count < first + width) {
-            memset(codes + columns->count, (int)zero, (size_t)(CELL_COLUMNS - columns->count));
+            memset(codes + columns->count, (int)zero, (size_t)(QBLOCK_COLUMNS - columns->count));
         }
     }
 #pragma GCC unroll 16
-    for (int column = 0; column < CELL_COLUMNS; column += 8) {
+    for (int column = 0; column < QBLOCK_COLUMNS; column += 8) {
         /* Rows differ only by where their lanes begin. */
-        cell_put_codes(kind, cell + cell_place(row, 0) / 8, 0, column, codes + column);
+        qblock_put_codes(kind, qblock + qblock_place(row, 0) / 8, 0, column, codes + column);
     }
 }
 
 /* Where a tensor runs along the rows, its columns lie a large power of two apart and would evict
  * each other from the cache. So each column's stretch of these rows is copied first. */
 static void stage_columns(const quantized_matrix *m, int64_t first, int count,
-                          cell_columns *columns, unsigned char *staged) {
+                          qblock_columns *columns, unsigned char *staged) {
     const field_axis *rows = &m->codes.rows;
     const int64_t begin = first / rows->run * rows->stride_bits / 8;
     const int64_t size = ceil_div(count, rows->run) * rows->stride_bits / 8;
-    for (int64_t i = 0; i < CELL_COLUMNS; i++) {
+    for (int64_t i = 0; i < QBLOCK_COLUMNS; i++) {
         const int64_t within = columns->bytes[i] % 4;
         memcpy(staged + i * STAGED_BYTES, columns->codes + begin + columns->bytes[i] - within,
                (size_t)size);
@@ -167,32 +167,32 @@ static void stage_columns(const quantized_matrix *m, int64_t first, int count,
 }
 
 /* Column by column, so that a layout which runs along the rows has each cache line read once. */
-static void read_rows(const quantized_matrix *m, int64_t first, int count, char *cells) {
-    const int64_t pitch = round_up(m->inputs, CELL_COLUMNS);
+static void read_rows(const quantized_matrix *m, int64_t first, int count, char *qblocks) {
+    const int64_t pitch = round_up(m->inputs, QBLOCK_COLUMNS);
     row_bits rows[ROWS_AT_ONCE];
     for (int row = 0; row < count; row++) {
         rows[row] = find_row(m, first + row);
     }
-    for (int64_t column = 0; column < pitch; column += CELL_COLUMNS) {
-        cell_columns columns;
-        unsigned char staged[CELL_COLUMNS * STAGED_BYTES];
+    for (int64_t column = 0; column < pitch; column += QBLOCK_COLUMNS) {
+        qblock_columns columns;
+        unsigned char staged[QBLOCK_COLUMNS * STAGED_BYTES];
         find_columns(m, column, &columns);
         if (runs_along_rows(&m->codes) && !columns.in_words) {
             stage_columns(m, first, count, &columns, staged);
         }
         for (int row = 0; row < count; row++) {
-            unsigned *cell =
-                (unsigned *)(cells + cell_index(pitch, row, column) * cell_bytes(m->format));
-            if (row % CELL_ROWS == 0) {
+            unsigned *qblock =
+                (unsigned *)(qblocks + qblock_index(pitch, row, column) * qblock_bytes(m->format));
+            if (row % QBLOCK_ROWS == 0) {
                 /* What no row or group covers then has a scale of 0. */
-                memset(cell, 0, (size_t)cell_bytes(m->format));
+                memset(qblock, 0, (size_t)qblock_bytes(m->format));
             }
             if (m->format.kind == FORMAT_INT4) {
-                read_row(m, FORMAT_INT4, &columns, rows[row], cell, row % CELL_ROWS);
+                read_row(m, FORMAT_INT4, &columns, rows[row], qblock, row % QBLOCK_ROWS);
             } else if (m->format.kind == FORMAT_INT8) {
-                read_row(m, FORMAT_INT8, &columns, rows[row], cell, row % CELL_ROWS);
+                read_row(m, FORMAT_INT8, &columns, rows[row], qblock, row % QBLOCK_ROWS);
             } else {
-                read_row(m, FORMAT_FP8, &columns, rows[row], cell, row % CELL_ROWS);
+                read_row(m, FORMAT_FP8, &columns, rows[row], qblock, row % QBLOCK_ROWS);
             }
         }
     }
@@ -213,12 +213,12 @@ fata_status quantized_stage(quantized_matrix *m, void *memory, pool *readers, fa
     return FATA_OK;
 }
 
-void quantized_read_tiles(const void *matrix, int64_t first, int64_t count, void *cells) {
+void quantized_read_tiles(const void *matrix, int64_t first, int64_t count, void *qblocks) {
     const quantized_matrix *m = matrix;
-    const int64_t pitch = round_up(m->inputs, CELL_COLUMNS);
-    const int64_t rows = MIN(count * CELL_ROWS, m->outputs - first * CELL_ROWS);
+    const int64_t pitch = round_up(m->inputs, QBLOCK_COLUMNS);
+    const int64_t rows = MIN(count * QBLOCK_ROWS, m->outputs - first * QBLOCK_ROWS);
     for (int64_t row = 0; row < rows; row += ROWS_AT_ONCE) {
-        read_rows(m, first * CELL_ROWS + row, (int)MIN(rows - row, ROWS_AT_ONCE),
-                  (char *)cells + cell_index(pitch, row, 0) * cell_bytes(m->format));
+        read_rows(m, first * QBLOCK_ROWS + row, (int)MIN(rows - row, ROWS_AT_ONCE),
+                  (char *)qblocks + qblock_index(pitch, row, 0) * qblock_bytes(m->format));
     }
 }

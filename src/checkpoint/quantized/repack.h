@@ -1,4 +1,4 @@
-/* Turns the tensors of a published matrix into cells, changing no code. Every layout is the same
+/* Turns the tensors of a published matrix into qblocks, changing no code. Every layout is the same
  * thing: fields whose place is the sum of a part from their row and a part from their column. */
 #ifndef FATA_CHECKPOINT_QUANTIZED_REPACK_H
 #define FATA_CHECKPOINT_QUANTIZED_REPACK_H
@@ -41,6 +41,6 @@ size_t quantized_bytes(const quantized_matrix *m);
 fata_status quantized_stage(quantized_matrix *m, void *memory, pool *readers, fata_error *err);
 
 /* As read_tiles of weight_part, for a quantized_matrix that is staged. */
-void quantized_read_tiles(const void *matrix, int64_t first, int64_t count, void *cells);
+void quantized_read_tiles(const void *matrix, int64_t first, int64_t count, void *qblocks);
 
 #endif

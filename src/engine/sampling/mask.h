@@ -2,8 +2,8 @@
 #ifndef FATA_ENGINE_SAMPLING_MASK_H
 #define FATA_ENGINE_SAMPLING_MASK_H
 
-#include "base/error.h"
 #include "backend/sampling.h"
+#include "base/error.h"
 
 /* A zeroed one allows everything. */
 typedef struct {

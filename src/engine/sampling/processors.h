@@ -3,8 +3,8 @@
 #ifndef FATA_ENGINE_SAMPLING_PROCESSORS_H
 #define FATA_ENGINE_SAMPLING_PROCESSORS_H
 
-#include "model/generation.h"
 #include "backend/sampling.h"
+#include "model/generation.h"
 
 /* A request as far as it has come. */
 typedef struct {

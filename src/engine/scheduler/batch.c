@@ -1,8 +1,8 @@
 #include "engine/scheduler/batch.h"
 
 #include "base/util.h"
-#include "engine/speculation/drafts.h"
 #include "engine/engine.h"
+#include "engine/speculation/drafts.h"
 
 /* Pages are reserved for a whole run, so a longer one would push more out of the cache. */
 enum { RUN_STEPS = 128, RUN_NS = 100000000 };

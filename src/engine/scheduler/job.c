@@ -3,8 +3,8 @@
 #include <stdlib.h>
 
 #include "base/util.h"
-#include "engine/speculation/drafts.h"
 #include "engine/engine.h"
+#include "engine/speculation/drafts.h"
 #include "engine/text.h"
 
 /* Far above any token's text, so that the buffer never grows while decoding. */

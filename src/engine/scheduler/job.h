@@ -7,8 +7,8 @@
 #include <stdatomic.h>
 
 #include "engine/sampling/choice.h"
-#include "engine/speculation/lookup.h"
 #include "engine/scheduler/stops.h"
+#include "engine/speculation/lookup.h"
 #include "tokenizer/tokenizer.h"
 
 enum { NO_SLOT = -1 };

@@ -7,44 +7,45 @@
 #include "engine/scheduler/rank_commands.h"
 #include "engine/state/memory_budget.h"
 
-typedef int32_t chunk_fields[STEP_FIELDS][CHUNK_ROWS];
+typedef int32_t prefill_fields[STEP_FIELDS][PREFILL_ROWS];
 
-struct chunk_program {
+struct prefill_program {
     arena arena;
     plan plan;
     program *program; /* NULL if there is none for this device. */
-    chunk_fields *fields;
+    prefill_fields *fields;
     void **addresses;
 };
 
-void engine_chunk_bind(fata_model *m) {
-    const chunk_program *c = m->chunk;
+void engine_prefill_bind(fata_model *m) {
+    const prefill_program *c = m->prefill;
     for (int i = 0; c && c->addresses && i < mugraph_outer_count(c->plan.mugraph); i++) {
         const tensor_layout *layout = &c->plan.mugraph->tensors.at[i].layout;
-        c->addresses[i] =
-            layout->role == ROLE_STEP ? (*c->fields)[layout->field] : m->tensors.chunk_addresses[i];
+        c->addresses[i] = layout->role == ROLE_STEP ? (*c->fields)[layout->field]
+                                                    : m->tensors.prefill_addresses[i];
     }
 }
 
-static fata_status compile_chunk(fata_model *m, chunk_program *c, fata_error *err) {
+static fata_status compile_prefill(fata_model *m, prefill_program *c, fata_error *err) {
     backend *b = m->backend;
-    compile_target target = target_for_chunks(b->target, CHUNK_ROWS);
+    compile_target target = target_for_prefill(b->target, PREFILL_ROWS);
     step_graph step;
-    TRY(model_build_step(&m->source, CHUNK_ROWS, &c->arena, &step, err));
-    TRY(compile_graph(step.graph, &target, &c->arena, &c->plan, err));
+    TRY(model_build_step(&m->source, PREFILL_ROWS, &c->arena, &step, err));
+    TRY(compile_graph(step.graph, &target, (compile_settings){.report = &m->proofs}, &c->arena,
+                      &c->plan, err));
     const mugraph *kernels = c->plan.mugraph;
-    TRY(engine_prove(m, step.graph, kernels, err));
+    engine_read_proofs(m);
     TRY(b->calls->allocate(b, sizeof *c->fields, (void **)&c->fields, err));
     c->addresses = ARENA_NEW(&c->arena, void *, kernels->tensors.count);
-    engine_chunk_bind(m);
+    engine_prefill_bind(m);
     return b->calls->load(b, &c->plan, NULL, &(program_options){.cut = true, .next_tokens = -1},
                           &c->program, err);
 }
 
 /* Processes read chunks only if all can. */
-static fata_status prepare_or_fall_back(fata_model *m, chunk_program *c, fata_error *err) {
+static fata_status prepare_or_fall_back(fata_model *m, prefill_program *c, fata_error *err) {
     fata_error cause = {"another rank cannot read chunks"};
-    fata_status status = room_advise(m, compile_chunk(m, c, &cause), &cause);
+    fata_status status = memory_advise(m, compile_prefill(m, c, &cause), &cause);
     if (status != FATA_OK && status != FATA_UNSUPPORTED && status != FATA_NO_MEMORY) {
         return FAIL(err, status, "%s", cause.message);
     }
@@ -60,36 +61,37 @@ static fata_status prepare_or_fall_back(fata_model *m, chunk_program *c, fata_er
     return FATA_OK;
 }
 
-fata_status engine_chunk_prepare(fata_model *m, int *rows, fata_error *err) {
-    if (!m->chunk) {
-        TRY(orders_give(m, &(order){.kind = ORDER_PREPARE_CHUNK}, NULL, err));
-        m->chunk = xcalloc(1, sizeof *m->chunk);
-        fata_status status = prepare_or_fall_back(m, m->chunk, err);
+fata_status engine_prefill_prepare(fata_model *m, int *rows, fata_error *err) {
+    if (!m->prefill) {
+        TRY(rank_commands_send(m, &(order){.kind = COMMAND_PREPARE_PREFILL}, NULL, err));
+        m->prefill = xcalloc(1, sizeof *m->prefill);
+        fata_status status = prepare_or_fall_back(m, m->prefill, err);
         if (status != FATA_OK) {
-            engine_chunk_close(m);
+            engine_prefill_close(m);
             return peers_settle(&m->backend->processes, status);
         }
     }
-    *rows = m->chunk->program ? CHUNK_ROWS : 0;
+    *rows = m->prefill->program ? PREFILL_ROWS : 0;
     return FATA_OK;
 }
 
-fata_status engine_chunk(fata_model *m, int request, int first, const int32_t *tokens, int count,
-                         fata_error *err) {
-    const chunk_program *c = m->chunk;
-    chunk_fields fields = {[STEP_REQUEST] = {request}};
-    for (int row = 0; row < CHUNK_ROWS; row++) {
+fata_status engine_prefill(fata_model *m, int request, int first, const int32_t *tokens, int count,
+                           fata_error *err) {
+    const prefill_program *c = m->prefill;
+    prefill_fields fields = {[STEP_REQUEST] = {request}};
+    for (int row = 0; row < PREFILL_ROWS; row++) {
         fields[STEP_TOKEN][row] = row < count ? tokens[row] : 0;
         fields[STEP_POSITION][row] = row < count ? first + row : STEP_IDLE;
     }
     backend *b = m->backend;
     TRY(b->calls->upload(b, c->fields, fields, sizeof fields, err));
-    TRY(orders_give(m, &(order){ORDER_CHUNK, request, first, .count = count}, tokens, err));
+    TRY(rank_commands_send(m, &(order){COMMAND_PREFILL, request, first, .count = count}, tokens,
+                           err));
     return peers_settle(&b->processes, b->calls->call_rows(c->program, c->addresses, count, err));
 }
 
-void engine_chunk_close(fata_model *m) {
-    chunk_program *c = m->chunk;
+void engine_prefill_close(fata_model *m) {
+    prefill_program *c = m->prefill;
     if (!c) {
         return;
     }
@@ -99,5 +101,5 @@ void engine_chunk_close(fata_model *m) {
     m->backend->calls->release(m->backend, c->fields);
     arena_free(&c->arena);
     free(c);
-    m->chunk = NULL;
+    m->prefill = NULL;
 }

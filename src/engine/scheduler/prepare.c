@@ -11,7 +11,7 @@ static void compile_bucket(void *user, int index) {
 }
 
 fata_status prepare_ahead(fata_model *m, fata_error *err) {
-    TRY(orders_give(m, &(order){.kind = ORDER_COMPILE_AHEAD}, NULL, err));
+    TRY(rank_commands_send(m, &(order){.kind = COMMAND_COMPILE_AHEAD}, NULL, err));
     for (int i = 0; i < BUCKET_COUNT; i++) {
         TRY(engine_plan_bucket(m, i, err));
     }
@@ -25,15 +25,15 @@ fata_status prepare_ahead(fata_model *m, fata_error *err) {
 }
 
 /* cuBLAS loads a kernel when it first runs it. */
-static fata_status warm_chunk(fata_model *m, int rows, fata_error *err) {
-    static const int32_t tokens[CHUNK_ROWS];
+static fata_status warm_prefill(fata_model *m, int rows, fata_error *err) {
+    static const int32_t tokens[PREFILL_ROWS];
     int count = MIN(rows, m->info.context);
-    if (!m->device.on_gpu || count <= CHUNK_LEAST_ROWS || m->queue.running_count > 0) {
+    if (!m->device.on_gpu || count <= PREFILL_LEAST_ROWS || m->queue.running_count > 0) {
         return FATA_OK;
     }
     pages_reserve(&m->pages, 0, count);
     fata_status status = engine_upload_pages(m, err);
-    status = status == FATA_OK ? engine_chunk(m, 0, 0, tokens, count, err) : status;
+    status = status == FATA_OK ? engine_prefill(m, 0, 0, tokens, count, err) : status;
     pages_release(&m->pages, 0, NULL, 0);
     return status;
 }
@@ -46,8 +46,8 @@ fata_status prepare_all(fata_model *m, fata_error *err) {
     for (int i = 0; i < BUCKET_COUNT; i++) {
         TRY(engine_bucket(m, 1 << i, &loaded, err));
     }
-    TRY(engine_chunk_prepare(m, &rows, err));
-    TRY(warm_chunk(m, rows, err));
+    TRY(engine_prefill_prepare(m, &rows, err));
+    TRY(warm_prefill(m, rows, err));
     m->compile_ns = clock_ns() - frozen_ns;
     return FATA_OK;
 }

@@ -3,7 +3,8 @@
 #include "engine/scheduler/prefill.h"
 #include "engine/scheduler/prepare.h"
 
-fata_status orders_give(fata_model *m, const order *o, const int32_t *integers, fata_error *err) {
+fata_status rank_commands_send(fata_model *m, const order *o, const int32_t *integers,
+                               fata_error *err) {
     const peers *processes = &m->backend->processes;
     if (!processes->count || m->follows) {
         return FATA_OK;
@@ -18,9 +19,9 @@ fata_status orders_give(fata_model *m, const order *o, const int32_t *integers, 
                     : FATA_OK;
 }
 
-void orders_close(fata_model *m) {
+void rank_commands_close(fata_model *m) {
     if (m->backend) {
-        orders_give(m, &(order){.kind = ORDER_CLOSE}, NULL, NULL);
+        rank_commands_send(m, &(order){.kind = COMMAND_CLOSE}, NULL, NULL);
     }
 }
 
@@ -38,29 +39,29 @@ static fata_status take_pages(fata_model *m, const order *o, fata_error *err) {
 }
 
 static fata_status take_chunk(fata_model *m, const order *o, fata_error *err) {
-    int32_t tokens[CHUNK_ROWS];
+    int32_t tokens[PREFILL_ROWS];
     TRY(receive(m, o, tokens, err));
-    return engine_chunk(m, o->index, o->first, tokens, o->count, err);
+    return engine_prefill(m, o->index, o->first, tokens, o->count, err);
 }
 
 static fata_status carry_out(fata_model *m, order *o, fata_error *err) {
     const bucket *loaded;
     int rows;
     switch (o->kind) {
-    case ORDER_COMPILE_AHEAD:
+    case COMMAND_COMPILE_AHEAD:
         return prepare_ahead(m, err);
-    case ORDER_BUCKET:
+    case COMMAND_BUCKET:
         return engine_bucket(m, 1 << o->index, &loaded, err);
-    case ORDER_PREPARE_CHUNK:
-        return engine_chunk_prepare(m, &rows, err);
-    case ORDER_PAGES:
+    case COMMAND_PREPARE_PREFILL:
+        return engine_prefill_prepare(m, &rows, err);
+    case COMMAND_PAGES:
         return take_pages(m, o, err);
-    case ORDER_RUN:
+    case COMMAND_RUN:
         return engine_run(m, &m->buckets[o->index], &o->state, o->state.steps_left, NULL, NULL,
                           err);
-    case ORDER_CHUNK:
+    case COMMAND_PREFILL:
         return take_chunk(m, o, err);
-    case ORDER_RANDOMIZE_KV:
+    case COMMAND_RANDOMIZE_KV:
         return tensors_randomize_kv(&m->tensors, err);
     default:
         return FATA_OK;
@@ -78,6 +79,6 @@ fata_status fata_follow(fata_model *model, fata_error *err) {
     do {
         TRY(peers_listen(processes, &o, sizeof o, err));
         TRY(peers_settle(processes, carry_out(model, &o, err)));
-    } while (o.kind != ORDER_CLOSE);
+    } while (o.kind != COMMAND_CLOSE);
     return FATA_OK;
 }

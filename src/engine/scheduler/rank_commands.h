@@ -6,14 +6,14 @@
 #include "engine/engine.h"
 
 typedef enum {
-    ORDER_CLOSE,
-    ORDER_COMPILE_AHEAD,
-    ORDER_BUCKET,
-    ORDER_PREPARE_CHUNK,
-    ORDER_PAGES,
-    ORDER_RUN,
-    ORDER_CHUNK,
-    ORDER_RANDOMIZE_KV,
+    COMMAND_CLOSE,
+    COMMAND_COMPILE_AHEAD,
+    COMMAND_BUCKET,
+    COMMAND_PREPARE_PREFILL,
+    COMMAND_PAGES,
+    COMMAND_RUN,
+    COMMAND_PREFILL,
+    COMMAND_RANDOMIZE_KV,
 } order_kind;
 
 typedef struct {
@@ -24,9 +24,10 @@ typedef struct {
 } order;
 
 /* Does nothing in a process that has all ranks, or that is carrying this order out. */
-fata_status orders_give(fata_model *m, const order *o, const int32_t *integers, fata_error *err);
+fata_status rank_commands_send(fata_model *m, const order *o, const int32_t *integers,
+                               fata_error *err);
 
 /* For a model that may not have opened. */
-void orders_close(fata_model *m);
+void rank_commands_close(fata_model *m);
 
 #endif

@@ -104,29 +104,29 @@ static fata_status admit(fata_model *m, fata_error *err) {
  * a replay takes the same. */
 typedef struct {
     int count;
-    bool is_chunk;
+    bool is_prefill;
 } stretch;
 
 static fata_status next_stretch(fata_model *m, const job *j, stretch *out, fata_error *err) {
     *out = (stretch){.count = j->known - j->computed};
     int left = j->prompt_count - 1 - j->computed;
-    if (left <= CHUNK_LEAST_ROWS || j->request.score_prompt) {
+    if (left <= PREFILL_LEAST_ROWS || j->request.score_prompt) {
         return FATA_OK;
     }
     int rows;
     int64_t begin_ns = clock_ns();
-    TRY(engine_chunk_prepare(m, &rows, err));
+    TRY(engine_prefill_prepare(m, &rows, err));
     m->compile_ns += clock_ns() - begin_ns;
     if (rows > 0) {
         out->count = MIN(left, rows - j->computed % rows);
-        out->is_chunk = out->count > CHUNK_LEAST_ROWS;
+        out->is_prefill = out->count > PREFILL_LEAST_ROWS;
     }
     return FATA_OK;
 }
 
 static fata_status read_chunk(fata_model *m, job *j, int count, fata_error *err) {
     TRY(engine_upload_pages(m, err));
-    TRY(engine_chunk(m, j->slot, j->computed, j->tokens + j->computed, count, err));
+    TRY(engine_prefill(m, j->slot, j->computed, j->tokens + j->computed, count, err));
     j->computed += count;
     job_report_progress(j);
     return FATA_OK;
@@ -146,12 +146,12 @@ static fata_status work(fata_model *m, fata_error *err) {
         }
         stretch s;
         TRY(next_stretch(m, j, &s, err));
-        if (s.is_chunk && !has_read) {
+        if (s.is_prefill && !has_read) {
             has_read = true;
             TRY(read_chunk(m, j, s.count, err));
             TRY(next_stretch(m, j, &s, err));
         }
-        wanted[i] = s.is_chunk ? 0 : s.count;
+        wanted[i] = s.is_prefill ? 0 : s.count;
     }
     return batch_run(m, wanted, err);
 }

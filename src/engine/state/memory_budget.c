@@ -16,7 +16,7 @@ static const double HOST_SHARE = 0.5;
 
 typedef struct {
     double weight_bytes, page_bytes;
-    double slab_bytes; /* While weights are loaded. */
+    double slice_bytes; /* While weights are loaded. */
 } footprint;
 
 static footprint rank_footprint(const fata_model *m, const step_graph *step, const mugraph *layouts,
@@ -32,13 +32,13 @@ static footprint rank_footprint(const fata_model *m, const step_graph *step, con
         double bytes = (double)layout_bytes(layout);
         f.page_bytes += layout->page_length ? bytes : 0;
         if (layout->role == ROLE_WEIGHT) {
-            bool is_lent = m->borrows && weight_serves_in_place(m->backend, layout, source);
-            f.weight_bytes += is_lent ? 0 : bytes;
+            bool is_external = m->borrows && weight_serves_in_place(m->backend, layout, source);
+            f.weight_bytes += is_external ? 0 : bytes;
             source++;
         }
         if (layout->format.kind) {
             double plain = (double)shape_elements(&layout->shape) * dtype_table[layout->type].bytes;
-            f.slab_bytes = MAX(f.slab_bytes, MIN(plain, SLAB_BYTES));
+            f.slice_bytes = MAX(f.slice_bytes, MIN(plain, SLICE_BYTES));
         }
         if (layout->format.kind == FORMAT_PACKED && twins && formats_allow_twin(&layout->shape)) {
             tensor_layout twin = fuse_plain_layout(layout);
@@ -57,7 +57,7 @@ static footprint footprint_of(const fata_model *m, const step_graph *step, const
         footprint own = rank_footprint(m, step, layouts, twins, rank);
         f.weight_bytes = MAX(f.weight_bytes, ranks * own.weight_bytes);
         f.page_bytes = MAX(f.page_bytes, ranks * own.page_bytes);
-        f.slab_bytes = MAX(f.slab_bytes, ranks * own.slab_bytes);
+        f.slice_bytes = MAX(f.slice_bytes, ranks * own.slice_bytes);
     }
     return f;
 }
@@ -91,12 +91,12 @@ static double unreserved_bytes(const fata_model *m) {
                        : MAX(GPU_SPARE_BYTES * m->backend->rank_count, GPU_SPARE_SHARE * room));
 }
 
-double room_usable_bytes(const fata_model *m) {
+double memory_usable_bytes(const fata_model *m) {
     return unreserved_bytes(m) * (device_uses_host_memory(&m->device) ? HOST_SHARE : 1);
 }
 
 /* It is modest where the memory is the host's, or is shared with the weights' owner. */
-int64_t room_default_kv_tokens(const fata_model *m) {
+int64_t memory_default_kv_tokens(const fata_model *m) {
     int64_t positions = m->buckets[0].step.positions;
     footprint f = own_footprint(m);
     double room = unreserved_bytes(m) - f.weight_bytes;
@@ -113,7 +113,7 @@ int64_t room_default_kv_tokens(const fata_model *m) {
     return (int64_t)MIN(MAX(tokens_in(room, f), least), (double)most);
 }
 
-fata_status room_check(const fata_model *m, fata_error *err) {
+fata_status memory_check(const fata_model *m, fata_error *err) {
     double needed = own_footprint(m).weight_bytes;
     double room = device_uses_host_memory(&m->device) ? free_bytes(m) : INFINITY;
     return needed <= room ? FATA_OK
@@ -141,7 +141,7 @@ static bool footprint_as(fata_model *m, const char *format, footprint *out) {
 
 static double total_bytes(const fata_model *m, footprint f, int64_t kv_tokens) {
     int64_t pages = pages_needed(kv_tokens, m->buckets[0].step.positions);
-    return f.weight_bytes + f.slab_bytes + f.page_bytes * (double)pages;
+    return f.weight_bytes + f.slice_bytes + f.page_bytes * (double)pages;
 }
 
 /* `format` is NULL for the model's own. Returns whether the whole pool fits. */
@@ -149,7 +149,7 @@ static bool suggest(const fata_model *m, const char *format, footprint f, double
                     strbuf *out) {
     bool whole = total_bytes(m, f, m->kv_tokens) <= room;
     double tokens =
-        whole ? (double)m->kv_tokens : tokens_in(room - f.weight_bytes - f.slab_bytes, f);
+        whole ? (double)m->kv_tokens : tokens_in(room - f.weight_bytes - f.slice_bytes, f);
     if (tokens > 0) {
         strbuf_puts(out, out->length ? ", or" : "it would fit with");
         if (format) {
@@ -160,14 +160,15 @@ static bool suggest(const fata_model *m, const char *format, footprint f, double
     return whole;
 }
 
-fata_status room_advise(fata_model *m, fata_status status, fata_error *err) {
+fata_status memory_advise(fata_model *m, fata_status status, fata_error *err) {
     if (status != FATA_NO_MEMORY || !err || !m->device.on_gpu || !m->buckets[0].planned) {
         return status;
     }
     footprint least = own_footprint(m);
     double needed = total_bytes(m, least, m->kv_tokens);
     bool taken = !m->backend->processes.count && m->tensors.memories[m->backend->rank_count - 1];
-    double room = (free_bytes(m) + (taken ? needed - least.slab_bytes : 0)) * (1 - GPU_SPARE_SHARE);
+    double room =
+        (free_bytes(m) + (taken ? needed - least.slice_bytes : 0)) * (1 - GPU_SPARE_SHARE);
     if (needed <= room) {
         return status;
     }

@@ -5,7 +5,7 @@
 
 /* Below this size, a stage's time is that of its hand-over, and packing gains nothing. */
 static const double LEAST_MEAN_BYTES = 12e6;
-/* Padding to whole cells can eat the gain. */
+/* Padding to whole qblocks can eat the gain. */
 static const double MOST_PACKED_SHARE = 0.87;
 /* Shorter rows leave the ring's slots so empty that their number sets the time. */
 enum { LEAST_COLUMNS = 768 };
@@ -18,9 +18,9 @@ typedef struct {
 static void add_matrix(matrix_sizes *sizes, const node *n) {
     const int64_t *last = &n->shape.dims[n->shape.rank - 1];
     double count = n->shape.rank == 3 ? (double)n->shape.dims[0] : 1;
-    int64_t cells = ceil_div(last[-1], CELL_ROWS) * ceil_div(last[0], CELL_COLUMNS);
+    int64_t qblocks = ceil_div(last[-1], QBLOCK_ROWS) * ceil_div(last[0], QBLOCK_COLUMNS);
     double stored = (double)shape_elements(&n->shape) * dtype_table[n->type].bytes;
-    double packed = count * (double)format_bytes(format_of(FORMAT_PACKED), cells);
+    double packed = count * (double)format_bytes(format_of(FORMAT_PACKED), qblocks);
     sizes->count += count;
     sizes->stored += stored;
     sizes->packed += packed;
@@ -55,7 +55,7 @@ void packing_choose(const step_graph *step, double room_bytes, format_choice *fo
 static bool has_failed(const model_tensors *t, int tensor) {
     const tensor_layout *layout = &t->mugraph->tensors.at[tensor].layout;
     return layout->format.kind == FORMAT_PACKED &&
-           (int64_t)t->counts[tensor].spills > format_room(layout_cells(layout));
+           (int64_t)t->counts[tensor].spills > format_spill_capacity(layout_qblocks(layout));
 }
 
 static void keep(fata_model *m, const char *name) {

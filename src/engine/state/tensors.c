@@ -87,7 +87,7 @@ static fata_status fill_weight(model_tensors *t, weight_loader *loader, int i, c
         t->addresses[i] = (void *)p->source->parts->bytes;
     }
     void *twin = p->has_twin ? (char *)t->memories[tensor->owner] + p->twin_offset_bytes : NULL;
-    t->chunk_addresses[i] = twin ? twin : t->addresses[i];
+    t->prefill_addresses[i] = twin ? twin : t->addresses[i];
     fata_status status =
         weight_fill(loader, tensor, p->source, t->addresses[i], twin, &t->counts[i], err);
     if (status != FATA_OK) {
@@ -107,7 +107,7 @@ static fata_status fill_rank(model_tensors *t, const step_graph *step, int rank,
             continue;
         }
         if (p->allocated) {
-            t->chunk_addresses[i] = t->addresses[i] = (char *)t->memories[rank] + p->offset_bytes;
+            t->prefill_addresses[i] = t->addresses[i] = (char *)t->memories[rank] + p->offset_bytes;
         }
         if (p->source) {
             status = fill_weight(t, &loader, i, p, err);
@@ -140,7 +140,7 @@ fata_status tensors_open(backend *b, const step_graph *step, const mugraph *m, i
     size_t count = (size_t)m->tensors.count;
     *out = (model_tensors){.backend = b, .mugraph = m, .pages = pages};
     out->addresses = xcalloc(count, sizeof *out->addresses);
-    out->chunk_addresses = xcalloc(count, sizeof *out->chunk_addresses);
+    out->prefill_addresses = xcalloc(count, sizeof *out->prefill_addresses);
     out->counts = xcalloc(count, sizeof *out->counts);
     out->in_place = xcalloc(count, sizeof *out->in_place);
     placement *places = xcalloc(count, sizeof *places);
@@ -196,7 +196,7 @@ void tensors_close(model_tensors *t) {
         }
     }
     free(t->addresses);
-    free(t->chunk_addresses);
+    free(t->prefill_addresses);
     free(t->counts);
     free(t->in_place);
     *t = (model_tensors){0};
@@ -207,7 +207,7 @@ double tensors_streamed_bytes(const model_tensors *t, int tensor) {
     if (!layout->format.kind) {
         return (double)shape_elements(&layout->shape) * dtype_table[layout->type].bytes;
     }
-    return (double)layout_cells(layout) * cell_bytes(layout->format) +
+    return (double)layout_qblocks(layout) * qblock_bytes(layout->format) +
            (double)t->counts[tensor].spills * SPILL_BYTES;
 }
 

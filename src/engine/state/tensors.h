@@ -3,8 +3,8 @@
 #ifndef FATA_ENGINE_STATE_TENSORS_H
 #define FATA_ENGINE_STATE_TENSORS_H
 
-#include "model/builder.h"
 #include "backend/backend.h"
+#include "model/builder.h"
 
 typedef struct {
     backend *backend;
@@ -13,8 +13,8 @@ typedef struct {
     void *memories[MAX_RANKS];
     void **addresses; /* By tensor of the µGraph. Outputs have room for STEP_ROWS rows. Another
                          process's are NULL. */
-    void **chunk_addresses; /* The same, but for matrices that have a plain twin. */
-    packed_counts *counts;  /* By tensor too. */
+    void **prefill_addresses; /* The same, but for matrices that have a plain twin. */
+    packed_counts *counts;    /* By tensor too. */
     void *page_tables[MAX_RANKS];
     bool *in_place; /* By tensor: a weight that is read where its source has it. */
     int64_t weight_bytes, kv_bytes;

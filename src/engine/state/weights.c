@@ -5,8 +5,8 @@
 
 #include "base/hash.h"
 #include "base/util.h"
-#include "passes/shard/shard.h"
 #include "checkpoint/quantized/repack.h"
+#include "passes/shard/shard.h"
 
 enum { TRANSPOSE_TILE = 64, TILES_A_READ = 16, MOST_READERS = 16, THREADED_BYTES = 1 << 20 };
 
@@ -31,7 +31,7 @@ void weight_loader_close(weight_loader *l) {
     free(l->stored.memory);
     free(l->host.memory);
     l->backend->calls->release(l->backend, l->plain.memory);
-    l->backend->calls->release(l->backend, l->cells.memory);
+    l->backend->calls->release(l->backend, l->qblocks.memory);
     if (l->readers) {
         pool_free(l->readers);
     }
@@ -128,72 +128,74 @@ static fata_status send_lines(weight_loader *l, const matrix *m, run r, int64_t 
 typedef struct {
     const weight_part *part;
     int64_t first, count, tile_bytes;
-    char *cells;
+    char *qblocks;
 } tile_reading;
 
 static void read_some_tiles(void *user, int item) {
     const tile_reading *r = user;
     int64_t done = (int64_t)item * TILES_A_READ;
     r->part->read_tiles(r->part->context, r->first + done, MIN(TILES_A_READ, r->count - done),
-                        r->cells + done * r->tile_bytes);
+                        r->qblocks + done * r->tile_bytes);
 }
 
 static int64_t tile_bytes(const matrix *m, weight_format format) {
-    return ceil_div(m->length, CELL_COLUMNS) * cell_bytes(format);
+    return ceil_div(m->length, QBLOCK_COLUMNS) * qblock_bytes(format);
 }
 
 /* Of a matrix that is stored quantised, in its own format. */
-static fata_status send_cells(weight_loader *l, const matrix *m, run r, void *to, fata_error *err) {
+static fata_status send_qblocks(weight_loader *l, const matrix *m, run r, void *to,
+                                fata_error *err) {
     weight_format format = m->source->stored_format;
-    if (m->first_row % CELL_ROWS || m->first_column % CELL_COLUMNS) {
+    if (m->first_row % QBLOCK_ROWS || m->first_column % QBLOCK_COLUMNS) {
         return FAIL(err, FATA_UNSUPPORTED,
                     "a rank's part begins at [%" PRId64 ", %" PRId64
                     "], but a quantised matrix can "
                     "be cut only every %d rows and %d columns; try fewer ranks",
-                    m->first_row, m->first_column, CELL_ROWS, CELL_COLUMNS);
+                    m->first_row, m->first_column, QBLOCK_ROWS, QBLOCK_COLUMNS);
     }
-    tile_reading reading = {&m->part, (m->first_row + r.first) / CELL_ROWS,
-                            ceil_div(r.count, CELL_ROWS),
-                            ceil_div(m->columns, CELL_COLUMNS) * cell_bytes(format), NULL};
+    tile_reading reading = {&m->part, (m->first_row + r.first) / QBLOCK_ROWS,
+                            ceil_div(r.count, QBLOCK_ROWS),
+                            ceil_div(m->columns, QBLOCK_COLUMNS) * qblock_bytes(format), NULL};
     int64_t bytes = reading.count * reading.tile_bytes;
     TRY(reserve_host(&l->host, bytes, err));
     TRY(start_readers(l, err));
-    reading.cells = l->host.memory;
+    reading.qblocks = l->host.memory;
     pool_each(l->readers, (int)ceil_div(reading.count, TILES_A_READ), read_some_tiles, &reading);
     int64_t own_bytes = tile_bytes(m, format);
-    const char *own = reading.cells + m->first_column / CELL_COLUMNS * cell_bytes(format);
+    const char *own = reading.qblocks + m->first_column / QBLOCK_COLUMNS * qblock_bytes(format);
     for (int64_t tile = 0; tile < reading.count && own_bytes < reading.tile_bytes; tile++) {
-        memmove(reading.cells + tile * own_bytes, own + tile * reading.tile_bytes,
+        memmove(reading.qblocks + tile * own_bytes, own + tile * reading.tile_bytes,
                 (size_t)own_bytes);
     }
-    return l->backend->calls->upload(l->backend, to, reading.cells, reading.count * own_bytes, err);
+    return l->backend->calls->upload(l->backend, to, reading.qblocks, reading.count * own_bytes,
+                                     err);
 }
 
-/* `slab` has the format, the cells and the counts. */
-static fata_status code_lines(weight_loader *l, const matrix *m, run r, cell_slab slab,
+/* `slice` has the format, the qblocks and the counts. */
+static fata_status code_lines(weight_loader *l, const matrix *m, run r, matrix_slice slice,
                               fata_error *err) {
     backend *b = l->backend;
     /* Random values are made plain, whatever their config says. */
     weight_format stored = m->part.read_tiles ? m->source->stored_format : format_of(FORMAT_PLAIN);
-    if (format_equal(stored, slab.format)) {
-        return send_cells(l, m, r, slab.cells, err);
+    if (format_equal(stored, slice.format)) {
+        return send_qblocks(l, m, r, slice.qblocks, err);
     }
-    slab.rows = r.count;
-    slab.pitch = stored.kind ? round_up(m->length, CELL_COLUMNS) : m->length;
-    TRY(reserve_device(b, &l->plain, r.count * slab.pitch * dtype_table[m->type].bytes, err));
-    slab.plain = l->plain.memory;
+    slice.rows = r.count;
+    slice.pitch = stored.kind ? round_up(m->length, QBLOCK_COLUMNS) : m->length;
+    TRY(reserve_device(b, &l->plain, r.count * slice.pitch * dtype_table[m->type].bytes, err));
+    slice.plain = l->plain.memory;
     if (stored.kind) {
-        TRY(reserve_device(b, &l->cells, ceil_div(r.count, CELL_ROWS) * tile_bytes(m, stored),
+        TRY(reserve_device(b, &l->qblocks, ceil_div(r.count, QBLOCK_ROWS) * tile_bytes(m, stored),
                            err));
-        TRY(send_cells(l, m, r, l->cells.memory, err));
-        cell_slab published = slab;
+        TRY(send_qblocks(l, m, r, l->qblocks.memory, err));
+        matrix_slice published = slice;
         published.format = stored;
-        published.cells = l->cells.memory;
+        published.qblocks = l->qblocks.memory;
         TRY(b->calls->expand(b, &published, err));
     } else {
-        TRY(send_lines(l, m, r, slab.pitch, slab.plain, err));
+        TRY(send_lines(l, m, r, slice.pitch, slice.plain, err));
     }
-    return b->calls->encode(b, &slab, err);
+    return b->calls->encode(b, &slice, err);
 }
 
 static bool is_row_major(const tensor_layout *layout) {
@@ -216,38 +218,38 @@ static char *lines_at(destination d, const matrix *m, int64_t part, int64_t line
     int64_t pitch = pitch_of(d, m);
     int64_t offset = part * d.layout->strides[0] + line * pitch;
     return d.memory + (d.layout->format.kind
-                           ? offset / pitch / CELL_ROWS * tile_bytes(m, d.layout->format)
+                           ? offset / pitch / QBLOCK_ROWS * tile_bytes(m, d.layout->format)
                            : offset * dtype_table[m->type].bytes);
 }
 
 static packed_counts *counts_of(destination d) {
-    return (packed_counts *)(d.memory + layout_cells(d.layout) * PACKED_BYTES);
+    return (packed_counts *)(d.memory + layout_qblocks(d.layout) * PACKED_BYTES);
 }
 
 /* `plain` or `coded` may have no memory. With both, the one is made from the other. */
 static fata_status fill_matrix(weight_loader *l, const matrix *m, int64_t part, destination plain,
                                destination coded, fata_error *err) {
     int64_t most =
-        round_up(ceil_div(SLAB_BYTES, m->length * dtype_table[m->type].bytes), CELL_ROWS);
+        round_up(ceil_div(SLICE_BYTES, m->length * dtype_table[m->type].bytes), QBLOCK_ROWS);
     for (run r = {0}; r.first < m->lines; r.first += most) {
         r.count = MIN(most, m->lines - r.first);
-        cell_slab slab = {.rows = r.count, .columns = m->length, .type = (int)m->type};
+        matrix_slice slice = {.rows = r.count, .columns = m->length, .type = (int)m->type};
         if (plain.memory) {
-            slab.plain = lines_at(plain, m, part, r.first);
-            slab.pitch = pitch_of(plain, m);
-            TRY(send_lines(l, m, r, slab.pitch, slab.plain, err));
+            slice.plain = lines_at(plain, m, part, r.first);
+            slice.pitch = pitch_of(plain, m);
+            TRY(send_lines(l, m, r, slice.pitch, slice.plain, err));
         }
         if (!coded.memory) {
             continue;
         }
-        slab.format = coded.layout->format;
-        slab.cells = lines_at(coded, m, part, r.first);
-        if (slab.format.kind == FORMAT_PACKED) {
-            slab.counts = counts_of(coded);
-            slab.room = format_room(layout_cells(coded.layout));
+        slice.format = coded.layout->format;
+        slice.qblocks = lines_at(coded, m, part, r.first);
+        if (slice.format.kind == FORMAT_PACKED) {
+            slice.counts = counts_of(coded);
+            slice.room = format_spill_capacity(layout_qblocks(coded.layout));
         }
-        TRY(plain.memory ? l->backend->calls->encode(l->backend, &slab, err)
-                         : code_lines(l, m, r, slab, err));
+        TRY(plain.memory ? l->backend->calls->encode(l->backend, &slice, err)
+                         : code_lines(l, m, r, slice, err));
     }
     return FATA_OK;
 }

@@ -1,13 +1,13 @@
 /* Brings a weight from its source into its layout on the device. A matrix that changes its format
- * passes through the device a slab at a time. */
+ * passes through the device a slice at a time. */
 #ifndef FATA_ENGINE_STATE_WEIGHTS_H
 #define FATA_ENGINE_STATE_WEIGHTS_H
 
+#include "backend/backend.h"
 #include "base/pool.h"
 #include "model/builder.h"
-#include "backend/backend.h"
 
-enum { SLAB_BYTES = 128 << 20 };
+enum { SLICE_BYTES = 128 << 20 };
 
 typedef struct {
     void *memory;
@@ -18,8 +18,8 @@ typedef struct {
 typedef struct {
     backend *backend;
     const graph *graph;
-    staging stored;             /* One matrix, as its file has it. */
-    staging host, plain, cells; /* The last two are the device's. */
+    staging stored;               /* One matrix, as its file has it. */
+    staging host, plain, qblocks; /* The last two are the device's. */
     pool *readers;
 } weight_loader;
 

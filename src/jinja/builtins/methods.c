@@ -1,7 +1,7 @@
 /* The methods of strings, lists, dicts and `loop`. */
 #include "jinja/builtins/builtin.h"
-#include "jinja/eval.h"
 #include "jinja/builtins/format.h"
+#include "jinja/eval.h"
 #include "jinja/print.h"
 #include "jinja/string.h"
 

@@ -2,9 +2,9 @@
 #include <math.h>
 
 #include "base/util.h"
-#include "passes/fuse/fuser.h"
 #include "ir/expr.h"
 #include "ir/forms.h"
+#include "passes/fuse/fuser.h"
 
 /* Past this, merging the partial results costs more than further workers gain, unless a model's
  * longest context would leave a split more than LONGEST_SPLIT positions. */
@@ -14,7 +14,7 @@ enum { MOST_SPLITS = 32, LONGEST_SPLIT = 256 };
 enum { MOST_MEMBERS = 32 };
 
 /* An append that reads state runs before the kernel, so it would miss the kernel's own appends. */
-static bool pending_append_reads_state(const draft *d) {
+static bool pending_append_reads_state(const kernel_builder *d) {
     const fuser *f = d->fuser;
     bool reads = false;
     for (int p = 0; p < d->args.count; p++) {
@@ -28,12 +28,13 @@ static bool pending_append_reads_state(const draft *d) {
 
 /* An append can run in the kernel that reads it if each block reads only what it can append
  * itself: every load is at position t, in heads that the grid cuts. Fills their subscripts. */
-static bool reads_own_heads(const draft *d, int param, int t, index_set outer, domain *heads) {
+static bool reads_own_heads(const kernel_builder *d, int param, int t, index_set outer,
+                            domain *heads) {
     const block_graph *b = d->block;
     const fuser *f = d->fuser;
     const node_choice *cache = &f->choices[f->out->tensors.at[d->args.at[param]].node];
     const node *append = graph_node(f->graph, cache->append);
-    if (!cache->append || f->target->chunk_rows || pending_append_reads_state(d)) {
+    if (!cache->append || f->target->prefill_rows || pending_append_reads_state(d)) {
         return false;
     }
     *heads = (domain){0};
@@ -178,7 +179,8 @@ static int64_t window_of(block_graph *b, expr_id score, expr_id limit, int t) {
 }
 
 /* Cuts the grid over heads and positions, and takes in the appends that fit it. */
-static expr_id cut_attention(draft *d, int t, int64_t window, index_set outer, index_set heads) {
+static expr_id cut_attention(kernel_builder *d, int t, int64_t window, index_set outer,
+                             index_set heads) {
     block_graph *b = d->block;
     const fuser *f = d->fuser;
     int params = d->args.count;
@@ -202,25 +204,26 @@ static expr_id cut_attention(draft *d, int t, int64_t window, index_set outer, i
         cut_members(b, outer & ~heads);
     }
     int splits = choose_splits(b, MIN(b->extents[t], window + tile - 1), tile, f->target);
-    expr_id part = draft_split(d, t, splits, tile, true);
+    expr_id part = kernel_split(d, t, splits, tile, true);
     for (int p = 0; p < params; p++) {
         if (fused[p]) {
             node_id cache = f->out->tensors.at[d->args.at[p]].node;
             const node *append = graph_node(f->graph, f->choices[cache].append);
             const shape *values = &graph_node(f->graph, append->args[3])->shape;
-            domain row = draft_domain(d, &SHAPE(values->dims[0]));
-            int column = draft_reducing_index(d, values->dims[values->rank - 1], 0);
+            domain row = kernel_domain(d, &SHAPE(values->dims[0]));
+            int column = kernel_reducing_index(d, values->dims[values->rank - 1], 0);
             caches[p].at[0] = row.at[0];
             caches[p].at[values->rank - 1] = expr_index(b, column);
             caches[p].indices |= row.indices | block_expr(b, caches[p].at[values->rank - 1])->free;
-            draft_append(d, cache, &caches[p], block_cut(b, t));
+            kernel_append(d, cache, &caches[p], block_cut(b, t));
         }
     }
     return part;
 }
 
 /* What the mask at the top of the scores leaves of the positions. */
-static void bound_position(draft *d, node_id scores, const expr_id *at, int t, index_set sharing) {
+static void bound_position(kernel_builder *d, node_id scores, const expr_id *at, int t,
+                           index_set sharing) {
     const graph *g = d->fuser->graph;
     const node *n = graph_node(g, scores);
     if (n->op != OP_SELECT || d->fuser->choices[scores].stored ||
@@ -237,7 +240,7 @@ static void bound_position(draft *d, node_id scores, const expr_id *at, int t, i
     }
 }
 
-static expr_id lower_values(draft *d, const node *n, domain all, int t) {
+static expr_id lower_values(kernel_builder *d, const node *n, domain all, int t) {
     const node *values = graph_node(d->fuser->graph, n->args[1]);
     all.at[n->shape.rank - 2] = expr_index(d->block, t);
     return lower(d, n->args[1], all.at + n->shape.rank - values->shape.rank);
@@ -245,9 +248,9 @@ static expr_id lower_values(draft *d, const node *n, domain all, int t) {
 
 /* How many neighbours along each axis have the same values, as the heads of a group do. */
 static shape find_groups(fuser *f, const node *n, int64_t positions) {
-    draft d = {.fuser = f, .block = block_new(f->arena)};
+    kernel_builder d = {.fuser = f, .block = block_new(f->arena)};
     const block_graph *b = d.block;
-    domain all = draft_domain(&d, &n->shape);
+    domain all = kernel_domain(&d, &n->shape);
     lower_values(&d, n, all, block_add_index(d.block, positions));
     shape groups = {.rank = n->shape.rank};
     for (expr_id id = 1; id < b->exprs.count; id++) {
@@ -265,11 +268,11 @@ static shape find_groups(fuser *f, const node *n, int64_t positions) {
 }
 
 /* An axis with groups gets two indices, so that a group can share one read. */
-static domain grouped_domain(draft *d, const shape *s, const shape *groups) {
+static domain grouped_domain(kernel_builder *d, const shape *s, const shape *groups) {
     domain all = {0};
     for (int i = 0; i < s->rank; i++) {
         int64_t group = MAX(groups->dims[i], 1);
-        domain own = draft_domain(d, &SHAPE(s->dims[i] / group, group));
+        domain own = kernel_domain(d, &SHAPE(s->dims[i] / group, group));
         all.at[i] = expr_apply(d->block, OP_ADD, expr_with(d->block, OP_MUL, own.at[0], group),
                                own.at[1], 0);
         all.indices |= own.indices;
@@ -281,7 +284,7 @@ static domain grouped_domain(draft *d, const shape *s, const shape *groups) {
  * cache line take turns, which can double the time of the hand-over. Attention with no cache has so
  * many splits that reading them apart would cost more. */
 static void space_totals(const fuse_target *target, const block_graph *b, tensor_layout *totals) {
-    if (target->total_pitch && reads_state(b) && !target->chunk_rows) {
+    if (target->total_pitch && reads_state(b) && !target->prefill_rows) {
         for (int i = 0; i < totals->shape.rank; i++) {
             totals->strides[i] *= target->total_pitch;
         }
@@ -293,7 +296,7 @@ void build_attention(fuser *f, node_id id) {
     node_choice *c = &f->choices[id];
     const shape *scores = &graph_node(f->graph, c->scores)->shape;
     int64_t last = n->shape.rank - 1;
-    draft d = {.fuser = f, .block = block_new(f->arena), .keeps_products = true};
+    kernel_builder d = {.fuser = f, .block = block_new(f->arena), .keeps_products = true};
     block_graph *b = d.block;
     shape groups = find_groups(f, n, scores->dims[scores->rank - 1]);
     domain all = grouped_domain(&d, &n->shape, &groups);
@@ -324,8 +327,8 @@ void build_attention(fuser *f, node_id id) {
     partial.dims[partial.rank++] = n->shape.dims[last];
     c->partial_values =
         fuser_add_partial(f, arena_printf(f->arena, "%s.means", n->name), id, partial);
-    draft_store(&d, c->partial_terms, &terms, expr_reduce(b, OP_LOGSUMEXP, t, score, 0, limit), 0);
-    draft_store(&d, c->partial_values, &values, expr_reduce(b, OP_SOFTMAX, t, score, value, limit),
-                0);
-    draft_finish(&d, n->name);
+    kernel_store(&d, c->partial_terms, &terms, expr_reduce(b, OP_LOGSUMEXP, t, score, 0, limit), 0);
+    kernel_store(&d, c->partial_values, &values, expr_reduce(b, OP_SOFTMAX, t, score, value, limit),
+                 0);
+    kernel_finish(&d, n->name);
 }

@@ -229,7 +229,7 @@ static void store_nested(fuser *f, arena *scratch) {
     }
 }
 
-enum { MANY_SINKS = -1 };
+static const node_id MANY_SINKS = -1;
 
 static void offer_sink(node_id *sinks, node_id id, node_id sink) {
     sinks[id] = sinks[id] == 0 || sinks[id] == sink ? sink : MANY_SINKS;
@@ -324,7 +324,7 @@ void choose_boundaries(fuser *f) {
     store_costly(f, &scratch);
     store_nested(f, &scratch);
     store_epilogues(f, &scratch);
-    if (f->target->chunk_rows) {
+    if (f->target->prefill_rows) {
         store_around_products(f);
     }
     for (node_id id = 1; id < g->nodes.count; id++) {

@@ -1,9 +1,9 @@
 /* Builds the kernels that the chosen boundaries call for. */
 #include "base/util.h"
-#include "passes/fuse/fuser.h"
 #include "ir/expr.h"
+#include "passes/fuse/fuser.h"
 
-domain draft_domain(draft *d, const shape *s) {
+domain kernel_domain(kernel_builder *d, const shape *s) {
     domain all = {0};
     for (int i = 0; i < s->rank; i++) {
         int index = s->dims[i] > 1 ? block_add_index(d->block, s->dims[i]) : NO_INDEX;
@@ -29,17 +29,17 @@ int fuser_add_partial(fuser *f, const char *name, node_id like, shape s) {
     return add_tensor(f, name, edge_layout(f, like, s), 0);
 }
 
-void draft_store(draft *d, int tensor, const domain *to, expr_id value, expr_id when) {
+void kernel_store(kernel_builder *d, int tensor, const domain *to, expr_id value, expr_id when) {
     store s = {.domain = to->indices, .value = value, .when = when};
-    s.offset = draft_offset(d, tensor, to->at);
-    s.param = draft_param(d, tensor);
+    s.offset = kernel_offset(d, tensor, to->at);
+    s.param = kernel_param(d, tensor);
     for (int i = 0; i < d->block->params.at[s.param].shape.rank; i++) {
         s.subscripts[i] = to->at[i];
     }
     LIST_PUSH(d->block->arena, d->block->stores, s);
 }
 
-expr_id draft_split(draft *d, int index, int parts, int tile, bool cyclic) {
+expr_id kernel_split(kernel_builder *d, int index, int parts, int tile, bool cyclic) {
     block_graph *b = d->block;
     int part = block_add_index(b, parts);
     b->cuts[b->cut_count++] = (cut){index, part, parts, tile, cyclic};
@@ -48,7 +48,7 @@ expr_id draft_split(draft *d, int index, int parts, int tile, bool cyclic) {
 
 static void build_append(fuser *f, node_id cache);
 
-void draft_finish(draft *d, const char *name) {
+void kernel_finish(kernel_builder *d, const char *name) {
     fuser *f = d->fuser;
     mugraph *m = f->out;
     for (int p = 0; p < d->args.count; p++) {
@@ -62,7 +62,7 @@ static expr_id both(block_graph *b, expr_id x, expr_id y) {
     return expr_apply(b, OP_MINIMUM, x, y, 0);
 }
 
-void draft_append(draft *d, node_id cache, const domain *rows, const cut *split) {
+void kernel_append(kernel_builder *d, node_id cache, const domain *rows, const cut *split) {
     block_graph *b = d->block;
     node_choice *c = &d->fuser->choices[cache];
     const node *n = graph_node(d->fuser->graph, c->append);
@@ -83,7 +83,7 @@ void draft_append(draft *d, node_id cache, const domain *rows, const cut *split)
         expr_id owner = expr_with(b, OP_REMAINDER, tile, split->parts);
         when = both(b, when, expr_apply(b, OP_EQUAL, owner, expr_index(b, split->part_index), 0));
     }
-    draft_store(d, c->tensor, &to, lower(d, n->args[3], rows->at), when);
+    kernel_store(d, c->tensor, &to, lower(d, n->args[3], rows->at), when);
 }
 
 /* Gives a cache's append, if it is still pending, a kernel of its own. */
@@ -92,14 +92,14 @@ static void build_append(fuser *f, node_id cache) {
         return;
     }
     const node *n = graph_node(f->graph, f->choices[cache].append);
-    draft d = {.fuser = f, .block = block_new(f->arena)};
-    domain rows = draft_domain(&d, &graph_node(f->graph, n->args[3])->shape);
-    draft_append(&d, cache, &rows, NULL);
-    draft_finish(&d, arena_printf(f->arena, "%s.append", n->name));
+    kernel_builder d = {.fuser = f, .block = block_new(f->arena)};
+    domain rows = kernel_domain(&d, &graph_node(f->graph, n->args[3])->shape);
+    kernel_append(&d, cache, &rows, NULL);
+    kernel_finish(&d, arena_printf(f->arena, "%s.append", n->name));
 }
 
 /* Each block also gives the best of its own outputs, so the rest need not be handed over. */
-static void store_ranking(draft *d, const domain *all, expr_id term) {
+static void store_ranking(kernel_builder *d, const domain *all, expr_id term) {
     fuser *f = d->fuser;
     block_graph *b = d->block;
     const node *n = graph_node(f->graph, d->root);
@@ -111,14 +111,14 @@ static void store_ranking(draft *d, const domain *all, expr_id term) {
     partial.dims[last] = MIN(f->target->workers, ceil_div(n->shape.dims[last], tile));
     domain parts = *all;
     parts.indices &= ~index_bit(index);
-    parts.at[last] = draft_split(d, index, (int)partial.dims[last], tile, false);
+    parts.at[last] = kernel_split(d, index, (int)partial.dims[last], tile, false);
     argmax->partial_terms =
         fuser_add_partial(f, arena_printf(f->arena, "%s.tops", n->name), d->root, partial);
     argmax->partial_values = fuser_add_partial(f, arena_printf(f->arena, "%s.places", n->name),
                                                f->choices[d->root].argmax, partial);
-    draft_store(d, argmax->partial_terms, &parts, expr_reduce(b, OP_MAX, index, term, 0, 0), 0);
-    draft_store(d, argmax->partial_values, &parts,
-                expr_reduce(b, OP_ARGMAX, index, term, all->at[last], 0), 0);
+    kernel_store(d, argmax->partial_terms, &parts, expr_reduce(b, OP_MAX, index, term, 0, 0), 0);
+    kernel_store(d, argmax->partial_values, &parts,
+                 expr_reduce(b, OP_ARGMAX, index, term, all->at[last], 0), 0);
 }
 
 static void build_root(fuser *f, node_id id, int first_output) {
@@ -129,31 +129,31 @@ static void build_root(fuser *f, node_id id, int first_output) {
     if (f->choices[c->anchor].scores) {
         name = arena_printf(f->arena, "%s.merge", name);
     }
-    draft d = {.fuser = f, .block = block_new(f->arena), .root = id};
-    d.skips_streams = c->anchor && !f->choices[c->anchor].scores && !f->target->chunk_rows;
-    domain all = draft_domain(&d, &n->shape);
+    kernel_builder d = {.fuser = f, .block = block_new(f->arena), .root = id};
+    d.skips_streams = c->anchor && !f->choices[c->anchor].scores && !f->target->prefill_rows;
+    domain all = kernel_domain(&d, &n->shape);
     expr_id value = lower(&d, id, all.at);
     if (c->stored && c->users > 0) {
         tensor_layout layout = edge_layout(f, id, n->shape);
         layout.shared = c->shared;
         c->tensor = add_tensor(f, name, layout, id);
-        draft_store(&d, c->tensor, &all, value, 0);
+        kernel_store(&d, c->tensor, &all, value, 0);
     }
     for (int i = 0; i < g->outputs.count; i++) {
         if (g->outputs.at[i].node == id) {
-            draft_store(&d, first_output + i, &all, value, 0);
+            kernel_store(&d, first_output + i, &all, value, 0);
         }
     }
     if (c->argmax) {
         store_ranking(&d, &all, value);
     }
-    draft_finish(&d, name);
+    kernel_finish(&d, name);
     f->out->kernels.at[f->out->kernels.count - 1].aside = c->aside;
 }
 
 fuser fuse_kernels(const graph *g, const fuse_target *target, arena *a, mugraph *out) {
-    *out =
-        (mugraph){.ranks = g->ranks, .launch = {target->called, .chunk_rows = target->chunk_rows}};
+    *out = (mugraph){.ranks = g->ranks,
+                     .launch = {target->called, .prefill_rows = target->prefill_rows}};
     fuser f = {g, target, a, out, ARENA_NEW(a, node_choice, g->nodes.count), precision_infer(g, a),
                0};
     for (node_id id = 0; id < g->nodes.count; id++) {

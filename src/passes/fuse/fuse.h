@@ -20,7 +20,7 @@ typedef struct {
     int long_run, long_run_width;
     bool copies_weights; /* So a matrix may be laid out with aligned rows along its inner axis. */
     bool called;         /* As in launch_shape. */
-    int chunk_rows;      /* Likewise. */
+    int prefill_rows;    /* Likewise. */
     int most_splits;     /* Of the positions of attention; 0 leaves it to the fuser. */
     /* Words from one split's total to the next, in attention over a cache; or 0. */
     int total_pitch;

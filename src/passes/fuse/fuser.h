@@ -2,8 +2,8 @@
 #ifndef FATA_PASSES_FUSE_FUSER_H
 #define FATA_PASSES_FUSE_FUSER_H
 
-#include "passes/fuse/fuse.h"
 #include "ir/precision.h"
+#include "passes/fuse/fuse.h"
 
 enum { NO_TENSOR = -1 };
 
@@ -70,20 +70,20 @@ typedef struct {
     int inlined_count;
     /* Unless 0, a block graph that takes more calls of lower() is garbage, and out of indices. */
     int most_visits, visits;
-} draft;
+} kernel_builder;
 
 /* fuse.c: all of fuse_graph but schedule_kernels. Each kernel has a block graph of its own. */
 fuser fuse_kernels(const graph *g, const fuse_target *target, arena *a, mugraph *out);
 /* Returns the tensor of a partial result, which is as precise as the node `like`. */
 int fuser_add_partial(fuser *f, const char *name, node_id like, shape s);
-void draft_store(draft *d, int tensor, const domain *to, expr_id value, expr_id when);
-domain draft_domain(draft *d, const shape *s);
+void kernel_store(kernel_builder *d, int tensor, const domain *to, expr_id value, expr_id when);
+domain kernel_domain(kernel_builder *d, const shape *s);
 /* Returns the block's place on the new axis. */
-expr_id draft_split(draft *d, int index, int parts, int tile, bool cyclic);
+expr_id kernel_split(kernel_builder *d, int index, int parts, int tile, bool cyclic);
 /* Stores a cache's pending append. `rows` has the values' subscripts. With `split`, a block stores
  * only the positions that it reads itself. */
-void draft_append(draft *d, node_id cache, const domain *rows, const cut *split);
-void draft_finish(draft *d, const char *name);
+void kernel_append(kernel_builder *d, node_id cache, const domain *rows, const cut *split);
+void kernel_finish(kernel_builder *d, const char *name);
 
 /* attention.c: the kernel that folds each split of the positions. lower() merges its results. */
 void build_attention(fuser *f, node_id id);
@@ -99,14 +99,14 @@ void match_thin_products(fuser *f);
 tensor_layout choose_layout(const fuser *f, node_id input);
 
 /* lower.c: the node's element at these subscripts. */
-expr_id lower(draft *d, node_id id, const expr_id *subscripts);
-expr_id draft_load(draft *d, int tensor, const expr_id *subscripts);
+expr_id lower(kernel_builder *d, node_id id, const expr_id *subscripts);
+expr_id kernel_load(kernel_builder *d, int tensor, const expr_id *subscripts);
 /* The tensor's parameter, and the offset of these subscripts in it. */
-int draft_param(draft *d, int tensor);
-expr_id draft_offset(draft *d, int tensor, const expr_id *subscripts);
+int kernel_param(kernel_builder *d, int tensor);
+expr_id kernel_offset(kernel_builder *d, int tensor, const expr_id *subscripts);
 /* The first index of that extent that reducers may bind and that is not in `taken`. Equal
  * reductions thus get equal nodes. */
-int draft_reducing_index(draft *d, int64_t extent, index_set taken);
+int kernel_reducing_index(kernel_builder *d, int64_t extent, index_set taken);
 
 /* schedule.c: appends a kernel, in the first stage after those of the kernels that it reads. */
 void schedule_add(mugraph *m, arena *a, const char *name, block_graph *b, int *args);

@@ -84,8 +84,8 @@ tensor_layout choose_layout(const fuser *f, node_id input) {
         int inner = inner_axis(f, input);
         layout.type = DTYPE_BF16;
         layout.format = n->format;
-        lay_out_matrix(&layout, inner < 0 ? (int)n->shape.rank - 1 : inner, CELL_ROWS,
-                       CELL_COLUMNS);
+        lay_out_matrix(&layout, inner < 0 ? (int)n->shape.rank - 1 : inner, QBLOCK_ROWS,
+                       QBLOCK_COLUMNS);
     } else if (n->role == ROLE_WEIGHT && f->target->copies_weights &&
                (n->shape.rank == 2 || n->shape.rank == 3)) {
         int inner = inner_axis(f, input);

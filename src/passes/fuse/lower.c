@@ -1,14 +1,14 @@
 /* States one element of a graph node as a node of a block graph. Views become index arithmetic. */
 #include <assert.h>
 
-#include "passes/fuse/fuser.h"
 #include "ir/expr.h"
+#include "passes/fuse/fuser.h"
 
 typedef struct {
     expr_id at[MAX_RANK];
 } place;
 
-int draft_param(draft *d, int tensor) {
+int kernel_param(kernel_builder *d, int tensor) {
     for (int p = 0; p < d->args.count; p++) {
         if (d->args.at[p] == tensor) {
             return p;
@@ -19,9 +19,9 @@ int draft_param(draft *d, int tensor) {
     return d->args.count - 1;
 }
 
-expr_id draft_load(draft *d, int tensor, const expr_id *subscripts) {
-    expr_id offset = draft_offset(d, tensor, subscripts);
-    return expr_load(d->block, draft_param(d, tensor), subscripts, offset);
+expr_id kernel_load(kernel_builder *d, int tensor, const expr_id *subscripts) {
+    expr_id offset = kernel_offset(d, tensor, subscripts);
+    return expr_load(d->block, kernel_param(d, tensor), subscripts, offset);
 }
 
 static place place_of(const expr_id *subscripts, int64_t rank) {
@@ -33,23 +33,23 @@ static place place_of(const expr_id *subscripts, int64_t rank) {
 }
 
 /* A stride's unit is the outer factor, where the test for alignment sees it. */
-static expr_id step_along(draft *d, const mu_tensor *t, int axis, expr_id subscript) {
+static expr_id step_along(kernel_builder *d, const mu_tensor *t, int axis, expr_id subscript) {
     if (t->layout.strides[axis] != RUN_TIME_STRIDE) {
         return expr_with(d->block, OP_MUL, subscript, t->layout.strides[axis]);
     }
     const input_stride *stride = &graph_node(d->fuser->graph, t->node)->strides[axis];
-    expr_id scalar = draft_load(d, d->fuser->choices[stride->scalar].tensor, (place){0}.at);
+    expr_id scalar = kernel_load(d, d->fuser->choices[stride->scalar].tensor, (place){0}.at);
     expr_id units = expr_apply(d->block, OP_MUL, subscript, scalar, 0);
     return expr_with(d->block, OP_MUL, units, stride->unit);
 }
 
-expr_id draft_offset(draft *d, int tensor, const expr_id *subscripts) {
+expr_id kernel_offset(kernel_builder *d, int tensor, const expr_id *subscripts) {
     const mu_tensor *t = &d->fuser->out->tensors.at[tensor];
     place p = place_of(subscripts, t->layout.shape.rank);
     if (t->layout.page_length) {
         node_id table = graph_node(d->fuser->graph, t->node)->page_table;
         place page = {{p.at[0], expr_with(d->block, OP_QUOTIENT, p.at[1], t->layout.page_length)}};
-        p.at[0] = draft_load(d, d->fuser->choices[table].tensor, page.at);
+        p.at[0] = kernel_load(d, d->fuser->choices[table].tensor, page.at);
         p.at[1] = expr_with(d->block, OP_REMAINDER, p.at[1], t->layout.page_length);
     }
     expr_id offset = expr_integer(d->block, 0);
@@ -59,7 +59,7 @@ expr_id draft_offset(draft *d, int tensor, const expr_id *subscripts) {
     return offset;
 }
 
-int draft_reducing_index(draft *d, int64_t extent, index_set taken) {
+int kernel_reducing_index(kernel_builder *d, int64_t extent, index_set taken) {
     FOR_EACH_INDEX(index, d->reducing & ~taken) {
         if (d->block->extents[index] == extent) {
             return index;
@@ -70,20 +70,20 @@ int draft_reducing_index(draft *d, int64_t extent, index_set taken) {
     return index;
 }
 
-static int index_beside(draft *d, int64_t extent, const place *p) {
+static int index_beside(kernel_builder *d, int64_t extent, const place *p) {
     index_set taken = 0;
     for (int i = 0; i < MAX_RANK; i++) {
         taken |= block_expr(d->block, p->at[i])->free;
     }
-    return draft_reducing_index(d, extent, taken);
+    return kernel_reducing_index(d, extent, taken);
 }
 
 /* Lowers an operand at the last axes of a place that has `rank` of them. */
-static expr_id lower_broadcast(draft *d, node_id id, const place *p, int64_t rank) {
+static expr_id lower_broadcast(kernel_builder *d, node_id id, const place *p, int64_t rank) {
     return lower(d, id, p->at + rank - graph_node(d->fuser->graph, id)->shape.rank);
 }
 
-static expr_id lower_reshape(draft *d, const node *n, const place *p) {
+static expr_id lower_reshape(kernel_builder *d, const node *n, const place *p) {
     const shape *from = &graph_node(d->fuser->graph, n->args[0])->shape;
     expr_id flat = expr_integer(d->block, 0);
     for (int i = 0; i < n->shape.rank; i++) {
@@ -98,7 +98,7 @@ static expr_id lower_reshape(draft *d, const node *n, const place *p) {
     return lower(d, n->args[0], source.at);
 }
 
-static expr_id lower_concat(draft *d, const node *n, const place *p) {
+static expr_id lower_concat(kernel_builder *d, const node *n, const place *p) {
     block_graph *b = d->block;
     int64_t first = graph_node(d->fuser->graph, n->args[0])->shape.dims[n->axis];
     place left = *p;
@@ -112,7 +112,7 @@ static expr_id lower_concat(draft *d, const node *n, const place *p) {
     return expr_apply(b, OP_SELECT, in_first, from_first, lower(d, n->args[1], right.at));
 }
 
-static expr_id lower_gather(draft *d, const node *n, const place *p) {
+static expr_id lower_gather(kernel_builder *d, const node *n, const place *p) {
     const shape *from = &graph_node(d->fuser->graph, n->args[0])->shape;
     int64_t inner = graph_node(d->fuser->graph, n->args[1])->shape.rank;
     place source = place_of(p->at, n->axis);
@@ -151,7 +151,7 @@ static void split_factors(block_graph *b, expr_id x, int k, factors *into) {
 /* Where that frees the operand of every reducer, factors that do not depend on k move behind the
  * sum. A norm's denominator is then gathered beside the product, not before it. The same
  * holds where only a stream's reducers are left. */
-static expr_id lower_matmul(draft *d, const node *n, const place *p) {
+static expr_id lower_matmul(kernel_builder *d, const node *n, const place *p) {
     block_graph *b = d->block;
     const shape *left_shape = &graph_node(d->fuser->graph, n->args[0])->shape;
     int64_t rank = n->shape.rank;
@@ -172,7 +172,7 @@ static expr_id lower_matmul(draft *d, const node *n, const place *p) {
     return f.divisor ? expr_apply(b, OP_DIV, scaled, f.divisor, 0) : scaled;
 }
 
-static expr_id lower_reducer(draft *d, const node *n, place p) {
+static expr_id lower_reducer(kernel_builder *d, const node *n, place p) {
     int64_t extent = graph_node(d->fuser->graph, n->args[0])->shape.dims[n->axis];
     int index = index_beside(d, extent, &p);
     p.at[n->axis] = expr_index(d->block, index);
@@ -182,7 +182,7 @@ static expr_id lower_reducer(draft *d, const node *n, place p) {
 
 /* The same reducer as the blocks ran, now over their partial results. Those have the parts in
  * place of the last axis, and a softmax's values have that axis after them. */
-static expr_id lower_merge(draft *d, const node *n, const node_choice *c, place p) {
+static expr_id lower_merge(kernel_builder *d, const node *n, const node_choice *c, place p) {
     int64_t last = n->shape.rank - 1;
     int64_t parts = d->fuser->out->tensors.at[c->partial_terms].layout.shape.dims[last];
     block_graph *b = d->block;
@@ -191,8 +191,8 @@ static expr_id lower_merge(draft *d, const node *n, const node_choice *c, place 
         p.at[last + 1] = p.at[last];
     }
     p.at[last] = expr_clamp(b, expr_index(b, index), parts);
-    expr_id term = draft_load(d, c->partial_terms, p.at);
-    expr_id value = draft_load(d, c->partial_values, p.at);
+    expr_id term = kernel_load(d, c->partial_terms, p.at);
+    expr_id value = kernel_load(d, c->partial_values, p.at);
     if (c->sink) {
         /* It is one more part, whose value is 0. */
         expr_id is_part = expr_cast(b, expr_with(b, OP_LESS, expr_index(b, index), parts), false);
@@ -203,7 +203,7 @@ static expr_id lower_merge(draft *d, const node *n, const node_choice *c, place 
     return expr_reduce(d->block, c->scores ? OP_SOFTMAX : OP_ARGMAX, index, term, value, 0);
 }
 
-static expr_id lower_view(draft *d, const node *n, const place *p) {
+static expr_id lower_view(kernel_builder *d, const node *n, const place *p) {
     const shape *from = &graph_node(d->fuser->graph, n->args[0])->shape;
     place source = *p;
     switch (n->op) {
@@ -229,7 +229,7 @@ static expr_id lower_view(draft *d, const node *n, const place *p) {
     return lower(d, n->args[0], source.at);
 }
 
-static expr_id lower_cast(draft *d, node_id id, expr_id x) {
+static expr_id lower_cast(kernel_builder *d, node_id id, expr_id x) {
     block_graph *b = d->block;
     dtype type = graph_node(d->fuser->graph, id)->type;
     bool from_real = !block_expr(b, x)->integer;
@@ -240,7 +240,7 @@ static expr_id lower_cast(draft *d, node_id id, expr_id x) {
     return d->fuser->precisions[id].rounds ? expr_apply(b, op_rounding_to(type), x, 0, 0) : x;
 }
 
-static expr_id lower_elementwise(draft *d, node_id id, const place *p) {
+static expr_id lower_elementwise(kernel_builder *d, node_id id, const place *p) {
     const node *n = graph_node(d->fuser->graph, id);
     expr_id args[3] = {0};
     for (int i = 0; i < op_table[n->op].arity; i++) {
@@ -254,7 +254,7 @@ static expr_id lower_elementwise(draft *d, node_id id, const place *p) {
     return n->type == DTYPE_I32 ? expr_apply(d->block, OP_WRAP_I32, value, 0, 0) : value;
 }
 
-static expr_id lower_computed(draft *d, node_id id, place p) {
+static expr_id lower_computed(kernel_builder *d, node_id id, place p) {
     const node *n = graph_node(d->fuser->graph, id);
     const node_choice *c = &d->fuser->choices[id];
     if (c->partial_terms != NO_TENSOR && !(c->scores && d->keeps_softmax)) {
@@ -283,7 +283,7 @@ static expr_id lower_computed(draft *d, node_id id, place p) {
     }
 }
 
-expr_id lower(draft *d, node_id id, const expr_id *subscripts) {
+expr_id lower(kernel_builder *d, node_id id, const expr_id *subscripts) {
     const node *n = graph_node(d->fuser->graph, id);
     const node_choice *c = &d->fuser->choices[id];
     place p = {0};
@@ -304,7 +304,7 @@ expr_id lower(draft *d, node_id id, const expr_id *subscripts) {
     bool skips = d->skips_streams && id != d->root && d->root < c->rejoin;
     d->skipped_stream |= skips;
     if (n->op == OP_INPUT || (c->stored && id != d->root && !skips)) {
-        return draft_load(d, c->tensor, p.at);
+        return kernel_load(d, c->tensor, p.at);
     }
     return lower_computed(d, id, p);
 }

@@ -30,7 +30,7 @@ static bool is_top_values(const fuser *f, const node *n) {
 /* What picks the matrices is computed once, and so are the weights of a sum over the choices. That
  * sum is then part of the product's epilogue. A call has no primitive for this. */
 void match_routes(fuser *f) {
-    bool is_call = f->target->called && !f->target->chunk_rows;
+    bool is_call = f->target->called && !f->target->prefill_rows;
     for (node_id id = 1; id < f->graph->nodes.count && !is_call; id++) {
         const node *n = graph_node(f->graph, id);
         node_choice *c = &f->choices[id];

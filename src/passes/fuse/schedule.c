@@ -1,7 +1,7 @@
 /* Orders kernels by stage, shares each stage's workers among its kernels, and shares code. */
 #include "base/util.h"
-#include "passes/fuse/fuser.h"
 #include "ir/forms.h"
+#include "passes/fuse/fuser.h"
 
 /* With fewer workers than this to a kernel, whole workers are too coarse a share. */
 enum { SIDE_BY_SIDE_WORKERS = 8 };

@@ -20,7 +20,7 @@ static fata_status deal(const node *n, int64_t extent, int64_t unit, int ranks, 
         return FAIL(err, FATA_UNSUPPORTED, "%s has %" PRId64 " columns, too few for %d ranks",
                     n->name, extent, ranks);
     }
-    unit = extent >= unit * ranks ? unit : extent >= (int64_t)CELL_ROWS * ranks ? CELL_ROWS : 1;
+    unit = extent >= unit * ranks ? unit : extent >= (int64_t)QBLOCK_ROWS * ranks ? QBLOCK_ROWS : 1;
     for (int rank = 0; rank <= ranks; rank++) {
         bounds[rank] = MIN(ceil_div(extent, unit) * rank / ranks * unit, extent);
     }
@@ -47,7 +47,8 @@ static fata_status deal_heads(const node *n, const int64_t *dims, int ranks, int
     return FATA_OK;
 }
 
-/* Products with one operand cut it alike. A cut between cells keeps a quantised matrix's groups. */
+/* Products with one operand cut it alike. A cut between qblocks keeps a quantised matrix's groups.
+ */
 static fata_status deal_operand(sharder *s, const node *matmul, fata_error *err) {
     const node *x = graph_node(s->whole, matmul->args[0]);
     const shape *from = &graph_node(s->whole, x->args[0])->shape;
@@ -62,7 +63,7 @@ static fata_status deal_operand(sharder *s, const node *matmul, fata_error *err)
         return deal_heads(x, &from->dims[from->rank - 3], s->ranks, bounds, err);
     }
     weight_format format = graph_node(s->whole, weight_of(s->whole, matmul))->format;
-    return deal(x, extent, format_table[format.kind].lossy ? CELL_COLUMNS : CELL_ROWS, s->ranks,
+    return deal(x, extent, format_table[format.kind].lossy ? QBLOCK_COLUMNS : QBLOCK_ROWS, s->ranks,
                 bounds, err);
 }
 
@@ -131,7 +132,7 @@ static fata_status cut_columns(sharder *s, node_id id, fata_error *err) {
     const node *n = graph_node(s->whole, id);
     node_sharding *own = &s->nodes[id];
     graph *g = s->out->graph;
-    TRY(deal(n, n->shape.dims[1], CELL_ROWS, s->ranks, own->bounds, err));
+    TRY(deal(n, n->shape.dims[1], QBLOCK_ROWS, s->ranks, own->bounds, err));
     make_shares(s, id, column_share);
     own->cut = true;
     g->owner = 0;
@@ -201,7 +202,7 @@ static fata_status visit(sharder *s, const bool *cuttable, node_id id, fata_erro
         make_shares(s, id, product_share);
     } else if (n->op == OP_GATHER && cuttable[n->args[0]] && n->axis == 0 &&
                first->shape.rank == 2 && n->shape.rank == 2) {
-        TRY(deal(first, first->shape.dims[0], CELL_ROWS, s->ranks, s->nodes[n->args[0]].bounds,
+        TRY(deal(first, first->shape.dims[0], QBLOCK_ROWS, s->ranks, s->nodes[n->args[0]].bounds,
                  err));
         make_shares(s, id, lookup_share);
     } else if (n->op == OP_ARGMAX && s->nodes[n->args[0]].cut && n->axis == 1) {

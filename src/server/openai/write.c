@@ -2,8 +2,8 @@
 #include <inttypes.h>
 
 #include "app/json.h"
-#include "server/openai/openai.h"
 #include "app/utf8.h"
+#include "server/openai/openai.h"
 
 /* The lists of a completion's scores. */
 enum { TOKENS, LOGPROBS, TOPS, OFFSETS };

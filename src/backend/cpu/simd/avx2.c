@@ -3,7 +3,7 @@
 #if defined(__x86_64__)
 #include <immintrin.h>
 
-#define ROUTINES tiles_avx2
+#define ROUTINES simd_avx2
 #define ROUTINES_NAME "avx2"
 enum { LANES = 8, ROW_BLOCK = 2, PANEL_VECTORS = 2 };
 typedef __m256 vector;

@@ -3,7 +3,7 @@
 #if defined(__x86_64__)
 #include <immintrin.h>
 
-#define ROUTINES tiles_avx512
+#define ROUTINES simd_avx512
 #define ROUTINES_NAME "avx512"
 enum { LANES = 16, ROW_BLOCK = 4, PANEL_VECTORS = 4 };
 typedef __m512 vector;

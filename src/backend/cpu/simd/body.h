@@ -1,4 +1,4 @@
-/* The tile routines, written once. Each instruction set's file defines `vector` and a few
+/* The SIMD routines, written once. Each instruction set's file defines `vector` and a few
  * operations on it, and then includes this one. */
 #include <math.h>
 
@@ -286,7 +286,7 @@ FOR_EACH_REAL_TYPE(add_rows)
 #include "backend/cpu/simd/decode_body.h"
 #include "backend/cpu/simd/gemm_body.h"
 
-const tile_routines ROUTINES = {
+const simd_routines ROUTINES = {
     ROUTINES_NAME, apply_real,  apply_integer, widen,    decode, sum,
     max,           exp_shifted, dot_rows,      add_rows, gemm,
 };

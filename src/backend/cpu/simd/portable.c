@@ -1,6 +1,6 @@
 #include "backend/cpu/simd/simd.h"
 
-#define ROUTINES tiles_portable
+#define ROUTINES simd_portable
 #define ROUTINES_NAME "portable"
 enum { LANES = 4, ROW_BLOCK = 2, PANEL_VECTORS = 2 };
 typedef float vector __attribute__((vector_size(16)));

@@ -4,8 +4,8 @@
 #define FATA_CPU_SIMD_SIMD_H
 
 #include "base/dtype.h"
-#include "quant/qblock.h"
 #include "ir/ops.h"
+#include "quant/qblock.h"
 
 /* Stored reals, with no promise of alignment. */
 typedef struct {
@@ -16,10 +16,10 @@ typedef struct {
     int64_t ahead_bytes; /* Reading an element asks for the memory that lies this far on. */
 } matrix;
 
-/* A matrix of cells, or a stack of them. */
+/* A matrix of qblocks, or a stack of them. */
 typedef struct {
     weight_format format;
-    const char *cells;
+    const char *qblocks;
     int64_t pitch; /* In elements. */
 } coded_matrix;
 
@@ -57,7 +57,7 @@ typedef struct {
     void (*apply_real)(op_kind op, float *out, const float *const *args, int count);
     void (*apply_integer)(op_kind op, int64_t *out, const int64_t *const *args, int count);
     void (*widen)(dtype type, const char *from, float *to, int count);
-    /* `offset` is as in cells_value. */
+    /* `offset` is as in qblocks_value. */
     void (*decode)(const coded_matrix *w, int64_t offset, int64_t count, float *to);
     float (*sum)(const float *x, int count);
     /* NaN if any is. */
@@ -70,11 +70,11 @@ typedef struct {
     void (*add_rows)(const matrix *w, float_rows x, int count, float_rows out);
     /* For many rows. A result's bits do not depend on the columns beside it either. */
     void (*gemm)(const gemm_job *job);
-} tile_routines;
+} simd_routines;
 
-extern const tile_routines tiles_portable, tiles_avx2, tiles_avx512;
+extern const simd_routines simd_portable, simd_avx2, simd_avx512;
 
 /* "avx512", "avx2" or "portable"; NULL picks the widest. Returns NULL if this CPU lacks it. */
-const tile_routines *tiles_find(const char *name);
+const simd_routines *simd_find(const char *name);
 
 #endif

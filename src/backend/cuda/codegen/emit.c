@@ -4,11 +4,11 @@
 #include <assert.h>
 #include <ctype.h>
 
-#include "base/util.h"
 #include "backend/cuda/codegen/device_files.h"
 #include "backend/cuda/codegen/emit_call.h"
 #include "backend/cuda/codegen/emit_tasks.h"
 #include "backend/cuda/codegen/tile_prefill.h"
+#include "base/util.h"
 
 void emit_device_file(strbuf *out, const char *name) {
     const device_file *file = device_files;
@@ -158,13 +158,13 @@ static void emit_primitives(emitter *e, const plan *p, const kernel_tiling *tili
     }
 }
 
-static fata_status emit_for_chunks(const cuda_device *device, const mugraph *m, strbuf *source,
-                                   fata_error *err) {
+static fata_status emit_for_prefill(const cuda_device *device, const mugraph *m, strbuf *source,
+                                    fata_error *err) {
     arena scratch = {0};
-    chunk_tiling tiling;
-    fata_status status = tile_chunk(device, m, &scratch, &tiling, err);
+    prefill_tiling tiling;
+    fata_status status = tile_prefill(device, m, &scratch, &tiling, err);
     if (status == FATA_OK) {
-        emit_chunk(&tiling, source);
+        emit_prefill(&tiling, source);
     }
     arena_free(&scratch);
     return status;
@@ -173,8 +173,8 @@ static fata_status emit_for_chunks(const cuda_device *device, const mugraph *m, 
 fata_status cuda_emit(const cuda_device *device, const plan *p, bool profile, strbuf *source,
                       fata_error *err) {
     const mugraph *m = p->mugraph;
-    if (m->launch.chunk_rows) {
-        return emit_for_chunks(device, m, source, err);
+    if (m->launch.prefill_rows) {
+        return emit_for_prefill(device, m, source, err);
     }
     emitter e = {.out = source, .called = m->launch.called};
     kernel_tiling tiling;
@@ -190,8 +190,8 @@ fata_status cuda_emit(const cuda_device *device, const plan *p, bool profile, st
          tiling.loaders, tiling_threads(&tiling, e.called));
     emit(&e, "#define CALLED %d\n#define CLUSTER %d\n#define HELD_WORDS %d", e.called,
          m->launch.cluster, tiling.held_words);
-    emit(&e, "#define ROUTED %d\n#define HURRIED %d", parts_used(m, &tiling).routes,
-         tiling.hurried);
+    emit(&e, "#define ROUTED %d\n#define DEEP_IN_FLIGHT %d", parts_used(m, &tiling).routes,
+         tiling.deep_in_flight);
     emit(&e, "#define RANKS %d\n#define JITTER_NS %d", device->apart ? 1 : mugraph_ranks(m),
          device->jitter_ns);
     emit_primitives(&e, p, &tiling);
@@ -221,7 +221,7 @@ done:
 }
 
 void cuda_emit_tools(strbuf *source) {
-    static const char *const files[] = {"random.h",    "qblock.h",   "encode.h", "base.cuh",
+    static const char *const files[] = {"random.h",    "qblock.h",  "encode.h",  "base.cuh",
                                         "formats.cuh", "tools.cuh", "encode.cuh"};
     for (int i = 0; i < COUNT_OF(files); i++) {
         emit_device_file(source, files[i]);

@@ -1,9 +1,9 @@
 /* Attention: the generated queries, fresh rows, scores and stores around the streamed products. */
 #include <inttypes.h>
 
-#include "base/util.h"
-#include "backend/cuda/device/abi.h"
 #include "backend/cuda/codegen/emit_tasks.h"
+#include "backend/cuda/device/abi.h"
+#include "base/util.h"
 
 static void emit_type_and_heads(emitter *e, const attention_tiling *t) {
     const attention_form *form = &t->form;
@@ -171,7 +171,7 @@ static void emit_rows(emitter *e, const attention_tiling *t) {
     emit_fresh(e, t, &form->key, "keys", queries, t->fresh_keys);
     emit_fresh(e, t, &form->value, "values", queries + t->fresh_keys, t->fresh_values);
     emit_close(e);
-    emit(e, "consumers_meet();");
+    emit(e, "consumers_barrier();");
 }
 
 /* What tells a fresh row of this item's request from those of others. */

@@ -2,8 +2,8 @@
 
 #include <inttypes.h>
 
-#include "base/util.h"
 #include "backend/cuda/codegen/records.h"
+#include "base/util.h"
 #include "ir/cluster.h"
 
 int call_blocks(const plan *p) {

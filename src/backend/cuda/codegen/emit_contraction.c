@@ -1,9 +1,9 @@
 /* A contraction: the generated prologue and epilogue around the streamed product. */
 #include <inttypes.h>
 
-#include "base/util.h"
-#include "backend/cuda/device/abi.h"
 #include "backend/cuda/codegen/emit_tasks.h"
+#include "backend/cuda/device/abi.h"
+#include "base/util.h"
 #include "ir/expr.h"
 
 const char *unpacker_type(emitter *e, weight_format format) {
@@ -74,7 +74,7 @@ static const char *emit_matrix(emitter *e, expr_id matrix, int along) {
     expr_stride(e->block, rows->args[0], along, &pitch);
     const char *offset = emit_value(e, rows->args[0]);
     return e->block->params.at[rows->param].format.kind
-               ? TEXT(e, "P::cells_at(p%d, %s), %" PRId64, rows->param, offset, pitch)
+               ? TEXT(e, "P::qblocks_at(p%d, %s), %" PRId64, rows->param, offset, pitch)
                : TEXT(e, "p%d + %s, %" PRId64, rows->param, offset, pitch);
 }
 
@@ -111,7 +111,7 @@ void emit_contraction_loads(emitter *e, const contraction_tiling *t) {
     emit_gate(e, matrices, COUNT_OF(matrices));
     emit(e, "%s", define_indices(e, form->rows, "0"));
     if (t->lopsided) {
-        emit(e, "w.hurries = end%d - begin%d > PIECES;", form->n, form->n);
+        emit(e, "w.prefetches_deep = end%d - begin%d > PIECES;", form->n, form->n);
     }
     emit_bound(e, form->rows);
     open_batches(e, form->n);
@@ -135,7 +135,7 @@ void emit_contraction_loads(emitter *e, const contraction_tiling *t) {
     emit_close(e);
     emit_close(e);
     if (t->lopsided) {
-        emit(e, "w.hurries = false;");
+        emit(e, "w.prefetches_deep = false;");
     }
 }
 
@@ -404,11 +404,11 @@ void emit_contraction(emitter *e, const contraction_tiling *t) {
     }
     fetch_settle(e, &set);
     if (!form->route) {
-        emit(e, "consumers_meet();%s", t->low_count ? "\nP::fold_low();" : "");
+        emit(e, "consumers_barrier();%s", t->low_count ? "\nP::fold_low();" : "");
     }
     give_results(e, t, true);
     emit_epilogue(e, form, &outputs);
-    emit(e, "if (first + P::BATCH < end%d) consumers_meet();", form->n);
+    emit(e, "if (first + P::BATCH < end%d) consumers_barrier();", form->n);
     emit_close(e);
     if (form->ranked) {
         emit_best(e, t);

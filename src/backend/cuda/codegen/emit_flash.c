@@ -1,9 +1,9 @@
 /* Attention over keys that no kernel writes: the generated queries, scores and stores. */
 #include <inttypes.h>
 
-#include "base/util.h"
-#include "backend/cuda/device/abi.h"
 #include "backend/cuda/codegen/emit_tasks.h"
+#include "backend/cuda/device/abi.h"
+#include "base/util.h"
 
 enum { MOST_UNROLLED_ROUNDS = 4 };
 

@@ -1,8 +1,8 @@
 /* Any block graph, as plain loops: teams of lanes take the points of each store in turn. */
 #include <inttypes.h>
 
-#include "base/util.h"
 #include "backend/cuda/codegen/emit_tasks.h"
+#include "base/util.h"
 
 /* Defines an index from its place in the block's share. Past the share, `inside` becomes false. */
 static const char *define_share(emitter *e, int index, const char *place, const char *inside) {
@@ -86,7 +86,7 @@ void emit_loops(emitter *e) {
             emit_close(e);
         }
         if (b->params.at[s->param].role == ROLE_STATE) {
-            emit(e, "consumers_meet();");
+            emit(e, "consumers_barrier();");
         }
     }
 }

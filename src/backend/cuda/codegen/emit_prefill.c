@@ -1,11 +1,11 @@
 /* The generated kernels of a chunk: glue, and what surrounds the Causal and Grouped primitives. */
 #include <inttypes.h>
 
-#include "base/util.h"
 #include "backend/cuda/codegen/emit.h"
 #include "backend/cuda/codegen/emit_tasks.h"
 #include "backend/cuda/codegen/scope.h"
 #include "backend/cuda/codegen/tile_prefill.h"
+#include "base/util.h"
 #include "ir/expr.h"
 
 /* Within a lane loop. Its neighbours leave together where they lie so in memory. */
@@ -47,7 +47,7 @@ static const char *define_column(emitter *e, int index, int64_t covered, const c
 }
 
 static int64_t points_a_row(const emitter *e, index_set indices) {
-    return block_points(e->block, indices & ~index_bit(CHUNK_ROW_INDEX));
+    return block_points(e->block, indices & ~index_bit(PREFILL_ROW_INDEX));
 }
 
 static void emit_glue(emitter *e, const glue_tiling *t) {
@@ -187,7 +187,7 @@ static void close_lambda(emitter *e) {
     emit(e, ";");
 }
 
-static void emit_grouped(emitter *e, const chunk_code *code) {
+static void emit_grouped(emitter *e, const prefill_code *code) {
     const block_graph *b = e->block;
     const contraction_form *form = &code->grouped;
     const tensor_layout *stack = &b->params.at[code->matrix];
@@ -226,9 +226,9 @@ static void emit_grouped(emitter *e, const chunk_code *code) {
          points_a_row(e, form->rows), code->matrix, offset, across);
 }
 
-void emit_chunk(const chunk_tiling *t, strbuf *source) {
-    static const char *const files[] = {"step.h",     "sampling.h",  "abi.h",     "base.cuh",
-                                        "qblock.h",    "formats.cuh", "prefill.cuh", "reduce.cuh",
+void emit_prefill(const prefill_tiling *t, strbuf *source) {
+    static const char *const files[] = {"step.h",     "sampling.h",  "abi.h",       "base.cuh",
+                                        "qblock.h",   "formats.cuh", "prefill.cuh", "reduce.cuh",
                                         "causal.cuh", "grouped.cuh"};
     emitter e = {.out = source, .called = true};
     bool used[OP_COUNT] = {0};
@@ -242,8 +242,8 @@ void emit_chunk(const chunk_tiling *t, strbuf *source) {
     }
     emit_operators(&e, used);
     for (int i = 0; i < t->codes.count; i++) {
-        const chunk_code *code = &t->codes.at[i];
-        if (code->kind == CHUNK_GEMM) {
+        const prefill_code *code = &t->codes.at[i];
+        if (code->kind == PREFILL_GEMM) {
             continue;
         }
         /* The grid is the launch's, and no longer the block graph's. */
@@ -254,9 +254,9 @@ void emit_chunk(const chunk_tiling *t, strbuf *source) {
         FOR_EACH_INDEX(index, block_part_indices(&code->block)) {
             emit(&e, "const int i%d = 0;", index);
         }
-        if (code->kind == CHUNK_CAUSAL) {
+        if (code->kind == PREFILL_CAUSAL) {
             emit_causal(&e, &code->causal);
-        } else if (code->kind == CHUNK_GROUPED) {
+        } else if (code->kind == PREFILL_GROUPED) {
             emit_grouped(&e, code);
         } else {
             emit_glue(&e, &code->glue);
@@ -264,7 +264,7 @@ void emit_chunk(const chunk_tiling *t, strbuf *source) {
         emit_close(&e);
         emit(&e,
              "\nextern \"C\" __global__ void __launch_bounds__(CONSUMERS)\n"
-             "    chunk_b%d(const __grid_constant__ chunk_args chunk) {\n"
+             "    prefill_b%d(const __grid_constant__ prefill_args chunk) {\n"
              "    Consumer w(chunk);\n    run_b%d(w, blockIdx.x);\n}",
              i, i);
     }

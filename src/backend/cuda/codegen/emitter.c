@@ -3,10 +3,10 @@
 #include <inttypes.h>
 #include <math.h>
 
-#include "base/util.h"
-#include "backend/cuda/device/abi.h"
 #include "backend/cuda/codegen/scope.h"
 #include "backend/cuda/codegen/tiling.h"
+#include "backend/cuda/device/abi.h"
+#include "base/util.h"
 #include "ir/interval.h"
 
 enum { NEIGHBOURS = 4, MOST_FLOAT_TERMS = 64 };
@@ -328,7 +328,7 @@ static bool is_merge(const block_graph *b, const expr *softmax) {
 /* The terms of a merge are all at hand, so a first pass finds their top. */
 static const char *emit_top(emitter *e, const expr *x, const lane_loop *loop, int team) {
     int name = e->names++;
-    emit(e, "Fold_max fold%d;", name);
+    emit(e, "Reduce_max fold%d;", name);
     emit_loop(e, loop);
     emit(e, "if (live) fold%d.add(%s);", name, emit_value(e, x->args[ARG_TERM]));
     emit_close(e);
@@ -345,11 +345,11 @@ static const char *emit_reducer(emitter *e, const expr *x) {
     bool is_long_sum = x->op == OP_SUM && !loop &&
                        block_share(e->block, x->index) > (int64_t)MOST_FLOAT_TERMS * team;
     if (is_long_sum) {
-        emit(e, "Fold_long_sum fold%d;", name);
+        emit(e, "Reduce_long_sum fold%d;", name);
     } else if (loop && x->op == OP_SOFTMAX && is_merge(e->block, x)) {
-        emit(e, "Fold_softmax_below fold%d = {%s};", name, emit_top(e, x, loop, team));
+        emit(e, "Reduce_softmax_below fold%d = {%s};", name, emit_top(e, x, loop, team));
     } else {
-        emit(e, "Fold_%s fold%d;", op_table[x->op].name, name);
+        emit(e, "Reduce_%s fold%d;", op_table[x->op].name, name);
     }
     if (loop) {
         emit_loop(e, loop);
@@ -369,7 +369,7 @@ static const char *emit_reducer(emitter *e, const expr *x) {
     if (is_long_sum) {
         int wide = name;
         name = e->names++;
-        emit(e, "Fold_sum fold%d = fold%d.narrowed();", name, wide);
+        emit(e, "Reduce_sum fold%d = fold%d.narrowed();", name, wide);
     }
     emit_join(e, team, name);
     bool partial = x->op == OP_SOFTMAX && block_cut(e->block, x->index);

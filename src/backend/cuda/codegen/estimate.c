@@ -4,9 +4,9 @@
 
 #include <math.h>
 
-#include "base/util.h"
-#include "backend/cuda/device/abi.h"
 #include "backend/cuda/codegen/tiling.h"
+#include "backend/cuda/device/abi.h"
+#include "base/util.h"
 #include "ir/work.h"
 
 static const double HAND_OVER_NS = 1500;

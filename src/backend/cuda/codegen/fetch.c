@@ -2,9 +2,9 @@
  * polling word by word would pay one a word. */
 #include <inttypes.h>
 
-#include "base/util.h"
 #include "backend/cuda/codegen/scope.h"
 #include "backend/cuda/codegen/tiling.h"
+#include "base/util.h"
 #include "ir/expr.h"
 
 /* Loads past this stay where they are used. */

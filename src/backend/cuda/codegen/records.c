@@ -2,8 +2,8 @@
 
 #include <assert.h>
 
-#include "base/util.h"
 #include "backend/cuda/codegen/tiling.h"
+#include "base/util.h"
 
 static_assert((int)TAGS_A_STEP == (int)MAX_BUFFER_USES, "each use of a buffer needs a tag");
 static_assert((int)MOST_RANKS == (int)MAX_RANKS, "a launch knows all ranks");

@@ -3,10 +3,10 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "base/util.h"
-#include "backend/cuda/device/abi.h"
 #include "backend/cuda/codegen/estimate.h"
 #include "backend/cuda/codegen/tiling.h"
+#include "backend/cuda/device/abi.h"
+#include "base/util.h"
 
 enum {
     OLDEST_ARCH = 80,

@@ -1,7 +1,7 @@
 /* Chooses the sizes of the Attention and Flash primitives. */
-#include "base/util.h"
-#include "backend/cuda/device/abi.h"
 #include "backend/cuda/codegen/tiling.h"
+#include "backend/cuda/device/abi.h"
+#include "base/util.h"
 #include "ir/expr.h"
 
 enum { MOST_FLASH_MEMBERS = 64 };

@@ -1,7 +1,7 @@
 /* Chooses the sizes of the Contraction primitive. */
-#include "base/util.h"
-#include "backend/cuda/device/abi.h"
 #include "backend/cuda/codegen/tiling.h"
+#include "backend/cuda/device/abi.h"
+#include "base/util.h"
 #include "ir/expr.h"
 
 enum { MOST_TILES = 32, MOST_OUTPUTS_A_THREAD = 6, MOST_GATHER_REGISTERS = 72 };
@@ -9,21 +9,21 @@ enum { LEAST_GANG = 2, MOST_PAIRS = 256, MOST_TAILED_CHUNKS = 3 };
 enum { SLOT_REGISTERS = 16, MOST_AHEAD_REGISTERS = 124 };
 
 /* A block's share must be whole rows, from the start of a tile. */
-static bool cells_are_copyable(const block_graph *b, const contraction_form *form,
-                               const expr *matrix) {
+static bool qblocks_are_copyable(const block_graph *b, const contraction_form *form,
+                                 const expr *matrix) {
     const tensor_layout *layout = &b->params.at[matrix->param];
     const cut *c = block_cut(b, form->n);
     int64_t pitch = layout_pitch(layout);
     affine offset = expr_affine(b, matrix->args[0]);
     bool fits = b->extents[form->k] == layout->shape.dims[layout_inner_axis(layout)] &&
-                (c->tile % CELL_ROWS == 0 || c->parts == 1) &&
-                offset.constant % (CELL_ROWS * pitch) == 0;
+                (c->tile % QBLOCK_ROWS == 0 || c->parts == 1) &&
+                offset.constant % (QBLOCK_ROWS * pitch) == 0;
     for (int i = 0; i < offset.count; i++) {
         index_set free = block_expr(b, offset.terms[i].atom)->free;
         int64_t factor = offset.terms[i].factor;
         fits &= free == index_bit(form->k)   ? factor == 1
                 : free == index_bit(form->n) ? factor == pitch
-                                             : factor % (CELL_ROWS * pitch) == 0;
+                                             : factor % (QBLOCK_ROWS * pitch) == 0;
     }
     return fits;
 }
@@ -32,7 +32,7 @@ bool rows_are_copyable(const block_graph *b, const contraction_form *form, expr_
     const expr *matrix = block_expr(b, weight);
     const tensor_layout *layout = &b->params.at[matrix->param];
     if (layout->format.kind) {
-        return cells_are_copyable(b, form, matrix);
+        return qblocks_are_copyable(b, form, matrix);
     }
     int64_t depth = b->extents[form->k];
     int64_t stride;
@@ -154,7 +154,7 @@ static void find_commons(const block_graph *b, contraction_tiling *t) {
 
 /* A slot takes its turn in the ring however little it holds, which matters where rows are short. */
 static int choose_tail(const block_graph *b, const contraction_tiling *t) {
-    int64_t tail = round_up(b->extents[t->form.k] % t->chunk, CELL_COLUMNS);
+    int64_t tail = round_up(b->extents[t->form.k] % t->chunk, QBLOCK_COLUMNS);
     bool rides = t->chunks > 1 && t->chunks <= MOST_TAILED_CHUNKS && t->panel == t->chunks &&
                  tail <= t->chunk / 4 && !t->transposed;
     return rides ? (int)tail : 0;
@@ -274,7 +274,7 @@ int64_t tile_contraction(const cuda_device *device, const block_graph *b,
     t->type = first->type;
     t->format = first->format;
     t->scaled = t->type == DTYPE_F16 && !fits_f16(b, launch, t->form.operand);
-    /* A model lays its own weights out, and keeps the copy engine. */
+    /* A model lays its own weights out, and keeps TMA. */
     t->transposed = launch->called && !rows_are_copyable(b, &t->form, t->form.weights[0]);
     for (int m = 0; m < t->form.count; m++) {
         if (!is_of(b, t->form.weights[m], t->type, t->format) ||

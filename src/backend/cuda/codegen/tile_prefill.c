@@ -22,7 +22,7 @@ static bool is_matrix(const block_graph *b, expr_id offset, int outer, int inner
            expr_stride(b, offset, outer, pitch) && *pitch > 0;
 }
 
-static bool tile_gemm(const block_graph *b, const contraction_form *form, chunk_code *code) {
+static bool tile_gemm(const block_graph *b, const contraction_form *form, prefill_code *code) {
     const store *s = b->stores.at;
     const expr *operand = block_expr(b, form->operand);
     const expr *matrix = block_expr(b, form->weights[0]);
@@ -35,31 +35,32 @@ static bool tile_gemm(const block_graph *b, const contraction_form *form, chunk_
     int64_t firsts[3] = {0};
     bool fits =
         b->stores.count == 1 && s->value == form->products[0] &&
-        form->rows == index_bit(CHUNK_ROW_INDEX) && is_edge(b, operand) &&
+        form->rows == index_bit(PREFILL_ROW_INDEX) && is_edge(b, operand) &&
         is_matrix(b, matrix->args[0], form->n, form->k, &g->matrix_pitch, &firsts[0]) &&
-        is_matrix(b, operand->args[0], CHUNK_ROW_INDEX, form->k, &g->operand_pitch, &firsts[1]) &&
-        is_matrix(b, s->offset, CHUNK_ROW_INDEX, form->n, &g->result_pitch, &firsts[2]);
+        is_matrix(b, operand->args[0], PREFILL_ROW_INDEX, form->k, &g->operand_pitch, &firsts[1]) &&
+        is_matrix(b, s->offset, PREFILL_ROW_INDEX, form->n, &g->result_pitch, &firsts[2]);
     const tensor_layout *layout = &b->params.at[matrix->param];
     if (layout->format.kind) {
         int64_t pitch = layout_pitch(layout);
-        code->cells_offset = cell_index(pitch, firsts[0] / pitch, 0) * cell_bytes(layout->format);
-        firsts[0] %= CELL_ROWS * pitch;
-        code->slab = (cell_slab){layout->format, .rows = firsts[0] / pitch + g->outputs,
-                                 .columns = pitch, .pitch = pitch};
+        code->qblocks_offset =
+            qblock_index(pitch, firsts[0] / pitch, 0) * qblock_bytes(layout->format);
+        firsts[0] %= QBLOCK_ROWS * pitch;
+        code->slice = (matrix_slice){layout->format, .rows = firsts[0] / pitch + g->outputs,
+                                     .columns = pitch, .pitch = pitch};
         fits &= g->matrix_pitch == pitch;
     }
     code->matrix_offset = firsts[0] * dtype_table[g->type].bytes;
     return fits && !firsts[1] && !firsts[2];
 }
 
-static bool tile_grouped(const block_graph *b, chunk_code *code) {
+static bool tile_grouped(const block_graph *b, prefill_code *code) {
     const contraction_form *form = &code->grouped;
     const expr *operand = block_expr(b, form->operand);
     int64_t pairs = block_points(b, form->rows);
     int64_t stride;
     code->operand = operand->param;
     code->matrix = block_expr(b, form->weights[0])->param;
-    code->shared_bytes = GROUPED_PAIRS * (CELL_COLUMNS + 32) * 2 + (int)pairs * 2 + 32;
+    code->shared_bytes = GROUPED_PAIRS * (QBLOCK_COLUMNS + 32) * 2 + (int)pairs * 2 + 32;
     return form->count == 1 && form->choice == NO_INDEX && pairs <= UINT16_MAX &&
            is_edge(b, operand) && expr_stride(b, operand->args[0], form->k, &stride) &&
            stride == 1 && rows_are_copyable(b, form, form->weights[0]) &&
@@ -73,7 +74,7 @@ static bool is_paged_tightly(const block_graph *b, const attention_cache *cache,
            cache->pitch <= WIDEST_CAUSAL_ROW;
 }
 
-static bool tile_causal(const cuda_device *device, const block_graph *b, chunk_code *code) {
+static bool tile_causal(const cuda_device *device, const block_graph *b, prefill_code *code) {
     causal_tiling *t = &code->causal;
     const attention_form *form = &t->form;
     t->type = b->params.at[block_expr(b, form->key.load)->param].type;
@@ -87,15 +88,15 @@ static bool tile_causal(const cuda_device *device, const block_graph *b, chunk_c
     t->stages = MIN(MOST_STAGES, (device->shared_bytes - BOOKKEEPING_BYTES) / stage_bytes);
     code->shared_bytes = t->stages * stage_bytes + BOOKKEEPING_BYTES;
     return b->stores.count == 2 && form->split->parts == 1 && t->stages > 1 &&
-           t->members & index_bit(CHUNK_ROW_INDEX) && is_paged_tightly(b, &form->key, t->type) &&
+           t->members & index_bit(PREFILL_ROW_INDEX) && is_paged_tightly(b, &form->key, t->type) &&
            is_paged_tightly(b, &form->value, t->type);
 }
 
 /* A line with reducers is one piece if it can be, since each piece folds them anew. */
-static bool tile_glue(const block_graph *b, chunk_code *code) {
+static bool tile_glue(const block_graph *b, prefill_code *code) {
     const store *s = &b->stores.at[b->stores.count - 1];
     glue_tiling *t = &code->glue;
-    t->inner = index_last(s->domain & ~index_bit(CHUNK_ROW_INDEX));
+    t->inner = index_last(s->domain & ~index_bit(PREFILL_ROW_INDEX));
     t->outer = s->domain & ~index_bit(t->inner);
     int64_t line = block_points(b, index_bit(t->inner));
     bool reduces = block_expr(b, s->value)->reduces;
@@ -113,22 +114,22 @@ static bool is_f32(const block_graph *b, expr_id matrix) {
     return b->params.at[block_expr(b, matrix)->param].type == DTYPE_F32;
 }
 
-static bool tile_kernel(const cuda_device *device, const block_graph *b, chunk_code *code) {
+static bool tile_kernel(const cuda_device *device, const block_graph *b, prefill_code *code) {
     contraction_form form;
-    if (b->params.count > CHUNK_TENSORS) {
+    if (b->params.count > PREFILL_TENSORS) {
         return false;
     }
     if (form_contraction(b, &form)) {
-        code->kind = CHUNK_GEMM;
+        code->kind = PREFILL_GEMM;
         return tile_gemm(b, &form, code);
     }
     if (form_routed(b, &code->grouped) && !is_f32(b, code->grouped.weights[0])) {
-        code->kind = CHUNK_GROUPED;
+        code->kind = PREFILL_GROUPED;
         return tile_grouped(b, code);
     }
     bool attends = form_attention(b, &code->causal.form);
     if (attends && !is_f32(b, code->causal.form.key.load)) {
-        code->kind = CHUNK_CAUSAL;
+        code->kind = PREFILL_CAUSAL;
         return tile_causal(device, b, code);
     }
     return b->stores.count == 1 + attends && tile_glue(b, code);
@@ -136,15 +137,15 @@ static bool tile_kernel(const cuda_device *device, const block_graph *b, chunk_c
 
 /* What the primitives take as 16 bits is stored so, and so are their results where that is bf16 and
  * not a rank's share of a sum. */
-static void narrow(const chunk_code *code, const block_graph *b, const int *args, dtype *types) {
-    if (code->kind == CHUNK_GEMM) {
+static void narrow(const prefill_code *code, const block_graph *b, const int *args, dtype *types) {
+    if (code->kind == PREFILL_GEMM) {
         types[args[code->operand]] = code->gemm.type;
         if (code->gemm.type == DTYPE_BF16 && !b->params.at[b->stores.at[0].param].shared) {
             types[args[b->stores.at[0].param]] = DTYPE_BF16;
         }
-    } else if (code->kind == CHUNK_GROUPED) {
+    } else if (code->kind == PREFILL_GROUPED) {
         types[args[code->operand]] = b->params.at[code->matrix].type;
-    } else if (code->kind == CHUNK_CAUSAL) {
+    } else if (code->kind == PREFILL_CAUSAL) {
         const expr *query = block_expr(b, code->causal.form.query);
         types[args[code->causal.form.mean->param]] = code->causal.type;
         if (is_edge(b, query)) {
@@ -153,7 +154,7 @@ static void narrow(const chunk_code *code, const block_graph *b, const int *args
     }
 }
 
-static int add_code(chunk_tiling *t, chunk_code code, const int *args, const dtype *types,
+static int add_code(prefill_tiling *t, prefill_code code, const int *args, const dtype *types,
                     arena *a) {
     block_graph *b = &code.block;
     b->params.at = arena_copy(a, b->params.at, sizeof *b->params.at * (size_t)b->params.count);
@@ -172,7 +173,7 @@ static int add_code(chunk_tiling *t, chunk_code code, const int *args, const dty
     return t->codes.count - 1;
 }
 
-static bool has_types_of_a_gemm(const chunk_code *code) {
+static bool has_types_of_a_gemm(const prefill_code *code) {
     const gemm_shape *g = &code->gemm;
     return code->block.params.at[code->operand].type == g->type &&
            (g->result_type == g->type || g->result_type == DTYPE_F32);
@@ -182,19 +183,19 @@ static fata_status refuse(const mu_kernel *kernel, fata_error *err) {
     return FAIL(err, FATA_UNSUPPORTED, "kernel %s has no form that suits a chunk", kernel->name);
 }
 
-fata_status tile_chunk(const cuda_device *device, const mugraph *m, arena *a, chunk_tiling *out,
-                       fata_error *err) {
-    *out = (chunk_tiling){.code_of = ARENA_NEW(a, int, m->kernels.count)};
-    chunk_code *untyped = ARENA_NEW(a, chunk_code, m->codes.count);
+fata_status tile_prefill(const cuda_device *device, const mugraph *m, arena *a, prefill_tiling *out,
+                         fata_error *err) {
+    *out = (prefill_tiling){.code_of = ARENA_NEW(a, int, m->kernels.count)};
+    prefill_code *untyped = ARENA_NEW(a, prefill_code, m->codes.count);
     dtype *types = ARENA_NEW(a, dtype, m->tensors.count);
     for (int i = 0; i < m->tensors.count; i++) {
         types[i] = m->tensors.at[i].layout.type;
     }
     for (const mu_kernel *k = m->kernels.at; k < m->kernels.at + m->kernels.count; k++) {
         const block_graph *b = m->codes.at[k->code];
-        chunk_code *code = &untyped[k->code];
+        prefill_code *code = &untyped[k->code];
         if (!code->name) {
-            *code = (chunk_code){.block = *b, .name = k->name};
+            *code = (prefill_code){.block = *b, .name = k->name};
             if (!tile_kernel(device, b, code)) {
                 return refuse(k, err);
             }
@@ -204,23 +205,23 @@ fata_status tile_chunk(const cuda_device *device, const mugraph *m, arena *a, ch
     for (int i = 0; i < m->kernels.count; i++) {
         const mu_kernel *k = &m->kernels.at[i];
         out->code_of[i] = add_code(out, untyped[k->code], k->args, types, a);
-        const chunk_code *code = &out->codes.at[out->code_of[i]];
-        out->expanded_bytes = MAX(out->expanded_bytes, code->slab.rows * code->slab.pitch * 2);
-        if (code->kind == CHUNK_GEMM && !has_types_of_a_gemm(code)) {
+        const prefill_code *code = &out->codes.at[out->code_of[i]];
+        out->expanded_bytes = MAX(out->expanded_bytes, code->slice.rows * code->slice.pitch * 2);
+        if (code->kind == PREFILL_GEMM && !has_types_of_a_gemm(code)) {
             return refuse(k, err);
         }
     }
     return FATA_OK;
 }
 
-int64_t chunk_blocks(const chunk_code *code, int rows) {
+int64_t prefill_blocks(const prefill_code *code, int rows) {
     const block_graph *b = &code->block;
-    index_set row = index_bit(CHUNK_ROW_INDEX);
-    if (code->kind == CHUNK_CAUSAL) {
+    index_set row = index_bit(PREFILL_ROW_INDEX);
+    if (code->kind == PREFILL_CAUSAL) {
         return block_points(b, code->causal.heads) *
                ceil_div(block_points(b, code->causal.members & ~row) * rows, CAUSAL_MEMBERS);
     }
-    if (code->kind == CHUNK_GROUPED) {
+    if (code->kind == PREFILL_GROUPED) {
         return b->params.at[code->matrix].shape.dims[0] *
                ceil_div(b->extents[code->grouped.n], GROUPED_OUTPUTS);
     }

@@ -4,9 +4,8 @@
 #ifndef FATA_CUDA_CODEGEN_TILE_PREFILL_H
 #define FATA_CUDA_CODEGEN_TILE_PREFILL_H
 
-#include "backend/cuda/device/abi.h"
-#include "backend/cuda/runtime/libraries/cublaslt.h"
 #include "backend/cuda/codegen/tiling.h"
+#include "backend/cuda/device/abi.h"
 
 enum { CAUSAL_MEMBERS = WARPS * MMA_ROWS };
 
@@ -26,7 +25,7 @@ typedef struct {
 } causal_tiling;
 
 typedef struct {
-    enum { CHUNK_GLUE, CHUNK_CAUSAL, CHUNK_GEMM, CHUNK_GROUPED } kind;
+    enum { PREFILL_GLUE, PREFILL_CAUSAL, PREFILL_GEMM, PREFILL_GROUPED } kind;
     block_graph block; /* Its edges are inputs, of the types that they are stored in. */
     const char *name;
     int shared_bytes;
@@ -37,23 +36,23 @@ typedef struct {
     int operand, matrix;   /* The parameters of a product... */
     int64_t matrix_offset; /* ...and where its rows begin, in bytes. */
     /* Of a coded matrix: the tiles that are expanded first, into which the offset then points. */
-    cell_slab slab;
-    int64_t cells_offset;
-} chunk_code;
+    matrix_slice slice;
+    int64_t qblocks_offset;
+} prefill_code;
 
 typedef struct {
-    LIST(chunk_code) codes;
+    LIST(prefill_code) codes;
     int *code_of;           /* By kernel. */
-    int64_t expanded_bytes; /* Of the largest slab. */
-} chunk_tiling;
+    int64_t expanded_bytes; /* Of the largest slice. */
+} prefill_tiling;
 
 /* Lives in `a`. Fails with FATA_UNSUPPORTED if a kernel would be far too slow. */
-fata_status tile_chunk(const cuda_device *device, const mugraph *m, arena *a, chunk_tiling *out,
-                       fata_error *err);
+fata_status tile_prefill(const cuda_device *device, const mugraph *m, arena *a, prefill_tiling *out,
+                         fata_error *err);
 /* The grid of a generated kernel, for the chunk's first `rows` rows. */
-int64_t chunk_blocks(const chunk_code *code, int rows);
+int64_t prefill_blocks(const prefill_code *code, int rows);
 
-/* emit_prefill.c: a kernel named chunk_bN for each code N that is not CHUNK_GEMM. */
-void emit_chunk(const chunk_tiling *t, strbuf *source);
+/* emit_prefill.c: a kernel named prefill_bN for each code N that is not PREFILL_GEMM. */
+void emit_prefill(const prefill_tiling *t, strbuf *source);
 
 #endif

@@ -2,8 +2,8 @@
 
 #include <inttypes.h>
 
-#include "base/util.h"
 #include "backend/cuda/device/abi.h"
+#include "base/util.h"
 #include "ir/cluster.h"
 #include "ir/work.h"
 
@@ -180,7 +180,7 @@ static void divide_ring(const cuda_device *device, const mugraph *m, kernel_tili
     bool lopsided = has_lopsided(m, t);
     bool interlocks = t->loaders == 2 && !lopsided && t->ring_slots >= 2 * in_flight;
     t->in_flight = (int)MIN(round_up(in_flight, interlocks ? 1 : t->loaders), t->ring_slots);
-    t->hurried = lopsided ? MIN(2 * t->in_flight, t->ring_slots) : 0;
+    t->deep_in_flight = lopsided ? MIN(2 * t->in_flight, t->ring_slots) : 0;
 }
 
 static int64_t count_held_words(const mugraph *m) {
@@ -219,7 +219,7 @@ static int slot_bytes(const code_tiling *t) {
         return PLAIN_SLOT_BYTES;
     }
     int plain = PLAIN_SLOT_BYTES + PIECES * c->tail * dtype_table[c->type].bytes;
-    int coded = c->gang * (WARPS + c->tail / CELL_COLUMNS) * cell_bytes(c->format);
+    int coded = c->gang * (WARPS + c->tail / QBLOCK_COLUMNS) * qblock_bytes(c->format);
     return (int)round_up(!c->format.kind ? plain : c->low_count ? MAX(plain, coded) : coded, 128);
 }
 

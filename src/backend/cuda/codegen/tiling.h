@@ -39,7 +39,7 @@ typedef struct {
     /* Loads of such products that another kernel made. All outputs share one copy of each. */
     expr_id commons[MAX_MATRICES];
     int common_count, common_values;
-    int tail;      /* The columns, in whole cells, of a last chunk that has no slot of its own. */
+    int tail;      /* The columns, in whole qblocks, of a last chunk that has no slot of its own. */
     int ahead;     /* The tiles that are taken before the operand has come. */
     bool lopsided; /* A few blocks have two long tiles, and the rest one. */
 } contraction_tiling;
@@ -87,8 +87,9 @@ typedef struct {
     int scratch_bytes, slot_bytes, ring_slots, shared_bytes;
     int held_words; /* Of edges that stay within a cluster. */
     int in_flight, loaders;
-    int hurried;    /* The slots in flight for the long blocks of a lopsided contraction, or 0. */
-    bool bulk_copy; /* As in cuda_device. */
+    int deep_in_flight; /* The slots in flight for the long blocks of a lopsided contraction, or 0.
+                         */
+    bool bulk_copy;     /* As in cuda_device. */
     int record_words;
 } kernel_tiling;
 
@@ -122,7 +123,7 @@ int64_t tile_attention(const cuda_device *device, const block_graph *b, const la
                        attention_tiling *t);
 int64_t tile_flash(const cuda_device *device, const block_graph *b, const launch_shape *launch,
                    flash_tiling *t);
-/* Whether the matrix's rows along n can be read in vectors, or in cells. */
+/* Whether the matrix's rows along n can be read in vectors, or in qblocks. */
 bool rows_are_copyable(const block_graph *b, const contraction_form *form, expr_id weight);
 /* The scratch that leaves the ring its share. */
 int scratch_budget(const cuda_device *device, const launch_shape *launch, int64_t rows);

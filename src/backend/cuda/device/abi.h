@@ -43,7 +43,7 @@ enum {
     CODE_ARRIVE = -2,  /* The step's last barrier, for which only one worker waits... */
     CODE_ADVANCE = -3, /* ...which then publishes the next step. */
 
-    CHUNK_TENSORS = 16,
+    PREFILL_TENSORS = 16,
     /* What a block of a chunk's routed product takes at a time. */
     GROUPED_PAIRS = 64,
     GROUPED_OUTPUTS = WARPS * 16,
@@ -126,8 +126,8 @@ typedef struct {
 
 /* Of one kernel of a chunk. */
 typedef struct {
-    void *tensors[CHUNK_TENSORS];
+    void *tensors[PREFILL_TENSORS];
     int rows;
-} chunk_args;
+} prefill_args;
 
 #endif

@@ -152,7 +152,7 @@ struct Attention {
     // Turns a member's scores into weights, packed as side A of the mma.
     FN void weigh(int half, u32 *weights) {
         float2 scores[TILE];
-        Fold_max raised = {top[half]};
+        Reduce_max raised = {top[half]};
 #pragma unroll
         for (int i = 0; i < TILE; i++) {
             scores[i] =
@@ -193,7 +193,7 @@ struct Attention {
                                 row + min(warp * STRIPS + strip, VALUE_PITCH / 8 - 1) * 16);
             }
         }
-        consumers_meet();
+        consumers_barrier();
         u32 weights[2][TILE] = {};
 #pragma unroll
         for (int half = 0; half < HALVES; half++) {
@@ -215,7 +215,7 @@ struct Attention {
     FN void end() {
 #pragma unroll
         for (int half = 0; half < HALVES; half++) {
-            Fold_sum all = {total[half]};
+            Reduce_sum all = {total[half]};
             join_team<4>(all);
             total[half] = all.total;
             scale[half] = softmax_scale(all.total);

@@ -24,7 +24,7 @@ FN void renew_deadline(const call_args &call) {
 
 // Scratch is free again, and the plan's clocks count on every thread having ended the task.
 FN void end_task(const call_args &call) {
-    consumers_meet();
+    consumers_barrier();
     renew_deadline(call);
 }
 
@@ -33,7 +33,7 @@ FN void pass_fence(const call_args &call, u32 passed) {
         arrive(&call.head.control->arrivals);
         wait_for_count(&call.head.control->arrivals, (passed + 1) * BLOCKS);
     }
-    consumers_meet();
+    consumers_barrier();
 }
 
 FN void consume(const call_args &call) {
@@ -70,7 +70,7 @@ FN void consume(const call_args &call) {
         }
         stuck = !stuck && shared().aborted ? kernel + 1 : stuck;
 #if CLUSTER
-        cluster_meet(kernel + 1 < KERNELS);
+        cluster_barrier(kernel + 1 < KERNELS);
 #endif
     }
     shared().finished = 1;
@@ -88,7 +88,7 @@ FN void stream(const call_args &call) {
         l.kernel = kernel;
         for_each_task(l, [&](int code, int block) { load_task(l, code, block); });
 #if CLUSTER
-        cluster_meet(kernel + 1 < KERNELS);
+        cluster_barrier(kernel + 1 < KERNELS);
 #endif
     }
     l.drain(call.head.timeout_ms);

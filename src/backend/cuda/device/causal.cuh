@@ -6,7 +6,7 @@ template <class T, int KEY_PITCH, int VALUE_PITCH, int TILE, int STAGES> struct 
     struct Scratch {
         T keys[STAGES][TILE][KEY_PITCH + 8], values[STAGES][TILE][VALUE_PITCH + 8];
         int starts[WARPS], ends[WARPS];
-        int spoilt; // The first position that `cleanse` found.
+        int spoilt; // The first position that `scrub_nans` found.
     };
 
     int limits[2], starts[2] = {}, own_end, end, first_round;
@@ -37,7 +37,7 @@ template <class T, int KEY_PITCH, int VALUE_PITCH, int TILE, int STAGES> struct 
         scratch().ends[warp_id()] = own_end;
         scratch().starts[warp_id()] = __reduce_min_sync(ALL_LANES, min(starts[0], starts[1]));
         scratch().spoilt = 0x7fffffff;
-        consumers_meet();
+        consumers_barrier();
         first_round = __reduce_min_sync(ALL_LANES, scratch().starts[lane_id() % WARPS]) / TILE;
         end = __reduce_max_sync(ALL_LANES, scratch().ends[lane_id() % WARPS]);
     }
@@ -60,7 +60,7 @@ template <class T, int KEY_PITCH, int VALUE_PITCH, int TILE, int STAGES> struct 
 
     // Nor may a later row's NaN reach earlier queries. So each thread clears those among the values
     // that it copied, and `finish` spoils only the queries that see them.
-    static FN void cleanse(u32 round) {
+    static FN void scrub_nans(u32 round) {
         constexpr int VECTORS = VALUE_PITCH / 8;
 #pragma unroll 1
         for (u32 at = thread_id(); at < TILE * VECTORS; at += CONSUMERS) {
@@ -82,9 +82,9 @@ template <class T, int KEY_PITCH, int VALUE_PITCH, int TILE, int STAGES> struct 
         asm volatile("cp.async.wait_group %0;" ::"n"(STAGES - 2) : "memory");
         // A chunk's positions are consecutive, so only the last tiles lie past some limit.
         if (round >= first_round && (round + 1) * TILE > end - WARPS * 16) {
-            cleanse(round);
+            scrub_nans(round);
         }
-        consumers_meet();
+        consumers_barrier();
         const u32 next = round + STAGES - 1;
         if (const int rows = end - next * TILE; rows > 0) {
             copy_tile<KEY_PITCH>(scratch().keys[next % STAGES], keys, rows);
@@ -120,7 +120,7 @@ template <class T, int KEY_PITCH, int VALUE_PITCH, int TILE, int STAGES> struct 
 
     // Turns a member's scores, which have replaced the products, into weights.
     FN void weigh(int half) {
-        Fold_max raised = {top[half]};
+        Reduce_max raised = {top[half]};
 #pragma unroll
         for (int i = 0; i < TILE / 4; i++) {
             raised.add(products[i / 2][half * 2 + i % 2]);
@@ -175,7 +175,7 @@ template <class T, int KEY_PITCH, int VALUE_PITCH, int TILE, int STAGES> struct 
     FN void finish() {
 #pragma unroll
         for (int half = 0; half < 2; half++) {
-            Fold_sum all = {total[half]};
+            Reduce_sum all = {total[half]};
             join_team<4>(all);
             total[half] = limits[half] > scratch().spoilt ? __uint_as_float(~0u) : all.total;
         }

@@ -25,7 +25,7 @@ template <class Map> FN u32 staleness_of(Held<Map>, u32) {
 
 // Every warp of every block comes here, since each wait before it is bounded. The last meeting only
 // keeps shared memory alive, and a release would wait for the outputs to reach L2.
-FN void cluster_meet(bool hands_over) {
+FN void cluster_barrier(bool hands_over) {
     __syncwarp();
     if (hands_over) {
         asm volatile("barrier.cluster.arrive.release.aligned;" ::: "memory");

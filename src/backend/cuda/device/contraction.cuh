@@ -14,20 +14,20 @@
 // denominator is applied only to the product. With SCALED, each warp scales its share of a chunk by
 // a power of two, and its sums by the inverse.
 //
-// Of a coded matrix, a warp's share is a cell, and a slot is one chunk of a gang of tiles.
+// Of a coded matrix, a warp's share is a qblock, and a slot is one chunk of a gang of tiles.
 
 // In place of a plain type. A small matrix beside it is bf16.
-template <class Cell, int TILES> struct Coded;
+template <class QBlock, int TILES> struct Coded;
 
 template <class W> struct Coding {
     typedef W Plain;
-    static constexpr int CELL_BYTES = 0, GANG = 1;
+    static constexpr int QBLOCK_BYTES = 0, GANG = 1;
 };
 
 template <class C, int TILES> struct Coding<Coded<C, TILES>> {
     typedef bf16 Plain;
-    typedef C Cell;
-    static constexpr int CELL_BYTES = C::BYTES, GANG = TILES;
+    typedef C QBlock;
+    static constexpr int QBLOCK_BYTES = C::BYTES, GANG = TILES;
 };
 
 // SIDES counts other sums over the operand's columns, which are gathered along with it. The first
@@ -39,7 +39,7 @@ template <class M, int K, int ROWS, int PANEL, int TILES, int MATRICES, int SIDE
           int LOW, int COMMON, int TAIL, int MOST_AHEAD, bool SCALED>
 struct Contraction {
     typedef typename Coding<M>::Plain W;
-    static constexpr int CELL_BYTES = Coding<M>::CELL_BYTES, GANG = Coding<M>::GANG;
+    static constexpr int QBLOCK_BYTES = Coding<M>::QBLOCK_BYTES, GANG = Coding<M>::GANG;
     static constexpr int CHUNK = PIECE_BYTES / sizeof(W), CHUNKS = (K + CHUNK - 1) / CHUNK;
     static constexpr int PANELS = (CHUNKS + PANEL - 1) / PANEL, BATCH = TILES * PIECES;
     static constexpr int WIDTH = CHUNK / CONSUMERS; // Columns that a lane gathers of a chunk.
@@ -49,7 +49,7 @@ struct Contraction {
     static constexpr int AHEAD =
         MOST_AHEAD * SLOTS <= RING_SLOTS / 2 ? MOST_AHEAD : RING_SLOTS / 2 / SLOTS;
     static constexpr int PITCH_BYTES = PIECE_BYTES + TAIL * sizeof(W) + PIECE_PAD_BYTES;
-    static constexpr int CELLS_BYTES = (WARPS + TAIL / CELL_COLUMNS) * CELL_BYTES;
+    static constexpr int QBLOCKS_BYTES = (WARPS + TAIL / QBLOCK_COLUMNS) * QBLOCK_BYTES;
 
     // A short operand stays in registers, since it would take much of shared memory's time.
     static constexpr int QUADS = (ROWS + 3) / 4, HALVES = (ROWS + 7) / 8;
@@ -73,7 +73,7 @@ struct Contraction {
 
     Weights ahead[AHEAD + 1][AHEAD ? CHUNKS : 1];
     float staged[WIDTH];
-    Fold_sum sides[SIDES + 1][ROWS];
+    Reduce_sum sides[SIDES + 1][ROWS];
 
     static FN Scratch &scratch() {
         return *(Scratch *)shared().scratch;
@@ -107,27 +107,27 @@ struct Contraction {
     }
 
     static FN void load_gang(Loader &l, int gang, int count, int panel, const W *rows, i64 pitch) {
-        constexpr int CELLS = (K + CELL_COLUMNS - 1) / CELL_COLUMNS;
+        constexpr int QBLOCKS = (K + QBLOCK_COLUMNS - 1) / QBLOCK_COLUMNS;
         const int tile = gang * GANG + l.lane() % GANG;
-        const char *cells = (const char *)rows + tile * (pitch / CELL_COLUMNS * CELL_BYTES);
+        const char *qblocks = (const char *)rows + tile * (pitch / QBLOCK_COLUMNS * QBLOCK_BYTES);
 #pragma unroll 1
         for (int chunk = panel * PANEL; chunk < panel * PANEL + chunks_in(panel); chunk++) {
-            const int left = CELLS - chunk * WARPS;
+            const int left = QBLOCKS - chunk * WARPS;
             if (takes_slot(chunk)) {
-                l.template load<GANG, CELLS_BYTES>(
-                    cells + chunk * WARPS * CELL_BYTES,
+                l.template load<GANG, QBLOCKS_BYTES>(
+                    qblocks + chunk * WARPS * QBLOCK_BYTES,
                     tile * PIECES < count
-                        ? (keeps_slot(chunk) ? left : min(WARPS, left)) * CELL_BYTES
+                        ? (keeps_slot(chunk) ? left : min(WARPS, left)) * QBLOCK_BYTES
                         : 0,
-                    CELLS_BYTES);
+                    QBLOCKS_BYTES);
             }
         }
     }
 
     // A coded matrix from the start of a tile on, which is `offset` elements into it.
-    static FN const W *cells_at(const W *matrix, i64 offset) {
+    static FN const W *qblocks_at(const W *matrix, i64 offset) {
         return (const W *)((const char *)matrix +
-                           (u64)offset / (CELL_ROWS * CELL_COLUMNS) * CELL_BYTES);
+                           (u64)offset / (QBLOCK_ROWS * QBLOCK_COLUMNS) * QBLOCK_BYTES);
     }
 
     // `rows` is a batch's first row.
@@ -135,7 +135,7 @@ struct Contraction {
                         const W *low = nullptr, i64 low_pitch = 0, int low_rows = 0) {
         for (int gang = 0; gang * GANG * PIECES < count || (low_rows && gang < LOW_TILES); gang++) {
             if (!LOW || gang * GANG * PIECES < count) {
-                if constexpr (CELL_BYTES > 0) {
+                if constexpr (QBLOCK_BYTES > 0) {
                     load_gang(l, gang, count, panel, rows, pitch);
                 } else {
                     load_tile(l, gang, count, panel, rows, pitch);
@@ -188,7 +188,7 @@ struct Contraction {
     }
 
     FN void end_side(int which, int row) {
-        Fold_sum &side = sides[which][row];
+        Reduce_sum &side = sides[which][row];
         join_team<32>(side);
         if (lane_id() == 0) {
             scratch().sides[which][row][warp_id()] = side.total;
@@ -202,7 +202,7 @@ struct Contraction {
         for (int row = 0; row < ROWS; row++) {
             end_side(SIDES, row);
         }
-        consumers_meet();
+        consumers_barrier();
     }
 
     FN void end_gather(int panel) {
@@ -296,17 +296,16 @@ struct Contraction {
 
     // A packed tile is summed exactly as a plain one is. Past K the slot holds old bytes, which
     // might be NaN.
-    template <bool PACKED>
-    static FN Weights take_weights(Consumer &w, u32 thread, int chunk) {
+    template <bool PACKED> static FN Weights take_weights(Consumer &w, u32 thread, int chunk) {
         const char *slot = takes_slot(chunk)
                                ? w.take_slot()
-                               : w.slot() + (PACKED ? WARPS * CELL_BYTES : PIECE_BYTES);
+                               : w.slot() + (PACKED ? WARPS * QBLOCK_BYTES : PIECE_BYTES);
         const int own = own_column(thread);
         Weights m = {};
-        Packed cell;
-        const bool has_cell = K % CHUNK == 0 || chunk * CHUNK + thread / 32 * CELL_COLUMNS < K;
+        Packed qblock;
+        const bool has_qblock = K % CHUNK == 0 || chunk * CHUNK + thread / 32 * QBLOCK_COLUMNS < K;
         if constexpr (PACKED) {
-            cell.read(slot + (has_cell ? thread / 32 * CELL_BYTES : 0), thread % 32);
+            qblock.read(slot + (has_qblock ? thread / 32 * QBLOCK_BYTES : 0), thread % 32);
         } else {
             const char *row = slot + thread % 32 / 4 * PITCH_BYTES + own * sizeof(W);
 #pragma unroll
@@ -316,8 +315,8 @@ struct Contraction {
             }
         }
         if constexpr (PACKED) {
-            if (has_cell) {
-                cell.unpack(m.eights, thread % 32, [] { return !shared().aborted; });
+            if (has_qblock) {
+                qblock.unpack(m.eights, thread % 32, [] { return !shared().aborted; });
             }
         }
         return m;
@@ -345,14 +344,14 @@ struct Contraction {
 
     // A lane gets the products of the row whose scale it has. A tile past the batch's end gives
     // garbage that nothing reads.
-    template <class Cell>
-    static FN void multiply_cells(const Cell *cells, const WholeShare &x, float (*sums)[4]) {
-        constexpr int CHAINS = Cell::GROUPS == 4 ? 4 : 2;
+    template <class QBlock>
+    static FN void multiply_qblocks(const QBlock *qblocks, const WholeShare &x, float (*sums)[4]) {
+        constexpr int CHAINS = QBlock::GROUPS == 4 ? 4 : 2;
         float parts[GANG / 2][HALVES][CHAINS][4] = {};
 #pragma unroll
         for (int i = 0; i < GANG / 2 * 4; i++) {
             const int twin = i % (GANG / 2), turn = i / (GANG / 2), j = turn % 2 * 2 + turn / 2;
-            const uint4 a = cells[2 * twin].pairs(j), b = cells[2 * twin + 1].pairs(j);
+            const uint4 a = qblocks[2 * twin].pairs(j), b = qblocks[2 * twin + 1].pairs(j);
 #pragma unroll
             for (int half = 0; half < HALVES; half++) {
                 const uint4 v = x.pairs[half][j];
@@ -368,7 +367,7 @@ struct Contraction {
             if (at % 2 < ROWS) {
                 sums[tile][at] =
                     fmaf(parts[tile / 2][at / 2][chain][tile % 2 * 2 + at % 2],
-                         cells[tile].scale(chain * Cell::GROUPS / CHAINS), sums[tile][at]);
+                         qblocks[tile].scale(chain * QBlock::GROUPS / CHAINS), sums[tile][at]);
             }
         }
     }
@@ -448,17 +447,17 @@ struct Contraction {
                 continue;
             }
             const WholeShare x = operand.of(w, thread, chunk);
-            typename Coding<M>::Cell cells[GANG];
+            typename Coding<M>::QBlock qblocks[GANG];
             const int at = panel * PANEL + chunk;
-            const bool has_cell = K % CHUNK == 0 || at * CHUNK + thread / 32 * CELL_COLUMNS < K;
-            const char *own = (takes_slot(at) ? w.take_slot() : w.slot() + WARPS * CELL_BYTES) +
-                              (has_cell ? thread / 32 * CELL_BYTES : 0);
+            const bool has_qblock = K % CHUNK == 0 || at * CHUNK + thread / 32 * QBLOCK_COLUMNS < K;
+            const char *own = (takes_slot(at) ? w.take_slot() : w.slot() + WARPS * QBLOCK_BYTES) +
+                              (has_qblock ? thread / 32 * QBLOCK_BYTES : 0);
 #pragma unroll
             for (int i = 0; i < GANG; i++) {
-                cells[i].read(own + i * CELLS_BYTES, thread % 32);
+                qblocks[i].read(own + i * QBLOCKS_BYTES, thread % 32);
             }
-            if (has_cell) {
-                multiply_cells(cells, x, sums);
+            if (has_qblock) {
+                multiply_qblocks(qblocks, x, sums);
             }
             if (!keeps_slot(at)) {
                 w.release_slot();
@@ -485,7 +484,8 @@ struct Contraction {
         for (int i = 0; i < AHEAD * CHUNKS; i++) {
             ahead[i / CHUNKS][i % CHUNKS] = {};
             if (i / CHUNKS < MATRICES || i / CHUNKS < tiles) {
-                ahead[i / CHUNKS][i % CHUNKS] = take_weights<(CELL_BYTES > 0)>(w, thread, i % CHUNKS);
+                ahead[i / CHUNKS][i % CHUNKS] =
+                    take_weights<(QBLOCK_BYTES > 0)>(w, thread, i % CHUNKS);
                 if (!keeps_slot(i % CHUNKS)) {
                     w.hold_slot();
                 }
@@ -530,7 +530,7 @@ struct Contraction {
                 if constexpr (GANG > 1) {
                     multiply_gang(w, thread, whole_operand, tile, panel, rows);
                 } else {
-                    multiply_tile<(CELL_BYTES > 0)>(w, thread, operand, tile, panel, rows);
+                    multiply_tile<(QBLOCK_BYTES > 0)>(w, thread, operand, tile, panel, rows);
                 }
             }
             if (LOW && turn < LOW_TILES && matrix < LOWS) {
@@ -557,7 +557,7 @@ struct Contraction {
             scratch().partial[0][i / ALL][MATRICES * BATCH + i % ALL] =
                 product(MATRICES, i / ALL, i % ALL);
         }
-        consumers_meet();
+        consumers_barrier();
     }
 
     static FN float low(int which, int row, int output) {

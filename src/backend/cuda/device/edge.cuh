@@ -11,7 +11,7 @@ FN Edge edge_at(const Walker &w, int at) {
 }
 
 FN void put_word(Edge to, i64 offset, u32 payload) {
-    dawdle();
+    jitter();
     asm volatile("st.relaxed." SCOPE ".global.u32 [%0], %1;" ::"l"(to.words + offset),
                  "r"(payload | to.tag)
                  : "memory");
@@ -112,7 +112,7 @@ template <class W, int N, class E> FN u32 staleness(const W (&fetched)[N], E e) 
 }
 
 FN bool poll_again(u32 differences) {
-    dawdle();
+    jitter();
     if constexpr (CALLED) {
         return (differences & 0xffu) && !gives_up();
     }

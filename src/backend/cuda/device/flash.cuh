@@ -72,7 +72,7 @@ struct Flash {
 
     // Follows the stores of the queries.
     FN void begin() {
-        consumers_meet();
+        consumers_barrier();
         const int row = min(warp_id() % MEMBER_WARPS * 16 + lane_id() % 16, MEMBERS - 1);
 #pragma unroll
         for (int i = 0; i < KEYS / 16; i++) {
@@ -94,7 +94,7 @@ struct Flash {
 #pragma unroll
         for (int g = 0; g < GROUPS; g++) {
             const u32 key = row_address<KEYS>(slot, first_group() + g) + lane_id() / 8 % 2 * 16;
-            Fold_sum along;
+            Reduce_sum along;
             scores[g][0] = scores[g][1] = scores[g][2] = scores[g][3] = 0;
 #pragma unroll
             for (int i = 0; i < KEYS / 16; i++) {
@@ -129,7 +129,7 @@ struct Flash {
 
     // Turns a member's scores into weights, packed as side A of the mma.
     FN void weigh(int half, u32 *weights) {
-        Fold_max raised = {top[half]};
+        Reduce_max raised = {top[half]};
 #pragma unroll
         for (int g = 0; g < GROUPS; g++) {
             raised.add(fmaxf(scores[g][2 * half], scores[g][2 * half + 1]));
@@ -178,7 +178,7 @@ struct Flash {
 
     FN void scale_into_scratch(int half) {
         const int own = warp_id() / MEMBER_WARPS;
-        Fold_logsumexp all;
+        Reduce_logsumexp all;
 #pragma unroll
         for (int i = 0; i < POSITION_WARPS; i++) {
             all.top = fmaxf(all.top, scratch().folds[i][member(half)].x);
@@ -202,21 +202,21 @@ struct Flash {
     FN void end() {
 #pragma unroll
         for (int half = 0; half < 2; half++) {
-            Fold_sum all = {total[half]};
+            Reduce_sum all = {total[half]};
             join_team<4>(all);
             if (member(half) < MEMBERS && lane_id() % 4 == 0) {
                 scratch().folds[warp_id() / MEMBER_WARPS][member(half)] =
                     make_float2(top[half], all.total);
             }
         }
-        consumers_meet();
+        consumers_barrier();
 #pragma unroll
         for (int half = 0; half < (MEMBERS > 8 ? 2 : 1); half++) {
             if (member(half) < MEMBERS) {
                 scale_into_scratch(half);
             }
         }
-        consumers_meet();
+        consumers_barrier();
     }
 
     static FN float mean(int member, int column) {

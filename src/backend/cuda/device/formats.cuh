@@ -1,4 +1,5 @@
-// Unpacks weights for the tensor cores. A lane reads its share of a cell, and gets its columns 32 j
+// Unpacks weights for the tensor cores. A lane reads its share of a qblock, and gets its columns 32
+// j
 // + 8 t to 32 j + 8 t + 7 as four pairs of bf16. Quantised codes become exact, and are scaled
 // later.
 
@@ -20,8 +21,8 @@ FN u32 mask_or(u32 a, u32 mask, u32 b) {
     return d;
 }
 
-FN uint4 plane_of(const char *cell, int plane, int lane) {
-    return ((const uint4 *)(cell + plane * CELL_PLANE_BYTES))[lane];
+FN uint4 plane_of(const char *qblock, int plane, int lane) {
+    return ((const uint4 *)(qblock + plane * QBLOCK_PLANE_BYTES))[lane];
 }
 
 FN u32 word_of(const uint4 &v, int at) {
@@ -34,15 +35,15 @@ struct Packed {
     u32 offset;
     u64 patches;
 
-    FN void read(const char *cell, int lane) {
-        const packed_trailer *trailer = (const packed_trailer *)(cell + 3 * CELL_PLANE_BYTES);
-        lows[0] = plane_of(cell, 0, lane), lows[1] = plane_of(cell, 1, lane);
-        highs = plane_of(cell, 2, lane);
+    FN void read(const char *qblock, int lane) {
+        const packed_trailer *trailer = (const packed_trailer *)(qblock + 3 * QBLOCK_PLANE_BYTES);
+        lows[0] = plane_of(qblock, 0, lane), lows[1] = plane_of(qblock, 1, lane);
+        highs = plane_of(qblock, 2, lane);
         offset = trailer->offsets[lane / 4] * 0x800080u;
         patches = trailer->patches;
     }
 
-    // `trusted` says whether the cell's bytes were whole, so that a spill's address is one.
+    // `trusted` says whether the qblock's bytes were whole, so that a spill's address is one.
     template <class Trusted> FN void unpack(uint4 (&out)[4], int lane, Trusted trusted) const {
         u32 pairs[16];
 #pragma unroll
@@ -91,7 +92,7 @@ struct Packed {
 // stands, and one fma brings it into range and takes off the zero point.
 template <format_kind KIND, int N> struct Quantized {
     static constexpr int GROUPS = N, PLANES = KIND == FORMAT_INT4 ? 1 : 2;
-    static constexpr int BYTES = PLANES * CELL_PLANE_BYTES + GROUPS * CELL_ROWS * 4;
+    static constexpr int BYTES = PLANES * QBLOCK_PLANE_BYTES + GROUPS * QBLOCK_ROWS * 4;
     static constexpr u32 NEGATED = 0x80008000;
     uint4 codes[PLANES];
     u32 words[GROUPS];
@@ -100,14 +101,15 @@ template <format_kind KIND, int N> struct Quantized {
         return (exponent + 127) * 0x800080u;
     }
 
-    FN void read(const char *cell, int lane) {
+    FN void read(const char *qblock, int lane) {
 #pragma unroll
         for (int i = 0; i < PLANES; i++) {
-            codes[i] = plane_of(cell, i, lane);
+            codes[i] = plane_of(qblock, i, lane);
         }
 #pragma unroll
         for (int g = 0; g < GROUPS; g++) {
-            words[g] = ((const u32 *)(cell + PLANES * CELL_PLANE_BYTES))[g * CELL_ROWS + lane / 4];
+            words[g] =
+                ((const u32 *)(qblock + PLANES * QBLOCK_PLANE_BYTES))[g * QBLOCK_ROWS + lane / 4];
         }
     }
 
@@ -134,21 +136,21 @@ template <format_kind KIND, int N> struct Quantized {
     }
 
     FN float scale(int group) const {
-        return cell_scale(KIND, words[group]) * (KIND == FORMAT_FP8 ? 1 : 64);
+        return qblock_scale(KIND, words[group]) * (KIND == FORMAT_FP8 ? 1 : 64);
     }
 };
 
 // The values themselves, rounded to bf16.
-FN void unpack_scaled(const Packed &cell, uint4 (&values)[4]) {
-    cell.unpack(values, lane_id(), [] { return true; });
+FN void unpack_scaled(const Packed &qblock, uint4 (&values)[4]) {
+    qblock.unpack(values, lane_id(), [] { return true; });
 }
 
-template <class Cell> FN void unpack_scaled(const Cell &cell, uint4 (&values)[4]) {
+template <class QBlock> FN void unpack_scaled(const QBlock &qblock, uint4 (&values)[4]) {
 #pragma unroll
     for (int j = 0; j < 4; j++) {
-        const float scale = cell.scale(j * Cell::GROUPS / 4);
+        const float scale = qblock.scale(j * QBlock::GROUPS / 4);
         auto scaled = [&](int i) {
-            const u32 pair = cell.pair(j, i);
+            const u32 pair = qblock.pair(j, i);
             return pack<bf16>(scale * unpack((const bf16 *)nullptr, &pair, 0),
                               scale * unpack((const bf16 *)nullptr, &pair, 1));
         };
@@ -161,6 +163,6 @@ template <int GROUPS> using Int8 = Quantized<FORMAT_INT8, GROUPS>;
 template <int GROUPS> using Int4 = Quantized<FORMAT_INT4, GROUPS>;
 
 // One weight by itself, for loads outside a contraction.
-template <int KIND, int GROUPS, i64 PITCH> FN float load_coded(const bf16 *cells, i64 offset) {
-    return cells_value(weight_format{(format_kind)KIND, GROUPS}, cells, PITCH, offset);
+template <int KIND, int GROUPS, i64 PITCH> FN float load_coded(const bf16 *qblocks, i64 offset) {
+    return qblocks_value(weight_format{(format_kind)KIND, GROUPS}, qblocks, PITCH, offset);
 }

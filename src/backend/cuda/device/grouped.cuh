@@ -24,27 +24,27 @@ template <class W, int N, int K, i64 PITCH> struct PlainTile {
     }
 };
 
-template <class Cell, int N, int K, i64 PITCH> struct CodedTile {
+template <class QBlock, int N, int K, i64 PITCH> struct CodedTile {
     typedef bf16 Type;
-    Cell cell;
+    QBlock qblock;
 
     FN void read(const bf16 *stack, i64 offset, int row, int column) {
-        const i64 index = cell_index(PITCH, offset / PITCH + min(row, N - 1), column);
-        cell.read((const char *)stack + index * Cell::BYTES, lane_id());
+        const i64 index = qblock_index(PITCH, offset / PITCH + min(row, N - 1), column);
+        qblock.read((const char *)stack + index * QBlock::BYTES, lane_id());
     }
 
     FN void unpack(uint4 (&out)[4]) const {
-        unpack_scaled(cell, out);
+        unpack_scaled(qblock, out);
     }
 };
 
 // The operand has the tile's type. With ALIGNED, its rows are whole vectors.
 template <class Tile, int N, int K, int PAIRS, bool ALIGNED> struct Grouped {
     typedef typename Tile::Type T;
-    static constexpr int VECTORS = GROUPED_PAIRS * CELL_COLUMNS / 8 / CONSUMERS; // Of a thread.
+    static constexpr int VECTORS = GROUPED_PAIRS * QBLOCK_COLUMNS / 8 / CONSUMERS; // Of a thread.
 
     struct Scratch {
-        uint4 operand[GROUPED_PAIRS][CELL_COLUMNS / 8 + 4];
+        uint4 operand[GROUPED_PAIRS][QBLOCK_COLUMNS / 8 + 4];
         int count;
         unsigned short pairs[PAIRS];
     };
@@ -57,14 +57,14 @@ template <class Tile, int N, int K, int PAIRS, bool ALIGNED> struct Grouped {
         if (thread_id() == 0) {
             scratch().count = 0;
         }
-        consumers_meet();
+        consumers_barrier();
 #pragma unroll 4
         for (int pair = thread_id(); pair < pairs; pair += CONSUMERS) {
             if (picks(pair)) {
                 scratch().pairs[atomicAdd(&scratch().count, 1)] = (unsigned short)pair;
             }
         }
-        consumers_meet();
+        consumers_barrier();
         return scratch().count;
     }
 
@@ -100,7 +100,7 @@ template <class Tile, int N, int K, int PAIRS, bool ALIGNED> struct Grouped {
     template <class W, class Operand, class Finish>
     static FN void run(int count, const W *stack, i64 offset, int first_output, Operand operand,
                        Finish finish) {
-        const int row = first_output + warp_id() * 2 * CELL_ROWS, vector = thread_id() % 16;
+        const int row = first_output + warp_id() * 2 * QBLOCK_ROWS, vector = thread_id() % 16;
 #pragma unroll 1
         for (int first = 0; first < count; first += GROUPED_PAIRS) {
             const int size = min(count - first, (int)GROUPED_PAIRS);
@@ -115,7 +115,7 @@ template <class Tile, int N, int K, int PAIRS, bool ALIGNED> struct Grouped {
             }
             auto fetch = [&](int column) {
                 next[0].read(stack, offset, row, column);
-                next[1].read(stack, offset, row + CELL_ROWS, column);
+                next[1].read(stack, offset, row + QBLOCK_ROWS, column);
 #pragma unroll
                 for (int v = 0; v < VECTORS; v++) {
                     coming[v] = read_operand(rows[v], column + vector * 8);
@@ -123,23 +123,23 @@ template <class Tile, int N, int K, int PAIRS, bool ALIGNED> struct Grouped {
             };
             fetch(0);
 #pragma unroll 1
-            for (int column = 0; column < K; column += CELL_COLUMNS) {
+            for (int column = 0; column < K; column += QBLOCK_COLUMNS) {
                 const Tile tiles[2] = {next[0], next[1]};
-                consumers_meet();
+                consumers_barrier();
 #pragma unroll
                 for (int v = 0; v < VECTORS; v++) {
                     scratch().operand[v * 16 + thread_id() / 16][vector] = coming[v];
                 }
-                consumers_meet();
-                if (column + CELL_COLUMNS < K) {
-                    fetch(column + CELL_COLUMNS);
+                consumers_barrier();
+                if (column + QBLOCK_COLUMNS < K) {
+                    fetch(column + QBLOCK_COLUMNS);
                 }
                 multiply(tiles, size, sums);
             }
 #pragma unroll
             for (int i = 0; i < GROUPED_PAIRS / 8 * 4; i++) {
                 const int own = i / 4 * 8 + lane_id() % 4 * 2 + i % 2;
-                const int output = row + i / 2 % 2 * CELL_ROWS + lane_id() / 4;
+                const int output = row + i / 2 % 2 * QBLOCK_ROWS + lane_id() / 4;
                 if (own < size && output < N) {
                     finish(scratch().pairs[first + own], output, sums[i / 4][i % 4]);
                 }

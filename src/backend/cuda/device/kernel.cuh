@@ -111,10 +111,10 @@ FN bool begin_step(const launch_args &launch, u32 epoch) {
             shared().steps_begun = shared().steps_begun + 1;
         }
     }
-    consumers_meet();
+    consumers_barrier();
     const bool runs = shared().step.steps_left > 0;
     // A worker with no task could otherwise publish the next step under a slow warp.
-    consumers_meet();
+    consumers_barrier();
     return runs;
 }
 
@@ -132,7 +132,7 @@ FN void run_record(Consumer &w, const launch_args &launch, int record, u32 epoch
         run_barrier(w, launch, code, block, epoch);
     }
     // Scratch is free again, and the plan's clocks count on every thread having ended the task.
-    consumers_meet();
+    consumers_barrier();
     if (PROFILE && threadIdx.x == 0) {
         u32 cycles = 0;
         watch.stop(cycles);

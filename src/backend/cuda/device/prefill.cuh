@@ -9,14 +9,14 @@ FN Shared &shared() {
     return *(Shared *)shared_memory;
 }
 
-FN void consumers_meet() {
+FN void consumers_barrier() {
     __syncthreads();
 }
 
 struct Consumer {
-    const chunk_args &chunk;
+    const prefill_args &chunk;
 
-    FN explicit Consumer(const chunk_args &args) : chunk(args) {
+    FN explicit Consumer(const prefill_args &args) : chunk(args) {
         let_next_launch_begin();
         wait_for_last_launch();
     }

@@ -26,7 +26,7 @@ template <class P, int ROWS> struct Ranking {
                 atomicMax(&P::scratch().best[row], (u64)high << 32 | low);
             }
         }
-        consumers_meet();
+        consumers_barrier();
     }
 
     static FN float term(int row) {

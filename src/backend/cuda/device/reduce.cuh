@@ -3,7 +3,7 @@ template <class T> FN T from_partner(T value, int distance) {
     return __shfl_xor_sync(ALL_LANES, value, distance);
 }
 
-struct Fold_sum {
+struct Reduce_sum {
     float total = 0;
 
     FN void add(float term) {
@@ -20,20 +20,20 @@ struct Fold_sum {
 };
 
 // For a lane with many terms, whose error in a float would grow with their number.
-struct Fold_long_sum {
+struct Reduce_long_sum {
     double total = 0;
 
     FN void add(float term) {
         total += term;
     }
 
-    FN Fold_sum narrowed() const {
+    FN Reduce_sum narrowed() const {
         return {(float)total};
     }
 };
 
 // A NaN is the largest term, here and in an argmax.
-struct Fold_max {
+struct Reduce_max {
     float top = -INFINITE;
 
     FN void add(float term) {
@@ -55,7 +55,7 @@ FN u64 argmax_key(float term, int place) {
     return (u64)(bits >> 31 ? ~bits : bits | 1u << 31) << 32 | ~(u32)place;
 }
 
-struct Fold_argmax {
+struct Reduce_argmax {
     u64 best = 0;
     int chosen = 0;
 
@@ -87,7 +87,7 @@ FN float softmax_scale(float total) {
     return total == 0 ? 0 : 1 / total;
 }
 
-struct Fold_softmax {
+struct Reduce_softmax {
     float top = -INFINITE, total = 0, weighted = 0;
 
     FN void merge(float other_top, float other_total, float other_weighted) {
@@ -118,7 +118,7 @@ struct Fold_softmax {
 };
 
 // The same where the top is known, so that no exponential waits for another.
-struct Fold_softmax_below {
+struct Reduce_softmax_below {
     float top, total = 0, weighted = 0;
 
     FN void add(float term, float value, int) {
@@ -137,27 +137,27 @@ struct Fold_softmax_below {
     }
 };
 
-struct Fold_logsumexp : Fold_softmax {
+struct Reduce_logsumexp : Reduce_softmax {
     FN float result() const {
         return top + __logf(total);
     }
 };
 
 // A team of all consumers meets in scratch.
-template <int TEAM, class Fold> FN void join_team(Fold &fold) {
+template <int TEAM, class Reduce> FN void join_team(Reduce &fold) {
 #pragma unroll
     for (int distance = (TEAM < 32 ? TEAM : 32) / 2; distance; distance /= 2) {
         fold.join(distance);
     }
     if constexpr (TEAM > 32) {
-        static_assert(TEAM == CONSUMERS && WARPS * sizeof(Fold) <= SCRATCH_BYTES, "no such team");
-        Fold *folds = (Fold *)shared().scratch;
+        static_assert(TEAM == CONSUMERS && WARPS * sizeof(Reduce) <= SCRATCH_BYTES, "no such team");
+        Reduce *folds = (Reduce *)shared().scratch;
         if (lane_id() == 0) {
             folds[warp_id()] = fold;
         }
-        consumers_meet();
+        consumers_barrier();
         fold = folds[lane_id() % WARPS];
-        consumers_meet();
+        consumers_barrier();
         join_team<WARPS>(fold);
     }
 }

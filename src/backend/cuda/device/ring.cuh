@@ -87,7 +87,7 @@ struct Consumer : Walker {
         while (!phase_ended(&own.full[ring.slot], ring.phase) && !gives_up(own)) {
         }
         watch.stop(load_cycles);
-        dawdle();
+        jitter();
         return slot();
     }
 
@@ -132,7 +132,8 @@ struct Loader : Walker {
     int step = 0, opened_step = -1;
     bool leaving = false;
     bool starting = CALLED; // A call has nothing to do until its first copies land.
-    bool hurries = false; // Its task has twice the bytes of most, and so takes twice the bandwidth.
+    bool prefetches_deep =
+        false; // Its task has twice the bytes of most, and so takes twice the bandwidth.
     u64 policy;
 
     FN Loader() {
@@ -174,7 +175,7 @@ struct Loader : Walker {
 
     // Returns whether to copy.
     FN bool claim_slot() {
-        dawdle();
+        jitter();
         if (!owns(ring.slot)) {
             ring.advance();
             return false;
@@ -184,11 +185,13 @@ struct Loader : Walker {
             return !leaving;
         }
         // Deep queues in the memory system would delay the words that cross SMs.
-        return wait([&] { return landed(HURRIED && hurries ? HURRIED : IN_FLIGHT); }) &&
+        return wait([&] {
+                   return landed(DEEP_IN_FLIGHT && prefetches_deep ? DEEP_IN_FLIGHT : IN_FLIGHT);
+               }) &&
                wait([&] { return phase_ended(&own.empty[ring.slot], ring.phase ^ 1); });
     }
 
-    // `bytes` is what this lane will have the copy engine copy.
+    // `bytes` is what this lane will have TMA copy.
     FN void expect(u32 bytes) const {
 #if BULK_COPY
         const u32 total = __reduce_add_sync(ALL_LANES, bytes);
@@ -205,7 +208,7 @@ struct Loader : Walker {
         return shared_address(&own.full[ring.slot]);
     }
 
-    // Without the copy engine, `bytes` is 16.
+    // Without TMA, `bytes` is 16.
     FN void copy(u32 place, u64 from, u32 bytes) const {
         const u32 to = shared_address(own.ring[ring.slot]) + place;
 #if BULK_COPY
@@ -261,7 +264,7 @@ struct Loader : Walker {
         end_slot();
     }
 
-    // The same for pieces of rows. Where those lie apart, the copy engine would need an order for
+    // The same for pieces of rows. Where those lie apart, TMA would need an order for
     // each, so the lanes copy them.
     template <int MOST_ROWS, int ROW_BYTES, i64 APART_BYTES>
     FN void load_rows(const void *from, int rows, u32 pitch_bytes) {

@@ -98,7 +98,7 @@ template <class P, int ROWS, int PAIRS, int MATRICES, int OUTPUTS, int SIDES> st
     }
 
     FN void end_wave() const {
-        consumers_meet();
+        consumers_barrier();
         if constexpr (WAVES) {
             constexpr int PRODUCTS = MATRICES * OUTPUTS, WIDTH = PRODUCTS + SIDES;
             for (int i = thread_id(); i < __popc(filled) * WIDTH; i += CONSUMERS) {
@@ -107,7 +107,7 @@ template <class P, int ROWS, int PAIRS, int MATRICES, int OUTPUTS, int SIDES> st
                     at < PRODUCTS ? P::product(at / OUTPUTS, row, at % OUTPUTS)
                                   : P::side(at - PRODUCTS, row);
             }
-            consumers_meet();
+            consumers_barrier();
         }
     }
 

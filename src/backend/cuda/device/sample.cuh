@@ -17,7 +17,7 @@ FN void join_block(sampler_tally &tally, int turn) {
     if (lane_id() == 0) {
         warps[warp_id()] = tally;
     }
-    consumers_meet();
+    consumers_barrier();
     tally = lane_id() < WARPS ? warps[lane_id()] : sampler_tally{0, 0};
     join_warp(tally);
 }
@@ -39,7 +39,7 @@ STEP_FUNCTION sampler_tally sampler_join(sampler_team *team, sampler_tally tally
             tally = {post[0] ^ tag, post[1] ^ tag};
         } while ((tally.sum | tally.best) >> SAMPLER_TALLY_BITS && !gives_up());
     }
-    dawdle();
+    jitter();
     join_block(tally, 1);
     // After a time-out, any tally that all threads share and that names a token will do.
     return tally.best >> SAMPLER_TALLY_BITS || tally.sum >> SAMPLER_TALLY_BITS
@@ -61,7 +61,7 @@ FN void run_sampler(const launch_args &launch, u32 rows) {
         arrive(&control->samplers);
         wait_for_count(&control->samplers, gridDim.x);
     }
-    consumers_meet();
+    consumers_barrier();
     const int teams = min(__popc(rows), gridDim.x), members = gridDim.x / teams;
     const int own = blockIdx.x / members, member = blockIdx.x % members;
     sampler_team team = {member * CONSUMERS + (int)thread_id(),
@@ -82,5 +82,5 @@ FN void run_sampler(const launch_args &launch, u32 rows) {
             }
         }
     }
-    consumers_meet();
+    consumers_barrier();
 }

@@ -28,7 +28,7 @@ FN Shared &shared() {
 }
 
 // Stands wherever warps or workers meet, so that a test can make any of them late.
-FN void dawdle() {
+FN void jitter() {
 #if JITTER_NS
     const u32 bits = ((u32)clock() ^ blockIdx.x << 16 ^ warp_id() << 24) * 0x9e3779b1u;
     if (bits >> 27 == 0) {
@@ -37,9 +37,9 @@ FN void dawdle() {
 #endif
 }
 
-FN void consumers_meet() {
+FN void consumers_barrier() {
     asm volatile("bar.sync 1, %0;" ::"n"((int)CONSUMERS) : "memory");
-    dawdle();
+    jitter();
 }
 
 // A model's kernel has a watchdog, which keeps the clock out of the waits.
@@ -58,12 +58,12 @@ FN bool gives_up(Shared &own = shared()) {
 #endif
 
 FN void publish(u32 *counter, u32 count) {
-    dawdle();
+    jitter();
     asm volatile("st.release." SCOPE ".global.u32 [%0], %1;" ::"l"(counter), "r"(count) : "memory");
 }
 
 FN void arrive(u32 *counter) {
-    dawdle();
+    jitter();
     asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(counter) : "memory");
 }
 
@@ -76,7 +76,7 @@ FN void wait_for_count(const u32 *counter, u32 count) {
                      : "l"(counter)
                      : "memory");
     } while ((int)(value - count) < 0 && !gives_up());
-    dawdle();
+    jitter();
 }
 
 #if CALLED

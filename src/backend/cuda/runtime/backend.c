@@ -3,16 +3,16 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "base/host.h"
-#include "base/util.h"
-#include "backend/cuda/runtime/call.h"
-#include "backend/cuda/runtime/prefill.h"
-#include "backend/cuda/runtime/link.h"
-#include "backend/cuda/runtime/libraries/nvrtc.h"
-#include "backend/cuda/runtime/program.h"
 #include "backend/cuda/codegen/target.h"
+#include "backend/cuda/runtime/call.h"
+#include "backend/cuda/runtime/libraries/nvrtc.h"
+#include "backend/cuda/runtime/link.h"
+#include "backend/cuda/runtime/prefill.h"
+#include "backend/cuda/runtime/program.h"
 #include "backend/cuda/runtime/tools.h"
 #include "backend/cuda/runtime/upload.h"
+#include "base/host.h"
+#include "base/util.h"
 
 static void close_backend(backend *b) {
     cuda_backend *gpu = (cuda_backend *)b;
@@ -89,8 +89,8 @@ static fata_status download(backend *b, void *to, const void *from, int64_t byte
 
 static fata_status load_program(backend *b, const plan *p, void *const *addresses,
                                 const program_options *options, program **out, fata_error *err) {
-    if (p->mugraph->launch.chunk_rows) {
-        return cuda_chunk_load(b, p, out, err);
+    if (p->mugraph->launch.prefill_rows) {
+        return cuda_prefill_load(b, p, out, err);
     }
     return p->mugraph->launch.called ? cuda_call_load(b, p, out, err)
                                      : cuda_program_load(b, p, addresses, options, out, err);
@@ -98,9 +98,9 @@ static fata_status load_program(backend *b, const plan *p, void *const *addresse
 
 static void unload_program(program *p) {
     const launch_shape *launch = &((cuda_kernel *)p)->plan->mugraph->launch;
-    (launch->chunk_rows ? cuda_chunk_unload
-     : launch->called   ? cuda_call_unload
-                        : cuda_program_unload)(p);
+    (launch->prefill_rows ? cuda_prefill_unload
+     : launch->called     ? cuda_call_unload
+                          : cuda_program_unload)(p);
 }
 
 static const backend_calls calls = {
@@ -120,7 +120,7 @@ static const backend_calls calls = {
     .run = cuda_program_run,
     .task_times = cuda_program_task_times,
     .call = cuda_call,
-    .call_rows = cuda_chunk_call,
+    .call_rows = cuda_prefill_call,
     .wait = cuda_call_wait,
     .time_calls = cuda_call_time,
 };

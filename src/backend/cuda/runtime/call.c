@@ -2,9 +2,9 @@
 
 #include <stdlib.h>
 
-#include "base/util.h"
-#include "backend/cuda/device/abi.h"
 #include "backend/cuda/codegen/emit_call.h"
+#include "backend/cuda/device/abi.h"
+#include "base/util.h"
 
 enum {
     /* No GPU's clock is faster, so no wait ends before its time. */

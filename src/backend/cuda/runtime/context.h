@@ -2,9 +2,9 @@
 #ifndef FATA_CUDA_RUNTIME_CONTEXT_H
 #define FATA_CUDA_RUNTIME_CONTEXT_H
 
-#include "base/pool.h"
 #include "backend/cuda/cuda.h"
 #include "backend/cuda/runtime/libraries/driver.h"
+#include "base/pool.h"
 
 typedef struct {
     backend base;

@@ -1,7 +1,7 @@
 /* Compiles through the cache, by the compiler's version, the architecture and the source. */
-#include "base/cache.h"
 #include "backend/cuda/cuda.h"
 #include "backend/cuda/runtime/libraries/nvrtc.h"
+#include "base/cache.h"
 
 /* Also rises when the compiler's options change. */
 enum { FORMAT_VERSION = 1 };

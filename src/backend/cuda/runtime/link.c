@@ -3,8 +3,8 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "base/util.h"
 #include "backend/cuda/runtime/libraries/nccl.h"
+#include "base/util.h"
 
 /* The driver packs smaller allocations together, and would export them all. */
 enum { EXPORT_GRAIN_BYTES = 2 << 20 };

@@ -3,31 +3,32 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "base/util.h"
-#include "backend/cuda/runtime/link.h"
 #include "backend/cuda/codegen/tile_prefill.h"
+#include "backend/cuda/runtime/libraries/cublaslt.h"
+#include "backend/cuda/runtime/link.h"
 #include "backend/cuda/runtime/tools.h"
+#include "base/util.h"
 
 /* Products take rows in such steps, so that cuBLAS chooses and loads few kernels. */
 enum { GEMM_ROW_STEP = 64 };
 
 /* Of one rank. The first is the program's handle. An edge lies in its writer's workspace, and
  * is copied to those of other processes. */
-typedef struct cuda_chunk {
+typedef struct cuda_prefill {
     cuda_kernel kernel;
-    struct cuda_chunk *ranks[MAX_RANKS]; /* Of the first: those of this process. */
+    struct cuda_prefill *ranks[MAX_RANKS]; /* Of the first: those of this process. */
     int rank_count;
     void *event; /* Of all that has been queued, for a peer to follow. */
     arena arena;
-    chunk_tiling tiling;
+    prefill_tiling tiling;
     void **functions; /* By code. */
     char *workspace;  /* The edges, that of cuBLAS, and an expanded matrix. */
     gemm_library *gemms;
     stage_traffic *traffic;
-} cuda_chunk;
+} cuda_prefill;
 
-static fata_status check_product(const cuda_chunk *p, const chunk_code *code, fata_error *err) {
-    for (int rows = p->kernel.plan->mugraph->launch.chunk_rows; rows > 0; rows -= GEMM_ROW_STEP) {
+static fata_status check_product(const cuda_prefill *p, const prefill_code *code, fata_error *err) {
+    for (int rows = p->kernel.plan->mugraph->launch.prefill_rows; rows > 0; rows -= GEMM_ROW_STEP) {
         if (!gemm_has_kernel(p->gemms, &code->gemm, rows, code->matrix_offset)) {
             return FAIL(err, FATA_UNSUPPORTED, "cuBLAS has no kernel for %s", code->name);
         }
@@ -35,15 +36,15 @@ static fata_status check_product(const cuda_chunk *p, const chunk_code *code, fa
     return FATA_OK;
 }
 
-static fata_status find_functions(cuda_chunk *p, fata_error *err) {
+static fata_status find_functions(cuda_prefill *p, fata_error *err) {
     const driver *cu = p->kernel.gpu->cu;
     p->functions = ARENA_NEW(&p->arena, void *, p->tiling.codes.count);
     for (int i = 0; i < p->tiling.codes.count; i++) {
-        const chunk_code *code = &p->tiling.codes.at[i];
-        if (code->kind == CHUNK_GEMM) {
+        const prefill_code *code = &p->tiling.codes.at[i];
+        if (code->kind == PREFILL_GEMM) {
             TRY(check_product(p, code, err));
         } else {
-            const char *name = arena_printf(&p->arena, "chunk_b%d", i);
+            const char *name = arena_printf(&p->arena, "prefill_b%d", i);
             TRY(driver_check(cu->function_get(&p->functions[i], p->kernel.module, name),
                              "find a kernel", err));
             TRY(driver_check(
@@ -54,18 +55,18 @@ static fata_status find_functions(cuda_chunk *p, fata_error *err) {
     return FATA_OK;
 }
 
-static fata_status load_rank(cuda_chunk *p, fata_error *err) {
+static fata_status load_rank(cuda_prefill *p, fata_error *err) {
     cuda_backend *gpu = p->kernel.gpu;
     backend *b = &gpu->base;
     const plan *pl = p->kernel.plan;
     strbuf source = {0};
     fata_status status;
-    TRY_OR_DONE(tile_chunk(&gpu->device, pl->mugraph, &p->arena, &p->tiling, err));
+    TRY_OR_DONE(tile_prefill(&gpu->device, pl->mugraph, &p->arena, &p->tiling, err));
     TRY_OR_DONE(
         b->calls->allocate(b, pl->workspace_bytes + GEMM_WORKSPACE_BYTES + p->tiling.expanded_bytes,
                            (void **)&p->workspace, err));
     TRY_OR_DONE(gemm_open(gpu->stream, p->workspace + pl->workspace_bytes, &p->gemms, err));
-    emit_chunk(&p->tiling, &source);
+    emit_prefill(&p->tiling, &source);
     TRY_OR_DONE(cuda_load_module(gpu, source.text, &p->kernel.module, err));
     TRY_OR_DONE(find_functions(p, err));
     p->traffic = traffic_plan(pl, &b->processes, p->workspace, &p->arena);
@@ -78,15 +79,15 @@ done:
     return status;
 }
 
-fata_status cuda_chunk_load(backend *b, const plan *pl, program **out, fata_error *err) {
-    cuda_chunk *first = xcalloc(1, sizeof *first);
+fata_status cuda_prefill_load(backend *b, const plan *pl, program **out, fata_error *err) {
+    cuda_prefill *first = xcalloc(1, sizeof *first);
     for (int rank = 0; rank < cuda_own_ranks(b, pl); rank++) {
-        cuda_chunk *p = rank ? xcalloc(1, sizeof *p) : first;
+        cuda_prefill *p = rank ? xcalloc(1, sizeof *p) : first;
         p->kernel = (cuda_kernel){.gpu = cuda_rank(b, rank), .plan = pl};
         first->ranks[first->rank_count++] = p;
         fata_status status = load_rank(p, err);
         if (status != FATA_OK) {
-            cuda_chunk_unload((program *)first);
+            cuda_prefill_unload((program *)first);
             return status;
         }
     }
@@ -94,7 +95,7 @@ fata_status cuda_chunk_load(backend *b, const plan *pl, program **out, fata_erro
     return FATA_OK;
 }
 
-static void unload_rank(cuda_chunk *p) {
+static void unload_rank(cuda_prefill *p) {
     backend *b = &p->kernel.gpu->base;
     cuda_kernel_unload(&p->kernel);
     if (p->event) {
@@ -106,15 +107,15 @@ static void unload_rank(cuda_chunk *p) {
     free(p);
 }
 
-void cuda_chunk_unload(program *opaque) {
-    cuda_chunk *first = (cuda_chunk *)opaque;
+void cuda_prefill_unload(program *opaque) {
+    cuda_prefill *first = (cuda_prefill *)opaque;
     for (int rank = first->rank_count - 1; rank >= 0; rank--) {
         unload_rank(first->ranks[rank]);
     }
 }
 
 /* What `later` queues next runs after all that `earlier` has queued. */
-static fata_status follow(const cuda_chunk *later, const cuda_chunk *earlier, fata_error *err) {
+static fata_status follow(const cuda_prefill *later, const cuda_prefill *earlier, fata_error *err) {
     static const char doing[] = "wait for a peer";
     const driver *cu = later->kernel.gpu->cu;
     if (later == earlier) {
@@ -128,7 +129,7 @@ static fata_status follow(const cuda_chunk *later, const cuda_chunk *earlier, fa
 }
 
 /* Queues the waits that the plan counts on before kernel k, and leaves its GPU current. */
-static fata_status follow_peers(const cuda_chunk *first, int k, fata_error *err) {
+static fata_status follow_peers(const cuda_prefill *first, int k, fata_error *err) {
     const plan *pl = first->kernel.plan;
     const mu_kernel *kernel = &pl->mugraph->kernels.at[k];
     int count = first->rank_count;
@@ -144,45 +145,45 @@ static fata_status follow_peers(const cuda_chunk *first, int k, fata_error *err)
     return cuda_enter(first->ranks[kernel->owner]->kernel.gpu, err);
 }
 
-static fata_status queue_product(const cuda_chunk *p, const chunk_code *code,
-                                 const chunk_args *args, fata_error *err) {
+static fata_status queue_product(const cuda_prefill *p, const prefill_code *code,
+                                 const prefill_args *args, fata_error *err) {
     const plan *pl = p->kernel.plan;
     char *matrix = args->tensors[code->matrix];
-    if (code->slab.format.kind) {
-        cell_slab slab = code->slab;
-        slab.cells = matrix + code->cells_offset;
-        slab.plain = matrix = p->workspace + pl->workspace_bytes + GEMM_WORKSPACE_BYTES;
-        TRY(cuda_queue_expand(p->kernel.gpu, &slab, err));
+    if (code->slice.format.kind) {
+        matrix_slice slice = code->slice;
+        slice.qblocks = matrix + code->qblocks_offset;
+        slice.plain = matrix = p->workspace + pl->workspace_bytes + GEMM_WORKSPACE_BYTES;
+        TRY(cuda_queue_expand(p->kernel.gpu, &slice, err));
     }
-    int rows = (int)MIN(round_up(args->rows, GEMM_ROW_STEP), pl->mugraph->launch.chunk_rows);
+    int rows = (int)MIN(round_up(args->rows, GEMM_ROW_STEP), pl->mugraph->launch.prefill_rows);
     return gemm_queue(p->gemms, &code->gemm, rows, args->tensors[code->operand],
                       matrix + code->matrix_offset, args->tensors[code->block.stores.at[0].param],
                       err);
 }
 
-static const cuda_chunk *chunk_of(const cuda_chunk *first, int owner) {
+static const cuda_prefill *prefill_of(const cuda_prefill *first, int owner) {
     return first->ranks[first->rank_count > 1 ? owner : 0];
 }
 
-static fata_status queue_kernel(const cuda_chunk *first, int k, void *const *addresses, int rows,
+static fata_status queue_kernel(const cuda_prefill *first, int k, void *const *addresses, int rows,
                                 fata_error *err) {
     const plan *pl = first->kernel.plan;
-    const cuda_chunk *p = chunk_of(first, pl->mugraph->kernels.at[k].owner);
+    const cuda_prefill *p = prefill_of(first, pl->mugraph->kernels.at[k].owner);
     const cuda_backend *gpu = p->kernel.gpu;
     TRY(first->rank_count > 1 ? follow_peers(first, k, err) : FATA_OK);
-    const chunk_code *code = &p->tiling.codes.at[p->tiling.code_of[k]];
-    chunk_args args = {.rows = rows};
+    const prefill_code *code = &p->tiling.codes.at[p->tiling.code_of[k]];
+    prefill_args args = {.rows = rows};
     for (int i = 0; i < code->block.params.count; i++) {
         int tensor = pl->mugraph->kernels.at[k].args[i];
         int held = pl->buffer_of[tensor];
-        char *workspace = chunk_of(first, pl->mugraph->tensors.at[tensor].owner)->workspace;
+        char *workspace = prefill_of(first, pl->mugraph->tensors.at[tensor].owner)->workspace;
         args.tensors[i] =
             held == NO_BUFFER ? addresses[tensor] : workspace + pl->buffers.at[held].offset_bytes;
     }
-    if (code->kind == CHUNK_GEMM) {
+    if (code->kind == PREFILL_GEMM) {
         return queue_product(p, code, &args, err);
     }
-    launch_config config = {{(unsigned)chunk_blocks(code, rows), 1, 1},
+    launch_config config = {{(unsigned)prefill_blocks(code, rows), 1, 1},
                             {CONSUMERS, 1, 1},
                             (unsigned)code->shared_bytes,
                             gpu->stream,
@@ -194,8 +195,8 @@ static fata_status queue_kernel(const cuda_chunk *first, int k, void *const *add
 }
 
 /* No kernel of a chunk waits for another block, so the stream always ends. */
-fata_status cuda_chunk_call(program *opaque, void *const *addresses, int rows, fata_error *err) {
-    const cuda_chunk *p = (cuda_chunk *)opaque;
+fata_status cuda_prefill_call(program *opaque, void *const *addresses, int rows, fata_error *err) {
+    const cuda_prefill *p = (cuda_prefill *)opaque;
     cuda_backend *gpu = p->kernel.gpu;
     const mugraph *m = p->kernel.plan->mugraph;
     TRY(cuda_enter(gpu, err));

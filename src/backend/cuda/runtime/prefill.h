@@ -4,8 +4,8 @@
 
 #include "backend/cuda/runtime/kernel.h"
 
-fata_status cuda_chunk_load(backend *b, const plan *pl, program **out, fata_error *err);
-void cuda_chunk_unload(program *opaque);
-fata_status cuda_chunk_call(program *opaque, void *const *addresses, int rows, fata_error *err);
+fata_status cuda_prefill_load(backend *b, const plan *pl, program **out, fata_error *err);
+void cuda_prefill_unload(program *opaque);
+fata_status cuda_prefill_call(program *opaque, void *const *addresses, int rows, fata_error *err);
 
 #endif

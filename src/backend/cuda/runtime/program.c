@@ -1,8 +1,8 @@
 /* Lays a program out on each rank's GPU. */
 #include <stdlib.h>
 
-#include "base/util.h"
 #include "backend/cuda/runtime/program_state.h"
+#include "base/util.h"
 
 /* Its workspace and its control block are mapped by other processes. */
 static bool is_exported(const cuda_program *p) {

@@ -3,8 +3,8 @@
 #include <inttypes.h>
 #include <stdatomic.h>
 
-#include "base/util.h"
 #include "backend/cuda/runtime/program_state.h"
+#include "base/util.h"
 
 static_assert((int)MAILBOX_STEPS == (int)MAX_RUN_STEPS, "the mailbox holds one run");
 

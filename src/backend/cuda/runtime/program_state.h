@@ -2,9 +2,9 @@
 #ifndef FATA_CUDA_RUNTIME_PROGRAM_STATE_H
 #define FATA_CUDA_RUNTIME_PROGRAM_STATE_H
 
+#include "backend/cuda/codegen/records.h"
 #include "backend/cuda/runtime/link.h"
 #include "backend/cuda/runtime/program.h"
-#include "backend/cuda/codegen/records.h"
 
 /* Of one rank. A process's first is the program's handle, and has the mailbox that its ranks use.
  * Only rank 0 posts tokens. */

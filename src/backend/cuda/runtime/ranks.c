@@ -1,8 +1,8 @@
 /* Several GPUs, or parts of one, as the ranks of one back end. */
 #include <stdio.h>
 
-#include "base/util.h"
 #include "backend/cuda/runtime/link.h"
+#include "base/util.h"
 
 static fata_status reach(const cuda_backend *from, const cuda_backend *to, fata_error *err) {
     int reaches = 0;

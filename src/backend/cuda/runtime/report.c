@@ -1,11 +1,11 @@
 /* What `fata doctor` says of CUDA. */
+#include "backend/cuda/codegen/target.h"
 #include "backend/cuda/cuda.h"
-#include "backend/cuda/runtime/libraries/driver.h"
 #include "backend/cuda/runtime/libraries/cublaslt.h"
+#include "backend/cuda/runtime/libraries/driver.h"
 #include "backend/cuda/runtime/libraries/loader.h"
 #include "backend/cuda/runtime/libraries/nccl.h"
 #include "backend/cuda/runtime/libraries/nvrtc.h"
-#include "backend/cuda/codegen/target.h"
 
 static void report_gpus(strbuf *out) {
     gpu_facts gpu;

@@ -2,8 +2,8 @@
 
 #include <stdio.h>
 
-#include "base/util.h"
 #include "backend/cuda/codegen/emit.h"
+#include "base/util.h"
 
 enum {
     TOOL_THREADS = 512,
@@ -77,33 +77,33 @@ done:
     return status;
 }
 
-static fata_status queue_coding(cuda_backend *gpu, const char *name, const cell_slab *slab,
-                                int threads_a_cell, bool early, fata_error *err) {
+static fata_status queue_coding(cuda_backend *gpu, const char *name, const matrix_slice *slice,
+                                int threads_a_qblock, bool early, fata_error *err) {
     tool t = {0};
     TRY(find_tool(gpu, name, &t, err));
     launch_config config = {
-        {(unsigned)ceil_div(slab_cells(slab) * threads_a_cell, CODING_THREADS), 1, 1},
+        {(unsigned)ceil_div(slice_qblocks(slice) * threads_a_qblock, CODING_THREADS), 1, 1},
         {CODING_THREADS, 1, 1},
         0,
         gpu->stream,
         &(launch_attribute){CU_LAUNCH_EARLY, .value = {1}},
         early && gpu->device.arch >= FIRST_EARLY_LAUNCH_ARCH};
-    return driver_check(gpu->cu->launch_with(&config, t.function, (void *[]){(void *)slab}, NULL),
+    return driver_check(gpu->cu->launch_with(&config, t.function, (void *[]){(void *)slice}, NULL),
                         "launch a kernel", err);
 }
 
-fata_status cuda_encode(backend *b, const cell_slab *slab, fata_error *err) {
+fata_status cuda_encode(backend *b, const matrix_slice *slice, fata_error *err) {
     cuda_backend *gpu = (cuda_backend *)b;
-    TRY(queue_coding(gpu, "encode", slab, 1, false, err));
+    TRY(queue_coding(gpu, "encode", slice, 1, false, err));
     return cuda_finish(gpu, 0, "encode weights", err);
 }
 
-fata_status cuda_queue_expand(cuda_backend *gpu, const cell_slab *slab, fata_error *err) {
-    return queue_coding(gpu, "expand", slab, 32, true, err);
+fata_status cuda_queue_expand(cuda_backend *gpu, const matrix_slice *slice, fata_error *err) {
+    return queue_coding(gpu, "expand", slice, 32, true, err);
 }
 
-fata_status cuda_expand(backend *b, const cell_slab *slab, fata_error *err) {
+fata_status cuda_expand(backend *b, const matrix_slice *slice, fata_error *err) {
     cuda_backend *gpu = (cuda_backend *)b;
-    TRY(cuda_queue_expand(gpu, slab, err));
+    TRY(cuda_queue_expand(gpu, slice, err));
     return cuda_finish(gpu, 0, "expand weights", err);
 }

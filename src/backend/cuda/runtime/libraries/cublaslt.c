@@ -4,10 +4,10 @@
 #include <pthread.h>
 #include <stdlib.h>
 
-#include "base/arena.h"
-#include "base/util.h"
 #include "backend/cuda/runtime/libraries/driver.h"
 #include "backend/cuda/runtime/libraries/loader.h"
+#include "base/arena.h"
+#include "base/util.h"
 
 /* cublasLtMatmulHeuristicResult_t. */
 typedef struct {

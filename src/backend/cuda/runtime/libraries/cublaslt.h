@@ -2,16 +2,7 @@
 #ifndef FATA_CUDA_RUNTIME_LIBRARIES_CUBLASLT_H
 #define FATA_CUDA_RUNTIME_LIBRARIES_CUBLASLT_H
 
-#include "base/dtype.h"
-#include "base/error.h"
-
-/* result[rows, outputs] = operand[rows, depth] x matrix[outputs, depth]. Pitches are in elements.
- */
-typedef struct {
-    int64_t outputs, depth;
-    int64_t operand_pitch, matrix_pitch, result_pitch;
-    dtype type, result_type;
-} gemm_shape;
+#include "backend/cuda/cuda.h"
 
 enum { GEMM_WORKSPACE_BYTES = 32 << 20 };
 

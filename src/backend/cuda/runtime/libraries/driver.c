@@ -3,9 +3,9 @@
 #include <dlfcn.h>
 #include <pthread.h>
 
-#include "base/util.h"
 #include "backend/cuda/cuda.h"
 #include "backend/cuda/runtime/libraries/loader.h"
+#include "base/util.h"
 
 enum { OLDEST_VERSION = 12000 };
 static const char FIX[] = "install one for CUDA 12 or newer (525 or later)";

@@ -2,8 +2,8 @@
 
 #include <pthread.h>
 
-#include "base/util.h"
 #include "backend/cuda/runtime/libraries/loader.h"
+#include "base/util.h"
 
 enum { NCCL_MAJOR = 2, NCCL_BYTE = 1 };
 

@@ -6,10 +6,10 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/arena.h"
-#include "base/util.h"
 #include "backend/cuda/runtime/libraries/driver.h"
 #include "backend/cuda/runtime/libraries/loader.h"
+#include "base/arena.h"
+#include "base/util.h"
 
 enum { MOST_LIBRARIES = 16, MOST_ARCHS = 256 };
 

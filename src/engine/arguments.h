@@ -1,6 +1,6 @@
 /* Checks on what callers of fata.h pass in. */
-#ifndef FATA_API_ARGUMENTS_H
-#define FATA_API_ARGUMENTS_H
+#ifndef FATA_ENGINE_ARGUMENTS_H
+#define FATA_ENGINE_ARGUMENTS_H
 
 #include "base/error.h"
 

@@ -76,7 +76,7 @@ static fata_weight *add_twin(lender *l, const char *part, const char *name) {
     return twin;
 }
 
-static fata_model *open_lent(const lender *l) {
+static fata_model *open_external(const lender *l) {
     fata_error err;
     fata_model *model;
     assert_ok(fata_model_open("label", &l->options, &model, &err), &err);
@@ -132,7 +132,7 @@ TEST(wrong_options_are_named) {
 }
 
 static int64_t weight_bytes(const lender *l) {
-    fata_model *model = open_lent(l);
+    fata_model *model = open_external(l);
     int64_t bytes = fata_info(model)->weight_bytes;
     fata_model_close(model);
     return bytes;
@@ -153,7 +153,7 @@ TEST(an_update_that_needs_other_kernels_is_refused) {
     fata_error err;
     lender l;
     lender_open(&l, QWEN);
-    fata_model *model = open_lent(&l);
+    fata_model *model = open_external(&l);
     size_t count = l.options.weight_count;
     assert_refused(fata_update_weights(model, l.weights, count - 1, &err), &err, "has no tensor");
     assert_refused(fata_update_weights(model, NULL, count, &err), &err, "weights is NULL");
@@ -174,7 +174,7 @@ static fata_status download_zeros(backend *b, void *to, const void *from, int64_
 }
 
 /* The emulated GPU's memory is the host's, so it would not show a stray read. */
-TEST(the_host_touches_no_lent_weight) {
+TEST(the_host_touches_no_external_weight) {
     enum { SPACING_BYTES = 4096, SEALED_BYTES = MOST_WEIGHTS * SPACING_BYTES };
     lender l;
     lender_open(&l, QWEN);
@@ -196,9 +196,9 @@ TEST(the_host_touches_no_lent_weight) {
     step_graph step;
     plan p;
     model_tensors t;
-    assert_ok(model_borrow("label", &l.options, &source, &err), &err);
+    assert_ok(model_open_external("label", &l.options, &source, &err), &err);
     assert_ok(model_build_step(&source, 1, &source.arena, &step, &err), &err);
-    assert_ok(compile_graph(step.graph, &b->target, &source.arena, &p, &err), &err);
+    assert_ok(compile_graph(step.graph, &b->target, COMPILE_UNVERIFIED, &source.arena, &p, &err), &err);
     assert_ok(tensors_open(b, &step, p.mugraph, 1, false, &t, &err), &err);
     tensors_close(&t);
     b->calls->close(b);
@@ -251,8 +251,8 @@ static void check_on_gpu(const char *config_json, const char *shifted, const cha
         assert_ok(b->calls->upload(b, address, w->address, bytes_of(w), &err), &err);
         w->address = address;
     }
-    fata_model *cpu = open_lent(&host);
-    fata_model *gpu = open_lent(&l);
+    fata_model *cpu = open_external(&host);
+    fata_model *gpu = open_external(&l);
     for (size_t i = 0; i < l.options.weight_count; i++) {
         const fata_weight *w = &l.weights[i];
         void *used = gpu->tensors.addresses[mugraph_find_tensor(gpu->tensors.mugraph, w->name)];
@@ -320,7 +320,7 @@ int main(void) {
         cmocka_unit_test(wrong_options_are_named),
         cmocka_unit_test(a_head_is_tied_by_its_address),
         cmocka_unit_test(an_update_that_needs_other_kernels_is_refused),
-        cmocka_unit_test(the_host_touches_no_lent_weight),
+        cmocka_unit_test(the_host_touches_no_external_weight),
         cmocka_unit_test(a_gpu_reads_in_place_what_is_aligned),
         cmocka_unit_test(a_gpu_turns_matrices_that_lie_the_other_way),
     };

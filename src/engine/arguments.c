@@ -1,4 +1,4 @@
-#include "api/arguments.h"
+#include "engine/arguments.h"
 
 #include <string.h>
 

@@ -1,6 +1,6 @@
-/* chunk_logits MODEL DEVICE WEIGHTS FILE END ...: reads token ids from stdin. Those up to each END
- * go in a chunk, the rest a step each, and FILE gets the steps' logits as float32. LORA may name an
- * adapter, and RANKS a number of ranks. Under mpirun, each process is one. */
+/* prefill_logits MODEL DEVICE WEIGHTS FILE END ...: reads token ids from stdin. Those up to each
+ * END go in a chunk, the rest a step each, and FILE gets the steps' logits as float32. LORA may
+ * name an adapter, and RANKS a number of ranks. Under mpirun, each process is one. */
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -12,13 +12,13 @@ enum { MOST_TOKENS = 4096, SLOT = 3 };
 static fata_status read_chunks(fata_model *m, const int32_t *tokens, char **ends, int *position,
                                fata_error *err) {
     int rows;
-    TRY(engine_chunk_prepare(m, &rows, err));
+    TRY(engine_prefill_prepare(m, &rows, err));
     if (!rows) {
         return FAIL(err, FATA_UNSUPPORTED, "the model has no chunks on this device");
     }
     for (; *ends; ends++) {
         int end = (int)strtol(*ends, NULL, 10);
-        TRY(engine_chunk(m, SLOT, *position, tokens + *position, end - *position, err));
+        TRY(engine_prefill(m, SLOT, *position, tokens + *position, end - *position, err));
         *position = end;
     }
     return FATA_OK;

@@ -3,18 +3,18 @@
 
 #include <math.h>
 
+#include "backend/cpu/cpu.h"
 #include "base/util.h"
 #include "compile/compile.h"
 #include "compile/reference_inputs.h"
-#include "backend/cpu/cpu.h"
 #include "ir/text/parse.h"
 #include "sample_random.h"
 
 /* A wrong program's error is above this. */
 static const double WRONG = 0.1;
 
-static bool is_right(rehearsal_error error) {
-    return rehearsal_accepts(error, (rehearsal_error){0});
+static bool is_right(check_error error) {
+    return reference_check_accepts(error, (check_error){0});
 }
 
 #define ATTENTION                                                                     \
@@ -42,7 +42,7 @@ static graph *parse(const char *body, arena *a) {
 }
 
 /* Checks `candidate` against the reference of `g`, before and after it is timed. */
-static void rehearse_graphs(const graph *g, const graph *candidate, rehearsal_error *errors) {
+static void rehearse_graphs(const graph *g, const graph *candidate, check_error *errors) {
     arena a = {0};
     fata_error err;
     backend *b;
@@ -50,25 +50,25 @@ static void rehearse_graphs(const graph *g, const graph *candidate, rehearsal_er
     program *p;
     assert_ok(cpu_open(&(cpu_options){.threads = 3, .shuffle_seed = 1}, &b, &err), &err);
     compile_target target = target_for_calls(b->target);
-    assert_ok(compile_graph(g, &target, &a, &plans[0], &err), &err);
-    assert_ok(compile_graph(candidate, &target, &a, &plans[1], &err), &err);
+    assert_ok(compile_graph(g, &target, COMPILE_UNVERIFIED, &a, &plans[0], &err), &err);
+    assert_ok(compile_graph(candidate, &target, COMPILE_UNVERIFIED, &a, &plans[1], &err), &err);
     assert_ok(b->calls->load(b, &plans[1], NULL, &(program_options){.next_tokens = -1}, &p, &err),
               &err);
-    rehearsal *r = rehearsal_new(g, plans[0].mugraph, b, 1);
-    rehearsal_error again[ROUND_COUNT];
+    reference_check *r = reference_check_new(g, plans[0].mugraph, b, 1);
+    check_error again[ROUND_COUNT];
     double ns = 0;
-    assert_ok(rehearsal_check(r, p, errors, &err), &err);
-    assert_ok(rehearsal_time(r, p, &ns, &err), &err);
-    assert_ok(rehearsal_check(r, p, again, &err), &err);
+    assert_ok(reference_check_run(r, p, errors, &err), &err);
+    assert_ok(reference_check_time(r, p, &ns, &err), &err);
+    assert_ok(reference_check_run(r, p, again, &err), &err);
     assert_true(ns > 0);
     assert_memory_equal(errors, again, sizeof again);
-    rehearsal_free(r);
+    reference_check_free(r);
     b->calls->unload(p);
     b->calls->close(b);
     arena_free(&a);
 }
 
-static void rehearse(const char *text, const char *candidate, rehearsal_error *errors) {
+static void rehearse(const char *text, const char *candidate, check_error *errors) {
     arena a = {0};
     rehearse_graphs(parse(text, &a), parse(candidate, &a), errors);
     arena_free(&a);
@@ -92,7 +92,7 @@ TEST(right_programs_pass_the_rounds_that_they_have) {
         {"input x: f16[64]\noutput y = x * x * x", true, false},
     };
     for (int i = 0; i < COUNT_OF(programs); i++) {
-        rehearsal_error errors[ROUND_COUNT];
+        check_error errors[ROUND_COUNT];
         const bool played[ROUND_COUNT] = {true, programs[i].large, programs[i].brief};
         rehearse(programs[i].text, programs[i].text, errors);
         for (int round = 0; round < ROUND_COUNT; round++) {
@@ -107,7 +107,7 @@ TEST(random_graphs_pass) {
     enum { SEEDS = 60 };
     for (uint64_t seed = 0; seed < SEEDS; seed++) {
         sample *s = sample_random(seed);
-        rehearsal_error errors[ROUND_COUNT];
+        check_error errors[ROUND_COUNT];
         rehearse_graphs(s->graph, s->graph, errors);
         if (!is_right(errors[ROUND_PLAIN])) {
             fail_msg("seed %d has the error %g", (int)seed, errors[ROUND_PLAIN].norm);
@@ -117,7 +117,7 @@ TEST(random_graphs_pass) {
 }
 
 TEST(a_wrong_result_is_caught) {
-    rehearsal_error errors[ROUND_COUNT];
+    check_error errors[ROUND_COUNT];
     rehearse(ATTENTION "output y = matmul(softmax(s, -1), v)",
              ATTENTION "output y = matmul(softmax(s * 2, -1), v)", errors);
     assert_true(errors[ROUND_PLAIN].norm > WRONG);
@@ -126,7 +126,7 @@ TEST(a_wrong_result_is_caught) {
 }
 
 TEST(an_overflow_shows_in_the_large_round) {
-    rehearsal_error errors[ROUND_COUNT];
+    check_error errors[ROUND_COUNT];
     rehearse(ATTENTION "output y = softmax(s, -1)", ATTENTION "output y = exp(s) / sum(exp(s), -1)",
              errors);
     assert_true(is_right(errors[ROUND_PLAIN]));
@@ -134,10 +134,10 @@ TEST(an_overflow_shows_in_the_large_round) {
 }
 
 TEST(an_overflow_is_refused_however_inexact_the_default_is) {
-    rehearsal_error inexact = {.norm = 0.5, .excess = 100};
-    assert_true(rehearsal_accepts(inexact, inexact));
-    assert_false(rehearsal_accepts((rehearsal_error){.spoilt = 1}, inexact));
-    assert_false(rehearsal_accepts((rehearsal_error){.spoilt = 9}, (rehearsal_error){.spoilt = 2}));
+    check_error inexact = {.norm = 0.5, .excess = 100};
+    assert_true(reference_check_accepts(inexact, inexact));
+    assert_false(reference_check_accepts((check_error){.spoilt = 1}, inexact));
+    assert_false(reference_check_accepts((check_error){.spoilt = 9}, (check_error){.spoilt = 2}));
 }
 
 TEST(each_type_has_its_own_tolerance) {
@@ -152,7 +152,7 @@ TEST(each_type_has_its_own_tolerance) {
         const char *start =
             arena_printf(&a, "input x: %s[4, 64]\nweight w: %s[32, 64]\noutput y = %s(linear(x, w)",
                          type, type, type);
-        rehearsal_error errors[ROUND_COUNT];
+        check_error errors[ROUND_COUNT];
         rehearse(arena_printf(&a, "%s)", start),
                  arena_printf(&a, "%s * %s)", start, cases[i].factor), errors);
         assert_int_equal(is_right(errors[ROUND_PLAIN]), cases[i].right);
@@ -161,7 +161,7 @@ TEST(each_type_has_its_own_tolerance) {
 }
 
 TEST(a_fault_at_short_contexts_shows_in_the_short_round) {
-    rehearsal_error errors[ROUND_COUNT];
+    check_error errors[ROUND_COUNT];
     rehearse(PAGED ATTEND("position", CAUSAL),
              PAGED ATTEND("position", "iota(100) <= maximum(now, 30)"), errors);
     assert_true(is_right(errors[ROUND_PLAIN]));
@@ -170,7 +170,7 @@ TEST(a_fault_at_short_contexts_shows_in_the_short_round) {
 
 TEST(wrong_appends_are_caught) {
     static const char right[] = PAGED "d = append(c, request, position, h)\noutput y = h";
-    rehearsal_error errors[ROUND_COUNT];
+    check_error errors[ROUND_COUNT];
     rehearse(right, PAGED "d = append(c, request, position, h * 1.5)\noutput y = h", errors);
     assert_true(fabs(errors[ROUND_PLAIN].norm - 0.5) < 0.01);
     rehearse(right, PAGED "d = append(c, request, position - 1, h)\noutput y = h", errors);

@@ -20,10 +20,10 @@ static fata_model *read_prompt(const char *name, int threads, const int *ends) {
     int rows;
     assert_true(pages_reserve(&m->pages, 0, TOKENS));
     assert_ok(engine_upload_pages(m, &err), &err);
-    assert_ok(engine_chunk_prepare(m, &rows, &err), &err);
-    assert_int_equal(rows, CHUNK_ROWS);
+    assert_ok(engine_prefill_prepare(m, &rows, &err), &err);
+    assert_int_equal(rows, PREFILL_ROWS);
     for (int first = 0; first < TOKENS; first = *ends++) {
-        assert_ok(engine_chunk(m, 0, first, tokens + first, *ends - first, &err), &err);
+        assert_ok(engine_prefill(m, 0, first, tokens + first, *ends - first, &err), &err);
     }
     return m;
 }

@@ -1,16 +1,21 @@
-/* Cells, as each back end encodes and expands them. A GPU's tests are skipped where there is none.
+/* Qblocks, as each back end encodes and expands them. A GPU's tests are skipped where there is
+ * none.
  */
 #include "checks.h"
 
 #include <math.h>
 #include <stdlib.h>
 
-#include "base/util.h"
 #include "backend/cpu/simd/simd.h"
+#include "base/util.h"
 #include "engine/device.h"
 #include "gpu.h"
 
-enum { PATTERNS = 1 << 16, CELL_WEIGHTS = CELL_ROWS * CELL_COLUMNS, GUARD_BYTES = SPILL_BYTES };
+enum {
+    PATTERNS = 1 << 16,
+    QBLOCK_WEIGHTS = QBLOCK_ROWS * QBLOCK_COLUMNS,
+    GUARD_BYTES = SPILL_BYTES
+};
 
 static opened_device opened[2];
 
@@ -38,14 +43,14 @@ static int close_devices(void **state) {
 
 /* What a back end made of a matrix. */
 typedef struct {
-    char *cells;
+    char *qblocks;
     uint16_t *expanded;
     int64_t pitch;
     packed_counts counts;
 } coded;
 
 static void coded_free(coded *c) {
-    free(c->cells);
+    free(c->qblocks);
     free(c->expanded);
 }
 
@@ -65,39 +70,39 @@ static void *take(backend *b, void *memory, int64_t bytes) {
     return copy;
 }
 
-/* `slab` has the host's plain rows. Spills get the host's addresses. */
-static coded code_matrix(backend *b, cell_slab slab) {
+/* `slice` has the host's plain rows. Spills get the host's addresses. */
+static coded code_matrix(backend *b, matrix_slice slice) {
     fata_error err;
-    const void *plain = slab.plain;
-    int64_t plain_bytes = slab.rows * slab.pitch * dtype_table[slab.type].bytes;
-    int64_t counts_at = slab_cells(&slab) * cell_bytes(slab.format);
-    int64_t bytes = counts_at + (int64_t)sizeof(packed_counts) + slab.room * SPILL_BYTES;
-    slab.plain = allocate(b, plain_bytes);
-    slab.cells = allocate(b, bytes + GUARD_BYTES);
-    slab.counts = (packed_counts *)((char *)slab.cells + counts_at);
-    assert_ok(b->calls->upload(b, slab.plain, plain, plain_bytes, &err), &err);
-    assert_ok(b->calls->encode(b, &slab, &err), &err);
+    const void *plain = slice.plain;
+    int64_t plain_bytes = slice.rows * slice.pitch * dtype_table[slice.type].bytes;
+    int64_t counts_at = slice_qblocks(&slice) * qblock_bytes(slice.format);
+    int64_t bytes = counts_at + (int64_t)sizeof(packed_counts) + slice.room * SPILL_BYTES;
+    slice.plain = allocate(b, plain_bytes);
+    slice.qblocks = allocate(b, bytes + GUARD_BYTES);
+    slice.counts = (packed_counts *)((char *)slice.qblocks + counts_at);
+    assert_ok(b->calls->upload(b, slice.plain, plain, plain_bytes, &err), &err);
+    assert_ok(b->calls->encode(b, &slice, &err), &err);
 
-    cell_slab back = slab;
+    matrix_slice back = slice;
     back.type = DTYPE_BF16;
-    back.pitch = round_up(slab.columns, CELL_COLUMNS);
-    back.plain = allocate(b, 2 * slab.rows * back.pitch);
+    back.pitch = round_up(slice.columns, QBLOCK_COLUMNS);
+    back.plain = allocate(b, 2 * slice.rows * back.pitch);
     assert_ok(b->calls->expand(b, &back, &err), &err);
-    coded c = {.expanded = take(b, back.plain, 2 * slab.rows * back.pitch), .pitch = back.pitch};
-    uintptr_t old_address = (uintptr_t)slab.cells;
-    c.cells = take(b, slab.cells, bytes + GUARD_BYTES);
-    b->calls->release(b, slab.plain);
+    coded c = {.expanded = take(b, back.plain, 2 * slice.rows * back.pitch), .pitch = back.pitch};
+    uintptr_t old_address = (uintptr_t)slice.qblocks;
+    c.qblocks = take(b, slice.qblocks, bytes + GUARD_BYTES);
+    b->calls->release(b, slice.plain);
     static const char zeros[GUARD_BYTES];
-    assert_memory_equal(c.cells + bytes, zeros, GUARD_BYTES);
-    memcpy(&c.counts, c.cells + counts_at, sizeof c.counts);
-    for (int64_t i = 1; i <= slab_cells(&slab) && slab.format.kind == FORMAT_PACKED; i++) {
-        packed_trailer *trailer = (packed_trailer *)(c.cells + i * PACKED_BYTES) - 1;
-        trailer->patches += trailer->patches & 1 ? (uintptr_t)c.cells - old_address : 0;
+    assert_memory_equal(c.qblocks + bytes, zeros, GUARD_BYTES);
+    memcpy(&c.counts, c.qblocks + counts_at, sizeof c.counts);
+    for (int64_t i = 1; i <= slice_qblocks(&slice) && slice.format.kind == FORMAT_PACKED; i++) {
+        packed_trailer *trailer = (packed_trailer *)(c.qblocks + i * PACKED_BYTES) - 1;
+        trailer->patches += trailer->patches & 1 ? (uintptr_t)c.qblocks - old_address : 0;
     }
     return c;
 }
 
-/* Every set of tile routines gives cells_value's bits, in runs that begin and end anywhere. */
+/* Every set of SIMD routines gives qblocks_value's bits, in runs that begin and end anywhere. */
 static void check_decoding(const coded_matrix *w, int64_t rows) {
     static const char *const names[] = {"avx512", "avx2", "portable"};
     enum { RUN = 333 };
@@ -105,24 +110,24 @@ static void check_decoding(const coded_matrix *w, int64_t rows) {
         int64_t count = MIN(RUN, rows * w->pitch - first);
         float expected[RUN];
         for (int64_t i = 0; i < count; i++) {
-            expected[i] = cells_value(w->format, w->cells, w->pitch, first + i);
+            expected[i] = qblocks_value(w->format, w->qblocks, w->pitch, first + i);
         }
         for (int n = 0; n < COUNT_OF(names); n++) {
             float found[RUN];
-            if (tiles_find(names[n])) {
-                tiles_find(names[n])->decode(w, first, count, found);
+            if (simd_find(names[n])) {
+                simd_find(names[n])->decode(w, first, count, found);
                 assert_memory_equal(found, expected, (size_t)count * sizeof(float));
             }
         }
     }
 }
 
-/* Compares all of the expansion, and the first rows of the cells. */
+/* Compares all of the expansion, and the first rows of the qblocks. */
 static packed_counts round_trip(backend *b, uint16_t *bits, int64_t rows, int64_t columns,
                                 int64_t room) {
     weight_format packed = format_of(FORMAT_PACKED);
     coded c = code_matrix(
-        b, (cell_slab){packed, NULL, bits, rows, columns, columns, DTYPE_BF16, .room = room});
+        b, (matrix_slice){packed, NULL, bits, rows, columns, columns, DTYPE_BF16, .room = room});
     if ((int64_t)c.counts.spills <= room) {
         int64_t first_rows = MIN(rows, 2 * PATTERNS / columns);
         for (int64_t row = 0; row < rows; row++) {
@@ -131,10 +136,10 @@ static packed_counts round_trip(backend *b, uint16_t *bits, int64_t rows, int64_
         }
         for (int64_t at = 0; at < first_rows * columns; at++) {
             float value =
-                cells_value(packed, c.cells, c.pitch, at / columns * c.pitch + at % columns);
-            assert_int_equal(cell_bits(value), (unsigned)bits[at] << 16);
+                qblocks_value(packed, c.qblocks, c.pitch, at / columns * c.pitch + at % columns);
+            assert_int_equal(qblock_bits(value), (unsigned)bits[at] << 16);
         }
-        check_decoding(&(coded_matrix){packed, c.cells, c.pitch}, first_rows);
+        check_decoding(&(coded_matrix){packed, c.qblocks, c.pitch}, first_rows);
     }
     coded_free(&c);
     return c.counts;
@@ -151,7 +156,7 @@ static uint16_t *all_patterns(unsigned multiplier, int64_t count) {
 
 static void every_pattern_lies_in_a_window(void **state) {
     backend *b = backend_of(state);
-    /* A row of a cell then has 16 exponents. */
+    /* A row of a qblock then has 16 exponents. */
     uint16_t *bits = all_patterns(1, PATTERNS);
     for (unsigned i = 0; i < PATTERNS; i++) {
         bits[i] = (uint16_t)((i & 0xf800) | (i & 0x7f) << 4 | (i >> 7 & 15));
@@ -163,17 +168,17 @@ static void every_pattern_lies_in_a_window(void **state) {
 
 static void every_pattern_is_patched(void **state) {
     backend *b = backend_of(state);
-    int64_t cells = ceil_div(PATTERNS, MOST_PATCHES);
-    uint16_t *bits = xcalloc((size_t)cells * CELL_WEIGHTS, sizeof *bits);
+    int64_t qblocks = ceil_div(PATTERNS, MOST_PATCHES);
+    uint16_t *bits = xcalloc((size_t)qblocks * QBLOCK_WEIGHTS, sizeof *bits);
     for (unsigned i = 0; i < PATTERNS; i++) {
         /* Each has a row of its own, whose other weights are far from it. */
-        int64_t row = (int64_t)(i / MOST_PATCHES) * CELL_ROWS + i % CELL_ROWS;
-        for (int column = 0; column < CELL_COLUMNS; column++) {
-            bits[row * CELL_COLUMNS + column] = (uint16_t)(i ^ 0x4000);
+        int64_t row = (int64_t)(i / MOST_PATCHES) * QBLOCK_ROWS + i % QBLOCK_ROWS;
+        for (int column = 0; column < QBLOCK_COLUMNS; column++) {
+            bits[row * QBLOCK_COLUMNS + column] = (uint16_t)(i ^ 0x4000);
         }
-        bits[row * CELL_COLUMNS + (int64_t)(random_bits(1, i) % CELL_COLUMNS)] = (uint16_t)i;
+        bits[row * QBLOCK_COLUMNS + (int64_t)(random_bits(1, i) % QBLOCK_COLUMNS)] = (uint16_t)i;
     }
-    packed_counts counts = round_trip(b, bits, cells * CELL_ROWS, CELL_COLUMNS, 0);
+    packed_counts counts = round_trip(b, bits, qblocks * QBLOCK_ROWS, QBLOCK_COLUMNS, 0);
     assert_int_equal(counts.exceptions, PATTERNS);
     assert_int_equal(counts.spills, 0);
     free(bits);
@@ -181,11 +186,11 @@ static void every_pattern_is_patched(void **state) {
 
 static void every_pattern_spills(void **state) {
     backend *b = backend_of(state);
-    enum { ROWS = 221, COLUMNS = 300, CELLS = 28 * 3 };
+    enum { ROWS = 221, COLUMNS = 300, QBLOCKS = 28 * 3 };
     uint16_t *bits = all_patterns(40503, (int64_t)ROWS * COLUMNS);
-    assert_int_equal(round_trip(b, bits, ROWS, COLUMNS, CELLS).spills, CELLS);
+    assert_int_equal(round_trip(b, bits, ROWS, COLUMNS, QBLOCKS).spills, QBLOCKS);
     /* With too little room they are still counted, and nothing is written past it. */
-    assert_int_equal(round_trip(b, bits, ROWS, COLUMNS, 5).spills, CELLS);
+    assert_int_equal(round_trip(b, bits, ROWS, COLUMNS, 5).spills, QBLOCKS);
     free(bits);
 }
 
@@ -199,24 +204,24 @@ static void check_quantising(backend *b, weight_format format, dtype type) {
                     : i / PITCH == ZERO_ROW ? 0
                                             : value);
     }
-    cell_slab slab = {format, NULL, plain, ROWS, COLUMNS, PITCH, .type = (int)type};
-    coded c = code_matrix(b, slab);
-    slab.counts = &c.counts;
-    slab.cells = xcalloc((size_t)slab_cells(&slab), (size_t)cell_bytes(format));
-    for (int64_t cell = 0; cell < slab_cells(&slab); cell++) {
-        cell_encode(&slab, cell);
+    matrix_slice slice = {format, NULL, plain, ROWS, COLUMNS, PITCH, .type = (int)type};
+    coded c = code_matrix(b, slice);
+    slice.counts = &c.counts;
+    slice.qblocks = xcalloc((size_t)slice_qblocks(&slice), (size_t)qblock_bytes(format));
+    for (int64_t qblock = 0; qblock < slice_qblocks(&slice); qblock++) {
+        qblock_encode(&slice, qblock);
     }
     for (int64_t at = 0; at < ROWS * c.pitch; at++) {
-        float value = cells_value(format, c.cells, c.pitch, at);
-        if (at / c.pitch == BAD_ROW && at % c.pitch < CELL_COLUMNS) {
+        float value = qblocks_value(format, c.qblocks, c.pitch, at);
+        if (at / c.pitch == BAD_ROW && at % c.pitch < QBLOCK_COLUMNS) {
             assert_true(isnan(value) && isnan(bf16_to_float(c.expanded[at])));
             continue;
         }
-        assert_true(value == cells_value(format, slab.cells, c.pitch, at));
+        assert_true(value == qblocks_value(format, slice.qblocks, c.pitch, at));
         assert_true(bf16_to_float(c.expanded[at]) == bf16_to_float(bf16_from_float(value)));
         assert_true(value == 0 || (at % c.pitch < COLUMNS && at / c.pitch != ZERO_ROW));
     }
-    free(slab.cells);
+    free(slice.qblocks);
     coded_free(&c);
 }
 
@@ -229,15 +234,19 @@ static void quantising_gives_the_codes_of_the_host(void **state) {
     }
 }
 
-TEST(tile_routines_decode_every_code) {
-    enum { ROWS = 2 * CELL_ROWS, PITCH = 3 * CELL_COLUMNS, MOST_WORDS = 6 * CELL_WEIGHTS / 2 };
-    unsigned cells[MOST_WORDS];
+TEST(simd_routines_decode_every_code) {
+    enum {
+        ROWS = 2 * QBLOCK_ROWS,
+        PITCH = 3 * QBLOCK_COLUMNS,
+        MOST_WORDS = 6 * QBLOCK_WEIGHTS / 2
+    };
+    unsigned qblocks[MOST_WORDS];
     for (unsigned i = 0; i < MOST_WORDS; i++) {
-        cells[i] = (unsigned)random_bits(3, i);
+        qblocks[i] = (unsigned)random_bits(3, i);
     }
     for (format_kind kind = FORMAT_FP8; kind < FORMAT_COUNT; kind++) {
         for (int groups = 1; groups <= 4; groups *= 2) {
-            check_decoding(&(coded_matrix){{kind, groups}, (char *)cells, PITCH}, ROWS);
+            check_decoding(&(coded_matrix){{kind, groups}, (char *)qblocks, PITCH}, ROWS);
         }
     }
 }
@@ -266,9 +275,10 @@ static void random_matrices_are_heavy_tailed(void **state) {
         }
         assert_true(fabs(beyond - expected) < 4 * sqrt(expected));
     }
-    packed_counts counts = round_trip(b, bits, SIDE, SIDE, format_room(COUNT / CELL_WEIGHTS));
+    packed_counts counts =
+        round_trip(b, bits, SIDE, SIDE, format_spill_capacity(COUNT / QBLOCK_WEIGHTS));
     assert_true((double)counts.exceptions >= 1.5e-4 * COUNT);
-    assert_true((int64_t)counts.spills <= format_room(COUNT / CELL_WEIGHTS));
+    assert_true((int64_t)counts.spills <= format_spill_capacity(COUNT / QBLOCK_WEIGHTS));
     free(bits);
 }
 
@@ -283,7 +293,7 @@ int main(void) {
         ON_EACH_DEVICE(every_pattern_spills),
         ON_EACH_DEVICE(quantising_gives_the_codes_of_the_host),
         ON_EACH_DEVICE(random_matrices_are_heavy_tailed),
-        cmocka_unit_test(tile_routines_decode_every_code),
+        cmocka_unit_test(simd_routines_decode_every_code),
     };
     return cmocka_run_group_tests(tests, NULL, close_devices);
 }

@@ -1,20 +1,20 @@
-/* Each set of tile routines that this CPU has, against libm and plain loops. Arrays are of exact
+/* Each set of SIMD routines that this CPU has, against libm and plain loops. Arrays are of exact
  * size and matrices misaligned, for the sanitizers' sake. */
 #include "checks.h"
 
 #include <math.h>
 #include <stdlib.h>
 
-#include "base/util.h"
 #include "backend/cpu/simd/simd.h"
+#include "base/util.h"
 #include "trial.h"
 
-static const tile_routines *routines_of(void **state) {
-    const tile_routines *tiles = tiles_find(*(const char *const *)*state);
-    if (!tiles) {
+static const simd_routines *routines_of(void **state) {
+    const simd_routines *simd = simd_find(*(const char *const *)*state);
+    if (!simd) {
         skip();
     }
-    return tiles;
+    return simd;
 }
 
 static float *normals(uint64_t seed, int64_t count) {
@@ -32,7 +32,7 @@ static void assert_near(double found, double expected, double limit) {
 }
 
 static void exp_is_within_two_ulp(void **state) {
-    const tile_routines *tiles = routines_of(state);
+    const simd_routines *simd = routines_of(state);
     enum { COUNT = 1001, RUNS = 500 };
     for (int run = 0; run < RUNS; run++) {
         float x[COUNT];
@@ -40,20 +40,20 @@ static void exp_is_within_two_ulp(void **state) {
         for (int i = 0; i < COUNT; i++) {
             x[i] = y[i] = (float)(-86.5 + 175.2 * (i * RUNS + run) / (COUNT * RUNS));
         }
-        tiles->exp_shifted(y, 0, COUNT);
+        simd->exp_shifted(y, 0, COUNT);
         for (int i = 0; i < COUNT; i++) {
             double expected = exp((double)x[i]);
             assert_near(y[i], expected, ldexp(2, ilogb(expected) - 23));
         }
     }
     float edges[] = {3, -INFINITY, -100, 92, 1e30F, INFINITY, NAN};
-    tiles->exp_shifted(edges, 3, COUNT_OF(edges));
+    simd->exp_shifted(edges, 3, COUNT_OF(edges));
     assert_true(edges[0] == 1 && edges[1] == 0 && edges[2] == 0 && isnan(edges[6]));
     assert_true(edges[3] == INFINITY && edges[4] == INFINITY && edges[5] == INFINITY);
 }
 
 static void operators_follow_the_table(void **state) {
-    const tile_routines *tiles = routines_of(state);
+    const simd_routines *simd = routines_of(state);
     enum { COUNT = 251 };
     float reals[4][COUNT];
     int64_t integers[4][COUNT];
@@ -63,7 +63,7 @@ static void operators_follow_the_table(void **state) {
         integers[i % 3][i / 3] = (int64_t)value;
     }
     for (op_kind op = 0; op < OP_INPUT; op++) {
-        tiles->apply_real(op, reals[3], (const float *[]){reals[0], reals[1], reals[2]}, COUNT);
+        simd->apply_real(op, reals[3], (const float *[]){reals[0], reals[1], reals[2]}, COUNT);
         for (int i = 0; i < COUNT && op_table[op].takes_reals; i++) {
             double expected = op_apply_real(op, reals[0][i], reals[1][i], reals[2][i]);
             if (isnan(expected)) {
@@ -72,8 +72,8 @@ static void operators_follow_the_table(void **state) {
                 assert_near(reals[3][i], expected, 4e-7 * fmax(1, fabs(expected)));
             }
         }
-        tiles->apply_integer(op, integers[3],
-                             (const int64_t *[]){integers[0], integers[1], integers[2]}, COUNT);
+        simd->apply_integer(op, integers[3],
+                            (const int64_t *[]){integers[0], integers[1], integers[2]}, COUNT);
         for (int i = 0; i < COUNT && op_table[op].takes_integers; i++) {
             assert_int_equal(integers[3][i],
                              op_apply_integer(op, integers[0][i], integers[1][i], integers[2][i]));
@@ -82,22 +82,22 @@ static void operators_follow_the_table(void **state) {
 }
 
 static void sums_and_maxima_see_every_element(void **state) {
-    const tile_routines *tiles = routines_of(state);
+    const simd_routines *simd = routines_of(state);
     for (int count = 1; count < 70; count++) {
         float *x = normals((uint64_t)count, count);
         double sum = 0;
         for (int i = 0; i < count; i++) {
             sum += x[i];
         }
-        assert_near(tiles->sum(x, count), sum, 2e-7 * count);
+        assert_near(simd->sum(x, count), sum, 2e-7 * count);
         for (int i = 0; i < count; i++) {
             x[i] = -10;
         }
         for (int i = 0; i < count; i++) {
             x[i] = -5;
-            assert_true(tiles->max(x, count) == -5);
+            assert_true(simd->max(x, count) == -5);
             x[i] = NAN;
-            assert_true(isnan(tiles->max(x, count)));
+            assert_true(isnan(simd->max(x, count)));
             x[i] = -10;
         }
         free(x);
@@ -117,14 +117,14 @@ static matrix random_matrix(dtype type, int64_t rows, int64_t columns) {
 }
 
 /* Also checks that each row has the same bits when it is computed alone. */
-static void assert_product(const tile_routines *tiles, const matrix *w, int count, bool adds) {
+static void assert_product(const simd_routines *simd, const matrix *w, int count, bool adds) {
     int64_t depth = adds ? w->rows : w->columns;
     int64_t width = adds ? w->columns : w->rows;
     float *x = normals(3, count * depth);
     float *together = normals(4, count * width);
     float *alone = normals(4, count * width);
     void (*product)(const matrix *, float_rows, int, float_rows) =
-        adds ? tiles->add_rows : tiles->dot_rows;
+        adds ? simd->add_rows : simd->dot_rows;
     product(w, (float_rows){x, depth}, count, (float_rows){together, width});
     for (int r = 0; r < count; r++) {
         for (int64_t j = 0; j < width; j++) {
@@ -147,26 +147,26 @@ static void assert_product(const tile_routines *tiles, const matrix *w, int coun
 }
 
 static void matrices_of_any_size_widen_and_multiply(void **state) {
-    const tile_routines *tiles = routines_of(state);
+    const simd_routines *simd = routines_of(state);
     static const int sizes[] = {1, 3, 4, 7, 16, 17, 33, 64, 131};
     for (int i = 0; i < DTYPE_I32 * COUNT_OF(sizes) * COUNT_OF(sizes); i++) {
         int pair = i / DTYPE_I32;
         matrix w = random_matrix((dtype)(i % DTYPE_I32), sizes[pair % COUNT_OF(sizes)],
                                  sizes[pair / COUNT_OF(sizes)]);
         float *row = normals(0, w.columns);
-        tiles->widen(w.type, w.bytes, row, (int)w.columns);
+        simd->widen(w.type, w.bytes, row, (int)w.columns);
         for (int64_t j = 0; j < w.columns; j++) {
             assert_near(row[j], dtype_load(w.type, w.bytes, j), 0);
         }
-        assert_product(tiles, &w, 1 + i % 7, false);
-        assert_product(tiles, &w, 1 + i % 7, true);
+        assert_product(simd, &w, 1 + i % 7, false);
+        assert_product(simd, &w, 1 + i % 7, true);
         free(row);
         free((char *)w.bytes - 1);
     }
 }
 
 /* Also checks that the last rows and columns have the same bits when they are computed alone. */
-static void assert_gemm(gemm_job job, const tile_routines *tiles) {
+static void assert_gemm(gemm_job job, const simd_routines *simd) {
     const matrix *w = &job.w;
     int64_t depth = job.transposed ? w->columns : w->rows;
     int64_t width = job.transposed ? w->rows : w->columns;
@@ -177,7 +177,7 @@ static void assert_gemm(gemm_job job, const tile_routines *tiles) {
     float *part = normals(4, job.count * width);
     job.x = (float_rows){x, depth};
     job.out = (float_rows){whole, width};
-    tiles->gemm(&job);
+    simd->gemm(&job);
     int top = job.count / 2;
     int64_t left = width / 3;
     for (int64_t i = 0; i < job.count * width; i++) {
@@ -197,7 +197,7 @@ static void assert_gemm(gemm_job job, const tile_routines *tiles) {
     job.x.at += top * depth;
     job.count -= top;
     job.out.at = part + top * width + left;
-    tiles->gemm(&job);
+    simd->gemm(&job);
     assert_memory_equal(part, whole, sizeof(float) * (size_t)((top + job.count) * width));
     free(x);
     free(whole);
@@ -205,7 +205,7 @@ static void assert_gemm(gemm_job job, const tile_routines *tiles) {
 }
 
 static void blocked_products_of_any_size(void **state) {
-    const tile_routines *tiles = routines_of(state);
+    const simd_routines *simd = routines_of(state);
     static const int sizes[][2] = {
         {1, 1},
         {3, 17},
@@ -228,7 +228,7 @@ static void blocked_products_of_any_size(void **state) {
                                .count = 1 + i * 5 % (2 * GEMM_ROWS + 1),
                                .adds = i % 7 < 3,
                                .panels = panels},
-                    tiles);
+                    simd);
         free((char *)w.bytes - 1);
     }
     free(panels);
