@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-TABLE = Path(__file__).resolve().parents[1] / "src/model/shapes.c"
+TABLE = Path(__file__).resolve().parents[1] / "src/model/random_shapes.c"
 COLUMNS = (
     "model_type",
     "hidden_size",

@@ -8,7 +8,7 @@
 #include <unistd.h>
 
 #include "base/pool.h"
-#include "base/symbols.h"
+#include "base/shared_library.h"
 #include "base/util.h"
 
 enum {
@@ -284,7 +284,7 @@ fata_status mpi_exchange(int channel, peer_message *messages, int count, bool id
     return FATA_OK;
 }
 
-fata_status mpi_outwait(void *(*work)(void *user), void *user, fata_error *err) {
+fata_status mpi_run_watched(void *(*work)(void *user), void *user, fata_error *err) {
     pthread_t thread;
     if (pthread_create(&thread, NULL, work, user) != 0) {
         return FAIL(err, FATA_NO_MEMORY, "cannot start a thread");

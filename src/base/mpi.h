@@ -30,7 +30,7 @@ fata_status mpi_check(int64_t waiting_since_ns, fata_error *err);
 
 /* Runs work that waits for other ranks with no limit of its own. After a failure it may still be
  * running, so all that it uses must be left alone. */
-fata_status mpi_outwait(void *(*work)(void *user), void *user, fata_error *err);
+fata_status mpi_run_watched(void *(*work)(void *user), void *user, fata_error *err);
 
 void mpi_abandon(void);
 

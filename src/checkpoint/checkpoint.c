@@ -6,8 +6,8 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
+#include "base/file_image.h"
 #include "base/foreign.h"
-#include "base/mirror.h"
 #include "base/util.h"
 #include "checkpoint/lora.h"
 #include "hub/shard_index.h"
@@ -22,15 +22,15 @@ typedef struct {
     const char *name;
     const char *path;
     const safetensors_entry *entry;
-    const mirror *file; /* NULL if it is lent. */
+    const file_image *file; /* NULL if it is lent. */
     bool is_used, is_kept;
 } named_tensor;
 
 struct checkpoint {
     arena memory;
     const char *source; /* The single file, the index, or a caller's label. */
-    bool lent, has_adapter;
-    LIST(mirror *) files;
+    bool external, has_adapter;
+    LIST(file_image *) files;
     LIST(named_tensor) tensors; /* Sorted by name once open. */
 };
 
@@ -46,14 +46,14 @@ static named_tensor *find(const checkpoint *c, const char *name) {
     return bsearch(&key, c->tensors.at, (size_t)c->tensors.count, sizeof key, compare_names);
 }
 
-static fata_status read_header(checkpoint *c, const mirror *m, safetensors_entry **entries,
+static fata_status read_header(checkpoint *c, const file_image *m, safetensors_entry **entries,
                                int *count, fata_error *err) {
     size_t size = m->file.size;
     size_t data_start;
-    TRY(mirror_fill(m, m->bytes, MIN(size, FOREIGN_MAGIC_BYTES), NULL, err));
+    TRY(file_image_fill(m, m->bytes, MIN(size, FOREIGN_MAGIC_BYTES), NULL, err));
     fata_status status = safetensors_find_data(m->bytes, size, &data_start, err);
     if (status == FATA_OK) {
-        TRY(mirror_fill(m, m->bytes, data_start, NULL, err));
+        TRY(file_image_fill(m, m->bytes, data_start, NULL, err));
         status = safetensors_parse(&c->memory, m->bytes, size, entries, count, err);
     }
     if (status != FATA_OK) {
@@ -69,8 +69,8 @@ static fata_status add_file(checkpoint *c, const char *folder, const char *name,
     if (weight_map && !file_exists(path)) {
         return FAIL(err, FATA_IO, "shard %s is missing; %s lists it", path, CHECKPOINT_INDEX_FILE);
     }
-    mirror *file = ARENA_NEW(&c->memory, mirror, 1);
-    TRY(mirror_open(path, file, err));
+    file_image *file = ARENA_NEW(&c->memory, file_image, 1);
+    TRY(file_image_open(path, file, err));
     LIST_PUSH(&c->memory, c->files, file);
 
     safetensors_entry *entries = NULL;
@@ -95,7 +95,7 @@ static fata_status sort_tensors(checkpoint *c, fata_error *err) {
         if (compare_names(&tensors[i - 1], &tensors[i]) != 0) {
             continue;
         }
-        if (c->lent) {
+        if (c->external) {
             return FAIL(err, FATA_INVALID, "%s: tensor %s is given twice", c->source,
                         tensors[i].name);
         }
@@ -250,7 +250,7 @@ fata_status checkpoint_open_external(const char *label, const fata_weight *weigh
                                      checkpoint **out, fata_error *err) {
     checkpoint *c = xcalloc(1, sizeof *c);
     c->source = arena_printf(&c->memory, "%s", label);
-    c->lent = true;
+    c->external = true;
     fata_status status = add_all_external(c, weights, count, err);
     if (status != FATA_OK) {
         checkpoint_close(c);
@@ -265,14 +265,14 @@ void checkpoint_close(checkpoint *c) {
         return;
     }
     for (int i = 0; i < c->files.count; i++) {
-        mirror_close(c->files.at[i]);
+        file_image_close(c->files.at[i]);
     }
     arena_free(&c->memory);
     free(c);
 }
 
 const char *checkpoint_file(const checkpoint *c) {
-    return c->lent ? NULL : c->source;
+    return c->external ? NULL : c->source;
 }
 
 bool checkpoint_has_adapter(const checkpoint *c) {
@@ -288,7 +288,7 @@ const safetensors_entry *checkpoint_entry(const checkpoint *c, const char *name)
     return t ? t->entry : NULL;
 }
 
-const mirror *checkpoint_mirror(const checkpoint *c, const char *name) {
+const file_image *checkpoint_image(const checkpoint *c, const char *name) {
     return find(c, name)->file;
 }
 
@@ -300,7 +300,7 @@ bool checkpoint_next_unused(const checkpoint *c, unused_tensor *t) {
     while (t->next < c->tensors.count) {
         const named_tensor *own = &c->tensors.at[t->next++];
         if (!own->is_used) {
-            *t = (unused_tensor){own->entry, own->path, c->lent, t->next};
+            *t = (unused_tensor){own->entry, own->path, c->external, t->next};
             return true;
         }
     }
@@ -334,7 +334,7 @@ static fata_status check_shape(const named_tensor *t, int rank, const int64_t *s
 fata_status checkpoint_keep(const checkpoint *c, const char *name, fata_error *err) {
     named_tensor *t = find(c, name);
     if (t->file && !t->is_kept) {
-        TRY(mirror_fill(t->file, t->entry->bytes, t->entry->size, NULL, err));
+        TRY(file_image_fill(t->file, t->entry->bytes, t->entry->size, NULL, err));
         t->is_kept = true;
     }
     return FATA_OK;
@@ -369,7 +369,7 @@ fata_status checkpoint_get(const checkpoint *c, const char *name, int rank, cons
                            stored_tensor *out, fata_error *err) {
     int type;
     TRY(checkpoint_check(c, name, type_names, rank, shape, &type, err));
-    *out = (stored_tensor){checkpoint_entry(c, name)->bytes, (dtype)type, c->lent,
-                           checkpoint_mirror(c, name)};
+    *out = (stored_tensor){checkpoint_entry(c, name)->bytes, (dtype)type, c->external,
+                           checkpoint_image(c, name)};
     return FATA_OK;
 }

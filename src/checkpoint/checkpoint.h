@@ -1,11 +1,11 @@
 /* A model's tensors by name: its safetensors files, single or sharded, or the tensors that a caller
  * lends. A file's tensor has an address from the start, but its bytes are there only once
- * checkpoint_keep or mirror_fill has read them. */
+ * checkpoint_keep or file_image_fill has read them. */
 #ifndef FATA_CHECKPOINT_CHECKPOINT_H
 #define FATA_CHECKPOINT_CHECKPOINT_H
 
 #include "base/dtype.h"
-#include "base/mirror.h"
+#include "base/file_image.h"
 #include "checkpoint/safetensors.h"
 
 typedef struct checkpoint checkpoint;
@@ -13,8 +13,8 @@ typedef struct checkpoint checkpoint;
 typedef struct {
     const void *bytes; /* Row-major, with no promise of alignment. Valid until the close. */
     dtype type;
-    bool lent; /* Then `bytes` is memory of the model's device, which the host must not read. */
-    const mirror *file; /* That `bytes` is in, unless it is lent. */
+    bool external; /* Then `bytes` is memory of the model's device, which the host must not read. */
+    const file_image *file; /* That `bytes` is in, unless it is lent. */
 } stored_tensor;
 
 fata_status checkpoint_open(const char *folder, checkpoint **out, fata_error *err);
@@ -35,7 +35,7 @@ bool checkpoint_has(const checkpoint *c, const char *name);
 /* NULL if there is none. */
 const safetensors_entry *checkpoint_entry(const checkpoint *c, const char *name);
 /* Of a tensor that is there. NULL if it is lent. */
-const mirror *checkpoint_mirror(const checkpoint *c, const char *name);
+const file_image *checkpoint_image(const checkpoint *c, const char *name);
 /* The names in sorted order; NULL past the last. */
 const char *checkpoint_name(const checkpoint *c, int index);
 
@@ -56,7 +56,7 @@ fata_status checkpoint_keep(const checkpoint *c, const char *name, fata_error *e
 typedef struct {
     const safetensors_entry *entry;
     const char *path; /* Of its file, or the caller's label. */
-    bool lent;
+    bool external;
     int next;
 } unused_tensor;
 

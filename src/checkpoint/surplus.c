@@ -34,8 +34,8 @@ fata_status surplus_check(const checkpoint *c, const char *prefix, const char *f
                           fata_error *err) {
     for (unused_tensor t = {0}; checkpoint_next_unused(c, &t);) {
         /* A caller lends only parameters. */
-        bool changes = t.lent;
-        TRY(t.lent ? FATA_OK : changes_answers(c, t.entry, prefix, &changes, err));
+        bool changes = t.external;
+        TRY(t.external ? FATA_OK : changes_answers(c, t.entry, prefix, &changes, err));
         if (changes) {
             return FAIL(err, FATA_UNSUPPORTED,
                         "%s: tensor %s has no place in this %s model, as its config describes it",

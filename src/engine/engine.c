@@ -117,8 +117,8 @@ static fata_status load_tensors(fata_model *m, const fata_model_options *options
         TRY(memory_check(m, err));
         TRY(size_pool(m, options, err));
         TRY(tensors_open(m->backend, &first->step, first->plan.mugraph,
-                         pages_needed(m->kv_tokens, first->step.positions), m->source.formats.twins,
-                         &m->tensors, err));
+                         pages_needed(m->kv_tokens, first->step.positions),
+                         m->source.formats.prefill_copies, &m->tensors, err));
     } while (packing_keep_failed(m));
     return FATA_OK;
 }

@@ -36,7 +36,7 @@ static node_id named_weight(builder *b, weight_kind kind, const char *name, shap
     stored_tensor stored = builder_find_tensor(b, name, &s);
     return add_weight(
         b, kind, name, stored.type, s,
-        (weight_part){.bytes = stored.bytes, .lent = stored.lent, .file = stored.file});
+        (weight_part){.bytes = stored.bytes, .external = stored.external, .file = stored.file});
 }
 
 node_id builder_weight(builder *b, weight_kind kind, const char *module, const char *name,
@@ -110,7 +110,7 @@ static stored_matrix find_matrix(builder *b, const char *path, int64_t outputs, 
         stored_tensor plain = builder_find_tensor(b, BUILDER_NAME(b, "%s.weight", path), &s);
         return (stored_matrix){
             .type = plain.type,
-            .part = {.bytes = plain.bytes, .lent = plain.lent, .file = plain.file}};
+            .part = {.bytes = plain.bytes, .external = plain.external, .file = plain.file}};
     }
     stored_matrix found = {.format = quantized_format(scheme), .type = DTYPE_BF16};
     if (!b->checkpoint) {
@@ -249,9 +249,9 @@ static fata_status compare_stored(stored_tensor a, stored_tensor b, size_t size,
     *equal = true;
     for (size_t at = 0; at < size && *equal; at += PIECE_BYTES) {
         size_t count = MIN(size - at, PIECE_BYTES);
-        TRY_OR_DONE(mirror_copy(a.file, (const char *)a.bytes + at, count, pieces, NULL, err));
+        TRY_OR_DONE(file_image_copy(a.file, (const char *)a.bytes + at, count, pieces, NULL, err));
         TRY_OR_DONE(
-            mirror_copy(b.file, (const char *)b.bytes + at, count, pieces + count, NULL, err));
+            file_image_copy(b.file, (const char *)b.bytes + at, count, pieces + count, NULL, err));
         *equal = memcmp(pieces, pieces + count, count) == 0;
     }
 done:
@@ -266,7 +266,7 @@ static head_match compare_head(builder *b, const node *embedding, bool tied) {
         return HEAD_OWN;
     }
     /* Lent tensors may be out of the host's reach, and two that are equal now may change. */
-    if (head.lent) {
+    if (head.external) {
         return head.bytes == table.bytes ? HEAD_COPY : HEAD_OWN;
     }
     int64_t bytes = shape_elements(&embedding->shape) * dtype_table[table.type].bytes;

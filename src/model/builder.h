@@ -25,9 +25,9 @@ typedef enum {
 
 /* Where a tensor's values come from. With neither bytes nor qblocks they are random. */
 typedef struct {
-    const void *bytes;  /* Row-major, of the node's type. */
-    bool lent;          /* As in stored_tensor. */
-    const mirror *file; /* Unless NULL, `bytes` are yet to be read from it. */
+    const void *bytes;      /* Row-major, of the node's type. */
+    bool external;          /* As in stored_tensor. */
+    const file_image *file; /* Unless NULL, `bytes` are yet to be read from it. */
     /* Of a matrix that is stored quantised: writes all qblocks of some tiles. Any threads may. */
     void (*read_tiles)(const void *context, int64_t first, int64_t count, void *qblocks);
     const void *context; /* A quantized_matrix, whose tensors are yet to be read. */

@@ -5,7 +5,7 @@
 #include "base/file.h"
 #include "checkpoint/surplus.h"
 #include "hub/hub.h"
-#include "model/shapes.h"
+#include "model/random_shapes.h"
 #include "model/sharding.h"
 
 const char *model_random_shape(const char *name) {
@@ -21,7 +21,7 @@ static fata_status read_config(model_source *m, const char *path, config *out, f
 static fata_status read_random_config(model_source *m, const char *name, fata_error *err) {
     strbuf text = {0};
     fata_status status;
-    if (shapes_write_config(name, &text)) {
+    if (random_shape_config(name, &text)) {
         m->config.source = arena_printf(&m->arena, "random:%s", name);
         status = json_parse(text.text, text.length, &m->config.root, err);
     } else if (folder_exists(name)) {
@@ -29,7 +29,7 @@ static fata_status read_random_config(model_source *m, const char *name, fata_er
     } else if (file_exists(name)) {
         status = read_config(m, name, &m->config, err);
     } else {
-        shapes_write_names(&text);
+        random_shape_names(&text);
         status = FAIL(err, FATA_INVALID, "random:%s is neither a config file nor one of %s", name,
                       text.text);
     }

@@ -47,7 +47,7 @@ uint64_t step_fingerprint(const step_graph *step) {
             int64_t sample[SAMPLED_ELEMENTS] = {0};
             if (w->parts->file) {
                 /* Loading reports a failure. */
-                mirror_copy(w->parts->file, w->parts->bytes, size, sample, NULL, NULL);
+                file_image_copy(w->parts->file, w->parts->bytes, size, sample, NULL, NULL);
             }
             hash = hash_bytes(w->parts->file ? sample : w->parts->bytes, size, hash);
         }

@@ -51,7 +51,7 @@ node_id stack_of_tensor(builder *b, const char *module, const char *name, shape 
     int64_t matrix_bytes = s.dims[1] * s.dims[2] * dtype_table[stored.type].bytes;
     for (int i = 0; i < s.dims[0] && stored.bytes; i++) {
         parts[i] = (weight_part){.bytes = (const char *)stored.bytes + i * matrix_bytes,
-                                 .lent = stored.lent,
+                                 .external = stored.external,
                                  .file = stored.file};
     }
     return builder_stack(b, whole, stored.type, format_of(FORMAT_PLAIN), s, parts);

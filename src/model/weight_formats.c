@@ -16,7 +16,7 @@ fata_status formats_read(const char *name, format_choice *out, fata_error *err) 
                 name);
 }
 
-bool formats_allow_twin(const shape *s) {
+bool formats_allow_prefill_copy(const shape *s) {
     return s->rank == 2;
 }
 
@@ -36,7 +36,8 @@ static weight_format format_for(const format_choice *choice, const step_graph *s
         choice->linear != source->stored_format.kind) {
         return format_of(choice->linear);
     }
-    bool reads_twin = choice->twins && step->rows == PREFILL_ROWS && formats_allow_twin(&n->shape);
+    bool reads_twin = choice->prefill_copies && step->rows == PREFILL_ROWS &&
+                      formats_allow_prefill_copy(&n->shape);
     bool packs = is_linear ? choice->linear == FORMAT_PACKED && !reads_twin
                            : source->kind == WEIGHT_HEAD && choice->packs_head;
     return packs && !source->stored_format.kind && can_pack(choice, n) ? format_of(FORMAT_PACKED)

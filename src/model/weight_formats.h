@@ -9,7 +9,7 @@ typedef struct {
     bool automatic;     /* The engine is still to fill in the rest. */
     format_kind linear; /* Packing applies only to bf16. */
     bool packs_head;
-    bool twins;              /* Chunks read plain copies of the packed linear matrices. */
+    bool prefill_copies;     /* Chunks read plain copies of the packed linear matrices. */
     LIST(const char *) kept; /* The names of matrices that pack badly. */
 } format_choice;
 
@@ -17,7 +17,7 @@ typedef struct {
 fata_status formats_read(const char *name, format_choice *out, fata_error *err);
 /* Whether a packed linear weight of this shape would have a twin. A stack needs none, since a
  * chunk's grouped product unpacks as it reads. */
-bool formats_allow_twin(const shape *s);
+bool formats_allow_prefill_copy(const shape *s);
 void formats_assign(const format_choice *choice, step_graph *step);
 
 #endif

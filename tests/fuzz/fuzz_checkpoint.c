@@ -14,7 +14,7 @@ static void read_cells(const graph *g, const weight_source *w) {
     for (int64_t i = 0; i < w->part_count; i++) {
         quantized_matrix m = *(const quantized_matrix *)w->parts[i].context;
         void *stored = xcalloc(quantized_bytes(&m), 1);
-        EXPECT(quantized_stage(&m, stored, NULL, NULL) == FATA_OK);
+        EXPECT(quantized_load(&m, stored, NULL, NULL) == FATA_OK);
         w->parts[i].read_tiles(&m, 0, tiles, memory);
         free(stored);
     }

@@ -78,7 +78,7 @@ static fata_status find_grid(const search *s, const char *tensor, grid_form form
                         has_type(entry, signed_bytes[0]),
                         rows,
                         columns,
-                        checkpoint_mirror(s->checkpoint, name_of(s, tensor)),
+                        checkpoint_image(s->checkpoint, name_of(s, tensor)),
                         entry->size};
     return FATA_OK;
 }

@@ -202,11 +202,11 @@ size_t quantized_bytes(const quantized_matrix *m) {
     return m->codes.size + m->scales.size + m->zeros.size;
 }
 
-fata_status quantized_stage(quantized_matrix *m, void *memory, pool *readers, fata_error *err) {
+fata_status quantized_load(quantized_matrix *m, void *memory, pool *readers, fata_error *err) {
     field_grid *const grids[] = {&m->codes, &m->scales, &m->zeros};
     unsigned char *next = memory;
     for (int i = 0; i < COUNT_OF(grids) && grids[i]->bytes; i++) {
-        TRY(mirror_copy(grids[i]->file, grids[i]->bytes, grids[i]->size, next, readers, err));
+        TRY(file_image_copy(grids[i]->file, grids[i]->bytes, grids[i]->size, next, readers, err));
         grids[i]->bytes = next;
         next += grids[i]->size;
     }

@@ -4,7 +4,7 @@
 #define FATA_CHECKPOINT_QUANTIZED_REPACK_H
 
 #include "base/dtype.h"
-#include "base/mirror.h"
+#include "base/file_image.h"
 #include "quant/formats.h"
 
 /* Runs of `run` fields are neighbours, and lie `stride_bits` apart, which is whole bytes. */
@@ -20,7 +20,7 @@ typedef struct {
     int bits;
     bool is_signed;
     field_axis rows, columns;
-    const mirror *file;
+    const file_image *file;
     size_t size;
 } field_grid;
 
@@ -38,7 +38,7 @@ typedef struct {
 size_t quantized_bytes(const quantized_matrix *m);
 /* Reads its tensors into that many bytes of `memory`, and points it there. `readers` may be NULL.
  */
-fata_status quantized_stage(quantized_matrix *m, void *memory, pool *readers, fata_error *err);
+fata_status quantized_load(quantized_matrix *m, void *memory, pool *readers, fata_error *err);
 
 /* As read_tiles of weight_part, for a quantized_matrix that is staged. */
 void quantized_read_tiles(const void *matrix, int64_t first, int64_t count, void *qblocks);

@@ -40,7 +40,8 @@ static footprint rank_footprint(const fata_model *m, const step_graph *step, con
             double plain = (double)shape_elements(&layout->shape) * dtype_table[layout->type].bytes;
             f.slice_bytes = MAX(f.slice_bytes, MIN(plain, SLICE_BYTES));
         }
-        if (layout->format.kind == FORMAT_PACKED && twins && formats_allow_twin(&layout->shape)) {
+        if (layout->format.kind == FORMAT_PACKED && twins &&
+            formats_allow_prefill_copy(&layout->shape)) {
             tensor_layout twin = fuse_plain_layout(layout);
             f.weight_bytes += (double)layout_bytes(&twin);
         }
@@ -76,7 +77,7 @@ static double free_bytes(const fata_model *m) {
 
 static footprint own_footprint(const fata_model *m) {
     return footprint_of(m, &m->buckets[0].step, m->buckets[0].plan.mugraph,
-                        m->source.formats.twins);
+                        m->source.formats.prefill_copies);
 }
 
 /* pages_needed adds up to a page a request. */

@@ -44,12 +44,12 @@ void packing_choose(const step_graph *step, double room_bytes, format_choice *fo
         room_bytes -= stored;
         if (source->kind >= WEIGHT_LINEAR && n->type == DTYPE_BF16 && !n->format.kind) {
             add_matrix(source->kind == WEIGHT_HEAD ? &head : &linears, n);
-            room_bytes += formats_allow_twin(&n->shape) ? 0 : stored;
+            room_bytes += formats_allow_prefill_copy(&n->shape) ? 0 : stored;
         }
     }
     formats->packs_head = gains(&head);
-    formats->twins = gains(&linears) && linears.packed <= room_bytes;
-    formats->linear = formats->twins ? FORMAT_PACKED : FORMAT_PLAIN;
+    formats->prefill_copies = gains(&linears) && linears.packed <= room_bytes;
+    formats->linear = formats->prefill_copies ? FORMAT_PACKED : FORMAT_PLAIN;
 }
 
 static bool has_failed(const model_tensors *t, int tensor) {
@@ -125,7 +125,7 @@ const char *packing_describe(fata_model *m) {
     strbuf text = {0};
     if (linears.weights > 0) {
         describe_total(&linears, &text);
-        strbuf_puts(&text, formats->twins ? "; a stored copy reads prompts" : "");
+        strbuf_puts(&text, formats->prefill_copies ? "; a stored copy reads prompts" : "");
     } else {
         strbuf_puts(&text, format_table[FORMAT_PLAIN].name);
     }

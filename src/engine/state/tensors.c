@@ -51,7 +51,7 @@ static fata_status place(model_tensors *t, const step_graph *step, bool twins, p
             p->allocated = !weight_serves_in_place(t->backend, &tensor->layout, p->source);
             p->has_twin = twins && p->source->kind == WEIGHT_LINEAR &&
                           tensor->layout.format.kind == FORMAT_PACKED &&
-                          formats_allow_twin(&tensor->layout.shape);
+                          formats_allow_prefill_copy(&tensor->layout.shape);
             if (p->has_twin) {
                 tensor_layout plain = fuse_plain_layout(&tensor->layout);
                 bytes = round_up(bytes, BUFFER_ALIGNMENT);
@@ -60,7 +60,7 @@ static fata_status place(model_tensors *t, const step_graph *step, bool twins, p
             }
             t->in_place[i] = !p->allocated;
             t->weight_bytes += bytes;
-            t->copied_bytes += p->allocated && p->source->parts->lent ? bytes : 0;
+            t->copied_bytes += p->allocated && p->source->parts->external ? bytes : 0;
         }
         t->caches += tensor->layout.role == ROLE_STATE;
         t->kv_bytes += tensor->layout.role == ROLE_STATE ? bytes : 0;
@@ -180,8 +180,8 @@ fata_status tensors_update(model_tensors *t, const step_graph *step, bool *moved
     fata_status status = FATA_OK;
     for (int i = 0; i < t->mugraph->tensors.count && status == FATA_OK; i++) {
         if (t->mugraph->tensors.at[i].layout.role == ROLE_WEIGHT) {
-            status =
-                source->parts->lent ? update_weight(t, &loader, i, source, moved, err) : FATA_OK;
+            status = source->parts->external ? update_weight(t, &loader, i, source, moved, err)
+                                             : FATA_OK;
             source++;
         }
     }

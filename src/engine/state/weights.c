@@ -266,7 +266,7 @@ static fata_status read_stored(weight_loader *l, matrix *m, quantized_matrix *qu
         m->part.context = quantized;
         TRY(reserve_host(&l->stored, (int64_t)quantized_bytes(quantized), err));
         TRY(start_readers(l, err));
-        return quantized_stage(quantized, l->stored.memory, l->readers, err);
+        return quantized_load(quantized, l->stored.memory, l->readers, err);
     }
     int64_t row_bytes = m->columns * dtype_table[m->type].bytes;
     int64_t bytes = (m->turned ? m->length : m->lines) * row_bytes;
@@ -275,7 +275,7 @@ static fata_status read_stored(weight_loader *l, matrix *m, quantized_matrix *qu
     TRY(bytes >= THREADED_BYTES ? start_readers(l, err) : FATA_OK);
     m->part.bytes = l->stored.memory;
     m->first_row = 0;
-    return mirror_copy(m->part.file, from, (size_t)bytes, l->stored.memory, l->readers, err);
+    return file_image_copy(m->part.file, from, (size_t)bytes, l->stored.memory, l->readers, err);
 }
 
 /* A lent one goes through the host, which does the turning and padding for a checkpoint too. */
@@ -286,7 +286,7 @@ static fata_status fill_part(weight_loader *l, matrix m, int64_t part, destinati
     fata_status status;
     m.part = m.source->parts[part];
     m.seed = part ? random_bits(m.seed, (uint64_t)part) : m.seed;
-    if (m.part.lent) {
+    if (m.part.external) {
         TRY_OR_DONE(reserve_host(&copy, matrix_bytes(&m), err));
         TRY_OR_DONE(
             l->backend->calls->download(l->backend, copy.memory, m.part.bytes, copy.bytes, err));
@@ -319,7 +319,7 @@ bool weight_serves_in_place(const backend *b, const tensor_layout *layout,
         return false;
     }
     return !b->target.fuse.copies_weights ||
-           (part->lent && (uintptr_t)part->bytes % CALL_ALIGNMENT == 0);
+           (part->external && (uintptr_t)part->bytes % CALL_ALIGNMENT == 0);
 }
 
 fata_status weight_fill(weight_loader *l, const mu_tensor *tensor, const weight_source *source,
@@ -341,13 +341,14 @@ fata_status weight_fill(weight_loader *l, const mu_tensor *tensor, const weight_
     if (to == source->parts->bytes && source->parts->file) {
         int64_t bytes = source->part_count * matrix_bytes(&m);
         TRY(bytes >= THREADED_BYTES ? start_readers(l, err) : FATA_OK);
-        return mirror_fill(source->parts->file, to, (size_t)bytes, l->readers, err);
+        return file_image_fill(source->parts->file, to, (size_t)bytes, l->readers, err);
     }
     if (to == source->parts->bytes) {
         /* A copy from an address that is not the GPU's just fails, where a kernel's fault would
          * spoil the context that the caller shares. */
         char *end = (char *)to + source->part_count * matrix_bytes(&m);
-        return source->parts->lent ? b->calls->download(b, &(char){0}, end - 1, 1, err) : FATA_OK;
+        return source->parts->external ? b->calls->download(b, &(char){0}, end - 1, 1, err)
+                                       : FATA_OK;
     }
     tensor_layout twin_layout = twin ? fuse_plain_layout(layout) : *layout;
     destination plain = {&twin_layout, layout->format.kind ? twin : to};

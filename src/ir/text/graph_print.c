@@ -3,7 +3,7 @@
 #include <inttypes.h>
 
 #include "base/json.h"
-#include "base/names.h"
+#include "base/name_table.h"
 #include "ir/text/lexer.h"
 #include "ir/text/parse.h"
 

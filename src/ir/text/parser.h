@@ -2,7 +2,7 @@
 #ifndef FATA_IR_TEXT_PARSER_H
 #define FATA_IR_TEXT_PARSER_H
 
-#include "base/names.h"
+#include "base/name_table.h"
 #include "ir/text/lexer.h"
 #include "ir/text/parse.h"
 

@@ -108,7 +108,7 @@ static fata_status try_nccl(cuda_backend *gpu, fata_error *err) {
     TRY(b->calls->allocate(b, 2LL * MAX_RANKS, (void **)&memory, err));
     nccl_start *s = xcalloc(1, sizeof *s);
     *s = (nccl_start){*gpu, .memory = memory};
-    TRY(mpi_outwait(start_nccl, s, err));
+    TRY(mpi_run_watched(start_nccl, s, err));
     fata_status status = peers_all(&b->processes, &s->connected, err);
     if (s->connected) {
         gpu->nccl = s->gpu.nccl;

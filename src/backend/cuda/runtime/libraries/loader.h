@@ -3,7 +3,7 @@
 #define FATA_CUDA_RUNTIME_LIBRARIES_LOADER_H
 
 #include "base/error.h"
-#include "base/symbols.h"
+#include "base/shared_library.h"
 
 #define CUDA_LIBRARY_FIX                                                                      \
     "install the CUDA toolkit or the Python package's [cuda] extra, run scripts/run, or set " \

@@ -1,6 +1,6 @@
 /* A hash table from strings to integers, in an arena. A zeroed one is empty. */
-#ifndef FATA_BASE_NAMES_H
-#define FATA_BASE_NAMES_H
+#ifndef FATA_BASE_NAME_TABLE_H
+#define FATA_BASE_NAME_TABLE_H
 
 #include "base/arena.h"
 

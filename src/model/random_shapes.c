@@ -1,4 +1,4 @@
-#include "model/shapes.h"
+#include "model/random_shapes.h"
 
 #include <string.h>
 
@@ -37,7 +37,7 @@ static const struct {
     // clang-format on
 };
 
-bool shapes_write_config(const char *name, strbuf *out) {
+bool random_shape_config(const char *name, strbuf *out) {
     for (int i = 0; i < COUNT_OF(shapes); i++) {
         if (strcmp(name, shapes[i].name) != 0) {
             continue;
@@ -58,7 +58,7 @@ bool shapes_write_config(const char *name, strbuf *out) {
     return false;
 }
 
-void shapes_write_names(strbuf *out) {
+void random_shape_names(strbuf *out) {
     for (int i = 0; i < COUNT_OF(shapes); i++) {
         strbuf_printf(out, "%s%s", i ? ", " : "", shapes[i].name);
     }

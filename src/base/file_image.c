@@ -1,4 +1,4 @@
-#include "base/mirror.h"
+#include "base/file_image.h"
 
 #include <stdatomic.h>
 #include <sys/mman.h>
@@ -13,11 +13,11 @@ enum {
 };
 
 /* Never 0, which cannot be mapped. */
-static size_t reserved_bytes(const mirror *m) {
+static size_t reserved_bytes(const file_image *m) {
     return (size_t)round_up((int64_t)m->file.size + 1, HUGE_PAGE_BYTES);
 }
 
-fata_status mirror_open(const char *path, mirror *out, fata_error *err) {
+fata_status file_image_open(const char *path, file_image *out, fata_error *err) {
     TRY(file_open(path, &out->file, err));
     void *bytes = mmap(NULL, reserved_bytes(out), PROT_READ | PROT_WRITE,
                        MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
@@ -30,13 +30,13 @@ fata_status mirror_open(const char *path, mirror *out, fata_error *err) {
     return FATA_OK;
 }
 
-void mirror_close(mirror *m) {
+void file_image_close(file_image *m) {
     munmap((void *)m->bytes, reserved_bytes(m));
     file_close(&m->file);
 }
 
 /* Huge pages fill faster, but small parts that lie apart would each take a whole one. */
-static void ask_for_huge_pages(const mirror *m, size_t offset, size_t size) {
+static void ask_for_huge_pages(const file_image *m, size_t offset, size_t size) {
     size_t before = ((uintptr_t)m->bytes + offset) % HUGE_PAGE_BYTES;
     size_t first = offset - MIN(before, offset);
     size_t end = offset + (size_t)round_up((int64_t)(before + size), HUGE_PAGE_BYTES) - before;
@@ -59,8 +59,8 @@ static void read_piece(void *user, int piece) {
     }
 }
 
-fata_status mirror_copy(const mirror *m, const void *at, size_t size, void *to, pool *readers,
-                        fata_error *err) {
+fata_status file_image_copy(const file_image *m, const void *at, size_t size, void *to,
+                            pool *readers, fata_error *err) {
     reading r = {&m->file, (size_t)((const char *)at - m->bytes), size,
                  MAX(size / MOST_PIECES + 1, LEAST_PIECE_BYTES), .to = to};
     if (readers && size > r.piece_bytes) {
@@ -73,10 +73,10 @@ fata_status mirror_copy(const mirror *m, const void *at, size_t size, void *to, 
     return file_read_at(r.file, r.offset, size, to, err);
 }
 
-fata_status mirror_fill(const mirror *m, const void *at, size_t size, pool *readers,
-                        fata_error *err) {
+fata_status file_image_fill(const file_image *m, const void *at, size_t size, pool *readers,
+                            fata_error *err) {
     if (size >= LARGE_BYTES) {
         ask_for_huge_pages(m, (size_t)((const char *)at - m->bytes), size);
     }
-    return mirror_copy(m, at, size, (void *)at, readers, err);
+    return file_image_copy(m, at, size, (void *)at, readers, err);
 }

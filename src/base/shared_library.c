@@ -1,4 +1,4 @@
-#include "base/symbols.h"
+#include "base/shared_library.h"
 
 #include <dlfcn.h>
 #include <string.h>

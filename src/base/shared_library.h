@@ -1,6 +1,6 @@
 /* Binds a library that was opened at run time. */
-#ifndef FATA_BASE_SYMBOLS_H
-#define FATA_BASE_SYMBOLS_H
+#ifndef FATA_BASE_SHARED_LIBRARY_H
+#define FATA_BASE_SHARED_LIBRARY_H
 
 #include <stddef.h>
 
