@@ -8,7 +8,6 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "base/foreign.h"
 #include "base/strbuf.h"
 #include "base/util.h"
 
@@ -70,12 +69,42 @@ fata_status file_read_at(const opened_file *file, size_t offset, size_t size, vo
     return FATA_OK;
 }
 
+#define MAGIC(text) text, sizeof(text) - 1
+
+const char *file_wrong_format(const char *bytes, size_t size) {
+    static const char page[] = "a web page; download the file again";
+    static const char wide[] = "UTF-16 text; save it as UTF-8";
+    static const struct {
+        const char *magic;
+        size_t length;
+        const char *description;
+    } formats[] = {
+        {MAGIC("version https://git-lfs"), "a Git LFS pointer; run `git lfs pull`"},
+        {MAGIC("GGUF"), "a GGUF file; only safetensors is supported"},
+        {MAGIC("PK\3\4"), "a zip archive, as torch.save writes; only safetensors is supported"},
+        {MAGIC("\x80\2\x8a\n"),
+         "a pickle file, as torch.save writes; only safetensors is supported"},
+        {MAGIC("\0\0\0\0\0\0\0\0"), "blank at its start, as an unfinished download is"},
+        {MAGIC("<!DOCTYPE"), page},
+        {MAGIC("<!doctype"), page},
+        {MAGIC("<html"), page},
+        {MAGIC("\xFF\xFE"), wide},
+        {MAGIC("\xFE\xFF"), wide},
+    };
+    for (int i = 0; i < COUNT_OF(formats); i++) {
+        if (size >= formats[i].length && memcmp(bytes, formats[i].magic, formats[i].length) == 0) {
+            return formats[i].description;
+        }
+    }
+    return NULL;
+}
+
 /* A file of the wrong kind is often too large as well, and its kind says more. */
-static fata_status refuse_foreign(const opened_file *file, fata_error *err) {
-    char start[FOREIGN_MAGIC_BYTES];
+static fata_status refuse_wrong_format(const opened_file *file, fata_error *err) {
+    char start[FILE_MAGIC_BYTES];
     size_t size = MIN(file->size, sizeof start);
     TRY(file_read_at(file, 0, size, start, err));
-    const char *other = foreign_format(start, size);
+    const char *other = file_wrong_format(start, size);
     return other ? FAIL(err, FATA_INVALID, "%s is %s", file->path, other) : FATA_OK;
 }
 
@@ -85,7 +114,7 @@ static fata_status read_whole(const char *path, size_t limit_bytes, bool is_text
     TRY(file_open(path, &file, err));
     char *own = NULL;
     fata_status status;
-    TRY_OR_DONE(is_text ? refuse_foreign(&file, err) : FATA_OK);
+    TRY_OR_DONE(is_text ? refuse_wrong_format(&file, err) : FATA_OK);
     if (file.size > limit_bytes) {
         status = FAIL(err, FATA_INVALID, "%s has %zu bytes; the limit is %zu", path, file.size,
                       limit_bytes);

@@ -30,10 +30,18 @@ void file_close(const opened_file *file);
 fata_status file_read_at(const opened_file *file, size_t offset, size_t size, void *to,
                          fata_error *err);
 
+enum { FILE_MAGIC_BYTES = 32 };
+
+/* Recognises what users often have in place of a model's file, such as a Git LFS pointer or an
+ * HTML error page, by its first FILE_MAGIC_BYTES. Returns a phrase that completes "this is ...",
+ * or NULL for anything else. */
+const char *file_wrong_format(const char *bytes, size_t size);
+
 /* Reads a file of at most `limit_bytes`, and adds a NUL. The caller frees `*bytes`. */
 fata_status file_read(const char *path, size_t limit_bytes, char **bytes, size_t *size,
                       fata_error *err);
-/* The same for text. A UTF-8 byte-order mark is dropped, and what foreign_format knows is refused.
+/* The same for text. A UTF-8 byte-order mark is dropped, and what file_wrong_format knows is
+ * refused.
  */
 fata_status file_read_text(const char *path, size_t limit_bytes, char **text, size_t *length,
                            fata_error *err);

@@ -8,8 +8,8 @@
 enum {
     HUGE_PAGE_BYTES = 2 << 20,
     LARGE_BYTES = 128 << 10,
-    LEAST_PIECE_BYTES = 256 << 10,
-    MOST_PIECES = 64
+    LEAST_PART_BYTES = 256 << 10,
+    MOST_PARTS = 64
 };
 
 /* Never 0, which cannot be mapped. */
@@ -45,16 +45,16 @@ static void ask_for_huge_pages(const file_image *m, size_t offset, size_t size) 
 
 typedef struct {
     const opened_file *file;
-    size_t offset, size, piece_bytes;
+    size_t offset, size, part_bytes;
     char *to;
     atomic_bool failed;
 } reading;
 
-static void read_piece(void *user, int piece) {
+static void read_part(void *user, int part) {
     reading *r = user;
-    size_t first = (size_t)piece * r->piece_bytes;
-    if (file_read_at(r->file, r->offset + first, MIN(r->piece_bytes, r->size - first),
-                     r->to + first, NULL) != FATA_OK) {
+    size_t first = (size_t)part * r->part_bytes;
+    if (file_read_at(r->file, r->offset + first, MIN(r->part_bytes, r->size - first), r->to + first,
+                     NULL) != FATA_OK) {
         r->failed = true;
     }
 }
@@ -62,9 +62,9 @@ static void read_piece(void *user, int piece) {
 fata_status file_image_copy(const file_image *m, const void *at, size_t size, void *to,
                             pool *readers, fata_error *err) {
     reading r = {&m->file, (size_t)((const char *)at - m->bytes), size,
-                 MAX(size / MOST_PIECES + 1, LEAST_PIECE_BYTES), .to = to};
-    if (readers && size > r.piece_bytes) {
-        pool_each(readers, (int)ceil_div((int64_t)size, (int64_t)r.piece_bytes), read_piece, &r);
+                 MAX(size / MOST_PARTS + 1, LEAST_PART_BYTES), .to = to};
+    if (readers && size > r.part_bytes) {
+        pool_each(readers, (int)ceil_div((int64_t)size, (int64_t)r.part_bytes), read_part, &r);
         if (!r.failed) {
             return FATA_OK;
         }

@@ -12,14 +12,14 @@
 #include "base/util.h"
 
 enum {
-    BEAT_MS = 100,
+    HEARTBEAT_MS = 100,
     SILENCE_S = 10,
     /* A rank may be loading weights or compiling meanwhile. */
-    PATIENCE_S = 600,
+    TIMEOUT_S = 600,
     /* A rank that has waited this long for orders polls less often. */
     IDLE_NS = 100000000,
     IDLE_NAP_NS = 500000,
-    BEAT_CHANNEL = 0,
+    HEARTBEAT_CHANNEL = 0,
     THREAD_MULTIPLE = 3,
 };
 
@@ -65,7 +65,7 @@ static struct {
     void *communicator; /* Fata's own, so that no message meets the caller's. */
     int rank, count;
     pid_t process;
-    pthread_t heart;
+    pthread_t heartbeat_thread;
     atomic_bool beats, abandoned;
     atomic_int channels;
     /* Counted in beats, so that a pause of the whole job is no silence. */
@@ -73,7 +73,7 @@ static struct {
     atomic_bool has_left[FATA_MAX_RANKS];
 } job;
 
-static bool is_over(void **request) {
+static bool is_complete(void **request) {
     int over = !*request;
     if (!over && mpi.test(request, &over, NULL) == 0 && over) {
         *request = NULL;
@@ -82,66 +82,66 @@ static bool is_over(void **request) {
 }
 
 /* A beat is one byte, which says whether it is the rank's last. */
-static void send_beat(int peer, bool is_last, void **request) {
+static void send_heartbeat(int peer, bool is_last, void **request) {
     static const char bytes[] = {0, 1};
-    mpi.send(&bytes[is_last], 1, mpi.byte, peer, BEAT_CHANNEL, job.communicator, request);
+    mpi.send(&bytes[is_last], 1, mpi.byte, peer, HEARTBEAT_CHANNEL, job.communicator, request);
 }
 
-static void *beat(void *unused) {
+static void *run_heartbeat(void *unused) {
     static char heard[FATA_MAX_RANKS]; /* MPI may write it after this thread has ended. */
     void *sent[FATA_MAX_RANKS] = {0};
     void *awaited[FATA_MAX_RANKS] = {0};
     while (job.beats && !job.abandoned) {
         for (int peer = 0; peer < job.count; peer++) {
-            if (!job.has_left[peer] && is_over(&sent[peer])) {
-                send_beat(peer, false, &sent[peer]);
+            if (!job.has_left[peer] && is_complete(&sent[peer])) {
+                send_heartbeat(peer, false, &sent[peer]);
             }
             job.missed[peer]++;
-            for (int result = 0; !result && is_over(&awaited[peer]);) {
+            for (int result = 0; !result && is_complete(&awaited[peer]);) {
                 job.missed[peer] = 0;
                 job.has_left[peer] = heard[peer];
-                result = mpi.receive(&heard[peer], 1, mpi.byte, peer, BEAT_CHANNEL,
+                result = mpi.receive(&heard[peer], 1, mpi.byte, peer, HEARTBEAT_CHANNEL,
                                      job.communicator, &awaited[peer]);
             }
         }
-        nanosleep(&(struct timespec){.tv_nsec = BEAT_MS * 1000000L}, NULL);
+        nanosleep(&(struct timespec){.tv_nsec = HEARTBEAT_MS * 1000000L}, NULL);
     }
     for (int peer = 0; peer < job.count && !job.abandoned; peer++) {
         if (awaited[peer]) {
             mpi.cancel(&awaited[peer]);
         }
-        send_beat(peer, true, &sent[peer]);
+        send_heartbeat(peer, true, &sent[peer]);
     }
     return unused;
 }
 
 static bool is_silent(int peer) {
-    return job.missed[peer] > SILENCE_S * 1000 / BEAT_MS;
+    return job.missed[peer] > SILENCE_S * 1000 / HEARTBEAT_MS;
 }
 
 /* MPI_Finalize calls this first, whoever calls that. */
-static int stop_beating(void *communicator, int key, void *value, void *user) {
+static int stop_heartbeat(void *communicator, int key, void *value, void *user) {
     (void)communicator, (void)key, (void)value, (void)user;
     if (atomic_exchange(&job.beats, false)) {
-        pthread_join(job.heart, NULL);
+        pthread_join(job.heartbeat_thread, NULL);
     }
     job.abandoned = true;
     return 0;
 }
 
-static fata_status start_beating(fata_error *err) {
+static fata_status start_heartbeat(fata_error *err) {
     int key;
     sigset_t all, before;
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &before);
     job.beats = true;
-    bool started = pthread_create(&job.heart, NULL, beat, NULL) == 0;
+    bool started = pthread_create(&job.heartbeat_thread, NULL, run_heartbeat, NULL) == 0;
     job.beats = started;
     pthread_sigmask(SIG_SETMASK, &before, NULL);
     if (!started) {
         return FAIL(err, FATA_NO_MEMORY, "cannot start a thread for MPI");
     }
-    mpi.key_new(mpi.no_copy, stop_beating, &key, NULL);
+    mpi.key_new(mpi.no_copy, stop_heartbeat, &key, NULL);
     mpi.key_set(mpi.self, key, NULL);
     return FATA_OK;
 }
@@ -196,11 +196,11 @@ static fata_status start(fata_error *err) {
     job.count = count;
     void *request;
     mpi.duplicate(mpi.world, &job.communicator, &request);
-    for (int64_t begin_ns = clock_ns(), turns = 0; !is_over(&request); pool_pause(&turns)) {
+    for (int64_t begin_ns = clock_ns(), turns = 0; !is_complete(&request); pool_pause(&turns)) {
         TRY(mpi_check(begin_ns, err));
     }
     mpi.set_handler(job.communicator, mpi.errors_return);
-    return start_beating(err);
+    return start_heartbeat(err);
 }
 
 static void start_once(void) {
@@ -237,10 +237,10 @@ fata_status mpi_check(int64_t waiting_since_ns, fata_error *err) {
                         job.has_left[peer] ? "exited" : "failed or stalled", SILENCE_S);
         }
     }
-    if (clock_ns() - waiting_since_ns > PATIENCE_S * 1000000000LL) {
+    if (clock_ns() - waiting_since_ns > TIMEOUT_S * 1000000000LL) {
         mpi_abandon();
         return FAIL(err, FATA_DEVICE, "rank %d has waited %d s for the others", job.rank,
-                    PATIENCE_S);
+                    TIMEOUT_S);
     }
     return check_usable(err);
 }
@@ -253,7 +253,7 @@ static fata_status check_result(int result, const peer_message *m, fata_error *e
     return FATA_OK;
 }
 
-static fata_status await(peer_message *m, bool idles, fata_error *err) {
+static fata_status await(peer_message *m, bool untimed, fata_error *err) {
     int64_t begin_ns = clock_ns();
     for (int64_t turns = 0;; pool_pause(&turns)) {
         int over = 0;
@@ -261,14 +261,14 @@ static fata_status await(peer_message *m, bool idles, fata_error *err) {
         if (over) {
             return FATA_OK;
         }
-        TRY(mpi_check(idles ? clock_ns() : begin_ns, err));
-        if (idles && clock_ns() - begin_ns > IDLE_NS) {
+        TRY(mpi_check(untimed ? clock_ns() : begin_ns, err));
+        if (untimed && clock_ns() - begin_ns > IDLE_NS) {
             nanosleep(&(struct timespec){.tv_nsec = IDLE_NAP_NS}, NULL);
         }
     }
 }
 
-fata_status mpi_exchange(int channel, peer_message *messages, int count, bool idles,
+fata_status mpi_exchange(int channel, peer_message *messages, int count, bool untimed,
                          fata_error *err) {
     TRY(check_usable(err));
     for (peer_message *m = messages; m < messages + count; m++) {
@@ -279,7 +279,7 @@ fata_status mpi_exchange(int channel, peer_message *messages, int count, bool id
         TRY(check_result(result, m, err));
     }
     for (peer_message *m = messages; m < messages + count; m++) {
-        TRY(await(m, idles, err));
+        TRY(await(m, untimed, err));
     }
     return FATA_OK;
 }

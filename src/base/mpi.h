@@ -20,9 +20,9 @@ typedef struct {
  * call gives a new `*channel`, the same on all. */
 fata_status mpi_join(int *rank, int *count, int *channel, fata_error *err);
 
-/* Between two ranks, a channel's messages pair up in order. Unless `idles`, even a rank that lives
- * has only ten minutes to answer. */
-fata_status mpi_exchange(int channel, peer_message *messages, int count, bool idles,
+/* Between two ranks, a channel's messages pair up in order. Unless `untimed`, even a rank that
+ * lives has only ten minutes to answer. */
+fata_status mpi_exchange(int channel, peer_message *messages, int count, bool untimed,
                          fata_error *err);
 
 /* For a wait on something else. It fails once a rank has fallen silent, or at that same limit. */

@@ -35,7 +35,7 @@ fata_status peers_gather(const peers *p, const void *own, int64_t bytes, void *a
     return count ? mpi_exchange(p->channel, messages, count, false, err) : FATA_OK;
 }
 
-static fata_status spread(const peers *p, int root, void *data, int64_t bytes, bool idles,
+static fata_status spread(const peers *p, int root, void *data, int64_t bytes, bool untimed,
                           fata_error *err) {
     peer_message messages[FATA_MAX_RANKS];
     int count = 0;
@@ -44,7 +44,7 @@ static fata_status spread(const peers *p, int root, void *data, int64_t bytes, b
             messages[count++] = (peer_message){data, bytes, peer, .sends = p->rank == root};
         }
     }
-    return count ? mpi_exchange(p->channel, messages, count, idles, err) : FATA_OK;
+    return count ? mpi_exchange(p->channel, messages, count, untimed, err) : FATA_OK;
 }
 
 fata_status peers_broadcast(const peers *p, int root, void *data, int64_t bytes, fata_error *err) {

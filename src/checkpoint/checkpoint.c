@@ -7,9 +7,8 @@
 #include <stdlib.h>
 
 #include "base/file_image.h"
-#include "base/foreign.h"
 #include "base/util.h"
-#include "checkpoint/lora.h"
+#include "hub/hub.h"
 #include "hub/shard_index.h"
 
 enum { MAX_EXTERNAL_TENSORS = 1 << 20, MAX_EXTERNAL_RANK = 64 };
@@ -50,7 +49,7 @@ static fata_status read_header(checkpoint *c, const file_image *m, safetensors_e
                                int *count, fata_error *err) {
     size_t size = m->file.size;
     size_t data_start;
-    TRY(file_image_fill(m, m->bytes, MIN(size, FOREIGN_MAGIC_BYTES), NULL, err));
+    TRY(file_image_fill(m, m->bytes, MIN(size, FILE_MAGIC_BYTES), NULL, err));
     fata_status status = safetensors_find_data(m->bytes, size, &data_start, err);
     if (status == FATA_OK) {
         TRY(file_image_fill(m, m->bytes, data_start, NULL, err));
@@ -296,17 +295,6 @@ const char *checkpoint_name(const checkpoint *c, int index) {
     return index < c->tensors.count ? c->tensors.at[index].name : NULL;
 }
 
-bool checkpoint_next_unused(const checkpoint *c, unused_tensor *t) {
-    while (t->next < c->tensors.count) {
-        const named_tensor *own = &c->tensors.at[t->next++];
-        if (!own->is_used) {
-            *t = (unused_tensor){own->entry, own->path, c->external, t->next};
-            return true;
-        }
-    }
-    return false;
-}
-
 static void write_shape(strbuf *out, int rank, const int64_t *shape) {
     strbuf_puts(out, "[");
     for (int i = 0; i < rank; i++) {
@@ -371,5 +359,52 @@ fata_status checkpoint_get(const checkpoint *c, const char *name, int rank, cons
     TRY(checkpoint_check(c, name, type_names, rank, shape, &type, err));
     *out = (stored_tensor){checkpoint_entry(c, name)->bytes, (dtype)type, c->external,
                            checkpoint_image(c, name)};
+    return FATA_OK;
+}
+
+static bool matches(const char *pattern, const char *name) {
+    return fnmatch(pattern, name, 0) == 0;
+}
+
+static bool is_zero(const safetensors_entry *entry) {
+    for (size_t i = 0; i < entry->size; i++) {
+        if (entry->bytes[i]) {
+            return false;
+        }
+    }
+    return true;
+}
+
+/* Real files also hold other heads and towers, buffers such as RoPE's frequencies and GPT-2's mask,
+ * the scales of activations, and the biases of zero that AutoGPTQ gives every layer. */
+static fata_status changes_answers(const checkpoint *c, const safetensors_entry *entry,
+                                   const char *prefix, bool *changes, fata_error *err) {
+    const char *name = entry->name;
+    bool is_own = strncmp(name, prefix, strlen(prefix)) == 0 || matches("lm_head.*", name) ||
+                  matches("language_model.lm_head.*", name);
+    *changes = is_own && matches("*.weight", name);
+    if (is_own && matches("*.bias", name) && entry->rank == 1) {
+        TRY(checkpoint_keep(c, name, err));
+        *changes = !is_zero(entry);
+    }
+    return FATA_OK;
+}
+
+fata_status checkpoint_check_unused(const checkpoint *c, const char *prefix, const char *family,
+                                    fata_error *err) {
+    for (int i = 0; i < c->tensors.count; i++) {
+        const named_tensor *t = &c->tensors.at[i];
+        if (t->is_used) {
+            continue;
+        }
+        /* External weights are all parameters, so each of them must be used. */
+        bool changes = c->external;
+        TRY(c->external ? FATA_OK : changes_answers(c, t->entry, prefix, &changes, err));
+        if (changes) {
+            return FAIL(err, FATA_UNSUPPORTED,
+                        "%s: tensor %s has no place in this %s model, as its config describes it",
+                        t->path, t->name, family);
+        }
+    }
     return FATA_OK;
 }

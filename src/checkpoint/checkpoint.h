@@ -51,15 +51,11 @@ fata_status checkpoint_check(const checkpoint *c, const char *name, const char *
 /* Reads a tensor's bytes, unless they are there. They stay until the close. */
 fata_status checkpoint_keep(const checkpoint *c, const char *name, fata_error *err);
 
-/* Those that were neither got nor checked: `for (unused_tensor t = {0}; next(c, &t);)`.
- */
-typedef struct {
-    const safetensors_entry *entry;
-    const char *path; /* Of its file, or the caller's label. */
-    bool external;
-    int next;
-} unused_tensor;
-
-bool checkpoint_next_unused(const checkpoint *c, unused_tensor *t);
+/* Call this once a graph is built. It fails if the graph left one of the model's weights unused,
+ * which means that the config describes another model than the checkpoint does, such as one with
+ * fewer layers or no biases. That model would run and give wrong answers. `prefix` begins the names
+ * of the model's own weights. */
+fata_status checkpoint_check_unused(const checkpoint *c, const char *prefix, const char *family,
+                                    fata_error *err);
 
 #endif

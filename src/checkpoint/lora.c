@@ -6,7 +6,7 @@
 #include "base/file.h"
 #include "base/util.h"
 #include "checkpoint/checkpoint.h"
-#include "checkpoint/lora_config.h"
+#include "hub/hub.h"
 
 #define WEIGHT_FILE "adapter_model.safetensors"
 #define PEFT_PREFIX "base_model.model."

@@ -4,19 +4,11 @@
 #define FATA_CHECKPOINT_LORA_H
 
 #include "base/dtype.h"
-#include "base/error.h"
+#include "checkpoint/lora_config.h"
 
-#define LORA_CONFIG_FILE "adapter_config.json"
 #define LORA_HEAD "lm_head" /* As a module. */
 
 typedef struct lora lora;
-
-typedef struct {
-    int64_t rank; /* 0 for a layer that the adapter leaves alone. */
-    double scale;
-    /* [rank, inputs] and [outputs, rank], valid until the close. NULL when they are random. */
-    const void *a, *b;
-} lora_pair;
 
 /* `name` is a folder, or "random:R" for a pair of rank R on every linear layer but the head. */
 fata_status lora_open(const char *name, lora **out, fata_error *err);

@@ -4,9 +4,15 @@
 
 #include "base/arena.h"
 #include "checkpoint/config.h"
-#include "checkpoint/lora.h"
 
 enum { MAX_LORA_RANK = 1 << 12 };
+
+typedef struct {
+    int64_t rank; /* 0 for a layer that the adapter leaves alone. */
+    double scale;
+    /* [rank, inputs] and [outputs, rank], valid until the close. NULL when they are random. */
+    const void *a, *b;
+} lora_pair;
 
 /* Refuses, by its key, whatever makes the adapter more than plain LoRA. */
 void lora_config_check(config *c);

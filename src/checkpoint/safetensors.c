@@ -4,7 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/foreign.h"
+#include "base/file.h"
 #include "base/json.h"
 #include "base/util.h"
 
@@ -40,7 +40,7 @@ fata_status safetensors_find_data(const char *bytes, size_t size, size_t *out, f
         length = length << 8 | (unsigned char)bytes[i];
     }
     /* A real header's length can spell a magic number, but is then followed by a brace. */
-    const char *other = bytes[LENGTH_BYTES] == '{' ? NULL : foreign_format(bytes, size);
+    const char *other = bytes[LENGTH_BYTES] == '{' ? NULL : file_wrong_format(bytes, size);
     if (other) {
         return FAIL(err, FATA_INVALID, "this is %s", other);
     }
@@ -115,7 +115,7 @@ static fata_status parse_entry(arena *a, const json *fields, const char *data, s
 }
 
 /* An empty tensor goes before the one that starts at the same byte. */
-static int compare_places(const void *left, const void *right) {
+static int compare_offsets(const void *left, const void *right) {
     const safetensors_entry *a = left;
     const safetensors_entry *b = right;
     if (a->bytes != b->bytes) {
@@ -164,7 +164,7 @@ static fata_status parse_entries(arena *a, const json *header, const char *data,
         LIST_PUSH(a, list, entry);
     }
     if (list.count) {
-        qsort(list.at, (size_t)list.count, sizeof *list.at, compare_places);
+        qsort(list.at, (size_t)list.count, sizeof *list.at, compare_offsets);
     }
     *entries = list.at;
     *count = list.count;

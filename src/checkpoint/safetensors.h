@@ -16,7 +16,7 @@ typedef struct {
 
 /* In both, `bytes` has room for a whole file of `size` bytes, and the message does not name it. */
 
-/* Where the header ends. It reads only the first FOREIGN_MAGIC_BYTES. */
+/* Where the header ends. It reads only the first FILE_MAGIC_BYTES. */
 fata_status safetensors_find_data(const char *bytes, size_t size, size_t *out, fata_error *err);
 /* Reads only the header. The entries, in the order of their data, live in `a` and point into
  * `bytes`. */

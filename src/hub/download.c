@@ -14,10 +14,10 @@
 #include "hub/checksum.h"
 
 enum {
-    CHUNK_BYTES = 1 << 20,
+    BUFFER_BYTES = 1 << 20,
     REPORT_INTERVAL_MS = 50,
     LOCK_POLL_MS = 100,
-    LOCK_PATIENCE_S = 600 /* Counted from when the holder last wrote. */
+    LOCK_TIMEOUT_S = 600 /* Counted from when the holder last wrote. */
 };
 
 typedef struct {
@@ -62,19 +62,19 @@ static void reset_checksum(download *d) {
 /* Starts the checksum anew with all that `fd` holds. */
 static fata_status hash_contents(download *d, int fd, const char *path, fata_error *err) {
     reset_checksum(d);
-    char *chunk = xcalloc(CHUNK_BYTES, 1);
+    char *buffer = xcalloc(BUFFER_BYTES, 1);
     fata_status status = FATA_OK;
     for (ssize_t got = -1; got != 0 && status == FATA_OK;) {
-        got = pread(fd, chunk, CHUNK_BYTES, d->size);
+        got = pread(fd, buffer, BUFFER_BYTES, d->size);
         if (got > 0) {
-            hub_checksum_add(d->checksum, chunk, (size_t)got);
+            hub_checksum_add(d->checksum, buffer, (size_t)got);
             d->size += got;
             status = report(d, d->size, err);
         } else if (got < 0 && errno != EINTR) {
             status = FAIL(err, FATA_IO, "cannot read %s: %s", path, strerror(errno));
         }
     }
-    free(chunk);
+    free(buffer);
     return status;
 }
 
@@ -196,7 +196,7 @@ static int64_t holder_bytes(const download *d, const char *folder) {
 static fata_status wait_for_lock(download *d, int *lock, fata_error *err) {
     const char *folder = hub_cache_blob(d->cache, "");
     int64_t seen_bytes = 0;
-    for (int idle_ms = 0; idle_ms < 1000 * LOCK_PATIENCE_S; idle_ms += LOCK_POLL_MS) {
+    for (int idle_ms = 0; idle_ms < 1000 * LOCK_TIMEOUT_S; idle_ms += LOCK_POLL_MS) {
         hub_lock_state state = HUB_LOCK_BUSY;
         TRY(hub_cache_try_lock(d->cache, d->file->etag, &state, lock, err));
         if (state != HUB_LOCK_BUSY) {
@@ -211,7 +211,7 @@ static fata_status wait_for_lock(download *d, int *lock, fata_error *err) {
         usleep(1000 * LOCK_POLL_MS);
     }
     return FAIL(err, FATA_IO, "another process has been downloading %s, with no progress for %d s",
-                d->file->name, LOCK_PATIENCE_S);
+                d->file->name, LOCK_TIMEOUT_S);
 }
 
 static fata_status fetch(download *d, fata_error *err) {

@@ -7,6 +7,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/shared_library.h"
 #include "base/util.h"
 
 enum { HEADER_LIMIT = 256, BUFFER_BYTES = 256 << 10, SKIP_LIMIT_BYTES = 1 << 20 };
@@ -23,11 +24,13 @@ enum { HEADER_LIMIT = 256, BUFFER_BYTES = 256 << 10, SKIP_LIMIT_BYTES = 1 << 20 
     X(slist_append)       \
     X(slist_free_all)
 
-static struct {
+typedef struct {
 #define DECLARE(name) __typeof__(curl_##name) *(name);
     CURL_FUNCTIONS(DECLARE)
     bool loaded;
-} curl;
+} curl_table;
+
+static curl_table curl;
 
 struct http_client {
     CURL *handle;
@@ -44,21 +47,15 @@ typedef struct {
 } transfer;
 
 static void load_curl(void) {
+#define SYMBOL(name) {"curl_" #name, offsetof(curl_table, name)},
+    static const library_symbol symbols[] = {CURL_FUNCTIONS(SYMBOL)};
     static const char *const names[] = {"libcurl.so.4", "libcurl-gnutls.so.4"};
     void *library = NULL;
     for (int i = 0; i < COUNT_OF(names) && !library; i++) {
         library = dlopen(names[i], RTLD_NOW | RTLD_LOCAL);
     }
-    if (!library) {
-        return;
-    }
-#define LOAD(name)                                        \
-    *(void **)&curl.name = dlsym(library, "curl_" #name); \
-    if (!curl.name) {                                     \
-        return;                                           \
-    }
-    CURL_FUNCTIONS(LOAD)
-    curl.loaded = curl.global_init(CURL_GLOBAL_DEFAULT) == CURLE_OK;
+    curl.loaded = library && !library_bind(library, symbols, COUNT_OF(symbols), &curl) &&
+                  curl.global_init(CURL_GLOBAL_DEFAULT) == CURLE_OK;
 }
 
 fata_status http_open(http_client **out, fata_error *err) {

@@ -7,7 +7,6 @@
 #include "base/file.h"
 #include "base/util.h"
 #include "hub/download.h"
-#include "hub/folder.h"
 #include "hub/shard_index.h"
 
 enum { NAME_LIMIT = 96 };
@@ -206,7 +205,7 @@ static fata_status choose_commit(resolver *r, const char **commit, fata_error *e
     }
     if (!file.exists && !file.lacks_revision) {
         hub_file adapter;
-        TRY(hub_remote_describe(&r->remote, r->revision, HUB_ADAPTER_FILE, &adapter, err));
+        TRY(hub_remote_describe(&r->remote, r->revision, LORA_CONFIG_FILE, &adapter, err));
         if (adapter.exists) {
             return FAIL(err, FATA_INVALID,
                         "it is a LoRA adapter, not a model; give its base model, and a folder with "
@@ -253,13 +252,73 @@ static fata_status resolve(resolver *r, fata_error *err) {
     return hub_cache_set_commit(&r->cache, r->revision, r->commit, err);
 }
 
+static bool folder_has(arena *a, const char *folder, const char *name) {
+    return path_is_taken(arena_printf(a, "%s/%s", folder, name));
+}
+
+/* The name comes from a file, so it is quoted only if a terminal would just show it. */
+static const char *quote_base_model(arena *a, const char *folder) {
+    enum { QUOTE_LIMIT = 200 };
+    json *config = NULL;
+    json_read_file(arena_printf(a, "%s/" LORA_CONFIG_FILE, folder), &config, NULL);
+    size_t length = 0;
+    const char *name = json_string(json_get(config, "base_model_name_or_path"), &length);
+    bool is_plain = name && length > 0 && length <= QUOTE_LIMIT;
+    for (size_t i = 0; is_plain && i < length; i++) {
+        is_plain = name[i] >= ' ' && name[i] <= '~';
+    }
+    const char *quoted = is_plain ? arena_printf(a, " (%s)", name) : "";
+    json_free(config);
+    return quoted;
+}
+
+/* ORG/NAME from a path that ends in models--ORG--NAME. */
+static const char *hub_id_of(arena *a, const char *folder) {
+    const char *org = strstr(folder, "models--");
+    org = org ? org + strlen("models--") : "";
+    const char *dashes = strstr(org, "--");
+    return dashes ? arena_printf(a, "%.*s/%.*s", (int)(dashes - org), org,
+                                 (int)strcspn(dashes + 2, "/"), dashes + 2)
+                  : "ORG/NAME";
+}
+
+/* Refuses two kinds of folder that users mistake for a model's, and says what to give instead: an
+ * adapter's folder, and the folder of the hub's cache that holds all of a model's snapshots. */
+static fata_status check_folder(arena *a, const char *folder, int parts, fata_error *err) {
+    bool has_config = folder_has(a, folder, "config.json");
+    if (!has_config && folder_has(a, folder, "snapshots")) {
+        hub_cache cache = {.memory = a, .folder = folder};
+        const char *commit = hub_cache_commit(&cache, "main");
+        return FAIL(err, FATA_INVALID,
+                    "%s is a model's cache, with a folder for each revision; give the model's hub "
+                    "id (%s), or its subfolder snapshots/%s",
+                    folder, hub_id_of(a, folder), commit ? commit : "COMMIT");
+    }
+    bool has_weights = folder_has(a, folder, CHECKPOINT_SINGLE_FILE) ||
+                       folder_has(a, folder, CHECKPOINT_INDEX_FILE);
+    /* Trainers save the tokenizer with an adapter, and that alone may be used. */
+    bool serves_tokenizer =
+        parts & HUB_TOKENIZER && !(parts & HUB_WEIGHTS) &&
+        (folder_has(a, folder, "tokenizer.json") || folder_has(a, folder, "vocab.json"));
+    if (folder_has(a, folder, LORA_CONFIG_FILE) && !(has_config && has_weights) &&
+        !serves_tokenizer) {
+        return FAIL(err, FATA_INVALID,
+                    "%s is a LoRA adapter, not a model; give its base model%s, and this folder as "
+                    "the adapter (--lora)",
+                    folder, quote_base_model(a, folder));
+    }
+    return FATA_OK;
+}
+
 fata_status hub_resolve(const char *name, int parts, fata_progress_fn progress, void *user,
                         char **folder, fata_error *err) {
     *folder = NULL;
     if (folder_exists(name)) {
-        TRY(hub_check_folder(name, parts, err));
-        *folder = xstrdup(name);
-        return FATA_OK;
+        arena memory = {0};
+        fata_status status = check_folder(&memory, name, parts, err);
+        arena_free(&memory);
+        *folder = status == FATA_OK ? xstrdup(name) : NULL;
+        return status;
     }
     if (file_exists(name)) {
         return FAIL(err, FATA_INVALID,

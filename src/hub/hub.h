@@ -5,6 +5,8 @@
 
 #include "base/error.h"
 
+#define LORA_CONFIG_FILE "adapter_config.json"
+
 enum {
     HUB_CONFIG = 1,    /* config.json, and generation_config.json if there is one. */
     HUB_TOKENIZER = 2, /* The vocabulary, and its settings and chat templates if there are any. */

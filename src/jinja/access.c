@@ -82,7 +82,7 @@ static int64_t slice_bound(jinja_value bound, int64_t length, int64_t step, int6
 static jinja_value strided(jinja_run *run, jinja_value v, int64_t from, int64_t to, int64_t step) {
     jinja_value source = jinja_list(run, v);
     jinja_buffer out = {0};
-    for (int64_t i = from; (step > 0 ? i < to : i > to) && jinja_step(run, 1); i += step) {
+    for (int64_t i = from; (step > 0 ? i < to : i > to) && jinja_charge(run, 1); i += step) {
         if (v.kind == JINJA_STRING) {
             jinja_append(run, &out, source.items[i].bytes, source.items[i].length);
         } else {
@@ -128,16 +128,4 @@ jinja_value jinja_slice(jinja_run *run, jinja_value v, jinja_value start, jinja_
                                jinja_char_offset(run, v, (size_t)to));
     }
     return (jinja_value){.kind = v.kind, .items = v.items + from, .length = (size_t)(to - from)};
-}
-
-jinja_value jinja_dict_view(jinja_run *run, jinja_value dict, jinja_kind kind) {
-    jinja_buffer items = {0};
-    for (size_t i = 0; i < dict.length && jinja_step(run, 1); i++) {
-        const jinja_value *pair = &dict.items[2 * i];
-        jinja_push(run, &items,
-                   kind == JINJA_DICT_ITEMS
-                       ? (jinja_value){.kind = JINJA_TUPLE, .items = pair, .length = 2}
-                       : pair[kind == JINJA_DICT_VALUES]);
-    }
-    return jinja_collect(kind, items);
 }

@@ -66,8 +66,8 @@ static void unpack(jinja_run *run, jinja_op op, jinja_value source, jinja_buffer
 static jinja_value apply(jinja_run *run, jinja_scope *scope, const jinja_node *n,
                          const jinja_builtin *builtin, jinja_value self) {
     /* The arena never frees, so the usual few arguments stay off it. */
-    jinja_value room[INLINE_ARGUMENTS];
-    jinja_buffer positional = {.bytes = (char *)room, .capacity = sizeof room};
+    jinja_value on_stack[INLINE_ARGUMENTS];
+    jinja_buffer positional = {.bytes = (char *)on_stack, .capacity = sizeof on_stack};
     jinja_buffer keywords = {0};
     for (const jinja_node *a = n->list; a; a = a->next) {
         if (a->kind == JINJA_NODE_KEYWORD) {

@@ -119,7 +119,8 @@ static flow run_for(jinja_run *run, jinja_scope *scope, const jinja_node *n, jin
     /* Jinja runs `else` unless some pass reached the end of the body. */
     bool completed = false;
     flow ending = FLOW_NEXT;
-    for (size_t i = 0; ending != FLOW_BREAK && loop_has(run, loop, i) && jinja_step(run, 1); i++) {
+    for (size_t i = 0; ending != FLOW_BREAK && loop_has(run, loop, i) && jinja_charge(run, 1);
+         i++) {
         loop->index = i;
         inner->variables.length = 0;
         jinja_store(run, &inner->variables, jinja_word("loop"),
@@ -195,7 +196,7 @@ static flow run_statement(jinja_run *run, jinja_scope *scope, const jinja_node *
 static flow run_block(jinja_run *run, jinja_scope *scope, const jinja_node *n, jinja_buffer *out) {
     flow ending = FLOW_NEXT;
     if (jinja_enter(run)) {
-        for (; n && ending == FLOW_NEXT && jinja_step(run, 1); n = n->next) {
+        for (; n && ending == FLOW_NEXT && jinja_charge(run, 1); n = n->next) {
             ending = run_statement(run, scope, n, out);
         }
         jinja_leave(run);

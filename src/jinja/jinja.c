@@ -30,6 +30,67 @@ static void gather_literals(jinja_run *run, const jinja_node *first, jinja_buffe
     jinja_leave(run);
 }
 
+typedef struct {
+    jinja_run *run;
+    jinja_buffer mentioned; /* Pairs, with the names as keys. */
+    jinja_buffer shadowed;
+} shadow_finder;
+
+static void mention(shadow_finder *f, jinja_value name, bool assigns) {
+    size_t before = f->mentioned.length;
+    jinja_store(f->run, &f->mentioned, name, jinja_none());
+    if (assigns && f->mentioned.length > before) {
+        jinja_push(f->run, &f->shadowed, name);
+    }
+}
+
+/* Visits a list of nodes, but no scope inside them. `assigns` is for the target of a `set`. */
+static void visit(shadow_finder *f, const jinja_node *n, bool conditional, bool assigns) {
+    if (!n || !jinja_enter(f->run)) {
+        return;
+    }
+    for (; n; n = n->next) {
+        f->run->at = n->at;
+        switch (n->kind) {
+        case JINJA_NODE_NAME:
+        case JINJA_NODE_MACRO:
+            mention(f, n->value, !conditional && (assigns || n->kind == JINJA_NODE_MACRO));
+            break;
+        case JINJA_NODE_SET:
+            visit(f, n->right, conditional, false);
+            visit(f, n->left, conditional, true);
+            break;
+        case JINJA_NODE_CAPTURE:
+            visit(f, n->left, conditional, true);
+            break;
+        case JINJA_NODE_FOR:
+            visit(f, n->right, conditional, false);
+            break;
+        case JINJA_NODE_SCOPE:
+            for (const jinja_node *set = n->list; set; set = set->next) {
+                visit(f, set->right, conditional, false);
+            }
+            break;
+        default:
+            visit(f, n->condition, conditional, false);
+            visit(f, n->left, conditional, false);
+            visit(f, n->right, conditional, false);
+            visit(f, n->list, conditional, assigns);
+            visit(f, n->body, true, false);
+        }
+    }
+    jinja_leave(f->run);
+}
+
+/* Lists the names that start out undefined, whatever the caller passes. Jinja makes a name local to
+ * the top level if its first mention there is an unconditional assignment. Loops and macros that
+ * run before the assignment then find it undefined, even if the caller passed such a variable. */
+static jinja_value find_shadowed_names(jinja_run *run, const jinja_node *statements) {
+    shadow_finder f = {.run = run};
+    visit(&f, statements, false, false);
+    return jinja_collect(JINJA_LIST, f.shadowed);
+}
+
 fata_status jinja_template_new(const char *source, size_t length, jinja_template **out,
                                fata_error *err) {
     *out = NULL;
@@ -39,7 +100,7 @@ fata_status jinja_template_new(const char *source, size_t length, jinja_template
     }
     jinja_run run = {.err = err};
     const jinja_node *statements = jinja_parse(&run, jinja_string(source, length));
-    jinja_value shadowed = jinja_shadowed_names(&run, statements);
+    jinja_value shadowed = find_shadowed_names(&run, statements);
     jinja_buffer literals = {0};
     gather_literals(&run, statements, &literals);
     if (!jinja_ok(&run)) {
@@ -73,7 +134,7 @@ static jinja_value from_json(jinja_run *run, jinja_path path, jinja_origin_fn or
         return jinja_bool(json_flag(source, false));
     case JSON_INT:
         if (json_real(source, 0) > 0x1p63) {
-            return JINJA_UNSUPPORTED(run, "integers past 64 bits are not supported");
+            return jinja_overflow(run);
         }
         return jinja_int(json_int(source, 0));
     case JSON_REAL:

@@ -3,7 +3,7 @@
 
 #include <math.h>
 
-#include "jinja/builtins/format.h"
+#include "jinja/format.h"
 #include "jinja/print.h"
 #include "jinja/string.h"
 
@@ -28,16 +28,12 @@ const jinja_op_info jinja_op_table[JINJA_OP_COUNT] = {
     [JINJA_OP_POW] = {"**", JINJA_LEVEL_POWER},
 };
 
-static jinja_value overflowed(jinja_run *run) {
-    return JINJA_UNSUPPORTED(run, "integers past 64 bits are not supported");
-}
-
 static jinja_value integer_power(jinja_run *run, int64_t base, int64_t exponent) {
     int64_t result = 1;
     for (; exponent; exponent /= 2) {
         if ((exponent % 2 && __builtin_mul_overflow(result, base, &result)) ||
             (exponent > 1 && __builtin_mul_overflow(base, base, &base))) {
-            return overflowed(run);
+            return jinja_overflow(run);
         }
     }
     return jinja_int(result);
@@ -47,11 +43,11 @@ static jinja_value integer_arithmetic(jinja_run *run, jinja_op op, int64_t a, in
     int64_t result;
     switch (op) {
     case JINJA_OP_ADD:
-        return __builtin_add_overflow(a, b, &result) ? overflowed(run) : jinja_int(result);
+        return __builtin_add_overflow(a, b, &result) ? jinja_overflow(run) : jinja_int(result);
     case JINJA_OP_SUB:
-        return __builtin_sub_overflow(a, b, &result) ? overflowed(run) : jinja_int(result);
+        return __builtin_sub_overflow(a, b, &result) ? jinja_overflow(run) : jinja_int(result);
     case JINJA_OP_MUL:
-        return __builtin_mul_overflow(a, b, &result) ? overflowed(run) : jinja_int(result);
+        return __builtin_mul_overflow(a, b, &result) ? jinja_overflow(run) : jinja_int(result);
     case JINJA_OP_POW:
         return integer_power(run, a, b);
     default:
@@ -232,52 +228,7 @@ jinja_value jinja_sign(jinja_run *run, jinja_value v, bool negate) {
         return jinja_wrong_type(run, negate ? "'-'" : "'+'", "a number", v);
     }
     if (negate && v.integer == INT64_MIN) {
-        return overflowed(run);
+        return jinja_overflow(run);
     }
     return jinja_int(negate ? -v.integer : v.integer);
-}
-
-jinja_value jinja_truncate(jinja_run *run, jinja_value number) {
-    if (number.kind != JINJA_REAL) {
-        return jinja_int(number.integer);
-    }
-    if (!isfinite(number.real)) {
-        return JINJA_INVALID(run, "cannot make an integer of %f", number.real);
-    }
-    return fabs(number.real) < 0x1p63 ? jinja_int((int64_t)number.real) : overflowed(run);
-}
-
-/* A merge sort of indices: qsort is not stable, and cannot take a comparison that fails. */
-static void sort_indices(jinja_run *run, size_t *order, size_t *spare, size_t count,
-                         const jinja_value *keys, jinja_order first) {
-    if (count < 2 || !jinja_step(run, count)) {
-        return;
-    }
-    size_t half = count / 2;
-    sort_indices(run, order, spare, half, keys, first);
-    sort_indices(run, order + half, spare, count - half, keys, first);
-    memcpy(spare, order, half * sizeof *order);
-    for (size_t left = 0, right = half, to = 0; left < half; to++) {
-        bool from_right =
-            right < count && jinja_compare(run, keys[order[right]], keys[spare[left]]) == first;
-        order[to] = from_right ? order[right++] : spare[left++];
-    }
-}
-
-jinja_value jinja_sort(jinja_run *run, jinja_value items, jinja_value keys, bool reverse) {
-    jinja_buffer indices = {0};
-    jinja_buffer sorted = {0};
-    /* The second half is the merge's spare room. */
-    for (size_t i = 0; i < 2 * items.length && jinja_ok(run); i++) {
-        jinja_append(run, &indices, &i, sizeof i);
-    }
-    size_t *order = (size_t *)indices.bytes;
-    if (order && jinja_ok(run)) {
-        sort_indices(run, order, order + items.length, items.length, keys.items,
-                     reverse ? JINJA_ABOVE : JINJA_BELOW);
-        for (size_t i = 0; i < items.length; i++) {
-            jinja_push(run, &sorted, items.items[order[i]]);
-        }
-    }
-    return jinja_collect(JINJA_LIST, sorted);
 }

@@ -50,8 +50,6 @@ extern const jinja_op_info jinja_op_table[JINJA_OP_COUNT];
 jinja_value jinja_operate(jinja_run *run, jinja_op op, jinja_value a, jinja_value b);
 /* Unary minus or plus. */
 jinja_value jinja_sign(jinja_run *run, jinja_value v, bool negate);
-/* Python's int() of a number. */
-jinja_value jinja_truncate(jinja_run *run, jinja_value number);
 
 /* `v.name` tries attributes and then items; `v[key]` the other way round. */
 jinja_value jinja_attribute(jinja_run *run, jinja_value v, jinja_value name);
@@ -59,8 +57,5 @@ jinja_value jinja_item(jinja_run *run, jinja_value v, jinja_value key);
 /* A bound that is left out is none. */
 jinja_value jinja_slice(jinja_run *run, jinja_value v, jinja_value start, jinja_value stop,
                         jinja_value step);
-jinja_value jinja_dict_view(jinja_run *run, jinja_value dict, jinja_kind kind);
-/* A list of `items` in the stable order of `keys`, one for each. */
-jinja_value jinja_sort(jinja_run *run, jinja_value items, jinja_value keys, bool reverse);
 
 #endif

@@ -5,7 +5,6 @@
 #include <math.h>
 #include <stdlib.h>
 
-#include "jinja/operators.h"
 #include "jinja/string.h"
 
 /* The fewest digits that read back exactly, with an exponent outside [1e-4, 1e16). */
@@ -42,7 +41,7 @@ static void print_quoted(jinja_run *run, jinja_buffer *to, jinja_value s) {
     jinja_puts(run, to, s.safe ? "Markup(" : "");
     jinja_append(run, to, &quote, 1);
     const uint8_t *origins = jinja_origins(run, s.bytes, s.length);
-    for (size_t at = 0; at < s.length && jinja_step(run, 1);) {
+    for (size_t at = 0; at < s.length && jinja_charge(run, 1);) {
         size_t written = to->length;
         int32_t c = jinja_next_char(s, &at);
         const char *found = c > 0 && c < 0x80 ? strchr(special, c) : NULL;
@@ -68,7 +67,7 @@ static void print_items(jinja_run *run, jinja_buffer *to, jinja_value v, const c
     }
     size_t count = v.kind == JINJA_DICT ? 2 * v.length : v.length;
     jinja_puts(run, to, open);
-    for (size_t i = 0; i < count && jinja_step(run, 1); i++) {
+    for (size_t i = 0; i < count && jinja_charge(run, 1); i++) {
         if (i > 0) {
             jinja_puts(run, to, v.kind == JINJA_DICT && i % 2 ? ": " : ", ");
         }
@@ -169,7 +168,7 @@ static void json_escape(jinja_run *run, jinja_buffer *to, jinja_value s, bool as
 
 static void json_text(jinja_run *run, jinja_buffer *to, jinja_value s, bool ascii) {
     const uint8_t *origins = jinja_origins(run, s.bytes, s.length);
-    jinja_step(run, s.length);
+    jinja_charge(run, s.length);
     jinja_puts(run, to, "\"");
     for (size_t start = 0, end = 0; start < s.length && jinja_ok(run); start = end) {
         while (end < s.length && (!origins || origins[end] == origins[start])) {
@@ -223,7 +222,7 @@ static void json_value(jinja_run *run, jinja_buffer *to, jinja_value v,
         items = jinja_sort(run, items, items, false);
     }
     jinja_puts(run, to, is_dict ? "{" : "[");
-    for (size_t i = 0; i < items.length && jinja_step(run, 1); i++) {
+    for (size_t i = 0; i < items.length && jinja_charge(run, 1); i++) {
         jinja_value item = items.items[i];
         jinja_append(run, to, style->comma.bytes, i ? style->comma.length : 0);
         json_newline(run, to, style, level + 1);

@@ -37,24 +37,24 @@ void jinja_fail(jinja_run *run, fata_status status, const char *format, ...) {
     strbuf_free(&message);
 }
 
-bool jinja_step(jinja_run *run, size_t steps) {
-    run->steps += steps;
-    if (run->steps > JINJA_STEP_LIMIT) {
-        jinja_fail(run, FATA_INVALID, "the template ran past the limit of %d steps",
-                   JINJA_STEP_LIMIT);
+bool jinja_charge(jinja_run *run, size_t operations) {
+    run->operations += operations;
+    if (run->operations > JINJA_OPERATION_LIMIT) {
+        jinja_fail(run, FATA_INVALID, "the template ran past the limit of %d operations",
+                   JINJA_OPERATION_LIMIT);
     }
     return jinja_ok(run);
 }
 
 bool jinja_scan(jinja_run *run, size_t bytes) {
-    return jinja_step(run, 1 + bytes / 4);
+    return jinja_charge(run, 1 + bytes / 4);
 }
 
 bool jinja_enter(jinja_run *run) {
     if (run->depth >= JINJA_DEPTH_LIMIT) {
         jinja_fail(run, FATA_INVALID, "nesting is deeper than the limit of %d", JINJA_DEPTH_LIMIT);
     }
-    if (!jinja_step(run, 1)) {
+    if (!jinja_charge(run, 1)) {
         return false;
     }
     run->depth++;
@@ -115,7 +115,7 @@ const uint8_t *jinja_origins(const jinja_run *run, const void *bytes, size_t len
     return found ? (*found)->origins + (key.start - (*found)->start) : NULL;
 }
 
-static bool has_room_for_origins(jinja_run *run, jinja_buffer *to) {
+static bool reserve_origins(jinja_run *run, jinja_buffer *to) {
     if (!to->origins) {
         to->origins = add_region(run, to->bytes, to->capacity);
     }
@@ -124,7 +124,7 @@ static bool has_room_for_origins(jinja_run *run, jinja_buffer *to) {
 
 void jinja_inherit(jinja_run *run, jinja_buffer *to, size_t from, const uint8_t *origins,
                    size_t at) {
-    if (origins && from < to->length && has_room_for_origins(run, to)) {
+    if (origins && from < to->length && reserve_origins(run, to)) {
         memset(to->origins + from, origins[at], to->length - from);
     }
 }
@@ -146,7 +146,7 @@ static bool reserve(jinja_run *run, jinja_buffer *to, size_t added) {
         to->capacity = capacity;
         const uint8_t *origins = to->origins;
         to->origins = NULL;
-        if (origins && has_room_for_origins(run, to)) {
+        if (origins && reserve_origins(run, to)) {
             memcpy(to->origins, origins, to->length);
         }
     }
@@ -157,7 +157,7 @@ static void append(jinja_run *run, jinja_buffer *to, const void *bytes, const ui
                    size_t length) {
     if (length && reserve(run, to, length)) {
         memcpy(to->bytes + to->length, bytes, length);
-        if (origins && has_room_for_origins(run, to)) {
+        if (origins && reserve_origins(run, to)) {
             memcpy(to->origins + to->length, origins, length);
         }
         to->length += length;
@@ -190,7 +190,7 @@ void jinja_repeat(jinja_run *run, jinja_buffer *to, const void *bytes, size_t le
 }
 
 void jinja_printf(jinja_run *run, jinja_buffer *to, const char *format, ...) {
-    if (!jinja_step(run, 16)) {
+    if (!jinja_charge(run, 16)) {
         return;
     }
     locale_t plain = newlocale(LC_ALL_MASK, "C", (locale_t)0);

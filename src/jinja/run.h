@@ -1,7 +1,7 @@
 /* One parse or one rendering: its memory, its budgets and its first error.
  *
  * Errors are sticky. After the first, every function still returns a well-formed value, of any
- * kind, and buffers stop growing. So callers need check only in loops, through jinja_step. */
+ * kind, and buffers stop growing. So callers need check only in loops, through jinja_charge. */
 #ifndef FATA_JINJA_RUN_H
 #define FATA_JINJA_RUN_H
 
@@ -11,7 +11,7 @@
 enum {
     JINJA_TEXT_LIMIT_BYTES = 64 << 20, /* The output, and any one string or list. */
     JINJA_MEMORY_LIMIT_BYTES = 512 << 20,
-    JINJA_STEP_LIMIT = 200 * 1000 * 1000,
+    JINJA_OPERATION_LIMIT = 200 * 1000 * 1000,
     JINJA_DEPTH_LIMIT = 512,
 };
 
@@ -23,7 +23,7 @@ typedef struct {
 typedef struct {
     arena arena;
     void *regions; /* A tsearch tree of the memory whose origin is not all the template. */
-    size_t used_bytes, steps;
+    size_t used_bytes, operations;
     int depth;
     jinja_position at; /* Where an error would be reported. */
     fata_status status;
@@ -40,7 +40,7 @@ static inline bool jinja_ok(const jinja_run *run) {
 }
 
 /* Pays for work; a step is about one node evaluated. False once the run has failed. */
-bool jinja_step(jinja_run *run, size_t steps);
+bool jinja_charge(jinja_run *run, size_t operations);
 /* Pays for one pass over a string. */
 bool jinja_scan(jinja_run *run, size_t bytes);
 /* Guards a recursion. Call jinja_leave only if this returned true. */

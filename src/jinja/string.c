@@ -15,15 +15,6 @@ enum {
     IOTA_BELOW = 0x345
 };
 
-int32_t jinja_next_char(jinja_value s, size_t *at) {
-    const uint8_t *bytes = (const uint8_t *)s.bytes + *at;
-    int32_t c = *bytes;
-    utf8proc_ssize_t size =
-        c < 0x80 ? 1 : utf8proc_iterate(bytes, (utf8proc_ssize_t)(s.length - *at), &c);
-    *at += size > 0 ? (size_t)size : 1;
-    return size > 0 ? c : -1;
-}
-
 int32_t jinja_previous_char(jinja_value s, size_t *at) {
     size_t start = *at - 1;
     while (start > 0 && *at - start < 4 && (s.bytes[start] & 0xC0) == 0x80) {
@@ -39,14 +30,6 @@ int32_t jinja_previous_char(jinja_value s, size_t *at) {
 void jinja_put_char(jinja_run *run, jinja_buffer *to, int32_t c) {
     uint8_t bytes[4];
     jinja_append_new(run, to, bytes, (size_t)utf8proc_encode_char(c < 0 ? 0xFFFD : c, bytes));
-}
-
-size_t jinja_count_chars(jinja_run *run, jinja_value s) {
-    size_t count = 0;
-    for (size_t at = jinja_scan(run, s.length) ? 0 : s.length; at < s.length; count++) {
-        jinja_next_char(s, &at);
-    }
-    return count;
 }
 
 size_t jinja_char_offset(jinja_run *run, jinja_value s, size_t index) {
@@ -78,9 +61,9 @@ bool jinja_is_printable(int32_t c) {
 
 static bool is_stripped(jinja_run *run, int32_t c, jinja_value chars) {
     if (chars.kind != JINJA_STRING) {
-        return jinja_step(run, 1) && jinja_is_space(c);
+        return jinja_charge(run, 1) && jinja_is_space(c);
     }
-    for (size_t at = 0; at < chars.length && jinja_step(run, 1);) {
+    for (size_t at = 0; at < chars.length && jinja_charge(run, 1);) {
         if (jinja_next_char(chars, &at) == c) {
             return true;
         }
@@ -112,7 +95,7 @@ size_t jinja_search(jinja_run *run, jinja_value s, jinja_value part, size_t from
 }
 
 size_t jinja_search_back(jinja_run *run, jinja_value s, jinja_value part, size_t to) {
-    for (size_t end = to + 1; end-- > part.length && jinja_step(run, 1 + part.length / 64);) {
+    for (size_t end = to + 1; end-- > part.length && jinja_charge(run, 1 + part.length / 64);) {
         if (memcmp(s.bytes + end - part.length, part.bytes, part.length) == 0) {
             return end - part.length;
         }
@@ -153,7 +136,7 @@ static bool ends_line(int32_t c) {
 jinja_value jinja_split_lines(jinja_run *run, jinja_value s, bool keep_ends) {
     jinja_buffer lines = {0};
     size_t start = 0;
-    for (size_t at = 0; at < s.length && jinja_step(run, 1);) {
+    for (size_t at = 0; at < s.length && jinja_charge(run, 1);) {
         size_t end = at;
         int32_t c = jinja_next_char(s, &at);
         if (ends_line(c)) {
@@ -237,7 +220,7 @@ jinja_value jinja_change_case(jinja_run *run, jinja_value s, jinja_case mode) {
     jinja_buffer out = {0};
     const uint8_t *origins = jinja_origins(run, s.bytes, s.length);
     bool in_word = false;
-    for (size_t at = 0; at < s.length && jinja_step(run, 1);) {
+    for (size_t at = 0; at < s.length && jinja_charge(run, 1);) {
         size_t from = at;
         size_t written = out.length;
         int32_t c = jinja_next_char(s, &at);
@@ -264,7 +247,7 @@ jinja_value jinja_change_case(jinja_run *run, jinja_value s, jinja_case mode) {
 
 bool jinja_has_case(jinja_run *run, jinja_value s, jinja_case mode) {
     bool found = false;
-    for (size_t at = 0; at < s.length && jinja_step(run, 1);) {
+    for (size_t at = 0; at < s.length && jinja_charge(run, 1);) {
         int32_t c = jinja_next_char(s, &at);
         if (mode == JINJA_UPPER ? is_upper(c) : is_lower(c)) {
             found = true;
@@ -283,7 +266,7 @@ static bool is_digit(char c, int base) {
 static jinja_value number_text(jinja_run *run, jinja_value s, int base) {
     jinja_buffer out = {0};
     s = jinja_strip(run, s, jinja_none(), JINJA_BOTH);
-    for (size_t at = 0; at < s.length && jinja_step(run, 1);) {
+    for (size_t at = 0; at < s.length && jinja_charge(run, 1);) {
         size_t from = at;
         int32_t c = jinja_next_char(s, &at);
         if (c > 0x7F && category(c) == UTF8PROC_CATEGORY_ND) {
@@ -306,8 +289,7 @@ jinja_value jinja_read_int(jinja_run *run, jinja_value s, int base) {
     if (text.length == 0 || end != text.bytes + text.length) {
         return jinja_undefined();
     }
-    return errno == ERANGE ? JINJA_UNSUPPORTED(run, "integers past 64 bits are not supported")
-                           : jinja_int(integer);
+    return errno == ERANGE ? jinja_overflow(run) : jinja_int(integer);
 }
 
 jinja_value jinja_read_real(jinja_run *run, jinja_value s) {

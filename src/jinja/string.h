@@ -4,13 +4,9 @@
 
 #include "jinja/value.h"
 
-/* Reads the character at `*at`, which is below the length, and moves past it. A byte that starts
- * none reads as -1. */
-int32_t jinja_next_char(jinja_value s, size_t *at);
 /* The same, for the character that ends at `*at`. */
 int32_t jinja_previous_char(jinja_value s, size_t *at);
 void jinja_put_char(jinja_run *run, jinja_buffer *to, int32_t c);
-size_t jinja_count_chars(jinja_run *run, jinja_value s);
 /* Where character `index` starts; the length if there are too few. */
 size_t jinja_char_offset(jinja_run *run, jinja_value s, size_t index);
 bool jinja_is_space(int32_t c);

@@ -52,7 +52,5 @@ struct jinja_node {
 
 /* The list of statements, in the run's arena. Not to be used if the run failed. */
 const jinja_node *jinja_parse(jinja_run *run, jinja_value source);
-/* A list of the names that start out undefined, whatever the caller passes. */
-jinja_value jinja_shadowed_names(jinja_run *run, const jinja_node *statements);
 
 #endif

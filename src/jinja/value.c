@@ -2,7 +2,7 @@
 
 #include <math.h>
 
-#include "jinja/string.h"
+#include "base/utf8.h"
 
 enum { RANGE_LIMIT = 100000 }; /* That of Jinja's sandbox. */
 
@@ -15,6 +15,21 @@ bool jinja_is_among(jinja_value name, const char *words) {
         words += length + (words[length] == ' ');
     }
     return false;
+}
+
+int32_t jinja_next_char(jinja_value s, size_t *at) {
+    int32_t c = (unsigned char)s.bytes[*at];
+    size_t size = c < 0x80 ? 1 : utf8_decode(s.bytes + *at, s.length - *at, &c);
+    *at += size ? size : 1;
+    return size ? c : -1;
+}
+
+size_t jinja_count_chars(jinja_run *run, jinja_value s) {
+    size_t count = 0;
+    for (size_t at = jinja_scan(run, s.length) ? 0 : s.length; at < s.length; count++) {
+        jinja_next_char(s, &at);
+    }
+    return count;
 }
 
 void jinja_push(jinja_run *run, jinja_buffer *items, jinja_value item) {
@@ -63,7 +78,7 @@ bool jinja_is_hashable(jinja_run *run, jinja_value v) {
                v.kind != JINJA_DICT_ITEMS;
     }
     size_t i = 0;
-    while (i < v.length && jinja_step(run, 1) && jinja_is_hashable(run, v.items[i])) {
+    while (i < v.length && jinja_charge(run, 1) && jinja_is_hashable(run, v.items[i])) {
         i++;
     }
     jinja_leave(run);
@@ -75,7 +90,7 @@ const jinja_value *jinja_find(jinja_run *run, jinja_value dict, jinja_value key)
         jinja_wrong_type(run, "a dict", "a hashable key", key);
         return NULL;
     }
-    if (!jinja_step(run, 1 + dict.length / 8)) {
+    if (!jinja_charge(run, 1 + dict.length / 8)) {
         return NULL;
     }
     for (size_t i = 0; i < dict.length; i++) {
@@ -181,7 +196,7 @@ static bool equal_contents(jinja_run *run, jinja_value a, jinja_value b) {
 }
 
 bool jinja_equal(jinja_run *run, jinja_value a, jinja_value b) {
-    if (!jinja_step(run, 1)) {
+    if (!jinja_charge(run, 1)) {
         return false;
     }
     if (jinja_is_number(a) && jinja_is_number(b)) {
@@ -195,7 +210,7 @@ bool jinja_equal(jinja_run *run, jinja_value a, jinja_value b) {
     case JINJA_NONE:
         return true;
     case JINJA_STRING:
-        return a.length == b.length && jinja_step(run, a.length / 64) &&
+        return a.length == b.length && jinja_charge(run, a.length / 64) &&
                memcmp(a.bytes, b.bytes, a.length) == 0;
     case JINJA_LIST:
     case JINJA_TUPLE:
@@ -295,18 +310,79 @@ jinja_value jinja_list(jinja_run *run, jinja_value v) {
         return rest;
     }
     if (v.kind == JINJA_STRING) {
-        for (size_t at = 0; at < v.length && jinja_step(run, 1);) {
+        for (size_t at = 0; at < v.length && jinja_charge(run, 1);) {
             size_t from = at;
             jinja_next_char(v, &at);
             jinja_push(run, &items, jinja_string(v.bytes + from, at - from));
         }
     } else if (jinja_has_length(v)) {
         size_t length = jinja_length(run, v);
-        for (size_t i = 0; i < length && jinja_step(run, 1); i++) {
+        for (size_t i = 0; i < length && jinja_charge(run, 1); i++) {
             jinja_push(run, &items, v.kind == JINJA_DICT ? v.items[2 * i] : jinja_at(v, i));
         }
     } else {
         refuse_sequence(run, "iteration", v);
     }
     return jinja_collect(JINJA_LIST, items);
+}
+
+jinja_value jinja_dict_view(jinja_run *run, jinja_value dict, jinja_kind kind) {
+    jinja_buffer items = {0};
+    for (size_t i = 0; i < dict.length && jinja_charge(run, 1); i++) {
+        const jinja_value *pair = &dict.items[2 * i];
+        jinja_push(run, &items,
+                   kind == JINJA_DICT_ITEMS
+                       ? (jinja_value){.kind = JINJA_TUPLE, .items = pair, .length = 2}
+                       : pair[kind == JINJA_DICT_VALUES]);
+    }
+    return jinja_collect(kind, items);
+}
+
+jinja_value jinja_overflow(jinja_run *run) {
+    return JINJA_UNSUPPORTED(run, "integers past 64 bits are not supported");
+}
+
+jinja_value jinja_truncate(jinja_run *run, jinja_value number) {
+    if (number.kind != JINJA_REAL) {
+        return jinja_int(number.integer);
+    }
+    if (!isfinite(number.real)) {
+        return JINJA_INVALID(run, "cannot make an integer of %f", number.real);
+    }
+    return fabs(number.real) < 0x1p63 ? jinja_int((int64_t)number.real) : jinja_overflow(run);
+}
+
+/* A merge sort of indices: qsort is not stable, and cannot take a comparison that fails. */
+static void sort_indices(jinja_run *run, size_t *order, size_t *spare, size_t count,
+                         const jinja_value *keys, jinja_order first) {
+    if (count < 2 || !jinja_charge(run, count)) {
+        return;
+    }
+    size_t half = count / 2;
+    sort_indices(run, order, spare, half, keys, first);
+    sort_indices(run, order + half, spare, count - half, keys, first);
+    memcpy(spare, order, half * sizeof *order);
+    for (size_t left = 0, right = half, to = 0; left < half; to++) {
+        bool from_right =
+            right < count && jinja_compare(run, keys[order[right]], keys[spare[left]]) == first;
+        order[to] = from_right ? order[right++] : spare[left++];
+    }
+}
+
+jinja_value jinja_sort(jinja_run *run, jinja_value items, jinja_value keys, bool reverse) {
+    jinja_buffer indices = {0};
+    jinja_buffer sorted = {0};
+    /* The second half is the merge's spare room. */
+    for (size_t i = 0; i < 2 * items.length && jinja_ok(run); i++) {
+        jinja_append(run, &indices, &i, sizeof i);
+    }
+    size_t *order = (size_t *)indices.bytes;
+    if (order && jinja_ok(run)) {
+        sort_indices(run, order, order + items.length, items.length, keys.items,
+                     reverse ? JINJA_ABOVE : JINJA_BELOW);
+        for (size_t i = 0; i < items.length; i++) {
+            jinja_push(run, &sorted, items.items[order[i]]);
+        }
+    }
+    return jinja_collect(JINJA_LIST, sorted);
 }

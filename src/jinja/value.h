@@ -150,6 +150,11 @@ static inline double jinja_as_real(jinja_value number) {
 /* Whether `name` is one of the space-separated `words`. */
 bool jinja_is_among(jinja_value name, const char *words);
 
+/* Reads the character at `*at`, which is below the length, and moves past it. A byte that starts
+ * none reads as -1. */
+int32_t jinja_next_char(jinja_value s, size_t *at);
+size_t jinja_count_chars(jinja_run *run, jinja_value s);
+
 void jinja_push(jinja_run *run, jinja_buffer *items, jinja_value item);
 /* A list, tuple, view or dict of what was pushed. */
 jinja_value jinja_collect(jinja_kind kind, jinja_buffer items);
@@ -180,5 +185,13 @@ size_t jinja_length(jinja_run *run, jinja_value v);
 jinja_value jinja_at(jinja_value sequence, size_t index);
 /* What iterating gives, as a list. Uses up an iterator. */
 jinja_value jinja_list(jinja_run *run, jinja_value v);
+jinja_value jinja_dict_view(jinja_run *run, jinja_value dict, jinja_kind kind);
+/* A list of `items` in the stable order of `keys`, one for each. */
+jinja_value jinja_sort(jinja_run *run, jinja_value items, jinja_value keys, bool reverse);
+
+/* Fails the run because an integer needs more than 64 bits. */
+jinja_value jinja_overflow(jinja_run *run);
+/* Python's int() of a number. */
+jinja_value jinja_truncate(jinja_run *run, jinja_value number);
 
 #endif

@@ -5,8 +5,8 @@
 #include "base/random.h"
 #include "base/util.h"
 #include "checkpoint/quantized/matrix.h"
+#include "hub/hub.h"
 #include "ir/compose.h"
-#include "model/layers.h"
 #include "plan/step.h"
 
 static node_id add_weight(builder *b, weight_kind kind, const char *name, dtype type, shape s,
@@ -87,9 +87,9 @@ static const quantized_scheme *find_scheme(builder *b, const char *path, bool re
 
 /* One for each width, as the layers that share an operand share an order. */
 static const int32_t *random_order(builder *b, int64_t inputs) {
-    for (int i = 0; i < b->orders.count; i++) {
-        if (graph_node(b->g, b->orders.at[i].node)->shape.dims[0] == inputs) {
-            return b->orders.at[i].values;
+    for (int i = 0; i < b->column_orders.count; i++) {
+        if (graph_node(b->g, b->column_orders.at[i].node)->shape.dims[0] == inputs) {
+            return b->column_orders.at[i].values;
         }
     }
     int32_t *order = ARENA_NEW(b->g->arena, int32_t, inputs);
@@ -135,8 +135,8 @@ static node_id order_node(builder *b, const char *name, const int32_t *order, in
     if (!order || b->g->status != FATA_OK) {
         return 0;
     }
-    for (int i = 0; i < b->orders.count; i++) {
-        const column_order *known = &b->orders.at[i];
+    for (int i = 0; i < b->column_orders.count; i++) {
+        const column_order *known = &b->column_orders.at[i];
         if (graph_node(b->g, known->node)->shape.dims[0] == inputs &&
             (known->values == order ||
              memcmp(known->values, order, (size_t)inputs * sizeof *order) == 0)) {
@@ -144,7 +144,7 @@ static node_id order_node(builder *b, const char *name, const int32_t *order, in
         }
     }
     node_id id = builder_values(b, name, DTYPE_I32, SHAPE(inputs), order);
-    LIST_PUSH(b->g->arena, b->orders, (column_order){order, id});
+    LIST_PUSH(b->g->arena, b->column_orders, (column_order){order, id});
     return id;
 }
 
@@ -167,9 +167,9 @@ linear builder_linear_as_stored(builder *b, const char *module, int64_t outputs,
         return (linear){
             .weight = builder_weight(b, WEIGHT_PLAIN, module, "weight", SHAPE(outputs, inputs))};
     }
-    int place = b->step.weights.count;
+    int index = b->step.weights.count;
     linear l = add_linear(b, path, outputs, inputs);
-    b->step.weights.at[place].kind = WEIGHT_PLAIN;
+    b->step.weights.at[index].kind = WEIGHT_PLAIN;
     return l;
 }
 
@@ -191,6 +191,40 @@ node_id builder_multiply(builder *b, linear l, node_id x, int64_t first, int64_t
     bool whole = count == graph_node(g, l.weight)->shape.dims[0];
     x = l.order ? gather_operand(b, x, l.order) : x;
     return graph_linear(g, x, whole ? l.weight : graph_slice(g, l.weight, 0, first, count));
+}
+
+lora_weights builder_lora(builder *b, const char *module, node_id weight, int64_t outputs,
+                          int64_t inputs) {
+    graph *g = b->g;
+    dtype type = graph_node(g, weight)->type;
+    lora_pair pair = {0};
+    if (b->adapter && g->status == FATA_OK) {
+        g->status = lora_get(b->adapter, module, outputs, inputs, type, &pair, &g->error);
+    }
+    lora_weights adapter = {.scale = pair.scale};
+    if (pair.rank) {
+        adapter.a = builder_values(b, BUILDER_NAME(b, "%s%s.lora_A", b->prefix, module), type,
+                                   SHAPE(pair.rank, inputs), pair.a);
+        adapter.b = builder_values(b, BUILDER_NAME(b, "%s%s.lora_B", b->prefix, module), type,
+                                   SHAPE(outputs, pair.rank), pair.b);
+    }
+    return adapter;
+}
+
+/* Each part of a fused layer has its own x Aᵀ, which its kernel can then compute on the side. */
+node_id builder_add_lora(builder *b, lora_weights adapter, node_id x, node_id y, int64_t first) {
+    graph *g = b->g;
+    if (!adapter.a) {
+        return y;
+    }
+    const shape *s = &graph_node(g, y)->shape;
+    int64_t count = s->rank ? s->dims[s->rank - 1] : 1;
+    bool whole = count == graph_node(g, adapter.b)->shape.dims[0];
+    node_id low = graph_linear(g, x, adapter.a);
+    node_id change =
+        graph_linear(g, low, whole ? adapter.b : graph_slice(g, adapter.b, 0, first, count));
+    return graph_binary(g, OP_ADD, y,
+                        graph_binary(g, OP_MUL, change, graph_real(g, adapter.scale)));
 }
 
 /* With either, transformers would read other weights than those of the checkpoint. */
@@ -243,19 +277,19 @@ node_id builder_begin(builder *b, const builder_sizes *sizes) {
 
 static fata_status compare_stored(stored_tensor a, stored_tensor b, size_t size, bool *equal,
                                   fata_error *err) {
-    enum { PIECE_BYTES = 64 << 10 };
-    char *pieces = xcalloc(2, PIECE_BYTES);
+    enum { BUFFER_BYTES = 64 << 10 };
+    char *buffers = xcalloc(2, BUFFER_BYTES);
     fata_status status = FATA_OK;
     *equal = true;
-    for (size_t at = 0; at < size && *equal; at += PIECE_BYTES) {
-        size_t count = MIN(size - at, PIECE_BYTES);
-        TRY_OR_DONE(file_image_copy(a.file, (const char *)a.bytes + at, count, pieces, NULL, err));
+    for (size_t at = 0; at < size && *equal; at += BUFFER_BYTES) {
+        size_t count = MIN(size - at, BUFFER_BYTES);
+        TRY_OR_DONE(file_image_copy(a.file, (const char *)a.bytes + at, count, buffers, NULL, err));
         TRY_OR_DONE(
-            file_image_copy(b.file, (const char *)b.bytes + at, count, pieces + count, NULL, err));
-        *equal = memcmp(pieces, pieces + count, count) == 0;
+            file_image_copy(b.file, (const char *)b.bytes + at, count, buffers + count, NULL, err));
+        *equal = memcmp(buffers, buffers + count, count) == 0;
     }
 done:
-    free(pieces);
+    free(buffers);
     return status;
 }
 
@@ -324,8 +358,8 @@ void builder_end(builder *b, node_id x, bool tied) {
     source_of(b, head.weight)->kind = WEIGHT_HEAD;
     take_saved_weight(b, b->embedding_module, b->step.embedding);
     take_saved_weight(b, LORA_HEAD, head.weight);
-    low_rank adapter = layer_low_rank(b, LORA_HEAD, head.weight, dims[0], dims[1]);
-    node_id logits = layer_adapt(b, adapter, x, builder_multiply(b, head, x, 0, dims[0]), 0);
+    lora_weights adapter = builder_lora(b, LORA_HEAD, head.weight, dims[0], dims[1]);
+    node_id logits = builder_add_lora(b, adapter, x, builder_multiply(b, head, x, 0, dims[0]), 0);
     if (b->step.rows == PREFILL_ROWS) {
         return;
     }

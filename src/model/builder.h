@@ -76,9 +76,9 @@ typedef struct {
     const char *prefix; /* Of the names of all weights but the head. */
     const char *head_name, *embedding_module;
     int64_t asked_context; /* The tokens that the caller wants room for, or 0. */
-    bool knows_experts;    /* The family reads the config's keys for them. */
+    bool has_experts;      /* The family reads the config's keys for them. */
     node_id token, position, request;
-    LIST(column_order) orders;
+    LIST(column_order) column_orders;
     LIST(node_id) gathers; /* Of operands, by those orders. */
 } builder;
 
@@ -126,6 +126,18 @@ linear builder_linear(builder *b, const char *module, int64_t outputs, int64_t i
 linear builder_linear_as_stored(builder *b, const char *module, int64_t outputs, int64_t inputs);
 /* x [rows, inputs] by `count` of the matrix's rows from `first`. */
 node_id builder_multiply(builder *b, linear l, node_id x, int64_t first, int64_t count);
+
+/* What the model's adapter, if it has one, adds to a linear layer. */
+typedef struct {
+    node_id a, b; /* [rank, inputs] and [outputs, rank], or 0. */
+    double scale;
+} lora_weights;
+
+/* The matrices take the type of the layer's `weight`, so that they can stream along with it. */
+lora_weights builder_lora(builder *b, const char *module, node_id weight, int64_t outputs,
+                          int64_t inputs);
+/* Adds to y, which is the layer's outputs for x from `first` on. */
+node_id builder_add_lora(builder *b, lora_weights adapter, node_id x, node_id y, int64_t first);
 
 /* A weight [count, outputs, inputs], whose `parts` must live as long as the graph. */
 node_id builder_stack(builder *b, const char *name, dtype type, weight_format format, shape s,

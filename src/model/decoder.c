@@ -165,7 +165,7 @@ static node_id feed_forward(const layer *l, node_id x) {
 
 void decoder_build(builder *b, const decoder *d) {
     builder_sizes sizes = d->sizes;
-    sizes.positions = rope_reach(b, &d->rope);
+    sizes.positions = rope_max_positions(b, &d->rope);
     node_id x = builder_begin(b, &sizes);
     if (d->embedding_scale != 1) {
         x = graph_binary(b->g, OP_MUL, x, graph_real(b->g, d->embedding_scale));

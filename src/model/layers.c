@@ -16,43 +16,10 @@ static node_id add_bias(builder *b, const char *module, node_id x) {
     return graph_binary(b->g, OP_ADD, x, bias);
 }
 
-low_rank layer_low_rank(builder *b, const char *module, node_id weight, int64_t outputs,
-                        int64_t inputs) {
-    graph *g = b->g;
-    dtype type = graph_node(g, weight)->type;
-    lora_pair pair = {0};
-    if (b->adapter && g->status == FATA_OK) {
-        g->status = lora_get(b->adapter, module, outputs, inputs, type, &pair, &g->error);
-    }
-    low_rank adapter = {.scale = pair.scale};
-    if (pair.rank) {
-        adapter.a = builder_values(b, BUILDER_NAME(b, "%s%s.lora_A", b->prefix, module), type,
-                                   SHAPE(pair.rank, inputs), pair.a);
-        adapter.b = builder_values(b, BUILDER_NAME(b, "%s%s.lora_B", b->prefix, module), type,
-                                   SHAPE(outputs, pair.rank), pair.b);
-    }
-    return adapter;
-}
-
-/* Each part of a fused layer has its own x Aᵀ, which its kernel can then compute on the side. */
-node_id layer_adapt(builder *b, low_rank adapter, node_id x, node_id y, int64_t first) {
-    graph *g = b->g;
-    if (!adapter.a) {
-        return y;
-    }
-    int64_t count = layer_width(g, y);
-    bool whole = count == graph_node(g, adapter.b)->shape.dims[0];
-    node_id low = graph_linear(g, x, adapter.a);
-    node_id change =
-        graph_linear(g, low, whole ? adapter.b : graph_slice(g, adapter.b, 0, first, count));
-    return graph_binary(g, OP_ADD, y,
-                        graph_binary(g, OP_MUL, change, graph_real(g, adapter.scale)));
-}
-
 node_id layer_linear(builder *b, const char *module, node_id x, int64_t outputs, bool bias) {
     linear l = builder_linear(b, module, outputs, layer_width(b->g, x));
-    low_rank adapter = layer_low_rank(b, module, l.weight, outputs, layer_width(b->g, x));
-    node_id y = layer_adapt(b, adapter, x, builder_multiply(b, l, x, 0, outputs), 0);
+    lora_weights adapter = builder_lora(b, module, l.weight, outputs, layer_width(b->g, x));
+    node_id y = builder_add_lora(b, adapter, x, builder_multiply(b, l, x, 0, outputs), 0);
     return bias ? add_bias(b, module, y) : y;
 }
 
@@ -63,11 +30,11 @@ void layer_fused_linear(builder *b, const char *module, node_id x, int count,
         total += outputs[i];
     }
     linear l = builder_linear(b, module, total, layer_width(b->g, x));
-    low_rank adapter = layer_low_rank(b, module, l.weight, total, layer_width(b->g, x));
+    lora_weights adapter = builder_lora(b, module, l.weight, total, layer_width(b->g, x));
     for (int64_t i = 0, first = 0; i < count; first += outputs[i++]) {
         graph_scope(b->g, "%s", scopes[i]);
         results[i] =
-            layer_adapt(b, adapter, x, builder_multiply(b, l, x, first, outputs[i]), first);
+            builder_add_lora(b, adapter, x, builder_multiply(b, l, x, first, outputs[i]), first);
     }
 }
 

@@ -8,18 +8,6 @@
 /* The extent of the last axis. */
 int64_t layer_width(const graph *g, node_id x);
 
-/* What the model's adapter, if it has one, adds to a linear layer. */
-typedef struct {
-    node_id a, b; /* [rank, inputs] and [outputs, rank], or 0. */
-    double scale;
-} low_rank;
-
-/* The matrices take the type of the layer's `weight`, so that they can stream along with it. */
-low_rank layer_low_rank(builder *b, const char *module, node_id weight, int64_t outputs,
-                        int64_t inputs);
-/* Adds to y, which is the layer's outputs for x from `first` on. */
-node_id layer_adapt(builder *b, low_rank adapter, node_id x, node_id y, int64_t first);
-
 /* x [rows, K] by a weight that is stored as [outputs, K]. */
 node_id layer_linear(builder *b, const char *module, node_id x, int64_t outputs, bool bias);
 /* The same without a bias, where the weight is several matrices, one below the other. Each result

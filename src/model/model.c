@@ -3,7 +3,6 @@
 #include <stdlib.h>
 
 #include "base/file.h"
-#include "checkpoint/surplus.h"
 #include "hub/hub.h"
 #include "model/random_shapes.h"
 #include "model/sharding.h"
@@ -131,15 +130,16 @@ static fata_status build_step(model_source *m, int rows, dtype type, arena *a, s
                  .head_name = HEAD_WEIGHT,
                  .asked_context = m->asked_context};
     m->family->build(&b);
-    if (!b.knows_experts) {
+    if (!b.has_experts) {
         config_refuse(&m->config, "num_experts", "experts in this family");
         config_refuse(&m->config, "num_local_experts", "experts in this family");
     }
     *out = b.step;
     TRY(config_check(&m->config, err));
     TRY(graph_check(g, err));
-    return m->checkpoint ? surplus_check(m->checkpoint, b.prefix, m->family->model_type, err)
-                         : FATA_OK;
+    return m->checkpoint
+               ? checkpoint_check_unused(m->checkpoint, b.prefix, m->family->model_type, err)
+               : FATA_OK;
 }
 
 fata_status model_build_step(model_source *m, int rows, arena *a, step_graph *out,

@@ -215,7 +215,7 @@ static rope_settings read_settings(builder *b, const rope_spec *spec) {
     return s;
 }
 
-int64_t rope_reach(builder *b, const rope_spec *spec) {
+int64_t rope_max_positions(builder *b, const rope_spec *spec) {
     rope_settings s = read_settings(b, spec);
     bool is_short = strcmp(s.type, "longrope") == 0 && !takes_long_factors(&s);
     return is_short ? MIN((int64_t)original_positions(&s), spec->positions) : spec->positions;

@@ -27,7 +27,7 @@ typedef struct {
 /* The positions that the frequencies hold for. longrope has one set for the original context and
  * one for longer ones. Keys of one are useless to the other, so a model keeps to one: the second
  * only if the caller asks for a longer context. */
-int64_t rope_reach(builder *b, const rope_spec *spec);
+int64_t rope_max_positions(builder *b, const rope_spec *spec);
 
 /* All but the partners, for pairs whose columns lie `distance` apart. */
 rope rope_angles(builder *b, const rope_spec *spec, int64_t distance);

@@ -36,9 +36,9 @@ static weight_format format_for(const format_choice *choice, const step_graph *s
         choice->linear != source->stored_format.kind) {
         return format_of(choice->linear);
     }
-    bool reads_twin = choice->prefill_copies && step->rows == PREFILL_ROWS &&
+    bool reads_copy = choice->prefill_copies && step->rows == PREFILL_ROWS &&
                       formats_allow_prefill_copy(&n->shape);
-    bool packs = is_linear ? choice->linear == FORMAT_PACKED && !reads_twin
+    bool packs = is_linear ? choice->linear == FORMAT_PACKED && !reads_copy
                            : source->kind == WEIGHT_HEAD && choice->packs_head;
     return packs && !source->stored_format.kind && can_pack(choice, n) ? format_of(FORMAT_PACKED)
                                                                        : source->stored_format;

@@ -1,5 +1,7 @@
 #include "tokenizer/added_tokens.h"
 
+#include <string.h>
+
 #include "base/util.h"
 #include "tokenizer/unicode.h"
 
@@ -33,9 +35,9 @@ void added_tokens_put(added_tokens *set, arena *a, const vocab *model, added_tok
     if (token.text.length == 0) {
         return;
     }
-    int32_t place = vocab_find(&set->index, token.text);
-    if (place >= 0) {
-        added_token *old = &set->tokens.at[place];
+    int32_t index = vocab_find(&set->index, token.text);
+    if (index >= 0) {
+        added_token *old = &set->tokens.at[index];
         token.text = old->text;
         token.id = old->id;
         token.special = token.special || old->special;
@@ -53,8 +55,8 @@ void added_tokens_put(added_tokens *set, arena *a, const vocab *model, added_tok
 }
 
 const added_token *added_tokens_find(const added_tokens *set, span text) {
-    int32_t place = vocab_find(&set->index, text);
-    return place < 0 ? NULL : &set->tokens.at[place];
+    int32_t index = vocab_find(&set->index, text);
+    return index < 0 ? NULL : &set->tokens.at[index];
 }
 
 static int32_t find_child(const added_tokens *set, int32_t parent, char byte) {
@@ -70,8 +72,8 @@ static int32_t add_node(added_tokens *set, arena *a, added_node node) {
     return set->nodes.count - 1;
 }
 
-static void insert(added_tokens *set, arena *a, int place) {
-    const added_token *token = &set->tokens.at[place];
+static void insert(added_tokens *set, arena *a, int index) {
+    const added_token *token = &set->tokens.at[index];
     int32_t *root = &set->roots[token->normalized][(unsigned char)token->text.at[0]];
     if (!*root) {
         *root = add_node(set, a, (added_node){0});
@@ -88,7 +90,7 @@ static void insert(added_tokens *set, arena *a, int place) {
         node = child;
     }
     if (!set->nodes.at[node].token) {
-        set->nodes.at[node].token = place + 1;
+        set->nodes.at[node].token = index + 1;
     }
 }
 
@@ -204,4 +206,59 @@ int32_t added_scan_next(added_scan *scan, span *plain) {
     }
     *plain = span_slice(text, scan->taken, text.length);
     return -1;
+}
+
+static bool is_blank(span text) {
+    for (size_t at = 0; at < text.length;) {
+        if (!unicode_is_space(span_next_char(text, &at))) {
+            return false;
+        }
+    }
+    return true;
+}
+
+static bool has_part(span whole, span part) {
+    return memmem(whole.at, whole.length, part.at, part.length) != NULL;
+}
+
+/* Whether a token such as <|user|> names a role, and if so what is on either side of it. */
+static bool split_at_role(span text, span *before, span *after) {
+    static const char *const roles[] = {"system", "developer", "user", "assistant"};
+    for (int r = 0; r < COUNT_OF(roles); r++) {
+        size_t length = strlen(roles[r]);
+        for (size_t at = 1; at + length < text.length; at++) {
+            if (strncasecmp(text.at + at, roles[r], length) == 0) {
+                *before = span_slice(text, 0, at);
+                *after = span_slice(text, at + length, text.length);
+                return true;
+            }
+        }
+    }
+    return false;
+}
+
+static uint8_t control_level(const added_tokens *set, int index, span literals) {
+    const added_token *token = &set->tokens.at[index];
+    span text = set->index.entries.at[index].text;
+    if (token->special) {
+        return set->split_special ? 0 : ORIGIN_REPLY;
+    }
+    span before;
+    span after;
+    bool names_role = split_at_role(text, &before, &after);
+    /* Templates have white space as plain text, though Gemma has added tokens of it. */
+    bool is_written = !is_blank(text) && has_part(literals, text);
+    bool is_assembled = names_role && has_part(literals, before) && has_part(literals, after);
+    if (set->has_control_list ? !token->listed_control : !is_written && !is_assembled) {
+        return 0;
+    }
+    return names_role ? ORIGIN_REPLY : ORIGIN_CALLER;
+}
+
+control_tokens added_tokens_control(const added_tokens *set, span literals) {
+    control_tokens control = {xcalloc((size_t)set->next_id, 1), set->next_id};
+    for (int i = 0; i < set->tokens.count; i++) {
+        control.text_from[set->tokens.at[i].id] = control_level(set, i, literals);
+    }
+    return control;
 }

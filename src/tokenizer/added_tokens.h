@@ -4,8 +4,8 @@
 #define FATA_TOKENIZER_ADDED_TOKENS_H
 
 #include "jinja/origin.h"
-#include "tokenizer/bpe_vocab.h"
 #include "tokenizer/normalize.h"
+#include "tokenizer/vocab.h"
 
 typedef struct {
     span text;

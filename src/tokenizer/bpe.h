@@ -3,8 +3,8 @@
 #define FATA_TOKENIZER_BPE_H
 
 #include "jinja/origin.h"
-#include "tokenizer/bpe_vocab.h"
-#include "tokenizer/steps.h"
+#include "tokenizer/component.h"
+#include "tokenizer/vocab.h"
 
 typedef struct {
     span unk_token; /* `at` is NULL when unknown characters are dropped. */

@@ -87,14 +87,14 @@ static const tokenizer_class classes[] = {
     [CLASS_GPT2] =
         {
             .name = "GPT2Tokenizer",
-            .write_stages = write_gpt2,
+            .write_components = write_gpt2,
             .default_tokens =
                 {[ROLE_BOS] = END_OF_TEXT, [ROLE_EOS] = END_OF_TEXT, [ROLE_UNK] = END_OF_TEXT},
         },
     [CLASS_QWEN2] =
         {
             .name = "Qwen2Tokenizer",
-            .write_stages = write_qwen2,
+            .write_components = write_qwen2,
             .default_tokens =
                 {[ROLE_EOS] = END_OF_TEXT, [ROLE_UNK] = END_OF_TEXT, [ROLE_PAD] = END_OF_TEXT},
             .resets_special_flags = true,
@@ -102,14 +102,14 @@ static const tokenizer_class classes[] = {
     [CLASS_LLAMA] =
         {
             .name = "LlamaTokenizer",
-            .write_stages = write_llama,
+            .write_components = write_llama,
             .default_tokens = {[ROLE_BOS] = "<s>", [ROLE_EOS] = "</s>", [ROLE_UNK] = "<unk>"},
             .is_sentencepiece = true,
         },
     [CLASS_CODE_LLAMA] =
         {
             .name = "CodeLlamaTokenizer",
-            .write_stages = write_code_llama,
+            .write_components = write_code_llama,
             .default_tokens = {[ROLE_BOS] = "<s>",
                                [ROLE_EOS] = "</s>",
                                [ROLE_UNK] = "<unk>",
@@ -125,7 +125,7 @@ static const tokenizer_class classes[] = {
     [CLASS_GEMMA] =
         {
             .name = "GemmaTokenizer",
-            .write_stages = write_gemma,
+            .write_components = write_gemma,
             .default_tokens = {[ROLE_BOS] = "<bos>",
                                [ROLE_EOS] = "<eos>",
                                [ROLE_UNK] = "<unk>",
@@ -178,11 +178,11 @@ static const tokenizer_class *class_named(span name) {
     return span_is(name, "PreTrainedTokenizer") ? &classes[CLASS_FILE] : NULL;
 }
 
-/* `stage` is a step, or a Sequence with its steps at `key`. */
-static bool is_byte_level(const json *stage, const char *key) {
-    bool found = span_is(span_from_json(json_get(stage, "type")), "ByteLevel");
-    for (size_t i = 0; i < json_count(json_get(stage, key)); i++) {
-        found = found || is_byte_level(json_at(json_get(stage, key), i), key);
+/* `component` is an op, or a Sequence with its ops at `key`. */
+static bool is_byte_level(const json *component, const char *key) {
+    bool found = span_is(span_from_json(json_get(component, "type")), "ByteLevel");
+    for (size_t i = 0; i < json_count(json_get(component, key)); i++) {
+        found = found || is_byte_level(json_at(json_get(component, key), i), key);
     }
     return found;
 }
@@ -196,8 +196,8 @@ fata_status tokenizer_class_choose(const tokenizer_files *files, const tokenizer
     span name = span_from_json(json_get(naming->root, "tokenizer_class"));
     const json *code = json_get(files->config.root, "auto_map");
     bool has_code = json_kind_of(code) == JSON_ARRAY || json_get(code, "AutoTokenizer");
-    bool lacks_stages = !root && f.class_index == CLASS_FILE;
-    bool takes_name = !f.overrules_files || lacks_stages || (has_code && class_named(name));
+    bool lacks_components = !root && f.class_index == CLASS_FILE;
+    bool takes_name = !f.overrules_files || lacks_components || (has_code && class_named(name));
     *out = name.length > 0 && takes_name ? class_named(name) : &classes[f.class_index];
     if (!*out) {
         return FAIL(err, FATA_UNSUPPORTED,
@@ -206,7 +206,7 @@ fata_status tokenizer_class_choose(const tokenizer_files *files, const tokenizer
                     "PreTrainedTokenizerFast)",
                     naming->path, name.at);
     }
-    if (!root && (!(*out)->write_stages || (*out)->is_sentencepiece)) {
+    if (!root && (!(*out)->write_components || (*out)->is_sentencepiece)) {
         return FAIL(err, FATA_UNSUPPORTED,
                     "%s: with no tokenizer.json, tokenizer_class must be GPT2Tokenizer or "
                     "Qwen2Tokenizer",

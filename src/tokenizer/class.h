@@ -1,5 +1,6 @@
 /* What transformers 5 makes of tokenizer.json. It picks a tokenizer class, and most classes keep
- * only the file's vocabulary, merges and post-processor, and bring the other stages themselves. */
+ * only the file's vocabulary, merges and post-processor, and bring the other components themselves.
+ */
 #ifndef FATA_TOKENIZER_CLASS_H
 #define FATA_TOKENIZER_CLASS_H
 
@@ -26,9 +27,9 @@ typedef enum {
 
 typedef struct {
     const char *name;
-    /* Appends the class's stages and BPE options, as a tokenizer.json would give them. NULL for the
-     * class that takes the file as it is. */
-    void (*write_stages)(strbuf *out, const json *config);
+    /* Appends the class's components and BPE options, as a tokenizer.json would give them. NULL for
+     * the class that takes the file as it is. */
+    void (*write_components)(strbuf *out, const json *config);
     const char *default_tokens[ROLE_COUNT];
     bool is_sentencepiece;
     bool adds_bos;             /* Whatever the file's post-processor does. */
@@ -39,7 +40,7 @@ typedef struct {
 fata_status tokenizer_class_choose(const tokenizer_files *files, const tokenizer_class **out,
                                    fata_error *err);
 
-/* The regex that replaces the pre-tokenizer's first step, as "fix_mistral_regex" asks; or NULL. */
+/* The regex that replaces the pre-tokenizer's first op, as "fix_mistral_regex" asks; or NULL. */
 const char *tokenizer_class_fixed_regex(const tokenizer_files *files, int vocab_size);
 
 /* The token in this role, borrowed from the files or the class. `text.at` is NULL if none is. */

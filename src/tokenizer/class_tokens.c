@@ -233,9 +233,9 @@ static fata_status mark_control_tokens(const tokenizer_file *config, added_token
     for (size_t i = 0; i < json_count(list); i++) {
         added_token token;
         TRY(read_token(config, key, json_at(list, i), false, &token, err));
-        int32_t place = vocab_find(&set->index, token.text);
-        if (place >= 0) {
-            set->tokens.at[place].listed_control = true;
+        int32_t index = vocab_find(&set->index, token.text);
+        if (index >= 0) {
+            set->tokens.at[index].listed_control = true;
         }
     }
     return FATA_OK;
@@ -258,7 +258,7 @@ fata_status tokenizer_class_add_tokens(const tokenizer_class *c, const tokenizer
     TRY_OR_DONE(gather_roles(&g, c, err));
     TRY_OR_DONE(gather_extras(&g, err));
     TRY_OR_DONE(gather_listed(&g, err));
-    if (!c->write_stages) {
+    if (!c->write_components) {
         TRY_OR_DONE(put_main(&files->main, model, set, a, err));
     }
     put_listed(&g, model, set, a);

@@ -1,8 +1,9 @@
 /* Streams tokens' bytes as valid UTF-8. As Unicode recommends, the longest run that could have
  * begun a character becomes one U+FFFD. */
-#include "tokenizer/detokenize.h"
-
 #include <stdlib.h>
+
+#include "tokenizer/internal.h"
+#include "tokenizer/tokenizer.h"
 
 static const span replacement_char = {"\xEF\xBF\xBD", 3};
 
@@ -14,11 +15,11 @@ struct detokenizer {
     size_t held_count;
 };
 
-detokenizer *detokenizer_from_table(const decode_table *table, bool continues) {
+detokenizer *detokenizer_new(const tokenizer *t, bool continues) {
     detokenizer *d = xcalloc(1, sizeof *d);
-    d->table = table;
+    d->table = &t->decoder;
     d->is_opening = !continues;
-    d->strips_left = continues ? 0 : table->strip_count;
+    d->strips_left = continues ? 0 : t->decoder.strip_count;
     return d;
 }
 

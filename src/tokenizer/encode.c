@@ -3,7 +3,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "tokenizer/stages.h"
+#include "tokenizer/internal.h"
+#include "tokenizer/tokenizer.h"
 
 /* The state of one call. */
 typedef struct {
@@ -35,23 +36,23 @@ static bool has_control_token(const encoder *e, span normalized) {
 
 /* Replaces a text and its origins. Those matter only if the result has a control token. Each
  * origin's run is then normalized alone, which tells who wrote it. */
-static fata_status normalize(encoder *e, span *text, const uint8_t **origins, text_place place,
+static fata_status normalize(encoder *e, span *text, const uint8_t **origins, text_context context,
                              fata_error *err) {
     span raw = *text;
     const uint8_t *raw_origins = *origins;
     *origins = NULL;
-    TRY(normalizer_apply(&e->t->normalizer, &e->normalizer, text, place, err));
+    TRY(normalizer_apply(&e->t->normalizer, &e->normalizer, text, context, err));
     if (!raw_origins || !has_control_token(e, *text)) {
         return FATA_OK;
     }
     soft_buffer *made = &e->normalized_origins;
     e->normalized.length = made->length = 0;
-    for (size_t start = 0, end = 0; start < raw.length; start = end, place = FOLLOWS_TEXT) {
+    for (size_t start = 0, end = 0; start < raw.length; start = end, context = FOLLOWS_TEXT) {
         while (end < raw.length && raw_origins[end] == raw_origins[start]) {
             span_next_char(raw, &end);
         }
         span run = span_slice(raw, start, end);
-        TRY(normalizer_apply(&e->t->normalizer, &e->normalizer, &run, place, err));
+        TRY(normalizer_apply(&e->t->normalizer, &e->normalizer, &run, context, err));
         TRY(soft_buffer_append(&e->normalized, run, err));
         TRY(soft_buffer_reserve(made, run.length, err));
         memset((char *)made->bytes + made->length, raw_origins[start], run.length);
@@ -62,10 +63,10 @@ static fata_status normalize(encoder *e, span *text, const uint8_t **origins, te
     return FATA_OK;
 }
 
-/* Cuts out the added tokens of one kind, and sends what lies between them to the next stage. A
+/* Cuts out the added tokens of one kind, and sends what lies between them to the next component. A
  * typed control token is encoded as a text of its own, as in transformers. */
 static fata_status encode_text(encoder *e, span text, const uint8_t *origins, bool is_normalized,
-                               text_place place, fata_error *err) {
+                               text_context context, fata_error *err) {
     added_scan scan = {.set = &e->t->added,
                        .text = text,
                        .normalized = is_normalized,
@@ -75,24 +76,24 @@ static fata_status encode_text(encoder *e, span text, const uint8_t *origins, bo
         span plain = {0};
         int32_t id = added_scan_next(&scan, &plain);
         if (is_normalized) {
-            TRY(pretokenizer_split(&e->words, plain, place, err));
+            TRY(pretokenizer_split(&e->words, plain, context, err));
         } else {
             const uint8_t *plain_origins = origins ? origins + (plain.at - text.at) : NULL;
-            TRY(normalize(e, &plain, &plain_origins, place, err));
-            TRY(encode_text(e, plain, plain_origins, true, place, err));
+            TRY(normalize(e, &plain, &plain_origins, context, err));
+            TRY(encode_text(e, plain, plain_origins, true, context, err));
         }
         if (id < 0) {
             return FATA_OK;
         }
-        place = scan.typed.length > 0 ? FOLLOWS_TEXT : FOLLOWS_TOKEN;
-        if (place == FOLLOWS_TOKEN) {
+        context = scan.typed.length > 0 ? FOLLOWS_TEXT : FOLLOWS_TOKEN;
+        if (context == FOLLOWS_TOKEN) {
             TRY(soft_buffer_push_id(&e->ids, id, err));
             continue;
         }
         if (!is_normalized) {
-            TRY(normalizer_apply(&e->t->normalizer, &e->normalizer, &scan.typed, place, err));
+            TRY(normalizer_apply(&e->t->normalizer, &e->normalizer, &scan.typed, context, err));
         }
-        TRY(pretokenizer_split(&e->words, scan.typed, place, err));
+        TRY(pretokenizer_split(&e->words, scan.typed, context, err));
     }
 }
 

@@ -2,17 +2,17 @@
 #ifndef FATA_TOKENIZER_NORMALIZE_H
 #define FATA_TOKENIZER_NORMALIZE_H
 
+#include "tokenizer/component.h"
 #include "tokenizer/pattern.h"
-#include "tokenizer/steps.h"
 
 typedef struct {
     enum { NORMALIZE_NFC, NORMALIZE_PREPEND, NORMALIZE_REPLACE } kind;
     pattern pattern;
     span text; /* The prefix or the replacement. */
-} normalizer_step;
+} normalizer_op;
 
 typedef struct {
-    normalizer_step steps[STEP_LIMIT];
+    normalizer_op ops[COMPONENT_OP_LIMIT];
     int count;
 } normalizer;
 
@@ -30,6 +30,6 @@ void normalizer_scratch_free(normalizer_scratch *scratch);
 
 /* Replaces `*text` with a span that lasts until `scratch` is used again. */
 fata_status normalizer_apply(const normalizer *n, normalizer_scratch *scratch, span *text,
-                             text_place place, fata_error *err);
+                             text_context context, fata_error *err);
 
 #endif

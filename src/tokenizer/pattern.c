@@ -10,7 +10,7 @@
 #define SPACES "\\t-\\r\\x{85}\\p{Z}"
 
 /* Real patterns backtrack over a run a few times; this stops those that do much more. */
-enum { BASE_STEP_LIMIT = 10 * 1000 * 1000, STEP_LIMIT_PER_BYTE = 16 };
+enum { BASE_MATCH_LIMIT = 10 * 1000 * 1000, MATCH_LIMIT_PER_BYTE = 16 };
 
 /* The length of the construct at `at` if the engines disagree about it, else 0. */
 static int disputed_length(const char *at, bool in_class) {
@@ -113,8 +113,8 @@ static fata_status search_regex(const pattern *p, pattern_scratch *scratch, span
     if (!scratch->data || !scratch->context) {
         return FAIL(err, FATA_NO_MEMORY, "no memory to match a regex");
     }
-    uint64_t steps = BASE_STEP_LIMIT + STEP_LIMIT_PER_BYTE * (uint64_t)text.length;
-    pcre2_set_match_limit(scratch->context, (uint32_t)MIN(steps, UINT32_MAX));
+    uint64_t limit = BASE_MATCH_LIMIT + MATCH_LIMIT_PER_BYTE * (uint64_t)text.length;
+    pcre2_set_match_limit(scratch->context, (uint32_t)MIN(limit, UINT32_MAX));
     /* Checking the text again for each match would be quadratic. */
     int result = pcre2_match(p->regex, (PCRE2_SPTR)text.at, text.length, from, PCRE2_NO_UTF_CHECK,
                              scratch->data, scratch->context);

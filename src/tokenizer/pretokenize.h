@@ -2,8 +2,8 @@
 #ifndef FATA_TOKENIZER_PRETOKENIZE_H
 #define FATA_TOKENIZER_PRETOKENIZE_H
 
+#include "tokenizer/component.h"
 #include "tokenizer/pattern.h"
-#include "tokenizer/steps.h"
 
 /* What becomes of the matches of a pattern. */
 typedef enum {
@@ -14,7 +14,7 @@ typedef enum {
     SPLIT_MERGED_WITH_NEXT
 } split_behavior;
 
-/* Every type of step is some of these four, in this order. */
+/* Every type of op is some of these four, in this order. */
 typedef struct {
     /* Write spaces as this, unless it is empty. */
     span space;
@@ -26,17 +26,17 @@ typedef struct {
     bool invert;
     /* Spell each word in the byte-level alphabet. */
     bool spell_bytes;
-} pretokenizer_step;
+} pretokenizer_op;
 
 typedef struct {
-    pretokenizer_step steps[STEP_LIMIT];
+    pretokenizer_op ops[COMPONENT_OP_LIMIT];
     int count;
 } pretokenizer;
 
 /* Fills a zeroed struct, which needs pretokenizer_free even after a failure. */
 fata_status pretokenizer_read(pretokenizer *p, arena *a, const json *value, fata_error *err);
 void pretokenizer_free(pretokenizer *p);
-/* Makes the first step, which must exist, a Split that isolates the matches of `regex`. */
+/* Makes the first op, which must exist, a Split that isolates the matches of `regex`. */
 fata_status pretokenizer_replace_first(pretokenizer *p, const char *regex, fata_error *err);
 
 /* One thread's pass over a text. Set the first three members and zero the rest. */
@@ -45,11 +45,11 @@ typedef struct {
     /* Gets each word, never empty, and borrows it for the call. */
     fata_status (*take_word)(void *user, span word, fata_error *err);
     void *user;
-    soft_buffer spaced[STEP_LIMIT], spelled[STEP_LIMIT];
+    soft_buffer spaced[COMPONENT_OP_LIMIT], spelled[COMPONENT_OP_LIMIT];
     pattern_scratch pattern;
 } pretokenizer_pass;
 
-fata_status pretokenizer_split(pretokenizer_pass *pass, span text, text_place place,
+fata_status pretokenizer_split(pretokenizer_pass *pass, span text, text_context context,
                                fata_error *err);
 void pretokenizer_pass_free(pretokenizer_pass *pass);
 

@@ -3,8 +3,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/utf8.h"
 #include "base/util.h"
-#include "tokenizer/unicode.h"
 
 span span_of(const char *text) {
     return (span){text, strlen(text)};
@@ -25,13 +25,13 @@ bool span_starts_with(span s, span prefix) {
 }
 
 bool span_is_one_char(span s) {
-    return s.length > 0 && unicode_char_bytes(s) == s.length;
+    return s.length > 0 && utf8_decode(s.at, s.length, &(int32_t){0}) == s.length;
 }
 
 fata_status span_check_utf8(span s, fata_error *err) {
     for (size_t i = 0; i < s.length;) {
         unsigned char lead = (unsigned char)s.at[i];
-        size_t bytes = lead < 0x80 ? 1 : unicode_char_bytes(span_slice(s, i, s.length));
+        size_t bytes = lead < 0x80 ? 1 : utf8_decode(s.at + i, s.length - i, &(int32_t){0});
         if (bytes == 0) {
             return FAIL(err, FATA_INVALID, "invalid UTF-8 at byte offset %zu (0x%02X)", i, lead);
         }

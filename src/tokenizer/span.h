@@ -1,4 +1,4 @@
-/* What the tokenizer's stages hand each other: borrowed runs of text, and buffers sized by the
+/* What the tokenizer's components hand each other: borrowed runs of text, and buffers sized by the
  * input, which fail softly. Text is checked once, so every span holds whole UTF-8 characters. */
 #ifndef FATA_TOKENIZER_SPAN_H
 #define FATA_TOKENIZER_SPAN_H
@@ -27,9 +27,9 @@ bool span_is_one_char(span s);
 
 /* Fails with the offset of the first byte that is not UTF-8. */
 fata_status span_check_utf8(span s, fata_error *err);
-/* Reads the character at `*offset` and steps past it. */
+/* Reads the character at `*offset` and moves past it. */
 int32_t span_next_char(span s, size_t *offset);
-/* Reads the character that ends at `*offset` and steps before it. */
+/* Reads the character that ends at `*offset` and moves before it. */
 int32_t span_previous_char(span s, size_t *offset);
 
 /* A zeroed struct is empty. The owner frees `bytes`. */

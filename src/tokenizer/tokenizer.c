@@ -1,14 +1,16 @@
-/* Puts the stages together from a model's files. */
+/* Puts the components together from a model's files. */
+#include "tokenizer/tokenizer.h"
+
 #include <stdlib.h>
 
-#include "tokenizer/stages.h"
+#include "tokenizer/internal.h"
 
-/* `stages` is the root of tokenizer.json, or what the class has in its place. */
-static fata_status read_encoder(tokenizer *t, const tokenizer_files *files, const json *stages,
+/* `components` is the root of tokenizer.json, or what the class has in its place. */
+static fata_status read_encoder(tokenizer *t, const tokenizer_files *files, const json *components,
                                 span class_unk, fata_error *err) {
     arena *a = &t->arena;
     const json *root = files->main.root;
-    const json *model = json_get(stages, "model");
+    const json *model = json_get(components, "model");
     bpe_options options = {
         .unk_token = class_unk.at ? class_unk : span_from_json(json_get(model, "unk_token")),
         .fuse_unk = json_flag(json_get(model, "fuse_unk"), false),
@@ -23,8 +25,8 @@ static fata_status read_encoder(tokenizer *t, const tokenizer_files *files, cons
         merges = json_get(json_get(root, "model"), "merges");
     }
     TRY(bpe_read(&t->model, a, tokens, merges, files->nul_stand_in, options, err));
-    TRY(normalizer_read(&t->normalizer, a, json_get(stages, "normalizer"), err));
-    TRY(pretokenizer_read(&t->pretokenizer, a, json_get(stages, "pre_tokenizer"), err));
+    TRY(normalizer_read(&t->normalizer, a, json_get(components, "normalizer"), err));
+    TRY(pretokenizer_read(&t->pretokenizer, a, json_get(components, "pre_tokenizer"), err));
     return post_processor_read(&t->post, a, json_get(root, "post_processor"), err);
 }
 
@@ -35,7 +37,7 @@ static fata_status fix_regex(tokenizer *t, const tokenizer_files *files, fata_er
     }
     if (t->pretokenizer.count == 1) {
         return FAIL(err, FATA_UNSUPPORTED,
-                    "%s: fix_mistral_regex is not supported on a pre_tokenizer of one step",
+                    "%s: fix_mistral_regex is not supported on a pre_tokenizer of one operation",
                     files->config.path);
     }
     return pretokenizer_replace_first(&t->pretokenizer, regex, err);
@@ -70,20 +72,21 @@ static void add_ends(tokenizer *t, const tokenizer_files *files, const tokenizer
     }
 }
 
-static fata_status read_stages(tokenizer *t, const tokenizer_files *files, const tokenizer_class *c,
-                               const json *stages, fata_error *err) {
+static fata_status read_components(tokenizer *t, const tokenizer_files *files,
+                                   const tokenizer_class *c, const json *components,
+                                   fata_error *err) {
     arena *a = &t->arena;
     added_token unk = {0};
     if (c->bpe_has_unk) {
         TRY(tokenizer_class_role(c, files, ROLE_UNK, &unk, err));
     }
-    TRY(tokenizer_file_blame(&files->main, read_encoder(t, files, stages, unk.text, err), err));
+    TRY(tokenizer_file_blame(&files->main, read_encoder(t, files, components, unk.text, err), err));
     TRY(fix_regex(t, files, err));
     TRY(tokenizer_class_add_tokens(c, files, &t->model.vocab, &t->added, a, &t->named, err));
     TRY(find_roles(t, files, c, err));
     add_ends(t, files, c);
     TRY(added_tokens_finish(&t->added, a, &t->normalizer, err));
-    fata_status status = decode_table_read(&t->decoder, a, json_get(stages, "decoder"),
+    fata_status status = decode_table_read(&t->decoder, a, json_get(components, "decoder"),
                                            &t->model.vocab, &t->added, err);
     return tokenizer_file_blame(&files->main, status, err);
 }
@@ -94,16 +97,17 @@ fata_status tokenizer_open(const char *folder, tokenizer **out, fata_error *err)
     tokenizer_files files = {0};
     const tokenizer_class *c = NULL;
     strbuf class_text = {0};
-    json *class_stages = NULL;
+    json *class_components = NULL;
     TRY_OR_DONE(tokenizer_files_read(&files, folder, err));
     TRY_OR_DONE(tokenizer_class_choose(&files, &c, err));
-    if (c->write_stages) {
-        c->write_stages(&class_text, files.config.root);
-        TRY_OR_DONE(json_parse(class_text.text, class_text.length, &class_stages, err));
+    if (c->write_components) {
+        c->write_components(&class_text, files.config.root);
+        TRY_OR_DONE(json_parse(class_text.text, class_text.length, &class_components, err));
     }
-    status = read_stages(t, &files, c, class_stages ? class_stages : files.main.root, err);
+    status =
+        read_components(t, &files, c, class_components ? class_components : files.main.root, err);
 done:
-    json_free(class_stages);
+    json_free(class_components);
     strbuf_free(&class_text);
     tokenizer_files_free(&files);
     if (status != FATA_OK) {
@@ -147,10 +151,6 @@ control_tokens tokenizer_control_tokens(const tokenizer *t, const char *literals
 int32_t tokenizer_added_id(const tokenizer *t, const char *text, size_t length) {
     const added_token *token = added_tokens_find(&t->added, (span){text, length});
     return token ? token->id : -1;
-}
-
-detokenizer *detokenizer_new(const tokenizer *t, bool continues) {
-    return detokenizer_from_table(&t->decoder, continues);
 }
 
 const char *tokenizer_bytes(const tokenizer *t, int32_t id, size_t *length) {

@@ -7,13 +7,6 @@
 
 enum { DECOMPOSITION_LIMIT = 4, CHAR_BITS = 21, INDEX_BITS = 35 };
 
-size_t unicode_char_bytes(span bytes) {
-    int32_t c = 0;
-    utf8proc_ssize_t read =
-        utf8proc_iterate((const uint8_t *)bytes.at, (utf8proc_ssize_t)MIN(bytes.length, 4), &c);
-    return read > 0 ? (size_t)read : 0;
-}
-
 bool unicode_is_space(int32_t c) {
     utf8proc_category_t category = utf8proc_category(c);
     return (c >= '\t' && c <= '\r') || c == 0x85 ||

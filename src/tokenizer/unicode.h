@@ -4,9 +4,6 @@
 
 #include "tokenizer/span.h"
 
-/* The length of the valid character that begins these bytes, else 0. */
-size_t unicode_char_bytes(span bytes);
-
 /* \s and \w as Rust's regex crate has them. */
 bool unicode_is_space(int32_t c);
 bool unicode_is_word(int32_t c);

@@ -25,7 +25,7 @@ typedef struct {
 typedef struct {
     const char *const *types; /* Ends in NULL. */
     int64_t rows, columns;
-    bool turned; /* Its first axis is the columns. */
+    bool transposed; /* Its first axis is the columns. */
     enum { IN_ELEMENTS, WORDS_OF_ROWS, WORDS_OF_COLUMNS } packing;
     bool interleaved;
 } grid_form;
@@ -65,14 +65,14 @@ static fata_status find_grid(const search *s, const char *tensor, grid_form form
                        .interleaved = form.interleaved};
     field_axis columns = {.run = form.packing == WORDS_OF_COLUMNS ? 32 / bits : 1};
     int64_t dims[2];
-    dims[form.turned] = ceil_div(form.rows, rows.run);
-    dims[!form.turned] = ceil_div(form.columns, columns.run);
+    dims[form.transposed] = ceil_div(form.rows, rows.run);
+    dims[!form.transposed] = ceil_div(form.columns, columns.run);
     const safetensors_entry *entry = peek(s, tensor);
     TRY(checkpoint_check(s->checkpoint, name_of(s, tensor), form.types, rank_of(entry, dims), dims,
                          type, err));
     int64_t element_bits = (int64_t)entry->size * 8 / (dims[0] * dims[1]);
-    rows.stride_bits = element_bits * (form.turned ? 1 : dims[1]);
-    columns.stride_bits = element_bits * (form.turned ? dims[1] : 1);
+    rows.stride_bits = element_bits * (form.transposed ? 1 : dims[1]);
+    columns.stride_bits = element_bits * (form.transposed ? dims[1] : 1);
     *out = (field_grid){(const unsigned char *)entry->bytes,
                         form.packing == IN_ELEMENTS ? (int)element_bits : bits,
                         has_type(entry, signed_bytes[0]),
@@ -83,7 +83,7 @@ static fata_status find_grid(const search *s, const char *tensor, grid_form form
     return FATA_OK;
 }
 
-static bool is_turned(quantized_storage storage) {
+static bool is_transposed(quantized_storage storage) {
     return storage == STORAGE_AWQ || storage == STORAGE_GPTQ;
 }
 
@@ -93,7 +93,7 @@ static fata_status find_codes(const search *s, quantized_matrix *m, fata_error *
     grid_form form = {words,
                       m->outputs,
                       m->inputs,
-                      is_turned(storage),
+                      is_transposed(storage),
                       storage == STORAGE_AWQ ? WORDS_OF_ROWS : WORDS_OF_COLUMNS,
                       storage == STORAGE_AWQ};
     if (storage == STORAGE_FP8 || storage == STORAGE_BYTES) {
@@ -121,7 +121,7 @@ static const char *find_fp8_blocks(const search *s, quantized_matrix *m) {
 static grid_form block_form(const search *s, const quantized_matrix *m, const char *const *types) {
     return (grid_form){types, ceil_div(m->outputs, m->block_rows),
                        ceil_div(m->inputs, m->block_columns),
-                       .turned = is_turned(s->scheme->storage)};
+                       .transposed = is_transposed(s->scheme->storage)};
 }
 
 static fata_status find_scales(const search *s, quantized_matrix *m, fata_error *err) {
@@ -139,7 +139,7 @@ static fata_status find_zeros(const search *s, quantized_matrix *m, fata_error *
     quantized_storage storage = s->scheme->storage;
     const char *name = names[storage].zeros;
     /* compressed-tensors packs them only beside packed codes, and there not always. */
-    bool packed = is_turned(storage) ||
+    bool packed = is_transposed(storage) ||
                   (storage == STORAGE_WORDS && !has_type(peek(s, name), signed_bytes[0]));
     grid_form form = block_form(s, m, packed ? words : signed_bytes);
     form.packing = packed ? WORDS_OF_ROWS : IN_ELEMENTS;

@@ -2,7 +2,7 @@
 #include <math.h>
 
 #include "jinja/builtins/builtin.h"
-#include "jinja/builtins/format.h"
+#include "jinja/format.h"
 #include "jinja/operators.h"
 #include "jinja/print.h"
 #include "jinja/string.h"

@@ -81,7 +81,7 @@ static jinja_value global_strftime(const jinja_call *c) {
     struct timespec now;
     clock_gettime(CLOCK_REALTIME, &now);
     jinja_buffer out = {0};
-    for (size_t at = 0; at < format.length && jinja_step(c->run, 16);) {
+    for (size_t at = 0; at < format.length && jinja_charge(c->run, 16);) {
         size_t end = at + 1;
         if (format.bytes[at] == '%' && end < format.length) {
             bool flagged = end + 1 < format.length && strchr("-_0^#EO", format.bytes[end]);

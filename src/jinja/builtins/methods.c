@@ -1,7 +1,7 @@
 /* The methods of strings, lists, dicts and `loop`. */
 #include "jinja/builtins/builtin.h"
-#include "jinja/builtins/format.h"
 #include "jinja/eval.h"
+#include "jinja/format.h"
 #include "jinja/print.h"
 #include "jinja/string.h"
 
@@ -20,7 +20,7 @@ static jinja_value string_isspace(const jinja_call *c) {
 
 static jinja_value string_isdigit(const jinja_call *c) {
     jinja_value rest = jinja_strip(c->run, c->self, jinja_word("0123456789"), JINJA_LEFT);
-    for (size_t i = 0; i < rest.length && jinja_step(c->run, 1); i++) {
+    for (size_t i = 0; i < rest.length && jinja_charge(c->run, 1); i++) {
         if (!(rest.bytes[i] & 0x80) && (rest.bytes[i] < '0' || rest.bytes[i] > '9')) {
             return jinja_bool(false);
         }
@@ -64,7 +64,7 @@ static jinja_value string_has_affix(const jinja_call *c) {
     jinja_value window;
     bool open = search_window(c, &window);
     bool several = c->arg[0].kind == JINJA_TUPLE;
-    for (size_t i = 0; i < (several ? c->arg[0].length : 1) && jinja_step(c->run, 1); i++) {
+    for (size_t i = 0; i < (several ? c->arg[0].length : 1) && jinja_charge(c->run, 1); i++) {
         if (has_affix(c, window, jinja_need_string(c, several ? c->arg[0].items[i] : c->arg[0])) &&
             open) {
             return jinja_bool(true);
@@ -135,7 +135,7 @@ static bool cut(jinja_run *run, jinja_value s, jinja_value separator, jinja_side
     } else {
         size_t at = side == JINJA_LEFT ? 0 : s.length;
         while (from == SIZE_MAX && (side == JINJA_LEFT ? at < s.length : at > 0) &&
-               jinja_step(run, 1)) {
+               jinja_charge(run, 1)) {
             size_t last = at;
             if (jinja_is_space(side == JINJA_LEFT ? jinja_next_char(s, &at)
                                                   : jinja_previous_char(s, &at))) {
@@ -222,7 +222,7 @@ static jinja_value string_replace(const jinja_call *c) {
 static jinja_value string_join(const jinja_call *c) {
     jinja_value list = jinja_list(c->run, c->arg[0]);
     jinja_buffer out = {0};
-    for (size_t i = 0; i < list.length && jinja_step(c->run, 1); i++) {
+    for (size_t i = 0; i < list.length && jinja_charge(c->run, 1); i++) {
         jinja_append(c->run, &out, c->self.bytes, i ? c->self.length : 0);
         jinja_print(c->run, &out, inserted(c, list.items[i]));
     }

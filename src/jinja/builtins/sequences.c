@@ -12,7 +12,7 @@ static jinja_value follow(jinja_run *run, jinja_value v, jinja_value path, jinja
     if (!jinja_is_given(path)) {
         return v;
     }
-    for (size_t from = 0; from != SIZE_MAX && jinja_step(run, 1);) {
+    for (size_t from = 0; from != SIZE_MAX && jinja_charge(run, 1);) {
         jinja_value key = path;
         size_t dot = SIZE_MAX;
         if (path.kind == JINJA_STRING) {
@@ -91,7 +91,7 @@ static jinja_value filter_join(const jinja_call *c) {
         c->arg[0].kind == JINJA_ABSENT ? jinja_word("") : jinja_str(c->run, c->arg[0]);
     jinja_value list = jinja_list(c->run, c->self);
     jinja_buffer out = {0};
-    for (size_t i = 0; i < list.length && jinja_step(c->run, 1); i++) {
+    for (size_t i = 0; i < list.length && jinja_charge(c->run, 1); i++) {
         jinja_append(c->run, &out, separator.bytes, i ? separator.length : 0);
         jinja_print(c->run, &out, follow(c->run, list.items[i], c->arg[1], jinja_none()));
     }
@@ -104,7 +104,7 @@ static jinja_value filter_sum(const jinja_call *c) {
     if (total.kind == JINJA_STRING) {
         return jinja_wrong_type(c->run, "sum", "a number or list to start from", total);
     }
-    for (size_t i = 0; i < list.length && jinja_step(c->run, 1); i++) {
+    for (size_t i = 0; i < list.length && jinja_charge(c->run, 1); i++) {
         total = jinja_operate(c->run, JINJA_OP_ADD, total,
                               follow(c->run, list.items[i], c->arg[0], jinja_none()));
     }
@@ -115,7 +115,7 @@ static jinja_value filter_extreme(const jinja_call *c) {
     jinja_value list = jinja_list(c->run, c->self);
     jinja_value best = jinja_undefined();
     jinja_value best_key = best;
-    for (size_t i = 0; i < list.length && jinja_step(c->run, 1); i++) {
+    for (size_t i = 0; i < list.length && jinja_charge(c->run, 1); i++) {
         jinja_value key = key_of(c->run, list.items[i], c->arg[1], c->arg[0]);
         if (i == 0 || jinja_compare(c->run, key, best_key) == (jinja_order)c->builtin->variant) {
             best = list.items[i];
@@ -145,7 +145,7 @@ static jinja_value filter_sort(const jinja_call *c) {
     jinja_value list = jinja_list(c->run, c->self);
     jinja_value paths = c->arg[2];
     jinja_buffer keys = {0};
-    for (size_t i = 0; i < list.length && jinja_step(c->run, 1); i++) {
+    for (size_t i = 0; i < list.length && jinja_charge(c->run, 1); i++) {
         jinja_buffer key = {0};
         for (size_t from = 0; from != SIZE_MAX;) {
             size_t comma = paths.kind == JINJA_STRING
@@ -204,7 +204,7 @@ static jinja_value filter_map(const jinja_call *c) {
     const jinja_value *path = jinja_find(c->run, c->all.keywords, jinja_word("attribute"));
     const jinja_value *fallback = jinja_find(c->run, c->all.keywords, jinja_word("default"));
     jinja_buffer results = {0};
-    for (size_t i = 0; i < list.length && jinja_step(c->run, 1); i++) {
+    for (size_t i = 0; i < list.length && jinja_charge(c->run, 1); i++) {
         if (c->all.positional.length) {
             jinja_push(c->run, &results, delegate(c, 0, false, list.items[i]));
         } else if (path) {
@@ -222,7 +222,7 @@ static jinja_value filter_select(const jinja_call *c) {
     jinja_value arguments = c->all.positional;
     size_t place = c->builtin->variant & BY_ATTRIBUTE ? 1 : 0;
     jinja_buffer kept = {0};
-    for (size_t i = 0; i < list.length && jinja_step(c->run, 1); i++) {
+    for (size_t i = 0; i < list.length && jinja_charge(c->run, 1); i++) {
         if (arguments.length < place) {
             return JINJA_INVALID(c->run, "%s needs an attribute", c->builtin->name);
         }

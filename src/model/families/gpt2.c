@@ -23,7 +23,7 @@ static void enter(const gpt2 *m, const char *scope) {
 
 typedef struct {
     node_id weight, bias;
-    low_rank adapter;
+    lora_weights adapter;
     int64_t first; /* Its first output, among the adapter's. */
 } affine;
 
@@ -32,12 +32,12 @@ static affine read_affine(const gpt2 *m, const char *name, int64_t inputs, int64
     name = module(m, name);
     a.weight = builder_weight(m->builder, WEIGHT_LINEAR, name, "weight", SHAPE(inputs, outputs));
     a.bias = builder_weight(m->builder, WEIGHT_PLAIN, name, "bias", SHAPE(outputs));
-    a.adapter = layer_low_rank(m->builder, name, a.weight, outputs, inputs);
+    a.adapter = builder_lora(m->builder, name, a.weight, outputs, inputs);
     return a;
 }
 
 static node_id apply(builder *b, affine a, node_id x) {
-    node_id y = layer_adapt(b, a.adapter, x, graph_matmul(b->g, x, a.weight), a.first);
+    node_id y = builder_add_lora(b, a.adapter, x, graph_matmul(b->g, x, a.weight), a.first);
     return graph_binary(b->g, OP_ADD, y, a.bias);
 }
 
@@ -108,9 +108,9 @@ void gpt2_build(builder *b) {
     int64_t layers = config_int(c, size_key(c, "n_layer", "num_hidden_layers"), 12, 1, MAX_LAYERS);
 
     node_id x = builder_begin(b, &sizes);
-    node_id places =
+    node_id position_table =
         builder_weight(b, WEIGHT_PLAIN, "wpe", "weight", SHAPE(sizes.positions, m.hidden));
-    x = graph_binary(g, OP_ADD, x, graph_gather(g, places, 0, b->position));
+    x = graph_binary(g, OP_ADD, x, graph_gather(g, position_table, 0, b->position));
     for (; m.layer < layers; m.layer++) {
         x = graph_binary(g, OP_ADD, x, attend(&m, x));
         x = graph_binary(g, OP_ADD, x, feed_forward(&m, x));

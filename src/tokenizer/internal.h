@@ -1,13 +1,12 @@
 /* What stands behind a tokenizer. */
-#ifndef FATA_TOKENIZER_STAGES_H
-#define FATA_TOKENIZER_STAGES_H
+#ifndef FATA_TOKENIZER_INTERNAL_H
+#define FATA_TOKENIZER_INTERNAL_H
 
 #include "tokenizer/bpe.h"
 #include "tokenizer/class.h"
-#include "tokenizer/detokenize.h"
-#include "tokenizer/post.h"
+#include "tokenizer/decode_table.h"
+#include "tokenizer/postprocess.h"
 #include "tokenizer/pretokenize.h"
-#include "tokenizer/tokenizer.h"
 
 struct tokenizer {
     arena arena;

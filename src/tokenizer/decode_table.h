@@ -1,9 +1,8 @@
 /* The decoder, applied to every token ahead of time, so that streaming only copies bytes. */
-#ifndef FATA_TOKENIZER_DETOKENIZE_H
-#define FATA_TOKENIZER_DETOKENIZE_H
+#ifndef FATA_TOKENIZER_DECODE_TABLE_H
+#define FATA_TOKENIZER_DECODE_TABLE_H
 
 #include "tokenizer/added_tokens.h"
-#include "tokenizer/tokenizer.h"
 
 typedef struct {
     /* By id. These are bytes, and may split characters. `at` is NULL for an id with no text. */
@@ -20,8 +19,5 @@ fata_status decode_table_read(decode_table *table, arena *a, const json *value, 
                               const added_tokens *added, fata_error *err);
 /* Ids 0 to 255 are the bytes. */
 decode_table decode_table_of_bytes(arena *a);
-
-/* Borrows the table. */
-detokenizer *detokenizer_from_table(const decode_table *table, bool continues);
 
 #endif

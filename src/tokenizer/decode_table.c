@@ -1,10 +1,11 @@
-/* Reads the decoder and works out each token's bytes. Only an order of steps that can stream is
+/* Reads the decoder and works out each token's bytes. Only an order of ops that can stream is
  * taken: rewrites of single tokens, then their conversion to bytes, then a strip of the start. */
+#include "tokenizer/decode_table.h"
+
 #include <stdlib.h>
 #include <string.h>
 
 #include "base/util.h"
-#include "tokenizer/detokenize.h"
 
 typedef enum { PHASE_TOKENS, PHASE_BYTES, PHASE_FUSED, PHASE_STRIPPED } decoder_phase;
 
@@ -16,7 +17,7 @@ typedef struct {
 typedef struct {
     decode_table *table;
     decoder_phase phase;
-    rewrite rewrites[STEP_LIMIT];
+    rewrite rewrites[COMPONENT_OP_LIMIT];
     int rewrite_count;
     bool byte_level, byte_fallback;
     bool joins_with_spaces; /* What Hugging Face does when there is no decoder. */
@@ -28,35 +29,35 @@ typedef struct {
 
 static fata_status advance(decoder *d, decoder_phase latest, decoder_phase next, fata_error *err) {
     if (d->phase > latest) {
-        return FAIL(err, FATA_UNSUPPORTED, "not supported after a step that joins tokens");
+        return FAIL(err, FATA_UNSUPPORTED, "not supported after an operation that joins tokens");
     }
     d->phase = MAX(d->phase, next);
     return FATA_OK;
 }
 
-static fata_status read_replace(void *stage, arena *a, const json *step, fata_error *err) {
-    decoder *d = stage;
+static fata_status read_replace(void *component, arena *a, const json *op, fata_error *err) {
+    decoder *d = component;
     rewrite *r = &d->rewrites[d->rewrite_count++];
-    TRY(pattern_from_json(a, json_get(step, "pattern"), &r->pattern, err));
-    TRY(step_string(a, step, "content", &r->replacement, err));
+    TRY(pattern_from_json(a, json_get(op, "pattern"), &r->pattern, err));
+    TRY(component_string(a, op, "content", &r->replacement, err));
     r->opening_replacement = r->replacement;
     return advance(d, PHASE_TOKENS, PHASE_TOKENS, err);
 }
 
-static fata_status read_metaspace(void *stage, arena *a, const json *step, fata_error *err) {
-    decoder *d = stage;
+static fata_status read_metaspace(void *component, arena *a, const json *op, fata_error *err) {
+    decoder *d = component;
     rewrite *r = &d->rewrites[d->rewrite_count++];
     prepend_scheme scheme = PREPEND_NEVER;
-    TRY(step_metaspace(a, step, &r->pattern.source, &scheme, err));
+    TRY(component_metaspace(a, op, &r->pattern.source, &scheme, err));
     r->replacement = span_of(" ");
     r->opening_replacement = span_of(scheme == PREPEND_NEVER ? " " : "");
     d->opening_differs = true;
     return advance(d, PHASE_TOKENS, PHASE_TOKENS, err);
 }
 
-static fata_status read_byte_level(void *stage, arena *a, const json *step, fata_error *err) {
-    (void)a, (void)step;
-    decoder *d = stage;
+static fata_status read_byte_level(void *component, arena *a, const json *op, fata_error *err) {
+    (void)a, (void)op;
+    decoder *d = component;
     d->byte_level = true;
     memset(d->byte_of_char, -1, sizeof d->byte_of_char);
     for (int byte = 0; byte < 256; byte++) {
@@ -65,26 +66,26 @@ static fata_status read_byte_level(void *stage, arena *a, const json *step, fata
     return advance(d, PHASE_TOKENS, PHASE_FUSED, err);
 }
 
-static fata_status read_byte_fallback(void *stage, arena *a, const json *step, fata_error *err) {
-    (void)a, (void)step;
-    decoder *d = stage;
+static fata_status read_byte_fallback(void *component, arena *a, const json *op, fata_error *err) {
+    (void)a, (void)op;
+    decoder *d = component;
     d->byte_fallback = true;
     return advance(d, PHASE_TOKENS, PHASE_BYTES, err);
 }
 
-static fata_status read_fuse(void *stage, arena *a, const json *step, fata_error *err) {
-    (void)a, (void)step;
-    return advance(stage, PHASE_STRIPPED, PHASE_FUSED, err);
+static fata_status read_fuse(void *component, arena *a, const json *op, fata_error *err) {
+    (void)a, (void)op;
+    return advance(component, PHASE_STRIPPED, PHASE_FUSED, err);
 }
 
-static fata_status read_strip(void *stage, arena *a, const json *step, fata_error *err) {
-    decoder *d = stage;
-    if (d->phase != PHASE_FUSED || json_int(json_get(step, "stop"), 0) != 0) {
+static fata_status read_strip(void *component, arena *a, const json *op, fata_error *err) {
+    decoder *d = component;
+    if (d->phase != PHASE_FUSED || json_int(json_get(op, "stop"), 0) != 0) {
         return FAIL(err, FATA_UNSUPPORTED, "supported only once, after Fuse, with \"stop\": 0");
     }
     d->phase = PHASE_STRIPPED;
-    d->table->strip_count = json_int(json_get(step, "start"), 0);
-    return step_char(a, step, "content", &d->table->strip, err);
+    d->table->strip_count = json_int(json_get(op, "start"), 0);
+    return component_char(a, op, "content", &d->table->strip, err);
 }
 
 /* A token with a character outside the alphabet, as added ones may have, stands for itself. */
@@ -155,18 +156,18 @@ static fata_status decode_all(decoder *d, arena *a, const vocab *model, const ad
 
 fata_status decode_table_read(decode_table *table, arena *a, const json *value, const vocab *model,
                               const added_tokens *added, fata_error *err) {
-    static const step_reader readers[] = {
+    static const op_reader readers[] = {
         {"ByteFallback", read_byte_fallback}, {"ByteLevel", read_byte_level}, {"Fuse", read_fuse},
         {"Metaspace", read_metaspace},        {"Replace", read_replace},      {"Strip", read_strip},
     };
-    static const stage_format format = {"decoder", "decoders", readers, COUNT_OF(readers)};
+    static const component_format format = {"decoder", "decoders", readers, COUNT_OF(readers)};
     *table = (decode_table){.count = added->next_id};
     for (int i = 0; i < model->entries.count; i++) {
         table->count = MAX(table->count, model->entries.at[i].id + 1);
     }
     fata_status status = FATA_OK;
     decoder d = {.table = table, .joins_with_spaces = !value, .opening_differs = !value};
-    TRY_OR_DONE(steps_read(&format, value, &d, a, err));
+    TRY_OR_DONE(component_read(&format, value, &d, a, err));
     TRY_OR_DONE(decode_all(&d, a, model, added, false, &table->texts, err));
     table->opening_texts = table->texts;
     if (d.opening_differs) {

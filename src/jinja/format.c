@@ -1,8 +1,7 @@
-#include "jinja/builtins/format.h"
+#include "jinja/format.h"
 
 #include <math.h>
 
-#include "jinja/operators.h"
 #include "jinja/print.h"
 #include "jinja/string.h"
 
@@ -114,7 +113,7 @@ jinja_value jinja_format_percent(jinja_run *run, jinja_value format, jinja_value
                              : (jinja_value){.kind = JINJA_TUPLE, .items = &operand, .length = 1};
     jinja_buffer out = {0};
     size_t used = 0;
-    for (size_t at = 0; at < format.length && jinja_step(run, 1);) {
+    for (size_t at = 0; at < format.length && jinja_charge(run, 1);) {
         if (!skip(format, &at, '%') || (at < format.length && format.bytes[at] == '%')) {
             jinja_append(run, &out, format.bytes + at++, 1);
             continue;
@@ -171,7 +170,7 @@ jinja_value jinja_format_braces(jinja_run *run, jinja_value format, jinja_value 
                                 jinja_value keywords) {
     jinja_buffer out = {0};
     size_t next = 0;
-    for (size_t at = 0; at < format.length && jinja_step(run, 1);) {
+    for (size_t at = 0; at < format.length && jinja_charge(run, 1);) {
         char c = format.bytes[at++];
         if ((c != '{' && c != '}') || skip(format, &at, c)) {
             jinja_append(run, &out, format.bytes + at - 1, 1);

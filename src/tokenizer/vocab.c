@@ -1,5 +1,5 @@
 /* Open addressing, at most half full. */
-#include "tokenizer/bpe_vocab.h"
+#include "tokenizer/vocab.h"
 
 #include <string.h>
 

@@ -1,4 +1,4 @@
-#include "tokenizer/steps.h"
+#include "tokenizer/component.h"
 
 #include <string.h>
 
@@ -7,21 +7,22 @@
 enum { GROWTH_LIMIT = 4096 };
 
 typedef struct {
-    const json *at[STEP_LIMIT];
+    const json *at[COMPONENT_OP_LIMIT];
     int count;
-} step_list;
+} op_list;
 
-static fata_status flatten(const stage_format *format, const json *value, step_list *steps,
+static fata_status flatten(const component_format *format, const json *value, op_list *ops,
                            fata_error *err) {
     const char *type = json_string(json_get(value, "type"), NULL);
     if (!type) {
         return FAIL(err, FATA_INVALID, "%s: expected an object with a \"type\"", format->name);
     }
     if (strcmp(type, "Sequence") != 0) {
-        if (steps->count == STEP_LIMIT) {
-            return FAIL(err, FATA_UNSUPPORTED, "%s: more than %d steps", format->name, STEP_LIMIT);
+        if (ops->count == COMPONENT_OP_LIMIT) {
+            return FAIL(err, FATA_UNSUPPORTED, "%s: more than %d operations", format->name,
+                        COMPONENT_OP_LIMIT);
         }
-        steps->at[steps->count++] = value;
+        ops->at[ops->count++] = value;
         return FATA_OK;
     }
     const json *inner = json_get(value, format->sequence_key);
@@ -30,17 +31,17 @@ static fata_status flatten(const stage_format *format, const json *value, step_l
                     format->sequence_key);
     }
     for (size_t i = 0; i < json_count(inner); i++) {
-        TRY(flatten(format, json_at(inner, i), steps, err));
+        TRY(flatten(format, json_at(inner, i), ops, err));
     }
     return FATA_OK;
 }
 
-static fata_status read_step(const stage_format *format, const json *step, void *stage, arena *a,
-                             fata_error *err) {
-    const char *type = json_string(json_get(step, "type"), NULL);
+static fata_status read_op(const component_format *format, const json *op, void *component,
+                           arena *a, fata_error *err) {
+    const char *type = json_string(json_get(op, "type"), NULL);
     for (int i = 0; i < format->reader_count; i++) {
         if (strcmp(type, format->readers[i].type) == 0) {
-            fata_status status = format->readers[i].read(stage, a, step, err);
+            fata_status status = format->readers[i].read(component, a, op, err);
             if (status != FATA_OK) {
                 error_prefix(err, "%s %s", format->name, type);
             }
@@ -55,41 +56,43 @@ static fata_status read_step(const stage_format *format, const json *step, void 
                 type, known);
 }
 
-/* About how many times as long the step can make a text. */
-static double growth_of(const json *step) {
-    if (strcmp(json_string(json_get(step, "type"), NULL), "ByteLevel") == 0) {
+/* About how many times as long the op can make a text. */
+static double growth_of(const json *op) {
+    if (strcmp(json_string(json_get(op, "type"), NULL), "ByteLevel") == 0) {
         return 2;
     }
     static const char *const keys[] = {"content", "replacement", "prepend"};
     size_t put = 0;
     for (int i = 0; i < COUNT_OF(keys); i++) {
-        put += span_from_json(json_get(step, keys[i])).length;
+        put += span_from_json(json_get(op, keys[i])).length;
     }
-    size_t taken = span_from_json(json_get(json_get(step, "pattern"), "String")).length;
+    size_t taken = span_from_json(json_get(json_get(op, "pattern"), "String")).length;
     /* A regex may match between any two characters. */
     return taken ? MAX((double)put / (double)taken, 1) : (double)put + 1;
 }
 
-fata_status steps_read(const stage_format *format, const json *value, void *stage, arena *a,
-                       fata_error *err) {
-    step_list steps = {0};
+fata_status component_read(const component_format *format, const json *value, void *component,
+                           arena *a, fata_error *err) {
+    op_list ops = {0};
     if (value) {
-        TRY(flatten(format, value, &steps, err));
+        TRY(flatten(format, value, &ops, err));
     }
     double growth = 1;
-    for (int i = 0; i < steps.count; i++) {
-        TRY(read_step(format, steps.at[i], stage, a, err));
-        growth *= growth_of(steps.at[i]);
+    for (int i = 0; i < ops.count; i++) {
+        TRY(read_op(format, ops.at[i], component, a, err));
+        growth *= growth_of(ops.at[i]);
     }
     if (growth > GROWTH_LIMIT) {
-        return FAIL(err, FATA_UNSUPPORTED, "%s: its steps can make a text over %d times as long",
-                    format->name, GROWTH_LIMIT);
+        return FAIL(err, FATA_UNSUPPORTED,
+                    "%s: its operations can make a text over %d times as long", format->name,
+                    GROWTH_LIMIT);
     }
     return FATA_OK;
 }
 
-fata_status step_string(arena *a, const json *step, const char *key, span *out, fata_error *err) {
-    span text = span_from_json(json_get(step, key));
+fata_status component_string(arena *a, const json *op, const char *key, span *out,
+                             fata_error *err) {
+    span text = span_from_json(json_get(op, key));
     if (!text.at) {
         return FAIL(err, FATA_INVALID, "\"%s\" must be a string", key);
     }
@@ -97,8 +100,8 @@ fata_status step_string(arena *a, const json *step, const char *key, span *out, 
     return FATA_OK;
 }
 
-fata_status step_char(arena *a, const json *step, const char *key, span *out, fata_error *err) {
-    TRY(step_string(a, step, key, out, err));
+fata_status component_char(arena *a, const json *op, const char *key, span *out, fata_error *err) {
+    TRY(component_string(a, op, key, out, err));
     if (!span_is_one_char(*out)) {
         return FAIL(err, FATA_INVALID, "\"%s\" is \"%.*s\", expected one character", key,
                     SPAN_SHOWN(*out));
@@ -106,11 +109,11 @@ fata_status step_char(arena *a, const json *step, const char *key, span *out, fa
     return FATA_OK;
 }
 
-fata_status step_metaspace(arena *a, const json *step, span *replacement, prepend_scheme *scheme,
-                           fata_error *err) {
-    TRY(step_char(a, step, "replacement", replacement, err));
-    span name = span_from_json(json_get(step, "prepend_scheme"));
-    if (!json_flag(json_get(step, "add_prefix_space"), true) || span_is(name, "never")) {
+fata_status component_metaspace(arena *a, const json *op, span *replacement, prepend_scheme *scheme,
+                                fata_error *err) {
+    TRY(component_char(a, op, "replacement", replacement, err));
+    span name = span_from_json(json_get(op, "prepend_scheme"));
+    if (!json_flag(json_get(op, "add_prefix_space"), true) || span_is(name, "never")) {
         *scheme = PREPEND_NEVER;
     } else if (!name.at || span_is(name, "always")) {
         *scheme = PREPEND_ALWAYS;

@@ -1,20 +1,20 @@
-#include "tokenizer/post.h"
+#include "tokenizer/postprocess.h"
 
 #include "base/util.h"
-#include "tokenizer/bpe_vocab.h"
-#include "tokenizer/steps.h"
+#include "tokenizer/component.h"
+#include "tokenizer/vocab.h"
 
 /* It changes only offsets. */
-static fata_status read_byte_level(void *stage, arena *a, const json *step, fata_error *err) {
-    (void)stage, (void)a, (void)step, (void)err;
+static fata_status read_byte_level(void *component, arena *a, const json *op, fata_error *err) {
+    (void)component, (void)a, (void)op, (void)err;
     return FATA_OK;
 }
 
-static fata_status read_special(arena *a, const json *step, const json *piece, token_id_list *out,
+static fata_status read_special(arena *a, const json *op, const json *item, token_id_list *out,
                                 fata_error *err) {
     span name = {0};
-    TRY(step_string(a, json_get(piece, "SpecialToken"), "id", &name, err));
-    const json *ids = json_get(json_get(json_get(step, "special_tokens"), name.at), "ids");
+    TRY(component_string(a, json_get(item, "SpecialToken"), "id", &name, err));
+    const json *ids = json_get(json_get(json_get(op, "special_tokens"), name.at), "ids");
     if (json_kind_of(ids) != JSON_ARRAY) {
         return FAIL(err, FATA_INVALID, "\"special_tokens\" has no ids for \"%s\"", name.at);
     }
@@ -29,20 +29,20 @@ static fata_status read_special(arena *a, const json *step, const json *piece, t
     return FATA_OK;
 }
 
-static fata_status read_template(void *stage, arena *a, const json *step, fata_error *err) {
-    post_processor *p = stage;
+static fata_status read_template(void *component, arena *a, const json *op, fata_error *err) {
+    post_processor *p = component;
     if (p->has_template) {
         return FAIL(err, FATA_UNSUPPORTED, "a second template is not supported");
     }
     p->has_template = true;
-    const json *pieces = json_get(step, "single");
+    const json *items = json_get(op, "single");
     int text_count = 0;
-    for (size_t i = 0; i < json_count(pieces); i++) {
-        const json *piece = json_at(pieces, i);
-        if (json_has(piece, "Sequence")) {
+    for (size_t i = 0; i < json_count(items); i++) {
+        const json *item = json_at(items, i);
+        if (json_has(item, "Sequence")) {
             text_count++;
         } else {
-            TRY(read_special(a, step, piece, text_count ? &p->after : &p->before, err));
+            TRY(read_special(a, op, item, text_count ? &p->after : &p->before, err));
         }
     }
     if (text_count != 1) {
@@ -53,10 +53,11 @@ static fata_status read_template(void *stage, arena *a, const json *step, fata_e
 }
 
 fata_status post_processor_read(post_processor *p, arena *a, const json *value, fata_error *err) {
-    static const step_reader readers[] = {
+    static const op_reader readers[] = {
         {"ByteLevel", read_byte_level},
         {"TemplateProcessing", read_template},
     };
-    static const stage_format format = {"post_processor", "processors", readers, COUNT_OF(readers)};
-    return steps_read(&format, value, p, a, err);
+    static const component_format format = {"post_processor", "processors", readers,
+                                            COUNT_OF(readers)};
+    return component_read(&format, value, p, a, err);
 }

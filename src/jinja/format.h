@@ -1,6 +1,6 @@
 /* Python's two kinds of format string. */
-#ifndef FATA_JINJA_BUILTINS_FORMAT_H
-#define FATA_JINJA_BUILTINS_FORMAT_H
+#ifndef FATA_JINJA_FORMAT_H
+#define FATA_JINJA_FORMAT_H
 
 #include "jinja/value.h"
 

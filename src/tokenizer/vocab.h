@@ -1,6 +1,6 @@
 /* A table from token text to id. */
-#ifndef FATA_TOKENIZER_BPE_VOCAB_H
-#define FATA_TOKENIZER_BPE_VOCAB_H
+#ifndef FATA_TOKENIZER_VOCAB_H
+#define FATA_TOKENIZER_VOCAB_H
 
 #include "base/arena.h"
 #include "tokenizer/span.h"

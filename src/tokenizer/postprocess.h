@@ -1,7 +1,7 @@
 /* The post-processor: the special tokens that go around a text. Where there is a tokenizer.json,
  * transformers 5 takes them from it alone, and ignores add_bos_token and add_eos_token. */
-#ifndef FATA_TOKENIZER_POST_H
-#define FATA_TOKENIZER_POST_H
+#ifndef FATA_TOKENIZER_POSTPROCESS_H
+#define FATA_TOKENIZER_POSTPROCESS_H
 
 #include "base/arena.h"
 #include "base/json.h"
