@@ -5,6 +5,8 @@
 #include <stdbool.h>
 #include <stdio.h>
 
+#include "app/text.h"
+
 /* It must not move while open; a zeroed one is closed. */
 typedef struct {
     FILE *stream;
@@ -15,5 +17,12 @@ typedef struct {
 bool buffer_open(buffer *b);
 bool buffer_sync(buffer *b);
 void buffer_close(buffer *b);
+
+/* Each opens the buffer if it is closed. A slice is valid until the next write. */
+FILE *buffer_stream(buffer *b);
+void buffer_add(buffer *b, strview s);
+strview buffer_view(buffer *b);
+void buffer_drop(buffer *b, size_t first_bytes);
+void buffer_clear(buffer *b);
 
 #endif

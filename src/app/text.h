@@ -3,46 +3,51 @@
 #ifndef FATA_APP_TEXT_H
 #define FATA_APP_TEXT_H
 
-#include <stdlib.h>
+#include <stdbool.h>
+#include <stdint.h>
+#include <stdio.h>
 #include <string.h>
-
-#include "app/buffer.h"
-#include "app/say.h"
-
-/* Returns its argument, unless that is NULL. */
-__attribute__((returns_nonnull)) void *must(void *memory);
-/* Zeroed. */
-#define NEW(type, count) ((type *)must(calloc((count) > 0 ? (size_t)(count) : 1, sizeof(type))))
-/* Makes room for one more item after `count`. */
-void *grow(void *items, int count, int *capacity, size_t size);
 
 typedef struct {
     const char *at;
     size_t length;
-} slice;
+} strview;
 
-static inline slice slice_of(const char *text) {
-    return (slice){text, strlen(text)};
+static inline strview strview_of(const char *text) {
+    return (strview){text, strlen(text)};
 }
 
-static inline slice slice_from(slice s, size_t first) {
-    return (slice){s.at + first, s.length - first};
+static inline strview strview_from(strview s, size_t first) {
+    return (strview){s.at + first, s.length - first};
 }
 
-bool slice_equals(slice a, slice b);
-bool slice_begins(slice s, slice start);
-bool slice_ends(slice s, slice end);
+bool strview_equals(strview a, strview b);
+bool strview_starts_with(strview s, strview start);
+bool strview_ends_with(strview s, strview end);
 /* Where `text` first occurs, or the slice's length. */
-size_t slice_find(slice s, const char *text);
+size_t strview_find(strview s, const char *text);
 /* These drop white space. */
-slice slice_trim_start(slice s);
-slice slice_trim_end(slice s);
+strview strview_trim_start(strview s);
+strview strview_trim_end(strview s);
 
-/* Each opens the buffer if it is closed. A slice is valid until the next write. */
-FILE *text_stream(buffer *b);
-void text_add(buffer *b, slice s);
-slice text_view(buffer *b);
-void text_drop(buffer *b, size_t first_bytes);
-void text_clear(buffer *b);
+enum { UTF8_ACCEPT, UTF8_INVALID = -1 };
+
+/* The state of a decoder after one more byte. It begins as UTF8_ACCEPT. */
+int utf8_next_state(int state, unsigned char byte);
+/* The length of the first character, or of the longest run that could have begun one. The text
+ * must not be empty. */
+size_t utf8_first_length(const char *text, size_t length, bool *is_whole);
+bool utf8_is_valid(strview s);
+/* Counts characters. */
+size_t utf8_count(strview s);
+
+/* Writes control characters as \uXXXX, but for tabs and line ends, and what is not UTF-8 as \xXX.
+ * So JSON keeps its value. */
+void put_escaped(FILE *out, const char *text, size_t length);
+/* To stdout: escaped on a terminal, and else byte for byte. */
+void print_safely(const char *text, size_t length);
+
+/* The date and time in UTC, as RFC 3339 has them. */
+void put_date(FILE *out, int64_t unix_seconds);
 
 #endif

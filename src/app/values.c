@@ -5,7 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "app/say.h"
+#include "app/log.h"
 
 bool scan_number(const char **text, int32_t *out) {
     if (!isdigit((unsigned char)**text)) {
@@ -35,4 +35,12 @@ bool value_list_add(value_list *list, const void *item, size_t size) {
     memcpy(items + list->count++ * size, item, size);
     list->items = items;
     return true;
+}
+
+size_t token_list_common_prefix(token_list a, token_list b) {
+    size_t count = 0;
+    while (count < a.count && count < b.count && a.tokens[count] == b.tokens[count]) {
+        count++;
+    }
+    return count;
 }

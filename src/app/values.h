@@ -33,4 +33,12 @@ bool scan_number(const char **text, int32_t *out);
 /* Reads all of `text` as a number, which may be infinite. Prints nothing. */
 bool scan_real(const char *text, float *out);
 
+typedef struct {
+    int32_t *tokens;
+    size_t count;
+} token_list;
+
+/* The number of tokens with which both lists begin. */
+size_t token_list_common_prefix(token_list a, token_list b);
+
 #endif

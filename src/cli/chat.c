@@ -2,7 +2,8 @@
 
 #include <string.h>
 
-#include "app/json.h"
+#include "app/json_write.h"
+#include "app/log.h"
 
 static void put_message(FILE *out, const char *role, const char *text, size_t length) {
     fprintf(out, "{\"role\": \"%s\", \"content\": ", role);
@@ -21,7 +22,7 @@ bool chat_open(chat *c, const arguments *args, const fata_tokenizer *tokenizer) 
         if (args->system) {
             return FAILURE("--system needs a chat template, and %s has none", args->model);
         }
-        say("%s has no chat template, so it continues the text as with --raw", args->model);
+        log_line("%s has no chat template, so it continues the text as with --raw", args->model);
         c->raw = true;
     }
     if (!buffer_open(&c->history)) {
@@ -37,7 +38,7 @@ void chat_close(chat *c) {
     buffer_close(&c->history);
 }
 
-bool chat_prompt(chat *c, const char *text, size_t length, prompt *out) {
+bool chat_prompt(chat *c, const char *text, size_t length, token_list *out) {
     fata_error err;
     if (c->raw) {
         return succeeded(fata_tokenize(c->tokenizer, text, length, &out->tokens, &out->count, &err),

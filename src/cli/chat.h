@@ -2,7 +2,8 @@
 #ifndef FATA_CLI_CHAT_H
 #define FATA_CLI_CHAT_H
 
-#include "cli/reply.h"
+#include "app/buffer.h"
+#include "cli/command.h"
 
 typedef struct {
     const fata_tokenizer *tokenizer;
@@ -15,7 +16,7 @@ bool chat_open(chat *c, const arguments *args, const fata_tokenizer *tokenizer);
 void chat_close(chat *c);
 
 /* The prompt that asks for a reply to the user's `text`. It leaves the history as it is. */
-bool chat_prompt(chat *c, const char *text, size_t length, prompt *out);
+bool chat_prompt(chat *c, const char *text, size_t length, token_list *out);
 void chat_remember(chat *c, const char *role, const char *text, size_t length);
 
 #endif

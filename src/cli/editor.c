@@ -3,7 +3,7 @@
 #include <histedit.h>
 #include <locale.h>
 
-#include "cli/io.h"
+#include "app/log.h"
 
 enum { HISTORY_LINES = 1000 };
 

@@ -3,6 +3,8 @@
 #include <errno.h>
 #include <string.h>
 
+#include "app/log.h"
+
 static bool write_failed(const char *name) {
     return FAILURE("cannot write %s: %s", name, strerror(errno));
 }
@@ -47,9 +49,9 @@ static bool read_all(buffer *b, FILE *file, const char *name) {
     if (!buffer_open(b)) {
         return false;
     }
-    char chunk[BUFSIZ];
+    char block[BUFSIZ];
     for (size_t total = 0; !feof(file);) {
-        size_t length = fread(chunk, 1, sizeof chunk, file);
+        size_t length = fread(block, 1, sizeof block, file);
         total += length;
         if (total > (size_t)INPUT_LIMIT_MIB << 20) {
             return FAILURE("%s is longer than the limit of %d MiB", name, INPUT_LIMIT_MIB);
@@ -57,7 +59,7 @@ static bool read_all(buffer *b, FILE *file, const char *name) {
         if (ferror(file)) {
             return read_failed(name);
         }
-        if (fwrite(chunk, 1, length, b->stream) != length) {
+        if (fwrite(block, 1, length, b->stream) != length) {
             return FAILURE("out of memory");
         }
     }
@@ -79,7 +81,7 @@ bool buffer_read_file(buffer *b, const char *path) {
     return ok;
 }
 
-size_t plain_text(char *text, size_t length) {
+size_t strip_bom_and_crlf(char *text, size_t length) {
     static const char mark[] = "\xEF\xBB\xBF";
     bool is_marked = length >= strlen(mark) && memcmp(text, mark, strlen(mark)) == 0;
     size_t kept = 0;

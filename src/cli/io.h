@@ -3,7 +3,6 @@
 #define FATA_CLI_IO_H
 
 #include "app/buffer.h"
-#include "app/say.h"
 
 /* Reports a failed write once, whenever it happened. */
 bool flush_stdout(void);
@@ -19,6 +18,6 @@ bool buffer_read_stdin(buffer *b);
 bool buffer_read_file(buffer *b, const char *path);
 /* Drops a byte-order mark and turns CRLF into LF, in place: those come from the editor, and a model
  * would take them for text. Returns the new length. */
-size_t plain_text(char *text, size_t length);
+size_t strip_bom_and_crlf(char *text, size_t length);
 
 #endif

@@ -2,7 +2,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "cli/flags.h"
+#include "app/log.h"
+#include "cli/commands/commands.h"
 #include "cli/io.h"
 #include "cli/model.h"
 
@@ -37,7 +38,7 @@ static int run_with(const command *c, char **words) {
         status = EXIT_USAGE;
     } else if (parsed == FLAGS_HELP) {
         flags_print_help(c);
-    } else if (!(only_follows(c) ? follow_model : c->run)(&args)) {
+    } else if (!(is_follower_rank(c) ? follow_model : c->run)(&args)) {
         status = EXIT_FAILURE;
     }
     flags_free(&args);
@@ -58,7 +59,7 @@ static int dispatch(const char *name, char **words) {
             return run_with(*c, words);
         }
     }
-    say("unknown command '%s'\nTry 'fata --help'.", name);
+    log_line("unknown command '%s'\nTry 'fata --help'.", name);
     return EXIT_USAGE;
 }
 

@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "cli/flags.h"
+#include "app/log.h"
 #include "cli/io.h"
 #include "cli/progress.h"
 
@@ -28,21 +28,21 @@ static const flag flags[] = {
 
 const flag_group model_flags = {"Flags of the model", flags};
 
-static long mpirun_says(const char *variable) {
+static long mpirun_variable(const char *variable) {
     const char *text = getenv(variable);
     return text ? strtol(text, NULL, 10) : 0;
 }
 
 bool under_mpirun(void) {
-    return mpirun_says("OMPI_COMM_WORLD_SIZE") > 1;
+    return mpirun_variable("OMPI_COMM_WORLD_SIZE") > 1;
 }
 
-bool only_follows(const command *c) {
+bool is_follower_rank(const command *c) {
     bool runs_model = false;
     for (int i = 0; i < MAX_GROUPS; i++) {
         runs_model |= c->groups[i] == &model_flags;
     }
-    return runs_model && mpirun_says("OMPI_COMM_WORLD_RANK") > 0;
+    return runs_model && mpirun_variable("OMPI_COMM_WORLD_RANK") > 0;
 }
 
 bool follow_model(const arguments *args) {
@@ -83,7 +83,7 @@ bool open_model(const arguments *args, fata_model **out) {
     fata_status status = fata_model_open(args->model, &options, out, &err);
     progress_end(&bar);
     if (status == FATA_OK && fata_info(*out)->rank == 0) {
-        say_fallback(*out, NULL);
+        log_fallback(*out, NULL);
     }
     return succeeded(status, &err);
 }
@@ -97,7 +97,7 @@ bool save_profile(const arguments *args, fata_model *model) {
     if (!succeeded(fata_profile(model, &trace, &table, &err), &err)) {
         return false;
     }
-    say_text(table, strlen(table));
+    log_text(table, strlen(table));
     bool ok = file_save(args->profile, trace, strlen(trace));
     fata_free(trace);
     fata_free(table);

@@ -18,7 +18,7 @@ extern const flag_group model_flags;
 
 bool under_mpirun(void);
 /* There, only rank 0 runs such a command. The others follow its model. */
-bool only_follows(const command *c);
+bool is_follower_rank(const command *c);
 bool follow_model(const arguments *args);
 
 bool open_tokenizer(const arguments *args, fata_tokenizer **out);

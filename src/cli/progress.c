@@ -5,7 +5,7 @@
 #include <sys/ioctl.h>
 #include <unistd.h>
 
-#include "app/characters.h"
+#include "app/text.h"
 
 enum { BAR_WIDTH = 24, NAME_WIDTH = 32, SIZE_TEXT = 16 };
 

@@ -2,8 +2,8 @@
 
 #include <signal.h>
 
-#include "app/characters.h"
-#include "app/json.h"
+#include "app/json_write.h"
+#include "app/log.h"
 #include "cli/model.h"
 #include "cli/sampling.h"
 
@@ -119,7 +119,7 @@ static bool print_json(const reply *r, const fata_request *request) {
 static void print_speed(const fata_model *model, const fata_request *request) {
     if (request->finish == FATA_FINISH_LENGTH &&
         (int64_t)request->prompt_count + request->token_count >= fata_info(model)->context) {
-        say("the context of %d tokens is full", fata_info(model)->context);
+        log_line("the context of %d tokens is full", fata_info(model)->context);
     }
     fprintf(stderr, "[%s: %zu prompt tokens in %.0f ms, %d reply tokens", fata_info(model)->device,
             request->prompt_count, request->prompt_ms, request->token_count);
@@ -137,7 +137,7 @@ static void print_speed(const fata_model *model, const fata_request *request) {
 }
 
 bool reply_generate(const arguments *args, fata_model *model, const fata_tokenizer *tokenizer,
-                    const prompt *input, buffer *text) {
+                    const token_list *input, buffer *text) {
     reply r = {.streams = !args->json, .text = text};
     fata_sampling sampling = *fata_info(model)->sampling;
     if (!sampling_apply(args, model, &sampling) || !buffer_open(&r.tokens) ||
@@ -162,7 +162,7 @@ bool reply_generate(const arguments *args, fata_model *model, const fata_tokeniz
         .top_logprobs = args->logprobs.value,
     };
     fata_error err;
-    const char *said = fata_info(model)->fallback;
+    const char *logged = fata_info(model)->fallback;
     fata_status status = generate_until_interrupted(model, &request, &err);
     bool ok =
         !r.write_failed && buffer_sync(text) && buffer_sync(&r.tokens) && buffer_sync(&r.logprobs);
@@ -172,7 +172,7 @@ bool reply_generate(const arguments *args, fata_model *model, const fata_tokeniz
         ok = print_json(&r, &request);
     }
     ok = ok && flush_stdout() && succeeded(status, &err);
-    say_fallback(model, said);
+    log_fallback(model, logged);
     if (ok) {
         print_speed(model, &request);
     }

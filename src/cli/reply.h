@@ -5,14 +5,9 @@
 #include "cli/command.h"
 #include "cli/io.h"
 
-typedef struct {
-    int32_t *tokens; /* Freed with fata_free. */
-    size_t count;
-} prompt;
-
 /* Ctrl-C ends the reply early, which is no failure. `text` is open and empty, and is left synced
  * with the reply in it. */
 bool reply_generate(const arguments *args, fata_model *model, const fata_tokenizer *tokenizer,
-                    const prompt *input, buffer *text);
+                    const token_list *input, buffer *text);
 
 #endif

@@ -6,7 +6,6 @@
 #include <math.h>
 #include <stdlib.h>
 
-#include "cli/flags.h"
 #include "cli/io.h"
 
 static bool read_bias(const flag *f, const char *text, void *field) {

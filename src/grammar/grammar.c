@@ -1,5 +1,7 @@
 #include "grammar/grammar.h"
 
+#include "app/memory.h"
+
 rule grammar_add(grammar *g, rule_info info) {
     if (grammar_is_full(g)) {
         return NOTHING;
@@ -27,24 +29,24 @@ void grammar_free(grammar *g) {
 }
 
 rule grammar_literal(grammar *g, const char *text) {
-    return grammar_add(g, (rule_info){RULE_LITERAL, .text = slice_of(text)});
+    return grammar_add(g, (rule_info){RULE_LITERAL, .text = strview_of(text)});
 }
 
 rule grammar_one_of(grammar *g, const char *bytes) {
-    return grammar_add(g, (rule_info){RULE_ONE_OF, .text = slice_of(bytes)});
+    return grammar_add(g, (rule_info){RULE_ONE_OF, .text = strview_of(bytes)});
 }
 
 rule grammar_either(grammar *g, rule first, rule second) {
     return grammar_add(g, (rule_info){RULE_EITHER, .first = first, .second = second});
 }
 
-rule grammar_also(grammar *g, rule choices, rule another) {
+rule grammar_add_choice(grammar *g, rule choices, rule another) {
     /* A matcher recurses into the first, and loops over the second. */
     return choices ? grammar_either(g, another, choices) : another;
 }
 
-rule grammar_repeat(grammar *g, rule body, int32_t least, int32_t most) {
-    return grammar_add(g, (rule_info){RULE_REPEAT, .first = body, .least = least, .most = most});
+rule grammar_repeat(grammar *g, rule body, int32_t min, int32_t max) {
+    return grammar_add(g, (rule_info){RULE_REPEAT, .first = body, .min = min, .max = max});
 }
 
 rule grammar_sequence(grammar *g, const rule *parts, size_t count) {
@@ -59,47 +61,48 @@ rule grammar_sequence(grammar *g, const rule *parts, size_t count) {
     return rest;
 }
 
-static rule digit_between(grammar *g, int64_t least, int64_t most) {
+static rule digit_between(grammar *g, int64_t min, int64_t max) {
     static const char digits[] = "0123456789";
-    slice text = {digits + least, (size_t)(most - least + 1)};
+    strview text = {digits + min, (size_t)(max - min + 1)};
     return grammar_add(g, (rule_info){RULE_ONE_OF, .text = text});
 }
 
 /* With `count` digits, leading zeros included. `unit` is the first one's. */
-static rule digits_between(grammar *g, int64_t least, int64_t most, int64_t unit, int count) {
-    int64_t low = least / unit;
-    int64_t high = most / unit;
-    if (least % unit == 0 && most % unit == unit - 1) {
+static rule digits_between(grammar *g, int64_t min, int64_t max, int64_t unit, int count) {
+    int64_t low = min / unit;
+    int64_t high = max / unit;
+    if (min % unit == 0 && max % unit == unit - 1) {
         rule rest = grammar_repeat(g, digit_between(g, 0, 9), count - 1, count - 1);
         return SEQUENCE(g, digit_between(g, low, high), rest);
     }
     if (low == high) {
-        rule rest = digits_between(g, least % unit, most % unit, unit / 10, count - 1);
+        rule rest = digits_between(g, min % unit, max % unit, unit / 10, count - 1);
         return SEQUENCE(g, digit_between(g, low, low), rest);
     }
-    int64_t cut = least % unit ? (low + 1) * unit : high * unit;
-    rule below = digits_between(g, least, cut - 1, unit, count);
-    return grammar_either(g, below, digits_between(g, cut, most, unit, count));
+    int64_t cut = min % unit ? (low + 1) * unit : high * unit;
+    rule below = digits_between(g, min, cut - 1, unit, count);
+    return grammar_either(g, below, digits_between(g, cut, max, unit, count));
 }
 
-static rule naturals(grammar *g, int64_t least, int64_t most) {
+static rule naturals(grammar *g, int64_t min, int64_t max) {
     rule choices = NOTHING;
     int count = 1;
-    for (int64_t unit = 1; least <= most; unit *= 10, count++) {
-        int64_t last = most < 10 * unit ? most : 10 * unit - 1;
-        if (least <= last) {
-            choices = grammar_also(g, choices, digits_between(g, least, last, unit, count));
-            least = last + 1;
+    for (int64_t unit = 1; min <= max; unit *= 10, count++) {
+        int64_t last = max < 10 * unit ? max : 10 * unit - 1;
+        if (min <= last) {
+            choices = grammar_add_choice(g, choices, digits_between(g, min, last, unit, count));
+            min = last + 1;
         }
     }
     return choices;
 }
 
-rule grammar_integers(grammar *g, int64_t least, int64_t most) {
-    rule positive = naturals(g, least > 0 ? least : 0, most);
-    rule negative = naturals(g, most < 0 ? -most : 1, -least);
-    return negative ? grammar_also(g, positive, SEQUENCE(g, grammar_literal(g, "-"), negative))
-                    : positive;
+rule grammar_integers(grammar *g, int64_t min, int64_t max) {
+    rule positive = naturals(g, min > 0 ? min : 0, max);
+    rule negative = naturals(g, max < 0 ? -max : 1, -min);
+    return negative
+               ? grammar_add_choice(g, positive, SEQUENCE(g, grammar_literal(g, "-"), negative))
+               : positive;
 }
 
 rule grammar_declare(grammar *g) {
@@ -112,33 +115,33 @@ void grammar_define(grammar *g, rule declared, rule body) {
     }
 }
 
-typedef enum { UNSEEN, CIRCULAR, MAY_BE_EMPTY, TAKES_A_BYTE } opening;
+typedef enum { UNSEEN, CIRCULAR, MAY_BE_EMPTY, TAKES_A_BYTE } rule_start;
 
 /* A rule counts as circular while it is being looked at. */
-static opening find_opening(const grammar *g, rule id, opening *seen) {
+static rule_start find_start(const grammar *g, rule id, rule_start *seen) {
     if (seen[id] != UNSEEN) {
         return seen[id];
     }
     seen[id] = CIRCULAR;
     const rule_info *r = &g->rules[id];
-    opening found = r->kind == RULE_NOTHING ? MAY_BE_EMPTY : TAKES_A_BYTE;
+    rule_start found = r->kind == RULE_NOTHING ? MAY_BE_EMPTY : TAKES_A_BYTE;
     if (r->kind == RULE_PAIR || r->kind == RULE_EITHER || r->kind == RULE_REPEAT) {
-        found = find_opening(g, r->first, seen);
+        found = find_start(g, r->first, seen);
     }
     if (r->kind == RULE_PAIR && found == MAY_BE_EMPTY) {
-        found = find_opening(g, r->second, seen);
-    } else if (r->kind == RULE_EITHER || (r->kind == RULE_REPEAT && r->least == 0)) {
-        opening other = find_opening(g, r->second, seen);
+        found = find_start(g, r->second, seen);
+    } else if (r->kind == RULE_EITHER || (r->kind == RULE_REPEAT && r->min == 0)) {
+        rule_start other = find_start(g, r->second, seen);
         found = other < found ? other : found;
     }
     return seen[id] = found;
 }
 
 bool grammar_is_circular(const grammar *g) {
-    opening *seen = NEW(opening, g->count);
+    rule_start *seen = NEW(rule_start, g->count);
     bool circular = false;
     for (rule id = 0; id < g->count && !circular; id++) {
-        circular = find_opening(g, id, seen) == CIRCULAR;
+        circular = find_start(g, id, seen) == CIRCULAR;
     }
     free(seen);
     return circular;

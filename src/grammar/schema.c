@@ -2,6 +2,9 @@
 
 #include <math.h>
 
+#include "app/buffer.h"
+#include "app/memory.h"
+
 /* These keep a model from going on for ever, and numbers within a double's range. */
 enum { MAX_INDENT = 20, MAX_DIGITS = 17, MAX_EXPONENT_DIGITS = 2 };
 static const int64_t MAX_INTEGER = 99999999999999999;
@@ -14,7 +17,7 @@ static const char *const type_names[TYPES] = {"object",  "array",   "string", "n
 enum { ALL_TYPES = (1 << TYPES) - 1 };
 
 /* Keywords that constrain nothing. */
-static const idle_key annotations[] = {
+static const ignored_key annotations[] = {
     {"title", NULL},    {"description", NULL},   {"default", NULL},        {"examples", NULL},
     {"$schema", NULL},  {"$id", NULL},           {"$comment", NULL},       {"deprecated", NULL},
     {"readOnly", NULL}, {"writeOnly", NULL},     {"$defs", NULL},          {"definitions", NULL},
@@ -63,9 +66,9 @@ static rule constant(compiler *c, json *value) {
     return grammar_add(c->g, (rule_info){RULE_LITERAL, .text = document_print(value)});
 }
 
-static rule string_rule(compiler *c, int32_t least, int32_t most) {
+static rule string_rule(compiler *c, int32_t min, int32_t max) {
     return SEQUENCE(c->g, grammar_literal(c->g, "\""),
-                    grammar_add(c->g, (rule_info){RULE_STRING, .least = least, .most = most}));
+                    grammar_add(c->g, (rule_info){RULE_STRING, .min = min, .max = max}));
 }
 
 /* `items` is NOTHING if there can be none. */
@@ -77,15 +80,15 @@ static rule enclose(compiler *c, const char *open, rule items, bool may_be_empty
 }
 
 /* One item at least, with commas between them. */
-static rule list_of(compiler *c, rule item, int32_t least, int32_t most) {
-    rule others = grammar_repeat(c->g, SEQUENCE(c->g, c->comma, item), least > 0 ? least - 1 : 0,
-                                 most == UNBOUNDED ? most : most - 1);
+static rule list_of(compiler *c, rule item, int32_t min, int32_t max) {
+    rule others = grammar_repeat(c->g, SEQUENCE(c->g, c->comma, item), min > 0 ? min - 1 : 0,
+                                 max == UNBOUNDED ? max : max - 1);
     return SEQUENCE(c->g, item, others);
 }
 
-static rule anything(compiler *c, problem *p) {
+static rule anything(compiler *c, api_error *error) {
     if (!c->anything && (c->anything = grammar_declare(c->g))) {
-        grammar_define(c->g, c->anything, compile(c, &(fields){.problem = p}, ALL_TYPES));
+        grammar_define(c->g, c->anything, compile(c, &(fields){.error = error}, ALL_TYPES));
     }
     return c->anything;
 }
@@ -94,27 +97,27 @@ static rule anything(compiler *c, problem *p) {
 static rule compile_key(compiler *c, fields *f, const char *key) {
     json *value = field_any(f, key);
     if (!value || json_object_is_type(value, json_type_boolean)) {
-        return !value || json_object_get_boolean(value) ? anything(c, f->problem) : NOTHING;
+        return !value || json_object_get_boolean(value) ? anything(c, f->error) : NOTHING;
     }
     fields child = fields_child(f, key);
     return compile(c, &child, ALL_TYPES);
 }
 
-static void read_bounds(fields *f, const char *low_key, const char *high_key, int32_t *least,
-                        int32_t *most) {
-    *least = (int32_t)field_integer(f, low_key, 0, MAX_COUNT, 0);
-    *most = (int32_t)field_integer(f, high_key, *least, UNBOUNDED, UNBOUNDED);
+static void read_bounds(fields *f, const char *low_key, const char *high_key, int32_t *min,
+                        int32_t *max) {
+    *min = (int32_t)field_integer(f, low_key, 0, MAX_COUNT, 0);
+    *max = (int32_t)field_integer(f, high_key, *min, UNBOUNDED, UNBOUNDED);
 }
 
 static rule compile_string(compiler *c, fields *f) {
-    int32_t least, most;
-    read_bounds(f, "minLength", "maxLength", &least, &most);
-    return string_rule(c, least, most);
+    int32_t min, max;
+    read_bounds(f, "minLength", "maxLength", &min, &max);
+    return string_rule(c, min, max);
 }
 
 /* Narrows `*least` by a lower bound. With a sign of -1 it is an upper bound, and both are negated.
  */
-static void read_limit(fields *f, const char *key, int sign, bool excludes, int64_t *least) {
+static void read_limit(fields *f, const char *key, int sign, bool excludes, int64_t *min) {
     if (field_real(f, key, -INFINITY, INFINITY).is_set) {
         json *given = field_any(f, key);
         double real = sign * json_object_get_double(given);
@@ -124,34 +127,33 @@ static void read_limit(fields *f, const char *key, int sign, bool excludes, int6
             bool is_whole = real == floor(real);
             limit = is_whole ? sign * json_object_get_int64(given) + excludes : (int64_t)ceil(real);
         }
-        *least = limit > *least ? limit : *least;
+        *min = limit > *min ? limit : *min;
     }
 }
 
 static rule compile_integer(compiler *c, fields *f) {
-    int64_t least = -MAX_INTEGER;
-    int64_t negated_most = -MAX_INTEGER;
-    read_limit(f, "minimum", 1, false, &least);
-    read_limit(f, "exclusiveMinimum", 1, true, &least);
-    read_limit(f, "maximum", -1, false, &negated_most);
-    read_limit(f, "exclusiveMaximum", -1, true, &negated_most);
-    if (least > -negated_most) {
+    int64_t min = -MAX_INTEGER;
+    int64_t negated_max = -MAX_INTEGER;
+    read_limit(f, "minimum", 1, false, &min);
+    read_limit(f, "exclusiveMinimum", 1, true, &min);
+    read_limit(f, "maximum", -1, false, &negated_max);
+    read_limit(f, "exclusiveMaximum", -1, true, &negated_max);
+    if (min > -negated_max) {
         field_refuse(f, "type", "is integer, but none of up to %d digits is within the bounds",
                      MAX_DIGITS);
     }
-    bool is_bounded = least != -MAX_INTEGER || negated_most != -MAX_INTEGER;
-    return is_bounded ? grammar_integers(c->g, least, -negated_most) : c->integer;
+    bool is_bounded = min != -MAX_INTEGER || negated_max != -MAX_INTEGER;
+    return is_bounded ? grammar_integers(c->g, min, -negated_max) : c->integer;
 }
 
 static rule compile_array(compiler *c, fields *f) {
-    int32_t least, most;
-    read_bounds(f, "minItems", "maxItems", &least, &most);
+    int32_t min, max;
+    read_bounds(f, "minItems", "maxItems", &min, &max);
     rule item = compile_key(c, f, "items");
-    if (!item && least > 0) {
-        field_refuse(f, "items", "is false, but minItems is %d", least);
+    if (!item && min > 0) {
+        field_refuse(f, "items", "is false, but minItems is %d", min);
     }
-    return enclose(c, "[", item && most > 0 ? list_of(c, item, least, most) : NOTHING, least == 0,
-                   "]");
+    return enclose(c, "[", item && max > 0 ? list_of(c, item, min, max) : NOTHING, min == 0, "]");
 }
 
 /* The members of an object from some one on. They come in the schema's order. */
@@ -163,14 +165,14 @@ typedef struct {
 } members;
 
 static void prepend(compiler *c, members *m, const char *key, rule value, bool is_required) {
-    json *name = document_string(slice_of(key));
+    json *name = document_string(strview_of(key));
     /* The model does not see the schema. If it could put a required key off, it might for ever. */
     rule extras = m->may_be_empty ? m->extras : NOTHING;
     rule member = SEQUENCE(c->g, constant(c, name), c->colon, value, extras);
     json_object_put(name);
     rule later = SEQUENCE(c->g, c->comma, member);
     rule leading = SEQUENCE(c->g, member, m->following);
-    m->leading = is_required ? leading : grammar_also(c->g, m->leading, leading);
+    m->leading = is_required ? leading : grammar_add_choice(c->g, m->leading, leading);
     m->following = SEQUENCE(c->g, is_required ? later : optional(c, later), m->following);
     m->may_be_empty &= !is_required;
 }
@@ -192,14 +194,14 @@ static json *read_required(fields *f) {
 static void add_hashes(json *names, buffer *hashes) {
     for (const struct lh_entry *e = names ? json_object_get_object(names)->head : NULL; e;
          e = e->next) {
-        json *name = document_string(slice_of(e->k));
-        slice quoted = document_print(name);
+        json *name = document_string(strview_of(e->k));
+        strview quoted = document_print(name);
         uint32_t hash = 0;
         for (size_t i = 1; i + 1 < quoted.length; i++) {
             hash = grammar_hash(hash, (unsigned char)quoted.at[i]);
         }
         json_object_put(name);
-        text_add(hashes, (slice){(const char *)&hash, sizeof hash});
+        buffer_add(hashes, (strview){(const char *)&hash, sizeof hash});
     }
 }
 
@@ -211,12 +213,12 @@ static rule free_member(compiler *c, fields *f, json *properties, json *required
     buffer hashes = {0};
     add_hashes(properties, &hashes);
     add_hashes(required, &hashes);
-    slice named = text_view(&hashes);
+    strview named = buffer_view(&hashes);
     bool lists_parameters = c->is_parameters && f->object == c->root && properties;
     bool is_open = field_any(f, "additionalProperties") || (named.length == 0 && !lists_parameters);
     rule member = NOTHING;
     if (value && is_open) {
-        rule_info key = {named.length > 0 ? RULE_KEY : RULE_STRING, .most = UNBOUNDED,
+        rule_info key = {named.length > 0 ? RULE_KEY : RULE_STRING, .max = UNBOUNDED,
                          .text = named};
         member =
             SEQUENCE(c->g, grammar_literal(c->g, "\""), grammar_add(c->g, key), c->colon, value);
@@ -256,12 +258,13 @@ static rule compile_object(compiler *c, fields *f) {
     }
     json_object_put(required);
     if (extra && m.may_be_empty) {
-        m.leading = grammar_also(c->g, m.leading, SEQUENCE(c->g, extra, m.extras, m.following));
+        m.leading =
+            grammar_add_choice(c->g, m.leading, SEQUENCE(c->g, extra, m.extras, m.following));
     }
     return enclose(c, "{", m.leading, m.may_be_empty, "}");
 }
 
-static int read_types(fields *f, int otherwise) {
+static int read_types(fields *f, int fallback) {
     json *value = field_any(f, "type");
     bool is_list = count_of(value) > 0;
     int types = 0;
@@ -276,7 +279,7 @@ static int read_types(fields *f, int otherwise) {
         }
         types |= 1 << type;
     }
-    return value ? types : otherwise;
+    return value ? types : fallback;
 }
 
 static bool has_type(json *value, int types) {
@@ -291,12 +294,12 @@ static bool has_type(json *value, int types) {
 
 static rule compile_values(compiler *c, fields *f, const char *key, int types) {
     bool is_list = strcmp(key, "enum") == 0;
-    json *given = is_list ? field_needed(f, key, json_type_array) : field_any(f, key);
+    json *given = is_list ? field_required(f, key, json_type_array) : field_any(f, key);
     rule choices = NOTHING;
     for (size_t i = 0; i < (is_list ? count_of(given) : 1); i++) {
         json *value = is_list ? json_object_array_get_idx(given, i) : given;
-        choices =
-            has_type(value, types) ? grammar_also(c->g, choices, constant(c, value)) : choices;
+        choices = has_type(value, types) ? grammar_add_choice(c->g, choices, constant(c, value))
+                                         : choices;
     }
     if (!choices && !grammar_is_full(c->g)) {
         field_mismatch(f, key, "a value of the schema's type");
@@ -305,21 +308,21 @@ static rule compile_values(compiler *c, fields *f, const char *key, int types) {
 }
 
 static rule compile_choices(compiler *c, fields *f, const char *key, int types) {
-    size_t count = count_of(field_needed(f, key, json_type_array));
+    size_t count = count_of(field_required(f, key, json_type_array));
     if (count == 0 || (count > 1 && strcmp(key, "allOf") == 0)) {
         field_refuse(f, key, "with %zu schemas is not supported", count);
     }
     rule choices = NOTHING;
     for (size_t i = 0; i < count; i++) {
         fields item = fields_item(f, key, i);
-        choices = grammar_also(c->g, choices, compile(c, &item, types));
+        choices = grammar_add_choice(c->g, choices, compile(c, &item, types));
     }
     return choices;
 }
 
 static rule compile_reference(compiler *c, fields *f) {
-    const char *address = string_of(field_needed(f, "$ref", json_type_string)).at;
-    fields target = {.problem = f->problem};
+    const char *address = string_of(field_required(f, "$ref", json_type_string)).at;
+    fields target = {.error = f->error};
     if (*address != '#' || json_pointer_get(c->root, address + 1, &target.object) != 0 ||
         !json_object_is_type(target.object, json_type_object)) {
         field_mismatch(f, "$ref", "the address of a part of this schema, as #/$defs/NAME");
@@ -340,7 +343,7 @@ static rule compile_reference(compiler *c, fields *f) {
 }
 
 /* Where no type is named, a keyword of one is taken to mean it. */
-static int likely_types(const fields *f, int otherwise) {
+static int likely_types(const fields *f, int fallback) {
     static const struct {
         const char *key;
         value_type type;
@@ -349,7 +352,7 @@ static int likely_types(const fields *f, int otherwise) {
     for (size_t i = 0; i < sizeof hints / sizeof *hints; i++) {
         types |= json_object_object_get(f->object, hints[i].key) ? 1 << hints[i].type : 0;
     }
-    return types ? types : otherwise;
+    return types ? types : fallback;
 }
 
 static rule compile_type(compiler *c, fields *f, value_type type) {
@@ -372,41 +375,41 @@ static rule compile_type(compiler *c, fields *f, value_type type) {
 }
 
 /* A keyword that the chosen form does not read is left over, and so refused. */
-static rule compile_form(compiler *c, fields *f, int usual_types) {
+static rule compile_form(compiler *c, fields *f, int default_types) {
     if (json_object_object_get(f->object, "$ref")) {
         return compile_reference(c, f);
     }
     static const char *const lists[] = {"anyOf", "allOf", "const", "enum"};
     for (size_t i = 0; i < sizeof lists / sizeof *lists; i++) {
         if (json_object_object_get_ex(f->object, lists[i], NULL)) {
-            return i < 2 ? compile_choices(c, f, lists[i], usual_types)
+            return i < 2 ? compile_choices(c, f, lists[i], default_types)
                          : compile_values(c, f, lists[i], read_types(f, ALL_TYPES));
         }
     }
-    int types = read_types(f, likely_types(f, usual_types));
+    int types = read_types(f, likely_types(f, default_types));
     types &= types & 1 << NUMBER ? ~(1 << INTEGER) : ALL_TYPES;
     rule choices = NOTHING;
     for (int type = 0; type < TYPES; type++) {
         if (types & 1 << type) {
-            choices = grammar_also(c->g, choices, compile_type(c, f, (value_type)type));
+            choices = grammar_add_choice(c->g, choices, compile_type(c, f, (value_type)type));
         }
     }
     return choices;
 }
 
-static rule compile(compiler *c, fields *f, int usual_types) {
+static rule compile(compiler *c, fields *f, int default_types) {
     if (grammar_is_full(c->g)) {
-        problem_set(f->problem, STATUS_BAD_REQUEST, "the schema is too large, at %s", f->path);
+        api_error_set(f->error, STATUS_BAD_REQUEST, "the schema is too large, at %s", f->path);
     } else if (c->depth == MAX_DEPTH) {
-        problem_set(f->problem, STATUS_BAD_REQUEST,
-                    "the schema nests deeper than the limit of %d levels, at %s", MAX_DEPTH,
-                    f->path);
+        api_error_set(f->error, STATUS_BAD_REQUEST,
+                      "the schema nests deeper than the limit of %d levels, at %s", MAX_DEPTH,
+                      f->path);
     }
-    if (f->problem->status) {
+    if (f->error->status) {
         return NOTHING;
     }
     c->depth++;
-    rule result = compile_form(c, f, usual_types);
+    rule result = compile_form(c, f, default_types);
     c->depth--;
     fields_finish(f, annotations);
     return result;

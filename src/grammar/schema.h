@@ -2,7 +2,7 @@
 #ifndef FATA_GRAMMAR_SCHEMA_H
 #define FATA_GRAMMAR_SCHEMA_H
 
-#include "app/fields.h"
+#include "app/json_read.h"
 #include "grammar/grammar.h"
 
 /* A keyword that would not be enforced is reported as `schema`'s problem. With `needs_object`, a

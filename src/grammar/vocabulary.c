@@ -1,12 +1,12 @@
 #include "grammar/vocabulary.h"
 
-#include "app/utf8.h"
+#include "app/memory.h"
 #include "grammar/grammar.h"
 
 /* Bounds the depth of a trie. No mask allows a longer token. */
 enum { MAX_TOKEN_BYTES = 1024 };
 
-static bool is_plain(slice bytes) {
+static bool is_plain(strview bytes) {
     for (size_t i = 0; i < bytes.length; i++) {
         unsigned char c = (unsigned char)bytes.at[i];
         if (c < ' ' || c == '"' || c == '\\' || c == MARKER_END) {
@@ -16,9 +16,9 @@ static bool is_plain(slice bytes) {
     return utf8_is_valid(bytes);
 }
 
-static int compare_spellings(const void *a, const void *b) {
-    slice x = ((const spelling *)a)->bytes;
-    slice y = ((const spelling *)b)->bytes;
+static int compare_tokens(const void *a, const void *b) {
+    strview x = ((const vocabulary_token *)a)->bytes;
+    strview y = ((const vocabulary_token *)b)->bytes;
     int order = memcmp(x.at, y.at, x.length < y.length ? x.length : y.length);
     return order ? order : (x.length > y.length) - (x.length < y.length);
 }
@@ -41,27 +41,27 @@ static void add_nodes(trie *t, int first, int end, size_t depth) {
 }
 
 static void build(trie *t) {
-    qsort(t->tokens, (size_t)t->token_count, sizeof *t->tokens, compare_spellings);
+    qsort(t->tokens, (size_t)t->token_count, sizeof *t->tokens, compare_tokens);
     add_nodes(t, 0, t->token_count, 0);
 }
 
 void vocabulary_open(vocabulary *v, const fata_tokenizer *tokenizer, int32_t size) {
     *v = (vocabulary){.tokenizer = tokenizer, .size = size, .mask_words = ((size_t)size + 31) / 32};
-    v->plain.tokens = NEW(spelling, size);
-    v->others.tokens = NEW(spelling, size);
+    v->plain.tokens = NEW(vocabulary_token, size);
+    v->others.tokens = NEW(vocabulary_token, size);
     v->plain_mask = NEW(uint32_t, v->mask_words);
     for (int32_t id = 0; id < size; id++) {
-        slice bytes = token_bytes(tokenizer, id);
+        strview bytes = token_bytes(tokenizer, id);
         if (bytes.length == 0 || bytes.length > MAX_TOKEN_BYTES) {
             continue;
         }
-        spelling token = {bytes, id, (int32_t)utf8_count(bytes)};
+        vocabulary_token token = {bytes, id, (int32_t)utf8_count(bytes)};
         trie *t = is_plain(bytes) ? &v->plain : &v->others;
         t->tokens[t->token_count++] = token;
         if (t == &v->plain) {
             mask_allow(v->plain_mask, id);
-            if (token.characters > v->most_characters) {
-                v->most_characters = token.characters;
+            if (token.characters > v->max_characters) {
+                v->max_characters = token.characters;
             }
         }
     }
@@ -78,13 +78,12 @@ void vocabulary_close(vocabulary *v) {
 }
 
 bool vocabulary_has_marker(const vocabulary *v, const char *marker) {
-    return bsearch(&(spelling){.bytes = slice_of(marker)}, v->others.tokens,
-                   (size_t)v->others.token_count, sizeof(spelling), compare_spellings) != NULL;
+    return bsearch(&(vocabulary_token){.bytes = strview_of(marker)}, v->others.tokens,
+                   (size_t)v->others.token_count, sizeof(vocabulary_token), compare_tokens) != NULL;
 }
 
-void tokens_spell(const fata_tokenizer *tokenizer, const int32_t *tokens, size_t count,
-                  buffer *out) {
+void detokenize(const fata_tokenizer *tokenizer, const int32_t *tokens, size_t count, buffer *out) {
     for (size_t i = 0; i < count; i++) {
-        text_add(out, token_bytes(tokenizer, tokens[i]));
+        buffer_add(out, token_bytes(tokenizer, tokens[i]));
     }
 }

@@ -5,12 +5,13 @@
 #ifndef FATA_GRAMMAR_VOCABULARY_H
 #define FATA_GRAMMAR_VOCABULARY_H
 
-#include "app/text.h"
+#include "app/buffer.h"
+#include "fata.h"
 
 typedef struct {
-    slice bytes;
+    strview bytes;
     int32_t id, characters;
-} spelling;
+} vocabulary_token;
 
 /* In preorder, so a node's first child follows it. */
 typedef struct {
@@ -20,7 +21,7 @@ typedef struct {
 } trie_node;
 
 typedef struct {
-    spelling *tokens;
+    vocabulary_token *tokens;
     trie_node *nodes;
     int token_count, node_count, node_capacity;
 } trie;
@@ -31,7 +32,7 @@ typedef struct {
     uint32_t *plain_mask;
     size_t mask_words;
     int32_t size;
-    int32_t most_characters; /* Of a plain token. */
+    int32_t max_characters; /* Of a plain token. */
 } vocabulary;
 
 void vocabulary_open(vocabulary *v, const fata_tokenizer *tokenizer, int32_t size);
@@ -39,15 +40,14 @@ void vocabulary_close(vocabulary *v);
 /* Whether one token, which is not plain, has these bytes. */
 bool vocabulary_has_marker(const vocabulary *v, const char *marker);
 
-static inline slice token_bytes(const fata_tokenizer *tokenizer, int32_t token) {
-    slice bytes;
+static inline strview token_bytes(const fata_tokenizer *tokenizer, int32_t token) {
+    strview bytes;
     bytes.at = fata_token_bytes(tokenizer, token, &bytes.length);
     return bytes;
 }
 
 /* Appends the bytes of each. */
-void tokens_spell(const fata_tokenizer *tokenizer, const int32_t *tokens, size_t count,
-                  buffer *out);
+void detokenize(const fata_tokenizer *tokenizer, const int32_t *tokens, size_t count, buffer *out);
 
 static inline void mask_allow(uint32_t *mask, int32_t token) {
     mask[token / 32] |= 1U << token % 32;

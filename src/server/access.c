@@ -4,7 +4,7 @@
 #include <netdb.h>
 #include <strings.h>
 
-#define BEARER "Bearer "
+#include "server/auth.h"
 
 bool access_is_loopback(const char *address) {
     struct in_addr v4;
@@ -40,9 +40,9 @@ static bool is_local(const char *name) {
 
 /* A page whose own name is made to resolve to 127.0.0.1 (DNS rebinding) may read the answers, and
  * sends no Origin with a GET. Only its Host tells it from a local client. */
-bool access_check_host(const exchange *e, problem *p) {
+bool access_check_host(const http_exchange *e, api_error *error) {
     const server_options *options = &e->server->options;
-    const char *host = exchange_header(e, "Host");
+    const char *host = http_request_header(e, "Host");
     if (!host || (!e->server->is_loopback && options->allowed_host_count == 0)) {
         return true;
     }
@@ -54,78 +54,54 @@ bool access_check_host(const exchange *e, problem *p) {
         is_allowed |= strcmp(allowed, "*") == 0 || is_named(allowed, name);
     }
     if (!is_allowed) {
-        problem_set(p, STATUS_FORBIDDEN,
-                    "this server does not answer to the Host '%.200s'; --allow-host allows it",
-                    name);
+        api_error_set(error, STATUS_FORBIDDEN,
+                      "this server does not answer to the Host '%.200s'; --allow-host allows it",
+                      name);
     }
     return is_allowed;
 }
 
 /* Leaving out the headers would not do: any page could still make the model work, unseen. */
-bool access_check_origin(exchange *e, problem *p) {
+bool access_check_origin(http_exchange *e, api_error *error) {
     const server_options *options = &e->server->options;
-    const char *origin = exchange_header(e, "Origin");
+    const char *origin = http_request_header(e, "Origin");
     if (options->origin_count > 0) {
-        exchange_add_header(e, "Vary", "Origin");
+        http_add_header(e, "Vary", "Origin");
     }
     for (size_t i = 0; origin && i < options->origin_count; i++) {
         if (strcmp(options->origins[i], "*") == 0 || strcmp(options->origins[i], origin) == 0) {
-            exchange_add_header(e, "Access-Control-Allow-Origin", options->origins[i]);
+            http_add_header(e, "Access-Control-Allow-Origin", options->origins[i]);
             return true;
         }
     }
     if (origin) {
-        problem_set(p, STATUS_FORBIDDEN,
-                    "pages of the origin '%.200s' may not use this server; --cors allows them",
-                    origin);
+        api_error_set(error, STATUS_FORBIDDEN,
+                      "pages of the origin '%.200s' may not use this server; --cors allows them",
+                      origin);
     }
     return !origin;
 }
 
-/* Its time depends on nothing but the lengths. */
-static bool is_same_secret(slice given, slice secret) {
-    unsigned differs = given.length != secret.length;
-    for (size_t i = 0; i < given.length; i++) {
-        differs |= (unsigned char)(given.at[i] ^ secret.at[i % secret.length]);
-    }
-    return !differs;
+static strview authorization_of(const http_exchange *e) {
+    const char *given = http_request_header(e, "Authorization");
+    return strview_of(given ? given : "");
 }
 
-static bool is_bearer(slice authorization) {
-    return authorization.length >= strlen(BEARER) &&
-           strncasecmp(authorization.at, BEARER, strlen(BEARER)) == 0;
-}
-
-static slice token_of(slice authorization) {
-    return slice_trim_start(slice_from(authorization, strlen(BEARER)));
-}
-
-static slice authorization_of(const exchange *e) {
-    const char *given = exchange_header(e, "Authorization");
-    return slice_of(given ? given : "");
-}
-
-bool access_has_key(const server_options *options, slice authorization) {
-    return is_bearer(authorization) &&
-           is_same_secret(token_of(authorization), slice_of(options->api_key));
-}
-
-bool access_check_key(exchange *e, problem *p) {
+bool access_check_key(http_exchange *e, api_error *error) {
     const server_options *options = &e->server->options;
-    slice given = authorization_of(e);
-    if (!options->api_key || access_has_key(options, given)) {
+    strview given = authorization_of(e);
+    if (!options->api_key || auth_has_key(options, given)) {
         return true;
     }
-    exchange_add_header(e, "WWW-Authenticate", "Bearer");
-    problem_set(p, STATUS_UNAUTHORIZED, "%s",
-                is_bearer(given)
-                    ? "the API key is wrong"
-                    : "an API key is needed, as the header 'Authorization: Bearer KEY'");
-    p->code = "invalid_api_key";
+    http_add_header(e, "WWW-Authenticate", "Bearer");
+    api_error_set(error, STATUS_UNAUTHORIZED, "%s",
+                  auth_is_bearer(given)
+                      ? "the API key is wrong"
+                      : "an API key is needed, as the header 'Authorization: Bearer KEY'");
+    error->code = "invalid_api_key";
     return false;
 }
 
-slice access_client(const exchange *e) {
-    slice given = authorization_of(e);
-    return is_bearer(given) ? token_of(given) : given;
+strview access_client(const http_exchange *e) {
+    return auth_credentials(authorization_of(e));
 }

@@ -1,6 +1,7 @@
 #include "server/conversation.h"
 
-#include "app/utf8.h"
+#include "app/json_write.h"
+#include "app/memory.h"
 #include "grammar/schema.h"
 #include "server/messages.h"
 #include "server/ollama/context.h"
@@ -9,7 +10,7 @@
 enum { MAX_TOOLS = 512, MAX_BLANKS = 4, TAIL_TOKENS = 16 };
 
 typedef struct {
-    order *order;
+    request_params *params;
     conversation *asked;
     fields *request;
     bool has_strict_tool;
@@ -21,14 +22,14 @@ static fields tool_function(const reader *r, size_t index) {
     if (type && strcmp(type, "function") != 0) {
         field_mismatch(&tool, "type", "function");
     }
-    field_needed(&tool, "function", json_type_object);
+    field_required(&tool, "function", json_type_object);
     return fields_child(&tool, "function");
 }
 
 /* Returns those that the model is told of, or NULL. */
 static json *read_tools(reader *r) {
     const conversation *c = r->asked;
-    split_rules *rules = &r->order->split;
+    parser_config *config = &r->params->parser_config;
     json *tools = field_typed(r->request, "tools", json_type_array);
     size_t count = count_of(tools);
     if (count > MAX_TOOLS) {
@@ -36,14 +37,14 @@ static json *read_tools(reader *r) {
         return NULL;
     }
     bool has_named = !c->named_tool;
-    rules->names = NEW(char *, count);
+    config->names = NEW(char *, count);
     for (size_t i = 0; i < count; i++) {
         fields f = tool_function(r, i);
-        const char *name = string_of(field_needed(&f, "name", json_type_string)).at;
+        const char *name = string_of(field_required(&f, "name", json_type_string)).at;
         field_typed(&f, "parameters", json_type_object);
         r->has_strict_tool |= field_flag(&f, "strict", false);
         has_named = has_named || strcmp(name, c->named_tool) == 0;
-        rules->names[rules->name_count++] = must(strdup(name));
+        config->names[config->name_count++] = must(strdup(name));
     }
     if (!has_named) {
         field_refuse(r->request, "tool_choice", "names '%.200s', which is not among the tools",
@@ -59,34 +60,34 @@ static rule blanks(grammar *g) {
 }
 
 static optional_number token_of(const reader *r, marker m) {
-    int32_t token = r->order->split.tokens.ids[m];
+    int32_t token = r->params->parser_config.tokens.ids[m];
     return (optional_number){token != NO_MARKER_TOKEN, token};
 }
 
 /* A marker's token or, if it has none or `may_spell`, its text. */
 static rule marker_rule(const reader *r, marker m, bool may_spell) {
-    grammar *g = &r->order->grammar;
+    grammar *g = &r->params->grammar;
     optional_number token = token_of(r, m);
     rule own = token.is_set ? grammar_add(g, (rule_info){RULE_TOKEN, .token = token}) : NOTHING;
-    return own && !may_spell ? own : grammar_also(g, own, grammar_literal(g, marker_text(m)));
+    return own && !may_spell ? own : grammar_add_choice(g, own, grammar_literal(g, marker_text(m)));
 }
 
 /* Any text, up to and with such a marker. */
 static rule until(const reader *r, marker m, bool may_spell, bool may_end) {
     optional_number token = token_of(r, m);
-    slice text = slice_of(may_spell || !token.is_set ? marker_text(m) : "");
-    return grammar_add(&r->order->grammar,
-                       (rule_info){RULE_UNTIL, .least = !may_end, .text = text, .token = token});
+    strview text = strview_of(may_spell || !token.is_set ? marker_text(m) : "");
+    return grammar_add(&r->params->grammar,
+                       (rule_info){RULE_UNTIL, .min = !may_end, .text = text, .token = token});
 }
 
 /* The JSON of a call of any tool that may be called. */
 static rule call_rule(const reader *r) {
-    grammar *g = &r->order->grammar;
-    const split_rules *rules = &r->order->split;
+    grammar *g = &r->params->grammar;
+    const parser_config *config = &r->params->parser_config;
     rule choices = NOTHING;
     buffer head = {0};
-    for (size_t i = 0; i < rules->name_count; i++) {
-        if (r->asked->named_tool && strcmp(rules->names[i], r->asked->named_tool) != 0) {
+    for (size_t i = 0; i < config->name_count; i++) {
+        if (r->asked->named_tool && strcmp(config->names[i], r->asked->named_tool) != 0) {
             continue;
         }
         fields f = tool_function(r, i);
@@ -95,12 +96,14 @@ static rule call_rule(const reader *r) {
         bool takes_none = enforces && !schema.object;
         schema.object = enforces ? schema.object : NULL;
         rule values = takes_none ? grammar_literal(g, "{}") : schema_compile(g, &schema, true);
-        text_clear(&head);
-        fputs("{\"name\": ", text_stream(&head));
-        put_text(head.stream, slice_of(rules->names[i]));
-        fprintf(head.stream, ", \"%s\": ", rules->form == CALLS_LLAMA ? "parameters" : "arguments");
-        rule name = grammar_add(g, (rule_info){RULE_LITERAL, .text = text_view(&head)});
-        choices = grammar_also(g, choices, SEQUENCE(g, name, values, grammar_literal(g, "}")));
+        buffer_clear(&head);
+        fputs("{\"name\": ", buffer_stream(&head));
+        json_put_text(head.stream, strview_of(config->names[i]));
+        fprintf(head.stream,
+                ", \"%s\": ", config->call_format == CALLS_LLAMA ? "parameters" : "arguments");
+        rule name = grammar_add(g, (rule_info){RULE_LITERAL, .text = buffer_view(&head)});
+        choices =
+            grammar_add_choice(g, choices, SEQUENCE(g, name, values, grammar_literal(g, "}")));
     }
     buffer_close(&head);
     return choices;
@@ -108,16 +111,16 @@ static rule call_rule(const reader *r) {
 
 /* Calls, or else the `content`, which is any text if it is NOTHING. */
 static rule with_calls(const reader *r, rule content) {
-    grammar *g = &r->order->grammar;
+    grammar *g = &r->params->grammar;
     bool is_required = r->asked->tool_choice == TOOLS_REQUIRED;
     rule calls = call_rule(r);
-    if (r->order->split.form == CALLS_LLAMA) {
-        rule other = grammar_add(g, (rule_info){RULE_NONE_OF, .text = slice_of("{ \n\t\r")});
-        rule rest = grammar_add(g, (rule_info){RULE_UNTIL, .text = slice_of("")});
+    if (r->params->parser_config.call_format == CALLS_LLAMA) {
+        rule other = grammar_add(g, (rule_info){RULE_NONE_OF, .text = strview_of("{ \n\t\r")});
+        rule rest = grammar_add(g, (rule_info){RULE_UNTIL, .text = strview_of("")});
         content = content ? content : SEQUENCE(g, other, rest);
         return is_required ? calls : grammar_either(g, calls, content);
     }
-    bool may_spell = r->order->split.spells_calls;
+    bool may_spell = r->params->parser_config.spells_calls;
     rule begin = marker_rule(r, MARK_CALL_BEGIN, may_spell);
     rule newline = grammar_literal(g, "\n");
     rule body = SEQUENCE(g, newline, calls, newline, marker_rule(r, MARK_CALL_END, true));
@@ -134,71 +137,74 @@ static rule format_rule(grammar *g, conversation *c) {
                                     : schema_compile(g, &c->schema, c->format == FORMAT_OBJECT);
 }
 
-static bool set_root(grammar *g, rule root, problem *p) {
+static bool set_root(grammar *g, rule root, api_error *error) {
     g->root = root;
     if (grammar_is_full(g)) {
-        return REFUSE(p, "the schema is too large");
+        return REFUSE(error, "the schema is too large");
     }
-    return !p->status && (!grammar_is_circular(g) ||
-                          REFUSE(p, "the schema has a $ref that leads back to itself with no "
-                                    "object or array between"));
+    return !error->status &&
+           (!grammar_is_circular(g) ||
+            REFUSE(error, "the schema has a $ref that leads back to itself with no "
+                          "object or array between"));
 }
 
-bool conversation_constrain(order *o, conversation *c, problem *p) {
-    c->schema.problem = p;
-    return set_root(&o->grammar, format_rule(&o->grammar, c), p);
+bool conversation_constrain(request_params *params, conversation *c, api_error *error) {
+    c->schema.error = error;
+    return set_root(&params->grammar, format_rule(&params->grammar, c), error);
 }
 
 /* A template may open the reasoning itself, or close it to turn it off. Returns whether the reply
  * may still open it. */
-static bool read_tail(order *o, const service *s) {
-    const order_prompt *prompt = &o->prompts[0];
+static bool read_prompt_end(request_params *params, const served_model *s) {
+    const encoded_prompt *prompt = &params->prompts[0];
     size_t count = prompt->count < TAIL_TOKENS ? prompt->count : TAIL_TOKENS;
     buffer text = {0};
-    markers_spell(s->tokenizer, prompt->tokens + prompt->count - count, count, &text);
-    slice tail = slice_trim_end(text_view(&text));
-    bool is_open = slice_ends(tail, slice_of(THINK_BEGIN));
-    bool is_closed = slice_ends(tail, slice_of(THINK_END));
+    detokenize_with_markers(s->tokenizer, prompt->tokens + prompt->count - count, count, &text);
+    strview tail = strview_trim_end(buffer_view(&text));
+    bool is_open = strview_ends_with(tail, strview_of(THINK_BEGIN));
+    bool is_closed = strview_ends_with(tail, strview_of(THINK_END));
     buffer_close(&text);
-    o->split.first_state = is_open ? SPLIT_REASONING : SPLIT_OPENING;
+    params->parser_config.first_state = is_open ? PARSE_REASONING : PARSE_START;
     bool has_token = false;
     for (size_t i = prompt->count - count; i < prompt->count; i++) {
         has_token |= prompt->tokens[i] == s->markers.ids[MARK_THINK_BEGIN];
     }
-    o->split.spells_think_end =
+    params->parser_config.spells_think_end =
         (is_open && !has_token) || s->markers.ids[MARK_THINK_END] == NO_MARKER_TOKEN;
     return s->thinks && !is_open && !is_closed;
 }
 
 /* The rest of the reasoning, which may end in letters only if it began so. */
-static rule thought(const reader *r, bool is_spelled) {
-    grammar *g = &r->order->grammar;
+static rule reasoning_rule(const reader *r, bool is_spelled) {
+    grammar *g = &r->params->grammar;
     return SEQUENCE(g, until(r, MARK_THINK_END, is_spelled, false), blanks(g));
 }
 
 static bool constrain(const reader *r, bool may_think) {
-    grammar *g = &r->order->grammar;
+    grammar *g = &r->params->grammar;
     conversation *c = r->asked;
-    c->schema.problem = r->request->problem;
+    c->schema.error = r->request->error;
     rule root = format_rule(g, c);
-    r->order->split.calls_lead = root != NOTHING;
-    if (r->order->split.form != CALLS_NONE &&
+    r->params->parser_config.calls_only_at_start = root != NOTHING;
+    if (r->params->parser_config.call_format != CALLS_NONE &&
         (root || r->has_strict_tool || c->tool_choice == TOOLS_REQUIRED)) {
         root = with_calls(r, root);
     }
     if (root) {
-        if (r->order->split.first_state == SPLIT_REASONING) {
-            root = SEQUENCE(g, thought(r, r->order->split.spells_think_end), root);
+        if (r->params->parser_config.first_state == PARSE_REASONING) {
+            root = SEQUENCE(g, reasoning_rule(r, r->params->parser_config.spells_think_end), root);
         } else if (may_think && c->thinking != THINK_NO) {
-            rule opened = SEQUENCE(g, marker_rule(r, MARK_THINK_BEGIN, false), thought(r, false));
+            rule opened =
+                SEQUENCE(g, marker_rule(r, MARK_THINK_BEGIN, false), reasoning_rule(r, false));
             if (token_of(r, MARK_THINK_BEGIN).is_set) {
-                rule spelled = SEQUENCE(g, grammar_literal(g, THINK_BEGIN), thought(r, true));
+                rule spelled =
+                    SEQUENCE(g, grammar_literal(g, THINK_BEGIN), reasoning_rule(r, true));
                 opened = grammar_either(g, opened, spelled);
             }
             root = SEQUENCE(g, grammar_either(g, opened, NOTHING), root);
         }
     }
-    return set_root(g, root, r->request->problem);
+    return set_root(g, root, r->request->error);
 }
 
 /* A message that calls tools has ended. */
@@ -208,7 +214,7 @@ static bool ends_with_own_text(fields *request) {
            count_of(field_any(&last, "tool_calls")) == 0;
 }
 
-static bool render(const reader *r, const service *s, json *messages, json *tools) {
+static bool render(const reader *r, const served_model *s, json *messages, json *tools) {
     const conversation *c = r->asked;
     json *chat = c->variables ? json_object_get(c->variables) : must(json_object_new_object());
     json_object_object_add(chat, "messages", json_object_get(messages));
@@ -219,44 +225,47 @@ static bool render(const reader *r, const service *s, json *messages, json *tool
         json_object_object_add(chat, "enable_thinking",
                                json_object_new_boolean(c->thinking == THINK_YES));
     }
-    problem *p = r->request->problem;
+    api_error *error = r->request->error;
     token_list prompt = {0};
-    bool ok = c->continues && ends_with_own_text(r->request) ? prompt_continue(s, chat, &prompt, p)
-                                                             : prompt_render(s, chat, &prompt, p);
+    bool ok = c->continues && ends_with_own_text(r->request)
+                  ? prompt_continue(s, chat, &prompt, error)
+                  : prompt_render(s, chat, &prompt, error);
     if (ok && c->context.count > 0) {
         context_continue_chat(s, c->context, chat, &prompt);
     }
     json_object_put(chat);
     if (ok) {
-        order_add_tokens(r->order, s, prompt.tokens, prompt.count);
+        params_add_tokens(r->params, s, prompt.tokens, prompt.count);
     }
     return ok;
 }
 
-static void choose_markers(order *o, const service *s) {
-    o->split.tokens = s->markers;
+static void choose_markers(request_params *params, const served_model *s) {
+    params->parser_config.tokens = s->markers;
     /* Where the server states the tools, the model sees their markers spelled, and may copy that.
      */
-    o->split.spells_calls =
-        s->form == CALLS_NONE || s->markers.ids[MARK_CALL_BEGIN] == NO_MARKER_TOKEN;
-    for (size_t i = 0; i < o->stop_count; i++) {
-        slice stop = slice_trim_end(slice_trim_start(slice_of(o->stops[i])));
+    params->parser_config.spells_calls =
+        s->call_format == CALLS_NONE || s->markers.ids[MARK_CALL_BEGIN] == NO_MARKER_TOKEN;
+    for (size_t i = 0; i < params->stop_count; i++) {
+        strview stop = strview_trim_end(strview_trim_start(strview_of(params->stops[i])));
         for (marker m = 0; m < MARKS; m++) {
-            o->split.stops_at[m] |= slice_equals(stop, slice_of(marker_text(m)));
+            params->parser_config.stops_at[m] |= strview_equals(stop, strview_of(marker_text(m)));
         }
     }
 }
 
-bool conversation_read(order *o, const service *s, conversation *c, fields *request,
-                       const idle_key *idle) {
-    reader r = {.order = o, .asked = c, .request = request};
+bool conversation_read(request_params *params, const served_model *s, conversation *c,
+                       fields *request, const ignored_key *ignored) {
+    reader r = {.params = params, .asked = c, .request = request};
     json *tools = read_tools(&r);
-    bool spells = s->form == CALLS_NONE;
-    o->split.form = !tools ? CALLS_NONE : spells ? CALLS_HERMES : s->form;
-    o->split.one_call = c->one_call;
-    choose_markers(o, s);
-    json *messages = messages_read(request, spells, tools);
-    bool ok = fields_finish(request, idle) && render(&r, s, messages, spells ? NULL : tools);
+    bool inlines = s->call_format == CALLS_NONE;
+    params->parser_config.call_format = !tools    ? CALLS_NONE
+                                        : inlines ? CALLS_HERMES
+                                                  : s->call_format;
+    params->parser_config.one_call = c->one_call;
+    choose_markers(params, s);
+    json *messages = messages_read(request, inlines, tools);
+    bool ok = fields_finish(request, ignored) && render(&r, s, messages, inlines ? NULL : tools);
     json_object_put(messages);
-    return ok && constrain(&r, read_tail(o, s));
+    return ok && constrain(&r, read_prompt_end(params, s));
 }

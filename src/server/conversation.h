@@ -2,7 +2,7 @@
 #ifndef FATA_SERVER_CONVERSATION_H
 #define FATA_SERVER_CONVERSATION_H
 
-#include "server/order.h"
+#include "server/params.h"
 
 typedef enum { TOOLS_AUTO, TOOLS_NONE, TOOLS_REQUIRED } tool_choice;
 typedef enum { FORMAT_TEXT, FORMAT_OBJECT, FORMAT_SCHEMA } reply_format;
@@ -21,11 +21,11 @@ typedef struct {
     token_list context; /* Ollama's: the turns before the messages. */
 } conversation;
 
-/* Reads the request's `messages` and `tools`, refuses each key that is left and is not `idle`, and
- * adds the prompt to the order. */
-bool conversation_read(order *o, const service *s, conversation *c, fields *request,
-                       const idle_key *idle);
+/* Reads the request's `messages` and `tools`, refuses each key that is left and is not `ignored`,
+ * and adds the prompt to the order. */
+bool conversation_read(request_params *params, const served_model *s, conversation *c,
+                       fields *request, const ignored_key *ignored);
 /* For a prompt that is plain text: gives the order only the format's grammar. */
-bool conversation_constrain(order *o, conversation *c, problem *p);
+bool conversation_constrain(request_params *params, conversation *c, api_error *error);
 
 #endif

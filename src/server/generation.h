@@ -2,11 +2,11 @@
 #ifndef FATA_SERVER_GENERATION_H
 #define FATA_SERVER_GENERATION_H
 
-#include "server/exchange.h"
+#include "server/http.h"
 
 /* Whether the server may take one more. */
-bool generation_check_room(const server *s, problem *p);
+bool generation_check_capacity(const server *s, api_error *error);
 /* Takes over the exchange. */
-void generation_start(exchange *e, const endpoint *kind);
+void generation_start(http_exchange *e, const endpoint *handlers);
 
 #endif

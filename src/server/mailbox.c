@@ -6,57 +6,61 @@
 #include <sys/eventfd.h>
 #include <unistd.h>
 
-enum { ROOM_BYTES = 128 << 10, MOST_NAPS = 100, NAP_US = 1000 };
+#include "app/buffer.h"
+#include "app/log.h"
+#include "app/memory.h"
+
+enum { MAX_BACKLOG_BYTES = 128 << 10, MAX_SLEEPS = 100, SLEEP_US = 1000 };
 
 /* Its bytes follow it. */
 typedef struct {
-    letter_fn handle;
+    mailbox_fn handle;
     void *target;
     int32_t number;
     size_t length;
-} letter;
+} envelope;
 
 struct mailbox {
     pthread_mutex_t lock; /* Of `posted`. */
     struct evbuffer *posted, *taken;
-    int bell;
-    struct event *rung;
+    int wake_fd;
+    struct event *wake_event;
 };
 
-static void deliver(evutil_socket_t bell, short what, void *user) {
+static void deliver(evutil_socket_t wake_fd, short what, void *user) {
     (void)what;
     mailbox *m = user;
-    eventfd_read(bell, &(eventfd_t){0});
+    eventfd_read(wake_fd, &(eventfd_t){0});
     pthread_mutex_lock(&m->lock);
     evbuffer_add_buffer(m->taken, m->posted);
     pthread_mutex_unlock(&m->lock);
-    for (letter l; evbuffer_remove(m->taken, &l, sizeof l) > 0;) {
-        const char *bytes = l.length ? must(evbuffer_pullup(m->taken, (ev_ssize_t)l.length)) : "";
-        l.handle(l.target, l.number, (slice){bytes, l.length});
-        evbuffer_drain(m->taken, l.length);
+    for (envelope e; evbuffer_remove(m->taken, &e, sizeof e) > 0;) {
+        const char *bytes = e.length ? must(evbuffer_pullup(m->taken, (ev_ssize_t)e.length)) : "";
+        e.handle(e.target, e.number, (strview){bytes, e.length});
+        evbuffer_drain(m->taken, e.length);
     }
 }
 
 mailbox *mailbox_new(struct event_base *base) {
-    int bell = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
-    if (bell < 0) {
-        say("cannot make an eventfd: %s", strerror(errno));
+    int wake_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
+    if (wake_fd < 0) {
+        log_line("cannot make an eventfd: %s", strerror(errno));
         return NULL;
     }
     mailbox *m = NEW(mailbox, 1);
     pthread_mutex_init(&m->lock, NULL);
     m->posted = must(evbuffer_new());
     m->taken = must(evbuffer_new());
-    m->bell = bell;
-    m->rung = must(event_new(base, bell, EV_READ | EV_PERSIST, deliver, m));
-    event_add(m->rung, NULL);
+    m->wake_fd = wake_fd;
+    m->wake_event = must(event_new(base, wake_fd, EV_READ | EV_PERSIST, deliver, m));
+    event_add(m->wake_event, NULL);
     return m;
 }
 
 void mailbox_free(mailbox *m) {
     if (m) {
-        event_free(m->rung);
-        close(m->bell);
+        event_free(m->wake_event);
+        close(m->wake_fd);
         evbuffer_free(m->posted);
         evbuffer_free(m->taken);
         pthread_mutex_destroy(&m->lock);
@@ -64,27 +68,27 @@ void mailbox_free(mailbox *m) {
     }
 }
 
-void mailbox_post(mailbox *m, letter_fn handle, void *target, int32_t number, slice bytes) {
-    letter l = {handle, target, number, bytes.length};
+void mailbox_post(mailbox *m, mailbox_fn handle, void *target, int32_t number, strview bytes) {
+    envelope e = {handle, target, number, bytes.length};
     pthread_mutex_lock(&m->lock);
     bool is_first = evbuffer_get_length(m->posted) == 0;
-    if (evbuffer_add(m->posted, &l, sizeof l) || evbuffer_add(m->posted, bytes.at, bytes.length)) {
+    if (evbuffer_add(m->posted, &e, sizeof e) || evbuffer_add(m->posted, bytes.at, bytes.length)) {
         must(NULL);
     }
     pthread_mutex_unlock(&m->lock);
     if (is_first) {
-        eventfd_write(m->bell, 1);
+        eventfd_write(m->wake_fd, 1);
     }
 }
 
-void mailbox_await_room(mailbox *m) {
-    for (int naps = 0; naps < MOST_NAPS; naps++) {
+void mailbox_throttle(mailbox *m) {
+    for (int sleeps = 0; sleeps < MAX_SLEEPS; sleeps++) {
         pthread_mutex_lock(&m->lock);
         size_t bytes = evbuffer_get_length(m->posted);
         pthread_mutex_unlock(&m->lock);
-        if (bytes < ROOM_BYTES) {
+        if (bytes < MAX_BACKLOG_BYTES) {
             return;
         }
-        usleep(NAP_US);
+        usleep(SLEEP_US);
     }
 }

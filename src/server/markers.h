@@ -3,7 +3,8 @@
 #ifndef FATA_SERVER_MARKERS_H
 #define FATA_SERVER_MARKERS_H
 
-#include "app/text.h"
+#include "app/buffer.h"
+#include "fata.h"
 
 #define THINK_BEGIN "<think>"
 #define THINK_END "</think>"
@@ -22,8 +23,17 @@ const char *marker_text(marker m);
 marker_tokens markers_find(const fata_tokenizer *tokenizer);
 /* MARKS if the token is none. */
 marker marker_of(const marker_tokens *tokens, int32_t token);
-/* As tokens_spell, but a marker has its text even if it is special. */
-void markers_spell(const fata_tokenizer *tokenizer, const int32_t *tokens, size_t count,
-                   buffer *out);
+/* As detokenize, but a marker has its text even if it is special. */
+void detokenize_with_markers(const fata_tokenizer *tokenizer, const int32_t *tokens, size_t count,
+                             buffer *out);
+
+typedef enum {
+    CALLS_NONE,
+    CALLS_HERMES, /* <tool_call>{"name": ..., "arguments": ...}</tool_call>, as Qwen's too. */
+    CALLS_LLAMA,  /* The whole reply is {"name": ..., "parameters": ...}. */
+} tool_call_format;
+
+/* The form that the chat template gives a call; CALLS_NONE if it has another, or none. */
+tool_call_format detect_tool_call_format(const fata_tokenizer *tokenizer);
 
 #endif

@@ -2,13 +2,13 @@
 #ifndef FATA_SERVER_MESSAGES_H
 #define FATA_SERVER_MESSAGES_H
 
-#include "app/fields.h"
+#include "app/json_read.h"
 
-/* Reads the request's `messages` into a new array. `spells_tools` is for a template that does not
+/* Reads the request's `messages` into a new array. `inlines_tools` is for a template that does not
  * know them: `tools`, which may be NULL, the calls and their results then become plain text. */
-json *messages_read(fields *request, bool spells_tools, json *tools);
+json *messages_read(fields *request, bool inlines_tools, json *tools);
 
 /* Appends a message, and returns it. */
-json *messages_add(json *messages, const char *role, slice content);
+json *messages_add(json *messages, const char *role, strview content);
 
 #endif

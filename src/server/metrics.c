@@ -1,9 +1,19 @@
 #include "server/metrics.h"
 
 #include <inttypes.h>
+#include <string.h>
+#include <time.h>
+
+#include "app/memory.h"
 
 static const double bounds[HISTOGRAM_BOUNDS] = {0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25,
                                                 0.5,   1,      2.5,   5,    10,    30,   60};
+
+double now_seconds(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (double)now.tv_sec + (double)now.tv_nsec / 1e9;
+}
 
 void metrics_free(metrics *m) {
     free(m->responses);
@@ -22,11 +32,11 @@ void metrics_count_response(metrics *m, const char *route, int status) {
 }
 
 void histogram_add(histogram *h, double seconds) {
-    int place = 0;
-    while (place < HISTOGRAM_BOUNDS && seconds > bounds[place]) {
-        place++;
+    int bucket = 0;
+    while (bucket < HISTOGRAM_BOUNDS && seconds > bounds[bucket]) {
+        bucket++;
     }
-    h->counts[place]++;
+    h->counts[bucket]++;
     h->sum_seconds += seconds;
 }
 

@@ -2,7 +2,9 @@
 #ifndef FATA_SERVER_METRICS_H
 #define FATA_SERVER_METRICS_H
 
-#include "app/text.h"
+#include <stdio.h>
+
+#include "fata.h"
 
 enum { HISTOGRAM_BOUNDS = 15 };
 
@@ -24,6 +26,9 @@ typedef struct {
     int64_t prompt_tokens, cached_tokens, reply_tokens;
     histogram first_token, between_tokens;
 } metrics;
+
+/* Reads a monotonic clock. */
+double now_seconds(void);
 
 void metrics_free(metrics *m);
 /* `route` is one of a few constants, and never a client's text. */

@@ -1,9 +1,9 @@
 #include "server/prompt.h"
 
-#include "app/utf8.h"
+#include "app/memory.h"
 #include "server/messages.h"
 
-#define END_MARK "EndOfFinalMessage"
+#define SENTINEL "EndOfFinalMessage"
 
 enum { MAX_SPECIAL_BYTES = 128 };
 
@@ -27,28 +27,28 @@ bool token_list_read(json *ids, token_list *out) {
     return ok;
 }
 
-bool prompt_render(const service *s, json *chat, token_list *out, problem *p) {
-    slice text = document_print(chat);
+bool prompt_render(const served_model *s, json *chat, token_list *out, api_error *error) {
+    strview text = document_print(chat);
     fata_error err;
     fata_status status =
         fata_tokenize_chat(s->tokenizer, text.at, text.length, &out->tokens, &out->count, &err);
-    return problem_check(p, "cannot apply the chat template: ", status, &err);
+    return api_error_check(error, "cannot apply the chat template: ", status, &err);
 }
 
 /* What a template writes after the last message. Special tokens have no text. */
 typedef struct {
     size_t bytes, specials;
-} closing;
+} suffix;
 
-static bool find_closing(const service *s, token_list marked, closing *out) {
-    buffer spelled = {0};
-    tokens_spell(s->tokenizer, marked.tokens, marked.count, &spelled);
-    slice head = text_view(&spelled);
-    *out = (closing){0};
-    for (; head.length > 0 && !slice_ends(head, slice_of(END_MARK)); head.length--) {
+static bool find_suffix(const served_model *s, token_list marked, suffix *out) {
+    buffer decoded = {0};
+    detokenize(s->tokenizer, marked.tokens, marked.count, &decoded);
+    strview head = buffer_view(&decoded);
+    *out = (suffix){0};
+    for (; head.length > 0 && !strview_ends_with(head, strview_of(SENTINEL)); head.length--) {
         out->bytes++;
     }
-    buffer_close(&spelled);
+    buffer_close(&decoded);
     for (size_t i = marked.count, bytes = 0; i > 0 && bytes <= out->bytes; i--) {
         size_t length = token_bytes(s->tokenizer, marked.tokens[i - 1]).length;
         bytes += length;
@@ -58,13 +58,13 @@ static bool find_closing(const service *s, token_list marked, closing *out) {
 }
 
 /* Adds the longest tokens that spell the text. */
-static bool add_spelling(const service *s, slice text, token_list *list) {
+static bool encode_greedily(const served_model *s, strview text, token_list *list) {
     list->tokens = must(realloc(list->tokens, (list->count + text.length) * sizeof *list->tokens));
     while (text.length > 0) {
         size_t longest = 0;
         for (int32_t id = 0; id < fata_info(s->model)->vocabulary; id++) {
-            slice bytes = token_bytes(s->tokenizer, id);
-            if (bytes.length > longest && slice_begins(text, bytes)) {
+            strview bytes = token_bytes(s->tokenizer, id);
+            if (bytes.length > longest && strview_starts_with(text, bytes)) {
                 longest = bytes.length;
                 list->tokens[list->count] = id;
             }
@@ -73,18 +73,18 @@ static bool add_spelling(const service *s, slice text, token_list *list) {
             return false;
         }
         list->count++;
-        text = slice_from(text, longest);
+        text = strview_from(text, longest);
     }
     return true;
 }
 
-static bool cut_closing(const service *s, closing left, token_list *list) {
+static bool cut_suffix(const served_model *s, suffix left, token_list *list) {
     while (list->count > 0 && (left.bytes > 0 || left.specials > 0)) {
-        slice last = token_bytes(s->tokenizer, list->tokens[--list->count]);
+        strview last = token_bytes(s->tokenizer, list->tokens[--list->count]);
         if (last.length > left.bytes) {
             /* One token has the end of the message and the start of the closing, as ".\n". */
             last.length -= left.bytes;
-            return left.specials == 0 && add_spelling(s, last, list);
+            return left.specials == 0 && encode_greedily(s, last, list);
         }
         left.bytes -= last.length;
         left.specials -= last.length == 0 && left.specials > 0;
@@ -93,23 +93,24 @@ static bool cut_closing(const service *s, closing left, token_list *list) {
 }
 
 /* A template may trim or rewrite the content, so its end is found in a second, marked rendering. */
-bool prompt_continue(const service *s, json *chat, token_list *out, problem *p) {
+bool prompt_continue(const served_model *s, json *chat, token_list *out, api_error *error) {
     json_object_object_add(chat, "add_generation_prompt", must(json_object_new_boolean(false)));
-    if (!prompt_render(s, chat, out, p)) {
+    if (!prompt_render(s, chat, out, error)) {
         return false;
     }
     json *messages = json_object_object_get(chat, "messages");
     json *last = json_object_array_get_idx(messages, count_of(messages) - 1);
     buffer content = {0};
-    text_add(&content, string_of(json_object_object_get(last, "content")));
-    text_add(&content, slice_of(END_MARK));
-    json_object_object_add(last, "content", document_string(text_view(&content)));
+    buffer_add(&content, string_of(json_object_object_get(last, "content")));
+    buffer_add(&content, strview_of(SENTINEL));
+    json_object_object_add(last, "content", document_string(buffer_view(&content)));
     buffer_close(&content);
     token_list marked = {0};
-    closing end;
-    bool ok = prompt_render(s, chat, &marked, p) &&
-              ((find_closing(s, marked, &end) && cut_closing(s, end, out)) ||
-               REFUSE(p, "cannot continue the final message: the chat template does not show it"));
+    suffix end;
+    bool ok =
+        prompt_render(s, chat, &marked, error) &&
+        ((find_suffix(s, marked, &end) && cut_suffix(s, end, out)) ||
+         REFUSE(error, "cannot continue the final message: the chat template does not show it"));
     fata_free(marked.tokens);
     if (!ok) {
         fata_free(out->tokens);
@@ -118,18 +119,18 @@ bool prompt_continue(const service *s, json *chat, token_list *out, problem *p) 
 }
 
 void prompt_add_reply(json *messages) {
-    messages_add(messages, "assistant", slice_of(END_MARK));
+    messages_add(messages, "assistant", strview_of(SENTINEL));
 }
 
-bool prompt_after_reply(const service *s, json *chat, token_list *list) {
+bool prompt_after_reply(const served_model *s, json *chat, token_list *list) {
     token_list marked = {0};
-    if (!prompt_render(s, chat, &marked, &(problem){0})) {
+    if (!prompt_render(s, chat, &marked, &(api_error){0})) {
         return false;
     }
-    buffer spelled = {0};
-    tokens_spell(s->tokenizer, marked.tokens, marked.count, &spelled);
-    slice text = text_view(&spelled);
-    size_t end = slice_find(text, END_MARK) + strlen(END_MARK);
+    buffer decoded = {0};
+    detokenize(s->tokenizer, marked.tokens, marked.count, &decoded);
+    strview text = buffer_view(&decoded);
+    size_t end = strview_find(text, SENTINEL) + strlen(SENTINEL);
     bool is_shown = end <= text.length;
     if (is_shown) {
         size_t count = 0;
@@ -138,21 +139,21 @@ bool prompt_after_reply(const service *s, json *chat, token_list *list) {
             bytes += token_bytes(s->tokenizer, marked.tokens[count++]).length;
         }
         if (bytes > end) {
-            add_spelling(s, (slice){text.at + end, bytes - end}, list);
+            encode_greedily(s, (strview){text.at + end, bytes - end}, list);
         }
         token_list_add(list, (token_list){marked.tokens + count, marked.count - count});
     }
-    buffer_close(&spelled);
+    buffer_close(&decoded);
     fata_free(marked.tokens);
     return is_shown;
 }
 
-void prompt_cut(const service *s, size_t bytes, token_list *list) {
-    cut_closing(s, (closing){.bytes = bytes}, list);
+void prompt_cut(const served_model *s, size_t bytes, token_list *list) {
+    cut_suffix(s, (suffix){.bytes = bytes}, list);
 }
 
 /* Empty if the text cannot be encoded. */
-static token_list encode(const service *s, slice text) {
+static token_list encode(const served_model *s, strview text) {
     token_list list;
     fata_error err;
     fata_status status =
@@ -163,29 +164,25 @@ static token_list encode(const service *s, slice text) {
 /* What the tokenizer puts around any text: so many tokens in all, and so many before it. */
 typedef struct {
     size_t count, leading;
-} frame;
+} added_tokens;
 
-static frame frame_of(const service *s, token_list prompt) {
-    token_list added = encode(s, slice_of(""));
-    frame f = {.count = added.count};
-    while (f.leading < added.count && f.leading < prompt.count &&
-           added.tokens[f.leading] == prompt.tokens[f.leading]) {
-        f.leading++;
-    }
+static added_tokens find_added_tokens(const served_model *s, token_list prompt) {
+    token_list added = encode(s, strview_of(""));
+    added_tokens f = {added.count, token_list_common_prefix(added, prompt)};
     fata_free(added.tokens);
     return f;
 }
 
-token_list prompt_without_start(const service *s, token_list prompt) {
-    size_t leading = frame_of(s, prompt).leading;
+token_list prompt_without_start(const served_model *s, token_list prompt) {
+    size_t leading = find_added_tokens(s, prompt).leading;
     return (token_list){prompt.tokens + leading, prompt.count - leading};
 }
 
 /* The tokenizer gives no special token's text, so this finds the shortest start that encodes as
  * the token. Returns 0 if there is none. */
-static size_t special_length(const service *s, frame f, slice text, int32_t token) {
+static size_t special_length(const served_model *s, added_tokens f, strview text, int32_t token) {
     for (size_t length = 1; length <= text.length && length <= MAX_SPECIAL_BYTES; length++) {
-        token_list start = encode(s, (slice){text.at, length});
+        token_list start = encode(s, (strview){text.at, length});
         bool is_it = start.count > f.count && start.tokens[f.leading] == token;
         fata_free(start.tokens);
         if (is_it) {
@@ -195,29 +192,30 @@ static size_t special_length(const service *s, frame f, slice text, int32_t toke
     return 0;
 }
 
-static size_t plain_length(slice text, slice bytes) {
+static size_t plain_length(strview text, strview bytes) {
     /* SentencePiece puts a space before a text. */
-    size_t length = bytes.length - (*bytes.at == ' ' && !slice_begins(text, slice_of(" ")));
+    size_t length =
+        bytes.length - (*bytes.at == ' ' && !strview_starts_with(text, strview_of(" ")));
     return length < text.length ? length : text.length;
 }
 
-size_t *prompt_offsets(const service *s, slice text, token_list prompt) {
+size_t *prompt_offsets(const served_model *s, strview text, token_list prompt) {
     size_t *offsets = NEW(size_t, prompt.count + 1);
-    frame f = frame_of(s, prompt);
+    added_tokens f = find_added_tokens(s, prompt);
     for (size_t i = f.leading; i < prompt.count; i++) {
-        slice bytes = token_bytes(s->tokenizer, prompt.tokens[i]);
+        strview bytes = token_bytes(s->tokenizer, prompt.tokens[i]);
         size_t length = bytes.length > 0 ? plain_length(text, bytes)
                                          : special_length(s, f, text, prompt.tokens[i]);
         bool is_last = i + 1 == prompt.count;
-        slice next = is_last ? slice_of("") : token_bytes(s->tokenizer, prompt.tokens[i + 1]);
+        strview next = is_last ? strview_of("") : token_bytes(s->tokenizer, prompt.tokens[i + 1]);
         if (is_last) {
             length = text.length;
-        } else if (bytes.length == 0 && !slice_begins(slice_from(text, length), next)) {
+        } else if (bytes.length == 0 && !strview_starts_with(strview_from(text, length), next)) {
             /* Some special tokens take the white space that follows them. */
-            length = text.length - slice_trim_start(slice_from(text, length)).length;
+            length = text.length - strview_trim_start(strview_from(text, length)).length;
         }
-        offsets[i + 1] = offsets[i] + utf8_count((slice){text.at, length});
-        text = slice_from(text, length);
+        offsets[i + 1] = offsets[i] + utf8_count((strview){text.at, length});
+        text = strview_from(text, length);
     }
     return offsets;
 }

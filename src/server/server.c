@@ -1,24 +1,24 @@
-/* The listening socket and the event loop, from start to shutdown. */
+#include "server/server.h"
+
 #include <errno.h>
 #include <event2/http.h>
 #include <event2/listener.h>
 #include <netdb.h>
 #include <netinet/tcp.h>
 #include <signal.h>
-#include <time.h>
 
+#include "app/log.h"
+#include "app/memory.h"
 #include "server/access.h"
-#include "server/gate.h"
+#include "server/auth.h"
 #include "server/routes.h"
-#include "server/state.h"
 
 enum { MAX_HEADER_BYTES = 64 << 10, UNSENT_BYTES = 32 << 10, ACCEPT_PAUSE_US = 100000 };
 /* libevent refuses a body with a page of its own. One that is only this much over the limit is
  * therefore read, and refused in the API's shape. */
 enum { BODY_MARGIN_BYTES = 16 << 20 };
 
-static const int stop_signals[] = {SIGINT, SIGTERM};
-enum { STOP_SIGNALS = sizeof stop_signals / sizeof *stop_signals };
+static const int stop_signals[STOP_SIGNALS] = {SIGINT, SIGTERM};
 
 /* A client that connects when no descriptor is left would wake the loop without end. The socket is
  * left alone meanwhile, and the streams are not held up. */
@@ -29,7 +29,7 @@ static void resume_accepting(evutil_socket_t socket, short what, void *listener)
 
 static void on_accept_error(struct evconnlistener *listener, void *http) {
     (void)http;
-    say("cannot accept a connection: %s", strerror(errno));
+    log_line("cannot accept a connection: %s", strerror(errno));
     evconnlistener_disable(listener);
     event_base_once(evconnlistener_get_base(listener), -1, EV_TIMEOUT, resume_accepting, listener,
                     &(struct timeval){.tv_usec = ACCEPT_PAUSE_US});
@@ -68,13 +68,13 @@ static bool listen_on(server *s) {
 
 static struct bufferevent *open_connection(struct event_base *base, void *user) {
     struct bufferevent *socket = must(bufferevent_socket_new(base, -1, BEV_OPT_CLOSE_ON_FREE));
-    gate_await_request(user, socket);
+    auth_screen_next_request(user, socket);
     return socket;
 }
 
 static void on_libevent_message(int severity, const char *message) {
     (void)severity;
-    say("%s", message);
+    log_line("%s", message);
 }
 
 server *server_open(const server_options *options) {
@@ -83,7 +83,7 @@ server *server_open(const server_options *options) {
     event_set_log_callback(on_libevent_message);
     s->base = event_base_new();
     if (!s->base) {
-        say("cannot make an event loop: %s", strerror(errno));
+        log_line("cannot make an event loop: %s", strerror(errno));
         free(s);
         return NULL;
     }
@@ -121,86 +121,44 @@ static void announce(server *s) {
     getnameinfo((struct sockaddr *)&address, size, host, sizeof host, port, sizeof port,
                 NI_NUMERICHOST | NI_NUMERICSERV);
     bool is_v6 = strchr(host, ':');
-    say("listening on http://%s%s%s:%s", is_v6 ? "[" : "", host, is_v6 ? "]" : "", port);
+    log_line("listening on http://%s%s%s:%s", is_v6 ? "[" : "", host, is_v6 ? "]" : "", port);
     s->is_loopback = access_is_loopback(host);
     if (!s->is_loopback && !s->options.api_key) {
-        say("there is no API key, so anyone who reaches this port can use the model");
+        log_line("there is no API key, so anyone who reaches this port can use the model");
     }
-}
-
-void server_check_idle(server *s) {
-    if (s->is_stopping && s->exchanges == 0 && s->generations == 0) {
-        event_base_loopbreak(s->base);
-    }
-}
-
-/* Without its events, a second signal ends the program. */
-static void begin_stopping(server *s) {
-    s->is_stopping = true;
-    for (int i = 0; i < STOP_SIGNALS; i++) {
-        event_del(s->signals[i]);
-    }
-    /* This refuses new clients at once. The listener stays, since a pause may still name it. */
-    evconnlistener_set_cb(evhttp_bound_socket_get_listener(s->listener), NULL, NULL);
-    evconnlistener_disable(evhttp_bound_socket_get_listener(s->listener));
-    shutdown(evhttp_bound_socket_get_fd(s->listener), SHUT_RD);
-    server_check_idle(s);
 }
 
 static void on_signal(evutil_socket_t number, short what, void *user) {
     (void)number, (void)what;
     server *s = user;
     if (s->generations > 0) {
-        say("stopping once %d running requests have ended; a second signal stops at once",
-            s->generations);
+        log_line("stopping once %d running requests have ended; a second signal stops at once",
+                 s->generations);
     }
-    begin_stopping(s);
+    server_begin_stopping(s);
 }
 
-static void give_up(server *s, slice cause) {
-    say("%.*s", (int)cause.length, cause.at);
-    s->has_failed = true;
-    begin_stopping(s);
-}
-
-void server_note_failure(server *s, slice cause) {
-    if (s->options.ends_on_failure && !s->has_failed) {
-        give_up(s, cause);
-    }
-}
-
-static void on_prepared(void *target, int32_t status, slice message) {
+static void on_prepared(void *target, int32_t status, strview message) {
     server *s = target;
     s->is_ready = status == FATA_OK;
     if (s->is_ready) {
-        const fata_model_info *info = fata_info(s->service.model);
-        say_fallback(s->service.model, s->fallback);
-        say("ready: %s on %s, with a context of %d tokens", s->service.name, info->device,
-            info->context);
+        const fata_model_info *info = fata_info(s->served.model);
+        log_fallback(s->served.model, s->fallback);
+        log_line("ready: %s on %s, with a context of %d tokens", s->served.name, info->device,
+                 info->context);
     } else {
-        give_up(s, message);
+        server_fail(s, message);
     }
 }
 
-static void open_service(server *s, fata_model *model, const fata_tokenizer *tokenizer) {
-    s->service = (service){.model = model,
-                           .tokenizer = tokenizer,
-                           .name = s->options.name,
-                           .checks_name = s->options.checks_name,
-                           .speculates = s->options.speculate,
-                           .created = time(NULL),
-                           .form = tools_find_form(tokenizer)};
-    vocabulary_open(&s->service.vocabulary, tokenizer, fata_info(model)->vocabulary);
-    s->service.markers = markers_find(tokenizer);
-    s->service.thinks = s->service.markers.ids[MARK_THINK_BEGIN] != NO_MARKER_TOKEN ||
-                        vocabulary_has_marker(&s->service.vocabulary, THINK_BEGIN);
-}
-
 bool server_run(server *s, fata_model *model, const fata_tokenizer *tokenizer) {
-    open_service(s, model, tokenizer);
+    s->served = (served_model){.name = s->options.name,
+                               .checks_name = s->options.checks_name,
+                               .speculates = s->options.speculate};
+    served_model_open(&s->served, model, tokenizer);
     s->fallback = fata_info(model)->fallback;
     signal(SIGPIPE, SIG_IGN);
-    say_without_waiting();
+    log_set_nonblocking();
     for (int i = 0; i < STOP_SIGNALS; i++) {
         s->signals[i] = must(evsignal_new(s->base, stop_signals[i], on_signal, s));
         event_add(s->signals[i], NULL);
@@ -215,6 +173,6 @@ bool server_run(server *s, fata_model *model, const fata_tokenizer *tokenizer) {
     for (int i = 0; i < STOP_SIGNALS; i++) {
         event_free(s->signals[i]);
     }
-    vocabulary_close(&s->service.vocabulary);
+    served_model_close(&s->served);
     return ok && !s->has_failed;
 }

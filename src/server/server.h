@@ -3,25 +3,7 @@
 #ifndef FATA_SERVER_SERVER_H
 #define FATA_SERVER_SERVER_H
 
-#include "fata.h"
-
-/* Strings are borrowed. */
-typedef struct {
-    const char *host;
-    int32_t port; /* 0 takes a free one. */
-    const char *name;
-    bool checks_name;
-    const char *api_key; /* May be NULL. */
-    const char *const *origins;
-    size_t origin_count;
-    const char *const *allowed_hosts;
-    size_t allowed_host_count;
-    int32_t max_body_kb, max_replies, idle_seconds;
-    bool speculate;
-    bool ends_on_failure; /* Of the model, which will then never work again. */
-} server_options;
-
-typedef struct server server;
+#include "server/state.h"
 
 /* Takes the port, so that a wrong one is known before the model is loaded. NULL on failure. */
 server *server_open(const server_options *options);

@@ -7,69 +7,69 @@
 #include "serving.h"
 
 static bool same_text(buffer *a, buffer *b) {
-    return slice_equals(text_view(a), text_view(b));
+    return strview_equals(buffer_view(a), buffer_view(b));
 }
 
 /* Each byte is a token. Those that may be markers end a piece, as they do in the server. */
-static void push_pieces(splitter *s, slice reply, size_t most_bytes) {
+static void push_deltas(output_parser *s, strview reply, size_t max_bytes) {
     while (reply.length > 0) {
         size_t length = 0;
-        while (length < reply.length && length < most_bytes &&
-               marker_of(&s->rules->tokens, (unsigned char)reply.at[length]) == MARKS) {
+        while (length < reply.length && length < max_bytes &&
+               marker_of(&s->config->tokens, (unsigned char)reply.at[length]) == MARKS) {
             length++;
         }
-        marker found = length ? MARKS : split_find_marker(s, (unsigned char)*reply.at);
+        marker found = length ? MARKS : output_parser_find_marker(s, (unsigned char)*reply.at);
         length += length == 0;
         if (found < MARKS) {
-            split_push_marker(s, found);
+            output_parser_push_marker(s, found);
         } else {
-            split_push(s, (slice){reply.at, length});
+            output_parser_push(s, (strview){reply.at, length});
         }
-        reply = slice_from(reply, length);
+        reply = strview_from(reply, length);
     }
 }
 
-static void check_splitting(const split_rules *rules, slice reply) {
-    splitter whole = split_new(rules);
-    splitter pieces = split_new(rules);
-    push_pieces(&whole, reply, reply.length);
-    push_pieces(&pieces, reply, 1);
-    split_finish(&whole);
-    split_finish(&pieces);
-    EXPECT(same_text(&whole.content, &pieces.content));
-    EXPECT(same_text(&whole.reasoning, &pieces.reasoning));
-    EXPECT(whole.call_count == pieces.call_count);
-    split_free(&whole);
-    split_free(&pieces);
+static void check_parsing(const parser_config *config, strview reply) {
+    output_parser whole = output_parser_new(config);
+    output_parser bytewise = output_parser_new(config);
+    push_deltas(&whole, reply, reply.length);
+    push_deltas(&bytewise, reply, 1);
+    output_parser_finish(&whole);
+    output_parser_finish(&bytewise);
+    EXPECT(same_text(&whole.content, &bytewise.content));
+    EXPECT(same_text(&whole.reasoning, &bytewise.reasoning));
+    EXPECT(whole.call_count == bytewise.call_count);
+    output_parser_free(&whole);
+    output_parser_free(&bytewise);
 }
 
 void fuzz(part input) {
-    static const endpoint *const kinds[] = {&openai_chat, &openai_completion, &ollama_chat,
-                                            &ollama_generate};
+    static const endpoint *const endpoints[] = {&openai_chat, &openai_completion, &ollama_chat,
+                                                &ollama_generate};
     part letter = next_part(&input);
     part body = next_part(&input);
     unsigned place = letter.length ? (unsigned)(*letter.at - 'a') : 0;
-    service s = *small_service();
-    s.form = (call_form)(place / 4 % (CALLS_LLAMA + 1));
+    served_model s = *small_model();
+    s.call_format = (tool_call_format)(place / 4 % (CALLS_LLAMA + 1));
     if (letter.length > 1) {
         s.markers = (marker_tokens){{1, 2, 3, 4}};
     }
-    problem p = {0};
-    order o;
-    order_open(&o);
-    fields request = {.object = document_parse((slice){body.at, body.length}, "the body", &p),
-                      .problem = &p};
-    bool is_good = request.object && kinds[place % 4]->read(&o, &s, &request);
+    api_error error = {0};
+    request_params params;
+    params_open(&params);
+    fields request = {.object = document_parse((strview){body.at, body.length}, "the body", &error),
+                      .error = &error};
+    bool is_good = request.object && endpoints[place % 4]->read(&params, &s, &request);
     json_object_put(request.object);
-    EXPECT(is_good == accepted(p.status, p.message));
+    EXPECT(is_good == accepted(error.status, error.message));
     if (is_good) {
-        check_splitting(&o.split, (slice){input.at, input.length});
+        check_parsing(&params.parser_config, (strview){input.at, input.length});
     }
-    if (is_good && o.grammar.root) {
+    if (is_good && params.grammar.root) {
         buffer reply = {0};
-        draw_reply(&o.grammar, body.length, &reply);
-        check_splitting(&o.split, text_view(&reply));
+        draw_reply(&params.grammar, body.length, &reply);
+        check_parsing(&params.parser_config, buffer_view(&reply));
         buffer_close(&reply);
     }
-    order_close(&o);
+    params_close(&params);
 }

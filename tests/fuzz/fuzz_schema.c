@@ -5,27 +5,28 @@
 
 static void check_reply(const grammar *g, uint64_t seed) {
     buffer reply = {0};
-    fputs("{\"reply\": ", text_stream(&reply));
+    fputs("{\"reply\": ", buffer_stream(&reply));
     if (draw_reply(g, seed, &reply)) {
-        fputs("}", text_stream(&reply));
-        problem p = {0};
-        json_object_put(document_parse(text_view(&reply), "the reply", &p));
-        if (p.status) {
-            give_up(p.message);
+        fputs("}", buffer_stream(&reply));
+        api_error error = {0};
+        json_object_put(document_parse(buffer_view(&reply), "the reply", &error));
+        if (error.status) {
+            give_up(error.message);
         }
     }
     buffer_close(&reply);
 }
 
 void fuzz(part input) {
-    problem p = {0};
+    api_error error = {0};
     grammar g = {0};
-    fields schema = {.object = document_parse((slice){input.at, input.length}, "the schema", &p),
-                     .problem = &p};
+    fields schema = {.object =
+                         document_parse((strview){input.at, input.length}, "the schema", &error),
+                     .error = &error};
     if (schema.object) {
         g.root = schema_compile(&g, &schema, false);
     }
-    if (accepted(p.status, p.message) && !grammar_is_full(&g) && !grammar_is_circular(&g)) {
+    if (accepted(error.status, error.message) && !grammar_is_full(&g) && !grammar_is_circular(&g)) {
         check_reply(&g, input.length);
     }
     grammar_free(&g);

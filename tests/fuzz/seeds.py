@@ -259,7 +259,7 @@ TARGETS = {
     template: ["jinja/**/*.c"],
     program: ["ir/ops.h", "ir/text/parse*.c", "base/dtype.c"],
     schema: ["grammar/schema.c"],
-    request: ["server/*/read.c", "server/messages.c", "server/order.c", "grammar/schema.c"],
+    request: ["server/*/read.c", "server/messages.c", "server/params.c", "grammar/schema.c"],
 }
 
 

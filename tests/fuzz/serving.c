@@ -7,7 +7,7 @@
 
 enum { BYTE_TOKENS = 256, REPLY_TOKENS = 48 };
 
-static void open_service(service *s) {
+static void open_small_model(served_model *s) {
     static const char config[] = "{\"model_type\": \"gpt2\", \"n_embd\": 8, \"n_head\": 1, "
                                  "\"n_layer\": 1, \"vocab_size\": 256}";
     static const char template[] = "{% for m in messages %}{{ m | tojson }}{% endfor %}{{ cue }}";
@@ -25,10 +25,10 @@ static void open_service(service *s) {
     vocabulary_open(&s->vocabulary, t, BYTE_TOKENS);
 }
 
-const service *small_service(void) {
-    static service s = {.name = "small", .checks_name = true, .thinks = true};
+const served_model *small_model(void) {
+    static served_model s = {.name = "small", .checks_name = true, .thinks = true};
     if (!s.model) {
-        open_service(&s);
+        open_small_model(&s);
     }
     return &s;
 }
@@ -47,18 +47,18 @@ static int32_t draw_token(const uint32_t *mask, uint64_t draw) {
 }
 
 bool draw_reply(const grammar *g, uint64_t seed, buffer *out) {
-    matcher *m = matcher_new(g, &small_service()->vocabulary);
+    matcher *m = matcher_new(g, &small_model()->vocabulary);
     bool has_ended = false;
     for (uint64_t i = 0; i < REPLY_TOKENS && !matcher_failure(m); i++) {
         uint32_t mask[BYTE_TOKENS / 32] = {0};
-        bool may_end = matcher_mask(m, mask);
+        bool may_end = matcher_fill_mask(m, mask);
         int32_t token = draw_token(mask, random_bits(seed, i));
         if (token < 0) {
             has_ended = may_end;
             break;
         }
-        matcher_take(m, token);
-        fputc(token, text_stream(out));
+        matcher_accept_token(m, token);
+        fputc(token, buffer_stream(out));
     }
     matcher_free(m);
     return has_ended;

@@ -2,9 +2,9 @@
 #ifndef FATA_FUZZ_SERVING_H
 #define FATA_FUZZ_SERVING_H
 
-#include "server/order.h"
+#include "server/params.h"
 
-const service *small_service(void);
+const served_model *small_model(void);
 
 /* Appends a reply that the grammar's masks allow, drawn by `seed`. Returns whether it has ended. */
 bool draw_reply(const grammar *g, uint64_t seed, buffer *out);

@@ -2,8 +2,9 @@
 #include <inttypes.h>
 #include <string.h>
 
-#include "app/json.h"
-#include "cli/flags.h"
+#include "app/json_write.h"
+#include "app/log.h"
+#include "cli/commands/commands.h"
 #include "cli/io.h"
 #include "cli/model.h"
 #include "cli/sampling.h"
@@ -65,9 +66,9 @@ static bool bench(const arguments *args) {
     fata_error err;
     bool ok = open_model(&sized, &model) && sampling_apply(args, model, &sampling);
     if (ok) {
-        const char *said = fata_info(model)->fallback;
+        const char *logged = fata_info(model)->fallback;
         ok = succeeded(fata_bench(model, &b, &err), &err);
-        say_fallback(model, said);
+        log_fallback(model, logged);
     }
     if (ok) {
         (args->json ? print_json : print_text)(fata_info(model), &b);

@@ -2,8 +2,8 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "app/characters.h"
-#include "cli/flags.h"
+#include "app/log.h"
+#include "cli/commands/commands.h"
 #include "cli/io.h"
 #include "cli/model.h"
 #include "cli/progress.h"
@@ -30,7 +30,7 @@ static bool compile(const arguments *args) {
         return false;
     }
     if (report && *report) {
-        say_text(report, strlen(report));
+        log_text(report, strlen(report));
         fputs(report[strlen(report) - 1] == '\n' ? "" : "\n", stderr);
     }
     bool ok = true;

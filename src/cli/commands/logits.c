@@ -1,7 +1,8 @@
 /* fata logits: the logits after each of the given tokens, as a NumPy file. */
 #include <stdlib.h>
 
-#include "cli/flags.h"
+#include "app/log.h"
+#include "cli/commands/commands.h"
 #include "cli/io.h"
 #include "cli/model.h"
 

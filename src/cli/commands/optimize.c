@@ -2,8 +2,8 @@
 #include <inttypes.h>
 #include <string.h>
 
-#include "app/characters.h"
-#include "cli/flags.h"
+#include "app/log.h"
+#include "cli/commands/commands.h"
 #include "cli/io.h"
 #include "cli/model.h"
 #include "cli/progress.h"
@@ -43,7 +43,7 @@ static bool optimize(const arguments *args) {
     if (!succeeded(status, &err)) {
         return false;
     }
-    (args->json ? say_text : print_safely)(report, strlen(report));
+    (args->json ? log_text : print_safely)(report, strlen(report));
     if (args->json) {
         print_json(&o);
     }
@@ -51,16 +51,16 @@ static bool optimize(const arguments *args) {
     return true;
 }
 
-enum { MOST_THREADS = 256, MOST_SECONDS = 1000000 };
+enum { MAX_THREADS = 256, MAX_SECONDS = 1000000 };
 
 static const flag flags[] = {
     {"device", 0, "DEVICE", "auto (the default), cpu, cuda or cuda:N", flag_text, FIELD(device)},
     {"arch", 0, "ARCH", "For an absent GPU, as sm_90: rank by the cost model", flag_text,
      FIELD(arch)},
     {"threads", 0, "N", "Of the search and the CPU (default: one a core)", flag_number,
-     FIELD(threads), 1, MOST_THREADS},
+     FIELD(threads), 1, MAX_THREADS},
     {"budget", 0, "SECONDS", "To search and time (default: 50; a model: 300)", flag_number,
-     FIELD(budget), 1, MOST_SECONDS},
+     FIELD(budget), 1, MAX_SECONDS},
     WEIGHTS_FLAG,
     {"again", 0, NULL, "Search even if a result is stored", flag_switch, FIELD(again)},
     /* These two only measure and test the search, so they are hidden and may change. */
@@ -77,4 +77,27 @@ const command optimize_command = {
     .operands = {"MODEL"},
     .flags = flags,
     .run = optimize,
+};
+
+static bool verify(const arguments *args) {
+    static const char *const words[] = {
+        [FATA_EQUAL] = "equal", [FATA_DIFFERENT] = "different", [FATA_NOT_PROVED] = "not proved"};
+    fata_verdict verdict;
+    char *detail;
+    fata_error err;
+    if (!succeeded(fata_verify(args->model, args->other, &verdict, &detail, &err), &err)) {
+        return false;
+    }
+    printf("%s: ", words[verdict]);
+    print_safely(detail, strlen(detail));
+    fputc('\n', stdout);
+    fata_free(detail);
+    return verdict == FATA_EQUAL;
+}
+
+const command verify_command = {
+    .name = "verify",
+    .summary = "Decide whether two .fata programs are equal",
+    .operands = {"PROGRAM", "SECOND_PROGRAM"},
+    .run = verify,
 };

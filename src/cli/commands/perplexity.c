@@ -4,17 +4,18 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "app/json.h"
-#include "cli/flags.h"
+#include "app/json_write.h"
+#include "app/log.h"
+#include "cli/commands/commands.h"
+#include "cli/io.h"
 #include "cli/model.h"
 #include "cli/progress.h"
-#include "cli/reply.h"
 
 enum { DEFAULT_WINDOW = 2048 };
 
 typedef struct {
-    prompt text;
-    size_t lead;   /* The text's first tokens, such as BOS, which begin every window. */
+    token_list text;
+    size_t prefix; /* The text's first tokens, such as BOS, which begin every window. */
     size_t window; /* In tokens, with the lead. */
     size_t length; /* Of the window that is being read. */
     size_t windows, scored;
@@ -29,19 +30,16 @@ static double perplexity_of(const scoring *s) {
 static bool read_text(const arguments *args, scoring *s) {
     buffer file = {0};
     fata_tokenizer *tokenizer = NULL;
-    prompt empty = {0}, *text = &s->text;
+    token_list empty = {0}, *text = &s->text;
     fata_error err;
     bool ok = buffer_read_file(&file, args->other) && open_tokenizer(args, &tokenizer) &&
               succeeded(fata_tokenize(tokenizer, "", 0, &empty.tokens, &empty.count, &err), &err);
-    if (ok && fata_tokenize(tokenizer, file.bytes, plain_text(file.bytes, file.length),
+    if (ok && fata_tokenize(tokenizer, file.bytes, strip_bom_and_crlf(file.bytes, file.length),
                             &text->tokens, &text->count, &err) != FATA_OK) {
         ok = FAILURE("%s: %s", args->other, err.message);
     }
-    while (ok && s->lead < empty.count && s->lead < text->count &&
-           empty.tokens[s->lead] == text->tokens[s->lead]) {
-        s->lead++;
-    }
-    if (ok && (text->count < 2 || text->count == s->lead)) {
+    s->prefix = ok ? token_list_common_prefix(empty, *text) : 0;
+    if (ok && (text->count < 2 || text->count == s->prefix)) {
         ok = FAILURE("%s is too short: no token of it follows another", args->other);
     }
     fata_free(empty.tokens);
@@ -52,18 +50,18 @@ static bool read_text(const arguments *args, scoring *s) {
 
 static bool choose_window(const arguments *args, const fata_model *model, scoring *s) {
     /* A request keeps a position for its reply. */
-    int32_t most = fata_info(model)->context - 1;
-    int32_t window = args->context ? args->context : most < DEFAULT_WINDOW ? most : DEFAULT_WINDOW;
+    int32_t max = fata_info(model)->context - 1;
+    int32_t window = args->context ? args->context : max < DEFAULT_WINDOW ? max : DEFAULT_WINDOW;
     s->window = (size_t)window;
-    return (window <= most && s->window > s->lead) ||
+    return (window <= max && s->window > s->prefix) ||
            FAILURE("--context is %d; expected %zu to %d for this model and KV pool", window,
-                   s->lead > 1 ? s->lead + 1 : 2, most);
+                   s->prefix > 1 ? s->prefix + 1 : 2, max);
 }
 
 static void on_logprobs(void *user, const fata_logprobs *logprobs) {
     scoring *s = user;
     size_t position = (size_t)logprobs->position;
-    if (position >= s->lead && position < s->length) {
+    if (position >= s->prefix && position < s->length) {
         s->loss -= logprobs->logprob;
         s->scored++;
     }
@@ -86,15 +84,15 @@ static bool score_windows(fata_model *model, scoring *s) {
     if (!tokens) {
         return FAILURE("out of memory");
     }
-    memcpy(tokens, s->text.tokens, s->lead * sizeof *tokens);
+    memcpy(tokens, s->text.tokens, s->prefix * sizeof *tokens);
     progress bar = {0};
     fata_error err;
     fata_status status = FATA_OK;
-    size_t stride = s->window - s->lead;
-    for (size_t at = s->lead; at < s->text.count && status == FATA_OK; at += stride) {
+    size_t stride = s->window - s->prefix;
+    for (size_t at = s->prefix; at < s->text.count && status == FATA_OK; at += stride) {
         size_t count = s->text.count - at < stride ? s->text.count - at : stride;
-        memcpy(tokens + s->lead, s->text.tokens + at, count * sizeof *tokens);
-        s->length = s->lead + count;
+        memcpy(tokens + s->prefix, s->text.tokens + at, count * sizeof *tokens);
+        s->length = s->prefix + count;
         fata_request request = {
             .size = sizeof request,
             .prompt = tokens,

@@ -2,16 +2,19 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "app/log.h"
 #include "cli/chat.h"
+#include "cli/commands/commands.h"
 #include "cli/editor.h"
-#include "cli/flags.h"
+#include "cli/io.h"
 #include "cli/model.h"
+#include "cli/reply.h"
 #include "cli/sampling.h"
 
 /* Opens `*model` if need be, and only once the prompt is known to be good: loading takes long. */
 static bool answer(const arguments *args, chat *c, fata_model **model, const char *text,
                    size_t length) {
-    prompt input = {0};
+    token_list input = {0};
     buffer reply = {0};
     bool ok = chat_prompt(c, text, length, &input) && (*model || open_model(args, model)) &&
               buffer_open(&reply) && reply_generate(args, *model, c->tokenizer, &input, &reply);
@@ -32,7 +35,7 @@ static bool answer_stdin(const arguments *args, chat *c, fata_model **model) {
     buffer input;
     bool ok = buffer_read_stdin(&input) &&
               answer(args, c, model, input.bytes,
-                     without_newline(input.bytes, plain_text(input.bytes, input.length)));
+                     without_newline(input.bytes, strip_bom_and_crlf(input.bytes, input.length)));
     buffer_close(&input);
     return ok;
 }

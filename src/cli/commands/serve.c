@@ -1,12 +1,13 @@
 /* fata serve: OpenAI's and Ollama's APIs over HTTP. */
 #include <stdlib.h>
 
-#include "cli/flags.h"
+#include "app/log.h"
+#include "cli/commands/commands.h"
 #include "cli/io.h"
 #include "cli/model.h"
 #include "server/server.h"
 
-enum { MOST_BODY_KB = 1 << 18, MOST_REQUESTS = 1 << 16, MOST_IDLE_SECONDS = 24 * 60 * 60 };
+enum { MAX_BODY_KB = 1 << 18, MAX_REQUESTS = 1 << 16, MAX_IDLE_SECONDS = 24 * 60 * 60 };
 
 static const char *api_key(const arguments *args) {
     return args->api_key ? args->api_key : getenv("FATA_API_KEY");
@@ -57,11 +58,11 @@ static const flag flags[] = {
     {"allow-host", 0, "NAME", "Answer to this Host too, or * for all. Repeatable", flag_texts,
      FIELD(allowed_hosts)},
     {"max-requests", 0, "N", "Replies held, running or waiting (default: 256)", flag_number,
-     FIELD(max_requests), 1, MOST_REQUESTS},
+     FIELD(max_requests), 1, MAX_REQUESTS},
     {"max-body-kb", 0, "N", "The largest request (default: 4096)", flag_number, FIELD(max_body_kb),
-     1, MOST_BODY_KB},
+     1, MAX_BODY_KB},
     {"idle-seconds", 0, "N", "Drop a client that stalls this long (default: 60)", flag_number,
-     FIELD(idle_seconds), 1, MOST_IDLE_SECONDS},
+     FIELD(idle_seconds), 1, MAX_IDLE_SECONDS},
     {"speculate", 0, NULL, "Draft tokens from the prompt; replies are the same", flag_switch,
      FIELD(speculate)},
     {0},

@@ -1,9 +1,10 @@
 #include "server/ollama/context.h"
 
-#include "app/json.h"
+#include "app/json_write.h"
+#include "app/memory.h"
 #include "server/messages.h"
 
-token_list context_read(const service *s, fields *request) {
+token_list context_read(const served_model *s, fields *request) {
     json *given = field_typed(request, "context", json_type_array);
     token_list context;
     bool ok = token_list_read(given, &context) || !given;
@@ -16,7 +17,7 @@ token_list context_read(const service *s, fields *request) {
     return context;
 }
 
-void context_continue_text(const service *s, token_list context, token_list *prompt) {
+void context_continue_text(const served_model *s, token_list context, token_list *prompt) {
     token_list joined = {0};
     token_list_add(&joined, context);
     token_list_add(&joined, prompt_without_start(s, *prompt));
@@ -27,11 +28,12 @@ void context_continue_text(const service *s, token_list context, token_list *pro
 /* The template shows how it closes a reply and begins the next turn, when it is given a made-up
  * turn before the user's. Many take a system message only at the start, so with one, the whole
  * prompt follows the closing, as in Ollama. */
-void context_continue_chat(const service *s, token_list context, json *chat, token_list *prompt) {
+void context_continue_chat(const served_model *s, token_list context, json *chat,
+                           token_list *prompt) {
     json *given = json_object_object_get(chat, "messages");
     bool has_system = count_of(given) > 1;
     json *messages = must(json_object_new_array());
-    messages_add(messages, "user", slice_of("Hi"));
+    messages_add(messages, "user", strview_of("Hi"));
     prompt_add_reply(messages);
     if (!has_system) {
         json_object_array_add(messages, json_object_get(json_object_array_get_idx(given, 0)));
@@ -49,32 +51,32 @@ void context_continue_chat(const service *s, token_list context, json *chat, tok
 }
 
 /* The bytes from the start of the stop string that the reply's last token completed, or 0. */
-static size_t stopped_bytes(const answer *a, token_list reply) {
-    buffer spelled = {0};
-    tokens_spell(a->service->tokenizer, reply.tokens, reply.count, &spelled);
-    slice text = text_view(&spelled);
-    size_t last = token_bytes(a->service->tokenizer, reply.tokens[reply.count - 1]).length;
-    size_t most = 0;
-    for (size_t i = 0; i < a->order.stop_count; i++) {
-        size_t reach = strlen(a->order.stops[i]) + last - 1;
-        slice tail = slice_from(text, reach < text.length ? text.length - reach : 0);
-        size_t bytes = tail.length - slice_find(tail, a->order.stops[i]);
-        most = bytes > most ? bytes : most;
+static size_t stopped_bytes(const response *resp, token_list reply) {
+    buffer decoded = {0};
+    detokenize(resp->served->tokenizer, reply.tokens, reply.count, &decoded);
+    strview text = buffer_view(&decoded);
+    size_t last = token_bytes(resp->served->tokenizer, reply.tokens[reply.count - 1]).length;
+    size_t max = 0;
+    for (size_t i = 0; i < resp->params.stop_count; i++) {
+        size_t reach = strlen(resp->params.stops[i]) + last - 1;
+        strview tail = strview_from(text, reach < text.length ? text.length - reach : 0);
+        size_t bytes = tail.length - strview_find(tail, resp->params.stops[i]);
+        max = bytes > max ? bytes : max;
     }
-    buffer_close(&spelled);
-    return most;
+    buffer_close(&decoded);
+    return max;
 }
 
-void context_put(FILE *out, const answer *a, choice *c) {
+void context_put(FILE *out, const response *resp, choice *c) {
     token_list *reply = &c->tokens;
-    if (!c->was_cut && reply->count > 0) {
-        prompt_cut(a->service, stopped_bytes(a, *reply), reply);
+    if (!c->hit_token_limit && reply->count > 0) {
+        prompt_cut(resp->served, stopped_bytes(resp, *reply), reply);
     }
     /* The next turn brings the template's own end of this one. */
-    if (!c->was_cut && reply->count > 0) {
+    if (!c->hit_token_limit && reply->count > 0) {
         int32_t last = reply->tokens[reply->count - 1];
-        reply->count -= token_bytes(a->service->tokenizer, last).length == 0 &&
-                        marker_of(&a->service->markers, last) == MARKS;
+        reply->count -= token_bytes(resp->served->tokenizer, last).length == 0 &&
+                        marker_of(&resp->served->markers, last) == MARKS;
     }
     token_list whole = {0};
     token_list_add(&whole, (token_list){c->prompt->tokens, c->prompt->count});

@@ -3,17 +3,18 @@
 #ifndef FATA_SERVER_OLLAMA_CONTEXT_H
 #define FATA_SERVER_OLLAMA_CONTEXT_H
 
-#include "server/answer.h"
+#include "server/response.h"
 
 /* Reads the request's `context`. The caller frees the tokens. */
-token_list context_read(const service *s, fields *request);
+token_list context_read(const served_model *s, fields *request);
 
 /* Each makes `*prompt`, which would begin a text or a chat, follow the context instead. `chat` is
  * what the prompt was rendered from, and is changed. */
-void context_continue_text(const service *s, token_list context, token_list *prompt);
-void context_continue_chat(const service *s, token_list context, json *chat, token_list *prompt);
+void context_continue_text(const served_model *s, token_list context, token_list *prompt);
+void context_continue_chat(const served_model *s, token_list context, json *chat,
+                           token_list *prompt);
 
 /* Writes `, "context": ` and the ids, for a choice that has ended. */
-void context_put(FILE *out, const answer *a, choice *c);
+void context_put(FILE *out, const response *resp, choice *c);
 
 #endif

@@ -2,123 +2,123 @@
 #include <inttypes.h>
 #include <time.h>
 
+#include "server/metrics.h"
 #include "server/ollama/context.h"
 #include "server/ollama/ollama.h"
-#include "server/stamps.h"
 
 enum { DIGEST_DIGITS = 64 };
 
-static void put_thinking(FILE *out, splitter *split) {
-    if (text_view(&split->reasoning).length > 0) {
-        put_text_member(out, "thinking", text_view(&split->reasoning));
+static void put_thinking(FILE *out, output_parser *parser) {
+    if (buffer_view(&parser->reasoning).length > 0) {
+        put_text_member(out, "thinking", buffer_view(&parser->reasoning));
     }
 }
 
 static void put_message(FILE *out, choice *c) {
     fputs(", \"message\": {\"role\": \"assistant\"", out);
-    put_text_member(out, "content", text_view(&c->split.content));
-    put_thinking(out, &c->split);
-    for (int i = c->sent_calls; i < c->split.call_count; i++) {
-        const tool_call *call = &c->split.calls[i];
+    put_text_member(out, "content", buffer_view(&c->parser.content));
+    put_thinking(out, &c->parser);
+    for (int i = c->sent_calls; i < c->parser.call_count; i++) {
+        const tool_call *call = &c->parser.calls[i];
         fprintf(out, "%s{\"id\": \"call_%s\", \"function\": {\"index\": %d",
                 i == c->sent_calls ? ", \"tool_calls\": [" : ", ", call->id, i);
-        put_text_member(out, "name", slice_of(call->name));
+        put_text_member(out, "name", strview_of(call->name));
         fprintf(out, ", \"arguments\": %s}}", call->arguments);
     }
-    fputs(c->split.call_count > c->sent_calls ? "]}" : "}", out);
+    fputs(c->parser.call_count > c->sent_calls ? "]}" : "}", out);
 }
 
 static void put_generated(FILE *out, choice *c) {
-    put_text_member(out, "response", text_view(&c->split.content));
-    put_thinking(out, &c->split);
+    put_text_member(out, "response", buffer_view(&c->parser.content));
+    put_thinking(out, &c->parser);
 }
 
 /* Durations are in nanoseconds. */
-static void put_totals(FILE *out, const answer *a, const choice *c) {
-    const char *reason = a->choice_count == 0 ? "load" : c->was_cut ? "length" : "stop";
+static void put_totals(FILE *out, const response *resp, const choice *c) {
+    const char *reason = resp->choice_count == 0 ? "load" : c->hit_token_limit ? "length" : "stop";
     fprintf(out,
             ", \"done\": true, \"done_reason\": \"%s\", \"total_duration\": %.0f, "
             "\"load_duration\": 0, \"prompt_eval_count\": %" PRId64
             ", \"prompt_eval_duration\": %.0f, \"eval_count\": %" PRId64
             ", \"eval_duration\": %.0f",
-            reason, (now_seconds() - a->begun) * 1e9, a->prompt_tokens, a->prompt_ms * 1e6,
-            a->reply_tokens, a->decode_ms * 1e6);
+            reason, (now_seconds() - resp->begun) * 1e9, resp->prompt_tokens, resp->prompt_ms * 1e6,
+            resp->reply_tokens, resp->decode_ms * 1e6);
 }
 
 /* Without a choice, it is the last line. */
-static void put_line(FILE *out, answer *a, choice *c, void (*put_text_of)(FILE *, choice *)) {
+static void put_line(FILE *out, response *resp, choice *c, void (*put_text_of)(FILE *, choice *)) {
     bool is_last = !c;
     choice none = {0};
-    c = c ? c : a->choice_count > 0 ? a->choices : &none;
+    c = c ? c : resp->choice_count > 0 ? resp->choices : &none;
     fputs("{\"created_at\": \"", out);
     put_date(out, time(NULL));
     fputc('"', out);
-    put_text_member(out, "model", slice_of(a->service->name));
+    put_text_member(out, "model", strview_of(resp->served->name));
     put_text_of(out, c);
-    if (text_view(&c->scores[0]).length > 0) {
-        put_list_member(out, "logprobs", &c->scores[0]);
+    if (buffer_view(&c->logprobs[0]).length > 0) {
+        put_list_member(out, "logprobs", &c->logprobs[0]);
     }
-    if (is_last && a->order.gives_context) {
-        context_put(out, a, c);
+    if (is_last && resp->params.returns_context) {
+        context_put(out, resp, c);
     }
     if (is_last) {
-        put_totals(out, a, c);
+        put_totals(out, resp, c);
     }
     fputs(is_last ? "}\n" : ", \"done\": false}\n", out);
 }
 
 /* The last line must say that the reply has ended, so that piece comes only if it has something. */
 static bool is_worth_a_line(choice *c) {
-    return !c->has_ended || choice_unsent_bytes(c) > 0 || c->split.call_count > c->sent_calls;
+    return !c->has_ended || choice_unsent_bytes(c) > 0 || c->parser.call_count > c->sent_calls;
 }
 
-static void put_chat_piece(FILE *out, answer *a, choice *c) {
+static void put_chat_delta(FILE *out, response *resp, choice *c) {
     if (is_worth_a_line(c)) {
-        put_line(out, a, c, put_message);
+        put_line(out, resp, c, put_message);
     }
 }
 
-static void put_generate_piece(FILE *out, answer *a, choice *c) {
+static void put_generate_delta(FILE *out, response *resp, choice *c) {
     if (is_worth_a_line(c)) {
-        put_line(out, a, c, put_generated);
+        put_line(out, resp, c, put_generated);
     }
 }
 
-static void put_chat_end(FILE *out, answer *a) {
-    put_line(out, a, NULL, put_message);
+static void put_chat_end(FILE *out, response *resp) {
+    put_line(out, resp, NULL, put_message);
 }
 
-static void put_generate_end(FILE *out, answer *a) {
-    put_line(out, a, NULL, put_generated);
+static void put_generate_end(FILE *out, response *resp) {
+    put_line(out, resp, NULL, put_generated);
 }
 
-const endpoint ollama_chat = {ollama_read_chat, choice_add_score, put_chat_piece, put_chat_end,
+const endpoint ollama_chat = {ollama_read_chat, choice_add_logprobs, put_chat_delta, put_chat_end,
                               put_chat_end};
-const endpoint ollama_generate = {ollama_read_generate, choice_add_score, put_generate_piece,
+const endpoint ollama_generate = {ollama_read_generate, choice_add_logprobs, put_generate_delta,
                                   put_generate_end, put_generate_end};
 
 /* Leaves the object open. */
-static void put_details(FILE *out, const service *s) {
+static void put_details(FILE *out, const served_model *s) {
     fputs("{\"modified_at\": \"", out);
     put_date(out, s->created);
     fputs("\", \"details\": {\"parent_model\": \"\", \"format\": \"safetensors\", \"family\": "
           "\"fata\", \"families\": [\"fata\"], \"parameter_size\": \"\"",
           out);
-    put_text_member(out, "quantization_level", slice_of(fata_info(s->model)->weight_format));
+    put_text_member(out, "quantization_level", strview_of(fata_info(s->model)->weight_format));
     fputc('}', out);
 }
 
-void ollama_put_tags(FILE *out, const service *s) {
+void ollama_put_tags(FILE *out, const served_model *s) {
     fputs("{\"models\": [", out);
     put_details(out, s);
-    put_text_member(out, "name", slice_of(s->name));
-    put_text_member(out, "model", slice_of(s->name));
+    put_text_member(out, "name", strview_of(s->name));
+    put_text_member(out, "model", strview_of(s->name));
     /* Nothing hashes the weights, but clients cut a digest short without looking at its length. */
     fprintf(out, ", \"size\": %" PRId64 ", \"digest\": \"%0*d\"}]}",
             fata_info(s->model)->weight_bytes, DIGEST_DIGITS, 0);
 }
 
-void ollama_put_show(FILE *out, const service *s) {
+void ollama_put_show(FILE *out, const served_model *s) {
     put_details(out, s);
     fprintf(out,
             ", \"model_info\": {\"general.architecture\": \"fata\", \"fata.context_length\": %d, "
@@ -128,7 +128,7 @@ void ollama_put_show(FILE *out, const service *s) {
             s->thinks ? ", \"thinking\"" : "");
 }
 
-void ollama_put_version(FILE *out, const service *s) {
+void ollama_put_version(FILE *out, const served_model *s) {
     (void)s;
     fprintf(out, "{\"version\": \"%s\"}", fata_version());
 }

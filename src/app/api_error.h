@@ -1,6 +1,6 @@
 /* Why a request is refused. Only the first cause is kept, so readers can go on and check once. */
-#ifndef FATA_APP_PROBLEM_H
-#define FATA_APP_PROBLEM_H
+#ifndef FATA_APP_API_ERROR_H
+#define FATA_APP_API_ERROR_H
 
 #include "fata.h"
 
@@ -23,14 +23,15 @@ typedef struct {
     int status;       /* 0 if there is none. */
     const char *code; /* OpenAI's name for it, or NULL. */
     char message[sizeof(fata_error) + 256];
-} problem;
+} api_error;
 
-__attribute__((format(printf, 3, 4))) void problem_set(problem *p, int status, const char *format,
-                                                       ...);
+__attribute__((format(printf, 3, 4))) void api_error_set(api_error *error, int status,
+                                                         const char *format, ...);
 /* A macro, so that the static analyzer sees the result. */
-#define REFUSE(p, ...) (problem_set((p), STATUS_BAD_REQUEST, __VA_ARGS__), false)
+#define REFUSE(error, ...) (api_error_set((error), STATUS_BAD_REQUEST, __VA_ARGS__), false)
 
 /* Returns whether the library's call succeeded. `context` goes before its message. */
-bool problem_check(problem *p, const char *context, fata_status status, const fata_error *err);
+bool api_error_check(api_error *error, const char *context, fata_status status,
+                     const fata_error *err);
 
 #endif

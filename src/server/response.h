@@ -1,9 +1,8 @@
 /* The replies to an order as far as they have come, and how an endpoint reads and writes them. */
-#ifndef FATA_SERVER_ANSWER_H
-#define FATA_SERVER_ANSWER_H
+#ifndef FATA_SERVER_RESPONSE_H
+#define FATA_SERVER_RESPONSE_H
 
-#include "server/order.h"
-#include "server/stamps.h"
+#include "server/params.h"
 
 /* A fata_logprobs that holds its own lists. The first token of a prompt has a NaN. */
 typedef struct {
@@ -11,28 +10,28 @@ typedef struct {
     float logprob;
     int32_t top_tokens[FATA_MAX_TOP_LOGPROBS];
     float top_logprobs[FATA_MAX_TOP_LOGPROBS];
-} token_score;
+} token_logprobs;
 
-enum { SCORE_LISTS = 4 };
+enum { LOGPROB_LISTS = 4 };
 
 /* One reply. Its texts, scores and calls are those that have not been sent yet. */
 typedef struct {
     int index;
-    const order_prompt *prompt;
-    splitter split;
+    const encoded_prompt *prompt;
+    output_parser parser;
     token_list tokens; /* All of them, if the order gives a context. */
     int sent_calls;
-    buffer scores[SCORE_LISTS]; /* The items of JSON arrays, in the endpoint's form. */
-    size_t scored_characters;
+    buffer logprobs[LOGPROB_LISTS]; /* The items of JSON arrays, in the endpoint's form. */
+    size_t text_offset;
     bool has_begun; /* Some of it was sent. */
     bool has_ended;
     /* Filled in when it has ended. */
-    bool was_cut; /* By the limit on tokens. */
+    bool hit_token_limit; /* By the limit on tokens. */
 } choice;
 
 typedef struct {
-    const service *service;
-    order order;
+    const served_model *served;
+    request_params params;
     char id[ID_BYTES];
     int64_t created; /* In Unix seconds. */
     double begun;    /* By now_seconds. */
@@ -41,18 +40,18 @@ typedef struct {
     /* Of the choices that have ended. Each prompt counts once. */
     int64_t prompt_tokens, cached_tokens, reply_tokens;
     double prompt_ms, decode_ms;
-} answer;
+} response;
 
-typedef enum { API_OPENAI, API_OLLAMA } api;
+typedef enum { API_OPENAI, API_OLLAMA } api_kind;
 
 typedef struct {
     /* On any thread. It may change the request. */
-    bool (*read)(order *o, const service *s, fields *request);
-    void (*add_score)(choice *c, const service *s, const token_score *score);
+    bool (*read)(request_params *params, const served_model *s, fields *request);
+    void (*add_logprobs)(choice *c, const served_model *s, const token_logprobs *entry);
     /* A stream has a piece for each token and for each choice's end, and then its tail. */
-    void (*put_piece)(FILE *out, answer *a, choice *c);
-    void (*put_tail)(FILE *out, answer *a);
-    void (*put_whole)(FILE *out, answer *a);
+    void (*put_delta)(FILE *out, response *resp, choice *c);
+    void (*put_stream_end)(FILE *out, response *resp);
+    void (*put_body)(FILE *out, response *resp);
 } endpoint;
 
 void choice_free(choice *c);
@@ -60,16 +59,16 @@ void choice_mark_sent(choice *c);
 size_t choice_unsent_bytes(choice *c);
 
 /* The stream of one of the lists of scores, after a comma if that has items. */
-FILE *choice_next_score(choice *c, int list);
+FILE *choice_next_logprob(choice *c, int list);
 /* Adds {"token", "logprob", "bytes", "top_logprobs"} to the first list. */
-void choice_add_score(choice *c, const service *s, const token_score *score);
+void choice_add_logprobs(choice *c, const served_model *s, const token_logprobs *entry);
 
 /* A token's text as a JSON string. Part of a character is written as bytes:\xNN. */
-void put_token(FILE *out, slice bytes);
+void put_token(FILE *out, strview bytes);
 /* Writes `, "key": ` and the text as a string; or the items as an array. */
-void put_text_member(FILE *out, const char *key, slice text);
+void put_text_member(FILE *out, const char *key, strview text);
 void put_list_member(FILE *out, const char *key, buffer *items);
 /* In the API's shape. */
-void put_problem(FILE *out, api shape, const problem *p);
+void put_api_error(FILE *out, api_kind shape, const api_error *error);
 
 #endif

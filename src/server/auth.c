@@ -1,14 +1,38 @@
-#include "server/gate.h"
+#include "server/auth.h"
 
-#include <errno.h>
 #include <event2/buffer.h>
-#include <fcntl.h>
 #include <strings.h>
-#include <unistd.h>
 
-#include "server/access.h"
+#include "app/memory.h"
 
-enum { DISCARD_BYTES = 64 << 10 };
+#define BEARER "Bearer "
+
+/* Its time depends on nothing but the lengths. */
+static bool is_same_secret(strview given, strview secret) {
+    unsigned differs = given.length != secret.length;
+    for (size_t i = 0; i < given.length; i++) {
+        differs |= (unsigned char)(given.at[i] ^ secret.at[i % secret.length]);
+    }
+    return !differs;
+}
+
+bool auth_is_bearer(strview authorization) {
+    return authorization.length >= strlen(BEARER) &&
+           strncasecmp(authorization.at, BEARER, strlen(BEARER)) == 0;
+}
+
+static strview token_of(strview authorization) {
+    return strview_trim_start(strview_from(authorization, strlen(BEARER)));
+}
+
+bool auth_has_key(const server_options *options, strview authorization) {
+    return auth_is_bearer(authorization) &&
+           is_same_secret(token_of(authorization), strview_of(options->api_key));
+}
+
+strview auth_credentials(strview authorization) {
+    return auth_is_bearer(authorization) ? token_of(authorization) : authorization;
+}
 
 /* The length of the head with its blank line, or 0 if that has not come. The first `seen` bytes
  * have been searched before. */
@@ -27,48 +51,48 @@ static size_t head_length(struct evbuffer *input, size_t seen) {
 }
 
 /* With its line end. */
-static slice take_line(slice *head) {
-    slice line = {head->at, slice_find(*head, "\n") + 1};
-    *head = slice_from(*head, line.length);
+static strview take_line(strview *head) {
+    strview line = {head->at, strview_find(*head, "\n") + 1};
+    *head = strview_from(*head, line.length);
     return line;
 }
 
 /* `name` has its colon. */
-static bool is_header(slice line, const char *name) {
+static bool is_header(strview line, const char *name) {
     return line.length > strlen(name) && strncasecmp(line.at, name, strlen(name)) == 0;
 }
 
-static bool announces_body(slice line) {
+static bool announces_body(strview line) {
     return is_header(line, "Content-Length:") || is_header(line, "Transfer-Encoding:");
 }
 
-static bool is_keyless_upload(const server *s, slice head) {
+static bool is_keyless_upload(const server *s, strview head) {
     static const char name[] = "Authorization:";
     bool has_body = false;
     bool has_key = false;
     while (head.length > 0) {
-        slice line = take_line(&head);
+        strview line = take_line(&head);
         has_body |= announces_body(line);
         if (is_header(line, name)) {
-            slice value = slice_trim_end(slice_trim_start(slice_from(line, strlen(name))));
-            has_key |= access_has_key(&s->options, value);
+            strview value = strview_trim_end(strview_trim_start(strview_from(line, strlen(name))));
+            has_key |= auth_has_key(&s->options, value);
         }
     }
     return has_body && !has_key;
 }
 
-static void drop_body(struct evbuffer *input, slice head) {
+static void drop_body(struct evbuffer *input, strview head) {
     buffer kept = {0};
-    text_add(&kept, take_line(&head));
-    text_add(&kept, slice_of("Connection: close\r\n"));
+    buffer_add(&kept, take_line(&head));
+    buffer_add(&kept, strview_of("Connection: close\r\n"));
     while (head.length > 0) {
-        slice line = take_line(&head);
+        strview line = take_line(&head);
         if (!announces_body(line) && !is_header(line, "Connection:")) {
-            text_add(&kept, line);
+            buffer_add(&kept, line);
         }
     }
     evbuffer_drain(input, evbuffer_get_length(input));
-    slice text = text_view(&kept);
+    strview text = buffer_view(&kept);
     if (evbuffer_prepend(input, text.at, text.length) != 0) {
         must(NULL);
     }
@@ -80,14 +104,14 @@ static void on_input(struct evbuffer *input, const struct evbuffer_cb_info *chan
     if (length > 0) {
         evbuffer_remove_cb(input, on_input, user);
         evbuffer_unfreeze(input, true);
-        slice head = {must(evbuffer_pullup(input, (ev_ssize_t)length)), length};
+        strview head = {must(evbuffer_pullup(input, (ev_ssize_t)length)), length};
         if (is_keyless_upload(user, head)) {
             drop_body(input, head);
         }
     }
 }
 
-void gate_await_request(server *s, struct bufferevent *socket) {
+void auth_screen_next_request(server *s, struct bufferevent *socket) {
     if (s->options.api_key) {
         struct evbuffer *input = bufferevent_get_input(socket);
         /* libevent reads no line from a frozen buffer, but still refuses a head that is too long.
@@ -96,24 +120,5 @@ void gate_await_request(server *s, struct bufferevent *socket) {
         must(evbuffer_add_cb(input, on_input, s));
         /* The request may have been sent ahead. */
         on_input(input, &(struct evbuffer_cb_info){0}, s);
-    }
-}
-
-static void discard(evutil_socket_t socket, short what, void *user) {
-    server *s = user;
-    char bytes[DISCARD_BYTES];
-    ssize_t length = what & EV_READ ? read(socket, bytes, sizeof bytes) : 0;
-    bool is_open = length > 0 || (length < 0 && errno == EAGAIN);
-    if (!is_open || event_base_once(s->base, socket, EV_READ, discard, s,
-                                    &(struct timeval){.tv_sec = s->options.idle_seconds}) != 0) {
-        close(socket);
-    }
-}
-
-void gate_linger(server *s, struct bufferevent *socket) {
-    /* libevent shuts the sending half and closes its descriptor. A copy keeps the other half. */
-    int copy = fcntl(bufferevent_getfd(socket), F_DUPFD_CLOEXEC, 0);
-    if (copy >= 0) {
-        discard(copy, EV_READ, s);
     }
 }

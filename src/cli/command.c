@@ -1,10 +1,10 @@
-#include "cli/flags.h"
+#include "cli/command.h"
 
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
-#include "cli/io.h"
+#include "app/log.h"
 
 bool flag_switch(const flag *f, const char *text, void *field) {
     (void)f, (void)text;

@@ -1,4 +1,4 @@
-#include "app/fields.h"
+#include "app/json_read.h"
 
 #include <assert.h>
 #include <ctype.h>
@@ -7,8 +7,8 @@
 #include <math.h>
 #include <stdarg.h>
 
-#include "app/lexemes.h"
-#include "app/utf8.h"
+#include "app/memory.h"
+#include "app/raw_json.h"
 
 enum { SHOWN_BYTES = 60 };
 
@@ -38,7 +38,7 @@ static bool has_good_numbers(json *value) {
     return good;
 }
 
-json *document_parse(slice text, const char *name, problem *p) {
+json *document_parse(strview text, const char *name, api_error *error) {
     json_tokener *parser = must(json_tokener_new_ex(MAX_JSON_DEPTH));
     json_tokener_set_flags(parser, JSON_TOKENER_STRICT);
     json *root = json_tokener_parse_ex(parser, text.at, (int)text.length);
@@ -48,21 +48,21 @@ json *document_parse(slice text, const char *name, problem *p) {
     bool ok = true;
     buffer path = {0};
     if (!utf8_is_valid(text)) {
-        ok = REFUSE(p, "%s is not UTF-8", name);
-    } else if (lexemes_find_wide(text, &path)) {
-        slice place = text_view(&path);
-        ok = REFUSE(p, "%s has an integer beyond 64 bits at %.*s", name,
+        ok = REFUSE(error, "%s is not UTF-8", name);
+    } else if (raw_json_find_big_int(text, &path)) {
+        strview place = buffer_view(&path);
+        ok = REFUSE(error, "%s has an integer beyond 64 bits at %.*s", name,
                     place.length < PATH_BYTES ? (int)place.length : PATH_BYTES, place.at);
     } else if (cause == json_tokener_error_depth) {
-        ok = REFUSE(p, "%s nests deeper than the limit of %d levels", name, MAX_JSON_DEPTH);
+        ok = REFUSE(error, "%s nests deeper than the limit of %d levels", name, MAX_JSON_DEPTH);
     } else if (cause != json_tokener_success) {
-        ok = REFUSE(p, "%s is not JSON: at byte %zu, %s", name, end,
+        ok = REFUSE(error, "%s is not JSON: at byte %zu, %s", name, end,
                     cause == json_tokener_continue ? "it ends too early"
                                                    : json_tokener_error_desc(cause));
     } else if (!json_object_is_type(root, json_type_object) || end < text.length) {
-        ok = REFUSE(p, "%s is not one JSON object", name);
+        ok = REFUSE(error, "%s is not one JSON object", name);
     } else if (!has_good_numbers(root)) {
-        ok = REFUSE(p, "%s has a number that is malformed or not finite", name);
+        ok = REFUSE(error, "%s has a number that is malformed or not finite", name);
     }
     buffer_close(&path);
     if (!ok) {
@@ -71,22 +71,22 @@ json *document_parse(slice text, const char *name, problem *p) {
     return ok ? root : NULL;
 }
 
-slice document_print(json *value) {
-    slice text;
+strview document_print(json *value) {
+    strview text;
     text.at =
         json_object_to_json_string_length(value, JSON_C_TO_STRING_NOSLASHESCAPE, &text.length);
     return text;
 }
 
-json *document_string(slice text) {
+json *document_string(strview text) {
     return must(json_object_new_string_len(text.at, (int)text.length));
 }
 
-slice string_of(json *value) {
+strview string_of(json *value) {
     if (!json_object_is_type(value, json_type_string)) {
-        return slice_of("");
+        return strview_of("");
     }
-    return (slice){json_object_get_string(value), (size_t)json_object_get_string_len(value)};
+    return (strview){json_object_get_string(value), (size_t)json_object_get_string_len(value)};
 }
 
 size_t count_of(const json *value) {
@@ -108,11 +108,11 @@ bool field_refuse(fields *f, const char *key, const char *format, ...) {
     va_start(args, format);
     vsnprintf(rest, sizeof rest, format, args);
     va_end(args);
-    return REFUSE(f->problem, "%s %s", path, rest);
+    return REFUSE(f->error, "%s %s", path, rest);
 }
 
 static bool mismatch(fields *f, const char *key, json *value, const char *expected) {
-    slice found = value ? document_print(value) : slice_of("missing");
+    strview found = value ? document_print(value) : strview_of("missing");
     return field_refuse(f, key, "is %.*s%s; expected %s", SHOWN_BYTES, found.at,
                         found.length > SHOWN_BYTES ? "..." : "", expected);
 }
@@ -147,17 +147,17 @@ json *field_any(fields *f, const char *key) {
 }
 
 json *field_typed(fields *f, const char *key, json_type type) {
-    return field_any(f, key) ? field_needed(f, key, type) : NULL;
+    return field_any(f, key) ? field_required(f, key, type) : NULL;
 }
 
-json *field_needed(fields *f, const char *key, json_type type) {
+json *field_required(fields *f, const char *key, json_type type) {
     json *value = field_any(f, key);
     return json_object_is_type(value, type) || field_mismatch(f, key, type_name(type)) ? value
                                                                                        : NULL;
 }
 
 fields fields_child(fields *f, const char *key) {
-    fields child = {.object = field_typed(f, key, json_type_object), .problem = f->problem};
+    fields child = {.object = field_typed(f, key, json_type_object), .error = f->error};
     join(child.path, f, key);
     return child;
 }
@@ -166,7 +166,7 @@ fields fields_item(fields *f, const char *key, size_t index) {
     char name[PATH_BYTES];
     snprintf(name, sizeof name, "%s[%zu]", key, index);
     fields item = {.object = json_object_array_get_idx(field_any(f, key), index),
-                   .problem = f->problem};
+                   .error = f->error};
     join(item.path, f, name);
     if (!json_object_is_type(item.object, json_type_object)) {
         mismatch(f, name, item.object, type_name(json_type_object));
@@ -179,9 +179,9 @@ const char *field_string(fields *f, const char *key) {
     return json_object_get_string(field_typed(f, key, json_type_string));
 }
 
-bool field_flag(fields *f, const char *key, bool otherwise) {
+bool field_flag(fields *f, const char *key, bool fallback) {
     json *value = field_typed(f, key, json_type_boolean);
-    return value ? json_object_get_boolean(value) : otherwise;
+    return value ? json_object_get_boolean(value) : fallback;
 }
 
 /* NaN for what is not a number. */
@@ -191,58 +191,58 @@ static double real_of(const json *value) {
     return is_number ? json_object_get_double(value) : NAN;
 }
 
-optional_real field_real(fields *f, const char *key, double least, double most) {
+optional_real field_real(fields *f, const char *key, double min, double max) {
     json *value = field_any(f, key);
     double real = real_of(value);
-    if (real >= least && real <= most) {
+    if (real >= min && real <= max) {
         return (optional_real){true, (float)fmax(-FLT_MAX, fmin(real, FLT_MAX))};
     }
     if (value) {
         char expected[SHOWN_BYTES];
-        snprintf(expected, sizeof expected, "a number from %g to %g", least, most);
+        snprintf(expected, sizeof expected, "a number from %g to %g", min, max);
         field_mismatch(f, key, expected);
     }
     return (optional_real){0};
 }
 
-int64_t field_integer(fields *f, const char *key, int64_t least, int64_t most, int64_t otherwise) {
+int64_t field_integer(fields *f, const char *key, int64_t min, int64_t max, int64_t fallback) {
     json *value = field_any(f, key);
     double real = real_of(value);
-    if (real >= (double)least && real <= (double)most && real == floor(real)) {
+    if (real >= (double)min && real <= (double)max && real == floor(real)) {
         return json_object_get_int64(value);
     }
     if (value) {
         char expected[2 * SHOWN_BYTES];
-        snprintf(expected, sizeof expected, "a whole number from %" PRId64 " to %" PRId64, least,
-                 most);
+        snprintf(expected, sizeof expected, "a whole number from %" PRId64 " to %" PRId64, min,
+                 max);
         field_mismatch(f, key, expected);
     }
-    return otherwise;
+    return fallback;
 }
 
-static void check_idle(fields *f, const char *key, json *value, const idle_key *idle) {
-    while (idle && idle->key && strcmp(idle->key, key) != 0) {
-        idle++;
+static void check_unread_key(fields *f, const char *key, json *value, const ignored_key *ignored) {
+    while (ignored && ignored->key && strcmp(ignored->key, key) != 0) {
+        ignored++;
     }
-    if (!idle || !idle->key) {
+    if (!ignored || !ignored->key) {
         field_refuse(f, key, "is not supported");
-    } else if (idle->neutral) {
-        json *neutral = json_tokener_parse(idle->neutral);
+    } else if (ignored->neutral) {
+        json *neutral = json_tokener_parse(ignored->neutral);
         if (!json_object_equal(value, neutral) && real_of(value) != real_of(neutral)) {
-            field_refuse(f, key, "is not supported, unless it is %s", idle->neutral);
+            field_refuse(f, key, "is not supported, unless it is %s", ignored->neutral);
         }
         json_object_put(neutral);
     }
 }
 
-bool fields_finish(fields *f, const idle_key *idle) {
+bool fields_finish(fields *f, const ignored_key *ignored) {
     if (f->object) {
         json_object_iter member;
         json_object_object_foreachC(f->object, member) {
-            if (member.val && !is_taken(f, member.key) && !f->problem->status) {
-                check_idle(f, member.key, member.val, idle);
+            if (member.val && !is_taken(f, member.key) && !f->error->status) {
+                check_unread_key(f, member.key, member.val, ignored);
             }
         }
     }
-    return !f->problem->status;
+    return !f->error->status;
 }

@@ -1,41 +1,45 @@
-#include "server/exchange.h"
+#include "server/http.h"
 
+#include <errno.h>
 #include <event2/buffer.h>
 #include <event2/bufferevent.h>
+#include <fcntl.h>
 #include <poll.h>
 #include <time.h>
+#include <unistd.h>
 
-#include "app/utf8.h"
-#include "server/gate.h"
-#include "server/stamps.h"
+#include "app/json_write.h"
+#include "app/log.h"
+#include "app/memory.h"
+#include "server/auth.h"
 
-enum { LOGGED_PATH_BYTES = 200, LOOK_AGAIN_US = 100000 };
+enum { LOGGED_PATH_BYTES = 200, POLL_INTERVAL_US = 100000, DISCARD_BYTES = 64 << 10 };
 
-static void write_log(exchange *e) {
+static void write_log(http_exchange *e) {
     char *peer = NULL;
     evhttp_connection_get_peer(e->connection, &peer, &(ev_uint16_t){0});
     buffer line = {0};
-    FILE *out = text_stream(&line);
+    FILE *out = buffer_stream(&line);
     put_date(out, time(NULL));
     fprintf(out, " %s %s ", peer, e->method);
-    put_text(out, (slice){e->path, strnlen(e->path, LOGGED_PATH_BYTES)});
+    json_put_text(out, (strview){e->path, strnlen(e->path, LOGGED_PATH_BYTES)});
     fprintf(out, " %d %.1f ms", e->status, (now_seconds() - e->begun) * 1e3);
-    text_add(&line, text_view(&e->note));
+    buffer_add(&line, buffer_view(&e->note));
     fputc('\n', out);
-    slice text = text_view(&line);
-    say_text(text.at, text.length);
+    strview text = buffer_view(&line);
+    log_text(text.at, text.length);
     buffer_close(&line);
 }
 
-static void stop_watching(exchange *e) {
+static void stop_watching(http_exchange *e) {
     if (e->watch) {
         event_free(e->watch);
     }
     e->watch = NULL;
-    e->on_gone = NULL;
+    e->on_disconnect = NULL;
 }
 
-static void conclude(exchange *e) {
+static void conclude(http_exchange *e) {
     server *s = e->server;
     write_log(e);
     metrics_count_response(&s->metrics, e->route, e->status);
@@ -47,27 +51,48 @@ static void conclude(exchange *e) {
     server_check_idle(s);
 }
 
-static struct bufferevent *socket_of(const exchange *e) {
+static struct bufferevent *socket_of(const http_exchange *e) {
     return evhttp_connection_get_bufferevent(e->connection);
+}
+
+static void discard(evutil_socket_t socket, short what, void *user) {
+    server *s = user;
+    char bytes[DISCARD_BYTES];
+    ssize_t length = what & EV_READ ? read(socket, bytes, sizeof bytes) : 0;
+    bool is_open = length > 0 || (length < 0 && errno == EAGAIN);
+    if (!is_open || event_base_once(s->base, socket, EV_READ, discard, s,
+                                    &(struct timeval){.tv_sec = s->options.idle_seconds}) != 0) {
+        close(socket);
+    }
+}
+
+/* For a connection that is about to be closed: discards what the client still sends. Unread bytes
+ * would reset the connection, and the client would get that in place of its refusal. */
+static void linger_after_close(server *s, struct bufferevent *socket) {
+    /* libevent shuts the sending half and closes its descriptor. A copy keeps the other half. */
+    int copy = fcntl(bufferevent_getfd(socket), F_DUPFD_CLOEXEC, 0);
+    if (copy >= 0) {
+        discard(copy, EV_READ, s);
+    }
 }
 
 static void on_written(struct evhttp_request *request, void *user) {
     (void)request;
-    exchange *e = user;
-    const char *connection = exchange_header(e, "Connection");
+    http_exchange *e = user;
+    const char *connection = http_request_header(e, "Connection");
     if (e->status >= STATUS_BAD_REQUEST && connection && strcmp(connection, "close") == 0) {
-        gate_linger(e->server, socket_of(e));
+        linger_after_close(e->server, socket_of(e));
     }
-    gate_await_request(e->server, socket_of(e));
+    auth_screen_next_request(e->server, socket_of(e));
     conclude(e);
 }
 
 static void on_closed(struct evhttp_connection *connection, void *user) {
     (void)connection;
-    exchange *e = user;
+    http_exchange *e = user;
     struct evhttp_request *request = e->request;
-    if (e->on_gone) {
-        e->on_gone(e->user);
+    if (e->on_disconnect) {
+        e->on_disconnect(e->user);
     }
     e->status = STATUS_CLIENT_LEFT;
     conclude(e);
@@ -88,18 +113,18 @@ static const char *method_name(enum evhttp_cmd_type method) {
     return "OTHER";
 }
 
-exchange *exchange_new(server *s, struct evhttp_request *request) {
+http_exchange *http_exchange_new(server *s, struct evhttp_request *request) {
     const char *path = evhttp_uri_get_path(evhttp_request_get_evhttp_uri(request));
     path = path ? path : "";
-    exchange *e = NEW(exchange, 1);
-    *e = (exchange){
+    http_exchange *e = NEW(http_exchange, 1);
+    *e = (http_exchange){
         .server = s,
         .request = request,
         .connection = evhttp_request_get_connection(request),
         .method = method_name(evhttp_request_get_command(request)),
         .path = path,
         .route = "other",
-        .api = slice_begins(slice_of(path), slice_of("/api/")) ? API_OLLAMA : API_OPENAI,
+        .api = strview_starts_with(strview_of(path), strview_of("/api/")) ? API_OLLAMA : API_OPENAI,
         .begun = now_seconds(),
     };
     s->exchanges++;
@@ -108,70 +133,70 @@ exchange *exchange_new(server *s, struct evhttp_request *request) {
     return e;
 }
 
-slice exchange_flatten(struct evbuffer *body) {
+strview http_body_view(struct evbuffer *body) {
     size_t length = evbuffer_get_length(body);
-    return (slice){length > 0 ? must(evbuffer_pullup(body, -1)) : "", length};
+    return (strview){length > 0 ? must(evbuffer_pullup(body, -1)) : "", length};
 }
 
-const char *exchange_header(const exchange *e, const char *name) {
+const char *http_request_header(const http_exchange *e, const char *name) {
     return evhttp_find_header(evhttp_request_get_input_headers(e->request), name);
 }
 
-void exchange_add_header(exchange *e, const char *name, const char *value) {
+void http_add_header(http_exchange *e, const char *name, const char *value) {
     evhttp_add_header(evhttp_request_get_output_headers(e->request), name, value);
 }
 
-static void look_at_socket(evutil_socket_t socket, short what, void *user) {
-    exchange *e = user;
+static void poll_client(evutil_socket_t socket, short what, void *user) {
+    http_exchange *e = user;
     if (poll(&(struct pollfd){.fd = socket, .events = POLLRDHUP}, 1, 0) > 0) {
         evhttp_connection_free(e->connection);
     } else if (what & EV_READ) {
         /* The client's next request has come early, and the socket will stay readable. */
         event_del(e->watch);
-        event_assign(e->watch, e->server->base, socket, EV_PERSIST, look_at_socket, e);
-        event_add(e->watch, &(struct timeval){.tv_usec = LOOK_AGAIN_US});
+        event_assign(e->watch, e->server->base, socket, EV_PERSIST, poll_client, e);
+        event_add(e->watch, &(struct timeval){.tv_usec = POLL_INTERVAL_US});
     }
 }
 
 /* libevent turns reading on with each write, and would then count the silence of a client that
  * waits for its reply as a stall. With reading off, only a write that makes no progress times out,
  * and what the client sends ahead stays in the kernel. */
-static void stop_reading(exchange *e) {
+static void stop_reading(http_exchange *e) {
     bufferevent_disable(socket_of(e), EV_READ);
 }
 
 /* libevent itself notices that a client has gone only when it writes. */
-void exchange_watch(exchange *e, void (*on_gone)(void *user), void *user) {
+void http_watch_client(http_exchange *e, void (*on_disconnect)(void *user), void *user) {
     stop_reading(e);
-    e->on_gone = on_gone;
+    e->on_disconnect = on_disconnect;
     e->user = user;
     e->watch = must(event_new(e->server->base, bufferevent_getfd(socket_of(e)),
-                              EV_READ | EV_PERSIST, look_at_socket, e));
+                              EV_READ | EV_PERSIST, poll_client, e));
     event_add(e->watch, NULL);
 }
 
-static void begin_response(exchange *e, int status, const char *type) {
+static void begin_response(http_exchange *e, int status, const char *type) {
     e->status = status;
     if (type) {
-        exchange_add_header(e, "Content-Type", type);
+        http_add_header(e, "Content-Type", type);
     }
     if (e->server->is_stopping) {
-        exchange_add_header(e, "Connection", "close");
+        http_add_header(e, "Connection", "close");
     }
 }
 
-void exchange_begin_stream(exchange *e) {
+void http_begin_stream(http_exchange *e) {
     e->is_streaming = true;
     begin_response(e, STATUS_OK,
                    e->api == API_OLLAMA ? "application/x-ndjson" : "text/event-stream");
-    exchange_add_header(e, "Cache-Control", "no-cache");
+    http_add_header(e, "Cache-Control", "no-cache");
     /* Or nginx would hold the tokens back. */
-    exchange_add_header(e, "X-Accel-Buffering", "no");
+    http_add_header(e, "X-Accel-Buffering", "no");
     evhttp_send_reply_start(e->request, STATUS_OK, NULL);
     stop_reading(e);
 }
 
-static struct evbuffer *fill_output(exchange *e, slice bytes) {
+static struct evbuffer *fill_output(http_exchange *e, strview bytes) {
     struct evbuffer *output = evhttp_request_get_output_buffer(e->request);
     if (evbuffer_add(output, bytes.at, bytes.length) != 0) {
         must(NULL);
@@ -179,16 +204,16 @@ static struct evbuffer *fill_output(exchange *e, slice bytes) {
     return output;
 }
 
-void exchange_write(exchange *e, slice bytes) {
+void http_write_chunk(http_exchange *e, strview bytes) {
     evhttp_send_reply_chunk(e->request, fill_output(e, bytes));
     stop_reading(e);
 }
 
-size_t exchange_backlog_bytes(const exchange *e) {
+size_t http_backlog_bytes(const http_exchange *e) {
     return evbuffer_get_length(bufferevent_get_output(socket_of(e)));
 }
 
-void exchange_reply(exchange *e, int status, const char *type, slice body) {
+void http_reply(http_exchange *e, int status, const char *type, strview body) {
     stop_watching(e);
     begin_response(e, status, type);
     if (evhttp_request_get_command(e->request) != EVHTTP_REQ_HEAD) {
@@ -199,7 +224,7 @@ void exchange_reply(exchange *e, int status, const char *type, slice body) {
     stop_reading(e);
 }
 
-void exchange_end_stream(exchange *e) {
+void http_end_stream(http_exchange *e) {
     stop_watching(e);
     /* Without chunks, as in HTTP/1.0, this writes nothing and may free the connection at once. */
     bool is_chunked = evhttp_find_header(evhttp_request_get_output_headers(e->request),
@@ -210,23 +235,23 @@ void exchange_end_stream(exchange *e) {
     }
 }
 
-void exchange_refuse(exchange *e, const problem *p) {
-    fputs(" error=", text_stream(&e->note));
-    put_text(e->note.stream, slice_of(p->message));
+void http_reply_error(http_exchange *e, const api_error *error) {
+    fputs(" error=", buffer_stream(&e->note));
+    json_put_text(e->note.stream, strview_of(error->message));
     bool is_event = e->is_streaming && e->api == API_OPENAI;
     buffer body = {0};
-    fputs(is_event ? "data: " : "", text_stream(&body));
-    put_problem(body.stream, e->api, p);
+    fputs(is_event ? "data: " : "", buffer_stream(&body));
+    put_api_error(body.stream, e->api, error);
     fputs(is_event ? "\n\n" : "\n", body.stream);
     if (e->is_streaming) {
-        e->status = p->status;
-        exchange_write(e, text_view(&body));
-        exchange_end_stream(e);
+        e->status = error->status;
+        http_write_chunk(e, buffer_view(&body));
+        http_end_stream(e);
     } else {
-        if (p->status == STATUS_TOO_MANY || p->status == STATUS_UNAVAILABLE) {
-            exchange_add_header(e, "Retry-After", "1");
+        if (error->status == STATUS_TOO_MANY || error->status == STATUS_UNAVAILABLE) {
+            http_add_header(e, "Retry-After", "1");
         }
-        exchange_reply(e, p->status, JSON_TYPE, text_view(&body));
+        http_reply(e, error->status, JSON_TYPE, buffer_view(&body));
     }
     buffer_close(&body);
 }

@@ -1,4 +1,4 @@
-#include "app/say.h"
+#include "app/log.h"
 
 #include <fcntl.h>
 #include <limits.h>
@@ -10,7 +10,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "app/characters.h"
+#include "app/text.h"
 
 /* Like stderr itself, these belong to the process. The descriptor is -1 while writes may wait. */
 static int log_descriptor = -1;
@@ -18,7 +18,7 @@ static atomic_long dropped_lines;
 
 /* O_NONBLOCK on stderr itself would also reach every process that shares it, so a pipe or a
  * terminal is opened anew. Files and sockets need only the poll before each write. */
-void say_without_waiting(void) {
+void log_set_nonblocking(void) {
     struct stat status;
     bool is_pipe = fstat(STDERR_FILENO, &status) == 0 && S_ISFIFO(status.st_mode);
     int own = is_pipe || isatty(STDERR_FILENO)
@@ -28,24 +28,24 @@ void say_without_waiting(void) {
 }
 
 /* A pipe takes up to PIPE_BUF bytes whole, or not at all. */
-static bool offer_line(const char *text, size_t length) {
+static bool try_write_line(const char *text, size_t length) {
     char line[PIPE_BUF];
     length = length < sizeof line ? length : sizeof line - 1;
     memcpy(line, text, length);
     line[length++] = '\n';
-    struct pollfd room = {.fd = log_descriptor, .events = POLLOUT};
-    return poll(&room, 1, 0) > 0 && write(log_descriptor, line, length) == (ssize_t)length;
+    struct pollfd writable = {.fd = log_descriptor, .events = POLLOUT};
+    return poll(&writable, 1, 0) > 0 && write(log_descriptor, line, length) == (ssize_t)length;
 }
 
-static void offer_lines(const char *text) {
+static void try_write_lines(const char *text) {
     while (*text) {
         size_t length = strcspn(text, "\n");
         long dropped = atomic_exchange(&dropped_lines, 0);
         char note[80];
         snprintf(note, sizeof note, "fata: %ld lines were dropped, since stderr was full", dropped);
-        if (dropped > 0 && !offer_line(note, strlen(note))) {
+        if (dropped > 0 && !try_write_line(note, strlen(note))) {
             dropped_lines += dropped + 1;
-        } else if (!offer_line(text, length)) {
+        } else if (!try_write_line(text, length)) {
             dropped_lines++;
         }
         text += length + (text[length] == '\n');
@@ -53,7 +53,7 @@ static void offer_lines(const char *text) {
 }
 
 /* It cannot use a `buffer`, which reports its failures here. */
-static void say_between(const char *before, const char *text, size_t length, const char *after) {
+static void log_between(const char *before, const char *text, size_t length, const char *after) {
     char *lines = NULL;
     size_t size = 0;
     FILE *out = open_memstream(&lines, &size);
@@ -63,30 +63,30 @@ static void say_between(const char *before, const char *text, size_t length, con
         fputs(after, out);
         fclose(out);
     }
-    const char *said = lines ? lines : "fata: out of memory\n";
+    const char *logged = lines ? lines : "fata: out of memory\n";
     if (log_descriptor < 0) {
-        fputs(said, stderr);
+        fputs(logged, stderr);
     } else {
-        offer_lines(said);
+        try_write_lines(logged);
     }
     free(lines);
 }
 
-void say_text(const char *text, size_t length) {
-    say_between("", text, length, "");
+void log_text(const char *text, size_t length) {
+    log_between("", text, length, "");
 }
 
-void say(const char *format, ...) {
+void log_line(const char *format, ...) {
     char message[4 * sizeof(fata_error)];
     va_list args;
     va_start(args, format);
     vsnprintf(message, sizeof message, format, args);
     va_end(args);
-    say_between("fata: ", message, strlen(message), "\n");
+    log_between("fata: ", message, strlen(message), "\n");
 }
 
-void say_fallback(const fata_model *model, const char *said) {
-    if (fata_info(model)->fallback != said) {
-        say("%s", fata_info(model)->fallback);
+void log_fallback(const fata_model *model, const char *logged) {
+    if (fata_info(model)->fallback != logged) {
+        log_line("%s", fata_info(model)->fallback);
     }
 }

@@ -1,53 +1,56 @@
-#include "server/order.h"
+#include "server/params.h"
 
 #include <assert.h>
 #include <float.h>
 
-void order_open(order *o) {
-    *o = (order){.copies = 1, .max_tokens = ALL_TOKENS, .top_scores = NO_SCORES};
+#include "app/memory.h"
+
+void params_open(request_params *params) {
+    *params = (request_params){
+        .choices_per_prompt = 1, .max_tokens = NO_TOKEN_LIMIT, .top_logprobs = NO_LOGPROBS};
 }
 
-void order_close(order *o) {
-    for (int i = 0; i < o->prompt_count; i++) {
-        fata_free(o->prompts[i].tokens);
-        buffer_close(&o->prompts[i].echo);
-        free(o->prompts[i].offsets);
+void params_close(request_params *params) {
+    for (int i = 0; i < params->prompt_count; i++) {
+        fata_free(params->prompts[i].tokens);
+        buffer_close(&params->prompts[i].echo);
+        free(params->prompts[i].offsets);
     }
-    for (size_t i = 0; i < o->stop_count; i++) {
-        free(o->stops[i]);
+    for (size_t i = 0; i < params->stop_count; i++) {
+        free(params->stops[i]);
     }
-    for (size_t i = 0; i < o->split.name_count; i++) {
-        free(o->split.names[i]);
+    for (size_t i = 0; i < params->parser_config.name_count; i++) {
+        free(params->parser_config.names[i]);
     }
-    free(o->split.names);
-    free(o->sampling.biases.items);
-    buffer_close(&o->cache_salt);
-    grammar_free(&o->grammar);
+    free(params->parser_config.names);
+    free(params->sampling.biases.items);
+    buffer_close(&params->cache_salt);
+    grammar_free(&params->grammar);
 }
 
-static void read_stops(order *o, fields *f) {
+static void read_stops(request_params *params, fields *f) {
     json *given = field_any(f, "stop");
     bool is_list = json_object_is_type(given, json_type_array);
     size_t count = is_list ? count_of(given) : given != NULL;
     if (count > MAX_STOPS) {
         field_refuse(f, "stop", "has %zu strings; the limit is %d", count, MAX_STOPS);
     }
-    for (size_t i = 0; i < count && !f->problem->status; i++) {
+    for (size_t i = 0; i < count && !f->error->status; i++) {
         json *value = is_list ? json_object_array_get_idx(given, i) : given;
-        slice stop = string_of(value);
+        strview stop = string_of(value);
         if (!json_object_is_type(value, json_type_string) || strlen(stop.at) != stop.length) {
             field_mismatch(f, "stop", "a string or an array of strings, without NUL");
         } else if (stop.length > MAX_STOP_BYTES) {
             field_refuse(f, "stop", "has a string of %zu bytes; the limit is %d", stop.length,
                          MAX_STOP_BYTES);
         } else if (stop.length > 0) {
-            o->stops[o->stop_count++] = must(strdup(stop.at));
+            params->stops[params->stop_count++] = must(strdup(stop.at));
         }
     }
 }
 
-void order_read_sampling(order *o, fields *f, const char *repetition_key) {
-    sampling_values *s = &o->sampling;
+void params_read_sampling(request_params *params, fields *f, const char *repetition_key) {
+    sampling_values *s = &params->sampling;
     s->temperature = field_real(f, "temperature", 0, MAX_FACTOR);
     s->top_p = field_real(f, "top_p", 0, 1);
     /* To the engine 0 is off, but a client means the likeliest token alone. */
@@ -61,71 +64,74 @@ void order_read_sampling(order *o, fields *f, const char *repetition_key) {
     s->top_k = (optional_number){field_any(f, "top_k") != NULL, top_k > 0 ? (int32_t)top_k : 0};
     int64_t seed = field_integer(f, "seed", INT64_MIN, INT64_MAX, -1);
     s->seed = (optional_seed){seed != -1, (uint64_t)seed};
-    read_stops(o, f);
+    read_stops(params, f);
 }
 
 /* The length keeps apart pairs whose texts would join to the same. */
-void order_set_client(order *o, slice client) {
-    fprintf(text_stream(&o->cache_salt), "%zu:", client.length);
-    text_add(&o->cache_salt, client);
+void params_set_client(request_params *params, strview client) {
+    fprintf(buffer_stream(&params->cache_salt), "%zu:", client.length);
+    buffer_add(&params->cache_salt, client);
 }
 
-void order_read_salt(order *o, fields *f) {
+void params_read_salt(request_params *params, fields *f) {
     json *given = field_typed(f, "cache_salt", json_type_string);
     size_t length = string_of(given).length;
     if (length > MAX_SALT_BYTES) {
         field_refuse(f, "cache_salt", "has %zu bytes; the limit is %d", length, MAX_SALT_BYTES);
     } else if (length > 0) {
         /* As JSON it has no NUL, at which the engine would stop. */
-        text_add(&o->cache_salt, document_print(given));
+        buffer_add(&params->cache_salt, document_print(given));
     }
 }
 
-void order_read_scores(order *o, fields *f) {
+void params_read_logprobs(request_params *params, fields *f) {
     int64_t tops = field_integer(f, "top_logprobs", 0, FATA_MAX_TOP_LOGPROBS, 0);
     if (field_flag(f, "logprobs", false)) {
-        o->top_scores = (int32_t)tops;
+        params->top_logprobs = (int32_t)tops;
     } else if (tops > 0) {
         field_refuse(f, "top_logprobs", "needs logprobs to be true");
     }
 }
 
-static order_prompt *add_prompt(order *o, int32_t *tokens, size_t count) {
-    assert(o->prompt_count < MAX_CHOICES);
-    order_prompt *added = &o->prompts[o->prompt_count++];
-    *added = (order_prompt){.tokens = tokens, .count = count};
+static encoded_prompt *add_prompt(request_params *params, int32_t *tokens, size_t count) {
+    assert(params->prompt_count < MAX_CHOICES);
+    encoded_prompt *added = &params->prompts[params->prompt_count++];
+    *added = (encoded_prompt){.tokens = tokens, .count = count};
     return added;
 }
 
-void order_add_tokens(order *o, const service *s, int32_t *tokens, size_t count) {
-    order_prompt *added = add_prompt(o, tokens, count);
-    if (o->echoes && count < (size_t)fata_info(s->model)->context) {
-        tokens_spell(s->tokenizer, tokens, count, &added->echo);
+void params_add_tokens(request_params *params, const served_model *s, int32_t *tokens,
+                       size_t count) {
+    encoded_prompt *added = add_prompt(params, tokens, count);
+    if (params->echoes && count < (size_t)fata_info(s->model)->context) {
+        detokenize(s->tokenizer, tokens, count, &added->echo);
     }
 }
 
-bool order_add_text(order *o, const service *s, slice text, problem *p) {
+bool params_add_text(request_params *params, const served_model *s, strview text,
+                     api_error *error) {
     int32_t *tokens;
     size_t count;
     fata_error err;
     fata_status status = fata_tokenize(s->tokenizer, text.at, text.length, &tokens, &count, &err);
-    if (!problem_check(p, "cannot encode the prompt: ", status, &err)) {
+    if (!api_error_check(error, "cannot encode the prompt: ", status, &err)) {
         return false;
     }
-    order_prompt *added = add_prompt(o, tokens, count);
-    if (o->echoes) {
-        text_add(&added->echo, text);
+    encoded_prompt *added = add_prompt(params, tokens, count);
+    if (params->echoes) {
+        buffer_add(&added->echo, text);
     }
-    if (o->echoes && o->top_scores != NO_SCORES && count < (size_t)fata_info(s->model)->context) {
+    if (params->echoes && params->top_logprobs != NO_LOGPROBS &&
+        count < (size_t)fata_info(s->model)->context) {
         added->offsets = prompt_offsets(s, text, (token_list){tokens, count});
     }
     return true;
 }
 
-int order_find_bad_prompt(const order *o, const service *s) {
+int params_find_bad_prompt(const request_params *params, const served_model *s) {
     const fata_model_info *info = fata_info(s->model);
-    for (int i = 0; i < o->prompt_count; i++) {
-        const order_prompt *prompt = &o->prompts[i];
+    for (int i = 0; i < params->prompt_count; i++) {
+        const encoded_prompt *prompt = &params->prompts[i];
         bool is_bad = prompt->count == 0 || prompt->count >= (size_t)info->context;
         for (size_t at = 0; at < prompt->count && !is_bad; at++) {
             is_bad = prompt->tokens[at] >= info->vocabulary;

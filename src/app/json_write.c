@@ -1,6 +1,8 @@
-#include "app/json.h"
+#include "app/json_write.h"
 
 #include <math.h>
+
+#include "app/buffer.h"
 
 void json_put_string(FILE *out, const char *text, size_t length) {
     fputc('"', out);
@@ -17,6 +19,21 @@ void json_put_string(FILE *out, const char *text, size_t length) {
         }
     }
     fputc('"', out);
+}
+
+void json_put_text(FILE *out, strview s) {
+    buffer repaired = {0};
+    if (!utf8_is_valid(s)) {
+        while (s.length > 0) {
+            bool is_whole;
+            size_t length = utf8_first_length(s.at, s.length, &is_whole);
+            buffer_add(&repaired, is_whole ? (strview){s.at, length} : strview_of("\xEF\xBF\xBD"));
+            s = strview_from(s, length);
+        }
+        s = buffer_view(&repaired);
+    }
+    json_put_string(out, s.at, s.length);
+    buffer_close(&repaired);
 }
 
 void json_put_number(FILE *out, double value) {

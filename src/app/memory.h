@@ -1,0 +1,15 @@
+/* Allocation that aborts when memory runs out. The server may use it because its limits bound
+ * what a request can make it allocate. */
+#ifndef FATA_APP_MEMORY_H
+#define FATA_APP_MEMORY_H
+
+#include <stdlib.h>
+
+/* Returns its argument, unless that is NULL. */
+__attribute__((returns_nonnull)) void *must(void *memory);
+/* Zeroed. */
+#define NEW(type, count) ((type *)must(calloc((count) > 0 ? (size_t)(count) : 1, sizeof(type))))
+/* Makes room for one more item after `count`. */
+void *grow(void *items, int count, int *capacity, size_t size);
+
+#endif

@@ -1,0 +1,27 @@
+#include "server/served_model.h"
+
+#include <time.h>
+
+void served_model_open(served_model *s, fata_model *model, const fata_tokenizer *tokenizer) {
+    s->model = model;
+    s->tokenizer = tokenizer;
+    s->created = time(NULL);
+    s->call_format = detect_tool_call_format(tokenizer);
+    vocabulary_open(&s->vocabulary, tokenizer, fata_info(model)->vocabulary);
+    s->markers = markers_find(tokenizer);
+    s->thinks = s->markers.ids[MARK_THINK_BEGIN] != NO_MARKER_TOKEN ||
+                vocabulary_has_marker(&s->vocabulary, THINK_BEGIN);
+}
+
+void served_model_close(served_model *s) {
+    vocabulary_close(&s->vocabulary);
+}
+
+bool served_model_check_name(const served_model *s, const char *name, api_error *error) {
+    if (name && s->checks_name && strcmp(name, s->name) != 0 && !error->status) {
+        api_error_set(error, STATUS_NOT_FOUND,
+                      "the model '%.200s' is not found; this server has '%s'", name, s->name);
+        error->code = "model_not_found";
+    }
+    return !error->status;
+}

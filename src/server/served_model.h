@@ -1,0 +1,31 @@
+/* The model that is served. It does not change once the server runs, so any thread may read it. */
+#ifndef FATA_SERVER_SERVED_MODEL_H
+#define FATA_SERVER_SERVED_MODEL_H
+
+#include "app/api_error.h"
+#include "grammar/vocabulary.h"
+#include "server/markers.h"
+
+typedef struct {
+    fata_model *model;
+    const fata_tokenizer *tokenizer;
+    const char *name;
+    bool checks_name; /* Else it answers to any. */
+    bool speculates;
+    int64_t created; /* In Unix seconds. */
+    vocabulary vocabulary;
+    tool_call_format
+        call_format; /* Of its template. With CALLS_NONE the server states tools in Hermes's. */
+    marker_tokens markers;
+    bool thinks; /* It has a token that begins reasoning. */
+} served_model;
+
+/* Fills in all fields but `name`, `checks_name` and `speculates`. Borrows both arguments. */
+void served_model_open(served_model *s, fata_model *model, const fata_tokenizer *tokenizer);
+void served_model_close(served_model *s);
+
+/* Sets a 404 if a request's `name`, which may be NULL, is another model's. Returns whether there is
+ * still no error. */
+bool served_model_check_name(const served_model *s, const char *name, api_error *error);
+
+#endif
