@@ -1,29 +1,16 @@
-/* Times decoding over a KV pool of random values, and counts the bytes that it must read. */
+/* Times decoding over a KV cache of random values, and counts the bytes that it must read. */
 #include <inttypes.h>
 #include <math.h>
 #include <stdlib.h>
 
+#include "api/arguments.h"
 #include "base/util.h"
-#include "engine/scheduler/rank_commands.h"
+#include "engine/measure.h"
+#include "engine/rank_commands.h"
+#include "engine/runner.h"
+#include "engine/sampling/choice.h"
 
-enum { DEFAULT_CONTEXT = 512, GPU_STEPS = FATA_BENCH_MARGIN, CPU_STEPS = 32, RUNS = 5 };
-
-static int compare_times(const void *a, const void *b) {
-    double x = *(const double *)a;
-    double y = *(const double *)b;
-    return (x > y) - (x < y);
-}
-
-/* The first of the RUNS + 1 times is a warm-up. */
-static double median(double *times) {
-    qsort(times + 1, RUNS, sizeof *times, compare_times);
-    return times[1 + RUNS / 2];
-}
-
-int32_t engine_some_token(const fata_model *m, int at) {
-    uint64_t bits = random_bits(0, (unsigned)at);
-    return (int32_t)(bits % (uint64_t)m->info.vocabulary);
-}
+enum { DEFAULT_CONTEXT = 512, GPU_STEPS = FATA_BENCH_MARGIN, CPU_STEPS = 32 };
 
 static fata_status time_first_token(fata_model *m, fata_benchmark *b, fata_error *err) {
     int32_t *prompt = calloc((size_t)b->prompt_tokens, sizeof *prompt);
@@ -39,64 +26,15 @@ static fata_status time_first_token(fata_model *m, fata_benchmark *b, fata_error
                             .max_tokens = 1,
                             .sampling = b->sampling};
     fata_status status = FATA_OK;
-    double times[RUNS + 1];
-    for (int run = 0; run <= RUNS; run++) {
-        pages_forget(&m->pages);
+    double times[TIMED_RUNS + 1];
+    for (int run = 0; run <= TIMED_RUNS; run++) {
+        prefix_cache_clear(&m->kv.prefixes);
         TRY_OR_DONE(fata_generate(m, &(fata_request *){&request}, 1, err));
         times[run] = request.prompt_ms;
     }
-    b->first_token_ms = median(times);
+    b->first_token_ms = engine_median_time(times);
 done:
     free(prompt);
-    return status;
-}
-
-typedef struct {
-    int position, failure;
-} progress;
-
-/* A row that ended early would make the steps look short. */
-static bool note_step(void *user, const int *tokens, const token_scores *scores) {
-    progress *p = user;
-    (void)scores;
-    p->position += p->failure == STEP_IDLE;
-    for (int row = 0; row < STEP_ROWS; row++) {
-        p->failure = MIN(p->failure, tokens[row]);
-    }
-    return true;
-}
-
-static fata_status time_runs(fata_model *m, const bucket *b, int rows, int first, int steps,
-                             int source, double *times, fata_error *err) {
-    TRY(engine_upload_pages(m, err));
-    for (int run = 0; run <= RUNS; run++) {
-        step_state state = state_idle();
-        for (int row = 0; row < rows; row++) {
-            state_set_row(&state, row, row, first, engine_some_token(m, row), steps);
-            state.source[row] = source;
-        }
-        int64_t begin_ns = clock_ns();
-        progress p = {first, STEP_IDLE};
-        while (state.remaining[0] > 0) {
-            TRY(engine_run(m, b, &state, state.remaining[0], note_step, &p, err));
-        }
-        TRY(p.failure == STEP_IDLE ? FATA_OK : engine_explain_token(p.failure, p.position, err));
-        times[run] = (double)(clock_ns() - begin_ns) / 1e6 / steps;
-    }
-    return FATA_OK;
-}
-
-fata_status engine_time_steps(fata_model *m, const bucket *b, int rows, int first, int steps,
-                              int source, double *step_ms, fata_error *err) {
-    for (int row = 0; row < rows; row++) {
-        pages_reserve(&m->pages, row, first + steps);
-    }
-    double times[RUNS + 1] = {0};
-    fata_status status = time_runs(m, b, rows, first, steps, source, times, err);
-    for (int row = 0; row < rows; row++) {
-        pages_release(&m->pages, row, NULL, 0);
-    }
-    *step_ms = median(times);
     return status;
 }
 
@@ -109,8 +47,8 @@ static fata_status time_decoding(fata_model *m, fata_benchmark *b, int half, fat
         TRY_OR_DONE(choice_send(m, &c, row, &(token_history){0}, err));
     }
     TRY_OR_DONE(engine_bucket(m, b->batch, &decoding, err));
-    pages_forget(&m->pages);
-    TRY_OR_DONE(rank_commands_send(m, &(order){.kind = COMMAND_RANDOMIZE_KV}, NULL, err));
+    prefix_cache_clear(&m->kv.prefixes);
+    TRY_OR_DONE(rank_commands_send(m, &(rank_command){.kind = COMMAND_RANDOMIZE_KV}, NULL, err));
     TRY_OR_DONE(tensors_randomize_kv(&m->tensors, err));
     status = engine_time_steps(m, decoding, b->batch, b->context - half, 2 * half, c.source,
                                &b->step_ms, err);
@@ -176,7 +114,7 @@ static fata_status check_sizes(const fata_model *m, const fata_benchmark *b, int
     }
     if (length * b->batch > m->kv_tokens) {
         return FAIL(err, FATA_INVALID,
-                    "the batch reaches %" PRId64 " tokens, but the KV pool holds %" PRId64,
+                    "the batch reaches %" PRId64 " tokens, but the KV cache holds %" PRId64,
                     length * b->batch, m->kv_tokens);
     }
     return FATA_OK;
@@ -196,13 +134,13 @@ fata_status fata_bench(fata_model *model, fata_benchmark *benchmark, fata_error 
     int half = MIN((model->device.on_gpu ? GPU_STEPS : CPU_STEPS) / 2, b.context);
     int64_t length = (int64_t)b.context + half;
     TRY(check_sizes(model, &b, length, err));
-    TRY(engine_check_idle(model, __func__, err));
+    TRY(check_idle(model, __func__, err));
 
     /* Decoding comes second, so that a profile shows it. */
     if (b.prompt_tokens) {
         TRY(time_first_token(model, &b, err));
         /* Another thread may have submitted meanwhile. */
-        TRY(engine_check_idle(model, __func__, err));
+        TRY(check_idle(model, __func__, err));
     }
     TRY(time_decoding(model, &b, half, err));
     TRY(model->backend->calls->read_bandwidth(model->backend, &b.read_bytes_per_second, err));

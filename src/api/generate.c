@@ -1,25 +1,21 @@
-/* The public calls that run requests. */
-#include "engine/engine.h"
-#include "engine/scheduler/prepare.h"
+/* The public calls that run tokens through a model: requests, and fata_logits. */
+#include "api/arguments.h"
+#include "engine/measure.h"
+#include "engine/runner.h"
+#include "engine/scheduler/queue.h"
 #include "engine/scheduler/scheduler.h"
-
-static fata_status check_outside_callback(const fata_model *m, const char *function,
-                                          fata_error *err) {
-    return m->advancing ? FAIL(err, FATA_INVALID, "%s: called from a request's callback", function)
-                        : FATA_OK;
-}
 
 fata_status fata_submit(fata_model *model, fata_request *request, fata_error *err) {
     REQUIRE(model);
     REQUIRE(request);
-    job *j;
-    TRY(job_new(model, request, &j, err));
-    return queue_add(&model->queue, j, err);
+    sequence *seq;
+    TRY(sequence_new(model, request, &seq, err));
+    return queue_add(model->queue, seq, err);
 }
 
 void fata_cancel(fata_model *model, fata_request *request) {
     if (model) {
-        queue_cancel(&model->queue, request);
+        queue_cancel(model->queue, request);
     }
 }
 
@@ -28,7 +24,7 @@ fata_status fata_advance(fata_model *model, size_t *unfinished, fata_error *err)
     fata_status status = check_outside_callback(model, __func__, err);
     status = status == FATA_OK ? scheduler_advance(model, err) : status;
     if (unfinished) {
-        *unfinished = model->queue.count;
+        *unfinished = model->queue->count;
     }
     return status;
 }
@@ -41,26 +37,26 @@ fata_status fata_generate(fata_model *model, fata_request *const *requests, size
         REQUIRE(requests[i]);
     }
     TRY(check_outside_callback(model, __func__, err));
-    job_group awaited = {.left = count};
-    job *jobs = NULL;
-    job **end = &jobs;
+    wait_group awaited = {.left = count};
+    sequence *sequences = NULL;
+    sequence **end = &sequences;
     for (size_t i = 0; i < count; i++, end = &(*end)->next) {
-        fata_status status = job_new(model, requests[i], end, err);
+        fata_status status = sequence_new(model, requests[i], end, err);
         if (status != FATA_OK) {
             if (count > 1) {
                 error_prefix(err, "request %zu", i);
             }
-            jobs_free(jobs);
+            sequence_free_list(sequences);
             return status;
         }
         (*end)->awaited = &awaited;
     }
-    TRY(queue_add(&model->queue, jobs, err));
+    TRY(queue_add(model->queue, sequences, err));
     while (awaited.left > 0) {
         fata_error cause;
         fata_status status = scheduler_advance(model, &cause);
         if (status != FATA_OK) {
-            queue_fail(&model->queue, &awaited, status, &cause);
+            queue_fail(model->queue, &awaited, status, &cause);
             scheduler_reap(model);
             return FAIL(err, status, "%s", cause.message);
         }
@@ -77,21 +73,21 @@ fata_status fata_generate(fata_model *model, fata_request *const *requests, size
     return awaited.status;
 }
 
-fata_status fata_usage(const fata_model *model, fata_model_usage *usage, fata_error *err) {
+fata_status fata_logits(fata_model *model, const int32_t *tokens, size_t count, float *logits,
+                        fata_error *err) {
     REQUIRE(model);
-    REQUIRE(usage);
-    fata_model_usage own;
-    TRY(sized_read(&own, sizeof own, usage, "fata_model_usage", err));
-    own.running = model->queue.running_count;
-    own.waiting = (int32_t)model->queue.count - own.running;
-    own.pages = model->pages.count;
-    own.held_pages = model->pages.count - model->pages.free_count;
-    sized_write(usage, &own, sizeof own);
-    return FATA_OK;
-}
-
-fata_status fata_prepare(fata_model *model, fata_error *err) {
-    REQUIRE(model);
-    TRY(check_outside_callback(model, __func__, err));
-    return prepare_all(model, err);
+    if (count == 0) {
+        return FATA_OK;
+    }
+    REQUIRE(tokens);
+    REQUIRE(logits);
+    if (count > (size_t)model->info.context) {
+        return FAIL(err, FATA_INVALID, "there are %zu tokens, but the context holds %d", count,
+                    model->info.context);
+    }
+    TRY(engine_check_tokens(model, tokens, count, err));
+    TRY(check_idle(model, __func__, err));
+    const bucket *single;
+    TRY(engine_bucket(model, 1, &single, err));
+    return engine_feed(model, single, tokens, (int)count, logits, err);
 }

@@ -1,10 +1,12 @@
 /* The public calls that need no open model. */
 #include <stdlib.h>
 
+#include "api/arguments.h"
 #include "backend/cpu/cpu.h"
 #include "backend/cuda/cuda.h"
-#include "engine/engine.h"
+#include "engine/device.h"
 #include "hub/hub.h"
+#include "model/model.h"
 
 const char *fata_version(void) {
     return FATA_VERSION;

@@ -5,10 +5,12 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
+#include "api/arguments.h"
 #include "base/util.h"
 #include "compile/compile.h"
 #include "compile/profile.h"
-#include "engine/engine.h"
+#include "engine/device.h"
+#include "engine/runner.h"
 #include "ir/text/parse.h"
 #include "passes/shard/merge.h"
 #include "plan/traffic.h"
@@ -23,7 +25,7 @@ struct fata_loop {
     bool has_run;
 };
 
-/* Its place among the outputs, or -1. */
+/* Its index among the outputs, or -1. */
 static int find_next(const graph *g) {
     for (int i = 0; i < g->outputs.count; i++) {
         if (strcmp(g->outputs.at[i].name, STEP_NEXT) == 0) {
@@ -49,8 +51,8 @@ static fata_status check_input(const node *n, int64_t rows, fata_error *err) {
 }
 
 fata_status loop_check(const graph *g, fata_error *err) {
-    int place = find_next(g);
-    const node *next = place < 0 ? NULL : graph_node(g, g->outputs.at[place].node);
+    int index = find_next(g);
+    const node *next = index < 0 ? NULL : graph_node(g, g->outputs.at[index].node);
     if (!next || next->type != DTYPE_I32) {
         return FAIL(err, FATA_INVALID, "a loop needs the output next, with one i32 a row");
     }
@@ -110,7 +112,7 @@ static fata_status check_overlaps(const mugraph *m, void *const *addresses, fata
     return FATA_OK;
 }
 
-static bool is_given(const fata_loop *loop, const mu_tensor *t) {
+static bool is_callers(const fata_loop *loop, const mu_tensor *t) {
     return t->layout.role != ROLE_STEP && peers_hold(&loop->device.backend->processes, t->owner);
 }
 
@@ -121,7 +123,7 @@ static fata_status place_tensors(const fata_loop *loop, void *const *given, size
     int count = mugraph_outer_count(m);
     size_t wanted = 0;
     for (int i = 0; i < count; i++) {
-        wanted += is_given(loop, &m->tensors.at[i]);
+        wanted += is_callers(loop, &m->tensors.at[i]);
     }
     if (given_count != wanted) {
         return FAIL(err, FATA_INVALID,
@@ -130,7 +132,7 @@ static fata_status place_tensors(const fata_loop *loop, void *const *given, size
     }
     for (int i = 0; i < count; i++) {
         const mu_tensor *t = &m->tensors.at[i];
-        if (!is_given(loop, t)) {
+        if (!is_callers(loop, t)) {
             continue;
         }
         addresses[i] = *given++;
@@ -215,7 +217,8 @@ void fata_loop_close(fata_loop *loop) {
 }
 
 /* An append out of range is dropped, which would give wrong tokens and no error. */
-static fata_status check_room(const mugraph *m, int row, int position, int steps, fata_error *err) {
+static fata_status check_positions(const mugraph *m, int row, int position, int steps,
+                                   fata_error *err) {
     int64_t end = (int64_t)position + steps;
     if (position < 0 || end > INT32_MAX) {
         return FAIL(err, FATA_INVALID, "row %d is at position %d, expected 0 to %d", row, position,
@@ -252,7 +255,7 @@ static fata_status first_step(const fata_loop *loop, const fata_loop_request *re
     }
     for (int row = 0; row < (int)request->rows; row++) {
         int position = request->positions[row];
-        TRY(check_room(loop->plan.mugraph, row, position, request->steps, err));
+        TRY(check_positions(loop->plan.mugraph, row, position, request->steps, err));
         state_set_row(state, row, row, position, request->tokens[row], request->steps);
         state->ends[row] = true;
     }

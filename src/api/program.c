@@ -1,8 +1,8 @@
 /* A tensor program, compiled for calls on the caller's own tensors. */
 #include <stdlib.h>
 
+#include "api/arguments.h"
 #include "compile/compile.h"
-#include "engine/arguments.h"
 #include "engine/device.h"
 #include "ir/text/parse.h"
 #include "search/tuning.h"

@@ -1,13 +1,20 @@
-/* What stands behind a fata_model. */
+/* The state behind a fata_model, which all parts of the engine share. Those parts are:
+ *
+ *   lifecycle      opens and closes a model
+ *   scheduler/     continuous batching: the queue, sequences, prefill and decode batches
+ *   runner         compiles and runs the decode step
+ *   state/         the device's memory: weights, the KV cache and the prefix cache
+ *   sampling/      the host's side of the sampler, logits processors and masks
+ *   speculation/   drafts by prompt lookup
+ *   rank_commands  tensor parallelism under MPI, with `follower` for the ranks above 0
+ *   optimizer/     what stands behind fata_optimize
+ */
 #ifndef FATA_ENGINE_ENGINE_H
 #define FATA_ENGINE_ENGINE_H
 
-#include "engine/arguments.h"
 #include "engine/device.h"
 #include "engine/sampling/sampling.h"
-#include "engine/scheduler/queue.h"
-#include "engine/state/kv_pages.h"
-#include "engine/state/step_state.h"
+#include "engine/state/kv_cache.h"
 #include "engine/state/tensors.h"
 #include "model/model.h"
 #include "search/tuning.h"
@@ -16,7 +23,17 @@ enum { BUCKET_COUNT = 5 };
 _Static_assert(1 << (BUCKET_COUNT - 1) == STEP_ROWS && STEP_ROWS == FATA_MAX_BATCH,
                "the largest bucket holds a batch");
 
-/* Of the smallest bucket that has this many rows. */
+/* The decode step, compiled for one batch size: 1, 2, 4, 8 or 16 rows. A bucket is planned, and
+ * then loaded, when it is first needed. */
+typedef struct {
+    arena arena;
+    step_graph step;
+    plan plan;
+    bool planned;
+    program *program; /* NULL until it is loaded. */
+} bucket;
+
+/* The index of the smallest bucket that holds this many rows. */
 static inline int bucket_index(int rows) {
     int index = 0;
     while (1 << index < rows) {
@@ -25,81 +42,50 @@ static inline int bucket_index(int rows) {
     return index;
 }
 
-/* The step for one number of rows. It is planned, and then loaded, when first needed. */
-typedef struct {
-    arena arena;
-    step_graph step;
-    plan plan;
-    bool planned;
-    program *program;
-} bucket;
-
 typedef struct prefill_program prefill_program;
+typedef struct request_queue request_queue;
 
 struct fata_model {
     model_source source;
     opened_device device;
-    backend *backend; /* The device's. */
-    bool tuned;       /* By what is stored, if anything. */
-    bool borrows;     /* The caller's weights. */
-    bool follows;     /* Rank 0's orders. */
-    strbuf proofs;    /* Verdicts that have not been looked at. */
-    bool is_unproved;
+    backend *backend; /* Short for device.backend. */
+    bool tuned;       /* Whether to use a stored result of fata_optimize. */
+    bool has_external_weights;
+    bool is_following; /* This process carries out the commands of rank 0. */
+    strbuf proofs;     /* The verifier's lines, until engine_read_proofs. */
+    bool is_unproved;  /* An unproved kernel has been reported. */
     tuning tuning;
     program_options options;
-    bucket buckets[BUCKET_COUNT]; /* Of 1, 2, 4, ... rows. */
-    const bucket *last_run;
-    prefill_program *prefill; /* Once it is needed. */
+    bucket buckets[BUCKET_COUNT];
+    const bucket *last_run;   /* For fata_profile. */
+    prefill_program *prefill; /* NULL until it is first needed. */
     model_tensors tensors;
     sampling sampling;
-    page_pool pages;
-    int64_t kv_tokens;
-    int64_t max_context; /* The caller's, or else the model's limit. */
-    job_queue queue;
-    bool advancing;             /* So a call that finds this set comes from a callback. */
-    _Atomic int64_t compile_ns; /* In all. */
+    kv_cache kv;
+    int64_t kv_tokens;   /* The KV cache's capacity. */
+    int64_t max_context; /* The caller's option, or else the model's limit. */
+    request_queue *queue;
+    bool advancing; /* The scheduler is running, so a public call now comes from a callback. */
+    _Atomic int64_t compile_ns; /* The total time spent on compiling. */
     fata_model_info info;
 };
 
-fata_status engine_open(const char *name, const fata_model_options *options, bool tuned,
-                        fata_model **out, fata_error *err);
-
-/* Tells the user, through the model's info, that a slower or less sure way was taken. */
-void engine_fall_back(fata_model *m, const char *effect, const char *cause);
-/* Empties `proofs`, and reports the first verdict of `not proved` through engine_fall_back. */
+/* Tells the user, through `fallback` in the model's info, that a slower or less sure way was taken.
+ */
+void engine_report_fallback(fata_model *m, const char *effect, const char *cause);
+/* Empties `proofs`, and reports the model's first verdict of `not proved` as a fallback. */
 void engine_read_proofs(fata_model *m);
 
-fata_status engine_plan_bucket(fata_model *m, int index, fata_error *err);
-/* The smallest bucket that has this many rows, ready to run. */
-fata_status engine_bucket(fata_model *m, int rows, const bucket **out, fata_error *err);
-
-/* A clock that stands still while the engine compiles. Any thread may read it. */
+/* A clock that stands still while the engine compiles, so that a request's times leave compiling
+ * out. Any thread may read it. */
 int64_t engine_clock_ns(const fata_model *m);
 
-/* For a call that takes slots of its own. */
-fata_status engine_check_idle(fata_model *m, const char *function, fata_error *err);
-
-/* Sends what changed in the page table to the device. Needed between taking pages and running. */
-fata_status engine_upload_pages(fata_model *m, fata_error *err);
-
-/* One run of at most `steps` steps; see backend_calls. */
-fata_status engine_run(fata_model *m, const bucket *b, step_state *state, int steps,
-                       step_fn on_step, void *user, fata_error *err);
-
-/* Feeds the tokens to the bucket's first row, one a step, and fills each one's logits. */
-fata_status engine_feed(fata_model *m, const bucket *b, const int32_t *tokens, int count,
-                        float *logits, fata_error *err);
-/* The median time of a step, over runs of `steps` from the position `first`. The KV pool must hold
- * that for each row, and no NaN. `source` is as in step_state. */
-fata_status engine_time_steps(fata_model *m, const bucket *b, int rows, int first, int steps,
-                              int source, double *step_ms, fata_error *err);
-/* The same token on every run. */
-int32_t engine_some_token(const fata_model *m, int at);
-
+/* Fails if an id is outside the vocabulary. */
 fata_status engine_check_tokens(const fata_model *m, const int32_t *tokens, size_t count,
                                 fata_error *err);
 
-/* Says why a row gave this in place of the token at `position`. */
+/* Returns the error for a row that gave STEP_NOT_FINITE or STEP_ALL_BANNED in place of the token at
+ * `position`. */
 fata_status engine_explain_token(int token, int position, fata_error *err);
 
 #endif

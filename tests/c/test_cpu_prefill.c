@@ -3,6 +3,8 @@
 
 #include "base/util.h"
 #include "config_file.h"
+#include "engine/measure.h"
+#include "engine/runner.h"
 #include "engine/scheduler/prefill.h"
 
 /* More than one run of keys. */
@@ -18,8 +20,8 @@ static fata_model *read_prompt(const char *name, int threads, const int *ends) {
         tokens[i] = engine_some_token(m, i);
     }
     int rows;
-    assert_true(pages_reserve(&m->pages, 0, TOKENS));
-    assert_ok(engine_upload_pages(m, &err), &err);
+    assert_true(kv_cache_reserve(&m->kv, 0, TOKENS));
+    assert_ok(engine_upload_page_table(m, &err), &err);
     assert_ok(engine_prefill_prepare(m, &rows, &err), &err);
     assert_int_equal(rows, PREFILL_ROWS);
     for (int first = 0; first < TOKENS; first = *ends++) {
@@ -33,7 +35,7 @@ static void assert_same_caches(const fata_model *a, const fata_model *b) {
     for (int i = 0; i < mugraph_outer_count(t->mugraph); i++) {
         const tensor_layout *layout = &t->mugraph->tensors.at[i].layout;
         if (layout->role == ROLE_STATE) {
-            int64_t first = a->pages.slots[0].table[0] * layout_elements(layout);
+            int64_t first = a->kv.slots[0].table[0] * layout_elements(layout);
             int64_t bytes = t->pages * layout_bytes(layout);
             assert_true(dtype_load(layout->type, t->addresses[i], first) != 0);
             assert_memory_equal(t->addresses[i], b->tensors.addresses[i], (size_t)bytes);

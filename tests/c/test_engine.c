@@ -11,6 +11,7 @@
 #include "compile/compile.h"
 #include "config_file.h"
 #include "engine/engine.h"
+#include "engine/scheduler/queue.h"
 #include "ir/forms.h"
 
 #ifndef __has_feature
@@ -130,7 +131,8 @@ TEST(waiting_requests_hold_only_what_they_were_given) {
                                      .on_mask = allow_all};
         assert_ok(fata_submit(model, &requests[i], &err), &err);
     }
-    assert_in_range((allocated_bytes - before) / COUNT, 0, sizeof(job) + STOP_BYTES + SLACK_BYTES);
+    assert_in_range((allocated_bytes - before) / COUNT, 0,
+                    sizeof(sequence) + STOP_BYTES + SLACK_BYTES);
     size_t unfinished = COUNT;
     for (int i = COUNT - 1; i > 0; i--) {
         fata_cancel(model, &requests[i]);
@@ -185,8 +187,8 @@ TEST(a_device_error_ends_the_running_requests_only) {
     model->backend->calls = &broken;
     assert_int_equal(fata_generate(model, all, COUNT_OF(all), &err), FATA_DEVICE);
     assert_int_equal(requests[FATA_MAX_BATCH].finish, FATA_FINISH_FAILED);
-    assert_int_equal(model->queue.count, 0);
-    assert_int_equal(model->pages.free_count, model->pages.count);
+    assert_int_equal(model->queue->count, 0);
+    assert_int_equal(model->kv.free_count, model->kv.count);
     model->backend->calls = sound;
     fata_model_close(model);
 }
@@ -241,22 +243,23 @@ TEST(cached_pages_hold_what_they_claim) {
     int computed[SLOTS] = {0};
     int reused = 0;
     fata_error err;
-    page_pool p;
-    assert_ok(pages_open(&p, PAGES, POSITIONS, true, &err), &err);
+    kv_cache p;
+    assert_ok(kv_cache_open(&p, PAGES, POSITIONS, true, &err), &err);
     for (unsigned turn = 0; turn < TURNS; turn++) {
         uint64_t draw = random_bits(1, turn);
         int slot = (int)(draw % SLOTS);
         int32_t *own = tokens[slot];
         int before = computed[slot];
         int length = before + 1 + (int)((draw >> 8) % 100);
-        if (length > POSITIONS || (draw >> 20) % 4 == 0 || !pages_reserve(&p, slot, length)) {
-            pages_release(&p, slot, own, before);
+        if (length > POSITIONS || (draw >> 20) % 4 == 0 || !kv_cache_reserve(&p, slot, length)) {
+            kv_cache_release(&p, slot, own, before);
             computed[slot] = 0;
             memset(own, 0, sizeof tokens[slot]);
             own[(draw >> 24) % 8 * 31] = 1;
             continue;
         }
-        int cached = (draw >> 40) % 4 ? pages_reuse(&p, slot, own, before, length) : before;
+        int cached =
+            (draw >> 40) % 4 ? kv_cache_reuse_prefix(&p, slot, own, before, length) : before;
         reused += cached - before;
         uint64_t value = 0;
         for (int at = 0; at < length; at++) {
@@ -266,26 +269,26 @@ TEST(cached_pages_hold_what_they_claim) {
             assert_true(*held == value);
         }
         computed[slot] = length;
-        pages_seal(&p, slot, own, length);
+        kv_cache_share(&p, slot, own, length);
     }
     for (int slot = 0; slot < SLOTS; slot++) {
-        pages_release(&p, slot, tokens[slot], computed[slot]);
+        kv_cache_release(&p, slot, tokens[slot], computed[slot]);
     }
     assert_int_equal(p.free_count, PAGES);
     assert_true(reused > TURNS);
-    pages_close(&p);
+    kv_cache_close(&p);
 }
 
 TEST(pages_are_distinct_and_come_back) {
     enum { LENGTH = PAGE_TOKENS + 1, POSITIONS = 1000 };
     fata_error err;
-    page_pool p;
-    int64_t count = pages_needed(STEP_ROWS * LENGTH, POSITIONS);
-    assert_ok(pages_open(&p, count, POSITIONS, false, &err), &err);
+    kv_cache p;
+    int64_t count = kv_cache_pages_needed(STEP_ROWS * LENGTH, POSITIONS);
+    assert_ok(kv_cache_open(&p, count, POSITIONS, false, &err), &err);
     for (int round = 0; round < 2; round++) {
         uint64_t seen = 0;
         for (int request = 0; request < STEP_ROWS; request++) {
-            assert_true(pages_reserve(&p, request, LENGTH));
+            assert_true(kv_cache_reserve(&p, request, LENGTH));
             const int32_t *row = p.slots[request].table;
             /* Code that forgot the table would pass if a request's pages ran upwards. */
             assert_int_not_equal(row[1], row[0] + 1);
@@ -293,11 +296,11 @@ TEST(pages_are_distinct_and_come_back) {
         }
         assert_int_equal(__builtin_popcountll(seen), 2 * STEP_ROWS);
         for (int request = 0; request < STEP_ROWS; request++) {
-            pages_release(&p, request, NULL, 0);
+            kv_cache_release(&p, request, NULL, 0);
         }
         assert_int_equal(p.free_count, count);
     }
-    pages_close(&p);
+    kv_cache_close(&p);
 }
 
 /* Uploads an fp16 matrix to a back end that, like a GPU, wants padded rows along the inner axis. */
@@ -402,18 +405,19 @@ TEST(chunks_emit_causal_attention) {
 static void tiny_prompts_touch_few_pages(void **state) {
     (void)state;
     fata_error err;
-    page_pool p;
-    assert_ok(pages_open(&p, 500, PAGE_TOKENS, true, &err), &err);
+    kv_cache p;
+    assert_ok(kv_cache_open(&p, 500, PAGE_TOKENS, true, &err), &err);
     for (int32_t token = 0; token < 200; token++) {
-        assert_true(pages_reserve(&p, 0, 1));
+        assert_true(kv_cache_reserve(&p, 0, 1));
         assert_true(p.slots[0].table[0] >= 500 - MOST_PARTIAL_PAGES - 1);
-        pages_release(&p, 0, &token, 1);
+        kv_cache_release(&p, 0, &token, 1);
     }
     for (int32_t token = 0; token < 200; token++) {
-        assert_int_equal(pages_reuse(&p, 0, &token, 0, 1), token >= 200 - MOST_PARTIAL_PAGES);
-        pages_release(&p, 0, &token, 0);
+        assert_int_equal(kv_cache_reuse_prefix(&p, 0, &token, 0, 1),
+                         token >= 200 - MOST_PARTIAL_PAGES);
+        kv_cache_release(&p, 0, &token, 0);
     }
-    pages_close(&p);
+    kv_cache_close(&p);
 }
 
 int main(void) {

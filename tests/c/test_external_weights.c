@@ -28,21 +28,21 @@ typedef struct {
     model_source source;
     fata_weight weights[MOST_WEIGHTS];
     fata_model_options options;
-} lender;
+} external_weights;
 
 static int64_t bytes_of(const fata_weight *w) {
     return 2 * w->dims[0] * (w->rank == 2 ? w->dims[1] : 1);
 }
 
-static void lender_open(lender *l, const char *config_json) {
+static void external_weights_open(external_weights *e, const char *config_json) {
     config_file file = config_file_new(config_json);
     fata_error err;
     step_graph step;
-    assert_ok(model_open(file.name, false, NULL, NULL, &l->source, &err), &err);
+    assert_ok(model_open(file.name, false, NULL, NULL, &e->source, &err), &err);
     config_file_remove(&file);
-    assert_ok(model_build_step(&l->source, 1, &l->source.arena, &step, &err), &err);
-    l->options = (fata_model_options){sizeof l->options, "cpu", .threads = 1,
-                                      .config_json = config_json, .weights = l->weights};
+    assert_ok(model_build_step(&e->source, 1, &e->source.arena, &step, &err), &err);
+    e->options = (fata_model_options){sizeof e->options, "cpu", .threads = 1,
+                                      .config_json = config_json, .weights = e->weights};
     for (int i = 0; i < step.weights.count; i++) {
         const weight_source *source = &step.weights.at[i];
         if (source->parts->bytes) {
@@ -50,36 +50,36 @@ static void lender_open(lender *l, const char *config_json) {
         }
         const node *n = graph_node(step.graph, source->node);
         int64_t count = shape_elements(&n->shape);
-        uint16_t *values = ARENA_NEW(&l->source.arena, uint16_t, count);
+        uint16_t *values = ARENA_NEW(&e->source.arena, uint16_t, count);
         for (int64_t at = 0; at < count; at++) {
             values[at] = bf16_from_float(
                 source->mean + 0.2F * random_normal((unsigned)source->node, (unsigned)at));
         }
-        l->weights[l->options.weight_count++] =
+        e->weights[e->options.weight_count++] =
             (fata_weight){n->name, "bf16", (int32_t)n->shape.rank, n->shape.dims, values};
     }
 }
 
-static fata_weight *weight_named(lender *l, const char *part) {
+static fata_weight *weight_named(external_weights *e, const char *part) {
     size_t i = 0;
-    while (!strstr(l->weights[i].name, part)) {
-        assert_true(++i < l->options.weight_count);
+    while (!strstr(e->weights[i].name, part)) {
+        assert_true(++i < e->options.weight_count);
     }
-    return &l->weights[i];
+    return &e->weights[i];
 }
 
-static fata_weight *add_twin(lender *l, const char *part, const char *name) {
-    fata_weight *twin = &l->weights[l->options.weight_count];
-    *twin = *weight_named(l, part);
-    twin->name = name;
-    l->options.weight_count++;
-    return twin;
+static fata_weight *add_alias(external_weights *e, const char *part, const char *name) {
+    fata_weight *alias = &e->weights[e->options.weight_count];
+    *alias = *weight_named(e, part);
+    alias->name = name;
+    e->options.weight_count++;
+    return alias;
 }
 
-static fata_model *open_external(const lender *l) {
+static fata_model *open_external(const external_weights *e) {
     fata_error err;
     fata_model *model;
-    assert_ok(fata_model_open("label", &l->options, &model, &err), &err);
+    assert_ok(fata_model_open("label", &e->options, &model, &err), &err);
     return model;
 }
 
@@ -90,9 +90,9 @@ static void check_refused(const fata_model_options *options, const char *message
 }
 
 TEST(wrong_weights_are_named) {
-    lender l;
-    lender_open(&l, QWEN);
-    fata_weight *norm = weight_named(&l, "model.norm");
+    external_weights e;
+    external_weights_open(&e, QWEN);
+    fata_weight *norm = weight_named(&e, "model.norm");
     const fata_weight good = *norm;
     const char *name = good.name;
     const struct {
@@ -100,7 +100,7 @@ TEST(wrong_weights_are_named) {
         const char *message;
     } cases[] = {
         {{"other", "bf16", 1, good.dims, good.address}, "label has no tensor model.norm.weight"},
-        {l.weights[0], "tensor model.embed_tokens.weight is given twice"},
+        {e.weights[0], "tensor model.embed_tokens.weight is given twice"},
         {{name, "bf16", 1, (int64_t[]){31}, good.address}, "norm.weight has shape [31], expected"},
         {{name, "bf16", 0, NULL, good.address}, "norm.weight has shape [], expected [32]"},
         {{name, "i32", 1, good.dims, good.address}, "norm.weight has type i32, expected bf16"},
@@ -112,12 +112,12 @@ TEST(wrong_weights_are_named) {
     };
     for (int i = 0; i < COUNT_OF(cases); i++) {
         *norm = cases[i].weight;
-        check_refused(&l.options, cases[i].message);
+        check_refused(&e.options, cases[i].message);
     }
     *norm = good;
-    add_twin(&l, "model.norm", "lm_head.bias");
-    check_refused(&l.options, "tensor lm_head.bias has no place in this qwen2 model");
-    model_close(&l.source);
+    add_alias(&e, "model.norm", "lm_head.bias");
+    check_refused(&e.options, "tensor lm_head.bias has no place in this qwen2 model");
+    model_close(&e.source);
 }
 
 TEST(wrong_options_are_named) {
@@ -131,39 +131,39 @@ TEST(wrong_options_are_named) {
                   "weights is NULL");
 }
 
-static int64_t weight_bytes(const lender *l) {
-    fata_model *model = open_external(l);
+static int64_t weight_bytes(const external_weights *e) {
+    fata_model *model = open_external(e);
     int64_t bytes = fata_info(model)->weight_bytes;
     fata_model_close(model);
     return bytes;
 }
 
 TEST(a_head_is_tied_by_its_address) {
-    lender l;
-    lender_open(&l, QWEN);
-    int64_t tied_bytes = weight_bytes(&l);
-    fata_weight *head = add_twin(&l, "embed_tokens", HEAD_WEIGHT);
-    assert_int_equal(weight_bytes(&l), tied_bytes);
-    head->address = arena_copy(&l.source.arena, head->address, (size_t)bytes_of(head));
-    assert_int_equal(weight_bytes(&l), tied_bytes + bytes_of(head));
-    model_close(&l.source);
+    external_weights e;
+    external_weights_open(&e, QWEN);
+    int64_t tied_bytes = weight_bytes(&e);
+    fata_weight *head = add_alias(&e, "embed_tokens", HEAD_WEIGHT);
+    assert_int_equal(weight_bytes(&e), tied_bytes);
+    head->address = arena_copy(&e.source.arena, head->address, (size_t)bytes_of(head));
+    assert_int_equal(weight_bytes(&e), tied_bytes + bytes_of(head));
+    model_close(&e.source);
 }
 
 TEST(an_update_that_needs_other_kernels_is_refused) {
     fata_error err;
-    lender l;
-    lender_open(&l, QWEN);
-    fata_model *model = open_external(&l);
-    size_t count = l.options.weight_count;
-    assert_refused(fata_update_weights(model, l.weights, count - 1, &err), &err, "has no tensor");
+    external_weights e;
+    external_weights_open(&e, QWEN);
+    fata_model *model = open_external(&e);
+    size_t count = e.options.weight_count;
+    assert_refused(fata_update_weights(model, e.weights, count - 1, &err), &err, "has no tensor");
     assert_refused(fata_update_weights(model, NULL, count, &err), &err, "weights is NULL");
-    l.weights[0].type = "f16";
-    assert_refused(fata_update_weights(model, l.weights, count, &err), &err, "other types or ties");
-    l.weights[0].type = "bf16";
-    assert_ok(fata_update_weights(model, l.weights, count, &err), &err);
+    e.weights[0].type = "f16";
+    assert_refused(fata_update_weights(model, e.weights, count, &err), &err, "other types or ties");
+    e.weights[0].type = "bf16";
+    assert_ok(fata_update_weights(model, e.weights, count, &err), &err);
     assert_refused(fata_update_generation_config(model, "[]", &err), &err, "is not an object");
     fata_model_close(model);
-    model_close(&l.source);
+    model_close(&e.source);
 }
 
 static fata_status download_zeros(backend *b, void *to, const void *from, int64_t bytes,
@@ -176,12 +176,12 @@ static fata_status download_zeros(backend *b, void *to, const void *from, int64_
 /* The emulated GPU's memory is the host's, so it would not show a stray read. */
 TEST(the_host_touches_no_external_weight) {
     enum { SPACING_BYTES = 4096, SEALED_BYTES = MOST_WEIGHTS * SPACING_BYTES };
-    lender l;
-    lender_open(&l, QWEN);
-    add_twin(&l, "embed_tokens", HEAD_WEIGHT);
+    external_weights e;
+    external_weights_open(&e, QWEN);
+    add_alias(&e, "embed_tokens", HEAD_WEIGHT);
     char *sealed = mmap(NULL, SEALED_BYTES, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    for (size_t i = 0; i < l.options.weight_count; i++) {
-        l.weights[i].address = sealed + i * SPACING_BYTES;
+    for (size_t i = 0; i < e.options.weight_count; i++) {
+        e.weights[i].address = sealed + i * SPACING_BYTES;
     }
     fata_error err;
     opened_device device;
@@ -196,14 +196,15 @@ TEST(the_host_touches_no_external_weight) {
     step_graph step;
     plan p;
     model_tensors t;
-    assert_ok(model_open_external("label", &l.options, &source, &err), &err);
+    assert_ok(model_open_external("label", &e.options, &source, &err), &err);
     assert_ok(model_build_step(&source, 1, &source.arena, &step, &err), &err);
-    assert_ok(compile_graph(step.graph, &b->target, COMPILE_UNVERIFIED, &source.arena, &p, &err), &err);
+    assert_ok(compile_graph(step.graph, &b->target, COMPILE_UNVERIFIED, &source.arena, &p, &err),
+              &err);
     assert_ok(tensors_open(b, &step, p.mugraph, 1, false, &t, &err), &err);
     tensors_close(&t);
     b->calls->close(b);
     model_close(&source);
-    model_close(&l.source);
+    model_close(&e.source);
     munmap(sealed, SEALED_BYTES);
 }
 
@@ -235,16 +236,16 @@ static void check_on_gpu(const char *config_json, const char *shifted, const cha
         skip();
     }
     backend *b = device.backend;
-    lender host;
-    lender_open(&host, config_json);
-    lender l = host;
-    l.options.device = "cuda";
-    l.options.weights = l.weights;
-    check_refused(&l.options, "tensor ");
+    external_weights host;
+    external_weights_open(&host, config_json);
+    external_weights e = host;
+    e.options.device = "cuda";
+    e.options.weights = e.weights;
+    check_refused(&e.options, "tensor ");
 
     void *memory[MOST_WEIGHTS] = {0};
-    for (size_t i = 0; i < l.options.weight_count; i++) {
-        fata_weight *w = &l.weights[i];
+    for (size_t i = 0; i < e.options.weight_count; i++) {
+        fata_weight *w = &e.weights[i];
         int shift = strstr(w->name, shifted) ? 2 : 0;
         assert_ok(b->calls->allocate(b, shift + bytes_of(w), &memory[i], &err), &err);
         char *address = (char *)memory[i] + shift;
@@ -252,9 +253,9 @@ static void check_on_gpu(const char *config_json, const char *shifted, const cha
         w->address = address;
     }
     fata_model *cpu = open_external(&host);
-    fata_model *gpu = open_external(&l);
-    for (size_t i = 0; i < l.options.weight_count; i++) {
-        const fata_weight *w = &l.weights[i];
+    fata_model *gpu = open_external(&e);
+    for (size_t i = 0; i < e.options.weight_count; i++) {
+        const fata_weight *w = &e.weights[i];
         void *used = gpu->tensors.addresses[mugraph_find_tensor(gpu->tensors.mugraph, w->name)];
         bool is_copied = strstr(w->name, shifted) || (w->rank == 2 && strstr(w->name, copied));
         assert_int_equal(used != w->address, is_copied);
@@ -276,8 +277,8 @@ static void check_on_gpu(const char *config_json, const char *shifted, const cha
 
     /* Each weight moves and changes, whether it is copied or not. */
     assert_true(fata_info(gpu)->copied_bytes > 0);
-    for (size_t i = 0; i < l.options.weight_count; i++) {
-        fata_weight *w = &l.weights[i];
+    for (size_t i = 0; i < e.options.weight_count; i++) {
+        fata_weight *w = &e.weights[i];
         void *values = (void *)host.weights[i].address;
         void *old = memory[i];
         negate(values, bytes_of(w));
@@ -286,17 +287,17 @@ static void check_on_gpu(const char *config_json, const char *shifted, const cha
         b->calls->release(b, old);
         w->address = memory[i];
     }
-    assert_ok(fata_update_weights(gpu, l.weights, l.options.weight_count, &err), &err);
+    assert_ok(fata_update_weights(gpu, e.weights, e.options.weight_count, &err), &err);
     compare_logits(cpu, gpu, after);
-    l.weights[0].address = (char *)memory[0] + 2;
-    assert_refused(fata_update_weights(gpu, l.weights, l.options.weight_count, &err), &err,
+    e.weights[0].address = (char *)memory[0] + 2;
+    assert_refused(fata_update_weights(gpu, e.weights, e.options.weight_count, &err), &err,
                    "is no longer aligned");
-    l.weights[0].address = memory[0];
+    e.weights[0].address = memory[0];
 
     fata_model_close(gpu);
     fata_model_close(cpu);
-    for (size_t i = 0; i < l.options.weight_count; i++) {
-        const fata_weight *w = &l.weights[i];
+    for (size_t i = 0; i < e.options.weight_count; i++) {
+        const fata_weight *w = &e.weights[i];
         void *kept = arena_alloc(&host.source.arena, 1, (size_t)bytes_of(w));
         assert_ok(b->calls->download(b, kept, w->address, bytes_of(w), &err), &err);
         assert_memory_equal(kept, host.weights[i].address, (size_t)bytes_of(w));

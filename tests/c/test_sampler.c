@@ -8,7 +8,8 @@
 #include "base/util.h"
 #include "compile/compile.h"
 #include "engine/device.h"
-#include "engine/engine.h"
+#include "engine/runner.h"
+#include "engine/sampling/sampling.h"
 #include "gpu.h"
 
 enum { IDS = 2503, PROMPT = 40, STEPS = 3, MOST_TOKENS = PROMPT + 64 };
@@ -63,7 +64,8 @@ static void set_request(fixture *f, int request) {
     for (; f->lengths[request] < PROMPT; f->lengths[request]++) {
         f->history[request][f->lengths[request]] = f->lengths[request] * 61 % IDS;
     }
-    sampler_entry *entries = sampling_stage(&f->sampling, f->history[request], PROMPT, PROMPT);
+    sampler_entry *entries =
+        sampling_prepare_entries(&f->sampling, f->history[request], PROMPT, PROMPT);
     for (int i = 0; i < IDS; i++) {
         entries[i].bias = bias_of(i);
     }

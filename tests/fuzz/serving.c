@@ -1,7 +1,7 @@
 #include "serving.h"
 
 #include "base/random.h"
-#include "engine/text.h"
+#include "engine/tokenizer.h"
 #include "grammar/matcher.h"
 #include "harness.h"
 

@@ -189,7 +189,7 @@ def test_bad_requests_leave_the_model_usable(library, small):
         refused(INVALID, "101 tokens.*100", model.logits, [1] * 101)
         refused(INVALID, "token 0 is 263", model.logits, [263])
         refused(INVALID, "context holds 100", model.bench)
-        refused(INVALID, "pool holds 100", model.bench, batch=4, context=20)
+        refused(INVALID, "cache holds 100", model.bench, batch=4, context=20)
         refused(INVALID, "profile", model.profile)
         assert len(model.generate([1] * 99).tokens) == 1
         assert model.logits([1] * 100).shape == (100, 263)

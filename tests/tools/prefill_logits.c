@@ -5,6 +5,7 @@
 #include <stdlib.h>
 
 #include "base/util.h"
+#include "engine/runner.h"
 #include "engine/scheduler/prefill.h"
 
 enum { MOST_TOKENS = 4096, SLOT = 3 };
@@ -36,8 +37,8 @@ static fata_status run(fata_model *m, const int32_t *tokens, int count, char **e
                        FILE *out, fata_error *err) {
     int position = 0;
     const bucket *b;
-    pages_reserve(&m->pages, SLOT, count);
-    TRY(engine_upload_pages(m, err));
+    kv_cache_reserve(&m->kv, SLOT, count);
+    TRY(engine_upload_page_table(m, err));
     TRY(read_chunks(m, tokens, ends, &position, err));
     TRY(engine_bucket(m, 1, &b, err));
     int64_t bytes = m->info.vocabulary * (int64_t)sizeof *logits;

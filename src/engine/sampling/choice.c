@@ -8,6 +8,7 @@
 
 #include "base/util.h"
 #include "engine/engine.h"
+#include "engine/sized.h"
 
 _Static_assert(FATA_MAX_TOP_LOGPROBS == SAMPLER_TOPS, "the sampler gives as many as fata.h says");
 
@@ -125,8 +126,8 @@ fata_status choice_send(fata_model *m, choice *c, int slot, const token_history 
         return FATA_OK;
     }
     if (c->settings.adjusts) {
-        sampler_entry *entries =
-            sampling_stage(&m->sampling, history->tokens, history->prompt_count, history->count);
+        sampler_entry *entries = sampling_prepare_entries(&m->sampling, history->tokens,
+                                                          history->prompt_count, history->count);
         for (size_t i = 0; i < c->bias_count; i++) {
             entries[c->biases[i].token].bias += c->biases[i].bias;
         }

@@ -91,6 +91,6 @@ int processors_apply(const generation_config *g, const token_history *h, sampler
         add_bias(&p, g->begin_suppressed.at[i], -INFINITY);
     }
     force(&p, g->forced_bos_id, 1);
-    force(&p, h->ignore_eos ? -1 : g->forced_eos_id, h->most - 1);
+    force(&p, h->ignore_eos ? -1 : g->forced_eos_id, h->max_length - 1);
     return p.expiry;
 }

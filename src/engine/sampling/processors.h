@@ -10,7 +10,7 @@
 typedef struct {
     const int32_t *tokens; /* [count]: the prompt, and the reply so far. */
     int prompt_count, count;
-    int most;        /* The count at which it ends. */
+    int max_length;  /* The count at which it ends. */
     int32_t end_id;  /* The tokenizer's, or NO_TOKEN. */
     bool ignore_eos; /* Then no end is banned or forced. */
     bool masked;     /* Then no token is forced, since the mask may not allow it. */

@@ -27,8 +27,8 @@ void sampling_close(sampling *s) {
     free(s->staging);
 }
 
-sampler_entry *sampling_stage(sampling *s, const int32_t *tokens, int64_t prompt_count,
-                              int64_t count) {
+sampler_entry *sampling_prepare_entries(sampling *s, const int32_t *tokens, int64_t prompt_count,
+                                        int64_t count) {
     memset(s->staging, 0, (size_t)s->memory.vocabulary * sizeof *s->staging);
     for (int64_t i = 0; i < count; i++) {
         if (i < prompt_count) {

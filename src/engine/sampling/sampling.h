@@ -17,8 +17,8 @@ void sampling_close(sampling *s);
 
 /* Returns a request's entries, as they are after this prompt and reply, for the caller to add the
  * biases. Only settings with `adjusts` need them. */
-sampler_entry *sampling_stage(sampling *s, const int32_t *tokens, int64_t prompt_count,
-                              int64_t count);
+sampler_entry *sampling_prepare_entries(sampling *s, const int32_t *tokens, int64_t prompt_count,
+                                        int64_t count);
 /* Sends the settings to the device and, with `adjusts`, the staged entries. */
 fata_status sampling_set(sampling *s, int request, const sampler_settings *settings,
                          fata_error *err);

@@ -1,7 +1,8 @@
 #include "engine/scheduler/batch.h"
 
 #include "base/util.h"
-#include "engine/engine.h"
+#include "engine/runner.h"
+#include "engine/scheduler/queue.h"
 #include "engine/speculation/drafts.h"
 
 /* Pages are reserved for a whole run, so a longer one would push more out of the cache. */
@@ -9,44 +10,45 @@ enum { RUN_STEPS = 128, RUN_NS = 100000000 };
 
 typedef struct {
     fata_model *model;
-    job *const *jobs;
+    sequence *const *sequences;
     int count;
-    int rows[FATA_MAX_BATCH]; /* By job. */
+    int rows[FATA_MAX_BATCH]; /* By sequence. */
     int row_count;
     int steps;
-    bool feeds; /* Some job is not decoding yet. */
+    bool has_prompt_rows; /* Some sequence is not decoding yet. */
     int64_t deadline_ns;
 } batch;
 
-/* Decoding jobs come first, and then the oldest. */
-static void deal_rows(batch *b, const int *wanted) {
+/* Decoding sequences come first, and then the oldest. */
+static void assign_rows(batch *b, const int *wanted) {
     for (int i = 0; i < b->count; i++) {
-        b->rows[i] = job_decodes(b->jobs[i]);
+        b->rows[i] = sequence_decodes(b->sequences[i]);
         b->row_count += b->rows[i];
     }
-    b->feeds = b->row_count < b->count;
+    b->has_prompt_rows = b->row_count < b->count;
     for (int i = 0; i < b->count; i++) {
-        if (!job_decodes(b->jobs[i])) {
+        if (!sequence_decodes(b->sequences[i])) {
             b->rows[i] = MIN(wanted[i], STEP_ROWS - b->row_count);
             b->row_count += b->rows[i];
         }
     }
 }
 
-/* Takes pages for `ahead` more positions than each job knows, if all can have them. */
+/* Takes pages for `ahead` more positions than each sequence knows, if all can have them. */
 static bool reserve_ahead(const batch *b, int ahead) {
-    page_pool *pages = &b->model->pages;
+    kv_cache *pages = &b->model->kv;
     int lacking = 0;
     for (int i = 0; i < b->count; i++) {
-        const job *j = b->jobs[i];
-        lacking += pages_lacking(pages, j->slot, MIN(j->known + ahead, j->most - 1));
+        const sequence *seq = b->sequences[i];
+        lacking +=
+            kv_cache_pages_lacking(pages, seq->slot, MIN(seq->length + ahead, seq->max_length - 1));
     }
     if (lacking > pages->free_count) {
         return false;
     }
     for (int i = 0; i < b->count; i++) {
-        const job *j = b->jobs[i];
-        pages_reserve(pages, j->slot, MIN(j->known + ahead, j->most - 1));
+        const sequence *seq = b->sequences[i];
+        kv_cache_reserve(pages, seq->slot, MIN(seq->length + ahead, seq->max_length - 1));
     }
     return true;
 }
@@ -54,7 +56,7 @@ static bool reserve_ahead(const batch *b, int ahead) {
 static int most_steps(const batch *b) {
     int steps = RUN_STEPS;
     for (int i = 0; i < b->count; i++) {
-        steps = MIN(steps, job_tokens_chosen_alike(b->jobs[i]));
+        steps = MIN(steps, sequence_bias_horizon(b->sequences[i]));
     }
     return steps;
 }
@@ -77,9 +79,9 @@ static void plan_decoding(batch *b) {
 
 /* The device has one short list of ids for all rows. The host watches for any others. */
 static void share_end_ids(const batch *b, step_state *s) {
-    int32_t common = b->jobs[0]->end_id;
+    int32_t common = b->sequences[0]->end_id;
     for (int i = 1; i < b->count; i++) {
-        common = b->jobs[i]->end_id == common ? common : NO_TOKEN;
+        common = b->sequences[i]->end_id == common ? common : NO_TOKEN;
     }
     if (common != NO_TOKEN) {
         s->end_ids[s->end_id_count++] = common;
@@ -94,31 +96,32 @@ static step_state describe(const batch *b) {
     step_state s = state_idle();
     share_end_ids(b, &s);
     for (int i = 0, row = 0; i < b->count; i++) {
-        const job *j = b->jobs[i];
-        for (int at = j->computed; at < j->computed + b->rows[i]; at++, row++) {
-            state_set_row(&s, row, j->slot, at, j->tokens[at], MIN(b->steps, j->most - j->known));
-            s.ends[row] = !j->request.ignore_eos;
-            if (at >= j->known - 1) {
-                s.source[row] = j->choice.source;
-            } else if (job_scores_at(j, at)) {
-                s.source[row] = j->tokens[at + 1];
+        const sequence *seq = b->sequences[i];
+        for (int at = seq->computed; at < seq->computed + b->rows[i]; at++, row++) {
+            state_set_row(&s, row, seq->slot, at, seq->tokens[at],
+                          MIN(b->steps, seq->max_length - seq->length));
+            s.ends[row] = !seq->request.ignore_eos;
+            if (at >= seq->length - 1) {
+                s.source[row] = seq->choice.source;
+            } else if (sequence_scores_at(seq, at)) {
+                s.source[row] = seq->tokens[at + 1];
             }
         }
     }
     return s;
 }
 
-static void take_rows(const fata_model *m, job *j, const int *tokens, const token_scores *scores,
-                      int count) {
-    int known = j->known;
-    /* A GPU may run a row for a few steps after the host has ended its job. */
-    for (int row = 0; row < count && job_is_live(j); row++) {
-        bool next_stands = !job_decodes(j) || j->tokens[j->known] == tokens[row];
-        if (job_decodes(j)) {
-            drafts_earn(j, j->known > known);
+static void take_rows(const fata_model *m, sequence *seq, const int *tokens,
+                      const token_scores *scores, int count) {
+    int length = seq->length;
+    /* A GPU may run a row for a few steps after the host has ended its sequence. */
+    for (int row = 0; row < count && sequence_is_live(seq); row++) {
+        bool next_row_is_valid = !sequence_decodes(seq) || seq->tokens[seq->length] == tokens[row];
+        if (sequence_decodes(seq)) {
+            drafts_earn(seq, seq->length > length);
         }
-        job_take_row(m, j, tokens[row], &scores[row]);
-        if (!next_stands) {
+        sequence_take_row(m, seq, tokens[row], &scores[row]);
+        if (!next_row_is_valid) {
             return;
         }
     }
@@ -128,33 +131,34 @@ static bool take_step(void *user, const int *tokens, const token_scores *scores)
     const batch *b = user;
     bool goes_on = true;
     for (int i = 0, row = 0; i < b->count; row += b->rows[i++]) {
-        take_rows(b->model, b->jobs[i], tokens + row, scores + row, b->rows[i]);
-        goes_on &= job_is_live(b->jobs[i]);
+        take_rows(b->model, b->sequences[i], tokens + row, scores + row, b->rows[i]);
+        goes_on &= sequence_is_live(b->sequences[i]);
     }
-    return b->steps == 1 || (goes_on && !b->model->queue.changed && clock_ns() < b->deadline_ns &&
+    return b->steps == 1 || (goes_on && !b->model->queue->changed && clock_ns() < b->deadline_ns &&
                              drafts_plan(b->model).total == 0);
 }
 
 fata_status batch_run(fata_model *m, const int *wanted, fata_error *err) {
-    batch b = {.model = m, .jobs = m->queue.running, .count = m->queue.running_count, .steps = 1};
-    deal_rows(&b, wanted);
+    batch b = {
+        .model = m, .sequences = m->queue->running, .count = m->queue->running_count, .steps = 1};
+    assign_rows(&b, wanted);
     if (b.row_count == 0) {
         return FATA_OK;
     }
-    if (!b.feeds) {
+    if (!b.has_prompt_rows) {
         plan_decoding(&b);
     }
     /* On a GPU, idle rows cost a prompt less than compiling a bucket for its last few tokens. */
-    bool widens = m->device.on_gpu && b.feeds && b.row_count > b.count;
-    const bucket *kernel;
-    TRY(engine_bucket(m, widens ? STEP_ROWS : b.row_count, &kernel, err));
-    TRY(engine_upload_pages(m, err));
+    bool widens = m->device.on_gpu && b.has_prompt_rows && b.row_count > b.count;
+    const bucket *chosen;
+    TRY(engine_bucket(m, widens ? STEP_ROWS : b.row_count, &chosen, err));
+    TRY(engine_upload_page_table(m, err));
     step_state state = describe(&b);
     b.deadline_ns = clock_ns() + RUN_NS;
-    TRY(engine_run(m, kernel, &state, b.steps, take_step, &b, err));
+    TRY(engine_run(m, chosen, &state, b.steps, take_step, &b, err));
     for (int i = 0; i < b.count; i++) {
         if (b.rows[i]) {
-            job_report_progress(b.jobs[i]);
+            sequence_report_progress(b.sequences[i]);
         }
     }
     return FATA_OK;

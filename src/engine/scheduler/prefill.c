@@ -4,7 +4,7 @@
 
 #include "base/util.h"
 #include "compile/compile.h"
-#include "engine/scheduler/rank_commands.h"
+#include "engine/rank_commands.h"
 #include "engine/state/memory_budget.h"
 
 typedef int32_t prefill_fields[STEP_FIELDS][PREFILL_ROWS];
@@ -56,14 +56,14 @@ static fata_status prepare_or_fall_back(fata_model *m, prefill_program *c, fata_
         c->program = NULL;
     }
     if (!compiled) {
-        engine_fall_back(m, "long prompts are read slowly", cause.message);
+        engine_report_fallback(m, "long prompts are read slowly", cause.message);
     }
     return FATA_OK;
 }
 
 fata_status engine_prefill_prepare(fata_model *m, int *rows, fata_error *err) {
     if (!m->prefill) {
-        TRY(rank_commands_send(m, &(order){.kind = COMMAND_PREPARE_PREFILL}, NULL, err));
+        TRY(rank_commands_send(m, &(rank_command){.kind = COMMAND_PREPARE_PREFILL}, NULL, err));
         m->prefill = xcalloc(1, sizeof *m->prefill);
         fata_status status = prepare_or_fall_back(m, m->prefill, err);
         if (status != FATA_OK) {
@@ -85,8 +85,8 @@ fata_status engine_prefill(fata_model *m, int request, int first, const int32_t 
     }
     backend *b = m->backend;
     TRY(b->calls->upload(b, c->fields, fields, sizeof fields, err));
-    TRY(rank_commands_send(m, &(order){COMMAND_PREFILL, request, first, .count = count}, tokens,
-                           err));
+    TRY(rank_commands_send(m, &(rank_command){COMMAND_PREFILL, request, first, .count = count},
+                           tokens, err));
     return peers_settle(&b->processes, b->calls->call_rows(c->program, c->addresses, count, err));
 }
 

@@ -5,145 +5,140 @@
 #include "base/random.h"
 #include "base/util.h"
 
-enum { FIRST_BUCKETS = 64 };
+enum { FIRST_CHAINS = 64 };
 
-static job **bucket_of(const job_queue *q, const fata_request *request) {
-    return &q->buckets[random_bits((uintptr_t)request, 0) % q->bucket_count];
+static sequence **chain_of(const request_queue *q, const fata_request *request) {
+    return &q->chains[random_bits((uintptr_t)request, 0) % q->chain_count];
 }
 
-static void enter_in_index(job_queue *q, job *j) {
-    job **bucket = bucket_of(q, j->origin);
-    j->next_in_bucket = *bucket;
-    *bucket = j;
+static void enter_in_index(request_queue *q, sequence *seq) {
+    sequence **chain = chain_of(q, seq->origin);
+    seq->next_in_chain = *chain;
+    *chain = seq;
 }
 
-static void build_index(job_queue *q, size_t bucket_count) {
-    free(q->buckets);
-    q->buckets = xcalloc(bucket_count, sizeof(job *));
-    q->bucket_count = bucket_count;
-    for (job *j = q->first; j; j = j->next) {
-        enter_in_index(q, j);
+static void build_index(request_queue *q, size_t chain_count) {
+    free(q->chains);
+    q->chains = xcalloc(chain_count, sizeof(sequence *));
+    q->chain_count = chain_count;
+    for (sequence *seq = q->first; seq; seq = seq->next) {
+        enter_in_index(q, seq);
     }
 }
 
-static void append(job_queue *q, job *j) {
-    j->previous = q->last;
-    j->next = NULL;
-    *(q->last ? &q->last->next : &q->first) = j;
-    q->last = j;
-    enter_in_index(q, j);
-    if (++q->count > q->bucket_count) {
-        build_index(q, 2 * q->bucket_count);
+static void append(request_queue *q, sequence *seq) {
+    seq->previous = q->last;
+    seq->next = NULL;
+    *(q->last ? &q->last->next : &q->first) = seq;
+    q->last = seq;
+    enter_in_index(q, seq);
+    if (++q->count > q->chain_count) {
+        build_index(q, 2 * q->chain_count);
     }
 }
 
-static void take_out(job_queue *q, job *j) {
-    *(j->previous ? &j->previous->next : &q->first) = j->next;
-    *(j->next ? &j->next->previous : &q->last) = j->previous;
-    job **link = bucket_of(q, j->origin);
-    while (*link != j) {
-        link = &(*link)->next_in_bucket;
+static void take_out(request_queue *q, sequence *seq) {
+    *(seq->previous ? &seq->previous->next : &q->first) = seq->next;
+    *(seq->next ? &seq->next->previous : &q->last) = seq->previous;
+    sequence **link = chain_of(q, seq->origin);
+    while (*link != seq) {
+        link = &(*link)->next_in_chain;
     }
-    *link = j->next_in_bucket;
+    *link = seq->next_in_chain;
     q->count--;
 }
 
-static void list_as_dead(job_queue *q, job *j) {
-    if (!j->is_listed_dead) {
-        j->is_listed_dead = true;
-        *q->dead_end = j;
-        q->dead_end = &j->next_dead;
+static void list_as_dead(request_queue *q, sequence *seq) {
+    if (!seq->is_listed_dead) {
+        seq->is_listed_dead = true;
+        *q->dead_end = seq;
+        q->dead_end = &seq->next_dead;
     }
 }
 
-void queue_open(job_queue *q) {
+request_queue *queue_new(void) {
+    request_queue *q = xcalloc(1, sizeof *q);
     pthread_mutex_init(&q->lock, NULL);
     q->dead_end = &q->dead;
-    build_index(q, FIRST_BUCKETS);
+    build_index(q, FIRST_CHAINS);
+    return q;
 }
 
-void queue_shut(job_queue *q) {
+void queue_shut(request_queue *q) {
     pthread_mutex_lock(&q->lock);
-    for (job *j = q->first; j; j = j->next) {
-        j->cancelled = true;
-        list_as_dead(q, j);
+    for (sequence *seq = q->first; seq; seq = seq->next) {
+        seq->cancelled = true;
+        list_as_dead(q, seq);
     }
     q->closed = true;
     pthread_mutex_unlock(&q->lock);
 }
 
-void queue_close(job_queue *q) {
-    free(q->buckets);
+void queue_free(request_queue *q) {
+    free(q->chains);
     pthread_mutex_destroy(&q->lock);
+    free(q);
 }
 
-void jobs_free(job *list) {
-    while (list) {
-        job *next = list->next;
-        job_free(list);
-        list = next;
-    }
-}
-
-fata_status queue_add(job_queue *q, job *jobs, fata_error *err) {
+fata_status queue_add(request_queue *q, sequence *sequences, fata_error *err) {
     pthread_mutex_lock(&q->lock);
     bool closed = q->closed;
-    while (jobs && !closed) {
-        job *next = jobs->next;
-        append(q, jobs);
-        jobs = next;
+    while (sequences && !closed) {
+        sequence *next = sequences->next;
+        append(q, sequences);
+        sequences = next;
         q->changed = true;
     }
     pthread_mutex_unlock(&q->lock);
-    jobs_free(jobs);
+    sequence_free_list(sequences);
     return closed ? FAIL(err, FATA_INVALID, "the model is being closed") : FATA_OK;
 }
 
-void queue_cancel(job_queue *q, const fata_request *request) {
+void queue_cancel(request_queue *q, const fata_request *request) {
     pthread_mutex_lock(&q->lock);
-    for (job *j = *bucket_of(q, request); j; j = j->next_in_bucket) {
-        if (j->origin == request) {
-            j->cancelled = true;
-            list_as_dead(q, j);
+    for (sequence *seq = *chain_of(q, request); seq; seq = seq->next_in_chain) {
+        if (seq->origin == request) {
+            seq->cancelled = true;
+            list_as_dead(q, seq);
             q->changed = true;
         }
     }
     pthread_mutex_unlock(&q->lock);
 }
 
-void queue_fail(job_queue *q, const job_group *awaited, fata_status status,
+void queue_fail(request_queue *q, const wait_group *awaited, fata_status status,
                 const fata_error *cause) {
     pthread_mutex_lock(&q->lock);
-    for (job *j = q->first; j; j = j->next) {
-        if (j->awaited == awaited) {
-            job_fail(j, status, cause);
-            list_as_dead(q, j);
+    for (sequence *seq = q->first; seq; seq = seq->next) {
+        if (seq->awaited == awaited) {
+            sequence_fail(seq, status, cause);
+            list_as_dead(q, seq);
         }
     }
     pthread_mutex_unlock(&q->lock);
 }
 
-job *queue_next_waiting(job_queue *q) {
+sequence *queue_next_waiting(request_queue *q) {
     pthread_mutex_lock(&q->lock);
-    job *j = q->running_count ? q->running[q->running_count - 1]->next : q->first;
+    sequence *seq = q->running_count ? q->running[q->running_count - 1]->next : q->first;
     pthread_mutex_unlock(&q->lock);
-    return j;
+    return seq;
 }
 
-job *queue_take_dead(job_queue *q) {
+sequence *queue_take_dead(request_queue *q) {
     pthread_mutex_lock(&q->lock);
     int count = q->running_count;
     q->running_count = 0;
     for (int i = 0; i < count; i++) {
-        if (job_is_live(q->running[i])) {
+        if (sequence_is_live(q->running[i])) {
             q->running[q->running_count++] = q->running[i];
         } else {
             list_as_dead(q, q->running[i]);
         }
     }
-    job *dead = q->dead;
-    for (job *j = dead; j; j = j->next_dead) {
-        take_out(q, j);
+    sequence *dead = q->dead;
+    for (sequence *seq = dead; seq; seq = seq->next_dead) {
+        take_out(q, seq);
     }
     q->dead = NULL;
     q->dead_end = &q->dead;

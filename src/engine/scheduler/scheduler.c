@@ -3,65 +3,68 @@
 #include <assert.h>
 
 #include "base/util.h"
+#include "engine/runner.h"
 #include "engine/scheduler/batch.h"
 #include "engine/scheduler/prefill.h"
+#include "engine/scheduler/queue.h"
+#include "engine/speculation/drafts.h"
 
-static void vacate(fata_model *m, job *j) {
-    if (j->slot != NO_SLOT) {
-        pages_release(&m->pages, j->slot, j->tokens, j->computed);
-        j->slot = NO_SLOT;
-        j->computed = 0;
+static void release_slot(fata_model *m, sequence *seq) {
+    if (seq->slot != NO_SLOT) {
+        kv_cache_release(&m->kv, seq->slot, seq->tokens, seq->computed);
+        seq->slot = NO_SLOT;
+        seq->computed = 0;
     }
 }
 
 void scheduler_reap(fata_model *m) {
     bool advancing = m->advancing;
     m->advancing = true;
-    for (job *j = queue_take_dead(&m->queue); j;) {
-        job *next = j->next_dead;
-        vacate(m, j);
-        job_end(j, FATA_FINISH_CANCELLED);
-        job_return(j);
-        j = next;
+    for (sequence *seq = queue_take_dead(m->queue); seq;) {
+        sequence *next = seq->next_dead;
+        release_slot(m, seq);
+        sequence_end(seq, FATA_FINISH_CANCELLED);
+        sequence_return(seq);
+        seq = next;
     }
     m->advancing = advancing;
 }
 
 void scheduler_close(fata_model *m) {
-    queue_shut(&m->queue);
+    queue_shut(m->queue);
     scheduler_reap(m);
-    queue_close(&m->queue);
+    queue_free(m->queue);
 }
 
 /* Returns the tokens gained. A token whose logits are wanted must be computed. */
-static int reuse_pages(fata_model *m, job *j) {
-    int before = j->computed;
-    int most = job_scores_at(j, j->scored) ? j->scored : j->known - 1;
-    j->computed = pages_reuse(&m->pages, j->slot, j->tokens, before, most);
-    return j->computed - before;
+static int reuse_prefix(fata_model *m, sequence *seq) {
+    int before = seq->computed;
+    int most = sequence_scores_at(seq, seq->scored) ? seq->scored : seq->length - 1;
+    seq->computed = kv_cache_reuse_prefix(&m->kv, seq->slot, seq->tokens, before, most);
+    return seq->computed - before;
 }
 
 /* A replay's hits are not the prompt's. */
-static void count_cached(job *j, int tokens) {
-    j->request.cached_tokens += j->was_evicted ? 0 : tokens;
+static void count_cached(sequence *seq, int tokens) {
+    seq->request.cached_tokens += seq->was_preempted ? 0 : tokens;
 }
 
-/* Gives each running job pages for all that it knows. */
-static void keep_running(fata_model *m) {
-    job_queue *q = &m->queue;
+/* Gives each running sequence pages for all that it knows. */
+static void reserve_or_preempt(fata_model *m) {
+    request_queue *q = m->queue;
     for (int i = 0; i < q->running_count; i++) {
-        job *j = q->running[i];
-        /* An older job may since have read the same prompt. */
-        count_cached(j, reuse_pages(m, j));
-        while (i < q->running_count && !pages_reserve(&m->pages, j->slot, j->known)) {
-            job *youngest = q->running[--q->running_count];
-            youngest->was_evicted = true;
-            vacate(m, youngest);
+        sequence *seq = q->running[i];
+        /* An older sequence may since have read the same prompt. */
+        count_cached(seq, reuse_prefix(m, seq));
+        while (i < q->running_count && !kv_cache_reserve(&m->kv, seq->slot, seq->length)) {
+            sequence *youngest = q->running[--q->running_count];
+            youngest->was_preempted = true;
+            release_slot(m, youngest);
         }
     }
 }
 
-static int free_slot(const page_pool *pages) {
+static int free_slot(const kv_cache *pages) {
     int slot = 0;
     while (pages->slots[slot].held) {
         slot++;
@@ -69,48 +72,52 @@ static int free_slot(const page_pool *pages) {
     return slot;
 }
 
-static fata_status send_choice(fata_model *m, job *j, fata_error *err) {
-    token_history history = {.tokens = j->tokens,
-                             .prompt_count = j->prompt_count,
-                             .count = j->known,
-                             .most = j->most,
-                             .end_id = j->end_id,
-                             .ignore_eos = j->request.ignore_eos,
-                             .masked = j->request.on_mask != NULL};
-    return choice_send(m, &j->choice, j->slot, &history, err);
+static fata_status update_sampler(fata_model *m, sequence *seq, fata_error *err) {
+    token_history history = {.tokens = seq->tokens,
+                             .prompt_count = seq->prompt_count,
+                             .count = seq->length,
+                             .max_length = seq->max_length,
+                             .end_id = seq->end_id,
+                             .ignore_eos = seq->request.ignore_eos,
+                             .masked = seq->request.on_mask != NULL};
+    return choice_send(m, &seq->choice, seq->slot, &history, err);
 }
 
 static fata_status admit(fata_model *m, fata_error *err) {
-    job_queue *q = &m->queue;
-    for (job *j; q->running_count < FATA_MAX_BATCH && (j = queue_next_waiting(q));) {
-        j->slot = free_slot(&m->pages);
-        pages_begin(&m->pages, j->slot, j->salt);
-        int cached = reuse_pages(m, j);
+    request_queue *q = m->queue;
+    for (sequence *seq; q->running_count < FATA_MAX_BATCH && (seq = queue_next_waiting(q));) {
+        seq->slot = free_slot(&m->kv);
+        kv_cache_begin(&m->kv, seq->slot, seq->salt);
+        int cached = reuse_prefix(m, seq);
         /* A page is left for each of the others, or the newcomer would soon be evicted. */
-        if (pages_lacking(&m->pages, j->slot, j->known) + q->running_count > m->pages.free_count) {
-            vacate(m, j);
+        if (kv_cache_pages_lacking(&m->kv, seq->slot, seq->length) + q->running_count >
+            m->kv.free_count) {
+            release_slot(m, seq);
             break;
         }
-        pages_reserve(&m->pages, j->slot, j->known);
-        count_cached(j, cached);
-        q->running[q->running_count++] = j;
-        TRY(j->was_evicted ? FATA_OK : job_start(m, j, err));
-        TRY(send_choice(m, j, err));
+        kv_cache_reserve(&m->kv, seq->slot, seq->length);
+        count_cached(seq, cached);
+        q->running[q->running_count++] = seq;
+        if (!seq->was_preempted) {
+            drafts_start(seq);
+            TRY(sequence_start(m, seq, err));
+        }
+        TRY(update_sampler(m, seq, err));
     }
     return FATA_OK;
 }
 
-/* The tokens that a job is to compute next, all by one path. It depends on nothing but the job, so
- * a replay takes the same. */
+/* The tokens that a sequence is to compute next, all by one path. It depends on nothing but the
+ * sequence, so a replay takes the same. */
 typedef struct {
     int count;
     bool is_prefill;
-} stretch;
+} segment;
 
-static fata_status next_stretch(fata_model *m, const job *j, stretch *out, fata_error *err) {
-    *out = (stretch){.count = j->known - j->computed};
-    int left = j->prompt_count - 1 - j->computed;
-    if (left <= PREFILL_LEAST_ROWS || j->request.score_prompt) {
+static fata_status next_segment(fata_model *m, const sequence *seq, segment *out, fata_error *err) {
+    *out = (segment){.count = seq->length - seq->computed};
+    int left = seq->prompt_count - 1 - seq->computed;
+    if (left <= PREFILL_LEAST_ROWS || seq->request.score_prompt) {
         return FATA_OK;
     }
     int rows;
@@ -118,38 +125,38 @@ static fata_status next_stretch(fata_model *m, const job *j, stretch *out, fata_
     TRY(engine_prefill_prepare(m, &rows, err));
     m->compile_ns += clock_ns() - begin_ns;
     if (rows > 0) {
-        out->count = MIN(left, rows - j->computed % rows);
+        out->count = MIN(left, rows - seq->computed % rows);
         out->is_prefill = out->count > PREFILL_LEAST_ROWS;
     }
     return FATA_OK;
 }
 
-static fata_status read_chunk(fata_model *m, job *j, int count, fata_error *err) {
-    TRY(engine_upload_pages(m, err));
-    TRY(engine_prefill(m, j->slot, j->computed, j->tokens + j->computed, count, err));
-    j->computed += count;
-    job_report_progress(j);
+static fata_status run_prefill_chunk(fata_model *m, sequence *seq, int count, fata_error *err) {
+    TRY(engine_upload_page_table(m, err));
+    TRY(engine_prefill(m, seq->slot, seq->computed, seq->tokens + seq->computed, count, err));
+    seq->computed += count;
+    sequence_report_progress(seq);
     return FATA_OK;
 }
 
-/* One chunk, of the oldest job that wants one, and then the rows. */
+/* One chunk, of the oldest sequence that wants one, and then the rows. */
 static fata_status work(fata_model *m, fata_error *err) {
-    const job_queue *q = &m->queue;
-    keep_running(m);
+    const request_queue *q = m->queue;
+    reserve_or_preempt(m);
     TRY(admit(m, err));
     int wanted[FATA_MAX_BATCH] = {0};
-    bool has_read = false;
+    bool has_prefilled = false;
     for (int i = 0; i < q->running_count; i++) {
-        job *j = q->running[i];
-        if (j->choice.mask.changed || j->known >= j->choice.expiry) {
-            TRY(send_choice(m, j, err));
+        sequence *seq = q->running[i];
+        if (seq->choice.mask.changed || seq->length >= seq->choice.expiry) {
+            TRY(update_sampler(m, seq, err));
         }
-        stretch s;
-        TRY(next_stretch(m, j, &s, err));
-        if (s.is_prefill && !has_read) {
-            has_read = true;
-            TRY(read_chunk(m, j, s.count, err));
-            TRY(next_stretch(m, j, &s, err));
+        segment s;
+        TRY(next_segment(m, seq, &s, err));
+        if (s.is_prefill && !has_prefilled) {
+            has_prefilled = true;
+            TRY(run_prefill_chunk(m, seq, s.count, err));
+            TRY(next_segment(m, seq, &s, err));
         }
         wanted[i] = s.is_prefill ? 0 : s.count;
     }
@@ -157,23 +164,23 @@ static fata_status work(fata_model *m, fata_error *err) {
 }
 
 fata_status scheduler_advance(fata_model *m, fata_error *err) {
-    job_queue *q = &m->queue;
+    request_queue *q = m->queue;
     m->advancing = true;
     q->changed = false;
     scheduler_reap(m);
     fata_error cause;
     fata_status status = work(m, &cause);
     for (int i = 0; i < q->running_count; i++) {
-        job *j = q->running[i];
+        sequence *seq = q->running[i];
         if (status != FATA_OK) {
             /* A failed step may have reported tokens and left wrong values. */
-            j->computed = 0;
-            job_fail(j, status, &cause);
+            seq->computed = 0;
+            sequence_fail(seq, status, &cause);
         }
-        pages_seal(&m->pages, j->slot, j->tokens, j->computed);
+        kv_cache_share(&m->kv, seq->slot, seq->tokens, seq->computed);
     }
     scheduler_reap(m);
-    assert(q->running_count > 0 || m->pages.free_count == m->pages.count);
+    assert(q->running_count > 0 || m->kv.free_count == m->kv.count);
     m->advancing = false;
     return status == FATA_OK ? FATA_OK : FAIL(err, status, "%s", cause.message);
 }

@@ -26,7 +26,7 @@ static size_t follow(const stop_string *s, size_t progress, char byte) {
     return progress + (s->text[progress] == byte);
 }
 
-static fata_status make_room(stop_set *s, size_t more, fata_error *err) {
+static fata_status grow(stop_set *s, size_t more, fata_error *err) {
     stop_string *strings = reallocarray(s->strings, s->count + more, sizeof *strings);
     if (!strings) {
         return FAIL(err, FATA_NO_MEMORY, "no memory for %zu stop strings", s->count + more);
@@ -55,7 +55,7 @@ fata_status stops_add(stop_set *s, const char *const *strings, size_t count, boo
     if (!strings) {
         return FAIL(err, FATA_INVALID, "stop_count is %zu, but stops is NULL", count);
     }
-    TRY(make_room(s, count, err));
+    TRY(grow(s, count, err));
     for (size_t i = 0; i < count; i++, s->count++) {
         s->strings[s->count] = (stop_string){.kept = kept};
         TRY(copy_string(strings[i], i, &s->strings[s->count], err));
@@ -71,30 +71,29 @@ static void write_mark(int32_t token, char mark[MARK_BYTES + 1]) {
     mark[MARK_BYTES] = 0;
 }
 
-static bool has_text(const fata_tokenizer *tokenizer, int32_t token) {
+static bool has_text(const tokenizer *t, int32_t token) {
     size_t length;
-    fata_token_bytes(tokenizer, token, &length);
+    tokenizer_bytes(t, token, &length);
     return length > 0;
 }
 
 /* The length of the longest special token that begins the text, or 0. */
-static size_t find_special(const fata_tokenizer *tokenizer, const char *text, size_t length,
-                           int32_t *token) {
+static size_t find_special(const tokenizer *t, const char *text, size_t length, int32_t *token) {
     for (; length > 0; length--) {
-        *token = fata_added_token(tokenizer, text, length);
-        if (*token >= 0 && !has_text(tokenizer, *token)) {
+        *token = tokenizer_added_id(t, text, length);
+        if (*token >= 0 && !has_text(t, *token)) {
             break;
         }
     }
     return length;
 }
 
-static stop_string with_marks(const stop_string *s, const fata_tokenizer *tokenizer) {
+static stop_string with_marks(const stop_string *s, const tokenizer *t) {
     stop_string marked = {.kept = s->kept};
     strbuf text = {0};
     for (size_t at = 0; at < s->length && s->length <= MOST_SEARCHED_BYTES;) {
         int32_t token;
-        size_t length = find_special(tokenizer, s->text + at, s->length - at, &token);
+        size_t length = find_special(t, s->text + at, s->length - at, &token);
         if (length) {
             char mark[MARK_BYTES + 1];
             write_mark(token, mark);
@@ -123,12 +122,11 @@ static fata_status find_borders(stop_string *s, fata_error *err) {
 }
 
 /* A token has at least a byte or a mark, so earlier ones cannot be part of a match. */
-static void follow_prompt(stop_string *s, const fata_tokenizer *tokenizer, const int32_t *prompt,
-                          size_t count) {
+static void follow_prompt(stop_string *s, const tokenizer *t, const int32_t *prompt, size_t count) {
     for (size_t i = count - MIN(count, s->length); i < count; i++) {
         char mark[MARK_BYTES + 1];
         size_t length;
-        const char *bytes = fata_token_bytes(tokenizer, prompt[i], &length);
+        const char *bytes = tokenizer_bytes(t, prompt[i], &length);
         if (length == 0) {
             write_mark(prompt[i], mark);
             bytes = mark;
@@ -140,18 +138,18 @@ static void follow_prompt(stop_string *s, const fata_tokenizer *tokenizer, const
     }
 }
 
-fata_status stops_start(stop_set *s, const fata_tokenizer *tokenizer, const int32_t *prompt,
-                        int prompt_count, fata_error *err) {
+fata_status stops_start(stop_set *s, const tokenizer *t, const int32_t *prompt, int prompt_count,
+                        fata_error *err) {
     size_t given = s->count;
-    TRY(given ? make_room(s, given, err) : FATA_OK);
+    TRY(given ? grow(s, given, err) : FATA_OK);
     for (size_t i = 0; i < given; i++) {
-        s->strings[s->count] = with_marks(&s->strings[i], tokenizer);
+        s->strings[s->count] = with_marks(&s->strings[i], t);
         s->count += s->strings[s->count].has_marks;
     }
     for (size_t i = 0; i < s->count; i++) {
         stop_string *string = &s->strings[i];
         TRY(find_borders(string, err));
-        follow_prompt(string, tokenizer, prompt, string->kept ? (size_t)prompt_count : 0);
+        follow_prompt(string, t, prompt, string->kept ? (size_t)prompt_count : 0);
         s->longest_bytes = MAX(s->longest_bytes, string->length);
     }
     return FATA_OK;

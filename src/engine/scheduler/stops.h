@@ -7,6 +7,7 @@
 #define FATA_ENGINE_SCHEDULER_STOPS_H
 
 #include "base/strbuf.h"
+#include "tokenizer/tokenizer.h"
 
 typedef struct stop_string stop_string;
 
@@ -22,8 +23,8 @@ typedef struct {
 fata_status stops_add(stop_set *s, const char *const *strings, size_t count, bool kept,
                       fata_error *err);
 /* Builds the matchers. A kept string may begin in the prompt, as in transformers. */
-fata_status stops_start(stop_set *s, const fata_tokenizer *tokenizer, const int32_t *prompt,
-                        int prompt_count, fata_error *err);
+fata_status stops_start(stop_set *s, const tokenizer *t, const int32_t *prompt, int prompt_count,
+                        fata_error *err);
 void stops_close(stop_set *s);
 
 /* Appends the token's mark, if a string has it. */

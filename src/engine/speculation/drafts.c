@@ -2,6 +2,7 @@
 
 #include "base/util.h"
 #include "engine/engine.h"
+#include "engine/scheduler/queue.h"
 
 /* The time of a step by bucket, against one row's. */
 static const float CPU_COSTS[BUCKET_COUNT] = {1, 1.25F, 1.9F, 3.4F, 6.5F};
@@ -14,8 +15,13 @@ static const float GPU_LEAST_STEP_US = 250;
 /* A step with drafts is a launch of its own. */
 static const float GPU_LAUNCH_US = 40;
 
+static const float FIRST_CREDIT = 0.5F;
 static const float CREDIT_A_TOKEN = 0.015F;
 static const float MOST_CREDIT = 16;
+
+void drafts_start(sequence *seq) {
+    seq->credit = FIRST_CREDIT;
+}
 
 static float step_cost(const fata_model *m, int rows, bool drafts) {
     if (!m->device.on_gpu) {
@@ -28,20 +34,20 @@ static float step_cost(const fata_model *m, int rows, bool drafts) {
            (drafts ? GPU_LAUNCH_US : 0);
 }
 
-/* The chance that the job's draft after `before` others is accepted, given theirs. */
-static float next_chance(const job *j, int before, float chance) {
-    bool fits = j->known + before + 1 < j->most;
+/* The chance that the sequence's draft after `before` others is accepted, given theirs. */
+static float next_chance(const sequence *seq, int before, float chance) {
+    bool fits = seq->length + before + 1 < seq->max_length;
     /* The rows of a request share its biases. */
-    bool drafts = j->request.speculate && before + 1 < job_tokens_chosen_alike(j);
-    return drafts && fits ? chance * lookup_chance(&j->lookup, before) : 0;
+    bool drafts = seq->request.speculate && before + 1 < sequence_bias_horizon(seq);
+    return drafts && fits ? chance * lookup_chance(&seq->lookup, before) : 0;
 }
 
 draft_plan drafts_plan(const fata_model *m) {
-    job *const *jobs = m->queue.running;
-    int count = m->queue.running_count;
+    sequence *const *sequences = m->queue->running;
+    int count = m->queue->running_count;
     float chances[FATA_MAX_BATCH] = {0};
     for (int i = 0; i < count; i++) {
-        chances[i] = next_chance(jobs[i], 0, 1);
+        chances[i] = next_chance(sequences[i], 0, 1);
     }
     draft_plan best = {0};
     draft_plan drafts = {0};
@@ -57,8 +63,8 @@ draft_plan drafts_plan(const fata_model *m) {
             break;
         }
         tokens += chances[pick];
-        credit += drafts.counts[pick] ? 0 : jobs[pick]->credit;
-        chances[pick] = next_chance(jobs[pick], ++drafts.counts[pick], chances[pick]);
+        credit += drafts.counts[pick] ? 0 : sequences[pick]->credit;
+        chances[pick] = next_chance(sequences[pick], ++drafts.counts[pick], chances[pick]);
         drafts.total++;
         float slowdown = step_cost(m, count + drafts.total, true) / step_cost(m, count, false);
         float speedup = tokens / (float)count / slowdown;
@@ -72,18 +78,18 @@ draft_plan drafts_plan(const fata_model *m) {
 }
 
 void drafts_write(fata_model *m, const draft_plan *drafts) {
-    for (int i = 0; i < m->queue.running_count; i++) {
-        job *j = m->queue.running[i];
+    for (int i = 0; i < m->queue->running_count; i++) {
+        sequence *seq = m->queue->running[i];
         /* A guess that runs past the text's end repeats the drafts before it. */
         for (int at = 0; at < drafts->counts[i]; at++) {
-            j->tokens[j->known + at] = j->tokens[j->lookup.source + at];
-            j->credit -= drafts->loss / (float)drafts->total;
+            seq->tokens[seq->length + at] = seq->tokens[seq->lookup.source + at];
+            seq->credit -= drafts->loss / (float)drafts->total;
         }
-        j->request.drafted_tokens += drafts->counts[i];
+        seq->request.drafted_tokens += drafts->counts[i];
     }
 }
 
-void drafts_earn(job *j, bool accepted) {
-    j->request.accepted_tokens += accepted;
-    j->credit = MIN(j->credit + (accepted ? 1 : CREDIT_A_TOKEN), MOST_CREDIT);
+void drafts_earn(sequence *seq, bool accepted) {
+    seq->request.accepted_tokens += accepted;
+    seq->credit = MIN(seq->credit + (accepted ? 1 : CREDIT_A_TOKEN), MOST_CREDIT);
 }

@@ -3,21 +3,21 @@
 #ifndef FATA_ENGINE_SPECULATION_DRAFTS_H
 #define FATA_ENGINE_SPECULATION_DRAFTS_H
 
-#include "engine/scheduler/job.h"
-
-#define DRAFTS_FIRST_CREDIT 0.5F
+#include "engine/scheduler/sequence.h"
 
 typedef struct {
-    int counts[FATA_MAX_BATCH]; /* By running job. */
+    int counts[FATA_MAX_BATCH]; /* By running sequence. */
     int total;
     float loss; /* In tokens' time, if none is accepted. */
 } draft_plan;
 
-/* The drafts that promise most tokens a second. Every running job must be decoding. */
+/* Gives a new sequence its first credit. */
+void drafts_start(sequence *seq);
+/* The drafts that promise most tokens a second. Every running sequence must be decoding. */
 draft_plan drafts_plan(const fata_model *m);
-/* Puts the drafts after each job's tokens, and charges for them. */
+/* Puts the drafts after each sequence's tokens, and charges for them. */
 void drafts_write(fata_model *m, const draft_plan *drafts);
 /* For each token of a reply. */
-void drafts_earn(job *j, bool accepted);
+void drafts_earn(sequence *seq, bool accepted);
 
 #endif

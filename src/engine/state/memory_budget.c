@@ -4,7 +4,7 @@
 #include <math.h>
 
 #include "base/util.h"
-#include "engine/state/weights.h"
+#include "engine/state/weight_loader.h"
 
 /* Of a pool whose size is not given. */
 enum { LEAST_KV_TOKENS = 512, SMALL_KV_TOKENS = 4096, MODEST_KV_TOKENS = 32768, MODEST_SHARE = 4 };
@@ -20,7 +20,7 @@ typedef struct {
 } footprint;
 
 static footprint rank_footprint(const fata_model *m, const step_graph *step, const mugraph *layouts,
-                                bool twins, int rank) {
+                                bool prefill_copies, int rank) {
     footprint f = {0};
     const weight_source *source = step->weights.at;
     for (int i = 0; i < layouts->tensors.count; i++) {
@@ -32,7 +32,8 @@ static footprint rank_footprint(const fata_model *m, const step_graph *step, con
         double bytes = (double)layout_bytes(layout);
         f.page_bytes += layout->page_length ? bytes : 0;
         if (layout->role == ROLE_WEIGHT) {
-            bool is_external = m->borrows && weight_serves_in_place(m->backend, layout, source);
+            bool is_external =
+                m->has_external_weights && weight_serves_in_place(m->backend, layout, source);
             f.weight_bytes += is_external ? 0 : bytes;
             source++;
         }
@@ -40,10 +41,10 @@ static footprint rank_footprint(const fata_model *m, const step_graph *step, con
             double plain = (double)shape_elements(&layout->shape) * dtype_table[layout->type].bytes;
             f.slice_bytes = MAX(f.slice_bytes, MIN(plain, SLICE_BYTES));
         }
-        if (layout->format.kind == FORMAT_PACKED && twins &&
+        if (layout->format.kind == FORMAT_PACKED && prefill_copies &&
             formats_allow_prefill_copy(&layout->shape)) {
-            tensor_layout twin = fuse_plain_layout(layout);
-            f.weight_bytes += (double)layout_bytes(&twin);
+            tensor_layout prefill_copy = fuse_plain_layout(layout);
+            f.weight_bytes += (double)layout_bytes(&prefill_copy);
         }
     }
     return f;
@@ -51,11 +52,11 @@ static footprint rank_footprint(const fata_model *m, const step_graph *step, con
 
 /* Ranks count as that many of the fullest, on that many of the smallest device. */
 static footprint footprint_of(const fata_model *m, const step_graph *step, const mugraph *layouts,
-                              bool twins) {
+                              bool prefill_copies) {
     int ranks = mugraph_ranks(layouts);
     footprint f = {0};
     for (int rank = 0; rank < ranks; rank++) {
-        footprint own = rank_footprint(m, step, layouts, twins, rank);
+        footprint own = rank_footprint(m, step, layouts, prefill_copies, rank);
         f.weight_bytes = MAX(f.weight_bytes, ranks * own.weight_bytes);
         f.page_bytes = MAX(f.page_bytes, ranks * own.page_bytes);
         f.slice_bytes = MAX(f.slice_bytes, ranks * own.slice_bytes);
@@ -80,16 +81,16 @@ static footprint own_footprint(const fata_model *m) {
                         m->source.formats.prefill_copies);
 }
 
-/* pages_needed adds up to a page a request. */
-static double tokens_in(double pool_bytes, footprint f) {
-    return (floor(pool_bytes / f.page_bytes) - STEP_ROWS) * PAGE_TOKENS;
+/* kv_cache_pages_needed adds up to a page a request. */
+static double tokens_in(double kv_bytes, footprint f) {
+    return (floor(kv_bytes / f.page_bytes) - STEP_ROWS) * PAGE_TOKENS;
 }
 
 static double unreserved_bytes(const fata_model *m) {
-    double room = free_bytes(m);
-    return room - (device_uses_host_memory(&m->device)
-                       ? 0
-                       : MAX(GPU_SPARE_BYTES * m->backend->rank_count, GPU_SPARE_SHARE * room));
+    double budget = free_bytes(m);
+    return budget - (device_uses_host_memory(&m->device)
+                         ? 0
+                         : MAX(GPU_SPARE_BYTES * m->backend->rank_count, GPU_SPARE_SHARE * budget));
 }
 
 double memory_usable_bytes(const fata_model *m) {
@@ -100,28 +101,28 @@ double memory_usable_bytes(const fata_model *m) {
 int64_t memory_default_kv_tokens(const fata_model *m) {
     int64_t positions = m->buckets[0].step.positions;
     footprint f = own_footprint(m);
-    double room = unreserved_bytes(m) - f.weight_bytes;
+    double budget = unreserved_bytes(m) - f.weight_bytes;
     int64_t most = STEP_ROWS * positions;
     double least = SMALL_KV_TOKENS;
     if (device_uses_host_memory(&m->device)) {
         /* A pool that does not fit there is no error: the system kills the process. */
-        least = MIN(least, MAX(tokens_in(HOST_SHARE * room, f), LEAST_KV_TOKENS));
+        least = MIN(least, MAX(tokens_in(HOST_SHARE * budget, f), LEAST_KV_TOKENS));
     }
-    if (m->borrows || device_uses_host_memory(&m->device)) {
-        room /= MODEST_SHARE;
+    if (m->has_external_weights || device_uses_host_memory(&m->device)) {
+        budget /= MODEST_SHARE;
         most = MIN(most, MAX(positions, MODEST_KV_TOKENS));
     }
-    return (int64_t)MIN(MAX(tokens_in(room, f), least), (double)most);
+    return (int64_t)MIN(MAX(tokens_in(budget, f), least), (double)most);
 }
 
 fata_status memory_check(const fata_model *m, fata_error *err) {
     double needed = own_footprint(m).weight_bytes;
-    double room = device_uses_host_memory(&m->device) ? free_bytes(m) : INFINITY;
-    return needed <= room ? FATA_OK
-                          : FAIL(err, FATA_NO_MEMORY,
-                                 "the model needs %.2f GB for weights, but the machine or its "
-                                 "container has %.2f GB; --weights int8 and int4 take less",
-                                 needed / 1e9, room / 1e9);
+    double budget = device_uses_host_memory(&m->device) ? free_bytes(m) : INFINITY;
+    return needed <= budget ? FATA_OK
+                            : FAIL(err, FATA_NO_MEMORY,
+                                   "the model needs %.2f GB for weights, but the machine or its "
+                                   "container has %.2f GB; --weights int8 and int4 take less",
+                                   needed / 1e9, budget / 1e9);
 }
 
 static bool footprint_as(fata_model *m, const char *format, footprint *out) {
@@ -141,16 +142,16 @@ static bool footprint_as(fata_model *m, const char *format, footprint *out) {
 }
 
 static double total_bytes(const fata_model *m, footprint f, int64_t kv_tokens) {
-    int64_t pages = pages_needed(kv_tokens, m->buckets[0].step.positions);
+    int64_t pages = kv_cache_pages_needed(kv_tokens, m->buckets[0].step.positions);
     return f.weight_bytes + f.slice_bytes + f.page_bytes * (double)pages;
 }
 
 /* `format` is NULL for the model's own. Returns whether the whole pool fits. */
-static bool suggest(const fata_model *m, const char *format, footprint f, double room,
+static bool suggest(const fata_model *m, const char *format, footprint f, double budget,
                     strbuf *out) {
-    bool whole = total_bytes(m, f, m->kv_tokens) <= room;
+    bool whole = total_bytes(m, f, m->kv_tokens) <= budget;
     double tokens =
-        whole ? (double)m->kv_tokens : tokens_in(room - f.weight_bytes - f.slice_bytes, f);
+        whole ? (double)m->kv_tokens : tokens_in(budget - f.weight_bytes - f.slice_bytes, f);
     if (tokens > 0) {
         strbuf_puts(out, out->length ? ", or" : "it would fit with");
         if (format) {
@@ -168,20 +169,20 @@ fata_status memory_advise(fata_model *m, fata_status status, fata_error *err) {
     footprint least = own_footprint(m);
     double needed = total_bytes(m, least, m->kv_tokens);
     bool taken = !m->backend->processes.count && m->tensors.memories[m->backend->rank_count - 1];
-    double room =
+    double budget =
         (free_bytes(m) + (taken ? needed - least.slice_bytes : 0)) * (1 - GPU_SPARE_SHARE);
-    if (needed <= room) {
+    if (needed <= budget) {
         return status;
     }
     static const format_kind smaller[] = {FORMAT_INT8, FORMAT_INT4};
     strbuf advice = {0};
-    bool whole = suggest(m, NULL, least, room, &advice);
+    bool whole = suggest(m, NULL, least, budget, &advice);
     for (int i = 0; i < COUNT_OF(smaller) && !whole; i++) {
         const char *format = format_table[smaller[i]].name;
         footprint f;
         if (footprint_as(m, format, &f) && f.weight_bytes < least.weight_bytes) {
             least = f;
-            whole = suggest(m, format, f, room, &advice);
+            whole = suggest(m, format, f, budget, &advice);
         }
     }
     if (!advice.length) {

@@ -1,4 +1,4 @@
-/* What a model's weights and KV pool may take of its device's memory. */
+/* What a model's weights and KV cache may take of its device's memory. */
 #ifndef FATA_ENGINE_STATE_MEMORY_BUDGET_H
 #define FATA_ENGINE_STATE_MEMORY_BUDGET_H
 

@@ -34,21 +34,21 @@ static bool gains(const matrix_sizes *sizes) {
 
 /* A chunk would have to unpack each linear matrix first, so those are packed only beside a twin.
  * Chunks have no head, and a packed stack takes the place of the stored one. */
-void packing_choose(const step_graph *step, double room_bytes, format_choice *formats) {
+void packing_choose(const step_graph *step, double budget_bytes, format_choice *formats) {
     matrix_sizes linears = {0};
     matrix_sizes head = {0};
     for (int i = 0; i < step->weights.count; i++) {
         const weight_source *source = &step->weights.at[i];
         const node *n = graph_node(step->graph, source->node);
         double stored = (double)shape_elements(&n->shape) * dtype_table[n->type].bytes;
-        room_bytes -= stored;
+        budget_bytes -= stored;
         if (source->kind >= WEIGHT_LINEAR && n->type == DTYPE_BF16 && !n->format.kind) {
             add_matrix(source->kind == WEIGHT_HEAD ? &head : &linears, n);
-            room_bytes += formats_allow_prefill_copy(&n->shape) ? 0 : stored;
+            budget_bytes += formats_allow_prefill_copy(&n->shape) ? 0 : stored;
         }
     }
     formats->packs_head = gains(&head);
-    formats->prefill_copies = gains(&linears) && linears.packed <= room_bytes;
+    formats->prefill_copies = gains(&linears) && linears.packed <= budget_bytes;
     formats->linear = formats->prefill_copies ? FORMAT_PACKED : FORMAT_PLAIN;
 }
 

@@ -4,8 +4,8 @@
 
 #include "engine/engine.h"
 
-/* Settles "auto". `step` has its weights as stored, and they may take `room_bytes`. */
-void packing_choose(const step_graph *step, double room_bytes, format_choice *formats);
+/* Settles "auto". `step` has its weights as stored, and they may take `budget_bytes`. */
+void packing_choose(const step_graph *step, double budget_bytes, format_choice *formats);
 
 /* Notes the matrices that had too many spills, and those that share their kernels. Returns whether
  * there are any: the model must then be planned and loaded again. */

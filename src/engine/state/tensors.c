@@ -4,7 +4,7 @@
 #include <stdlib.h>
 
 #include "base/util.h"
-#include "engine/state/weights.h"
+#include "engine/state/weight_loader.h"
 #include "model/weight_formats.h"
 
 /* More than any device has, and low enough that sums never overflow. */
@@ -12,8 +12,8 @@ static const double MEMORY_LIMIT_BYTES = 0x1p56;
 
 typedef struct {
     const weight_source *source; /* Of a weight. */
-    int64_t offset_bytes, twin_offset_bytes;
-    bool allocated, has_twin;
+    int64_t offset_bytes, prefill_offset_bytes;
+    bool allocated, has_prefill_copy;
 } placement;
 
 /* How many times a tensor takes the size of its layout. */
@@ -31,8 +31,8 @@ static int64_t copies(const model_tensors *t, const step_graph *step, const tens
     }
 }
 
-static fata_status place(model_tensors *t, const step_graph *step, bool twins, placement *places,
-                         int64_t *rank_bytes, fata_error *err) {
+static fata_status place(model_tensors *t, const step_graph *step, bool prefill_copies,
+                         placement *placements, int64_t *rank_bytes, fata_error *err) {
     const weight_source *next_weight = step->weights.at;
     for (int i = 0; i < t->mugraph->tensors.count; i++) {
         const mu_tensor *tensor = &t->mugraph->tensors.at[i];
@@ -43,19 +43,19 @@ static fata_status place(model_tensors *t, const step_graph *step, bool twins, p
             return FAIL(err, FATA_NO_MEMORY, "the model needs more than 2^56 bytes");
         }
         bytes *= count;
-        placement *p = &places[i];
+        placement *p = &placements[i];
         *p = (placement){.offset_bytes = *total_bytes, .allocated = count > 0};
         if (tensor->layout.role == ROLE_WEIGHT) {
             assert(next_weight->node == tensor->node);
             p->source = next_weight++;
             p->allocated = !weight_serves_in_place(t->backend, &tensor->layout, p->source);
-            p->has_twin = twins && p->source->kind == WEIGHT_LINEAR &&
-                          tensor->layout.format.kind == FORMAT_PACKED &&
-                          formats_allow_prefill_copy(&tensor->layout.shape);
-            if (p->has_twin) {
+            p->has_prefill_copy = prefill_copies && p->source->kind == WEIGHT_LINEAR &&
+                                  tensor->layout.format.kind == FORMAT_PACKED &&
+                                  formats_allow_prefill_copy(&tensor->layout.shape);
+            if (p->has_prefill_copy) {
                 tensor_layout plain = fuse_plain_layout(&tensor->layout);
                 bytes = round_up(bytes, BUFFER_ALIGNMENT);
-                p->twin_offset_bytes = p->offset_bytes + bytes;
+                p->prefill_offset_bytes = p->offset_bytes + bytes;
                 bytes += layout_bytes(&plain);
             }
             t->in_place[i] = !p->allocated;
@@ -73,7 +73,7 @@ static fata_status allocate(model_tensors *t, int rank, int64_t bytes, fata_erro
     backend *b = t->backend->ranks[rank];
     fata_status status = b->calls->allocate(b, bytes, &t->memories[rank], err);
     if (status == FATA_NO_MEMORY) {
-        error_prefix(err, "the model needs %.2f GB for weights and %.2f GB for its KV pool on %s",
+        error_prefix(err, "the model needs %.2f GB for weights and %.2f GB for its KV cache on %s",
                      (double)t->weight_bytes / 1e9, (double)t->kv_bytes / 1e9,
                      t->backend->description);
     }
@@ -86,10 +86,11 @@ static fata_status fill_weight(model_tensors *t, weight_loader *loader, int i, c
     if (!p->allocated) {
         t->addresses[i] = (void *)p->source->parts->bytes;
     }
-    void *twin = p->has_twin ? (char *)t->memories[tensor->owner] + p->twin_offset_bytes : NULL;
-    t->prefill_addresses[i] = twin ? twin : t->addresses[i];
+    void *prefill_copy =
+        p->has_prefill_copy ? (char *)t->memories[tensor->owner] + p->prefill_offset_bytes : NULL;
+    t->prefill_addresses[i] = prefill_copy ? prefill_copy : t->addresses[i];
     fata_status status =
-        weight_fill(loader, tensor, p->source, t->addresses[i], twin, &t->counts[i], err);
+        weight_fill(loader, tensor, p->source, t->addresses[i], prefill_copy, &t->counts[i], err);
     if (status != FATA_OK) {
         error_prefix(err, "tensor %s", tensor->name);
     }
@@ -97,11 +98,11 @@ static fata_status fill_weight(model_tensors *t, weight_loader *loader, int i, c
 }
 
 static fata_status fill_rank(model_tensors *t, const step_graph *step, int rank,
-                             const placement *places, fata_error *err) {
+                             const placement *placements, fata_error *err) {
     weight_loader loader = {.backend = t->backend->ranks[rank], .graph = step->graph};
     fata_status status = FATA_OK;
     for (int i = 0; i < t->mugraph->tensors.count && status == FATA_OK; i++) {
-        const placement *p = &places[i];
+        const placement *p = &placements[i];
         const mu_tensor *tensor = &t->mugraph->tensors.at[i];
         if (tensor->owner != rank) {
             continue;
@@ -136,27 +137,27 @@ static fata_status share_counts(model_tensors *t, fata_error *err) {
 }
 
 fata_status tensors_open(backend *b, const step_graph *step, const mugraph *m, int64_t pages,
-                         bool twins, model_tensors *out, fata_error *err) {
+                         bool prefill_copies, model_tensors *out, fata_error *err) {
     size_t count = (size_t)m->tensors.count;
     *out = (model_tensors){.backend = b, .mugraph = m, .pages = pages};
     out->addresses = xcalloc(count, sizeof *out->addresses);
     out->prefill_addresses = xcalloc(count, sizeof *out->prefill_addresses);
     out->counts = xcalloc(count, sizeof *out->counts);
     out->in_place = xcalloc(count, sizeof *out->in_place);
-    placement *places = xcalloc(count, sizeof *places);
+    placement *placements = xcalloc(count, sizeof *placements);
     int64_t rank_bytes[MAX_RANKS] = {0};
     fata_status status;
-    TRY_OR_DONE(place(out, step, twins, places, rank_bytes, err));
+    TRY_OR_DONE(place(out, step, prefill_copies, placements, rank_bytes, err));
     for (int rank = 0; rank < mugraph_ranks(m); rank++) {
         TRY_OR_DONE(peers_hold(&b->processes, rank) ? allocate(out, rank, rank_bytes[rank], err)
                                                     : FATA_OK);
     }
     for (int rank = 0; rank < mugraph_ranks(m); rank++) {
-        TRY_OR_DONE(out->memories[rank] ? fill_rank(out, step, rank, places, err) : FATA_OK);
+        TRY_OR_DONE(out->memories[rank] ? fill_rank(out, step, rank, placements, err) : FATA_OK);
     }
     status = share_counts(out, err);
 done:
-    free(places);
+    free(placements);
     return status;
 }
 

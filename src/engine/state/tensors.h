@@ -13,7 +13,7 @@ typedef struct {
     void *memories[MAX_RANKS];
     void **addresses; /* By tensor of the µGraph. Outputs have room for STEP_ROWS rows. Another
                          process's are NULL. */
-    void **prefill_addresses; /* The same, but for matrices that have a plain twin. */
+    void **prefill_addresses; /* The same, but for matrices that have a plain prefill_copy. */
     packed_counts *counts;    /* By tensor too. */
     void *page_tables[MAX_RANKS];
     bool *in_place; /* By tensor: a weight that is read where its source has it. */
@@ -23,10 +23,10 @@ typedef struct {
 } model_tensors;
 
 /* Allocates for `m`, the µGraph of `step`, and fills in the weights. It borrows those that
- * the kernels can read as they lie, and never writes them. `twins` is as in format_choice.
+ * the kernels can read as they lie, and never writes them. `prefill_copies` is as in format_choice.
  * Close `out` after a failure too. */
 fata_status tensors_open(backend *b, const step_graph *step, const mugraph *m, int64_t pages,
-                         bool twins, model_tensors *out, fata_error *err);
+                         bool prefill_copies, model_tensors *out, fata_error *err);
 void tensors_close(model_tensors *t);
 
 /* Takes the lent weights of `step`, whose graph equals the first. Sets `*moved` if an address

@@ -1,4 +1,4 @@
-#include "engine/arguments.h"
+#include "engine/sized.h"
 
 #include <string.h>
 

@@ -1,8 +1,8 @@
-#include "engine/text.h"
-
+/* The public calls on a tokenizer. */
 #include <stdlib.h>
 
-#include "engine/arguments.h"
+#include "api/arguments.h"
+#include "engine/tokenizer.h"
 #include "hub/hub.h"
 #include "model/model.h"
 

@@ -1,8 +1,8 @@
 /* A request from its submitting to its end: its checked options, its tokens, and what its caller
  * is told. Once it is queued, only the thread that advances touches it, but for `cancelled` and
  * the queue's links. Until it starts, it holds only a copy of what it was given. */
-#ifndef FATA_ENGINE_SCHEDULER_JOB_H
-#define FATA_ENGINE_SCHEDULER_JOB_H
+#ifndef FATA_ENGINE_SCHEDULER_SEQUENCE_H
+#define FATA_ENGINE_SCHEDULER_SEQUENCE_H
 
 #include <stdatomic.h>
 
@@ -19,22 +19,22 @@ typedef struct {
     const fata_request *failed;
     fata_status status;
     fata_error error;
-} job_group;
+} wait_group;
 
-typedef struct job {
-    struct job *next, *previous, *next_in_bucket, *next_dead; /* The queue's. */
+typedef struct sequence {
+    struct sequence *next, *previous, *next_in_chain, *next_dead; /* The queue's. */
     bool is_listed_dead;
 
     fata_request *origin; /* The caller's. */
     fata_request request; /* A copy, which gathers the results. */
-    job_group *awaited;   /* May be NULL. */
+    wait_group *awaited;  /* May be NULL. */
     atomic_bool cancelled;
-    bool ended, was_evicted;
+    bool ended, was_preempted;
     int64_t submitted_ns;
 
     int32_t *tokens; /* The prompt, the reply so far, and then drafts: [most] once it starts. */
-    int prompt_count, known, most;
-    uint64_t salt; /* From pages_salt. */
+    int prompt_count, length, max_length;
+    uint64_t salt; /* From prefix_cache_salt. */
     int slot;      /* Its row of the page table, while it runs. */
     int computed;  /* The tokens whose KV its pages hold. It decodes once only the last is left. */
 
@@ -49,43 +49,47 @@ typedef struct job {
 
     lookup lookup;
     float credit; /* What its drafts may still lose, in tokens' time. */
-} job;
+} sequence;
 
 /* Any thread may call this. */
-fata_status job_new(const fata_model *m, fata_request *request, job **out, fata_error *err);
+fata_status sequence_new(const fata_model *m, fata_request *request, sequence **out,
+                         fata_error *err);
 /* Takes the memory that decoding needs, and asks for the first mask. */
-fata_status job_start(const fata_model *m, job *j, fata_error *err);
-void job_free(job *j);
+fata_status sequence_start(const fata_model *m, sequence *seq, fata_error *err);
+void sequence_free(sequence *seq);
+/* Frees the sequences that `next` links. */
+void sequence_free_list(sequence *list);
 
 /* Whether it wants more tokens. */
-static inline bool job_is_live(const job *j) {
-    return !j->ended && !j->cancelled;
+static inline bool sequence_is_live(const sequence *seq) {
+    return !seq->ended && !seq->cancelled;
 }
 
-static inline bool job_decodes(const job *j) {
-    return j->computed == j->known - 1;
+static inline bool sequence_decodes(const sequence *seq) {
+    return seq->computed == seq->length - 1;
 }
 
 /* For how many of its next tokens the biases that the sampler has will hold. */
-static inline int job_tokens_chosen_alike(const job *j) {
-    return j->request.on_mask ? 1 : j->choice.expiry - j->known;
+static inline int sequence_bias_horizon(const sequence *seq) {
+    return seq->request.on_mask ? 1 : seq->choice.expiry - seq->length;
 }
 
 /* Whether the row at this position is to score the prompt's next token. */
-static inline bool job_scores_at(const job *j, int position) {
-    return position >= j->scored && position < j->prompt_count - 1;
+static inline bool sequence_scores_at(const sequence *seq, int position) {
+    return position >= seq->scored && position < seq->prompt_count - 1;
 }
 
 /* Does nothing if it has ended. */
-void job_end(job *j, fata_finish finish);
+void sequence_end(sequence *seq, fata_finish finish);
 /* Likewise. */
-void job_fail(job *j, fata_status status, const fata_error *cause);
+void sequence_fail(sequence *seq, fata_status status, const fata_error *cause);
 /* Lets the caller cancel between pieces of a prompt. */
-void job_report_progress(job *j);
+void sequence_report_progress(sequence *seq);
 /* Takes the row of the next token to compute. If that was the last that it knew, the row's token is
  * appended to the reply and passed on. */
-void job_take_row(const fata_model *m, job *j, int32_t token, const token_scores *scores);
-/* Gives the request back to the caller, and frees the job. */
-void job_return(job *j);
+void sequence_take_row(const fata_model *m, sequence *seq, int32_t token,
+                       const token_scores *scores);
+/* Gives the request back to the caller, and frees the sequence. */
+void sequence_return(sequence *seq);
 
 #endif

@@ -1,4 +1,4 @@
-#include "engine/state/weights.h"
+#include "engine/state/weight_loader.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
@@ -17,7 +17,7 @@ typedef struct {
     uint64_t seed;
     dtype type;
     int64_t lines, length;
-    bool turned; /* The lines are the source's columns. */
+    bool transposed; /* The lines are the source's columns. */
     /* The source's own columns, and where this begins in it. */
     int64_t columns, first_row, first_column;
 } matrix;
@@ -25,7 +25,7 @@ typedef struct {
 /* Some of its lines. */
 typedef struct {
     int64_t first, count;
-} run;
+} line_range;
 
 void weight_loader_close(weight_loader *l) {
     free(l->stored.memory);
@@ -66,22 +66,22 @@ static fata_status start_readers(weight_loader *l, fata_error *err) {
     return cores ? pool_new(MIN(cores, MOST_READERS), &l->readers, err) : FATA_OK;
 }
 
-/* Of the first element of a run, in the source. */
-static int64_t source_offset(const matrix *m, run r) {
-    return m->first_row * m->columns + m->first_column + r.first * (m->turned ? 1 : m->columns);
+/* Of the first element of a line_range, in the source. */
+static int64_t source_offset(const matrix *m, line_range r) {
+    return m->first_row * m->columns + m->first_column + r.first * (m->transposed ? 1 : m->columns);
 }
 
-static void stage_lines(const matrix *m, run r, int64_t pitch, char *to) {
+static void lay_out_lines(const matrix *m, line_range r, int64_t pitch, char *to) {
     int64_t size = dtype_table[m->type].bytes;
     const char *from = (const char *)m->part.bytes + source_offset(m, r) * size;
     for (int64_t line = 0; line < r.count; line++) {
         char *own = to + line * pitch * size;
         memset(own + m->length * size, 0, (size_t)((pitch - m->length) * size));
-        if (!m->turned) {
+        if (!m->transposed) {
             memcpy(own, from + line * m->columns * size, (size_t)(m->length * size));
         }
     }
-    for (int64_t tile = 0; m->turned && tile < r.count; tile += TRANSPOSE_TILE) {
+    for (int64_t tile = 0; m->transposed && tile < r.count; tile += TRANSPOSE_TILE) {
         for (int64_t at = 0; at < m->length; at++) {
             for (int64_t line = tile; line < MIN(tile + TRANSPOSE_TILE, r.count); line++) {
                 memcpy(to + (line * pitch + at) * size, from + (at * m->columns + line) * size,
@@ -91,12 +91,12 @@ static void stage_lines(const matrix *m, run r, int64_t pitch, char *to) {
     }
 }
 
-static random_fill random_lines(const matrix *m, run r, int64_t pitch) {
+static random_fill random_lines(const matrix *m, line_range r, int64_t pitch) {
     random_fill fill = {.seed = m->seed,
-                        .rows = m->turned ? m->length : r.count,
-                        .columns = m->turned ? r.count : m->length,
-                        .row_stride = m->turned ? 1 : pitch,
-                        .column_stride = m->turned ? pitch : 1,
+                        .rows = m->transposed ? m->length : r.count,
+                        .columns = m->transposed ? r.count : m->length,
+                        .row_stride = m->transposed ? 1 : pitch,
+                        .column_stride = m->transposed ? pitch : 1,
                         .mean = m->source->mean,
                         .deviation = m->source->deviation,
                         .type = (int)m->type,
@@ -107,8 +107,8 @@ static random_fill random_lines(const matrix *m, run r, int64_t pitch) {
 }
 
 /* Of a matrix that is stored plain, or is random. */
-static fata_status send_lines(weight_loader *l, const matrix *m, run r, int64_t pitch, void *to,
-                              fata_error *err) {
+static fata_status send_lines(weight_loader *l, const matrix *m, line_range r, int64_t pitch,
+                              void *to, fata_error *err) {
     backend *b = l->backend;
     int64_t line_bytes = pitch * dtype_table[m->type].bytes;
     if (!m->part.bytes) {
@@ -117,9 +117,9 @@ static fata_status send_lines(weight_loader *l, const matrix *m, run r, int64_t 
     }
     const void *from =
         (const char *)m->part.bytes + source_offset(m, r) * dtype_table[m->type].bytes;
-    if (m->turned || pitch != m->length || pitch != m->columns) {
+    if (m->transposed || pitch != m->length || pitch != m->columns) {
         TRY(reserve_host(&l->host, r.count * line_bytes, err));
-        stage_lines(m, r, pitch, l->host.memory);
+        lay_out_lines(m, r, pitch, l->host.memory);
         from = l->host.memory;
     }
     return b->calls->upload(b, to, from, r.count * line_bytes, err);
@@ -143,7 +143,7 @@ static int64_t tile_bytes(const matrix *m, weight_format format) {
 }
 
 /* Of a matrix that is stored quantised, in its own format. */
-static fata_status send_qblocks(weight_loader *l, const matrix *m, run r, void *to,
+static fata_status send_qblocks(weight_loader *l, const matrix *m, line_range r, void *to,
                                 fata_error *err) {
     weight_format format = m->source->stored_format;
     if (m->first_row % QBLOCK_ROWS || m->first_column % QBLOCK_COLUMNS) {
@@ -172,8 +172,8 @@ static fata_status send_qblocks(weight_loader *l, const matrix *m, run r, void *
 }
 
 /* `slice` has the format, the qblocks and the counts. */
-static fata_status code_lines(weight_loader *l, const matrix *m, run r, matrix_slice slice,
-                              fata_error *err) {
+static fata_status encode_lines(weight_loader *l, const matrix *m, line_range r, matrix_slice slice,
+                                fata_error *err) {
     backend *b = l->backend;
     /* Random values are made plain, whatever their config says. */
     weight_format stored = m->part.read_tiles ? m->source->stored_format : format_of(FORMAT_PLAIN);
@@ -226,12 +226,12 @@ static packed_counts *counts_of(destination d) {
     return (packed_counts *)(d.memory + layout_qblocks(d.layout) * PACKED_BYTES);
 }
 
-/* `plain` or `coded` may have no memory. With both, the one is made from the other. */
+/* `plain` or `encoded` may have no memory. With both, the one is made from the other. */
 static fata_status fill_matrix(weight_loader *l, const matrix *m, int64_t part, destination plain,
-                               destination coded, fata_error *err) {
+                               destination encoded, fata_error *err) {
     int64_t most =
         round_up(ceil_div(SLICE_BYTES, m->length * dtype_table[m->type].bytes), QBLOCK_ROWS);
-    for (run r = {0}; r.first < m->lines; r.first += most) {
+    for (line_range r = {0}; r.first < m->lines; r.first += most) {
         r.count = MIN(most, m->lines - r.first);
         matrix_slice slice = {.rows = r.count, .columns = m->length, .type = (int)m->type};
         if (plain.memory) {
@@ -239,17 +239,17 @@ static fata_status fill_matrix(weight_loader *l, const matrix *m, int64_t part, 
             slice.pitch = pitch_of(plain, m);
             TRY(send_lines(l, m, r, slice.pitch, slice.plain, err));
         }
-        if (!coded.memory) {
+        if (!encoded.memory) {
             continue;
         }
-        slice.format = coded.layout->format;
-        slice.qblocks = lines_at(coded, m, part, r.first);
+        slice.format = encoded.layout->format;
+        slice.qblocks = lines_at(encoded, m, part, r.first);
         if (slice.format.kind == FORMAT_PACKED) {
-            slice.counts = counts_of(coded);
-            slice.room = format_spill_capacity(layout_qblocks(coded.layout));
+            slice.counts = counts_of(encoded);
+            slice.room = format_spill_capacity(layout_qblocks(encoded.layout));
         }
         TRY(plain.memory ? l->backend->calls->encode(l->backend, &slice, err)
-                         : code_lines(l, m, r, slice, err));
+                         : encode_lines(l, m, r, slice, err));
     }
     return FATA_OK;
 }
@@ -269,7 +269,7 @@ static fata_status read_stored(weight_loader *l, matrix *m, quantized_matrix *qu
         return quantized_load(quantized, l->stored.memory, l->readers, err);
     }
     int64_t row_bytes = m->columns * dtype_table[m->type].bytes;
-    int64_t bytes = (m->turned ? m->length : m->lines) * row_bytes;
+    int64_t bytes = (m->transposed ? m->length : m->lines) * row_bytes;
     const char *from = (const char *)m->part.bytes + m->first_row * row_bytes;
     TRY(reserve_host(&l->stored, bytes, err));
     TRY(bytes >= THREADED_BYTES ? start_readers(l, err) : FATA_OK);
@@ -280,7 +280,7 @@ static fata_status read_stored(weight_loader *l, matrix *m, quantized_matrix *qu
 
 /* A lent one goes through the host, which does the turning and padding for a checkpoint too. */
 static fata_status fill_part(weight_loader *l, matrix m, int64_t part, destination plain,
-                             destination coded, fata_error *err) {
+                             destination encoded, fata_error *err) {
     staging copy = {0};
     quantized_matrix quantized;
     fata_status status;
@@ -294,7 +294,7 @@ static fata_status fill_part(weight_loader *l, matrix m, int64_t part, destinati
     } else if (m.part.file || m.part.read_tiles) {
         TRY_OR_DONE(read_stored(l, &m, &quantized, err));
     }
-    status = fill_matrix(l, &m, part, plain, coded, err);
+    status = fill_matrix(l, &m, part, plain, encoded, err);
 done:
     free(copy.memory);
     return status;
@@ -323,7 +323,7 @@ bool weight_serves_in_place(const backend *b, const tensor_layout *layout,
 }
 
 fata_status weight_fill(weight_loader *l, const mu_tensor *tensor, const weight_source *source,
-                        void *to, void *twin, packed_counts *counts, fata_error *err) {
+                        void *to, void *prefill_copy, packed_counts *counts, fata_error *err) {
     backend *b = l->backend;
     const tensor_layout *layout = &tensor->layout;
     int last = (int)layout->shape.rank - 1;
@@ -332,7 +332,7 @@ fata_status weight_fill(weight_loader *l, const mu_tensor *tensor, const weight_
                 .seed = weight_seed(tensor),
                 .type = graph_node(l->graph, tensor->node)->type,
                 .length = layout->shape.dims[inner],
-                .turned = inner != last};
+                .transposed = inner != last};
     m.lines = shape_elements(&layout->shape) / m.length / source->part_count;
     const shape *whole = source->whole.rank ? &source->whole : &layout->shape;
     m.columns = whole->dims[last];
@@ -350,13 +350,13 @@ fata_status weight_fill(weight_loader *l, const mu_tensor *tensor, const weight_
         return source->parts->external ? b->calls->download(b, &(char){0}, end - 1, 1, err)
                                        : FATA_OK;
     }
-    tensor_layout twin_layout = twin ? fuse_plain_layout(layout) : *layout;
-    destination plain = {&twin_layout, layout->format.kind ? twin : to};
-    destination coded = {layout, layout->format.kind ? to : NULL};
+    tensor_layout plain_layout = prefill_copy ? fuse_plain_layout(layout) : *layout;
+    destination plain = {&plain_layout, layout->format.kind ? prefill_copy : to};
+    destination encoded = {layout, layout->format.kind ? to : NULL};
     for (int64_t part = 0; part < source->part_count; part++) {
-        TRY(fill_part(l, m, part, plain, coded, err));
+        TRY(fill_part(l, m, part, plain, encoded, err));
     }
     return layout->format.kind == FORMAT_PACKED
-               ? b->calls->download(b, counts, counts_of(coded), sizeof *counts, err)
+               ? b->calls->download(b, counts, counts_of(encoded), sizeof *counts, err)
                : FATA_OK;
 }

@@ -1,7 +1,7 @@
 /* Brings a weight from its source into its layout on the device. A matrix that changes its format
  * passes through the device a slice at a time. */
-#ifndef FATA_ENGINE_STATE_WEIGHTS_H
-#define FATA_ENGINE_STATE_WEIGHTS_H
+#ifndef FATA_ENGINE_STATE_WEIGHT_LOADER_H
+#define FATA_ENGINE_STATE_WEIGHT_LOADER_H
 
 #include "backend/backend.h"
 #include "base/pool.h"
@@ -31,9 +31,9 @@ bool weight_serves_in_place(const backend *b, const tensor_layout *layout,
                             const weight_source *source);
 
 /* `to` is zeroed, or holds an unpacked weight that this has filled before, or is the source's own
- * address. Unless NULL, `twin` gets the matrix in fuse_plain_layout. `counts` is filled for a
- * packed one. */
+ * address. Unless NULL, `prefill_copy` gets the matrix in fuse_plain_layout. `counts` is filled for
+ * a packed one. */
 fata_status weight_fill(weight_loader *l, const mu_tensor *tensor, const weight_source *source,
-                        void *to, void *twin, packed_counts *counts, fata_error *err);
+                        void *to, void *prefill_copy, packed_counts *counts, fata_error *err);
 
 #endif

@@ -1,6 +1,6 @@
 /* What stands behind a fata_tokenizer. */
-#ifndef FATA_ENGINE_TEXT_H
-#define FATA_ENGINE_TEXT_H
+#ifndef FATA_ENGINE_TOKENIZER_H
+#define FATA_ENGINE_TOKENIZER_H
 
 #include "tokenizer/chat.h"
 #include "tokenizer/tokenizer.h"

@@ -3,9 +3,10 @@
 #include <math.h>
 #include <stdlib.h>
 
-#include "api/optimize.h"
 #include "base/util.h"
-#include "engine/engine.h"
+#include "engine/lifecycle.h"
+#include "engine/measure.h"
+#include "engine/optimizer/optimizer.h"
 #include "ir/precision.h"
 
 enum {
@@ -25,7 +26,7 @@ static const double EAGER_ROUNDINGS = 4;
 typedef struct {
     fata_model *model;
     int rows;
-} stage;
+} timed_bucket;
 
 static fata_status load_bucket(fata_model *m, const plan *p, bucket *out, fata_error *err) {
     *out = (bucket){.plan = *p};
@@ -34,7 +35,7 @@ static fata_status load_bucket(fata_model *m, const plan *p, bucket *out, fata_e
 }
 
 static fata_status time_plan(void *user, const plan *p, double *ns, fata_error *err) {
-    const stage *s = user;
+    const timed_bucket *s = user;
     fata_model *m = s->model;
     int steps = MIN(m->device.on_gpu ? GPU_STEPS : CPU_STEPS, m->info.context);
     int first = MIN(CONTEXT, m->info.context - steps);
@@ -70,7 +71,7 @@ static double tolerance_of(const graph *g) {
 
 static fata_status check_plan(void *user, const plan *p, const plan *baseline, bool *right,
                               strbuf *account, fata_error *err) {
-    fata_model *m = ((stage *)user)->model;
+    fata_model *m = ((timed_bucket *)user)->model;
     *right = true;
     if (p == baseline) {
         return FATA_OK;
@@ -100,7 +101,7 @@ done:
 
 static fata_status tune_bucket(optimizer *o, fata_model *m, int index, const char *what,
                                tuner_setup setup, tuner_result *out, fata_error *err) {
-    stage s = {m, 1 << index};
+    timed_bucket s = {m, 1 << index};
     step_graph step;
     TRY(model_build_step(&m->source, s.rows, &o->arena, &step, err));
     strbuf_printf(&o->report, "%d row%s, %s\n", s.rows, index ? "s" : "", what);
@@ -181,6 +182,6 @@ fata_status optimize_model(optimizer *o, const char *name, fata_error *err) {
     fata_model *m;
     TRY(engine_open(name, &options, false, &m, err));
     fata_status status = tune_model(o, m, err);
-    fata_model_close(m);
+    engine_close(m);
     return status;
 }

@@ -1,6 +1,6 @@
 /* The two kinds of thing that fata_optimize takes. */
-#ifndef FATA_API_OPTIMIZE_H
-#define FATA_API_OPTIMIZE_H
+#ifndef FATA_ENGINE_OPTIMIZER_OPTIMIZER_H
+#define FATA_ENGINE_OPTIMIZER_OPTIMIZER_H
 
 #include "compile/tuner.h"
 #include "search/tuning.h"

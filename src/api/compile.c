@@ -1,12 +1,17 @@
 /* Shows one level of a program or of a model's decode step, with no device and no weights. */
+#include "compile/compile.h"
+#include "api/arguments.h"
 #include "api/loop.h"
 #include "backend/cpu/cpu.h"
 #include "backend/cuda/cuda.h"
 #include "base/util.h"
-#include "compile/compile.h"
-#include "engine/engine.h"
+#include "engine/device.h"
 #include "ir/text/parse.h"
+#include "model/model.h"
 #include "passes/shard/merge.h"
+#include "verify/verify.h"
+
+enum { VERIFY_SEED = 1 };
 
 typedef enum { EMIT_GRAPH, EMIT_MUGRAPH, EMIT_DOT, EMIT_PLAN, EMIT_CUDA, EMIT_CUBIN } emit_level;
 
@@ -176,5 +181,31 @@ fata_status fata_compile(const char *name, const fata_compile_options *options, 
 done:
     strbuf_free(&e.bytes);
     strbuf_free(&e.report);
+    return status;
+}
+
+fata_status fata_verify(const char *path_a, const char *path_b, fata_verdict *result, char **detail,
+                        fata_error *err) {
+    REQUIRE(path_a);
+    REQUIRE(path_b);
+    REQUIRE(result);
+    *result = FATA_NOT_PROVED;
+    if (detail) {
+        *detail = NULL;
+    }
+    arena programs = {0};
+    graph *a;
+    graph *b;
+    verdict found;
+    fata_status status;
+    TRY_OR_DONE(program_read(path_a, &programs, &a, err));
+    TRY_OR_DONE(program_read(path_b, &programs, &b, err));
+    TRY_OR_DONE(verify_programs(a, b, VERIFY_SEED, &found, err));
+    *result = found.verdict;
+    if (detail) {
+        *detail = xstrdup(found.detail);
+    }
+done:
+    arena_free(&programs);
     return status;
 }

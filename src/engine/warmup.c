@@ -1,17 +1,19 @@
-#include "engine/scheduler/prepare.h"
+#include "engine/warmup.h"
 
 #include "base/pool.h"
 #include "base/util.h"
+#include "engine/rank_commands.h"
+#include "engine/runner.h"
 #include "engine/scheduler/prefill.h"
-#include "engine/scheduler/rank_commands.h"
+#include "engine/scheduler/queue.h"
 
 static void compile_bucket(void *user, int index) {
     const fata_model *m = user;
     m->backend->calls->prepare(m->backend, &m->buckets[index].plan);
 }
 
-fata_status prepare_ahead(fata_model *m, fata_error *err) {
-    TRY(rank_commands_send(m, &(order){.kind = COMMAND_COMPILE_AHEAD}, NULL, err));
+fata_status warmup_compile(fata_model *m, fata_error *err) {
+    TRY(rank_commands_send(m, &(rank_command){.kind = COMMAND_COMPILE_AHEAD}, NULL, err));
     for (int i = 0; i < BUCKET_COUNT; i++) {
         TRY(engine_plan_bucket(m, i, err));
     }
@@ -28,21 +30,21 @@ fata_status prepare_ahead(fata_model *m, fata_error *err) {
 static fata_status warm_prefill(fata_model *m, int rows, fata_error *err) {
     static const int32_t tokens[PREFILL_ROWS];
     int count = MIN(rows, m->info.context);
-    if (!m->device.on_gpu || count <= PREFILL_LEAST_ROWS || m->queue.running_count > 0) {
+    if (!m->device.on_gpu || count <= PREFILL_LEAST_ROWS || m->queue->running_count > 0) {
         return FATA_OK;
     }
-    pages_reserve(&m->pages, 0, count);
-    fata_status status = engine_upload_pages(m, err);
+    kv_cache_reserve(&m->kv, 0, count);
+    fata_status status = engine_upload_page_table(m, err);
     status = status == FATA_OK ? engine_prefill(m, 0, 0, tokens, count, err) : status;
-    pages_release(&m->pages, 0, NULL, 0);
+    kv_cache_release(&m->kv, 0, NULL, 0);
     return status;
 }
 
-fata_status prepare_all(fata_model *m, fata_error *err) {
+fata_status warmup_run(fata_model *m, fata_error *err) {
     int64_t frozen_ns = engine_clock_ns(m);
     const bucket *loaded;
     int rows;
-    TRY(prepare_ahead(m, err));
+    TRY(warmup_compile(m, err));
     for (int i = 0; i < BUCKET_COUNT; i++) {
         TRY(engine_bucket(m, 1 << i, &loaded, err));
     }

@@ -1,9 +1,9 @@
 /* Optimizes a tensor program on a device or, for a GPU that is absent, by the cost model. */
-#include "api/optimize.h"
 #include "backend/cpu/cpu.h"
 #include "backend/cuda/cuda.h"
 #include "compile/autotune.h"
 #include "engine/device.h"
+#include "engine/optimizer/optimizer.h"
 #include "ir/text/parse.h"
 
 static fata_status optimize_for(optimizer *o, const graph *g, compile_target target,

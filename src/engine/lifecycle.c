@@ -1,0 +1,242 @@
+#include "engine/lifecycle.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+
+#include "base/util.h"
+#include "engine/rank_commands.h"
+#include "engine/runner.h"
+#include "engine/scheduler/prefill.h"
+#include "engine/scheduler/queue.h"
+#include "engine/scheduler/scheduler.h"
+#include "engine/state/memory_budget.h"
+#include "engine/state/packing.h"
+#include "model/sharding.h"
+#include "plan/traffic.h"
+
+/* A twin must leave budget for the pool that was asked for, or else for one whole context. */
+static fata_status choose_formats(fata_model *m, const fata_model_options *options,
+                                  fata_error *err) {
+    if (!m->source.formats.automatic || !m->device.on_gpu || options->config_json) {
+        return FATA_OK;
+    }
+    arena scratch = {0};
+    step_graph step;
+    fata_status status = model_build_step(&m->source, 1, &scratch, &step, err);
+    if (status == FATA_OK) {
+        double tokens = options->kv_tokens     ? options->kv_tokens
+                        : options->max_context ? options->max_context
+                                               : (double)step.positions;
+        double budget = memory_usable_bytes(m);
+        for (node_id id = 1; id < step.graph->nodes.count; id++) {
+            const node *n = graph_node(step.graph, id);
+            if (n->page_table) {
+                budget -= tokens * (double)shape_elements(&n->shape) * dtype_table[n->type].bytes /
+                          (double)(n->shape.dims[0] * n->shape.dims[1]);
+            }
+        }
+        packing_choose(&step, budget, &m->source.formats);
+    }
+    arena_free(&scratch);
+    return status;
+}
+
+/* Needs the first bucket's plan. */
+static fata_status size_kv_cache(fata_model *m, const fata_model_options *options,
+                                 fata_error *err) {
+    int64_t limit = m->buckets[0].step.positions;
+    if (options->max_context > limit) {
+        return FAIL(err, FATA_INVALID, "max_context is %d, but the model's limit is %" PRId64,
+                    options->max_context, limit);
+    }
+    m->max_context = options->max_context ? options->max_context : limit;
+    m->kv_tokens = options->kv_tokens
+                       ? options->kv_tokens
+                       : MIN(memory_default_kv_tokens(m), STEP_ROWS * m->max_context);
+    return FATA_OK;
+}
+
+/* Only loading shows which matrices pack badly. */
+static fata_status load_tensors(fata_model *m, const fata_model_options *options, fata_error *err) {
+    bucket *first = &m->buckets[0];
+    do {
+        tensors_close(&m->tensors);
+        first->planned = false;
+        /* Any bucket's plan gives the layouts of all. */
+        TRY(engine_plan_bucket(m, 0, err));
+        const peers *processes = &m->backend->processes;
+        TRY(processes->count
+                ? traffic_agree(&first->plan, step_fingerprint(&first->step), processes, err)
+                : FATA_OK);
+        TRY(memory_check(m, err));
+        TRY(size_kv_cache(m, options, err));
+        TRY(tensors_open(m->backend, &first->step, first->plan.mugraph,
+                         kv_cache_pages_needed(m->kv_tokens, first->step.positions),
+                         m->source.formats.prefill_copies, &m->tensors, err));
+    } while (packing_keep_failed(m));
+    return FATA_OK;
+}
+
+/* All processes take rank 0's size of pool. */
+static fata_status open_device(fata_model *m, fata_model_options *options, fata_error *err) {
+    TRY(options->mpi ? device_join(options->device, options->threads, options->ranks,
+                                   options->no_megakernel, &m->device, err)
+                     : device_open_ranks(options->device, options->threads, options->ranks,
+                                         &m->device, err));
+    m->backend = m->device.backend;
+    return peers_broadcast(&m->backend->processes, 0, &options->kv_tokens,
+                           sizeof options->kv_tokens, err);
+}
+
+static bool has_f32_cache(const mugraph *kernels) {
+    bool found = false;
+    for (int i = 0; i < kernels->tensors.count; i++) {
+        const tensor_layout *layout = &kernels->tensors.at[i].layout;
+        found |= layout->role == ROLE_STATE && layout->type == DTYPE_F32;
+    }
+    return found;
+}
+
+static fata_status open_model(fata_model *m, const char *name, fata_model_options *options,
+                              fata_error *err) {
+    format_choice formats;
+    TRY(formats_read(options->weight_format, &formats, err));
+    TRY(open_device(m, options, err));
+    m->has_external_weights = options->config_json != NULL;
+    if (m->has_external_weights && m->backend->rank_count > 1) {
+        return FAIL(err, FATA_UNSUPPORTED, "weights that are lent cannot be spread over ranks");
+    }
+    TRY(options->config_json
+            ? model_open_external(name, options, &m->source, err)
+            : model_open(name, true, options->progress, options->user, &m->source, err));
+    if (m->device.fallback.message[0]) {
+        engine_report_fallback(m, "running on the CPU", m->device.fallback.message);
+    }
+    TRY(model_adapt(&m->source, options->lora, err));
+    m->source.formats = formats;
+    m->source.report = &m->proofs;
+    m->source.asked_context = options->max_context;
+    TRY(choose_formats(m, options, err));
+    m->source.ranks = m->backend->rank_count;
+    TRY(load_tensors(m, options, err));
+    const step_graph *step = &m->buckets[0].step;
+    const mugraph *layouts = m->buckets[0].plan.mugraph;
+    if (m->device.on_gpu && has_f32_cache(layouts)) {
+        engine_report_fallback(m, "running as slow loops",
+                               "tensor cores would round a float32 model; for speed, convert it to "
+                               "bfloat16 or float16");
+    }
+    TRY(kv_cache_open(&m->kv, m->tensors.pages, step->positions, !options->no_prefix_cache, err));
+    m->info.rank = m->backend->processes.rank;
+    const float *logits = m->tensors.addresses[mugraph_find_tensor(layouts, STEP_LOGITS)];
+    TRY(m->info.rank ? FATA_OK
+                     : sampling_open(m->backend, logits, step->vocabulary, &m->sampling, err));
+
+    m->options = (program_options){.cut = options->no_megakernel,
+                                   .profile = options->profile,
+                                   .next_tokens = mugraph_find_tensor(layouts, STEP_NEXT),
+                                   .sampler = m->sampling.memory};
+    m->info.device = m->backend->description;
+    m->info.vocabulary = (int32_t)step->vocabulary;
+    m->info.context = (int32_t)MIN(m->kv_tokens, m->max_context);
+    m->info.weight_bytes = m->tensors.weight_bytes;
+    m->info.weight_format = packing_describe(m);
+    m->info.copied_bytes = m->tensors.copied_bytes;
+    m->info.kv_bytes = m->tensors.kv_bytes;
+    m->info.sampling = &m->source.generation.sampling;
+    return FATA_OK;
+}
+
+fata_status engine_open(const char *name, const fata_model_options *options, bool tuned,
+                        fata_model **out, fata_error *err) {
+    fata_model *m = xcalloc(1, sizeof *m);
+    m->tuned = tuned;
+    m->queue = queue_new();
+    fata_model_options own = *options;
+    fata_status status = memory_advise(m, open_model(m, name, &own, err), err);
+    if (status != FATA_OK) {
+        device_fail(&m->device);
+        engine_close(m);
+        return status;
+    }
+    *out = m;
+    return FATA_OK;
+}
+
+void engine_close(fata_model *m) {
+    scheduler_close(m);
+    strbuf_free(&m->proofs);
+    rank_commands_close(m);
+    for (int i = 0; i < BUCKET_COUNT; i++) {
+        if (m->buckets[i].program) {
+            m->backend->calls->unload(m->buckets[i].program);
+        }
+        arena_free(&m->buckets[i].arena);
+    }
+    engine_prefill_close(m);
+    sampling_close(&m->sampling);
+    tensors_close(&m->tensors);
+    kv_cache_close(&m->kv);
+    device_close(&m->device, NULL);
+    model_close(&m->source);
+    free(m);
+}
+
+static bool graphs_are_equal(const graph *a, const graph *b) {
+    strbuf texts[2] = {0};
+    graph_print(a, &texts[0]);
+    graph_print(b, &texts[1]);
+    bool equal = strcmp(texts[0].text, texts[1].text) == 0;
+    strbuf_free(&texts[0]);
+    strbuf_free(&texts[1]);
+    return equal;
+}
+
+/* A loaded step holds addresses. Its plan and its compiled code do not, so both serve again. */
+static void unload_steps(fata_model *m) {
+    for (int i = 0; i < BUCKET_COUNT; i++) {
+        if (m->buckets[i].program) {
+            m->backend->calls->unload(m->buckets[i].program);
+            m->buckets[i].program = NULL;
+        }
+    }
+    m->last_run = NULL;
+}
+
+/* `step` is of the new weights. */
+static fata_status take_weights(fata_model *m, const step_graph *step, fata_error *err) {
+    if (!graphs_are_equal(step->graph, m->buckets[0].step.graph)) {
+        return FAIL(err, FATA_UNSUPPORTED,
+                    "the weights have other types or ties than at first; open the model again");
+    }
+    prefix_cache_clear(&m->kv.prefixes);
+    bool moved = false;
+    fata_status status = tensors_update(&m->tensors, step, &moved, err);
+    if (moved) {
+        unload_steps(m);
+        engine_prefill_bind(m);
+    }
+    return status;
+}
+
+fata_status engine_update_weights(fata_model *m, const fata_weight *weights, size_t count,
+                                  fata_error *err) {
+    model_source *source = &m->source;
+    checkpoint *first = source->checkpoint;
+    head_match head = source->head;
+    arena scratch = {0};
+    step_graph step;
+    fata_status status;
+    source->head = HEAD_UNCOMPARED;
+    TRY_OR_DONE(
+        checkpoint_open_external(source->config.source, weights, count, &source->checkpoint, err));
+    TRY_OR_DONE(model_build_step(source, 1, &scratch, &step, err));
+    status = take_weights(m, &step, err);
+done:
+    /* Later graphs take only names, shapes and ties from it, and those have not changed. */
+    checkpoint_close(source->checkpoint);
+    source->checkpoint = first;
+    source->head = head;
+    arena_free(&scratch);
+    return status;
+}

@@ -1,0 +1,296 @@
+#include "engine/scheduler/sequence.h"
+
+#include <stdlib.h>
+
+#include "base/util.h"
+#include "engine/engine.h"
+#include "engine/sized.h"
+#include "engine/tokenizer.h"
+
+/* Far above any token's text, so that the buffer never grows while decoding. */
+enum { TEXT_BUFFER_BYTES = 4096 };
+
+static fata_status check_request(const fata_model *m, const fata_request *r, fata_error *err) {
+    if (!r->prompt || r->prompt_count == 0) {
+        return FAIL(err, FATA_INVALID, "the prompt has no tokens");
+    }
+    if (r->prompt_count >= (size_t)m->info.context) {
+        return FAIL(err, FATA_INVALID,
+                    "the prompt has %zu tokens, but the context holds %d, the reply included%s",
+                    r->prompt_count, m->info.context,
+                    m->info.context < m->max_context
+                        ? "; a larger KV cache (kv_tokens, --kv-tokens) holds more"
+                        : "");
+    }
+    if (r->max_tokens < 0) {
+        return FAIL(err, FATA_INVALID, "max_tokens is %d, expected 0 or more", r->max_tokens);
+    }
+    if (r->stop_count && !r->tokenizer) {
+        return FAIL(err, FATA_INVALID, "stop strings need a tokenizer");
+    }
+    return engine_check_tokens(m, r->prompt, r->prompt_count, err);
+}
+
+/* Makes `tokens` this long. */
+static fata_status resize_tokens(sequence *seq, int count, fata_error *err) {
+    int32_t *tokens = calloc((size_t)count, sizeof *tokens);
+    if (!tokens) {
+        return FAIL(err, FATA_NO_MEMORY, "no memory for %d tokens", count);
+    }
+    memcpy(tokens, seq->tokens ? seq->tokens : seq->request.prompt,
+           (size_t)seq->length * sizeof *tokens);
+    free(seq->tokens);
+    seq->tokens = tokens;
+    return FATA_OK;
+}
+
+static fata_status read_tokens(const fata_model *m, sequence *seq, fata_error *err) {
+    const fata_request *r = &seq->request;
+    const generation_config *g = &m->source.generation;
+    seq->salt = prefix_cache_salt(r->cache_salt);
+    seq->length = seq->prompt_count = (int)r->prompt_count;
+    seq->scored = r->score_prompt ? 0 : seq->prompt_count - 1;
+    int context_left = m->info.context - seq->length;
+    int wanted = r->max_tokens ? r->max_tokens : g->max_new_tokens;
+    if (!wanted && g->max_length) {
+        wanted = g->max_length - seq->length;
+        if (wanted <= 0) {
+            return FAIL(err, FATA_INVALID,
+                        "the prompt has %d tokens, but max_length in the model's generation config "
+                        "is %d; give max_tokens",
+                        seq->length, g->max_length);
+        }
+    }
+    seq->max_length = seq->length + (wanted ? MIN(wanted, context_left) : context_left);
+    return resize_tokens(seq, seq->length, err);
+}
+
+/* The model's own stop strings are a way in which it ends, as its end ids are. */
+static fata_status read_stops(const fata_model *m, sequence *seq, fata_error *err) {
+    const fata_request *r = &seq->request;
+    const generation_config *g = &m->source.generation;
+    seq->end_id = r->tokenizer ? tokenizer_eos_id(r->tokenizer->tokenizer) : NO_TOKEN;
+    size_t own_count = r->ignore_eos ? 0 : (size_t)g->stop_strings.count;
+    if (own_count && !r->tokenizer) {
+        return seq->max_length == seq->length + 1
+                   ? FATA_OK
+                   : FAIL(err, FATA_INVALID,
+                          "stop_strings in the model's generation config need a tokenizer");
+    }
+    TRY(stops_add(&seq->stops, r->stops, r->stop_count, false, err));
+    return stops_add(&seq->stops, g->stop_strings.at, own_count, true, err);
+}
+
+static fata_status open_text(sequence *seq, fata_error *err) {
+    const fata_request *r = &seq->request;
+    const tokenizer *t = r->tokenizer ? r->tokenizer->tokenizer : NULL;
+    TRY(stops_start(&seq->stops, t, seq->tokens, seq->prompt_count, err));
+    seq->text.capacity = TEXT_BUFFER_BYTES + seq->stops.longest_bytes;
+    seq->text.text = calloc(seq->text.capacity, 1);
+    if (!seq->text.text) {
+        return FAIL(err, FATA_NO_MEMORY, "no memory for %zu bytes of text", seq->text.capacity);
+    }
+    seq->detokenizer = t ? detokenizer_new(t, true) : NULL;
+    return FATA_OK;
+}
+
+static fata_status read_request(const fata_model *m, sequence *seq, fata_error *err) {
+    fata_request *r = &seq->request;
+    TRY(sized_read(r, sizeof *r, seq->origin, "fata_request", err));
+    TRY(check_request(m, r, err));
+    TRY(choice_open(m, r, &seq->choice, err));
+    r->token_count = r->cached_tokens = r->drafted_tokens = r->accepted_tokens = 0;
+    r->prompt_ms = r->decode_ms = 0;
+    r->status = FATA_OK;
+    r->error.message[0] = 0;
+    TRY(read_tokens(m, seq, err));
+    return read_stops(m, seq, err);
+}
+
+fata_status sequence_new(const fata_model *m, fata_request *request, sequence **out,
+                         fata_error *err) {
+    sequence *seq = xcalloc(1, sizeof *seq);
+    seq->origin = request;
+    seq->slot = NO_SLOT;
+    seq->submitted_ns = engine_clock_ns(m);
+    fata_status status = read_request(m, seq, err);
+    if (status != FATA_OK) {
+        sequence_free(seq);
+        return status;
+    }
+    *out = seq;
+    return FATA_OK;
+}
+
+void sequence_free(sequence *seq) {
+    free(seq->tokens);
+    choice_close(&seq->choice);
+    lookup_close(&seq->lookup);
+    stops_close(&seq->stops);
+    strbuf_free(&seq->text);
+    detokenizer_free(seq->detokenizer);
+    free(seq);
+}
+
+void sequence_free_list(sequence *list) {
+    while (list) {
+        sequence *next = list->next;
+        sequence_free(list);
+        list = next;
+    }
+}
+
+void sequence_end(sequence *seq, fata_finish finish) {
+    if (!seq->ended) {
+        seq->ended = true;
+        seq->request.finish = finish;
+    }
+}
+
+void sequence_fail(sequence *seq, fata_status status, const fata_error *cause) {
+    if (!seq->ended) {
+        seq->request.status = status;
+        seq->request.error = *cause;
+    }
+    sequence_end(seq, FATA_FINISH_FAILED);
+}
+
+/* Passes on a token and the first bytes of the text. */
+static void notify(sequence *seq, int32_t token, size_t bytes) {
+    const fata_request *r = &seq->request;
+    size_t length = stops_unmark(seq->text.text, bytes);
+    if (r->on_token && !r->on_token(r->user, token, seq->text.text, length)) {
+        seq->cancelled = true;
+    }
+    memmove(seq->text.text, seq->text.text + bytes, seq->text.length - bytes);
+    strbuf_truncate(&seq->text, seq->text.length - bytes);
+}
+
+void sequence_report_progress(sequence *seq) {
+    if (sequence_is_live(seq) && !sequence_decodes(seq)) {
+        notify(seq, NO_TOKEN, 0);
+    }
+}
+
+/* Passes on the text that was held back. */
+static void flush(sequence *seq) {
+    size_t seen = seq->text.length;
+    if (seq->detokenizer) {
+        detokenizer_finish(seq->detokenizer, &seq->text);
+    }
+    size_t bytes =
+        stops_scan(&seq->stops, seq->text.text, seen, seq->text.length, seq->stops_apply);
+    bytes = seq->stops.matched ? bytes : seq->text.length;
+    if (bytes) {
+        notify(seq, NO_TOKEN, bytes);
+    }
+}
+
+/* Asks the caller for the next token's mask, if it has one. Returns whether any token may come. */
+static bool ask_mask(const fata_model *m, sequence *seq) {
+    const fata_request *r = &seq->request;
+    if (!r->on_mask) {
+        return true;
+    }
+    token_mask *mask = &seq->choice.mask;
+    bool may_end = r->on_mask(r->user, mask_begin(mask));
+    /* Under ignore_eos they end nothing, and are tokens like any other. */
+    const token_list *ends = &m->source.generation.end_ids;
+    for (int i = -1; i < ends->count && !r->ignore_eos; i++) {
+        mask_set_end(mask, i < 0 ? seq->end_id : ends->at[i], may_end);
+    }
+    return mask_finish(mask);
+}
+
+fata_status sequence_start(const fata_model *m, sequence *seq, fata_error *err) {
+    const fata_request *r = &seq->request;
+    TRY(resize_tokens(seq, seq->max_length, err));
+    TRY(r->speculate ? lookup_open(&seq->lookup, seq->tokens, seq->length, seq->max_length, err)
+                     : FATA_OK);
+    TRY(open_text(seq, err));
+    if (r->on_mask) {
+        mask_open(&seq->choice.mask, m->info.vocabulary);
+    }
+    if (!ask_mask(m, seq)) {
+        sequence_end(seq, FATA_FINISH_STOP);
+    }
+    return FATA_OK;
+}
+
+static void deliver(const fata_model *m, sequence *seq, int32_t token) {
+    const generation_config *generation = &m->source.generation;
+    fata_request *r = &seq->request;
+    double now_ms = (double)MAX(engine_clock_ns(m) - seq->submitted_ns, 0) / 1e6;
+    r->prompt_ms = r->token_count++ ? r->prompt_ms : now_ms;
+    r->decode_ms = now_ms - r->prompt_ms;
+    seq->tokens[seq->length++] = token;
+    if (r->speculate) {
+        lookup_push(&seq->lookup, seq->tokens, seq->length);
+    }
+
+    bool is_end = !r->ignore_eos && (token == seq->end_id || generation_is_end(generation, token));
+    seq->stops_apply = !r->stops_apply || r->stops_apply(r->user, token);
+    size_t seen = seq->text.length;
+    if (seq->detokenizer && !is_end) {
+        detokenizer_push(seq->detokenizer, token, &seq->text);
+    }
+    stops_mark(&seq->stops, token, &seq->text);
+    notify(seq, token,
+           stops_scan(&seq->stops, seq->text.text, seen, seq->text.length, seq->stops_apply));
+    is_end = is_end || (!seq->cancelled && !seq->stops.matched && !ask_mask(m, seq));
+    bool is_last = (is_end || seq->length == seq->max_length) && !seq->cancelled;
+    if (is_last && !seq->stops.matched) {
+        flush(seq);
+    }
+    /* A reply whose end was forced was cut short. */
+    bool is_forced =
+        seq->length == seq->max_length && token == generation->forced_eos_id && !r->on_mask;
+    if ((is_end && !is_forced) || seq->stops.matched) {
+        sequence_end(seq, FATA_FINISH_STOP);
+    } else if (is_last) {
+        sequence_end(seq, FATA_FINISH_LENGTH);
+    }
+}
+
+static void report_scores(const sequence *seq, int32_t token, const token_scores *scores) {
+    if (seq->request.on_logprobs) {
+        fata_logprobs logprobs = {.position = seq->computed,
+                                  .token = token,
+                                  .logprob = scores->logprob,
+                                  .top_count = seq->choice.settings.tops,
+                                  .top_tokens = scores->top_tokens,
+                                  .top_logprobs = scores->top_logprobs};
+        seq->request.on_logprobs(seq->request.user, &logprobs);
+    }
+}
+
+void sequence_take_row(const fata_model *m, sequence *seq, int32_t token,
+                       const token_scores *scores) {
+    bool is_scored = sequence_scores_at(seq, seq->computed++);
+    if (token < 0 && (is_scored || seq->computed == seq->length)) {
+        fata_error cause;
+        sequence_fail(seq, engine_explain_token(token, seq->computed, &cause), &cause);
+    } else if (is_scored) {
+        seq->scored++;
+        report_scores(seq, token, scores);
+    } else if (seq->computed == seq->length) {
+        report_scores(seq, token, scores);
+        deliver(m, seq, token);
+    }
+}
+
+void sequence_return(sequence *seq) {
+    fata_request r = seq->request;
+    sized_write(seq->origin, &r, sizeof r);
+    wait_group *group = seq->awaited;
+    if (group && r.status != FATA_OK && !group->failed) {
+        *group = (wait_group){group->left, seq->origin, r.status, r.error};
+    }
+    if (group) {
+        group->left--;
+    }
+    sequence_free(seq);
+    if (r.on_end) {
+        r.on_end(r.user);
+    }
+}
