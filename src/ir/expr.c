@@ -291,6 +291,16 @@ expr_id expr_with(block_graph *b, op_kind op, expr_id x, int64_t constant) {
     return expr_apply(b, op, x, expr_integer(b, constant), 0);
 }
 
+expr_id expr_strided_offset(block_graph *b, int param, const expr_id *subscripts) {
+    const tensor_layout *layout = &b->params.at[param];
+    expr_id offset = expr_integer(b, 0);
+    for (int i = 0; i < layout->shape.rank; i++) {
+        offset = expr_apply(b, OP_ADD, offset,
+                            expr_with(b, OP_MUL, subscripts[i], layout->strides[i]), 0);
+    }
+    return offset;
+}
+
 bool expr_stride(const block_graph *b, expr_id x, int index, int64_t *stride) {
     affine form = expr_affine(b, x);
     *stride = 0;

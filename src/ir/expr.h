@@ -22,6 +22,9 @@ expr_id expr_cast(block_graph *b, expr_id x, bool integer);
 expr_id expr_reduce(block_graph *b, op_kind op, int index, expr_id term, expr_id value,
                     expr_id limit);
 expr_id expr_load(block_graph *b, int param, const expr_id *subscripts, expr_id offset);
+/* The sum of each subscript times its stride. It is the element's offset, unless the parameter is
+ * paged or has run-time strides. */
+expr_id expr_strided_offset(block_graph *b, int param, const expr_id *subscripts);
 
 enum { AFFINE_TERMS = 16 };
 

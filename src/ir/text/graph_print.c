@@ -77,16 +77,9 @@ static void print_input(const printer *p, node_id id) {
 
 static void print_constant(const node *n, strbuf *out) {
     if (dtype_is_integer(n->type)) {
-        /* No literal is as large as the least one's magnitude. */
-        bool least = n->number == INT64_MIN;
-        strbuf_printf(out, "%" PRId64 "%s", n->number + least, least ? " - 1" : "");
-        return;
-    }
-    size_t start = out->length;
-    strbuf_real(out, n->value);
-    const char *text = out->text + start;
-    if (text[strspn(text, "-0123456789")] == '\0') {
-        strbuf_puts(out, ".0");
+        print_integer_literal(n->number, out);
+    } else {
+        print_real_literal(n->value, out);
     }
 }
 

@@ -2,6 +2,7 @@
 #include "ir/text/lexer.h"
 
 #include <errno.h>
+#include <inttypes.h>
 #include <locale.h>
 #include <math.h>
 #include <stdlib.h>
@@ -52,6 +53,21 @@ bool name_is_word(const char *name) {
         end++;
     }
     return end > name && !*end && !is_digit(*name) && strcmp(name, INFINITY_WORD) != 0;
+}
+
+void print_integer_literal(int64_t value, strbuf *out) {
+    /* The magnitude of INT64_MIN does not fit in a literal. */
+    bool least = value == INT64_MIN;
+    strbuf_printf(out, "%" PRId64 "%s", value + least, least ? " - 1" : "");
+}
+
+void print_real_literal(double value, strbuf *out) {
+    size_t start = out->length;
+    strbuf_real(out, value);
+    const char *text = out->text + start;
+    if (text[strspn(text, "-0123456789")] == '\0') {
+        strbuf_puts(out, ".0");
+    }
 }
 
 lexer lexer_start(const char *text, size_t length) {
@@ -191,7 +207,7 @@ static fata_status read_symbol(lexer *l, fata_error *err) {
     int c = peek(l, 0);
     if (is_one_of(c, "<>=!") && peek(l, 1) == '=') {
         skip(l, 2);
-    } else if (is_one_of(c, "()[],:=+-*/<>")) {
+    } else if (is_one_of(c, "()[]{},:=+-*/<>")) {
         l->open_brackets = MAX(0, l->open_brackets + is_one_of(c, "([") - is_one_of(c, ")]"));
         skip(l, 1);
     } else if (c > ' ' && c <= '~') {

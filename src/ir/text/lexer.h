@@ -1,8 +1,9 @@
-/* The tokens of a program, one at a time. */
+/* The tokens of a program or a µGraph, one at a time. */
 #ifndef FATA_IR_TEXT_LEXER_H
 #define FATA_IR_TEXT_LEXER_H
 
 #include "base/arena.h"
+#include "base/strbuf.h"
 
 typedef enum {
     LEXEME_END,
@@ -52,5 +53,8 @@ bool lexeme_is(const lexeme *l, const char *source);
 const char *lexeme_name(const lexeme *l, arena *a);
 /* Whether a name can be written without quotes. */
 bool name_is_word(const char *name);
+/* These write a number so that it reads back with the same type and value. */
+void print_integer_literal(int64_t value, strbuf *out);
+void print_real_literal(double value, strbuf *out);
 
 #endif

@@ -1,10 +1,12 @@
-/* A µGraph as text. */
+/* A µGraph as text. It leaves out nothing that mugraph_parse cannot derive. */
 #include "ir/text/mugraph_print.h"
 
 #include <inttypes.h>
 
 #include "base/json.h"
+#include "ir/expr.h"
 #include "ir/mugraph.h"
+#include "ir/text/lexer.h"
 
 static void print_name(const char *name, strbuf *out) {
     json_write_string(out, name, strlen(name));
@@ -34,9 +36,9 @@ void block_print_place(const block_graph *b, int param, const expr_id *subscript
 void block_print_node(const block_graph *b, expr_id id, strbuf *out) {
     const expr *e = block_expr(b, id);
     if (e->op == OP_CONSTANT && e->integer) {
-        strbuf_printf(out, "%" PRId64, e->number);
+        print_integer_literal(e->number, out);
     } else if (e->op == OP_CONSTANT) {
-        strbuf_real(out, e->real);
+        print_real_literal(e->real, out);
     } else if (e->op == OP_INDEX) {
         strbuf_printf(out, "i%d", e->index);
     } else if (e->op == OP_LOAD) {
@@ -60,107 +62,176 @@ void block_print_node(const block_graph *b, expr_id id, strbuf *out) {
     }
 }
 
+static void print_flag(const char *name, bool is_set, strbuf *out) {
+    if (is_set) {
+        strbuf_printf(out, " %s", name);
+    }
+}
+
+static void print_setting(const char *name, int value, strbuf *out) {
+    if (value) {
+        strbuf_printf(out, " %s=%d", name, value);
+    }
+}
+
 static void print_layout(const tensor_layout *layout, strbuf *out) {
     tensor_layout plain = layout_row_major(layout->role, layout->type, layout->shape);
-    strbuf_printf(out, "%s ", role_names[layout->role]);
+    strbuf_printf(out, " : %s ", role_names[layout->role]);
     shape_print(layout->type, &layout->shape, out);
+    print_flag(step_field_names[layout->field], layout->role == ROLE_STEP, out);
     if (memcmp(plain.strides, layout->strides, sizeof plain.strides) != 0) {
         for (int i = 0; i < layout->shape.rank; i++) {
             strbuf_printf(out, "%s%" PRId64, i ? "," : " strides=", layout->strides[i]);
         }
     }
-    if (layout->shared) {
-        strbuf_puts(out, " shared");
-    }
-    if (layout->exact) {
-        strbuf_puts(out, " exact");
-    }
+    print_flag("padded", layout->padded, out);
+    print_flag("shared", layout->shared, out);
+    print_flag("exact", layout->exact, out);
     if (layout->format.kind) {
         strbuf_puts(out, " format=");
         format_print(layout->format, out);
     }
-    if (layout->page_length) {
-        strbuf_printf(out, " page_length=%d", layout->page_length);
-    }
-    strbuf_puts(out, "\n");
+    print_setting("page_length", layout->page_length, out);
 }
 
 static void print_grid(const block_graph *b, strbuf *out) {
     for (int i = 0; i < b->index_count; i++) {
-        const cut *c = block_cut(b, i);
-        strbuf_printf(out, "  i%d < %" PRId64, i, b->extents[i]);
-        if (c) {
-            strbuf_printf(out, " cut parts=%d tile=%d%s", c->parts, c->tile,
-                          c->cyclic ? " cyclic" : "");
-        }
-        if (c && c->part_index != NO_INDEX) {
+        strbuf_printf(out, "  i%d < %" PRId64 "\n", i, b->extents[i]);
+    }
+    for (const cut *c = b->cuts; c < b->cuts + b->cut_count; c++) {
+        strbuf_printf(out, "  cut i%d parts=%d tile=%d", c->index, c->parts, c->tile);
+        print_flag("cyclic", c->cyclic, out);
+        if (c->part_index != NO_INDEX) {
             strbuf_printf(out, " part=i%d", c->part_index);
         }
         strbuf_puts(out, "\n");
     }
 }
 
+/* Prints the offset only where the strides do not give it. Finding that out adds nodes to `b`. */
+static void print_offset(block_graph *b, int param, const expr_id *subscripts, expr_id offset,
+                         strbuf *out) {
+    if (offset != expr_strided_offset(b, param, subscripts)) {
+        strbuf_puts(out, " at ");
+        print_use(b, offset, out);
+    }
+}
+
+index_set store_implied_domain(const block_graph *b, const store *s) {
+    index_set indices = 0;
+    for (int i = 0; i < MAX_RANK; i++) {
+        indices |= block_expr(b, s->subscripts[i])->free;
+    }
+    return indices & ~block_part_indices(b);
+}
+
+static void print_store(block_graph *b, const store *s, strbuf *out) {
+    strbuf_puts(out, "  ");
+    block_print_place(b, s->param, s->subscripts, out);
+    print_offset(b, s->param, s->subscripts, s->offset, out);
+    strbuf_puts(out, " = ");
+    print_use(b, s->value, out);
+    if (s->when) {
+        strbuf_puts(out, " when ");
+        print_use(b, s->when, out);
+    }
+    if (s->domain != store_implied_domain(b, s)) {
+        strbuf_puts(out, " for");
+        FOR_EACH_INDEX(index, s->domain) {
+            strbuf_printf(out, " i%d", index);
+        }
+    }
+    strbuf_puts(out, "\n");
+}
+
+/* The live nodes, and those that only a subscript names, as along an axis whose stride is 0. */
+static const bool *printed_nodes(const block_graph *b, arena *a) {
+    bool *printed = block_live(b, a);
+    for (int i = 0; i < b->stores.count * MAX_RANK; i++) {
+        printed[b->stores.at[i / MAX_RANK].subscripts[i % MAX_RANK]] = true;
+    }
+    for (expr_id id = b->exprs.count - 1; id > 0; id--) {
+        const expr *e = block_expr(b, id);
+        for (int i = 0; i < ARG_COUNT && printed[id]; i++) {
+            printed[e->args[i]] = true;
+        }
+        for (int i = 0; i < MAX_RANK && printed[id]; i++) {
+            printed[e->subscripts[i]] = true;
+        }
+    }
+    return printed;
+}
+
 static void print_code(const block_graph *b, strbuf *out) {
     arena scratch = {0};
-    const bool *live = block_live(b, &scratch);
+    const bool *printed = printed_nodes(b, &scratch);
+    block_graph copy = *b;
+    copy.arena = &scratch;
+    copy.exprs = block_new(&scratch)->exprs;
+    for (expr_id id = 1; id < b->exprs.count; id++) {
+        LIST_PUSH(&scratch, copy.exprs, *block_expr(b, id));
+    }
     for (int p = 0; p < b->params.count; p++) {
-        strbuf_printf(out, "  p%d : ", p);
+        strbuf_printf(out, "  p%d", p);
         print_layout(&b->params.at[p], out);
+        strbuf_puts(out, "\n");
     }
     print_grid(b, out);
     for (expr_id id = 1; id < b->exprs.count; id++) {
-        if (live[id] && !expr_prints_in_place(block_expr(b, id))) {
+        const expr *e = block_expr(b, id);
+        if (printed[id] && !expr_prints_in_place(e)) {
             strbuf_printf(out, "  v%d = ", id);
             block_print_node(b, id, out);
+            if (e->op == OP_LOAD) {
+                print_offset(&copy, e->param, e->subscripts, e->args[0], out);
+            }
             strbuf_puts(out, "\n");
         }
     }
     for (int i = 0; i < b->stores.count; i++) {
-        const store *s = &b->stores.at[i];
-        strbuf_puts(out, "  ");
-        block_print_place(b, s->param, s->subscripts, out);
-        strbuf_puts(out, " = ");
-        print_use(b, s->value, out);
-        if (s->when) {
-            strbuf_puts(out, " when ");
-            print_use(b, s->when, out);
-        }
-        strbuf_puts(out, "\n");
+        print_store(&copy, &b->stores.at[i], out);
     }
     arena_free(&scratch);
 }
 
-static void print_launch(const launch_shape *l, strbuf *out) {
-    if (l->cluster || l->ring_slots || l->in_flight || l->loaders) {
-        strbuf_printf(out, "launch cluster=%d ring_slots=%d in_flight=%d loaders=%d\n", l->cluster,
-                      l->ring_slots, l->in_flight, l->loaders);
-    }
+static void print_header(const mugraph *m, strbuf *out) {
+    strbuf_printf(out, "mugraph %d", MUGRAPH_TEXT_VERSION);
+    print_setting("ranks", m->ranks > 1 ? m->ranks : 0, out);
+    print_flag("called", m->launch.called, out);
+    print_setting("prefill_rows", m->launch.prefill_rows, out);
+    print_setting("cluster", m->launch.cluster, out);
+    print_setting("ring_slots", m->launch.ring_slots, out);
+    print_setting("in_flight", m->launch.in_flight, out);
+    print_setting("loaders", m->launch.loaders, out);
+    strbuf_puts(out, "\n");
 }
 
 void mugraph_print(const mugraph *m, strbuf *out) {
-    print_launch(&m->launch, out);
+    print_header(m, out);
     for (int i = 0; i < m->codes.count; i++) {
         strbuf_printf(out, "block b%d\n", i);
         print_code(m->codes.at[i], out);
     }
     for (int i = 0; i < m->tensors.count; i++) {
+        const mu_tensor *t = &m->tensors.at[i];
         strbuf_printf(out, "tensor t%d ", i);
-        print_name(m->tensors.at[i].name, out);
-        strbuf_puts(out, " : ");
-        print_layout(&m->tensors.at[i].layout, out);
+        print_name(t->name, out);
+        print_layout(&t->layout, out);
+        print_setting("node", t->node, out);
+        print_setting("rank", t->owner, out);
+        strbuf_puts(out, "\n");
     }
     for (int k = 0; k < m->kernels.count; k++) {
         const mu_kernel *kernel = &m->kernels.at[k];
-        strbuf_printf(out, "stage %d ", kernel->stage);
-        if (mugraph_ranks(m) > 1) {
-            strbuf_printf(out, "rank %d ", kernel->owner);
-        }
-        strbuf_puts(out, "kernel ");
+        strbuf_printf(out, "stage %d kernel ", kernel->stage);
         print_name(kernel->name, out);
         strbuf_printf(out, " b%d(", kernel->code);
         for (int p = 0; p < m->codes.at[kernel->code]->params.count; p++) {
             strbuf_printf(out, "%st%d", p ? ", " : "", kernel->args[p]);
         }
-        strbuf_puts(out, ")\n");
+        strbuf_puts(out, ")");
+        print_flag("aside", kernel->aside, out);
+        print_setting("rank", kernel->owner, out);
+        strbuf_puts(out, "\n");
     }
 }

@@ -7,22 +7,8 @@
 #include "base/hash.h"
 #include "ir/text/parser.h"
 
-static fata_status end_line(parser *p) {
-    if (p->next.kind != LEXEME_NEWLINE && p->next.kind != LEXEME_END) {
-        return parser_expected(p, "the end of the line");
-    }
-    return FATA_OK;
-}
-
-static fata_status skip_blank_lines(parser *p) {
-    while (p->next.kind == LEXEME_NEWLINE) {
-        TRY(parser_advance(p));
-    }
-    return FATA_OK;
-}
-
 static fata_status parse_version(parser *p) {
-    TRY(skip_blank_lines(p));
+    TRY(parser_skip_blank_lines(p));
     if (!lexeme_is(&p->next, "fata")) {
         return parser_expected(
             p, arena_printf(&p->scratch, "'fata %d' to start the program", PROGRAM_VERSION));
@@ -38,7 +24,7 @@ static fata_status parse_version(parser *p) {
         return FATA_UNSUPPORTED;
     }
     TRY(parser_advance(p));
-    return end_line(p);
+    return parser_end_line(p);
 }
 
 /* A name that the graph keeps, so not a temporary. */
@@ -228,11 +214,11 @@ static bool has_effect(const graph *g) {
 static fata_status parse_program(parser *p) {
     TRY(parser_advance(p));
     TRY(parse_version(p));
-    TRY(skip_blank_lines(p));
+    TRY(parser_skip_blank_lines(p));
     while (p->next.kind != LEXEME_END) {
         TRY(parse_statement(p));
-        TRY(end_line(p));
-        TRY(skip_blank_lines(p));
+        TRY(parser_end_line(p));
+        TRY(parser_skip_blank_lines(p));
     }
     if (!has_effect(p->g)) {
         return FAIL_AT(p->err, p->next.place, "the program has no output");

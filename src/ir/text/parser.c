@@ -20,6 +20,20 @@ fata_status parser_take(parser *p, const char *symbol) {
     return parser_advance(p);
 }
 
+fata_status parser_end_line(parser *p) {
+    if (p->next.kind != LEXEME_NEWLINE && p->next.kind != LEXEME_END) {
+        return parser_expected(p, "the end of the line");
+    }
+    return FATA_OK;
+}
+
+fata_status parser_skip_blank_lines(parser *p) {
+    while (p->next.kind == LEXEME_NEWLINE) {
+        TRY(parser_advance(p));
+    }
+    return FATA_OK;
+}
+
 bool lexeme_is_name(const lexeme *l) {
     return l->kind == LEXEME_WORD || l->kind == LEXEME_QUOTED || l->kind == LEXEME_TEMPORARY;
 }

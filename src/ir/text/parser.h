@@ -1,4 +1,5 @@
-/* What the parts of the program parser share. It builds the graph as it reads, with no tree. */
+/* What the parts of the program parser share. It builds the graph as it reads, with no syntax tree.
+ * The µGraph parser uses only the tokens and the table of names. */
 #ifndef FATA_IR_TEXT_PARSER_H
 #define FATA_IR_TEXT_PARSER_H
 
@@ -38,6 +39,9 @@ fata_status parser_advance(parser *p);
 fata_status parser_expected(const parser *p, const char *what);
 /* Takes the symbol, which must come next. */
 fata_status parser_take(parser *p, const char *symbol);
+/* Fails unless the line or the text ends here. */
+fata_status parser_end_line(parser *p);
+fata_status parser_skip_blank_lines(parser *p);
 bool lexeme_is_name(const lexeme *l);
 /* NULL when the name is not defined. */
 const term *parser_find(parser *p, const lexeme *name);

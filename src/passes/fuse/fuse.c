@@ -114,7 +114,7 @@ static void store_ranking(kernel_builder *d, const domain *all, expr_id term) {
     parts.at[last] = kernel_split(d, index, (int)partial.dims[last], tile, false);
     argmax->partial_terms =
         fuser_add_partial(f, arena_printf(f->arena, "%s.tops", n->name), d->root, partial);
-    argmax->partial_values = fuser_add_partial(f, arena_printf(f->arena, "%s.places", n->name),
+    argmax->partial_values = fuser_add_partial(f, arena_printf(f->arena, "%s.indices", n->name),
                                                f->choices[d->root].argmax, partial);
     kernel_store(d, argmax->partial_terms, &parts, expr_reduce(b, OP_MAX, index, term, 0, 0), 0);
     kernel_store(d, argmax->partial_values, &parts,
