@@ -1,4 +1,5 @@
-/* Why a request is refused. Only the first cause is kept, so readers can go on and check once. */
+/* The error that a request is answered with. Only the first error is kept, so code that reads a
+ * request can carry on after a bad field and check once at the end. */
 #ifndef FATA_APP_API_ERROR_H
 #define FATA_APP_API_ERROR_H
 
@@ -20,17 +21,18 @@ enum {
 };
 
 typedef struct {
-    int status;       /* 0 if there is none. */
-    const char *code; /* OpenAI's name for it, or NULL. */
+    int status;       /* The HTTP status, or 0 if there is no error. */
+    const char *code; /* OpenAI's `error.code`, or NULL. */
     char message[sizeof(fata_error) + 256];
 } api_error;
 
 __attribute__((format(printf, 3, 4))) void api_error_set(api_error *error, int status,
                                                          const char *format, ...);
-/* A macro, so that the static analyzer sees the result. */
+/* Sets a 400 and evaluates to false. It is a macro so that the static analyzer sees that value. */
 #define REFUSE(error, ...) (api_error_set((error), STATUS_BAD_REQUEST, __VA_ARGS__), false)
 
-/* Returns whether the library's call succeeded. `context` goes before its message. */
+/* Returns whether a call of the library succeeded. If not, it sets a 400 or a 500 whose message is
+ * `context` followed by the library's. */
 bool api_error_check(api_error *error, const char *context, fata_status status,
                      const fata_error *err);
 

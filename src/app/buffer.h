@@ -1,4 +1,4 @@
-/* Text that grows by writes to a stream. */
+/* A growable byte buffer that is also a stdio stream, so that fprintf can append to it. */
 #ifndef FATA_APP_BUFFER_H
 #define FATA_APP_BUFFER_H
 
@@ -14,13 +14,16 @@ typedef struct {
     size_t length;
 } buffer;
 
+/* When memory runs out, these log it and return false. They suit input of any size. */
 bool buffer_open(buffer *b);
 bool buffer_sync(buffer *b);
 void buffer_close(buffer *b);
 
-/* Each opens the buffer if it is closed. A slice is valid until the next write. */
+/* The remaining functions accept a closed buffer as an empty one, and abort when memory runs
+ * out. */
 FILE *buffer_stream(buffer *b);
 void buffer_add(buffer *b, strview s);
+/* The view is valid until the next write. */
 strview buffer_view(buffer *b);
 void buffer_drop(buffer *b, size_t first_bytes);
 void buffer_clear(buffer *b);

@@ -93,7 +93,7 @@ size_t count_of(const json *value) {
     return json_object_is_type(value, json_type_array) ? json_object_array_length(value) : 0;
 }
 
-/* A path that is too long is cut. */
+/* Writes the path of a key, such as options.top_k. A path that is too long ends with "...". */
 static void join(char path[PATH_BYTES], const fields *f, const char *key) {
     if (snprintf(path, PATH_BYTES, "%s%s%s", f->path, *f->path ? "." : "", key) >= PATH_BYTES) {
         memset(path + PATH_BYTES - 4, '.', 3);

@@ -1,5 +1,6 @@
-/* Reads the JSON that clients and models write. A key that is null counts as absent. A value of the
- * wrong type or range is reported by its path, and then also counts as absent. */
+/* Parses and validates the JSON that clients and models write, on top of json-c. A key whose value
+ * is null counts as absent. A value of the wrong type or range sets an error that names its path,
+ * such as messages[2].role, and then also counts as absent. */
 #ifndef FATA_APP_JSON_READ_H
 #define FATA_APP_JSON_READ_H
 
@@ -13,38 +14,40 @@ enum { MAX_TAKEN_KEYS = 48, PATH_BYTES = 200 };
 
 typedef struct json_object json;
 
-/* Returns an object, or NULL with a problem. The caller frees it with json_object_put. */
+/* Parses one JSON object, which an error calls `name`. Returns NULL on an error. The caller frees
+ * the result with json_object_put. */
 json *document_parse(strview text, const char *name, api_error *error);
-/* Valid until the value is changed or printed again. */
+/* Serialises a value. The text is valid until the value is changed or printed again. */
 strview document_print(json *value);
 json *document_string(strview text);
-/* Empty for anything but a string, or an array. */
+/* The text of a string and the length of an array. A value of another type counts as empty. */
 strview string_of(json *value);
 size_t count_of(const json *value);
 
-/* An object, and which of its keys have been read. */
+/* A reader of one object. It records the keys that were read, so that fields_finish can refuse the
+ * rest. */
 typedef struct {
-    json *object; /* NULL has no keys. */
+    json *object; /* NULL reads as an empty object. */
     api_error *error;
     char path[PATH_BYTES];
     const char *taken[MAX_TAKEN_KEYS];
     int taken_count;
 } fields;
 
-/* The object under a key, and the object at an index of the array under a key. */
+/* Return readers of the object at `f[key]` and of the one at `f[key][index]`. */
 fields fields_child(fields *f, const char *key);
 fields fields_item(fields *f, const char *key, size_t index);
 
-/* Reports "PATH.KEY " and the rest. Returns false. */
+/* Sets a 400 whose message is the key's path followed by the formatted text. Returns false. */
 __attribute__((format(printf, 3, 4))) bool field_refuse(fields *f, const char *key,
                                                         const char *format, ...);
-/* Reports the value under the key, and what was expected in its place. Returns false. */
+/* Sets a 400 of the form "PATH is VALUE; expected EXPECTED". Returns false. */
 bool field_mismatch(fields *f, const char *key, const char *expected);
 
 /* Each of these marks the key as read. */
 json *field_any(fields *f, const char *key);
 json *field_typed(fields *f, const char *key, json_type type);
-/* The same, and the key must be there. */
+/* As field_typed, but an absent key is an error too. */
 json *field_required(fields *f, const char *key, json_type type);
 /* NULL when absent. */
 const char *field_string(fields *f, const char *key);
@@ -52,13 +55,15 @@ bool field_flag(fields *f, const char *key, bool fallback);
 optional_real field_real(fields *f, const char *key, double min, double max);
 int64_t field_integer(fields *f, const char *key, int64_t min, int64_t max, int64_t fallback);
 
-/* A key that is not read. It is harmless with any value, or else only with the `neutral` one. */
+/* A key that the server does not implement but accepts: with any value, or only with the `neutral`
+ * one, which asks for nothing. An example is {"best_of", "1"}. */
 typedef struct {
     const char *key;     /* NULL ends a table. */
-    const char *neutral; /* JSON, or NULL. */
+    const char *neutral; /* JSON text, or NULL to accept any value. */
 } ignored_key;
 
-/* Refuses each other key that was not read. Returns whether there is still no problem. */
+/* Refuses each key that was neither read nor listed in `ignored`, which may be NULL. Returns
+ * whether there is still no error. */
 bool fields_finish(fields *f, const ignored_key *ignored);
 
 #endif

@@ -7,9 +7,9 @@
 
 #include "app/text.h"
 
-/* `text` is UTF-8. */
+/* Writes a quoted string. `text` must be valid UTF-8. */
 void json_put_string(FILE *out, const char *text, size_t length);
-/* Writes any bytes as a JSON string, with U+FFFD for what is not UTF-8. */
+/* Writes any bytes as a quoted string, with U+FFFD in place of what is not UTF-8. */
 void json_put_text(FILE *out, strview s);
 /* JSON has no infinity or NaN, so those are null. */
 void json_put_number(FILE *out, double value);

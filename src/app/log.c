@@ -12,7 +12,7 @@
 
 #include "app/text.h"
 
-/* Like stderr itself, these belong to the process. The descriptor is -1 while writes may wait. */
+/* These are global because stderr is. The descriptor is -1 until log_set_nonblocking. */
 static int log_descriptor = -1;
 static atomic_long dropped_lines;
 
@@ -27,7 +27,7 @@ void log_set_nonblocking(void) {
     log_descriptor = own >= 0 ? own : STDERR_FILENO;
 }
 
-/* A pipe takes up to PIPE_BUF bytes whole, or not at all. */
+/* A pipe writes up to PIPE_BUF bytes atomically, so a line that is cut to that size never tears. */
 static bool try_write_line(const char *text, size_t length) {
     char line[PIPE_BUF];
     length = length < sizeof line ? length : sizeof line - 1;
@@ -52,7 +52,7 @@ static void try_write_lines(const char *text) {
     }
 }
 
-/* It cannot use a `buffer`, which reports its failures here. */
+/* This cannot use a `buffer`, because a buffer reports its own failures through the log. */
 static void log_between(const char *before, const char *text, size_t length, const char *after) {
     char *lines = NULL;
     size_t size = 0;

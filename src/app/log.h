@@ -1,4 +1,5 @@
-/* The executable's messages. They quote files and clients, so control characters are escaped. */
+/* The executable's messages on stderr. They may quote files and clients, so control characters are
+ * escaped. */
 #ifndef FATA_APP_LOG_H
 #define FATA_APP_LOG_H
 
@@ -7,19 +8,22 @@
 /* Prints one line on stderr, after the program's name. */
 __attribute__((format(printf, 1, 2))) void log_line(const char *format, ...);
 
-/* Prints whole lines on stderr, as they are. */
+/* Prints whole lines on stderr, without the program's name. */
 void log_text(const char *text, size_t length);
-/* From here on, a line for which stderr has no room is dropped, and a long one is cut. */
+/* From now on, drops lines while stderr is full and cuts long ones, so that a log that nobody reads
+ * cannot stall the server. */
 void log_set_nonblocking(void);
 
-/* A macro, so that the static analyzer sees the result. */
+/* Logs a line and evaluates to false. It is a macro so that the static analyzer sees that value. */
 #define FAILURE(...) (log_line(__VA_ARGS__), false)
 
+/* Returns whether a call of the library succeeded, and logs its message if not. */
 static inline bool succeeded(fata_status status, const fata_error *err) {
     return status == FATA_OK || FAILURE("%s", err->message);
 }
 
-/* Says the info's `fallback`, unless it is still `logged`. */
+/* Logs why the model took a slower path (fata_model_info.fallback), unless that message is still
+ * the one in `logged`. */
 void log_fallback(const fata_model *model, const char *logged);
 
 #endif

@@ -5,11 +5,11 @@
 
 #include <stdlib.h>
 
-/* Returns its argument, unless that is NULL. */
+/* Returns its argument, or aborts if that is NULL. */
 __attribute__((returns_nonnull)) void *must(void *memory);
-/* Zeroed. */
+/* Allocates a zeroed array. */
 #define NEW(type, count) ((type *)must(calloc((count) > 0 ? (size_t)(count) : 1, sizeof(type))))
-/* Makes room for one more item after `count`. */
+/* Returns the array, reallocated if it cannot hold one more item after the first `count`. */
 void *grow(void *items, int count, int *capacity, size_t size);
 
 #endif

@@ -6,8 +6,9 @@ static bool is_among(char c, const char *set) {
     return c && strchr(set, c);
 }
 
-/* Takes a string, a mark, or a number or word. It is empty at the end. Even when strict, json-c
- * lets a key have single quotes. */
+/* Removes the next token from `rest` and returns it: a string, a punctuation mark, a number or a
+ * word. The token is empty at the end. Even in strict mode, json-c accepts keys in single
+ * quotes. */
 static strview next_token(strview *rest) {
     strview text = strview_trim_start(*rest);
     size_t end = text.length > 0;
@@ -29,7 +30,8 @@ static strview unquote(strview key) {
     return key.length < 2 ? key : (strview){key.at + 1, key.length - 2};
 }
 
-/* Without its sign and leading zeros. Empty for what is no integer. */
+/* Returns an integer's digits without its sign and leading zeros, or nothing for any other
+ * token. */
 static strview digits_of(strview token) {
     strview digits = strview_from(token, *token.at == '-');
     for (size_t i = 0; i < digits.length; i++) {
@@ -50,7 +52,7 @@ static bool is_big_int(strview token) {
                                        : digits.length > max.length;
 }
 
-/* A place in an object, or else in an array. */
+/* One level of a path: a key of an object or, if `key.at` is NULL, an index of an array. */
 typedef struct {
     strview key;
     size_t index;
@@ -101,7 +103,7 @@ void raw_json_zero_big_ints(strview text, buffer *out) {
     }
 }
 
-/* Of keys that repeat, the last counts, as in json-c. */
+/* If a key repeats, its last value counts, as in json-c. */
 strview raw_json_member(strview object, const char *key) {
     strview found = strview_of("");
     strview before = found;
@@ -121,7 +123,7 @@ strview raw_json_member(strview object, const char *key) {
     return found;
 }
 
-/* json-c lets a string hold control characters. */
+/* json-c accepts raw control characters in a string, so they are escaped here. */
 static void copy_string(strview string, buffer *out) {
     strview inside = unquote(string);
     fputc('"', buffer_stream(out));

@@ -1,5 +1,6 @@
-/* Reads JSON as text, for what json-c loses: it turns an integer beyond 64 bits into the nearest
- * that fits. Any text is safe here, though only JSON gives results that mean something. */
+/* Scans JSON as text, to recover what json-c loses: it clamps a "big" integer, which is one beyond
+ * 64 bits, to the nearest that fits. Any input is safe here, but only JSON gives meaningful
+ * results. */
 #ifndef FATA_APP_RAW_JSON_H
 #define FATA_APP_RAW_JSON_H
 
@@ -7,13 +8,14 @@
 
 enum { MAX_JSON_DEPTH = 64 };
 
-/* Returns whether there is an integer beyond 64 bits, and writes the path of the first. */
+/* Returns whether the text has a big integer, and appends the path of the first to `path`. */
 bool raw_json_find_big_int(strview text, buffer *path);
-/* Writes the text with 0 for each such integer. */
+/* Copies the text with 0 in place of each big integer. */
 void raw_json_zero_big_ints(strview text, buffer *out);
-/* The text of the value under a key of an object; empty if there is none. */
+/* Returns the text of the value under a key of an object, or an empty view if the key is absent. */
 strview raw_json_member(strview object, const char *key);
-/* Writes a value that json-c has accepted, as it is, but on one line and as strict JSON. */
+/* Copies a value that json-c has accepted, keeping its numbers exact, as strict JSON on one
+ * line. */
 void raw_json_copy(strview value, buffer *out);
 
 #endif

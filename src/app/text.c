@@ -39,8 +39,9 @@ strview strview_trim_end(strview s) {
     return s;
 }
 
-/* States 1 to 3 count the bytes that are missing. The others narrow the second byte, which rules
- * out overlong forms, surrogates and values past U+10FFFF. */
+/* States 1 to 3 count the continuation bytes that are still missing. States 4 to 7 follow a first
+ * byte that restricts the second, which rules out overlong forms, surrogates and values past
+ * U+10FFFF. */
 int utf8_next_state(int state, unsigned char byte) {
     static const struct {
         unsigned char first_byte, min, max;

@@ -1,5 +1,5 @@
-/* Memory and text for the server. What it allocates is bounded by its limits, so running out of
- * memory aborts. */
+/* String views, UTF-8 decoding, and printing that keeps untrusted text from controlling a
+ * terminal. */
 #ifndef FATA_APP_TEXT_H
 #define FATA_APP_TEXT_H
 
@@ -8,6 +8,7 @@
 #include <stdio.h>
 #include <string.h>
 
+/* Borrowed bytes, which need not end with a NUL. */
 typedef struct {
     const char *at;
     size_t length;
@@ -24,7 +25,7 @@ static inline strview strview_from(strview s, size_t first) {
 bool strview_equals(strview a, strview b);
 bool strview_starts_with(strview s, strview start);
 bool strview_ends_with(strview s, strview end);
-/* Where `text` first occurs, or the slice's length. */
+/* Returns the offset of the first occurrence of `text`, or `s.length` if there is none. */
 size_t strview_find(strview s, const char *text);
 /* These drop white space. */
 strview strview_trim_start(strview s);
@@ -32,22 +33,24 @@ strview strview_trim_end(strview s);
 
 enum { UTF8_ACCEPT, UTF8_INVALID = -1 };
 
-/* The state of a decoder after one more byte. It begins as UTF8_ACCEPT. */
+/* Advances a UTF-8 validator by one byte. The state is UTF8_ACCEPT at the start and after each
+ * complete character, positive inside a character, and UTF8_INVALID after a wrong byte. */
 int utf8_next_state(int state, unsigned char byte);
-/* The length of the first character, or of the longest run that could have begun one. The text
- * must not be empty. */
+/* Returns the length in bytes of the first character of a text that is not empty. If that character
+ * is invalid or cut off, it clears `*is_whole` and returns how many bytes one U+FFFD would
+ * replace. */
 size_t utf8_first_length(const char *text, size_t length, bool *is_whole);
 bool utf8_is_valid(strview s);
 /* Counts characters. */
 size_t utf8_count(strview s);
 
-/* Writes control characters as \uXXXX, but for tabs and line ends, and what is not UTF-8 as \xXX.
- * So JSON keeps its value. */
+/* Writes control characters other than tabs and line ends as \uXXXX, and bytes that are not UTF-8
+ * as \xXX. The first is also JSON's escape, so escaping a JSON text does not change its value. */
 void put_escaped(FILE *out, const char *text, size_t length);
-/* To stdout: escaped on a terminal, and else byte for byte. */
+/* Prints to stdout: through put_escaped if that is a terminal, and otherwise byte for byte. */
 void print_safely(const char *text, size_t length);
 
-/* The date and time in UTC, as RFC 3339 has them. */
+/* Writes a time in UTC in the form of RFC 3339, such as 2025-01-31T12:00:00Z. */
 void put_date(FILE *out, int64_t unix_seconds);
 
 #endif

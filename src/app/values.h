@@ -1,10 +1,10 @@
-/* What a flag or a request gives. */
+/* Types and number parsers for the values of command-line flags and of a request's fields. */
 #ifndef FATA_APP_VALUES_H
 #define FATA_APP_VALUES_H
 
 #include "fata.h"
 
-/* Values whose zero does not mean that they were left out. */
+/* Optional values, for settings where an explicit 0 differs from leaving the setting out. */
 typedef struct {
     bool is_set;
     float value;
@@ -20,7 +20,7 @@ typedef struct {
     uint64_t value;
 } optional_seed;
 
-/* Its owner frees `items`. */
+/* A growable array, such as the values of a repeated flag. Its owner frees `items`. */
 typedef struct {
     void *items;
     size_t count;

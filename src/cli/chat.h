@@ -7,7 +7,7 @@
 
 typedef struct {
     const fata_tokenizer *tokenizer;
-    bool raw;       /* Each text is then a prompt by itself. */
+    bool raw;       /* No template and no history: each text is a whole prompt. */
     buffer history; /* Messages in JSON, each with a comma after it. */
 } chat;
 
@@ -15,7 +15,8 @@ typedef struct {
 bool chat_open(chat *c, const arguments *args, const fata_tokenizer *tokenizer);
 void chat_close(chat *c);
 
-/* The prompt that asks for a reply to the user's `text`. It leaves the history as it is. */
+/* Encodes the history and the user's `text` as a prompt, whose tokens the caller frees with
+ * fata_free. It does not change the history. */
 bool chat_prompt(chat *c, const char *text, size_t length, token_list *out);
 void chat_remember(chat *c, const char *role, const char *text, size_t length);
 

@@ -138,7 +138,7 @@ void flags_free(arguments *args) {
     free(args->allowed_hosts.items);
 }
 
-/* Of the flag's name and value in the help. */
+/* The width of the flag's name and value in the help. */
 static int label_width(const flag *f) {
     return (int)(strlen(f->name) + (f->value ? 1 + strlen(f->value) : 0));
 }

@@ -1,4 +1,4 @@
-/* A command, and the flags that it takes. */
+/* Describes a command by tables of flags, and parses a command line with them. */
 #ifndef FATA_CLI_COMMAND_H
 #define FATA_CLI_COMMAND_H
 
@@ -44,8 +44,8 @@ struct flag {
     const char *value; /* What the help calls the value; NULL for a switch. */
     const char *help;  /* NULL hides the flag. */
     flag_reader read;
-    size_t offset;     /* Of the field in `arguments`. */
-    int32_t low, high; /* Of a number. */
+    size_t offset;     /* The offset of the flag's field in `arguments`. */
+    int32_t low, high; /* The range of a numeric value. */
 };
 
 #define FIELD(member) .offset = offsetof(arguments, member)
@@ -58,7 +58,8 @@ typedef struct {
 
 enum { MAX_GROUPS = 2 };
 
-/* Like every function of the command line, these say why before they return false. */
+/* Like every function of the command line, `check` and `run` log the cause before they return
+ * false. */
 typedef struct {
     const char *name, *summary;
     const char *operands[2]; /* What the help calls `model` and `other`; NULL if it takes none. */
@@ -77,12 +78,13 @@ flags_result flags_parse(const command *c, char **words, arguments *out);
 void flags_free(arguments *args);
 void flags_print_help(const command *c);
 
-/* Readers, for a field of type bool, const char * and int32_t. */
+/* The flag_readers for fields of type bool, const char * and int32_t. */
 bool flag_switch(const flag *f, const char *text, void *field);
 bool flag_text(const flag *f, const char *text, void *field);
 bool flag_number(const flag *f, const char *text, void *field);
 
-/* For an optional_number, and twice for an optional_real: the last refuses 0. */
+/* The first is for an optional_number, and the others for an optional_real. flag_positive refuses
+ * 0. */
 bool flag_optional_number(const flag *f, const char *text, void *field);
 bool flag_real(const flag *f, const char *text, void *field);
 bool flag_positive(const flag *f, const char *text, void *field);

@@ -33,7 +33,8 @@ bool editor_open(editor *e) {
     el_set(e->line, EL_EDITOR, "emacs");
     /* Follows a resize, and restores the terminal on Ctrl-Z or a kill. */
     el_set(e->line, EL_SIGNAL, 1);
-    /* While editing, Ctrl-C is a key and no signal: now, and when libedit rereads the modes. */
+    /* While a line is edited, Ctrl-C is a key and not a signal. "intr=" sets that now, and "-intr"
+     * keeps it so when libedit rereads the terminal's modes. */
     el_set(e->line, EL_SETTY, "-d", "intr=", "-intr", NULL);
     static const char *const keys[][2] = {
         {"^C", "em-kill-line"},
@@ -60,7 +61,8 @@ void editor_close(editor *e) {
 }
 
 const char *editor_read(editor *e) {
-    /* libedit would show the prompt first, and a key pressed then would miss its binding. */
+    /* Enter raw mode first. libedit would do so only after showing the prompt, and a key pressed in
+     * between would miss its binding. */
     el_set(e->line, EL_PREP_TERM, 1);
     int length = 0;
     const char *text = el_gets(e->line, &length);

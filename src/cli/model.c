@@ -18,7 +18,7 @@ static const flag flags[] = {
     WEIGHTS_FLAG,
     LORA_FLAG,
     {"no-megakernel", 0, NULL, "Launch each stage by itself", flag_switch, FIELD(no_megakernel)},
-    {"no-prefix-cache", 0, NULL, "Read every prompt from its start", flag_switch,
+    {"no-prefix-cache", 0, NULL, "Prefill every prompt from its start", flag_switch,
      FIELD(no_prefix_cache)},
     {"profile", 0, "FILE", "Write the last step's trace, and print a table", flag_text,
      FIELD(profile)},

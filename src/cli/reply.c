@@ -15,7 +15,8 @@ static void on_interrupt(int number) {
     interrupted = 1;
 }
 
-/* A second Ctrl-C ends the program, for when no token comes to notice the first. */
+/* The first Ctrl-C is noticed only at the next token. In case none comes, SA_RESETHAND lets a
+ * second one end the program. */
 static fata_status generate_until_interrupted(fata_model *model, fata_request *request,
                                               fata_error *err) {
     struct sigaction ours = {.sa_handler = on_interrupt,
@@ -70,7 +71,7 @@ static void on_logprobs(void *user, const fata_logprobs *logprobs) {
     fputs("]}", out);
 }
 
-/* The first token belongs to the prompt's time. */
+/* The first token is not counted, since its time is part of prompt_ms. */
 static double tokens_per_second(const fata_request *request) {
     return request->decode_ms > 0 ? 1000 * (request->token_count - 1) / request->decode_ms : 0;
 }

@@ -41,7 +41,7 @@ rule grammar_either(grammar *g, rule first, rule second) {
 }
 
 rule grammar_add_choice(grammar *g, rule choices, rule another) {
-    /* A matcher recurses into the first, and loops over the second. */
+    /* A matcher recurses into `first` but loops over `second`, so the long list goes second. */
     return choices ? grammar_either(g, another, choices) : another;
 }
 
@@ -67,7 +67,9 @@ static rule digit_between(grammar *g, int64_t min, int64_t max) {
     return grammar_add(g, (rule_info){RULE_ONE_OF, .text = text});
 }
 
-/* With `count` digits, leading zeros included. `unit` is the first one's. */
+/* Matches the numbers from `min` to `max` written with exactly `count` digits, leading zeros
+ * included. `unit` is the place value of the first digit. The range is split until each part is a
+ * pattern of digit classes: 17..42 becomes 1[7-9] | [2-3][0-9] | 4[0-2]. */
 static rule digits_between(grammar *g, int64_t min, int64_t max, int64_t unit, int count) {
     int64_t low = min / unit;
     int64_t high = max / unit;
@@ -117,7 +119,8 @@ void grammar_define(grammar *g, rule declared, rule body) {
 
 typedef enum { UNSEEN, CIRCULAR, MAY_BE_EMPTY, TAKES_A_BYTE } rule_start;
 
-/* A rule counts as circular while it is being looked at. */
+/* Finds how a rule can start. A rule is marked CIRCULAR during its own visit, so that is the result
+ * if the search comes back to it. */
 static rule_start find_start(const grammar *g, rule id, rule_start *seen) {
     if (seen[id] != UNSEEN) {
         return seen[id];

@@ -1,30 +1,36 @@
-/* A context-free grammar over bytes, which a reply must follow. */
+/* A context-free grammar over bytes, for constrained decoding (structured output). schema.h builds
+ * one from a JSON Schema, and matcher.h turns one into a token mask before each token. */
 #ifndef FATA_GRAMMAR_GRAMMAR_H
 #define FATA_GRAMMAR_GRAMMAR_H
 
 #include "app/text.h"
 #include "app/values.h"
 
-/* An index into a grammar. */
+/* An index into `grammar.rules`. Rule 0 is NOTHING, which matches the empty text. */
 typedef int32_t rule;
 
 enum { NOTHING = 0, UNBOUNDED = INT32_MAX, MAX_RULES = 50000 };
 
+/* What each kind of rule matches. */
 typedef enum {
     RULE_NOTHING,
     RULE_PAIR,    /* `first`, then `second`. */
     RULE_EITHER,  /* `first` or `second`. */
-    RULE_REPEAT,  /* `first`, from `min` to `max` times. It must take a byte. */
+    RULE_REPEAT,  /* `first`, from `min` to `max` times. It must not match the empty text. */
     RULE_LITERAL, /* The text. */
     RULE_ONE_OF,  /* One byte of the text. */
     RULE_NONE_OF, /* One byte that is not in the text. */
     RULE_STRING,  /* From `min` to `max` characters of a JSON string, and its closing quote. */
-    RULE_KEY,     /* As RULE_STRING, but none of those whose grammar_hash is in the text. */
-    RULE_UNTIL,   /* Any bytes, up to and with the text. Unless `min`, the reply may end first. */
-    RULE_TOKEN,   /* Only its token. */
+    RULE_KEY,     /* As RULE_STRING, except strings whose grammar_hash is listed in the text. */
+    /* Any bytes up to and including the text. If `min` is 0, the reply may end before the text
+     * comes. */
+    RULE_UNTIL,
+    RULE_TOKEN, /* Only the token `token`. */
 } rule_kind;
 
-/* The last byte of the text of each RULE_UNTIL. That text's first byte occurs in it only once. */
+/* A marker is a tag such as </think>. The text of a RULE_UNTIL is a marker or empty. It must end
+ * with this byte, and its first byte must not occur in it again, so that a search for it never has
+ * to back up. */
 enum { MARKER_END = '>' };
 
 typedef struct {
@@ -32,7 +38,8 @@ typedef struct {
     rule first, second;
     int32_t min, max;
     strview text; /* Owned. */
-    /* A marker's token, which ends a RULE_TOKEN or RULE_UNTIL at once. Its bytes are not read. */
+    /* If a marker has a token of its own, that token completes a RULE_TOKEN or RULE_UNTIL at once,
+     * whatever its bytes are. */
     optional_number token;
 } rule_info;
 
@@ -43,7 +50,8 @@ typedef struct {
     rule root;
 } grammar;
 
-/* Copies the text. Past MAX_RULES it adds nothing, which grammar_is_full tells. */
+/* Adds a rule, with a copy of its text. Past MAX_RULES it returns NOTHING, so a caller can build on
+ * and check grammar_is_full once at the end. */
 rule grammar_add(grammar *g, rule_info info);
 bool grammar_is_full(const grammar *g);
 void grammar_free(grammar *g);
@@ -51,7 +59,8 @@ void grammar_free(grammar *g);
 rule grammar_literal(grammar *g, const char *text);
 rule grammar_one_of(grammar *g, const char *bytes);
 rule grammar_either(grammar *g, rule first, rule second);
-/* As grammar_either, where NOTHING stands for no choices yet. */
+/* Adds an alternative to `choices`. Unlike in grammar_either, NOTHING stands for an empty list of
+ * choices, and not for the empty text. */
 rule grammar_add_choice(grammar *g, rule choices, rule another);
 rule grammar_repeat(grammar *g, rule body, int32_t min, int32_t max);
 rule grammar_sequence(grammar *g, const rule *parts, size_t count);
@@ -59,19 +68,21 @@ rule grammar_sequence(grammar *g, const rule *parts, size_t count);
 #define SEQUENCE(g, ...) \
     grammar_sequence((g), (rule[]){__VA_ARGS__}, sizeof((rule[]){__VA_ARGS__}) / sizeof(rule))
 
-/* Of a string's bytes between its quotes, beginning with 0. */
+/* Adds a byte to the hash of a key, which starts as 0 and covers the bytes between the quotes. */
 static inline uint32_t grammar_hash(uint32_t hash, unsigned char byte) {
     return (hash + byte + 1) * 0x9E3779B1U;
 }
 
-/* The decimal integers from `min` to `max`, which have at most 18 digits. */
+/* Matches the decimal integers from `min` to `max`. Both bounds have at most 18 digits. */
 rule grammar_integers(grammar *g, int64_t min, int64_t max);
 
-/* A rule that others can name before grammar_define says what it is. */
+/* A forward declaration, for recursive rules: others can refer to the rule before grammar_define
+ * gives it a body. */
 rule grammar_declare(grammar *g);
 void grammar_define(grammar *g, rule declared, rule body);
 
-/* Whether some rule leads back to itself without taking a byte. No matcher could run that. */
+/* Returns whether the grammar is left-recursive: a rule leads back to itself without consuming a
+ * byte, so a matcher would loop for ever. */
 bool grammar_is_circular(const grammar *g);
 
 #endif

@@ -1,33 +1,40 @@
-/* The state is a set of threads, one for each way to read the bytes so far. A thread is inside a
- * rule that takes bytes, and links to the frames that follow it. Threads and frames lie on two
- * stacks, so trying a byte and undoing that costs nothing. */
+/* A nondeterministic pushdown automaton. Its state is a set of cursors, one for each way to parse
+ * the bytes so far. A cursor is a position inside a rule that consumes bytes. It links to a chain
+ * of frames, which are the rules that must follow. After the text `[tr`, for example:
+ *
+ *     cursor: "true", 2 bytes in  ->  frame: ("," item)*  ->  frame: "]"  ->  end
+ *
+ * Cursors and frames are kept on two stacks, and advancing pushes new ones. So a mask is computed
+ * by a walk over the vocabulary's trie that undoes each byte by resetting two counts. */
 #include "grammar/matcher.h"
 
 #include <ctype.h>
 
 #include "app/memory.h"
 
-/* Masks are made on the thread that runs the model, so one must not take long. */
+/* Masks are computed on the model's thread, so these bound how long one can delay every request. */
 enum { MAX_WORK = 2000000, MAX_FRAMES = 2000000 };
 enum { BYTE_VALUES = 256 };
 
-/* States inside a string, besides those of utf8_next_state. The last four count hexadecimal digits.
- */
+/* States inside a JSON string, in addition to those of utf8_next_state. HEX_n means that n digits
+ * of a \u escape are missing, and AFTER_U_D follows "\ud". */
 enum { AFTER_BACKSLASH = 16, AFTER_U_D, HEX_1, HEX_2, HEX_3, HEX_4, STRING_CLOSED };
 
 typedef struct {
     rule rule;
-    /* Of a literal's or marker's bytes, or of a string's characters; or a key's hash. */
+    /* The bytes matched of a literal or a marker, the characters of a string so far, or a key's
+     * hash. */
     int32_t count;
-    int32_t state; /* Of a string. */
-    int32_t next;  /* A frame, or 0 at the grammar's end. */
+    int32_t state; /* Inside a string: the state of its UTF-8 or escape sequence. */
+    int32_t next;  /* The frame that follows the rule, or 0 at the end of the grammar. */
 } cursor;
 
 typedef struct {
     rule rule;
-    int32_t count; /* Of a repeat. */
+    int32_t count; /* For a RULE_REPEAT: the repetitions so far. */
     int32_t next;
-    uint32_t epoch; /* When it was last resumed. Threads that meet here go on as one. */
+    /* When the frame was last resumed. Cursors that reach it on the same byte merge into one. */
+    uint32_t epoch;
 } frame;
 
 struct matcher {
@@ -36,12 +43,13 @@ struct matcher {
     cursor *cursors;
     frame *frames;
     int cursor_count, cursor_capacity, frame_count, frame_capacity;
-    uint32_t epoch;
+    uint32_t epoch; /* Counts the bytes and markers that were tried. */
     int work;
     bool reached_end;
     const char *failure;
     uint32_t *mask;
-    bool mask_is_current; /* The threads are as when it was made, as they stay inside a string. */
+    /* The cursors have not changed since `mask` was computed, as is usual inside a string. */
+    bool mask_is_current;
 };
 
 static bool charge_work(matcher *m) {
@@ -62,12 +70,14 @@ static int32_t add_frame(matcher *m, rule id, int32_t count, int32_t next) {
     return m->frame_count++;
 }
 
-/* Counting stops where it no longer matters, so that states repeat. */
+/* Increments the count of a repeat or a string. Without an upper bound it stops at `min`, so that
+ * the state repeats and the mask can be reused. */
 static int32_t count_one(const rule_info *r, int32_t count) {
     return count + (r->max != UNBOUNDED || count < r->min);
 }
 
-/* Adds the threads that begin a rule, which the frame `next` follows. */
+/* Adds a cursor for each way to begin the rule `id`, which the frame `next` follows. With NOTHING
+ * as the rule, it resumes that frame. */
 static void enter(matcher *m, rule id, int32_t next) {
     int32_t count = 0;
     while (charge_work(m)) {
@@ -102,7 +112,8 @@ static void enter(matcher *m, rule id, int32_t next) {
     }
 }
 
-/* Surrogates are left out: a model can write any character as it is. */
+/* Escapes of surrogates are not allowed, since a lone one is invalid and a model can write any
+ * character directly. */
 static int next_escape_state(int state, unsigned char byte) {
     if (state == AFTER_BACKSLASH) {
         bool is_short = byte && strchr("\"\\/bfnrt", byte);
@@ -144,8 +155,8 @@ static bool is_excluded(const rule_info *r, uint32_t hash) {
     return false;
 }
 
-/* Without the escapes \u and \/ a key has one spelling, so its hash tells it from the named ones. A
- * collision only rules out one more. */
+/* The escapes \u and \/ are not allowed here. So a key can be written in only one way, and its hash
+ * tells whether the schema names it. A collision merely forbids one more key. */
 static int next_key_state(const rule_info *r, cursor *t, unsigned char byte) {
     uint32_t hash = (uint32_t)t->count;
     bool is_respelling = t->state == AFTER_BACKSLASH && (byte == 'u' || byte == '/');
@@ -184,8 +195,8 @@ static void advance_cursor(matcher *m, cursor t, unsigned char byte) {
     }
 }
 
-/* Gives a byte to the threads from `first` to the top, and stacks what they become. Returns whether
- * any took it. */
+/* Advances the cursors from `first` to the top of the stack by one byte, and pushes the results.
+ * Returns whether any of them accepted the byte. */
 static bool advance(matcher *m, int first, unsigned char byte) {
     int end = m->cursor_count;
     m->epoch++;
@@ -196,7 +207,7 @@ static bool advance(matcher *m, int first, unsigned char byte) {
     return m->cursor_count > end || m->reached_end;
 }
 
-/* Spares trying every byte on every value of a long enum. */
+/* Finds the bytes that may come next, to avoid trying every byte on every value of a long enum. */
 static void find_next_bytes(const matcher *m, int first, bool may_come[BYTE_VALUES]) {
     memset(may_come, false, BYTE_VALUES);
     for (int i = first; i < m->cursor_count; i++) {
@@ -209,7 +220,8 @@ static void find_next_bytes(const matcher *m, int first, bool may_come[BYTE_VALU
     }
 }
 
-/* Allows those tokens among the nodes that the threads from `first` to the top can take. */
+/* Sets the mask's bit of each token in the trie's nodes from `node` to `end_node` that the cursors
+ * from `first` to the top accept. */
 static void walk(matcher *m, const trie *t, int node, int end_node, int first) {
     int cursors = m->cursor_count;
     int frames = m->frame_count;
@@ -231,6 +243,8 @@ static void walk(matcher *m, const trie *t, int node, int end_node, int first) {
     }
 }
 
+/* Starts the mask with the plain tokens (see vocabulary.h). A cursor in a string or in free text
+ * accepts every plain token that is short enough, so only the other cursors walk the trie. */
 static void allow_plain(matcher *m) {
     const vocabulary *v = m->vocabulary;
     int cursors = m->cursor_count;
@@ -304,7 +318,7 @@ bool matcher_fill_mask(matcher *m, uint32_t *allowed) {
     return !m->failure && may_end(m);
 }
 
-/* As step, for the threads that this token ends. */
+/* As `advance`, for the cursors whose rule is completed by this marker token. */
 static bool advance_by_marker(matcher *m, int32_t token) {
     int end = m->cursor_count;
     bool is_taken = false;
@@ -328,7 +342,8 @@ void matcher_accept_token(matcher *m, int32_t token) {
     int first = is_marker ? before : 0;
     for (size_t i = 0; i < bytes.length && !is_marker && !m->failure; i++) {
         int end = m->cursor_count;
-        /* Only an end of sequence can fail to fit, and no mask follows that. */
+        /* The mask allowed this token, so only an end-of-sequence token can fail to match, and no
+         * mask is needed after that. */
         advance(m, first, (unsigned char)bytes.at[i]);
         first = end;
     }

@@ -1,4 +1,4 @@
-/* Follows one reply through a grammar, and says which tokens may come next. */
+/* Tracks the position of one reply in a grammar, and computes which tokens may come next. */
 #ifndef FATA_GRAMMAR_MATCHER_H
 #define FATA_GRAMMAR_MATCHER_H
 
@@ -7,14 +7,16 @@
 
 typedef struct matcher matcher;
 
-/* Borrows both. The grammar must not be circular. */
+/* Borrows both arguments. The grammar must not be circular. */
 matcher *matcher_new(const grammar *g, const vocabulary *v);
 void matcher_free(matcher *m);
 
-/* These two take turns, the mask first. It is as a fata_mask_fn, and empty after a failure. */
+/* Call these two in turn, the mask first. matcher_fill_mask works as a fata_mask_fn: it sets the
+ * bits of the allowed tokens, and returns whether the reply may end. After a failure it sets
+ * none. */
 bool matcher_fill_mask(matcher *m, uint32_t *allowed);
 void matcher_accept_token(matcher *m, int32_t token);
-/* Why the reply cannot go on, or NULL. */
+/* Returns why the reply cannot go on, or NULL. `m` may be NULL. */
 const char *matcher_failure(const matcher *m);
 
 #endif

@@ -5,7 +5,8 @@
 #include "app/buffer.h"
 #include "app/memory.h"
 
-/* These keep a model from going on for ever, and numbers within a double's range. */
+/* These limits keep a model from writing white space or digits for ever, and keep numbers within
+ * the range of a double. */
 enum { MAX_INDENT = 20, MAX_DIGITS = 17, MAX_EXPONENT_DIGITS = 2 };
 static const int64_t MAX_INTEGER = 99999999999999999;
 enum { MAX_DEPTH = 200, MAX_COUNT = 1000000 };
@@ -71,7 +72,7 @@ static rule string_rule(compiler *c, int32_t min, int32_t max) {
                     grammar_add(c->g, (rule_info){RULE_STRING, .min = min, .max = max}));
 }
 
-/* `items` is NOTHING if there can be none. */
+/* Puts brackets around a list. `items` is NOTHING if the list must be empty. */
 static rule enclose(compiler *c, const char *open, rule items, bool may_be_empty,
                     const char *close) {
     rule inside = items ? SEQUENCE(c->g, c->gap, items, c->gap) : NOTHING;
@@ -79,7 +80,7 @@ static rule enclose(compiler *c, const char *open, rule items, bool may_be_empty
                     grammar_literal(c->g, close));
 }
 
-/* One item at least, with commas between them. */
+/* Matches a list with commas that has at least one item, even if `min` is 0. */
 static rule list_of(compiler *c, rule item, int32_t min, int32_t max) {
     rule others = grammar_repeat(c->g, SEQUENCE(c->g, c->comma, item), min > 0 ? min - 1 : 0,
                                  max == UNBOUNDED ? max : max - 1);
@@ -93,7 +94,7 @@ static rule anything(compiler *c, api_error *error) {
     return c->anything;
 }
 
-/* The schema under a key. It is NOTHING for `false`, which no value fits. */
+/* Compiles the schema under a key. Returns NOTHING for the schema `false`, which no value fits. */
 static rule compile_key(compiler *c, fields *f, const char *key) {
     json *value = field_any(f, key);
     if (!value || json_object_is_type(value, json_type_boolean)) {
@@ -115,8 +116,8 @@ static rule compile_string(compiler *c, fields *f) {
     return string_rule(c, min, max);
 }
 
-/* Narrows `*least` by a lower bound. With a sign of -1 it is an upper bound, and both are negated.
- */
+/* Raises `*min` to the bound under `key`. An upper bound is read with a sign of -1, which makes it
+ * a lower bound of the negated value. */
 static void read_limit(fields *f, const char *key, int sign, bool excludes, int64_t *min) {
     if (field_real(f, key, -INFINITY, INFINITY).is_set) {
         json *given = field_any(f, key);
@@ -156,17 +157,20 @@ static rule compile_array(compiler *c, fields *f) {
     return enclose(c, "[", item && max > 0 ? list_of(c, item, min, max) : NOTHING, min == 0, "]");
 }
 
-/* The members of an object from some one on. They come in the schema's order. */
+/* The grammar of an object's members from some property to the last, in the schema's order. It is
+ * built backwards, and in two versions, because any property may be optional and only the first
+ * member that is present has no comma before it. */
 typedef struct {
-    rule leading;   /* Where they are the first, and one at least is there. */
-    rule following; /* Where they come after another. */
+    rule leading;   /* No member came before these, and at least one of them is present. */
+    rule following; /* A member came before these, so each begins with a comma. */
     bool may_be_empty;
-    rule extras; /* Any number of members with free keys, each after a comma; or NOTHING. */
+    rule extras; /* Any number of additional properties, each after a comma; or NOTHING. */
 } members;
 
 static void prepend(compiler *c, members *m, const char *key, rule value, bool is_required) {
     json *name = document_string(strview_of(key));
-    /* The model does not see the schema. If it could put a required key off, it might for ever. */
+    /* Additional properties may come only after the last required one. The model does not see the
+     * schema, so it could otherwise put a required key off for ever. */
     rule extras = m->may_be_empty ? m->extras : NOTHING;
     rule member = SEQUENCE(c->g, constant(c, name), c->colon, value, extras);
     json_object_put(name);
@@ -177,7 +181,7 @@ static void prepend(compiler *c, members *m, const char *key, rule value, bool i
     m->may_be_empty &= !is_required;
 }
 
-/* Returns the required keys as an object. */
+/* Returns the required keys as the keys of a new object, which serves as a set. */
 static json *read_required(fields *f) {
     json *list = field_typed(f, "required", json_type_array);
     json *keys = must(json_object_new_object());
@@ -205,10 +209,11 @@ static void add_hashes(json *names, buffer *hashes) {
     }
 }
 
-/* A member whose key the schema does not name, or NOTHING if there may be none.
+/* Matches one additional property, or returns NOTHING if none is allowed.
  *
- * Keys that nobody asked for only waste tokens. So unless additionalProperties says so, they come
- * only where the object would else be empty, and not into a tool's empty list of parameters. */
+ * JSON Schema allows them by default, but keys that nobody asked for only waste tokens. So without
+ * an explicit additionalProperties, they are allowed only in an object that names no key, and not
+ * in a tool whose `properties` is empty. */
 static rule free_member(compiler *c, fields *f, json *properties, json *required, rule value) {
     buffer hashes = {0};
     add_hashes(properties, &hashes);
@@ -246,7 +251,8 @@ static rule compile_object(compiler *c, fields *f) {
     }
     e = properties.object ? json_object_get_object(properties.object)->tail : NULL;
     for (; e; e = e->prev) {
-        /* Each name is a key here, so the record of those read must not grow. */
+        /* A schema may have more properties than `taken` holds, and nothing needs that record
+         * here. */
         properties.taken_count = 0;
         rule value = compile_key(c, &properties, e->k);
         bool is_required = json_object_object_get_ex(required, e->k, NULL);
@@ -342,7 +348,7 @@ static rule compile_reference(compiler *c, fields *f) {
     return declared;
 }
 
-/* Where no type is named, a keyword of one is taken to mean it. */
+/* If a schema names no type, keywords such as `items` imply one. */
 static int likely_types(const fields *f, int fallback) {
     static const struct {
         const char *key;
@@ -374,7 +380,8 @@ static rule compile_type(compiler *c, fields *f, value_type type) {
     }
 }
 
-/* A keyword that the chosen form does not read is left over, and so refused. */
+/* Compiles a schema as a reference, a list of alternatives, or by its types. A keyword that the
+ * chosen form does not read is left over, and fields_finish then refuses it. */
 static rule compile_form(compiler *c, fields *f, int default_types) {
     if (json_object_object_get(f->object, "$ref")) {
         return compile_reference(c, f);

@@ -23,7 +23,8 @@ static int compare_tokens(const void *a, const void *b) {
     return order ? order : (x.length > y.length) - (x.length < y.length);
 }
 
-/* Adds the sorted tokens from `first` to `end`, which share `depth` bytes and have more. */
+/* Adds the nodes of the sorted tokens from `first` to `end`, which share their first `depth` bytes
+ * and are all longer than that. */
 static void add_nodes(trie *t, int first, int end, size_t depth) {
     while (first < end) {
         char byte = t->tokens[first].bytes.at[depth];

@@ -1,7 +1,9 @@
-/* A tokenizer's tokens, sorted into tries for making masks.
+/* A tokenizer's tokens, sorted into two tries for computing masks.
  *
- * Nearly all are plain: whole characters that can neither end nor break a JSON string or a marker.
- * Inside a string or free text these need no look, and only the trie of the others is walked. */
+ * Nearly all tokens are "plain": valid UTF-8 without quotes, backslashes, control characters or
+ * MARKER_END. Such a token cannot end or break a JSON string or complete a marker. So inside a
+ * string or free text a precomputed mask allows them all, and only the small trie of the other
+ * tokens is walked. */
 #ifndef FATA_GRAMMAR_VOCABULARY_H
 #define FATA_GRAMMAR_VOCABULARY_H
 
@@ -13,10 +15,10 @@ typedef struct {
     int32_t id, characters;
 } vocabulary_token;
 
-/* In preorder, so a node's first child follows it. */
+/* Nodes are stored in preorder, so a node's first child comes right after it. */
 typedef struct {
-    int32_t end;          /* Past its last descendant. */
-    int32_t first, count; /* The tokens that end here. */
+    int32_t end;          /* The index past its last descendant. */
+    int32_t first, count; /* The range of `trie.tokens` that end at this node. */
     unsigned char byte;
 } trie_node;
 
@@ -32,12 +34,12 @@ typedef struct {
     uint32_t *plain_mask;
     size_t mask_words;
     int32_t size;
-    int32_t max_characters; /* Of a plain token. */
+    int32_t max_characters; /* The length of the longest plain token. */
 } vocabulary;
 
 void vocabulary_open(vocabulary *v, const fata_tokenizer *tokenizer, int32_t size);
 void vocabulary_close(vocabulary *v);
-/* Whether one token, which is not plain, has these bytes. */
+/* Returns whether a single token has exactly the bytes of `marker`, which must not be plain. */
 bool vocabulary_has_marker(const vocabulary *v, const char *marker);
 
 static inline strview token_bytes(const fata_tokenizer *tokenizer, int32_t token) {
@@ -46,7 +48,7 @@ static inline strview token_bytes(const fata_tokenizer *tokenizer, int32_t token
     return bytes;
 }
 
-/* Appends the bytes of each. */
+/* Appends the bytes of each token. Special tokens have none. */
 void detokenize(const fata_tokenizer *tokenizer, const int32_t *tokens, size_t count, buffer *out);
 
 static inline void mask_allow(uint32_t *mask, int32_t token) {

@@ -17,7 +17,7 @@ bool access_is_loopback(const char *address) {
             (IN6_IS_ADDR_V4MAPPED(&v6) && v6.s6_addr[12] == IN_LOOPBACKNET));
 }
 
-/* Without a port, brackets or a final dot. */
+/* Copies a host's name without its port, its IPv6 brackets or a final dot. */
 static void bare_name(const char *host, char name[NI_MAXHOST]) {
     bool has_port = strchr(host, ':') == strrchr(host, ':');
     size_t length = *host == '[' ? strcspn(++host, "]") : strcspn(host, has_port ? ":" : "");
@@ -31,15 +31,16 @@ static bool is_named(const char *host, const char *name) {
     return strcasecmp(name, other) == 0;
 }
 
-/* No name server can give these to another machine. */
+/* These names always mean this machine, whatever DNS says. */
 static bool is_local(const char *name) {
     const char *dot = strrchr(name, '.');
     return strcasecmp(dot ? dot + 1 : name, "localhost") == 0 || access_is_loopback(name) ||
            strcmp(name, "0.0.0.0") == 0;
 }
 
-/* A page whose own name is made to resolve to 127.0.0.1 (DNS rebinding) may read the answers, and
- * sends no Origin with a GET. Only its Host tells it from a local client. */
+/* In DNS rebinding, a web page makes its own name resolve to 127.0.0.1. The browser then lets it
+ * read the responses, and sends no Origin with a GET. Only the Host header tells such a page from a
+ * local client. */
 bool access_check_host(const http_exchange *e, api_error *error) {
     const server_options *options = &e->server->options;
     const char *host = http_request_header(e, "Host");
@@ -61,7 +62,8 @@ bool access_check_host(const http_exchange *e, api_error *error) {
     return is_allowed;
 }
 
-/* Leaving out the headers would not do: any page could still make the model work, unseen. */
+/* Other origins are refused outright. Merely leaving out the CORS headers would hide the response,
+ * but any page could still make the model generate. */
 bool access_check_origin(http_exchange *e, api_error *error) {
     const server_options *options = &e->server->options;
     const char *origin = http_request_header(e, "Origin");

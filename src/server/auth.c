@@ -7,7 +7,7 @@
 
 #define BEARER "Bearer "
 
-/* Its time depends on nothing but the lengths. */
+/* Compares in constant time, which depends only on the lengths. */
 static bool is_same_secret(strview given, strview secret) {
     unsigned differs = given.length != secret.length;
     for (size_t i = 0; i < given.length; i++) {
@@ -34,8 +34,8 @@ strview auth_credentials(strview authorization) {
     return auth_is_bearer(authorization) ? token_of(authorization) : authorization;
 }
 
-/* The length of the head with its blank line, or 0 if that has not come. The first `seen` bytes
- * have been searched before. */
+/* Returns the length of the head with its blank line, or 0 if it is incomplete. The first `seen`
+ * bytes have been searched before. */
 static size_t head_length(struct evbuffer *input, size_t seen) {
     static const char *const ends[] = {"\n\r\n", "\n\n"};
     struct evbuffer_ptr start;
@@ -50,14 +50,14 @@ static size_t head_length(struct evbuffer *input, size_t seen) {
     return length;
 }
 
-/* With its line end. */
+/* Removes the first line from `head`, and returns it with its line end. */
 static strview take_line(strview *head) {
     strview line = {head->at, strview_find(*head, "\n") + 1};
     *head = strview_from(*head, line.length);
     return line;
 }
 
-/* `name` has its colon. */
+/* `name` includes the colon. */
 static bool is_header(strview line, const char *name) {
     return line.length > strlen(name) && strncasecmp(line.at, name, strlen(name)) == 0;
 }
@@ -114,11 +114,11 @@ static void on_input(struct evbuffer *input, const struct evbuffer_cb_info *chan
 void auth_screen_next_request(server *s, struct bufferevent *socket) {
     if (s->options.api_key) {
         struct evbuffer *input = bufferevent_get_input(socket);
-        /* libevent reads no line from a frozen buffer, but still refuses a head that is too long.
-         */
+        /* libevent cannot take lines out of a frozen buffer, but it still enforces its limit on the
+         * size of the head. */
         evbuffer_freeze(input, true);
         must(evbuffer_add_cb(input, on_input, s));
-        /* The request may have been sent ahead. */
+        /* A pipelined request may already be in the buffer. */
         on_input(input, &(struct evbuffer_cb_info){0}, s);
     }
 }

@@ -1,8 +1,9 @@
-/* Keeps the body of a request without the API key out of memory.
+/* Checks API keys, and rejects an upload without the key before its body is read into memory.
  *
- * libevent 2.1 calls back only once it has read a whole request. So the gate holds each request's
- * head back from it, and if the key is not there, takes out the headers that announce a body. The
- * request is then dispatched at once, refused like any other, and its connection closed. */
+ * libevent 2.1 calls back only once it has read a whole request. So this module withholds each
+ * request's head (its request line and headers) from libevent until the head is complete. If the
+ * key is missing, it removes the headers that announce a body. libevent then dispatches the request
+ * at once, access_check_key refuses it as usual, and the connection is closed. */
 #ifndef FATA_SERVER_AUTH_H
 #define FATA_SERVER_AUTH_H
 

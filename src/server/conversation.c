@@ -26,7 +26,7 @@ static fields tool_function(const reader *r, size_t index) {
     return fields_child(&tool, "function");
 }
 
-/* Returns those that the model is told of, or NULL. */
+/* Validates the tools. Returns them if the model is to be told of them, and otherwise NULL. */
 static json *read_tools(reader *r) {
     const conversation *c = r->asked;
     parser_config *config = &r->params->parser_config;
@@ -64,7 +64,8 @@ static optional_number token_of(const reader *r, marker m) {
     return (optional_number){token != NO_MARKER_TOKEN, token};
 }
 
-/* A marker's token or, if it has none or `may_spell`, its text. */
+/* Matches a marker's token. It matches the marker's text if there is no such token, or as an
+ * alternative with `may_spell`. */
 static rule marker_rule(const reader *r, marker m, bool may_spell) {
     grammar *g = &r->params->grammar;
     optional_number token = token_of(r, m);
@@ -72,7 +73,7 @@ static rule marker_rule(const reader *r, marker m, bool may_spell) {
     return own && !may_spell ? own : grammar_add_choice(g, own, grammar_literal(g, marker_text(m)));
 }
 
-/* Any text, up to and with such a marker. */
+/* Matches any text up to and including a marker. With `may_end`, the reply may end before it. */
 static rule until(const reader *r, marker m, bool may_spell, bool may_end) {
     optional_number token = token_of(r, m);
     strview text = strview_of(may_spell || !token.is_set ? marker_text(m) : "");
@@ -80,7 +81,7 @@ static rule until(const reader *r, marker m, bool may_spell, bool may_end) {
                        (rule_info){RULE_UNTIL, .min = !may_end, .text = text, .token = token});
 }
 
-/* The JSON of a call of any tool that may be called. */
+/* Matches the JSON of a call of any tool that tool_choice allows. */
 static rule call_rule(const reader *r) {
     grammar *g = &r->params->grammar;
     const parser_config *config = &r->params->parser_config;
@@ -109,7 +110,8 @@ static rule call_rule(const reader *r) {
     return choices;
 }
 
-/* Calls, or else the `content`, which is any text if it is NOTHING. */
+/* Matches tool calls or, unless a call is required, `content`. NOTHING there stands for any
+ * text. */
 static rule with_calls(const reader *r, rule content) {
     grammar *g = &r->params->grammar;
     bool is_required = r->asked->tool_choice == TOOLS_REQUIRED;
@@ -153,8 +155,8 @@ bool conversation_constrain(request_params *params, conversation *c, api_error *
     return set_root(&params->grammar, format_rule(&params->grammar, c), error);
 }
 
-/* A template may open the reasoning itself, or close it to turn it off. Returns whether the reply
- * may still open it. */
+/* Looks at the end of the prompt, where a template may have written <think> to begin the reasoning
+ * or </think> to turn it off. Returns whether the reply itself may still begin with <think>. */
 static bool read_prompt_end(request_params *params, const served_model *s) {
     const encoded_prompt *prompt = &params->prompts[0];
     size_t count = prompt->count < TAIL_TOKENS ? prompt->count : TAIL_TOKENS;
@@ -174,7 +176,8 @@ static bool read_prompt_end(request_params *params, const served_model *s) {
     return s->thinks && !is_open && !is_closed;
 }
 
-/* The rest of the reasoning, which may end in letters only if it began so. */
+/* Matches the rest of the reasoning. A spelled </think> ends it only if its <think> was spelled
+ * too. */
 static rule reasoning_rule(const reader *r, bool is_spelled) {
     grammar *g = &r->params->grammar;
     return SEQUENCE(g, until(r, MARK_THINK_END, is_spelled, false), blanks(g));
@@ -207,7 +210,8 @@ static bool constrain(const reader *r, bool may_think) {
     return set_root(g, root, r->request->error);
 }
 
-/* A message that calls tools has ended. */
+/* Returns whether the last message is the assistant's and can be continued, which one that calls
+ * tools cannot. */
 static bool ends_with_own_text(fields *request) {
     fields last = fields_item(request, "messages", count_of(field_any(request, "messages")) - 1);
     return strcmp(string_of(field_any(&last, "role")).at, "assistant") == 0 &&
@@ -242,8 +246,8 @@ static bool render(const reader *r, const served_model *s, json *messages, json 
 
 static void choose_markers(request_params *params, const served_model *s) {
     params->parser_config.tokens = s->markers;
-    /* Where the server states the tools, the model sees their markers spelled, and may copy that.
-     */
+    /* If the server describes the tools in the system message, the model sees the markers spelled
+     * there, and may copy them that way. */
     params->parser_config.spells_calls =
         s->call_format == CALLS_NONE || s->markers.ids[MARK_CALL_BEGIN] == NO_MARKER_TOKEN;
     for (size_t i = 0; i < params->stop_count; i++) {

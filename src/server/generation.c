@@ -1,8 +1,10 @@
-/* An errand reads the request. The model's thread only posts what it finds, and runs the matchers.
- * All else happens on the event loop's thread, which frees a generation once nothing is running.
+/* Three kinds of thread share the work. A job thread runs read_params. The model's thread runs the
+ * engine's callbacks (on_* and stops_apply), which advance the grammar's matcher and post to the
+ * mailbox. Everything else, including the handle_* functions that receive those posts, runs on the
+ * event loop's thread, which frees a generation once none of its sequences is running.
  *
- * A reply costs memory only from when it is submitted, and that waits until the engine is about to
- * have a row for it. */
+ * A choice costs memory only once it is submitted to the engine. So choices are held back until the
+ * engine will soon have a batch row for them. */
 #include "server/generation.h"
 
 #include <event2/buffer.h>
@@ -16,19 +18,20 @@
 #include "server/access.h"
 
 enum { MAX_UNSENT_MB = 64 };
-/* Enough that a row never waits for the event loop. */
+/* With this many sequences in the engine, a free batch row never has to wait for the event loop. */
 enum { ENOUGH_SUBMITTED = 2 * FATA_MAX_BATCH };
 
 typedef struct generation generation;
 
-/* The engine's side of a choice, from its submission to its end. */
+/* One choice while it is in the engine, from its submission to its end. */
 typedef struct {
     generation *owner;
     choice *choice;
-    fata_request request; /* The engine's until it has ended. */
-    matcher *matcher;     /* May be NULL. */
-    /* The model's thread splits the reply too, since it must know at once which part a token is in.
-     * `found` is the marker that the last token was, or MARKS. */
+    fata_request request; /* The engine owns it until it has ended. */
+    matcher *matcher;     /* NULL without a grammar. */
+    /* A second parser, for the model's thread: stops_apply must know at once whether a token is
+     * content, and cannot wait for the event loop. `found` is the marker that the last token stood
+     * for, or MARKS. */
     output_parser lookahead;
     marker found;
     double last_token_at;
@@ -72,7 +75,7 @@ static void generation_free(generation *g) {
     server_check_idle(s);
 }
 
-/* Lets go of the exchange, and cancels what still runs. */
+/* Detaches the exchange, and cancels the sequences that still run. */
 static void abandon(void *user) {
     generation *g = user;
     g->exchange = NULL;
@@ -116,6 +119,7 @@ static void finish(generation *g) {
     generation_free(g);
 }
 
+/* Bounds the memory that a slow client or a huge unstreamed response can hold. */
 static void check_unsent(sequence *seq) {
     generation *g = seq->owner;
     g->unsent_bytes -= seq->unsent_bytes;
@@ -140,12 +144,14 @@ static void send_delta(sequence *seq) {
     check_unsent(seq);
 }
 
-/* The engine gives one token at least, even where only the prompt's scores are wanted. */
+/* A request with max_tokens 0 wants only the prompt's logprobs. The engine still generates one
+ * token, which is dropped. */
 static bool wants_reply(const generation *g) {
     return g->response.params.max_tokens != 0;
 }
 
-/* `found` follows the text, unless it is MARKS. */
+/* Passes a token's text to the choice's parser, and then the marker `found` unless that is MARKS.
+ * `token` is -1 for text that the engine releases without a new token. */
 static void handle_delta(sequence *seq, int32_t token, strview text, marker found) {
     generation *g = seq->owner;
     metrics *m = &g->server->metrics;
@@ -174,7 +180,8 @@ static void handle_token(void *target, int32_t token, strview text) {
     handle_delta(target, token, text, MARKS);
 }
 
-/* The text is any that was held back for a stop string, and then the token's own. */
+/* `text` is what the engine had held back as a possible stop string, followed by the marker's own
+ * text, which is removed here. */
 static void handle_marker(void *target, int32_t token, strview text) {
     sequence *seq = target;
     const served_model *s = seq->owner->response.served;
@@ -239,7 +246,7 @@ static void handle_end(void *target, int32_t number, strview text) {
     }
 }
 
-/* Stop strings apply only to content. */
+/* Stop strings apply only to content, and not to reasoning or tool calls. */
 static bool stops_apply(void *user, int32_t token) {
     sequence *seq = user;
     seq->found = output_parser_find_marker(&seq->lookahead, token);
@@ -354,7 +361,9 @@ static bool submit(generation *g, int index) {
     return true;
 }
 
-/* Every generation has one reply at least in the engine, whose tokens and end bring it here. */
+/* Submits the choices that were held back, while the engine needs more. A generation always keeps
+ * at least one in the engine, because only its tokens and its end lead to this being called
+ * again. */
 static void submit_waiting(generation *g) {
     server *s = g->server;
     while (g->unsubmitted > 0 && (g->running == 0 || s->submitted_replies < ENOUGH_SUBMITTED)) {
@@ -367,7 +376,8 @@ static void submit_waiting(generation *g) {
     }
 }
 
-/* A request for more replies than the limit is served alone, or it could never be. */
+/* A request for more replies than the limit is admitted when the server is otherwise empty, since
+ * it could never run otherwise. */
 static bool check_replies(const server *s, int replies, api_error *error) {
     int limit = s->options.max_replies;
     if (s->held_replies > 0 && s->held_replies + replies > limit) {
@@ -379,7 +389,7 @@ static bool check_replies(const server *s, int replies, api_error *error) {
     return !error->status;
 }
 
-/* How many replies a request wants is known only once it has been read. */
+/* The number of choices is unknown until the body is parsed, so `admit` checks again. */
 bool generation_check_capacity(const server *s, api_error *error) {
     if (s->generations >= s->options.max_replies) {
         api_error_set(error, STATUS_TOO_MANY, "the server holds %d requests, which is its limit",

@@ -66,10 +66,11 @@ static void discard(evutil_socket_t socket, short what, void *user) {
     }
 }
 
-/* For a connection that is about to be closed: discards what the client still sends. Unread bytes
- * would reset the connection, and the client would get that in place of its refusal. */
+/* A lingering close: reads and discards what the client still sends. Closing with unread bytes
+ * would reset the connection, and the client would see that instead of the error response. */
 static void linger_after_close(server *s, struct bufferevent *socket) {
-    /* libevent shuts the sending half and closes its descriptor. A copy keeps the other half. */
+    /* libevent is about to shut down writing and close its descriptor. A duplicate keeps the
+     * reading side open. */
     int copy = fcntl(bufferevent_getfd(socket), F_DUPFD_CLOEXEC, 0);
     if (copy >= 0) {
         discard(copy, EV_READ, s);
@@ -96,7 +97,8 @@ static void on_closed(struct evhttp_connection *connection, void *user) {
     }
     e->status = STATUS_CLIENT_LEFT;
     conclude(e);
-    /* libevent lets go of a request whose connection fails before its response has ended. */
+    /* If a connection fails before the response has ended, libevent detaches the request and leaves
+     * it to us to free. */
     if (!evhttp_request_get_connection(request)) {
         evhttp_request_free(request);
     }
@@ -151,16 +153,17 @@ static void poll_client(evutil_socket_t socket, short what, void *user) {
     if (poll(&(struct pollfd){.fd = socket, .events = POLLRDHUP}, 1, 0) > 0) {
         evhttp_connection_free(e->connection);
     } else if (what & EV_READ) {
-        /* The client's next request has come early, and the socket will stay readable. */
+        /* A pipelined request has arrived, so the socket will stay readable. Poll on a timer
+         * instead. */
         event_del(e->watch);
         event_assign(e->watch, e->server->base, socket, EV_PERSIST, poll_client, e);
         event_add(e->watch, &(struct timeval){.tv_usec = POLL_INTERVAL_US});
     }
 }
 
-/* libevent turns reading on with each write, and would then count the silence of a client that
- * waits for its reply as a stall. With reading off, only a write that makes no progress times out,
- * and what the client sends ahead stays in the kernel. */
+/* libevent enables reading after each write, and its read timeout would then drop a client that is
+ * only waiting for its reply. With reading disabled, only a write that makes no progress times out,
+ * and pipelined requests stay in the kernel. */
 static void stop_reading(http_exchange *e) {
     bufferevent_disable(socket_of(e), EV_READ);
 }
@@ -190,7 +193,7 @@ void http_begin_stream(http_exchange *e) {
     begin_response(e, STATUS_OK,
                    e->api == API_OLLAMA ? "application/x-ndjson" : "text/event-stream");
     http_add_header(e, "Cache-Control", "no-cache");
-    /* Or nginx would hold the tokens back. */
+    /* Without this, nginx buffers the stream. */
     http_add_header(e, "X-Accel-Buffering", "no");
     evhttp_send_reply_start(e->request, STATUS_OK, NULL);
     stop_reading(e);
@@ -226,7 +229,8 @@ void http_reply(http_exchange *e, int status, const char *type, strview body) {
 
 void http_end_stream(http_exchange *e) {
     stop_watching(e);
-    /* Without chunks, as in HTTP/1.0, this writes nothing and may free the connection at once. */
+    /* Without chunked encoding, as in HTTP/1.0, ending the reply writes nothing and may free the
+     * connection and `e` at once. */
     bool is_chunked = evhttp_find_header(evhttp_request_get_output_headers(e->request),
                                          "Transfer-Encoding") != NULL;
     evhttp_send_reply_end(e->request);

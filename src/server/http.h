@@ -1,5 +1,6 @@
-/* One HTTP request and its response. It lasts until that has been written or the client has gone,
- * and then counts itself, writes its line of the log, and frees itself. */
+/* An HTTP exchange is one request and its response, on top of libevent. It lasts until the response
+ * has been written or the client has disconnected. It then updates the metrics, writes its line of
+ * the access log, and frees itself. */
 #ifndef FATA_SERVER_HTTP_H
 #define FATA_SERVER_HTTP_H
 
@@ -18,7 +19,7 @@ typedef struct {
     double begun;
     int status;
     bool is_streaming;
-    buffer note; /* Ends the line of the log. */
+    buffer note; /* Appended to the line of the access log. */
     struct event *watch;
     void (*on_disconnect)(void *user);
     void *user;
@@ -26,22 +27,23 @@ typedef struct {
 
 http_exchange *http_exchange_new(server *s, struct evhttp_request *request);
 
-/* A body in one piece, which the buffer owns. */
+/* Makes the body contiguous. The evbuffer owns the bytes. */
 strview http_body_view(struct evbuffer *body);
 /* NULL when absent. */
 const char *http_request_header(const http_exchange *e, const char *name);
 void http_add_header(http_exchange *e, const char *name, const char *value);
 
-/* For a response that comes later. If the client goes first, `on_disconnect` is the last use of
- * `e`. */
+/* Watches for a disconnect while the response is being produced. If one comes, `on_disconnect` is
+ * called, and `e` is freed right afterwards. */
 void http_watch_client(http_exchange *e, void (*on_disconnect)(void *user), void *user);
 
 void http_begin_stream(http_exchange *e);
 void http_write_chunk(http_exchange *e, strview bytes);
-/* What the client has yet to take. */
+/* The bytes that are queued but not yet written to the socket. */
 size_t http_backlog_bytes(const http_exchange *e);
 
-/* Each of these is the last use of `e`. A stream's problem is its last event. */
+/* Each of these ends the response, and `e` must not be used afterwards. If a stream has begun, an
+ * error is sent as its last event. */
 void http_reply(http_exchange *e, int status, const char *type, strview body);
 void http_end_stream(http_exchange *e);
 void http_reply_error(http_exchange *e, const api_error *error);

@@ -12,7 +12,7 @@
 
 enum { MAX_BACKLOG_BYTES = 128 << 10, MAX_SLEEPS = 100, SLEEP_US = 1000 };
 
-/* Its bytes follow it. */
+/* The header of an entry in the queue. The entry's bytes follow it. */
 typedef struct {
     mailbox_fn handle;
     void *target;
@@ -21,7 +21,7 @@ typedef struct {
 } envelope;
 
 struct mailbox {
-    pthread_mutex_t lock; /* Of `posted`. */
+    pthread_mutex_t lock; /* Guards `posted`. */
     struct evbuffer *posted, *taken;
     int wake_fd;
     struct event *wake_event;

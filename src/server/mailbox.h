@@ -1,4 +1,4 @@
-/* Carries messages, in order, from any thread to that of the event loop. */
+/* A queue of callbacks, which any thread can post and the event loop's thread runs in order. */
 #ifndef FATA_SERVER_MAILBOX_H
 #define FATA_SERVER_MAILBOX_H
 
@@ -15,10 +15,10 @@ typedef void (*mailbox_fn)(void *target, int32_t number, strview bytes);
 mailbox *mailbox_new(struct event_base *base);
 void mailbox_free(mailbox *m);
 
-/* Copies the bytes. It waits only for other copies, never for a letter to be handled. */
+/* Queues a call of `handle` with a copy of the bytes. It never waits for the event loop. */
 void mailbox_post(mailbox *m, mailbox_fn handle, void *target, int32_t number, strview bytes);
 
-/* For a thread that may post faster than letters are handled. It waits for at most 100 ms. */
+/* Backpressure: sleeps while the queue is long, but for at most 100 ms. */
 void mailbox_throttle(mailbox *m);
 
 #endif

@@ -1,5 +1,6 @@
-/* What a model writes around its reasoning and its calls of tools. A marker may be a token of its
- * own, which has no text if it is special; or be spelled with ordinary tokens. */
+/* Markers are the tags that a model writes around its reasoning and its tool calls. A marker may be
+ * a token of its own, which has no text if it is a special token. Or it may be "spelled": written
+ * out with ordinary tokens, such as "<", "think" and ">". */
 #ifndef FATA_SERVER_MARKERS_H
 #define FATA_SERVER_MARKERS_H
 
@@ -15,25 +16,27 @@ typedef enum { MARK_THINK_BEGIN, MARK_THINK_END, MARK_CALL_BEGIN, MARK_CALL_END,
 
 enum { NO_MARKER_TOKEN = -1 };
 
+/* The token of each marker, or NO_MARKER_TOKEN. */
 typedef struct {
     int32_t ids[MARKS];
 } marker_tokens;
 
 const char *marker_text(marker m);
 marker_tokens markers_find(const fata_tokenizer *tokenizer);
-/* MARKS if the token is none. */
+/* Returns the marker that the token stands for, or MARKS if it is none. */
 marker marker_of(const marker_tokens *tokens, int32_t token);
-/* As detokenize, but a marker has its text even if it is special. */
+/* As detokenize, but a marker's text is written even if its token is special. */
 void detokenize_with_markers(const fata_tokenizer *tokenizer, const int32_t *tokens, size_t count,
                              buffer *out);
 
 typedef enum {
     CALLS_NONE,
-    CALLS_HERMES, /* <tool_call>{"name": ..., "arguments": ...}</tool_call>, as Qwen's too. */
+    CALLS_HERMES, /* <tool_call>{"name": ..., "arguments": ...}</tool_call>, also Qwen's. */
     CALLS_LLAMA,  /* The whole reply is {"name": ..., "parameters": ...}. */
 } tool_call_format;
 
-/* The form that the chat template gives a call; CALLS_NONE if it has another, or none. */
+/* Renders a sample call with the chat template to find its format. Returns CALLS_NONE if the format
+ * is unknown or the template has no tools. */
 tool_call_format detect_tool_call_format(const fata_tokenizer *tokenizer);
 
 #endif

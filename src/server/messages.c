@@ -46,8 +46,8 @@ static void read_content(fields *f, buffer *out) {
     }
 }
 
-/* Returns {"name", "arguments"}. OpenAI gives the arguments as text, but templates want them read.
- */
+/* Returns {"name", "arguments"}. OpenAI sends the arguments as a string of JSON, but templates
+ * expect an object. */
 static json *read_function(fields *call) {
     field_required(call, "function", json_type_object);
     fields f = fields_child(call, "function");
@@ -75,7 +75,7 @@ static void copy_string(fields *f, const char *key, json *to, const char *new_ke
     }
 }
 
-/* Returns NULL if there are none, or if they are spelled into the content. */
+/* Returns a message's tool calls, or NULL if it has none or they are inlined into `content`. */
 static json *read_calls(fields *f, bool inlines, buffer *content) {
     size_t count = count_of(field_typed(f, "tool_calls", json_type_array));
     json *calls = count > 0 && !inlines ? must(json_object_new_array()) : NULL;
@@ -165,7 +165,8 @@ json *messages_read(fields *request, bool inlines_tools, json *tools) {
             buffer_add(&text, strview_of("\n</tool_response>"));
             buffer_clear(&result);
         }
-        /* Templates want turns to alternate, so results in a row make one. */
+        /* Templates require turns to alternate, so consecutive tool results become one user
+         * message. */
         if (!inlines_result || !is_result(request, i + 1)) {
             json *calls = read_calls(&f, inlines_tools, &text);
             add_message(messages, &f, inlines_result ? "user" : role, buffer_view(&text), calls);

@@ -70,21 +70,20 @@ void metrics_put(FILE *out, const metrics *m, const fata_model_usage *usage, int
         int64_t value;
     } figures[] = {
         {"prompt_tokens_total", "counter", "Tokens of prompts.", m->prompt_tokens},
-        {"cached_tokens_total", "counter", "Those from the prefix cache.", m->cached_tokens},
+        {"cached_tokens_total", "counter", "Prompt tokens from the prefix cache.",
+         m->cached_tokens},
         {"generated_tokens_total", "counter", "Tokens of replies.", m->reply_tokens},
         {"requests_held", "gauge", "Requests for text that have not ended.", held_requests},
-        {"replies_held", "gauge", "Their replies, which count towards the limit.", held_replies},
-        {"replies_running", "gauge", "Replies that have a row.", usage->running},
-        {"replies_waiting", "gauge", "Replies that wait for one.", usage->waiting},
+        {"replies_held", "gauge", "Replies that count towards --max-requests.", held_replies},
+        {"replies_running", "gauge", "Replies in the running batch.", usage->running},
+        {"replies_waiting", "gauge", "Replies that wait to join the batch.", usage->waiting},
         {"kv_pages", "gauge", "Pages of the KV pool.", usage->pages},
-        {"kv_pages_held", "gauge", "Those that replies hold.", usage->held_pages},
+        {"kv_pages_held", "gauge", "KV pages that replies hold.", usage->held_pages},
     };
     for (size_t i = 0; i < sizeof figures / sizeof *figures; i++) {
         put_head(out, figures[i].name, figures[i].type, figures[i].help);
         fprintf(out, "fata_%s %" PRId64 "\n", figures[i].name, figures[i].value);
     }
-    put_histogram(out, "first_token_seconds", "From a request to a reply's first token.",
-                  &m->first_token);
-    put_histogram(out, "between_tokens_seconds", "From one token of a reply to the next.",
-                  &m->between_tokens);
+    put_histogram(out, "first_token_seconds", "Time to first token (TTFT).", &m->first_token);
+    put_histogram(out, "between_tokens_seconds", "Inter-token latency (ITL).", &m->between_tokens);
 }

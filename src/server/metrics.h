@@ -1,4 +1,5 @@
-/* Counts what the server does, for Prometheus. Only the event loop's thread uses it. */
+/* Counters and latency histograms, in Prometheus's text format. Only the event loop's thread uses
+ * them. */
 #ifndef FATA_SERVER_METRICS_H
 #define FATA_SERVER_METRICS_H
 
@@ -31,7 +32,7 @@ typedef struct {
 double now_seconds(void);
 
 void metrics_free(metrics *m);
-/* `route` is one of a few constants, and never a client's text. */
+/* `route` must be a constant and never a client's text, so that the number of series is bounded. */
 void metrics_count_response(metrics *m, const char *route, int status);
 void histogram_add(histogram *h, double seconds);
 void metrics_put(FILE *out, const metrics *m, const fata_model_usage *usage, int held_requests,

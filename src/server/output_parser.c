@@ -31,7 +31,8 @@ void output_parser_free(output_parser *parser) {
     free(parser->calls);
 }
 
-/* The call's own text, which keeps every digit. NULL if the key is spelled with escapes. */
+/* Copies the arguments from the call's own text, since json-c would clamp big integers. Returns
+ * NULL if the key is written with escapes. */
 static char *arguments_of(strview call, const char *key) {
     buffer text = {0};
     raw_json_copy(raw_json_member(call, key), &text);
@@ -41,7 +42,7 @@ static char *arguments_of(strview call, const char *key) {
     return values;
 }
 
-/* Returns whether the text is a call of one of the tools. */
+/* Returns whether the text is a valid call of one of the tools, and records it if so. */
 static bool take_call(output_parser *parser, strview text) {
     api_error error = {0};
     buffer without_big_ints = {0};
@@ -72,19 +73,22 @@ static bool take_call(output_parser *parser, strview text) {
     return is_call;
 }
 
-/* Whether the text is too short to tell if it begins with the marker. */
+/* Returns whether the text is a proper prefix of the marker, so that more text could complete
+ * it. */
 static bool may_become(strview text, const char *spelled) {
     return text.length < strlen(spelled) && strview_starts_with(strview_of(spelled), text);
 }
 
-/* Passes on all but the white space at the end, which a marker's token may yet claim. */
+/* Appends the text to `out` except for trailing white space, which is dropped if a marker follows.
+ * Returns what was held back. Here and below, `ends` means that no more text will come. */
 static strview pass_visible(buffer *out, strview text, bool ends) {
     strview passed = ends ? text : strview_trim_end(text);
     buffer_add(out, passed);
     return strview_from(text, passed.length);
 }
 
-/* Passes on what surely comes before the marker and the white space that leads to it. */
+/* Appends to `out` the text that certainly comes before the marker and before the white space in
+ * front of it. Returns the rest. */
 static strview pass_until(buffer *out, strview text, const char *spelled, bool ends) {
     size_t end = strview_find(text, spelled);
     if (end == text.length && !ends) {
@@ -101,12 +105,14 @@ static void pass_marker(output_parser *parser, marker m) {
     static const parser_state next[MARKS] = {PARSE_REASONING, PARSE_BEFORE_CONTENT,
                                              PARSE_HERMES_CALL, PARSE_CONTENT};
     parser->state = parser->config->stops_at[m] ? PARSE_STOPPED : next[m];
-    /* What proves to be no call is content, with its marker and the white space before that. */
+    /* If a call turns out to be invalid, its marker and the white space before that become content,
+     * so they are kept. */
     parser->trims = m != MARK_CALL_BEGIN;
     parser->searched = 0;
 }
 
-/* Moves on if the text begins with the marker, and returns what is left of it. */
+/* If the text begins with the spelled marker, changes state and returns the text after the
+ * marker. */
 static strview skip_marker(output_parser *parser, strview text, marker m) {
     if (!strview_starts_with(strview_trim_start(text), strview_of(marker_text(m)))) {
         return text;
@@ -133,7 +139,8 @@ static parser_state choose_content_state(const parser_config *config, strview te
     return may_call && !ends ? PARSE_BEFORE_CONTENT : PARSE_ONLY_CONTENT;
 }
 
-/* The closing marker may also stand in one of the call's strings, so each is tried. */
+/* </tool_call> may also occur inside one of the call's strings, so each occurrence is tried as the
+ * end until the JSON is valid. */
 static strview read_hermes_call(output_parser *parser, strview text, bool ends) {
     strview body = strview_from(strview_trim_start(text), strlen(CALL_BEGIN));
     for (;;) {
@@ -156,7 +163,7 @@ static strview read_hermes_call(output_parser *parser, strview text, bool ends) 
     }
 }
 
-/* Does what the state can, and returns the text that is left. */
+/* Consumes as much text as the current state can, and returns the rest. */
 static strview advance(output_parser *parser, strview text, bool ends) {
     if (parser->trims) {
         text = strview_trim_start(text);
@@ -231,7 +238,8 @@ marker output_parser_find_marker(output_parser *parser, int32_t token) {
 }
 
 void output_parser_push_marker(output_parser *parser, marker m) {
-    /* Either way, a call ends where its JSON is whole. */
+    /* A closing token gets no special treatment: like a spelled marker, it ends the call only if
+     * the JSON before it is complete. */
     if (m != MARK_CALL_END) {
         strview held = buffer_view(&parser->held);
         strview blank =
@@ -244,8 +252,8 @@ void output_parser_push_marker(output_parser *parser, marker m) {
     }
 }
 
-/* A call is taken for content only once it has closed without being valid, or, in Llama's form, if
- * it does not begin with its name. */
+/* An unfinished call does not count as content, unless it has already had a closing marker without
+ * being valid or, in Llama's format, does not begin with {"name":. */
 size_t output_parser_find_content(output_parser *parser, strview text) {
     output_parser_push(parser, text);
     size_t passed = buffer_view(&parser->content).length;

@@ -1,9 +1,14 @@
-/* Splits a reply's text, as it comes, into reasoning, content and calls of tools. How the text is
- * cut into pieces changes nothing. What only looks like a call stays content.
+/* The reasoning parser and tool-call parser: splits a reply, as it streams, into reasoning, content
+ * and tool calls. The result does not depend on how the text is cut into deltas. Text that looks
+ * like a call but is not a valid one stays content.
  *
- * Where a marker has a token, the same letters in other tokens are only text: a model may well
- * reason about "</think>". But a reply that begins with a spelled "<think>" can mean nothing else,
- * and that reasoning may also end with a spelled marker. */
+ *     START --<think>--> REASONING --</think>--> BEFORE_CONTENT --+--> ONLY_CONTENT
+ *       |                                             ^           +--> LLAMA_CALL
+ *       +---------------- other text -----------------+           +--> CONTENT <--> HERMES_CALL
+ *
+ * If a marker has its own token, the same letters in other tokens are only text, since a model may
+ * well reason about "</think>". But a reply that begins with a spelled "<think>" can mean nothing
+ * else, so that reasoning may also end with a spelled marker. */
 #ifndef FATA_SERVER_OUTPUT_PARSER_H
 #define FATA_SERVER_OUTPUT_PARSER_H
 
@@ -13,20 +18,20 @@ typedef enum {
     PARSE_ONLY_CONTENT, /* All the rest is content. */
     PARSE_START,        /* Reasoning may begin. */
     PARSE_REASONING,
-    PARSE_BEFORE_CONTENT, /* After any reasoning. */
+    PARSE_BEFORE_CONTENT, /* The next text decides whether a call may follow. */
     PARSE_CONTENT,        /* Content, until a Hermes call. */
     PARSE_HERMES_CALL,
     PARSE_LLAMA_CALL,
     PARSE_STOPPED, /* All the rest is dropped. */
 } parser_state;
 
-/* Zeroed rules leave all text as content. */
+/* A zeroed config leaves all text as content. */
 typedef struct {
     parser_state first_state;
     tool_call_format call_format;
     bool calls_only_at_start; /* A reply that begins as content has no calls. */
-    bool one_call;            /* Any further ones are dropped. */
-    char **names;             /* Of the tools. */
+    bool one_call;            /* Calls after the first are dropped. */
+    char **names;             /* The names of the tools. */
     size_t name_count;
     marker_tokens tokens;
     bool spells_think_end; /* Reasoning that the prompt began may end with a spelled marker. */
@@ -36,7 +41,7 @@ typedef struct {
 
 enum { ID_BYTES = 25 };
 
-/* Hexadecimal digits that no other id has. */
+/* Writes 24 random hexadecimal digits, for the id of a tool call or of a response. */
 void random_id(char id[ID_BYTES]);
 
 typedef struct {
@@ -48,9 +53,10 @@ typedef struct {
 typedef struct {
     const parser_config *config;
     parser_state state;
-    bool trims; /* White space here belongs to the marker before it. */
+    bool trims; /* Leading white space is dropped, as after a marker. */
     bool spells_think_end;
-    size_t searched; /* Of a call's text, for its end. */
+    size_t searched; /* The bytes of the current call that were searched for its end. */
+    /* Text that cannot be classified yet, such as "</thi" or an unfinished call. */
     buffer held;
     /* The results. The owner may clear the two texts. */
     buffer content, reasoning;
@@ -61,14 +67,15 @@ typedef struct {
 output_parser output_parser_new(const parser_config *config);
 void output_parser_free(output_parser *parser);
 void output_parser_push(output_parser *parser, strview text);
-/* The marker that the token would be at this point; or MARKS, and then it is text. */
+/* Returns the marker that the token stands for in the current state, or MARKS if it counts as
+ * text. */
 marker output_parser_find_marker(output_parser *parser, int32_t token);
-/* Takes what output_parser_find_marker found, in place of the token's text. */
+/* Pushes the marker that output_parser_find_marker returned, in place of the token's text. */
 void output_parser_push_marker(output_parser *parser, marker m);
 void output_parser_finish(output_parser *parser);
 
-/* For a splitter whose results are not wanted: takes a token's text, and returns how many of its
- * first bytes are surely no content. */
+/* Pushes a token's text, and returns how many of its first bytes are certainly not content. It
+ * discards the parser's content and reasoning. */
 size_t output_parser_find_content(output_parser *parser, strview text);
 
 #endif

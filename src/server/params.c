@@ -53,7 +53,7 @@ void params_read_sampling(request_params *params, fields *f, const char *repetit
     sampling_values *s = &params->sampling;
     s->temperature = field_real(f, "temperature", 0, MAX_FACTOR);
     s->top_p = field_real(f, "top_p", 0, 1);
-    /* To the engine 0 is off, but a client means the likeliest token alone. */
+    /* The engine takes a top_p of 0 as "off", but a client means only the likeliest token. */
     s->top_p.value = s->top_p.value > 0 ? s->top_p.value : FLT_MIN;
     s->min_p = field_real(f, "min_p", 0, 1);
     s->repetition_penalty = field_real(f, repetition_key, 0, MAX_FACTOR);
@@ -67,7 +67,7 @@ void params_read_sampling(request_params *params, fields *f, const char *repetit
     read_stops(params, f);
 }
 
-/* The length keeps apart pairs whose texts would join to the same. */
+/* The length prefix keeps client "ab" with salt "c" apart from client "a" with salt "bc". */
 void params_set_client(request_params *params, strview client) {
     fprintf(buffer_stream(&params->cache_salt), "%zu:", client.length);
     buffer_add(&params->cache_salt, client);
@@ -79,7 +79,7 @@ void params_read_salt(request_params *params, fields *f) {
     if (length > MAX_SALT_BYTES) {
         field_refuse(f, "cache_salt", "has %zu bytes; the limit is %d", length, MAX_SALT_BYTES);
     } else if (length > 0) {
-        /* As JSON it has no NUL, at which the engine would stop. */
+        /* The engine reads the salt as a C string, and in its JSON form any NUL is escaped. */
         buffer_add(&params->cache_salt, document_print(given));
     }
 }

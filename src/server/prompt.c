@@ -3,6 +3,7 @@
 #include "app/memory.h"
 #include "server/messages.h"
 
+/* Put into a message's content, to find where that ends in the template's output. */
 #define SENTINEL "EndOfFinalMessage"
 
 enum { MAX_SPECIAL_BYTES = 128 };
@@ -35,7 +36,8 @@ bool prompt_render(const served_model *s, json *chat, token_list *out, api_error
     return api_error_check(error, "cannot apply the chat template: ", status, &err);
 }
 
-/* What a template writes after the last message. Special tokens have no text. */
+/* The size of what a template writes after the last message's content, such as "<|im_end|>\n".
+ * Special tokens have no text, so they are counted separately. */
 typedef struct {
     size_t bytes, specials;
 } suffix;
@@ -57,7 +59,8 @@ static bool find_suffix(const served_model *s, token_list marked, suffix *out) {
     return head.length > 0;
 }
 
-/* Adds the longest tokens that spell the text. */
+/* Appends tokens for the text, taking the longest match each time. Unlike fata_tokenize, this adds
+ * no BOS or leading space. */
 static bool encode_greedily(const served_model *s, strview text, token_list *list) {
     list->tokens = must(realloc(list->tokens, (list->count + text.length) * sizeof *list->tokens));
     while (text.length > 0) {
@@ -82,7 +85,8 @@ static bool cut_suffix(const served_model *s, suffix left, token_list *list) {
     while (list->count > 0 && (left.bytes > 0 || left.specials > 0)) {
         strview last = token_bytes(s->tokenizer, list->tokens[--list->count]);
         if (last.length > left.bytes) {
-            /* One token has the end of the message and the start of the closing, as ".\n". */
+            /* This token spans the end of the message and the start of the suffix, as ".\n"
+             * does. */
             last.length -= left.bytes;
             return left.specials == 0 && encode_greedily(s, last, list);
         }
@@ -92,7 +96,8 @@ static bool cut_suffix(const served_model *s, suffix left, token_list *list) {
     return list->count > 0;
 }
 
-/* A template may trim or rewrite the content, so its end is found in a second, marked rendering. */
+/* A template may trim or rewrite the content, so its end is found by rendering the chat a second
+ * time with the sentinel appended. */
 bool prompt_continue(const served_model *s, json *chat, token_list *out, api_error *error) {
     json_object_object_add(chat, "add_generation_prompt", must(json_object_new_boolean(false)));
     if (!prompt_render(s, chat, out, error)) {
@@ -161,7 +166,8 @@ static token_list encode(const served_model *s, strview text) {
     return status == FATA_OK ? list : (token_list){0};
 }
 
-/* What the tokenizer puts around any text: so many tokens in all, and so many before it. */
+/* The tokens that the tokenizer adds to any text, such as BOS: how many in all, and how many of
+ * them go before the text. */
 typedef struct {
     size_t count, leading;
 } added_tokens;
@@ -178,8 +184,8 @@ token_list prompt_without_start(const served_model *s, token_list prompt) {
     return (token_list){prompt.tokens + leading, prompt.count - leading};
 }
 
-/* The tokenizer gives no special token's text, so this finds the shortest start that encodes as
- * the token. Returns 0 if there is none. */
+/* Returns how many bytes at the start of `text` became the special token, or 0 if none did. The
+ * tokenizer reports no text for such a token, so this tries ever longer prefixes. */
 static size_t special_length(const served_model *s, added_tokens f, strview text, int32_t token) {
     for (size_t length = 1; length <= text.length && length <= MAX_SPECIAL_BYTES; length++) {
         token_list start = encode(s, (strview){text.at, length});

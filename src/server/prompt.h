@@ -1,4 +1,4 @@
-/* Encodes chats, and relates a prompt's tokens to its text. */
+/* Tokenizes chats with the chat template, and relates a prompt's tokens to its text. */
 #ifndef FATA_SERVER_PROMPT_H
 #define FATA_SERVER_PROMPT_H
 
@@ -11,20 +11,23 @@ bool token_list_read(json *ids, token_list *out);
 
 /* `chat` has the template's variables. On success the caller frees the tokens with fata_free. */
 bool prompt_render(const served_model *s, json *chat, token_list *out, api_error *error);
-/* The same, but the prompt ends with the last message's content. It changes `chat`. */
+/* As prompt_render, but the prompt ends right after the last message's content, so that the reply
+ * continues it (continue_final_message in transformers). It changes `chat`. */
 bool prompt_continue(const served_model *s, json *chat, token_list *out, api_error *error);
 
-/* Adds to the messages one of the assistant that prompt_after_reply can find. */
+/* Appends a placeholder message of the assistant, for prompt_after_reply to find. */
 void prompt_add_reply(json *messages);
-/* Adds what the template writes after that message's content. Returns whether it shows that. */
+/* Renders `chat`, and appends to `list` the tokens that follow the placeholder's content. Returns
+ * false if the template fails or does not show the placeholder. */
 bool prompt_after_reply(const served_model *s, json *chat, token_list *list);
-/* Takes so many bytes of text off the end. */
+/* Removes `bytes` of text from the end, and encodes the rest of a token that this cuts in two. */
 void prompt_cut(const served_model *s, size_t bytes, token_list *list);
-/* Without what the tokenizer puts before any text, such as BOS. */
+/* Returns a view of the prompt without the tokens that the tokenizer puts before any text, such as
+ * BOS. */
 token_list prompt_without_start(const served_model *s, token_list prompt);
 
-/* The characters of the text before each of its tokens, and then all of them. The caller frees the
- * result. */
+/* Returns prompt.count + 1 offsets into `text`, in characters: the start of each token, and the
+ * end. The caller frees them. */
 size_t *prompt_offsets(const served_model *s, strview text, token_list prompt);
 
 #endif

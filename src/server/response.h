@@ -1,10 +1,12 @@
-/* The replies to an order as far as they have come, and how an endpoint reads and writes them. */
+/* A response while it is being generated, the interface that each API's endpoints implement, and
+ * the JSON that their writers share. */
 #ifndef FATA_SERVER_RESPONSE_H
 #define FATA_SERVER_RESPONSE_H
 
 #include "server/params.h"
 
-/* A fata_logprobs that holds its own lists. The first token of a prompt has a NaN. */
+/* A copy of a fata_logprobs that holds its own arrays, so that it can be posted to another thread.
+ * The first token of a prompt has NaN as its logprob. */
 typedef struct {
     int32_t position, token, top_count;
     float logprob;
@@ -12,21 +14,23 @@ typedef struct {
     float top_logprobs[FATA_MAX_TOP_LOGPROBS];
 } token_logprobs;
 
+/* /v1/completions reports logprobs in four parallel arrays. The other endpoints use one. */
 enum { LOGPROB_LISTS = 4 };
 
-/* One reply. Its texts, scores and calls are those that have not been sent yet. */
+/* One reply. Its content, reasoning and logprobs hold only what has not been sent yet. */
 typedef struct {
     int index;
     const encoded_prompt *prompt;
     output_parser parser;
-    token_list tokens; /* All of them, if the order gives a context. */
+    token_list tokens; /* The whole reply, kept only for Ollama's `context`. */
     int sent_calls;
-    buffer logprobs[LOGPROB_LISTS]; /* The items of JSON arrays, in the endpoint's form. */
+    /* The items of JSON arrays, already in the endpoint's format. */
+    buffer logprobs[LOGPROB_LISTS];
+    /* The next token's `text_offset` in /v1/completions, in characters. */
     size_t text_offset;
     bool has_begun; /* Some of it was sent. */
     bool has_ended;
-    /* Filled in when it has ended. */
-    bool hit_token_limit; /* By the limit on tokens. */
+    bool hit_token_limit; /* Valid once it has ended. */
 } choice;
 
 typedef struct {
@@ -35,9 +39,9 @@ typedef struct {
     char id[ID_BYTES];
     int64_t created; /* In Unix seconds. */
     double begun;    /* By now_seconds. */
-    choice *choices; /* The copies of the first prompt come first. */
+    choice *choices; /* The choices of the first prompt come first. */
     int choice_count;
-    /* Of the choices that have ended. Each prompt counts once. */
+    /* Totals over the choices that have ended. Each prompt counts once. */
     int64_t prompt_tokens, cached_tokens, reply_tokens;
     double prompt_ms, decode_ms;
 } response;
@@ -45,10 +49,12 @@ typedef struct {
 typedef enum { API_OPENAI, API_OLLAMA } api_kind;
 
 typedef struct {
-    /* On any thread. It may change the request. */
+    /* Validates the request's JSON, which it may change, and fills in `params`. It runs on a job
+     * thread, and the other functions on the event loop's. */
     bool (*read)(request_params *params, const served_model *s, fields *request);
     void (*add_logprobs)(choice *c, const served_model *s, const token_logprobs *entry);
-    /* A stream has a piece for each token and for each choice's end, and then its tail. */
+    /* A stream calls put_delta for each token and for the end of each choice, and put_stream_end
+     * last. A response that is not streamed calls only put_body. */
     void (*put_delta)(FILE *out, response *resp, choice *c);
     void (*put_stream_end)(FILE *out, response *resp);
     void (*put_body)(FILE *out, response *resp);
@@ -58,17 +64,18 @@ void choice_free(choice *c);
 void choice_mark_sent(choice *c);
 size_t choice_unsent_bytes(choice *c);
 
-/* The stream of one of the lists of scores, after a comma if that has items. */
+/* Returns the stream for the next item of a list of logprobs, after writing a comma if one is
+ * needed. */
 FILE *choice_next_logprob(choice *c, int list);
 /* Adds {"token", "logprob", "bytes", "top_logprobs"} to the first list. */
 void choice_add_logprobs(choice *c, const served_model *s, const token_logprobs *entry);
 
-/* A token's text as a JSON string. Part of a character is written as bytes:\xNN. */
+/* Writes a token's text as a JSON string. One that is not valid UTF-8 becomes bytes:\xNN. */
 void put_token(FILE *out, strview bytes);
-/* Writes `, "key": ` and the text as a string; or the items as an array. */
+/* These write `, "key": ` and then a string or an array. */
 void put_text_member(FILE *out, const char *key, strview text);
 void put_list_member(FILE *out, const char *key, buffer *items);
-/* In the API's shape. */
+/* Writes an error's body in the format of the given API. */
 void put_api_error(FILE *out, api_kind shape, const api_error *error);
 
 #endif

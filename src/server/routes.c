@@ -10,16 +10,16 @@
 
 #define ONE_MODEL "/v1/models/"
 
-/* It is read on the event loop's thread. */
+/* The body of /api/show is parsed on the event loop's thread, so it must be small. */
 enum { MAX_SHOW_BYTES = 16384 };
 
 typedef struct {
     const char *method, *path;
-    /* One of these three serves it. */
+    /* Exactly one of the next three is set: for generating text, for JSON about the model, or for
+     * anything else. */
     const endpoint *handlers;
     void (*describe)(FILE *out, const served_model *s);
-    void (*handle)(http_exchange *e,
-                   api_error *error); /* Leaves `e` alone if there is a problem. */
+    void (*handle)(http_exchange *e, api_error *error); /* It either replies or sets `error`. */
     bool is_public;
 } route;
 

@@ -1,4 +1,4 @@
-/* Decides whether a request may be served, and by what. */
+/* The table of endpoints. Checks each request's access and size, and passes it to its handler. */
 #ifndef FATA_SERVER_ROUTES_H
 #define FATA_SERVER_ROUTES_H
 

@@ -1,4 +1,5 @@
-/* The model that is served. It does not change once the server runs, so any thread may read it. */
+/* The model that is served, and what the server has found out about its tokenizer and chat
+ * template. It does not change once the server runs, so any thread may read it. */
 #ifndef FATA_SERVER_SERVED_MODEL_H
 #define FATA_SERVER_SERVED_MODEL_H
 
@@ -10,14 +11,16 @@ typedef struct {
     fata_model *model;
     const fata_tokenizer *tokenizer;
     const char *name;
-    bool checks_name; /* Else it answers to any. */
+    bool checks_name; /* If false, a request may name any model. */
     bool speculates;
     int64_t created; /* In Unix seconds. */
     vocabulary vocabulary;
     tool_call_format
-        call_format; /* Of its template. With CALLS_NONE the server states tools in Hermes's. */
+        /* The format of its chat template. With CALLS_NONE, the server itself describes the tools
+         * in the system message, and asks for Hermes calls. */
+        call_format;
     marker_tokens markers;
-    bool thinks; /* It has a token that begins reasoning. */
+    bool thinks; /* It is a reasoning model: <think> is one token. */
 } served_model;
 
 /* Fills in all fields but `name`, `checks_name` and `speculates`. Borrows both arguments. */

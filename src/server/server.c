@@ -14,19 +14,19 @@
 #include "server/routes.h"
 
 enum { MAX_HEADER_BYTES = 64 << 10, UNSENT_BYTES = 32 << 10, ACCEPT_PAUSE_US = 100000 };
-/* libevent refuses a body with a page of its own. One that is only this much over the limit is
- * therefore read, and refused in the API's shape. */
+/* libevent refuses an oversized body with an HTML page of its own. Its limit is set this much above
+ * ours, so that most oversized bodies get an error in the API's format instead. */
 enum { BODY_MARGIN_BYTES = 16 << 20 };
 
 static const int stop_signals[STOP_SIGNALS] = {SIGINT, SIGTERM};
 
-/* A client that connects when no descriptor is left would wake the loop without end. The socket is
- * left alone meanwhile, and the streams are not held up. */
 static void resume_accepting(evutil_socket_t socket, short what, void *listener) {
     (void)socket, (void)what;
     evconnlistener_enable(listener);
 }
 
+/* When descriptors run out, a waiting client keeps the socket readable and the loop would spin. So
+ * the listener pauses for a moment, while open streams carry on. */
 static void on_accept_error(struct evconnlistener *listener, void *http) {
     (void)http;
     log_line("cannot accept a connection: %s", strerror(errno));
@@ -56,9 +56,11 @@ static bool listen_on(server *s) {
     if (!listener) {
         return FAILURE("cannot listen on %s, port %d: %s", o->host, o->port, strerror(failure));
     }
-    /* Connections inherit it. A token must not wait for the last one to be acknowledged. */
+    /* Connections inherit both options. With Nagle's algorithm, each token would wait for the
+     * previous one to be acknowledged. */
     setsockopt(evconnlistener_get_fd(listener), IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int));
-    /* Else the kernel takes megabytes, and a client that reads them slowly would seem to stall. */
+    /* Without this limit the kernel buffers megabytes, and a client that reads them slowly would
+     * look stalled to the write timeout. */
     setsockopt(evconnlistener_get_fd(listener), IPPROTO_TCP, TCP_NOTSENT_LOWAT,
                &(int){UNSENT_BYTES}, sizeof(int));
     evconnlistener_set_error_cb(listener, on_accept_error);

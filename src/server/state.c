@@ -11,13 +11,14 @@ void server_check_idle(server *s) {
     }
 }
 
-/* Without its events, a second signal ends the program. */
+/* Removing the signal events restores the default action, so a second signal ends the program. */
 void server_begin_stopping(server *s) {
     s->is_stopping = true;
     for (int i = 0; i < STOP_SIGNALS; i++) {
         event_del(s->signals[i]);
     }
-    /* This refuses new clients at once. The listener stays, since a pause may still name it. */
+    /* This refuses new clients at once. The listener is not freed, since a pending resume_accepting
+     * may still point to it. */
     evconnlistener_set_cb(evhttp_bound_socket_get_listener(s->listener), NULL, NULL);
     evconnlistener_disable(evhttp_bound_socket_get_listener(s->listener));
     shutdown(evhttp_bound_socket_get_fd(s->listener), SHUT_RD);

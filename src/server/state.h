@@ -1,4 +1,5 @@
-/* What stands behind a server. Only the event loop's thread changes it. */
+/* The server's options, its shared state, and its shutdown. Only the event loop's thread changes
+ * the state. */
 #ifndef FATA_SERVER_STATE_H
 #define FATA_SERVER_STATE_H
 
@@ -9,7 +10,7 @@
 /* Strings are borrowed. */
 typedef struct {
     const char *host;
-    int32_t port; /* 0 takes a free one. */
+    int32_t port; /* 0 picks a free port. */
     const char *name;
     bool checks_name;
     const char *api_key; /* May be NULL. */
@@ -19,7 +20,8 @@ typedef struct {
     size_t allowed_host_count;
     int32_t max_body_kb, max_replies, idle_seconds;
     bool speculate;
-    bool ends_on_failure; /* Of the model, which will then never work again. */
+    /* Stop when the model fails, for a model that cannot recover, as under mpirun. */
+    bool ends_on_failure;
 } server_options;
 
 enum { STOP_SIGNALS = 2 };
@@ -34,16 +36,18 @@ typedef struct {
     mailbox *mail;
     workers *workers;
     metrics metrics;
-    const char *fallback;       /* The model's, before it was prepared. */
-    int exchanges, generations; /* That have not ended. */
-    /* The generations' replies: all, those in the engine, and those that have yet to enter it. */
+    /* fata_model_info.fallback before fata_prepare, which is already logged. */
+    const char *fallback;
+    int exchanges, generations; /* How many of each are in progress. */
+    /* The choices of all generations: in total, in the engine, and not yet submitted to it. */
     int held_replies, submitted_replies, unsubmitted_replies;
     bool is_loopback, is_ready, is_stopping, has_failed;
 } server;
 
-/* For whatever has ended: leaves the loop if the server is stopping and nothing else is left. */
+/* Call it when an exchange or a generation ends. It leaves the event loop if the server is stopping
+ * and that was the last one. */
 void server_check_idle(server *s);
-/* For a reply that the model has failed. */
+/* Call it when the model fails during a reply. With `ends_on_failure`, it stops the server. */
 void server_note_failure(server *s, strview cause);
 
 /* Refuses new clients, and lets the running requests end. */

@@ -6,7 +6,8 @@
 #include "app/memory.h"
 
 enum { JOB_THREADS = 4 };
-/* Grammars and templates recurse, and the default follows the user's limit. */
+/* Grammars and templates recurse deeply, and the default stack size depends on the user's
+ * ulimit. */
 enum { STACK_BYTES = 16 << 20 };
 
 struct workers {
@@ -17,7 +18,7 @@ struct workers {
     pthread_t threads[1 + JOB_THREADS];
     int thread_count;
 
-    pthread_mutex_t lock; /* Of all below. */
+    pthread_mutex_t lock; /* Guards all fields below. */
     pthread_cond_t submitted, enqueued;
     bool has_requests, stops;
     worker_job *first, **end;
@@ -49,7 +50,7 @@ static void *run_model(void *user) {
     mailbox_post(w->mail, w->on_prepared, w->user, (int32_t)status, strview_of(err.message));
     while (await_requests(w)) {
         for (size_t unfinished = 1; unfinished > 0;) {
-            /* The requests that an error ends report it. */
+            /* An error is reported through each request that it ends. */
             fata_advance(w->model, &unfinished, NULL);
             publish_usage(w);
             /* A small model on a GPU outruns the event loop. */

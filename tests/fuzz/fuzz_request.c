@@ -1,6 +1,6 @@
-/* A letter for the endpoint (a second one makes the bytes 1 to 4 markers' tokens), a request's
- * body, and a model's reply. That is split into content, reasoning and calls, in which the sizes of
- * its pieces must change nothing. */
+/* The input has three parts: a letter that picks the endpoint, a request's body, and a model's
+ * reply. A second letter makes the bytes 1 to 4 the markers' tokens. The reply must parse into the
+ * same content, reasoning and calls however it is cut into deltas. */
 #include "harness.h"
 #include "server/ollama/ollama.h"
 #include "server/openai/openai.h"
@@ -10,7 +10,7 @@ static bool same_text(buffer *a, buffer *b) {
     return strview_equals(buffer_view(a), buffer_view(b));
 }
 
-/* Each byte is a token. Those that may be markers end a piece, as they do in the server. */
+/* Each byte is a token. One that may be a marker is pushed alone, as in the server. */
 static void push_deltas(output_parser *s, strview reply, size_t max_bytes) {
     while (reply.length > 0) {
         size_t length = 0;

@@ -1,4 +1,5 @@
-/* fata compile: one level of a program or of a model's decode step. */
+/* fata compile: prints a program or a model's step at one level of the compiler, from graph to
+ * cubin. */
 #include <string.h>
 #include <unistd.h>
 
@@ -54,8 +55,8 @@ static const flag flags[] = {
     {"emit", 0, "LEVEL", "graph, mugraph, dot, plan, cuda (the default) or cubin", flag_text,
      FIELD(emit)},
     {"arch", 0, "ARCH", "sm_90 (the default) and the like, or cpu", flag_text, FIELD(arch)},
-    {"rows", 0, "N", "Of a step (default: 1), or 512 for a chunk of a prompt", flag_number,
-     FIELD(rows), 1, INT32_MAX},
+    {"rows", 0, "N", "Of a decode step (default: 1), or 512 for prefill", flag_number, FIELD(rows),
+     1, INT32_MAX},
     WEIGHTS_FLAG,
     LORA_FLAG,
     RANKS_FLAG,

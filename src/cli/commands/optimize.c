@@ -1,4 +1,5 @@
-/* fata optimize: searches, verifies and times kernels, and stores the winner. */
+/* The superoptimizer's commands. fata optimize searches, verifies and times kernels, and stores the
+ * winner. fata verify decides whether two programs compute the same. */
 #include <inttypes.h>
 #include <string.h>
 

@@ -15,9 +15,9 @@ enum { DEFAULT_WINDOW = 2048 };
 
 typedef struct {
     token_list text;
-    size_t prefix; /* The text's first tokens, such as BOS, which begin every window. */
-    size_t window; /* In tokens, with the lead. */
-    size_t length; /* Of the window that is being read. */
+    size_t prefix; /* The count of leading tokens, such as BOS, that begin every window. */
+    size_t window; /* In tokens, including the prefix. */
+    size_t length; /* The length of the current window. */
     size_t windows, scored;
     double loss; /* The sum, in nats. */
 } scoring;
@@ -26,7 +26,7 @@ static double perplexity_of(const scoring *s) {
     return exp(s->loss / (double)s->scored);
 }
 
-/* The lead is what the tokenizer also puts before an empty text. */
+/* The prefix is found as the tokens that the tokenizer also puts before an empty text. */
 static bool read_text(const arguments *args, scoring *s) {
     buffer file = {0};
     fata_tokenizer *tokenizer = NULL;
@@ -49,7 +49,7 @@ static bool read_text(const arguments *args, scoring *s) {
 }
 
 static bool choose_window(const arguments *args, const fata_model *model, scoring *s) {
-    /* A request keeps a position for its reply. */
+    /* A request needs one position for the token that it generates. */
     int32_t max = fata_info(model)->context - 1;
     int32_t window = args->context ? args->context : max < DEFAULT_WINDOW ? max : DEFAULT_WINDOW;
     s->window = (size_t)window;
@@ -67,7 +67,8 @@ static void on_logprobs(void *user, const fata_logprobs *logprobs) {
     }
 }
 
-/* A terminal gets each window in place of the last, and a log gets every tenth of the text. */
+/* On a terminal, each window's line replaces the last. A log gets a line for each tenth of the
+ * text. */
 static void report(const scoring *s, progress *bar, size_t before, size_t done) {
     char line[128];
     snprintf(line, sizeof line, "%zu of %zu tokens: perplexity %.4f", done, s->text.count,

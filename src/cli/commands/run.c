@@ -11,7 +11,7 @@
 #include "cli/reply.h"
 #include "cli/sampling.h"
 
-/* Opens `*model` if need be, and only once the prompt is known to be good: loading takes long. */
+/* Opens `*model` if it is not open yet. Loading takes long, so the prompt is checked first. */
 static bool answer(const arguments *args, chat *c, fata_model **model, const char *text,
                    size_t length) {
     token_list input = {0};

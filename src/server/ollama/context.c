@@ -25,9 +25,10 @@ void context_continue_text(const served_model *s, token_list context, token_list
     *prompt = joined;
 }
 
-/* The template shows how it closes a reply and begins the next turn, when it is given a made-up
- * turn before the user's. Many take a system message only at the start, so with one, the whole
- * prompt follows the closing, as in Ollama. */
+/* The context ends inside a reply. To learn how the template closes a reply and begins the next
+ * turn, this renders a dummy turn before the user's message. Many templates accept a system message
+ * only at the start, so if there is one, the whole original prompt follows the closing instead, as
+ * in Ollama. */
 void context_continue_chat(const served_model *s, token_list context, json *chat,
                            token_list *prompt) {
     json *given = json_object_object_get(chat, "messages");
@@ -50,7 +51,8 @@ void context_continue_chat(const served_model *s, token_list context, json *chat
     *prompt = joined;
 }
 
-/* The bytes from the start of the stop string that the reply's last token completed, or 0. */
+/* If the reply's last token completed a stop string, returns the bytes from the start of that
+ * string to the end of the reply. Otherwise it returns 0. */
 static size_t stopped_bytes(const response *resp, token_list reply) {
     buffer decoded = {0};
     detokenize(resp->served->tokenizer, reply.tokens, reply.count, &decoded);
@@ -72,7 +74,7 @@ void context_put(FILE *out, const response *resp, choice *c) {
     if (!c->hit_token_limit && reply->count > 0) {
         prompt_cut(resp->served, stopped_bytes(resp, *reply), reply);
     }
-    /* The next turn brings the template's own end of this one. */
+    /* Drop the end-of-sequence token: context_continue_chat adds the template's own. */
     if (!c->hit_token_limit && reply->count > 0) {
         int32_t last = reply->tokens[reply->count - 1];
         reply->count -= token_bytes(resp->served->tokenizer, last).length == 0 &&

@@ -8,8 +8,8 @@
 /* Reads the request's `context`. The caller frees the tokens. */
 token_list context_read(const served_model *s, fields *request);
 
-/* Each makes `*prompt`, which would begin a text or a chat, follow the context instead. `chat` is
- * what the prompt was rendered from, and is changed. */
+/* Each replaces `*prompt`, which was encoded as the start of a text or a chat, by a prompt that
+ * continues `context`. `chat` is what the prompt was rendered from, and is changed. */
 void context_continue_text(const served_model *s, token_list context, token_list *prompt);
 void context_continue_chat(const served_model *s, token_list context, json *chat,
                            token_list *prompt);

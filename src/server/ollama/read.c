@@ -11,7 +11,7 @@ static const ignored_key ignored_keys[] = {
 };
 
 static const ignored_key ignored_options[] = {
-    /* How Ollama would load the model. A prompt is never cut, whatever num_ctx is. */
+    /* These say how Ollama would load the model. A prompt is never cut, whatever num_ctx is. */
     {"num_ctx", NULL},
     {"num_keep", NULL},
     {"num_batch", NULL},
@@ -56,7 +56,7 @@ static void read_common(request_params *params, const served_model *s, conversat
         c->thinking = field_flag(f, "think", false) ? THINK_YES : THINK_NO;
     }
     fields options = fields_child(f, "options");
-    /* To Ollama, -1 is for ever, -2 fills the context, and 0 is no limit either. */
+    /* In Ollama, -1 means no limit, -2 fills the context, and 0 is no limit either. */
     int64_t max = field_integer(&options, "num_predict", -2, INT32_MAX, 0);
     params->max_tokens = max > 0 ? (int32_t)max : NO_TOKEN_LIMIT;
     params_read_sampling(params, &options, "repeat_penalty");

@@ -45,7 +45,7 @@ static void put_totals(FILE *out, const response *resp, const choice *c) {
             resp->reply_tokens, resp->decode_ms * 1e6);
 }
 
-/* Without a choice, it is the last line. */
+/* Writes one line of the response. If `c` is NULL, it is the final line, which has "done": true. */
 static void put_line(FILE *out, response *resp, choice *c, void (*put_text_of)(FILE *, choice *)) {
     bool is_last = !c;
     choice none = {0};
@@ -67,7 +67,8 @@ static void put_line(FILE *out, response *resp, choice *c, void (*put_text_of)(F
     fputs(is_last ? "}\n" : ", \"done\": false}\n", out);
 }
 
-/* The last line must say that the reply has ended, so that piece comes only if it has something. */
+/* The final line already reports the end, so a choice's last delta is written only if it has
+ * something else to say. */
 static bool is_worth_a_line(choice *c) {
     return !c->has_ended || choice_unsent_bytes(c) > 0 || c->parser.call_count > c->sent_calls;
 }
@@ -113,7 +114,8 @@ void ollama_put_tags(FILE *out, const served_model *s) {
     put_details(out, s);
     put_text_member(out, "name", strview_of(s->name));
     put_text_member(out, "model", strview_of(s->name));
-    /* Nothing hashes the weights, but clients cut a digest short without looking at its length. */
+    /* The weights are not hashed. The digest still has all its digits, since clients shorten it
+     * without checking its length. */
     fprintf(out, ", \"size\": %" PRId64 ", \"digest\": \"%0*d\"}]}",
             fata_info(s->model)->weight_bytes, DIGEST_DIGITS, 0);
 }

@@ -4,9 +4,11 @@
 #include "app/json_write.h"
 #include "server/openai/openai.h"
 
-/* The lists of a completion's scores. */
+/* The indices of /v1/completions's four lists in `choice.logprobs`. */
 enum { TOKENS, LOGPROBS, TOPS, OFFSETS };
 
+/* What differs between chat completions and text completions. `whole` and `chunk` are the `object`
+ * of a response and of a streamed chunk. */
 typedef struct {
     const char *id_prefix, *whole, *chunk;
     void (*put_choice)(FILE *out, const response *resp, choice *c);
@@ -80,7 +82,8 @@ static void put_completion_choice(FILE *out, const response *resp, choice *c) {
     fputc('}', out);
 }
 
-/* Keys must differ, so a token goes by its id where its text is empty or is a likelier one's. */
+/* Writes one entry of a top_logprobs object. Its keys must be unique, so a token whose text is
+ * empty or equals a likelier token's is written as "token_id:N". */
 static void put_top(FILE *out, const served_model *s, const token_logprobs *entry, int32_t index) {
     bool is_listed = index < entry->top_count;
     int32_t token = is_listed ? entry->top_tokens[index] : entry->token;
@@ -130,7 +133,7 @@ static const shape chat_shape = {"chatcmpl", "chat.completion", "chat.completion
 static const shape completion_shape = {"cmpl", "text_completion", "text_completion",
                                        put_completion_choice};
 
-/* Only a chat's text is split. */
+/* Only a chat's reply is parsed for reasoning and calls, which tells the two endpoints apart. */
 static const shape *shape_of(const response *resp) {
     return resp->params.parser_config.first_state == PARSE_ONLY_CONTENT ? &completion_shape
                                                                         : &chat_shape;
