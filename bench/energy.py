@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
-SETTLE_SECONDS, WINDOW_SECONDS, LOOK_SECONDS = 0.2, 1.45, 0.004
+SETTLE_SECONDS, WINDOW_SECONDS, POLL_SECONDS = 0.2, 1.45, 0.004
 # The counter moves about every 100 ms.
 PATIENCE_SECONDS = 2.0
 
@@ -46,7 +46,7 @@ def next_update(counter: Counter) -> tuple[float, float]:
     while (joules := counter.joules()) == before:
         if time.perf_counter() > deadline:
             raise OSError("NVML's energy counter stands still")
-        time.sleep(LOOK_SECONDS)
+        time.sleep(POLL_SECONDS)
     return time.perf_counter(), joules
 
 

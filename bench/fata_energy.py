@@ -5,7 +5,9 @@ import json
 import threading
 
 from energy import joules_a_token
-from fata._engine import Engine, ModelOptions, Piece
+from fata._abi import ModelOptions
+from fata._llm.engine import Delta, Engine
+from fata._llm.options import Settings
 from figures import CONTEXT
 
 # The positions that `fata bench` times. The prompt's whole pages stay in the prefix cache.
@@ -22,26 +24,28 @@ def main() -> None:
     options = parser.parse_args()
 
     # fata.LLM has no switch for the megakernel.
-    engine, never = Engine(None), threading.Event()
-    settings = ModelOptions(
+    model_options = ModelOptions(
         device=options.device.encode(),
         kv_tokens=2 * CONTEXT,
         no_megakernel=options.no_megakernel,
         weight_format=options.weights.encode(),
     )
-    vocabulary = engine.open(f"random:{options.shape}".encode(), settings, never).vocabulary
+    engine, never = Engine(None, model_options), threading.Event()
+    engine.open(f"random:{options.shape}".encode(), never)
+    vocabulary = engine.library.fata_info(engine.model).contents.vocabulary
     prompt = [position % vocabulary for position in range(CACHED + 1)]
 
-    def generate(count: int) -> list[Piece]:
-        pieces: list[Piece] = []
-        engine.generate([prompt], {"max_tokens": count, "ignore_eos": True}, pieces.append, never)
-        return pieces
+    def generate(count: int) -> list[Delta]:
+        deltas: list[Delta] = []
+        settings = Settings({"max_tokens": count, "ignore_eos": True})
+        engine.generate([prompt], settings, deltas.append, never)
+        return deltas
 
     def decode() -> int:
-        pieces = generate(STEPS)
-        if pieces[-1].reply.cached_tokens != CACHED:
+        deltas = generate(STEPS)
+        if deltas[-1].reply.cached_tokens != CACHED:
             raise RuntimeError("the prompt was read again, which would count as decoding")
-        return sum(len(piece.reply.tokens) for piece in pieces)
+        return sum(len(delta.reply.tokens) for delta in deltas)
 
     generate(1)
     print(json.dumps(joules_a_token(decode)))

@@ -35,7 +35,8 @@ typedef enum {
     FATA_CANCELLED    /* A callback asked to stop. */
 } fata_status;
 
-/* Owned by the caller, so reporting never allocates. Filled when a call does not return FATA_OK. */
+/* The message of a call that did not return FATA_OK. The caller owns it, so reporting an error
+ * never allocates. */
 typedef struct {
     char message[1024];
 } fata_error;
@@ -47,15 +48,15 @@ typedef bool (*fata_progress_fn)(void *user, const char *file, int64_t done_byte
 /* The library's version, to compare with FATA_VERSION. */
 FATA_API const char *fata_version(void);
 
-/* Frees whatever a call says to free with it. */
+/* Frees memory that a call of this header has handed to the caller. */
 FATA_API void fata_free(void *memory);
 
 /* Downloads the newest commit of a model. The caller frees `*folder` with fata_free. */
 FATA_API fata_status fata_pull(const char *name, fata_progress_fn progress, void *user,
                                char **folder, fata_error *err);
 
-/* Lines on what was found of the driver, GPUs, CUDA's libraries and the CPU. Free with fata_free.
- */
+/* Describes the driver, the GPUs, CUDA's libraries and the CPU, one to a line. The caller frees the
+ * text with fata_free. */
 FATA_API char *fata_doctor(void);
 
 /* A model's tokenizer and chat template. Any number of threads may use one. */
@@ -88,13 +89,14 @@ FATA_API fata_status fata_tokenize_chat(const fata_tokenizer *tokenizer, const c
                                         size_t length, int32_t **tokens, size_t *count,
                                         fata_error *err);
 
-/* Weights, compiled kernels and a KV pool on one device. One thread at a time may use a model,
+/* Weights, compiled kernels and a KV cache on one device. One thread at a time may use a model,
  * except through fata_info, fata_submit and fata_cancel. */
 typedef struct fata_model fata_model;
 
 #define FATA_MAX_RANKS 8
 
-/* A caller's tensor, row-major, in the memory of the model's device. */
+/* An external weight: a row-major tensor that the caller owns, in the memory of the model's device.
+ */
 typedef struct {
     const char *name; /* As in a checkpoint. */
     const char *type; /* "bf16", "f16" or "f32". */
@@ -106,33 +108,34 @@ typedef struct {
 typedef struct {
     size_t size;
     const char *device; /* "auto" (the default), "cpu", "cuda" or "cuda:N". */
-    int32_t threads;    /* Of the CPU. The default is one a core. */
-    /* The tokens that the KV pool holds, of all requests together. The default follows from free
+    int32_t threads;    /* CPU threads. The default is one for each core. */
+    /* How many tokens the KV cache holds, for all requests together. The default follows from free
      * memory (docs/c-api.md). */
     int32_t kv_tokens;
     bool no_megakernel; /* Runs each stage as a launch of its own. */
     bool profile;       /* Times each task, for fata_profile. */
     fata_progress_fn progress;
     void *user;
-    /* Unless NULL, the text of a config.json, which may have generation_config.json's keys too. No
-     * file is then read, and `name` is only a label. The weights are used where they lie, unless
-     * the kernels need another layout. They must outlive the model, and `device` must be theirs. */
+    /* To open a model on external weights, set this to the text of its config.json, which may also
+     * have the keys of generation_config.json. No file is then read, and `name` is only a label.
+     * The weights are used in place, unless the kernels need another layout. They must outlive the
+     * model, and `device` must be the device that holds them. */
     const char *config_json;
     const fata_weight *weights;
     size_t weight_count;
-    /* Reads every prompt in full, so that no request's tokens depend on earlier ones. */
+    /* Prefills every prompt in full, so that no request's tokens depend on earlier ones. */
     bool no_prefix_cache;
     /* "auto" (the default), "stored", "packed", "fp8", "int8" or "int4" (docs/cli.md). */
     const char *weight_format;
     const char *lora; /* The folder of a PEFT adapter, or NULL. */
-    /* Spreads the model over this many ranks (docs/cli.md): groups of the CPU's threads, or GPUs
-     * from the first on. A `device` such as "cuda:0,1" names each rank's GPU instead. */
+    /* The number of tensor-parallel ranks (docs/cli.md). A rank is a group of CPU threads, or a
+     * GPU. GPUs are taken from the first on, unless a `device` such as "cuda:0,1" lists them. */
     int32_t ranks;
     /* Each process that mpirun started is one rank. All open the model, with the same options. Then
      * rank 0 uses it, and the others call fata_follow. A failure of one ends the model for all. */
     bool mpi;
-    /* The most tokens in a request. The default is the model's limit; with longrope it is the
-     * original length, and more takes the long factors. */
+    /* The most tokens in a request. The default is the model's limit. With longrope the default is
+     * the original context length, and a larger value selects RoPE's long factors. */
     int32_t max_context;
 } fata_model_options;
 
@@ -148,73 +151,83 @@ typedef struct {
     float bias; /* Added to the logit; -INFINITY bans the token. */
 } fata_bias;
 
-/* In order: biases, penalties, temperature, top-k, top-p, min-p. Zero turns each off. */
+/* The options apply in this order: biases, penalties, temperature, top-k, top-p, min-p. Zero turns
+ * each one off. */
 typedef struct {
     size_t size;
     float temperature; /* 0 is greedy. */
     int32_t top_k;
     float top_p, min_p;
-    float repetition_penalty;                  /* As in transformers: prompt and reply. */
-    float presence_penalty, frequency_penalty; /* As in OpenAI's API: the reply alone. */
+    float repetition_penalty;                  /* Over prompt and reply, as in transformers. */
+    float presence_penalty, frequency_penalty; /* Over the reply alone, as in OpenAI's API. */
     const fata_bias *biases;
     size_t bias_count;
-    bool seeded; /* Else each request draws a seed. */
+    bool seeded; /* If false, each request draws a random seed. */
     uint64_t seed;
 } fata_sampling;
+
+/* The temperature for a user who gave these filters but no temperature. A filter has no effect on
+ * greedy decoding, so if `model_temperature` is 0 and any filter is on, the result is 1. Otherwise
+ * it is `model_temperature`. Pass 0 for a filter that was not given; a top_p of 1 is off too. */
+FATA_API float fata_default_temperature(float model_temperature, int32_t top_k, double top_p,
+                                        double min_p);
 
 /* Owned by the model. */
 typedef struct {
     const char *device; /* As "NVIDIA H100 80GB HBM3, sm_90, 132 SMs". */
-    /* NULL, or the last slower or less sure way that was taken, and why: "auto" chose the CPU, a
-     * float32 model runs as loops, long prompts cannot be read in chunks, or the verifier could not
-     * prove a kernel. Whatever compiles a kernel may set it, so do not read it
-     * while another thread uses the model. */
+    /* NULL, or a warning about the latest fallback and its cause: "auto" chose the CPU, a float32
+     * model runs as generic loops, prefill is not available, or the verifier could not prove a
+     * kernel. Any call that compiles a kernel may set it, so do not read it while another thread
+     * uses the model. */
     const char *fallback;
     int32_t vocabulary;
     int32_t context; /* The most tokens in a request, prompt and reply together. */
     int64_t weight_bytes, kv_bytes;
-    const fata_sampling *sampling; /* Of generation_config.json. Copy it to change some of it. */
+    const fata_sampling *sampling; /* The defaults from generation_config.json. */
     const char *weight_format;     /* As "packed, 12.13 bits a weight". */
-    int32_t rank;                  /* This process's, with the option `mpi`. */
-    /* Of a caller's weights that are not used where they lie. See fata_update_weights. */
+    int32_t rank;                  /* This process's rank, with the option `mpi`. */
+    /* The size of the external weights that had to be copied. See fata_update_weights. */
     int64_t copied_bytes;
 } fata_model_info;
 
 FATA_API const fata_model_info *fata_info(const fata_model *model);
 
-/* Tells a model that was opened on a caller's weights that these have changed or moved. It empties
- * the prefix cache and renews any copies, and compiles nothing. Other types or ties, packed weights
- * and an address that kernels cannot read are FATA_UNSUPPORTED. After a failure, call it again or
- * close the model. No request may be unfinished, or be submitted meanwhile. */
+/* Tells a model that its external weights have changed or moved. This empties the prefix cache and
+ * renews any copies, and compiles nothing. It returns FATA_UNSUPPORTED if a weight's type has
+ * changed, if other weights are tied than before, if the weights are packed, or if the kernels
+ * cannot read a new address. After a failure, call it again or close the model. No request may be
+ * unfinished, or be submitted during the call. */
 FATA_API fata_status fata_update_weights(fata_model *model, const fata_weight *weights,
                                          size_t count, fata_error *err);
-/* Takes the text of a generation_config.json in place of the model's; a failure changes nothing. As
- * above, there may be no request. */
+/* Replaces the model's generation config by this text of a generation_config.json. A failure
+ * changes nothing. No request may be unfinished, or be submitted during the call. */
 FATA_API fata_status fata_update_generation_config(fata_model *model, const char *json,
                                                    fata_error *err);
 
-/* Compiles every kernel that a request may need. Else each is compiled when it is first needed. */
+/* Compiles every kernel that a request may need. Without this call, each is compiled on first use.
+ */
 FATA_API fata_status fata_prepare(fata_model *model, fata_error *err);
 
 typedef struct {
     size_t size;
     /* Filled in by fata_usage. */
     int32_t running, waiting;  /* Requests. */
-    int32_t pages, held_pages; /* Of the KV pool. A page that is only cached is not held. */
+    int32_t pages, held_pages; /* KV pages. Held ones are in use by a request. */
 } fata_model_usage;
 
 FATA_API fata_status fata_usage(const fata_model *model, fata_model_usage *usage, fata_error *err);
 
-/* Gets each token, and the UTF-8 text that it completes, which may be empty. Text that is still
- * held back at the end comes with the token -1. So does an empty call after each piece of a long
- * prompt. Returning false ends the request, and drops what is held back. */
+/* Receives each token with the UTF-8 text that it completes, which may be empty. Text is held back
+ * while it is part of a character or may begin a stop string, and what remains at the end arrives
+ * with the token -1. There is also a call with the token -1 and no text after each prefill chunk of
+ * a long prompt. Returning false ends the request, and drops the text that is held back. */
 typedef bool (*fata_token_fn)(void *user, int32_t token, const char *text, size_t length);
 
 #define FATA_MAX_TOP_LOGPROBS 20
 
-/* Of the model's own distribution, before any sampling option. */
+/* Log-probabilities under the model's own distribution, before any sampling option applies. */
 typedef struct {
-    int32_t position; /* In prompt and reply together. */
+    int32_t position; /* Counted from the start of the prompt. */
     int32_t token;
     float logprob;
     int32_t top_count;
@@ -224,9 +237,9 @@ typedef struct {
 
 typedef void (*fata_logprobs_fn)(void *user, const fata_logprobs *logprobs);
 
-/* Says which tokens may come next: before the reply, and after each token's on_token. It sets bit
- * `id % 32` of `allowed[id / 32]` for each; all are clear at first. The result says whether the
- * reply may end here, and so decides the bits of the end-of-sequence tokens. */
+/* Constrains the next token. It is called before the reply and after each token's on_token, with
+ * all bits of `allowed` clear, and sets bit `id % 32` of `allowed[id / 32]` for each allowed token.
+ * It returns whether the reply may end here, which decides the end-of-sequence tokens' bits. */
 typedef bool (*fata_mask_fn)(void *user, uint32_t *allowed);
 
 typedef enum {
@@ -242,55 +255,56 @@ typedef struct {
     size_t size;
     const int32_t *prompt;
     size_t prompt_count;
-    int32_t max_tokens; /* The default is the generation config's, or all there is room for. */
-    bool ignore_eos;    /* And the generation config's stop strings. */
-    /* Gives the text, and its end-of-sequence token also ends the request. May be NULL. */
+    int32_t max_tokens; /* The default is the generation config's, or as many as fit. */
+    bool ignore_eos;    /* Also ignores the generation config's stop strings. */
+    /* Decodes the tokens to text. Its end-of-sequence token also ends the request. May be NULL. */
     const fata_tokenizer *tokenizer;
     fata_token_fn on_token; /* May be NULL. */
     void *user;
     const fata_sampling *sampling; /* NULL takes the model's. */
-    /* Need a tokenizer. The text ends before the first match. Where one spells a special token,
-     * that token matches too. */
+    /* Stop strings, which need a tokenizer. The text ends before the first match. A string that
+     * spells a special token also matches that token. */
     const char *const *stops;
     size_t stop_count;
-    bool speculate;               /* By prompt lookup. It changes no token. */
+    bool speculate;               /* Speculates by prompt lookup, which changes no token. */
     fata_logprobs_fn on_logprobs; /* May be NULL. Comes before the token's on_token. */
     int32_t top_logprobs;
     bool score_prompt; /* on_logprobs also gets each prompt token but the first. */
     /* May be NULL. While such a request runs, the host takes part in every step. */
     fata_mask_fn on_mask;
-    /* May be NULL. The results are filled in, and the request is the caller's again. */
+    /* May be NULL. Called once the results are filled in; the request may then be freed. */
     void (*on_end)(void *user);
 
     /* Filled in when the request ends. Compiling counts in neither time. */
     fata_finish finish;
-    /* FATA_INVALID if it failed alone: its logits were not finite, or every token was banned. Any
-     * other failure is also the error of fata_advance. */
+    /* FATA_INVALID if only this request failed: its logits were not finite, or every token was
+     * banned. Any other failure is also returned by fata_advance. */
     fata_status status;
     fata_error error;
     int32_t token_count;
-    int32_t cached_tokens; /* Of the prompt, from the prefix cache. */
+    int32_t cached_tokens; /* Prompt tokens that came from the prefix cache. */
     int32_t drafted_tokens, accepted_tokens;
     double prompt_ms; /* From submitting to the first token. */
     double decode_ms; /* From the first token to the last. */
 
     /* Requests share pages of the prefix cache only if their salts are equal. NULL is "". */
     const char *cache_salt;
-    /* May be NULL. Says, before each token's on_token, whether stop strings apply to that token. No
-     * match includes any text of a token to which they do not. */
+    /* May be NULL. Called before each token's on_token, it returns whether stop strings apply to
+     * that token. If they do not, the token's text is never part of a match. */
     bool (*stops_apply)(void *user, int32_t token);
 } fata_request;
 
 /* This many requests decode side by side, and the others wait in order. */
 #define FATA_MAX_BATCH 16
 
-/* Queues a request. It and its tokenizer must stay in place until it has ended; the rest is copied.
- * One that is refused gets no callback. Any thread, and any callback, may call these two. */
+/* Queues a request. The struct and its tokenizer must stay in place until the request has ended;
+ * all else that it points to is copied. A refused request gets no callback. Any thread, and any
+ * callback, may call fata_submit and fata_cancel. */
 FATA_API fata_status fata_submit(fata_model *model, fata_request *request, fata_error *err);
-/* The request ends within fata_advance. Does nothing if it has ended. */
+/* Cancels a request, which then ends within fata_advance. Does nothing if it has ended. */
 FATA_API void fata_cancel(fata_model *model, fata_request *request);
 
-/* Works for a short while: a chunk of a prompt, a run of steps, or both. Callbacks come on this
+/* Works for a short while: a prefill chunk, a run of decode steps, or both. Callbacks come on this
  * thread. `*unfinished` counts the requests that are left; it may be NULL. An error ends those that
  * were running, and the model stays usable. */
 FATA_API fata_status fata_advance(fata_model *model, size_t *unfinished, fata_error *err);
@@ -300,8 +314,8 @@ FATA_API fata_status fata_advance(fata_model *model, size_t *unfinished, fata_er
 FATA_API fata_status fata_generate(fata_model *model, fata_request *const *requests, size_t count,
                                    fata_error *err);
 
-/* Feeds the tokens one a step, and fills `logits`, which is [count, vocabulary]. Like fata_bench,
- * it is refused while a request is unfinished. */
+/* Feeds the tokens one in each step, and fills `logits`, which is [count, vocabulary]. Like
+ * fata_bench, it is refused while a request is unfinished. */
 FATA_API fata_status fata_logits(fata_model *model, const int32_t *tokens, size_t count,
                                  float *logits, fata_error *err);
 
@@ -318,7 +332,7 @@ typedef struct {
     double first_token_ms;
 } fata_benchmark;
 
-/* Needs a KV pool of batch x (context + FATA_BENCH_MARGIN) tokens, and room for the prompt. */
+/* The KV cache must hold batch x (context + FATA_BENCH_MARGIN) tokens, and the prompt. */
 #define FATA_BENCH_MARGIN 128
 FATA_API fata_status fata_bench(fata_model *model, fata_benchmark *benchmark, fata_error *err);
 
@@ -331,19 +345,20 @@ typedef struct {
     size_t size;
     const char *emit; /* "graph", "mugraph", "dot", "plan", "cuda" (the default) or "cubin". */
     const char *arch; /* "sm_90" (the default) and the like, or "cpu". */
-    int32_t rows;     /* Of a model's step, or 512 for a chunk of a prompt. The default is 1. */
+    int32_t rows;     /* The rows of a model's step, or 512 for prefill. The default is 1. */
     fata_progress_fn progress;
     void *user;
     bool loop; /* Shows a program as fata_loop_open compiles it, not as fata_program_open does. */
     const char *weight_format, *lora; /* As in fata_model_options, but "auto" is "stored". */
-    int32_t ranks; /* Likewise, with a whole device for each. A loop's are all alike. */
+    int32_t ranks; /* Tensor-parallel ranks, each on a whole device. For a loop, all have one
+                      program. */
 } fata_compile_options;
 
 /* Shows one level of a model's decode step or, when `name` ends in ".fata", of the tensor program
  * in that file (docs/superoptimizer.md). The "graph" level is itself a program. Needs no GPU and no
  * weights. For a cubin, `*report` is the verifier's verdict on the stages and the compiler's
- * account of registers and spills, and else NULL. `report` may be NULL. The caller frees both
- * results with fata_free. */
+ * account of registers and spills; for other levels it is NULL. `report` may be NULL. The caller
+ * frees both results with fata_free. */
 FATA_API fata_status fata_compile(const char *name, const fata_compile_options *options,
                                   char **bytes, size_t *size, char **report, fata_error *err);
 
@@ -359,7 +374,7 @@ typedef enum {
 FATA_API fata_status fata_verify(const char *path_a, const char *path_b, fata_verdict *result,
                                  char **detail, fata_error *err);
 
-/* Gets a line on what is being done, a few times a second. Returning false cancels. */
+/* Receives a line of progress, a few times a second. Returning false cancels. */
 typedef bool (*fata_line_fn)(void *user, const char *line);
 
 typedef enum {
@@ -374,23 +389,23 @@ typedef struct {
     /* In place of a device, for a program: "sm_90" and the like. Candidates are then ranked by the
      * cost model alone, and the winner is run on the CPU. */
     const char *arch;
-    int32_t threads;       /* Of the search, and of the CPU. The default is one a core. */
+    int32_t threads;       /* For the search and the CPU. The default is one for each core. */
     double budget_seconds; /* For searching and timing. The default is 50, or 300 for a model. */
     bool again;            /* Searches even if a result is stored. */
-    bool no_default;       /* Of a program: the default fuser's result is only a last resort. */
-    bool no_pruning;       /* To measure what pruning saves. */
-    fata_line_fn on_line;  /* May be NULL. */
+    bool no_default; /* For a program: takes the default fuser's result only as a last resort. */
+    bool no_pruning; /* Turns pruning off, to measure what it saves. */
+    fata_line_fn on_line; /* May be NULL. */
     fata_progress_fn progress;
     void *user;
-    const char *weight_format; /* Of a model, as in fata_model_options. */
+    const char *weight_format; /* For a model, as in fata_model_options. */
     /* Filled in by fata_optimize. */
-    bool reused; /* Nothing was searched, since a stored result serves. */
-    bool timed;  /* Else the two times are the cost model's. */
+    bool reused; /* A stored result was used, and nothing was searched. */
+    bool timed;  /* If false, before_us and after_us are the cost model's estimates. */
     fata_stop stop;
     fata_verdict verdict;
-    int64_t states;             /* That the search visited. */
+    int64_t states;             /* How many the search visited. */
     double search_seconds;      /* Searching and verifying, without timing. */
-    double before_us, after_us; /* Of a call, or of a model's step for one request. */
+    double before_us, after_us; /* One call, or a model's step for one request. */
 } fata_optimization;
 
 /* Finds the fastest kernels for a model or, when `name` ends in ".fata", for the tensor program in
@@ -407,13 +422,13 @@ typedef struct fata_program fata_program;
 typedef struct {
     size_t size;
     const char *device; /* "cpu", "cuda" or "cuda:N". Required. */
-    int32_t threads;    /* Of the CPU. The default is one a core. */
+    int32_t threads;    /* CPU threads. The default is one for each core. */
     bool no_tuning;     /* Takes the default fuser's kernels even if a result is stored. */
 } fata_program_options;
 
 FATA_API fata_status fata_program_open(const char *path, const fata_program_options *options,
                                        fata_program **out, fata_error *err);
-/* Its launches must have ended. */
+/* The program's launches must have ended. */
 FATA_API void fata_program_close(fata_program *compiled);
 
 /* Owned by the program. */
@@ -422,10 +437,11 @@ typedef struct {
     const char *role; /* "input", "weight", "step", "scalar", "state" or "output". */
     const char *type; /* "bf16", "f16", "f32" or "i32". */
     int32_t rank;
-    /* Unless 0, the memory is pages of this many positions, and strides[0] is that of a page. */
+    /* If not 0, the tensor is paged: a page has this many positions, and strides[0] is the distance
+     * between pages. */
     int32_t page_length;
     const int64_t *dims;
-    /* In elements, or -1 where a scalar gives one. The gaps of pages must hold zeros. */
+    /* In elements, or -1 for a stride that a scalar input gives. Gaps in pages must hold zeros. */
     const int64_t *strides;
 } fata_tensor;
 
@@ -441,14 +457,14 @@ FATA_API fata_status fata_program_launch(fata_program *compiled, void *const *ad
 FATA_API fata_status fata_program_wait(fata_program *compiled, void *stream, fata_error *err);
 
 /* A program that states one step of decoding, compiled as a model is: its kernel loops on the
- * device, over the caller's tensors. The output `next`, one i32 a row, gives the following step its
- * tokens. Row r is request r. One thread at a time may use a loop. */
+ * device, over the caller's tensors. The output `next`, one i32 for each row, gives the following
+ * step its tokens. Row r is request r. One thread at a time may use a loop. */
 typedef struct fata_loop fata_loop;
 
 typedef struct {
     size_t size;
     const char *device; /* "cpu", "cuda" or "cuda:N". Required. */
-    int32_t threads;    /* Of the CPU. The default is one a core. */
+    int32_t threads;    /* CPU threads. The default is one for each core. */
     bool profile;       /* Times each task, for fata_loop_profile. */
     /* With more than one, this is process `rank` of that many under mpirun. Each gives a program of
      * its own, whose allreduces pair up in order. All open and run their loops together, and a
@@ -456,22 +472,23 @@ typedef struct {
     int32_t ranks, rank;
 } fata_loop_options;
 
-/* Takes an address for each input but the step's, in the program's order, then for each output. The
- * tensors are row-major and unpaged, on a GPU at multiples of 16, and must outlive the loop. */
+/* Takes an address for each input whose role is not "step", in the program's order, then for each
+ * output. The tensors are row-major and unpaged, on a GPU at multiples of 16, and must outlive the
+ * loop. */
 FATA_API fata_status fata_loop_open(const char *path, void *const *addresses, size_t count,
                                     const fata_loop_options *options, fata_loop **out,
                                     fata_error *err);
 FATA_API void fata_loop_close(fata_loop *loop);
 
-/* Gets each step's tokens: one a row, and -1 for a row that has ended. Returning false cancels the
- * run. A GPU is then a few steps ahead, and those are still reported. */
+/* Receives each step's tokens: one for each row, and -1 for a row that has ended. Returning false
+ * cancels the run. A GPU is then a few steps ahead, and those are still reported. */
 typedef bool (*fata_step_fn)(void *user, const int32_t *tokens);
 
 typedef struct {
     size_t size;
-    const int32_t *tokens, *positions; /* Of the first step, one a row. */
+    const int32_t *tokens, *positions; /* For the first step, one for each row. */
     size_t rows;                       /* Any further rows of the program are idle. */
-    int32_t steps;                     /* The most to run. Each state must have room for them. */
+    int32_t steps;                     /* The most to run. Each cache must be long enough. */
     const int32_t *end_ids;            /* A row ends when it gives one of these. */
     size_t end_id_count;               /* At most 14. */
     fata_step_fn on_step;              /* May be NULL. */

@@ -5,10 +5,10 @@ from fata._dtypes import bfloat16, convert_dtype_to_torch_type, float16, float32
 from fata._explain import explain
 from fata._graph import equivalent, generate_cuda_program, new_kernel_graph, set_gpu_device_id
 from fata._library import DeviceError, FataError, InvalidError, UnsupportedError
-from fata._llm import LLM
-from fata._options import Options
-from fata._persistent import PersistentKernel
-from fata._reply import Logprobs, Reply
+from fata._llm.llm import LLM
+from fata._llm.options import Options
+from fata._llm.reply import Logprobs, Reply
+from fata._mirage.persistent.kernel import PersistentKernel
 
 __all__ = [
     "LLM",

@@ -1,6 +1,23 @@
-"""`python -m fata` is the `fata` command."""
+"""The `fata` command and `python -m fata`. Both replace Python by the package's executable."""
 
-from fata._cli import main
+import os
+import signal
+import sys
+from typing import NoReturn
+
+from fata._library import announce_wheels, native_file
+
+
+def main() -> NoReturn:
+    announce_wheels()
+    # Python ignores these, and an ignored signal stays so across exec.
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(number, signal.SIG_DFL)
+    try:
+        os.execv(native_file("fata"), ["fata", *sys.argv[1:]])
+    except OSError as error:
+        sys.exit(f"fata: {error}")
+
 
 if __name__ == "__main__":
     main()

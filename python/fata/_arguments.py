@@ -15,7 +15,7 @@ def wrong_type(name: str, value: object, expected: str) -> TypeError:
 
 
 def plain(value: Any) -> Any:
-    """Arrays and tensors become lists."""
+    """Converts an array or a tensor to a list, and returns anything else as it is."""
     return value.tolist() if hasattr(value, "tolist") else value
 
 
@@ -24,7 +24,7 @@ def is_list(value: object) -> bool:
 
 
 def read_integer(name: str, value: Any, least: int, most: int = INT32_MAX) -> int:
-    """ctypes would silently wrap what does not fit."""
+    """Checks the range too, since ctypes silently wraps an integer that does not fit."""
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise wrong_type(name, value, "an int")
     number = operator.index(value)
@@ -34,7 +34,7 @@ def read_integer(name: str, value: Any, least: int, most: int = INT32_MAX) -> in
 
 
 def read_count(name: str, value: object) -> int:
-    """The library's default is 0."""
+    """A positive int. None becomes 0, which asks the library for its default."""
     return 0 if value is None else read_integer(name, value, 1)
 
 

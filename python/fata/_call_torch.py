@@ -1,7 +1,6 @@
 """Calls a graph on PyTorch's tensors. Once a kind of call is known, it takes one look-up, the
 outputs' allocation and the launch."""
 
-import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -40,11 +39,6 @@ def allocator(dense: Dense, device: torch.device) -> Allocator:
     return functools.partial(
         torch.empty_strided, dense.dims, dense.strides, dtype=dtype, device=device
     )
-
-
-def keeping_current(device: torch.device) -> contextlib.AbstractContextManager[object]:
-    """A call makes its GPU the thread's current one. This puts the caller's back."""
-    return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
 
 
 def open_on_gpu(text: str, device: str) -> tuple[Program, Callable[[], None]]:

@@ -1,56 +1,11 @@
 """The calls of fata.h that take a tensor program's text and run nothing on a caller's tensors."""
 
-import ctypes
 import re
 import threading
-from ctypes import byref, c_bool, c_char_p, c_double, c_int, c_int32, c_int64, c_size_t, c_void_p
+from ctypes import byref, c_int, c_size_t, c_void_p
 
-from fata._library import Sized, call, interruptible, library, take_bytes
-
-# By fata_verdict.
-VERDICTS = ("not proved", "equal", "different")
-
-LineCallback = ctypes.CFUNCTYPE(c_bool, c_void_p, c_char_p)
-
-
-class CompileOptions(Sized):
-    _fields_ = (
-        ("size", c_size_t),
-        ("emit", c_char_p),
-        ("arch", c_char_p),
-        ("rows", c_int32),
-        ("progress", c_void_p),
-        ("user", c_void_p),
-        ("loop", c_bool),
-        ("weight_format", c_char_p),
-        ("lora", c_char_p),
-        ("ranks", c_int32),
-    )
-
-
-class Optimization(Sized):
-    _fields_ = (
-        ("size", c_size_t),
-        ("device", c_char_p),
-        ("arch", c_char_p),
-        ("threads", c_int32),
-        ("budget_seconds", c_double),
-        ("again", c_bool),
-        ("no_default", c_bool),
-        ("no_pruning", c_bool),
-        ("on_line", LineCallback),
-        ("progress", c_void_p),
-        ("user", c_void_p),
-        ("weight_format", c_char_p),
-        ("reused", c_bool),
-        ("timed", c_bool),
-        ("stop", c_int),
-        ("verdict", c_int),
-        ("states", c_int64),
-        ("search_seconds", c_double),
-        ("before_us", c_double),
-        ("after_us", c_double),
-    )
+from fata._abi import CompileOptions, LineFn, Optimization, Verdict
+from fata._library import call, interruptible, library, take_bytes
 
 
 def emit(text: str, level: str, arch: str = "sm_90", loop: bool = False, ranks: int = 1) -> str:
@@ -70,14 +25,14 @@ def verify(text_a: str, text_b: str) -> tuple[str, str]:
     """The verdict, and what it rests on."""
     verdict, detail = c_int(), c_void_p()
     call("fata_verify", text_a.encode(), text_b.encode(), byref(verdict), byref(detail))
-    return VERDICTS[verdict.value], take_bytes(detail).decode()
+    return Verdict(verdict.value).name.lower().replace("_", " "), take_bytes(detail).decode()
 
 
 def optimize(text: str, device: str, again: bool) -> str:
     """Stores the fastest kernels where later compilations find them, and returns the report."""
 
     def work(stop: threading.Event) -> str:
-        on_line = LineCallback(lambda _user, _line: not stop.is_set())
+        on_line = LineFn(lambda _user, _line: not stop.is_set())
         options = Optimization(device=device.encode(), again=again, on_line=on_line)
         report = c_void_p()
         call("fata_optimize", text.encode(), byref(options), byref(report))
@@ -88,7 +43,6 @@ def optimize(text: str, device: str, again: bool) -> str:
 
 def architecture(ordinal: int) -> str:
     """That of a GPU, as "sm_90", or "cpu" if there is no such GPU."""
-    doctor = ctypes.CFUNCTYPE(c_void_p)(("fata_doctor", library()))
-    findings = take_bytes(c_void_p(doctor())).decode(errors="replace")
+    findings = take_bytes(library().fata_doctor()).decode(errors="replace")
     found = re.search(rf"^cuda:{ordinal}: .*\b(sm_\d+)", findings, re.MULTILINE)
     return found[1] if found else "cpu"

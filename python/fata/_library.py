@@ -1,5 +1,6 @@
-"""Finds libfata, and turns its statuses into exceptions."""
+"""Finds and calls libfata, and turns its statuses into exceptions."""
 
+import contextlib
 import ctypes
 import functools
 import os
@@ -9,10 +10,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
+from fata import _abi
+
 Result = TypeVar("Result")
 
-ERROR_BYTES = 1024
-LOOK_SECONDS = 0.05
+# How often a thread that waits for C code wakes up, so that it notices Ctrl-C.
+POLL_SECONDS = 0.05
 # Where NVIDIA's wheels put NVRTC and cuBLAS: for CUDA 13, then for CUDA 12.
 WHEEL_FOLDERS = ("nvidia/cu13/lib", "nvidia/cuda_nvrtc/lib", "nvidia/cublas/lib", "nvidia/nccl/lib")
 
@@ -41,12 +44,17 @@ class NoMemoryError(FataError, MemoryError):
     """Host or device memory is too small."""
 
 
-# By fata_status.
-ERRORS = {1: InvalidError, 2: UnsupportedError, 3: FileError, 4: NoMemoryError, 5: DeviceError}
+ERRORS: dict[int, type[FataError]] = {
+    _abi.Status.INVALID: InvalidError,
+    _abi.Status.UNSUPPORTED: UnsupportedError,
+    _abi.Status.IO: FileError,
+    _abi.Status.NO_MEMORY: NoMemoryError,
+    _abi.Status.DEVICE: DeviceError,
+}
 
 
 def native_folder() -> Path:
-    """Holds libfata and the executable: the package's own, or the build that FATA_BUILD names."""
+    """The folder of libfata and the executable: FATA_BUILD if set, or else the package's own."""
     return Path(os.environ.get("FATA_BUILD") or Path(__file__).parent / "native").resolve()
 
 
@@ -68,27 +76,31 @@ def announce_wheels() -> None:
 @functools.cache
 def library() -> ctypes.CDLL:
     announce_wheels()
-    loaded = ctypes.CDLL(str(native_file("libfata.so")))
-    loaded.fata_free.restype = None
-    return loaded
+    return _abi.load(native_file("libfata.so"))
 
 
-class Sized(ctypes.Structure):
-    """A struct of fata.h whose first field is its size."""
-
-    def __init__(self, **fields: Any) -> None:
-        super().__init__(size=ctypes.sizeof(self), **fields)
+def exception_for(status: int, error: _abi.Error) -> FataError:
+    return ERRORS.get(status, FataError)(error.message.decode(errors="replace"))
 
 
 def call(name: str, *arguments: object) -> None:
-    """Calls a function that returns a status and whose last argument is a fata_error."""
-    error = ctypes.create_string_buffer(ERROR_BYTES)
-    status = getattr(library(), name)(*arguments, error)
-    if status:
-        raise ERRORS.get(status, FataError)(error.value.decode(errors="replace"))
+    """Calls a function of _abi.FALLIBLE, and raises its error if it fails."""
+    error = _abi.Error()
+    if status := getattr(library(), name)(*arguments, error):
+        raise exception_for(status, error)
 
 
-def take_bytes(memory: ctypes.c_void_p, size: int = -1) -> bytes:
+def keeping_current(device: Any) -> contextlib.AbstractContextManager[object]:
+    """Restores PyTorch's current GPU after calls on `device`, a torch.device. The library leaves
+    the GPU that it has used as the thread's current one."""
+    if device.type != "cuda":
+        return contextlib.nullcontext()
+    import torch
+
+    return torch.cuda.device(device)
+
+
+def take_bytes(memory: ctypes.c_void_p | int, size: int = -1) -> bytes:
     """Copies and frees what the library has handed over. Without a size, it ends at a NUL."""
     try:
         return ctypes.string_at(memory, size) if memory else b""
@@ -97,11 +109,12 @@ def take_bytes(memory: ctypes.c_void_p, size: int = -1) -> bytes:
 
 
 def interruptible(work: Callable[[threading.Event], Result]) -> Result:
-    """Runs `work` on a thread, so that Ctrl-C is noticed while C code runs. The event is then set,
-    and the callbacks of `work` should return false."""
+    """Runs `work` on another thread, so that Ctrl-C is noticed while C code runs. Ctrl-C sets the
+    event that `work` receives, and its callbacks should then return false to cancel the C call."""
     stop = threading.Event()
     ended = threading.Event()
-    # Ctrl-C can come while the thread starts. Who takes this first decides whether work begins.
+    # Ctrl-C can arrive while the thread starts. If the thread takes this lock first, the work runs
+    # and is waited for. If the caller does, the work never begins.
     claim = threading.Lock()
     results: list[Result] = []
     errors: list[BaseException] = []
@@ -117,10 +130,10 @@ def interruptible(work: Callable[[threading.Event], Result]) -> Result:
 
     try:
         threading.Thread(target=run, daemon=True).start()
-        while not ended.wait(LOOK_SECONDS):
+        while not ended.wait(POLL_SECONDS):
             pass
     finally:
-        # C code may still use the caller's buffers.
+        # Wait for the work, since C code may still be using the caller's buffers.
         stop.set()
         if not claim.acquire(blocking=False):
             ended.wait()

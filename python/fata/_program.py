@@ -1,43 +1,18 @@
 """A tensor program, compiled for one device and launched on addresses."""
 
-import ctypes
 import itertools
 import math
 import threading
 from collections.abc import Sequence
-from ctypes import POINTER, byref, c_bool, c_char_p, c_int, c_int32, c_int64, c_size_t, c_void_p
+from ctypes import byref, c_void_p
 from dataclasses import dataclass
 from typing import Any
 
+from fata._abi import Error, ProgramOptions
 from fata._dtypes import DType
-from fata._library import ERROR_BYTES, ERRORS, FataError, Sized, call, library
+from fata._library import FataError, call, exception_for, library
 
 ALIGNMENT = 16
-
-Launch = ctypes.CFUNCTYPE(c_int, c_void_p, c_void_p, c_size_t, c_void_p, c_void_p)
-
-
-class ProgramOptions(Sized):
-    _fields_ = (
-        ("size", c_size_t),
-        ("device", c_char_p),
-        ("threads", c_int32),
-        ("no_tuning", c_bool),
-    )
-
-
-class ProgramTensor(ctypes.Structure):
-    _fields_ = (
-        ("name", c_char_p),
-        ("role", c_char_p),
-        ("type", c_char_p),
-        ("rank", c_int32),
-        ("page_length", c_int32),
-        ("dims", POINTER(c_int64)),
-    )
-
-
-Describe = ctypes.CFUNCTYPE(POINTER(ProgramTensor), c_void_p, c_size_t)
 
 
 @dataclass(frozen=True)
@@ -60,14 +35,14 @@ class Program:
         options = ProgramOptions(device=device.encode())
         call("fata_program_open", source.encode(), byref(options), byref(self._handle))
         # Made once, since a launch is to take microseconds.
-        self._launch = Launch(("fata_program_launch", library()))
-        self._error = ctypes.create_string_buffer(ERROR_BYTES)
+        self._launch = library().fata_program_launch
+        self._error = Error()
         self._addresses: Any = (c_void_p * 0)()
         self._lock = threading.Lock()
 
     def check_outputs(self, buffers: Sequence[Dense]) -> None:
         """A launch knows only addresses, so a buffer of another size would be overrun unseen."""
-        describe = Describe(("fata_program_tensor", library()))
+        describe = library().fata_program_tensor
         tensors = itertools.takewhile(bool, (describe(self._handle, i) for i in itertools.count()))
         written = [
             f"{tensor.type.decode()}[{math.prod(tensor.dims[: tensor.rank])}]"
@@ -87,11 +62,11 @@ class Program:
             self._addresses[:] = addresses
             status = self._launch(self._handle, self._addresses, count, stream, self._error)
             if status:
-                raise ERRORS.get(status, FataError)(self._error.value.decode(errors="replace"))
+                raise exception_for(status, self._error)
 
     def wait(self, stream: int = 0) -> None:
         with self._lock:
-            call("fata_program_wait", self._handle, c_void_p(stream))
+            call("fata_program_wait", self._handle, stream)
 
     def close(self) -> None:
         with self._lock:

@@ -8,7 +8,7 @@
 #include "engine/measure.h"
 #include "engine/rank_commands.h"
 #include "engine/runner.h"
-#include "engine/sampling/choice.h"
+#include "engine/sampling/params.h"
 
 enum { DEFAULT_CONTEXT = 512, GPU_STEPS = FATA_BENCH_MARGIN, CPU_STEPS = 32 };
 
@@ -40,11 +40,11 @@ done:
 
 static fata_status time_decoding(fata_model *m, fata_benchmark *b, int half, fata_error *err) {
     const bucket *decoding;
-    choice c;
+    sampling_params c;
     fata_status status;
-    TRY_OR_DONE(choice_open(m, &(fata_request){.sampling = b->sampling}, &c, err));
+    TRY_OR_DONE(sampling_params_open(m, &(fata_request){.sampling = b->sampling}, &c, err));
     for (int row = 0; row < b->batch; row++) {
-        TRY_OR_DONE(choice_send(m, &c, row, &(token_history){0}, err));
+        TRY_OR_DONE(sampling_params_send(m, &c, row, &(token_history){0}, err));
     }
     TRY_OR_DONE(engine_bucket(m, b->batch, &decoding, err));
     prefix_cache_clear(&m->kv.prefixes);
@@ -53,7 +53,7 @@ static fata_status time_decoding(fata_model *m, fata_benchmark *b, int half, fat
     status = engine_time_steps(m, decoding, b->batch, b->context - half, 2 * half, c.source,
                                &b->step_ms, err);
 done:
-    choice_close(&c);
+    sampling_params_close(&c);
     return status;
 }
 

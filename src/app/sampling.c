@@ -5,12 +5,9 @@ static void override(float *value, optional_real given) {
 }
 
 void sampling_override(const sampling_values *given, fata_sampling *sampling) {
-    /* A filter would do nothing to greedy decoding, so it asks for sampling. Python has this
-     * rule too, since fata_sampling cannot say what was given. */
-    if (sampling->temperature == 0 && (given->top_k.value || given->min_p.value != 0 ||
-                                       (given->top_p.is_set && given->top_p.value < 1))) {
-        sampling->temperature = 1;
-    }
+    float top_p = given->top_p.is_set ? given->top_p.value : 0;
+    sampling->temperature = fata_default_temperature(sampling->temperature, given->top_k.value,
+                                                     top_p, given->min_p.value);
     override(&sampling->temperature, given->temperature);
     override(&sampling->top_p, given->top_p);
     override(&sampling->min_p, given->min_p);

@@ -1,10 +1,10 @@
-/* What a user said of how tokens are chosen. */
+/* The sampling options that a user gave, as flags or as the fields of an HTTP request. */
 #ifndef FATA_APP_SAMPLING_H
 #define FATA_APP_SAMPLING_H
 
 #include "app/values.h"
 
-/* Bounds a temperature and a penalty. */
+/* The largest magnitude that a temperature or a penalty may have. */
 enum { MAX_FACTOR = 100 };
 
 typedef struct {
@@ -15,7 +15,8 @@ typedef struct {
     value_list biases; /* Of fata_bias. */
 } sampling_values;
 
-/* Lays the given values over the defaults in `*sampling`, which then borrows from them. */
+/* Replaces the model's defaults in `*sampling` by the values that were given. `*sampling` then
+ * borrows the biases from `given`. */
 void sampling_override(const sampling_values *given, fata_sampling *sampling);
 
 #endif

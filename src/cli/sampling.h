@@ -1,4 +1,4 @@
-/* The flags that say how tokens are chosen. */
+/* The sampling flags, which several commands share. */
 #ifndef FATA_CLI_SAMPLING_H
 #define FATA_CLI_SAMPLING_H
 
@@ -6,7 +6,8 @@
 
 extern const flag_group sampling_flags;
 
-/* As sampling_override, for the flags, whose biases it checks. */
+/* Applies the flags with sampling_override. Prints an error and returns false if a --logit-bias
+ * names a token outside the model's vocabulary. */
 bool sampling_apply(const arguments *args, const fata_model *model, fata_sampling *sampling);
 
 #endif

@@ -1,175 +1,21 @@
-"""include/fata.h through ctypes, for tests."""
+"""Calls include/fata.h directly, through the package's binding, with nothing checked in Python."""
 
 import ctypes as c
 import json
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 
-OK, INVALID, UNSUPPORTED, IO, NO_MEMORY, DEVICE, CALL_CANCELLED = range(7)
-STOP, LENGTH, CANCELLED, FAILED = range(4)
-NOT_PROVED, EQUAL, DIFFERENT = range(3)
-STOP_EXHAUSTED, STOP_STATES, STOP_BUDGET = range(3)
+# Child processes of the tests import this module without pytest's search path.
+sys.path.append(str(Path(__file__).resolve().parents[2] / "python"))
 
-TOKEN_FN = c.CFUNCTYPE(c.c_bool, c.c_void_p, c.c_int32, c.c_void_p, c.c_size_t)
-LINE_FN = c.CFUNCTYPE(c.c_bool, c.c_void_p, c.c_char_p)
-IDS = c.POINTER(c.c_int32)
+from fata import _abi as abi
 
-
-def struct(**fields):
-    return type("Struct", (c.Structure,), {"_fields_": list(fields.items())})
-
-
-ModelOptions = struct(
-    size=c.c_size_t,
-    device=c.c_char_p,
-    threads=c.c_int32,
-    kv_tokens=c.c_int32,
-    no_megakernel=c.c_bool,
-    profile=c.c_bool,
-    progress=c.c_void_p,
-    user=c.c_void_p,
-    config_json=c.c_char_p,
-    weights=c.c_void_p,
-    weight_count=c.c_size_t,
-    no_prefix_cache=c.c_bool,
-    weight_format=c.c_char_p,
-    lora=c.c_char_p,
-    ranks=c.c_int32,
-    mpi=c.c_bool,
-    max_context=c.c_int32,
-)
-Bias = struct(token=c.c_int32, bias=c.c_float)
-Sampling = struct(
-    size=c.c_size_t,
-    temperature=c.c_float,
-    top_k=c.c_int32,
-    top_p=c.c_float,
-    min_p=c.c_float,
-    repetition_penalty=c.c_float,
-    presence_penalty=c.c_float,
-    frequency_penalty=c.c_float,
-    biases=c.POINTER(Bias),
-    bias_count=c.c_size_t,
-    seeded=c.c_bool,
-    seed=c.c_uint64,
-)
-Logprobs = struct(
-    position=c.c_int32,
-    token=c.c_int32,
-    logprob=c.c_float,
-    top_count=c.c_int32,
-    top_tokens=IDS,
-    top_logprobs=c.POINTER(c.c_float),
-)
-LOGPROBS_FN = c.CFUNCTYPE(None, c.c_void_p, c.POINTER(Logprobs))
-END_FN = c.CFUNCTYPE(None, c.c_void_p)
-MASK_FN = c.CFUNCTYPE(c.c_bool, c.c_void_p, c.POINTER(c.c_uint32))
-APPLY_FN = c.CFUNCTYPE(c.c_bool, c.c_void_p, c.c_int32)
-Info = struct(
-    device=c.c_char_p,
-    fallback=c.c_char_p,
-    vocabulary=c.c_int32,
-    context=c.c_int32,
-    weight_bytes=c.c_int64,
-    kv_bytes=c.c_int64,
-    sampling=c.POINTER(Sampling),
-    weight_format=c.c_char_p,
-)
-Request = struct(
-    size=c.c_size_t,
-    prompt=IDS,
-    prompt_count=c.c_size_t,
-    max_tokens=c.c_int32,
-    ignore_eos=c.c_bool,
-    tokenizer=c.c_void_p,
-    on_token=TOKEN_FN,
-    user=c.c_void_p,
-    sampling=c.POINTER(Sampling),
-    stops=c.POINTER(c.c_char_p),
-    stop_count=c.c_size_t,
-    speculate=c.c_bool,
-    on_logprobs=LOGPROBS_FN,
-    top_logprobs=c.c_int32,
-    score_prompt=c.c_bool,
-    on_mask=MASK_FN,
-    on_end=END_FN,
-    finish=c.c_int,
-    status=c.c_int,
-    error=c.c_char * 1024,
-    token_count=c.c_int32,
-    cached_tokens=c.c_int32,
-    drafted_tokens=c.c_int32,
-    accepted_tokens=c.c_int32,
-    prompt_ms=c.c_double,
-    decode_ms=c.c_double,
-    cache_salt=c.c_char_p,
-    stops_apply=APPLY_FN,
-)
-Usage = struct(
-    size=c.c_size_t, running=c.c_int32, waiting=c.c_int32, pages=c.c_int32, held_pages=c.c_int32
-)
-Benchmark = struct(
-    size=c.c_size_t,
-    batch=c.c_int32,
-    context=c.c_int32,
-    prompt_tokens=c.c_int32,
-    sampling=c.POINTER(Sampling),
-    step_ms=c.c_double,
-    step_bytes=c.c_double,
-    read_bytes_per_second=c.c_double,
-    first_token_ms=c.c_double,
-)
-CompileOptions = struct(
-    size=c.c_size_t,
-    emit=c.c_char_p,
-    arch=c.c_char_p,
-    rows=c.c_int32,
-    progress=c.c_void_p,
-    user=c.c_void_p,
-)
-Optimization = struct(
-    size=c.c_size_t,
-    device=c.c_char_p,
-    arch=c.c_char_p,
-    threads=c.c_int32,
-    budget_seconds=c.c_double,
-    again=c.c_bool,
-    no_default=c.c_bool,
-    no_pruning=c.c_bool,
-    on_line=LINE_FN,
-    progress=c.c_void_p,
-    user=c.c_void_p,
-    weight_format=c.c_char_p,
-    reused=c.c_bool,
-    timed=c.c_bool,
-    stop=c.c_int,
-    verdict=c.c_int,
-    states=c.c_int64,
-    search_seconds=c.c_double,
-    before_us=c.c_double,
-    after_us=c.c_double,
-)
-ProgramOptions = struct(size=c.c_size_t, device=c.c_char_p, threads=c.c_int32, no_tuning=c.c_bool)
-Tensor = struct(
-    name=c.c_char_p,
-    role=c.c_char_p,
-    type=c.c_char_p,
-    rank=c.c_int32,
-    page_length=c.c_int32,
-    dims=c.POINTER(c.c_int64),
-    strides=c.POINTER(c.c_int64),
-)
-
-
-def sized(kind, **fields):
-    return kind(size=c.sizeof(kind), **fields)
-
-
-def id_array(tokens):
-    return (c.c_int32 * len(tokens))(*tokens)
+OK, INVALID, UNSUPPORTED, IO, NO_MEMORY, DEVICE, CALL_CANCELLED = abi.Status
+STOP, LENGTH, CANCELLED, FAILED = abi.Finish
 
 
 class FataError(Exception):
@@ -180,17 +26,14 @@ class FataError(Exception):
 
 class Library:
     def __init__(self, build_dir: Path):
-        self.dll = c.CDLL(str(build_dir / "libfata.so"))
-        self.dll.fata_info.restype = c.POINTER(Info)
-        self.dll.fata_has_chat_template.restype = c.c_bool
-        self.dll.fata_program_tensor.restype = c.POINTER(Tensor)
+        self.dll = abi.load(build_dir / "libfata.so")
 
     def call(self, name, *args):
         """Calls a function whose last parameter is the error, and raises that."""
-        error = c.create_string_buffer(1024)
+        error = abi.Error()
         status = getattr(self.dll, name)(*args, error)
         if status != OK:
-            raise FataError(status, error.value.decode(errors="replace"))
+            raise FataError(status, error.message.decode(errors="replace"))
 
     def take(self, pointer, size=-1) -> bytes:
         data = c.string_at(pointer, size)
@@ -198,7 +41,7 @@ class Library:
         return data
 
     def emit(self, name, level, arch="cpu", rows=1) -> str:
-        options = sized(CompileOptions, emit=level.encode(), arch=arch.encode(), rows=rows)
+        options = abi.CompileOptions(emit=level.encode(), arch=arch.encode(), rows=rows)
         text, size = c.c_void_p(), c.c_size_t()
         outputs = c.byref(text), c.byref(size), None
         self.call("fata_compile", str(name).encode(), c.byref(options), *outputs)
@@ -206,7 +49,7 @@ class Library:
 
     def optimize(self, name, **fields):
         """Returns the filled struct and the report."""
-        optimization, report = sized(Optimization, **fields), c.c_void_p()
+        optimization, report = abi.Optimization(**fields), c.c_void_p()
         self.call("fata_optimize", str(name).encode(), c.byref(optimization), c.byref(report))
         return optimization, self.take(report).decode()
 
@@ -230,11 +73,11 @@ class Handle:
 
 class Tokenizer(Handle):
     def __init__(self, library, name):
-        super().__init__(library, "tokenizer", name, None, None)
+        super().__init__(library, "tokenizer", name, abi.ProgressFn(), None)
 
     def encode(self, text, function="fata_tokenize"):
-        data, ids, count = text.encode(), IDS(), c.c_size_t()
-        self.call(function, data, c.c_size_t(len(data)), c.byref(ids), c.byref(count))
+        data, ids, count = text.encode(), c.POINTER(c.c_int32)(), c.c_size_t()
+        self.call(function, data, len(data), c.byref(ids), c.byref(count))
         return np.frombuffer(self.library.take(ids, 4 * count.value), np.int32).tolist()
 
     def chat(self, **variables):
@@ -253,10 +96,10 @@ class Layout:
 
 class Program(Handle):
     def __init__(self, library, path, device=b"cpu", **options):
-        options = sized(ProgramOptions, device=device, **options)
+        options = abi.ProgramOptions(device=device, **options)
         super().__init__(library, "program", path, c.byref(options))
         self.layouts = []
-        while found := library.dll.fata_program_tensor(self.handle, c.c_size_t(len(self.layouts))):
+        while found := library.dll.fata_program_tensor(self.handle, len(self.layouts)):
             t = found.contents
             words = (word.decode() for word in (t.name, t.role, t.type))
             self.layouts.append(
@@ -265,7 +108,7 @@ class Program(Handle):
 
     def launch(self, addresses):
         array = (c.c_void_p * len(addresses))(*addresses)
-        self.call("fata_program_launch", array, c.c_size_t(len(addresses)), None)
+        self.call("fata_program_launch", array, len(addresses), None)
         self.call("fata_program_wait", None)
 
 
@@ -305,9 +148,9 @@ class Reply:
 
 def make_sampling(biases=None, **fields):
     pairs = list((biases or {}).items())
-    array = (Bias * len(pairs))(*pairs)
+    array = (abi.Bias * len(pairs))(*pairs)
     return c.pointer(
-        sized(Sampling, biases=array, bias_count=len(pairs), seeded="seed" in fields, **fields)
+        abi.Sampling(biases=array, bias_count=len(pairs), seeded="seed" in fields, **fields)
     )
 
 
@@ -335,25 +178,26 @@ def make_reply(ask: Ask) -> Reply:
     def on_end(_):
         reply.finish = reply.request.finish
 
-    reply.request = sized(
-        Request,
-        prompt=id_array(ask.prompt),
+    reply.request = abi.Request(
+        prompt=abi.int32_array(ask.prompt),
         prompt_count=len(ask.prompt),
         max_tokens=ask.max_tokens,
         ignore_eos=ask.ignore_eos,
         tokenizer=ask.tokenizer and ask.tokenizer.handle,
-        on_token=TOKEN_FN(on_token),
+        on_token=abi.TokenFn(on_token),
         sampling=None if ask.sampling is None else make_sampling(**ask.sampling),
         stops=(c.c_char_p * len(ask.stops))(*ask.stops),
         stop_count=len(ask.stops),
         speculate=ask.speculate,
-        on_logprobs=LOGPROBS_FN() if ask.top_logprobs is None else LOGPROBS_FN(on_logprobs),
+        on_logprobs=abi.LogprobsFn() if ask.top_logprobs is None else abi.LogprobsFn(on_logprobs),
         top_logprobs=ask.top_logprobs or 0,
         score_prompt=ask.score_prompt,
-        on_end=END_FN(on_end),
-        on_mask=MASK_FN(on_mask) if ask.mask else MASK_FN(),
+        on_end=abi.EndFn(on_end),
+        on_mask=abi.MaskFn(on_mask) if ask.mask else abi.MaskFn(),
         cache_salt=ask.cache_salt,
-        stops_apply=APPLY_FN(lambda _, t: ask.stops_apply(t)) if ask.stops_apply else APPLY_FN(),
+        stops_apply=abi.StopsApplyFn(lambda _, t: ask.stops_apply(t))
+        if ask.stops_apply
+        else abi.StopsApplyFn(),
     )
     return reply
 
@@ -362,22 +206,22 @@ class Model(Handle):
     """The prefix cache is off unless asked for, since most tests compare replies bit for bit."""
 
     def __init__(self, library, name, device="cpu", prefix_cache=False, **options):
-        options = sized(
-            ModelOptions, device=device.encode(), no_prefix_cache=not prefix_cache, **options
+        options = abi.ModelOptions(
+            device=device.encode(), no_prefix_cache=not prefix_cache, **options
         )
         super().__init__(library, "model", name, c.byref(options))
         self.info = library.dll.fata_info(self.handle).contents
 
     def logits(self, tokens) -> np.ndarray:
         out = np.empty((len(tokens), self.info.vocabulary), np.float32)
-        address = out.ctypes.data_as(c.c_void_p)
-        self.call("fata_logits", id_array(tokens), c.c_size_t(len(tokens)), address)
+        address = out.ctypes.data_as(c.POINTER(c.c_float))
+        self.call("fata_logits", abi.int32_array(tokens), len(tokens), address)
         return out
 
     def batch(self, asks: list[Ask]) -> list[Reply]:
         replies = [make_reply(ask) for ask in asks]
-        pointers = (c.POINTER(Request) * len(asks))(*(c.pointer(r.request) for r in replies))
-        self.call("fata_generate", pointers, c.c_size_t(len(asks)))
+        pointers = (c.POINTER(abi.Request) * len(asks))(*(c.pointer(r.request) for r in replies))
+        self.call("fata_generate", pointers, len(asks))
         for reply in replies:
             assert reply.request.token_count == len(reply.tokens)
         return replies
@@ -404,7 +248,7 @@ class Model(Handle):
         return unfinished.value
 
     def usage(self):
-        usage = sized(Usage)
+        usage = abi.ModelUsage()
         self.call("fata_usage", c.byref(usage))
         return usage.running, usage.waiting, usage.held_pages
 
@@ -412,7 +256,7 @@ class Model(Handle):
         return self.batch([Ask(*args, **kwargs)])[0]
 
     def bench(self, **fields):
-        benchmark = sized(Benchmark, **fields)
+        benchmark = abi.Benchmark(**fields)
         self.call("fata_bench", c.byref(benchmark))
         return benchmark
 

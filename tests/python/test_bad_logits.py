@@ -53,7 +53,7 @@ def test_one_nan_among_the_logits_is_found(open_model, device_of, spoil, token, 
         for reply, position in zip(model.drain(asks), [2, 2, 1], strict=True):
             assert (reply.finish, reply.request.status) == (FAILED, INVALID)
             assert (reply.tokens, reply.scores) == ([], [])
-            assert reply.request.error.decode().startswith(NOT_FINITE.format(position))
+            assert reply.request.error.message.decode().startswith(NOT_FINITE.format(position))
         with pytest.raises(FataError, match="are not finite"):
             model.bench(context=20)
 

@@ -5,6 +5,7 @@ import math
 import re
 
 import pytest
+from fata._abi import ModelOptions
 from libfata import (
     CANCELLED,
     INVALID,
@@ -13,9 +14,7 @@ from libfata import (
     Ask,
     FataError,
     Model,
-    ModelOptions,
     Tokenizer,
-    struct,
 )
 from model_cases import SMALL, Case, gpt2, write_byte_tokenizer, write_checkpoint, write_json
 from safetensors.torch import load_file, save_file
@@ -161,19 +160,20 @@ def test_lack_of_memory_names_the_need(library, tmp_path):
 
 
 def test_options_of_other_versions(library, small):
-    newer = struct(known=ModelOptions, added=c.c_int64)
+    class Newer(ModelOptions):
+        _fields_ = (("added", c.c_int64),)
 
     def context(size, added=0):
-        options = newer(ModelOptions(size=size, device=b"cpu", kv_tokens=70), added)
+        options = Newer(size=size, device=b"cpu", kv_tokens=70, added=added)
         model = c.c_void_p()
         library.call("fata_model_open", small.encode(), c.byref(options), c.byref(model))
         tokens = library.dll.fata_info(model).contents.context
         library.dll.fata_model_close(model)
         return tokens
 
-    assert context(c.sizeof(newer)) == 70
+    assert context(c.sizeof(Newer)) == 70
     assert context(ModelOptions.threads.offset) == SMALL["max_position_embeddings"]
-    refused(UNSUPPORTED, "newer", context, c.sizeof(newer), added=1)
+    refused(UNSUPPORTED, "newer", context, c.sizeof(Newer), added=1)
     refused(INVALID, "size is 0", context, 0)
 
 

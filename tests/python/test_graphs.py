@@ -456,7 +456,7 @@ def test_the_optimized_graph_is_the_program_that_was_searched(capsys):
 
 def test_ctrl_c_stops_a_search(monkeypatch, tmp_path, ctrl_c):
     """The search is held at its first report until the interrupt has been noticed."""
-    wrap = _compiler.LineCallback
+    wrap = _compiler.LineFn
 
     def interrupting(callback):
         def on_line(*arguments):
@@ -469,7 +469,7 @@ def test_ctrl_c_stops_a_search(monkeypatch, tmp_path, ctrl_c):
 
         return wrap(on_line)
 
-    monkeypatch.setattr(_compiler, "LineCallback", interrupting)
+    monkeypatch.setattr(_compiler, "LineFn", interrupting)
     x, w = torch.empty(8, 256), torch.empty(256, 256)
     graph = graph_of(lambda g, a, b, c: g.silu(g.rms_norm(a, 256) @ b) @ c, x, w, w)
     with pytest.raises(KeyboardInterrupt):

@@ -15,7 +15,7 @@ import fata
 import numpy as np
 import pytest
 import torch
-from fata._engine import Engine
+from fata._llm.engine import Engine
 from fata_cli import TIMEOUT_S, TINY_LLAMA, Fata, random_model
 from mock_hub import REPO
 from model_cases import SMALL, Case, some_tokens, write_byte_tokenizer, write_checkpoint
@@ -60,14 +60,14 @@ def greedy(model, prompt, count):
     return output[0, len(prompt) :].tolist()
 
 
-def joined(pieces):
-    *others, last = pieces = list(pieces)
-    assert all(piece.finish_reason is None for piece in others)
+def joined(deltas):
+    *others, last = deltas = list(deltas)
+    assert all(delta.finish_reason is None for delta in others)
     return dataclasses.replace(
         last,
-        text="".join(piece.text for piece in pieces),
-        tokens=[token for piece in pieces for token in piece.tokens],
-        logprobs=[each for piece in pieces for each in piece.logprobs],
+        text="".join(delta.text for delta in deltas),
+        tokens=[token for delta in deltas for token in delta.tokens],
+        logprobs=[each for delta in deltas for each in delta.logprobs],
     )
 
 
@@ -205,7 +205,7 @@ def test_a_stream_holds_the_model_until_it_is_cancelled(llm, how):
     assert llm.generate("a", max_tokens=3) == expected
 
 
-def test_a_streams_last_piece_frees_the_model(llm):
+def test_a_streams_last_delta_frees_the_model(llm):
     stream = llm.stream("a", max_tokens=2)
     while not next(stream).finish_reason:
         pass

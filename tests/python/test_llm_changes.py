@@ -6,7 +6,7 @@ import gc
 import types
 
 import fata
-import fata._loaded
+import fata._llm.loaded.model
 import pytest
 import torch
 from gpu_marks import needs_gpu
@@ -125,12 +125,12 @@ def test_turned_and_packed_matrices_follow_too(device, family, module, weights):
 
 
 def test_only_what_has_changed_is_done_again(monkeypatch):
-    calls, call = [], fata._loaded.call
+    calls, call = [], fata._llm.loaded.model.call
     model = make()
     with open_llm(model, prefix_cache=True) as llm:
         llm.generate(LONG_PROMPT, max_tokens=1)
         monkeypatch.setattr(
-            fata._loaded, "call", lambda *words: calls.append(words[0]) or call(*words)
+            fata._llm.loaded.model, "call", lambda *words: calls.append(words[0]) or call(*words)
         )
         model.config.use_cache = False
         assert llm.generate(LONG_PROMPT, max_tokens=1).cached_tokens == len(LONG_PROMPT) - 1

@@ -196,7 +196,7 @@ def test_a_commit_that_was_not_recorded_is_found_in_the_cache(tmp_path, own_hub,
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "home/hub"))
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
     download = functools.partial(hf_hub_download, endpoint=own_hub.url)
-    monkeypatch.setattr("fata._loaded_revision.hf_hub_download", download)
+    monkeypatch.setattr("fata._llm.loaded.revision.hf_hub_download", download)
     model, folder = make(), tmp_path / "model"
     model.save_pretrained(folder)
     tokenizer = write_byte_tokenizer(folder, end_id=0)

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import torch
 from conftest import ROOT
+from fata._abi import LineFn, ProgramOptions, Stop, Verdict
 from fata_cli import TINY_LLAMA, Fata, Terminal, random_model
 from libfata import Ask, FataError, Layout, Model, Program
 from program_cases import EXAMPLES, FUNCTIONS, attention, rms, shrunken
@@ -231,7 +232,7 @@ def test_a_spent_budget_still_gives_a_right_result(library, no_default):
     result, report = library.optimize(
         ATTENTION, device=b"cpu", threads=THREADS, budget_seconds=1e-9, no_default=no_default
     )
-    assert (result.stop, result.verdict) == (libfata.STOP_BUDGET, libfata.EQUAL)
+    assert (result.stop, result.verdict) == (Stop.BUDGET, Verdict.EQUAL)
     assert "stopped because the time budget ended" in report
     assert ("winner 0:" in report) != no_default
     checked_call(library, ATTENTION, attention)
@@ -242,17 +243,17 @@ def test_a_search_that_its_budget_cut_goes_on_under_a_larger_one(library):
         options = {"device": b"cpu", "threads": THREADS, "budget_seconds": seconds}
         return library.optimize(ATTENTION, **options)[0]
 
-    assert optimize(1e-9).stop == libfata.STOP_BUDGET
+    assert optimize(1e-9).stop == Stop.BUDGET
     assert optimize(1e-9).reused
     longer = optimize(500)
-    assert not longer.reused and longer.stop != libfata.STOP_BUDGET
+    assert not longer.reused and longer.stop != Stop.BUDGET
     assert optimize(1000).reused
 
 
 @pytest.mark.parametrize("name", [ATTENTION, MODEL], ids=["program", "model"])
 def test_the_callback_cancels_and_nothing_is_stored(library, store, name):
     calls = []
-    on_line = libfata.LINE_FN(lambda user, line: bool(calls.append((user, line))))
+    on_line = LineFn(lambda user, line: bool(calls.append((user, line))))
     message = refusal(
         libfata.CALL_CANCELLED, library.optimize, name, device=b"cpu", on_line=on_line, user=7
     )
@@ -389,7 +390,7 @@ def test_opening_refuses_with_a_reason(library, tmp_path, write):
     assert "-1" in message(ATTENTION, threads=-1)
     assert str(tmp_path / "absent.fata") in message(tmp_path / "absent.fata", libfata.IO)
     assert "line 2, column 12: x is not defined" in message(write("fata 1\noutput y = x"))
-    unsized, handle = libfata.ProgramOptions(device=b"cpu"), c.c_void_p(1)
+    unsized, handle = ProgramOptions(size=0, device=b"cpu"), c.c_void_p(1)
     arguments = bytes(ATTENTION), c.byref(unsized), c.byref(handle)
     cause = refusal(libfata.INVALID, library.call, "fata_program_open", *arguments)
     assert cause.startswith("fata_program_options.size is 0") and not handle

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 from conftest import ROOT
-from fata import _compiler, _engine, _library, _options, _persistent, _persistent_loop, _program
+from fata import _abi
 
 # A folder uses only those before it. Folders with a comma between them do not use each other.
 LIBRARY = """base quant ir verify passes plan backend search compile hub checkpoint model
@@ -87,36 +87,76 @@ def test_the_library_exports_just_the_header(build_dir):
     assert sorted(exported) == sorted(re.findall(r"^FATA_API [^(]*\b(\w+)\(", header, re.M))
 
 
-STRUCTS = {
-    "fata_bias": _engine.Bias,
-    "fata_sampling": _engine.Sampling,
-    "fata_logprobs": _engine.TokenLogprobs,
-    "fata_weight": _engine.Weight,
-    "fata_model_options": _engine.ModelOptions,
-    "fata_model_info": _engine.ModelInfo,
-    "fata_request": _engine.Request,
-    "fata_compile_options": _compiler.CompileOptions,
-    "fata_optimization": _compiler.Optimization,
-    "fata_program_options": _program.ProgramOptions,
-    "fata_tensor": _program.ProgramTensor,
-    "fata_loop_options": _persistent_loop.LoopOptions,
-    "fata_loop_request": _persistent_loop.LoopRequest,
-}
-CONSTANTS = {
-    "sizeof(fata_error)": _library.ERROR_BYTES,
-    "FATA_MAX_BATCH": _persistent.MAX_BATCH,
-    "FATA_MAX_RANKS": _persistent.MAX_RANKS,
-    "FATA_MAX_TOP_LOGPROBS": _options.MAX_TOP_LOGPROBS,
-}
+HEADER = re.sub(r"/\*.*?\*/", "", (ROOT / "include/fata.h").read_text(), flags=re.S)
+STRUCTS = {name: body for body, name in re.findall(r"struct \{(.*?)\} (\w+);", HEADER, re.S)}
+ENUMS = {name: body for body, name in re.findall(r"enum \{(.*?)\} (\w+);", HEADER, re.S)}
+# Captures the result, the name and the parameters of a pointer to a function.
+CALLBACK = r"(\w+) \(\*(\w+)\)\(([^)]*)\)"
 
 
-def test_python_agrees_with_the_header():
-    """A struct that begins with its size may end early, so only its fields are compared."""
-    facts = dict(CONSTANTS)
-    for name, struct in STRUCTS.items():
-        for field, kind in struct._fields_:
-            facts[f"offsetof({name}, {field})"] = getattr(struct, field).offset
-            facts[f"sizeof((({name} *)0)->{field})"] = ctypes.sizeof(kind)
+def bound(name):
+    return getattr(_abi, name.removeprefix("fata_").title().replace("_", ""))
+
+
+def is_bound_as(c_type, kind):
+    c_type = re.sub(r"\bconst\b|\s", "", c_type)
+    if c_type.endswith("*"):
+        pointee = c_type[:-1]
+        if kind is ctypes.c_void_p:
+            return pointee in ("void", "char") or f"typedef struct {pointee} " in HEADER
+        if kind is ctypes.c_char_p:
+            return pointee == "char"
+        return issubclass(kind, ctypes._Pointer) and is_bound_as(pointee, kind._type_)
+    if c_type.startswith("fata_"):
+        return kind is (ctypes.c_int if c_type in ENUMS else bound(c_type))
+    return kind is getattr(ctypes, f"c_{c_type}", getattr(ctypes, f"c_{c_type[:-2]}", None))
+
+
+def check_signature(name, result, parameters, kinds):
+    types = [result, *(re.sub(r"\w+$", "", p) for p in parameters.split(",") if p != "void")]
+    assert len(types) == len(kinds), name
+    assert all(map(is_bound_as, types, kinds)), name
+
+
+def check_callback(name, result, parameters, kind):
+    check_signature(name, result, parameters, (kind._restype_, *kind._argtypes_))
+
+
+def test_python_binds_every_function_as_the_header_declares_it():
+    functions = re.findall(r"^FATA_API ([^(]*?)(\w+)\(([^)]*)\)", HEADER, re.M)
+    assert {name for _, name, _ in functions} == _abi.SIGNATURES.keys()
+    for result, name, parameters in functions:
+        check_signature(name, result, parameters, _abi.SIGNATURES[name])
+    for result, name, parameters in re.findall(f"typedef {CALLBACK}", HEADER):
+        check_callback(name, result, parameters, bound(name))
+
+
+@pytest.mark.parametrize("name", STRUCTS)
+def test_python_binds_every_field_as_the_header_declares_it(name):
+    kinds, fields = dict(bound(name)._fields_), []
+    for declaration in map(str.strip, STRUCTS[name].split(";")[:-1]):
+        if callback := re.fullmatch(CALLBACK, declaration):
+            result, field, parameters = callback.groups()
+            check_callback(field, result, parameters, kinds[field])
+            fields.append(field)
+            continue
+        base, declarators = declaration.removeprefix("const ").split(maxsplit=1)
+        for stars, field, length in re.findall(r"([^,]*?)(\w+)(\[\d+\])?(?:,|$)", declarators):
+            assert is_bound_as(base + stars, kinds[field]._type_ if length else kinds[field]), field
+            fields.append(field)
+    assert fields == list(kinds)
+
+
+def test_the_compiler_agrees_with_python_on_layouts_and_constants():
+    facts = {f"FATA_{name}": value for name, value in vars(_abi).items() if name.startswith("MAX_")}
+    for name, body in ENUMS.items():
+        for constant, member in zip(re.findall(r"\w+", body), bound(name), strict=True):
+            assert constant.endswith(f"_{member.name}")
+            facts[constant] = member.value
+    for name in STRUCTS:
+        facts[f"sizeof({name})"] = ctypes.sizeof(bound(name))
+        for field, _ in bound(name)._fields_:
+            facts[f"offsetof({name}, {field})"] = getattr(bound(name), field).offset
     source = "".join(f'_Static_assert({c} == {value}, "{c}");\n' for c, value in facts.items())
     command = "cc", "-fsyntax-only", "-include", ROOT / "include/fata.h", "-x", "c", "-"
     subprocess.run(command, input=source, text=True, check=True)

@@ -60,6 +60,8 @@ def test_one_wheel_serves_every_python(wheel, programs, build_dir):
     assert wheel.name.startswith(f"fata-{version.split()[-1]}-py3-none-linux_")
     names = {name for name in zipfile.ZipFile(wheel).namelist() if not name.endswith((".py", "/"))}
     others = {name for name in names if ".dist-info/" not in name}
+    sources = {str(path.relative_to(ROOT / "python")) for path in ROOT.glob("python/**/*.py")}
+    assert sources <= set(zipfile.ZipFile(wheel).namelist())
     assert others == {"fata/native/fata", "fata/native/libfata.so", "fata/py.typed"}
     assert output(programs / "python", "-m", "fata", "--version") == version
 
@@ -95,9 +97,8 @@ def test_nvrtc_comes_from_a_wheel_only_as_a_last_resort(programs, monkeypatch):
     if not wheels or not any(wheels[0].glob("*/lib/libnvrtc.so.*")):
         pytest.skip("PyTorch came without NVIDIA's wheels")
     script = """
-import ctypes, fata._library as own
-own.library().fata_doctor.restype = ctypes.c_char_p
-print(own.library().fata_doctor().decode())
+import fata._library as own
+print(own.take_bytes(own.library().fata_doctor()).decode())
 """
 
     def found():

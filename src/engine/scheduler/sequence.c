@@ -98,7 +98,7 @@ static fata_status read_request(const fata_model *m, sequence *seq, fata_error *
     fata_request *r = &seq->request;
     TRY(sized_read(r, sizeof *r, seq->origin, "fata_request", err));
     TRY(check_request(m, r, err));
-    TRY(choice_open(m, r, &seq->choice, err));
+    TRY(sampling_params_open(m, r, &seq->params, err));
     r->token_count = r->cached_tokens = r->drafted_tokens = r->accepted_tokens = 0;
     r->prompt_ms = r->decode_ms = 0;
     r->status = FATA_OK;
@@ -124,7 +124,7 @@ fata_status sequence_new(const fata_model *m, fata_request *request, sequence **
 
 void sequence_free(sequence *seq) {
     free(seq->tokens);
-    choice_close(&seq->choice);
+    sampling_params_close(&seq->params);
     lookup_close(&seq->lookup);
     stops_close(&seq->stops);
     strbuf_free(&seq->text);
@@ -192,7 +192,7 @@ static bool ask_mask(const fata_model *m, sequence *seq) {
     if (!r->on_mask) {
         return true;
     }
-    token_mask *mask = &seq->choice.mask;
+    token_mask *mask = &seq->params.mask;
     bool may_end = r->on_mask(r->user, mask_begin(mask));
     /* Under ignore_eos they end nothing, and are tokens like any other. */
     const token_list *ends = &m->source.generation.end_ids;
@@ -209,7 +209,7 @@ fata_status sequence_start(const fata_model *m, sequence *seq, fata_error *err) 
                      : FATA_OK);
     TRY(open_text(seq, err));
     if (r->on_mask) {
-        mask_open(&seq->choice.mask, m->info.vocabulary);
+        mask_open(&seq->params.mask, m->info.vocabulary);
     }
     if (!ask_mask(m, seq)) {
         sequence_end(seq, FATA_FINISH_STOP);
@@ -257,7 +257,7 @@ static void report_scores(const sequence *seq, int32_t token, const token_scores
         fata_logprobs logprobs = {.position = seq->computed,
                                   .token = token,
                                   .logprob = scores->logprob,
-                                  .top_count = seq->choice.settings.tops,
+                                  .top_count = seq->params.settings.tops,
                                   .top_tokens = scores->top_tokens,
                                   .top_logprobs = scores->top_logprobs};
         seq->request.on_logprobs(seq->request.user, &logprobs);

@@ -6,7 +6,7 @@
 
 #include <stdatomic.h>
 
-#include "engine/sampling/choice.h"
+#include "engine/sampling/params.h"
 #include "engine/scheduler/stops.h"
 #include "engine/speculation/lookup.h"
 #include "tokenizer/tokenizer.h"
@@ -38,7 +38,7 @@ typedef struct sequence {
     int slot;      /* Its row of the page table, while it runs. */
     int computed;  /* The tokens whose KV its pages hold. It decodes once only the last is left. */
 
-    choice choice;
+    sampling_params params;
     int scored; /* The prompt's tokens whose logits the caller has had, or does not want. */
 
     int32_t end_id; /* The tokenizer's, or NO_TOKEN. */
@@ -70,8 +70,13 @@ static inline bool sequence_decodes(const sequence *seq) {
 }
 
 /* For how many of its next tokens the biases that the sampler has will hold. */
+<<<<<<< HEAD:src/engine/scheduler/sequence.h
 static inline int sequence_bias_horizon(const sequence *seq) {
-    return seq->request.on_mask ? 1 : seq->choice.expiry - seq->length;
+    return seq->request.on_mask ? 1 : seq->params.expiry - seq->length;
+=======
+static inline int job_tokens_chosen_alike(const job *j) {
+    return j->request.on_mask ? 1 : j->params.expiry - j->known;
+>>>>>>> 0454622 (Bind fata.h once, and move the LLM and PersistentKernel into subpackages):src/engine/scheduler/job.h
 }
 
 /* Whether the row at this position is to score the prompt's next token. */

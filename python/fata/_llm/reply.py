@@ -1,21 +1,21 @@
-"""What a generation gives."""
+"""The results of a generation."""
 
 from dataclasses import dataclass, field
 
 
 @dataclass(kw_only=True)
 class Logprobs:
-    """Of the model's own distribution at one token, before any sampling option."""
+    """One token's log-probability under the model's distribution, before any sampling option."""
 
     token: int
     logprob: float
     top: dict[int, float]
-    """By token id, the likeliest first."""
+    """The log-probabilities of the likeliest tokens by id, in descending order."""
 
 
 @dataclass(kw_only=True)
 class Reply:
-    """A whole reply or, from a stream, what has been added to it."""
+    """A whole reply or, in a stream, a delta: what has been added since the last one."""
 
     text: str = ""
     tokens: list[int] = field(default_factory=list)
@@ -23,7 +23,7 @@ class Reply:
     logprobs: list[Logprobs] = field(default_factory=list)
     """One for each of `tokens`, if they were asked for."""
     finish_reason: str | None = None
-    """Either "stop" or "length". In a stream, only the last piece has this and the counts."""
+    """Either "stop" or "length". In a stream, only the last delta has this and the counts."""
     cached_tokens: int = 0
     drafted_tokens: int = 0
     accepted_tokens: int = 0

@@ -5,9 +5,16 @@ The formulas are those of src/model, so that the fuser gives both the same stage
 import math
 
 from fata._dtypes import DType
-from fata._persistent_tensors import Buffer
-from fata._persistent_text import Text
-from fata._persistent_values import Activation, Plain, Product, Products, Ranking, interleaved
+from fata._mirage.persistent.tensors import Buffer
+from fata._mirage.persistent.text import Text
+from fata._mirage.persistent.values import (
+    Activation,
+    Plain,
+    Product,
+    Products,
+    Ranking,
+    interleaved,
+)
 from fata._text import spell_dtype
 
 EPSILON = 1e-6

@@ -7,20 +7,19 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, SupportsIndex
 
+from fata._abi import MAX_BATCH, MAX_RANKS
 from fata._call import is_of
 from fata._compiler import architecture, emit
 from fata._dtypes import DType, bfloat16, checked_dtype, convert_dtype_to_torch_type
 from fata._library import InvalidError, UnsupportedError
-from fata._persistent_plan import plan_json
-from fata._persistent_step import Pair, Step
-from fata._persistent_tensors import Buffer, Checks
-from fata._persistent_values import Ranking
+from fata._mirage.persistent.step import Pair, Step
+from fata._mirage.persistent.task_graph import plan_json
+from fata._mirage.persistent.tensors import Buffer, Checks
+from fata._mirage.persistent.values import Ranking
 
 if TYPE_CHECKING:
-    from fata._persistent_loop import Loop
+    from fata._mirage.persistent.loop import Loop
 
-MAX_BATCH = 16
-MAX_RANKS = 8
 MOST_END_IDS = 14
 IO_CATEGORIES = ("cuda_tensor", "nvshmem_tensor")
 
@@ -390,7 +389,7 @@ class PersistentKernel:
         if self._finalized:
             raise InvalidError("the kernel is finalized")
         if not self._loop:
-            from fata._persistent_loop import Loop
+            from fata._mirage.persistent.loop import Loop
 
             text, outputs = self._step.finish()
             if not outputs and not self._step.lengths and self.world_size == 1:

@@ -1,7 +1,7 @@
-"""Finds the commit that a loaded model came from, since its tokenizer must be of the same.
+"""Finds the commit that a loaded model came from, since the tokenizer must come from it too.
 
-Newer versions of transformers record none. The model's files then lie in one of the snapshots of
-the hub's cache, and it does not matter which if all of those have one tokenizer."""
+Newer versions of transformers do not record the commit. The model's files are then in one of the
+snapshots of the hub's cache, and any of those serves if they all have the same tokenizer."""
 
 import os
 from pathlib import Path
@@ -41,7 +41,8 @@ def tokenizer_name(model: Any) -> str | None:
 def possible_commits(name: str, model: Any) -> list[str]:
     repository = Path(constants.HF_HUB_CACHE) / f"models--{name.replace('/', '--')}"
     snapshots = sorted(path.parent for path in repository.glob("snapshots/*/config.json"))
-    # A model that was made from a config has no weights there, and a trained one has others.
+    # Either filter may leave nothing, and is then skipped: a model that was made from a config has
+    # no weights in the cache, and one that was trained since has other weights.
     snapshots = [each for each in snapshots if has_weights(each)] or snapshots
     if len(snapshots) > 1:
         snapshots = [each for each in snapshots if may_hold(each, model)] or snapshots

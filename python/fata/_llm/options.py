@@ -5,6 +5,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any, TypedDict
 
+from fata._abi import MAX_TOP_LOGPROBS, Bias, Sampling
 from fata._arguments import (
     c_string,
     is_list,
@@ -14,15 +15,12 @@ from fata._arguments import (
     read_real,
     wrong_type,
 )
-from fata._engine import Bias, Sampling
-from fata._library import InvalidError
+from fata._library import InvalidError, library
 
-MAX_TOP_LOGPROBS = 20
 MAX_FACTOR = 100
 FLOAT32_MAX = 3.4e38
-# To the library, 0 means off.
+# The least value of an option for which the library would take 0 as "off".
 ABOVE_ZERO = 1e-30
-FILTERS_OFF = {"top_k": 0, "top_p": 1, "min_p": 0}
 RANGES = {
     "temperature": (0, MAX_FACTOR),
     "top_p": (ABOVE_ZERO, 1),
@@ -34,7 +32,8 @@ RANGES = {
 
 
 class Options(TypedDict, total=False):
-    """What is None or left out takes its default, which is the model's own if it has one."""
+    """The keywords of a generation. One that is None or left out takes its default, which is the
+    model's own if it has one."""
 
     max_tokens: int | None
     ignore_eos: bool | None
@@ -57,24 +56,22 @@ class Options(TypedDict, total=False):
 
 
 class Settings:
-    """A call's checked options. The model's part is added when the call starts, since a loaded
-    model may have changed by then."""
+    """A call's validated options. They are merged with the model's defaults only when the call
+    starts, since a loaded model's generation config may have changed by then."""
 
     def __init__(self, options: Options) -> None:
         for name in options.keys() - Options.__annotations__.keys():
             raise TypeError(f"unexpected keyword argument {name!r}")
         given = {name: value for name, value in options.items() if value is not None}
-        # Of a Request. Having `top_logprobs` asks for log-probabilities.
+        # Fields of a fata_request. `top_logprobs` is there only if log-probabilities are wanted.
         self.fields = read_fields(given)
         self._sampling = read_sampling(given)
         self._biases = read_biases(given.get("logit_bias", {}))
 
     def sampling(self, defaults: Sampling, vocabulary: int) -> Sampling:
         sampling, given = Sampling.from_buffer_copy(defaults), self._sampling
-        # A filter would do nothing to greedy decoding, so it asks for sampling.
-        filters = any(given.get(name, off) != off for name, off in FILTERS_OFF.items())
-        if filters and sampling.temperature == 0:
-            sampling.temperature = 1
+        filters = (given.get(name, 0) for name in ("top_k", "top_p", "min_p"))
+        sampling.temperature = library().fata_default_temperature(defaults.temperature, *filters)
         for name, value in given.items():
             setattr(sampling, name, value)
         sampling.seeded = "seed" in given

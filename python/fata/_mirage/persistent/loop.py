@@ -1,59 +1,28 @@
 """A fata_loop over PyTorch's tensors, which keeps `step` and `tokens` up to date."""
 
-import ctypes
 import os
 import threading
 import weakref
 from array import array
 from collections.abc import Sequence
-from ctypes import POINTER, byref, c_bool, c_char_p, c_int32, c_size_t, c_void_p
+from ctypes import byref, c_void_p
 from typing import Any
 
 import torch
 
-from fata._call_torch import keeping_current
+from fata._abi import LoopOptions, LoopRequest, StepFn, int32_array
 from fata._library import (
     FataError,
     InvalidError,
-    Sized,
     call,
     interruptible,
+    keeping_current,
     library,
     take_bytes,
 )
 
+# The token that a step reports for a request that has ended.
 IDLE = -1
-
-StepFn = ctypes.CFUNCTYPE(c_bool, c_void_p, POINTER(c_int32))
-
-
-class LoopOptions(Sized):
-    _fields_ = (
-        ("size", c_size_t),
-        ("device", c_char_p),
-        ("threads", c_int32),
-        ("profile", c_bool),
-        ("ranks", c_int32),
-        ("rank", c_int32),
-    )
-
-
-class LoopRequest(Sized):
-    _fields_ = (
-        ("size", c_size_t),
-        ("tokens", POINTER(c_int32)),
-        ("positions", POINTER(c_int32)),
-        ("rows", c_size_t),
-        ("steps", c_int32),
-        ("end_ids", POINTER(c_int32)),
-        ("end_id_count", c_size_t),
-        ("on_step", StepFn),
-        ("user", c_void_p),
-    )
-
-
-def integers(values: Sequence[int]) -> Any:
-    return (c_int32 * len(values))(*values)
 
 
 def release(handle: c_void_p, device: torch.device, process: int) -> None:
@@ -99,7 +68,7 @@ class Loop:
                 "fata_loop_open",
                 text.encode(),
                 (c_void_p * count)(*self._addresses),
-                c_size_t(count),
+                count,
                 byref(options),
                 byref(self._handle),
             )
@@ -168,11 +137,11 @@ class Loop:
                 return not stop.is_set()
 
             request = LoopRequest(
-                tokens=integers(first),
-                positions=integers([step] * len(first)),
+                tokens=int32_array(first),
+                positions=int32_array([step] * len(first)),
                 rows=len(first),
                 steps=min(end - step, most_steps),
-                end_ids=integers(end_ids),
+                end_ids=int32_array(end_ids),
                 end_id_count=len(end_ids),
                 on_step=StepFn(on_step),
             )

@@ -1,5 +1,4 @@
-"""Lends the weights of a loaded transformers model to the library, as they are at each call. This
-module imports torch, so it is itself imported only once a caller has passed such a model."""
+"""Keeps a fata_model in step with the parameters and the config of a loaded transformers model."""
 
 import contextlib
 import ctypes
@@ -11,30 +10,31 @@ from typing import Any
 
 import torch
 
-from fata._call_torch import keeping_current
-from fata._engine import ModelOptions, Weight, model_info
-from fata._library import FataError, InvalidError, UnsupportedError, call, library
-from fata._loaded_code import CodeCheck, check_hooks, is_in_tower, library_class
+from fata._abi import ModelOptions, Weight
+from fata._library import FataError, InvalidError, UnsupportedError, call, keeping_current, library
+from fata._llm.loaded.code_check import CodeCheck, check_hooks, is_in_tower, library_class
 
 TYPE_NAMES = {torch.bfloat16: "bf16", torch.float16: "f16", torch.float32: "f32"}
-# Trainers set these as they go, and no token depends on them.
+# Trainers change these keys as they run. No token depends on them, so they do not reopen the model.
 UNUSED_CONFIG_KEYS = ("use_cache", "pad_token_id", "_name_or_path")
 CHECKSUM_WORDS = 4096
-# Blocks at once: a GPU wants few launches, and a CPU's thread wants the products in its cache.
+# How many blocks of words one operation sums. A GPU needs few launches, while a CPU thread is
+# faster if the intermediate products fit its cache.
 GPU_CHECKSUMS, THREAD_CHECKSUMS = 2048, 16
 
 Tensors = dict[str, torch.Tensor]
 
 
 class LoadedModel:
-    """Keeps the model alive. It holds the parameters' memory only during a call, so that moving the
-    model frees that."""
+    """Keeps a transformers model alive. It holds the parameters' memory only during a call, so that
+    `model.to(...)` can free the old memory."""
 
     def __init__(self, model: Any) -> None:
         self._given = model
-        # torch.compile wraps a model.
+        # Look inside the wrapper that torch.compile puts around a model.
         self.module = getattr(model, "_orig_mod", model)
-        # A config's own list of architectures is that of its checkpoint, if it has one at all.
+        # The class names the architecture. config.architectures describes the checkpoint instead,
+        # and may be missing.
         self.label = library_class(self.module).__name__
         self._code = CodeCheck()
         self._copies: Tensors = {}
@@ -42,13 +42,13 @@ class LoadedModel:
         self._device = torch.device("cpu")
         self._config = ""
         self._generation_config = ""
-        self._places: list[object] = []
+        self._locations: list[object] = []
         self._checksums = torch.empty(0)
 
     @contextlib.contextmanager
-    def lending(self, handle: ctypes.c_void_p, options: ModelOptions) -> Iterator[None]:
-        """Makes the fata_model in `handle` the model as it is now. It is opened if there is none,
-        or if it cannot follow a change."""
+    def synchronized(self, handle: ctypes.c_void_p, options: ModelOptions) -> Iterator[None]:
+        """Brings the fata_model in `handle` up to date, and holds the parameters' memory until the
+        context ends. The model is opened anew if fata_update_weights cannot take the change."""
         parameters = read_parameters(self.module)
         device = common_device(parameters)
         check_device(os.fsdecode(options.device), device)
@@ -72,7 +72,8 @@ class LoadedModel:
         return keeping_current(self._device)
 
     def _make_contiguous(self, parameters: Tensors) -> Tensors:
-        """A copy keeps its address from call to call, so that no kernel is loaded again."""
+        """Copies the parameters that are not contiguous. A copy keeps its address from call to
+        call, so that no kernel has to be loaded again."""
         before, self._copies = self._copies, {}
         for name, tensor in parameters.items():
             if not tensor.is_contiguous():
@@ -97,23 +98,23 @@ class LoadedModel:
         own.weights, own.weight_count = weights, len(weights)
         call("fata_model_open", self.label.encode(), ctypes.byref(own), ctypes.byref(handle))
         self._config, self._device, self._generation_config = config, device, ""
-        self._places = places_of(tensors)
+        self._locations = locations_of(tensors)
         self._checksums = watched_checksums(handle, options, tensors)
 
     def _update(self, handle: ctypes.c_void_p, options: ModelOptions, tensors: Tensors) -> bool:
         """Returns whether the open model could take these tensors."""
-        places, checksums = places_of(tensors), watched_checksums(handle, options, tensors)
-        if places != self._places or not torch.equal(checksums, self._checksums):
+        locations, checksums = locations_of(tensors), watched_checksums(handle, options, tensors)
+        if locations != self._locations or not torch.equal(checksums, self._checksums):
             try:
-                call("fata_update_weights", handle, describe(tensors), ctypes.c_size_t(len(places)))
+                call("fata_update_weights", handle, describe(tensors), len(locations))
             except FataError:
                 return False
-            self._places, self._checksums = places, checksums
+            self._locations, self._checksums = locations, checksums
         return True
 
 
 def wait_for(device: torch.device) -> None:
-    """The caller, this thread and Fata each have a stream of their own."""
+    """Waits for the whole GPU, since the caller, this thread and Fata use different streams."""
     if device.type == "cuda":
         torch.cuda.synchronize(device)
 
@@ -122,7 +123,7 @@ def kind_of(tensor: torch.Tensor) -> tuple[object, ...]:
     return tensor.dtype, tensor.shape, tensor.device
 
 
-def places_of(tensors: Tensors) -> list[object]:
+def locations_of(tensors: Tensors) -> list[object]:
     return [(name, tensor.data_ptr(), kind_of(tensor)) for name, tensor in tensors.items()]
 
 
@@ -163,15 +164,17 @@ def checksums_of(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
 def watched_checksums(
     handle: ctypes.c_void_p, options: ModelOptions, tensors: Tensors
 ) -> torch.Tensor:
-    """A change in place matters only if the library keeps something made from the weights. Only
-    their values show one, since a write through `.data` bumps no version counter."""
-    if options.no_prefix_cache and not model_info(handle).copied_bytes:
+    """Checksums that reveal a change in place. They are needed only if the library keeps something
+    derived from the weights: a prefix cache or a copy. PyTorch's version counters cannot replace
+    them, since a write through `.data` does not bump those."""
+    if options.no_prefix_cache and not library().fata_info(handle).contents.copied_bytes:
         return torch.empty(0, device="cpu")
     return torch.cat([part for tensor in tensors.values() for part in checksums_of(tensor)]).cpu()
 
 
 def plain_value(value: Any) -> Any:
-    """For json.dumps. Of any other object, it only matters that it is set."""
+    """The fallback of json.dumps. An unknown object becomes the name of its type, since the library
+    only needs to see that the key is set."""
     if isinstance(value, set | range):
         return list(value)
     return value.tolist() if hasattr(value, "tolist") else type(value).__name__
@@ -200,7 +203,7 @@ def read_parameters(model: Any) -> Tensors:
 
 
 def read_tensor(name: str, parameter: torch.Tensor) -> torch.Tensor:
-    """An alias, which keeps the memory when the parameter gets other data."""
+    """Returns an alias, which keeps the memory alive even if the parameter gets a new `.data`."""
     # Quantized and sharded weights are subclasses, whose memory is not their values.
     if type(parameter) is not torch.nn.Parameter or parameter.layout != torch.strided:
         kind = type(parameter).__name__ if parameter.layout == torch.strided else "sparse tensor"
@@ -221,12 +224,12 @@ def read_tensor(name: str, parameter: torch.Tensor) -> torch.Tensor:
 
 def common_device(tensors: Tensors) -> torch.device:
     names = {tensor.device: name for name, tensor in reversed(tensors.items())}
-    places = " and ".join(f"{name} is on {device}" for device, name in names.items())
+    where = " and ".join(f"{name} is on {device}" for device, name in names.items())
     if len(names) > 1:
-        raise UnsupportedError(f"{places}, but Fata runs a model on one device")
+        raise UnsupportedError(f"{where}, but Fata runs a model on one device")
     device = next(iter(names), torch.device("cpu"))
     if device.type not in ("cpu", "cuda"):
-        raise UnsupportedError(f"{places}; Fata supports cpu and cuda")
+        raise UnsupportedError(f"{where}; Fata supports cpu and cuda")
     return device
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from fata._dtypes import DType
 from fata._library import InvalidError, UnsupportedError
-from fata._persistent_values import Activation
+from fata._mirage.persistent.values import Activation
 
 # An extent, or the name of one that may be anything.
 Shape = Sequence[int | str]

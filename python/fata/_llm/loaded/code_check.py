@@ -1,5 +1,8 @@
-"""Fata computes what a model's config describes, and runs none of its Python. This refuses a loaded
-model that would compute anything else, by comparing it with a new, empty model of that config."""
+"""Refuses a loaded model whose Python code differs from what its config describes.
+
+Fata builds the computation from the config and runs none of the model's Python, so it would
+silently ignore a hook, a patched `forward` or a replaced layer. To find those, the model is
+compared with a new model that transformers builds from the same config on the meta device."""
 
 import copy
 import functools
@@ -13,11 +16,11 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS, PreTrainedModel
 
 from fata._library import InvalidError, UnsupportedError
 
-# Text does not pass through these.
+# The image modules of a multimodal model. Text does not pass through them.
 TOWERS = {"vision_tower", "multi_modal_projector"}
-# accelerate's wrapper is for mixed precision, and changes only types.
+# Code from these modules counts as unchanged. accelerate's wrapper for mixed precision only casts.
 LIBRARIES = ("transformers.", "torch.", "kernels.", "accelerate.utils.operations.")
-# These record outputs, or act only in training.
+# These hooks only record outputs, or act only in training.
 HARMLESS_HOOKS = {
     "output_capturing_hook",
     "make_inputs_require_grad",
@@ -25,7 +28,7 @@ HARMLESS_HOOKS = {
     "neftune_post_forward_hook",
 }
 HARMLESS_HOOK_OWNERS = ("transformers.", "peft.", "trl.")
-# These are for training or bookkeeping, or restate the shape of a weight.
+# These attributes are for training or bookkeeping, or restate the shape of a weight.
 HARMLESS_ATTRIBUTES = {
     *("training", "gradient_checkpointing", "p", "attention_dropout", "jitter_noise"),
     *("padding_idx", "sparse", "layer_idx", "max_seq_len_cached", "original_max_seq_len"),
@@ -51,7 +54,8 @@ def library_class(model: object) -> Any:
 
 
 def owner_of(function: Any) -> str:
-    """Its module's name and a dot. functools.wraps would copy `__module__`."""
+    """The name of the module that defines the function, and a dot. `__module__` is not reliable,
+    since functools.wraps copies it to a wrapper."""
     own = function.__globals__.get("__name__") if inspect.isfunction(function) else None
     return f"{own or type(function).__module__}."
 
@@ -91,13 +95,14 @@ def functions_behind(value: object) -> list[Any]:
     """transformers turns a function that a kernel may replace into a module that closes over it."""
     values = [value]
     if isinstance(value, torch.nn.Module):
-        cells = getattr(type(value).forward, "__closure__", None) or ()
-        values = [cell.cell_contents for cell in cells]
+        closure = getattr(type(value).forward, "__closure__", None) or ()
+        values = [cell.cell_contents for cell in closure]
     return [each for each in values if inspect.isfunction(each)]
 
 
 def check_class(kind: type) -> set[str]:
-    """Follows `forward` through the methods and functions that it names. Returns the methods."""
+    """Refuses the class if `forward`, or a method or function that it uses, has been overridden or
+    patched. Returns the names of the methods that it visited."""
     methods = {"forward", "__call__"}
     seen: set[str] = set()
     pending = [(f"{kind.__name__}.{name}", getattr(kind, name)) for name in methods]
@@ -121,8 +126,8 @@ def check_class(kind: type) -> set[str]:
 
 
 def is_own_method(module: torch.nn.Module, name: str) -> bool:
-    """An instance may hold its class's method, perhaps compiled, or a kernel that transformers has
-    put in its place."""
+    """Whether an instance attribute that shadows a method is harmless: it is the class's own
+    method, perhaps compiled, or a kernel that transformers has put in its place."""
     function = vars(module)[name]
     if getattr(function, "__self__", module) is not module:
         return False
@@ -132,7 +137,7 @@ def is_own_method(module: torch.nn.Module, name: str) -> bool:
 
 
 def same_buffer(found: object, expected: torch.Tensor) -> bool:
-    """Casting a model rounds its buffers too."""
+    """Allows for 16-bit rounding, since casting a model rounds its buffers too."""
     if not isinstance(found, torch.Tensor) or found.is_meta or found.shape != expected.shape:
         return False
     values = found.detach().to("cpu", torch.float32)
@@ -153,10 +158,11 @@ class Expected:
 
 
 def expectation(module: torch.nn.Module) -> Expected:
-    # A whole model's attributes are about its checkpoint and its training.
+    # The attributes of a PreTrainedModel itself concern only its checkpoint and its training.
     own = {} if isinstance(module, PreTrainedModel) else vars(module)
     buffers = dict(module.named_buffers(recurse=False))
-    # longrope changes this with the length of the last input, and keeps the original beside it.
+    # longrope changes inv_freq with the length of the last input. The original, which it keeps in
+    # another buffer, is still compared.
     if own.get("rope_type") == "longrope":
         del buffers["inv_freq"]
     return Expected(
@@ -183,7 +189,8 @@ def children_of(module: torch.nn.Module) -> dict[str, torch.nn.Module]:
 
 
 def build_empty(model: Any) -> torch.nn.Module:
-    """Its parameters have no memory, but its buffers have their values."""
+    """A new model of the same config. Its parameters have no memory, but its buffers have
+    values."""
     config = copy.deepcopy(model.config)
     config._attn_implementation = "eager"
     try:
@@ -201,7 +208,7 @@ def build_empty(model: Any) -> torch.nn.Module:
 def compare(
     path: str, module: torch.nn.Module, expected: Expected, methods: dict[type, set[str]]
 ) -> None:
-    """`methods` gathers the results of check_class."""
+    """Refuses the first difference. `methods` caches the result of check_class for each class."""
     kind, own, prefix = type(module), vars(module), path and f"{path}."
     if not issubclass(kind, expected.kind):
         refuse(f"{path} is a {kind.__module__}.{kind.__name__}, not a {expected.kind.__name__}")
@@ -226,7 +233,7 @@ def compare(
 
 
 class CodeCheck:
-    """Keeps the empty model of the last config that passed."""
+    """Checks a model before each call. It caches the expected modules of the last good config."""
 
     def __init__(self) -> None:
         self._config: dict[str, Any] = {}

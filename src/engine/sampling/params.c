@@ -1,4 +1,4 @@
-#include "engine/sampling/choice.h"
+#include "engine/sampling/params.h"
 
 #include <errno.h>
 #include <limits.h>
@@ -11,6 +11,11 @@
 #include "engine/sized.h"
 
 _Static_assert(FATA_MAX_TOP_LOGPROBS == SAMPLER_TOPS, "the sampler gives as many as fata.h says");
+
+float fata_default_temperature(float model_temperature, int32_t top_k, double top_p, double min_p) {
+    bool filters = top_k != 0 || (top_p != 0 && top_p < 1) || min_p != 0;
+    return model_temperature == 0 && filters ? 1 : model_temperature;
+}
 
 static fata_status check_ranges(const fata_sampling *s, fata_error *err) {
     const struct {
@@ -36,19 +41,20 @@ static fata_status check_ranges(const fata_sampling *s, fata_error *err) {
     return FATA_OK;
 }
 
-static fata_status read_biases(const fata_sampling *s, int vocabulary, choice *c, fata_error *err) {
+static fata_status read_biases(const fata_sampling *s, int vocabulary, sampling_params *p,
+                               fata_error *err) {
     if (s->bias_count == 0) {
         return FATA_OK;
     }
     if (!s->biases) {
         return FAIL(err, FATA_INVALID, "bias_count is %zu, but biases is NULL", s->bias_count);
     }
-    c->biases = calloc(s->bias_count, sizeof *c->biases);
-    if (!c->biases) {
+    p->biases = calloc(s->bias_count, sizeof *p->biases);
+    if (!p->biases) {
         return FAIL(err, FATA_NO_MEMORY, "no memory for %zu biases", s->bias_count);
     }
-    for (; c->bias_count < s->bias_count; c->bias_count++) {
-        fata_bias b = c->biases[c->bias_count] = s->biases[c->bias_count];
+    for (; p->bias_count < s->bias_count; p->bias_count++) {
+        fata_bias b = p->biases[p->bias_count] = s->biases[p->bias_count];
         if (b.token < 0 || b.token >= vocabulary) {
             return FAIL(err, FATA_INVALID,
                         "a bias is for token %d, but the vocabulary has ids 0 to %d", b.token,
@@ -74,8 +80,9 @@ static fata_status check_logprobs(const fata_request *r, fata_error *err) {
     return FATA_OK;
 }
 
-fata_status choice_open(const fata_model *m, const fata_request *r, choice *out, fata_error *err) {
-    *out = (choice){.expiry = INT_MAX};
+fata_status sampling_params_open(const fata_model *m, const fata_request *r, sampling_params *out,
+                                 fata_error *err) {
+    *out = (sampling_params){.expiry = INT_MAX};
     fata_sampling s;
     TRY(sized_read(&s, sizeof s, r->sampling ? r->sampling : m->info.sampling, "fata_sampling",
                    err));
@@ -115,24 +122,32 @@ fata_status choice_open(const fata_model *m, const fata_request *r, choice *out,
     return FATA_OK;
 }
 
-void choice_close(choice *c) {
-    free(c->biases);
-    mask_close(&c->mask);
+void sampling_params_close(sampling_params *p) {
+    free(p->biases);
+    mask_close(&p->mask);
 }
 
-fata_status choice_send(fata_model *m, choice *c, int slot, const token_history *history,
-                        fata_error *err) {
-    if (c->source == STEP_ARGMAX) {
+fata_status sampling_params_send(fata_model *m, sampling_params *p, int slot,
+                                 const token_history *history, fata_error *err) {
+    if (p->source == STEP_ARGMAX) {
         return FATA_OK;
     }
+<<<<<<< HEAD:src/engine/sampling/choice.c
     if (c->settings.adjusts) {
         sampler_entry *entries = sampling_prepare_entries(&m->sampling, history->tokens,
                                                           history->prompt_count, history->count);
         for (size_t i = 0; i < c->bias_count; i++) {
             entries[c->biases[i].token].bias += c->biases[i].bias;
+=======
+    if (p->settings.adjusts) {
+        sampler_entry *entries =
+            sampling_stage(&m->sampling, history->tokens, history->prompt_count, history->count);
+        for (size_t i = 0; i < p->bias_count; i++) {
+            entries[p->biases[i].token].bias += p->biases[i].bias;
+>>>>>>> 0454622 (Bind fata.h once, and move the LLM and PersistentKernel into subpackages):src/engine/sampling/params.c
         }
-        c->expiry = processors_apply(&m->source.generation, history, entries, m->info.vocabulary);
-        mask_apply(&c->mask, entries);
+        p->expiry = processors_apply(&m->source.generation, history, entries, m->info.vocabulary);
+        mask_apply(&p->mask, entries);
     }
-    return sampling_set(&m->sampling, slot, &c->settings, err);
+    return sampling_set(&m->sampling, slot, &p->settings, err);
 }

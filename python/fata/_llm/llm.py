@@ -1,7 +1,8 @@
-"""Text generation.
+"""The LLM class.
 
-C code runs on a thread of its own, which hands tokens over through a queue. The caller therefore
-notices Ctrl-C at once, and cancelling never waits: the next call's thread does that instead.
+Each generation runs its C code on a thread of its own, which hands tokens over through a queue. The
+caller therefore notices Ctrl-C at once. Cancelling does not wait for that thread to end; the next
+call's thread waits for it instead, on the engine's lock.
 """
 
 import contextlib
@@ -16,6 +17,7 @@ import weakref
 from collections.abc import Generator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Protocol, overload
 
+from fata._abi import ModelOptions
 from fata._arguments import (
     c_string,
     is_list,
@@ -25,15 +27,15 @@ from fata._arguments import (
     read_integer,
     wrong_type,
 )
-from fata._engine import Engine, ModelOptions, Piece
-from fata._library import LOOK_SECONDS, FataError, UnsupportedError, interruptible
-from fata._options import Options, Settings
-from fata._reply import Reply
+from fata._library import POLL_SECONDS, FataError, UnsupportedError, interruptible
+from fata._llm.engine import Delta, Engine
+from fata._llm.options import Options, Settings
+from fata._llm.reply import Reply
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-    from fata._loaded import LoadedModel
+    from fata._llm.loaded.model import LoadedModel
 
 
 Prompt = str | Sequence[int]
@@ -57,15 +59,19 @@ class Tokenizer(Protocol):
 class LLM:
     """A language model on one device, which serves one call at a time.
 
-    `model` is a folder, a Hugging Face id, `random:SHAPE`, or a loaded transformers model, whose
-    present weights each call then uses in place. `tokenizer` is a folder, an id or a
-    loaded tokenizer, and by default the model's. `device` is "auto", "cpu", "cuda" or "cuda:N".
-    `threads` are the CPU's, `kv_tokens` is the size of the KV pool, and `max_context` is the most
-    tokens in a request. With `prefix_cache`, a prompt that begins as an earlier one did pays only
-    for the rest. It is the default, except for a loaded model, where each call must then read all
-    weights to see whether they have changed. `weights` is "auto", "stored", "packed", "fp8", "int8"
-    or "int4", and `lora` is the folder of a PEFT adapter. `tp` spreads the model over that many
-    ranks.
+    model: A folder, a Hugging Face id, `random:SHAPE`, or a loaded transformers model. Each call
+        uses the parameters that a loaded model has at that time, in place.
+    tokenizer: A folder, an id or a loaded tokenizer. The default is the model's.
+    device: "auto", "cpu", "cuda" or "cuda:N".
+    threads: The number of CPU threads.
+    kv_tokens: How many tokens the KV cache holds, for all prompts together.
+    max_context: The most tokens of a prompt and its reply together.
+    prefix_cache: Whether a prompt reuses the KV cache of an earlier one with the same beginning.
+        It is on by default, except for a loaded model, where it makes each call read all weights
+        to see whether they have changed.
+    weights: The weight format: "auto", "stored", "packed", "fp8", "int8" or "int4".
+    lora: The folder of a PEFT adapter.
+    tp: The number of tensor-parallel ranks.
     """
 
     def __init__(
@@ -97,7 +103,8 @@ class LLM:
         )
         self._turn = threading.Lock()
         self._engine = engine = Engine(loaded, options)
-        # It also runs at exit, while a generating thread can still call back into Python.
+        # A finalizer also runs at exit, early enough that a generating thread can still call back
+        # into Python.
         self._close = weakref.finalize(self, engine.close)
         try:
             if tokenizer is not None:
@@ -169,7 +176,7 @@ class LLM:
         return self._collect([self._encode_chat(messages, variables)], Settings(options))[0]
 
     def stream(self, prompt: Prompt, **options: "Unpack[Options]") -> Generator[Reply, None, None]:
-        """`generate` for one prompt, piece by piece. Closing or dropping the result cancels it."""
+        """Streams `generate` for one prompt. Closing or dropping the generator cancels it."""
         return self._stream(self._encode("prompt", prompt), Settings(options))
 
     def stream_chat(
@@ -179,7 +186,7 @@ class LLM:
         variables: Mapping[str, Any] | None = None,
         **options: "Unpack[Options]",
     ) -> Generator[Reply, None, None]:
-        """`chat`, piece by piece. Closing or dropping the result cancels it."""
+        """Streams `chat`. Closing or dropping the generator cancels it."""
         return self._stream(self._encode_chat(messages, variables), Settings(options))
 
     def _warn_of_fallback(self) -> None:
@@ -203,15 +210,16 @@ class LLM:
             self._open_tokenizer(folder)
 
     def _find_tokenizer(self, name: bytes) -> None:
-        """A bare checkpoint still serves token ids."""
+        """A folder without a tokenizer is no error, since the model can still take token ids."""
         if os.path.isdir(name) and not os.path.lexists(name + b"/tokenizer.json"):
             self._engine.why_no_tokenizer = "the model's folder has no tokenizer.json"
         else:
             self._open_tokenizer(os.fsdecode(name))
 
     def _guess_tokenizer(self, loaded: "LoadedModel") -> None:
-        """A loaded model's name may lead nowhere by now, which matters only to a text prompt."""
-        from fata._loaded_revision import tokenizer_name
+        """Tries the place that the model was loaded from. That may no longer exist, so a failure is
+        reported only when a text prompt needs the tokenizer."""
+        from fata._llm.loaded.revision import tokenizer_name
 
         try:
             if name := tokenizer_name(loaded.module):
@@ -242,33 +250,35 @@ class LLM:
 
     def _collect(self, prompts: list[list[int]], settings: Settings) -> list[Reply]:
         replies = [Reply(prompt_tokens=prompt) for prompt in prompts]
-        # A traceback would otherwise keep the generation alive.
-        with contextlib.closing(self._pieces(prompts, settings)) as pieces:
-            for index, piece in pieces:
+        # Close the generator explicitly, or an exception's traceback would keep it running.
+        with contextlib.closing(self._deltas(prompts, settings)) as deltas:
+            for index, delta in deltas:
                 reply = replies[index]
-                reply.text += piece.text
-                reply.tokens += piece.tokens
-                reply.logprobs += piece.logprobs
-                if piece.finish_reason:
+                reply.text += delta.text
+                reply.tokens += delta.tokens
+                reply.logprobs += delta.logprobs
+                if delta.finish_reason:
                     replies[index] = dataclasses.replace(
-                        piece, text=reply.text, tokens=reply.tokens, logprobs=reply.logprobs
+                        delta, text=reply.text, tokens=reply.tokens, logprobs=reply.logprobs
                     )
         return replies
 
     def _stream(self, prompt: list[int], settings: Settings) -> Generator[Reply, None, None]:
-        with contextlib.closing(self._pieces([prompt], settings)) as pieces:
-            for _, piece in pieces:
-                if piece.finish_reason:
+        with contextlib.closing(self._deltas([prompt], settings)) as deltas:
+            for _, delta in deltas:
+                if delta.finish_reason:
                     break
-                yield piece
-        # The model is free by now, since a caller need not ask for more.
-        yield piece
+                yield delta
+        # The last delta is yielded after the model is released, since the caller may never resume
+        # this generator.
+        yield delta
 
-    def _pieces(self, prompts: list[list[int]], settings: Settings) -> Generator[Piece, None, None]:
+    def _deltas(self, prompts: list[list[int]], settings: Settings) -> Generator[Delta, None, None]:
         self._engine.check_open()
         stop = threading.Event()
-        results: queue.SimpleQueue[Piece | Exception] = queue.SimpleQueue()
-        # The thread holds `self`, whose finalizer must not run inside one of its callbacks.
+        results: queue.SimpleQueue[Delta | Exception] = queue.SimpleQueue()
+        # The thread keeps `self` alive, so that the finalizer cannot run inside one of its
+        # callbacks.
         thread = threading.Thread(
             target=self._produce, args=(prompts, settings, results, stop), daemon=True
         )
@@ -280,7 +290,7 @@ class LLM:
             while unfinished:
                 self._engine.check_open()
                 try:
-                    result = results.get(timeout=LOOK_SECONDS)
+                    result = results.get(timeout=POLL_SECONDS)
                 except queue.Empty:
                     continue
                 if isinstance(result, Exception):
@@ -296,7 +306,7 @@ class LLM:
         self,
         prompts: list[list[int]],
         settings: Settings,
-        results: queue.SimpleQueue[Piece | Exception],
+        results: queue.SimpleQueue[Delta | Exception],
         stop: threading.Event,
     ) -> None:
         try:
@@ -312,7 +322,7 @@ def read_model(model: object) -> tuple[bytes, "LoadedModel | None"]:
         raise wrong_type(
             "model", model, "a folder, a Hugging Face id, random:SHAPE or a transformers model"
         )
-    from fata._loaded import LoadedModel
+    from fata._llm.loaded.model import LoadedModel
 
     loaded = LoadedModel(model)
     return loaded.label.encode(), loaded

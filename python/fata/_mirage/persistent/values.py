@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from fata._persistent_text import Text
+from fata._mirage.persistent.text import Text
 
 
 def spans(widths: Sequence[int]) -> list[tuple[int, int]]:

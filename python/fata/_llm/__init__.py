@@ -1,0 +1,1 @@
+"""fata.LLM: text generation with a checkpoint, or with a model that transformers has loaded."""
