@@ -132,19 +132,11 @@ fata_status sampling_params_send(fata_model *m, sampling_params *p, int slot,
     if (p->source == STEP_ARGMAX) {
         return FATA_OK;
     }
-<<<<<<< HEAD:src/engine/sampling/choice.c
-    if (c->settings.adjusts) {
+    if (p->settings.adjusts) {
         sampler_entry *entries = sampling_prepare_entries(&m->sampling, history->tokens,
                                                           history->prompt_count, history->count);
-        for (size_t i = 0; i < c->bias_count; i++) {
-            entries[c->biases[i].token].bias += c->biases[i].bias;
-=======
-    if (p->settings.adjusts) {
-        sampler_entry *entries =
-            sampling_stage(&m->sampling, history->tokens, history->prompt_count, history->count);
         for (size_t i = 0; i < p->bias_count; i++) {
             entries[p->biases[i].token].bias += p->biases[i].bias;
->>>>>>> 0454622 (Bind fata.h once, and move the LLM and PersistentKernel into subpackages):src/engine/sampling/params.c
         }
         p->expiry = processors_apply(&m->source.generation, history, entries, m->info.vocabulary);
         mask_apply(&p->mask, entries);

@@ -96,7 +96,6 @@ static step_state describe(const batch *b) {
     step_state s = state_idle();
     share_end_ids(b, &s);
     for (int i = 0, row = 0; i < b->count; i++) {
-<<<<<<< HEAD
         const sequence *seq = b->sequences[i];
         for (int at = seq->computed; at < seq->computed + b->rows[i]; at++, row++) {
             state_set_row(&s, row, seq->slot, at, seq->tokens[at],
@@ -106,16 +105,6 @@ static step_state describe(const batch *b) {
                 s.source[row] = seq->params.source;
             } else if (sequence_scores_at(seq, at)) {
                 s.source[row] = seq->tokens[at + 1];
-=======
-        const job *j = b->jobs[i];
-        for (int at = j->computed; at < j->computed + b->rows[i]; at++, row++) {
-            state_set_row(&s, row, j->slot, at, j->tokens[at], MIN(b->steps, j->most - j->known));
-            s.ends[row] = !j->request.ignore_eos;
-            if (at >= j->known - 1) {
-                s.source[row] = j->params.source;
-            } else if (job_scores_at(j, at)) {
-                s.source[row] = j->tokens[at + 1];
->>>>>>> 0454622 (Bind fata.h once, and move the LLM and PersistentKernel into subpackages)
             }
         }
     }

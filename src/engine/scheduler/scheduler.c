@@ -72,7 +72,6 @@ static int free_slot(const kv_cache *pages) {
     return slot;
 }
 
-<<<<<<< HEAD
 static fata_status update_sampler(fata_model *m, sequence *seq, fata_error *err) {
     token_history history = {.tokens = seq->tokens,
                              .prompt_count = seq->prompt_count,
@@ -82,17 +81,6 @@ static fata_status update_sampler(fata_model *m, sequence *seq, fata_error *err)
                              .ignore_eos = seq->request.ignore_eos,
                              .masked = seq->request.on_mask != NULL};
     return sampling_params_send(m, &seq->params, seq->slot, &history, err);
-=======
-static fata_status send_choice(fata_model *m, job *j, fata_error *err) {
-    token_history history = {.tokens = j->tokens,
-                             .prompt_count = j->prompt_count,
-                             .count = j->known,
-                             .most = j->most,
-                             .end_id = j->end_id,
-                             .ignore_eos = j->request.ignore_eos,
-                             .masked = j->request.on_mask != NULL};
-    return sampling_params_send(m, &j->params, j->slot, &history, err);
->>>>>>> 0454622 (Bind fata.h once, and move the LLM and PersistentKernel into subpackages)
 }
 
 static fata_status admit(fata_model *m, fata_error *err) {
@@ -159,15 +147,9 @@ static fata_status work(fata_model *m, fata_error *err) {
     int wanted[FATA_MAX_BATCH] = {0};
     bool has_prefilled = false;
     for (int i = 0; i < q->running_count; i++) {
-<<<<<<< HEAD
         sequence *seq = q->running[i];
         if (seq->params.mask.changed || seq->length >= seq->params.expiry) {
             TRY(update_sampler(m, seq, err));
-=======
-        job *j = q->running[i];
-        if (j->params.mask.changed || j->known >= j->params.expiry) {
-            TRY(send_choice(m, j, err));
->>>>>>> 0454622 (Bind fata.h once, and move the LLM and PersistentKernel into subpackages)
         }
         segment s;
         TRY(next_segment(m, seq, &s, err));

@@ -70,13 +70,8 @@ static inline bool sequence_decodes(const sequence *seq) {
 }
 
 /* For how many of its next tokens the biases that the sampler has will hold. */
-<<<<<<< HEAD:src/engine/scheduler/sequence.h
 static inline int sequence_bias_horizon(const sequence *seq) {
     return seq->request.on_mask ? 1 : seq->params.expiry - seq->length;
-=======
-static inline int job_tokens_chosen_alike(const job *j) {
-    return j->request.on_mask ? 1 : j->params.expiry - j->known;
->>>>>>> 0454622 (Bind fata.h once, and move the LLM and PersistentKernel into subpackages):src/engine/scheduler/job.h
 }
 
 /* Whether the row at this position is to score the prompt's next token. */
