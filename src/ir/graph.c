@@ -72,20 +72,6 @@ node_id graph_strided_input(graph *g, tensor_role role, const char *name, dtype 
     return graph_add(g, n);
 }
 
-bool input_may_overlap(const node *n) {
-    for (int i = 0; i < n->shape.rank && n->strides; i++) {
-        int64_t inner_span = 0;
-        for (int j = 0; j < n->shape.rank; j++) {
-            bool inner = j != i && n->strides[j].unit <= n->strides[i].unit;
-            inner_span += inner ? (n->shape.dims[j] - 1) * n->strides[j].unit : 0;
-        }
-        if (n->strides[i].scalar || (n->shape.dims[i] > 1 && n->strides[i].unit <= inner_span)) {
-            return true;
-        }
-    }
-    return false;
-}
-
 void graph_mark_output(graph *g, node_id x, const char *name) {
     LIST_PUSH(g->arena, g->outputs, (graph_output){x, arena_printf(g->arena, "%s", name)});
 }

@@ -82,8 +82,6 @@ node_id graph_paged_state(graph *g, const char *name, dtype type, shape s, node_
 /* An input that lies as the caller says. Strides change no value. */
 node_id graph_strided_input(graph *g, tensor_role role, const char *name, dtype type, shape s,
                             const input_stride strides[MAX_RANK]);
-/* Whether an input has strides that may put two of its elements in one place. */
-bool input_may_overlap(const node *n);
 void graph_mark_output(graph *g, node_id x, const char *name);
 
 node_id graph_real(graph *g, double value);

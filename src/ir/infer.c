@@ -10,6 +10,20 @@ enum { EXTENT_LIMIT = INT32_MAX / 2 };
 /* Far above any real tensor, and low enough that byte counts never overflow. */
 static const int64_t ELEMENT_LIMIT = INT64_C(1) << 48;
 
+bool input_may_overlap(const node *n) {
+    for (int i = 0; i < n->shape.rank && n->strides; i++) {
+        int64_t inner_span = 0;
+        for (int j = 0; j < n->shape.rank; j++) {
+            bool inner = j != i && n->strides[j].unit <= n->strides[i].unit;
+            inner_span += inner ? (n->shape.dims[j] - 1) * n->strides[j].unit : 0;
+        }
+        if (n->strides[i].scalar || (n->shape.dims[i] > 1 && n->strides[i].unit <= inner_span)) {
+            return true;
+        }
+    }
+    return false;
+}
+
 static fata_status check_shape(const shape *s, fata_error *err) {
     if (s->rank < 0 || s->rank > MAX_RANK) {
         return FAIL(err, FATA_UNSUPPORTED, "rank %" PRId64 "; the limit is %d", s->rank, MAX_RANK);

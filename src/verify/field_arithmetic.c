@@ -278,4 +278,4 @@ static bool same(number a, number b) {
     return a.p == b.p && (a.kind == NUMBER_MINUS_INFINITY) == (b.kind == NUMBER_MINUS_INFINITY);
 }
 
-const arithmetic field_arithmetic = {draw, constant, apply, dot, reduce, reduced, same};
+const arithmetic field_arithmetic = {draw, constant, apply, dot, reduce, reduced, same, true};

@@ -87,4 +87,4 @@ static bool same(number a, number b) {
     return !isfinite(x) || !isfinite(y) || fabs(x - y) <= TOLERANCE * (1 + fabs(x) + fabs(y));
 }
 
-const arithmetic float_arithmetic = {draw, constant, apply, dot, reduce, reduced, same};
+const arithmetic float_arithmetic = {draw, constant, apply, dot, reduce, reduced, same, false};

@@ -62,6 +62,7 @@ typedef struct {
     void (*reduce)(world *w, op_kind op, number_accumulator *f, number term, number value);
     number (*reduced)(world *w, op_kind op, const number_accumulator *f);
     bool (*same)(number a, number b);
+    bool is_exact; /* It computes in the finite fields. */
 } arithmetic;
 
 extern const arithmetic field_arithmetic, float_arithmetic;

@@ -37,7 +37,7 @@ static void compare(void *user, world *w, tally *t) {
     graph_eval *whole = graph_eval_new(c->whole, w, &(graph_eval_options){.cuts = c->cuts});
     graph_eval *sharded = graph_eval_new(
         c->sharded, w, &(graph_eval_options){c->cuts, .origins = c->origins, .whole = c->whole});
-    c->trial += w->arithmetic == &field_arithmetic;
+    c->trial += w->arithmetic->is_exact;
     bool goes_on = true;
     for (const node_id *id = c->batch; id < c->batch + c->count && goes_on; id++) {
         const node *n = graph_node(c->sharded, *id);

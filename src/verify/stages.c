@@ -54,7 +54,7 @@ static void compare(void *user, world *w, tally *t) {
     s->cuts[id] = NULL;
     graph_eval *eval = graph_eval_new(s->graph, w, &(graph_eval_options){.cuts = s->cuts});
     s->cuts[id] = own;
-    s->trial += w->arithmetic == &field_arithmetic;
+    s->trial += w->arithmetic->is_exact;
     point p = choose_point(s, w, eval, id);
     number expected = graph_eval_at(eval, id, &p);
     /* Where the graph is undefined, as in an idle row, a kernel may give anything. */

@@ -12,7 +12,7 @@ enum { INTEGER_DRAWS = 32 };
 bool tally_element(tally *t, const world *w, const char *name, int64_t rank, const point *p,
                    number first, number second) {
     bool undefined = first.kind == NUMBER_UNDEFINED || second.kind == NUMBER_UNDEFINED;
-    if (undefined && (first.kind == second.kind || w->arithmetic == &float_arithmetic)) {
+    if (undefined && (first.kind == second.kind || !w->arithmetic->is_exact)) {
         t->undefined++;
     } else if (!undefined && w->arithmetic->same(first, second)) {
         t->agreed++;

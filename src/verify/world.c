@@ -31,7 +31,7 @@ uint64_t world_name(const world *w, const char *name) {
 
 number world_input(const world *w, uint64_t name, bool integer, int64_t flat) {
     uint64_t bits = random_bits(name, (uint64_t)flat);
-    if (!integer || (w->options.symbolic && w->arithmetic == &field_arithmetic)) {
+    if (!integer || (w->options.symbolic && w->arithmetic->is_exact)) {
         return w->arithmetic->draw(w, bits);
     }
     if (w->options.requests && name == w->requests_name && bits >> 61) {

@@ -1,5 +1,6 @@
 #include "backend/cpu/attention.h"
 
+#include "backend/cpu/product.h"
 #include "backend/cpu/reducer.h"
 #include "base/util.h"
 

@@ -3,7 +3,8 @@
 #ifndef FATA_CPU_ATTENTION_H
 #define FATA_CPU_ATTENTION_H
 
-#include "backend/cpu/tasks.h"
+#include "backend/cpu/eval.h"
+#include "ir/forms.h"
 
 int64_t attention_scratch_floats(const block_graph *b, const attention_form *form);
 /* After the block's appends. */

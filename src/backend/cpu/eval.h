@@ -48,4 +48,15 @@ matrix eval_matrix(evaluator *ev, expr_id load, int64_t pitch, int64_t rows, int
 matrix eval_decode(evaluator *ev, expr_id load, int64_t pitch, int64_t rows, int64_t columns,
                    float *to);
 
+/* Rows that share one read of a matrix. */
+enum { ROW_TILE = 16 };
+
+/* What one thread runs a block with. */
+typedef struct {
+    const block_graph *block;
+    evaluator *ev;
+    const simd_routines *simd;
+    float *scratch; /* Has room for the task_code's `scratch_floats`. */
+} task_context;
+
 #endif

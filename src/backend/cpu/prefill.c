@@ -1,6 +1,7 @@
 #include "backend/cpu/prefill.h"
 
 #include "backend/cpu/attention.h"
+#include "backend/cpu/product.h"
 #include "backend/cpu/routed.h"
 #include "base/util.h"
 #include "ir/expr.h"
@@ -26,7 +27,7 @@ static bool is_bare_product(const block_graph *b, const contraction_form *form) 
 }
 
 static bool can_group(const block_graph *b, contraction_form *form) {
-    return form_routed(b, form) && task_can_multiply(b, form) && block_count(b) == 1 &&
+    return form_routed(b, form) && product_fits(b, form) && block_count(b) == 1 &&
            form->choice == NO_INDEX && form->rows & index_bit(PREFILL_ROW_INDEX);
 }
 
@@ -35,7 +36,7 @@ task_code prefill_prepare(const block_graph *b) {
     contraction_form routed;
     if (code.kind == SHAPED_CONTRACTION && is_bare_product(b, &code.contraction)) {
         code.kind = SHAPED_GEMM;
-        code.scratch_floats = PREFILL_MULTIPLY_FLOATS;
+        code.scratch_floats = PRODUCT_SCRATCH_FLOATS;
     } else if (code.kind != SHAPED_CONTRACTION && can_group(b, &routed)) {
         code.kind = SHAPED_GROUPED;
         code.contraction = routed;
@@ -74,46 +75,6 @@ static float_rows rows_at(const task_context *c, char *memory, expr_id offset) {
     return rows;
 }
 
-/* A block at a time. That changes no bit, since each output is one chain in the order of k. */
-static void multiply_coded(const task_context *c, const contraction_form *form, expr_id weight,
-                           gemm_job job, span outputs) {
-    int64_t depth = c->block->extents[form->k];
-    int64_t pitch = load_stride(c->block, weight, form->n);
-    for (int64_t n = outputs.begin; n < outputs.end; n += GEMM_BLOCK_COLUMNS) {
-        eval_bind(c->ev, form->n, n);
-        for (int64_t k = 0; k < depth; k += GEMM_BLOCK_DEPTH) {
-            eval_bind(c->ev, form->k, k);
-            gemm_job block = job;
-            block.w = eval_decode(c->ev, weight, pitch, MIN(outputs.end - n, GEMM_BLOCK_COLUMNS),
-                                  MIN(depth - k, GEMM_BLOCK_DEPTH), job.panels + GEMM_PANEL_FLOATS);
-            block.x.at += k;
-            block.out.at += n - outputs.begin;
-            block.adds = k > 0;
-            c->simd->gemm(&block);
-        }
-    }
-    eval_bind(c->ev, form->k, 0);
-}
-
-void prefill_multiply(const task_context *c, const contraction_form *form, expr_id weight,
-                      gemm_job job, span outputs) {
-    const block_graph *b = c->block;
-    int64_t width = outputs.end - outputs.begin;
-    int64_t depth = b->extents[form->k];
-    int64_t k_stride = load_stride(b, weight, form->k);
-    eval_bind(c->ev, form->n, outputs.begin);
-    eval_bind(c->ev, form->k, 0);
-    job.transposed = k_stride == 1;
-    if (load_is_coded(b, weight)) {
-        multiply_coded(c, form, weight, job, outputs);
-        return;
-    }
-    job.w = job.transposed
-                ? eval_matrix(c->ev, weight, load_stride(b, weight, form->n), width, depth)
-                : eval_matrix(c->ev, weight, k_stride, depth, width);
-    c->simd->gemm(&job);
-}
-
 static void multiply(const task_context *c, const contraction_form *form, char *const *params,
                      span rows, span outputs) {
     const block_graph *b = c->block;
@@ -126,7 +87,7 @@ static void multiply(const task_context *c, const contraction_form *form, char *
         .out = rows_at(c, params[b->stores.at[0].param], b->stores.at[0].offset),
         .panels = c->scratch,
     };
-    prefill_multiply(c, form, form->weights[0], job, outputs);
+    product_of_many_rows(c, form, form->weights[0], job, outputs);
 }
 
 /* A run of tiles is the end of one strip, whole strips, and the start of another. */

@@ -5,14 +5,6 @@
 
 #include "backend/cpu/tasks.h"
 
-/* The panels, and a decoded block. */
-enum { PREFILL_MULTIPLY_FLOATS = 2 * GEMM_PANEL_FLOATS };
-
-/* Runs the job with these outputs of the matrix, at the bound point. Its `panels` have room for
- * PREFILL_MULTIPLY_FLOATS. */
-void prefill_multiply(const task_context *c, const contraction_form *form, expr_id weight,
-                      gemm_job job, span outputs);
-
 /* As task_prepare. */
 task_code prefill_prepare(const block_graph *b);
 

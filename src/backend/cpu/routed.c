@@ -1,6 +1,6 @@
 #include "backend/cpu/routed.h"
 
-#include "backend/cpu/prefill.h"
+#include "backend/cpu/product.h"
 #include "base/util.h"
 #include "ir/expr.h"
 
@@ -37,7 +37,7 @@ int64_t routed_scratch_floats(const block_graph *b, const contraction_form *form
 
 int64_t routed_prefill_scratch_floats(const block_graph *b, const contraction_form *form) {
     return sort_floats(b, form) + held_floats(b, form, b->extents[PREFILL_ROW_INDEX]) +
-           PREFILL_MULTIPLY_FLOATS;
+           PRODUCT_SCRATCH_FLOATS;
 }
 
 static workspace lay_out(const task_context *c, const contraction_form *form, int64_t held) {
@@ -142,9 +142,9 @@ static void multiply_groups(const task_context *c, const contraction_form *form,
     for (const int *start = w->starts; start < w->starts + w->matrices; start++) {
         for (int m = 0; m < form->count && start[1] > *start; m++) {
             eval_bind_point(c->ev, form->rows, w->pair_at[*start]);
-            task_multiply(c, form, form->weights[m], begin, count,
-                          (float_rows){w->x.at + *start * w->x.pitch, w->x.pitch},
-                          start[1] - *start, results_at(w, m, *start), w->spare);
+            product_of_few_rows(c, form, form->weights[m], begin, count,
+                                (float_rows){w->x.at + *start * w->x.pitch, w->x.pitch},
+                                start[1] - *start, results_at(w, m, *start), w->spare);
         }
     }
 }
@@ -175,7 +175,7 @@ static void run_group(const task_context *c, const contraction_form *form, const
         for (int m = 0; m < form->count; m++) {
             gemm_job job = {
                 .x = w->x, .count = count, .out = results_at(w, m, 0), .panels = w->spare};
-            prefill_multiply(c, form, form->weights[m], job, run);
+            product_of_many_rows(c, form, form->weights[m], job, run);
         }
         eval_run(c->ev, form->n, begin, (int)(run.end - begin));
         store_pairs(c, form, w, first, count);

@@ -4,7 +4,8 @@
 #ifndef FATA_CPU_ROUTED_H
 #define FATA_CPU_ROUTED_H
 
-#include "backend/cpu/tasks.h"
+#include "backend/cpu/eval.h"
+#include "ir/forms.h"
 
 /* A step's task holds the operands of all its pairs at once. */
 enum { MOST_ROUTED_PAIRS = 256 };

@@ -1,37 +1,14 @@
 #include "backend/cpu/tasks.h"
 
 #include "backend/cpu/attention.h"
+#include "backend/cpu/product.h"
 #include "backend/cpu/reducer.h"
 #include "backend/cpu/routed.h"
 #include "base/util.h"
-#include "ir/expr.h"
-
-/* Rows of a [K, N] matrix that are read side by side. */
-enum { DEPTH_TILE = 16 };
-
-int64_t load_stride(const block_graph *b, expr_id load, int index) {
-    int64_t stride = 0;
-    expr_stride(b, block_expr(b, load)->args[0], index, &stride);
-    return stride;
-}
-
-bool load_is_coded(const block_graph *b, expr_id load) {
-    return b->params.at[block_expr(b, load)->param].format.kind != FORMAT_PLAIN;
-}
 
 /* A contraction's scratch has its operands, its products, and then one decoded tile. */
 static int64_t decoded_at(const block_graph *b, const contraction_form *form) {
     return ROW_TILE * (b->extents[form->k] + (int64_t)form->count * RUN_LIMIT);
-}
-
-bool task_can_multiply(const block_graph *b, const contraction_form *form) {
-    for (const expr_id *w = form->weights; w < form->weights + form->count; w++) {
-        if (load_stride(b, *w, form->k) != 1 &&
-            (load_stride(b, *w, form->n) != 1 || load_is_coded(b, *w))) {
-            return false;
-        }
-    }
-    return true;
 }
 
 task_code task_prepare(const block_graph *b) {
@@ -39,9 +16,9 @@ task_code task_prepare(const block_graph *b) {
     const contraction_form *c = &code.contraction;
     const attention_form *a = &code.attention;
     if (form_contraction(b, &code.contraction)) {
-        code.kind = task_can_multiply(b, c) ? SHAPED_CONTRACTION : SHAPED_ANY;
+        code.kind = product_fits(b, c) ? SHAPED_CONTRACTION : SHAPED_ANY;
         code.scratch_floats = decoded_at(b, c) + QBLOCK_ROWS * b->extents[c->k];
-    } else if (form_routed(b, &code.contraction) && task_can_multiply(b, c) &&
+    } else if (form_routed(b, &code.contraction) && product_fits(b, c) &&
                block_share_points(b, c->rows) <= MOST_ROUTED_PAIRS) {
         code.kind = SHAPED_ROUTED;
         code.scratch_floats = routed_scratch_floats(b, c);
@@ -50,37 +27,6 @@ task_code task_prepare(const block_graph *b) {
         code.scratch_floats = attention_scratch_floats(b, a);
     }
     return code;
-}
-
-void task_multiply(const task_context *c, const contraction_form *form, expr_id weight,
-                   int64_t begin, int count, float_rows x, int rows, float_rows out,
-                   float *decoded) {
-    int64_t depth = c->block->extents[form->k];
-    int64_t k_stride = load_stride(c->block, weight, form->k);
-    int64_t n_stride = load_stride(c->block, weight, form->n);
-    eval_bind(c->ev, form->n, begin);
-    eval_bind(c->ev, form->k, 0);
-    if (load_is_coded(c->block, weight)) {
-        for (int n = 0; n < count; n += QBLOCK_ROWS) {
-            eval_bind(c->ev, form->n, begin + n);
-            matrix w =
-                eval_decode(c->ev, weight, n_stride, MIN(count - n, QBLOCK_ROWS), depth, decoded);
-            c->simd->dot_rows(&w, x, rows, (float_rows){out.at + n, out.pitch});
-        }
-        return;
-    }
-    if (k_stride == 1) {
-        matrix w = eval_matrix(c->ev, weight, n_stride, count, depth);
-        c->simd->dot_rows(&w, x, rows, out);
-        return;
-    }
-    memset(out.at, 0, sizeof(float) * (size_t)(rows * out.pitch));
-    for (int64_t k = 0; k < depth; k += DEPTH_TILE) {
-        eval_bind(c->ev, form->k, k);
-        matrix w = eval_matrix(c->ev, weight, k_stride, MIN(depth - k, DEPTH_TILE), count);
-        w.ahead_bytes = DEPTH_TILE * k_stride * dtype_table[w.type].bytes;
-        c->simd->add_rows(&w, (float_rows){x.at + k, x.pitch}, rows, out);
-    }
 }
 
 static void finish_run(const task_context *c, const contraction_form *form, int64_t begin,
@@ -125,9 +71,9 @@ static void contract_rows(const task_context *c, const contraction_form *form, i
     for (int64_t begin = outputs.begin; begin < outputs.end; begin += RUN_LIMIT) {
         int count = (int)MIN(outputs.end - begin, RUN_LIMIT);
         for (int m = 0; m < form->count; m++) {
-            task_multiply(c, form, form->weights[m], begin, count, x, rows,
-                          (float_rows){products[m][0], RUN_LIMIT},
-                          c->scratch + decoded_at(c->block, form));
+            product_of_few_rows(c, form, form->weights[m], begin, count, x, rows,
+                                (float_rows){products[m][0], RUN_LIMIT},
+                                c->scratch + decoded_at(c->block, form));
         }
         for (int r = 0; r < rows; r++) {
             eval_bind_point(c->ev, form->rows, first + r);

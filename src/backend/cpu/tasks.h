@@ -5,9 +5,6 @@
 #include "backend/cpu/eval.h"
 #include "ir/forms.h"
 
-/* Rows that share one read of a matrix. */
-enum { ROW_TILE = 16 };
-
 typedef struct {
     const block_graph *block;
     enum {
@@ -22,26 +19,6 @@ typedef struct {
     attention_form attention;
     int64_t scratch_floats;
 } task_code;
-
-/* What one thread runs a block with. */
-typedef struct {
-    const block_graph *block;
-    evaluator *ev;
-    const simd_routines *simd;
-    float *scratch; /* Has room for the code's `scratch_floats`. */
-} task_context;
-
-/* In elements, of a load that is linear in the index. */
-int64_t load_stride(const block_graph *b, expr_id load, int index);
-bool load_is_coded(const block_graph *b, expr_id load);
-
-/* Whether the SIMD routines can read the form's matrices. */
-bool task_can_multiply(const block_graph *b, const contraction_form *form);
-/* out = x by `count` of the matrix's outputs from `begin`, at the bound point. `decoded` has room
- * for QBLOCK_ROWS of its rows. */
-void task_multiply(const task_context *c, const contraction_form *form, expr_id weight,
-                   int64_t begin, int count, float_rows x, int rows, float_rows out,
-                   float *decoded);
 
 task_code task_prepare(const block_graph *b);
 

@@ -4,6 +4,7 @@
 #include "compile/autotune.h"
 #include "engine/device.h"
 #include "engine/optimizer/optimizer.h"
+#include "ir/infer.h"
 #include "ir/text/parse.h"
 
 static fata_status optimize_for(optimizer *o, const graph *g, compile_target target,

@@ -74,6 +74,11 @@ typedef struct {
 
 /* fuse.c: all of fuse_graph but schedule_kernels. Each kernel has a block graph of its own. */
 fuser fuse_kernels(const graph *g, const fuse_target *target, arena *a, mugraph *out);
+
+/* kernel.c */
+int fuser_add_tensor(fuser *f, const char *name, tensor_layout layout, node_id id);
+/* The layout of an edge that is as precise as the node `like`. */
+tensor_layout fuser_edge_layout(const fuser *f, node_id like, shape s);
 /* Returns the tensor of a partial result, which is as precise as the node `like`. */
 int fuser_add_partial(fuser *f, const char *name, node_id like, shape s);
 void kernel_store(kernel_builder *d, int tensor, const domain *to, expr_id value, expr_id when);
@@ -84,6 +89,8 @@ expr_id kernel_split(kernel_builder *d, int index, int parts, int tile, bool cyc
  * only the positions that it reads itself. */
 void kernel_append(kernel_builder *d, node_id cache, const domain *rows, const cut *split);
 void kernel_finish(kernel_builder *d, const char *name);
+/* Gives a cache's append, if it is still pending, a kernel of its own. */
+void build_append(fuser *f, node_id cache);
 
 /* attention.c: the kernel that folds each split of the positions. lower() merges its results. */
 void build_attention(fuser *f, node_id id);

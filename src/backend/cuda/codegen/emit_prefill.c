@@ -1,9 +1,9 @@
 /* The generated kernels of a chunk: glue, and what surrounds the Causal and Grouped primitives. */
 #include <inttypes.h>
 
-#include "backend/cuda/codegen/emit.h"
 #include "backend/cuda/codegen/emit_tasks.h"
 #include "backend/cuda/codegen/scope.h"
+#include "backend/cuda/codegen/source.h"
 #include "backend/cuda/codegen/tile_prefill.h"
 #include "base/util.h"
 #include "ir/expr.h"

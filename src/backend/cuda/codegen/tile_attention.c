@@ -1,6 +1,5 @@
 /* Chooses the sizes of the Attention and Flash primitives. */
-#include "backend/cuda/codegen/tiling.h"
-#include "backend/cuda/device/abi.h"
+#include "backend/cuda/codegen/primitives.h"
 #include "base/util.h"
 #include "ir/expr.h"
 

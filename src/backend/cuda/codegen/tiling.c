@@ -15,14 +15,6 @@ enum {
     SHORT_TERMS = 32,
 };
 
-/* More rows need more scratch. The ring takes whole slots, so scratch gets what those leave. A call
- * has few hand-overs for the ring to bridge. */
-int scratch_budget(const cuda_device *device, const launch_shape *launch, int64_t rows) {
-    int room = device->shared_bytes - BOOKKEEPING_BYTES;
-    int eighths = rows <= 2 ? 7 : rows <= 8 && !launch->called ? 6 : 5;
-    return room - room / 8 * eighths / PLAIN_SLOT_BYTES * PLAIN_SLOT_BYTES;
-}
-
 int param_words(const tensor_layout *layout, bool called) {
     return layout->role == ROLE_STEP && !called ? 0 : layout->role == ROLE_EDGE ? 1 : 2;
 }

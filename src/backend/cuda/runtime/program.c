@@ -32,16 +32,6 @@ static fata_status place_shared(cuda_program *p, fata_error *err) {
     return FATA_OK;
 }
 
-fata_status program_begin_counts(const cuda_program *p, fata_error *err) {
-    backend *b = &p->kernel.gpu->base;
-    control_block control = {.epoch = (unsigned)FIRST_EPOCH};
-    for (int rank = 0; rank < MOST_RANKS; rank++) {
-        control.passed[rank] = control.epoch * (unsigned)p->args.barriers;
-    }
-    control.arrivals = control.passed[0] * (unsigned)program_workers(p);
-    return b->calls->upload(b, p->args.control, &control, sizeof control, err);
-}
-
 static fata_status place_all(cuda_program *p, bool profile, fata_error *err) {
     backend *b = &p->kernel.gpu->base;
     const record_table *r = &p->records;

@@ -18,6 +18,16 @@ enum {
 
 /* A cooperative launch fails where the blocks could not all run at once, and so cannot hang.
  * Samplers wait for each other too, under the test for `logits` in sampled_rows. */
+fata_status program_begin_counts(const cuda_program *p, fata_error *err) {
+    backend *b = &p->kernel.gpu->base;
+    control_block control = {.epoch = (unsigned)FIRST_EPOCH};
+    for (int rank = 0; rank < MOST_RANKS; rank++) {
+        control.passed[rank] = control.epoch * (unsigned)p->args.barriers;
+    }
+    control.arrivals = control.passed[0] * (unsigned)program_workers(p);
+    return b->calls->upload(b, p->args.control, &control, sizeof control, err);
+}
+
 int program_launch(void *user, int which) {
     const cuda_program *p = user;
     launch_args args = p->args;

@@ -2,7 +2,7 @@
 
 #include <stdio.h>
 
-#include "backend/cuda/codegen/emit.h"
+#include "backend/cuda/codegen/source.h"
 #include "base/util.h"
 
 enum {

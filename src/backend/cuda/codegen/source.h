@@ -1,6 +1,6 @@
-/* Whole CUDA sources, and the parts that they share. cuda.h declares that of a plan. */
-#ifndef FATA_CUDA_CODEGEN_EMIT_H
-#define FATA_CUDA_CODEGEN_EMIT_H
+/* The parts that all generated CUDA sources share: device files, operators and headings. */
+#ifndef FATA_CUDA_CODEGEN_SOURCE_H
+#define FATA_CUDA_CODEGEN_SOURCE_H
 
 #include "backend/cuda/codegen/emitter.h"
 
@@ -10,7 +10,7 @@ void note_operators(const block_graph *b, bool *used);
 void emit_operators(emitter *e, const bool *used);
 void emit_heading(emitter *e, int code, const char *kernel);
 
-/* The kernels of device/tools.cuh and device/coding.cuh. */
+/* The kernels of device/tools.cuh and device/encode.cuh. */
 void cuda_emit_tools(strbuf *source);
 
 #endif
