@@ -32,7 +32,7 @@ void arena_free(arena *a);
 
 void *arena_reserve(arena *a, void *items, int count, int *capacity, size_t size);
 
-/* Appends one value, which must not itself push to the list. */
+/* Appends one value. The expression that gives it must not itself push to the list. */
 #define LIST_PUSH(a, list, ...)                                                               \
     do {                                                                                      \
         (list).at =                                                                           \

@@ -11,11 +11,11 @@
 #include "base/file.h"
 #include "base/hash.h"
 
-/* Of each kind. The count keeps a look through the folder to milliseconds. */
+/* The limits apply to each kind of entry. The count keeps a scan of the folder to milliseconds. */
 enum { MOST_BYTES = 512 << 20, MOST_ENTRIES = 4096 };
 enum { NAME_DIGITS = 32 };
 
-/* The parts follow, end to end. */
+/* An entry's file is this header, followed by its parts with no padding. */
 typedef struct {
     char magic[8];
     uint64_t version;
@@ -25,7 +25,8 @@ typedef struct {
 
 static const char MAGIC[8] = "fata 1\n";
 
-/* Returns where the folder's name ends in the path, or 0 if there is no cache folder. */
+/* Writes the entry's path. Returns the length of its folder's part, or 0 if the user has no cache
+ * folder. */
 static size_t find_path(const cache_entry *entry, strbuf *path) {
     char *root = user_cache_path("fata");
     if (!root) {
@@ -91,8 +92,9 @@ static int compare_newest_first(const void *left, const void *right) {
     return a->used_ns != b->used_ns ? (a->used_ns > b->used_ns ? -1 : 1) : strcmp(a->name, b->name);
 }
 
-/* It takes no lock: an entry that another process removes is a miss, and one that is open stays
- * whole. What a killed writer left behind ages like any entry. */
+/* Removes the least recently used entries that exceed the limits. No lock is needed: an entry that
+ * another process removes is a miss, and one that is open stays readable. Temporary files of a
+ * killed writer age out like any entry. */
 static void trim(const char *folder) {
     DIR *listing = opendir(folder);
     if (!listing) {

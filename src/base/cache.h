@@ -1,7 +1,7 @@
-/* Results kept in the user's cache folder, as fata/KIND/HASH. The hash is of the key and Fata's
- * version. A cache is only ever a saving: an entry that is damaged or of another format is a miss,
- * and a folder that cannot be written is passed over. Each kind has a bound, past
- * which a write removes the least recently used. */
+/* An on-disk cache of results, in the user's cache folder as fata/KIND/HASH. The hash covers the
+ * key and Fata's version. The cache only saves time, so it never fails: a damaged or outdated entry
+ * is a miss, and a folder that cannot be written is ignored. Each kind has a size limit, past which
+ * a write evicts the least recently used entries. */
 #ifndef FATA_BASE_CACHE_H
 #define FATA_BASE_CACHE_H
 
@@ -11,7 +11,7 @@ enum { CACHE_PARTS = 2 };
 
 typedef struct {
     const char *kind;
-    int version; /* Of what the parts hold. */
+    int version; /* The version of the parts' format. Any other is a miss. */
     const strbuf *key;
     strbuf *parts[CACHE_PARTS]; /* Unused ones are NULL. */
 } cache_entry;

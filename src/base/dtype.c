@@ -49,7 +49,7 @@ uint16_t f16_from_float(float value) {
     return (uint16_t)(sign | (bits + 0xfff + (bits >> 13 & 1)) >> 13);
 }
 
-/* Each copy has a constant size, and so is one move and no call. */
+/* Each memcpy has a constant size, so it compiles to a single move. */
 int64_t dtype_load_integer(dtype type, const void *array, int64_t index) {
     if (type == DTYPE_I32) {
         int32_t narrow;

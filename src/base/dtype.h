@@ -40,9 +40,9 @@ void dtype_store(dtype type, void *array, int64_t index, double value);
 /* The same for integers, which a double cannot all hold. An i32 keeps the low 32 bits. */
 int64_t dtype_load_integer(dtype type, const void *array, int64_t index);
 void dtype_store_integer(dtype type, void *array, int64_t index, int64_t value);
-/* The nearest value of a real type. */
+/* Rounds to the nearest value of a floating-point type. */
 double dtype_round(dtype type, double value);
-/* Stores floats in such an array of reals. */
+/* Converts floats into an array of a floating-point type, which need not be aligned. */
 void dtype_narrow(dtype type, const float *from, void *array, int count);
 
 #endif

@@ -56,7 +56,8 @@ fata_status file_read_at(const opened_file *file, size_t offset, size_t size, vo
         count = pread(file->fd, (char *)to + done, size - done, (off_t)(offset + done));
         done += (size_t)MAX(count, 0);
     }
-    /* A write sets the time before it changes a byte. */
+    /* The kernel updates the modification time before it changes a byte, so a check after the read
+     * catches any write that overlapped it. */
     struct stat now;
     if (count < 0 || fstat(file->fd, &now) != 0) {
         return FAIL(err, FATA_IO, "cannot read %s: %s", file->path, strerror(errno));
@@ -99,7 +100,8 @@ const char *file_wrong_format(const char *bytes, size_t size) {
     return NULL;
 }
 
-/* A file of the wrong kind is often too large as well, and its kind says more. */
+/* This comes before the check of the size. A file of the wrong format is often too large as well,
+ * and naming its format helps the user more. */
 static fata_status refuse_wrong_format(const opened_file *file, fata_error *err) {
     char start[FILE_MAGIC_BYTES];
     size_t size = MIN(file->size, sizeof start);

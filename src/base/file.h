@@ -7,12 +7,12 @@
 #include "base/arena.h"
 #include "base/error.h"
 
-/* Both follow symbolic links. A file that a failing disk hides counts as there, so that reading it
- * gives an error, where its absence might only change the results. */
+/* Both follow symbolic links. A file whose stat fails with an I/O error counts as existing, so that
+ * reading it reports the error. Treating it as absent could silently change the results. */
 bool file_exists(const char *path);
 bool folder_exists(const char *path);
-/* Also by a broken link or a folder. An optional file is absent only if its name is free: passing
- * over one that cannot be read would change a model's answers in silence. */
+/* Whether anything has this name, even a broken link or a folder. Use it for optional files:
+ * skipping one that exists but cannot be read would silently change a model's answers. */
 bool path_is_taken(const char *path);
 
 /* A regular file, as it was when it was opened. */
@@ -25,8 +25,8 @@ typedef struct {
 
 fata_status file_open(const char *path, opened_file *out, fata_error *err);
 void file_close(const opened_file *file);
-/* Fails if the file has been written to since, so all reads that pass are of one version. A rename
- * over it does no harm. Any threads may call. */
+/* Fails if the file was modified after it was opened, so all successful reads see one version of
+ * it. Renaming another file over it does no harm. Thread-safe. */
 fata_status file_read_at(const opened_file *file, size_t offset, size_t size, void *to,
                          fata_error *err);
 
@@ -40,9 +40,8 @@ const char *file_wrong_format(const char *bytes, size_t size);
 /* Reads a file of at most `limit_bytes`, and adds a NUL. The caller frees `*bytes`. */
 fata_status file_read(const char *path, size_t limit_bytes, char **bytes, size_t *size,
                       fata_error *err);
-/* The same for text. A UTF-8 byte-order mark is dropped, and what file_wrong_format knows is
- * refused.
- */
+/* Like file_read, but drops a UTF-8 byte-order mark and refuses what file_wrong_format
+ * recognises. */
 fata_status file_read_text(const char *path, size_t limit_bytes, char **text, size_t *length,
                            fata_error *err);
 

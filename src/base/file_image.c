@@ -12,7 +12,7 @@ enum {
     MOST_PARTS = 64
 };
 
-/* Never 0, which cannot be mapped. */
+/* The result is never 0, because mmap refuses that size. */
 static size_t reserved_bytes(const file_image *m) {
     return (size_t)round_up((int64_t)m->file.size + 1, HUGE_PAGE_BYTES);
 }
@@ -35,7 +35,8 @@ void file_image_close(file_image *m) {
     file_close(&m->file);
 }
 
-/* Huge pages fill faster, but small parts that lie apart would each take a whole one. */
+/* Huge pages fill faster. Only large ranges get them, because scattered small ranges would each
+ * occupy a whole one. */
 static void ask_for_huge_pages(const file_image *m, size_t offset, size_t size) {
     size_t before = ((uintptr_t)m->bytes + offset) % HUGE_PAGE_BYTES;
     size_t first = offset - MIN(before, offset);
@@ -69,7 +70,7 @@ fata_status file_image_copy(const file_image *m, const void *at, size_t size, vo
             return FATA_OK;
         }
     }
-    /* After a failure, this gives its cause. */
+    /* This also repeats a parallel read that failed, to get the error message. */
     return file_read_at(r.file, r.offset, size, to, err);
 }
 

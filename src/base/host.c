@@ -10,15 +10,16 @@
 #include "base/arena.h"
 #include "base/util.h"
 
-/* The number at `place` in a file of one line. NAN if there is none, as for "max" or -1. */
-static double read_number(arena *a, const char *folder, const char *name, int place) {
+/* Reads the number at `index` among the words of a one-line file. Returns NAN if there is
+ * none, as for "max" or -1. */
+static double read_number(arena *a, const char *folder, const char *name, int index) {
     char line[64];
     FILE *file = fopen(arena_printf(a, "%s/%s", folder, name), "re");
     char *word = file ? fgets(line, sizeof line, file) : NULL;
     if (file) {
         fclose(file);
     }
-    for (; word && place > 0; place--) {
+    for (; word && index > 0; index--) {
         strsep(&word, " ");
     }
     return word && *word >= '0' && *word <= '9' ? (double)strtoull(word, NULL, 10) : NAN;
@@ -34,7 +35,8 @@ static bool lists(const char *list, const char *word) {
     return false;
 }
 
-/* This process's group for the controller. v1 has it if it names it, and else v2 has. */
+/* Finds this process's cgroup for the controller. A v1 hierarchy that lists the controller wins
+ * over the v2 hierarchy. */
 static const char *find_group(arena *a, const char *controller, bool *is_v1) {
     FILE *file = fopen("/proc/self/cgroup", "re");
     const char *group = NULL;
@@ -75,8 +77,9 @@ static char *unescape(char *path) {
 
 typedef double (*limit_reader)(arena *a, const char *folder);
 
-/* `line` is "ID PARENT DEVICE ROOT PLACE OPTIONS... - TYPE SOURCE OPTIONS". A container may see
- * only the groups from ROOT down. Returns the least limit from `group` up to there. */
+/* `line` is from mountinfo: "ID PARENT DEVICE ROOT MOUNT_POINT OPTIONS... - TYPE SOURCE OPTIONS". A
+ * container may see only the cgroups below ROOT. Returns the lowest limit of `group` and its
+ * visible ancestors. */
 static double limit_in_mount(arena *a, char *line, const char *group, const char *v1_controller,
                              limit_reader read_limit) {
     char *tail = strstr(line, " - ");
@@ -98,12 +101,12 @@ static double limit_in_mount(arena *a, char *line, const char *group, const char
     if (!serves || strncmp(group, root, hidden) != 0 || (group[hidden] && group[hidden] != '/')) {
         return INFINITY;
     }
-    const char *place = unescape(fields[4]);
+    const char *mount_point = unescape(fields[4]);
     char *below = arena_printf(a, "%s/", group + hidden);
     double least = INFINITY;
     for (char *slash; (slash = strrchr(below, '/'));) {
         *slash = '\0';
-        least = fmin(least, read_limit(a, arena_printf(a, "%s%s", place, below)));
+        least = fmin(least, read_limit(a, arena_printf(a, "%s%s", mount_point, below)));
     }
     return least;
 }
@@ -127,7 +130,8 @@ static double group_limit(const char *controller, limit_reader read_limit) {
     return least;
 }
 
-/* fmin passes over a NAN. Past memory.high a group is slowed to a crawl. */
+/* fmin ignores the NAN of an absent limit. memory.high counts as a limit because the kernel
+ * throttles a cgroup heavily above it. */
 static double memory_limit(arena *a, const char *folder) {
     return fmin(
         read_number(a, folder, "memory.limit_in_bytes", 0),
@@ -149,7 +153,7 @@ int host_cpu_quota(void) {
     return (int)fmin(fmax(ceil(group_limit("cpu", cpu_limit)), 1), INT32_MAX);
 }
 
-/* A core is known by the first of its hardware threads. */
+/* Each physical core is identified by the first of its hardware threads. */
 int host_cores(void) {
     cpu_set_t allowed;
     cpu_set_t cores;

@@ -1,5 +1,5 @@
-/* What this process may use of the machine: its affinity, and the limits of its control groups, v1
- * or v2, which is how containers, systemd and Slurm set theirs. Each call looks afresh. */
+/* The memory and cores that this process may use, given its CPU affinity and the limits of its
+ * cgroups (v1 or v2), which containers, systemd and Slurm set. Nothing is cached between calls. */
 #ifndef FATA_BASE_HOST_H
 #define FATA_BASE_HOST_H
 
@@ -9,7 +9,7 @@
 int64_t host_memory_bytes(void);
 /* The physical cores that this process may run on. */
 int host_cores(void);
-/* The processors' worth of time that its group may take, rounded up; INT32_MAX with no limit. */
+/* The cgroup's CPU quota in processors, rounded up, or INT32_MAX if it has none. */
 int host_cpu_quota(void);
 
 #endif

@@ -47,7 +47,7 @@ fata_status json_parse(const char *text, size_t length, json **root, fata_error 
     return FATA_OK;
 }
 
-/* Past 2^53 a real no longer names one integer. */
+/* Above 2^53, a double no longer identifies a single integer. */
 static bool is_whole_real(const json *value) {
     double number = json_kind_of(value) == JSON_REAL ? json_object_get_double(value) : NAN;
     return fabs(number) <= 0x1p53 && number == floor(number);
@@ -112,7 +112,7 @@ bool json_keeps_keys(const char *text, size_t length, const json *root) {
     static const char nul[] = "\\u0000";
     size_t keys = 0;
     bool in_string = false;
-    bool has_nul = false; /* The last string. */
+    bool has_nul = false; /* Whether the latest string holds a NUL. */
     for (size_t i = 0; i < length; i++) {
         if (text[i] == '"') {
             has_nul &= in_string;

@@ -22,15 +22,15 @@ typedef enum {
 
 /* The root must be an object or an array. The message gives line and column. */
 fata_status json_parse(const char *text, size_t length, json **root, fata_error *err);
-/* The root must be an object. The message names the file. Tools that know only doubles write an
- * id as 151645.0, so in a file a whole real is a JSON_INT. */
+/* The root must be an object. The message names the file. Tools that know only doubles write an id
+ * as 151645.0, so whole numbers in a file become JSON_INT. */
 fata_status json_read_file(const char *path, json **root, fata_error *err);
-/* The same, but `*root` is NULL if the name is free; see path_is_taken. */
+/* The same, but `*root` is NULL if nothing has that name; see path_is_taken. */
 fata_status json_read_optional(const char *path, json **root, fata_error *err);
 void json_free(json *root);
 
-/* Whether the parser kept every key of `text` as it is. It keeps only the last of two that are
- * equal, and cuts one at a NUL. */
+/* Whether `root` has every key of `text` unchanged. json-c keeps only the last of two equal keys,
+ * and truncates a key at a NUL. */
 bool json_keeps_keys(const char *text, size_t length, const json *root);
 
 json_kind json_kind_of(const json *value);
@@ -45,7 +45,7 @@ const char *json_string(const json *value, size_t *length);
 bool json_flag(const json *value, bool otherwise);
 /* An integer, or a real that equals one. */
 bool json_is_whole(const json *value);
-/* Takes whatever is whole. Integers past 64 bits are clamped. */
+/* Accepts any value for which json_is_whole holds. Integers past 64 bits are clamped. */
 int64_t json_int(const json *value, int64_t otherwise);
 /* Takes integers too. */
 double json_real(const json *value, double otherwise);

@@ -14,9 +14,9 @@
 enum {
     HEARTBEAT_MS = 100,
     SILENCE_S = 10,
-    /* A rank may be loading weights or compiling meanwhile. */
+    /* This is long because another rank may be loading weights or compiling. */
     TIMEOUT_S = 600,
-    /* A rank that has waited this long for orders polls less often. */
+    /* An untimed wait polls less often once it has lasted this long. */
     IDLE_NS = 100000000,
     IDLE_NAP_NS = 500000,
     HEARTBEAT_CHANNEL = 0,
@@ -58,17 +58,18 @@ typedef struct {
 
 static mpi_table mpi;
 
-/* MPI is one to a process. All but the atomics is written once. */
+/* A process has only one MPI job. All fields but the atomics are written once, at the start. */
 static struct {
     fata_status status;
     fata_error problem;
-    void *communicator; /* Fata's own, so that no message meets the caller's. */
+    void *communicator; /* A duplicate, so that Fata's messages never match the caller's. */
     int rank, count;
     pid_t process;
     pthread_t heartbeat_thread;
     atomic_bool beats, abandoned;
     atomic_int channels;
-    /* Counted in beats, so that a pause of the whole job is no silence. */
+    /* Silence is counted in this rank's own heartbeats and not by the clock, so that suspending the
+     * whole job does not look like a lost rank. */
     atomic_int missed[FATA_MAX_RANKS];
     atomic_bool has_left[FATA_MAX_RANKS];
 } job;
@@ -81,7 +82,7 @@ static bool is_complete(void **request) {
     return over;
 }
 
-/* A beat is one byte, which says whether it is the rank's last. */
+/* A heartbeat is one byte, which says whether it is the rank's last. */
 static void send_heartbeat(int peer, bool is_last, void **request) {
     static const char bytes[] = {0, 1};
     mpi.send(&bytes[is_last], 1, mpi.byte, peer, HEARTBEAT_CHANNEL, job.communicator, request);
@@ -119,7 +120,8 @@ static bool is_silent(int peer) {
     return job.missed[peer] > SILENCE_S * 1000 / HEARTBEAT_MS;
 }
 
-/* MPI_Finalize calls this first, whoever calls that. */
+/* The delete callback of an attribute of MPI_COMM_SELF. MPI_Finalize runs it first, whether Fata or
+ * the application finalizes. */
 static int stop_heartbeat(void *communicator, int key, void *value, void *user) {
     (void)communicator, (void)key, (void)value, (void)user;
     if (atomic_exchange(&job.beats, false)) {
@@ -146,7 +148,7 @@ static fata_status start_heartbeat(fata_error *err) {
     return FATA_OK;
 }
 
-/* MPI_Finalize waits for all ranks. Without it, mpirun ends them. */
+/* MPI_Finalize waits for all ranks, so it is skipped if one is lost. mpirun then ends the rest. */
 static void finish(void) {
     bool all_will = job.process == getpid() && !job.abandoned;
     for (int peer = 0; peer < job.count; peer++) {
@@ -164,7 +166,7 @@ static fata_status load(fata_error *err) {
         return FAIL(err, FATA_INVALID,
                     "each rank is to be a process, but Open MPI's mpirun did not start this one");
     }
-    /* Its plug-ins look for its symbols among the global ones. */
+    /* Open MPI's plug-ins need its symbols to be global. */
     void *library = dlopen("libmpi.so.40", RTLD_LAZY | RTLD_GLOBAL);
     if (!library || library_bind(library, symbols, COUNT_OF(symbols), &mpi)) {
         return FAIL(err, FATA_UNSUPPORTED,

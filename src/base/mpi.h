@@ -1,8 +1,9 @@
-/* This process's place in a job of Open MPI, which is loaded at run time.
+/* Messages between the ranks of an Open MPI job. The library is loaded at run time.
  *
- * A thread tells the other ranks that this one lives, so a wait can tell a slow rank from a lost
- * one. After any failure the job is abandoned for good: MPI may still hold the buffers of a wait
- * that gave up, and so it is never called again. The others then find this rank silent. */
+ * A thread sends heartbeats to the other ranks, so a wait can tell a slow rank from a lost one.
+ * After any failure this process abandons the job and never calls MPI again, because MPI may still
+ * hold the buffers of a wait that gave up. The other ranks then miss its heartbeats and fail
+ * too. */
 #ifndef FATA_BASE_MPI_H
 #define FATA_BASE_MPI_H
 
@@ -13,25 +14,29 @@ typedef struct {
     int64_t count;
     int peer;
     bool sends;
-    void *request; /* MPI's, while it is under way. */
+    void *request; /* The MPI_Request, while the message is in flight. */
 } peer_message;
 
-/* Starts MPI, unless the caller has, and ends it when the process exits. All ranks call this. Each
- * call gives a new `*channel`, the same on all. */
+/* Initialises MPI unless the application has, and then finalizes it when the process exits. All
+ * ranks must call this. Each call gives a new `*channel`, an MPI tag that is the same on all
+ * ranks. */
 fata_status mpi_join(int *rank, int *count, int *channel, fata_error *err);
 
-/* Between two ranks, a channel's messages pair up in order. Unless `untimed`, even a rank that
- * lives has only ten minutes to answer. */
+/* Posts all messages and waits for them. Between two ranks, a channel's messages match in order. A
+ * lost rank is always an error; unless `untimed`, so is a wait of ten minutes. */
 fata_status mpi_exchange(int channel, peer_message *messages, int count, bool untimed,
                          fata_error *err);
 
-/* For a wait on something else. It fails once a rank has fallen silent, or at that same limit. */
+/* Poll this while waiting for other ranks outside MPI, as on a GPU. It fails once a rank is lost or
+ * the wait has lasted ten minutes. */
 fata_status mpi_check(int64_t waiting_since_ns, fata_error *err);
 
-/* Runs work that waits for other ranks with no limit of its own. After a failure it may still be
- * running, so all that it uses must be left alone. */
+/* Runs `work`, which may block on other ranks forever, on a new thread and watches it with
+ * mpi_check. After a failure the thread may still be running, so nothing that it uses may be
+ * freed. */
 fata_status mpi_run_watched(void *(*work)(void *user), void *user, fata_error *err);
 
+/* Stops the heartbeats and makes all later calls fail. */
 void mpi_abandon(void);
 
 #endif

@@ -7,11 +7,11 @@
 typedef struct {
     struct name_entry *entries;
     size_t count, capacity;
-    uint64_t seed; /* Set it before the first use where names could be chosen to collide. */
+    uint64_t seed; /* If an attacker could choose colliding names, set this before the first use. */
 } name_table;
 
-/* The name's integer, which starts as 0. The table borrows `name`. The pointer is valid until the
- * next call. */
+/* Finds the name's value, or inserts it as 0. The table borrows `name`. The pointer is valid until
+ * the next call. */
 int *name_slot(name_table *table, arena *a, const char *name);
 
 #endif

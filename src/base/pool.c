@@ -12,9 +12,10 @@
 
 enum {
     DEVICE_TURNS_BEFORE_YIELD = 2000,
-    /* The awaited thread may need this very core, and with none to run a yield is soon back. */
+    /* A wait for a thread yields sooner, since that thread may need this very core. A yield is
+     * cheap when nothing else can run. */
     TURNS_BEFORE_YIELD = 250,
-    /* Jobs follow each other within microseconds while text is generated. */
+    /* Workers spin this long because jobs arrive microseconds apart during decoding. */
     TURNS_BEFORE_SLEEP = TURNS_BEFORE_YIELD + 2000,
     NAP_NS = 50000,
 };
@@ -27,7 +28,7 @@ typedef struct {
     pthread_t thread;
 } member;
 
-/* The threads that serve one job at a time. */
+/* A team of threads runs one job at a time. A shared pool has several, for concurrent callers. */
 struct team {
     pthread_mutex_t lock;
     pthread_cond_t posted;
@@ -76,7 +77,8 @@ void pool_spin(int64_t *turns) {
     spin(++*turns > DEVICE_TURNS_BEFORE_YIELD);
 }
 
-/* A yield keeps this core busy, so the system does not move a thread that has lost its own here. */
+/* A long wait sleeps. A thread that only yields keeps its core busy, so the scheduler would not
+ * move a preempted worker onto it. */
 void pool_pause(int64_t *turns) {
     if (++*turns <= TURNS_BEFORE_SLEEP) {
         spin(*turns > TURNS_BEFORE_YIELD);
@@ -164,7 +166,7 @@ static void unlock_registry(void) {
     pthread_mutex_unlock(&registry.lock);
 }
 
-/* A child has only the thread that forked. Its first job starts new ones. */
+/* The child of a fork has only the thread that forked. A pool's first job there starts new ones. */
 static void forget_threads(void) {
     for (pool *p = registry.pools; p; p = p->next) {
         free_teams(p->teams, false);
@@ -230,7 +232,7 @@ void pool_free(pool *p) {
     }
 }
 
-/* NULL if the caller must wait for one. */
+/* Finds or starts an idle team. Returns NULL if the caller must wait for one. */
 static team *idle_team(pool *p) {
     int count = 0;
     for (team *t = p->teams; t; t = t->next, count++) {
@@ -242,7 +244,8 @@ static team *idle_team(pool *p) {
         return p->teams;
     }
     if (!count) {
-        /* The child of a fork has no memory for stacks: as for any bookkeeping. */
+        /* The child of a fork could not start any thread. That is treated like running out of
+         * memory for bookkeeping. */
         abort();
     }
     return NULL;

@@ -12,20 +12,21 @@ int pool_core_count(void);
 
 /* The thread that runs a job counts as one of `workers`. */
 fata_status pool_new(int workers, pool **out, fata_error *err);
-/* The process's one pool of this size. Its jobs run side by side as far as there are cores for
- * them, and else in turn. */
+/* Gives the process-wide pool of this size. Jobs of different callers run concurrently while there
+ * are enough cores, and otherwise take turns. */
 fata_status pool_share(int workers, pool **out, fata_error *err);
 /* A shared pool ends with its last user. */
 void pool_free(pool *p);
 
 /* Calls `job` on every worker at once, and returns when all have ended. */
 void pool_run(pool *p, void (*job)(void *user, int worker), void *user);
-/* Deals the items below `count` to whichever worker is free. */
+/* Calls `job` for each item below `count`, on whichever worker is free. */
 void pool_each(pool *p, int count, void (*job)(void *user, int item), void *user);
 
-/* One turn of a wait for a device. It gives up the core once `*turns` shows that it is long. */
+/* One iteration of a spin-wait for a device. `*turns` starts at 0, and once the wait is long the
+ * core is yielded. */
 void pool_spin(int64_t *turns);
-/* The same for another thread. It gives up the core sooner, and in the end sleeps. */
+/* The same for a wait on another thread. It yields sooner, and eventually sleeps. */
 void pool_pause(int64_t *turns);
 
 #endif

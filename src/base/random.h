@@ -1,5 +1,5 @@
-/* Seeded random numbers, as a function of their position, so any thread can make any of them. The
- * host and the device compile this same text. */
+/* Counter-based random numbers: each is a function of a seed and an index, so any thread can
+ * compute any of them. This file is compiled for both the host and the device. */
 #ifndef FATA_BASE_RANDOM_H
 #define FATA_BASE_RANDOM_H
 
@@ -24,9 +24,9 @@ RANDOM_FUNCTION float random_normal(unsigned long long seed, unsigned long long 
     return (float)(sum - 2 * 0xffff) * (1.0F / 37837.0F);
 }
 
-/* Student's t with five degrees and deviation 1, as the tails of trained weights are. With x drawn
- * by rejection from the density (1 - x^2)^1.5, it is a multiple of x / sqrt(1 - x^2). One value in
- * 10,000 is zero instead. */
+/* Student's t with five degrees of freedom and deviation 1, whose tails resemble those of trained
+ * weights. x is drawn by rejection from the density (1 - x^2)^1.5, and the result is a multiple of
+ * x / sqrt(1 - x^2). One value in 10,000 is zero instead. */
 RANDOM_FUNCTION float random_heavy(unsigned long long seed, unsigned long long at) {
     unsigned long long bits = random_bits(seed, at);
     if ((bits >> 44) < (1 << 20) / 10000 + 1) {
@@ -47,9 +47,10 @@ typedef struct {
     unsigned long long seed;
     long long rows, columns, row_stride, column_stride;
     float mean, deviation;
-    int type;  /* A real dtype. */
-    int heavy; /* Else nearly normal. */
-    /* Of a part of a larger matrix: its first place in that, and the columns that it lacks. */
+    int type;  /* A floating-point dtype. */
+    int heavy; /* Whether to use random_heavy rather than random_normal. */
+    /* For a slice of a larger matrix: the index of the slice's first element in that matrix, and
+     * how many of that matrix's columns lie outside the slice. */
     long long first, other_columns;
 } random_fill;
 

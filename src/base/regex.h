@@ -1,4 +1,4 @@
-/* The patterns with which configs name modules. They are Python's, which PCRE2 reads alike. */
+/* The regexes with which configs select modules. They use Python's syntax, and run on PCRE2. */
 #ifndef FATA_BASE_REGEX_H
 #define FATA_BASE_REGEX_H
 

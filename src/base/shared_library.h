@@ -1,4 +1,4 @@
-/* Binds a library that was opened at run time. */
+/* Looks up the symbols of a library that was opened with dlopen. */
 #ifndef FATA_BASE_SHARED_LIBRARY_H
 #define FATA_BASE_SHARED_LIBRARY_H
 
@@ -9,7 +9,8 @@ typedef struct {
     size_t offset;
 } library_symbol;
 
-/* Fills a struct of pointers. Returns the name of a symbol that is missing, or NULL. */
+/* Stores each symbol's address at its offset in the struct `table`. Returns the name of a missing
+ * symbol, or NULL if all were found. */
 const char *library_bind(void *library, const library_symbol *symbols, int count, void *table);
 
 #endif

@@ -21,7 +21,7 @@ typedef struct {
     const char *name;
     const char *path;
     const safetensors_entry *entry;
-    const file_image *file; /* NULL if it is lent. */
+    const file_image *file; /* NULL for an external weight. */
     bool is_used, is_kept;
 } named_tensor;
 
@@ -318,7 +318,7 @@ static fata_status check_shape(const named_tensor *t, int rank, const int64_t *s
     return FATA_INVALID;
 }
 
-/* As with is_used, only a model's first graph writes. */
+/* Only the build of a model's first graph sets is_kept, as with is_used, so this needs no lock. */
 fata_status checkpoint_keep(const checkpoint *c, const char *name, fata_error *err) {
     named_tensor *t = find(c, name);
     if (t->file && !t->is_kept) {
@@ -334,7 +334,8 @@ fata_status checkpoint_check(const checkpoint *c, const char *name, const char *
     if (!t) {
         return FAIL(err, FATA_INVALID, "%s has no tensor %s", c->source, name);
     }
-    /* Only a model's first graph writes, so later ones may be built side by side. */
+    /* Only the build of a model's first graph writes the flag, so later graphs may be built
+     * concurrently. */
     if (!t->is_used) {
         t->is_used = true;
     }
@@ -375,8 +376,9 @@ static bool is_zero(const safetensors_entry *entry) {
     return true;
 }
 
-/* Real files also hold other heads and towers, buffers such as RoPE's frequencies and GPT-2's mask,
- * the scales of activations, and the biases of zero that AutoGPTQ gives every layer. */
+/* Whether ignoring this tensor would change the model's answers. Many are harmless: other heads,
+ * vision towers, buffers such as RoPE's frequencies and GPT-2's mask, the scales of activations,
+ * and the all-zero biases that AutoGPTQ gives every layer. */
 static fata_status changes_answers(const checkpoint *c, const safetensors_entry *entry,
                                    const char *prefix, bool *changes, fata_error *err) {
     const char *name = entry->name;

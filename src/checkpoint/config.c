@@ -21,7 +21,7 @@ fata_status config_check(const config *c, fata_error *err) {
                                 : FAIL(err, c->status, "%s: %s", c->source, c->error.message);
 }
 
-/* The object that holds the key's last part, to which `*key` moves. */
+/* Follows a dotted key to the object that holds its last part, and moves `*key` to that part. */
 static const json *holder(const config *c, const char **key) {
     for (const json *object = c->inner ? c->inner : c->root;;) {
         char part[64];
@@ -45,7 +45,8 @@ bool config_is_null(const config *c, const char *key) {
     return json_has(object, key) && !json_get(object, key);
 }
 
-/* NULL when the key is absent or of another kind. A whole number is of both kinds. */
+/* Returns NULL if the key is absent, or records an error if it has another kind. A whole number
+ * passes as both JSON_INT and JSON_REAL. */
 static const json *find_kind(config *c, const char *key, json_kind kind) {
     static const char *const names[] = {
         [JSON_BOOL] = "true or false", [JSON_INT] = "a whole number", [JSON_REAL] = "a real number",

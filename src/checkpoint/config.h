@@ -1,8 +1,8 @@
 /* Checked lookups in a model's config.json.
  *
- * Reading never needs checking call by call. The first bad value records its error in the config,
- * and the lookup gives the default; config_check reports it. A key may be "outer.inner". A null
- * value counts as absent, except to config_is_null. */
+ * Errors are sticky, so a caller need not check each lookup. The first bad value records its error
+ * in the config, the lookup returns a usable value, and config_check reports the error later. A key
+ * may be "outer.inner". A null value counts as absent, except to config_is_null. */
 #ifndef FATA_CHECKPOINT_CONFIG_H
 #define FATA_CHECKPOINT_CONFIG_H
 
@@ -13,7 +13,7 @@ enum { CONFIG_MAX_SIZE = 1 << 24 };
 
 typedef struct {
     json *root;
-    const json *inner;  /* Unless NULL, the object of the root that is read in its place. */
+    const json *inner;  /* If set, lookups start from this nested object, such as text_config. */
     const char *source; /* Borrowed. Names the file in messages. */
     fata_status status;
     fata_error error;
@@ -29,7 +29,7 @@ bool config_is_null(const config *c, const char *key);
 int64_t config_int(config *c, const char *key, int64_t otherwise, int64_t least, int64_t most);
 /* From 1 to CONFIG_MAX_SIZE. */
 int64_t config_size(config *c, const char *key, int64_t otherwise);
-/* Finite as a float too, and not negative. */
+/* A number that is not negative, and is finite in float32. */
 double config_real(config *c, const char *key, double otherwise);
 bool config_flag(config *c, const char *key, bool otherwise);
 const char *config_string(config *c, const char *key, const char *otherwise);

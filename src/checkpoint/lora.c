@@ -14,16 +14,17 @@
 #define B_SUFFIX ".lora_B.weight"
 
 typedef struct {
-    const char *name;   /* As peft knows it. */
-    const char *module; /* The same, without the model's prefix. */
-    lora_pair pair;     /* Has matrices once it is placed. */
+    const char *name;   /* The module's name in peft. */
+    const char *module; /* The same name without the model's prefix. */
+    lora_pair pair;     /* Its matrices are NULL until lora_get asks for them. */
 } lora_module;
 
-/* Beside an adapter on the head, peft saves the head itself, and loads it over the model's. */
+/* A whole weight in the adapter's file. When the head is adapted, peft also saves the head's own
+ * weight, and loads it over the model's. */
 typedef struct {
     const char *tensor;
     const char *module; /* Without the model's prefix. */
-    const void *values; /* Once it is placed. */
+    const void *values; /* NULL until lora_get_weight asks for it. */
 } saved_weight;
 
 struct lora {
@@ -33,14 +34,14 @@ struct lora {
     int64_t random_rank;
     LIST(lora_module) modules;
     LIST(saved_weight) weights;
-    LIST(void *) copies; /* Of matrices in another type. */
+    LIST(void *) copies; /* Matrices that were converted to another type. */
 };
 
 static bool starts_with(const char *text, const char *prefix) {
     return strncmp(text, prefix, strlen(prefix)) == 0;
 }
 
-/* What leads to the layers depends on the class that the adapter was trained on. */
+/* Strips wrappers such as "model.", which depend on the class that the adapter was trained on. */
 static const char *without_prefix(const char *name) {
     static const char *const wrappers[] = {"model.", "transformer.", "language_model."};
     for (int i = 0; i < COUNT_OF(wrappers);) {
@@ -82,7 +83,8 @@ static fata_status add_weight(lora *l, const char *tensor, fata_error *err) {
     return FATA_OK;
 }
 
-/* A module is added for its A, or for a B that lacks one, which lora_get then reports. */
+/* Registers a module when its A matrix is seen. A B matrix with no A registers it too, so that
+ * lora_get reports the missing tensor. */
 static fata_status add_tensor(lora *l, const char *tensor, fata_error *err) {
     const char *of_a = module_of(l, tensor, A_SUFFIX);
     const char *name = of_a ? of_a : module_of(l, tensor, B_SUFFIX);

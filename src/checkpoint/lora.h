@@ -1,12 +1,13 @@
-/* A PEFT adapter: a pair of thin matrices A and B for some of a model's linear layers, which then
- * give y + scale (x Aᵀ) Bᵀ. Whatever else in it would change a model's answer is refused. */
+/* A LoRA adapter in peft's format. It has low-rank matrices A and B for some of a model's linear
+ * layers, whose output y then becomes y + scale (x Aᵀ) Bᵀ. Anything else in the adapter that would
+ * change the model's answers is refused. */
 #ifndef FATA_CHECKPOINT_LORA_H
 #define FATA_CHECKPOINT_LORA_H
 
 #include "base/dtype.h"
 #include "checkpoint/lora_config.h"
 
-#define LORA_HEAD "lm_head" /* As a module. */
+#define LORA_HEAD "lm_head" /* The head's module name. */
 
 typedef struct lora lora;
 
@@ -14,14 +15,16 @@ typedef struct lora lora;
 fata_status lora_open(const char *name, lora **out, fata_error *err);
 void lora_close(lora *l);
 
-/* `module` lacks the model's prefix. The matrices are converted to `type`, which must be the same
- * in every call for a module. */
+/* Gives a layer's matrices and scale. `module` is its name without the model's prefix. The matrices
+ * are converted to `type`, which must be the same in every call for a module. */
 fata_status lora_get(lora *l, const char *module, int64_t outputs, int64_t inputs, dtype type,
                      lora_pair *out, fata_error *err);
-/* Likewise, the matrix that takes the place of the module's own. Without one, `*values` stays. */
+/* Gives the whole weight that the adapter saved to replace the module's own. If there is none,
+ * `*values` is left unchanged. */
 fata_status lora_get_weight(lora *l, const char *module, const int64_t dims[2], dtype type,
                             const void **values, fata_error *err);
-/* Fails, naming a tensor, if those two were not asked for all of them. */
+/* Call this once a graph is built. It fails, naming a tensor, if the graph did not ask for every
+ * tensor of the adapter. */
 fata_status lora_check_placed(lora *l, fata_error *err);
 
 #endif

@@ -18,13 +18,13 @@ static const char *const harmless_keys[] = {
     "peft_type", "peft_version", "r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern",
     "init_lora_weights", "target_modules", "exclude_modules", "layers_to_transform",
     "layers_pattern",
-    /* The tensors show what these did. */
+    /* The effect of these is already in the saved tensors. */
     "fan_in_fan_out", "ensure_weight_tying",
-    /* These matter only in training, or with a start or a variant that is refused. */
+    /* These matter only in training, or with an initialisation or a variant that is refused. */
     "task_type", "auto_mapping", "base_model_name_or_path", "revision", "inference_mode",
     "lora_dropout", "merge_weights", "megatron_core", "qalora_group_size", "runtime_config",
     "eva_config", "loftq_config", "corda_config", "astra_config", "lora_ga_config",
-    /* The notes of trainers. */
+    /* Metadata that training tools add. */
     "unsloth*", "lorap*", "lora_dtype", "_*",
     NULL,
 };
@@ -56,8 +56,8 @@ static bool is_set(const json *value) {
     }
 }
 
-/* peft ignores a key that it does not know, as we do. But it keeps gaining variants, so not one
- * that looks like a switch, nor any that a later peft may have written. */
+/* Unknown keys are ignored, as in peft. But peft keeps gaining variants, so an unknown key is
+ * refused if it looks like a switch, or if a newer peft than KNOWN_PEFT wrote the file. */
 static bool may_change_answers(config *c, json_member m) {
     return is_set(m.value) && !is_among(m.key, harmless_keys) &&
            (is_among(m.key, variant_keys) || json_kind_of(m.value) == JSON_BOOL ||
@@ -65,7 +65,7 @@ static bool may_change_answers(config *c, json_member m) {
 }
 
 void lora_config_check(config *c) {
-    /* With most others, peft changes the base weights as it loads the adapter. */
+    /* With most other initialisations, peft changes the base weights as it loads the adapter. */
     static const char *const plain_starts[] = {"[Gg]aussian", "eva", "orthogonal", NULL};
     const char *type = config_string(c, "peft_type", "LORA");
     if (strcmp(type, "LORA") != 0) {
@@ -111,7 +111,8 @@ static bool matches(config *c, const char *key, const char *regex, const char *n
 
 typedef enum { UNNAMED, NAMED_BY_END, NAMED_WHOLE } naming;
 
-/* The key holds a regex for the whole name, or a list of names and last parts of names. */
+/* Matches a module's name against a key such as target_modules. The key holds a regex for the whole
+ * name, or a list of whole names and dotted suffixes. */
 static naming find_name(config *c, arena *a, const char *key, const char *name) {
     const json *value = config_find(c, key);
     if (value && json_kind_of(value) != JSON_ARRAY) {

@@ -1,4 +1,4 @@
-/* What adapter_config.json says, read as peft reads it. Errors stay in the config. */
+/* Reads adapter_config.json as peft does. Errors are recorded in the config; see config_check. */
 #ifndef FATA_CHECKPOINT_LORA_CONFIG_H
 #define FATA_CHECKPOINT_LORA_CONFIG_H
 
@@ -14,14 +14,14 @@ typedef struct {
     const void *a, *b;
 } lora_pair;
 
-/* Refuses, by its key, whatever makes the adapter more than plain LoRA. */
+/* Refuses any key that makes the adapter more than plain LoRA. */
 void lora_config_check(config *c);
 
-/* In both, `name` is a module's, as peft knows it. */
+/* In the next two, `name` is a module's name in peft. */
 
-/* peft passes over the tensors of a module that is no target. */
+/* Whether the module is a target. peft ignores the tensors of any other module. */
 bool lora_config_targets(config *c, arena *a, const char *name);
-/* The rank and the scale. */
+/* The module's rank and scale, without its matrices. */
 lora_pair lora_config_pair(config *c, arena *a, const char *name);
 
 #endif

@@ -14,9 +14,10 @@ typedef struct {
     size_t size;
 } safetensors_entry;
 
-/* In both, `bytes` has room for a whole file of `size` bytes, and the message does not name it. */
+/* In both, `bytes` spans a whole file of `size` bytes, of which only the part that is read need be
+ * filled. Messages do not name the file. */
 
-/* Where the header ends. It reads only the first FILE_MAGIC_BYTES. */
+/* Gives the offset at which the header ends. It reads only the first FILE_MAGIC_BYTES. */
 fata_status safetensors_find_data(const char *bytes, size_t size, size_t *out, fata_error *err);
 /* Reads only the header. The entries, in the order of their data, live in `a` and point into
  * `bytes`. */

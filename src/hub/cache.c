@@ -126,7 +126,8 @@ fata_status hub_cache_try_lock(const hub_cache *c, const char *etag, hub_lock_st
     if (lock < 0) {
         return FAIL(err, FATA_IO, "cannot create %s: %s", path, strerror(errno));
     }
-    /* The file stays, and others who share the cache open it for writing, whatever our umask. */
+    /* The lock file is never removed, and other users of the cache must be able to open it for
+     * writing, whatever our umask. */
     fchmod(lock, LOCK_MODE);
     struct stat info;
     if (flock(lock, LOCK_EX | LOCK_NB) != 0) {

@@ -31,7 +31,8 @@ const char *hub_cache_path(const hub_cache *c, const char *commit, const char *f
 const char *hub_cache_blob(const hub_cache *c, const char *etag);
 
 bool hub_cache_is_absent(const hub_cache *c, const char *commit, const char *file);
-/* Does nothing in a read-only cache, where it only costs a request next time. */
+/* Records that the commit lacks the file. A failure, as in a read-only cache, is ignored, since it
+ * only costs another request next time. */
 void hub_cache_set_absent(const hub_cache *c, const char *commit, const char *file);
 
 /* Puts a finished blob in a snapshot. */

@@ -8,7 +8,7 @@
 
 #include "base/arena.h"
 
-/* The hub keeps larger files out of Git, so they need not be hashed twice. */
+/* The hub stores larger files outside Git, so they need not also be hashed as Git blobs. */
 enum { GIT_FILE_LIMIT_BYTES = 64 << 20 };
 
 typedef enum { FORM_BLOB, FORM_FILE, FORM_COUNT } hashed_form;

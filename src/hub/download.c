@@ -17,7 +17,7 @@ enum {
     BUFFER_BYTES = 1 << 20,
     REPORT_INTERVAL_MS = 50,
     LOCK_POLL_MS = 100,
-    LOCK_TIMEOUT_S = 600 /* Counted from when the holder last wrote. */
+    LOCK_TIMEOUT_S = 600 /* Counted from the lock holder's latest write. */
 };
 
 typedef struct {
@@ -42,7 +42,7 @@ static fata_status report_now(download *d, int64_t done_bytes, fata_error *err) 
     return FATA_OK;
 }
 
-/* The full count is kept for the one report that follows success. */
+/* Reports progress at most every REPORT_INTERVAL_MS. 100% is reported only once, after success. */
 static fata_status report(download *d, int64_t done_bytes, fata_error *err) {
     bool due = clock_ns() - d->reported_ns >= REPORT_INTERVAL_MS * 1000000LL;
     return due && done_bytes < d->file->size ? report_now(d, done_bytes, err) : FATA_OK;
@@ -59,7 +59,7 @@ static void reset_checksum(download *d) {
     d->size = 0;
 }
 
-/* Starts the checksum anew with all that `fd` holds. */
+/* Restarts the checksum and feeds it the contents of `fd`. */
 static fata_status hash_contents(download *d, int fd, const char *path, fata_error *err) {
     reset_checksum(d);
     char *buffer = xcalloc(BUFFER_BYTES, 1);
@@ -146,7 +146,7 @@ static fata_status fill_partial(download *d, fata_error *err) {
     bool resumed = d->size > 0;
     TRY(hub_remote_read(d->remote, d->file, &sink, err));
     if (resumed && !hub_checksum_matches(d->checksum)) {
-        /* What an earlier run left may be the part that is wrong. */
+        /* The damage may be in the part that an earlier run downloaded. */
         TRY(start_over(d, err));
         TRY(hub_remote_read(d->remote, d->file, &sink, err));
     }
@@ -192,7 +192,8 @@ static int64_t holder_bytes(const download *d, const char *folder) {
     return newest.st_size;
 }
 
-/* Shows the holder's progress meanwhile. `*lock` stays -1 where locks do not work. */
+/* Waits for the blob's lock, and reports the progress of the process that holds it. `*lock` stays
+ * -1 on a file system without locks. */
 static fata_status wait_for_lock(download *d, int *lock, fata_error *err) {
     const char *folder = hub_cache_blob(d->cache, "");
     int64_t seen_bytes = 0;

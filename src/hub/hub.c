@@ -163,7 +163,8 @@ static fata_status explain_no_weights(resolver *r, fata_error *err) {
 
 static fata_status require_weights(resolver *r, fata_error *err) {
     bool exists = false;
-    /* Other clients cache a sharded model without noting that the single file is absent. */
+    /* Other clients cache a sharded model without recording that the single file is absent, so a
+     * cached index is enough to skip that file. */
     if (is_cached(r, CHECKPOINT_SINGLE_FILE) || !is_cached(r, CHECKPOINT_INDEX_FILE)) {
         TRY(find_file(r, CHECKPOINT_SINGLE_FILE, &exists, err));
     }
@@ -192,8 +193,8 @@ static fata_status gather(resolver *r, unknown_policy policy, fata_error *err) {
     return r->parts & HUB_WEIGHTS ? require_weights(r, err) : FATA_OK;
 }
 
-/* Settles on a commit that the hub serves. Only after that does a 404 mean an absent file, as
- * mirrors do not say what it was that they did not find. */
+/* Chooses a commit that the hub serves. Mirrors answer 404 alike for a missing model, revision or
+ * file, so only after this does a 404 mean that a file is absent. */
 static fata_status choose_commit(resolver *r, const char **commit, fata_error *err) {
     const char *probe = r->parts & (HUB_CONFIG | HUB_WEIGHTS) ? "config.json" : "tokenizer.json";
     hub_file file = {0};
@@ -240,7 +241,8 @@ static fata_status resolve(resolver *r, fata_error *err) {
     }
     const char *chosen = NULL;
     fata_status status = choose_commit(r, &chosen, err);
-    /* When the hub cannot tell of the cached commit, the required files are enough. */
+    /* If the hub is unreachable or no longer serves the cached commit, that commit is still used,
+     * provided that its required files are cached. */
     bool is_served = status == FATA_OK && r->commit && strcmp(chosen, r->commit) == 0;
     if (!refresh && !is_served && gather(r, UNKNOWN_IS_ABSENT, NULL) == FATA_OK) {
         return FATA_OK;
@@ -248,7 +250,7 @@ static fata_status resolve(resolver *r, fata_error *err) {
     TRY(status);
     r->commit = chosen;
     TRY(gather(r, UNKNOWN_IS_FETCHED, err));
-    /* Last, so that an interrupted update leaves the old commit in use. */
+    /* The ref is written last, so that an interrupted update leaves the old commit in use. */
     return hub_cache_set_commit(&r->cache, r->revision, r->commit, err);
 }
 
@@ -256,7 +258,7 @@ static bool folder_has(arena *a, const char *folder, const char *name) {
     return path_is_taken(arena_printf(a, "%s/%s", folder, name));
 }
 
-/* The name comes from a file, so it is quoted only if a terminal would just show it. */
+/* The name comes from an untrusted file, so it is quoted only if it is printable ASCII. */
 static const char *quote_base_model(arena *a, const char *folder) {
     enum { QUOTE_LIMIT = 200 };
     json *config = NULL;

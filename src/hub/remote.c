@@ -10,7 +10,7 @@
 
 enum {
     REDIRECT_LIMIT = 10,
-    ATTEMPT_LIMIT = 5, /* In a row, with no new byte. */
+    ATTEMPT_LIMIT = 5, /* Consecutive attempts that bring no new byte. */
     FIRST_PAUSE_MS = 200,
     PAUSE_LIMIT_S = 120, /* The hub may ask for 300, which would look like a hang. */
     PAUSE_SLICE_MS = 50,
@@ -53,8 +53,9 @@ static const char *keep_header(hub_remote *r, const http_response *response, con
     return text ? arena_strndup(r->memory, text, strlen(text)) : NULL;
 }
 
-/* The hub describes a file on the redirect to its storage, whose own ETag is no checksum. So the
- * first answer to each question stands. Returns whether all are answered. */
+/* Collects the file's commit, etag and size along a chain of redirects, and returns whether all are
+ * known. The first value of each wins: the hub sends them on its redirect to the storage server,
+ * whose own ETag is not a checksum. */
 static bool note_metadata(hub_remote *r, const http_response *response, hub_file *file) {
     bool final = response->code / 100 == 2;
     if (!file->commit) {
@@ -99,8 +100,9 @@ static fata_status follow_redirects(hub_remote *r, http_request request, hub_fil
     return FAIL(err, FATA_IO, "more than %d redirects", REDIRECT_LIMIT);
 }
 
-/* In seconds, or -1. The hub itself sends no Retry-After but, as `"resolvers";r=0;t=55`, the
- * requests that remain and the whole seconds until there are more. */
+/* How many seconds the server asks us to wait, or -1. The hub sends no Retry-After, but a RateLimit
+ * header such as `"resolvers";r=0;t=55`, with the requests that remain and the seconds until the
+ * limit resets. */
 static int64_t asked_pause_s(const http_response *response) {
     const char *limit = http_header_text(response, "RateLimit");
     const char *spent = limit && response->code == 429 ? strstr(limit, "r=0;") : NULL;
@@ -123,7 +125,8 @@ static fata_status pause_after(int attempts, const http_request *request,
     return FATA_OK;
 }
 
-/* A hub that has never answered is given up at once, so that being offline costs little. */
+/* A connection error is retried only if the hub has answered before, so that being offline fails
+ * quickly. */
 static bool worth_retrying(const hub_remote *r, fata_status status, const http_response *response) {
     if (asked_pause_s(response) > PAUSE_LIMIT_S) {
         return false;
@@ -139,8 +142,9 @@ static bool has_error_code(const http_response *response, const char *code) {
     return text && strcmp(text, code) == 0;
 }
 
-/* The hub's own words, which alone tell of an expired token or a disabled model. They end at the
- * first character that a terminal might obey. */
+/* Quotes the hub's error message, which is the only sign of an expired token or a disabled model.
+ * It is cut at the first character that is not printable ASCII, to keep escapes from the
+ * terminal. */
 static const char *quote_reason(const hub_remote *r, const http_response *response) {
     const char *text = http_header_text(response, "X-Error-Message");
     int length = 0;
@@ -175,7 +179,7 @@ static fata_status ask(hub_remote *r, http_request request, hub_file *metadata,
         request.token = NULL;
     }
     TRY(follow_redirects(r, request, metadata, response, err));
-    /* To a stranger, a mirror says of every file of a private model that it is absent. */
+    /* Without a valid token, a mirror answers 404 for every file of a private model. */
     bool is_hidden = response->code == 404 && !r->token_refusal && !(metadata && metadata->commit);
     if (refusal && (response->code == 401 || response->code == 403 || is_hidden)) {
         return refuse_token(r, refusal, err);
@@ -232,7 +236,8 @@ static fata_status check_metadata(hub_remote *r, const http_response *response, 
     if (file->commit && !hub_is_commit(file->commit)) {
         return FAIL(err, FATA_IO, "the reply's X-Repo-Commit is not a commit hash");
     }
-    /* After an etag, it is the storage that lacks a file which the hub has. */
+    /* A 404 that follows an etag comes from the storage server. The hub does have the file, so that
+     * is an error and not an absence. */
     if (response->code == 404 && !file->etag && !has_error_code(response, "RepoNotFound")) {
         file->lacks_revision = has_error_code(response, "RevisionNotFound");
         return FATA_OK;

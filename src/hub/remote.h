@@ -13,17 +13,18 @@ typedef struct {
     const char *repo;
     http_client *http;
     bool reached; /* The hub has answered before. */
-    /* The hub's answer to a token that it did not take, once it has served the model without. */
+    /* Set once the hub has rejected the token but served the model without it. Holds the rejection,
+     * for later messages. */
     const char *token_refusal;
 } hub_remote;
 
 typedef struct {
     const char *name;
     bool exists;
-    bool lacks_revision; /* The hub says so, which tells nothing of the file. */
+    bool lacks_revision; /* The revision does not exist, so `exists` says nothing about the file. */
     const char *commit;  /* May be NULL when the file does not exist. */
     const char *etag;    /* Safe as a file name. */
-    bool etag_is_opaque; /* It is the storage's own name for the file, and no checksum. */
+    bool etag_is_opaque; /* The etag is the storage server's own id, and not a checksum. */
     int64_t size;
 } hub_file;
 

@@ -15,7 +15,7 @@ static const char *variable(const char *name) {
     return value && *value ? value : NULL;
 }
 
-/* huggingface_hub still reads a variable's older name. */
+/* Picks the variable to read. huggingface_hub falls back to an older name for some. */
 static const char *current_name(const char *name, const char *older) {
     return variable(name) ? name : older;
 }
@@ -33,7 +33,8 @@ static const char *referenced_value(arena *a, const char *text, size_t *length) 
     return braced && name[letters] != '}' ? NULL : getenv(arena_strndup(a, name, letters));
 }
 
-/* As huggingface_hub does, since service files and containers set variables without a shell. */
+/* Expands ~ and $NAME as huggingface_hub does, since service files and containers set variables
+ * without a shell. */
 static const char *expand_path(arena *a, const char *path) {
     const char *home = variable("HOME");
     strbuf text = {0};
@@ -130,7 +131,8 @@ static const char *read_profile(arena *a, const char *token_path, const char *pr
     return NULL;
 }
 
-/* A profile shuts out the other sources, so that no other account is used in its place. */
+/* With HF_PROFILE set, no other source is tried, so that another account is never used by
+ * mistake. */
 static void read_token(arena *a, hub_settings *s) {
     const char *path = path_under_home(a, "HF_TOKEN_PATH", "token");
     const char *profile = variable("HF_PROFILE");

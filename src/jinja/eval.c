@@ -1,4 +1,5 @@
-/* Expressions. Operands are evaluated first; then the node becomes the place of any error. */
+/* Evaluates expressions. `run->at` is set after a node's operands are evaluated, so that an error
+ * points at the node itself. */
 #include "jinja/eval.h"
 
 enum { INLINE_ARGUMENTS = 4 };
@@ -65,7 +66,7 @@ static void unpack(jinja_run *run, jinja_op op, jinja_value source, jinja_buffer
 /* Calls a macro, or else a built-in on `self`, with the arguments of `n`. */
 static jinja_value apply(jinja_run *run, jinja_scope *scope, const jinja_node *n,
                          const jinja_builtin *builtin, jinja_value self) {
-    /* The arena never frees, so the usual few arguments stay off it. */
+    /* The arena never frees, so the usual few arguments are kept on the stack. */
     jinja_value on_stack[INLINE_ARGUMENTS];
     jinja_buffer positional = {.bytes = (char *)on_stack, .capacity = sizeof on_stack};
     jinja_buffer keywords = {0};

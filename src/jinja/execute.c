@@ -49,8 +49,8 @@ static void assign(jinja_run *run, jinja_scope *scope, const jinja_node *target,
     }
 }
 
-/* How many items are known, after looking for `wanted` of them. The loop's `if` runs no earlier
- * than it must, because it may read a namespace that the body changes. */
+/* Filters items until `wanted` have passed or none are left, and returns how many have passed. The
+ * loop's `if` is evaluated lazily, because it may read a namespace that the body changes. */
 static size_t loop_fill(jinja_run *run, jinja_loop *loop, size_t wanted) {
     if (!loop->node->condition) {
         return loop->source_length;
@@ -209,7 +209,8 @@ void jinja_execute(jinja_run *run, jinja_scope *scope, const jinja_node *stateme
     run_block(run, scope, statements, out);
 }
 
-/* Binds the arguments that no parameter took: `used` positional ones were. */
+/* Binds varargs and kwargs to the arguments that no parameter took. The parameters took the first
+ * `used` positional ones. */
 static void bind_extras(jinja_run *run, jinja_scope *scope, const jinja_node *macro,
                         jinja_arguments arguments, size_t used) {
     jinja_buffer varargs = {0};
@@ -219,13 +220,13 @@ static void bind_extras(jinja_run *run, jinja_scope *scope, const jinja_node *ma
     }
     for (size_t i = 0; i < arguments.keywords.length && jinja_ok(run); i++) {
         const jinja_value *pair = &arguments.keywords.items[2 * i];
-        size_t place = 0;
+        size_t position = 0;
         const jinja_node *parameter = macro->list;
         for (; parameter && !jinja_equal(run, parameter->value, pair[0]);
              parameter = parameter->next) {
-            place++;
+            position++;
         }
-        if (!parameter || place < used) {
+        if (!parameter || position < used) {
             jinja_store(run, &kwargs, pair[0], pair[1]);
             if (!macro->uses_kwargs) {
                 jinja_fail(run, FATA_INVALID, "the macro '%.*s' takes no keyword argument '%.*s'",
@@ -259,9 +260,10 @@ jinja_value jinja_call_macro(jinja_run *run, jinja_value macro, jinja_arguments 
     }
     bind_extras(run, scope, n, arguments, used);
     /* Defaults come last, because they may read the other parameters. */
-    size_t place = 0;
-    for (const jinja_node *parameter = n->list; parameter; parameter = parameter->next, place++) {
-        if (parameter->left && place >= used &&
+    size_t position = 0;
+    for (const jinja_node *parameter = n->list; parameter;
+         parameter = parameter->next, position++) {
+        if (parameter->left && position >= used &&
             !jinja_find(run, arguments.keywords, parameter->value)) {
             jinja_store(run, &scope->variables, parameter->value,
                         jinja_eval(run, scope, parameter->left));

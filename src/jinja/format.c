@@ -139,7 +139,8 @@ jinja_value jinja_format_percent(jinja_run *run, jinja_value format, jinja_value
         }
         convert(run, &out, &c, *value);
     }
-    /* Python takes any operand with items, but a tuple or string, for keys that may go unused. */
+    /* Python treats any subscriptable operand but a tuple or a string as a mapping, and does not
+     * require a mapping to be used. */
     bool keyed = operand.kind == JINJA_DICT || operand.kind == JINJA_LIST ||
                  operand.kind == JINJA_RANGE || operand.kind == JINJA_UNDEFINED;
     if (used < values.length && !keyed) {

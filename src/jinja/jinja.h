@@ -19,19 +19,20 @@ void jinja_template_free(jinja_template *t);
 /* Appends the template's text and its string constants, each followed by a NUL. */
 void jinja_template_literals(const jinja_template *t, strbuf *out);
 
-/* A value among the variables, and the way up from it. The variables' object has no parent. */
+/* A value within the variables, linked to the values that contain it. The root has no parent. */
 typedef struct jinja_path {
     const struct jinja_path *parent;
     const char *key; /* NULL for an item of a list. */
     const json *value;
 } jinja_path;
 
-/* Tells who wrote a string. */
+/* Gives the origin of a string among the variables; see origin.h. */
 typedef text_origin (*jinja_origin_fn)(const jinja_path *path);
 
-/* Appends to `out`, which a failure leaves as it was. The members of the object `variables` hide
- * those of the object `defaults`, which count as the template's. The keys in `variables` count as
- * the caller's, and without `origin_of` so do all its strings. Thread-safe. */
+/* Renders the template and appends to `out`, which a failure leaves unchanged. Members of the
+ * object `variables` override those of `defaults`. Strings in `defaults` get ORIGIN_TEMPLATE, and
+ * keys in `variables` ORIGIN_CALLER. `origin_of` decides for the other strings in `variables`; if
+ * it is NULL, they get ORIGIN_CALLER too. Thread-safe. */
 fata_status jinja_render(const jinja_template *t, const json *defaults, const json *variables,
                          jinja_origin_fn origin_of, rendered_chat *out, fata_error *err);
 

@@ -181,7 +181,7 @@ static int lex_token(lexer *l) {
     return 0;
 }
 
-/* Takes `closer`, and the white space after it that its sign or trim_blocks removes. */
+/* Consumes `closer`, and the white space after it that a `-` or trim_blocks removes. */
 static bool skip_closer(lexer *l, const char *closer, bool trims) {
     size_t from = l->at;
     bool minus = skip(l, "-");
@@ -218,8 +218,8 @@ static void lex_tag(lexer *l, bool is_block) {
     }
 }
 
-/* Adds the text up to the tag at `tag`, less what its sign or lstrip_blocks removes, and moves past
- * the tag's opener. */
+/* Adds the text before the tag at `tag`, minus the white space that a `-` or lstrip_blocks removes,
+ * and moves past the tag's opener. */
 static void lex_text(lexer *l, size_t tag) {
     size_t from = l->at;
     jinja_value text = jinja_substring(l->source, from, tag);

@@ -1,4 +1,4 @@
-/* Arithmetic, comparison and sorting. */
+/* Arithmetic, comparison and membership. access.c has subscripts and attributes. */
 #include "jinja/operators.h"
 
 #include <math.h>
@@ -106,8 +106,8 @@ static size_t size_bytes(jinja_value v) {
     return v.kind == JINJA_STRING ? v.length : v.length * sizeof(jinja_value);
 }
 
-/* Templates gather text and lists by `ns.x = ns.x + y` in a loop. Extending the left side where it
- * lies, if nothing has yet, keeps that linear in time and memory. */
+/* Templates accumulate text and lists by `ns.x = ns.x + y` in a loop. To keep that linear in time
+ * and memory, the left operand is extended in place if it still ends its buffer. */
 static jinja_value concatenate(jinja_run *run, jinja_value a, jinja_value b) {
     jinja_buffer *to = a.owner;
     if (!to || a.bytes != to->bytes || size_bytes(a) != to->length) {

@@ -1,4 +1,6 @@
-/* Who wrote each byte of a rendered chat, and so which control tokens may be read there. */
+/* Tracks who wrote each byte of a rendered chat, to prevent the injection of control tokens. For
+ * example, "<|im_start|>" becomes its token where the template wrote it, but is encoded as plain
+ * text inside a user's message. */
 #ifndef FATA_JINJA_ORIGIN_H
 #define FATA_JINJA_ORIGIN_H
 
@@ -24,13 +26,14 @@ static inline void rendered_chat_free(rendered_chat *chat) {
 
 /* The tokens that give a chat its structure. A zeroed struct has none. */
 typedef struct {
-    /* By id: the first origin in whose text the token is not read, or 0 if it is no control token.
-     * The owner frees it. */
+    /* By token id: the most trusted origin in whose text the token is encoded as plain text, or 0
+     * if it is not a control token. The struct's owner frees it. */
     uint8_t *text_from;
     int32_t count;
 } control_tokens;
 
-/* Whether token `id`, spelt by `origin`, must be encoded as text. `control` may be NULL. */
+/* Whether token `id` must be encoded as plain text when `origin` wrote it. `control` may be
+ * NULL. */
 static inline bool control_stays_text(const control_tokens *control, int32_t id,
                                       text_origin origin) {
     return control && id >= 0 && id < control->count && control->text_from[id] &&

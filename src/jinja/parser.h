@@ -13,7 +13,7 @@ typedef struct {
     bool in_loop;
 } jinja_parser;
 
-/* Also makes the token the place of any error. */
+/* Also points `run->at` at the token, for error messages. */
 const jinja_token *jinja_peek(jinja_parser *p);
 /* Whether the next token is this name, symbol or closer. */
 bool jinja_sees(jinja_parser *p, const char *spelling);
@@ -24,7 +24,7 @@ void jinja_unexpected(jinja_parser *p, const char *expected);
 /* A node placed at the next token. */
 jinja_node *jinja_node_new(jinja_parser *p, jinja_node_kind kind);
 
-/* Without `choice`, a following `if` is left for the statement. */
+/* `choice` allows `a if b else c`. Without it, a following `if` is left for the statement. */
 jinja_node *jinja_parse_expression(jinja_parser *p, bool choice);
 /* An expression, or several with commas between. */
 jinja_node *jinja_parse_tuple(jinja_parser *p, bool choice);

@@ -79,14 +79,15 @@ void *jinja_alloc(jinja_run *run, size_t bytes) {
     return arena_alloc(&run->arena, bytes, 1);
 }
 
-/* Regions that overlap are equal. */
+/* Overlapping regions compare equal, so the tree finds the region that contains an address. */
 static int compare_regions(const void *a, const void *b) {
     const region *left = a;
     const region *right = b;
     return (left->start >= right->end) - (left->end <= right->start);
 }
 
-/* Room for the origins of `length` bytes, which is above 0. NULL if the run has failed. */
+/* Allocates and registers the origins of `length` bytes, which must be above 0. Returns NULL if the
+ * run has failed. */
 static uint8_t *add_region(jinja_run *run, const char *bytes, size_t length) {
     if (!charge_memory(run, length + 2 * sizeof(region))) {
         return NULL;

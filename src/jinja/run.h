@@ -22,7 +22,7 @@ typedef struct {
 
 typedef struct {
     arena arena;
-    void *regions; /* A tsearch tree of the memory whose origin is not all the template. */
+    void *regions; /* A tsearch tree from addresses to origins. Other memory has ORIGIN_TEMPLATE. */
     size_t used_bytes, operations;
     int depth;
     jinja_position at; /* Where an error would be reported. */
@@ -39,28 +39,30 @@ static inline bool jinja_ok(const jinja_run *run) {
     return run->status == FATA_OK;
 }
 
-/* Pays for work; a step is about one node evaluated. False once the run has failed. */
+/* Counts work against the limit. An operation is about the cost of evaluating one node. Returns
+ * false once the run has failed. */
 bool jinja_charge(jinja_run *run, size_t operations);
-/* Pays for one pass over a string. */
+/* Charges for one pass over a string. */
 bool jinja_scan(jinja_run *run, size_t bytes);
 /* Guards a recursion. Call jinja_leave only if this returned true. */
 bool jinja_enter(jinja_run *run);
 void jinja_leave(jinja_run *run);
 
-/* Zeroed, and never NULL even past the limit, so only for sizes that the source bounds. */
+/* Returns zeroed memory even past the limit, so use it only for sizes that the template's source
+ * bounds. */
 void *jinja_alloc(jinja_run *run, size_t bytes);
 
 /* Bytes that grow in the run's arena. A zeroed one is empty. Pointers to older contents stay valid.
  */
 typedef struct {
     char *bytes;
-    uint8_t *origins; /* NULL while all is the template's. */
+    uint8_t *origins; /* NULL while every byte has ORIGIN_TEMPLATE. */
     size_t length, capacity;
 } jinja_buffer;
 
 /* The bytes keep their origins. */
 void jinja_append(jinja_run *run, jinja_buffer *to, const void *bytes, size_t length);
-/* For bytes that have just been made. They count as the template's. */
+/* Appends newly made bytes, which get ORIGIN_TEMPLATE. */
 void jinja_append_new(jinja_run *run, jinja_buffer *to, const void *bytes, size_t length);
 void jinja_puts(jinja_run *run, jinja_buffer *to, const char *text);
 void jinja_repeat(jinja_run *run, jinja_buffer *to, const void *bytes, size_t length,
@@ -68,14 +70,15 @@ void jinja_repeat(jinja_run *run, jinja_buffer *to, const void *bytes, size_t le
 /* In the C locale, whatever the program's is. */
 PRINTF_LIKE(3) void jinja_printf(jinja_run *run, jinja_buffer *to, const char *format, ...);
 
-/* Origins are kept beside the strings and found by address, so that a template sees the text as it
- * is, and a substring needs no bookkeeping. Whatever rewrites characters must pass theirs on. */
+/* Origins are stored apart from the strings and looked up by address. So templates see the text
+ * unchanged, and substrings need no bookkeeping. Code that rewrites characters must pass their
+ * origins on with jinja_inherit. */
 
 /* Gives an origin to a string that outlives the run. */
 void jinja_declare_origin(jinja_run *run, const char *bytes, size_t length, text_origin origin);
 /* The origins of a string's bytes, or NULL if all are the template's. */
 const uint8_t *jinja_origins(const jinja_run *run, const void *bytes, size_t length);
-/* What `to` holds from offset `from` on was made of byte `at` of a string with these `origins`. */
+/* Gives the bytes of `to` from offset `from` on the origin origins[at]. `origins` may be NULL. */
 void jinja_inherit(jinja_run *run, jinja_buffer *to, size_t from, const uint8_t *origins,
                    size_t at);
 

@@ -4,7 +4,7 @@
 
 #include "jinja/value.h"
 
-/* The same, for the character that ends at `*at`. */
+/* Like jinja_next_char, but reads the character that ends at `*at` and moves before it. */
 int32_t jinja_previous_char(jinja_value s, size_t *at);
 void jinja_put_char(jinja_run *run, jinja_buffer *to, int32_t c);
 /* Where character `index` starts; the length if there are too few. */

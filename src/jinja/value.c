@@ -4,7 +4,7 @@
 
 #include "base/utf8.h"
 
-enum { RANGE_LIMIT = 100000 }; /* That of Jinja's sandbox. */
+enum { RANGE_LIMIT = 100000 }; /* The same limit as in Jinja's sandbox. */
 
 bool jinja_is_among(jinja_value name, const char *words) {
     while (*words) {
@@ -372,7 +372,7 @@ static void sort_indices(jinja_run *run, size_t *order, size_t *spare, size_t co
 jinja_value jinja_sort(jinja_run *run, jinja_value items, jinja_value keys, bool reverse) {
     jinja_buffer indices = {0};
     jinja_buffer sorted = {0};
-    /* The second half is the merge's spare room. */
+    /* The second half is scratch space for the merge. */
     for (size_t i = 0; i < 2 * items.length && jinja_ok(run); i++) {
         jinja_append(run, &indices, &i, sizeof i);
     }

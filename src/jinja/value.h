@@ -186,7 +186,7 @@ jinja_value jinja_at(jinja_value sequence, size_t index);
 /* What iterating gives, as a list. Uses up an iterator. */
 jinja_value jinja_list(jinja_run *run, jinja_value v);
 jinja_value jinja_dict_view(jinja_run *run, jinja_value dict, jinja_kind kind);
-/* A list of `items` in the stable order of `keys`, one for each. */
+/* Sorts `items` stably by `keys`, which has one key for each item, and returns a list. */
 jinja_value jinja_sort(jinja_run *run, jinja_value items, jinja_value keys, bool reverse);
 
 /* Fails the run because an integer needs more than 64 bits. */

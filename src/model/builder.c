@@ -75,7 +75,9 @@ bool builder_has(const builder *b, const char *module, const char *name) {
     return is_stored(b, BUILDER_NAME(b, "%s%s.%s", b->prefix, module, name));
 }
 
-/* A checkpoint's tensors outrank its config's lists, which tools read in different ways. */
+/* Finds how a linear layer is quantised, or NULL if it is not. The checkpoint's tensors win over
+ * the config's lists of modules, which tools interpret differently. If the config lists the layer
+ * and the checkpoint has no plain weight either, the scheme is returned only if `required`. */
 static const quantized_scheme *find_scheme(builder *b, const char *path, bool required) {
     const quantized_scheme *listed = quantization_find(b->quantization, path, "Linear");
     const quantized_scheme *scheme = listed ? listed : b->quantization->only;
@@ -85,7 +87,8 @@ static const quantized_scheme *find_scheme(builder *b, const char *path, bool re
     return listed && required && !is_stored(b, BUILDER_NAME(b, "%s.weight", path)) ? listed : NULL;
 }
 
-/* One for each width, as the layers that share an operand share an order. */
+/* A column order for a random model with desc_act. There is one for each input width, because in
+ * real checkpoints the layers that share an input also share an order. */
 static const int32_t *random_order(builder *b, int64_t inputs) {
     for (int i = 0; i < b->column_orders.count; i++) {
         if (graph_node(b->g, b->column_orders.at[i].node)->shape.dims[0] == inputs) {
@@ -130,7 +133,7 @@ stored_matrix builder_find_matrix(builder *b, const char *module, int64_t output
     return find_matrix(b, BUILDER_NAME(b, "%s%s", b->prefix, module), outputs, inputs);
 }
 
-/* 0 for NULL. Equal orders get one node, which has the first's name. */
+/* The node of a column order, or 0 for NULL. Equal orders share one node, named after the first. */
 static node_id order_node(builder *b, const char *name, const int32_t *order, int64_t inputs) {
     if (!order || b->g->status != FATA_OK) {
         return 0;
@@ -173,7 +176,8 @@ linear builder_linear_as_stored(builder *b, const char *module, int64_t outputs,
     return l;
 }
 
-/* Products share a kernel only if their operand is one node. */
+/* Permutes the columns of x, reusing an equal gather. The fuser puts matmuls in one kernel only if
+ * their operand is the same node. */
 static node_id gather_operand(builder *b, node_id x, node_id order) {
     for (int i = 0; i < b->gathers.count; i++) {
         const node *known = graph_node(b->g, b->gathers.at[i]);
@@ -211,7 +215,8 @@ lora_weights builder_lora(builder *b, const char *module, node_id weight, int64_
     return adapter;
 }
 
-/* Each part of a fused layer has its own x Aᵀ, which its kernel can then compute on the side. */
+/* Each part of a fused layer gets its own x Aᵀ, so that the part's kernel can compute it alongside
+ * the main matmul. */
 node_id builder_add_lora(builder *b, lora_weights adapter, node_id x, node_id y, int64_t first) {
     graph *g = b->g;
     if (!adapter.a) {
@@ -227,7 +232,8 @@ node_id builder_add_lora(builder *b, lora_weights adapter, node_id x, node_id y,
                         graph_binary(g, OP_MUL, change, graph_real(g, adapter.scale)));
 }
 
-/* With either, transformers would read other weights than those of the checkpoint. */
+/* Refuses two cases in which transformers would use other weights than the checkpoint that Fata
+ * reads: a config that names another file, and an adapter in the model's folder. */
 static void refuse_other_weights(builder *b) {
     const char *file = b->checkpoint ? checkpoint_file(b->checkpoint) : NULL;
     if (!file) {
@@ -299,7 +305,8 @@ static head_match compare_head(builder *b, const node *embedding, bool tied) {
     if (!head.bytes || !table.bytes || head.type != table.type) {
         return HEAD_OWN;
     }
-    /* Lent tensors may be out of the host's reach, and two that are equal now may change. */
+    /* External weights are compared by address. The host may be unable to read them, and two that
+     * are equal now may be updated separately. */
     if (head.external) {
         return head.bytes == table.bytes ? HEAD_COPY : HEAD_OWN;
     }
@@ -330,7 +337,8 @@ static weight_source *source_of(builder *b, node_id weight) {
     return source;
 }
 
-/* The adapter's copy wins, as in peft. A tied embedding changes with the head. */
+/* Replaces a weight by the copy that the adapter saved, if there is one, as peft does. Replacing a
+ * tied head also replaces the embedding. */
 static void take_saved_weight(builder *b, const char *module, node_id weight) {
     graph *g = b->g;
     if (!b->adapter || g->status != FATA_OK || source_of(b, weight)->stored_format.kind) {

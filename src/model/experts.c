@@ -34,8 +34,9 @@ void experts_build(builder *b, decoder *d) {
     decoder_slide_all(d);
     b->has_experts = true;
     decoder_build(b, d);
-    /* In a random model, what the layers add to every token alike would drown the embedding, and
-     * all tokens would favour the same experts. A tied head would repeat its token instead. */
+    /* Random models get a larger embedding. Otherwise what the layers add to every token alike
+     * would drown it, and all tokens would be routed to the same experts. A tied model is left
+     * alone, since it would then only repeat its input token. */
     for (int i = 0; i < b->step.weights.count && !d->tied; i++) {
         weight_source *source = &b->step.weights.at[i];
         source->deviation =
@@ -43,7 +44,8 @@ void experts_build(builder *b, decoder *d) {
     }
 }
 
-/* Errors of a checkpoint are kept in the graph. */
+/* Checks that an expert's matrix can be stacked with expert 0's. An error is recorded in the
+ * graph. */
 static void check_alike(builder *b, const char *module, stored_matrix m, stored_matrix first) {
     graph *g = b->g;
     if (g->status != FATA_OK) {
@@ -117,15 +119,15 @@ static node_id find_stack(const mixture *m, const char *name, int64_t outputs, i
         b, BUILDER_NAME(b, "%s.experts", m->module), name, SHAPE(m->spec->count, outputs, inputs));
 }
 
-/* x [rows, chosen or 1, 1, inputs] by each chosen expert's matrix. */
+/* Multiplies x [rows, chosen or 1, 1, inputs] by each chosen expert's matrix. */
 static node_id project(const mixture *m, const char *name, node_id x, int64_t outputs) {
     graph *g = m->builder->g;
     node_id stack = find_stack(m, name, outputs, layer_width(g, x));
     return graph_linear(g, x, graph_gather(g, stack, 0, m->indices));
 }
 
-/* Fused matrices stay one weight, so that they can serve where they lie. Each half has its own
- * gather, since the fuser would store one that is shared. */
+/* A fused gate_up_proj stays one weight, so that it can be used in place without a copy. Each half
+ * has its own gather, because the fuser would write a shared one to memory. */
 static void project_gate_up(const mixture *m, node_id x, node_id results[2]) {
     graph *g = m->builder->g;
     int64_t outputs = m->spec->intermediate;

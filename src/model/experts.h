@@ -1,4 +1,4 @@
-/* A mixture of gated MLPs, of which a router picks a few for each row. */
+/* Mixture-of-experts layers: gated MLPs, of which a router picks the top k for each row. */
 #ifndef FATA_MODEL_EXPERTS_H
 #define FATA_MODEL_EXPERTS_H
 
@@ -7,19 +7,21 @@
 enum { MAX_EXPERTS = 1024, MAX_CHOSEN = 16 };
 
 typedef struct {
-    const char *module;           /* Within a layer. It holds "gate" and "experts.N". */
-    const char *gate, *up, *down; /* Within an expert. */
+    /* The block's name within a layer. It holds "gate" and "experts.N". */
+    const char *module;
+    const char *gate, *up, *down; /* The projections' names within an expert. */
     int64_t count, chosen, intermediate;
-    bool normalises; /* The chosen experts' shares sum to 1. Else those of all do. */
+    /* The routing weights are a softmax over the chosen experts, and not over all. */
+    bool normalises;
 } experts_spec;
 
-/* Reads how many experts there are and how many are chosen. The names are the usual ones. */
+/* Reads the number of experts and of experts per token. The names are set to Qwen3-MoE's. */
 experts_spec experts_read(config *c, int64_t default_count, int64_t default_chosen);
 
-/* As decoder_build, for a family with experts. Its window is that of all layers. */
+/* Replaces decoder_build for a family with experts. A sliding window applies to all layers. */
 void experts_build(builder *b, decoder *d);
 
-/* As decoder.mlp. */
+/* Builds one layer's router and experts. Call it from the decoder's `mlp` hook. */
 node_id layer_experts(builder *b, const decoder *d, const experts_spec *spec, const char *prefix,
                       node_id x);
 

@@ -61,7 +61,7 @@ static float read_share(config *c, const char *key) {
     return (float)share;
 }
 
-/* The cut-offs are kept without do_sample, for a caller who turns sampling on. */
+/* top_k, top_p and min_p are read even without do_sample, for a caller who turns sampling on. */
 static void read_sampling(generation_config *g, config *c) {
     static const char *const unsupported[] = {"typical_p", "epsilon_cutoff", "eta_cutoff"};
     fata_sampling *s = &g->sampling;
@@ -72,7 +72,7 @@ static void read_sampling(generation_config *g, config *c) {
     s->top_p = read_share(c, "top_p");
     s->min_p = read_share(c, "min_p");
     s->repetition_penalty = (float)config_real(c, "repetition_penalty", 0);
-    /* transformers then keeps one token, where to a fata_sampling 0 means off. */
+    /* With a top_p of 0, transformers keeps one token, but in fata_sampling 0 means off. */
     s->top_k = config_find(c, "top_p") && s->top_p == 0 ? 1 : s->top_k;
 
     g->unsupported_cutoff = config_find(c, "top_h") ? "top_h" : NULL;
@@ -152,7 +152,7 @@ static void read_bans(generation_config *g, config *c) {
     const json *words = find_list(c, key);
     for (size_t i = 0; i < json_count(words); i++) {
         sequence_bias word = read_sequence(g, c, key, json_at(words, i), -INFINITY);
-        /* As in transformers, the end of a reply is no bad word. */
+        /* As in transformers, an end-of-sequence token cannot be banned this way. */
         if (word.count != 1 || !generation_is_end(g, word.tokens[0])) {
             LIST_PUSH(&g->arena, g->biases, word);
         }

@@ -80,7 +80,8 @@ attention_heads layer_heads(builder *b, const attention_spec *spec, node_id q, n
     return heads;
 }
 
-/* Each row's cache [rows, positions, kv_heads, head_dim], with this step's `fresh` in it. */
+/* Appends this step's keys or values, `fresh`, to the KV cache. Returns the cache of each row's
+ * request, [rows, positions, kv_heads, head_dim]. */
 static node_id cached(builder *b, const attention_spec *spec, const char *name, node_id fresh) {
     graph *g = b->g;
     dtype type = graph_node(g, b->step.embedding)->type;

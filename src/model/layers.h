@@ -8,10 +8,10 @@
 /* The extent of the last axis. */
 int64_t layer_width(const graph *g, node_id x);
 
-/* x [rows, K] by a weight that is stored as [outputs, K]. */
+/* A linear layer: x [rows, K] times a weight stored as [outputs, K], plus any LoRA term. */
 node_id layer_linear(builder *b, const char *module, node_id x, int64_t outputs, bool bias);
-/* The same without a bias, where the weight is several matrices, one below the other. Each result
- * is made in its own scope. */
+/* Several linear layers without biases, whose matrices are concatenated along the outputs, as in
+ * qkv_proj. Result i has outputs[i] columns, and is built in scopes[i]. */
 void layer_fused_linear(builder *b, const char *module, node_id x, int count,
                         const int64_t *outputs, const char *const *scopes, node_id *results);
 
@@ -39,8 +39,8 @@ typedef struct {
 attention_heads layer_heads(builder *b, const attention_spec *spec, node_id q, node_id k,
                             node_id v);
 
-/* Causal attention over a paged cache that is named after the current scope, to which it appends.
- * Returns [rows, kv_heads x group x head_dim]. */
+/* Causal attention. It appends the keys and values to a paged KV cache, which is named after the
+ * current scope. Returns [rows, kv_heads x group x head_dim]. */
 node_id layer_attention(builder *b, const attention_spec *spec, attention_heads heads);
 
 #endif

@@ -52,7 +52,7 @@ static void find_family(model_source *m) {
     strbuf_free(&known);
 }
 
-/* What no family supports, and any of them would otherwise pass over. */
+/* Refuses settings that no family supports, and that all would otherwise ignore. */
 static void refuse_features(config *c) {
     config_refuse(c, "per_layer_config", "layers of different shapes");
     config_refuse(c, "attention_chunk_size", "chunked attention");
@@ -149,7 +149,8 @@ fata_status model_build_step(model_source *m, int rows, arena *a, step_graph *ou
     return m->ranks > 1 ? step_shard(out, m->ranks, m->report, err) : FATA_OK;
 }
 
-/* A family reads its keys as it builds, so only a graph shows that they are all right. */
+/* A family reads its keys while it builds, so the config is validated by building a scratch
+ * graph. */
 static fata_status check_config(model_source *m, fata_error *err) {
     find_family(m);
     refuse_features(&m->config);
@@ -187,7 +188,7 @@ done:
     return status;
 }
 
-/* Shows whether the tensors are those that the config asks for. */
+/* Builds a scratch graph, to check the tensors against the config. */
 static fata_status try_step(model_source *m, fata_error *err) {
     arena scratch = {0};
     fata_status status = model_build_step(m, 1, &scratch, &(step_graph){0}, err);

@@ -10,9 +10,9 @@ typedef struct {
     const rope_spec *spec;
     const char *section; /* The config's object of settings. */
     const char *type;
-    int64_t pairs; /* That turn. They are a head's first columns. */
+    int64_t pairs; /* The pairs of columns that rotate, which are a head's first columns. */
     double theta;
-    float *frequencies; /* One a pair. */
+    float *frequencies; /* One for each pair. */
     double amplitude;
 } rope_settings;
 
@@ -43,7 +43,8 @@ static double original_positions(const rope_settings *s) {
     return (double)config_size(c, name, otherwise);
 }
 
-/* Divides a frequency by `factor` to the degree `share`, which is clamped to 0..1. */
+/* Interpolates between a frequency (`share` 0) and that frequency divided by `factor` (`share` 1).
+ * `share` is clamped to that range. */
 static void slow_down(rope_settings *s, int64_t pair, double factor, double share) {
     share = fmin(fmax(share, 0), 1);
     s->frequencies[pair] = (float)(s->frequencies[pair] * (1 - share + share / factor));
@@ -78,7 +79,7 @@ static double yarn_amplitude(double factor, double weight) {
     return factor <= 1 ? 1 : 0.1 * weight * log(factor) + 1;
 }
 
-/* The pair that makes this many turns in the original context. */
+/* The fractional index of the pair that rotates this many times over the original context. */
 static double yarn_pair(const rope_settings *s, double turns) {
     return (double)s->pairs * log(original_positions(s) / (turns * 2 * M_PI)) / log(s->theta);
 }
@@ -155,7 +156,8 @@ static const char *newer_section(builder *b, const rope_spec *spec) {
                             : "rope_parameters";
 }
 
-/* The older key wins unless it is empty. */
+/* Finds the config's object of RoPE settings. rope_scaling, the older key, wins over
+ * rope_parameters unless it is empty. */
 static const char *find_section(builder *b, const rope_spec *spec) {
     config *c = b->config;
     const json *older = spec->scaling_key ? config_find(c, spec->scaling_key) : NULL;
@@ -198,7 +200,7 @@ static rope_settings read_settings(builder *b, const rope_spec *spec) {
     if (spec->only_longrope && (strcmp(s.type, "su") == 0 || strcmp(s.type, "yarn") == 0)) {
         s.type = "longrope";
     }
-    /* By layer type, the older key adds to the newer one, and does not replace it. */
+    /* With settings by layer type, rope_scaling adds to rope_parameters and does not replace it. */
     const char *newer_theta = BUILDER_NAME(b, "%s.rope_theta", newer_section(b, spec));
     s.theta = spec->layer_type ? config_real(c, newer_theta, spec->theta) : spec->theta;
     s.theta = config_real(c, key(&s, "rope_theta"), s.theta);
@@ -226,7 +228,7 @@ static node_id table(const rope_settings *s, const char *name, const float *valu
                          s->spec->head_dim);
 }
 
-/* The cosine's factor. Columns that do not turn are not scaled either. */
+/* The cosine's factor. Columns that do not rotate are not scaled either. */
 static node_id amplitudes(const rope_settings *s) {
     graph *g = s->builder->g;
     if (2 * s->pairs == s->spec->head_dim) {
@@ -239,7 +241,8 @@ static node_id amplitudes(const rope_settings *s) {
     return table(s, "amplitudes", values);
 }
 
-/* A column that does not turn has the frequency 0, so it keeps its value whatever its partner. */
+/* Builds the cosines and sines. A column that does not rotate gets the frequency 0, so it keeps its
+ * value whatever its partner is. */
 static rope angles(const rope_settings *s, int64_t distance) {
     builder *b = s->builder;
     graph *g = b->g;

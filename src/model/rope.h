@@ -6,32 +6,34 @@
 
 /* What a family says of its RoPE. The rest comes from the config. */
 typedef struct {
-    const char *name; /* Of its tables and kernels. */
+    const char *name; /* Names its tables and kernels. */
     int64_t head_dim;
     int64_t positions; /* max_position_embeddings */
     /* The defaults of rope_theta and, unless 0, of original_max_position_embeddings. */
     double theta;
     int64_t original_positions;
     const char *layer_type;  /* Unless NULL, its settings are under this key of rope_parameters. */
-    const char *scaling_key; /* Of its settings in an older config, or NULL. */
+    const char *scaling_key; /* The older key of its settings, "rope_scaling", or NULL. */
     bool partial;            /* Whether the family heeds partial_rotary_factor. */
     bool only_longrope;      /* The types "su" and "yarn" are older names for longrope. */
 } rope_spec;
 
-/* Made once a graph, and shared by its layers. */
+/* Built once for a graph and shared by its layers. RoPE is then x * cos + x[partner] * sin. */
 typedef struct {
     node_id cos, sin; /* [rows, head_dim]. The sine has the rotation's sign in it. */
-    node_id partner;  /* i32 [head_dim]: the column that each column turns with. */
+    node_id partner;  /* i32 [head_dim]: the other column of each column's pair. */
 } rope;
 
-/* The positions that the frequencies hold for. longrope has one set for the original context and
- * one for longer ones. Keys of one are useless to the other, so a model keeps to one: the second
- * only if the caller asks for a longer context. */
+/* The longest context that the frequencies are valid for. longrope has one set of frequencies for
+ * the original context and another for longer ones. Cached keys are valid for only one set, so a
+ * model uses a single set: the long one only if the caller asks for a longer context. */
 int64_t rope_max_positions(builder *b, const rope_spec *spec);
 
-/* All but the partners, for pairs whose columns lie `distance` apart. */
+/* Builds `cos` and `sin` for pairs whose columns lie `distance` apart. The caller sets
+ * `partner`. */
 rope rope_angles(builder *b, const rope_spec *spec, int64_t distance);
-/* Pairs the first half of the columns that turn with the second. */
+/* The usual RoPE (rotate_half), which pairs the first half of the rotating columns with the
+ * second. */
 rope rope_halves(builder *b, const rope_spec *spec);
 
 /* x is [rows, ..., head_dim]. */

@@ -46,7 +46,7 @@ uint64_t step_fingerprint(const step_graph *step) {
             size_t size = (size_t)(count * dtype_table[n->type].bytes);
             int64_t sample[SAMPLED_ELEMENTS] = {0};
             if (w->parts->file) {
-                /* Loading reports a failure. */
+                /* A read error is ignored here, since loading the weights will report it. */
                 file_image_copy(w->parts->file, w->parts->bytes, size, sample, NULL, NULL);
             }
             hash = hash_bytes(w->parts->file ? sample : w->parts->bytes, size, hash);

@@ -4,20 +4,22 @@
 
 #include "model/builder.h"
 
-/* Zeroed, it leaves every weight as it is stored. */
+/* A zeroed struct leaves every weight as it is stored. */
 typedef struct {
-    bool automatic;     /* The engine is still to fill in the rest. */
-    format_kind linear; /* Packing applies only to bf16. */
+    bool automatic;     /* "auto": the engine has yet to choose the other fields. */
+    format_kind linear; /* For linear layers. FORMAT_PACKED applies only to bf16 matrices. */
     bool packs_head;
-    bool prefill_copies;     /* Chunks read plain copies of the packed linear matrices. */
-    LIST(const char *) kept; /* The names of matrices that pack badly. */
+    /* Packed linear matrices also have a plain copy, which prefill reads. */
+    bool prefill_copies;
+    LIST(const char *) kept; /* Matrices that pack badly, and so stay as they are stored. */
 } format_choice;
 
 /* `name` is as in fata_model_options, and may be NULL. */
 fata_status formats_read(const char *name, format_choice *out, fata_error *err);
-/* Whether a packed linear weight of this shape would have a twin. A stack needs none, since a
- * chunk's grouped product unpacks as it reads. */
+/* Whether a packed linear weight of this shape would get a prefill copy. Stacked experts need none,
+ * since prefill's grouped matmul unpacks as it reads. */
 bool formats_allow_prefill_copy(const shape *s);
+/* Sets the format of each weight's node in the step's graph. */
 void formats_assign(const format_choice *choice, step_graph *step);
 
 #endif

@@ -118,7 +118,7 @@ done:
     return status;
 }
 
-/* The least and the greatest origin of the token's own bytes, were it at `start`. */
+/* Finds the least and the greatest origin among the token's own bytes, if it matches at `start`. */
 static void find_origins(const added_scan *scan, const added_token *token, size_t start,
                          text_origin *least, text_origin *greatest) {
     *least = ORIGIN_CALLER;
@@ -129,8 +129,9 @@ static void find_origins(const added_scan *scan, const added_token *token, size_
     }
 }
 
-/* A control token that only begins or ends in the template's text is passed over, since it might
- * hide one that is all the template's. */
+/* Finds the longest token at `start`. `*is_typed` says that it is a control token which must stay
+ * plain text. Such a match is skipped if it is partly the template's text, since it might hide a
+ * token that the template wrote in full. */
 static const added_token *longest_at(const added_scan *scan, size_t start, bool *is_typed) {
     const added_tokens *set = scan->set;
     const added_token *longest = NULL;
@@ -237,6 +238,9 @@ static bool split_at_role(span text, span *before, span *after) {
     return false;
 }
 
+/* Computes a token's entry in control_tokens.text_from. Special tokens and role markers are trusted
+ * only from the template. Other tokens that the template mentions, such as <think>, are also
+ * trusted in earlier replies. */
 static uint8_t control_level(const added_tokens *set, int index, span literals) {
     const added_token *token = &set->tokens.at[index];
     span text = set->index.entries.at[index].text;
@@ -246,7 +250,7 @@ static uint8_t control_level(const added_tokens *set, int index, span literals) 
     span before;
     span after;
     bool names_role = split_at_role(text, &before, &after);
-    /* Templates have white space as plain text, though Gemma has added tokens of it. */
+    /* White space in a template is plain text, even though Gemma has added tokens for it. */
     bool is_written = !is_blank(text) && has_part(literals, text);
     bool is_assembled = names_role && has_part(literals, before) && has_part(literals, after);
     if (set->has_control_list ? !token->listed_control : !is_written && !is_assembled) {

@@ -11,7 +11,7 @@ typedef struct {
     span text;
     int32_t id;
     bool special, normalized, single_word, lstrip, rstrip;
-    bool listed_control; /* By "chat_control_tokens". */
+    bool listed_control; /* Listed in "chat_control_tokens". */
     size_t prefix_bytes; /* What the normalizer put before the text. */
 } added_token;
 
@@ -24,10 +24,11 @@ typedef struct {
 /* A zeroed struct is empty. */
 typedef struct {
     LIST(added_token) tokens;
-    vocab index;            /* From text to place in `tokens`. */
-    int32_t next_id;        /* Past the highest id. */
-    bool split_special;     /* Special tokens in the text are read as plain text. */
-    bool has_control_list;  /* Then `listed_control` tells the control tokens, not the template. */
+    vocab index;        /* From a token's text to its index in `tokens`. */
+    int32_t next_id;    /* Past the highest id. */
+    bool split_special; /* Special tokens in the text are read as plain text. */
+    /* If set, `listed_control` marks the control tokens, not the template. */
+    bool has_control_list;
     LIST(added_node) nodes; /* Two tries, raw and normalized. */
     int32_t roots[2][256];
 } added_tokens;
@@ -37,8 +38,9 @@ typedef struct {
 fata_status added_token_from_json(const json *value, bool special, added_token *out,
                                   fata_error *err);
 
-/* Adds a token or changes its flags. As in Hugging Face's, its id is not the one that a file gives,
- * but the model's for that text, or else the next free one. */
+/* Adds a token, or updates the flags of an existing one. As in Hugging Face's tokenizers, the id in
+ * the file is ignored: the token gets the vocabulary's id for its text, or else the next free
+ * id. */
 void added_tokens_put(added_tokens *set, arena *a, const vocab *model, added_token token);
 /* NULL when absent. Valid until the next put. */
 const added_token *added_tokens_find(const added_tokens *set, span text);
@@ -46,7 +48,8 @@ const added_token *added_tokens_find(const added_tokens *set, span text);
 /* Normalizes the tokens that ask for it and builds the tries. No put may follow. */
 fata_status added_tokens_finish(added_tokens *set, arena *a, const normalizer *n, fata_error *err);
 
-/* The special tokens, and those that a template with these `literals` writes or looks for. */
+/* Finds the control tokens: the special tokens, and the added tokens that occur in `literals`, the
+ * chat template's text and string constants. */
 control_tokens added_tokens_control(const added_tokens *set, span literals);
 
 /* A walk over a text. Set the members up to `origins` and zero the rest. */
@@ -56,7 +59,9 @@ typedef struct {
     bool normalized;
     const control_tokens *control; /* Both are NULL unless the text is a chat. */
     const uint8_t *origins;
-    span typed; /* Not empty if the token just returned must stay this text. */
+    /* If not empty, the token just returned is a control token that someone typed, and this text
+     * must be encoded in its place. */
+    span typed;
     size_t searched, taken, spaces_end;
 } added_scan;
 

@@ -1,5 +1,5 @@
-/* A word is a linked list of symbols, and a heap holds the merges that have been possible. A merge
- * leaves its neighbours' entries stale; they are dropped when they come up. */
+/* A word is a linked list of symbols, and a heap holds the candidate merges. A merge makes its
+ * neighbours' candidates stale; they are dropped when they are popped. */
 #include "tokenizer/bpe.h"
 
 #include <stdlib.h>
@@ -39,7 +39,9 @@ static bool add_bytes(word_state *w, span character) {
 
 static fata_status spell_word(word_state *w, span word, fata_error *err) {
     const bpe *b = w->model;
-    bool unk_waits = false; /* As in Hugging Face's, byte tokens overtake a waiting one. */
+    /* An unknown token is emitted late. As in Hugging Face's tokenizers, byte-fallback tokens that
+     * follow it come out first. */
+    bool unk_waits = false;
     for (size_t start = 0, end = 0; start < word.length; start = end) {
         int32_t c = span_next_char(word, &end);
         span character = span_slice(word, start, end);

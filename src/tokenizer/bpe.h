@@ -21,7 +21,7 @@ typedef struct {
     bpe_options options;
     bpe_merge *merges; /* A hash table by pair. */
     size_t merge_mask;
-    /* Look-ups made ahead; -1 where the vocabulary has no such token. */
+    /* Precomputed lookups; -1 where the vocabulary has no such token. */
     int32_t unk_id, byte_ids[256], char_ids[BYTE_CHAR_LIMIT];
 } bpe;
 
@@ -39,8 +39,8 @@ typedef struct {
 
 void bpe_scratch_free(bpe_scratch *scratch);
 
-/* Appends the word's ids, in n log n time. It is spelt without the tokens of `avoided`, which may
- * be NULL, unless one is a character that has no other spelling. */
+/* Appends the word's ids, in n log n time. The control tokens of `avoided`, which may be NULL, are
+ * never produced, except for a single character that cannot be encoded otherwise. */
 fata_status bpe_encode(const bpe *b, bpe_scratch *scratch, span word, const control_tokens *avoided,
                        soft_buffer *ids, fata_error *err);
 

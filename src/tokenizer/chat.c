@@ -15,7 +15,7 @@ typedef enum { ROLE_DEFAULT, ROLE_TOOL_USE, ROLE_COUNT } role;
 static const char *const role_names[ROLE_COUNT] = {
     [ROLE_DEFAULT] = "default", [ROLE_TOOL_USE] = "tool_use"};
 
-/* Of two for one role, the later counts. */
+/* If two files have the same role, the later one wins. */
 static const struct {
     role role;
     const char *name;
@@ -25,7 +25,8 @@ static const struct {
     {ROLE_TOOL_USE, "additional_chat_templates/tool_use.jinja"},
 };
 
-/* Without those, the first of these that has a "chat_template". The second is a processor's. */
+/* If none of those files exists, the first of these with a "chat_template" key is used. The second
+ * is the file of a multimodal processor. */
 static const char *const config_files[] = {"tokenizer_config.json", "chat_template.json"};
 
 typedef struct {
@@ -199,7 +200,8 @@ static bool is_word(span text) {
 }
 
 static text_origin origin_of(const jinja_path *path) {
-    /* Templates make tokens of these, as in '<|' + message.role + '|>'. */
+    /* A role or a top-level variable that is a plain word is trusted, because templates build
+     * tokens from them, as in '<|' + message.role + '|>'. */
     if ((is_variable(path) || is_of_message(path, "role")) &&
         is_word(span_from_json(path->value))) {
         return ORIGIN_TEMPLATE;

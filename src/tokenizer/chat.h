@@ -13,7 +13,7 @@ typedef struct chat_template chat_template;
 fata_status chat_template_open(const char *folder, chat_template **out, fata_error *err);
 void chat_template_close(chat_template *t);
 
-/* Those of `tokens` that only the template may write. */
+/* The control tokens of `tokens` under this template; see jinja/origin.h. */
 control_tokens chat_template_control_tokens(const chat_template *t, const tokenizer *tokens);
 
 /* `variables` is an object: `messages`, and any of `add_generation_prompt`, `tools` and the

@@ -178,7 +178,7 @@ static const tokenizer_class *class_named(span name) {
     return span_is(name, "PreTrainedTokenizer") ? &classes[CLASS_FILE] : NULL;
 }
 
-/* `component` is an op, or a Sequence with its ops at `key`. */
+/* `component` is one operation, or a Sequence that lists its operations under `key`. */
 static bool is_byte_level(const json *component, const char *key) {
     bool found = span_is(span_from_json(json_get(component, "type")), "ByteLevel");
     for (size_t i = 0; i < json_count(json_get(component, key)); i++) {

@@ -1,6 +1,6 @@
-/* What transformers 5 makes of tokenizer.json. It picks a tokenizer class, and most classes keep
- * only the file's vocabulary, merges and post-processor, and bring the other components themselves.
- */
+/* Reproduces the tokenizer classes of transformers 5, such as Qwen2Tokenizer. AutoTokenizer picks a
+ * class, and most classes take only the vocabulary, merges and post-processor from tokenizer.json,
+ * and define the other components themselves. */
 #ifndef FATA_TOKENIZER_CLASS_H
 #define FATA_TOKENIZER_CLASS_H
 
@@ -32,7 +32,7 @@ typedef struct {
     void (*write_components)(strbuf *out, const json *config);
     const char *default_tokens[ROLE_COUNT];
     bool is_sentencepiece;
-    bool adds_bos;             /* Whatever the file's post-processor does. */
+    bool adds_bos;             /* Adds BOS, whatever the file's post-processor does. */
     bool bpe_has_unk;          /* BPE uses the token of ROLE_UNK. */
     bool resets_special_flags; /* Special tokens lose lstrip and the like. */
 } tokenizer_class;
@@ -40,15 +40,16 @@ typedef struct {
 fata_status tokenizer_class_choose(const tokenizer_files *files, const tokenizer_class **out,
                                    fata_error *err);
 
-/* The regex that replaces the pre-tokenizer's first op, as "fix_mistral_regex" asks; or NULL. */
+/* The regex that replaces the pre-tokenizer's first operation if "fix_mistral_regex" applies, or
+ * else NULL. */
 const char *tokenizer_class_fixed_regex(const tokenizer_files *files, int vocab_size);
 
 /* The token in this role, borrowed from the files or the class. `text.at` is NULL if none is. */
 fata_status tokenizer_class_role(const tokenizer_class *c, const tokenizer_files *files,
                                  token_role role, added_token *out, fata_error *err);
 
-/* Puts in `set` every token that the files and the class name. Appends to `named` those that have a
- * role, as members of a JSON object with a comma after each. */
+/* Adds to `set` every token that the files and the class name. Those that have a role are also
+ * appended to `named`, as members of a JSON object with a comma after each. */
 fata_status tokenizer_class_add_tokens(const tokenizer_class *c, const tokenizer_files *files,
                                        const vocab *model, added_tokens *set, arena *a,
                                        strbuf *named, fata_error *err);

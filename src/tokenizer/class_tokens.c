@@ -25,7 +25,7 @@ typedef struct {
     arena arena;
     LIST(listed_token) listed; /* Those that a file gives with an id. */
     LIST(added_token) special; /* Those with a role, and then the extra ones. */
-    LIST(const char *) roles;  /* The keys of the former. */
+    LIST(const char *) roles;  /* The key of each token that has a role. */
 } gathering;
 
 static fata_status read_token(const tokenizer_file *file, const char *key, const json *value,
@@ -73,7 +73,8 @@ static fata_status put_role(gathering *g, const char *key, added_token token, fa
     return FATA_OK;
 }
 
-/* A key such as "image_token". Flags such as "add_bos_token" are none. */
+/* Whether the member defines a model-specific role, such as "image_token". Flags such as
+ * "add_bos_token" do not. */
 static bool is_own_role(const tokenizer_class *c, json_member m) {
     for (int role = 0; role < ROLE_COUNT; role++) {
         if (has_role(c, role) && strcmp(m.key, role_keys[role]) == 0) {

@@ -56,7 +56,7 @@ static fata_status read_op(const component_format *format, const json *op, void 
                 type, known);
 }
 
-/* About how many times as long the op can make a text. */
+/* Estimates the largest factor by which the operation can lengthen a text. */
 static double growth_of(const json *op) {
     if (strcmp(json_string(json_get(op, "type"), NULL), "ByteLevel") == 0) {
         return 2;

@@ -1,4 +1,5 @@
-/* Reading a component of tokenizer.json, which is null, one typed op, or a Sequence of them. */
+/* Reads the components of tokenizer.json: the normalizer, pre_tokenizer, post_processor and
+ * decoder. Each is null, one operation such as {"type": "NFC"}, or a Sequence of operations. */
 #ifndef FATA_TOKENIZER_COMPONENT_H
 #define FATA_TOKENIZER_COMPONENT_H
 
@@ -14,23 +15,23 @@ typedef struct {
 
 typedef struct {
     const char *name;         /* The component's key in tokenizer.json. */
-    const char *sequence_key; /* Where a Sequence keeps its ops. */
+    const char *sequence_key; /* The key under which a Sequence lists its operations. */
     const op_reader *readers;
     int reader_count;
 } component_format;
 
-/* Calls a reader for each op in order, at most COMPONENT_OP_LIMIT times. Refuses other types by
- * name. */
+/* Calls the reader of each operation in order, at most COMPONENT_OP_LIMIT times. A type with no
+ * reader is refused by name. */
 fata_status component_read(const component_format *format, const json *value, void *component,
                            arena *a, fata_error *err);
 
-/* Copies a string that the op must have. */
+/* These copy a required member of an operation: a string, or a string of one character. */
 fata_status component_string(arena *a, const json *op, const char *key, span *out, fata_error *err);
 fata_status component_char(arena *a, const json *op, const char *key, span *out, fata_error *err);
 
 typedef enum { PREPEND_NEVER, PREPEND_FIRST, PREPEND_ALWAYS } prepend_scheme;
 
-/* What a piece of text follows, which decides whether a space is put before it. */
+/* What a span of text follows, which decides whether a space is put before it. */
 typedef enum {
     FOLLOWS_NOTHING,
     FOLLOWS_TOKEN, /* Or an earlier word. */
@@ -41,7 +42,7 @@ typedef enum {
 fata_status component_metaspace(arena *a, const json *op, span *replacement, prepend_scheme *scheme,
                                 fata_error *err);
 
-/* GPT-2's alphabet, which gives each byte a visible character below this limit. */
+/* GPT-2's byte-level alphabet maps each byte to a printable code point below this limit. */
 enum { BYTE_CHAR_LIMIT = 0x144 };
 
 static inline int32_t byte_level_char(int byte) {

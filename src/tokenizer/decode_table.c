@@ -1,5 +1,5 @@
-/* Reads the decoder and works out each token's bytes. Only an order of ops that can stream is
- * taken: rewrites of single tokens, then their conversion to bytes, then a strip of the start. */
+/* A decoder is accepted only if its operations come in an order that can be streamed: rewrites of
+ * single tokens, then their conversion to bytes, then a strip of the text's start. */
 #include "tokenizer/decode_table.h"
 
 #include <stdlib.h>

@@ -1,4 +1,5 @@
-/* The decoder, applied to every token ahead of time, so that streaming only copies bytes. */
+/* The decoder of tokenizer.json, applied to every token ahead of time, so that streaming
+ * (detokenize.c) only copies bytes. */
 #ifndef FATA_TOKENIZER_DECODE_TABLE_H
 #define FATA_TOKENIZER_DECODE_TABLE_H
 

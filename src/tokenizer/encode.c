@@ -1,5 +1,5 @@
-/* Encoding goes: raw added tokens, normalizer, normalized added tokens, pre-tokenizer, BPE,
- * post-processor. */
+/* Turns text into ids. The order is: raw added tokens, normalizer, normalized added tokens,
+ * pre-tokenizer, BPE, post-processor. */
 #include <stdlib.h>
 #include <string.h>
 
@@ -34,8 +34,9 @@ static bool has_control_token(const encoder *e, span normalized) {
     return false;
 }
 
-/* Replaces a text and its origins. Those matter only if the result has a control token. Each
- * origin's run is then normalized alone, which tells who wrote it. */
+/* Normalizes a text and updates its origins. The origins matter only if the result contains a
+ * control token. In that case each run of one origin is normalized separately, so that every output
+ * byte has a known origin. */
 static fata_status normalize(encoder *e, span *text, const uint8_t **origins, text_context context,
                              fata_error *err) {
     span raw = *text;
@@ -63,8 +64,9 @@ static fata_status normalize(encoder *e, span *text, const uint8_t **origins, te
     return FATA_OK;
 }
 
-/* Cuts out the added tokens of one kind, and sends what lies between them to the next component. A
- * typed control token is encoded as a text of its own, as in transformers. */
+/* Splits the text at its raw or its normalized added tokens, and passes the text between them to
+ * the next component. A control token that must stay plain text is encoded as a separate text, as
+ * in transformers. */
 static fata_status encode_text(encoder *e, span text, const uint8_t *origins, bool is_normalized,
                                text_context context, fata_error *err) {
     added_scan scan = {.set = &e->t->added,
@@ -151,7 +153,7 @@ static fata_status encode(encoder *e, span text, const uint8_t *origins, bool ad
         error_prefix(err, "cannot tokenize the text");
         return FATA_INVALID;
     }
-    /* So that even no ids come in a buffer. */
+    /* The caller gets a buffer even if there are no ids. */
     TRY(soft_buffer_reserve(&e->ids, 0, err));
     if (e->t->is_bytes) {
         for (size_t i = 0; i < text.length; i++) {

@@ -19,8 +19,8 @@ typedef struct {
     tokenizer_file model;  /* config.json */
     /* Read only when the config has no "added_tokens_decoder", which replaced them. */
     tokenizer_file special_map, legacy_added;
-    /* The JSON parser cuts keys at NUL, so those of the vocabulary have this instead. NULL if none
-     * does. */
+    /* json-c truncates keys at a NUL, so this string replaces NUL in the vocabulary's keys. It is
+     * NULL if no key has one. */
     const char *nul_stand_in;
 } tokenizer_files;
 

@@ -1,4 +1,4 @@
-/* What stands behind a tokenizer. */
+/* The tokenizer's struct, which tokenizer.c fills and encode.c and detokenize.c read. */
 #ifndef FATA_TOKENIZER_INTERNAL_H
 #define FATA_TOKENIZER_INTERNAL_H
 
@@ -10,7 +10,7 @@
 
 struct tokenizer {
     arena arena;
-    bool is_bytes; /* Then only `decoder` and `role_ids` are filled. */
+    bool is_bytes; /* A tokenizer of raw bytes, which has only `decoder` and `role_ids`. */
     added_tokens added;
     normalizer normalizer;
     pretokenizer pretokenizer;

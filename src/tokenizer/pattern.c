@@ -12,7 +12,7 @@
 /* Real patterns backtrack over a run a few times; this stops those that do much more. */
 enum { BASE_MATCH_LIMIT = 10 * 1000 * 1000, MATCH_LIMIT_PER_BYTE = 16 };
 
-/* The length of the construct at `at` if the engines disagree about it, else 0. */
+/* The length of the construct at `at` if Oniguruma and PCRE2 read it differently, else 0. */
 static int disputed_length(const char *at, bool in_class) {
     if (at[0] == '\\' && (at[1] == 'p' || at[1] == 'P')) {
         /* General categories agree. Scripts, whose names are longer, do not. */

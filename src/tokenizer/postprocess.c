@@ -4,7 +4,7 @@
 #include "tokenizer/component.h"
 #include "tokenizer/vocab.h"
 
-/* It changes only offsets. */
+/* The ByteLevel post-processor changes only offsets, which Fata does not report. */
 static fata_status read_byte_level(void *component, arena *a, const json *op, fata_error *err) {
     (void)component, (void)a, (void)op, (void)err;
     return FATA_OK;

@@ -1,4 +1,4 @@
-/* Each op hands its pieces straight to the next, so no list of words is ever built. */
+/* Each operation passes its words straight to the next, so no list of words is ever built. */
 #include "tokenizer/pretokenize.h"
 
 #include <stdlib.h>
@@ -118,7 +118,8 @@ static fata_status spell_bytes(span *text, soft_buffer *out, fata_error *err) {
     return FATA_OK;
 }
 
-/* One op's walk over one piece, as a series of runs that are matches or lie between them. */
+/* The state of one operation as it splits one span into runs: matches, and the gaps between
+ * them. */
 typedef struct {
     pretokenizer_pass *pass;
     int index;

@@ -14,11 +14,11 @@ typedef enum {
     SPLIT_MERGED_WITH_NEXT
 } split_behavior;
 
-/* Every type of op is some of these four, in this order. */
+/* Every type of operation is a subset of these four actions, applied in this order. */
 typedef struct {
     /* Write spaces as this, unless it is empty. */
     span space;
-    /* Put a space before a piece that has none. */
+    /* Put a space before a text that does not begin with one. */
     prepend_scheme prepend;
     /* Split, unless the pattern is empty. */
     pattern pattern;
@@ -36,7 +36,8 @@ typedef struct {
 /* Fills a zeroed struct, which needs pretokenizer_free even after a failure. */
 fata_status pretokenizer_read(pretokenizer *p, arena *a, const json *value, fata_error *err);
 void pretokenizer_free(pretokenizer *p);
-/* Makes the first op, which must exist, a Split that isolates the matches of `regex`. */
+/* Replaces the first operation, which must exist, by a Split that isolates the matches of
+ * `regex`. */
 fata_status pretokenizer_replace_first(pretokenizer *p, const char *regex, fata_error *err);
 
 /* One thread's pass over a text. Set the first three members and zero the rest. */

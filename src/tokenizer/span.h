@@ -1,5 +1,6 @@
-/* What the tokenizer's components hand each other: borrowed runs of text, and buffers sized by the
- * input, which fail softly. Text is checked once, so every span holds whole UTF-8 characters. */
+/* What the tokenizer's components pass to each other: borrowed spans of text, and buffers whose
+ * size depends on the input, so that running out of memory is an error and not an abort. Text is
+ * validated once, so every span holds whole UTF-8 characters. */
 #ifndef FATA_TOKENIZER_SPAN_H
 #define FATA_TOKENIZER_SPAN_H
 

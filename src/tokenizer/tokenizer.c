@@ -5,7 +5,8 @@
 
 #include "tokenizer/internal.h"
 
-/* `components` is the root of tokenizer.json, or what the class has in its place. */
+/* `components` is the root of tokenizer.json, or the JSON that the tokenizer class defines
+ * instead. */
 static fata_status read_encoder(tokenizer *t, const tokenizer_files *files, const json *components,
                                 span class_unk, fata_error *err) {
     arena *a = &t->arena;

@@ -17,9 +17,10 @@ void tokenizer_close(tokenizer *t);
 fata_status tokenizer_encode(const tokenizer *t, const char *text, size_t length, bool add_special,
                              int32_t **ids, size_t *count, fata_error *err);
 
-/* The control tokens under a chat template whose text and strings are `literals`. */
+/* Finds the control tokens for a chat template whose text and string constants are `literals`. */
 control_tokens tokenizer_control_tokens(const tokenizer *t, const char *literals, size_t length);
-/* Adds nothing around the text. A control token that the template did not write stays text. */
+/* Encodes a rendered chat, without the post-processor. A control token that the template did not
+ * write is encoded as plain text. */
 fata_status tokenizer_encode_chat(const tokenizer *t, const control_tokens *control,
                                   const rendered_chat *chat, int32_t **ids, size_t *count,
                                   fata_error *err);
@@ -33,7 +34,7 @@ int32_t tokenizer_eos_id(const tokenizer *t);
 /* The id of the added token, special or not, that is spelt exactly so, or -1. */
 int32_t tokenizer_added_id(const tokenizer *t, const char *text, size_t length);
 
-/* What an id adds to a text that has begun. `*length` is 0 where it has no text. */
+/* The bytes that an id decodes to in the middle of a text. `*length` is 0 if it has none. */
 const char *tokenizer_bytes(const tokenizer *t, int32_t id, size_t *length);
 
 /* Turns ids into valid UTF-8, one at a time. Special tokens and ids that have no text give none. */

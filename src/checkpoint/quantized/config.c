@@ -13,7 +13,8 @@ typedef struct {
     arena *arena;
 } reader;
 
-/* An object within the config. `leave` hands its error up, with the path to the key. */
+/* Makes a config of a nested object. `leave` copies its error to the outer config, with `key` put
+ * before the message. */
 static config enter(config *c, const char *key, const json *object) {
     if (json_kind_of(object) != JSON_OBJECT) {
         config_fail(c, FATA_INVALID, "%s is not an object", key);
@@ -27,7 +28,7 @@ static void leave(config *c, const char *key, const config *inner) {
     }
 }
 
-/* The place of the key's value among `names`, which end in NULL. The first is the default. */
+/* Returns the index of the key's value in `names`, which ends in NULL. The first is the default. */
 static int read_choice(config *c, const char *key, const char *const *names) {
     const char *value = config_string(c, key, names[0]);
     strbuf known = {0};
@@ -45,7 +46,7 @@ static int read_choice(config *c, const char *key, const char *const *names) {
 
 #define READ_CHOICE(c, key, ...) read_choice(c, key, (const char *const[]){__VA_ARGS__, NULL})
 
-/* Writers leave an empty object where there is nothing. */
+/* Like config_refuse, but accepts {}, which quantisation tools write for an unused feature. */
 static void refuse(config *c, const char *key, const char *what) {
     const json *value = config_find(c, key);
     if (json_kind_of(value) != JSON_OBJECT || json_next(value, &(json_member){0})) {
@@ -124,7 +125,7 @@ static void add_plain_rule(reader *r, module_match match, const char *text,
     LIST_PUSH(r->arena, r->result.rules, (quantized_rule){match, text, scheme});
 }
 
-/* The scheme is that of all linear layers but the head and those that the config lists. */
+/* Applies the scheme to all linear layers, except the head and those that the config excludes. */
 static void apply_to_most(reader *r, config *c, quantized_scheme s) {
     static const char *const keys[] = {"modules_to_not_convert", "ignored_layers"};
     for (int i = 0; i < COUNT_OF(keys); i++) {
@@ -172,7 +173,8 @@ static quantized_scheme read_gptq_scheme(config *c, quantized_scheme s) {
     return s;
 }
 
-/* GPTQModel's exceptions: a regex, after "-:" to leave modules out, and their own settings. */
+/* Reads GPTQModel's "dynamic" overrides. Each key is a regex of modules. With the prefix "-:" they
+ * are not quantised; otherwise the value has their own settings. */
 static void read_gptq_exceptions(reader *r, config *c) {
     for (json_member m = {0}; json_next(config_find(c, "dynamic"), &m);) {
         bool skips = strncmp(m.key, "-:", 2) == 0;
@@ -315,7 +317,7 @@ static bool rule_matches(const quantized_rule *rule, const char *module, const c
 
 const quantized_scheme *quantization_find(const quantization *q, const char *module,
                                           const char *class_name) {
-    /* Only compressed-tensors, which has no one scheme, goes beyond linear layers. */
+    /* Only compressed-tensors, which has no single scheme, can target other layers than Linear. */
     if (q->only && strcmp(class_name, "Linear") != 0) {
         return NULL;
     }

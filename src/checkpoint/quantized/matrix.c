@@ -21,11 +21,11 @@ typedef struct {
     arena *arena;
 } search;
 
-/* How a tensor of two axes holds a grid of fields. */
+/* The expected layout of a 2-D tensor that holds a field_grid. */
 typedef struct {
     const char *const *types; /* Ends in NULL. */
     int64_t rows, columns;
-    bool transposed; /* Its first axis is the columns. */
+    bool transposed; /* The tensor's first axis is the grid's columns. */
     enum { IN_ELEMENTS, WORDS_OF_ROWS, WORDS_OF_COLUMNS } packing;
     bool interleaved;
 } grid_form;
@@ -51,13 +51,14 @@ bool quantized_is_stored(const checkpoint *c, const quantized_scheme *s, const c
     return codes && !has_type(codes, "BF16") && !has_type(codes, "F16") && !has_type(codes, "F32");
 }
 
-/* A grid of one column may lack that axis, and a grid of one field both. */
+/* The rank to expect. A tensor may omit the axis of a single column, and a single field may be a
+ * scalar. */
 static int rank_of(const safetensors_entry *entry, const int64_t *dims) {
     int least = dims[1] > 1 ? 2 : dims[0] > 1;
     return entry && entry->rank >= least ? MIN(entry->rank, 2) : 2;
 }
 
-/* `type` gets the place of the tensor's type in the form's. */
+/* Checks a tensor against `form` and describes it. `*type` gets its type's index in form.types. */
 static fata_status find_grid(const search *s, const char *tensor, grid_form form, field_grid *out,
                              int *type, fata_error *err) {
     int bits = s->scheme->kind == FORMAT_INT4 ? 4 : 8;
@@ -103,8 +104,9 @@ static fata_status find_codes(const search *s, quantized_matrix *m, fata_error *
     return find_grid(s, names[storage].codes, form, &m->codes, &(int){0}, err);
 }
 
-/* The writers of FP8 differ in the scales' name, though all are factors, and their configs do not
- * tell a scale for the tensor or for each row from blocks. */
+/* Returns the name of an FP8 matrix's scales. Tools call them weight_scale or weight_scale_inv,
+ * though both are multiplied in. Configs do not tell per-tensor and per-row scales from block
+ * scales, so the tensor's shape decides. */
 static const char *find_fp8_blocks(const search *s, quantized_matrix *m) {
     const char *name = peek(s, "weight_scale") ? "weight_scale" : "weight_scale_inv";
     const safetensors_entry *entry = peek(s, name);
@@ -138,13 +140,15 @@ static fata_status find_scales(const search *s, quantized_matrix *m, fata_error 
 static fata_status find_zeros(const search *s, quantized_matrix *m, fata_error *err) {
     quantized_storage storage = s->scheme->storage;
     const char *name = names[storage].zeros;
-    /* compressed-tensors packs them only beside packed codes, and there not always. */
+    /* compressed-tensors packs zero points only if the codes are packed, and even then not
+     * always. */
     bool packed = is_transposed(storage) ||
                   (storage == STORAGE_WORDS && !has_type(peek(s, name), signed_bytes[0]));
     grid_form form = block_form(s, m, packed ? words : signed_bytes);
     form.packing = packed ? WORDS_OF_ROWS : IN_ELEMENTS;
     form.interleaved = storage == STORAGE_AWQ;
-    /* GPTQModel subtracts the ones from the whole word, so a zero point of 0 borrows. */
+    /* GPTQModel subtracts 0x11111111 from the whole word, so a zero point of 0 takes 1 from the
+     * next field. Adding it back to the whole word undoes that. */
     if (s->scheme->zeros_less_one) {
         m->zeros_added = s->scheme->kind == FORMAT_INT4 ? 0x11111111 : 0x01010101;
     }
@@ -157,7 +161,8 @@ static int32_t group_at(const char *groups, int64_t column) {
     return group;
 }
 
-/* Sorts the columns by their group. Each must then have the columns that it would without. */
+/* Sorts the columns by their group index (g_idx), which makes each group contiguous. Every group
+ * must have as many columns as it would without reordering. */
 static fata_status sort_columns(const search *s, const char *name, const char *groups,
                                 quantized_matrix *m, fata_error *err) {
     int64_t count = ceil_div(m->inputs, m->block_columns);

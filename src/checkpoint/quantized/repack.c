@@ -9,7 +9,8 @@
 enum {
     MOST_GROUPS = 4,
     ROWS_AT_ONCE = 16 * QBLOCK_ROWS,
-    STAGED_BYTES = 4 * ROWS_AT_ONCE + 64, /* A word for each row, and a skew. */
+    /* A 32-bit word for each row, and padding so that columns fall in different cache sets. */
+    STAGED_BYTES = 4 * ROWS_AT_ONCE + 64,
 };
 
 static int64_t bit_on(const field_grid *grid, const field_axis *axis, int64_t index) {
@@ -21,7 +22,8 @@ static int64_t bit_on(const field_grid *grid, const field_axis *axis, int64_t in
     return index / axis->run * axis->stride_bits + within * grid->bits;
 }
 
-/* Then it is of 32-bit words. */
+/* Whether consecutive rows are adjacent in memory, as in AWQ and GPTQ. Such a tensor always
+ * consists of 32-bit words. */
 static bool runs_along_rows(const field_grid *codes) {
     return codes->rows.stride_bits < codes->columns.stride_bits;
 }
@@ -30,15 +32,18 @@ static int code_bits(format_kind kind) {
     return kind == FORMAT_INT4 ? 4 : 8;
 }
 
-/* Where one row's fields begin. */
+/* The bit offsets that one row contributes to its fields. */
 typedef struct {
     int64_t code, scale, zero;
 } row_bits;
 
-/* The columns of one qblock. Those past the matrix repeat its last. */
+/* The offsets that the columns of one qblock contribute. Columns past the matrix's edge repeat its
+ * last column. */
 typedef struct {
     int count;
-    bool in_words; /* They are whole, and each 32-bit word of codes has neighbours in order. */
+    /* Codes can be copied by words: no column is missing, and each 32-bit word holds consecutive
+     * columns. */
+    bool in_words;
     const unsigned char *codes;
     int64_t bytes[QBLOCK_COLUMNS];
     unsigned char shifts[QBLOCK_COLUMNS];
@@ -92,7 +97,7 @@ static unsigned read_zero(const quantized_matrix *m, int64_t bit) {
     return (word + m->zeros_added) >> bit % 32 & (2 * middle - 1);
 }
 
-/* `kind` is a constant here and below. */
+/* `kind` is a compile-time constant here and below, so inlining specialises each format. */
 INLINE void gather_words(format_kind kind, const qblock_columns *columns, int64_t bit,
                          unsigned char *codes) {
     const int64_t run = 32 / code_bits(kind);
@@ -150,8 +155,8 @@ INLINE void read_row(const quantized_matrix *m, format_kind kind, const qblock_c
     }
 }
 
-/* Where a tensor runs along the rows, its columns lie a large power of two apart and would evict
- * each other from the cache. So each column's stretch of these rows is copied first. */
+/* Copies these rows of each column into a staging buffer. In a transposed tensor the columns lie a
+ * large power of two apart, and would evict each other from the CPU's cache. */
 static void stage_columns(const quantized_matrix *m, int64_t first, int count,
                           qblock_columns *columns, unsigned char *staged) {
     const field_axis *rows = &m->codes.rows;
@@ -166,7 +171,8 @@ static void stage_columns(const quantized_matrix *m, int64_t first, int count,
     columns->codes = staged;
 }
 
-/* Column by column, so that a layout which runs along the rows has each cache line read once. */
+/* Repacks up to ROWS_AT_ONCE rows. The outer loop is over columns, so that each cache line of a
+ * transposed tensor is read once. */
 static void read_rows(const quantized_matrix *m, int64_t first, int count, char *qblocks) {
     const int64_t pitch = round_up(m->inputs, QBLOCK_COLUMNS);
     row_bits rows[ROWS_AT_ONCE];
@@ -184,7 +190,7 @@ static void read_rows(const quantized_matrix *m, int64_t first, int count, char 
             unsigned *qblock =
                 (unsigned *)(qblocks + qblock_index(pitch, row, column) * qblock_bytes(m->format));
             if (row % QBLOCK_ROWS == 0) {
-                /* What no row or group covers then has a scale of 0. */
+                /* Padding rows and groups keep a scale of 0. */
                 memset(qblock, 0, (size_t)qblock_bytes(m->format));
             }
             if (m->format.kind == FORMAT_INT4) {

@@ -1,5 +1,11 @@
-/* Turns the tensors of a published matrix into qblocks, changing no code. Every layout is the same
- * thing: fields whose place is the sum of a part from their row and a part from their column. */
+/* Repacks an FP8, AWQ, GPTQ or compressed-tensors matrix into qblocks (quant/qblock.h), without
+ * changing any code's value.
+ *
+ * A field is one code, scale or zero point. One description covers all layouts, because a field's
+ * bit offset is always the sum of a term for its row and a term for its column. For example, 4-bit
+ * GPTQ codes are int32 [inputs / 8, outputs]:
+ *
+ *     offset(row, column) = 32 row + 32 outputs (column / 8) + 4 (column % 8) */
 #ifndef FATA_CHECKPOINT_QUANTIZED_REPACK_H
 #define FATA_CHECKPOINT_QUANTIZED_REPACK_H
 
@@ -7,14 +13,16 @@
 #include "base/file_image.h"
 #include "quant/formats.h"
 
-/* Runs of `run` fields are neighbours, and lie `stride_bits` apart, which is whole bytes. */
+/* One axis of a grid. `run` consecutive fields are packed together, and such runs lie `stride_bits`
+ * apart, which is a whole number of bytes. */
 typedef struct {
     int64_t stride_bits;
     int run;
-    bool interleaved; /* AWQ's word has the even fields first. */
+    bool interleaved; /* AWQ packs the even fields of a word first. */
 } field_axis;
 
-/* Over [outputs, inputs], or over their blocks. At most one axis has runs of several fields. */
+/* A grid of fields: one for each weight of [outputs, inputs], or one for each block that shares a
+ * scale. At most one axis has runs of several fields. */
 typedef struct {
     const unsigned char *bytes; /* With no promise of alignment. */
     int bits;
@@ -29,18 +37,20 @@ typedef struct {
     int64_t outputs, inputs;
     int64_t block_rows, block_columns;
     field_grid codes, scales;
-    field_grid zeros;     /* With no bytes, zero is the middle code. */
-    uint32_t zeros_added; /* To each 32-bit word of them. */
-    dtype scale_type;     /* Unless they have 8 bits, and so are bare exponents. */
-    const int32_t *order; /* Unless NULL, the stored column that each column is. */
+    field_grid zeros;     /* If `bytes` is NULL, the zero point is the middle code. */
+    uint32_t zeros_added; /* Added to each 32-bit word of zero points. */
+    dtype scale_type;     /* Ignored for 8-bit scales, which are bare exponents (E8M0). */
+    const int32_t *order; /* If set, column i comes from the stored column order[i]. */
 } quantized_matrix;
 
+/* The size of the matrix's tensors in the checkpoint. */
 size_t quantized_bytes(const quantized_matrix *m);
-/* Reads its tensors into that many bytes of `memory`, and points it there. `readers` may be NULL.
- */
+/* Reads the tensors into `memory`, which has quantized_bytes, and points `m` there. `readers` may
+ * be NULL. */
 fata_status quantized_load(quantized_matrix *m, void *memory, pool *readers, fata_error *err);
 
-/* As read_tiles of weight_part, for a quantized_matrix that is staged. */
+/* Writes the qblocks of `count` tiles of 8 rows, starting at tile `first`. `matrix` is a
+ * quantized_matrix after quantized_load. This is the read_tiles callback of weight_part. */
 void quantized_read_tiles(const void *matrix, int64_t first, int64_t count, void *qblocks);
 
 #endif

@@ -37,12 +37,12 @@ static void bind(jinja_call *c) {
     }
     for (size_t i = 0; i < keywords.length; i++) {
         jinja_value name = keywords.items[2 * i];
-        size_t place = positional.length;
-        while (place < count && !jinja_is_word(name, b->parameters[place])) {
-            place++;
+        size_t position = positional.length;
+        while (position < count && !jinja_is_word(name, b->parameters[position])) {
+            position++;
         }
-        if (place < count) {
-            c->arg[place] = keywords.items[2 * i + 1];
+        if (position < count) {
+            c->arg[position] = keywords.items[2 * i + 1];
         } else {
             jinja_fail(c->run, FATA_INVALID, "%s got an unknown or repeated argument '%.*s'",
                        b->name, JINJA_SHOW(name));

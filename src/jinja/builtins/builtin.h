@@ -41,14 +41,15 @@ const jinja_builtin *jinja_find_global(jinja_value name);
 const jinja_builtin *jinja_find_method(jinja_value self, jinja_value name);
 /* A method that changes its owner, which Jinja's sandbox makes undefined. */
 bool jinja_is_mutator(jinja_value self, jinja_value name);
-/* An attribute that Python has and we lack, so that calling it undefined would be wrong. */
+/* Whether this is an attribute that Python has and we do not implement. Using one is an error,
+ * since treating it as undefined would silently differ from Jinja. */
 bool jinja_is_missing_attribute(jinja_value self, jinja_value name);
 
 jinja_value jinja_invoke(jinja_run *run, const jinja_builtin *builtin, jinja_value self,
                          jinja_arguments arguments);
 /* Fails with "the `what` 'name' is not supported". */
 jinja_value jinja_refuse(jinja_run *run, const char *what, jinja_value name);
-/* The function of a row that stands only to be refused when called. */
+/* The function for built-ins that Jinja has and we do not implement. Calling it fails. */
 jinja_value jinja_unimplemented(const jinja_call *c);
 
 /* These fail the run on another type, and still return the type asked for. */

@@ -34,8 +34,8 @@ static jinja_value string_strip(const jinja_call *c) {
     return jinja_strip(c->run, c->self, chars, (jinja_side)c->builtin->variant);
 }
 
-/* The part of `self` that the arguments `start` and `end` select. False if they are crossed, where
- * not even the empty string is found. */
+/* Gives the part of `self` that the arguments `start` and `end` select. Returns false if `start` is
+ * past `end`, where Python does not find even the empty string. */
 static bool search_window(const jinja_call *c, jinja_value *window) {
     *window = c->self;
     if (!jinja_is_given(c->arg[1]) && !jinja_is_given(c->arg[2])) {

@@ -183,13 +183,13 @@ static jinja_value filter_dictsort(const jinja_call *c) {
                       jinja_need_int(c, c->arg[2], 0) != 0);
 }
 
-/* Calls the filter or test that argument `place` names, with the arguments after it. */
-static jinja_value delegate(const jinja_call *c, size_t place, bool is_test, jinja_value item) {
+/* Calls the filter or test that argument `position` names, with the arguments after it. */
+static jinja_value delegate(const jinja_call *c, size_t position, bool is_test, jinja_value item) {
     jinja_arguments rest = c->all;
-    jinja_value name = jinja_need_string(c, rest.positional.items[place]);
+    jinja_value name = jinja_need_string(c, rest.positional.items[position]);
     const jinja_builtin *builtin = is_test ? jinja_find_test(name) : jinja_find_filter(name);
-    rest.positional.items += place + 1;
-    rest.positional.length -= place + 1;
+    rest.positional.items += position + 1;
+    rest.positional.length -= position + 1;
     return builtin ? jinja_invoke(c->run, builtin, item, rest)
                    : jinja_refuse(c->run, is_test ? "test" : "filter", name);
 }
@@ -220,16 +220,17 @@ static jinja_value filter_map(const jinja_call *c) {
 static jinja_value filter_select(const jinja_call *c) {
     jinja_value list = lenient_list(c);
     jinja_value arguments = c->all.positional;
-    size_t place = c->builtin->variant & BY_ATTRIBUTE ? 1 : 0;
+    size_t position = c->builtin->variant & BY_ATTRIBUTE ? 1 : 0;
     jinja_buffer kept = {0};
     for (size_t i = 0; i < list.length && jinja_charge(c->run, 1); i++) {
-        if (arguments.length < place) {
+        if (arguments.length < position) {
             return JINJA_INVALID(c->run, "%s needs an attribute", c->builtin->name);
         }
-        jinja_value subject =
-            place ? follow(c->run, list.items[i], arguments.items[0], jinja_none()) : list.items[i];
-        bool passes =
-            jinja_truth(arguments.length > place ? delegate(c, place, true, subject) : subject);
+        jinja_value subject = position
+                                  ? follow(c->run, list.items[i], arguments.items[0], jinja_none())
+                                  : list.items[i];
+        bool passes = jinja_truth(arguments.length > position ? delegate(c, position, true, subject)
+                                                              : subject);
         if (passes == ((c->builtin->variant & KEEPS) != 0)) {
             jinja_push(c->run, &kept, list.items[i]);
         }

@@ -1,4 +1,5 @@
-/* The model families. Each is a function that builds a decode step's graph from a config. */
+/* The model families. Each is a file in this folder, with a function that builds the graph of one
+ * step from a config, and a line in families.c. See docs/adding-a-model.md. */
 #ifndef FATA_MODEL_FAMILIES_FAMILIES_H
 #define FATA_MODEL_FAMILIES_FAMILIES_H
 

@@ -4,7 +4,7 @@
 #include "ir/compose.h"
 #include "model/families/families.h"
 
-/* The gain is stored less one. */
+/* Gemma stores a norm's gain minus one. */
 static node_id norm(builder *b, const char *module, node_id x, double epsilon) {
     graph *g = b->g;
     node_id stored = builder_weight(b, WEIGHT_PLAIN, module, "weight", SHAPE(layer_width(g, x)));

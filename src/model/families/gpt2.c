@@ -24,7 +24,7 @@ static void enter(const gpt2 *m, const char *scope) {
 typedef struct {
     node_id weight, bias;
     lora_weights adapter;
-    int64_t first; /* Its first output, among the adapter's. */
+    int64_t first; /* For a slice of c_attn: its first row in the LoRA's B matrix. */
 } affine;
 
 static affine read_affine(const gpt2 *m, const char *name, int64_t inputs, int64_t outputs) {
@@ -74,7 +74,7 @@ static node_id feed_forward(const gpt2 *m, node_id x) {
     return apply(m->builder, read_affine(m, "mlp.c_proj", m->intermediate, m->hidden), x);
 }
 
-/* transformers also takes the other families' name for a size, and prefers it. */
+/* transformers also accepts the key that other families use for a size, and prefers it. */
 static const char *size_key(const config *c, const char *own, const char *common) {
     return config_find(c, common) ? common : own;
 }

@@ -9,7 +9,8 @@ decoder llama_read(config *c) {
         c, &(decoder_defaults){.vocabulary = 32000, .intermediate = 11008, .positions = 2048});
     d.qkv_bias = d.output_bias = config_flag(c, "attention_bias", false);
     d.mlp_bias = config_flag(c, "mlp_bias", false);
-    /* transformers applies a window to Llama's cache but not to its mask, so it has no answer. */
+    /* transformers applies a window to Llama's KV cache but not to its mask, so there is no
+     * consistent result to match. */
     decoder_read_window(c, &d, 0, 0);
     if (d.window && memchr(d.slides, true, sizeof d.slides)) {
         config_fail(c, FATA_UNSUPPORTED,

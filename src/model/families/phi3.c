@@ -1,5 +1,5 @@
-/* Phi-3, Phi-3.5 and Phi-4: Llama with fused projections, a sliding window, and RoPE that may turn
- * only a part of each head. */
+/* Phi-3, Phi-3.5 and Phi-4: Llama with fused projections, a sliding window, and RoPE that may
+ * rotate only a part of each head. */
 #include "model/families/families.h"
 
 void phi3_build(builder *b) {
