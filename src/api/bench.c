@@ -1,4 +1,5 @@
-/* Times decoding over a KV cache of random values, and counts the bytes that it must read. */
+/* fata_bench: times decoding over a KV cache of random values, and counts the bytes that a step
+ * must read. */
 #include <inttypes.h>
 #include <math.h>
 #include <stdlib.h>
@@ -57,8 +58,9 @@ done:
     return status;
 }
 
-/* Of a table, each request reads one row. Of a stack, they read the matrices that any of them
- * picks: as many as are expected if each picks its own at random. */
+/* The share of a gathered weight that a step reads. Each request reads one row of an embedding. Of
+ * a stack of experts, a step reads those that any request picks, which is estimated as if each
+ * picked at random. */
 static double gathered_share(const graph *g, const node *gather, int batch) {
     const shape *whole = &graph_node(g, gather->args[0])->shape;
     double own = (double)shape_elements(&graph_node(g, gather->args[1])->shape) /

@@ -1,4 +1,5 @@
-/* Shows one level of a program or of a model's decode step, with no device and no weights. */
+/* The compiler's public calls, which need no device and no weights. fata_compile shows one level of
+ * a program or of a model's step, and fata_verify compares two programs. */
 #include "compile/compile.h"
 #include "api/arguments.h"
 #include "api/loop.h"
@@ -43,7 +44,7 @@ static fata_status read_options(const fata_compile_options *options, emission *e
     if (e->rows != PREFILL_ROWS &&
         (e->rows < 1 || e->rows > STEP_ROWS || (e->rows & (e->rows - 1)) != 0)) {
         return FAIL(err, FATA_INVALID,
-                    "rows is %d, expected 1, 2, 4, 8 or 16, or %d for a chunk of a prompt", e->rows,
+                    "rows is %d, expected 1, 2, 4, 8 or 16, or %d for a prefill chunk", e->rows,
                     PREFILL_ROWS);
     }
     const char *arch = options->arch ? options->arch : "sm_90";
@@ -120,6 +121,7 @@ done:
     return status;
 }
 
+/* Stands in for an MPI job in which every rank runs this same loop. */
 static fata_status merge_copies(graph **g, int ranks, arena *a, fata_error *err) {
     graph *copies[MAX_RANKS];
     for (int rank = 0; rank < ranks; rank++) {

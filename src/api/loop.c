@@ -1,5 +1,5 @@
-/* A step program that loops on the device over the caller's own tensors. It is loaded and run as a
- * model's step is, so it gets the same kernel. */
+/* fata_loop: the caller's own decode step, which loops on the device over the caller's tensors. It
+ * is loaded and run like a model's step, so it gets the same kind of persistent kernel. */
 #include "api/loop.h"
 
 #include <inttypes.h>
@@ -69,7 +69,8 @@ fata_status loop_check(const graph *g, fata_error *err) {
     return FATA_OK;
 }
 
-/* Each rank compiles all ranks' programs together. */
+/* Under MPI, the ranks exchange their programs as text, and each compiles the merged graph of
+ * all. */
 static fata_status merge_programs(fata_loop *loop, graph **g, fata_error *err) {
     const peers *processes = &loop->device.backend->processes;
     arena *a = &loop->arena;
@@ -164,7 +165,7 @@ static fata_status open_device(fata_loop *loop, const fata_loop_options *options
 static fata_status open_loop(fata_loop *loop, const char *path, void *const *given, size_t count,
                              const fata_loop_options *options, fata_error *err) {
     graph *g;
-    /* First, so that the other ranks learn of any refusal. */
+    /* The device comes first, so that the other ranks learn of any later failure. */
     TRY(open_device(loop, options, err));
     TRY(program_read(path, &loop->arena, &g, err));
     TRY(loop_check(g, err));
@@ -216,7 +217,8 @@ void fata_loop_close(fata_loop *loop) {
     free(loop);
 }
 
-/* An append out of range is dropped, which would give wrong tokens and no error. */
+/* Checks that the row's steps stay inside every state. The kernel drops an append that is out of
+ * range, which would give wrong tokens and no error. */
 static fata_status check_positions(const mugraph *m, int row, int position, int steps,
                                    fata_error *err) {
     int64_t end = (int64_t)position + steps;

@@ -4,13 +4,14 @@
 
 #include "backend/backend.h"
 
-/* The same device, for a model's kind of kernel over the caller's weights as they lie. */
+/* The target for a loop: a persistent kernel like a model's, but over the caller's tensors in
+ * place. */
 static inline compile_target target_for_loops(compile_target target) {
     target.fuse.copies_weights = false;
     return target;
 }
 
-/* Whether the program is a step that can feed itself. */
+/* Fails unless the program is a step whose output `next` can be the tokens of the following one. */
 fata_status loop_check(const graph *g, fata_error *err);
 
 #endif

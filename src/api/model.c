@@ -58,7 +58,7 @@ fata_status fata_update_weights(fata_model *model, const fata_weight *weights, s
     REQUIRE(model);
     TRY(check_idle(model, __func__, err));
     if (!model->has_external_weights) {
-        return FAIL(err, FATA_INVALID, "%s: the model was not opened on a caller's weights",
+        return FAIL(err, FATA_INVALID, "%s: the model was not opened on external weights",
                     __func__);
     }
     return engine_update_weights(model, weights, count, err);

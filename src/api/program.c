@@ -1,4 +1,4 @@
-/* A tensor program, compiled for calls on the caller's own tensors. */
+/* fata_program: a tensor program, compiled for calls on the caller's own tensors. */
 #include <stdlib.h>
 
 #include "api/arguments.h"

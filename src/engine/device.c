@@ -77,7 +77,7 @@ fata_status device_open_ranks(const char *name, int threads, int ranks, opened_d
         &out->backend, err);
 }
 
-/* Unless they are named, the ranks of a host take its GPUs in turn. */
+/* Unless `name` lists the GPUs, the ranks on a host take its GPUs round-robin. */
 static fata_status choose_gpu(const char *name, const peers *processes, int *ordinal,
                               fata_error *err) {
     int ordinals[MAX_RANKS];
@@ -89,8 +89,8 @@ static fata_status choose_gpu(const char *name, const peers *processes, int *ord
         return FAIL(err, FATA_INVALID, "there are %d processes, but the device \"%s\" names %d",
                     processes->count, name, named);
     }
-    int place = __builtin_popcount(processes->neighbours & ((1U << processes->rank) - 1));
-    *ordinal = named ? ordinals[processes->rank % named] : place % MAX(cuda_count(), 1);
+    int local_rank = __builtin_popcount(processes->neighbours & ((1U << processes->rank) - 1));
+    *ordinal = named ? ordinals[processes->rank % named] : local_rank % MAX(cuda_count(), 1);
     return FATA_OK;
 }
 

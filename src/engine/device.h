@@ -10,23 +10,24 @@ typedef struct {
     fata_error fallback; /* Why "auto" chose the CPU; else empty. */
 } opened_device;
 
-/* `name` is as in fata_model_options. */
+/* In all of these, `name` is `device` of fata_model_options, such as "cuda:0". */
 bool device_is_auto(const char *name);
 fata_status device_open(const char *name, int threads, opened_device *out, fata_error *err);
-/* With `ranks` as in fata_model_options too. */
+/* Opens all ranks of tensor parallelism in this process. `ranks` is as in fata_model_options. */
 fata_status device_open_ranks(const char *name, int threads, int ranks, opened_device *out,
                               fata_error *err);
-/* As one rank of an MPI job, which must have `ranks` unless that is 0. With `by_stage`, GPUs pass
- * their edges between launches. */
+/* Opens this process's device as one rank of an MPI job. Unless `ranks` is 0, the job must have
+ * that many. With `by_stage`, GPUs exchange their results between launches and not inside the
+ * kernel. */
 fata_status device_join(const char *name, int threads, int ranks, bool by_stage, opened_device *out,
                         fata_error *err);
-/* Unloads the program first. Either may be missing. */
+/* Unloads `loaded`, unless it is NULL, and closes the back end, if one was opened. */
 void device_close(const opened_device *d, program *loaded);
-/* Tells any other processes that what this one was opening has failed. */
+/* Under MPI, tells the other ranks that this one has failed to open its model or loop. */
 void device_fail(const opened_device *d);
 fata_status device_check_ranks(int ranks, fata_error *err);
 
-/* The CPU does, and so does a GPU with unified memory. */
+/* True for the CPU, and for a GPU with unified memory. */
 bool device_uses_host_memory(const opened_device *d);
 
 /* The SIMD routines that FATA_CPU_ROUTINES asks for, or NULL. */

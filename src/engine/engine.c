@@ -15,7 +15,7 @@ void engine_read_proofs(fata_model *m) {
 }
 
 void engine_report_fallback(fata_model *m, const char *effect, const char *cause) {
-    /* Nobody has read what was said while the model opened. */
+    /* The caller cannot read the info until the model is open, so until then the reports add up. */
     const char *unread = m->info.device ? NULL : m->info.fallback;
     m->info.fallback = arena_printf(&m->source.arena, "%s%s%s: %s", unread ? unread : "",
                                     unread ? "; " : "", effect, cause);

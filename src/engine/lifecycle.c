@@ -14,7 +14,8 @@
 #include "model/sharding.h"
 #include "plan/traffic.h"
 
-/* A twin must leave budget for the pool that was asked for, or else for one whole context. */
+/* Resolves the weight format "auto". Prefill copies must leave enough memory for the KV cache that
+ * was asked for, or else for one whole context. */
 static fata_status choose_formats(fata_model *m, const fata_model_options *options,
                                   fata_error *err) {
     if (!m->source.formats.automatic || !m->device.on_gpu || options->config_json) {
@@ -56,13 +57,13 @@ static fata_status size_kv_cache(fata_model *m, const fata_model_options *option
     return FATA_OK;
 }
 
-/* Only loading shows which matrices pack badly. */
+/* Only loading shows which matrices pack badly, so it is repeated with those left as stored. */
 static fata_status load_tensors(fata_model *m, const fata_model_options *options, fata_error *err) {
     bucket *first = &m->buckets[0];
     do {
         tensors_close(&m->tensors);
         first->planned = false;
-        /* Any bucket's plan gives the layouts of all. */
+        /* All buckets lay their tensors out alike, so the first one's plan serves for all. */
         TRY(engine_plan_bucket(m, 0, err));
         const peers *processes = &m->backend->processes;
         TRY(processes->count
@@ -77,7 +78,7 @@ static fata_status load_tensors(fata_model *m, const fata_model_options *options
     return FATA_OK;
 }
 
-/* All processes take rank 0's size of pool. */
+/* Under MPI, all ranks take rank 0's kv_tokens. */
 static fata_status open_device(fata_model *m, fata_model_options *options, fata_error *err) {
     TRY(options->mpi ? device_join(options->device, options->threads, options->ranks,
                                    options->no_megakernel, &m->device, err)
@@ -104,7 +105,7 @@ static fata_status open_model(fata_model *m, const char *name, fata_model_option
     TRY(open_device(m, options, err));
     m->has_external_weights = options->config_json != NULL;
     if (m->has_external_weights && m->backend->rank_count > 1) {
-        return FAIL(err, FATA_UNSUPPORTED, "weights that are lent cannot be spread over ranks");
+        return FAIL(err, FATA_UNSUPPORTED, "tensor parallelism does not support external weights");
     }
     TRY(options->config_json
             ? model_open_external(name, options, &m->source, err)
@@ -192,7 +193,8 @@ static bool graphs_are_equal(const graph *a, const graph *b) {
     return equal;
 }
 
-/* A loaded step holds addresses. Its plan and its compiled code do not, so both serve again. */
+/* A loaded bucket holds the weights' addresses. Its plan and its compiled code do not, so loading
+ * it again compiles nothing. */
 static void unload_steps(fata_model *m) {
     for (int i = 0; i < BUCKET_COUNT; i++) {
         if (m->buckets[i].program) {
@@ -203,7 +205,7 @@ static void unload_steps(fata_model *m) {
     m->last_run = NULL;
 }
 
-/* `step` is of the new weights. */
+/* `step` has been built over the new weights. */
 static fata_status take_weights(fata_model *m, const step_graph *step, fata_error *err) {
     if (!graphs_are_equal(step->graph, m->buckets[0].step.graph)) {
         return FAIL(err, FATA_UNSUPPORTED,
@@ -233,7 +235,8 @@ fata_status engine_update_weights(fata_model *m, const fata_weight *weights, siz
     TRY_OR_DONE(model_build_step(source, 1, &scratch, &step, err));
     status = take_weights(m, &step, err);
 done:
-    /* Later graphs take only names, shapes and ties from it, and those have not changed. */
+    /* The first checkpoint is put back. Graphs that are built later take only names, shapes and
+     * ties from it, and those have not changed. */
     checkpoint_close(source->checkpoint);
     source->checkpoint = first;
     source->head = head;

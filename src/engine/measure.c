@@ -25,7 +25,7 @@ typedef struct {
     int position, failure;
 } progress;
 
-/* A row that ended early would make the steps look short. */
+/* Notes a row that fails, since it would end early and make the steps look faster. */
 static bool note_step(void *user, const int *tokens, const token_scores *scores) {
     progress *p = user;
     (void)scores;

@@ -4,10 +4,10 @@
 
 #include "base/util.h"
 
-/* `size` does not tell a struct's trailing padding from a field, so the first field that a release
- * adds must be aligned to 8 bytes.
+/* `size` cannot tell a struct's trailing padding from a field, so the first field that a release
+ * adds to a struct must be aligned to 8 bytes.
  *
- * A larger size was surely never set, and reading that far could crash. */
+ * A `size` above this limit was surely never initialised, and reading that far could crash. */
 enum { MAX_STRUCT_BYTES = 4096 };
 
 static size_t size_of(const void *sized) {

@@ -1,4 +1,4 @@
-/* What stands behind a fata_tokenizer. */
+/* The state behind a fata_tokenizer. api/tokenizer.c makes it, and sequences detokenize with it. */
 #ifndef FATA_ENGINE_TOKENIZER_H
 #define FATA_ENGINE_TOKENIZER_H
 
@@ -9,7 +9,7 @@ struct fata_tokenizer {
     tokenizer *tokenizer;
     chat_template *chat; /* NULL when there is none, or it is broken. */
     control_tokens control;
-    /* A broken template fails chats only. */
+    /* Why the template did not load. Only chats report this, so raw prompts still work. */
     fata_status chat_status;
     fata_error chat_error;
 };

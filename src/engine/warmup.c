@@ -26,7 +26,7 @@ fata_status warmup_compile(fata_model *m, fata_error *err) {
     return FATA_OK;
 }
 
-/* cuBLAS loads a kernel when it first runs it. */
+/* Runs a dummy prefill chunk, since cuBLAS loads a kernel only when it first runs it. */
 static fata_status warm_prefill(fata_model *m, int rows, fata_error *err) {
     static const int32_t tokens[PREFILL_ROWS];
     int count = MIN(rows, m->info.context);
@@ -50,6 +50,7 @@ fata_status warmup_run(fata_model *m, fata_error *err) {
     }
     TRY(engine_prefill_prepare(m, &rows, err));
     TRY(warm_prefill(m, rows, err));
+    /* All of this counts as compiling, so engine_clock_ns goes on from where it was. */
     m->compile_ns = clock_ns() - frozen_ns;
     return FATA_OK;
 }

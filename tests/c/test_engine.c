@@ -235,7 +235,8 @@ TEST(another_thread_submits_and_cancels) {
     fata_model_close(c.model);
 }
 
-/* A page's values stand for all the tokens up to each of its positions. */
+/* Random traffic on a small KV cache. Each position holds a hash of all tokens up to it, in place
+ * of keys and values, so a wrong hit in the prefix cache shows as a wrong hash. */
 TEST(cached_pages_hold_what_they_claim) {
     enum { POSITIONS = 4 * PAGE_TOKENS, PAGES = 12, SLOTS = 4, TURNS = 20000 };
     uint64_t values[PAGES][PAGE_TOKENS] = {0};
@@ -341,7 +342,7 @@ static void check_upload(int64_t rows, int64_t columns, bool transposed) {
 }
 
 TEST(weights_take_the_layout_that_the_device_wants) {
-    /* Rows that need padding, and more of them than one tile of the turning. */
+    /* Rows that need padding, and more of them than one tile of the transposition. */
     static const int64_t sizes[][2] = {{1, 5}, {5, 1}, {16, 24}, {67, 131}, {257, 1027}};
     for (int i = 0; i < COUNT_OF(sizes); i++) {
         check_upload(sizes[i][0], sizes[i][1], false);
@@ -388,8 +389,8 @@ TEST(layers_are_six_stages_of_shared_tuned_code) {
     }
 }
 
-/* Here so that the sanitizers see the emitter of chunks. */
-TEST(chunks_emit_causal_attention) {
+/* This test is in C so that the sanitizers see the emitter of prefill. */
+TEST(prefill_emits_causal_attention) {
     static const char *const names[] = {"random:qwen3-0.6b", "random:gpt2"};
     for (int i = 0; i < COUNT_OF(names); i++) {
         fata_compile_options options = {sizeof options, .rows = PREFILL_ROWS};
@@ -402,8 +403,7 @@ TEST(chunks_emit_causal_attention) {
     }
 }
 
-static void tiny_prompts_touch_few_pages(void **state) {
-    (void)state;
+TEST(tiny_prompts_touch_few_pages) {
     fata_error err;
     kv_cache p;
     assert_ok(kv_cache_open(&p, 500, PAGE_TOKENS, true, &err), &err);
@@ -429,7 +429,7 @@ int main(void) {
         cmocka_unit_test(cached_pages_hold_what_they_claim),
         cmocka_unit_test(pages_are_distinct_and_come_back),
         cmocka_unit_test(weights_take_the_layout_that_the_device_wants),
-        cmocka_unit_test(chunks_emit_causal_attention),
+        cmocka_unit_test(prefill_emits_causal_attention),
         cmocka_unit_test(layers_are_six_stages_of_shared_tuned_code),
         cmocka_unit_test(tiny_prompts_touch_few_pages),
     };

@@ -1,4 +1,5 @@
-/* A model on a caller's weights. The tests on a GPU are skipped where there is none. */
+/* A model on external weights, which its caller owns. The tests on a GPU are skipped where there is
+ * none. */
 #include "checks.h"
 
 #include <math.h>
@@ -311,7 +312,7 @@ TEST(a_gpu_reads_in_place_what_is_aligned) {
     check_on_gpu(QWEN, "k_proj.weight", "down_proj");
 }
 
-TEST(a_gpu_turns_matrices_that_lie_the_other_way) {
+TEST(a_gpu_copies_transposed_matrices) {
     check_on_gpu(GPT2, "ln_f.bias", ".c_");
 }
 
@@ -323,7 +324,7 @@ int main(void) {
         cmocka_unit_test(an_update_that_needs_other_kernels_is_refused),
         cmocka_unit_test(the_host_touches_no_external_weight),
         cmocka_unit_test(a_gpu_reads_in_place_what_is_aligned),
-        cmocka_unit_test(a_gpu_turns_matrices_that_lie_the_other_way),
+        cmocka_unit_test(a_gpu_copies_transposed_matrices),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

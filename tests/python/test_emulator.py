@@ -217,5 +217,5 @@ def test_auto_packs_a_large_model_beside_a_stored_copy(build_dir, emulate, tmp_p
         after_chunk.append(np.fromfile(tmp_path / weights, np.float32))
     assert after_chunk[0].std() > 0
     assert np.array_equal(*after_chunk)
-    assert re.fullmatch("packed, .*; a stored copy reads prompts\n", describe(model))
+    assert re.fullmatch("packed, .*; prefill reads a stored copy\n", describe(model))
     assert describe(random_model(tmp_path / "small", TINY_LLAMA)) == "stored\n"

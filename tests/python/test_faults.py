@@ -17,7 +17,7 @@ SHAPE = TINY_LLAMA | {
     "num_key_value_heads": 1,
 }
 PROGRAM = shrunken("rmsnorm_linear", rows=2, width=64, outputs=16)
-SLOWLY = "long prompts are read slowly: "
+SLOWLY = "prefill of long prompts is slow: "
 
 
 @pytest.fixture

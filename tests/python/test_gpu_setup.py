@@ -65,7 +65,7 @@ def test_slow_prompts_are_told_of_once(fata, emulate, build_dir, tmp_path):
             for prompt in "x" * 40, "y" * 40:
                 llm.generate(prompt, max_tokens=1)
     """
-    notice = r"long prompts are read slowly: \d+ MB are needed, and the GPU has \d+ MB free"
+    notice = r"prefill of long prompts is slow: \d+ MB are needed, and the GPU has \d+ MB free"
     small = {"FATA_EMULATOR_MEMORY_MB": "8"}
     result = fata("run", model, "--kv-tokens", 64, "--json", "-n", 1, "-p", "x" * 40, **small)
     assert len(json.loads(result.stdout)["tokens"]) == 1

@@ -1,6 +1,7 @@
 /* prefill_logits MODEL DEVICE WEIGHTS FILE END ...: reads token ids from stdin. Those up to each
- * END go in a chunk, the rest a step each, and FILE gets the steps' logits as float32. LORA may
- * name an adapter, and RANKS a number of ranks. Under mpirun, each process is one. */
+ * END make one prefill chunk, the rest take a decode step each, and FILE gets those steps' logits
+ * as float32. The variable LORA may name an adapter, and RANKS a number of ranks for tensor
+ * parallelism. Under mpirun, each process is a rank. */
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -10,12 +11,12 @@
 
 enum { MOST_TOKENS = 4096, SLOT = 3 };
 
-static fata_status read_chunks(fata_model *m, const int32_t *tokens, char **ends, int *position,
+static fata_status run_prefill(fata_model *m, const int32_t *tokens, char **ends, int *position,
                                fata_error *err) {
     int rows;
     TRY(engine_prefill_prepare(m, &rows, err));
     if (!rows) {
-        return FAIL(err, FATA_UNSUPPORTED, "the model has no chunks on this device");
+        return FAIL(err, FATA_UNSUPPORTED, "the model has no prefill program on this device");
     }
     for (; *ends; ends++) {
         int end = (int)strtol(*ends, NULL, 10);
@@ -39,7 +40,7 @@ static fata_status run(fata_model *m, const int32_t *tokens, int count, char **e
     const bucket *b;
     kv_cache_reserve(&m->kv, SLOT, count);
     TRY(engine_upload_page_table(m, err));
-    TRY(read_chunks(m, tokens, ends, &position, err));
+    TRY(run_prefill(m, tokens, ends, &position, err));
     TRY(engine_bucket(m, 1, &b, err));
     int64_t bytes = m->info.vocabulary * (int64_t)sizeof *logits;
     for (; position < count; position++) {

@@ -17,7 +17,8 @@ enum {
     CHECKED_TOKENS = 4,
 };
 
-/* A change must save this share of a step, and may cost another bucket the second. */
+/* New kernels must save LEAST_GAIN of a one-row step, and may slow another bucket by at most
+ * NOISE. */
 static const double LEAST_GAIN = 0.01;
 static const double NOISE = 0.001;
 /* The error of eager PyTorch's logits is at least this many times that of rounding them. */
@@ -61,7 +62,7 @@ static fata_status read_logits(fata_model *m, const plan *p, int count, float *l
     return status;
 }
 
-/* Of the logits, against the default's. */
+/* The relative error that a candidate's logits may have against those of the default kernels. */
 static double tolerance_of(const graph *g) {
     arena scratch = {0};
     dtype type = precision_coarsest(g, precision_infer(g, &scratch));
@@ -116,7 +117,7 @@ static fata_status tune_bucket(optimizer *o, fata_model *m, int index, const cha
     return FATA_OK;
 }
 
-/* The recipe is found for one row, and kept only if it slows no other bucket. */
+/* Searches for a recipe at one row, and keeps it only if it slows no other bucket. */
 static fata_status tune_kernels(optimizer *o, fata_model *m, tuner_setup setup, fata_error *err) {
     tuner_result found;
     setup.least_gain = LEAST_GAIN;

@@ -12,9 +12,10 @@ fata_status optimizer_look_up(optimizer *o, const graph *g, const compile_target
     if (status != FATA_OK) {
         return options->again ? FATA_OK : status;
     }
-    bool plain = !options->again && !options->no_default && !options->no_pruning;
-    bool outranks = !device && stored.timed_on;
-    if (outranks && !plain) {
+    bool may_reuse = !options->again && !options->no_default && !options->no_pruning;
+    /* A result that was timed on a device is never replaced by an estimate. */
+    bool stored_is_better = !device && stored.timed_on;
+    if (stored_is_better && !may_reuse) {
         return FAIL(err, FATA_INVALID,
                     "%s was timed on %s, and an estimate would replace it; optimize on that "
                     "device, or delete the file",
@@ -25,7 +26,7 @@ fata_status optimizer_look_up(optimizer *o, const graph *g, const compile_target
     bool has_more_time = stored.cut_at_seconds > 0 && o->seconds > stored.cut_at_seconds;
     bool serves =
         stored.complete && same_device && !has_more_time && !tuning_drops_rounding(&stored, g);
-    options->reused = stored.launch_count && plain && (outranks || serves);
+    options->reused = stored.launch_count && may_reuse && (stored_is_better || serves);
     if (options->reused) {
         plan usable;
         o->result = stored;

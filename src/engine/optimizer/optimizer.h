@@ -1,4 +1,4 @@
-/* The two kinds of thing that fata_optimize takes. */
+/* One run of fata_optimize, on a tensor program (program.c) or a model (model.c). */
 #ifndef FATA_ENGINE_OPTIMIZER_OPTIMIZER_H
 #define FATA_ENGINE_OPTIMIZER_OPTIMIZER_H
 
@@ -9,16 +9,17 @@ typedef struct {
     fata_optimization *options;
     arena arena;
     budget budget;
-    double seconds; /* The budget. */
+    double seconds; /* The time budget. */
     strbuf report;
     tuning result;
     int64_t search_ns;
 } optimizer;
 
-/* Finds the result's place, and sets `options->reused` if what is stored there serves. */
+/* Finds the file for this graph's result. If it holds one that makes a new search needless, loads
+ * that and sets `options->reused`. `device` is NULL where only the cost model ranks candidates. */
 fata_status optimizer_look_up(optimizer *o, const graph *g, const compile_target *target,
                               const backend *device, fata_error *err);
-/* Starts the budget. */
+/* Starts the clock on the time budget. */
 tuner_setup optimizer_begin(optimizer *o);
 
 /* Both fill in `result`. */

@@ -29,7 +29,8 @@ static fata_status optimize_for(optimizer *o, const graph *g, compile_target tar
     return FATA_OK;
 }
 
-/* Candidates run on drawn inputs, and nothing says what to draw for these. */
+/* Candidates are checked on random inputs, which cannot be drawn for a scalar or for strides that
+ * overlap. */
 static fata_status check_drawable(const graph *g, fata_error *err) {
     for (node_id id = 1; id < g->nodes.count; id++) {
         const node *n = graph_node(g, id);

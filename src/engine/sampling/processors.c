@@ -23,7 +23,8 @@ static void expire_at(processing *p, int count) {
     p->expiry = count > p->history->count ? MIN(p->expiry, count) : p->expiry;
 }
 
-/* Whether the next token is the one at `position`. */
+/* Whether the next token is the one at `position`. The answer changes when the sequence reaches
+ * that position and when it passes it, so the biases expire at both. */
 static bool is_next(processing *p, int position) {
     expire_at(p, position);
     expire_at(p, position + 1);
@@ -50,15 +51,15 @@ static void bias_sequence(processing *p, sequence_bias s) {
 static void bias_sequences(processing *p) {
     const token_history *h = p->history;
     int size = p->config->no_repeat_ngram_size;
-    bool follows_text = size > 0;
+    bool depends_on_text = size > 0;
     for (int i = 0; i < p->config->biases.count; i++) {
         bias_sequence(p, p->config->biases.at[i]);
-        follows_text |= p->config->biases.at[i].count > 1;
+        depends_on_text |= p->config->biases.at[i].count > 1;
     }
     for (int at = 0; size > 0 && at + size <= h->count; at++) {
         bias_sequence(p, (sequence_bias){h->tokens + at, size, -INFINITY});
     }
-    expire_at(p, follows_text ? h->count + 1 : 0);
+    expire_at(p, depends_on_text ? h->count + 1 : 0);
 }
 
 static void ban_early_ends(processing *p) {

@@ -6,11 +6,11 @@
 #include "backend/sampling.h"
 #include "model/generation.h"
 
-/* A request as far as it has come. */
+/* What the processors need to know of a sequence. */
 typedef struct {
     const int32_t *tokens; /* [count]: the prompt, and the reply so far. */
     int prompt_count, count;
-    int max_length;  /* The count at which it ends. */
+    int max_length;  /* The count at which the sequence must end. */
     int32_t end_id;  /* The tokenizer's, or NO_TOKEN. */
     bool ignore_eos; /* Then no end is banned or forced. */
     bool masked;     /* Then no token is forced, since the mask may not allow it. */
@@ -19,8 +19,9 @@ typedef struct {
 /* Whether processors_apply can change an entry. */
 bool processors_exist(const generation_config *g);
 
-/* Adds the next token's biases to `entries`, which is [vocabulary]. Returns the count of tokens at
- * which they may first be others. */
+/* Adds the next token's biases to `entries`, which is [vocabulary]. Returns their expiry: the
+ * sequence's length at which they may change, or INT_MAX. Until then the device can decode without
+ * the host. */
 int processors_apply(const generation_config *g, const token_history *h, sampler_entry *entries,
                      int vocabulary);
 

@@ -1,4 +1,6 @@
-/* The host's side of the sampler: each request's settings and entries, in the device's memory. */
+/* The host's side of the sampler in backend/sampler.h. It owns the sampler's device memory: for
+ * each slot the settings, and an entry for each token with its bias and its counts for the
+ * penalties. */
 #ifndef FATA_ENGINE_SAMPLING_SAMPLING_H
 #define FATA_ENGINE_SAMPLING_SAMPLING_H
 
@@ -15,11 +17,11 @@ fata_status sampling_open(backend *b, const float *logits, int64_t vocabulary, s
                           fata_error *err);
 void sampling_close(sampling *s);
 
-/* Returns a request's entries, as they are after this prompt and reply, for the caller to add the
- * biases. Only settings with `adjusts` need them. */
+/* Fills the staging buffer with the entries for this prompt and reply, and returns it for the
+ * caller to add the biases. Only settings with `adjusts` need entries. */
 sampler_entry *sampling_prepare_entries(sampling *s, const int32_t *tokens, int64_t prompt_count,
                                         int64_t count);
-/* Sends the settings to the device and, with `adjusts`, the staged entries. */
+/* Uploads a slot's settings and, with `adjusts`, the entries in the staging buffer. */
 fata_status sampling_set(sampling *s, int request, const sampler_settings *settings,
                          fata_error *err);
 

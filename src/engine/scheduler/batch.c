@@ -5,21 +5,22 @@
 #include "engine/scheduler/queue.h"
 #include "engine/speculation/drafts.h"
 
-/* Pages are reserved for a whole run, so a longer one would push more out of the cache. */
+/* Limits on a run, in which the device takes many steps without the scheduler. KV pages are
+ * reserved for a whole run, so a longer one would evict more from the prefix cache. */
 enum { RUN_STEPS = 128, RUN_NS = 100000000 };
 
 typedef struct {
     fata_model *model;
     sequence *const *sequences;
     int count;
-    int rows[FATA_MAX_BATCH]; /* By sequence. */
+    int rows[FATA_MAX_BATCH]; /* The number of rows of each sequence. */
     int row_count;
     int steps;
     bool has_prompt_rows; /* Some sequence is not decoding yet. */
     int64_t deadline_ns;
 } batch;
 
-/* Decoding sequences come first, and then the oldest. */
+/* Each decoding sequence gets its one row first. The rest go to the others, oldest first. */
 static void assign_rows(batch *b, const int *wanted) {
     for (int i = 0; i < b->count; i++) {
         b->rows[i] = sequence_decodes(b->sequences[i]);
@@ -34,21 +35,21 @@ static void assign_rows(batch *b, const int *wanted) {
     }
 }
 
-/* Takes pages for `ahead` more positions than each sequence knows, if all can have them. */
+/* Reserves KV pages for `ahead` more tokens of every sequence, or for none if too few are free. */
 static bool reserve_ahead(const batch *b, int ahead) {
-    kv_cache *pages = &b->model->kv;
+    kv_cache *kv = &b->model->kv;
     int lacking = 0;
     for (int i = 0; i < b->count; i++) {
         const sequence *seq = b->sequences[i];
         lacking +=
-            kv_cache_pages_lacking(pages, seq->slot, MIN(seq->length + ahead, seq->max_length - 1));
+            kv_cache_pages_lacking(kv, seq->slot, MIN(seq->length + ahead, seq->max_length - 1));
     }
-    if (lacking > pages->free_count) {
+    if (lacking > kv->free_count) {
         return false;
     }
     for (int i = 0; i < b->count; i++) {
         const sequence *seq = b->sequences[i];
-        kv_cache_reserve(pages, seq->slot, MIN(seq->length + ahead, seq->max_length - 1));
+        kv_cache_reserve(kv, seq->slot, MIN(seq->length + ahead, seq->max_length - 1));
     }
     return true;
 }
@@ -61,7 +62,8 @@ static int most_steps(const batch *b) {
     return steps;
 }
 
-/* One step with drafts, or as many steps as need no word from the host and have pages. */
+/* Plans either a single step with drafts, or the longest run of steps for which the samplers'
+ * biases stay valid and there are KV pages. */
 static void plan_decoding(batch *b) {
     draft_plan drafts = drafts_plan(b->model);
     if (drafts.total > 0 && reserve_ahead(b, drafts.total)) {
@@ -77,7 +79,8 @@ static void plan_decoding(batch *b) {
     }
 }
 
-/* The device has one short list of ids for all rows. The host watches for any others. */
+/* The device stops rows at one short list of end ids that all rows share. The host checks every
+ * token too, and so catches the ids that are not on that list. */
 static void share_end_ids(const batch *b, step_state *s) {
     int32_t common = b->sequences[0]->end_id;
     for (int i = 1; i < b->count; i++) {
@@ -111,6 +114,8 @@ static step_state describe(const batch *b) {
     return s;
 }
 
+/* Takes one sequence's rows of a step. A draft's row is valid only if the draft equals the token
+ * that the row before it gave, so the first rejected draft drops the rest. */
 static void take_rows(const fata_model *m, sequence *seq, const int *tokens,
                       const token_scores *scores, int count) {
     int length = seq->length;
@@ -127,6 +132,7 @@ static void take_rows(const fata_model *m, sequence *seq, const int *tokens,
     }
 }
 
+/* Called after each step of a run. Stops the run as soon as another batch would be better. */
 static bool take_step(void *user, const int *tokens, const token_scores *scores) {
     const batch *b = user;
     bool goes_on = true;
@@ -148,7 +154,8 @@ fata_status batch_run(fata_model *m, const int *wanted, fata_error *err) {
     if (!b.has_prompt_rows) {
         plan_decoding(&b);
     }
-    /* On a GPU, idle rows cost a prompt less than compiling a bucket for its last few tokens. */
+    /* On a GPU, prompt tokens always take the largest bucket, since its idle rows cost less than
+     * compiling a smaller bucket just for them. */
     bool widens = m->device.on_gpu && b.has_prompt_rows && b.row_count > b.count;
     const bucket *chosen;
     TRY(engine_bucket(m, widens ? STEP_ROWS : b.row_count, &chosen, err));

@@ -42,9 +42,9 @@ static fata_status compile_prefill(fata_model *m, prefill_program *c, fata_error
                           &c->program, err);
 }
 
-/* Processes read chunks only if all can. */
+/* Under MPI, the ranks use the prefill program only if all of them could compile it. */
 static fata_status prepare_or_fall_back(fata_model *m, prefill_program *c, fata_error *err) {
-    fata_error cause = {"another rank cannot read chunks"};
+    fata_error cause = {"another rank cannot run the prefill program"};
     fata_status status = memory_advise(m, compile_prefill(m, c, &cause), &cause);
     if (status != FATA_OK && status != FATA_UNSUPPORTED && status != FATA_NO_MEMORY) {
         return FAIL(err, status, "%s", cause.message);
@@ -56,7 +56,7 @@ static fata_status prepare_or_fall_back(fata_model *m, prefill_program *c, fata_
         c->program = NULL;
     }
     if (!compiled) {
-        engine_report_fallback(m, "long prompts are read slowly", cause.message);
+        engine_report_fallback(m, "prefill of long prompts is slow", cause.message);
     }
     return FATA_OK;
 }

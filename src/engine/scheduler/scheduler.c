@@ -36,7 +36,8 @@ void scheduler_close(fata_model *m) {
     queue_free(m->queue);
 }
 
-/* Returns the tokens gained. A token whose logits are wanted must be computed. */
+/* Skips the tokens that the prefix cache has, and returns how many. The cache holds no logits, so
+ * it stops before the first token whose logits are wanted. */
 static int reuse_prefix(fata_model *m, sequence *seq) {
     int before = seq->computed;
     int most = sequence_scores_at(seq, seq->scored) ? seq->scored : seq->length - 1;
@@ -44,17 +45,18 @@ static int reuse_prefix(fata_model *m, sequence *seq) {
     return seq->computed - before;
 }
 
-/* A replay's hits are not the prompt's. */
+/* A preempted sequence finds its own pages again, which must not count as cached prompt tokens. */
 static void count_cached(sequence *seq, int tokens) {
     seq->request.cached_tokens += seq->was_preempted ? 0 : tokens;
 }
 
-/* Gives each running sequence pages for all that it knows. */
+/* Gives each running sequence pages for all its tokens, and preempts the youngest while too few are
+ * free. */
 static void reserve_or_preempt(fata_model *m) {
     request_queue *q = m->queue;
     for (int i = 0; i < q->running_count; i++) {
         sequence *seq = q->running[i];
-        /* An older sequence may since have read the same prompt. */
+        /* An older sequence may have prefilled the same prompt since this one was admitted. */
         count_cached(seq, reuse_prefix(m, seq));
         while (i < q->running_count && !kv_cache_reserve(&m->kv, seq->slot, seq->length)) {
             sequence *youngest = q->running[--q->running_count];
@@ -64,9 +66,9 @@ static void reserve_or_preempt(fata_model *m) {
     }
 }
 
-static int free_slot(const kv_cache *pages) {
+static int free_slot(const kv_cache *kv) {
     int slot = 0;
-    while (pages->slots[slot].held) {
+    while (kv->slots[slot].held) {
         slot++;
     }
     return slot;
@@ -89,7 +91,7 @@ static fata_status admit(fata_model *m, fata_error *err) {
         seq->slot = free_slot(&m->kv);
         kv_cache_begin(&m->kv, seq->slot, seq->salt);
         int cached = reuse_prefix(m, seq);
-        /* A page is left for each of the others, or the newcomer would soon be evicted. */
+        /* Each running sequence is left one free page, or the newcomer would soon be preempted. */
         if (kv_cache_pages_lacking(&m->kv, seq->slot, seq->length) + q->running_count >
             m->kv.free_count) {
             release_slot(m, seq);
@@ -107,8 +109,9 @@ static fata_status admit(fata_model *m, fata_error *err) {
     return FATA_OK;
 }
 
-/* The tokens that a sequence is to compute next, all by one path. It depends on nothing but the
- * sequence, so a replay takes the same. */
+/* The tokens that a sequence computes next: either one prefill chunk, or rows of decode steps. The
+ * two paths round differently, so the choice depends only on the sequence itself. That keeps its
+ * bits the same among any other requests, and after a preemption. */
 typedef struct {
     int count;
     bool is_prefill;
@@ -139,7 +142,8 @@ static fata_status run_prefill_chunk(fata_model *m, sequence *seq, int count, fa
     return FATA_OK;
 }
 
-/* One chunk, of the oldest sequence that wants one, and then the rows. */
+/* One round of scheduling. At most one prefill chunk runs, for the oldest sequence that needs one,
+ * so that long prompts do not stall the sequences that are decoding. */
 static fata_status work(fata_model *m, fata_error *err) {
     const request_queue *q = m->queue;
     reserve_or_preempt(m);
@@ -173,7 +177,7 @@ fata_status scheduler_advance(fata_model *m, fata_error *err) {
     for (int i = 0; i < q->running_count; i++) {
         sequence *seq = q->running[i];
         if (status != FATA_OK) {
-            /* A failed step may have reported tokens and left wrong values. */
+            /* A failed step may have left wrong values, which must stay out of the prefix cache. */
             seq->computed = 0;
             sequence_fail(seq, status, &cause);
         }

@@ -1,6 +1,8 @@
-/* Decides which sequences run. They start in order of arrival, and when pages run out the youngest
- * gives its own back and is computed again later. The oldest fits the pool alone, so none starves.
- */
+/* Continuous batching: decides which sequences run, and interleaves chunked prefill with decoding.
+ *
+ * Sequences are admitted in order of arrival. When KV pages run out, the youngest is preempted: it
+ * gives its pages back, and is recomputed later. The oldest always fits the KV cache alone, so no
+ * sequence starves. */
 #ifndef FATA_ENGINE_SCHEDULER_SCHEDULER_H
 #define FATA_ENGINE_SCHEDULER_SCHEDULER_H
 
@@ -8,9 +10,9 @@
 
 /* As fata_advance. */
 fata_status scheduler_advance(fata_model *m, fata_error *err);
-/* Returns the sequences that are no longer live to their callers. */
+/* Hands the requests that have ended or were cancelled back to their callers. */
 void scheduler_reap(fata_model *m);
-/* Cancels every sequence, and closes the queue. */
+/* Cancels every sequence, and frees the queue. */
 void scheduler_close(fata_model *m);
 
 #endif

@@ -31,7 +31,7 @@ static fata_status check_request(const fata_model *m, const fata_request *r, fat
     return engine_check_tokens(m, r->prompt, r->prompt_count, err);
 }
 
-/* Makes `tokens` this long. */
+/* Reallocates `tokens` for `count` elements. The first call copies the caller's prompt. */
 static fata_status resize_tokens(sequence *seq, int count, fata_error *err) {
     int32_t *tokens = calloc((size_t)count, sizeof *tokens);
     if (!tokens) {
@@ -65,7 +65,8 @@ static fata_status read_tokens(const fata_model *m, sequence *seq, fata_error *e
     return resize_tokens(seq, seq->length, err);
 }
 
-/* The model's own stop strings are a way in which it ends, as its end ids are. */
+/* The stop strings of the generation config count as the model's own end, like its end ids, so
+ * ignore_eos turns them off too. */
 static fata_status read_stops(const fata_model *m, sequence *seq, fata_error *err) {
     const fata_request *r = &seq->request;
     const generation_config *g = &m->source.generation;
@@ -155,7 +156,8 @@ void sequence_fail(sequence *seq, fata_status status, const fata_error *cause) {
     sequence_end(seq, FATA_FINISH_FAILED);
 }
 
-/* Passes on a token and the first bytes of the text. */
+/* Calls on_token with the token and the first `bytes` of the pending text, and drops those
+ * bytes. */
 static void notify(sequence *seq, int32_t token, size_t bytes) {
     const fata_request *r = &seq->request;
     size_t length = stops_unmark(seq->text.text, bytes);
@@ -186,7 +188,8 @@ static void flush(sequence *seq) {
     }
 }
 
-/* Asks the caller for the next token's mask, if it has one. Returns whether any token may come. */
+/* Asks the caller which tokens may come next, if the request has on_mask. Returns false if the mask
+ * allows nothing but an end. */
 static bool ask_mask(const fata_model *m, sequence *seq) {
     const fata_request *r = &seq->request;
     if (!r->on_mask) {
@@ -194,7 +197,7 @@ static bool ask_mask(const fata_model *m, sequence *seq) {
     }
     token_mask *mask = &seq->params.mask;
     bool may_end = r->on_mask(r->user, mask_begin(mask));
-    /* Under ignore_eos they end nothing, and are tokens like any other. */
+    /* Under ignore_eos the end ids end nothing, so the mask treats them like any other token. */
     const token_list *ends = &m->source.generation.end_ids;
     for (int i = -1; i < ends->count && !r->ignore_eos; i++) {
         mask_set_end(mask, i < 0 ? seq->end_id : ends->at[i], may_end);
@@ -217,6 +220,7 @@ fata_status sequence_start(const fata_model *m, sequence *seq, fata_error *err) 
     return FATA_OK;
 }
 
+/* Appends a sampled token, streams its text, and ends the sequence if it should stop there. */
 static void deliver(const fata_model *m, sequence *seq, int32_t token) {
     const generation_config *generation = &m->source.generation;
     fata_request *r = &seq->request;
@@ -242,7 +246,7 @@ static void deliver(const fata_model *m, sequence *seq, int32_t token) {
     if (is_last && !seq->stops.matched) {
         flush(seq);
     }
-    /* A reply whose end was forced was cut short. */
+    /* An end id that forced_eos_token_id put at the length limit still counts as FINISH_LENGTH. */
     bool is_forced =
         seq->length == seq->max_length && token == generation->forced_eos_id && !r->on_mask;
     if ((is_end && !is_forced) || seq->stops.matched) {

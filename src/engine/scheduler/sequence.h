@@ -1,6 +1,9 @@
-/* A request from its submitting to its end: its checked options, its tokens, and what its caller
- * is told. Once it is queued, only the thread that advances touches it, but for `cancelled` and
- * the queue's links. Until it starts, it holds only a copy of what it was given. */
+/* A sequence is the engine's record of one request, from its submission to its end: its checked
+ * options, its tokens, and the callbacks to its caller.
+ *
+ * Once a sequence is queued, only the thread that calls fata_advance touches it, except for
+ * `cancelled` and the queue's links. While it waits it holds only a copy of what it was given, so a
+ * long queue takes little memory. */
 #ifndef FATA_ENGINE_SCHEDULER_SEQUENCE_H
 #define FATA_ENGINE_SCHEDULER_SEQUENCE_H
 
@@ -13,7 +16,8 @@
 
 enum { NO_SLOT = -1 };
 
-/* Requests that a caller waits for, and the first that failed. Its on_end may have freed it. */
+/* The requests of one fata_generate call. The error of the first that fails is copied here, since
+ * its on_end callback may free the request. */
 typedef struct {
     size_t left;
     const fata_request *failed;
@@ -22,7 +26,7 @@ typedef struct {
 } wait_group;
 
 typedef struct sequence {
-    struct sequence *next, *previous, *next_in_chain, *next_dead; /* The queue's. */
+    struct sequence *next, *previous, *next_in_chain, *next_dead; /* For queue.c. */
     bool is_listed_dead;
 
     fata_request *origin; /* The caller's. */
@@ -32,29 +36,34 @@ typedef struct sequence {
     bool ended, was_preempted;
     int64_t submitted_ns;
 
-    int32_t *tokens; /* The prompt, the reply so far, and then drafts: [most] once it starts. */
+    /* The tokens have `max_length` elements once the sequence has started:
+     *
+     *   0          prompt_count           length             max_length
+     *   | prompt   | reply so far         | drafts, if any   |
+     */
+    int32_t *tokens;
     int prompt_count, length, max_length;
     uint64_t salt; /* From prefix_cache_salt. */
     int slot;      /* Its row of the page table, while it runs. */
-    int computed;  /* The tokens whose KV its pages hold. It decodes once only the last is left. */
+    int computed;  /* Tokens whose keys and values are in its pages. */
 
     sampling_params params;
-    int scored; /* The prompt's tokens whose logits the caller has had, or does not want. */
+    int scored; /* Prompt positions whose log-probabilities were reported, or are not wanted. */
 
     int32_t end_id; /* The tokenizer's, or NO_TOKEN. */
     detokenizer *detokenizer;
     stop_set stops;
-    bool stops_apply; /* To the last token. */
+    bool stops_apply; /* Whether stop strings apply to the latest token. */
     strbuf text;      /* Held back, since it may begin a stop string. */
 
     lookup lookup;
-    float credit; /* What its drafts may still lose, in tokens' time. */
+    float credit; /* The time that rejected drafts may still cost; see drafts.h. */
 } sequence;
 
-/* Any thread may call this. */
+/* Checks and copies a request. Any thread may call this. */
 fata_status sequence_new(const fata_model *m, fata_request *request, sequence **out,
                          fata_error *err);
-/* Takes the memory that decoding needs, and asks for the first mask. */
+/* Allocates all that decoding will need, and asks the caller for the first mask. */
 fata_status sequence_start(const fata_model *m, sequence *seq, fata_error *err);
 void sequence_free(sequence *seq);
 /* Frees the sequences that `next` links. */
@@ -65,11 +74,12 @@ static inline bool sequence_is_live(const sequence *seq) {
     return !seq->ended && !seq->cancelled;
 }
 
+/* Whether only its last token is left to compute, so that its next row gives a new token. */
 static inline bool sequence_decodes(const sequence *seq) {
     return seq->computed == seq->length - 1;
 }
 
-/* For how many of its next tokens the biases that the sampler has will hold. */
+/* How many more tokens can be sampled before the host must send the sampler new biases. */
 static inline int sequence_bias_horizon(const sequence *seq) {
     return seq->request.on_mask ? 1 : seq->params.expiry - seq->length;
 }
@@ -79,17 +89,16 @@ static inline bool sequence_scores_at(const sequence *seq, int position) {
     return position >= seq->scored && position < seq->prompt_count - 1;
 }
 
-/* Does nothing if it has ended. */
+/* Both do nothing to a sequence that has already ended. */
 void sequence_end(sequence *seq, fata_finish finish);
-/* Likewise. */
 void sequence_fail(sequence *seq, fata_status status, const fata_error *cause);
-/* Lets the caller cancel between pieces of a prompt. */
+/* Calls on_token with no token during prefill, so that the caller can cancel a long prompt. */
 void sequence_report_progress(sequence *seq);
-/* Takes the row of the next token to compute. If that was the last that it knew, the row's token is
- * appended to the reply and passed on. */
+/* Takes the result of the row at position `computed`. If that is the sequence's last position, the
+ * row's token is appended to the reply and passed to the caller. */
 void sequence_take_row(const fata_model *m, sequence *seq, int32_t token,
                        const token_scores *scores);
-/* Gives the request back to the caller, and frees the sequence. */
+/* Writes the results into the caller's request, frees the sequence, and calls on_end. */
 void sequence_return(sequence *seq);
 
 #endif

@@ -7,7 +7,8 @@
 
 /* A mark is 0xFF, and then the id's decimal digits, as bytes from MARK_ZERO on. */
 enum { MARK_BYTES = 11, MARK_ZERO = 0xF5 };
-/* Every part of a string is looked up as a special token, which takes quadratic time. */
+/* Longer strings are not searched for special tokens. Every substring is looked up, which takes
+ * quadratic time. */
 enum { MOST_SEARCHED_BYTES = 128 };
 
 /* Knuth, Morris and Pratt's matcher. */
@@ -121,7 +122,8 @@ static fata_status find_borders(stop_string *s, fata_error *err) {
     return FATA_OK;
 }
 
-/* A token has at least a byte or a mark, so earlier ones cannot be part of a match. */
+/* Feeds the end of the prompt to the matcher. Each token gives at least one byte, so only the last
+ * `s->length` tokens can be part of a match. */
 static void follow_prompt(stop_string *s, const tokenizer *t, const int32_t *prompt, size_t count) {
     for (size_t i = count - MIN(count, s->length); i < count; i++) {
         char mark[MARK_BYTES + 1];

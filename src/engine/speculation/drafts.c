@@ -4,9 +4,10 @@
 #include "engine/engine.h"
 #include "engine/scheduler/queue.h"
 
-/* The time of a step by bucket, against one row's. */
+/* The time of a step on the CPU for each bucket, relative to one row. */
 static const float CPU_COSTS[BUCKET_COUNT] = {1, 1.25F, 1.9F, 3.4F, 6.5F};
-/* An H100's. A step takes its weights' time and some for each cache, and each row adds to that. */
+/* A model of an H100's step: the time to stream the weights, a fixed time for each of the layers'
+ * key and value caches, and a time for each cache and each further row. */
 static const float GPU_BYTES_A_US = 3e6F;
 static const float GPU_CACHE_US = 3.5F;
 static const float GPU_ROW_US = 1.25F;
@@ -34,14 +35,16 @@ static float step_cost(const fata_model *m, int rows, bool drafts) {
            (drafts ? GPU_LAUNCH_US : 0);
 }
 
-/* The chance that the sequence's draft after `before` others is accepted, given theirs. */
+/* The chance that a draft is accepted, where `before` drafts of the sequence precede it and
+ * `chance` is that all of those are. */
 static float next_chance(const sequence *seq, int before, float chance) {
     bool fits = seq->length + before + 1 < seq->max_length;
-    /* The rows of a request share its biases. */
+    /* All rows of a sequence share one set of biases, so drafts must end before those change. */
     bool drafts = seq->request.speculate && before + 1 < sequence_bias_horizon(seq);
     return drafts && fits ? chance * lookup_chance(&seq->lookup, before) : 0;
 }
 
+/* Adds the likeliest next draft, one at a time, and keeps the best total that the credit covers. */
 draft_plan drafts_plan(const fata_model *m) {
     sequence *const *sequences = m->queue->running;
     int count = m->queue->running_count;
@@ -80,7 +83,7 @@ draft_plan drafts_plan(const fata_model *m) {
 void drafts_write(fata_model *m, const draft_plan *drafts) {
     for (int i = 0; i < m->queue->running_count; i++) {
         sequence *seq = m->queue->running[i];
-        /* A guess that runs past the text's end repeats the drafts before it. */
+        /* The source may overlap the drafts being written, which then repeat, as in LZ77. */
         for (int at = 0; at < drafts->counts[i]; at++) {
             seq->tokens[seq->length + at] = seq->tokens[seq->lookup.source + at];
             seq->credit -= drafts->loss / (float)drafts->total;

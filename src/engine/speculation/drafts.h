@@ -1,5 +1,9 @@
-/* How many of prompt lookup's guesses are worth a row. A request pays for its drafts from a credit,
- * which accepted drafts fill and any other token raises a little. That bounds what it can lose. */
+/* Speculative decoding: decides how many of prompt lookup's guesses become drafts, which take the
+ * spare rows of a step.
+ *
+ * More rows make a step slower, so a sequence pays for its drafts from a credit, measured in the
+ * time of one plain token. An accepted draft earns 1, and any other token a little. That bounds
+ * what speculation can cost on a text where it never succeeds. */
 #ifndef FATA_ENGINE_SPECULATION_DRAFTS_H
 #define FATA_ENGINE_SPECULATION_DRAFTS_H
 
@@ -8,16 +12,17 @@
 typedef struct {
     int counts[FATA_MAX_BATCH]; /* By running sequence. */
     int total;
-    float loss; /* In tokens' time, if none is accepted. */
+    float loss; /* The credit that the drafts cost: the time lost if none is accepted. */
 } draft_plan;
 
 /* Gives a new sequence its first credit. */
 void drafts_start(sequence *seq);
-/* The drafts that promise most tokens a second. Every running sequence must be decoding. */
+/* Chooses the drafts with the highest expected tokens a second. Every running sequence must be
+ * decoding. */
 draft_plan drafts_plan(const fata_model *m);
 /* Puts the drafts after each sequence's tokens, and charges for them. */
 void drafts_write(fata_model *m, const draft_plan *drafts);
-/* For each token of a reply. */
+/* Adds the credit for one token of the reply, which may be an accepted draft. */
 void drafts_earn(sequence *seq, bool accepted);
 
 #endif

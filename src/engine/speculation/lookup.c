@@ -5,24 +5,26 @@
 #include "base/hash.h"
 #include "base/util.h"
 
-/* The lengths of the runs of tokens that the table knows. */
-static const int KEYS[] = {1, 2, 4};
-/* The weight of the latest guess in a chance. */
+/* The lengths of the n-grams in the table. */
+static const int NGRAM_LENGTHS[] = {1, 2, 4};
+/* Each chance is a moving average, in which the latest guess has this weight. */
 static const float LEARNING_RATE = 0.1F;
 enum {
-    ENTRIES_A_KEY = 4,
-    /* At first, a match whose length has this square is taken to be right half the time. */
+    ENTRIES_AN_NGRAM = 4,
+    /* Before any guess is scored, a match of n tokens has the chance n^2 / (n^2 + this). */
     EVEN_ODDS_SQUARE = 12,
 };
 
-static int32_t *entry_of(const lookup *l, const int32_t *tokens, int end, int key) {
-    return &l->table[hash_bytes(tokens + end - key, (size_t)key * sizeof *tokens, 0) % l->size];
+static int32_t *entry_of(const lookup *l, const int32_t *tokens, int end, int length) {
+    return &l->table[hash_bytes(tokens + end - length, (size_t)length * sizeof *tokens, 0) %
+                     l->size];
 }
 
-/* Keeps the longest match for the text's first `count` tokens, and enters their end. */
+/* Looks up the n-grams that end the first `count` tokens, keeps the longest match, and enters them
+ * in the table. */
 static void search(lookup *l, const int32_t *tokens, int count) {
-    for (int i = 0; i < COUNT_OF(KEYS) && KEYS[i] <= count; i++) {
-        int32_t *entry = entry_of(l, tokens, count, KEYS[i]);
+    for (int i = 0; i < COUNT_OF(NGRAM_LENGTHS) && NGRAM_LENGTHS[i] <= count; i++) {
+        int32_t *entry = entry_of(l, tokens, count, NGRAM_LENGTHS[i]);
         int source = *entry < count ? *entry : 0;
         int matched = 0;
         while (matched < MIN(source, LOOKUP_LONG_MATCH) &&
@@ -38,7 +40,7 @@ static void search(lookup *l, const int32_t *tokens, int count) {
 }
 
 fata_status lookup_open(lookup *l, const int32_t *tokens, int count, int most, fata_error *err) {
-    *l = (lookup){.size = (uint64_t)most * COUNT_OF(KEYS) * ENTRIES_A_KEY};
+    *l = (lookup){.size = (uint64_t)most * COUNT_OF(NGRAM_LENGTHS) * ENTRIES_AN_NGRAM};
     l->table = calloc(l->size, sizeof *l->table);
     if (!l->table) {
         return FAIL(err, FATA_NO_MEMORY, "no memory to look up %d tokens", most);

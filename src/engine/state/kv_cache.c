@@ -18,7 +18,8 @@ int64_t kv_cache_pages_needed(int64_t tokens, int64_t positions) {
     return MIN(pages, STEP_ROWS * ceil_div(positions, PAGE_TOKENS));
 }
 
-/* A page with nothing cached counts as the oldest, so it is taken first. */
+/* A page that is in the prefix cache joins at the back, and any other at the front, where it is
+ * taken first. */
 static void add_to_free_list(kv_cache *kv, int32_t id) {
     kv_page *pages = kv->pages;
     int32_t older = kv->prefixes.entries[id].token_count ? pages[kv->count].older : kv->count;
@@ -150,7 +151,8 @@ void kv_cache_release(kv_cache *kv, int slot, const int32_t *tokens, int compute
         evict(kv, prefix_cache_add_partial(&kv->prefixes, s->table[s->shared], s->serial,
                                            tokens + computed - rest, rest));
     }
-    /* The last page first: it is of no use without the ones before it. */
+    /* The last page is freed first, and so recycled first: it is of no use without those before
+     * it. */
     while (s->held > 0) {
         let_go(kv, s->table[--s->held]);
     }

@@ -6,9 +6,9 @@
 #include "base/util.h"
 #include "engine/state/weight_loader.h"
 
-/* Of a pool whose size is not given. */
+/* Bounds on the default size of the KV cache; docs/c-api.md has the rules. */
 enum { LEAST_KV_TOKENS = 512, SMALL_KV_TOKENS = 4096, MODEST_KV_TOKENS = 32768, MODEST_SHARE = 4 };
-/* For a prompt's activations, cuBLAS, and the rest of the process. */
+/* Left free for prefill's activations, cuBLAS, and the rest of the process. */
 static const double GPU_SPARE_BYTES = 2e9;
 static const double GPU_SPARE_SHARE = 0.1;
 /* Other programs need the host's memory too. */
@@ -16,7 +16,7 @@ static const double HOST_SHARE = 0.5;
 
 typedef struct {
     double weight_bytes, page_bytes;
-    double slice_bytes; /* While weights are loaded. */
+    double slice_bytes; /* The staging buffer, needed only while weights are loaded. */
 } footprint;
 
 static footprint rank_footprint(const fata_model *m, const step_graph *step, const mugraph *layouts,
@@ -50,7 +50,8 @@ static footprint rank_footprint(const fata_model *m, const step_graph *step, con
     return f;
 }
 
-/* Ranks count as that many of the fullest, on that many of the smallest device. */
+/* Under tensor parallelism every rank must fit. So this counts each rank as the fullest one, and
+ * free_bytes counts each device as the one with least free memory. */
 static footprint footprint_of(const fata_model *m, const step_graph *step, const mugraph *layouts,
                               bool prefill_copies) {
     int ranks = mugraph_ranks(layouts);
@@ -81,7 +82,7 @@ static footprint own_footprint(const fata_model *m) {
                         m->source.formats.prefill_copies);
 }
 
-/* kv_cache_pages_needed adds up to a page a request. */
+/* The inverse of kv_cache_pages_needed, which adds up to one page for each request. */
 static double tokens_in(double kv_bytes, footprint f) {
     return (floor(kv_bytes / f.page_bytes) - STEP_ROWS) * PAGE_TOKENS;
 }
@@ -97,7 +98,8 @@ double memory_usable_bytes(const fata_model *m) {
     return unreserved_bytes(m) * (device_uses_host_memory(&m->device) ? HOST_SHARE : 1);
 }
 
-/* It is modest where the memory is the host's, or is shared with the weights' owner. */
+/* The default takes only a modest share of host memory, and of a GPU that also holds the caller's
+ * own model. */
 int64_t memory_default_kv_tokens(const fata_model *m) {
     int64_t positions = m->buckets[0].step.positions;
     footprint f = own_footprint(m);
@@ -105,7 +107,7 @@ int64_t memory_default_kv_tokens(const fata_model *m) {
     int64_t most = STEP_ROWS * positions;
     double least = SMALL_KV_TOKENS;
     if (device_uses_host_memory(&m->device)) {
-        /* A pool that does not fit there is no error: the system kills the process. */
+        /* In host memory, a KV cache that does not fit gets the process killed, with no error. */
         least = MIN(least, MAX(tokens_in(HOST_SHARE * budget, f), LEAST_KV_TOKENS));
     }
     if (m->has_external_weights || device_uses_host_memory(&m->device)) {
@@ -125,6 +127,7 @@ fata_status memory_check(const fata_model *m, fata_error *err) {
                                    needed / 1e9, budget / 1e9);
 }
 
+/* The footprint that the model would have in another weight format. */
 static bool footprint_as(fata_model *m, const char *format, footprint *out) {
     format_choice own = m->source.formats;
     arena scratch = {0};
@@ -146,7 +149,8 @@ static double total_bytes(const fata_model *m, footprint f, int64_t kv_tokens) {
     return f.weight_bytes + f.slice_bytes + f.page_bytes * (double)pages;
 }
 
-/* `format` is NULL for the model's own. Returns whether the whole pool fits. */
+/* Appends the options with which this footprint would fit, if any would. `format` is NULL for the
+ * model's own. Returns whether the KV cache keeps its full size. */
 static bool suggest(const fata_model *m, const char *format, footprint f, double budget,
                     strbuf *out) {
     bool whole = total_bytes(m, f, m->kv_tokens) <= budget;
@@ -168,6 +172,7 @@ fata_status memory_advise(fata_model *m, fata_status status, fata_error *err) {
     }
     footprint least = own_footprint(m);
     double needed = total_bytes(m, least, m->kv_tokens);
+    /* If the tensors were allocated and something later failed, their memory counts as free. */
     bool taken = !m->backend->processes.count && m->tensors.memories[m->backend->rank_count - 1];
     double budget =
         (free_bytes(m) + (taken ? needed - least.slice_bytes : 0)) * (1 - GPU_SPARE_SHARE);
@@ -186,10 +191,11 @@ fata_status memory_advise(fata_model *m, fata_status status, fata_error *err) {
         }
     }
     if (!advice.length) {
-        strbuf_printf(&advice,
-                      "even the smallest format and pool take %.2f GB, so free the GPU's memory, "
-                      "or use --device cpu",
-                      total_bytes(m, least, PAGE_TOKENS) / 1e9);
+        strbuf_printf(
+            &advice,
+            "even the smallest format and KV cache take %.2f GB, so free the GPU's memory, "
+            "or use --device cpu",
+            total_bytes(m, least, PAGE_TOKENS) / 1e9);
     }
     fata_error cause = *err;
     error_set(err, "%s; %s", cause.message, advice.text);

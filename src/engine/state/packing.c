@@ -3,16 +3,18 @@
 #include "base/util.h"
 #include "passes/shard/shard.h"
 
-/* Below this size, a stage's time is that of its hand-over, and packing gains nothing. */
+/* With smaller matrices, a stage's time is that of its hand-over, so packing gains nothing. */
 static const double LEAST_MEAN_BYTES = 12e6;
-/* Padding to whole qblocks can eat the gain. */
+/* Packing must shrink the matrices to this share, or padding to whole qblocks has eaten the
+ * gain. */
 static const double MOST_PACKED_SHARE = 0.87;
-/* Shorter rows leave the ring's slots so empty that their number sets the time. */
+/* Shorter rows leave the ring's slots so empty that the number of slots sets the time, and not the
+ * bytes. */
 enum { LEAST_COLUMNS = 768 };
 
 typedef struct {
     double count, stored, packed;
-    double saved; /* Where that saves time. */
+    double saved; /* The bytes saved in matrices of at least LEAST_COLUMNS. */
 } matrix_sizes;
 
 static void add_matrix(matrix_sizes *sizes, const node *n) {
@@ -32,8 +34,9 @@ static bool gains(const matrix_sizes *sizes) {
            sizes->stored - sizes->saved <= MOST_PACKED_SHARE * sizes->stored;
 }
 
-/* A chunk would have to unpack each linear matrix first, so those are packed only beside a twin.
- * Chunks have no head, and a packed stack takes the place of the stored one. */
+/* Prefill's products cannot read packed matrices, so the linear ones are packed only if a plain
+ * prefill copy of each fits too. The head needs no copy, since prefill does not compute it. Nor
+ * does a stack of experts, which prefill unpacks as it reads. */
 void packing_choose(const step_graph *step, double budget_bytes, format_choice *formats) {
     matrix_sizes linears = {0};
     matrix_sizes head = {0};
@@ -69,7 +72,8 @@ static void keep(fata_model *m, const char *name) {
     LIST_PUSH(a, m->source.formats.kept, name);
 }
 
-/* Matrices that one kernel streams side by side have one shape, and need one format. */
+/* Matrices that one kernel streams side by side, as gate and up, must have the same layout. So
+ * where one has failed to pack, all stay as stored. */
 bool packing_keep_failed(fata_model *m) {
     const mugraph *kernels = m->tensors.mugraph;
     const mu_tensor *tensors = kernels->tensors.at;
@@ -125,7 +129,7 @@ const char *packing_describe(fata_model *m) {
     strbuf text = {0};
     if (linears.weights > 0) {
         describe_total(&linears, &text);
-        strbuf_puts(&text, formats->prefill_copies ? "; a stored copy reads prompts" : "");
+        strbuf_puts(&text, formats->prefill_copies ? "; prefill reads a stored copy" : "");
     } else {
         strbuf_puts(&text, format_table[FORMAT_PLAIN].name);
     }

@@ -1,17 +1,19 @@
-/* The engine's own decisions on weight formats, and its account of them. */
+/* Decides where the lossless `packed` format is worth using, and describes the formats in use. */
 #ifndef FATA_ENGINE_STATE_PACKING_H
 #define FATA_ENGINE_STATE_PACKING_H
 
 #include "engine/engine.h"
 
-/* Settles "auto". `step` has its weights as stored, and they may take `budget_bytes`. */
+/* Resolves the weight format "auto". `step` has its weights as stored, and all weights together may
+ * take `budget_bytes`. */
 void packing_choose(const step_graph *step, double budget_bytes, format_choice *formats);
 
-/* Notes the matrices that had too many spills, and those that share their kernels. Returns whether
- * there are any: the model must then be planned and loaded again. */
+/* Marks the matrices that overflowed their space for spills, and those that share a kernel with
+ * them, to be kept as stored. Returns whether there are new ones, in which case the model must be
+ * planned and loaded again. */
 bool packing_keep_failed(fata_model *m);
 
-/* As in fata_model_info. It lives as long as the model. */
+/* The text of `weight_format` in fata_model_info. It lives as long as the model. */
 const char *packing_describe(fata_model *m);
 
 #endif

@@ -16,7 +16,8 @@ typedef struct {
     bool allocated, has_prefill_copy;
 } placement;
 
-/* How many times a tensor takes the size of its layout. */
+/* A tensor's size, in multiples of its layout's. The layout of a paged cache is that of one page,
+ * and an output must serve the largest bucket. */
 static int64_t copies(const model_tensors *t, const step_graph *step, const tensor_layout *layout) {
     switch (layout->role) {
     case ROLE_WEIGHT:
@@ -31,6 +32,7 @@ static int64_t copies(const model_tensors *t, const step_graph *step, const tens
     }
 }
 
+/* Gives each tensor an offset in its rank's allocation, and sums up the sizes. */
 static fata_status place(model_tensors *t, const step_graph *step, bool prefill_copies,
                          placement *placements, int64_t *rank_bytes, fata_error *err) {
     const weight_source *next_weight = step->weights.at;
@@ -120,7 +122,8 @@ static fata_status fill_rank(model_tensors *t, const step_graph *step, int rank,
     return status;
 }
 
-/* Only a matrix's own rank has seen how it packs. */
+/* Under MPI, only a matrix's own rank has seen how it packs, but all ranks must choose the same
+ * formats. */
 static fata_status share_counts(model_tensors *t, fata_error *err) {
     const peers *processes = &t->backend->processes;
     int count = mugraph_outer_count(t->mugraph);
@@ -164,7 +167,7 @@ done:
 static fata_status update_weight(model_tensors *t, weight_loader *loader, int i,
                                  const weight_source *source, bool *moved, fata_error *err) {
     const mu_tensor *tensor = &t->mugraph->tensors.at[i];
-    /* How a matrix packs decides its layout. */
+    /* New values might pack differently, and so need another layout and other kernels. */
     if (tensor->layout.format.kind == FORMAT_PACKED ||
         (t->in_place[i] && !weight_serves_in_place(t->backend, &tensor->layout, source))) {
         return FAIL(err, FATA_UNSUPPORTED,
@@ -219,7 +222,8 @@ fata_status tensors_randomize_kv(const model_tensors *t, fata_error *err) {
         if (!layout->page_length || !t->addresses[i]) {
             continue;
         }
-        /* The pool is a matrix with one row for each head's position. */
+        /* All pages together are filled as one matrix, with a row for each head at each
+         * position. */
         random_fill fill = {.seed = weight_seed(tensor),
                             .rows = t->pages * layout_elements(layout) / layout->strides[1],
                             .columns = layout->shape.dims[layout->shape.rank - 1],

@@ -1,5 +1,6 @@
-/* A model's memory on its device: one allocation a rank, in which all buckets find their inputs and
- * outputs. A back end may round each allocation up by megabytes. */
+/* A model's tensors on its device: the weights, the pages of the KV cache, the page table and the
+ * outputs. All buckets share them. Each rank has a single allocation, since a back end may round
+ * every allocation up by megabytes. */
 #ifndef FATA_ENGINE_STATE_TENSORS_H
 #define FATA_ENGINE_STATE_TENSORS_H
 
@@ -9,33 +10,35 @@
 typedef struct {
     backend *backend;
     const mugraph *mugraph; /* Borrowed. */
-    int64_t pages;
+    int64_t pages;          /* Of the KV cache. */
     void *memories[MAX_RANKS];
-    void **addresses; /* By tensor of the µGraph. Outputs have room for STEP_ROWS rows. Another
-                         process's are NULL. */
-    void **prefill_addresses; /* The same, but for matrices that have a plain prefill_copy. */
-    packed_counts *counts;    /* By tensor too. */
+    /* By tensor of the µGraph, and NULL for the tensors of another process. Outputs are large
+     * enough for STEP_ROWS rows. */
+    void **addresses;
+    void **prefill_addresses; /* The same, but with a packed matrix's prefill copy. */
+    packed_counts *counts;    /* By tensor: how well a matrix has packed. */
     void *page_tables[MAX_RANKS];
-    bool *in_place; /* By tensor: a weight that is read where its source has it. */
+    bool *in_place; /* By tensor: whether kernels read the weight's source, with no copy. */
     int64_t weight_bytes, kv_bytes;
-    int64_t copied_bytes; /* Of lent weights. */
-    int caches;
+    int64_t copied_bytes; /* Of the external weights that had to be copied. */
+    int caches;           /* The number of state tensors: each layer's keys and its values. */
 } model_tensors;
 
-/* Allocates for `m`, the µGraph of `step`, and fills in the weights. It borrows those that
- * the kernels can read as they lie, and never writes them. `prefill_copies` is as in format_choice.
- * Close `out` after a failure too. */
+/* Allocates the tensors of `m`, the µGraph of `step`, and loads the weights. A weight that the
+ * kernels can read in place is borrowed, and never written. `prefill_copies` is as in
+ * format_choice. Close `out` after a failure too. */
 fata_status tensors_open(backend *b, const step_graph *step, const mugraph *m, int64_t pages,
                          bool prefill_copies, model_tensors *out, fata_error *err);
 void tensors_close(model_tensors *t);
 
-/* Takes the lent weights of `step`, whose graph equals the first. Sets `*moved` if an address
- * changes, also on failure. */
+/* Switches to the external weights of `step`, whose graph must equal the one at opening. Sets
+ * `*moved` if an address changes, also on failure. */
 fata_status tensors_update(model_tensors *t, const step_graph *step, bool *moved, fata_error *err);
 
-/* What reading all of a weight takes. */
+/* The bytes that a kernel streams to read the whole of a weight. */
 double tensors_streamed_bytes(const model_tensors *t, int tensor);
 
+/* Fills the KV cache with random values, so that steps can be timed at any context. */
 fata_status tensors_randomize_kv(const model_tensors *t, fata_error *err);
 
 #endif

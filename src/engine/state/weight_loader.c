@@ -10,19 +10,21 @@
 
 enum { TRANSPOSE_TILE = 64, TILES_A_READ = 16, MOST_READERS = 16, THREADED_BYTES = 1 << 20 };
 
-/* One matrix of a weight, seen as lines along its layout's inner axis. A vector is one line. */
+/* One matrix of a weight. A line is a row of the device's layout, contiguous there; a vector is one
+ * line. */
 typedef struct {
     const weight_source *source;
-    weight_part part; /* Its bytes are the host's. */
+    weight_part part; /* Its bytes are in host memory. */
     uint64_t seed;
     dtype type;
     int64_t lines, length;
     bool transposed; /* The lines are the source's columns. */
-    /* The source's own columns, and where this begins in it. */
+    /* The width of the whole source, and where this matrix begins in it if it is one rank's
+     * shard. */
     int64_t columns, first_row, first_column;
 } matrix;
 
-/* Some of its lines. */
+/* A range of a matrix's lines. */
 typedef struct {
     int64_t first, count;
 } line_range;
@@ -41,7 +43,7 @@ uint64_t weight_seed(const mu_tensor *tensor) {
     return hash_bytes(tensor->name, strcspn(tensor->name, SHARD_MARK), 0);
 }
 
-static fata_status reserve_host(staging *s, int64_t bytes, fata_error *err) {
+static fata_status reserve_host(staging_buffer *s, int64_t bytes, fata_error *err) {
     if (s->bytes < bytes) {
         free(s->memory);
         s->memory = malloc((size_t)bytes);
@@ -51,10 +53,10 @@ static fata_status reserve_host(staging *s, int64_t bytes, fata_error *err) {
                      : FAIL(err, FATA_NO_MEMORY, "no host memory for %" PRId64 " bytes", bytes);
 }
 
-static fata_status reserve_device(backend *b, staging *s, int64_t bytes, fata_error *err) {
+static fata_status reserve_device(backend *b, staging_buffer *s, int64_t bytes, fata_error *err) {
     if (s->bytes < bytes) {
         b->calls->release(b, s->memory);
-        *s = (staging){0};
+        *s = (staging_buffer){0};
         TRY(b->calls->allocate(b, bytes, &s->memory, err));
         s->bytes = bytes;
     }
@@ -66,11 +68,13 @@ static fata_status start_readers(weight_loader *l, fata_error *err) {
     return cores ? pool_new(MIN(cores, MOST_READERS), &l->readers, err) : FATA_OK;
 }
 
-/* Of the first element of a line_range, in the source. */
+/* The index in the source of the range's first element. */
 static int64_t source_offset(const matrix *m, line_range r) {
     return m->first_row * m->columns + m->first_column + r.first * (m->transposed ? 1 : m->columns);
 }
 
+/* Copies lines into the device's layout on the host: transposed if need be, and padded with
+ * zeros. */
 static void lay_out_lines(const matrix *m, line_range r, int64_t pitch, char *to) {
     int64_t size = dtype_table[m->type].bytes;
     const char *from = (const char *)m->part.bytes + source_offset(m, r) * size;
@@ -106,7 +110,7 @@ static random_fill random_lines(const matrix *m, line_range r, int64_t pitch) {
     return fill;
 }
 
-/* Of a matrix that is stored plain, or is random. */
+/* Writes lines of an unquantised or random matrix to the device, `pitch` elements apart. */
 static fata_status send_lines(weight_loader *l, const matrix *m, line_range r, int64_t pitch,
                               void *to, fata_error *err) {
     backend *b = l->backend;
@@ -142,7 +146,8 @@ static int64_t tile_bytes(const matrix *m, weight_format format) {
     return ceil_div(m->length, QBLOCK_COLUMNS) * qblock_bytes(format);
 }
 
-/* Of a matrix that is stored quantised, in its own format. */
+/* Uploads lines of a quantised checkpoint's matrix, as qblocks of the format that it is stored
+ * in. */
 static fata_status send_qblocks(weight_loader *l, const matrix *m, line_range r, void *to,
                                 fata_error *err) {
     weight_format format = m->source->stored_format;
@@ -171,11 +176,12 @@ static fata_status send_qblocks(weight_loader *l, const matrix *m, line_range r,
                                      err);
 }
 
-/* `slice` has the format, the qblocks and the counts. */
+/* Converts lines to the format of `slice`, which also gives the destination and the counts. They
+ * pass through a plain staging buffer on the device, unless they are stored in that format. */
 static fata_status encode_lines(weight_loader *l, const matrix *m, line_range r, matrix_slice slice,
                                 fata_error *err) {
     backend *b = l->backend;
-    /* Random values are made plain, whatever their config says. */
+    /* Random values are generated plain, even if the config describes a quantised checkpoint. */
     weight_format stored = m->part.read_tiles ? m->source->stored_format : format_of(FORMAT_PLAIN);
     if (format_equal(stored, slice.format)) {
         return send_qblocks(l, m, r, slice.qblocks, err);
@@ -226,7 +232,8 @@ static packed_counts *counts_of(destination d) {
     return (packed_counts *)(d.memory + layout_qblocks(d.layout) * PACKED_BYTES);
 }
 
-/* `plain` or `encoded` may have no memory. With both, the one is made from the other. */
+/* Fills whichever of `plain` and `encoded` has memory. If both have, as with a prefill copy, the
+ * encoded matrix is made from the plain one. */
 static fata_status fill_matrix(weight_loader *l, const matrix *m, int64_t part, destination plain,
                                destination encoded, fata_error *err) {
     int64_t most =
@@ -258,7 +265,7 @@ static int64_t matrix_bytes(const matrix *m) {
     return m->lines * m->length * dtype_table[m->type].bytes;
 }
 
-/* Brings a file's matrix to the host, where it stays only until the next. */
+/* Reads a matrix from its file into a staging buffer, which the next matrix overwrites. */
 static fata_status read_stored(weight_loader *l, matrix *m, quantized_matrix *quantized,
                                fata_error *err) {
     if (m->part.read_tiles) {
@@ -278,10 +285,11 @@ static fata_status read_stored(weight_loader *l, matrix *m, quantized_matrix *qu
     return file_image_copy(m->part.file, from, (size_t)bytes, l->stored.memory, l->readers, err);
 }
 
-/* A lent one goes through the host, which does the turning and padding for a checkpoint too. */
+/* An external weight is downloaded first, so that the host transposes and pads it with the same
+ * code as a checkpoint's. */
 static fata_status fill_part(weight_loader *l, matrix m, int64_t part, destination plain,
                              destination encoded, fata_error *err) {
-    staging copy = {0};
+    staging_buffer copy = {0};
     quantized_matrix quantized;
     fata_status status;
     m.part = m.source->parts[part];
@@ -300,6 +308,7 @@ done:
     return status;
 }
 
+/* Whether the matrices of a stack of experts lie one after the other in the source. */
 static bool parts_adjoin(const tensor_layout *layout, const weight_source *source) {
     uintptr_t part_bytes = (uintptr_t)(layout->strides[0] * dtype_table[layout->type].bytes);
     for (const weight_part *p = source->parts + 1; p < source->parts + source->part_count; p++) {
@@ -310,7 +319,8 @@ static bool parts_adjoin(const tensor_layout *layout, const weight_source *sourc
     return true;
 }
 
-/* The CPU reads any weight where it lies, at any address. */
+/* The CPU back end reads any row-major weight in place. A GPU does so only for an aligned external
+ * one. */
 bool weight_serves_in_place(const backend *b, const tensor_layout *layout,
                             const weight_source *source) {
     const weight_part *part = source->parts;
@@ -344,8 +354,8 @@ fata_status weight_fill(weight_loader *l, const mu_tensor *tensor, const weight_
         return file_image_fill(source->parts->file, to, (size_t)bytes, l->readers, err);
     }
     if (to == source->parts->bytes) {
-        /* A copy from an address that is not the GPU's just fails, where a kernel's fault would
-         * spoil the context that the caller shares. */
+        /* Reading the last byte checks that the address is the GPU's. A bad copy just fails,
+         * whereas a fault in a kernel would ruin the CUDA context that the caller shares. */
         char *end = (char *)to + source->part_count * matrix_bytes(&m);
         return source->parts->external ? b->calls->download(b, &(char){0}, end - 1, 1, err)
                                        : FATA_OK;
