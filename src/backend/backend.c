@@ -15,7 +15,7 @@ fata_status backend_join(backend *b, const peers *processes, int sharers, fata_e
 
 fata_status backend_run(backend *b, program *p, step_state *state, step_fn on_step, void *user,
                         fata_error *err) {
-    /* This also starts their watchdogs together. */
+    /* This is also a barrier, so the processes' watchdogs start together. */
     TRY(peers_agree(&b->processes, hash_bytes(state, sizeof *state, 0),
                     "the step that they are at: its tokens, positions, length or end ids", err));
     return peers_settle(&b->processes, b->calls->run(p, state, on_step, user, err));

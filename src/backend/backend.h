@@ -1,5 +1,5 @@
-/* What a back end offers to the layers below this folder: memory, and plans made runnable. One
- * thread at a time may use a back end and its programs. */
+/* The interface of a back end: device memory, and plans made runnable. One thread at a time may use
+ * a back end and its programs. */
 #ifndef FATA_BACKEND_BACKEND_H
 #define FATA_BACKEND_BACKEND_H
 
@@ -16,12 +16,12 @@ enum { MAX_RUN_STEPS = 1024 };
 enum { CALL_ALIGNMENT = 16 };
 
 typedef struct {
-    bool cut;     /* One launch a stage. */
+    bool cut;     /* Launch once for each stage, in place of the megakernel. */
     bool profile; /* Time each task. */
     /* The i32 output that gives each row's next token, or -1: a run then has one step. */
     int next_tokens;
     sampler_memory sampler;
-    bool unloads_alone; /* Each process, at a time of its own. */
+    bool unloads_alone; /* Each process may unload the program at a time of its own. */
 } program_options;
 
 /* One task in the last step that ran. */
@@ -69,8 +69,8 @@ typedef struct {
      * the step's inputs included, and each is a multiple of CALL_ALIGNMENT. A GPU queues the call
      * on the CUDA stream, where NULL is the default one; the CPU returns when it has ended. */
     fata_status (*call)(program *p, void *const *addresses, void *stream, fata_error *err);
-    /* In place of `call`, for a chunk. It need compute only the first `rows` rows, and returns when
-     * it has ended. */
+    /* In place of `call`, for a prefill chunk. It need compute only the first `rows` rows, and
+     * returns when it has ended. */
     fata_status (*call_rows)(program *p, void *const *addresses, int rows, fata_error *err);
     /* Waits for the stream, and reports a call that timed out. */
     fata_status (*wait)(program *p, void *stream, fata_error *err);
@@ -102,8 +102,8 @@ static inline compile_target target_for_calls(compile_target target) {
     return target;
 }
 
-/* The same device, for a model's graph with this many rows of one request. The back end spreads
- * each kernel over the device by itself. */
+/* The same device, for prefill chunks of this many rows. The back end spreads each kernel over the
+ * device by itself. */
 static inline compile_target target_for_prefill(compile_target target, int rows) {
     target.fuse.called = true;
     target.fuse.prefill_rows = rows;
@@ -119,15 +119,16 @@ static inline compile_target target_for_prefill(compile_target target, int rows)
 struct backend {
     const backend_calls *calls;
     compile_target target; /* Of one rank. */
-    /* A plan of several ranks is loaded by the first, which also closes the rest. Each rank's
-     * memory goes through its own back end. Ranks of a CPU are all one, and so are processes. */
+    /* The back end of each rank. The first loads plans for all of them, and closes the others. Each
+     * rank's memory goes through its own back end. On a CPU, and where ranks are processes, all
+     * entries are the same one. */
     backend *ranks[MAX_RANKS];
     int rank_count;
-    int sharers; /* The ranks that have the same memory to share. */
+    int sharers; /* How many ranks share this device's memory. */
     /* Where each rank is a process, all load and run a plan together, and each has only
      * its own rank's memory. */
     peers processes;
-    int64_t least_share_bytes; /* Of the memory that each process had free at first. */
+    int64_t least_share_bytes; /* The least free memory that any process had at first. */
     char description[320];
 };
 
@@ -138,7 +139,7 @@ fata_status backend_join(backend *b, const peers *processes, int sharers, fata_e
 fata_status backend_run(backend *b, program *p, step_state *state, step_fn on_step, void *user,
                         fata_error *err);
 
-/* For a back end whose host takes each step: leads to the next, on rank 0's `tokens`. */
+/* For a back end whose host drives each step: advances the descriptor, with rank 0's `tokens`. */
 fata_status backend_end_step(const backend *b, step_state *state, int *tokens,
                              const token_scores *scores, step_fn on_step, void *user, bool *goes_on,
                              fata_error *err);

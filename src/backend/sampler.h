@@ -1,11 +1,13 @@
 /* Draws a row's token from its logits. The host and the device compile this same text.
  *
- * A team of threads works in passes: each tallies its share of the vocabulary, and all then learn
- * the team's tally. Tallies are integers, so no result depends on the size of the team.
+ * A thread group makes passes over the vocabulary. In each, a thread tallies its share, and then
+ * all threads learn the group's tally. Tallies are integers, so no result depends on the group's
+ * size.
  *
- * A draw is a race, in which a token takes an exponential time over its weight. That time is keyed
- * by seed, position and token. Top-p needs no sorting: if the tokens above the winner already fill
- * the nucleus, the race is run again among those alone. */
+ * The draw is a race, as in the Gumbel trick: each token gets an exponential random time divided by
+ * its weight, and the earliest wins. The random number is keyed by seed, position and token. Top-p
+ * needs no sorting: if the tokens that are likelier than the winner already fill the nucleus, the
+ * race is run again among those alone. */
 #ifndef FATA_BACKEND_SAMPLER_H
 #define FATA_BACKEND_SAMPLER_H
 
@@ -27,7 +29,7 @@
 
 // NOLINTBEGIN(bugprone-macro-parentheses): the token is declared here.
 #define FOR_OWN_TOKENS(token, r) \
-    ROLLED for (int token = (r)->team->first; token < (r)->vocabulary; token += (r)->team->stride)
+    ROLLED for (int token = (r)->group->first; token < (r)->vocabulary; token += (r)->group->stride)
 // NOLINTEND(bugprone-macro-parentheses)
 
 typedef unsigned long long sampler_word;
@@ -39,18 +41,18 @@ typedef struct {
 
 enum { SAMPLER_MASS_BITS = 39, SAMPLER_TALLY_BITS = 3 * SAMPLER_TOKEN_BITS };
 
-/* A thread's place in its team. It takes each `stride`-th token from `first` on. */
+/* A thread's place in its group. It takes each `stride`-th token from `first` on. */
 typedef struct {
     int first, stride;
-    int leader, members, passes; /* For sampler_join. */
+    int leader, workers, passes; /* For sampler_join. */
     void *exchange;
-} sampler_team;
+} sampler_group;
 
-/* Each back end defines it. */
-STEP_FUNCTION sampler_tally sampler_join(sampler_team *team, sampler_tally own);
+/* Reduces a tally over the group. Each back end defines it. */
+STEP_FUNCTION sampler_tally sampler_join(sampler_group *group, sampler_tally own);
 
 typedef struct {
-    sampler_team *team;
+    sampler_group *group;
     sampler_settings settings;
     const float *logits;
     const sampler_entry *entries; /* NULL for the model's own distribution. */
@@ -60,7 +62,7 @@ typedef struct {
     float top;        /* The largest score. */
 } sampler_row;
 
-/* Levels are integers that order as the scores do. NaN counts as -inf. */
+/* A level is an integer that sorts as the score does. NaN counts as -inf. */
 STEP_FUNCTION unsigned sampler_level(float score) {
     unsigned bits = 0xff800000U;
     float canonical = score + 0.0F;
@@ -120,7 +122,7 @@ STEP_FUNCTION sampler_tally sampler_best(const sampler_row *r, sampler_word ceil
         own.best = rank < ceiling && rank > own.best ? rank : own.best;
         own.sum += weighs ? sampler_mass(expf(score - r->top)) : 0;
     }
-    return sampler_join(r->team, own);
+    return sampler_join(r->group, own);
 }
 
 /* The level that keeps the k best tokens, and any that tie with the last. Each pass counts the
@@ -140,7 +142,7 @@ STEP_FUNCTION unsigned sampler_kth_level(const sampler_row *r, int top_token) {
                 own.sum += (sampler_word)(level >= tried[i]) << i * SAMPLER_TOKEN_BITS;
             }
         }
-        const sampler_word counts = sampler_join(r->team, own).sum;
+        const sampler_word counts = sampler_join(r->group, own).sum;
         for (int i = 0; i < 3; i++) {
             const unsigned count =
                 (unsigned)(counts >> i * SAMPLER_TOKEN_BITS) % SAMPLER_VOCABULARY;
@@ -171,14 +173,14 @@ STEP_FUNCTION sampler_tally sampler_race(const sampler_row *r, unsigned counted,
         const float weight = expf((score - r->top) / r->settings.temperature);
         const float uniform = (float)(random_bits(r->key, (unsigned)token) | 1) * 0x1p-64F;
         own.sum += sampler_mass(weight);
-        /* A time is at least its uniform number, which spares most logarithms. */
+        /* A time -log(1 - u) is at least u, which rules out most tokens without a logarithm. */
         if (level >= racing && weight > 0 && 2 * weight >= fastest * uniform) {
             const sampler_word rank = sampler_rank(weight / -log1pf(-uniform), token);
             own.best = rank > own.best ? rank : own.best;
             fastest = sampler_value(own.best);
         }
     }
-    return sampler_join(r->team, own);
+    return sampler_join(r->group, own);
 }
 
 STEP_FUNCTION int sampler_draw(sampler_row *r) {
@@ -192,7 +194,8 @@ STEP_FUNCTION int sampler_draw(sampler_row *r) {
     const unsigned racing = sampler_level(r->top + s->temperature * logf(s->min_p));
     unsigned counted = s->top_k && s->top_k < r->vocabulary ? sampler_kth_level(r, token) : 0;
     float nucleus = 0;
-    /* Each turn drops the last winner and all below it, so the top token ends the loop at last. */
+    /* Each round drops the last winner and all less likely tokens, so the loop ends at the top
+     * token at the latest. */
     for (int first = 1;; first = 0) {
         const sampler_tally tally = sampler_race(r, counted, racing);
         if (!first && (tally.sum == 0 || (float)tally.sum < nucleus)) {
@@ -217,18 +220,19 @@ STEP_FUNCTION void sampler_give_scores(sampler_row *r, int token, token_scores *
         const sampler_tally tally = sampler_best(r, rank, i == 1);
         r->top = i == 0 ? sampler_value(tally.best) : r->top;
         shift = i == 1 ? logf((float)tally.sum / (float)(1ULL << SAMPLER_MASS_BITS)) : shift;
-        if (r->team->first == 0 && i > 0 && i <= r->settings.tops) {
+        if (r->group->first == 0 && i > 0 && i <= r->settings.tops) {
             out->top_tokens[i - 1] = sampler_token(rank);
             out->top_logprobs[i - 1] = sampler_value(rank) - r->top - shift;
         }
         rank = tally.best;
     }
-    if (r->team->first == 0) {
+    if (r->group->first == 0) {
         out->logprob = r->logits[token] - r->top - shift;
     }
 }
 
-/* Adjacent sampled rows of one request are a chain: each after the first was given a draft. */
+/* In speculative decoding, a request has several adjacent rows, and each after the first was given
+ * a draft token. Whether this row is one of those. */
 STEP_FUNCTION int sampler_follows(const step_state *s, int row) {
     return row > 0 && s->source[row - 1] == STEP_SAMPLED && s->source[row] == STEP_SAMPLED &&
            s->fields[2][row - 1] == s->fields[2][row];
@@ -236,14 +240,14 @@ STEP_FUNCTION int sampler_follows(const step_state *s, int row) {
 
 /* The token of a row whose source is not STEP_ARGMAX. */
 STEP_FUNCTION int sampler_run(const sampler_memory *m, const step_state *s, int row,
-                              sampler_team *team, token_scores *scores) {
+                              sampler_group *group, token_scores *scores) {
     const long long request = s->fields[2][row];
     int first = row;
     while (sampler_follows(s, first)) {
         first--;
     }
     sampler_row r;
-    r.team = team;
+    r.group = group;
     r.settings = m->settings[request];
     r.logits = m->logits + (long long)row * m->vocabulary;
     r.entries = r.settings.adjusts ? m->entries + request * m->vocabulary : 0;
@@ -259,8 +263,8 @@ STEP_FUNCTION int sampler_run(const sampler_memory *m, const step_state *s, int 
     return token;
 }
 
-/* Passes a row's token on if its logits are a distribution. The graph's argmax `best` finds any NaN
- * or +inf among them. After a time-out it may be no id. */
+/* Returns the row's token, or an error if its logits hold a NaN or +inf. The graph's argmax `best`
+ * points at such a logit if there is one. After a time-out, `best` may be out of range. */
 STEP_FUNCTION int sampler_vet(const sampler_memory *m, int row, int best, int token) {
     if (!m->logits || best < 0 || best >= m->vocabulary) {
         return token;
@@ -269,7 +273,8 @@ STEP_FUNCTION int sampler_vet(const sampler_memory *m, int row, int best, int to
     return top - top == 0 ? token : STEP_NOT_FINITE;
 }
 
-/* Once all rows are drawn, one thread counts the tokens that no wrong draft came before. */
+/* Updates the penalties' counts once all rows are drawn. Tokens that follow a rejected draft are
+ * not counted. */
 STEP_FUNCTION void sampler_count(const sampler_memory *m, const step_state *s, const int *tokens) {
     ROLLED
     for (int row = 0, stands = 1; row < STEP_ROWS; row++) {

@@ -11,9 +11,9 @@ typedef struct {
     int top_k;         /* 0 is all. */
     float top_p, min_p;
     float repetition, presence, frequency;
-    int adjusts; /* Whether its entries count. */
-    int scores;  /* Whether it wants token_scores... */
-    int tops;    /* ...and with how many of the likeliest tokens. */
+    int adjusts; /* Whether its sampler_entry values apply. */
+    int scores;  /* Whether it wants token_scores. */
+    int tops;    /* How many of the likeliest tokens those list. */
 } sampler_settings;
 
 /* Of one request and one token. */
@@ -22,8 +22,8 @@ typedef struct {
     unsigned in_prompt : 1, in_reply : 31;
 } sampler_entry;
 
-/* In the device's memory. Without `logits` a row's token is the graph's, unchecked. Without
- * `settings` every source is STEP_ARGMAX. */
+/* The sampler's device memory. Without `logits`, a row's token is the graph's argmax, unchecked.
+ * Without `settings`, every row's source is STEP_ARGMAX. */
 typedef struct {
     const float *logits;              /* [rows, vocabulary] */
     const sampler_settings *settings; /* [requests] */

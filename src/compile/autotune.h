@@ -1,4 +1,4 @@
-/* Optimizes a program that is called: its candidates are run on seeded inputs. */
+/* Autotunes a called program: its candidates are checked and timed on seeded inputs. */
 #ifndef FATA_COMPILE_AUTOTUNE_H
 #define FATA_COMPILE_AUTOTUNE_H
 

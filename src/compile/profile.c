@@ -11,7 +11,7 @@
 enum { PHASE_WAIT, PHASE_LOAD, PHASE_COMPUTE, PHASE_COUNT };
 enum { COLUMN_WIDTH = 11 };
 
-/* Another process's tasks are not. */
+/* Tasks of other processes are not timed. */
 static bool was_timed(const task_time *t) {
     return t->end_ns != 0;
 }
@@ -74,7 +74,7 @@ static void write_trace(const plan *p, const task_time *times, int64_t start_ns,
     strbuf_puts(out, "\n]}\n");
 }
 
-/* Stages that differ only in their layer. */
+/* One row of the table: the stages that differ only in their layer. */
 typedef struct {
     const mu_kernel *kernels; /* Of the first such stage. */
     int kernel_count;
@@ -147,7 +147,8 @@ static stage_kind *find_kind(arena *a, kind_list *kinds, const mu_kernel *kernel
     return &kinds->at[kinds->count - 1];
 }
 
-/* Returns when the step ends. A stage that ends before an earlier one adds nothing to it. */
+/* Adds each stage's time to its row, and returns when the step ends. A stage that ends before an
+ * earlier one adds no time. */
 static int64_t pool_stages(const plan *p, const task_time *times, int64_t start_ns, arena *a,
                            kind_list *kinds) {
     const mu_kernel *kernels = p->mugraph->kernels.at;
@@ -181,7 +182,7 @@ static void put_quotient(strbuf *out, int64_t numerator, int64_t denominator) {
                   hundredths % 100);
 }
 
-/* A stage that is one of a kind keeps its number, which tells it from the other layers' row. */
+/* A row with only one stage keeps its layer number, to tell it from the row of the other layers. */
 static const char *kind_name(const stage_kind *kind) {
     return kind->stage_count == 1 ? kind->name : kind->pattern;
 }

@@ -12,7 +12,7 @@ typedef struct {
     void (*verify)(const graph *g, const void *other, verdict *out);
 } claim;
 
-/* Takes the key. */
+/* Frees `key`. */
 static fata_status prove(const claim *c, const graph *g, const void *other, strbuf *key,
                          strbuf *report, fata_error *err) {
     strbuf line = {0};

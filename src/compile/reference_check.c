@@ -13,11 +13,11 @@
 #include "ir/reference.h"
 
 enum {
-    /* A GPU's sets of inputs take about ten times its L2. */
+    /* Timing rotates through this many bytes of inputs, about ten times a GPU's L2. */
     ROTATED_BYTES = 1 << 29,
     FEWEST_SETS = 16,
     MOST_SETS = 128,
-    /* Fewer than FEWEST_SETS, where that many would take more than this. */
+    /* A limit on that memory, which wins over FEWEST_SETS. */
     MOST_ROTATED_MIB = 4096,
     HOST_ROTATED_BYTES = 1 << 27,
     MOST_HOST_SETS = 4,
@@ -25,7 +25,7 @@ enum {
 
 /* Two kernels that round as often differ by about this factor in their errors. */
 static const double ERROR_SPREAD = 1.5;
-/* No rounding explains more than this. */
+/* A relative error above this is a wrong result, whatever the default kernels give. */
 static const double WRONG_NORM = 0.1;
 
 typedef struct {
@@ -137,7 +137,7 @@ static const binding *drawn_input(const reference_check *r, check_round round, i
     return &r->rounds[differs(r, round, t) ? round : ROUND_PLAIN].bindings[t];
 }
 
-/* A table is the same in every round, and is drawn before the state that it pages. */
+/* A page table is the same in every round, and is drawn before its state. */
 static const double *pages_of(const reference_check *r, int t) {
     if (!r->tensors[t].layout.page_length) {
         return NULL;
@@ -182,7 +182,7 @@ static uint64_t seed_of(const reference_check *r, int t) {
     return random_bits(r->seed, (unsigned)t);
 }
 
-/* The device draws the reals that have no gaps between them. */
+/* Reals without gaps between them are drawn on the device. */
 static fata_status fill_input(const reference_check *r, check_round round, int t, void *memory,
                               fata_error *err) {
     const tensor_layout *layout = &r->tensors[t].layout;
@@ -242,8 +242,8 @@ static fata_status read_input(void *user, node_id input, double *values, fata_er
     return status;
 }
 
-/* The node whose values judge a result beside its own: a state's old version, or an argmax's terms.
- * It is 0 for the rest. */
+/* The node whose values are needed to judge a result: a state's old version, or an argmax's terms.
+ * 0 for other results. */
 static node_id companion_of(const graph *g, node_id result, tensor_role role) {
     const node *n = graph_node(g, result);
     return role == ROLE_STATE || n->op == OP_ARGMAX ? n->args[0] : 0;
@@ -286,7 +286,7 @@ typedef struct {
     int64_t spoilt;
 } error_sum;
 
-/* What the reference cannot store in the type does not count. */
+/* Skips an element whose reference value overflows the type. */
 static void add_error(error_sum *sum, dtype type, double found, double expected) {
     if (!fits(type, expected)) {
         return;
@@ -314,7 +314,7 @@ static double allowed_error(const reference_check *r, int t, double *const *exac
             add_error(&sum, graph_node(r->graph, id)->type, eager[id][i], exact[id][i]);
         }
     }
-    /* An f32 that is made from 16-bit values has their kind of error. */
+    /* An f32 that is computed from 16-bit values gets the 16-bit tolerance. */
     dtype type = r->precisions[id].type;
     if (!dtype_is_half(type) && error_norm(&sum) > precision_allowed_error(DTYPE_F32, 0)) {
         type = precision_coarsest(r->graph, r->precisions);
@@ -377,7 +377,8 @@ static double term_at(const graph *g, const node *argmax, const double *terms, i
     return terms[(flat / stride * extent + (int64_t)place) * stride + flat % stride];
 }
 
-/* Puts the initial bytes back into `found` where a change is expected, so that none may remain. */
+/* Also restores the initial bytes in `found` wherever a write is expected. Any difference that
+ * remains is a stray write. */
 static void add_result_error(const reference_check *r, int t, const binding *b, const char *initial,
                              char *found, check_error *worst) {
     const tensor_layout *layout = &r->tensors[t].layout;
@@ -467,7 +468,7 @@ static int count_sets(const reference_check *r) {
         bytes += is_output(r, t) ? 0 : image_bytes(&r->tensors[t].layout);
     }
     bytes = MAX(bytes, 1);
-    /* The back end with no ring is the CPU's, whose sets take the host's memory. */
+    /* A back end without a ring is the CPU, whose sets take host memory. */
     if (!r->backend->target.plan_loads) {
         return (int)MAX(1, MIN(MOST_HOST_SETS, HOST_ROTATED_BYTES / bytes));
     }
@@ -475,7 +476,7 @@ static int count_sets(const reference_check *r) {
     return (int)MAX(1, MIN(sets, ((int64_t)MOST_ROTATED_MIB << 20) / bytes));
 }
 
-/* The first set borrows the plain round's inputs, but for those that calls write. */
+/* The first set is the plain round's inputs, except for those that a call writes. */
 static fata_status make_sets(reference_check *r, fata_error *err) {
     int sets = count_sets(r);
     r->sets = r->sets ? r->sets : ARENA_NEW(&r->arena, void *, sets * r->count);

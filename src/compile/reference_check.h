@@ -1,5 +1,5 @@
-/* Seeded inputs for a program on a device, and the float64 reference's results for them. Compiled
- * candidates are run against those, and timed on copies of the inputs. */
+/* The reference check: runs a compiled program on seeded inputs, and compares its results with the
+ * float64 reference interpreter's. It also times programs on copies of those inputs. */
 #ifndef FATA_COMPILE_REFERENCE_CHECK_H
 #define FATA_COMPILE_REFERENCE_CHECK_H
 
@@ -14,16 +14,16 @@ typedef enum {
 
 typedef struct reference_check reference_check;
 
-/* `layouts` is any called µGraph of `g`. All three must outlive the reference_check. */
+/* `layouts` is any called µGraph of `g`. All three must outlive the result. */
 reference_check *reference_check_new(const graph *g, const mugraph *layouts, backend *b,
                                      uint64_t seed);
 void reference_check_free(reference_check *r);
 
-/* The worst of the outputs and the state. Of a state only the appended elements count. An argmax is
- * judged by the term that it chose. */
+/* The worst error among the outputs and the state. Only a state's appended elements count. An
+ * argmax is judged by the term that it chose. */
 typedef struct {
-    double norm;   /* Of the error over the reference's, where both are finite. */
-    double excess; /* That over what its type allows: see precision_allowed_error. */
+    double norm;   /* The error's norm over the reference's norm, where both are finite. */
+    double excess; /* `norm` over what precision_allowed_error allows. */
     /* Elements that are not finite where the reference's are. INT64_MAX after a stray write. */
     int64_t spoilt;
 } check_error;

@@ -18,10 +18,10 @@ static const double NARROW_DEVIATION = 0.25;
 typedef struct {
     /* From its operands. */
     bool varies;    /* It depends on more than weights. */
-    double degree;  /* It grows as this power of the inputs that are no weights. */
+    double degree;  /* Its degree as a polynomial in the inputs that are not weights. */
     int64_t counts; /* It comes from an iota of this extent, or 0. */
     /* From its users. */
-    int64_t depth; /* Of a matmul that it is the weight of, or 0. */
+    int64_t depth; /* The summed extent of a matmul that has it as its weight, or 0. */
     bool positive; /* It is a divisor, or its root or logarithm is taken. */
 } usage;
 
@@ -111,7 +111,7 @@ static void follow_users(const graph *g, node_id id, usage *uses, draw_rule *rul
         if (dtype_is_integer(arg->type)) {
             require(&rules[n->args[i]], integer_use(g, n, i, uses, rules[id]));
         }
-        /* Of two weights that are multiplied, the right one takes the scale. */
+        /* If two weights are multiplied, only the right one is scaled down. */
         if (n->op == OP_MATMUL && (i == 1 || uses[n->args[1]].varies)) {
             u->depth = MAX(u->depth, arg->shape.dims[arg->shape.rank - 1 - i]);
         } else if (moves || n->op == OP_MATMUL ||

@@ -1,4 +1,4 @@
-/* Chooses a reference_check's inputs by the use that the graph makes of each: integers are valid,
+/* Chooses the reference check's inputs from how the graph uses each one, so that integers are valid
  * and reals stay near 1 through a layer. */
 #ifndef FATA_COMPILE_REFERENCE_INPUTS_H
 #define FATA_COMPILE_REFERENCE_INPUTS_H
@@ -15,8 +15,8 @@ typedef enum {
 
 typedef struct {
     draw_kind kind;
-    int64_t bound;          /* Integers lie from 0 below it. */
-    int64_t requests;       /* Of a position: rows this far apart share a request. May be 0. */
+    int64_t bound;    /* Integers lie from 0 below it. */
+    int64_t requests; /* For a position: rows this far apart belong to one request. May be 0. */
     double mean, deviation; /* Of reals. */
     double large;           /* The factor on reals in ROUND_LARGE. */
 } draw_rule;

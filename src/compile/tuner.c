@@ -16,7 +16,7 @@ enum {
     VERIFIER_SEED = 1,
     /* Each check may take seconds, and a piece's candidates mostly fail for one reason. */
     MOST_CHECKED = 6,
-    /* No noise is this large, and a default that is so slow takes long to time. */
+    /* A speed-up by this factor cannot be noise, so it is not timed again. */
     CLEAR_GAIN = 2,
 };
 
@@ -114,8 +114,8 @@ static bool beats(const tuner *t, int id, int other) {
     return ns < t->trials.at[other].ns;
 }
 
-/* Compiles the new trials side by side, and then times them one by one. Past the deadline, only a
- * tuner that has nothing yet goes on. */
+/* Compiles the new trials in parallel, and then times them one by one. After the deadline it goes
+ * on only if there is no result yet. */
 static void run_round(tuner *t) {
     const tuner_setup *setup = t->setup;
     budget *b = setup->budget;
@@ -181,7 +181,8 @@ static void try_pieces(tuner *t, const search_result *found) {
     }
 }
 
-/* For attention over a cache, which is no piece. Other programs only give repeats. */
+/* Tries numbers of splits for attention over a KV cache, which the search leaves alone. In other
+ * programs these trials repeat earlier ones. */
 static void try_splits(tuner *t) {
     static const int splits[] = {4, 8, 16, 64};
     trial best = t->trials.at[t->best];
@@ -217,7 +218,8 @@ static verdict verify(tuner *t, const plan *p) {
     return found;
 }
 
-/* Where the verifier cannot prove even the baseline, the normal form and the run must do. */
+/* If the verifier cannot prove even the baseline, a candidate is accepted on its normal form and
+ * the reference check. */
 static fata_status judge(tuner *t, int id, fata_verdict *result, bool *accepted, fata_error *err) {
     const tuner_setup *setup = t->setup;
     const plan *p = &t->trials.at[id].plan;
@@ -247,7 +249,8 @@ static double median_of_three(const double *ns) {
     return fmax(fmin(ns[0], ns[1]), fmin(fmax(ns[0], ns[1]), ns[2]));
 }
 
-/* The fastest of many timings is also the luckiest, so the two are timed anew, in turns. */
+/* The fastest of many timings is also the luckiest, so the winner and the baseline are timed again,
+ * alternately. */
 static fata_status still_wins(tuner *t, int id, bool *wins, fata_error *err) {
     trial *const pair[] = {&t->trials.at[BASELINE], &t->trials.at[id]};
     double ns[2][3];

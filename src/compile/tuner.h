@@ -1,5 +1,5 @@
-/* Times the search's candidates and the back end's launch settings, and picks the fastest that the
- * verifier and a run both accept. */
+/* Times the search's candidates and the back end's launch settings, and picks the fastest that both
+ * the verifier and the reference check accept. */
 #ifndef FATA_COMPILE_TUNER_H
 #define FATA_COMPILE_TUNER_H
 
@@ -12,9 +12,10 @@ typedef struct {
     const compile_target *target;
     const backend *backend; /* That `time` runs on, or NULL. */
     budget *budget;
-    int64_t deadline_ns; /* The budget's own is for the search. */
+    /* For the whole tuning. The budget's deadline is for the search alone. */
+    int64_t deadline_ns;
     strbuf *report;
-    /* Without it, the cost model ranks. A failure only rules that candidate out. */
+    /* Times a plan. If NULL, the cost model ranks. A failure only rules that candidate out. */
     fata_status (*time)(void *user, const plan *p, double *ns, fata_error *err);
     /* Runs a plan, and appends a few words on its error. `baseline` may be `p` itself. */
     fata_status (*check)(void *user, const plan *p, const plan *baseline, bool *right,
@@ -22,7 +23,7 @@ typedef struct {
     void *user;
 
     recipe baseline;
-    bool drops_baseline;      /* It wins only if nothing else is accepted. */
+    bool drops_baseline;      /* The baseline wins only if no candidate is accepted. */
     double least_gain;        /* The share of the time that a change must save. */
     int candidates;           /* The most that are timed of each piece; 0 skips the search. */
     const recipe *challenger; /* Also timed, unless NULL. */

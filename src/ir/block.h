@@ -42,10 +42,11 @@ static inline bool interval_fits_i32(interval range) {
     return range.low >= INT32_MIN && range.high <= INT32_MAX;
 }
 
-/* The operands of a reducer. OP_SUM, OP_MAX and OP_LOGSUMEXP fold the term. OP_ARGMAX gives the
- * value at the first largest term, and OP_SOFTMAX the mean of the values weighted by exp(term). If
- * no weight is left that is NaN, or 0 in a partial result, so that the merge can pass over it. With
- * a limit, the index stays below it. */
+/* The operands of a reducer. OP_SUM, OP_MAX and OP_LOGSUMEXP reduce the term. OP_ARGMAX gives the
+ * value at the first largest term. OP_SOFTMAX gives the mean of the values, weighted by exp(term).
+ *
+ * If every term of a softmax is -inf, its result is NaN, but a partial result is 0, so that the
+ * merge can ignore it. With a limit, the reducer's index runs only below that limit. */
 enum { ARG_TERM, ARG_VALUE, ARG_LIMIT, ARG_COUNT };
 
 typedef struct {
@@ -56,8 +57,8 @@ typedef struct {
     int index;   /* OP_INDEX, or the index that a reducer binds. */
     int param;   /* OP_LOAD, whose one operand is the offset in elements. */
     expr_id args[ARG_COUNT];
-    expr_id subscripts[MAX_RANK]; /* OP_LOAD: the same place, before the layout. */
-    /* The rest follows from the above. */
+    expr_id subscripts[MAX_RANK]; /* OP_LOAD: the element that the offset addresses. */
+    /* The fields below are derived from those above. */
     bool reduces;    /* Holds a reducer. */
     bool reads_edge; /* Holds a load of an edge. */
     index_set free;
@@ -73,11 +74,12 @@ typedef struct {
     expr_id offset, value, when;
 } store;
 
-/* One axis of the grid. It deals the index's tiles to `parts` blocks, in runs or, if `cyclic`, in
- * turn. A reducer over a cut index folds only the block's share, and so gives a partial result. */
+/* One axis of the grid. It divides an index into tiles and gives those to `parts` blocks: in
+ * contiguous runs or, if `cyclic`, round-robin. A reducer over a cut index covers only the block's
+ * share, and so gives a partial result. */
 typedef struct {
     int index;
-    int part_index; /* Holds the block's place on this axis; may be NO_INDEX. */
+    int part_index; /* An index that equals the block's coordinate on this axis, or NO_INDEX. */
     int parts, tile, cyclic;
 } cut;
 
@@ -111,9 +113,9 @@ bool block_stores_to(const block_graph *b, int param);
 int store_inner_index(const block_graph *b, const store *s);
 /* The product of the extents. */
 int64_t block_points(const block_graph *b, index_set indices);
-/* The same for a cost, which may pass 2^63. */
+/* As block_points, for cost estimates, which may exceed 2^63. */
 double block_real_points(const block_graph *b, index_set indices);
-/* The most values of an index that a block has, and their product over some indices. */
+/* The most values of an index that any one block has; and the product of that over some indices. */
 int64_t block_share(const block_graph *b, int index);
 int64_t block_share_points(const block_graph *b, index_set indices);
 bool block_equal(const block_graph *a, const block_graph *b);

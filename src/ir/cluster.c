@@ -34,7 +34,8 @@ bool cluster_homes(const block_graph *writer, int param, edge_homes *out) {
     return true;
 }
 
-/* A home rises with each subscript, so the corners of a box bound the homes of all of it. */
+/* The owning block grows with each subscript, so the corners of a box bound the owners of all its
+ * elements. */
 static bool reaches_load(const block_graph *b, const expr *x, const edge_homes *homes,
                          int cluster) {
     span spans[MAX_INDICES];

@@ -1,11 +1,13 @@
-/* Edges that stay in the shared memory of the blocks that write them. Runs of neighbouring blocks
- * form clusters, and a block can read only what its own cluster holds. */
+/* Edges that stay in the shared memory of the blocks that write them (CUDA's distributed shared
+ * memory). Consecutive blocks form a cluster, and a block can read only what its own cluster
+ * holds. */
 #ifndef FATA_IR_CLUSTER_H
 #define FATA_IR_CLUSTER_H
 
 #include "ir/mugraph.h"
 
-/* Element x along an axis belongs to a block whose number grows by x / share x block_stride. */
+/* Which block holds each element of an edge, its home. That block's number is the sum over the axes
+ * of subscript / share * block_stride. */
 typedef struct {
     int64_t share[MAX_RANK];
     int block_stride[MAX_RANK];

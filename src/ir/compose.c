@@ -24,7 +24,7 @@ node_id graph_softmax(graph *g, node_id x, int axis) {
     return graph_binary(g, OP_DIV, e, graph_reduce(g, OP_SUM, e, axis));
 }
 
-/* The last axis becomes these two. */
+/* Reshapes the last axis into two. */
 static node_id widen(graph *g, node_id x, int64_t outer, int64_t inner) {
     shape s = graph_node(g, x)->shape;
     if (s.rank == 0 || s.rank == MAX_RANK) {
@@ -35,15 +35,16 @@ static node_id widen(graph *g, node_id x, int64_t outer, int64_t inner) {
     return graph_reshape(g, x, s);
 }
 
-/* Each element counts those that come before it, so nothing is sorted and all work side by side. */
-top_k_indices graph_top_k(graph *g, node_id x, int64_t k) {
+/* An element's position in the order is the number of elements that beat it. So nothing is sorted,
+ * and all elements are counted in parallel. */
+top_k graph_top_k(graph *g, node_id x, int64_t k) {
     shape s = graph_node(g, x)->shape;
     int64_t last = s.rank ? s.rank - 1 : 0;
     int64_t count = s.dims[last];
     node_id own = widen(g, x, count, 1);
     node_id others = widen(g, x, 1, count);
-    node_id places = graph_iota(g, count);
-    node_id earlier = graph_binary(g, OP_LESS, places, widen(g, places, count, 1));
+    node_id indices = graph_iota(g, count);
+    node_id earlier = graph_binary(g, OP_LESS, indices, widen(g, indices, count, 1));
     node_id before =
         graph_ternary(g, OP_SELECT, earlier, graph_binary(g, OP_LESS_EQUAL, own, others),
                       graph_binary(g, OP_LESS, own, others));
@@ -52,8 +53,8 @@ top_k_indices graph_top_k(graph *g, node_id x, int64_t k) {
                                  widen(g, graph_iota(g, k), k, 1));
     node_id value = graph_ternary(g, OP_SELECT, holds, others, graph_real(g, 0));
     s.dims[last] = k;
-    return (top_k_indices){graph_reshape(g, graph_reduce(g, OP_ARGMAX, holds, -1), s),
-                           graph_reshape(g, graph_reduce(g, OP_SUM, value, -1), s)};
+    return (top_k){graph_reshape(g, graph_reduce(g, OP_ARGMAX, holds, -1), s),
+                   graph_reshape(g, graph_reduce(g, OP_SUM, value, -1), s)};
 }
 
 node_id graph_rms_norm(graph *g, node_id x, double epsilon) {

@@ -15,11 +15,11 @@ node_id graph_softmax(graph *g, node_id x, int axis);
 node_id graph_rms_norm(graph *g, node_id x, double epsilon);
 
 typedef struct {
-    node_id places, values; /* [..., k]. The places are i32. */
-} top_k_indices;
+    node_id indices, values; /* Both are [..., k]. The indices are i32. */
+} top_k;
 
-/* The k largest along the last axis, in order; of equal ones the first. A place is always in range,
- * and a NaN in x makes the first value one. */
-top_k_indices graph_top_k(graph *g, node_id x, int64_t k);
+/* The k largest elements along the last axis, in descending order; the first of equal ones wins.
+ * The indices are always in range. If x holds a NaN, the first value is NaN. */
+top_k graph_top_k(graph *g, node_id x, int64_t k);
 
 #endif

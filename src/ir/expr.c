@@ -160,7 +160,8 @@ affine expr_affine(const block_graph *b, expr_id x) {
     return form;
 }
 
-/* f x (x % m) + f x m x (x / m) is f x x: a reshape that meets its inverse. */
+/* Rewrites f * (x % m) + f * m * (x / m) as f * x. Such sums come from a reshape that is followed
+ * by its inverse. */
 static bool rejoin(const block_graph *b, affine *form) {
     for (int i = 0; i < form->count; i++) {
         const expr *low = block_expr(b, form->terms[i].atom);
@@ -226,8 +227,9 @@ static expr_id divide(block_graph *b, op_kind op, expr_id x, int64_t divisor) {
     return op == OP_REMAINDER ? part : expr_apply(b, OP_ADD, from_affine(b, whole), part, 0);
 }
 
-/* Whether it is a step's field or a scalar, plus indices and constants. Those count positions, far
- * below 2^31, and their sums must stay affine for masks to become the bounds of loops. */
+/* Whether `x` is one step field or scalar, plus or minus indices and a constant. Such values are
+ * token positions, far below 2^31, so they need no wrap to i32. That keeps them affine, which lets
+ * a mask become the bound of a loop. */
 static bool counts_positions(const block_graph *b, expr_id x) {
     affine form = expr_affine(b, x);
     int counters = 0;

@@ -16,7 +16,7 @@ expr_id expr_index(block_graph *b, int index);
 expr_id expr_apply(block_graph *b, op_kind op, expr_id x, expr_id y, expr_id z);
 /* Applies a binary operator to an integer and a constant. */
 expr_id expr_with(block_graph *b, op_kind op, expr_id x, int64_t constant);
-/* To a place along an axis of this extent. */
+/* Clamps x to the subscripts of an axis with this extent. */
 expr_id expr_clamp(block_graph *b, expr_id x, int64_t extent);
 expr_id expr_cast(block_graph *b, expr_id x, bool integer);
 expr_id expr_reduce(block_graph *b, op_kind op, int index, expr_id term, expr_id value,
@@ -43,7 +43,8 @@ affine expr_affine(const block_graph *b, expr_id x);
 bool expr_stride(const block_graph *b, expr_id x, int index, int64_t *stride);
 /* Whether that rest is always a multiple of `multiple`. */
 bool expr_rest_divisible(const block_graph *b, expr_id x, int index, int64_t multiple);
-/* Whether the indices in `x`, as its digits, count through `count` values, each once. */
+/* Whether `x` is a mixed-radix number whose digits are indices, and takes each value below `count`
+ * exactly once. */
 bool expr_counts(const block_graph *b, expr_id x, int64_t count);
 /* Bounds an integer within one block. */
 interval expr_interval(const block_graph *b, expr_id x, const span *spans);

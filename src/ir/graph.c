@@ -38,7 +38,7 @@ node_id graph_add(graph *g, node n) {
     return id;
 }
 
-/* A handle from elsewhere reads as the unused node here; infer_node then refuses it. */
+/* Reads an invalid handle as the unused node 0. infer_node reports it later. */
 static const node *peek(const graph *g, node_id id) {
     return graph_node(g, id > 0 && id < g->nodes.count ? id : 0);
 }
@@ -178,7 +178,7 @@ node_id graph_append(graph *g, node_id cache, node_id requests, node_id position
     return graph_add(g, (node){.op = OP_APPEND, .args = {cache, requests, positions, values}});
 }
 
-/* An append happens in place, so nothing else may want the old version. */
+/* An append updates its state in place, so no other node may read the old version. */
 static fata_status check_state(const graph *g, const int *uses, node_id *culprit, fata_error *err) {
     for (node_id id = 1; id < g->nodes.count; id++) {
         const node *n = graph_node(g, id);

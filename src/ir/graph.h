@@ -14,7 +14,7 @@ HANDLE(node_id);
 
 enum { MAX_OPERANDS = 4, MAX_RANKS = FATA_MAX_RANKS };
 
-/* In elements: `unit`, times a scalar input unless that is 0. */
+/* A stride in elements: `unit`, times the scalar input `scalar` if there is one. */
 typedef struct {
     int64_t unit;
     node_id scalar;
@@ -34,12 +34,14 @@ typedef struct {
     step_field field;    /* input of ROLE_STEP */
     node_id page_table;  /* input of ROLE_STATE, when it is stored in pages. */
     int64_t page_length; /* Likewise: the positions in a page. */
-    int64_t window;      /* Likewise: the most that a row reads, or 0. It only counts bytes. */
+    /* Likewise: the sliding window, or 0. It is used only to count the bytes that a step reads. */
+    int64_t window;
     const input_stride *strides; /* input: one for each axis, or NULL to leave them to Fata. */
-    /* Of a weight that a matmul sums over. It is how the values lie, and changes none of them. */
+    /* The storage format of a weight matrix. It changes no value of the graph. */
     weight_format format;
     int owner; /* The rank that computes or holds it. That too changes no value. */
-    /* cast: its operand is first summed over the ranks' programs. Alone, a program is one rank. */
+    /* Of a cast: its operand is first summed over all ranks (all-reduce). With one rank, it is a
+     * plain cast. */
     bool allreduces;
     const char *name; /* An input's name; for the rest, the scope that it was made in. */
 } node;
@@ -54,8 +56,8 @@ typedef struct {
     LIST(node) nodes; /* nodes.at[0] is unused. */
     LIST(graph_output) outputs;
     const char *scope;
-    int ranks; /* The devices that it is spread over. */
-    int owner; /* Of the nodes that follow. */
+    int ranks; /* The degree of tensor parallelism. */
+    int owner; /* The rank that gets the nodes that are added next. */
     fata_status status;
     fata_error error;
 } graph;
@@ -67,10 +69,10 @@ typedef struct {
 } node_origin;
 
 graph *graph_new(arena *a);
-/* Names the nodes that follow, and through them kernels and profiles. */
+/* Names the nodes that are added next. Kernels and profiles take their names from the nodes. */
 PRINTF_LIKE(2) void graph_scope(graph *g, const char *format, ...);
 
-/* A node like this one, whose type and shape follow from its operands where they can. */
+/* Adds a copy of `n`, and infers its type and shape from its operands where it can. */
 node_id graph_add(graph *g, node n);
 
 node_id graph_input(graph *g, tensor_role role, const char *name, dtype type, shape s);

@@ -207,7 +207,7 @@ static fata_status infer_append(node *n, const node *const *args, fata_error *er
     return FATA_OK;
 }
 
-/* Slices and repeats come with their extent along the axis. */
+/* For a slice or a repeat, the caller has already set the extent along the axis. */
 static fata_status infer_along_axis(node *n, const node *const *args, fata_error *err) {
     const node *x = args[0];
     if (n->axis < 0 || n->axis >= x->shape.rank) {

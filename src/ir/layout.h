@@ -18,8 +18,8 @@ typedef struct {
     int64_t strides[MAX_RANK]; /* In elements, or RUN_TIME_STRIDE. */
     short shared;              /* Of an edge that other ranks read. */
     short padded;              /* Whether its gaps may be read, and hold zeros. */
-    /* Of an edge: it keeps every bit of an f32, in two tagged words. Of a 16-bit input: it is a
-     * factor of a product in f32, and so not for tensor cores. */
+    /* For an edge: it keeps every bit of an f32, in two tagged words. For a 16-bit input: it is
+     * multiplied in f32, so tensor cores may not be used. */
     int exact;
     /* Unless plain, the memory is qblocks. The type is then bf16, and the strides are those of rows
      * that are padded to whole qblocks, in matrices that are padded to whole tiles. */

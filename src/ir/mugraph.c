@@ -42,7 +42,8 @@ static fata_status check_subscripts(const block_graph *b, int param, const expr_
     return FATA_OK;
 }
 
-/* Each axis has indices of its own over its whole extent. */
+/* Whether the store writes each element exactly once: every axis has its own indices, which count
+ * through its whole extent. */
 static bool covers_once(const block_graph *b, const store *s) {
     const shape *extents = &b->params.at[s->param].shape;
     index_set seen = 0;
@@ -153,7 +154,8 @@ static fata_status check_rows(const block_graph *b, int rows, fata_error *err) {
     }
     return by_row && b->extents[PREFILL_ROW_INDEX] == rows
                ? FATA_OK
-               : FAIL(err, FATA_UNSUPPORTED, "its first index does not count a chunk's rows");
+               : FAIL(err, FATA_UNSUPPORTED,
+                      "its first index does not count a prefill chunk's rows");
 }
 
 fata_status mugraph_check(const mugraph *m, fata_error *err) {

@@ -22,21 +22,22 @@ typedef struct {
     int *args; /* A tensor for each of the block graph's parameters. */
     int stage; /* Kernels of one stage do not depend on each other. */
     int owner; /* The rank that runs it. */
-    /* It is small, and the next stage needs it only at its end. A stage of such kernels shares the
-     * workers with the next. */
+    /* A small kernel whose result the next stage needs only in its epilogue, such as LoRA's first
+     * product. A stage of such kernels runs beside the next stage, on a few of its workers. */
     bool aside;
 } mu_kernel;
 
 /* How the kernels are launched. None of it changes a value, and 0 leaves a setting to the back end.
  */
 typedef struct {
-    /* Each launch is one call on the caller's tensors. Else it is a model's loop over steps. */
+    /* Each launch is one call on the caller's tensors. Otherwise the kernel is a model's persistent
+     * loop over steps. */
     bool called;
-    /* Of a call: this many neighbouring workers pass all edges through their shared memory. */
+    /* For a call: the blocks in a cluster, which pass all edges through shared memory. */
     int cluster;
-    /* Of a call that reads a stretch of a prompt. Each kernel's PREFILL_ROW_INDEX counts these
-     * rows, and no row depends on another but through state. Each product is a kernel of its own.
-     */
+    /* For prefill: the rows of a prefill chunk, and else 0. The index PREFILL_ROW_INDEX of each
+     * kernel counts them. Rows depend on each other only through the KV cache, and each matmul has
+     * a kernel of its own. */
     int prefill_rows;
     int ring_slots, in_flight;
     int loaders; /* Warps that fill the ring. */
@@ -63,7 +64,7 @@ static inline bool kernels_run_together(const mu_kernel *a, const mu_kernel *b) 
     return a->stage == b->stage && a->owner == b->owner;
 }
 
-/* Whether this kernel is aside, and so are all before it that run together with it. */
+/* Whether this kernel is `aside`, and so are all earlier kernels of its stage and rank. */
 bool mugraph_runs_aside(const mugraph *m, int kernel);
 /* The input or output of that name, or -1. */
 int mugraph_find_tensor(const mugraph *m, const char *name);

@@ -1,4 +1,4 @@
-/* One element's place in a tensor, and where a view finds it. */
+/* The coordinates of one element of a tensor, and how views map them to their operands. */
 #ifndef FATA_IR_POINT_H
 #define FATA_IR_POINT_H
 

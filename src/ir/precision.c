@@ -5,19 +5,20 @@
 
 #include "base/util.h"
 
-/* The precision of numbers and integers. */
+/* Constants and integers have no precision of their own, like PyTorch's weak scalars. */
 static const dtype WEAK = DTYPE_COUNT;
 
 typedef struct {
     dtype precision;
-    dtype holds;  /* The type that its values are sure to fit, since nothing has computed them. */
-    bool widened; /* A later node would notice if it had more precision. */
+    /* A type that holds its values exactly, because no arithmetic has touched them. */
+    dtype holds;
+    bool widened; /* A later node would give another result if this one kept more precision. */
 } facts;
 
 typedef struct {
     const graph *graph;
     facts *nodes;
-    bool is_step; /* Of a model: it has a step's fields as inputs. */
+    bool is_step; /* The graph is a model's step: it has step fields among its inputs. */
 } inference;
 
 static dtype join(dtype a, dtype b) {
@@ -37,8 +38,9 @@ static bool has_only_outputs_of(const graph *g, dtype type) {
     return true;
 }
 
-/* PyTorch refuses operands of two types. A model's activations take the type of the matrix, as in
- * transformers. Elsewhere the 16-bit side decides only if the program keeps no more than that. */
+/* The precision of a product whose operands differ in type, which PyTorch would refuse. In a model
+ * the activations take the matrix's type, as in transformers. In a program the 16-bit operand
+ * decides only if the program keeps no more precision than that. */
 static dtype of_product(const inference *s, const node *n) {
     dtype left = settled(s->nodes[n->args[0]].precision);
     dtype right = settled(s->nodes[n->args[1]].precision);
@@ -108,8 +110,8 @@ static void follow_users(const inference *s, node_id id, node_precision *all) {
     }
 }
 
-/* A model's tables of angles and its gains may be f32 beside 16-bit matrices, so its products
- * decide for all edges. */
+/* Whether a model's edges need all bits of an f32. Its matmuls decide, because RoPE tables and norm
+ * gains may be f32 even in a 16-bit model. */
 static bool step_is_exact(const graph *g, const node_precision *all) {
     bool has_half = false;
     for (node_id id = 1; id < g->nodes.count; id++) {

@@ -11,7 +11,7 @@
 /* A matmul computes this many columns at once. */
 enum { PANEL = 8 };
 
-/* A value as its user sees it. Axes of extent 1 have stride 0, so they broadcast. */
+/* An operand's elements and strides. An axis of extent 1 has stride 0, so that it broadcasts. */
 typedef struct {
     dtype type;
     const shape *shape;

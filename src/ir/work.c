@@ -8,12 +8,12 @@ enum { LOAD_OPERATIONS = 2, SOFTMAX_OPERATIONS = 12 };
 typedef struct loop {
     const struct loop *outer;
     index_set binds;
-    double turns; /* Those of the outer loops included. */
+    double turns; /* Iterations, with those of the outer loops. */
 } loop;
 
 typedef struct {
     const block_graph *block;
-    double *counted; /* By node: the turns for which it has been counted. */
+    double *counted; /* By node: the iterations for which it has been counted. */
 } counter;
 
 static double points_of(const block_graph *b, index_set indices) {
@@ -54,7 +54,8 @@ double work_operations(const block_graph *b, expr_id id, index_set outer, index_
     for (int i = 0; i < given_count; i++) {
         c.counted[given[i]] = INFINITY;
     }
-    /* Nothing moves out of the outermost loop: each team of threads computes its own points. */
+    /* Nothing is hoisted out of the outermost loop, since each thread group computes its own
+     * points. */
     loop points = {NULL, outer, points_of(b, outer)};
     loop along = {&points, inner, points.turns * points_of(b, inner)};
     double operations = along.turns + count(&c, id, &along);

@@ -4,8 +4,8 @@
 
 #include "ir/block.h"
 
-/* The operations that a node takes in a loop over `outer` around one over `inner`, when whatever a
- * loop leaves alone is computed before it. The `given` nodes are free. */
+/* Counts the operations that a node takes in a loop over `outer` around a loop over `inner`, with
+ * loop-invariant work hoisted. The `given` nodes cost nothing. */
 double work_operations(const block_graph *b, expr_id id, index_set outer, index_set inner,
                        const expr_id *given, int given_count);
 

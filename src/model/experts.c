@@ -165,8 +165,8 @@ node_id layer_experts(builder *b, const decoder *d, const experts_spec *spec, co
         builder_linear_as_stored(b, BUILDER_NAME(b, "%s.gate", m.module), spec->count, hidden);
     node_id logits = builder_multiply(b, router, x, 0, spec->count);
     graph_scope(g, "%s.top_k", prefix);
-    top_k_indices top = graph_top_k(g, logits, spec->chosen);
-    m.indices = top.places;
+    top_k top = graph_top_k(g, logits, spec->chosen);
+    m.indices = top.indices;
     graph_scope(g, "%s.shares", prefix);
     node_id weights = graph_reshape(g, routing_weights(g, spec, logits, top.values),
                                     SHAPE(rows, spec->chosen, 1, 1));

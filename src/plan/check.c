@@ -94,7 +94,7 @@ static fata_status check_reads(const plan *p, arena *a, fata_error *err) {
     return FATA_OK;
 }
 
-/* One step, run on paper. Each worker has a loader, a ring and a consumer. */
+/* A simulation of one step. Each worker has a loader, a ring and a consumer. */
 typedef struct {
     int next_task;
     int issuing, issued;  /* The load that the loader is at, and its slots so far. */
@@ -129,7 +129,8 @@ static bool may_begin(paper_run *run, int id) {
     return !fenced_between(p, run->open_stage, plan_kernel(p, id)->stage);
 }
 
-/* The loader waits for room, and for routing. A gate opens with the step, before any task. */
+/* The loader waits for a free slot and, for experts, for the routing. It never waits for the step's
+ * descriptor here, since that comes before any task. */
 static bool advance_loader(paper_run *run, int w) {
     paper_worker *worker = &run->workers[w];
     const worker_list *list = &run->plan->lists[w];
@@ -223,7 +224,7 @@ static fata_status check_progress(const plan *p, int *order, arena *a, fata_erro
     return FATA_OK;
 }
 
-/* Back ends rely on this where they pass a fence, or cut the plan into launches. */
+/* Back ends rely on this order when they pass a fence, or make a launch for each stage. */
 static fata_status check_stage_order(const plan *p, arena *a, fata_error *err) {
     for (int id = 0; id < p->tasks.count; id++) {
         const task *t = &p->tasks.at[id];

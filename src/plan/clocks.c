@@ -4,7 +4,7 @@
 
 struct clocks {
     const plan *plan;
-    tick *known; /* By kernel: what all of its tasks know as they begin. */
+    tick *known; /* By kernel: the minimum of its tasks' clocks as they begin. */
     tick *used;  /* By tensor: past the last task that reads or writes it. */
 };
 
@@ -12,13 +12,13 @@ static tick *row(const plan *p, tick *rows, int index) {
     return rows + (ptrdiff_t)index * p->worker_count;
 }
 
-static void join(tick *restrict into, const tick *restrict other, int workers) {
+static void take_max(tick *restrict into, const tick *restrict other, int workers) {
     for (int w = 0; w < workers; w++) {
         into[w] = MAX(into[w], other[w]);
     }
 }
 
-static void meet(tick *restrict into, const tick *restrict other, int workers) {
+static void take_min(tick *restrict into, const tick *restrict other, int workers) {
     for (int w = 0; w < workers; w++) {
         into[w] = MIN(into[w], other[w]);
     }
@@ -28,12 +28,12 @@ static tick *new_rows(const plan *p, int count, arena *a) {
     return ARENA_NEW(a, tick, (int64_t)count * p->worker_count);
 }
 
-/* What the last fence at or before each stage proves. */
+/* For each stage, the clock that the last fence at or before it guarantees. */
 static tick *fence_clocks(const plan *p, arena *a) {
     tick *fences = new_rows(p, p->mugraph->stage_count, a);
     for (int stage = 1; stage < p->mugraph->stage_count; stage++) {
         tick *fence = row(p, fences, stage);
-        join(fence, row(p, fences, stage - 1), p->worker_count);
+        take_max(fence, row(p, fences, stage - 1), p->worker_count);
         for (int w = 0; w < p->worker_count && p->fenced[stage]; w++) {
             const id_list *tasks = &p->lists[w].tasks;
             while (fence[w] < tasks->count && plan_kernel(p, tasks->at[fence[w]])->stage < stage) {
@@ -65,18 +65,19 @@ clocks *clocks_new(const plan *p, const int *order, arena *a) {
     mark_uses(c);
     tick *fences = fence_clocks(p, a);
     tick *now = new_rows(p, workers, a);
-    /* By kernel: what any of its tasks knew. A whole wait has them all as producers. */
+    /* By kernel: the maximum of its tasks' clocks as they begin. A `whole` wait has all those tasks
+     * as producers. */
     tick *told = new_rows(p, m->kernels.count, a);
     for (int i = 0; i < p->tasks.count; i++) {
         const task *t = &p->tasks.at[order[i]];
         tick *clock = row(p, now, t->worker);
-        join(clock, row(p, fences, m->kernels.at[t->kernel].stage), workers);
-        meet(row(p, c->known, t->kernel), clock, workers);
-        join(row(p, told, t->kernel), clock, workers);
+        take_max(clock, row(p, fences, m->kernels.at[t->kernel].stage), workers);
+        take_min(row(p, c->known, t->kernel), clock, workers);
+        take_max(row(p, told, t->kernel), clock, workers);
         for (int j = 0; j < t->waits.count; j++) {
             const event *e = &p->events.at[t->waits.at[j]];
             if (e->whole) {
-                join(clock, row(p, told, m->tensors.at[e->tensor].writer), workers);
+                take_max(clock, row(p, told, m->tensors.at[e->tensor].writer), workers);
             }
         }
         clock[t->worker] = (tick)(t->place + 1);

@@ -1,10 +1,10 @@
-/* Vector clocks: for each task, how many tasks of each worker are sure to have ended before it
- * writes anything.
+/* Vector clocks, which show when a buffer may be reused. A task's clock counts, for each worker,
+ * the tasks that have surely ended before it writes anything.
  *
- * They count only what holds on every back end. One that polls the data itself learns nothing from
- * producers whose words it does not read, and a producer's words can show before its own reads have
- * ended. So a task's wait tells it nothing until its end, and then only if it was `whole`, and only
- * what its producers knew when they began. */
+ * The clocks hold on every back end, even one whose readers poll tagged data. Such a reader learns
+ * nothing about a producer whose words it does not read, and it may see a producer's words before
+ * that producer has finished its own reads. So a wait advances a clock only if it is `whole`, only
+ * at the task's end, and only to the clocks that its producers began with. */
 #ifndef FATA_PLAN_CLOCKS_H
 #define FATA_PLAN_CLOCKS_H
 

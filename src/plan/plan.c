@@ -19,7 +19,7 @@ static fata_status check_step_inputs(const mugraph *m, fata_error *err) {
     return FATA_OK;
 }
 
-/* Each stage's blocks are dealt to their rank's workers in turn. */
+/* Assigns each stage's blocks to their rank's workers, round-robin. */
 static fata_status deal_tasks(plan *p, const plan_target *target, arena *a, fata_error *err) {
     const mugraph *m = p->mugraph;
     int turns[MAX_RANKS] = {0};
@@ -48,7 +48,8 @@ static fata_status deal_tasks(plan *p, const plan_target *target, arena *a, fata
     return FATA_OK;
 }
 
-/* `known` has the events on this tensor so far, and neighbouring tasks mostly share one. */
+/* Finds or adds an event. `known` lists this tensor's events so far; neighbouring tasks mostly
+ * share one. */
 static int intern_event(plan *p, id_list *known, const event *wanted, arena *a) {
     size_t bytes = sizeof(int) * (size_t)wanted->producers.count;
     for (int i = known->count - 1; i >= 0; i--) {

@@ -9,7 +9,8 @@
 
 enum {
     NO_BUFFER = -1,
-    /* A tag is a byte that is never 0, and steps alternate between two halves of its values. */
+    /* A tag is a byte that is never 0. Even and odd steps each use half of its values, one for each
+     * use of a buffer. */
     MAX_BUFFER_USES = 127,
     BUFFER_ALIGNMENT = 256,
     EDGE_WORD_BYTES = 4,
@@ -19,8 +20,9 @@ static inline int64_t edge_element_bytes(const tensor_layout *edge) {
     return edge->exact ? 2 * EDGE_WORD_BYTES : EDGE_WORD_BYTES;
 }
 
-/* A float32 model runs as loops, which read an edge many times over. After a fence they need not
- * poll, and so can read it from the cache. */
+/* Whether the edge is handed over at a fence, in place of by tags. That holds for a float32 model:
+ * it runs as loops, which read an edge many times, and after a fence those reads can hit the
+ * cache. */
 static inline bool edge_is_fenced(const tensor_layout *edge, bool called) {
     return edge->role == ROLE_EDGE && edge->exact && !called;
 }
@@ -37,16 +39,16 @@ typedef struct {
 typedef struct {
     int tensor;
     id_list producers;
-    /* The reader is sure to read every word. Only such a wait proves anything about other tasks
-     * to a back end that polls the data itself. */
+    /* The reader is sure to read every word of the tensor. See clocks.h for why that matters. */
     bool whole;
 } event;
 
 /* What a task needs streamed through its worker's ring. */
 typedef struct {
     int task;
-    int slots;   /* At least this many, and one at a time. */
-    bool routed; /* Its addresses need what the task waits for. */
+    int slots; /* The task takes at least this many slots, one at a time. */
+    /* Its addresses depend on the experts' routing, which the loader must wait for. */
+    bool routed;
 } load;
 
 typedef struct {
@@ -54,10 +56,10 @@ typedef struct {
     LIST(load) loads;
 } worker_list;
 
-/* Edges that write the same words take turns in a buffer. */
+/* A part of the workspace. Edges of one size and spacing reuse it in turn. */
 typedef struct {
     int64_t offset_bytes, size_bytes;
-    id_list tensors; /* In turn. A tensor's place here gives its tag. */
+    id_list tensors; /* In the order of their turns, which gives each its tag. */
 } buffer;
 
 typedef struct {

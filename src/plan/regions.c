@@ -32,7 +32,7 @@ static void widen(box *boxes, const block_graph *b, int param, const expr_id *su
     }
 }
 
-/* Whether the offset counts through the whole tensor, digit by digit, in every block. */
+/* Whether every block reads every element of the tensor. */
 static bool reads_whole(const block_graph *b, const expr *load_node, index_set partial) {
     return !(load_node->free & partial) &&
            expr_counts(b, load_node->args[0],

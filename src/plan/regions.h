@@ -1,4 +1,5 @@
-/* The parts of tensors that tasks read and write. Dependencies follow from where they meet. */
+/* The parts of tensors that tasks read and write. A task depends on those whose writes overlap its
+ * reads. */
 #ifndef FATA_PLAN_REGIONS_H
 #define FATA_PLAN_REGIONS_H
 

@@ -8,9 +8,9 @@ enum {
     STEP_FIELDS = 3, /* Token, position and request, in the order of step_field. */
     STEP_END_IDS = 14,
     STEP_IDLE = -1,   /* The position and the request of a row with no work. */
-    STEP_ARGMAX = -1, /* The row's token is the graph's own. */
+    STEP_ARGMAX = -1, /* The row's next token is the graph's argmax. */
     STEP_SAMPLED = -2,
-    /* In place of a row's token. Each ends the row. */
+    /* Errors, which stand in place of a row's token and end the row. */
     STEP_NOT_FINITE = -3,
     STEP_ALL_BANNED = -4,
 };
@@ -19,11 +19,12 @@ typedef struct {
     int fields[STEP_FIELDS][STEP_ROWS];
     int remaining[STEP_ROWS]; /* The tokens that a row may still produce; 0 when it is idle. */
     int ends[STEP_ROWS];      /* Whether an end-of-sequence id stops the row. */
-    /* With a sampler: STEP_ARGMAX, which an idle row has, STEP_SAMPLED, or the token itself. */
+    /* Where the row's next token comes from: STEP_ARGMAX (also for an idle row), STEP_SAMPLED, or a
+     * given token. */
     int source[STEP_ROWS];
     int end_ids[STEP_END_IDS];
     int end_id_count;
-    int steps_left; /* In this run. 0 stops it. */
+    int steps_left; /* The steps left in this run. 0 stops the run. */
 } step_state;
 
 #ifdef __CUDACC__

@@ -11,16 +11,17 @@ typedef LIST(peer_message) message_list;
 
 typedef struct {
     message_list messages;
-    LIST(int64_t) row_bytes; /* By message, of a chunk's edge that is rows one after another. */
+    /* By message: for a prefill edge whose rows are contiguous, the bytes of a row. */
+    LIST(int64_t) row_bytes;
 } stage_traffic;
 
 /* One for each stage, in `a`. All are empty if this process has every rank. */
 stage_traffic *traffic_plan(const plan *p, const peers *processes, char *workspace, arena *a);
 
-/* Shortens a chunk's messages to its first rows. */
+/* Shortens prefill's messages to the rows that are in use. */
 void traffic_trim(stage_traffic *t, int rows);
 
-/* Fails unless every process has made this same plan, of what has this `fingerprint`. */
+/* Fails unless every process has made the same plan, for a model with the same `fingerprint`. */
 fata_status traffic_agree(const plan *p, uint64_t fingerprint, const peers *processes,
                           fata_error *err);
 

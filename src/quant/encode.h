@@ -11,16 +11,16 @@
 
 enum { SLICE_F32, SLICE_BF16, SLICE_F16 }; /* As in dtype. */
 
-/* Some rows of a matrix, both plain and as qblocks. All addresses are of one device. */
+/* Some rows of a matrix, both plain and as quantisation blocks. All addresses are on one device. */
 typedef struct {
     weight_format format;
     void *qblocks; /* Of the first row's tile. */
     void *plain;
     long long rows, columns;
-    long long pitch;       /* Of `plain`, in elements. */
-    int type;              /* Of `plain`: a real dtype, and bf16 for packing. */
-    packed_counts *counts; /* Of the whole matrix, which has room for... */
-    long long room;        /* ...this many spills. */
+    long long pitch;          /* Of `plain`, in elements. */
+    int type;                 /* Of `plain`: a real dtype, and bf16 for packing. */
+    packed_counts *counts;    /* Of the whole matrix. */
+    long long spill_capacity; /* The spills that the whole matrix has memory for. */
 } matrix_slice;
 
 QBLOCK_FUNCTION long long slice_qblocks_a_tile(const matrix_slice *s) {
@@ -128,7 +128,8 @@ QBLOCK_FUNCTION int row_exponent(qblock_row r, int column) {
     return (int)(row_half(r, column) >> 7 & 0xff);
 }
 
-/* The window ends at the largest exponent, or at the next where a lone outlier would cost more. */
+/* Chooses a packed row's window of exponents. It ends at the largest exponent, or at the second
+ * largest if one outlier would push more weights out of it. */
 QBLOCK_FUNCTION int packed_offset(qblock_row r) {
     int tops[2] = {PACKED_WINDOW - 1, PACKED_WINDOW - 1}, outside[2] = {0, 0};
     for (int column = 0; column < r.count; column++) {
@@ -183,8 +184,8 @@ QBLOCK_FUNCTION void pack_qblock(const matrix_slice *s, long long index, char *q
         qblock_count(&s->counts->exceptions, (unsigned)count);
     }
     const long long spill =
-        count > MOST_PATCHES ? (long long)qblock_count(&s->counts->spills, 1) : s->room;
-    if (spill < s->room) {
+        count > MOST_PATCHES ? (long long)qblock_count(&s->counts->spills, 1) : s->spill_capacity;
+    if (spill < s->spill_capacity) {
         unsigned short *copy = (unsigned short *)((char *)(s->counts + 1) + spill * SPILL_BYTES);
         for (int row = 0; row < QBLOCK_ROWS; row++) {
             const qblock_row r = slice_row(s, index, row);

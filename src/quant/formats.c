@@ -8,8 +8,8 @@ _Static_assert((int)SLICE_F32 == DTYPE_F32 && (int)SLICE_BF16 == DTYPE_BF16 &&
                    (int)SLICE_F16 == DTYPE_F16,
                "a slice's type is a dtype");
 
-/* A spill costs a trip to memory that the ring does not hide, so they must be rare. */
-enum { QBLOCKS_A_SPILL = 128, LEAST_ROOM = 8 };
+/* A spill is read from global memory, outside the ring's prefetch, so spills must be rare. */
+enum { QBLOCKS_A_SPILL = 128, LEAST_SPILLS = 8 };
 
 const format_info format_table[FORMAT_COUNT] = {
     [FORMAT_PLAIN] = {"stored", .tiles_a_slot = 1},
@@ -35,7 +35,7 @@ void format_print(weight_format f, strbuf *out) {
 }
 
 int64_t format_spill_capacity(int64_t qblocks) {
-    return MAX(qblocks / QBLOCKS_A_SPILL, LEAST_ROOM);
+    return MAX(qblocks / QBLOCKS_A_SPILL, LEAST_SPILLS);
 }
 
 int64_t format_bytes(weight_format f, int64_t qblocks) {

@@ -7,8 +7,9 @@
 
 typedef struct {
     const char *name;     /* As users give it. */
-    const char *unpacker; /* The device's primitive. */
-    int tiles_a_slot;     /* Whose qblocks for 1024 columns about fill a slot of a GPU's ring. */
+    const char *unpacker; /* The struct of device/formats.cuh that decodes it. */
+    /* How many tiles of 8 rows by 1024 columns fit in a slot of the GPU's ring. */
+    int tiles_a_slot;
     bool lossy;
 } format_info;
 

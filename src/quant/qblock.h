@@ -1,18 +1,22 @@
-/* How a coded matrix lies in memory. The host and the device compile this same text, so it includes
- * nothing.
+/* Quantisation blocks, or qblocks: how a quantised or packed matrix lies in memory. The host and
+ * the device compile this same text, so it includes nothing.
  *
- * A matrix [N, K] is tiles of 8 rows, and a tile is qblocks of 128 columns. A qblock is what one
- * warp multiplies at a time, and holds all that its decoding needs. Its codes lie in the order of
- * the lanes that take them: lane 4 x row + t has the columns 32 j + 8 t + e, for j < 4 and e < 8,
- * as 16 bytes of each 512-byte plane. Its trailer follows the planes.
+ * A matrix [N, K] is cut into tiles of 8 rows, and each tile into qblocks of 128 columns. A qblock
+ * is what one warp multiplies at a time, and holds all that is needed to decode it:
  *
- * Quantised qblocks end in one word for each group and row: the scale as an f32, whose low byte
- * holds the zero point of an integer format. A value is (code - zero point) x scale.
+ *     | plane 0: 512 bytes | plane 1 | ... | trailer |    int4 has one plane, int8 and fp8 two,
+ *     | lane 0 | lane 1 | ... | lane 31 |                 and packed three
+ *       16 bytes each
  *
- * Packed qblocks keep bf16 exactly. Each row has an offset, and a weight keeps its sign, its
- * mantissa and four bits of its exponent less that offset. Up to three patches give the exponents
- * that lie outside the window. A qblock that needs more has instead the address of a plain copy, a
- * spill. */
+ * Lane 4 * row + t has the codes of the columns 32 * j + 8 * t + e, for j < 4 and e < 8.
+ *
+ * A quantised qblock's trailer has one word for each group and row: the scale as an f32, whose low
+ * byte holds an integer format's zero point. A weight is (code - zero point) * scale.
+ *
+ * A packed qblock keeps bf16 exactly, in 12 bits. Each row has an offset, and a weight keeps its
+ * sign, its mantissa, and four bits of its exponent less that offset. Up to three patches give the
+ * exponents that lie outside this window. A qblock that needs more holds instead the address of a
+ * plain copy, its spill. */
 #ifndef FATA_QUANT_QBLOCK_H
 #define FATA_QUANT_QBLOCK_H
 
@@ -55,9 +59,10 @@ typedef struct {
     unsigned long long patches;
 } packed_trailer;
 
-/* Follows a packed matrix's qblocks, and is followed by the room for its spills. */
+/* Follows a packed matrix's qblocks. The memory for its spills comes after it. */
 typedef struct {
-    unsigned long long spills; /* That were needed. The matrix is void if there is less room. */
+    /* Needed by the matrix. If they exceed the capacity, it cannot be packed. */
+    unsigned long long spills;
     unsigned long long exceptions;
 } packed_counts;
 
@@ -87,12 +92,12 @@ QBLOCK_FUNCTION int qblock_bytes(weight_format f) {
                                    : qblock_code_bytes(f.kind) + f.groups * QBLOCK_ROWS * 4;
 }
 
-/* 32 x lane + 8 j + e. */
+/* A weight's position among the codes of its qblock: 32 * lane + 8 * j + e. */
 QBLOCK_FUNCTION int qblock_place(int row, int column) {
     return (row * 4 + column / 8 % 4) * 32 + column / 32 * 8 + column % 8;
 }
 
-/* Neighbours lie 16 bits apart in a word, as in the pair of bf16 that they become. */
+/* Neighbouring columns lie 16 bits apart in a word, so one mask extracts a pair of bf16. */
 QBLOCK_FUNCTION int qblock_byte_at(int place) {
     return place / 16 % 2 * QBLOCK_PLANE_BYTES + place / 32 * 16 + place % 16 / 4 * 4 +
            place % 2 * 2 + place / 2 % 2;
@@ -147,8 +152,9 @@ QBLOCK_FUNCTION float fp8_value(unsigned code) {
     return code & 0x80 ? -size : size;
 }
 
-/* The word at plane 2 holds a sign and three bits of exponent for each of eight weights. Those of
- * the first four lie as in their own high bytes, and the rest are turned right by four bits. */
+/* A word of a packed qblock's third plane holds the sign and three exponent bits of eight weights.
+ * The first four have them where their own high bytes would, and the other four are rotated right
+ * by four bits. */
 QBLOCK_FUNCTION unsigned packed_highs(unsigned word, int half) {
     return (half ? word << 4 | word >> 28 : word) & 0x87878787U;
 }

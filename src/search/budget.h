@@ -1,4 +1,4 @@
-/* What the stages of one optimization share: threads, a deadline, and an account of the search. */
+/* What the phases of one optimization share: threads, a deadline, and the search's statistics. */
 #ifndef FATA_SEARCH_BUDGET_H
 #define FATA_SEARCH_BUDGET_H
 
@@ -11,7 +11,7 @@ typedef struct {
     fata_line_fn on_line; /* May be NULL. */
     void *user;
     /* The rest is filled in. */
-    fata_stop stop; /* The gravest reason for which any stage ended. */
+    fata_stop stop; /* The gravest reason for which any phase ended. */
     bool cancelled;
     int64_t visited;   /* Operators that were tried on known expressions. */
     int64_t kept;      /* Distinct expressions among those. */

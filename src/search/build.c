@@ -5,12 +5,12 @@
 
 enum { MOST_EDGE_ELEMENTS = 1 << 26, PART_AXIS = MAX_INDICES };
 
-/* What each of the piece's indices stands for in a kernel. The last entry is a split's part. */
+/* What each of the piece's indices stands for in a kernel. The last entry is the split's number. */
 typedef struct {
     expr_id at[MAX_INDICES + 1];
 } binding;
 
-/* A tensor that holds a step, and the piece's index along each of its axes. */
+/* A tensor that holds a step of the formula, and the piece's index along each of its axes. */
 typedef struct {
     int tensor;
     int rank;
@@ -24,7 +24,8 @@ typedef struct {
     const piece_recipe *recipe;
     holder results[MAX_PIECE_KERNELS];
     holder totals[MAX_PIECE_KERNELS]; /* Of a split softmax. */
-    int current;                      /* Earlier kernels' steps are read, not computed. */
+    /* The kernel being built. It reads what earlier kernels stored, and does not recompute it. */
+    int current;
     built_kernel *kernel;
     int reducing[MAX_INDICES + 1]; /* The current kernel's index for each that is bound, plus 1. */
 } builder;
@@ -186,7 +187,8 @@ static bool build_whole(builder *b, int id) {
     return true;
 }
 
-/* Binds the split reducer's index, and the part. Returns the index that the kernel folds. */
+/* Binds the index of a split reducer, and the split's number. Returns the index that the kernel
+ * reduces over. */
 static int bind_split(builder *b, int index, const kernel_recipe *r, binding *to) {
     block_graph *block = block_of(b);
     int part = block_add_index(block, r->parts);
@@ -232,7 +234,8 @@ static bool build_split(builder *b, const kernel_recipe *r) {
     return true;
 }
 
-/* A store needs one index an axis, so the groups are index arithmetic again. */
+/* A store needs one index for each axis, so an axis of groups is turned back into index
+ * arithmetic. */
 static void build_result(builder *b, int id) {
     const kernel_builder *source = &b->piece->source;
     const shape *extents = &graph_node(b->fuser->graph, b->piece->root)->shape;
@@ -254,8 +257,8 @@ static void build_result(builder *b, int id) {
     }
 }
 
-/* Steps rise, a split comes just before the kernel that stores its merge, and there is one split.
- */
+/* Whether the recipe's kernels are in a valid order: by step, with at most one split, which comes
+ * just before the kernel that merges it. */
 static bool in_order(const piece_recipe *r, int steps) {
     int splits = 0;
     for (int k = 0; k < r->kernel_count; k++) {

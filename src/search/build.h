@@ -7,8 +7,8 @@
 
 typedef struct {
     kernel_builder kernel_builder;
-    index_set cuttable;        /* The piece's indices that a grid may cut... */
-    int index_of[MAX_INDICES]; /* ...and the block graph's own for each. */
+    index_set cuttable;        /* The piece's indices that a grid may cut. */
+    int index_of[MAX_INDICES]; /* The block graph's index for each of those. */
     cut split;                 /* With 0 parts if there is none. */
 } built_kernel;
 

@@ -5,7 +5,7 @@
 #include "base/util.h"
 
 enum {
-    /* Each pair is tried, so the time grows with the square. */
+    /* Every pair of states is tried, so the time grows with the square of this. */
     MOST_PRUNED_STATES = 1200,
     MOST_UNPRUNED_STATES = 100000,
     STATES_A_ROUND = 16,
@@ -19,7 +19,7 @@ typedef struct {
     bool is_goal;
 } state;
 
-/* What one new state gave with all earlier ones. */
+/* The results of combining one new state with all earlier ones. */
 typedef struct {
     arena arena;
     LIST(formula_step) survivors;
@@ -108,7 +108,7 @@ static void visit(const enumerator *e, harvest *h, formula_step s) {
     }
 }
 
-/* A factor without indices is never better inside a sum than behind it. */
+/* A factor with no indices is never better inside a sum than after it. */
 static bool worth_summing(const normal_table *t, const polynomial *p, int index) {
     const monomial *m = &p->terms[0];
     for (int i = 0; i < m->count && p->count == 1; i++) {

@@ -14,11 +14,12 @@ typedef struct {
     int term;
     int steps;
     double work;       /* With each distinct term computed once. */
-    uint64_t skeleton; /* Of its reducers. */
+    uint64_t skeleton; /* A hash of its reducers. */
 } choice;
 
 typedef struct {
-    bool settled; /* Until then it is no operand, so that no formula contains itself. */
+    /* An unsettled one is not used as an operand, so that no formula contains itself. */
+    bool settled;
     int count;
     choice best[MAX_FORMULAS]; /* Cheapest first. */
     int walk, walked;          /* The last walk that met it, and the term that it met. */
@@ -33,8 +34,8 @@ typedef struct {
     int walks;
 } extractor;
 
-/* Fails if one expression is computed in two ways: they would round apart, and a comparison of the
- * two would no longer find them equal. */
+/* Fails if the formula computes one expression in two ways. They would round differently, and a
+ * comparison of the two would no longer find them equal. */
 static bool walk(extractor *x, int id, choice *total) {
     const term *t = &x->terms.at[id];
     choices *c = x->of[t->poly];

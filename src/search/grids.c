@@ -78,7 +78,8 @@ static void cut_indices(grid_search *s, kernel_recipe r, index_set left, int roo
     int tile = extent > (int64_t)LEAST_TILES * output_tile ? output_tile : 1;
     int64_t tiles = ceil_div(extent, tile);
     int evened = (int)ceil_div(tiles, ceil_div(tiles, room));
-    /* A primitive streams along a cut index, so the last is cut even into one part. */
+    /* The primitives need a cut index to stream along, so the last index is cut even if only into
+     * one part. */
     if (left) {
         cut_indices(s, r, left, room);
     }

@@ -115,8 +115,8 @@ static int most_factors(const polynomial *p) {
     return most;
 }
 
-/* A difference is taken where the program takes it. Taken later, from larger terms that are already
- * rounded, it could lose all its digits. */
+/* A difference is never multiplied out. Taken later, from larger terms that are already rounded, it
+ * could lose all its digits. */
 static bool is_difference(const normal_table *t, const polynomial *p) {
     for (int i = 0; i < p->count * MAX_FACTORS && p->count > 1; i++) {
         if (t->atoms.at[p->terms[i / MAX_FACTORS].atoms[i % MAX_FACTORS]].of.op == OP_NEG) {
@@ -287,7 +287,8 @@ void normal_of_formula(normal_table *t, const formula *f, const index_set *leave
     }
 }
 
-/* What `whole` has beside `part`. A sum that is done can take no factor that needs its index. */
+/* Finds the factors that `whole` has beyond `part`. A finished sum cannot take a factor that
+ * depends on its index. */
 static bool cofactor(const normal_table *t, const monomial *whole, const monomial *part,
                      monomial *out) {
     *out = (monomial){.bound = whole->bound & ~part->bound};

@@ -147,7 +147,8 @@ static void lower_grouped(fuser *f, piece *p, int inlined_count) {
     } while (find_group(p, groups, f->arena));
 }
 
-/* If the piece has the node's value by another path too, one edge could not stand for that node. */
+/* Whether the piece also computes the node's value along another path. One edge could then not
+ * stand for that node. */
 static bool computes_anyway(fuser *f, piece p, node_id id) {
     lower_grouped(f, &p, p.source.inlined_count);
     const block_graph *b = p.source.block;
@@ -315,7 +316,7 @@ bool piece_accepts(const piece *p, const formula *f, arena *a, formula_facts *ou
     for (int id = 1; id < f->count; id++) {
         out->free[id] = t.polys.at[own[id]].free;
     }
-    /* The node's tensor has one writer, so only the first such step takes it. */
+    /* The node's tensor has one writer, so only the first step that equals the node stores it. */
     for (int i = 0; i < p->source.inlined_count; i++) {
         int id = 1;
         while (id < f->count && own[id] != plain[p->inlined_steps[i]]) {

@@ -11,7 +11,7 @@ enum { MAX_INLINED = 2 };
 
 typedef struct {
     node_id root;
-    int kernel; /* The default fuser's, which the piece's kernels replace. */
+    int kernel; /* The default fuser's kernel, which the piece's kernels replace. */
     /* Axis a of the root has indices 2a and 2a + 1. The first has extent 1, unless a view divides
      * the axis into groups. So equal pieces number their indices alike, whatever their rows. */
     kernel_builder source;

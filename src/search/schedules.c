@@ -17,7 +17,7 @@ enum {
     WORST_RATIO = 3,
 };
 
-/* One choice of kernels. Its job tries each number of parts, and all grids. */
+/* One choice of kernel boundaries. Its job tries each number of splits, and all grids. */
 typedef struct {
     piece_recipe recipe;
     int formula;
@@ -39,7 +39,8 @@ static void offer(job *j, const piece_recipe *r, int cluster, double ns) {
     LIST_PUSH(&j->arena, j->found, (candidate){*r, j->formula, cluster, ns});
 }
 
-/* The split's parts lie side by side, so they can be one cluster that also does their merge. */
+/* The blocks of a split are consecutive, so they can form one cluster that also merges their
+ * results. */
 static void offer_clusters(const grid_problem *plain, job *j, piece_recipe r, built_kernel *built) {
     grid_problem problem = *plain;
     problem.launch.cluster = r.kernels[0].parts;
@@ -90,7 +91,7 @@ static void offer_grids(const schedule_problem *p, job *j, piece_recipe r, built
 static void try_recipe(const scheduler *s, job *j) {
     const schedule_problem *p = s->problem;
     arena scratch = {0};
-    /* A full list is copied before it grows, so the piece's own tensors stay as they are. */
+    /* LIST_PUSH copies a full list before it grows, so the piece's own tensors are not changed. */
     mugraph own = *p->fuser->out;
     own.tensors.capacity = own.tensors.count;
     fuser f = *p->fuser;
@@ -103,7 +104,8 @@ static void try_recipe(const scheduler *s, job *j) {
     arena_free(&scratch);
 }
 
-/* Parts are powers of two. A softmax also tries what fills the workers beside a power of two. */
+/* The numbers of splits are powers of two. A softmax also tries those that, times a power of two,
+ * fill the workers. */
 static void run_job(void *user, int item) {
     const scheduler *s = user;
     const schedule_problem *p = s->problem;

@@ -20,7 +20,7 @@ typedef struct {
         uint64_t computed_at;
     } * nodes;
     uint64_t *names;    /* By parameter. */
-    const store *drawn; /* Its value is taken as an input, unless NULL. */
+    const store *drawn; /* A store whose value is treated as an input, or NULL. */
 } frame;
 
 static const mu_tensor *tensor_of(const frame *f, int param) {
@@ -111,8 +111,8 @@ static bool in_span(const span *s, int64_t at) {
     return at >= s->begin && at < s->end && (at - s->begin) % s->stride < s->tile;
 }
 
-/* Whether this block does the store at the point, for some value of the indices that the point's
- * subscripts leave open. They are then bound so. An unknown place counts as the point. */
+/* Whether this block writes the point, for some value of the indices that the point's subscripts
+ * leave open. If so, binds those indices. A subscript of unknown value counts as a match. */
 static bool stores_here(frame *f, const store *s, const point *p, bool *located) {
     const block_graph *b = f->code;
     int64_t rank = b->params.at[s->param].shape.rank;
@@ -156,7 +156,8 @@ static number written_at(const block_eval *e, int tensor, int block, const point
     while (tensor_of(f, s->param) != t) {
         s++;
     }
-    /* Partial results may rank what the kernel also stores, and that is compared by itself. */
+    /* A kernel may store both a tensor and its partial argmax. The tensor is compared separately,
+     * so here it is an input. */
     for (const store *whole = f->code->stores.at; whole < s && !t->node; whole++) {
         f->drawn = e->cuts[tensor_of(f, whole->param)->node] ? whole : f->drawn;
     }
@@ -196,7 +197,7 @@ static number load(frame *f, const expr *x) {
         return world_input(f->eval->world, f->names[x->param], x->integer,
                            point_flatten(&t->layout.shape, &p, t->layout.shape.rank));
     }
-    /* Of its own kernel's stores, a block is sure to see only its own. */
+    /* Of what its own kernel stores, a block is sure to see only what it stored itself. */
     return written_at(f->eval, (int)(t - f->eval->mugraph->tensors.at),
                       t->writer == f->kernel ? f->block : ANY_BLOCK, &p);
 }

@@ -17,8 +17,8 @@ typedef struct {
     world *world;
 } block_eval;
 
-/* A chunk's appends have kernels of their own, and too many rows to follow from each reader.
- * So readers take the result as given. */
+/* Whether the state is appended by a kernel of its own, as in prefill. That has too many rows to
+ * follow from each reader, so readers treat the result as an input. */
 bool is_appended_apart(const mugraph *m, const mu_tensor *t);
 
 /* `tensor` has a writer. */

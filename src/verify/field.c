@@ -32,7 +32,7 @@ uint64_t field_from_real(field f, double value) {
     return field_multiply(f, field_from_integer(f, significand), scale);
 }
 
-/* Both permute 61 bits, and go round again from the few values that are no residue. */
+/* Both permute 61-bit numbers, and repeat until the result is below p (cycle walking). */
 uint64_t field_scramble(uint64_t key, uint64_t x) {
     do {
         for (int round = 0; round < SCRAMBLE_ROUNDS; round++) {

@@ -58,7 +58,7 @@ static number multiply(number a, number b) {
                 a.after_exp || b.after_exp);
 }
 
-/* Whole rows share a divisor, and an inverse takes some 200 products. */
+/* Inverses are cached: whole rows share a divisor, and an inverse takes about 200 products. */
 static number divide(world *w, number a, number b) {
     if (!b.p || !b.q) {
         return UNDEFINED;
@@ -93,7 +93,8 @@ static number sigmoid(world *w, number x) {
     return s.kind == NUMBER_UNDEFINED ? s : from_residue(w, s.p);
 }
 
-/* A sum under a keyed permutation: like a maximum it regroups, and it obeys nothing else. */
+/* Models a maximum as a sum under a keyed permutation. That is commutative and associative, as a
+ * maximum is, and obeys no other law. */
 static number maximum(const world *w, number a, number b) {
     uint64_t key = w->options.seed;
     uint64_t sum = field_add(FIELD_P, field_scramble(key, a.p), field_scramble(key, b.p));
@@ -132,7 +133,8 @@ static number apply_to_infinity(const world *w, op_kind op, const number *args) 
     }
 }
 
-/* A sum or a difference with a logarithm stays one: exp(s - log t) is exp(s) / t. */
+/* Adding to a logarithm or subtracting from one keeps its form, so that exp(s - log t) equals
+ * exp(s) / t. */
 static number shift_logarithm(world *w, op_kind op, const number *args) {
     number a = op == OP_NEG ? number_whole(0) : args[0];
     number b = args[op != OP_NEG];
@@ -227,8 +229,9 @@ static number dot(world *w, const number *a, const number *b, int64_t count) {
     return sum;
 }
 
-/* An argmax is known by the set of its terms and values. A choice that is offered under its own
- * largest term stands for the set that it came from, so partial results merge into the whole. */
+/* An argmax is represented by a hash of the set of its terms and values. A partial result that
+ * comes with its own largest term adds the hash of its set, so merged partial results equal the
+ * whole. */
 static void reduce_choice(const world *w, number_accumulator *f, number term, number value) {
     bool partial = value.kind == NUMBER_CHOICE && value.q == term.p;
     uint64_t set = partial ? value.p : keyed(w, OP_ARGMAX, (number[]){term, value}, 2).p;

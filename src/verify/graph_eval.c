@@ -8,7 +8,7 @@
 #include "ir/precision.h"
 
 enum {
-    /* Kept elements lie in pages, so that a few elements of a huge tensor take little room. */
+    /* Cached elements lie in pages, so that a few elements of a huge tensor take little memory. */
     PAGE_NUMBERS = 128,
     MEMORY_LIMIT_BYTES = 400 << 20,
     BUCKETS = 1 << 12,
@@ -26,7 +26,7 @@ typedef struct page {
 
 typedef struct {
     bool kept, drawn;
-    uint64_t name;   /* If it is drawn. */
+    uint64_t name;   /* For a node that is treated as an input. */
     number constant; /* Of a constant. */
     page *last_page;
     /* Of a matmul: the left operand's rows that begin at `left_at`, and then room for one column.
@@ -170,8 +170,9 @@ static bool is_constant_along_last(const graph *g, node_id id) {
     return s->rank == 0 || s->dims[s->rank - 1] == 1;
 }
 
-/* The elements of the node's row at `p`, less a tail that repeats the last of them. A softmax of
- * select(iota < n, scores, -inf) has one, and so has each step towards it. */
+/* How many elements of the node's row at `p` must be read. In a softmax of select(iota < n, scores,
+ * -inf), and in each node on the way to it, all masked elements are equal, so one stands for the
+ * rest. */
 static int64_t unmasked_count(graph_eval *e, node_id id, const point *p, int64_t rank) {
     const graph *g = e->graph;
     const node *n = graph_node(g, id);
@@ -199,7 +200,7 @@ static bool is_zero(number x) {
     return (x.kind == NUMBER_WHOLE || x.kind == NUMBER_REAL) && x.p == 0;
 }
 
-/* A tail of equal terms changes no sum if they are 0, and no maximum if they are -inf. */
+/* The masked tail can be skipped: zeros change no sum, and -inf changes no maximum. */
 static int64_t terms_to_read(graph_eval *e, node_id id, point p, int64_t rank, bool ranks) {
     const shape *s = &graph_node(e->graph, id)->shape;
     int64_t extent = s->dims[s->rank - 1];
@@ -275,7 +276,8 @@ static void load_left(graph_eval *e, node_id id, row_group rows, int64_t depth, 
     state->left_at = left_at;
 }
 
-/* Keeps the element, with the rest of its group's column: the right operand is the large one. */
+/* Also computes and caches the element's column for the other rows of its group, since the right
+ * operand is the large one. */
 static void matmul(graph_eval *e, node_id id, const point *p) {
     const node *n = graph_node(e->graph, id);
     const shape *right = &graph_node(e->graph, n->args[1])->shape;

@@ -9,7 +9,7 @@
 typedef struct graph_eval graph_eval;
 
 typedef struct {
-    /* By node, or NULL. Unless NULL, the node is taken as an input of that name. */
+    /* By node, or NULL. A node with a name here is treated as an input of that name. */
     const char *const *cuts;
     /* All elements will be asked for, so a matmul computes whole columns. */
     bool dense;
@@ -23,7 +23,7 @@ graph_eval *graph_eval_new(const graph *g, world *w, const graph_eval_options *o
 void graph_eval_free(graph_eval *e);
 
 number graph_eval_at(graph_eval *e, node_id id, const point *p);
-/* From its operands, even if it is taken as an input. */
+/* Computes the node from its operands, even if it is otherwise treated as an input. */
 number graph_eval_anew(graph_eval *e, node_id id, const point *p);
 
 /* The append to a state, or the state itself if there is none. */

@@ -7,7 +7,7 @@
 #include "verify/field.h"
 
 typedef enum {
-    NUMBER_UNDEFINED, /* As after a division by 0. It spreads. */
+    NUMBER_UNDEFINED, /* As after a division by 0. It spreads to every result. */
     NUMBER_WHOLE,     /* A known integer, of either type. It has its residues too. */
     NUMBER_REAL,
     /* The rest occur in the fields only. */

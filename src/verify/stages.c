@@ -9,7 +9,7 @@
 #include "verify/trials.h"
 
 enum {
-    /* Of a trial: under a second. */
+    /* The limit for one trial, which keeps it under a second. */
     BUDGET_ELEMENTS = 40000000,
     TRIALS = 6,
     REDRAWS = 12,
@@ -66,7 +66,8 @@ static void compare(void *user, world *w, tally *t) {
     graph_eval_free(eval);
 }
 
-/* Two kernels do the same if their code is one, and so is that of their partial results. */
+/* Two kernels compute the same function if they share a block graph, and so do the kernels that
+ * make their partial results. */
 static bool alike(const mugraph *m, const mu_kernel *a, const mu_kernel *b) {
     if (a->code != b->code) {
         return false;
@@ -91,7 +92,8 @@ static bool is_distinct(const mugraph *m, int k) {
     return true;
 }
 
-/* Integers are drawn at the lengths that end a tile, a turn of the splits, a page or a cache. */
+/* Integers are drawn at the boundaries where bugs hide: the end of a tile, of a round of the
+ * splits, of a page and of the cache. */
 static world_options choose_draws(const mugraph *m, uint64_t seed, arena *a) {
     world_options options = {.seed = seed, .budget = BUDGET_ELEMENTS};
     boundary_list list = {0};
@@ -121,8 +123,9 @@ static bool has_partial_results(const mugraph *m, const mu_kernel *kernel) {
     return !m->tensors.at[kernel->args[b->stores.at[b->stores.count - 1].param]].node;
 }
 
-/* The graph is cut at each edge, after an append that runs apart, and at an output that its own
- * kernel goes on to rank. */
+/* Names the nodes that are treated as inputs, so that each kernel is compared alone: every edge, a
+ * cache after an append in its own kernel, and an output whose kernel also stores its partial
+ * argmax. */
 static const char **name_cuts(const graph *g, const mugraph *m, arena *a) {
     const char **cuts = ARENA_NEW(a, const char *, g->nodes.count);
     for (int i = 0; i < m->tensors.count; i++) {
@@ -138,7 +141,7 @@ static const char **name_cuts(const graph *g, const mugraph *m, arena *a) {
     return cuts;
 }
 
-/* Itself, or through partial results. */
+/* Whether the kernel reads the tensor, directly or through partial results. */
 static bool takes(const mugraph *m, int k, int tensor) {
     const mu_kernel *kernel = &m->kernels.at[k];
     for (int p = 0; p < m->codes.at[kernel->code]->params.count; p++) {
@@ -151,8 +154,8 @@ static bool takes(const mugraph *m, int k, int tensor) {
     return false;
 }
 
-/* A kernel that takes all that an edge is made from, but not the edge, may compute it again. So the
- * graph is not cut there. */
+/* A kernel that reads all the inputs of an edge's writer, but not the edge, may be recomputing it.
+ * For that kernel the edge's node is not an input. */
 static const char **cuts_for(const graph *g, const mugraph *m, int k, arena *a) {
     const char **cuts = name_cuts(g, m, a);
     for (int i = 0; i < m->tensors.count; i++) {
@@ -171,8 +174,8 @@ static const char **cuts_for(const graph *g, const mugraph *m, int k, arena *a) 
     return cuts;
 }
 
-/* Each way of reading a softmax's shift is sound, and proves some rewrites that the other cannot.
- */
+/* There are two sound ways to model a softmax's shift by its maximum (see `shifts` in world.h).
+ * Each proves some rewrites that the other cannot. */
 static void compare_both_ways(trial_plan plan, stage *s, verdict *out) {
     s->trial = -1;
     trials_run(&plan, out);

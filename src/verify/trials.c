@@ -52,8 +52,9 @@ static void conclude(verdict *out, fata_verdict what, const tally *t, const char
     strbuf_free(&text);
 }
 
-/* The fields also disagree where they only lack an identity, so float64 has the last word. It gets
- * reals of several sizes and signs, and the trial's own integers unless those were unknowns. */
+/* A disagreement in the fields may only mean that they lack an identity, so it is confirmed in
+ * float64. That uses reals of several sizes and signs, and the trial's own integers unless those
+ * were symbolic. */
 static void confirm(const trial_plan *plan, world_options options, const tally *suspect, world *w,
                     verdict *out) {
     static const double scales[] = {1, -1, 0.05, 20};

@@ -9,7 +9,9 @@
 /* What one trial has seen. */
 typedef struct {
     int64_t agreed;
-    int64_t undefined; /* On both sides alike, or where the first side does not care. */
+    /* Elements that are undefined on both sides, or on the first side where that allows any
+     * value. */
+    int64_t undefined;
     bool disagreed;
     /* The element that disagreed. */
     const char *name;

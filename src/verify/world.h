@@ -1,5 +1,6 @@
-/* One trial: an arithmetic, a draw of every input, and a budget. An input's element is a function
- * of its name and place, so inputs take no memory and both sides of a comparison see the same. */
+/* A world is one trial of the verifier: an arithmetic, a random value for every input, and a
+ * budget. An input's element is a hash of its name and position, so inputs take no memory and both
+ * sides of a comparison see the same values. */
 #ifndef FATA_VERIFY_WORLD_H
 #define FATA_VERIFY_WORLD_H
 

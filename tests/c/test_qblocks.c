@@ -76,7 +76,7 @@ static coded code_matrix(backend *b, matrix_slice slice) {
     const void *plain = slice.plain;
     int64_t plain_bytes = slice.rows * slice.pitch * dtype_table[slice.type].bytes;
     int64_t counts_at = slice_qblocks(&slice) * qblock_bytes(slice.format);
-    int64_t bytes = counts_at + (int64_t)sizeof(packed_counts) + slice.room * SPILL_BYTES;
+    int64_t bytes = counts_at + (int64_t)sizeof(packed_counts) + slice.spill_capacity * SPILL_BYTES;
     slice.plain = allocate(b, plain_bytes);
     slice.qblocks = allocate(b, bytes + GUARD_BYTES);
     slice.counts = (packed_counts *)((char *)slice.qblocks + counts_at);
@@ -126,8 +126,8 @@ static void check_decoding(const coded_matrix *w, int64_t rows) {
 static packed_counts round_trip(backend *b, uint16_t *bits, int64_t rows, int64_t columns,
                                 int64_t room) {
     weight_format packed = format_of(FORMAT_PACKED);
-    coded c = code_matrix(
-        b, (matrix_slice){packed, NULL, bits, rows, columns, columns, DTYPE_BF16, .room = room});
+    coded c = code_matrix(b, (matrix_slice){packed, NULL, bits, rows, columns, columns, DTYPE_BF16,
+                                            .spill_capacity = room});
     if ((int64_t)c.counts.spills <= room) {
         int64_t first_rows = MIN(rows, 2 * PATTERNS / columns);
         for (int64_t row = 0; row < rows; row++) {

@@ -193,8 +193,8 @@ TEST(top_k_is_the_start_of_a_stable_sort) {
             }
         }
         node_id input = given(s, ROLE_INPUT, DTYPE_F32, SHAPE(ROWS, count), x, ROWS * count);
-        top_k_indices top = graph_top_k(s->graph, input, k);
-        assert_node(s, top.places, SHAPE(ROWS, k), places, ROWS * k);
+        top_k top = graph_top_k(s->graph, input, k);
+        assert_node(s, top.indices, SHAPE(ROWS, k), places, ROWS * k);
         assert_node(s, top.values, SHAPE(ROWS, k), values, ROWS * k);
         sample_free(s);
     }
@@ -205,8 +205,8 @@ TEST(top_k_orders_infinities_and_keeps_a_nan) {
     graph *g = s->graph;
     node_id x =
         REALS(s, SHAPE(3, 4), -INFINITY, 2, -INFINITY, INFINITY, 1, 5, NAN, 3, NAN, NAN, NAN, NAN);
-    top_k_indices top = graph_top_k(g, x, 3);
-    assert_node(s, top.places, SHAPE(3, 3), VALUES(3, 1, 0, 1, 3, 0, 0, 0, 0));
+    top_k top = graph_top_k(g, x, 3);
+    assert_node(s, top.indices, SHAPE(3, 3), VALUES(3, 1, 0, 1, 3, 0, 0, 0, 0));
     node_id first = graph_slice(g, top.values, 1, 0, 1);
     assert_node(s, graph_binary(g, OP_EQUAL, first, first), SHAPE(3, 1), VALUES(1, 0, 0));
     sample_free(s);

@@ -4,7 +4,7 @@
 #include "backend/cpu/reducer.h"
 #include "base/util.h"
 
-/* Of a chunk: the queries that share one read of the cache. */
+/* Of a prefill chunk: the queries that share one read of the cache. */
 enum { QUERY_TILE = 16 * GEMM_ROWS };
 
 /* The scratch memory of some queries. */

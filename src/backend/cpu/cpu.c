@@ -45,7 +45,7 @@ static void close_backend(backend *b) {
     free(b);
 }
 
-/* All that the process may have: the system takes back its caches as they are needed. */
+/* All memory that the process may use, since the system frees its caches on demand. */
 static int64_t free_bytes(backend *b) {
     (void)b;
     return host_memory_bytes();
@@ -205,7 +205,7 @@ static const backend_calls calls = {
     .time_calls = cpu_program_time_calls,
 };
 
-/* A host's ranks divide its quota, and the cores that mpirun has not bound to one of them. */
+/* Ranks on one host share its CPU quota, and any cores that mpirun has not bound to one of them. */
 static fata_status threads_of_process(const cpu_options *options, int *out, fata_error *err) {
     const peers *processes = &options->processes;
     cpu_set_t own = {0};

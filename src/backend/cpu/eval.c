@@ -507,8 +507,8 @@ void eval_store_run(evaluator *ev, const store *s) {
     }
 }
 
-/* A reducer's lanes add in another order than its single result does. So it never runs along the
- * rows of a step, or batch mates would change its bits. */
+/* The index to vectorise a store along. Vectorising changes the order in which a reducer adds, so
+ * it is never the rows of a step: a request's bits would depend on its batch mates. */
 static int run_index(const block_graph *b, const store *s) {
     const shape *whole = &b->params.at[s->param].shape;
     bool only_rows =

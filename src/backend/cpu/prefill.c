@@ -9,7 +9,7 @@
 /* More than one, so that a thread that falls behind gets less to do. */
 enum { SHARES_A_THREAD = 2 };
 
-/* Whether the offset is that of a matrix of floats, with a chunk's rows along `inner`. */
+/* Whether the offset is that of a matrix of floats, with a prefill chunk's rows along `inner`. */
 static bool is_float_rows(const block_graph *b, int param, expr_id offset, int inner) {
     int64_t stride;
     return b->params.at[param].type == DTYPE_F32 &&

@@ -1,4 +1,4 @@
-/* Runs the kernels of a chunk of a prompt. Their grids are for one worker, so each is cut here into
+/* Runs the kernels of a prefill chunk. Their grids are for one worker, so each is cut here into
  * shares, by the rows that the call has. No result depends on that cut, or on the other rows. */
 #ifndef FATA_CPU_PREFILL_H
 #define FATA_CPU_PREFILL_H

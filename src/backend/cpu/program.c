@@ -103,7 +103,8 @@ fata_status cpu_program_load(backend *b, const plan *pl, void *const *addresses,
     }
     p->workers = ARENA_NEW(a, worker_state, workers);
     for (int w = 0; w < workers; w++) {
-        /* What other processes make is here before a task needs it. */
+        /* Another process's results arrive before any task needs them, so its workers count as
+         * ended. */
         p->workers[w].ended = INT32_MAX;
     }
     for (int w = 0; w < own; w++) {
@@ -229,7 +230,8 @@ static fata_status end_stretch(cpu_program *p, int rows, fata_error *err) {
                              : FATA_OK;
 }
 
-/* A worker that is drawn runs as far as it can half the time, which spreads workers far apart. */
+/* Half the time, the worker that is drawn runs as far as it can, so that workers drift far
+ * apart. */
 static void run_shuffled(cpu_program *p) {
     const plan *pl = p->plan;
     int w = 0;
@@ -277,8 +279,9 @@ typedef struct {
     atomic_int taken, ended;
 } prefill_call;
 
-/* Whichever thread is free takes the next share, and starts it when the earlier kernels have ended:
- * with one worker, the plan lets a kernel overwrite whatever those read. */
+/* Prefill: a free thread takes the next share, and starts it once all earlier kernels have ended.
+ * It must wait, since the plan is for one worker and lets a kernel overwrite what earlier ones
+ * read. */
 static void run_shares(void *user, int worker) {
     prefill_call *call = user;
     const cpu_program *p = call->program;
@@ -337,9 +340,9 @@ fata_status cpu_program_time_calls(program *opaque, void *const *addresses, int 
     return FATA_OK;
 }
 
-/* One thread is a whole team. */
-static inline sampler_tally sampler_join(sampler_team *team, sampler_tally own) {
-    (void)team;
+/* On the CPU one thread samples a row alone. */
+static inline sampler_tally sampler_join(sampler_group *group, sampler_tally own) {
+    (void)group;
     return own;
 }
 
@@ -348,7 +351,7 @@ static void draw_rows(void *user, int worker) {
     for (int row = worker; row < STEP_ROWS; row += p->drawing_threads) {
         if (p->step.source[row] != STEP_ARGMAX) {
             p->tokens[row] = sampler_run(&p->options.sampler, &p->step, row,
-                                         &(sampler_team){.stride = 1}, &p->scores[row]);
+                                         &(sampler_group){.stride = 1}, &p->scores[row]);
         }
     }
 }

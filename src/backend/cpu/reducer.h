@@ -15,7 +15,7 @@ typedef struct {
 
 #define ACCUMULATOR_EMPTY ((accumulator){.top = -INFINITY})
 
-/* What exponents are shifted by, once `top` is the largest: never -inf, whose difference is NaN. */
+/* What exponents are shifted by: the largest term, but never -inf, since -inf - -inf is NaN. */
 static inline float accumulator_shift(float top) {
     return top == -INFINITY ? 0 : top;
 }

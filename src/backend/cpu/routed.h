@@ -13,7 +13,7 @@ enum { MOST_ROUTED_PAIRS = 256 };
 int64_t routed_scratch_floats(const block_graph *b, const contraction_form *form);
 void routed_run(const task_context *c, const contraction_form *form);
 
-/* Of a chunk, whose stores sum over no choice. The span of its rows is already set. */
+/* Of a prefill chunk, whose stores sum over no choice. The span of its rows is already set. */
 int64_t routed_prefill_scratch_floats(const block_graph *b, const contraction_form *form);
 void routed_run_share(const task_context *c, const contraction_form *form, int share, int shares);
 

@@ -12,8 +12,8 @@ typedef struct {
         SHAPED_CONTRACTION,
         SHAPED_ROUTED,
         SHAPED_ATTENTION,
-        SHAPED_GEMM,    /* A chunk's bare contraction. */
-        SHAPED_GROUPED, /* A chunk's routed one. */
+        SHAPED_GEMM,    /* A prefill chunk's bare contraction. */
+        SHAPED_GROUPED, /* A prefill chunk's routed one. */
     } kind;
     contraction_form contraction;
     attention_form attention;

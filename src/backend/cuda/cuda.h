@@ -1,5 +1,5 @@
-/* The CUDA back end: a plan becomes one kernel, or a chunk's plan several. Emitting needs nothing,
- * and compiling needs NVRTC but no GPU. */
+/* The CUDA back end: a plan becomes one kernel or, for prefill, several. Emitting its source needs
+ * no CUDA, and compiling needs NVRTC but no GPU. */
 #ifndef FATA_CUDA_CUDA_H
 #define FATA_CUDA_CUDA_H
 
@@ -10,7 +10,7 @@ typedef struct {
     int arch; /* 90 for sm_90. */
     int workers;
     int shared_bytes; /* Of one block. */
-    bool bulk_copy;   /* Else the ring is filled by cp.async. */
+    bool bulk_copy;   /* The ring is filled by TMA's bulk copies, and else by cp.async. */
     int in_flight;    /* The most slots that are being filled at once; 0 lets the model decide. */
     int timeout_ms;
     int jitter_ns; /* For tests: warps sleep at random, for up to this long. */

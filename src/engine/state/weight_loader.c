@@ -253,7 +253,7 @@ static fata_status fill_matrix(weight_loader *l, const matrix *m, int64_t part, 
         slice.qblocks = lines_at(encoded, m, part, r.first);
         if (slice.format.kind == FORMAT_PACKED) {
             slice.counts = counts_of(encoded);
-            slice.room = format_spill_capacity(layout_qblocks(encoded.layout));
+            slice.spill_capacity = format_spill_capacity(layout_qblocks(encoded.layout));
         }
         TRY(plain.memory ? l->backend->calls->encode(l->backend, &slice, err)
                          : encode_lines(l, m, r, slice, err));

@@ -1,4 +1,5 @@
-/* Builds the kernel of a softmax that feeds a matmul. */
+/* Builds the kernel of softmax(scores) x values. As in FlashDecoding, the positions are split over
+ * blocks, and a later kernel merges the partial results. */
 #include <math.h>
 
 #include "base/util.h"
@@ -6,14 +7,15 @@
 #include "ir/forms.h"
 #include "passes/fuse/fuser.h"
 
-/* Past this, merging the partial results costs more than further workers gain, unless a model's
- * longest context would leave a split more than LONGEST_SPLIT positions. */
+/* With more than MOST_SPLITS, the merge costs more than the extra workers gain. A model may still
+ * have more, if its longest context would give a split over LONGEST_SPLIT positions. */
 enum { MOST_SPLITS = 32, LONGEST_SPLIT = 256 };
-/* The queries of a block that takes long runs. With more, there are more partial results to merge;
- * with fewer, more blocks read the same keys. */
-enum { MOST_MEMBERS = 32 };
+/* The most query rows in a block of the Flash primitive. More give more partial results to merge;
+ * fewer make more blocks read the same keys. */
+enum { MOST_QUERY_ROWS = 32 };
 
-/* An append that reads state runs before the kernel, so it would miss the kernel's own appends. */
+/* Whether a pending append reads state. It would run before this kernel, and so miss what this
+ * kernel appends. */
 static bool pending_append_reads_state(const kernel_builder *d) {
     const fuser *f = d->fuser;
     bool reads = false;
@@ -26,8 +28,9 @@ static bool pending_append_reads_state(const kernel_builder *d) {
     return reads;
 }
 
-/* An append can run in the kernel that reads it if each block reads only what it can append
- * itself: every load is at position t, in heads that the grid cuts. Fills their subscripts. */
+/* Whether the cache's append can be fused into this kernel. Each block must read only rows that it
+ * appends itself, so every load must be at position t, in heads that the grid cuts. Fills in the
+ * subscripts of those heads. */
 static bool reads_own_heads(const kernel_builder *d, int param, int t, index_set outer,
                             domain *heads) {
     const block_graph *b = d->block;
@@ -120,7 +123,7 @@ static int choose_position_tile(const fuse_target *target, const block_graph *b,
         }
         page_length |= cache->page_length;
     }
-    /* In long runs, a short context leaves most splits empty, and a batch skips those. */
+    /* Long tiles leave most splits of a short context empty, and a batch skips empty splits. */
     int factor = reads_state(b) ? MAX(1, target->long_run / target->position_tile) : 1;
     for (; factor > 1 && page_length % (2 * tile) == 0; factor /= 2) {
         tile *= 2;
@@ -141,22 +144,23 @@ static bool takes_long_runs(const fuse_target *target, const block_graph *b, int
     return takes;
 }
 
-/* From the outermost index inwards. */
-static void cut_members(block_graph *b, index_set members) {
-    int64_t inner = block_points(b, members);
-    FOR_EACH_INDEX(index, members) {
-        if (inner <= MOST_MEMBERS || b->cut_count + 1 == MAX_CUTS) {
+/* Cuts the query rows, from the outermost index inwards, until a block has few enough. */
+static void cut_query_rows(block_graph *b, index_set query_rows) {
+    int64_t inner = block_points(b, query_rows);
+    FOR_EACH_INDEX(index, query_rows) {
+        if (inner <= MOST_QUERY_ROWS || b->cut_count + 1 == MAX_CUTS) {
             return;
         }
         inner /= b->extents[index];
-        int tile = (int)MAX(1, MOST_MEMBERS / inner);
+        int tile = (int)MAX(1, MOST_QUERY_ROWS / inner);
         b->cuts[b->cut_count++] =
             (cut){index, NO_INDEX, (int)ceil_div(b->extents[index], tile), tile, false};
     }
 }
 
-/* select(t < n, score, -inf) is a loop that ends at n. Returns n for such operands, or 0. It stays
- * a mask if n depends on `sharing`, since those queries could then not share a read of the keys. */
+/* select(t < n, score, -inf) can run as a loop that ends at n. Returns n if the operands have that
+ * form, and else 0. If n depends on `sharing`, it stays a mask, so that those queries can still
+ * share one read of the keys. */
 static expr_id limit_of(block_graph *b, expr_id condition, expr_id otherwise, int t,
                         index_set sharing) {
     const expr *cast = block_expr(b, condition);
@@ -171,14 +175,14 @@ static expr_id limit_of(block_graph *b, expr_id condition, expr_id otherwise, in
     return expr_with(b, OP_ADD, test.args[1], test.op == OP_LESS_EQUAL);
 }
 
-/* The most positions that a query sees, where a mask trails the limit at a fixed distance. */
+/* The sliding window: the most positions that one query sees. Without one, all positions. */
 static int64_t window_of(block_graph *b, expr_id score, expr_id limit, int t) {
     expr_id before = limit ? form_masked_up_to(b, score, t) : 0;
     const expr *gap = block_expr(b, before ? expr_apply(b, OP_SUB, limit, before, 0) : 0);
     return gap->op == OP_CONSTANT ? MAX(gap->number - 1, 1) : b->extents[t];
 }
 
-/* Cuts the grid over heads and positions, and takes in the appends that fit it. */
+/* Cuts the grid over heads and positions, and fuses the cache appends that fit that grid. */
 static expr_id cut_attention(kernel_builder *d, int t, int64_t window, index_set outer,
                              index_set heads) {
     block_graph *b = d->block;
@@ -198,10 +202,10 @@ static expr_id cut_attention(kernel_builder *d, int t, int64_t window, index_set
     }
     int tile = choose_position_tile(f->target, b, t);
     if (takes_long_runs(f->target, b, t)) {
-        /* That primitive reads the keys outside a window too. */
+        /* The Flash primitive also reads the keys outside a window. */
         window = b->extents[t];
         tile = f->target->long_run;
-        cut_members(b, outer & ~heads);
+        cut_query_rows(b, outer & ~heads);
     }
     int splits = choose_splits(b, MIN(b->extents[t], window + tile - 1), tile, f->target);
     expr_id part = kernel_split(d, t, splits, tile, true);
@@ -221,7 +225,7 @@ static expr_id cut_attention(kernel_builder *d, int t, int64_t window, index_set
     return part;
 }
 
-/* What the mask at the top of the scores leaves of the positions. */
+/* If the scores end in a causal mask, tells the lowering the last position that the mask leaves. */
 static void bound_position(kernel_builder *d, node_id scores, const expr_id *at, int t,
                            index_set sharing) {
     const graph *g = d->fuser->graph;
@@ -246,7 +250,8 @@ static expr_id lower_values(kernel_builder *d, const node *n, domain all, int t)
     return lower(d, n->args[1], all.at + n->shape.rank - values->shape.rank);
 }
 
-/* How many neighbours along each axis have the same values, as the heads of a group do. */
+/* Finds grouped-query attention: for each axis, how many neighbouring heads read the same
+ * values. */
 static shape find_groups(fuser *f, const node *n, int64_t positions) {
     kernel_builder d = {.fuser = f, .block = block_new(f->arena)};
     const block_graph *b = d.block;
@@ -267,7 +272,8 @@ static shape find_groups(fuser *f, const node *n, int64_t positions) {
     return groups;
 }
 
-/* An axis with groups gets two indices, so that a group can share one read. */
+/* An axis of grouped heads gets two indices, the group and the head within it, so that a group can
+ * share one read of the cache. */
 static domain grouped_domain(kernel_builder *d, const shape *s, const shape *groups) {
     domain all = {0};
     for (int i = 0; i < s->rank; i++) {
@@ -280,9 +286,9 @@ static domain grouped_domain(kernel_builder *d, const shape *s, const shape *gro
     return all;
 }
 
-/* Each split's block writes its own total while the merge polls them all. Many such writes to one
- * cache line take turns, which can double the time of the hand-over. Attention with no cache has so
- * many splits that reading them apart would cost more. */
+/* Spaces out the splits' log-sum-exp totals. Each block writes its own while the merge polls all of
+ * them, and writes to one polled cache line serialise, which can double the hand-over's time.
+ * Attention without a cache has so many splits that scattered reads would cost more. */
 static void space_totals(const fuse_target *target, const block_graph *b, tensor_layout *totals) {
     if (target->total_pitch && reads_state(b) && !target->prefill_rows) {
         for (int i = 0; i < totals->shape.rank; i++) {

@@ -1,4 +1,5 @@
-/* Chooses where kernels end. */
+/* Chooses where kernels end: which nodes are stored in memory, and which are recomputed by each
+ * kernel that uses them. */
 #include "base/util.h"
 #include "passes/fuse/fuser.h"
 
@@ -10,7 +11,7 @@ enum {
     /* Views and constants cost nothing, but lowering recurses through each of them. */
     VISIT_LIMIT = 4 * COST_LIMIT,
     REDUCER_COST = 4,
-    /* So is a node with this many reducers, since each may need an index of its own. */
+    /* A node with this many reducers is stored, since each may need an index of its own. */
     REDUCER_LIMIT = MAX_INDICES / 4,
 };
 
@@ -36,7 +37,8 @@ static void count_users(fuser *f) {
     }
 }
 
-/* Whether the node is this operator, over the last axis if it reduces, with no other users. */
+/* Whether the node is this operator and has exactly this many users. A reducer must be over the
+ * last axis. */
 static bool is_private(const fuser *f, node_id id, op_kind op, int users) {
     const node *n = graph_node(f->graph, id);
     return n->op == op && f->choices[id].users == users && !f->choices[id].output &&
@@ -57,8 +59,8 @@ static bool adds_sink(const fuser *f, node_id id, node_id top) {
                        &graph_node(f->graph, operand_of(f, id, 0))->shape);
 }
 
-/* Finds e / sum(e) in the matmul's left operand, where e is exp(s) or exp(s - max(s)). With the
- * second, the denominator may also have a sink. */
+/* Recognises a softmax in the matmul's left operand: e / sum(e), where e is exp(s) or exp(s -
+ * max(s)). With the second, the denominator may also have an attention sink. */
 static void match_softmax(fuser *f, node_id matmul) {
     node_choice *c = f->choices;
     node_id weights = operand_of(f, matmul, 0);
@@ -75,7 +77,7 @@ static void match_softmax(fuser *f, node_id matmul) {
         !is_private(f, total, OP_SUM, 1) || operand_of(f, total, 0) != e) {
         return;
     }
-    /* The reducer stands for these nodes from here on. */
+    /* OP_SOFTMAX replaces these nodes. */
     c[weights].live = c[e].live = c[total].live = c[denominator].live = false;
     c[matmul].scores = shifts ? scores : exponent;
     if (shifts) {
@@ -89,7 +91,8 @@ static void match_softmax(fuser *f, node_id matmul) {
     }
 }
 
-/* The first elementwise user of the node whose other operands lead back to it through a matmul. */
+/* Finds where a residual connection closes: the first elementwise user of the node whose other
+ * operand depends on the node through a matmul. */
 static node_id find_rejoin(const fuser *f, node_id id, char *paths) {
     enum { NO_PATH, PLAIN_PATH, THROUGH_MATMUL };
     paths[id] = PLAIN_PATH;
@@ -111,10 +114,10 @@ static node_id find_rejoin(const fuser *f, node_id id, char *paths) {
     return 0;
 }
 
-/* A stream holds a reducer and bypasses a product, as a residual does once a norm's result is added
- * to it. It is stored, or each layer would repeat the reducers of all before. The last of
- * a chain never rejoins. */
-static void find_streams(fuser *f, arena *scratch) {
+/* Finds residuals that contain a reduction, such as x + rms_norm(y) in Gemma. Each is stored once:
+ * if it were inlined, layer N would recompute the norms of all earlier layers. The model's last
+ * residual never closes, and gets a `rejoin` past the last node. */
+static void find_residuals(fuser *f, arena *scratch) {
     const graph *g = f->graph;
     bool *reduces = ARENA_NEW(scratch, bool, g->nodes.count);
     char *paths = ARENA_NEW(scratch, char, g->nodes.count);
@@ -136,8 +139,9 @@ static void find_streams(fuser *f, arena *scratch) {
     }
 }
 
-/* Replaces the choices of store_epilogues. What that stored counts as one load, or the cost of a
- * residual stream would grow with every layer. So does a matmul in an epilogue. */
+/* Stores the nodes that cost too much to recompute, in place of what store_epilogues chose. A node
+ * that it had stored counts as one load, and so does a matmul; otherwise the residual's cost would
+ * grow with every layer. */
 static void store_costly(fuser *f, arena *scratch) {
     const graph *g = f->graph;
     int *costs = ARENA_NEW(scratch, int, g->nodes.count);
@@ -153,7 +157,7 @@ static void store_costly(fuser *f, arena *scratch) {
             visits[id] += 1 + visits[n->args[i]];
             varies[id] |= varies[n->args[i]];
         }
-        /* A table lookup is a trip to memory that nothing can prefetch. */
+        /* A table lookup is a memory access that the loader cannot prefetch. */
         if (n->op == OP_GATHER && !varies[n->args[0]] && varies[n->args[1]]) {
             cost += SHARED_COST_LIMIT;
         }
@@ -162,7 +166,8 @@ static void store_costly(fuser *f, arena *scratch) {
         }
         bool shared = c->users > 1 && !dtype_is_integer(n->type);
         bool costly = c->live && (c->rejoin || cost >= (shared ? SHARED_COST_LIMIT : COST_LIMIT));
-        /* Decoding a weight by itself takes several trips, so it is done once, by many threads. */
+        /* Decoding one quantised weight takes several memory accesses, so a gathered row is decoded
+         * once. */
         costly |= c->live && n->op == OP_GATHER && graph_node(g, n->args[0])->format.kind &&
                   graph_node(g, n->args[0])->shape.rank == 2;
         costly |= c->pinned && n->op != OP_INPUT;
@@ -174,11 +179,11 @@ static void store_costly(fuser *f, arena *scratch) {
     }
 }
 
-/* The reducers that are computed wherever a node is used. */
+/* The reducers that would be recomputed wherever a node is used. */
 typedef struct {
     int count;
-    node_id repeated; /* An earlier node that has some, and has been broadcast since. */
-    unsigned axes;    /* Along these, counted from the last. */
+    node_id repeated; /* An earlier node that contains reducers and has since been broadcast. */
+    unsigned axes;    /* The axes of that broadcast, as bits counted from the last axis. */
 } inner_reducers;
 
 static unsigned broadcast_axes(const shape *from, const shape *to) {
@@ -208,8 +213,9 @@ static inner_reducers join_operands(const fuser *f, const node *n, const inner_r
     return own;
 }
 
-/* A reducer that changes with an outer one's index cannot leave that loop. If it is also broadcast,
- * each of the outer results would compute it anew, and a chain of such would never end. */
+/* Stores a reducer that is nested in another and also broadcast. It could not be hoisted out of the
+ * outer loop, so each outer result would recompute it, and a chain of such nodes would take
+ * exponential time. */
 static void store_nested(fuser *f, arena *scratch) {
     const graph *g = f->graph;
     inner_reducers *all = ARENA_NEW(scratch, inner_reducers, g->nodes.count);
@@ -229,24 +235,24 @@ static void store_nested(fuser *f, arena *scratch) {
     }
 }
 
-static const node_id MANY_SINKS = -1;
+static const node_id MANY_ENDS = -1;
 
-static void offer_sink(node_id *sinks, node_id id, node_id sink) {
-    sinks[id] = sinks[id] == 0 || sinks[id] == sink ? sink : MANY_SINKS;
+static void offer_end(node_id *ends, node_id id, node_id end) {
+    ends[id] = ends[id] == 0 || ends[id] == end ? end : MANY_ENDS;
 }
 
-/* Matmuls share a kernel only if one stream of their common operand serves them all. */
+/* Two matmuls share a kernel only if they have the same left operand, as gate and up do. */
 static bool joins_anchor(const fuser *f, node_id id, node_id anchor) {
     return !f->choices[id].scores && !f->choices[anchor].scores &&
            graph_node(f->graph, id)->args[0] == graph_node(f->graph, anchor)->args[0];
 }
 
-/* A node's sink is the last node that all its uses reach through elementwise operators of its own
- * shape. Up to there, a matmul's epilogue needs each product only once. It ends before a cast to
- * an integer, since an edge cannot hold every integer. */
+/* Gives each matmul its epilogue. That ends at the last node which all uses of the matmul reach
+ * through elementwise operators of the same shape, since up to there each product is needed only
+ * once. It also ends before a cast to an integer, because an edge cannot hold every integer. */
 static void store_epilogues(fuser *f, arena *scratch) {
     const graph *g = f->graph;
-    node_id *sinks = ARENA_NEW(scratch, node_id, g->nodes.count);
+    node_id *ends = ARENA_NEW(scratch, node_id, g->nodes.count);
     bool *in_softmax = ARENA_NEW(scratch, bool, g->nodes.count);
     for (node_id id = g->nodes.count - 1; id > 0; id--) {
         const node *n = graph_node(g, id);
@@ -254,39 +260,39 @@ static void store_epilogues(fuser *f, arena *scratch) {
         if (!c->live) {
             continue;
         }
-        if (sinks[id] <= 0 || c->stored || c->output) {
-            sinks[id] = id;
+        if (ends[id] <= 0 || c->stored || c->output) {
+            ends[id] = id;
         }
-        node_choice *sink = &f->choices[sinks[id]];
-        /* A sum over ranks has an epilogue too. */
+        node_choice *end = &f->choices[ends[id]];
+        /* An all-reduce gets an epilogue too. */
         if (n->op == OP_ADD && f->choices[n->args[1]].shared) {
-            sink->stored = true;
-            sink->anchor = sink->anchor ? sink->anchor : id;
+            end->stored = true;
+            end->anchor = end->anchor ? end->anchor : id;
         }
-        bool streams = n->op == OP_MATMUL && !c->thin;
-        if (streams && !sink->anchor && !(c->scores && in_softmax[sinks[id]])) {
-            sink->anchor = id;
-            sink->stored |= !in_softmax[sinks[id]];
-        } else if (streams && (c->scores || !joins_anchor(f, id, sink->anchor))) {
+        bool streams_matrix = n->op == OP_MATMUL && !c->thin;
+        if (streams_matrix && !end->anchor && !(c->scores && in_softmax[ends[id]])) {
+            end->anchor = id;
+            end->stored |= !in_softmax[ends[id]];
+        } else if (streams_matrix && (c->scores || !joins_anchor(f, id, end->anchor))) {
             c->anchor = id;
             c->stored = true;
         }
         if (c->scores) {
             const node_choice *scores = &f->choices[c->scores];
             in_softmax[c->scores] = scores->users == 1 && !scores->output && !scores->stored;
-            offer_sink(sinks, c->scores, MANY_SINKS);
-            offer_sink(sinks, c->sink, MANY_SINKS);
+            offer_end(ends, c->scores, MANY_ENDS);
+            offer_end(ends, c->sink, MANY_ENDS);
         }
         for (int i = 0; i < op_table[n->op].arity; i++) {
             bool flows = op_table[n->op].kind == CLASS_ELEMENTWISE && !dtype_is_integer(n->type) &&
                          shape_equal(&n->shape, &graph_node(g, n->args[i])->shape);
-            offer_sink(sinks, n->args[i], flows || (c->mixes && i == 0) ? sinks[id] : MANY_SINKS);
+            offer_end(ends, n->args[i], flows || (c->mixes && i == 0) ? ends[id] : MANY_ENDS);
         }
     }
 }
 
-/* With many rows a product is bound by arithmetic, so its operand is computed once and its result
- * is left bare. Attention is merged by whatever uses it. */
+/* For prefill. With many rows a matmul is compute-bound, so its operand is stored beforehand and it
+ * gets no epilogue. Attention's partial results are merged by the kernel that uses them. */
 static void store_around_products(fuser *f) {
     for (node_id id = 1; id < f->graph->nodes.count; id++) {
         const node *n = graph_node(f->graph, id);
@@ -298,7 +304,7 @@ static void store_around_products(fuser *f) {
     }
 }
 
-static bool ranks_product(const fuser *f, const node *n) {
+static bool is_argmax_of_product(const fuser *f, const node *n) {
     const node_choice *x = &f->choices[n->args[0]];
     return n->op == OP_ARGMAX && n->axis == n->shape.rank - 1 && x->stored && x->anchor &&
            !f->choices[x->anchor].scores && !x->argmax &&
@@ -318,9 +324,10 @@ void choose_boundaries(fuser *f) {
     }
     match_routes(f);
     match_thin_products(f);
-    /* Costs depend on where epilogues end, and a costly node ends one. */
+    /* The costs depend on where epilogues end, and a costly node ends an epilogue, so this pass
+     * runs twice. */
     store_epilogues(f, &scratch);
-    find_streams(f, &scratch);
+    find_residuals(f, &scratch);
     store_costly(f, &scratch);
     store_nested(f, &scratch);
     store_epilogues(f, &scratch);
@@ -330,10 +337,10 @@ void choose_boundaries(fuser *f) {
     for (node_id id = 1; id < g->nodes.count; id++) {
         const node *n = graph_node(g, id);
         node_choice *c = &f->choices[id];
-        if (c->live && ranks_product(f, n)) {
+        if (c->live && is_argmax_of_product(f, n)) {
             f->choices[n->args[0]].argmax = id;
             f->choices[n->args[0]].users--;
-            /* Ranks go on to look up and compare their best terms. */
+            /* With tensor parallelism, each rank's argmax is then compared with the others'. */
             c->stored |= g->ranks > 1;
         }
         c->reads_state = n->op == OP_INPUT && n->role == ROLE_STATE;

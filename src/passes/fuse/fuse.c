@@ -3,8 +3,9 @@
 #include "ir/expr.h"
 #include "passes/fuse/fuser.h"
 
-/* Each block also gives the best of its own outputs, so the rest need not be handed over. */
-static void store_ranking(kernel_builder *d, const domain *all, expr_id term) {
+/* Stores each block's partial argmax, its largest term and that term's index, so that the later
+ * kernel reads only those. */
+static void store_partial_argmax(kernel_builder *d, const domain *all, expr_id term) {
     fuser *f = d->fuser;
     block_graph *b = d->block;
     const node *n = graph_node(f->graph, d->root);
@@ -35,7 +36,7 @@ static void build_root(fuser *f, node_id id, int first_output) {
         name = arena_printf(f->arena, "%s.merge", name);
     }
     kernel_builder d = {.fuser = f, .block = block_new(f->arena), .root = id};
-    d.skips_streams = c->anchor && !f->choices[c->anchor].scores && !f->target->prefill_rows;
+    d.inlines_residuals = c->anchor && !f->choices[c->anchor].scores && !f->target->prefill_rows;
     domain all = kernel_domain(&d, &n->shape);
     expr_id value = lower(&d, id, all.at);
     if (c->stored && c->users > 0) {
@@ -50,7 +51,7 @@ static void build_root(fuser *f, node_id id, int first_output) {
         }
     }
     if (c->argmax) {
-        store_ranking(&d, &all, value);
+        store_partial_argmax(&d, &all, value);
     }
     kernel_finish(&d, name);
     f->out->kernels.at[f->out->kernels.count - 1].aside = c->aside;

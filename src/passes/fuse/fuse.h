@@ -11,21 +11,23 @@
 /* What the fuser knows of a back end. */
 typedef struct {
     int workers;
-    int output_tile;    /* Blocks get whole runs of this many outputs. */
-    int position_tile;  /* The most positions in a run of keys: a power of two. */
-    int position_bytes; /* The most bytes in such a run. */
-    /* A call takes runs of `long_run` positions, if no kernel writes its keys and their rows are
-     * 16-bit numbers, a multiple of 16 and at most `long_run_width`. A state is dealt in
-     * runs of up to that too. 0 where that gains nothing. */
+    int output_tile;    /* A block's share of a matmul's outputs is a multiple of this. */
+    int position_tile;  /* The most positions in a tile of keys: a power of two. */
+    int position_bytes; /* The most bytes in such a tile. */
+    /* In a call, attention takes tiles of `long_run` positions if no kernel writes its keys, and
+     * their rows are 16-bit, a multiple of 16 wide and at most `long_run_width`. Tiles of a KV
+     * cache may also grow to that length. 0 if the back end gains nothing from it. */
     int long_run, long_run_width;
-    bool copies_weights; /* So a matrix may be laid out with aligned rows along its inner axis. */
-    bool called;         /* As in launch_shape. */
-    int prefill_rows;    /* Likewise. */
-    int most_splits;     /* Of the positions of attention; 0 leaves it to the fuser. */
-    /* Words from one split's total to the next, in attention over a cache; or 0. */
+    /* Weights are Fata's own copies, so the fuser may choose their layout. */
+    bool copies_weights;
+    bool called;      /* As in launch_shape. */
+    int prefill_rows; /* Likewise. */
+    int most_splits;  /* Of the positions of attention; 0 leaves it to the fuser. */
+    /* The distance in words between the splits' totals, in attention over a KV cache; or 0. */
     int total_pitch;
-    bool tags_edges;  /* A tag takes a byte of each word, so an exact edge needs two. */
-    int thin_outputs; /* The most of a product that can ride along with a wider one. */
+    bool tags_edges; /* A tag takes a byte of each word, so an exact edge needs two. */
+    /* The highest LoRA rank whose second product fits in a matmul's epilogue. */
+    int thin_outputs;
 } fuse_target;
 
 /* `g` has passed graph_check. The result lives in `a`, and borrows the graph's names. */

@@ -11,20 +11,21 @@ enum { NO_TENSOR = -1 };
 typedef struct {
     bool live, output;
     bool stored;      /* Computed once, by a kernel of its own, and read from memory. */
-    bool reads_state; /* Without passing through a stored node. */
+    bool reads_state; /* It depends on a state, other than through a stored node. */
     int users;
-    node_id scores; /* A matmul of softmax(scores): it is split and merged. */
-    node_id sink;   /* With that, one more score, which only the denominator has; or 0. */
-    bool routed;    /* A matmul by matrices that another node picks from a stack. */
-    bool mixes;     /* The weighted sum of such products over the choices, or a step towards it. */
-    bool thin;      /* A matmul that is part of another's epilogue. */
-    bool aside;     /* Its operand, whose kernel is as in mu_kernel. */
+    node_id scores; /* For a matmul of softmax(scores), which is attention: the scores. */
+    node_id sink;   /* Its attention sink, one more score that only the denominator has; or 0. */
+    bool routed;    /* A matmul by experts: top-k indices pick its matrices from a stack. */
+    bool mixes;     /* Part of the weighted sum over a row's chosen experts. */
+    bool thin;      /* LoRA's second product, which runs in the base matmul's epilogue. */
+    bool aside;     /* LoRA's first product. See `aside` in mu_kernel. */
     bool shared;    /* Another rank reads it. */
     bool pinned;    /* Stored, whatever it costs. */
-    node_id argmax; /* A stored node whose kernel also ranks it for this argmax. */
+    /* For a stored node: the argmax whose partial results its kernel also stores. */
+    node_id argmax;
     node_id anchor; /* The matmul that a stored node's kernel is built around. */
-    node_id append; /* A state input: the append that no kernel does yet. */
-    node_id rejoin; /* Of a stream: where it meets a product of itself. See find_streams. */
+    node_id append; /* For a state input: its append, until a kernel has taken it. */
+    node_id rejoin; /* For a residual with a reducer: where it closes. See find_residuals. */
     int tensor;     /* Of an input, or of a stored node. */
     /* Of a node that is split and merged: the partial terms and values, or NO_TENSOR. */
     int partial_terms, partial_values;
@@ -36,8 +37,8 @@ typedef struct {
     arena *arena;
     mugraph *out;
     node_choice *choices;             /* One for each node. */
-    const node_precision *precisions; /* Likewise. */
-    int owner;                        /* Of the kernels and tensors that follow. */
+    const node_precision *precisions; /* One for each node. */
+    int owner; /* The rank that gets the kernels and tensors that are added next. */
 } fuser;
 
 /* Subscripts that cover a shape: an index for each axis longer than 1. */
@@ -46,7 +47,7 @@ typedef struct {
     index_set indices;
 } domain;
 
-/* A stored node that a kernel has computed in place of reading it. */
+/* A stored node that this kernel recomputes, in place of reading it. */
 typedef struct {
     node_id node;
     expr_id at[MAX_RANK];
@@ -61,14 +62,17 @@ typedef struct {
     node_id root;        /* Computed here even though it is stored. */
     index_set reducing;  /* Indices that reducers may bind. */
     bool keeps_products; /* No factor is moved out of a matmul. */
-    /* Streams that have not rejoined by the root are computed here, in place of waiting a stage. */
-    bool skips_streams, skipped_stream;
-    bool keeps_softmax; /* It is not read from the partial results of attention. */
-    /* Of attention with a limit: its loop's index, and the most that this takes. */
+    /* A matmul's prologue recomputes a residual that is still open, in place of waiting a stage for
+     * it. */
+    bool inlines_residuals, inlined_residual;
+    /* Attention is lowered as written, and not as a merge of partial results. */
+    bool keeps_softmax;
+    /* For causal attention: the position's index, and the last position that the mask leaves. */
     expr_id position, last_position;
     inlined_node *inlined;
     int inlined_count;
-    /* Unless 0, a block graph that takes more calls of lower() is garbage, and out of indices. */
+    /* Unless 0, lowering gives up after this many calls, and marks the block graph
+     * `out_of_indices`. */
     int most_visits, visits;
 } kernel_builder;
 
@@ -83,7 +87,7 @@ tensor_layout fuser_edge_layout(const fuser *f, node_id like, shape s);
 int fuser_add_partial(fuser *f, const char *name, node_id like, shape s);
 void kernel_store(kernel_builder *d, int tensor, const domain *to, expr_id value, expr_id when);
 domain kernel_domain(kernel_builder *d, const shape *s);
-/* Returns the block's place on the new axis. */
+/* Cuts the index into parts. Returns the block's coordinate on that axis of the grid. */
 expr_id kernel_split(kernel_builder *d, int index, int parts, int tile, bool cyclic);
 /* Stores a cache's pending append. `rows` has the values' subscripts. With `split`, a block stores
  * only the positions that it reads itself. */
@@ -92,7 +96,7 @@ void kernel_finish(kernel_builder *d, const char *name);
 /* Gives a cache's append, if it is still pending, a kernel of its own. */
 void build_append(fuser *f, node_id cache);
 
-/* attention.c: the kernel that folds each split of the positions. lower() merges its results. */
+/* attention.c: the kernel that reduces each split of the positions. lower() merges its results. */
 void build_attention(fuser *f, node_id id);
 
 /* boundaries.c: decides which nodes are stored, and which are split and merged. */

@@ -53,7 +53,7 @@ tensor_layout fuse_plain_layout(const tensor_layout *coded) {
     return layout;
 }
 
-/* Within a page, each head's positions are one run. */
+/* Within a KV page, each head's positions are contiguous. */
 static void lay_out_pages(tensor_layout *layout) {
     int64_t last = layout->shape.rank - 1;
     layout->strides[last] = 1;
@@ -80,7 +80,7 @@ tensor_layout choose_layout(const fuser *f, node_id input) {
         layout.page_length = (int)n->page_length;
         lay_out_pages(&layout);
     } else if (n->format.kind) {
-        /* A chunk has no head, so there a tied embedding is only looked up. */
+        /* Prefill has no head, so there a tied embedding is only looked up. */
         int inner = inner_axis(f, input);
         layout.type = DTYPE_BF16;
         layout.format = n->format;

@@ -32,7 +32,7 @@ static place place_of(const expr_id *subscripts, int64_t rank) {
     return p;
 }
 
-/* A stride's unit is the outer factor, where the test for alignment sees it. */
+/* A run-time stride's unit is applied last, where the back end's test for alignment can see it. */
 static expr_id step_along(kernel_builder *d, const mu_tensor *t, int axis, expr_id subscript) {
     if (t->layout.strides[axis] != RUN_TIME_STRIDE) {
         return expr_with(d->block, OP_MUL, subscript, t->layout.strides[axis]);
@@ -78,7 +78,7 @@ static int index_beside(kernel_builder *d, int64_t extent, const place *p) {
     return kernel_reducing_index(d, extent, taken);
 }
 
-/* Lowers an operand at the last axes of a place that has `rank` of them. */
+/* Lowers an operand that is broadcast to `rank` axes. */
 static expr_id lower_broadcast(kernel_builder *d, node_id id, const place *p, int64_t rank) {
     return lower(d, id, p->at + rank - graph_node(d->fuser->graph, id)->shape.rank);
 }
@@ -148,9 +148,9 @@ static void split_factors(block_graph *b, expr_id x, int k, factors *into) {
     }
 }
 
-/* Where that frees the operand of every reducer, factors that do not depend on k move behind the
- * sum. A norm's denominator is then gathered beside the product, not before it. The same
- * holds where only a stream's reducers are left. */
+/* Factors that do not depend on k move behind the sum, if that leaves no reducer in the operand.
+ * For example, (x / rms(x)) W becomes (x W) / rms(x), so the norm is computed during the product
+ * and not before it. They also move if the only reducers left are those of an inlined residual. */
 static expr_id lower_matmul(kernel_builder *d, const node *n, const place *p) {
     block_graph *b = d->block;
     const shape *left_shape = &graph_node(d->fuser->graph, n->args[0])->shape;
@@ -163,7 +163,7 @@ static expr_id lower_matmul(kernel_builder *d, const node *n, const place *p) {
     factors f = {0};
     split_factors(b, operand, k, &f);
     if (d->keeps_products || !f.inside ||
-        (block_expr(b, f.inside)->reduces && !d->skipped_stream) ||
+        (block_expr(b, f.inside)->reduces && !d->inlined_residual) ||
         !block_expr(b, operand)->reduces) {
         f = (factors){.inside = operand};
     }
@@ -180,8 +180,8 @@ static expr_id lower_reducer(kernel_builder *d, const node *n, place p) {
     return expr_reduce(d->block, n->op, index, term, n->op == OP_ARGMAX ? p.at[n->axis] : 0, 0);
 }
 
-/* The same reducer as the blocks ran, now over their partial results. Those have the parts in
- * place of the last axis, and a softmax's values have that axis after them. */
+/* Merges partial results with the same reducer that made them. Their last axis counts the splits; a
+ * softmax's values have the output's last axis after that. */
 static expr_id lower_merge(kernel_builder *d, const node *n, const node_choice *c, place p) {
     int64_t last = n->shape.rank - 1;
     int64_t parts = d->fuser->out->tensors.at[c->partial_terms].layout.shape.dims[last];
@@ -194,7 +194,7 @@ static expr_id lower_merge(kernel_builder *d, const node *n, const node_choice *
     expr_id term = kernel_load(d, c->partial_terms, p.at);
     expr_id value = kernel_load(d, c->partial_values, p.at);
     if (c->sink) {
-        /* It is one more part, whose value is 0. */
+        /* The sink is one more split, whose value is 0. */
         expr_id is_part = expr_cast(b, expr_with(b, OP_LESS, expr_index(b, index), parts), false);
         expr_id sink = lower_broadcast(d, c->sink, &p, n->shape.rank);
         term = expr_apply(b, OP_SELECT, is_part, term, sink);
@@ -301,8 +301,8 @@ expr_id lower(kernel_builder *d, node_id id, const expr_id *subscripts) {
             return own->value;
         }
     }
-    bool skips = d->skips_streams && id != d->root && d->root < c->rejoin;
-    d->skipped_stream |= skips;
+    bool skips = d->inlines_residuals && id != d->root && d->root < c->rejoin;
+    d->inlined_residual |= skips;
     if (n->op == OP_INPUT || (c->stored && id != d->root && !skips)) {
         return kernel_load(d, c->tensor, p.at);
     }

@@ -1,25 +1,25 @@
-/* Finds products that do not get a kernel in the usual way. */
+/* Recognises the products of experts and of LoRA, which do not get a kernel in the usual way. */
 #include "passes/fuse/fuser.h"
 
 static const node *operand(const fuser *f, const node *n, int which) {
     return graph_node(f->graph, n->args[which]);
 }
 
-/* The places that pick a matmul's matrices from a stack, if they come from an argmax; or 0. */
-static node_id places_of(const fuser *f, const node *matmul) {
+/* The top-k indices that pick a matmul's matrices from a stack of experts; or 0. */
+static node_id top_k_indices_of(const fuser *f, const node *matmul) {
     const node *right = operand(f, matmul, 1);
     while (right->op == OP_TRANSPOSE || right->op == OP_SLICE) {
         right = operand(f, right, 0);
     }
     const node *stack = operand(f, right, 0);
-    const node *places = operand(f, right, 1);
+    const node *indices = operand(f, right, 1);
     bool routed = right->op == OP_GATHER && right->axis == 0 && stack->op == OP_INPUT &&
                   stack->role == ROLE_WEIGHT && stack->shape.rank == 3 &&
-                  places->op == OP_RESHAPE && operand(f, places, 0)->op == OP_ARGMAX;
+                  indices->op == OP_RESHAPE && operand(f, indices, 0)->op == OP_ARGMAX;
     return routed ? right->args[1] : 0;
 }
 
-/* As graph_top_k states them. */
+/* Whether the node is the values of graph_top_k. */
 static bool is_top_values(const fuser *f, const node *n) {
     const node *sum = operand(f, n, 0);
     const node *term = operand(f, sum, 0);
@@ -27,8 +27,9 @@ static bool is_top_values(const fuser *f, const node *n) {
            operand(f, term, 0)->op == OP_EQUAL;
 }
 
-/* What picks the matrices is computed once, and so are the weights of a sum over the choices. That
- * sum is then part of the product's epilogue. A call has no primitive for this. */
+/* The top-k indices and the experts' weights are stored, so that each is computed once. The
+ * weighted sum over a row's experts then becomes the product's epilogue. Calls have no primitive
+ * for this. */
 void match_routes(fuser *f) {
     bool is_call = f->target->called && !f->target->prefill_rows;
     for (node_id id = 1; id < f->graph->nodes.count && !is_call; id++) {
@@ -39,8 +40,8 @@ void match_routes(fuser *f) {
         if (!c->live) {
             continue;
         }
-        if (n->op == OP_MATMUL && places_of(f, n)) {
-            c->routed = f->choices[places_of(f, n)].pinned = true;
+        if (n->op == OP_MATMUL && top_k_indices_of(f, n)) {
+            c->routed = f->choices[top_k_indices_of(f, n)].pinned = true;
         } else if (n->op == OP_MUL && follows && first->routed) {
             const shape *weights = &operand(f, n, 1)->shape;
             c->mixes = weights->rank > 0 && weights->dims[weights->rank - 1] == 1;
@@ -55,7 +56,7 @@ void match_routes(fuser *f) {
     }
 }
 
-/* The matmul that the node is, but for a scale or a bias; or 0. */
+/* The matmul that the node is, apart from a scale or a bias; or 0. */
 static node_id product_in(const fuser *f, node_id id) {
     const node *n = graph_node(f->graph, id);
     if ((n->op == OP_MUL || n->op == OP_ADD) && f->choices[id].users == 1) {

@@ -3,10 +3,10 @@
 #include "ir/forms.h"
 #include "passes/fuse/fuser.h"
 
-/* With fewer workers than this to a kernel, whole workers are too coarse a share. */
+/* The kernels of a stage run side by side only if each can have this many workers. */
 enum { SIDE_BY_SIDE_WORKERS = 8 };
-enum { ASIDE_WORKERS = 4 }; /* Of a whole stage. */
-/* What a worker streams while it waits for one element of a row. */
+enum { ASIDE_WORKERS = 4 }; /* The workers for all `aside` kernels of a stage. */
+/* The bytes that a worker could stream in the time of one dependent load. */
 enum { TRIP_BYTES = 64 };
 
 void schedule_add(mugraph *m, arena *a, const char *name, block_graph *b, int *args) {
@@ -83,7 +83,8 @@ static void cut_grid(block_graph *b, int workers, int output_tile) {
     bool routed = form_routed(b, &form);
     b->cut_count = 0;
     if (routed) {
-        /* One row's choices differ, so blocks that each take one still read no matrix twice. */
+        /* A row's chosen experts all differ, so blocks that take one each still read no matrix
+         * twice. */
         int choices = index_last(indices & ~index_bit(last));
         if (picks_for_one_row(b, form.route) && choices != NO_INDEX &&
             b->extents[choices] <= workers) {
@@ -111,8 +112,8 @@ static double kernel_cost(const block_graph *b) {
     return bytes + 1;
 }
 
-/* A stream's kernel moves few bytes, but makes a trip to memory for every few elements. */
-static double stream_cost(const fuser *f, const mu_kernel *kernel) {
+/* A residual's kernel moves few bytes, but waits for memory every few elements. */
+static double residual_cost(const fuser *f, const mu_kernel *kernel) {
     const block_graph *b = f->out->codes.at[kernel->code];
     const mu_tensor *t = &f->out->tensors.at[kernel->args[b->stores.at[0].param]];
     const shape *s = &t->layout.shape;
@@ -126,7 +127,7 @@ static void cut_stage(fuser *f, const mu_kernel *kernels, int count, int workers
     double *costs = ARENA_NEW(f->arena, double, count);
     for (int k = 0; k < count; k++) {
         shares[k] = side_by_side ? 1 : workers;
-        costs[k] = kernel_cost(f->out->codes.at[kernels[k].code]) + stream_cost(f, &kernels[k]);
+        costs[k] = kernel_cost(f->out->codes.at[kernels[k].code]) + residual_cost(f, &kernels[k]);
     }
     for (int given = count; side_by_side && given < workers; given++) {
         int busiest = 0;

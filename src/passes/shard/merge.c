@@ -5,7 +5,7 @@
 typedef struct {
     const graph *graph;
     node_id *copies; /* By node. */
-    node_id next;    /* The first that has none. */
+    node_id next;    /* The first node that has no copy yet. */
 } rank_cursor;
 
 static const char *marked(const graph *merged, const char *name) {
@@ -22,7 +22,8 @@ static node_id copy_node(graph *merged, const rank_cursor *c, node_id id) {
     return graph_add(merged, n);
 }
 
-/* Copies up to the next allreduce, and returns that, or 0 at the end. Its copy is the share. */
+/* Copies nodes up to the next allreduce, and returns that node, or 0 at the graph's end. The
+ * allreduce's copy is this rank's share of the sum. */
 static node_id copy_stretch(graph *merged, rank_cursor *c) {
     while (c->next < c->graph->nodes.count) {
         node_id id = c->next++;

@@ -1,4 +1,4 @@
-/* Makes a part of a node from the parts of its operands that it needs. */
+/* Makes one rank's part of a node, from the parts of its operands that it needs. */
 #include "base/util.h"
 #include "passes/shard/sharder.h"
 
@@ -57,14 +57,15 @@ void shard_record(sharder *s, node_id id, box part, node_id made) {
     const node *n = graph_node(s->whole, id);
     bool cuts =
         n->op == OP_INPUT || n->op == OP_MATMUL || (n->op == OP_ADD && !dtype_is_integer(n->type));
-    /* A join stands for its node only where its parts do not. */
+    /* A cut node's origin goes either to its parts or to their join, never to both. */
     if (cuts != s->nodes[id].cut || s->nodes[id].partial) {
         s->out->origins.at[made].node = id;
         memcpy(s->out->origins.at[made].begin, part.begin, sizeof part.begin);
     }
 }
 
-/* What an operand that is broadcast to `rank` axes needs. Its axis `summed` stays whole. */
+/* The part of a broadcast operand that this part of its user needs. The axis `summed` stays
+ * whole. */
 static node_id broadcast_part(sharder *s, node_id id, const box *wanted, int64_t rank,
                               int64_t summed) {
     const shape *own = shape_of(s, id);
@@ -77,7 +78,7 @@ static node_id broadcast_part(sharder *s, node_id id, const box *wanted, int64_t
     return shard_part(s, id, needed);
 }
 
-/* For a part that no rule gives: a larger one, sliced. */
+/* Where no rule gives the part directly, slices it from a larger one. */
 static node_id slice_of(sharder *s, node_id id, box larger, const box *wanted) {
     node_id x = shard_part(s, id, larger);
     for (int i = 0; i < MAX_RANK; i++) {
@@ -93,7 +94,7 @@ typedef struct {
     int64_t first, end;
 } axes;
 
-/* The elements that a box has of neighbouring axes, if they are one run. */
+/* Flattens a box over neighbouring axes. Fails unless its elements are contiguous there. */
 static bool flatten(const shape *s, axes group, const box *b, int64_t *begin, int64_t *count) {
     *begin = 0;
     *count = 1;
@@ -121,7 +122,7 @@ static bool unflatten(const shape *s, axes group, int64_t begin, int64_t count, 
     return true;
 }
 
-/* Axes pair off in groups of equally many elements. */
+/* Maps a box through a reshape, by pairing groups of axes that have equally many elements. */
 static bool reshape_box(const shape *to, const box *wanted, const shape *from, box *needed) {
     *needed = box_whole(from);
     for (axes a = {0}, b = {0}; a.end < to->rank && b.end < from->rank;) {
@@ -191,7 +192,7 @@ static node_id append_part(sharder *s, node_id id, const box *wanted) {
     return shard_copy(s, id, args);
 }
 
-/* Of a concat, a repeat or a reducer, whose own axis stays whole. */
+/* A part of a concat, a repeat or a reducer. The operator's own axis stays whole. */
 static node_id part_across(sharder *s, node_id id, const box *wanted) {
     node n = *graph_node(s->whole, id);
     if (wanted->count[n.axis] != n.shape.dims[n.axis]) {

@@ -13,7 +13,8 @@ static node_id weight_of(const graph *g, const node *matmul) {
     return graph_node(g, id)->op == OP_INPUT && graph_node(g, id)->role == ROLE_WEIGHT ? id : 0;
 }
 
-/* Even runs of the largest unit that every rank gets one of. */
+/* Divides an extent evenly among the ranks, in multiples of `unit`. Takes a smaller unit if some
+ * rank would get nothing. */
 static fata_status deal(const node *n, int64_t extent, int64_t unit, int ranks, int64_t *bounds,
                         fata_error *err) {
     if (extent < ranks) {
@@ -27,8 +28,8 @@ static fata_status deal(const node *n, int64_t extent, int64_t unit, int ranks, 
     return FATA_OK;
 }
 
-/* Of columns that were [groups, members, width], as heads are. A rank takes whole groups or, where
- * those are too few, some members of one. */
+/* Divides attention heads, whose columns are [KV heads, heads in a group, width]. A rank takes
+ * whole groups or, if there are fewer groups than ranks, some heads of one group. */
 static fata_status deal_heads(const node *n, const int64_t *dims, int ranks, int64_t *bounds,
                               fata_error *err) {
     int64_t groups = dims[0];
@@ -47,8 +48,8 @@ static fata_status deal_heads(const node *n, const int64_t *dims, int ranks, int
     return FATA_OK;
 }
 
-/* Products with one operand cut it alike. A cut between qblocks keeps a quantised matrix's groups.
- */
+/* Divides the summed axis of a matmul; all matmuls of one operand divide it alike. Cuts fall
+ * between qblocks, so that a quantised matrix keeps its groups. */
 static fata_status deal_operand(sharder *s, const node *matmul, fata_error *err) {
     const node *x = graph_node(s->whole, matmul->args[0]);
     const shape *from = &graph_node(s->whole, x->args[0])->shape;
@@ -75,7 +76,7 @@ static node_id product_share(sharder *s, node_id id) {
     return shard_copy(s, id, args);
 }
 
-/* The row where this rank has it, and else zeros. */
+/* An embedding lookup's share: the row if this rank has it, and else zeros. */
 static node_id lookup_share(sharder *s, node_id id) {
     graph *g = s->out->graph;
     const node *n = graph_node(s->whole, id);
@@ -98,7 +99,8 @@ static bool passes_shares(const sharder *s, node_id id) {
     return s->nodes[id].partial && s->nodes[id].users == 1;
 }
 
-/* A linear step is taken on the shares, so that one sum serves all that leads to it. */
+/* A linear operator is applied to each rank's share, which puts off the all-reduce so that one
+ * serves a whole expression. */
 static bool is_linear(const sharder *s, const node *n) {
     const node_sharding *other = &s->nodes[n->args[1]];
     bool scales = (n->op == OP_MUL || n->op == OP_MATMUL) && !other->partial && !other->wide;
@@ -145,40 +147,40 @@ static fata_status cut_columns(sharder *s, node_id id, fata_error *err) {
     return FATA_OK;
 }
 
-/* As op_tops. */
+/* As op_tops, in graph operators. */
 static node_id tops(graph *g, node_id term, node_id top) {
     return graph_binary(g, OP_LESS, graph_binary(g, OP_LESS_EQUAL, term, top),
                         graph_binary(g, OP_EQUAL, top, top));
 }
 
-/* Each rank finds the best of its own columns, and rank 0 the first best of those. */
-static void rank_columns(sharder *s, node_id id) {
+/* Each rank takes the argmax of its own columns, and rank 0 picks the first largest of those. */
+static void argmax_over_ranks(sharder *s, node_id id) {
     const node *n = graph_node(s->whole, id);
     const node_sharding *x = &s->nodes[n->args[0]];
     graph *g = s->out->graph;
     int64_t rows = n->shape.dims[0];
-    node_id best_place = 0;
+    node_id best_index = 0;
     node_id best_term = 0;
     graph_scope(g, "%s", n->name);
     for (int rank = 0; rank < s->ranks; rank++) {
         int64_t width = x->bounds[rank + 1] - x->bounds[rank];
         g->owner = rank;
-        node_id place = graph_reduce(g, OP_ARGMAX, x->shares[rank], 1);
+        node_id index = graph_reduce(g, OP_ARGMAX, x->shares[rank], 1);
         node_id row = graph_reshape(g, graph_iota(g, rows), n->shape);
         row = graph_binary(g, OP_MUL, row, graph_integer(g, width));
         node_id flat = graph_reshape(g, x->shares[rank], SHAPE(rows * width));
-        node_id term = graph_gather(g, flat, 0, graph_binary(g, OP_ADD, row, place));
-        /* The clamp shows that it fits an edge. */
-        place = graph_ternary(g, OP_CLAMP, place, graph_integer(g, 0), graph_integer(g, width - 1));
-        place = graph_binary(g, OP_ADD, place, graph_integer(g, x->bounds[rank]));
+        node_id term = graph_gather(g, flat, 0, graph_binary(g, OP_ADD, row, index));
+        /* The clamp changes nothing, but proves that the index fits in an edge. */
+        index = graph_ternary(g, OP_CLAMP, index, graph_integer(g, 0), graph_integer(g, width - 1));
+        index = graph_binary(g, OP_ADD, index, graph_integer(g, x->bounds[rank]));
         g->owner = 0;
         node_id better = rank ? tops(g, term, best_term) : 0;
-        best_place =
-            rank ? graph_ternary(g, OP_SELECT, graph_cast(g, better, DTYPE_I32), place, best_place)
-                 : place;
+        best_index =
+            rank ? graph_ternary(g, OP_SELECT, graph_cast(g, better, DTYPE_I32), index, best_index)
+                 : index;
         best_term = rank ? graph_ternary(g, OP_SELECT, better, term, best_term) : term;
     }
-    shard_record(s, id, box_whole(&n->shape), best_place);
+    shard_record(s, id, box_whole(&n->shape), best_index);
 }
 
 static bool is_output(const graph *g, node_id id) {
@@ -189,7 +191,7 @@ static bool is_output(const graph *g, node_id id) {
     return found;
 }
 
-/* Nodes that nothing uses are cut too, so that a chunk has the same inputs as a step. */
+/* Unused nodes are cut too, so that prefill has the same inputs as a step. */
 static fata_status visit(sharder *s, const bool *cuttable, node_id id, fata_error *err) {
     const node *n = graph_node(s->whole, id);
     const node *first = graph_node(s->whole, n->args[0]);
@@ -206,7 +208,7 @@ static fata_status visit(sharder *s, const bool *cuttable, node_id id, fata_erro
                  err));
         make_shares(s, id, lookup_share);
     } else if (n->op == OP_ARGMAX && s->nodes[n->args[0]].cut && n->axis == 1) {
-        rank_columns(s, id);
+        argmax_over_ranks(s, id);
         return FATA_OK;
     } else {
         own->wide = cuttable[weight];

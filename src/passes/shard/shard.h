@@ -1,21 +1,25 @@
-/* Spreads a graph over ranks. The result is one graph, in which each node has an owner.
+/* Tensor parallelism: spreads a graph over ranks. The result is one graph, in which each node has
+ * an owner.
  *
- * A product that sums over the outputs of a cuttable matrix is cut along that sum, and so is a
- * lookup in a cuttable table. Each rank makes a share, and every rank adds all shares in the same
- * order: an allreduce. Outputs of a cuttable matrix are cut along their last axis, and joined on
- * rank 0. All else follows from what those cuts need, down to parts of weights and caches. So no
- * layer is known by name, and what cannot be cut is computed by each rank that needs it. */
+ * A matmul that sums over the outputs of a cuttable matrix is cut along that sum (row-parallel),
+ * and so is a lookup in a cuttable table. Each rank computes a share, and every rank adds all
+ * shares in the same order: an all-reduce. A graph output of a cuttable matrix is cut along its
+ * last axis, and joined on rank 0.
+ *
+ * All other cuts follow from what those need, down to the parts of weights and caches. So no layer
+ * is known by name. What cannot be cut is computed by each rank that needs it. */
 #ifndef FATA_PASSES_SHARD_SHARD_H
 #define FATA_PASSES_SHARD_SHARD_H
 
 #include "ir/graph.h"
 
-/* In a part of an input's name, it follows the whole's name. */
+/* Separates an input's name from the description of its part. */
 #define SHARD_MARK "#"
 
 typedef struct {
     graph *graph;
-    /* By node. Inputs have one, and so have the products and real sums, where the verifier cuts. */
+    /* By node. Inputs have an origin, and so have matmuls and real sums: the verifier compares the
+     * graphs there. */
     LIST(node_origin) origins;
 } sharded_graph;
 

@@ -18,7 +18,8 @@ typedef struct made_part {
 
 typedef struct {
     int users;
-    bool wide;    /* Depends on a cuttable matrix's outputs, which no sum has closed. */
+    /* It depends on a cuttable matrix's outputs, and no matmul has summed over them yet. */
+    bool wide;
     bool partial; /* Is a sum of the ranks' shares. */
     bool cut;     /* Each rank makes some of its last axis, and rank 0 joins them. */
     /* Where each rank's part begins: columns of a cut node or a summed operand, rows of a table. */

@@ -9,7 +9,7 @@ static void emit_type_and_heads(emitter *e, const attention_tiling *t) {
     const attention_form *form = &t->form;
     emit(e, "typedef Attention<%s, %" PRId64 ", %" PRId64 ", %d, %d, %d, %d, %d, %d, %d> P;",
          dtype_table[t->type].name, t->key_pitch, t->value_pitch, t->fresh_keys, t->fresh_values,
-         t->piece, form->split->tile / t->piece, form->split->parts, t->members, t->items_at_once);
+         t->strip, form->split->tile / t->strip, form->split->parts, t->members, t->items_at_once);
     FOR_EACH_INDEX(index, form->points) {
         emit(e, "const int i%d = part%d;", index, index);
     }
@@ -83,9 +83,9 @@ void emit_attention_loads(emitter *e, const attention_tiling *t) {
     emit_open(e, 0, "for (int item = 0; item < %d; item++)", t->items);
     bind_item(e, t);
     emit(e, "const bool few = %s;\n#pragma unroll 1", t->items == 1 ? "rounds == 1" : "false");
-    emit_open(e, 0, "for (int round = 0; round < rounds; round += 32 / PIECES)");
+    emit_open(e, 0, "for (int round = 0; round < rounds; round += 32 / STRIPS)");
     emit(e, "const int start = P::position(part, round, w.lane(), 0);");
-    emit(e, "const int rows = op_clamp<int>(limit - start, 0, %d);", t->piece);
+    emit(e, "const int rows = op_clamp<int>(limit - start, 0, %d);", t->strip);
     emit(e, "const int i%d = rows ? start : 0, i%d = 0, i%d = 0;", form->t, form->key.column,
          form->value.column);
     emit_bound(e, index_bit(form->t) | index_bit(form->key.column) | index_bit(form->value.column));
@@ -93,8 +93,8 @@ void emit_attention_loads(emitter *e, const attention_tiling *t) {
     const char *values = emit_value(e, value->args[0]);
     emit(e, "#pragma unroll 1");
     emit_open(e, 0,
-              "for (int giver = w.lane() %% PIECES; giver < min(32, (rounds - round) * PIECES); "
-              "giver += PIECES)");
+              "for (int giver = w.lane() %% STRIPS; giver < min(32, (rounds - round) * STRIPS); "
+              "giver += STRIPS)");
     emit(e, "P::Keys::load<%" PRId64 ">(w, giver, p%d + %s, rows, few);", form->key.pitch,
          key->param, keys);
     emit(e, "P::Values::load<%" PRId64 ">(w, giver, p%d + %s, rows, few);", form->value.pitch,

@@ -1,4 +1,4 @@
-/* What the source of a called program has in place of records. */
+/* A called program has its plan as a table in its source, where a model has records in memory. */
 #ifndef FATA_CUDA_CODEGEN_EMIT_CALL_H
 #define FATA_CUDA_CODEGEN_EMIT_CALL_H
 

@@ -111,7 +111,7 @@ void emit_contraction_loads(emitter *e, const contraction_tiling *t) {
     emit_gate(e, matrices, COUNT_OF(matrices));
     emit(e, "%s", define_indices(e, form->rows, "0"));
     if (t->lopsided) {
-        emit(e, "w.prefetches_deep = end%d - begin%d > PIECES;", form->n, form->n);
+        emit(e, "w.prefetches_deep = end%d - begin%d > STRIPS;", form->n, form->n);
     }
     emit_bound(e, form->rows);
     open_batches(e, form->n);
@@ -370,7 +370,7 @@ void emit_contraction(emitter *e, const contraction_tiling *t) {
     index_set rows = form->rows & ~index_bit(form->choice);
     lane_loop outputs = {
         .binds = rows | index_bit(form->n),
-        .count = (int)ceil_div((int64_t)t->stored_rows * t->tiles * PIECES, CONSUMERS),
+        .count = (int)ceil_div((int64_t)t->stored_rows * t->tiles * STRIPS, CONSUMERS),
         .width = 1,
         .define = TEXT(e,
                        "const u32 place = u * CONSUMERS + thread;\n"

@@ -36,7 +36,7 @@ static void emit_type(emitter *e, const flash_tiling *t) {
     const int64_t *extents = e->block->extents;
     emit(e, "typedef Flash<%s, %" PRId64 ", %" PRId64 ", %d, %d, %d, %d> P;",
          dtype_table[t->type].name, extents[form->key.column], extents[form->value.column],
-         !form->limit && extents[form->t] % form->split->tile == 0, form->split->tile / PIECES,
+         !form->limit && extents[form->t] % form->split->tile == 0, form->split->tile / STRIPS,
          form->split->parts, t->members);
 }
 
@@ -47,7 +47,7 @@ void emit_flash_loads(emitter *e, const flash_tiling *t) {
     emit_gate(e, (expr_id[]){form->key.load, form->value.load}, 2);
     open_items(e, t);
     open_rounds(e, form, false);
-    emit(e, "const int start = P::position(part%d, round, lane_id() %% PIECES, 0);", form->t);
+    emit(e, "const int start = P::position(part%d, round, lane_id() %% STRIPS, 0);", form->t);
     emit(e, "const int i%d = P::exists(start, limit) ? start : 0;", form->t);
     emit_bound(e, index_bit(form->t));
     for (int i = 0; i < COUNT_OF(caches); i++) {

@@ -315,7 +315,7 @@ void emit_terms(emitter *e, int index, int step) {
 
 static void emit_join(emitter *e, int team, int name) {
     if (team > 1) {
-        emit(e, "join_team<%d>(fold%d);", team, name);
+        emit(e, "reduce_over_group<%d>(fold%d);", team, name);
     }
 }
 

@@ -1,5 +1,6 @@
-/* A kernel takes a hand-over, then its stream, then what its threads compute beside the products.
- * The rates are roughly an H100's. They only rank candidates, and timing decides among the best. */
+/* A kernel's time is a hand-over, plus streaming its weights, plus the arithmetic outside the
+ * products. The rates are roughly an H100's. They only rank candidates; timing decides among the
+ * best. */
 #include "backend/cuda/codegen/estimate.h"
 
 #include <math.h>
@@ -62,7 +63,7 @@ static double contraction_ns(const block_graph *b, const contraction_tiling *t, 
     memcpy(given + MAX_MATRICES + MAX_SIDES, t->lows, sizeof t->lows);
     memcpy(given, form->products, sizeof form->products);
     memcpy(given + MAX_MATRICES, t->sides, sizeof t->sides);
-    double batches = (double)ceil_div(block_share(b, form->n), (int64_t)t->tiles * PIECES);
+    double batches = (double)ceil_div(block_share(b, form->n), (int64_t)t->tiles * STRIPS);
     double panels = (double)ceil_div(t->chunks, t->panel);
     bool by_row = block_expr(b, form->operand)->reduces;
     /* Each warp folds the operand's reducers by itself. */
@@ -93,7 +94,7 @@ static double flash_ns(const block_graph *b, const flash_tiling *t) {
 
 static double attention_ns(const block_graph *b, const attention_tiling *t) {
     const attention_form *form = &t->form;
-    double rounds = (double)ceil_div(block_share(b, form->t), (int64_t)t->piece * PIECES);
+    double rounds = (double)ceil_div(block_share(b, form->t), (int64_t)t->strip * STRIPS);
     return t->items * (rounds + (double)ceil_div(t->members, WARPS) + 1) * TRIP_NS +
            scores_ns(b, form, 0);
 }
@@ -135,7 +136,7 @@ double cuda_estimate_ns(const void *device, const block_graph *b, const launch_s
         }
     }
     /* A slot takes its time however little it holds. */
-    double slots_ns = (double)t.loads.slots * PIECES * PIECE_BYTES / BLOCK_BYTES_A_NS;
+    double slots_ns = (double)t.loads.slots * STRIPS * STRIP_BYTES / BLOCK_BYTES_A_NS;
     double block_ns = fmax(block_bytes / BLOCK_BYTES_A_NS, slots_ns);
     /* A cluster lies within one group of SMs, and groups differ in size. */
     int workers = ((const cuda_device *)device)->workers;

@@ -53,7 +53,7 @@ typedef struct {
     int member_tiles; /* Items to a serial point. */
     int items, items_at_once;
     int fresh_keys, fresh_values;
-    int piece;                      /* Its positions. */
+    int strip;                      /* Its positions. */
     int64_t key_pitch, value_pitch; /* In shared memory. */
 } attention_tiling;
 

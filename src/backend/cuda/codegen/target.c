@@ -131,10 +131,10 @@ static const launch_shape launches[] = {
 compile_target cuda_target(const cuda_device *device) {
     compile_target target = {
         .fuse = {.workers = device->workers,
-                 .output_tile = PIECES,
+                 .output_tile = STRIPS,
                  .position_tile = WARPS,
-                 .position_bytes = PIECE_BYTES,
-                 .long_run = WARPS * PIECES,
+                 .position_bytes = STRIP_BYTES,
+                 .long_run = WARPS * STRIPS,
                  .long_run_width = WIDEST_FLASH_ROW,
                  .total_pitch = SECTOR_BYTES / EDGE_WORD_BYTES,
                  .tags_edges = true,

@@ -10,7 +10,7 @@ static int64_t attention_bytes(const attention_tiling *t) {
     return round_up((t->fresh_keys + 1) * (t->key_pitch * 2 + 8), 16) +
            round_up((t->fresh_values + 1) * (t->value_pitch * 2 + 8), 16) + t->value_pitch * 2 +
            (t->key_pitch + 8) * 2 * t->items_at_once * t->members +
-           round_up(t->members, 8) * (t->piece * PIECES + 8) * 2 * 4;
+           round_up(t->members, 8) * (t->strip * STRIPS + 8) * 2 * 4;
 }
 
 int64_t row_pitch(const block_graph *b, const attention_cache *cache) {
@@ -62,12 +62,12 @@ int64_t tile_attention(const cuda_device *device, const block_graph *b, const la
     t->fresh_values = (int)fresh_rows(b, &t->form.value, t->type);
     t->key_pitch = row_pitch(b, &t->form.key);
     t->value_pitch = row_pitch(b, &t->form.value);
-    t->piece = MIN(tile, WARPS);
-    while (t->piece * MAX(t->key_pitch, t->value_pitch) * 2 > PIECE_BYTES) {
-        t->piece /= 2;
+    t->strip = MIN(tile, WARPS);
+    while (t->strip * MAX(t->key_pitch, t->value_pitch) * 2 > STRIP_BYTES) {
+        t->strip /= 2;
     }
-    if (t->fresh_keys < 0 || t->fresh_values < 0 || t->piece < 2 || tile & (tile - 1) ||
-        tile > t->piece * PIECES || items > INT16_MAX ||
+    if (t->fresh_keys < 0 || t->fresh_values < 0 || t->strip < 2 || tile & (tile - 1) ||
+        tile > t->strip * STRIPS || items > INT16_MAX ||
         block_expr(b, t->form.key.load)->param == block_expr(b, t->form.value.load)->param) {
         return 0;
     }
@@ -89,7 +89,7 @@ static bool streams_whole(const block_graph *b, const attention_form *form,
     int64_t width = b->extents[cache->column];
     return suits_tensor_cores(b, cache->load, type) && layout->role <= ROLE_WEIGHT &&
            !rows->reduces && width % MMA_ROWS == 0 && width <= WIDEST_FLASH_ROW &&
-           form->split->tile / PIECES * width * 2 <= PIECE_BYTES &&
+           form->split->tile / STRIPS * width * 2 <= STRIP_BYTES &&
            expr_rest_divisible(b, rows->args[0], cache->column, COPY_ALIGNMENT_BYTES / 2);
 }
 
@@ -137,7 +137,7 @@ int64_t tile_flash(const cuda_device *device, const block_graph *b, const launch
     }
     t->type = b->params.at[block_expr(b, form->key.load)->param].type;
     int tile = form->split->tile;
-    if ((tile != WARPS * PIECES && tile != 2 * WARPS * PIECES) ||
+    if ((tile != WARPS * STRIPS && tile != 2 * WARPS * STRIPS) ||
         !streams_whole(b, form, &form->key, t->type) ||
         !streams_whole(b, form, &form->value, t->type)) {
         return 0;
@@ -151,7 +151,7 @@ int64_t tile_flash(const cuda_device *device, const block_graph *b, const launch
     int64_t items = block_share_points(b, form->serial) * ceil_div(members, t->members);
     t->member_tiles = (int)ceil_div(members, t->members);
     t->items = (int)items;
-    t->groups = tile / PIECES / position_warps(t->members);
+    t->groups = tile / STRIPS / position_warps(t->members);
     t->key_sum = find_key_sum(b, form, form->score);
     return items > INT16_MAX ? 0 : flash_bytes(b, t);
 }

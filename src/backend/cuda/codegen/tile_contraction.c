@@ -53,9 +53,9 @@ static bool columns_are_copyable(const block_graph *b, const contraction_form *f
     const expr *matrix = block_expr(b, weight);
     const cut *c = block_cut(b, form->n);
     int64_t stride;
-    return b->extents[form->n] % PIECES == 0 && (c->tile % PIECES == 0 || c->parts == 1) &&
+    return b->extents[form->n] % STRIPS == 0 && (c->tile % STRIPS == 0 || c->parts == 1) &&
            expr_stride(b, matrix->args[0], form->n, &stride) && stride == 1 &&
-           expr_rest_divisible(b, matrix->args[0], form->n, PIECES);
+           expr_rest_divisible(b, matrix->args[0], form->n, STRIPS);
 }
 
 static bool reduces_beside(const block_graph *b, expr_id id, expr_id lead) {
@@ -160,7 +160,7 @@ static int choose_tail(const block_graph *b, const contraction_tiling *t) {
 }
 
 static bool is_lopsided(const block_graph *b, const contraction_tiling *t) {
-    int64_t tiles = ceil_div(b->extents[t->form.n], PIECES);
+    int64_t tiles = ceil_div(b->extents[t->form.n], STRIPS);
     int64_t parts = block_cut(b, t->form.n)->parts;
     return tiles > parts && 3 * tiles <= 4 * parts && t->gang == 1 && !t->form.route &&
            t->chunks > MOST_TAILED_CHUNKS;
@@ -199,8 +199,8 @@ static int operand_bytes(const contraction_tiling *t) {
 }
 
 static int partial_bytes(const contraction_tiling *t) {
-    int pitch = (t->form.count * t->tiles * PIECES +
-                 t->low_count * (int)round_up(t->low_rows, PIECES) + 23) /
+    int pitch = (t->form.count * t->tiles * STRIPS +
+                 t->low_count * (int)round_up(t->low_rows, STRIPS) + 23) /
                     32 * 32 +
                 8;
     return t->rows * (WARPS * (pitch + t->side_count + 1) * 4 + 8) + (t->common_values + 3) / 2 * 8;
@@ -208,7 +208,7 @@ static int partial_bytes(const contraction_tiling *t) {
 
 /* What the Routes primitive adds. */
 static int routed_bytes(const contraction_tiling *t) {
-    int outputs = MIN(t->outputs, t->tiles * PIECES);
+    int outputs = MIN(t->outputs, t->tiles * STRIPS);
     int results = (t->pairs > t->rows ? t->pairs : 1) * (t->form.count * outputs + t->side_count);
     return t->form.route ? results * 4 + WARPS * t->rows * 2 + 8 : 0;
 }
@@ -230,13 +230,13 @@ static int evened(int total, int size) {
 }
 
 static void fit_contraction(const block_graph *b, int budget, contraction_tiling *t) {
-    int needed = (int)ceil_div(block_share(b, t->form.n), PIECES);
+    int needed = (int)ceil_div(block_share(b, t->form.n), STRIPS);
     /* For the ranking, a warp's 32 outputs must be of one row. */
-    int step = t->transposed ? TRANSPOSED_TILES : t->form.ranked && t->rows > 1 ? 32 / PIECES : 1;
-    t->outputs = needed * PIECES;
+    int step = t->transposed ? TRANSPOSED_TILES : t->form.ranked && t->rows > 1 ? 32 / STRIPS : 1;
+    t->outputs = needed * STRIPS;
     t->gang = choose_gang(needed, budget, *t);
     step = MAX(step, t->gang);
-    int most = MIN(MOST_TILES, MOST_OUTPUTS_A_THREAD * CONSUMERS / PIECES / t->stored_rows);
+    int most = MIN(MOST_TILES, MOST_OUTPUTS_A_THREAD * CONSUMERS / STRIPS / t->stored_rows);
     t->tiles = (int)MIN(round_up(needed, step), MAX(most / step, 1) * step);
     t->panel = MAX(1, MIN(t->chunks, MOST_GATHER_REGISTERS / gather_registers(b, t, t->rows)));
     t->rows_at_once = t->rows;
@@ -253,7 +253,7 @@ static void fit_contraction(const block_graph *b, int budget, contraction_tiling
     }
     t->panel = evened(t->chunks, t->panel);
     t->tiles = (int)round_up(evened(needed, t->tiles), step);
-    t->outputs = MIN(t->outputs, t->tiles * PIECES);
+    t->outputs = MIN(t->outputs, t->tiles * STRIPS);
 }
 
 /* Whether it is a tensor that PyTorch would hold in f16 too. The search may put anything on a
@@ -285,7 +285,7 @@ int64_t tile_contraction(const cuda_device *device, const block_graph *b,
     t->pairs = (int)block_share_points(b, t->form.rows);
     t->rows = MIN(t->pairs, MMA_ROWS);
     t->stored_rows = (int)block_share_points(b, t->form.rows & ~index_bit(t->form.choice));
-    t->chunk = PIECE_BYTES / dtype_table[t->type].bytes;
+    t->chunk = STRIP_BYTES / dtype_table[t->type].bytes;
     t->chunks = (int)ceil_div(b->extents[t->form.k], t->chunk);
     if (!launch->called && !t->form.route) {
         find_lead(b, t);

@@ -92,7 +92,7 @@ static bool tile_causal(const cuda_device *device, const block_graph *b, prefill
            is_paged_tightly(b, &form->value, t->type);
 }
 
-/* A line with reducers is one piece if it can be, since each piece folds them anew. */
+/* A line with reducers is one strip if it can be, since each strip folds them anew. */
 static bool tile_glue(const block_graph *b, prefill_code *code) {
     const store *s = &b->stores.at[b->stores.count - 1];
     glue_tiling *t = &code->glue;
@@ -104,9 +104,9 @@ static bool tile_glue(const block_graph *b, prefill_code *code) {
     t->width = line % GLUE_WIDTH ? 1 : GLUE_WIDTH;
     t->count = (int)MIN(ceil_div(line, (int64_t)t->team * t->width),
                         MOST_UNROLLED_POINTS / (reduces ? 1 : 2));
-    t->pieces = ceil_div(line, (int64_t)t->team * t->width * t->count);
+    t->strips = ceil_div(line, (int64_t)t->team * t->width * t->count);
     code->shared_bytes = BOOKKEEPING_BYTES;
-    return block_points(b, t->outer) * t->pieces <= INT32_MAX / CONSUMERS;
+    return block_points(b, t->outer) * t->strips <= INT32_MAX / CONSUMERS;
 }
 
 /* Tensor cores would round it, so such a kernel is glue. */
@@ -180,7 +180,8 @@ static bool has_types_of_a_gemm(const prefill_code *code) {
 }
 
 static fata_status refuse(const mu_kernel *kernel, fata_error *err) {
-    return FAIL(err, FATA_UNSUPPORTED, "kernel %s has no form that suits a chunk", kernel->name);
+    return FAIL(err, FATA_UNSUPPORTED, "kernel %s has no form that suits a prefill chunk",
+                kernel->name);
 }
 
 fata_status tile_prefill(const cuda_device *device, const mugraph *m, arena *a, prefill_tiling *out,
@@ -226,5 +227,5 @@ int64_t prefill_blocks(const prefill_code *code, int rows) {
                ceil_div(b->extents[code->grouped.n], GROUPED_OUTPUTS);
     }
     const glue_tiling *t = &code->glue;
-    return ceil_div(block_points(b, t->outer & ~row) * rows * t->pieces, CONSUMERS / t->team);
+    return ceil_div(block_points(b, t->outer & ~row) * rows * t->strips, CONSUMERS / t->team);
 }

@@ -1,6 +1,6 @@
-/* How a chunk runs on a device: each kernel is one launch, and edges are plain memory. Products go
- * to cuBLASLt or, if routed, to the Grouped primitive, attention to the Causal primitive, and the
- * rest is generated glue. */
+/* How a prefill chunk runs on a device: each kernel is one launch, and edges are plain memory.
+ * Products go to cuBLASLt or, if routed, to the Grouped primitive, attention to the Causal
+ * primitive, and the rest is generated glue. */
 #ifndef FATA_CUDA_CODEGEN_TILE_PREFILL_H
 #define FATA_CUDA_CODEGEN_TILE_PREFILL_H
 
@@ -9,10 +9,10 @@
 
 enum { CAUSAL_MEMBERS = WARPS * MMA_ROWS };
 
-/* A team takes one piece of one line along the inner index. */
+/* A team takes one strip of one line along the inner index. */
 typedef struct {
     int inner, team, count, width;
-    int64_t pieces;
+    int64_t strips;
     index_set outer;
 } glue_tiling;
 

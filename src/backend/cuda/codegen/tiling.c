@@ -61,10 +61,10 @@ static load task_loads(const block_graph *b, const code_tiling *t) {
     const attention_form *flash = &t->flash.form;
     int64_t slots = 0;
     if (t->kind == TILED_CONTRACTION) {
-        int64_t tiles = ceil_div(b->extents[c->form.n], PIECES) / block_cut(b, c->form.n)->parts;
+        int64_t tiles = ceil_div(b->extents[c->form.n], STRIPS) / block_cut(b, c->form.n)->parts;
         tiles = round_up(MAX(tiles, 1), c->transposed ? TRANSPOSED_TILES : 1);
         tiles = ceil_div(tiles, c->gang);
-        slots = (tiles * c->form.count + c->low_count * ceil_div(c->low_rows, PIECES)) *
+        slots = (tiles * c->form.count + c->low_count * ceil_div(c->low_rows, STRIPS)) *
                 (c->chunks - (c->tail > 0));
     } else if (t->kind == TILED_FLASH) {
         slots = ceil_div(b->extents[flash->t], flash->split->tile) / flash->split->parts * 2 *
@@ -152,7 +152,7 @@ static bool needs_loaders(const cuda_device *device, const mugraph *m, const ker
         bytes += slots ? work_reads(b).kernel : 0;
     }
     return t->bulk_copy != device->bulk_copy ||
-           turns * PIECES * PIECE_BYTES * device->workers > 1.2 * bytes;
+           turns * STRIPS * STRIP_BYTES * device->workers > 1.2 * bytes;
 }
 
 /* A model's consumers empty a full ring faster than one loader can refill it. */
@@ -210,7 +210,7 @@ static int slot_bytes(const code_tiling *t) {
     if (t->kind != TILED_CONTRACTION) {
         return PLAIN_SLOT_BYTES;
     }
-    int plain = PLAIN_SLOT_BYTES + PIECES * c->tail * dtype_table[c->type].bytes;
+    int plain = PLAIN_SLOT_BYTES + STRIPS * c->tail * dtype_table[c->type].bytes;
     int coded = c->gang * (WARPS + c->tail / QBLOCK_COLUMNS) * qblock_bytes(c->format);
     return (int)round_up(!c->format.kind ? plain : c->low_count ? MAX(plain, coded) : coded, 128);
 }

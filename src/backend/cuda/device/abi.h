@@ -9,9 +9,12 @@
 #endif
 
 enum {
-    WARPS = 8, /* That run tasks. The next are the loaders, and a model's last is the watchdog. */
+    /* Consumers, which run tasks. The loaders come next, and a model's last warp is the
+     * watchdog. */
+    WARPS = 8,
     CONSUMERS = WARPS * 32,
-    /* Each has a slot of every round of attention, so none falls a step behind its descriptor. */
+    /* With at most two, each loader fills a slot in every round of attention, so none can fall a
+     * step behind the descriptor. */
     MOST_LOADERS = 2,
     /* A thirteenth warp would cost every thread a quarter of its registers. */
     MOST_CALL_LOADERS = 4,
@@ -22,11 +25,12 @@ enum {
     LINE_BYTES = 128,
     SECTOR_BYTES = 32,
 
-    /* A slot of the ring holds eight pieces. The pad keeps them off each other's banks. */
-    PIECES = 8,
-    PIECE_BYTES = 2048,
-    PIECE_PAD_BYTES = 64,
-    PLAIN_SLOT_BYTES = PIECES * (PIECE_BYTES + PIECE_PAD_BYTES),
+    /* A slot of the ring holds eight strips, such as 2 KB of each of eight matrix rows. The padding
+     * avoids bank conflicts. */
+    STRIPS = 8,
+    STRIP_BYTES = 2048,
+    STRIP_PAD_BYTES = 64,
+    PLAIN_SLOT_BYTES = STRIPS * (STRIP_BYTES + STRIP_PAD_BYTES),
     /* Of a matrix [K, N], a slot holds this many tiles of eight outputs, and so fewer columns. */
     TRANSPOSED_TILES = 4,
     /* Shared memory beside the ring and the tasks' scratch. */
@@ -44,7 +48,7 @@ enum {
     CODE_ADVANCE = -3, /* ...which then publishes the next step. */
 
     PREFILL_TENSORS = 16,
-    /* What a block of a chunk's routed product takes at a time. */
+    /* The tile of prefill's grouped product for experts. */
     GROUPED_PAIRS = 64,
     GROUPED_OUTPUTS = WARPS * 16,
 
@@ -53,7 +57,7 @@ enum {
     MAILBOX_PENDING = -2,
 };
 
-/* Every count starts just below its wrap-around, so that no program runs without meeting one. */
+/* The epoch starts just below its wrap-around, so that every run tests the wrap. */
 enum { FIRST_EPOCH = -4 };
 
 /* In device memory. The words that are polled lie on lines of their own. */
@@ -124,7 +128,7 @@ typedef struct {
     int timeout_ms, unused;
 } call_head;
 
-/* Of one kernel of a chunk. */
+/* The argument of a prefill kernel. */
 typedef struct {
     void *tensors[PREFILL_TENSORS];
     int rows;

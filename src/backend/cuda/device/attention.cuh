@@ -1,29 +1,29 @@
 // Streams keys and values through the ring, against up to 16 queries that share them. What makes a
 // query, a fresh row or a score is generated around these calls.
 //
-// A piece is TILE positions in a row, and splits are dealt RUN pieces in turn. A round takes a slot
-// of keys and a slot of values, each with the split's next eight pieces. Warp i scores position i
-// of every piece; after one barrier each warp weighs all of them into its own columns, so no merge
+// A strip is TILE positions in a row, and splits are dealt RUN strips in turn. A round takes a slot
+// of keys and a slot of values, each with the split's next eight strips. Warp i scores position i
+// of every strip; after one barrier each warp weighs all of them into its own columns, so no merge
 // across warps follows.
 //
 // Rows that this step appends may not have reached the slot, so they are read from scratch.
 
 // Keys or values. Rows are PITCH apart, with zeros in the gap; a step appends up to FRESH of them.
 template <class T, int PITCH, int FRESH, int TILE> struct __align__(16) Cache {
-    static constexpr int ROW_BYTES = PITCH * sizeof(T), PIECE_PITCH = TILE * ROW_BYTES + 16;
+    static constexpr int ROW_BYTES = PITCH * sizeof(T), STRIP_PITCH = TILE * ROW_BYTES + 16;
     T fresh[FRESH + 1][PITCH];
     int2 places[FRESH + 1]; // Request and position, or a position of -1.
 
-    // Takes the piece that lane `giver` names. With `few`, the task has no other round.
+    // Takes the strip that lane `giver` names. With `few`, the task has no other round.
     template <i64 APART>
     static FN void load(Loader & l, int giver, const T *from, int rows, bool few) {
         constexpr i64 APART_BYTES = APART * sizeof(T);
         from = (T *)__shfl_sync(ALL_LANES, (u64)from, giver);
         rows = __shfl_sync(ALL_LANES, rows, giver);
         if (BULK_COPY && !CALLED && APART != PITCH && few) {
-            l.template order_rows<TILE, ROW_BYTES, APART_BYTES>(from, rows, PIECE_PITCH);
+            l.template load_rows_by_tma<TILE, ROW_BYTES, APART_BYTES>(from, rows, STRIP_PITCH);
         } else {
-            l.template load_rows<TILE, ROW_BYTES, APART_BYTES>(from, rows, PIECE_PITCH);
+            l.template load_rows<TILE, ROW_BYTES, APART_BYTES>(from, rows, STRIP_PITCH);
         }
     }
 
@@ -34,8 +34,8 @@ template <class T, int PITCH, int FRESH, int TILE> struct __align__(16) Cache {
                      : 0;
     }
 
-    FN u32 row_address(const char *slot, int piece, int within, u32 own_fresh, int position) const {
-        u32 address = shared_address(slot) + piece * PIECE_PITCH + within * ROW_BYTES;
+    FN u32 row_address(const char *slot, int strip, int within, u32 own_fresh, int position) const {
+        u32 address = shared_address(slot) + strip * STRIP_PITCH + within * ROW_BYTES;
         for (; own_fresh; own_fresh = FRESH > 1 ? own_fresh & (own_fresh - 1) : 0) {
             const int i = FRESH > 1 ? __ffs(own_fresh) - 1 : 0;
             address = places[i].y == position ? shared_address(fresh[i]) : address;
@@ -58,7 +58,7 @@ struct Attention {
         Values values;
         T zeros[VALUE_PITCH];
         T queries[ITEMS * MEMBERS][KEY_PITCH + 8];
-        float scores[2][HALVES * 8][TILE * PIECES + 8];
+        float scores[2][HALVES * 8][TILE * STRIPS + 8];
     };
     static_assert(sizeof(Scratch) <= SCRATCH_BYTES, "the host reserves too little scratch");
 
@@ -81,11 +81,11 @@ struct Attention {
     // behind its descriptor.
     static FN int rounds(int part, int limit, bool last) {
         const int runs = ((limit + RUN * TILE - 1) / (RUN * TILE) - part + SPLITS - 1) / SPLITS;
-        return max((int)last, (runs * RUN + PIECES - 1) / PIECES);
+        return max((int)last, (runs * RUN + STRIPS - 1) / STRIPS);
     }
 
-    static FN int position(int part, int round, int piece, int within) {
-        const u32 own = round * PIECES + piece;
+    static FN int position(int part, int round, int strip, int within) {
+        const u32 own = round * STRIPS + strip;
         return ((own / RUN * SPLITS + part) * RUN + own % RUN) * TILE + within;
     }
 
@@ -114,9 +114,9 @@ struct Attention {
     // Product u belongs to member(u / 2) and to scored_position(round, u).
     FN void multiply_keys(Consumer &w, int item, int round) {
         const char *slot = w.take_slot();
-        const int piece = lane % PIECES, within = warp % TILE;
-        const u32 key = scratch().keys.row_address(slot, piece, within, fresh_keys,
-                                                   position(part, round, piece, within)) +
+        const int strip = lane % STRIPS, within = warp % TILE;
+        const u32 key = scratch().keys.row_address(slot, strip, within, fresh_keys,
+                                                   position(part, round, strip, within)) +
                         lane / 8 % 2 * 16;
         const u32 query = shared_address(
             &scratch().queries[item * MEMBERS + min(lane % 16, MEMBERS - 1)][lane / 16 * 8]);
@@ -145,7 +145,7 @@ struct Attention {
 
     FN void put_score(int u, float score) {
         if (warp < TILE) {
-            scratch().scores[parity][member(u / 2)][warp * PIECES + lane % 4 * 2 + u % 2] = score;
+            scratch().scores[parity][member(u / 2)][warp * STRIPS + lane % 4 * 2 + u % 2] = score;
         }
     }
 
@@ -156,10 +156,10 @@ struct Attention {
 #pragma unroll
         for (int i = 0; i < TILE; i++) {
             scores[i] =
-                *(float2 *)&scratch().scores[parity][member(half)][i * PIECES + lane % 4 * 2];
+                *(float2 *)&scratch().scores[parity][member(half)][i * STRIPS + lane % 4 * 2];
             raised.add(fmaxf(scores[i].x, scores[i].y));
         }
-        join_team<4>(raised);
+        reduce_over_group<4>(raised);
         const float shift = softmax_shift(raised.top), factor = __expf(top[half] - shift);
         top[half] = raised.top;
         total[half] *= factor;
@@ -181,11 +181,11 @@ struct Attention {
         u32 values[(TILE + 3) / 4][STRIPS][4];
 #pragma unroll
         for (int i = 0; i < (TILE + 3) / 4; i++) {
-            const int piece = lane % PIECES, within = (i * 4 + lane / 8) % TILE;
-            const int at = position(part, round, piece, within);
+            const int strip = lane % STRIPS, within = (i * 4 + lane / 8) % TILE;
+            const int at = position(part, round, strip, within);
             // A weight of 0 would not cancel a NaN among old bytes.
             const u32 row =
-                at < limit ? scratch().values.row_address(slot, piece, within, fresh_values, at)
+                at < limit ? scratch().values.row_address(slot, strip, within, fresh_values, at)
                            : shared_address(scratch().zeros);
 #pragma unroll
             for (int strip = 0; strip < STRIPS; strip++) {
@@ -216,7 +216,7 @@ struct Attention {
 #pragma unroll
         for (int half = 0; half < HALVES; half++) {
             Reduce_sum all = {total[half]};
-            join_team<4>(all);
+            reduce_over_group<4>(all);
             total[half] = all.total;
             scale[half] = softmax_scale(all.total);
         }

@@ -21,8 +21,8 @@ template <> constexpr bool IS_F16<f16> = true;
 #define INFINITE __builtin_huge_valf() // nvcc's host pass reads default member values too.
 #endif
 
-// A model reads it anew at each use. Else every task's addresses are hoisted out of the loop over
-// tasks, where together they fill the registers.
+// In a model the thread's id is read again at each use. Otherwise the compiler hoists every task's
+// addresses out of the loop over tasks, where together they fill the registers.
 FN u32 thread_id() {
     u32 id = threadIdx.x;
 #if !CALLED

@@ -1,5 +1,5 @@
-// Attention for a chunk's many queries, each with its own limit on the keys. A warp keeps 16
-// queries and their sums in registers, and all warps share tiles of TILE positions. What makes a
+// Attention for a prefill chunk's many queries, each with its own limit on the keys. A warp keeps
+// 16 queries and their sums in registers, and all warps share tiles of TILE positions. What makes a
 // query or a score is generated around these calls.
 template <class T, int KEY_PITCH, int VALUE_PITCH, int TILE, int STAGES> struct Causal {
     // The pads keep rows off each other's banks.
@@ -80,7 +80,7 @@ template <class T, int KEY_PITCH, int VALUE_PITCH, int TILE, int STAGES> struct 
     // STAGES - 1.
     FN void advance(int round, const T *keys, const T *values) {
         asm volatile("cp.async.wait_group %0;" ::"n"(STAGES - 2) : "memory");
-        // A chunk's positions are consecutive, so only the last tiles lie past some limit.
+        // A prefill chunk's positions are consecutive, so only the last tiles lie past some limit.
         if (round >= first_round && (round + 1) * TILE > end - WARPS * 16) {
             scrub_nans(round);
         }
@@ -125,7 +125,7 @@ template <class T, int KEY_PITCH, int VALUE_PITCH, int TILE, int STAGES> struct 
         for (int i = 0; i < TILE / 4; i++) {
             raised.add(products[i / 2][half * 2 + i % 2]);
         }
-        join_team<4>(raised);
+        reduce_over_group<4>(raised);
         const float shift = softmax_shift(raised.top), factor = flushed_exp(top[half] - shift);
         top[half] = raised.top;
         total[half] *= factor;
@@ -176,7 +176,7 @@ template <class T, int KEY_PITCH, int VALUE_PITCH, int TILE, int STAGES> struct 
 #pragma unroll
         for (int half = 0; half < 2; half++) {
             Reduce_sum all = {total[half]};
-            join_team<4>(all);
+            reduce_over_group<4>(all);
             total[half] = limits[half] > scratch().spoilt ? __uint_as_float(~0u) : all.total;
         }
     }

@@ -23,8 +23,8 @@ template <class Map> FN u32 staleness_of(Held<Map>, u32) {
     return 0;
 }
 
-// Every warp of every block comes here, since each wait before it is bounded. The last meeting only
-// keeps shared memory alive, and a release would wait for the outputs to reach L2.
+// Every warp of every block gets here, since each wait before it is bounded. The last barrier only
+// keeps shared memory alive, so it is relaxed: a release would wait for the outputs to reach L2.
 FN void cluster_barrier(bool hands_over) {
     __syncwarp();
     if (hands_over) {

@@ -40,15 +40,15 @@ template <class M, int K, int ROWS, int PANEL, int TILES, int MATRICES, int SIDE
 struct Contraction {
     typedef typename Coding<M>::Plain W;
     static constexpr int QBLOCK_BYTES = Coding<M>::QBLOCK_BYTES, GANG = Coding<M>::GANG;
-    static constexpr int CHUNK = PIECE_BYTES / sizeof(W), CHUNKS = (K + CHUNK - 1) / CHUNK;
-    static constexpr int PANELS = (CHUNKS + PANEL - 1) / PANEL, BATCH = TILES * PIECES;
+    static constexpr int CHUNK = STRIP_BYTES / sizeof(W), CHUNKS = (K + CHUNK - 1) / CHUNK;
+    static constexpr int PANELS = (CHUNKS + PANEL - 1) / PANEL, BATCH = TILES * STRIPS;
     static constexpr int WIDTH = CHUNK / CONSUMERS; // Columns that a lane gathers of a chunk.
-    static constexpr int LOW_TILES = (LOW + PIECES - 1) / PIECES;
+    static constexpr int LOW_TILES = (LOW + STRIPS - 1) / STRIPS;
 
     static constexpr int SLOTS = CHUNKS - (TAIL > 0); // Of a tile.
     static constexpr int AHEAD =
         MOST_AHEAD * SLOTS <= RING_SLOTS / 2 ? MOST_AHEAD : RING_SLOTS / 2 / SLOTS;
-    static constexpr int PITCH_BYTES = PIECE_BYTES + TAIL * sizeof(W) + PIECE_PAD_BYTES;
+    static constexpr int PITCH_BYTES = STRIP_BYTES + TAIL * sizeof(W) + STRIP_PAD_BYTES;
     static constexpr int QBLOCKS_BYTES = (WARPS + TAIL / QBLOCK_COLUMNS) * QBLOCK_BYTES;
 
     // A short operand stays in registers, since it would take much of shared memory's time.
@@ -59,7 +59,7 @@ struct Contraction {
         W operand[ROWS][PANEL * CHUNK + 32];
         float scales[SCALED ? ROWS * PANEL * WARPS : 2];
         float partial[WARPS][ROWS]
-                     [(MATRICES * BATCH + LOWS * LOW_TILES * PIECES + 23) / 32 * 32 + 8];
+                     [(MATRICES * BATCH + LOWS * LOW_TILES * STRIPS + 23) / 32 * 32 + 8];
         float sides[SIDES + 1][ROWS][WARPS];
         u64 best[ROWS]; // Of a Ranking.
         float common[COMMON + 2];
@@ -93,14 +93,14 @@ struct Contraction {
 
     static FN void load_tile(Loader &l, int tile, int count, int panel, const W *rows, i64 pitch) {
         constexpr int ROW_BYTES = (K + 7) / 8 * 8 * sizeof(W);
-        const int row = tile * PIECES + l.lane() % PIECES;
+        const int row = tile * STRIPS + l.lane() % STRIPS;
 #pragma unroll 1
         for (int chunk = panel * PANEL; chunk < panel * PANEL + chunks_in(panel); chunk++) {
-            const int left = ROW_BYTES - chunk * PIECE_BYTES;
+            const int left = ROW_BYTES - chunk * STRIP_BYTES;
             if (takes_slot(chunk)) {
-                l.template load<PIECES, PITCH_BYTES - PIECE_PAD_BYTES>(
+                l.template load<STRIPS, PITCH_BYTES - STRIP_PAD_BYTES>(
                     rows + row * pitch + chunk * CHUNK,
-                    row < count ? (keeps_slot(chunk) ? left : min(PIECE_BYTES, left)) : 0,
+                    row < count ? (keeps_slot(chunk) ? left : min(STRIP_BYTES, left)) : 0,
                     PITCH_BYTES);
             }
         }
@@ -116,7 +116,7 @@ struct Contraction {
             if (takes_slot(chunk)) {
                 l.template load<GANG, QBLOCKS_BYTES>(
                     qblocks + chunk * WARPS * QBLOCK_BYTES,
-                    tile * PIECES < count
+                    tile * STRIPS < count
                         ? (keeps_slot(chunk) ? left : min(WARPS, left)) * QBLOCK_BYTES
                         : 0,
                     QBLOCKS_BYTES);
@@ -133,8 +133,8 @@ struct Contraction {
     // `rows` is a batch's first row.
     static FN void load(Loader &l, int count, int panel, const W *rows, i64 pitch,
                         const W *low = nullptr, i64 low_pitch = 0, int low_rows = 0) {
-        for (int gang = 0; gang * GANG * PIECES < count || (low_rows && gang < LOW_TILES); gang++) {
-            if (!LOW || gang * GANG * PIECES < count) {
+        for (int gang = 0; gang * GANG * STRIPS < count || (low_rows && gang < LOW_TILES); gang++) {
+            if (!LOW || gang * GANG * STRIPS < count) {
                 if constexpr (QBLOCK_BYTES > 0) {
                     load_gang(l, gang, count, panel, rows, pitch);
                 } else {
@@ -189,7 +189,7 @@ struct Contraction {
 
     FN void end_side(int which, int row) {
         Reduce_sum &side = sides[which][row];
-        join_team<32>(side);
+        reduce_over_group<32>(side);
         if (lane_id() == 0) {
             scratch().sides[which][row][warp_id()] = side.total;
         }
@@ -299,7 +299,7 @@ struct Contraction {
     template <bool PACKED> static FN Weights take_weights(Consumer &w, u32 thread, int chunk) {
         const char *slot = takes_slot(chunk)
                                ? w.take_slot()
-                               : w.slot() + (PACKED ? WARPS * QBLOCK_BYTES : PIECE_BYTES);
+                               : w.slot() + (PACKED ? WARPS * QBLOCK_BYTES : STRIP_BYTES);
         const int own = own_column(thread);
         Weights m = {};
         Packed qblock;
@@ -379,7 +379,7 @@ struct Contraction {
     // A lane sums one output of one row of each quad.
     static FN float &partial(const Consumer &w, u32 thread, int quad, int tile) {
         const int row = min(quad * 4 + (int)thread % 4, ROWS - 1);
-        return (&scratch(w).partial[thread / 32][row][thread % 32 / 4])[tile * PIECES];
+        return (&scratch(w).partial[thread / 32][row][thread % 32 / 4])[tile * STRIPS];
     }
 
     static FN void begin_tile(const Consumer &w, u32 thread, int tile, int panel, float *sums) {
@@ -429,7 +429,7 @@ struct Contraction {
             if (least_row < ROWS && row < ROWS && has(rows, row)) {
                 visit(sums[i % GANG][at],
                       scratch().partial[thread / 32][row]
-                                       [(first_tile + i % GANG) * PIECES + thread % 32 / 4]);
+                                       [(first_tile + i % GANG) * STRIPS + thread % 32 / 4]);
             }
         }
     }
@@ -479,7 +479,7 @@ struct Contraction {
     // `count` is the outputs in this batch.
     FN void take_ahead(Consumer &w, int count) {
         const u32 thread = thread_id();
-        const int tiles = min(AHEAD, MATRICES * ((count + PIECES - 1) / PIECES));
+        const int tiles = min(AHEAD, MATRICES * ((count + STRIPS - 1) / STRIPS));
 #pragma unroll
         for (int i = 0; i < AHEAD * CHUNKS; i++) {
             ahead[i / CHUNKS][i % CHUNKS] = {};
@@ -515,7 +515,7 @@ struct Contraction {
     // Only `rows` keep their products.
     FN void multiply(Consumer &w, int count, int panel, u32 rows = ~0u) const {
         const u32 thread = thread_id();
-        const int gangs = (count + GANG * PIECES - 1) / (GANG * PIECES);
+        const int gangs = (count + GANG * STRIPS - 1) / (GANG * STRIPS);
         const Operand operand(w, thread);
         const WholeOperand whole_operand(w, thread);
         const int turns = max(gangs, LOW_TILES);
@@ -552,7 +552,7 @@ struct Contraction {
 
     // Each output needs a whole row of the low product, so its warps' shares are added once.
     static FN void fold_low() {
-        constexpr int ALL = LOWS * LOW_TILES * PIECES;
+        constexpr int ALL = LOWS * LOW_TILES * STRIPS;
         for (int i = thread_id(); i < ROWS * ALL; i += CONSUMERS) {
             scratch().partial[0][i / ALL][MATRICES * BATCH + i % ALL] =
                 product(MATRICES, i / ALL, i % ALL);
@@ -561,7 +561,7 @@ struct Contraction {
     }
 
     static FN float low(int which, int row, int output) {
-        return scratch().partial[0][row][MATRICES * BATCH + which * LOW_TILES * PIECES + output];
+        return scratch().partial[0][row][MATRICES * BATCH + which * LOW_TILES * STRIPS + output];
     }
 
     static FN float &common(int at) {

@@ -41,7 +41,8 @@ FN u32 staleness_of(Edge e, u32 word) {
     return word ^ e.tag;
 }
 
-// An edge's element is an i32 of 24 bits, an f32 that is rounded to 24, or one of these.
+// An edge's element is an i32 of 24 bits, an f32 that is rounded to its top 24 bits, or one of
+// these.
 struct Split; // All of an f32, in two words.
 struct Whole; // All of an f32, in a word of a cluster, which needs no tag.
 
@@ -50,7 +51,8 @@ template <class E> FN void put_edge(const i32 *, E to, i64 offset, int value) {
     put_word(to, offset, (u32)value << 8);
 }
 
-// Adds half a unit in the last place that is kept. As integers, a NaN would carry into its sign.
+// Rounds by adding half a unit in the last place that is kept. An integer add would carry a NaN
+// into its sign bit.
 template <class E> FN void put_edge(const f32 *, E to, i64 offset, float value) {
     const float power = __uint_as_float(__float_as_uint(value) & 0xff800000);
     put_word(to, offset, __float_as_uint(fmaf(power, 0x1p-16f, value)) & ~0xffu);
@@ -121,8 +123,8 @@ FN bool poll_again(u32 differences) {
     return (differences & 0xffu) && !aborted;
 }
 
-// Follows stores that all blocks make at about the same time, and then poll. A poll that comes
-// before its words costs far more than this wait.
+// A short pause after stores that all blocks make at about the same time, before they poll. A poll
+// that comes too early costs far more than the pause.
 FN void let_stores_land() {
     constexpr u32 CYCLES = 300;
     for (const u32 began = clock(); CALLED && !CLUSTER && (u32)clock() - began < CYCLES;) {

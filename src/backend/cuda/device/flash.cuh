@@ -1,15 +1,15 @@
 // Streams keys and values that no kernel writes through the ring, against up to 64 queries that
 // share them. What makes a query or a score is generated around these calls.
 //
-// A round takes a slot of keys and a slot of values, each a run of eight pieces of TILE positions.
-// A group is one position of every piece. Each warp has 16 queries and its own groups, so a round
+// A round takes a slot of keys and a slot of values, each a run of eight strips of TILE positions.
+// A group is one position of every strip. Each warp has 16 queries and its own groups, so a round
 // needs no barrier, and the warps' softmaxes are merged once, at the end.
 
 // KEYS and VALUES are the widths of a row, and multiples of 16.
 // With WHOLE, the limit on positions is a multiple of a run.
 template <class T, int KEYS, int VALUES, bool WHOLE, int TILE, int SPLITS, int MEMBERS>
 struct Flash {
-    static constexpr int RUN = TILE * PIECES;
+    static constexpr int RUN = TILE * STRIPS;
     static constexpr int MEMBER_WARPS = MEMBERS > 32 ? 4 : MEMBERS > 16 ? 2 : 1;
     static constexpr int POSITION_WARPS = WARPS / MEMBER_WARPS, GROUPS = TILE / POSITION_WARPS;
 
@@ -35,15 +35,15 @@ struct Flash {
         return ((limit + RUN - 1) / RUN - part + SPLITS - 1) / SPLITS;
     }
 
-    static FN int position(int part, int round, int piece, int within) {
-        return (round * SPLITS + part) * RUN + piece * TILE + within;
+    static FN int position(int part, int round, int strip, int within) {
+        return (round * SPLITS + part) * RUN + strip * TILE + within;
     }
 
     static FN bool exists(int position, int limit) {
         return WHOLE || position < limit;
     }
 
-    // `from` is the row at `start`, the first of this lane's piece.
+    // `from` is the row at `start`, the first of this lane's strip.
     template <int WIDTH, i64 PITCH>
     static FN void load(Loader &l, const T *from, int start, int limit) {
         constexpr int ROW_BYTES = WIDTH * sizeof(T);
@@ -52,7 +52,7 @@ struct Flash {
     }
 
     template <int WIDTH> static FN u32 row_address(const char *slot, int within) {
-        return shared_address(slot) + lane_id() % PIECES * (TILE * WIDTH * sizeof(T) + 16) +
+        return shared_address(slot) + lane_id() % STRIPS * (TILE * WIDTH * sizeof(T) + 16) +
                within * WIDTH * sizeof(T);
     }
 
@@ -107,7 +107,7 @@ struct Flash {
                 }
             }
             if (SUMS) {
-                join_team<4>(along);
+                reduce_over_group<4>(along);
                 key_sums[g][0] = __shfl_sync(ALL_LANES, along.total, lane_id() % 4 * 8);
                 key_sums[g][1] = __shfl_sync(ALL_LANES, along.total, lane_id() % 4 * 8 + 4);
             }
@@ -134,7 +134,7 @@ struct Flash {
         for (int g = 0; g < GROUPS; g++) {
             raised.add(fmaxf(scores[g][2 * half], scores[g][2 * half + 1]));
         }
-        join_team<4>(raised);
+        reduce_over_group<4>(raised);
         const float shift = softmax_shift(raised.top), factor = __expf(top[half] - shift);
         top[half] = raised.top;
         total[half] *= factor;
@@ -162,7 +162,7 @@ struct Flash {
         for (int g = 0; g < GROUPS; g += 2) {
             const int within = first_group() + min(g + lane_id() / 8 % 2, GROUPS - 1);
             // A weight of 0 would not cancel a NaN among old bytes.
-            const u32 row = exists(position(part, round, lane_id() % PIECES, within), limit)
+            const u32 row = exists(position(part, round, lane_id() % STRIPS, within), limit)
                                 ? row_address<VALUES>(slot, within)
                                 : shared_address(scratch().zeros);
 #pragma unroll
@@ -203,7 +203,7 @@ struct Flash {
 #pragma unroll
         for (int half = 0; half < 2; half++) {
             Reduce_sum all = {total[half]};
-            join_team<4>(all);
+            reduce_over_group<4>(all);
             if (member(half) < MEMBERS && lane_id() % 4 == 0) {
                 scratch().folds[warp_id() / MEMBER_WARPS][member(half)] =
                     make_float2(top[half], all.total);

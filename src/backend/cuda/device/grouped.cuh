@@ -1,6 +1,6 @@
-// A chunk's product by matrices that its rows pick. A block takes some outputs of one matrix, finds
-// the pairs that picked it, and multiplies those a group at a time. No pair's sum depends on
-// another.
+// A prefill chunk's product by matrices that its rows pick. A block takes some outputs of one
+// matrix, finds the pairs that picked it, and multiplies those a group at a time. No pair's sum
+// depends on another.
 
 // Reads a lane's share of 8 rows by 128 columns, from a plain matrix or a coded one.
 template <class W, int N, int K, i64 PITCH> struct PlainTile {

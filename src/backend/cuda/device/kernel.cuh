@@ -1,7 +1,7 @@
-// The persistent kernel. It follows the generated run_task and load_task.
+// The persistent kernel. In the source it comes after the generated run_task and load_task.
 //
-// A step ends at a barrier of all workers of all ranks. One of them then publishes the next
-// descriptor, and the others acquire it: all that a step wrote is visible to the next.
+// A step ends at a barrier of all workers of all ranks. One worker then publishes the next step's
+// descriptor, and the others acquire it. So all that a step wrote is visible to the next.
 enum {
     // Cards that drive a display stop a kernel that runs much longer.
     LAUNCH_LIMIT_MS = 100,

@@ -1,4 +1,4 @@
-// What the kernels of a chunk share. Each is a launch of its own, over plain memory.
+// What the kernels of a prefill chunk share. Each is a launch of its own, over plain memory.
 extern __shared__ __align__(128) char shared_memory[];
 
 struct Shared {

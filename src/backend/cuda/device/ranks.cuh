@@ -1,5 +1,5 @@
-// What ranks do together. Each has a workspace and a control block of its own, and only ever reads
-// those. It writes to its peers' with plain stores, since not every link has atomics.
+// Tensor parallelism. Each rank has its own workspace and control block, and reads only those. It
+// writes to its peers' with plain stores, since not every link has atomics.
 
 // An edge that other ranks read. Its words go to every rank's workspace as soon as they are made.
 struct SharedEdge : Edge {

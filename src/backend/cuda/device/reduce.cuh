@@ -1,4 +1,5 @@
-// Reducers. A lane adds its own terms; join_team then leaves the result in all lanes of a team.
+// Reducers. Each lane accumulates its own terms; reduce_over_group then leaves the result in all
+// lanes of its thread group.
 template <class T> FN T from_partner(T value, int distance) {
     return __shfl_xor_sync(ALL_LANES, value, distance);
 }
@@ -143,14 +144,15 @@ struct Reduce_logsumexp : Reduce_softmax {
     }
 };
 
-// A team of all consumers meets in scratch.
-template <int TEAM, class Reduce> FN void join_team(Reduce &fold) {
+// A group of all consumer warps exchanges its results through scratch.
+template <int GROUP, class Reduce> FN void reduce_over_group(Reduce &fold) {
 #pragma unroll
-    for (int distance = (TEAM < 32 ? TEAM : 32) / 2; distance; distance /= 2) {
+    for (int distance = (GROUP < 32 ? GROUP : 32) / 2; distance; distance /= 2) {
         fold.join(distance);
     }
-    if constexpr (TEAM > 32) {
-        static_assert(TEAM == CONSUMERS && WARPS * sizeof(Reduce) <= SCRATCH_BYTES, "no such team");
+    if constexpr (GROUP > 32) {
+        static_assert(GROUP == CONSUMERS && WARPS * sizeof(Reduce) <= SCRATCH_BYTES,
+                      "no such group");
         Reduce *folds = (Reduce *)shared().scratch;
         if (lane_id() == 0) {
             folds[warp_id()] = fold;
@@ -158,6 +160,6 @@ template <int TEAM, class Reduce> FN void join_team(Reduce &fold) {
         consumers_barrier();
         fold = folds[lane_id() % WARPS];
         consumers_barrier();
-        join_team<WARPS>(fold);
+        reduce_over_group<WARPS>(fold);
     }
 }

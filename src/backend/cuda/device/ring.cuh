@@ -1,5 +1,12 @@
-// The ring: loader warps stream slots into shared memory, and the consumers take them in that
-// order.
+// The ring: a queue of slots in shared memory, as in a CUTLASS pipeline. Loader warps fill the
+// slots with weights or KV, and the consumer warps take them in the same order.
+//
+//            consumers read here      copies in flight       the loader issues here
+//                     v              |<-- IN_FLIGHT -->|     v
+//     | empty | empty | full  | full  | filling | filling | empty | ...   wraps at RING_SLOTS
+//
+// Each slot has two mbarriers: `full` ends a phase when its copies have landed, and `empty` when
+// all consumer warps have released it. A cursor's `phase` flips each time that it wraps.
 struct Cursor {
     u32 slot = 0, phase = 0;
 
@@ -11,8 +18,8 @@ struct Cursor {
     }
 };
 
-// On sm_120 a copy that may go to another block is a call into the driver. Older compilers know
-// only that form.
+// On sm_120 a copy to shared::cluster becomes a slow call into the driver. Compilers for older
+// architectures know only that form.
 #if __CUDA_ARCH__ >= 1200
 #define COPY_TARGET "shared::cta"
 #else
@@ -48,7 +55,8 @@ template <int COUNT> FN void barrier_init(u64 *barrier) {
     asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(barrier)), "n"(COUNT));
 }
 
-// Within a warp these would run one after the other, so the warps share them. The shuffle shows the
+// The warps share the barriers out, since one warp would initialise them one by one.
+// The shuffle shows the
 // compiler that the lanes agree, which saves it a loop over them.
 FN void ring_init() {
     shared().address = shared_address(&shared());
@@ -126,14 +134,16 @@ struct Consumer : Walker {
     }
 };
 
-// The loader waits for room in the ring and, before a gated load, for the step's descriptor; for no
-// activation but routing. Every loader walks through all loads, and fills each LOADERS-th slot.
+// A loader waits for a free slot and, before a load that calls gate(), for the step's descriptor.
+// The only activation that it waits for is the experts' routing. Every loader walks through all
+// loads, and fills each LOADERS-th slot.
 struct Loader : Walker {
     int step = 0, opened_step = -1;
     bool leaving = false;
     bool starting = CALLED; // A call has nothing to do until its first copies land.
-    bool prefetches_deep =
-        false; // Its task has twice the bytes of most, and so takes twice the bandwidth.
+    // For a task with twice the bytes of most: twice the prefetch depth gives it twice the
+    // bandwidth.
+    bool prefetches_deep = false;
     u64 policy;
 
     FN Loader() {
@@ -236,8 +246,8 @@ struct Loader : Walker {
         ring.advance();
     }
 
-    // Fills the next slot. Lane i gives piece i, whose bytes are a multiple of 16 and may be 0.
-    template <int COUNT = PIECES, int MOST_BYTES = PIECE_BYTES>
+    // Fills the next slot. Lane i gives strip i, whose bytes are a multiple of 16 and may be 0.
+    template <int COUNT = STRIPS, int MOST_BYTES = STRIP_BYTES>
     FN void load(const void *from, u32 bytes, u32 pitch_bytes) {
         bytes = lane() < COUNT ? bytes : 0;
         if (!claim_slot()) {
@@ -250,13 +260,13 @@ struct Loader : Walker {
         }
 #else
 #pragma unroll
-        for (int piece = 0; piece < COUNT; piece++) {
-            const u64 source = __shfl_sync(ALL_LANES, (u64)from, piece) + lane() * 16;
-            const u32 size = __shfl_sync(ALL_LANES, bytes, piece);
+        for (int strip = 0; strip < COUNT; strip++) {
+            const u64 source = __shfl_sync(ALL_LANES, (u64)from, strip) + lane() * 16;
+            const u32 size = __shfl_sync(ALL_LANES, bytes, strip);
 #pragma unroll
             for (int at = 0; at < MOST_BYTES; at += 32 * 16) {
                 if (at + lane() * 16 < size) {
-                    copy(piece * pitch_bytes + lane() * 16 + at, source + at, 16);
+                    copy(strip * pitch_bytes + lane() * 16 + at, source + at, 16);
                 }
             }
         }
@@ -264,22 +274,22 @@ struct Loader : Walker {
         end_slot();
     }
 
-    // The same for pieces of rows. Where those lie apart, TMA would need an order for
-    // each, so the lanes copy them.
+    // The same for strips of several rows. If the rows are not contiguous, TMA would need a copy
+    // for each, so the lanes copy them with cp.async.
     template <int MOST_ROWS, int ROW_BYTES, i64 APART_BYTES>
     FN void load_rows(const void *from, int rows, u32 pitch_bytes) {
         if constexpr (ROW_BYTES == APART_BYTES) {
             load(from, rows * ROW_BYTES, pitch_bytes);
         } else if (claim_slot()) {
 #pragma unroll
-            for (int piece = 0; piece < PIECES; piece++) {
-                const char *source = (char *)__shfl_sync(ALL_LANES, (u64)from, piece);
-                const u32 size = __shfl_sync(ALL_LANES, rows, piece) * ROW_BYTES;
+            for (int strip = 0; strip < STRIPS; strip++) {
+                const char *source = (char *)__shfl_sync(ALL_LANES, (u64)from, strip);
+                const u32 size = __shfl_sync(ALL_LANES, rows, strip) * ROW_BYTES;
 #pragma unroll
                 for (int first = 0; first < MOST_ROWS * ROW_BYTES; first += 32 * 16) {
                     const u32 at = first + lane() * 16;
                     if (at < size) {
-                        copy_or_zero(piece * pitch_bytes + at,
+                        copy_or_zero(strip * pitch_bytes + at,
                                      source + at / ROW_BYTES * APART_BYTES + at % ROW_BYTES, true);
                     }
                 }
@@ -294,26 +304,26 @@ struct Loader : Walker {
         }
     }
 
-    // The same for a task's only slots, where lane i gives piece i % PIECES. These load while other
-    // tasks hand over, and the lanes' copies would slow that. So each row gets an order after all,
-    // and L2 fetches the rows while the orders are given.
+    // The same for a task's only slots, where lane i gives strip i % STRIPS. These load while other
+    // tasks hand over, and the lanes' copies would slow that. So here each row gets a TMA copy,
+    // and L2 prefetches the rows while those are issued.
     template <int MOST_ROWS, int ROW_BYTES, i64 APART_BYTES>
-    FN void order_rows(const void *from, int rows, u32 pitch_bytes) {
+    FN void load_rows_by_tma(const void *from, int rows, u32 pitch_bytes) {
         if (claim_slot()) {
 #pragma unroll
-            for (int first = 0; first < MOST_ROWS; first += 32 / PIECES) {
-                const int row = first + lane() / PIECES;
+            for (int first = 0; first < MOST_ROWS; first += 32 / STRIPS) {
+                const int row = first + lane() / STRIPS;
 #pragma unroll
                 for (int at = 0; at < ROW_BYTES && row < rows; at += LINE_BYTES) {
                     asm volatile(
                         "prefetch.global.L2 [%0];" ::"l"((u64)from + row * APART_BYTES + at));
                 }
             }
-            expect(lane() < PIECES ? rows * ROW_BYTES : 0);
+            expect(lane() < STRIPS ? rows * ROW_BYTES : 0);
 #pragma unroll
-            for (int first = 0; first < MOST_ROWS; first += 32 / PIECES) {
-                if (const int row = first + lane() / PIECES; row < rows) {
-                    copy(lane() % PIECES * pitch_bytes + row * ROW_BYTES,
+            for (int first = 0; first < MOST_ROWS; first += 32 / STRIPS) {
+                if (const int row = first + lane() / STRIPS; row < rows) {
+                    copy(lane() % STRIPS * pitch_bytes + row * ROW_BYTES,
                          (u64)from + row * APART_BYTES, ROW_BYTES);
                 }
             }

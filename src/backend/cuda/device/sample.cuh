@@ -1,5 +1,5 @@
-// Runs the sampler after a step's last task. The workers divide into a team for each row that needs
-// it, and a team's members exchange their tallies as tagged words.
+// Runs the sampler after a step's last task. The workers divide into a group for each row that
+// samples, and the workers of a group exchange their tallies as tagged words.
 enum { TALLY_TAGS = (1 << (64 - SAMPLER_TALLY_BITS)) - 1 };
 
 FN void join_warp(sampler_tally &tally) {
@@ -10,7 +10,7 @@ FN void join_warp(sampler_tally &tally) {
     }
 }
 
-// Calls that follow each other take turns in two places, so one barrier serves.
+// Consecutive calls alternate between two places in scratch, so one barrier is enough.
 FN void join_block(sampler_tally &tally, int turn) {
     sampler_tally *warps = (sampler_tally *)shared().scratch + turn * WARPS;
     join_warp(tally);
@@ -22,19 +22,19 @@ FN void join_block(sampler_tally &tally, int turn) {
     join_warp(tally);
 }
 static_assert(2 * WARPS * sizeof(sampler_tally) <= SCRATCH_BYTES, "too little scratch");
-static_assert(MAX_WORKERS <= CONSUMERS, "a thread polls one member");
+static_assert(MAX_WORKERS <= CONSUMERS, "a thread polls one worker");
 
-STEP_FUNCTION sampler_tally sampler_join(sampler_team *team, sampler_tally tally) {
-    volatile u64(*posts)[2] = ((control_block *)team->exchange)->tallies[team->passes % 2];
-    const u64 tag = (u64)(team->passes++ % TALLY_TAGS + 1) << SAMPLER_TALLY_BITS;
+STEP_FUNCTION sampler_tally sampler_join(sampler_group *group, sampler_tally tally) {
+    volatile u64(*posts)[2] = ((control_block *)group->exchange)->tallies[group->passes % 2];
+    const u64 tag = (u64)(group->passes++ % TALLY_TAGS + 1) << SAMPLER_TALLY_BITS;
     join_block(tally, 0);
     if (thread_id() == 0) {
         posts[blockIdx.x][0] = tally.sum | tag;
         posts[blockIdx.x][1] = tally.best | tag;
     }
     tally = {0, 0};
-    if (thread_id() < team->members) {
-        volatile u64 *post = posts[team->leader + thread_id()];
+    if (thread_id() < group->workers) {
+        volatile u64 *post = posts[group->leader + thread_id()];
         do {
             tally = {post[0] ^ tag, post[1] ^ tag};
         } while ((tally.sum | tally.best) >> SAMPLER_TALLY_BITS && !gives_up());
@@ -62,21 +62,21 @@ FN void run_sampler(const launch_args &launch, u32 rows) {
         wait_for_count(&control->samplers, gridDim.x);
     }
     consumers_barrier();
-    const int teams = min(__popc(rows), gridDim.x), members = gridDim.x / teams;
-    const int own = blockIdx.x / members, member = blockIdx.x % members;
-    sampler_team team = {member * CONSUMERS + (int)thread_id(),
-                         members * CONSUMERS,
-                         own * members,
-                         members,
-                         0,
-                         control};
+    const int groups = min(__popc(rows), gridDim.x), workers = gridDim.x / groups;
+    const int own = blockIdx.x / workers, worker = blockIdx.x % workers;
+    sampler_group group = {worker * CONSUMERS + (int)thread_id(),
+                           workers * CONSUMERS,
+                           own * workers,
+                           workers,
+                           0,
+                           control};
 #pragma unroll 1
     for (int turn = 0; rows; turn++, rows &= rows - 1) {
         const int row = __ffs(rows) - 1;
-        if (turn % teams == own) {
-            const int token = sampler_run(&launch.sampler, &shared().step, row, &team,
+        if (turn % groups == own) {
+            const int token = sampler_run(&launch.sampler, &shared().step, row, &group,
                                           &launch.host->scores[shared().step.steps_left - 1][row]);
-            if (team.first == 0) {
+            if (group.first == 0) {
                 control->drawn[row] = token;
                 __threadfence_system();
             }

@@ -9,8 +9,8 @@ template <class P, int K, int PANEL, int TILES, int MATRICES> struct Transposed 
     static FN void load(Loader &l, int count, int panel, const W *first, i64 pitch) {
         const int own = lane_id() % TRANSPOSED_TILES, within = lane_id() / TRANSPOSED_TILES;
         const u32 place = own * 512 + (within / 2 * 8 + within % 2) * 16;
-        for (int tile = 0; tile * PIECES < count; tile += TRANSPOSED_TILES) {
-            const bool wanted = (tile + own) * PIECES < count;
+        for (int tile = 0; tile * STRIPS < count; tile += TRANSPOSED_TILES) {
+            const bool wanted = (tile + own) * STRIPS < count;
 #pragma unroll 1
             for (int turn = 0; turn < P::chunks_in(panel) * WIDTH; turn++) {
                 if (!l.claim_slot()) {
@@ -23,7 +23,7 @@ template <class P, int K, int PANEL, int TILES, int MATRICES> struct Transposed 
                     const int k = begin + i / 4 * 32 * WIDTH + i % 4 * 8;
                     const bool exists = wanted && (K % CHUNK == 0 || k < K);
                     l.copy_or_zero(place + i / 4 * TRANSPOSED_TILES * 512 + i % 4 * 32,
-                                   exists ? first + k * pitch + (tile + own) * PIECES : first,
+                                   exists ? first + k * pitch + (tile + own) * STRIPS : first,
                                    exists);
                 }
                 l.end_slot();
@@ -60,7 +60,7 @@ template <class P, int K, int PANEL, int TILES, int MATRICES> struct Transposed 
 #pragma unroll 1
         for (int matrix = 0; matrix < MATRICES; matrix++) {
 #pragma unroll 1
-            for (int first = 0; first * PIECES < count; first += TRANSPOSED_TILES) {
+            for (int first = 0; first * STRIPS < count; first += TRANSPOSED_TILES) {
                 float sums[TRANSPOSED_TILES][QUADS];
 #pragma unroll
                 for (int tile = 0; tile < TRANSPOSED_TILES; tile++) {

@@ -1,8 +1,9 @@
-// A worker is one block, alone on its SM: its shared memory, and its walk through task records.
+// A worker is one block, alone on its SM. This file has its shared memory, its barriers, and how it
+// reads its task records.
 //
-// Every wait also watches `aborted`, which is set once one has taken too long. From then on no wait
-// blocks, so all warps run through to the end of the step on garbage, meet at the same barriers,
-// and leave.
+// Every wait also watches `aborted`, which is set once any wait has taken too long. From then on no
+// wait blocks, so all warps run to the end of the step on garbage, pass the same barriers, and
+// exit.
 struct Shared {
     char ring[RING_SLOTS][SLOT_BYTES];
     char scratch[SCRATCH_BYTES];
@@ -12,9 +13,9 @@ struct Shared {
     u64 full[RING_SLOTS], empty[RING_SLOTS];
     volatile i64 deadline; // Of a call, in cycles.
     step_state step;
-    volatile int steps_begun; // Whose descriptors have been in `step`. The loader's gate.
-    volatile int record;      // That the consumers are at.
-    volatile u32 address;     // Its own.
+    volatile int steps_begun; // Steps whose descriptors have arrived. Loaders wait on it.
+    volatile int record;      // The one that the consumers are at.
+    volatile u32 address;     // Of this struct, in the shared window.
     volatile int aborted, finished, host_wants_stop;
 };
 static_assert(sizeof(Shared) <=
@@ -27,7 +28,7 @@ FN Shared &shared() {
     return shared_memory[0];
 }
 
-// Stands wherever warps or workers meet, so that a test can make any of them late.
+// For stress tests: delays the warp at random. It is called at every point of synchronisation.
 FN void jitter() {
 #if JITTER_NS
     const u32 bits = ((u32)clock() ^ blockIdx.x << 16 ^ warp_id() << 24) * 0x9e3779b1u;
@@ -42,7 +43,7 @@ FN void consumers_barrier() {
     jitter();
 }
 
-// A model's kernel has a watchdog, which keeps the clock out of the waits.
+// Whether a wait should end. A call checks the clock here; a model leaves that to its watchdog.
 FN bool gives_up(Shared &own = shared()) {
     if (CALLED && clock64() > own.deadline) {
         own.aborted = 1;
@@ -50,7 +51,7 @@ FN bool gives_up(Shared &own = shared()) {
     return own.aborted;
 }
 
-// Of hand-overs. A peer's GPU is outside this one's scope.
+// The memory scope of hand-overs. Another rank's GPU is outside the scope `gpu`.
 #if RANKS > 1
 #define SCOPE "sys"
 #else

@@ -98,7 +98,8 @@ void cuda_call_unload(program *opaque) {
     free(p);
 }
 
-/* A call that timed out has still counted itself and written every tag, so the next can run. */
+/* A call that timed out has still advanced its counters and written every tag, so the next call can
+ * run. */
 static fata_status take_fault(const cuda_called *p, fata_error *err) {
     volatile int *fault = p->args.head.fault;
     int kernel = *fault - 1;

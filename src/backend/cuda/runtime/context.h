@@ -16,8 +16,8 @@ typedef struct {
     void *tools;   /* The module of tools.c, once it is needed. */
     char *staging; /* Of upload.c, likewise. */
     pool *stagers;
-    void *nccl;  /* Among processes, the communicator if there is one; or else... */
-    char *relay; /* ...pinned memory that messages pass through. */
+    void *nccl;  /* Where ranks are processes: NCCL's communicator, if it has started. */
+    char *relay; /* Without NCCL: pinned memory that MPI's messages pass through. */
     int64_t relay_bytes;
     char nccl_failure[160]; /* Why NCCL failed to start; or empty. */
 } cuda_backend;

@@ -4,7 +4,7 @@
 
 #include "backend/cuda/runtime/context.h"
 
-/* The first member of every kind of program. A chunk uses only the first three fields. */
+/* The first member of every kind of program. Prefill uses only the first three fields. */
 typedef struct {
     cuda_backend *gpu;
     const plan *plan;

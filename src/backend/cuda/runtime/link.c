@@ -11,7 +11,7 @@ enum { EXPORT_GRAIN_BYTES = 2 << 20 };
 
 static const char PASSING[] = "pass a result to a rank";
 
-/* `*refusal` is the driver's, which may be this rank's alone. */
+/* `*refusal` gets the driver's error, which other ranks may not have had. */
 static fata_status allocate_and_map(cuda_backend *gpu, int64_t bytes, void **addresses,
                                     int *refusal, fata_error *err) {
     backend *b = &gpu->base;
@@ -50,7 +50,7 @@ void link_release(cuda_backend *gpu, void **addresses, bool together) {
     }
 }
 
-/* Whether two GPUs can is only sure once it has been tried. */
+/* The only sure way to learn whether the GPUs can map each other's memory is to try. */
 static fata_status try_mapping(cuda_backend *gpu, bool *maps, fata_error *err) {
     void *addresses[MAX_RANKS] = {0};
     int refusal = 0;
@@ -88,7 +88,7 @@ static void *start_nccl(void *user) {
     return NULL;
 }
 
-/* Only rank 0 is heard, so every rank takes the reason of the first that has one. */
+/* Only rank 0 reports to the user, so every rank takes the first failing rank's reason. */
 static fata_status share_failure(cuda_backend *gpu, const fata_error *own, fata_error *err) {
     fata_error all[MAX_RANKS];
     TRY(peers_gather(&gpu->base.processes, own, sizeof *own, all, err));

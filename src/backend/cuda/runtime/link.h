@@ -5,7 +5,7 @@
 #include "backend/cuda/runtime/context.h"
 #include "plan/traffic.h"
 
-/* Chooses the ways. NCCL needs `distinct` GPUs. */
+/* Chooses between mapped memory, NCCL and MPI. NCCL needs `distinct` GPUs. */
 fata_status link_open(cuda_backend *gpu, bool may_map, bool distinct, fata_error *err);
 void link_close(cuda_backend *gpu);
 const char *link_name(const cuda_backend *gpu);
@@ -17,7 +17,8 @@ fata_status link_allocate(cuda_backend *gpu, int64_t bytes, void **addresses, fa
  * one is lost, this rank's own is left to the end of the process. */
 void link_release(cuda_backend *gpu, void **addresses, bool together);
 
-/* After all that the stream holds. It returns when the messages have arrived. */
+/* Sends and receives after the work that is queued on the stream. Returns when the messages have
+ * arrived. */
 fata_status link_exchange(cuda_backend *gpu, const message_list *messages, fata_error *err);
 
 #endif

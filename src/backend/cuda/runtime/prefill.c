@@ -9,7 +9,7 @@
 #include "backend/cuda/runtime/tools.h"
 #include "base/util.h"
 
-/* Products take rows in such steps, so that cuBLAS chooses and loads few kernels. */
+/* Row counts are rounded up to a multiple of this, so that cuBLAS chooses and loads few kernels. */
 enum { GEMM_ROW_STEP = 64 };
 
 /* Of one rank. The first is the program's handle. An edge lies in its writer's workspace, and
@@ -194,7 +194,7 @@ static fata_status queue_kernel(const cuda_prefill *first, int k, void *const *a
         "launch a kernel", err);
 }
 
-/* No kernel of a chunk waits for another block, so the stream always ends. */
+/* No prefill kernel waits for another block, so the stream always ends. */
 fata_status cuda_prefill_call(program *opaque, void *const *addresses, int rows, fata_error *err) {
     const cuda_prefill *p = (cuda_prefill *)opaque;
     cuda_backend *gpu = p->kernel.gpu;

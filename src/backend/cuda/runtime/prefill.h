@@ -1,4 +1,4 @@
-/* A chunk's program on a GPU: the `load`, `unload` and `call_rows` of backend_calls. */
+/* Prefill on a GPU: the `load`, `unload` and `call_rows` of backend_calls. */
 #ifndef FATA_CUDA_RUNTIME_PREFILL_H
 #define FATA_CUDA_RUNTIME_PREFILL_H
 

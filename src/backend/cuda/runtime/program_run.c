@@ -77,7 +77,7 @@ static int start(const cuda_program *p, const void *unused) {
                     : program_launch((void *)p, 0);
 }
 
-/* Resets the tags and the counts together, before any peer can write to them. */
+/* Resets the tags and the counters together, before any peer can write to them. */
 static fata_status reset(const cuda_program *first, fata_error *err) {
     for (int rank = 0; rank < first->rank_count; rank++) {
         const cuda_program *p = first->ranks[rank];
@@ -90,7 +90,7 @@ static fata_status reset(const cuda_program *first, fata_error *err) {
     return FATA_OK;
 }
 
-/* Names the earliest task that a worker was held at. */
+/* Names the earliest task that a worker was stuck at. */
 static fata_status explain_fault(const cuda_program *first, fata_error *err) {
     int earliest = INT32_MAX;
     for (int rank = 0; rank < first->rank_count; rank++) {
@@ -156,7 +156,8 @@ static fata_status follow(const cuda_program *p, run *r, fata_error *err) {
              r->ahead++) {
             TRY(each_rank(p, start, NULL, "launch a step", err));
         }
-        /* Ask first: tokens that are posted before the kernel ends are then all taken. */
+        /* Query the stream before reading the mailbox, so that no token that the kernel posted
+         * before it ended is missed. */
         int result = looks % LOOKS_BETWEEN_QUERIES ? CU_NOT_READY : query_ranks(p);
         bool heard = false;
         while (take_step(p, r)) {
@@ -174,7 +175,7 @@ static fata_status follow(const cuda_program *p, run *r, fata_error *err) {
     }
 }
 
-/* Another process learns of the run's steps once it has ended. */
+/* A rank in another process learns how many steps ran only after the run has ended. */
 static fata_status follow_rank_0(const cuda_program *p, run *r, int steps, fata_error *err) {
     TRY(peers_broadcast(&p->kernel.gpu->base.processes, 0, p->args.host->tokens,
                         steps * (int64_t)sizeof *p->args.host->tokens, err));
@@ -183,7 +184,8 @@ static fata_status follow_rank_0(const cuda_program *p, run *r, int steps, fata_
     return FATA_OK;
 }
 
-/* Each rank's kernel ends its step by itself, and the hosts lead from one to the next. */
+/* For ranks that cannot map each other's memory: each kernel runs a stage at a time, and the hosts
+ * pass the messages and advance the steps. */
 static fata_status run_apart(cuda_program *p, run *r, fata_error *err) {
     static const char doing[] = "run a step";
     cuda_backend *gpu = p->kernel.gpu;

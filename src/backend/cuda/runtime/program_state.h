@@ -6,8 +6,8 @@
 #include "backend/cuda/runtime/link.h"
 #include "backend/cuda/runtime/program.h"
 
-/* Of one rank. A process's first is the program's handle, and has the mailbox that its ranks use.
- * Only rank 0 posts tokens. */
+/* One rank's program. The first of a process is the handle, and owns the mailbox that its ranks
+ * use. Only rank 0 posts tokens. */
 typedef struct cuda_program {
     cuda_kernel kernel;
     struct cuda_program *ranks[MAX_RANKS]; /* Of the first: those of this process. */
@@ -19,7 +19,7 @@ typedef struct cuda_program {
     launch_args args;
     bool unloads_together;
     bool has_tokens; /* On any rank. */
-    bool failed;     /* The last run did. It may even be queued still. */
+    bool failed;     /* The last run failed. Its kernel may still be queued. */
 } cuda_program;
 
 static inline int program_workers(const cuda_program *p) {

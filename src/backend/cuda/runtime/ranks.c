@@ -37,7 +37,8 @@ static int count_sharers(const rank_facts *all, int count, int rank) {
     return sharers;
 }
 
-/* All ranks run one kernel, so they take the least that any has. */
+/* All ranks run the same kernel, so it is made for the fewest SMs and the least shared memory among
+ * them. */
 static fata_status level(const rank_facts *all, int count, cuda_device *least, fata_error *err) {
     *least = all[0].device;
     for (int rank = 0; rank < count; rank++) {

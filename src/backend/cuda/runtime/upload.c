@@ -23,7 +23,7 @@ static void copy_part(void *user, int part) {
     memcpy(c->to + first, c->from + first, (size_t)MIN(PART_BYTES, c->bytes - first));
 }
 
-/* Without either, the plain copy serves. */
+/* Without pinned memory or threads, a plain copy is used. */
 static bool can_stage(cuda_backend *gpu) {
     return (gpu->staging ||
             !gpu->cu->host_allocate((void **)&gpu->staging, 2 * (size_t)HALF_BYTES, 0)) &&

@@ -158,7 +158,8 @@ fata_status nvrtc_compile(const nvrtc *compiler, const char *source, strbuf *cub
     const nvrtc_calls *rtc = &compiler->library->calls;
     char architecture[40];
     snprintf(architecture, sizeof architecture, "--gpu-architecture=sm_%d", compiler->arch);
-    /* Fused multiply-adds could differ between buckets, and exact division needs a subroutine. */
+    /* No FMA contraction, which could differ between buckets and so change a request's bits. No
+     * exact division, which calls a subroutine. */
     const char *const options[] = {
         architecture,
         "--std=c++17",
