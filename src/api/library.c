@@ -16,6 +16,11 @@ void fata_free(void *memory) {
     free(memory);
 }
 
+float fata_default_temperature(float model_temperature, int32_t top_k, double top_p, double min_p) {
+    bool filters = top_k != 0 || (top_p != 0 && top_p < 1) || min_p != 0;
+    return model_temperature == 0 && filters ? 1 : model_temperature;
+}
+
 fata_status fata_pull(const char *name, fata_progress_fn progress, void *user, char **folder,
                       fata_error *err) {
     REQUIRE(name);

@@ -11,7 +11,7 @@ static const flag flags[] = {
     {"device", 0, "D", "auto (the default), cpu, cuda, cuda:N or cuda:N,M,...", flag_text,
      FIELD(device)},
     {"threads", 0, "N", "CPU threads (default: one a core)", flag_number, FIELD(threads), 1, 1024},
-    {"kv-tokens", 0, "N", "Tokens that the KV pool holds", flag_number, FIELD(kv_tokens), 1,
+    {"kv-tokens", 0, "N", "Tokens that the KV cache holds", flag_number, FIELD(kv_tokens), 1,
      MAX_TOKENS},
     {"max-context", 0, "N", "The most tokens in a request, with its reply", flag_number,
      FIELD(max_context), 2, MAX_TOKENS},

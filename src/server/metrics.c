@@ -77,7 +77,7 @@ void metrics_put(FILE *out, const metrics *m, const fata_model_usage *usage, int
         {"replies_held", "gauge", "Replies that count towards --max-requests.", held_replies},
         {"replies_running", "gauge", "Replies in the running batch.", usage->running},
         {"replies_waiting", "gauge", "Replies that wait to join the batch.", usage->waiting},
-        {"kv_pages", "gauge", "Pages of the KV pool.", usage->pages},
+        {"kv_pages", "gauge", "Pages of the KV cache.", usage->pages},
         {"kv_pages_held", "gauge", "KV pages that replies hold.", usage->held_pages},
     };
     for (size_t i = 0; i < sizeof figures / sizeof *figures; i++) {

@@ -54,7 +54,7 @@ static bool choose_window(const arguments *args, const fata_model *model, scorin
     int32_t window = args->context ? args->context : max < DEFAULT_WINDOW ? max : DEFAULT_WINDOW;
     s->window = (size_t)window;
     return (window <= max && s->window > s->prefix) ||
-           FAILURE("--context is %d; expected %zu to %d for this model and KV pool", window,
+           FAILURE("--context is %d; expected %zu to %d for this model and KV cache", window,
                    s->prefix > 1 ? s->prefix + 1 : 2, max);
 }
 

@@ -12,11 +12,6 @@
 
 _Static_assert(FATA_MAX_TOP_LOGPROBS == SAMPLER_TOPS, "the sampler gives as many as fata.h says");
 
-float fata_default_temperature(float model_temperature, int32_t top_k, double top_p, double min_p) {
-    bool filters = top_k != 0 || (top_p != 0 && top_p < 1) || min_p != 0;
-    return model_temperature == 0 && filters ? 1 : model_temperature;
-}
-
 static fata_status check_ranges(const fata_sampling *s, fata_error *err) {
     const struct {
         const char *name;

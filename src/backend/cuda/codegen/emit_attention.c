@@ -207,7 +207,7 @@ static void emit_rounds(emitter *e, const attention_tiling *t, int halves) {
 
 static void emit_results(emitter *e, const attention_tiling *t, int halves) {
     const attention_form *form = &t->form;
-    int strips = (int)ceil_div(t->value_pitch / 8, WARPS);
+    int value_tiles = (int)ceil_div(t->value_pitch / 8, WARPS);
     lane_loop totals = {
         .binds = form->members,
         .count = halves,
@@ -217,12 +217,12 @@ static void emit_results(emitter *e, const attention_tiling *t, int halves) {
     };
     lane_loop means = {
         .binds = form->members | index_bit(form->value.column),
-        .count = halves * strips * 2,
+        .count = halves * value_tiles * 2,
         .width = 1,
         .define = TEXT(e,
                        "%sconst bool live = real && p.mean_column(u) < %" PRId64 ";\n"
                        "const int i%d = live ? p.mean_column(u) : 0;",
-                       define_member(e, t, "p.member(u / 2 / P::STRIPS)"),
+                       define_member(e, t, "p.member(u / 2 / P::VALUE_TILES)"),
                        e->block->extents[form->value.column], form->value.column),
     };
     e->given[form->total->value] = "p.logsumexp(u)";

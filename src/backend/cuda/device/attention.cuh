@@ -51,7 +51,8 @@ struct Attention {
     typedef Cache<T, KEY_PITCH, FRESH_KEYS, TILE> Keys;
     typedef Cache<T, VALUE_PITCH, FRESH_VALUES, TILE> Values;
     static constexpr int HALVES = MEMBERS > 8 ? 2 : 1;
-    static constexpr int STRIPS = (VALUE_PITCH / 8 + WARPS - 1) / WARPS; // Of 8 columns, a warp.
+    static constexpr int VALUE_TILES =
+        (VALUE_PITCH / 8 + WARPS - 1) / WARPS; // Of 8 columns, a warp.
 
     struct Scratch {
         Keys keys;
@@ -66,7 +67,7 @@ struct Attention {
     int part, limit, parity = 0;
     u32 fresh_keys, fresh_values;
     float products[4];
-    float top[HALVES], total[HALVES], scale[HALVES], sums[STRIPS][4];
+    float top[HALVES], total[HALVES], scale[HALVES], sums[VALUE_TILES][4];
 
     static FN Scratch &scratch() {
         return *(Scratch *)shared().scratch;
@@ -106,7 +107,7 @@ struct Attention {
             total[i] = 0;
         }
 #pragma unroll
-        for (int i = 0; i < STRIPS * 4; i++) {
+        for (int i = 0; i < VALUE_TILES * 4; i++) {
             sums[i / 4][i % 4] = 0;
         }
     }
@@ -170,7 +171,7 @@ struct Attention {
             total[half] += a + b;
         }
 #pragma unroll
-        for (int i = 0; i < STRIPS * 2; i++) {
+        for (int i = 0; i < VALUE_TILES * 2; i++) {
             sums[i / 2][half * 2 + i % 2] *= factor;
         }
     }
@@ -178,7 +179,7 @@ struct Attention {
     FN void multiply_values(Consumer &w, int round) {
         // The values are fetched before the barrier, which hides their latency.
         const char *slot = w.take_slot();
-        u32 values[(TILE + 3) / 4][STRIPS][4];
+        u32 values[(TILE + 3) / 4][VALUE_TILES][4];
 #pragma unroll
         for (int i = 0; i < (TILE + 3) / 4; i++) {
             const int strip = lane % STRIPS, within = (i * 4 + lane / 8) % TILE;
@@ -188,9 +189,10 @@ struct Attention {
                 at < limit ? scratch().values.row_address(slot, strip, within, fresh_values, at)
                            : shared_address(scratch().zeros);
 #pragma unroll
-            for (int strip = 0; strip < STRIPS; strip++) {
-                load_transposed(values[i][strip],
-                                row + min(warp * STRIPS + strip, VALUE_PITCH / 8 - 1) * 16);
+            for (int value_tile = 0; value_tile < VALUE_TILES; value_tile++) {
+                load_transposed(values[i][value_tile],
+                                row +
+                                    min(warp * VALUE_TILES + value_tile, VALUE_PITCH / 8 - 1) * 16);
             }
         }
         consumers_barrier();
@@ -202,9 +204,9 @@ struct Attention {
 #pragma unroll
         for (int i = 0; i < TILE; i += 2) {
 #pragma unroll
-            for (int strip = 0; strip < STRIPS; strip++) {
-                const u32 *b = &values[i / 4][strip][i % 4];
-                mma<T>(sums[strip], weights[0][i], weights[1][i], weights[0][i + 1],
+            for (int value_tile = 0; value_tile < VALUE_TILES; value_tile++) {
+                const u32 *b = &values[i / 4][value_tile][i % 4];
+                mma<T>(sums[value_tile], weights[0][i], weights[1][i], weights[0][i + 1],
                        weights[1][i + 1], b[0], b[1]);
             }
         }
@@ -226,13 +228,13 @@ struct Attention {
         return top[half] + __logf(total[half]);
     }
 
-    // Mean u belongs to member(u / 2 / STRIPS) and to mean_column(u).
+    // Mean u belongs to member(u / 2 / VALUE_TILES) and to mean_column(u).
     FN float mean(int u) const {
-        const int half = u / 2 / STRIPS;
-        return sums[u / 2 % STRIPS][half * 2 + u % 2] * scale[half];
+        const int half = u / 2 / VALUE_TILES;
+        return sums[u / 2 % VALUE_TILES][half * 2 + u % 2] * scale[half];
     }
 
     FN int mean_column(int u) const {
-        return (warp * STRIPS + u / 2 % STRIPS) * 8 + lane % 4 * 2 + u % 2;
+        return (warp * VALUE_TILES + u / 2 % VALUE_TILES) * 8 + lane % 4 * 2 + u % 2;
     }
 };

@@ -46,8 +46,7 @@ void cuda_report(strbuf *out) {
         strbuf_puts(out, err.message);
     }
     strbuf_printf(out, "\ncuBLAS: %s\n",
-                  gemm_path() ? gemm_path()
-                              : "not found, so prompts are read slowly; " CUDA_LIBRARY_FIX);
+                  gemm_path() ? gemm_path() : "not found, so prefill is slow; " CUDA_LIBRARY_FIX);
     strbuf_printf(out, "NCCL: %s\n",
                   nccl_find() ? nccl_find() : "not found; only ranks under mpirun would use it");
 }
