@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from fata._program import Program
+from fata._graph.program import Program
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch_programs import EXAMPLES, Example, attention
 

@@ -1,14 +1,20 @@
 """Fata compiles language models and tensor programs into single GPU kernels."""
 
-from fata._blocks import new_threadblock_graph
 from fata._dtypes import bfloat16, convert_dtype_to_torch_type, float16, float32, int32, int64
-from fata._explain import explain
-from fata._graph import equivalent, generate_cuda_program, new_kernel_graph, set_gpu_device_id
 from fata._library import DeviceError, FataError, InvalidError, UnsupportedError
 from fata._llm.llm import LLM
 from fata._llm.options import Options
 from fata._llm.reply import Logprobs, Reply
+from fata._mirage.block_graph import new_threadblock_graph
+from fata._mirage.kernel_graph import (
+    equivalent,
+    generate_cuda_program,
+    new_kernel_graph,
+    set_gpu_device_id,
+)
 from fata._mirage.persistent.kernel import PersistentKernel
+from fata._pickles import register_stored_names as _register_stored_names
+from fata._torch.explain import explain
 
 __all__ = [
     "LLM",
@@ -33,3 +39,5 @@ __all__ = [
     "new_threadblock_graph",
     "set_gpu_device_id",
 ]
+
+_register_stored_names()

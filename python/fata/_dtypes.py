@@ -8,7 +8,7 @@ from typing import Any
 
 
 class DType(enum.Enum):
-    """A name is NumPy's and PyTorch's. A value is the text format's."""
+    """A member's name is the type's name in NumPy and PyTorch; its value is the text format's."""
 
     float16 = "f16"
     bfloat16 = "bf16"
@@ -26,7 +26,7 @@ class DType(enum.Enum):
         return self in (DType.float16, DType.bfloat16)
 
     def nearest(self, number: float) -> float:
-        """The number of this 16-bit type that PyTorch takes for another, by way of float32."""
+        """Rounds a number to this 16-bit type as PyTorch does: to float32 first."""
         bits, least, most = (11, -13, 16) if self is DType.float16 else (8, -125, 128)
         single = ctypes.c_float(number).value
         if math.isinf(single):

@@ -12,7 +12,7 @@ import fata
 import torch
 import transformers
 from compile_cases import attention_inputs, check, compiled
-from fata._program import Program
+from fata._graph.program import Program
 from fata._torch import launch
 from opinfo_cases import Tally, check_operator
 from random_programs import random_case

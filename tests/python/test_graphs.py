@@ -5,6 +5,7 @@ import gc
 import json
 import math
 import os
+import pickle
 import runpy
 import shutil
 import signal
@@ -22,7 +23,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 from conftest import ROOT
-from fata import _compiler, _program
+from fata._graph import compiler
+from fata._graph.program import Program
 from gpu_marks import needs_gpu
 from graph_cases import declare, fresh_start, graph_of  # noqa: F401
 from tolerance import assert_computes, same
@@ -49,13 +51,13 @@ def product(x, w):
 def launches(monkeypatch):
     """The program and the addresses of each launch."""
     seen = []
-    launch = _program.Program.launch
+    launch = Program.launch
 
     def record(self, addresses, *rest):
         seen.append((self, addresses))
         launch(self, addresses, *rest)
 
-    monkeypatch.setattr(_program.Program, "launch", record)
+    monkeypatch.setattr(Program, "launch", record)
     return seen
 
 
@@ -351,14 +353,14 @@ def test_threads_may_share_a_graph():
 def compiles(monkeypatch):
     """The programs that are opened. Each is slow enough for other threads to come by."""
     seen = []
-    begin = _program.Program.__init__
+    begin = Program.__init__
 
     def record(self, *rest):
         seen.append(self)
         time.sleep(0.2)
         begin(self, *rest)
 
-    monkeypatch.setattr(_program.Program, "__init__", record)
+    monkeypatch.setattr(Program, "__init__", record)
     return seen
 
 
@@ -376,7 +378,7 @@ def test_a_child_does_not_wait_for_its_parents_compiler(monkeypatch):
     x = np.eye(4, dtype=np.float32)
     graph = product(*map(torch.from_numpy, (x, x)))
     entered, forked = threading.Event(), threading.Event()
-    begin = _program.Program.__init__
+    begin = Program.__init__
 
     def stall(self, *rest):
         if not entered.is_set():
@@ -384,7 +386,7 @@ def test_a_child_does_not_wait_for_its_parents_compiler(monkeypatch):
             forked.wait()
         begin(self, *rest)
 
-    monkeypatch.setattr(_program.Program, "__init__", stall)
+    monkeypatch.setattr(Program, "__init__", stall)
     with ThreadPoolExecutor(1) as pool:
         first = pool.submit(graph, [x, x])
         assert entered.wait(60)
@@ -406,6 +408,21 @@ def test_a_graph_can_be_copied_after_a_refused_call():
     with pytest.raises(mi.InvalidError, match="there are 1 inputs"):
         graph([x])
     assert_product(copy.deepcopy(graph)([x, x])[0], x, x)
+
+
+def test_pickles_of_release_0_1_0_load():
+    """That release wrote the file, with the graph relu(x @ x) after a refused call."""
+    stored = pickle.loads(GOLDEN.with_name("objects.pickle").read_bytes())
+    graph, x = stored["graph"], torch.randn(4, 4)
+    graph.mark_output(stored["input"] * 2)
+    for each in graph, pickle.loads(pickle.dumps(graph)):
+        y, doubled = each([x])
+        assert_computes(y, lambda x: (x @ x).relu(), x)
+        assert_same(doubled, x * 2)
+    logprobs = [mi.Logprobs(token=1, logprob=-0.5, top={1: -0.5})]
+    assert stored["reply"] == mi.Reply(text="a", tokens=[1], prompt_tokens=[2], logprobs=logprobs)
+    assert stored["verdict"].verdict == "equal"
+    assert isinstance(stored["error"], mi.InvalidError)
 
 
 def test_a_graphs_programs_end_with_it(launches):
@@ -456,7 +473,7 @@ def test_the_optimized_graph_is_the_program_that_was_searched(capsys):
 
 def test_ctrl_c_stops_a_search(monkeypatch, tmp_path, ctrl_c):
     """The search is held at its first report until the interrupt has been noticed."""
-    wrap = _compiler.LineFn
+    wrap = compiler.LineFn
 
     def interrupting(callback):
         def on_line(*arguments):
@@ -469,7 +486,7 @@ def test_ctrl_c_stops_a_search(monkeypatch, tmp_path, ctrl_c):
 
         return wrap(on_line)
 
-    monkeypatch.setattr(_compiler, "LineFn", interrupting)
+    monkeypatch.setattr(compiler, "LineFn", interrupting)
     x, w = torch.empty(8, 256), torch.empty(256, 256)
     graph = graph_of(lambda g, a, b, c: g.silu(g.rms_norm(a, 256) @ b) @ c, x, w, w)
     with pytest.raises(KeyboardInterrupt):
@@ -549,7 +566,7 @@ def test_names_stay_text_in_a_picture():
     name = '<b>"]; \\N &lt; é\\'
     quoted = json.dumps(name, ensure_ascii=False)
     text = f"fata 1\ninput {quoted}: f32[4] as x\nscope {quoted}\noutput y = exp(x)\n"
-    dot = _compiler.emit(text, "dot").encode()
+    dot = compiler.emit(text, "dot").encode()
     svg = ElementTree.fromstring(subprocess.check_output(["dot", "-Tsvg"], input=dot))
     assert sum(name in line for line in svg.itertext()) == 3
 

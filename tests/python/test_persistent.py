@@ -318,7 +318,7 @@ def test_the_mlp_takes_any_fusion(device, groups, beforehand, shown):
 
 
 @pytest.mark.parametrize("shown", [False, True])
-def test_a_padded_head_is_ranked_by_chunks(device, shown):
+def test_a_padded_head_is_ranked_in_splits(device, shown):
     t = Layers(device, length=2)
     # Every real logit is below the padding's zeros.
     embedding = torch.rand(VOCABULARY, 16, device=device).bfloat16()
@@ -326,7 +326,7 @@ def test_a_padded_head_is_ranked_by_chunks(device, shown):
     k, x = t.kernel, t.kernel.new_tensor((2, 16))
     if shown:
         (L, logits), (V, tops) = t.result(2, 300), t.result(2, 7)
-        (P, places), (B, best) = (t.result(2, n, dtype=torch.int64) for n in (7, 1))
+        (P, indices), (B, best) = (t.result(2, n, dtype=torch.int64) for n in (7, 1))
     else:
         L, V = k.new_tensor((2, 300)), k.new_tensor((2, 7))
         P, B = (k.new_tensor((2, n), dtype=mi.int64) for n in (7, 1))
@@ -338,10 +338,10 @@ def test_a_padded_head_is_ranked_by_chunks(device, shown):
     expected = embedding[t.tokens[:, 0]].float() @ head.float().T
     assert t.tokens[:, 1].tolist() == expected[:, :VOCABULARY].argmax(1).tolist()
     if shown:
-        chunks = F.pad(expected, (0, 1), value=-torch.inf).view(2, 7, 43)
+        splits = F.pad(expected, (0, 1), value=-torch.inf).view(2, 7, 43)
         assert_near(logits, expected)
-        assert_near(tops, chunks.amax(2))
-        assert places.equal(chunks.argmax(2)) and best.equal(t.tokens[:, 1:])
+        assert_near(tops, splits.amax(2))
+        assert indices.equal(splits.argmax(2)) and best.equal(t.tokens[:, 1:])
     else:
         assert t.kernel_count() == 2
 

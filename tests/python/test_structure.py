@@ -1,7 +1,9 @@
 """The order of the folders, the library's exports, and Python's copy of the header."""
 
+import ast
 import collections
 import ctypes
+import graphlib
 import itertools
 import json
 import re
@@ -85,6 +87,47 @@ def test_the_library_exports_just_the_header(build_dir):
     command = "nm", "--dynamic", "--defined-only", "--format=posix", build_dir / "libfata.so"
     exported = re.findall(r"^[a-z]\w*", subprocess.check_output(command, text=True), re.M)
     assert sorted(exported) == sorted(re.findall(r"^FATA_API [^(]*\b(\w+)\(", header, re.M))
+
+
+def module_name(path):
+    return ".".join(path.relative_to(ROOT / "python").with_suffix("").parts).removesuffix(
+        ".__init__"
+    )
+
+
+MODULES = {module_name(path): path for path in ROOT.glob("python/**/*.py")}
+
+
+def imports_of(module):
+    """The package's modules that it imports anywhere: in functions and for type checking too."""
+    found = set()
+    for node in ast.walk(ast.parse(MODULES[module].read_text())):
+        if isinstance(node, ast.Import):
+            found.update(alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert node.level == 0, f"{module} has a relative import"
+            names = (f"{node.module}.{alias.name}" for alias in node.names)
+            found.update(name if name in MODULES else node.module for name in names)
+        elif isinstance(node, ast.Call) and ast.unparse(node.func).endswith("import_module"):
+            found.add(getattr(node.args[0], "value", None))
+    return found & MODULES.keys()
+
+
+def test_python_modules_import_each_other_in_no_circle():
+    graph = {module: imports_of(module) for module in MODULES}
+    assert "fata._torch.backend" in graph["fata._torch.explain"]  # It does so inside a function.
+    graphlib.TopologicalSorter(graph).prepare()  # Raises a CycleError that lists the circle.
+
+
+def test_a_python_subpackage_uses_only_those_before_it():
+    wrong = [
+        f"{module} imports {imported}"
+        for module in MODULES
+        for imported in imports_of(module)
+        for user, used in forbidden("_graph _llm,_mirage,_torch")
+        if module.startswith(f"fata.{user}.") and imported.startswith(f"fata.{used}.")
+    ]
+    assert wrong == []
 
 
 HEADER = re.sub(r"/\*.*?\*/", "", (ROOT / "include/fata.h").read_text(), flags=re.S)

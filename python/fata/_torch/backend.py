@@ -1,5 +1,5 @@
-"""torch.compile(backend="fata"). A graph is planned when it is called, since its sizes decide what
-is worth a launch."""
+"""torch.compile(backend="fata"). A graph is planned when it is called and not when it is traced,
+since the actual sizes decide what is worth a launch."""
 
 import functools
 import threading
@@ -11,15 +11,15 @@ import torch
 from torch._dynamo.backends.common import aot_autograd
 from torch.fx import GraphModule
 
-from fata import _explain
-from fata._explain import Left, Part
 from fata._library import InvalidError
-from fata._torch import nodes
+from fata._torch import explanation, nodes
+from fata._torch.explanation import Left, Part
 from fata._torch.plan import Planner
 from fata._torch.sizes import LONGEST, Sizes, formula, has_tensor, traced
 
-# Each takes a compilation. Further shapes run in PyTorch.
+# Each set of sizes takes a compilation. After this many, further ones run in PyTorch.
 MOST_PLANS = 16
+# For each mode of torch.compile: whether it runs the superoptimizer.
 MODES = {
     None: False,
     "default": False,
@@ -32,28 +32,29 @@ Reader = Callable[[Sequence[Any]], int]
 
 
 def find_symbols(module: GraphModule) -> dict[sympy.Symbol, Reader]:
-    """How to read each from a call's arguments."""
+    """For each symbolic size, a function that reads its value from a call's arguments."""
     readers: dict[sympy.Symbol, Reader] = {}
-    for place, node in enumerate(module.graph.find_nodes(op="placeholder")):
+    for index, node in enumerate(module.graph.find_nodes(op="placeholder")):
         found: list[tuple[Any, Reader]] = []
         if isinstance(traced(node), torch.SymInt):
-            found.append((traced(node), lambda given, i=place: given[i]))  # type: ignore[misc]
+            found.append((traced(node), lambda given, i=index: given[i]))  # type: ignore[misc]
         elif has_tensor(node) and traced(node).layout == torch.strided:
             for method in ("size", "stride"):
                 for axis, size in enumerate(getattr(traced(node), method)()):
-                    found.append((size, functools.partial(read_size, place, method, axis)))
+                    found.append((size, functools.partial(read_size, index, method, axis)))
         for size, reader in found:
             if formula(size).is_Symbol:
                 readers.setdefault(formula(size), reader)
     return readers
 
 
-def read_size(place: int, method: str, axis: int, given: Sequence[Any]) -> int:
-    return int(getattr(given[place], method)(axis))
+def read_size(index: int, method: str, axis: int, given: Sequence[Any]) -> int:
+    return int(getattr(given[index], method)(axis))
 
 
 def find_lengths(module: GraphModule) -> dict[sympy.Expr, sympy.Symbol]:
-    """The counts of keys that may change with no new plan, each with the symbol that does it."""
+    """Finds the attentions' key lengths that may vary without a new plan. Each is one symbol plus
+    something fixed, and maps to that symbol."""
     lengths = {}
     fixed: set[sympy.Symbol] = set()
     attentions = [node for node in module.graph.nodes if nodes.attention_parts(node)]
@@ -68,19 +69,20 @@ def find_lengths(module: GraphModule) -> dict[sympy.Expr, sympy.Symbol]:
 
 
 def tie_lengths(module: GraphModule) -> None:
-    """Tracing does not learn that a fused attention has as many values as keys."""
+    """Makes the keys and the values of each fused attention share one symbolic length. Tracing
+    gives them separate symbols."""
     for node in module.graph.nodes:
         if nodes.name_of(node) in nodes.FUSED_ATTENTIONS:
             keys, values = (traced(source).shape[-2] for source in nodes.streamed(node))
-            if keys != values:  # Asking teaches it.
+            if keys != values:  # Comparing them adds the guard that unifies the symbols.
                 raise InvalidError(f"an attention has {keys} keys and {values} values")
 
 
 class Compiled:
-    """A forward or backward graph, called as AOTAutograd does."""
+    """A forward or backward graph, with AOTAutograd's calling convention: one list of arguments."""
 
     def __init__(self, tunes: bool, module: GraphModule, _examples: object) -> None:
-        # On the instance, where functools.wraps finds it.
+        # This must be an instance attribute, so that functools.wraps copies it.
         self._boxed_call = True
         self._tunes = tunes
         self._module = module
@@ -90,7 +92,8 @@ class Compiled:
 
     @functools.cached_property
     def _symbols(self) -> tuple[dict[sympy.Symbol, Reader], list[sympy.Expr], list[Reader]]:
-        """The fixed ones, the lengths and their readers, which the first call finds settled."""
+        """The readers of the symbols that key a plan, the varying lengths, and the readers of their
+        symbols. They are found at the first call, since tracing may still unify symbols before."""
         readers = find_symbols(self._module)
         lengths = {k: v for k, v in find_lengths(self._module).items() if v in readers}
         varying = [readers.pop(symbol) for symbol in set(lengths.values())]
@@ -103,9 +106,9 @@ class Compiled:
                     return self._eager(f"it has been compiled for {MOST_PLANS} other shapes")
                 fixed, lengths, _ = self._symbols
                 sizes = Sizes(dict(zip(fixed, key, strict=True)), lengths)
-                module, account = Planner(self._module, sizes, self._tunes).build()
-                self._plans[key] = module.forward, account
-                _explain.note_compilation()
+                module, steps = Planner(self._module, sizes, self._tunes).build()
+                self._plans[key] = module.forward, steps
+                explanation.note_compilation()
             return self._plans[key]
 
     def _eager(self, reason: str) -> tuple[Callable[..., Any], list[Part | Left]]:
@@ -115,10 +118,10 @@ class Compiled:
         fixed, _, varying = self._symbols
         key = tuple([read(given) for read in fixed.values()])
         if varying and max([read(given) for read in varying]) > LONGEST:
-            run, account = self._eager(f"a size is over {LONGEST}")
+            run, steps = self._eager(f"a size is over {LONGEST}")
         else:
-            run, account = self._plans.get(key) or self._plan(key)
-        _explain.note_call(account)
+            run, steps = self._plans.get(key) or self._plan(key)
+        explanation.note_call(steps)
         return run(*given)
 
 

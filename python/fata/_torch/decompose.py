@@ -1,5 +1,5 @@
-"""Has PyTorch spell out a compound operator. That is done node by node, so one that stays with
-PyTorch keeps its fused kernel."""
+"""Expands compound operators with PyTorch's decompositions. This is done for single nodes and not
+for the whole graph, so that an operator that is left to PyTorch keeps its fused kernel."""
 
 from typing import Any
 

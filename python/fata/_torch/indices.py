@@ -1,16 +1,17 @@
 """The rules of the operators that take indices, and the check that those are in range.
 
-The graph level clamps a gather's index and drops an append's row, so no address is out of bounds.
-A launch also computes a flag, from which the caller raises as PyTorch would."""
+A tensor program clamps a gather's index and drops an append's row, so no address is out of bounds.
+But PyTorch raises for such an index. So a launch also computes a flag, from which its caller
+raises, unless interval analysis shows that all indices are in range."""
 
 import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
 
-from fata._builder import VIEWS, Builder, Value
-from fata._compose import Operand
 from fata._dtypes import DType
+from fata._graph.builder import VIEWS, Builder, Value
+from fata._graph.compose import Operand
 from fata._library import UnsupportedError
 from fata._torch.rules import Call, add, mul, operands_of, rule, unexpanded
 from fata._torch.sizes import is_long
@@ -20,7 +21,7 @@ Interval = tuple[int, int]
 # More indices than this are checked by several blocks, each with a flag of its own.
 LONGEST_CHECK = 2**14
 MOST_FLAGS = 128
-# Over two intervals, these are least and greatest at the ends.
+# Over two intervals, these operators reach their least and greatest result at the intervals' ends.
 MONOTONIC: dict[str, Callable[[int, int], int]] = {
     "add": operator.add,
     "sub": operator.sub,
@@ -32,16 +33,17 @@ MONOTONIC: dict[str, Callable[[int, int], int]] = {
 
 
 class RangeCheck:
-    """Of all the indices of one launch."""
+    """Collects the range checks of all the indices of one launch."""
 
     def __init__(self, builder: Builder) -> None:
         self._b = builder
         self._intervals: dict[Value, Interval] = {}
-        self._outside: dict[int, list[Value]] = {}  # By their number of elements.
+        # Vectors that are 1 where an index is out of range, grouped by their length.
+        self._outside: dict[int, list[Value]] = {}
         self._demands: dict[str, None] = {}
 
     def _interval(self, x: Operand) -> Interval:
-        """What the program shows an integer to lie in, whatever its inputs."""
+        """Bounds of an integer value that hold for all inputs of the program."""
         if not isinstance(x, Value):
             return int(x), int(x)
         if x not in self._intervals:
@@ -89,7 +91,8 @@ class RangeCheck:
         return functools.reduce(functools.partial(self._b.apply, "maximum"), dict.fromkeys(values))
 
     def flags(self) -> Value | None:
-        """All are 1 if every index is in range. None if the program shows that they are."""
+        """A value whose elements are all 1 if every index is in range, or None if none needs a
+        check."""
         b = self._b
         by_rows: dict[int, list[Value]] = {}
         for count, values in self._outside.items():

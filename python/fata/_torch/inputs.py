@@ -1,4 +1,4 @@
-"""Declares what a launch takes from PyTorch, as it lies in memory."""
+"""Declares the inputs of a launch, with the strides that PyTorch's tensors have."""
 
 import math
 from dataclasses import dataclass
@@ -6,18 +6,18 @@ from dataclasses import dataclass
 import torch
 from torch.fx import Node
 
-from fata._builder import Builder, Dims, Value
-from fata._layout import row_major, strides_of
+from fata._graph.builder import Builder, Dims, Value
+from fata._graph.layout import row_major, strides_of
 from fata._library import UnsupportedError
 from fata._torch.sizes import CAPACITY, Sizes, Varying, dtype_of, is_long, traced
 
-# Of a bool tensor whose strides vary.
+# A bool tensor is read as 32-bit words. One whose strides vary is declared with this many.
 MOST_WORDS = 2**29
 
 
 @dataclass(frozen=True)
 class Source:
-    """What fills one input of the program."""
+    """Where a launch gets one input of the program: a node's address, value, extent or stride."""
 
     node: Node
     kind: str  # "address", "number", "extent" or "stride".
@@ -56,14 +56,16 @@ class Inputs:
         ]
 
     def _subscript(self, extent: int) -> Value:
-        """Along a long axis it stops at the last element that exists."""
+        """The indices along an axis. On an axis of varying length they are clamped to that
+        length."""
         every = self._b.apply("iota", extent)
         if not is_long(extent):
             return every
         return self._b.apply("minimum", every, self._b.apply("sub", self.length(), 1))
 
     def _bools(self, node: Node, dims: Dims) -> Value:
-        """The format has no bytes, so they are picked out of aligned words."""
+        """Reads a bool tensor. The format has no 8-bit type, so each byte is taken from an i32
+        word."""
         b = self._b
         strides = self._strides(node)
         offset = b.reshape(b.apply("constant", 0), (1,) * len(dims))
@@ -79,7 +81,7 @@ class Inputs:
             raise UnsupportedError("a bool tensor is too large")
         words = self._declare(node, (int(min(last, 4 * MOST_WORDS - 1)) // 4 + 1,), [1])
         word = b.apply("gather", words, 0, b.apply("quotient", offset, 4))
-        # A byte past the tensor's end could make it negative.
+        # Make the word non-negative: its top byte may lie past the tensor's end, and hold anything.
         word = b.apply("add", b.apply("i64", word), 2**31)
         for bit, factor in ((b.apply("quotient", offset, 2), 2**16), (offset, 256)):
             shifted = b.apply("quotient", word, factor)
@@ -96,7 +98,8 @@ class Inputs:
         if traced(node).dtype == torch.bool:
             return self._bools(node, dims)
         strides = self._strides(node)
-        # An expanded axis is declared as it lies, so that the compiler knows its elements are one.
+        # An axis of stride 0 is declared with extent 1 and then repeated, so that the compiler
+        # knows that its elements are equal.
         stored = tuple(n if s or is_long(n) else 1 for n, s in zip(dims, strides, strict=True))
         value = self._declare(node, stored, strides)
         for axis in reversed(range(len(dims))):
@@ -107,6 +110,6 @@ class Inputs:
         return value
 
     def state(self, node: Node, order: Dims) -> Value:
-        """With its axes in this order."""
+        """Declares a cache that the launch appends to, with its axes in this order."""
         dims, strides = self._sizes.dims(node), self._strides(node)
         return self._declare(node, tuple(dims[i] for i in order), [strides[i] for i in order])

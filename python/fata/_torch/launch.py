@@ -7,14 +7,14 @@ import torch
 from torch.fx import Node
 
 from fata._arguments import INT32_MAX
-from fata._binding import open_on_cpu
-from fata._call_torch import allocator, launcher, open_on_gpu, stream_handle
+from fata._graph.call.binding import open_on_cpu
+from fata._graph.call.torch_tensors import allocator, launcher, open_on_gpu, stream_handle
+from fata._graph.program import ALIGNMENT, Dense
 from fata._library import InvalidError
-from fata._program import ALIGNMENT, Dense
 from fata._torch.partition import Run
 from fata._torch.sizes import Sizes, Varying, dtype_of, traced
 
-# Of torch._assert_async on a GPU.
+# torch._assert_async takes no longer message on a GPU.
 LONGEST_MESSAGE = 250
 
 
@@ -23,13 +23,13 @@ class OutOfRangeError(InvalidError, IndexError):
 
 
 class Kernel:
-    """A compiled program. Its launches share a workspace, so one on a new stream waits for those on
-    the last."""
+    """A compiled program. Its launches share a workspace, so a launch on another stream first waits
+    for the previous stream."""
 
     def __init__(self, text: str, device: torch.device) -> None:
         on_gpu = device.type == "cuda"
         program, close = (open_on_gpu if on_gpu else open_on_cpu)(text, str(device))
-        # At exit the driver may be gone.
+        # Do not close it at exit, when the driver may be gone.
         weakref.finalize(self, close).atexit = False
         self.program = program
         self._launch = launcher(program, device)
@@ -58,8 +58,9 @@ def relaid(tensor: torch.Tensor, strides: list[int]) -> torch.Tensor:
     return copy
 
 
-def sent(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """A number on the host, as a dynamic float is, travels by value, which a capture allows."""
+def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Copies a CPU tensor to the device. Dynamo passes a dynamic float as a CPU scalar, which is
+    sent by value, since a CUDA graph's capture allows no copy from the host."""
     if tensor.numel() > 1:
         return tensor.to(device)
     return torch.full(tensor.shape, tensor.item(), dtype=tensor.dtype, device=device)
@@ -70,12 +71,15 @@ def buffer_of(node: Node, sizes: Sizes) -> Dense:
     return Dense(sizes.dims(node), strides, dtype_of(node))
 
 
-def check_flags(flags: torch.Tensor, complaint: str) -> None:
-    """On a GPU it waits for nothing: as with eager's own asserts, the next wait raises."""
+def check_flags(flags: torch.Tensor, range_error: str) -> None:
+    """Raises if an index was out of range. On a GPU this does not synchronize: as with eager's
+    device-side asserts, the next synchronization raises."""
     if flags.is_cuda:
-        torch._assert_async(flags if len(flags) == 1 else flags.all(), complaint[:LONGEST_MESSAGE])
+        torch._assert_async(
+            flags if len(flags) == 1 else flags.all(), range_error[:LONGEST_MESSAGE]
+        )
     elif not flags.all():
-        raise OutOfRangeError(complaint)
+        raise OutOfRangeError(range_error)
 
 
 class Launch:
@@ -83,36 +87,37 @@ class Launch:
 
     def __init__(self, run: Run, sizes: Sizes, kernel: Kernel) -> None:
         self.arguments: list[Node] = list(dict.fromkeys(source.node for source in run.sources))
-        places = {node: place for place, node in enumerate(self.arguments)}
+        indices = {node: index for index, node in enumerate(self.arguments)}
         self._kernel = kernel
         self._count = len(run.sources)
-        slots = [(slot, places[source.node], source) for slot, source in enumerate(run.sources)]
-        self._addresses = [(slot, place) for slot, place, s in slots if s.kind == "address"]
+        slots = [(slot, indices[source.node], source) for slot, source in enumerate(run.sources)]
+        self._addresses = [(slot, index) for slot, index, s in slots if s.kind == "address"]
         self._scalars = [slot for slot in slots if slot[2].kind != "address"]
         self._expected = {
-            place: sizes.strides(self.arguments[place]) for _, place in self._addresses
+            index: sizes.strides(self.arguments[index]) for _, index in self._addresses
         }
         self._device = run.device
         self._foreign = {
-            place for place in self._expected if traced(self.arguments[place]).device != run.device
+            index for index in self._expected if traced(self.arguments[index]).device != run.device
         }
         self._accepted: list[object] = [None] * len(self.arguments)
-        self._caches = [places[node.all_input_nodes[0]] for node in run.appends]
+        self._caches = [indices[node.all_input_nodes[0]] for node in run.appends]
         self._made = [
-            (place, node.name, [sizes.number(n) for n in traced(node).shape], traced(node).dtype)
-            for place in self._expected
-            if (node := self.arguments[place]).op != "placeholder"
+            (index, node.name, [sizes.number(n) for n in traced(node).shape], traced(node).dtype)
+            for index in self._expected
+            if (node := self.arguments[index]).op != "placeholder"
         ]
-        self._complaint = run.complaint if run.flags else None
+        self._range_error = run.range_error if run.flags else None
         buffers = [buffer_of(node, sizes) for node in run.outputs]
         buffers += [run.flags] if run.flags else []
         kernel.program.check_outputs(buffers)
         self._outputs = [allocator(buffer, run.device) for buffer in buffers]
 
     def _as_traced(self, given: tuple[Any, ...]) -> tuple[Any, ...]:
-        """Dynamo guards the graph's inputs, but what an operator makes may belie its fake."""
-        for place, name, dims, dtype in self._made:
-            tensor = given[place]
+        """Checks the tensors that PyTorch's operators have made. Dynamo guards the graph's inputs,
+        but an operator's real result may differ from the fake tensor that it was traced with."""
+        for index, name, dims, dtype in self._made:
+            tensor = given[index]
             if tensor.dim() != len(dims) or any(
                 n not in (found, None) for n, found in zip(dims, tensor.shape, strict=True)
             ):
@@ -120,40 +125,40 @@ class Launch:
                     f"{name} gives the shape {list(tensor.shape)}, but was traced as {dims}"
                 )
             if tensor.dtype != dtype or tensor.is_neg():
-                given = (*given[:place], tensor.to(dtype).resolve_neg(), *given[place + 1 :])
+                given = (*given[:index], tensor.to(dtype).resolve_neg(), *given[index + 1 :])
         return given
 
-    def _conformed(self, place: int, tensor: torch.Tensor) -> torch.Tensor:
+    def _conformed(self, index: int, tensor: torch.Tensor) -> torch.Tensor:
         """The tensor, or a copy if it is not aligned or does not lie as it was traced."""
         strides = [
             -(-given // stride.unit) * stride.unit if isinstance(stride, Varying) else stride
-            for stride, given in zip(self._expected[place], tensor.stride(), strict=True)
+            for stride, given in zip(self._expected[index], tensor.stride(), strict=True)
         ]
         axes = zip(tensor.shape, strides, tensor.stride(), strict=True)
         if tensor.data_ptr() % ALIGNMENT or any(n > 1 and a != b for n, a, b in axes):
             return relaid(tensor, strides)
-        self._accepted[place] = tensor.stride()
+        self._accepted[index] = tensor.stride()
         return tensor
 
     def __call__(self, *given: Any) -> list[torch.Tensor]:
         given = self._as_traced(given)
         if self._foreign:
             given = tuple(
-                sent(value, self._device) if place in self._foreign else value
-                for place, value in enumerate(given)
+                to_device(value, self._device) if index in self._foreign else value
+                for index, value in enumerate(given)
             )
         words = [0] * self._count
         copies = {}
         accepted = self._accepted
-        for slot, place in self._addresses:
-            tensor = given[place]
+        for slot, index in self._addresses:
+            tensor = given[index]
             address = tensor.data_ptr()
-            if address % ALIGNMENT or tensor.stride() != accepted[place]:
-                copies[place] = self._conformed(place, tensor)
-                address = copies[place].data_ptr()
+            if address % ALIGNMENT or tensor.stride() != accepted[index]:
+                copies[index] = self._conformed(index, tensor)
+                address = copies[index].data_ptr()
             words[slot] = address
-        for slot, place, source in self._scalars:
-            value: Any = copies.get(place, given[place])
+        for slot, index, source in self._scalars:
+            value: Any = copies.get(index, given[index])
             if source.kind == "extent":
                 value = value.shape[source.axis]
             elif source.kind == "stride":
@@ -164,10 +169,10 @@ class Launch:
         outputs = [allocate() for allocate in self._outputs]
         words += [output.data_ptr() for output in outputs]
         self._kernel(words)
-        if self._complaint:
-            check_flags(outputs.pop(), self._complaint)
-        for place in self._caches:
-            if copies and copies.get(place, given[place]) is not given[place]:
-                given[place].detach().copy_(copies[place])
-            outputs.append(given[place])
+        if self._range_error:
+            check_flags(outputs.pop(), self._range_error)
+        for index in self._caches:
+            if copies and copies.get(index, given[index]) is not given[index]:
+                given[index].detach().copy_(copies[index])
+            outputs.append(given[index])
         return outputs

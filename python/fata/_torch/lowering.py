@@ -1,4 +1,4 @@
-"""Turns nodes of an ATen graph into a tensor program. What it cannot do raises a FataError."""
+"""Turns nodes of an ATen graph into a tensor program. It raises a FataError for what it lacks."""
 
 import functools
 import inspect
@@ -10,8 +10,8 @@ import torch
 from torch.fx import Node
 from torch.fx.node import map_aggregate
 
-from fata._builder import Builder, Dims, Value
-from fata._layout import order_of
+from fata._graph.builder import Builder, Dims, Value
+from fata._graph.layout import order_of
 from fata._library import UnsupportedError
 from fata._torch import products, rules
 from fata._torch.decompose import COMPOUNDS, decomposed
@@ -21,11 +21,12 @@ from fata._torch.nodes import APPENDS, CASTS, PERMUTES, RESHAPES, name_of, opera
 from fata._torch.promotion import check_numbers, check_types, promoted
 from fata._torch.sizes import CAPACITY, Sizes, dtype_of, has_tensor, is_long, traced
 
-# Of one launch, as of a model's step.
+# One launch appends at most as many rows to a cache as a model's step has.
 MOST_APPENDED_ROWS = 16
 
 
 def later_dims(node: Node, sizes: Sizes) -> list[Dims]:
+    """The shapes that the node's only user, and that one's, and so on, reshape its result to."""
     found = []
     while len(node.users) == 1:
         before, node = node, next(iter(node.users))
@@ -57,7 +58,8 @@ def trailing_count(dims: Dims) -> int:
 
 
 def stays_within_length(value: Value) -> bool:
-    """Whether it leaves a long axis as it is, so that what lies past the length stays there."""
+    """Whether the statement keeps a long axis (see sizes.py) intact. Otherwise the garbage past the
+    true length could reach the results."""
     long = [extent for extent in value.dims if is_long(extent)]
     sources = [a.dims for a in value.arguments if isinstance(a, Value) and CAPACITY in a.dims]
     if long != [CAPACITY]:
@@ -81,7 +83,7 @@ class Lowering:
         self._bounded: set[Value] = set()
 
     def _argument(self, argument: Any) -> Any:
-        """A node that has not been lowered is an input."""
+        """The value of a node's argument. A node that has not been lowered becomes an input."""
         if not isinstance(argument, Node):
             return int(argument) if isinstance(argument, bool) else argument
         if argument in self._values:
@@ -121,7 +123,7 @@ class Lowering:
             raise UnsupportedError("it is not the only use of a cache that is updated in place")
         if not c.is_real or len(c.dims) < 3 or any(map(is_long, c.dims)):
             raise UnsupportedError("a cache must be real and [batch, ...], with fixed extents")
-        axis, places, fresh = products.appended(c, name_of(node), self._arguments(node.args[1:]))
+        axis, positions, fresh = products.appended(c, name_of(node), self._arguments(node.args[1:]))
         if axis == 0:
             raise UnsupportedError("a cache's first axis must be its batch")
         if fresh.dims[0] * fresh.dims[axis] > MOST_APPENDED_ROWS:
@@ -129,7 +131,9 @@ class Lowering:
         if traced(node).is_cuda and not c.dtype.is_narrow:
             raise UnsupportedError("on a GPU, attention streams only a 16-bit cache")
         order = (0, axis, *(other for other in range(1, len(c.dims)) if other != axis))
-        return products.append(self.builder, self.inputs.state(cache, order), order, places, fresh)
+        return products.append(
+            self.builder, self.inputs.state(cache, order), order, positions, fresh
+        )
 
     def _arguments(self, arguments: Any) -> Any:
         return map_aggregate(arguments, self._argument)
@@ -157,14 +161,15 @@ class Lowering:
         result = rules.RULES[name](c, *promoted(c, node, name, args), **kwargs)
         if isinstance(node.meta["val"], (tuple, list)):
             return list(map(c.typed, result if isinstance(result, list) else [result]))
-        # A cast that PyTorch adds as it spells out a compound need not round.
+        # The user's casts round. Those that a decomposition adds, on the meta device, need not.
         converts = name in CASTS and traced(operand(node, 0)).dtype != traced(node).dtype
         if converts and (c.is_bool or not traced(node).is_meta):
             result = c.element(result)
         return c.expanded(c.typed(result), c.dims)
 
     def _check(self, node: Node, value: Value | None) -> None:
-        """A rule that is wrong about a shape or a type must not reach memory."""
+        """Compares a rule's result with the traced tensor, so that a wrong rule cannot overrun
+        memory."""
         if value is None and not node.users:
             return
         if value is None:
@@ -177,17 +182,17 @@ class Lowering:
             )
 
     def lower(self, nodes: Iterable[Node]) -> None:
-        """In topological order."""
+        """The nodes must come in topological order."""
         for node in nodes:
             result = self._values[node] = self._apply(node)
             if not isinstance(node.meta.get("val"), (tuple, list)):
                 self._check(node, result)
                 continue
             for user in node.users:
-                place = user.args[1] if name_of(user) == "getitem" else None
-                if isinstance(place, int) and place < len(result):
-                    self._check(user, result[place])
-                elif place is None or user.users:
+                index = user.args[1] if name_of(user) == "getitem" else None
+                if isinstance(index, int) and index < len(result):
+                    self._check(user, result[index])
+                elif index is None or user.users:
                     raise UnsupportedError(
                         "a further result of it is needed, as for a backward pass"
                     )

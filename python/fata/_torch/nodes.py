@@ -32,12 +32,12 @@ FUSED_ATTENTIONS = {
     "_scaled_dot_product_efficient_attention",
     "_scaled_dot_product_cudnn_attention",
 }
-# No attention has more operators between its two products.
+# Bounds the search for the product of the scores. No attention has more operators after that one.
 LONGEST_WALK = 64
 
 
 def name_of(node: Node) -> str:
-    """As "mm" for aten.mm.default. An operator of another namespace keeps that."""
+    """The operator's name, as "mm" for aten.mm.default. Any other namespace stays in the name."""
     if node.op != "call_function":
         return node.op
     if node.target is operator.getitem:
@@ -48,14 +48,14 @@ def name_of(node: Node) -> str:
 
 
 def mutates(node: Node) -> bool:
-    """An operator that is not ATen's might."""
+    """Whether the node may write an operand. A higher-order operator is assumed to."""
     if isinstance(node.target, torch._ops.OpOverload):
         return bool(node.target._schema.is_mutable)
     return isinstance(node.target, torch._ops.HigherOrderOperator)
 
 
-def operand(node: Node, place: int) -> Node:
-    argument = node.args[place]
+def operand(node: Node, index: int) -> Node:
+    argument = node.args[index]
     assert isinstance(argument, Node)
     return argument
 
@@ -88,7 +88,8 @@ def nearest_products(start: Node) -> Iterator[Node]:
 
 
 def attention_parts(node: Node) -> list[Node]:
-    """If the node weighs values by a softmax: itself, and the products that make the scores."""
+    """If the node is a fused attention, or multiplies a softmax by values, returns it and the
+    products that make its scores. Otherwise the list is empty."""
     if name_of(node) in FUSED_ATTENTIONS:
         return [node]
     if name_of(node) not in ("mm", "bmm"):
@@ -99,14 +100,15 @@ def attention_parts(node: Node) -> list[Node]:
 
 
 def streamed(node: Node) -> list[Node]:
-    """The operands that the kernels' primitives need in memory."""
+    """The operands that a fast kernel streams from memory: a matrix, or keys and values."""
     if name_of(node) in FUSED_ATTENTIONS:
         return [operand(node, 1), operand(node, 2)]
     return [factors(node)[1]] if name_of(node) in PRODUCTS - {"mv", "dot"} else []
 
 
 def is_compared(node: Node) -> bool:
-    """In this graph, or perhaps by its caller, as a backward pass is."""
+    """Whether this graph compares the node, or returns it to a caller that might, as a backward
+    pass does."""
     return any(
         name_of(user) in COMPARISONS | {"output"}
         or (name_of(user) in VIEWS | COPIES and is_compared(user))
@@ -115,7 +117,8 @@ def is_compared(node: Node) -> bool:
 
 
 def is_found_again(node: Node) -> bool:
-    """Whether the node picks an extreme, which may later be looked for among its operand."""
+    """Whether the node takes a maximum or minimum that may later be compared with its operand, as
+    in `x == x.amax()`. The backward pass of amax does that."""
     name = name_of(node)
     is_extreme_norm = name == "linalg_vector_norm" and node.args[1:2] in ((math.inf,), (-math.inf,))
     picks = is_extreme_norm or name in ("amax", "amin", "max", "min")
@@ -123,7 +126,8 @@ def is_found_again(node: Node) -> bool:
 
 
 def written_back(node: Node) -> Node | None:
-    """For the new value of an input that nothing else reads: the copy_ that writes it there."""
+    """Recognizes an update in place, which tracing spells `input.copy_(node(input, ...))`. Returns
+    that copy_, unless something else reads the old input."""
     if not node.args or not isinstance(node.args[0], Node) or node.args[0].op != "placeholder":
         return None
     target = node.args[0]

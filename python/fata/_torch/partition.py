@@ -1,7 +1,8 @@
 """Divides an ATen graph into launches, and what PyTorch runs between them.
 
 A *heavy* node computes reals, and belongs to one launch or to PyTorch. A *light* one is a view, a
-copy, a constant or integer arithmetic. Each launch that needs it has its own, as has PyTorch."""
+copy, a constant or integer arithmetic. It is recomputed by each launch that needs it, and by
+PyTorch."""
 
 import math
 import re
@@ -11,9 +12,9 @@ from dataclasses import dataclass, field
 import torch
 from torch.fx import Graph, Node
 
-from fata import _compiler
+from fata._graph import compiler
+from fata._graph.program import Dense
 from fata._library import InvalidError, UnsupportedError
-from fata._program import Dense
 from fata._torch import nodes
 from fata._torch.inputs import Source
 from fata._torch.lowering import Lowering
@@ -25,10 +26,11 @@ MOST_ROWS = 16
 MOST_QUERIES = 256
 # A product with no more multiplications is quick even in generic loops.
 SMALL_PRODUCT = 2**22
-# Of a kernel's argument.
+# A kernel's argument holds at most this many addresses.
 MOST_TENSORS = 500
-# PyTorch takes a kernel for each operator. These are an H100's, as the cost model's are.
-KERNEL_NS, BYTES_A_NS = 3000, 2500
+# PyTorch's time is estimated as one kernel for each operator: a fixed cost, plus its bytes at this
+# bandwidth. The figures are for an H100, like those of the cost model.
+KERNEL_NS, BYTES_PER_NS = 3000, 2500
 TOLERATED_RATIO = 1.5
 # A launch whose length varies is judged at this share of its capacity: 4,096 keys.
 JUDGED_SHARE = 4096 / CAPACITY
@@ -47,18 +49,19 @@ class Run:
     appends: list[Node]
     device: torch.device
     flags: Dense | None  # The program's last output, if it checks indices.
-    complaint: str  # For when one of them is 0.
+    range_error: str  # The message to raise if a flag is 0.
 
 
 @dataclass
 class Scan:
-    """The nodes in the order of running. A list stands for a launch."""
+    """The state of one pass over the graph. `steps` has what runs, in order: a node for PyTorch, or
+    the list of a launch's nodes. `open` is the launch that is still taking nodes."""
 
     steps: list[Node | list[Node]] = field(default_factory=list)
     light: set[Node] = field(default_factory=set)
     open: list[Node] = field(default_factory=list)
     behind: list[Node] = field(default_factory=list)  # Light nodes that wait for the open launch.
-    pending: set[Node] = field(default_factory=set)  # Those, and its members.
+    pending: set[Node] = field(default_factory=set)  # The nodes of `open` and `behind`.
 
     def close(self) -> None:
         self.steps += [self.open, *self.behind] if self.open else []
@@ -66,7 +69,7 @@ class Scan:
 
 
 def is_part(node: Node) -> bool:
-    """One of the results of a heavy node, with which it always stays."""
+    """Whether the node selects one result of a heavy node. It always stays with that node."""
     return name_of(node) == "getitem" and name_of(operand(node, 0)) not in nodes.SPLITS
 
 
@@ -82,10 +85,10 @@ def is_always_light(node: Node) -> bool:
 class Partitioner:
     def __init__(self, graph: Graph, sizes: Sizes) -> None:
         self._nodes: list[Node] = list(graph.nodes)
-        self._places = {node: place for place, node in enumerate(self._nodes)}
+        self._order = {node: index for index, node in enumerate(self._nodes)}
         self._sizes = sizes
         self._attention = {part for node in self._nodes for part in nodes.attention_parts(node)}
-        self._cuts: set[Node] = set()  # Each begins a launch.
+        self._cuts: set[Node] = set()  # Each of these nodes must begin a new launch.
         self._built: dict[tuple[Node, ...], Run | str] = {}
         self.reasons: dict[Node, str] = {}
         for node in self._nodes:
@@ -129,7 +132,8 @@ class Partitioner:
             return True
         if self._lengths([node]) and len(self._lengths([node, *scan.open])) > 1:
             return True
-        # Kernels that each compute the operand may round it differently, so it is read from memory.
+        # If two kernels each recomputed the operand, they might round it differently, and the
+        # maximum would equal no element. A new launch reads the operand from memory.
         if nodes.is_found_again(node) and unviewed(operand(node, 0)) in scan.pending:
             return True
         roots = [unviewed(source) for source in nodes.streamed(node)]
@@ -163,7 +167,7 @@ class Partitioner:
         return scan
 
     def _takers(self, node: Node, light: set[Node]) -> Iterator[Node]:
-        """Its users, seen through light nodes."""
+        """The users of the node, looking through light nodes."""
         pending, seen = [node], set()
         while pending:
             users = [user for user in pending.pop().users if user not in seen]
@@ -179,21 +183,22 @@ class Partitioner:
             return math.prod(self._sizes.dims(node)) * int(traced(node).dtype.itemsize) * share
 
         return sum(
-            KERNEL_NS + sum(map(size, filter(has_tensor, (n, *n.all_input_nodes)))) / BYTES_A_NS
+            KERNEL_NS + sum(map(size, filter(has_tensor, (n, *n.all_input_nodes)))) / BYTES_PER_NS
             for n in members
             if not is_part(n)
         )
 
     def _check_cost(self, run: Run) -> None:
-        """The CPU is held to no estimate: it is there to try things out."""
+        """Refuses a launch that is too large, or much slower than PyTorch. Speed is not checked on
+        the CPU, which is for trying things out."""
         on_gpu = run.device.type == "cuda"
         if on_gpu and len(run.sources) + len(run.outputs) + bool(run.flags) > MOST_TENSORS:
             raise UnsupportedError(f"a launch takes at most {MOST_TENSORS} tensors")
         arch = "sm_90" if on_gpu else "cpu"
-        if re.search(rf"edge \w+\[[\d,]*{CAPACITY}", _compiler.emit(run.text, "mugraph", arch)):
+        if re.search(rf"edge \w+\[[\d,]*{CAPACITY}", compiler.emit(run.text, "mugraph", arch)):
             raise UnsupportedError("the size of a result varies with the attention's length")
         if on_gpu:
-            own_ns = _compiler.estimate_ns(run.text, arch)
+            own_ns = compiler.estimate_ns(run.text, arch)
             if self._lengths(list(run.members)):
                 own_ns = KERNEL_NS + own_ns * JUDGED_SHARE
             ratio = own_ns / self._pytorch_ns(list(run.members))
@@ -208,7 +213,7 @@ class Partitioner:
             needed |= fresh
             pending += fresh
         lowering = Lowering(self._sizes)
-        lowering.lower(sorted(needed, key=self._places.__getitem__))
+        lowering.lower(sorted(needed, key=self._order.__getitem__))
         appends = [node for node in members if name_of(node) in APPENDS]
         outputs = [
             node
@@ -235,7 +240,7 @@ class Partitioner:
         return run
 
     def _run_of(self, members: list[Node], scan: Scan) -> Run | str:
-        """Or why there is none."""
+        """The launch of these nodes, or the reason why there can be none."""
         key = tuple(members)
         if key not in self._built:
             try:
@@ -249,13 +254,14 @@ class Partitioner:
         return [(members, run) for members, run in runs if isinstance(run, str)]
 
     def _narrowest(self, members: list[Node], light: set[Node]) -> Node | None:
-        """Near the middle, the member before which the fewest elements await their users."""
+        """Where to cut a launch in two: in its middle half, the member before which the fewest
+        elements are live."""
         starts = [node for node in members[1:] if not is_part(node)]
         middle = starts[len(starts) // 4 : len(starts) - len(starts) // 4]
         spans = [
             (
-                self._places[node],
-                max((self._places[user] for user in self._takers(node, light)), default=0),
+                self._order[node],
+                max((self._order[user] for user in self._takers(node, light)), default=0),
                 math.prod(self._sizes.dims(node)),
             )
             for node in members
@@ -264,20 +270,21 @@ class Partitioner:
         return min(
             middle,
             key=lambda start: sum(
-                n for first, last, n in spans if first < self._places[start] <= last
+                n for first, last, n in spans if first < self._order[start] <= last
             ),
             default=None,
         )
 
     def steps(self) -> list[Node | Run]:
-        """A launch that fails is halved, down to the operators at fault. Needless cuts heal."""
+        """Cuts each launch that is refused in two, until single operators at fault are left to
+        PyTorch. Then removes each cut that has turned out to be needless."""
         while failures := self._failures(scan := self._scan()):
             for members, reason in failures:
                 if start := self._narrowest(members, scan.light):
                     self._cuts.add(start)
                 else:
                     self.reasons[members[0]] = reason
-        for cut in sorted(self._cuts, key=self._places.__getitem__):
+        for cut in sorted(self._cuts, key=self._order.__getitem__):
             self._cuts.remove(cut)
             if self._failures(self._scan()):
                 self._cuts.add(cut)

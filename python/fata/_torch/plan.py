@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule, Node
 
-from fata import _compiler
-from fata._explain import Left, Part
+from fata._graph import compiler
 from fata._library import NoMemoryError, UnsupportedError
 from fata._torch import nodes
+from fata._torch.explanation import Left, Part
 from fata._torch.launch import Kernel, Launch
 from fata._torch.nodes import APPENDS, VIEWS, name_of, operand, written_back
 from fata._torch.partition import Partitioner, Run
@@ -21,7 +21,7 @@ LIGHT = "PyTorch needs it, and it only copies, fills or works on integers"
 
 
 def counted_up(node: Node) -> int | None:
-    """For a copy_ that does `counter += step`: the step."""
+    """If the node is the copy_ of an integer `counter += step`, returns the step."""
     if name_of(node) != "copy_" or nodes.is_real(node) or name_of(operand(node, 1)) != "add":
         return None
     total = operand(node, 1)
@@ -43,9 +43,9 @@ class Planner:
     def _kernel(self, run: Run) -> Kernel:
         if (run.text, run.device) not in self._kernels:
             if self._tunes:
-                # Then the default kernels serve.
+                # If the search fails, the default kernels are used.
                 with contextlib.suppress(UnsupportedError, NoMemoryError):
-                    _compiler.optimize(run.text, str(run.device), again=False)
+                    compiler.optimize(run.text, str(run.device), again=False)
             self._kernels[run.text, run.device] = Kernel(run.text, run.device)
         return self._kernels[run.text, run.device]
 
@@ -57,8 +57,8 @@ class Planner:
 
         arguments = tuple(self._copies[node] for node in launch.arguments)
         results = self._graph.call_function(fata_launch, arguments)
-        for place, node in enumerate(run.outputs + run.appends):
-            self._copies[node] = self._graph.call_function(operator.getitem, (results, place))
+        for index, node in enumerate(run.outputs + run.appends):
+            self._copies[node] = self._graph.call_function(operator.getitem, (results, index))
 
     def _add_operator(self, node: Node) -> None:
         if name_of(node) == "copy_" and is_in_place(operand(node, 1)):
@@ -66,7 +66,7 @@ class Planner:
         elif (step := counted_up(node)) is not None:
             self._counters[step].append(self._copies[operand(node, 0)])
         else:
-            # A cache has a counter a layer, and one kernel steps them all.
+            # A StaticCache has a counter for each layer. One kernel at the end increments them all.
             for step, counters in self._counters.items() if node.op == "output" else ():
                 self._graph.call_function(torch.ops.aten._foreach_add_.Scalar, (counters, step))
             self._copies[node] = self._graph.node_copy(node, self._copies.__getitem__)
@@ -77,21 +77,21 @@ class Planner:
         partitioner = Partitioner(self._module.graph, self._sizes)
         steps = partitioner.steps()
         needed = needed_by_pytorch(steps)
-        account: list[Part | Left] = []
+        explained: list[Part | Left] = []
         for step in steps:
             if isinstance(step, Run):
                 self._add_launch(step)
                 names = [name_of(node) for node in step.members if name_of(node) != "getitem"]
-                account.append(Part(tuple(names), step.text))
+                explained.append(Part(tuple(names), step.text))
             elif step in needed:
                 self._add_operator(step)
                 if is_work(step):
-                    account.append(Left(name_of(step), partitioner.reasons.get(step, LIGHT)))
-        return GraphModule(self._module, self._graph), account
+                    explained.append(Left(name_of(step), partitioner.reasons.get(step, LIGHT)))
+        return GraphModule(self._module, self._graph), explained
 
 
 def is_in_place(node: Node) -> bool:
-    """An update of a cache need not copy all of it, and back."""
+    """Whether a cache's update can be done in place, instead of on a copy that is copied back."""
     return (
         name_of(node) in APPENDS
         and written_back(node) is not None

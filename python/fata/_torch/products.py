@@ -4,9 +4,9 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from fata._builder import CASTS, VIEWS, Builder, Dims, Value
-from fata._compose import Operand
 from fata._dtypes import DType
+from fata._graph.builder import CASTS, VIEWS, Builder, Dims, Value
+from fata._graph.compose import Operand
 from fata._library import UnsupportedError
 from fata._torch import rules
 from fata._torch.indices import wrapped

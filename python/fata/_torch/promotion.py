@@ -7,21 +7,21 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from fata._builder import Value
+from fata._graph.builder import Value
 from fata._library import UnsupportedError
 from fata._torch import rules
 from fata._torch.decompose import COMPOUNDS
 from fata._torch.nodes import CASTS, COMPARISONS, COPIES, SOFTMAXES
 from fata._torch.sizes import DTYPES, dtype_of, has_tensor, traced
 
-# These take a number in float32 beside a 16-bit tensor.
+# These operators keep a Python number in float32 when the tensor has a 16-bit type.
 ARITHMETIC = {"add", "sub", "rsub", "mul", "div", "addmm", "baddbmm"}
-# Tracing takes integers for these, but eager does not.
+# Tracing accepts integer tensors for these operators, but eager raises.
 ONLY_REALS = {"silu", "gelu", "gelu_backward", *SOFTMAXES, *COMPOUNDS}
 
 
 def check_types(node: Node, name: str) -> None:
-    """Refuses what the graph level would compute otherwise than PyTorch."""
+    """Refuses the types for which a tensor program's result would differ from PyTorch's."""
     result = traced(node)
     given = [traced(source) for source in node.all_input_nodes if has_tensor(source)]
     if any(t.device != result.device and (t.dim() or not t.is_cpu) for t in given):
@@ -46,7 +46,7 @@ def check_types(node: Node, name: str) -> None:
 
 
 def stand_in(argument: Any) -> Any:
-    """Something that torch.result_type treats alike."""
+    """A tensor or number that torch.result_type treats like the argument."""
     value = traced(argument) if isinstance(argument, Node) else argument
     if isinstance(value, torch.Tensor):
         return torch.empty([1] * value.dim(), dtype=value.dtype, device="meta")
@@ -62,17 +62,18 @@ def common_type(node: Node, name: str) -> torch.dtype:
 
 
 def numbers_of(node: Node, args: Any, kwargs: Any) -> Iterator[float]:
-    """Those that stand for elements, and not for axes or extents."""
+    """The numbers among the arguments that stand for elements, and not for axes or extents."""
     assert isinstance(node.target, torch._ops.OpOverload)
-    for place, parameter in enumerate(node.target._schema.arguments):
-        given = args[place] if place < len(args) else kwargs.get(parameter.name)
+    for index, parameter in enumerate(node.target._schema.arguments):
+        given = args[index] if index < len(args) else kwargs.get(parameter.name)
         is_element = str(parameter.type) in ("number", "Optional[number]", "Tensor")
         if is_element and isinstance(given, (int, float)):
             yield given
 
 
 def check_numbers(node: Node, name: str, args: Any, kwargs: Any) -> None:
-    """For one that its type cannot hold, PyTorch may raise, wrap or saturate."""
+    """Refuses a number that the operator's type cannot hold: PyTorch may raise, wrap or
+    saturate."""
     dtype = common_type(node, name)
     if dtype == torch.bool:
         return
@@ -104,11 +105,11 @@ def promoted(c: rules.Call, node: Node, name: str, args: Any) -> list[Any]:
     if common is None:
         raise UnsupportedError("Fata lacks the operands' common type")
 
-    def converted(place: int, x: Any) -> Any:
-        if not isinstance(x, Value) or (name, place) == ("where", 0):
+    def converted(index: int, x: Any) -> Any:
+        if not isinstance(x, Value) or (name, index) == ("where", 0):
             return x
         # The builder rounds a compared operand if it still has its 16-bit type.
         converts = x.dtype.is_integer or common.is_narrow == compares
         return c.cast(x, common) if converts else x
 
-    return [converted(place, x) for place, x in enumerate(args)]
+    return [converted(index, x) for index, x in enumerate(args)]

@@ -1,47 +1,51 @@
-"""What each ATen operator is at the graph level. A rule takes a Call and the operator's arguments,
-under their names in its schema. The lowering casts and expands its result to what was traced."""
+"""The rules that translate ATen operators to a tensor program. A rule takes a Call and the
+operator's arguments, under the names of its schema. The lowering casts and expands its result to
+what was traced."""
 
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from fata import _compose
-from fata._builder import CASTS, Builder, Dims, Value
-from fata._compose import Operand
 from fata._dtypes import DType
+from fata._graph import compose
+from fata._graph.builder import CASTS, Builder, Dims, Value
+from fata._graph.compose import Operand
 from fata._library import UnsupportedError
 
 Rule = TypeVar("Rule", bound=Callable[..., Any])
 
 RULES: dict[str, Callable[..., Any]] = {}
-# Those that are also right for a result of type bool.
+# The operators whose rules are also right for a result of type bool.
 LOGICAL: set[str] = set()
 
 
 def stands_for(found: DType, traced: DType) -> bool:
+    """Whether a value may represent a tensor of the traced type. 16-bit ones may be kept wide."""
     return found is traced or (found is DType.float32 and traced.is_narrow)
 
 
 @dataclass(frozen=True)
 class Call:
+    """What a rule knows of the node that it translates, and helpers for recording statements."""
+
     b: Builder
-    dims: Dims  # Of the result.
+    dims: Dims  # The shape of the result.
     dtype: DType
     is_bool: bool
-    later_dims: list[Dims]  # What its only user, and then that one's, reshape it to.
-    length: Callable[[], Value]  # The true extent of a long axis.
-    bounded: set[Value]  # What folds a long axis, and ends at that extent.
-    require: Callable[
-        [Value, int, int], None
-    ]  # That indices are at least one, and below the other.
+    later_dims: list[Dims]  # The shapes that the following nodes reshape the result to.
+    length: Callable[[], Value]  # The true extent of a long axis (see sizes.py).
+    bounded: set[Value]  # The statements that reduce a long axis and stop at its true extent.
+    # require(indices, low, high) adds a check that low <= indices < high.
+    require: Callable[[Value, int, int], None]
 
     @property
     def is_real(self) -> bool:
         return not self.dtype.is_integer
 
     def each(self, op: str, *operands: Operand) -> Value:
-        """An elementwise operator. It is applied before its operands' expansions."""
+        """Records an elementwise operator, on operands whose expansions are left to
+        broadcasting."""
         return self.b.apply(op, *(unexpanded(x) if isinstance(x, Value) else x for x in operands))
 
     def tensor(self, x: Operand) -> Value:
@@ -61,12 +65,13 @@ class Call:
         return x if x.dtype is dtype else self.expanded(self.each(dtype.value, x), x.dims)
 
     def typed(self, x: Operand) -> Value:
-        """In the result's type, or in float32 for 16 bits: only the user's casts have to round."""
+        """Casts to the result's type. float32 may stand for 16 bits: only the user's casts
+        round."""
         x = self.tensor(x)
         return x if stands_for(x.dtype, self.dtype) else self.cast(x, self.dtype)
 
     def element(self, x: Operand) -> Value:
-        """What PyTorch stores for a value of any type."""
+        """Converts a value or a number as PyTorch does when it stores one in the result."""
         if isinstance(x, Value):
             return self.cast(self.truth(x) if self.is_bool else x, self.dtype)
         number = int(bool(x)) if self.is_bool else float(x) if self.is_real else int(x)
@@ -87,15 +92,15 @@ def rule(*names: str, logical: bool = False) -> Callable[[Rule], Rule]:
     return register
 
 
-def source_of(x: Value, place: int = 0) -> Value:
-    source = x.arguments[place]
+def source_of(x: Value, index: int = 0) -> Value:
+    source = x.arguments[index]
     if not isinstance(source, Value):
         raise UnsupportedError(f"{x.op} has a number where a tensor is needed")
     return source
 
 
 def unexpanded(x: Value, kept: int = 0) -> Value:
-    """Without the repeats that broadcasting would do as well, unless they are in the last axes."""
+    """Strips the repeats that broadcasting would do anyway, except in the last `kept` axes."""
     while x.op == "repeat" and isinstance(axis := x.arguments[1], int):
         if source_of(x).dims[axis] > 1 or axis >= len(x.dims) - kept:
             break
@@ -104,7 +109,8 @@ def unexpanded(x: Value, kept: int = 0) -> Value:
 
 
 def constant_of(x: Operand) -> float | None:
-    """Before any cast, so only a number that every type holds may be compared with it."""
+    """The number that fills `x`, or None. Casts are ignored, so compare the result only with a
+    number that every type holds exactly."""
     while isinstance(x, Value) and x.op in ("reshape", "repeat", "constant", *CASTS):
         inner = x.arguments[0]
         assert not isinstance(inner, tuple)
@@ -141,7 +147,7 @@ rule("masked_fill", logical=True)(
     lambda c, x, mask, value: c.each("select", mask, c.element(value), x)
 )
 rule("reciprocal")(lambda c, x: c.each("div", 1, x))
-rule("abs")(lambda c, x: _compose.absolute(c.b, unexpanded(x)))
+rule("abs")(lambda c, x: compose.absolute(c.b, unexpanded(x)))
 rule("relu")(lambda c, x: c.each("relu", x) if c.is_real else c.each("maximum", x, 0))
 
 
@@ -163,7 +169,7 @@ def mul(c: Call, x: Operand, other: Operand) -> Operand:
 @rule("add")
 def add(c: Call, x: Operand, other: Operand, alpha: Operand = 1) -> Operand:
     other = mul(c, other, alpha)
-    # For a real it would turn -0.0 into 0.0.
+    # Adding 0 is skipped only for integers, since it turns a real -0.0 into 0.0.
     return x if constant_of(other) == 0 and not c.is_real else c.each("add", x, other)
 
 
@@ -191,7 +197,7 @@ def div(c: Call, x: Operand, other: Operand, rounding_mode: str | None = None) -
     check_divisor(c, other)
     if rounding_mode == "trunc":
         return c.each("quotient", x, other)
-    return _compose.floor_divide(c.b, x, other)
+    return compose.floor_divide(c.b, x, other)
 
 
 rule("floor_divide")(lambda c, x, other: div(c, x, other, "floor"))
@@ -200,14 +206,14 @@ rule("floor_divide")(lambda c, x, other: div(c, x, other, "floor"))
 @rule("remainder")
 def remainder(c: Call, x: Operand, other: Operand) -> Value:
     check_divisor(c, other)
-    return _compose.modulo(c.b, x, other)
+    return compose.modulo(c.b, x, other)
 
 
 @rule("pow")
 def power(c: Call, x: Operand, exponent: Operand) -> Value:
     if not c.is_real and (isinstance(exponent, Value) or exponent < 0):
         raise UnsupportedError("an integer's exponent must be a number, and not negative")
-    return _compose.power(c.b, x, exponent)
+    return compose.power(c.b, x, exponent)
 
 
 @rule("gelu")
@@ -239,9 +245,9 @@ def arange(c: Call, *bounds: Operand, **_options: object) -> Operand:
     return add(c, mul(c, counts, step), start)
 
 
-def filler(place: int | None, number: int = 0) -> Callable[..., Operand]:
+def filler(index: int | None, number: int = 0) -> Callable[..., Operand]:
     def fill(c: Call, *arguments: Operand, **_options: object) -> Value:
-        return c.element(number if place is None else arguments[place])
+        return c.element(number if index is None else arguments[index])
 
     return fill
 
@@ -264,7 +270,7 @@ def triu(c: Call, x: Value, diagonal: Operand = 0) -> Value:
 
 
 def reduced(c: Call, op: str, x: Value, dim: Sequence[int] | int | None) -> Value:
-    """Over no axes means over all."""
+    """Reduces over the axes `dim`. As in PyTorch, none means all."""
     axes = [dim] if isinstance(dim, int) else dim or range(len(x.dims))
     if not c.is_real:
         raise UnsupportedError("only reals are reduced")

@@ -1,7 +1,8 @@
 """Gives a graph's symbolic sizes their values for one plan.
 
-A symbol is either fixed, so that a new value needs a new plan, or counts an attention's keys. An
-axis of such a length has the extent CAPACITY in a program, and the launch passes the true one."""
+A symbol is either fixed, so that a new value needs a new plan, or it counts an attention's keys. An
+axis with such a length is called *long*. Programs have static shapes, so they give a long axis the
+extent CAPACITY, and each launch passes the true length as a scalar."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -11,11 +12,11 @@ import sympy
 import torch
 from torch.fx import Node
 
-from fata._builder import Dims
 from fata._dtypes import DType
+from fata._graph.builder import Dims
 from fata._library import UnsupportedError
 
-# No real tensor is likely to have it, and one that does stays with PyTorch.
+# This extent marks a long axis. A tensor that really has it, which is unlikely, stays with PyTorch.
 CAPACITY = 2**21 - 64
 # A length is a symbol plus a number, and neither is more than this.
 LONGEST = CAPACITY // 2
@@ -45,7 +46,7 @@ def has_tensor(node: Node) -> bool:
 
 
 def dtype_of(node: Node) -> DType:
-    """A bool is an integer that is 0 or 1."""
+    """The node's type in a program, where a bool is an int32 that is 0 or 1."""
     tensor = traced(node)
     if tensor.dtype not in DTYPES or tensor.layout != torch.strided:
         raise UnsupportedError(f"Fata has no {tensor.dtype} tensors of layout {tensor.layout}")
@@ -71,7 +72,7 @@ class Sizes:
         return formula(size).xreplace(self._fixed)
 
     def number(self, size: Any) -> int | float | None:
-        """None if it varies from call to call."""
+        """The value of a size in this plan, or None if it varies from call to call."""
         if not isinstance(size, SYMBOLIC):
             return size if isinstance(size, (int, float)) else None
         value = self._settle(size)
@@ -98,12 +99,12 @@ class Sizes:
         return tuple(map(self.extent, traced(node).shape))
 
     def lengths(self, node: Node) -> set[sympy.Expr]:
-        """Those along the node's axes."""
+        """The varying lengths among the node's extents."""
         shape = traced(node).shape if has_tensor(node) else ()
         return {self._length(size)[0] for size in shape if self.number(size) is None}
 
     def strides(self, node: Node) -> list[int | Varying]:
-        """0 along an axis of one element."""
+        """The node's strides in elements. An axis of one element gets the stride 0."""
         strides: list[int | Varying] = []
         for extent, stride in zip(self.dims(node), traced(node).stride(), strict=True):
             known = self.number(stride) if extent > 1 else 0

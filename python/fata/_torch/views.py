@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from fata._builder import Builder, Dims, Value
-from fata._compose import Operand
+from fata._graph.builder import Builder, Dims, Value
+from fata._graph.compose import Operand
 from fata._library import UnsupportedError
 from fata._torch.nodes import COPIES, RESHAPES
 from fata._torch.rules import Call, fixed, rule, source_of
@@ -15,7 +15,7 @@ rule(*COPIES, "expand", logical=True)(lambda _call, x, *_, **__: x)
 
 
 def permuted(b: Builder, x: Value, order: Sequence[int]) -> Value:
-    """Moving an axis of one element is a reshape, and so joins those around it."""
+    """If only axes of one element move, records a reshape, which merges with neighbouring ones."""
     order = tuple(axis % len(x.dims) for axis in order)
     wide = [axis for axis in order if x.dims[axis] > 1]
     if wide == sorted(wide):
@@ -51,10 +51,10 @@ def sliced(b: Builder, x: Value, axis: int, start: int, count: int) -> Value:
 
 
 def from_start(x: Value, axis: int, start: Operand | None) -> int:
-    place = fixed(start or 0)
-    if place and is_long(x.dims[axis]):
+    index = fixed(start or 0)
+    if index and is_long(x.dims[axis]):
         raise UnsupportedError("it cuts an axis whose extent varies")
-    return max(0, place + x.dims[axis]) if place < 0 else place
+    return max(0, index + x.dims[axis]) if index < 0 else index
 
 
 @rule("slice", logical=True)
@@ -64,8 +64,8 @@ def slice_along(
     first = from_start(x, dim, start)
     if step == 1:
         return sliced(c.b, x, dim, first, c.dims[dim])
-    places = c.each("add", c.each("mul", c.b.apply("iota", c.dims[dim]), step), first)
-    return c.b.apply("gather", x, dim, places)
+    indices = c.each("add", c.each("mul", c.b.apply("iota", c.dims[dim]), step), first)
+    return c.b.apply("gather", x, dim, indices)
 
 
 @rule("select", logical=True)
@@ -94,7 +94,7 @@ def unbind(c: Call, x: Value, dim: int = 0) -> list[Value]:
 
 @rule("cat", logical=True)
 def cat(c: Call, tensors: Sequence[Value], dim: int = 0) -> Value:
-    """As a tree, so that an element passes few selects."""
+    """Concatenates as a balanced tree, since each concat costs an element one select."""
     if len(tensors) == 1:
         return c.typed(tensors[0])
     half = len(tensors) // 2
@@ -115,7 +115,7 @@ def with_extent(dims: Dims, axis: int, extent: int) -> Dims:
 @rule("constant_pad_nd", logical=True)
 def pad(c: Call, x: Value, pad: Sequence[Operand], value: Operand = 0) -> Value:
     """A negative count crops, and may crop only what the tensor had."""
-    counts = [(-1 - place // 2, place % 2, fixed(count)) for place, count in enumerate(pad)]
+    counts = [(-1 - index // 2, index % 2, fixed(count)) for index, count in enumerate(pad)]
     for axis, at_end, count in counts:
         if count < 0:
             start = from_start(x, axis, -count)

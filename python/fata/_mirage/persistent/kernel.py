@@ -1,6 +1,4 @@
-"""Mirage's PersistentKernel: a decoder that is built layer by layer, and loops on the device.
-
-Each layer checks its arguments here, and becomes graph operators in _persistent_step.py."""
+"""The PersistentKernel class. Each layer checks its arguments here, and step.py records it."""
 
 import operator
 from collections.abc import Iterable, Sequence
@@ -8,14 +6,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, SupportsIndex
 
 from fata._abi import MAX_BATCH, MAX_RANKS
-from fata._call import is_of
-from fata._compiler import architecture, emit
 from fata._dtypes import DType, bfloat16, checked_dtype, convert_dtype_to_torch_type
+from fata._graph.call.caller import is_of
 from fata._library import InvalidError, UnsupportedError
+from fata._mirage.persistent.activations import PartialArgmax
 from fata._mirage.persistent.step import Pair, Step
-from fata._mirage.persistent.task_graph import plan_json
+from fata._mirage.persistent.task_graph import TaskGraph
 from fata._mirage.persistent.tensors import Buffer, Checks
-from fata._mirage.persistent.values import Ranking
 
 if TYPE_CHECKING:
     from fata._mirage.persistent.loop import Loop
@@ -23,7 +20,7 @@ if TYPE_CHECKING:
 MOST_END_IDS = 14
 IO_CATEGORIES = ("cuda_tensor", "nvshmem_tensor")
 
-# A grid_dim or a block_dim. The compiler chooses its own.
+# Mirage's grid_dim or block_dim. Both are ignored, since the compiler chooses its own.
 Hint = Sequence[int] | None
 
 
@@ -69,29 +66,11 @@ def both_or_neither(check: Checks, **tensors: Buffer | None) -> Pair | None:
     return None if first is None or second is None else (first, second)
 
 
-class TaskGraph:
-    """A kernel's `kn_graph`."""
-
-    def __init__(self, step: Step, device: Any, ranks: int) -> None:
-        self._ranks = ranks
-        self._step = step
-        self._device = device
-
-    def generate_task_graph(self, num_gpus: int | None = None) -> dict[str, str]:
-        """The plan as JSON and the CUDA source, for the tensors' GPU or else for sm_90. Every rank
-        is taken to have this one's layers."""
-        if num_gpus not in (None, self._ranks):
-            raise InvalidError(f"num_gpus is {num_gpus}, but world_size is {self._ranks}")
-        text, _ = self._step.finish()
-        arch = architecture(self._device.index) if self._device.type == "cuda" else "sm_90"
-        return {
-            "json_file": plan_json(emit(text, "plan", arch, loop=True, ranks=self._ranks)),
-            "cuda_code": emit(text, "cuda", arch, loop=True, ranks=self._ranks),
-        }
-
-
 class PersistentKernel:
-    """Runs where `tokens` is, on the CPU or a GPU. See docs/python.md."""
+    """A decoder that is built layer by layer, and runs as one kernel that loops over tokens.
+
+    `meta_tensors` is `[step, tokens]`. The kernel runs on the device of `tokens`, which is the CPU
+    or a GPU. docs/python.md has the rules."""
 
     def __init__(
         self,
@@ -142,7 +121,7 @@ class PersistentKernel:
         return tensor
 
     def attach_input(self, torch_tensor: Any, name: str | None = None) -> Buffer:
-        """The caller's tensor, used where it lies. If layers write it, it gets the last value."""
+        """Uses the caller's tensor in place. If layers write it, it receives the last value."""
         check = self._checks("attach_input")
         if not is_of(torch_tensor, "torch", "Tensor"):
             raise TypeError(
@@ -156,7 +135,7 @@ class PersistentKernel:
                 f"{', '.join(DType.__members__)}"
             )
         tensor = self._buffer(check, name, torch_tensor.shape, dtype)
-        # This keeps the memory even if the caller's tensor is given other data.
+        # An alias keeps the memory alive even if the caller's tensor gets a new `.data`.
         tensor._memory = torch_tensor.detach()
         return tensor
 
@@ -183,8 +162,8 @@ class PersistentKernel:
             raise UnsupportedError(f"fuse_tensors: fused_dim is {fused_dim}, expected 0")
         if not inputs or operator.index(num_groups) < 1:
             raise check.fail(f"{len(inputs)} inputs in {num_groups} groups, expected 1 or more")
-        for place, part in enumerate(inputs):
-            role = f"input {place}"
+        for index, part in enumerate(inputs):
+            role = f"input {index}"
             check.own(role, part)
             extent, *_ = check.read(role, part, ("rows", *inputs[0].dims[1:]))
             if extent % num_groups:
@@ -337,11 +316,11 @@ class PersistentKernel:
         block_dim: Hint = None,
     ) -> None:
         """Sums over the ranks. The compiler has buffers of its own, so `buffer` is not touched."""
-        check, step = self._checks("allreduce_layer"), self._step
+        check = self._checks("allreduce_layer")
         check.read("input", input, (self._rows, "features"))
         check.shaped("buffer", buffer, (self.world_size, *input.dims))
         check.write("output", output, input.dims, input)
-        step.write(output, "allreduce", step.text.allreduce(step.read(input)))
+        self._step.allreduce(input, output)
 
     def argmax_layer(
         self, input: Buffer, output: Buffer, grid_dim: Hint = None, block_dim: Hint = None
@@ -355,13 +334,13 @@ class PersistentKernel:
     def argmax_partial_layer(
         self, input: Buffer, output: Pair, grid_dim: Hint = None, block_dim: Hint = None
     ) -> None:
-        """Writes each chunk's largest value, and its index within the chunk."""
+        """Splits each row, and writes each split's largest value and its index within the split."""
         check = self._checks("argmax_partial_layer")
         check.read("input", input, (self._rows, "vocabulary"))
         values, indices = check.pair("output", output)
-        check.write("output[0]", values, (self._rows, "chunks"), input)
+        check.write("output[0]", values, (self._rows, "splits"), input)
         check.write("output[1]", indices, values.dims, integer=True)
-        self._step.rank_chunks(input, values, indices)
+        self._step.partial_argmax(input, values, indices)
 
     def argmax_reduce_layer(
         self, input: Pair, output: Buffer, grid_dim: Hint = None, block_dim: Hint = None
@@ -369,15 +348,15 @@ class PersistentKernel:
         """Takes the pair that an argmax_partial_layer has written."""
         check = self._checks("argmax_reduce_layer")
         values, indices = check.pair("input", input)
-        check.read("input[0]", values, (self._rows, "chunks"))
+        check.read("input[0]", values, (self._rows, "splits"))
         check.read("input[1]", indices, values.dims, integer=True)
-        tops, places = values._written, indices._written
-        if not (isinstance(tops, Ranking) and isinstance(places, Ranking)) or (
-            tops.best != places.best
+        first, second = values._written, indices._written
+        if not (isinstance(first, PartialArgmax) and isinstance(second, PartialArgmax)) or (
+            first.best != second.best
         ):
             raise check.fail(f"{values} and {indices} are not from one argmax_partial_layer")
         check.write("output", output, (self._rows, 1), integer=True)
-        self._step.choose(tops.best, output)
+        self._step.choose(first.best, output)
 
     def _memory_for(self, output: Buffer) -> Any:
         if output._memory is not None:
@@ -397,10 +376,9 @@ class PersistentKernel:
                     "the kernel has no result; add an argmax layer, or write an attached tensor"
                 )
             memory = list(map(self._memory_for, outputs))
-            inputs = self._step.text.inputs
             self._loop = Loop(
                 text,
-                inputs,
+                self._step.inputs,
                 memory,
                 self._meta_tensors,
                 self._profiles,
@@ -410,7 +388,7 @@ class PersistentKernel:
         return self._loop
 
     def compile(self) -> None:
-        """No layer can be added afterwards. The first call compiles, if this has not."""
+        """Compiles now instead of at the first call. No layer can be added afterwards."""
         self._compiled()
 
     def __call__(self) -> None:
@@ -430,7 +408,7 @@ class PersistentKernel:
             Path(self.trace_path).write_bytes(loop.trace())
 
     def finalize(self) -> None:
-        """Frees the compiled kernel. Collecting it does the same."""
+        """Frees the compiled kernel now instead of at garbage collection."""
         self._finalized = True
         if self._loop:
             self._loop.close()

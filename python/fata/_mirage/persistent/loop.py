@@ -34,7 +34,7 @@ def release(handle: c_void_p, device: torch.device, process: int) -> None:
 
 
 class Loop:
-    """Threads take turns."""
+    """Any thread may use it; a lock serializes the calls."""
 
     def __init__(
         self,
@@ -46,7 +46,7 @@ class Loop:
         ranks: int,
         rank: int,
     ) -> None:
-        """`outputs` are those after `next`."""
+        """`outputs` has the memory of each output of the program but the first, `next`."""
         self._step, self._tokens = meta_tensors
         self._device = self._tokens.device
         next_tokens = torch.zeros(len(self._tokens), dtype=torch.int32, device=self._device)
@@ -55,7 +55,8 @@ class Loop:
         self._handle = c_void_p()
         self._process = os.getpid()
         self._lock = threading.Lock()
-        # Held while C code runs, which a second Ctrl-C does not wait for.
+        # Held while C code runs. A second Ctrl-C makes `run` return before that code has ended, so
+        # `close` must wait for this lock too.
         self._running = threading.Lock()
         self._release = weakref.finalize(self, release, self._handle, self._device, self._process)
         self._release.atexit = False  # The driver may be gone by then.
@@ -82,7 +83,7 @@ class Loop:
             raise InvalidError("an attached tensor has been resized or moved since compile()")
 
     def _start(self, end: int, vocabulary: int | None) -> tuple[int, list[int]]:
-        """The step, and each request's token there."""
+        """Reads and checks `step`, and each request's token at that position."""
         if self._device.type == "cuda":
             # The loop has a stream of its own.
             torch.cuda.current_stream(self._device).synchronize()
@@ -103,12 +104,13 @@ class Loop:
             self._check_usable()
             return self._start(end, vocabulary)
         except InvalidError:
-            # Other ranks wait for this one, until the library too has refused a run.
+            # The other ranks are waiting for this one. A run that the library refuses releases
+            # them.
             library().fata_loop_run(self._handle, None, None)
             raise
 
     def _record(self, step: int, produced: "array[int]", writes_tokens: bool) -> None:
-        """`produced` has each iteration's tokens in turn."""
+        """Updates the caller's `tokens` and `step`. `produced` is [iterations, requests], flat."""
         count = len(produced) // len(self._tokens)
         with torch.inference_mode():
             if writes_tokens and count:
@@ -125,7 +127,7 @@ class Loop:
         end_ids: Sequence[int],
         writes_tokens: bool,
     ) -> int:
-        """Goes on from `step`, at most until that is `end`. Returns the number of iterations."""
+        """Decodes from `step` until at most `end`. Returns the number of iterations."""
         # Filled while the device runs, so that little is left to do after it.
         produced = array("q")
 
@@ -159,7 +161,7 @@ class Loop:
         return len(produced) // len(self._tokens)
 
     def trace(self) -> bytes:
-        """Of the last iteration."""
+        """The Chrome trace of the last iteration."""
         trace, table = c_void_p(), c_void_p()
         with self._lock, keeping_current(self._device):
             call("fata_loop_profile", self._handle, byref(trace), byref(table))

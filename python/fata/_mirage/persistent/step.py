@@ -1,23 +1,26 @@
-"""The layers of a PersistentKernel as graph operators, on arguments that have been checked.
+"""Records the layers of a PersistentKernel as one decode step, in graph operators.
 
-The formulas are those of src/model, so that the fuser gives both the same stages."""
+The arguments have been checked by then. The formulas are those of src/model, so that the fuser
+gives a PersistentKernel the same stages as a model from a checkpoint."""
 
 import math
+from typing import Any
 
 from fata._dtypes import DType
-from fata._mirage.persistent.tensors import Buffer
-from fata._mirage.persistent.text import Text
-from fata._mirage.persistent.values import (
+from fata._graph.builder import Builder, Dims, Expression, Value, ops, printable
+from fata._mirage.persistent.activations import (
     Activation,
+    PartialArgmax,
     Plain,
     Product,
     Products,
-    Ranking,
     interleaved,
 )
-from fata._text import spell_dtype
+from fata._mirage.persistent.tensors import Buffer
 
 EPSILON = 1e-6
+# The inputs that the loop fills in for each step, with one integer for each row.
+STEP_FIELDS = ("token", "position", "request")
 
 Pair = tuple[Buffer, Buffer]
 
@@ -25,28 +28,33 @@ Pair = tuple[Buffer, Buffer]
 class Step:
     def __init__(self, rows: int, adds_residuals: bool) -> None:
         self.rows = rows
-        self._adds_residuals = adds_residuals  # Only one rank may, before an allreduce.
-        self.text = Text(rows)
+        # Only one rank adds residuals, or an allreduce would count them once for each rank.
+        self._adds_residuals = adds_residuals
+        self._b = Builder(verbatim=True)
+        self._token, self._position, self._request = (
+            self._b.add_input((rows,), DType.int32, name=name, role="step") for name in STEP_FIELDS
+        )
+        self.inputs: list[Any] = []  # The caller's tensor behind each further input.
         self.vocabulary: int | None = None
-        self.lengths: list[int] = []  # Of the caches and the RoPE tables.
-        self.next_tokens: str | None = None  # From the latest argmax.
+        self.lengths: list[int] = []  # The positions of each cache and RoPE table.
+        self.next_tokens: Value | None = None  # The result of the latest argmax.
         self._outputs: dict[Buffer, Activation] = {}
-        self._ranked: dict[str, Buffer] = {}  # By the value of what an argmax reads.
+        self._logits: dict[Value, Buffer] = {}  # The operand of each argmax.
         self._attention_count = 0
 
-    def read(self, tensor: Buffer) -> str:
+    def _declare(self, tensor: Buffer, role: str) -> Value:
+        value = self._b.add_input(tensor.dims, tensor.dtype, name=tensor.name, role=role)
+        self.inputs.append(tensor._memory)
+        return value
+
+    def read(self, tensor: Buffer) -> Value:
         if tensor._written:
-            return tensor._written.whole(self.text)
+            return tensor._written.whole(self._b)
         if tensor._parts:
             values = [self.read(part) for part in tensor._parts]
-            sizes = [math.prod(part.dims) for part in tensor._parts]
-            return self.text.let(
-                tensor.name, interleaved(values, sizes, tensor._groups, tensor.dims)
-            )
+            return self._b.let(tensor.name, interleaved(values, tensor._groups, tensor.dims))
         if not tensor._declared:
-            tensor._declared = self.text.declare(
-                "weight", tensor.name, tensor.dtype, tensor._memory
-            )
+            tensor._declared = self._declare(tensor, "weight")
         return tensor._declared
 
     def _activation(self, tensor: Buffer) -> Activation:
@@ -57,121 +65,137 @@ class Step:
         if output._memory is not None:
             self._outputs[output] = activation
 
-    def _cast(self, output: Buffer, scope: str, expression: str) -> str:
-        """Readers take the cast too, or a stored copy would need a kernel of its own."""
-        return self.text.let(scope, f"{spell_dtype(output.dtype)}({expression})")
+    def _cast(self, output: Buffer, scope: str, expression: Expression) -> Value:
+        """Later layers read the cast value too. If they read the uncast one, storing an attached
+        output would take a kernel of its own."""
+        dtype = DType.int32 if output.dtype.is_integer else output.dtype  # Integers are indices.
+        return self._b.let(scope, ops[dtype.value](expression))
 
-    def write(self, output: Buffer, scope: str, expression: str) -> None:
+    def write(self, output: Buffer, scope: str, expression: Expression) -> None:
         self._keep(output, Plain(scope, output.dims[1], self._cast(output, scope, expression)))
 
     def embed(self, weight: Buffer, output: Buffer) -> None:
         self.vocabulary = min(weight.dims[0], self.vocabulary or weight.dims[0])
-        self.write(output, "embed", f"gather({self.read(weight)}, 0, token)")
+        self.write(output, "embed", ops.gather(self.read(weight), 0, self._token))
 
-    def normed(self, x: str, gain: Buffer) -> str:
-        return self.text.let(gain.name, f"rms_norm({x}, {EPSILON}) * {self.read(gain)}")
+    def normed(self, x: Value, gain: Buffer) -> Value:
+        return self._b.let(gain.name, ops.mul(ops.rms_norm(x, EPSILON), self.read(gain)))
 
-    def _product(self, x: str, weight: Buffer, output: Buffer) -> Activation:
+    def _product(self, x: Value, weight: Buffer, output: Buffer) -> Activation:
         if weight._parts:
             parts = [self._product(x, part, output) for part in weight._parts]
             return Products(weight.name, weight.dims[0], parts, weight._groups)
         # Only a product that the caller sees is cast, since a cast may round.
-        cast = "" if output._memory is None else output.dtype.value
+        cast = None if output._memory is None else output.dtype.value
         return Product(weight.name, weight.dims[0], x, self.read(weight), cast)
 
-    def linear(self, x: str, weight: Buffer, output: Buffer) -> None:
+    def linear(self, x: Value, weight: Buffer, output: Buffer) -> None:
         self._keep(output, self._product(x, weight, output))
 
     def linear_with_residual(
-        self, x: str, weight: Buffer, residual: Buffer, output: Buffer
+        self, x: Value, weight: Buffer, residual: Buffer, output: Buffer
     ) -> None:
-        product = self._product(x, weight, output).whole(self.text)
-        total = f"{self.read(residual)} + {product}" if self._adds_residuals else product
+        product = self._product(x, weight, output).whole(self._b)
+        total = ops.add(self.read(residual), product) if self._adds_residuals else product
         self.write(output, weight.name, total)
 
-    def gated(self, gate_up: Buffer) -> str:
-        gate, up = self._activation(gate_up).split(self.text, [gate_up.dims[1] // 2] * 2)
-        return self.text.let(gate_up.name, f"silu({gate}) * {up}")
+    def allreduce(self, x: Buffer, output: Buffer) -> None:
+        # Two allreduces of one value stay two, since the other ranks' operands may differ.
+        total = self._b.let_apart("allreduce", ops.allreduce(self.read(x)))
+        self.write(output, "allreduce", total)
 
-    def _rotated(self, scope: str, x: str, spread: list[int], tables: Pair) -> str:
-        """`spread` is a row of the tables, shaped to broadcast over the heads of `x`."""
-        let, width = self.text.let, spread[-1]
-        cos, sin = (f"gather({self.read(table)}, 0, position)" for table in tables)
-        cos = let("rope", cos)
-        sin = let("rope", f"{sin} * select(iota({width}) < {width // 2}, -1.0, 1.0)")
-        partner = let("rope", f"remainder(iota({width}) + {width // 2}, {width})")
-        kept = f"{x} * reshape({cos}, {spread})"
-        return let(scope, f"{kept} + gather({x}, -1, {partner}) * reshape({sin}, {spread})")
+    def gated(self, gate_up: Buffer) -> Value:
+        gate, up = self._activation(gate_up).split(self._b, [gate_up.dims[1] // 2] * 2)
+        return self._b.let(gate_up.name, ops.mul(ops.silu(gate), up))
 
-    def _cached(self, scope: str, cache: Buffer, fresh: str) -> str:
+    def _rotated(self, scope: str, x: Value, row_dims: Dims, tables: Pair) -> Value:
+        """Rotate-half RoPE. `row_dims` shapes the tables' rows to broadcast over the heads."""
+        let, width = self._b.let, row_dims[-1]
+        cos_rows, sin_rows = (ops.gather(self.read(table), 0, self._position) for table in tables)
+        signs = ops.select(ops.less(ops.iota(width), width // 2), -1.0, 1.0)
+        cos, sin = let("rope", cos_rows), let("rope", ops.mul(sin_rows, signs))
+        partner = let("rope", ops.remainder(ops.add(ops.iota(width), width // 2), width))
+        kept = ops.mul(x, ops.reshape(cos, row_dims))
+        swapped = ops.mul(ops.gather(x, -1, partner), ops.reshape(sin, row_dims))
+        return let(scope, ops.add(kept, swapped))
+
+    def _cached(self, scope: str, cache: Buffer, fresh: Value) -> Value:
+        """Appends this step's keys or values, and returns the cache of each row's request."""
         cache._is_cache = True
-        state = self.text.declare("state", cache.name, cache.dtype, cache._memory)
-        appended = f"append({state}, request, position, {fresh})"
-        return self.text.let(scope, f"gather({appended}, 0, request)")
+        appended = ops.append(self._declare(cache, "state"), self._request, self._position, fresh)
+        return self._b.let(scope, ops.gather(appended, 0, self._request))
 
     def attention(
         self, qkv: Buffer, caches: Pair, norms: Pair | None, tables: Pair | None, output: Buffer
     ) -> None:
-        scope, let, rows = f"attention.{self._attention_count}", self.text.let, self.rows
+        scope, let, rows = f"attention.{self._attention_count}", self._b.let, self.rows
         self._attention_count += 1
         _, positions, kv_heads, head_dim = caches[0].dims
         self.lengths += [positions, *(table.dims[0] for table in tables or ())]
         q_width, kv_width = output.dims[1], kv_heads * head_dim
-        q, k, v = self._activation(qkv).split(self.text, [q_width, kv_width, kv_width], kv_heads)
-        q = let(scope, f"reshape({q}, {[rows, kv_heads, q_width // kv_width, head_dim]})")
-        k, v = (let(scope, f"reshape({x}, {[rows, kv_heads, head_dim]})") for x in (k, v))
+        q, k, v = self._activation(qkv).split(self._b, [q_width, kv_width, kv_width], kv_heads)
+        q = let(scope, ops.reshape(q, (rows, kv_heads, q_width // kv_width, head_dim)))
+        k, v = (let(scope, ops.reshape(x, (rows, kv_heads, head_dim))) for x in (k, v))
         if norms:
             q, k = self.normed(q, norms[0]), self.normed(k, norms[1])
         if tables:
-            q = self._rotated(scope, q, [rows, 1, 1, head_dim], tables)
-            k = self._rotated(scope, k, [rows, 1, head_dim], tables)
-        keys = f"transpose({self._cached(scope, caches[0], k)}, [0, 2, 3, 1])"
-        values = f"transpose({self._cached(scope, caches[1], v)}, [0, 2, 1, 3])"
-        scores = f"matmul({q}, {keys}) * {head_dim**-0.5}"
+            q = self._rotated(scope, q, (rows, 1, 1, head_dim), tables)
+            k = self._rotated(scope, k, (rows, 1, head_dim), tables)
+        keys = ops.transpose(self._cached(scope, caches[0], k), (0, 2, 3, 1))
+        values = ops.transpose(self._cached(scope, caches[1], v), (0, 2, 1, 3))
+        scores = ops.mul(ops.matmul(q, keys), head_dim**-0.5)
         # The fuser turns this mask into the loop's bound only if it comes last before the softmax.
-        seen = f"iota({positions}) <= reshape(position, [{rows}, 1, 1, 1])"
-        mixed = let(scope, f"matmul(softmax(select({seen}, {scores}, -inf), -1), {values})")
-        self.write(output, scope, f"reshape({mixed}, {list(output.dims)})")
+        seen = ops.less_equal(ops.iota(positions), ops.reshape(self._position, (rows, 1, 1, 1)))
+        mixed = let(scope, ops.matmul(ops.softmax(ops.select(seen, scores, -math.inf), -1), values))
+        self.write(output, scope, ops.reshape(mixed, output.dims))
 
-    def best(self, logits: Buffer) -> str:
-        """A head's padding has no embedding, so it never wins."""
+    def best(self, logits: Buffer) -> Value:
+        """The argmax of each row. Logits past the embedding table are padding, and are left out."""
         activation, width = self._activation(logits), logits.dims[1]
         if self.vocabulary and self.vocabulary < width:
-            scores, _ = activation.split(self.text, [self.vocabulary, width - self.vocabulary])
-            width = self.vocabulary
+            scores, _ = activation.split(self._b, [self.vocabulary, width - self.vocabulary])
         else:
-            scores = activation.whole(self.text)
+            scores = activation.whole(self._b)
         dtype = logits.dtype
         if logits._memory is None:
-            scores, dtype = self.text.let(activation.scope, f"f32({scores})"), DType.float32
-        self._ranked[scores] = Buffer(self, logits.name, (self.rows, width), dtype)
-        return self.text.let("argmax", f"argmax({scores}, -1)")
+            scores, dtype = self._b.let(activation.scope, ops.f32(scores)), DType.float32
+        self._logits[scores] = Buffer(self, logits.name, scores.dims, dtype)
+        return self._b.let("argmax", ops.argmax(scores, -1))
 
-    def choose(self, best: str, output: Buffer) -> None:
+    def choose(self, best: Value, output: Buffer) -> None:
         self.next_tokens = best
         self._keep(output, Plain("argmax", 1, best))
 
-    def rank_chunks(self, logits: Buffer, values: Buffer, indices: Buffer) -> None:
-        best, chunks = self.best(logits), values.dims[1]
-        size = -(-logits.dims[1] // chunks)
-        # Indices past the end are clamped, so a short last chunk repeats an element.
-        columns = f"reshape(iota({chunks * size}), [{chunks}, {size}])"
-        cut = self.text.let("argmax.chunks", f"gather({self.read(logits)}, 1, {columns})")
-        for output, reducer in (values, "max"), (indices, "argmax"):
-            expression = f"reshape({reducer}({cut}, -1), {list(output.dims)})"
-            value = self._cast(output, "argmax.chunks", expression)
-            self._keep(output, Ranking("argmax.chunks", chunks, value, best))
+    def partial_argmax(self, logits: Buffer, values: Buffer, indices: Buffer) -> None:
+        scope, best, splits = "argmax.chunks", self.best(logits), values.dims[1]
+        size = -(-logits.dims[1] // splits)
+        # Indices past the end are clamped, so a short last split repeats an element.
+        columns = ops.reshape(ops.iota(splits * size), (splits, size))
+        cut = self._b.let(scope, ops.gather(self.read(logits), 1, columns))
+        for output, reducer in (values, ops.max), (indices, ops.argmax):
+            value = self._cast(output, scope, ops.reshape(reducer(cut, -1), output.dims))
+            self._keep(output, PartialArgmax(scope, splits, value, best))
 
     def finish(self) -> tuple[str, list[Buffer]]:
-        """The program, and its outputs after `next`. Those with no memory need some."""
+        """Returns the program's text, and its outputs after `next`. The caller must allocate those
+        that are not attached. More layers may be added afterwards."""
         outputs = []
         for tensor, activation in self._outputs.items():
-            value = activation.whole(self.text)
+            value = activation.whole(self._b)
             if tensor.dtype is DType.int64:
-                value = self.text.let("argmax.int64", f"i64({value})")
+                value = self._b.let("argmax.int64", ops.i64(value))
             outputs.append((tensor, value))
-        # Unless the logits are stored, the verifier needs the whole head to check an argmax.
+        # The logits are always an output. Otherwise the verifier would have to evaluate the whole
+        # head to check the argmax.
         shown = {value for _, value in outputs}
-        outputs += [(tensor, value) for value, tensor in self._ranked.items() if value not in shown]
-        named = [(tensor.name, value) for tensor, value in outputs]
-        return self.text.finish(self.next_tokens or "token", named), [t for t, _ in outputs]
+        outputs += [(tensor, value) for value, tensor in self._logits.items() if value not in shown]
+        self._b.outputs.clear()
+        self._b.add_output(self.next_tokens or self._token, name="next")
+        taken = {*STEP_FIELDS, "next"}
+        for tensor, value in outputs:
+            name = printable(tensor.name)
+            while name in taken:
+                name += "'"
+            taken.add(name)
+            self._b.add_output(value, name=name)
+        return self._b.text(), [tensor for tensor, _ in outputs]

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from fata._dtypes import DType
+from fata._graph.builder import Value
 from fata._library import InvalidError, UnsupportedError
-from fata._mirage.persistent.values import Activation
+from fata._mirage.persistent.activations import Activation
 
-# An extent, or the name of one that may be anything.
+# An expected shape. An int must match, and a str names an extent that may be anything.
 Shape = Sequence[int | str]
 
 
@@ -20,11 +21,11 @@ class Buffer:
     name: str
     dims: tuple[int, ...]
     dtype: DType
-    _memory: Any = None  # Of attach_input.
-    _parts: Sequence["Buffer"] = ()  # Of fuse_tensors.
+    _memory: Any = None  # The caller's tensor, from attach_input.
+    _parts: Sequence["Buffer"] = ()  # The inputs of fuse_tensors.
     _groups: int = 1
-    _written: Activation | None = None  # By the latest layer to write it.
-    _declared: str | None = None  # Its value, once a layer has read the caller's elements.
+    _written: Activation | None = None  # What the latest layer has written to it.
+    _declared: Value | None = None  # The program's input, once a layer has read `_memory`.
     _is_cache: bool = False
 
     @property
@@ -43,8 +44,8 @@ class Buffer:
 
 @dataclass(frozen=True)
 class Checks:
-    """A layer passes all of its checks before it changes anything, so a failure leaves the kernel
-    usable. A check of a shape returns the extents."""
+    """Checks the arguments of one layer. A layer passes all of its checks before it records
+    anything, so a failure leaves the kernel usable. A check of a shape returns the extents."""
 
     layer: str
     owner: object
@@ -107,7 +108,7 @@ class Checks:
     def write(
         self, role: str, tensor: Buffer, shape: Shape, *reads: Buffer, integer: bool = False
     ) -> tuple[int, ...]:
-        """`reads` are the layer's own operands."""
+        """`reads` are the operands of the same layer, which count as read before this write."""
         self.shaped(role, tensor, shape, integer)
         if tensor._parts or tensor._is_cache:
             raise self.fail(f"{role} {tensor} is {'fused' if tensor._parts else 'a cache'}")

@@ -3,10 +3,10 @@
 import operator
 from collections.abc import Sequence
 
-from fata import _compose
-from fata._builder import Argument, Builder, Value
 from fata._dtypes import DType, checked_dtype
-from fata._tensor import Tensor, as_dims, as_number, as_operand, as_value
+from fata._graph import compose
+from fata._graph.builder import Argument, Builder, Value
+from fata._mirage.tensor import Tensor, as_dims, as_number, as_operand, as_value
 
 Operand = Tensor | float
 
@@ -63,13 +63,13 @@ class Operators:
 
     def pow(self, A: Operand, B: Operand) -> Tensor:
         b = self._builder
-        return Tensor(b, _compose.power(b, as_operand(b, A), as_operand(b, B)))
+        return Tensor(b, compose.power(b, as_operand(b, A), as_operand(b, B)))
 
     def neg(self, A: Tensor) -> Tensor:
         return self._elementwise("neg", A)
 
     def abs(self, A: Tensor) -> Tensor:
-        return Tensor(self._builder, _compose.absolute(self._builder, self._value(A)))
+        return Tensor(self._builder, compose.absolute(self._builder, self._value(A)))
 
     def erf(self, A: Tensor) -> Tensor:
         return self._elementwise("erf", A)
@@ -165,7 +165,7 @@ class Operators:
         eps: float = 0.0,
     ) -> Tensor:
         dims = [normalized_shape] if isinstance(normalized_shape, int) else normalized_shape
-        value = _compose.rms_norm(self._builder, self._value(A), as_dims(dims), as_number(eps))
+        value = compose.rms_norm(self._builder, self._value(A), as_dims(dims), as_number(eps))
         normed = Tensor(self._builder, value)
         return normed if weight is None else normed * weight
 

@@ -1,16 +1,17 @@
 """Block graphs: what one block of a kernel's grid computes, in Mirage's notation.
 
-Each operator is checked on one block's tiles when it is recorded. It also leaves a rule, which
-later states it for all blocks at once in a kernel graph."""
+Fata's compiler chooses its own grid, so a block graph is translated to ordinary operators on whole
+tensors. Recording an operator checks it on the tiles of one block, and saves a rule. `customized`
+later runs the rules, which state each operator for all blocks at once (see tiles.py)."""
 
 import operator
 from collections.abc import Callable, Sequence
 
-from fata import _tiles
-from fata._builder import Argument, Builder, Dims, Value
+from fata._graph.builder import Argument, Builder, Dims, Value
 from fata._library import InvalidError
-from fata._tensor import Shaped, Tensor, as_dims, as_number
-from fata._tiles import COLUMNS, LOOP, PERIODS, Tiles
+from fata._mirage import tiles
+from fata._mirage.tensor import Shaped, Tensor, as_dims, as_number
+from fata._mirage.tiles import COLUMNS, LOOP, PERIODS, Tiles
 
 Rule = Callable[..., Tiles]  # Takes a kernel graph's builder, and the tiles of each operand.
 
@@ -19,7 +20,7 @@ ACCUMULATORS = (None, "sum", "mean", "rms", "sum_todimx")
 
 
 class BlockTensor(Shaped):
-    """One block's tile: in one iteration or, after an accumulator, when the loop has ended."""
+    """One block's tile in one iteration of the loop or, after an accumulator, at the loop's end."""
 
     def __init__(
         self, value: Value, operands: Sequence["BlockTensor"], rule: Rule | None, accumulated: bool
@@ -28,7 +29,8 @@ class BlockTensor(Shaped):
         self._operands = operands
         self._rule = rule  # None for an input.
         self._accumulated = accumulated
-        self._loops: bool = any(operand._loops for operand in operands)  # Iterations differ.
+        # Whether the tile differs from one iteration to the next.
+        self._loops: bool = any(operand._loops for operand in operands)
 
     def _is_product(self) -> bool:
         return self._value.op == "matmul" and not self._accumulated
@@ -45,7 +47,7 @@ def as_triple(name: str, integers: Sequence[int]) -> Dims:
     return as_dims(integers)
 
 
-def as_groups(rank: int, cut_dims: Sequence[int]) -> list[_tiles.Group]:
+def as_groups(rank: int, cut_dims: Sequence[int]) -> list[tiles.Group]:
     """The labels of a whole tensor, given the dimension that each grid axis and the loop cut."""
     return [
         (*(axis for axis, cut in enumerate(cut_dims) if cut == dim), dim - rank)
@@ -67,7 +69,9 @@ class BlockGraph:
             )
         self._one_block = Builder()
         self._tensors: list[BlockTensor] = []
-        self._inputs: dict[BlockTensor, tuple[Dims, Dims]] = {}  # Whole extents, and cuts.
+        # For each input: the whole tensor's extents, and the dimension that x, y, z and the loop
+        # cut.
+        self._inputs: dict[BlockTensor, tuple[Dims, Dims]] = {}
         self._outputs: list[tuple[BlockTensor, Dims]] = []
 
     def _check_map(self, name: str, mapping: Sequence[int], tensor: Shaped) -> Dims:
@@ -104,10 +108,10 @@ class BlockGraph:
 
     def _unary(self, op: str, A: BlockTensor, *numbers: float) -> BlockTensor:
         rest = [as_number(number) for number in numbers]
-        return self._record(op, [A], lambda b, x: _tiles.unary(b, op, x, *rest), *rest)
+        return self._record(op, [A], lambda b, x: tiles.unary(b, op, x, *rest), *rest)
 
     def _binary(self, op: str, A: BlockTensor, B: BlockTensor) -> BlockTensor:
-        return self._record(op, [A, B], lambda b, x, y: _tiles.binary(b, op, x, y))
+        return self._record(op, [A, B], lambda b, x, y: tiles.binary(b, op, x, y))
 
     def new_input(self, dtensor: Tensor, input_map: Sequence[int], forloop_dim: int) -> BlockTensor:
         """The block's tile of a kernel graph's tensor: the grid cuts it, and then the loop."""
@@ -146,8 +150,9 @@ class BlockGraph:
         self._outputs.append((stensor, cuts))
 
     def matmul(self, A: BlockTensor, B: BlockTensor) -> BlockTensor:
-        whole = self._record("matmul", [A, B], lambda b, x, y: _tiles.product(b, x, y, False))
-        # Mirage writes a sum of products so, but the fast kernels need each matrix as it lies.
+        whole = self._record("matmul", [A, B], lambda b, x, y: tiles.product(b, x, y, False))
+        # Mirage spells a @ c + b @ d as concat(a, b) @ concat(c, d). Undo that, since the fast
+        # kernels stream each matrix from its own memory.
         left, right = A._halves(-1), B._halves(-2)
         if left and right and left[0].dim(-1) == right[0].dim(-2):
             parts = self.add(*map(self.matmul, left, right))
@@ -192,11 +197,11 @@ class BlockGraph:
 
     def rms_norm(self, A: BlockTensor) -> BlockTensor:
         """Over the tile's last dimension."""
-        return self._record("rms_norm", [A], _tiles.normalized, 0.0)
+        return self._record("rms_norm", [A], tiles.normalized, 0.0)
 
     def concat(self, A: BlockTensor, B: BlockTensor, dim: int) -> BlockTensor:
         def rule(b: Builder, x: Tiles, y: Tiles) -> Tiles:
-            return _tiles.joined(b, x, y, dim % A.num_dims - A.num_dims)
+            return tiles.joined(b, x, y, dim % A.num_dims - A.num_dims)
 
         return self._record("concat", [A, B], rule, operator.index(dim))
 
@@ -204,7 +209,7 @@ class BlockGraph:
         """The sum within the tile. The dimension stays, with extent 1."""
 
         def rule(b: Builder, x: Tiles) -> Tiles:
-            return _tiles.summed(b, x, [dim % A.num_dims - A.num_dims])
+            return tiles.summed(b, x, [dim % A.num_dims - A.num_dims])
 
         return self._record("sum", [A], rule, operator.index(dim))
 
@@ -227,7 +232,10 @@ class BlockGraph:
         return self._one_block.apply("slice", A._value, -1, 0, self._period)
 
     def _sum_early(self, A: BlockTensor) -> BlockTensor | None:
-        """The sum over the iterations, if it can move up to products and so lengthen them."""
+        """Moves the sum over the iterations up to the products that A is made of, or returns None.
+
+        A summed product is one matmul with a longer inner dimension, which has a fast kernel. So
+        sum(p + q) becomes sum(p) + sum(q), and sum(p @ w) becomes sum(p) @ w if w does not loop."""
         if A._value.op in ("add", "sub") and all(x._is_product() for x in A._operands):
             x, y = map(self.forloop_accum, A._operands)
             return self._binary(A._value.op, x, y)
@@ -250,17 +258,17 @@ class BlockGraph:
 
         def rule(b: Builder, *operands: Tiles) -> Tiles:
             repeats = 1 if any(LOOP in x.extents for x in operands) else self._iterations
-            x = _tiles.product(b, operands[0], operands[1], True) if is_product else operands[0]
+            x = tiles.product(b, operands[0], operands[1], True) if is_product else operands[0]
             if acc == "rms":
-                x = _tiles.binary(b, "mul", x, x)
+                x = tiles.binary(b, "mul", x, x)
             if acc == "sum_todimx":
-                x = _tiles.summed(b, _tiles.in_periods(x, self._period), [LOOP, PERIODS])
+                x = tiles.summed(b, tiles.in_periods(x, self._period), [LOOP, PERIODS])
             else:
-                x = _tiles.summed(b, x, [LOOP, COLUMNS] if acc else [LOOP])
+                x = tiles.summed(b, x, [LOOP, COLUMNS] if acc else [LOOP])
             if acc in ("mean", "rms"):
-                x = _tiles.unary(b, "div", x, A.dim(-1) * self._iterations // repeats)
-                return _tiles.unary(b, "sqrt", x) if acc == "rms" else x
-            return _tiles.unary(b, "mul", x, repeats) if repeats > 1 else x
+                x = tiles.unary(b, "div", x, A.dim(-1) * self._iterations // repeats)
+                return tiles.unary(b, "sqrt", x) if acc == "rms" else x
+            return tiles.unary(b, "mul", x, repeats) if repeats > 1 else x
 
         self._tensors.append(BlockTensor(value, A._operands if is_product else [A], rule, True))
         return self._tensors[-1]
@@ -270,33 +278,33 @@ class BlockGraph:
             raise InvalidError(
                 f"customized has {len(values)} inputs, but the block graph has {len(self._inputs)}"
             )
-        tiles = {}
-        for place, (tile, (dims, cuts)) in enumerate(self._inputs.items()):
-            value = values[place]
+        tiles_of = {}
+        for index, (tile, (dims, cuts)) in enumerate(self._inputs.items()):
+            value = values[index]
             if (value.dims, value.dtype) != (dims, tile.dtype):
                 raise InvalidError(
-                    f"input {place} of customized is {value.dtype.name}{list(value.dims)}, but the "
+                    f"input {index} of customized is {value.dtype.name}{list(value.dims)}, but the "
                     f"block graph takes {tile.dtype.name}{list(dims)}"
                 )
             extents = dict(enumerate((*self._grid, self._iterations)))
             extents.update(enumerate(tile._value.dims, -len(dims)))
-            tiles[tile] = _tiles.labelled(value, as_groups(len(dims), cuts), extents)
-        return tiles
+            tiles_of[tile] = tiles.labelled(value, as_groups(len(dims), cuts), extents)
+        return tiles_of
 
     def _translate(self, b: Builder, values: Sequence[Value]) -> list[Value]:
         """Records the statements that give the outputs from these inputs."""
         if not self._outputs:
             raise InvalidError("the block graph has no output; call new_output")
-        tiles = self._cut_inputs(values)
+        tiles_of = self._cut_inputs(values)
         needed = {tensor for tensor, _ in self._outputs}
         for tensor in reversed(self._tensors):
             needed.update(tensor._operands if tensor in needed else ())
         for tensor in self._tensors:
             if tensor._rule and tensor in needed:
-                tiles[tensor] = tensor._rule(b, *(tiles[x] for x in tensor._operands))
+                tiles_of[tensor] = tensor._rule(b, *(tiles_of[x] for x in tensor._operands))
         grid = dict(enumerate(self._grid))
         return [
-            _tiles.filled(b, tiles[tensor], as_groups(tensor.num_dims, cuts), grid)
+            tiles.filled(b, tiles_of[tensor], as_groups(tensor.num_dims, cuts), grid)
             for tensor, cuts in self._outputs
         ]
 

@@ -2,13 +2,13 @@
 
 import math
 
-from fata._builder import Builder, Dims, Value
 from fata._dtypes import DType
+from fata._graph.builder import Builder, Dims, Value
 from fata._library import InvalidError
 
 Operand = Value | int | float
 
-# A longer chain of products would round too often.
+# The largest exponent that becomes multiplications. More of them would round too often.
 LONGEST_PRODUCT = 8
 
 
@@ -17,16 +17,17 @@ def absolute(b: Builder, x: Value) -> Value:
 
 
 def floor_divide(b: Builder, x: Operand, y: Operand) -> Value:
-    """The text format divides only by what is positive, and rounds towards zero."""
+    """Python's `//`. The format's `quotient` takes only a positive divisor and rounds towards zero,
+    so both signs need correcting. A tensor's element that is 0 as a divisor gives 0."""
     if y == 0:
         raise InvalidError("an integer is divided by 0")
     if not isinstance(y, Value) and y > 0:
-        borrows = b.apply("less", b.apply("remainder", x, y), 0)
-        return b.apply("sub", b.apply("quotient", x, y), borrows)
+        rounded_up = b.apply("less", b.apply("remainder", x, y), 0)
+        return b.apply("sub", b.apply("quotient", x, y), rounded_up)
     is_negative = b.apply("less", y, 0)
     size = b.apply("quotient", x, b.apply("select", is_negative, b.apply("neg", y), y))
     quotient = b.apply("select", is_negative, b.apply("neg", size), size)
-    # The lowest integer has no positive twin, so its quotient is 0 so far.
+    # Negating the lowest integer overflows, so dividing it by itself has given 0 so far.
     quotient = b.apply("select", b.apply("mul", is_negative, b.apply("equal", x, y)), 1, quotient)
     rest = b.apply("sub", x, b.apply("mul", quotient, y))
     opposed = b.apply("select", is_negative, b.apply("less", 0, rest), b.apply("less", rest, 0))
@@ -51,7 +52,8 @@ def whole_power(b: Builder, x: Value, exponent: int) -> Value:
 
 
 def power(b: Builder, x: Operand, y: Operand) -> Value:
-    """A number as the exponent keeps an integer exact, and spares a real the general case."""
+    """A constant exponent becomes multiplications or a root where possible. That keeps an integer
+    exact, and is cheaper than `pow`."""
     if isinstance(y, Value):
         return b.apply("pow", x, y)
     x = x if isinstance(x, Value) else b.apply("constant", x)
@@ -65,7 +67,7 @@ def power(b: Builder, x: Operand, y: Operand) -> Value:
 
 
 def rms_norm(b: Builder, x: Value, normalized: Dims, epsilon: float) -> Value:
-    """Over the last dimensions, whose extents are `normalized`."""
+    """Normalizes over the last dimensions, whose extents are `normalized`."""
     count = len(normalized)
     if not count or x.dims[-count:] != normalized:
         raise InvalidError(

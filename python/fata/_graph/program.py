@@ -17,31 +17,34 @@ ALIGNMENT = 16
 
 @dataclass(frozen=True)
 class Dense:
+    """The layout of a tensor that has no gaps. The strides count elements."""
+
     dims: tuple[int, ...]
     strides: tuple[int, ...]
     dtype: DType
 
     def span(self) -> int:
-        """The elements that are allocated for it."""
+        """The number of elements that its allocation holds."""
         return 1 + sum((n - 1) * step for n, step in zip(self.dims, self.strides, strict=True))
 
 
 class Program:
-    """Its owner closes it, once its launches have ended. Threads take turns."""
+    """A fata_program. Its owner closes it once its launches have ended. A lock serializes calls."""
 
     def __init__(self, source: str, device: str) -> None:
         """The source is a program's text or its path."""
         self._handle = c_void_p()
         options = ProgramOptions(device=device.encode())
         call("fata_program_open", source.encode(), byref(options), byref(self._handle))
-        # Made once, since a launch is to take microseconds.
+        # These are made once, since a launch should take only microseconds.
         self._launch = library().fata_program_launch
         self._error = Error()
         self._addresses: Any = (c_void_p * 0)()
         self._lock = threading.Lock()
 
     def check_outputs(self, buffers: Sequence[Dense]) -> None:
-        """A launch knows only addresses, so a buffer of another size would be overrun unseen."""
+        """Checks that the buffers have the types and sizes that the program writes. A launch takes
+        only addresses, so it would silently overrun a smaller one."""
         describe = library().fata_program_tensor
         tensors = itertools.takewhile(bool, (describe(self._handle, i) for i in itertools.count()))
         written = [

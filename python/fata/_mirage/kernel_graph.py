@@ -7,19 +7,21 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from fata import _compiler, _saved
-from fata._blocks import BlockGraph
-from fata._builder import Builder, Dims
-from fata._call import Caller
 from fata._dtypes import DType, checked_dtype
-from fata._layout import Order, order_of, row_major
+from fata._graph import compiler
+from fata._graph.builder import Builder, Dims
+from fata._graph.call.caller import Caller
+from fata._graph.layout import Order, order_of, row_major
 from fata._library import InvalidError, UnsupportedError
-from fata._operators import Operators
-from fata._picture import write_picture
-from fata._tensor import Tensor, as_dims
+from fata._mirage import saved
+from fata._mirage.block_graph import BlockGraph
+from fata._mirage.operators import Operators
+from fata._mirage.picture import write_picture
+from fata._mirage.tensor import Tensor, as_dims
 
 FileName = str | os.PathLike[str]
 
+# The error bound of the verifier's random test, which an "equal" verdict states.
 BOUND = "a difference of degree d would pass with probability at most d * 4.4e-19"
 
 gpu_ordinal = 0
@@ -34,7 +36,7 @@ def set_gpu_device_id(device_id: int) -> None:
 
 
 def declared_order(dims: Dims, strides: Sequence[int] | None) -> Order | None:
-    """None if the strides are not dense."""
+    """The order in memory that the strides describe, or None if they are not dense."""
     if strides is None:
         return row_major(len(dims))
     if len(strides) != len(dims):
@@ -50,6 +52,10 @@ class KernelGraph(Operators):
         self._caller: Caller | None = None
         self._optimized_for_cpu = False
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A copy or an unpickled graph starts with no call cache."""
+        vars(self).update(state, _caller=None)
+
     @property
     def cygraph(self) -> "KernelGraph":
         """The graph itself, under the name that Mirage's scripts pass to generate_cuda_program."""
@@ -61,7 +67,7 @@ class KernelGraph(Operators):
         strides: Sequence[int] | None = None,
         dtype: DType = DType.float16,
     ) -> Tensor:
-        """The strides name the layout to optimize for. A call may pass any other."""
+        """Adds an input. The strides name the layout to optimize for. A call may pass any other."""
         dims = as_dims(dims)
         value = self._builder.add_input(dims, checked_dtype(dtype), declared_order(dims, strides))
         self._caller = None
@@ -86,7 +92,8 @@ class KernelGraph(Operators):
         return result
 
     def customized(self, inputs: Sequence[Tensor], block_graph: BlockGraph) -> list[Tensor]:
-        """The block graph's outputs. The inputs take the places of its own, in order."""
+        """Applies a block graph to `inputs`, in the order of its new_input calls. Returns its
+        outputs."""
         values = block_graph._translate(self._builder, [self._value(x) for x in inputs])
         return [Tensor(self._builder, value) for value in values]
 
@@ -123,26 +130,26 @@ class KernelGraph(Operators):
             raise UnsupportedError(f"the backend is {backend!r}, expected 'cuda' or 'cpu'")
         gpu = f"cuda:{gpu_ordinal}" if gpu_ordinal else "auto"
         device = "cpu" if backend == "cpu" else gpu
-        report = _compiler.optimize(self._builder.text(), device, again=not use_cached_graphs)
+        report = compiler.optimize(self._builder.text(), device, again=not use_cached_graphs)
         if verbose:
             print(report, end="")
         optimized = KernelGraph()
-        optimized._builder = _saved.loads(_saved.dumps(self._builder), "the graph")
+        optimized._builder = saved.loads(saved.dumps(self._builder), "the graph")
         optimized._optimized_for_cpu = backend == "cpu"
         return optimized
 
     def visualize(self, file_name: FileName) -> None:
         """Draws the kernels that run on this machine, their block graphs and their thread graphs.
         The suffix is .dot, .svg or .png; without one, it is .png if Graphviz is installed."""
-        arch = "cpu" if self._optimized_for_cpu else _compiler.architecture(gpu_ordinal)
-        write_picture(_compiler.emit(self._builder.text(), "dot", arch), Path(file_name))
+        arch = "cpu" if self._optimized_for_cpu else compiler.architecture(gpu_ordinal)
+        write_picture(compiler.emit(self._builder.text(), "dot", arch), Path(file_name))
 
     def to_json(self, filename: FileName) -> None:
-        Path(filename).write_text(_saved.dumps(self._builder), encoding="utf-8")
+        Path(filename).write_text(saved.dumps(self._builder), encoding="utf-8")
 
     def from_json(self, filename: FileName) -> None:
         """Replaces this graph by the one that to_json saved."""
-        self._builder = _saved.loads(Path(filename).read_bytes(), os.fspath(filename))
+        self._builder = saved.loads(Path(filename).read_bytes(), os.fspath(filename))
         self._caller = None
         self._optimized_for_cpu = False
 
@@ -175,7 +182,7 @@ def equivalent(graph_a: KernelGraph, graph_b: KernelGraph) -> Equivalence:
         b.text([row_major(len(port.order)) for port in b.inputs], row_major_outputs=True)
         for b in (builder_of(graph_a), builder_of(graph_b))
     )
-    verdict, detail = _compiler.verify(text_a, text_b)
+    verdict, detail = compiler.verify(text_a, text_b)
     return Equivalence(verdict, f"{detail}; {BOUND}" if verdict == "equal" else detail)
 
 
@@ -199,4 +206,4 @@ def generate_cuda_program(
                     "a permutation of row-major"
                 )
             orders.append(order)
-    return {"code": _compiler.emit(builder.text(orders), "cuda", f"sm_{operator.index(target_cc)}")}
+    return {"code": compiler.emit(builder.text(orders), "cuda", f"sm_{operator.index(target_cc)}")}

@@ -1,5 +1,5 @@
-"""Calls a graph on PyTorch's tensors. Once a kind of call is known, it takes one look-up, the
-outputs' allocation and the launch."""
+"""Calls a graph on PyTorch's tensors. After the first call with some shapes, strides and types, a
+call takes only one look-up, the allocation of the outputs and the launch."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -8,14 +8,14 @@ from typing import Any
 
 import torch
 
-from fata._binding import Binder, Binding, Given, open_on_cpu
+from fata._graph.call.binding import Binder, Binding, Given, open_on_cpu
+from fata._graph.program import ALIGNMENT, Dense, Program
 from fata._library import InvalidError
-from fata._program import ALIGNMENT, Dense, Program
 
 Allocator = Callable[[], torch.Tensor]
 Launcher = Callable[[Sequence[int]], None]
 
-# Views of a growing buffer have ever new strides.
+# Bounds the cache of plans, since views of a growing buffer keep bringing new strides.
 MOST_PLANS = 256
 
 
@@ -23,7 +23,7 @@ def public_stream_handle(ordinal: int) -> int:
     return int(torch.cuda.current_stream(ordinal).cuda_stream)
 
 
-# Inductor's way, which makes no Stream object.
+# Inductor uses this private function too. It is faster, since it makes no Stream object.
 stream_handle = getattr(torch._C, "_cuda_getCurrentRawStream", public_stream_handle)
 
 
@@ -59,7 +59,7 @@ def open_on_gpu(text: str, device: str) -> tuple[Program, Callable[[], None]]:
 
 
 def launcher(program: Program, device: torch.device) -> Launcher:
-    """On a GPU, it uses the current stream."""
+    """Returns a function that launches the program; on a GPU, on PyTorch's current stream."""
     if device.type != "cuda":
         return program.launch
     ordinal = device.index
@@ -68,7 +68,7 @@ def launcher(program: Program, device: torch.device) -> Launcher:
         program.launch(addresses, stream_handle(ordinal))
 
     def launch_among_several(addresses: Sequence[int]) -> None:
-        # A launch makes its GPU the thread's current one.
+        # A launch makes its GPU the thread's current one, so another one must be restored.
         if torch.cuda.current_device() == ordinal:
             launch(addresses)
         else:
@@ -106,9 +106,9 @@ class TorchCaller:
         outputs = [allocator(dense, device) for dense in binding.outputs]
         return Plan(binding, outputs, launcher(binding.program, device))
 
-    def _copy(self, plan: Plan, place: int, tensor: torch.Tensor) -> torch.Tensor:
-        self._binder.check_copy(place)
-        return allocator(plan.binding.inputs[place], tensor.device)().copy_(tensor.detach())
+    def _copy(self, plan: Plan, index: int, tensor: torch.Tensor) -> torch.Tensor:
+        self._binder.check_copy(index)
+        return allocator(plan.binding.inputs[index], tensor.device)().copy_(tensor.detach())
 
     def __call__(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         key = tuple([(t.shape, t.stride(), t.dtype, t.device) for t in inputs])
@@ -120,11 +120,11 @@ class TorchCaller:
         binding = plan.binding
         addresses = []
         copies = []  # They must outlive the launch.
-        for place, tensor in enumerate(inputs):
+        for index, tensor in enumerate(inputs):
             address = tensor.data_ptr()
             # A view such as z.conj().imag is negated only as PyTorch reads it.
-            if address % ALIGNMENT or place in binding.gapped or tensor.is_neg():
-                copies.append(self._copy(plan, place, tensor))
+            if address % ALIGNMENT or index in binding.gapped or tensor.is_neg():
+                copies.append(self._copy(plan, index, tensor))
                 address = copies[-1].data_ptr()
             addresses.append(address)
         outputs = []

@@ -6,10 +6,10 @@ import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from fata._builder import Builder, Dims
-from fata._layout import Order, order_of, strides_of
+from fata._graph.builder import Builder, Dims
+from fata._graph.layout import Order, order_of, strides_of
+from fata._graph.program import Dense, Program
 from fata._library import InvalidError
-from fata._program import Dense, Program
 
 Opener = Callable[[str, str], tuple[Program, Callable[[], None]]]
 
@@ -21,7 +21,7 @@ os.register_at_fork(after_in_child=_compiling.clear)
 
 @dataclass(frozen=True)
 class Given:
-    """A caller's tensor, less its address."""
+    """All that matters of a caller's tensor, except its address."""
 
     dims: Dims
     strides: Sequence[float]  # In elements.
@@ -32,8 +32,8 @@ class Given:
 @dataclass(frozen=True)
 class Binding:
     program: Program
-    inputs: list[Dense]  # As the program takes them.
-    gapped: list[int]  # The places of the inputs that must be copied to be so.
+    inputs: list[Dense]  # The layouts that the program expects.
+    gapped: list[int]  # The indices of the inputs that are not dense, and so must be copied.
     outputs: list[Dense]
 
 
@@ -43,7 +43,7 @@ def open_on_cpu(text: str, device: str) -> tuple[Program, Callable[[], None]]:
 
 
 class Binder:
-    """The graph's inputs and effects must not change while this lives."""
+    """The builder must get no new input, output or append while this is in use."""
 
     def __init__(self, builder: Builder) -> None:
         self._builder = builder
@@ -58,31 +58,31 @@ class Binder:
         ports = self._builder.inputs
         if len(given) != len(ports):
             raise InvalidError(f"there are {len(given)} inputs, but the graph has {len(ports)}")
-        for place, (tensor, port) in enumerate(zip(given, ports, strict=True)):
+        for index, (tensor, port) in enumerate(zip(given, ports, strict=True)):
             for what, found, expected in (
                 ("the shape", list(tensor.dims), list(port.value.dims)),
                 ("the dtype", tensor.dtype, port.value.dtype.name),
             ):
                 if found != expected:
-                    raise InvalidError(f"input {place} has {what} {found}, expected {expected}")
+                    raise InvalidError(f"input {index} has {what} {found}, expected {expected}")
             if tensor.device != given[0].device:
                 raise InvalidError(
-                    f"input {place} is on {tensor.device}, but input 0 is on {given[0].device}"
+                    f"input {index} is on {tensor.device}, but input 0 is on {given[0].device}"
                 )
         if given and given[0].device.partition(":")[0] not in ("cpu", "cuda"):
             raise InvalidError(f"the inputs are on {given[0].device}, expected cpu or cuda")
 
-    def check_copy(self, place: int) -> None:
-        if place in self.written:
+    def check_copy(self, index: int) -> None:
+        if index in self.written:
             raise InvalidError(
-                f"input {place} is appended to, so it must be row-major and aligned to 16 bytes"
+                f"input {index} is appended to, so it must be row-major and aligned to 16 bytes"
             )
 
     def _compile(self, device: str, orders: tuple[Order, ...], opener: Opener) -> None:
         with _compiling.setdefault(self, threading.Lock()):
             if (device, orders) not in self._programs:
                 program, close = opener(self._builder.text(orders), device)
-                # At exit the driver may be gone.
+                # Do not close it at exit, when the driver may be gone.
                 weakref.finalize(self, close).atexit = False
                 program.check_outputs(self._outputs)
                 self._programs[device, orders] = program
@@ -99,5 +99,5 @@ class Binder:
             Dense(port.value.dims, strides_of(port.value.dims, order), port.value.dtype)
             for port, order in zip(builder.inputs, orders, strict=True)
         ]
-        gapped = [place for place, order in enumerate(found) if order is None]
+        gapped = [index for index, order in enumerate(found) if order is None]
         return Binding(self._programs[device, orders], inputs, gapped, self._outputs)

@@ -23,8 +23,8 @@ def strides_of(dims: Sequence[int], order: Order) -> tuple[int, ...]:
 
 
 def order_of(dims: Sequence[int], strides: Sequence[float]) -> Order | None:
-    """None if the strides, in elements, leave gaps or overlap. A dimension of extent 1 keeps its
-    place, so that equal memory has one order."""
+    """The order that these strides (in elements) describe, or None if they leave gaps or overlap.
+    A dimension of extent 1 is never moved, so that each layout has just one order."""
     wide = [dim for dim, extent in enumerate(dims) if extent > 1]
     by_stride = iter(sorted(wide, key=lambda dim: -strides[dim]))
     order = tuple(next(by_stride) if extent > 1 else dim for dim, extent in enumerate(dims))

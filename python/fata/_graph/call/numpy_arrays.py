@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy
 
-from fata._binding import Binder, Given
+from fata._graph.call.binding import Binder, Given
+from fata._graph.program import ALIGNMENT, Dense
 from fata._library import InvalidError, UnsupportedError
-from fata._program import ALIGNMENT, Dense
 
 
 def allocate(dense: Dense) -> Any:
@@ -31,13 +31,13 @@ def describe(array: Any) -> Given:
 def call_numpy(binder: Binder, inputs: Sequence[Any]) -> list[Any]:
     binding = binder.bind([describe(array) for array in inputs])
     arrays = list(inputs)
-    for place, array in enumerate(inputs):
-        if place in binder.written and not array.flags.writeable:
-            raise InvalidError(f"input {place} is appended to, but it is read-only")
-        if array.ctypes.data % ALIGNMENT or place in binding.gapped:
-            binder.check_copy(place)
-            arrays[place] = allocate(binding.inputs[place])
-            arrays[place][...] = array
+    for index, array in enumerate(inputs):
+        if index in binder.written and not array.flags.writeable:
+            raise InvalidError(f"input {index} is appended to, but it is read-only")
+        if array.ctypes.data % ALIGNMENT or index in binding.gapped:
+            binder.check_copy(index)
+            arrays[index] = allocate(binding.inputs[index])
+            arrays[index][...] = array
     outputs = [allocate(dense) for dense in binding.outputs]
     binding.program.launch([array.ctypes.data for array in arrays + outputs])
     return outputs

@@ -1,4 +1,4 @@
-"""The calls of fata.h that take a tensor program's text and run nothing on a caller's tensors."""
+"""Prints, verifies and optimizes a tensor program's text, through fata.h."""
 
 import re
 import threading
@@ -22,7 +22,7 @@ def estimate_ns(text: str, arch: str) -> float:
 
 
 def verify(text_a: str, text_b: str) -> tuple[str, str]:
-    """The verdict, and what it rests on."""
+    """The verdict, and the verifier's explanation of it."""
     verdict, detail = c_int(), c_void_p()
     call("fata_verify", text_a.encode(), text_b.encode(), byref(verdict), byref(detail))
     return Verdict(verdict.value).name.lower().replace("_", " "), take_bytes(detail).decode()
@@ -42,7 +42,7 @@ def optimize(text: str, device: str, again: bool) -> str:
 
 
 def architecture(ordinal: int) -> str:
-    """That of a GPU, as "sm_90", or "cpu" if there is no such GPU."""
+    """The architecture of a GPU, as "sm_90", or "cpu" if there is no such GPU."""
     findings = take_bytes(library().fata_doctor()).decode(errors="replace")
     found = re.search(rf"^cuda:{ordinal}: .*\b(sm_\d+)", findings, re.MULTILINE)
     return found[1] if found else "cpu"

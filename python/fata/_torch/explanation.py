@@ -1,15 +1,13 @@
-"""Says what torch.compile(backend="fata") does with a function."""
+"""The result of fata.explain, and the hooks through which the back end fills it in."""
 
-import importlib
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 
 @dataclass(frozen=True)
 class Part:
-    """One launch: the ATen operators that it does, less views, and its tensor program."""
+    """One launch of Fata: the ATen operators that it computes, except views, and its program."""
 
     operators: tuple[str, ...]
     program: str
@@ -21,7 +19,7 @@ class Part:
 
 @dataclass(frozen=True)
 class Left:
-    """An operator that PyTorch runs."""
+    """An operator that is left to PyTorch, and why."""
 
     operator: str
     reason: str
@@ -50,7 +48,8 @@ class Explanation:
         return "\n".join([head, *(f"{line} ({n} times)" if n > 1 else line for line, n in lines)])
 
 
-# Not by thread, since a backward pass may have one of its own.
+# The explanations being recorded. This is not thread-local, since a backward pass may run on a
+# thread of its own.
 listening: list[Explanation] = []
 
 
@@ -62,20 +61,3 @@ def note_call(steps: list[Part | Left]) -> None:
 def note_compilation() -> None:
     for explanation in listening:
         explanation.compilations += 1
-
-
-def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
-    """Calls a function or module once under torch.compile, with all its side effects, and tells
-    what ran where. One that is compiled already keeps its options."""
-    torch = importlib.import_module("torch")
-    inner = getattr(function, "forward", function)
-    if not hasattr(inner, "_torchdynamo_orig_callable"):
-        backend = importlib.import_module("fata._torch.backend").backend
-        function = torch.compile(function, backend=backend)
-    explanation = Explanation()
-    listening.append(explanation)
-    try:
-        explanation.result = function(*args, **kwargs)
-    finally:
-        listening.remove(explanation)
-    return explanation

@@ -1,6 +1,6 @@
 """Calls a graph on tensors of any library. Neither PyTorch nor NumPy is imported until needed.
 
-Other libraries' tensors are viewed through DLPack as those of one of the two."""
+The tensors of other libraries are viewed as PyTorch's or NumPy's, through DLPack."""
 
 import functools
 import importlib
@@ -9,9 +9,9 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from fata._binding import Binder
-from fata._builder import Builder
 from fata._dtypes import DType
+from fata._graph.builder import Builder
+from fata._graph.call.binding import Binder
 from fata._library import InvalidError, UnsupportedError
 
 DLPACK_CPU, DLPACK_CUDA = 1, 2
@@ -21,16 +21,16 @@ def is_of(tensor: object, module: str, class_name: str) -> bool:
     return module in sys.modules and isinstance(tensor, getattr(sys.modules[module], class_name))
 
 
-def as_kind_of(model: Any, outputs: list[Any]) -> list[Any]:
-    """Views the outputs as tensors of the model's library, if that has a from_dlpack."""
-    if hasattr(model, "__array_namespace__"):
-        home = model.__array_namespace__()
+def as_kind_of(example: Any, outputs: list[Any]) -> list[Any]:
+    """Views the outputs as tensors of the example's library, if that has a from_dlpack."""
+    if hasattr(example, "__array_namespace__"):
+        home = example.__array_namespace__()
     else:
-        modules = (sys.modules.get(c.__module__.partition(".")[0]) for c in type(model).__mro__)
+        modules = (sys.modules.get(c.__module__.partition(".")[0]) for c in type(example).__mro__)
         home = next((module for module in modules if hasattr(module, "from_dlpack")), None)
     if not hasattr(home, "from_dlpack"):
         return outputs
-    return [y if isinstance(model, type(y)) else home.from_dlpack(y) for y in outputs]
+    return [y if isinstance(example, type(y)) else home.from_dlpack(y) for y in outputs]
 
 
 class Caller:
@@ -42,12 +42,12 @@ class Caller:
 
     @functools.cached_property
     def _call_torch(self) -> Callable[[Sequence[Any]], list[Any]]:
-        from fata._call_torch import TorchCaller
+        from fata._graph.call.torch_tensors import TorchCaller
 
         return TorchCaller(self._binder)
 
     def _call_numpy(self, inputs: Sequence[Any]) -> list[Any]:
-        from fata._call_numpy import call_numpy
+        from fata._graph.call.numpy_arrays import call_numpy
 
         return call_numpy(self._binder, inputs)
 
@@ -68,7 +68,7 @@ class Caller:
         kind, ordinal = inputs[0].__dlpack_device__() if inputs else (DLPACK_CPU, 0)
         if kind != DLPACK_CUDA:
             raise InvalidError("a stream is given, but the inputs are not on a GPU")
-        from fata._call_torch import on_stream
+        from fata._graph.call.torch_tensors import on_stream
 
         with on_stream(stream, ordinal):
             return self(inputs, None)
@@ -78,10 +78,10 @@ class Caller:
             raise TypeError(f"inputs is of type {type(inputs).__name__}, expected a list")
         if stream is None and inputs and self._torch_types.issuperset(map(type, inputs)):
             return self._call_torch(inputs)
-        for place, tensor in enumerate(inputs):
+        for index, tensor in enumerate(inputs):
             if not hasattr(tensor, "__dlpack__"):
                 raise TypeError(
-                    f"input {place} is of type {type(tensor).__name__}, expected a tensor of "
+                    f"input {index} is of type {type(tensor).__name__}, expected a tensor of "
                     "PyTorch, NumPy or another library with DLPack"
                 )
         if stream is not None:

@@ -1,17 +1,24 @@
 """Computes the tiles of all blocks and all iterations at once, as one tensor of the kernel graph.
 
-Each axis has a label: 0 to 2 for the grid's, LOOP, and from -1 down for a tile's dimensions, last
-first. A dimension of the tensor is a group of labels, so a cut costs no statement until an operator
-must tell its parts apart. A label of extent 1, or on which the tiles do not depend, is left out."""
+Each axis of the tiling has an integer label: 0 to 2 for the grid's x, y and z, LOOP for the loop,
+and -1, -2, ... for a tile's dimensions, counted from the last. Each dimension of the whole tensor
+is a group of labels, outermost first. For example, a matrix whose rows are cut by the loop and
+whose columns are cut by grid axis x has the groups
+
+    [(LOOP, ROWS), (0, COLUMNS)]
+
+Cutting therefore only changes labels. A reshape or transpose is recorded once an operator must tell
+the labels of a group apart. A label is left out if its extent is 1 or the tiles do not depend on
+it."""
 
 import itertools
 import math
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from fata._builder import Argument, Builder, Value
+from fata._graph.builder import Argument, Builder, Value
 
-LOOP, INNER, PERIODS = 3, 4, 5  # The last two live within one operator.
+LOOP, INNER, PERIODS = 3, 4, 5  # INNER and PERIODS exist only within one operator.
 ROWS, COLUMNS = -2, -1
 MOST_DIMS = 6
 
@@ -60,7 +67,8 @@ def split(groups: Iterable[Group], kind: Callable[[int], object]) -> list[Group]
 
 
 def common_groups(a: Sequence[Group], b: Sequence[Group], most: int = MOST_DIMS) -> list[Group]:
-    """Groups in which two tensors broadcast, as near to the first one's as can be."""
+    """Groups into which both tensors can be arranged so that they broadcast. They stay as close to
+    `a` as possible, so that the first tensor seldom needs a transpose."""
     in_a, in_b = set(flatten(a)), set(flatten(b))
     groups = list(a)
     for back, group in enumerate(reversed(only(b, in_b - in_a)), 1):
@@ -75,7 +83,8 @@ def common_groups(a: Sequence[Group], b: Sequence[Group], most: int = MOST_DIMS)
 
 
 def arranged(b: Builder, x: Tiles, groups: Sequence[Group]) -> Value:
-    """The value with these groups as its dimensions. They hold all its labels, and maybe more."""
+    """Transposes and reshapes the tiles to have these groups as their dimensions. The groups must
+    hold all labels of `x`; any other label gets the extent 1."""
     groups = only(groups, x.extents)
     target = flatten(groups)
 
@@ -85,15 +94,16 @@ def arranged(b: Builder, x: Tiles, groups: Sequence[Group]) -> Value:
     value = x.value
     if target != x.labels:
         # Labels that stay neighbours move as one dimension.
-        shifts = {label: target.index(label) - place for place, label in enumerate(x.labels)}
-        pieces = split(filter(None, x.groups), shifts.get)
-        if len(pieces) > MOST_DIMS:
-            # Too many for one transpose, so the first label that is out of place goes ahead.
-            done = next(place for place, label in enumerate(target) if shifts[label])
+        shifts = {label: target.index(label) - index for index, label in enumerate(x.labels)}
+        runs = split(filter(None, x.groups), shifts.get)
+        if len(runs) > MOST_DIMS:
+            # One transpose cannot have that many dimensions. Move only the first misplaced label,
+            # and arrange the rest from there.
+            done = next(index for index, label in enumerate(target) if shifts[label])
             step = [target[: done + 1], tuple(k for k in x.labels[done:] if k != target[done])]
             return arranged(b, Tiles(arranged(b, x, step), step, x.extents), groups)
-        order = sorted(range(len(pieces)), key=lambda piece: target.index(pieces[piece][0]))
-        value = b.apply("transpose", b.reshape(value, sized(pieces)), tuple(order))
+        order = sorted(range(len(runs)), key=lambda i: target.index(runs[i][0]))
+        value = b.apply("transpose", b.reshape(value, sized(runs)), tuple(order))
     return b.reshape(value, sized(groups))
 
 
@@ -132,14 +142,14 @@ def summed(b: Builder, x: Tiles, labels: Collection[int]) -> Tiles:
 
 
 def in_periods(x: Tiles, period: int) -> Tiles:
-    """Divides the last dimension into PERIODS and the place within a period."""
+    """Divides the last dimension into PERIODS and the index within a period."""
     groups = [flatten((PERIODS, k) if k == COLUMNS else (k,) for k in group) for group in x.groups]
     periods = x.extents.get(COLUMNS, 1) // period
     return labelled(x.value, groups, {**x.extents, PERIODS: periods, COLUMNS: period})
 
 
 def without(x: Tiles, labels: Collection[int]) -> list[Group]:
-    """The groups that are left, without the empty ones."""
+    """The groups of `x` without these labels. Groups that become empty are dropped."""
     return [group for group in only(x.groups, x.extents.keys() - set(labels)) if group]
 
 
@@ -158,12 +168,13 @@ def joined(b: Builder, x: Tiles, y: Tiles, label: int) -> Tiles:
 
 
 def product(b: Builder, x: Tiles, y: Tiles, sums_loop: bool) -> Tiles:
-    """With `sums_loop`, the loop joins the inner dimension if both operands have it."""
+    """The matmul of the tiles. With `sums_loop`, the loop becomes part of the inner dimension if
+    both operands have it."""
     x, y = renamed(x, COLUMNS, INNER), renamed(y, ROWS, INNER)
     inner = (LOOP, INNER) if sums_loop and LOOP in x.extents and LOOP in y.extents else (INNER,)
 
     def own_cuts(one: Tiles, other: Tiles) -> Group:
-        """Those of one matrix alone, which widen the product rather than batch it."""
+        """The cuts that only `one` has. They become more rows or columns, and not a batch."""
         return tuple(k for k in flatten(one.groups[-2:]) if k >= 0 and k not in other.extents)
 
     rows, columns = (*own_cuts(x, y), ROWS), (*own_cuts(y, x), COLUMNS)

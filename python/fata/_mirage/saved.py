@@ -1,23 +1,23 @@
-"""A kernel graph as JSON. docs/python.md describes the format, and the builder checks each
-statement that is read as it checks any other."""
+"""Saves and loads a kernel graph as JSON, in the format that docs/python.md describes. Loading
+replays the statements through a builder, which checks each of them."""
 
 import json
 import math
 import re
 from typing import Any
 
-from fata._builder import Argument, Builder, Dims, Value
 from fata._dtypes import DType
-from fata._layout import Order
+from fata._graph.builder import Argument, Builder, Dims, Value
+from fata._graph.layout import Order
 from fata._library import InvalidError, UnsupportedError
 
 FORMAT = 1
 
 
 def dumps(builder: Builder) -> str:
-    names = {port.value: f"x{place}" for place, port in enumerate(builder.inputs)}
+    names = {port.value: f"x{index}" for index, port in enumerate(builder.inputs)}
     statements = [value for value in builder.live() if value not in names]
-    names |= {value: f"v{place}" for place, value in enumerate(statements)}
+    names |= {value: f"v{index}" for index, value in enumerate(statements)}
 
     def encode(argument: Argument) -> object:
         if isinstance(argument, Value):
@@ -66,14 +66,14 @@ def read_graph(saved: Any) -> Builder:
         raise UnsupportedError(f"the format is {saved['format']!r}; this Fata reads {FORMAT}")
     builder = Builder()
     values = {}
-    for place, port in enumerate(saved["inputs"]):
+    for index, port in enumerate(saved["inputs"]):
         dims = read_integers(port["dims"])
         order = read_order(port["order"], len(dims))
-        values[f"x{place}"] = builder.add_input(dims, DType[port["dtype"]], order)
-    for place, (op, *arguments) in enumerate(saved["statements"]):
+        values[f"x{index}"] = builder.add_input(dims, DType[port["dtype"]], order)
+    for index, (op, *arguments) in enumerate(saved["statements"]):
         if not re.fullmatch(r"\w+", op):
             raise InvalidError(f"{op!r} is no operator")
-        values[f"v{place}"] = builder.apply(op, *(read_argument(a, values) for a in arguments))
+        values[f"v{index}"] = builder.apply(op, *(read_argument(a, values) for a in arguments))
     for port in saved["outputs"]:
         value = values[port["value"]]
         builder.add_output(value, read_order(port["order"], len(value.dims)))
@@ -81,7 +81,7 @@ def read_graph(saved: Any) -> Builder:
 
 
 def loads(text: str | bytes, source: str) -> Builder:
-    """Errors begin with `source`."""
+    """`source` names the text in error messages."""
     try:
         return read_graph(json.loads(text))
     except UnsupportedError as error:

@@ -5,12 +5,12 @@ import operator
 from collections.abc import Callable, Iterable
 from typing import SupportsIndex
 
-from fata import _compose
-from fata._builder import Builder, Dims, Value
 from fata._dtypes import DType
+from fata._graph import compose
+from fata._graph.builder import Builder, Dims, Value
 from fata._library import InvalidError
 
-Rule = Callable[[Builder, _compose.Operand, _compose.Operand], Value]
+Rule = Callable[[Builder, compose.Operand, compose.Operand], Value]
 Method = Callable[["Tensor", "Tensor | float"], "Tensor"]
 
 
@@ -36,12 +36,12 @@ def as_value(builder: Builder, tensor: object) -> Value:
     return tensor._value
 
 
-def as_operand(builder: Builder, operand: object) -> _compose.Operand:
+def as_operand(builder: Builder, operand: object) -> compose.Operand:
     return as_number(operand) if isinstance(operand, numbers.Real) else as_value(builder, operand)
 
 
 def infix(rule: str | Rule) -> tuple[Method, Method]:
-    """An operator's method, and its reflection."""
+    """Makes the two methods of an infix operator, such as __add__ and __radd__."""
 
     def combine(b: Builder, left: object, right: object) -> "Tensor":
         x, y = as_operand(b, left), as_operand(b, right)
@@ -79,7 +79,7 @@ class Shaped:
 class Tensor(Shaped):
     """A value in a kernel graph. It has a shape and a type, but no elements."""
 
-    # So that a NumPy scalar on the left leaves the operator to this class.
+    # This makes a NumPy scalar on the left of an operator defer to this class.
     __array_ufunc__ = None
 
     def __init__(self, builder: Builder, value: Value) -> None:
@@ -90,9 +90,9 @@ class Tensor(Shaped):
     __sub__, __rsub__ = infix("sub")
     __mul__, __rmul__ = infix("mul")
     __truediv__, __rtruediv__ = infix("div")
-    __floordiv__, __rfloordiv__ = infix(_compose.floor_divide)
-    __mod__, __rmod__ = infix(_compose.modulo)
-    __pow__, __rpow__ = infix(_compose.power)
+    __floordiv__, __rfloordiv__ = infix(compose.floor_divide)
+    __mod__, __rmod__ = infix(compose.modulo)
+    __pow__, __rpow__ = infix(compose.power)
     __matmul__, __rmatmul__ = infix("matmul")
     __lt__, __gt__ = infix("less")
     __le__, __ge__ = infix("less_equal")
@@ -104,7 +104,7 @@ class Tensor(Shaped):
         return self
 
     def __abs__(self) -> "Tensor":
-        return Tensor(self._builder, _compose.absolute(self._builder, self._value))
+        return Tensor(self._builder, compose.absolute(self._builder, self._value))
 
     def __bool__(self) -> bool:
         raise TypeError(f"{self} has no elements yet, so it is neither true nor false; use select")

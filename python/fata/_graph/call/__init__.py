@@ -1,0 +1,1 @@
+"""Calls a built graph on the tensors of PyTorch, NumPy or another library."""
