@@ -56,7 +56,7 @@ def logit_error(name: str, case: ModelCase, device: str) -> float:
             # The bias makes both take the same tokens, and changes no log-probability.
             replies = llm.generate(prompts, max_tokens=5, logprobs=20, logit_bias={1: 100})
         steps.append([step.top for reply in replies for step in reply.logprobs])
-    errors = []
+    errors: list[float] = []
     for expected, found in zip(*steps, strict=True):
         token, logprob = next(iter(expected.items()))
         # The best of so many logits lies about 3.5 deviations above their mean.

@@ -13,6 +13,8 @@ typedef struct {
     /* A type that holds its values exactly, because no arithmetic has touched them. */
     dtype holds;
     bool widened; /* A later node would give another result if this one kept more precision. */
+    bool after_product;   /* It depends on a matmul. */
+    bool beside_products; /* It leads to an f32 output that depends on no matmul. */
 } facts;
 
 typedef struct {
@@ -63,21 +65,21 @@ static bool only_moves(const node *n) {
 static facts follow_operands(const inference *s, const node *n) {
     facts first = s->nodes[n->args[0]];
     if (dtype_is_integer(n->type) || n->op == OP_CONSTANT) {
-        return (facts){WEAK, WEAK, false};
+        return (facts){WEAK, .holds = WEAK};
     }
     if (n->op == OP_INPUT || n->op == OP_APPEND) {
-        return (facts){n->type, n->type, false};
+        return (facts){n->type, .holds = n->type};
     }
     if (n->op == OP_MATMUL) {
-        return (facts){of_product(s, n), WEAK, false};
+        return (facts){of_product(s, n), .holds = WEAK};
     }
     if (n->op == OP_CAST && !n->allreduces) {
         bool from_integer = dtype_is_integer(graph_node(s->graph, n->args[0])->type);
         bool keeps = n->type == DTYPE_F32 || n->type == first.holds;
         return (facts){from_integer && n->type == DTYPE_F32 ? WEAK : n->type,
-                       keeps ? first.holds : WEAK, false};
+                       .holds = keeps ? first.holds : WEAK};
     }
-    facts own = {WEAK, only_moves(n) && n->op != OP_CONCAT ? first.holds : WEAK, false};
+    facts own = {WEAK, .holds = only_moves(n) && n->op != OP_CONCAT ? first.holds : WEAK};
     for (int i = 0; i < op_table[n->op].arity; i++) {
         if (passes_values(n, i)) {
             own.precision = join(own.precision, s->nodes[n->args[i]].precision);
@@ -106,6 +108,7 @@ static void follow_users(const inference *s, node_id id, node_precision *all) {
         facts *operand = &s->nodes[n->args[i]];
         operand->widened |= operand->precision != own->precision || op_compares(n->op) ||
                             (own->widened && passes_on);
+        operand->beside_products |= own->beside_products;
         all[n->args[i]].exact_factor |= exact && passes_values(n, i);
     }
 }
@@ -133,9 +136,9 @@ static void choose_exact_edges(const inference *s, node_precision *all) {
         bool copies = n->op == OP_CAST && n->type == DTYPE_F32 &&
                       !dtype_is_integer(graph_node(g, n->args[0])->type);
         copies |= only_moves(n) && n->op != OP_CONCAT;
-        all[id].exact_edge = !dtype_is_integer(n->type) && (s->is_step ? whole_step
-                                                            : copies   ? all[n->args[0]].exact_edge
-                                                                       : all[id].type == DTYPE_F32);
+        bool exact = copies ? all[n->args[0]].exact_edge : all[id].type == DTYPE_F32;
+        exact = s->is_step ? whole_step || (exact && s->nodes[id].beside_products) : exact;
+        all[id].exact_edge = !dtype_is_integer(n->type) && exact;
     }
 }
 
@@ -148,11 +151,16 @@ const node_precision *precision_infer(const graph *g, arena *a) {
     for (node_id id = 1; id < g->nodes.count; id++) {
         const node *n = graph_node(g, id);
         s.nodes[id] = follow_operands(&s, n);
+        s.nodes[id].after_product = n->op == OP_MATMUL;
+        for (int i = 0; i < op_table[n->op].arity; i++) {
+            s.nodes[id].after_product |= s.nodes[n->args[i]].after_product;
+        }
         all[id].type = dtype_is_integer(n->type) ? n->type : settled(s.nodes[id].precision);
     }
     for (int i = 0; i < g->outputs.count; i++) {
         node_id id = g->outputs.at[i].node;
         s.nodes[id].widened |= graph_node(g, id)->type != all[id].type;
+        s.nodes[id].beside_products = all[id].type == DTYPE_F32 && !s.nodes[id].after_product;
     }
     for (node_id id = g->nodes.count - 1; id > 0; id--) {
         follow_users(&s, id, all);

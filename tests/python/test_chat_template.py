@@ -358,7 +358,11 @@ ERRORS = [
     ("{{ 'a' * 2 ** 62 }}", INVALID, "limit of 64 MiB"),
     ("{% for i in range(99999) %}{{ big }}{% endfor %}", INVALID, "limit of 64 MiB"),
     ("{% for i in range(99999) %}{% set a = big + 'b' %}{% endfor %}", INVALID, "limit of 512 MiB"),
-    ("{% for i in range(99999) if 'b' in big %}{% endfor %}", INVALID, "limit of 200000000 operations"),
+    (
+        "{% for i in range(99999) if 'b' in big %}{% endfor %}",
+        INVALID,
+        "limit of 200000000 operations",
+    ),
     ("{% macro m() %}{{ m() }}{% endmacro %}{{ m() }}", INVALID, "limit of 512"),
     ("{% set n = namespace() %}{% set n.n = n %}{{ n }}", INVALID, "limit of 512"),
     ("{{ " + "(" * 9999 + ")" * 9999 + " }}", INVALID, "limit of 512"),

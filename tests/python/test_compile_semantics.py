@@ -14,6 +14,7 @@ from conftest import ROOT
 from fata._torch import launch, partition, rules
 from gpu_marks import needs_gpu
 from tolerance import assert_computes, same
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 SPECIAL = [0.0, -0.0, 1.0, -1.0, 0.5, -2.0, 3.0, math.inf, -math.inf, math.nan]
 
@@ -174,9 +175,14 @@ def test_a_row_with_no_keys(device):
     q, k, v = torch.randn(3, 1, 2, 8, 16, dtype=torch.bfloat16, device=device)
     seen = torch.ones(8, 8, dtype=torch.bool, device=device).tril(-1)
     plain, with_sink, safe = check(attentions, q, k, v, seen).result
-    fused = fata.explain(F.scaled_dot_product_attention, q, k, v, seen)
+    # For cuDNN's kernel, PyTorch itself masks by a finite number, and so gives such a row a mean.
+    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]):
+        fused = fata.explain(F.scaled_dot_product_attention, q, k, v, seen)
     assert fused.launches and plain[:, :, 0].isnan().all()
     assert not any(y[:, :, 0].any() for y in (with_sink, safe, fused.result))
+    by_default = fata.explain(F.scaled_dot_product_attention, q, k, v, seen).result
+    eager = F.scaled_dot_product_attention(q, k, v, seen)
+    assert by_default[:, :, 0].any() == eager[:, :, 0].any()
 
 
 @on_each_device

@@ -1,4 +1,4 @@
-"""The default threads and KV cache follow a container's limits, and programs share their threads."""
+"""The default threads and KV cache follow a container's limits, and programs share threads."""
 
 import json
 import os

@@ -1,5 +1,6 @@
 """Each type is computed in its own precision, on each device."""
 
+import re
 import sys
 
 import numerics_cases
@@ -40,3 +41,21 @@ def test_tensor_cores_take_what_the_program_lets_them_round(
     path.write_text("\n".join(["fata 1", *inputs, f"output y = {expression}"]))
     source = Fata(build_dir)("compile", path).stdout.decode()
     assert f"typedef {primitive}" in source if primitive else "typedef Contraction" not in source
+
+
+def test_an_f32_output_beside_a_steps_products_keeps_every_bit(build_dir, tmp_path):
+    """A model's edges keep 16 bits, since its products round anyway."""
+    path = tmp_path / "step.fata"
+    path.write_text("""fata 1
+        step position: i32[1]
+        input x: f32[1, 256]
+        weight w: bf16[64, 256]
+        scope rounded
+        rounded = sin(x + position)
+        output y = linear(rounded + cos(rounded), w)
+        scope kept
+        kept = sin(x * 2)
+        output z = kept + cos(kept)""")
+    text = Fata(build_dir)("compile", path, "--emit", "mugraph").stdout.decode()
+    edges = re.findall(r'"(\w+)" : edge f32\[1,256\]( exact)?', text)
+    assert dict(edges) == {"rounded": "", "kept": " exact"}

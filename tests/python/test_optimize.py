@@ -456,7 +456,9 @@ def test_format_1_of_a_program_on_the_cpu(library, store):
 def test_format_1_of_a_program_for_an_h100(fata, store):
     path = install(store, STORED_FOR_SM_90)
     assert fata("optimize", ATTENTION, *SM_90).stdout.decode().endswith(f"stored in {path}\n")
-    assert fata("compile", ATTENTION, "--emit", "mugraph").stdout.startswith(b"mugraph 1 called cluster=8")
+    assert fata("compile", ATTENTION, "--emit", "mugraph").stdout.startswith(
+        b"mugraph 1 called cluster=8"
+    )
     # Emitting verifies each stage.
     assert b"CLUSTER" in fata("compile", ATTENTION, "--emit", "cuda").stdout
     assert path.read_bytes() == (GOLDEN / STORED_FOR_SM_90).read_bytes()

@@ -11,7 +11,7 @@ from fata._graph.builder import Value
 from fata._library import UnsupportedError
 from fata._torch import rules
 from fata._torch.decompose import COMPOUNDS
-from fata._torch.nodes import CASTS, COMPARISONS, COPIES, SOFTMAXES
+from fata._torch.nodes import CASTS, COMPARISONS, COPIES, PRODUCTS, SOFTMAXES
 from fata._torch.sizes import DTYPES, dtype_of, has_tensor, traced
 
 # These operators keep a Python number in float32 when the tensor has a 16-bit type.
@@ -30,6 +30,8 @@ def check_types(node: Node, name: str) -> None:
         raise UnsupportedError(f"Fata does not run on {result.device.type}")
     if name in ONLY_REALS and not given[0].dtype.is_floating_point:
         raise UnsupportedError("Fata has this operator only for reals")
+    if name in PRODUCTS and result.is_cuda and not result.dtype.is_floating_point:
+        raise UnsupportedError("PyTorch multiplies no integer matrices on a GPU")
     subtracts_bools = name in ("sub", "rsub") and any(t.dtype == torch.bool for t in given)
     if subtracts_bools or (result.dtype == torch.bool and name not in rules.LOGICAL):
         raise UnsupportedError("Fata has no such operator on bools")
