@@ -137,7 +137,8 @@ static const binding *drawn_input(const reference_check *r, check_round round, i
     return &r->rounds[differs(r, round, t) ? round : ROUND_PLAIN].bindings[t];
 }
 
-/* A page table is the same in every round, and is drawn before its state. */
+/* The tensor's page table, or NULL. All rounds use that of ROUND_PLAIN, which is drawn before the
+ * state. */
 static const double *pages_of(const reference_check *r, int t) {
     if (!r->tensors[t].layout.page_length) {
         return NULL;

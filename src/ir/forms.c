@@ -1,5 +1,6 @@
 #include "ir/forms.h"
 
+#include <float.h>
 #include <math.h>
 
 #include "ir/expr.h"
@@ -216,7 +217,7 @@ static bool match_cache(const block_graph *b, const attention_form *form, attent
         }
     }
     cache->append = NO_STORE;
-    for (int i = 0; i < b->stores.count - 2; i++) {
+    for (int i = 0; i < form->appends; i++) {
         if (b->stores.at[i].param == load->param) {
             cache->append = i;
         }
@@ -243,17 +244,34 @@ static bool match_grid(const block_graph *b, attention_form *form) {
     return true;
 }
 
+static bool match_shift(const block_graph *b, attention_form *form) {
+    const expr *mean = block_expr(b, form->mean->value);
+    const expr *term = block_expr(b, block_expr(b, form->total->value)->args[ARG_TERM]);
+    const expr *shift = block_expr(b, term->args[1]);
+    const expr *top = block_expr(b, shift->args[0]);
+    if (!form->appends || term->op != OP_SUB || term->args[0] != mean->args[ARG_TERM] ||
+        shift->op != OP_MAXIMUM || block_expr(b, shift->args[1])->real != -FLT_MAX ||
+        top->op != OP_MAX || top->index != mean->index || top->args[ARG_TERM] != term->args[0] ||
+        top->args[ARG_LIMIT] != mean->args[ARG_LIMIT]) {
+        return false;
+    }
+    form->shift = &b->stores.at[--form->appends];
+    form->top = shift->args[0];
+    return form->shift->value == term->args[1] && form->shift->domain == form->total->domain;
+}
+
 bool form_attention(const block_graph *b, attention_form *form) {
     if (b->stores.count < 2) {
         return false;
     }
     *form = (attention_form){.total = &b->stores.at[b->stores.count - 2],
-                             .mean = &b->stores.at[b->stores.count - 1]};
+                             .mean = &b->stores.at[b->stores.count - 1],
+                             .appends = b->stores.count - 2};
     const expr *total = block_expr(b, form->total->value);
     const expr *mean = block_expr(b, form->mean->value);
     index_set columns = form->mean->domain & ~form->total->domain;
     if (total->op != OP_LOGSUMEXP || mean->op != OP_SOFTMAX || total->index != mean->index ||
-        total->args[ARG_TERM] != mean->args[ARG_TERM] ||
+        (total->args[ARG_TERM] != mean->args[ARG_TERM] && !match_shift(b, form)) ||
         total->args[ARG_LIMIT] != mean->args[ARG_LIMIT] || __builtin_popcountll(columns) != 1) {
         return false;
     }
@@ -275,9 +293,8 @@ bool form_attention(const block_graph *b, attention_form *form) {
         }
     }
     /* A further reducer might read rows that are still being appended. */
-    return form->product && (list.count == 1 || b->stores.count == 2) &&
+    return form->product && (list.count == 1 || !form->appends) &&
            match_cache(b, form, &form->key) && match_cache(b, form, &form->value) &&
-           (form->key.append != NO_STORE) + (form->value.append != NO_STORE) ==
-               b->stores.count - 2 &&
+           (form->key.append != NO_STORE) + (form->value.append != NO_STORE) == form->appends &&
            match_grid(b, form);
 }

@@ -53,6 +53,11 @@ typedef struct {
     expr_id before; /* As form_masked_up_to gives it. Runs of keys up to it need not be read. */
     attention_cache key, value;
     const store *total, *mean;
+    /* Unless NULL, the store before those two: maximum(`top`, a constant), where `top` is the
+     * OP_MAX of the score. The total is then that of the score less this shift. */
+    const store *shift;
+    expr_id top;
+    int appends; /* The stores before all these. */
 } attention_form;
 
 bool form_attention(const block_graph *b, attention_form *form);

@@ -8,6 +8,9 @@
 /* Constants and integers have no precision of their own, like PyTorch's weak scalars. */
 static const dtype WEAK = DTYPE_COUNT;
 
+/* The smallest magnitude that models use for a mask. */
+static const double LEAST_MASK = 1e4;
+
 typedef struct {
     dtype precision;
     /* A type that holds its values exactly, because no arithmetic has touched them. */
@@ -88,6 +91,29 @@ static facts follow_operands(const inference *s, const node *n) {
     return own;
 }
 
+static bool may_be_huge(const inference *s, const node *n, const node_precision *all) {
+    if (n->op == OP_CONSTANT) {
+        return isfinite(n->value) && fabs(n->value) >= LEAST_MASK;
+    }
+    if (n->op == OP_INPUT || dtype_is_integer(n->type)) {
+        return !dtype_is_integer(n->type);
+    }
+    if (n->op == OP_MUL || n->op == OP_DIV) {
+        /* A factor on a product is a scale. */
+        return (all[n->args[0]].may_be_huge && !s->nodes[n->args[1]].after_product) ||
+               (all[n->args[1]].may_be_huge && !s->nodes[n->args[0]].after_product &&
+                n->op == OP_MUL);
+    }
+    bool passes =
+        op_table[n->op].kind == CLASS_VIEW || n->op == OP_CAST ||
+        (op_table[n->op].formula && op_table[n->op].takes_integers && !op_compares(n->op));
+    bool huge = false;
+    for (int i = 0; i < op_table[n->op].arity && passes; i++) {
+        huge |= passes_values(n, i) && all[n->args[i]].may_be_huge;
+    }
+    return huge;
+}
+
 /* Whether the node sums a product of two different tensors, as `sum(x * w)` does. */
 static bool is_spelt_product(const graph *g, const node *n) {
     const node *term = graph_node(g, n->args[0]);
@@ -155,6 +181,7 @@ const node_precision *precision_infer(const graph *g, arena *a) {
         for (int i = 0; i < op_table[n->op].arity; i++) {
             s.nodes[id].after_product |= s.nodes[n->args[i]].after_product;
         }
+        all[id].may_be_huge = may_be_huge(&s, n, all);
         all[id].type = dtype_is_integer(n->type) ? n->type : settled(s.nodes[id].precision);
     }
     for (int i = 0; i < g->outputs.count; i++) {

@@ -18,6 +18,8 @@ typedef struct {
     bool exact_edge;
     /* It is a factor of a product in f32, so what it is multiplied by may not be rounded. */
     bool exact_factor;
+    /* It may hold a finite mask, such as -1e9 or an input that is added to attention's scores. */
+    bool may_be_huge;
 } node_precision;
 
 /* One for each node, in `a`. */

@@ -13,7 +13,7 @@ typedef struct loop {
 
 typedef struct {
     const block_graph *block;
-    double *counted; /* By node: the iterations for which it has been counted. */
+    double *counted; /* By node: the most iterations so far, so that none is counted twice. */
 } counter;
 
 static double points_of(const block_graph *b, index_set indices) {

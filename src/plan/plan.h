@@ -82,7 +82,8 @@ typedef struct {
 typedef struct {
     int workers;    /* Of one rank. */
     int ring_slots; /* 0 without a ring. */
-    /* One for each block graph, or NULL: its tasks' load, but for `task`; 0 slots if none. */
+    /* By block graph: the load of each of its tasks, with `task` unused and 0 slots for none. May
+     * be NULL. */
     const load *loads;
 } plan_target;
 

@@ -167,7 +167,8 @@ static void store_in(builder *b, const holder *h, const binding *to, expr_id val
     kernel_store(&b->kernel->kernel_builder, h->tensor, &place, value, 0);
 }
 
-/* A step that equals a node of the graph keeps that node's edge, where the verifier can check it.
+/* Stores a step of the formula. One that equals a node of the graph keeps that node's edge, where
+ * the verifier can check it.
  */
 static bool build_whole(builder *b, int id) {
     const inlined_node *known = b->facts->inlined[id];

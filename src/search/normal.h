@@ -50,7 +50,8 @@ typedef struct {
 } normal_table;
 
 normal_table normal_new(arena *a);
-/* The step's operands are polynomials, and it is no leaf. */
+/* The normal form of a step that is no leaf, and whose operands are poly_ids. Fails if the form
+ * outgrows its limits, or needs a new entry in a frozen table. */
 bool normal_apply(normal_table *t, const formula_step *s, polynomial *out);
 poly_id normal_intern(normal_table *t, const polynomial *p);
 /* Fills one polynomial for each step. `leaves` has the free indices of each leaf. */

@@ -1,5 +1,7 @@
 #include "search/search.h"
 
+#include <stdlib.h>
+
 #include "base/util.h"
 #include "search/enumerate.h"
 
@@ -42,6 +44,34 @@ static bool is_whole(const graph *g, const piece *p) {
     return whole;
 }
 
+/* Whether a softmax in the piece may see a finite mask. The search's forms of a softmax go through
+ * max + log(sum), which loses the sum in a row that is masked all over. The default fuser's do not.
+ */
+static bool has_finite_mask(const fuser *f, const piece *p) {
+    const graph *g = f->graph;
+    bool *within = xcalloc((size_t)p->root + 1, sizeof *within);
+    bool found = false;
+    within[p->root] = true;
+    for (int i = 0; i < p->source.inlined_count; i++) {
+        within[p->inlined[i].node] = true;
+    }
+    for (node_id id = p->root; id > 0; id--) {
+        const node *n = graph_node(g, id);
+        if (!within[id]) {
+            continue;
+        }
+        op_kind before = graph_node(g, n->args[0])->op;
+        bool is_masked = before == OP_ADD || before == OP_SUB || before == OP_SELECT;
+        found |= f->precisions[f->choices[id].scores].may_be_huge ||
+                 (n->op == OP_MAX && is_masked && f->precisions[n->args[0]].may_be_huge);
+        for (int i = 0; i < op_table[n->op].arity; i++) {
+            within[n->args[i]] |= !f->choices[n->args[i]].stored;
+        }
+    }
+    free(within);
+    return found;
+}
+
 search_result search_graph(const graph *g, const compile_target *target, budget *b, arena *a) {
     arena scratch = {0};
     mugraph fused;
@@ -52,7 +82,7 @@ search_result search_graph(const graph *g, const compile_target *target, budget 
     search_result result = {0};
     for (int i = 0; i < pieces.count && !b->cancelled; i++) {
         const piece *p = &pieces.at[i];
-        if (p->first_equal != i) {
+        if (p->first_equal != i || has_finite_mask(&f, p)) {
             continue;
         }
         formula formulas[MAX_FORMULAS];

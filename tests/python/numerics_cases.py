@@ -54,6 +54,17 @@ def masked_attention(q, k, v):
     return torch.where(seen, q @ k.mT / 8, -INF).softmax(-1) @ v
 
 
+def padded_row(kind, cache):
+    """All scores tie at the mask's value, and the last split has one key."""
+    return Case(
+        f"input q: {kind}[1, 4, 64]\n{cache} k: {kind}[1, 1025, 64]\n"
+        f"{cache} v: {kind}[1, 1025, 64]\ninput mask: f32[1025]\n"
+        f"output y = {kind}(matmul(softmax(matmul(q, transpose(k)) + mask, -1), v))",
+        lambda q, k, v, mask: (q @ k.mT + mask).softmax(-1).to(v.dtype) @ v,
+        (0, 1, 1, [-1e9] * 1025),
+    )
+
+
 def norm_then_linear(deviation, gain):
     """The norm's denominator moves behind the product, whose operand is then x times the gain."""
     return Case(
@@ -85,6 +96,9 @@ CASES = {
     },
     **{f"{kind}-attention": attention_case(kind) for kind in ("f32", "f16", "bf16")},
     **{f"{kind}-masked": attention_case(kind, MASK, masked_attention) for kind in ("f32", "bf16")},
+    "f32-padded-row": padded_row("f32", "input"),
+    "bf16-padded-row": padded_row("bf16", "input"),
+    "f16-padded-row-of-a-cache": padded_row("f16", "state"),
     "f16-transposed": Case(
         "input x: f16[9, 1100]\ninput w: f16[1100, 48]\noutput y = matmul(x, w)", torch.matmul
     ),

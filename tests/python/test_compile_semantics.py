@@ -192,8 +192,9 @@ def test_a_row_that_the_lowest_number_masks_is_the_mean(device):
         return by_hand, F.scaled_dot_product_attention(q, k, v, mask)
 
     for dtype in (torch.float32, torch.bfloat16):
-        q, k, v = torch.randn(3, 1, 2, 64, 16, dtype=dtype, device=device)
-        mask = torch.full((2, 64), torch.finfo(dtype).min, dtype=dtype, device=device)
+        # The last split has one key.
+        q, k, v = torch.randn(3, 1, 2, 257, 16, dtype=dtype, device=device)
+        mask = torch.full((2, 257), torch.finfo(dtype).min, dtype=dtype, device=device)
         results = fata.explain(attentions, q[:, :, :2], k, v + 1, mask).result
         for y in results:
             assert_computes(y, lambda x: x.mean(2, True).expand(1, 2, 2, 16), v + 1)

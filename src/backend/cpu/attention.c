@@ -1,5 +1,7 @@
 #include "backend/cpu/attention.h"
 
+#include <float.h>
+
 #include "backend/cpu/product.h"
 #include "backend/cpu/reducer.h"
 #include "base/util.h"
@@ -76,7 +78,12 @@ static void store_member(const task_context *c, const attention_form *form, cons
     for (int64_t d = 0; d < width; d++) {
         sums[d] *= scale;
     }
-    eval_store_value(c->ev, form->total, accumulator_real(f, OP_LOGSUMEXP, true));
+    if (form->shift) {
+        eval_store_value(c->ev, form->shift, fmaxf(f->top, -FLT_MAX));
+        eval_store_value(c->ev, form->total, log(f->total));
+    } else {
+        eval_store_value(c->ev, form->total, accumulator_real(f, OP_LOGSUMEXP, true));
+    }
     for (int64_t begin = 0; begin < width; begin += RUN_LIMIT) {
         eval_run(c->ev, form->value.column, begin, (int)MIN(width - begin, RUN_LIMIT));
         eval_give(c->ev, form->mean->value, sums + begin);

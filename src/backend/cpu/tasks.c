@@ -107,7 +107,7 @@ void task_run(const task_code *code, const task_context *c) {
     }
     bool attends = code->kind == SHAPED_ATTENTION;
     for (const store *s = b->stores.at;
-         s < (attends ? code->attention.total : b->stores.at + b->stores.count); s++) {
+         s < b->stores.at + (attends ? code->attention.appends : b->stores.count); s++) {
         eval_store_block(c->ev, s);
     }
     if (attends) {

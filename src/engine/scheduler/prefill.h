@@ -1,6 +1,6 @@
 /* Chunked prefill: runs up to PREFILL_ROWS tokens of one prompt at once, through the model's graph
  * with that many rows, to fill the KV cache. A prefill chunk rounds differently from a decode step,
- * and its bits depend on where it begins and ends. */
+ * and on a GPU its bits depend on where it begins and ends. */
 #ifndef FATA_ENGINE_SCHEDULER_PREFILL_H
 #define FATA_ENGINE_SCHEDULER_PREFILL_H
 

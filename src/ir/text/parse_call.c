@@ -7,7 +7,7 @@
 #include "ir/interval.h"
 #include "ir/text/parser.h"
 
-/* Compositions are numbered after the operators. */
+/* Calls that expand to several operators. Their numbers follow the last op_kind. */
 enum { CALL_LINEAR = OP_COUNT, CALL_MEAN, CALL_RMS_NORM, CALL_ALLREDUCE, CALL_COUNT };
 
 typedef struct {

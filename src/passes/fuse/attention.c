@@ -1,5 +1,6 @@
 /* Builds the kernel of softmax(scores) x values. As in FlashDecoding, the positions are split over
  * blocks, and a later kernel merges the partial results. */
+#include <float.h>
 #include <math.h>
 
 #include "base/util.h"
@@ -297,6 +298,24 @@ static void space_totals(const fuse_target *target, const block_graph *b, tensor
     }
 }
 
+/* Where a mask puts all of a row's scores near -1e9, max + log(sum) rounds to the max, and the
+ * splits would lose their weights. So such a split stores its max apart, and its log-sum-exp
+ * relative to that. The max is kept finite, for a split with no keys. */
+static expr_id store_shift(kernel_builder *d, node_id id, const domain *terms, expr_id score, int t,
+                           expr_id limit) {
+    fuser *f = d->fuser;
+    block_graph *b = d->block;
+    node_choice *c = &f->choices[id];
+    tensor_layout layout = f->out->tensors.at[c->partial_terms].layout;
+    layout.exact = f->target->tags_edges;
+    const char *name = arena_printf(f->arena, "%s.shifts", graph_node(f->graph, id)->name);
+    c->partial_shifts = fuser_add_tensor(f, name, layout, 0);
+    expr_id top = expr_reduce(b, OP_MAX, t, score, 0, limit);
+    expr_id shift = expr_apply(b, OP_MAXIMUM, top, expr_real(b, -FLT_MAX), 0);
+    kernel_store(d, c->partial_shifts, terms, shift, 0);
+    return shift;
+}
+
 void build_attention(fuser *f, node_id id) {
     const node *n = graph_node(f->graph, id);
     node_choice *c = &f->choices[id];
@@ -330,10 +349,16 @@ void build_attention(fuser *f, node_id id) {
     c->partial_terms =
         fuser_add_partial(f, arena_printf(f->arena, "%s.totals", n->name), id, partial);
     space_totals(f->target, b, &f->out->tensors.at[c->partial_terms].layout);
+    expr_id shifted = score;
+    if (f->precisions[c->scores].may_be_huge && !f->target->prefill_rows &&
+        partial.dims[last] > 1) {
+        shifted = expr_apply(b, OP_SUB, score, store_shift(&d, id, &terms, score, t, limit), 0);
+    }
     partial.dims[partial.rank++] = n->shape.dims[last];
     c->partial_values =
         fuser_add_partial(f, arena_printf(f->arena, "%s.means", n->name), id, partial);
-    kernel_store(&d, c->partial_terms, &terms, expr_reduce(b, OP_LOGSUMEXP, t, score, 0, limit), 0);
+    kernel_store(&d, c->partial_terms, &terms, expr_reduce(b, OP_LOGSUMEXP, t, shifted, 0, limit),
+                 0);
     kernel_store(&d, c->partial_values, &values, expr_reduce(b, OP_SOFTMAX, t, score, value, limit),
                  0);
     kernel_finish(&d, n->name);

@@ -66,7 +66,7 @@ fuser fuse_kernels(const graph *g, const fuse_target *target, arena *a, mugraph 
         const node *n = graph_node(g, id);
         node_choice *c = &f.choices[id];
         f.owner = n->owner;
-        c->partial_terms = c->partial_values = NO_TENSOR;
+        c->partial_terms = c->partial_values = c->partial_shifts = NO_TENSOR;
         c->tensor = n->op == OP_INPUT ? fuser_add_tensor(&f, n->name, choose_layout(&f, id), id)
                                       : NO_TENSOR;
     }

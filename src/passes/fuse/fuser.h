@@ -29,6 +29,7 @@ typedef struct {
     int tensor;     /* Of an input, or of a stored node. */
     /* Of a node that is split and merged: the partial terms and values, or NO_TENSOR. */
     int partial_terms, partial_values;
+    int partial_shifts; /* What attention's partial terms are relative to, or NO_TENSOR. */
 } node_choice;
 
 typedef struct {

@@ -193,12 +193,19 @@ static expr_id lower_merge(kernel_builder *d, const node *n, const node_choice *
     p.at[last] = expr_clamp(b, expr_index(b, index), parts);
     expr_id term = kernel_load(d, c->partial_terms, p.at);
     expr_id value = kernel_load(d, c->partial_values, p.at);
+    expr_id shift = c->partial_shifts == NO_TENSOR ? 0 : kernel_load(d, c->partial_shifts, p.at);
     if (c->sink) {
         /* The sink is one more split, whose value is 0. */
         expr_id is_part = expr_cast(b, expr_with(b, OP_LESS, expr_index(b, index), parts), false);
         expr_id sink = lower_broadcast(d, c->sink, &p, n->shape.rank);
-        term = expr_apply(b, OP_SELECT, is_part, term, sink);
+        term = expr_apply(b, OP_SELECT, is_part, term, shift ? expr_real(b, 0) : sink);
+        shift = shift ? expr_apply(b, OP_SELECT, is_part, shift, sink) : 0;
         value = expr_apply(b, OP_SELECT, is_part, value, expr_real(b, 0));
+    }
+    if (shift) {
+        /* Huge shifts cancel before the terms are added to them. */
+        expr_id top = expr_reduce(b, OP_MAX, index, shift, 0, 0);
+        term = expr_apply(b, OP_ADD, expr_apply(b, OP_SUB, shift, top, 0), term, 0);
     }
     return expr_reduce(d->block, c->scores ? OP_SOFTMAX : OP_ARGMAX, index, term, value, 0);
 }

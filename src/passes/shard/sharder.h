@@ -1,4 +1,4 @@
-/* What the two halves of sharding share. */
+/* The state that shard.c and parts.c share. */
 #ifndef FATA_PASSES_SHARD_SHARDER_H
 #define FATA_PASSES_SHARD_SHARDER_H
 

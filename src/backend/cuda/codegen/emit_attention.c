@@ -205,6 +205,13 @@ static void emit_rounds(emitter *e, const attention_tiling *t, int halves) {
     emit_close(e);
 }
 
+void emit_shift(emitter *e, const attention_form *form, const char *top, const char *when) {
+    if (form->shift) {
+        e->given[form->top] = top;
+        emit_store(e, form->shift, when);
+    }
+}
+
 static void emit_results(emitter *e, const attention_tiling *t, int halves) {
     const attention_form *form = &t->form;
     int value_tiles = (int)ceil_div(t->value_pitch / 8, WARPS);
@@ -225,7 +232,7 @@ static void emit_results(emitter *e, const attention_tiling *t, int halves) {
                        define_member(e, t, "p.member(u / 2 / P::VALUE_TILES)"),
                        e->block->extents[form->value.column], form->value.column),
     };
-    e->given[form->total->value] = "p.logsumexp(u)";
+    e->given[form->total->value] = form->shift ? "__logf(p.total[u])" : "p.logsumexp(u)";
     e->given[form->mean->value] = "p.mean(u)";
     emit(e, "p.end();");
     emit_loop(e, &means);
@@ -233,6 +240,7 @@ static void emit_results(emitter *e, const attention_tiling *t, int halves) {
     emit_close(e);
     emit_loop(e, &totals);
     emit_store(e, form->total, "live");
+    emit_shift(e, form, "p.top[u]", "live");
     emit_close(e);
 }
 

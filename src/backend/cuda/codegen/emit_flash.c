@@ -151,12 +151,14 @@ static void emit_results(emitter *e, const flash_tiling *t) {
                        t->members * width, define_member(e, t, TEXT(e, "place / %" PRId64, width)),
                        form->value.column, width),
     };
-    e->given[form->total->value] = "P::scratch().logsumexps[row]";
+    e->given[form->total->value] =
+        form->shift ? "P::scratch().logs[row]" : "P::scratch().tops[row] + P::scratch().logs[row]";
     e->given[form->mean->value] = TEXT(e, "P::mean(row, i%d)", form->value.column);
     emit(e, "p.end();");
     emit_open(e, form->members, "if (thread < %d)", t->members);
     emit(e, "%s", define_member(e, t, "thread"));
     emit_store(e, form->total, NULL);
+    emit_shift(e, form, "P::scratch().tops[row]", NULL);
     emit_close(e);
     emit_loop(e, &means);
     emit_store(e, form->mean, "live");

@@ -16,6 +16,8 @@ void emit_attention_loads(emitter *e, const attention_tiling *t);
 void emit_limit(emitter *e, const attention_form *form);
 /* Needs `limit` and a form with `before`. Returns the first position that the mask leaves. */
 const char *emit_start(emitter *e, const attention_form *form);
+/* Does the form's store of a shift, if it has one. `top` is the text of the largest score. */
+void emit_shift(emitter *e, const attention_form *form, const char *top, const char *when);
 
 void emit_flash(emitter *e, const flash_tiling *t);
 void emit_flash_loads(emitter *e, const flash_tiling *t);

@@ -41,17 +41,17 @@ static int64_t fresh_rows(const block_graph *b, const attention_cache *cache, dt
 }
 
 /* The loader runs ahead of every fence, so it may not depend on state that others write. */
-static bool appends_all_state(const block_graph *b) {
+static bool appends_all_state(const block_graph *b, const attention_form *form) {
     int states = 0;
     for (int p = 0; p < b->params.count; p++) {
         states += b->params.at[p].role == ROLE_STATE;
     }
-    return states == b->stores.count - 2;
+    return states == form->appends;
 }
 
 int64_t tile_attention(const cuda_device *device, const block_graph *b, const launch_shape *launch,
                        attention_tiling *t) {
-    if (!form_attention(b, &t->form) || !appends_all_state(b)) {
+    if (!form_attention(b, &t->form) || !appends_all_state(b, &t->form)) {
         return 0;
     }
     int tile = t->form.split->tile;
@@ -126,13 +126,13 @@ static int64_t flash_bytes(const block_graph *b, const flash_tiling *t) {
     int64_t keys = b->extents[t->form.key.column];
     int64_t values = b->extents[t->form.value.column];
     return 2 * (t->members * (keys + 8) + values) +
-           t->members * (position_warps(t->members) * (values + 10) + 1) * 4 + 4;
+           t->members * (position_warps(t->members) * (values + 10) + 2) * 4 + 4;
 }
 
 int64_t tile_flash(const cuda_device *device, const block_graph *b, const launch_shape *launch,
                    flash_tiling *t) {
     const attention_form *form = &t->form;
-    if (!form_attention(b, &t->form) || b->stores.count != 2 || (form->limit && !launch->called)) {
+    if (!form_attention(b, &t->form) || form->appends || (form->limit && !launch->called)) {
         return 0;
     }
     t->type = b->params.at[block_expr(b, form->key.load)->param].type;

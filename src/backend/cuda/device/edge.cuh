@@ -44,7 +44,7 @@ FN u32 staleness_of(Edge e, u32 word) {
 // An edge's element is an i32 of 24 bits, an f32 that is rounded to its top 24 bits, or one of
 // these.
 struct Split; // All of an f32, in two words.
-struct Whole; // All of an f32, in a word of a cluster, which needs no tag.
+struct Whole; // All of an f32, in one untagged word of a cluster's shared memory.
 
 // From here on, E is an Edge or is Held in a cluster.
 template <class E> FN void put_edge(const i32 *, E to, i64 offset, int value) {

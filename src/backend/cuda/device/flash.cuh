@@ -18,7 +18,7 @@ struct Flash {
         T zeros[VALUES];
         float means[POSITION_WARPS][MEMBERS][VALUES + 8];
         float2 folds[POSITION_WARPS][MEMBERS]; // The top and the total.
-        float logsumexps[MEMBERS];
+        float tops[MEMBERS], logs[MEMBERS];    // The largest score, and the logarithm of the total.
     };
     static_assert(sizeof(Scratch) <= SCRATCH_BYTES, "the host reserves too little scratch");
 
@@ -195,7 +195,8 @@ struct Flash {
                 make_float2(sums[i][2 * half] * factor, sums[i][2 * half + 1] * factor);
         }
         if (own == 0 && lane_id() % 4 == 0) {
-            scratch().logsumexps[member(half)] = all.result();
+            scratch().tops[member(half)] = all.top;
+            scratch().logs[member(half)] = __logf(all.total);
         }
     }
 

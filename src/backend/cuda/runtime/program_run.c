@@ -44,7 +44,7 @@ int program_launch(void *user, int which) {
                                      (void *[]){&args}, NULL);
 }
 
-/* Does the same on each rank's GPU, in turn. */
+/* Calls the function for each rank in turn, with its GPU current. */
 static fata_status each_rank(const cuda_program *first,
                              int (*act)(const cuda_program *, const void *), const void *user,
                              const char *doing, fata_error *err) {
