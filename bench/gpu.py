@@ -73,7 +73,7 @@ def compile_seconds(build: Path, cache: str) -> float:
 
 
 def peak_bytes(build: Path, kv_tokens: int) -> int:
-    """Of a run that uses a chunk, 16 rows and one; the driver's context counts too."""
+    """Of a run that uses prefill, 16 rows and one; the driver's context counts too."""
     before = peak = used_gpu_bytes()
     command = [str(build / "fata"), "run", "random:qwen3-8b", "--device", "cuda", "--raw"]
     command += ["-p", "A prompt. " * 53, "-n", "100", "--kv-tokens", str(kv_tokens)]

@@ -31,7 +31,7 @@ ROOT = FOLDER.parent
 SHAPES = ["qwen3-8b", "llama-3.2-1b", "qwen3-0.6b", "qwen3-30b-a3b"]
 ALSO_PACKED = {"qwen3-8b"}
 MODES = {"fata": (), "no_megakernel": ("--no-megakernel",)}
-# Of a step, and of the chunk that reads the prompt before energy is measured.
+# Of a step, and of the prefill before energy is measured.
 KERNEL_ROWS = (1, 512)
 COMPILE_SECONDS, MEASURE_SECONDS = 180, 60
 BEGAN = time.perf_counter()

@@ -128,7 +128,8 @@ struct backend {
     /* Where each rank is a process, all load and run a plan together, and each has only
      * its own rank's memory. */
     peers processes;
-    int64_t least_share_bytes; /* The least free memory that any process had at first. */
+    int64_t least_share_bytes; /* The least that any process had at first of its device's free
+                                  memory, divided by its sharers. */
     char description[320];
 };
 

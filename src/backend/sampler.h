@@ -263,8 +263,8 @@ STEP_FUNCTION int sampler_run(const sampler_memory *m, const step_state *s, int 
     return token;
 }
 
-/* Returns the row's token, or an error if its logits hold a NaN or +inf. The graph's argmax `best`
- * points at such a logit if there is one. After a time-out, `best` may be out of range. */
+/* Returns the row's token, or an error if its logits hold a NaN or +inf, or are all -inf. The
+ * graph's argmax `best` points at such a logit. After a time-out, `best` may be out of range. */
 STEP_FUNCTION int sampler_vet(const sampler_memory *m, int row, int best, int token) {
     if (!m->logits || best < 0 || best >= m->vocabulary) {
         return token;

@@ -20,34 +20,34 @@ enum {
     NAP_NS = 50000,
 };
 
-typedef struct team team;
+typedef struct thread_group thread_group;
 
 typedef struct {
-    team *team;
+    thread_group *group;
     int worker;
     pthread_t thread;
-} member;
+} pool_thread;
 
-/* A team of threads runs one job at a time. A shared pool has several, for concurrent callers. */
-struct team {
+/* A group of threads runs one job at a time. A shared pool has several, for concurrent callers. */
+struct thread_group {
     pthread_mutex_t lock;
     pthread_cond_t posted;
     atomic_uint jobs_posted;
     atomic_int running;
     void (*job)(void *user, int worker); /* NULL tells the threads to end. */
     void *user;
-    member *members;
-    int member_count;
+    pool_thread *threads;
+    int thread_count;
     bool is_taken; /* This and `next` are under the registry's lock. */
-    team *next;
+    thread_group *next;
 };
 
 struct pool {
-    int workers, most_teams;
+    int workers, most_groups;
     bool is_shared;
     /* The rest is under the registry's lock. Tickets keep one caller from starving the others. */
     int users;
-    team *teams;
+    thread_group *groups;
     unsigned tickets, served;
     pthread_cond_t changed;
     pool *next;
@@ -88,8 +88,8 @@ void pool_pause(int64_t *turns) {
 }
 
 static void *serve(void *argument) {
-    const member *self = argument;
-    team *t = self->team;
+    const pool_thread *self = argument;
+    thread_group *t = self->group;
     for (unsigned seen = 0;; seen++) {
         for (int64_t turns = 0; t->jobs_posted == seen && turns < TURNS_BEFORE_SLEEP;) {
             pool_pause(&turns);
@@ -107,54 +107,54 @@ static void *serve(void *argument) {
     }
 }
 
-static void post(team *t, void (*job)(void *user, int worker), void *user) {
+static void post(thread_group *t, void (*job)(void *user, int worker), void *user) {
     pthread_mutex_lock(&t->lock);
     t->job = job;
     t->user = user;
-    t->running = t->member_count;
+    t->running = t->thread_count;
     t->jobs_posted++;
     pthread_cond_broadcast(&t->posted);
     pthread_mutex_unlock(&t->lock);
 }
 
-static void stop_team(team *t) {
+static void stop_group(thread_group *t) {
     post(t, NULL, NULL);
-    for (int i = 0; i < t->member_count; i++) {
-        pthread_join(t->members[i].thread, NULL);
+    for (int i = 0; i < t->thread_count; i++) {
+        pthread_join(t->threads[i].thread, NULL);
     }
     pthread_cond_destroy(&t->posted);
     pthread_mutex_destroy(&t->lock);
 }
 
-static void free_teams(team *t, bool has_threads) {
+static void free_groups(thread_group *t, bool has_threads) {
     while (t) {
-        team *next = t->next;
+        thread_group *next = t->next;
         if (has_threads) {
-            stop_team(t);
+            stop_group(t);
         }
-        free(t->members);
+        free(t->threads);
         free(t);
         t = next;
     }
 }
 
-static fata_status add_team(pool *p, fata_error *err) {
-    team *t = xcalloc(1, sizeof *t);
+static fata_status add_group(pool *p, fata_error *err) {
+    thread_group *t = xcalloc(1, sizeof *t);
     pthread_mutex_init(&t->lock, NULL);
     pthread_cond_init(&t->posted, NULL);
-    t->members = xcalloc((size_t)p->workers, sizeof *t->members);
-    for (; t->member_count < p->workers - 1; t->member_count++) {
-        member *m = &t->members[t->member_count];
-        *m = (member){.team = t, .worker = t->member_count + 1};
+    t->threads = xcalloc((size_t)p->workers, sizeof *t->threads);
+    for (; t->thread_count < p->workers - 1; t->thread_count++) {
+        pool_thread *m = &t->threads[t->thread_count];
+        *m = (pool_thread){.group = t, .worker = t->thread_count + 1};
         int cause = pthread_create(&m->thread, NULL, serve, m);
         if (cause) {
-            free_teams(t, true);
+            free_groups(t, true);
             return FAIL(err, FATA_NO_MEMORY, "cannot start %d threads: %s", p->workers,
                         strerror(cause));
         }
     }
-    t->next = p->teams;
-    p->teams = t;
+    t->next = p->groups;
+    p->groups = t;
     return FATA_OK;
 }
 
@@ -169,8 +169,8 @@ static void unlock_registry(void) {
 /* The child of a fork has only the thread that forked. A pool's first job there starts new ones. */
 static void forget_threads(void) {
     for (pool *p = registry.pools; p; p = p->next) {
-        free_teams(p->teams, false);
-        p->teams = NULL;
+        free_groups(p->groups, false);
+        p->groups = NULL;
         p->served = p->tickets;
         pthread_cond_init(&p->changed, NULL);
     }
@@ -184,7 +184,7 @@ static void watch_forks(void) {
 static fata_status open_pool(int workers, bool is_shared, pool **out, fata_error *err) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, watch_forks);
-    int most_teams = is_shared ? pool_core_count() / workers : 1;
+    int most_groups = is_shared ? pool_core_count() / workers : 1;
     lock_registry();
     pool *p = is_shared ? registry.pools : NULL;
     while (p && !(p->is_shared && p->workers == workers)) {
@@ -192,12 +192,12 @@ static fata_status open_pool(int workers, bool is_shared, pool **out, fata_error
     }
     if (!p) {
         p = xcalloc(1, sizeof *p);
-        *p = (pool){workers, most_teams, is_shared, .next = registry.pools};
+        *p = (pool){workers, most_groups, is_shared, .next = registry.pools};
         pthread_cond_init(&p->changed, NULL);
         registry.pools = p;
     }
     p->users++;
-    fata_status status = p->teams ? FATA_OK : add_team(p, err);
+    fata_status status = p->groups ? FATA_OK : add_group(p, err);
     unlock_registry();
     if (status != FATA_OK) {
         pool_free(p);
@@ -226,22 +226,22 @@ void pool_free(pool *p) {
     }
     unlock_registry();
     if (is_last) {
-        free_teams(p->teams, true);
+        free_groups(p->groups, true);
         pthread_cond_destroy(&p->changed);
         free(p);
     }
 }
 
-/* Finds or starts an idle team. Returns NULL if the caller must wait for one. */
-static team *idle_team(pool *p) {
+/* Finds or starts an idle group. Returns NULL if the caller must wait for one. */
+static thread_group *idle_group(pool *p) {
     int count = 0;
-    for (team *t = p->teams; t; t = t->next, count++) {
+    for (thread_group *t = p->groups; t; t = t->next, count++) {
         if (!t->is_taken) {
             return t;
         }
     }
-    if (count < MAX(p->most_teams, 1) && add_team(p, NULL) == FATA_OK) {
-        return p->teams;
+    if (count < MAX(p->most_groups, 1) && add_group(p, NULL) == FATA_OK) {
+        return p->groups;
     }
     if (!count) {
         /* The child of a fork could not start any thread. That is treated like running out of
@@ -251,11 +251,11 @@ static team *idle_team(pool *p) {
     return NULL;
 }
 
-static team *take_team(pool *p) {
+static thread_group *take_group(pool *p) {
     lock_registry();
     unsigned ticket = p->tickets++;
-    team *t;
-    while (ticket != p->served || !(t = idle_team(p))) {
+    thread_group *t;
+    while (ticket != p->served || !(t = idle_group(p))) {
         pthread_cond_wait(&p->changed, &registry.lock);
     }
     t->is_taken = true;
@@ -270,7 +270,7 @@ void pool_run(pool *p, void (*job)(void *user, int worker), void *user) {
         job(user, 0);
         return;
     }
-    team *t = take_team(p);
+    thread_group *t = take_group(p);
     post(t, job, user);
     job(user, 0);
     for (int64_t turns = 0; t->running > 0;) {

@@ -147,8 +147,8 @@ static stage_kind *find_kind(arena *a, kind_list *kinds, const mu_kernel *kernel
     return &kinds->at[kinds->count - 1];
 }
 
-/* Adds each stage's time to its row, and returns when the step ends. A stage that ends before an
- * earlier one adds no time. */
+/* Adds each stage's time to its row, and returns the time at which the step ends. A stage that ends
+ * before an earlier one adds no time. */
 static int64_t pool_stages(const plan *p, const task_time *times, int64_t start_ns, arena *a,
                            kind_list *kinds) {
     const mu_kernel *kernels = p->mugraph->kernels.at;

@@ -18,7 +18,7 @@ static const double NARROW_DEVIATION = 0.25;
 typedef struct {
     /* From its operands. */
     bool varies;    /* It depends on more than weights. */
-    double degree;  /* Its degree as a polynomial in the inputs that are not weights. */
+    double degree;  /* Scaling all inputs but weights by s scales it by about s^degree. */
     int64_t counts; /* It comes from an iota of this extent, or 0. */
     /* From its users. */
     int64_t depth; /* The summed extent of a matmul that has it as its weight, or 0. */

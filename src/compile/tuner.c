@@ -16,7 +16,8 @@ enum {
     VERIFIER_SEED = 1,
     /* Each check may take seconds, and a piece's candidates mostly fail for one reason. */
     MOST_CHECKED = 6,
-    /* A speed-up by this factor cannot be noise, so it is not timed again. */
+    /* A speed-up by this factor cannot be noise, and so slow a baseline takes long to time, so it
+       is not timed again. */
     CLEAR_GAIN = 2,
 };
 

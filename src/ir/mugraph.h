@@ -35,9 +35,9 @@ typedef struct {
     bool called;
     /* For a call: the blocks in a cluster, which pass all edges through shared memory. */
     int cluster;
-    /* For prefill: the rows of a prefill chunk, and else 0. The index PREFILL_ROW_INDEX of each
-     * kernel counts them. Rows depend on each other only through the KV cache, and each matmul has
-     * a kernel of its own. */
+    /* The rows of a prefill chunk, and else 0. The index PREFILL_ROW_INDEX of each
+     * kernel counts them. Rows depend on each other only through the KV cache, and each matmul
+     * outside attention has a kernel of its own. */
     int prefill_rows;
     int ring_slots, in_flight;
     int loaders; /* Warps that fill the ring. */

@@ -97,7 +97,7 @@ QBLOCK_FUNCTION int qblock_place(int row, int column) {
     return (row * 4 + column / 8 % 4) * 32 + column / 32 * 8 + column % 8;
 }
 
-/* Neighbouring columns lie 16 bits apart in a word, so one mask extracts a pair of bf16. */
+/* Neighbouring columns lie 16 bits apart in a word, as in the pair of bf16 that they become. */
 QBLOCK_FUNCTION int qblock_byte_at(int place) {
     return place / 16 % 2 * QBLOCK_PLANE_BYTES + place / 32 * 16 + place % 16 / 4 * 4 +
            place % 2 * 2 + place / 2 % 2;

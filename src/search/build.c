@@ -194,17 +194,17 @@ static int bind_split(builder *b, int index, const kernel_recipe *r, binding *to
     block_graph *block = block_of(b);
     int part = block_add_index(block, r->parts);
     int64_t length = extent_of(b, index) / (r->tile ? 1 : r->parts);
-    int folded = block_add_index(block, length);
+    int reduced = block_add_index(block, length);
     to->at[PART_AXIS] = expr_index(block, part);
-    to->at[index] = expr_index(block, folded);
+    to->at[index] = expr_index(block, reduced);
     if (r->tile) {
-        b->kernel->split = (cut){folded, part, r->parts, r->tile, true};
+        b->kernel->split = (cut){reduced, part, r->parts, r->tile, true};
     } else {
         b->kernel->split = (cut){part, NO_INDEX, r->parts, 1, false};
         expr_id begin = expr_with(block, OP_MUL, to->at[PART_AXIS], length);
         to->at[index] = expr_apply(block, OP_ADD, begin, to->at[index], 0);
     }
-    return folded;
+    return reduced;
 }
 
 static bool build_split(builder *b, const kernel_recipe *r) {

@@ -57,16 +57,16 @@ static void price(grid_search *s, const kernel_recipe *r) {
     found->ns[at] = ns;
 }
 
-static void cut_indices(grid_search *s, kernel_recipe r, index_set left, int room);
+static void cut_indices(grid_search *s, kernel_recipe r, index_set left, int workers);
 
-static void cut_axis(grid_search *s, kernel_recipe r, grid_axis axis, index_set left, int room) {
+static void cut_axis(grid_search *s, kernel_recipe r, grid_axis axis, index_set left, int workers) {
     r.axes[r.axis_count++] = axis;
-    cut_indices(s, r, left, room / axis.parts);
+    cut_indices(s, r, left, workers / axis.parts);
 }
 
 /* Each index stays whole, or is cut into a power of two, into single points, or into the fewest
  * parts that are as short as the workers allow. */
-static void cut_indices(grid_search *s, kernel_recipe r, index_set left, int room) {
+static void cut_indices(grid_search *s, kernel_recipe r, index_set left, int workers) {
     if (!left) {
         price(s, &r);
         return;
@@ -77,20 +77,20 @@ static void cut_indices(grid_search *s, kernel_recipe r, index_set left, int roo
     int output_tile = s->problem->target->fuse.output_tile;
     int tile = extent > (int64_t)LEAST_TILES * output_tile ? output_tile : 1;
     int64_t tiles = ceil_div(extent, tile);
-    int evened = (int)ceil_div(tiles, ceil_div(tiles, room));
+    int evened = (int)ceil_div(tiles, ceil_div(tiles, workers));
     /* The primitives need a cut index to stream along, so the last index is cut even if only into
      * one part. */
     if (left) {
-        cut_indices(s, r, left, room);
+        cut_indices(s, r, left, workers);
     }
     for (int parts = left ? 2 : 1; parts < evened; parts *= 2) {
-        cut_axis(s, r, (grid_axis){index, parts, tile}, left, room);
+        cut_axis(s, r, (grid_axis){index, parts, tile}, left, workers);
     }
     if (evened > 1 || !left) {
-        cut_axis(s, r, (grid_axis){index, evened, tile}, left, room);
+        cut_axis(s, r, (grid_axis){index, evened, tile}, left, workers);
     }
-    if (tile > 1 && extent <= room) {
-        cut_axis(s, r, (grid_axis){index, (int)extent, 1}, left, room);
+    if (tile > 1 && extent <= workers) {
+        cut_axis(s, r, (grid_axis){index, (int)extent, 1}, left, workers);
     }
 }
 

@@ -104,8 +104,8 @@ static void try_recipe(const scheduler *s, job *j) {
     arena_free(&scratch);
 }
 
-/* The numbers of splits are powers of two. A softmax also tries those that, times a power of two,
- * fill the workers. */
+/* The numbers of splits are powers of two. A softmax also tries the most that the workers and its
+ * tiles allow. */
 static void run_job(void *user, int item) {
     const scheduler *s = user;
     const schedule_problem *p = s->problem;

@@ -1,5 +1,5 @@
-/* Arithmetic modulo two primes, q and p = 2q + 1, just under 2^61. Each is a power of two less a
- * small gap, so a product is reduced by multiplying its high bits by the gap. */
+/* Arithmetic modulo two primes: q, and p = 2q + 1, which is just under 2^61. Each is a power of two
+ * less a small gap, so a product is reduced by multiplying its high bits by the gap. */
 #ifndef FATA_VERIFY_FIELD_H
 #define FATA_VERIFY_FIELD_H
 

@@ -66,8 +66,8 @@ static void compare(void *user, world *w, tally *t) {
     graph_eval_free(eval);
 }
 
-/* Two kernels compute the same function if they share a block graph, and so do the kernels that
- * make their partial results. */
+/* Two kernels compute the same function if they share a block graph, and the kernels that make
+ * their partial results share one too. */
 static bool alike(const mugraph *m, const mu_kernel *a, const mu_kernel *b) {
     if (a->code != b->code) {
         return false;

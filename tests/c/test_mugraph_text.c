@@ -172,6 +172,8 @@ TEST(bad_text_is_refused) {
         {"input f32", "inlet f32", "expected a role"},
         {"[4,8]", "[4,0]", "0 is not from 1 to"},
         {"cut i0", "cut i2", "expected 'i' and a number below 2"},
+        {"  v1 =", "  cut i0 parts=2 tile=2\n  v1 =", "i0 is cut twice"},
+        {"[4,8]", "[4,8] format=int4/48", "a group has 32, 64 or 128 columns"},
         {"parts=2", "parts=3", "the cut of i0 does not fit its extent"},
         {"2.0", "2", "line 8, column 8: mul does not take operands of these types"},
         {"[i0, i1]", "[i0, 0.5]", "expected an integer, found a real"},

@@ -443,7 +443,7 @@ def test_neither_pytorch_nor_numpy_is_needed():
     subprocess.run([sys.executable, "-c", script], env=env, check=True)
 
 
-def test_equivaexternal_gives_the_bound_or_the_element():
+def test_equivalent_gives_the_bound_or_the_element():
     x, w = torch.empty(2, 4), torch.empty(4, 3)
     plain = graph_of(lambda g, a, b: (a * 2) @ b, x, w)
     other = mi.new_kernel_graph()

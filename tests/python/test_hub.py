@@ -454,7 +454,7 @@ def test_a_wrong_range(hub, client):
     assert "another range" in client.refusal()
 
 
-def test_a_siexternal_server_times_out(hub, client):
+def test_a_silent_server_times_out(hub, client):
     hub.fail("GET", SINGLE, cut_after=0, stall=True)
     assert contents(client.get(HF_HUB_DOWNLOAD_TIMEOUT="1")) == FILES
     assert len(hub.downloads(SINGLE)) == 2

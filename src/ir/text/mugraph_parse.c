@@ -121,6 +121,9 @@ static fata_status read_format(parser *p, weight_format *out) {
     TRY(take_if(p, "/", &has_groups));
     if (has_groups) {
         TRY(read_integer(p, QBLOCK_COLUMNS / 4, QBLOCK_COLUMNS, &group_columns));
+        if (QBLOCK_COLUMNS % group_columns) {
+            return FAIL_AT(p->err, p->next.place, "a group has 32, 64 or 128 columns");
+        }
         out->groups = (int)(QBLOCK_COLUMNS / group_columns);
     }
     return FATA_OK;
@@ -308,7 +311,7 @@ static fata_status read_index(reader *r) {
     }
     TRY(read_declared(p, 'i', r->block->index_count));
     TRY(parser_take(p, "<"));
-    TRY(read_integer(p, 1, INT64_MAX, &extent));
+    TRY(read_integer(p, 1, INT64_MAX / 2, &extent));
     block_add_index(r->block, extent);
     return FATA_OK;
 }
@@ -323,6 +326,9 @@ static fata_status read_cut(reader *r) {
     }
     TRY(parser_advance(p));
     TRY(read_reference(p, 'i', b->index_count, &c.index));
+    if (block_cut(b, c.index)) {
+        return FAIL_AT(p->err, p->next.place, "i%d is cut twice", c.index);
+    }
     TRY(read_setting(p, "parts", INT_MAX / MAX(block_count(b), 1), &c.parts));
     TRY(read_setting(p, "tile", INT_MAX, &c.tile));
     TRY(take_if(p, "cyclic", &found));

@@ -5,7 +5,8 @@
 #include "ir/mugraph.h"
 
 /* `text` need not end in NUL. The µGraph lives in `a` and has passed mugraph_check. Its nodes are
- * numbered anew. A syntax error's message starts with the line and column. */
+ * numbered anew. A syntax error's message starts with the line and column. The text is trusted for
+ * its offsets and its `node` numbers. */
 fata_status mugraph_parse(const char *text, size_t length, arena *a, mugraph *out, fata_error *err);
 
 #endif

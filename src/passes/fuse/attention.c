@@ -29,8 +29,8 @@ static bool pending_append_reads_state(const kernel_builder *d) {
     return reads;
 }
 
-/* Whether the cache's append can be fused into this kernel. Each block must read only rows that it
- * appends itself, so every load must be at position t, in heads that the grid cuts. Fills in the
+/* Whether the cache's append can be fused into this kernel. Each block must itself append any new
+ * row that it reads, so every load must be at position t, in heads that the grid cuts. Fills in the
  * subscripts of those heads. */
 static bool reads_own_heads(const kernel_builder *d, int param, int t, index_set outer,
                             domain *heads) {
@@ -251,8 +251,8 @@ static expr_id lower_values(kernel_builder *d, const node *n, domain all, int t)
     return lower(d, n->args[1], all.at + n->shape.rank - values->shape.rank);
 }
 
-/* Finds grouped-query attention: for each axis, how many neighbouring heads read the same
- * values. */
+/* Finds grouped-query attention: the first axis along which neighbouring heads read the same
+ * values, and how many do. */
 static shape find_groups(fuser *f, const node *n, int64_t positions) {
     kernel_builder d = {.fuser = f, .block = block_new(f->arena)};
     const block_graph *b = d.block;

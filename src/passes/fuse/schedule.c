@@ -3,10 +3,11 @@
 #include "ir/forms.h"
 #include "passes/fuse/fuser.h"
 
-/* The kernels of a stage run side by side only if each can have this many workers. */
+/* The kernels of a stage run side by side only if each can have this many workers. With fewer,
+ * whole workers are too coarse a share. */
 enum { SIDE_BY_SIDE_WORKERS = 8 };
 enum { ASIDE_WORKERS = 4 }; /* The workers for all `aside` kernels of a stage. */
-/* The bytes that a worker could stream in the time of one dependent load. */
+/* The bytes that a worker could stream while a residual's kernel waits for one element of a row. */
 enum { TRIP_BYTES = 64 };
 
 void schedule_add(mugraph *m, arena *a, const char *name, block_graph *b, int *args) {

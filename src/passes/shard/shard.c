@@ -33,23 +33,24 @@ static fata_status deal(const node *n, int64_t extent, int64_t unit, int ranks, 
 static fata_status deal_heads(const node *n, const int64_t *dims, int ranks, int64_t *bounds,
                               fata_error *err) {
     int64_t groups = dims[0];
-    int64_t members = dims[1];
-    if (groups * members < ranks) {
+    int64_t heads = dims[1];
+    if (groups * heads < ranks) {
         return FAIL(err, FATA_UNSUPPORTED, "%s has %" PRId64 " heads, too few for %d ranks",
-                    n->name, groups * members, ranks);
+                    n->name, groups * heads, ranks);
     }
     for (int rank = 0; rank <= ranks; rank++) {
         int64_t group = groups * rank / ranks;
         int64_t first = ceil_div(group * ranks, groups);
         int64_t sharers = ceil_div((group + 1) * ranks, groups) - first;
-        int64_t member = groups < ranks ? members * (rank - first) / sharers : 0;
-        bounds[rank] = (group * members + member) * dims[2];
+        int64_t head = groups < ranks ? heads * (rank - first) / sharers : 0;
+        bounds[rank] = (group * heads + head) * dims[2];
     }
     return FATA_OK;
 }
 
-/* Divides the summed axis of a matmul; all matmuls of one operand divide it alike. Cuts fall
- * between qblocks, so that a quantised matrix keeps its groups. */
+/* Divides the summed axis of a matmul; all matmuls of one operand divide it alike. Heads stay
+ * whole. Other cuts fall between qblocks where they can, so that a quantised matrix keeps its
+ * groups. */
 static fata_status deal_operand(sharder *s, const node *matmul, fata_error *err) {
     const node *x = graph_node(s->whole, matmul->args[0]);
     const shape *from = &graph_node(s->whole, x->args[0])->shape;

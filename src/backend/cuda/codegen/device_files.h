@@ -1,4 +1,4 @@
-/* The files of src/cuda/device, embedded at build time for NVRTC. */
+/* The files of src/backend/cuda/device, embedded at build time for NVRTC. */
 #ifndef FATA_CUDA_CODEGEN_DEVICE_FILES_H
 #define FATA_CUDA_CODEGEN_DEVICE_FILES_H
 

@@ -57,7 +57,7 @@ enum {
     MAILBOX_PENDING = -2,
 };
 
-/* The epoch starts just below its wrap-around, so that every run tests the wrap. */
+/* The epoch and the counters start just below their wrap-around, so that every program tests it. */
 enum { FIRST_EPOCH = -4 };
 
 /* In device memory. The words that are polled lie on lines of their own. */

@@ -145,21 +145,21 @@ struct Reduce_logsumexp : Reduce_softmax {
 };
 
 // A group of all consumer warps exchanges its results through scratch.
-template <int GROUP, class Reduce> FN void reduce_over_group(Reduce &fold) {
+template <int GROUP, class Reduce> FN void reduce_over_group(Reduce &accumulator) {
 #pragma unroll
     for (int distance = (GROUP < 32 ? GROUP : 32) / 2; distance; distance /= 2) {
-        fold.join(distance);
+        accumulator.join(distance);
     }
     if constexpr (GROUP > 32) {
         static_assert(GROUP == CONSUMERS && WARPS * sizeof(Reduce) <= SCRATCH_BYTES,
                       "no such group");
-        Reduce *folds = (Reduce *)shared().scratch;
+        Reduce *accumulators = (Reduce *)shared().scratch;
         if (lane_id() == 0) {
-            folds[warp_id()] = fold;
+            accumulators[warp_id()] = accumulator;
         }
         consumers_barrier();
-        fold = folds[lane_id() % WARPS];
+        accumulator = accumulators[lane_id() % WARPS];
         consumers_barrier();
-        reduce_over_group<WARPS>(fold);
+        reduce_over_group<WARPS>(accumulator);
     }
 }

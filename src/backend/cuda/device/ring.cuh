@@ -1,8 +1,8 @@
 // The ring: a queue of slots in shared memory, as in a CUTLASS pipeline. Loader warps fill the
 // slots with weights or KV, and the consumer warps take them in the same order.
 //
-//            consumers read here      copies in flight       the loader issues here
-//                     v              |<-- IN_FLIGHT -->|     v
+//             consumers read here      copies in flight   the loader issues here
+//                         v           |<--- IN_FLIGHT --->|   v
 //     | empty | empty | full  | full  | filling | filling | empty | ...   wraps at RING_SLOTS
 //
 // Each slot has two mbarriers: `full` ends a phase when its copies have landed, and `empty` when
@@ -18,8 +18,8 @@ struct Cursor {
     }
 };
 
-// On sm_120 a copy to shared::cluster becomes a slow call into the driver. Compilers for older
-// architectures know only that form.
+// On sm_120 a copy to shared::cluster becomes a call into the driver. Elsewhere that form
+// stays, since older compilers know no other.
 #if __CUDA_ARCH__ >= 1200
 #define COPY_TARGET "shared::cta"
 #else
@@ -56,8 +56,7 @@ template <int COUNT> FN void barrier_init(u64 *barrier) {
 }
 
 // The warps share the barriers out, since one warp would initialise them one by one.
-// The shuffle shows the
-// compiler that the lanes agree, which saves it a loop over them.
+// The shuffle shows the compiler that the lanes agree, which saves it a loop over them.
 FN void ring_init() {
     shared().address = shared_address(&shared());
     const int warp = __shfl_sync(ALL_LANES, warp_id(), 0);

@@ -42,8 +42,8 @@ static int64_t driver_free_bytes(const cuda_backend *gpu) {
     return (int64_t)available;
 }
 
-/* With unified memory the driver's figure is wrong: it counts the page cache as taken, and ignores
- * a container's limit. */
+/* On an integrated GPU, which uses the host's memory, the driver's figure is wrong: it counts the
+ * page cache as taken, and ignores a container's limit. */
 static int64_t free_bytes(backend *b) {
     const cuda_backend *gpu = (cuda_backend *)b;
     return gpu->integrated ? host_memory_bytes() : driver_free_bytes(gpu);

@@ -16,8 +16,6 @@ enum {
     LOOKS_BETWEEN_QUERIES = 64,
 };
 
-/* A cooperative launch fails where the blocks could not all run at once, and so cannot hang.
- * Samplers wait for each other too, under the test for `logits` in sampled_rows. */
 fata_status program_begin_counts(const cuda_program *p, fata_error *err) {
     backend *b = &p->kernel.gpu->base;
     control_block control = {.epoch = (unsigned)FIRST_EPOCH};
@@ -28,6 +26,8 @@ fata_status program_begin_counts(const cuda_program *p, fata_error *err) {
     return b->calls->upload(b, p->args.control, &control, sizeof control, err);
 }
 
+/* A cooperative launch fails where the blocks could not all run at once, and so cannot hang.
+ * Samplers wait for each other too, under the test for `logits` in sampled_rows. */
 int program_launch(void *user, int which) {
     const cuda_program *p = user;
     launch_args args = p->args;
