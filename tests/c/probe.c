@@ -38,6 +38,7 @@ static double *apply(probe *p, node_id id, double *const *operands) {
     for (int i = 0; i < MAX_OPERANDS; i++) {
         nodes[i + 1] = *graph_node(g, nodes[RESULT].args[i]);
         nodes[i + 1].op = OP_INPUT;
+        memset(nodes[i + 1].args, 0, sizeof nodes[i + 1].args);
         nodes[RESULT].args[i] = i + 1;
         values[i + 1] = operands[i];
     }
