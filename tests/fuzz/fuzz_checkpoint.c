@@ -1,4 +1,4 @@
-/* A config, a list of tensors and their bytes. Each quantised matrix is turned into cells. */
+/* A config, a list of tensors and their bytes. Each quantised matrix is turned into qblocks. */
 #include <stdlib.h>
 
 #include "base/util.h"
@@ -6,11 +6,11 @@
 #include "harness.h"
 #include "model/model.h"
 
-static void read_cells(const graph *g, const weight_source *w) {
+static void read_qblocks(const graph *g, const weight_source *w) {
     const shape *s = &graph_node(g, w->node)->shape;
-    int64_t tiles = ceil_div(s->dims[s->rank - 2], CELL_ROWS);
-    int64_t cells = tiles * ceil_div(s->dims[s->rank - 1], CELL_COLUMNS);
-    void *memory = xcalloc((size_t)cells, (size_t)cell_bytes(w->stored_format));
+    int64_t tiles = ceil_div(s->dims[s->rank - 2], QBLOCK_ROWS);
+    int64_t qblocks = tiles * ceil_div(s->dims[s->rank - 1], QBLOCK_COLUMNS);
+    void *memory = xcalloc((size_t)qblocks, (size_t)qblock_bytes(w->stored_format));
     for (int64_t i = 0; i < w->part_count; i++) {
         quantized_matrix m = *(const quantized_matrix *)w->parts[i].context;
         void *stored = xcalloc(quantized_bytes(&m), 1);
@@ -33,7 +33,7 @@ void fuzz(part input) {
         accepted(model_build_step(&m, 1, &a, &step, &err), err.message)) {
         for (int i = 0; i < step.weights.count; i++) {
             if (step.weights.at[i].parts->read_tiles) {
-                read_cells(step.graph, &step.weights.at[i]);
+                read_qblocks(step.graph, &step.weights.at[i]);
             }
         }
     }

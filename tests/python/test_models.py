@@ -89,13 +89,13 @@ def test_random_checkpoint(build_dir, open_model, device, name, tmp_path):
         check_greedy(model, some_tokens(model.info.vocabulary, 120), 30)
 
 
-def test_whole_chunks(build_dir, device, small):
+def test_whole_prefill_chunks(build_dir, device, small):
     tokens = some_tokens(SMALL["vocab_size"], 1090)
     check_prefill(build_dir, device, small, tokens, Reference(small, tokens), [512, 1024, 1025])
 
 
 @pytest.mark.parametrize("name", ["llama-group3", "gpt2-scales", "gpt2-head20"])
-def test_chunks_on_the_emulated_gpu(build_dir, emulate, tmp_path, name):
+def test_prefill_on_the_emulated_gpu(build_dir, emulate, tmp_path, name):
     folder = write_checkpoint(tmp_path, (CASES | CONFIG_CASES)[name])
     tokens = some_tokens(99, 134)
     check_prefill(build_dir, "cuda", folder, tokens, Reference(folder, tokens), [37, 131], emulate)
@@ -123,7 +123,7 @@ def test_tied_head_is_present(library, tmp_path, copy):
 
 @pytest.mark.parametrize("routines", ["avx512", "avx2", "portable"])
 @pytest.mark.parametrize("name", ["llama-group3", "gpt2-head20", "gpt2-scales"])
-def test_tile_routines(library, monkeypatch, routines, name, tmp_path):
+def test_simd_routines(library, monkeypatch, routines, name, tmp_path):
     monkeypatch.setenv("FATA_CPU_ROUTINES", routines)
     try:
         model = Model(library, write_checkpoint(tmp_path, (CASES | CONFIG_CASES)[name]))
