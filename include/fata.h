@@ -435,7 +435,7 @@ FATA_API void fata_program_close(fata_program *compiled);
 typedef struct {
     const char *name;
     const char *role; /* "input", "weight", "step", "scalar", "state" or "output". */
-    const char *type; /* "bf16", "f16", "f32" or "i32". */
+    const char *type; /* "bf16", "f16", "f32", "i32" or "i64". */
     int32_t rank;
     /* If not 0, the tensor is paged: a page has this many positions, and strides[0] is the distance
      * between pages. */

@@ -20,7 +20,11 @@ typedef struct {
     short padded;              /* Whether its gaps may be read, and hold zeros. */
     /* For an edge: it keeps every bit of an f32, in two tagged words. For a 16-bit input: it is
      * multiplied in f32, so tensor cores may not be used. */
-    int exact;
+    short exact;
+    /* For an exact edge: it is handed over at a fence, in place of by tags. A float32 model's edges
+     * are, since its loops read an edge many times, and after a fence those reads can hit the
+     * cache. */
+    short fenced;
     /* Unless plain, the memory is qblocks. The type is then bf16, and the strides are those of rows
      * that are padded to whole qblocks, in matrices that are padded to whole tiles. */
     weight_format format;

@@ -79,8 +79,7 @@ static void add_events(plan *p, arena *a, arena *scratch) {
                 int e = intern_event(p, &known[wanted.tensor], &wanted, a);
                 LIST_PUSH(a, p->tasks.at[id].waits, e);
                 const tensor_layout *read = &m->tensors.at[wanted.tensor].layout;
-                p->fenced[kernel->stage] |=
-                    read->role != ROLE_EDGE || edge_is_fenced(read, m->launch.called);
+                p->fenced[kernel->stage] |= read->role != ROLE_EDGE || read->fenced;
             }
         }
     }
@@ -90,7 +89,7 @@ bool plan_buffer_suits(const plan *p, const buffer *b, int tensor) {
     const tensor_layout *own = &p->mugraph->tensors.at[tensor].layout;
     const tensor_layout *first = &p->mugraph->tensors.at[b->tensors.at[0]].layout;
     return layout_elements(own) * edge_element_bytes(own) == b->size_bytes &&
-           own->exact == first->exact &&
+           own->exact == first->exact && own->fenced == first->fenced &&
            shape_elements(&own->shape) == shape_elements(&first->shape);
 }
 

@@ -20,13 +20,6 @@ static inline int64_t edge_element_bytes(const tensor_layout *edge) {
     return edge->exact ? 2 * EDGE_WORD_BYTES : EDGE_WORD_BYTES;
 }
 
-/* Whether the edge is handed over at a fence, in place of by tags. That holds for a float32 model:
- * it runs as loops, which read an edge many times, and after a fence those reads can hit the
- * cache. */
-static inline bool edge_is_fenced(const tensor_layout *edge, bool called) {
-    return edge->role == ROLE_EDGE && edge->exact && !called;
-}
-
 typedef LIST(int) id_list;
 
 typedef struct {

@@ -133,8 +133,8 @@ static binding bind_domain(builder *b, index_set indices) {
 }
 
 /* A new edge over `outer`, then the parts if there are any, then `inner`. */
-static bool hold(builder *b, const char *suffix, index_set outer, int parts, index_set inner,
-                 holder *out) {
+static bool hold(builder *b, const char *suffix, bool is_logarithm, index_set outer, int parts,
+                 index_set inner, holder *out) {
     if (__builtin_popcountll(outer | inner) + (parts > 0) > MAX_RANK) {
         return false;
     }
@@ -156,8 +156,8 @@ static bool hold(builder *b, const char *suffix, index_set outer, int parts, ind
     }
     fuser *f = b->fuser;
     const char *name = graph_node(f->graph, b->piece->root)->name;
-    out->tensor = fuser_add_partial(f, arena_printf(f->arena, "%s.%s%d", name, suffix, b->current),
-                                    b->piece->root, extents);
+    out->tensor = (is_logarithm ? fuser_add_totals : fuser_add_partial)(
+        f, arena_printf(f->arena, "%s.%s%d", name, suffix, b->current), b->piece->root, extents);
     return elements <= MOST_EDGE_ELEMENTS;
 }
 
@@ -180,7 +180,8 @@ static bool build_whole(builder *b, int id) {
         for (int i = 0; i < h->rank; i++) {
             h->axes[i] = index_last(block_expr(b->piece->source.block, known->at[i])->free);
         }
-    } else if (!hold(b, "value", b->facts->free[id], 0, 0, h)) {
+    } else if (!hold(b, "value", b->facts->formula->at[id].op == OP_LOGSUMEXP, b->facts->free[id],
+                     0, 0, h)) {
         return false;
     }
     binding to = bind_domain(b, b->facts->free[id]);
@@ -219,8 +220,9 @@ static bool build_split(builder *b, const kernel_recipe *r) {
         weighs ? all & ~b->facts->free[s->args[ARG_TERM]] : index_bit(index_last(all));
     holder *results = &b->results[b->current];
     holder *totals = &b->totals[b->current];
-    if ((weighs && !hold(b, "totals", all & ~inner, r->parts, 0, totals)) ||
-        !hold(b, weighs ? "means" : "parts", all & ~inner, r->parts, inner, results)) {
+    if ((weighs && !hold(b, "totals", true, all & ~inner, r->parts, 0, totals)) ||
+        !hold(b, weighs ? "means" : "parts", s->op == OP_LOGSUMEXP, all & ~inner, r->parts, inner,
+              results)) {
         return false;
     }
     binding to = bind_domain(b, all);

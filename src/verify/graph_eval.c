@@ -374,6 +374,13 @@ static number compute(graph_eval *e, node_id id, const point *p) {
         return reduce(e, n, *p);
     }
     number value = elementwise(e, id, p);
+    bool narrows = n->op == OP_CAST && n->type == DTYPE_I32 &&
+                   graph_node(e->graph, n->args[0])->type == DTYPE_I64;
+    if (narrows && e->world->options.symbolic && value.kind != NUMBER_WHOLE &&
+        value.kind != NUMBER_UNDEFINED) {
+        /* Arithmetic is taken not to overflow, but this cast exists to drop bits. */
+        return e->world->arithmetic->apply(e->world, OP_WRAP_I32, &value);
+    }
     return n->type == DTYPE_I32 ? world_apply(e->world, OP_WRAP_I32, &value) : value;
 }
 

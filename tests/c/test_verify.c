@@ -95,6 +95,7 @@ static const struct {
      "d = append(c, r, n + 1, x)\noutput y = x"},
     {FATA_DIFFERENT, "output y = x", "d = append(c, r, n, x)\noutput y = x"},
 
+    {FATA_NOT_PROVED, "output y = i64(i32(i64(end) * 3))", "output y = i64(end) * 3"},
     {FATA_NOT_PROVED, "output y = x / 3", "output y = x * 0.3333333333333333"},
     {FATA_NOT_PROVED, "output y = tanh(-x)", "output y = -tanh(x)"},
     {FATA_NOT_PROVED, "output y = x / (z - z)", "output y = -x / (z - z)"},

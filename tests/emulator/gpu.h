@@ -131,9 +131,9 @@ static inline uint64_t volume(emu_index size) {
 /* scheduler.c. Makes the launch resident, unless the SMs lack room for its first wave. Both
  * arguments must last until *ended is set. */
 bool scheduler_start(const launch *l, bool *ended);
-/* Runs the resident launches, and returns true as soon as one ends. Unless it `prefetches_deep`,
+/* Runs the resident launches, and returns true as soon as one ends. Unless it `must_finish`,
  * time keeps its pace, and it gives up when all only poll or after `most_rounds`. */
-bool scheduler_run(bool prefetches_deep, int64_t most_rounds);
+bool scheduler_run(bool must_finish, int64_t most_rounds);
 /* Gives up the processor, until something makes the running fiber ready again. */
 void scheduler_pause(void);
 __attribute__((noreturn)) void scheduler_abandon(void);

@@ -372,7 +372,7 @@ static void report_all(const char *heading) {
     }
 }
 
-static void step(bool prefetches_deep) {
+static void step(bool must_finish) {
     const grid *dead = NULL;
     scheduler.progressed = false;
     for (const grid *g = scheduler.grids; g && !gpu.failure[0]; g = g->next) {
@@ -384,7 +384,7 @@ static void step(bool prefetches_deep) {
         note_progress();
     }
     uint64_t quiet_ns = gpu.now_ns - scheduler.moved_ns;
-    bool fast = ++scheduler.quiet_rounds >= QUIET_ROUNDS && prefetches_deep;
+    bool fast = ++scheduler.quiet_rounds >= QUIET_ROUNDS && must_finish;
     gpu.now_ns += fast ? MIN(quiet_ns / 16, LONGEST_ROUND_NS) : ROUND_NS;
     if (quiet_ns > GIVE_UP_AFTER_MS * 1000000ULL && !dead) {
         dead = scheduler.grids;
@@ -398,7 +398,7 @@ static void step(bool prefetches_deep) {
     }
 }
 
-bool scheduler_run(bool prefetches_deep, int64_t most_rounds) {
+bool scheduler_run(bool must_finish, int64_t most_rounds) {
     if (!scheduler.grids) {
         return false;
     }
@@ -408,10 +408,10 @@ bool scheduler_run(bool prefetches_deep, int64_t most_rounds) {
     bool ended = false;
     for (int64_t rounds = 0; !ended; rounds++) {
         bool stuck = rounds >= LOOK_ROUNDS && scheduler.quiet_rounds >= QUIET_ROUNDS;
-        if (!prefetches_deep && (stuck || rounds >= most_rounds)) {
+        if (!must_finish && (stuck || rounds >= most_rounds)) {
             break;
         }
-        step(prefetches_deep);
+        step(must_finish);
         ended = retire();
     }
     memory_show(ALL_DEVICES);

@@ -1,4 +1,6 @@
 /* adapter_config.json, a list of tensors and their bytes, on a small model. */
+#include <limits.h>
+#include <stdio.h>
 #include <string.h>
 
 #include "harness.h"
@@ -10,12 +12,16 @@ static const char base[] = "{\"model_type\": \"llama\", \"hidden_size\": 8, \"vo
 
 void fuzz(part input) {
     put_file("config.json", (part){base, strlen(base)});
-    put_file("adapter_config.json", next_part(&input));
-    part list = next_part(&input);
-    put_tensors("adapter_model.safetensors", list, input);
+    /* A folder with an adapter in it does not open as a plain model. */
+    char settings[PATH_MAX];
+    snprintf(settings, sizeof settings, "%s/adapter_config.json", scratch_folder());
+    remove(settings);
     model_source m;
     fata_error err;
     EXPECT(model_open(scratch_folder(), false, NULL, NULL, &m, &err) == FATA_OK);
+    put_file("adapter_config.json", next_part(&input));
+    part list = next_part(&input);
+    put_tensors("adapter_model.safetensors", list, input);
     accepted(model_adapt(&m, scratch_folder(), &err), err.message);
     model_close(&m);
 }

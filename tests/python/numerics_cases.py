@@ -3,6 +3,7 @@
 As a script, it runs the named cases on the GPU emulator, whose memory the host can reach."""
 
 import ctypes
+import math
 import os
 import sys
 from collections.abc import Callable
@@ -75,12 +76,24 @@ def norm_then_linear(deviation, gain):
     )
 
 
+def by_elements(expression, function, values):
+    """Each element has its own relative error, as its quotient by the right value."""
+    right = function(torch.tensor(values, dtype=torch.float32).double()).tolist()
+    return Case(
+        f"input x: f32[{len(values)}]\ninput right: f32[{len(values)}]\n"
+        f"output y = {expression} / right",
+        lambda x, right: function(x) / right,
+        ([float(x) for x in values], right),
+    )
+
+
 def exactly(declarations, expression, function, *inputs):
     lines = [f"input {declaration}" for declaration in declarations]
     return Case("\n".join([*lines, f"output y = {expression}"]), function, inputs, bitwise=True)
 
 
 LARGE = [1_700_000_000_000, 2**31, -(2**32) - 5, 2**63 - 1]
+ANGLES = [1e-30, -0.3, 3.1415, math.pi, -math.pi / 2, 40000.5, 1e12, -1e20, 3e38]
 ROUNDED = [1.0001, 70000.0, -1e-8, 0.1]
 MASK = "s = select(iota(300) < reshape(iota(4), [4, 1]) * 100, s, -inf)"
 
@@ -99,6 +112,15 @@ CASES = {
     "f32-padded-row": padded_row("f32", "input"),
     "bf16-padded-row": padded_row("bf16", "input"),
     "f16-padded-row-of-a-cache": padded_row("f16", "state"),
+    "f16-large-scores": Case(
+        "input q: f16[1, 1, 64]\ninput k: f16[1, 600, 64]\ninput v: f16[1, 600, 64]\n"
+        "output y = f16(matmul(softmax(matmul(q, transpose(k)) + 3000, -1), v))",
+        lambda q, k, v: (q.to(wider(q)) @ k.mT.to(wider(q)) + 3000).softmax(-1).to(v.dtype) @ v,
+        (0.1, 1, 1),
+    ),
+    "sine": by_elements("sin(x)", torch.sin, ANGLES),
+    "cosine": by_elements("cos(x)", torch.cos, ANGLES),
+    "small-exponentials": by_elements("log(exp(x))", lambda x: x.exp().log(), [-86, -87, -90]),
     "f16-transposed": Case(
         "input x: f16[9, 1100]\ninput w: f16[1100, 48]\noutput y = matmul(x, w)", torch.matmul
     ),

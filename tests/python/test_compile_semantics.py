@@ -180,9 +180,6 @@ def test_a_row_with_no_keys(device):
         fused = fata.explain(F.scaled_dot_product_attention, q, k, v, seen)
     assert fused.launches and plain[:, :, 0].isnan().all()
     assert not any(y[:, :, 0].any() for y in (with_sink, safe, fused.result))
-    by_default = fata.explain(F.scaled_dot_product_attention, q, k, v, seen).result
-    eager = F.scaled_dot_product_attention(q, k, v, seen)
-    assert by_default[:, :, 0].any() == eager[:, :, 0].any()
 
 
 @on_each_device

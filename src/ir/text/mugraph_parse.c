@@ -27,6 +27,7 @@ static fata_status take_if(parser *p, const char *word, bool *found) {
 static fata_status read_integer(parser *p, int64_t least, int64_t most, int64_t *out) {
     text_place place = p->next.place;
     bool negative;
+    *out = least;
     TRY(take_if(p, "-", &negative));
     if (p->next.kind != LEXEME_INTEGER) {
         return parser_expected(p, "an integer");
@@ -155,6 +156,8 @@ static fata_status read_layout(parser *p, tensor_layout *out) {
     out->shared = found;
     TRY(take_if(p, "exact", &found));
     out->exact = found;
+    TRY(take_if(p, "fenced", &found));
+    out->fenced = found;
     TRY(take_if(p, "format", &found));
     if (found) {
         TRY(parser_take(p, "="));

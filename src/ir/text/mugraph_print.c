@@ -87,6 +87,7 @@ static void print_layout(const tensor_layout *layout, strbuf *out) {
     print_flag("padded", layout->padded, out);
     print_flag("shared", layout->shared, out);
     print_flag("exact", layout->exact, out);
+    print_flag("fenced", layout->fenced, out);
     if (layout->format.kind) {
         strbuf_puts(out, " format=");
         format_print(layout->format, out);

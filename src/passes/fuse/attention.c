@@ -293,7 +293,7 @@ static domain grouped_domain(kernel_builder *d, const shape *s, const shape *gro
 static void space_totals(const fuse_target *target, const block_graph *b, tensor_layout *totals) {
     if (target->total_pitch && reads_state(b) && !target->prefill_rows) {
         for (int i = 0; i < totals->shape.rank; i++) {
-            totals->strides[i] *= target->total_pitch;
+            totals->strides[i] *= target->total_pitch / (totals->exact ? 2 : 1);
         }
     }
 }
@@ -307,7 +307,6 @@ static expr_id store_shift(kernel_builder *d, node_id id, const domain *terms, e
     block_graph *b = d->block;
     node_choice *c = &f->choices[id];
     tensor_layout layout = f->out->tensors.at[c->partial_terms].layout;
-    layout.exact = f->target->tags_edges;
     const char *name = arena_printf(f->arena, "%s.shifts", graph_node(f->graph, id)->name);
     c->partial_shifts = fuser_add_tensor(f, name, layout, 0);
     expr_id top = expr_reduce(b, OP_MAX, t, score, 0, limit);
@@ -347,7 +346,7 @@ void build_attention(fuser *f, node_id id) {
     shape partial = n->shape;
     partial.dims[last] = block_cut(b, t)->parts;
     c->partial_terms =
-        fuser_add_partial(f, arena_printf(f->arena, "%s.totals", n->name), id, partial);
+        fuser_add_totals(f, arena_printf(f->arena, "%s.totals", n->name), id, partial);
     space_totals(f->target, b, &f->out->tensors.at[c->partial_terms].layout);
     expr_id shifted = score;
     if (f->precisions[c->scores].may_be_huge && !f->target->prefill_rows &&

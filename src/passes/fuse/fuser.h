@@ -86,6 +86,9 @@ int fuser_add_tensor(fuser *f, const char *name, tensor_layout layout, node_id i
 tensor_layout fuser_edge_layout(const fuser *f, node_id like, shape s);
 /* Returns the tensor of a partial result, which is as precise as the node `like`. */
 int fuser_add_partial(fuser *f, const char *name, node_id like, shape s);
+/* The same for the splits' log-sum-exps, which keep every bit in any type. Their absolute error is
+ * the relative error of a split's weight, and scores may be in the thousands. */
+int fuser_add_totals(fuser *f, const char *name, node_id like, shape s);
 void kernel_store(kernel_builder *d, int tensor, const domain *to, expr_id value, expr_id when);
 domain kernel_domain(kernel_builder *d, const shape *s);
 /* Cuts the index into parts. Returns the block's coordinate on that axis of the grid. */

@@ -21,11 +21,18 @@ tensor_layout fuser_edge_layout(const fuser *f, node_id like, shape s) {
     bool integer = dtype_is_integer(graph_node(f->graph, like)->type);
     tensor_layout layout = layout_row_major(ROLE_EDGE, integer ? DTYPE_I32 : DTYPE_F32, s);
     layout.exact = f->target->tags_edges && f->precisions[like].exact_edge;
+    layout.fenced = layout.exact && !f->target->called;
     return layout;
 }
 
 int fuser_add_partial(fuser *f, const char *name, node_id like, shape s) {
     return fuser_add_tensor(f, name, fuser_edge_layout(f, like, s), 0);
+}
+
+int fuser_add_totals(fuser *f, const char *name, node_id like, shape s) {
+    tensor_layout layout = fuser_edge_layout(f, like, s);
+    layout.exact = f->target->tags_edges;
+    return fuser_add_tensor(f, name, layout, 0);
 }
 
 void kernel_store(kernel_builder *d, int tensor, const domain *to, expr_id value, expr_id when) {

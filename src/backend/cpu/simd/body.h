@@ -39,10 +39,21 @@ INLINE void store_part(float *to, vector v, int64_t count) {
     }
 }
 
-/* Within 2 ulp of expf, and the compiler can vectorise it. Results under 2^-125 become 0. */
-INLINE float exp_inline(float x) {
+/* The least exponents with a result. Subnormal weights would slow attention's products. */
+#define LEAST_EXPONENT (-104.0F)
+#define LEAST_WEIGHT_EXPONENT (-86.6F)
+
+INLINE float power_of_two(int32_t exponent) {
+    uint32_t bits = (uint32_t)(exponent + 127) << 23;
+    float power;
+    memcpy(&power, &bits, sizeof power);
+    return power;
+}
+
+/* Within 2 ulp of expf, and the compiler can vectorise it. It is 0 below `least`. */
+INLINE float exp_inline(float x, float least) {
     const float rounder = 0x1.8p23F;
-    float clamped = x < -86.6F ? -86.6F : x > 88.8F ? 88.8F : x;
+    float clamped = x < least ? 0 : x > 88.8F ? 88.8F : x;
     float shifted = clamped * 1.44269504F + rounder;
     float whole = shifted - rounder;
     float r = clamped - whole * 0.693359375F + whole * 2.12194440e-4F;
@@ -50,16 +61,16 @@ INLINE float exp_inline(float x) {
     series = 1 + r * (1 + r * (0.5F + r * (1.0F / 6 + r * (1.0F / 24 + r * series))));
     uint32_t bits;
     memcpy(&bits, &shifted, sizeof bits);
-    bits = (bits + 126) << 23;
-    float half_power;
-    memcpy(&half_power, &bits, sizeof half_power);
-    return x < -86.6F ? 0 : series * half_power * 2;
+    /* The power is applied in two halves, since it may lie outside the normal floats. */
+    int32_t exponent = (int16_t)bits;
+    float result = series * power_of_two(exponent >> 1) * power_of_two(exponent - (exponent >> 1));
+    return x < least ? 0 : result;
 }
 
 #define POW(x, y) powf(x, y)
 #define ABS(x) fabsf(x)
 #define SQRT(x) sqrtf(x)
-#define EXP(x) exp_inline(x)
+#define EXP(x) exp_inline(x, LEAST_EXPONENT)
 #define LOG(x) logf(x)
 #define TANH(x) tanhf(x)
 #define SIN(x) sinf(x)
@@ -157,7 +168,7 @@ static float max(const float *x, int count) {
 
 static void exp_shifted(float *x, float shift, int count) {
     for (int i = 0; i < count; i++) {
-        x[i] = exp_inline(x[i] - shift);
+        x[i] = exp_inline(x[i] - shift, LEAST_WEIGHT_EXPONENT);
     }
 }
 

@@ -397,7 +397,7 @@ static const char *emit_load(emitter *e, const expr *x) {
     case ROLE_SCALAR:
         return TEXT(e, "(int)(i64)p%d", x->param);
     case ROLE_EDGE:
-        if (edge_is_fenced(layout, e->called)) {
+        if (layout->fenced) {
             return TEXT(e, "load_fenced(p%d, %s)", x->param, offset);
         }
         return TEXT(e, "load_edge<%s>(w, p%d, %s)", element_type(e, x->param), x->param, offset);

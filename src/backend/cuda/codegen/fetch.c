@@ -97,7 +97,7 @@ static void collect(emitter *e, fetch_set *set, expr_id id, const lane_loop *loo
     if (x->op == OP_LOAD) {
         const expr *offset = block_expr(e->block, x->args[0]);
         tensor_role role = layout_of(e, id)->role;
-        bool polls = role == ROLE_EDGE && !edge_is_fenced(layout_of(e, id), e->called);
+        bool polls = role == ROLE_EDGE && !layout_of(e, id)->fenced;
         if (!hidden && !offset->reads_edge && !offset->reduces && !layout_of(e, id)->format.kind &&
             (role <= ROLE_WEIGHT || polls)) {
             add_load(e, set, id, loop, terms);

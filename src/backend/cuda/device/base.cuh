@@ -181,10 +181,20 @@ FN i64 to_integer(float value) {
     return value == value ? __float2ll_rz(value) : 0;
 }
 
-// An angle in half turns, within one turn. The library's own reduction needs a stack frame.
-FN float half_turns(float radians) {
-    const double turns = radians * 0.15915494309189535;
-    return (float)(2 * (turns - rint(turns)));
+// sin(radians + phase * pi). The library's own reduction needs a stack frame. Here 1 / pi is cut
+// into parts of 29 bits, so that each product with a float is exact, and so is its remainder by 2.
+FN float sine(float radians, double phase) {
+    const double parts[] = {0x1.45f306dp-2,   0x1.9391054p-31,  0x1.4fe13abp-60, 0x1.d1f534dp-89,
+                            0x1.b81b6c5p-118, 0x1.5993c40p-149, 0x1.c820ff2p-176};
+    double half_turns = phase;
+#pragma unroll
+    for (const double part : parts) {
+        const double product = radians * part;
+        half_turns += product - 2 * rint(product * 0.5);
+    }
+    const double whole = rint(half_turns);
+    const float result = sinpif((float)(half_turns - whole));
+    return radians == 0 && phase == 0 ? radians : (int)whole & 1 ? -result : result;
 }
 
 // For the operator table's formulas.
@@ -194,8 +204,8 @@ FN float half_turns(float radians) {
 #define EXP(x) expf(x)
 #define LOG(x) logf(x)
 #define TANH(x) tanhf(x)
-#define SIN(x) sinpif(half_turns(x))
-#define COS(x) cospif(half_turns(x))
+#define SIN(x) sine(x, 0)
+#define COS(x) sine(x, 0.5)
 #define ERF(x) erff(x)
 #define ROUND_BF16(x) from_bits<bf16>(pack<bf16>(x, 0))
 #define ROUND_F16(x) from_bits<f16>(pack<f16>(x, 0))
