@@ -4,7 +4,6 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
-#include <xmmintrin.h>
 
 #include "base/arena.h"
 #include "base/random.h"
@@ -15,7 +14,6 @@ enum {
     /* The odd cache lines keep the tops of the stacks out of each other's cache sets. */
     STACK_BYTES = 256 * 1024 + 17 * 64,
     SHARED_ALIGNMENT = 128,
-    FLUSH_DENORMALS = 0x8040,
 
     ROUND_NS = 100,
     LAUNCH_NS = 2000,
@@ -402,8 +400,6 @@ bool scheduler_run(bool must_finish, int64_t most_rounds) {
     if (!scheduler.grids) {
         return false;
     }
-    unsigned host_modes = _mm_getcsr();
-    _mm_setcsr(host_modes | FLUSH_DENORMALS);
     report_catch_signals(true);
     bool ended = false;
     for (int64_t rounds = 0; !ended; rounds++) {
@@ -416,6 +412,5 @@ bool scheduler_run(bool must_finish, int64_t most_rounds) {
     }
     memory_show(ALL_DEVICES);
     report_catch_signals(false);
-    _mm_setcsr(host_modes);
     return ended;
 }

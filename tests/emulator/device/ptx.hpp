@@ -174,13 +174,9 @@ template <class Half> inline void widen(float &d, u16 a) {
     d = Half::widen(a);
 }
 
-// It keeps subnormal operands, which the host's floats are set to flush.
 PTX(fma_pair, "fma rn bf16x2")
 inline void fma_pair(u32 &d, u32 a, u32 b, u32 c) {
-    auto widen = [](u16 bits) {
-        return bits & 0x7f80 ? word::bf16_::widen(bits)
-                             : (bits & 0x7f) * (bits >> 15 ? -0x1p-133 : 0x1p-133);
-    };
+    auto widen = [](u16 bits) { return (double)word::bf16_::widen(bits); };
     auto half = [&](int shift) {
         return (u32)word::bf16_::narrow(widen(a >> shift) * widen(b >> shift) + widen(c >> shift));
     };

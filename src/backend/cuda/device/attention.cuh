@@ -161,12 +161,13 @@ struct Attention {
             raised.add(fmaxf(scores[i].x, scores[i].y));
         }
         reduce_over_group<4>(raised);
-        const float shift = softmax_shift(raised.top), factor = __expf(top[half] - shift);
+        const float shift = softmax_shift(raised.top), factor = softmax_weight(top[half] - shift);
         top[half] = raised.top;
         total[half] *= factor;
 #pragma unroll
         for (int i = 0; i < TILE; i++) {
-            const float a = __expf(scores[i].x - shift), b = __expf(scores[i].y - shift);
+            const float a = softmax_weight(scores[i].x - shift),
+                        b = softmax_weight(scores[i].y - shift);
             weights[i] = pack<T>(a, b);
             total[half] += a + b;
         }

@@ -126,13 +126,13 @@ template <class T, int KEY_PITCH, int VALUE_PITCH, int TILE, int STAGES> struct 
             raised.add(products[i / 2][half * 2 + i % 2]);
         }
         reduce_over_group<4>(raised);
-        const float shift = softmax_shift(raised.top), factor = flushed_exp(top[half] - shift);
+        const float shift = softmax_shift(raised.top), factor = softmax_weight(top[half] - shift);
         top[half] = raised.top;
         total[half] *= factor;
 #pragma unroll
         for (int i = 0; i < TILE / 4; i++) {
             float &score = products[i / 2][half * 2 + i % 2];
-            score = flushed_exp(score - shift);
+            score = softmax_weight(score - shift);
             total[half] += score;
         }
         if (__any_sync(ALL_LANES, factor != 1)) {
@@ -141,12 +141,6 @@ template <class T, int KEY_PITCH, int VALUE_PITCH, int TILE, int STAGES> struct 
                 sums[i / 2][half * 2 + i % 2] *= factor;
             }
         }
-    }
-
-    static FN float flushed_exp(float x) {
-        float result;
-        asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x * 1.44269504f));
-        return result;
     }
 
     FN void multiply_values(u32 round) {

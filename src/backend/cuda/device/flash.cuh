@@ -135,13 +135,13 @@ struct Flash {
             raised.add(fmaxf(scores[g][2 * half], scores[g][2 * half + 1]));
         }
         reduce_over_group<4>(raised);
-        const float shift = softmax_shift(raised.top), factor = __expf(top[half] - shift);
+        const float shift = softmax_shift(raised.top), factor = softmax_weight(top[half] - shift);
         top[half] = raised.top;
         total[half] *= factor;
 #pragma unroll
         for (int g = 0; g < GROUPS; g++) {
-            const float a = __expf(scores[g][2 * half] - shift);
-            const float b = __expf(scores[g][2 * half + 1] - shift);
+            const float a = softmax_weight(scores[g][2 * half] - shift);
+            const float b = softmax_weight(scores[g][2 * half + 1] - shift);
             weights[2 * g + half] = pack<T>(a, b);
             total[half] += a + b;
         }
@@ -186,9 +186,10 @@ struct Flash {
 #pragma unroll
         for (int i = 0; i < POSITION_WARPS; i++) {
             const float2 fold = scratch().folds[i][member(half)];
-            all.total += fold.y * __expf(fold.x - softmax_shift(all.top));
+            all.total += fold.y * softmax_weight(fold.x - softmax_shift(all.top));
         }
-        const float factor = __expf(top[half] - softmax_shift(all.top)) * softmax_scale(all.total);
+        const float factor =
+            softmax_weight(top[half] - softmax_shift(all.top)) * softmax_scale(all.total);
 #pragma unroll
         for (int i = 0; i < VALUES / 8; i++) {
             *(float2 *)&scratch().means[own][member(half)][i * 8 + lane_id() % 4 * 2] =

@@ -78,6 +78,13 @@ struct Reduce_argmax {
     }
 };
 
+// exp of a shifted score. Weights below 2^-126 of the largest become 0, which saves their scaling.
+FN float softmax_weight(float x) {
+    float result;
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x * 1.44269504f));
+    return result;
+}
+
 // What exponents are shifted by: never -inf, whose difference from itself is NaN.
 FN float softmax_shift(float top) {
     return top == -INFINITE ? 0 : top;
@@ -93,8 +100,8 @@ struct Reduce_softmax {
 
     FN void merge(float other_top, float other_total, float other_weighted) {
         const float raised = fmaxf(top, other_top);
-        const float own = __expf(top - softmax_shift(raised));
-        const float other = __expf(other_top - softmax_shift(raised));
+        const float own = softmax_weight(top - softmax_shift(raised));
+        const float other = softmax_weight(other_top - softmax_shift(raised));
         top = raised;
         total = total * own + other_total * other;
         weighted = weighted * own + other_weighted * other;
@@ -123,7 +130,7 @@ struct Reduce_softmax_below {
     float top, total = 0, weighted = 0;
 
     FN void add(float term, float value, int) {
-        const float weight = __expf(term - softmax_shift(top));
+        const float weight = softmax_weight(term - softmax_shift(top));
         total += weight;
         weighted += weight * value;
     }

@@ -166,7 +166,6 @@ fata_status nvrtc_compile(const nvrtc *compiler, const char *source, strbuf *cub
         "--fmad=false",
         "--prec-div=false",
         "--prec-sqrt=false",
-        "--ftz=true",
         "--ptxas-options=-v",
         "--diag-suppress=177,550",
         "--device-as-default-execution-space",
