@@ -7,6 +7,8 @@
 
 enum { MAX_END_IDS = 1024, MAX_SEQUENCE_BIASES = 16384 };
 
+static const char END_KEY[] = "eos_token_id";
+
 bool generation_is_end(const generation_config *g, int32_t token) {
     for (int i = 0; i < g->end_ids.count; i++) {
         if (g->end_ids.at[i] == token) {
@@ -37,13 +39,13 @@ static token_list find_ids(generation_config *g, config *c, const char *key) {
 }
 
 static void read_end_ids(generation_config *g, config *c, int32_t otherwise) {
-    static const char key[] = "eos_token_id";
-    token_list ids = find_ids(g, c, key);
+    token_list ids = find_ids(g, c, END_KEY);
     if (ids.count > MAX_END_IDS) {
-        config_fail(c, FATA_INVALID, "%s has %d ids; the limit is %d", key, ids.count, MAX_END_IDS);
+        config_fail(c, FATA_INVALID, "%s has %d ids; the limit is %d", END_KEY, ids.count,
+                    MAX_END_IDS);
         return;
     }
-    if (!config_find(c, key) && !config_is_null(c, key) && otherwise != NO_TOKEN) {
+    if (!config_find(c, END_KEY) && !config_is_null(c, END_KEY) && otherwise != NO_TOKEN) {
         LIST_PUSH(&g->arena, ids, otherwise);
     }
     for (int i = 0; i < ids.count; i++) {
@@ -220,7 +222,10 @@ fata_status generation_read(config *model, int32_t default_end_id, config *own,
                             generation_config *out, fata_error *err) {
     *out = (generation_config){.sampling.size = sizeof out->sampling};
     config *c = own ? own : model;
-    read_end_ids(out, model, default_end_id);
+    /* A null asks for no end id, so those of config.json do not count either. */
+    if (!own || !config_is_null(own, END_KEY)) {
+        read_end_ids(out, model, default_end_id);
+    }
     read_end_ids(out, c, NO_TOKEN);
     read_sampling(out, c);
     read_lengths(out, c);

@@ -74,6 +74,14 @@ def test_a_key_is_applied_as_transformers_does(open_model, write, settings):
             assert [reply.tokens for reply in replies] == expected
 
 
+def test_a_null_end_id_overrides_the_configs(library, write):
+    folder = write(eos_token_id=None, sequence_bias=EAGER, max_new_tokens=3)
+    with Model(library, folder, threads=1) as model:
+        assert model.generate(PROMPT).tokens == transformers_reply(folder, PROMPT) == [END] * 3
+    with Model(library, write(eos_token_id=7, sequence_bias=EAGER), threads=1) as model:
+        assert model.generate(PROMPT, 3).tokens == [END]
+
+
 def test_a_request_outranks_the_lengths(library, write):
     settings = {"sequence_bias": EAGER, "min_new_tokens": 9, "max_length": len(PROMPT)}
     with Model(library, write(**settings, forced_eos_token_id=END), threads=1) as model:

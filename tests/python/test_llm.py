@@ -95,7 +95,7 @@ def test_a_folder_without_a_tokenizer_takes_ids(checkpoint):
     with open_cpu(checkpoint) as llm:
         assert llm.context == SMALL["max_position_embeddings"]
         assert llm.generate(prompt, max_tokens=5).tokens == greedy(model, prompt, 5)
-        with pytest.raises(fata.InvalidError, match="no tokenizer.json; pass token ids"):
+        with pytest.raises(fata.InvalidError, match="has no tokenizer.*; pass token ids"):
             llm.generate("Hello")
 
 

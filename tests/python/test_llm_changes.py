@@ -12,11 +12,24 @@ import torch
 from gpu_marks import needs_gpu
 from model_cases import some_tokens
 from test_llm_loaded import COUNT, DEVICES, PROMPT, check_greedy, make, open_llm
+from torch.nn import Identity
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from transformers import AttentionInterface, Gemma3Config, Gemma3ForConditionalGeneration
+from transformers.models.glm import modeling_glm
 from transformers.models.llama import modeling_llama
 
 LONG_PROMPT = some_tokens(256, 150)
+MODEL_TYPES = [
+    "llama",
+    "qwen2",
+    "qwen3",
+    "qwen3_moe",
+    "mistral",
+    "ministral",
+    "mixtral",
+    "gemma3_text",
+    "phi3",
+]
 
 
 def answer(llm):
@@ -272,8 +285,8 @@ REFUSALS = {
     "config's rope_parameters changed": lambda m, patch: patch.setitem(
         m.config.rope_parameters, "rope_theta", 500.0
     ),
-    "config has been replaced": lambda m, patch: patch.setattr(
-        m, "config", make(rope_theta=9.0).config
+    "model.config differs from the model's config in rope_parameters": lambda m, patch: (
+        patch.setattr(m, "config", make(rope_theta=9.0).config)
     ),
     "attention implementation 'own'": set_attention,
 }
@@ -297,6 +310,65 @@ def test_other_code_is_refused_by_name(message):
     assert answer(llm) == expected
 
 
+def setting(owner, name, value):
+    return lambda _, patch: patch.setattr(owner, name, value)
+
+
+F = torch.nn.functional
+PATCHES = [
+    ("llama", "LlamaMLP.forward", setting(modeling_llama.LlamaMLP, "forward", Identity.forward)),
+    ("gpt2", "LayerNorm.forward", setting(torch.nn.LayerNorm, "forward", Identity.forward)),
+    (
+        "llama",
+        "llama.rotate_half",
+        setting(modeling_llama, "rotate_half", modeling_glm.rotate_half),
+    ),
+    ("llama", "llama.rotate_half", setting(modeling_llama, "rotate_half", torch.neg)),
+    ("llama", "functional.silu", setting(F, "silu", lambda x: x.relu())),
+    ("llama", "functional.silu", setting(F, "silu", F.relu)),
+    ("llama", "functional.linear", setting(F, "linear", doubled(F.linear))),
+    ("gpt2", "torch.tanh", setting(torch, "tanh", torch.sin)),
+    (
+        "llama",
+        "functional.scaled_dot_product_attention",
+        setting(F, "scaled_dot_product_attention", lambda q, *_, **__: q),
+    ),
+]
+
+
+@pytest.mark.parametrize(("family", "message", "change"), PATCHES)
+def test_a_patch_that_changes_transformers_logits_is_refused(family, message, change):
+    model = make(family)
+    llm, ids = open_llm(model), torch.tensor([PROMPT])
+    logits = model(ids).logits
+    with pytest.MonkeyPatch.context() as patch:
+        change(model, patch)
+        assert not torch.allclose(model(ids).logits, logits, atol=0.01)
+        with pytest.raises(fata.UnsupportedError, match=message):
+            answer(llm)
+    check_greedy(llm, model)
+
+
+def test_a_layer_with_another_config_is_refused():
+    model = make(model_type="mistral")
+    llm, attention = open_llm(model), model.model.layers[0].self_attn
+    attention.config = copy.deepcopy(model.config)
+    check_greedy(llm, model)
+    attention.config.sliding_window = 3
+    with pytest.raises(fata.UnsupportedError, match="0.self_attn.config differs .* sliding_window"):
+        answer(llm)
+
+
+@pytest.mark.parametrize("attention", ["eager", "sdpa", "flex_attention"])
+@pytest.mark.parametrize("model_type", MODEL_TYPES)
+def test_no_unchanged_family_is_refused(model_type, attention):
+    sizes = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+    more = sizes if model_type == "qwen3_moe" else {}
+    model = make(model_type=model_type, head_dim=16, pad_token_id=None, **more)
+    model.config._attn_implementation = attention
+    assert open_llm(model).generate(PROMPT, max_tokens=1).tokens
+
+
 def test_what_changes_no_token_is_not_refused():
     class Policy(modeling_llama.LlamaForCausalLM):
         def reward(self):
@@ -309,6 +381,7 @@ def test_what_changes_no_token_is_not_refused():
     model.gradient_checkpointing_enable()
     model.enable_input_require_grads()
     model.lm_head.register_full_backward_hook(lambda *_: None)
+    model.model.layers[0].self_attn.config = copy.deepcopy(model.config)
     model.config.pad_token_id = 3
     model.__class__ = Policy
     model.forward = torch.compile(model.forward)

@@ -9,7 +9,7 @@ import torch
 from gpu_marks import needs_gpu
 from huggingface_hub import constants, hf_hub_download
 from mock_hub import REPO
-from model_cases import TIED, decoder, gpt2, some_tokens, write_byte_tokenizer
+from model_cases import TIED, decoder, gpt2, some_tokens, write_byte_tokenizer, write_json
 from test_llm import run_script
 from transformers import (
     AutoConfig,
@@ -127,6 +127,16 @@ def test_the_generation_config_ends_a_reply(form):
     assert llm.generate(PROMPT).finish_reason == "stop"
 
 
+def test_the_configs_end_id_does_not_end_a_reply():
+    model = make()
+    tokens = check_greedy(open_llm(model), model)
+    model.config.eos_token_id = tokens[0]
+    llm = open_llm(model)
+    assert check_greedy(llm, model) == tokens
+    model.generation_config.eos_token_id = tokens[1]
+    assert check_greedy(llm, model) == tokens[:2]
+
+
 def test_the_generation_config_gives_the_sampling():
     model, settings = make(), {"temperature": 1.5, "top_k": 9, "repetition_penalty": 1.3}
     ask = {"prompt": PROMPT, "max_tokens": COUNT, "seed": 1}
@@ -180,6 +190,24 @@ def test_a_tokenizer_is_given_or_found(tmp_path):
         open_llm(model, tmp_path)
     with pytest.raises(TypeError, match="tokenizer is of type LlamaForCausalLM"):
         open_llm(model, model)
+
+
+def test_a_tokenizer_may_be_a_vocabulary_and_merges(tmp_path):
+    make().save_pretrained(tmp_path)
+    write_byte_tokenizer(tmp_path, end_id=0).model.save(str(tmp_path))
+    (tmp_path / "tokenizer.json").unlink()
+    settings = dict.fromkeys(["bos_token", "eos_token", "unk_token"], "<end>")
+    write_json(tmp_path, "tokenizer_config.json", settings | {"tokenizer_class": "GPT2Tokenizer"})
+    expected = AutoTokenizer.from_pretrained(tmp_path)("Hello").input_ids
+    for model in tmp_path, AutoModelForCausalLM.from_pretrained(tmp_path):
+        llm = open_llm(model, device="cpu")
+        assert llm.generate("Hello", max_tokens=1).prompt_tokens == expected
+
+    (tmp_path / "vocab.json").rename(tmp_path / "tokenizer.model")
+    llm = open_llm(tmp_path, device="cpu")
+    assert llm.generate(PROMPT, max_tokens=1).tokens
+    with pytest.raises(fata.InvalidError, match="only as tokenizer.model.*pass token ids"):
+        llm.generate("Hello")
 
 
 def test_a_hub_models_tokenizer_is_that_of_its_commit(tmp_path, own_hub):

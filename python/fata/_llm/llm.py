@@ -27,7 +27,7 @@ from fata._arguments import (
     read_integer,
     wrong_type,
 )
-from fata._library import POLL_SECONDS, FataError, UnsupportedError, interruptible
+from fata._library import POLL_SECONDS, FataError, FileError, UnsupportedError, interruptible
 from fata._llm.engine import Delta, Engine
 from fata._llm.options import Options, Settings
 from fata._llm.reply import Reply
@@ -203,18 +203,23 @@ class LLM:
             raise wrong_type("tokenizer", tokenizer, "a folder, an id or a transformers tokenizer")
         with tempfile.TemporaryDirectory(prefix="fata-tokenizer-") as folder:
             tokenizer.save_pretrained(folder)
-            if not os.path.exists(f"{folder}/tokenizer.json"):
+            try:
+                self._open_tokenizer(folder)
+            except FileError as error:
                 raise UnsupportedError(
-                    f"a {type(tokenizer).__name__} saves no tokenizer.json; pass a fast tokenizer"
-                )
-            self._open_tokenizer(folder)
+                    f"a {type(tokenizer).__name__} saves no files that Fata reads; pass a fast "
+                    "tokenizer"
+                ) from error
 
     def _find_tokenizer(self, name: bytes) -> None:
-        """A folder without a tokenizer is no error, since the model can still take token ids."""
-        if os.path.isdir(name) and not os.path.lexists(name + b"/tokenizer.json"):
-            self._engine.why_no_tokenizer = "the model's folder has no tokenizer.json"
-        else:
+        """A folder whose tokenizer is missing or unsupported is no error, since the model can still
+        take token ids."""
+        try:
             self._open_tokenizer(os.fsdecode(name))
+        except (FileError, UnsupportedError) as error:
+            if not os.path.isdir(name):
+                raise
+            self._engine.why_no_tokenizer = str(error)
 
     def _guess_tokenizer(self, loaded: "LoadedModel") -> None:
         """Tries the place that the model was loaded from. That may no longer exist, so a failure is

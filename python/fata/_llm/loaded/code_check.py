@@ -5,10 +5,13 @@ silently ignore a hook, a patched `forward` or a replaced layer. To find those, 
 compared with a new model that transformers builds from the same config on the meta device."""
 
 import copy
+import dis
 import functools
 import inspect
+import sys
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from types import CodeType, ModuleType
 from typing import Any, NoReturn
 
 import torch
@@ -34,6 +37,10 @@ HARMLESS_ATTRIBUTES = {
     *("padding_idx", "sparse", "layer_idx", "max_seq_len_cached", "original_max_seq_len"),
     *("num_embeddings", "in_features", "out_features", "intermediate_size"),
 }
+# Trainers change these keys as they run. No token depends on them, so they do not reopen the model.
+UNUSED_CONFIG_KEYS = ("use_cache", "pad_token_id", "_name_or_path")
+# These keys do not affect what a layer computes either.
+HARMLESS_CONFIG_KEYS = {*UNUSED_CONFIG_KEYS, "eos_token_id", "dtype", "architectures"}
 
 
 def refuse(what: str) -> NoReturn:
@@ -56,6 +63,8 @@ def library_class(model: object) -> Any:
 def owner_of(function: Any) -> str:
     """The name of the module that defines the function, and a dot. `__module__` is not reliable,
     since functools.wraps copies it to a wrapper."""
+    if inspect.isbuiltin(function):
+        return f"{function.__module__ or 'builtins'}."
     own = function.__globals__.get("__name__") if inspect.isfunction(function) else None
     return f"{own or type(function).__module__}."
 
@@ -93,36 +102,121 @@ def check_hook_tables(subject: str, before: dict[int, Any], after: dict[int, Any
 
 def functions_behind(value: object) -> list[Any]:
     """transformers turns a function that a kernel may replace into a module that closes over it."""
-    values = [value]
     if isinstance(value, torch.nn.Module):
         closure = getattr(type(value).forward, "__closure__", None) or ()
-        values = [cell.cell_contents for cell in closure]
-    return [each for each in values if inspect.isfunction(each)]
+        return [cell.cell_contents for cell in closure if inspect.isfunction(cell.cell_contents)]
+    return [value] if callable(value) and not isinstance(value, type) else []
 
 
-def check_class(kind: type) -> set[str]:
-    """Refuses the class if `forward`, or a method or function that it uses, has been overridden or
-    patched. Returns the names of the methods that it visited."""
+def innermost(function: Any) -> Any:
+    return [*layers_of(function)][-1]
+
+
+def is_defined_as(function: Any, module: str, name: str) -> bool:
+    """Whether the function is the library's, and was defined under this qualified name in a module
+    whose name starts with `module`. Another of the library's functions in its place was not."""
+    inner = innermost(function)
+    if not is_the_librarys(function):
+        return False
+    if inspect.isbuiltin(inner):
+        return inner.__name__ == name
+    found = getattr(inner, "__qualname__", "")
+    # A decorator that does not use functools.wraps hides the name.
+    return "<locals>" in found or (found == name and owner_of(inner).startswith(module))
+
+
+@functools.cache
+def globals_used(code: CodeType) -> set[tuple[str, ...]]:
+    """Each global that the code reads, with the attributes after it, as ("F", "silu")."""
+    paths: list[list[str]] = []
+    is_open = False
+    for instruction in dis.get_instructions(code):
+        if instruction.opname == "LOAD_GLOBAL":
+            paths.append([instruction.argval])
+            is_open = True
+        elif is_open and instruction.opname in ("LOAD_ATTR", "LOAD_METHOD"):
+            paths[-1].append(instruction.argval)
+        elif instruction.opname != "EXTENDED_ARG":
+            is_open = False
+    nested = (globals_used(each) for each in code.co_consts if isinstance(each, CodeType))
+    return set(map(tuple, paths)).union(*nested)
+
+
+def functions_used(caller: Any) -> Iterator[tuple[str, str, Any]]:
+    """The module, name and value of each function that `caller` reaches through its globals."""
+    for path in globals_used(caller.__code__):
+        scope = caller.__globals__
+        for name in path:
+            value = scope.get(name)
+            if not isinstance(value, ModuleType):
+                yield from ((scope["__name__"], name, each) for each in functions_behind(value))
+                break
+            scope = vars(value)
+
+
+def check_calls(function: Any, seen: set[Any]) -> None:
+    """Refuses a patch of a function that this one uses, from its own module or from PyTorch."""
+    caller = innermost(function)
+    if not inspect.isfunction(caller) or caller in seen:
+        return
+    seen.add(caller)
+    home = owner_of(caller)
+    for module, name, called in functions_used(caller):
+        origin = owner_of(innermost(called))
+        if module in ("torch", "torch.nn.functional"):
+            is_unchanged = is_defined_as(called, "torch.", name)
+        elif f"{module}." != home or origin.partition(".")[0] in sys.stdlib_module_names:
+            continue
+        elif home.startswith("transformers.models."):
+            # Models have functions of one name that differ, such as rotate_half.
+            is_a_models = origin.startswith("transformers.models.")
+            is_unchanged = is_defined_as(called, home if is_a_models else "", name)
+        else:
+            is_unchanged = is_the_librarys(called)
+        if not is_unchanged:
+            refuse(f"{module}.{name} is overridden or patched")
+        if origin == home:
+            check_calls(called, seen)
+
+
+def check_class(kind: type, expected: type, seen: set[Any]) -> set[str]:
+    """Refuses `kind`, a subclass of `expected`, if `forward` or a method or function that it uses
+    has been overridden or patched. Returns the names of the methods that it visited."""
     methods = {"forward", "__call__"}
-    seen: set[str] = set()
-    pending = [(f"{kind.__name__}.{name}", getattr(kind, name)) for name in methods]
+    pending = list(methods)
     while pending:
-        label, function = pending.pop()
-        if not is_the_librarys(function):
-            refuse(f"{label} is overridden or patched")
-        for layer in layers_of(function):
-            if not (
-                inspect.isfunction(layer) and owner_of(layer).startswith("transformers.models")
-            ):
+        name = pending.pop()
+        if getattr(kind, name) is not getattr(expected, name, None):
+            refuse(f"{kind.__name__}.{name} is overridden or patched")
+        # The method of any base class may be reached through super().
+        for base in expected.__mro__:
+            if (method := vars(base).get(name)) is None:
                 continue
-            for name in set(layer.__code__.co_names) - seen:
-                seen.add(name)
-                for called in functions_behind(layer.__globals__.get(name)):
-                    pending.append((owner_of(layer) + name, called))
-                if inspect.isfunction(called := getattr(kind, name, None)):
-                    pending.append((f"{kind.__name__}.{name}", called))
-                    methods.add(name)
+            label = f"{base.__qualname__}.{name}"
+            # The methods that all models share, such as `to`, may have another's name.
+            computes = base.__module__.startswith("transformers.models.") or (
+                name == "forward" and base is not torch.nn.Module
+            )
+            if not is_the_librarys(method) or (
+                computes and not is_defined_as(method, f"{base.__module__}.", label)
+            ):
+                refuse(f"{label} is overridden or patched")
+            if not (computes and inspect.isfunction(inner := innermost(method))):
+                continue
+            check_calls(inner, seen)
+            for used in set(inner.__code__.co_names) - methods:
+                if inspect.isfunction(getattr(kind, used, None)):
+                    methods.add(used)
+                    pending.append(used)
     return methods
+
+
+def check_config(name: str, found: object, wanted: object) -> None:
+    """Refuses a module's config that differs from the model's, which is the one that Fata reads."""
+    ours, theirs = vars(wanted), getattr(found, "__dict__", {})
+    keys = (ours.keys() | theirs.keys()) - HARMLESS_CONFIG_KEYS
+    if changed := sorted(key for key in keys if ours.get(key) != theirs.get(key)):
+        refuse(f"{name} differs from the model's config in {', '.join(changed)}")
 
 
 def is_own_method(module: torch.nn.Module, name: str) -> bool:
@@ -152,6 +246,7 @@ class Expected:
     """A module as the config makes it."""
 
     kind: type
+    model_type: str | None  # Of its config, if it has one.
     attributes: dict[str, object]
     buffers: dict[str, torch.Tensor]
     children: dict[str, "Expected"]
@@ -167,6 +262,7 @@ def expectation(module: torch.nn.Module) -> Expected:
         del buffers["inv_freq"]
     return Expected(
         type(module),
+        getattr(vars(module).get("config"), "model_type", None),
         {
             name: value
             for name, value in own.items()
@@ -205,17 +301,27 @@ def build_empty(model: Any) -> torch.nn.Module:
     return empty  # type: ignore[no-any-return]
 
 
-def compare(
-    path: str, module: torch.nn.Module, expected: Expected, methods: dict[type, set[str]]
-) -> None:
-    """Refuses the first difference. `methods` caches the result of check_class for each class."""
+@dataclass
+class Visit:
+    """The state of one comparison, which checks each class and function once."""
+
+    configs: dict[str | None, object]  # The model's config and its text config, by model_type.
+    methods: dict[type, set[str]] = field(default_factory=dict)
+    functions: set[Any] = field(default_factory=set)
+
+
+def compare(path: str, module: torch.nn.Module, expected: Expected, visit: Visit) -> None:
+    """Refuses the first difference."""
     kind, own, prefix = type(module), vars(module), path and f"{path}."
     if not issubclass(kind, expected.kind):
         refuse(f"{path} is a {kind.__module__}.{kind.__name__}, not a {expected.kind.__name__}")
     check_hooks(path, module)
-    if kind not in methods:
-        methods[kind] = check_class(kind)
-    for name in methods[kind]:
+    if kind not in visit.methods:
+        visit.methods[kind] = check_class(kind, expected.kind, visit.functions)
+    config = visit.configs.get(expected.model_type)
+    if config is not None and own.get("config") is not config:
+        check_config(f"{prefix}config", own.get("config"), config)
+    for name in visit.methods[kind]:
         if name in own and not is_own_method(module, name):
             refuse(f"{prefix or kind.__name__ + '.'}{name} has been replaced")
     for name, value in expected.attributes.items():
@@ -229,7 +335,7 @@ def compare(
     for name in sorted(children.keys() ^ expected.children.keys()):
         refuse(f"{prefix}{name} has been {'added' if name in children else 'removed'}")
     for name, child in children.items():
-        compare(prefix + name, child, expected.children[name], methods)
+        compare(prefix + name, child, expected.children[name], visit)
 
 
 class CodeCheck:
@@ -244,16 +350,17 @@ class CodeCheck:
         check_hook_tables(
             "PyTorch has a global", hooks._global_forward_pre_hooks, hooks._global_forward_hooks
         )
-        inner = model.base_model.config
-        if inner is not model.config and inner != model.config:
-            refuse("the config has been replaced, and the layers still read the old one")
-        attention = model.config.get_text_config()._attn_implementation
-        if not is_the_librarys(ALL_ATTENTION_FUNCTIONS.get(attention)):
-            refuse(f"the attention implementation {attention!r} is not transformers' own")
+        text_config = model.config.get_text_config()
+        visit = Visit({each.model_type: each for each in (model.config, text_config)})
+        attention = text_config._attn_implementation
+        if function := ALL_ATTENTION_FUNCTIONS.get(attention):
+            if not is_the_librarys(function):
+                refuse(f"the attention implementation {attention!r} is not transformers' own")
+            check_calls(function, visit.functions)
         expected = self._expected if config == self._config else None
         expected = expected or expectation(build_empty(model))
         try:
-            compare("", model, expected, {})
+            compare("", model, expected, visit)
         except UnsupportedError as error:
             changed = [key for key, value in self._config.items() if config.get(key) != value]
             if not changed:

@@ -12,11 +12,15 @@ import torch
 
 from fata._abi import ModelOptions, Weight
 from fata._library import FataError, InvalidError, UnsupportedError, call, keeping_current, library
-from fata._llm.loaded.code_check import CodeCheck, check_hooks, is_in_tower, library_class
+from fata._llm.loaded.code_check import (
+    UNUSED_CONFIG_KEYS,
+    CodeCheck,
+    check_hooks,
+    is_in_tower,
+    library_class,
+)
 
 TYPE_NAMES = {torch.bfloat16: "bf16", torch.float16: "f16", torch.float32: "f32"}
-# Trainers change these keys as they run. No token depends on them, so they do not reopen the model.
-UNUSED_CONFIG_KEYS = ("use_cache", "pad_token_id", "_name_or_path")
 CHECKSUM_WORDS = 4096
 # How many blocks of words one operation sums. A GPU needs few launches, while a CPU thread is
 # faster if the intermediate products fit its cache.
@@ -184,6 +188,9 @@ def read_config(model: Any, class_name: str) -> dict[str, Any]:
     config: dict[str, Any] = json.loads(model.config.to_json_string(use_diff=False))
     for key in UNUSED_CONFIG_KEYS:
         config.pop(key, None)
+    # transformers' generate() takes its end ids from the generation config alone.
+    for each in config, config.get("text_config") or {}:
+        each["eos_token_id"] = None
     return config | {"architectures": [class_name]}
 
 
