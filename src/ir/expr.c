@@ -1,6 +1,7 @@
 #include "ir/expr.h"
 
 #include <assert.h>
+#include <float.h>
 
 #include "base/util.h"
 #include "ir/interval.h"
@@ -88,6 +89,16 @@ expr_id expr_reduce(block_graph *b, op_kind op, int index, expr_id term, expr_id
                     expr_id limit) {
     expr e = {.op = op, .integer = op == OP_ARGMAX, .index = index, .args = {term, value, limit}};
     return intern(b, e);
+}
+
+expr_id expr_split_shift(block_graph *b, int index, expr_id score, expr_id limit) {
+    expr_id top = expr_reduce(b, OP_MAX, index, score, 0, limit);
+    return expr_apply(b, OP_MAXIMUM, top, expr_real(b, -FLT_MAX), 0);
+}
+
+expr_id expr_merge_shifted(block_graph *b, int index, expr_id shift, expr_id total) {
+    expr_id top = expr_reduce(b, OP_MAX, index, shift, 0, 0);
+    return expr_apply(b, OP_ADD, expr_apply(b, OP_SUB, shift, top, 0), total, 0);
 }
 
 expr_id expr_load(block_graph *b, int param, const expr_id *subscripts, expr_id offset) {

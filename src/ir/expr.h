@@ -21,6 +21,12 @@ expr_id expr_clamp(block_graph *b, expr_id x, int64_t extent);
 expr_id expr_cast(block_graph *b, expr_id x, bool integer);
 expr_id expr_reduce(block_graph *b, op_kind op, int index, expr_id term, expr_id value,
                     expr_id limit);
+/* Where a mask puts all of a row's scores near -1e9, max + log(sum) rounds to the max, and a
+ * softmax's splits would lose their weights. Such a split hands over this shift, its max, and its
+ * log-sum-exp less the shift. The shift stays finite in a split with no keys. */
+expr_id expr_split_shift(block_graph *b, int index, expr_id score, expr_id limit);
+/* The term that merges those two over the splits' index. */
+expr_id expr_merge_shifted(block_graph *b, int index, expr_id shift, expr_id total);
 expr_id expr_load(block_graph *b, int param, const expr_id *subscripts, expr_id offset);
 /* The sum of each subscript times its stride. It is the element's offset, unless the parameter is
  * paged or has run-time strides. */

@@ -25,6 +25,7 @@ typedef struct {
     holder results[MAX_PIECE_KERNELS];
     holder totals[MAX_PIECE_KERNELS]; /* Of a split softmax. */
     /* The kernel being built. It reads what earlier kernels stored, and does not recompute it. */
+    holder shifts[MAX_PIECE_KERNELS]; /* Of one under a finite mask. */
     int current;
     built_kernel *kernel;
     int reducing[MAX_INDICES + 1]; /* The current kernel's index for each that is bound, plus 1. */
@@ -91,6 +92,10 @@ static expr_id merge(builder *b, int split, const formula_step *s, binding inner
     bool weighs = s->op == OP_SOFTMAX;
     expr_id term = read_from(b, weighs ? &b->totals[split] : &b->results[split], &inner);
     expr_id value = weighs ? read_from(b, &b->results[split], &inner) : 0;
+    if (weighs && b->piece->has_finite_mask) {
+        term =
+            expr_merge_shifted(block_of(b), index, read_from(b, &b->shifts[split], &inner), term);
+    }
     return expr_reduce(block_of(b), s->op, index, term, value, 0);
 }
 
@@ -220,7 +225,9 @@ static bool build_split(builder *b, const kernel_recipe *r) {
         weighs ? all & ~b->facts->free[s->args[ARG_TERM]] : index_bit(index_last(all));
     holder *results = &b->results[b->current];
     holder *totals = &b->totals[b->current];
-    if ((weighs && !hold(b, "totals", true, all & ~inner, r->parts, 0, totals)) ||
+    holder *shifts = weighs && b->piece->has_finite_mask ? &b->shifts[b->current] : NULL;
+    if ((shifts && !hold(b, "shifts", true, all & ~inner, r->parts, 0, shifts)) ||
+        (weighs && !hold(b, "totals", true, all & ~inner, r->parts, 0, totals)) ||
         !hold(b, weighs ? "means" : "parts", s->op == OP_LOGSUMEXP, all & ~inner, r->parts, inner,
               results)) {
         return false;
@@ -231,7 +238,13 @@ static bool build_split(builder *b, const kernel_recipe *r) {
     expr_id value = build_step(b, s->args[ARG_VALUE], &to);
     if (weighs) {
         b->kernel->cuttable &= ~inner;
-        store_in(b, totals, &to, expr_reduce(block_of(b), OP_LOGSUMEXP, index, term, 0, 0));
+        expr_id shifted = term;
+        if (shifts) {
+            expr_id shift = expr_split_shift(block_of(b), index, term, 0);
+            store_in(b, shifts, &to, shift);
+            shifted = expr_apply(block_of(b), OP_SUB, term, shift, 0);
+        }
+        store_in(b, totals, &to, expr_reduce(block_of(b), OP_LOGSUMEXP, index, shifted, 0, 0));
     }
     store_in(b, results, &to, expr_reduce(block_of(b), s->op, index, term, value, 0));
     return true;

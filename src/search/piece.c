@@ -1,5 +1,7 @@
 #include "search/piece.h"
 
+#include <stdlib.h>
+
 #include "base/util.h"
 #include "ir/expr.h"
 #include "search/normal.h"
@@ -240,6 +242,31 @@ static node_id root_of(const fuser *f, const mu_kernel *kernel) {
     return last->layout.role == ROLE_STATE ? 0 : last->node;
 }
 
+static bool has_finite_mask(const fuser *f, const piece *p) {
+    const graph *g = f->graph;
+    bool *within = xcalloc((size_t)p->root + 1, sizeof *within);
+    bool found = false;
+    within[p->root] = true;
+    for (int i = 0; i < p->source.inlined_count; i++) {
+        within[p->inlined[i].node] = true;
+    }
+    for (node_id id = p->root; id > 0; id--) {
+        const node *n = graph_node(g, id);
+        if (!within[id]) {
+            continue;
+        }
+        op_kind before = graph_node(g, n->args[0])->op;
+        bool is_masked = before == OP_ADD || before == OP_SUB || before == OP_SELECT;
+        found |= f->precisions[f->choices[id].scores].may_be_huge ||
+                 (n->op == OP_MAX && is_masked && f->precisions[n->args[0]].may_be_huge);
+        for (int i = 0; i < op_table[n->op].arity; i++) {
+            within[n->args[i]] |= !f->choices[n->args[i]].stored;
+        }
+    }
+    free(within);
+    return found;
+}
+
 piece_list pieces_find(fuser *f) {
     finder s = {f, count_readers(f), ARENA_NEW(f->arena, bool, f->graph->nodes.count)};
     int count = f->out->kernels.count;
@@ -249,6 +276,7 @@ piece_list pieces_find(fuser *f) {
         piece p = {.root = root_of(f, &f->out->kernels.at[k]), .kernel = k};
         if (p.root && !s.dissolved[p.root] && grow(&s, &p)) {
             add_formula(&p, f->arena);
+            p.has_finite_mask = has_finite_mask(f, &p);
             all[--first] = p;
         }
     }

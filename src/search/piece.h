@@ -21,6 +21,7 @@ typedef struct {
     inlined_node inlined[MAX_INLINED];
     int inlined_steps[MAX_INLINED]; /* In `plain`, or 0. */
     int first_equal;                /* The earliest piece of the same structure; perhaps itself. */
+    bool has_finite_mask;           /* Its softmax has scores that may be huge; see precision.h. */
 } piece;
 
 typedef LIST(piece) piece_list;

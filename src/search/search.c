@@ -1,7 +1,5 @@
 #include "search/search.h"
 
-#include <stdlib.h>
-
 #include "base/util.h"
 #include "search/enumerate.h"
 
@@ -44,32 +42,19 @@ static bool is_whole(const graph *g, const piece *p) {
     return whole;
 }
 
-/* Whether a softmax in the piece may see a finite mask. The search's forms of a softmax go through
- * max + log(sum), which loses the sum in a row that is masked all over. The default fuser's do not.
- */
-static bool has_finite_mask(const fuser *f, const piece *p) {
-    const graph *g = f->graph;
-    bool *within = xcalloc((size_t)p->root + 1, sizeof *within);
-    bool found = false;
-    within[p->root] = true;
-    for (int i = 0; i < p->source.inlined_count; i++) {
-        within[p->inlined[i].node] = true;
-    }
-    for (node_id id = p->root; id > 0; id--) {
-        const node *n = graph_node(g, id);
-        if (!within[id]) {
-            continue;
+/* exp(s - logsumexp s) loses the sum where a mask puts a whole row near -1e9. Returns the count of
+ * the formulas that are left. */
+static int drop_logsumexps(formula *formulas, int count) {
+    int kept = 0;
+    for (int i = 0; i < count; i++) {
+        bool has_one = false;
+        for (int step = 1; step < formulas[i].count; step++) {
+            has_one |= formulas[i].at[step].op == OP_LOGSUMEXP;
         }
-        op_kind before = graph_node(g, n->args[0])->op;
-        bool is_masked = before == OP_ADD || before == OP_SUB || before == OP_SELECT;
-        found |= f->precisions[f->choices[id].scores].may_be_huge ||
-                 (n->op == OP_MAX && is_masked && f->precisions[n->args[0]].may_be_huge);
-        for (int i = 0; i < op_table[n->op].arity; i++) {
-            within[n->args[i]] |= !f->choices[n->args[i]].stored;
-        }
+        formulas[kept] = formulas[i];
+        kept += !has_one;
     }
-    free(within);
-    return found;
+    return kept;
 }
 
 search_result search_graph(const graph *g, const compile_target *target, budget *b, arena *a) {
@@ -82,15 +67,20 @@ search_result search_graph(const graph *g, const compile_target *target, budget 
     search_result result = {0};
     for (int i = 0; i < pieces.count && !b->cancelled; i++) {
         const piece *p = &pieces.at[i];
-        if (p->first_equal != i || has_finite_mask(&f, p)) {
+        if (p->first_equal != i) {
             continue;
         }
         formula formulas[MAX_FORMULAS];
+        int count = find_formulas(p, b, a, formulas);
+        count = p->has_finite_mask ? drop_logsumexps(formulas, count) : count;
+        if (!count) {
+            continue;
+        }
         schedule_problem problem = {
             .fuser = &f,
             .piece = p,
             .formulas = formulas,
-            .formula_count = find_formulas(p, b, a, formulas),
+            .formula_count = count,
             .target = target,
             .workers = count_workers(&fused, &target->fuse, p->root),
             .may_cluster = target->fuse.called && is_whole(g, p),

@@ -1,4 +1,5 @@
-/* Rehearsals: right programs pass every round, and each kind of fault shows in its round. */
+/* The reference check: right programs pass every round, and each kind of fault shows in its round.
+ */
 #include "checks.h"
 
 #include <math.h>
@@ -42,7 +43,7 @@ static graph *parse(const char *body, arena *a) {
 }
 
 /* Checks `candidate` against the reference of `g`, before and after it is timed. */
-static void rehearse_graphs(const graph *g, const graph *candidate, check_error *errors) {
+static void check_graphs(const graph *g, const graph *candidate, check_error *errors) {
     arena a = {0};
     fata_error err;
     backend *b;
@@ -68,9 +69,9 @@ static void rehearse_graphs(const graph *g, const graph *candidate, check_error 
     arena_free(&a);
 }
 
-static void rehearse(const char *text, const char *candidate, check_error *errors) {
+static void check_programs(const char *text, const char *candidate, check_error *errors) {
     arena a = {0};
-    rehearse_graphs(parse(text, &a), parse(candidate, &a), errors);
+    check_graphs(parse(text, &a), parse(candidate, &a), errors);
     arena_free(&a);
 }
 
@@ -94,7 +95,7 @@ TEST(right_programs_pass_the_rounds_that_they_have) {
     for (int i = 0; i < COUNT_OF(programs); i++) {
         check_error errors[ROUND_COUNT];
         const bool played[ROUND_COUNT] = {true, programs[i].large, programs[i].brief};
-        rehearse(programs[i].text, programs[i].text, errors);
+        check_programs(programs[i].text, programs[i].text, errors);
         for (int round = 0; round < ROUND_COUNT; round++) {
             if (!is_right(errors[round]) || (errors[round].norm > 0) != played[round]) {
                 fail_msg("program %d has the error %g in round %d", i, errors[round].norm, round);
@@ -108,7 +109,7 @@ TEST(random_graphs_pass) {
     for (uint64_t seed = 0; seed < SEEDS; seed++) {
         sample *s = sample_random(seed);
         check_error errors[ROUND_COUNT];
-        rehearse_graphs(s->graph, s->graph, errors);
+        check_graphs(s->graph, s->graph, errors);
         if (!is_right(errors[ROUND_PLAIN])) {
             fail_msg("seed %d has the error %g", (int)seed, errors[ROUND_PLAIN].norm);
         }
@@ -118,17 +119,18 @@ TEST(random_graphs_pass) {
 
 TEST(a_wrong_result_is_caught) {
     check_error errors[ROUND_COUNT];
-    rehearse(ATTENTION "output y = matmul(softmax(s, -1), v)",
-             ATTENTION "output y = matmul(softmax(s * 2, -1), v)", errors);
+    check_programs(ATTENTION "output y = matmul(softmax(s, -1), v)",
+                   ATTENTION "output y = matmul(softmax(s * 2, -1), v)", errors);
     assert_true(errors[ROUND_PLAIN].norm > WRONG);
-    rehearse(ATTENTION "output y = argmax(s, -1)", ATTENTION "output y = argmax(-s, -1)", errors);
+    check_programs(ATTENTION "output y = argmax(s, -1)", ATTENTION "output y = argmax(-s, -1)",
+                   errors);
     assert_true(errors[ROUND_PLAIN].norm > WRONG);
 }
 
 TEST(an_overflow_shows_in_the_large_round) {
     check_error errors[ROUND_COUNT];
-    rehearse(ATTENTION "output y = softmax(s, -1)", ATTENTION "output y = exp(s) / sum(exp(s), -1)",
-             errors);
+    check_programs(ATTENTION "output y = softmax(s, -1)",
+                   ATTENTION "output y = exp(s) / sum(exp(s), -1)", errors);
     assert_true(is_right(errors[ROUND_PLAIN]));
     assert_true(errors[ROUND_LARGE].spoilt > 0);
 }
@@ -153,8 +155,8 @@ TEST(each_type_has_its_own_tolerance) {
             arena_printf(&a, "input x: %s[4, 64]\nweight w: %s[32, 64]\noutput y = %s(linear(x, w)",
                          type, type, type);
         check_error errors[ROUND_COUNT];
-        rehearse(arena_printf(&a, "%s)", start),
-                 arena_printf(&a, "%s * %s)", start, cases[i].factor), errors);
+        check_programs(arena_printf(&a, "%s)", start),
+                       arena_printf(&a, "%s * %s)", start, cases[i].factor), errors);
         assert_int_equal(is_right(errors[ROUND_PLAIN]), cases[i].right);
         arena_free(&a);
     }
@@ -162,8 +164,8 @@ TEST(each_type_has_its_own_tolerance) {
 
 TEST(a_fault_at_short_contexts_shows_in_the_short_round) {
     check_error errors[ROUND_COUNT];
-    rehearse(PAGED ATTEND("position", CAUSAL),
-             PAGED ATTEND("position", "iota(100) <= maximum(now, 30)"), errors);
+    check_programs(PAGED ATTEND("position", CAUSAL),
+                   PAGED ATTEND("position", "iota(100) <= maximum(now, 30)"), errors);
     assert_true(is_right(errors[ROUND_PLAIN]));
     assert_true(errors[ROUND_SHORT].norm > WRONG);
 }
@@ -171,9 +173,9 @@ TEST(a_fault_at_short_contexts_shows_in_the_short_round) {
 TEST(wrong_appends_are_caught) {
     static const char right[] = PAGED "d = append(c, request, position, h)\noutput y = h";
     check_error errors[ROUND_COUNT];
-    rehearse(right, PAGED "d = append(c, request, position, h * 1.5)\noutput y = h", errors);
+    check_programs(right, PAGED "d = append(c, request, position, h * 1.5)\noutput y = h", errors);
     assert_true(fabs(errors[ROUND_PLAIN].norm - 0.5) < 0.01);
-    rehearse(right, PAGED "d = append(c, request, position - 1, h)\noutput y = h", errors);
+    check_programs(right, PAGED "d = append(c, request, position - 1, h)\noutput y = h", errors);
     assert_true(errors[ROUND_PLAIN].spoilt > 0);
 }
 

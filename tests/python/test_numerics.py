@@ -60,3 +60,13 @@ def test_an_f32_output_beside_a_steps_products_keeps_every_bit(build_dir, tmp_pa
     text = Fata(build_dir)("compile", path, "--emit", "mugraph").stdout.decode()
     edges = re.findall(r'"(\w+)" : edge f32\[1,256\]( exact)?', text)
     assert dict(edges) == {"rounded": "", "kept": " exact"}
+
+
+def test_the_searchs_splits_keep_a_padded_rows_weights(build_dir, library, monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    case, path = CASES["f32-padded-row"], tmp_path / "padded.fata"
+    path.write_text(f"fata 1\n{case.text}\n")
+    fata = Fata(build_dir)
+    fata("optimize", path, "--device", "cpu", "--no-default")
+    assert b".shifts0" in fata("compile", path, "--arch", "cpu", "--emit", "mugraph").stdout
+    check(library, case, "cpu", lambda tensor: tensor)

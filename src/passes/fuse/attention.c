@@ -1,6 +1,5 @@
 /* Builds the kernel of softmax(scores) x values. As in FlashDecoding, the positions are split over
  * blocks, and a later kernel merges the partial results. */
-#include <float.h>
 #include <math.h>
 
 #include "base/util.h"
@@ -298,19 +297,14 @@ static void space_totals(const fuse_target *target, const block_graph *b, tensor
     }
 }
 
-/* Where a mask puts all of a row's scores near -1e9, max + log(sum) rounds to the max, and the
- * splits would lose their weights. So such a split stores its max apart, and its log-sum-exp
- * relative to that. The max is kept finite, for a split with no keys. */
 static expr_id store_shift(kernel_builder *d, node_id id, const domain *terms, expr_id score, int t,
                            expr_id limit) {
     fuser *f = d->fuser;
-    block_graph *b = d->block;
     node_choice *c = &f->choices[id];
     tensor_layout layout = f->out->tensors.at[c->partial_terms].layout;
     const char *name = arena_printf(f->arena, "%s.shifts", graph_node(f->graph, id)->name);
     c->partial_shifts = fuser_add_tensor(f, name, layout, 0);
-    expr_id top = expr_reduce(b, OP_MAX, t, score, 0, limit);
-    expr_id shift = expr_apply(b, OP_MAXIMUM, top, expr_real(b, -FLT_MAX), 0);
+    expr_id shift = expr_split_shift(d->block, t, score, limit);
     kernel_store(d, c->partial_shifts, terms, shift, 0);
     return shift;
 }

@@ -202,11 +202,7 @@ static expr_id lower_merge(kernel_builder *d, const node *n, const node_choice *
         shift = shift ? expr_apply(b, OP_SELECT, is_part, shift, sink) : 0;
         value = expr_apply(b, OP_SELECT, is_part, value, expr_real(b, 0));
     }
-    if (shift) {
-        /* Huge shifts cancel before the terms are added to them. */
-        expr_id top = expr_reduce(b, OP_MAX, index, shift, 0, 0);
-        term = expr_apply(b, OP_ADD, expr_apply(b, OP_SUB, shift, top, 0), term, 0);
-    }
+    term = shift ? expr_merge_shifted(b, index, shift, term) : term;
     return expr_reduce(d->block, c->scores ? OP_SOFTMAX : OP_ARGMAX, index, term, value, 0);
 }
 
