@@ -254,7 +254,7 @@ TARGETS = {
     safetensors: ["checkpoint/safetensors.c"],
     config: ["model/**/*.c", "checkpoint/quantized/config.c"],
     checkpoint: ["checkpoint/quantized/*.c"],
-    adapter: ["checkpoint/lora.c"],
+    adapter: ["checkpoint/lora*.c"],
     tokenizer: ["tokenizer/*.c"],
     template: ["jinja/**/*.c"],
     program: ["ir/ops.h", "ir/text/parse*.c", "base/dtype.c"],

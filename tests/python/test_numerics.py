@@ -9,7 +9,8 @@ from fata_cli import Fata
 from numerics_cases import CASES, check
 
 EMULATED = ["f16-large-operand", "f32-masked", "f32-router", "rounding", "clamp", "i64"]
-EMULATED += ["bf16-padded-row", "f16-padded-row-of-a-cache", "f16-large-scores", "sine", "cosine", "small-exponentials"]
+EMULATED += ["bf16-padded-row", "f16-padded-row-of-a-cache", "f16-large-scores"]
+EMULATED += ["sine", "cosine", "small-exponentials"]
 
 
 @pytest.mark.parametrize("name", CASES)

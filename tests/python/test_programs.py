@@ -90,7 +90,8 @@ def test_printed_model_compiles_to_the_same_plan(fata, tmp_path):
     for level in ("graph", "mugraph", "plan"):
         expected = fata("compile", model, "--rows", 4, "--emit", level).stdout
         found = fata("compile", tmp_path / "step.fata", "--emit", level).stdout
-        found = found.replace(b"mugraph 1 called\n", b"mugraph 1\n")
+        # Only a model owns its weights, and so may pad them.
+        found, expected = (re.sub(rb" called| padded", b"", text) for text in (found, expected))
         assert found.partition(b"estimate_ns=")[0] == expected.partition(b"estimate_ns=")[0]
 
 
