@@ -14,8 +14,8 @@ from pathlib import Path
 
 import huggingface_hub
 import pytest
+from fata_cli import Fata
 from huggingface_hub.utils import WeakFileLock
-from libfata import FataError, Model, Tokenizer
 from mock_hub import REPO, MockHub, etag_of
 
 OK, INVALID, UNSUPPORTED, IO, CANCELLED = 0, 1, 2, 3, 6
@@ -641,20 +641,18 @@ def test_a_profile_chooses_the_token(hub, client, profile, sent, ending):
     assert "HF_PROFILE" in client.refusal(**env | {"HF_PROFILE": "none"})
 
 
-def refusals_of(library, name):
-    for opener in (Tokenizer, Model):
-        with pytest.raises(FataError) as refusal:
-            opener(library, name)
-        yield str(refusal.value)
+def refusals_of(build_dir, name):
+    yield Fata(build_dir)("tokenize", name, status=1).stderr
+    yield Fata(build_dir)("bench", name, "--device=cpu", status=1).stderr
 
 
-def test_an_adapter_is_no_model(library, own_hub, tmp_path):
+def test_an_adapter_is_no_model(build_dir, own_hub, tmp_path):
     config = b'{"base_model_name_or_path": "org/base"}'
     (tmp_path / "adapter_config.json").write_bytes(config)
-    for message in refusals_of(library, tmp_path):
+    for message in refusals_of(build_dir, tmp_path):
         assert "is a LoRA adapter" in message and "org/base" in message and "--lora" in message
     own_hub.commit({"adapter_config.json": config})
-    for message in refusals_of(library, REPO):
+    for message in refusals_of(build_dir, REPO):
         assert "is a LoRA adapter" in message
 
 
@@ -665,9 +663,9 @@ def test_the_tokenizer_beside_an_adapter_may_be_used(client):
     assert "LoRA" in client.refusal(CONFIG, ".", status=INVALID)
 
 
-def test_a_cache_folder_is_no_model(library, client):
+def test_a_cache_folder_is_no_model(build_dir, client):
     snapshot = client.get()
-    for message in refusals_of(library, f"{client.model}/"):
+    for message in refusals_of(build_dir, f"{client.model}/"):
         assert f"({REPO})" in message and f"snapshots/{snapshot.name}" in message
 
 

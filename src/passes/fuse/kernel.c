@@ -20,8 +20,8 @@ int fuser_add_tensor(fuser *f, const char *name, tensor_layout layout, node_id i
 tensor_layout fuser_edge_layout(const fuser *f, node_id like, shape s) {
     bool integer = dtype_is_integer(graph_node(f->graph, like)->type);
     tensor_layout layout = layout_row_major(ROLE_EDGE, integer ? DTYPE_I32 : DTYPE_F32, s);
-    layout.exact = f->target->tags_edges && f->precisions[like].exact_edge;
-    layout.fenced = layout.exact && !f->target->called;
+    layout.exact = (short)(f->target->tags_edges && f->precisions[like].exact_edge);
+    layout.fenced = (short)(layout.exact && !f->target->called);
     return layout;
 }
 

@@ -70,7 +70,7 @@ tensor_layout choose_layout(const fuser *f, node_id input) {
     const node *n = graph_node(f->graph, input);
     tensor_layout layout = layout_row_major(n->role, n->type, n->shape);
     layout.field = n->field;
-    layout.exact = dtype_is_half(n->type) && f->precisions[input].exact_factor;
+    layout.exact = (short)(dtype_is_half(n->type) && f->precisions[input].exact_factor);
     if (n->strides) {
         for (int i = 0; i < n->shape.rank; i++) {
             layout.strides[i] = n->strides[i].scalar ? RUN_TIME_STRIDE : n->strides[i].unit;

@@ -1,7 +1,5 @@
-// Unpacks weights for the tensor cores. A lane reads its share of a qblock, and gets its columns 32
-// j
-// + 8 t to 32 j + 8 t + 7 as four pairs of bf16. Quantised codes become exact, and are scaled
-// later.
+// Unpacks weights for the tensor cores. A lane reads its share of a qblock, and gets eight of its
+// columns at a time as four pairs of bf16. Quantised codes become exact, and are scaled later.
 
 FN uint4 eight_or_zeros(const void *from, bool valid) {
     return valid ? *(const uint4 *)from : make_uint4(0, 0, 0, 0);
