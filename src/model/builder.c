@@ -49,7 +49,9 @@ node_id builder_weight(builder *b, weight_kind kind, const char *module, const c
     return named_weight(b, kind, BUILDER_NAME(b, "%s%s.%s", b->prefix, module, name), s);
 }
 
-node_id builder_values(builder *b, const char *name, dtype type, shape s, const void *bytes) {
+/* If `bytes` is NULL, the values are random. */
+static node_id builder_values(builder *b, const char *name, dtype type, shape s,
+                              const void *bytes) {
     return add_weight(b, WEIGHT_PLAIN, name, type, s, (weight_part){.bytes = bytes});
 }
 

@@ -107,9 +107,6 @@ node_id builder_weight(builder *b, weight_kind kind, const char *module, const c
 /* A weight that the host computes. `values` must live as long as the graph. */
 node_id builder_table(builder *b, const char *name, const float *values, int64_t count);
 
-/* The same for any type and shape. If `bytes` is NULL, the values are random. */
-node_id builder_values(builder *b, const char *name, dtype type, shape s, const void *bytes);
-
 /* Where a linear layer's matrix [outputs, inputs] is, and in what form. */
 typedef struct {
     weight_format format;

@@ -24,15 +24,15 @@ typedef struct {
     const piece_recipe *recipe;
     holder results[MAX_PIECE_KERNELS];
     holder totals[MAX_PIECE_KERNELS]; /* Of a split softmax. */
-    /* The kernel being built. It reads what earlier kernels stored, and does not recompute it. */
     holder shifts[MAX_PIECE_KERNELS]; /* Of one under a finite mask. */
+    /* The kernel being built. It reads what earlier kernels stored, and does not recompute it. */
     int current;
     built_kernel *kernel;
     int reducing[MAX_INDICES + 1]; /* The current kernel's index for each that is bound, plus 1. */
 } builder;
 
 static block_graph *block_of(const builder *b) {
-    return b->kernel->kernel_builder.block;
+    return b->kernel->builder.block;
 }
 
 static int64_t extent_of(const builder *b, int index) {
@@ -67,7 +67,7 @@ static expr_id copy_leaf(builder *b, expr_id id, const binding *to) {
         args[i] = copy_leaf(b, e->op == OP_LOAD ? e->subscripts[i] : e->args[i], to);
     }
     if (e->op == OP_LOAD) {
-        return kernel_load(&b->kernel->kernel_builder, source->args.at[e->param], args);
+        return kernel_load(&b->kernel->builder, source->args.at[e->param], args);
     }
     return e->op == OP_CAST ? expr_cast(block, args[0], e->integer)
                             : expr_apply(block, e->op, args[0], args[1], args[2]);
@@ -83,7 +83,7 @@ static domain place_in(const builder *b, const holder *h, const binding *to) {
 }
 
 static expr_id read_from(builder *b, const holder *h, const binding *to) {
-    return kernel_load(&b->kernel->kernel_builder, h->tensor, place_in(b, h, to).at);
+    return kernel_load(&b->kernel->builder, h->tensor, place_in(b, h, to).at);
 }
 
 /* The same reducer as the split ran, now over its partial results. */
@@ -169,7 +169,7 @@ static bool hold(builder *b, const char *suffix, bool is_logarithm, index_set ou
 static void store_in(builder *b, const holder *h, const binding *to, expr_id value) {
     domain place = place_in(b, h, to);
     place.indices &= ~index_bit(b->kernel->split.parts ? b->kernel->split.part_index : NO_INDEX);
-    kernel_store(&b->kernel->kernel_builder, h->tensor, &place, value, 0);
+    kernel_store(&b->kernel->builder, h->tensor, &place, value, 0);
 }
 
 /* Stores a step of the formula. One that equals a node of the graph keeps that node's edge, where
@@ -269,7 +269,7 @@ static void build_result(builder *b, int id) {
     expr_id value = build_step(b, id, &to);
     for (int i = 0; i < source->block->stores.count; i++) {
         int tensor = source->args.at[source->block->stores.at[i].param];
-        kernel_store(&b->kernel->kernel_builder, tensor, &all, value, 0);
+        kernel_store(&b->kernel->builder, tensor, &all, value, 0);
     }
 }
 
@@ -299,7 +299,7 @@ bool build_kernels(fuser *f, const piece *p, const formula_facts *facts, const p
     for (; b.current < r->kernel_count; b.current++) {
         const kernel_recipe *own = &r->kernels[b.current];
         b.kernel = &out[b.current];
-        *b.kernel = (built_kernel){.kernel_builder = {.fuser = f, .block = block_new(f->arena)}};
+        *b.kernel = (built_kernel){.builder = {.fuser = f, .block = block_new(f->arena)}};
         memset(b.reducing, 0, sizeof b.reducing);
         if (b.current == r->kernel_count - 1) {
             build_result(&b, own->step);
@@ -314,7 +314,7 @@ bool build_kernels(fuser *f, const piece *p, const formula_facts *facts, const p
 }
 
 bool build_grid(built_kernel *k, const kernel_recipe *r) {
-    block_graph *b = k->kernel_builder.block;
+    block_graph *b = k->builder.block;
     index_set left = k->cuttable;
     int64_t blocks = MAX(k->split.parts, 1);
     b->cut_count = 0;

@@ -6,7 +6,7 @@
 #include "search/recipe.h"
 
 typedef struct {
-    kernel_builder kernel_builder;
+    kernel_builder builder;
     index_set cuttable;        /* The piece's indices that a grid may cut. */
     int index_of[MAX_INDICES]; /* The block graph's index for each of those. */
     cut split;                 /* With 0 parts if there is none. */

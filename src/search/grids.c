@@ -13,7 +13,7 @@ typedef struct {
 } grid_search;
 
 static bool within_clusters(const grid_problem *problem, const kernel_builder *reader) {
-    const kernel_builder *writer = &problem->writer->kernel_builder;
+    const kernel_builder *writer = &problem->writer->builder;
     if (block_count(reader->block) != block_count(writer->block)) {
         return false;
     }
@@ -37,12 +37,11 @@ static void price(grid_search *s, const kernel_recipe *r) {
     const grid_problem *problem = s->problem;
     grid_choices *found = &s->found;
     if (!build_grid(s->kernel, r) ||
-        (problem->writer && !within_clusters(problem, &s->kernel->kernel_builder))) {
+        (problem->writer && !within_clusters(problem, &s->kernel->builder))) {
         return;
     }
     const compile_target *target = problem->target;
-    double ns =
-        target->estimate_ns(target->device, s->kernel->kernel_builder.block, &problem->launch);
+    double ns = target->estimate_ns(target->device, s->kernel->builder.block, &problem->launch);
     found->priced++;
     int at = MIN(found->count, BEST_GRIDS - 1);
     if (at < found->count && found->ns[at] <= ns) {
@@ -73,7 +72,7 @@ static void cut_indices(grid_search *s, kernel_recipe r, index_set left, int wor
     }
     int index = __builtin_ctzll(left);
     left &= ~index_bit(index);
-    int64_t extent = s->kernel->kernel_builder.block->extents[s->kernel->index_of[index]];
+    int64_t extent = s->kernel->builder.block->extents[s->kernel->index_of[index]];
     int output_tile = s->problem->target->fuse.output_tile;
     int tile = extent > (int64_t)LEAST_TILES * output_tile ? output_tile : 1;
     int64_t tiles = ceil_div(extent, tile);

@@ -30,7 +30,7 @@ static bool add_piece(fuser *f, const piece *p, const piece_recipe *r, pending_l
         return false;
     }
     for (int k = 0; k < r->kernel_count; k++) {
-        const kernel_builder *d = &built[k].kernel_builder;
+        const kernel_builder *d = &built[k].builder;
         const char *name = f->out->kernels.at[p->kernel].name;
         if (k < r->kernel_count - 1) {
             const store *last = &d->block->stores.at[d->block->stores.count - 1];

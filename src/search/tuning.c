@@ -244,6 +244,9 @@ fata_status tuning_write(const tuning *t, fata_error *err) {
 }
 
 bool tuning_drops_rounding(const tuning *t, const graph *g) {
+    if (t->format != 1) {
+        return false;
+    }
     arena scratch = {0};
     const node_precision *precisions = precision_infer(g, &scratch);
     bool rounds = false;
@@ -251,7 +254,7 @@ bool tuning_drops_rounding(const tuning *t, const graph *g) {
         rounds |= precisions[id].rounds;
     }
     arena_free(&scratch);
-    return t->format == 1 && rounds;
+    return rounds;
 }
 
 fata_status tuning_blame(const tuning *t, fata_status status, fata_error *err) {

@@ -2,7 +2,6 @@
 
 #include <float.h>
 
-#include "backend/cpu/product.h"
 #include "backend/cpu/reducer.h"
 #include "base/util.h"
 

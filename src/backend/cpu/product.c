@@ -6,13 +6,14 @@
 /* Rows of a [K, N] matrix that are read side by side. */
 enum { DEPTH_TILE = 16 };
 
-int64_t load_stride(const block_graph *b, expr_id load, int index) {
+/* In elements, of a load that is linear in the index. */
+static int64_t load_stride(const block_graph *b, expr_id load, int index) {
     int64_t stride = 0;
     expr_stride(b, block_expr(b, load)->args[0], index, &stride);
     return stride;
 }
 
-bool load_is_coded(const block_graph *b, expr_id load) {
+static bool load_is_coded(const block_graph *b, expr_id load) {
     return b->params.at[block_expr(b, load)->param].format.kind != FORMAT_PLAIN;
 }
 

@@ -5,10 +5,6 @@
 #include "backend/cpu/eval.h"
 #include "ir/forms.h"
 
-/* In elements, of a load that is linear in the index. */
-int64_t load_stride(const block_graph *b, expr_id load, int index);
-bool load_is_coded(const block_graph *b, expr_id load);
-
 /* Whether the SIMD routines can read the form's matrices. */
 bool product_fits(const block_graph *b, const contraction_form *form);
 /* out = x by `count` of the matrix's outputs from `begin`, at the bound point. `decoded` has room

@@ -108,6 +108,16 @@ static fata_status read_request(const fata_model *m, sequence *seq, fata_error *
     return read_stops(m, seq, err);
 }
 
+static void sequence_free(sequence *seq) {
+    free(seq->tokens);
+    sampling_params_close(&seq->params);
+    lookup_close(&seq->lookup);
+    stops_close(&seq->stops);
+    strbuf_free(&seq->text);
+    detokenizer_free(seq->detokenizer);
+    free(seq);
+}
+
 fata_status sequence_new(const fata_model *m, fata_request *request, sequence **out,
                          fata_error *err) {
     sequence *seq = xcalloc(1, sizeof *seq);
@@ -121,16 +131,6 @@ fata_status sequence_new(const fata_model *m, fata_request *request, sequence **
     }
     *out = seq;
     return FATA_OK;
-}
-
-void sequence_free(sequence *seq) {
-    free(seq->tokens);
-    sampling_params_close(&seq->params);
-    lookup_close(&seq->lookup);
-    stops_close(&seq->stops);
-    strbuf_free(&seq->text);
-    detokenizer_free(seq->detokenizer);
-    free(seq);
 }
 
 void sequence_free_list(sequence *list) {

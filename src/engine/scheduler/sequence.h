@@ -65,7 +65,6 @@ fata_status sequence_new(const fata_model *m, fata_request *request, sequence **
                          fata_error *err);
 /* Allocates all that decoding will need, and asks the caller for the first mask. */
 fata_status sequence_start(const fata_model *m, sequence *seq, fata_error *err);
-void sequence_free(sequence *seq);
 /* Frees the sequences that `next` links. */
 void sequence_free_list(sequence *list);
 

@@ -114,7 +114,7 @@ static node_id find_rejoin(const fuser *f, node_id id, char *paths) {
     return 0;
 }
 
-/* Finds residuals that contain a reduction, such as x + rms_norm(y) in Gemma. Each is stored once:
+/* Finds residuals that contain a reduction, such as x + rms_norm(y). Each is stored once:
  * if it were inlined, layer N would recompute the norms of all earlier layers. The model's last
  * residual never closes, and gets a `rejoin` past the last node. */
 static void find_residuals(fuser *f, arena *scratch) {
