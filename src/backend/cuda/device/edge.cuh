@@ -17,6 +17,19 @@ FN void put_word(Edge to, i64 offset, u32 payload) {
                  : "memory");
 }
 
+// Two words in one store, since each store to a line that is polled waits for its turn.
+FN void put_words(Edge to, i64 offset, u32 first, u32 second) {
+    jitter();
+    asm volatile("st.relaxed." SCOPE ".global.v2.u32 [%0], {%1, %2};" ::"l"(to.words + offset),
+                 "r"(first | to.tag), "r"(second | to.tag)
+                 : "memory");
+}
+
+template <class E> FN void put_words(E to, i64 offset, u32 first, u32 second) {
+    put_word(to, offset, first);
+    put_word(to, offset + 1, second);
+}
+
 FN void fetch_words(Edge from, i64 offset, u32 *words, int count) {
     const u32 *at = from.words + offset;
     if (count == 1) {
@@ -59,8 +72,7 @@ template <class E> FN void put_edge(const f32 *, E to, i64 offset, float value) 
 }
 
 template <class E> FN void put_edge(const Split *, E to, i64 offset, float value) {
-    put_word(to, 2 * offset, __float_as_uint(value) & ~0xffu);
-    put_word(to, 2 * offset + 1, __float_as_uint(value) << 24);
+    put_words(to, 2 * offset, __float_as_uint(value) & ~0xffu, __float_as_uint(value) << 24);
 }
 
 template <class E> FN void put_edge(const Whole *, E to, i64 offset, float value) {
