@@ -31,10 +31,10 @@ class Dense:
 class Program:
     """A fata_program. Its owner closes it once its launches have ended. A lock serializes calls."""
 
-    def __init__(self, source: str, device: str) -> None:
+    def __init__(self, source: str, device: str, threads: int = 0) -> None:
         """The source is a program's text or its path."""
         self._handle = c_void_p()
-        options = ProgramOptions(device=device.encode())
+        options = ProgramOptions(device=device.encode(), threads=threads)
         call("fata_program_open", source.encode(), byref(options), byref(self._handle))
         # These are made once, since a launch should take only microseconds.
         self._launch = library().fata_program_launch
