@@ -9,12 +9,21 @@
 #include "engine/device.h"
 #include "ir/text/parse.h"
 #include "model/model.h"
+#include "passes/canonical/canonical.h"
 #include "passes/shard/merge.h"
 #include "verify/verify.h"
 
 enum { VERIFY_SEED = 1 };
 
-typedef enum { EMIT_GRAPH, EMIT_MUGRAPH, EMIT_DOT, EMIT_PLAN, EMIT_CUDA, EMIT_CUBIN } emit_level;
+typedef enum {
+    EMIT_GRAPH,
+    EMIT_CANONICAL,
+    EMIT_MUGRAPH,
+    EMIT_DOT,
+    EMIT_PLAN,
+    EMIT_CUDA,
+    EMIT_CUBIN
+} emit_level;
 
 typedef struct {
     emit_level level;
@@ -26,7 +35,8 @@ typedef struct {
 } emission;
 
 static fata_status find_level(const char *name, emit_level *out, fata_error *err) {
-    static const char *const names[] = {"graph", "mugraph", "dot", "plan", "cuda", "cubin"};
+    static const char *const names[] = {"graph", "canonical", "mugraph", "dot",
+                                        "plan",  "cuda",      "cubin"};
     for (int i = 0; i < COUNT_OF(names); i++) {
         if (strcmp(name, names[i]) == 0) {
             *out = (emit_level)i;
@@ -34,7 +44,8 @@ static fata_status find_level(const char *name, emit_level *out, fata_error *err
         }
     }
     return FAIL(err, FATA_INVALID,
-                "emit is \"%s\", expected graph, mugraph, dot, plan, cuda or cubin", name);
+                "emit is \"%s\", expected graph, canonical, mugraph, dot, plan, cuda or cubin",
+                name);
 }
 
 static fata_status read_options(const fata_compile_options *options, emission *e, fata_error *err) {
@@ -53,7 +64,7 @@ static fata_status read_options(const fata_compile_options *options, emission *e
         e->target = cuda_target(&e->device);
     } else if (e->level >= EMIT_CUDA) {
         return FAIL(err, FATA_INVALID,
-                    "the CPU has no CUDA code; emit graph, mugraph, dot or plan");
+                    "the CPU has no CUDA code; emit graph, canonical, mugraph, dot or plan");
     } else {
         e->target = cpu_target(0);
     }
@@ -71,8 +82,8 @@ static fata_status emit_cubin(emission *e, const plan *p, fata_error *err) {
 }
 
 static fata_status emit(emission *e, const graph *g, arena *a, fata_error *err) {
-    if (e->level == EMIT_GRAPH) {
-        graph_print(g, &e->bytes);
+    if (e->level <= EMIT_CANONICAL) {
+        graph_print(e->level == EMIT_GRAPH ? g : canonical_form(g, a), &e->bytes);
         return FATA_OK;
     }
     plan p;

@@ -3,6 +3,7 @@
 #include <math.h>
 
 #include "compile/proof.h"
+#include "passes/canonical/canonical.h"
 
 static fata_status make_kernels(const graph *g, const compile_target *target,
                                 const compile_settings *settings, arena *a, mugraph *m,
@@ -19,9 +20,26 @@ static fata_status make_kernels(const graph *g, const compile_target *target,
                : FAIL(err, FATA_UNSUPPORTED, "the device has no clusters of %d", m->launch.cluster);
 }
 
-fata_status compile_graph(const graph *g, const compile_target *target, compile_settings settings,
-                          arena *a, plan *out, fata_error *err) {
-    TRY(graph_check(g, err));
+/* The caller knows inputs and outputs by the nodes of its own graph. */
+static void name_outer_nodes(const graph *written, mugraph *m) {
+    mu_tensor *tensor = m->tensors.at;
+    for (node_id id = 1; id < written->nodes.count; id++) {
+        if (graph_node(written, id)->op == OP_INPUT) {
+            tensor++->node = id;
+        }
+    }
+    for (int i = 0; i < written->outputs.count; i++) {
+        tensor++->node = written->outputs.at[i].node;
+    }
+}
+
+fata_status compile_graph(const graph *written, const compile_target *target,
+                          compile_settings settings, arena *a, plan *out, fata_error *err) {
+    TRY(graph_check(written, err));
+
+    /* Graph to graph: one spelling for each thing. */
+    bool as_written = settings.recipe && settings.recipe->as_written;
+    const graph *g = as_written ? written : canonical_form(written, a);
 
     /* Graph to µGraph: which operators share a kernel, and each kernel's grid. */
     mugraph *m = ARENA_NEW(a, mugraph, 1);
@@ -37,7 +55,9 @@ fata_status compile_graph(const graph *g, const compile_target *target, compile_
     TRY(plan_check(out, err));
 
     /* The kernels compute the graph. This takes longest, so it comes last. */
-    return settings.unverified ? FATA_OK : proof_of_stages(g, m, settings.report, err);
+    TRY(settings.unverified ? FATA_OK : proof_of_stages(g, m, settings.report, err));
+    name_outer_nodes(written, m);
+    return FATA_OK;
 }
 
 fata_status compile_tuned(const tuning *t, int bucket, const graph *g, const compile_target *target,
@@ -47,7 +67,7 @@ fata_status compile_tuned(const tuning *t, int bucket, const graph *g, const com
         stored.recipe = &t->recipe;
         stored.launch = t->launches[bucket];
         fata_status status = compile_graph(g, target, stored, a, out, err);
-        if (status == FATA_OK || !tuning_drops_rounding(t, g)) {
+        if (status == FATA_OK || !tuning_is_outdated(t, g)) {
             return tuning_blame(t, status, err);
         }
     }

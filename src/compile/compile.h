@@ -16,9 +16,10 @@ typedef struct {
 #define COMPILE_UNVERIFIED ((compile_settings){.unverified = true})
 
 /* The plan and its µGraph live in `a`, and point to the graph's names. Graphs that differ only in
- * their rows get the same inputs and outputs, in the same order and layout. */
-fata_status compile_graph(const graph *g, const compile_target *target, compile_settings settings,
-                          arena *a, plan *out, fata_error *err);
+ * their rows get the same inputs and outputs, in the same order and layout. Those tensors name
+ * nodes of `written`, and edges name nodes of its canonical form. */
+fata_status compile_graph(const graph *written, const compile_target *target,
+                          compile_settings settings, arena *a, plan *out, fata_error *err);
 
 /* As compile_graph, with the recipe and the bucket's launch that a tuning has stored, if any. A
  * failure names the tuning's file and the fix. */

@@ -7,6 +7,7 @@
 #include "base/util.h"
 #include "compile/compile.h"
 #include "compile/describe.h"
+#include "passes/canonical/canonical.h"
 #include "search/search.h"
 #include "search/tuning.h"
 #include "verify/verify.h"
@@ -310,7 +311,7 @@ static fata_status time_baseline(tuner *t, fata_error *err) {
     return FATA_OK;
 }
 
-fata_status tuner_run(const tuner_setup *setup, arena *a, tuner_result *out, fata_error *err) {
+static fata_status tune(const tuner_setup *setup, arena *a, tuner_result *out, fata_error *err) {
     tuner t = {.setup = setup, .arena = a};
     search_result found = {0};
     if (setup->candidates) {
@@ -339,4 +340,12 @@ done:
         arena_free(&t.trials.at[id].arena);
     }
     return status;
+}
+
+/* Recipes and edges name nodes of the canonical form. */
+fata_status tuner_run(const tuner_setup *setup, arena *a, tuner_result *out, fata_error *err) {
+    TRY(graph_check(setup->graph, err));
+    tuner_setup own = *setup;
+    own.graph = canonical_form(setup->graph, a);
+    return tune(&own, a, out, err);
 }

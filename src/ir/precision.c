@@ -181,6 +181,7 @@ const node_precision *precision_infer(const graph *g, arena *a) {
         for (int i = 0; i < op_table[n->op].arity; i++) {
             s.nodes[id].after_product |= s.nodes[n->args[i]].after_product;
         }
+        all[id].weak = s.nodes[id].precision == WEAK;
         all[id].may_be_huge = may_be_huge(&s, n, all);
         all[id].type = dtype_is_integer(n->type) ? n->type : settled(s.nodes[id].precision);
     }

@@ -11,6 +11,7 @@
 
 typedef struct {
     dtype type; /* That eager PyTorch would compute it in. */
+    bool weak;  /* It is made of numbers and integers, and takes the precision of what it meets. */
     /* A narrowing cast whose result is widened or compared later, as in `x - f16(x)`. Other casts
      * only set the type of what follows. */
     bool rounds;

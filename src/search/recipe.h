@@ -34,10 +34,13 @@ typedef struct {
 typedef struct {
     LIST(piece_recipe) pieces;
     int most_splits; /* As in fuse_target. */
+    /* The roots are nodes of the graph as it was written, and not of its canonical form. */
+    bool as_written;
 } recipe;
 
-/* `g` has passed graph_check, and the result lives in `a`. The recipe is not trusted: this fails
- * unless each formula has its piece's normal form. mugraph_check judges the grids. */
+/* `g` is the graph whose nodes the recipe names, and the result lives in `a`. The recipe is not
+ * trusted: this fails unless each formula has its piece's normal form. mugraph_check judges the
+ * grids. */
 fata_status recipe_apply(const recipe *r, const graph *g, const fuse_target *target, arena *a,
                          mugraph *out, fata_error *err);
 

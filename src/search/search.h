@@ -12,7 +12,7 @@ typedef struct {
 
 typedef LIST(piece_candidates) search_result;
 
-/* `g` has passed graph_check. The result lives in `a`. */
+/* `g` is in canonical form. The result lives in `a`. */
 search_result search_graph(const graph *g, const compile_target *target, budget *b, arena *a);
 
 #endif

@@ -9,11 +9,12 @@
 #include "base/util.h"
 #include "ir/infer.h"
 #include "ir/precision.h"
+#include "passes/canonical/canonical.h"
 
 static const char FOLDER[] = "fata/tuning";
 static const char FIX[] = "delete the file, or optimize again with --again";
 
-enum { LARGEST_NUMBER = 1 << 24 };
+enum { LARGEST_NUMBER = 1 << 24, FIRST_CANONICAL_FORMAT = 3 };
 
 /* A model's cache counts as bf16, which it was for every model in format 1. Its type follows from
  * the weights', so no two models get one key by that. */
@@ -133,6 +134,11 @@ static void read_fields(reader *r, const json *root, tuning *t) {
     for (int i = 0; i < count; i++) {
         LIST_PUSH(r->arena, t->recipe.pieces, read_piece(r, json_at(pieces, (size_t)i)));
     }
+    if (t->format >= FIRST_CANONICAL_FORMAT) {
+        t->form = number_of(r, root, "form");
+    } else {
+        t->recipe.as_written = count > 0;
+    }
     const json *launches = list_of(r, root, "launches", MAX_LAUNCHES, &t->launch_count);
     for (int i = 0; i < t->launch_count; i++) {
         const json *launch = json_at(launches, (size_t)i);
@@ -198,7 +204,8 @@ static void print_piece(const piece_recipe *p, strbuf *out) {
 static void print_tuning(const tuning *t, strbuf *out) {
     strbuf seconds = {0};
     strbuf_real(&seconds, t->cut_at_seconds);
-    strbuf_printf(out, "{\n  \"format\": %d,\n  \"timed_on\": ", TUNING_FORMAT);
+    strbuf_printf(out, "{\n  \"format\": %d,\n  \"form\": %d,\n  \"timed_on\": ", TUNING_FORMAT,
+                  t->form);
     if (t->timed_on) {
         json_write_string(out, t->timed_on, strlen(t->timed_on));
     } else {
@@ -243,10 +250,20 @@ fata_status tuning_write(const tuning *t, fata_error *err) {
     return status;
 }
 
-bool tuning_drops_rounding(const tuning *t, const graph *g) {
-    if (t->format != 1) {
-        return false;
+int tuning_form_of(const graph *g) {
+    arena scratch = {0};
+    const graph *canonical = canonical_form(g, &scratch);
+    uint64_t hash = 0;
+    for (node_id id = 1; id < canonical->nodes.count; id++) {
+        const node *n = graph_node(canonical, id);
+        const char *name = op_table[n->op].name;
+        hash = hash_bytes(n->args, sizeof n->args, hash_bytes(name, strlen(name), hash));
     }
+    arena_free(&scratch);
+    return (int)(hash % LARGEST_NUMBER);
+}
+
+static bool has_cast_that_rounds(const graph *g) {
     arena scratch = {0};
     const node_precision *precisions = precision_infer(g, &scratch);
     bool rounds = false;
@@ -255,6 +272,11 @@ bool tuning_drops_rounding(const tuning *t, const graph *g) {
     }
     arena_free(&scratch);
     return rounds;
+}
+
+bool tuning_is_outdated(const tuning *t, const graph *g) {
+    return t->format >= FIRST_CANONICAL_FORMAT ? t->form != tuning_form_of(g)
+                                               : t->format == 1 && has_cast_that_rounds(g);
 }
 
 fata_status tuning_blame(const tuning *t, fata_status status, fata_error *err) {

@@ -6,10 +6,11 @@
 #include "backend/backend.h"
 #include "search/recipe.h"
 
-enum { TUNING_FORMAT = 2, MAX_LAUNCHES = 8 };
+enum { TUNING_FORMAT = 3, MAX_LAUNCHES = 8 };
 
 typedef struct {
     int format;
+    int form; /* From format 3 on: tuning_form_of the graph. */
     recipe recipe;
     launch_shape launches[MAX_LAUNCHES]; /* One for each bucket of a model; a program has one. */
     int launch_count;                    /* 0 if nothing is stored. */
@@ -27,8 +28,11 @@ tuning tuning_locate(const graph *g, const compile_target *target, arena *a);
 fata_status tuning_read(tuning *t, arena *a, fata_error *err);
 fata_status tuning_write(const tuning *t, fata_error *err);
 
-/* In format 1 no cast rounded, so its formulas may not compute a program in which one does. */
-bool tuning_drops_rounding(const tuning *t, const graph *g);
+/* A hash of how the canonical form numbers its nodes. It is the same for any rows. */
+int tuning_form_of(const graph *g);
+/* Whether the recipe may fail through no fault of its file. In format 1 no cast rounded, and later
+ * rules may give a graph another canonical form. */
+bool tuning_is_outdated(const tuning *t, const graph *g);
 /* Returns `status`. If that is a failure, adds the tuning's file and the fix to the message. */
 fata_status tuning_blame(const tuning *t, fata_status status, fata_error *err);
 

@@ -7,6 +7,7 @@
 #include "base/util.h"
 #include "compile/compile.h"
 #include "compile/reference_check.h"
+#include "passes/canonical/canonical.h"
 #include "search/search.h"
 #include "trial.h"
 #include "verify/verify.h"
@@ -66,7 +67,7 @@ static bool accepts(const check_error *own, const check_error *of_default) {
 
 static fata_status check_call(const searched *s, const recipe *r, launch_shape launch,
                               fata_error *err) {
-    const graph *g = s->sample->graph;
+    const graph *g = canonical_form(s->sample->graph, &s->sample->arena);
     compile_target target = target_for_calls(s->target);
     plan p;
     plan fused;
@@ -103,7 +104,8 @@ static fata_status check_call(const searched *s, const recipe *r, launch_shape l
 
 static fata_status check_picks(const searched *s, budget *b, bool called, fata_error *err) {
     compile_target target = called ? target_for_calls(s->target) : s->target;
-    search_result found = search_graph(s->sample->graph, &target, b, &s->sample->arena);
+    arena *a = &s->sample->arena;
+    search_result found = search_graph(canonical_form(s->sample->graph, a), &target, b, a);
     for (int which = 0; which < (called ? s->picks : s->picks / 2); which++) {
         launch_shape launch = pick_launch(s, which);
         recipe r = pick(s, &found, which + (!called && s->seed % 2), &launch);

@@ -9,6 +9,7 @@
 #include "compile/compile.h"
 #include "ir/forms.h"
 #include "ir/text/parse.h"
+#include "passes/canonical/canonical.h"
 #include "sample_decoder.h"
 #include "sample_random.h"
 #include "search/search.h"
@@ -42,6 +43,7 @@ static void quest_open(quest *q, const char *source) {
                   : program_read(arena_printf(&q->arena, "examples/%s.fata", source), &q->arena,
                                  &q->graph, &err),
               &err);
+    q->graph = canonical_form(q->graph, &q->arena);
 }
 
 static void search(quest *q) {
@@ -325,7 +327,7 @@ static census search_decoder(int layers) {
     decoder_sizes sizes = small_decoder;
     sizes.layers = layers;
     sample *s = sample_decoder(&sizes, 0);
-    quest q = {.graph = s->graph,
+    quest q = {.graph = canonical_form(s->graph, &s->arena),
                .target = cpu_target(4),
                .budget = {.deadline_ns = INT64_MAX, .prunes = true},
                .threads = 1};

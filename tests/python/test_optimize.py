@@ -486,7 +486,20 @@ def test_format_1_of_a_program_whose_cast_did_not_round(fata, library, store):
     checked_call(library, program, lambda x, w: (x - x.half()) @ w.T)
     assert path.read_bytes() == (GOLDEN / STORED_FOR_ROUNDING).read_bytes()
     assert not fata.json("optimize", program, *CPU, "--json")["reused"]
-    assert json.loads(only_file(store).read_text())["format"] == 2
+    assert json.loads(only_file(store).read_text())["format"] == 3
+
+
+def test_a_recipe_for_another_canonical_form_gives_way_to_the_default(fata, library, store):
+    fata("optimize", ATTENTION, *CPU, "--no-default")
+    path = only_file(store)
+    stored = json.loads(path.read_text())
+    pieces = [piece | {"root": 1} for piece in stored["pieces"]]
+    edit(path, pieces=pieces)
+    with pytest.raises(FataError, match="the program does not have"):
+        Program(library, ATTENTION, threads=THREADS)
+    edit(path, form=stored["form"] ^ 1)
+    default = checked_call(library, ATTENTION, attention, no_tuning=True)
+    assert checked_call(library, ATTENTION, attention).equal(default)
 
 
 def replacing(old, new):
@@ -504,8 +517,8 @@ UNREADABLE = {
     "a_list": (lambda data: b"[]", "found a JSON array, expected an object"),
     "no_pieces": (replacing(rb'"pieces"', b'"bits"'), '"pieces" is missing or out of range'),
     "negative": (replacing(rb'"tile": \d+', b'"tile": -1'), '"tile" is missing or out of range'),
-    "newer": (replacing(rb'"format": 1', b'"format": 3'), "has format 3, and this Fata reads"),
-    "newer_and_other": (lambda data: b'{"format": 3}', "upgrade Fata"),
+    "newer": (replacing(rb'"format": 1', b'"format": 4'), "has format 4, and this Fata reads"),
+    "newer_and_other": (lambda data: b'{"format": 4}', "upgrade Fata"),
 }
 UNFIT = {
     "other_operator": (replacing(rb'"mul"', b'"add"'), "does not compute it"),

@@ -106,7 +106,7 @@ def test_failures_name_the_file_and_the_place(fata, tmp_path):
 @pytest.mark.parametrize(
     ("link", "length"),
     [
-        ("reshape(reshape({0}, [2,4]), [8])", 50_000),
+        ("reshape(transpose(reshape({0}, [2,4])), [8])", 30_000),
         ("slice(concat({0}, {0}, 0), 0, 1, 8)", 60),
         ("gather({0}, 0, {0})", 60),
     ],

@@ -23,7 +23,7 @@ EXECUTABLE = "app grammar server cli"
 INNER = (
     "backend/cpu,backend/cuda",
     "backend/cuda/device backend/cuda/codegen backend/cuda/runtime",
-    "passes/fuse,passes/shard",
+    "passes/canonical,passes/fuse,passes/shard",
     "server/openai,server/ollama",
 )
 MOST_MODULES = 22

@@ -7,6 +7,7 @@ fata_status optimizer_look_up(optimizer *o, const graph *g, const compile_target
                               const backend *device, fata_error *err) {
     fata_optimization *options = o->options;
     o->result = tuning_locate(g, target, &o->arena);
+    o->result.form = tuning_form_of(g);
     tuning stored = o->result;
     fata_status status = tuning_read(&stored, &o->arena, options->again ? NULL : err);
     if (status != FATA_OK) {
@@ -25,7 +26,7 @@ fata_status optimizer_look_up(optimizer *o, const graph *g, const compile_target
         !device || (stored.timed_on && strcmp(stored.timed_on, device->description) == 0);
     bool has_more_time = stored.cut_at_seconds > 0 && o->seconds > stored.cut_at_seconds;
     bool serves =
-        stored.complete && same_device && !has_more_time && !tuning_drops_rounding(&stored, g);
+        stored.complete && same_device && !has_more_time && !tuning_is_outdated(&stored, g);
     options->reused = stored.launch_count && may_reuse && (stored_is_better || serves);
     if (options->reused) {
         plan usable;
