@@ -8,7 +8,7 @@ function(add_emulator_library name version)
 endfunction()
 
 add_emulator_library(cuda 1 copies.c driver.c kernels.c matrix.c memory.c report.c scheduler.c
-                     streams.c sync.c)
+                     streams.c sync.c tma.c warpgroup.c)
 # Backtraces follow the frame pointers, and a fiber's stack has no shadow.
 target_compile_options(emulator_cuda PRIVATE -O3 -fno-omit-frame-pointer -fcf-protection=none
                        -fno-semantic-interposition)

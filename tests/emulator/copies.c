@@ -30,6 +30,7 @@ typedef struct {
     unsigned bytes, source_bytes;
     mbarrier *barrier; /* Gets the bytes, or an arrival if there are none. */
     fiber *group_of;
+    box *box; /* Instead of `to` and `from`. */
 } landing;
 
 struct wheel {
@@ -42,7 +43,16 @@ struct wheel *copies_new(void) {
     return xcalloc(1, sizeof(struct wheel));
 }
 
+static void drop(struct wheel *w) {
+    for (int i = 0; i < WHEEL_ROUNDS; i++) {
+        while (w->due[i].count) {
+            free(w->due[i].at[--w->due[i].count].box);
+        }
+    }
+}
+
 void copies_free(struct wheel *w) {
+    drop(w);
     arena_free(&w->arena);
     free(w);
 }
@@ -112,11 +122,36 @@ static block *block_holding(const char *address) {
     return b;
 }
 
+static void count_copy(block *target, size_t offset, unsigned bytes, int change) {
+    uint8_t *awaited = target->awaited + offset / CHUNK_BYTES;
+    for (size_t i = 0; i * CHUNK_BYTES < bytes; i++) {
+        awaited[i] = (uint8_t)(awaited[i] + change);
+    }
+    target->copies_in_flight += change;
+}
+
+void copy_begins(block *target, size_t offset, unsigned bytes) {
+    memset(target->shared + offset, GARBAGE, bytes);
+    count_copy(target, offset, bytes, 1);
+}
+
+void copy_ends(block *target, size_t offset, const char *from, unsigned source_bytes,
+               unsigned bytes) {
+    memcpy(target->shared + offset, from, source_bytes);
+    if (bytes > source_bytes) {
+        memset(target->shared + offset + source_bytes, 0, bytes - source_bytes);
+    }
+    count_copy(target, offset, bytes, -1);
+}
+
+static unsigned bulk_rounds(void) {
+    return FASTEST_BULK_ROUNDS + scheduler_draw(BULK_SPREAD_ROUNDS);
+}
+
 static void issue(unsigned rounds, landing l) {
-    if (l.bytes) {
+    if (l.to) {
         l.target = block_holding(l.to);
-        l.target->copies_in_flight++;
-        memset(l.to, GARBAGE, l.bytes);
+        copy_begins(l.target, (size_t)(l.to - l.target->shared), l.bytes);
     }
     LIST_PUSH(&gpu.wheel->arena, gpu.wheel->due[(gpu.wheel->round + rounds) % WHEEL_ROUNDS], l);
 }
@@ -128,12 +163,17 @@ void emu_copy_bulk(void *to, const void *from, unsigned bytes, void *address) {
     if (block_holding(to) != block_holding(address)) {
         emu_fault("a bulk copy's target and its mbarrier are in different blocks");
     }
-    issue(FASTEST_BULK_ROUNDS + scheduler_draw(BULK_SPREAD_ROUNDS),
-          (landing){.to = to,
-                    .from = from,
-                    .bytes = bytes,
-                    .source_bytes = bytes,
-                    .barrier = initialised(address)});
+    issue(bulk_rounds(), (landing){.to = to,
+                                   .from = from,
+                                   .bytes = bytes,
+                                   .source_bytes = bytes,
+                                   .barrier = initialised(address)});
+}
+
+void copy_box(block *target, box *b, unsigned bytes, void *barrier_at) {
+    issue(
+        bulk_rounds(),
+        (landing){.target = target, .box = b, .bytes = bytes, .barrier = initialised(barrier_at)});
 }
 
 void emu_copy(void *to, const void *from, unsigned bytes, unsigned source_bytes) {
@@ -170,10 +210,12 @@ void copies_land(void) {
     unsigned now = ++gpu.wheel->round % WHEEL_ROUNDS;
     for (int i = 0; i < gpu.wheel->due[now].count; i++) {
         const landing *l = &gpu.wheel->due[now].at[i];
-        if (l->bytes) {
-            memcpy(l->to, l->from, l->source_bytes);
-            memset(l->to + l->source_bytes, 0, l->bytes - l->source_bytes);
-            l->target->copies_in_flight--;
+        if (l->box) {
+            box_land(l->box, l->target);
+            free(l->box);
+        } else if (l->to) {
+            copy_ends(l->target, (size_t)(l->to - l->target->shared), l->from, l->source_bytes,
+                      l->bytes);
         }
         if (l->barrier && !update(l->barrier, !l->bytes, -(int64_t)l->bytes)) {
             snprintf(gpu.failure, sizeof gpu.failure, "an mbarrier overflows as a copy lands");
@@ -187,7 +229,5 @@ void copies_land(void) {
 }
 
 void copies_drop(void) {
-    for (int i = 0; i < WHEEL_ROUNDS; i++) {
-        gpu.wheel->due[i].count = 0;
-    }
+    drop(gpu.wheel);
 }

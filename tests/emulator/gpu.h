@@ -9,6 +9,7 @@
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
+#include <string.h>
 
 #include "device/machine.h"
 
@@ -24,7 +25,10 @@ enum {
     MAX_SHARED_BYTES = 227 * 1024,
     RESERVED_SHARED_BYTES = 1024, /* Before a block's own, as on an H100. */
     SM_SHARED_BYTES = MAX_SHARED_BYTES + RESERVED_SHARED_BYTES,
-    GARBAGE = 0xff, /* NaN in every real type. */
+    SHARED_ALIGNMENT = 1024,
+    RANK_SHIFT = 24,  /* Of the block's rank in a shared address. */
+    CHUNK_BYTES = 16, /* What a swizzle moves as one. */
+    GARBAGE = 0xff,   /* NaN in every real type. */
 };
 
 enum {
@@ -56,8 +60,9 @@ typedef struct {
     struct warp *warp;
     const char *waits_for; /* NULL while it runs or polls. */
     unsigned groups_committed, groups_landed;
+    unsigned stores_committed, products_committed; /* Groups of TMA stores, and of wgmma. */
     unsigned cluster_generation;
-    bool cluster_arrived;
+    bool cluster_arrived, has_fenced;
 } fiber;
 
 /* The masks have a bit for each lane. */
@@ -82,6 +87,10 @@ typedef struct block {
     barrier barriers[NAMED_BARRIERS];
     barrier cluster_barrier; /* Of the cluster's first block. */
     int copies_in_flight;
+    uint8_t *awaited;     /* The copies in flight to each chunk of shared memory. */
+    struct store *stores; /* The TMA's, until they reach global memory. */
+    struct warpgroup *warpgroups[MAX_BLOCK_THREADS / 128]; /* Each is made at its first use. */
+    int spare_registers; /* Given up by setmaxnreg, for each thread of a warpgroup. */
 } block;
 
 typedef struct {
@@ -128,6 +137,26 @@ static inline uint64_t volume(emu_index size) {
     return (uint64_t)size.x * size.y * size.z;
 }
 
+static inline unsigned shared_offset(unsigned address) {
+    return (address & ((1U << RANK_SHIFT) - 1)) - RESERVED_SHARED_BYTES;
+}
+
+/* Within each span of 32, 64 or 128 bytes, the chunk's number is XORed with the low bits of the
+ * 128-byte line's. A span of one chunk is no swizzle. Offsets and addresses agree in those bits. */
+static inline unsigned swizzled(unsigned offset, unsigned span_bytes) {
+    return offset ^ (offset >> 3 & (span_bytes - CHUNK_BYTES));
+}
+
+static inline float float_of(uint32_t bits) {
+    float value;
+    memcpy(&value, &bits, sizeof value);
+    return value;
+}
+
+static inline float from_16_bits(uint16_t bits, bool is_f16) {
+    return is_f16 ? emu_from_f16(bits) : float_of((uint32_t)bits << 16);
+}
+
 /* scheduler.c. Makes the launch resident, unless the SMs lack room for its first wave. Both
  * arguments must last until *ended is set. */
 bool scheduler_start(const launch *l, bool *ended);
@@ -136,18 +165,37 @@ bool scheduler_start(const launch *l, bool *ended);
 bool scheduler_run(bool must_finish, int64_t most_rounds);
 /* Gives up the processor, until something makes the running fiber ready again. */
 void scheduler_pause(void);
+/* Lets the other warps run for a few rounds, so that a race with them shows. */
+void scheduler_linger(const char *waits_for);
 __attribute__((noreturn)) void scheduler_abandon(void);
 unsigned scheduler_draw(unsigned limit);
 bool fiber_owns(const fiber *f, const void *address);
 
 /* sync.c. Lets go whoever waited only for the running fiber. */
 void sync_exit(void);
+/* Wakes every lane of the warps that is at any barrier. Each then looks whether it was meant. */
+void barrier_open(barrier *b, warp *warps, unsigned count);
+void barrier_wait(const barrier *b, unsigned generation, const char *what);
+
+/* tma.c and warpgroup.c. A block finishes as its last thread exits, and drops at a failure. */
+typedef struct box box;
+void box_land(const box *b, block *target);
+void stores_finish(block *b);
+void stores_drop(block *b);
+void warpgroups_finish(block *b);
+void warpgroups_drop(block *b);
 
 /* copies.c */
 struct wheel *copies_new(void);
 void copies_free(struct wheel *w);
 void copies_land(void);
 void copies_drop(void);
+/* The bytes are garbage from the first call to the second, which fills up with zeros. */
+void copy_begins(block *target, size_t offset, unsigned bytes);
+void copy_ends(block *target, size_t offset, const char *from, unsigned source_bytes,
+               unsigned bytes);
+/* Calls box_land later, and frees `b`. */
+void copy_box(block *target, box *b, unsigned bytes, void *barrier_at);
 
 /* memory.c */
 int memory_allocate(void **out, size_t bytes, int device);

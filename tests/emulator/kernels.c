@@ -167,6 +167,10 @@ static int describe_launch(const launch_config *config, const function *f, launc
         config->shared_bytes > f->most_shared_bytes || param_bytes > MAX_PARAM_BYTES) {
         return CUDA_INVALID_VALUE;
     }
+    if (config->grid_size.x > INT32_MAX || config->grid_size.y > UINT16_MAX ||
+        config->grid_size.z > UINT16_MAX) {
+        return CUDA_INVALID_VALUE;
+    }
     /* Clusters lie along x only. */
     if (cluster.x < 1 || cluster.x > f->most_cluster_blocks || volume(cluster) != cluster.x ||
         config->grid_size.x % cluster.x) {

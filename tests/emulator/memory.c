@@ -10,7 +10,7 @@
 #include "base/util.h"
 #include "gpu.h"
 
-enum { GUARD_BYTES = 1 << 16, PAGE_BYTES = 4096, ALLOCATION_ALIGNMENT = 256, RANK_SHIFT = 24 };
+enum { GUARD_BYTES = 1 << 16, PAGE_BYTES = 4096, ALLOCATION_ALIGNMENT = 256 };
 
 typedef struct {
     char *start;
@@ -207,7 +207,7 @@ void *emu_global_at(unsigned long long address, unsigned bytes, unsigned alignme
 
 void *emu_cluster_at(unsigned address, unsigned bytes, unsigned alignment) {
     unsigned rank = address >> RANK_SHIFT;
-    int offset = (int)(address - (rank << RANK_SHIFT)) - RESERVED_SHARED_BYTES;
+    int offset = (int)shared_offset(address);
     check_alignment(address, alignment);
     if (rank >= gpu.launch->cluster_size || offset < 0 ||
         (size_t)offset + bytes > gpu.launch->shared_bytes) {
@@ -247,12 +247,23 @@ unsigned emu_shared_address(const void *pointer) {
     return (rank << RANK_SHIFT) + RESERVED_SHARED_BYTES + (unsigned)offset;
 }
 
+static bool is_parameter(const void *pointer, unsigned bytes) {
+    const emu_kernel *kernel = gpu.launch->kernel;
+    for (int i = 0; i < kernel->param_count; i++) {
+        if (within(pointer, bytes, gpu.launch->params[i], kernel->param_bytes[i])) {
+            return true;
+        }
+    }
+    return false;
+}
+
 void *emu_generic_at(unsigned long long address, unsigned bytes, unsigned alignment) {
     void *pointer = (void *)address;
     if (rank_holding(pointer, bytes) >= 0) {
         return emu_cluster_at(emu_shared_address(pointer), bytes, alignment);
     }
-    return fiber_owns(running(), pointer) ? pointer : emu_global_at(address, bytes, alignment);
+    bool is_own = fiber_owns(running(), pointer) || is_parameter(pointer, bytes);
+    return is_own ? pointer : emu_global_at(address, bytes, alignment);
 }
 
 void *emu_atomic_at(unsigned long long address, unsigned bytes) {

@@ -86,7 +86,7 @@ static bool knows(int arch) {
  * with those of an older emulator. */
 EMU_API int nvrtcVersion(int *major, int *minor) {
     static const char *const headers[] = {DEVICE_FOLDER "/machine.h", DEVICE_FOLDER "/cuda.hpp",
-                                          DEVICE_FOLDER "/ptx.hpp"};
+                                          DEVICE_FOLDER "/ptx.hpp", DEVICE_FOLDER "/hopper.hpp"};
     int claimed = claimed_version();
     if (claimed) {
         *major = claimed / 1000;
@@ -181,10 +181,10 @@ static bool run_compiler(program *p, const char *flags, const char *last, const 
     return made;
 }
 
-static bool compile(program *p, int arch) {
+static bool compile(program *p, int arch, bool is_sm_90a) {
     static const char flags[] =
         "-O1 -gdwarf-4 -g1 -pipe -shared -fPIC -nostdlib -fmax-errors=3 "
-        "-fno-diagnostics-show-caret "
+        "-fno-diagnostics-show-caret -Wno-narrowing "
         "-fvisibility=hidden -fno-gnu-unique -fno-exceptions -fno-rtti -fno-threadsafe-statics "
         "-fno-strict-aliasing -fwrapv -ffp-contract=off -fno-math-errno -fno-omit-frame-pointer "
         "-fno-plt -fsanitize=alignment -fsanitize-undefined-trap-on-error -Wl,--no-undefined "
@@ -192,8 +192,10 @@ static bool compile(program *p, int arch) {
     strbuf expanded = {0};
     strbuf rewritten = {0};
     strbuf object = {0};
-    bool made = run_compiler(p, arena_printf(&p->arena, "-E -D__CUDA_ARCH__=%d0 -include", arch),
-                             DEVICE_FOLDER "/cuda.hpp", "kernel.cpp", &p->source, &expanded);
+    const char *defines = arena_printf(&p->arena, "-E -D__CUDA_ARCH__=%d0 %s-include", arch,
+                                       is_sm_90a ? "-D__CUDA_ARCH_FEAT_SM90_ALL " : "");
+    bool made =
+        run_compiler(p, defines, DEVICE_FOLDER "/cuda.hpp", "kernel.cpp", &p->source, &expanded);
     if (made) {
         rewrite_source(expanded.text, &rewritten);
         made = run_compiler(p, flags, DRIVER_PATH, "kernel.ii", &rewritten, &object);
@@ -212,12 +214,13 @@ static bool compile(program *p, int arch) {
 EMU_API int nvrtcCompileProgram(program *p, int count, const char *const *options) {
     static const char architecture[] = "--gpu-architecture=sm_";
     int arch = 90;
+    char *suffix = "";
     for (int i = 0; i < count; i++) {
         if (strncmp(options[i], architecture, strlen(architecture)) == 0) {
-            arch = (int)strtol(options[i] + strlen(architecture), NULL, 10);
+            arch = (int)strtol(options[i] + strlen(architecture), &suffix, 10);
         }
     }
-    if (!knows(arch)) {
+    if (!knows(arch) || (*suffix && arch < 90)) {
         strbuf_puts(&p->log, "invalid value for --gpu-architecture");
         return NVRTC_INVALID_INPUT;
     }
@@ -228,7 +231,7 @@ EMU_API int nvrtcCompileProgram(program *p, int count, const char *const *option
         strbuf_puts(&p->log, "the emulator cannot make a temporary folder");
         return NVRTC_COMPILATION;
     }
-    bool made = compile(p, arch);
+    bool made = compile(p, arch, arch == 90 && *suffix == 'a');
     rmdir(p->folder);
     if (!made) {
         /* Fata's own message has room for only the beginning. */

@@ -111,7 +111,8 @@ static void note_thread(place *places, int *count, const fiber *f) {
     add_callers(&trace, f, f->stack_pointer);
     place *p = places;
     while (p < places + *count &&
-           memcmp(p->trace.offsets, trace.offsets, sizeof trace.offsets) != 0) {
+           (p->waits_for != f->waits_for ||
+            memcmp(p->trace.offsets, trace.offsets, sizeof trace.offsets) != 0)) {
         p++;
     }
     if (p == places + MAX_PLACES) {

@@ -21,7 +21,7 @@ typedef struct {
     LIST(instruction) table;
     strbuf *out;
     strbuf descriptors;
-    const char *most_threads; /* From the __launch_bounds__ of the coming kernel. */
+    const char *bounds; /* The __launch_bounds__ of the coming kernel. */
     bool in_kernel_head;
     int statements; /* So far. It keeps their labels apart. */
 } rewriter;
@@ -146,8 +146,9 @@ static const char *match(rewriter *r, const instruction *row, texts words) {
             for (char *colon = strchr(name, ':'); colon; colon = strchr(colon, ':')) {
                 *colon = '_';
             }
-            arguments = arena_printf(&r->arena, "%s%semu::word::%s_", arguments,
-                                     *arguments ? ", " : "", name);
+            arguments =
+                arena_printf(&r->arena, "%s%semu::word::%s%s_", arguments, *arguments ? ", " : "",
+                             isdigit((unsigned char)*name) ? "_" : "", name);
         }
         next += found;
     }
@@ -181,6 +182,14 @@ static const char *scalar(rewriter *r, const char *operand) {
     return name;
 }
 
+/* Brackets are dropped, so that a tensor map and its coordinates are two operands. */
+static texts split_operands(rewriter *r, char *text) {
+    for (char *at = strpbrk(text, "[]"); at; at = strpbrk(at, "[]")) {
+        *at = ' ';
+    }
+    return split(r, text, ",|");
+}
+
 /* An operand in braces is an array, and is a result if it comes first. */
 static void emit_call(rewriter *r, const char *function, texts operands) {
     strbuf arguments = {0};
@@ -189,8 +198,7 @@ static void emit_call(rewriter *r, const char *function, texts operands) {
         const char *operand = operands.at[i];
         strbuf_puts(&arguments, i ? ", " : "");
         if (*operand != '{') {
-            strbuf_puts(&arguments,
-                        scalar(r, *operand == '[' ? inside_brackets(r, operand) : operand));
+            strbuf_puts(&arguments, scalar(r, operand));
             continue;
         }
         texts elements = split(r, inside_brackets(r, operand), ",");
@@ -245,9 +253,10 @@ static void emit_instruction(rewriter *r, const char *text) {
     }
     strbuf_puts(r->out, "{");
     if (function) {
-        emit_call(r, function, split(r, rest, ","));
+        emit_call(r, function, split_operands(r, arena_printf(&r->arena, "%s", rest)));
     } else {
-        complain(r, "has no row in tests/emulator/device/ptx.hpp for", opcode);
+        complain(r, "has, under this --gpu-architecture, no row in tests/emulator/device for",
+                 opcode);
     }
     strbuf_puts(r->out, "} ");
 }
@@ -333,6 +342,19 @@ static const char *rewrite_shared(rewriter *r, const char *at) {
     return drop_until(r, at, end);
 }
 
+/* `at` is after __grid_constant__. The parameter becomes a reference to the launch's one copy. */
+static const char *rewrite_grid_constant(rewriter *r, const char *at) {
+    const char *name = find_outside(at, ",)");
+    while (name > at && !in_name(name[-1])) {
+        name--;
+    }
+    while (name > at && in_name(name[-1])) {
+        name--;
+    }
+    strbuf_printf(r->out, "%.*s&", (int)(name - at), at);
+    return name;
+}
+
 /* Handles the token at `at` and what belongs to it. Returns where to go on. */
 static const char *rewrite_token(rewriter *r, const char *at) {
     const char *end = token_end(at);
@@ -350,11 +372,14 @@ static const char *rewrite_token(rewriter *r, const char *at) {
         return drop_until(r, at, after_parentheses(next));
     }
     if (token_is(at, "__launch_bounds__")) {
-        r->most_threads = text_between(r, next + 1, find_outside(next + 1, ",)"));
+        r->bounds = inside_brackets(r, next);
         return drop_until(r, at, after_parentheses(next));
     }
     if (token_is(at, "__shared__")) {
         return rewrite_shared(r, end);
+    }
+    if (token_is(at, "__grid_constant__")) {
+        return rewrite_grid_constant(r, end);
     }
     if (token_is(at, "__global__")) {
         r->in_kernel_head = true;
@@ -366,9 +391,9 @@ static const char *rewrite_token(rewriter *r, const char *at) {
         strbuf_printf(&r->descriptors,
                       "extern \"C\" __attribute__((visibility(\"default\"))) const emu_kernel "
                       "emu_kernel_%s = emu::describe<%s>(%s, %s);\n",
-                      name, name, name, r->most_threads ? r->most_threads : "1024");
+                      name, name, name, r->bounds ? r->bounds : "1024");
         r->in_kernel_head = false;
-        r->most_threads = NULL;
+        r->bounds = NULL;
     }
     strbuf_append(r->out, at, (size_t)(end - at));
     return end;

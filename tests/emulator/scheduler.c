@@ -13,7 +13,6 @@
 enum {
     /* The odd cache lines keep the tops of the stacks out of each other's cache sets. */
     STACK_BYTES = 256 * 1024 + 17 * 64,
-    SHARED_ALIGNMENT = 128,
 
     ROUND_NS = 100,
     LAUNCH_NS = 2000,
@@ -21,6 +20,7 @@ enum {
     QUIET_ROUNDS = 1000,
     /* Enough for a thread that polls to see what the host has written since the last call. */
     LOOK_ROUNDS = 32,
+    LINGER_ROUNDS = 3,
     LONGEST_ROUND_NS = 20000000,
     REPORT_AFTER_MS = 200,
     GIVE_UP_AFTER_MS = 30000,
@@ -119,6 +119,14 @@ void emu_yield(void) {
     scheduler_pause();
 }
 
+void scheduler_linger(const char *waits_for) {
+    running()->waits_for = waits_for;
+    for (int i = 0; i < LINGER_ROUNDS; i++) {
+        emu_yield();
+    }
+    running()->waits_for = NULL;
+}
+
 void emu_progress(void) {
     scheduler.progressed = true;
 }
@@ -158,6 +166,7 @@ static void start_block(const grid *g, unsigned slot, uint64_t ordinal) {
                  .warps = warps,
                  .live_warps = gpu.warps_a_block,
                  .sm = b->sm,
+                 .awaited = b->awaited,
                  .shared = memset(b->shared, GARBAGE, l->shared_bytes),
                  .cluster_barrier.expected = threads * l->cluster_size};
     memset(warps, 0, gpu.warps_a_block * sizeof *warps);
@@ -307,6 +316,7 @@ bool scheduler_start(const launch *l, bool *ended) {
     }
     for (unsigned slot = 0; slot < slots; slot++) {
         blocks[slot].shared = guarded_new(l->shared_bytes, SHARED_ALIGNMENT);
+        blocks[slot].awaited = xcalloc(l->shared_bytes / CHUNK_BYTES + 1, 1);
     }
     grid **end = &scheduler.grids;
     while (*end) {
@@ -331,6 +341,9 @@ static void end_grid(grid *g) {
     leave_sms(g->launch, g->blocks, g->slots);
     for (unsigned slot = 0; slot < g->slots; slot++) {
         guarded_free(g->blocks[slot].shared, g->launch->shared_bytes, SHARED_ALIGNMENT);
+        free(g->blocks[slot].awaited);
+        stores_drop(&g->blocks[slot]);
+        warpgroups_drop(&g->blocks[slot]);
     }
     LIST_PUSH(&scheduler.arena, scheduler.spare_stacks, g->stacks);
     copies_free(g->wheel);

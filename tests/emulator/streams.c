@@ -11,6 +11,7 @@
 #include "base/util.h"
 
 enum {
+    PARAM_ALIGNMENT = 128, /* That of CUtensorMap. */
     /* A call that only queues returns after so many, in case a polling loop looks like progress. */
     QUEUEING_ROUNDS = 20000,
     VAIN_QUERIES = 100,
@@ -46,7 +47,9 @@ work work_copy(arena *a, work w) {
     if (kernel) {
         void **params = ARENA_NEW(a, void *, kernel->param_count);
         for (int i = 0; i < kernel->param_count; i++) {
-            params[i] = arena_copy(a, w.launch.params[i], kernel->param_bytes[i]);
+            char *room = arena_alloc(a, kernel->param_bytes[i] + PARAM_ALIGNMENT, 1);
+            params[i] = memcpy(room + -(uintptr_t)room % PARAM_ALIGNMENT, w.launch.params[i],
+                               kernel->param_bytes[i]);
         }
         w.launch.params = params;
     } else if (w.stages && w.bytes) {

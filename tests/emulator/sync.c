@@ -38,19 +38,17 @@ void emu_meet(unsigned mask, emu_resolver *resolve, void *own) {
     self->waits_for = NULL;
 }
 
-/* Wakes every lane at any barrier of the blocks. Each then looks whether it was meant. */
-static void open_barrier(barrier *b, const block *blocks, unsigned count) {
+void barrier_open(barrier *b, warp *warps, unsigned count) {
     b->arrived = 0;
     b->generation++;
     emu_progress();
-    for (unsigned i = 0; i < count * gpu.warps_a_block; i++) {
-        warp *w = &blocks->warps[i];
+    for (warp *w = warps; w < warps + count; w++) {
         w->ready |= w->barred;
         w->barred = 0;
     }
 }
 
-static void wait_at(const barrier *b, unsigned generation, const char *what) {
+void barrier_wait(const barrier *b, unsigned generation, const char *what) {
     fiber *self = running();
     self->waits_for = what;
     while (b->generation == generation) {
@@ -63,7 +61,7 @@ static void wait_at(const barrier *b, unsigned generation, const char *what) {
 static void try_block_barrier(block *b, barrier *named) {
     unsigned expected = named->expected ? named->expected : b->live_warps * EMU_LANES;
     if (named->arrived && named->arrived >= expected) {
-        open_barrier(named, b, 1);
+        barrier_open(named, b->warps, gpu.warps_a_block);
     }
 }
 
@@ -101,14 +99,15 @@ void emu_barrier(unsigned id, unsigned threads, int waits) {
     arrival own = {id, threads, 0};
     emu_meet(~0U, arrive_as_warp, &own);
     if (waits) {
-        wait_at(&running()->warp->block->barriers[id], own.generation, "a barrier of the block");
+        barrier_wait(&running()->warp->block->barriers[id], own.generation,
+                     "a barrier of the block");
     }
 }
 
 static void try_cluster_barrier(block *cluster) {
     barrier *b = &cluster->cluster_barrier;
     if (b->arrived && b->arrived == b->expected) {
-        open_barrier(b, cluster, gpu.launch->cluster_size);
+        barrier_open(b, cluster->warps, gpu.launch->cluster_size * gpu.warps_a_block);
     }
 }
 
@@ -129,9 +128,23 @@ void emu_cluster_wait(void) {
     if (!self->cluster_arrived) {
         emu_fault("a wait at the cluster's barrier, with no arrival before");
     }
-    wait_at(&self->warp->block->cluster->cluster_barrier, self->cluster_generation,
-            "the barrier of the cluster");
+    barrier_wait(&self->warp->block->cluster->cluster_barrier, self->cluster_generation,
+                 "the barrier of the cluster");
     self->cluster_arrived = false;
+}
+
+static void finish_block(block *b) {
+    if (b->copies_in_flight) {
+        emu_fault("the block exits while copies into its shared memory are in flight");
+    }
+    /* The guard page begins only at the next multiple of the alignment. */
+    for (unsigned at = gpu.launch->shared_bytes; at % SHARED_ALIGNMENT; at++) {
+        if ((uint8_t)b->shared[at] != GARBAGE) {
+            emu_fault("the block wrote past its shared memory, at offset %u", at);
+        }
+    }
+    stores_finish(b);
+    warpgroups_finish(b);
 }
 
 void sync_exit(void) {
@@ -145,8 +158,8 @@ void sync_exit(void) {
         }
     }
     if (!w->alive) {
-        if (b->live_warps == 1 && b->copies_in_flight) {
-            emu_fault("the block exits while copies into its shared memory are in flight");
+        if (b->live_warps == 1) {
+            finish_block(b);
         }
         b->live_warps--;
         for (int id = 0; id < NAMED_BARRIERS; id++) {

@@ -43,11 +43,14 @@ def make(name, *arguments):
     return handle
 
 
-def compile_source(source):
+def compile_source(source, *options):
     program, size = c_void_p(), c_size_t()
     nvrtc.nvrtcCreateProgram(byref(program), source, b"sample.cu", 0, None, None)
-    if nvrtc.nvrtcCompileProgram(program, 0, None):
-        sys.exit("it does not compile")
+    if nvrtc.nvrtcCompileProgram(program, len(options), (c_char_p * len(options))(*options)):
+        nvrtc.nvrtcGetProgramLogSize(program, byref(size))
+        log = ctypes.create_string_buffer(size.value)
+        nvrtc.nvrtcGetProgramLog(program, log)
+        sys.exit(f"it does not compile:\n{log.value.decode()}")
     nvrtc.nvrtcGetCUBINSize(program, byref(size))
     image = ctypes.create_string_buffer(size.value)
     nvrtc.nvrtcGetCUBIN(program, image)

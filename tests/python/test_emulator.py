@@ -14,6 +14,7 @@ pytestmark = pytest.mark.usefixtures("emulate")
 
 HERE = Path(__file__).resolve().parent
 SAMPLES = (HERE.parent / "emulator/samples.cuh").read_text()
+HOPPER = HERE / "emulated_hopper.py"
 SIDE_BY_SIDE = "typedef unsigned u32;\n// " + SAMPLES.split("// ---- These ")[2]
 
 
@@ -103,6 +104,32 @@ def test_faults_are_located(launch, kernel, message, statement):
         assert f"fata.cu:{line} in {kernel}" in result.stderr
 
 
+@pytest.mark.parametrize("order", ["0", "1"])
+def test_hopper_instructions(emulate, order):
+    result = emulate(sys.executable, HOPPER, FATA_EMULATOR_SEED=order)
+    assert (result.returncode, result.stdout) == (0, "0 of 151 cases differ\n"), result.stderr
+
+
+def test_hopper_mistakes_are_named(emulate):
+    messages = {
+        "0": "is not aligned to 128 bytes",
+        "1": "a box starts at element 4 of a row",
+        "2": "a stored box starts at -1",
+        "3": "a wgmma reads shared memory at offset 0 while a copy to it is in flight",
+        "4": "shared memory changed at offset 16 while a TMA store was reading it",
+        "5": "exits while a TMA store reads its shared memory",
+        "6": "has no wgmma.fence before it",
+        "7": "exits while a wgmma of warpgroup 0 is pending",
+        "8": "wait for registers that no warpgroup has given up",
+        "9": "its parameter must be __grid_constant__",
+        "10": "wrote past its shared memory, at offset 16784",
+        "early_release": "shared memory changed while a wgmma was reading it",
+    }
+    reports = emulate(sys.executable, HOPPER, *messages).stderr.split("== ")[1:]
+    for message, report in zip(messages.values(), reports, strict=True):
+        assert message in report
+
+
 @pytest.fixture
 def scenario(emulate):
     def run(name, seed="0"):
@@ -139,7 +166,7 @@ def test_unknown_instruction_is_named(launch):
     result = launch("k", 'extern "C" __global__ void k() {\n asm("wgmma.fence.sync.aligned;"); }')
     assert result.returncode == 1
     assert "fata.cu:2:" in result.stderr
-    assert "no row in tests/emulator/device/ptx.hpp for wgmma.fence.sync.aligned" in result.stderr
+    assert "no row in tests/emulator/device for wgmma.fence.sync.aligned" in result.stderr
 
 
 def test_the_sampler_matches_one_that_sorts(build_dir, emulate):

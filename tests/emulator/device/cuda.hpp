@@ -2,13 +2,12 @@
 // header, which keeps compilation short and the kernel's names free.
 #include "machine.h"
 
-// __global__, __shared__ and __launch_bounds__ are left for rewrite.c.
+// __global__, __shared__, __grid_constant__ and __launch_bounds__ are left for rewrite.c.
 #define __CUDACC__ 1
 #define __CUDACC_RTC__ 1
 #define __device__
 #define __host__
 #define __constant__
-#define __grid_constant__
 #define __forceinline__ inline
 #define __noinline__ __attribute__((noinline))
 #define __align__(bytes) __attribute__((aligned(bytes)))
@@ -43,16 +42,20 @@ constexpr void loop_turn() {
 
 // ---- Kernels
 
+template <class T> struct Referent { typedef T type; };
+template <class T> struct Referent<T &> { typedef T type; };
+
 template <auto KERNEL, class... Params> struct Caller {
     template <size_t... AT> static void call(void **params) {
-        KERNEL(*(Params *)params[AT]...);
+        KERNEL(*(typename Referent<Params>::type *)params[AT]...);
     }
 };
 
 template <auto KERNEL, class... Params>
-constexpr emu_kernel describe(void (*)(Params...), int most_threads) {
+constexpr emu_kernel describe(void (*)(Params...), int most_threads = 1024, int least_blocks = 1) {
     return {Caller<KERNEL, Params...>::template call<__integer_pack(sizeof...(Params))...>,
             most_threads,
+            least_blocks,
             sizeof...(Params),
             {sizeof(Params)...}};
 }
@@ -285,6 +288,9 @@ inline int __all_sync(unsigned mask, int vote) { return __ballot_sync(mask, !vot
 // clang-format on
 
 #include "ptx.hpp"
+#if __CUDA_ARCH__ >= 900
+#include "hopper.hpp"
+#endif
 
 // A loop may poll a volatile variable, which nothing else here would notice.
 // clang-format off

@@ -28,7 +28,7 @@ typedef struct {
 /* A module exports one for each kernel, as emu_kernel_NAME. */
 typedef struct {
     void (*call)(void **params);
-    int most_threads;
+    int most_threads, least_blocks; /* Its __launch_bounds__. */
     int param_count;
     unsigned param_bytes[EMU_MAX_PARAMS];
 } emu_kernel;
@@ -84,10 +84,36 @@ EMU_API void emu_copy_arrive(void *barrier, int counted);
 EMU_API void emu_copy_commit(void);
 EMU_API void emu_copy_wait(unsigned groups_left);
 
+/* The TMA. Shared memory is given by address. A negative mask is no multicast. */
+EMU_API const void *emu_tensor_map_at(unsigned long long address);
+EMU_API void emu_tensor_load(unsigned to, unsigned long long map, const int *corner, int rank,
+                             unsigned barrier_address, int multicast_mask);
+EMU_API void emu_tensor_store(unsigned long long map, const int *corner, int rank, unsigned from);
+EMU_API void emu_store_commit(void);
+EMU_API void emu_store_wait(unsigned groups_left, int only_reads);
+
 EMU_API float emu_from_f16(unsigned short bits);
 EMU_API unsigned short emu_to_f16(float value);
 EMU_API unsigned short emu_to_bf16(float value);
 EMU_API void emu_mma(float *d, const unsigned *a, const unsigned *b, const float *c, int is_f16);
+EMU_API void emu_mma_tf32(float *d, const unsigned *a, const unsigned *b, const float *c);
 EMU_API void emu_load_matrices(unsigned *to, int count, unsigned address, int transposed);
+EMU_API void emu_store_matrices(unsigned address, unsigned *from, int count, int transposed);
+
+/* A thread's operands. */
+typedef struct {
+    float *d;
+    const unsigned *a_registers; /* Null if A is in shared memory. */
+    unsigned long long a, b;     /* Descriptors. */
+    unsigned n;
+    float sign;
+    unsigned char is_f16, accumulates, a_mn_major, b_mn_major;
+} emu_wgmma;
+
+EMU_API void emu_wgmma_fence(void);
+EMU_API void emu_wgmma_issue(const emu_wgmma *own);
+EMU_API void emu_wgmma_commit(void);
+EMU_API void emu_wgmma_wait(unsigned groups_left);
+EMU_API void emu_set_registers(int count);
 
 #endif

@@ -5,7 +5,8 @@
 //     [a|b]   one of these, or nothing
 //     <a|b>   also passed as a template argument: word::a_, or for [<a|b>] maybe word::none_
 //
-// The function gets the operands in order. One in braces is an array, one in brackets an integer.
+// The function gets the operands in order. One in braces is an array. Brackets are dropped, and `|`
+// separates like a comma.
 #define PTX(function, pattern) __ptx__(function, pattern)
 
 #define EMU_ORDER "[weak|volatile|relaxed|acquire|release|acq_rel] [cta|cluster|gpu|sys] "
@@ -169,6 +170,12 @@ template <class Half> inline void narrow(u16 &d, float a) {
     d = Half::narrow(a);
 }
 
+PTX(narrow_tf32, "cvt rna tf32 f32")
+template <class D, class A> inline void narrow_tf32(D &d, A a) {
+    const u32 bits = as<u32>(a);
+    d = as<D>((isnan(as<float>(a)) ? 0x7fffffff : bits + 0x1000) & ~0x1fffu);
+}
+
 PTX(widen, "cvt f32 <bf16|f16>")
 template <class Half> inline void widen(float &d, u16 a) {
     d = Half::widen(a);
@@ -211,6 +218,21 @@ template <class Half, class A, class B>
 inline void mma(float (&d)[4], A (&a)[4], B (&b)[2], float (&c)[4]) {
     static_assert(sizeof(A) == 4 && sizeof(B) == 4);
     emu_mma(d, (u32 *)a, (u32 *)b, c, Half::IS_F16);
+}
+
+PTX(mma_tf32, "mma sync aligned m16n8k8 row col f32 tf32 tf32 f32")
+template <class A, class B>
+inline void mma_tf32(float (&d)[4], A (&a)[4], B (&b)[2], float (&c)[4]) {
+    static_assert(sizeof(A) == 4 && sizeof(B) == 4);
+    emu_mma_tf32(d, (u32 *)a, (u32 *)b, c);
+}
+
+// Lane 4g + t holds the elements 2t and 2t + 1 of row g.
+PTX(movmatrix, "movmatrix sync aligned m8n8 trans b16")
+inline void movmatrix(u32 &d, u32 a) {
+    const u32 column = emu_self->lane / 4, source = emu_self->lane % 4 * 8 + column / 2;
+    const u16 low = exchange(~0u, a, source) >> column % 2 * 16;
+    d = low | exchange(~0u, a, source + 4) >> column % 2 * 16 << 16;
 }
 
 PTX(ldmatrix, "ldmatrix sync aligned m8n8 <x1|x2|x4> [<trans>] shared|shared::cta b16")
