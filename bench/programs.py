@@ -21,6 +21,7 @@ import sys
 import tempfile
 import threading
 import time
+import warnings
 from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor, as_completed
@@ -48,6 +49,8 @@ def serve(pipe: Connection, options: argparse.Namespace) -> None:
     import torch
     from tensor_programs.trial import DEVICES, run_trial
 
+    if options.device == "emulator":
+        warnings.filterwarnings("ignore", "CUDA initialization")  # Autograd looks for GPUs.
     torch.set_num_threads(options.threads)
     device = DEVICES[options.device]()
     timed = not options.check and options.device != "emulator"
