@@ -114,7 +114,7 @@ struct Box {
              " [%0], [%1, " corner "], [%2];")
 #define STORE(rank, corner)                                                                   \
     WITH_BOX("cp.async.bulk.tensor." rank ".global.shared::cta.bulk_group [%1, " corner "], " \
-                                                                                        "[%0];")
+             "[%0];")
 
 KERNEL load_box(u32 *image, Box box, const __grid_constant__ Maps maps) {
     copy_words(words, image, IMAGE_WORDS);
@@ -338,31 +338,71 @@ KERNEL __launch_bounds__(256, 4) round_to_tf32(u32 *out, const float *in) {
 
 // ---- Mistakes, for the emulator only
 
-// One warpgroup, and a map with boxes of 64 x 64.
-KERNEL __launch_bounds__(128, 4) mistake(int which, const __grid_constant__ Maps maps) {
-    const Box box = {2, which == 0 ? 64 : 0, BOX, {which == 1 ? 4 : 0, which == 2 ? -1 : 0}};
+// Each runs as one warpgroup, with a map whose boxes are 64 x 64.
+#define MISTAKE(name) KERNEL __launch_bounds__(128, 4) name(const __grid_constant__ Maps maps)
+
+__device__ void start_store(const Maps &maps, int offset, int column, int row) {
+    const Box box = {2, offset, BOX, {column, row}};
+    if (threadIdx.x == 0) {
+        STORE("2d", "{%3, %4}");
+    }
+}
+
+__device__ void start_product() {
     float d[64] = {};
-    if (threadIdx.x == 0 && which == 3) {
+    wgmma_bf16<K_MAJOR, K_MAJOR>(d, swizzled_descriptor(0), swizzled_descriptor(0), 1);
+}
+
+MISTAKE(misaligned_box) {
+    start_store(maps, 64, 0, 0);
+}
+
+MISTAKE(misaligned_corner) {
+    start_store(maps, 0, 4, 0);
+}
+
+MISTAKE(negative_corner) {
+    start_store(maps, 0, 0, -1);
+}
+
+MISTAKE(write_under_store) {
+    start_store(maps, 0, 0, 0);
+    words[5] = 0;
+    asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;");
+}
+
+MISTAKE(exit_under_store) {
+    start_store(maps, 0, 0, 0);
+}
+
+MISTAKE(product_under_load) {
+    const Box box = {2, 0, BOX, {}};
+    if (threadIdx.x == 0) {
         init_barrier(shared_at(IMAGE_BARRIER), 1);
         LOAD("2d", "{%3, %4}");
-    } else if (threadIdx.x == 0 && which <= 5) {
-        STORE("2d", "{%3, %4}");
-        words[5] = 0;
-        if (which == 4) {
-            asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;");
-        }
     }
-    if (which == 3 || which == 6 || which == 7) {
-        if (which != 6) {
-            fence_products();
-        }
-        wgmma_bf16<K_MAJOR, K_MAJOR>(d, swizzled_descriptor(0), swizzled_descriptor(0), 1);
-    } else if (which == 8) {
-        asm volatile("setmaxnreg.inc.sync.aligned.u32 136;");
-    } else if (which == 9) {
-        const TensorMap copy = maps.at[0];
-        asm volatile("prefetch.tensormap [%0];" ::"l"(&copy));
-    } else if (which == 10) {
-        words[IMAGE_WORDS + 100] = 0;
-    }
+    fence_products();
+    start_product();
+}
+
+MISTAKE(no_fence) {
+    start_product();
+}
+
+MISTAKE(exit_under_product) {
+    fence_products();
+    start_product();
+}
+
+MISTAKE(too_many_registers) {
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 136;");
+}
+
+MISTAKE(local_map) {
+    const TensorMap copy = maps.at[0];
+    asm volatile("prefetch.tensormap [%0];" ::"l"(&copy));
+}
+
+MISTAKE(just_past_shared) {
+    words[IMAGE_WORDS + 100] = 0;
 }

@@ -280,8 +280,10 @@ def refused_maps(_):
 
 def check(module):
     count = wrong = 0
-    for cases in refused_maps, matrix_moves, tf32, products, pipeline, boxes:
-        for name, given, expected in cases(module):
+    name = None
+    groups = refused_maps, matrix_moves, tf32, products, pipeline, boxes
+    try:
+        for name, given, expected in itertools.chain(*(cases(module) for cases in groups)):
             places = np.argwhere(given != expected)
             count += 1
             if len(places):
@@ -289,6 +291,8 @@ def check(module):
                 at = tuple(places[0].tolist())
                 found = f"at {at} is {given[at]}, expected {expected[at]}"
                 print(f"{name}: {len(places)} of {given.size} differ; {found}", flush=True)
+    except SystemExit as failure:
+        sys.exit(f"{failure}, in the case after: {name}")
     print(f"{wrong} of {count} cases differ")
     return wrong > 0
 
@@ -298,9 +302,7 @@ def make_mistake(module, which):
         next(pipeline(module, lag=0))
     else:
         maps = matrix_maps((upload(np.zeros((64, 64), np.uint16)), 64, 64))
-        launch(
-            module, "mistake", ints(int(which)), maps, threads=128, shared_bytes=IMAGE_BYTES + 16
-        )
+        launch(module, which, maps, threads=128, shared_bytes=IMAGE_BYTES + 16)
 
 
 def main(mistakes):

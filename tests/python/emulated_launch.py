@@ -27,7 +27,10 @@ class Config(ctypes.Structure):
 
 
 cuda = ctypes.CDLL("libcuda.so.1")
-nvrtc = ctypes.CDLL("libnvrtc.so.13")
+try:
+    nvrtc = ctypes.CDLL("libnvrtc.so.13")
+except OSError:  # Beside a card.
+    nvrtc = ctypes.CDLL("libnvrtc.so.12")
 
 
 def call(name, *arguments):

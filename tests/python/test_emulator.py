@@ -112,17 +112,17 @@ def test_hopper_instructions(emulate, order):
 
 def test_hopper_mistakes_are_named(emulate):
     messages = {
-        "0": "is not aligned to 128 bytes",
-        "1": "a box starts at element 4 of a row",
-        "2": "a stored box starts at -1",
-        "3": "a wgmma reads shared memory at offset 0 while a copy to it is in flight",
-        "4": "shared memory changed at offset 16 while a TMA store was reading it",
-        "5": "exits while a TMA store reads its shared memory",
-        "6": "has no wgmma.fence before it",
-        "7": "exits while a wgmma of warpgroup 0 is pending",
-        "8": "wait for registers that no warpgroup has given up",
-        "9": "its parameter must be __grid_constant__",
-        "10": "wrote past its shared memory, at offset 16784",
+        "misaligned_box": "is not aligned to 128 bytes",
+        "misaligned_corner": "a box starts at element 4 of a row",
+        "negative_corner": "a stored box starts at -1",
+        "product_under_load": "reads shared memory at offset 0 while a copy to it is in flight",
+        "write_under_store": "changed at offset 16 while a TMA store was reading it",
+        "exit_under_store": "exits while a TMA store reads its shared memory",
+        "no_fence": "has no wgmma.fence before it",
+        "exit_under_product": "exits while a wgmma of warpgroup 0 is pending",
+        "too_many_registers": "wait for registers that no warpgroup has given up",
+        "local_map": "its parameter must be __grid_constant__",
+        "just_past_shared": "wrote past its shared memory, at offset 16784",
         "early_release": "shared memory changed while a wgmma was reading it",
     }
     reports = emulate(sys.executable, HOPPER, *messages).stderr.split("== ")[1:]
@@ -162,7 +162,7 @@ def test_faults_between_streams_and_devices(scenario, name, message):
     assert f"emulator: {message}" in result.stderr
 
 
-def test_unknown_instruction_is_named(launch):
+def test_an_instruction_that_the_target_lacks_is_named(launch):
     result = launch("k", 'extern "C" __global__ void k() {\n asm("wgmma.fence.sync.aligned;"); }')
     assert result.returncode == 1
     assert "fata.cu:2:" in result.stderr
