@@ -50,8 +50,11 @@ static int add_trial(tuner *t, recipe r, launch_shape launch, const char *label)
 
 static fata_status plan_trial(const tuner_setup *setup, trial *x, fata_error *err) {
     arena_free(&x->arena);
+    /* The tuner's graph is in canonical form already. */
+    recipe own = x->recipe;
+    own.as_written = true;
     /* Only a candidate that wins is verified. */
-    compile_settings settings = {&x->recipe, x->launch, .unverified = true};
+    compile_settings settings = {&own, x->launch, .unverified = true};
     return compile_graph(setup->graph, setup->target, settings, &x->arena, &x->plan, err);
 }
 

@@ -40,6 +40,29 @@ void rewriter_begin(rewriter *r, graph *g) {
     }
 }
 
+node_id rewriter_copy(rewriter *r, node_id id, const node_id args[MAX_OPERANDS], int back) {
+    node n = *node_at(r, id);
+    memcpy(n.args, args, sizeof n.args);
+    if (op_table[n.op].kind == CLASS_REDUCER) {
+        n.axis = (int)shape_at(r, args[0])->rank - back;
+    }
+    /* graph_add would copy the name into this rewriter's arena, which the result outlives. */
+    const char *scope = r->graph->scope;
+    r->graph->scope = n.name;
+    n.name = NULL;
+    node_id copy = graph_add(r->graph, n);
+    r->graph->scope = scope;
+    while (r->count + r->originals.count <= copy) {
+        LIST_PUSH(&r->arena, r->originals, r->count + r->originals.count == copy ? id : (node_id)0);
+    }
+    return copy;
+}
+
+node_id rewriter_original(const rewriter *r, node_id id) {
+    int added = id - r->count;
+    return added < 0 ? id : added < r->originals.count ? r->originals.at[added] : 0;
+}
+
 /* The fuser stores a costly node that has several users. So a gather or a sine that is written
  * twice is meant to be computed twice: the gather may be of a whole matrix. So is a step's
  * product, as LoRA's first one is beside each part of a fused layer. */
@@ -67,6 +90,23 @@ static node_key key_of(const node *n, bool rounds) {
     return key;
 }
 
+static bool keys_match(node_key a, node_key b) {
+    return memcmp((const char *)&a, (const char *)&b, sizeof a) == 0;
+}
+
+bool rewriter_repeats(const rewriter *r, node_id replacement, node_id id) {
+    if (replacement < r->count || !id) {
+        return replacement == id;
+    }
+    node n = *node_at(r, replacement);
+    memcpy(n.args, node_at(r, id)->args, sizeof n.args);
+    bool repeats = keys_match(key_of(&n, false), key_of(node_at(r, id), false));
+    for (int i = 0; i < MAX_OPERANDS && repeats; i++) {
+        repeats = rewriter_repeats(r, arg_at(r, replacement, i), n.args[i]);
+    }
+    return repeats;
+}
+
 /* The table's entry that has this node, or is free for it. */
 static node_id *find_entry(const rebuild *b, const node *n, bool rounds) {
     node_key key = key_of(n, rounds);
@@ -77,8 +117,7 @@ static node_id *find_entry(const rebuild *b, const node *n, bool rounds) {
             return entry;
         }
         const node *other = graph_node(b->to, *entry);
-        node_key known = key_of(other, b->rounds[*entry]);
-        if (memcmp((const char *)&key, (const char *)&known, sizeof key) == 0 &&
+        if (keys_match(key, key_of(other, b->rounds[*entry])) &&
             strcmp(n->name, other->name) == 0) {
             return entry;
         }
@@ -124,7 +163,7 @@ static node_id copy(rebuild *b, node_id id) {
         }
         n.strides = strides;
     }
-    return b->moved_to[id] = add(b, n, id < r->count && r->precisions[id].rounds);
+    return b->moved_to[id] = add(b, n, r->precisions[rewriter_original(r, id)].rounds);
 }
 
 /* Marks a node, and of one that a rule added, also its operands. */

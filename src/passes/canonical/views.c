@@ -1,4 +1,6 @@
 /* Chains of views become one view, and views and casts that change nothing go. */
+#include <math.h>
+
 #include "passes/canonical/rewriter.h"
 
 node_id reshaped(rewriter *r, node_id x, shape s) {
@@ -71,4 +73,85 @@ node_id drop_idle_cast(rewriter *r, node_id id) {
     bool idle = node_at(r, x)->type == node_at(r, id)->type && from->type == to->type &&
                 from->weak == to->weak && !to->rounds;
     return idle ? x : 0;
+}
+
+shape swapping_order(int64_t rank) {
+    shape order = {.rank = rank};
+    for (int64_t i = 0; i < rank; i++) {
+        order.dims[i] = i < rank - 2 ? i : 2 * rank - 3 - i;
+    }
+    return order;
+}
+
+node_id swapped(rewriter *r, node_id x) {
+    return transposed(r, x, swapping_order(shape_at(r, x)->rank));
+}
+
+shape shape_padded(const shape *s, int64_t rank) {
+    shape padded = {.rank = rank};
+    for (int64_t i = 0; i < rank; i++) {
+        padded.dims[i] = extent_back(s, rank - i);
+    }
+    return padded;
+}
+
+node_id operand_transposed(rewriter *r, node_id x, const shape *order) {
+    shape from = shape_padded(shape_at(r, x), order->rank);
+    shape to = {.rank = order->rank};
+    int64_t last_wide = -1;
+    bool moves = false;
+    for (int i = 0; i < order->rank; i++) {
+        to.dims[i] = from.dims[order->dims[i]];
+        moves |= to.dims[i] > 1 && order->dims[i] < last_wide;
+        last_wide = to.dims[i] > 1 ? order->dims[i] : last_wide;
+    }
+    if (shape_equal(&from, &to) && !moves) {
+        return x;
+    }
+    bool is_whole = shape_at(r, x)->rank == order->rank && !is_op(r, x, OP_RESHAPE);
+    return moves || is_whole ? transposed(r, reshaped(r, x, from), *order) : reshaped(r, x, to);
+}
+
+bool is_plain_cast(const rewriter *r, node_id id) {
+    return is_op(r, id, OP_CAST) && !is_integer(r, id) && !is_integer(r, arg_at(r, id, 0)) &&
+           !r->precisions[id].rounds;
+}
+
+node_id uncast(const rewriter *r, node_id id) {
+    while (is_plain_cast(r, id)) {
+        id = arg_at(r, id, 0);
+    }
+    return id;
+}
+
+bool is_number(const rewriter *r, node_id id, double *value) {
+    node_id source = id;
+    while (is_op(r, source, OP_CAST) || is_op(r, source, OP_RESHAPE) ||
+           is_op(r, source, OP_REPEAT) || is_op(r, source, OP_NEG)) {
+        source = arg_at(r, source, 0);
+    }
+    const node *n = node_at(r, source);
+    *value = dtype_is_integer(n->type) ? (double)n->number : n->value;
+    bool exact = n->op == OP_CONSTANT;
+    for (; id != source && exact; id = arg_at(r, id, 0)) {
+        const node *step = node_at(r, id);
+        *value = step->op == OP_NEG ? -*value : *value;
+        /* Every type holds small whole numbers. */
+        exact = (fabs(*value) <= INT8_MAX && *value == floor(*value)) ||
+                (!dtype_is_integer(step->type) &&
+                 (step->op != OP_CAST || dtype_round(step->type, *value) == *value));
+    }
+    return exact;
+}
+
+bool is_exactly(const rewriter *r, node_id id, double expected) {
+    double value;
+    return is_number(r, id, &value) && value == expected;
+}
+
+node_id as_precise_as(rewriter *r, node_id x, node_id was, node_id like) {
+    const node_precision *own = &r->precisions[was];
+    const node_precision *wanted = &r->precisions[like];
+    bool same = own->type == wanted->type && (!own->weak || wanted->weak);
+    return same ? x : graph_cast(r->graph, x, wanted->type);
 }
