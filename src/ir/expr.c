@@ -216,6 +216,29 @@ static expr_id from_affine(block_graph *b, affine form) {
     return sum ? integer_node(b, OP_ADD, sum, constant, 0) : constant;
 }
 
+/* Drops the terms that cannot change a quotient: (k * a + r) / (k * m) is a / m, if 0 <= r < k. A
+ * reducer under a reshape then depends on no inner index, and so leaves those loops. */
+static expr_id coarser_quotient(block_graph *b, const affine *form, int64_t divisor) {
+    for (int pivot = 0; pivot < form->count; pivot++) {
+        int64_t k = form->terms[pivot].factor;
+        if (k < 2 || divisor % k != 0) {
+            continue;
+        }
+        affine coarse = {.constant = form->constant / k};
+        affine fine = {.constant = form->constant % k};
+        for (int i = 0; i < form->count; i++) {
+            bool divides = form->terms[i].factor % k == 0;
+            add_term(divides ? &coarse : &fine, form->terms[i].atom,
+                     form->terms[i].factor / (divides ? k : 1));
+        }
+        interval rest = range_of(b, from_affine(b, fine));
+        if (rest.low >= 0 && rest.high < k) {
+            return expr_with(b, OP_QUOTIENT, from_affine(b, coarse), divisor / k);
+        }
+    }
+    return 0;
+}
+
 /* Divides a value that is never negative. Multiples of the divisor need no division. */
 static expr_id divide(block_graph *b, op_kind op, expr_id x, int64_t divisor) {
     affine all = expr_affine(b, x);
@@ -234,7 +257,8 @@ static expr_id divide(block_graph *b, op_kind op, expr_id x, int64_t divisor) {
     if (range_of(b, rest).high < divisor) {
         return op == OP_REMAINDER ? rest : from_affine(b, whole);
     }
-    expr_id part = integer_node(b, op, rest, by, 0);
+    expr_id part = op == OP_QUOTIENT ? coarser_quotient(b, &left, divisor) : 0;
+    part = part ? part : integer_node(b, op, rest, by, 0);
     return op == OP_REMAINDER ? part : expr_apply(b, OP_ADD, from_affine(b, whole), part, 0);
 }
 
