@@ -32,7 +32,7 @@ static weight_format format_for(const format_choice *choice, const step_graph *s
                                 const weight_source *source) {
     const node *n = graph_node(step->graph, source->node);
     bool is_linear = source->kind == WEIGHT_LINEAR;
-    if (is_linear && format_table[choice->linear].lossy &&
+    if (is_linear && format_is_lossy(choice->linear) &&
         choice->linear != source->stored_format.kind) {
         return format_of(choice->linear);
     }

@@ -73,29 +73,119 @@ QBLOCK_FUNCTION float row_value(const matrix_slice *s, qblock_row r, int column)
         return column < r.count ? ((const float *)r.first)[column] : 0;
     }
     const unsigned half = row_half(r, column);
-    if (s->type == SLICE_BF16) {
-        return qblock_real(half << 16);
-    }
-    const unsigned rest = half & 0x7fff;
-    const float size = rest < 0x400
-                           ? (float)rest * 0x1p-24F
-                           : qblock_real((rest + ((rest < 0x7c00 ? 112U : 224U) << 10)) << 13);
-    return half & 0x8000 ? -size : size;
+    return s->type == SLICE_BF16 ? qblock_real(half << 16) : half_value(half);
 }
 
-/* Rounds to nearest even. The magnitude is at most 448. */
-QBLOCK_FUNCTION unsigned fp8_code(float value) {
-    const unsigned sign = qblock_bits(value) >> 24 & 0x80, bits = qblock_bits(fabsf(value));
-    return sign |
-           (fabsf(value) < 0x1p-6F ? (unsigned)rintf(fabsf(value) * 0x1p9F)
-                                   : ((bits + 0x7ffff + (bits >> 20 & 1)) >> 20) - (120 << 3));
+QBLOCK_FUNCTION void put_bits(void *words, int word, unsigned mask, unsigned bits) {
+    unsigned *to = (unsigned *)words + word;
+    *to = (*to & ~mask) | (bits & mask);
+}
+
+QBLOCK_FUNCTION void put_part(int bits, int width, void *qblock, int lane, int at,
+                              const unsigned char *codes) {
+    if (bits & width) {
+        unsigned words[2] = {0, 0};
+        for (int e = 0; e < 8; e++) {
+            const unsigned code = codes[e],
+                           part = code >> part_start(bits, width) & ((1U << width) - 1);
+            words[e * width / 32] |= (width == bits ? code : part) << part_shift(width, e);
+        }
+        const unsigned mask = width < 4 ? ((1U << 4 * width) - 1) * 0x10001 : ~0U;
+        const int word = part_word(bits, width, lane, at),
+                  shift = width < 4 ? part_shift(width, at) : 0;
+        put_bits(qblock, word, mask << shift, words[0] << shift);
+        put_bits(qblock, word + width / 8, width == 8 ? ~0U : 0, words[1]);
+    }
+}
+
+/* The codes of the eight columns from `column`, a multiple of 8. */
+QBLOCK_FUNCTION void qblock_put_codes(int bits, void *qblock, int row, int column,
+                                      const unsigned char *codes) {
+    const int lane = row * 4 + column / 8 % 4, at = column / 32 * 8;
+    put_part(bits, 8, qblock, lane, at, codes);
+    put_part(bits, 4, qblock, lane, at, codes);
+    put_part(bits, 2, qblock, lane, at, codes);
+    put_part(bits, 1, qblock, lane, at, codes);
+}
+
+QBLOCK_FUNCTION void put_field(weight_format f, void *qblock, int row, int bit, int bits,
+                               unsigned field) {
+    const trailer_place p = trailer_find(f, row, bit),
+                        rest = trailer_find(f, row, bit / 32 * 32 + 32);
+    const unsigned mask = (unsigned)((1ULL << bits) - 1);
+    char *trailer = (char *)qblock + qblock_code_bytes(f.kind);
+    put_bits(trailer, p.word, mask << p.shift, field << p.shift);
+    if (bit % 32 + bits > 32) {
+        const int done = (32 - bit % 32) % 32;
+        put_bits(trailer, rest.word, mask >> done << rest.shift, field >> done << rest.shift);
+    }
+}
+
+/* The inverse of qblock_scale. */
+QBLOCK_FUNCTION void qblock_put_scale(weight_format f, int is_offset, void *qblock, int row,
+                                      int group, stored_scale s) {
+    const format_info *info = &format_table[f.kind];
+    const scale_type type = is_offset ? info->offset : info->scale;
+    const int first = is_offset ? scales_bits(info->scale, f.groups) : 0;
+    if (type) {
+        put_field(f, qblock, row, first + scales_bits(type, group), scale_bits(type), s.bits);
+    }
+    if (type >= SCALE_I8) {
+        put_field(f, qblock, row, first, 16, s.factor);
+    }
+}
+
+/* The inverse of small_float. It rounds to nearest even, and saturates at `largest`. */
+QBLOCK_FUNCTION unsigned small_float_code(int bits, int exponent_bits, float largest, float value) {
+    const float clamped = fminf(fmaxf(value, -largest), largest), size = fabsf(clamped);
+    const unsigned dropped = (unsigned)(24 - bits + exponent_bits), word = qblock_bits(size);
+    const unsigned rebias = 128 - (1U << (exponent_bits - 1));
+    return qblock_bits(clamped) >> 31 << (bits - 1) |
+           (word >> 23 <= rebias
+                ? (unsigned)rintf(size * qblock_real((276 - rebias - dropped) << 23))
+                : (word - (rebias << 23) + (1U << (dropped - 1)) - 1 + (word >> dropped & 1)) >>
+                      dropped);
+}
+
+/* The nearest of the type, or of SCALE_E8M0 the next above. SCALE_F24 keeps 16 bits of it, so a
+ * scale of 16-bit type is exact, and only it keeps `zero`. */
+QBLOCK_FUNCTION stored_scale scale_encode(scale_type type, float value, unsigned zero) {
+    const unsigned bits = value == value ? qblock_bits(value) : 0x7fc00000U;
+    const unsigned half = value == value ? small_float_code(16, 5, 65504, value) : 0x7e00;
+    const stored_scale s = {type == SCALE_F32   ? bits
+                            : type == SCALE_F24 ? ((bits + 0x80) & ~0xffU) | zero
+                            : type == SCALE_F16 ? half
+                            : type == SCALE_E4M3
+                                ? (value == value ? small_float_code(8, 4, 448, value) : 0x7f)
+                            : type == SCALE_E8M0 ? (value == value ? (bits + 0x7fffff) >> 23 : 0xff)
+                                                 : (unsigned)(type != SCALE_NONE),
+                            half};
+    return s;
+}
+
+QBLOCK_FUNCTION unsigned nearest_code(const format_info *info, float level, float zero) {
+    if (info->map == CODES_FLOAT) {
+        return small_float_code(info->bits, info->exponent_bits, info->largest, level);
+    }
+    if (info->map == CODES_AFFINE) {
+        return (unsigned)fminf(fmaxf(rintf(level) + zero, 0), (float)((1 << info->bits) - 1));
+    }
+    unsigned best = 0;
+    for (unsigned code = 1; code < 16; code++) {
+        const float error = fabsf(level - code_level(info, code, 0));
+        best = error < fabsf(level - code_level(info, best, 0)) ? code : best;
+    }
+    return best;
 }
 
 /* Rounds each weight to the nearest of the levels that span its row. A weight that is not finite
  * makes the scale a NaN. */
-QBLOCK_FUNCTION void quantize_row(const matrix_slice *s, qblock_row r, void *qblock, int row) {
-    const format_kind kind = s->format.kind;
-    const float top = kind == FORMAT_FP8 ? 448.0F : kind == FORMAT_INT8 ? 255.0F : 15.0F;
+QBLOCK_FUNCTION void quantize_row(format_kind kind, const matrix_slice *s, qblock_row r,
+                                  void *qblock, int row) {
+    const weight_format f = {kind, s->format.groups};
+    const format_info *info = &format_table[kind];
+    const float least = code_level(info, nearest_code(info, -0x1p16F, 0), info->zero);
+    const float top = code_level(info, nearest_code(info, 0x1p16F, 0), info->zero);
     float low = 0, high = 0, poison = 0;
     for (int column = 0; column < r.count; column++) {
         const float value = row_value(s, r, column);
@@ -103,24 +193,28 @@ QBLOCK_FUNCTION void quantize_row(const matrix_slice *s, qblock_row r, void *qbl
         high = fmaxf(high, value);
         poison += value - value; // NOLINT(misc-redundant-expression)
     }
-    const float step = kind == FORMAT_FP8 ? qblock_divide(fmaxf(high, -low), top)
-                                          : qblock_divide(high, top) - qblock_divide(low, top);
+    /* With a zero point or an offset of its own, a row's levels begin at its least weight. */
+    const float step = info->scale == SCALE_F24 || info->offset
+                           ? qblock_divide(high, top) - qblock_divide(low, top)
+                           : fmaxf(qblock_divide(high, top), qblock_divide(low, least));
     const float scale =
-        qblock_scale(kind, qblock_scale_word(kind, fmaxf(step, 0x1p-100F) + poison, 0));
-    const float zero = kind == FORMAT_FP8 ? 0 : fminf(rintf(qblock_divide(-low, scale)), top);
-    for (int group = 0; group < s->format.groups; group++) {
-        ((unsigned *)qblock)[qblock_scale_at(kind, group, row)] =
-            qblock_scale_word(kind, scale, (unsigned)zero);
+        scale_value(info->scale, scale_encode(info->scale, fmaxf(step, 0x1p-100F) + poison, 0));
+    const float zero = info->scale == SCALE_F24 ? fminf(rintf(qblock_divide(-low, scale)), top)
+                                                : (float)info->zero;
+    const stored_scale offset = scale_encode(info->offset, fabsf(low), 0);
+    for (int group = 0; group < f.groups; group++) {
+        qblock_put_scale(f, 0, qblock, row, group,
+                         scale_encode(info->scale, scale, (unsigned)zero));
+        qblock_put_scale(f, 1, qblock, row, group, offset);
     }
     for (int column = 0; column < QBLOCK_COLUMNS; column += 8) {
         unsigned char codes[8];
         for (int e = 0; e < 8; e++) {
-            const float level = qblock_divide(row_value(s, r, column + e), scale);
-            codes[e] = (unsigned char)(kind == FORMAT_FP8
-                                           ? fp8_code(fminf(fmaxf(level, -top), top))
-                                           : (unsigned)fminf(fmaxf(rintf(level) + zero, 0), top));
+            const float value = row_value(s, r, column + e);
+            const float moved = info->offset ? value + scale_value(info->offset, offset) : value;
+            codes[e] = (unsigned char)nearest_code(info, qblock_divide(moved, scale), zero);
         }
-        qblock_put_codes(kind, qblock, row, column, codes);
+        qblock_put_codes(info->bits, qblock, row, column, codes);
     }
 }
 
@@ -161,16 +255,16 @@ QBLOCK_FUNCTION void pack_row(qblock_row r, int offset, void *qblock, int row, i
                 *patches = *patches << PATCH_BITS | (unsigned)((place + e) << 8 | exponent);
             }
             lows[e] = (unsigned char)bits;
-            highs[e / 4] |= bits >> 8 << qblock_byte_at(e) % 4 * 8;
+            highs[e / 4] |= bits >> 8 << part_shift(8, e);
         }
-        qblock_put_codes(FORMAT_PACKED, qblock, row, column, lows);
+        qblock_put_codes(8, qblock, row, column, lows);
         ((unsigned *)qblock)[2 * QBLOCK_PLANE_BYTES / 4 + place / 8] =
             highs[0] | highs[1] >> 4 | highs[1] << 28;
     }
 }
 
 QBLOCK_FUNCTION void pack_qblock(const matrix_slice *s, long long index, char *qblock) {
-    packed_trailer *trailer = (packed_trailer *)(qblock + qblock_code_bytes(FORMAT_PACKED));
+    packed_trailer *trailer = (packed_trailer *)(qblock + 3 * QBLOCK_PLANE_BYTES);
     unsigned long long patches = 0;
     int count = 0;
     for (int row = 0; row < QBLOCK_ROWS; row++) {
@@ -197,16 +291,20 @@ QBLOCK_FUNCTION void pack_qblock(const matrix_slice *s, long long index, char *q
     }
 }
 
-/* `index` is below slice_qblocks. A quantised qblock's groups all get one scale. */
-QBLOCK_FUNCTION void qblock_encode(const matrix_slice *s, long long index) {
+QBLOCK_FUNCTION void encode_as(format_kind kind, const matrix_slice *s, long long index) {
     char *qblock = (char *)s->qblocks + index * qblock_bytes(s->format);
-    if (s->format.kind == FORMAT_PACKED) {
+    if (format_table[kind].map == CODES_PACKED) {
         pack_qblock(s, index, qblock);
         return;
     }
     for (int row = 0; row < QBLOCK_ROWS; row++) {
-        quantize_row(s, slice_row(s, index, row), qblock, row);
+        quantize_row(kind, s, slice_row(s, index, row), qblock, row);
     }
+}
+
+/* `index` is below slice_qblocks. A quantised qblock's groups all get one scale. */
+QBLOCK_FUNCTION void qblock_encode(const matrix_slice *s, long long index) {
+    WITH_CONSTANT_KIND(s->format.kind, encode_as(KIND, s, index))
 }
 
 #endif

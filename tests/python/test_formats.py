@@ -2,6 +2,8 @@
 
 import json
 import re
+import shutil
+import subprocess
 
 import fata
 import numpy as np
@@ -375,3 +377,19 @@ def test_unsupported_configs_are_refused_before_the_weights(library, tmp_path):
 def test_unknown_format(library, tmp_path):
     words = '"int3", expected auto, stored, packed, fp8, int8 or int4'
     refused(INVALID, words, Model, library, random_model(tmp_path), weight_format=b"int3")
+
+
+def test_new_rows_of_the_table_on_the_emulator(build_dir, emulate):
+    result = emulate(build_dir / "test_format_table")
+    assert (result.returncode, result.stderr) == (0, "[  PASSED  ] 4 test(s).\n")
+
+
+@pytest.mark.skipif(not shutil.which("nvcc"), reason="no nvcc")
+def test_a_quantised_kernel_builds_alone_with_nvcc(build_dir, tmp_path):
+    model = random_model(tmp_path)
+    Fata(build_dir)("compile", model, "--weights", "int4", "-o", tmp_path / "kernel.cu")
+    command = ["nvcc", "-arch=sm_90", "-ptx", "kernel.cu"]
+    result = subprocess.run(
+        command, cwd=tmp_path, capture_output=True, text=True, timeout=300, check=False
+    )
+    assert result.returncode == 0, result.stderr

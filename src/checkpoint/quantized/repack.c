@@ -3,6 +3,7 @@
 #include <math.h>
 
 #include "base/util.h"
+#include "quant/encode.h"
 
 #define INLINE static inline __attribute__((always_inline))
 
@@ -28,8 +29,9 @@ static bool runs_along_rows(const field_grid *codes) {
     return codes->rows.stride_bits < codes->columns.stride_bits;
 }
 
+/* These checkpoints have nibbles or bytes. */
 static int code_bits(format_kind kind) {
-    return kind == FORMAT_INT4 ? 4 : 8;
+    return format_table[kind].bits == 4 ? 4 : 8;
 }
 
 /* The bit offsets that one row contributes to its fields. */
@@ -87,7 +89,7 @@ static float read_scale(const quantized_matrix *m, int64_t bit) {
 static unsigned read_zero(const quantized_matrix *m, int64_t bit) {
     const unsigned middle = 1U << (code_bits(m->format.kind) - 1);
     if (!m->zeros.bytes) {
-        return m->format.kind == FORMAT_FP8 ? 0 : middle;
+        return format_table[m->format.kind].map == CODES_FLOAT ? 0 : middle;
     }
     if (m->zeros.is_signed) {
         return (m->zeros.bytes[bit / 8] + middle) & (2 * middle - 1);
@@ -103,10 +105,10 @@ INLINE void gather_words(format_kind kind, const qblock_columns *columns, int64_
     const int64_t run = 32 / code_bits(kind);
     unsigned char pairs[QBLOCK_COLUMNS / 2];
     for (int64_t word = 0; word < QBLOCK_COLUMNS / run; word++) {
-        memcpy((kind == FORMAT_INT4 ? pairs : codes) + 4 * word,
+        memcpy((code_bits(kind) == 4 ? pairs : codes) + 4 * word,
                columns->codes + (bit / 8 + columns->bytes[word * run]), 4);
     }
-    for (int64_t i = 0; i < QBLOCK_COLUMNS / 2 && kind == FORMAT_INT4; i++) {
+    for (int64_t i = 0; i < QBLOCK_COLUMNS / 2 && code_bits(kind) == 4; i++) {
         codes[2 * i] = pairs[i] & 15;
         codes[2 * i + 1] = pairs[i] >> 4;
     }
@@ -119,13 +121,16 @@ INLINE void gather_fields(format_kind kind, const qblock_columns *columns, int64
         codes[i] = columns->codes[bit / 8 + columns->bytes[i]];
     }
     const unsigned char row_shift = (unsigned char)(bit % 8);
-    for (int i = 0; i < QBLOCK_COLUMNS && kind == FORMAT_INT4; i++) {
+    for (int i = 0; i < QBLOCK_COLUMNS && code_bits(kind) == 4; i++) {
         codes[i] = (unsigned char)(row_shift | columns->shifts[i] ? codes[i] >> 4 : codes[i] & 15);
     }
 }
 
 INLINE void read_row(const quantized_matrix *m, format_kind kind, const qblock_columns *columns,
                      row_bits at, unsigned *qblock, int row) {
+    if (!format_is_lossy(kind)) {
+        return;
+    }
     unsigned char codes[QBLOCK_COLUMNS];
     if (columns->in_words) {
         gather_words(kind, columns, at.code, codes);
@@ -138,12 +143,13 @@ INLINE void read_row(const quantized_matrix *m, format_kind kind, const qblock_c
     const int width = QBLOCK_COLUMNS / m->format.groups;
     for (int group = 0, first = 0; first < columns->count; group++, first += width) {
         unsigned char has_nan = 0;
-        for (int i = first; i < first + width && kind == FORMAT_FP8; i++) {
+        for (int i = first; i < first + width && format_table[kind].map == CODES_FLOAT; i++) {
             has_nan |= (codes[i] & 0x7f) == 0x7f;
         }
         float scale = has_nan ? NAN : read_scale(m, at.scale + columns->scale_bits[group]);
         unsigned zero = read_zero(m, at.zero + columns->zero_bits[group]);
-        qblock[qblock_scale_at(kind, group, row)] = qblock_scale_word(kind, scale, zero);
+        qblock_put_scale((weight_format){kind, m->format.groups}, 0, qblock, row, group,
+                         scale_encode(format_table[kind].scale, scale, zero));
         if (columns->count < first + width) {
             memset(codes + columns->count, (int)zero, (size_t)(QBLOCK_COLUMNS - columns->count));
         }
@@ -151,7 +157,8 @@ INLINE void read_row(const quantized_matrix *m, format_kind kind, const qblock_c
 #pragma GCC unroll 16
     for (int column = 0; column < QBLOCK_COLUMNS; column += 8) {
         /* Rows differ only by where their lanes begin. */
-        qblock_put_codes(kind, qblock + qblock_place(row, 0) / 8, 0, column, codes + column);
+        qblock_put_codes(code_bits(kind), qblock + qblock_place(row, 0) / 8, 0, column,
+                         codes + column);
     }
 }
 
@@ -193,13 +200,8 @@ static void read_rows(const quantized_matrix *m, int64_t first, int count, char 
                 /* Padding rows and groups keep a scale of 0. */
                 memset(qblock, 0, (size_t)qblock_bytes(m->format));
             }
-            if (m->format.kind == FORMAT_INT4) {
-                read_row(m, FORMAT_INT4, &columns, rows[row], qblock, row % QBLOCK_ROWS);
-            } else if (m->format.kind == FORMAT_INT8) {
-                read_row(m, FORMAT_INT8, &columns, rows[row], qblock, row % QBLOCK_ROWS);
-            } else {
-                read_row(m, FORMAT_FP8, &columns, rows[row], qblock, row % QBLOCK_ROWS);
-            }
+            WITH_CONSTANT_KIND(m->format.kind,
+                               read_row(m, KIND, &columns, rows[row], qblock, row % QBLOCK_ROWS))
         }
     }
 }

@@ -65,7 +65,7 @@ static fata_status deal_operand(sharder *s, const node *matmul, fata_error *err)
         return deal_heads(x, &from->dims[from->rank - 3], s->ranks, bounds, err);
     }
     weight_format format = graph_node(s->whole, weight_of(s->whole, matmul))->format;
-    return deal(x, extent, format_table[format.kind].lossy ? QBLOCK_COLUMNS : QBLOCK_ROWS, s->ranks,
+    return deal(x, extent, format_is_lossy(format.kind) ? QBLOCK_COLUMNS : QBLOCK_ROWS, s->ranks,
                 bounds, err);
 }
 

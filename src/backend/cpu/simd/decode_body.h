@@ -9,49 +9,41 @@ typedef float real_octet __attribute__((vector_size(32)));
 #define OCTET(each) \
     ((octet){each(0), each(1), each(2), each(3), each(4), each(5), each(6), each(7)})
 // NOLINTEND(bugprone-macro-parentheses)
-#define NIBBLE_SHIFT(e) ((uint32_t)qblock_nibble_shift(e))
-#define BYTE_SHIFT(e) ((uint32_t)qblock_byte_at(e) % 4 * 8)
-#define BYTE_WORD(e) pair[(e) / 4]
+#define PART_WORD(e) words[(e)*width / 32]
+#define PART_SHIFT(e) ((uint32_t)part_shift(width, at + (e)))
 #define HIGHS_WORD(e) packed_highs(highs, (e) / 4)
 
-/* `kind` is a constant here, and so is each column once the loop is unrolled. */
-INLINE void decode_codes(format_kind kind, int groups, const uint32_t *qblock, int row, float *to) {
-    /* Rows differ only by where their lanes begin. */
-    const uint32_t *lanes = qblock + qblock_place(row, 0) / 8;
-#pragma GCC unroll 16
-    for (int column = 0; column < QBLOCK_COLUMNS; column += 8) {
-        const int place = qblock_place(0, column);
-        const uint32_t *pair = lanes + qblock_byte_at(place) / 4;
-        octet codes = kind == FORMAT_INT4 ? lanes[place / 8] >> OCTET(NIBBLE_SHIFT) & 15
-                                          : OCTET(BYTE_WORD) >> OCTET(BYTE_SHIFT) & 0xff;
-        real_octet values;
-        if (kind == FORMAT_PACKED) {
-            const uint32_t highs = lanes[2 * QBLOCK_PLANE_BYTES / 4 + place / 8];
-            const packed_trailer *trailer = (const void *)(qblock + qblock_code_bytes(kind) / 4);
-            codes += (OCTET(HIGHS_WORD) >> OCTET(BYTE_SHIFT) & 0xff) << 8;
-            values = (real_octet)((codes + trailer->offsets[row] * 0x80U) << 16);
-        } else {
-            const uint32_t word =
-                qblock[qblock_scale_at(kind, column * groups / QBLOCK_COLUMNS, row)];
-            values =
-                kind == FORMAT_FP8
-                    ? (real_octet)((codes & 0x80) << 24 | (codes & 0x7f) << 20) * 0x1p120F
-                    : __builtin_convertvector((signed_octet)(codes - (word & 0xff)), real_octet);
-            values *= qblock_scale(kind, word);
-        }
-        memcpy(to + column, &values, sizeof values);
+/* Here and below the format is a constant, and so is each column once the loop is unrolled. */
+INLINE void add_part(int bits, int width, const uint32_t *qblock, int row, int column,
+                     octet *codes) {
+    if (bits & width) {
+        const int at = column / 32 * 8;
+        const uint32_t *words =
+            qblock + part_word(bits, width, row * 4, 0) + part_word(0, width, column / 8 % 4, at);
+        *codes |= (OCTET(PART_WORD) >> OCTET(PART_SHIFT) & ((1U << width) - 1))
+                  << part_start(bits, width);
     }
 }
 
-static void decode_packed(const uint32_t *qblock, int row, float *to) {
-    const packed_trailer *trailer = (const void *)(qblock + qblock_code_bytes(FORMAT_PACKED) / 4);
+INLINE void decode_packed(const uint32_t *qblock, int row, float *to) {
+    const packed_trailer *trailer = (const void *)(qblock + 3 * QBLOCK_PLANE_BYTES / 4);
     if (trailer->patches & 1) {
         widen(DTYPE_BF16,
               (const char *)(packed_spill(trailer->patches) + (int64_t)row * QBLOCK_COLUMNS), to,
               QBLOCK_COLUMNS);
         return;
     }
-    decode_codes(FORMAT_PACKED, 0, qblock, row, to);
+    const uint32_t *third = qblock + part_word(12, 4, row * 4, 0),
+                   offset = trailer->offsets[row] * 0x80U;
+#pragma GCC unroll 16
+    for (int column = 0; column < QBLOCK_COLUMNS; column += 8) {
+        const int width = 8, at = 0;
+        const uint32_t highs = third[qblock_place(0, column) / 8];
+        octet bits = (OCTET(HIGHS_WORD) >> OCTET(PART_SHIFT) & 0xff) << 8;
+        add_part(8, 8, qblock, row, column, &bits);
+        bits = (bits + offset) << 16;
+        memcpy(to + column, &bits, sizeof bits);
+    }
     for (int i = 0; i < (int)(trailer->patches >> 1 & 3); i++) {
         const int place = (int)(packed_patch(trailer->patches, i) >> 8) - qblock_place(row, 0);
         if (place >= 0 && place < QBLOCK_COLUMNS) {
@@ -62,16 +54,50 @@ static void decode_packed(const uint32_t *qblock, int row, float *to) {
     }
 }
 
-static void decode_row(weight_format f, const void *qblock, int row, float *to) {
-    if (f.kind == FORMAT_PACKED) {
-        decode_packed(qblock, row, to);
-    } else if (f.kind == FORMAT_FP8) {
-        decode_codes(FORMAT_FP8, f.groups, qblock, row, to);
-    } else if (f.kind == FORMAT_INT8) {
-        decode_codes(FORMAT_INT8, f.groups, qblock, row, to);
+INLINE void find_levels(const format_info *info, const octet *codes, int zero, real_octet *levels) {
+    if (info->map == CODES_FLOAT) {
+        const uint32_t sign = 1U << (info->bits - 1);
+        *levels = (real_octet)((*codes & sign) << (32 - info->bits) |
+                               (*codes & (sign - 1)) << (24 - info->bits + info->exponent_bits)) *
+                  qblock_real((255 - (1U << (info->exponent_bits - 1))) << 23);
+    } else if (info->map == CODES_AFFINE) {
+        *levels = __builtin_convertvector((signed_octet)*codes - zero, real_octet);
     } else {
-        decode_codes(FORMAT_INT4, f.groups, qblock, row, to);
+        for (int e = 0; e < 8; e++) {
+            (*levels)[e] = info->table[(*codes)[e]];
+        }
     }
+}
+
+INLINE void decode_row_as(weight_format f, const uint32_t *qblock, int row, float *to) {
+    const format_info *info = &format_table[f.kind];
+    if (info->map == CODES_PACKED) {
+        decode_packed(qblock, row, to);
+        return;
+    }
+    stored_scale scale = {0}, offset = {0};
+#pragma GCC unroll 16
+    for (int column = 0; column < QBLOCK_COLUMNS; column += 8) {
+        /* With narrow registers, a scale that octets share would be spread through memory. */
+        if (LANES < 8 || column % (QBLOCK_COLUMNS / MAX(info->groups, 4)) == 0) {
+            scale = qblock_scale(f, 0, qblock, row, column * f.groups / QBLOCK_COLUMNS);
+            offset = qblock_scale(f, 1, qblock, row, column * f.groups / QBLOCK_COLUMNS);
+        }
+        octet codes = {0};
+        add_part(info->bits, 8, qblock, row, column, &codes);
+        add_part(info->bits, 4, qblock, row, column, &codes);
+        add_part(info->bits, 2, qblock, row, column, &codes);
+        add_part(info->bits, 1, qblock, row, column, &codes);
+        real_octet values = {0};
+        find_levels(info, &codes, zero_point(info, scale), &values);
+        values *= scale_value(info->scale, scale);
+        values = info->offset ? values - scale_value(info->offset, offset) : values;
+        memcpy(to + column, &values, sizeof values);
+    }
+}
+
+static void decode_row(weight_format f, const void *qblock, int row, float *to) {
+    WITH_CONSTANT_KIND(f.kind, decode_row_as((weight_format){KIND, f.groups}, qblock, row, to))
 }
 
 static void decode(const coded_matrix *w, int64_t offset, int64_t count, float *to) {

@@ -7,8 +7,7 @@
 #include "ir/expr.h"
 
 const char *unpacker_type(emitter *e, weight_format format) {
-    return TEXT(e, "%s%s", format_table[format.kind].unpacker,
-                format.groups ? TEXT(e, "<%d>", format.groups) : "");
+    return TEXT(e, "Unpacker<%d, %d>", (int)format.kind, format.groups);
 }
 
 static const char *matrix_type(emitter *e, const contraction_tiling *t) {

@@ -220,7 +220,7 @@ static int scratch_bytes(const contraction_tiling *t) {
 /* A gang halves where it would be half empty, or its sums would crowd the ring out. */
 static int choose_gang(int needed, int budget, contraction_tiling t) {
     t.panel = 1;
-    t.tiles = format_table[t.format.kind].tiles_a_slot;
+    t.tiles = format_tiles_a_slot(t.format.kind);
     return needed <= LEAST_GANG || scratch_bytes(&t) > budget ? MIN(t.tiles, LEAST_GANG) : t.tiles;
 }
 

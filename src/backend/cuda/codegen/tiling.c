@@ -115,7 +115,7 @@ static bool prefers_short_queue(const mugraph *m, const kernel_tiling *t) {
     bool found = false;
     for (const code_tiling *c = t->codes; c < t->codes + m->codes.count; c++) {
         found |= c->loads.routed ||
-                 (c->kind == TILED_CONTRACTION && format_table[c->contraction.format.kind].lossy);
+                 (c->kind == TILED_CONTRACTION && format_is_lossy(c->contraction.format.kind));
     }
     return found;
 }

@@ -22,28 +22,19 @@ template <class QBlock> FN void expand_qblock(const matrix_slice &s, u32 index) 
     }
 }
 
-template <format_kind KIND> FN void expand_quantized(const matrix_slice &s, u32 index) {
-    if (s.format.groups == 1) {
-        expand_qblock<Quantized<KIND, 1>>(s, index);
-    } else if (s.format.groups == 2) {
-        expand_qblock<Quantized<KIND, 2>>(s, index);
-    } else {
-        expand_qblock<Quantized<KIND, 4>>(s, index);
+template <int KIND, int GROUPS = format_table[KIND].groups>
+FN void expand_as(const matrix_slice &s, u32 index) {
+    if constexpr (GROUPS == 1 || GROUPS == 2) {
+        if (s.format.groups != GROUPS) {
+            return expand_as<KIND, 2 * GROUPS>(s, index);
+        }
     }
+    expand_qblock<Unpacker<KIND, GROUPS>>(s, index);
 }
 
 extern "C" __global__ void expand(matrix_slice s) {
     const u32 index = blockIdx.x * (blockDim.x / 32) + warp_id();
-    if (index >= slice_qblocks(&s)) {
-        return;
-    }
-    if (s.format.kind == FORMAT_PACKED) {
-        expand_qblock<Packed>(s, index);
-    } else if (s.format.kind == FORMAT_FP8) {
-        expand_quantized<FORMAT_FP8>(s, index);
-    } else if (s.format.kind == FORMAT_INT8) {
-        expand_quantized<FORMAT_INT8>(s, index);
-    } else {
-        expand_quantized<FORMAT_INT4>(s, index);
+    if (index < slice_qblocks(&s)) {
+        WITH_CONSTANT_KIND(s.format.kind, expand_as<KIND>(s, index))
     }
 }

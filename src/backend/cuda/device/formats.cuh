@@ -41,31 +41,54 @@ struct Packed {
         patches = trailer->patches;
     }
 
+    // Reads and decodes only the eight from the lane's code `at`.
+    FN void load_eight(const char *qblock, int lane, int at, float (&values)[8]) {
+        const uint2 low = *(const uint2 *)((const u32 *)qblock + part_word(12, 8, lane, at));
+        const uint4 trailer = plane_of(qblock, 3, 0);
+        lows[0].x = low.x, lows[0].y = low.y;
+        highs.x = ((const u32 *)qblock)[part_word(12, 4, lane, at)];
+        offset = (__byte_perm(trailer.x, trailer.y, lane / 4) & 0xff) * 0x800080u;
+        patches = (u64)trailer.w << 32 | trailer.z;
+        u32 pairs[4];
+        decode(pairs, lane, at / 8, [] { return true; });
+#pragma unroll
+        for (int e = 0; e < 8; e++) {
+            values[e] = ::unpack((const bf16 *)nullptr, pairs, e);
+        }
+    }
+
     // `trusted` says whether the qblock's bytes were whole, so that a spill's address is one.
     template <class Trusted> FN void unpack(uint4 (&out)[4], int lane, Trusted trusted) const {
         u32 pairs[16];
-#pragma unroll
-        for (int i = 0; i < 16; i++) {
-            pairs[i] = offset + __byte_perm(word_of(lows[i / 8], i / 2 % 4),
-                                            packed_highs(word_of(highs, i / 4), i / 2 % 2),
-                                            i % 2 ? 0x7351 : 0x6240);
-        }
-        if ((u32)patches & 7) {
-            mend(pairs, lane, trusted);
-        }
+        decode(pairs, lane, 0, trusted);
 #pragma unroll
         for (int j = 0; j < 4; j++) {
             out[j] = make_uint4(pairs[4 * j], pairs[4 * j + 1], pairs[4 * j + 2], pairs[4 * j + 3]);
         }
     }
 
-    template <class Trusted> FN void mend(u32 (&pairs)[16], int lane, Trusted trusted) const {
+    // What was read begins at the lane's eight `first`.
+    template <int N, class Trusted>
+    FN void decode(u32 (&pairs)[N], int lane, int first, Trusted trusted) const {
+#pragma unroll
+        for (int i = 0; i < N; i++) {
+            pairs[i] = offset + __byte_perm(word_of(lows[i / 8], i / 2 % 4),
+                                            packed_highs(word_of(highs, i / 4), i / 2 % 2),
+                                            i % 2 ? 0x7351 : 0x6240);
+        }
+        if ((u32)patches & 7) {
+            mend(pairs, lane, first, trusted);
+        }
+    }
+
+    template <int N, class Trusted>
+    FN void mend(u32 (&pairs)[N], int lane, int first, Trusted trusted) const {
         if (patches & 1) {
             const uint4 *own = (const uint4 *)packed_spill(patches) + lane / 4 * 16 + lane % 4;
             if (trusted()) {
 #pragma unroll
-                for (int j = 0; j < 4; j++) {
-                    const uint4 v = __ldg(own + 4 * j);
+                for (int j = 0; j < N / 4; j++) {
+                    const uint4 v = __ldg(own + 4 * (first + j));
                     pairs[4 * j] = v.x, pairs[4 * j + 1] = v.y;
                     pairs[4 * j + 2] = v.z, pairs[4 * j + 3] = v.w;
                 }
@@ -75,9 +98,9 @@ struct Packed {
 #pragma unroll 1
         for (int which = (u32)patches >> 1 & 3; which-- > 0;) {
             const u32 patch = packed_patch(patches, which), shift = 7 + (patch >> 8 & 1) * 16;
-            const u32 own = (patch >> 9) - lane * 16;
+            const u32 own = (patch >> 9) - lane * 16 - first * 4;
 #pragma unroll
-            for (int i = 0; i < 16; i++) {
+            for (int i = 0; i < N; i++) {
                 if (own == i) {
                     pairs[i] = mask_or(pairs[i], ~(0xffu << shift), (patch & 0xff) << shift);
                 }
@@ -86,57 +109,161 @@ struct Packed {
     }
 };
 
-// Below 256, the bits of a bf16 count multiples of 2^-133. So a masked code is a number as it
-// stands, and one fma brings it into range and takes off the zero point.
+// A lane's share of a qblock of N groups. Its weights are pairs(j) times scale(j * GROUPS / 4).
 template <format_kind KIND, int N> struct Quantized {
-    static constexpr int GROUPS = N, PLANES = KIND == FORMAT_INT4 ? 1 : 2;
-    static constexpr int BYTES = PLANES * QBLOCK_PLANE_BYTES + GROUPS * QBLOCK_ROWS * 4;
+    static constexpr int BITS = format_table[KIND].bits, BYTES = qblock_bytes({KIND, N});
+    static constexpr code_map MAP = format_table[KIND].map;
+    static constexpr scale_type SCALE = format_table[KIND].scale,
+                                OFFSET = format_table[KIND].offset;
+    static constexpr int GROUPS = N < 4 ? N : 4; // Those in which a lane has columns.
+    // Whether a product's sums can be scaled: an mma adds up four lanes, which then have one scale.
+    // If not, the pairs are the weights, rounded.
+    static constexpr bool SCALES_SUMS = N <= 4 && !OFFSET;
     static constexpr u32 NEGATED = 0x80008000;
-    uint4 codes[PLANES];
-    u32 words[GROUPS];
+    u32 codes[BITS];
+    stored_scale scales[GROUPS], offsets[GROUPS];
 
-    static constexpr u32 powers_of_two(int exponent) {
+    static FN u32 powers_of_two(int exponent) {
         return (exponent + 127) * 0x800080u;
+    }
+
+    FN void read_scale(const char *qblock, int lane, int own, int group) {
+        scales[own] = qblock_scale({KIND, N}, 0, qblock, lane / 4, group);
+        if constexpr (OFFSET != SCALE_NONE) {
+            offsets[own] = qblock_scale({KIND, N}, 1, qblock, lane / 4, group);
+        }
     }
 
     FN void read(const char *qblock, int lane) {
 #pragma unroll
-        for (int i = 0; i < PLANES; i++) {
-            codes[i] = plane_of(qblock, i, lane);
+        for (int i = 0; i < BITS / 4; i++) {
+            const uint4 v = plane_of(qblock, i, lane);
+            codes[4 * i] = v.x, codes[4 * i + 1] = v.y;
+            codes[4 * i + 2] = v.z, codes[4 * i + 3] = v.w;
+        }
+        if constexpr (BITS & 2) {
+            const uint2 v = *(const uint2 *)((const u32 *)qblock + part_word(BITS, 2, lane, 0));
+            codes[BITS & 4] = v.x, codes[(BITS & 4) + 1] = v.y;
+        }
+        if constexpr (BITS & 1) {
+            codes[BITS - 1] = ((const u32 *)qblock)[part_word(BITS, 1, lane, 0)];
         }
 #pragma unroll
         for (int g = 0; g < GROUPS; g++) {
-            words[g] =
-                ((const u32 *)(qblock + PLANES * QBLOCK_PLANE_BYTES))[g * QBLOCK_ROWS + lane / 4];
+            read_scale(qblock, lane, g, N <= 4 ? g : 2 * g + lane % 4 / 2);
         }
     }
 
-    FN u32 pair(int j, int i) const {
-        const u32 word = KIND == FORMAT_INT4 ? word_of(codes[0], j)
-                                             : word_of(codes[j / 2 % PLANES], j % 2 * 2 + i / 2);
-        if constexpr (KIND == FORMAT_FP8) {
-            const u32 bits = mask_or(i % 2 ? word : word << 8, NEGATED,
-                                     (i % 2 ? word >> 4 : word << 4) & 0x07f007f0);
-            return fma_pair(bits, powers_of_two(120), NEGATED);
+    // As in Packed. The eight take the place of the lane's first.
+    FN void load_eight(const char *qblock, int lane, int at, float (&values)[8]) {
+        if constexpr (BITS == 8) {
+            const uint2 v = *(const uint2 *)((const u32 *)qblock + part_word(8, 8, lane, at));
+            codes[0] = v.x, codes[1] = v.y;
         }
-        const u32 zero = fma_pair(__byte_perm(words[j * GROUPS / 4], 0, 0x4040),
-                                  powers_of_two(127) | NEGATED, 0);
-        if constexpr (KIND == FORMAT_INT8) {
+#pragma unroll
+        for (int width = 4; width > 0; width /= 2) {
+            if (BITS & width) {
+                codes[part_start(BITS, width)] =
+                    ((const u32 *)qblock)[part_word(BITS, width, lane, at)] >>
+                    part_shift(width, at);
+            }
+        }
+        read_scale(qblock, lane, 0, (at * 4 + lane % 4 * 8) * N / QBLOCK_COLUMNS);
+        weigh(0,
+              [&](int i, float low, float high) { values[2 * i] = low, values[2 * i + 1] = high; });
+    }
+
+    static FN u32 shifted(u32 word, int left) {
+        return left < 0 ? word >> -left : word << left;
+    }
+
+    // The levels of a table as bytes, plus 128, for the four codes in the low half of a word.
+    static FN u32 look_up(u32 word) {
+        u32 table[4] = {};
+#pragma unroll
+        for (int i = 0; i < 16; i++) {
+            table[i / 4] |= (u32)(format_table[KIND].table[i] + 128) << i % 4 * 8;
+        }
+        return __byte_perm(__byte_perm(table[0], table[1], word),
+                           __byte_perm(table[2], table[3], word),
+                           mask_or(word >> 1, 0x4444, 0x3210));
+    }
+
+    // Two levels, exactly. Below 256, the bits of a bf16 count multiples of 2^-133. So a masked
+    // integer is a number as it stands, and one fma gives 1/64 of it less the zero point.
+    FN u32 levels(int j, int i) const {
+        constexpr bool ONE_PART = (BITS & (BITS - 1)) == 0;
+        const int at = 8 * j + 2 * i, shift = ONE_PART ? part_shift(BITS, at) : 0;
+        u32 word = ONE_PART ? codes[at * BITS / 32] : 0;
+#pragma unroll
+        for (int width = 4; width > 0 && !ONE_PART; width /= 2) {
+            if (BITS & width) {
+                const int start = part_start(BITS, width);
+                word |= shifted(codes[start + at * width / 32], start - part_shift(width, at)) &
+                        ((1 << width) - 1) * 0x10001 << start;
+            }
+        }
+        if constexpr (MAP == CODES_FLOAT) {
+            constexpr int EXPONENT = format_table[KIND].exponent_bits, LOW = 8 - BITS + EXPONENT;
+            const u32 bits =
+                mask_or(shifted(word, 16 - BITS - shift), NEGATED,
+                        shifted(word, LOW - shift) & ((1 << (BITS - 1)) - 1) * 0x10001 << LOW);
+            return fma_pair(bits, powers_of_two(128 - (1 << (EXPONENT - 1))), NEGATED);
+        }
+        constexpr u32 FIXED = (MAP == CODES_TABLE ? 128 : format_table[KIND].zero) * 0x10001;
+        const u32 zero = fma_pair(
+            SCALE == SCALE_F24 ? __byte_perm(scales[j * GROUPS / 4].bits, 0, 0x4040) : FIXED,
+            powers_of_two(127) | NEGATED, 0);
+        if constexpr (MAP == CODES_TABLE) {
+            const u32 bytes = __byte_perm(look_up(word), look_up(word >> 16), 0x400 + 0x101 * i);
+            return fma_pair(bytes & 0x00ff00ff, powers_of_two(127), zero);
+        } else if constexpr (BITS == 8) {
             return fma_pair(__byte_perm(word, 0, i % 2 ? 0x4341 : 0x4240), powers_of_two(127),
                             zero);
         }
-        return fma_pair(word >> i / 2 * 8 & 0x000f000f << i % 2 * 4, powers_of_two(127 - i % 2 * 4),
-                        zero);
+        return fma_pair(word >> shift / 8 * 8 & ((1 << BITS) - 1) * 0x10001 << shift % 8,
+                        powers_of_two(127 - shift % 8), zero);
+    }
+
+    FN float level_scale(int group) const {
+        return scale_value(SCALE, scales[group]) * (MAP == CODES_FLOAT ? 1 : 64);
+    }
+
+    // The eight weights, as qblock_value gives them, two at a time.
+    template <class Take> FN void weigh(int j, Take take) const {
+        const float scale = level_scale(j * GROUPS / 4);
+        const float offset = OFFSET ? scale_value(OFFSET, offsets[j * GROUPS / 4]) : 0;
+#pragma unroll
+        for (int i = 0; i < 4; i++) {
+            const u32 pair = levels(j, i);
+            take(i, scale * unpack((const bf16 *)nullptr, &pair, 0) - offset,
+                 scale * unpack((const bf16 *)nullptr, &pair, 1) - offset);
+        }
+    }
+
+    FN uint4 rounded(int j) const {
+        u32 pairs[4];
+        weigh(j, [&](int i, float low, float high) { pairs[i] = pack<bf16>(low, high); });
+        return make_uint4(pairs[0], pairs[1], pairs[2], pairs[3]);
     }
 
     FN uint4 pairs(int j) const {
-        return make_uint4(pair(j, 0), pair(j, 1), pair(j, 2), pair(j, 3));
+        return SCALES_SUMS ? make_uint4(levels(j, 0), levels(j, 1), levels(j, 2), levels(j, 3))
+                           : rounded(j);
     }
 
     FN float scale(int group) const {
-        return qblock_scale(KIND, words[group]) * (KIND == FORMAT_FP8 ? 1 : 64);
+        return SCALES_SUMS ? level_scale(group) : 1;
     }
 };
+
+template <int KIND, int GROUPS, code_map = format_table[KIND].map> struct UnpackerOf {
+    typedef Quantized<(format_kind)KIND, GROUPS> Type;
+};
+template <int KIND, int GROUPS> struct UnpackerOf<KIND, GROUPS, CODES_PACKED> {
+    typedef Packed Type;
+};
+template <int KIND, int GROUPS> using Unpacker = typename UnpackerOf<KIND, GROUPS>::Type;
 
 // The values themselves, rounded to bf16.
 FN void unpack_scaled(const Packed &qblock, uint4 (&values)[4]) {
@@ -146,21 +273,38 @@ FN void unpack_scaled(const Packed &qblock, uint4 (&values)[4]) {
 template <class QBlock> FN void unpack_scaled(const QBlock &qblock, uint4 (&values)[4]) {
 #pragma unroll
     for (int j = 0; j < 4; j++) {
-        const float scale = qblock.scale(j * QBlock::GROUPS / 4);
-        auto scaled = [&](int i) {
-            const u32 pair = qblock.pair(j, i);
-            return pack<bf16>(scale * unpack((const bf16 *)nullptr, &pair, 0),
-                              scale * unpack((const bf16 *)nullptr, &pair, 1));
-        };
-        values[j] = make_uint4(scaled(0), scaled(1), scaled(2), scaled(3));
+        values[j] = qblock.rounded(j);
     }
 }
-
-template <int GROUPS> using Fp8 = Quantized<FORMAT_FP8, GROUPS>;
-template <int GROUPS> using Int8 = Quantized<FORMAT_INT8, GROUPS>;
-template <int GROUPS> using Int4 = Quantized<FORMAT_INT4, GROUPS>;
 
 // One weight by itself, for loads outside a contraction.
 template <int KIND, int GROUPS, i64 PITCH> FN float load_coded(const bf16 *qblocks, i64 offset) {
     return qblocks_value(weight_format{(format_kind)KIND, GROUPS}, qblocks, PITCH, offset);
+}
+
+// Eight neighbours from `offset`, a multiple of 8, with one load for each part of a code and each
+// word of the trailer. Each thread may ask for any.
+template <int KIND, int GROUPS, i64 PITCH>
+FN void load_coded_eight(const bf16 *qblocks, i64 offset, float (&values)[8]) {
+    typedef Unpacker<KIND, GROUPS> QBlock;
+    const u64 row = (u64)offset / PITCH;
+    const u32 column = (u32)((u64)offset % PITCH);
+    const char *own =
+        (const char *)qblocks +
+        (row / QBLOCK_ROWS * (PITCH / QBLOCK_COLUMNS) + column / QBLOCK_COLUMNS) * QBlock::BYTES;
+    const int lane = row % QBLOCK_ROWS * 4 + column / 8 % 4, at = column / 32 % 4 * 8;
+    QBlock().load_eight(own, lane, at, values);
+}
+
+// The same as four pairs of bf16: rounded, or if the format is lossless, as they were stored.
+template <int KIND, int GROUPS, i64 PITCH>
+FN uint4 load_coded_eight(const bf16 *qblocks, i64 offset) {
+    float v[8];
+    load_coded_eight<KIND, GROUPS, PITCH>(qblocks, offset, v);
+    auto pair = [&](int e) {
+        return format_is_lossy((format_kind)KIND)
+                   ? pack<bf16>(v[e], v[e + 1])
+                   : __float_as_uint(v[e]) >> 16 | __float_as_uint(v[e + 1]);
+    };
+    return make_uint4(pair(0), pair(2), pair(4), pair(6));
 }
