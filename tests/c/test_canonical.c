@@ -302,6 +302,8 @@ TEST(masks_are_outermost_and_solved_for_the_position) {
         BECOMES(ATTEND("select(n < t, -inf, 0.0) + s"), CAUSAL),
         BECOMES(ATTEND("select((t <= n) == 0, -inf, s)"), CAUSAL),
         {ATTEND("select(t <= n, s, -inf) * 0.5"), ATTEND("select(t <= n, s * 0.5, -inf)"), true},
+        {ATTEND("minimum(select(t <= n, s, -inf), 0.5)"),
+         ATTEND("select(t <= n, minimum(s, 0.5), -inf)"), true},
         BECOMES(ATTEND("select(n - 3 < t, select(t <= n, s, -inf), -inf)"), WINDOW),
         BECOMES(ATTEND("select((n - 3 < t) * (t <= n), s, -inf)"), WINDOW),
         BECOMES(ATTEND("select(maximum(t <= n - 3, n < t), -inf, s)"), WINDOW),
@@ -379,6 +381,22 @@ TEST(axes_that_are_reduced_together_become_one) {
         BECOMES("output y = sum(sum(sum(x, 3), 2), 0)",
                 "output y = reshape(sum(sum(reshape(x, [2, 3, 20]), 2), 0), [1, 3, 1, 1])"),
         STAYS("output y = sum(sum(x, 3), 1)"), STAYS("output y = max(sum(x, 3), 2)"));
+}
+
+TEST(a_long_region_overruns_no_stack) {
+    arena a = {0};
+    fata_error err;
+    graph *g = graph_new(&a);
+    node_id x = graph_input(g, ROLE_INPUT, "x", DTYPE_F32, SHAPE(2, 3));
+    x = graph_binary(g, OP_SUB, x, graph_reduce(g, OP_SUM, graph_reduce(g, OP_SUM, x, 1), 0));
+    for (int i = 0; i < 50000; i++) {
+        x = graph_unary(g, OP_TANH, x);
+    }
+    graph_mark_output(g, x, "y");
+    const graph *c = canonical_form(g, &a);
+    assert_ok(graph_check(c, &err), &err);
+    assert_int_equal(c->nodes.count, g->nodes.count + 1);
+    arena_free(&a);
 }
 
 TEST(random_graphs_keep_their_values) {
@@ -637,6 +655,7 @@ int main(void) {
         cmocka_unit_test(factors_leave_the_larger_operand),
         cmocka_unit_test(a_product_has_its_matrix_on_the_right_and_its_rows_in_one_axis),
         cmocka_unit_test(axes_that_are_reduced_together_become_one),
+        cmocka_unit_test(a_long_region_overruns_no_stack),
         cmocka_unit_test(random_graphs_keep_their_values),
         cmocka_unit_test(random_spellings_keep_their_values),
         cmocka_unit_test(a_models_steps_number_their_nodes_alike),

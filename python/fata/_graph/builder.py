@@ -263,10 +263,6 @@ class Builder:
             self._known[key] = self._add(op, arguments, *infer(op, arguments))
         return self._known[key]
 
-    def apply_apart(self, op: str, *arguments: Argument) -> Value:
-        """Like apply, but no equal statement shares the value."""
-        return self._add(op, arguments, *infer(op, arguments))
-
     def let(self, scope: str, expression: Expression) -> Value:
         """Records nested calls under a scope. Equal expressions give one value, but the calls
         inside an expression are not shared with any other."""

@@ -1,7 +1,6 @@
 """The rules of matrix products and attention, and of appending to a cache."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 from fata._dtypes import DType
@@ -119,34 +118,6 @@ def is_guarded_softmax(x: Value) -> bool:
     )
 
 
-def with_selects(c: Call, scores: Value) -> Value:
-    """An added mask of 0 and -inf becomes a select, which can end the loop over the keys."""
-    masked = unwidened(scores)
-    if masked.op not in ("add", "select") or not isinstance(masked.arguments[1], Value):
-        return scores
-    mask = masked if masked.op == "select" else source_of(masked, 1)
-    while mask.op in CASTS and not source_of(mask).dtype.is_integer:
-        mask = unexpanded(source_of(mask))
-    if mask.op != "select":
-        return scores
-    condition, kept, dropped = operands_of(mask)
-    if mask is not masked:
-        if constant_of(kept) != 0:
-            return scores
-        kept = operands_of(masked)[0]
-    if constant_of(dropped) != -math.inf or not isinstance(kept, Value):
-        return scores
-    return c.expanded(c.each("select", condition, with_selects(c, kept), -math.inf), scores.dims)
-
-
-def under_masks(c: Call, scores: Value, change: Callable[[Value], Value]) -> Value:
-    """The fuser looks for masks only at the top of the scores."""
-    if scores.op == "select" and scores.arguments[2] == -math.inf:
-        kept = under_masks(c, source_of(scores, 1), change)
-        return c.b.apply("select", scores.arguments[0], kept, -math.inf)
-    return change(scores)
-
-
 def above_last_resort(c: Call, scores: Value) -> Value:
     """A mask may be the lowest float32 too, and must not tie with that sink."""
     if scores.dtype is not DType.float32:
@@ -156,19 +127,19 @@ def above_last_resort(c: Call, scores: Value) -> Value:
 
 
 def attend(c: Call, scores: Value, sink: Operand | None, values: Value) -> Value:
-    """In the form that the fuser makes one reducer of, for which nothing else may use its parts.
-    Only as that reducer does it give a row with no keys to the sink."""
+    """In the form that the fuser makes one reducer of. Only as that reducer does it stop at a long
+    axis's true length, and give a row with no keys to the sink."""
     b = c.b
-    scores = with_selects(c, scores)
+    scores = unwidened(scores)
     if sink == LAST_RESORT:
-        scores = under_masks(c, scores, lambda x: above_last_resort(c, x))
+        scores = above_last_resort(c, scores)
     # The weights take the scores' type.
-    scores, values = under_masks(c, scores, lambda x: c.cast(x, c.dtype)), c.cast(values, c.dtype)
+    scores, values = c.cast(scores, c.dtype), c.cast(values, c.dtype)
     sink = c.cast(sink, c.dtype) if isinstance(sink, Value) else sink
     if is_long(scores.dims[-1]):
         exists = b.apply("less", b.apply("iota", scores.dims[-1]), c.length())
         scores = b.apply("select", exists, scores, -math.inf)
-    top = b.apply_apart("max", scores, -1)
+    top = b.apply("max", scores, -1)
     e = b.apply("exp", b.apply("sub", scores, top))
     total = b.apply("sum", e, -1)
     denominator = total

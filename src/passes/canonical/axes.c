@@ -4,10 +4,14 @@
 #include "base/util.h"
 #include "passes/canonical/rewriter.h"
 
+/* Copying a region recurses through it. */
+enum { MOST_MEMBERS = 1024 };
+
 typedef struct {
     rewriter *r;
     int inner, outer; /* The axes that merge, counted from the last. */
     shape extents;    /* Of the node that the region grew from. */
+    int size;
     /* By node. */
     bool *members;
     node_id *merged;
@@ -84,11 +88,12 @@ static bool grow(region *z, node_id id) {
     node_id theirs[MAX_OPERANDS];
     int count = list_operands(z, id, operands);
     bool grew = false;
-    for (int i = 0; i < count; i++) {
+    for (int i = 0; i < count && z->size < MOST_MEMBERS; i++) {
         node_id x = operands[i];
         if (z->members[x] != z->members[id] &&
             (z->members[x] || (coverage_of(z, x) == HAS_ALL && list_operands(z, x, theirs)))) {
             grew = z->members[x] = z->members[id] = true;
+            z->size++;
         }
     }
     return grew;

@@ -9,7 +9,7 @@
 #include "ir/interval.h"
 #include "passes/canonical/rewriter.h"
 
-enum { MOST_CONDITIONS = 8, MOST_TERMS = 8 };
+enum { MOST_CONDITIONS = 8, MOST_TERMS = 8, MOST_FORMULA_DEPTH = 3 };
 
 typedef enum { UPPER_BOUND, LOWER_BOUND, OTHER_CONDITION, KIND_COUNT } condition_kind;
 
@@ -243,16 +243,44 @@ static int unhidden_operand(const rewriter *r, node_id id) {
                                                         : 0;
 }
 
-/* Whether the node is -inf wherever its operand is. A soft cap is not, so it undoes a mask. */
-static bool keeps_hidden(const rewriter *r, node_id id, int which) {
-    double other;
-    if (is_op(r, id, OP_CAST)) {
-        return which == 0 && !is_integer(r, id) && !is_integer(r, arg_at(r, id, 0));
+/* The value where `x` is -inf, of a node that is made of `x` and numbers; NaN for any other. */
+static double value_when_hidden(const rewriter *r, node_id id, node_id x, int depth) {
+    const node *n = node_at(r, id);
+    double args[3] = {0};
+    if (id == x || is_number(r, id, args)) {
+        return id == x ? -INFINITY : (float)args[0];
     }
-    bool scales = is_op(r, id, OP_MUL) || (is_op(r, id, OP_DIV) && which == 0);
-    bool shifts = is_op(r, id, OP_ADD) || (is_op(r, id, OP_SUB) && which == 0);
-    return (scales || shifts) && is_number(r, arg_at(r, id, !which), &other) &&
-           isfinite((float)other) && (shifts || (float)other > 0);
+    if (depth == MOST_FORMULA_DEPTH || !is_of_class(r, id, CLASS_ELEMENTWISE) ||
+        is_integer(r, id)) {
+        return NAN;
+    }
+    for (int i = 0; i < op_table[n->op].arity; i++) {
+        args[i] = value_when_hidden(r, n->args[i], x, depth + 1);
+        if (isnan(args[i])) {
+            return NAN;
+        }
+    }
+    return n->op == OP_CAST ? args[0] : op_apply_real(n->op, args[0], args[1], args[2]);
+}
+
+/* Whether the node is -inf wherever its operand is, as a scale is. A soft cap undoes a mask. */
+static bool keeps_hidden(const rewriter *r, node_id id, node_id operand) {
+    double number;
+    return operand && !is_integer(r, operand) && !is_number(r, operand, &number) &&
+           value_when_hidden(r, id, operand, 0) == -INFINITY;
+}
+
+/* Such a node, of `y` in place of `x`. */
+static node_id substitute(rewriter *r, node_id id, node_id x, node_id y) {
+    double number;
+    if (!id || id == x || is_number(r, id, &number)) {
+        return id == x ? y : id;
+    }
+    node_id args[MAX_OPERANDS];
+    for (int i = 0; i < MAX_OPERANDS; i++) {
+        args[i] = substitute(r, arg_at(r, id, i), x, y);
+    }
+    return rewriter_copy(r, id, args, 0);
 }
 
 /* Adds the conditions of a node that is 0 where they hold, and else -inf. */
@@ -263,7 +291,7 @@ static bool add_added_mask(mask_list *list, node_id id) {
         int kept = unhidden_operand(r, id);
         if (kept) {
             add_conditions(&longer, arg_at(r, id, 0), kept == 1, 0);
-        } else if (!only_broadcasts(r, id) && !(is_op(r, id, OP_CAST) && keeps_hidden(r, id, 0))) {
+        } else if (!only_broadcasts(r, id) && !is_real_cast(r, id)) {
             return false;
         }
         id = arg_at(r, id, kept);
@@ -290,15 +318,13 @@ static node_id take_masks(mask_list *list, node_id id, node_id *like, int depth)
         if (is_op(r, id, OP_ADD) && add_added_mask(list, n->args[!i])) {
             return take_masks(list, n->args[i], like, depth + 1);
         }
-        if (keeps_hidden(r, id, i)) {
-            node_id args[MAX_OPERANDS] = {n->args[0], n->args[1]};
+    }
+    for (int i = 0; i < MAX_OPERANDS; i++) {
+        node_id x = n->args[i];
+        if (keeps_hidden(r, id, x)) {
             node_id inner;
-            args[i] = take_masks(list, n->args[i], &inner, depth + 1);
-            if (args[i] == n->args[i]) {
-                return id;
-            }
-            args[i] = as_precise_as(r, args[i], inner, n->args[i]);
-            return rewriter_copy(r, id, args, 0);
+            node_id bare = take_masks(list, x, &inner, depth + 1);
+            return bare == x ? id : substitute(r, id, x, as_precise_as(r, bare, inner, x));
         }
     }
     return id;

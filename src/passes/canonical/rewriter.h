@@ -104,7 +104,8 @@ node_id swapped(rewriter *r, node_id x);
 /* The operand `x` of a node that is transposed, as an operand of the result. It may be broadcast.
  */
 node_id operand_transposed(rewriter *r, node_id x, const shape *order);
-/* Whether the node is a cast between reals that changes no value. */
+/* Whether the node is a cast between reals; and whether it is one that changes no value. */
+bool is_real_cast(const rewriter *r, node_id id);
 bool is_plain_cast(const rewriter *r, node_id id);
 /* The node under any such casts. */
 node_id uncast(const rewriter *r, node_id id);

@@ -112,9 +112,12 @@ node_id operand_transposed(rewriter *r, node_id x, const shape *order) {
     return moves || is_whole ? transposed(r, reshaped(r, x, from), *order) : reshaped(r, x, to);
 }
 
+bool is_real_cast(const rewriter *r, node_id id) {
+    return is_op(r, id, OP_CAST) && !is_integer(r, id) && !is_integer(r, arg_at(r, id, 0));
+}
+
 bool is_plain_cast(const rewriter *r, node_id id) {
-    return is_op(r, id, OP_CAST) && !is_integer(r, id) && !is_integer(r, arg_at(r, id, 0)) &&
-           !r->precisions[id].rounds;
+    return is_real_cast(r, id) && !r->precisions[id].rounds;
 }
 
 node_id uncast(const rewriter *r, node_id id) {
