@@ -20,6 +20,7 @@ typedef enum {
     EMIT_CANONICAL,
     EMIT_MUGRAPH,
     EMIT_DOT,
+    EMIT_TILES,
     EMIT_PLAN,
     EMIT_CUDA,
     EMIT_CUBIN
@@ -36,16 +37,17 @@ typedef struct {
 
 static fata_status find_level(const char *name, emit_level *out, fata_error *err) {
     static const char *const names[] = {"graph", "canonical", "mugraph", "dot",
-                                        "plan",  "cuda",      "cubin"};
+                                        "tiles", "plan",      "cuda",    "cubin"};
     for (int i = 0; i < COUNT_OF(names); i++) {
         if (strcmp(name, names[i]) == 0) {
             *out = (emit_level)i;
             return FATA_OK;
         }
     }
-    return FAIL(err, FATA_INVALID,
-                "emit is \"%s\", expected graph, canonical, mugraph, dot, plan, cuda or cubin",
-                name);
+    return FAIL(
+        err, FATA_INVALID,
+        "emit is \"%s\", expected graph, canonical, mugraph, dot, tiles, plan, cuda or cubin",
+        name);
 }
 
 static fata_status read_options(const fata_compile_options *options, emission *e, fata_error *err) {
@@ -98,6 +100,8 @@ static fata_status emit(emission *e, const graph *g, arena *a, fata_error *err) 
     case EMIT_DOT:
         mugraph_print_dot(p.mugraph, &e->bytes);
         return FATA_OK;
+    case EMIT_TILES:
+        return cuda_print_tiles(&e->device, &p, &e->bytes, err);
     case EMIT_PLAN:
         plan_print(&p, &e->bytes);
         strbuf_printf(&e->bytes, "estimate_ns=%.0f\n", compile_estimate_ns(&e->target, p.mugraph));

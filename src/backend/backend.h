@@ -79,6 +79,9 @@ typedef struct {
                               fata_error *err);
 } backend_calls;
 
+/* Whether a call is one megakernel, or a launch for each kernel. */
+typedef enum { CALLS_MEGAKERNEL, CALLS_SEPARATE, CALLS_EITHER } call_form;
+
 /* What the compiler knows of a device. It needs none to be present. */
 typedef struct {
     fuse_target fuse;
@@ -91,7 +94,8 @@ typedef struct {
     /* Settings that are worth timing, up to one with no `in_flight`. May be NULL. */
     const launch_shape *launches;
     int largest_cluster; /* 0 without clusters. */
-    char name[48];       /* Equal for devices that get equal code. */
+    call_form calls;
+    char name[48]; /* Equal for devices that get equal code. */
 } compile_target;
 
 /* The same device, for a program that is called on the caller's tensors as they lie. */
@@ -102,17 +106,22 @@ static inline compile_target target_for_calls(compile_target target) {
     return target;
 }
 
-/* The same device, for prefill chunks of this many rows. The back end spreads each kernel over the
+/* The same device, for kernels that are launches of their own. The back end spreads each over the
  * device by itself. */
-static inline compile_target target_for_prefill(compile_target target, int rows) {
-    target.fuse.called = true;
-    target.fuse.prefill_rows = rows;
+static inline compile_target target_for_launches(compile_target target) {
+    target.fuse.called = target.fuse.separate = true;
     target.fuse.workers = 1;
-    target.fuse.most_splits = 1;
     target.fuse.tags_edges = false;
     target.fuse.thin_outputs = 0;
     target.plan_loads = NULL;
     return target;
+}
+
+/* That, for prefill chunks of this many rows. */
+static inline compile_target target_for_prefill(compile_target target, int rows) {
+    target.fuse.prefill_rows = rows;
+    target.fuse.most_splits = 1;
+    return target_for_launches(target);
 }
 
 /* The first member of each back end's own struct. */

@@ -4,12 +4,39 @@
 
 #include "compile/proof.h"
 #include "passes/canonical/canonical.h"
+#include "passes/fuse/launches.h"
+
+static bool is_sound(const compile_target *target, const mugraph *m) {
+    arena scratch = {0};
+    bool sound = mugraph_check(m, NULL) == FATA_OK &&
+                 (m->launch.separate || target->plan_loads(target->device, m, &scratch,
+                                                           &(plan_target){0}, NULL) == FATA_OK);
+    arena_free(&scratch);
+    return sound;
+}
+
+/* A call is one megakernel or a launch for each kernel, whichever the cost model prefers. */
+static void fuse_by_default(const graph *g, const compile_target *target, arena *a, mugraph *m) {
+    fuse_graph(g, &target->fuse, a, m);
+    if (target->calls == CALLS_MEGAKERNEL || !target->fuse.called || target->fuse.prefill_rows) {
+        return;
+    }
+    compile_target separate = target_for_launches(*target);
+    mugraph launches;
+    fuse_launches(g, &separate.fuse, &(cost_model){target->estimate_ns, target->device}, a,
+                  &launches);
+    if (is_sound(&separate, &launches) &&
+        (target->calls == CALLS_SEPARATE || !is_sound(target, m) ||
+         compile_estimate_ns(&separate, &launches) < compile_estimate_ns(target, m))) {
+        *m = launches;
+    }
+}
 
 static fata_status make_kernels(const graph *g, const compile_target *target,
                                 const compile_settings *settings, arena *a, mugraph *m,
                                 fata_error *err) {
     if (!settings->recipe) {
-        fuse_graph(g, &target->fuse, a, m);
+        fuse_by_default(g, target, a, m);
         return FATA_OK;
     }
     TRY(recipe_apply(settings->recipe, g, &target->fuse, a, m, err));
@@ -47,8 +74,8 @@ fata_status compile_graph(const graph *written, const compile_target *target,
     TRY(mugraph_check(m, err));
 
     /* µGraph to plan: which worker runs each block, and what it loads and waits for. */
-    plan_target workers = {.workers = target->fuse.workers};
-    if (target->plan_loads) {
+    plan_target workers = {.workers = m->launch.separate ? 1 : target->fuse.workers};
+    if (target->plan_loads && !m->launch.separate) {
         TRY(target->plan_loads(target->device, m, a, &workers, err));
     }
     TRY(plan_build(m, &workers, a, out, err));
@@ -89,7 +116,7 @@ double compile_estimate_ns(const compile_target *target, const mugraph *m) {
             all += ns;
             blocks += block_count(b);
         }
-        total += blocks <= target->fuse.workers ? longest : all;
+        total += blocks <= target->fuse.workers && !m->launch.separate ? longest : all;
     }
     return total;
 }

@@ -21,6 +21,14 @@ bool mugraph_runs_aside(const mugraph *m, int kernel) {
     return aside;
 }
 
+const mu_kernel *mugraph_first_user(const mugraph *m, int code) {
+    const mu_kernel *first = m->kernels.at;
+    while (first->code != code) {
+        first++;
+    }
+    return first;
+}
+
 int mugraph_find_tensor(const mugraph *m, const char *name) {
     for (int i = 0; i < m->tensors.count; i++) {
         if (m->tensors.at[i].layout.role != ROLE_EDGE && strcmp(m->tensors.at[i].name, name) == 0) {

@@ -33,6 +33,9 @@ typedef struct {
     /* Each launch is one call on the caller's tensors. Otherwise the kernel is a model's persistent
      * loop over steps. */
     bool called;
+    /* For a call: each kernel is a launch of its own, whose grid the back end chooses, and edges
+     * are plain memory. Only cuts that give partial results then count. */
+    bool separate;
     /* For a call: the blocks in a cluster, which pass all edges through shared memory. */
     int cluster;
     /* The rows of a prefill chunk, and else 0. The index PREFILL_ROW_INDEX of each
@@ -66,6 +69,7 @@ static inline bool kernels_run_together(const mu_kernel *a, const mu_kernel *b) 
 
 /* Whether this kernel is `aside`, and so are all earlier kernels of its stage and rank. */
 bool mugraph_runs_aside(const mugraph *m, int kernel);
+const mu_kernel *mugraph_first_user(const mugraph *m, int code);
 /* The input or output of that name, or -1. */
 int mugraph_find_tensor(const mugraph *m, const char *name);
 

@@ -17,7 +17,7 @@ enum {
 };
 
 static inline int64_t edge_element_bytes(const tensor_layout *edge) {
-    return edge->exact ? 2 * EDGE_WORD_BYTES : EDGE_WORD_BYTES;
+    return dtype_is_half(edge->type) ? 2 : edge->exact ? 2 * EDGE_WORD_BYTES : EDGE_WORD_BYTES;
 }
 
 typedef LIST(int) id_list;

@@ -180,7 +180,7 @@ static number written_at(const block_eval *e, int tensor, int block, const point
 }
 
 bool is_appended_apart(const mugraph *m, const mu_tensor *t) {
-    return m->launch.prefill_rows && t->layout.role == ROLE_STATE && t->writer != NO_KERNEL;
+    return m->launch.separate && t->layout.role == ROLE_STATE && t->writer != NO_KERNEL;
 }
 
 static number load(frame *f, const expr *x) {

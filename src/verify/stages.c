@@ -161,6 +161,8 @@ static const char **cuts_for(const graph *g, const mugraph *m, int k, arena *a) 
     for (int i = 0; i < m->tensors.count; i++) {
         const mu_tensor *t = &m->tensors.at[i];
         if (t->layout.role != ROLE_EDGE || !t->node || takes(m, k, i)) {
+            /* A kernel uses what it stores itself without reading it. */
+            cuts[t->node] = t->layout.role == ROLE_EDGE && t->writer == k ? NULL : cuts[t->node];
             continue;
         }
         const mu_kernel *writer = &m->kernels.at[t->writer];

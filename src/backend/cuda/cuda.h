@@ -12,6 +12,7 @@ typedef struct {
     int shared_bytes; /* Of one block. */
     bool bulk_copy;   /* The ring is filled by TMA's bulk copies, and else by cp.async. */
     int in_flight;    /* The most slots that are being filled at once; 0 lets the model decide. */
+    call_form calls;
     int timeout_ms;
     int jitter_ns; /* For tests: warps sleep at random, for up to this long. */
     bool apart;    /* Ranks cannot write to each other's memory, so a kernel knows only its own. */
@@ -25,6 +26,9 @@ compile_target cuda_target(const cuda_device *device);
 /* `p` was planned for this device's target. */
 fata_status cuda_emit(const cuda_device *device, const plan *p, bool profile, strbuf *source,
                       fata_error *err);
+/* The tile programs of the plan's block graphs. */
+fata_status cuda_print_tiles(const cuda_device *device, const plan *p, strbuf *out,
+                             fata_error *err);
 /* Goes through the cache in the user's cache folder. `report` may be NULL; it gets the compiler's
  * account of registers and spills. */
 fata_status cuda_compile(const cuda_device *device, const char *source, strbuf *cubin,

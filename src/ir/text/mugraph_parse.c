@@ -418,6 +418,7 @@ static fata_status read_header(reader *r) {
     TRY(parser_take(p, arena_printf(&p->scratch, "%d", MUGRAPH_TEXT_VERSION)));
     TRY(read_setting(p, "ranks", FATA_MAX_RANKS, &r->m->ranks));
     TRY(take_if(p, "called", &l->called));
+    TRY(take_if(p, "separate", &l->separate));
     TRY(read_setting(p, "prefill_rows", INT_MAX, &l->prefill_rows));
     TRY(read_setting(p, "cluster", INT_MAX, &l->cluster));
     TRY(read_setting(p, "ring_slots", INT_MAX, &l->ring_slots));

@@ -199,6 +199,7 @@ static void print_header(const mugraph *m, strbuf *out) {
     strbuf_printf(out, "mugraph %d", MUGRAPH_TEXT_VERSION);
     print_setting("ranks", m->ranks > 1 ? m->ranks : 0, out);
     print_flag("called", m->launch.called, out);
+    print_flag("separate", m->launch.separate, out);
     print_setting("prefill_rows", m->launch.prefill_rows, out);
     print_setting("cluster", m->launch.cluster, out);
     print_setting("ring_slots", m->launch.ring_slots, out);

@@ -250,6 +250,29 @@ static expr_id lower_values(kernel_builder *d, const node *n, domain all, int t)
     return lower(d, n->args[1], all.at + n->shape.rank - values->shape.rank);
 }
 
+expr_id lower_attention(kernel_builder *d, node_id id, const expr_id *subscripts) {
+    const fuser *f = d->fuser;
+    const node *n = graph_node(f->graph, id);
+    node_id scored = f->choices[id].scores;
+    const shape *scores = &graph_node(f->graph, scored)->shape;
+    block_graph *b = d->block;
+    domain all = {0};
+    for (int i = 0; i < n->shape.rank; i++) {
+        all.at[i] = subscripts[i];
+        all.indices |= block_expr(b, subscripts[i])->free;
+    }
+    int t = kernel_reducing_index(d, scores->dims[scores->rank - 1], all.indices);
+    expr_id value = lower_values(d, n, all, t);
+    all.at[n->shape.rank - 1] = expr_index(b, t);
+    expr_id score = lower(d, scored, all.at + n->shape.rank - scores->rank);
+    /* The tile level bounds a loop by its masks. A cache also must not be read past them. */
+    const expr mask = *block_expr(b, score);
+    expr_id limit =
+        mask.op == OP_SELECT && reads_state(b) ? limit_of(b, mask.args[0], mask.args[2], t, 0) : 0;
+    d->has_huge_scores |= f->precisions[scored].may_be_huge;
+    return expr_reduce(b, OP_SOFTMAX, t, limit ? mask.args[1] : score, value, limit);
+}
+
 /* Finds grouped-query attention: the first axis along which neighbouring heads read the same
  * values, and how many do. */
 static shape find_groups(fuser *f, const node *n, int64_t positions) {

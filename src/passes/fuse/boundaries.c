@@ -61,7 +61,7 @@ static bool adds_sink(const fuser *f, node_id id, node_id top) {
 
 /* Recognises a softmax in the matmul's left operand: e / sum(e), where e is exp(s) or exp(s -
  * max(s)). With the second, the denominator may also have an attention sink. */
-static void match_softmax(fuser *f, node_id matmul) {
+static void match_softmax(fuser *f, node_id matmul, bool takes_sinks) {
     node_choice *c = f->choices;
     node_id weights = operand_of(f, matmul, 0);
     node_id e = operand_of(f, weights, 0);
@@ -69,7 +69,7 @@ static void match_softmax(fuser *f, node_id matmul) {
     node_id scores = operand_of(f, exponent, 0);
     node_id top = operand_of(f, exponent, 1);
     node_id denominator = operand_of(f, weights, 1);
-    bool sinks = adds_sink(f, denominator, top);
+    bool sinks = takes_sinks && adds_sink(f, denominator, top);
     bool shifts = is_private(f, exponent, OP_SUB, 1) && is_private(f, top, OP_MAX, 1 + sinks) &&
                   operand_of(f, top, 0) == scores;
     node_id total = sinks && shifts ? operand_of(f, denominator, 0) : denominator;
@@ -311,17 +311,22 @@ static bool is_argmax_of_product(const fuser *f, const node *n) {
            graph_node(f->graph, n->args[0])->shape.dims[n->axis] > 1;
 }
 
-void choose_boundaries(fuser *f) {
+void find_attention(fuser *f, bool takes_sinks) {
     const graph *g = f->graph;
-    arena scratch = {0};
     count_users(f);
     for (node_id id = 1; id < g->nodes.count; id++) {
         const node *n = graph_node(g, id);
         /* The partial results need one more axis. */
         if (f->choices[id].live && n->op == OP_MATMUL && n->shape.rank < MAX_RANK) {
-            match_softmax(f, id);
+            match_softmax(f, id, takes_sinks);
         }
     }
+}
+
+void choose_boundaries(fuser *f) {
+    const graph *g = f->graph;
+    arena scratch = {0};
+    find_attention(f, true);
     match_routes(f);
     match_thin_products(f);
     /* The costs depend on where epilogues end, and a costly node ends an epilogue, so this pass

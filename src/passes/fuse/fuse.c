@@ -57,9 +57,10 @@ static void build_root(fuser *f, node_id id, int first_output) {
     f->out->kernels.at[f->out->kernels.count - 1].aside = c->aside;
 }
 
-fuser fuse_kernels(const graph *g, const fuse_target *target, arena *a, mugraph *out) {
-    *out = (mugraph){.ranks = g->ranks,
-                     .launch = {target->called, .prefill_rows = target->prefill_rows}};
+fuser fuser_new(const graph *g, const fuse_target *target, arena *a, mugraph *out) {
+    *out = (mugraph){
+        .ranks = g->ranks,
+        .launch = {target->called, target->separate, .prefill_rows = target->prefill_rows}};
     fuser f = {g, target, a, out, ARENA_NEW(a, node_choice, g->nodes.count), precision_infer(g, a),
                0};
     for (node_id id = 0; id < g->nodes.count; id++) {
@@ -70,13 +71,18 @@ fuser fuse_kernels(const graph *g, const fuse_target *target, arena *a, mugraph 
         c->tensor = n->op == OP_INPUT ? fuser_add_tensor(&f, n->name, choose_layout(&f, id), id)
                                       : NO_TENSOR;
     }
-    int first_output = out->tensors.count;
     for (int i = 0; i < g->outputs.count; i++) {
         const node *n = graph_node(g, g->outputs.at[i].node);
         f.owner = n->owner;
         fuser_add_tensor(&f, g->outputs.at[i].name,
                          layout_row_major(ROLE_OUTPUT, n->type, n->shape), g->outputs.at[i].node);
     }
+    return f;
+}
+
+fuser fuse_kernels(const graph *g, const fuse_target *target, arena *a, mugraph *out) {
+    fuser f = fuser_new(g, target, a, out);
+    int first_output = out->tensors.count - g->outputs.count;
     choose_boundaries(&f);
     for (node_id id = 1; id < g->nodes.count; id++) {
         f.owner = graph_node(g, id)->owner;

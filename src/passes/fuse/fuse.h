@@ -21,6 +21,7 @@ typedef struct {
     /* Weights are Fata's own copies, so the fuser may choose their layout. */
     bool copies_weights;
     bool called;      /* As in launch_shape. */
+    bool separate;    /* Likewise. */
     int prefill_rows; /* Likewise. */
     int most_splits;  /* Of the positions of attention; 0 leaves it to the fuser. */
     /* The distance in words between the splits' totals, in attention over a KV cache; or 0. */
@@ -29,6 +30,12 @@ typedef struct {
     /* The highest LoRA rank whose second product fits in a matmul's epilogue. */
     int thin_outputs;
 } fuse_target;
+
+/* Roughly the time that a kernel adds to a call or a step. */
+typedef struct {
+    double (*ns)(const void *device, const block_graph *b, const launch_shape *launch);
+    const void *device;
+} cost_model;
 
 /* `g` has passed graph_check. The result lives in `a`, and borrows the graph's names. */
 void fuse_graph(const graph *g, const fuse_target *target, arena *a, mugraph *out);

@@ -30,6 +30,11 @@ typedef struct {
     /* Of a node that is split and merged: the partial terms and values, or NO_TENSOR. */
     int partial_terms, partial_values;
     int partial_shifts; /* What attention's partial terms are relative to, or NO_TENSOR. */
+    /* The rest are the launch fuser's. */
+    node_id leader;  /* The node whose kernel stores this one too, or 0. */
+    bool is_operand; /* Of a product, or viewed by one. */
+    bool copied;     /* An input whose rows are no whole vectors, and are first copied into such. */
+    dtype edge_type;
 } node_choice;
 
 typedef struct {
@@ -75,9 +80,18 @@ typedef struct {
     /* Unless 0, lowering gives up after this many calls, and marks the block graph
      * `out_of_indices`. */
     int most_visits, visits;
+    inlined_node *lowered; /* Unless NULL, by node: where it was last lowered, and to what. */
+    bool has_huge_scores;  /* See `may_be_huge`. */
 } kernel_builder;
 
-/* fuse.c: all of fuse_graph but schedule_kernels. Each kernel has a block graph of its own. */
+/* Whether the launch fuser is at work. */
+static inline bool fuses_launches(const fuser *f) {
+    return f->target->separate && !f->target->prefill_rows;
+}
+
+/* fuse.c: a fuser that has added the graph's inputs and outputs to `out`. */
+fuser fuser_new(const graph *g, const fuse_target *target, arena *a, mugraph *out);
+/* All of fuse_graph but schedule_kernels. Each kernel has a block graph of its own. */
 fuser fuse_kernels(const graph *g, const fuse_target *target, arena *a, mugraph *out);
 
 /* kernel.c */
@@ -102,8 +116,12 @@ void build_append(fuser *f, node_id cache);
 
 /* attention.c: the kernel that reduces each split of the positions. lower() merges its results. */
 void build_attention(fuser *f, node_id id);
+/* An element of attention's result, as one reducer over all positions. */
+expr_id lower_attention(kernel_builder *d, node_id id, const expr_id *subscripts);
 
-/* boundaries.c: decides which nodes are stored, and which are split and merged. */
+/* boundaries.c: counts each node's users, and finds the products of a softmax. */
+void find_attention(fuser *f, bool takes_sinks);
+/* That, and then decides which nodes are stored, and which are split and merged. */
 void choose_boundaries(fuser *f);
 
 /* patterns.c: both come before the choice of boundaries. */

@@ -1,6 +1,7 @@
 /* States one element of a graph node as a node of a block graph. Views become index arithmetic. */
 #include <assert.h>
 
+#include "base/util.h"
 #include "ir/expr.h"
 #include "passes/fuse/fuser.h"
 
@@ -103,9 +104,17 @@ static expr_id lower_concat(kernel_builder *d, const node *n, const place *p) {
     int64_t first = graph_node(d->fuser->graph, n->args[0])->shape.dims[n->axis];
     place left = *p;
     place right = *p;
-    left.at[n->axis] = expr_clamp(b, p->at[n->axis], first);
-    right.at[n->axis] =
-        expr_clamp(b, expr_with(b, OP_SUB, p->at[n->axis], first), n->shape.dims[n->axis] - first);
+    int64_t second = n->shape.dims[n->axis] - first;
+    if (fuses_launches(d->fuser) && n->axis == n->shape.rank - 1) {
+        /* The side that is not taken may be read anywhere. Wrapping around keeps its vectors whole.
+         */
+        expr_id wrapped = expr_with(b, OP_ADD, p->at[n->axis], round_up(first, second) - first);
+        left.at[n->axis] = expr_with(b, OP_REMAINDER, p->at[n->axis], first);
+        right.at[n->axis] = expr_with(b, OP_REMAINDER, wrapped, second);
+    } else {
+        left.at[n->axis] = expr_clamp(b, p->at[n->axis], first);
+        right.at[n->axis] = expr_clamp(b, expr_with(b, OP_SUB, p->at[n->axis], first), second);
+    }
     expr_id in_first =
         expr_cast(b, expr_with(b, OP_LESS, p->at[n->axis], first), dtype_is_integer(n->type));
     expr_id from_first = lower(d, n->args[0], left.at);
@@ -272,7 +281,8 @@ static expr_id lower_computed(kernel_builder *d, node_id id, place p) {
     case OP_APPEND:
         return lower(d, n->args[0], p.at);
     case OP_MATMUL:
-        return lower_matmul(d, n, &p);
+        return c->scores && fuses_launches(d->fuser) ? lower_attention(d, id, p.at)
+                                                     : lower_matmul(d, n, &p);
     default:
         break;
     }
@@ -305,9 +315,18 @@ expr_id lower(kernel_builder *d, node_id id, const expr_id *subscripts) {
         }
     }
     bool skips = d->inlines_residuals && id != d->root && d->root < c->rejoin;
+    bool is_own = id == d->root || (c->leader && c->leader == d->root);
     d->inlined_residual |= skips;
-    if (n->op == OP_INPUT || (c->stored && id != d->root && !skips)) {
+    if (n->op == OP_INPUT || (c->stored && !is_own && !skips)) {
         return kernel_load(d, c->tensor, p.at);
     }
-    return lower_computed(d, id, p);
+    if (!d->lowered) {
+        return lower_computed(d, id, p);
+    }
+    inlined_node *last = &d->lowered[id];
+    if (!last->value || memcmp(last->at, p.at, sizeof p.at) != 0) {
+        last->value = lower_computed(d, id, p);
+        memcpy(last->at, p.at, sizeof p.at);
+    }
+    return last->value;
 }

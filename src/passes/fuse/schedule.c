@@ -168,7 +168,7 @@ void schedule_kernels(fuser *f) {
     sort_by_stage(f);
     int workers = f->target->workers;
     int taken_of[MAX_RANKS] = {0};
-    for (int first = 0, end = 0; first < m->kernels.count; first = end) {
+    for (int first = 0, end = 0; first < m->kernels.count && !fuses_launches(f); first = end) {
         while (end < m->kernels.count &&
                kernels_run_together(&m->kernels.at[end], &m->kernels.at[first])) {
             end++;

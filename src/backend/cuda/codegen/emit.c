@@ -3,6 +3,7 @@
 #include "backend/cuda/codegen/emit_tasks.h"
 #include "backend/cuda/codegen/source.h"
 #include "backend/cuda/codegen/tile_prefill.h"
+#include "backend/cuda/codegen/tiles/launch.h"
 #include "base/util.h"
 
 static void emit_code(emitter *e, const block_graph *b, int code, const code_tiling *t) {
@@ -96,6 +97,7 @@ static void emit_primitives(emitter *e, const plan *p, const kernel_tiling *tili
         {"qblock.h", uses(m, tiling, TILED_CONTRACTION) || has_coded(m)},
         {"formats.cuh", uses(m, tiling, TILED_CONTRACTION) || has_coded(m)},
         {"worker.cuh", true},
+        {"mbarrier.cuh", true},
         {"ring.cuh", true},
         {"cluster.cuh", m->launch.cluster > 0},
         {"edge.cuh", true},
@@ -124,10 +126,26 @@ static fata_status emit_for_prefill(const cuda_device *device, const mugraph *m,
     prefill_tiling tiling;
     fata_status status = tile_prefill(device, m, &scratch, &tiling, err);
     if (status == FATA_OK) {
-        emit_prefill(&tiling, source);
+        emit_prefill(device, m, &tiling, source);
     }
     arena_free(&scratch);
     return status;
+}
+
+static fata_status emit_launches(const cuda_device *device, const mugraph *m, strbuf *source,
+                                 fata_error *err) {
+    TRY(launch_check(m, err));
+    emitter e = {.out = source, .called = true};
+    strbuf atoms = {0};
+    emit_launch_preamble(&e, device, m);
+    for (int code = 0; code < m->codes.count; code++) {
+        emit_heading(&e, code, mugraph_first_user(m, code)->name);
+        emit_launch(&e, launch_tiles(device, m->codes.at[code], &m->launch, &e.arena), code,
+                    &atoms);
+    }
+    strbuf_free(&atoms);
+    arena_free(&e.arena);
+    return FATA_OK;
 }
 
 fata_status cuda_emit(const cuda_device *device, const plan *p, bool profile, strbuf *source,
@@ -135,6 +153,9 @@ fata_status cuda_emit(const cuda_device *device, const plan *p, bool profile, st
     const mugraph *m = p->mugraph;
     if (m->launch.prefill_rows) {
         return emit_for_prefill(device, m, source, err);
+    }
+    if (m->launch.separate) {
+        return emit_launches(device, m, source, err);
     }
     emitter e = {.out = source, .called = m->launch.called};
     kernel_tiling tiling;
@@ -165,11 +186,7 @@ fata_status cuda_emit(const cuda_device *device, const plan *p, bool profile, st
     }
     for (int code = 0; code < m->codes.count; code++) {
         e.held = m->launch.cluster ? m->kernels.at[code].args : NULL;
-        const mu_kernel *first = m->kernels.at;
-        while (first->code != code) {
-            first++;
-        }
-        emit_heading(&e, code, first->name);
+        emit_heading(&e, code, mugraph_first_user(m, code)->name);
         emit_code(&e, m->codes.at[code], code, &tiling.codes[code]);
     }
     emit_dispatch(&e, m, &tiling, false);
@@ -177,5 +194,27 @@ fata_status cuda_emit(const cuda_device *device, const plan *p, bool profile, st
     emit_device_file(source, e.called ? "call.cuh" : "kernel.cuh");
 done:
     arena_free(&e.arena);
+    return status;
+}
+
+fata_status cuda_print_tiles(const cuda_device *device, const plan *p, strbuf *out,
+                             fata_error *err) {
+    const mugraph *m = p->mugraph;
+    arena scratch = {0};
+    prefill_tiling prefill = {0};
+    fata_status status =
+        m->launch.prefill_rows ? tile_prefill(device, m, &scratch, &prefill, err) : FATA_OK;
+    for (int code = 0; code < prefill.codes.count; code++) {
+        strbuf_printf(out, "tiles b%d %s\n", code, prefill.codes.at[code].name);
+        if (prefill.codes.at[code].tiles) {
+            tile_print(prefill.codes.at[code].tiles, out);
+        }
+    }
+    for (int code = 0; code < m->codes.count && m->launch.separate && !m->launch.prefill_rows;
+         code++) {
+        strbuf_printf(out, "tiles b%d %s\n", code, mugraph_first_user(m, code)->name);
+        tile_print(launch_tiles(device, m->codes.at[code], &m->launch, &scratch), out);
+    }
+    arena_free(&scratch);
     return status;
 }

@@ -17,7 +17,7 @@ static void emit_lines(emitter *e, const char *format, va_list args, const char 
 static void emit_lines(emitter *e, const char *format, va_list args, const char *ending) {
     strbuf text = {0};
     strbuf_vprintf(&text, format, args);
-    strbuf_puts(&text, ending);
+    strbuf_printf(&text, "%s%s", text.length && *ending ? " " : "", ending);
     for (const char *line = text.text; *line;) {
         int length = (int)strcspn(line, "\n");
         strbuf_printf(e->out, "%*s%.*s\n", length ? 4 * e->depth : 0, "", length, line);
@@ -36,7 +36,7 @@ void emit(emitter *e, const char *format, ...) {
 void emit_open(emitter *e, index_set binds, const char *format, ...) {
     va_list args;
     va_start(args, format);
-    emit_lines(e, format, args, " {");
+    emit_lines(e, format, args, "{");
     va_end(args);
     scope *inner = ARENA_NEW(&e->arena, scope, 1);
     *inner = (scope){.outer = e->scope, .binds = binds};
@@ -90,7 +90,7 @@ static void emit_params(emitter *e, bool loads) {
     }
 }
 
-static void emit_grid(emitter *e) {
+void emit_grid(emitter *e) {
     const block_graph *b = e->block;
     int inner_blocks = block_count(b);
     for (const cut *c = b->cuts; c < b->cuts + b->cut_count; c++) {
@@ -114,11 +114,15 @@ static void emit_grid(emitter *e) {
     emit_bound(e, block_part_indices(b));
 }
 
-void emit_function(emitter *e, const block_graph *b, const char *signature, bool loads) {
+void emit_begin(emitter *e, const block_graph *b) {
     e->block = b;
     e->team = 32;
     e->names = 0;
     e->given = ARENA_NEW(&e->arena, const char *, b->exprs.count);
+}
+
+void emit_function(emitter *e, const block_graph *b, const char *signature, bool loads) {
+    emit_begin(e, b);
     emit_open(e, 0, "FN void %s(%s &w, int block)", signature, loads ? "Loader" : "Consumer");
     emit(e, "const u32 thread = thread_id();");
     emit_params(e, loads);
@@ -175,7 +179,7 @@ lane_loop team_loop(emitter *e, int index) {
                                 e->team, e->team, NEIGHBOURS, index)};
 }
 
-static const char *real_literal(emitter *e, float value) {
+const char *real_literal(emitter *e, float value) {
     if (isinf(value)) {
         return value < 0 ? "-INFINITE" : "INFINITE";
     }
@@ -384,12 +388,20 @@ const char *element_type(const emitter *e, int param) {
     return dtype_table[layout->type].name;
 }
 
+const char *coded_arguments(emitter *e, const tensor_layout *layout) {
+    return TEXT(e, "%d, %d, %" PRId64, (int)layout->format.kind, layout->format.groups,
+                layout_pitch(layout));
+}
+
+const char *value_type(const expr *x) {
+    return !x->integer ? "float" : interval_fits_i32(x->range) ? "int" : "i64";
+}
+
 static const char *emit_load(emitter *e, const expr *x) {
     const tensor_layout *layout = &e->block->params.at[x->param];
     const char *offset = emit_value(e, x->args[0]);
     if (layout->format.kind) {
-        return TEXT(e, "load_coded<%d, %d, %" PRId64 ">(p%d, %s)", (int)layout->format.kind,
-                    layout->format.groups, layout_pitch(layout), x->param, offset);
+        return TEXT(e, "load_coded<%s>(p%d, %s)", coded_arguments(e, layout), x->param, offset);
     }
     switch (layout->role == ROLE_STEP && e->called ? ROLE_INPUT : layout->role) {
     case ROLE_STEP:
@@ -440,11 +452,7 @@ const char *emit_value(emitter *e, expr_id id) {
     } else {
         text = emit_formula(e, x);
     }
-    emit(e, "const %s v%d = %s;",
-         !x->integer                   ? "float"
-         : interval_fits_i32(x->range) ? "int"
-                                       : "i64",
-         id, text);
+    emit(e, "const %s v%d = %s;", value_type(x), id, text);
     e->scope->names[id] = TEXT(e, "v%d", id);
     return e->scope->names[id];
 }

@@ -58,8 +58,12 @@ void emit_close(emitter *e);
 /* Declares that statements just emitted have defined these indices. */
 void emit_bound(emitter *e, index_set indices);
 
-/* Starts a function of this block graph, and defines its block's share of each cut index: i3 lies
- * from begin3 to end3, or is dealt in turn by part3. */
+/* What follows is code of this block graph. */
+void emit_begin(emitter *e, const block_graph *b);
+/* Defines the share that `block` has of each cut index: i3 lies from begin3 to end3, or is dealt in
+ * turn by part3. */
+void emit_grid(emitter *e);
+/* Both, at the start of a worker's function. */
 void emit_function(emitter *e, const block_graph *b, const char *signature, bool loads);
 /* Makes a loader wait for the step, if the address of one of these loads needs memory. */
 void emit_gate(emitter *e, const expr_id *loads, int count);
@@ -94,6 +98,10 @@ void emit_hoisted(emitter *e, expr_id id, index_set indices);
 void emit_loop(emitter *e, const lane_loop *loop);
 /* Emits whatever is still missing for the node, and returns a name or a literal. */
 const char *emit_value(emitter *e, expr_id id);
+const char *real_literal(emitter *e, float value);
+const char *value_type(const expr *x);
+/* The template arguments with which a matrix in a weight format is read. */
+const char *coded_arguments(emitter *e, const tensor_layout *layout);
 /* The device's type for the elements of a parameter. */
 const char *element_type(const emitter *e, int param);
 /* `condition` may be NULL. */

@@ -5,6 +5,7 @@
 
 #include <math.h>
 
+#include "backend/cuda/codegen/tiles/launch.h"
 #include "backend/cuda/codegen/tiling.h"
 #include "backend/cuda/device/abi.h"
 #include "base/util.h"
@@ -112,6 +113,12 @@ static double store_ns(const block_graph *b, const store *s, bool called) {
 }
 
 double cuda_estimate_ns(const void *device, const block_graph *b, const launch_shape *launch) {
+    if (launch->separate) {
+        arena scratch = {0};
+        double ns = launch_tiles(device, b, launch, &scratch)->estimate_ns;
+        arena_free(&scratch);
+        return ns;
+    }
     code_tiling t;
     tile_code(device, b, launch, &t);
     work_bytes reads = work_reads(b);

@@ -16,6 +16,10 @@ enum {
     KILOBYTE = 1024
 };
 
+static bool is_setting(const char *setting, size_t length, const char *wanted) {
+    return length == strlen(wanted) && strncmp(setting, wanted, length) == 0;
+}
+
 static fata_status override_one(const char *setting, size_t length, cuda_device *d,
                                 fata_error *err) {
     const struct {
@@ -29,8 +33,12 @@ static fata_status override_one(const char *setting, size_t length, cuda_device 
         {"timeout_ms=", &d->timeout_ms, 1, 3600000},
         {"jitter_ns=", &d->jitter_ns, 1, 1000000},
     };
-    static const char copy_by_lanes[] = "ring=cp.async";
-    if (length == strlen(copy_by_lanes) && strncmp(setting, copy_by_lanes, length) == 0) {
+    bool separate = is_setting(setting, length, "calls=separate");
+    if (separate || is_setting(setting, length, "calls=megakernel")) {
+        d->calls = separate ? CALLS_SEPARATE : CALLS_MEGAKERNEL;
+        return FATA_OK;
+    }
+    if (is_setting(setting, length, "ring=cp.async")) {
         d->bulk_copy = false;
         return FATA_OK;
     }
@@ -48,7 +56,8 @@ static fata_status override_one(const char *setting, size_t length, cuda_device 
         }
     }
     return FAIL(err, FATA_INVALID,
-                "FATA_CUDA_TARGET: unknown setting %.*s; expected ring=cp.async, sms=N, "
+                "FATA_CUDA_TARGET: unknown setting %.*s; expected ring=cp.async, calls=megakernel, "
+                "calls=separate, sms=N, "
                 "shared_kb=N, in_flight=N, timeout_ms=N or jitter_ns=N",
                 (int)length, setting);
 }
@@ -63,6 +72,7 @@ fata_status target_settle(int arch, int sms, int shared_bytes, cuda_device *out,
         .workers = MIN(sms, MAX_WORKERS),
         .shared_bytes = shared_bytes,
         .bulk_copy = arch >= FIRST_BULK_COPY_ARCH,
+        .calls = CALLS_EITHER,
         .timeout_ms = 10000,
     };
     const char *settings = getenv("FATA_CUDA_TARGET");
@@ -144,6 +154,7 @@ compile_target cuda_target(const cuda_device *device) {
         .estimate_ns = cuda_estimate_ns,
         .device = device,
         .launches = launches,
+        .calls = device->calls,
         .largest_cluster = device->arch == CLUSTER_ARCH ? LARGEST_CLUSTER : 0,
     };
     snprintf(target.name, sizeof target.name, "sm_%d, %d workers, %d KB%s", device->arch,

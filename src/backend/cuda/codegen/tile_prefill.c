@@ -1,11 +1,8 @@
 #include "backend/cuda/codegen/tile_prefill.h"
 
+#include "backend/cuda/codegen/tiles/launch.h"
 #include "base/util.h"
 #include "ir/expr.h"
-
-enum { GLUE_WIDTH = 4, WIDEST_CAUSAL_ROW = 256, LONGEST_TILE = 64, MOST_STAGES = 3 };
-/* A shorter line is one warp's. */
-enum { LEAST_BLOCK_LINE = 1024 };
 
 static bool is_edge(const block_graph *b, const expr *e) {
     return e->op == OP_LOAD && b->params.at[e->param].role == ROLE_EDGE;
@@ -67,58 +64,13 @@ static bool tile_grouped(const block_graph *b, prefill_code *code) {
            suits_tensor_cores(b, form->weights[0], b->params.at[code->matrix].type);
 }
 
-static bool is_paged_tightly(const block_graph *b, const attention_cache *cache, dtype type) {
-    const tensor_layout *layout = &b->params.at[block_expr(b, cache->load)->param];
-    return suits_tensor_cores(b, cache->load, type) && layout->page_length % LONGEST_TILE == 0 &&
-           layout->padded && cache->pitch == row_pitch(b, cache) &&
-           cache->pitch <= WIDEST_CAUSAL_ROW;
-}
-
-static bool tile_causal(const cuda_device *device, const block_graph *b, prefill_code *code) {
-    causal_tiling *t = &code->causal;
-    const attention_form *form = &t->form;
-    t->type = b->params.at[block_expr(b, form->key.load)->param].type;
-    t->heads = form->total->domain & form->caches;
-    t->members = form->total->domain & ~t->heads & ~block_part_indices(b);
-    t->key_pitch = row_pitch(b, &form->key);
-    t->value_pitch = row_pitch(b, &form->value);
-    /* Wide rows leave fewer registers for scores. */
-    t->tile = t->key_pitch + t->value_pitch > WIDEST_CAUSAL_ROW ? LONGEST_TILE / 4 : LONGEST_TILE;
-    int stage_bytes = t->tile * (int)(t->key_pitch + t->value_pitch + 16) * 2;
-    t->stages = MIN(MOST_STAGES, (device->shared_bytes - BOOKKEEPING_BYTES) / stage_bytes);
-    code->shared_bytes = t->stages * stage_bytes + BOOKKEEPING_BYTES;
-    return b->stores.count == 2 && form->split->parts == 1 && t->stages > 1 &&
-           t->members & index_bit(PREFILL_ROW_INDEX) && is_paged_tightly(b, &form->key, t->type) &&
-           is_paged_tightly(b, &form->value, t->type);
-}
-
-/* A line with reducers is one strip if it can be, since each strip folds them anew. */
-static bool tile_glue(const block_graph *b, prefill_code *code) {
-    const store *s = &b->stores.at[b->stores.count - 1];
-    glue_tiling *t = &code->glue;
-    t->inner = index_last(s->domain & ~index_bit(PREFILL_ROW_INDEX));
-    t->outer = s->domain & ~index_bit(t->inner);
-    int64_t line = block_points(b, index_bit(t->inner));
-    bool reduces = block_expr(b, s->value)->reduces;
-    t->team = reduces && line >= LEAST_BLOCK_LINE ? CONSUMERS : 32;
-    t->width = line % GLUE_WIDTH ? 1 : GLUE_WIDTH;
-    t->count = (int)MIN(ceil_div(line, (int64_t)t->team * t->width),
-                        MOST_UNROLLED_POINTS / (reduces ? 1 : 2));
-    t->strips = ceil_div(line, (int64_t)t->team * t->width * t->count);
-    code->shared_bytes = BOOKKEEPING_BYTES;
-    return block_points(b, t->outer) * t->strips <= INT32_MAX / CONSUMERS;
-}
-
-/* Tensor cores would round it, so such a kernel is glue. */
+/* Tensor cores would round it, so such a kernel is a tile program. */
 static bool is_f32(const block_graph *b, expr_id matrix) {
     return b->params.at[block_expr(b, matrix)->param].type == DTYPE_F32;
 }
 
-static bool tile_kernel(const cuda_device *device, const block_graph *b, prefill_code *code) {
+static bool tile_kernel(const block_graph *b, prefill_code *code) {
     contraction_form form;
-    if (b->params.count > PREFILL_TENSORS) {
-        return false;
-    }
     if (form_contraction(b, &form)) {
         code->kind = PREFILL_GEMM;
         return tile_gemm(b, &form, code);
@@ -127,17 +79,13 @@ static bool tile_kernel(const cuda_device *device, const block_graph *b, prefill
         code->kind = PREFILL_GROUPED;
         return tile_grouped(b, code);
     }
-    bool attends = form_attention(b, &code->causal.form);
-    if (attends && !is_f32(b, code->causal.form.key.load)) {
-        code->kind = PREFILL_CAUSAL;
-        return tile_causal(device, b, code);
-    }
-    return b->stores.count == 1 + attends && tile_glue(b, code);
+    return true;
 }
 
 /* What the primitives take as 16 bits is stored so, and so are their results where that is bf16 and
  * not a rank's share of a sum. */
 static void narrow(const prefill_code *code, const block_graph *b, const int *args, dtype *types) {
+    attention_form attention;
     if (code->kind == PREFILL_GEMM) {
         types[args[code->operand]] = code->gemm.type;
         if (code->gemm.type == DTYPE_BF16 && !b->params.at[b->stores.at[0].param].shared) {
@@ -145,11 +93,12 @@ static void narrow(const prefill_code *code, const block_graph *b, const int *ar
         }
     } else if (code->kind == PREFILL_GROUPED) {
         types[args[code->operand]] = b->params.at[code->matrix].type;
-    } else if (code->kind == PREFILL_CAUSAL) {
-        const expr *query = block_expr(b, code->causal.form.query);
-        types[args[code->causal.form.mean->param]] = code->causal.type;
+    } else if (form_attention(b, &attention) && !is_f32(b, attention.key.load)) {
+        const expr *query = block_expr(b, attention.query);
+        dtype type = b->params.at[block_expr(b, attention.key.load)->param].type;
+        types[args[attention.mean->param]] = type;
         if (is_edge(b, query)) {
-            types[args[query->param]] = code->causal.type;
+            types[args[query->param]] = type;
         }
     }
 }
@@ -186,6 +135,7 @@ static fata_status refuse(const mu_kernel *kernel, fata_error *err) {
 
 fata_status tile_prefill(const cuda_device *device, const mugraph *m, arena *a, prefill_tiling *out,
                          fata_error *err) {
+    TRY(launch_check(m, err));
     *out = (prefill_tiling){.code_of = ARENA_NEW(a, int, m->kernels.count)};
     prefill_code *untyped = ARENA_NEW(a, prefill_code, m->codes.count);
     dtype *types = ARENA_NEW(a, dtype, m->tensors.count);
@@ -197,7 +147,7 @@ fata_status tile_prefill(const cuda_device *device, const mugraph *m, arena *a, 
         prefill_code *code = &untyped[k->code];
         if (!code->name) {
             *code = (prefill_code){.block = *b, .name = k->name};
-            if (!tile_kernel(device, b, code)) {
+            if (!tile_kernel(b, code)) {
                 return refuse(k, err);
             }
         }
@@ -212,20 +162,16 @@ fata_status tile_prefill(const cuda_device *device, const mugraph *m, arena *a, 
             return refuse(k, err);
         }
     }
+    for (prefill_code *code = out->codes.at; code < out->codes.at + out->codes.count; code++) {
+        code->tiles =
+            code->kind == PREFILL_TILES ? launch_tiles(device, &code->block, &m->launch, a) : NULL;
+    }
     return FATA_OK;
 }
 
 int64_t prefill_blocks(const prefill_code *code, int rows) {
     const block_graph *b = &code->block;
-    index_set row = index_bit(PREFILL_ROW_INDEX);
-    if (code->kind == PREFILL_CAUSAL) {
-        return block_points(b, code->causal.heads) *
-               ceil_div(block_points(b, code->causal.members & ~row) * rows, CAUSAL_MEMBERS);
-    }
-    if (code->kind == PREFILL_GROUPED) {
-        return b->params.at[code->matrix].shape.dims[0] *
-               ceil_div(b->extents[code->grouped.n], GROUPED_OUTPUTS);
-    }
-    const glue_tiling *t = &code->glue;
-    return ceil_div(block_points(b, t->outer & ~row) * rows * t->strips, CONSUMERS / t->team);
+    return code->tiles ? launch_blocks(code->tiles, rows)
+                       : b->params.at[code->matrix].shape.dims[0] *
+                             ceil_div(b->extents[code->grouped.n], GROUPED_OUTPUTS);
 }

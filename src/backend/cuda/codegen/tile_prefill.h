@@ -1,36 +1,18 @@
 /* How a prefill chunk runs on a device: each kernel is one launch, and edges are plain memory.
- * Products go to cuBLASLt or, if routed, to the Grouped primitive, attention to the Causal
- * primitive, and the rest is generated glue. */
+ * Products go to cuBLASLt or, if routed, to the Grouped primitive. The rest are tile programs. */
 #ifndef FATA_CUDA_CODEGEN_TILE_PREFILL_H
 #define FATA_CUDA_CODEGEN_TILE_PREFILL_H
 
 #include "backend/cuda/codegen/tiling.h"
 #include "backend/cuda/device/abi.h"
-
-enum { CAUSAL_MEMBERS = WARPS * MMA_ROWS };
-
-/* A team takes one strip of one line along the inner index. */
-typedef struct {
-    int inner, team, count, width;
-    int64_t strips;
-    index_set outer;
-} glue_tiling;
+#include "tile/tile.h"
 
 typedef struct {
-    attention_form form;
-    dtype type;
-    index_set heads, members; /* Keys and values differ along the first, and not the second. */
-    int64_t key_pitch, value_pitch;
-    int tile, stages;
-} causal_tiling;
-
-typedef struct {
-    enum { PREFILL_GLUE, PREFILL_CAUSAL, PREFILL_GEMM, PREFILL_GROUPED } kind;
+    enum { PREFILL_TILES, PREFILL_GEMM, PREFILL_GROUPED } kind;
     block_graph block; /* Its edges are inputs, of the types that they are stored in. */
     const char *name;
-    int shared_bytes;
-    glue_tiling glue;
-    causal_tiling causal;
+    const tile_program *tiles;
+    int shared_bytes; /* Of the Grouped primitive. */
     contraction_form grouped;
     gemm_shape gemm;
     int operand, matrix;   /* The parameters of a product... */
@@ -52,7 +34,8 @@ fata_status tile_prefill(const cuda_device *device, const mugraph *m, arena *a, 
 /* The grid of a generated kernel, for the chunk's first `rows` rows. */
 int64_t prefill_blocks(const prefill_code *code, int rows);
 
-/* emit_prefill.c: a kernel named prefill_bN for each code N that is not PREFILL_GEMM. */
-void emit_prefill(const prefill_tiling *t, strbuf *source);
+/* emit_prefill.c: a kernel named tiles_bN for each code N that is not PREFILL_GEMM. */
+void emit_prefill(const cuda_device *device, const mugraph *m, const prefill_tiling *t,
+                  strbuf *source);
 
 #endif

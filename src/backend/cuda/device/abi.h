@@ -47,7 +47,9 @@ enum {
     CODE_ARRIVE = -2,  /* The step's last barrier, for which only one worker waits... */
     CODE_ADVANCE = -3, /* ...which then publishes the next step. */
 
-    PREFILL_TENSORS = 16,
+    MOST_ARGUMENT_BYTES = 4096, /* Of a kernel. */
+    MOST_LAUNCH_TENSORS = 384,  /* Of a kernel that is a launch of its own. */
+    TENSOR_MAP_BYTES = 128,
     /* The tile of prefill's grouped product for experts. */
     GROUPED_PAIRS = 64,
     GROUPED_OUTPUTS = WARPS * 16,
@@ -128,10 +130,13 @@ typedef struct {
     int timeout_ms, unused;
 } call_head;
 
-/* The argument of a prefill kernel. */
+/* The argument of a kernel that is a launch of its own is its tensor maps, then this, and then the
+ * address of each parameter. */
 typedef struct {
-    void *tensors[PREFILL_TENSORS];
-    int rows;
-} prefill_args;
+    int *fault; /* As in call_head. */
+    long long patience_cycles;
+    int kernel;
+    int rows; /* Of a prefill chunk: those in use. */
+} tiles_head;
 
 #endif

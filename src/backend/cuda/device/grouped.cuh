@@ -57,14 +57,14 @@ template <class Tile, int N, int K, int PAIRS, bool ALIGNED> struct Grouped {
         if (thread_id() == 0) {
             scratch().count = 0;
         }
-        consumers_barrier();
+        __syncthreads();
 #pragma unroll 4
         for (int pair = thread_id(); pair < pairs; pair += CONSUMERS) {
             if (picks(pair)) {
                 scratch().pairs[atomicAdd(&scratch().count, 1)] = (unsigned short)pair;
             }
         }
-        consumers_barrier();
+        __syncthreads();
         return scratch().count;
     }
 
@@ -125,12 +125,12 @@ template <class Tile, int N, int K, int PAIRS, bool ALIGNED> struct Grouped {
 #pragma unroll 1
             for (int column = 0; column < K; column += QBLOCK_COLUMNS) {
                 const Tile tiles[2] = {next[0], next[1]};
-                consumers_barrier();
+                __syncthreads();
 #pragma unroll
                 for (int v = 0; v < VECTORS; v++) {
                     scratch().operand[v * 16 + thread_id() / 16][vector] = coming[v];
                 }
-                consumers_barrier();
+                __syncthreads();
                 if (column + QBLOCK_COLUMNS < K) {
                     fetch(column + QBLOCK_COLUMNS);
                 }

@@ -1,5 +1,5 @@
-// Reducers. Each lane accumulates its own terms; reduce_over_group then leaves the result in all
-// lanes of its thread group.
+// Reducers. Each lane accumulates its own terms. `join` takes in another lane's accumulator, and
+// `merge` one from memory.
 template <class T> FN T from_partner(T value, int distance) {
     return __shfl_xor_sync(ALL_LANES, value, distance);
 }
@@ -15,6 +15,10 @@ struct Reduce_sum {
         total += from_partner(total, distance);
     }
 
+    FN void merge(Reduce_sum other) {
+        total += other.total;
+    }
+
     FN float result() const {
         return total;
     }
@@ -26,6 +30,18 @@ struct Reduce_long_sum {
 
     FN void add(float term) {
         total += term;
+    }
+
+    FN void join(int distance) {
+        total += from_partner(total, distance);
+    }
+
+    FN void merge(Reduce_long_sum other) {
+        total += other.total;
+    }
+
+    FN float result() const {
+        return (float)total;
     }
 
     FN Reduce_sum narrowed() const {
@@ -43,6 +59,10 @@ struct Reduce_max {
 
     FN void join(int distance) {
         add(from_partner(top, distance));
+    }
+
+    FN void merge(Reduce_max other) {
+        add(other.top);
     }
 
     FN float result() const {
@@ -73,16 +93,27 @@ struct Reduce_argmax {
         offer(from_partner(best, distance), from_partner(chosen, distance));
     }
 
+    FN void merge(Reduce_argmax other) {
+        offer(other.best, other.chosen);
+    }
+
     FN int result() const {
         return chosen;
     }
 };
 
-// exp of a shifted score. Weights below 2^-126 of the largest become 0, which saves their scaling.
-FN float softmax_weight(float x) {
+constexpr float LOG2_E = 1.44269504f;
+
+// Results below 2^-126 become 0, which saves their scaling.
+FN float power_of_two(float x) {
     float result;
-    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x * 1.44269504f));
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
     return result;
+}
+
+// exp of a shifted score.
+FN float softmax_weight(float x) {
+    return power_of_two(x * LOG2_E);
 }
 
 // What exponents are shifted by: never -inf, whose difference from itself is NaN.
@@ -150,23 +181,3 @@ struct Reduce_logsumexp : Reduce_softmax {
         return top + __logf(total);
     }
 };
-
-// A group of all consumer warps exchanges its results through scratch.
-template <int GROUP, class Reduce> FN void reduce_over_group(Reduce &accumulator) {
-#pragma unroll
-    for (int distance = (GROUP < 32 ? GROUP : 32) / 2; distance; distance /= 2) {
-        accumulator.join(distance);
-    }
-    if constexpr (GROUP > 32) {
-        static_assert(GROUP == CONSUMERS && WARPS * sizeof(Reduce) <= SCRATCH_BYTES,
-                      "no such group");
-        Reduce *accumulators = (Reduce *)shared().scratch;
-        if (lane_id() == 0) {
-            accumulators[warp_id()] = accumulator;
-        }
-        consumers_barrier();
-        accumulator = accumulators[lane_id() % WARPS];
-        consumers_barrier();
-        reduce_over_group<WARPS>(accumulator);
-    }
-}

@@ -18,29 +18,6 @@ struct Cursor {
     }
 };
 
-// On sm_120 a copy to shared::cluster becomes a call into the driver. Elsewhere that form
-// stays, since older compilers know no other.
-#if __CUDA_ARCH__ >= 1200
-#define COPY_TARGET "shared::cta"
-#else
-#define COPY_TARGET "shared::cluster"
-#endif
-
-FN bool phase_ended(u64 *barrier, u32 phase) {
-    u32 ended;
-    asm volatile("{.reg .pred p;"
-#if BULK_COPY
-                 "mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2;"
-#else
-                 "mbarrier.test_wait.parity.shared.b64 p, [%1], %2;"
-#endif
-                 "selp.u32 %0, 1, 0, p;}"
-                 : "=r"(ended)
-                 : "r"(shared_address(barrier)), "r"(phase)
-                 : "memory");
-    return ended;
-}
-
 // Some compilers of CUDA 13 lose the policy of a cp.async for sm_90 and up, and the copy then
 // traps.
 #if __CUDA_ARCH__ >= 900 && __CUDACC_VER_MAJOR__ == 13 && __CUDACC_VER_MINOR__ >= 1 && \
@@ -50,10 +27,6 @@ FN bool phase_ended(u64 *barrier, u32 phase) {
 #define LANE_COPY(operands, policy) \
     "cp.async.cg.shared.global.L2::cache_hint " operands ", " policy ";"
 #endif
-
-template <int COUNT> FN void barrier_init(u64 *barrier) {
-    asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(barrier)), "n"(COUNT));
-}
 
 // The warps share the barriers out, since one warp would initialise them one by one.
 // The shuffle shows the compiler that the lanes agree, which saves it a loop over them.

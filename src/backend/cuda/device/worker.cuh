@@ -138,3 +138,23 @@ struct Stopwatch {
         }
     }
 };
+
+// A group of all consumer warps exchanges its results through scratch.
+template <int GROUP, class Reduce> FN void reduce_over_group(Reduce &accumulator) {
+#pragma unroll
+    for (int distance = (GROUP < 32 ? GROUP : 32) / 2; distance; distance /= 2) {
+        accumulator.join(distance);
+    }
+    if constexpr (GROUP > 32) {
+        static_assert(GROUP == CONSUMERS && WARPS * sizeof(Reduce) <= SCRATCH_BYTES,
+                      "no such group");
+        Reduce *accumulators = (Reduce *)shared().scratch;
+        if (lane_id() == 0) {
+            accumulators[warp_id()] = accumulator;
+        }
+        consumers_barrier();
+        accumulator = accumulators[lane_id() % WARPS];
+        consumers_barrier();
+        reduce_over_group<WARPS>(accumulator);
+    }
+}

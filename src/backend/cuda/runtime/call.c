@@ -3,21 +3,19 @@
 #include <stdlib.h>
 
 #include "backend/cuda/codegen/emit_call.h"
-#include "backend/cuda/device/abi.h"
+#include "backend/cuda/codegen/tiles/launch.h"
+#include "backend/cuda/runtime/tiles.h"
 #include "base/util.h"
 
 enum {
-    /* No GPU's clock is faster, so no wait ends before its time. */
-    CYCLES_A_MS = 3000000,
     TIMED_RUNS = 9,
     /* A run of slower calls is cut short. */
     LONGEST_RUN_MS = 20,
 };
 
-/* A kernel's argument has at most 4 KB. */
 typedef struct {
     call_head head;
-    void *tensors[(4096 - sizeof(call_head)) / sizeof(void *)];
+    void *tensors[(MOST_ARGUMENT_BYTES - sizeof(call_head)) / sizeof(void *)];
 } call_args;
 
 typedef struct {
@@ -26,6 +24,8 @@ typedef struct {
     int blocks;
     launch_attribute attributes[3];
     unsigned attribute_count;
+    arena arena;
+    tiles_kernel *functions; /* By code, if each kernel is a launch of its own. */
 } cuda_called;
 
 static void choose_attributes(cuda_called *p) {
@@ -45,7 +45,7 @@ static void choose_attributes(cuda_called *p) {
     }
 }
 
-static fata_status prepare_call(cuda_called *p, fata_error *err) {
+static fata_status prepare_megakernel(cuda_called *p, fata_error *err) {
     const plan *pl = p->kernel.plan;
     cuda_backend *gpu = p->kernel.gpu;
     backend *b = &gpu->base;
@@ -56,7 +56,6 @@ static fata_status prepare_call(cuda_called *p, fata_error *err) {
                     count, COUNT_OF(p->args.tensors));
     }
     TRY(cuda_kernel_load(&p->kernel, false, err));
-    TRY(b->calls->allocate(b, pl->workspace_bytes, (void **)&head->workspace, err));
     call_control control = {.arrivals =
                                 (unsigned)(FIRST_EPOCH * call_fences(pl) * call_blocks(pl))};
     for (int worker = 0; worker < MAX_WORKERS; worker++) {
@@ -64,14 +63,38 @@ static fata_status prepare_call(cuda_called *p, fata_error *err) {
     }
     TRY(b->calls->allocate(b, sizeof control, (void **)&head->control, err));
     TRY(b->calls->upload(b, head->control, &control, sizeof control, err));
-    TRY(driver_check(gpu->cu->host_allocate((void **)&head->fault, sizeof(int), CU_HOST_MAPPED),
-                     "pin host memory", err));
-    *head->fault = 0;
     head->timeout_ms = gpu->device.timeout_ms;
-    head->patience_cycles = (int64_t)head->timeout_ms * CYCLES_A_MS;
     p->blocks = call_blocks(pl);
     choose_attributes(p);
     return FATA_OK;
+}
+
+static fata_status prepare_launches(cuda_called *p, fata_error *err) {
+    const cuda_backend *gpu = p->kernel.gpu;
+    const mugraph *m = p->kernel.plan->mugraph;
+    strbuf source = {0};
+    fata_status status;
+    TRY_OR_DONE(cuda_emit(&gpu->device, p->kernel.plan, false, &source, err));
+    TRY_OR_DONE(cuda_load_module(gpu, source.text, &p->kernel.module, err));
+    p->functions = ARENA_NEW(&p->arena, tiles_kernel, m->codes.count);
+    for (int code = 0; code < m->codes.count; code++) {
+        const tile_program *tiles =
+            launch_tiles(&gpu->device, m->codes.at[code], &m->launch, &p->arena);
+        TRY_OR_DONE(tiles_open(gpu, p->kernel.module, code, tiles, &p->functions[code], err));
+    }
+done:
+    strbuf_free(&source);
+    return status;
+}
+
+static fata_status prepare_call(cuda_called *p, fata_error *err) {
+    const plan *pl = p->kernel.plan;
+    backend *b = &p->kernel.gpu->base;
+    call_head *head = &p->args.head;
+    TRY(cuda_enter(p->kernel.gpu, err));
+    TRY((pl->mugraph->launch.separate ? prepare_launches : prepare_megakernel)(p, err));
+    TRY(b->calls->allocate(b, pl->workspace_bytes, (void **)&head->workspace, err));
+    return cuda_fault_open(p->kernel.gpu, &head->fault, &head->patience_cycles, err);
 }
 
 fata_status cuda_call_load(backend *b, const plan *pl, program **out, fata_error *err) {
@@ -92,26 +115,37 @@ void cuda_call_unload(program *opaque) {
     cuda_kernel_unload(&p->kernel);
     b->calls->release(b, p->args.head.workspace);
     b->calls->release(b, p->args.head.control);
-    if (p->args.head.fault) {
-        p->kernel.gpu->cu->host_release(p->args.head.fault);
-    }
+    cuda_fault_close(p->kernel.gpu, p->args.head.fault);
+    arena_free(&p->arena);
     free(p);
 }
 
-/* A call that timed out has still advanced its counters and written every tag, so the next call can
- * run. */
 static fata_status take_fault(const cuda_called *p, fata_error *err) {
-    volatile int *fault = p->args.head.fault;
-    int kernel = *fault - 1;
-    if (kernel < 0) {
-        return FATA_OK;
+    return cuda_fault_take(&p->kernel, p->args.head.fault, err);
+}
+
+static int launch_separately(const cuda_called *p, void *const *addresses, void *stream) {
+    const plan *pl = p->kernel.plan;
+    const call_head *head = &p->args.head;
+    int result = 0;
+    for (int k = 0; k < pl->mugraph->kernels.count && !result; k++) {
+        const mu_kernel *kernel = &pl->mugraph->kernels.at[k];
+        const tiles_kernel *function = &p->functions[kernel->code];
+        void *tensors[MOST_LAUNCH_TENSORS];
+        for (int i = 0; i < function->tiles->block->params.count; i++) {
+            tensors[i] = tensor_address(pl, kernel->args[i], addresses, head->workspace);
+        }
+        result =
+            tiles_queue(p->kernel.gpu, pl, function, launch_blocks(function->tiles, 0),
+                        (tiles_head){head->fault, head->patience_cycles, k, 0}, tensors, stream);
     }
-    *fault = 0;
-    return FAIL(err, FATA_DEVICE, "kernel %s made no progress for %d ms, so a launch gave garbage",
-                p->kernel.plan->mugraph->kernels.at[kernel].name, p->args.head.timeout_ms);
+    return result;
 }
 
 static int launch(cuda_called *p, void *const *addresses, void *stream) {
+    if (p->functions) {
+        return launch_separately(p, addresses, stream);
+    }
     memcpy(p->args.tensors, addresses,
            sizeof(void *) * (size_t)mugraph_outer_count(p->kernel.plan->mugraph));
     launch_config config = {

@@ -4,7 +4,7 @@
 #include "base/cache.h"
 
 /* Also rises when the compiler's options change. */
-enum { FORMAT_VERSION = 2 };
+enum { FORMAT_VERSION = 3 };
 
 fata_status cuda_compile(const cuda_device *device, const char *source, strbuf *cubin,
                          strbuf *report, fata_error *err) {

@@ -4,6 +4,9 @@
 
 #include "backend/cuda/codegen/tiling.h"
 
+/* No GPU's clock is faster, so no wait ends before its time. */
+enum { CYCLES_A_MS = 3000000 };
+
 fata_status cuda_kernel_load(cuda_kernel *k, bool profile, fata_error *err) {
     const driver *cu = k->gpu->cu;
     if (k->plan->workspace_bytes > UINT32_MAX) {
@@ -49,4 +52,31 @@ void cuda_kernel_prepare(const backend *b, const plan *p) {
     }
     strbuf_free(&source);
     strbuf_free(&cubin);
+}
+
+fata_status cuda_fault_open(const cuda_backend *gpu, int **fault, long long *patience_cycles,
+                            fata_error *err) {
+    TRY(driver_check(gpu->cu->host_allocate((void **)fault, sizeof(int), CU_HOST_MAPPED),
+                     "pin host memory", err));
+    **fault = 0;
+    *patience_cycles = (long long)gpu->device.timeout_ms * CYCLES_A_MS;
+    return FATA_OK;
+}
+
+void cuda_fault_close(const cuda_backend *gpu, int *fault) {
+    if (fault) {
+        gpu->cu->host_release(fault);
+    }
+}
+
+/* A call that timed out has still advanced its counters and written every tag, so the next call can
+ * run. */
+fata_status cuda_fault_take(const cuda_kernel *k, volatile int *fault, fata_error *err) {
+    int kernel = *fault - 1;
+    if (kernel < 0) {
+        return FATA_OK;
+    }
+    *fault = 0;
+    return FAIL(err, FATA_DEVICE, "kernel %s made no progress for %d ms, so a launch gave garbage",
+                k->plan->mugraph->kernels.at[kernel].name, k->gpu->device.timeout_ms);
 }

@@ -19,4 +19,12 @@ void cuda_kernel_unload(cuda_kernel *k);
 /* As `prepare` of backend_calls. */
 void cuda_kernel_prepare(const backend *b, const plan *p);
 
+/* A word of host memory in which a kernel reports that a wait has run out, and how long one may be.
+ */
+fata_status cuda_fault_open(const cuda_backend *gpu, int **fault, long long *patience_cycles,
+                            fata_error *err);
+void cuda_fault_close(const cuda_backend *gpu, int *fault);
+/* Reports the fault, if there is one, and clears it. */
+fata_status cuda_fault_take(const cuda_kernel *k, volatile int *fault, fata_error *err);
+
 #endif

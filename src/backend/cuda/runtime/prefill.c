@@ -6,6 +6,7 @@
 #include "backend/cuda/codegen/tile_prefill.h"
 #include "backend/cuda/runtime/libraries/cublaslt.h"
 #include "backend/cuda/runtime/link.h"
+#include "backend/cuda/runtime/tiles.h"
 #include "backend/cuda/runtime/tools.h"
 #include "base/util.h"
 
@@ -21,8 +22,9 @@ typedef struct cuda_prefill {
     void *event; /* Of all that has been queued, for a peer to follow. */
     arena arena;
     prefill_tiling tiling;
-    void **functions; /* By code. */
-    char *workspace;  /* The edges, that of cuBLAS, and an expanded matrix. */
+    tiles_kernel *functions; /* By code. */
+    tiles_head head;
+    char *workspace; /* The edges, that of cuBLAS, and an expanded matrix. */
     gemm_library *gemms;
     stage_traffic *traffic;
 } cuda_prefill;
@@ -37,19 +39,17 @@ static fata_status check_product(const cuda_prefill *p, const prefill_code *code
 }
 
 static fata_status find_functions(cuda_prefill *p, fata_error *err) {
-    const driver *cu = p->kernel.gpu->cu;
-    p->functions = ARENA_NEW(&p->arena, void *, p->tiling.codes.count);
+    const cuda_backend *gpu = p->kernel.gpu;
+    p->functions = ARENA_NEW(&p->arena, tiles_kernel, p->tiling.codes.count);
     for (int i = 0; i < p->tiling.codes.count; i++) {
         const prefill_code *code = &p->tiling.codes.at[i];
         if (code->kind == PREFILL_GEMM) {
             TRY(check_product(p, code, err));
+        } else if (code->tiles) {
+            TRY(tiles_open(gpu, p->kernel.module, i, code->tiles, &p->functions[i], err));
         } else {
-            const char *name = arena_printf(&p->arena, "prefill_b%d", i);
-            TRY(driver_check(cu->function_get(&p->functions[i], p->kernel.module, name),
-                             "find a kernel", err));
-            TRY(driver_check(
-                cu->function_set(p->functions[i], CU_FUNCTION_SHARED_BYTES, code->shared_bytes),
-                "reserve shared memory", err));
+            p->functions[i] = (tiles_kernel){.threads = CONSUMERS, code->shared_bytes};
+            TRY(tiles_find(gpu, p->kernel.module, i, &p->functions[i], err));
         }
     }
     return FATA_OK;
@@ -66,9 +66,10 @@ static fata_status load_rank(cuda_prefill *p, fata_error *err) {
         b->calls->allocate(b, pl->workspace_bytes + GEMM_WORKSPACE_BYTES + p->tiling.expanded_bytes,
                            (void **)&p->workspace, err));
     TRY_OR_DONE(gemm_open(gpu->stream, p->workspace + pl->workspace_bytes, &p->gemms, err));
-    emit_prefill(&p->tiling, &source);
+    emit_prefill(&gpu->device, pl->mugraph, &p->tiling, &source);
     TRY_OR_DONE(cuda_load_module(gpu, source.text, &p->kernel.module, err));
     TRY_OR_DONE(find_functions(p, err));
+    TRY_OR_DONE(cuda_fault_open(gpu, &p->head.fault, &p->head.patience_cycles, err));
     p->traffic = traffic_plan(pl, &b->processes, p->workspace, &p->arena);
     if (cuda_own_ranks(b, pl) > 1) {
         status =
@@ -101,6 +102,7 @@ static void unload_rank(cuda_prefill *p) {
     if (p->event) {
         p->kernel.gpu->cu->event_free(p->event);
     }
+    cuda_fault_close(p->kernel.gpu, p->head.fault);
     gemm_close(p->gemms);
     b->calls->release(b, p->workspace);
     arena_free(&p->arena);
@@ -146,19 +148,18 @@ static fata_status follow_peers(const cuda_prefill *first, int k, fata_error *er
 }
 
 static fata_status queue_product(const cuda_prefill *p, const prefill_code *code,
-                                 const prefill_args *args, fata_error *err) {
+                                 void *const *tensors, int used_rows, fata_error *err) {
     const plan *pl = p->kernel.plan;
-    char *matrix = args->tensors[code->matrix];
+    char *matrix = tensors[code->matrix];
     if (code->slice.format.kind) {
         matrix_slice slice = code->slice;
         slice.qblocks = matrix + code->qblocks_offset;
         slice.plain = matrix = p->workspace + pl->workspace_bytes + GEMM_WORKSPACE_BYTES;
         TRY(cuda_queue_expand(p->kernel.gpu, &slice, err));
     }
-    int rows = (int)MIN(round_up(args->rows, GEMM_ROW_STEP), pl->mugraph->launch.prefill_rows);
-    return gemm_queue(p->gemms, &code->gemm, rows, args->tensors[code->operand],
-                      matrix + code->matrix_offset, args->tensors[code->block.stores.at[0].param],
-                      err);
+    int rows = (int)MIN(round_up(used_rows, GEMM_ROW_STEP), pl->mugraph->launch.prefill_rows);
+    return gemm_queue(p->gemms, &code->gemm, rows, tensors[code->operand],
+                      matrix + code->matrix_offset, tensors[code->block.stores.at[0].param], err);
 }
 
 static const cuda_prefill *prefill_of(const cuda_prefill *first, int owner) {
@@ -172,26 +173,19 @@ static fata_status queue_kernel(const cuda_prefill *first, int k, void *const *a
     const cuda_backend *gpu = p->kernel.gpu;
     TRY(first->rank_count > 1 ? follow_peers(first, k, err) : FATA_OK);
     const prefill_code *code = &p->tiling.codes.at[p->tiling.code_of[k]];
-    prefill_args args = {.rows = rows};
+    void *tensors[MOST_LAUNCH_TENSORS];
     for (int i = 0; i < code->block.params.count; i++) {
         int tensor = pl->mugraph->kernels.at[k].args[i];
-        int held = pl->buffer_of[tensor];
         char *workspace = prefill_of(first, pl->mugraph->tensors.at[tensor].owner)->workspace;
-        args.tensors[i] =
-            held == NO_BUFFER ? addresses[tensor] : workspace + pl->buffers.at[held].offset_bytes;
+        tensors[i] = tensor_address(pl, tensor, addresses, workspace);
     }
     if (code->kind == PREFILL_GEMM) {
-        return queue_product(p, code, &args, err);
+        return queue_product(p, code, tensors, rows, err);
     }
-    launch_config config = {{(unsigned)prefill_blocks(code, rows), 1, 1},
-                            {CONSUMERS, 1, 1},
-                            (unsigned)code->shared_bytes,
-                            gpu->stream,
-                            &(launch_attribute){CU_LAUNCH_EARLY, .value = {1}},
-                            gpu->device.arch >= FIRST_EARLY_LAUNCH_ARCH};
-    return driver_check(
-        gpu->cu->launch_with(&config, p->functions[p->tiling.code_of[k]], (void *[]){&args}, NULL),
-        "launch a kernel", err);
+    tiles_head head = {p->head.fault, p->head.patience_cycles, k, rows};
+    return driver_check(tiles_queue(gpu, pl, &p->functions[p->tiling.code_of[k]],
+                                    prefill_blocks(code, rows), head, tensors, gpu->stream),
+                        "launch a kernel", err);
 }
 
 /* No prefill kernel waits for another block, so the stream always ends. */
@@ -213,6 +207,7 @@ fata_status cuda_prefill_call(program *opaque, void *const *addresses, int rows,
     for (int rank = 0; rank < p->rank_count; rank++) {
         TRY(cuda_enter(p->ranks[rank]->kernel.gpu, err));
         TRY(cuda_finish(p->ranks[rank]->kernel.gpu, 0, "read a prompt", err));
+        TRY(cuda_fault_take(&p->ranks[rank]->kernel, p->ranks[rank]->head.fault, err));
     }
     return FATA_OK;
 }

@@ -2,6 +2,8 @@
 #ifndef FATA_CUDA_RUNTIME_LIBRARIES_DRIVER_H
 #define FATA_CUDA_RUNTIME_LIBRARIES_DRIVER_H
 
+#include <stdint.h>
+
 #include "base/error.h"
 
 /* CUlaunchAttribute and CUlaunchConfig. */
@@ -62,6 +64,8 @@ typedef struct {
     X(module_unload, "cuModuleUnload", void *)                                                    \
     X(function_get, "cuModuleGetFunction", void **, void *, const char *)                         \
     X(function_set, "cuFuncSetAttribute", void *, int, int)                                       \
+    X(tensor_map_encode, "cuTensorMapEncodeTiled", void *, int, unsigned, void *,                 \
+      const uint64_t *, const uint64_t *, const unsigned *, const unsigned *, int, int, int, int) \
     X(launch, "cuLaunchKernel", void *, unsigned, unsigned, unsigned, unsigned, unsigned,         \
       unsigned, unsigned, void *, void **, void **)                                               \
     X(launch_together, "cuLaunchCooperativeKernel", void *, unsigned, unsigned, unsigned,         \
@@ -96,6 +100,10 @@ enum {
     CU_LAUNCH_EARLY = 6, /* Programmatic stream serialization. */
     FIRST_EARLY_LAUNCH_ARCH = 90,
     CU_MAP_WITH_PEER_ACCESS = 1,
+    CU_MAP_OF_16_BITS = 1,
+    CU_MAP_OF_32_BITS = 2,
+    CU_MAP_SWIZZLE_128 = 3,
+    CU_MAP_PROMOTE_128 = 2, /* The bytes that L2 fetches at once. */
     CU_HOST_PORTABLE = 1,
     CU_HOST_MAPPED = 2,
     CU_STREAM_NON_BLOCKING = 1,

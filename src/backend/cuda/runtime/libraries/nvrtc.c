@@ -157,7 +157,9 @@ fata_status nvrtc_compile(const nvrtc *compiler, const char *source, strbuf *cub
                           fata_error *err) {
     const nvrtc_calls *rtc = &compiler->library->calls;
     char architecture[40];
-    snprintf(architecture, sizeof architecture, "--gpu-architecture=sm_%d", compiler->arch);
+    /* Only sm_90a has wgmma. */
+    snprintf(architecture, sizeof architecture, "--gpu-architecture=sm_%d%s", compiler->arch,
+             compiler->arch == 90 ? "a" : "");
     /* No FMA contraction, which could differ between buckets and so change a request's bits. No
      * exact division, which calls a subroutine. */
     const char *const options[] = {

@@ -1,0 +1,360 @@
+/* The consumers' side of a tile program: its loops and its reductions. */
+#include <inttypes.h>
+#include <math.h>
+
+#include "backend/cuda/codegen/tiles/tile_emitter.h"
+#include "base/util.h"
+
+/* A loop whose operators lag is written out three times. */
+typedef enum { EVERY_STEP, FIRST_STEP, AFTER_LAST_STEP } step_kind;
+
+static const tile_op *op_at(const tile_emitter *t, tile_id id) {
+    return tile_at(t->program, id);
+}
+
+static int64_t registers_of(const tile_emitter *t, const tile_op *op) {
+    return tile_registers(&t->program->schedule, op->indices);
+}
+
+static const char *masked_text(tile_emitter *t, int index) {
+    return TEXT(t->e, "at%d < plain_begin%d || at%d + %d > plain_end%d", index, index, index,
+                axis_size(&t->program->schedule.axes[index]), index);
+}
+
+/* The condition that the current term of the index counts. */
+static const char *counts_text(tile_emitter *t, int index) {
+    expr_id cutoff = t->loops[index] ? t->loops[index]->bounds.cutoff : 0;
+    const char *live = live_text(t, index_bit(index));
+    return cutoff ? TEXT(t->e, "%s && i%d < %s", live, index, emit_value(t->e, cutoff)) : live;
+}
+
+static void emit_elements(tile_emitter *t, tile_id id, bool masks) {
+    emitter *e = t->e;
+    const tile_op *op = op_at(t, id);
+    open_registers(t, op->indices, op->inner, 1);
+    define_points(t, op->indices);
+    const char *value = emit_value(e, op->node);
+    if (masks) {
+        value = TEXT(e, "%s ? %s : %s", counts_text(t, op->index), value,
+                     real_literal(e, (float)op->fill));
+    }
+    emit(e, "t%d[%s] = %s;", id, entry_text(t, id), value);
+    emit_close(e);
+}
+
+/* Beside an atom the masks would be much of the work, so the steps that need none skip them. */
+static void emit_map(tile_emitter *t, tile_id id) {
+    emitter *e = t->e;
+    const tile_op *op = op_at(t, id);
+    const tile_op *loop = t->loops[op->index];
+    emit(e, "float t%d[%" PRId64 "];", id, registers_of(t, op));
+    if (!loop || !t->program->loaders ||
+        !(loop->bounds.start || loop->bounds.limit || tile_is_ragged(t->program, op->index))) {
+        emit_elements(t, id, true);
+        return;
+    }
+    emit_open(e, 0, "if (%s)", masked_text(t, op->index));
+    emit_elements(t, id, true);
+    emit_close(e);
+    emit_open(e, 0, "else");
+    for (int i = 0; i < loop->bounds.masks.count; i++) {
+        e->given[loop->bounds.masks.at[i]] = "1";
+    }
+    emit_elements(t, id, false);
+    for (int i = 0; i < loop->bounds.masks.count; i++) {
+        e->given[loop->bounds.masks.at[i]] = NULL;
+    }
+    emit_close(e);
+}
+
+static void emit_carry(tile_emitter *t, tile_id id) {
+    const tile_op *op = op_at(t, id);
+    int64_t count = registers_of(t, op);
+    bool is_overwritten = false;
+    for (const tile_op *user = op; user < op_at(t, t->program->ops.count); user++) {
+        is_overwritten |= user->into == id && user->fresh && user->atom->asynchronous;
+    }
+    if (op->reducer == OP_LOGSUMEXP) {
+        emit(t->e, "Softmax<%" PRId64 "> t%d;", count, id);
+    } else if (is_overwritten) {
+        emit(t->e, "float unset%d[%" PRId64 "];\nauto &t%d = (Reduce_sum(&)[%" PRId64 "])unset%d;",
+             id, count, id, count, id);
+    } else {
+        emit(t->e, "Reduce_%s%s t%d[%" PRId64 "];", op->wide ? "long_" : "",
+             op_table[op->reducer].name, id, count);
+    }
+}
+
+/* The running sum `part` with one more term. */
+static const char *sum_text(tile_emitter *t, const tile_op *op) {
+    emitter *e = t->e;
+    const expr *term = block_expr(e->block, op->node);
+    if (op->from) {
+        return TEXT(e, "fmaf(t%d[%s], %s, part)", op->from, entry_text(t, op->from),
+                    emit_value(e, op->node));
+    }
+    if (term->op != OP_MUL) {
+        return TEXT(e, "part + %s", emit_value(e, op->node));
+    }
+    const char *first = emit_value(e, term->args[0]);
+    return TEXT(e, "fmaf(%s, %s, part)", first, emit_value(e, term->args[1]));
+}
+
+/* A step's terms are summed apart, so that a long sum's error grows only with the steps. */
+static void emit_reduce(tile_emitter *t, const tile_op *op) {
+    emitter *e = t->e;
+    index_set along = index_bit(op->index);
+    op_kind reducer = op_at(t, op->into)->reducer;
+    const char *carry = TEXT(e, "t%d[%s]", op->into, entry_text(t, op->into));
+    open_registers(t, op->indices & ~along, NO_INDEX, 1);
+    define_points(t, op->indices & ~along);
+    if (reducer == OP_SUM) {
+        emit(e, "float part = 0;");
+    }
+    open_registers(t, along, NO_INDEX, 1);
+    define_points(t, along);
+    const char *counts = counts_text(t, op->index);
+    if (reducer == OP_SUM) {
+        emit(e, "if (%s) part = %s;", counts, sum_text(t, op));
+    } else {
+        const char *term = emit_value(e, op->node);
+        const char *value =
+            op->value ? TEXT(e, ", %s, i%d", emit_value(e, op->value), op->index) : "";
+        emit(e, "if (%s) %s.add(%s%s);", counts, carry, term, value);
+    }
+    emit_close(e);
+    if (reducer == OP_SUM) {
+        emit(e, "%s.add(part);", carry);
+    }
+    emit_close(e);
+}
+
+static void emit_weigh(tile_emitter *t, tile_id id) {
+    const tile_op *op = op_at(t, id);
+    bool rounded = false;
+    for (const tile_op *user = op; user < op_at(t, t->program->ops.count); user++) {
+        rounded |=
+            user->kind == TILE_CONVERT && user->from == op->from && dtype_is_half(user->type);
+    }
+    emit(t->e, "float t%d[%" PRId64 "];", id, registers_of(t, op));
+    emit(t->e, "t%d.weigh<%u, %d%s%s, t%d, scratch);", op->into, op->among,
+         t->program->schedule.threads,
+         op->from ? TEXT(t->e, ", %s>(t%d, ", rounded ? "true" : "false", op->from) : ">(",
+         real_literal(t->e, (float)op->factor), id);
+}
+
+static void emit_scrub(tile_emitter *t, const tile_op *op) {
+    emitter *e = t->e;
+    emit_open(e, 0, "if (%s)", masked_text(t, op->index));
+    emit(e, "const float row = scrub<%d>(t%d, scratch);", t->program->schedule.threads, op->from);
+    open_registers(t, op->indices, NO_INDEX, 1);
+    define_points(t, op->indices);
+    define_index(t, op->index, TEXT(e, "at%d + (int)fminf(row, %d)", op->index, MOST_BOX_ROWS), 1,
+                 NULL);
+    emit(e, "if (row < INFINITE && %s) t%d.totals[%s].add(row * 0 / 0.0f);",
+         counts_text(t, op->index), op->into, entry_text(t, op->into));
+    emit_close(e);
+    emit_close(e);
+}
+
+static const char *result_text(tile_emitter *t, const tile_op *op) {
+    emitter *e = t->e;
+    const expr *x = block_expr(e->block, op->node);
+    const char *own =
+        op->from ? TEXT(e, "t%d[%s].result()", op->from, entry_text(t, op->from)) : NULL;
+    if (!op->with) {
+        return own;
+    }
+    const char *row = entry_text(t, op->with);
+    const char *total = TEXT(e, "t%d.totals[%s].total", op->with, row);
+    const char *top =
+        TEXT(e, "t%d.tops[%s].top * %s", op->with, row, real_literal(e, (float)op->factor));
+    if (x->op == OP_SOFTMAX) {
+        return TEXT(e, "%s * %s(%s))", own,
+                    block_cut(e->block, x->index) ? "(softmax_scale" : "(1 / ", total);
+    }
+    if (op->value) {
+        const char *least = emit_value(e, block_expr(e->block, op->value)->args[1]);
+        top = TEXT(e, "(%s - op_maximum(%s, %s))", top, top, least);
+    }
+    return x->op == OP_MAX ? top : TEXT(e, "%s + logf(%s)", top, total);
+}
+
+static void emit_result(tile_emitter *t, tile_id id) {
+    const tile_op *op = op_at(t, id);
+    open_registers(t, op->indices, op->inner, 1);
+    emit(t->e, "t%d[%s] = %s;", id, entry_text(t, id), result_text(t, op));
+    emit_close(t->e);
+}
+
+static void declare_fragments(tile_emitter *t, tile_id id) {
+    const tile_op *op = op_at(t, id);
+    const tile_schedule *s = &t->program->schedule;
+    emit(t->e, "Fragments<%s, %d, %d> t%d;", dtype_table[op->type].name,
+         axis_registers(&s->axes[s->rows]), axis_registers(&s->axes[op->inner]) * 4, id);
+}
+
+/* Whether a product of the next step reads the tile. */
+static bool is_carried(const tile_emitter *t, tile_id id) {
+    bool carried = false;
+    for (tile_id user = 1; user < id; user++) {
+        carried |= op_at(t, user)->from == id;
+    }
+    return carried;
+}
+
+static void emit_frees(tile_emitter *t, const tile_op *op) {
+    for (int i = 0; i < op->frees.count; i++) {
+        bool by_threads = false;
+        for (const tile_op *user = op_at(t, 1); user < op_at(t, t->program->ops.count); user++) {
+            by_threads |= user->kind == TILE_MMA && !user->atom->asynchronous &&
+                          (user->from == op->frees.at[i] || user->with == op->frees.at[i]);
+        }
+        /* A release alone does not hold TMA back until the threads' reads are done. */
+        bool fences = by_threads && op_at(t, op->frees.at[i])->ring.transport == BY_TMA;
+        emit(t->e, "%sring%d.release();", fences ? "proxy_fence();\n" : "", op->frees.at[i]);
+    }
+}
+
+static void emit_await(tile_emitter *t, const tile_op *op, step_kind step) {
+    bool asynchronous = false;
+    for (const tile_op *user = op_at(t, 1); user < op; user++) {
+        for (int i = 0; i < op->uses.count && user->kind == TILE_MMA; i++) {
+            asynchronous |= user->into == op->uses.at[i] && user->atom->asynchronous;
+        }
+    }
+    if (asynchronous) {
+        emit(t->e, "await_products<%d>();", step == EVERY_STEP ? op->pending : 0);
+        for (int i = 0; i < op->uses.count; i++) {
+            emit(t->e, "pin_sums(t%d);", op->uses.at[i]);
+        }
+    }
+    emit_frees(t, op);
+}
+
+static void emit_op(tile_emitter *t, tile_id id, step_kind step) {
+    emitter *e = t->e;
+    const tile_op *op = op_at(t, id);
+    const tile_op *into = op_at(t, op->into);
+    switch (op->kind) {
+    case TILE_STREAM:
+        emit(e, "const auto t%d = ring%d.take(patience);", id, id);
+        if (op->ring.transport == BY_COPY) {
+            emit(e, "proxy_fence();");
+        }
+        return;
+    case TILE_MAP:
+        emit_map(t, id);
+        return;
+    case TILE_CONVERT:
+        if (!is_carried(t, id)) {
+            declare_fragments(t, id);
+        }
+        emit(e, "t%d.convert(t%d);", id, op->from);
+        return;
+    case TILE_CARRY:
+        emit_carry(t, id);
+        return;
+    case TILE_REDUCE:
+        emit_reduce(t, op);
+        return;
+    case TILE_MMA:
+        emit_mma(t, op, op->fresh || step == FIRST_STEP);
+        return;
+    case TILE_AWAIT:
+        emit_await(t, op, step);
+        return;
+    case TILE_WEIGH:
+        emit_weigh(t, id);
+        return;
+    case TILE_SCALE:
+        open_registers(t, op->indices, into->inner, 1);
+        emit(e, "t%d[%s].total *= t%d[%s];", op->into, entry_text(t, op->into), op->from,
+             entry_text(t, op->from));
+        emit_close(e);
+        return;
+    case TILE_SCRUB:
+        emit_scrub(t, op);
+        return;
+    case TILE_JOIN:
+        emit(e, "join_tile<%u, %d>(t%d%s, scratch);", op->among, t->program->schedule.threads,
+             op->into, into->reducer == OP_LOGSUMEXP ? ".totals" : "");
+        return;
+    default:
+        emit(e, "%s t%d[%" PRId64 "];", value_type(block_expr(e->block, op->node)), id,
+             registers_of(t, op));
+        emit_result(t, id);
+    }
+}
+
+static void emit_steps(tile_emitter *t, tile_id loop);
+
+static void emit_ops(tile_emitter *t, tile_id first, tile_id end, step_kind step) {
+    for (tile_id id = first; id < end; id++) {
+        const tile_op *op = op_at(t, id);
+        if (op->kind == TILE_LOOP) {
+            emit_steps(t, id);
+            id = tile_loop_end(t->program, id);
+        } else if (step != EVERY_STEP && op->lags != (step == AFTER_LAST_STEP)) {
+            continue;
+        } else if (op->kind == TILE_LOAD) {
+            id = emit_tile_loads(t, id);
+        } else if (op->kind == TILE_STORE) {
+            emit_tile_store(t, op);
+        } else {
+            use_tiles(t, op, op->kind != TILE_AWAIT);
+            emit_op(t, id, step);
+            use_tiles(t, op, false);
+        }
+    }
+}
+
+static void emit_step(tile_emitter *t, tile_id loop, step_kind step, const char *head) {
+    emit_open(t->e, index_bit(op_at(t, loop)->index), "%s", head);
+    emit_ops(t, loop + 1, tile_loop_end(t->program, loop), step);
+    emit_close(t->e);
+}
+
+static void emit_steps(tile_emitter *t, tile_id loop) {
+    emitter *e = t->e;
+    int index = op_at(t, loop)->index;
+    tile_id end = tile_loop_end(t->program, loop);
+    const tile_op *outer = t->loops[index];
+    const char *next = TEXT(e, "at%d += %d", index, axis_size(&t->program->schedule.axes[index]));
+    bool lags = false;
+    open_bounds(t, op_at(t, loop));
+    for (tile_id id = loop + 1; id < end; id++) {
+        id = op_at(t, id)->kind == TILE_LOOP ? tile_loop_end(t->program, id) : id;
+        lags |= op_at(t, id)->lags;
+        if (op_at(t, id)->kind == TILE_CONVERT && is_carried(t, id)) {
+            declare_fragments(t, id);
+        }
+    }
+    if (lags) {
+        emit_open(e, 0, "if (at%d < last%d)", index, index);
+        emit_step(t, loop, FIRST_STEP, "");
+    }
+    emit_step(t, loop, EVERY_STEP,
+              TEXT(e, "#pragma unroll 1\nfor (%s; at%d < last%d; %s)", lags ? next : "", index,
+                   index, next));
+    if (lags) {
+        emit_step(t, loop, AFTER_LAST_STEP, "");
+        emit_close(e);
+    }
+    emit_close(e);
+    t->loops[index] = outer;
+    emit_frees(t, op_at(t, end));
+}
+
+void emit_tile_ops(tile_emitter *t) {
+    emit_origins(t);
+    emit_ops(t, 1, t->program->ops.count, EVERY_STEP);
+}
+
+void emit_tile_task(emitter *e, const tile_program *p) {
+    tile_emitter t = {e, .program = p};
+    emit(e, "char *const scratch = shared().scratch;\n#pragma unroll 1");
+    emit_open(e, 0, "for (u32 tile = 0; tile < %s; tile++)", tile_count_text(&t));
+    emit_tile_ops(&t);
+    emit_close(e);
+}

@@ -1,0 +1,139 @@
+/* The loaders' side of a tile program: its streams, and the loops that hold one. */
+#include "backend/cuda/codegen/tiles/tile_emitter.h"
+#include "base/util.h"
+#include "ir/runs.h"
+
+const char *stream_type(tile_emitter *t, const tile_op *stream) {
+    return TEXT(t->e, "SharedTile<%s, %d, %d>", dtype_table[stream->type].name, stream->ring.rows,
+                stream->ring.panels);
+}
+
+/* A tensor map has three axes: along a row, across the rows, and vectors from the tensor's start.
+ * The third reaches any matrix of a batch, or any page. */
+static void emit_boxes(tile_emitter *t, tile_id id, int map) {
+    emitter *e = t->e;
+    const tile_op *op = tile_at(t->program, id);
+    const tile_ring *ring = &op->ring;
+    int element = dtype_table[op->type].bytes;
+    const char *row = TEXT(e, "at%d + row", ring->outer);
+    emit(e, "ring%d.reserve(patience);", id);
+    emit_open(e, 0, "if (loader == 0)");
+    emit(e, "ring%d.expect_boxes();\n#pragma unroll", id);
+    emit_open(e, index_bit(ring->inner) | index_bit(ring->outer),
+              "for (int row = 0; row < %d; row += %d)", ring->rows, ring->box_rows);
+    emit(e, "const int i%d = 0;", ring->inner);
+    if (ring->paged) {
+        define_index(t, ring->outer, row, ring->box_rows, "0");
+    } else {
+        emit(e, "const int i%d = 0;", ring->outer);
+    }
+    const char *first = emit_value(e, block_expr(e->block, op->node)->args[0]);
+    emit(e, "#pragma unroll");
+    emit_open(e, 0, "for (int column = 0; column < %d; column += %d)", ring->panels * PANEL_BYTES / element,
+              PANEL_BYTES / element);
+    emit(e, "ring%d.copy_box(args.maps[%d], row, column, %s + column, %s, %s / %d);", id, map,
+         index_at(t, ring->inner, TEXT(e, "at%d", ring->inner)),
+         ring->paged ? "0" : index_at(t, ring->outer, row), first, VECTOR_BYTES / element);
+    emit_close(e);
+    emit_close(e);
+    emit_close(e);
+}
+
+static void emit_copy(tile_emitter *t, const tile_op *op, int width) {
+    emitter *e = t->e;
+    const expr *x = block_expr(e->block, op->node);
+    int inner = op->ring.inner;
+    define_index(t, inner, TEXT(e, "at%d + column", inner), width, "0");
+    const char *offset = emit_value(e, x->args[0]);
+    const char *count = TEXT(e, "op_clamp<int>(stop%d - q%d, 0, %d)", inner, inner, width);
+    emit(e, "copy_vector(slot.at(row, column), p%d + %s, %s ? %s * %d : 0);", x->param, offset,
+         live_text(t, index_bit(op->ring.outer)), count, VECTOR_BYTES / width);
+}
+
+static void emit_computed(tile_emitter *t, const tile_op *op, int width) {
+    emitter *e = t->e;
+    const expr *x = block_expr(e->block, op->node);
+    int inner = op->ring.inner;
+    const char *live = live_text(t, index_bit(op->ring.outer) | index_bit(inner));
+    const tensor_layout *layout = x->op == OP_LOAD ? &e->block->params.at[x->param] : NULL;
+    if (layout && layout->format.kind && op->type == DTYPE_BF16 &&
+        block_longest_run(e->block, inner, width) == width &&
+        expr_vector_width(e->block, x->args[0], inner, width) == width) {
+        define_index(t, inner, TEXT(e, "at%d + column", inner), width, "0");
+        emit(e, "const uint4 decoded = load_coded_eight<%s>(p%d, %s);", coded_arguments(e, layout),
+             x->param, emit_value(e, x->args[0]));
+        emit(e, "*(uint4 *)slot.at(row, column) = %s ? decoded : make_uint4(0, 0, 0, 0);", live);
+        return;
+    }
+    emit(e, "float run[%d];\n#pragma unroll", width);
+    emit_open(e, 0, "for (int c = 0; c < %d; c++)", width);
+    define_index(t, inner, TEXT(e, "at%d + column + c", inner), 1, NULL);
+    emit(e, "run[c] = %s ? %s : 0;", live, emit_value(e, op->node));
+    emit_close(e);
+    emit(e, "Vector<%s, %d>(run).put(slot.at(row, column));", dtype_table[op->type].name, width);
+}
+
+static void emit_vectors(tile_emitter *t, tile_id id) {
+    emitter *e = t->e;
+    const tile_op *op = tile_at(t->program, id);
+    const tile_ring *ring = &op->ring;
+    int width = VECTOR_BYTES / dtype_table[op->type].bytes;
+    int across = axis_size(&t->program->schedule.axes[ring->inner]) / width;
+    emit(e, "const auto slot = ring%d.reserve(patience);\n#pragma unroll 2", id);
+    emit_open(e, 0, "for (u32 vector = loader; vector < %d; vector += %d)", ring->rows * across,
+              t->program->loaders);
+    emit(e, "const int row = vector / %d, column = vector %% %d * %d;", across, across, width);
+    define_index(t, ring->outer, TEXT(e, "at%d + row", ring->outer), 1, NULL);
+    (ring->transport == BY_COPY ? emit_copy : emit_computed)(t, op, width);
+    emit_close(e);
+    emit(e, "ring%d.%s();", id, ring->transport == BY_COPY ? "copies_issued" : "stores_done");
+}
+
+static void emit_stream(tile_emitter *t, tile_id id) {
+    const tile_op *op = tile_at(t->program, id);
+    int map = 0;
+    for (const tile_op *earlier = tile_at(t->program, 1); earlier < op; earlier++) {
+        map += earlier->kind == TILE_STREAM && earlier->ring.transport == BY_TMA;
+    }
+    emit_open(t->e, 0, "%s", "");
+    define_points(t, op->indices & ~index_bit(op->ring.outer) & ~index_bit(op->ring.inner));
+    if (op->ring.transport == BY_TMA) {
+        emit_boxes(t, id, map);
+    } else {
+        emit_vectors(t, id);
+    }
+    emit(t->e, "ring%d.advance();", id);
+    emit_close(t->e);
+}
+
+static bool holds_stream(const tile_program *p, tile_id first, tile_id end) {
+    while (first < end && tile_at(p, first)->kind != TILE_STREAM) {
+        first++;
+    }
+    return first < end;
+}
+
+static void emit_streams(tile_emitter *t, tile_id first, tile_id end) {
+    const tile_program *p = t->program;
+    for (tile_id id = first; id < end; id++) {
+        const tile_op *op = tile_at(p, id);
+        if (op->kind == TILE_STREAM) {
+            emit_stream(t, id);
+        } else if (op->kind == TILE_LOOP && holds_stream(p, id, tile_loop_end(p, id))) {
+            const tile_op *outer = t->loops[op->index];
+            open_bounds(t, op);
+            emit_open(t->e, index_bit(op->index), "#pragma unroll 1\nfor (; at%d < last%d; at%d += %d)",
+                      op->index, op->index, op->index, axis_size(&p->schedule.axes[op->index]));
+            emit_streams(t, id + 1, tile_loop_end(p, id));
+            emit_close(t->e);
+            emit_close(t->e);
+            t->loops[op->index] = outer;
+            id = tile_loop_end(p, id);
+        }
+    }
+}
+
+void emit_stream_ops(tile_emitter *t) {
+    emit_origins(t);
+    emit_streams(t, 1, t->program->ops.count);
+}

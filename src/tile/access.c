@@ -1,0 +1,110 @@
+/* How wide a load or a store is, and how a stream's tiles reach shared memory. */
+#include "base/util.h"
+#include "ir/expr.h"
+#include "ir/runs.h"
+#include "tile/lower.h"
+
+enum { QUAD_VECTOR = 8 };
+
+/* The most elements in one access. */
+static int widest_access(const tile_program *p, const tensor_layout *layout, bool stores) {
+    bool in_megakernel = p->machine.fixed_threads > 0;
+    bool by_word = layout->role == ROLE_STEP || layout->role == ROLE_STATE ||
+                   (layout->role == ROLE_EDGE && (stores || layout->fenced));
+    if (layout->role == ROLE_SCALAR || (in_megakernel && by_word) ||
+        (stores && dtype_is_integer(layout->type))) {
+        return 1;
+    }
+    return VECTOR_BYTES / dtype_table[layout->type].bytes;
+}
+
+/* An atom's layout gives a lane only pairs, and 16-bit pairs would half fill a sector. */
+static bool can_exchange(const tile_program *p, expr_id offset, int index) {
+    int64_t stride;
+    return axis_registers(&p->schedule.axes[index]) % QUAD_VECTOR == 0 &&
+           block_longest_run(p->block, index, QUAD_VECTOR) == QUAD_VECTOR &&
+           expr_stride(p->block, offset, index, &stride) &&
+           expr_vector_width(p->block, offset, index, QUAD_VECTOR) == QUAD_VECTOR;
+}
+
+void choose_vectors(const tile_program *p, const tile_source *source, tile_op *op) {
+    const block_graph *b = p->block;
+    const store *s = op->kind == TILE_STORE ? &b->stores.at[op->store] : NULL;
+    const tensor_layout *layout = &b->params.at[s ? s->param : block_expr(b, op->node)->param];
+    expr_id offset = s ? s->offset : block_expr(b, op->node)->args[0];
+    int index = expr_fast_index(b, offset);
+    op->type = layout->type;
+    op->index = op->inner = index;
+    op->width = 1;
+    if (index == NO_INDEX || (s && expr_uses(b, s->when, index))) {
+        return;
+    }
+    int widest = widest_access(p, layout, s != NULL);
+    op->exchanges = source->columns & index_bit(index) && widest == QUAD_VECTOR &&
+                    !layout->format.kind && can_exchange(p, offset, index);
+    int run = block_longest_run(b, index, axis_run(&p->schedule.axes[index]));
+    op->width = op->exchanges ? QUAD_VECTOR : expr_vector_width(b, offset, index, MIN(run, widest));
+    /* A decoder takes eight weights, or one. */
+    op->width = layout->format.kind && op->width < QUAD_VECTOR ? 1 : op->width;
+}
+
+/* The rows that lie evenly apart, if the others lie in other pages; or 0. */
+static int rows_of_a_page(const block_graph *b, expr_id offset, int outer, int rows) {
+    for (int run = block_longest_run(b, outer, rows); run >= SWIZZLE_ROWS; run /= 2) {
+        run_shape s = expr_run(b, offset, outer, run);
+        if (s.linear && s.stride > 0) {
+            return MIN(run, MOST_BOX_ROWS);
+        }
+    }
+    return 0;
+}
+
+static void choose_boxes(const block_graph *b, expr_id offset, tile_ring *ring) {
+    int64_t stride;
+    if (!expr_stride(b, offset, ring->inner, &stride)) {
+        return;
+    }
+    ring->paged = !expr_stride(b, offset, ring->outer, &stride);
+    if (ring->paged) {
+        ring->box_rows = rows_of_a_page(b, offset, ring->outer, ring->rows);
+    } else if (stride > 0) {
+        int boxes = (int)ceil_div(ring->rows, MOST_BOX_ROWS);
+        ring->box_rows = ring->rows % (boxes * SWIZZLE_ROWS) ? 0 : ring->rows / boxes;
+    }
+    ring->transport = ring->box_rows ? BY_TMA : BY_COPY;
+}
+
+/* A tile of a stream is one run of each index. */
+static bool is_one_run(const tile_program *p, int index) {
+    const cut *c = block_cut(p->block, index);
+    return !c || !c->cyclic || c->tile % axis_size(&p->schedule.axes[index]) == 0;
+}
+
+bool choose_ring(const tile_program *p, const tile_atom *atom, int side, int summed, tile_op *op) {
+    const block_graph *b = p->block;
+    const expr *e = block_expr(b, op->node);
+    const tile_axis *axes = p->schedule.axes;
+    tile_ring *ring = &op->ring;
+    int fast = e->op == OP_LOAD ? expr_fast_index(b, e->args[0]) : NO_INDEX;
+    ring->inner = fast == side ? side : summed;
+    ring->outer = fast == side ? summed : side;
+    ring->transport = BY_THREADS;
+    /* The f32 atom widens its operands as it reads them. */
+    if (tile_is_copyable(b, op->node, ring->inner) &&
+        (op->type == DTYPE_F32 || op->type == b->params.at[e->param].type)) {
+        op->type = b->params.at[e->param].type;
+        ring->transport = BY_COPY;
+    }
+    int row_bytes = axis_size(&axes[ring->inner]) * dtype_table[op->type].bytes;
+    ring->rows = axis_size(&axes[ring->outer]);
+    ring->panels = (int)ceil_div(row_bytes, PANEL_BYTES);
+    if (ring->transport == BY_COPY && p->machine.tma &&
+        layout_bytes(&b->params.at[e->param]) / VECTOR_BYTES < INT32_MAX) {
+        choose_boxes(b, e->args[0], ring);
+    }
+    /* Where warps divide the rows' length, a descriptor can only start at a panel. */
+    unsigned warps = axis_threads(&axes[ring->inner]) / WARP_LANES;
+    bool divided = ring->inner != p->schedule.rows && warps;
+    return atom && is_one_run(p, side) && is_one_run(p, summed) &&
+           !(atom->asynchronous && divided && (row_bytes >> __builtin_popcount(warps)) % PANEL_BYTES);
+}

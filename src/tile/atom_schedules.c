@@ -1,0 +1,227 @@
+/* Schedules for block graphs with matrix products. One index runs along the rows of every atom, and
+ * the products' other indices have the layout of an atom's columns. */
+#include <math.h>
+
+#include "base/util.h"
+#include "ir/mugraph.h"
+#include "ir/rewrite.h"
+#include "ir/runs.h"
+#include "tile/choose.h"
+#include "tile/normalize.h"
+
+enum {
+    QUAD_LANES = 4,
+    WARP_SHIFT = 5,
+    LONGEST_WHOLE_DEPTH = 768, /* Of a product inside another reducer's loop. */
+    FEW_ROWS = 32,             /* Up to here a warpgroup's atom is half padding. */
+    MERGED_ROWS = 256,         /* Below this, further indices may join the rows. */
+    L2_BYTES = 24 << 20,       /* That tiles which run side by side can count on. */
+};
+
+/* How the warps lie on a tile. */
+typedef struct {
+    int atom_warps, row_warps, column_warps, row_repeats;
+} arrangement;
+
+static const arrangement arrangements[] = {
+    {4, 8, 1, 1}, {4, 4, 1, 1}, {4, 4, 2, 1}, {4, 8, 1, 2}, {1, 8, 1, 1}, {1, 4, 2, 2},
+    {1, 4, 2, 1}, {1, 4, 1, 1}, {1, 2, 4, 1}, {1, 1, 8, 1}, {1, 1, 4, 1},
+};
+
+/* The roles of the products' indices. */
+typedef struct {
+    tile_source source;
+    index_set outputs;   /* Columns of a stored result. */
+    index_set positions; /* Columns that a later reducer takes, as attention's. */
+    index_set depths;    /* Only summed. */
+    index_set nested;    /* Of those, summed inside the loop over positions. */
+    index_set looped;    /* They have bounds. */
+    bool has_f32, has_warpgroups;
+    bool uneven, backwards; /* The bounds depend on the rows; and later rows have more terms. */
+    double streamed_bytes;  /* What one row's products read. */
+} roles;
+
+static roles find_roles(const tile_source *source, int arch) {
+    const block_graph *b = source->block;
+    roles r = {*source, .has_warpgroups = true};
+    index_set columns = 0;
+    for (expr_id id = 1; id < b->exprs.count; id++) {
+        const reducer_facts *f = &source->nodes[id];
+        const expr *e = block_expr(b, id);
+        r.looped |= f->bounds.start || f->bounds.limit ? index_bit(e->index) : 0;
+        r.backwards |= expr_uses(b, f->bounds.limit, source->rows);
+        r.uneven |= r.backwards || expr_uses(b, f->bounds.start, source->rows);
+        if (f->right) {
+            const tile_atom *atom = atom_find(f->type, arch, WARPGROUP_WARPS);
+            columns |= index_bit(f->columns);
+            r.nested |= e->free & ~block_domain(b) & ~block_part_indices(b) ? index_bit(e->index) : 0;
+            r.has_f32 |= f->type == DTYPE_F32;
+            r.has_warpgroups &= atom && atom->warps > 1;
+            r.streamed_bytes += 2.0 * (double)block_share(b, f->columns) * (double)block_share(b, e->index);
+        }
+    }
+    r.outputs = source->columns & block_domain(b);
+    r.positions = columns & ~r.outputs;
+    r.depths = source->columns & ~r.outputs & ~r.positions;
+    return r;
+}
+
+static tile_axis column_axis(int size, int warps, int shift) {
+    tile_axis axis = {0};
+    axis_push(&axis, 2, IN_REGISTERS);
+    axis_push(&axis, QUAD_LANES, 0);
+    axis_push(&axis, size / warps / (2 * QUAD_LANES), IN_REGISTERS);
+    axis_push(&axis, warps, shift);
+    return axis;
+}
+
+static tile_axis row_axis(const arrangement *w) {
+    tile_axis axis = {0};
+    axis_push(&axis, WARP_LANES / QUAD_LANES, 2);
+    axis_push(&axis, 2, IN_REGISTERS);
+    axis_push(&axis, w->row_warps, WARP_SHIFT);
+    axis_push(&axis, w->row_repeats, IN_REGISTERS);
+    return axis;
+}
+
+/* A sum beside the products takes a quad's lanes, unless columns have them. */
+static tile_axis side_axis(const tile_source *source, int index) {
+    const block_graph *b = source->block;
+    bool beside_columns = false;
+    for (const expr *e = b->exprs.at + 1; e < b->exprs.at + b->exprs.count; e++) {
+        bool has = e->free & index_bit(index) || (op_table[e->op].kind == CLASS_REDUCER && e->index == index);
+        beside_columns |= has && e->free & (source->columns | (block_reduced(b) & ~index_bit(index)));
+    }
+    tile_axis axis = {0};
+    axis_push(&axis, block_longest_run(b, index, beside_columns ? 2 : VECTOR_BYTES / 2), IN_REGISTERS);
+    axis_push(&axis, beside_columns ? 1 : QUAD_LANES, 0);
+    return axis;
+}
+
+typedef struct {
+    const arrangement *warps;
+    bool splits_positions; /* Warps divide the positions, and not the outputs. */
+    int outputs, positions; /* Of one warp. */
+    bool overlaps;
+} choices;
+
+static tile_axis axis_for(const roles *r, const choices *c, int index) {
+    const block_graph *b = r->source.block;
+    index_set bit = index_bit(index);
+    int64_t share = block_share(b, index);
+    int shift = WARP_SHIFT + __builtin_ctz((unsigned)c->warps->row_warps);
+    if (index == r->source.rows) {
+        return row_axis(c->warps);
+    }
+    if (bit & r->depths) {
+        int panel = PANEL_BYTES / (r->has_f32 ? 4 : 2);
+        bool whole = share <= (bit & r->nested ? LONGEST_WHOLE_DEPTH : 2 * panel) && !block_cut(b, index);
+        return column_axis(whole ? (int)round_up(share, ATOM_COLUMNS) : panel, 1, 0);
+    }
+    if (bit & r->source.columns) {
+        bool is_position = bit & r->positions;
+        int warps = is_position == c->splits_positions ? c->warps->column_warps : 1;
+        int64_t own = MIN(is_position ? c->positions : c->outputs,
+                          block_cut(b, index) ? INT32_MAX : round_up(ceil_div(share, warps), ATOM_COLUMNS));
+        return column_axis((int)own * warps, warps, shift);
+    }
+    return bit & block_reduced(b) ? side_axis(&r->source, index) : (tile_axis){0};
+}
+
+static void order_grid(const roles *r, const tile_machine *machine, tile_schedule *s) {
+    int outputs = index_last(r->outputs);
+    s->swept = r->positions || outputs == NO_INDEX ? s->rows : outputs;
+    s->backwards = r->backwards && s->swept == s->rows;
+    if (s->swept == outputs) {
+        double ratio = (double)axis_size(&s->axes[outputs]) / axis_size(&s->axes[s->rows]);
+        s->group = (int)MAX(1, round(sqrt(machine->workers * ratio)));
+    } else {
+        s->group = r->uneven ? (int)MAX(1, MIN(L2_BYTES / r->streamed_bytes, machine->workers)) : 1;
+    }
+    s->swept = s->axes[s->swept].kind == AXIS_GRID ? s->swept : NO_INDEX;
+}
+
+static void offer(chooser *c, const roles *r, choices chosen) {
+    const block_graph *b = r->source.block;
+    const arrangement *w = chosen.warps;
+    tile_schedule s = {w->row_warps * w->column_warps * WARP_LANES, .rows = r->source.rows,
+                       .atom_warps = w->atom_warps, .overlaps = chosen.overlaps};
+    index_set reduced = block_reduced(b);
+    FOR_EACH_INDEX(index, (block_domain(b) | reduced) & ~block_part_indices(b)) {
+        tile_axis *axis = &s.axes[index];
+        *axis = axis_for(r, &chosen, index);
+        bool whole = axis_size(axis) >= block_share(b, index) && !(r->looped & index_bit(index));
+        bool on_grid = !(reduced & index_bit(index)) && (index == s.rows || !whole);
+        axis->kind = on_grid ? AXIS_GRID : whole ? AXIS_WHOLE : AXIS_LOOP;
+    }
+    order_grid(r, c->machine, &s);
+    chooser_offer(c, &r->source, &s);
+}
+
+static void offer_sizes(chooser *c, const roles *r, const arrangement *w) {
+    static const int outputs[] = {256, 128, 64, 32, 16, 192, 96, 48, 224, 160, 112, 80};
+    static const int positions[] = {128, 64, 32, 16};
+    for (int n = 0; n < (r->positions ? 3 : COUNT_OF(outputs)); n++) {
+        for (int t = 0; t < (r->positions ? COUNT_OF(positions) : 1); t++) {
+            choices chosen = {w, .outputs = outputs[n], .positions = positions[t]};
+            offer(c, r, chosen);
+            if (r->positions && (w->atom_warps > 1 || w->column_warps > 1)) {
+                chosen.overlaps = w->atom_warps > 1;
+                chosen.splits_positions = w->atom_warps == 1;
+                offer(c, r, chosen);
+            }
+        }
+    }
+}
+
+/* A plain sum that shares its index with a product could not have the columns' layout. */
+static tile_source survey_apart(const block_graph *b, int rows, arena *a) {
+    tile_source source = tile_survey(block_copy(b, a), rows, a);
+    for (expr_id id = 1; id < b->exprs.count && b->index_count < MAX_INDICES; id++) {
+        const expr *e = block_expr(b, id);
+        if (op_table[e->op].kind == CLASS_REDUCER && !source.nodes[id].right &&
+            source.columns & index_bit(e->index) && source.columns & e->free &&
+            !block_cut(b, e->index)) {
+            return survey_apart(tile_rebind(b, id, a), rows, a);
+        }
+    }
+    return source;
+}
+
+/* Another index that all left operands have and no right one, as the heads of a group; or none. */
+static int find_more_rows(const tile_source *source, const tile_machine *machine) {
+    const block_graph *b = source->block;
+    index_set found = block_domain(b);
+    for (expr_id id = 1; id < b->exprs.count; id++) {
+        expr_id right = source->nodes[id].right;
+        found &= right ? block_expr(b, id)->free & ~block_expr(b, right)->free : found;
+    }
+    int other = index_last(found & (index_bit(source->rows) - 1));
+    return other != NO_INDEX && tile_can_merge(b, machine, other, source->rows) ? other : NO_INDEX;
+}
+
+static void offer_for_rows(chooser *c, const block_graph *b, int rows) {
+    tile_source source = survey_apart(b, rows, c->arena);
+    if (!source.columns || source.columns & index_bit(rows)) {
+        return;
+    }
+    roles r = find_roles(&source, c->machine->arch);
+    int64_t share = block_share(b, rows);
+    for (const arrangement *w = arrangements; w < arrangements + COUNT_OF(arrangements); w++) {
+        int tile = w->row_warps * w->row_repeats * ATOM_ROWS;
+        bool suits = w->atom_warps > 1 ? r.has_warpgroups : !r.has_warpgroups || share <= FEW_ROWS;
+        if (suits && (tile == w->atom_warps * ATOM_ROWS || tile < 2 * share)) {
+            offer_sizes(c, &r, w);
+        }
+    }
+    int other = find_more_rows(&source, c->machine);
+    if (other != NO_INDEX && share < MERGED_ROWS) {
+        offer_for_rows(c, tile_merge(b, other, rows, c->arena), rows);
+    }
+}
+
+void offer_atom_schedules(chooser *c, const block_graph *b) {
+    FOR_EACH_INDEX(rows, block_reduced(b) ? block_domain(b) & ~block_part_indices(b) : 0) {
+        offer_for_rows(c, b, rows);
+    }
+}

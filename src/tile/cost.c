@@ -1,0 +1,297 @@
+/* The cost model. It counts what one tile asks of each unit of an SM, and takes the busiest. The
+ * rates are fitted to an H100. */
+#include <math.h>
+#include <stdlib.h>
+
+#include "base/util.h"
+#include "ir/expr.h"
+#include "ir/runs.h"
+#include "tile/choose.h"
+#include "tile/lower.h"
+
+static const double LAUNCH_NS = 1300;
+static const double RING_START_NS = 1000; /* Until the first tile of a stream has landed. */
+static const double TRIP_NS = 650;        /* To memory and back. */
+static const double BLOCK_NS = 40;        /* An SM starts no more blocks than one in this time. */
+static const double CYCLE_NS = 0.57;
+static const double TENSOR_CYCLE_NS = 0.66; /* Under the card's power limit. */
+static const double MEMORY_BYTES_A_NS = 2950;
+static const double L2_BYTES_A_NS = 60; /* Of one SM. */
+static const double RING_BYTES_A_NS = 75;
+static const double STORE_BYTES_A_NS = 28;
+static const double CACHED_BYTES = 16 << 20;  /* An edge of up to this size is still in L2. */
+static const double L1_BYTES = 64 << 10;
+enum { SECTOR = 32, LINE = 128, SCHEDULERS = 4, SM_THREADS = 2048, SM_REGISTERS = 65536 };
+
+/* Of one tile of the grid. */
+typedef struct {
+    double instructions; /* Of one warp. */
+    double tensor_ns;
+    double ring_ns;
+    double bytes, stored_bytes; /* Through L2. */
+    double lines;               /* That L1 looks up. */
+    double wait_ns;             /* In which a warp can do nothing else. */
+} usage;
+
+typedef struct {
+    const tile_program *program;
+    usage outside, inside; /* Of loops. */
+    bool *counted;         /* By node. */
+    bool loading;          /* The last operator was a load, so the next shares its trip. */
+    double waste;          /* The bytes that memory moves in vain, since accesses are short. */
+} tally;
+
+static double registers_of(const tile_program *p, index_set indices) {
+    return (double)tile_registers(&p->schedule, indices);
+}
+
+static double node_instructions(tally *t, expr_id id) {
+    const expr *e = block_expr(t->program->block, id);
+    if (!id || t->counted[id] || e->op == OP_LOAD || op_table[e->op].kind == CLASS_REDUCER) {
+        return 0;
+    }
+    t->counted[id] = true;
+    int cost = e->op == OP_CAST ? 1 : op_table[e->op].cost;
+    double count = (cost > 1 ? 1.7 * cost : cost) * registers_of(t->program, e->free);
+    for (int i = 0; i < ARG_COUNT; i++) {
+        count += node_instructions(t, e->args[i]);
+    }
+    return count;
+}
+
+static bool is_affine(const block_graph *b, expr_id offset) {
+    affine form = expr_affine(b, offset);
+    bool plain = true;
+    for (int i = 0; i < form.count; i++) {
+        plain &= block_expr(b, form.terms[i].atom)->op == OP_INDEX;
+    }
+    return plain;
+}
+
+static void count_access(tally *t, const tile_op *op, usage *u, double times) {
+    const tile_program *p = t->program;
+    const block_graph *b = p->block;
+    const store *s = op->kind == TILE_STORE ? &b->stores.at[op->store] : NULL;
+    const tensor_layout *layout = &b->params.at[s ? s->param : block_expr(b, op->node)->param];
+    expr_id offset = s ? s->offset : block_expr(b, op->node)->args[0];
+    double element = layout_element_bytes(layout);
+    double accesses = registers_of(p, op->indices) / op->width;
+    const tile_axis *axis = op->index == NO_INDEX ? &(tile_axis){0} : &p->schedule.axes[op->index];
+    int lanes = 1 << __builtin_popcount(tile_threads(&p->schedule, op->indices) % WARP_LANES);
+    int neighbours = 1 << __builtin_popcount(axis_threads(axis) % WARP_LANES);
+    double row = op->index == NO_INDEX ? 1 : (double)b->extents[op->index];
+    double pitch = MAX(axis_run(axis), op->width) * element;
+    double lines = row * element < SECTOR && op->index != NO_INDEX
+                       ? ceil(lanes * row * element / neighbours / LINE)
+                       : lanes / neighbours * ceil(neighbours * fmin(pitch, LINE) / LINE);
+    double piece = fmin(s ? neighbours * op->width : axis_size(axis), row) * element;
+    double points = fmin((double)tile_points(&p->schedule, op->indices),
+                         (double)block_share_points(b, op->indices));
+    double bytes = times * points * element;
+    bool small = !s && (double)layout_bytes(layout) <= L1_BYTES;
+    double waste = piece >= row * element ? 0 : fmax(1, SECTOR / piece) - 1 + fmin(1, 8 / piece);
+    u->instructions += times * (accesses * (is_affine(b, offset) ? 3 : 12) +
+                                (element < 4) * registers_of(p, op->indices) * (s ? 0.5 : 1) *
+                                    (layout->format.kind ? 4 : 1) +
+                                op->exchanges * accesses * 12);
+    u->lines += times * accesses * lines * p->schedule.threads / WARP_LANES;
+    *(s ? &u->stored_bytes : &u->bytes) += bytes * (1 + waste) * (small ? 0.1 : 1);
+    t->waste += small ? 0 : bytes * fmin(waste, 1);
+    u->wait_ns += !s && (!t->loading || op->uses.count) ? times * TRIP_NS : 0;
+}
+
+static void count_product(const tile_program *p, const tile_op *op, usage *u, double times) {
+    const tile_axis *axes = p->schedule.axes;
+    const tile_atom *atom = op->atom;
+    bool streamed = tile_at(p, op->from)->kind == TILE_STREAM;
+    double rows = axis_registers(&axes[p->schedule.rows]) * 8;
+    double columns = axis_registers(&axes[tile_at(p, op->into)->inner]) * 4;
+    double depth = streamed ? axis_size(&axes[op->index]) : axis_registers(&axes[op->index]) * 4;
+    double warps = (double)p->schedule.threads / WARP_LANES;
+    double terms = rows * columns * depth;
+    double read = streamed * rows + (atom->asynchronous ? rows / ATOM_ROWS / atom->warps : 1) * columns;
+    double read_cycles = warps * read * depth * dtype_table[atom->type].bytes / LINE;
+    u->tensor_ns += times * fmax(warps * terms / atom->terms_a_cycle * TENSOR_CYCLE_NS,
+                                 read_cycles * CYCLE_NS * 1.1);
+    double issued = terms / ATOM_ROWS / (atom->asynchronous ? columns : 8) / atom->depth;
+    u->instructions += times * (atom->asynchronous ? 4 * issued
+                                : atom->type == DTYPE_F32 ? 4 * issued + read * depth / 6
+                                                          : issued + read * depth / 128);
+}
+
+static void count_stream(tally *t, const tile_op *op, usage *u, double times) {
+    const tile_program *p = t->program;
+    const tile_ring *ring = &op->ring;
+    double slot = ring_slot_bytes(ring);
+    double real = slot * fmin(1, (double)p->block->extents[ring->outer] / ring->rows);
+    double ns = (real + 0.3 * (slot - real)) / RING_BYTES_A_NS;
+    if (ring->transport == BY_THREADS) {
+        double elements = slot / dtype_table[op->type].bytes / p->loaders;
+        ns = elements * (TRIP_NS / 16 + 10 + 4 * node_instructions(t, op->node) /
+                                                 registers_of(p, op->indices));
+    }
+    /* What is in flight must cover a trip to memory. */
+    u->ring_ns += times * (ring->transport == BY_COPY ? 1.5 * ns : ns);
+    u->instructions += times * 12;
+    u->wait_ns += times * 15;
+}
+
+static double join_instructions(const tile_program *p, const tile_op *op, usage *u, double times) {
+    int warps = 1 << __builtin_popcount(op->among / WARP_LANES);
+    int shuffles = __builtin_popcount(op->among % WARP_LANES);
+    u->wait_ns += times * (shuffles * 16 + (warps > 1) * 70);
+    return registers_of(p, op->indices) * (2 * shuffles + (warps > 1) * 2 * warps);
+}
+
+static void count_op(tally *t, const tile_op *op, usage *u, double times) {
+    const tile_program *p = t->program;
+    double elements = registers_of(p, op->indices);
+    double instructions = 0;
+    switch (op->kind) {
+    case TILE_STREAM:
+        count_stream(t, op, u, times);
+        break;
+    case TILE_STORE:
+        instructions = node_instructions(t, op->node);
+        /* fall through */
+    case TILE_LOAD:
+        count_access(t, op, u, times);
+        break;
+    case TILE_MAP:
+        instructions = node_instructions(t, op->node);
+        break;
+    case TILE_REDUCE:
+        instructions = node_instructions(t, op->node) +
+                       elements * (tile_at(p, op->into)->reducer == OP_ARGMAX ? 8 : 1);
+        break;
+    case TILE_WEIGH:
+        instructions = 12 * elements + join_instructions(p, op, u, times) +
+                       (op->from ? 5 * registers_of(p, tile_at(p, op->from)->indices) : 0);
+        break;
+    case TILE_JOIN:
+        instructions = join_instructions(p, op, u, times);
+        break;
+    case TILE_MMA:
+        count_product(p, op, u, times);
+        break;
+    case TILE_AWAIT:
+        u->wait_ns += op->lags ? 0 : times * 60;
+        break;
+    case TILE_CONVERT:
+        instructions = elements / 2;
+        break;
+    default:
+        instructions = op->kind == TILE_SCALE || (op->kind == TILE_CARRY && !op->fresh) ? elements : 0;
+    }
+    u->instructions += times * instructions;
+    t->loading = op->kind == TILE_LOAD || (t->loading && op->kind == TILE_CARRY);
+}
+
+/* Of the tile in the middle of the grid. */
+static double loop_steps(const tile_program *p, const tile_op *loop) {
+    const block_graph *b = p->block;
+    span spans[MAX_INDICES];
+    for (int i = 0; i < b->index_count; i++) {
+        int64_t size = axis_size(&p->schedule.axes[i]);
+        int64_t begin = MAX(0, b->extents[i] - size) / 2;
+        spans[i] = (span){begin, MIN(begin + size, b->extents[i]), size, size};
+    }
+    double extent = (double)b->extents[loop->index];
+    const tile_bounds *bounds = &loop->bounds;
+    double start = bounds->start ? (double)expr_interval(b, bounds->start, spans).low : 0;
+    double limit = bounds->limit ? (double)expr_interval(b, bounds->limit, spans).high : extent;
+    double steps = (double)tile_steps(p, index_bit(loop->index));
+    double used = (fmin(limit, extent) - fmax(start, 0)) / extent;
+    /* A split that ends early leaves its SM idle. */
+    const cut *c = block_cut(b, loop->index);
+    return c && !c->cyclic ? steps : fmax(1, fmin(steps, steps * used + 0.5));
+}
+
+static tile_id count_scope(tally *t, tile_id id, double times, bool inside) {
+    const tile_program *p = t->program;
+    for (; id < p->ops.count && tile_at(p, id)->kind != TILE_END; id++) {
+        const tile_op *op = tile_at(p, id);
+        if (op->kind == TILE_LOOP) {
+            double steps = loop_steps(p, op);
+            t->loading = false;
+            t->inside.instructions += times * steps * 8;
+            id = count_scope(t, id + 1, times * steps, true);
+            t->loading = false;
+        } else {
+            count_op(t, op, inside ? &t->inside : &t->outside, times);
+        }
+    }
+    return id;
+}
+
+/* Each byte once. */
+static double memory_bytes(const tile_program *p) {
+    const block_graph *b = p->block;
+    double total = 0;
+    for (int param = 0; param < b->params.count; param++) {
+        const tensor_layout *layout = &b->params.at[param];
+        double points = 0;
+        for (const expr *e = b->exprs.at + 1; e < b->exprs.at + b->exprs.count; e++) {
+            points += e->op == OP_LOAD && e->param == param ? block_real_points(b, e->free) : 0;
+        }
+        for (const store *s = b->stores.at; s < b->stores.at + b->stores.count; s++) {
+            points += s->param == param ? block_real_points(b, block_expr(b, s->offset)->free) : 0;
+        }
+        double bytes = fmin(points, (double)shape_elements(&layout->shape)) * layout_element_bytes(layout);
+        total += layout->role == ROLE_EDGE && bytes <= CACHED_BYTES ? bytes / 2 : bytes;
+    }
+    return total;
+}
+
+/* Between the larger and the sum: units overlap well, but not perfectly. */
+static double overlapped(double a, double b) {
+    return sqrt(sqrt(a * a * a * a + b * b * b * b));
+}
+
+/* The busiest unit but the tensor cores, while all warps of the block run. */
+static double units_ns(const tile_program *p, const usage *u) {
+    double warps = fmax(p->schedule.threads / WARP_LANES, SCHEDULERS);
+    return overlapped(overlapped(u->instructions * warps / SCHEDULERS * CYCLE_NS * 1.15, u->lines * CYCLE_NS),
+                      u->bytes / L2_BYTES_A_NS + u->stored_bytes / STORE_BYTES_A_NS);
+}
+
+/* One block has its SM to itself. Two warpgroups hide each other's arithmetic. */
+static double product_tile_ns(const tile_program *p, const usage *u) {
+    double own = fmax(units_ns(p, u), u->instructions * CYCLE_NS * 1.5) + u->wait_ns;
+    bool lags = false;
+    for (tile_id id = 1; id < p->ops.count; id++) {
+        lags |= tile_at(p, id)->lags;
+    }
+    double exposed = (lags ? 0.4 : 0.9) * (p->schedule.threads > WARPGROUP_WARPS * WARP_LANES ? 0.5 : 1);
+    return overlapped(fmax(own, u->tensor_ns) + exposed * fmin(own, u->tensor_ns), u->ring_ns);
+}
+
+double tile_estimate_ns(const tile_program *p) {
+    const tile_machine *m = &p->machine;
+    tally t = {p, .counted = xcalloc((size_t)p->block->exprs.count, sizeof(bool))};
+    count_scope(&t, 1, 1, false);
+    free(t.counted);
+    index_set grid = tile_axes_of_kind(p->block, &p->schedule, AXIS_GRID);
+    double own = (double)tile_steps(p, grid);
+    double blocks = block_count(p->block);
+    double turns = m->fixed_threads ? own * ceil(blocks / m->workers) : ceil(own * blocks / m->workers);
+    double memory_ns = (memory_bytes(p) + t.waste * own * blocks) / MEMORY_BYTES_A_NS;
+    double spills = pow(fmax(1, (double)p->registers / tile_register_budget(p)), 8);
+    if (p->loaders) {
+        /* A stream outside the loops is fetched during the tile before. */
+        double ring_ns = t.outside.ring_ns;
+        t.outside.ring_ns = 0;
+        double inside_ns = product_tile_ns(p, &t.inside);
+        double tile_ns = overlapped(inside_ns + product_tile_ns(p, &t.outside), ring_ns + t.inside.ring_ns);
+        return LAUNCH_NS + RING_START_NS + ring_ns + overlapped(turns * tile_ns * spills, memory_ns);
+    }
+    int threads = p->schedule.threads;
+    double at_once = m->fixed_threads ? 1
+                                      : MAX(1, MIN(SM_THREADS / threads,
+                                                   SM_REGISTERS / threads / (int)round_up(p->registers + 8, 8)));
+    double busy_ns = units_ns(p, &t.inside) + units_ns(p, &t.outside) + (m->fixed_threads ? 0 : BLOCK_NS);
+    double alone_ns = t.inside.wait_ns + t.outside.wait_ns + 0.5 * busy_ns +
+                      (t.inside.instructions + t.outside.instructions) * CYCLE_NS;
+    double ns = overlapped(turns * busy_ns, fmax(1, turns / at_once) * alone_ns) * spills;
+    return LAUNCH_NS + overlapped(ns, memory_ns);
+}

@@ -1,0 +1,150 @@
+/* Where tiles lie: the rings and the scratch in shared memory, and the rest in registers. */
+#include <stdlib.h>
+
+#include "base/util.h"
+#include "ir/runs.h"
+#include "tile/lower.h"
+
+enum {
+    MOST_SLOTS = 8,
+    BARRIER_BYTES = 1024,
+    MOST_STREAMS = BARRIER_BYTES / (2 * MOST_SLOTS * 8) - 1,
+    WARPGROUP = WARPGROUP_WARPS * WARP_LANES,
+    SM_REGISTERS = 65536,
+    MOST_REGISTERS = 255,
+    /* Addresses, loop counters and an expression's temporaries. */
+    SPARE_REGISTERS = 24,
+    /* Of two warpgroups, once their loaders have given up what they can. */
+    TRADED_REGISTERS = 232,
+};
+
+int tile_op_registers(const tile_program *p, const tile_op *op) {
+    int count = (int)tile_registers(&p->schedule, op->indices);
+    int bytes = dtype_table[op->type].bytes;
+    switch (op->kind) {
+    case TILE_LOAD:
+        return (int)ceil_div((int64_t)op->width * bytes, 4) * count / op->width;
+    case TILE_CONVERT:
+        return count * bytes / 4;
+    case TILE_CARRY:
+        return count * (op->reducer == OP_ARGMAX ? 3 : op->reducer == OP_LOGSUMEXP || op->wide ? 2 : 1);
+    case TILE_MAP:
+    case TILE_WEIGH:
+    case TILE_RESULT:
+        return count;
+    default:
+        return 0;
+    }
+}
+
+bool tile_trades_registers(const tile_program *p) {
+    return p->machine.arch == 90 && p->loaders && p->schedule.threads == 2 * WARPGROUP;
+}
+
+int tile_register_budget(const tile_program *p) {
+    int threads = p->schedule.threads + p->loaders;
+    if (p->machine.fixed_threads) {
+        threads += WARPGROUP;
+    } else if (tile_trades_registers(p)) {
+        return TRADED_REGISTERS;
+    }
+    return MIN(MOST_REGISTERS, SM_REGISTERS / (int)round_up(threads, WARPGROUP) / 8 * 8);
+}
+
+/* A tile that a loop uses from outside, or from its last step, lives to that loop's end. */
+static void note_use(const tile_program *p, tile_id tile, tile_id user, tile_id *first,
+                     tile_id *last) {
+    last[tile] = MAX(last[tile], user);
+    for (tile_id id = 1; id < user && tile; id++) {
+        tile_id end = tile_at(p, id)->kind == TILE_LOOP ? tile_loop_end(p, id) : 0;
+        if (end > user && (tile < id || tile > user)) {
+            first[tile] = MIN(first[tile], id);
+            last[tile] = MAX(last[tile], end);
+        }
+    }
+}
+
+static int count_registers(const tile_program *p) {
+    tile_id *first = xcalloc(2 * (size_t)p->ops.count, sizeof *first);
+    tile_id *last = first + p->ops.count;
+    int fragments = 0;
+    for (tile_id id = 1; id < p->ops.count; id++) {
+        first[id] = id;
+    }
+    for (tile_id id = 1; id < p->ops.count; id++) {
+        const tile_op *op = tile_at(p, id);
+        const tile_id named[] = {op->into, op->from, op->with};
+        for (int i = 0; i < COUNT_OF(named) + op->uses.count; i++) {
+            note_use(p, i < COUNT_OF(named) ? named[i] : op->uses.at[i - COUNT_OF(named)], id, first,
+                     last);
+        }
+        if (op->kind == TILE_MMA && !op->atom->asynchronous) {
+            int rows = axis_registers(&p->schedule.axes[p->schedule.rows]);
+            fragments = MAX(fragments, op->atom->type == DTYPE_F32 ? 16 * rows + 24 : 2 * rows + 16);
+        }
+    }
+    int most = 0;
+    for (tile_id at = 1; at < p->ops.count; at++) {
+        int live = 0;
+        for (tile_id id = 1; id < p->ops.count; id++) {
+            live += first[id] <= at && at < last[id] ? tile_op_registers(p, tile_at(p, id)) : 0;
+        }
+        most = MAX(most, live);
+    }
+    free(first);
+    return most + fragments + SPARE_REGISTERS;
+}
+
+/* Warps exchange their accumulators through scratch, a copy for each group of lanes. */
+static int join_bytes(const tile_program *p, const tile_op *op) {
+    if (op->among < WARP_LANES) {
+        return 0;
+    }
+    const tile_op *carry = tile_at(p, op->into);
+    int copies = p->schedule.threads >> __builtin_popcount(op->among % WARP_LANES);
+    int bytes = carry->reducer == OP_ARGMAX ? 16 : carry->wide ? 8 : 4;
+    return (int)round_up(copies * tile_registers(&p->schedule, op->indices) * bytes, VECTOR_BYTES);
+}
+
+/* The streams of the innermost loops get equally many slots. The others get a second one, for the
+ * next tile of the grid, if that costs the first ones nothing that they need. */
+static bool place_rings(tile_program *p, int room) {
+    int bytes[2] = {0}; /* Of one slot each: outside loops, and inside. */
+    bool lags = false;
+    int depth = 0;
+    for (tile_op *op = p->ops.at + 1; op < p->ops.at + p->ops.count; op++) {
+        depth += (op->kind == TILE_LOOP) - (op->kind == TILE_END);
+        lags |= op->lags;
+        op->ring.slots = depth > 0;
+        bytes[depth > 0] += ring_slot_bytes(&op->ring);
+    }
+    int slots[2] = {bytes[0] ? MIN(MOST_SLOTS, room / bytes[0]) : 1, 0};
+    if (bytes[1]) {
+        bool again = tile_count(p, INT32_MAX / 2) * block_count(p->block) > p->machine.workers;
+        slots[0] = 1 + (again && 2 * (bytes[0] + bytes[1]) <= room);
+        slots[1] = MIN(MOST_SLOTS, (room - slots[0] * bytes[0]) / bytes[1]);
+    }
+    for (tile_op *op = p->ops.at + 1; op < p->ops.at + p->ops.count; op++) {
+        op->ring.slots = op->kind == TILE_STREAM ? slots[op->ring.slots] : 0;
+        op->ring.offset_bytes = op->ring.slots ? p->ring_bytes : 0;
+        p->ring_bytes += op->ring.slots * ring_slot_bytes(&op->ring);
+    }
+    return slots[0] > 0 && (!bytes[1] || slots[1] > lags);
+}
+
+bool tile_place(tile_program *p) {
+    int streams = 0;
+    for (const tile_op *op = p->ops.at + 1; op < p->ops.at + p->ops.count; op++) {
+        p->scratch_bytes = MAX(p->scratch_bytes, join_bytes(p, op));
+        streams += op->kind == TILE_STREAM;
+    }
+    p->loaders = streams ? WARPGROUP : 0;
+    int beside = p->scratch_bytes + (streams ? BARRIER_BYTES : 0);
+    if (beside > p->machine.shared_bytes || streams > MOST_STREAMS ||
+        !place_rings(p, p->machine.shared_bytes - beside)) {
+        return false;
+    }
+    p->shared_bytes = p->ring_bytes + beside;
+    p->registers = count_registers(p);
+    return true;
+}
