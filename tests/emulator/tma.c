@@ -92,8 +92,9 @@ EMU_API int cuTensorMapEncodeTiled(void *out, unsigned type, unsigned rank, char
     if (state) {
         return state;
     }
-    if (!out || (uintptr_t)out % MAP_ALIGNMENT) {
-        return refuse_map("its own address is not aligned to 64 bytes");
+    /* The driver takes any address. Only a copy needs the map aligned. */
+    if (!out) {
+        return refuse_map("its own address is null");
     }
     if (!base || (uintptr_t)base % CHUNK_BYTES) {
         return refuse_map("the tensor's address is not aligned to 16 bytes");
@@ -275,7 +276,9 @@ static void end_store(store **link) {
     store *s = *link;
     for (unsigned row = 0; row < s->box.rows; row++) {
         row_part part = part_inside(&s->box, row);
-        memcpy(part.global, s->source + row * s->box.map.box[0], part.end);
+        /* An H100 writes whole chunks, even past the end of a row. */
+        memcpy(part.global, s->source + row * s->box.map.box[0],
+               (size_t)round_up((int64_t)part.end, CHUNK_BYTES));
     }
     *link = s->next;
     free(s);

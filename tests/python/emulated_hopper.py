@@ -157,7 +157,10 @@ def copy_box(module, kind, extents, box, corner, span, offset):
     yield f"load of {name}", download(loaded, image), expected
     if min(corner) >= 0:
         launch(module, "store_box", upload(image), *arguments, **sizes)
-        tensor[tuple(at[:, inside])] = image[places[inside]]
+        # A store writes on to the end of a row's last 16 bytes.
+        at_chunks = np.vstack([at[:-1], at[-1] // 16 * 16])
+        stored = (at_chunks < np.array(extents[::-1])[:, None] * scale).all(0)
+        tensor[tuple(at[:, stored])] = image[places[stored]]
         yield f"store of {name}", download(address, tensor), tensor
 
 
@@ -262,7 +265,7 @@ def refused_maps(_):
         ({"extents": (1 << 32, 1), "strides": [(1 << 40) - 16], "box": (256, 256)}, False),
         ({"strides": [16]}, False),
         ({"strides": [0]}, False),
-        ({"out": maps[0, 32:]}, True),
+        ({"out": maps[0, 32:]}, False),
         ({"address": c_void_p(address.value + 8)}, True),
         ({"extents": ()}, True),
         ({"extents": (64, 1, 1, 1, 1, 1), "box": (64, 1, 1, 1, 1, 1)}, True),
