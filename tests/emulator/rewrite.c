@@ -114,10 +114,6 @@ static char *unquote(rewriter *r, const char *at) {
     return text;
 }
 
-static void complain(rewriter *r, const char *what, const char *text) {
-    strbuf_printf(r->out, "static_assert(false, \"the emulator %s %s\");", what, text);
-}
-
 /* ---- Instructions */
 
 static bool is_among(const char *word, const char *choices) {
@@ -255,8 +251,11 @@ static void emit_instruction(rewriter *r, const char *text) {
     if (function) {
         emit_call(r, function, split_operands(r, arena_printf(&r->arena, "%s", rest)));
     } else {
-        complain(r, "has, under this --gpu-architecture, no row in tests/emulator/device for",
-                 opcode);
+        /* As with ptxas, that is an error only in code that a kernel reaches. */
+        strbuf_printf(r->out,
+                      "__attribute__((error(\"the emulator has, under this --gpu-architecture, no "
+                      "row in tests/emulator/device for %s\"))) void lacking_%d(); lacking_%d();",
+                      opcode, r->statements, r->statements);
     }
     strbuf_puts(r->out, "} ");
 }
@@ -327,7 +326,8 @@ static const char *rewrite_shared(rewriter *r, const char *at) {
     const char *bracket = find_outside(at, "[;");
     if (*bracket != '[' || *skip_space(bracket + 1) != ']') {
         strbuf_puts(r->out, "int emu_static_shared; ");
-        complain(r, "has only shared memory of the form", "extern __shared__ T name[]");
+        strbuf_puts(r->out, "static_assert(false, \"the emulator has only shared memory of the "
+                            "form extern __shared__ T name[]\");");
         return drop_until(r, at, end);
     }
     const char *name = bracket;
