@@ -23,6 +23,13 @@ static uint64_t hash_schedule(const tile_source *source, const tile_schedule *s)
     return hash;
 }
 
+/* The least lot wins. A family is drawn first, so that one with few members gets its turn. */
+static uint64_t draw_lot(int draw, const block_graph *b, const tile_schedule *s, uint64_t hash) {
+    uint64_t own = mix(mix((uint64_t)draw, b->params.count), b->stores.at[0].value);
+    uint64_t family = mix(mix(own, s->rows), s->atom_warps * 2 + s->overlaps);
+    return family << 32 | mix(hash, (int64_t)own) >> 32;
+}
+
 void chooser_offer(chooser *c, const tile_source *source, const tile_schedule *schedule) {
     uint64_t hash = hash_schedule(source, schedule);
     for (int i = 0; i < c->seen.count; i++) {
@@ -34,10 +41,14 @@ void chooser_offer(chooser *c, const tile_source *source, const tile_schedule *s
     arena scratch = {0};
     const tile_program *p = tile_lower(source, c->machine, schedule, &scratch);
     double ns = p ? tile_estimate_ns(p) : INFINITY;
-    if (p && (!c->source.block || ns < c->ns)) {
+    int draw = c->machine->draw;
+    uint64_t lot = draw ? draw_lot(draw, source->block, schedule, hash) : 0;
+    if (p && (!c->source.block || (draw ? lot < c->lot : ns < c->ns))) {
         c->source = *source;
         c->schedule = *schedule;
-        c->ns = ns;
+        /* Noise in the estimate makes the fuser's choices random too. */
+        c->ns = ldexp(ns, (int)(lot % 8));
+        c->lot = lot;
     }
     arena_free(&scratch);
 }

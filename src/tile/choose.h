@@ -12,6 +12,7 @@ typedef struct {
     tile_source source;
     tile_schedule schedule;
     double ns;
+    uint64_t lot; /* Of that schedule, if the machine has a `draw`. */
 } chooser;
 
 void chooser_offer(chooser *c, const tile_source *source, const tile_schedule *schedule);

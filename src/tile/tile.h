@@ -28,6 +28,7 @@ typedef struct {
     bool tma;
     /* A launch says how many values of the first index are in use. */
     bool dynamic_rows;
+    int draw; /* For tests. Unless 0, it seeds random choices in the place of the cost model's. */
 } tile_machine;
 
 /* One digit of a place in a tile. It counts registers, or is read from the thread's number. */

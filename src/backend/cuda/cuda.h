@@ -15,6 +15,7 @@ typedef struct {
     call_form calls;
     int timeout_ms;
     int jitter_ns; /* For tests: warps sleep at random, for up to this long. */
+    int draw;      /* For tests: as in tile_machine. */
     bool apart;    /* Ranks cannot write to each other's memory, so a kernel knows only its own. */
 } cuda_device;
 

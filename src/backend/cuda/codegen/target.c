@@ -32,6 +32,7 @@ static fata_status override_one(const char *setting, size_t length, cuda_device 
         {"in_flight=", &d->in_flight, 1, 64},
         {"timeout_ms=", &d->timeout_ms, 1, 3600000},
         {"jitter_ns=", &d->jitter_ns, 1, 1000000},
+        {"draw=", &d->draw, 1, INT32_MAX},
     };
     bool separate = is_setting(setting, length, "calls=separate");
     if (separate || is_setting(setting, length, "calls=megakernel")) {
@@ -58,7 +59,7 @@ static fata_status override_one(const char *setting, size_t length, cuda_device 
     return FAIL(err, FATA_INVALID,
                 "FATA_CUDA_TARGET: unknown setting %.*s; expected ring=cp.async, calls=megakernel, "
                 "calls=separate, sms=N, "
-                "shared_kb=N, in_flight=N, timeout_ms=N or jitter_ns=N",
+                "shared_kb=N, in_flight=N, timeout_ms=N, jitter_ns=N or draw=N",
                 (int)length, setting);
 }
 

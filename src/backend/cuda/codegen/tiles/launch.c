@@ -26,7 +26,8 @@ fata_status launch_check(const mugraph *m, fata_error *err) {
 const tile_program *launch_tiles(const cuda_device *device, const block_graph *b,
                                  const launch_shape *launch, arena *a) {
     tile_machine machine = {device->workers, device->arch, device->shared_bytes,
-                            .tma = device->bulk_copy, .dynamic_rows = launch->prefill_rows > 0};
+                            .tma = device->bulk_copy, .dynamic_rows = launch->prefill_rows > 0,
+                            .draw = device->draw};
     return tile_compile(b, &machine, a);
 }
 
