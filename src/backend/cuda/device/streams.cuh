@@ -178,8 +178,9 @@ template <int COUNT, bool TAKES> FN void trade_registers() {
     }
 }
 
-// Zeroes the vectors that hold a NaN or an infinity, and returns the first row that had one.
-template <int THREADS, class T, int ROWS, int PANELS>
+// Zeroes the vectors that hold a NaN or an infinity, and returns the first row that had one. Only
+// COLUMNS of a row were filled.
+template <int THREADS, int COLUMNS, class T, int ROWS, int PANELS>
 FN float scrub(SharedTile<T, ROWS, PANELS> tile, char *scratch) {
     // An exponent of all ones carries into the sign.
     constexpr u32 LEAST = sizeof(T) == 4 ? 0x800000 : IS_F16<T> ? 0x4000400 : 0x800080;
@@ -189,7 +190,8 @@ FN float scrub(SharedTile<T, ROWS, PANELS> tile, char *scratch) {
 #pragma unroll 4
     for (int at = thread_id(); at < ROWS * PANELS * 8; at += THREADS) {
         uint4 &v = ((uint4 *)(shared_memory + tile.offset))[at];
-        if ((carries(v.x) | carries(v.y) | carries(v.z) | carries(v.w)) & SIGNS) {
+        const bool filled = (at / (ROWS * 8) * 8 + (at ^ at / 8) % 8) * 16 < COLUMNS * sizeof(T);
+        if (filled && (carries(v.x) | carries(v.y) | carries(v.z) | carries(v.w)) & SIGNS) {
             v = make_uint4(0, 0, 0, 0);
             negated[0].add(-(at / 8 % ROWS));
         }

@@ -146,7 +146,8 @@ static void emit_weigh(tile_emitter *t, tile_id id) {
 static void emit_scrub(tile_emitter *t, const tile_op *op) {
     emitter *e = t->e;
     emit_open(e, 0, "if (%s)", masked_text(t, op->index));
-    emit(e, "const float row = scrub<%d>(t%d, scratch);", t->program->schedule.threads, op->from);
+    emit(e, "const float row = scrub<%d, %d>(t%d, scratch);", t->program->schedule.threads,
+         axis_size(&t->program->schedule.axes[op_at(t, op->from)->ring.inner]), op->from);
     open_registers(t, op->indices, NO_INDEX, 1);
     define_points(t, op->indices);
     define_index(t, op->index, TEXT(e, "at%d + (int)fminf(row, %d)", op->index, MOST_BOX_ROWS), 1,
