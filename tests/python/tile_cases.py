@@ -1,0 +1,347 @@
+"""Seeded programs at the corners of the tile level, with their inputs."""
+
+import math
+import random
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+sys.path.append(str(Path(__file__).resolve().parents[2] / "bench"))
+
+from tensor_programs import generator, trial
+from tensor_programs.interpreter import TYPES, Interpreter
+
+# Around the sizes of vectors, atoms and tiles.
+SMALL = 1, 2, 3, 5, 8, 16, 17, 24
+SIZES = *SMALL, 32, 33, 40, 64, 65, 72, 100, 128, 130, 136, 200, 264
+LONG = 257, 520, 1000, 1024, 2050
+WIDTHS = 2, 8, 16, 20, 32, 40, 64, 64, 72, 128
+SPECIALS = math.nan, math.inf, -math.inf
+
+
+class Given(NamedTuple):
+    """An input as the kernels get it."""
+
+    memory: torch.Tensor | int  # A scalar is its value.
+    after: torch.Tensor | None = None  # What a state's memory must then hold.
+
+
+class Draft:
+    """Two texts: Fata's, and the oracle's, which has only dense inputs. The seed gives the program,
+    and `values` seeds its reals."""
+
+    def __init__(self, seed, values=0):
+        self.random = random.Random(seed)
+        self.values = torch.Generator().manual_seed(1000 * seed + values)
+        self.type = self.pick("bf16", "bf16", "f16", "f32")
+        self.mixes = self.chance(0.15)
+        self.lines, self.oracle_lines = ["fata 1"], ["fata 1"]
+        self.given, self.oracle_inputs = [], []
+
+    def pick(self, *choices):
+        return self.random.choice(choices)
+
+    def chance(self, share):
+        return self.random.random() < share
+
+    def write(self, *lines):
+        self.lines += lines
+        self.oracle_lines += lines
+
+    def output(self, expression, name="y"):
+        self.write(f"output {name} = {self.pick(self.type, self.type, 'f32')}({expression})")
+
+    def normal(self, dims, deviation=1.0, specials=(), kind=None):
+        kind = kind or (self.pick("bf16", "f16", "f32") if self.mixes else self.type)
+        x = torch.randn(dims, generator=self.values) * deviation
+        for special in specials:
+            x.view(-1)[self.random.randrange(x.numel())] = special
+        return x.to(TYPES[kind])
+
+    def integers(self, dims, low, high, kind="i32"):
+        values = [self.random.randint(low, high) for _ in range(math.prod(dims))]
+        return torch.tensor(values).view(dims).to(TYPES[kind])
+
+    def specials(self, share=0.2):
+        return self.random.choices(SPECIALS, k=self.pick(1, 2)) if self.chance(share) else []
+
+    def scalar(self, name, value):
+        self.lines.append(f"scalar {name}: i32[]")
+        self.oracle_lines.append(f"{name} = {value}")
+        self.given.append(Given(value))
+
+    def tell_oracle(self, name, x):
+        self.oracle_lines.append(f"input {name}: {type_text(x)}")
+        self.oracle_inputs.append(x)
+
+    def strides_for(self, dims):
+        order = list(range(len(dims)))
+        if self.chance(0.25):
+            self.random.shuffle(order)
+        strides, step = [0] * len(dims), 2 if self.chance(0.1) else 1
+        for axis in reversed(order):
+            strides[axis] = step
+            step *= dims[axis]
+            step += self.pick(0, 0, -step % 8, -step % 8, -step % 8 + 8, 1)
+        return strides
+
+    def input(self, name, x, role="input"):
+        """Its gaps hold NaN."""
+        self.tell_oracle(name, x)
+        if role == "step" or self.chance(0.6):
+            self.lines.append(f"{role} {name}: {type_text(x)}")
+            self.given.append(Given(x.contiguous()))
+            return
+        strides = self.strides_for(x.shape)
+        words = list(map(str, strides))
+        if self.chance(0.25):
+            axis = strides.index(max(strides))
+            factor = math.gcd(strides[axis], self.pick(1, 8, 64))
+            self.scalar(f"{name}_pitch", strides[axis] // factor)
+            words[axis] = f"{name}_pitch" + f" * {factor}" * (factor > 1)
+        span = 1 + sum((n - 1) * step for n, step in zip(x.shape, strides, strict=True))
+        memory = torch.full([span], math.nan if x.is_floating_point() else -77, dtype=x.dtype)
+        memory.as_strided(x.shape, strides).copy_(x)
+        self.lines.append(f"{role} {name}: {type_text(x)} strides({', '.join(words)})")
+        self.given.append(Given(memory))
+
+    def matrix(self, name, lead, rows, columns, **options):
+        """It may lie turned, be a slice of a wider one, or be gathered."""
+        form = self.pick("plain", "plain", "turned", "turned", "slice", "rows", "stack")
+        if form == "turned":
+            self.input(name, self.normal([*lead, columns, rows], **options))
+            self.write(f"{name} = transpose({name})")
+        elif form == "slice":
+            start, more = self.pick(0, 1, 8, 64), self.pick(0, 3, 8)
+            self.input(name, self.normal([*lead, rows, start + columns + more], **options))
+            self.write(f"{name} = slice({name}, -1, {start}, {columns})")
+        elif form == "rows" or (form == "stack" and lead):
+            dims, axis = [*lead, rows, columns], len(lead) if form == "rows" else 0
+            count, dims[axis] = dims[axis], self.pick(1, 3, 11)
+            self.input(name, self.normal(dims, **options))
+            self.input(f"{name}_at", self.integers([count], 0, dims[axis] - 1))
+            self.write(f"{name} = gather({name}, {axis}, {name}_at)")
+        else:
+            self.input(name, self.normal([*lead, rows, columns], **options))
+
+
+def type_text(x):
+    return next(name for name, kind in TYPES.items() if kind == x.dtype) + str(list(x.shape))
+
+
+def product(d):
+    m, n, k = d.pick(*SIZES), d.pick(*SIZES), d.pick(*SIZES, *LONG)
+    batch = d.pick([], [], [2], [3], [2, 3]) if m * n * k < 1 << 19 else []
+    left, right = ([d.pick(1, count, count) for count in batch] for _ in range(2))
+    d.matrix("x", left, m, k, specials=d.specials(0.1))
+    d.matrix("w", right, k, n, deviation=k**-0.5, specials=d.specials(0.1))
+    x = d.pick("x", "x", "x", "rms_norm(x, 0.01)", "tanh(x)", "(x - mean(x, -1))", "exp(-x * x)")
+    d.write(f"z = matmul({x}, {d.pick('w', 'w', 'w', '(w * 0.5 + 0.125)', 'relu(w)')})")
+    after = d.pick("", "", "turned", "bias", "gate", "rows", "columns", "side", "chain", "softmax")
+    if after == "bias":
+        d.input("b", d.normal(d.pick([n], [m, 1], [m, n])))
+    elif after == "gate":
+        d.matrix("u", right, k, n, deviation=k**-0.5)
+    elif after == "chain":
+        d.matrix("u", [], n, d.pick(*SIZES), deviation=n**-0.5)
+    elif after == "side":
+        d.output(d.pick("sum(x, -1)", "sum(w, -2)", "relu(z)", "max(z, -1)"), "side")
+    texts = {
+        "turned": "transpose(z)",
+        "bias": "relu(z + b)",
+        "gate": "tanh(z) * matmul(x, u)",
+        "rows": d.pick("sum(z * z, -1)", "max(z, -1)", "rms_norm(z, 0.01)"),
+        "columns": d.pick("sum(z * z, -2)", "max(z, -2)"),
+        "chain": d.pick("matmul(relu(z), u)", "matmul(z, u)"),
+        "softmax": "softmax(z, -1)",
+    }
+    d.output(texts.get(after, "z"))
+
+
+def mask_scores(d, queries, keys, lead):
+    """Some masks leave a row no key, or only hidden ones."""
+    d.write(f"at = iota({keys})", f"row = reshape(iota({queries}), [{queries}, 1])")
+    mask = d.pick("causal", "causal", "window", "lengths", "scalar", "given", "later")
+    shift = d.pick(0, keys - queries, keys - queries, -1, 70)
+    if mask == "scalar":
+        d.scalar("length", d.random.randint(0, keys + 1))
+    elif mask == "lengths":
+        d.input("length", d.integers([*lead[:-1], 1, d.pick(1, queries), 1], 0, keys + 1))
+    elif mask == "given":
+        d.input("allowed", d.integers([queries, keys], 0, 1))
+    causal = f"at <= row + {shift}"
+    seen = {
+        "causal": causal,
+        "window": f"({causal}) * (row + {shift} - at < {d.pick(1, 7, 40, 128)})",
+        "given": "allowed",
+        "later": f"at >= row + {shift}",
+    }.get(mask, "at < length")
+    hidden = d.pick("-inf", "-inf", "-inf", "-30000.0" if d.mixes or d.type == "f16" else "-1e9")
+    added = f"s + select({seen}, 0.0, -inf)"
+    d.write("s = " + d.pick(*2 * [f"select({seen}, s, {hidden})"], added))
+
+
+def attention(d):
+    queries, keys = d.pick(*SIZES[:-2]), d.pick(*SIZES, *LONG[:2])
+    width = d.pick(*WIDTHS)
+    lead = d.pick([1, 1], [1, 1], [1, 2], [2, 1], [2, 3] if queries < 50 else [1, 1])
+    shared = [lead[0], d.pick(1, lead[1])]
+    is_masked = d.chance(0.7)
+    # A masked position counts as holding no NaN, and may be skipped.
+    specials = [] if is_masked else d.specials(0.5)
+    holder = d.pick("q", "k", "v")
+    d.matrix("q", lead, queries, width, specials=specials * (holder == "q"))
+    d.matrix("k", shared, keys, width, specials=specials * (holder == "k"))
+    if d.chance(0.15):
+        d.write(f"v = slice(k, -1, 0, {d.pick(width, width // 2)})")
+    else:
+        d.matrix("v", shared, keys, d.pick(width, *WIDTHS), specials=specials * (holder == "v"))
+    d.write(f"s = matmul(q, transpose(k)) * {d.pick(1, 1, 1, -1, 8) * width**-0.5}")
+    extra = d.pick("", "", "", "cap", "bias", "huge")
+    if extra == "cap":
+        d.write("s = tanh(s / 3) * 3")
+    elif extra:
+        bias = d.normal(d.pick([keys], [queries, keys]), 5000 if extra == "huge" else 1)
+        d.input("bias", bias)
+        d.write("s = s + bias")
+    if is_masked:
+        mask_scores(d, queries, keys, lead)
+    d.write("e = exp(s - max(s, -1))")
+    d.output(d.pick(*2 * ["matmul(softmax(s, -1), v)"], "matmul(e, v) / sum(e, -1)"))
+    if d.chance(0.2):
+        d.output(d.pick("max(s, -1) + log(sum(e, -1))", "max(s, -1)"), "side")
+
+
+def cache(d, name, rows, table, page, positions):
+    """Appends a row to each request's, past which all is stale: NaN or infinite."""
+    requests, length = len(table), table.shape[1] * page
+    whole = d.normal([requests, length, *rows.shape[1:]], kind=d.type)
+    own, at = d.oracle_inputs[:2]
+    stale = d.pick(*SPECIALS)
+    before, after = torch.full_like(whole, stale), torch.full_like(whole, stale)
+    for request, position, row in zip(own, at, rows, strict=True):
+        whole[request, position] = row
+        before[request, :position] = whole[request, :position]
+        after[request, : position + 1] = whole[request, : position + 1]
+    memories = [torch.empty_like(whole).view(-1, page, *rows.shape[1:]) for _ in range(2)]
+    for memory, held in zip(memories, (before, after), strict=True):
+        memory[table.flatten().long()] = held.view(memory.shape)
+    paging = f" paged(pages, {page})" * (page < positions)
+    d.lines.append(f"state {name}: {type_text(whole)}{paging}")
+    d.given.append(Given(*memories))
+    d.tell_oracle(name, whole)
+    d.input(f"new_{name}", rows)
+    d.lines.append(f"{name} = append({name}, request, position, new_{name})")
+    d.write(f"{name} = gather({name}, 0, request)")
+
+
+def cached_attention(d, widths=WIDTHS):
+    d.mixes = False  # In a step, a product takes the type of its right operand.
+    rows, heads, group = d.pick(1, 2, 3), d.pick(1, 2), d.pick(1, 2, 4, 7, 16, 40)
+    width, page, pages = d.pick(*widths), d.pick(4, 8, 9, 16, 64, 96, 128), d.pick(1, 2, 3, 5)
+    positions, requests = page * pages, rows + 1
+    d.input("request", torch.tensor(d.random.sample(range(requests), rows)).int(), "step")
+    d.input("position", d.integers([rows], 0, positions - 1), "step")
+    table = torch.arange(requests * pages).view(requests, pages).int()
+    if pages > 1:
+        table = torch.tensor(d.random.sample(range(table.numel()), table.numel())).view_as(table)
+        d.lines.append(f"input pages: {type_text(table.int())}")
+        d.given.append(Given(table.int()))
+    d.input("q", d.normal([rows, heads, group, width]))
+    is_latent = d.chance(0.2)
+    for name in "k" if is_latent else "kv":
+        cache(d, name, d.normal([rows, heads, width], kind=d.type), table, page, positions)
+    d.write(*[f"v = slice(k, -1, 0, {d.pick(width, width // 2)})"] * is_latent)
+    d.write(f"now = reshape(position, [{rows}, 1, 1, 1])", f"at = iota({positions})")
+    seen = d.pick("at <= now", "at <= now", f"(at <= now) * (now - at < {d.pick(5, 70)})")
+    d.write(f"s = matmul(q, transpose(k, [0, 2, 3, 1])) * {width**-0.5}")
+    d.output(f"matmul(softmax(select({seen}, s, -inf), -1), transpose(v, [0, 2, 1, 3]))")
+
+
+def reduction(d):
+    """Its values are few, so that they tie."""
+    dims = [d.pick(*SMALL) for _ in range(d.pick(0, 1, 1, 2))]
+    dims.insert(d.random.randint(0, len(dims)), d.pick(*SIZES, *LONG, 9000))
+    d.input("x", (d.normal(dims, specials=d.specials(0.3)) * 2).round() / 2)
+    d.input("g", d.normal([d.pick(1, n) for n in dims]))
+    for name in "abc"[: d.pick(1, 2, 3)]:
+        a, b = (d.random.randrange(len(dims)) for _ in range(2))
+        if d.chance(0.3):
+            place = f"argmax({d.pick('x', '-x', 'abs(x)')}, {a})"
+            d.write(f"output {name} = {d.pick(place, place, f'i64({place}) * 5000000000 - 1')}")
+            continue
+        texts = [
+            f"sum(x * g, {a})",
+            f"max(x + g, {a})",
+            f"softmax(x, {a})",
+            f"sum(softmax(x, {a}) * g, {a})",
+            f"max(x, {a}) + log(sum(exp(x - max(x, {a})), {a}))",
+            f"(x - mean(x, {a})) * g",
+            f"sum(max(x, {a}) * g, {b})",
+            f"mean(pow(x - mean(x, {a}), 2), {b})",
+            f"x * rsqrt(mean(mean(x * x, {a}), {b}) + 1)",
+            "x + g",
+            "g * 3",
+        ]
+        d.output(d.pick(*texts), name)
+
+
+def composition(d):
+    """Views, products and reductions in any order."""
+    dims = [d.pick(2, 3, 6), d.pick(*SIZES[:12]), d.pick(*SIZES[:16])]
+    d.input("x0", d.normal(dims))
+    shapes = [dims]
+    for step in range(1, d.pick(3, 5, 7)):
+        source = d.pick(step - 1, step - 1, d.random.randrange(step))
+        x, dims, a = f"x{source}", list(shapes[source]), d.random.randrange(3)
+        kind = d.pick("turn", "reshape", "slice", "concat", "repeat", "product", "square", "norm")
+        if kind == "turn":
+            order = d.random.sample(range(3), 3)
+            text, dims = f"transpose({x}, {order})", [dims[axis] for axis in order]
+        elif kind == "reshape":
+            d.random.shuffle(dims)
+            text = f"reshape({x}, {dims}) + {d.pick(0.5, f'mean(reshape({x}, {dims}), {a})')}"
+        elif kind == "slice":
+            start = d.random.randrange(dims[a])
+            dims[a] = d.random.randint(1, dims[a] - start)
+            text = f"slice({x}, {a}, {start}, {dims[a]})"
+        elif kind in ("concat", "repeat"):
+            text = f"concat({x}, tanh({x}), {a})" if kind == "concat" else f"repeat({x}, {a}, 2)"
+            dims[a] *= 2
+        elif kind == "product":
+            depth, dims[2] = dims[2], d.pick(*SIZES[:14])
+            d.matrix(f"w{step}", [], depth, dims[2], deviation=depth**-0.5)
+            text = f"matmul({x}, w{step})"
+        elif kind == "square":
+            text = f"matmul({x}, transpose({x})) / {dims[2]}"
+            dims[2] = dims[1]
+        else:
+            text = d.pick(f"softmax({x}, {a})", f"rms_norm({x}, 0.1)", f"{x} - max({x}, {a})")
+        d.write(f"x{step} = {text}")
+        shapes.append(dims)
+    d.output(f"x{step}")
+    d.output(f"sin(x{d.random.randrange(len(shapes))})", "side")
+
+
+def realistic(d):
+    text = generator.random_case(d.random.randrange(1 << 20), 0.02).text
+    d.write(*text.splitlines()[1:])
+    interpreter = Interpreter(text, "cpu")
+    d.oracle_inputs = trial.draw_inputs(interpreter, 0)
+    for x in filter(torch.is_floating_point, d.oracle_inputs):
+        x.copy_(x.flatten()[torch.randperm(x.numel(), generator=d.values)].view_as(x))
+    d.given = list(map(Given, d.oracle_inputs))
+
+
+def narrow_cache(d):
+    """Its rows fill only a part of a panel in shared memory."""
+    d.type = "bf16"
+    cached_attention(d, widths=(2, 20))
+
+
+def draw_case(kind, seed, values=0):
+    draft = Draft(seed, values)
+    globals()[kind](draft)
+    return draft

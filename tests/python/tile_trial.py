@@ -1,0 +1,130 @@
+"""tile_trial.py [--show] KIND:FIRST[-LAST] ...: runs these seeds of functions of tile_cases.py,
+and compares with PyTorch in float64.
+
+Each seed also draws a target, and through it random kernel boundaries and schedules. It needs only
+the driver, so it runs on the emulator and on a card. It prints the seeds that fail, and a count.
+"""
+
+import ctypes
+import os
+import random
+import re
+import sys
+import traceback
+
+import torch
+from fata._graph.compiler import emit
+from fata._graph.program import Program
+from fata._library import library
+from tile_cases import Given, Interpreter, draw_case, trial
+from tolerance import assert_as_good_as_eager, same
+
+GUARD_BYTES, GUARD, OTHER_DRAWS = 64, 0xA5, 8
+# An architecture for the emulator to claim, and settings. With few SMs, a block takes many tiles.
+TARGETS = [
+    *2 * [(90, "")],
+    (90, ",sms=1"),
+    (90, ",sms=3,shared_kb=99"),
+    (90, ",sms=2,ring=cp.async"),
+    (80, ",sms=3"),
+    (80, ",shared_kb=99"),
+]
+
+
+def settings_of(seed):
+    arch, target = random.Random(f"target {seed}").choice(TARGETS)
+    return {
+        "FATA_CUDA_TARGET": f"calls=separate,draw={seed + 1}{target}",
+        "FATA_EMULATOR_ARCH": str(arch),
+        "FATA_EMULATOR_SEED": str(seed % 3),
+    }
+
+
+def launch(program, tensors, first_output):
+    """Leaves in each tensor what its copy on the device then holds."""
+    from emulated_hopper import download, upload
+
+    images = {}
+    for at, x in enumerate(tensors):
+        if isinstance(x, torch.Tensor):
+            guard = torch.full([GUARD_BYTES * (at >= first_output)], GUARD, dtype=torch.uint8)
+            images[at] = torch.cat([x.flatten().view(torch.uint8), guard]).numpy()
+    addresses = [upload(images[at]).value if at in images else x for at, x in enumerate(tensors)]
+    program.launch(addresses)
+    program.wait()
+    for at, image in images.items():
+        x, found = tensors[at], torch.from_numpy(download(ctypes.c_void_p(addresses[at]), image))
+        assert (found[x.nbytes :] == GUARD).all(), f"it wrote past tensor {at}"
+        x.copy_(found[: x.nbytes].view(x.dtype).view_as(x))
+
+
+def as_laid_out(program, number, given):
+    """The program chooses the strides of a state. Its gaps hold zeros."""
+    if given.after is None:
+        return given
+    strides = library().fata_program_tensor(program._handle, number).contents.strides[:4]
+    memories = [x.new_zeros(len(x) * strides[0]) for x in given]
+    for memory, x in zip(memories, given, strict=True):
+        memory.as_strided(x.shape, strides).copy_(x)
+    return Given(*memories)
+
+
+def oracle(case):
+    """For each output, eager's result and float64's."""
+    interpreter = Interpreter("\n".join(case.oracle_lines), "cpu")
+    runs = (interpreter.function(interpreter.outputs, exact) for exact in (False, True))
+    return list(zip(*(run(*case.oracle_inputs) for run in runs), strict=True))
+
+
+def judge(kind, seed, outputs):
+    """With few elements eager may be lucky, so its errors on other values count too."""
+    others = [oracle(draw_case(kind, seed, values)) for values in range(OTHER_DRAWS)]
+    for found, *pairs in zip(outputs, *others, strict=True):
+        eager, exact = pairs[0]
+        assert_as_good_as_eager(found, eager.to(found.dtype), exact, nearby=pairs[1:])
+
+
+def run(kind, seed, shows):
+    os.environ.update(settings_of(seed))
+    case = draw_case(kind, seed)
+    text = "\n".join(case.lines) + "\n"
+    if shows:
+        arch = "sm_" + os.environ["FATA_EMULATOR_ARCH"]
+        print(settings_of(seed), text, emit(text, "tiles", arch), sep="\n", flush=True)
+    program = Program(text, "cuda")
+    outputs = trial.poisoned_outputs(program, "cpu")
+    inputs = [as_laid_out(program, *numbered) for numbered in enumerate(case.given)]
+    launch(program, [given.memory for given in inputs] + outputs, len(inputs))
+    for memory, after in inputs:
+        assert after is None or same(memory, after).all(), "a cache is wrong after its append"
+    judge(kind, seed, outputs)
+
+
+def fails(kind, seed, shows):
+    """Each has a process of its own, since a failed launch spoils the context."""
+    if os.fork() == 0:
+        try:
+            run(kind, seed, shows)
+        except Exception:
+            traceback.print_exc(None if shows else 0)
+            os._exit(1)
+        os._exit(0)
+    if status := os.wait()[1]:
+        print(f"{kind}:{seed} fails with {os.waitstatus_to_exitcode(status)}", flush=True)
+    return status != 0
+
+
+def main(arguments):
+    torch.set_num_threads(1)
+    cases = [
+        (kind, seed)
+        for kind, first, last in re.findall(r"(\w+):(\d+)-?(\d*)", " ".join(arguments))
+        for seed in range(int(first), int(last or first) + 1)
+    ]
+    failures = sum(fails(*case, "--show" in arguments) for case in cases)
+    print(f"{failures} of {len(cases)} cases failed")
+    return failures != 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))
