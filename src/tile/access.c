@@ -85,6 +85,10 @@ bool choose_ring(const tile_program *p, const tile_atom *atom, int side, int sum
     const expr *e = block_expr(b, op->node);
     const tile_axis *axes = p->schedule.axes;
     tile_ring *ring = &op->ring;
+    if (p->machine.cached) {
+        *ring = (tile_ring){BY_THREADS, .outer = summed, .inner = side};
+        return atom != NULL;
+    }
     int fast = e->op == OP_LOAD ? expr_fast_index(b, e->args[0]) : NO_INDEX;
     ring->inner = fast == side ? side : summed;
     ring->outer = fast == side ? summed : side;

@@ -15,6 +15,8 @@ const tile_atom tile_atoms[] = {
      80, INT_MAX, 1280},
     {"mma.3xtf32", "mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32", DTYPE_F32, 1, 8, 256,
      false, 80, INT_MAX, 200},
+    {"cpu.dot.bf16", NULL, DTYPE_BF16, 1, 2, INT_MAX, false, ARCH_CPU_BF16, ARCH_CPU_BF16, 64},
+    {"cpu.fma", NULL, DTYPE_F32, 1, 1, INT_MAX, false, ARCH_CPU, ARCH_CPU_BF16, 32},
     {0},
 };
 

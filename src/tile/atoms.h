@@ -13,6 +13,8 @@
  *     ...
  */
 enum { ATOM_ROWS = 16, ATOM_COLUMNS = 16, WARP_LANES = 32, WARPGROUP_WARPS = 4 };
+/* A CPU's atoms are SIMD routines, with layouts of their own. Some CPUs multiply pairs of bf16. */
+enum { ARCH_CPU = 1, ARCH_CPU_BF16 };
 
 typedef struct {
     const char *name;

@@ -51,7 +51,8 @@ static bool has_layout(const lowering *l, index_set indices) {
         }
         taken |= axis_threads(axis_of(l, index));
     }
-    return tile_registers(&l->program->schedule, indices) <= LARGEST_TILE_REGISTERS;
+    return l->program->machine.cached ||
+           tile_registers(&l->program->schedule, indices) <= LARGEST_TILE_REGISTERS;
 }
 
 static tile_id add(lowering *l, tile_op op) {
@@ -90,7 +91,7 @@ static void add_load(lowering *l, expr_id id) {
 
 static bool streams_left(const lowering *l, const reducer_facts *f, int index) {
     const block_graph *b = l->block;
-    return f->left &&
+    return f->left && !l->program->machine.cached &&
            (tile_is_copyable(b, f->left, index) || tile_is_copyable(b, f->left, l->source->rows)) &&
            (f->type == DTYPE_F32 || b->params.at[block_expr(b, f->left)->param].type == f->type);
 }
@@ -358,7 +359,7 @@ static void add_carries(lowering *l, member_list *group, int index) {
 
 /* An atom adds the terms of a quad's lanes, so those must weigh them alike. */
 static unsigned sharing_a_top(const lowering *l, int index) {
-    return l->source->columns & index_bit(index) ? QUAD : 0;
+    return l->source->columns & index_bit(index) ? QUAD & axis_threads(axis_of(l, index)) : 0;
 }
 
 static void add_weights(lowering *l, member_list *group, int index, bool of_scores) {
@@ -551,8 +552,8 @@ tile_program *tile_lower(const tile_source *source, const tile_machine *machine,
     for (int i = 0; i < b->stores.count; i++) {
         lower_store(&l, i);
     }
-    if (l.failed) {
-        return NULL;
+    if (l.failed || machine->cached) {
+        return l.failed ? NULL : p;
     }
     tile_pipeline(p, a);
     return tile_place(p) ? p : NULL;

@@ -29,6 +29,9 @@ typedef struct {
     /* A launch says how many values of the first index are in use. */
     bool dynamic_rows;
     int draw; /* For tests. Unless 0, it seeds random choices in the place of the cost model's. */
+    /* A block is one thread of a CPU, and its tiles lie in the caches. It has no rings, and no
+     * registers to count. A stream is an atom's right operand, packed by that thread. */
+    bool cached;
 } tile_machine;
 
 /* One digit of a place in a tile. It counts registers, or is read from the thread's number. */
