@@ -379,6 +379,12 @@ bool expr_counts(const block_graph *b, expr_id x, int64_t count) {
     return covered == count;
 }
 
+bool expr_holds_load(const block_graph *b, expr_id x) {
+    const expr *e = block_expr(b, x);
+    return x && (e->op == OP_LOAD || expr_holds_load(b, e->args[0]) ||
+                 expr_holds_load(b, e->args[1]) || expr_holds_load(b, e->args[2]));
+}
+
 interval expr_interval(const block_graph *b, expr_id x, const span *spans) {
     const expr *e = block_expr(b, x);
     if (e->op == OP_INDEX) {

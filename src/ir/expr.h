@@ -52,6 +52,7 @@ bool expr_rest_divisible(const block_graph *b, expr_id x, int index, int64_t mul
 /* Whether `x` is a mixed-radix number whose digits are indices, and takes each value below `count`
  * exactly once. */
 bool expr_counts(const block_graph *b, expr_id x, int64_t count);
+bool expr_holds_load(const block_graph *b, expr_id x);
 /* Bounds an integer within one block. */
 interval expr_interval(const block_graph *b, expr_id x, const span *spans);
 

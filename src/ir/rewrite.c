@@ -39,6 +39,16 @@ rewriter rewriter_new(const block_graph *from, arena *a) {
     return r;
 }
 
+rewriter rewriter_keeping_params(const block_graph *from, arena *a) {
+    rewriter r = rewriter_new(from, a);
+    r.drops_subscripts = true;
+    for (int p = 0; p < from->params.count; p++) {
+        r.params[p] = p;
+        LIST_PUSH(a, r.to->params, from->params.at[p]);
+    }
+    return r;
+}
+
 void rewriter_replace_index(rewriter *r, int index, expr_id value) {
     for (expr_id id = 1; id < r->from->exprs.count; id++) {
         const expr *e = block_expr(r->from, id);

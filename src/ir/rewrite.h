@@ -19,6 +19,8 @@ typedef struct {
 
 /* `to` starts with the indices and cuts of `from`, and gains each parameter at its first use. */
 rewriter rewriter_new(const block_graph *from, arena *a);
+/* The same, but `to` has all parameters, in their order, and its loads have no subscripts. */
+rewriter rewriter_keeping_params(const block_graph *from, arena *a);
 /* Replaces an index that no reducer binds by a node of `to`. */
 void rewriter_replace_index(rewriter *r, int index, expr_id value);
 expr_id rewrite(rewriter *r, expr_id id);

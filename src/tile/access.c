@@ -41,7 +41,7 @@ void choose_vectors(const tile_program *p, const tile_source *source, tile_op *o
     }
     int widest = widest_access(p, layout, s != NULL);
     op->exchanges = source->columns & index_bit(index) && widest == QUAD_VECTOR &&
-                    !layout->format.kind && can_exchange(p, offset, index);
+                    can_exchange(p, offset, index);
     int run = block_longest_run(b, index, axis_run(&p->schedule.axes[index]));
     op->width = op->exchanges ? QUAD_VECTOR : expr_vector_width(b, offset, index, MIN(run, widest));
     /* A decoder takes eight weights, or one. */
@@ -110,5 +110,6 @@ bool choose_ring(const tile_program *p, const tile_atom *atom, int side, int sum
     unsigned warps = axis_threads(&axes[ring->inner]) / WARP_LANES;
     bool divided = ring->inner != p->schedule.rows && warps;
     return atom && is_one_run(p, side) && is_one_run(p, summed) &&
-           !(atom->asynchronous && divided && (row_bytes >> __builtin_popcount(warps)) % PANEL_BYTES);
+           !(atom->asynchronous && divided &&
+             (row_bytes >> __builtin_popcount(warps)) % PANEL_BYTES);
 }

@@ -36,7 +36,7 @@ typedef struct {
     index_set depths;    /* Only summed. */
     index_set nested;    /* Of those, summed inside the loop over positions. */
     index_set looped;    /* They have bounds. */
-    bool has_f32, has_warpgroups;
+    bool has_f32, has_coded, has_warpgroups;
     bool uneven, backwards; /* The bounds depend on the rows; and later rows have more terms. */
     double streamed_bytes;  /* What one row's products read. */
 } roles;
@@ -54,11 +54,18 @@ static roles find_roles(const tile_source *source, int arch) {
         if (f->right) {
             const tile_atom *atom = atom_find(f->type, arch, WARPGROUP_WARPS);
             columns |= index_bit(f->columns);
-            r.nested |= e->free & ~block_domain(b) & ~block_part_indices(b) ? index_bit(e->index) : 0;
+            r.nested |=
+                e->free & ~block_domain(b) & ~block_part_indices(b) ? index_bit(e->index) : 0;
+            const expr *left = block_expr(b, f->left);
+            r.has_coded |= left->op == OP_LOAD && b->params.at[left->param].format.kind;
             r.has_f32 |= f->type == DTYPE_F32;
             r.has_warpgroups &= atom && atom->warps > 1;
-            r.streamed_bytes += 2.0 * (double)block_share(b, f->columns) * (double)block_share(b, e->index);
+            r.streamed_bytes +=
+                2.0 * (double)block_share(b, f->columns) * (double)block_share(b, e->index);
         }
+    }
+    FOR_EACH_INDEX(index, block_domain(b)) {
+        r.looped |= store_limit(b, b->stores.at, index) ? index_bit(index) : 0;
     }
     r.outputs = source->columns & block_domain(b);
     r.positions = columns & ~r.outputs;
@@ -89,18 +96,21 @@ static tile_axis side_axis(const tile_source *source, int index) {
     const block_graph *b = source->block;
     bool beside_columns = false;
     for (const expr *e = b->exprs.at + 1; e < b->exprs.at + b->exprs.count; e++) {
-        bool has = e->free & index_bit(index) || (op_table[e->op].kind == CLASS_REDUCER && e->index == index);
-        beside_columns |= has && e->free & (source->columns | (block_reduced(b) & ~index_bit(index)));
+        bool has = e->free & index_bit(index) ||
+                   (op_table[e->op].kind == CLASS_REDUCER && e->index == index);
+        beside_columns |=
+            has && e->free & (source->columns | (block_reduced(b) & ~index_bit(index)));
     }
     tile_axis axis = {0};
-    axis_push(&axis, block_longest_run(b, index, beside_columns ? 2 : VECTOR_BYTES / 2), IN_REGISTERS);
+    axis_push(&axis, block_longest_run(b, index, beside_columns ? 2 : VECTOR_BYTES / 2),
+              IN_REGISTERS);
     axis_push(&axis, beside_columns ? 1 : QUAD_LANES, 0);
     return axis;
 }
 
 typedef struct {
     const arrangement *warps;
-    bool splits_positions; /* Warps divide the positions, and not the outputs. */
+    bool splits_positions;  /* Warps divide the positions, and not the outputs. */
     int outputs, positions; /* Of one warp. */
     bool overlaps;
 } choices;
@@ -115,14 +125,18 @@ static tile_axis axis_for(const roles *r, const choices *c, int index) {
     }
     if (bit & r->depths) {
         int panel = PANEL_BYTES / (r->has_f32 ? 4 : 2);
-        bool whole = share <= (bit & r->nested ? LONGEST_WHOLE_DEPTH : 2 * panel) && !block_cut(b, index);
-        return column_axis(whole ? (int)round_up(share, ATOM_COLUMNS) : panel, 1, 0);
+        bool whole =
+            share <= (bit & r->nested ? LONGEST_WHOLE_DEPTH : 2 * panel) && !block_cut(b, index);
+        /* A left operand in registers has no ring, so only long steps hide its loads. */
+        int step = r->has_coded ? 4 * panel : panel;
+        return column_axis(whole ? (int)round_up(share, ATOM_COLUMNS) : step, 1, 0);
     }
     if (bit & r->source.columns) {
         bool is_position = bit & r->positions;
         int warps = is_position == c->splits_positions ? c->warps->column_warps : 1;
-        int64_t own = MIN(is_position ? c->positions : c->outputs,
-                          block_cut(b, index) ? INT32_MAX : round_up(ceil_div(share, warps), ATOM_COLUMNS));
+        int64_t own =
+            MIN(is_position ? c->positions : c->outputs,
+                block_cut(b, index) ? INT32_MAX : round_up(ceil_div(share, warps), ATOM_COLUMNS));
         return column_axis((int)own * warps, warps, shift);
     }
     return bit & block_reduced(b) ? side_axis(&r->source, index) : (tile_axis){0};
@@ -131,6 +145,7 @@ static tile_axis axis_for(const roles *r, const choices *c, int index) {
 static void order_grid(const roles *r, const tile_machine *machine, tile_schedule *s) {
     int outputs = index_last(r->outputs);
     s->swept = r->positions || outputs == NO_INDEX ? s->rows : outputs;
+    s->uneven = r->uneven && s->swept == s->rows;
     s->backwards = r->backwards && s->swept == s->rows;
     if (s->swept == outputs) {
         double ratio = (double)axis_size(&s->axes[outputs]) / axis_size(&s->axes[s->rows]);
@@ -151,7 +166,7 @@ static void offer(chooser *c, const roles *r, choices chosen) {
         tile_axis *axis = &s.axes[index];
         *axis = axis_for(r, &chosen, index);
         bool whole = axis_size(axis) >= block_share(b, index) && !(r->looped & index_bit(index));
-        bool on_grid = !(reduced & index_bit(index)) && (index == s.rows || !whole);
+        bool on_grid = !((reduced | r->looped) & index_bit(index)) && (index == s.rows || !whole);
         axis->kind = on_grid ? AXIS_GRID : whole ? AXIS_WHOLE : AXIS_LOOP;
     }
     order_grid(r, c->machine, &s);

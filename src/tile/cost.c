@@ -9,25 +9,27 @@
 #include "tile/choose.h"
 #include "tile/lower.h"
 
-static const double LAUNCH_NS = 1300;
-static const double RING_START_NS = 1000; /* Until the first tile of a stream has landed. */
-static const double TRIP_NS = 650;        /* To memory and back. */
-static const double BLOCK_NS = 40;        /* An SM starts no more blocks than one in this time. */
+static const double LAUNCH_NS = 1100;
+static const double TRIP_NS = 650; /* To memory and back. */
+static const double BLOCK_NS = 40; /* An SM starts no more blocks than one in this time. */
 static const double CYCLE_NS = 0.57;
 static const double TENSOR_CYCLE_NS = 0.66; /* Under the card's power limit. */
-static const double MEMORY_BYTES_A_NS = 2950;
-static const double L2_BYTES_A_NS = 60; /* Of one SM. */
-static const double RING_BYTES_A_NS = 75;
+static const double MEMORY_BYTES_A_NS = 3050;
+/* These three are of one SM. */
+static const double L2_BYTES_A_NS = 55;
+static const double RING_BYTES_A_NS = 105;
 static const double STORE_BYTES_A_NS = 28;
-static const double CACHED_BYTES = 16 << 20;  /* An edge of up to this size is still in L2. */
+static const double CACHED_BYTES = 16 << 20; /* So much is still in L2 when it is read again. */
 static const double L1_BYTES = 64 << 10;
-enum { SECTOR = 32, LINE = 128, SCHEDULERS = 4, SM_THREADS = 2048, SM_REGISTERS = 65536 };
+enum { SECTOR = 32, LINE = 128, SCHEDULERS = 4 };
 
 /* Of one tile of the grid. */
 typedef struct {
     double instructions; /* Of one warp. */
     double tensor_ns;
-    double ring_ns;
+    double ring_ns, ring_bytes;
+    double refill_ns; /* The least time in which the slowest ring can pass its tiles. */
+    double steps;
     double bytes, stored_bytes; /* Through L2. */
     double lines;               /* That L1 looks up. */
     double wait_ns;             /* In which a warp can do nothing else. */
@@ -39,6 +41,8 @@ typedef struct {
     bool *counted;         /* By node. */
     bool loading;          /* The last operator was a load, so the next shares its trip. */
     double waste;          /* The bytes that memory moves in vain, since accesses are short. */
+    double place;          /* Of the tile that is counted, from 0 for the grid's first to 1. */
+    bool quick;            /* Its exponentials and quotients are approximate. */
 } tally;
 
 static double registers_of(const tile_program *p, index_set indices) {
@@ -52,7 +56,10 @@ static double node_instructions(tally *t, expr_id id) {
     }
     t->counted[id] = true;
     int cost = e->op == OP_CAST ? 1 : op_table[e->op].cost;
-    double count = (cost > 1 ? 1.7 * cost : cost) * registers_of(t->program, e->free);
+    double count = (t->quick && cost < 8 ? 0.5 + cost / 2.0
+                    : cost > 1           ? 2 * cost
+                                         : cost) *
+                   registers_of(t->program, e->free);
     for (int i = 0; i < ARG_COUNT; i++) {
         count += node_instructions(t, e->args[i]);
     }
@@ -89,12 +96,12 @@ static void count_access(tally *t, const tile_op *op, usage *u, double times) {
                          (double)block_share_points(b, op->indices));
     double bytes = times * points * element;
     bool small = !s && (double)layout_bytes(layout) <= L1_BYTES;
-    double waste = piece >= row * element ? 0 : fmax(1, SECTOR / piece) - 1 + fmin(1, 8 / piece);
+    double waste = piece >= row * element ? 0 : fmax(1, SECTOR / piece) - 1 + fmin(1, 16 / piece);
     u->instructions += times * (accesses * (is_affine(b, offset) ? 3 : 12) +
                                 (element < 4) * registers_of(p, op->indices) * (s ? 0.5 : 1) *
-                                    (layout->format.kind ? 4 : 1) +
+                                    (layout->format.kind ? 5 : 1) +
                                 op->exchanges * accesses * 12);
-    u->lines += times * accesses * lines * p->schedule.threads / WARP_LANES;
+    u->lines += times * accesses * 1.5 * lines * p->schedule.threads / WARP_LANES;
     *(s ? &u->stored_bytes : &u->bytes) += bytes * (1 + waste) * (small ? 0.1 : 1);
     t->waste += small ? 0 : bytes * fmin(waste, 1);
     u->wait_ns += !s && (!t->loading || op->uses.count) ? times * TRIP_NS : 0;
@@ -109,12 +116,13 @@ static void count_product(const tile_program *p, const tile_op *op, usage *u, do
     double depth = streamed ? axis_size(&axes[op->index]) : axis_registers(&axes[op->index]) * 4;
     double warps = (double)p->schedule.threads / WARP_LANES;
     double terms = rows * columns * depth;
-    double read = streamed * rows + (atom->asynchronous ? rows / ATOM_ROWS / atom->warps : 1) * columns;
+    double read =
+        streamed * rows + (atom->asynchronous ? rows / ATOM_ROWS / atom->warps : 1) * columns;
     double read_cycles = warps * read * depth * dtype_table[atom->type].bytes / LINE;
     u->tensor_ns += times * fmax(warps * terms / atom->terms_a_cycle * TENSOR_CYCLE_NS,
                                  read_cycles * CYCLE_NS * 1.1);
     double issued = terms / ATOM_ROWS / (atom->asynchronous ? columns : 8) / atom->depth;
-    u->instructions += times * (atom->asynchronous ? 4 * issued
+    u->instructions += times * (atom->asynchronous        ? 4 * issued
                                 : atom->type == DTYPE_F32 ? 4 * issued + read * depth / 6
                                                           : issued + read * depth / 128);
 }
@@ -127,13 +135,16 @@ static void count_stream(tally *t, const tile_op *op, usage *u, double times) {
     double ns = (real + 0.3 * (slot - real)) / RING_BYTES_A_NS;
     if (ring->transport == BY_THREADS) {
         double elements = slot / dtype_table[op->type].bytes / p->loaders;
-        ns = elements * (TRIP_NS / 16 + 10 + 4 * node_instructions(t, op->node) /
-                                                 registers_of(p, op->indices));
+        ns = elements * (TRIP_NS / 16 + 10 +
+                         4 * node_instructions(t, op->node) / registers_of(p, op->indices));
     }
-    /* What is in flight must cover a trip to memory. */
-    u->ring_ns += times * (ring->transport == BY_COPY ? 1.5 * ns : ns);
-    u->instructions += times * 12;
-    u->wait_ns += times * 15;
+    u->ring_ns += times * (ring->transport == BY_COPY ? 2 * ns : ns);
+    u->ring_bytes += times * real;
+    u->instructions += times * 10;
+    /* One slot is refilled only once it has been used. */
+    double refill_ns = times * (TRIP_NS + real / L2_BYTES_A_NS);
+    u->wait_ns += ring->slots == 1 && u == &t->inside ? refill_ns : 0;
+    u->refill_ns = fmax(u->refill_ns, refill_ns / fmax(ring->slots - 0.5, 1));
 }
 
 static double join_instructions(const tile_program *p, const tile_op *op, usage *u, double times) {
@@ -181,19 +192,20 @@ static void count_op(tally *t, const tile_op *op, usage *u, double times) {
         instructions = elements / 2;
         break;
     default:
-        instructions = op->kind == TILE_SCALE || (op->kind == TILE_CARRY && !op->fresh) ? elements : 0;
+        instructions =
+            op->kind == TILE_SCALE || (op->kind == TILE_CARRY && !op->fresh) ? elements : 0;
     }
     u->instructions += times * instructions;
     t->loading = op->kind == TILE_LOAD || (t->loading && op->kind == TILE_CARRY);
 }
 
-/* Of the tile in the middle of the grid. */
-static double loop_steps(const tile_program *p, const tile_op *loop) {
+static double loop_steps(const tally *t, const tile_op *loop) {
+    const tile_program *p = t->program;
     const block_graph *b = p->block;
     span spans[MAX_INDICES];
     for (int i = 0; i < b->index_count; i++) {
         int64_t size = axis_size(&p->schedule.axes[i]);
-        int64_t begin = MAX(0, b->extents[i] - size) / 2;
+        int64_t begin = (int64_t)((double)MAX(0, b->extents[i] - size) * t->place);
         spans[i] = (span){begin, MIN(begin + size, b->extents[i]), size, size};
     }
     double extent = (double)b->extents[loop->index];
@@ -201,10 +213,14 @@ static double loop_steps(const tile_program *p, const tile_op *loop) {
     double start = bounds->start ? (double)expr_interval(b, bounds->start, spans).low : 0;
     double limit = bounds->limit ? (double)expr_interval(b, bounds->limit, spans).high : extent;
     double steps = (double)tile_steps(p, index_bit(loop->index));
+    if (store_limit(b, b->stores.at, loop->index)) {
+        /* The groups share the rows out, and half of them take a further step. */
+        return steps / block_real_points(b, block_expr(b, bounds->limit)->free) + 0.6;
+    }
     double used = (fmin(limit, extent) - fmax(start, 0)) / extent;
     /* A split that ends early leaves its SM idle. */
     const cut *c = block_cut(b, loop->index);
-    return c && !c->cyclic ? steps : fmax(1, fmin(steps, steps * used + 0.5));
+    return c && !c->cyclic ? steps : fmax(1, fmin(steps, steps * used));
 }
 
 static tile_id count_scope(tally *t, tile_id id, double times, bool inside) {
@@ -212,9 +228,10 @@ static tile_id count_scope(tally *t, tile_id id, double times, bool inside) {
     for (; id < p->ops.count && tile_at(p, id)->kind != TILE_END; id++) {
         const tile_op *op = tile_at(p, id);
         if (op->kind == TILE_LOOP) {
-            double steps = loop_steps(p, op);
+            double steps = loop_steps(t, op);
             t->loading = false;
             t->inside.instructions += times * steps * 8;
+            t->inside.steps = fmax(t->inside.steps, times * steps);
             id = count_scope(t, id + 1, times * steps, true);
             t->loading = false;
         } else {
@@ -224,20 +241,30 @@ static tile_id count_scope(tally *t, tile_id id, double times, bool inside) {
     return id;
 }
 
-/* Each byte once. */
+/* Each byte once; but a row that is read again is no longer in L2, if all in flight do not fit. */
 static double memory_bytes(const tile_program *p) {
     const block_graph *b = p->block;
+    index_set grid = tile_axes_of_kind(b, &p->schedule, AXIS_GRID) | block_part_indices(b);
     double total = 0;
     for (int param = 0; param < b->params.count; param++) {
         const tensor_layout *layout = &b->params.at[param];
         double points = 0;
-        for (const expr *e = b->exprs.at + 1; e < b->exprs.at + b->exprs.count; e++) {
-            points += e->op == OP_LOAD && e->param == param ? block_real_points(b, e->free) : 0;
+        double in_flight = 0;
+        for (const tile_op *op = tile_at(p, 1); op < tile_at(p, p->ops.count); op++) {
+            const store *s = op->kind == TILE_STORE ? &b->stores.at[op->store] : NULL;
+            const expr *e = block_expr(b, s ? s->offset : op->node);
+            bool reads = (op->kind == TILE_LOAD || op->kind == TILE_STREAM) && e->op == OP_LOAD;
+            if (s ? s->param == param : reads && e->param == param) {
+                points += block_real_points(b, e->free);
+                in_flight = (double)tile_points(&p->schedule, e->free & grid) *
+                            (double)block_share_points(b, e->free & ~grid);
+            }
         }
-        for (const store *s = b->stores.at; s < b->stores.at + b->stores.count; s++) {
-            points += s->param == param ? block_real_points(b, block_expr(b, s->offset)->free) : 0;
-        }
-        double bytes = fmin(points, (double)shape_elements(&layout->shape)) * layout_element_bytes(layout);
+        double element = layout_element_bytes(layout);
+        double whole = (double)shape_elements(&layout->shape);
+        in_flight *= element * p->machine.workers * tile_blocks_at_once(p);
+        bool again = !p->loaders && fmin(in_flight, whole * element) > 2 * CACHED_BYTES;
+        double bytes = fmin(points, again ? 3 * whole : whole) * element;
         total += layout->role == ROLE_EDGE && bytes <= CACHED_BYTES ? bytes / 2 : bytes;
     }
     return total;
@@ -251,47 +278,74 @@ static double overlapped(double a, double b) {
 /* The busiest unit but the tensor cores, while all warps of the block run. */
 static double units_ns(const tile_program *p, const usage *u) {
     double warps = fmax(p->schedule.threads / WARP_LANES, SCHEDULERS);
-    return overlapped(overlapped(u->instructions * warps / SCHEDULERS * CYCLE_NS * 1.15, u->lines * CYCLE_NS),
-                      u->bytes / L2_BYTES_A_NS + u->stored_bytes / STORE_BYTES_A_NS);
+    return overlapped(
+        overlapped(u->instructions * warps / SCHEDULERS * CYCLE_NS * 1.15, u->lines * CYCLE_NS),
+        u->bytes / L2_BYTES_A_NS + u->stored_bytes / STORE_BYTES_A_NS);
 }
 
 /* One block has its SM to itself. Two warpgroups hide each other's arithmetic. */
-static double product_tile_ns(const tile_program *p, const usage *u) {
-    double own = fmax(units_ns(p, u), u->instructions * CYCLE_NS * 1.5) + u->wait_ns;
+static double product_ns(const tile_program *p, const usage *u) {
+    double own = fmax(units_ns(p, u), u->instructions * CYCLE_NS * 2) + u->wait_ns;
     bool lags = false;
-    for (tile_id id = 1; id < p->ops.count; id++) {
-        lags |= tile_at(p, id)->lags;
+    bool computes = false;
+    for (const tile_op *op = tile_at(p, 1); op < tile_at(p, p->ops.count); op++) {
+        lags |= op->lags;
+        computes |= op->kind == TILE_MAP || (op->kind == TILE_MMA && !op->atom->asynchronous);
     }
-    double exposed = (lags ? 0.4 : 0.9) * (p->schedule.threads > WARPGROUP_WARPS * WARP_LANES ? 0.5 : 1);
-    return overlapped(fmax(own, u->tensor_ns) + exposed * fmin(own, u->tensor_ns), u->ring_ns);
+    double exposed = !computes ? 0 : lags ? 0.6 : 1;
+    exposed /= p->schedule.threads > WARPGROUP_WARPS * WARP_LANES ? 2 : 1;
+    return fmax(own, u->tensor_ns) + exposed * fmin(own, u->tensor_ns);
+}
+
+/* A stream outside the loops is fetched during the tile before. */
+static double product_tile_ns(const tally *t) {
+    double inside = fmax(product_ns(t->program, &t->inside), t->inside.refill_ns);
+    return fmax(fmax(inside, t->inside.ring_ns) + product_ns(t->program, &t->outside),
+                t->outside.ring_ns + t->inside.ring_ns) +
+           0.1 * t->inside.ring_ns;
+}
+
+static tally count_tile(const tile_program *p, double place) {
+    tally t = {p, .counted = xcalloc((size_t)p->block->exprs.count, sizeof(bool)), .place = place};
+    t.quick = tile_is_quick(p);
+    count_scope(&t, 1, 1, false);
+    free(t.counted);
+    return t;
+}
+
+/* Either the SMs wait for their first tiles and then stay busy, or memory stays busy and the SMs
+ * finish after it. */
+static double products_ns(const tally *t, double tiles, double memory_ns) {
+    const tile_program *p = t->program;
+    double tile_ns = product_tile_ns(t);
+    double busy_ns = ceil(tiles / p->machine.workers) * tile_ns;
+    if (p->schedule.uneven) {
+        tally longest = count_tile(p, p->schedule.backwards);
+        busy_ns = fmax(product_tile_ns(&longest), (tiles / p->machine.workers + 0.3) * tile_ns);
+    }
+    double steps = fmax(t->inside.steps, 1);
+    double first_ns = (t->outside.ring_bytes + t->inside.ring_bytes / steps) / L2_BYTES_A_NS;
+    double last_ns = product_ns(p, &t->inside) / steps + product_ns(p, &t->outside);
+    double bounds[] = {first_ns + busy_ns, memory_ns + last_ns};
+    return TRIP_NS + sqrt(overlapped(bounds[0] * bounds[0], bounds[1] * bounds[1]));
 }
 
 double tile_estimate_ns(const tile_program *p) {
     const tile_machine *m = &p->machine;
-    tally t = {p, .counted = xcalloc((size_t)p->block->exprs.count, sizeof(bool))};
-    count_scope(&t, 1, 1, false);
-    free(t.counted);
-    index_set grid = tile_axes_of_kind(p->block, &p->schedule, AXIS_GRID);
-    double own = (double)tile_steps(p, grid);
+    tally t = count_tile(p, 0.5);
+    double own = (double)tile_steps(p, tile_axes_of_kind(p->block, &p->schedule, AXIS_GRID));
     double blocks = block_count(p->block);
-    double turns = m->fixed_threads ? own * ceil(blocks / m->workers) : ceil(own * blocks / m->workers);
     double memory_ns = (memory_bytes(p) + t.waste * own * blocks) / MEMORY_BYTES_A_NS;
     double spills = pow(fmax(1, (double)p->registers / tile_register_budget(p)), 8);
     if (p->loaders) {
-        /* A stream outside the loops is fetched during the tile before. */
-        double ring_ns = t.outside.ring_ns;
-        t.outside.ring_ns = 0;
-        double inside_ns = product_tile_ns(p, &t.inside);
-        double tile_ns = overlapped(inside_ns + product_tile_ns(p, &t.outside), ring_ns + t.inside.ring_ns);
-        return LAUNCH_NS + RING_START_NS + ring_ns + overlapped(turns * tile_ns * spills, memory_ns);
+        return LAUNCH_NS + products_ns(&t, own * blocks, memory_ns) * spills;
     }
-    int threads = p->schedule.threads;
-    double at_once = m->fixed_threads ? 1
-                                      : MAX(1, MIN(SM_THREADS / threads,
-                                                   SM_REGISTERS / threads / (int)round_up(p->registers + 8, 8)));
-    double busy_ns = units_ns(p, &t.inside) + units_ns(p, &t.outside) + (m->fixed_threads ? 0 : BLOCK_NS);
+    double turns =
+        m->fixed_threads ? own * ceil(blocks / m->workers) : ceil(own * blocks / m->workers);
+    double busy_ns =
+        units_ns(p, &t.inside) + units_ns(p, &t.outside) + (m->fixed_threads ? 0 : BLOCK_NS);
     double alone_ns = t.inside.wait_ns + t.outside.wait_ns + 0.5 * busy_ns +
                       (t.inside.instructions + t.outside.instructions) * CYCLE_NS;
-    double ns = overlapped(turns * busy_ns, fmax(1, turns / at_once) * alone_ns) * spills;
-    return LAUNCH_NS + overlapped(ns, memory_ns);
+    double ns = overlapped(turns * busy_ns, fmax(1, turns / tile_blocks_at_once(p)) * alone_ns);
+    return LAUNCH_NS + overlapped(ns * spills, memory_ns);
 }

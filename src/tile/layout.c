@@ -113,6 +113,14 @@ tile_id tile_loop_end(const tile_program *p, tile_id loop) {
     return id;
 }
 
+bool tile_is_quick(const tile_program *p) {
+    bool quick = false;
+    for (const tile_op *op = tile_at(p, 1); op < tile_at(p, p->ops.count); op++) {
+        quick |= op->kind == TILE_MMA && dtype_is_half(op->atom->type);
+    }
+    return quick;
+}
+
 int ring_slot_bytes(const tile_ring *ring) {
     return ring->rows * ring->panels * PANEL_BYTES;
 }

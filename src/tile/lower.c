@@ -12,7 +12,7 @@ typedef LIST(expr_id) node_list;
 typedef struct {
     int walk;
     index_set closed;
-    bool waits; /* For a reducer that could be lowered now. */
+    bool waits;   /* For a reducer that could be lowered now. */
     tile_id user; /* The last operator whose uses were noted through it. */
 } visit;
 
@@ -259,8 +259,12 @@ static tile_id map(lowering *l, expr_id node, const expr *reducer, double fill) 
 }
 
 static tile_id convert(lowering *l, tile_id from, expr_id node, dtype type) {
-    tile_op op = {TILE_CONVERT,       node,         .indices = op_at(l, from)->indices,
-                  .inner = op_at(l, from)->inner, .type = type, .from = from};
+    tile_op op = {TILE_CONVERT,
+                  node,
+                  .indices = op_at(l, from)->indices,
+                  .inner = op_at(l, from)->inner,
+                  .type = type,
+                  .from = from};
     require_matrix(l, op.indices, l->source->rows, op.inner);
     tile_id id = add(l, op);
     LIST_PUSH(l->arena, l->operands, id);
@@ -315,12 +319,12 @@ static void hoist_operands(lowering *l, expr_id id, index_set closed, bool *seen
 typedef struct {
     expr_id node;
     const reducer_facts *facts;
-    tile_id sums;     /* Its accumulators, unless its softmax has all that it needs. */
-    tile_id softmax;  /* The top and the total. */
-    tile_id weights;  /* Of this step. */
-    tile_id rescale;  /* Of this step. */
-    bool leads;       /* It is the first of its softmax. */
-    tile_op product;  /* Its TILE_MMA. */
+    tile_id sums;    /* Its accumulators, unless its softmax has all that it needs. */
+    tile_id softmax; /* The top and the total. */
+    tile_id weights; /* Of this step. */
+    tile_id rescale; /* Of this step. */
+    bool leads;      /* It is the first of its softmax. */
+    tile_op product; /* Its TILE_MMA. */
 } member;
 
 typedef LIST(member) member_list;
@@ -342,7 +346,8 @@ static void add_carries(lowering *l, member_list *group, int index) {
         tile_op op = {TILE_CARRY, .indices = e->free, .inner = f->right ? f->columns : NO_INDEX};
         m->leads = f->weighs && leader_of(group, m) == m;
         if (m->leads) {
-            index_set own = (free_of(l, f->term) & ~index_bit(index)) | free_of(l, f->bounds.cutoff);
+            index_set own =
+                (free_of(l, f->term) & ~index_bit(index)) | free_of(l, f->bounds.cutoff);
             m->softmax = add(l, (tile_op){TILE_CARRY, .indices = own, .inner = NO_INDEX,
                                           .reducer = OP_LOGSUMEXP});
         }
@@ -366,9 +371,9 @@ static void add_weights(lowering *l, member_list *group, int index, bool of_scor
     unsigned among = of_scores ? sharing_a_top(l, index) : axis_threads(axis_of(l, index));
     for (member *m = group->at; m < group->at + group->count; m++) {
         if (m->leads) {
-            m->weights = of_scores ? map(l, m->facts->term, block_expr(l->block, m->node),
-                                         -__builtin_inf())
-                                   : 0;
+            m->weights =
+                of_scores ? map(l, m->facts->term, block_expr(l->block, m->node), -__builtin_inf())
+                          : 0;
             m->rescale = add(l, (tile_op){TILE_WEIGH, .indices = op_at(l, m->softmax)->indices,
                                           .index = index, .inner = NO_INDEX, .among = among,
                                           .factor = m->facts->factor, .into = m->softmax,
@@ -388,17 +393,19 @@ static void add_weights(lowering *l, member_list *group, int index, bool of_scor
 static void prepare_product(lowering *l, member *m, int index) {
     const reducer_facts *f = m->facts;
     const tile_op *sums = op_at(l, m->sums);
-    tile_op op = {TILE_MMA,        .indices = sums->indices, .index = index,
-                  .fresh = sums->fresh, .into = m->sums,          .atom = atom_of(l, f)};
+    tile_op op = {TILE_MMA,        .indices = sums->indices, .index = index, .fresh = sums->fresh,
+                  .into = m->sums, .atom = atom_of(l, f)};
     require_matrix(l, op.indices, l->source->rows, f->columns);
     op.from = f->left ? left_operand(l, m->node) : convert(l, m->weights, 0, f->type);
     op.with = stream(l, f->right, f, f->columns, index);
     l->failed |= !op.atom || axis_registers(axis_of(l, f->columns)) * 4 > op.atom->most_columns;
     const expr *values = block_expr(l->block, f->right);
-    if (m->softmax && values->op == OP_LOAD && l->block->params.at[values->param].role == ROLE_STATE) {
+    if (m->softmax && values->op == OP_LOAD &&
+        l->block->params.at[values->param].role == ROLE_STATE) {
         l->failed |= op_at(l, op.with)->ring.outer != index || axis_of(l, index)->kind != AXIS_LOOP;
-        tile_op scrub = {TILE_SCRUB, .indices = op_at(l, m->softmax)->indices, .index = index,
-                         .among = (unsigned)l->program->schedule.threads - 1, .into = m->softmax, .from = op.with};
+        tile_op scrub = {TILE_SCRUB,         .indices = op_at(l, m->softmax)->indices,
+                         .index = index,     .among = (unsigned)l->program->schedule.threads - 1,
+                         .into = m->softmax, .from = op.with};
         add_evaluating(l, scrub, f->bounds.cutoff, 0, 0);
     }
     m->product = op;
@@ -449,7 +456,10 @@ static void add_results(lowering *l, member_list *group, int index) {
         /* A warp takes all terms from shared memory, and only its own from registers. */
         bool streamed = f->right && op_at(l, m->product.from)->kind == TILE_STREAM;
         add_join(l, m->softmax, m->leads ? threads : 0);
-        add_join(l, m->sums, !m->sums || streamed ? 0 : f->right ? threads & ~(unsigned)QUAD : threads);
+        add_join(l, m->sums,
+                 !m->sums || streamed ? 0
+                 : f->right           ? threads & ~(unsigned)QUAD
+                                      : threads);
         tile_op op = {TILE_RESULT,
                       m->node,
                       f->shift,
@@ -517,7 +527,9 @@ static void lower_store(lowering *l, int number) {
     provide(l, &roots, l->closed);
     index_set looped = s->domain & l->closed;
     if (looped) {
-        outer_scope outer = open_loop(l, __builtin_ctzll(looped), (tile_bounds){0});
+        int index = __builtin_ctzll(looped);
+        expr_id limit = store_limit(l->block, s, index);
+        outer_scope outer = open_loop(l, index, (tile_bounds){.limit = limit, .cutoff = limit});
         lower_store(l, number);
         close_loop(l, &outer);
     } else if (!l->failed) {

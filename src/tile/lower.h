@@ -21,6 +21,8 @@ void tile_pipeline(tile_program *p, arena *a);
 bool tile_place(tile_program *p);
 /* Whether its loaders give registers to its consumers. */
 bool tile_trades_registers(const tile_program *p);
+/* On one SM. */
+int tile_blocks_at_once(const tile_program *p);
 /* The most registers that a consumer can have. */
 int tile_register_budget(const tile_program *p);
 /* The 32-bit registers that a thread needs for the operator's tile. */

@@ -22,16 +22,6 @@ index_set block_reduced(const block_graph *b) {
     return reduced;
 }
 
-static rewriter begin(const block_graph *b, arena *a) {
-    rewriter r = rewriter_new(b, a);
-    r.drops_subscripts = true;
-    for (int p = 0; p < b->params.count; p++) {
-        r.params[p] = p;
-        LIST_PUSH(a, r.to->params, b->params.at[p]);
-    }
-    return r;
-}
-
 /* Stores that ran over `before` now run over `after`. */
 static block_graph *finish(rewriter *r, index_set before, index_set after) {
     for (const store *s = r->from->stores.at; s < r->from->stores.at + r->from->stores.count; s++) {
@@ -42,7 +32,7 @@ static block_graph *finish(rewriter *r, index_set before, index_set after) {
 
 /* Simplifying leaves dead nodes behind. */
 static block_graph *compact(const block_graph *b, arena *a) {
-    rewriter r = begin(b, a);
+    rewriter r = rewriter_keeping_params(b, a);
     return finish(&r, 0, 0);
 }
 
@@ -91,7 +81,7 @@ static bool fold(const block_graph *b, expr_id id, double *value) {
 }
 
 static block_graph *fold_constants(const block_graph *b, arena *a) {
-    rewriter r = begin(b, a);
+    rewriter r = rewriter_keeping_params(b, a);
     const bool *live = block_live(b, a);
     for (expr_id id = 1; id < b->exprs.count; id++) {
         const expr *e = block_expr(b, id);
@@ -114,7 +104,7 @@ static block_graph *split_one(const block_graph *b, const tile_machine *machine,
             !(whole->free & plain_indices(b, machine)) || b->index_count == MAX_INDICES) {
             continue;
         }
-        rewriter r = begin(b, a);
+        rewriter r = rewriter_keeping_params(b, a);
         int inner = block_add_index(r.to, by->number);
         r.to->extents[whole->index] /= by->number;
         expr_id first = expr_with(r.to, OP_MUL, expr_index(r.to, whole->index), by->number);
@@ -137,7 +127,7 @@ bool tile_can_merge(const block_graph *b, const tile_machine *machine, int outer
 }
 
 block_graph *tile_merge(const block_graph *b, int outer, int inner, arena *a) {
-    rewriter r = begin(b, a);
+    rewriter r = rewriter_keeping_params(b, a);
     r.to->extents[inner] *= b->extents[outer];
     r.to->extents[outer] = 1;
     expr_id both = expr_index(r.to, inner);
@@ -159,7 +149,8 @@ static bool merges_freely(const block_graph *b, int outer, int inner) {
         bool in_offset = e->integer && (e->op == OP_ADD || e->op == OP_MUL);
         for (int i = 0; i < ARG_COUNT && !in_offset; i++) {
             const expr *arg = block_expr(b, e->args[i]);
-            free &= !arg->integer || arg->op == OP_LOAD || lie_together(b, e->args[i], outer, inner);
+            free &=
+                !arg->integer || arg->op == OP_LOAD || lie_together(b, e->args[i], outer, inner);
         }
     }
     for (const store *s = b->stores.at; s < b->stores.at + b->stores.count; s++) {
@@ -227,7 +218,7 @@ static block_graph *unify_one(const block_graph *b, const tile_machine *machine,
             if (!can_unify(b, from, to)) {
                 continue;
             }
-            rewriter r = begin(b, a);
+            rewriter r = rewriter_keeping_params(b, a);
             r.indices[from] = to;
             block_graph *unified = finish(&r, 0, 0);
             if (count_loads(unified) < count_loads(b)) {
@@ -242,7 +233,7 @@ block_graph *tile_rebind(const block_graph *b, expr_id reducer, arena *a) {
     block_graph *own = block_copy(b, a);
     int index = block_add_index(own, b->extents[block_expr(b, reducer)->index]);
     expr_id rebound = expr_rebind(own, reducer, index);
-    rewriter r = begin(own, a);
+    rewriter r = rewriter_keeping_params(own, a);
     r.nodes[reducer] = rewrite(&r, rebound);
     return compact(finish(&r, 0, 0), a);
 }

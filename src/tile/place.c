@@ -11,6 +11,7 @@ enum {
     MOST_STREAMS = BARRIER_BYTES / (2 * MOST_SLOTS * 8) - 1,
     WARPGROUP = WARPGROUP_WARPS * WARP_LANES,
     SM_REGISTERS = 65536,
+    SM_THREADS = 1536, /* The least that any card has. */
     MOST_REGISTERS = 255,
     /* Addresses, loop counters and an expression's temporaries. */
     SPARE_REGISTERS = 24,
@@ -27,7 +28,9 @@ int tile_op_registers(const tile_program *p, const tile_op *op) {
     case TILE_CONVERT:
         return count * bytes / 4;
     case TILE_CARRY:
-        return count * (op->reducer == OP_ARGMAX ? 3 : op->reducer == OP_LOGSUMEXP || op->wide ? 2 : 1);
+        return count * (op->reducer == OP_ARGMAX                  ? 3
+                        : op->reducer == OP_LOGSUMEXP || op->wide ? 2
+                                                                  : 1);
     case TILE_MAP:
     case TILE_WEIGH:
     case TILE_RESULT:
@@ -39,6 +42,14 @@ int tile_op_registers(const tile_program *p, const tile_op *op) {
 
 bool tile_trades_registers(const tile_program *p) {
     return p->machine.arch == 90 && p->loaders && p->schedule.threads == 2 * WARPGROUP;
+}
+
+int tile_blocks_at_once(const tile_program *p) {
+    int threads = p->schedule.threads;
+    int by_registers =
+        SM_REGISTERS / threads / (int)round_up(p->registers + SPARE_REGISTERS / 2, 8);
+    return p->loaders || p->machine.fixed_threads ? 1
+                                                  : MAX(1, MIN(SM_THREADS / threads, by_registers));
 }
 
 int tile_register_budget(const tile_program *p) {
@@ -75,12 +86,13 @@ static int count_registers(const tile_program *p) {
         const tile_op *op = tile_at(p, id);
         const tile_id named[] = {op->into, op->from, op->with};
         for (int i = 0; i < COUNT_OF(named) + op->uses.count; i++) {
-            note_use(p, i < COUNT_OF(named) ? named[i] : op->uses.at[i - COUNT_OF(named)], id, first,
-                     last);
+            note_use(p, i < COUNT_OF(named) ? named[i] : op->uses.at[i - COUNT_OF(named)], id,
+                     first, last);
         }
         if (op->kind == TILE_MMA && !op->atom->asynchronous) {
             int rows = axis_registers(&p->schedule.axes[p->schedule.rows]);
-            fragments = MAX(fragments, op->atom->type == DTYPE_F32 ? 16 * rows + 24 : 2 * rows + 16);
+            fragments =
+                MAX(fragments, op->atom->type == DTYPE_F32 ? 16 * rows + 24 : 2 * rows + 16);
         }
     }
     int most = 0;

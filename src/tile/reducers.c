@@ -6,9 +6,10 @@
 #include "base/util.h"
 #include "ir/expr.h"
 #include "ir/runs.h"
+#include "tile/normalize.h"
 
 /* With fewer rows or columns than this, an atom is mostly padding. */
-enum { LEAST_ATOM_EXTENT = 2 };
+enum { LEAST_ATOM_EXTENT = 2, LONGEST_HELD_ROW = 32768 };
 
 static bool is_real(const block_graph *b, expr_id id, double value) {
     return block_expr(b, id)->op == OP_CONSTANT && block_expr(b, id)->real == value;
@@ -35,8 +36,8 @@ typedef enum { UNKNOWN, ZERO, MINUS_INFINITY } masked_value;
 static masked_value mask_operator(const expr *e, const masked_value *args) {
     switch (e->op) {
     case OP_CONSTANT:
-        return e->integer ? (e->number ? UNKNOWN : ZERO)
-               : e->real == 0 ? ZERO
+        return e->integer             ? (e->number ? UNKNOWN : ZERO)
+               : e->real == 0         ? ZERO
                : e->real == -INFINITY ? MINUS_INFINITY
                                       : UNKNOWN;
     case OP_SELECT:
@@ -91,7 +92,8 @@ static void add_mask(block_graph *b, const expr *reducer, expr_id test, reducer_
     int t = reducer->index;
     if ((e.op != OP_LESS && e.op != OP_LESS_EQUAL) || !e.integer || e.reduces ||
         (e.free & ~reducer->free) != index_bit(t) ||
-        value_when_false(b, f, test, t) != (reducer->op == OP_SUM ? ZERO : MINUS_INFINITY)) {
+        value_when_false(b, f, test, t) !=
+            (reducer->op == OP_SUM && !f->weighs ? ZERO : MINUS_INFINITY)) {
         return;
     }
     /* The test is 0 < gap. */
@@ -126,19 +128,41 @@ static expr_id shift_of(const block_graph *b, const expr *total) {
     return shifts ? term->args[1] : 0;
 }
 
+/* Of sum(exp(x - max(x))): x. A row that stays in registers is better left as it is written, since
+ * its exponentials are used again. */
+static expr_id exponent_of(const block_graph *b, const expr *total) {
+    const expr *term = block_expr(b, total->args[ARG_TERM]);
+    const expr *shifted = block_expr(b, term->args[0]);
+    const expr *top = block_expr(b, shifted->args[1]);
+    bool stays =
+        block_domain(b) & index_bit(total->index) && b->extents[total->index] <= LONGEST_HELD_ROW;
+    bool fits = total->op == OP_SUM && term->op == OP_EXP && shifted->op == OP_SUB &&
+                top->op == OP_MAX && top->index == total->index &&
+                top->args[ARG_TERM] == shifted->args[0] &&
+                top->args[ARG_LIMIT] == total->args[ARG_LIMIT];
+    return fits && !stays ? shifted->args[0] : 0;
+}
+
 static expr_id score_of(const block_graph *b, const expr *reducer) {
     expr_id term = reducer->args[ARG_TERM];
-    return shift_of(b, reducer) ? block_expr(b, term)->args[0] : term;
+    return shift_of(b, reducer)      ? block_expr(b, term)->args[0]
+           : exponent_of(b, reducer) ? exponent_of(b, reducer)
+                                     : term;
+}
+
+static bool needs_weights(const block_graph *b, const expr *e) {
+    return e->op == OP_SOFTMAX || e->op == OP_LOGSUMEXP || exponent_of(b, e);
 }
 
 static bool weighs(const block_graph *b, const expr *reducer) {
-    bool found = false;
-    for (const expr *e = b->exprs.at + 1; e < b->exprs.at + b->exprs.count; e++) {
-        found |= (e->op == OP_SOFTMAX || e->op == OP_LOGSUMEXP) && e->index == reducer->index &&
+    bool found = needs_weights(b, reducer);
+    for (const expr *e = b->exprs.at + 1; e < b->exprs.at + b->exprs.count && reducer->op == OP_MAX;
+         e++) {
+        found |= needs_weights(b, e) && e->index == reducer->index &&
                  e->args[ARG_LIMIT] == reducer->args[ARG_LIMIT] &&
-                 score_of(b, e) == score_of(b, reducer);
+                 score_of(b, e) == reducer->args[ARG_TERM];
     }
-    return found && reducer->op != OP_SUM && reducer->op != OP_ARGMAX;
+    return found;
 }
 
 /* The 16-bit type that the operand lets a product be rounded to; DTYPE_F32 if it forbids that; and
@@ -210,6 +234,14 @@ tile_source tile_survey(block_graph *b, int rows, arena *a) {
     return source;
 }
 
+expr_id store_limit(const block_graph *b, const store *s, int index) {
+    const expr *when = block_expr(b, s->when);
+    const expr *place = block_expr(b, when->args[0]);
+    bool limits = when->op == OP_LESS && place->op == OP_INDEX && place->index == index &&
+                  !expr_uses(b, when->args[1], index);
+    return limits ? when->args[1] : 0;
+}
+
 bool tile_is_copyable(const block_graph *b, expr_id operand, int index) {
     const expr *e = block_expr(b, operand);
     if (e->op != OP_LOAD || e->integer || e->reduces || b->params.at[e->param].format.kind) {
@@ -217,5 +249,6 @@ bool tile_is_copyable(const block_graph *b, expr_id operand, int index) {
     }
     int vector = VECTOR_BYTES / dtype_table[b->params.at[e->param].type].bytes;
     const cut *c = block_cut(b, index);
-    return expr_vector_width(b, e->args[0], index, vector) == vector && (!c || c->tile % vector == 0);
+    return expr_vector_width(b, e->args[0], index, vector) == vector &&
+           (!c || c->tile % vector == 0);
 }

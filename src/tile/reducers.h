@@ -8,8 +8,8 @@
 typedef struct {
     expr_id term; /* Of a softmax's part: the scores, which `factor` then multiplies. */
     double factor;
-    /* It is a softmax's mean, its log-sum-exp, or the max beside them. Those with one term share
-     * their weights. */
+    /* It is a softmax's mean, its log-sum-exp or its total, or the max beside them. Those with one
+     * term share their weights. */
     bool weighs;
     expr_id shift; /* What a log-sum-exp takes from its scores: their max, or near it. Or 0. */
     tile_bounds bounds;
@@ -22,14 +22,17 @@ typedef struct {
 
 typedef struct {
     const block_graph *block;
-    int rows;              /* As in tile_schedule. */
-    reducer_facts *nodes;  /* By node. */
-    index_set columns;     /* The products' other indices. */
+    int rows;             /* As in tile_schedule. */
+    reducer_facts *nodes; /* By node. */
+    index_set columns;    /* The products' other indices. */
 } tile_source;
 
 /* Adds the nodes of terms and bounds to `b`, after all others. With `rows`, it also finds the
  * products whose left operands have that index. */
 tile_source tile_survey(block_graph *b, int rows, arena *a);
+
+/* Of a store that is done only where index < n: n. Else 0. */
+expr_id store_limit(const block_graph *b, const store *s, int index);
 
 /* Whether an operand can go to shared memory as it lies, with no arithmetic. */
 bool tile_is_copyable(const block_graph *b, expr_id operand, int index);

@@ -58,20 +58,21 @@ typedef struct {
 typedef struct {
     int threads; /* Consumers. Loaders come on top. */
     tile_axis axes[MAX_INDICES];
-    int rows;        /* The index along the rows of every atom; or NO_INDEX, and there is none. */
-    int atom_warps;  /* The most warps that issue an atom together. */
-    bool overlaps;   /* A step's last products run during the next step's arithmetic. */
+    int rows;       /* The index along the rows of every atom; or NO_INDEX, and there is none. */
+    int atom_warps; /* The most warps that issue an atom together. */
+    bool overlaps;  /* A step's last products run during the next step's arithmetic. */
     /* The order of the grid. `group` tiles of the other indices walk `swept` side by side, so that
      * what they share is still in L2. Without it, the last index changes fastest. */
     int swept, group;
-    bool backwards; /* The last tiles of `swept` take longest, and so come first. */
+    bool uneven;    /* Its tiles differ in length, and the longest come first... */
+    bool backwards; /* ...which are the last. */
 } tile_schedule;
 
 HANDLE(tile_id);
 typedef LIST(tile_id) tile_list;
 
 typedef enum {
-    TILE_LOOP,    /* Runs the operators up to its TILE_END for each tile of `index`. */
+    TILE_LOOP, /* Runs the operators up to its TILE_END for each tile of `index`. */
     TILE_END,
     TILE_STREAM,  /* `node` in shared memory, where the loaders have put it. */
     TILE_LOAD,    /* The load `node` in registers. A weight format is decoded. */
@@ -85,7 +86,7 @@ typedef enum {
      * it turns the scores `from`, times `factor`, into weights, and adds them to the total. Its own
      * value is what earlier weights must be multiplied by. */
     TILE_WEIGH,
-    TILE_SCALE,  /* Multiplies `into` by `from`. */
+    TILE_SCALE, /* Multiplies `into` by `from`. */
     /* Clears what is not finite in the stream `from`, since a weight of 0 would not cancel it.
      * Those rows of `into` that see such a position become NaN. */
     TILE_SCRUB,
@@ -197,6 +198,8 @@ bool tile_is_ragged(const tile_program *p, int index);
 int64_t tile_count(const tile_program *p, int rows);
 /* The TILE_END of a TILE_LOOP. */
 tile_id tile_loop_end(const tile_program *p, tile_id loop);
+/* Whether a 16-bit product sets its precision, so that its arithmetic may be approximate. */
+bool tile_is_quick(const tile_program *p);
 int ring_slot_bytes(const tile_ring *ring);
 
 #endif

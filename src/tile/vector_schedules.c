@@ -28,10 +28,10 @@ static const double LEAST_SHARE = 0.125;
 typedef struct {
     const block_graph *block;
     index_set domain, reduced;
-    index_set looped;  /* By a reducer's own limit. */
-    index_set single;  /* Their tiles must be one point. */
-    index_set repeats; /* On the grid, each tile of these would compute some reducer again. */
-    index_set reused;  /* The largest tensor is the same along these. */
+    index_set looped;      /* By a reducer's own limit. */
+    index_set single;      /* Their tiles must be one point. */
+    index_set repeats;     /* On the grid, each tile of these would compute some reducer again. */
+    index_set reused;      /* The largest tensor is the same along these. */
     LIST(index_set) tiles; /* The indices of each value. */
     index_set conflicts[MAX_INDICES];
     double bytes[MAX_INDICES]; /* Of the tensors that run along it. */
@@ -91,7 +91,7 @@ static index_set paged_by(const block_graph *b, const expr *reducer) {
 static double rank_of(const survey *s, int index) {
     int64_t stride = 0;
     expr_stride(s->block, s->largest, index, &stride);
-    return s->bytes[index] ? s->bytes[index]
+    return s->bytes[index]                ? s->bytes[index]
            : index_bit(index) & s->reused ? -1e30
                                           : -(double)llabs(stride) - 1.0 / (index + 1);
 }
@@ -129,6 +129,9 @@ static survey survey_block(const block_graph *b, arena *a) {
             note_access(&s, own->param, own->offset, pass);
         }
     }
+    FOR_EACH_INDEX(index, s.domain) {
+        s.looped |= store_limit(b, b->stores.at, index) ? index_bit(index) : 0;
+    }
     s.reused = s.domain & ~block_expr(b, s.largest)->free;
     sort_indices(&s);
     return s;
@@ -136,8 +139,8 @@ static survey survey_block(const block_graph *b, arena *a) {
 
 typedef struct {
     int thread_bits;
-    int leading_bits; /* That the leading indices get before any other gets one. */
-    int elements;     /* Of a thread, in any one tile. */
+    int leading_bits;   /* That the leading indices get before any other gets one. */
+    int elements;       /* Of a thread, in any one tile. */
     bool reduces_first; /* Reduced indices get their threads before the stores' do. */
     index_set held;     /* The stores' indices that stay off the grid. */
 } choices;
@@ -272,10 +275,11 @@ static tile_schedule make_schedule(const draft *d) {
             axis_push(axis, d->bits[index] >> bit & 1 ? 2 : 1, bit);
         }
         axis_push(axis, d->repeats[index], IN_REGISTERS);
-        bool whole = axis_size(axis) >= block_share(s->block, index) && !(s->looped & index_bit(index));
-        axis->kind = !((s->reduced | d->choices.held) & index_bit(index)) ? AXIS_GRID
-                     : whole                                              ? AXIS_WHOLE
-                                                                          : AXIS_LOOP;
+        bool whole =
+            axis_size(axis) >= block_share(s->block, index) && !(s->looped & index_bit(index));
+        axis->kind = !((s->reduced | s->looped | d->choices.held) & index_bit(index)) ? AXIS_GRID
+                     : whole                                                          ? AXIS_WHOLE
+                                                                                      : AXIS_LOOP;
     }
     return out;
 }
@@ -299,11 +303,18 @@ static void offer(chooser *c, const tile_source *source, const survey *s, choice
 void offer_vector_schedules(chooser *c, const block_graph *b) {
     tile_source source = tile_survey(block_copy(b, c->arena), NO_INDEX, c->arena);
     survey s = survey_block(b, c->arena);
+    /* The plan counts on a task to poll all words of the edges that it loads, masked or not. */
+    for (expr_id id = 1; id < b->exprs.count && c->machine->fixed_threads; id++) {
+        tile_bounds *bounds = &source.nodes[id].bounds;
+        if (block_expr(b, id)->reads_edge) {
+            *bounds = (tile_bounds){.limit = bounds->cutoff, .cutoff = bounds->cutoff};
+        }
+    }
     int fixed = c->machine->fixed_threads;
     int usual = fixed ? __builtin_ctz((unsigned)fixed) : USUAL_THREAD_BITS;
     index_set holdable = s.repeats & ~(c->machine->dynamic_rows ? index_bit(PREFILL_ROW_INDEX) : 0);
-    for (int lead = s.reduced ? 1 : LANE_BITS; lead <= (fixed || !s.reduced ? usual : MOST_THREAD_BITS);
-         lead++) {
+    for (int lead = s.reduced ? 1 : LANE_BITS;
+         lead <= (fixed || !s.reduced ? usual : MOST_THREAD_BITS); lead++) {
         for (int variant = 0; variant < (s.reduced ? 4 : 1); variant++) {
             for (int elements = 4; elements <= 64; elements *= 2) {
                 offer(c, &source, &s,

@@ -55,8 +55,8 @@ static softmax read_terms(const rewriter *r, node_id total) {
     node_id exponent = s.scores = arg_at(r, e, 0);
     node_id top = arg_at(r, exponent, 1);
     s.shared = r->users[e] > 2 || r->users[total] > 1;
-    /* The largest of all scores may be one that the later mask hides, so there it stays. */
-    if (!s.seen && is_op(r, exponent, OP_SUB) && reduces(r, top, OP_MAX, arg_at(r, exponent, 0)) &&
+    /* Any shift cancels, so under a later mask it becomes the largest score that is seen. */
+    if (is_op(r, exponent, OP_SUB) && reduces(r, top, OP_MAX, arg_at(r, exponent, 0)) &&
         axis_back(node_at(r, top)) == s.back) {
         s.scores = arg_at(r, exponent, 0);
         s.shifted = true;

@@ -10,9 +10,6 @@
 /* With more than MOST_SPLITS, the merge costs more than the extra workers gain. A model may still
  * have more, if its longest context would give a split over LONGEST_SPLIT positions. */
 enum { MOST_SPLITS = 32, LONGEST_SPLIT = 256 };
-/* The most query rows in a block of the Flash primitive. More give more partial results to merge;
- * fewer make more blocks read the same keys. */
-enum { MOST_QUERY_ROWS = 32 };
 
 /* Whether a pending append reads state. It would run before this kernel, and so miss what this
  * kernel appends. */
@@ -131,33 +128,6 @@ static int choose_position_tile(const fuse_target *target, const block_graph *b,
     return tile;
 }
 
-static bool takes_long_runs(const fuse_target *target, const block_graph *b, int t) {
-    bool takes = target->called && target->long_run && !reads_state(b);
-    for (expr_id id = 1; id < b->exprs.count; id++) {
-        const tensor_layout *cache = cache_read_by(b, id, t);
-        if (cache) {
-            int64_t width = cache->shape.dims[cache->shape.rank - 1];
-            takes &= cache->role <= ROLE_WEIGHT && dtype_table[cache->type].bytes == 2 &&
-                     width % 16 == 0 && width <= target->long_run_width;
-        }
-    }
-    return takes;
-}
-
-/* Cuts the query rows, from the outermost index inwards, until a block has few enough. */
-static void cut_query_rows(block_graph *b, index_set query_rows) {
-    int64_t inner = block_points(b, query_rows);
-    FOR_EACH_INDEX(index, query_rows) {
-        if (inner <= MOST_QUERY_ROWS || b->cut_count + 1 == MAX_CUTS) {
-            return;
-        }
-        inner /= b->extents[index];
-        int tile = (int)MAX(1, MOST_QUERY_ROWS / inner);
-        b->cuts[b->cut_count++] =
-            (cut){index, NO_INDEX, (int)ceil_div(b->extents[index], tile), tile, false};
-    }
-}
-
 /* select(t < n, score, -inf) can run as a loop that ends at n. Returns n if the operands have that
  * form, and else 0. If n depends on `sharing`, it stays a mask, so that those queries can still
  * share one read of the keys. */
@@ -201,12 +171,6 @@ static expr_id cut_attention(kernel_builder *d, int t, int64_t window, index_set
         b->cuts[b->cut_count++] = (cut){index, NO_INDEX, (int)b->extents[index], 1, false};
     }
     int tile = choose_position_tile(f->target, b, t);
-    if (takes_long_runs(f->target, b, t)) {
-        /* The Flash primitive also reads the keys outside a window. */
-        window = b->extents[t];
-        tile = f->target->long_run;
-        cut_query_rows(b, outer & ~heads);
-    }
     int splits = choose_splits(b, MIN(b->extents[t], window + tile - 1), tile, f->target);
     expr_id part = kernel_split(d, t, splits, tile, true);
     for (int p = 0; p < params; p++) {

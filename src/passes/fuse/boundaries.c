@@ -17,6 +17,9 @@ enum {
 
 static void count_users(fuser *f) {
     const graph *g = f->graph;
+    for (node_id id = 1; id < g->nodes.count; id++) {
+        f->choices[id].users = 0;
+    }
     for (int i = 0; i < g->outputs.count; i++) {
         f->choices[g->outputs.at[i].node].output = true;
     }
@@ -25,7 +28,8 @@ static void count_users(fuser *f) {
         node_choice *c = &f->choices[id];
         c->live = c->users > 0 || c->output || n->op == OP_APPEND;
         for (int i = 0; i < op_table[n->op].arity && c->live; i++) {
-            f->choices[n->args[i]].users += i == 0 || n->args[i] != n->args[i - 1];
+            node_id used = i == 0 && c->scores ? c->scores : n->args[i];
+            f->choices[used].users += i == 0 || n->args[i] != n->args[i - 1];
             const node *arg = graph_node(g, n->args[i]);
             if (arg->owner != n->owner && arg->op != OP_INPUT) {
                 f->choices[n->args[i]].shared = f->choices[n->args[i]].pinned = true;
@@ -38,10 +42,11 @@ static void count_users(fuser *f) {
 }
 
 /* Whether the node is this operator and has exactly this many users. A reducer must be over the
- * last axis. */
+ * last axis. The launch fuser computes a softmax again for its other users. */
 static bool is_private(const fuser *f, node_id id, op_kind op, int users) {
     const node *n = graph_node(f->graph, id);
-    return n->op == op && f->choices[id].users == users && !f->choices[id].output &&
+    bool alone = f->choices[id].users == users && !f->choices[id].output;
+    return n->op == op && (alone || fuses_launches(f)) &&
            (op_table[op].kind != CLASS_REDUCER || n->axis == n->shape.rank - 1);
 }
 
@@ -61,7 +66,7 @@ static bool adds_sink(const fuser *f, node_id id, node_id top) {
 
 /* Recognises a softmax in the matmul's left operand: e / sum(e), where e is exp(s) or exp(s -
  * max(s)). With the second, the denominator may also have an attention sink. */
-static void match_softmax(fuser *f, node_id matmul, bool takes_sinks) {
+static void match_softmax(fuser *f, node_id matmul) {
     node_choice *c = f->choices;
     node_id weights = operand_of(f, matmul, 0);
     node_id e = operand_of(f, weights, 0);
@@ -69,7 +74,7 @@ static void match_softmax(fuser *f, node_id matmul, bool takes_sinks) {
     node_id scores = operand_of(f, exponent, 0);
     node_id top = operand_of(f, exponent, 1);
     node_id denominator = operand_of(f, weights, 1);
-    bool sinks = takes_sinks && adds_sink(f, denominator, top);
+    bool sinks = !fuses_launches(f) && adds_sink(f, denominator, top);
     bool shifts = is_private(f, exponent, OP_SUB, 1) && is_private(f, top, OP_MAX, 1 + sinks) &&
                   operand_of(f, top, 0) == scores;
     node_id total = sinks && shifts ? operand_of(f, denominator, 0) : denominator;
@@ -311,22 +316,25 @@ static bool is_argmax_of_product(const fuser *f, const node *n) {
            graph_node(f->graph, n->args[0])->shape.dims[n->axis] > 1;
 }
 
-void find_attention(fuser *f, bool takes_sinks) {
+void find_attention(fuser *f) {
     const graph *g = f->graph;
     count_users(f);
     for (node_id id = 1; id < g->nodes.count; id++) {
         const node *n = graph_node(g, id);
         /* The partial results need one more axis. */
         if (f->choices[id].live && n->op == OP_MATMUL && n->shape.rank < MAX_RANK) {
-            match_softmax(f, id, takes_sinks);
+            match_softmax(f, id);
         }
+    }
+    if (fuses_launches(f)) {
+        count_users(f);
     }
 }
 
 void choose_boundaries(fuser *f) {
     const graph *g = f->graph;
     arena scratch = {0};
-    find_attention(f, true);
+    find_attention(f);
     match_routes(f);
     match_thin_products(f);
     /* The costs depend on where epilogues end, and a costly node ends an epilogue, so this pass

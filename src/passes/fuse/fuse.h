@@ -14,10 +14,7 @@ typedef struct {
     int output_tile;    /* A block's share of a matmul's outputs is a multiple of this. */
     int position_tile;  /* The most positions in a tile of keys: a power of two. */
     int position_bytes; /* The most bytes in such a tile. */
-    /* In a call, attention takes tiles of `long_run` positions if no kernel writes its keys, and
-     * their rows are 16-bit, a multiple of 16 wide and at most `long_run_width`. Tiles of a KV
-     * cache may also grow to that length. 0 if the back end gains nothing from it. */
-    int long_run, long_run_width;
+    int long_run;       /* The length to which tiles of a KV cache may grow, or 0. */
     /* Weights are Fata's own copies, so the fuser may choose their layout. */
     bool copies_weights;
     bool called;      /* As in launch_shape. */

@@ -120,7 +120,7 @@ void build_attention(fuser *f, node_id id);
 expr_id lower_attention(kernel_builder *d, node_id id, const expr_id *subscripts);
 
 /* boundaries.c: counts each node's users, and finds the products of a softmax. */
-void find_attention(fuser *f, bool takes_sinks);
+void find_attention(fuser *f);
 /* That, and then decides which nodes are stored, and which are split and merged. */
 void choose_boundaries(fuser *f);
 

@@ -256,7 +256,7 @@ void fuse_launches(const graph *g, const fuse_target *target, const cost_model *
                 .prices.model = model,
                 .is_open = ARENA_NEW(a, bool, g->nodes.count),
                 .ns = INFINITY};
-    find_attention(&s.start, false);
+    find_attention(&s.start);
     choose_first_state(&s);
     widen_scores(&s.start);
     gains(&s);

@@ -1,33 +1,29 @@
 /* Puts a kernel's source together: sizes, primitives, one function a block graph, and the loop. */
 #include "backend/cuda/codegen/emit_call.h"
 #include "backend/cuda/codegen/emit_tasks.h"
+#include "backend/cuda/codegen/launches.h"
 #include "backend/cuda/codegen/source.h"
-#include "backend/cuda/codegen/tile_prefill.h"
-#include "backend/cuda/codegen/tiles/launch.h"
+#include "backend/cuda/codegen/tiles/tile_emitter.h"
 #include "base/util.h"
 
 static void emit_code(emitter *e, const block_graph *b, int code, const code_tiling *t) {
     e->routed = t->loads.routed;
-    emit_function(e, b, TEXT(e, "run_b%d", code), false);
+    emit_function(e, t->tiles ? t->tiles->block : b, TEXT(e, "run_b%d", code), false);
     if (t->kind == TILED_CONTRACTION) {
         emit_contraction(e, &t->contraction);
     } else if (t->kind == TILED_ATTENTION) {
         emit_attention(e, &t->attention);
-    } else if (t->kind == TILED_FLASH) {
-        emit_flash(e, &t->flash);
     } else {
-        emit_loops(e);
+        emit_tile_task(e, t->tiles);
     }
     emit_close(e);
-    if (t->kind == TILED_BY_LOOPS) {
+    if (t->kind == TILED_PROGRAM) {
         return;
     }
     emit(e, "\n");
     emit_function(e, b, TEXT(e, "load_b%d", code), true);
     if (t->kind == TILED_CONTRACTION) {
         emit_contraction_loads(e, &t->contraction);
-    } else if (t->kind == TILED_FLASH) {
-        emit_flash_loads(e, &t->flash);
     } else {
         emit_attention_loads(e, &t->attention);
     }
@@ -40,7 +36,7 @@ static void emit_dispatch(emitter *e, const mugraph *m, const kernel_tiling *til
               loads ? "Loader" : "Consumer");
     emit_open(e, 0, "switch (code)");
     for (int code = 0; code < m->codes.count; code++) {
-        if (!loads || tiling->codes[code].kind != TILED_BY_LOOPS) {
+        if (!loads || tiling->codes[code].kind != TILED_PROGRAM) {
             emit(e, "case %d: return %s_b%d(w, block);", code, verb, code);
         }
     }
@@ -111,7 +107,7 @@ static void emit_primitives(emitter *e, const plan *p, const kernel_tiling *tili
         {"transposed.cuh", parts.transposed},
         {"ranking.cuh", parts.ranking},
         {"attention.cuh", uses(m, tiling, TILED_ATTENTION)},
-        {"flash.cuh", uses(m, tiling, TILED_FLASH)},
+        {"tiles.cuh", uses(m, tiling, TILED_PROGRAM)},
     };
     for (int i = 0; i < COUNT_OF(files); i++) {
         if (files[i].needed) {
@@ -120,42 +116,23 @@ static void emit_primitives(emitter *e, const plan *p, const kernel_tiling *tili
     }
 }
 
-static fata_status emit_for_prefill(const cuda_device *device, const mugraph *m, strbuf *source,
-                                    fata_error *err) {
+static fata_status emit_separately(const cuda_device *device, const mugraph *m, strbuf *source,
+                                   fata_error *err) {
     arena scratch = {0};
-    prefill_tiling tiling;
-    fata_status status = tile_prefill(device, m, &scratch, &tiling, err);
+    launch_tiling tiling;
+    fata_status status = tile_launches(device, m, &scratch, &tiling, err);
     if (status == FATA_OK) {
-        emit_prefill(device, m, &tiling, source);
+        emit_launches(device, &tiling, source);
     }
     arena_free(&scratch);
     return status;
 }
 
-static fata_status emit_launches(const cuda_device *device, const mugraph *m, strbuf *source,
-                                 fata_error *err) {
-    TRY(launch_check(m, err));
-    emitter e = {.out = source, .called = true};
-    strbuf atoms = {0};
-    emit_launch_preamble(&e, device, m);
-    for (int code = 0; code < m->codes.count; code++) {
-        emit_heading(&e, code, mugraph_first_user(m, code)->name);
-        emit_launch(&e, launch_tiles(device, m->codes.at[code], &m->launch, &e.arena), code,
-                    &atoms);
-    }
-    strbuf_free(&atoms);
-    arena_free(&e.arena);
-    return FATA_OK;
-}
-
 fata_status cuda_emit(const cuda_device *device, const plan *p, bool profile, strbuf *source,
                       fata_error *err) {
     const mugraph *m = p->mugraph;
-    if (m->launch.prefill_rows) {
-        return emit_for_prefill(device, m, source, err);
-    }
     if (m->launch.separate) {
-        return emit_launches(device, m, source, err);
+        return emit_separately(device, m, source, err);
     }
     emitter e = {.out = source, .called = m->launch.called};
     kernel_tiling tiling;
@@ -178,7 +155,8 @@ fata_status cuda_emit(const cuda_device *device, const plan *p, bool profile, st
     emit_primitives(&e, p, &tiling);
     bool used[OP_COUNT] = {0};
     for (int code = 0; code < m->codes.count; code++) {
-        note_operators(m->codes.at[code], used);
+        const tile_program *tiles = tiling.codes[code].tiles;
+        note_operators(tiles ? tiles->block : m->codes.at[code], used);
     }
     emit_operators(&e, used);
     if (m->launch.cluster) {
@@ -201,19 +179,21 @@ fata_status cuda_print_tiles(const cuda_device *device, const plan *p, strbuf *o
                              fata_error *err) {
     const mugraph *m = p->mugraph;
     arena scratch = {0};
-    prefill_tiling prefill = {0};
-    fata_status status =
-        m->launch.prefill_rows ? tile_prefill(device, m, &scratch, &prefill, err) : FATA_OK;
-    for (int code = 0; code < prefill.codes.count; code++) {
-        strbuf_printf(out, "tiles b%d %s\n", code, prefill.codes.at[code].name);
-        if (prefill.codes.at[code].tiles) {
-            tile_print(prefill.codes.at[code].tiles, out);
+    launch_tiling launches = {0};
+    kernel_tiling tasks = {0};
+    fata_status status = m->launch.separate ? tile_launches(device, m, &scratch, &launches, err)
+                                            : tiling_choose(device, m, &scratch, &tasks, err);
+    for (int i = 0; i < launches.codes.count; i++) {
+        for (int pass = 0; pass < launches.codes.at[i].pass_count; pass++) {
+            strbuf_printf(out, "tiles b%d_%d\n", i, pass);
+            tile_print(launches.codes.at[i].passes[pass], out);
         }
     }
-    for (int code = 0; code < m->codes.count && m->launch.separate && !m->launch.prefill_rows;
-         code++) {
-        strbuf_printf(out, "tiles b%d %s\n", code, mugraph_first_user(m, code)->name);
-        tile_print(launch_tiles(device, m->codes.at[code], &m->launch, &scratch), out);
+    for (int code = 0; code < m->codes.count && tasks.codes; code++) {
+        if (tasks.codes[code].tiles) {
+            strbuf_printf(out, "tiles b%d\n", code);
+            tile_print(tasks.codes[code].tiles, out);
+        }
     }
     arena_free(&scratch);
     return status;

@@ -33,13 +33,14 @@ static const char *define_member(emitter *e, const attention_tiling *t, const ch
         define_indices(e, t->form.members, "member"));
 }
 
-void emit_limit(emitter *e, const attention_form *form) {
+static void emit_limit(emitter *e, const attention_form *form) {
     int64_t extent = e->block->extents[form->t];
     emit(e, "const int limit = op_clamp<i64>(%s, 0, %" PRId64 ");",
          form->limit ? emit_value(e, form->limit) : TEXT(e, "%" PRId64, extent), extent);
 }
 
-const char *emit_start(emitter *e, const attention_form *form) {
+/* The first position that the mask leaves. */
+static const char *emit_start(emitter *e, const attention_form *form) {
     return TEXT(e, "op_clamp<i64>(%s + 1ll, 0, limit)", emit_value(e, form->before));
 }
 
@@ -205,7 +206,7 @@ static void emit_rounds(emitter *e, const attention_tiling *t, int halves) {
     emit_close(e);
 }
 
-void emit_shift(emitter *e, const attention_form *form, const char *top, const char *when) {
+static void emit_shift(emitter *e, const attention_form *form, const char *top, const char *when) {
     if (form->shift) {
         e->given[form->top] = top;
         emit_store(e, form->shift, when);

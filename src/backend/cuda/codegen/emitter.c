@@ -7,6 +7,7 @@
 #include "backend/cuda/codegen/tiling.h"
 #include "backend/cuda/device/abi.h"
 #include "base/util.h"
+#include "ir/expr.h"
 #include "ir/interval.h"
 
 enum { NEIGHBOURS = 4, MOST_FLOAT_TERMS = 64 };
@@ -58,15 +59,9 @@ void emit_bound(emitter *e, index_set indices) {
     e->scope->binds |= indices;
 }
 
-static bool holds_load(const block_graph *b, expr_id id) {
-    const expr *x = block_expr(b, id);
-    return id && (x->op == OP_LOAD || holds_load(b, x->args[0]) || holds_load(b, x->args[1]) ||
-                  holds_load(b, x->args[2]));
-}
-
 void emit_gate(emitter *e, const expr_id *loads, int count) {
     for (int i = 0; i < count; i++) {
-        if (holds_load(e->block, block_expr(e->block, loads[i])->args[0])) {
+        if (expr_holds_load(e->block, block_expr(e->block, loads[i])->args[0])) {
             emit(e, "if (!w.gate()) return;");
             return;
         }
@@ -118,6 +113,7 @@ void emit_begin(emitter *e, const block_graph *b) {
     e->block = b;
     e->team = 32;
     e->names = 0;
+    e->folds_offsets = e->quick = false;
     e->given = ARENA_NEW(&e->arena, const char *, b->exprs.count);
 }
 
@@ -419,6 +415,10 @@ static const char *emit_load(emitter *e, const expr *x) {
     }
 }
 
+static bool has_quick_form(op_kind op) {
+    return op == OP_DIV || op == OP_EXP || op == OP_SIGMOID || op == OP_SILU || op == OP_GELU_TANH;
+}
+
 /* Integers are computed in the cheapest type that holds the operands and the result. Only unsigned
  * ones may wrap around. */
 static const char *emit_formula(emitter *e, const expr *x) {
@@ -429,10 +429,14 @@ static const char *emit_formula(emitter *e, const expr *x) {
         all = (interval){MIN(all.low, range.low), MAX(all.high, range.high)};
         operands = TEXT(e, "%s%s%s", operands, i ? ", " : "", emit_value(e, x->args[i]));
     }
+    bool is_signed = all.low < 0 || (e->folds_offsets && (x->op == OP_ADD || x->op == OP_MUL));
+    if (e->quick && has_quick_form(x->op)) {
+        return TEXT(e, "op_%s<Quick>(%s).value", op_table[x->op].name, operands);
+    }
     const char *type = !x->integer                       ? ""
                        : interval_wraps(x->op, x->range) ? "<u64>"
                        : !interval_fits_i32(all)         ? "<i64>"
-                       : all.low < 0                     ? "<int>"
+                       : is_signed                       ? "<int>"
                                                          : "<u32>";
     return TEXT(e, "op_%s%s(%s)", op_table[x->op].name, type, operands);
 }

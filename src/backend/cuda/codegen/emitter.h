@@ -39,6 +39,8 @@ typedef struct {
     bool routed;        /* The loader of this block graph reads edges. */
     const int *held;    /* With clusters: the kernel's tensors. Else NULL. */
     int team;           /* Lanes: a power of two up to 32, or all consumers. */
+    bool folds_offsets; /* Sums are signed, so that their constants can join an instruction. */
+    bool quick;         /* Beside a 16-bit product, exponentials and quotients are approximate. */
     const char **given; /* By node: text that a primitive supplies for it. */
     int names;
 } emitter;

@@ -5,7 +5,7 @@
 
 #include <math.h>
 
-#include "backend/cuda/codegen/tiles/launch.h"
+#include "backend/cuda/codegen/launches.h"
 #include "backend/cuda/codegen/tiling.h"
 #include "backend/cuda/device/abi.h"
 #include "base/util.h"
@@ -20,7 +20,6 @@ static const double BLOCK_BYTES_A_NS = 45;
 static const double SHARED_BYTES_A_NS = 50000;
 static const double OPERATION_NS = 2;  /* Of one thread, while all run. */
 static const double LONG_TERM_NS = 40; /* Of a loop whose loads are not fetched ahead. */
-static const double MMA_NS = 15;
 
 static double spread_ns(double operations, double threads) {
     return operations / fmin(threads, CONSUMERS) * OPERATION_NS;
@@ -77,70 +76,43 @@ static double contraction_ns(const block_graph *b, const contraction_tiling *t, 
                                                                  given, COUNT_OF(given));
 }
 
-static double scores_ns(const block_graph *b, const attention_form *form, expr_id key_sum) {
+static double scores_ns(const block_graph *b, const attention_form *form) {
     index_set queries = form->serial | form->members;
     return lanes_ns(b, form->query, queries, index_bit(form->key.column), NULL, 0) +
            lanes_ns(b, form->score, form->serial, form->members | index_bit(form->t),
-                    (expr_id[]){form->product, key_sum}, 2);
-}
-
-static double flash_ns(const block_graph *b, const flash_tiling *t) {
-    const attention_form *form = &t->form;
-    double rounds = (double)ceil_div(block_share(b, form->t), form->split->tile);
-    double widths = (double)(b->extents[form->key.column] + b->extents[form->value.column]);
-    double stored_bytes = (double)block_share_points(b, form->mean->domain) * EDGE_WORD_BYTES;
-    return t->items * (2 * TRIP_NS + rounds * t->groups * widths / 16 * MMA_NS) +
-           scores_ns(b, form, t->key_sum) + stored_bytes / BLOCK_BYTES_A_NS;
+                    &form->product, 1);
 }
 
 static double attention_ns(const block_graph *b, const attention_tiling *t) {
     const attention_form *form = &t->form;
     double rounds = (double)ceil_div(block_share(b, form->t), (int64_t)t->strip * STRIPS);
     return t->items * (rounds + (double)ceil_div(t->members, WARPS) + 1) * TRIP_NS +
-           scores_ns(b, form, 0);
-}
-
-static double store_ns(const block_graph *b, const store *s, bool called) {
-    store_tiling t = tile_store(b, s, called);
-    index_set inner = t.by_rows ? index_bit(t.inner) : 0;
-    double points = (double)block_share_points(b, s->domain & ~inner);
-    double turns = ceil(points * t.team / CONSUMERS);
-    double terms = (double)ceil_div(t.most_terms, t.team);
-    double along = ceil((double)block_share_points(b, inner) / t.team / MOST_UNROLLED_POINTS);
-    double operations = work_operations(b, s->value, s->domain & ~inner, inner, NULL, 0);
-    return spread_ns(operations, points * t.team) +
-           turns * (along * TRIP_NS + (terms > MOST_UNROLLED_TERMS ? terms * LONG_TERM_NS : 0));
+           scores_ns(b, form);
 }
 
 double cuda_estimate_ns(const void *device, const block_graph *b, const launch_shape *launch) {
+    arena scratch = {0};
+    launch_code separate = {.block = *b};
+    code_tiling t = {0};
     if (launch->separate) {
-        arena scratch = {0};
-        double ns = launch_tiles(device, b, launch, &scratch)->estimate_ns;
-        arena_free(&scratch);
-        return ns;
+        launch_compile(device, launch, &scratch, &separate);
+    } else {
+        tile_code(device, b, launch, &scratch, &t);
     }
-    code_tiling t;
-    tile_code(device, b, launch, &t);
+    double tiles_ns = t.tiles ? t.tiles->estimate_ns : separate.ns;
+    arena_free(&scratch);
+    if (t.kind == TILED_PROGRAM) {
+        return tiles_ns;
+    }
     work_bytes reads = work_reads(b);
     double block_bytes = reads.block;
     double ns = 0;
-    switch (t.kind) {
-    case TILED_CONTRACTION:
+    if (t.kind == TILED_CONTRACTION) {
         ns = contraction_ns(b, &t.contraction, reads.edges);
         block_bytes -= reads.edges;
-        break;
-    case TILED_FLASH:
-        ns = flash_ns(b, &t.flash);
-        block_bytes *= t.flash.member_tiles;
-        break;
-    case TILED_ATTENTION:
+    } else {
         ns = attention_ns(b, &t.attention);
         block_bytes *= t.attention.member_tiles;
-        break;
-    default:
-        for (int i = 0; i < b->stores.count; i++) {
-            ns += store_ns(b, &b->stores.at[i], launch->called);
-        }
     }
     /* A slot takes its time however little it holds. */
     double slots_ns = (double)t.loads.slots * STRIPS * STRIP_BYTES / BLOCK_BYTES_A_NS;

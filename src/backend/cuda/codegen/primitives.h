@@ -12,9 +12,7 @@ enum {
     COPY_ALIGNMENT_BYTES = 16,
     MAX_SIDES = 2,
     MOST_LOW_ROWS = 64,
-    WIDEST_FLASH_ROW = 128,
     MOST_UNROLLED_TERMS = 64, /* Of a lane, in a reducer that a team folds. */
-    MOST_UNROLLED_POINTS = 8, /* Of a lane, along a row. */
 };
 
 /* The arguments of the Contraction primitive. */
@@ -57,15 +55,6 @@ typedef struct {
     int64_t key_pitch, value_pitch; /* In shared memory. */
 } attention_tiling;
 
-/* The arguments of the Flash primitive. */
-typedef struct {
-    attention_form form;
-    dtype type;
-    int members, member_tiles, items; /* As above. */
-    int groups;                       /* Of a warp in a round. */
-    expr_id key_sum;                  /* A sum along each key that the score needs, or 0. */
-} flash_tiling;
-
 /* Whether the load is of this 16-bit type, and what it is multiplied by may be rounded to that. */
 static inline bool suits_tensor_cores(const block_graph *b, expr_id id, dtype type) {
     const tensor_layout *layout = &b->params.at[block_expr(b, id)->param];
@@ -78,8 +67,6 @@ int64_t tile_contraction(const cuda_device *device, const block_graph *b,
                          const launch_shape *launch, contraction_tiling *t);
 int64_t tile_attention(const cuda_device *device, const block_graph *b, const launch_shape *launch,
                        attention_tiling *t);
-int64_t tile_flash(const cuda_device *device, const block_graph *b, const launch_shape *launch,
-                   flash_tiling *t);
 /* Whether the matrix's rows along n can be read in vectors, or in qblocks. */
 bool rows_are_copyable(const block_graph *b, const contraction_form *form, expr_id weight);
 

@@ -146,7 +146,6 @@ compile_target cuda_target(const cuda_device *device) {
                  .position_tile = WARPS,
                  .position_bytes = STRIP_BYTES,
                  .long_run = WARPS * STRIPS,
-                 .long_run_width = WIDEST_FLASH_ROW,
                  .total_pitch = SECTOR_BYTES / EDGE_WORD_BYTES,
                  .tags_edges = true,
                  .thin_outputs = MOST_LOW_ROWS,

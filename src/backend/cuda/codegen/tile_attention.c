@@ -1,9 +1,7 @@
-/* Chooses the sizes of the Attention and Flash primitives. */
+/* Chooses the sizes of the Attention primitive. */
 #include "backend/cuda/codegen/primitives.h"
 #include "base/util.h"
 #include "ir/expr.h"
-
-enum { MOST_FLASH_MEMBERS = 64 };
 
 /* The size of the primitive's Scratch, which checks it. */
 static int64_t attention_bytes(const attention_tiling *t) {
@@ -80,78 +78,4 @@ int64_t tile_attention(const cuda_device *device, const block_graph *b, const la
         t->items_at_once--;
     }
     return attention_bytes(t);
-}
-
-static bool streams_whole(const block_graph *b, const attention_form *form,
-                          const attention_cache *cache, dtype type) {
-    const expr *rows = block_expr(b, cache->load);
-    const tensor_layout *layout = &b->params.at[rows->param];
-    int64_t width = b->extents[cache->column];
-    return suits_tensor_cores(b, cache->load, type) && layout->role <= ROLE_WEIGHT &&
-           !rows->reduces && width % MMA_ROWS == 0 && width <= WIDEST_FLASH_ROW &&
-           form->split->tile / STRIPS * width * 2 <= STRIP_BYTES &&
-           expr_rest_divisible(b, rows->args[0], cache->column, COPY_ALIGNMENT_BYTES / 2);
-}
-
-/* Whether the node is made of the key and constants alone. */
-static bool of_key_alone(const block_graph *b, expr_id id, expr_id key) {
-    const expr *e = block_expr(b, id);
-    if (!id || id == key || e->op == OP_CONSTANT) {
-        return true;
-    }
-    return op_table[e->op].formula && of_key_alone(b, e->args[0], key) &&
-           of_key_alone(b, e->args[1], key) && of_key_alone(b, e->args[2], key);
-}
-
-/* Only the score's own: within another reducer the position may stand for something else. */
-static expr_id find_key_sum(const block_graph *b, const attention_form *form, expr_id id) {
-    const expr *e = block_expr(b, id);
-    if (op_table[e->op].kind == CLASS_REDUCER) {
-        bool fits = e->op == OP_SUM && e->index == form->key.column && !e->args[ARG_LIMIT] &&
-                    expr_uses(b, id, form->t) && of_key_alone(b, e->args[ARG_TERM], form->key.load);
-        return fits ? id : 0;
-    }
-    expr_id found = 0;
-    for (int i = 0; i < ARG_COUNT && e->reduces && !found; i++) {
-        found = find_key_sum(b, form, e->args[i]);
-    }
-    return found;
-}
-
-static int position_warps(int members) {
-    return WARPS / (members > 2 * MMA_ROWS ? 4 : members > MMA_ROWS ? 2 : 1);
-}
-
-static int64_t flash_bytes(const block_graph *b, const flash_tiling *t) {
-    int64_t keys = b->extents[t->form.key.column];
-    int64_t values = b->extents[t->form.value.column];
-    return 2 * (t->members * (keys + 8) + values) +
-           t->members * (position_warps(t->members) * (values + 10) + 2) * 4 + 4;
-}
-
-int64_t tile_flash(const cuda_device *device, const block_graph *b, const launch_shape *launch,
-                   flash_tiling *t) {
-    const attention_form *form = &t->form;
-    if (!form_attention(b, &t->form) || form->appends || (form->limit && !launch->called)) {
-        return 0;
-    }
-    t->type = b->params.at[block_expr(b, form->key.load)->param].type;
-    int tile = form->split->tile;
-    if ((tile != WARPS * STRIPS && tile != 2 * WARPS * STRIPS) ||
-        !streams_whole(b, form, &form->key, t->type) ||
-        !streams_whole(b, form, &form->value, t->type)) {
-        return 0;
-    }
-    int64_t members = block_share_points(b, form->members);
-    t->members = (int)MIN(members, MOST_FLASH_MEMBERS);
-    while (t->members > MMA_ROWS / 2 &&
-           flash_bytes(b, t) > scratch_budget(device, launch, MMA_ROWS)) {
-        t->members = (int)ceil_div(t->members, 2);
-    }
-    int64_t items = block_share_points(b, form->serial) * ceil_div(members, t->members);
-    t->member_tiles = (int)ceil_div(members, t->members);
-    t->items = (int)items;
-    t->groups = tile / STRIPS / position_warps(t->members);
-    t->key_sum = find_key_sum(b, form, form->score);
-    return items > INT16_MAX ? 0 : flash_bytes(b, t);
 }

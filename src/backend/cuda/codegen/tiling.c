@@ -11,7 +11,7 @@ enum {
     LEAST_RING_SLOTS = 2,
     MOST_RING_SLOTS = 24,
     LEAST_SCRATCH_BYTES = 256, /* For the folds of a whole block. */
-    TERMS_A_LANE = 4,
+    TILE_SCRATCH_BYTES = 8192, /* The most that a tile program may take from the ring. */
     SHORT_TERMS = 32,
 };
 
@@ -24,41 +24,8 @@ bool is_short_reducer(const block_graph *b, const expr *reducer) {
            !block_cut(b, reducer->index);
 }
 
-static void survey(const block_graph *b, expr_id id, store_tiling *t) {
-    const expr *x = block_expr(b, id);
-    if (op_table[x->op].kind == CLASS_REDUCER) {
-        t->most_terms = MAX(t->most_terms, b->extents[x->index]);
-        t->by_rows &= !expr_uses(b, id, t->inner);
-        return;
-    }
-    for (int i = 0; i < ARG_COUNT && x->reduces; i++) {
-        survey(b, x->args[i], t);
-    }
-}
-
-/* A model's teams depend on no bucket, so neither does the order of a sum. A call's are as large or
- * as small as keeps every thread busy. */
-store_tiling tile_store(const block_graph *b, const store *s, bool called) {
-    store_tiling t = {.inner = store_inner_index(b, s), .by_rows = true, .team = 1};
-    survey(b, s->value, &t);
-    t.by_rows &= t.most_terms && t.inner != NO_INDEX;
-    while (t.team < 32 && (t.by_rows || (int64_t)t.team * TERMS_A_LANE < t.most_terms)) {
-        t.team *= 2;
-    }
-    int64_t points = block_share_points(b, s->domain & ~index_bit(t.by_rows ? t.inner : NO_INDEX));
-    while (called && !t.by_rows && t.team > 1 && points * t.team > CONSUMERS &&
-           t.most_terms <= (int64_t)t.team * SHORT_TERMS / 4) {
-        t.team /= 2;
-    }
-    if (called && points <= 2 && t.most_terms >= CONSUMERS) {
-        t.team = CONSUMERS;
-    }
-    return t;
-}
-
 static load task_loads(const block_graph *b, const code_tiling *t) {
     const contraction_tiling *c = &t->contraction;
-    const attention_form *flash = &t->flash.form;
     int64_t slots = 0;
     if (t->kind == TILED_CONTRACTION) {
         int64_t tiles = ceil_div(b->extents[c->form.n], STRIPS) / block_cut(b, c->form.n)->parts;
@@ -66,9 +33,6 @@ static load task_loads(const block_graph *b, const code_tiling *t) {
         tiles = ceil_div(tiles, c->gang);
         slots = (tiles * c->form.count + c->low_count * ceil_div(c->low_rows, STRIPS)) *
                 (c->chunks - (c->tail > 0));
-    } else if (t->kind == TILED_FLASH) {
-        slots = ceil_div(b->extents[flash->t], flash->split->tile) / flash->split->parts * 2 *
-                t->flash.items;
     } else if (t->kind == TILED_ATTENTION) {
         slots = 2;
     }
@@ -77,16 +41,19 @@ static load task_loads(const block_graph *b, const code_tiling *t) {
 }
 
 void tile_code(const cuda_device *device, const block_graph *b, const launch_shape *launch,
-               code_tiling *out) {
+               arena *a, code_tiling *out) {
     *out = (code_tiling){.kind = TILED_CONTRACTION};
     int64_t bytes = tile_contraction(device, b, launch, &out->contraction);
     if (!bytes) {
-        out->kind = TILED_FLASH;
-        bytes = tile_flash(device, b, launch, &out->flash);
+        out->kind = TILED_ATTENTION;
+        bytes = tile_attention(device, b, launch, &out->attention);
     }
     if (!bytes) {
-        bytes = tile_attention(device, b, launch, &out->attention);
-        out->kind = bytes ? TILED_ATTENTION : TILED_BY_LOOPS;
+        tile_machine worker = {device->workers, device->arch, TILE_SCRATCH_BYTES, CONSUMERS,
+                               .one_order = !launch->called, .draw = device->draw};
+        out->kind = TILED_PROGRAM;
+        out->tiles = tile_compile(b, &worker, a);
+        bytes = out->tiles->scratch_bytes;
     }
     out->scratch_bytes = bytes;
     out->loads = task_loads(b, out);
@@ -225,7 +192,7 @@ fata_status tiling_choose(const cuda_device *device, const mugraph *m, arena *a,
     int most_words = RECORD_PARAMS;
     for (int i = 0; i < m->codes.count; i++) {
         const block_graph *b = m->codes.at[i];
-        tile_code(device, b, &m->launch, &out->codes[i]);
+        tile_code(device, b, &m->launch, a, &out->codes[i]);
         scratch = MAX(scratch, out->codes[i].scratch_bytes);
         out->slot_bytes = MAX(out->slot_bytes, slot_bytes(&out->codes[i]));
         out->bulk_copy &=

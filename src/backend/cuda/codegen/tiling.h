@@ -4,22 +4,15 @@
 #define FATA_CUDA_CODEGEN_TILING_H
 
 #include "backend/cuda/codegen/primitives.h"
-
-/* How generic loops do a store: teams of threads take its points in turn. */
-typedef struct {
-    int inner;
-    bool by_rows; /* A team folds the reducers once, and then its threads take the inner index. */
-    int team;
-    int64_t most_terms;
-} store_tiling;
+#include "tile/tile.h"
 
 typedef struct {
-    enum { TILED_BY_LOOPS, TILED_CONTRACTION, TILED_ATTENTION, TILED_FLASH } kind;
+    enum { TILED_PROGRAM, TILED_CONTRACTION, TILED_ATTENTION } kind;
     int64_t scratch_bytes;
     load loads; /* Of each task. */
     contraction_tiling contraction;
     attention_tiling attention;
-    flash_tiling flash;
+    const tile_program *tiles;
 } code_tiling;
 
 typedef struct {
@@ -44,8 +37,7 @@ fata_status tiling_choose(const cuda_device *device, const mugraph *m, arena *a,
 int param_words(const tensor_layout *layout, bool called);
 
 void tile_code(const cuda_device *device, const block_graph *b, const launch_shape *launch,
-               code_tiling *out);
-store_tiling tile_store(const block_graph *b, const store *s, bool called);
+               arena *a, code_tiling *out);
 /* Whether a lane that folds this reducer alone unrolls it, and fetches its loads ahead. */
 bool is_short_reducer(const block_graph *b, const expr *reducer);
 

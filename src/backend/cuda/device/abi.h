@@ -50,9 +50,6 @@ enum {
     MOST_ARGUMENT_BYTES = 4096, /* Of a kernel. */
     MOST_LAUNCH_TENSORS = 384,  /* Of a kernel that is a launch of its own. */
     TENSOR_MAP_BYTES = 128,
-    /* The tile of prefill's grouped product for experts. */
-    GROUPED_PAIRS = 64,
-    GROUPED_OUTPUTS = WARPS * 16,
 
     TAGS_A_STEP = 127,
     MAILBOX_STEPS = 1024,

@@ -197,11 +197,15 @@ FN float sine(float radians, double phase) {
     return radians == 0 && phase == 0 ? radians : (int)whole & 1 ? -result : result;
 }
 
+FN float exponential(float x) {
+    return expf(x);
+}
+
 // For the operator table's formulas.
 #define POW(x, y) powf(x, y)
 #define ABS(x) fabsf(x)
 #define SQRT(x) sqrtf(x)
-#define EXP(x) expf(x)
+#define EXP(x) exponential(x)
 #define LOG(x) logf(x)
 #define TANH(x) tanhf(x)
 #define SIN(x) sine(x, 0)

@@ -53,6 +53,37 @@ FN void join_tile(Reduce (&accumulators)[N], char *scratch) {
     }
 }
 
+// A real whose exponential and reciprocal are one instruction each. They are off by about as much
+// as rounding their operand makes them, and flush what is not normal to zero.
+struct Quick {
+    float value;
+
+    FN Quick(float x) : value(x) {
+    }
+
+    FN Quick operator-() const {
+        return -value;
+    }
+};
+
+FN Quick operator+(Quick a, Quick b) {
+    return a.value + b.value;
+}
+
+FN Quick operator*(Quick a, Quick b) {
+    return a.value * b.value;
+}
+
+FN Quick operator/(Quick a, Quick b) {
+    float reciprocal;
+    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(reciprocal) : "f"(b.value));
+    return a.value * reciprocal;
+}
+
+FN Quick exponential(Quick x) {
+    return softmax_weight(x.value);
+}
+
 // The state of an online softmax. Its top is of the scores before their factor.
 template <int ROWS> struct Softmax {
     Reduce_max tops[ROWS];
@@ -109,6 +140,7 @@ template <int ROWS> struct Softmax {
             exactly |= fabsf(shifts[row]) > 4096;
         }
         if (exactly) {
+            asm volatile(""); // Else the compiler would subtract zeros, to save the branch.
 #pragma unroll
             for (int row = 0; row < ROWS; row++) {
                 const bool own = !ROUNDED || fabsf(shifts[row]) > 4096;
@@ -145,6 +177,10 @@ FN void exchange_in_quad(u32 (&words)[4]) {
             high = upper ? high : got;
         }
     }
+}
+
+FN void set_words(u32 (&words)[4], uint4 from) {
+    words[0] = from.x, words[1] = from.y, words[2] = from.z, words[3] = from.w;
 }
 
 // N neighbours on their way to memory.

@@ -3,7 +3,6 @@
 #include <stdlib.h>
 
 #include "backend/cuda/codegen/emit_call.h"
-#include "backend/cuda/codegen/tiles/launch.h"
 #include "backend/cuda/runtime/tiles.h"
 #include "base/util.h"
 
@@ -24,8 +23,7 @@ typedef struct {
     int blocks;
     launch_attribute attributes[3];
     unsigned attribute_count;
-    arena arena;
-    tiles_kernel *functions; /* By code, if each kernel is a launch of its own. */
+    cuda_tiles tiles; /* If each kernel is a launch of its own. */
 } cuda_called;
 
 static void choose_attributes(cuda_called *p) {
@@ -66,35 +64,19 @@ static fata_status prepare_megakernel(cuda_called *p, fata_error *err) {
     head->timeout_ms = gpu->device.timeout_ms;
     p->blocks = call_blocks(pl);
     choose_attributes(p);
-    return FATA_OK;
+    return cuda_fault_open(gpu, &head->fault, &head->patience_cycles, err);
 }
 
-static fata_status prepare_launches(cuda_called *p, fata_error *err) {
-    const cuda_backend *gpu = p->kernel.gpu;
-    const mugraph *m = p->kernel.plan->mugraph;
-    strbuf source = {0};
-    fata_status status;
-    TRY_OR_DONE(cuda_emit(&gpu->device, p->kernel.plan, false, &source, err));
-    TRY_OR_DONE(cuda_load_module(gpu, source.text, &p->kernel.module, err));
-    p->functions = ARENA_NEW(&p->arena, tiles_kernel, m->codes.count);
-    for (int code = 0; code < m->codes.count; code++) {
-        const tile_program *tiles =
-            launch_tiles(&gpu->device, m->codes.at[code], &m->launch, &p->arena);
-        TRY_OR_DONE(tiles_open(gpu, p->kernel.module, code, tiles, &p->functions[code], err));
-    }
-done:
-    strbuf_free(&source);
-    return status;
+static bool is_separate(const cuda_called *p) {
+    return p->kernel.plan->mugraph->launch.separate;
 }
 
 static fata_status prepare_call(cuda_called *p, fata_error *err) {
-    const plan *pl = p->kernel.plan;
     backend *b = &p->kernel.gpu->base;
-    call_head *head = &p->args.head;
     TRY(cuda_enter(p->kernel.gpu, err));
-    TRY((pl->mugraph->launch.separate ? prepare_launches : prepare_megakernel)(p, err));
-    TRY(b->calls->allocate(b, pl->workspace_bytes, (void **)&head->workspace, err));
-    return cuda_fault_open(p->kernel.gpu, &head->fault, &head->patience_cycles, err);
+    TRY(is_separate(p) ? tiles_load(&p->tiles, &p->kernel, err) : prepare_megakernel(p, err));
+    return b->calls->allocate(b, p->kernel.plan->workspace_bytes, (void **)&p->args.head.workspace,
+                              err);
 }
 
 fata_status cuda_call_load(backend *b, const plan *pl, program **out, fata_error *err) {
@@ -112,38 +94,34 @@ fata_status cuda_call_load(backend *b, const plan *pl, program **out, fata_error
 void cuda_call_unload(program *opaque) {
     cuda_called *p = (cuda_called *)opaque;
     backend *b = &p->kernel.gpu->base;
-    cuda_kernel_unload(&p->kernel);
+    tiles_unload(&p->tiles, &p->kernel);
     b->calls->release(b, p->args.head.workspace);
     b->calls->release(b, p->args.head.control);
     cuda_fault_close(p->kernel.gpu, p->args.head.fault);
-    arena_free(&p->arena);
     free(p);
 }
 
 static fata_status take_fault(const cuda_called *p, fata_error *err) {
-    return cuda_fault_take(&p->kernel, p->args.head.fault, err);
+    return cuda_fault_take(&p->kernel, is_separate(p) ? p->tiles.head.fault : p->args.head.fault,
+                           err);
 }
 
 static int launch_separately(const cuda_called *p, void *const *addresses, void *stream) {
     const plan *pl = p->kernel.plan;
-    const call_head *head = &p->args.head;
     int result = 0;
     for (int k = 0; k < pl->mugraph->kernels.count && !result; k++) {
         const mu_kernel *kernel = &pl->mugraph->kernels.at[k];
-        const tiles_kernel *function = &p->functions[kernel->code];
         void *tensors[MOST_LAUNCH_TENSORS];
-        for (int i = 0; i < function->tiles->block->params.count; i++) {
-            tensors[i] = tensor_address(pl, kernel->args[i], addresses, head->workspace);
+        for (int i = 0; i < pl->mugraph->codes.at[kernel->code]->params.count; i++) {
+            tensors[i] = tensor_address(pl, kernel->args[i], addresses, p->args.head.workspace);
         }
-        result =
-            tiles_queue(p->kernel.gpu, pl, function, launch_blocks(function->tiles, 0),
-                        (tiles_head){head->fault, head->patience_cycles, k, 0}, tensors, stream);
+        result = tiles_queue(&p->tiles, &p->kernel, k, tensors, 0, stream);
     }
     return result;
 }
 
 static int launch(cuda_called *p, void *const *addresses, void *stream) {
-    if (p->functions) {
+    if (is_separate(p)) {
         return launch_separately(p, addresses, stream);
     }
     memcpy(p->args.tensors, addresses,

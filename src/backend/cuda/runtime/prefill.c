@@ -3,7 +3,6 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "backend/cuda/codegen/tile_prefill.h"
 #include "backend/cuda/runtime/libraries/cublaslt.h"
 #include "backend/cuda/runtime/link.h"
 #include "backend/cuda/runtime/tiles.h"
@@ -20,36 +19,16 @@ typedef struct cuda_prefill {
     struct cuda_prefill *ranks[MAX_RANKS]; /* Of the first: those of this process. */
     int rank_count;
     void *event; /* Of all that has been queued, for a peer to follow. */
-    arena arena;
-    prefill_tiling tiling;
-    tiles_kernel *functions; /* By code. */
-    tiles_head head;
+    cuda_tiles tiles;
     char *workspace; /* The edges, that of cuBLAS, and an expanded matrix. */
     gemm_library *gemms;
     stage_traffic *traffic;
 } cuda_prefill;
 
-static fata_status check_product(const cuda_prefill *p, const prefill_code *code, fata_error *err) {
+static fata_status check_product(const cuda_prefill *p, const launch_code *code, fata_error *err) {
     for (int rows = p->kernel.plan->mugraph->launch.prefill_rows; rows > 0; rows -= GEMM_ROW_STEP) {
         if (!gemm_has_kernel(p->gemms, &code->gemm, rows, code->matrix_offset)) {
             return FAIL(err, FATA_UNSUPPORTED, "cuBLAS has no kernel for %s", code->name);
-        }
-    }
-    return FATA_OK;
-}
-
-static fata_status find_functions(cuda_prefill *p, fata_error *err) {
-    const cuda_backend *gpu = p->kernel.gpu;
-    p->functions = ARENA_NEW(&p->arena, tiles_kernel, p->tiling.codes.count);
-    for (int i = 0; i < p->tiling.codes.count; i++) {
-        const prefill_code *code = &p->tiling.codes.at[i];
-        if (code->kind == PREFILL_GEMM) {
-            TRY(check_product(p, code, err));
-        } else if (code->tiles) {
-            TRY(tiles_open(gpu, p->kernel.module, i, code->tiles, &p->functions[i], err));
-        } else {
-            p->functions[i] = (tiles_kernel){.threads = CONSUMERS, code->shared_bytes};
-            TRY(tiles_find(gpu, p->kernel.module, i, &p->functions[i], err));
         }
     }
     return FATA_OK;
@@ -59,25 +38,19 @@ static fata_status load_rank(cuda_prefill *p, fata_error *err) {
     cuda_backend *gpu = p->kernel.gpu;
     backend *b = &gpu->base;
     const plan *pl = p->kernel.plan;
-    strbuf source = {0};
-    fata_status status;
-    TRY_OR_DONE(tile_prefill(&gpu->device, pl->mugraph, &p->arena, &p->tiling, err));
-    TRY_OR_DONE(
-        b->calls->allocate(b, pl->workspace_bytes + GEMM_WORKSPACE_BYTES + p->tiling.expanded_bytes,
+    const launch_tiling *t = &p->tiles.tiling;
+    TRY(cuda_enter(gpu, err));
+    TRY(tiles_load(&p->tiles, &p->kernel, err));
+    TRY(b->calls->allocate(b, pl->workspace_bytes + GEMM_WORKSPACE_BYTES + t->expanded_bytes,
                            (void **)&p->workspace, err));
-    TRY_OR_DONE(gemm_open(gpu->stream, p->workspace + pl->workspace_bytes, &p->gemms, err));
-    emit_prefill(&gpu->device, pl->mugraph, &p->tiling, &source);
-    TRY_OR_DONE(cuda_load_module(gpu, source.text, &p->kernel.module, err));
-    TRY_OR_DONE(find_functions(p, err));
-    TRY_OR_DONE(cuda_fault_open(gpu, &p->head.fault, &p->head.patience_cycles, err));
-    p->traffic = traffic_plan(pl, &b->processes, p->workspace, &p->arena);
-    if (cuda_own_ranks(b, pl) > 1) {
-        status =
-            driver_check(gpu->cu->event_new(&p->event, CU_EVENT_UNTIMED), "make an event", err);
+    TRY(gemm_open(gpu->stream, p->workspace + pl->workspace_bytes, &p->gemms, err));
+    for (const launch_code *code = t->codes.at; code < t->codes.at + t->codes.count; code++) {
+        TRY(code->pass_count ? FATA_OK : check_product(p, code, err));
     }
-done:
-    strbuf_free(&source);
-    return status;
+    p->traffic = traffic_plan(pl, &b->processes, p->workspace, &p->tiles.arena);
+    return cuda_own_ranks(b, pl) > 1
+               ? driver_check(gpu->cu->event_new(&p->event, CU_EVENT_UNTIMED), "make an event", err)
+               : FATA_OK;
 }
 
 fata_status cuda_prefill_load(backend *b, const plan *pl, program **out, fata_error *err) {
@@ -98,14 +71,12 @@ fata_status cuda_prefill_load(backend *b, const plan *pl, program **out, fata_er
 
 static void unload_rank(cuda_prefill *p) {
     backend *b = &p->kernel.gpu->base;
-    cuda_kernel_unload(&p->kernel);
+    tiles_unload(&p->tiles, &p->kernel);
     if (p->event) {
         p->kernel.gpu->cu->event_free(p->event);
     }
-    cuda_fault_close(p->kernel.gpu, p->head.fault);
     gemm_close(p->gemms);
     b->calls->release(b, p->workspace);
-    arena_free(&p->arena);
     free(p);
 }
 
@@ -147,7 +118,7 @@ static fata_status follow_peers(const cuda_prefill *first, int k, fata_error *er
     return cuda_enter(first->ranks[kernel->owner]->kernel.gpu, err);
 }
 
-static fata_status queue_product(const cuda_prefill *p, const prefill_code *code,
+static fata_status queue_product(const cuda_prefill *p, const launch_code *code,
                                  void *const *tensors, int used_rows, fata_error *err) {
     const plan *pl = p->kernel.plan;
     char *matrix = tensors[code->matrix];
@@ -172,20 +143,17 @@ static fata_status queue_kernel(const cuda_prefill *first, int k, void *const *a
     const cuda_prefill *p = prefill_of(first, pl->mugraph->kernels.at[k].owner);
     const cuda_backend *gpu = p->kernel.gpu;
     TRY(first->rank_count > 1 ? follow_peers(first, k, err) : FATA_OK);
-    const prefill_code *code = &p->tiling.codes.at[p->tiling.code_of[k]];
+    const launch_code *code = &p->tiles.tiling.codes.at[p->tiles.tiling.code_of[k]];
     void *tensors[MOST_LAUNCH_TENSORS];
     for (int i = 0; i < code->block.params.count; i++) {
         int tensor = pl->mugraph->kernels.at[k].args[i];
         char *workspace = prefill_of(first, pl->mugraph->tensors.at[tensor].owner)->workspace;
         tensors[i] = tensor_address(pl, tensor, addresses, workspace);
     }
-    if (code->kind == PREFILL_GEMM) {
-        return queue_product(p, code, tensors, rows, err);
-    }
-    tiles_head head = {p->head.fault, p->head.patience_cycles, k, rows};
-    return driver_check(tiles_queue(gpu, pl, &p->functions[p->tiling.code_of[k]],
-                                    prefill_blocks(code, rows), head, tensors, gpu->stream),
-                        "launch a kernel", err);
+    return code->pass_count
+               ? driver_check(tiles_queue(&p->tiles, &p->kernel, k, tensors, rows, gpu->stream),
+                              "launch a kernel", err)
+               : queue_product(p, code, tensors, rows, err);
 }
 
 /* No prefill kernel waits for another block, so the stream always ends. */
@@ -207,7 +175,7 @@ fata_status cuda_prefill_call(program *opaque, void *const *addresses, int rows,
     for (int rank = 0; rank < p->rank_count; rank++) {
         TRY(cuda_enter(p->ranks[rank]->kernel.gpu, err));
         TRY(cuda_finish(p->ranks[rank]->kernel.gpu, 0, "read a prompt", err));
-        TRY(cuda_fault_take(&p->ranks[rank]->kernel, p->ranks[rank]->head.fault, err));
+        TRY(cuda_fault_take(&p->ranks[rank]->kernel, p->ranks[rank]->tiles.head.fault, err));
     }
     return FATA_OK;
 }

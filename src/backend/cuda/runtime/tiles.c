@@ -1,24 +1,43 @@
 #include "backend/cuda/runtime/tiles.h"
 
-#include <stdio.h>
-
 #include "backend/cuda/codegen/tiles/launch.h"
 
-fata_status tiles_find(const cuda_backend *gpu, void *module, int code, tiles_kernel *k,
-                       fata_error *err) {
-    char name[32];
-    snprintf(name, sizeof name, "tiles_b%d", code);
-    TRY(driver_check(gpu->cu->function_get(&k->function, module, name), "find a kernel", err));
-    return driver_check(
-        gpu->cu->function_set(k->function, CU_FUNCTION_SHARED_BYTES, k->shared_bytes),
-        "reserve shared memory", err);
+static fata_status find_functions(cuda_tiles *t, const cuda_kernel *k, fata_error *err) {
+    const driver *cu = k->gpu->cu;
+    t->functions = arena_alloc(&t->arena, (size_t)t->tiling.codes.count, sizeof *t->functions);
+    for (int i = 0; i < t->tiling.codes.count; i++) {
+        const launch_code *code = &t->tiling.codes.at[i];
+        for (int pass = 0; pass < code->pass_count; pass++) {
+            void **function = &t->functions[i][pass];
+            const char *name = arena_printf(&t->arena, "tiles_b%d_%d", i, pass);
+            TRY(driver_check(cu->function_get(function, k->module, name), "find a kernel", err));
+            TRY(driver_check(cu->function_set(*function, CU_FUNCTION_SHARED_BYTES,
+                                              code->passes[pass]->shared_bytes),
+                             "reserve shared memory", err));
+        }
+    }
+    return FATA_OK;
 }
 
-fata_status tiles_open(const cuda_backend *gpu, void *module, int code, const tile_program *tiles,
-                       tiles_kernel *out, fata_error *err) {
-    *out =
-        (tiles_kernel){tiles, NULL, tiles->schedule.threads + tiles->loaders, tiles->shared_bytes};
-    return tiles_find(gpu, module, code, out, err);
+fata_status tiles_load(cuda_tiles *t, cuda_kernel *k, fata_error *err) {
+    backend *b = &k->gpu->base;
+    TRY(tile_launches(&k->gpu->device, k->plan->mugraph, &t->arena, &t->tiling, err));
+    strbuf source = {0};
+    emit_launches(&k->gpu->device, &t->tiling, &source);
+    fata_status status = cuda_load_module(k->gpu, source.text, &k->module, err);
+    strbuf_free(&source);
+    TRY(status);
+    TRY(find_functions(t, k, err));
+    TRY(t->tiling.table_bytes ? b->calls->allocate(b, t->tiling.table_bytes, &t->table, err)
+                              : FATA_OK);
+    return cuda_fault_open(k->gpu, &t->head.fault, &t->head.patience_cycles, err);
+}
+
+void tiles_unload(cuda_tiles *t, cuda_kernel *k) {
+    cuda_kernel_unload(k);
+    k->gpu->base.calls->release(&k->gpu->base, t->table);
+    cuda_fault_close(k->gpu, t->head.fault);
+    arena_free(&t->arena);
 }
 
 void *tensor_address(const plan *p, int tensor, void *const *addresses, char *workspace) {
@@ -33,26 +52,55 @@ static int encode_map(const driver *cu, const tensor_map_shape *s, void *address
                                  CU_MAP_PROMOTE_128, 0);
 }
 
-int tiles_queue(const cuda_backend *gpu, const plan *p, const tiles_kernel *k, int64_t blocks,
-                tiles_head head, void *const *tensors, void *stream) {
+static int queue_pass(const cuda_backend *gpu, const tile_program *p, void *function,
+                      tiles_head head, void *const *tensors, void *stream) {
     _Alignas(TENSOR_MAP_BYTES) char args[MOST_ARGUMENT_BYTES];
     char *next = args;
     tensor_map_shape own;
-    for (int map = 0; k->tiles && launch_map(k->tiles, map, &own); map++) {
+    for (int map = 0; launch_map(p, map, &own); map++) {
         int result = encode_map(gpu->cu, &own, tensors[own.param], next);
         if (result) {
             return result;
         }
         next += TENSOR_MAP_BYTES;
     }
-    const block_graph *b = p->mugraph->codes.at[p->mugraph->kernels.at[head.kernel].code];
     memcpy(next, &head, sizeof head);
-    memcpy(next + sizeof head, tensors, sizeof *tensors * (size_t)b->params.count);
-    launch_config config = {{(unsigned)blocks, 1, 1},
-                            {(unsigned)k->threads, 1, 1},
-                            (unsigned)k->shared_bytes,
+    memcpy(next + sizeof head, tensors, sizeof *tensors * (size_t)p->block->params.count);
+    launch_config config = {{(unsigned)launch_blocks(p, head.rows), 1, 1},
+                            {(unsigned)(p->schedule.threads + p->loaders), 1, 1},
+                            (unsigned)p->shared_bytes,
                             stream,
                             &(launch_attribute){CU_LAUNCH_EARLY, .value = {1}},
                             gpu->device.arch >= FIRST_EARLY_LAUNCH_ARCH};
-    return gpu->cu->launch_with(&config, k->function, (void *[]){args}, NULL);
+    return gpu->cu->launch_with(&config, function, (void *[]){args}, NULL);
+}
+
+/* Whether the table still holds the kernel's groups, as it does for all of a layer's experts. */
+static bool has_groups(const cuda_tiles *t, const mugraph *m, int kernel) {
+    const mu_kernel *own = &m->kernels.at[kernel];
+    const launch_code *code = &t->tiling.codes.at[t->tiling.code_of[kernel]];
+    for (int k = kernel - 1; k >= 0 && code->pass_count > 1 && code->route >= 0; k--) {
+        const launch_code *earlier = &t->tiling.codes.at[t->tiling.code_of[k]];
+        if (earlier->pass_count > 1 && m->kernels.at[k].owner == own->owner) {
+            return earlier->route >= 0 &&
+                   m->kernels.at[k].args[earlier->route] == own->args[code->route] &&
+                   m->launch.prefill_rows;
+        }
+    }
+    return false;
+}
+
+int tiles_queue(const cuda_tiles *t, const cuda_kernel *k, int kernel, void **tensors, int rows,
+                void *stream) {
+    int number = t->tiling.code_of[kernel];
+    const launch_code *code = &t->tiling.codes.at[number];
+    tiles_head head = {t->head.fault, t->head.patience_cycles, kernel, rows};
+    tensors[code->block.params.count] = t->table;
+    int result = 0;
+    int pass = has_groups(t, k->plan->mugraph, kernel) ? code->pass_count - 1 : 0;
+    for (; pass < code->pass_count && !result; pass++) {
+        result = queue_pass(k->gpu, code->passes[pass], t->functions[number][pass], head, tensors,
+                            stream);
+    }
+    return result;
 }

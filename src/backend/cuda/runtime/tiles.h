@@ -1,28 +1,27 @@
-/* Launches the kernel of a tile program. */
+/* The tile programs of a plan whose kernels are launches of their own, loaded on one GPU. */
 #ifndef FATA_CUDA_RUNTIME_TILES_H
 #define FATA_CUDA_RUNTIME_TILES_H
 
+#include "backend/cuda/codegen/launches.h"
 #include "backend/cuda/device/abi.h"
-#include "backend/cuda/runtime/context.h"
-#include "tile/tile.h"
+#include "backend/cuda/runtime/kernel.h"
 
 typedef struct {
-    const tile_program *tiles; /* NULL for a hand-written kernel, which has no tensor map. */
-    void *function;
-    int threads, shared_bytes;
-} tiles_kernel;
+    arena arena;
+    launch_tiling tiling;
+    void *(*functions)[GROUPING_PASSES]; /* By code. */
+    void *table;                         /* Of groups. */
+    tiles_head head;
+} cuda_tiles;
 
-/* Finds tiles_bN in the module, for code N. The other fields are set. */
-fata_status tiles_find(const cuda_backend *gpu, void *module, int code, tiles_kernel *k,
-                       fata_error *err);
-/* The same for a tile program. */
-fata_status tiles_open(const cuda_backend *gpu, void *module, int code, const tile_program *tiles,
-                       tiles_kernel *out, fata_error *err);
+/* Also loads the kernel's module. A zeroed struct may be unloaded. */
+fata_status tiles_load(cuda_tiles *t, cuda_kernel *k, fata_error *err);
+void tiles_unload(cuda_tiles *t, cuda_kernel *k);
 
-/* Queues kernel number head.kernel of the plan, and returns the driver's result. `tensors` has
- * the address of each parameter. */
-int tiles_queue(const cuda_backend *gpu, const plan *p, const tiles_kernel *k, int64_t blocks,
-                tiles_head head, void *const *tensors, void *stream);
+/* Queues a kernel of the plan, after the one before it on that GPU, and returns the driver's
+ * result. `tensors` has the address of each parameter, and room for one more. */
+int tiles_queue(const cuda_tiles *t, const cuda_kernel *k, int kernel, void **tensors, int rows,
+                void *stream);
 
 /* The address of a tensor, given those of the inputs and outputs, and the workspace of its rank. */
 void *tensor_address(const plan *p, int tensor, void *const *addresses, char *workspace);

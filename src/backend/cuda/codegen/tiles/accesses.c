@@ -18,18 +18,25 @@ static bool is_tagged(const tile_emitter *t, const tile_op *load) {
 static bool is_raw(const tile_emitter *t, const tile_op *load) {
     const tensor_layout *layout = layout_of(t, load);
     bool in_memory = layout->role <= ROLE_WEIGHT || (layout->role == ROLE_STEP && t->e->called);
-    return is_tagged(t, load) || (in_memory && !layout->format.kind);
+    return is_tagged(t, load) || (in_memory && (!layout->format.kind || load->exchanges));
+}
+
+/* Out of range, it is skipped and its registers hold anything. Other loads repeat the last point,
+ * since they give addresses or are polled. */
+static bool is_skipped(const tile_emitter *t, const tile_op *load) {
+    const expr *x = block_expr(t->e->block, load->node);
+    return is_raw(t, load) && !is_tagged(t, load) && !x->integer && !load->uses.count;
 }
 
 void use_tiles(tile_emitter *t, const tile_op *op, bool on) {
     for (const tile_id *id = op->uses.at; id && id < op->uses.at + op->uses.count; id++) {
         const tile_op *tile = tile_at(t->program, *id);
         const char *entry = entry_text(t, *id);
-        t->e->given[tile->node] =
-            !on ? NULL
-            : tile->kind == TILE_LOAD && is_raw(t, tile)
-                ? TEXT(t->e, "t%d[(%s) / %d].get((%s) %% %d)", *id, entry, tile->width, entry, tile->width)
-                : TEXT(t->e, "t%d[%s]", *id, entry);
+        t->e->given[tile->node] = !on ? NULL
+                                  : tile->kind == TILE_LOAD && is_raw(t, tile)
+                                      ? TEXT(t->e, "t%d[(%s) / %d].get((%s) %% %d)", *id, entry,
+                                             tile->width, entry, tile->width)
+                                      : TEXT(t->e, "t%d[%s]", *id, entry);
     }
 }
 
@@ -39,8 +46,8 @@ static void define_vector(tile_emitter *t, const tile_op *op) {
     if (op->exchanges) {
         define_index(t, op->index,
                      TEXT(t->e, "at%d + %s + u%d * %d + (int)(thread %% %d) * %d", op->index,
-                          thread_place(t, op->index, ~(unsigned)(QUAD_LANES - 1), "thread"), op->index,
-                          QUAD_LANES, QUAD_LANES, op->width),
+                          thread_place(t, op->index, ~(unsigned)(QUAD_LANES - 1), "thread"),
+                          op->index, QUAD_LANES, QUAD_LANES, op->width),
                      op->width, "0");
     }
 }
@@ -64,10 +71,17 @@ static void issue_load(tile_emitter *t, tile_id id) {
     const expr *x = block_expr(e->block, op->node);
     const char *entry = entry_text(t, id);
     open_registers(t, op->indices, op->index, op->width);
+    t->overruns = is_skipped(t, op);
     define_vector(t, op);
+    const char *head = TEXT(e, "if (%s) ", t->overruns ? live_text(t, op->indices) : "true");
+    t->overruns = false;
     use_tiles(t, op, true);
-    if (is_raw(t, op)) {
-        emit(e, "t%d[(%s) / %d].fetch(p%d, %s);", id, entry, op->width, x->param,
+    if (is_raw(t, op) && layout_of(t, op)->format.kind) {
+        emit(e, "%sset_words(t%d[(%s) / %d].words, load_coded_eight<%s>(p%d, %s));", head, id,
+             entry, op->width, coded_arguments(e, layout_of(t, op)), x->param,
+             emit_value(e, x->args[0]));
+    } else if (is_raw(t, op)) {
+        emit(e, "%st%d[(%s) / %d].fetch(p%d, %s);", head, id, entry, op->width, x->param,
              emit_value(e, x->args[0]));
     } else if (op->width > 1) {
         emit(e, "load_coded_eight<%s>(p%d, %s, (float(&)[8])t%d[%s]);",

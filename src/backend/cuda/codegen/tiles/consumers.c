@@ -174,6 +174,10 @@ static const char *result_text(tile_emitter *t, const tile_op *op) {
         return TEXT(e, "%s * %s(%s))", own,
                     block_cut(e->block, x->index) ? "(softmax_scale" : "(1 / ", total);
     }
+    if (x->op == OP_SUM) {
+        /* With no finite score, the sum as it is written is NaN. */
+        return TEXT(e, "%s + (%s - %s)", total, top, top);
+    }
     if (op->value) {
         const char *least = emit_value(e, block_expr(e->block, op->value)->args[1]);
         top = TEXT(e, "(%s - op_maximum(%s, %s))", top, top, least);
@@ -347,6 +351,11 @@ static void emit_steps(tile_emitter *t, tile_id loop) {
     emit_frees(t, op_at(t, end));
 }
 
+void begin_tiles(tile_emitter *t) {
+    t->e->folds_offsets = true;
+    t->e->quick = tile_is_quick(t->program);
+}
+
 void emit_tile_ops(tile_emitter *t) {
     emit_origins(t);
     emit_ops(t, 1, t->program->ops.count, EVERY_STEP);
@@ -354,6 +363,7 @@ void emit_tile_ops(tile_emitter *t) {
 
 void emit_tile_task(emitter *e, const tile_program *p) {
     tile_emitter t = {e, .program = p};
+    begin_tiles(&t);
     emit(e, "char *const scratch = shared().scratch;\n#pragma unroll 1");
     emit_open(e, 0, "for (u32 tile = 0; tile < %s; tile++)", tile_count_text(&t));
     emit_tile_ops(&t);

@@ -56,10 +56,12 @@ static const char *share_end(tile_emitter *t, int index) {
 }
 
 static const char *steps_text(tile_emitter *t, index_set indices) {
-    index_set dynamic = is_dynamic(t, PREFILL_ROW_INDEX) ? indices & index_bit(PREFILL_ROW_INDEX) : 0;
+    index_set dynamic =
+        is_dynamic(t, PREFILL_ROW_INDEX) ? indices & index_bit(PREFILL_ROW_INDEX) : 0;
     const char *text = TEXT(t->e, "%" PRId64 "u", tile_steps(t->program, indices & ~dynamic));
     int size = axis_size(axis_of(t, PREFILL_ROW_INDEX));
-    return dynamic ? TEXT(t->e, "(%s * ((args.head.rows + %du) / %d))", text, size - 1, size) : text;
+    return dynamic ? TEXT(t->e, "(%s * ((args.head.rows + %du) / %d))", text, size - 1, size)
+                   : text;
 }
 
 const char *tile_count_text(tile_emitter *t) {
@@ -84,8 +86,8 @@ void emit_origins(tile_emitter *t) {
     emit(e, "u32 rest = tile;");
     if (s->swept != NO_INDEX) {
         const char *steps = steps_text(t, index_bit(s->swept));
-        emit(e, "const u32 grouped = tile / (%d * %s) * %d, within = tile - grouped * %s;", s->group,
-             steps, s->group, steps);
+        emit(e, "const u32 grouped = tile / (%d * %s) * %d, within = tile - grouped * %s;",
+             s->group, steps, s->group, steps);
         emit(e, "const u32 group = min(%du, %s - grouped);", s->group, steps_text(t, left));
         emit(e, "rest = grouped + within %% group;");
         emit_origin(t, s->swept,
@@ -111,9 +113,10 @@ void define_index(tile_emitter *t, int index, const char *place, int unit, const
     emit(e, "const int q%d = %s;", index, place);
     if (can_overrun(t, index)) {
         emit(e, "const bool live%d = q%d < stop%d;", index, index, index);
-        kept = unit == 1 ? TEXT(e, "min(q%d, stop%d - 1)", index, index)
-                         : TEXT(e, "min(q%d - (%s), stop%d - 1 & -%d) + (%s)", index, within, index,
-                                unit, within);
+        kept = t->overruns ? kept
+               : unit == 1 ? TEXT(e, "min(q%d, stop%d - 1)", index, index)
+                           : TEXT(e, "min(q%d - (%s), stop%d - 1 & -%d) + (%s)", index, within,
+                                  index, unit, within);
     }
     emit(e, "const int i%d = %s;", index, index_at(t, index, kept));
     emit_bound(e, index_bit(index));
@@ -133,7 +136,8 @@ const char *thread_place(tile_emitter *t, int index, unsigned bits, const char *
     int stride = 1;
     for (const tile_digit *d = axis->digits; d < axis->digits + axis->digit_count; d++) {
         unsigned mask = d->shift == IN_REGISTERS ? 0 : (unsigned)(d->count - 1) & bits >> d->shift;
-        text = mask ? TEXT(t->e, "%s + (int)(%s >> %d & %u) * %d", text, thread, d->shift, mask, stride)
+        text = mask ? TEXT(t->e, "%s + (int)(%s >> %d & %u) * %d", text, thread, d->shift, mask,
+                           stride)
                     : text;
         stride *= d->count;
     }
@@ -148,12 +152,14 @@ void define_points(tile_emitter *t, index_set indices) {
         int registers = 1;
         for (const tile_digit *d = axis->digits; d < axis->digits + axis->digit_count; d++) {
             if (d->shift == IN_REGISTERS) {
-                text = TEXT(t->e, "%s + u%d / %d %% %d * %d", text, index, registers, d->count, stride);
+                text = TEXT(t->e, "%s + u%d / %d %% %d * %d", text, index, registers, d->count,
+                            stride);
                 registers *= d->count;
             }
             stride *= d->count;
         }
-        int unit = is_dynamic(t, index) ? 1 : block_longest_run(t->program->block, index, axis_run(axis));
+        int unit =
+            is_dynamic(t, index) ? 1 : block_longest_run(t->program->block, index, axis_run(axis));
         define_index(t, index, text, unit, TEXT(t->e, "u%d %% %d", index, unit));
     }
 }
@@ -164,8 +170,8 @@ void open_registers(tile_emitter *t, index_set indices, int inner, int step) {
         FOR_EACH_INDEX(index, indices & (turn ? index_bit(inner) : ~index_bit(inner))) {
             int count = axis_registers(axis_of(t, index));
             if (count > 1) {
-                text = TEXT(t->e, "%s%s#pragma unroll\nfor (int u%d = 0; u%d < %d; u%d += %d)", text,
-                            *text ? "\n" : "", index, index, count, index, turn ? step : 1);
+                text = TEXT(t->e, "%s%s#pragma unroll\nfor (int u%d = 0; u%d < %d; u%d += %d)",
+                            text, *text ? "\n" : "", index, index, count, index, turn ? step : 1);
             }
         }
     }
@@ -199,7 +205,8 @@ static void emit_range(tile_emitter *t, int index, expr_id id, const char *name)
     FOR_EACH_INDEX(own, indices) {
         int size = axis_size(axis_of(t, own));
         stride /= size;
-        define_index(t, own, TEXT(e, "at%d + point / %" PRId64 " %% %d", own, stride, size), 1, NULL);
+        define_index(t, own, TEXT(e, "at%d + point / %" PRId64 " %% %d", own, stride, size), 1,
+                     NULL);
     }
     emit(e, "const int bound = op_clamp<i64>(%s, 0, %" PRId64 ");", emit_value(e, id),
          e->block->extents[index]);
@@ -229,7 +236,8 @@ void open_bounds(tile_emitter *t, const tile_op *loop) {
         emit_range(t, index, bounds->limit, "limit");
     }
     emit(e, "int at%d = %s;", index, first);
-    emit(e, "const int last%d = %s;", index, bounds->limit ? TEXT(e, "min(%s, most_limit)", end) : end);
+    emit(e, "const int last%d = %s;", index,
+         bounds->limit ? TEXT(e, "min(%s, most_limit)", end) : end);
     emit(e, "const int stop%d = %s;", index, bounds->cutoff ? TEXT(e, "last%d", index) : end);
     /* No point of a tile between these two is masked. */
     emit(e, "const int plain_begin%d = %s, plain_end%d = %s;", index,

@@ -12,6 +12,7 @@ typedef struct {
     emitter *e;
     const tile_program *program;
     const tile_op *loops[MAX_INDICES]; /* The open one of each index. */
+    bool overruns;                     /* Indices are defined as they are, in range or not. */
 } tile_emitter;
 
 /* places.c: where tiles and their points lie. */
@@ -38,7 +39,9 @@ const char *thread_place(tile_emitter *t, int index, unsigned bits, const char *
 /* The current point's entry in an operator's tile. */
 const char *entry_text(tile_emitter *t, tile_id tile);
 
-/* consumers.c: the consumers' operators, for one tile of the grid. */
+/* consumers.c: sets the arithmetic of what follows. */
+void begin_tiles(tile_emitter *t);
+/* The consumers' operators, for one tile of the grid. */
 void emit_tile_ops(tile_emitter *t);
 /* A worker's whole task. */
 void emit_tile_task(emitter *e, const tile_program *p);

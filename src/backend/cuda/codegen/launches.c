@@ -1,0 +1,191 @@
+#include "backend/cuda/codegen/launches.h"
+
+#include "backend/cuda/codegen/source.h"
+#include "backend/cuda/codegen/tiles/launch.h"
+#include "backend/cuda/codegen/tiles/tile_emitter.h"
+#include "backend/cuda/device/abi.h"
+#include "base/util.h"
+#include "ir/expr.h"
+#include "ir/forms.h"
+
+static bool is_edge(const block_graph *b, const expr *e) {
+    return e->op == OP_LOAD && b->params.at[e->param].role == ROLE_EDGE;
+}
+
+/* Whether the offset is that of a matrix whose rows run along `inner`. Gives the first element's.
+ */
+static bool is_matrix(const block_graph *b, expr_id offset, int outer, int inner, int64_t *pitch,
+                      int64_t *first) {
+    int64_t stride;
+    affine terms = expr_affine(b, offset);
+    *first = terms.constant;
+    return terms.count == 2 && expr_stride(b, offset, inner, &stride) && stride == 1 &&
+           expr_stride(b, offset, outer, pitch) && *pitch > 0;
+}
+
+static bool tile_gemm(const block_graph *b, const contraction_form *form, launch_code *code) {
+    const store *s = b->stores.at;
+    const expr *operand = block_expr(b, form->operand);
+    const expr *matrix = block_expr(b, form->weights[0]);
+    gemm_shape *g = &code->gemm;
+    *g = (gemm_shape){.outputs = b->extents[form->n],
+                      .depth = b->extents[form->k],
+                      .type = b->params.at[matrix->param].type};
+    code->operand = operand->param;
+    code->matrix = matrix->param;
+    int64_t firsts[3] = {0};
+    bool fits =
+        b->stores.count == 1 && s->value == form->products[0] &&
+        form->rows == index_bit(PREFILL_ROW_INDEX) && is_edge(b, operand) &&
+        is_matrix(b, matrix->args[0], form->n, form->k, &g->matrix_pitch, &firsts[0]) &&
+        is_matrix(b, operand->args[0], PREFILL_ROW_INDEX, form->k, &g->operand_pitch, &firsts[1]) &&
+        is_matrix(b, s->offset, PREFILL_ROW_INDEX, form->n, &g->result_pitch, &firsts[2]);
+    const tensor_layout *layout = &b->params.at[matrix->param];
+    if (layout->format.kind) {
+        int64_t pitch = layout_pitch(layout);
+        code->qblocks_offset =
+            qblock_index(pitch, firsts[0] / pitch, 0) * qblock_bytes(layout->format);
+        firsts[0] %= QBLOCK_ROWS * pitch;
+        code->slice = (matrix_slice){layout->format, .rows = firsts[0] / pitch + g->outputs,
+                                     .columns = pitch, .pitch = pitch};
+        fits &= g->matrix_pitch == pitch;
+    }
+    code->matrix_offset = firsts[0] * dtype_table[g->type].bytes;
+    return fits && !firsts[1] && !firsts[2];
+}
+
+/* An edge that a 16-bit matrix multiplies is stored in that type. */
+static void narrow_operand(const block_graph *b, expr_id operand, expr_id matrix, const int *args,
+                           dtype *types) {
+    dtype type = b->params.at[block_expr(b, matrix)->param].type;
+    if (dtype_is_half(type) && is_edge(b, block_expr(b, operand))) {
+        types[args[block_expr(b, operand)->param]] = type;
+    }
+}
+
+/* What a prefill chunk's products take as 16 bits is stored so, and so are their results where that
+ * is bf16 and not a rank's share of a sum. */
+static void narrow(const block_graph *b, const int *args, dtype *types) {
+    contraction_form product;
+    attention_form attention;
+    bool is_dense = form_contraction(b, &product);
+    if (is_dense || form_routed(b, &product)) {
+        narrow_operand(b, product.operand, product.weights[0], args, types);
+        if (b->params.at[block_expr(b, product.weights[0])->param].type == DTYPE_BF16 && is_dense &&
+            !b->params.at[b->stores.at[0].param].shared) {
+            types[args[b->stores.at[0].param]] = DTYPE_BF16;
+        }
+    } else if (form_attention(b, &attention)) {
+        narrow_operand(b, attention.query, attention.key.load, args, types);
+        types[args[attention.mean->param]] = b->params.at[block_expr(b, attention.key.load)->param].type;
+    }
+}
+
+static bool has_types_of_a_gemm(const launch_code *code) {
+    const gemm_shape *g = &code->gemm;
+    return code->block.params.at[code->operand].type == g->type &&
+           (g->result_type == g->type || g->result_type == DTYPE_F32);
+}
+
+void launch_compile(const cuda_device *device, const launch_shape *launch, arena *a, launch_code *code) {
+    tile_machine machine = {device->workers, device->arch, device->shared_bytes,
+                            .tma = device->bulk_copy, .dynamic_rows = launch->prefill_rows > 0, .draw = device->draw};
+    const block_graph *passes[GROUPING_PASSES];
+    code->passes[0] = tile_compile(&code->block, &machine, a);
+    code->pass_count = 1;
+    code->ns = code->passes[0]->estimate_ns;
+    launch_code grouped = *code;
+    if (!tile_group(&code->block, &machine, a, passes, &grouped.route)) {
+        return;
+    }
+    grouped.ns = 0;
+    for (grouped.pass_count = 0; grouped.pass_count < GROUPING_PASSES; grouped.pass_count++) {
+        grouped.passes[grouped.pass_count] = tile_compile(passes[grouped.pass_count], &machine, a);
+        grouped.ns += grouped.passes[grouped.pass_count]->estimate_ns;
+    }
+    *code = grouped.ns < code->ns ? grouped : *code;
+}
+
+static fata_status add_code(const cuda_device *device, const mugraph *m, launch_code code, arena *a,
+                            launch_tiling *t, fata_error *err) {
+    const block_graph *b = &code.block;
+    if (b->params.count >= MOST_LAUNCH_TENSORS) {
+        return FAIL(err, FATA_UNSUPPORTED, "kernel %s has %d tensors; a GPU takes %d", code.name,
+                    b->params.count, MOST_LAUNCH_TENSORS - 1);
+    }
+    contraction_form form;
+    if (m->launch.prefill_rows && form_contraction(b, &form)) {
+        bool fits = tile_gemm(b, &form, &code);
+        code.gemm.result_type = b->params.at[b->stores.at[0].param].type;
+        if (fits && has_types_of_a_gemm(&code)) {
+            t->expanded_bytes = MAX(t->expanded_bytes, code.slice.rows * code.slice.pitch * 2);
+            LIST_PUSH(a, t->codes, code);
+            return FATA_OK;
+        }
+    }
+    launch_compile(device, &m->launch, a, &code);
+    if (code.pass_count > 1) {
+        t->table_bytes = MAX(t->table_bytes, layout_bytes(&code.passes[0]->block->params.at[b->params.count]));
+    }
+    LIST_PUSH(a, t->codes, code);
+    return FATA_OK;
+}
+
+fata_status tile_launches(const cuda_device *device, const mugraph *m, arena *a, launch_tiling *out,
+                          fata_error *err) {
+    *out = (launch_tiling){.code_of = ARENA_NEW(a, int, m->kernels.count)};
+    dtype *types = ARENA_NEW(a, dtype, m->tensors.count);
+    for (int i = 0; i < m->tensors.count; i++) {
+        types[i] = m->tensors.at[i].layout.type;
+    }
+    for (int k = 0; k < m->kernels.count && m->launch.prefill_rows; k++) {
+        narrow(m->codes.at[m->kernels.at[k].code], m->kernels.at[k].args, types);
+    }
+    for (int k = 0; k < m->kernels.count; k++) {
+        const mu_kernel *kernel = &m->kernels.at[k];
+        block_graph b = *m->codes.at[kernel->code];
+        b.params.at = arena_copy(a, b.params.at, sizeof *b.params.at * (size_t)b.params.count);
+        for (int p = 0; p < b.params.count; p++) {
+            b.params.at[p].type = types[kernel->args[p]];
+        }
+        int *code = &out->code_of[k];
+        while (*code < out->codes.count && !block_equal(&out->codes.at[*code].block, &b)) {
+            ++*code;
+        }
+        if (*code == out->codes.count) {
+            TRY(add_code(device, m, (launch_code){b, .name = kernel->name}, a, out, err));
+        }
+    }
+    return FATA_OK;
+}
+
+void emit_launches(const cuda_device *device, const launch_tiling *t, strbuf *source) {
+    static const char *const files[] = {"step.h",    "sampling.h",  "abi.h",        "base.cuh",
+                                        "qblock.h",  "formats.cuh", "mbarrier.cuh", "reduce.cuh",
+                                        "tiles.cuh", "streams.cuh", "products.cuh"};
+    emitter e = {.out = source, .called = true};
+    strbuf atoms = {0};
+    bool used[OP_COUNT] = {0};
+    emit(&e, "// Generated by Fata %s for sm_%d and %d SMs. Each kernel is a launch of its own.",
+         FATA_VERSION, device->arch, device->workers);
+    emit(&e, "#define CALLED 1\n#define BULK_COPY %d", device->bulk_copy);
+    for (int i = 0; i < COUNT_OF(files); i++) {
+        emit_device_file(source, files[i]);
+    }
+    for (const launch_code *code = t->codes.at; code < t->codes.at + t->codes.count; code++) {
+        for (int pass = 0; pass < code->pass_count; pass++) {
+            note_operators(code->passes[pass]->block, used);
+        }
+    }
+    emit_operators(&e, used);
+    for (int i = 0; i < t->codes.count; i++) {
+        const launch_code *code = &t->codes.at[i];
+        for (int pass = 0; pass < code->pass_count; pass++) {
+            emit_atoms(&e, code->passes[pass], &atoms);
+            emit_heading(&e, i, code->name);
+            emit_launch(&e, code->passes[pass], TEXT(&e, "b%d_%d", i, pass));
+        }
+    }
+    strbuf_free(&atoms);
+    arena_free(&e.arena);
+}
