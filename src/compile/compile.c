@@ -35,7 +35,10 @@ static void fuse_by_default(const graph *g, const compile_target *target, arena 
 static fata_status make_kernels(const graph *g, const compile_target *target,
                                 const compile_settings *settings, arena *a, mugraph *m,
                                 fata_error *err) {
-    if (!settings->recipe) {
+    const recipe *r = settings->recipe;
+    const launch_shape *l = &settings->launch;
+    if (!r || !(r->pieces.count || r->most_splits || l->cluster || l->ring_slots || l->in_flight ||
+                l->loaders)) {
         fuse_by_default(g, target, a, m);
         return FATA_OK;
     }
@@ -87,6 +90,21 @@ fata_status compile_graph(const graph *written, const compile_target *target,
     return FATA_OK;
 }
 
+/* A program's tuning of format 1 may be for a primitive that is gone, and is then far slower than
+ * the default. */
+static bool is_overtaken(const tuning *t, const graph *g, const compile_target *target,
+                         const plan *stored) {
+    arena scratch = {0};
+    plan usual;
+    bool overtaken =
+        t->format == 1 && target->fuse.called && target->calls != CALLS_MEGAKERNEL &&
+        compile_graph(g, target, COMPILE_UNVERIFIED, &scratch, &usual, NULL) == FATA_OK &&
+        compile_estimate_ns(target, stored->mugraph) >
+            1.5 * compile_estimate_ns(target, usual.mugraph);
+    arena_free(&scratch);
+    return overtaken;
+}
+
 fata_status compile_tuned(const tuning *t, int bucket, const graph *g, const compile_target *target,
                           compile_settings settings, arena *a, plan *out, fata_error *err) {
     if (t->launch_count) {
@@ -94,7 +112,7 @@ fata_status compile_tuned(const tuning *t, int bucket, const graph *g, const com
         stored.recipe = &t->recipe;
         stored.launch = t->launches[bucket];
         fata_status status = compile_graph(g, target, stored, a, out, err);
-        if (status == FATA_OK || !tuning_is_outdated(t, g)) {
+        if (status == FATA_OK ? !is_overtaken(t, g, target, out) : !tuning_is_outdated(t, g)) {
             return tuning_blame(t, status, err);
         }
     }

@@ -4,6 +4,7 @@
 
 #include "base/util.h"
 #include "ir/expr.h"
+#include "tile/normalize.h"
 
 enum { QUAD = 3, LARGEST_TILE_REGISTERS = 256, MOST_FLOAT_STEPS = 128 };
 
@@ -362,9 +363,12 @@ static void add_carries(lowering *l, member_list *group, int index) {
     }
 }
 
-/* An atom adds the terms of a quad's lanes, so those must weigh them alike. */
+/* An atom adds the terms of a quad's lanes, so those must weigh them alike. With only one step, all
+ * threads may as well agree before it. */
 static unsigned sharing_a_top(const lowering *l, int index) {
-    return l->source->columns & index_bit(index) ? QUAD & axis_threads(axis_of(l, index)) : 0;
+    const tile_axis *axis = axis_of(l, index);
+    unsigned quad = l->source->columns & index_bit(index) ? QUAD : 0;
+    return axis_threads(axis) & (axis->kind == AXIS_WHOLE ? ~0u : quad);
 }
 
 static void add_weights(lowering *l, member_list *group, int index, bool of_scores) {
@@ -539,14 +543,6 @@ static void lower_store(lowering *l, int number) {
     }
 }
 
-static bool reads_own_stores(const block_graph *b) {
-    bool reads = false;
-    for (const expr *e = b->exprs.at + 1; e < b->exprs.at + b->exprs.count; e++) {
-        reads |= e->op == OP_LOAD && block_stores_to(b, e->param);
-    }
-    return reads;
-}
-
 tile_program *tile_lower(const tile_source *source, const tile_machine *machine,
                          const tile_schedule *schedule, arena *a) {
     const block_graph *b = source->block;
@@ -557,7 +553,7 @@ tile_program *tile_lower(const tile_source *source, const tile_machine *machine,
     l.held = ARENA_NEW(a, tile_id, b->exprs.count);
     l.visits = ARENA_NEW(a, visit, b->exprs.count);
     node_list roots = {0};
-    for (int i = 0; i < b->stores.count && !reads_own_stores(b); i++) {
+    for (int i = 0; i < b->stores.count && !block_reads_own_stores(b); i++) {
         list_roots(&l, &b->stores.at[i], &roots);
     }
     provide(&l, &roots, l.closed);

@@ -14,6 +14,14 @@ index_set block_domain(const block_graph *b) {
     return domain;
 }
 
+bool block_reads_own_stores(const block_graph *b) {
+    bool reads = false;
+    for (const expr *e = b->exprs.at + 1; e < b->exprs.at + b->exprs.count; e++) {
+        reads |= e->op == OP_LOAD && block_stores_to(b, e->param);
+    }
+    return reads;
+}
+
 index_set block_reduced(const block_graph *b) {
     index_set reduced = 0;
     for (const expr *e = b->exprs.at + 1; e < b->exprs.at + b->exprs.count; e++) {

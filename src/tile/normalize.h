@@ -18,6 +18,7 @@ block_graph *tile_rebind(const block_graph *b, expr_id reducer, arena *a);
 
 /* Of all stores. */
 index_set block_domain(const block_graph *b);
+bool block_reads_own_stores(const block_graph *b);
 /* Those that reducers bind. */
 index_set block_reduced(const block_graph *b);
 

@@ -30,6 +30,7 @@ typedef struct {
     index_set domain, reduced;
     index_set looped;      /* By a reducer's own limit. */
     index_set single;      /* Their tiles must be one point. */
+    index_set held;        /* They may not be on the grid. */
     index_set repeats;     /* On the grid, each tile of these would compute some reducer again. */
     index_set reused;      /* The largest tensor is the same along these. */
     LIST(index_set) tiles; /* The indices of each value. */
@@ -132,6 +133,10 @@ static survey survey_block(const block_graph *b, arena *a) {
     FOR_EACH_INDEX(index, s.domain) {
         s.looped |= store_limit(b, b->stores.at, index) ? index_bit(index) : 0;
     }
+    /* Each store must then be done whole before the next begins. */
+    for (int i = 0; i < b->stores.count && block_reads_own_stores(b); i++) {
+        s.held |= s.domain & ~b->stores.at[i].domain;
+    }
     s.reused = s.domain & ~block_expr(b, s.largest)->free;
     sort_indices(&s);
     return s;
@@ -231,7 +236,9 @@ static void deal_threads(draft *d) {
         int index = s->order[i];
         int bits = d->choices.leading_bits;
         if (!(d->fixed & index_bit(index))) {
-            d->run[index] = MAX(1, (int)MIN(s->vector[index], room_of(d, index, 64)));
+            d->run[index] = MAX(
+                1, (int)MIN(s->vector[index],
+                            room_of(d, index, d->choices.elements > 4 ? 64 : d->choices.elements)));
         }
         give_threads(d, index, s->conflicts[index] & leading ? MIN(bits, TRANSPOSING_BITS) : bits,
                      false);
@@ -292,7 +299,7 @@ static void offer(chooser *c, const tile_source *source, const survey *s, choice
     if (c->machine->one_order) {
         fix_order_of_sums(&d);
     }
-    if (chosen.elements > 1) {
+    if (chosen.elements) {
         deal_threads(&d);
         deal_registers(&d);
     }
@@ -316,14 +323,14 @@ void offer_vector_schedules(chooser *c, const block_graph *b) {
     for (int lead = s.reduced ? 1 : LANE_BITS;
          lead <= (fixed || !s.reduced ? usual : MOST_THREAD_BITS); lead++) {
         for (int variant = 0; variant < (s.reduced ? 4 : 1); variant++) {
-            for (int elements = 4; elements <= 64; elements *= 2) {
+            for (int elements = fixed ? 1 : 4; elements <= 64; elements *= 2) {
                 offer(c, &source, &s,
                       (choices){MAX(lead, usual), lead, elements, variant & 1,
-                                variant & 2 ? 0 : holdable});
+                                s.held | (variant & 2 ? 0 : holdable)});
             }
         }
     }
     if (!c->source.block) {
-        offer(c, &source, &s, (choices){usual, .elements = 1});
+        offer(c, &source, &s, (choices){usual, .held = s.held});
     }
 }

@@ -42,6 +42,7 @@ static fata_status call_twice(backend *gpu, const plan *p, void *const *addresse
 static fata_status try_both(backend *gpu, arena *a, void **addresses, fata_error *err) {
     plan p;
     compile_target target = target_for_calls(gpu->target);
+    target.calls = CALLS_MEGAKERNEL;
     TRY(compile_graph(three_products(a), &target, COMPILE_UNVERIFIED, a, &p, err));
     float values[WIDTH * WIDTH];
     for (int i = 0; i < WIDTH * WIDTH; i++) {

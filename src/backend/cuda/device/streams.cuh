@@ -180,7 +180,7 @@ template <int COUNT, bool TAKES> FN void trade_registers() {
 
 // Zeroes the vectors that hold a NaN or an infinity, and returns the first row that had one. Only
 // COLUMNS of a row were filled.
-template <int THREADS, int COLUMNS, class T, int ROWS, int PANELS>
+template <int BLOCK, int COLUMNS, class T, int ROWS, int PANELS>
 FN float scrub(SharedTile<T, ROWS, PANELS> tile, char *scratch) {
     // An exponent of all ones carries into the sign.
     constexpr u32 LEAST = sizeof(T) == 4 ? 0x800000 : IS_F16<T> ? 0x4000400 : 0x800080;
@@ -188,7 +188,7 @@ FN float scrub(SharedTile<T, ROWS, PANELS> tile, char *scratch) {
     const auto carries = [](u32 word) { return (word & SIGNS - LEAST) + LEAST; };
     Reduce_max negated[1];
 #pragma unroll 4
-    for (int at = thread_id(); at < ROWS * PANELS * 8; at += THREADS) {
+    for (int at = thread_id(); at < ROWS * PANELS * 8; at += BLOCK) {
         uint4 &v = ((uint4 *)(shared_memory + tile.offset))[at];
         const bool filled = (at / (ROWS * 8) * 8 + (at ^ at / 8) % 8) * 16 < COLUMNS * sizeof(T);
         if (filled && (carries(v.x) | carries(v.y) | carries(v.z) | carries(v.w)) & SIGNS) {
@@ -197,6 +197,6 @@ FN float scrub(SharedTile<T, ROWS, PANELS> tile, char *scratch) {
         }
     }
     proxy_fence();
-    join_tile<THREADS - 1, THREADS>(negated, scratch);
+    join_tile<BLOCK - 1, BLOCK>(negated, scratch);
     return -negated[0].top;
 }

@@ -1,8 +1,8 @@
 // The operators on tiles in registers. A tile is an array, with one entry for each element that
-// this thread holds.
+// this thread holds. BLOCK is the number of consumer threads.
 
-template <int THREADS> FN void tile_barrier() {
-    asm volatile("bar.sync 1, %0;" ::"n"(THREADS) : "memory");
+template <int BLOCK> FN void tile_barrier() {
+    asm volatile("bar.sync 1, %0;" ::"n"(BLOCK) : "memory");
 }
 
 // The bits of `value` that MASK selects, closed up.
@@ -18,7 +18,7 @@ template <u32 MASK> FN u32 gather_bits(u32 value) {
 }
 
 // Leaves in each thread the result of all whose numbers differ from its own only in the bits AMONG.
-template <u32 AMONG, int THREADS, class Reduce, int N>
+template <u32 AMONG, int BLOCK, class Reduce, int N>
 FN void join_tile(Reduce (&accumulators)[N], char *scratch) {
 #pragma unroll
     for (int distance = 1; distance < 32; distance *= 2) {
@@ -28,7 +28,7 @@ FN void join_tile(Reduce (&accumulators)[N], char *scratch) {
         }
     }
     if constexpr (AMONG >= 32) {
-        constexpr u32 WARPS_AMONG = AMONG & ~31u, KEPT = THREADS - 1 & ~(AMONG & 31);
+        constexpr u32 WARPS_AMONG = AMONG & ~31u, KEPT = BLOCK - 1 & ~(AMONG & 31);
         const u32 thread = thread_id(), copies = gather_bits<KEPT>(~0u) + 1;
         Reduce *const all = (Reduce *)scratch;
 #pragma unroll
@@ -37,19 +37,19 @@ FN void join_tile(Reduce (&accumulators)[N], char *scratch) {
                 all[i * copies + gather_bits<KEPT>(thread)] = accumulators[i];
             }
         }
-        tile_barrier<THREADS>();
+        tile_barrier<BLOCK>();
         const Reduce *const first = all + gather_bits<KEPT>(thread & ~AMONG);
 #pragma unroll
         for (int i = 0; i < N; i++) {
             accumulators[i] = first[i * copies];
 #pragma unroll
-            for (u32 other = 32; other < THREADS; other += 32) {
+            for (u32 other = 32; other < BLOCK; other += 32) {
                 if (!(other & ~WARPS_AMONG)) {
                     accumulators[i].merge(first[i * copies + gather_bits<KEPT>(other)]);
                 }
             }
         }
-        tile_barrier<THREADS>();
+        tile_barrier<BLOCK>();
     }
 }
 
@@ -90,9 +90,9 @@ template <int ROWS> struct Softmax {
     Reduce_sum totals[ROWS];
 
     // Makes `raised`, joined among threads, the new top.
-    template <u32 AMONG, int THREADS>
+    template <u32 AMONG, int BLOCK>
     FN void raise(Reduce_max (&raised)[ROWS], float factor, float (&rescale)[ROWS], char *scratch) {
-        join_tile<AMONG, THREADS>(raised, scratch);
+        join_tile<AMONG, BLOCK>(raised, scratch);
 #pragma unroll
         for (int row = 0; row < ROWS; row++) {
             const float fall = tops[row].top - softmax_shift(raised[row].top);
@@ -103,19 +103,19 @@ template <int ROWS> struct Softmax {
     }
 
     // With no scores, it only agrees on a top.
-    template <u32 AMONG, int THREADS>
+    template <u32 AMONG, int BLOCK>
     FN void weigh(float factor, float (&rescale)[ROWS], char *scratch) {
         Reduce_max raised[ROWS];
 #pragma unroll
         for (int row = 0; row < ROWS; row++) {
             raised[row] = tops[row];
         }
-        raise<AMONG, THREADS>(raised, factor, rescale, scratch);
+        raise<AMONG, BLOCK>(raised, factor, rescale, scratch);
     }
 
     // Turns scores into weights. If those are ROUNDED to 16 bits next, one multiply-add may give
     // each exponent: the error of its rounded shift is far smaller, unless the scores are huge.
-    template <u32 AMONG, int THREADS, bool ROUNDED, int N>
+    template <u32 AMONG, int BLOCK, bool ROUNDED, int N>
     FN void weigh(float (&scores)[N], float factor, float (&rescale)[ROWS], char *scratch) {
         constexpr int TERMS = N / ROWS;
         const float scale = factor * LOG2_E;
@@ -131,7 +131,7 @@ template <int ROWS> struct Softmax {
             chains[0].merge(chains[1]);
             raised[row] = chains[0];
         }
-        raise<AMONG, THREADS>(raised, factor, rescale, scratch);
+        raise<AMONG, BLOCK>(raised, factor, rescale, scratch);
         float shifts[ROWS];
         bool exactly = !ROUNDED;
 #pragma unroll
