@@ -343,7 +343,7 @@ FATA_API fata_status fata_profile(fata_model *model, char **trace_json, char **t
 
 typedef struct {
     size_t size;
-    /* "graph", "canonical", "mugraph", "dot", "plan", "cuda" (the default) or "cubin". */
+    /* "graph", "canonical", "mugraph", "dot", "tiles", "plan", "cuda" (the default) or "cubin". */
     const char *emit;
     const char *arch; /* "sm_90" (the default) and the like, or "cpu". */
     int32_t rows;     /* The rows of a model's step, or 512 for prefill. The default is 1. */

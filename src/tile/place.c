@@ -108,7 +108,7 @@ static int count_registers(const tile_program *p) {
 }
 
 /* Warps exchange their accumulators through scratch, a copy for each group of lanes. */
-static int join_bytes(const tile_program *p, const tile_op *op) {
+int tile_scratch_bytes(const tile_program *p, const tile_op *op) {
     if (op->among < WARP_LANES) {
         return 0;
     }
@@ -147,7 +147,7 @@ static bool place_rings(tile_program *p, int room) {
 bool tile_place(tile_program *p) {
     int streams = 0;
     for (const tile_op *op = p->ops.at + 1; op < p->ops.at + p->ops.count; op++) {
-        p->scratch_bytes = MAX(p->scratch_bytes, join_bytes(p, op));
+        p->scratch_bytes = MAX(p->scratch_bytes, tile_scratch_bytes(p, op));
         streams += op->kind == TILE_STREAM;
     }
     p->loaders = streams ? WARPGROUP : 0;

@@ -172,10 +172,6 @@ static inline const tile_op *tile_at(const tile_program *p, tile_id id) {
     return &p->ops.at[id];
 }
 
-/* print.c */
-extern const char *const tile_kind_names[TILE_KINDS];
-void tile_print(const tile_program *p, strbuf *out);
-
 /* layout.c */
 /* Adds a more significant digit, unless its count is 1. */
 void axis_push(tile_axis *axis, int count, int shift);

@@ -9,7 +9,7 @@ from fata._library import call, interruptible, library, take_bytes
 
 
 def emit(text: str, level: str, arch: str = "sm_90", loop: bool = False, ranks: int = 1) -> str:
-    """One level of the program: "graph", "mugraph", "dot", "plan" or "cuda"."""
+    """One level of the program: "graph", "mugraph", "dot", "tiles", "plan" or "cuda"."""
     options = CompileOptions(emit=level.encode(), arch=arch.encode(), loop=loop, ranks=ranks)
     memory, size = c_void_p(), c_size_t()
     call("fata_compile", text.encode(), byref(options), byref(memory), byref(size), None)

@@ -52,7 +52,7 @@ static bool check(const arguments *args) {
 }
 
 static const flag flags[] = {
-    {"emit", 0, "LEVEL", "graph, canonical, mugraph, dot, plan, cuda or cubin", flag_text,
+    {"emit", 0, "LEVEL", "graph|canonical|mugraph|dot|tiles|plan|cuda|cubin", flag_text,
      FIELD(emit)},
     {"arch", 0, "ARCH", "sm_90 (the default) and the like, or cpu", flag_text, FIELD(arch)},
     {"rows", 0, "N", "Of a decode step (default: 1), or 512 for prefill", flag_number, FIELD(rows),

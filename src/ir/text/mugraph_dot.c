@@ -5,7 +5,7 @@
 #include <inttypes.h>
 
 #include "ir/mugraph.h"
-#include "ir/text/mugraph_print.h"
+#include "ir/text/block_print.h"
 
 enum { LONGEST_FORMULA = 56, MANY = -1 };
 

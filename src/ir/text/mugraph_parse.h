@@ -4,6 +4,8 @@
 
 #include "ir/mugraph.h"
 
+enum { MUGRAPH_TEXT_VERSION = 1 };
+
 /* `text` need not end in NUL. The µGraph lives in `a` and has passed mugraph_check. Its nodes are
  * numbered anew. A syntax error's message starts with the line and column. The text is trusted for
  * its offsets and its `node` numbers. */

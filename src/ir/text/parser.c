@@ -1,5 +1,7 @@
 #include "ir/text/parser.h"
 
+#include <inttypes.h>
+
 fata_status parser_advance(parser *p) {
     return lexer_next(&p->lexer, &p->next, p->err);
 }
@@ -32,6 +34,79 @@ fata_status parser_skip_blank_lines(parser *p) {
         TRY(parser_advance(p));
     }
     return FATA_OK;
+}
+
+fata_status parser_take_if(parser *p, const char *word, bool *found) {
+    *found = lexeme_is(&p->next, word);
+    return *found ? parser_advance(p) : FATA_OK;
+}
+
+fata_status parser_integer(parser *p, int64_t least, int64_t most, int64_t *out) {
+    text_place place = p->next.place;
+    bool negative;
+    *out = least;
+    TRY(parser_take_if(p, "-", &negative));
+    if (p->next.kind != LEXEME_INTEGER) {
+        return parser_expected(p, "an integer");
+    }
+    *out = negative ? -p->next.integer : p->next.integer;
+    if (*out < least || *out > most) {
+        return FAIL_AT(p->err, place, "%" PRId64 " is not from %" PRId64 " to %" PRId64, *out,
+                       least, most);
+    }
+    return parser_advance(p);
+}
+
+fata_status parser_setting(parser *p, const char *name, int most, int *out) {
+    bool found;
+    int64_t value;
+    TRY(parser_take_if(p, name, &found));
+    if (found) {
+        TRY(parser_take(p, "="));
+        TRY(parser_integer(p, 0, most, &value));
+        *out = (int)value;
+    }
+    return FATA_OK;
+}
+
+fata_status parser_choice(parser *p, const char *const *names, int count, const char *what,
+                          int *out) {
+    for (*out = 0; *out < count; ++*out) {
+        if (lexeme_is(&p->next, names[*out])) {
+            return parser_advance(p);
+        }
+    }
+    return parser_expected(p, what);
+}
+
+int parser_number_after(const parser *p, char letter) {
+    const lexeme *l = &p->next;
+    int number = l->length > 1 && l->length < 10 && l->source[0] == letter ? 0 : -1;
+    for (int i = 1; i < l->length && number >= 0; i++) {
+        number = l->source[i] >= '0' && l->source[i] <= '9' ? number * 10 + l->source[i] - '0' : -1;
+    }
+    return number;
+}
+
+fata_status parser_reference(parser *p, char letter, int count, int *out) {
+    *out = parser_number_after(p, letter);
+    if (*out < 0 || *out >= count) {
+        return parser_expected(
+            p, arena_printf(&p->scratch, "'%c' and a number below %d", letter, count));
+    }
+    return parser_advance(p);
+}
+
+fata_status parser_declared(parser *p, char letter, int number) {
+    return parser_take(p, arena_printf(&p->scratch, "%c%d", letter, number));
+}
+
+fata_status parser_quoted(parser *p, arena *a, const char **out) {
+    if (p->next.kind != LEXEME_QUOTED) {
+        return parser_expected(p, "a name in quotes");
+    }
+    *out = lexeme_name(&p->next, a);
+    return parser_advance(p);
 }
 
 bool lexeme_is_name(const lexeme *l) {

@@ -1,5 +1,5 @@
 /* What the parts of the program parser share. It builds the graph as it reads, with no syntax tree.
- * The µGraph parser uses only the tokens and the table of names. */
+ * The parsers of later levels use only the tokens and the table of names. */
 #ifndef FATA_IR_TEXT_PARSER_H
 #define FATA_IR_TEXT_PARSER_H
 
@@ -42,6 +42,22 @@ fata_status parser_take(parser *p, const char *symbol);
 /* Fails unless the line or the text ends here. */
 fata_status parser_end_line(parser *p);
 fata_status parser_skip_blank_lines(parser *p);
+/* Takes the word if it comes next. */
+fata_status parser_take_if(parser *p, const char *word, bool *found);
+/* A literal, with its sign. */
+fata_status parser_integer(parser *p, int64_t least, int64_t most, int64_t *out);
+/* Reads `name=N` if it comes next, and else leaves `out` as it is. */
+fata_status parser_setting(parser *p, const char *name, int most, int *out);
+/* Reads one of the names, and gives its place among them. */
+fata_status parser_choice(parser *p, const char *const *names, int count, const char *what,
+                          int *out);
+/* The 7 of a word such as `t7`, or -1 if the next token is not that letter and a number. */
+int parser_number_after(const parser *p, char letter);
+/* Reads a reference such as `t7`, to one of `count` things. */
+fata_status parser_reference(parser *p, char letter, int count, int *out);
+/* Takes a declared name. Things are declared in the order of their numbers. */
+fata_status parser_declared(parser *p, char letter, int number);
+fata_status parser_quoted(parser *p, arena *a, const char **out);
 bool lexeme_is_name(const lexeme *l);
 /* NULL when the name is not defined. */
 const term *parser_find(parser *p, const lexeme *name);
