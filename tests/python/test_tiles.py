@@ -12,10 +12,10 @@ from gpu_marks import needs_gpu
 TRIAL = [sys.executable, ROOT / "tests/python/tile_trial.py"]
 PACKAGE = {"PYTHONPATH": str(ROOT / "python"), "FATA_BUILD": os.environ["FATA_BUILD"]}
 CASES = {
-    "products": "product:0-15",
+    "products": "product:0-11 experts:0-3",
     "attention": "attention:0-13 cached_attention:0-7",
     "others": "reduction:0-9 composition:0-5",
-    "corners": "narrow_cache:0-3",
+    "corners": "narrow_cache:2 long_cache:26",
 }
 
 

@@ -127,8 +127,12 @@ class Draft:
             self.input(name, self.normal([*lead, rows, columns], **options))
 
 
+def name_of(dtype):
+    return next(name for name, kind in TYPES.items() if kind == dtype)
+
+
 def type_text(x):
-    return next(name for name, kind in TYPES.items() if kind == x.dtype) + str(list(x.shape))
+    return name_of(x.dtype) + str(list(x.shape))
 
 
 def product(d):
@@ -158,6 +162,21 @@ def product(d):
         "softmax": "softmax(z, -1)",
     }
     d.output(texts.get(after, "z"))
+
+
+def experts(d):
+    """Each row picks matrices. Some get no row, and some all."""
+    rows, picks, count = d.pick(*SIZES), d.pick(1, 2, 3), d.pick(1, 2, 5, 9)
+    n, k = d.pick(*SIZES[:-2]), d.pick(*SIZES[:-2])
+    d.input("route", d.integers([rows, picks], 0, d.random.randrange(count), d.pick("i32", "i64")))
+    d.input("x", d.normal([rows, d.pick(1, picks), 1, k], specials=d.specials(0.1)))
+    for name in "wu"[: d.pick(1, 2)]:
+        turned = d.chance(0.6)
+        d.input(name, d.normal([count, n, k] if turned else [count, k, n], k**-0.5))
+        d.write(f"{name}x = {'linear' if turned else 'matmul'}(x, gather({name}, 0, route))")
+    d.input("gain", d.normal([rows, picks, 1, 1]))
+    z = "tanh(wx) * ux" if name == "u" else "wx"
+    d.output(d.pick(z, f"{z} * gain", f"sum({z} * gain, 1)", f"rms_norm({z}, 0.01)"))
 
 
 def mask_scores(d, queries, keys, lead):
@@ -237,10 +256,10 @@ def cache(d, name, rows, table, page, positions):
     d.write(f"{name} = gather({name}, 0, request)")
 
 
-def cached_attention(d, widths=WIDTHS):
+def cached_attention(d, widths=WIDTHS, page_lengths=(4, 8, 9, 16, 64, 96, 128)):
     d.mixes = False  # In a step, a product takes the type of its right operand.
     rows, heads, group = d.pick(1, 2, 3), d.pick(1, 2), d.pick(1, 2, 4, 7, 16, 40)
-    width, page, pages = d.pick(*widths), d.pick(4, 8, 9, 16, 64, 96, 128), d.pick(1, 2, 3, 5)
+    width, page, pages = d.pick(*widths), d.pick(*page_lengths), d.pick(1, 2, 3, 5)
     positions, requests = page * pages, rows + 1
     d.input("request", torch.tensor(d.random.sample(range(requests), rows)).int(), "step")
     d.input("position", d.integers([rows], 0, positions - 1), "step")
@@ -329,6 +348,7 @@ def realistic(d):
     text = generator.random_case(d.random.randrange(1 << 20), 0.02).text
     d.write(*text.splitlines()[1:])
     interpreter = Interpreter(text, "cpu")
+    d.type, d.mixes = name_of(interpreter.coarsest), False
     d.oracle_inputs = trial.draw_inputs(interpreter, 0)
     for x in filter(torch.is_floating_point, d.oracle_inputs):
         x.copy_(x.flatten()[torch.randperm(x.numel(), generator=d.values)].view_as(x))
@@ -339,6 +359,12 @@ def narrow_cache(d):
     """Its rows fill only a part of a panel in shared memory."""
     d.type = "bf16"
     cached_attention(d, widths=(2, 20))
+
+
+def long_cache(d):
+    """A tile of its positions may be longer than a box of the TMA."""
+    d.type = "bf16"
+    cached_attention(d, widths=(16,), page_lengths=(256,))
 
 
 def draw_case(kind, seed, values=0):

@@ -16,25 +16,26 @@ import torch
 from fata._graph.compiler import emit
 from fata._graph.program import Program
 from fata._library import library
-from tile_cases import Given, Interpreter, draw_case, trial
+from tile_cases import TYPES, Given, Interpreter, draw_case, trial
 from tolerance import assert_as_good_as_eager, same
 
 GUARD_BYTES, GUARD, OTHER_DRAWS = 64, 0xA5, 8
 # An architecture for the emulator to claim, and settings. With few SMs, a block takes many tiles.
 TARGETS = [
-    *2 * [(90, "")],
-    (90, ",sms=1"),
-    (90, ",sms=3,shared_kb=99"),
-    (90, ",sms=2,ring=cp.async"),
-    (80, ",sms=3"),
-    (80, ",shared_kb=99"),
+    *2 * [(90, "calls=separate")],
+    (90, "calls=separate,sms=1"),
+    (90, "calls=separate,sms=3,shared_kb=99"),
+    (90, "calls=separate,sms=2,ring=cp.async"),
+    (80, "calls=separate,sms=3"),
+    (80, "calls=separate,shared_kb=99"),
+    (90, "calls=megakernel"),
 ]
 
 
 def settings_of(seed):
     arch, target = random.Random(f"target {seed}").choice(TARGETS)
     return {
-        "FATA_CUDA_TARGET": f"calls=separate,draw={seed + 1}{target}",
+        "FATA_CUDA_TARGET": f"{target},draw={seed + 1}",
         "FATA_EMULATOR_ARCH": str(arch),
         "FATA_EMULATOR_SEED": str(seed % 3),
     }
@@ -69,19 +70,25 @@ def as_laid_out(program, number, given):
     return Given(*memories)
 
 
-def oracle(case):
-    """For each output, eager's result and float64's."""
+def oracle(case, cast=None):
+    """For each output, eager's result and float64's. Eager may get its reals in another type."""
     interpreter = Interpreter("\n".join(case.oracle_lines), "cpu")
-    runs = (interpreter.function(interpreter.outputs, exact) for exact in (False, True))
-    return list(zip(*(run(*case.oracle_inputs) for run in runs), strict=True))
+    eager, exact = (interpreter.function(interpreter.outputs, exact) for exact in (False, True))
+    inputs = [x.to(cast) if cast and x.is_floating_point() else x for x in case.oracle_inputs]
+    return list(zip(eager(*inputs), exact(*case.oracle_inputs), strict=True))
 
 
 def judge(kind, seed, outputs):
-    """With few elements eager may be lucky, so its errors on other values count too."""
-    others = [oracle(draw_case(kind, seed, values)) for values in range(OTHER_DRAWS)]
-    for found, *pairs in zip(outputs, *others, strict=True):
-        eager, exact = pairs[0]
-        assert_as_good_as_eager(found, eager.to(found.dtype), exact, nearby=pairs[1:])
+    """With few elements eager may be lucky, so its errors on other values count too, and so does
+    the rounding of the program's type. A product of two types may take that of all outputs."""
+    cases = [draw_case(kind, seed, values) for values in range(OTHER_DRAWS)]
+    others = list(map(oracle, cases))
+    if not cases[0].mixes:
+        others.append([(exact.to(TYPES[cases[0].type]), exact) for _, exact in others[0]])
+    elif len({x.dtype for x in outputs}) == 1:
+        others += [oracle(case, outputs[0].dtype) for case in cases]
+    for found, (eager, exact), *nearby in zip(outputs, *others, strict=True):
+        assert_as_good_as_eager(found, eager.to(found.dtype), exact, nearby=nearby)
 
 
 def run(kind, seed, shows):

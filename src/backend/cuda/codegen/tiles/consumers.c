@@ -150,7 +150,8 @@ static void emit_scrub(tile_emitter *t, const tile_op *op) {
          axis_size(&t->program->schedule.axes[op_at(t, op->from)->ring.inner]), op->from);
     open_registers(t, op->indices, NO_INDEX, 1);
     define_points(t, op->indices);
-    define_index(t, op->index, TEXT(e, "at%d + (int)fminf(row, %d)", op->index, MOST_BOX_ROWS), 1,
+    define_index(t, op->index,
+                 TEXT(e, "at%d + (int)fminf(row, %d)", op->index, op_at(t, op->from)->ring.rows), 1,
                  NULL);
     emit(e, "if (row < INFINITE && %s) t%d.totals[%s].add(row * 0 / 0.0f);",
          counts_text(t, op->index), op->into, entry_text(t, op->into));
