@@ -41,7 +41,7 @@ void choose_vectors(const tile_program *p, const tile_source *source, tile_op *o
     }
     int widest = widest_access(p, layout, s != NULL);
     op->exchanges = source->columns & index_bit(index) && widest == QUAD_VECTOR &&
-                    can_exchange(p, offset, index);
+                    !layout->format.kind && can_exchange(p, offset, index);
     int run = block_longest_run(b, index, axis_run(&p->schedule.axes[index]));
     op->width = op->exchanges ? QUAD_VECTOR : expr_vector_width(b, offset, index, MIN(run, widest));
     /* A decoder takes eight weights, or one. */
@@ -74,6 +74,58 @@ static void choose_boxes(const block_graph *b, expr_id offset, tile_ring *ring) 
     ring->transport = ring->box_rows ? BY_TMA : BY_COPY;
 }
 
+/* What lies past the end of a side meets only results that are dropped. Past the end of a row that
+ * is always the same, the slots hold zeros from the start. */
+static void choose_last_boxes(const tile_program *p, int side, tile_op *op) {
+    const block_graph *b = p->block;
+    tile_ring *ring = &op->ring;
+    const tile_axis *along = &p->schedule.axes[ring->inner];
+    int width = ring->panels * PANEL_BYTES / dtype_table[op->type].bytes;
+    int64_t columns = b->extents[ring->inner];
+    if (ring->transport != BY_TMA || ring->paged) {
+        return;
+    }
+    if (ring->outer == side && !block_cut(b, side) && ring->box_rows == ring->rows) {
+        ring->last_rows = (int)(b->extents[side] % ring->rows);
+    }
+    bool is_state = b->params.at[block_expr(b, op->node)->param].role == ROLE_STATE;
+    if (!block_cut(b, ring->inner) &&
+        (along->kind == AXIS_WHOLE || (ring->inner == side && !is_state))) {
+        int64_t last = columns - (columns - 1) / axis_size(along) * axis_size(along);
+        last = round_up(last, VECTOR_BYTES / dtype_table[op->type].bytes);
+        ring->last_columns = last < width ? (int)last : 0;
+    }
+}
+
+bool choose_qblocks(const tile_program *p, int summed, tile_op *op) {
+    const block_graph *b = p->block;
+    const expr *e = block_expr(b, op->node);
+    const tensor_layout *layout = &b->params.at[e->param];
+    int rows = p->schedule.rows;
+    int columns = axis_size(&p->schedule.axes[summed]);
+    if (e->op != OP_LOAD || !layout->format.kind || columns % QBLOCK_COLUMNS || p->machine.cached) {
+        return false;
+    }
+    affine form = expr_affine(b, e->args[0]);
+    int64_t pitch = layout_pitch(layout);
+    int64_t strides[2];
+    bool whole = expr_stride(b, e->args[0], summed, &strides[0]) && strides[0] == 1 &&
+                 expr_stride(b, e->args[0], rows, &strides[1]) && strides[1] == pitch &&
+                 form.constant % (QBLOCK_ROWS * pitch) < pitch &&
+                 form.constant % QBLOCK_COLUMNS == 0 && !block_cut(b, summed) &&
+                 !block_cut(b, rows) && round_up(b->extents[summed], QBLOCK_COLUMNS) % columns == 0;
+    for (int i = 0; i < form.count; i++) {
+        whole &= block_expr(b, form.terms[i].atom)->free & (index_bit(rows) | index_bit(summed)) ||
+                 form.terms[i].factor % (QBLOCK_ROWS * pitch) == 0;
+    }
+    op->ring = (tile_ring){BY_QBLOCKS, rows, summed, axis_size(&p->schedule.axes[rows]),
+                           .panels = columns / QBLOCK_COLUMNS};
+    int qblocks = op->ring.rows / QBLOCK_ROWS * op->ring.panels;
+    op->ring.slot_bytes =
+        (int)round_up((int64_t)qblocks * qblock_bytes(layout->format), SWIZZLE_ROWS * PANEL_BYTES);
+    return whole;
+}
+
 /* A tile of a stream is one run of each index. */
 static bool is_one_run(const tile_program *p, int index) {
     const cut *c = block_cut(p->block, index);
@@ -102,9 +154,11 @@ bool choose_ring(const tile_program *p, const tile_atom *atom, int side, int sum
     int row_bytes = axis_size(&axes[ring->inner]) * dtype_table[op->type].bytes;
     ring->rows = axis_size(&axes[ring->outer]);
     ring->panels = (int)ceil_div(row_bytes, PANEL_BYTES);
+    ring->slot_bytes = ring->rows * ring->panels * PANEL_BYTES;
     if (ring->transport == BY_COPY && p->machine.tma &&
         layout_bytes(&b->params.at[e->param]) / VECTOR_BYTES < INT32_MAX) {
         choose_boxes(b, e->args[0], ring);
+        choose_last_boxes(p, side, op);
     }
     /* Where warps divide the rows' length, a descriptor can only start at a panel. */
     unsigned warps = axis_threads(&axes[ring->inner]) / WARP_LANES;

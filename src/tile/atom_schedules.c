@@ -127,8 +127,7 @@ static tile_axis axis_for(const roles *r, const choices *c, int index) {
         int panel = PANEL_BYTES / (r->has_f32 ? 4 : 2);
         bool whole =
             share <= (bit & r->nested ? LONGEST_WHOLE_DEPTH : 2 * panel) && !block_cut(b, index);
-        /* A left operand in registers has no ring, so only long steps hide its loads. */
-        int step = r->has_coded ? 4 * panel : panel;
+        int step = r->has_coded ? QBLOCK_COLUMNS : panel;
         return column_axis(whole ? (int)round_up(share, ATOM_COLUMNS) : step, 1, 0);
     }
     if (bit & r->source.columns) {
@@ -181,7 +180,10 @@ static void offer_sizes(chooser *c, const roles *r, const arrangement *w) {
             choices chosen = {w, .outputs = outputs[n], .positions = positions[t]};
             offer(c, r, chosen);
             if (r->positions && (w->atom_warps > 1 || w->column_warps > 1)) {
-                chosen.overlaps = w->atom_warps > 1;
+                /* With fewer steps there is little to overlap, and ptxas then serialises all. */
+                chosen.overlaps =
+                    w->atom_warps > 1 &&
+                    block_share(r->source.block, index_last(r->positions)) > 2 * positions[t];
                 chosen.splits_positions = w->atom_warps == 1;
                 offer(c, r, chosen);
             }

@@ -10,8 +10,10 @@
 #include "tile/lower.h"
 
 static const double LAUNCH_NS = 1100;
-static const double TRIP_NS = 650; /* To memory and back. */
-static const double BLOCK_NS = 40; /* An SM starts no more blocks than one in this time. */
+static const double TRIP_NS = 650;   /* To memory and back. */
+static const double BLOCK_NS = 40;   /* An SM starts no more blocks than one in this time. */
+static const double ZERO_ROW_NS = 6; /* That TMA fills, since it is out of bounds. */
+static const double STEP_NS = 90;    /* For a product's barriers, in each step of a loop. */
 static const double CYCLE_NS = 0.57;
 static const double TENSOR_CYCLE_NS = 0.66; /* Under the card's power limit. */
 static const double MEMORY_BYTES_A_NS = 3050;
@@ -42,7 +44,8 @@ typedef struct {
     bool loading;          /* The last operator was a load, so the next shares its trip. */
     double waste;          /* The bytes that memory moves in vain, since accesses are short. */
     double place;          /* Of the tile that is counted, from 0 for the grid's first to 1. */
-    bool quick;            /* Its exponentials and quotients are approximate. */
+    double passes; /* Of a loop over a group's rows, each of which reads the matrix again. */
+    bool quick;    /* Its exponentials and quotients are approximate. */
 } tally;
 
 static double registers_of(const tile_program *p, index_set indices) {
@@ -96,6 +99,10 @@ static void count_access(tally *t, const tile_op *op, usage *u, double times) {
                          (double)block_share_points(b, op->indices));
     double bytes = times * points * element;
     bool small = !s && (double)layout_bytes(layout) <= L1_BYTES;
+    /* Many tiles read a small tensor, so it is in L2; and a product hides a part of the trip. */
+    double trip_ns = (double)layout_bytes(layout) > CACHED_BYTES / 16 ? TRIP_NS
+                     : p->loaders                                     ? TRIP_NS / 4
+                                                                      : TRIP_NS * 0.7;
     double waste = piece >= row * element ? 0 : fmax(1, SECTOR / piece) - 1 + fmin(1, 16 / piece);
     u->instructions += times * (accesses * (is_affine(b, offset) ? 3 : 12) +
                                 (element < 4) * registers_of(p, op->indices) * (s ? 0.5 : 1) *
@@ -104,7 +111,7 @@ static void count_access(tally *t, const tile_op *op, usage *u, double times) {
     u->lines += times * accesses * 1.5 * lines * p->schedule.threads / WARP_LANES;
     *(s ? &u->stored_bytes : &u->bytes) += bytes * (1 + waste) * (small ? 0.1 : 1);
     t->waste += small ? 0 : bytes * fmin(waste, 1);
-    u->wait_ns += !s && (!t->loading || op->uses.count) ? times * TRIP_NS : 0;
+    u->wait_ns += !s && (!t->loading || op->uses.count) ? times * trip_ns : 0;
 }
 
 static void count_product(const tile_program *p, const tile_op *op, usage *u, double times) {
@@ -130,15 +137,16 @@ static void count_product(const tile_program *p, const tile_op *op, usage *u, do
 static void count_stream(tally *t, const tile_op *op, usage *u, double times) {
     const tile_program *p = t->program;
     const tile_ring *ring = &op->ring;
-    double slot = ring_slot_bytes(ring);
+    double slot = ring->slot_bytes;
     double real = slot * fmin(1, (double)p->block->extents[ring->outer] / ring->rows);
-    double ns = (real + 0.3 * (slot - real)) / RING_BYTES_A_NS;
+    double ns =
+        real / RING_BYTES_A_NS + (ring->last_rows ? 0 : (slot - real) / PANEL_BYTES * ZERO_ROW_NS);
     if (ring->transport == BY_THREADS) {
-        double elements = slot / dtype_table[op->type].bytes / p->loaders;
+        double elements = slot / dtype_table[op->type].bytes / ring->loaders;
         ns = elements * (TRIP_NS / 16 + 10 +
                          4 * node_instructions(t, op->node) / registers_of(p, op->indices));
     }
-    u->ring_ns += times * (ring->transport == BY_COPY ? 2 * ns : ns);
+    u->ring_ns += times * (ring->transport == BY_TMA ? ns : 2 * ns);
     u->ring_bytes += times * real;
     u->instructions += times * 10;
     /* One slot is refilled only once it has been used. */
@@ -169,15 +177,16 @@ static void count_op(tally *t, const tile_op *op, usage *u, double times) {
         count_access(t, op, u, times);
         break;
     case TILE_MAP:
-        instructions = node_instructions(t, op->node);
+        instructions = node_instructions(t, op->node) +
+                       (u == &t->inside ? 0 : 2 * tile_is_ragged(p, op->index) * elements);
         break;
     case TILE_REDUCE:
         instructions = node_instructions(t, op->node) +
-                       elements * (tile_at(p, op->into)->reducer == OP_ARGMAX ? 8 : 1);
+                       elements * (tile_at(p, op->into)->reducer == OP_ARGMAX ? 12 : 1);
         break;
     case TILE_WEIGH:
         instructions = 12 * elements + join_instructions(p, op, u, times) +
-                       (op->from ? 5 * registers_of(p, tile_at(p, op->from)->indices) : 0);
+                       (op->from ? 6 * registers_of(p, tile_at(p, op->from)->indices) : 0);
         break;
     case TILE_JOIN:
         instructions = join_instructions(p, op, u, times);
@@ -187,6 +196,9 @@ static void count_op(tally *t, const tile_op *op, usage *u, double times) {
         break;
     case TILE_AWAIT:
         u->wait_ns += op->lags ? 0 : times * 60;
+        break;
+    case TILE_DECODE:
+        instructions = 3.5 * elements;
         break;
     case TILE_CONVERT:
         instructions = elements / 2;
@@ -214,8 +226,9 @@ static double loop_steps(const tally *t, const tile_op *loop) {
     double limit = bounds->limit ? (double)expr_interval(b, bounds->limit, spans).high : extent;
     double steps = (double)tile_steps(p, index_bit(loop->index));
     if (store_limit(b, b->stores.at, loop->index)) {
-        /* The groups share the rows out, and half of them take a further step. */
-        return steps / block_real_points(b, block_expr(b, bounds->limit)->free) + 0.6;
+        /* The groups share the rows out, but not evenly. */
+        return fmax(1,
+                    1.5 * steps / block_real_points(b, block_expr(b, bounds->limit)->free) + 0.3);
     }
     double used = (fmin(limit, extent) - fmax(start, 0)) / extent;
     /* A split that ends early leaves its SM idle. */
@@ -231,6 +244,8 @@ static tile_id count_scope(tally *t, tile_id id, double times, bool inside) {
             double steps = loop_steps(t, op);
             t->loading = false;
             t->inside.instructions += times * steps * 8;
+            t->passes = store_limit(p->block, p->block->stores.at, op->index) ? steps : t->passes;
+            t->inside.wait_ns += times * steps * (p->loaders ? STEP_NS : 0);
             t->inside.steps = fmax(t->inside.steps, times * steps);
             id = count_scope(t, id + 1, times * steps, true);
             t->loading = false;
@@ -263,7 +278,7 @@ static double memory_bytes(const tile_program *p) {
         double element = layout_element_bytes(layout);
         double whole = (double)shape_elements(&layout->shape);
         in_flight *= element * p->machine.workers * tile_blocks_at_once(p);
-        bool again = !p->loaders && fmin(in_flight, whole * element) > 2 * CACHED_BYTES;
+        bool again = fmin(p->loaders ? INFINITY : in_flight, whole * element) > 2 * CACHED_BYTES;
         double bytes = fmin(points, again ? 3 * whole : whole) * element;
         total += layout->role == ROLE_EDGE && bytes <= CACHED_BYTES ? bytes / 2 : bytes;
     }
@@ -285,15 +300,17 @@ static double units_ns(const tile_program *p, const usage *u) {
 
 /* One block has its SM to itself. Two warpgroups hide each other's arithmetic. */
 static double product_ns(const tile_program *p, const usage *u) {
-    double own = fmax(units_ns(p, u), u->instructions * CYCLE_NS * 2) + u->wait_ns;
+    bool paired = p->schedule.threads > WARPGROUP_WARPS * WARP_LANES;
+    double own =
+        fmax(units_ns(p, u), u->instructions * CYCLE_NS * (paired ? 3.2 : 2.2)) + u->wait_ns;
     bool lags = false;
     bool computes = false;
     for (const tile_op *op = tile_at(p, 1); op < tile_at(p, p->ops.count); op++) {
         lags |= op->lags;
-        computes |= op->kind == TILE_MAP || (op->kind == TILE_MMA && !op->atom->asynchronous);
+        computes |= op->kind == TILE_MAP || op->kind == TILE_DECODE ||
+                    (op->kind == TILE_MMA && !op->atom->asynchronous);
     }
-    double exposed = !computes ? 0 : lags ? 0.6 : 1;
-    exposed /= p->schedule.threads > WARPGROUP_WARPS * WARP_LANES ? 2 : 1;
+    double exposed = !computes ? 0 : (lags ? 0.4 : 0.55) + (paired ? 0 : 0.35);
     return fmax(own, u->tensor_ns) + exposed * fmin(own, u->tensor_ns);
 }
 
@@ -335,7 +352,8 @@ double tile_estimate_ns(const tile_program *p) {
     tally t = count_tile(p, 0.5);
     double own = (double)tile_steps(p, tile_axes_of_kind(p->block, &p->schedule, AXIS_GRID));
     double blocks = block_count(p->block);
-    double memory_ns = (memory_bytes(p) + t.waste * own * blocks) / MEMORY_BYTES_A_NS;
+    double memory_ns =
+        (memory_bytes(p) * fmax(1, t.passes) + t.waste * own * blocks) / MEMORY_BYTES_A_NS;
     double spills = pow(fmax(1, (double)p->registers / tile_register_budget(p)), 8);
     if (p->loaders) {
         return LAUNCH_NS + products_ns(&t, own * blocks, memory_ns) * spills;

@@ -121,6 +121,10 @@ bool tile_is_quick(const tile_program *p) {
     return quick;
 }
 
-int ring_slot_bytes(const tile_ring *ring) {
-    return ring->rows * ring->panels * PANEL_BYTES;
+int ring_maps(const tile_op *stream) {
+    const tile_ring *ring = &stream->ring;
+    bool narrows = ring->last_columns * dtype_table[stream->type].bytes % PANEL_BYTES != 0;
+    return stream->kind == TILE_STREAM && ring->transport == BY_TMA
+               ? (1 + narrows) << (ring->last_rows > 0)
+               : 0;
 }

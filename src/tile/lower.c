@@ -97,11 +97,17 @@ static bool streams_left(const lowering *l, const reducer_facts *f, int index) {
            (f->type == DTYPE_F32 || b->params.at[block_expr(b, f->left)->param].type == f->type);
 }
 
+static bool decodes_left(const lowering *l, const reducer_facts *f, int index, tile_op *stream) {
+    *stream = (tile_op){TILE_STREAM, f->left, .indices = free_of(l, f->left), .type = f->type};
+    return f->left && f->type == DTYPE_BF16 && choose_qblocks(l->program, index, stream);
+}
+
 /* The nodes that the reducer needs in registers. */
 static void list_operands(const lowering *l, expr_id id, expr_id operands[ARG_COUNT]) {
     const expr *e = block_expr(l->block, id);
     const reducer_facts *f = &l->source->nodes[id];
-    operands[ARG_TERM] = !f->left ? f->term : streams_left(l, f, e->index) ? 0 : f->left;
+    bool is_shared = streams_left(l, f, e->index) || decodes_left(l, f, e->index, &(tile_op){0});
+    operands[ARG_TERM] = !f->left ? f->term : is_shared ? 0 : f->left;
     operands[ARG_VALUE] = f->right ? 0 : e->args[ARG_VALUE];
     operands[ARG_LIMIT] = e->args[ARG_LIMIT];
 }
@@ -238,8 +244,11 @@ static tile_id stream(lowering *l, expr_id operand, const reducer_facts *f, int 
     require_matrix(l, op.indices, side, summed);
     l->failed |= !choose_ring(l->program, atom_of(l, f), side, summed, &op);
     for (int i = 0; i < l->operands.count; i++) {
-        const tile_op *have = op_at(l, l->operands.at[i]);
+        tile_op *have = op_at(l, l->operands.at[i]);
         if (have->kind == TILE_STREAM && stream_covers(l, have, &op)) {
+            have->ring.last_rows = MIN(have->ring.last_rows, op.ring.last_rows);
+            have->ring.last_columns *=
+                op.ring.last_columns || axis_of(l, have->ring.inner)->kind == AXIS_WHOLE;
             return l->operands.at[i];
         }
     }
@@ -267,6 +276,10 @@ static tile_id convert(lowering *l, tile_id from, expr_id node, dtype type) {
                   .type = type,
                   .from = from};
     require_matrix(l, op.indices, l->source->rows, op.inner);
+    if (op_at(l, from)->kind == TILE_STREAM) {
+        op.kind = TILE_DECODE;
+        LIST_PUSH(l->arena, op.frees, from);
+    }
     tile_id id = add(l, op);
     LIST_PUSH(l->arena, l->operands, id);
     return id;
@@ -284,10 +297,15 @@ static tile_id left_operand(lowering *l, expr_id id) {
     }
     for (int i = 0; i < l->operands.count; i++) {
         const tile_op *have = op_at(l, l->operands.at[i]);
-        if (have->kind == TILE_CONVERT && have->node == f->left && have->type == f->type &&
+        if (have->kind != TILE_STREAM && have->node == f->left && have->type == f->type &&
             have->inner == e->index) {
             return l->operands.at[i];
         }
+    }
+    tile_op qblocks;
+    if (decodes_left(l, f, e->index, &qblocks)) {
+        qblocks.inner = e->index;
+        return convert(l, add(l, qblocks), f->left, f->type);
     }
     return convert(l, map(l, f->left, e, 0), f->left, f->type);
 }

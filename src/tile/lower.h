@@ -14,6 +14,9 @@ void choose_vectors(const tile_program *p, const tile_source *source, tile_op *o
 /* `side` is the operand's index that is not summed. */
 bool choose_ring(const tile_program *p, const tile_atom *atom, int side, int summed, tile_op *op);
 
+/* Whether a left operand in a weight format can be streamed as whole quantisation blocks. */
+bool choose_qblocks(const tile_program *p, int summed, tile_op *op);
+
 /* pipeline.c: lets products run on while a loop goes on, and says when each slot is free. */
 void tile_pipeline(tile_program *p, arena *a);
 

@@ -88,6 +88,16 @@ static bool fold(const block_graph *b, expr_id id, double *value) {
     return folds;
 }
 
+/* A square or a cube is multiplied out, as PyTorch does. */
+static expr_id small_power(block_graph *b, expr_id base, expr_id exponent) {
+    const expr e = *block_expr(b, exponent);
+    if (e.op != OP_CONSTANT || (e.real != 2 && e.real != 3)) {
+        return expr_apply(b, OP_POW, base, exponent, 0);
+    }
+    expr_id square = expr_apply(b, OP_MUL, base, base, 0);
+    return e.real == 2 ? square : expr_apply(b, OP_MUL, square, base, 0);
+}
+
 static block_graph *fold_constants(const block_graph *b, arena *a) {
     rewriter r = rewriter_keeping_params(b, a);
     const bool *live = block_live(b, a);
@@ -97,6 +107,8 @@ static block_graph *fold_constants(const block_graph *b, arena *a) {
         if (live[id] && !e->integer && !e->free && fold(r.to, rewrite(&r, id), &value) &&
             value == value) {
             r.nodes[id] = expr_real(r.to, value);
+        } else if (live[id] && e->op == OP_POW) {
+            r.nodes[id] = small_power(r.to, rewrite(&r, e->args[0]), rewrite(&r, e->args[1]));
         }
     }
     return compact(finish(&r, 0, 0), a);

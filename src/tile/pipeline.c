@@ -34,6 +34,9 @@ static void reorder(tile_program *p, const tile_id *order, arena *a) {
         op->into = moved[op->into];
         op->from = moved[op->from];
         op->with = moved[op->with];
+        for (int i = 0; i < op->frees.count; i++) {
+            op->frees.at[i] = moved[op->frees.at[i]];
+        }
         for (int i = 0; i < op->uses.count; i++) {
             op->uses.at[i] = moved[op->uses.at[i]];
         }
@@ -51,14 +54,15 @@ static void rotate(tile_program *p, tile_id loop, tile_id end, arena *a) {
     while (is_asynchronous(tile_at(p, tail - 1)) || tile_at(p, tail - 1)->kind == TILE_STREAM) {
         products += tile_at(p, --tail)->kind == TILE_MMA;
     }
-    tile_id first = 0; /* The await of the scores. */
+    tile_id first = 0;  /* The await of the scores. */
     tile_id writes = 0; /* The first operator that touches the last products' registers. */
     bool fits = products && tile_at(p, end - 1)->kind == TILE_AWAIT;
     for (tile_id id = loop + 1; id < end - 1; id++) {
         const tile_op *op = tile_at(p, id);
         first = op->kind == TILE_AWAIT ? id : first;
         writes = !writes && (op->kind == TILE_SCALE || op->kind == TILE_CONVERT) ? id : writes;
-        fits &= op->kind != TILE_LOOP && (op->kind != TILE_MMA || op->atom->asynchronous);
+        fits &= op->kind != TILE_LOOP && op->kind != TILE_DECODE &&
+                (op->kind != TILE_MMA || op->atom->asynchronous);
         fits &= op->kind != TILE_MMA || id < tail ||
                 (op->with >= tail && tile_at(p, op->from)->kind == TILE_CONVERT);
     }
@@ -105,7 +109,8 @@ void tile_pipeline(tile_program *p, arena *a) {
     }
     for (tile_id stream = 1; stream < p->ops.count; stream++) {
         tile_id last = 0;
-        for (tile_id id = stream; id < p->ops.count && tile_at(p, stream)->kind == TILE_STREAM; id++) {
+        for (tile_id id = stream; id < p->ops.count && tile_at(p, stream)->kind == TILE_STREAM;
+             id++) {
             const tile_op *op = tile_at(p, id);
             last = op->kind == TILE_MMA && (op->from == stream || op->with == stream) ? id : last;
         }

@@ -7,6 +7,8 @@
 
 enum {
     MOST_SLOTS = 8,
+    MAP_BYTES = 128,
+    ARGUMENT_BYTES = 4096 - MAP_BYTES, /* Of a kernel, for its tensor maps and addresses. */
     BARRIER_BYTES = 1024,
     MOST_STREAMS = BARRIER_BYTES / (2 * MOST_SLOTS * 8) - 1,
     WARPGROUP = WARPGROUP_WARPS * WARP_LANES,
@@ -26,6 +28,7 @@ int tile_op_registers(const tile_program *p, const tile_op *op) {
     case TILE_LOAD:
         return (int)ceil_div((int64_t)op->width * bytes, 4) * count / op->width;
     case TILE_CONVERT:
+    case TILE_DECODE:
         return count * bytes / 4;
     case TILE_CARRY:
         return count * (op->reducer == OP_ARGMAX                  ? 3
@@ -128,7 +131,7 @@ static bool place_rings(tile_program *p, int room) {
         depth += (op->kind == TILE_LOOP) - (op->kind == TILE_END);
         lags |= op->lags;
         op->ring.slots = depth > 0;
-        bytes[depth > 0] += ring_slot_bytes(&op->ring);
+        bytes[depth > 0] += op->ring.slot_bytes;
     }
     int slots[2] = {bytes[0] ? MIN(MOST_SLOTS, room / bytes[0]) : 1, 0};
     if (bytes[1]) {
@@ -139,24 +142,46 @@ static bool place_rings(tile_program *p, int room) {
     for (tile_op *op = p->ops.at + 1; op < p->ops.at + p->ops.count; op++) {
         op->ring.slots = op->kind == TILE_STREAM ? slots[op->ring.slots] : 0;
         op->ring.offset_bytes = op->ring.slots ? p->ring_bytes : 0;
-        p->ring_bytes += op->ring.slots * ring_slot_bytes(&op->ring);
+        p->ring_bytes += op->ring.slots * op->ring.slot_bytes;
     }
     return slots[0] > 0 && (!bytes[1] || slots[1] > lags);
 }
 
+/* Each stream that TMA fills has a warp of its own, while there are any, so that weights do not
+ * wait for activations. Streams that threads fill share the other warps. */
+static void assign_loaders(tile_program *p) {
+    int counts[2] = {0}; /* Filled by threads, and by TMA. */
+    for (const tile_op *op = p->ops.at + 1; op < p->ops.at + p->ops.count; op++) {
+        counts[op->ring.transport == BY_TMA] += op->kind == TILE_STREAM;
+    }
+    int for_tma = MIN(counts[1], counts[0] ? 1 : WARPGROUP_WARPS);
+    int given = 0;
+    for (tile_op *op = p->ops.at + 1; op < p->ops.at + p->ops.count; op++) {
+        bool by_tma = op->ring.transport == BY_TMA;
+        if (op->kind == TILE_STREAM) {
+            op->ring.first_loader = (by_tma ? given++ % for_tma : for_tma) * WARP_LANES;
+            op->ring.loaders = by_tma ? WARP_LANES : WARPGROUP - op->ring.first_loader;
+        }
+    }
+}
+
 bool tile_place(tile_program *p) {
     int streams = 0;
+    int argument_bytes = (int)sizeof(void *) * p->block->params.count;
     for (const tile_op *op = p->ops.at + 1; op < p->ops.at + p->ops.count; op++) {
         p->scratch_bytes = MAX(p->scratch_bytes, tile_scratch_bytes(p, op));
         streams += op->kind == TILE_STREAM;
+        argument_bytes += ring_maps(op) * MAP_BYTES;
     }
     p->loaders = streams ? WARPGROUP : 0;
     int beside = p->scratch_bytes + (streams ? BARRIER_BYTES : 0);
     if (beside > p->machine.shared_bytes || streams > MOST_STREAMS ||
+        (streams && argument_bytes > ARGUMENT_BYTES) ||
         !place_rings(p, p->machine.shared_bytes - beside)) {
         return false;
     }
     p->shared_bytes = p->ring_bytes + beside;
+    assign_loaders(p);
     p->registers = count_registers(p);
     return true;
 }

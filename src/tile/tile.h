@@ -75,9 +75,10 @@ typedef enum {
     TILE_LOOP, /* Runs the operators up to its TILE_END for each tile of `index`. */
     TILE_END,
     TILE_STREAM,  /* `node` in shared memory, where the loaders have put it. */
-    TILE_LOAD,    /* The load `node` in registers. A weight format is decoded. */
+    TILE_LOAD,    /* The load `node` in registers. */
     TILE_MAP,     /* `node` in registers. Points outside the range of `index` get `fill`. */
     TILE_CONVERT, /* Rounds `from` to `type`, as the left operand of an atom. */
+    TILE_DECODE,  /* The same from a stream of quantisation blocks. */
     TILE_CARRY,   /* Accumulators of `reducer`. Those of OP_LOGSUMEXP are a top and a total. */
     TILE_REDUCE,  /* Adds the terms `node` along `index` to `into`, times the weights `from`. */
     TILE_MMA,     /* Issues `into` += `from` x `with`, summed along `index`. */
@@ -100,6 +101,7 @@ typedef enum {
     BY_TMA,
     BY_COPY,    /* cp.async, for rows that are whole vectors at any address. */
     BY_THREADS, /* The loaders compute each element. */
+    BY_QBLOCKS, /* A matrix in a weight format is copied as it lies, for a TILE_DECODE. */
 } tile_transport;
 
 /* A ring of tiles in shared memory. */
@@ -109,8 +111,11 @@ typedef struct {
     int rows, panels;
     int box_rows; /* That one TMA copy takes. */
     bool paged;   /* Only a box's rows lie evenly apart. */
-    int slots;
-    int offset_bytes;
+    /* TMA is slow to fill with zeros. Unless 0, the last tile has so many rows or columns, and TMA
+     * leaves the rest of its slot alone. */
+    int last_rows, last_columns;
+    int slots, slot_bytes, offset_bytes;
+    int first_loader, loaders; /* The threads that fill it. */
 } tile_ring;
 
 /* A loop runs from the least `start` of the tile's points to their largest `limit`. */
@@ -196,6 +201,7 @@ int64_t tile_count(const tile_program *p, int rows);
 tile_id tile_loop_end(const tile_program *p, tile_id loop);
 /* Whether a 16-bit product sets its precision, so that its arithmetic may be approximate. */
 bool tile_is_quick(const tile_program *p);
-int ring_slot_bytes(const tile_ring *ring);
+/* The tensor maps of a ring: one for each shape of box. */
+int ring_maps(const tile_op *stream);
 
 #endif

@@ -8,9 +8,9 @@
 #include "passes/fuse/launch_kernels.h"
 
 enum {
-    /* Each is about a second's work. */
-    MOST_ESTIMATES = 1500,
-    MOST_LOWERED_NODES = 1 << 20,
+    /* Of one search. Each is about half a second's work. */
+    MOST_ESTIMATES = 1000,
+    MOST_LOWERED_NODES = 1 << 19,
     ROUNDS = 3,
     /* A node is stored once lowering it would pass through this many. */
     VISIT_LIMIT = 1024,
@@ -249,24 +249,57 @@ static bool has_appends(const graph *g) {
     return found;
 }
 
+/* No one change frees a chain of large tensors, as attention's gradient has, since each still needs
+ * the others. So a second search starts with none that is larger than all inputs and outputs. */
+static bool drop_largest(search *s) {
+    const fuser *f = &s->start;
+    const graph *g = f->graph;
+    int64_t most = 0;
+    bool dropped = false;
+    for (const mu_tensor *t = f->out->tensors.at; t < f->out->tensors.at + f->out->tensors.count;
+         t++) {
+        most = MAX(most, shape_elements(&t->layout.shape));
+    }
+    for (node_id id = 1; id < g->nodes.count; id++) {
+        if (s->is_open[id] && shape_elements(&graph_node(g, id)->shape) > most) {
+            dropped |= f->choices[id].stored;
+            f->choices[id].stored = s->is_open[id] = false;
+        }
+    }
+    return dropped;
+}
+
+static void improve(search *s) {
+    s->ns = INFINITY;
+    s->lowered = s->prices.estimates = 0;
+    gains(s);
+    for (int round = 0; round < ROUNDS && try_flags(s); round++) {
+    }
+    /* An append's kernel comes when its cache is first read, which a group could put too early. */
+    if (!has_appends(s->start.graph)) {
+        try_groups(s);
+    }
+}
+
 void fuse_launches(const graph *g, const fuse_target *target, const cost_model *model, arena *a,
                    mugraph *out) {
     mugraph outer;
     search s = {.start = fuser_new(g, target, a, &outer),
                 .prices.model = model,
-                .is_open = ARENA_NEW(a, bool, g->nodes.count),
-                .ns = INFINITY};
+                .is_open = ARENA_NEW(a, bool, g->nodes.count)};
     find_attention(&s.start);
     choose_first_state(&s);
     widen_scores(&s.start);
-    gains(&s);
-    for (int round = 0; round < ROUNDS && try_flags(&s); round++) {
+    node_choice *first = arena_copy(a, s.start.choices, sizeof *first * (size_t)g->nodes.count);
+    improve(&s);
+    fuser best = s.start;
+    double least = s.ns;
+    s.start.choices = first;
+    if (drop_largest(&s)) {
+        improve(&s);
+        best = s.ns < least ? s.start : best;
     }
-    /* An append's kernel comes when its cache is first read, which a group could put too early. */
-    if (!has_appends(g)) {
-        try_groups(&s);
-    }
-    fuser f = branch(&s.start, a, out);
+    fuser f = branch(&best, a, out);
     build_launches(&f, &s.prices);
     schedule_kernels(&f);
     arena_free(&s.prices.arena);

@@ -6,10 +6,6 @@
 #include "base/util.h"
 #include "ir/expr.h"
 
-const char *unpacker_type(emitter *e, weight_format format) {
-    return TEXT(e, "Unpacker<%d, %d>", (int)format.kind, format.groups);
-}
-
 static const char *matrix_type(emitter *e, const contraction_tiling *t) {
     return t->format.kind ? TEXT(e, "Coded<%s, %d>", unpacker_type(e, t->format), t->gang)
                           : dtype_table[t->type].name;

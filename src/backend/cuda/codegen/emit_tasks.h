@@ -7,8 +7,6 @@
 
 void emit_contraction(emitter *e, const contraction_tiling *t);
 void emit_contraction_loads(emitter *e, const contraction_tiling *t);
-/* Of a format that is not plain. */
-const char *unpacker_type(emitter *e, weight_format format);
 
 void emit_attention(emitter *e, const attention_tiling *t);
 void emit_attention_loads(emitter *e, const attention_tiling *t);

@@ -384,6 +384,10 @@ const char *element_type(const emitter *e, int param) {
     return dtype_table[layout->type].name;
 }
 
+const char *unpacker_type(emitter *e, weight_format format) {
+    return TEXT(e, "Unpacker<%d, %d>", (int)format.kind, format.groups);
+}
+
 const char *coded_arguments(emitter *e, const tensor_layout *layout) {
     return TEXT(e, "%d, %d, %" PRId64, (int)layout->format.kind, layout->format.groups,
                 layout_pitch(layout));

@@ -102,6 +102,8 @@ void emit_loop(emitter *e, const lane_loop *loop);
 const char *emit_value(emitter *e, expr_id id);
 const char *real_literal(emitter *e, float value);
 const char *value_type(const expr *x);
+/* The device's decoder of a format that is not plain. */
+const char *unpacker_type(emitter *e, weight_format format);
 /* The template arguments with which a matrix in a weight format is read. */
 const char *coded_arguments(emitter *e, const tensor_layout *layout);
 /* The device's type for the elements of a parameter. */

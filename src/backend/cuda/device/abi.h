@@ -132,8 +132,8 @@ typedef struct {
 typedef struct {
     int *fault; /* As in call_head. */
     long long patience_cycles;
-    int kernel;
-    int rows; /* Of a prefill chunk: those in use. */
+    int kernel, is_alone; /* Its number, and whether its call has no other launch. */
+    int rows;             /* Of a prefill chunk: those in use. */
 } tiles_head;
 
 #endif

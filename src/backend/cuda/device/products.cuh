@@ -68,6 +68,14 @@ template <class T, int ROWS, int K> struct Fragments {
         }
     }
 
+    // The warp's rows begin at `first`, and its squares lie STRIDE apart.
+    template <int STRIDE, class Tile> FN void decode(Tile tile, u32 first) {
+#pragma unroll
+        for (int row = 0; row < ROWS; row++) {
+            tile.decode(first + row / 2 * STRIDE + row % 2 * 8, words + row * ROW_WORDS);
+        }
+    }
+
     FN void read_left(u32 (&to)[4], int square, int k) const {
 #pragma unroll
         for (int i = 0; i < 4; i++) {

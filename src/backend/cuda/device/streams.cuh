@@ -16,6 +16,18 @@ template <int TENSORS> struct TileArguments<0, TENSORS> {
     void *tensors[TENSORS];
 };
 
+// A launch may begin while the one before it runs. Of a call's launches, the first lets the next
+// begin only once the caller's earlier work has ended, so all later ones may read inputs at once.
+FN void follow_caller(const tiles_head &head) {
+    if (head.kernel == 0 && !head.is_alone) {
+        wait_for_last_launch();
+    }
+    let_next_launch_begin();
+    if (head.kernel == 0) {
+        wait_for_last_launch();
+    }
+}
+
 // Panels of ROWS rows by 128 bytes. The eight pieces of a row are permuted by the row's number, as
 // TMA's 128-byte swizzle leaves them and as wgmma reads them, so a column meets every bank.
 template <class T, int ROWS, int PANELS> struct SharedTile {
@@ -31,6 +43,36 @@ template <class T, int ROWS, int PANELS> struct SharedTile {
 
     FN T *at(u32 row, u32 column) const {
         return (T *)(shared_memory + offset + (start(row, column) ^ row % 8 * 16));
+    }
+};
+
+// Quantisation blocks as they lie in memory, ACROSS of them for each eight rows.
+template <class QBlock, int ACROSS, int SLOT> struct CodedTile {
+    static constexpr int BYTES = SLOT, ROWS_BYTES = ACROSS * QBlock::BYTES;
+    u32 offset;
+
+    FN char *rows(u32 row) const {
+        return shared_memory + offset + row / QBLOCK_ROWS * ROWS_BYTES;
+    }
+
+    // A lane's weights of the eight rows from `row` on, in an atom's layout.
+    FN void decode(u32 row, u32 *words) const {
+#pragma unroll
+        for (int i = 0; i < ACROSS; i++) {
+            QBlock qblock;
+            uint4 eights[4];
+            qblock.read(rows(row) + i * QBlock::BYTES, lane_id());
+            unpack_scaled(qblock, eights);
+#pragma unroll
+            for (int j = 0; j < 4; j++) {
+                u32 pairs[4] = {eights[j].x, eights[j].y, eights[j].z, eights[j].w};
+                exchange_in_quad(pairs);
+#pragma unroll
+                for (int k = 0; k < 4; k++) {
+                    words[i * 16 + j * 4 + k] = pairs[k];
+                }
+            }
+        }
     }
 };
 
@@ -86,6 +128,13 @@ template <class Tile, int SLOTS, int OFFSET, int BARRIERS> struct Ring {
         }
     }
 
+    template <int BLOCK> static FN void clear() {
+        for (u32 at = thread_id() * 16; at < SLOTS * Tile::BYTES; at += BLOCK * 16) {
+            *(uint4 *)(shared_memory + OFFSET + at) = make_uint4(0, 0, 0, 0);
+        }
+        proxy_fence();
+    }
+
     FN Tile tile() const {
         return {OFFSET + slot * Tile::BYTES};
     }
@@ -119,10 +168,10 @@ template <class Tile, int SLOTS, int OFFSET, int BARRIERS> struct Ring {
     }
 
     // One thread fills a reserved slot by TMA. What lies outside the tensor becomes zeros.
-    FN void expect_boxes() const {
+    FN void expect(u32 bytes) const {
         asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(
                          shared_address(full(slot))),
-                     "n"(Tile::BYTES)
+                     "r"(bytes)
                      : "memory");
     }
 

@@ -139,8 +139,9 @@ template <int ROWS> struct Softmax {
             shifts[row] = softmax_shift(tops[row].top) * scale;
             exactly |= fabsf(shifts[row]) > 4096;
         }
-        if (exactly) {
-            asm volatile(""); // Else the compiler would subtract zeros, to save the branch.
+        // A loop, since the compiler would predicate a branch and so issue all of it every time.
+#pragma unroll 1
+        for (; exactly; exactly = fabsf(shifts[0]) > 4096) {
 #pragma unroll
             for (int row = 0; row < ROWS; row++) {
                 const bool own = !ROUNDED || fabsf(shifts[row]) > 4096;
@@ -177,10 +178,6 @@ FN void exchange_in_quad(u32 (&words)[4]) {
             high = upper ? high : got;
         }
     }
-}
-
-FN void set_words(u32 (&words)[4], uint4 from) {
-    words[0] = from.x, words[1] = from.y, words[2] = from.z, words[3] = from.w;
 }
 
 // N neighbours on their way to memory.

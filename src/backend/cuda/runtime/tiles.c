@@ -94,7 +94,8 @@ int tiles_queue(const cuda_tiles *t, const cuda_kernel *k, int kernel, void **te
                 void *stream) {
     int number = t->tiling.code_of[kernel];
     const launch_code *code = &t->tiling.codes.at[number];
-    tiles_head head = {t->head.fault, t->head.patience_cycles, kernel, rows};
+    tiles_head head = {t->head.fault, t->head.patience_cycles, kernel,
+                       k->plan->mugraph->kernels.count == 1 && code->pass_count == 1, rows};
     tensors[code->block.params.count] = t->table;
     int result = 0;
     int pass = has_groups(t, k->plan->mugraph, kernel) ? code->pass_count - 1 : 0;

@@ -18,7 +18,7 @@ static bool is_tagged(const tile_emitter *t, const tile_op *load) {
 static bool is_raw(const tile_emitter *t, const tile_op *load) {
     const tensor_layout *layout = layout_of(t, load);
     bool in_memory = layout->role <= ROLE_WEIGHT || (layout->role == ROLE_STEP && t->e->called);
-    return is_tagged(t, load) || (in_memory && (!layout->format.kind || load->exchanges));
+    return is_tagged(t, load) || (in_memory && !layout->format.kind);
 }
 
 /* Out of range, it is skipped and its registers hold anything. Other loads repeat the last point,
@@ -76,11 +76,7 @@ static void issue_load(tile_emitter *t, tile_id id) {
     const char *head = TEXT(e, "if (%s) ", t->overruns ? live_text(t, op->indices) : "true");
     t->overruns = false;
     use_tiles(t, op, true);
-    if (is_raw(t, op) && layout_of(t, op)->format.kind) {
-        emit(e, "%sset_words(t%d[(%s) / %d].words, load_coded_eight<%s>(p%d, %s));", head, id,
-             entry, op->width, coded_arguments(e, layout_of(t, op)), x->param,
-             emit_value(e, x->args[0]));
-    } else if (is_raw(t, op)) {
+    if (is_raw(t, op)) {
         emit(e, "%st%d[(%s) / %d].fetch(p%d, %s);", head, id, entry, op->width, x->param,
              emit_value(e, x->args[0]));
     } else if (op->width > 1) {

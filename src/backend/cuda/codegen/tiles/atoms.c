@@ -96,6 +96,11 @@ void emit_atoms(emitter *e, const tile_program *p, strbuf *done) {
     }
 }
 
+int rows_stride(const tile_program *p) {
+    const tile_axis *rows = &p->schedule.axes[p->schedule.rows];
+    return ATOM_ROWS << __builtin_popcount(axis_threads(rows) / WARP_LANES);
+}
+
 /* `depth` is where the warp's terms begin. Only the warps that issue an atom apart count. */
 static const char *operand_text(tile_emitter *t, const tile_op *op, tile_id tile, int side,
                                 const char *depth) {
@@ -105,10 +110,8 @@ static const char *operand_text(tile_emitter *t, const tile_op *op, tile_id tile
         return TEXT(t->e, "t%d", tile);
     }
     unsigned apart = ~(unsigned)(op->atom->warps * WARP_LANES - 1);
-    int row_warps =
-        1 << __builtin_popcount(axis_threads(&p->schedule.axes[p->schedule.rows]) / WARP_LANES);
     return TEXT(t->e, "Streamed<%s, %s, %d>{t%d, (u32)(%s), (u32)(%s)}", stream_type(t, stream),
-                stream->ring.outer == side ? "true" : "false", row_warps * ATOM_ROWS, tile,
+                stream->ring.outer == side ? "true" : "false", rows_stride(p), tile,
                 thread_place(t, side, apart, "warp_thread"), depth);
 }
 

@@ -258,6 +258,13 @@ static void emit_op(tile_emitter *t, tile_id id, step_kind step) {
         }
         emit(e, "t%d.convert(t%d);", id, op->from);
         return;
+    case TILE_DECODE:
+        declare_fragments(t, id);
+        emit(
+            e, "t%d.decode<%d>(t%d, %s);", id, rows_stride(t->program), op->from,
+            thread_place(t, t->program->schedule.rows, ~(unsigned)(WARP_LANES - 1), "warp_thread"));
+        emit_frees(t, op);
+        return;
     case TILE_CARRY:
         emit_carry(t, id);
         return;
@@ -362,9 +369,23 @@ void emit_tile_ops(tile_emitter *t) {
     emit_ops(t, 1, t->program->ops.count, EVERY_STEP);
 }
 
+static bool block_writes_state(const block_graph *b) {
+    bool writes = false;
+    for (int i = 0; i < b->stores.count; i++) {
+        writes |= b->params.at[b->stores.at[i].param].role == ROLE_STATE;
+    }
+    return writes;
+}
+
 void emit_tile_task(emitter *e, const tile_program *p) {
     tile_emitter t = {e, .program = p};
     begin_tiles(&t);
+    /* Warps that would only repeat others' work would also repeat their polls. */
+    unsigned spare =
+        (unsigned)(p->schedule.threads - WARP_LANES) & ~tile_threads(&p->schedule, ~(index_set)0);
+    if (spare && !p->scratch_bytes && !block_writes_state(p->block)) {
+        emit(e, "if (thread & %u) return;", spare);
+    }
     emit(e, "char *const scratch = shared().scratch;\n#pragma unroll 1");
     emit_open(e, 0, "for (u32 tile = 0; tile < %s; tile++)", tile_count_text(&t));
     emit_tile_ops(&t);

@@ -14,9 +14,14 @@ bool launch_map(const tile_program *p, int number, tensor_map_shape *out) {
     const block_graph *b = p->block;
     for (const tile_op *op = tile_at(p, 1); op < tile_at(p, p->ops.count); op++) {
         const tile_ring *ring = &op->ring;
-        if (op->kind != TILE_STREAM || ring->transport != BY_TMA || number--) {
+        int maps = ring_maps(op);
+        if (number >= maps) {
+            number -= maps;
             continue;
         }
+        /* They go by rows and then by columns, each with the last tile's second. */
+        int widths = ring->last_rows ? maps / 2 : maps;
+        int panel = PANEL_BYTES / dtype_table[op->type].bytes;
         const expr *x = block_expr(b, op->node);
         int element = dtype_table[op->type].bytes;
         int64_t pitch = expr_run(b, x->args[0], ring->outer, SWIZZLE_ROWS).stride;
@@ -28,7 +33,8 @@ bool launch_map(const tile_program *p, int number, tensor_map_shape *out) {
              (uint64_t)(ring->paged ? ring->box_rows : b->extents[ring->outer]),
              (uint64_t)MIN(last, INT32_MAX - 1) + 1},
             {(uint64_t)(pitch * element), VECTOR_BYTES},
-            {(unsigned)(PANEL_BYTES / element), (unsigned)ring->box_rows, 1},
+            {(unsigned)(number % widths ? ring->last_columns % panel : panel),
+             (unsigned)(number / widths ? ring->last_rows : ring->box_rows), 1},
         };
         return true;
     }
@@ -60,61 +66,97 @@ static void emit_grid_loop(tile_emitter *t, void (*emit_body)(tile_emitter *)) {
     emit_close(e);
 }
 
-/* Returns whether TMA fills them all. */
-static bool emit_rings(tile_emitter *t) {
+static void emit_rings(tile_emitter *t) {
     emitter *e = t->e;
     const tile_program *p = t->program;
     int barriers = p->ring_bytes + p->scratch_bytes;
-    int maps = 0;
-    int streams = 0;
     for (tile_id id = 1; id < p->ops.count; id++) {
         const tile_op *op = tile_at(p, id);
+        const tile_ring *ring = &op->ring;
         if (op->kind != TILE_STREAM) {
             continue;
         }
-        bool by_tma = op->ring.transport == BY_TMA;
-        emit(e, "Ring<%s, %d, %d, %d> ring%d;", stream_type(t, op), op->ring.slots,
-             op->ring.offset_bytes, barriers, id);
-        emit(e, "if (thread == %d) ring%d.init<%d, %d>();",
-             streams * WARP_LANES % p->schedule.threads, id, by_tma ? 1 : p->loaders,
-             p->schedule.threads / WARP_LANES);
-        if (by_tma) {
-            emit(e, "if (thread == %d) prefetch_map(args.maps[%d]);", p->schedule.threads, maps++);
+        emit(e, "Ring<%s, %d, %d, %d> ring%d;", stream_type(t, op), ring->slots, ring->offset_bytes,
+             barriers, id);
+        emit_open(e, 0, "if (thread == %d)", p->schedule.threads + ring->first_loader);
+        for (int map = 0; map < ring_maps(op); map++) {
+            emit(e, "prefetch_map(args.maps[%d]);", first_map(p, op) + map);
         }
-        barriers += 2 * op->ring.slots * (int)sizeof(uint64_t);
-        streams++;
+        emit(e, "ring%d.init<%d, %d>();", id, ring->transport == BY_TMA ? 1 : ring->loaders,
+             p->schedule.threads / WARP_LANES);
+        emit_close(e);
+        const tile_axis *along = &p->schedule.axes[ring->inner];
+        if (ring->last_columns && along->kind == AXIS_WHOLE &&
+            ring->last_columns < axis_size(along)) {
+            emit(e, "ring%d.clear<%d>();", id, p->schedule.threads + p->loaders);
+        }
+        barriers += 2 * ring->slots * (int)sizeof(uint64_t);
     }
     emit(e, "const Patience patience = {args.head, *(int *)(shared_memory + %d)};", barriers);
     emit(e, "patience.aborted = 0;\npublish_barriers();");
-    return maps == streams;
+}
+
+/* Whether these loaders read what an earlier kernel wrote. */
+static bool depends(const tile_program *p, int first_loader) {
+    bool found = false;
+    for (const tile_op *op = tile_at(p, 1); op < tile_at(p, p->ops.count); op++) {
+        bool is_own = op->kind == TILE_STREAM && op->ring.first_loader == first_loader;
+        const expr_id read[] = {is_own ? op->node : 0, op->bounds.start, op->bounds.limit};
+        for (int i = 0; i < COUNT_OF(read); i++) {
+            found |= block_expr(p->block, read[i])->reads_edge;
+        }
+    }
+    for (int param = 0; param < p->block->params.count; param++) {
+        found |= p->block->params.at[param].role == ROLE_STATE;
+    }
+    return found;
+}
+
+static void emit_loaders(tile_emitter *t) {
+    emitter *e = t->e;
+    const tile_program *p = t->program;
+    for (t->first_loader = 0; t->first_loader < p->loaders; t->first_loader += WARP_LANES) {
+        const tile_op *op = tile_at(p, 1);
+        while (op < tile_at(p, p->ops.count) &&
+               (op->kind != TILE_STREAM || op->ring.first_loader != t->first_loader)) {
+            op++;
+        }
+        if (op == tile_at(p, p->ops.count)) {
+            continue;
+        }
+        int first = p->schedule.threads + t->first_loader;
+        emit_open(e, 0, "if (warp_thread - %d < %d)", first, op->ring.loaders);
+        emit(e, "const u32 loader = thread - %d;", first);
+        if (depends(p, t->first_loader)) {
+            emit(e, "wait_for_last_launch();");
+        }
+        emit_grid_loop(t, emit_stream_ops);
+        if (op->ring.transport != BY_TMA) {
+            emit(e, "wait_for_copies();");
+        }
+        emit_close(e);
+    }
 }
 
 static void emit_roles(tile_emitter *t) {
     emitter *e = t->e;
     const tile_program *p = t->program;
-    bool by_tma = emit_rings(t);
     bool trades = tile_trades_registers(p);
+    emit_rings(t);
     emit(e, "// The shuffle shows the compiler that a warp's lanes agree.");
     emit(e, "const u32 warp_thread = __shfl_sync(ALL_LANES, thread, 0);");
     emit_open(e, 0, "if (warp_thread >= %d)", p->schedule.threads);
     if (trades) {
         emit(e, "trade_registers<%d, false>();", LOADER_REGISTERS);
     }
-    emit(e, "const u32 loader = thread - %d;", p->schedule.threads);
-    if (by_tma) {
-        emit(e, "if (warp_thread >= %d) return;", p->schedule.threads + WARP_LANES);
-    }
-    emit(e, "wait_for_last_launch();");
-    emit_grid_loop(t, emit_stream_ops);
-    if (!by_tma) {
-        emit(e, "wait_for_copies();");
-    }
+    emit(e, "follow_caller(args.head);");
+    emit_loaders(t);
     emit_close(e);
     emit_open(e, 0, "else");
     if (trades) {
         emit(e, "trade_registers<%d, true>();", tile_register_budget(p));
     }
-    emit(e, "wait_for_last_launch();");
+    emit(e, "follow_caller(args.head);\nwait_for_last_launch();");
     emit_grid_loop(t, emit_tile_ops);
     emit_close(e);
 }
@@ -122,10 +164,7 @@ static void emit_roles(tile_emitter *t) {
 void emit_launch(emitter *e, const tile_program *p, const char *name) {
     tile_emitter t = {e, .program = p};
     block_graph *plain = block_copy(p->block, &e->arena);
-    int maps = 0;
-    while (launch_map(p, maps, &(tensor_map_shape){0})) {
-        maps++;
-    }
+    int maps = first_map(p, tile_at(p, p->ops.count));
     emit_begin(e, plain);
     begin_tiles(&t);
     emit(e, "typedef TileArguments<%d, %d> Arguments_%s;", maps, plain->params.count, name);
@@ -133,7 +172,7 @@ void emit_launch(emitter *e, const tile_program *p, const char *name) {
     emit(e, "extern \"C\" __global__ void __launch_bounds__(%d, %d)",
          p->schedule.threads + p->loaders, tile_blocks_at_once(p));
     emit_open(e, 0, "    tiles_%s(const __grid_constant__ Arguments_%s args)", name, name);
-    emit(e, "let_next_launch_begin();\nconst u32 thread = thread_id();");
+    emit(e, "const u32 thread = thread_id();");
     for (int param = 0; param < plain->params.count; param++) {
         tensor_layout *layout = &plain->params.at[param];
         const char *type = dtype_table[layout->type].name;
@@ -144,7 +183,7 @@ void emit_launch(emitter *e, const tile_program *p, const char *name) {
     if (p->loaders) {
         emit_roles(&t);
     } else {
-        emit(e, "wait_for_last_launch();");
+        emit(e, "follow_caller(args.head);\nwait_for_last_launch();");
         emit_grid_loop(&t, emit_tile_ops);
     }
     emit_close(e);

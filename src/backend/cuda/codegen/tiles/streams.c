@@ -1,24 +1,57 @@
 /* The loaders' side of a tile program: its streams, and the loops that hold one. */
+#include <inttypes.h>
+
 #include "backend/cuda/codegen/tiles/tile_emitter.h"
 #include "base/util.h"
 #include "ir/runs.h"
 
+static const tensor_layout *layout_of(const tile_emitter *t, const tile_op *stream) {
+    return &t->e->block->params.at[block_expr(t->e->block, stream->node)->param];
+}
+
 const char *stream_type(tile_emitter *t, const tile_op *stream) {
-    return TEXT(t->e, "SharedTile<%s, %d, %d>", dtype_table[stream->type].name, stream->ring.rows,
-                stream->ring.panels);
+    const tile_ring *ring = &stream->ring;
+    if (ring->transport == BY_QBLOCKS) {
+        return TEXT(t->e, "CodedTile<%s, %d, %d>",
+                    unpacker_type(t->e, layout_of(t, stream)->format), ring->panels,
+                    ring->slot_bytes);
+    }
+    return TEXT(t->e, "SharedTile<%s, %d, %d>", dtype_table[stream->type].name, ring->rows,
+                ring->panels);
+}
+
+int first_map(const tile_program *p, const tile_op *stream) {
+    int map = 0;
+    for (const tile_op *earlier = tile_at(p, 1); earlier < stream; earlier++) {
+        map += ring_maps(earlier);
+    }
+    return map;
+}
+
+/* The text of one number for the index's last tile and another for the rest. */
+static const char *last_or(tile_emitter *t, int index, int last, int usual) {
+    const block_graph *b = t->e->block;
+    int size = axis_size(&t->program->schedule.axes[index]);
+    return !last || b->extents[index] <= size
+               ? TEXT(t->e, "%d", last ? last : usual)
+               : TEXT(t->e, "at%d + %d >= stop%d ? %d : %d", index, size, index, last, usual);
 }
 
 /* A tensor map has three axes: along a row, across the rows, and vectors from the tensor's start.
  * The third reaches any matrix of a batch, or any page. */
-static void emit_boxes(tile_emitter *t, tile_id id, int map) {
+static void emit_boxes(tile_emitter *t, tile_id id) {
     emitter *e = t->e;
     const tile_op *op = tile_at(t->program, id);
     const tile_ring *ring = &op->ring;
     int element = dtype_table[op->type].bytes;
+    int panel = PANEL_BYTES / element;
     const char *row = TEXT(e, "at%d + row", ring->outer);
+    emit(e, "const int rows = %s;", last_or(t, ring->outer, ring->last_rows, ring->rows));
+    emit(e, "const int columns = %s;",
+         last_or(t, ring->inner, ring->last_columns, ring->panels * panel));
     emit(e, "ring%d.reserve(patience);", id);
     emit_open(e, 0, "if (loader == 0)");
-    emit(e, "ring%d.expect_boxes();\n#pragma unroll", id);
+    emit(e, "ring%d.expect(rows * columns * %d);\n#pragma unroll", id, element);
     emit_open(e, index_bit(ring->inner) | index_bit(ring->outer),
               "for (int row = 0; row < %d; row += %d)", ring->rows, ring->box_rows);
     emit(e, "const int i%d = 0;", ring->inner);
@@ -29,14 +62,47 @@ static void emit_boxes(tile_emitter *t, tile_id id, int map) {
     }
     const char *first = emit_value(e, block_expr(e->block, op->node)->args[0]);
     emit(e, "#pragma unroll");
-    emit_open(e, 0, "for (int column = 0; column < %d; column += %d)", ring->panels * PANEL_BYTES / element,
-              PANEL_BYTES / element);
-    emit(e, "ring%d.copy_box(args.maps[%d], row, column, %s + column, %s, %s / %d);", id, map,
-         index_at(t, ring->inner, TEXT(e, "at%d", ring->inner)),
+    emit_open(e, 0, "for (int column = 0; column < %d; column += %d)", ring->panels * panel, panel);
+    emit(e, "const int map = %d + (columns - column < %d) + (rows < %d) * %d;",
+         first_map(t->program, op), panel, ring->rows, ring_maps(op) / 2);
+    emit(e,
+         "if (column < columns) ring%d.copy_box(args.maps[map], row, column, %s + column, %s, %s / "
+         "%d);",
+         id, index_at(t, ring->inner, TEXT(e, "at%d", ring->inner)),
          ring->paged ? "0" : index_at(t, ring->outer, row), first, VECTOR_BYTES / element);
     emit_close(e);
     emit_close(e);
     emit_close(e);
+}
+
+/* Eight rows' quantisation blocks lie together. Rows past the end repeat the last eight. */
+static void emit_qblocks(tile_emitter *t, tile_id id) {
+    emitter *e = t->e;
+    const tile_op *op = tile_at(t->program, id);
+    const tile_ring *ring = &op->ring;
+    const expr *x = block_expr(e->block, op->node);
+    int bytes = qblock_bytes(layout_of(t, op)->format);
+    int64_t pitch = layout_pitch(layout_of(t, op));
+    int across = ring->panels * bytes / VECTOR_BYTES;
+    emit_open(e, index_bit(ring->inner) | index_bit(ring->outer), "%s", "");
+    emit(e, "const int i%d = at%d, i%d = 0;", ring->inner, ring->inner, ring->outer);
+    emit(e, "const u64 first = %s;", emit_value(e, x->args[0]));
+    emit(e,
+         "const char *const from = (char *)p%d + qblock_index(%" PRId64 ", first / %" PRId64
+         ", first %% %" PRId64 ") * %d;",
+         x->param, pitch, pitch, pitch, bytes);
+    emit(e, "const auto slot = ring%d.reserve(patience);\n#pragma unroll 4", id);
+    emit_open(e, 0, "for (u32 vector = loader; vector < %d; vector += %d)",
+              ring->rows / QBLOCK_ROWS * across, ring->loaders);
+    emit(e, "const u32 row = vector / %d * QBLOCK_ROWS, within = vector %% %d * 16;", across,
+         across);
+    emit(e, "const u64 group = min(at%d + (int)row, stop%d - 1) / QBLOCK_ROWS;", ring->outer,
+         ring->outer);
+    emit(e, "copy_vector(slot.rows(row) + within, from + group * %" PRId64 " + within, 16);",
+         pitch / QBLOCK_COLUMNS * bytes);
+    emit_close(e);
+    emit_close(e);
+    emit(e, "ring%d.copies_issued();", id);
 }
 
 static void emit_copy(tile_emitter *t, const tile_op *op, int width) {
@@ -81,7 +147,7 @@ static void emit_vectors(tile_emitter *t, tile_id id) {
     int across = axis_size(&t->program->schedule.axes[ring->inner]) / width;
     emit(e, "const auto slot = ring%d.reserve(patience);\n#pragma unroll 2", id);
     emit_open(e, 0, "for (u32 vector = loader; vector < %d; vector += %d)", ring->rows * across,
-              t->program->loaders);
+              ring->loaders);
     emit(e, "const int row = vector / %d, column = vector %% %d * %d;", across, across, width);
     define_index(t, ring->outer, TEXT(e, "at%d + row", ring->outer), 1, NULL);
     (ring->transport == BY_COPY ? emit_copy : emit_computed)(t, op, width);
@@ -91,14 +157,12 @@ static void emit_vectors(tile_emitter *t, tile_id id) {
 
 static void emit_stream(tile_emitter *t, tile_id id) {
     const tile_op *op = tile_at(t->program, id);
-    int map = 0;
-    for (const tile_op *earlier = tile_at(t->program, 1); earlier < op; earlier++) {
-        map += earlier->kind == TILE_STREAM && earlier->ring.transport == BY_TMA;
-    }
     emit_open(t->e, 0, "%s", "");
     define_points(t, op->indices & ~index_bit(op->ring.outer) & ~index_bit(op->ring.inner));
     if (op->ring.transport == BY_TMA) {
-        emit_boxes(t, id, map);
+        emit_boxes(t, id);
+    } else if (op->ring.transport == BY_QBLOCKS) {
+        emit_qblocks(t, id);
     } else {
         emit_vectors(t, id);
     }
@@ -106,8 +170,12 @@ static void emit_stream(tile_emitter *t, tile_id id) {
     emit_close(t->e);
 }
 
-static bool holds_stream(const tile_program *p, tile_id first, tile_id end) {
-    while (first < end && tile_at(p, first)->kind != TILE_STREAM) {
+static bool is_own(const tile_emitter *t, const tile_op *op) {
+    return op->kind == TILE_STREAM && op->ring.first_loader == t->first_loader;
+}
+
+static bool holds_stream(const tile_emitter *t, tile_id first, tile_id end) {
+    while (first < end && !is_own(t, tile_at(t->program, first))) {
         first++;
     }
     return first < end;
@@ -117,13 +185,14 @@ static void emit_streams(tile_emitter *t, tile_id first, tile_id end) {
     const tile_program *p = t->program;
     for (tile_id id = first; id < end; id++) {
         const tile_op *op = tile_at(p, id);
-        if (op->kind == TILE_STREAM) {
+        if (is_own(t, op)) {
             emit_stream(t, id);
-        } else if (op->kind == TILE_LOOP && holds_stream(p, id, tile_loop_end(p, id))) {
+        } else if (op->kind == TILE_LOOP && holds_stream(t, id, tile_loop_end(p, id))) {
             const tile_op *outer = t->loops[op->index];
             open_bounds(t, op);
-            emit_open(t->e, index_bit(op->index), "#pragma unroll 1\nfor (; at%d < last%d; at%d += %d)",
-                      op->index, op->index, op->index, axis_size(&p->schedule.axes[op->index]));
+            emit_open(t->e, index_bit(op->index),
+                      "#pragma unroll 1\nfor (; at%d < last%d; at%d += %d)", op->index, op->index,
+                      op->index, axis_size(&p->schedule.axes[op->index]));
             emit_streams(t, id + 1, tile_loop_end(p, id));
             emit_close(t->e);
             emit_close(t->e);

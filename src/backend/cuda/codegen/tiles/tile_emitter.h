@@ -12,6 +12,7 @@ typedef struct {
     emitter *e;
     const tile_program *program;
     const tile_op *loops[MAX_INDICES]; /* The open one of each index. */
+    int first_loader;                  /* Of the loaders whose code this is. */
     bool overruns;                     /* Indices are defined as they are, in range or not. */
 } tile_emitter;
 
@@ -55,12 +56,16 @@ void use_tiles(tile_emitter *t, const tile_op *op, bool on);
 
 /* streams.c: the loaders' side of the same program. */
 void emit_stream_ops(tile_emitter *t);
+/* Of the stream's tensor maps, the first. */
+int first_map(const tile_program *p, const tile_op *stream);
 /* The device's type of a stream's tile. */
 const char *stream_type(tile_emitter *t, const tile_op *stream);
 
 /* atoms.c */
 /* Defines the atoms that the program issues, and those in `done` do not have. */
 void emit_atoms(emitter *e, const tile_program *p, strbuf *done);
+/* The rows from one of a warp's squares to its next. */
+int rows_stride(const tile_program *p);
 /* With `overwrites`, the sums are known to be 0. */
 void emit_mma(tile_emitter *t, const tile_op *op, bool overwrites);
 
