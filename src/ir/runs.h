@@ -5,7 +5,7 @@
 
 #include "ir/block.h"
 
-enum { VECTOR_BYTES = 16 };
+enum { VECTOR_BYTES = 16, CACHE_LINE_BYTES = 128 };
 
 /* Over any run, the integer is first + stride x its place in the run. */
 typedef struct {

@@ -132,6 +132,14 @@ static bool is_one_run(const tile_program *p, int index) {
     return !c || !c->cyclic || c->tile % axis_size(&p->schedule.axes[index]) == 0;
 }
 
+tile_ring ring_of(const tile_program *p, int outer, int inner, dtype type) {
+    int row_bytes = axis_size(&p->schedule.axes[inner]) * dtype_table[type].bytes;
+    tile_ring ring = {BY_THREADS, outer, inner, axis_size(&p->schedule.axes[outer]),
+                      .panels = (int)ceil_div(row_bytes, PANEL_BYTES)};
+    ring.slot_bytes = ring.rows * ring.panels * PANEL_BYTES;
+    return ring;
+}
+
 bool choose_ring(const tile_program *p, const tile_atom *atom, int side, int summed, tile_op *op) {
     const block_graph *b = p->block;
     const expr *e = block_expr(b, op->node);
@@ -142,19 +150,14 @@ bool choose_ring(const tile_program *p, const tile_atom *atom, int side, int sum
         return atom != NULL;
     }
     int fast = e->op == OP_LOAD ? expr_fast_index(b, e->args[0]) : NO_INDEX;
-    ring->inner = fast == side ? side : summed;
-    ring->outer = fast == side ? summed : side;
-    ring->transport = BY_THREADS;
+    int inner = fast == side ? side : summed;
     /* The f32 atom widens its operands as it reads them. */
-    if (tile_is_copyable(b, op->node, ring->inner) &&
-        (op->type == DTYPE_F32 || op->type == b->params.at[e->param].type)) {
-        op->type = b->params.at[e->param].type;
-        ring->transport = BY_COPY;
-    }
-    int row_bytes = axis_size(&axes[ring->inner]) * dtype_table[op->type].bytes;
-    ring->rows = axis_size(&axes[ring->outer]);
-    ring->panels = (int)ceil_div(row_bytes, PANEL_BYTES);
-    ring->slot_bytes = ring->rows * ring->panels * PANEL_BYTES;
+    bool copies = tile_is_copyable(b, op->node, inner) &&
+                  (op->type == DTYPE_F32 || op->type == b->params.at[e->param].type);
+    op->type = copies ? b->params.at[e->param].type : op->type;
+    int row_bytes = axis_size(&axes[inner]) * dtype_table[op->type].bytes;
+    *ring = ring_of(p, fast == side ? summed : side, inner, op->type);
+    ring->transport = copies ? BY_COPY : BY_THREADS;
     if (ring->transport == BY_COPY && p->machine.tma &&
         layout_bytes(&b->params.at[e->param]) / VECTOR_BYTES < INT32_MAX) {
         choose_boxes(b, e->args[0], ring);

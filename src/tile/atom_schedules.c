@@ -110,7 +110,7 @@ static tile_axis side_axis(const tile_source *source, int index) {
 
 typedef struct {
     const arrangement *warps;
-    bool splits_positions;  /* Warps divide the positions, and not the outputs. */
+    index_set divided;      /* The indices that the warps of a row divide. */
     int outputs, positions; /* Of one warp. */
     bool overlaps;
 } choices;
@@ -132,7 +132,7 @@ static tile_axis axis_for(const roles *r, const choices *c, int index) {
     }
     if (bit & r->source.columns) {
         bool is_position = bit & r->positions;
-        int warps = is_position == c->splits_positions ? c->warps->column_warps : 1;
+        int warps = bit & c->divided ? c->warps->column_warps : 1;
         int64_t own =
             MIN(is_position ? c->positions : c->outputs,
                 block_cut(b, index) ? INT32_MAX : round_up(ceil_div(share, warps), ATOM_COLUMNS));
@@ -177,14 +177,17 @@ static void offer_sizes(chooser *c, const roles *r, const arrangement *w) {
     static const int positions[] = {128, 64, 32, 16};
     for (int n = 0; n < (r->positions ? 3 : COUNT_OF(outputs)); n++) {
         for (int t = 0; t < (r->positions ? COUNT_OF(positions) : 1); t++) {
-            choices chosen = {w, .outputs = outputs[n], .positions = positions[t]};
+            choices chosen = {w, r->outputs, outputs[n], positions[t], false};
             offer(c, r, chosen);
-            if (r->positions && (w->atom_warps > 1 || w->column_warps > 1)) {
-                /* With fewer steps there is little to overlap, and ptxas then serialises all. */
-                chosen.overlaps =
-                    w->atom_warps > 1 &&
-                    block_share(r->source.block, index_last(r->positions)) > 2 * positions[t];
-                chosen.splits_positions = w->atom_warps == 1;
+            /* With fewer steps there is little to overlap, and ptxas then serialises all. */
+            chosen.overlaps =
+                r->positions && w->atom_warps > 1 &&
+                block_share(r->source.block, index_last(r->positions)) > 2 * positions[t];
+            offer(c, r, chosen);
+            chosen.overlaps = false;
+            for (int both = w->atom_warps > 1; both < 2 && r->positions && w->column_warps > 1;
+                 both++) {
+                chosen.divided = r->positions | (both ? r->outputs : 0);
                 offer(c, r, chosen);
             }
         }

@@ -25,9 +25,12 @@ const tile_kind_info tile_kinds[TILE_KINDS] = {
     [TILE_LOAD] = {"load", true, .uses = HELD},
     [TILE_MAP] = {"map", true, .uses = HELD},
     [TILE_CONVERT] = {"convert", true, .from = K(MAP)},
+    [TILE_DECODE] = {"decode", true, .from = K(STREAM)},
+    [TILE_SHARE] = {"share", true, .from = K(MAP)},
     [TILE_CARRY] = {"carry", .makes_tile = true},
     [TILE_REDUCE] = {"reduce", .into = K(CARRY), .from = K(MAP) | NONE, .uses = HELD},
-    [TILE_MMA] = {"mma", .into = K(CARRY), .from = K(STREAM) | K(CONVERT), .with = K(STREAM)},
+    [TILE_MMA] = {"mma", .into = K(CARRY), .from = K(STREAM) | K(CONVERT) | K(DECODE) | K(SHARE),
+                  .with = K(STREAM)},
     [TILE_AWAIT] = {"await", .uses = K(CARRY)},
     [TILE_WEIGH] = {"weigh", true, .into = K(CARRY), .from = K(MAP) | NONE},
     [TILE_SCALE] = {"scale", .into = K(CARRY), .from = K(WEIGH)},
@@ -128,22 +131,24 @@ static fata_status check_layout(const checker *c, const tile_op *op) {
 }
 
 static int64_t ring_end(const tile_ring *ring) {
-    return ring->offset_bytes + (int64_t)ring->slots * ring_slot_bytes(ring);
+    return ring->offset_bytes + (int64_t)ring->slots * ring->slot_bytes;
 }
 
 static fata_status check_ring(const checker *c, const tile_op *op) {
     const tile_program *p = c->program;
     const tile_ring *ring = &op->ring;
     int64_t row_bytes = (int64_t)axis_size(axis_of(c, ring->inner)) * dtype_table[op->type].bytes;
-    REQUIRE(c, p->loaders, "there are no loaders");
+    REQUIRE(c,
+            op->kind == TILE_SHARE ||
+                (ring->loaders && ring->first_loader + ring->loaders <= p->loaders),
+            "there are no loaders");
+    int64_t panels = ring->transport == BY_QBLOCKS ? 0 : ring->panels;
     REQUIRE(c,
             ring->rows == axis_size(axis_of(c, ring->outer)) &&
-                ring->panels >= ceil_div(row_bytes, PANEL_BYTES),
+                (!panels || panels >= ceil_div(row_bytes, PANEL_BYTES)) &&
+                ring->rows * panels <= ring->slot_bytes / PANEL_BYTES,
             "a slot does not hold its tile");
-    REQUIRE(c,
-            (int64_t)ring->rows * ring->panels <= p->ring_bytes / PANEL_BYTES &&
-                ring_end(ring) <= p->ring_bytes,
-            "it ends past the rings' %d bytes", p->ring_bytes);
+    REQUIRE(c, ring_end(ring) <= p->ring_bytes, "it ends past the rings' %d bytes", p->ring_bytes);
     REQUIRE(c, ring->offset_bytes % RING_ALIGNMENT == 0 && ring->rows % SWIZZLE_ROWS == 0,
             "its slots are not aligned to %d bytes", RING_ALIGNMENT);
     REQUIRE(c,
@@ -153,7 +158,7 @@ static fata_status check_ring(const checker *c, const tile_op *op) {
             "TMA cannot fill it in boxes of %d rows", ring->box_rows);
     for (const tile_op *other = op_at(c, 1); other < op; other++) {
         REQUIRE(c,
-                other->kind != TILE_STREAM || ring_end(&other->ring) <= ring->offset_bytes ||
+                !tile_is_shared(other) || ring_end(&other->ring) <= ring->offset_bytes ||
                     ring_end(ring) <= other->ring.offset_bytes,
                 "its ring overlaps another");
     }
@@ -167,7 +172,7 @@ static fata_status check_memory(checker *c) {
     int64_t end = barriers + (p->loaders ? (int)sizeof(int) : 0);
     for (c->at = 1; c->at < p->ops.count; c->at++) {
         const tile_op *op = op_at(c, c->at);
-        TRY(op->kind == TILE_STREAM ? check_ring(c, op) : FATA_OK);
+        TRY(tile_is_shared(op) ? check_ring(c, op) : FATA_OK);
         end += (int64_t)op->ring.slots * SLOT_BARRIER_BYTES;
     }
     c->at = 0;
@@ -290,9 +295,9 @@ static fata_status run_store(checker *c, const tile_op *op) {
  * of a quad's lanes, and a warp takes all terms of an operand in shared memory. */
 static unsigned dividing_terms(const checker *c, const tile_op *op) {
     unsigned threads = axis_threads(axis_of(c, op->index));
-    return op->kind != TILE_MMA                      ? threads
-           : op_at(c, op->from)->kind == TILE_STREAM ? 0
-                                                     : threads & ~(unsigned)QUAD;
+    return op->kind != TILE_MMA                 ? threads
+           : tile_is_shared(op_at(c, op->from)) ? 0
+                                                : threads & ~(unsigned)QUAD;
 }
 
 static fata_status run_terms(checker *c, const tile_op *op) {
@@ -351,8 +356,10 @@ static fata_status run_effects(checker *c, const tile_op *op, step_kind step) {
                 "it waits for a slot while it holds all %d", op->ring.slots);
         return FATA_OK;
     case TILE_CONVERT:
+    case TILE_DECODE:
+    case TILE_SHARE:
         REQUIRE(c, !is_being_read(c, c->at, 0), "it overwrites what a product reads");
-        return FATA_OK;
+        return run_frees(c, op);
     case TILE_WEIGH:
         return op->from ? run_terms(c, op) : FATA_OK;
     case TILE_REDUCE:

@@ -13,7 +13,7 @@ static const double LAUNCH_NS = 1100;
 static const double TRIP_NS = 650;   /* To memory and back. */
 static const double BLOCK_NS = 40;   /* An SM starts no more blocks than one in this time. */
 static const double ZERO_ROW_NS = 6; /* That TMA fills, since it is out of bounds. */
-static const double STEP_NS = 90;    /* For a product's barriers, in each step of a loop. */
+static const double STEP_NS = 50;    /* For a product's barriers, in each step of a loop. */
 static const double CYCLE_NS = 0.57;
 static const double TENSOR_CYCLE_NS = 0.66; /* Under the card's power limit. */
 static const double MEMORY_BYTES_A_NS = 3050;
@@ -117,7 +117,7 @@ static void count_access(tally *t, const tile_op *op, usage *u, double times) {
 static void count_product(const tile_program *p, const tile_op *op, usage *u, double times) {
     const tile_axis *axes = p->schedule.axes;
     const tile_atom *atom = op->atom;
-    bool streamed = tile_at(p, op->from)->kind == TILE_STREAM;
+    bool streamed = tile_is_shared(tile_at(p, op->from));
     double rows = axis_registers(&axes[p->schedule.rows]) * 8;
     double columns = axis_registers(&axes[tile_at(p, op->into)->inner]) * 4;
     double depth = streamed ? axis_size(&axes[op->index]) : axis_registers(&axes[op->index]) * 4;
@@ -141,7 +141,12 @@ static void count_stream(tally *t, const tile_op *op, usage *u, double times) {
     double real = slot * fmin(1, (double)p->block->extents[ring->outer] / ring->rows);
     double ns =
         real / RING_BYTES_A_NS + (ring->last_rows ? 0 : (slot - real) / PANEL_BYTES * ZERO_ROW_NS);
-    if (ring->transport == BY_THREADS) {
+    if (ring->transport == BY_TMA) {
+        /* A row that lies across two lines takes two requests. */
+        run_shape row =
+            expr_run(p->block, block_expr(p->block, op->node)->args[0], ring->inner, LINE);
+        ns *= row.multiple * dtype_table[op->type].bytes < LINE ? 2 : 1;
+    } else if (ring->transport == BY_THREADS) {
         double elements = slot / dtype_table[op->type].bytes / ring->loaders;
         ns = elements * (TRIP_NS / 16 + 10 +
                          4 * node_instructions(t, op->node) / registers_of(p, op->indices));
@@ -197,8 +202,12 @@ static void count_op(tally *t, const tile_op *op, usage *u, double times) {
     case TILE_AWAIT:
         u->wait_ns += op->lags ? 0 : times * 60;
         break;
+    case TILE_SHARE:
+        instructions = 2 * elements;
+        u->wait_ns += times * 60;
+        break;
     case TILE_DECODE:
-        instructions = 3.5 * elements;
+        instructions = 6 * elements;
         break;
     case TILE_CONVERT:
         instructions = elements / 2;
@@ -301,8 +310,7 @@ static double units_ns(const tile_program *p, const usage *u) {
 /* One block has its SM to itself. Two warpgroups hide each other's arithmetic. */
 static double product_ns(const tile_program *p, const usage *u) {
     bool paired = p->schedule.threads > WARPGROUP_WARPS * WARP_LANES;
-    double own =
-        fmax(units_ns(p, u), u->instructions * CYCLE_NS * (paired ? 3.2 : 2.2)) + u->wait_ns;
+    double own = fmax(units_ns(p, u), u->instructions * CYCLE_NS * (paired ? 2.7 : 2)) + u->wait_ns;
     bool lags = false;
     bool computes = false;
     for (const tile_op *op = tile_at(p, 1); op < tile_at(p, p->ops.count); op++) {
@@ -310,7 +318,9 @@ static double product_ns(const tile_program *p, const usage *u) {
         computes |= op->kind == TILE_MAP || op->kind == TILE_DECODE ||
                     (op->kind == TILE_MMA && !op->atom->asynchronous);
     }
-    double exposed = !computes ? 0 : (lags ? 0.4 : 0.55) + (paired ? 0 : 0.35);
+    /* A warp's own products are among its instructions. */
+    computes &= p->schedule.atom_warps > 1 || paired;
+    double exposed = !computes ? 0 : (lags ? 0.3 : 0.45) + (paired ? 0 : 0.35);
     return fmax(own, u->tensor_ns) + exposed * fmin(own, u->tensor_ns);
 }
 
@@ -364,6 +374,6 @@ double tile_estimate_ns(const tile_program *p) {
         units_ns(p, &t.inside) + units_ns(p, &t.outside) + (m->fixed_threads ? 0 : BLOCK_NS);
     double alone_ns = t.inside.wait_ns + t.outside.wait_ns + 0.5 * busy_ns +
                       (t.inside.instructions + t.outside.instructions) * CYCLE_NS;
-    double ns = overlapped(turns * busy_ns, fmax(1, turns / tile_blocks_at_once(p)) * alone_ns);
+    double ns = hypot(turns * busy_ns, fmax(1, turns / tile_blocks_at_once(p)) * alone_ns);
     return LAUNCH_NS + overlapped(ns * spills, memory_ns);
 }

@@ -268,7 +268,14 @@ static tile_id map(lowering *l, expr_id node, const expr *reducer, double fill) 
     return add_evaluating(l, op, node, cutoff, 0);
 }
 
-static tile_id convert(lowering *l, tile_id from, expr_id node, dtype type) {
+/* Whether warps divide both a product's terms and its columns. */
+static bool crosses_warps(const lowering *l, const reducer_facts *f, int summed) {
+    return (axis_threads(axis_of(l, summed)) & axis_threads(axis_of(l, f->columns))) >= WARP_LANES;
+}
+
+static tile_id convert(lowering *l, tile_id from, const reducer_facts *f) {
+    expr_id node = f->left;
+    dtype type = f->type;
     tile_op op = {TILE_CONVERT,
                   node,
                   .indices = op_at(l, from)->indices,
@@ -279,6 +286,10 @@ static tile_id convert(lowering *l, tile_id from, expr_id node, dtype type) {
     if (op_at(l, from)->kind == TILE_STREAM) {
         op.kind = TILE_DECODE;
         LIST_PUSH(l->arena, op.frees, from);
+    } else if (crosses_warps(l, f, op.inner)) {
+        op.kind = TILE_SHARE;
+        op.ring = ring_of(l->program, l->source->rows, op.inner, type);
+        op.inner = NO_INDEX;
     }
     tile_id id = add(l, op);
     LIST_PUSH(l->arena, l->operands, id);
@@ -305,9 +316,9 @@ static tile_id left_operand(lowering *l, expr_id id) {
     tile_op qblocks;
     if (decodes_left(l, f, e->index, &qblocks)) {
         qblocks.inner = e->index;
-        return convert(l, add(l, qblocks), f->left, f->type);
+        return convert(l, add(l, qblocks), f);
     }
-    return convert(l, map(l, f->left, e, 0), f->left, f->type);
+    return convert(l, map(l, f->left, e, 0), f);
 }
 
 /* Fetches the operands of the products under the node that the next loop leaves alone, as attention
@@ -381,16 +392,20 @@ static void add_carries(lowering *l, member_list *group, int index) {
     }
 }
 
-/* An atom adds the terms of a quad's lanes, so those must weigh them alike. With only one step, all
- * threads may as well agree before it. */
-static unsigned sharing_a_top(const lowering *l, int index) {
+/* An atom adds the terms of a quad's lanes, so those must weigh them alike, and so must warps that
+ * share their weights. With only one step, all threads may as well agree before it. */
+static unsigned sharing_a_top(const lowering *l, const member_list *group, int index) {
     const tile_axis *axis = axis_of(l, index);
     unsigned quad = l->source->columns & index_bit(index) ? QUAD : 0;
-    return axis_threads(axis) & (axis->kind == AXIS_WHOLE ? ~0u : quad);
+    bool all = axis->kind == AXIS_WHOLE;
+    for (const member *m = group->at; m < group->at + group->count; m++) {
+        all |= m->facts->right && crosses_warps(l, m->facts, index);
+    }
+    return axis_threads(axis) & (all ? ~0u : quad);
 }
 
 static void add_weights(lowering *l, member_list *group, int index, bool of_scores) {
-    unsigned among = of_scores ? sharing_a_top(l, index) : axis_threads(axis_of(l, index));
+    unsigned among = of_scores ? sharing_a_top(l, group, index) : axis_threads(axis_of(l, index));
     for (member *m = group->at; m < group->at + group->count; m++) {
         if (m->leads) {
             m->weights =
@@ -418,7 +433,7 @@ static void prepare_product(lowering *l, member *m, int index) {
     tile_op op = {TILE_MMA,        .indices = sums->indices, .index = index, .fresh = sums->fresh,
                   .into = m->sums, .atom = atom_of(l, f)};
     require_matrix(l, op.indices, l->source->rows, f->columns);
-    op.from = f->left ? left_operand(l, m->node) : convert(l, m->weights, 0, f->type);
+    op.from = f->left ? left_operand(l, m->node) : convert(l, m->weights, f);
     op.with = stream(l, f->right, f, f->columns, index);
     l->failed |= !op.atom || axis_registers(axis_of(l, f->columns)) * 4 > op.atom->most_columns;
     const expr *values = block_expr(l->block, f->right);
@@ -470,13 +485,13 @@ static void add_join(lowering *l, tile_id carry, unsigned among) {
 
 static void add_results(lowering *l, member_list *group, int index) {
     unsigned threads = axis_threads(axis_of(l, index));
-    if (threads != sharing_a_top(l, index)) {
+    if (threads != sharing_a_top(l, group, index)) {
         add_weights(l, group, index, false);
     }
     for (const member *m = group->at; m < group->at + group->count; m++) {
         const reducer_facts *f = m->facts;
         /* A warp takes all terms from shared memory, and only its own from registers. */
-        bool streamed = f->right && op_at(l, m->product.from)->kind == TILE_STREAM;
+        bool streamed = f->right && tile_is_shared(op_at(l, m->product.from));
         add_join(l, m->softmax, m->leads ? threads : 0);
         add_join(l, m->sums,
                  !m->sums || streamed ? 0

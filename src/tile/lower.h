@@ -11,6 +11,8 @@ tile_program *tile_lower(const tile_source *source, const tile_machine *machine,
 
 /* access.c: each fills in how its operator reaches memory. */
 void choose_vectors(const tile_program *p, const tile_source *source, tile_op *op);
+/* A ring of the tiles over these two indices, which threads fill. */
+tile_ring ring_of(const tile_program *p, int outer, int inner, dtype type);
 /* `side` is the operand's index that is not summed. */
 bool choose_ring(const tile_program *p, const tile_atom *atom, int side, int summed, tile_op *op);
 

@@ -131,7 +131,8 @@ static bool place_rings(tile_program *p, int room) {
         depth += (op->kind == TILE_LOOP) - (op->kind == TILE_END);
         lags |= op->lags;
         op->ring.slots = depth > 0;
-        bytes[depth > 0] += op->ring.slot_bytes;
+        bytes[depth > 0] += op->kind == TILE_STREAM ? op->ring.slot_bytes : 0;
+        room -= op->kind == TILE_SHARE ? op->ring.slot_bytes : 0;
     }
     int slots[2] = {bytes[0] ? MIN(MOST_SLOTS, room / bytes[0]) : 1, 0};
     if (bytes[1]) {
@@ -140,7 +141,7 @@ static bool place_rings(tile_program *p, int room) {
         slots[1] = MIN(MOST_SLOTS, (room - slots[0] * bytes[0]) / bytes[1]);
     }
     for (tile_op *op = p->ops.at + 1; op < p->ops.at + p->ops.count; op++) {
-        op->ring.slots = op->kind == TILE_STREAM ? slots[op->ring.slots] : 0;
+        op->ring.slots = op->kind == TILE_STREAM ? slots[op->ring.slots] : op->kind == TILE_SHARE;
         op->ring.offset_bytes = op->ring.slots ? p->ring_bytes : 0;
         p->ring_bytes += op->ring.slots * op->ring.slot_bytes;
     }

@@ -79,10 +79,12 @@ typedef enum {
     TILE_MAP,     /* `node` in registers. Points outside the range of `index` get `fill`. */
     TILE_CONVERT, /* Rounds `from` to `type`, as the left operand of an atom. */
     TILE_DECODE,  /* The same from a stream of quantisation blocks. */
-    TILE_CARRY,   /* Accumulators of `reducer`. Those of OP_LOGSUMEXP are a top and a total. */
-    TILE_REDUCE,  /* Adds the terms `node` along `index` to `into`, times the weights `from`. */
-    TILE_MMA,     /* Issues `into` += `from` x `with`, summed along `index`. */
-    TILE_AWAIT,   /* Waits for all but the latest `pending` TILE_MMA. */
+    /* As TILE_CONVERT, but into shared memory, where warps that divided its terms each find all. */
+    TILE_SHARE,
+    TILE_CARRY,  /* Accumulators of `reducer`. Those of OP_LOGSUMEXP are a top and a total. */
+    TILE_REDUCE, /* Adds the terms `node` along `index` to `into`, times the weights `from`. */
+    TILE_MMA,    /* Issues `into` += `from` x `with`, summed along `index`. */
+    TILE_AWAIT,  /* Waits for all but the latest `pending` TILE_MMA. */
     /* One step of an online softmax. It raises the top of `into`, among the threads `among`. Then
      * it turns the scores `from`, times `factor`, into weights, and adds them to the total. Its own
      * value is what earlier weights must be multiplied by. */
@@ -175,6 +177,10 @@ const tile_program *tile_compile(const block_graph *b, const tile_machine *machi
 
 static inline const tile_op *tile_at(const tile_program *p, tile_id id) {
     return &p->ops.at[id];
+}
+
+static inline bool tile_is_shared(const tile_op *op) {
+    return op->kind == TILE_STREAM || op->kind == TILE_SHARE;
 }
 
 /* layout.c */

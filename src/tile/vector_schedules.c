@@ -35,7 +35,8 @@ typedef struct {
     index_set reused;      /* The largest tensor is the same along these. */
     LIST(index_set) tiles; /* The indices of each value. */
     index_set conflicts[MAX_INDICES];
-    double bytes[MAX_INDICES]; /* Of the tensors that run along it. */
+    index_set crossed[MAX_INDICES]; /* The other indices of the tensors that run along it. */
+    double bytes[MAX_INDICES];      /* Of the tensors that run along it. */
     int vector[MAX_INDICES];
     double most_bytes;
     expr_id largest; /* The offset in the largest tensor. */
@@ -76,6 +77,7 @@ static void note_access(survey *s, int param, expr_id offset, int pass) {
         int width = expr_vector_width(b, offset, index, block_longest_run(b, index, widest));
         s->vector[index] = s->bytes[index] ? MIN(s->vector[index], width) : width;
         s->bytes[index] += bytes;
+        s->crossed[index] |= block_expr(b, offset)->free & ~index_bit(index);
     }
 }
 
@@ -240,7 +242,7 @@ static void deal_threads(draft *d) {
                 1, (int)MIN(s->vector[index],
                             room_of(d, index, d->choices.elements > 4 ? 64 : d->choices.elements)));
         }
-        give_threads(d, index, s->conflicts[index] & leading ? MIN(bits, TRANSPOSING_BITS) : bits,
+        give_threads(d, index, s->crossed[index] & leading ? MIN(bits, TRANSPOSING_BITS) : bits,
                      false);
     }
     index_set first = d->choices.reduces_first ? s->reduced : ~s->reduced & ~s->reused;

@@ -33,7 +33,7 @@ typedef struct {
     /* The rest are the launch fuser's. */
     node_id leader;  /* The node whose kernel stores this one too, or 0. */
     bool is_operand; /* Of a product, or viewed by one. */
-    bool copied;     /* An input whose rows are no whole vectors, and are first copied into such. */
+    bool copied;     /* An input whose rows are badly aligned, and are first copied. */
     dtype edge_type;
 } node_choice;
 

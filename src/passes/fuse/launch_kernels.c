@@ -65,7 +65,7 @@ static priced_kernel price(price_list *prices, const kernel_builder *d) {
     return own;
 }
 
-/* A product's operand has the product's type, and its rows are whole vectors. */
+/* A product's operand has the product's type, and its rows are whole vectors, or if long, lines. */
 static tensor_layout edge_layout(const fuser *f, node_id id) {
     const node *n = graph_node(f->graph, id);
     const node_choice *c = &f->choices[id];
@@ -76,8 +76,11 @@ static tensor_layout edge_layout(const fuser *f, node_id id) {
     for (int64_t i = n->shape.rank - 1; i >= 0 && c->is_operand; i--) {
         layout.strides[i] = stride;
         stride *= n->shape.dims[i];
-        stride = stride > VECTOR_BYTES ? round_up(stride, VECTOR_BYTES / dtype_table[type].bytes)
-                                       : stride;
+        int64_t bytes = stride * dtype_table[type].bytes;
+        int alignment = bytes > 4 * CACHE_LINE_BYTES ? CACHE_LINE_BYTES
+                        : stride > VECTOR_BYTES      ? VECTOR_BYTES
+                                                     : 1;
+        stride = round_up(bytes, alignment) / dtype_table[type].bytes;
     }
     return layout;
 }

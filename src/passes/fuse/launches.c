@@ -171,7 +171,7 @@ static bool has_ragged_rows(const fuser *f, node_id id) {
             return false;
         }
         ragged |= layout->strides[i] > 1 &&
-                  layout->strides[i] * dtype_table[n->type].bytes % VECTOR_BYTES;
+                  layout->strides[i] * dtype_table[n->type].bytes % CACHE_LINE_BYTES;
     }
     return ragged;
 }

@@ -16,8 +16,10 @@ static const char *reducer_word(int op) {
 }
 
 static const char *transport_word(int transport) {
-    static const char *const words[] = {
-        [BY_TMA] = "tma", [BY_COPY] = "cp_async", [BY_THREADS] = "threads"};
+    static const char *const words[] = {[BY_TMA] = "tma",
+                                        [BY_COPY] = "cp_async",
+                                        [BY_THREADS] = "threads",
+                                        [BY_QBLOCKS] = "qblocks"};
     return transport < COUNT_OF(words) ? words[transport] : NULL;
 }
 
@@ -55,30 +57,32 @@ const tile_field heading_fields[] = {
 
 #define K(kind) (1u << TILE_##kind)
 #define OF(kinds, type, member) (kinds), FIELD_##type, .offset = offsetof(tile_op, member)
+#define OPERANDS (K(CONVERT) | K(DECODE) | K(SHARE))
+#define RINGS (K(STREAM) | K(SHARE))
 #define ACCESSES (K(LOAD) | K(STORE))
 
 const tile_field op_fields[] = {
     {"number", OF(K(STORE), COUNT, store), .required = true},
     {"of", OF(K(STREAM) | ACCESSES | K(MAP) | K(REDUCE) | K(RESULT), NODE, node), .required = true},
-    {"of", OF(K(CONVERT), NODE, node)},
+    {"of", OF(OPERANDS, NODE, node)},
     {"value", OF(K(REDUCE), NODE, value)},
     {"shift", OF(K(RESULT), NODE, value)},
     {"reducer", OF(K(CARRY), CHOICE, reducer), .required = true, .word = reducer_word},
     {"into", OF(K(REDUCE) | K(MMA) | K(JOIN) | K(SCALE), TILE, into), .required = true},
     {"softmax", OF(K(WEIGH) | K(SCRUB), TILE, into), .required = true},
-    {"from", OF(K(CONVERT) | K(SCRUB) | K(RESULT), TILE, from)},
+    {"from", OF(OPERANDS | K(SCRUB) | K(RESULT), TILE, from)},
     {"weights", OF(K(REDUCE), TILE, from)},
     {"scores", OF(K(WEIGH), TILE, from)},
     {"by", OF(K(SCALE), TILE, from)},
     {"a", OF(K(MMA), TILE, from)},
     {"b", OF(K(MMA), TILE, with)},
     {"softmax", OF(K(RESULT), TILE, with)},
-    {"type", OF(K(STREAM) | ACCESSES | K(CONVERT), CHOICE, type), .required = true,
+    {"type", OF(K(STREAM) | ACCESSES | OPERANDS, CHOICE, type), .required = true,
      .word = type_word},
     {"over", OF(K(LOOP), INDEX, index), .required = true},
     {"along", OF(ACCESSES | K(MAP), INDEX, index), .twin = offsetof(tile_op, inner)},
     {"along", OF(K(REDUCE) | K(MMA) | K(WEIGH) | K(SCRUB), INDEX, index), .required = true},
-    {"inner", OF(K(CONVERT) | K(CARRY) | K(WEIGH) | K(RESULT), INDEX, inner)},
+    {"inner", OF(K(CONVERT) | K(DECODE) | K(CARRY) | K(WEIGH) | K(RESULT), INDEX, inner)},
     {"width", OF(ACCESSES, COUNT, width), .usual = 1},
     {"exchanges", OF(ACCESSES, FLAG, exchanges)},
     {"atom", OF(K(MMA), ATOM, atom), .required = true},
@@ -88,15 +92,20 @@ const tile_field op_fields[] = {
     {"wide", OF(K(CARRY), FLAG, wide)},
     {"fresh", OF(K(CARRY) | K(MMA), FLAG, fresh)},
 
-    {"by", OF(K(STREAM), CHOICE, ring.transport), .required = true, .word = transport_word},
-    {"outer", OF(K(STREAM), INDEX, ring.outer), .required = true},
-    {"inner", OF(K(STREAM), INDEX, ring.inner), .required = true},
-    {"rows", OF(K(STREAM), COUNT, ring.rows)},
-    {"panels", OF(K(STREAM), COUNT, ring.panels)},
+    {"by", OF(RINGS, CHOICE, ring.transport), .required = true, .word = transport_word},
+    {"outer", OF(RINGS, INDEX, ring.outer), .required = true},
+    {"inner", OF(RINGS, INDEX, ring.inner), .required = true},
+    {"rows", OF(RINGS, COUNT, ring.rows)},
+    {"panels", OF(RINGS, COUNT, ring.panels)},
     {"box_rows", OF(K(STREAM), COUNT, ring.box_rows)},
     {"paged", OF(K(STREAM), FLAG, ring.paged)},
-    {"slots", OF(K(STREAM), COUNT, ring.slots)},
-    {"offset_bytes", OF(K(STREAM), COUNT, ring.offset_bytes)},
+    {"last_rows", OF(K(STREAM), COUNT, ring.last_rows)},
+    {"last_columns", OF(K(STREAM), COUNT, ring.last_columns)},
+    {"first_loader", OF(K(STREAM), COUNT, ring.first_loader)},
+    {"loaders", OF(K(STREAM), COUNT, ring.loaders)},
+    {"slot_bytes", OF(RINGS, COUNT, ring.slot_bytes)},
+    {"slots", OF(RINGS, COUNT, ring.slots)},
+    {"offset_bytes", OF(RINGS, COUNT, ring.offset_bytes)},
 
     {"start", OF(K(LOOP), NODE, bounds.start)},
     {"limit", OF(K(LOOP), NODE, bounds.limit)},
@@ -106,7 +115,7 @@ const tile_field op_fields[] = {
     {"for", OF(K(AWAIT), TILES, uses)},
     {"pending", OF(K(AWAIT), COUNT, pending)},
     {"uses", OF(ACCESSES | K(MAP) | K(REDUCE) | K(SCRUB), TILES, uses)},
-    {"frees", OF(K(AWAIT) | K(END), TILES, frees)},
+    {"frees", OF(K(AWAIT) | K(END) | K(DECODE), TILES, frees)},
     {"lags", OF(~(K(LOOP) | K(END)), FLAG, lags)},
     {0},
 };

@@ -68,16 +68,16 @@ static void narrow_operand(const block_graph *b, expr_id operand, expr_id matrix
 static void narrow(const block_graph *b, const int *args, dtype *types) {
     contraction_form product;
     attention_form attention;
-    bool is_dense = form_contraction(b, &product);
-    if (is_dense || form_routed(b, &product)) {
+    if (form_contraction(b, &product) || form_routed(b, &product)) {
         narrow_operand(b, product.operand, product.weights[0], args, types);
-        if (b->params.at[block_expr(b, product.weights[0])->param].type == DTYPE_BF16 && is_dense &&
+        if (b->params.at[block_expr(b, product.weights[0])->param].type == DTYPE_BF16 &&
             !b->params.at[b->stores.at[0].param].shared) {
             types[args[b->stores.at[0].param]] = DTYPE_BF16;
         }
     } else if (form_attention(b, &attention)) {
         narrow_operand(b, attention.query, attention.key.load, args, types);
-        types[args[attention.mean->param]] = b->params.at[block_expr(b, attention.key.load)->param].type;
+        types[args[attention.mean->param]] =
+            b->params.at[block_expr(b, attention.key.load)->param].type;
     }
 }
 
@@ -87,9 +87,14 @@ static bool has_types_of_a_gemm(const launch_code *code) {
            (g->result_type == g->type || g->result_type == DTYPE_F32);
 }
 
-void launch_compile(const cuda_device *device, const launch_shape *launch, arena *a, launch_code *code) {
-    tile_machine machine = {device->workers, device->arch, device->shared_bytes,
-                            .tma = device->bulk_copy, .dynamic_rows = launch->prefill_rows > 0, .draw = device->draw};
+void launch_compile(const cuda_device *device, const launch_shape *launch, arena *a,
+                    launch_code *code) {
+    tile_machine machine = {device->workers,
+                            device->arch,
+                            device->shared_bytes,
+                            .tma = device->bulk_copy,
+                            .dynamic_rows = launch->prefill_rows > 0,
+                            .draw = device->draw};
     const block_graph *passes[GROUPING_PASSES];
     code->passes[0] = tile_compile(&code->block, &machine, a);
     code->pass_count = 1;
@@ -125,7 +130,8 @@ static fata_status add_code(const cuda_device *device, const mugraph *m, launch_
     }
     launch_compile(device, &m->launch, a, &code);
     if (code.pass_count > 1) {
-        t->table_bytes = MAX(t->table_bytes, layout_bytes(&code.passes[0]->block->params.at[b->params.count]));
+        t->table_bytes =
+            MAX(t->table_bytes, layout_bytes(&code.passes[0]->block->params.at[b->params.count]));
     }
     LIST_PUSH(a, t->codes, code);
     return FATA_OK;

@@ -126,6 +126,9 @@ FN void multiply_async(Reduce_sum (&sums)[ROWS * N / 4], const Left &left, const
 
 template <class Atom, int ROWS, int N, int K, class Left, class Right>
 FN void multiply_halves(Reduce_sum (&sums)[ROWS * N / 4], const Left &left, const Right &right) {
+    // With few sums, each instruction would wait for the one before, so odd steps get their own.
+    constexpr bool ALTERNATES = ROWS * N <= 32 && K > 128;
+    Reduce_sum odd[ROWS * N / 4];
 #pragma unroll
     for (int k = 0; k < K; k += 16) {
         u32 a[ROWS / 2][4];
@@ -139,10 +142,15 @@ FN void multiply_halves(Reduce_sum (&sums)[ROWS * N / 4], const Left &left, cons
             right.template read<false>(b, n, k);
 #pragma unroll
             for (int i = 0; i < ROWS; i++) {
-                Reduce_sum *const upper = sums + i / 2 * N / 2 + n / 4 + i % 2 * 2;
+                Reduce_sum *const upper =
+                    (ALTERNATES && k % 32 ? odd : sums) + i / 2 * N / 2 + n / 4 + i % 2 * 2;
                 Atom::issue(upper, upper + N / 4, a[i / 2], b + i % 2 * 2);
             }
         }
+    }
+#pragma unroll
+    for (int i = 0; i < ROWS * N / 4 && ALTERNATES; i++) {
+        sums[i].merge(odd[i]);
     }
 }
 

@@ -106,7 +106,7 @@ static const char *operand_text(tile_emitter *t, const tile_op *op, tile_id tile
                                 const char *depth) {
     const tile_program *p = t->program;
     const tile_op *stream = tile_at(p, tile);
-    if (stream->kind != TILE_STREAM) {
+    if (!tile_is_shared(stream)) {
         return TEXT(t->e, "t%d", tile);
     }
     unsigned apart = ~(unsigned)(op->atom->warps * WARP_LANES - 1);
@@ -118,7 +118,7 @@ static const char *operand_text(tile_emitter *t, const tile_op *op, tile_id tile
 void emit_mma(tile_emitter *t, const tile_op *op, bool overwrites) {
     const tile_program *p = t->program;
     const tile_axis *summed = &p->schedule.axes[op->index];
-    bool streamed = tile_at(p, op->from)->kind == TILE_STREAM;
+    bool streamed = tile_is_shared(tile_at(p, op->from));
     const char *depth =
         thread_place(t, op->index, streamed ? 0 : ~(unsigned)(WARP_LANES - 1), "warp_thread");
     emit(t->e, "multiply_%s<%s, %d, %d, %d%s>(t%d,\n    %s,\n    %s);",

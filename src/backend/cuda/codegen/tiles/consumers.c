@@ -133,8 +133,8 @@ static void emit_weigh(tile_emitter *t, tile_id id) {
     const tile_op *op = op_at(t, id);
     bool rounded = false;
     for (const tile_op *user = op; user < op_at(t, t->program->ops.count); user++) {
-        rounded |=
-            user->kind == TILE_CONVERT && user->from == op->from && dtype_is_half(user->type);
+        rounded |= (user->kind == TILE_CONVERT || user->kind == TILE_SHARE) &&
+                   user->from == op->from && dtype_is_half(user->type);
     }
     emit(t->e, "float t%d[%" PRId64 "];", id, registers_of(t, op));
     emit(t->e, "t%d.weigh<%u, %d%s%s, t%d, scratch);", op->into, op->among,
@@ -191,6 +191,24 @@ static void emit_result(tile_emitter *t, tile_id id) {
     open_registers(t, op->indices, op->inner, 1);
     emit(t->e, "t%d[%s] = %s;", id, entry_text(t, id), result_text(t, op));
     emit_close(t->e);
+}
+
+/* A barrier comes first, since other warps may still read the tile of the step before. */
+static void emit_share(tile_emitter *t, tile_id id) {
+    emitter *e = t->e;
+    const tile_op *op = op_at(t, id);
+    const tile_ring *ring = &op->ring;
+    const char *entry = entry_text(t, op->from);
+    emit(e, "const %s t%d = {%d};", stream_type(t, op), id, ring->offset_bytes);
+    emit(e, "tile_barrier<%d>();", t->program->schedule.threads);
+    open_registers(t, op->indices, ring->inner, 2);
+    define_points(t, op->indices);
+    emit(e, "Vector<%s, 2>({t%d[%s], t%d[%s + 1]}).put(t%d.at(q%d - at%d, q%d - at%d));",
+         dtype_table[op->type].name, op->from, entry, op->from, entry, id, ring->outer, ring->outer,
+         ring->inner, ring->inner);
+    emit_close(e);
+    emit(e, "%stile_barrier<%d>();", t->program->schedule.atom_warps > 1 ? "proxy_fence();\n" : "",
+         t->program->schedule.threads);
 }
 
 static void declare_fragments(tile_emitter *t, tile_id id) {
@@ -257,6 +275,9 @@ static void emit_op(tile_emitter *t, tile_id id, step_kind step) {
             declare_fragments(t, id);
         }
         emit(e, "t%d.convert(t%d);", id, op->from);
+        return;
+    case TILE_SHARE:
+        emit_share(t, id);
         return;
     case TILE_DECODE:
         declare_fragments(t, id);
