@@ -87,25 +87,28 @@ class Draft:
             step += self.pick(0, 0, -step % 8, -step % 8, -step % 8 + 8, 1)
         return strides
 
+    def strided(self, name, x, memory):
+        """x is a view of `memory`. Its largest stride may be given at run time."""
+        self.tell_oracle(name, x)
+        words = list(map(str, x.stride()))
+        if self.chance(0.25):
+            axis = x.stride().index(max(x.stride()))
+            factor = math.gcd(x.stride(axis), self.pick(1, 8, 64))
+            self.scalar(f"{name}_pitch", x.stride(axis) // factor)
+            words[axis] = f"{name}_pitch" + f" * {factor}" * (factor > 1)
+        self.lines.append(f"input {name}: {type_text(x)} strides({', '.join(words)})")
+        self.given.append(Given(memory))
+
     def input(self, name, x, role="input"):
         """Its gaps hold NaN."""
-        self.tell_oracle(name, x)
         if role == "step" or self.chance(0.6):
+            self.tell_oracle(name, x)
             self.lines.append(f"{role} {name}: {type_text(x)}")
             self.given.append(Given(x.contiguous()))
             return
         strides = self.strides_for(x.shape)
-        words = list(map(str, strides))
-        if self.chance(0.25):
-            axis = strides.index(max(strides))
-            factor = math.gcd(strides[axis], self.pick(1, 8, 64))
-            self.scalar(f"{name}_pitch", strides[axis] // factor)
-            words[axis] = f"{name}_pitch" + f" * {factor}" * (factor > 1)
-        span = 1 + sum((n - 1) * step for n, step in zip(x.shape, strides, strict=True))
-        memory = torch.full([span], math.nan if x.is_floating_point() else -77, dtype=x.dtype)
-        memory.as_strided(x.shape, strides).copy_(x)
-        self.lines.append(f"{role} {name}: {type_text(x)} strides({', '.join(words)})")
-        self.given.append(Given(memory))
+        memory = x.new_full([span_of(x.shape, strides)], math.nan if x.is_floating_point() else -77)
+        self.strided(name, memory.as_strided(x.shape, strides).copy_(x), memory)
 
     def matrix(self, name, lead, rows, columns, **options):
         """It may lie turned, be a slice of a wider one, or be gathered."""
@@ -125,6 +128,10 @@ class Draft:
             self.write(f"{name} = gather({name}, {axis}, {name}_at)")
         else:
             self.input(name, self.normal([*lead, rows, columns], **options))
+
+
+def span_of(dims, strides):
+    return 1 + sum((n - 1) * step for n, step in zip(dims, strides, strict=True))
 
 
 def name_of(dtype):
@@ -231,6 +238,95 @@ def attention(d):
     d.output(d.pick(*2 * ["matmul(softmax(s, -1), v)"], "matmul(e, v) / sum(e, -1)"))
     if d.chance(0.2):
         d.output(d.pick("max(s, -1) + log(sum(e, -1))", "max(s, -1)"), "side")
+
+
+def masked_sums(d):
+    """Masks bound the loops of other reducers than attention's too."""
+    m, n, width = d.pick(*SIZES), d.pick(*SIZES, *LONG[:2]), d.pick(*WIDTHS)
+    d.write(f"at = iota({n})", f"row = reshape(iota({m}), [{m}, 1])")
+    d.scalar("edge", d.random.randint(-3, n + 3))
+    d.input("ends", d.integers([m, 1], -3, n + 3))
+    if d.chance(0.5):
+        d.matrix("q", [], m, width)
+        d.matrix("k", [], width, n, deviation=width**-0.5)
+        d.write("s = matmul(q, k)")
+    else:
+        d.matrix("s", [], m, n)
+    d.matrix("v", [], n, d.pick(*WIDTHS), deviation=n**-0.5)
+
+    def test():
+        bound = d.pick("row", "row + 9", "2 * row", "70 - row", "edge", "row + edge", "ends", "40")
+        return f"({d.pick('at', 'at', 'at', '2 * at')} {d.pick('<', '<=', '>', '>=')} {bound})"
+
+    for name in "ab"[: d.pick(1, 2)]:
+        seen = d.pick(test(), test(), f"{test()} * {test()}", f"1 - {test()}")
+        kept, hidden = f"select({seen}, s, 0.0)", f"select({seen}, s, -inf)"
+        texts = [
+            f"matmul({kept}, v)",
+            f"matmul(s * ({seen}), v)",
+            f"matmul(sigmoid({hidden}), v)",
+            f"matmul(exp({hidden} * 0.25), v)",
+            f"matmul(select({seen}, 0.0, s), v)",
+            f"matmul(softmax({hidden}, -1), v)",
+            f"matmul({kept}, v) / (1 + sum(abs({kept}), -1))",
+            f"sum({kept}, {d.pick(0, 1)})",
+            f"max({hidden}, {d.pick(0, 1)})",
+            f"softmax({hidden}, {d.pick(0, 1)})",
+            f"log(sum(exp({hidden} - max({hidden}, 1)), 1)) + max({hidden}, 1)",
+            f"matmul(transpose({kept}), s)",
+        ]
+        d.output(d.pick(*texts), name)
+
+
+def floods(d):
+    """Runs of special values fill whole tiles, splits and rows."""
+    rows, n = d.pick(*SMALL), d.pick(100, 264, *LONG, 9000)
+    x = d.normal([rows, n], d.pick(1, 1, 3000))
+    for _ in range(d.pick(1, 2, 4)):
+        first = d.pick(0, d.random.randrange(n))
+        flooded = x[d.random.randrange(rows), first : d.pick(n, first + 1, first + n // 2)]
+        flooded.fill_(d.pick(*SPECIALS, *3 * [-math.inf], -60000, 60000))
+    axis = d.pick(0, 1)
+    d.input("x", x if axis else x.T)
+    d.matrix("v", [], n, d.pick(1, *WIDTHS), specials=d.specials())
+    d.write(f"top = max(x, {axis})", "e = exp(x - top)", f"r = {'x' if axis else 'transpose(x)'}")
+    if d.chance(0.3):
+        d.write(f"output at = argmax(x, {axis})")
+    texts = "top", f"sum(e, {axis})", f"top + log(sum(e, {axis}))", f"softmax(x, {axis})"
+    d.output(d.pick(*texts, *3 * ["matmul(softmax(r, 1), v)"], "matmul(tanh(r), v)"))
+
+
+def integers(d):
+    """Integers as values and as addresses. The reals are whole, so that ties are exact."""
+    m, n, k = d.pick(*SIZES), d.pick(*SIZES), d.pick(*SIZES[:12])
+    d.input("a", d.integers([m, d.pick(1, n)], -(1 << 30), 1 << 30, d.pick("i32", "i64")))
+    d.input("x", d.normal([m, k]).sign())
+    d.input("w", d.normal([n, k]).sign())
+    d.write("z = linear(x, w)", "best = argmax(z, 1)")
+    texts = [
+        "best",
+        "argmax(z, 0)",
+        "i64(a) * 9 - best",
+        "i32(z) + remainder(a, 7)",
+        f"i32(iota({n}) == best)",
+        "i32(sum(f32(z > 0), 1))",
+        "f32(gather(w, 0, best))",
+        f"f32(linear(x, gather(w, 0, reshape(best, [{m}]))))",
+        f"f32(sum(gather(x, 1, remainder(i32(abs(max(z, 0))), {k})), 0))",
+    ]
+    for name in "pq"[: d.pick(1, 2)]:
+        d.write(f"output {name} = {d.pick(*texts)}")
+
+
+def overlaps(d):
+    """Inputs whose elements share memory, as an expansion's or a sliding window's do."""
+    batch, m, n, k = d.pick(1, 3), d.pick(*SIZES), d.pick(*SIZES), d.pick(*SIZES)
+    for name, dims, deviation in ("x", [batch, m, k], 1), ("w", [batch, n, k], k**-0.5):
+        strides = [d.pick(0, 1, 8, 16, 64, 264) for _ in dims]
+        strides[d.pick(1, 2, 2)] = d.pick(1, 1, 1, 0)
+        memory = d.normal([span_of(dims, strides)], deviation)
+        d.strided(name, memory.as_strided(dims, strides), memory)
+    d.output(d.pick(*3 * ["linear(x, w)"], "matmul(softmax(linear(x, w), -1), w)", "x + sum(w, 1)"))
 
 
 def cache(d, name, rows, table, page, positions):

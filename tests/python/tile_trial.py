@@ -49,7 +49,7 @@ def launch(program, tensors, first_output):
     for at, x in enumerate(tensors):
         if isinstance(x, torch.Tensor):
             guard = torch.full([GUARD_BYTES * (at >= first_output)], GUARD, dtype=torch.uint8)
-            images[at] = torch.cat([x.flatten().view(torch.uint8), guard]).numpy()
+            images[at] = torch.cat([x.reshape(-1).contiguous().view(torch.uint8), guard]).numpy()
     addresses = [upload(images[at]).value if at in images else x for at, x in enumerate(tensors)]
     program.launch(addresses)
     program.wait()
