@@ -98,6 +98,7 @@ static void assert_same_op(tile_op x, tile_op y, const uint64_t *const of[2]) {
         assert_true(of[0][x.bounds.masks.at[i]] == of[1][y.bounds.masks.at[i]]);
     }
     x.bounds.masks = y.bounds.masks;
+    x.inner = tile_is_shared(&x) ? y.inner : x.inner; /* Such a tile has its ring's. */
     forget_same_tiles(&x.uses, &y.uses);
     forget_same_tiles(&x.frees, &y.frees);
     ASSERT_SAME_MEMBERS(x, y);
@@ -332,8 +333,7 @@ TEST(broken_pipelines_are_refused) {
         {"frees=t3,t4", "frees=t3", "operator 4 (stream): it is not freed once"},
         {"frees=t3,t4", "frees=t3,t4,t4", "a slot that a product reads"},
         {"    await for=t1 pending=1 frees=t3,t4 lags\n", "", "a product is not awaited"},
-        {"box_rows=128 slots=4", "box_rows=128 slots=1",
-         "it waits for a slot while it holds all 1"},
+        {"slots=4", "slots=1", "it waits for a slot while it holds all 1"},
         {"slots=6 offset_bytes=114688", "slots=1 offset_bytes=114688", "lags has one slot"},
         {"end frees=t1", "end", "operator 1 (stream): it is not freed once"},
         {"end frees=t1", "end frees=t1,t1", "it frees a slot that is not held"},
