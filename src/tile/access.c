@@ -1,6 +1,7 @@
 /* How wide a load or a store is, and how a stream's tiles reach shared memory. */
 #include "base/util.h"
 #include "ir/expr.h"
+#include "ir/mugraph.h"
 #include "ir/runs.h"
 #include "tile/lower.h"
 
@@ -36,7 +37,9 @@ void choose_vectors(const tile_program *p, const tile_source *source, tile_op *o
     op->type = layout->type;
     op->index = op->inner = index;
     op->width = 1;
-    if (index == NO_INDEX || (s && expr_uses(b, s->when, index))) {
+    /* A chunk's rows may end inside a vector. */
+    bool is_dynamic = p->machine.dynamic_rows && index == PREFILL_ROW_INDEX;
+    if (index == NO_INDEX || is_dynamic || (s && expr_uses(b, s->when, index))) {
         return;
     }
     int widest = widest_access(p, layout, s != NULL);

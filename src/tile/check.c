@@ -3,6 +3,7 @@
 #include <inttypes.h>
 
 #include "base/util.h"
+#include "ir/mugraph.h"
 #include "ir/runs.h"
 #include "tile/lower.h"
 
@@ -126,6 +127,10 @@ static fata_status check_layout(const checker *c, const tile_op *op) {
                                         : axis_run(axis_of(c, op->index));
         REQUIRE(c, op->width > 0 && run % op->width == 0, "a thread holds no vectors of %d",
                 op->width);
+        REQUIRE(c,
+                op->width == 1 || !c->program->machine.dynamic_rows ||
+                    op->index != PREFILL_ROW_INDEX,
+                "the rows may end inside its vectors");
     }
     return FATA_OK;
 }
@@ -140,7 +145,7 @@ static fata_status check_ring(const checker *c, const tile_op *op) {
     int64_t row_bytes = (int64_t)axis_size(axis_of(c, ring->inner)) * dtype_table[op->type].bytes;
     REQUIRE(c,
             op->kind == TILE_SHARE ||
-                (ring->loaders && ring->first_loader + ring->loaders <= p->loaders),
+                (ring->loaders && ring->first_loader <= p->loaders - ring->loaders),
             "there are no loaders");
     int64_t panels = ring->transport == BY_QBLOCKS ? 0 : ring->panels;
     REQUIRE(c,
@@ -149,7 +154,9 @@ static fata_status check_ring(const checker *c, const tile_op *op) {
                 ring->rows * panels <= ring->slot_bytes / PANEL_BYTES,
             "a slot does not hold its tile");
     REQUIRE(c, ring_end(ring) <= p->ring_bytes, "it ends past the rings' %d bytes", p->ring_bytes);
-    REQUIRE(c, ring->offset_bytes % RING_ALIGNMENT == 0 && ring->rows % SWIZZLE_ROWS == 0,
+    REQUIRE(c,
+            (ring->offset_bytes | ring->slot_bytes) % RING_ALIGNMENT == 0 &&
+                ring->rows % SWIZZLE_ROWS == 0,
             "its slots are not aligned to %d bytes", RING_ALIGNMENT);
     REQUIRE(c,
             ring->transport != BY_TMA ||

@@ -173,6 +173,22 @@ TEST(stated_schedules_print_as_stored) {
     arena_free(&a);
 }
 
+TEST(a_chunks_rows_are_no_vectors) {
+    static const char text[] = "p0 : input f32[512]\np1 : output f32[512]\ni0 < 512\n"
+                               "p1[i0] = relu(p0[i0])\n";
+    tile_schedule schedule = {
+        128, {AXIS(GRID, R(4), {128, 0})}, .rows = NO_INDEX, .swept = NO_INDEX};
+    arena a = {0};
+    fata_error err;
+    tile_machine chunks = hopper;
+    chunks.dynamic_rows = true;
+    assert_ok(tile_check(lowered("", text, &chunks, schedule, &a).program, NULL, &err), &err);
+    tile_program in_vectors = *lowered("", text, &hopper, schedule, &a).program;
+    in_vectors.machine = chunks;
+    assert_refused(tile_check(&in_vectors, NULL, &err), &err, "may end inside its vectors");
+    arena_free(&a);
+}
+
 static void assert_drawn_kernels_parse_back(const graph *g, int draw, arena *a) {
     fata_error err;
     cuda_device device;
@@ -376,6 +392,7 @@ TEST(a_dropped_word_gives_a_located_error_or_none) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(stated_schedules_print_as_stored),
+        cmocka_unit_test(a_chunks_rows_are_no_vectors),
         cmocka_unit_test(drawn_schedules_parse_back),
         cmocka_unit_test(bad_text_is_refused),
         cmocka_unit_test(broken_layouts_and_memory_are_refused),
