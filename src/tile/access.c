@@ -5,7 +5,7 @@
 #include "ir/runs.h"
 #include "tile/lower.h"
 
-enum { QUAD_VECTOR = 8 };
+enum { DECODED_VECTOR = 8 };
 
 /* The most elements in one access. */
 static int widest_access(const tile_program *p, const tensor_layout *layout, bool stores) {
@@ -19,13 +19,13 @@ static int widest_access(const tile_program *p, const tensor_layout *layout, boo
     return VECTOR_BYTES / dtype_table[layout->type].bytes;
 }
 
-/* An atom's layout gives a lane only pairs, and 16-bit pairs would half fill a sector. */
-static bool can_exchange(const tile_program *p, expr_id offset, int index) {
+/* An atom's layout gives a lane only pairs. By exchanging those it gets four or eight neighbours,
+ * and a warp then touches fewer lines. Returns how many, or 0. */
+static int exchanged_width(const tile_program *p, expr_id offset, int index, int widest) {
     int64_t stride;
-    return axis_registers(&p->schedule.axes[index]) % QUAD_VECTOR == 0 &&
-           block_longest_run(p->block, index, QUAD_VECTOR) == QUAD_VECTOR &&
-           expr_stride(p->block, offset, index, &stride) &&
-           expr_vector_width(p->block, offset, index, QUAD_VECTOR) == QUAD_VECTOR;
+    int most = block_longest_run(p->block, index, axis_registers(&p->schedule.axes[index]));
+    int width = expr_vector_width(p->block, offset, index, MIN(most, widest));
+    return width > 2 && expr_stride(p->block, offset, index, &stride) ? width : 0;
 }
 
 void choose_vectors(const tile_program *p, const tile_source *source, tile_op *op) {
@@ -43,12 +43,15 @@ void choose_vectors(const tile_program *p, const tile_source *source, tile_op *o
         return;
     }
     int widest = widest_access(p, layout, s != NULL);
-    op->exchanges = source->columns & index_bit(index) && widest == QUAD_VECTOR &&
-                    !layout->format.kind && can_exchange(p, offset, index);
+    bool is_column = source->columns & index_bit(index) && !p->machine.cached &&
+                     !layout->format.kind && !dtype_is_integer(layout->type) &&
+                     !(p->machine.fixed_threads && layout->role == ROLE_EDGE);
+    int exchanged = is_column ? exchanged_width(p, offset, index, widest) : 0;
     int run = block_longest_run(b, index, axis_run(&p->schedule.axes[index]));
-    op->width = op->exchanges ? QUAD_VECTOR : expr_vector_width(b, offset, index, MIN(run, widest));
+    op->exchanges = exchanged > 0;
+    op->width = exchanged ? exchanged : expr_vector_width(b, offset, index, MIN(run, widest));
     /* A decoder takes eight weights, or one. */
-    op->width = layout->format.kind && op->width < QUAD_VECTOR ? 1 : op->width;
+    op->width = layout->format.kind && op->width < DECODED_VECTOR ? 1 : op->width;
 }
 
 /* The rows that lie evenly apart, if the others lie in other pages; or 0. */

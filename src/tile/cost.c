@@ -9,11 +9,12 @@
 #include "tile/choose.h"
 #include "tile/lower.h"
 
-static const double LAUNCH_NS = 1100;
+static const double LAUNCH_NS = 1000;
 static const double TRIP_NS = 650;   /* To memory and back. */
 static const double BLOCK_NS = 40;   /* An SM starts no more blocks than one in this time. */
 static const double ZERO_ROW_NS = 6; /* That TMA fills, since it is out of bounds. */
 static const double STEP_NS = 50;    /* For a product's barriers, in each step of a loop. */
+static const double FETCH_NS = 1.3;  /* Of an instruction, the first time that it runs. */
 static const double CYCLE_NS = 0.57;
 static const double TENSOR_CYCLE_NS = 0.66; /* Under the card's power limit. */
 static const double MEMORY_BYTES_A_NS = 3050;
@@ -287,8 +288,9 @@ static double memory_bytes(const tile_program *p) {
         double element = layout_element_bytes(layout);
         double whole = (double)shape_elements(&layout->shape);
         in_flight *= element * p->machine.workers * tile_blocks_at_once(p);
-        bool again = fmin(p->loaders ? INFINITY : in_flight, whole * element) > 2 * CACHED_BYTES;
-        double bytes = fmin(points, again ? 3 * whole : whole) * element;
+        double missed = fmin(p->loaders ? INFINITY : in_flight, whole * element) / CACHED_BYTES;
+        double again = fmin(points - whole, 2 * whole) * fmin(fmax(missed - 1.5, 0) / 8, 1);
+        double bytes = (points > whole ? whole + again : points) * element;
         total += layout->role == ROLE_EDGE && bytes <= CACHED_BYTES ? bytes / 2 : bytes;
     }
     return total;
@@ -353,7 +355,9 @@ static double products_ns(const tally *t, double tiles, double memory_ns) {
     double steps = fmax(t->inside.steps, 1);
     double first_ns = (t->outside.ring_bytes + t->inside.ring_bytes / steps) / L2_BYTES_A_NS;
     double last_ns = product_ns(p, &t->inside) / steps + product_ns(p, &t->outside);
-    double bounds[] = {first_ns + busy_ns, memory_ns + last_ns};
+    double fetch_ns = (t->inside.instructions / steps + t->outside.instructions) * FETCH_NS;
+    double hidden_ns = t->inside.instructions / steps * FETCH_NS * (steps > 1);
+    double bounds[] = {first_ns + busy_ns + fetch_ns, memory_ns + last_ns + fetch_ns - hidden_ns};
     return TRIP_NS + sqrt(overlapped(bounds[0] * bounds[0], bounds[1] * bounds[1]));
 }
 

@@ -138,7 +138,7 @@ typedef struct {
     int index;
     int inner; /* The index whose registers are neighbours; the others follow by their numbers. */
     int width; /* The elements of a vector. */
-    /* A vector lies across the four lanes of a quad, which exchange their parts. */
+    /* A vector lies across the lanes of a quad, which exchange their parts. */
     bool exchanges;
     dtype type;
     op_kind reducer;

@@ -11,6 +11,8 @@
 #include "base/util.h"
 #include "ir/work.h"
 
+/* The parts overlap a little. With this share, a call can be compared with its launches. */
+static const double FITTED = 0.86;
 static const double HAND_OVER_NS = 1500;
 static const double CLUSTER_HAND_OVER_NS = 1300;
 static const double TRIP_NS = 400; /* To L2 and back. */
@@ -121,7 +123,8 @@ double cuda_estimate_ns(const void *device, const block_graph *b, const launch_s
     int workers = ((const cuda_device *)device)->workers;
     workers -= launch->cluster > 2 ? workers / 11 : 0;
     double waves = (double)ceil_div(block_count(b), workers);
-    return (launch->cluster ? CLUSTER_HAND_OVER_NS : HAND_OVER_NS) * (launch->cluster ? waves : 1) +
-           waves * ns + block_count(b) * block_bytes / SHARED_BYTES_A_NS +
-           fmax(reads.kernel / MEMORY_BYTES_A_NS, waves * block_ns);
+    return FITTED * ((launch->cluster ? CLUSTER_HAND_OVER_NS : HAND_OVER_NS) *
+                         (launch->cluster ? waves : 1) +
+                     waves * ns + block_count(b) * block_bytes / SHARED_BYTES_A_NS +
+                     fmax(reads.kernel / MEMORY_BYTES_A_NS, waves * block_ns));
 }

@@ -163,6 +163,13 @@ template <int ROWS> struct Softmax {
     }
 };
 
+// The lower lane gives `high` for the upper lane's `low`.
+FN void trade(u32 &low, u32 &high, bool upper, int distance) {
+    const u32 got = from_partner(upper ? low : high, distance);
+    low = upper ? got : low;
+    high = upper ? high : got;
+}
+
 // Transposes four words among the four lanes of a quad. In an atom's layout a lane has a pair of
 // each of four squares, and in memory it has the eight neighbours of one.
 FN void exchange_in_quad(u32 (&words)[4]) {
@@ -171,11 +178,21 @@ FN void exchange_in_quad(u32 (&words)[4]) {
         const bool upper = thread_id() & distance;
 #pragma unroll
         for (int pair = 0; pair < 2; pair++) {
-            u32 &low = words[pair * (3 - distance)],
-                &high = words[pair * (3 - distance) + distance];
-            const u32 got = from_partner(upper ? low : high, distance);
-            low = upper ? got : low;
-            high = upper ? high : got;
+            const int low = pair * (3 - distance);
+            trade(words[low], words[low + distance], upper, distance);
+        }
+    }
+}
+
+// A vector of WIDTH elements from or for an atom's layout. For four, two lanes trade a pair each.
+template <int WIDTH, int N> FN void exchange(u32 (&words)[N]) {
+    if constexpr (WIDTH == 8) {
+        exchange_in_quad(words);
+    } else {
+        const bool upper = thread_id() & 1;
+#pragma unroll
+        for (int i = 0; i < N / 2; i++) {
+            trade(words[i], words[N / 2 + i], upper, 1);
         }
     }
 }

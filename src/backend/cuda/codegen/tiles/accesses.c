@@ -44,10 +44,12 @@ void use_tiles(tile_emitter *t, const tile_op *op, bool on) {
 static void define_vector(tile_emitter *t, const tile_op *op) {
     define_points(t, op->indices & ~index_bit(op->exchanges ? op->index : NO_INDEX));
     if (op->exchanges) {
+        const char *lane =
+            op->width == 2 * QUAD_LANES ? "thread % 4 * 8" : "thread % 2 * 8 + (thread & 2) * 2";
+        const char *warp = thread_place(t, op->index, ~(unsigned)(QUAD_LANES - 1), "thread");
         define_index(t, op->index,
-                     TEXT(t->e, "at%d + %s + u%d * %d + (int)(thread %% %d) * %d", op->index,
-                          thread_place(t, op->index, ~(unsigned)(QUAD_LANES - 1), "thread"),
-                          op->index, QUAD_LANES, QUAD_LANES, op->width),
+                     TEXT(t->e, "at%d + %s + u%d * %d + (int)(%s)", op->index, warp, op->index,
+                          QUAD_LANES, lane),
                      op->width, "0");
     }
 }
@@ -126,7 +128,8 @@ tile_id emit_tile_loads(tile_emitter *t, tile_id first) {
     }
     for (tile_id id = first; id < end; id++) {
         if (tile_at(t->program, id)->exchanges) {
-            emit(e, "#pragma unroll\nfor (auto &vector : t%d) exchange_in_quad(vector.words);", id);
+            emit(e, "#pragma unroll\nfor (auto &vector : t%d) exchange<%d>(vector.words);", id,
+                 tile_at(t->program, id)->width);
         }
     }
     return end - 1;
@@ -155,7 +158,7 @@ static void emit_vector_store(tile_emitter *t, const tile_op *op, const store *s
     emit_close(e);
     emit(e, "Vector<%s, %d> vector(run);", dtype_table[op->type].name, op->width);
     if (op->exchanges) {
-        emit(e, "exchange_in_quad(vector.words);");
+        emit(e, "exchange<%d>(vector.words);", op->width);
     }
     define_vector(t, op);
     const char *offset = emit_value(e, s->offset);
