@@ -101,6 +101,10 @@ static fata_status emit(emission *e, const graph *g, arena *a, fata_error *err) 
         mugraph_print_dot(p.mugraph, &e->bytes);
         return FATA_OK;
     case EMIT_TILES:
+        if (e->target.device != &e->device) {
+            cpu_print_tiles(&e->target, p.mugraph, &e->bytes);
+            return FATA_OK;
+        }
         return cuda_print_tiles(&e->device, &p, &e->bytes, err);
     case EMIT_PLAN:
         plan_print(&p, &e->bytes);

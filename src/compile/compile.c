@@ -9,8 +9,8 @@
 static bool is_sound(const compile_target *target, const mugraph *m) {
     arena scratch = {0};
     bool sound = mugraph_check(m, NULL) == FATA_OK &&
-                 (m->launch.separate || target->plan_loads(target->device, m, &scratch,
-                                                           &(plan_target){0}, NULL) == FATA_OK);
+                 (!target->plan_loads || target->plan_loads(target->device, m, &scratch,
+                                                            &(plan_target){0}, NULL) == FATA_OK);
     arena_free(&scratch);
     return sound;
 }

@@ -316,7 +316,8 @@ static void check_gpu_decoders(bench *t, weight_format f, const float *expected)
 
     assert_ok(t->b->calls->expand(t->b, &slice, &err), &err);
     assert_ok(t->b->calls->download(t->b, expanded, t->plain, sizeof expanded, &err), &err);
-    simd_portable.widen(DTYPE_BF16, (char *)expanded, found[0], COUNT);
+    simd_portable.widen(&(matrix){DTYPE_BF16, (char *)expanded, .rows = 1, .columns = COUNT},
+                        (float_rows){found[0], 0});
     assert_weights(f, "expand", found[0], expected, true);
 }
 
@@ -353,7 +354,8 @@ TEST(the_gpu_decodes_any_bits_and_encodes_as_the_host) {
     }
     const weight_format packed = {FORMAT_PACKED, 0};
     assert_int_equal(encode_on_gpu(&t, draw_plain(packed, plain, NULL)).spills, QBLOCKS / 2);
-    simd_portable.widen(DTYPE_BF16, (char *)plain, s.expected, COUNT);
+    simd_portable.widen(&(matrix){DTYPE_BF16, (char *)plain, .rows = 1, .columns = COUNT},
+                        (float_rows){s.expected, 0});
     check_gpu_decoders(&t, packed, s.expected);
 
     t.b->calls->release(t.b, t.qblocks);

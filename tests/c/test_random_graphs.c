@@ -8,7 +8,7 @@
 #include "sample_random.h"
 #include "trial_judge.h"
 
-enum { FIRST_SEED = 100, SEEDS = 240 };
+enum { FIRST_SEED = 100, SEEDS = 240, CALLED_SEEDS = 96 };
 
 TEST(random_graphs_cover_every_operator_and_match_the_reference) {
     int uses[OP_COUNT] = {0};
@@ -27,6 +27,17 @@ TEST(random_graphs_cover_every_operator_and_match_the_reference) {
         if (!uses[op]) {
             fail_msg("no graph has %s", op_table[op].name);
         }
+    }
+}
+
+TEST(random_graphs_match_the_reference_when_they_are_called) {
+    for (int seed = FIRST_SEED; seed < FIRST_SEED + CALLED_SEEDS; seed++) {
+        fata_error err;
+        sample *s = sample_random((uint64_t)seed);
+        if (trial_call_cpu(s, (uint64_t)seed, &err) != FATA_OK) {
+            fail_msg("seed %d: %s", seed, err.message);
+        }
+        sample_free(s);
     }
 }
 
@@ -128,6 +139,7 @@ TEST(the_judge_notices_errors) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(random_graphs_cover_every_operator_and_match_the_reference),
+        cmocka_unit_test(random_graphs_match_the_reference_when_they_are_called),
         cmocka_unit_test(an_integer_made_from_a_product_can_index_a_table),
         cmocka_unit_test(a_total_of_many_sums_is_cut_into_kernels),
         cmocka_unit_test(a_chain_of_sums_is_cut_into_kernels),

@@ -305,8 +305,21 @@ static bool record_tokens(void *user, const int *tokens, const token_scores *sco
     return true;
 }
 
+/* Only a CPU can read the step where it lies. */
+static fata_status call(trial *t, step_state *step, fata_error *err) {
+    void **addresses = arena_copy(&t->arena, t->addresses, sizeof *addresses * (size_t)t->count);
+    for (int i = 0; i < t->count; i++) {
+        const tensor_layout *layout = &t->bindings[i].tensor->layout;
+        addresses[i] = layout->role == ROLE_STEP ? step->fields[layout->field] : addresses[i];
+    }
+    return t->backend->calls->call(t->program, addresses, NULL, err);
+}
+
 static fata_status execute(trial *t, step_state step, fata_error *err) {
     t->tokens.count = 0;
+    if (t->plan.mugraph->launch.called) {
+        return call(t, &step, err);
+    }
     step_fn on_step = t->sample->decodes ? record_tokens : NULL;
     /* A GPU may return early. */
     int launches = step.steps_left;
@@ -330,7 +343,8 @@ static fata_status run_and_judge(trial *t, const step_state *run, fata_error *er
 static fata_status prepare(trial *t, fata_error *err) {
     const graph *g = t->sample->graph;
     const compile_target *target = t->options->target ? t->options->target : &t->backend->target;
-    const recipe *kernels = t->options->recipe ? t->options->recipe : &(recipe){0};
+    const recipe *kernels =
+        t->options->recipe || target->fuse.called ? t->options->recipe : &(recipe){0};
     TRY(compile_graph(g, target, (compile_settings){kernels, (launch_shape){0}, .unverified = true},
                       &t->arena, &t->plan, err));
     for (node_id id = 1; id < g->nodes.count; id++) {
@@ -388,6 +402,24 @@ fata_status trial_run_cpu(const sample *s, int setup, uint64_t seed, fata_error 
     fata_status status = trial_run(s, &options, err);
     if (status != FATA_OK) {
         error_prefix(err, "setup %d (%s)", setup, options.backend->description);
+    }
+    options.backend->calls->close(options.backend);
+    return status;
+}
+
+fata_status trial_call_cpu(const sample *s, uint64_t seed, fata_error *err) {
+    static const int threads[] = {1, 3, 16, 132};
+    const char *name = routine_names[seed % ROUTINE_SETS];
+    cpu_options cpu = {.threads = threads[seed / ROUTINE_SETS % COUNT_OF(threads)],
+                       .routines = simd_find(name) ? name : NULL};
+    cpu.shuffle_seed = cpu.threads > 3;
+    trial_options options = {.precision = PRECISION_TENSOR_CORE};
+    TRY(cpu_open(&cpu, &options.backend, err));
+    compile_target target = target_for_calls(options.backend->target);
+    options.target = &target;
+    fata_status status = trial_run(s, &options, err);
+    if (status != FATA_OK) {
+        error_prefix(err, "a call on %s", options.backend->description);
     }
     options.backend->calls->close(options.backend);
     return status;

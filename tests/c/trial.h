@@ -43,5 +43,7 @@ extern const char *const routine_names[ROUTINE_SETS];
 /* Runs on real threads, shuffled at 1, 2, 7 and 132 workers, or shuffled with a GPU's cuts. Setups
  * and seeds take turns with the SIMD routines that this CPU has. */
 fata_status trial_run_cpu(const sample *s, int setup, uint64_t seed, fata_error *err);
+/* Calls a sample that does not decode. The seed picks the threads and the SIMD routines. */
+fata_status trial_call_cpu(const sample *s, uint64_t seed, fata_error *err);
 
 #endif

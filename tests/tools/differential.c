@@ -43,7 +43,7 @@ static fata_status run_cpu(sample *s, uint64_t seed, backend *gpu, fata_error *e
     for (int setup = 0; setup < CPU_SETUPS; setup++) {
         TRY(trial_run_cpu(s, setup, seed, err));
     }
-    return FATA_OK;
+    return s->decodes ? FATA_OK : trial_call_cpu(s, seed, err);
 }
 
 static fata_status run_cuda(sample *s, uint64_t seed, backend *gpu, fata_error *err) {

@@ -5,9 +5,6 @@
 #include "backend/cpu/reducer.h"
 #include "base/util.h"
 
-/* Of a prefill chunk: the queries that share one read of the cache. */
-enum { QUERY_TILE = 16 * GEMM_ROWS };
-
 /* The scratch memory of some queries. */
 typedef struct {
     float_rows queries, sums, weights;
@@ -63,8 +60,7 @@ static void weigh(const task_context *c, const attention_form *form, float *weig
     eval_give(c->ev, form->product, weights);
     memmove(weights, eval_reals(c->ev, form->score), sizeof(float) * (size_t)count);
     float factor = accumulator_raise(f, c->simd->max(weights, count));
-    c->simd->exp_shifted(weights, accumulator_shift(f->top), count);
-    f->total += c->simd->sum(weights, count);
+    f->total += c->simd->weigh(weights, accumulator_shift(f->top), 1, count);
     for (int64_t d = 0; d < c->block->extents[form->value.column] && factor != 1; d++) {
         sums[d] *= factor;
     }
@@ -145,95 +141,4 @@ void attention_run(const task_context *c, const attention_form *form) {
 
 int64_t attention_scratch_floats(const block_graph *b, const attention_form *form) {
     return ROW_TILE * floats_a_query(b, form);
-}
-
-/* Turns the products with `count` keys into weights, which are 0 from each query's limit on. */
-static void weigh_to_limits(const task_context *c, const attention_form *form, const query_rows *q,
-                            int64_t begin, int count, int r, int64_t limit, accumulator *f) {
-    float *weights = q->weights.at + r * q->weights.pitch;
-    int own = (int)MAX(0, MIN(limit - begin, count));
-    if (own) {
-        eval_run(c->ev, form->t, begin, own);
-        weigh(c, form, weights, own, f, q->sums.at + r * q->sums.pitch);
-    }
-    memset(weights + own, 0, sizeof(float) * (size_t)(count - own));
-}
-
-/* Multiplies by a run of keys or of values, a tile at a time, since pages lie anywhere. */
-static void multiply_cache(const task_context *c, const attention_form *form, const query_rows *q,
-                           int rows, int64_t begin, int count, bool keys) {
-    int tile = form->split->tile;
-    for (int at = 0; at < count; at += tile) {
-        float_rows weights = {q->weights.at + at, q->weights.pitch};
-        c->simd->gemm(&(gemm_job){
-            .w = cache_rows(c, form, keys ? &form->key : &form->value, begin + at,
-                            MIN(count - at, tile)),
-            .transposed = keys,
-            .x = keys ? q->queries : weights,
-            .count = rows,
-            .out = keys ? weights : q->sums,
-            .adds = !keys,
-            .panels = c->scratch,
-        });
-    }
-}
-
-/* Returns whether all sums are finite. */
-static bool attend_prefill_members(const task_context *c, const attention_form *form,
-                                   index_set members, int64_t first, int rows) {
-    accumulator accumulators[QUERY_TILE];
-    int64_t limits[QUERY_TILE];
-    int64_t start = INT64_MAX;
-    int64_t end = 0;
-    query_rows q =
-        begin_queries(c, form, members, first, rows, c->scratch + GEMM_PANEL_FLOATS, accumulators);
-    for (int r = 0; r < rows; r++) {
-        eval_bind_point(c->ev, members, first + r);
-        limits[r] = bound_limit(c, form);
-        start = MIN(start, bound_start(c, form));
-        end = MAX(end, limits[r]);
-    }
-    int run = RUN_LIMIT - RUN_LIMIT % form->split->tile;
-    for (int64_t begin = start / run * run; begin < end; begin += run) {
-        int count = (int)MIN(end - begin, run);
-        multiply_cache(c, form, &q, rows, begin, count, true);
-        for (int r = 0; r < rows; r++) {
-            eval_bind_point(c->ev, members, first + r);
-            weigh_to_limits(c, form, &q, begin, count, r, limits[r], &accumulators[r]);
-        }
-        multiply_cache(c, form, &q, rows, begin, count, false);
-    }
-    end_queries(c, form, members, first, rows, &q, accumulators);
-    return isfinite(c->simd->sum(q.sums.at, (int)(rows * q.sums.pitch)));
-}
-
-/* The indices along which only queries and limits differ. */
-static index_set prefill_members(const attention_form *form) {
-    return form->members | (form->serial & ~form->caches);
-}
-
-void attention_run_prefill(const task_context *c, const attention_form *form) {
-    index_set members = prefill_members(form);
-    index_set serial = form->serial & ~members;
-    int64_t count = eval_points(c->ev, members);
-    for (int64_t point = 0; point < eval_points(c->ev, serial); point++) {
-        eval_bind_point(c->ev, serial, point);
-        for (int64_t first = 0; first < count; first += QUERY_TILE) {
-            int rows = (int)MIN(count - first, QUERY_TILE);
-            bool finite = attend_prefill_members(c, form, members, first, rows);
-            /* A weight of 0 does not cancel a later row's NaN, so then each query goes alone. */
-            for (int r = 0; r < rows && !finite; r++) {
-                attend_prefill_members(c, form, members, first + r, 1);
-            }
-        }
-    }
-}
-
-int64_t attention_prefill_rows(const block_graph *b, const attention_form *form) {
-    index_set heads = prefill_members(form) & ~index_bit(PREFILL_ROW_INDEX);
-    return MAX(1, QUERY_TILE / block_points(b, heads));
-}
-
-int64_t attention_prefill_scratch_floats(const block_graph *b, const attention_form *form) {
-    return GEMM_PANEL_FLOATS + QUERY_TILE * floats_a_query(b, form);
 }

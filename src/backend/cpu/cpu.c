@@ -6,11 +6,12 @@
 #include <stdlib.h>
 #include <sys/mman.h>
 
+#include "backend/cpu/launches.h"
 #include "backend/cpu/program.h"
-#include "backend/cpu/tasks.h"
 #include "base/host.h"
 #include "base/random.h"
 #include "base/util.h"
+#include "tile/text/text.h"
 
 enum {
     /* Memory is the limit well before this many. */
@@ -29,15 +30,36 @@ static int default_threads(int cores) {
 
 compile_target cpu_target(int threads) {
     int workers = threads ? threads : default_threads(pool_core_count());
+    static const int powers[] = {1, 2, 4, 8, 16, 32, 64, 128, MAX_THREADS};
+    const int *power = powers;
+    while (*power < MIN(workers, MAX_THREADS)) {
+        power++;
+    }
     compile_target target = {
         .fuse = {.workers = workers,
                  .output_tile = 16,
                  .position_tile = 64,
                  .position_bytes = 1 << 20},
         .estimate_ns = task_estimate_ns,
+        .device = power,
+        .calls = CALLS_SEPARATE,
     };
     snprintf(target.name, sizeof target.name, "cpu, %d workers", workers);
     return target;
+}
+
+void cpu_print_tiles(const compile_target *target, const mugraph *m, strbuf *out) {
+    tile_machine machine = launch_machine(&m->launch, *(const int *)target->device, false);
+    arena scratch = {0};
+    tile_listing all = {0};
+    for (int i = 0; i < m->codes.count && m->launch.separate; i++) {
+        task_code code = launch_prepare(m->codes.at[i], &machine, &scratch);
+        LIST_PUSH(&scratch, all,
+                  (tile_entry){i, mugraph_first_user(m, i)->name,
+                               code.tiles ? code.tiles->program : NULL});
+    }
+    tile_print(&all, out);
+    arena_free(&scratch);
 }
 
 static void close_backend(backend *b) {

@@ -17,5 +17,7 @@ typedef struct {
 
 compile_target cpu_target(int threads);
 fata_status cpu_open(const cpu_options *options, backend **out, fata_error *err);
+/* The tile programs of a µGraph that was compiled for the target. */
+void cpu_print_tiles(const compile_target *target, const mugraph *m, strbuf *out);
 
 #endif

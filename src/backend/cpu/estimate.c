@@ -1,7 +1,7 @@
 /* The CPU's cost model. Its rates are those of a server core with AVX2. */
 #include <math.h>
 
-#include "backend/cpu/tasks.h"
+#include "backend/cpu/launches.h"
 #include "base/util.h"
 #include "ir/work.h"
 
@@ -30,7 +30,13 @@ static double attention_ns(const block_graph *b, const attention_form *form) {
 }
 
 double task_estimate_ns(const void *device, const block_graph *b, const launch_shape *launch) {
-    (void)device, (void)launch;
+    if (launch->separate) {
+        arena scratch = {0};
+        tile_machine machine = launch_machine(launch, *(const int *)device, false);
+        double ns = kernel_compile(b, &machine, &scratch)->program->estimate_ns;
+        arena_free(&scratch);
+        return ns;
+    }
     task_code code = task_prepare(b);
     bool contracts = code.kind == SHAPED_CONTRACTION || code.kind == SHAPED_ROUTED;
     double ns = contracts                       ? contraction_ns(b, &code.contraction)

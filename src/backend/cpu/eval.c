@@ -173,7 +173,8 @@ static span reducer_span(evaluator *ev, frame *f, const expr *e) {
 static void accumulate_run(const evaluator *ev, const expr *e, const float *terms,
                            const void *values, int count, accumulator *into) {
     if (e->op == OP_SUM || e->op == OP_MAX) {
-        float reduced = (e->op == OP_SUM ? ev->simd->sum : ev->simd->max)(terms, count);
+        float reduced =
+            e->op == OP_SUM ? eval_sum(ev->simd, terms, count) : ev->simd->max(terms, count);
         accumulator_add(into, e->op, reduced, 0, 0);
         return;
     }
@@ -241,8 +242,10 @@ static scalar compute_single(evaluator *ev, frame *f, const expr *e) {
     } else if (e->op == OP_CAST) {
         result.real = (float)args[0].integer;
     } else {
-        const float *reals[] = {&args[0].real, &args[1].real, &args[2].real};
-        ev->simd->apply_real(e->op, &result.real, reals, 1);
+        const strip reals[] = {{.at = &args[0].real}, {.at = &args[1].real}, {.at = &args[2].real}};
+        float group[STRIP_GROUP];
+        ev->simd->map_reals(e->op, reals, 1, 1, group);
+        result.real = group[0];
     }
     return result;
 }
@@ -308,7 +311,7 @@ static bool softmax_alone(evaluator *ev, frame *f, const expr *e, lanes *out) {
     for (int i = 0; i < f->count; i++) {
         out->reals[i] = 0 + values[i];
     }
-    return isfinite(ev->simd->sum(terms, f->count));
+    return isfinite(eval_sum(ev->simd, terms, f->count));
 }
 
 static void reduce_lanes(evaluator *ev, frame *f, const expr *e, lanes *out) {
@@ -384,10 +387,12 @@ static const void *load_run(evaluator *ev, frame *f, const expr *e, lanes *out) 
             return out;
         }
         memory += first * dtype_table[type].bytes;
-        if (type == DTYPE_F32 && ev->block->params.at[e->param].role == ROLE_EDGE) {
+        if (type == DTYPE_F32 && ev->block->params.at[e->param].role == ROLE_EDGE &&
+            f->count % STRIP_GROUP == 0) {
             return memory;
         }
-        ev->simd->widen(type, memory, out->reals, f->count);
+        ev->simd->widen(&(matrix){type, memory, .rows = 1, .columns = f->count},
+                        (float_rows){out->reals, 0});
         return out;
     }
     const int64_t *offsets = over_run(ev, f, e->args[0]);
@@ -430,16 +435,14 @@ static const void *compute_run(evaluator *ev, frame *f, expr_id id, lanes *out) 
     } else if (e->op == OP_CAST) {
         cast_run(e, over_run(ev, f, e->args[0]), count, out);
     } else {
-        const void *args[ARG_COUNT] = {0};
+        strip args[ARG_COUNT] = {0};
         for (int i = 0; i < op_table[e->op].arity; i++) {
-            args[i] = over_run(ev, f, e->args[i]);
+            args[i] = (strip){over_run(ev, f, e->args[i]), 0, true};
         }
         if (e->integer) {
-            const int64_t *integers[] = {args[0], args[1], args[2]};
-            ev->simd->apply_integer(e->op, out->integers, integers, count);
+            ev->simd->map_integers(e->op, args, 1, count, out->integers);
         } else {
-            const float *reals[] = {args[0], args[1], args[2]};
-            ev->simd->apply_real(e->op, out->reals, reals, count);
+            ev->simd->map_reals(e->op, args, 1, count, out->reals);
         }
     }
     return out;

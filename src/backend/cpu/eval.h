@@ -48,6 +48,12 @@ matrix eval_matrix(evaluator *ev, expr_id load, int64_t pitch, int64_t rows, int
 matrix eval_decode(evaluator *ev, expr_id load, int64_t pitch, int64_t rows, int64_t columns,
                    float *to);
 
+static inline float eval_sum(const simd_routines *simd, const float *x, int count) {
+    double sum = 0;
+    simd->sum_rows((strip){x, 0, true}, (strip){0}, 1, count, &sum);
+    return (float)sum;
+}
+
 /* Rows that share one read of a matrix. */
 enum { ROW_TILE = 16 };
 

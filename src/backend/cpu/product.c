@@ -58,42 +58,31 @@ void product_of_few_rows(const task_context *c, const contraction_form *form, ex
     }
 }
 
-/* A block at a time. That changes no bit, since each output is one chain in the order of k. */
-static void multiply_coded(const task_context *c, const contraction_form *form, expr_id weight,
-                           gemm_job job, span outputs) {
-    int64_t depth = c->block->extents[form->k];
-    int64_t pitch = load_stride(c->block, weight, form->n);
-    for (int64_t n = outputs.begin; n < outputs.end; n += GEMM_BLOCK_COLUMNS) {
-        eval_bind(c->ev, form->n, n);
-        for (int64_t k = 0; k < depth; k += GEMM_BLOCK_DEPTH) {
-            eval_bind(c->ev, form->k, k);
-            gemm_job block = job;
-            block.w = eval_decode(c->ev, weight, pitch, MIN(outputs.end - n, GEMM_BLOCK_COLUMNS),
-                                  MIN(depth - k, GEMM_BLOCK_DEPTH), job.panels + GEMM_PANEL_FLOATS);
-            block.x.at += k;
-            block.out.at += n - outputs.begin;
-            block.adds = k > 0;
-            c->simd->gemm(&block);
-        }
-    }
-    eval_bind(c->ev, form->k, 0);
-}
-
 void product_of_many_rows(const task_context *c, const contraction_form *form, expr_id weight,
                           gemm_job job, span outputs) {
     const block_graph *b = c->block;
-    int64_t width = outputs.end - outputs.begin;
     int64_t depth = b->extents[form->k];
     int64_t k_stride = load_stride(b, weight, form->k);
-    eval_bind(c->ev, form->n, outputs.begin);
-    eval_bind(c->ev, form->k, 0);
-    job.transposed = k_stride == 1;
-    if (load_is_coded(b, weight)) {
-        multiply_coded(c, form, weight, job, outputs);
-        return;
+    int64_t n_stride = load_stride(b, weight, form->n);
+    for (int64_t n = outputs.begin; n < outputs.end; n += PACKED_COLUMNS) {
+        eval_bind(c->ev, form->n, n);
+        for (int64_t k = 0; k < depth; k += PACKED_DEPTH) {
+            eval_bind(c->ev, form->k, k);
+            gemm_job block = job;
+            block.columns = MIN(outputs.end - n, PACKED_COLUMNS);
+            block.w.words = block.depth = MIN(depth - k, PACKED_DEPTH);
+            matrix w = load_is_coded(b, weight)
+                           ? eval_decode(c->ev, weight, n_stride, block.columns, block.depth,
+                                         job.w.at + PRODUCT_SCRATCH_FLOATS / 2)
+                       : k_stride == 1
+                           ? eval_matrix(c->ev, weight, n_stride, block.columns, block.depth)
+                           : eval_matrix(c->ev, weight, k_stride, block.depth, block.columns);
+            c->simd->pack(&w, k_stride == 1, &block.w, 0, 0);
+            block.x += k * (int64_t)sizeof(float);
+            block.out.at += n - outputs.begin;
+            block.adds = k > 0;
+            c->simd->multiply(&block);
+        }
     }
-    job.w = job.transposed
-                ? eval_matrix(c->ev, weight, load_stride(b, weight, form->n), width, depth)
-                : eval_matrix(c->ev, weight, k_stride, depth, width);
-    c->simd->gemm(&job);
+    eval_bind(c->ev, form->k, 0);
 }

@@ -14,9 +14,13 @@ void product_of_few_rows(const task_context *c, const contraction_form *form, ex
                          float *decoded);
 
 /* The panels, and a decoded block. */
-enum { PRODUCT_SCRATCH_FLOATS = 2 * GEMM_PANEL_FLOATS };
+enum {
+    PACKED_COLUMNS = 2 * GEMM_COLUMNS,
+    PACKED_DEPTH = 384,
+    PRODUCT_SCRATCH_FLOATS = 2 * PACKED_COLUMNS * PACKED_DEPTH,
+};
 
-/* Runs the job with these outputs of the matrix, at the bound point. Its `panels` have room for
+/* Runs the job with these outputs of the matrix, at the bound point. Its panels have room for
  * PRODUCT_SCRATCH_FLOATS. */
 void product_of_many_rows(const task_context *c, const contraction_form *form, expr_id weight,
                           gemm_job job, span outputs);

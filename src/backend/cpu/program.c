@@ -4,7 +4,7 @@
 #include <stdatomic.h>
 #include <stdlib.h>
 
-#include "backend/cpu/prefill.h"
+#include "backend/cpu/launches.h"
 #include "backend/sampler.h"
 #include "base/random.h"
 #include "base/util.h"
@@ -29,7 +29,9 @@ typedef struct {
     const plan *plan;
     program_options options;
     task_code *codes;
-    char ***params; /* By kernel. */
+    tile_grid *grids; /* By block graph, for separate launches. */
+    int grid_rows;    /* That those are for. */
+    char ***params;   /* By kernel. */
     const int *next_tokens;
     char *workspace;
     float *scratch;
@@ -68,21 +70,24 @@ fata_status cpu_program_load(backend *b, const plan *pl, void *const *addresses,
                              const program_options *options, program **out, fata_error *err) {
     const mugraph *m = pl->mugraph;
     const cpu_backend *cpu = (cpu_backend *)b;
-    int workers = m->launch.prefill_rows ? cpu->threads : pl->worker_count;
-    int own = m->launch.prefill_rows ? workers : workers / MAX(b->processes.count, 1);
+    int workers = m->launch.separate ? cpu->threads : pl->worker_count;
+    int own = m->launch.separate ? workers : workers / MAX(b->processes.count, 1);
     if (!cpu->shuffle_seed && own != cpu->threads) {
         return FAIL(err, FATA_INVALID, "the plan is for %d workers, but there are %d threads",
                     pl->worker_count, cpu->threads);
     }
     cpu_program *p = xcalloc(1, sizeof *p);
     arena *a = &p->arena;
-    *p = (cpu_program){.backend = (cpu_backend *)b, .plan = pl, .options = *options};
-    p->first_worker = m->launch.prefill_rows ? 0 : b->processes.rank * own;
+    *p = (cpu_program){
+        .backend = (cpu_backend *)b, .plan = pl, .options = *options, .grid_rows = -1};
+    p->first_worker = m->launch.separate ? 0 : b->processes.rank * own;
     p->own_workers = own;
     p->codes = ARENA_NEW(a, task_code, m->codes.count);
     int64_t floats = 1;
+    tile_machine machine = launch_machine(&m->launch, workers, simd_has_pairs(cpu->simd));
     for (int i = 0; i < m->codes.count; i++) {
-        p->codes[i] = (m->launch.prefill_rows ? prefill_prepare : task_prepare)(m->codes.at[i]);
+        p->codes[i] = m->launch.separate ? launch_prepare(m->codes.at[i], &machine, a)
+                                         : task_prepare(m->codes.at[i]);
         floats = MAX(floats, p->codes[i].scratch_floats);
     }
     floats = round_up(floats, BUFFER_ALIGNMENT);
@@ -94,6 +99,9 @@ fata_status cpu_program_load(backend *b, const plan *pl, void *const *addresses,
         return FAIL(err, FATA_NO_MEMORY, "no memory for %" PRId64 " bytes of activations",
                     pl->workspace_bytes + scratch_bytes);
     }
+    /* Lanes past the end of a row are computed too, and must not slow the others down. */
+    memset(p->scratch, 0, (size_t)scratch_bytes);
+    p->grids = ARENA_NEW(a, tile_grid, m->launch.separate ? m->codes.count : 0);
     p->params = ARENA_NEW(a, char **, m->kernels.count);
     for (int k = 0; k < m->kernels.count; k++) {
         p->params[k] = ARENA_NEW(a, char *, m->codes.at[m->kernels.at[k].code]->params.count);
@@ -268,6 +276,9 @@ static fata_status run_step(cpu_program *p, fata_error *err) {
 fata_status cpu_program_call(program *opaque, void *const *addresses, void *stream,
                              fata_error *err) {
     (void)stream;
+    if (((cpu_program *)opaque)->plan->mugraph->launch.separate) {
+        return cpu_program_call_rows(opaque, addresses, 0, err);
+    }
     bind_tensors((cpu_program *)opaque, addresses);
     return run_step((cpu_program *)opaque, err);
 }
@@ -275,15 +286,15 @@ fata_status cpu_program_call(program *opaque, void *const *addresses, void *stre
 /* The shares of all a stretch's kernels are numbered in one sequence. */
 typedef struct {
     cpu_program *program;
-    int rows, first_stage;
+    int first_stage;
     atomic_int taken, ended;
-} prefill_call;
+} launch_call;
 
-/* Prefill: a free thread takes the next share, and starts it once all earlier kernels have ended.
+/* A free thread takes the next share, and starts it once all earlier kernels have ended.
  * It must wait, since the plan is for one worker and lets a kernel overwrite what earlier ones
  * read. */
 static void run_shares(void *user, int worker) {
-    prefill_call *call = user;
+    launch_call *call = user;
     const cpu_program *p = call->program;
     const mugraph *m = p->plan->mugraph;
     task_context c = {NULL, p->workers[worker].ev, p->backend->simd, p->workers[worker].scratch};
@@ -295,13 +306,13 @@ static void run_shares(void *user, int worker) {
             continue;
         }
         const task_code *code = &p->codes[kernel->code];
-        int shares = prefill_shares(code, call->rows, p->backend->threads);
+        int shares = p->grids[kernel->code].shares;
         c.block = code->block;
         for (; share < first + shares; share = call->taken++) {
             for (int64_t turns = 0; call->ended < first;) {
                 pool_pause(&turns);
             }
-            prefill_run_share(code, &c, p->params[k], call->rows, share - first, shares);
+            launch_run_share(code, &c, p->params[k], &p->grids[kernel->code], share - first);
             call->ended++;
         }
         first += shares;
@@ -312,8 +323,21 @@ fata_status cpu_program_call_rows(program *opaque, void *const *addresses, int r
                                   fata_error *err) {
     cpu_program *p = (cpu_program *)opaque;
     bind_tensors(p, addresses);
+    bool alone = true;
+    for (int i = 0; i < p->plan->mugraph->codes.count; i++) {
+        if (rows != p->grid_rows) {
+            launch_divide(&p->codes[i], rows, p->backend->threads, &p->grids[i]);
+        }
+        alone &= p->grids[i].shares <= 1;
+    }
+    p->grid_rows = rows;
     for (int first = p->end_stage = 0; next_stretch(p); first = p->end_stage) {
-        pool_run(p->backend->pool, run_shares, &(prefill_call){p, rows, .first_stage = first});
+        launch_call call = {p, .first_stage = first};
+        if (alone) {
+            run_shares(&call, 0);
+        } else {
+            pool_run(p->backend->pool, run_shares, &call);
+        }
         TRY(end_stretch(p, rows, err));
     }
     return FATA_OK;

@@ -173,8 +173,11 @@ static void run_group(const task_context *c, const contraction_form *form, const
     for (int64_t begin = outputs.begin; begin < outputs.end; begin += RUN_LIMIT) {
         span run = {.begin = begin, .end = MIN(begin + RUN_LIMIT, outputs.end)};
         for (int m = 0; m < form->count; m++) {
-            gemm_job job = {
-                .x = w->x, .count = count, .out = results_at(w, m, 0), .panels = w->spare};
+            gemm_job job = {{.at = w->spare},
+                            (const char *)w->x.at,
+                            w->x.pitch * (int64_t)sizeof(float),
+                            count,
+                            .out = results_at(w, m, 0)};
             product_of_many_rows(c, form, form->weights[m], job, run);
         }
         eval_run(c->ev, form->n, begin, (int)(run.end - begin));

@@ -3,6 +3,7 @@
 #define FATA_CPU_TASKS_H
 
 #include "backend/cpu/eval.h"
+#include "backend/cpu/tiles/kernel.h"
 #include "ir/forms.h"
 
 typedef struct {
@@ -12,11 +13,12 @@ typedef struct {
         SHAPED_CONTRACTION,
         SHAPED_ROUTED,
         SHAPED_ATTENTION,
-        SHAPED_GEMM,    /* A prefill chunk's bare contraction. */
-        SHAPED_GROUPED, /* A prefill chunk's routed one. */
+        SHAPED_GROUPED, /* A prefill chunk's routed contraction. */
+        SHAPED_TILES,
     } kind;
     contraction_form contraction;
     attention_form attention;
+    const cpu_kernel *tiles;
     int64_t scratch_floats;
 } task_code;
 
@@ -25,7 +27,7 @@ task_code task_prepare(const block_graph *b);
 /* After eval_begin. */
 void task_run(const task_code *code, const task_context *c);
 
-/* As estimate_ns of compile_target, for a grid with a thread for each block. */
+/* As estimate_ns of compile_target. The device is its number of threads, an int. */
 double task_estimate_ns(const void *device, const block_graph *b, const launch_shape *launch);
 
 #endif

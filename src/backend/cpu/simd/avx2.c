@@ -5,8 +5,8 @@
 
 #define ROUTINES simd_avx2
 #define ROUTINES_NAME "avx2"
-enum { LANES = 8, ROW_BLOCK = 2, PANEL_VECTORS = 2 };
-typedef __m256 vector;
+enum { LANES = 8, ROW_BLOCK = 2, PANEL_VECTORS = 2, HAS_PAIRS = 0 };
+typedef float vector __attribute__((vector_size(32)));
 
 static inline vector load_bf16(const void *from) {
     return (vector)_mm256_slli_epi32(_mm256_cvtepu16_epi32(_mm_loadu_si128(from)), 16);
@@ -18,6 +18,22 @@ static inline vector load_f16(const void *from) {
 
 static inline vector multiply_add(vector a, vector b, vector c) {
     return _mm256_fmadd_ps(a, b, c);
+}
+
+#define multiply_pairs multiply_add
+
+static inline void store_f16(void *to, vector v) {
+    _mm_storeu_si128(to, _mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT));
+}
+
+static inline vector max_each(vector a, vector b) {
+    return _mm256_max_ps(a, b);
+}
+
+static inline float max_lanes(vector v) {
+    __m128 four = _mm_max_ps(_mm256_castps256_ps128(v), _mm256_extractf128_ps(v, 1));
+    __m128 two = _mm_max_ps(four, _mm_movehl_ps(four, four));
+    return two[0] > two[1] ? two[0] : two[1];
 }
 
 static inline float add_lanes(vector v) {

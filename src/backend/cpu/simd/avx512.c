@@ -5,8 +5,8 @@
 
 #define ROUTINES simd_avx512
 #define ROUTINES_NAME "avx512"
-enum { LANES = 16, ROW_BLOCK = 4, PANEL_VECTORS = 4 };
-typedef __m512 vector;
+enum { LANES = 16, ROW_BLOCK = 4, PANEL_VECTORS = 4, HAS_PAIRS = 1 };
+typedef float vector __attribute__((vector_size(64)));
 
 static inline vector load_bf16(const void *from) {
     return (vector)_mm512_slli_epi32(_mm512_cvtepu16_epi32(_mm256_loadu_si256(from)), 16);
@@ -18,6 +18,24 @@ static inline vector load_f16(const void *from) {
 
 static inline vector multiply_add(vector a, vector b, vector c) {
     return _mm512_fmadd_ps(a, b, c);
+}
+
+/* In assembly, so that the compiler uses this extension nowhere else. */
+static inline vector multiply_pairs(vector a, vector b, vector c) {
+    __asm__("vdpbf16ps %2, %1, %0" : "+v"(c) : "v"(a), "v"(b));
+    return c;
+}
+
+static inline void store_f16(void *to, vector v) {
+    _mm256_storeu_si256(to, _mm512_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT));
+}
+
+static inline vector max_each(vector a, vector b) {
+    return _mm512_max_ps(a, b);
+}
+
+static inline float max_lanes(vector v) {
+    return _mm512_reduce_max_ps(v);
 }
 
 static inline float add_lanes(vector v) {

@@ -6,6 +6,8 @@
 
 #define INLINE static inline __attribute__((always_inline))
 
+typedef uint32_t lane_bits __attribute__((vector_size(sizeof(vector))));
+
 enum { WEIGHT_BLOCK = 4, CACHE_LINE_BYTES = 64 };
 
 INLINE int64_t bytes_of(dtype type) {
@@ -39,137 +41,33 @@ INLINE void store_part(float *to, vector v, int64_t count) {
     }
 }
 
-/* The least exponents with a result. Subnormal weights would slow attention's products. */
-#define LEAST_EXPONENT (-104.0F)
-#define LEAST_WEIGHT_EXPONENT (-86.6F)
+/* Runs the statement with the real type as the constant TYPE. */
+#define WITH_CONSTANT_TYPE(type, ...)      \
+    do {                                   \
+        if ((type) == DTYPE_BF16) {        \
+            const dtype TYPE = DTYPE_BF16; \
+            __VA_ARGS__;                   \
+        } else if ((type) == DTYPE_F16) {  \
+            const dtype TYPE = DTYPE_F16;  \
+            __VA_ARGS__;                   \
+        } else {                           \
+            const dtype TYPE = DTYPE_F32;  \
+            __VA_ARGS__;                   \
+        }                                  \
+    } while (0)
 
-INLINE float power_of_two(int32_t exponent) {
-    uint32_t bits = (uint32_t)(exponent + 127) << 23;
-    float power;
-    memcpy(&power, &bits, sizeof power);
-    return power;
+/* As bf16_from_float, in the upper halves. */
+INLINE lane_bits round_to_bf16(vector v) {
+    lane_bits bits = (lane_bits)v;
+    lane_bits unordered = (lane_bits)(v != v);
+    lane_bits rounded = bits + 0x7fff + (bits >> 16 & 1);
+    return ((rounded & ~unordered) | ((bits | 0x400000) & unordered)) & 0xffff0000U;
 }
 
-/* Within 2 ulp of expf, and the compiler can vectorise it. It is 0 below `least`. */
-INLINE float exp_inline(float x, float least) {
-    const float rounder = 0x1.8p23F;
-    float clamped = x < least ? 0 : x > 88.8F ? 88.8F : x;
-    float shifted = clamped * 1.44269504F + rounder;
-    float whole = shifted - rounder;
-    float r = clamped - whole * 0.693359375F + whole * 2.12194440e-4F;
-    float series = 1.0F / 120 + r * (1.0F / 720 + r * (1.0F / 5040));
-    series = 1 + r * (1 + r * (0.5F + r * (1.0F / 6 + r * (1.0F / 24 + r * series))));
-    uint32_t bits;
-    memcpy(&bits, &shifted, sizeof bits);
-    /* The power is applied in two halves, since it may lie outside the normal floats. */
-    int32_t exponent = (int16_t)bits;
-    float result = series * power_of_two(exponent >> 1) * power_of_two(exponent - (exponent >> 1));
-    return x < least ? 0 : result;
-}
-
-#define POW(x, y) powf(x, y)
-#define ABS(x) fabsf(x)
-#define SQRT(x) sqrtf(x)
-#define EXP(x) exp_inline(x, LEAST_EXPONENT)
-#define LOG(x) logf(x)
-#define TANH(x) tanhf(x)
-#define SIN(x) sinf(x)
-#define COS(x) cosf(x)
-#define ERF(x) erff(x)
-#define ROUND_BF16(x) bf16_to_float(bf16_from_float(x))
-#define ROUND_F16(x) f16_to_float(f16_from_float(x))
-#define APPLY_EACH(id, name, arity, cost, formula) \
-    case OP_##id:                                  \
-        for (int i = 0; i < count; i++) {          \
-            T a = first[i];                        \
-            T b = (arity) > 1 ? second[i] : 0;     \
-            T c = (arity) > 2 ? third[i] : 0;      \
-            (void)b, (void)c;                      \
-            out[i] = formula;                      \
-        }                                          \
-        break;
-
-static void apply_real(op_kind op, float *restrict out, const float *const *args, int count) {
-    typedef float T;
-    const T *first = args[0];
-    const T *second = args[1];
-    const T *third = args[2];
-    switch (op) {
-        ANY_TYPE_OPS(APPLY_EACH)
-        REAL_OPS(APPLY_EACH)
-        ROUNDING_OPS(APPLY_EACH)
-    default:
-        break;
-    }
-}
-
-static void apply_integer(op_kind op, int64_t *restrict out, const int64_t *const *args,
-                          int count) {
-    typedef int64_t T;
-    const T *first = args[0];
-    const T *second = args[1];
-    const T *third = args[2];
-    switch (op) {
-        ANY_TYPE_OPS(APPLY_EACH)
-        INTEGER_OPS(APPLY_EACH)
-        WRAPPING_OPS(APPLY_EACH)
-    default:
-        break;
-    }
-}
-
-static void widen(dtype type, const char *from, float *to, int count) {
-    if (type == DTYPE_F32) {
-        memcpy(to, from, sizeof(float) * (size_t)count);
-        return;
-    }
-    int i = 0;
-    for (; i + LANES <= count; i += LANES) {
-        store_part(to + i, load_whole(type, from + i * bytes_of(type)), LANES);
-    }
-    if (i < count) {
-        store_part(to + i, load_part(type, from + i * bytes_of(type), count - i), count - i);
-    }
-}
-
-static float sum(const float *x, int count) {
-    vector total = {0};
-    for (int i = 0; i < count; i += LANES) {
-        total += load_part(DTYPE_F32, x + i, count - i);
-    }
-    return add_lanes(total);
-}
-
-static inline float larger(float x, float top) {
-    return op_tops(x, top) ? x : top;
-}
-
-static float max(const float *x, int count) {
-    float tops[LANES];
-    float top = -INFINITY;
-    int i = 0;
-    for (int lane = 0; lane < LANES; lane++) {
-        tops[lane] = top;
-    }
-    for (; i + LANES <= count; i += LANES) {
-#pragma GCC unroll 1
-        for (int lane = 0; lane < LANES; lane++) {
-            tops[lane] = larger(x[i + lane], tops[lane]);
-        }
-    }
-    for (int lane = 0; lane < LANES; lane++) {
-        top = larger(tops[lane], top);
-    }
-    for (; i < count; i++) {
-        top = larger(x[i], top);
-    }
-    return top;
-}
-
-static void exp_shifted(float *x, float shift, int count) {
-    for (int i = 0; i < count; i++) {
-        x[i] = exp_inline(x[i] - shift, LEAST_WEIGHT_EXPONENT);
-    }
+INLINE void store_bf16(void *to, vector v) {
+    typedef uint16_t halves __attribute__((vector_size(2 * LANES)));
+    halves h = __builtin_convertvector(round_to_bf16(v) >> 16, halves);
+    memcpy(to, &h, sizeof h);
 }
 
 INLINE const char *element_at(const matrix *w, dtype type, int64_t row, int64_t column) {
@@ -281,23 +179,23 @@ INLINE void add_rows_of(const matrix *w, dtype type, float_rows x, int count, fl
     }
 }
 
-#define FOR_EACH_REAL_TYPE(name)                                                 \
-    static void name(const matrix *w, float_rows x, int count, float_rows out) { \
-        if (w->type == DTYPE_BF16) {                                             \
-            name##_of(w, DTYPE_BF16, x, count, out);                             \
-        } else if (w->type == DTYPE_F16) {                                       \
-            name##_of(w, DTYPE_F16, x, count, out);                              \
-        } else {                                                                 \
-            name##_of(w, DTYPE_F32, x, count, out);                              \
-        }                                                                        \
-    }
-FOR_EACH_REAL_TYPE(dot_rows)
-FOR_EACH_REAL_TYPE(add_rows)
+static void dot_rows(const matrix *w, float_rows x, int count, float_rows out) {
+    WITH_CONSTANT_TYPE(w->type, dot_rows_of(w, TYPE, x, count, out));
+}
 
+static void add_rows(const matrix *w, float_rows x, int count, float_rows out) {
+    WITH_CONSTANT_TYPE(w->type, add_rows_of(w, TYPE, x, count, out));
+}
+
+// clang-format off
+#include "backend/cpu/simd/math_body.h"
+#include "backend/cpu/simd/strip_body.h"
 #include "backend/cpu/simd/decode_body.h"
 #include "backend/cpu/simd/gemm_body.h"
+// clang-format on
 
 const simd_routines ROUTINES = {
-    ROUTINES_NAME, apply_real,  apply_integer, widen,    decode, sum,
-    max,           exp_shifted, dot_rows,      add_rows, gemm,
+    ROUTINES_NAME, map_reals, map_integers, widen_rows,  turn,     gather,
+    narrow,        decode,    sum_rows,     sum_columns, max,      max_columns,
+    weigh,         dot_rows,  add_rows,     pack,        multiply, scrub,
 };

@@ -28,9 +28,9 @@ INLINE void add_part(int bits, int width, const uint32_t *qblock, int row, int c
 INLINE void decode_packed(const uint32_t *qblock, int row, float *to) {
     const packed_trailer *trailer = (const void *)(qblock + 3 * QBLOCK_PLANE_BYTES / 4);
     if (trailer->patches & 1) {
-        widen(DTYPE_BF16,
-              (const char *)(packed_spill(trailer->patches) + (int64_t)row * QBLOCK_COLUMNS), to,
-              QBLOCK_COLUMNS);
+        const void *plain = packed_spill(trailer->patches) + (int64_t)row * QBLOCK_COLUMNS;
+        widen_rows(&(matrix){DTYPE_BF16, plain, .rows = 1, .columns = QBLOCK_COLUMNS},
+                   (float_rows){to, 0});
         return;
     }
     const uint32_t *third = qblock + part_word(12, 4, row * 4, 0),

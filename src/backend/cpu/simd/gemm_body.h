@@ -1,154 +1,178 @@
-/* The blocked product, as the end of body.h. A block of the matrix is widened into panels,
- * which stay in the second cache while all rows pass over them, GEMM_ROWS at a time. Every output
- * is one chain of multiply-adds in the order of k, whatever the blocking. */
+/* The product's atom, as the end of body.h. The right operand is packed into panels, which stay in
+ * the second cache while all rows pass over them, GEMM_ROWS at a time:
+ *
+ *     panel 0: word 0 of columns 0 to 63, word 1 of columns 0 to 63, ...
+ *     panel 1: word 0 of columns 64 to 127, ...
+ */
 
-enum { PANEL = PANEL_VECTORS * LANES };
-_Static_assert(GEMM_COLUMNS % PANEL == 0, "a strip is whole panels");
+enum { PANEL = PANEL_VECTORS * LANES, BLOCK_COLUMNS = 2 * GEMM_COLUMNS };
+_Static_assert(GEMM_COLUMNS % PANEL == 0, "columns are padded to whole panels");
 
-/* The next stretch of `rows` rows, from (row, column) on. */
-INLINE void prefetch_rows(const matrix *w, dtype type, int64_t row, int64_t column, int64_t rows) {
-    for (int64_t j = 0; j < rows; j++) {
-        prefetch(w->bytes, ((row + j) * w->pitch + column) * bytes_of(type));
-    }
+INLINE float *word_at(const panels *p, int64_t word, int64_t column) {
+    return p->at + (column / PANEL * p->words + word) * PANEL + column % PANEL;
 }
 
-/* LANES columns of a panel, from as many rows of an [N, K] matrix. */
-INLINE void pack_square(const matrix *w, dtype type, int64_t n, int64_t k, int64_t left,
-                        float *to) {
-    vector square[LANES];
-#pragma GCC unroll 16
-    for (int j = 0; j < LANES; j++) {
-        square[j] = load_part(type, element_at(w, type, MIN(n + j, w->rows - 1), k), left);
-    }
-    transpose(square);
-#pragma GCC unroll 16
-    for (int64_t j = 0; j < LANES; j++) {
-        if (j < left) {
-            store_part(to + j * PANEL, square[j], LANES);
+/* Rows of [N, K] pairs are turned as they are, as if each pair were a float. */
+static void pack_turned(const matrix *w, const panels *to, int64_t first_k, int64_t first_n) {
+    for (int64_t n = 0; n < w->rows; n += LANES) {
+        matrix part = *w;
+        part.bytes = element_at(w, w->type, n, 0);
+        part.rows = MIN(w->rows - n, LANES);
+        part.ahead_bytes = w->ahead_bytes ? LANES * w->pitch * bytes_of(w->type) : 0;
+        float_rows out = {word_at(to, first_k >> to->pairs, first_n + n), PANEL};
+        if (!to->pairs) {
+            turn(&part, out);
+            continue;
         }
-    }
-}
-
-/* Panels are [depth][PANEL], end to end. Columns past the matrix are filled too, and never kept. */
-INLINE void pack_of(const gemm_job *job, dtype type, int64_t first_n, int64_t width,
-                    int64_t first_k, int64_t depth) {
-    const matrix *w = &job->w;
-    for (int64_t n = 0; n < round_up(width, PANEL) && job->transposed; n += LANES) {
-        float *to = job->panels + n / PANEL * PANEL * depth + n % PANEL;
-        int64_t k = 0;
-        for (; k + LANES <= depth; k += LANES) {
-            if (k * bytes_of(type) % CACHE_LINE_BYTES == 0) {
-                prefetch_rows(w, type, first_n + n + LANES, first_k + k, LANES);
+        if (w->type == DTYPE_BF16 && (w->pitch | w->columns) % 2 == 0) {
+            turn(&(matrix){DTYPE_F32, part.bytes, w->pitch / 2, part.rows, w->columns / 2,
+                           part.ahead_bytes},
+                 out);
+            continue;
+        }
+        for (int64_t k = 0; k < w->columns; k += 2 * LANES) {
+            int64_t left = MIN(w->columns - k, 2 * LANES);
+            vector square[LANES] = {0};
+            for (int j = 0; j < part.rows; j++) {
+                const char *from = element_at(&part, w->type, j, k);
+                if (w->type == DTYPE_BF16) {
+                    memcpy(&square[j], from, 2 * (size_t)left);
+                } else {
+                    narrow_of(DTYPE_BF16, (const float *)from, (char *)&square[j], (int)left);
+                }
             }
-            pack_square(w, type, first_n + n, first_k + k, LANES, to + k * PANEL);
-        }
-        if (k < depth) {
-            pack_square(w, type, first_n + n, first_k + k, depth - k, to + k * PANEL);
-        }
-    }
-    for (int64_t k = 0; k < depth && !job->transposed; k++) {
-        for (int64_t n = 0; n < round_up(width, PANEL); n += LANES) {
-            vector v = {0};
-            if (n < width) {
-                prefetch_rows(w, type, first_k + k + LANES, first_n + n, 1);
-                v = load_part(type, element_at(w, type, first_k + k, first_n + n), width - n);
-            }
-            store_part(job->panels + (n / PANEL * depth + k) * PANEL + n % PANEL, v, LANES);
+            store_turned(square, (left + 1) / 2, (float_rows){out.at + k / 2 * PANEL, PANEL});
         }
     }
 }
 
-static void pack(const gemm_job *job, int64_t n, int64_t width, int64_t k, int64_t depth) {
-    if (job->w.type == DTYPE_BF16) {
-        pack_of(job, DTYPE_BF16, n, width, k, depth);
-    } else if (job->w.type == DTYPE_F16) {
-        pack_of(job, DTYPE_F16, n, width, k, depth);
+INLINE lane_bits half_of_pair(const matrix *w, dtype type, int64_t k, int64_t n) {
+    prefetch(element_at(w, type, MIN(k, w->rows - 1), n), w->ahead_bytes);
+    vector v = k < w->rows ? load_part(type, element_at(w, type, k, n), w->columns - n) : splat(0);
+    return type == DTYPE_BF16 ? (lane_bits)v : round_to_bf16(v);
+}
+
+INLINE void pack_of(const matrix *w, dtype type, const panels *to, int64_t first_k,
+                    int64_t first_n) {
+    for (int64_t k = 0; k < w->rows && to->pairs; k += 2) {
+        for (int64_t n = 0; n < w->columns; n += LANES) {
+            store_floats(
+                word_at(to, (first_k + k) / 2, first_n + n),
+                (vector)(half_of_pair(w, type, k, n) >> 16 | half_of_pair(w, type, k + 1, n)));
+        }
+    }
+    for (int64_t k = 0; k < w->rows && !to->pairs; k++) {
+        for (int64_t n = 0; n < w->columns; n += LANES) {
+            prefetch(element_at(w, type, k, n), w->ahead_bytes);
+            store_floats(word_at(to, first_k + k, first_n + n),
+                         load_part(type, element_at(w, type, k, n), w->columns - n));
+        }
+    }
+}
+
+static void pack(const matrix *w, bool transposed, const panels *to, int64_t first_k,
+                 int64_t first_n) {
+    if (transposed) {
+        pack_turned(w, to, first_k, first_n);
     } else {
-        pack_of(job, DTYPE_F32, n, width, k, depth);
+        WITH_CONSTANT_TYPE(w->type, pack_of(w, TYPE, to, first_k, first_n));
     }
 }
 
-/* `count` is a constant here, so the sums stay in registers. */
-INLINE void multiply_tile(const float *panel, int64_t depth, float_rows x, int count,
-                          float_rows out, bool adds) {
-    typedef vector unaligned __attribute__((aligned(sizeof(float)), may_alias));
+/* `rows`, `vectors` and `pairs` are constants here, so the sums stay in registers. They start
+ * from 0, so that a long sum's error grows only with its steps. */
+INLINE void multiply_tile(const gemm_job *job, int64_t row, int64_t column, int rows, int vectors,
+                          bool pairs) {
+    const char *x = job->x + row * job->x_pitch_bytes;
+    const int64_t pitch_bytes = job->x_pitch_bytes;
+    const float *panel = word_at(&job->w, 0, column);
+    float *out = job->out.at + row * job->out.pitch + column;
     vector sums[GEMM_ROWS * PANEL_VECTORS];
 #pragma GCC unroll 32
-    for (int i = 0; i < count * PANEL_VECTORS; i++) {
-        const unaligned *row = (unaligned *)(out.at + i / PANEL_VECTORS * out.pitch);
-        sums[i] = adds ? row[i % PANEL_VECTORS] : (unaligned){0};
+    for (int i = 0; i < rows * vectors; i++) {
+        __builtin_prefetch(out + i / vectors * job->out.pitch + i % vectors * LANES, 1);
+        sums[i] = splat(0);
     }
 #pragma GCC unroll 2
-    for (int64_t k = 0; k < depth; k++) {
-        const unaligned *weights = (const unaligned *)(panel + k * PANEL);
+    for (int64_t k = 0, end = (job->depth + pairs) >> pairs; k < end; k++) {
 #pragma GCC unroll 32
-        for (int i = 0; i < count * PANEL_VECTORS; i++) {
-            vector factor = x.at[i / PANEL_VECTORS * x.pitch + k] - (vector){0};
-            sums[i] = multiply_add(weights[i % PANEL_VECTORS], factor, sums[i]);
+        for (int i = 0; i < rows * vectors; i++) {
+            uint32_t word;
+            memcpy(&word, x + i / vectors * pitch_bytes + k * 4, sizeof word);
+            vector weights = load_floats(panel + k * PANEL + i % vectors * LANES);
+            vector factor = (vector)(word + (lane_bits){0});
+            sums[i] = pairs ? multiply_pairs(weights, factor, sums[i])
+                            : multiply_add(weights, factor, sums[i]);
         }
     }
+    const int64_t pitch = job->out.pitch;
+    const bool adds = job->adds;
 #pragma GCC unroll 32
-    for (int i = 0; i < count * PANEL_VECTORS; i++) {
-        unaligned *row = (unaligned *)(out.at + i / PANEL_VECTORS * out.pitch);
-        row[i % PANEL_VECTORS] = sums[i];
+    for (int i = 0; i < rows * vectors; i++) {
+        float *to = out + i / vectors * pitch + i % vectors * LANES;
+        store_floats(to, adds ? load_floats(to) + sums[i] : sums[i]);
     }
 }
 
-static void multiply_panel(const float *panel, int64_t depth, float_rows x, int count,
-                           float_rows out, bool adds) {
-    if (count == GEMM_ROWS) {
-        multiply_tile(panel, depth, x, GEMM_ROWS, out, adds);
-        return;
+INLINE void multiply_rows(const gemm_job *job, int64_t row, int64_t column, int64_t end, int rows,
+                          bool pairs) {
+    for (; end - column > PANEL - LANES; column += PANEL) {
+        multiply_tile(job, row, column, rows, PANEL_VECTORS, pairs);
     }
-    int r = 0;
-    for (; r + 2 <= count; r += 2) {
-        multiply_tile(panel, depth, from_row(x, r), 2, from_row(out, r), adds);
+    if (PANEL_VECTORS > 2 && end - column > LANES) {
+        multiply_tile(job, row, column, rows, 2, pairs);
+        column += 2 * LANES;
     }
-    if (r < count) {
-        multiply_tile(panel, depth, from_row(x, r), 1, from_row(out, r), adds);
-    }
-}
-
-static void multiply_last_panel(const float *panel, int64_t depth, float_rows x, int count,
-                                float_rows out, bool adds, int64_t width) {
-    float whole[GEMM_ROWS * PANEL] = {0};
-    for (int64_t r = 0; r < count && adds; r++) {
-        memcpy(whole + r * PANEL, out.at + r * out.pitch, sizeof(float) * (size_t)width);
-    }
-    multiply_panel(panel, depth, x, count, (float_rows){whole, PANEL}, adds);
-    for (int64_t r = 0; r < count; r++) {
-        memcpy(out.at + r * out.pitch, whole + r * PANEL, sizeof(float) * (size_t)width);
+    if (column < end) {
+        multiply_tile(job, row, column, rows, 1, pairs);
     }
 }
 
-static void multiply_block(const gemm_job *job, int64_t first_n, int64_t width, int64_t k,
-                           int64_t depth) {
-    bool adds = job->adds || k > 0;
-    for (int row = 0; row < job->count; row += GEMM_ROWS) {
-        int count = MIN(job->count - row, GEMM_ROWS);
-        float_rows x = {job->x.at + row * job->x.pitch + k, job->x.pitch};
-        for (int64_t n = 0; n < width; n += PANEL) {
-            const float *panel = job->panels + n * depth;
-            float_rows out = {job->out.at + row * job->out.pitch + first_n + n, job->out.pitch};
-            if (n + PANEL <= width) {
-                multiply_panel(panel, depth, x, count, out, adds);
-            } else {
-                multiply_last_panel(panel, depth, x, count, out, adds, width - n);
-            }
+INLINE void multiply_as(const gemm_job *job, bool pairs) {
+    for (int64_t column = 0; column < job->columns; column += BLOCK_COLUMNS) {
+        int64_t end = MIN(job->columns, column + BLOCK_COLUMNS);
+        int64_t row = 0;
+        for (; row + GEMM_ROWS <= job->rows; row += GEMM_ROWS) {
+            multiply_rows(job, row, column, end, GEMM_ROWS, pairs);
+        }
+        for (; row + 2 <= job->rows; row += 2) {
+            multiply_rows(job, row, column, end, 2, pairs);
+        }
+        if (row < job->rows) {
+            multiply_rows(job, row, column, end, 1, pairs);
         }
     }
 }
 
-static void gemm(const gemm_job *job) {
-    int64_t outputs = job->transposed ? job->w.rows : job->w.columns;
-    int64_t terms = job->transposed ? job->w.columns : job->w.rows;
-    const int64_t width = GEMM_BLOCK_COLUMNS;
-    int64_t blocks = ceil_div(terms, GEMM_BLOCK_DEPTH);
-    int64_t depth = round_up(ceil_div(terms, blocks), LANES);
-    for (int64_t n = 0; n < outputs; n += width) {
-        for (int64_t k = 0; k < terms; k += depth) {
-            pack(job, n, MIN(outputs - n, width), k, MIN(terms - k, depth));
-            multiply_block(job, n, MIN(outputs - n, width), k, MIN(terms - k, depth));
-        }
+static void multiply(const gemm_job *job) {
+    if (HAS_PAIRS && job->w.pairs) {
+        multiply_as(job, true);
+    } else {
+        multiply_as(job, false);
     }
+}
+
+/* Clears the bits of one field in each word, where that field is a number that is not finite. */
+INLINE bool scrub_field(uint32_t *word, int64_t count, uint32_t field, uint32_t exponent) {
+    uint32_t found = 0;
+    for (int64_t i = 0; i < count; i++) {
+        uint32_t bits;
+        memcpy(&bits, word + i, sizeof bits);
+        uint32_t cleared = (bits & exponent) == exponent ? field : 0;
+        bits &= ~cleared;
+        memcpy(word + i, &bits, sizeof bits);
+        found |= cleared;
+    }
+    return found;
+}
+
+static bool scrub(const panels *p, int64_t term, int64_t columns) {
+    bool low = p->pairs && term % 2 == 0;
+    uint32_t field = !p->pairs ? ~0U : low ? 0xffff : 0xffff0000U;
+    bool found = false;
+    for (int64_t n = 0; n < columns; n += PANEL) {
+        found |= scrub_field((uint32_t *)word_at(p, term >> p->pairs, n), MIN(columns - n, PANEL),
+                             field, low ? 0x7f80 : 0x7f800000);
+    }
+    return found;
 }

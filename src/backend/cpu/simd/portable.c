@@ -2,14 +2,14 @@
 
 #define ROUTINES simd_portable
 #define ROUTINES_NAME "portable"
-enum { LANES = 4, ROW_BLOCK = 2, PANEL_VECTORS = 2 };
+enum { LANES = 4, ROW_BLOCK = 2, PANEL_VECTORS = 2, HAS_PAIRS = 0 };
 typedef float vector __attribute__((vector_size(16)));
 
 static inline vector load_bf16(const void *from) {
-    typedef uint32_t words __attribute__((vector_size(16)));
+    typedef uint32_t wide __attribute__((vector_size(16)));
     uint16_t h[LANES];
     memcpy(h, from, sizeof h);
-    return (vector)((words){h[0], h[1], h[2], h[3]} << 16);
+    return (vector)((wide){h[0], h[1], h[2], h[3]} << 16);
 }
 
 static inline vector load_f16(const void *from) {
@@ -20,6 +20,26 @@ static inline vector load_f16(const void *from) {
 
 static inline vector multiply_add(vector a, vector b, vector c) {
     return a * b + c;
+}
+
+#define multiply_pairs multiply_add
+
+static inline void store_f16(void *to, vector v) {
+    const uint16_t h[LANES] = {f16_from_float(v[0]), f16_from_float(v[1]), f16_from_float(v[2]),
+                               f16_from_float(v[3])};
+    memcpy(to, h, sizeof h);
+}
+
+static inline vector max_each(vector a, vector b) {
+    for (int i = 0; i < LANES; i++) {
+        a[i] = a[i] > b[i] ? a[i] : b[i];
+    }
+    return a;
+}
+
+static inline float max_lanes(vector v) {
+    vector two = max_each(v, (vector){v[2], v[3], v[0], v[1]});
+    return two[0] > two[1] ? two[0] : two[1];
 }
 
 static inline float add_lanes(vector v) {

@@ -21,3 +21,12 @@ const simd_routines *simd_find(const char *name) {
 #endif
     return wanted(name, &simd_portable) ? &simd_portable : NULL;
 }
+
+bool simd_has_pairs(const simd_routines *simd) {
+#if defined(__x86_64__)
+    return simd == &simd_avx512 && __builtin_cpu_supports("avx512bf16");
+#else
+    (void)simd;
+    return false;
+#endif
+}

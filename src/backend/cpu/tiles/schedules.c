@@ -1,0 +1,326 @@
+/* The CPU's schedules. One thread has a whole tile, which is sized for the second cache. */
+#include <assert.h>
+#include <math.h>
+#include <stdlib.h>
+
+#include "backend/cpu/tiles/kernel.h"
+#include "base/util.h"
+#include "ir/mugraph.h"
+#include "ir/rewrite.h"
+#include "ir/runs.h"
+#include "tile/lower.h"
+#include "tile/normalize.h"
+
+enum {
+    TILE_POINTS = 1 << 15,
+    MOST_SCRATCH_BYTES = 32 << 20,
+    /* Of a product: the words of a step's terms, and the positions in a step of attention. */
+    STEP_WORDS = 384,
+    STEP_POSITIONS = 256,
+    LONGEST_WHOLE_DEPTH = 1024, /* Of a product inside another reducer's loop. */
+    MERGED_ROWS = 256,          /* Below this, further indices may join the rows. */
+};
+
+/* A tensor with less than this share of the largest one's bytes shapes no tile. */
+static const double LEAST_SHARE = 0.125;
+
+typedef struct {
+    const tile_machine *machine;
+    arena *arena;
+    const cpu_source *source;
+    tile_schedule schedule;
+    double ns;
+} chooser;
+
+/* What the schedules of one block graph need to know. */
+typedef struct {
+    const cpu_source *source;
+    const block_graph *block;
+    index_set looped;      /* They have bounds, or a share that may be empty or in pieces. */
+    index_set single;      /* Their tiles must be one point. */
+    index_set multiplied;  /* Some product has them. */
+    index_set positions;   /* Columns that a later reducer takes, as attention's. */
+    index_set nested;      /* Summed inside the loop over positions. */
+    bool has_floats;       /* Some product's words are single terms. */
+    LIST(index_set) tiles; /* The indices of each value that lies in memory. */
+    /* The indices that large tensors run along, by their bytes; then the rest, from the inside. */
+    int order[MAX_INDICES];
+    int count;
+} survey;
+
+static const cpu_source *make_source(const block_graph *normal, int rows, const chooser *c) {
+    arena *a = c->arena;
+    cpu_source *s = ARENA_NEW(a, cpu_source, 1);
+    s->source = tile_survey(block_copy(normal, a), rows, a);
+    const block_graph *b = s->source.block;
+    s->domain = block_domain(b) & ~block_part_indices(b);
+    s->reduced = block_reduced(b);
+    s->offsets = ARENA_NEW(a, const affine *, b->exprs.count);
+    for (expr_id id = 1; id < b->exprs.count; id++) {
+        const expr *e = block_expr(b, id);
+        reducer_facts *f = &s->source.nodes[id];
+        if (e->op == OP_LOAD) {
+            affine form = expr_affine(b, e->args[0]);
+            s->offsets[id] = arena_copy(a, &form, sizeof form);
+        }
+        f->type = f->right && !atom_find(f->type, c->machine->arch, 1) ? DTYPE_F32 : f->type;
+        s->repeats |= op_table[e->op].kind == CLASS_REDUCER ? s->domain & ~e->free : 0;
+    }
+    s->repeats &= ~s->source.columns;
+    s->store_offsets = ARENA_NEW(a, affine, b->stores.count);
+    for (int i = 0; i < b->stores.count; i++) {
+        s->store_offsets[i] = expr_affine(b, b->stores.at[i].offset);
+    }
+    return s;
+}
+
+/* A page table has no valid entry past a row's own limit, so such rows share no loop. */
+static index_set paged_by(const block_graph *b, const expr *reducer) {
+    index_set found = 0;
+    for (const expr *e = b->exprs.at + 1; e < b->exprs.at + b->exprs.count; e++) {
+        bool paged = e->op == OP_LOAD && b->params.at[e->param].page_length;
+        found |= paged && e->free & index_bit(reducer->index) ? e->free : 0;
+    }
+    return found & block_expr(b, reducer->args[ARG_LIMIT])->free;
+}
+
+static void note_reducer(survey *s, expr_id id, arena *a) {
+    const block_graph *b = s->block;
+    const expr *e = block_expr(b, id);
+    const reducer_facts *f = &s->source->source.nodes[id];
+    index_set own = index_bit(e->index);
+    LIST_PUSH(a, s->tiles, f->weighs ? block_expr(b, f->term)->free | own : 0);
+    LIST_PUSH(a, s->tiles, e->free);
+    s->looped |= f->bounds.start || f->bounds.limit || block_cut(b, e->index) ? own : 0;
+    s->single |= paged_by(b, e);
+    if (f->right) {
+        s->multiplied |= e->free | own;
+        s->positions |= index_bit(f->columns) & ~s->source->domain;
+        s->nested |= e->free & ~block_domain(b) & ~block_part_indices(b) ? own : 0;
+        s->has_floats |= f->type == DTYPE_F32;
+    }
+}
+
+typedef struct {
+    expr_id offset;
+    double bytes;
+} access;
+
+static access access_of(const block_graph *b, int param, expr_id offset) {
+    const tensor_layout *layout = &b->params.at[param];
+    double points = block_real_points(b, block_expr(b, offset)->free);
+    return (access){offset, fmin(points, (double)shape_elements(&layout->shape)) *
+                                layout_element_bytes(layout)};
+}
+
+static void sort_indices(survey *s, const access *all, int count) {
+    const access *largest = all;
+    for (const access *own = all; own < all + count; own++) {
+        largest = own->bytes > largest->bytes ? own : largest;
+    }
+    double ranks[MAX_INDICES] = {0};
+    for (const access *own = all; own < all + count; own++) {
+        int fast = expr_fast_index(s->block, own->offset);
+        if (fast != NO_INDEX && own->bytes >= largest->bytes * LEAST_SHARE) {
+            ranks[fast] += own->bytes;
+        }
+    }
+    FOR_EACH_INDEX(index, s->source->domain | s->source->reduced) {
+        int64_t stride = 0;
+        expr_stride(s->block, largest->offset, index, &stride);
+        if (ranks[index] == 0) {
+            ranks[index] = expr_uses(s->block, largest->offset, index)
+                               ? -fabs((double)stride) - 1.0 / (index + 1)
+                               : -INFINITY;
+        }
+        int at = s->count++;
+        for (; at > 0 && ranks[s->order[at - 1]] <= ranks[index]; at--) {
+            s->order[at] = s->order[at - 1];
+        }
+        s->order[at] = index;
+    }
+}
+
+static survey survey_block(const block_graph *normal, int rows, const chooser *c) {
+    arena *a = c->arena;
+    survey s = {.source = make_source(normal, rows, c)};
+    const block_graph *b = s.block = s.source->source.block;
+    LIST(access) accesses = {0};
+    for (expr_id id = 1; id < b->exprs.count; id++) {
+        const expr *e = block_expr(b, id);
+        if (op_table[e->op].kind == CLASS_REDUCER) {
+            note_reducer(&s, id, a);
+        } else if (e->op == OP_LOAD) {
+            LIST_PUSH(a, s.tiles, e->free);
+            LIST_PUSH(a, accesses, access_of(b, e->param, e->args[0]));
+        }
+    }
+    for (const store *own = b->stores.at; own < b->stores.at + b->stores.count; own++) {
+        LIST_PUSH(a, s.tiles, own->domain);
+        LIST_PUSH(a, accesses, access_of(b, own->param, own->offset));
+    }
+    sort_indices(&s, accesses.at, accesses.count);
+    return s;
+}
+
+/* ---- Sizes. In a draft, 0 is a size that is still open. */
+
+/* At most `most`, and such that the share's tiles are about equal. */
+static int even_size(const survey *s, int index, int64_t most, int unit) {
+    int64_t share = block_share(s->block, index);
+    const cut *c = block_cut(s->block, index);
+    if (c && c->cyclic && c->parts > 1) {
+        share = MIN(share, c->tile);
+    }
+    unit = most >= 2 * (int64_t)unit ? unit : 1;
+    int64_t size = round_up(ceil_div(share, ceil_div(share, MAX(most, 1))), unit);
+    return s->single & index_bit(index) ? 1 : (int)MAX(1, MIN(size, share));
+}
+
+static void fill_sizes(const survey *s, int *sizes, int points, int first_most) {
+    for (int i = 0; i < s->count; i++) {
+        int index = s->order[i];
+        int64_t room = i ? points : first_most;
+        for (int t = 0; t < s->tiles.count && !sizes[index]; t++) {
+            int64_t left = points;
+            FOR_EACH_INDEX(own, s->tiles.at[t]) {
+                left /= MAX(sizes[own], 1);
+            }
+            room = s->tiles.at[t] & index_bit(index) ? MIN(room, left) : room;
+        }
+        sizes[index] = sizes[index] ? sizes[index] : even_size(s, index, room, STRIP_GROUP);
+    }
+}
+
+static cpu_kernel *lower(const cpu_source *source, const tile_machine *machine,
+                         const tile_schedule *schedule, arena *a) {
+    tile_program *p = tile_lower(&source->source, machine, schedule, a);
+    cpu_kernel *k = p ? kernel_prepare(source, p, a) : NULL;
+    if (k) {
+        p->estimate_ns = kernel_estimate_ns(k);
+    }
+    return k;
+}
+
+/* `held` are indices of the stores that stay off the grid. */
+static void offer(chooser *c, const survey *s, const int *sizes, index_set held) {
+    tile_schedule schedule = {1, .rows = s->source->source.rows, .atom_warps = 1,
+                              .swept = NO_INDEX};
+    FOR_EACH_INDEX(index, s->source->domain | s->source->reduced) {
+        tile_axis *axis = &schedule.axes[index];
+        axis_push(axis, sizes[index], IN_REGISTERS);
+        bool whole =
+            sizes[index] >= block_share(s->block, index) && !(s->looped & index_bit(index));
+        axis->kind = !((s->source->reduced | held) & index_bit(index)) ? AXIS_GRID
+                     : whole                                           ? AXIS_WHOLE
+                                                                       : AXIS_LOOP;
+    }
+    arena scratch = {0};
+    const cpu_kernel *k = lower(s->source, c->machine, &schedule, &scratch);
+    if (k && k->scratch_bytes <= MOST_SCRATCH_BYTES &&
+        (!c->source || k->program->estimate_ns < c->ns)) {
+        *c = (chooser){c->machine, c->arena, s->source, schedule, k->program->estimate_ns};
+    }
+    arena_free(&scratch);
+}
+
+static void offer_holding(chooser *c, const survey *s, const int *sizes, index_set holdable) {
+    index_set held = 0;
+    FOR_EACH_INDEX(index, holdable) {
+        bool dynamic = c->machine->dynamic_rows && index == PREFILL_ROW_INDEX;
+        held |= !dynamic && sizes[index] < block_share(s->block, index) ? index_bit(index) : 0;
+    }
+    offer(c, s, sizes, 0);
+    if (held) {
+        offer(c, s, sizes, held);
+    }
+}
+
+static void offer_sweeps(chooser *c, const block_graph *b) {
+    survey s = survey_block(b, NO_INDEX, c);
+    for (int most = TILE_POINTS, last = 0; most >= GEMM_COLUMNS; most /= 8) {
+        int sizes[MAX_INDICES] = {0};
+        fill_sizes(&s, sizes, TILE_POINTS, most);
+        if (!last || sizes[s.order[0]] != last) {
+            offer_holding(c, &s, sizes, s.source->repeats);
+        }
+        last = MAX(sizes[s.order[0]], 1);
+    }
+    if (!c->source) {
+        int sizes[MAX_INDICES] = {0};
+        fill_sizes(&s, sizes, 1, 1);
+        offer(c, &s, sizes, 0);
+    }
+}
+
+/* ---- Products */
+
+/* The sizes of what is summed depend on no other choice, so a sum has one order. */
+static int product_size(const survey *s, int index, int rows, int outputs) {
+    index_set bit = index_bit(index);
+    if (index == s->source->source.rows) {
+        return even_size(s, index, rows, GEMM_ROWS);
+    }
+    if (!(s->source->source.columns & bit)) {
+        return 1;
+    }
+    if (bit & s->positions) {
+        return even_size(s, index, STEP_POSITIONS, GEMM_COLUMNS);
+    }
+    if (bit & s->nested) {
+        return even_size(s, index, LONGEST_WHOLE_DEPTH, GEMM_COLUMNS);
+    }
+    if (bit & s->source->reduced) {
+        return even_size(s, index, s->has_floats ? STEP_WORDS : 2 * STEP_WORDS, 2 * GEMM_COLUMNS);
+    }
+    return even_size(s, index, s->positions ? LONGEST_WHOLE_DEPTH : outputs, GEMM_COLUMNS);
+}
+
+/* Another index that all left operands have and no right one, as the heads of a group; or none. */
+static int find_more_rows(const tile_source *source, const tile_machine *machine) {
+    const block_graph *b = source->block;
+    index_set found = block_domain(b);
+    for (expr_id id = 1; id < b->exprs.count; id++) {
+        expr_id right = source->nodes[id].right;
+        found &= right ? block_expr(b, id)->free & ~block_expr(b, right)->free : found;
+    }
+    int other = index_last(found & (index_bit(source->rows) - 1));
+    return other != NO_INDEX && tile_can_merge(b, machine, other, source->rows) ? other : NO_INDEX;
+}
+
+static void offer_products(chooser *c, const block_graph *b, int rows) {
+    static const int shapes[][2] = {{516, 256}, {258, 512}, {96, 256}};
+    survey s = survey_block(b, rows, c);
+    const tile_source *source = &s.source->source;
+    if (!source->columns || (source->columns | s.single) & index_bit(rows)) {
+        return;
+    }
+    int last[MAX_INDICES] = {0};
+    for (int i = 0; i < COUNT_OF(shapes); i++) {
+        int sizes[MAX_INDICES] = {0};
+        FOR_EACH_INDEX(index, s.multiplied & ~block_part_indices(b)) {
+            sizes[index] = product_size(&s, index, shapes[i][0], shapes[i][1]);
+        }
+        fill_sizes(&s, sizes, 4 * TILE_POINTS, TILE_POINTS);
+        if (memcmp(sizes, last, sizeof sizes) != 0) {
+            offer_holding(c, &s, sizes, s.source->repeats & ~index_bit(rows));
+        }
+        memcpy(last, sizes, sizeof sizes);
+    }
+    int other = find_more_rows(source, c->machine);
+    if (other != NO_INDEX && block_share(b, rows) < MERGED_ROWS) {
+        offer_products(c, tile_merge(b, other, rows, c->arena), rows);
+    }
+}
+
+const cpu_kernel *kernel_compile(const block_graph *b, const tile_machine *machine, arena *a) {
+    chooser c = {machine, .arena = a};
+    const block_graph *normal = tile_normalize(b, machine, a);
+    offer_sweeps(&c, normal);
+    FOR_EACH_INDEX(rows,
+                   block_reduced(normal) ? block_domain(normal) & ~block_part_indices(normal) : 0) {
+        offer_products(&c, normal, rows);
+    }
+    assert(c.source);
+    return lower(c.source, machine, &c.schedule, a);
+}
