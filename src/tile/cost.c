@@ -79,6 +79,16 @@ static bool is_affine(const block_graph *b, expr_id offset) {
     return plain;
 }
 
+/* How many rows lie between those of neighbouring lanes. */
+static int rows_apart(const tile_program *p, const tile_op *op) {
+    int most = 1;
+    FOR_EACH_INDEX(index, op->indices & ~index_bit(op->index)) {
+        const tile_axis *axis = &p->schedule.axes[index];
+        most = axis_threads(axis) % WARP_LANES ? MAX(most, axis_run(axis)) : most;
+    }
+    return most;
+}
+
 static void count_access(tally *t, const tile_op *op, usage *u, double times) {
     const tile_program *p = t->program;
     const block_graph *b = p->block;
@@ -92,9 +102,10 @@ static void count_access(tally *t, const tile_op *op, usage *u, double times) {
     int neighbours = 1 << __builtin_popcount(axis_threads(axis) % WARP_LANES);
     double row = op->index == NO_INDEX ? 1 : (double)b->extents[op->index];
     double pitch = MAX(axis_run(axis), op->width) * element;
-    double lines = row * element < SECTOR && op->index != NO_INDEX
-                       ? ceil(lanes * row * element / neighbours / LINE)
-                       : lanes / neighbours * ceil(neighbours * fmin(pitch, LINE) / LINE);
+    bool narrow = row * element < SECTOR && op->index != NO_INDEX;
+    int apart = narrow ? rows_apart(p, op) : 1;
+    double lines = narrow ? ceil(lanes * fmin(apart * row * element, LINE) / neighbours / LINE)
+                          : lanes / neighbours * ceil(neighbours * fmin(pitch, LINE) / LINE);
     double piece = fmin(s ? neighbours * op->width : axis_size(axis), row) * element;
     double points = fmin((double)tile_points(&p->schedule, op->indices),
                          (double)block_share_points(b, op->indices));
@@ -104,7 +115,9 @@ static void count_access(tally *t, const tile_op *op, usage *u, double times) {
     double trip_ns = (double)layout_bytes(layout) > CACHED_BYTES / 16 ? TRIP_NS
                      : p->loaders                                     ? TRIP_NS / 4
                                                                       : TRIP_NS * 0.7;
-    double waste = piece >= row * element ? 0 : fmax(1, SECTOR / piece) - 1 + fmin(1, 16 / piece);
+    double waste = piece >= row * element && !(s && apart > 1)
+                       ? 0
+                       : fmax(1, SECTOR / piece) - 1 + fmin(1, 16 / piece);
     u->instructions += times * (accesses * (is_affine(b, offset) ? 3 : 12) +
                                 (element < 4) * registers_of(p, op->indices) * (s ? 0.5 : 1) *
                                     (layout->format.kind ? 5 : 1) +

@@ -150,6 +150,7 @@ typedef struct {
     int elements;       /* Of a thread, in any one tile. */
     bool reduces_first; /* Reduced indices get their threads before the stores' do. */
     index_set held;     /* The stores' indices that stay off the grid. */
+    bool scalar;        /* A vector of one tensor would scatter the accesses of another. */
 } choices;
 
 typedef struct {
@@ -237,7 +238,7 @@ static void deal_threads(draft *d) {
     for (int i = 0; i < s->leading; i++) {
         int index = s->order[i];
         int bits = d->choices.leading_bits;
-        if (!(d->fixed & index_bit(index))) {
+        if (!(d->fixed & index_bit(index)) && !d->choices.scalar) {
             d->run[index] = MAX(
                 1, (int)MIN(s->vector[index],
                             room_of(d, index, d->choices.elements > 4 ? 64 : d->choices.elements)));
@@ -324,11 +325,11 @@ void offer_vector_schedules(chooser *c, const block_graph *b) {
     index_set holdable = s.repeats & ~(c->machine->dynamic_rows ? index_bit(PREFILL_ROW_INDEX) : 0);
     for (int lead = s.reduced ? 1 : LANE_BITS;
          lead <= (fixed || !s.reduced ? usual : MOST_THREAD_BITS); lead++) {
-        for (int variant = 0; variant < (s.reduced ? 4 : 1); variant++) {
+        for (int variant = 0; variant < (s.reduced ? 4 : s.leading > 1 ? 2 : 1); variant++) {
             for (int elements = fixed ? 1 : 4; elements <= 64; elements *= 2) {
                 offer(c, &source, &s,
-                      (choices){MAX(lead, usual), lead, elements, variant & 1,
-                                s.held | (variant & 2 ? 0 : holdable)});
+                      (choices){MAX(lead, usual), lead, elements, s.reduced && variant & 1,
+                                s.held | (variant & 2 ? 0 : holdable), !s.reduced && variant});
             }
         }
     }

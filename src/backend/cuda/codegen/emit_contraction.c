@@ -16,10 +16,6 @@ static void emit_type(emitter *e, const contraction_tiling *t) {
          matrix_type(e, t), e->block->extents[t->form.k], t->rows, t->panel, t->tiles,
          t->form.count, t->side_count, t->low_count, t->low_rows, t->common_values, t->tail,
          t->ahead, t->scaled);
-    if (t->transposed) {
-        emit(e, "typedef Transposed<P, %" PRId64 ", %d, %d, %d> T;", e->block->extents[t->form.k],
-             t->panel, t->tiles, t->form.count);
-    }
     if (t->form.route) {
         emit(e, "typedef Routes<P, %d, %d, %d, %d, %d> Q;", t->rows, t->pairs, t->form.count,
              t->outputs, t->side_count);
@@ -121,8 +117,7 @@ void emit_contraction_loads(emitter *e, const contraction_tiling *t) {
             low = TEXT(e, ", %s, %" PRId64, emit_matrix(e, t->low_matrices[m], index),
                        e->block->extents[index]);
         }
-        emit(e, "%s::load(w, count, panel, %s%s);", t->transposed ? "T" : "P",
-             emit_matrix(e, form->weights[m], t->transposed ? form->k : form->n), low);
+        emit(e, "P::load(w, count, panel, %s%s);", emit_matrix(e, form->weights[m], form->n), low);
         if (m < t->low_count) {
             emit_close(e);
         }
@@ -349,10 +344,7 @@ static void emit_products(emitter *e, const contraction_tiling *t) {
               t->form.n);
     emit_gather(e, t);
     emit_close(e);
-    emit(e, "%sw, count, panel);",
-         t->form.route   ? "q.multiply(p, "
-         : t->transposed ? "T::multiply("
-                         : "p.multiply(");
+    emit(e, "%sw, count, panel);", t->form.route ? "q.multiply(p, " : "p.multiply(");
     emit_close(e);
     if (t->form.route) {
         emit(e, "q.end_wave();");

@@ -20,8 +20,7 @@ typedef struct {
     contraction_form form;
     dtype type;
     weight_format format;
-    bool scaled;     /* The operand is brought into the range of f16. */
-    bool transposed; /* The matrices are [K, N]. */
+    bool scaled; /* The operand is brought into the range of f16. */
     int rows, chunk, chunks, panel, tiles, gang;
     /* Of a routed one: its block's pairs, the rows that it stores, and a batch's most outputs. */
     int pairs, stored_rows, outputs;

@@ -47,17 +47,6 @@ bool rows_are_copyable(const block_graph *b, const contraction_form *form, expr_
                                COPY_ALIGNMENT_BYTES / dtype_table[layout->type].bytes);
 }
 
-/* Lanes copy eight outputs at a time, from the start of the block's share. */
-static bool columns_are_copyable(const block_graph *b, const contraction_form *form,
-                                 expr_id weight) {
-    const expr *matrix = block_expr(b, weight);
-    const cut *c = block_cut(b, form->n);
-    int64_t stride;
-    return b->extents[form->n] % STRIPS == 0 && (c->tile % STRIPS == 0 || c->parts == 1) &&
-           expr_stride(b, matrix->args[0], form->n, &stride) && stride == 1 &&
-           expr_rest_divisible(b, matrix->args[0], form->n, STRIPS);
-}
-
 static bool reduces_beside(const block_graph *b, expr_id id, expr_id lead) {
     const expr *e = block_expr(b, id);
     if (!e->reduces || id == lead) {
@@ -155,7 +144,7 @@ static void find_commons(const block_graph *b, contraction_tiling *t) {
 static int choose_tail(const block_graph *b, const contraction_tiling *t) {
     int64_t tail = round_up(b->extents[t->form.k] % t->chunk, QBLOCK_COLUMNS);
     bool rides = t->chunks > 1 && t->chunks <= MOST_TAILED_CHUNKS && t->panel == t->chunks &&
-                 tail <= t->chunk / 4 && !t->transposed;
+                 tail <= t->chunk / 4;
     return rides ? (int)tail : 0;
 }
 
@@ -232,7 +221,7 @@ static int evened(int total, int size) {
 static void fit_contraction(const block_graph *b, int budget, contraction_tiling *t) {
     int needed = (int)ceil_div(block_share(b, t->form.n), STRIPS);
     /* For the ranking, a warp's 32 outputs must be of one row. */
-    int step = t->transposed ? TRANSPOSED_TILES : t->form.ranked && t->rows > 1 ? 32 / STRIPS : 1;
+    int step = t->form.ranked && t->rows > 1 ? 32 / STRIPS : 1;
     t->outputs = needed * STRIPS;
     t->gang = choose_gang(needed, budget, *t);
     step = MAX(step, t->gang);
@@ -273,12 +262,9 @@ int64_t tile_contraction(const cuda_device *device, const block_graph *b,
     t->type = first->type;
     t->format = first->format;
     t->scaled = t->type == DTYPE_F16 && !fits_f16(b, launch, t->form.operand);
-    /* A model lays its own weights out, and keeps TMA. */
-    t->transposed = launch->called && !rows_are_copyable(b, &t->form, t->form.weights[0]);
     for (int m = 0; m < t->form.count; m++) {
         if (!is_of(b, t->form.weights[m], t->type, t->format) ||
-            !(t->transposed ? columns_are_copyable : rows_are_copyable)(b, &t->form,
-                                                                        t->form.weights[m])) {
+            !rows_are_copyable(b, &t->form, t->form.weights[m])) {
             return 0;
         }
     }
@@ -293,7 +279,7 @@ int64_t tile_contraction(const cuda_device *device, const block_graph *b,
     for (int i = 0; i < b->stores.count && !reduces_beside(b, t->form.operand, t->lead); i++) {
         find_sides(b, b->stores.at[i].value, t);
     }
-    if (!t->transposed && !t->form.route) {
+    if (!t->form.route) {
         find_low(b, t);
     }
     if (!launch->called && !t->form.route && b->cut_count == 1) {

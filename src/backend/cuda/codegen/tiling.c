@@ -29,8 +29,7 @@ static load task_loads(const block_graph *b, const code_tiling *t) {
     int64_t slots = 0;
     if (t->kind == TILED_CONTRACTION) {
         int64_t tiles = ceil_div(b->extents[c->form.n], STRIPS) / block_cut(b, c->form.n)->parts;
-        tiles = round_up(MAX(tiles, 1), c->transposed ? TRANSPOSED_TILES : 1);
-        tiles = ceil_div(tiles, c->gang);
+        tiles = ceil_div(MAX(tiles, 1), c->gang);
         slots = (tiles * c->form.count + c->low_count * ceil_div(c->low_rows, STRIPS)) *
                 (c->chunks - (c->tail > 0));
     } else if (t->kind == TILED_ATTENTION) {
@@ -49,8 +48,12 @@ void tile_code(const cuda_device *device, const block_graph *b, const launch_sha
         bytes = tile_attention(device, b, launch, &out->attention);
     }
     if (!bytes) {
-        tile_machine worker = {device->workers, device->arch, TILE_SCRATCH_BYTES, CONSUMERS,
-                               .one_order = !launch->called, .draw = device->draw};
+        tile_machine worker = {device->workers,
+                               device->arch,
+                               TILE_SCRATCH_BYTES,
+                               CONSUMERS,
+                               .one_order = !launch->called,
+                               .draw = device->draw};
         out->kind = TILED_PROGRAM;
         out->tiles = tile_compile(b, &worker, a);
         bytes = out->tiles->scratch_bytes;
@@ -118,8 +121,7 @@ static bool needs_loaders(const cuda_device *device, const mugraph *m, const ker
         turns += beside ? 0 : slots;
         bytes += slots ? work_reads(b).kernel : 0;
     }
-    return t->bulk_copy != device->bulk_copy ||
-           turns * STRIPS * STRIP_BYTES * device->workers > 1.2 * bytes;
+    return turns * STRIPS * STRIP_BYTES * device->workers > 1.2 * bytes;
 }
 
 /* A model's consumers empty a full ring faster than one loader can refill it. */
@@ -186,8 +188,7 @@ fata_status tiling_choose(const cuda_device *device, const mugraph *m, arena *a,
                           fata_error *err) {
     TRY(check_launch(device, m, err));
     *out = (kernel_tiling){.codes = ARENA_NEW(a, code_tiling, m->codes.count),
-                           .slot_bytes = PLAIN_SLOT_BYTES,
-                           .bulk_copy = device->bulk_copy};
+                           .slot_bytes = PLAIN_SLOT_BYTES};
     int64_t scratch = LEAST_SCRATCH_BYTES;
     int most_words = RECORD_PARAMS;
     for (int i = 0; i < m->codes.count; i++) {
@@ -195,8 +196,6 @@ fata_status tiling_choose(const cuda_device *device, const mugraph *m, arena *a,
         tile_code(device, b, &m->launch, a, &out->codes[i]);
         scratch = MAX(scratch, out->codes[i].scratch_bytes);
         out->slot_bytes = MAX(out->slot_bytes, slot_bytes(&out->codes[i]));
-        out->bulk_copy &=
-            out->codes[i].kind != TILED_CONTRACTION || !out->codes[i].contraction.transposed;
         int words = RECORD_PARAMS;
         for (int p = 0; p < b->params.count; p++) {
             words += param_words(&b->params.at[p], m->launch.called);

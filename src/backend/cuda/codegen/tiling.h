@@ -22,7 +22,6 @@ typedef struct {
     int in_flight, loaders;
     int deep_in_flight; /* The slots in flight for the long blocks of a lopsided contraction, or 0.
                          */
-    bool bulk_copy;     /* As in cuda_device. */
     int record_words;
 } kernel_tiling;
 

@@ -31,8 +31,6 @@ enum {
     STRIP_BYTES = 2048,
     STRIP_PAD_BYTES = 64,
     PLAIN_SLOT_BYTES = STRIPS * (STRIP_BYTES + STRIP_PAD_BYTES),
-    /* Of a matrix [K, N], a slot holds this many tiles of eight outputs, and so fewer columns. */
-    TRANSPOSED_TILES = 4,
     /* Shared memory beside the ring and the tasks' scratch. */
     BOOKKEEPING_BYTES = 1024,
 
