@@ -13,8 +13,9 @@ static const double LAUNCH_NS = 1000;
 static const double TRIP_NS = 650;   /* To memory and back. */
 static const double BLOCK_NS = 40;   /* An SM starts no more blocks than one in this time. */
 static const double ZERO_ROW_NS = 6; /* That TMA fills, since it is out of bounds. */
-static const double STEP_NS = 50;    /* For a product's barriers, in each step of a loop. */
-static const double FETCH_NS = 1.3;  /* Of an instruction, the first time that it runs. */
+static const double CONTENDED_ROW_NS = 28;
+static const double STEP_NS = 50;   /* For a product's barriers, in each step of a loop. */
+static const double FETCH_NS = 1.3; /* Of an instruction, the first time that it runs. */
 static const double CYCLE_NS = 0.57;
 static const double TENSOR_CYCLE_NS = 0.66; /* Under the card's power limit. */
 static const double MEMORY_BYTES_A_NS = 3050;
@@ -24,7 +25,7 @@ static const double RING_BYTES_A_NS = 105;
 static const double STORE_BYTES_A_NS = 28;
 static const double CACHED_BYTES = 16 << 20; /* So much is still in L2 when it is read again. */
 static const double L1_BYTES = 64 << 10;
-enum { SECTOR = 32, LINE = 128, SCHEDULERS = 4 };
+enum { SECTOR = 32, LINE = 128, SLICE_BYTES = 2048, SCHEDULERS = 4 };
 
 /* Of one tile of the grid. */
 typedef struct {
@@ -157,9 +158,12 @@ static void count_stream(tally *t, const tile_op *op, usage *u, double times) {
         real / RING_BYTES_A_NS + (ring->last_rows ? 0 : (slot - real) / PANEL_BYTES * ZERO_ROW_NS);
     if (ring->transport == BY_TMA) {
         /* A row that lies across two lines takes two requests. */
-        run_shape row =
-            expr_run(p->block, block_expr(p->block, op->node)->args[0], ring->inner, LINE);
+        const expr *e = block_expr(p->block, op->node);
+        run_shape row = expr_run(p->block, e->args[0], ring->inner, LINE);
         ns *= row.multiple * dtype_table[op->type].bytes < LINE ? 2 : 1;
+        /* All SMs queue for the few slices of L2 that hold a tiny tensor. */
+        double slices = fmax(1, (double)layout_bytes(&p->block->params.at[e->param]) / SLICE_BYTES);
+        ns = fmax(ns, real / PANEL_BYTES * CONTENDED_ROW_NS / slices);
     } else if (ring->transport == BY_THREADS) {
         double elements = slot / dtype_table[op->type].bytes / ring->loaders;
         ns = elements * (TRIP_NS / 16 + 10 +
