@@ -209,9 +209,9 @@ def mask_scores(d, queries, keys, lead):
     d.write("s = " + d.pick(*2 * [f"select({seen}, s, {hidden})"], added))
 
 
-def attention(d):
+def attention(d, widths=WIDTHS):
     queries, keys = d.pick(*SIZES[:-2]), d.pick(*SIZES, *LONG[:2])
-    width = d.pick(*WIDTHS)
+    width = d.pick(*widths)
     lead = d.pick([1, 1], [1, 1], [1, 2], [2, 1], [2, 3] if queries < 50 else [1, 1])
     shared = [lead[0], d.pick(1, lead[1])]
     is_masked = d.chance(0.7)
@@ -223,7 +223,7 @@ def attention(d):
     if d.chance(0.15):
         d.write(f"v = slice(k, -1, 0, {d.pick(width, width // 2)})")
     else:
-        d.matrix("v", shared, keys, d.pick(width, *WIDTHS), specials=specials * (holder == "v"))
+        d.matrix("v", shared, keys, d.pick(width, *widths), specials=specials * (holder == "v"))
     d.write(f"s = matmul(q, transpose(k)) * {d.pick(1, 1, 1, -1, 8) * width**-0.5}")
     extra = d.pick("", "", "", "cap", "bias", "huge")
     if extra == "cap":
@@ -449,6 +449,11 @@ def realistic(d):
     for x in filter(torch.is_floating_point, d.oracle_inputs):
         x.copy_(x.flatten()[torch.randperm(x.numel(), generator=d.values)].view_as(x))
     d.given = list(map(Given, d.oracle_inputs))
+
+
+def wide_heads(d):
+    """As MLA's, which warps divide."""
+    d.pick(attention, cached_attention)(d, widths=(192, 256, 264, 576))
 
 
 def narrow_cache(d):
