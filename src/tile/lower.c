@@ -435,6 +435,10 @@ static void prepare_product(lowering *l, member *m, int index) {
     require_matrix(l, op.indices, l->source->rows, f->columns);
     op.from = f->left ? left_operand(l, m->node) : convert(l, m->weights, f);
     op.with = stream(l, f->right, f, f->columns, index);
+    /* TMA would read on into the next share, where a factor of 0 makes an infinity NaN. */
+    const cut *c = block_cut(l->block, index);
+    l->failed |= f->left && c && c->tile % axis_size(axis_of(l, index)) &&
+                 op_at(l, op.with)->ring.transport == BY_TMA;
     l->failed |= !op.atom || axis_registers(axis_of(l, f->columns)) * 4 > op.atom->most_columns;
     const expr *values = block_expr(l->block, f->right);
     if (m->softmax && values->op == OP_LOAD &&

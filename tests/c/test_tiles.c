@@ -59,9 +59,7 @@ static tile_entry lowered(const char *name, const char *text, const tile_machine
     assert_ok(parse_block(&r), &err);
     arena_free(&r.parser.scratch);
     tile_source source = tile_survey(tile_normalize(r.block, machine, a), schedule.rows, a);
-    const tile_program *p = tile_lower(&source, machine, &schedule, a);
-    assert_non_null(p);
-    return (tile_entry){0, name, p};
+    return (tile_entry){0, name, tile_lower(&source, machine, &schedule, a)};
 }
 
 /* ---- The text */
@@ -186,6 +184,20 @@ TEST(a_chunks_rows_are_no_vectors) {
     tile_program in_vectors = *lowered("", text, &hopper, schedule, &a).program;
     in_vectors.machine = chunks;
     assert_refused(tile_check(&in_vectors, NULL, &err), &err, "may end inside its vectors");
+    arena_free(&a);
+}
+
+/* cp.async fills the rest of a step with zeros, and TMA with the next block's terms. */
+TEST(tma_reads_no_terms_past_a_share) {
+    static const char text[] = "p0 : input bf16[64,72]\np1 : input bf16[72,32]\n"
+                               "p2 : edge f32[2,64,32]\ni0 < 64\ni1 < 32\ni2 < 72\ni3 < 2\n"
+                               "cut i2 parts=2 tile=8 part=i3\n"
+                               "p2[i3, i0, i1] = sum{i2}(mul(tanh(p0[i0, i2]), p1[i2, i1]))\n";
+    tile_schedule schedule = {
+        128, {ROWS(4), COLUMNS(GRID, 32), COLUMNS(WHOLE, 64)}, .atom_warps = 1, .swept = NO_INDEX};
+    arena a = {0};
+    assert_non_null(lowered("", text, &ampere, schedule, &a).program);
+    assert_null(lowered("", text, &hopper, schedule, &a).program);
     arena_free(&a);
 }
 
@@ -393,6 +405,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(stated_schedules_print_as_stored),
         cmocka_unit_test(a_chunks_rows_are_no_vectors),
+        cmocka_unit_test(tma_reads_no_terms_past_a_share),
         cmocka_unit_test(drawn_schedules_parse_back),
         cmocka_unit_test(bad_text_is_refused),
         cmocka_unit_test(broken_layouts_and_memory_are_refused),
