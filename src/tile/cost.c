@@ -348,7 +348,7 @@ static double product_tile_ns(const tally *t) {
     double inside = fmax(product_ns(t->program, &t->inside), t->inside.refill_ns);
     return fmax(fmax(inside, t->inside.ring_ns) + product_ns(t->program, &t->outside),
                 t->outside.ring_ns + t->inside.ring_ns) +
-           0.1 * t->inside.ring_ns;
+           0.2 * (t->outside.ring_ns + t->inside.ring_ns);
 }
 
 static tally count_tile(const tile_program *p, double place) {
@@ -396,5 +396,7 @@ double tile_estimate_ns(const tile_program *p) {
     double alone_ns = t.inside.wait_ns + t.outside.wait_ns + 0.5 * busy_ns +
                       (t.inside.instructions + t.outside.instructions) * CYCLE_NS;
     double ns = hypot(turns * busy_ns, fmax(1, turns / tile_blocks_at_once(p)) * alone_ns);
-    return LAUNCH_NS + overlapped(ns * spills, memory_ns);
+    /* Memory idles while the last blocks finish. */
+    double tail_ns = m->fixed_threads ? 0 : 0.3 * units_ns(p, &t.outside);
+    return LAUNCH_NS + overlapped(ns * spills, memory_ns) + tail_ns;
 }
