@@ -1,6 +1,7 @@
 /* Tile programs print as stored, parse back with nothing lost, and are refused when broken. */
 #include "checks.h"
 
+#include "backend/cpu/cpu.h"
 #include "backend/cuda/codegen/launches.h"
 #include "base/util.h"
 #include "compile/compile.h"
@@ -243,6 +244,27 @@ TEST(drawn_schedules_parse_back) {
     }
 }
 
+TEST(the_cpus_tiles_parse_and_pass_the_check) {
+    static const char source[] = "fata 1\ninput q: bf16[300, 64]\ninput k: bf16[300, 64]\n"
+                                 "output y = matmul(softmax(linear(q, k), -1), k)\n"
+                                 "output z = rms_norm(linear(y, q), 0.1)";
+    arena a = {0};
+    fata_error err;
+    graph *g;
+    plan p;
+    strbuf text = {0};
+    tile_listing parsed;
+    compile_target target = target_for_calls(cpu_target(2));
+    target.calls = CALLS_SEPARATE;
+    assert_ok(program_parse(source, strlen(source), &a, &g, &err), &err);
+    assert_ok(compile_graph(g, &target, COMPILE_UNVERIFIED, &a, &p, &err), &err);
+    cpu_print_tiles(&target, p.mugraph, &text);
+    assert_non_null(strstr(text.text, "atom=\"cpu."));
+    assert_ok(tile_parse(text.text, text.length, &a, &parsed, &err), &err);
+    strbuf_free(&text);
+    arena_free(&a);
+}
+
 /* ---- Refusals */
 
 /* The stored text of version 1, which no command rewrites. */
@@ -407,6 +429,7 @@ int main(void) {
         cmocka_unit_test(a_chunks_rows_are_no_vectors),
         cmocka_unit_test(tma_reads_no_terms_past_a_share),
         cmocka_unit_test(drawn_schedules_parse_back),
+        cmocka_unit_test(the_cpus_tiles_parse_and_pass_the_check),
         cmocka_unit_test(bad_text_is_refused),
         cmocka_unit_test(broken_layouts_and_memory_are_refused),
         cmocka_unit_test(broken_data_flow_is_refused),
