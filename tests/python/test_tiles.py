@@ -5,16 +5,18 @@ import re
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 from conftest import ROOT
+from fata_cli import TINY_LLAMA, random_model
 from gpu_marks import needs_gpu
 
 TRIAL = [sys.executable, ROOT / "tests/python/tile_trial.py"]
 PACKAGE = {"PYTHONPATH": str(ROOT / "python"), "FATA_BUILD": os.environ["FATA_BUILD"]}
 CASES = {
-    "products": "product:0-11 experts:0-3",
-    "attention": "attention:0-13 cached_attention:0-7",
-    "others": "reduction:0-9 composition:0-5",
+    "products": "product:0-11 experts:0-3 overlaps:0-1 masked_sums:0-3",
+    "attention": "attention:0-9 cached_attention:8-13 drafted_cache:0-1 wide_heads:0-1 layer:0",
+    "others": "reduction:0-7 floods:0-3 integers:0-2 composition:0-3 realistic:0-1",
     "corners": "narrow_cache:2 long_cache:26",
 }
 
@@ -38,3 +40,17 @@ def test_on_a_gpu(name):
     env = os.environ | PACKAGE | {"LD_LIBRARY_PATH": ":".join(filter(None, libraries))}
     command = [*TRIAL, *CASES[name].split()]
     assert_all_right(subprocess.run(command, env=env, capture_output=True, text=True, check=False))
+
+
+def test_prefill_with_one_expert_a_token_matches_the_cpu(emulate, build_dir, tmp_path):
+    experts = {"num_experts": 3, "num_experts_per_tok": 1, "moe_intermediate_size": 24}
+    config = TINY_LLAMA | experts | {"model_type": "qwen3_moe", "num_hidden_layers": 2}
+    model = random_model(tmp_path, config | {"head_dim": 16})
+    settings = {"FATA_CUDA_TARGET": "draw=9", "FATA_EMULATOR_SMS": "3"}
+    tokens = " ".join(str(7 * at) for at in range(28))
+    for device in ("cuda", "cpu"):
+        words = build_dir / "prefill_logits", model, device, "fp8", tmp_path / device, 2, 26
+        result = emulate(*words, source=tokens, **settings)
+        assert result.returncode == 0, result.stderr
+    found, expected = (np.fromfile(tmp_path / device, np.float32) for device in ("cuda", "cpu"))
+    assert np.abs(found - expected).max() < 0.03 * expected.std()

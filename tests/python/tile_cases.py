@@ -2,16 +2,18 @@
 
 import math
 import random
+import re
 import sys
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
-sys.path.append(str(Path(__file__).resolve().parents[2] / "bench"))
+ROOT = Path(__file__).resolve().parents[2]
+sys.path.append(str(ROOT / "bench"))
 
-from tensor_programs import generator, trial
-from tensor_programs.interpreter import TYPES, Interpreter
+from tensor_programs import generator, trial  # noqa: E402
+from tensor_programs.interpreter import TYPES, Interpreter  # noqa: E402
 
 # Around the sizes of vectors, atoms and tiles.
 SMALL = 1, 2, 3, 5, 8, 16, 17, 24
@@ -337,9 +339,11 @@ def cache(d, name, rows, table, page, positions):
     stale = d.pick(*SPECIALS)
     before, after = torch.full_like(whole, stale), torch.full_like(whole, stale)
     for request, position, row in zip(own, at, rows, strict=True):
-        whole[request, position] = row
-        before[request, :position] = whole[request, :position]
-        after[request, : position + 1] = whole[request, : position + 1]
+        if position >= 0:
+            first = at[own == request].min().clamp(min=0)
+            whole[request, position] = row
+            before[request, :first] = whole[request, :first]
+            after[request, : position + 1] = whole[request, : position + 1]
     memories = [torch.empty_like(whole).view(-1, page, *rows.shape[1:]) for _ in range(2)]
     for memory, held in zip(memories, (before, after), strict=True):
         memory[table.flatten().long()] = held.view(memory.shape)
@@ -352,18 +356,26 @@ def cache(d, name, rows, table, page, positions):
     d.write(f"{name} = gather({name}, 0, request)")
 
 
-def cached_attention(d, widths=WIDTHS, page_lengths=(4, 8, 9, 16, 64, 96, 128)):
+def cached_attention(d, widths=WIDTHS, page_lengths=(4, 8, 9, 16, 64, 96, 128), drafts=False):
     d.mixes = False  # In a step, a product takes the type of its right operand.
     rows, heads, group = d.pick(1, 2, 3), d.pick(1, 2), d.pick(1, 2, 4, 7, 16, 40)
     width, page, pages = d.pick(*widths), d.pick(*page_lengths), d.pick(1, 2, 3, 5)
     positions, requests = page * pages, rows + 1
-    d.input("request", torch.tensor(d.random.sample(range(requests), rows)).int(), "step")
-    d.input("position", d.integers([rows], 0, positions - 1), "step")
+    own = torch.tensor(d.random.sample(range(requests), rows)).int()
+    at = d.integers([rows], 0, positions - 1)
+    if drafts:
+        own[:], at = own[0].clone(), d.pick(0, int(at[0])) - torch.arange(rows).int()
+    d.input("request", own, "step")
+    d.input("position", at, "step")
     table = torch.arange(requests * pages).view(requests, pages).int()
     if pages > 1:
         table = torch.tensor(d.random.sample(range(table.numel()), table.numel())).view_as(table)
         d.lines.append(f"input pages: {type_text(table.int())}")
-        d.given.append(Given(table.int()))
+        # A page that no row reaches has no valid entry.
+        entries = torch.full_like(table, 1 << 20).int()
+        for request, count in zip(own, at.clamp(min=0) // page + 1, strict=True):
+            entries[request, :count] = table[request, :count]
+        d.given.append(Given(entries))
     d.input("q", d.normal([rows, heads, group, width]))
     is_latent = d.chance(0.2)
     for name in "k" if is_latent else "kv":
@@ -373,6 +385,38 @@ def cached_attention(d, widths=WIDTHS, page_lengths=(4, 8, 9, 16, 64, 96, 128)):
     seen = d.pick("at <= now", "at <= now", f"(at <= now) * (now - at < {d.pick(5, 70)})")
     d.write(f"s = matmul(q, transpose(k, [0, 2, 3, 1])) * {width**-0.5}")
     d.output(f"matmul(softmax(select({seen}, s, -inf), -1), transpose(v, [0, 2, 1, 3]))")
+
+
+def layer(d):
+    """The example, at small sizes. Row r is request r, and the oracle selects its new position."""
+    d.type, d.mixes = "bf16", False
+    rows, page, pages = d.pick(1, 3, 8), d.pick(8, 16, 64), d.pick(2, 3)
+    sizes = {"rows": rows, "page": page, "positions": page * pages, "group": d.pick(1, 4)}
+    sizes |= {"width": d.pick(24, 64, 100), "hidden": d.pick(19, 72), "kv_heads": d.pick(1, 2)}
+    text = (ROOT / "examples/layer.fata").read_text()
+    for name, size in (sizes | {"head_dim": d.pick(8, 20, 64)}).items():
+        text = re.sub(rf"(?m)^{name} = \d+$", f"{name} = {size}", text)
+    d.lines = text.splitlines()
+    text = re.sub(r"(?m)^(step|state) (.*?)( paged.*)?$", r"input \2", text)
+    text = re.sub(
+        r"gather\(append\((\w+), request, position, (.*)\), 0, request\)",
+        r"select(reshape(iota(positions), [positions, 1, 1]) == now, "
+        r"reshape(\2, [rows, 1, kv_heads, head_dim]), \1)",
+        text,
+    )
+    d.oracle_lines = text.splitlines()
+    at = d.integers([rows], 0, page * pages - 1)
+    table = torch.tensor(d.random.sample(range(rows * pages), rows * pages)).int()
+    fixed = {"position": at, "request": torch.arange(rows).int(), "pages": table.view(rows, -1)}
+    for name, role, dtype, dims in Interpreter(text, "cpu").inputs:
+        deviation = dims[-1] ** -0.5 if role == "weight" and len(dims) > 1 else 1
+        x = memory = fixed[name] if name in fixed else d.normal(dims, deviation, (), name_of(dtype))
+        if name in ("keys", "values"):
+            is_stale = torch.arange(dims[1]) >= at[:, None]
+            held = x.masked_fill(is_stale[..., None, None], math.nan).view(-1, page, *dims[2:])
+            memory = held[table.argsort()]
+        d.oracle_inputs.append(x)
+        d.given.append(Given(memory))
 
 
 def reduction(d):
@@ -454,6 +498,11 @@ def realistic(d):
 def wide_heads(d):
     """As MLA's, which warps divide."""
     d.pick(attention, cached_attention)(d, widths=(192, 256, 264, 576))
+
+
+def drafted_cache(d):
+    """The rows are one request's neighbouring positions. One below 0 is dropped, and sees none."""
+    cached_attention(d, drafts=True)
 
 
 def narrow_cache(d):

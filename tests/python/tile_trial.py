@@ -61,12 +61,12 @@ def launch(program, tensors, first_output):
 
 def as_laid_out(program, number, given):
     """The program chooses the strides of a state. Its gaps hold zeros."""
-    if given.after is None:
+    tensor = library().fata_program_tensor(program._handle, number).contents
+    if tensor.role != b"state":
         return given
-    strides = library().fata_program_tensor(program._handle, number).contents.strides[:4]
-    memories = [x.new_zeros(len(x) * strides[0]) for x in given]
-    for memory, x in zip(memories, given, strict=True):
-        memory.as_strided(x.shape, strides).copy_(x)
+    memories = [x.new_zeros(len(x) * tensor.strides[0]) for x in given if x is not None]
+    for memory, x in zip(memories, given, strict=False):
+        memory.as_strided(x.shape, tensor.strides[:4]).copy_(x)
     return Given(*memories)
 
 

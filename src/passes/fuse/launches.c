@@ -133,8 +133,16 @@ static void choose_first_state(search *s) {
     }
 }
 
-/* Scores keep every bit, from their product on. */
-static void widen_scores(const fuser *f) {
+static bool views_pages(const graph *g, node_id id) {
+    const node *n = graph_node(g, id);
+    bool passes = op_table[n->op].kind == CLASS_VIEW || n->op == OP_APPEND;
+    return passes ? views_pages(g, n->args[0]) : n->op == OP_INPUT && n->page_table;
+}
+
+/* Scores keep every bit, from their product on. Those of paged keys stay in their softmax's kernel,
+ * since only its mask says which pages exist. */
+static void settle_scores(const search *s) {
+    const fuser *f = &s->start;
     const graph *g = f->graph;
     bool *scored = ARENA_NEW(f->arena, bool, g->nodes.count);
     for (node_id id = g->nodes.count - 1; id > 0; id--) {
@@ -142,6 +150,9 @@ static void widen_scores(const fuser *f) {
         node_choice *c = &f->choices[id];
         scored[c->scores] = true;
         c->edge_type = scored[id] && n->op == OP_MATMUL ? DTYPE_F32 : c->edge_type;
+        if (scored[id] && n->op == OP_MATMUL && !c->scores && views_pages(g, n->args[1])) {
+            c->stored = s->is_open[id] = false;
+        }
         for (int i = 0; i < op_table[n->op].arity && n->op != OP_MATMUL; i++) {
             scored[n->args[i]] |= scored[id] || n->op == OP_EXP;
         }
@@ -289,7 +300,7 @@ void fuse_launches(const graph *g, const fuse_target *target, const cost_model *
                 .is_open = ARENA_NEW(a, bool, g->nodes.count)};
     find_attention(&s.start);
     choose_first_state(&s);
-    widen_scores(&s.start);
+    settle_scores(&s);
     node_choice *first = arena_copy(a, s.start.choices, sizeof *first * (size_t)g->nodes.count);
     improve(&s);
     fuser best = s.start;
