@@ -5,7 +5,7 @@
 #include "base/cache.h"
 #include "verify/verify.h"
 
-enum { FORMAT_VERSION = 2, SEED = 1 };
+enum { FORMAT_VERSION = 3, SEED = 1 };
 
 typedef struct {
     const char *name, *fault;
@@ -39,8 +39,14 @@ done:
     return status;
 }
 
-static void check_stages(const graph *g, const void *m, verdict *out) {
-    verify_stages(g, m, SEED, out);
+/* A model's kernels are small, and are compiled once for much use. A program's may be huge. */
+static void check_stages(const graph *g, const void *other, verdict *out) {
+    const mugraph *m = other;
+    if (m->launch.called && !m->launch.prefill_rows) {
+        verify_stages_quickly(g, m, SEED, out);
+    } else {
+        verify_stages(g, m, SEED, out);
+    }
 }
 
 fata_status proof_of_stages(const graph *g, const mugraph *m, strbuf *report, fata_error *err) {

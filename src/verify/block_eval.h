@@ -24,4 +24,7 @@ bool is_appended_apart(const mugraph *m, const mu_tensor *t);
 /* `tensor` has a writer. */
 number block_eval_at(const block_eval *e, int tensor, const point *p);
 
+/* Roughly the least that block_eval_at takes of a world's budget. It evaluates nothing. */
+double block_eval_least_work(const block_eval *e, int tensor);
+
 #endif

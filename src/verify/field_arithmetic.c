@@ -146,7 +146,15 @@ static number shift_logarithm(world *w, op_kind op, const number *args) {
                : (number){.p = value.p, .q = power.p, .kind = NUMBER_LOGARITHM};
 }
 
+static bool is_ordinary(const number *x) {
+    return x->kind == NUMBER_WHOLE || x->kind == NUMBER_REAL;
+}
+
 static number apply(world *w, op_kind op, const number *args) {
+    /* Most of a trial is these. */
+    if ((op == OP_ADD || op == OP_MUL) && is_ordinary(&args[0]) && is_ordinary(&args[1])) {
+        return op == OP_ADD ? add(args[0], args[1]) : multiply(args[0], args[1]);
+    }
     bool keeps_logarithm = op == OP_ADD || op == OP_SUB || op == OP_NEG || op == OP_EXP;
     bool logarithm = false;
     number x[3] = {0};

@@ -299,7 +299,8 @@ static void matmul(graph_eval *e, node_id id, const point *p) {
         bool masked = !e->dense && is_zero(left[k]);
         column[k] = masked ? left[k] : broadcast_at(e, n->args[1], &from, rank);
     }
-    e->world->options.budget -= rows.count * depth / PRODUCTS_AN_ELEMENT;
+    /* A lone row shares its column with no other. */
+    e->world->options.budget -= e->dense ? rows.count * depth / PRODUCTS_AN_ELEMENT : depth;
     for (int64_t row = 0; row < rows.count; row++) {
         point to = at_row(n, rows, *p, row);
         number *kept = slot(e, id, point_flatten(&n->shape, &to, rank));

@@ -186,7 +186,7 @@ fata_status verify_programs(const graph *a, const graph *b, uint64_t seed, verdi
     for (int side = 0; side < 2; side++) {
         plan.world.symbolic |= add_boundaries(both.graphs[side], &scratch, &plan.world.boundaries);
     }
-    int64_t agreed = trials_run(&plan, out);
+    int64_t agreed = trials_run(&plan, out).agreed;
     if (out->verdict == FATA_EQUAL) {
         snprintf(out->detail, sizeof out->detail, "%" PRId64 " elements agree in the finite fields",
                  agreed);

@@ -96,7 +96,8 @@ void verify_shards(const graph *whole, const graph *sharded, const node_origin *
                                   : arena_printf(&scratch, "\x01 node %d", origins[id].node);
         }
     }
-    trial_plan plan = {compare, &c, choose_draws(whole, seed, &scratch), TRIALS, REDRAWS, false};
+    trial_plan plan = {compare, &c, choose_draws(whole, seed, &scratch), TRIALS,
+                       .redraws = REDRAWS};
     int64_t compared = 0;
     *out = (verdict){.verdict = FATA_EQUAL};
     for (node_id id = 1; id < sharded->nodes.count && out->verdict != FATA_DIFFERENT; id++) {

@@ -25,12 +25,13 @@ typedef struct {
     int trial;
 } stage;
 
-/* The first element, then the last, then random ones. Of a state, one that a row appends. */
+/* A random element, then the last, the first and more random ones: a store may get one trial only,
+ * and at the first element a wrong stride does no harm. Of a state, one that a row appends. */
 static point choose_point(const stage *s, const world *w, graph_eval *eval, node_id id) {
     const node *n = graph_node(s->graph, id);
     int64_t elements = shape_elements(&n->shape);
     uint64_t bits = random_bits(w->options.seed, 1);
-    int64_t flat = s->trial == 0   ? 0
+    int64_t flat = s->trial == 2   ? 0
                    : s->trial == 1 ? elements - 1
                                    : (int64_t)(bits >> 1) % elements;
     point p = point_at(&n->shape, flat);
@@ -178,17 +179,46 @@ static const char **cuts_for(const graph *g, const mugraph *m, int k, arena *a) 
 
 /* There are two sound ways to model a softmax's shift by its maximum (see `shifts` in world.h).
  * Each proves some rewrites that the other cannot. */
-static void compare_both_ways(trial_plan plan, stage *s, verdict *out) {
+static trial_totals compare_both_ways(trial_plan plan, stage *s, verdict *out) {
+    block_eval eval = {s->graph, s->mugraph, .cuts = s->cuts};
+    if (block_eval_least_work(&eval, s->tensor) > BUDGET_ELEMENTS) {
+        *out = verdict_too_large();
+        return (trial_totals){0};
+    }
     s->trial = -1;
-    trials_run(&plan, out);
+    trial_totals totals = trials_run(&plan, out);
     if (out->verdict == FATA_NOT_PROVED && !out->exhausted) {
+        int64_t wasted = totals.work;
         plan.world.shifts = true;
         s->trial = -1;
-        trials_run(&plan, out);
+        totals = trials_run(&plan, out);
+        totals.work += wasted;
     }
+    return totals;
 }
 
-void verify_stages(const graph *g, const mugraph *m, uint64_t seed, verdict *out) {
+typedef LIST(int) tensor_list;
+
+/* What the distinct kernels store, but for partial results. */
+static tensor_list list_compared(const mugraph *m, int *distinct, arena *a) {
+    tensor_list tensors = {0};
+    for (int k = 0; k < m->kernels.count; k++) {
+        const block_graph *b = m->codes.at[m->kernels.at[k].code];
+        bool checks = is_distinct(m, k);
+        *distinct += checks;
+        for (int i = 0; i < b->stores.count && checks; i++) {
+            int tensor = m->kernels.at[k].args[b->stores.at[i].param];
+            if (m->tensors.at[tensor].node) {
+                LIST_PUSH(a, tensors, tensor);
+            }
+        }
+    }
+    return tensors;
+}
+
+/* Unless `allowance` is 0, the stores share it evenly, and what one leaves goes to the rest. */
+static void compare_stores(const graph *g, const mugraph *m, uint64_t seed, int64_t allowance,
+                           verdict *out) {
     arena scratch = {0};
     stage s = {.graph = g, .mugraph = m};
     trial_plan plan = {.compare = compare,
@@ -197,26 +227,33 @@ void verify_stages(const graph *g, const mugraph *m, uint64_t seed, verdict *out
                        .redraws = REDRAWS,
                        .world = choose_draws(m, seed, &scratch)};
     int distinct = 0;
+    tensor_list tensors = list_compared(m, &distinct, &scratch);
+    int64_t work = 0;
+    bool cut_short = false;
     *out = (verdict){.verdict = FATA_EQUAL};
-    for (int k = 0; k < m->kernels.count && out->verdict != FATA_DIFFERENT; k++) {
-        const block_graph *b = m->codes.at[m->kernels.at[k].code];
-        bool checks = is_distinct(m, k);
-        distinct += checks;
+    for (int i = 0; i < tensors.count && out->verdict != FATA_DIFFERENT; i++) {
         arena names = {0};
-        s.cuts = checks ? cuts_for(g, m, k, &names) : NULL;
-        for (int i = 0; i < b->stores.count && checks && out->verdict != FATA_DIFFERENT; i++) {
-            verdict own = {.verdict = FATA_EQUAL};
-            s.tensor = m->kernels.at[k].args[b->stores.at[i].param];
-            if (m->tensors.at[s.tensor].node) {
-                compare_both_ways(plan, &s, &own);
-            }
-            *out = own.verdict == FATA_EQUAL ? *out : own;
-        }
+        verdict own;
+        s.tensor = tensors.at[i];
+        s.cuts = cuts_for(g, m, m->tensors.at[s.tensor].writer, &names);
+        plan.enough = allowance ? MAX(1, (allowance - work) / (tensors.count - i)) : 0;
+        trial_totals totals = compare_both_ways(plan, &s, &own);
+        work += totals.work;
+        cut_short |= totals.cut_short;
+        *out = own.verdict == FATA_EQUAL ? *out : own;
         arena_free(&names);
     }
     if (out->verdict == FATA_EQUAL) {
-        snprintf(out->detail, sizeof out->detail, "%d distinct kernels agree with the graph",
-                 distinct);
+        snprintf(out->detail, sizeof out->detail, "%d distinct kernels agree with the graph%s",
+                 distinct, cut_short ? ", the largest in fewer trials" : "");
     }
     arena_free(&scratch);
+}
+
+void verify_stages(const graph *g, const mugraph *m, uint64_t seed, verdict *out) {
+    compare_stores(g, m, seed, 0, out);
+}
+
+void verify_stages_quickly(const graph *g, const mugraph *m, uint64_t seed, verdict *out) {
+    compare_stores(g, m, seed, BUDGET_ELEMENTS, out);
 }

@@ -77,27 +77,38 @@ static void confirm(const trial_plan *plan, world_options options, const tally *
              "differs in the finite fields, but float64 shows no difference");
 }
 
-int64_t trials_run(const trial_plan *plan, verdict *out) {
+verdict verdict_too_large(void) {
+    return (verdict){FATA_NOT_PROVED, true, "it is too large or too deep to evaluate"};
+}
+
+trial_totals trials_run(const trial_plan *plan, verdict *out) {
     world *w = xcalloc(1, sizeof *w);
-    int64_t agreed = 0;
+    trial_totals totals = {0};
+    int64_t last_work = 0;
     int passed = 0;
     *out = (verdict){.verdict = FATA_EQUAL};
     for (int trial = 0; passed < plan->trials && trial < plan->trials + plan->redraws; trial++) {
+        int64_t most = passed ? plan->enough : MAX(plan->enough, plan->world.budget);
+        if (plan->enough && totals.work + last_work > most) {
+            totals.cut_short = true;
+            break;
+        }
         tally t = {0};
         world_options options = plan->world;
         options.seed = random_bits(options.seed, (unsigned)trial);
         world_begin(w, &field_arithmetic, &options);
         plan->compare(plan->user, w, &t);
+        last_work = options.budget - w->options.budget;
+        totals.work += last_work;
         if (w->exhausted) {
-            conclude(out, FATA_NOT_PROVED, NULL, "it is too large or too deep to evaluate");
-            out->exhausted = true;
+            *out = verdict_too_large();
             break;
         }
         if (t.disagreed) {
             confirm(plan, options, &t, w, out);
             break;
         }
-        agreed += t.agreed;
+        totals.agreed += t.agreed;
         passed += plan->needs_all_defined ? t.undefined == 0 : t.agreed > 0;
     }
     if (out->verdict == FATA_EQUAL && !passed) {
@@ -105,5 +116,5 @@ int64_t trials_run(const trial_plan *plan, verdict *out) {
                  "every trial met an undefined value, such as a division by zero");
     }
     free(w);
-    return agreed;
+    return totals;
 }

@@ -33,10 +33,21 @@ typedef struct {
     int redraws; /* Further trials, in place of those that met an undefined value. */
     /* Whether a proof needs a trial in which no element is undefined. */
     bool needs_all_defined;
+    /* Unless 0, no trial starts that would take the work of all past this, once one has passed. */
+    int64_t enough;
 } trial_plan;
 
-/* Returns the number of elements that agreed. The detail is filled unless they are equal. */
-int64_t trials_run(const trial_plan *plan, verdict *out);
+typedef struct {
+    int64_t agreed; /* Elements. */
+    int64_t work;   /* Of the trials in the fields, counted as a world's budget is. */
+    bool cut_short; /* By `enough`. */
+} trial_totals;
+
+/* The detail is filled unless they are equal. */
+trial_totals trials_run(const trial_plan *plan, verdict *out);
+
+/* The verdict where a trial does not fit its budget. */
+verdict verdict_too_large(void);
 
 void boundary_add(arena *a, boundary_list *list, int64_t value);
 

@@ -24,6 +24,9 @@ fata_status verify_programs(const graph *a, const graph *b, uint64_t seed, verdi
 /* Compares each distinct kernel with its part of the graph, at a few elements: the first, the last
  * and random ones. mugraph_check, which `m` has passed, proves that the blocks cover the rest. */
 void verify_stages(const graph *g, const mugraph *m, uint64_t seed, verdict *out);
+/* The same in about a second's work, which is counted so that the verdict repeats. Large kernels
+ * are compared at fewer elements, but each store that fits a trial is compared at one. */
+void verify_stages_quickly(const graph *g, const mugraph *m, uint64_t seed, verdict *out);
 
 /* Compares the distinct nodes of a sharded graph that have an origin with that origin, at a few
  * elements. Both graphs are cut at all other such nodes. */

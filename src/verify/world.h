@@ -51,6 +51,13 @@ number world_apply(world *w, op_kind op, const number *args);
 void world_reduce(world *w, op_kind op, number_accumulator *f, number term, number value);
 number world_reduced(world *w, op_kind op, const number_accumulator *f);
 
+/* Takes from the budget, and returns whether evaluation goes on. */
+static inline bool world_spend(world *w, int64_t elements) {
+    w->options.budget -= elements;
+    w->exhausted |= w->options.budget < 0;
+    return !w->exhausted;
+}
+
 /* Evaluation recurses between these two. If the first returns false, the second is not called. */
 static inline bool world_enter(world *w) {
     enum { DEPTH_LIMIT = 1000 };
