@@ -44,6 +44,8 @@ typedef struct {
     int prefill_rows;
     int ring_slots, in_flight;
     int loaders; /* Warps that fill the ring. */
+    /* Only for an estimate, of which the search needs thousands: few schedules are tried. */
+    bool hasty;
 } launch_shape;
 
 typedef struct {

@@ -61,7 +61,8 @@ static void offer_clusters(const grid_problem *plain, job *j, piece_recipe r, bu
 
 /* Offers the best grid of each kernel, and the next best of the slowest kernel. */
 static void offer_grids(const schedule_problem *p, job *j, piece_recipe r, built_kernel *built) {
-    grid_problem problem = {p->target, {.called = p->target->fuse.called}, p->workers, NULL};
+    grid_problem problem = {
+        p->target, {.called = p->target->fuse.called, .hasty = true}, p->workers, NULL};
     grid_choices slowest = {0};
     int slowest_at = 0;
     double ns = 0;

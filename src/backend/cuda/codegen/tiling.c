@@ -53,7 +53,8 @@ void tile_code(const cuda_device *device, const block_graph *b, const launch_sha
                                TILE_SCRATCH_BYTES,
                                CONSUMERS,
                                .one_order = !launch->called,
-                               .draw = device->draw};
+                               .draw = device->draw,
+                               .hasty = launch->hasty};
         out->kind = TILED_PROGRAM;
         out->tiles = tile_compile(b, &worker, a);
         bytes = out->tiles->scratch_bytes;
