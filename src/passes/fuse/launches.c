@@ -127,6 +127,8 @@ static void choose_first_state(search *s) {
                      visits[id] == VISIT_LIMIT) &&
                     c->users && can_store(g, id);
         s->is_open[id] = c->stored;
+        /* Even an integer is stored then, or a long chain would overrun the stack. */
+        c->stored |= visits[id] == VISIT_LIMIT && c->users && dtype_is_integer(n->type);
         for (int i = c->scores != 0; i < 2 && n->op == OP_MATMUL; i++) {
             note_operand(s, id, n->args[i]);
         }
@@ -205,8 +207,9 @@ static bool try_flags(search *s) {
     return changed;
 }
 
-static bool is_root(const node_choice *c) {
-    return (c->stored || c->output) && !c->leader;
+static bool is_root(const search *s, node_id id) {
+    const node_choice *c = &s->start.choices[id];
+    return ((c->stored && s->is_open[id]) || c->output) && !c->leader;
 }
 
 static bool broadcasts_to(const shape *from, const shape *to) {
@@ -238,11 +241,11 @@ static void try_groups(search *s) {
     for (node_id id = count - 1; id > 0; id--) {
         int tries = 0;
         /* Its neighbours, from the nearest outwards. */
-        for (int turn = 2; turn < 2 * count && tries < NEAREST_LEADERS &&
-                           is_root(&f->choices[id]) && has_budget(s);
+        for (int turn = 2;
+             turn < 2 * count && tries < NEAREST_LEADERS && is_root(s, id) && has_budget(s);
              turn++) {
             node_id leader = id + (turn % 2 ? -turn / 2 : turn / 2);
-            if (leader > 0 && leader < count && is_root(&f->choices[leader]) &&
+            if (leader > 0 && leader < count && is_root(s, leader) &&
                 broadcasts_to(&graph_node(f->graph, id)->shape,
                               &graph_node(f->graph, leader)->shape)) {
                 try_leader(s, id, leader);
