@@ -175,10 +175,9 @@ FATA_API float fata_default_temperature(float model_temperature, int32_t top_k, 
 /* Owned by the model. */
 typedef struct {
     const char *device; /* As "NVIDIA H100 80GB HBM3, sm_90, 132 SMs". */
-    /* NULL, or a warning about the latest fallback and its cause: "auto" chose the CPU, a float32
-     * model runs as generic loops, prefill is not available, or the verifier could not prove a
-     * kernel. Any call that compiles a kernel may set it, so do not read it while another thread
-     * uses the model. */
+    /* NULL, or a warning about the latest fallback and its cause: "auto" chose the CPU, prefill
+     * is not available, or the verifier could not prove a kernel. Any call that compiles a kernel
+     * may set it, so do not read it while another thread uses the model. */
     const char *fallback;
     int32_t vocabulary;
     int32_t context; /* The most tokens in a request, prompt and reply together. */
@@ -357,9 +356,10 @@ typedef struct {
 
 /* Shows one level of a model's decode step or, when `name` ends in ".fata", of the tensor program
  * in that file (docs/superoptimizer.md). The "graph" level is itself a program. Needs no GPU and no
- * weights. For a cubin, `*report` is the verifier's verdict on the stages and the compiler's
- * account of registers and spills; for other levels it is NULL. `report` may be NULL. The caller
- * frees both results with fata_free. */
+ * weights. From "mugraph" on, a program's `*report` has the lines of fata_program_warnings. That of
+ * any cubin has the verifier's verdict on the stages and the compiler's account of registers and
+ * spills. It is NULL if there is nothing to say. `report` may be NULL. The caller frees both
+ * results with fata_free. */
 FATA_API fata_status fata_compile(const char *name, const fata_compile_options *options,
                                   char **bytes, size_t *size, char **report, fata_error *err);
 
@@ -449,9 +449,14 @@ typedef struct {
 /* The inputs in the program's order, then the outputs; NULL past the last. */
 FATA_API const fata_tensor *fata_program_tensor(const fata_program *compiled, size_t index);
 
+/* A line for each kernel that the cost model puts far above its floor on a GPU, with the likeliest
+ * cause; or NULL. Owned by the program. */
+FATA_API const char *fata_program_warnings(const fata_program *compiled);
+
 /* Takes an address on the device for each tensor, a multiple of 16, and for a scalar its value, as
- * (void *)(intptr_t)value. What is written must overlap no other tensor. A GPU queues one kernel on
- * the CUDA stream, which may be NULL or be capturing a graph; the CPU returns when it has ended. */
+ * (void *)(intptr_t)value. What is written must overlap no other tensor. A GPU queues one or more
+ * kernels on the CUDA stream, which may be NULL or be capturing a graph; the CPU returns when it
+ * has ended. */
 FATA_API fata_status fata_program_launch(fata_program *compiled, void *const *addresses,
                                          size_t count, void *stream, fata_error *err);
 /* Waits for the stream, and reports a launch that timed out. */

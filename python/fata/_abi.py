@@ -328,6 +328,7 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "fata_cancel": (None, c_void_p, POINTER(Request)),
     "fata_program_close": (None, c_void_p),
     "fata_program_tensor": (POINTER(Tensor), c_void_p, c_size_t),
+    "fata_program_warnings": (c_char_p, c_void_p),
     "fata_loop_close": (None, c_void_p),
 }
 # These functions return a fata_status, and take a fata_error after the listed parameters.

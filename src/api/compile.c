@@ -29,10 +29,11 @@ typedef enum {
 typedef struct {
     emit_level level;
     int rows;
+    bool warns;
     cuda_device device;
     compile_target target;
     tuning tuning;
-    strbuf bytes, report;
+    strbuf bytes, warnings, report;
 } emission;
 
 static fata_status find_level(const char *name, emit_level *out, fata_error *err) {
@@ -93,6 +94,9 @@ static fata_status emit(emission *e, const graph *g, arena *a, fata_error *err) 
     compile_settings settings = {.unverified = e->level < EMIT_CUDA, .report = &e->report};
     TRY(compile_tuned(&e->tuning, __builtin_ctz((unsigned)e->rows), g, &e->target, settings, a, &p,
                       err));
+    if (e->warns && e->target.warn) {
+        e->target.warn(e->target.device, p.mugraph, &e->warnings);
+    }
     switch (e->level) {
     case EMIT_MUGRAPH:
         mugraph_print(p.mugraph, &e->bytes);
@@ -187,7 +191,8 @@ fata_status fata_compile(const char *name, const fata_compile_options *options, 
         *report = NULL;
     }
     fata_compile_options own;
-    emission e = {0};
+    /* A model's kernels are not the user's to change. */
+    emission e = {.warns = report && names_program(name)};
     TRY(sized_read(&own, sizeof own, options, "fata_compile_options", err));
     TRY(read_options(&own, &e, err));
 
@@ -196,11 +201,13 @@ fata_status fata_compile(const char *name, const fata_compile_options *options, 
                                     : emit_model(&e, name, &own, err));
     *size = e.bytes.length;
     *bytes = strbuf_take(&e.bytes);
-    if (report && e.level == EMIT_CUBIN) {
-        *report = strbuf_take(&e.report);
+    if (report && (e.level == EMIT_CUBIN || e.warnings.length)) {
+        strbuf_puts(&e.warnings, e.level == EMIT_CUBIN && e.report.text ? e.report.text : "");
+        *report = strbuf_take(&e.warnings);
     }
 done:
     strbuf_free(&e.bytes);
+    strbuf_free(&e.warnings);
     strbuf_free(&e.report);
     return status;
 }

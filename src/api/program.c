@@ -15,6 +15,7 @@ struct fata_program {
     program *loaded;
     fata_tensor *tensors;
     int tensor_count;
+    strbuf warnings;
 };
 
 static void describe_tensors(fata_program *p) {
@@ -48,6 +49,9 @@ static fata_status open_program(fata_program *p, const char *path,
     }
     TRY(compile_tuned(&stored, 0, g, &p->target, (compile_settings){0}, &p->arena, &p->plan, err));
     describe_tensors(p);
+    if (p->target.warn) {
+        p->target.warn(p->target.device, p->plan.mugraph, &p->warnings);
+    }
     return b->calls->load(b, &p->plan, NULL, &(program_options){.next_tokens = -1}, &p->loaded,
                           err);
 }
@@ -78,12 +82,17 @@ void fata_program_close(fata_program *compiled) {
         return;
     }
     device_close(&compiled->device, compiled->loaded);
+    strbuf_free(&compiled->warnings);
     arena_free(&compiled->arena);
     free(compiled);
 }
 
 const fata_tensor *fata_program_tensor(const fata_program *compiled, size_t index) {
     return compiled && index < (size_t)compiled->tensor_count ? &compiled->tensors[index] : NULL;
+}
+
+const char *fata_program_warnings(const fata_program *compiled) {
+    return compiled ? compiled->warnings.text : NULL;
 }
 
 fata_status fata_program_launch(fata_program *compiled, void *const *addresses, size_t count,

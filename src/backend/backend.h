@@ -90,6 +90,8 @@ typedef struct {
                               fata_error *err);
     /* Roughly the time that a kernel adds to a launch, to rank candidates. */
     double (*estimate_ns)(const void *device, const block_graph *b, const launch_shape *launch);
+    /* Appends a line for each kernel that is far above its floor, with the reason. May be NULL. */
+    void (*warn)(const void *device, const mugraph *m, strbuf *out);
     const void *device;
     /* Settings that are worth timing, up to one with no `in_flight`. May be NULL. */
     const launch_shape *launches;

@@ -14,12 +14,14 @@ static bool has_code(const mugraph *m, const block_graph *b) {
     return false;
 }
 
-static void describe_code(const block_graph *b, strbuf *out) {
+/* A launch of its own is always tiles. */
+static void describe_code(const block_graph *b, bool separate, strbuf *out) {
     contraction_form contraction;
     attention_form attention;
-    strbuf_puts(out, form_contraction(b, &contraction) ? "contraction"
-                     : form_attention(b, &attention)   ? "attention"
-                                                       : "loops");
+    strbuf_puts(out, separate                            ? "tiles"
+                     : form_contraction(b, &contraction) ? "contraction"
+                     : form_attention(b, &attention)     ? "attention"
+                                                         : "tiles");
     for (const cut *c = b->cuts; c < b->cuts + b->cut_count; c++) {
         strbuf_printf(out, "%s%d", c == b->cuts ? " " : "x", c->parts);
         if (c->cyclic) {
@@ -33,7 +35,7 @@ static int describe_codes(const mugraph *m, const mugraph *other, strbuf *out) {
     for (int i = 0; i < m->codes.count; i++) {
         if (!has_code(other, m->codes.at[i]) && described++ < MOST_DESCRIBED) {
             strbuf_puts(out, described > 1 ? ", " : "");
-            describe_code(m->codes.at[i], out);
+            describe_code(m->codes.at[i], m->launch.separate, out);
         }
     }
     if (described > MOST_DESCRIBED) {
@@ -46,6 +48,7 @@ void describe_mugraph(const mugraph *m, const mugraph *other, strbuf *out) {
     if (!describe_codes(m, m->codes.count > MOST_DESCRIBED / 2 ? other : NULL, out)) {
         strbuf_puts(out, "the same kernels");
     }
+    strbuf_puts(out, m->launch.separate && m->kernels.count > 1 ? "; separate launches" : "");
     const struct {
         const char *name;
         int value;

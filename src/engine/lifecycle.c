@@ -89,15 +89,6 @@ static fata_status open_device(fata_model *m, fata_model_options *options, fata_
                            sizeof options->kv_tokens, err);
 }
 
-static bool has_f32_cache(const mugraph *kernels) {
-    bool found = false;
-    for (int i = 0; i < kernels->tensors.count; i++) {
-        const tensor_layout *layout = &kernels->tensors.at[i].layout;
-        found |= layout->role == ROLE_STATE && layout->type == DTYPE_F32;
-    }
-    return found;
-}
-
 static fata_status open_model(fata_model *m, const char *name, fata_model_options *options,
                               fata_error *err) {
     format_choice formats;
@@ -122,11 +113,6 @@ static fata_status open_model(fata_model *m, const char *name, fata_model_option
     TRY(load_tensors(m, options, err));
     const step_graph *step = &m->buckets[0].step;
     const mugraph *layouts = m->buckets[0].plan.mugraph;
-    if (m->device.on_gpu && has_f32_cache(layouts)) {
-        engine_report_fallback(m, "running as slow loops",
-                               "tensor cores would round a float32 model; for speed, convert it to "
-                               "bfloat16 or float16");
-    }
     TRY(kv_cache_open(&m->kv, m->tensors.pages, step->positions, !options->no_prefix_cache, err));
     m->info.rank = m->backend->processes.rank;
     const float *logits = m->tensors.addresses[mugraph_find_tensor(layouts, STEP_LOGITS)];

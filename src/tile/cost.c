@@ -7,6 +7,7 @@
 #include "ir/expr.h"
 #include "ir/runs.h"
 #include "tile/choose.h"
+#include "tile/floor.h"
 #include "tile/lower.h"
 
 static const double LAUNCH_NS = 1000;
@@ -26,6 +27,11 @@ static const double STORE_BYTES_A_NS = 28;
 static const double CACHED_BYTES = 16 << 20; /* So much is still in L2 when it is read again. */
 static const double L1_BYTES = 64 << 10;
 enum { SECTOR = 32, LINE = 128, SLICE_BYTES = 2048, SCHEDULERS = 4 };
+
+tile_rates tile_card_rates(void) {
+    return (tile_rates){LAUNCH_NS,       MEMORY_BYTES_A_NS,       L2_BYTES_A_NS, CYCLE_NS,
+                        TENSOR_CYCLE_NS, SCHEDULERS * WARP_LANES, SECTOR};
+}
 
 /* Of one tile of the grid. */
 typedef struct {

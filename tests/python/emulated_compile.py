@@ -6,12 +6,14 @@ import ctypes
 import inspect
 import os
 import sys
+import warnings
 
 import compile_cases
 import fata
 import torch
 import transformers
 from compile_cases import attention_inputs, check, compiled
+from fata._graph.call import torch_tensors
 from fata._graph.program import Program
 from fata._torch import launch
 from opinfo_cases import Tally, check_operator
@@ -89,6 +91,25 @@ def compositions(*seeds):
     tally = Tally()
     tally.check([random_case(int(seed), "cpu") for seed in seeds])
     tally.assert_right()
+
+
+def slow_kernels():
+    """A graph and a compiled function each warn once, and name the caller's line."""
+    x = launch.relaid(torch.randn(512, 1024, 8).bfloat16(), (8192, 8, 1))
+    graph = fata.new_kernel_graph()
+    graph.mark_output(
+        graph.exp(graph.slice(graph.new_input(x.shape, dtype=fata.bfloat16), 2, 0, 1))
+    )
+    torch_tensors.open_on_cpu, torch_tensors.launcher = open_program, launcher
+    function = compiled(lambda x: x[..., :1].exp())
+    for call in (lambda: graph(inputs=[x])[0], lambda: function(x)):
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", RuntimeWarning)
+            results = [call(), call()]
+        (warning,) = [w for w in caught if w.category is RuntimeWarning]
+        assert "in scattered pieces of 2 bytes" in str(warning.message)
+        assert warning.filename == __file__, warning.filename
+        torch.testing.assert_close(results[1], x[..., :1].exp())
 
 
 def semantics(*names):

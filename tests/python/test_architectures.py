@@ -7,6 +7,7 @@ from fata_cli import TINY_LLAMA, Fata, random_model
 from program_cases import shrunken
 
 ARCHITECTURES = ["sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120"]
+FAMILIES = ["mistral-7b", "gemma-3-1b", "phi-3-mini"]
 KERNELS = [
     *[("qwen3-8b", arch, 1) for arch in ARCHITECTURES],
     ("qwen3-8b", "sm_86", 16),
@@ -46,26 +47,36 @@ def test_no_spills(compile_model, model, arch, rows):
     assert set(re.findall(r"(\d+) bytes spill stores", result.stderr)) == {"0"}, result.stderr
 
 
-@pytest.mark.parametrize("rows", [1, 512])
-@pytest.mark.parametrize("shape", ["mistral-7b", "gemma-3-1b", "phi-3-mini"])
-def test_families_take_the_primitives(compile_model, shape, rows):
-    """A chunk has no code for its products, which go to cuBLAS."""
-    source = compile_model(f"random:{shape}", "--emit", "cuda", "--rows", rows).stdout.decode()
+@pytest.mark.parametrize("shape", FAMILIES)
+def test_families_take_the_primitives(compile_model, shape):
+    source = compile_model(f"random:{shape}", "--emit", "cuda").stdout.decode()
     found = {}
     for code in source.split("\n// Block graph ")[1:]:
         name = re.search(r"first used by (?:layers\.\d+\.)?(\S+)\.", code)[1]
         found.setdefault(name, set()).update(re.findall(r"typedef (\w+)<.*> P;", code))
-    wanted = {"attention": {"Causal" if rows == 512 else "Attention"}}
-    if rows < 512:
-        wanted |= {name: {"Contraction"} for name in ["q", "k", "o", "gate_up", "down", "head"]}
+    wanted = {"attention": {"Attention"}}
+    wanted |= {name: {"Contraction"} for name in ["q", "k", "o", "gate_up", "down", "head"]}
     assert {name: found[name] for name in wanted} == wanted
+
+
+@pytest.mark.parametrize("shape", FAMILIES)
+def test_prefill_attends_on_tensor_cores_and_skips_what_is_masked(compile_model, shape):
+    tiles = compile_model(f"random:{shape}", "--emit", "tiles", "--rows", 512).stdout.decode()
+    codes = [code for code in tiles.split("\nblock ") if " : state " in code]
+    attentions = [code for code in codes if " = weigh[" in code]
+    assert attentions
+    for code in attentions:
+        assert code.count('atom="wgmma.') == 2
+        assert re.search(r"loop over=\w+ (start=.* )?limit=", code)
 
 
 def test_wide_attention_fits_a_card_with_little_shared_memory(compile_model, tmp_path):
     path = tmp_path / "wide.fata"
     path.write_text(shrunken("mha", heads=32, queries=16, positions=4096, head_dim=128))
-    source = compile_model(path, "--emit", "cuda", "--arch", "sm_89").stdout
-    assert b"typedef Flash<" in source
+    tiles = compile_model(path, "--emit", "tiles", "--arch", "sm_89").stdout.decode()
+    (attention,) = [code for code in tiles.split("\nblock ") if 'atom="mma.bf16"' in code]
+    assert attention.count('atom="mma.bf16"') == 2 and " = weigh[" in attention
+    assert int(re.search(r"resources .*shared_bytes=(\d+)", attention)[1]) <= 99 * 1024
 
 
 def test_cache(compile_model, cache, tmp_path):

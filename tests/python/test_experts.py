@@ -216,15 +216,24 @@ def test_bench_counts_the_chosen_experts(open_model, batch, tmp_path):
 
 @pytest.mark.parametrize("shape", ["qwen3-30b-a3b", "mixtral-8x7b"])
 @pytest.mark.parametrize(
-    ("rows", "arch", "weights"),
-    [(1, "sm_90", "stored"), (16, "sm_86", "int4"), (512, "sm_90", "int4")],
+    ("rows", "arch", "weights"), [(1, "sm_90", "stored"), (16, "sm_86", "int4")]
 )
 def test_experts_take_the_primitives(build_dir, shape, rows, arch, weights):
     flags = ["--emit", "cuda", "--rows", rows, "--arch", arch, "--weights", weights]
     source = Fata(build_dir)("compile", f"random:{shape}", *flags).stdout.decode()
-    primitive = "Grouped" if rows == 512 else "Routes"
-    codes = [code for code in source.split("\n// Block graph ") if f"typedef {primitive}<" in code]
+    codes = [code for code in source.split("\n// Block graph ") if "typedef Routes<" in code]
     assert [re.search(r"layers\.0\.(\w+)", code)[1] for code in codes] == ["gate_up", "down"]
+
+
+@pytest.mark.parametrize("shape", ["qwen3-30b-a3b", "mixtral-8x7b"])
+def test_prefill_groups_the_rows_of_each_expert(build_dir, shape):
+    """Two passes count and list each expert's rows, and the third decodes and multiplies."""
+    flags = ["--emit", "tiles", "--rows", 512, "--weights", "int4"]
+    codes = Fata(build_dir)("compile", f"random:{shape}", *flags).stdout.decode().split("\nblock ")
+    heads = [code.partition("\n")[0] for code in codes]
+    products = [code for code in codes if " = decode[" in code and 'atom="wgmma.' in code]
+    assert [re.search(r"layers\.0\.(\w+)", code)[1] for code in products] == ["gate_up", "down"]
+    assert [heads.count(code.partition("\n")[0]) for code in products] == [3, 3]
 
 
 def test_bad_configs_are_refused_before_the_weights(library, tmp_path):

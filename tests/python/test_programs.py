@@ -87,9 +87,10 @@ def test_printed_model_compiles_to_the_same_plan(fata, tmp_path):
     model = random_model(tmp_path, TINY_LLAMA)
     fata("compile", model, "--rows", 4, "--emit", "graph", "-o", tmp_path / "step.fata")
     # The CUDA and the estimate differ, since a program is called and a model loops over steps.
+    env = {"FATA_CUDA_TARGET": "calls=megakernel"}
     for level in ("graph", "mugraph", "plan"):
         expected = fata("compile", model, "--rows", 4, "--emit", level).stdout
-        found = fata("compile", tmp_path / "step.fata", "--emit", level).stdout
+        found = fata("compile", tmp_path / "step.fata", "--emit", level, env=env).stdout
         # Only a model owns its weights, and so may pad them.
         found, expected = (re.sub(rb" called| padded", b"", text) for text in (found, expected))
         assert found.partition(b"estimate_ns=")[0] == expected.partition(b"estimate_ns=")[0]
@@ -111,12 +112,14 @@ def test_failures_name_the_file_and_the_place(fata, tmp_path):
         ("gather({0}, 0, {0})", 60),
     ],
 )
-def test_a_chain_of_views_is_cut_into_kernels(fata, tmp_path, link, length):
+@pytest.mark.parametrize("calls", ["megakernel", "separate"])
+def test_a_chain_of_views_is_cut_into_kernels(fata, tmp_path, link, length, calls):
     """In one kernel the first would overrun the stack, and the others would take 2^60 steps."""
     lines = [f"x{i + 1} = {link.format(f'x{i}')}" for i in range(length)]
     path = tmp_path / "chain.fata"
     path.write_text("\n".join(["fata 1", "x0 = iota(8)", *lines, f"output y = x{length}"]))
-    assert fata("compile", path, "--emit", "mugraph").stdout.count(b"\nstage ") > 2
+    result = fata("compile", path, "--emit", "mugraph", env={"FATA_CUDA_TARGET": f"calls={calls}"})
+    assert result.stdout.count(b"\nstage ") > 2
 
 
 def test_decimal_comma_locale_changes_nothing(build_dir, tmp_path):

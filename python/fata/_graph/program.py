@@ -2,7 +2,9 @@
 
 import itertools
 import math
+import sys
 import threading
+import warnings
 from collections.abc import Sequence
 from ctypes import byref, c_void_p
 from dataclasses import dataclass
@@ -28,6 +30,14 @@ class Dense:
         return 1 + sum((n - 1) * step for n, step in zip(self.dims, self.strides, strict=True))
 
 
+def _user_level() -> int:
+    """The stack level of the nearest caller outside Fata and PyTorch."""
+    level, frame = 1, sys._getframe(1)
+    while frame.f_back and frame.f_globals.get("__name__", "").split(".")[0] in ("fata", "torch"):
+        level, frame = level + 1, frame.f_back
+    return level
+
+
 class Program:
     """A fata_program. Its owner closes it once its launches have ended. A lock serializes calls."""
 
@@ -41,6 +51,13 @@ class Program:
         self._error = Error()
         self._addresses: Any = (c_void_p * 0)()
         self._lock = threading.Lock()
+
+    def warn(self) -> None:
+        """Gives a RuntimeWarning for each kernel that is far above its floor."""
+        text = library().fata_program_warnings(self._handle) or b""
+        for line in text.decode(errors="replace").splitlines():
+            message = f"Fata's {line.removeprefix('warning: ')}"
+            warnings.warn(message, RuntimeWarning, stacklevel=_user_level())
 
     def check_outputs(self, buffers: Sequence[Dense]) -> None:
         """Checks that the buffers have the types and sizes that the program writes. A launch takes

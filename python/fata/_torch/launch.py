@@ -36,6 +36,7 @@ class Kernel:
         self._ordinal = device.index if on_gpu else None
         self._handle: int | None = None
         self._stream: torch.cuda.Stream | None = None
+        program.warn()
 
     def _change_stream(self, handle: int) -> None:
         if torch.cuda.is_current_stream_capturing():

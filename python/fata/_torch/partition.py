@@ -24,7 +24,7 @@ from fata._torch.sizes import CAPACITY, Sizes, has_tensor, traced
 # The rows that one pass over a matrix serves.
 MOST_ROWS = 16
 MOST_QUERIES = 256
-# A product with no more multiplications is quick even in generic loops.
+# A product with no more multiplications is quick however it is computed.
 SMALL_PRODUCT = 2**22
 # A kernel's argument holds at most this many addresses.
 MOST_TENSORS = 500

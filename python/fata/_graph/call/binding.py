@@ -86,6 +86,7 @@ class Binder:
                 weakref.finalize(self, close).atexit = False
                 program.check_outputs(self._outputs)
                 self._programs[device, orders] = program
+                program.warn()
 
     def bind(self, given: Sequence[Given], opener: Opener = open_on_cpu) -> Binding:
         self._check(given)

@@ -5,6 +5,7 @@
 
 #include "backend/cuda/codegen/estimate.h"
 #include "backend/cuda/codegen/tiling.h"
+#include "backend/cuda/codegen/warnings.h"
 #include "backend/cuda/device/abi.h"
 #include "base/util.h"
 
@@ -152,6 +153,7 @@ compile_target cuda_target(const cuda_device *device) {
                  .copies_weights = true},
         .plan_loads = plan_loads,
         .estimate_ns = cuda_estimate_ns,
+        .warn = cuda_warn,
         .device = device,
         .launches = launches,
         .calls = device->calls,
