@@ -87,13 +87,26 @@ static bool is_affine(const block_graph *b, expr_id offset) {
 }
 
 /* How many rows lie between those of neighbouring lanes. */
-static int rows_apart(const tile_program *p, const tile_op *op) {
+static int rows_apart(const tile_program *p, index_set rows) {
     int most = 1;
-    FOR_EACH_INDEX(index, op->indices & ~index_bit(op->index)) {
+    FOR_EACH_INDEX(index, rows) {
         const tile_axis *axis = &p->schedule.axes[index];
         most = axis_threads(axis) % WARP_LANES ? MAX(most, axis_run(axis)) : most;
     }
     return most;
+}
+
+/* The index along which neighbours read one element, or the next: as in x[i / 2]. Or NO_INDEX. */
+static int repeating_index(const block_graph *b, expr_id offset) {
+    affine form = expr_affine(b, offset);
+    for (int i = 0; i < form.count; i++) {
+        const expr *e = block_expr(b, form.terms[i].atom);
+        if (e->op == OP_QUOTIENT && block_expr(b, e->args[0])->op == OP_INDEX &&
+            llabs(form.terms[i].factor) <= 2) {
+            return index_last(block_expr(b, e->args[0])->free);
+        }
+    }
+    return NO_INDEX;
 }
 
 static void count_access(tally *t, const tile_op *op, usage *u, double times) {
@@ -102,15 +115,16 @@ static void count_access(tally *t, const tile_op *op, usage *u, double times) {
     const store *s = op->kind == TILE_STORE ? &b->stores.at[op->store] : NULL;
     const tensor_layout *layout = &b->params.at[s ? s->param : block_expr(b, op->node)->param];
     expr_id offset = s ? s->offset : block_expr(b, op->node)->args[0];
+    int index = op->index == NO_INDEX ? repeating_index(b, offset) : op->index;
     double element = layout_element_bytes(layout);
     double accesses = registers_of(p, op->indices) / op->width;
-    const tile_axis *axis = op->index == NO_INDEX ? &(tile_axis){0} : &p->schedule.axes[op->index];
+    const tile_axis *axis = index == NO_INDEX ? &(tile_axis){0} : &p->schedule.axes[index];
     int lanes = 1 << __builtin_popcount(tile_threads(&p->schedule, op->indices) % WARP_LANES);
     int neighbours = 1 << __builtin_popcount(axis_threads(axis) % WARP_LANES);
-    double row = op->index == NO_INDEX ? 1 : (double)b->extents[op->index];
+    double row = index == NO_INDEX ? 1 : (double)b->extents[index];
     double pitch = MAX(axis_run(axis), op->width) * element;
-    bool narrow = row * element < SECTOR && op->index != NO_INDEX;
-    int apart = narrow ? rows_apart(p, op) : 1;
+    bool narrow = row * element < SECTOR && index != NO_INDEX;
+    int apart = narrow ? rows_apart(p, op->indices & ~index_bit(index)) : 1;
     double lines = narrow ? ceil(lanes * fmin(apart * row * element, LINE) / neighbours / LINE)
                           : lanes / neighbours * ceil(neighbours * fmin(pitch, LINE) / LINE);
     double piece = fmin(s ? neighbours * op->width : axis_size(axis), row) * element;
