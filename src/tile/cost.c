@@ -349,14 +349,17 @@ static double units_ns(const tile_program *p, const usage *u) {
 /* One block has its SM to itself. Two warpgroups hide each other's arithmetic. */
 static double product_ns(const tile_program *p, const usage *u) {
     bool paired = p->schedule.threads > WARPGROUP_WARPS * WARP_LANES;
-    double own = fmax(units_ns(p, u), u->instructions * CYCLE_NS * (paired ? 2.7 : 2)) + u->wait_ns;
+    double cycles = paired ? 2.7 : 2; /* From one instruction of a warp to its next. */
     bool lags = false;
     bool computes = false;
     for (const tile_op *op = tile_at(p, 1); op < tile_at(p, p->ops.count); op++) {
         lags |= op->lags;
         computes |= op->kind == TILE_MAP || op->kind == TILE_DECODE ||
                     (op->kind == TILE_MMA && !op->atom->asynchronous);
+        /* Its three products wait for each other. */
+        cycles = op->kind == TILE_MMA && op->atom->type == DTYPE_F32 && !paired ? 4 : cycles;
     }
+    double own = fmax(units_ns(p, u), u->instructions * CYCLE_NS * cycles) + u->wait_ns;
     /* A warp's own products are among its instructions. */
     computes &= p->schedule.atom_warps > 1 || paired;
     double exposed = !computes ? 0 : (lags ? 0.3 : 0.45) + (paired ? 0 : 0.35);
