@@ -153,6 +153,20 @@ def test_report(fata, store, where, source):
     assert result.stderr == ""
 
 
+def test_a_default_of_separate_launches_is_checked_and_stored(fata, store, write):
+    path = write(
+        "fata 1\ninput x: bf16[300, 512]\nweight w: bf16[512, 512]\nweight v: bf16[512, 512]\n"
+        "output y = bf16(linear(bf16(relu(linear(x, w))), v))"
+    )
+    default = fata("compile", path, "--emit", "mugraph").stdout
+    report = fata("optimize", path, *SM_90).stdout.decode()
+    assert "default: tiles, tiles; separate launches\n" in report
+    error = re.search(r"winner 0: equal: .*; error against float64 (\S+?),? ", report)[1]
+    assert 0 < float(error) < 2**-7
+    assert json.loads(only_file(store).read_text())["pieces"] == []
+    assert fata("compile", path, "--emit", "mugraph").stdout == default
+
+
 def test_json_has_the_figures_and_the_report_moves_to_stderr(fata):
     result = fata("optimize", ATTENTION, *SM_90, "--json")
     figures = json.loads(result.stdout)

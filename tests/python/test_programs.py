@@ -65,10 +65,13 @@ def test_program_compiles_to_a_cubin(fata):
 
 
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="no nvcc")
-@pytest.mark.parametrize(("name", "mode"), [("layer", "-cubin"), ("ntrans", "-c")])
+@pytest.mark.parametrize(("name", "mode"), [("layer", "-cubin"), ("ntrans", "-c"), ("", "-c")])
 def test_emitted_cuda_builds_alone_with_nvcc(fata, tmp_path, name, mode):
-    fata("compile", EXAMPLES[name], "-o", tmp_path / "kernel.cu")
-    command = ["nvcc", "-arch=sm_90", mode, "kernel.cu"]
+    """The last is a product with wgmma."""
+    product = tmp_path / "product.fata"
+    product.write_text("fata 1\ninput x: bf16[1024, 1024]\noutput y = matmul(x, x)")
+    fata("compile", EXAMPLES.get(name, product), "-o", tmp_path / "kernel.cu")
+    command = ["nvcc", "-gencode", "arch=compute_90a,code=sm_90a", mode, "kernel.cu"]
     result = subprocess.run(
         command, cwd=tmp_path, capture_output=True, text=True, timeout=TIMEOUT_S, check=False
     )

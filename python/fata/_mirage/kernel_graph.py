@@ -98,7 +98,7 @@ class KernelGraph(Operators):
         return [Tensor(self._builder, value) for value in values]
 
     def __call__(self, inputs: Sequence[Any], stream: Any = None) -> list[Any]:
-        """Returns new tensors of the inputs' kind and device. On a GPU it queues one kernel on the
+        """Returns new tensors of the inputs' kind and device. On a GPU it queues its kernels on the
         stream, by default PyTorch's current one. A graph's launches must not overlap."""
         if self._caller is None:
             caller = Caller(self._builder)
