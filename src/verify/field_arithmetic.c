@@ -128,6 +128,9 @@ static number apply_to_infinity(const world *w, op_kind op, const number *args) 
         return exponential(w, args[0]);
     case OP_SELECT:
         return keyed(w, op, args, 3);
+    case OP_EQUAL:
+        /* A kernel's log-sum-exp has terms. Another unknown might itself be -inf. */
+        return args[first].kind == NUMBER_LOGARITHM ? number_whole(0) : UNDEFINED;
     default:
         return UNDEFINED;
     }

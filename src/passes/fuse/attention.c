@@ -214,6 +214,14 @@ static expr_id lower_values(kernel_builder *d, const node *n, domain all, int t)
     return lower(d, n->args[1], all.at + n->shape.rank - values->shape.rank);
 }
 
+/* The sink takes its share of the weight, and all of it from a row that sees no key. */
+static expr_id join_sink(block_graph *b, expr_id mean, expr_id total, expr_id sink) {
+    expr_id odds = expr_apply(b, OP_EXP, expr_apply(b, OP_SUB, sink, total, 0), 0, 0);
+    expr_id share = expr_apply(b, OP_DIV, mean, expr_apply(b, OP_ADD, expr_real(b, 1), odds, 0), 0);
+    expr_id sees_none = expr_apply(b, OP_EQUAL, total, expr_real(b, -INFINITY), 0);
+    return expr_apply(b, OP_SELECT, sees_none, expr_real(b, 0), share);
+}
+
 expr_id lower_attention(kernel_builder *d, node_id id, const expr_id *subscripts) {
     const fuser *f = d->fuser;
     const node *n = graph_node(f->graph, id);
@@ -234,7 +242,15 @@ expr_id lower_attention(kernel_builder *d, node_id id, const expr_id *subscripts
     expr_id limit =
         mask.op == OP_SELECT && reads_state(b) ? limit_of(b, mask.args[0], mask.args[2], t, 0) : 0;
     d->has_huge_scores |= f->precisions[scored].may_be_huge;
-    return expr_reduce(b, OP_SOFTMAX, t, limit ? mask.args[1] : score, value, limit);
+    score = limit ? mask.args[1] : score;
+    expr_id mean = expr_reduce(b, OP_SOFTMAX, t, score, value, limit);
+    node_id sink = f->choices[id].sink;
+    if (!sink) {
+        return mean;
+    }
+    expr_id total = expr_reduce(b, OP_LOGSUMEXP, t, score, 0, limit);
+    const expr_id *row = all.at + n->shape.rank - graph_node(f->graph, sink)->shape.rank;
+    return join_sink(b, mean, total, lower(d, sink, row));
 }
 
 /* Finds grouped-query attention: the first axis along which neighbouring heads read the same

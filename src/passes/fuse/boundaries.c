@@ -74,7 +74,7 @@ static void match_softmax(fuser *f, node_id matmul) {
     node_id scores = operand_of(f, exponent, 0);
     node_id top = operand_of(f, exponent, 1);
     node_id denominator = operand_of(f, weights, 1);
-    bool sinks = !fuses_launches(f) && adds_sink(f, denominator, top);
+    bool sinks = adds_sink(f, denominator, top);
     bool shifts = is_private(f, exponent, OP_SUB, 1) && is_private(f, top, OP_MAX, 1 + sinks) &&
                   operand_of(f, top, 0) == scores;
     node_id total = sinks && shifts ? operand_of(f, denominator, 0) : denominator;
