@@ -349,14 +349,16 @@ static number reduce(frame *f, const expr *x) {
 static number reduce_or_recall(frame *f, expr_id id) {
     evaluation *s = f->shared;
     const expr *x = block_expr(f->code, id);
-    if (!s->loops || block_real_points(f->code, x->free) > 0x1p62) {
+    if (s->loops && !s->results) {
+        s->results = calloc(KEPT_RESULTS, sizeof *s->results);
+    }
+    if (!s->loops || !s->results || block_real_points(f->code, x->free) > 0x1p62) {
         return reduce(f, x);
     }
     kept_result wanted = {f->kernel, f->block, id, .drawn = f->drawn ? f->drawn->value : 0};
     FOR_EACH_INDEX(index, x->free) {
         wanted.place = wanted.place * f->code->extents[index] + f->bound[index];
     }
-    s->results = s->results ? s->results : xcalloc(KEPT_RESULTS, sizeof *s->results);
     uint64_t start =
         random_bits(random_bits((unsigned)f->kernel, (unsigned)id), (unsigned)f->block);
     kept_result *kept = &s->results[(start + (uint64_t)wanted.place) % KEPT_RESULTS];

@@ -50,9 +50,11 @@ static void compare(void *user, world *w, tally *t) {
     const mu_tensor *tensor = &s->mugraph->tensors.at[s->tensor];
     node_id id =
         tensor->layout.role == ROLE_STATE ? last_version_of(s->graph, tensor->node) : tensor->node;
-    /* The node itself is computed, though later kernels read it as an input. */
+    /* The node itself is computed, though later kernels read it as an input. But an output that is
+     * a cache only copies what another kernel has appended. */
     const char *own = s->cuts[id];
-    s->cuts[id] = NULL;
+    bool copies = tensor->layout.role != ROLE_STATE && graph_node(s->graph, id)->op == OP_APPEND;
+    s->cuts[id] = copies ? own : NULL;
     graph_eval *eval = graph_eval_new(s->graph, w, &(graph_eval_options){.cuts = s->cuts});
     s->cuts[id] = own;
     s->trial += w->arithmetic->is_exact;
