@@ -25,6 +25,7 @@ typedef struct {
     fuser start; /* It has the inputs and outputs, and the choices so far. */
     price_list prices;
     bool *is_open; /* By node: whether it is to be stored is worth a try. */
+    bool varies;   /* The program has a scalar. */
     double ns;
     int64_t lowered;
 } search;
@@ -84,11 +85,16 @@ static bool views_state(const graph *g, node_id id) {
                : n->op == OP_APPEND || (n->op == OP_INPUT && n->role == ROLE_STATE);
 }
 
+static bool views_gather(const graph *g, node_id id) {
+    return graph_node(g, viewed_by(g, id))->op == OP_GATHER;
+}
+
 static void note_operand(search *s, node_id product, node_id operand) {
     const fuser *f = &s->start;
     node_id base = viewed_by(f->graph, operand);
     dtype type = f->precisions[product].type;
-    if (views_state(f->graph, operand)) {
+    /* Keys whose count is a scalar are gathered, and a copy would have all that could exist. */
+    if (views_state(f->graph, operand) || (s->varies && views_gather(f->graph, operand))) {
         return;
     }
     const node_id both[] = {base, operand};
@@ -141,8 +147,16 @@ static bool views_pages(const graph *g, node_id id) {
     return passes ? views_pages(g, n->args[0]) : n->op == OP_INPUT && n->page_table;
 }
 
-/* Scores keep every bit, from their product on. Those of paged keys stay in their softmax's kernel,
- * since only its mask says which pages exist. */
+static bool has_scalars(const graph *g) {
+    bool found = false;
+    for (node_id id = 1; id < g->nodes.count; id++) {
+        found |= graph_node(g, id)->op == OP_INPUT && graph_node(g, id)->role == ROLE_SCALAR;
+    }
+    return found;
+}
+
+/* Scores keep every bit, from their product on. Where keys are paged or a scalar may count them,
+ * scores stay in their softmax's kernel, since only its mask says which keys exist. */
 static void settle_scores(const search *s) {
     const fuser *f = &s->start;
     const graph *g = f->graph;
@@ -152,7 +166,8 @@ static void settle_scores(const search *s) {
         node_choice *c = &f->choices[id];
         scored[c->scores] = true;
         c->edge_type = scored[id] && n->op == OP_MATMUL ? DTYPE_F32 : c->edge_type;
-        if (scored[id] && n->op == OP_MATMUL && !c->scores && views_pages(g, n->args[1])) {
+        if (scored[id] && n->op == OP_MATMUL && !c->scores &&
+            (s->varies || views_pages(g, n->args[1]))) {
             c->stored = s->is_open[id] = false;
         }
         for (int i = 0; i < op_table[n->op].arity && n->op != OP_MATMUL; i++) {
@@ -300,7 +315,8 @@ void fuse_launches(const graph *g, const fuse_target *target, const cost_model *
     mugraph outer;
     search s = {.start = fuser_new(g, target, a, &outer),
                 .prices.model = model,
-                .is_open = ARENA_NEW(a, bool, g->nodes.count)};
+                .is_open = ARENA_NEW(a, bool, g->nodes.count),
+                .varies = has_scalars(g)};
     find_attention(&s.start);
     choose_first_state(&s);
     settle_scores(&s);
