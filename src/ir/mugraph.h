@@ -44,7 +44,7 @@ typedef struct {
     int prefill_rows;
     int ring_slots, in_flight;
     int loaders; /* Warps that fill the ring. */
-    /* Only for an estimate, of which the search needs thousands: few schedules are tried. */
+    /* Only for an estimate, of which the search needs thousands: no tile program is made. */
     bool hasty;
 } launch_shape;
 

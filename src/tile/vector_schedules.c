@@ -20,7 +20,6 @@ enum {
     MOST_REUSES = 4,
     FIXED_TERMS = 4, /* Of a lane, before more lanes share a sum that has one order. */
     MOST_FIXED_TERMS = 32,
-    HASTY_ELEMENTS = 16,
 };
 
 /* A tensor with less than this share of the largest one's bytes shapes no layout. */
@@ -324,14 +323,6 @@ void offer_vector_schedules(chooser *c, const block_graph *b) {
     int fixed = c->machine->fixed_threads;
     int usual = fixed ? __builtin_ctz((unsigned)fixed) : USUAL_THREAD_BITS;
     index_set holdable = s.repeats & ~(c->machine->dynamic_rows ? index_bit(PREFILL_ROW_INDEX) : 0);
-    for (int variant = 0; variant < (s.reduced ? 4 : 1) && c->machine->hasty; variant++) {
-        offer(c, &source, &s,
-              (choices){usual, LANE_BITS, HASTY_ELEMENTS, variant & 1,
-                        .held = s.held | (variant & 2 ? 0 : holdable)});
-    }
-    if (c->machine->hasty && c->source.block) {
-        return;
-    }
     for (int lead = s.reduced ? 1 : LANE_BITS;
          lead <= (fixed || !s.reduced ? usual : MOST_THREAD_BITS); lead++) {
         for (int variant = 0; variant < (s.reduced ? 4 : s.leading > 1 ? 2 : 1); variant++) {

@@ -92,6 +92,17 @@ static double attention_ns(const block_graph *b, const attention_tiling *t) {
            scores_ns(b, form);
 }
 
+/* Stands in for a tile program's own estimate, which is slow to make. */
+static double stores_ns(const block_graph *b) {
+    double ns = 0;
+    for (const store *s = b->stores.at; s < b->stores.at + b->stores.count; s++) {
+        index_set inner = index_bit(store_inner_index(b, s));
+        double operations = work_operations(b, s->value, s->domain & ~inner, inner, NULL, 0);
+        ns += TRIP_NS + spread_ns(operations, CONSUMERS);
+    }
+    return ns;
+}
+
 double cuda_estimate_ns(const void *device, const block_graph *b, const launch_shape *launch) {
     arena scratch = {0};
     launch_code separate = {.block = *b};
@@ -103,7 +114,7 @@ double cuda_estimate_ns(const void *device, const block_graph *b, const launch_s
     }
     double tiles_ns = t.tiles ? t.tiles->estimate_ns : separate.ns;
     arena_free(&scratch);
-    if (t.kind == TILED_PROGRAM) {
+    if (t.kind == TILED_PROGRAM && !launch->hasty) {
         return tiles_ns;
     }
     work_bytes reads = work_reads(b);
@@ -112,9 +123,11 @@ double cuda_estimate_ns(const void *device, const block_graph *b, const launch_s
     if (t.kind == TILED_CONTRACTION) {
         ns = contraction_ns(b, &t.contraction, reads.edges);
         block_bytes -= reads.edges;
-    } else {
+    } else if (t.kind == TILED_ATTENTION) {
         ns = attention_ns(b, &t.attention);
         block_bytes *= t.attention.member_tiles;
+    } else {
+        ns = stores_ns(b);
     }
     /* A slot takes its time however little it holds. */
     double slots_ns = (double)t.loads.slots * STRIPS * STRIP_BYTES / BLOCK_BYTES_A_NS;

@@ -47,14 +47,15 @@ void tile_code(const cuda_device *device, const block_graph *b, const launch_sha
         out->kind = TILED_ATTENTION;
         bytes = tile_attention(device, b, launch, &out->attention);
     }
-    if (!bytes) {
+    if (!bytes && launch->hasty) {
+        out->kind = TILED_PROGRAM;
+    } else if (!bytes) {
         tile_machine worker = {device->workers,
                                device->arch,
                                TILE_SCRATCH_BYTES,
                                CONSUMERS,
                                .one_order = !launch->called,
-                               .draw = device->draw,
-                               .hasty = launch->hasty};
+                               .draw = device->draw};
         out->kind = TILED_PROGRAM;
         out->tiles = tile_compile(b, &worker, a);
         bytes = out->tiles->scratch_bytes;
