@@ -389,8 +389,9 @@ TEST(layers_are_six_stages_of_shared_tuned_code) {
     }
 }
 
-/* This test is in C so that the sanitizers see the emitter of prefill. */
-TEST(prefill_emits_causal_attention) {
+/* This test is in C so that the sanitizers see the emitter of prefill. Its dense products go to
+ * cuBLASLt, so only attention has atoms. */
+TEST(prefill_attends_on_tensor_cores) {
     static const char *const names[] = {"random:qwen3-0.6b", "random:gpt2"};
     for (int i = 0; i < COUNT_OF(names); i++) {
         fata_compile_options options = {sizeof options, .rows = PREFILL_ROWS};
@@ -398,7 +399,7 @@ TEST(prefill_emits_causal_attention) {
         size_t size;
         fata_error err;
         assert_ok(fata_compile(names[i], &options, &source, &size, NULL, &err), &err);
-        assert_non_null(strstr(source, "typedef Causal<"));
+        assert_non_null(strstr(source, "wgmma.mma_async.sync.aligned.m64n"));
         fata_free(source);
     }
 }
@@ -429,7 +430,7 @@ int main(void) {
         cmocka_unit_test(cached_pages_hold_what_they_claim),
         cmocka_unit_test(pages_are_distinct_and_come_back),
         cmocka_unit_test(weights_take_the_layout_that_the_device_wants),
-        cmocka_unit_test(prefill_emits_causal_attention),
+        cmocka_unit_test(prefill_attends_on_tensor_cores),
         cmocka_unit_test(layers_are_six_stages_of_shared_tuned_code),
         cmocka_unit_test(tiny_prompts_touch_few_pages),
     };

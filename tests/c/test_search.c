@@ -251,21 +251,25 @@ TEST(values_that_are_used_twice_do_not_double_the_search) {
     strbuf_free(&text);
 }
 
-TEST(qk_norm_is_inside_attention) {
+/* The keys' norm goes ahead as one factor a key, so the keys are never written again. */
+TEST(qk_norm_stores_neither_keys_nor_queries) {
     quest q;
     const mugraph *m = best_of(&q, "qknorm_attention");
-    attention_form form = split_attention(m);
-    const block_graph *b = code_of(m, 0);
+    attention_form form;
+    assert_int_equal(m->kernels.count, 3);
+    const block_graph *norm = code_of(m, 0);
+    assert_int_equal(norm->stores.count, 1);
+    assert_int_equal(block_points(norm, norm->stores.at[0].domain), 2 * 4096);
+    const block_graph *b = code_of(m, 1);
+    assert_true(form_attention(b, &form));
+    assert_true(form.split->parts > 1);
+    assert_int_equal(b->params.at[block_expr(b, form.key.load)->param].role, ROLE_INPUT);
     const bool *live = block_live(b, &q.arena);
-    int of_keys = 0;
     int of_queries = 0;
     for (expr_id id = 1; id < b->exprs.count; id++) {
-        if (live[id] && block_expr(b, id)->op == OP_RSQRT) {
-            of_keys += expr_uses(b, id, form.t);
-            of_queries += (block_expr(b, id)->free & form.members) != 0;
-        }
+        const expr *e = block_expr(b, id);
+        of_queries += live[id] && e->op == OP_RSQRT && e->free & form.members;
     }
-    assert_int_equal(of_keys, 1);
     assert_int_equal(of_queries, 1);
     arena_free(&q.arena);
 }
@@ -528,7 +532,7 @@ int main(void) {
         cmocka_unit_test(repeated_heads_with_a_late_division_are_attention),
         cmocka_unit_test(a_distance_is_never_multiplied_out),
         cmocka_unit_test(values_that_are_used_twice_do_not_double_the_search),
-        cmocka_unit_test(qk_norm_is_inside_attention),
+        cmocka_unit_test(qk_norm_stores_neither_keys_nor_queries),
         cmocka_unit_test(only_hopper_merges_in_a_cluster),
         cmocka_unit_test(threads_change_no_candidate),
         cmocka_unit_test(equal_layers_are_searched_once),

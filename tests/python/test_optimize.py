@@ -45,6 +45,12 @@ def store(tmp_path, monkeypatch) -> Path:
 
 
 @pytest.fixture
+def exact_products(monkeypatch):
+    """With AVX-512 BF16, a softmax's weights are rounded to bf16, which a result in f32 shows."""
+    monkeypatch.setenv("FATA_CPU_ROUTINES", "portable")
+
+
+@pytest.fixture
 def fata(build_dir):
     return Fata(build_dir)
 
@@ -242,6 +248,7 @@ def test_an_estimate_never_replaces_a_timed_result(fata, store):
 
 
 @pytest.mark.parametrize("no_default", [False, True])
+@pytest.mark.usefixtures("exact_products")
 def test_a_spent_budget_still_gives_a_right_result(library, no_default):
     result, report = library.optimize(
         ATTENTION, device=b"cpu", threads=THREADS, budget_seconds=1e-9, no_default=no_default
@@ -410,6 +417,7 @@ def test_opening_refuses_with_a_reason(library, tmp_path, write):
     assert cause.startswith("fata_program_options.size is 0") and not handle
 
 
+@pytest.mark.usefixtures("exact_products")
 def test_launching_refuses_with_a_reason_and_the_program_works_on(library):
     with Program(library, ATTENTION) as program:
         tensors = random_tensors(program)
@@ -458,6 +466,7 @@ def test_an_optimized_model_keeps_its_logits_and_ignores_batch_mates(fata, libra
     check_tuned_model(library, name, untuned)
 
 
+@pytest.mark.usefixtures("exact_products")
 def test_format_1_of_a_program_on_the_cpu(library, store):
     """The stored kernels add in another order than the default's, which shows in the last bits."""
     default = checked_call(library, ATTENTION, attention)
@@ -503,6 +512,7 @@ def test_format_1_of_a_program_whose_cast_did_not_round(fata, library, store):
     assert json.loads(only_file(store).read_text())["format"] == 3
 
 
+@pytest.mark.usefixtures("exact_products")
 def test_a_recipe_for_another_canonical_form_gives_way_to_the_default(fata, library, store):
     fata("optimize", ATTENTION, *CPU, "--no-default")
     path = only_file(store)
@@ -544,6 +554,7 @@ DAMAGES = UNREADABLE | UNFIT
 
 
 @pytest.mark.parametrize("kind", DAMAGES)
+@pytest.mark.usefixtures("exact_products")
 def test_a_bad_file_is_named_and_left_alone(fata, library, store, kind):
     damage, cause = DAMAGES[kind]
 
