@@ -11,7 +11,7 @@ enum { DECODED_VECTOR = 8 };
 static int widest_access(const tile_program *p, const tensor_layout *layout, bool stores) {
     bool in_megakernel = p->machine.fixed_threads > 0;
     bool by_word = layout->role == ROLE_STEP || layout->role == ROLE_STATE ||
-                   (layout->role == ROLE_EDGE && (stores || layout->fenced));
+                   (layout->role == ROLE_EDGE && stores);
     if (layout->role == ROLE_SCALAR || (in_megakernel && by_word) ||
         (stores && dtype_is_integer(layout->type))) {
         return 1;

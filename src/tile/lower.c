@@ -26,6 +26,7 @@ typedef struct {
     tile_list operands; /* The streams and converted tiles that are in scope. */
     index_set closed;   /* Indices whose loops are not open. */
     int depth;
+    bool *stored;  /* By store. */
     visit *visits; /* By node. */
     int walk;
     bool failed;
@@ -143,6 +144,7 @@ static bool find_ready(lowering *l, expr_id id, index_set closed, bool loads, no
 }
 
 static void lower_reducers(lowering *l, const node_list *ready);
+static void join_stores(lowering *l, int index);
 
 /* Lowers all that the nodes need and that depends on no index of `closed`. Loads come first, so
  * that they are in flight together; but an epilogue's would take its product's registers. */
@@ -545,6 +547,9 @@ static void lower_reducers(lowering *l, const node_list *ready) {
         add_weights(l, &group, index, true);
         add_terms(l, &group, index);
     }
+    if (looped && !bounds.start && !bounds.limit) {
+        join_stores(l, index);
+    }
     if (looped) {
         close_loop(l, &outer);
     }
@@ -577,6 +582,25 @@ static void lower_store(lowering *l, int number) {
         tile_op op = {TILE_STORE, s->value, .indices = s->domain, .store = number};
         choose_vectors(l->program, l->source, &op);
         add_evaluating(l, op, s->value, s->offset, s->when);
+        l->stored[number] = true;
+    }
+}
+
+/* A reducer's loop also stores what it has computed anyway, as an argmax its logits. */
+static void join_stores(lowering *l, int index) {
+    const block_graph *b = l->block;
+    if (l->depth > 1 || l->source->rows != NO_INDEX || block_reads_own_stores(b)) {
+        return;
+    }
+    for (int i = 0; i < b->stores.count && !l->failed; i++) {
+        const store *s = &b->stores.at[i];
+        node_list ready = {0};
+        l->walk++;
+        if (!l->stored[i] && s->domain & index_bit(index) && !(s->domain & l->closed) && !s->when &&
+            !find_ready(l, s->value, l->closed, false, &ready) &&
+            !find_ready(l, s->offset, l->closed, false, &ready)) {
+            lower_store(l, i);
+        }
     }
 }
 
@@ -589,13 +613,16 @@ tile_program *tile_lower(const tile_source *source, const tile_machine *machine,
     lowering l = {p, source, b, a, .closed = tile_axes_of_kind(b, schedule, AXIS_LOOP)};
     l.held = ARENA_NEW(a, tile_id, b->exprs.count);
     l.visits = ARENA_NEW(a, visit, b->exprs.count);
+    l.stored = ARENA_NEW(a, bool, b->stores.count);
     node_list roots = {0};
     for (int i = 0; i < b->stores.count && !block_reads_own_stores(b); i++) {
         list_roots(&l, &b->stores.at[i], &roots);
     }
     provide(&l, &roots, l.closed);
     for (int i = 0; i < b->stores.count; i++) {
-        lower_store(&l, i);
+        if (!l.stored[i]) {
+            lower_store(&l, i);
+        }
     }
     if (l.failed || machine->cached) {
         return l.failed ? NULL : p;

@@ -221,7 +221,9 @@ static void fix_order_of_sums(draft *d) {
             bits++;
         }
         bool is_long = share > FIXED_TERMS * WARP_LANES;
-        d->run[index] = block_longest_run(s->block, index, is_long ? FIXED_TERMS : 1);
+        int64_t room = is_long ? room_of(d, index, 2 * MOST_FIXED_TERMS) : 1;
+        int run = room >= FIXED_TERMS ? FIXED_TERMS : room >= 2 ? 2 : 1;
+        d->run[index] = block_longest_run(s->block, index, run);
         give_threads(d, index, bits, false);
         int most = s->conflicts[index] & d->fixed ? 1 : MOST_FIXED_TERMS / d->run[index];
         d->repeats[index] = (int)MIN(ceil_div(share, size_of(d, index)), most);

@@ -154,9 +154,25 @@ template <class T, class E> FN auto load_edge(Walker &w, E from, i64 offset) {
     return word[0].get(0);
 }
 
-// An element that a fence has handed over.
+// N neighbours that a fence has handed over. L1 may keep them.
+template <class T, int N> struct Fenced : Words<T, N> {
+    FN void fetch(Edge from, i64 offset) {
+#pragma unroll
+        for (int first = 0; first < 2 * N; first += 4) {
+            u32 *const to = this->words + first;
+            if constexpr (N == 1) {
+                const uint2 got = ((const uint2 *)from.words)[offset];
+                to[0] = got.x, to[1] = got.y;
+            } else {
+                const uint4 got = *(const uint4 *)(from.words + 2 * offset + first);
+                to[0] = got.x, to[1] = got.y, to[2] = got.z, to[3] = got.w;
+            }
+        }
+    }
+};
+
 FN float load_fenced(Edge from, i64 offset) {
-    const uint2 pair = ((const uint2 *)from.words)[offset];
-    const u32 words[] = {pair.x, pair.y};
-    return payload((const Split *)nullptr, words, 0);
+    Fenced<Split, 1> element;
+    element.fetch(from, offset);
+    return element.get(0);
 }

@@ -18,7 +18,7 @@ static bool is_tagged(const tile_emitter *t, const tile_op *load) {
 static bool is_raw(const tile_emitter *t, const tile_op *load) {
     const tensor_layout *layout = layout_of(t, load);
     bool in_memory = layout->role <= ROLE_WEIGHT || (layout->role == ROLE_STEP && t->e->called);
-    return is_tagged(t, load) || (in_memory && !layout->format.kind);
+    return layout->role == ROLE_EDGE || (in_memory && !layout->format.kind);
 }
 
 /* Out of range, it is skipped and its registers hold anything. Other loads repeat the last point,
@@ -60,7 +60,10 @@ static void declare_load(tile_emitter *t, tile_id id) {
     const expr *x = block_expr(e->block, op->node);
     int64_t count = tile_registers(&t->program->schedule, op->indices);
     if (is_raw(t, op)) {
-        emit(e, "%s<%s, %d> t%d[%" PRId64 "];", is_tagged(t, op) ? "Words" : "Values",
+        emit(e, "%s<%s, %d> t%d[%" PRId64 "];",
+             is_tagged(t, op)           ? "Words"
+             : layout_of(t, op)->fenced ? "Fenced"
+                                        : "Values",
              element_type(e, x->param), op->width, id, count / op->width);
     } else {
         emit(e, "%s t%d[%" PRId64 "];", value_type(x), id, count);
