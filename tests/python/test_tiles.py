@@ -17,7 +17,8 @@ CASES = {
     "products": "product:0-11 experts:0-3 overlaps:0-1 masked_sums:0-3",
     "attention": "attention:0-9 cached_attention:8-13 drafted_cache:0-1 wide_heads:0-1 layer:0",
     "others": "reduction:0-7 floods:0-3 integers:0-2 composition:0-3 realistic:0-1",
-    "corners": "narrow_cache:2 long_cache:26",
+    "rare": """lagging_product:0-2 overlapped_attention:0-3 shared_weights:0-1 grouped_experts:0-1
+               long_sum:0 narrow_cache:2-3 long_cache:26""",
 }
 
 

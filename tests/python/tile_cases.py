@@ -41,6 +41,7 @@ class Draft:
         self.mixes = self.chance(0.15)
         self.lines, self.oracle_lines = ["fata 1"], ["fata 1"]
         self.given, self.oracle_inputs = [], []
+        self.wanted = ""  # A pattern that the text of its tiles must match.
 
     def pick(self, *choices):
         return self.random.choice(choices)
@@ -101,9 +102,9 @@ class Draft:
         self.lines.append(f"input {name}: {type_text(x)} strides({', '.join(words)})")
         self.given.append(Given(memory))
 
-    def input(self, name, x, role="input"):
+    def input(self, name, x, role="input", dense=False):
         """Its gaps hold NaN."""
-        if role == "step" or self.chance(0.6):
+        if dense or role == "step" or self.chance(0.6):
             self.tell_oracle(name, x)
             self.lines.append(f"{role} {name}: {type_text(x)}")
             self.given.append(Given(x.contiguous()))
@@ -505,16 +506,67 @@ def drafted_cache(d):
     cached_attention(d, drafts=True)
 
 
+# ---- Schedules that a draw seldom gives
+
+
 def narrow_cache(d):
     """Its rows fill only a part of a panel in shared memory."""
-    d.type = "bf16"
-    cached_attention(d, widths=(2, 20))
+    d.type, d.wanted = "bf16", r"by=(cp_async|threads).*\n +scrub"
+    cached_attention(d, widths=(8, 20))
 
 
 def long_cache(d):
-    """A tile of its positions may be longer than a box of the TMA."""
-    d.type = "bf16"
+    """A tile of its positions is longer than a box of the TMA."""
+    d.type, d.wanted = "bf16", r"rows=512 .*\n +scrub"
     cached_attention(d, widths=(16,), page_lengths=(256,))
+
+
+def dense_inputs(d, **shapes):
+    d.type, d.mixes = d.pick("bf16", "f16"), False
+    for name, dims in shapes.items():
+        turned = d.chance(0.3)
+        d.input(name, d.normal([*dims[:-2], *dims[-2:][:: -1 if turned else 1]]), dense=True)
+        d.write(*[f"{name} = transpose({name})"] * turned)
+
+
+def lagging_product(d):
+    m, n, k = d.pick(72, 136, 264), d.pick(40, 136, 328), d.pick(200, 328, 1000)
+    dense_inputs(d, x=[m, k], w=[n, k], u=[n, k])
+    d.output(d.pick("linear(x, w)", "linear(x, w) - linear(x, u)"))
+    d.wanted = r"await .*pending.* lags"
+
+
+def long_attention(d, wanted):
+    queries, keys, width = d.pick(40, 136, 264), d.pick(200, 328, 520), d.pick(40, 64, 128)
+    dense_inputs(d, q=[1, 2, queries, width], k=[1, 1, keys, width], v=[1, 1, keys, width])
+    d.write(f"s = linear(q, k) * {width**-0.5}")
+    if d.chance(0.8):
+        mask_scores(d, queries, keys, [1, 2])
+    d.output("matmul(softmax(s, -1), v)")
+    d.wanted = wanted
+
+
+def overlapped_attention(d):
+    long_attention(d, r"mma.* lags")
+
+
+def shared_weights(d):
+    long_attention(d, r"= share")
+
+
+def grouped_experts(d):
+    rows, n, k = d.pick(40, 100, 200), d.pick(24, 72), d.pick(64, 136)
+    d.input("route", d.integers([rows, 2], 0, 2))
+    dense_inputs(d, w=[4, n, k])
+    d.input("x", d.normal([rows, 1, 1, k]))
+    d.output("linear(x, gather(w, 0, route))")
+    d.wanted = r"(?s)block (b\d+) .*block \1 .* mma"
+
+
+def long_sum(d):
+    d.input("x", d.normal([d.pick(1, 3), 40000]).abs())
+    d.output("mean(x, 1)")
+    d.wanted = r"carry.* wide"
 
 
 def draw_case(kind, seed, values=0):

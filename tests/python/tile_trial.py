@@ -19,26 +19,34 @@ from fata._library import library
 from tile_cases import TYPES, Given, Interpreter, draw_case, trial
 from tolerance import assert_as_good_as_eager, same
 
-GUARD_BYTES, GUARD, OTHER_DRAWS = 64, 0xA5, 8
+GUARD_BYTES, GUARD, OTHER_DRAWS, MOST_DRAWS = 64, 0xA5, 8, 500
 # An architecture for the emulator to claim, and settings. With few SMs, a block takes many tiles.
 TARGETS = [
-    *2 * [(90, "calls=separate")],
+    *2 * [(90, "calls=separate,sms=8")],
     (90, "calls=separate,sms=1"),
     (90, "calls=separate,sms=3,shared_kb=99"),
     (90, "calls=separate,sms=2,ring=cp.async"),
     (80, "calls=separate,sms=3"),
-    (80, "calls=separate,shared_kb=99"),
-    (90, "calls=megakernel"),
+    (80, "calls=separate,sms=8,shared_kb=99"),
+    (90, "calls=megakernel,sms=8"),
 ]
 
 
-def settings_of(seed):
-    arch, target = random.Random(f"target {seed}").choice(TARGETS)
-    return {
-        "FATA_CUDA_TARGET": f"{target},draw={seed + 1}",
-        "FATA_EMULATOR_ARCH": str(arch),
-        "FATA_EMULATOR_SEED": str(seed % 3),
-    }
+def list_tiles(text):
+    return emit(text, "tiles", "sm_" + os.environ["FATA_EMULATOR_ARCH"])
+
+
+def choose_target(text, seed, wanted):
+    """Sets the variables. It draws until the program's tiles match the pattern, if there is one."""
+    rng = random.Random(f"target {seed}")
+    for turn in range(MOST_DRAWS):
+        arch, target = rng.choice(TARGETS)
+        os.environ["FATA_CUDA_TARGET"] = f"{target},draw={seed + 1 + 1000 * turn}"
+        os.environ["FATA_EMULATOR_ARCH"] = str(arch)
+        os.environ["FATA_EMULATOR_SEED"] = str(seed % 3)
+        if not wanted or re.search(wanted, list_tiles(text)):
+            return
+    raise AssertionError(f"no schedule that is offered matches {wanted}")
 
 
 def launch(program, tensors, first_output):
@@ -92,12 +100,11 @@ def judge(kind, seed, outputs):
 
 
 def run(kind, seed, shows):
-    os.environ.update(settings_of(seed))
     case = draw_case(kind, seed)
     text = "\n".join(case.lines) + "\n"
+    choose_target(text, seed, case.wanted)
     if shows:
-        arch = "sm_" + os.environ["FATA_EMULATOR_ARCH"]
-        print(settings_of(seed), text, emit(text, "tiles", arch), sep="\n", flush=True)
+        print(os.environ["FATA_CUDA_TARGET"], text, list_tiles(text), sep="\n", flush=True)
     program = Program(text, "cuda")
     outputs = trial.poisoned_outputs(program, "cpu")
     inputs = [as_laid_out(program, *numbered) for numbered in enumerate(case.given)]
