@@ -357,7 +357,9 @@ def cache(d, name, rows, table, page, positions):
     d.write(f"{name} = gather({name}, 0, request)")
 
 
-def cached_attention(d, widths=WIDTHS, page_lengths=(4, 8, 9, 16, 64, 96, 128), drafts=False):
+def cached_attention(
+    d, widths=WIDTHS, page_lengths=(4, 8, 9, 16, 64, 96, 128), drafts=False, latent_share=0.2
+):
     d.mixes = False  # In a step, a product takes the type of its right operand.
     rows, heads, group = d.pick(1, 2, 3), d.pick(1, 2), d.pick(1, 2, 4, 7, 16, 40)
     width, page, pages = d.pick(*widths), d.pick(*page_lengths), d.pick(1, 2, 3, 5)
@@ -378,7 +380,7 @@ def cached_attention(d, widths=WIDTHS, page_lengths=(4, 8, 9, 16, 64, 96, 128), 
             entries[request, :count] = table[request, :count]
         d.given.append(Given(entries))
     d.input("q", d.normal([rows, heads, group, width]))
-    is_latent = d.chance(0.2)
+    is_latent = d.chance(latent_share)
     for name in "k" if is_latent else "kv":
         cache(d, name, d.normal([rows, heads, width], kind=d.type), table, page, positions)
     d.write(*[f"v = slice(k, -1, 0, {d.pick(width, width // 2)})"] * is_latent)
@@ -519,6 +521,13 @@ def long_cache(d):
     """A tile of its positions is longer than a box of the TMA."""
     d.type, d.wanted = "bf16", r"rows=512 .*\n +scrub"
     cached_attention(d, widths=(16,), page_lengths=(256,))
+
+
+def latent_cache(d):
+    """Two warpgroups read one stream as keys, and then scrub it as values."""
+    d.type = "bf16"
+    d.wanted = r'(?s)threads=256 loaders.* b=(t\d+) [^\n]*"wgmma.*scrub[^\n]* from=\1 '
+    cached_attention(d, widths=(256,), page_lengths=(64,), latent_share=1)
 
 
 def dense_inputs(d, **shapes):

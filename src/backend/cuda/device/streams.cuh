@@ -236,6 +236,7 @@ FN float scrub(SharedTile<T, ROWS, PANELS> tile, char *scratch) {
     constexpr u32 SIGNS = sizeof(T) == 4 ? 0x80000000 : 0x80008000;
     const auto carries = [](u32 word) { return (word & SIGNS - LEAST) + LEAST; };
     Reduce_max negated[1];
+    tile_barrier<BLOCK>(); // Other warps may still read the tile, if it holds their keys too.
 #pragma unroll 4
     for (int at = thread_id(); at < ROWS * PANELS * 8; at += BLOCK) {
         uint4 &v = ((uint4 *)(shared_memory + tile.offset))[at];
