@@ -572,6 +572,14 @@ def grouped_experts(d):
     d.wanted = r"(?s)block (b\d+) .*block \1 .* mma"
 
 
+def infinite_weight(d):
+    """It meets both parts of an f32, whose signs may differ."""
+    d.mixes, d.wanted = True, r"type=f16 by=(tma|cp_async).*\n.*3xtf32"
+    d.input("x", d.normal([32, 64], kind="f32"), dense=True)
+    d.input("w", d.normal([32, 64], specials=[math.inf], kind="f16"), dense=True)
+    d.write("output y = f32(linear(x, w))")
+
+
 def long_sum(d):
     d.input("x", d.normal([d.pick(1, 3), 40000]).abs())
     d.output("mean(x, 1)")

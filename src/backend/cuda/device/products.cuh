@@ -165,7 +165,7 @@ template <int N> struct Parts {
 };
 
 // Tensor cores round their sums towards zero, so only a few steps are added there, and the small
-// products first. Those are NaN where an operand is infinite, and are then left out.
+// products first. Those are left out where an infinite operand spoils them.
 template <class Atom, int ROWS, int N, int K, class Left, class Right>
 FN void multiply_floats(Reduce_sum (&sums)[ROWS * N / 4], const Left &left, const Right &right) {
     constexpr int STEPS = K % 32 ? 2 : 4;
@@ -198,7 +198,7 @@ FN void multiply_floats(Reduce_sum (&sums)[ROWS * N / 4], const Left &left, cons
                 }
 #pragma unroll
                 for (Reduce_sum &own : part) {
-                    own.total = own.total == own.total ? own.total : 0;
+                    own.total = fabsf(own.total) < INFINITE ? own.total : 0;
                 }
 #pragma unroll
                 for (int step = 0; step < STEPS; step++) {
