@@ -4,9 +4,12 @@
 #include <math.h>
 #include <stdlib.h>
 
+#include "backend/cuda/cuda.h"
 #include "base/random.h"
 #include "base/util.h"
+#include "compile/compile.h"
 #include "ir/text/parse.h"
+#include "passes/canonical/canonical.h"
 #include "reference_run.h"
 #include "sample_decoder.h"
 #include "sample_random.h"
@@ -318,6 +321,72 @@ TEST(a_miscompiled_decoder_is_never_accepted) {
     sample_free(s);
 }
 
+/* The program's launches on an H100. */
+static mugraph launches_of(const char *text, arena *a, const graph **canonical) {
+    fata_error err;
+    graph *g;
+    cuda_device device;
+    plan p;
+    assert_ok(program_parse(text, strlen(text), a, &g, &err), &err);
+    assert_ok(cuda_describe("sm_90", &device, &err), &err);
+    device.calls = CALLS_SEPARATE;
+    compile_target target = target_for_calls(cuda_target(&device));
+    *canonical = canonical_form(g, a);
+    assert_ok(compile_graph(*canonical, &target, COMPILE_UNVERIFIED, a, &p, &err), &err);
+    return *p.mugraph;
+}
+
+/* Its loads are checked once for all points, and its splits share their scores. */
+TEST(a_miscompiled_split_attention_is_never_accepted) {
+    arena a = {0};
+    const graph *g;
+    mugraph m = launches_of("fata 1\ninput q: bf16[3, 8, 32]\ninput k: bf16[3, 2048, 32]\n"
+                            "input v: bf16[3, 2048, 32]\n"
+                            "output y = matmul(softmax(matmul(q, transpose(k)) * 0.2, -1), v)",
+                            &a, &g);
+    verdict v;
+    int mutants = 0;
+    assert_int_equal(m.kernels.count, 2);
+    verify_stages_quickly(g, &m, 1, &v);
+    assert_int_equal(v.verdict, FATA_EQUAL);
+    for (int code = 0; code < m.codes.count; code++) {
+        block_graph *b = m.codes.at[code];
+        const bool *live = block_live(b, &a);
+        for (expr_id id = 1; id < b->exprs.count; id++) {
+            expr *e = &b->exprs.at[id];
+            expr right = *e;
+            bool is_stride = e->op == OP_CONSTANT && e->integer;
+            e->number += is_stride;
+            if (live[id] && (is_stride || miscompile(e))) {
+                verify_stages_quickly(g, &m, 1, &v);
+                if (v.verdict == FATA_EQUAL) {
+                    fail_msg("a wrong v%d of b%d is accepted", id, code);
+                }
+                mutants++;
+            }
+            *e = right;
+        }
+    }
+    assert_true(mutants > 10);
+    arena_free(&a);
+}
+
+TEST(a_large_call_gets_fewer_trials_and_a_huge_one_none) {
+    static const char *const texts[] = {
+        "fata 1\ninput x: f32[2, 4000000]\ninput w: f32[4000000, 2]\noutput y = matmul(x, w)",
+        "fata 1\ninput x: f32[1000000000]\noutput y = sum(x, 0)"};
+    for (int i = 0; i < COUNT_OF(texts); i++) {
+        arena a = {0};
+        const graph *g;
+        mugraph m = launches_of(texts[i], &a, &g);
+        verdict v;
+        verify_stages_quickly(g, &m, 1, &v);
+        assert_int_equal(v.verdict, i ? FATA_NOT_PROVED : FATA_EQUAL);
+        assert_non_null(strstr(v.detail, i ? "too large" : "in fewer trials"));
+        arena_free(&a);
+    }
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(the_fields_are_prime_and_their_arithmetic_is_exact),
@@ -326,6 +395,8 @@ int main(void) {
         cmocka_unit_test(no_mutation_that_changes_the_result_is_accepted),
         cmocka_unit_test(the_fusers_stages_are_never_different),
         cmocka_unit_test(a_miscompiled_decoder_is_never_accepted),
+        cmocka_unit_test(a_miscompiled_split_attention_is_never_accepted),
+        cmocka_unit_test(a_large_call_gets_fewer_trials_and_a_huge_one_none),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
