@@ -468,12 +468,15 @@ def test_an_optimized_model_keeps_its_logits_and_ignores_batch_mates(fata, libra
 
 @pytest.mark.usefixtures("exact_products")
 def test_format_1_of_a_program_on_the_cpu(library, store):
-    """The stored kernels add in another order than the default's, which shows in the last bits."""
+    """The stored kernels add in another order than the default's, which shows in the last bits. In
+    format 1 they give way to a default that is now far faster, and in a later one they do not."""
     default = checked_call(library, ATTENTION, attention)
     path = install(store, STORED_FOR_CPU)
+    assert checked_call(library, ATTENTION, attention).equal(default)
+    assert path.read_bytes() == (GOLDEN / STORED_FOR_CPU).read_bytes()
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format": 2, "cut_at_seconds": 0}))
     assert not checked_call(library, ATTENTION, attention).equal(default)
     assert checked_call(library, ATTENTION, attention, no_tuning=True).equal(default)
-    assert path.read_bytes() == (GOLDEN / STORED_FOR_CPU).read_bytes()
 
 
 def test_format_1_of_a_program_for_an_h100(fata, store):
