@@ -146,6 +146,20 @@ tile_ring ring_of(const tile_program *p, int outer, int inner, dtype type) {
     return ring;
 }
 
+/* That of a load under the node which uses both indices; or NO_INDEX. */
+static int fast_index_under(const block_graph *b, expr_id id, index_set both) {
+    const expr *e = block_expr(b, id);
+    if (e->op == OP_LOAD) {
+        return expr_fast_index(b, e->args[0]);
+    }
+    for (int i = 0; i < ARG_COUNT; i++) {
+        if (!block_expr(b, e->args[i])->integer && !(both & ~block_expr(b, e->args[i])->free)) {
+            return fast_index_under(b, e->args[i], both);
+        }
+    }
+    return NO_INDEX;
+}
+
 bool choose_ring(const tile_program *p, const tile_atom *atom, int side, int summed, tile_op *op) {
     const block_graph *b = p->block;
     const expr *e = block_expr(b, op->node);
@@ -155,7 +169,7 @@ bool choose_ring(const tile_program *p, const tile_atom *atom, int side, int sum
         *ring = (tile_ring){BY_THREADS, .outer = summed, .inner = side};
         return atom != NULL;
     }
-    int fast = e->op == OP_LOAD ? expr_fast_index(b, e->args[0]) : NO_INDEX;
+    int fast = fast_index_under(b, op->node, index_bit(side) | index_bit(summed));
     int inner = fast == side ? side : summed;
     /* The f32 atom widens its operands as it reads them. */
     bool copies = tile_is_copyable(b, op->node, inner) &&

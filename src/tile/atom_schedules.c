@@ -10,7 +10,6 @@
 #include "tile/normalize.h"
 
 enum {
-    QUAD_LANES = 4,
     WARP_SHIFT = 5,
     LONGEST_WHOLE_DEPTH = 768, /* Of a product inside another reducer's loop. */
     FEW_ROWS = 32,             /* Up to here a warpgroup's atom is half padding. */

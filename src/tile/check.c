@@ -9,7 +9,6 @@
 
 enum {
     MOST_THREADS = 1024,
-    QUAD = 3,
     /* The swizzle repeats after this many bytes, and takes its phase from the address. */
     RING_ALIGNMENT = SWIZZLE_ROWS * PANEL_BYTES,
     SLOT_BARRIER_BYTES = 2 * sizeof(uint64_t),

@@ -6,7 +6,7 @@
 #include "ir/expr.h"
 #include "tile/normalize.h"
 
-enum { QUAD = 3, LARGEST_TILE_REGISTERS = 256, MOST_FLOAT_STEPS = 128 };
+enum { LARGEST_TILE_REGISTERS = 256, MOST_FLOAT_STEPS = 128 };
 
 typedef LIST(expr_id) node_list;
 
@@ -429,6 +429,15 @@ static void add_weights(lowering *l, member_list *group, int index, bool of_scor
     }
 }
 
+static bool reads_state(const block_graph *b, expr_id id) {
+    const expr *e = block_expr(b, id);
+    if (e->op == OP_LOAD) {
+        return b->params.at[e->param].role == ROLE_STATE;
+    }
+    return id && !e->integer &&
+           (reads_state(b, e->args[0]) || reads_state(b, e->args[1]) || reads_state(b, e->args[2]));
+}
+
 static void prepare_product(lowering *l, member *m, int index) {
     const reducer_facts *f = m->facts;
     const tile_op *sums = op_at(l, m->sums);
@@ -442,9 +451,7 @@ static void prepare_product(lowering *l, member *m, int index) {
     l->failed |= f->left && c && c->tile % axis_size(axis_of(l, index)) &&
                  op_at(l, op.with)->ring.transport == BY_TMA;
     l->failed |= !op.atom || axis_registers(axis_of(l, f->columns)) * 4 > op.atom->most_columns;
-    const expr *values = block_expr(l->block, f->right);
-    if (m->softmax && values->op == OP_LOAD &&
-        l->block->params.at[values->param].role == ROLE_STATE) {
+    if (m->softmax && reads_state(l->block, f->right)) {
         l->failed |= op_at(l, op.with)->ring.outer != index || axis_of(l, index)->kind != AXIS_LOOP;
         tile_op scrub = {TILE_SCRUB,         .indices = op_at(l, m->softmax)->indices,
                          .index = index,     .among = (unsigned)l->program->schedule.threads - 1,

@@ -31,7 +31,6 @@ int tile_blocks_at_once(const tile_program *p);
 /* The most registers that a consumer can have. */
 int tile_register_budget(const tile_program *p);
 /* The 32-bit registers that a thread needs for the operator's tile. */
-int tile_op_registers(const tile_program *p, const tile_op *op);
 int tile_scratch_bytes(const tile_program *p, const tile_op *op);
 
 #endif

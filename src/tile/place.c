@@ -7,8 +7,6 @@
 
 enum {
     MOST_SLOTS = 8,
-    MAP_BYTES = 128,
-    ARGUMENT_BYTES = 4096 - MAP_BYTES, /* Of a kernel, for its tensor maps and addresses. */
     BARRIER_BYTES = 1024,
     MOST_STREAMS = BARRIER_BYTES / (2 * MOST_SLOTS * 8) - 1,
     WARPGROUP = WARPGROUP_WARPS * WARP_LANES,
@@ -21,7 +19,7 @@ enum {
     TRADED_REGISTERS = 232,
 };
 
-int tile_op_registers(const tile_program *p, const tile_op *op) {
+static int op_registers(const tile_program *p, const tile_op *op) {
     int count = (int)tile_registers(&p->schedule, op->indices);
     int bytes = dtype_table[op->type].bytes;
     switch (op->kind) {
@@ -102,7 +100,7 @@ static int count_registers(const tile_program *p) {
     for (tile_id at = 1; at < p->ops.count; at++) {
         int live = 0;
         for (tile_id id = 1; id < p->ops.count; id++) {
-            live += first[id] <= at && at < last[id] ? tile_op_registers(p, tile_at(p, id)) : 0;
+            live += first[id] <= at && at < last[id] ? op_registers(p, tile_at(p, id)) : 0;
         }
         most = MAX(most, live);
     }
@@ -172,12 +170,12 @@ bool tile_place(tile_program *p) {
     for (const tile_op *op = p->ops.at + 1; op < p->ops.at + p->ops.count; op++) {
         p->scratch_bytes = MAX(p->scratch_bytes, tile_scratch_bytes(p, op));
         streams += op->kind == TILE_STREAM;
-        argument_bytes += ring_maps(op) * MAP_BYTES;
+        argument_bytes += ring_maps(op) * TILE_MAP_BYTES;
     }
     p->loaders = streams ? WARPGROUP : 0;
     int beside = p->scratch_bytes + (streams ? BARRIER_BYTES : 0);
     if (beside > p->machine.shared_bytes || streams > MOST_STREAMS ||
-        (streams && argument_bytes > ARGUMENT_BYTES) ||
+        (streams && argument_bytes > TILE_ARGUMENT_BYTES) ||
         !place_rings(p, p->machine.shared_bytes - beside)) {
         return false;
     }

@@ -13,6 +13,8 @@
 enum { IN_REGISTERS = -1, MAX_DIGITS = 8 };
 /* A tile in shared memory is panels of 128-byte rows, whose 16-byte pieces are swizzled. */
 enum { PANEL_BYTES = 128, SWIZZLE_ROWS = 8, MOST_BOX_ROWS = 256 };
+/* Of a tensor map; and of all a kernel's maps and addresses. */
+enum { TILE_MAP_BYTES = 128, TILE_ARGUMENT_BYTES = 3968 };
 
 /* What the tile level knows of a device. */
 typedef struct {

@@ -331,11 +331,6 @@ KERNEL multiply_tf32(float *c, const u32 *a, const u32 *b) {
           "r"(a[g * 8 + 64 + t + 4]), "r"(b[t * 8 + g]), "r"(b[t * 8 + 32 + g]));
 }
 
-KERNEL __launch_bounds__(256, 4) round_to_tf32(u32 *out, const float *in) {
-    const u32 i = blockIdx.x * blockDim.x + threadIdx.x;
-    asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(out[i]) : "f"(in[i]));
-}
-
 // ---- Mistakes, for the emulator only
 
 // Each runs as one warpgroup, with a map whose boxes are 64 x 64.

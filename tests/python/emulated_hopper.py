@@ -248,14 +248,6 @@ def tf32(module):
     launch(module, "multiply_tf32", out := upload(c), *map(upload, noisy), threads=32)
     yield "mma in tf32", download(out, c), a @ b + c
 
-    # One in 8 is a tie. There are more blocks than the SMs hold.
-    values = (random.integers(-(1 << 14), 1 << 14, 2048 * 256) / 64).astype(np.float32)
-    fraction, exponent = np.frexp(values)
-    expected = np.ldexp(np.trunc(fraction * 2048 + np.copysign(0.5, fraction)), exponent - 11)
-    out = upload(values)
-    launch(module, "round_to_tf32", out, upload(values), threads=256, grid=(2048, 1, 1))
-    yield "cvt.rna.tf32", download(out, values), expected
-
 
 def refused_maps(_):
     maps, address = new_maps(), upload(np.zeros(4096, np.uint8))

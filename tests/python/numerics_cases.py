@@ -130,6 +130,27 @@ CASES = {
         "input x: f32[3, 1, 512]\nweight w: f32[64, 512]\noutput y = sum(x * w, -1)",
         lambda x, w: (x * w).sum(-1, keepdim=True),
     ),
+    "f32-beside-an-operand": Case(
+        "input a: f32[64, 4, 64]\nweight w: bf16[256, 256]\nr = reshape(a * a + 1000.0, [64, 256])\n"
+        "output y = bf16(linear(r, w) * 0 + (r - 1000.0))",
+        lambda a, w: ((a * a + 1000).view(64, 256) - 1000).to(w.dtype),
+    ),
+    "f32-largest-operand": Case(
+        "input x: f32[64, 64]\ninput w: f32[64, 64]\noutput y = matmul(x, w)",
+        torch.matmul,
+        ([torch.finfo(torch.float32).max, *[1.0] * 4095], 0.01),
+    ),
+    "f32-infinite-operand": Case(
+        "input x: bf16[64, 64]\ninput w: f32[64, 64]\noutput y = matmul(f32(x), w)",
+        lambda x, w: x.to(w.dtype) @ w,
+        ([INF, *[1.0] * 4095], 1),
+    ),
+    "f32-quotient-after-a-product": Case(
+        "input x: bf16[64, 64]\ninput w: bf16[64, 64]\ninput s: f32[64]\n"
+        "output y = f32(linear(x, w)) * s / s",
+        lambda x, w, s: nn.linear(x, w).to(s.dtype) * s / s,
+        (1, 1, [1e-38] * 64),
+    ),
     "f32-router": Case(
         "input x: bf16[3, 512]\nweight w: bf16[64, 512]\n"
         "output y = linear(rms_norm(f32(x), 1e-6), f32(w))",

@@ -11,6 +11,8 @@ from numerics_cases import CASES, check
 EMULATED = ["f16-large-operand", "f32-masked", "f32-router", "rounding", "clamp", "i64"]
 EMULATED += ["bf16-padded-row", "f16-padded-row-of-a-cache", "f16-large-scores"]
 EMULATED += ["sine", "cosine", "small-exponentials"]
+AS_LAUNCHES = ["f32-beside-an-operand", "f32-largest-operand", "f32-infinite-operand"]
+AS_LAUNCHES += ["f32-quotient-after-a-product"]
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -18,9 +20,11 @@ def test_result_is_as_good_as_eagers(library, device, name):
     check(library, CASES[name], device, lambda tensor: tensor.to(device))
 
 
-def test_on_the_emulated_gpu(build_dir, emulate):
+@pytest.mark.parametrize(("target", "names"), [("", EMULATED), ("calls=separate", AS_LAUNCHES)])
+def test_on_the_emulated_gpu(build_dir, emulate, target, names):
     settings = {"FATA_BUILD": str(build_dir), "FATA_CUDA_LIB": str(build_dir / "emulator")}
-    result = emulate(sys.executable, numerics_cases.__file__, *EMULATED, **settings)
+    command = sys.executable, numerics_cases.__file__, *names
+    result = emulate(*command, FATA_CUDA_TARGET=target, **settings)
     assert result.returncode == 0, result.stderr
 
 

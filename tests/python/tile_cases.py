@@ -358,11 +358,17 @@ def cache(d, name, rows, table, page, positions):
 
 
 def cached_attention(
-    d, widths=WIDTHS, page_lengths=(4, 8, 9, 16, 64, 96, 128), drafts=False, latent_share=0.2
+    d,
+    widths=WIDTHS,
+    page_lengths=(4, 8, 9, 16, 64, 96, 128),
+    drafts=False,
+    latent_share=0.2,
+    after=(),
+    most_pages=5,
 ):
     d.mixes = False  # In a step, a product takes the type of its right operand.
     rows, heads, group = d.pick(1, 2, 3), d.pick(1, 2), d.pick(1, 2, 4, 7, 16, 40)
-    width, page, pages = d.pick(*widths), d.pick(*page_lengths), d.pick(1, 2, 3, 5)
+    width, page, pages = d.pick(*widths), d.pick(*page_lengths), min(most_pages, d.pick(1, 2, 3, 5))
     positions, requests = page * pages, rows + 1
     own = torch.tensor(d.random.sample(range(requests), rows)).int()
     at = d.integers([rows], 0, positions - 1)
@@ -384,6 +390,7 @@ def cached_attention(
     for name in "k" if is_latent else "kv":
         cache(d, name, d.normal([rows, heads, width], kind=d.type), table, page, positions)
     d.write(*[f"v = slice(k, -1, 0, {d.pick(width, width // 2)})"] * is_latent)
+    d.write(*after)
     d.write(f"now = reshape(position, [{rows}, 1, 1, 1])", f"at = iota({positions})")
     seen = d.pick("at <= now", "at <= now", f"(at <= now) * (now - at < {d.pick(5, 70)})")
     d.write(f"s = matmul(q, transpose(k, [0, 2, 3, 1])) * {width**-0.5}")
@@ -584,6 +591,28 @@ def long_sum(d):
     d.input("x", d.normal([d.pick(1, 3), 40000]).abs())
     d.output("mean(x, 1)")
     d.wanted = r"carry.* wide"
+
+
+def ragged_cache(d):
+    """Its last tile is short, and a request may end in an earlier one."""
+    d.type = "bf16"
+    d.wanted = r"(?s)loop over.*stream[^\n]* last_rows"
+    cached_attention(d, widths=(64,), page_lengths=(200,), most_pages=1)
+
+
+def computed_cache(d):
+    """What is computed from stale rows must stay hidden too."""
+    cached_attention(d, after=[d.pick("v = tanh(v)", "v = v * 1.5 + 1", "k = rms_norm(k, 0.01)")])
+
+
+def batched_terms(d):
+    """A weight's gradient. Its terms lie in runs, and the last tile has fewer of those."""
+    batch, length, width = d.pick(3, 5), d.pick(8, 24, 40), d.pick(64, 128)
+    for name in "xg":
+        d.input(name, d.normal([batch, 48, width], kind=d.type), dense=True)
+        d.write(f"{name} = reshape(slice({name}, 1, 0, {length}), [{batch * length}, {width}])")
+    d.output("matmul(transpose(x), g)")
+    d.wanted = r" paged .*\n.* paged "
 
 
 def draw_case(kind, seed, values=0):

@@ -21,8 +21,11 @@ enum {
 /* A change must gain this much, so that noise in the model moves nothing. */
 static const double LEAST_GAIN_NS = 50;
 
+typedef enum { NO_CACHE, DENSE_CACHE, PAGED_CACHE } cache_kind;
+
 typedef struct {
-    fuser start; /* It has the inputs and outputs, and the choices so far. */
+    fuser start;        /* It has the inputs and outputs, and the choices so far. */
+    cache_kind *caches; /* By node. */
     price_list prices;
     bool *is_open; /* By node: whether it is to be stored is worth a try. */
     bool varies;   /* The program has a scalar. */
@@ -77,16 +80,38 @@ static bool can_store(const graph *g, node_id id) {
            (fits || !dtype_is_integer(n->type));
 }
 
-/* Whether it is a part of a cache, whose rows past the request's end may not be read. */
-static bool views_state(const graph *g, node_id id) {
-    const node *n = graph_node(g, id);
-    return op_table[n->op].kind == CLASS_VIEW
-               ? views_state(g, n->args[0])
-               : n->op == OP_APPEND || (n->op == OP_INPUT && n->role == ROLE_STATE);
+/* Whether only this operand uses the node that it is a view of. */
+static bool is_private_view(const fuser *f, node_id operand, node_id base) {
+    return f->choices[operand].users == 1 &&
+           (operand == base || is_private_view(f, graph_node(f->graph, operand)->args[0], base));
+}
+
+/* Finds the caches, and what is computed from their rows. Rows past a request's end may hold
+ * anything, and a page there may not exist. Only the kernel with the mask knows where that is. */
+static void find_caches(search *s) {
+    const graph *g = s->start.graph;
+    for (node_id id = 1; id < g->nodes.count; id++) {
+        const node *n = graph_node(g, id);
+        if (n->op == OP_INPUT && n->role == ROLE_STATE) {
+            s->caches[id] = n->page_table ? PAGED_CACHE : DENSE_CACHE;
+        }
+        int count = n->op == OP_APPEND ? 1 : n->op == OP_MATMUL ? 0 : op_table[n->op].arity;
+        for (int i = 0; i < count; i++) {
+            s->caches[id] = MAX(s->caches[id], s->caches[n->args[i]]);
+        }
+    }
 }
 
 static bool views_gather(const graph *g, node_id id) {
     return graph_node(g, viewed_by(g, id))->op == OP_GATHER;
+}
+
+static bool has_scalars(const graph *g) {
+    bool found = false;
+    for (node_id id = 1; id < g->nodes.count; id++) {
+        found |= graph_node(g, id)->op == OP_INPUT && graph_node(g, id)->role == ROLE_SCALAR;
+    }
+    return found;
 }
 
 static void note_operand(search *s, node_id product, node_id operand) {
@@ -94,7 +119,7 @@ static void note_operand(search *s, node_id product, node_id operand) {
     node_id base = viewed_by(f->graph, operand);
     dtype type = f->precisions[product].type;
     /* Keys whose count is a scalar are gathered, and a copy would have all that could exist. */
-    if (views_state(f->graph, operand) || (s->varies && views_gather(f->graph, operand))) {
+    if (s->caches[operand] || (s->varies && views_gather(f->graph, operand))) {
         return;
     }
     const node_id both[] = {base, operand};
@@ -102,7 +127,8 @@ static void note_operand(search *s, node_id product, node_id operand) {
         node_choice *c = &f->choices[both[i]];
         c->is_operand = true;
         s->is_open[both[i]] = can_store(f->graph, both[i]);
-        if (dtype_is_half(type) && (f->precisions[both[i]].type == type || c->users == 1)) {
+        if (dtype_is_half(type) &&
+            (f->precisions[both[i]].type == type || is_private_view(f, operand, both[i]))) {
             c->edge_type = type;
         }
     }
@@ -129,9 +155,9 @@ static void choose_first_state(search *s) {
         if (!c->live) {
             continue;
         }
-        c->stored = (n->op == OP_MATMUL || op_table[n->op].kind == CLASS_REDUCER ||
-                     visits[id] == VISIT_LIMIT) &&
-                    c->users && can_store(g, id);
+        bool reduces = op_table[n->op].kind == CLASS_REDUCER && s->caches[id] != PAGED_CACHE;
+        c->stored = (n->op == OP_MATMUL || reduces || visits[id] == VISIT_LIMIT) && c->users &&
+                    can_store(g, id);
         s->is_open[id] = c->stored;
         /* Even an integer is stored then, or a long chain would overrun the stack. */
         c->stored |= visits[id] == VISIT_LIMIT && c->users && dtype_is_integer(n->type);
@@ -139,20 +165,6 @@ static void choose_first_state(search *s) {
             note_operand(s, id, n->args[i]);
         }
     }
-}
-
-static bool views_pages(const graph *g, node_id id) {
-    const node *n = graph_node(g, id);
-    bool passes = op_table[n->op].kind == CLASS_VIEW || n->op == OP_APPEND;
-    return passes ? views_pages(g, n->args[0]) : n->op == OP_INPUT && n->page_table;
-}
-
-static bool has_scalars(const graph *g) {
-    bool found = false;
-    for (node_id id = 1; id < g->nodes.count; id++) {
-        found |= graph_node(g, id)->op == OP_INPUT && graph_node(g, id)->role == ROLE_SCALAR;
-    }
-    return found;
 }
 
 /* Scores keep every bit, from their product on. Where keys are paged or a scalar may count them,
@@ -167,7 +179,7 @@ static void settle_scores(const search *s) {
         scored[c->scores] = true;
         c->edge_type = scored[id] && n->op == OP_MATMUL ? DTYPE_F32 : c->edge_type;
         if (scored[id] && n->op == OP_MATMUL && !c->scores &&
-            (s->varies || views_pages(g, n->args[1]))) {
+            (s->varies || s->caches[n->args[1]] == PAGED_CACHE)) {
             c->stored = s->is_open[id] = false;
         }
         for (int i = 0; i < op_table[n->op].arity && n->op != OP_MATMUL; i++) {
@@ -316,8 +328,10 @@ void fuse_launches(const graph *g, const fuse_target *target, const cost_model *
     search s = {.start = fuser_new(g, target, a, &outer),
                 .prices.model = model,
                 .is_open = ARENA_NEW(a, bool, g->nodes.count),
-                .varies = has_scalars(g)};
+                .varies = has_scalars(g),
+                .caches = ARENA_NEW(a, cache_kind, g->nodes.count)};
     find_attention(&s.start);
+    find_caches(&s);
     choose_first_state(&s);
     settle_scores(&s);
     node_choice *first = arena_copy(a, s.start.choices, sizeof *first * (size_t)g->nodes.count);

@@ -170,12 +170,6 @@ template <class Half> inline void narrow(u16 &d, float a) {
     d = Half::narrow(a);
 }
 
-PTX(narrow_tf32, "cvt rna tf32 f32")
-template <class D, class A> inline void narrow_tf32(D &d, A a) {
-    const u32 bits = as<u32>(a);
-    d = as<D>((isnan(as<float>(a)) ? 0x7fffffff : bits + 0x1000) & ~0x1fffu);
-}
-
 PTX(widen, "cvt f32 <bf16|f16>")
 template <class Half> inline void widen(float &d, u16 a) {
     d = Half::widen(a);

@@ -419,8 +419,12 @@ static const char *emit_load(emitter *e, const expr *x) {
     }
 }
 
-static bool has_quick_form(op_kind op) {
-    return op == OP_DIV || op == OP_EXP || op == OP_SIGMOID || op == OP_SILU || op == OP_GELU_TANH;
+/* The reciprocal of just any divisor might not be normal. */
+static bool has_quick_form(const block_graph *b, const expr *x) {
+    op_kind op = x->op;
+    const expr *by = block_expr(b, x->args[1]);
+    return (op == OP_DIV && by->op == OP_CONSTANT && by->real > 0x1p-100 && by->real < 0x1p100) ||
+           op == OP_EXP || op == OP_SIGMOID || op == OP_SILU || op == OP_GELU_TANH;
 }
 
 /* Integers are computed in the cheapest type that holds the operands and the result. Only unsigned
@@ -434,7 +438,7 @@ static const char *emit_formula(emitter *e, const expr *x) {
         operands = TEXT(e, "%s%s%s", operands, i ? ", " : "", emit_value(e, x->args[i]));
     }
     bool is_signed = all.low < 0 || (e->folds_offsets && (x->op == OP_ADD || x->op == OP_MUL));
-    if (e->quick && has_quick_form(x->op)) {
+    if (e->quick && has_quick_form(e->block, x)) {
         return TEXT(e, "op_%s<Quick>(%s).value", op_table[x->op].name, operands);
     }
     const char *type = !x->integer                       ? ""

@@ -115,7 +115,7 @@ static fata_status add_code(const cuda_device *device, const mugraph *m, launch_
                             launch_tiling *t, fata_error *err) {
     const block_graph *b = &code.block;
     if (b->params.count >= MOST_LAUNCH_TENSORS) {
-        return FAIL(err, FATA_UNSUPPORTED, "kernel %s has %d tensors; a GPU takes %d", code.name,
+        return FAIL(err, FATA_UNSUPPORTED, "a kernel has %d tensors; a GPU takes %d",
                     b->params.count, MOST_LAUNCH_TENSORS - 1);
     }
     contraction_form form;

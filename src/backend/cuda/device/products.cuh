@@ -159,7 +159,9 @@ template <int N> struct Parts {
     u32 high[N], low[N];
 
     FN void set(int at, float value) {
-        asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(high[at]) : "f"(value));
+        // It is rounded, unless that would make it infinite.
+        const u32 half_a_unit = fabsf(value) < 0x1.ffep127f ? 0x1000 : 0;
+        high[at] = __float_as_uint(value) + half_a_unit & ~0x1fffu;
         low[at] = __float_as_uint(value - __uint_as_float(high[at]));
     }
 };

@@ -85,12 +85,20 @@ struct Patience {
         if (phase_ended(barrier, phase)) {
             return;
         }
+        bool warned = false;
 #pragma unroll 1
-        for (const i64 began = clock64(); !aborted && !phase_ended(barrier, phase);) {
-            if (clock64() - began > head.patience_cycles) {
+        for (i64 began = clock64(); !aborted && !phase_ended(barrier, phase);) {
+            if (clock64() - began <= head.patience_cycles / 2) {
+                continue;
+            }
+            if (warned) {
                 aborted = 1;
                 *(volatile int *)head.fault = head.kernel + 1;
             }
+            // A loader may be ahead of the last launch, whose time does not count.
+            wait_for_last_launch();
+            began = clock64();
+            warned = true;
         }
     }
 };

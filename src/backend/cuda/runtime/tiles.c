@@ -2,6 +2,10 @@
 
 #include "backend/cuda/codegen/tiles/launch.h"
 
+_Static_assert((int)TILE_MAP_BYTES == TENSOR_MAP_BYTES &&
+                   TILE_ARGUMENT_BYTES + sizeof(tiles_head) <= MOST_ARGUMENT_BYTES,
+               "a tile program's arguments must fit a launch");
+
 static fata_status find_functions(cuda_tiles *t, const cuda_kernel *k, fata_error *err) {
     const driver *cu = k->gpu->cu;
     t->functions = arena_alloc(&t->arena, (size_t)t->tiling.codes.count, sizeof *t->functions);
@@ -79,12 +83,12 @@ static int queue_pass(const cuda_backend *gpu, const tile_program *p, void *func
 static bool has_groups(const cuda_tiles *t, const mugraph *m, int kernel) {
     const mu_kernel *own = &m->kernels.at[kernel];
     const launch_code *code = &t->tiling.codes.at[t->tiling.code_of[kernel]];
-    for (int k = kernel - 1; k >= 0 && code->pass_count > 1 && code->route >= 0; k--) {
+    bool shares = m->launch.prefill_rows && code->pass_count > 1 && code->route >= 0;
+    for (int k = kernel - 1; k >= 0 && shares; k--) {
         const launch_code *earlier = &t->tiling.codes.at[t->tiling.code_of[k]];
         if (earlier->pass_count > 1 && m->kernels.at[k].owner == own->owner) {
             return earlier->route >= 0 &&
-                   m->kernels.at[k].args[earlier->route] == own->args[code->route] &&
-                   m->launch.prefill_rows;
+                   m->kernels.at[k].args[earlier->route] == own->args[code->route];
         }
     }
     return false;

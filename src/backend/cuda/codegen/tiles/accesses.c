@@ -4,12 +4,6 @@
 #include "backend/cuda/codegen/tiles/tile_emitter.h"
 #include "base/util.h"
 
-enum { QUAD_LANES = 4 };
-
-static const tensor_layout *layout_of(const tile_emitter *t, const tile_op *load) {
-    return &t->e->block->params.at[block_expr(t->e->block, load->node)->param];
-}
-
 static bool is_tagged(const tile_emitter *t, const tile_op *load) {
     return layout_of(t, load)->role == ROLE_EDGE && !layout_of(t, load)->fenced;
 }

@@ -4,7 +4,7 @@
 #include "backend/cuda/codegen/tiles/tile_emitter.h"
 #include "base/util.h"
 
-enum { QUAD_LANES = 4, MMA_COLUMNS = 8 };
+enum { MMA_COLUMNS = 8 };
 
 /* Of one warp. */
 static int columns_of(const tile_program *p, const tile_op *op) {

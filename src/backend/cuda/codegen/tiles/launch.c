@@ -97,11 +97,11 @@ static void emit_rings(tile_emitter *t) {
 }
 
 /* Whether these loaders read what an earlier kernel wrote. */
-static bool depends(const tile_program *p, int first_loader) {
+static bool depends(const tile_emitter *t) {
+    const tile_program *p = t->program;
     bool found = false;
     for (const tile_op *op = tile_at(p, 1); op < tile_at(p, p->ops.count); op++) {
-        bool is_own = op->kind == TILE_STREAM && op->ring.first_loader == first_loader;
-        const expr_id read[] = {is_own ? op->node : 0, op->bounds.start, op->bounds.limit};
+        const expr_id read[] = {fills(t, op) ? op->node : 0, op->bounds.start, op->bounds.limit};
         for (int i = 0; i < COUNT_OF(read); i++) {
             found |= block_expr(p->block, read[i])->reads_edge;
         }
@@ -117,8 +117,7 @@ static void emit_loaders(tile_emitter *t) {
     const tile_program *p = t->program;
     for (t->first_loader = 0; t->first_loader < p->loaders; t->first_loader += WARP_LANES) {
         const tile_op *op = tile_at(p, 1);
-        while (op < tile_at(p, p->ops.count) &&
-               (op->kind != TILE_STREAM || op->ring.first_loader != t->first_loader)) {
+        while (op < tile_at(p, p->ops.count) && !fills(t, op)) {
             op++;
         }
         if (op == tile_at(p, p->ops.count)) {
@@ -127,7 +126,7 @@ static void emit_loaders(tile_emitter *t) {
         int first = p->schedule.threads + t->first_loader;
         emit_open(e, 0, "if (warp_thread - %d < %d)", first, op->ring.loaders);
         emit(e, "const u32 loader = thread - %d;", first);
-        if (depends(p, t->first_loader)) {
+        if (depends(t)) {
             emit(e, "wait_for_last_launch();");
         }
         emit_grid_loop(t, emit_stream_ops);

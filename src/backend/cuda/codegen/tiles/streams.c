@@ -5,10 +5,6 @@
 #include "base/util.h"
 #include "ir/runs.h"
 
-static const tensor_layout *layout_of(const tile_emitter *t, const tile_op *stream) {
-    return &t->e->block->params.at[block_expr(t->e->block, stream->node)->param];
-}
-
 const char *stream_type(tile_emitter *t, const tile_op *stream) {
     const tile_ring *ring = &stream->ring;
     if (ring->transport == BY_QBLOCKS) {
@@ -32,9 +28,9 @@ int first_map(const tile_program *p, const tile_op *stream) {
 static const char *last_or(tile_emitter *t, int index, int last, int usual) {
     const block_graph *b = t->e->block;
     int size = axis_size(&t->program->schedule.axes[index]);
-    return !last || b->extents[index] <= size
-               ? TEXT(t->e, "%d", last ? last : usual)
-               : TEXT(t->e, "at%d + %d >= stop%d ? %d : %d", index, size, index, last, usual);
+    return !last || b->extents[index] <= size ? TEXT(t->e, "%d", last ? last : usual)
+                                              : TEXT(t->e, "at%d >= %" PRId64 " ? %d : %d", index,
+                                                     b->extents[index] - size, last, usual);
 }
 
 /* A tensor map has three axes: along a row, across the rows, and vectors from the tensor's start.
@@ -65,11 +61,15 @@ static void emit_boxes(tile_emitter *t, tile_id id) {
     emit_open(e, 0, "for (int column = 0; column < %d; column += %d)", ring->panels * panel, panel);
     emit(e, "const int map = %d + (columns - column < %d) + (rows < %d) * %d;",
          first_map(t->program, op), panel, ring->rows, ring_maps(op) / 2);
+    /* A box past the end is put outside its page, and so holds zeros. */
+    const char *across =
+        ring->paged ? TEXT(e, "%s ? 0 : %d", live_text(t, index_bit(ring->outer)), ring->box_rows)
+                    : index_at(t, ring->outer, row);
     emit(e,
          "if (column < columns) ring%d.copy_box(args.maps[map], row, column, %s + column, %s, %s / "
          "%d);",
-         id, index_at(t, ring->inner, TEXT(e, "at%d", ring->inner)),
-         ring->paged ? "0" : index_at(t, ring->outer, row), first, VECTOR_BYTES / element);
+         id, index_at(t, ring->inner, TEXT(e, "at%d", ring->inner)), across, first,
+         VECTOR_BYTES / element);
     emit_close(e);
     emit_close(e);
     emit_close(e);
@@ -170,12 +170,12 @@ static void emit_stream(tile_emitter *t, tile_id id) {
     emit_close(t->e);
 }
 
-static bool is_own(const tile_emitter *t, const tile_op *op) {
+bool fills(const tile_emitter *t, const tile_op *op) {
     return op->kind == TILE_STREAM && op->ring.first_loader == t->first_loader;
 }
 
 static bool holds_stream(const tile_emitter *t, tile_id first, tile_id end) {
-    while (first < end && !is_own(t, tile_at(t->program, first))) {
+    while (first < end && !fills(t, tile_at(t->program, first))) {
         first++;
     }
     return first < end;
@@ -185,7 +185,7 @@ static void emit_streams(tile_emitter *t, tile_id first, tile_id end) {
     const tile_program *p = t->program;
     for (tile_id id = first; id < end; id++) {
         const tile_op *op = tile_at(p, id);
-        if (is_own(t, op)) {
+        if (fills(t, op)) {
             emit_stream(t, id);
         } else if (op->kind == TILE_LOOP && holds_stream(t, id, tile_loop_end(p, id))) {
             const tile_op *outer = t->loops[op->index];

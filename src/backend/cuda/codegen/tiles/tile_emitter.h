@@ -55,6 +55,8 @@ void emit_tile_store(tile_emitter *t, const tile_op *op);
 void use_tiles(tile_emitter *t, const tile_op *op, bool on);
 
 /* streams.c: the loaders' side of the same program. */
+/* Whether it is a stream of the loaders that are being emitted. */
+bool fills(const tile_emitter *t, const tile_op *op);
 void emit_stream_ops(tile_emitter *t);
 /* Of the stream's tensor maps, the first. */
 int first_map(const tile_program *p, const tile_op *stream);
@@ -68,5 +70,10 @@ void emit_atoms(emitter *e, const tile_program *p, strbuf *done);
 int rows_stride(const tile_program *p);
 /* With `overwrites`, the sums are known to be 0. */
 void emit_mma(tile_emitter *t, const tile_op *op, bool overwrites);
+
+/* Of a load or a stream. */
+static inline const tensor_layout *layout_of(const tile_emitter *t, const tile_op *op) {
+    return &t->e->block->params.at[block_expr(t->e->block, op->node)->param];
+}
 
 #endif
