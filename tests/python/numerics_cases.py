@@ -136,20 +136,21 @@ CASES = {
         lambda a, w: ((a * a + 1000).view(64, 256) - 1000).to(w.dtype),
     ),
     "f32-largest-operand": Case(
-        "input x: f32[64, 64]\ninput w: f32[64, 64]\noutput y = matmul(x, w)",
+        "input x: f32[256, 256]\ninput w: f32[256, 256]\noutput y = matmul(x, w)",
         torch.matmul,
-        ([torch.finfo(torch.float32).max, *[1.0] * 4095], 0.01),
+        ([[torch.finfo(torch.float32).max, *[1.0] * 255]] * 256, 0.01),
     ),
     "f32-infinite-operand": Case(
-        "input x: bf16[64, 64]\ninput w: f32[64, 64]\noutput y = matmul(f32(x), w)",
+        "input x: bf16[256, 256]\ninput w: f32[256, 256]\noutput y = matmul(f32(x), w)",
         lambda x, w: x.to(w.dtype) @ w,
-        ([INF, *[1.0] * 4095], 1),
+        ([[INF, *[1.0] * 255]] * 256, 1),
     ),
     "f32-quotient-after-a-product": Case(
-        "input x: bf16[64, 64]\ninput w: bf16[64, 64]\ninput s: f32[64]\n"
-        "output y = f32(linear(x, w)) * s / s",
-        lambda x, w, s: nn.linear(x, w).to(s.dtype) * s / s,
-        (1, 1, [1e-38] * 64),
+        "input x: bf16[256, 256]\ninput w: bf16[256, 256]\ninput s: f32[256]\n"
+        "input t: f32[256]\n"
+        "output y = f32(linear(x, w)) * s / t",
+        lambda x, w, s, t: nn.linear(x, w).to(s.dtype) * s / t,
+        (1, 1, [1e-30] * 256, [1e-39] * 256),
     ),
     "f32-router": Case(
         "input x: bf16[3, 512]\nweight w: bf16[64, 512]\n"

@@ -18,7 +18,7 @@ CASES = {
     "attention": "attention:0-9 cached_attention:8-13 drafted_cache:0-1 wide_heads:0-1 layer:0",
     "others": "reduction:0-7 floods:0-3 integers:0-2 composition:0-3 realistic:0-1",
     "rare": """lagging_product:0-2 overlapped_attention:0-3 shared_weights:0-1 grouped_experts:0-1
-               infinite_weight:0
+               infinite_weight:0 ragged_cache:15 computed_cache:1-2 batched_terms:2
                long_sum:0 narrow_cache:2-3 long_cache:26 latent_cache:5 latent_cache:10""",
 }
 
