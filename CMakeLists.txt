@@ -72,8 +72,7 @@ if(NOT FATA_SANITIZE AND NOT FATA_SANITIZE_THREADS)
   # Loops with the sanitizers' checks do not vectorise, and take long to unroll.
   list(APPEND vectorise $<$<NOT:$<CONFIG:Debug>>:-O3>)
 endif()
-set_property(SOURCE src/backend/cpu/attention.c src/backend/cpu/eval.c src/backend/cpu/product.c
-             src/backend/cpu/tasks.c ${tiles}/accesses.c ${tiles}/reductions.c ${tiles}/strips.c
+set_property(SOURCE ${tiles}/accesses.c ${tiles}/ramps.c ${tiles}/reductions.c ${tiles}/strips.c
              ${simd}/portable.c ${simd}/avx2.c ${simd}/avx512.c src/checkpoint/quantized/repack.c
              PROPERTY COMPILE_OPTIONS ${vectorise})
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")

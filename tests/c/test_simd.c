@@ -9,6 +9,8 @@
 #include "base/util.h"
 #include "trial.h"
 
+enum { MOST_ROWS = 7 };
+
 static const simd_routines *routines_of(void **state) {
     const simd_routines *simd = simd_find(*(const char *const *)*state);
     if (!simd) {
@@ -184,9 +186,12 @@ static void assert_product(const simd_routines *simd, const matrix *w, int count
     float *x = normals(3, count * depth);
     float *together = normals(4, count * width);
     float *alone = normals(4, count * width);
-    void (*product)(const matrix *, float_rows, int, float_rows) =
-        adds ? simd->add_rows : simd->dot_rows;
-    product(w, (float_rows){x, depth}, count, (float_rows){together, width});
+    void (*product)(const dot_job *) = adds ? simd->add_rows : simd->dot_rows;
+    product_row rows[MOST_ROWS];
+    for (int r = 0; r < count; r++) {
+        rows[r] = (product_row){x + r * depth, together + r * width, 0};
+    }
+    product(&(dot_job){*w, rows, count, .adds = adds});
     for (int r = 0; r < count; r++) {
         for (int64_t j = 0; j < width; j++) {
             double expected = adds ? alone[r * width + j] : 0;
@@ -199,7 +204,8 @@ static void assert_product(const simd_routines *simd, const matrix *w, int count
             }
             assert_near(together[r * width + j], expected, 1e-6 * size);
         }
-        product(w, (float_rows){x + r * depth, 0}, 1, (float_rows){alone + r * width, 0});
+        product(
+            &(dot_job){*w, &(product_row){x + r * depth, alone + r * width, 0}, 1, .adds = adds});
     }
     assert_memory_equal(alone, together, sizeof(float) * (size_t)(count * width));
     free(x);
@@ -243,8 +249,8 @@ static void matrices_of_any_size_widen_and_multiply(void **state) {
         matrix w = random_matrix((dtype)(i % DTYPE_I32), sizes[pair % COUNT_OF(sizes)],
                                  sizes[pair / COUNT_OF(sizes)]);
         assert_moves(simd, &w);
-        assert_product(simd, &w, 1 + i % 7, false);
-        assert_product(simd, &w, 1 + i % 7, true);
+        assert_product(simd, &w, 1 + i % MOST_ROWS, false);
+        assert_product(simd, &w, 1 + i % MOST_ROWS, true);
         free((char *)w.bytes - 1);
     }
 }

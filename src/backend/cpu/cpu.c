@@ -6,7 +6,7 @@
 #include <stdlib.h>
 #include <sys/mman.h>
 
-#include "backend/cpu/launches.h"
+#include "backend/cpu/code.h"
 #include "backend/cpu/program.h"
 #include "base/host.h"
 #include "base/random.h"
@@ -28,6 +28,15 @@ static int default_threads(int cores) {
     return MIN(MAX(cores, 1), MOST_DEFAULT_THREADS);
 }
 
+/* The device is its number of threads, up to a power of two. A µGraph does not depend on the
+ * processor's instructions. */
+static double estimate_ns(const void *device, const block_graph *b, const launch_shape *launch) {
+    arena scratch = {0};
+    double ns = code_compile(b, launch, *(const int *)device, false, &scratch).estimate_ns;
+    arena_free(&scratch);
+    return ns;
+}
+
 compile_target cpu_target(int threads) {
     int workers = threads ? threads : default_threads(pool_core_count());
     static const int powers[] = {1, 2, 4, 8, 16, 32, 64, 128, MAX_THREADS};
@@ -40,7 +49,7 @@ compile_target cpu_target(int threads) {
                  .output_tile = 16,
                  .position_tile = 64,
                  .position_bytes = 1 << 20},
-        .estimate_ns = task_estimate_ns,
+        .estimate_ns = estimate_ns,
         .device = power,
         .calls = CALLS_SEPARATE,
     };
@@ -49,14 +58,16 @@ compile_target cpu_target(int threads) {
 }
 
 void cpu_print_tiles(const compile_target *target, const mugraph *m, strbuf *out) {
-    tile_machine machine = launch_machine(&m->launch, *(const int *)target->device, false);
     arena scratch = {0};
     tile_listing all = {0};
-    for (int i = 0; i < m->codes.count && m->launch.separate; i++) {
-        task_code code = launch_prepare(m->codes.at[i], &machine, &scratch);
-        LIST_PUSH(&scratch, all,
-                  (tile_entry){i, mugraph_first_user(m, i)->name,
-                               code.tiles ? code.tiles->program : NULL});
+    for (int i = 0; i < m->codes.count; i++) {
+        cpu_code code =
+            code_compile(m->codes.at[i], &m->launch, *(const int *)target->device, false, &scratch);
+        for (int pass = 0; pass < code.passes.count; pass++) {
+            LIST_PUSH(&scratch, all,
+                      (tile_entry){i, mugraph_first_user(m, i)->name,
+                                   code.passes.at[pass].kernel->program});
+        }
     }
     tile_print(&all, out);
     arena_free(&scratch);
@@ -185,7 +196,7 @@ static void read_share(void *user, int worker) {
         matrix w = {DTYPE_F32,         job->memory + tile * tile_bytes,
                     BANDWIDTH_COLUMNS, BANDWIDTH_ROWS,
                     BANDWIDTH_COLUMNS, STREAM_AHEAD_BYTES};
-        job->cpu->simd->dot_rows(&w, (float_rows){x, 0}, 1, (float_rows){out, 0});
+        job->cpu->simd->dot_rows(&(dot_job){w, &(product_row){x, out, 0}, .count = 1});
     }
 }
 

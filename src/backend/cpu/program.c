@@ -4,7 +4,7 @@
 #include <stdatomic.h>
 #include <stdlib.h>
 
-#include "backend/cpu/launches.h"
+#include "backend/cpu/code.h"
 #include "backend/sampler.h"
 #include "base/random.h"
 #include "base/util.h"
@@ -15,8 +15,7 @@ enum { WAIT_LIMIT_S = 600, TURNS_BETWEEN_CLOCKS = 1 << 16, NO_TASK = -1 };
 enum { MOST_TIMED_CALLS = 16, TIMING_NS = 100000000 };
 
 typedef struct {
-    evaluator *ev;
-    float *scratch;
+    char *memory;
     /* Tasks that have ended in this step. The padding keeps it on a cache line of its own. */
     char before[64];
     atomic_int ended;
@@ -28,13 +27,13 @@ typedef struct {
     cpu_backend *backend;
     const plan *plan;
     program_options options;
-    task_code *codes;
-    tile_grid *grids; /* By block graph, for separate launches. */
-    int grid_rows;    /* That those are for. */
-    char ***params;   /* By kernel. */
+    cpu_code *codes;
+    int grid_rows;   /* That their grids are divided for. */
+    bool has_shares; /* Some grid has more than one. */
+    char ***params;  /* By kernel. */
     const int *next_tokens;
     char *workspace;
-    float *scratch;
+    char *scratch;
     worker_state *workers;
     int first_worker, own_workers; /* This process's. */
     stage_traffic *traffic;
@@ -66,6 +65,58 @@ static void bind_tensors(cpu_program *p, void *const *addresses) {
     }
 }
 
+static void divide_grids(cpu_program *p, int rows) {
+    const mugraph *m = p->plan->mugraph;
+    p->grid_rows = rows;
+    p->has_shares = false;
+    for (cpu_code *code = p->codes; code < p->codes + m->codes.count; code++) {
+        for (cpu_pass *pass = code->passes.at; pass < code->passes.at + code->passes.count;
+             pass++) {
+            grid_divide(pass->kernel, rows, m->launch.separate ? p->backend->threads : 1,
+                        &pass->grid);
+            p->has_shares |= pass->grid.shares > 1;
+        }
+    }
+}
+
+/* The workspace has the plan's buffers, and then the table that a kernel's passes hand on. */
+static fata_status prepare_codes(cpu_program *p, fata_error *err) {
+    const mugraph *m = p->plan->mugraph;
+    const cpu_backend *cpu = p->backend;
+    arena *a = &p->arena;
+    p->codes = ARENA_NEW(a, cpu_code, m->codes.count);
+    int64_t thread_bytes = BUFFER_ALIGNMENT;
+    int64_t table_bytes = BUFFER_ALIGNMENT;
+    for (int i = 0; i < m->codes.count; i++) {
+        p->codes[i] =
+            code_compile(m->codes.at[i], &m->launch, cpu->threads, simd_has_pairs(cpu->simd), a);
+        thread_bytes = MAX(thread_bytes, round_up(p->codes[i].memory_bytes, BUFFER_ALIGNMENT));
+        table_bytes = MAX(table_bytes, round_up(p->codes[i].table_bytes, BUFFER_ALIGNMENT));
+    }
+    int threads = cpu->shuffle_seed ? 1 : p->own_workers;
+    int64_t workspace_bytes = p->plan->workspace_bytes + table_bytes;
+    p->workspace = aligned_alloc(BUFFER_ALIGNMENT, (size_t)workspace_bytes);
+    /* Lanes past a row's end are computed too. They start as zeros, which slow no processor down.
+     */
+    p->scratch = calloc((size_t)(threads * thread_bytes + BUFFER_ALIGNMENT), 1);
+    if (!p->workspace || !p->scratch) {
+        return FAIL(err, FATA_NO_MEMORY, "no memory for %" PRId64 " bytes of activations",
+                    workspace_bytes + threads * thread_bytes);
+    }
+    char *aligned = p->scratch + -(uintptr_t)p->scratch % BUFFER_ALIGNMENT;
+    for (int w = 0; w < p->own_workers; w++) {
+        p->workers[p->first_worker + w].memory = aligned + w % threads * thread_bytes;
+    }
+    p->params = ARENA_NEW(a, char **, m->kernels.count);
+    for (int k = 0; k < m->kernels.count; k++) {
+        int count = m->codes.at[m->kernels.at[k].code]->params.count;
+        p->params[k] = ARENA_NEW(a, char *, count + 1);
+        p->params[k][count] = p->workspace + p->plan->workspace_bytes;
+    }
+    divide_grids(p, m->launch.prefill_rows);
+    return FATA_OK;
+}
+
 fata_status cpu_program_load(backend *b, const plan *pl, void *const *addresses,
                              const program_options *options, program **out, fata_error *err) {
     const mugraph *m = pl->mugraph;
@@ -78,48 +129,22 @@ fata_status cpu_program_load(backend *b, const plan *pl, void *const *addresses,
     }
     cpu_program *p = xcalloc(1, sizeof *p);
     arena *a = &p->arena;
-    *p = (cpu_program){
-        .backend = (cpu_backend *)b, .plan = pl, .options = *options, .grid_rows = -1};
+    *p = (cpu_program){.backend = (cpu_backend *)b, .plan = pl, .options = *options};
     p->first_worker = m->launch.separate ? 0 : b->processes.rank * own;
     p->own_workers = own;
-    p->codes = ARENA_NEW(a, task_code, m->codes.count);
-    int64_t floats = 1;
-    tile_machine machine = launch_machine(&m->launch, workers, simd_has_pairs(cpu->simd));
-    for (int i = 0; i < m->codes.count; i++) {
-        p->codes[i] = m->launch.separate ? launch_prepare(m->codes.at[i], &machine, a)
-                                         : task_prepare(m->codes.at[i]);
-        floats = MAX(floats, p->codes[i].scratch_floats);
-    }
-    floats = round_up(floats, BUFFER_ALIGNMENT);
-    int64_t scratch_bytes = floats * own * (int64_t)sizeof(float);
-    p->workspace = aligned_alloc(BUFFER_ALIGNMENT, (size_t)pl->workspace_bytes + BUFFER_ALIGNMENT);
-    p->scratch = aligned_alloc(BUFFER_ALIGNMENT, (size_t)scratch_bytes);
-    if (!p->workspace || !p->scratch) {
-        cpu_program_unload((program *)p);
-        return FAIL(err, FATA_NO_MEMORY, "no memory for %" PRId64 " bytes of activations",
-                    pl->workspace_bytes + scratch_bytes);
-    }
-    /* Lanes past the end of a row are computed too, and must not slow the others down. */
-    memset(p->scratch, 0, (size_t)scratch_bytes);
-    p->grids = ARENA_NEW(a, tile_grid, m->launch.separate ? m->codes.count : 0);
-    p->params = ARENA_NEW(a, char **, m->kernels.count);
-    for (int k = 0; k < m->kernels.count; k++) {
-        p->params[k] = ARENA_NEW(a, char *, m->codes.at[m->kernels.at[k].code]->params.count);
-    }
-    if (!m->launch.called) {
-        bind_tensors(p, addresses);
-    }
     p->workers = ARENA_NEW(a, worker_state, workers);
     for (int w = 0; w < workers; w++) {
         /* Another process's results arrive before any task needs them, so its workers count as
          * ended. */
         p->workers[w].ended = INT32_MAX;
     }
-    for (int w = 0; w < own; w++) {
-        worker_state *worker = &p->workers[p->first_worker + w];
-        bool same_thread = w > 0 && p->backend->shuffle_seed;
-        worker->ev = same_thread ? worker[-1].ev : eval_new(m, p->backend->simd, a);
-        worker->scratch = p->scratch + w * floats;
+    fata_status status = prepare_codes(p, err);
+    if (status != FATA_OK) {
+        cpu_program_unload((program *)p);
+        return status;
+    }
+    if (!m->launch.called) {
+        bind_tensors(p, addresses);
     }
     p->traffic = traffic_plan(pl, &b->processes, p->workspace, a);
     p->next_tokens = options->next_tokens < 0 ? NULL : addresses[options->next_tokens];
@@ -192,15 +217,18 @@ static bool wait_until_ready(cpu_program *p, int id) {
 
 static bool run_task(cpu_program *p, int id) {
     const task *t = &p->plan->tasks.at[id];
-    const task_code *code = &p->codes[plan_kernel(p->plan, id)->code];
+    const cpu_code *code = &p->codes[plan_kernel(p->plan, id)->code];
     worker_state *worker = &p->workers[t->worker];
     int64_t begin_ns = p->times ? clock_ns() : 0;
     if (!wait_until_ready(p, id)) {
         return false;
     }
     int64_t ready_ns = p->times ? clock_ns() : 0;
-    eval_begin(worker->ev, code->block, t->block, p->params[t->kernel]);
-    task_run(code, &(task_context){code->block, worker->ev, p->backend->simd, worker->scratch});
+    tile_context c = {p->backend->simd, p->params[t->kernel], worker->memory};
+    for (const cpu_pass *pass = code->passes.at; pass < code->passes.at + code->passes.count;
+         pass++) {
+        kernel_run_block(pass->kernel, &pass->grid, t->block, &c);
+    }
     atomic_store_explicit(&worker->ended, t->place + 1, memory_order_release);
     if (p->times) {
         p->times[id] = (task_time){begin_ns, clock_ns(), ready_ns - begin_ns, 0};
@@ -297,7 +325,6 @@ static void run_shares(void *user, int worker) {
     launch_call *call = user;
     const cpu_program *p = call->program;
     const mugraph *m = p->plan->mugraph;
-    task_context c = {NULL, p->workers[worker].ev, p->backend->simd, p->workers[worker].scratch};
     int share = call->taken++;
     for (int k = 0, first = 0; k < m->kernels.count; k++) {
         const mu_kernel *kernel = &m->kernels.at[k];
@@ -305,17 +332,19 @@ static void run_shares(void *user, int worker) {
             !peers_hold(&p->backend->base.processes, kernel->owner)) {
             continue;
         }
-        const task_code *code = &p->codes[kernel->code];
-        int shares = p->grids[kernel->code].shares;
-        c.block = code->block;
-        for (; share < first + shares; share = call->taken++) {
-            for (int64_t turns = 0; call->ended < first;) {
-                pool_pause(&turns);
+        const cpu_code *code = &p->codes[kernel->code];
+        tile_context c = {p->backend->simd, p->params[k], p->workers[worker].memory};
+        for (const cpu_pass *pass = code->passes.at; pass < code->passes.at + code->passes.count;
+             pass++) {
+            for (; share < first + pass->grid.shares; share = call->taken++) {
+                for (int64_t turns = 0; call->ended < first;) {
+                    pool_pause(&turns);
+                }
+                kernel_run_share(pass->kernel, &pass->grid, share - first, &c);
+                call->ended++;
             }
-            launch_run_share(code, &c, p->params[k], &p->grids[kernel->code], share - first);
-            call->ended++;
+            first += pass->grid.shares;
         }
-        first += shares;
     }
 }
 
@@ -323,20 +352,15 @@ fata_status cpu_program_call_rows(program *opaque, void *const *addresses, int r
                                   fata_error *err) {
     cpu_program *p = (cpu_program *)opaque;
     bind_tensors(p, addresses);
-    bool alone = true;
-    for (int i = 0; i < p->plan->mugraph->codes.count; i++) {
-        if (rows != p->grid_rows) {
-            launch_divide(&p->codes[i], rows, p->backend->threads, &p->grids[i]);
-        }
-        alone &= p->grids[i].shares <= 1;
+    if (rows != p->grid_rows) {
+        divide_grids(p, rows);
     }
-    p->grid_rows = rows;
     for (int first = p->end_stage = 0; next_stretch(p); first = p->end_stage) {
         launch_call call = {p, .first_stage = first};
-        if (alone) {
-            run_shares(&call, 0);
-        } else {
+        if (p->has_shares) {
             pool_run(p->backend->pool, run_shares, &call);
+        } else {
+            run_shares(&call, 0);
         }
         TRY(end_stretch(p, rows, err));
     }

@@ -20,6 +20,16 @@ static inline vector multiply_add(vector a, vector b, vector c) {
     return _mm512_fmadd_ps(a, b, c);
 }
 
+#define HAS_MASKS
+
+static inline vector load_bytes(const void *from, int64_t bytes) {
+    return (vector)_mm512_maskz_loadu_epi8((UINT64_C(1) << bytes) - 1, from);
+}
+
+static inline void store_bytes(void *to, vector v, int64_t bytes) {
+    _mm512_mask_storeu_epi8(to, (UINT64_C(1) << bytes) - 1, (__m512i)v);
+}
+
 /* In assembly, so that the compiler uses this extension nowhere else. */
 static inline vector multiply_pairs(vector a, vector b, vector c) {
     __asm__("vdpbf16ps %2, %1, %0" : "+v"(c) : "v"(a), "v"(b));

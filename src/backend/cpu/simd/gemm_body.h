@@ -12,36 +12,46 @@ INLINE float *word_at(const panels *p, int64_t word, int64_t column) {
     return p->at + (column / PANEL * p->words + word) * PANEL + column % PANEL;
 }
 
-/* Rows of [N, K] pairs are turned as they are, as if each pair were a float. */
+/* Up to 2 LANES terms of a row, as pairs. */
+INLINE vector load_pairs(dtype type, const char *from, int64_t count) {
+    if (type == DTYPE_BF16) {
+        return count == 2 * LANES ? load_whole(DTYPE_F32, from) : load_bytes(from, 2 * count);
+    }
+    vector pairs = {0};
+    narrow_of(DTYPE_BF16, (const float *)from, (char *)&pairs, (int)count);
+    return pairs;
+}
+
+/* Pairs are turned as if each were a float. */
+INLINE void turn_pairs(const matrix *w, dtype type, int64_t k, int64_t count, float *to) {
+    vector square[LANES];
+#pragma GCC unroll 16
+    for (int j = 0; j < LANES; j++) {
+        square[j] = load_pairs(type, element_at(w, type, MIN(j, w->rows - 1), k), count);
+    }
+    store_turned(square, (count + 1) / 2, (float_rows){to + k / 2 * PANEL, PANEL});
+}
+
 static void pack_turned(const matrix *w, const panels *to, int64_t first_k, int64_t first_n) {
     for (int64_t n = 0; n < w->rows; n += LANES) {
         matrix part = *w;
         part.bytes = element_at(w, w->type, n, 0);
         part.rows = MIN(w->rows - n, LANES);
         part.ahead_bytes = w->ahead_bytes ? LANES * w->pitch * bytes_of(w->type) : 0;
-        float_rows out = {word_at(to, first_k >> to->pairs, first_n + n), PANEL};
+        float *out = word_at(to, first_k >> to->pairs, first_n + n);
         if (!to->pairs) {
-            turn(&part, out);
-            continue;
+            turn(&part, (float_rows){out, PANEL});
         }
-        if (w->type == DTYPE_BF16 && (w->pitch | w->columns) % 2 == 0) {
-            turn(&(matrix){DTYPE_F32, part.bytes, w->pitch / 2, part.rows, w->columns / 2,
-                           part.ahead_bytes},
-                 out);
-            continue;
-        }
-        for (int64_t k = 0; k < w->columns; k += 2 * LANES) {
-            int64_t left = MIN(w->columns - k, 2 * LANES);
-            vector square[LANES] = {0};
-            for (int j = 0; j < part.rows; j++) {
-                const char *from = element_at(&part, w->type, j, k);
-                if (w->type == DTYPE_BF16) {
-                    memcpy(&square[j], from, 2 * (size_t)left);
-                } else {
-                    narrow_of(DTYPE_BF16, (const float *)from, (char *)&square[j], (int)left);
-                }
+        for (int64_t k = 0; k < w->columns && to->pairs; k += 2 * LANES) {
+            int64_t count = MIN(w->columns - k, 2 * LANES);
+            if (w->type != DTYPE_BF16) {
+                turn_pairs(&part, DTYPE_F32, k, count, out);
+            } else if (count < 2 * LANES) {
+                turn_pairs(&part, DTYPE_BF16, k, count, out);
+            } else {
+                prefetch_square(&part, DTYPE_BF16, 0, k);
+                turn_pairs(&part, DTYPE_BF16, k, 2 * LANES, out);
             }
-            store_turned(square, (left + 1) / 2, (float_rows){out.at + k / 2 * PANEL, PANEL});
         }
     }
 }
@@ -95,6 +105,8 @@ INLINE void multiply_tile(const gemm_job *job, int64_t row, int64_t column, int 
     }
 #pragma GCC unroll 2
     for (int64_t k = 0, end = (job->depth + pairs) >> pairs; k < end; k++) {
+        /* The next rows may be a matrix that comes from memory. */
+        prefetch(x, (rows + (k & 7)) * pitch_bytes + (k & -8) * 4);
 #pragma GCC unroll 32
         for (int i = 0; i < rows * vectors; i++) {
             uint32_t word;

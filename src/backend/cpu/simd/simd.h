@@ -66,6 +66,21 @@ typedef struct {
     bool adds; /* To what `out` holds. */
 } gemm_job;
 
+/* One row of a product with few rows. */
+typedef struct {
+    const float *x;
+    float *out;
+    int64_t matrix; /* Where its matrix begins. The routines ignore it. */
+} product_row;
+
+typedef struct {
+    matrix w;
+    const product_row *rows;
+    int count;
+    int64_t first; /* The number of w's first row. */
+    bool adds;     /* To what `out` holds. */
+} dot_job;
+
 /* Rows of floats that these routines write, or read as strips, are whole groups. */
 typedef struct {
     const char *name;
@@ -85,15 +100,17 @@ typedef struct {
      * not vary. */
     void (*sum_rows)(strip x, strip y, int rows, int count, double *into);
     void (*sum_columns)(strip x, strip y, int rows, int count, double *into);
+    /* As sum_rows for at most one group, but with the bits that sum_columns gives. */
+    void (*sum_short_rows)(strip x, strip y, int rows, int count, double *into);
     /* In both, a NaN is the largest. */
     float (*max)(const float *x, int count);
     void (*max_columns)(strip x, int rows, int count, float *into);
     /* Replaces x by exp((x - shift) factor), and returns the sum of that. */
     float (*weigh)(float *x, float shift, float factor, int count);
-    /* out[r][j] = x[r] . w[j], for `count` rows r. */
-    void (*dot_rows)(const matrix *w, float_rows x, int count, float_rows out);
-    /* out[r] += the sum over j of x[r][j] w[j]. */
-    void (*add_rows)(const matrix *w, float_rows x, int count, float_rows out);
+    /* For each row, out[j] = x . w[j]. */
+    void (*dot_rows)(const dot_job *job);
+    /* For each row, out = the sum over j of x[j] w[j]. */
+    void (*add_rows)(const dot_job *job);
     /* Packs [K, N] or, if `transposed`, [N, K], as the terms and columns from these on. Pairs are
      * made of bf16, or of a strip of floats. The first term is even, and the column starts a group.
      */

@@ -241,9 +241,9 @@ INLINE void narrow_of(dtype type, const float *from, char *to, int count) {
         store_whole(type, to, from);
     }
     if (count) {
-        char last[sizeof(vector)];
-        store_whole(type, last, from);
-        memcpy(to, last, (size_t)(count * bytes_of(type)));
+        vector last = {0};
+        store_whole(type, (char *)&last, from);
+        store_bytes(to, last, count * bytes_of(type));
     }
 }
 
@@ -297,13 +297,13 @@ static void sum_rows(strip x, strip y, int rows, int count, double *into) {
 }
 
 static void sum_columns(strip x, strip y, int rows, int count, double *into) {
-    enum { MOST_FLOAT_TERMS = 16 };
+
     static const float one = 1;
     y = y.at ? y : (strip){&one, 0, false};
     for (int64_t at = 0; at < count; at += LANES) {
-        for (int64_t first = 0; first < rows; first += MOST_FLOAT_TERMS) {
+        for (int64_t first = 0; first < rows; first += STRIP_GROUP) {
             vector sum = {0};
-            for (int64_t row = first; row < MIN(first + MOST_FLOAT_TERMS, rows); row++) {
+            for (int64_t row = first; row < MIN(first + STRIP_GROUP, rows); row++) {
                 const float *factor = (const float *)y.at + row * y.pitch;
                 sum = multiply_add(load_floats((const float *)x.at + row * x.pitch + at),
                                    y.varies ? load_floats(factor + at) : splat(*factor), sum);
@@ -313,6 +313,17 @@ static void sum_columns(strip x, strip y, int rows, int count, double *into) {
                 into[at + lane] += sum[lane];
             }
         }
+    }
+}
+
+static void sum_short_rows(strip x, strip y, int rows, int count, double *into) {
+    for (int64_t row = 0; row < rows; row++) {
+        vector sum = {0};
+        for (int64_t i = 0; i < count; i++) {
+            sum =
+                multiply_add(splat(real_at(x, row, i)), splat(y.at ? real_at(y, row, i) : 1), sum);
+        }
+        into[row] += sum[0];
     }
 }
 

@@ -24,19 +24,27 @@ places places_of(const tile_thread *t, const affine *offset) {
             at.pitch += atom->index == t->sweep->second ? factor : 0;
             continue;
         }
-        strip x = t->values[offset->terms[i].atom];
-        at.first += x.varies || x.pitch ? 0 : factor * strip_integer(x, 0, 0);
-        at.rest = x.varies || x.pitch ? offset : at.rest;
+        const node_value *value = &t->values[offset->terms[i].atom];
+        if (value->is_ramp) {
+            at.first += factor * value->ramp.first;
+            at.step += factor * value->ramp.step;
+            at.pitch += factor * value->ramp.pitch;
+            continue;
+        }
+        strip x = value->strip;
+        at.rest = offset;
         at.rest_along |= x.varies;
         at.rest_both |= x.varies && x.pitch;
     }
     return at;
 }
 
-/* The strip of the rest's atom, if it is no index. */
+/* The strip of the rest's atom, if it is no ramp. */
 static strip rest_atom(const tile_thread *t, const places *at, int i) {
     expr_id atom = at->rest->terms[i].atom;
-    return block_expr(t->block, atom)->op == OP_INDEX ? (strip){0} : t->values[atom];
+    return block_expr(t->block, atom)->op == OP_INDEX || t->values[atom].is_ramp
+               ? (strip){0}
+               : t->values[atom].strip;
 }
 
 /* Where each row begins. Returns false if they all begin alike. */
@@ -156,7 +164,7 @@ static strip load_strip(const tile_thread *t, const array *from, const places *a
     return (strip){out, has_rows ? pitch : 0, true};
 }
 
-strip load_tensor(tile_thread *t, int param, const affine *offset, void *out) {
+strip load_tensor(const tile_thread *t, int param, const places *at, void *out) {
     const tensor_layout *layout = &t->block->params.at[param];
     if (layout->role == ROLE_SCALAR) {
         *(int64_t *)out = (int32_t)(intptr_t)t->params[param];
@@ -164,8 +172,18 @@ strip load_tensor(tile_thread *t, int param, const affine *offset, void *out) {
     }
     array from = {layout->type, t->params[param], layout->format.kind ? layout : NULL,
                   .steady = layout->role != ROLE_STATE};
-    places at = places_of(t, offset);
-    return load_strip(t, &from, &at, out);
+    return load_strip(t, &from, at, out);
+}
+
+bool load_in_place(const tile_thread *t, expr_id id, matrix *out) {
+    const node_value *value = &t->values[id];
+    if (value->is_ramp || value->strip.at || value->ramp.step != 1 ||
+        t->block->params.at[value->param].format.kind) {
+        return false;
+    }
+    array from = {t->block->params.at[value->param].type, .memory = t->params[value->param]};
+    *out = matrix_at(&from, value->ramp.first, value->ramp.pitch, t->rows, t->count);
+    return true;
 }
 
 strip load_tile(tile_thread *t, tile_id id, void *out) {
@@ -193,8 +211,16 @@ void store_strip(tile_thread *t, int number) {
     dtype type = t->block->params.at[s->param].type;
     int bytes = dtype_table[type].bytes;
     places at = places_of(t, &t->kernel->source->store_offsets[number]);
-    strip when = t->values[s->when];
-    strip x = t->values[s->value];
+    strip when = strip_of(t, s->when);
+    matrix w;
+    if (at.step == 1 && !at.rest && !when.at && load_in_place(t, s->value, &w) && w.type == type) {
+        for (int64_t row = 0; row < t->rows; row++) {
+            memcpy(t->params[s->param] + (at.first + row * at.pitch) * bytes,
+                   w.bytes + row * w.pitch * bytes, (size_t)t->count * (size_t)bytes);
+        }
+        return;
+    }
+    strip x = strip_of(t, s->value);
     x = dtype_is_integer(type) ? x : strip_spread(t, x, SPARE_VALUES);
     int64_t *firsts = spare_buffer(t, SPARE_FIRSTS);
     char *narrowed = spare_buffer(t, SPARE_FACTORS);

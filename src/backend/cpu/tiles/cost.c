@@ -7,6 +7,7 @@
 
 static const double KERNEL_NS = 200;
 static const double BARRIER_NS = 1500;
+static const double HAND_OVER_NS = 1000;
 static const double OPERATOR_NS = 10;
 static const double NODE_NS = 8;     /* In each strip. */
 static const double ROW_NS = 1.2;    /* Of each node. */
@@ -19,12 +20,19 @@ static const double CACHE_BYTES = 768 << 10;
 static const double RUN_BYTES = 128;
 static const double CYCLES_A_NS = 3;
 
+/* Groups that end early share the values of their index out. */
+static int64_t used_share(const cpu_kernel *k, int index) {
+    const block_graph *b = k->program->block;
+    expr_id limit = k->source->limited & index_bit(index) ? store_limit(b, b->stores.at, index) : 0;
+    return ceil_div(block_share(b, index), block_points(b, block_expr(b, limit)->free));
+}
+
 /* The mean of the block's tiles. */
 static double mean_size(const cpu_kernel *k, int index) {
     if (index == NO_INDEX || index_bit(index) & block_part_indices(k->program->block)) {
         return 1;
     }
-    int64_t share = block_share(k->program->block, index);
+    int64_t share = used_share(k, index);
     return (double)share / (double)MAX(1, ceil_div(share, kernel_size(k, index)));
 }
 
@@ -124,13 +132,14 @@ static double sink_ns(const cpu_kernel *k, const tile_op *op, const sweep *s, ex
     return pass_ns(x, GROUP_NS) + (op->kind == TILE_REDUCE ? x.rows * FOLD_NS : 0);
 }
 
-double sweep_ns(const cpu_kernel *k, const tile_op *op, const sweep *s) {
+double sweep_ns(const cpu_kernel *k, tile_id id, const sweep *s) {
     double length = mean_size(k, s->inner);
     double rows = mean_size(k, s->second);
     double along = ceil(length / s->width);
     double across = ceil(rows / s->height);
     extents x = {rows / across, length / along};
-    double ns = 3 * NODE_NS + sink_ns(k, op, s, x);
+    double ns = 3 * NODE_NS + (k->ops[id].matrix ? pass_ns(x, GROUP_NS)
+                                                 : sink_ns(k, tile_at(k->program, id), s, x));
     for (const instruction *in = s->code.at; in < s->code.at + s->code.count; in++) {
         ns += NODE_NS + node_ns(k, s, in, x);
     }
@@ -163,6 +172,20 @@ static double product_ns(const cpu_kernel *k, const tile_op *op) {
            (op->atom->terms_a_cycle * CYCLES_A_NS);
 }
 
+double few_rows_ns(const cpu_kernel *k, tile_id id) {
+    const block_graph *b = k->program->block;
+    const tile_op *op = tile_at(k->program, id);
+    const direct_matrix *m = k->ops[id].matrix;
+    double rows = mean_points(k, op->indices & ~index_bit(op->index) & ~index_bit(m->columns));
+    double matrices = mean_points(k, m->address.indices);
+    double lines = mean_size(k, m->across ? op->index : m->columns);
+    double groups = groups_of(mean_size(k, m->across ? m->columns : op->index));
+    bool coded = b->params.at[block_expr(b, m->load)->param].format.kind;
+    return matrices * ((m->address.code.count + 8) * NODE_NS +
+                       lines * groups * GROUP_NS * (coded ? 6 : 0.5)) +
+           rows * (2 * NODE_NS + lines * (groups * GROUP_NS / 2 + (m->across ? 0 : ROW_NS)));
+}
+
 static double line_ns(const cpu_kernel *k, tile_id tile, double fixed_ns, double group_ns) {
     int inner = k->ops[tile].inner;
     return mean_points(k, tile_at(k->program, tile)->indices & ~index_bit(inner)) *
@@ -173,7 +196,7 @@ static double operator_ns(const cpu_kernel *k, tile_id id) {
     const block_graph *b = k->program->block;
     const tile_op *op = tile_at(k->program, id);
     const sweep *s = &k->ops[id].sweep;
-    double ns = s->code.count ? sweep_ns(k, op, s) : 0;
+    double ns = s->code.count ? sweep_ns(k, id, s) : 0;
     switch (op->kind) {
     case TILE_LOAD:
         return traffic_ns(k, block_expr(b, op->node)->param, block_expr(b, op->node)->args[0]);
@@ -187,12 +210,15 @@ static double operator_ns(const cpu_kernel *k, tile_id id) {
         return ns + traffic_ns(k, b->stores.at[op->store].param, b->stores.at[op->store].offset);
     case TILE_MMA:
         return product_ns(k, op);
+    case TILE_REDUCE:
+        return ns + (k->ops[id].matrix ? few_rows_ns(k, id) : 0);
     case TILE_WEIGH:
         return line_ns(k, op->from, 8 * FOLD_NS, 8 * GROUP_NS);
     case TILE_SCALE:
         return line_ns(k, op->into, FOLD_NS, 2 * GROUP_NS);
     case TILE_RESULT:
-        return op->with || op->inner == NO_INDEX ? line_ns(k, id, FOLD_NS, 8 * GROUP_NS) : 0;
+        return op->with || !k->ops[op->from].has_float_sums ? line_ns(k, id, FOLD_NS, 8 * GROUP_NS)
+                                                            : 0;
     default:
         return ns;
     }
@@ -201,7 +227,7 @@ static double operator_ns(const cpu_kernel *k, tile_id id) {
 /* Masks leave about half of a loop, and a tile of rows goes as far as its last. */
 static double loop_steps(const cpu_kernel *k, const tile_op *loop) {
     const block_graph *b = k->program->block;
-    double steps = (double)tile_steps(k->program, index_bit(loop->index));
+    double steps = (double)ceil_div(used_share(k, loop->index), kernel_size(k, loop->index));
     index_set rows =
         block_expr(b, loop->bounds.limit)->free | block_expr(b, loop->bounds.start)->free;
     double share = mean_points(k, rows) / block_real_points(b, rows);
@@ -235,5 +261,6 @@ double kernel_estimate_ns(cpu_kernel *k) {
     k->work_ns = tiles * (body_ns(k, 1, p->ops.count) + 2 * spilled / MEMORY_BYTES_A_NS);
     double all_ns = k->work_ns * block_count(p->block);
     double shared_ns = BARRIER_NS + all_ns * ceil(parts / p->machine.workers) / parts;
-    return KERNEL_NS + fmin(all_ns, shared_ns);
+    return p->machine.fixed_threads ? HAND_OVER_NS + k->work_ns
+                                    : KERNEL_NS + fmin(all_ns, shared_ns);
 }

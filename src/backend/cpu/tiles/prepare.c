@@ -1,14 +1,12 @@
 /* Gives each operator of a tile program its place in scratch memory and its sweep. */
-#include <math.h>
-
 #include "backend/cpu/tiles/kernel.h"
 #include "base/util.h"
+#include "ir/runs.h"
 
 enum {
     LINE_BYTES = 64,
     /* Rows whose pitch is a multiple of this many floats would share a few of the cache's sets. */
     CROWDED_PITCH = 256,
-    LEAST_HEIGHT = 4,
 };
 
 typedef struct {
@@ -16,203 +14,133 @@ typedef struct {
     const tile_program *program;
     const block_graph *block;
     arena *arena;
-    tile_id *listed; /* By node: the last operator whose sweep has it. */
-    int *numbers;    /* By node: its place in that sweep. */
+    sweep_planner planner;
 } preparer;
 
-movement affine_movement(const block_graph *b, const affine *form, int index) {
-    movement m = {true, 0};
-    for (int i = 0; i < form->count; i++) {
-        const expr *atom = block_expr(b, form->terms[i].atom);
-        if (atom->free & index_bit(index)) {
-            m.linear &= atom->op == OP_INDEX;
-            m.stride = form->terms[i].factor;
+/* ---- The sweeps */
+
+/* Whether the offset is linear over each tile of the index; then also its stride. */
+static bool tile_stride_of(const preparer *r, expr_id offset, int index, int64_t *stride) {
+    int size = kernel_size(r->kernel, index);
+    const cut *c = block_cut(r->block, index);
+    if (expr_stride(r->block, offset, index, stride)) {
+        return true;
+    }
+    bool aligned = r->program->schedule.axes[index].kind == AXIS_LOOP && size > 1 &&
+                   !(size & (size - 1)) && (!c || c->tile % size == 0);
+    run_shape run = aligned ? expr_run(r->block, offset, index, size) : (run_shape){0};
+    *stride = run.stride;
+    return run.linear;
+}
+
+/* With one order, an edge is no matrix, since its columns could be the rows of a step. */
+static bool find_matrix(const preparer *r, tile_id id, expr_id load, index_set others,
+                        direct_matrix *out) {
+    const block_graph *b = r->block;
+    const tile_op *op = tile_at(r->program, id);
+    const cpu_op *own = &r->kernel->ops[id];
+    const expr *e = block_expr(b, load);
+    int64_t depth_stride;
+    if (e->op != OP_LOAD || !expr_uses(b, load, op->index) ||
+        (r->program->machine.one_order && b->params.at[e->param].role == ROLE_EDGE) ||
+        tile_points(&r->program->schedule, block_expr(b, own->cutoff)->free) > 1 ||
+        !tile_stride_of(r, e->args[0], op->index, &depth_stride)) {
+        return false;
+    }
+    *out = (direct_matrix){load, NO_INDEX, .across = depth_stride != 1};
+    FOR_EACH_INDEX(index, e->free & ~others & ~index_bit(op->index) & ~block_part_indices(b)) {
+        int64_t stride;
+        if (tile_stride_of(r, e->args[0], index, &stride) &&
+            (!out->across || (stride == 1 && !b->params.at[e->param].format.kind)) &&
+            (out->columns == NO_INDEX || b->extents[index] >= b->extents[out->columns])) {
+            out->columns = index;
+            out->pitch = out->across ? depth_stride : stride;
         }
     }
-    return m;
+    int looped = own->loop ? tile_at(r->program, own->loop)->index : NO_INDEX;
+    bool apart = looped == out->columns || (looped == op->index && op->from);
+    out->paged = apart ? looped : NO_INDEX;
+    return out->columns != NO_INDEX &&
+           b->extents[out->across ? out->columns : op->index] >= STRIP_GROUP;
 }
 
-/* ---- The nodes of a sweep */
-
-/* A load is evaluated where it is used, so what it uses counts too. */
-static tile_id find_result(const tile_program *p, const tile_op *op, expr_id node) {
-    for (int i = 0; i < op->uses.count; i++) {
-        const tile_op *used = tile_at(p, op->uses.at[i]);
-        tile_id found = used->kind == TILE_LOAD ? find_result(p, used, node)
-                        : used->node == node    ? op->uses.at[i]
-                                                : 0;
-        if (found) {
-            return found;
-        }
-    }
-    return 0;
+static void plan_plain_reduce(preparer *r, tile_id id) {
+    const tile_op *op = tile_at(r->program, id);
+    cpu_op *own = &r->kernel->ops[id];
+    const expr *term = block_expr(r->block, op->node);
+    bool fuses = term->op == OP_MUL && !op->from && !own->cutoff &&
+                 tile_at(r->program, op->into)->reducer == OP_SUM;
+    own->matrix = NULL;
+    own->sweep = (sweep){
+        .roots = {fuses ? term->args[0] : op->node, fuses ? term->args[1] : op->value, own->cutoff},
+        .indices = op->indices};
+    sweep_list(&r->planner, id, NULL, &own->sweep);
+    sweep_shape(r->kernel, id, &own->sweep, op->indices, index_bit(op->index));
 }
 
-/* A loop's bounds and a convert name no tiles of their own. */
-static tile_id holder_of(const tile_program *p, tile_id user, expr_id node) {
-    const tile_op *op = tile_at(p, user);
-    tile_id found = find_result(p, op->kind == TILE_CONVERT ? tile_at(p, op->from) : op, node);
-    for (tile_id id = user; !found && id > 0; id--) {
-        found = tile_at(p, id)->kind == TILE_RESULT && tile_at(p, id)->node == node ? id : 0;
+/* `other` is the factor beside the load, or 0 for a softmax's weights. */
+static bool plan_few_rows(preparer *r, tile_id id, expr_id load, expr_id other) {
+    const tile_op *op = tile_at(r->program, id);
+    cpu_op *own = &r->kernel->ops[id];
+    index_set others =
+        other ? block_expr(r->block, other)->free : tile_at(r->program, op->from)->indices;
+    direct_matrix m;
+    if (!find_matrix(r, id, load, others, &m)) {
+        return false;
     }
-    return found;
+    m.address.indices =
+        block_expr(r->block, load)->free & ~index_bit(op->index) & ~index_bit(m.columns);
+    sweep_list(&r->planner, id, r->kernel->source->offsets[load], &m.address);
+    own->matrix = arena_copy(r->arena, &m, sizeof m);
+    own->sweep = (sweep){.roots = {other}, .indices = index_bit(op->index), .may_cut = true};
+    sweep_list(&r->planner, id, NULL, &own->sweep);
+    sweep_shape(r->kernel, id, &own->sweep, index_bit(op->index), index_bit(op->index));
+    return true;
 }
 
-/* The nodes whose strips this one reads. Returns their number. */
-static int list_inputs(const block_graph *b, const expr *e, const affine *offset, expr_id *inputs) {
-    int count = 0;
-    for (int i = 0; offset && i < offset->count; i++) {
-        inputs[count] = offset->terms[i].atom;
-        count += block_expr(b, inputs[count])->op != OP_INDEX;
-    }
-    for (; !offset && op_table[e->op].kind != CLASS_REDUCER && count < op_table[e->op].arity;
-         count++) {
-        inputs[count] = e->args[count];
-    }
-    return count;
-}
-
-static void list_node(preparer *r, tile_id user, expr_id id) {
-    if (!id || r->listed[id] == user) {
+/* With one order, the choice must not depend on the rows, and so not on the cost model. */
+static void plan_reduce(preparer *r, tile_id id) {
+    cpu_kernel *k = r->kernel;
+    const tile_op *op = tile_at(r->program, id);
+    const expr *term = block_expr(r->block, op->node);
+    bool multiplies = op->from ? plan_few_rows(r, id, op->node, 0)
+                               : term->op == OP_MUL &&
+                                     tile_at(r->program, op->into)->reducer == OP_SUM &&
+                                     (plan_few_rows(r, id, term->args[1], term->args[0]) ||
+                                      plan_few_rows(r, id, term->args[0], term->args[1]));
+    if (multiplies && r->program->machine.one_order) {
         return;
     }
-    const expr *e = block_expr(r->block, id);
-    cpu_op *own = &r->kernel->ops[user];
-    expr_id inputs[AFFINE_TERMS];
-    for (int i = 0, count = list_inputs(r->block, e, r->kernel->source->offsets[id], inputs);
-         i < count; i++) {
-        list_node(r, user, inputs[i]);
+    cpu_op with_matrix = k->ops[id];
+    double ns = multiplies ? few_rows_ns(k, id) + sweep_ns(k, id, &with_matrix.sweep) : 0;
+    plan_plain_reduce(r, id);
+    if (multiplies && ns < sweep_ns(k, id, &k->ops[id].sweep)) {
+        k->ops[id] = with_matrix;
     }
-    instruction in = {.node = id};
-    in.tile = op_table[e->op].kind == CLASS_REDUCER ? holder_of(r->program, user, id) : 0;
-    const tile_bounds *bounds = &tile_at(r->program, own->loop)->bounds;
-    for (int i = 0; i < bounds->masks.count; i++) {
-        in.is_mask |= bounds->masks.at[i] == id;
-    }
-    r->listed[id] = user;
-    r->numbers[id] = own->sweep.code.count;
-    LIST_PUSH(r->arena, own->sweep.code, in);
-}
-
-/* A buffer is free again after its strip's last use. A select may hand on an operand's. */
-static void deal_slots(preparer *r, sweep *s, const expr_id *roots, int root_count) {
-    int count = s->code.count;
-    int *last = ARENA_NEW(r->arena, int, 2 * count + 1);
-    int *busy_until = last + count;
-    for (int i = 0; i < root_count; i++) {
-        if (roots[i]) {
-            last[r->numbers[roots[i]]] = count;
-        }
-    }
-    for (int at = count - 1; at >= 0; at--) {
-        expr_id id = s->code.at[at].node;
-        const expr *e = block_expr(r->block, id);
-        expr_id inputs[AFFINE_TERMS];
-        for (int i = list_inputs(r->block, e, r->kernel->source->offsets[id], inputs); i--;) {
-            int *own = &last[r->numbers[inputs[i]]];
-            *own = MAX(*own, e->op == OP_SELECT && i > 0 ? last[at] : at);
-        }
-    }
-    for (int at = 0; at < count; at++) {
-        int slot = 0;
-        while (busy_until[slot] > at) {
-            slot++;
-        }
-        busy_until[slot] = last[at] + 1;
-        s->code.at[at].slot = slot;
-        r->kernel->slots = MAX(r->kernel->slots, slot + 1);
-    }
-}
-
-/* ---- The shape of its strips */
-
-static void try_shape(const cpu_kernel *k, const tile_op *op, sweep *best, double *least_ns,
-                      int inner, int second) {
-    int64_t whole = strip_pitch(kernel_size(k, inner));
-    /* A stream's strips are whole squares, and so are those that turn a matrix. */
-    for (int height = op->kind == TILE_STREAM ? STRIP_GROUP : LEAST_HEIGHT; height <= STRIP_GROUP;
-         height *= STRIP_GROUP / LEAST_HEIGHT) {
-        sweep s = *best;
-        s.inner = inner;
-        s.second = second;
-        s.width = (int)MIN(whole, second == NO_INDEX ? STRIP_POINTS : STRIP_POINTS / height);
-        s.height = second == NO_INDEX ? 1 : STRIP_POINTS / s.width;
-        s.height -= s.height > STRIP_GROUP ? s.height % STRIP_GROUP : 0;
-        double ns = sweep_ns(k, op, &s);
-        if (ns < *least_ns) {
-            *least_ns = ns;
-            *best = s;
-        }
-    }
-}
-
-/* `inners` are the indices that rows may run along, and a strip must have those of `wanted`. */
-static void choose_shape(const cpu_kernel *k, const tile_op *op, sweep *s, index_set inners,
-                         index_set wanted) {
-    index_set wide = wanted;
-    FOR_EACH_INDEX(index, s->indices) {
-        wide |= kernel_size(k, index) > 1 ? index_bit(index) : 0;
-    }
-    s->inner = s->second = NO_INDEX;
-    s->width = STRIP_GROUP;
-    s->height = 1;
-    double least_ns = INFINITY;
-    FOR_EACH_INDEX(inner, wide & inners) {
-        index_set left = wanted & ~index_bit(inner);
-        if (!left) {
-            try_shape(k, op, s, &least_ns, inner, NO_INDEX);
-        }
-        FOR_EACH_INDEX(second, left ? left : wide & ~index_bit(inner)) {
-            try_shape(k, op, s, &least_ns, inner, second);
-        }
-    }
-}
-
-static int list_roots(const preparer *r, const tile_op *op, const cpu_op *own, expr_id *roots) {
-    const expr *term = block_expr(r->block, op->node);
-    roots[0] = op->node;
-    roots[1] = op->value;
-    roots[2] = own->cutoff;
-    if (op->kind == TILE_LOOP) {
-        roots[0] = op->bounds.start;
-        roots[1] = op->bounds.limit;
-    } else if (op->kind == TILE_SCRUB) {
-        roots[2] = tile_at(r->program, own->loop)->bounds.limit;
-    } else if (op->kind == TILE_REDUCE && term->op == OP_MUL && !op->from && !own->cutoff &&
-               tile_at(r->program, op->into)->reducer == OP_SUM) {
-        roots[0] = term->args[0];
-        roots[1] = term->args[1];
-    } else if (op->kind == TILE_STORE) {
-        roots[1] = r->block->stores.at[op->store].when;
-        const affine *offset = &r->kernel->source->store_offsets[op->store];
-        return SWEEP_ROOTS + list_inputs(r->block, term, offset, roots + SWEEP_ROOTS);
-    }
-    return SWEEP_ROOTS;
 }
 
 static void plan_sweep(preparer *r, tile_id id) {
     const tile_op *op = tile_at(r->program, id);
     cpu_op *own = &r->kernel->ops[id];
     sweep *s = &own->sweep;
-    expr_id roots[SWEEP_ROOTS + AFFINE_TERMS];
-    int count = list_roots(r, op, own, roots);
-    s->indices = op->indices;
-    for (int i = 0; i < count; i++) {
-        list_node(r, id, roots[i]);
-        s->indices |= block_expr(r->block, roots[i])->free;
-    }
-    memcpy(s->roots, roots, sizeof s->roots);
-    deal_slots(r, s, roots, count);
-    index_set inners = s->indices;
+    *s = (sweep){.roots = {op->node, 0, own->cutoff}, .indices = op->indices};
+    s->may_cut = op->kind == TILE_STORE || op->kind == TILE_MAP;
+    const affine *offset = NULL;
     index_set wanted = 0;
-    if (op->kind == TILE_MAP || op->kind == TILE_CONVERT) {
-        inners = wanted = index_bit(op->inner);
-    } else if (op->kind == TILE_REDUCE) {
-        wanted = index_bit(op->index);
-    } else if (op->kind == TILE_STREAM) {
-        inners = wanted = index_bit(op->ring.outer) | index_bit(op->ring.inner);
+    if (op->kind == TILE_LOOP) {
+        s->roots[0] = op->bounds.start;
+        s->roots[1] = op->bounds.limit;
+    } else if (op->kind == TILE_SCRUB) {
+        s->roots[2] = tile_at(r->program, own->loop)->bounds.limit;
+    } else if (op->kind == TILE_STORE) {
+        s->roots[1] = r->block->stores.at[op->store].when;
+        offset = &r->kernel->source->store_offsets[op->store];
+    } else {
+        wanted = op->kind == TILE_STREAM ? index_bit(op->ring.outer) | index_bit(op->ring.inner)
+                                         : index_bit(op->inner);
     }
-    choose_shape(r->kernel, op, s, inners, wanted);
+    sweep_list(&r->planner, id, offset, s);
+    sweep_shape(r->kernel, id, s, wanted ? wanted : s->indices, wanted);
 }
 
 /* ---- The tiles */
@@ -222,10 +150,10 @@ static int64_t take_scratch(cpu_kernel *k, int64_t bytes) {
     return k->scratch_bytes - round_up(bytes, LINE_BYTES);
 }
 
-static void lay_out(preparer *r, tile_id id, int inner) {
+static void lay_out(preparer *r, tile_id id, index_set indices, int inner) {
     cpu_op *own = &r->kernel->ops[id];
     int64_t *strides = ARENA_NEW(r->arena, int64_t, r->block->index_count + 1);
-    index_set left = tile_at(r->program, id)->indices & ~index_bit(inner);
+    index_set left = indices & ~index_bit(inner);
     own->inner = inner;
     own->elements = 1;
     if (inner != NO_INDEX) {
@@ -253,9 +181,9 @@ static void place_carry(preparer *r, tile_id id, int inner) {
     cpu_kernel *k = r->kernel;
     const tile_op *op = tile_at(r->program, id);
     cpu_op *own = &k->ops[id];
-    lay_out(r, id, inner == NO_INDEX ? longest_index(k, op->indices) : inner);
-    bool has_floats = op->reducer != OP_SUM || op->inner != NO_INDEX;
-    bool has_words = op->reducer != OP_MAX && op->inner == NO_INDEX;
+    lay_out(r, id, op->indices, inner == NO_INDEX ? longest_index(k, op->indices) : inner);
+    bool has_floats = op->reducer != OP_SUM || own->has_float_sums;
+    bool has_words = op->reducer != OP_MAX && !own->has_float_sums;
     own->offset_bytes = take_scratch(k, has_floats * own->elements * (int64_t)sizeof(float));
     own->second_offset_bytes = take_scratch(k, has_words * own->elements * (int64_t)sizeof(double));
 }
@@ -268,9 +196,26 @@ static void place_like(preparer *r, tile_id id, tile_id model) {
     own->strides = like->strides;
     own->elements = like->elements;
     own->offset_bytes = carry->reducer == OP_ARGMAX ? like->second_offset_bytes
-                        : carry->inner != NO_INDEX || carry->reducer == OP_MAX
+                        : like->has_float_sums || carry->reducer == OP_MAX
                             ? like->offset_bytes
                             : take_scratch(r->kernel, own->elements * (int64_t)sizeof(float));
+}
+
+static void place_few_rows(preparer *r, tile_id id) {
+    cpu_kernel *k = r->kernel;
+    const tile_op *op = tile_at(r->program, id);
+    cpu_op *own = &k->ops[id];
+    direct_matrix *m = own->matrix;
+    k->ops[op->into].has_float_sums = true;
+    place_carry(r, op->into, m->columns);
+    lay_out(r, id, own->sweep.indices, op->index);
+    own->offset_bytes = take_scratch(k, own->elements * (int64_t)sizeof(float));
+    int64_t rows = tile_points(&r->program->schedule,
+                               op->indices & ~index_bit(op->index) & ~index_bit(m->columns));
+    m->rows_offset_bytes = take_scratch(k, rows * (int64_t)sizeof(product_row));
+    bool coded = r->block->params.at[block_expr(r->block, m->load)->param].format.kind;
+    int64_t decoded = coded ? QBLOCK_ROWS * strip_pitch(kernel_size(k, op->index)) : 0;
+    m->decoded_offset_bytes = take_scratch(k, decoded * (int64_t)sizeof(float));
 }
 
 static void place(preparer *r, tile_id id) {
@@ -278,14 +223,17 @@ static void place(preparer *r, tile_id id) {
     const tile_op *op = tile_at(r->program, id);
     cpu_op *own = &k->ops[id];
     if (op->kind == TILE_CARRY && (op->inner != NO_INDEX || op->reducer == OP_LOGSUMEXP)) {
+        own->has_float_sums = op->inner != NO_INDEX;
         place_carry(r, id, op->inner);
+    } else if (own->matrix) {
+        place_few_rows(r, id);
     } else if (op->kind == TILE_REDUCE) {
         place_carry(r, op->into,
                     own->sweep.inner == op->index ? own->sweep.second : own->sweep.inner);
     } else if (op->kind == TILE_RESULT || op->kind == TILE_WEIGH) {
         place_like(r, id, op->kind == TILE_WEIGH ? op->into : op->from ? op->from : op->with);
     } else if ((op->kind == TILE_MAP && !own->skipped) || op->kind == TILE_CONVERT) {
-        lay_out(r, id, op->inner);
+        lay_out(r, id, op->indices, op->inner);
         bool shares_weights = op->kind == TILE_CONVERT && !op->node && op->type == DTYPE_F32;
         int bytes = op->kind == TILE_CONVERT ? dtype_table[op->type].bytes : (int)sizeof(float);
         own->offset_bytes = take_scratch(k, shares_weights ? 0 : own->elements * bytes);
@@ -302,7 +250,9 @@ static void choose_units(cpu_kernel *k) {
     FOR_EACH_INDEX(index, grid) {
         k->units[index] = index == p->schedule.rows ? 4 * GEMM_ROWS : 1;
         for (tile_id id = 1; id < p->ops.count; id++) {
-            if (k->ops[id].sweep.code.count && k->ops[id].sweep.inner == index &&
+            if ((k->ops[id].matrix
+                     ? k->ops[id].matrix->columns == index
+                     : k->ops[id].sweep.code.count && k->ops[id].sweep.inner == index) &&
                 index != p->schedule.rows) {
                 k->units[index] = GEMM_COLUMNS;
             }
@@ -314,8 +264,8 @@ static void choose_units(cpu_kernel *k) {
 
 /* A product's left operand is converted as it is computed, so its map has nothing to do. */
 static bool has_sweep(const tile_op *op) {
-    return op->kind == TILE_LOOP || op->kind == TILE_STREAM || op->kind == TILE_REDUCE ||
-           op->kind == TILE_SCRUB || op->kind == TILE_STORE ||
+    return op->kind == TILE_LOOP || op->kind == TILE_STREAM || op->kind == TILE_SCRUB ||
+           op->kind == TILE_STORE ||
            (op->kind == TILE_MAP && !(op[1].kind == TILE_CONVERT && op[1].node == op->node)) ||
            (op->kind == TILE_CONVERT && op->node);
 }
@@ -323,12 +273,8 @@ static bool has_sweep(const tile_op *op) {
 cpu_kernel *kernel_prepare(const cpu_source *source, const tile_program *p, arena *a) {
     cpu_kernel *k = ARENA_NEW(a, cpu_kernel, 1);
     *k = (cpu_kernel){source, p, .ops = ARENA_NEW(a, cpu_op, p->ops.count)};
-    preparer r = {k,
-                  p,
-                  p->block,
-                  a,
-                  ARENA_NEW(a, tile_id, p->block->exprs.count),
-                  ARENA_NEW(a, int, p->block->exprs.count)};
+    int nodes = p->block->exprs.count;
+    preparer r = {k, p, p->block, a, {k, a, 0, ARENA_NEW(a, int, nodes), ARENA_NEW(a, int, nodes)}};
     tile_id loop = 0;
     for (tile_id id = 1; id < p->ops.count; id++) {
         const tile_op *op = tile_at(p, id);
@@ -340,7 +286,9 @@ cpu_kernel *kernel_prepare(const cpu_source *source, const tile_program *p, aren
             own->cutoff = around->bounds.cutoff;
         }
         own->skipped = op->kind == TILE_MAP && !has_sweep(op);
-        if (has_sweep(op)) {
+        if (op->kind == TILE_REDUCE) {
+            plan_reduce(&r, id);
+        } else if (has_sweep(op)) {
             plan_sweep(&r, id);
         }
         place(&r, id);

@@ -40,8 +40,10 @@ void run_stream(tile_thread *t, tile_id id) {
         return;
     }
     for (bool more = sweep_first(t, s); more; more = sweep_next(t)) {
-        strip x = strip_spread(t, t->values[s->roots[0]], SPARE_VALUES);
-        w = (matrix){DTYPE_F32, x.at, x.pitch, t->rows, .columns = t->count};
+        if (!load_in_place(t, s->roots[0], &w) || (to.pairs && w.type != DTYPE_BF16)) {
+            strip x = strip_spread(t, strip_of(t, s->roots[0]), SPARE_VALUES);
+            w = (matrix){DTYPE_F32, x.at, x.pitch, t->rows, .columns = t->count};
+        }
         t->simd->pack(&w, s->inner == summed, &to, t->point[summed] - t->begin[summed],
                       t->point[side] - t->begin[side]);
     }
@@ -77,7 +79,7 @@ void run_convert(tile_thread *t, tile_id id) {
         *state = (tile_state){w.bytes, .pitch_bytes = w.pitch * bytes};
     } else {
         for (bool more = sweep_first(t, s); more; more = sweep_next(t)) {
-            strip x = strip_cut(t, t->values[op->node], op->inner, t->values[s->roots[2]], 0);
+            strip x = strip_cut(t, strip_of(t, op->node), op->inner, strip_of(t, s->roots[2]), 0);
             char *to = own + tile_place_of(t, id) * bytes;
             for (int row = 0; row < t->rows; row++, to += tile_stride(t, id, s->second) * bytes) {
                 convert_row(t, op->type, strip_reals(x, row), to, t->count);
@@ -117,7 +119,7 @@ void run_scrub(tile_thread *t, tile_id id) {
     for (bool more = first < INT64_MAX && sweep_first(t, s); more; more = sweep_next(t)) {
         double *totals = (double *)tile_words(t, op->into) + tile_place_of(t, op->into);
         for (int i = 0; i < t->rows * t->count; i++) {
-            if (strip_integer(t->values[s->roots[2]], i / t->count, i % t->count) > first) {
+            if (strip_integer(strip_of(t, s->roots[2]), i / t->count, i % t->count) > first) {
                 totals[i / t->count * tile_stride(t, op->into, s->second) +
                        i % t->count * tile_stride(t, op->into, s->inner)] = NAN;
             }

@@ -8,8 +8,8 @@
 /* What an argmax has chosen before its first term. */
 static const int64_t NO_CHOICE = INT64_MIN;
 
-static bool is_product(const tile_op *carry) {
-    return carry->inner != NO_INDEX;
+static bool is_product(const tile_thread *t, tile_id carry) {
+    return t->kernel->ops[carry].has_float_sums;
 }
 
 void run_carry(tile_thread *t, tile_id id) {
@@ -17,34 +17,40 @@ void run_carry(tile_thread *t, tile_id id) {
     int64_t count = t->kernel->ops[id].elements;
     float *tops = tile_floats(t, id);
     int64_t *words = tile_words(t, id);
-    t->states[id].blank = is_product(op);
+    t->states[id].blank = is_product(t, id);
     for (int64_t i = 0; i < count && op->reducer != OP_SUM; i++) {
         tops[i] = -INFINITY;
     }
     for (int64_t i = 0; i < count && op->reducer == OP_ARGMAX; i++) {
         words[i] = NO_CHOICE;
     }
-    if (op->reducer == OP_LOGSUMEXP || (op->reducer == OP_SUM && !is_product(op))) {
+    if (op->reducer == OP_LOGSUMEXP || (op->reducer == OP_SUM && !is_product(t, id))) {
         memset(words, 0, sizeof(double) * (size_t)count);
     }
 }
 
-void run_map(tile_thread *t, tile_id id) {
-    const tile_op *op = op_of(t, id);
+void fill_tile(tile_thread *t, tile_id id, int index, float fill) {
     const sweep *s = &t->kernel->ops[id].sweep;
     for (bool more = sweep_first(t, s); more; more = sweep_next(t)) {
-        strip x =
-            strip_cut(t, t->values[op->node], op->index, t->values[s->roots[2]], (float)op->fill);
-        t->simd->widen(
-            &(matrix){DTYPE_F32, x.at, x.pitch, t->rows, .columns = strip_pitch(t->count)},
-            (float_rows){tile_floats(t, id) + tile_place_of(t, id), tile_stride(t, id, s->second)});
+        strip x = strip_cut(t, strip_of(t, s->roots[0]), index, strip_of(t, s->roots[2]), fill);
+        float *to = tile_floats(t, id) + tile_place_of(t, id);
+        for (int row = 0; row < t->rows; row++, to += tile_stride(t, id, s->second)) {
+            t->simd->narrow(DTYPE_F32, strip_reals(x, row), (char *)to, t->count);
+        }
     }
+}
+
+void run_map(tile_thread *t, tile_id id) {
+    fill_tile(t, id, op_of(t, id)->index, (float)op_of(t, id)->fill);
 }
 
 static void add_terms(tile_thread *t, const tile_op *op, strip x, strip y) {
     double *sums = (double *)tile_words(t, op->into) + tile_place_of(t, op->into);
     if (t->sweep->inner == op->index) {
-        t->simd->sum_rows(x, y.at ? strip_spread(t, y, SPARE_FACTORS) : y, t->rows, t->count, sums);
+        bool is_short =
+            sums_in_order(t->kernel, op) && kernel_size(t->kernel, op->index) <= STRIP_GROUP;
+        (is_short ? t->simd->sum_short_rows : t->simd->sum_rows)(
+            x, y.at ? strip_spread(t, y, SPARE_FACTORS) : y, t->rows, t->count, sums);
     } else {
         t->simd->sum_columns(x, y, t->rows, t->count, sums);
     }
@@ -86,14 +92,18 @@ static void rank_terms(tile_thread *t, const tile_op *op, strip x, strip values)
 void run_reduce(tile_thread *t, tile_id id) {
     const tile_op *op = op_of(t, id);
     const sweep *s = &t->kernel->ops[id].sweep;
+    if (t->kernel->ops[id].matrix) {
+        run_few_rows(t, id);
+        return;
+    }
     bool sums = op_of(t, op->into)->reducer == OP_SUM;
     for (bool more = sweep_first(t, s); more; more = sweep_next(t)) {
-        strip x = t->values[s->roots[0]];
+        strip x = strip_of(t, s->roots[0]);
         strip y = op->from ? load_tile(t, op->from, spare_buffer(t, SPARE_WEIGHTS))
-                           : t->values[s->roots[1]];
+                           : strip_of(t, s->roots[1]);
         bool swaps = sums && !x.varies && y.varies && !s->roots[2];
         strip terms =
-            strip_cut(t, swaps ? y : x, op->index, t->values[s->roots[2]], sums ? 0 : -INFINITY);
+            strip_cut(t, swaps ? y : x, op->index, strip_of(t, s->roots[2]), sums ? 0 : -INFINITY);
         (sums ? add_terms : rank_terms)(t, op, terms, swaps ? x : y);
     }
 }
@@ -131,7 +141,7 @@ void run_scale(tile_thread *t, tile_id id) {
     int count = tile_extent(t, inner);
     int64_t step = tile_stride(t, op->from, inner);
     index_set lines = lines_of(t, op->into);
-    bool product = is_product(op_of(t, op->into));
+    bool product = is_product(t, op->into);
     for (bool more = !t->states[op->into].blank && points_any(t, lines); more;
          more = points_next(t, lines)) {
         const float *factors = tile_floats(t, op->from) + tile_place_of(t, op->from);
@@ -172,7 +182,7 @@ static void finish_line(const tile_thread *t, tile_id id, int inner) {
     int count = tile_extent(t, inner);
     int64_t place = tile_place_of(t, id);
     float *out = tile_floats(t, id) + place;
-    if (op->from && !is_product(op_of(t, op->from))) {
+    if (op->from && !is_product(t, op->from)) {
         const double *sums = (const double *)tile_words(t, op->from) + place;
         for (int i = 0; i < count; i++) {
             out[i] = (float)sums[i];
@@ -208,7 +218,7 @@ void run_result(tile_thread *t, tile_id id) {
         *chosen = *chosen == NO_CHOICE ? 0 : *chosen;
     }
     index_set lines = lines_of(t, id);
-    bool computes = op->with || (carry->reducer == OP_SUM && !is_product(carry));
+    bool computes = op->with || (carry->reducer == OP_SUM && !is_product(t, op->from));
     for (bool more = computes && points_any(t, lines); more; more = points_next(t, lines)) {
         finish_line(t, id, own->inner);
     }

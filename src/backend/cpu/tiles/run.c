@@ -69,6 +69,8 @@ void grid_divide(const cpu_kernel *k, int rows, int threads, tile_grid *out) {
 }
 
 static void set_tile(tile_thread *t, int index, int64_t begin, int64_t end) {
+    t->moved_at[index] =
+        begin != t->begin[index] || end != t->end[index] ? ++t->now : t->moved_at[index];
     t->point[index] = t->begin[index] = begin;
     t->end[index] = end;
 }
@@ -82,7 +84,7 @@ static void find_bounds(tile_thread *t, tile_id loop, interval found[2]) {
     }
     for (bool more = s->code.count && sweep_first(t, s); more; more = sweep_next(t)) {
         for (int i = 0; i < 2; i++) {
-            strip x = t->values[s->roots[i]];
+            strip x = strip_of(t, s->roots[i]);
             for (int row = 0; x.at && row < (x.pitch ? t->rows : 1); row++) {
                 for (int column = 0; column < (x.varies ? t->count : 1); column++) {
                     int64_t bound = strip_integer(x, row, column);
@@ -104,6 +106,7 @@ static void run_loop(tile_thread *t, tile_id id) {
     const interval outer = {t->begin[index], t->end[index]};
     const bool was_plain = t->plain;
     const int64_t outer_limit = t->least_limit;
+    const int64_t outer_next = t->next_step;
     span share = t->shares[index];
     share.end = MIN(share.end, bounds[1].high);
     for (int64_t run = share.begin; run < share.end; run += share.stride) {
@@ -112,6 +115,8 @@ static void run_loop(tile_thread *t, tile_id id) {
         for (int64_t at = run + skipped / size * size; at < end && run + skipped < end;
              at += size) {
             set_tile(t, index, at, MIN(at + size, end));
+            int64_t next = at + size < end ? at + size : run + share.stride;
+            t->next_step = next < share.end ? next : at;
             t->least_limit = bounds[1].low;
             t->plain = at >= bounds[0].high && t->end[index] <= bounds[1].low;
             run_ops(t, id + 1, t->kernel->ops[id].end);
@@ -120,6 +125,7 @@ static void run_loop(tile_thread *t, tile_id id) {
     set_tile(t, index, outer.low, outer.high);
     t->plain = was_plain;
     t->least_limit = outer_limit;
+    t->next_step = outer_next;
 }
 
 /* Where a store lacks an index of the grid, only the first tile does it. */
@@ -151,7 +157,7 @@ static void run_ops(tile_thread *t, tile_id first, tile_id end) {
 }
 
 static int64_t values_bytes(const cpu_kernel *k) {
-    return round_up(k->program->block->exprs.count * (int64_t)sizeof(strip), LINE_BYTES);
+    return round_up(k->program->block->exprs.count * (int64_t)sizeof(node_value), LINE_BYTES);
 }
 
 static int64_t states_bytes(const cpu_kernel *k) {
@@ -194,18 +200,15 @@ static bool place_tile(tile_thread *t, const tile_grid *grid, int64_t tile) {
     return points_any(t, t->grid);
 }
 
-void kernel_run_share(const cpu_kernel *k, const tile_grid *grid, int share,
+/* The tiles of all blocks are numbered in one sequence. */
+static void run_tiles(const cpu_kernel *k, const tile_grid *grid, int64_t first, int64_t end,
                       const tile_context *c) {
-    tile_thread t = {c->simd, k, k->program->block, c->params, .values = (strip *)c->memory};
-    t.states = (tile_state *)(c->memory + values_bytes(k));
+    tile_thread t = {c->simd, k, k->program->block, c->params, (node_value *)c->memory, .now = 1};
+    t.states = memset(c->memory + values_bytes(k), 0, (size_t)states_bytes(k));
     t.slots = (char *)t.states + states_bytes(k);
     t.scratch = t.slots + slots_bytes(k);
     t.grid = grid_indices(k);
-    t.values[0] = (strip){0};
-    t.states[0] = (tile_state){0};
-    int64_t all = grid->tiles * block_count(t.block);
-    int64_t first = all / grid->shares * share + MIN(share, all % grid->shares);
-    int64_t end = first + all / grid->shares + (share < all % grid->shares);
+    t.values[0] = (node_value){0};
     for (int64_t tile = first; tile < end; tile++) {
         if (tile == first || tile % grid->tiles == 0) {
             begin_block(&t, (int)(tile / grid->tiles), grid->rows);
@@ -214,4 +217,16 @@ void kernel_run_share(const cpu_kernel *k, const tile_grid *grid, int share,
             run_ops(&t, 1, k->program->ops.count);
         }
     }
+}
+
+void kernel_run_share(const cpu_kernel *k, const tile_grid *grid, int share,
+                      const tile_context *c) {
+    int64_t all = grid->tiles * block_count(k->program->block);
+    int64_t first = all / grid->shares * share + MIN(share, all % grid->shares);
+    run_tiles(k, grid, first, first + all / grid->shares + (share < all % grid->shares), c);
+}
+
+void kernel_run_block(const cpu_kernel *k, const tile_grid *grid, int block,
+                      const tile_context *c) {
+    run_tiles(k, grid, block * grid->tiles, (block + 1) * grid->tiles, c);
 }

@@ -25,5 +25,6 @@ typedef struct {
 
 int64_t kernel_memory_bytes(const cpu_kernel *k);
 void kernel_run_share(const cpu_kernel *k, const tile_grid *grid, int share, const tile_context *c);
+void kernel_run_block(const cpu_kernel *k, const tile_grid *grid, int block, const tile_context *c);
 
 #endif

@@ -13,7 +13,10 @@
 
 enum {
     TILE_POINTS = 1 << 15,
-    MOST_SCRATCH_BYTES = 32 << 20,
+    /* A step's task takes its whole share at once if it can, so that it computes operands once. */
+    TASK_POINTS = 1 << 23,
+    LONGEST_WHOLE_SUM = 1 << 15,
+    MOST_SCRATCH_BYTES = 64 << 20,
     /* Of a product: the words of a step's terms, and the positions in a step of attention. */
     STEP_WORDS = 384,
     STEP_POSITIONS = 256,
@@ -36,13 +39,15 @@ typedef struct {
 typedef struct {
     const cpu_source *source;
     const block_graph *block;
-    index_set looped;      /* They have bounds, or a share that may be empty or in pieces. */
-    index_set single;      /* Their tiles must be one point. */
-    index_set multiplied;  /* Some product has them. */
-    index_set positions;   /* Columns that a later reducer takes, as attention's. */
-    index_set nested;      /* Summed inside the loop over positions. */
-    bool has_floats;       /* Some product's words are single terms. */
-    LIST(index_set) tiles; /* The indices of each value that lies in memory. */
+    index_set looped;     /* They have bounds, or a share that is in pieces. */
+    index_set single;     /* Their tiles must be one point. */
+    index_set multiplied; /* Some product has them. */
+    index_set positions;  /* Columns that a later reducer takes, as attention's. */
+    index_set nested;     /* Summed inside the loop over positions. */
+    bool has_floats;      /* Some product's words are single terms. */
+    /* The indices of each value that lies in memory. Those of the loads and stores come last. */
+    LIST(index_set) tiles;
+    int made_tiles;
     /* The indices that large tensors run along, by their bytes; then the rest, from the inside. */
     int order[MAX_INDICES];
     int count;
@@ -71,6 +76,9 @@ static const cpu_source *make_source(const block_graph *normal, int rows, const 
     for (int i = 0; i < b->stores.count; i++) {
         s->store_offsets[i] = expr_affine(b, b->stores.at[i].offset);
     }
+    FOR_EACH_INDEX(index, s->domain) {
+        s->limited |= store_limit(b, b->stores.at, index) ? index_bit(index) : 0;
+    }
     return s;
 }
 
@@ -84,15 +92,26 @@ static index_set paged_by(const block_graph *b, const expr *reducer) {
     return found & block_expr(b, reducer->args[ARG_LIMIT])->free;
 }
 
-static void note_reducer(survey *s, expr_id id, arena *a) {
+static void note_reducer(survey *s, expr_id id, const chooser *c) {
+    arena *a = c->arena;
     const block_graph *b = s->block;
     const expr *e = block_expr(b, id);
     const reducer_facts *f = &s->source->source.nodes[id];
     index_set own = index_bit(e->index);
     LIST_PUSH(a, s->tiles, f->weighs ? block_expr(b, f->term)->free | own : 0);
     LIST_PUSH(a, s->tiles, e->free);
-    s->looped |= f->bounds.start || f->bounds.limit || block_cut(b, e->index) ? own : 0;
+    s->looped |= f->bounds.start || f->bounds.limit ? own : 0;
     s->single |= paged_by(b, e);
+    if (c->machine->one_order) {
+        s->single |= block_expr(b, f->bounds.start)->free | block_expr(b, f->bounds.limit)->free;
+    }
+    const expr *term = block_expr(b, f->term);
+    if (term->op == OP_MUL) {
+        index_set factors[] = {block_expr(b, term->args[0])->free,
+                               block_expr(b, term->args[1])->free};
+        bool first = block_real_points(b, factors[0]) < block_real_points(b, factors[1]);
+        LIST_PUSH(a, s->tiles, factors[!first]);
+    }
     if (f->right) {
         s->multiplied |= e->free | own;
         s->positions |= index_bit(f->columns) & ~s->source->domain;
@@ -149,16 +168,23 @@ static survey survey_block(const block_graph *normal, int rows, const chooser *c
     for (expr_id id = 1; id < b->exprs.count; id++) {
         const expr *e = block_expr(b, id);
         if (op_table[e->op].kind == CLASS_REDUCER) {
-            note_reducer(&s, id, a);
+            note_reducer(&s, id, c);
         } else if (e->op == OP_LOAD) {
-            LIST_PUSH(a, s.tiles, e->free);
             LIST_PUSH(a, accesses, access_of(b, e->param, e->args[0]));
         }
     }
     for (const store *own = b->stores.at; own < b->stores.at + b->stores.count; own++) {
-        LIST_PUSH(a, s.tiles, own->domain);
+
         LIST_PUSH(a, accesses, access_of(b, own->param, own->offset));
     }
+    s.made_tiles = s.tiles.count;
+    for (int i = 0; i < accesses.count; i++) {
+        LIST_PUSH(a, s.tiles, block_expr(b, accesses.at[i].offset)->free);
+    }
+    for (const cut *own = b->cuts; own < b->cuts + b->cut_count; own++) {
+        s.looped |= own->cyclic ? index_bit(own->index) : 0;
+    }
+    s.looped |= s.source->limited;
     sort_indices(&s, accesses.at, accesses.count);
     return s;
 }
@@ -177,11 +203,12 @@ static int even_size(const survey *s, int index, int64_t most, int unit) {
     return s->single & index_bit(index) ? 1 : (int)MAX(1, MIN(size, share));
 }
 
-static void fill_sizes(const survey *s, int *sizes, int points, int first_most) {
+/* The first `tiles` of the values get at most `points` each. */
+static void fill_sizes(const survey *s, int *sizes, int tiles, int points, int first_most) {
     for (int i = 0; i < s->count; i++) {
         int index = s->order[i];
         int64_t room = i ? points : first_most;
-        for (int t = 0; t < s->tiles.count && !sizes[index]; t++) {
+        for (int t = 0; t < tiles && !sizes[index]; t++) {
             int64_t left = points;
             FOR_EACH_INDEX(own, s->tiles.at[t]) {
                 left /= MAX(sizes[own], 1);
@@ -211,9 +238,9 @@ static void offer(chooser *c, const survey *s, const int *sizes, index_set held)
         axis_push(axis, sizes[index], IN_REGISTERS);
         bool whole =
             sizes[index] >= block_share(s->block, index) && !(s->looped & index_bit(index));
-        axis->kind = !((s->source->reduced | held) & index_bit(index)) ? AXIS_GRID
-                     : whole                                           ? AXIS_WHOLE
-                                                                       : AXIS_LOOP;
+        axis->kind = !((s->source->reduced | s->looped | held) & index_bit(index)) ? AXIS_GRID
+                     : whole                                                       ? AXIS_WHOLE
+                                                                                   : AXIS_LOOP;
     }
     arena scratch = {0};
     const cpu_kernel *k = lower(s->source, c->machine, &schedule, &scratch);
@@ -236,20 +263,49 @@ static void offer_holding(chooser *c, const survey *s, const int *sizes, index_s
     }
 }
 
-static void offer_sweeps(chooser *c, const block_graph *b) {
-    survey s = survey_block(b, NO_INDEX, c);
-    for (int most = TILE_POINTS, last = 0; most >= GEMM_COLUMNS; most /= 8) {
-        int sizes[MAX_INDICES] = {0};
-        fill_sizes(&s, sizes, TILE_POINTS, most);
-        if (!last || sizes[s.order[0]] != last) {
-            offer_holding(c, &s, sizes, s.source->repeats);
+/* A step of a loop over a KV cache lies in one page. */
+static void size_positions(const survey *s, int *sizes) {
+    const block_graph *b = s->block;
+    FOR_EACH_INDEX(index, s->looped & s->source->reduced & ~s->single) {
+        const cut *c = block_cut(b, index);
+        sizes[index] = c && c->cyclic ? c->tile : 0;
+        for (const expr *e = b->exprs.at + 1; e < b->exprs.at + b->exprs.count; e++) {
+            bool paged = e->op == OP_LOAD && e->free & index_bit(index) && !sizes[index];
+            sizes[index] =
+                paged ? MIN(b->params.at[e->param].page_length, TILE_POINTS) : sizes[index];
         }
-        last = MAX(sizes[s.order[0]], 1);
     }
-    if (!c->source) {
+}
+
+/* The first that fits is taken. What is summed has a size that no other index changes. */
+static void offer_in_order(chooser *c, const survey *s) {
+    for (int longest = LONGEST_WHOLE_SUM; longest > 0 && !c->source; longest /= 1024) {
+        for (int points = TASK_POINTS; points > 0 && !c->source; points /= 256) {
+            int sizes[MAX_INDICES] = {0};
+            size_positions(s, sizes);
+            FOR_EACH_INDEX(index, s->source->reduced) {
+                int most = s->looped & index_bit(index) ? MIN(longest, STEP_POSITIONS) : longest;
+                sizes[index] = sizes[index] ? sizes[index] : even_size(s, index, most, STRIP_GROUP);
+            }
+            fill_sizes(s, sizes, s->made_tiles, points, points);
+            offer_holding(c, s, sizes, s->source->repeats);
+        }
+    }
+}
+
+/* Tiles whose loads stay in the cache, of several shapes; and larger ones, for a matrix that is
+ * read only once. */
+static void offer_sweeps(chooser *c, const survey *s) {
+    static const int mosts[] = {TILE_POINTS, TILE_POINTS, 4096, 512, 64};
+    int last[MAX_INDICES] = {0};
+    for (int i = !s->source->reduced; i < COUNT_OF(mosts); i++) {
         int sizes[MAX_INDICES] = {0};
-        fill_sizes(&s, sizes, 1, 1);
-        offer(c, &s, sizes, 0);
+        size_positions(s, sizes);
+        fill_sizes(s, sizes, i ? s->tiles.count : s->made_tiles, TILE_POINTS, mosts[i]);
+        if (!c->source || memcmp(sizes, last, sizeof sizes) != 0) {
+            offer_holding(c, s, sizes, s->source->repeats);
+        }
+        memcpy(last, sizes, sizeof sizes);
     }
 }
 
@@ -301,7 +357,7 @@ static void offer_products(chooser *c, const block_graph *b, int rows) {
         FOR_EACH_INDEX(index, s.multiplied & ~block_part_indices(b)) {
             sizes[index] = product_size(&s, index, shapes[i][0], shapes[i][1]);
         }
-        fill_sizes(&s, sizes, 4 * TILE_POINTS, TILE_POINTS);
+        fill_sizes(&s, sizes, s.tiles.count, 4 * TILE_POINTS, TILE_POINTS);
         if (memcmp(sizes, last, sizeof sizes) != 0) {
             offer_holding(c, &s, sizes, s.source->repeats & ~index_bit(rows));
         }
@@ -316,10 +372,18 @@ static void offer_products(chooser *c, const block_graph *b, int rows) {
 const cpu_kernel *kernel_compile(const block_graph *b, const tile_machine *machine, arena *a) {
     chooser c = {machine, .arena = a};
     const block_graph *normal = tile_normalize(b, machine, a);
-    offer_sweeps(&c, normal);
-    FOR_EACH_INDEX(rows,
-                   block_reduced(normal) ? block_domain(normal) & ~block_part_indices(normal) : 0) {
-        offer_products(&c, normal, rows);
+    survey s = survey_block(normal, NO_INDEX, &c);
+    if (!machine->one_order) {
+        offer_sweeps(&c, &s);
+        FOR_EACH_INDEX(rows, s.source->reduced ? s.source->domain : 0) {
+            offer_products(&c, normal, rows);
+        }
+    }
+    offer_in_order(&c, &s);
+    if (!c.source) {
+        int sizes[MAX_INDICES] = {0};
+        fill_sizes(&s, sizes, 0, 1, 1);
+        offer(&c, &s, sizes, 0);
     }
     assert(c.source);
     return lower(c.source, machine, &c.schedule, a);

@@ -3,16 +3,6 @@
 #include "backend/cpu/tiles/thread.h"
 #include "base/util.h"
 
-static strip count_up(const tile_thread *t, int index, int64_t *out) {
-    const sweep *s = t->sweep;
-    int64_t first = t->point[index];
-    int64_t count = strip_pitch(index == s->inner ? t->count : index == s->second ? t->rows : 1);
-    for (int64_t i = 0; i < count; i++) {
-        out[i] = first + i;
-    }
-    return (strip){out, index == s->second, index == s->inner};
-}
-
 static bool is_one_value(strip x) {
     return !x.varies && !x.pitch;
 }
@@ -22,14 +12,9 @@ static strip apply(const tile_thread *t, const expr *e, void *out) {
     bool varies = false;
     bool has_rows = false;
     for (int i = 0; i < op_table[e->op].arity; i++) {
-        args[i] = t->values[e->args[i]];
+        args[i] = strip_of(t, e->args[i]);
         varies |= args[i].varies;
         has_rows |= args[i].pitch != 0;
-    }
-    if (e->op == OP_SELECT && is_one_value(args[0])) {
-        bool holds =
-            e->integer ? *(const int64_t *)args[0].at != 0 : *(const float *)args[0].at != 0;
-        return args[holds ? 1 : 2];
     }
     int rows = has_rows ? t->rows : 1;
     for (int i = 0; i < ARG_COUNT && !varies; i++) {
@@ -43,26 +28,58 @@ static strip apply(const tile_thread *t, const expr *e, void *out) {
     return (strip){out, !has_rows ? 0 : varies ? strip_pitch(t->count) : 1, varies};
 }
 
-static strip evaluate(tile_thread *t, const instruction *in) {
-    static const int64_t holds = 1;
+/* The operand that a select takes all over the strip, or 0. */
+static expr_id chosen_by(const tile_thread *t, const expr *e) {
+    const node_value *test = &t->values[e->args[0]];
+    if (test->is_ramp) {
+        return test->ramp.step || test->ramp.pitch ? 0 : e->args[test->ramp.first ? 1 : 2];
+    }
+    strip x = strip_of(t, e->args[0]);
+    return is_one_value(x) ? e->args[*strip_reals(x, 0) != 0 ? 1 : 2] : 0;
+}
+
+static bool find_ramp(tile_thread *t, const instruction *in, const expr *e, ramp *out) {
+    const sweep *s = t->sweep;
+    if (e->op == OP_INDEX) {
+        *out = (ramp){t->point[e->index], e->index == s->inner, e->index == s->second};
+        return true;
+    }
+    if (e->op == OP_CONSTANT || (in->is_mask && t->plain)) {
+        *out = (ramp){.first = e->op == OP_CONSTANT ? e->number : 1};
+        return true;
+    }
+    return op_table[e->op].formula && ramp_apply(t, e, out);
+}
+
+/* An integer that is one value is always a ramp. */
+static void evaluate(tile_thread *t, const instruction *in) {
     const expr *e = block_expr(t->block, in->node);
-    void *out = t->slots + (int64_t)in->slot * SLOT_BYTES;
-    if (in->tile) {
-        return load_tile(t, in->tile, out);
+    node_value *value = &t->values[in->node];
+    expr_id chosen = e->op == OP_SELECT ? chosen_by(t, e) : 0;
+    if (chosen) {
+        *value = t->values[chosen];
+        return;
     }
-    if (in->is_mask && t->plain) {
-        return (strip){.at = &holds};
-    }
-    switch (e->op) {
-    case OP_CONSTANT:
+    void *out = value->buffer = t->slots + (int64_t)in->slot * SLOT_BYTES;
+    value->is_ramp = e->integer && find_ramp(t, in, e, &value->ramp);
+    if (value->is_ramp) {
+        value->strip.at = NULL;
+    } else if (e->op == OP_CONSTANT) {
         *(float *)out = (float)e->real;
-        return (strip){.at = e->integer ? &e->number : out};
-    case OP_INDEX:
-        return count_up(t, e->index, out);
-    case OP_LOAD:
-        return load_tensor(t, e->param, t->kernel->source->offsets[in->node], out);
-    default:
-        return apply(t, e, out);
+        value->strip = (strip){.at = out};
+    } else if (in->tile) {
+        value->strip = load_tile(t, in->tile, out);
+    } else if (e->op == OP_LOAD) {
+        places at = places_of(t, t->kernel->source->offsets[in->node]);
+        value->param = e->param;
+        value->ramp = (ramp){at.first, at.step, at.pitch};
+        value->strip = e->integer || at.rest ? load_tensor(t, e->param, &at, out) : (strip){0};
+    } else {
+        value->strip = apply(t, e, out);
+    }
+    if (e->integer && !value->is_ramp && is_one_value(value->strip)) {
+        value->is_ramp = true;
+        value->ramp = (ramp){.first = strip_integer(value->strip, 0, 0)};
     }
 }
 
@@ -72,7 +89,7 @@ static bool evaluate_strip(tile_thread *t) {
     t->rows =
         s->second == NO_INDEX ? 1 : (int)MIN(s->height, t->end[s->second] - t->point[s->second]);
     for (const instruction *in = s->code.at; in < s->code.at + s->code.count; in++) {
-        t->values[in->node] = evaluate(t, in);
+        evaluate(t, in);
     }
     return true;
 }
@@ -109,7 +126,7 @@ bool sweep_first(tile_thread *t, const sweep *s) {
 
 bool sweep_next(tile_thread *t) {
     const sweep *s = t->sweep;
-    return (advance(t, s->inner, s->width) || advance(t, s->second, s->height) ||
+    return (advance(t, s->inner, t->count) || advance(t, s->second, s->height) ||
             points_next(t, s->indices & ~index_bit(s->inner) & ~index_bit(s->second))) &&
            evaluate_strip(t);
 }

@@ -1,0 +1,70 @@
+#include "backend/cpu/code.h"
+
+#include "base/util.h"
+#include "ir/rewrite.h"
+#include "tile/grouping.h"
+#include "tile/normalize.h"
+
+/* A prefill chunk's schedules are for this many threads, so that the real number changes no bit. */
+enum { PREFILL_WORKERS = 8 };
+
+/* A model's operands are never rounded, so its results do not depend on the processor's pairs. */
+static tile_machine machine_for(const launch_shape *launch, int threads, bool has_pairs) {
+    bool prefills = launch->prefill_rows > 0;
+    return (tile_machine){.workers = prefills ? PREFILL_WORKERS : threads,
+                          .arch =
+                              has_pairs && launch->called && !prefills ? ARCH_CPU_BF16 : ARCH_CPU,
+                          .fixed_threads = !launch->separate,
+                          .one_order = !launch->called,
+                          .dynamic_rows = prefills,
+                          .cached = true};
+}
+
+static void add_pass(cpu_code *code, const block_graph *b, const tile_machine *machine, arena *a) {
+    const cpu_kernel *k = kernel_compile(b, machine, a);
+    LIST_PUSH(a, code->passes, (cpu_pass){.kernel = k});
+    code->memory_bytes = MAX(code->memory_bytes, kernel_memory_bytes(k));
+    code->estimate_ns += k->program->estimate_ns;
+}
+
+static const block_graph *with_stores(const block_graph *b, int first, int end, arena *a) {
+    rewriter r = rewriter_keeping_params(b, a);
+    for (const store *s = b->stores.at + first; s < b->stores.at + end; s++) {
+        rewrite_store(&r, s, s->domain);
+    }
+    return r.to;
+}
+
+/* Where a block reads what it stores, as attention reads the rows that it appends, each such store
+ * is done whole before the next begins. */
+static cpu_code in_order(const block_graph *b, const tile_machine *machine, arena *a) {
+    cpu_code code = {0};
+    int first = 0;
+    for (int i = 0; i < b->stores.count - 1 && block_reads_own_stores(b); i++) {
+        if (b->params.at[b->stores.at[i].param].role == ROLE_STATE) {
+            if (first < i) {
+                add_pass(&code, with_stores(b, first, i, a), machine, a);
+            }
+            add_pass(&code, with_stores(b, i, i + 1, a), machine, a);
+            first = i + 1;
+        }
+    }
+    add_pass(&code, first ? with_stores(b, first, b->stores.count, a) : b, machine, a);
+    return code;
+}
+
+cpu_code code_compile(const block_graph *b, const launch_shape *launch, int threads, bool has_pairs,
+                      arena *a) {
+    tile_machine machine = machine_for(launch, threads, has_pairs);
+    cpu_code plain = in_order(b, &machine, a);
+    const block_graph *passes[GROUPING_PASSES];
+    int route;
+    if (!launch->separate || !block_reduced(b) || !tile_group(b, &machine, a, passes, &route)) {
+        return plain;
+    }
+    cpu_code grouped = {.table_bytes = layout_bytes(&passes[0]->params.at[b->params.count])};
+    for (int i = 0; i < GROUPING_PASSES; i++) {
+        add_pass(&grouped, passes[i], &machine, a);
+    }
+    return grouped.estimate_ns < plain.estimate_ns ? grouped : plain;
+}

@@ -1,0 +1,25 @@
+/* What the CPU makes of a block graph: one tile program, or a few that run in turn. */
+#ifndef FATA_CPU_CODE_H
+#define FATA_CPU_CODE_H
+
+#include "backend/cpu/tiles/run.h"
+#include "ir/mugraph.h"
+
+typedef struct {
+    const cpu_kernel *kernel;
+    tile_grid grid; /* For the rows of the last run. */
+} cpu_pass;
+
+typedef struct {
+    LIST(cpu_pass) passes;
+    /* Unless 0, the passes have one more parameter, of this size, that they hand on. */
+    int64_t table_bytes;
+    int64_t memory_bytes; /* Of each thread. */
+    double estimate_ns;
+} cpu_code;
+
+/* The result lives in `a`. Its grids are not yet divided. */
+cpu_code code_compile(const block_graph *b, const launch_shape *launch, int threads, bool has_pairs,
+                      arena *a);
+
+#endif
