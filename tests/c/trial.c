@@ -4,6 +4,7 @@
 #include <math.h>
 #include <stdlib.h>
 
+#include "backend/cpu/code.h"
 #include "backend/cpu/cpu.h"
 #include "backend/cpu/simd/simd.h"
 #include "base/util.h"
@@ -11,6 +12,7 @@
 #include "compile/image.h"
 #include "ir/precision.h"
 #include "reference_run.h"
+#include "tile/check.h"
 #include "trial_judge.h"
 
 /* This much poison lies behind every tensor. */
@@ -340,6 +342,19 @@ static fata_status run_and_judge(trial *t, const step_state *run, fata_error *er
     return judge_run(t, *run, err);
 }
 
+/* The CPU's tile programs pass the tile level's checker. */
+static fata_status check_cpu_tiles(trial *t, fata_error *err) {
+    const mugraph *m = t->plan.mugraph;
+    for (int i = 0; i < m->codes.count; i++) {
+        cpu_code code = code_compile(m->codes.at[i], &m->launch, t->backend->target.fuse.workers,
+                                     true, &t->arena);
+        for (int pass = 0; pass < code.passes.count; pass++) {
+            TRY(tile_check(code.passes.at[pass].kernel->program, NULL, err));
+        }
+    }
+    return FATA_OK;
+}
+
 static fata_status prepare(trial *t, fata_error *err) {
     const graph *g = t->sample->graph;
     const compile_target *target = t->options->target ? t->options->target : &t->backend->target;
@@ -347,6 +362,7 @@ static fata_status prepare(trial *t, fata_error *err) {
         t->options->recipe || target->fuse.called ? t->options->recipe : &(recipe){0};
     TRY(compile_graph(g, target, (compile_settings){kernels, (launch_shape){0}, .unverified = true},
                       &t->arena, &t->plan, err));
+    TRY(target->calls == CALLS_SEPARATE ? check_cpu_tiles(t, err) : FATA_OK);
     for (node_id id = 1; id < g->nodes.count; id++) {
         t->first_output += graph_node(g, id)->op == OP_INPUT;
     }

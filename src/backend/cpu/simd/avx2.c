@@ -20,7 +20,10 @@ static inline vector multiply_add(vector a, vector b, vector c) {
     return _mm256_fmadd_ps(a, b, c);
 }
 
-#define multiply_pairs multiply_add
+/* Never called. */
+static inline vector multiply_pairs(vector a, vector b, vector c) {
+    return multiply_add(a, b, c);
+}
 
 static inline void store_f16(void *to, vector v) {
     _mm_storeu_si128(to, _mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT));

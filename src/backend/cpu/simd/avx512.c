@@ -20,6 +20,13 @@ static inline vector multiply_add(vector a, vector b, vector c) {
     return _mm512_fmadd_ps(a, b, c);
 }
 
+#define HAS_PERMUTE
+
+/* `places` holds integers. */
+static inline vector permute(vector v, vector places) {
+    return _mm512_permutexvar_ps((__m512i)places, v);
+}
+
 #define HAS_MASKS
 
 static inline vector load_bytes(const void *from, int64_t bytes) {

@@ -68,10 +68,14 @@ INLINE void store_part(float *to, vector v, int64_t count) {
         }                                  \
     } while (0)
 
+INLINE lane_bits find_nans(vector v) {
+    return (lane_bits)(v != v); // NOLINT(misc-redundant-expression)
+}
+
 /* As bf16_from_float, in the upper halves. */
 INLINE lane_bits round_to_bf16(vector v) {
     lane_bits bits = (lane_bits)v;
-    lane_bits unordered = (lane_bits)(v != v);
+    lane_bits unordered = find_nans(v);
     lane_bits rounded = bits + 0x7fff + (bits >> 16 & 1);
     return ((rounded & ~unordered) | ((bits | 0x400000) & unordered)) & 0xffff0000U;
 }

@@ -22,7 +22,10 @@ static inline vector multiply_add(vector a, vector b, vector c) {
     return a * b + c;
 }
 
-#define multiply_pairs multiply_add
+/* Never called. */
+static inline vector multiply_pairs(vector a, vector b, vector c) {
+    return multiply_add(a, b, c);
+}
 
 static inline void store_f16(void *to, vector v) {
     const uint16_t h[LANES] = {f16_from_float(v[0]), f16_from_float(v[1]), f16_from_float(v[2]),

@@ -339,7 +339,7 @@ static float max(const float *x, int count) {
     for (int i = 0; i < count && count >= LANES; i += LANES) {
         vector v = load_floats(x + MIN(i, count - LANES));
         tops = max_each(v, tops);
-        unordered |= (lane_bits)(v != v);
+        unordered |= find_nans(v);
     }
     for (int i = 0; i < count && count < LANES; i++) {
         top = larger(x[i], top);

@@ -254,7 +254,7 @@ double kernel_estimate_ns(cpu_kernel *k) {
         double steps = (double)tile_steps(p, index_bit(index));
         tiles *= steps;
         parts *= k->units[index]
-                     ? fmax(steps, (double)(block_share(p->block, index) / k->units[index]))
+                     ? fmax(steps, floor((double)block_share(p->block, index) / k->units[index]))
                      : steps;
     }
     double spilled = fmax(0, (double)k->scratch_bytes - 2 * CACHE_BYTES);

@@ -133,6 +133,7 @@ static access access_of(const block_graph *b, int param, expr_id offset) {
 }
 
 static void sort_indices(survey *s, const access *all, int count) {
+    assert(all); /* There is a store. */
     const access *largest = all;
     for (const access *own = all; own < all + count; own++) {
         largest = own->bytes > largest->bytes ? own : largest;

@@ -2,6 +2,8 @@
 #ifndef FATA_CPU_TILES_THREAD_H
 #define FATA_CPU_TILES_THREAD_H
 
+#include <assert.h>
+
 #include "backend/cpu/tiles/kernel.h"
 
 /* The buffers that follow a kernel's own. */
@@ -168,6 +170,7 @@ static inline const float *strip_reals(strip x, int64_t row) {
 }
 
 static inline int64_t strip_integer(strip x, int64_t row, int64_t column) {
+    assert(x.at);
     return ((const int64_t *)x.at)[row * x.pitch + (x.varies ? column : 0)];
 }
 
