@@ -132,6 +132,17 @@ static double sink_ns(const cpu_kernel *k, const tile_op *op, const sweep *s, ex
     return pass_ns(x, GROUP_NS) + (op->kind == TILE_REDUCE ? x.rows * FOLD_NS : 0);
 }
 
+static bool is_packed_in_place(const cpu_kernel *k, tile_id id, const sweep *s, expr_id node) {
+    const block_graph *b = k->program->block;
+    const affine *offset = k->source->offsets[node];
+    if (tile_at(k->program, id)->kind != TILE_STREAM || node != s->roots[0] || !offset ||
+        b->params.at[block_expr(b, node)->param].format.kind) {
+        return false;
+    }
+    movement along = affine_movement(b, offset, s->inner);
+    return along.linear && along.stride == 1;
+}
+
 double sweep_ns(const cpu_kernel *k, tile_id id, const sweep *s) {
     double length = mean_size(k, s->inner);
     double rows = mean_size(k, s->second);
@@ -141,7 +152,7 @@ double sweep_ns(const cpu_kernel *k, tile_id id, const sweep *s) {
     double ns = 3 * NODE_NS + (k->ops[id].matrix ? pass_ns(x, GROUP_NS)
                                                  : sink_ns(k, tile_at(k->program, id), s, x));
     for (const instruction *in = s->code.at; in < s->code.at + s->code.count; in++) {
-        ns += NODE_NS + node_ns(k, s, in, x);
+        ns += NODE_NS + (is_packed_in_place(k, id, s, in->node) ? 0 : node_ns(k, s, in, x));
     }
     return ns * along * across *
            mean_points(k, s->indices & ~index_bit(s->inner) & ~index_bit(s->second));
