@@ -225,6 +225,17 @@ static void assert_moves(const simd_routines *simd, const matrix *w) {
         assert_near(wide.at[row * wide.pitch + column], expected, 0);
         assert_near(turned.at[column * turned.pitch + row], expected, 0);
     }
+    for (int64_t step = 2; step < 4; step++) {
+        matrix apart = *w;
+        apart.columns = ceil_div(w->columns, step);
+        simd->widen_apart(&apart, step, wide);
+        for (int64_t i = 0; i < w->rows * apart.columns; i++) {
+            int64_t row = i / apart.columns;
+            int64_t column = i % apart.columns;
+            assert_near(wide.at[row * wide.pitch + column],
+                        dtype_load(w->type, w->bytes, row * w->pitch + column * step), 0);
+        }
+    }
     size_t bytes = (size_t)(w->columns * dtype_table[w->type].bytes);
     char *found = xcalloc(bytes, 1);
     char *expected = xcalloc(bytes, 1);

@@ -37,6 +37,17 @@ static inline void store_bytes(void *to, vector v, int64_t bytes) {
     _mm512_mask_storeu_epi8(to, (UINT64_C(1) << bytes) - 1, (__m512i)v);
 }
 
+static inline vector load_first(dtype type, const void *from, int64_t count) {
+    if (type == DTYPE_F32) {
+        return load_bytes(from, 4 * count);
+    }
+    __m256i halves = _mm256_maskz_loadu_epi16((__mmask16)((1U << count) - 1), from);
+    if (type == DTYPE_F16) {
+        return _mm512_cvtph_ps(halves);
+    }
+    return (vector)_mm512_slli_epi32(_mm512_cvtepu16_epi32(halves), 16);
+}
+
 /* In assembly, so that the compiler uses this extension nowhere else. */
 static inline vector multiply_pairs(vector a, vector b, vector c) {
     __asm__("vdpbf16ps %2, %1, %0" : "+v"(c) : "v"(a), "v"(b));

@@ -24,7 +24,7 @@ INLINE vector load_whole(dtype type, const void *from) {
 }
 
 #ifndef HAS_MASKS
-/* These two move fewer bytes than a vector has. */
+/* These three move fewer bytes than a vector has. */
 INLINE vector load_bytes(const void *from, int64_t bytes) {
     vector v = {0};
     memcpy(&v, from, (size_t)bytes);
@@ -34,15 +34,17 @@ INLINE vector load_bytes(const void *from, int64_t bytes) {
 INLINE void store_bytes(void *to, vector v, int64_t bytes) {
     memcpy(to, &v, (size_t)bytes);
 }
+
+INLINE vector load_first(dtype type, const void *from, int64_t count) {
+    char padded[sizeof(vector)] = {0};
+    memcpy(padded, from, (size_t)(count * bytes_of(type)));
+    return load_whole(type, padded);
+}
 #endif
 
 /* Lanes past `count` are 0. */
 INLINE vector load_part(dtype type, const void *from, int64_t count) {
-    if (count >= LANES) {
-        return load_whole(type, from);
-    }
-    vector padded = load_bytes(from, count * bytes_of(type));
-    return load_whole(type, &padded);
+    return count >= LANES ? load_whole(type, from) : load_first(type, from, count);
 }
 
 INLINE void store_part(float *to, vector v, int64_t count) {
@@ -105,7 +107,7 @@ INLINE void prefetch(const char *from, int64_t ahead_bytes) {
 // clang-format on
 
 const simd_routines ROUTINES = {
-    ROUTINES_NAME, map_reals, map_integers, widen_rows,     turn,  gather,      narrow,
-    decode,        sum_rows,  sum_columns,  sum_short_rows, max,   max_columns, weigh,
-    dot_rows,      add_rows,  pack,         multiply,       scrub,
+    ROUTINES_NAME, map_reals, map_integers, widen_rows,  widen_apart,    turn,  gather,
+    narrow,        decode,    sum_rows,     sum_columns, sum_short_rows, max,   max_columns,
+    weigh,         dot_rows,  add_rows,     pack,        multiply,       scrub,
 };

@@ -88,7 +88,9 @@ typedef struct {
     void (*map_reals)(op_kind op, const strip *args, int rows, int count, float *out);
     void (*map_integers)(op_kind op, const strip *args, int rows, int count, int64_t *out);
     void (*widen)(const matrix *w, float_rows out);
-    /* Likewise, but its columns become rows. */
+    /* Likewise, but its columns lie `step` elements apart. */
+    void (*widen_apart)(const matrix *w, int64_t step, float_rows out);
+    /* As `widen`, but its columns become rows. */
     void (*turn)(const matrix *w, float_rows out);
     /* The elements at `first` plus each of the offsets, which are a strip's row. */
     void (*gather)(dtype type, const char *memory, int64_t first, const int64_t *offsets, int count,

@@ -226,6 +226,41 @@ static void gather(dtype type, const char *memory, int64_t first, const int64_t 
     WITH_CONSTANT_TYPE(type, gather_of(TYPE, memory, first, offsets, count, to));
 }
 
+/* Elements are widened a run later than they are picked, so that their stores have ended. */
+INLINE void pick_apart(dtype type, const char *from, int64_t step, int64_t count,
+                       float *restrict to) {
+    enum { HALVES = 256 };
+    for (int64_t i = 0; i < count && type == DTYPE_F32; i++) {
+        float x;
+        memcpy(&x, from + i * step * 4, sizeof x);
+        to[i] = x;
+    }
+    for (int64_t first = 0; first < count && type != DTYPE_F32; first += HALVES) {
+        uint16_t halves[HALVES];
+        int64_t own = MIN(count - first, HALVES);
+        for (int64_t i = 0; i < own; i++) {
+            uint16_t x;
+            memcpy(&x, from + (first + i) * step * 2, sizeof x);
+            halves[i] = x;
+        }
+        widen_rows_of(&(matrix){type, (const char *)halves, .rows = 1, .columns = own}, type,
+                      (float_rows){to + first, 0});
+    }
+}
+
+/* Pairs are common, and vectorise with their step as a constant. */
+static void widen_apart(const matrix *w, int64_t step, float_rows out) {
+    for (int64_t row = 0; row < w->rows; row++) {
+        const char *from = element_at(w, w->type, row, 0);
+        float *to = out.at + row * out.pitch;
+        if (step == 2) {
+            WITH_CONSTANT_TYPE(w->type, pick_apart(TYPE, from, 2, w->columns, to));
+        } else {
+            WITH_CONSTANT_TYPE(w->type, pick_apart(TYPE, from, step, w->columns, to));
+        }
+    }
+}
+
 INLINE void store_whole(dtype type, char *to, const float *from) {
     if (type == DTYPE_F32) {
         memcpy(to, from, sizeof(vector));

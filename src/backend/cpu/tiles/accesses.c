@@ -3,7 +3,7 @@
 #include "base/util.h"
 
 /* With fewer rows, turning squares takes longer than gathering. */
-enum { LEAST_TURNED_ROWS = 3 };
+enum { LEAST_TURNED_ROWS = 5 };
 
 typedef struct {
     dtype type;
@@ -139,6 +139,11 @@ static strip load_strip(const tile_thread *t, const array *from, const places *a
         t->simd->turn(&w, (float_rows){out, pitch});
         return (strip){out, pitch, true};
     }
+    if (simple && varies) {
+        matrix w = matrix_at(from, at->first, at->pitch, at->pitch ? t->rows : 1, t->count);
+        t->simd->widen_apart(&w, at->step, (float_rows){out, pitch});
+        return (strip){out, at->pitch ? pitch : 0, true};
+    }
     int64_t *firsts = spare_buffer(t, SPARE_FIRSTS);
     bool has_rows = find_firsts(t, at, firsts);
     int rows = has_rows ? t->rows : 1;
@@ -199,8 +204,9 @@ strip load_tile(tile_thread *t, tile_id id, void *out) {
 
 static inline void scatter(const char *from, int bytes, char *to, const int64_t *offsets, int count,
                            strip when, int row) {
+    const int64_t *wanted = when.varies ? (const int64_t *)when.at + row * when.pitch : NULL;
     for (int64_t i = 0; i < count; i++) {
-        if (!when.varies || strip_integer(when, row, i)) {
+        if (!wanted || wanted[i]) {
             memcpy(to + offsets[i] * bytes, from + i * bytes, (size_t)bytes);
         }
     }

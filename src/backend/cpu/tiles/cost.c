@@ -69,7 +69,8 @@ static double read_ns(extents x, movement along, movement across) {
     if (across.linear && across.stride == 1 && along.linear) {
         return x.count > 1 ? turn_ns(x) : pass_ns(x, GROUP_NS);
     }
-    return x.rows * (x.count * ELEMENT_NS + (x.count > 1 ? FOLD_NS : 0));
+    double share = !along.linear || !across.linear ? 1 : along.stride == 2 ? 0.25 : 0.5;
+    return x.rows * (x.count * share * ELEMENT_NS + (x.count > 1 ? FOLD_NS : 0));
 }
 
 static double access_ns(const block_graph *b, const sweep *s, extents x, int param, expr_id offset,
@@ -81,7 +82,7 @@ static double access_ns(const block_graph *b, const sweep *s, extents x, int par
         return runs ? pass_ns(x, 6 * GROUP_NS) + x.rows * NODE_NS : x.rows * x.count * 2 * NODE_NS;
     }
     if (dtype_is_integer(b->params.at[param].type) || (stores && !runs)) {
-        return x.rows * (FOLD_NS + x.count * (runs ? 1 : 2) * ELEMENT_NS);
+        return x.rows * (FOLD_NS + x.count * (runs || along.linear ? 1 : 2) * ELEMENT_NS);
     }
     if (x.count > 1 && !along.linear && expr_fast_index(b, offset) == s->inner) {
         return pass_ns(x, 5 * GROUP_NS);
