@@ -1,4 +1,4 @@
-/* Tile programs as text, which docs/architecture.md describes. */
+/* Tile programs as text, which docs/tiles.md describes. */
 #ifndef FATA_TILE_TEXT_TEXT_H
 #define FATA_TILE_TEXT_TEXT_H
 
