@@ -172,6 +172,14 @@ typedef struct {
     index_set closed;
 } outer_scope;
 
+/* ptxas 13.0 may overwrite a wgmma's left operand in the loop that it was made before. So only
+ * shared memory carries one into a loop. */
+static bool enters_loops(const lowering *l, const tile_op *operand) {
+    const tile_atom *atom =
+        atom_find(operand->type, l->program->machine.arch, l->program->schedule.atom_warps);
+    return tile_is_shared(operand) || !atom || !atom->asynchronous;
+}
+
 static outer_scope open_loop(lowering *l, int index, tile_bounds bounds) {
     outer_scope outer = {l->held, l->operands, l->closed};
     add(l, (tile_op){TILE_LOOP, .index = index, .bounds = bounds});
@@ -181,7 +189,8 @@ static outer_scope open_loop(lowering *l, int index, tile_bounds bounds) {
     }
     l->operands = (tile_list){0};
     for (int i = 0; i < outer.operands.count; i++) {
-        if (!(op_at(l, outer.operands.at[i])->indices & index_bit(index))) {
+        const tile_op *operand = op_at(l, outer.operands.at[i]);
+        if (!(operand->indices & index_bit(index)) && enters_loops(l, operand)) {
             LIST_PUSH(l->arena, l->operands, outer.operands.at[i]);
         }
     }
@@ -275,7 +284,7 @@ static bool crosses_warps(const lowering *l, const reducer_facts *f, int summed)
     return (axis_threads(axis_of(l, summed)) & axis_threads(axis_of(l, f->columns))) >= WARP_LANES;
 }
 
-static tile_id convert(lowering *l, tile_id from, const reducer_facts *f) {
+static tile_id convert(lowering *l, tile_id from, const reducer_facts *f, bool hoisted) {
     expr_id node = f->left;
     dtype type = f->type;
     tile_op op = {TILE_CONVERT,
@@ -288,7 +297,7 @@ static tile_id convert(lowering *l, tile_id from, const reducer_facts *f) {
     if (op_at(l, from)->kind == TILE_STREAM) {
         op.kind = TILE_DECODE;
         LIST_PUSH(l->arena, op.frees, from);
-    } else if (crosses_warps(l, f, op.inner)) {
+    } else if (crosses_warps(l, f, op.inner) || (hoisted && !enters_loops(l, &op))) {
         op.kind = TILE_SHARE;
         op.ring = ring_of(l->program, l->source->rows, op.inner, type);
         op.inner = NO_INDEX;
@@ -299,7 +308,7 @@ static tile_id convert(lowering *l, tile_id from, const reducer_facts *f) {
 }
 
 /* Of a sum. */
-static tile_id left_operand(lowering *l, expr_id id) {
+static tile_id left_operand(lowering *l, expr_id id, bool hoisted) {
     const expr *e = block_expr(l->block, id);
     const reducer_facts *f = &l->source->nodes[id];
     if (streams_left(l, f, e->index)) {
@@ -311,16 +320,17 @@ static tile_id left_operand(lowering *l, expr_id id) {
     for (int i = 0; i < l->operands.count; i++) {
         const tile_op *have = op_at(l, l->operands.at[i]);
         if (have->kind != TILE_STREAM && have->node == f->left && have->type == f->type &&
-            have->inner == e->index) {
+            (have->kind == TILE_SHARE ? have->ring.inner : have->inner) == e->index &&
+            (!hoisted || enters_loops(l, have))) {
             return l->operands.at[i];
         }
     }
     tile_op qblocks;
     if (decodes_left(l, f, e->index, &qblocks)) {
         qblocks.inner = e->index;
-        return convert(l, add(l, qblocks), f);
+        return convert(l, add(l, qblocks), f, hoisted);
     }
-    return convert(l, map(l, f->left, e, 0), f);
+    return convert(l, map(l, f->left, e, 0), f, hoisted);
 }
 
 /* Fetches the operands of the products under the node that the next loop leaves alone, as attention
@@ -335,8 +345,10 @@ static void hoist_operands(lowering *l, expr_id id, index_set closed, bool *seen
     if (op_table[e->op].kind == CLASS_REDUCER && axis_of(l, e->index)->kind == AXIS_LOOP) {
         closed |= index_bit(e->index);
     }
-    if (f->left && !(free_of(l, f->left) & closed)) {
-        left_operand(l, id);
+    if (f->left && !(free_of(l, f->left) & closed) &&
+        (enters_loops(l, &(tile_op){TILE_DECODE, .type = f->type}) ||
+         !decodes_left(l, f, e->index, &(tile_op){0}))) {
+        left_operand(l, id, true);
     }
     if (f->right && !(free_of(l, f->right) & closed)) {
         stream(l, f->right, f, f->columns, e->index);
@@ -444,7 +456,7 @@ static void prepare_product(lowering *l, member *m, int index) {
     tile_op op = {TILE_MMA,        .indices = sums->indices, .index = index, .fresh = sums->fresh,
                   .into = m->sums, .atom = atom_of(l, f)};
     require_matrix(l, op.indices, l->source->rows, f->columns);
-    op.from = f->left ? left_operand(l, m->node) : convert(l, m->weights, f);
+    op.from = f->left ? left_operand(l, m->node, false) : convert(l, m->weights, f, false);
     op.with = stream(l, f->right, f, f->columns, index);
     /* TMA would read on into the next share, where a factor of 0 makes an infinity NaN. */
     const cut *c = block_cut(l->block, index);

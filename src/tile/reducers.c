@@ -15,17 +15,20 @@ static bool is_real(const block_graph *b, expr_id id, double value) {
     return block_expr(b, id)->op == OP_CONSTANT && block_expr(b, id)->real == value;
 }
 
-/* Takes a positive constant factor out of masked scores, so that it can join the exponent's own. */
-static expr_id peel_factor(block_graph *b, expr_id score, double *factor) {
+/* Takes a positive constant factor out of masked scores, so that it can join the exponent's own.
+ * With `exactly` it takes only powers of two, which round nothing. */
+static expr_id peel_factor(block_graph *b, expr_id score, bool exactly, double *factor) {
     const expr e = *block_expr(b, score);
     if (e.op == OP_SELECT && is_real(b, e.args[2], -INFINITY)) {
-        return expr_apply(b, OP_SELECT, e.args[0], peel_factor(b, e.args[1], factor), e.args[2]);
+        return expr_apply(b, OP_SELECT, e.args[0], peel_factor(b, e.args[1], exactly, factor),
+                          e.args[2]);
     }
     for (int i = e.op == OP_DIV; i < 2 && (e.op == OP_MUL || e.op == OP_DIV); i++) {
         const expr *by = block_expr(b, e.args[i]);
-        if (by->op == OP_CONSTANT && by->real > 0x1p-20 && by->real < 0x1p20) {
+        if (by->op == OP_CONSTANT && by->real > 0x1p-20 && by->real < 0x1p20 &&
+            (!exactly || frexp(by->real, &(int){0}) == 0.5)) {
             *factor *= e.op == OP_MUL ? by->real : 1 / by->real;
-            return peel_factor(b, e.args[1 - i], factor);
+            return peel_factor(b, e.args[1 - i], exactly, factor);
         }
     }
     return score;
@@ -208,6 +211,15 @@ static void find_product(const block_graph *b, const expr *reducer, int rows, re
     f->columns = columns;
 }
 
+/* Whether a maximum along the index is a value of its own, which must equal one of its terms. */
+static bool shows_top(const block_graph *b, int count, int index) {
+    bool found = false;
+    for (const expr *e = b->exprs.at + 1; e < b->exprs.at + count; e++) {
+        found |= e->op == OP_MAX && e->index == index;
+    }
+    return found;
+}
+
 tile_source tile_survey(block_graph *b, int rows, arena *a) {
     int count = b->exprs.count;
     reducer_facts *facts = ARENA_NEW(a, reducer_facts, count);
@@ -226,7 +238,8 @@ tile_source tile_survey(block_graph *b, int rows, arena *a) {
         for (expr_id test = 1; test < f->term && e.op != OP_ARGMAX; test++) {
             add_mask(b, &e, test, f);
         }
-        f->term = f->weighs ? peel_factor(b, f->term, &f->factor) : f->term;
+        f->term =
+            f->weighs ? peel_factor(b, f->term, shows_top(b, count, e.index), &f->factor) : f->term;
         source.columns |= f->right ? index_bit(e.index) | index_bit(f->columns) : 0;
     }
     source.nodes = ARENA_NEW(a, reducer_facts, b->exprs.count);

@@ -55,6 +55,11 @@ def masked_attention(q, k, v):
     return torch.where(seen, q @ k.mT / 8, -INF).softmax(-1) @ v
 
 
+def sink_beside_a_late_mask(s, t, v):
+    e = (s < t) * (s - s.amax(-1, keepdim=True)).exp()
+    return e / (e.sum(-1, keepdim=True) + (1 - t).exp()) @ v
+
+
 def padded_row(kind, cache):
     """All scores tie at the mask's value, and the last split has one key."""
     return Case(
@@ -151,6 +156,37 @@ CASES = {
         "output y = f32(linear(x, w)) * s / t",
         lambda x, w, s, t: nn.linear(x, w).to(s.dtype) * s / t,
         (1, 1, [1e-30] * 256, [1e-39] * 256),
+    ),
+    "divided-scores": Case(
+        "input x: f32[8, 300]\ns = select(x > 9, x, -1e9) / 0.7\n"
+        "output y = sum(softmax(s, -1) * x, -1)",
+        lambda x: ((torch.where(x > 9, x, -1e9) / 0.7).softmax(-1) * x).sum(-1, keepdim=True),
+    ),
+    "f16-scaled-gradient": Case(
+        "input g: f32[256, 128]\ninput w: f16[128, 64]\noutput y = f16(matmul(f16(g * 1e8), w))",
+        lambda g, w: (g * 1e8).to(w.dtype) @ w,
+        (1e-8, 1),
+    ),
+    "f16-three-factors": Case(
+        "input w: f16[256, 256]\ninput a: f16[128, 1, 256]\ninput b: f16[256]\n"
+        "output y = f16(sum(w * a * b, -1))",
+        lambda w, a, b: (w * a * b).sum(-1, keepdim=True),
+        (1e-3, 300, 300),
+    ),
+    "turned-late-mask": Case(
+        "input s: f32[4, 32]\ninput m: f32[2, 2, 4, 32]\ninput v: f32[32, 8]\n"
+        "e = exp(s - max(s, -1)) * (m > 0)\n"
+        "output y = matmul(transpose(e / sum(e, -1), [1, 0, 2, 3]), v)",
+        lambda s, m, v: torch.where(m > 0, s, -INF).softmax(-1).transpose(0, 1) @ v,
+    ),
+    "one-key": Case(
+        "input s: f32[4, 1]\ninput v: f32[1, 1]\noutput y = matmul(softmax(s, -1) * 0.5, v)",
+        lambda s, v: s.softmax(-1) * 0.5 @ v,
+    ),
+    "sink-beside-a-late-mask": Case(
+        "input s: f32[4, 32]\ninput t: f32[4, 1]\ninput v: f32[32, 8]\n"
+        "e = (s < t) * exp(s - max(s, -1))\noutput y = matmul(e / (sum(e, -1) + exp(1 - t)), v)",
+        sink_beside_a_late_mask,
     ),
     "f32-router": Case(
         "input x: bf16[3, 512]\nweight w: bf16[64, 512]\n"

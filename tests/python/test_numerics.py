@@ -12,7 +12,8 @@ EMULATED = ["f16-large-operand", "f32-masked", "f32-router", "rounding", "clamp"
 EMULATED += ["bf16-padded-row", "f16-padded-row-of-a-cache", "f16-large-scores"]
 EMULATED += ["sine", "cosine", "small-exponentials"]
 AS_LAUNCHES = ["f32-beside-an-operand", "f32-largest-operand", "f32-infinite-operand"]
-AS_LAUNCHES += ["f32-quotient-after-a-product"]
+AS_LAUNCHES += ["f32-quotient-after-a-product", "divided-scores", "f16-scaled-gradient"]
+AS_LAUNCHES += ["f16-three-factors"]
 
 
 @pytest.mark.parametrize("name", CASES)

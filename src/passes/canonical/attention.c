@@ -5,9 +5,9 @@
 typedef struct {
     node_id scores; /* 0 if the node is no softmax. */
     node_id sink;   /* One more score, that only the denominator has; or 0. */
+    node_id top;    /* The largest score, if the scores are shifted by it; or 0. */
     node_id seen;   /* The condition of a mask that comes after the exponential; or 0. */
     int back;       /* The axis, counted from the last. */
-    bool shifted;   /* By the largest score. */
     bool shared;    /* Another node uses a part of it. */
 } softmax;
 
@@ -59,7 +59,7 @@ static softmax read_terms(const rewriter *r, node_id total) {
     if (is_op(r, exponent, OP_SUB) && reduces(r, top, OP_MAX, arg_at(r, exponent, 0)) &&
         axis_back(node_at(r, top)) == s.back) {
         s.scores = arg_at(r, exponent, 0);
-        s.shifted = true;
+        s.top = top;
         s.shared |= r->users[exponent] > 1;
     }
     return s;
@@ -75,13 +75,12 @@ static softmax read_quotient(const rewriter *r, node_id e, node_id denominator) 
         return (softmax){0};
     }
     softmax s = read_terms(r, total);
-    node_id top = s.shifted ? arg_at(r, arg_at(r, uncast(r, e), 0), 1) : 0;
-    s.shared |= top && r->users[top] > 1 + adds;
+    s.shared |= s.top && r->users[s.top] > 1 + adds;
     if (adds) {
         node_id weight = arg_at(r, denominator, !second);
         node_id exponent = arg_at(r, weight, 0);
         if (!is_op(r, weight, OP_EXP) || !is_op(r, exponent, OP_SUB) ||
-            arg_at(r, exponent, 1) != top ||
+            arg_at(r, exponent, 1) != s.top ||
             !shape_equal(shape_at(r, denominator), shape_at(r, total))) {
             return (softmax){0};
         }
@@ -172,7 +171,7 @@ void find_scoring(rewriter *r) {
 /* The softmax over the axis `s.back`. */
 static node_id weights_of(rewriter *r, softmax s) {
     graph *g = r->graph;
-    node_id top = s.shifted ? graph_reduce(g, OP_MAX, s.scores, -s.back) : 0;
+    node_id top = s.top ? graph_reduce(g, OP_MAX, s.scores, -s.back) : 0;
     node_id e = graph_unary(g, OP_EXP, top ? graph_binary(g, OP_SUB, s.scores, top) : s.scores);
     node_id total = graph_reduce(g, OP_SUM, e, -s.back);
     if (s.sink) {
@@ -205,10 +204,10 @@ node_id spell_attention(rewriter *r, node_id id) {
         return 0;
     }
     node_id scores = under_views(r, weights, s.scores);
-    if (scores != s.scores) {
+    node_id seen = under_views(r, weights, s.seen);
+    if (scores != s.scores || seen != s.seen) {
         /* The masks wait for the next sweep. */
         scores = as_precise_as(r, scores, s.scores, weights);
-        node_id seen = under_views(r, weights, s.seen);
         s.scores = seen ? masked(r, scores, seen) : scores;
     } else {
         s.scores = with_masks_outermost(r, scores, s.seen, weights);
@@ -279,7 +278,7 @@ static bool is_mixture(const rewriter *r, node_id id, dtype precision, int depth
 /* (p1 - c p2) v is p1 v - c (p2 v). */
 node_id distribute_values(rewriter *r, node_id id) {
     node_id weights = arg_at(r, id, 0);
-    if (is_attention(r, id) || r->users[weights] > 1 ||
+    if (is_attention(r, id) || r->users[weights] > 1 || extent_back(shape_at(r, weights), 1) == 1 ||
         !is_mixture(r, weights, r->precisions[weights].type, 0)) {
         return 0;
     }

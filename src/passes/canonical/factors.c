@@ -141,13 +141,16 @@ node_id spell_product(rewriter *r, node_id id) {
     shape left = shape_padded(&(shape){0}, sum->shape.rank);
     shape right = shape_padded(shape_at(r, list.at[largest]), sum->shape.rank);
     bool weak = true;
+    int count = 0;
     for (int i = 0; i < list.count; i++) {
         if (i != largest && extent_back(shape_at(r, list.at[i]), back) > 1) {
             broadcast_into(&left, shape_at(r, list.at[i]));
             weak &= r->precisions[list.at[i]].weak;
+            count++;
         }
     }
-    if (weak || own_axis(&right, &left) < 0 ||
+    /* In f16, a product of factors that the program keeps apart might leave the type's range. */
+    if (weak || (count > 1 && r->precisions[id].type == DTYPE_F16) || own_axis(&right, &left) < 0 ||
         (own_axis(&left, &right) < 0 && !is_read_once(r, list.at[largest]))) {
         return 0;
     }
@@ -233,6 +236,10 @@ static node_id move_factor_of(rewriter *r, node_id id, int side) {
     }
     node_id factor = arg_at(r, scaled, which);
     node_id core = arg_at(r, scaled, !which);
+    /* The factor may be what brings the operand into the range of f16. */
+    if (r->precisions[operand].type == DTYPE_F16 && r->precisions[core].type != DTYPE_F16) {
+        return 0;
+    }
     node_id args[MAX_OPERANDS] = {0};
     args[side] = reshaped(r, wrapped(r, operand, scaled, core), *shape_at(r, operand));
     args[side] = as_precise_as(r, args[side], core, operand);
