@@ -60,14 +60,14 @@ def sink_beside_a_late_mask(s, t, v):
     return e / (e.sum(-1, keepdim=True) + (1 - t).exp()) @ v
 
 
-def padded_row(kind, cache):
+def padded_row(kind, cache, keys=1025):
     """All scores tie at the mask's value, and the last split has one key."""
     return Case(
-        f"input q: {kind}[1, 4, 64]\n{cache} k: {kind}[1, 1025, 64]\n"
-        f"{cache} v: {kind}[1, 1025, 64]\ninput mask: f32[1025]\n"
+        f"input q: {kind}[1, 4, 64]\n{cache} k: {kind}[1, {keys}, 64]\n"
+        f"{cache} v: {kind}[1, {keys}, 64]\ninput mask: f32[{keys}]\n"
         f"output y = {kind}(matmul(softmax(matmul(q, transpose(k)) + mask, -1), v))",
         lambda q, k, v, mask: (q @ k.mT + mask).softmax(-1).to(v.dtype) @ v,
-        (0, 1, 1, [-1e9] * 1025),
+        (0, 1, 1, [-1e9] * keys),
     )
 
 
@@ -114,7 +114,7 @@ CASES = {
     },
     **{f"{kind}-attention": attention_case(kind) for kind in ("f32", "f16", "bf16")},
     **{f"{kind}-masked": attention_case(kind, MASK, masked_attention) for kind in ("f32", "bf16")},
-    "f32-padded-row": padded_row("f32", "input"),
+    "f32-padded-row": padded_row("f32", "input", 4097),
     "bf16-padded-row": padded_row("bf16", "input"),
     "f16-padded-row-of-a-cache": padded_row("f16", "state"),
     "f16-large-scores": Case(

@@ -1,5 +1,6 @@
 """Each type is computed in its own precision, on each device."""
 
+import functools
 import re
 import sys
 
@@ -30,24 +31,29 @@ def test_on_the_emulated_gpu(build_dir, emulate, target, names):
 
 
 @pytest.mark.parametrize(
-    ("declarations", "expression", "primitive"),
+    ("declarations", "expression", "half"),
     [
-        ("x: f16, w: f16", "f16(linear(x * 0.5, w))", "Contraction<f16"),
-        ("x: bf16, w: bf16", "linear(bf16(rms_norm(f32(x), 1e-6)), w)", "Contraction<bf16"),
-        ("x: f32, w: bf16", "linear(bf16(x), w)", "Contraction<bf16"),
-        ("x: f32, w: bf16", "bf16(linear(x, w))", "Contraction<bf16"),
+        ("x: f16, w: f16", "f16(linear(x * 0.5, w))", "f16"),
+        ("x: bf16, w: bf16", "linear(bf16(rms_norm(f32(x), 1e-6)), w)", "bf16"),
+        ("x: f32, w: bf16", "linear(bf16(x), w)", "bf16"),
+        ("x: f32, w: bf16", "bf16(linear(x, w))", "bf16"),
         ("x: f32, w: bf16", "linear(x, w)", None),
         ("x: bf16, w: bf16", "bf16(linear(f32(x), f32(w)))", None),
     ],
 )
+@pytest.mark.parametrize("calls", ["megakernel", "separate"])
 def test_tensor_cores_take_what_the_program_lets_them_round(
-    build_dir, tmp_path, declarations, expression, primitive
+    build_dir, monkeypatch, tmp_path, declarations, expression, half, calls
 ):
-    inputs = [f"input {declaration}[8, 256]" for declaration in declarations.split(", ")]
+    monkeypatch.setenv("FATA_CUDA_TARGET", f"calls={calls}")
+    rows = 8 if calls == "megakernel" else 512
+    inputs = [f"input {declaration}[{rows}, 256]" for declaration in declarations.split(", ")]
     path = tmp_path / "product.fata"
     path.write_text("\n".join(["fata 1", *inputs, f"output y = {expression}"]))
-    source = Fata(build_dir)("compile", path).stdout.decode()
-    assert f"typedef {primitive}" in source if primitive else "typedef Contraction" not in source
+    level = "cuda" if calls == "megakernel" else "tiles"
+    source = Fata(build_dir)("compile", path, "--emit", level).stdout.decode()
+    pattern = r'(?:typedef Contraction<|atom="\w+\.)(b?f16)'
+    assert set(re.findall(pattern, source)) == {half} - {None}
 
 
 def test_an_f32_output_beside_a_steps_products_keeps_every_bit(build_dir, tmp_path):
@@ -68,11 +74,14 @@ def test_an_f32_output_beside_a_steps_products_keeps_every_bit(build_dir, tmp_pa
     assert dict(edges) == {"rounded": "", "kept": " exact"}
 
 
-def test_the_searchs_splits_keep_a_padded_rows_weights(build_dir, library, monkeypatch, tmp_path):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    case, path = CASES["f32-padded-row"], tmp_path / "padded.fata"
-    path.write_text(f"fata 1\n{case.text}\n")
-    fata = Fata(build_dir)
-    fata("optimize", path, "--device", "cpu", "--no-default")
-    assert b".shifts0" in fata("compile", path, "--arch", "cpu", "--emit", "mugraph").stdout
-    check(library, case, "cpu", lambda tensor: tensor)
+def test_the_searchs_splits_keep_a_padded_rows_weights(build_dir, emulate, tmp_path):
+    """The cost model chooses the winner, so that it is always one with splits."""
+    fata, path = build_dir / "fata", tmp_path / "padded.fata"
+    path.write_text(f"fata 1\n{CASES['f32-padded-row'].text}\n")
+    settings = {"FATA_BUILD": str(build_dir), "FATA_CUDA_LIB": str(build_dir / "emulator")}
+    run = functools.partial(emulate, FATA_EMULATOR_SMS="132", **settings)
+    assert run(fata, "optimize", path, "--arch", "sm_90", "--no-default").returncode == 0
+    text = run(fata, "compile", path, "--emit", "mugraph").stdout
+    assert re.search(r'"\.shifts\d"', text) and "separate" not in text
+    result = run(sys.executable, numerics_cases.__file__, "f32-padded-row")
+    assert result.returncode == 0, result.stderr
