@@ -19,6 +19,9 @@ typedef struct {
     tile_id tile; /* That holds it, or 0. */
     bool is_mask; /* It is one of the masks of the loop around the operator. */
     int slot;     /* The buffer for its strip. */
+    /* Unless 0, it is needed only where the select at `guard` of the sweep takes this operand. */
+    expr_id branch;
+    int guard;
 } instruction;
 
 typedef struct {

@@ -83,13 +83,27 @@ static void evaluate(tile_thread *t, const instruction *in) {
     }
 }
 
+static bool is_needed(const tile_thread *t, const instruction *in) {
+    if (!in->branch) {
+        return true;
+    }
+    const instruction *select = &t->sweep->code.at[in->guard];
+    if (!is_needed(t, select)) {
+        return false;
+    }
+    expr_id chosen = chosen_by(t, block_expr(t->block, select->node));
+    return !chosen || chosen == in->branch;
+}
+
 static bool evaluate_strip(tile_thread *t) {
     const sweep *s = t->sweep;
     t->count = s->inner == NO_INDEX ? 1 : (int)MIN(s->width, t->end[s->inner] - t->point[s->inner]);
     t->rows =
         s->second == NO_INDEX ? 1 : (int)MIN(s->height, t->end[s->second] - t->point[s->second]);
     for (const instruction *in = s->code.at; in < s->code.at + s->code.count; in++) {
-        evaluate(t, in);
+        if (is_needed(t, in)) {
+            evaluate(t, in);
+        }
     }
     return true;
 }

@@ -113,6 +113,30 @@ static void deal_slots(sweep_planner *r, sweep *s, const expr_id *roots, int roo
     }
 }
 
+/* Finds the nodes that only one branch of a select needs. Its condition comes before them. */
+static void find_guards(sweep_planner *r, sweep *s, const expr_id *roots, int root_count) {
+    const block_graph *b = r->kernel->program->block;
+    bool *used = ARENA_NEW(r->arena, bool, s->code.count + 1);
+    for (int i = 0; i < root_count; i++) {
+        used[roots[i] ? r->numbers[roots[i]] : s->code.count] = true;
+    }
+    for (int at = s->code.count - 1; at >= 0; at--) {
+        const instruction *user = &s->code.at[at];
+        const expr *e = block_expr(b, user->node);
+        expr_id inputs[AFFINE_TERMS];
+        for (int i = list_inputs(b, e, r->kernel->source->offsets[user->node], inputs); i--;) {
+            bool branches = e->op == OP_SELECT && i > 0;
+            expr_id branch = branches ? inputs[i] : user->branch;
+            int guard = branches ? at : user->guard;
+            int number = r->numbers[inputs[i]];
+            instruction *in = &s->code.at[number];
+            in->branch = !used[number] || (in->branch == branch && in->guard == guard) ? branch : 0;
+            in->guard = guard;
+            used[number] = true;
+        }
+    }
+}
+
 void sweep_list(sweep_planner *r, tile_id user, const affine *offset, sweep *s) {
     const block_graph *b = r->kernel->program->block;
     expr_id roots[SWEEP_ROOTS + AFFINE_TERMS];
@@ -124,6 +148,7 @@ void sweep_list(sweep_planner *r, tile_id user, const affine *offset, sweep *s) 
         s->indices |= i < SWEEP_ROOTS ? block_expr(b, roots[i])->free : 0;
     }
     deal_slots(r, s, roots, count);
+    find_guards(r, s, roots, count);
     s->inner = s->second = NO_INDEX;
     s->width = STRIP_GROUP;
     s->height = 1;
