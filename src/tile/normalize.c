@@ -200,7 +200,8 @@ static block_graph *merge_one(const block_graph *b, const tile_machine *machine,
     FOR_EACH_INDEX(outer, plain) {
         FOR_EACH_INDEX(inner, plain) {
             if (tile_can_merge(b, machine, outer, inner) &&
-                (merges_freely(b, outer, inner) || (!machine->cached && merges_for_vectors(b, outer, inner)))) {
+                (merges_freely(b, outer, inner) ||
+                 (!machine->cached && merges_for_vectors(b, outer, inner)))) {
                 return tile_merge(b, outer, inner, a);
             }
         }

@@ -1,5 +1,5 @@
-/* How a µGraph runs when each kernel is a launch of its own, and edges are plain memory. Kernels are
- * tile programs. Only a prefill chunk's dense products go to cuBLASLt. */
+/* How a µGraph runs when each kernel is a launch of its own, and edges are plain memory. Kernels
+ * are tile programs. Only a prefill chunk's dense products go to cuBLASLt. */
 #ifndef FATA_CUDA_CODEGEN_LAUNCHES_H
 #define FATA_CUDA_CODEGEN_LAUNCHES_H
 
@@ -30,7 +30,8 @@ typedef struct {
 } launch_tiling;
 
 /* Fills in the passes and the time of the code's block graph, in `a`. */
-void launch_compile(const cuda_device *device, const launch_shape *launch, arena *a, launch_code *code);
+void launch_compile(const cuda_device *device, const launch_shape *launch, arena *a,
+                    launch_code *code);
 /* Lives in `a`. */
 fata_status tile_launches(const cuda_device *device, const mugraph *m, arena *a, launch_tiling *out,
                           fata_error *err);
