@@ -136,7 +136,8 @@ CASES = {
         lambda x, w: (x * w).sum(-1, keepdim=True),
     ),
     "f32-beside-an-operand": Case(
-        "input a: f32[64, 4, 64]\nweight w: bf16[256, 256]\nr = reshape(a * a + 1000.0, [64, 256])\n"
+        "input a: f32[64, 4, 64]\nweight w: bf16[256, 256]\n"
+        "r = reshape(a * a + 1000.0, [64, 256])\n"
         "output y = bf16(linear(r, w) * 0 + (r - 1000.0))",
         lambda a, w: ((a * a + 1000).view(64, 256) - 1000).to(w.dtype),
     ),
