@@ -207,18 +207,6 @@ static tile_source survey_apart(const block_graph *b, int rows, arena *a) {
     return source;
 }
 
-/* Another index that all left operands have and no right one, as the heads of a group; or none. */
-static int find_more_rows(const tile_source *source, const tile_machine *machine) {
-    const block_graph *b = source->block;
-    index_set found = block_domain(b);
-    for (expr_id id = 1; id < b->exprs.count; id++) {
-        expr_id right = source->nodes[id].right;
-        found &= right ? block_expr(b, id)->free & ~block_expr(b, right)->free : found;
-    }
-    int other = index_last(found & (index_bit(source->rows) - 1));
-    return other != NO_INDEX && tile_can_merge(b, machine, other, source->rows) ? other : NO_INDEX;
-}
-
 static void offer_for_rows(chooser *c, const block_graph *b, int rows) {
     tile_source source = survey_apart(b, rows, c->arena);
     if (!source.columns || source.columns & index_bit(rows)) {

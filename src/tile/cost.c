@@ -125,8 +125,9 @@ static void count_access(tally *t, const tile_op *op, usage *u, double times) {
     double pitch = MAX(axis_run(axis), op->width) * element;
     bool narrow = row * element < SECTOR && index != NO_INDEX;
     int apart = narrow ? rows_apart(p, op->indices & ~index_bit(index)) : 1;
-    double lines = narrow ? ceil(lanes * fmin(apart * row * element, LINE) / neighbours / LINE)
-                          : lanes / neighbours * ceil(neighbours * fmin(pitch, LINE) / LINE);
+    double lines = narrow
+                       ? ceil(lanes * fmin(apart * row * element, LINE) / neighbours / LINE)
+                       : (double)lanes / neighbours * ceil(neighbours * fmin(pitch, LINE) / LINE);
     double piece = fmin(s ? neighbours * op->width : axis_size(axis), row) * element;
     double points = fmin((double)tile_points(&p->schedule, op->indices),
                          (double)block_share_points(b, op->indices));
@@ -340,7 +341,7 @@ static double overlapped(double a, double b) {
 
 /* The busiest unit but the tensor cores, while all warps of the block run. */
 static double units_ns(const tile_program *p, const usage *u) {
-    double warps = fmax(p->schedule.threads / WARP_LANES, SCHEDULERS);
+    double warps = fmax((double)p->schedule.threads / WARP_LANES, SCHEDULERS);
     return overlapped(
         overlapped(u->instructions * warps / SCHEDULERS * CYCLE_NS * 1.15, u->lines * CYCLE_NS),
         u->bytes / L2_BYTES_A_NS + u->stored_bytes / STORE_BYTES_A_NS);

@@ -265,3 +265,23 @@ bool tile_is_copyable(const block_graph *b, expr_id operand, int index) {
     return expr_vector_width(b, e->args[0], index, vector) == vector &&
            (!c || c->tile % vector == 0);
 }
+
+index_set reducer_paged_by(const block_graph *b, const expr *reducer) {
+    index_set found = 0;
+    for (const expr *e = b->exprs.at + 1; e < b->exprs.at + b->exprs.count; e++) {
+        bool paged = e->op == OP_LOAD && b->params.at[e->param].page_length;
+        found |= paged && e->free & index_bit(reducer->index) ? e->free : 0;
+    }
+    return found & block_expr(b, reducer->args[ARG_LIMIT])->free;
+}
+
+int find_more_rows(const tile_source *source, const tile_machine *machine) {
+    const block_graph *b = source->block;
+    index_set found = block_domain(b);
+    for (expr_id id = 1; id < b->exprs.count; id++) {
+        expr_id right = source->nodes[id].right;
+        found &= right ? block_expr(b, id)->free & ~block_expr(b, right)->free : found;
+    }
+    int other = index_last(found & (index_bit(source->rows) - 1));
+    return other != NO_INDEX && tile_can_merge(b, machine, other, source->rows) ? other : NO_INDEX;
+}

@@ -31,6 +31,12 @@ typedef struct {
  * products whose left operands have that index. */
 tile_source tile_survey(block_graph *b, int rows, arena *a);
 
+/* A page table has no valid entry past a row's own limit, so such rows share no loop. */
+index_set reducer_paged_by(const block_graph *b, const expr *reducer);
+
+/* Another index that all left operands have and no right one, as the heads of a group; or none. */
+int find_more_rows(const tile_source *source, const tile_machine *machine);
+
 /* Of a store that is done only where index < n: n. Else 0. */
 expr_id store_limit(const block_graph *b, const store *s, int index);
 

@@ -81,16 +81,6 @@ static void note_access(survey *s, int param, expr_id offset, int pass) {
     }
 }
 
-/* A page table has no valid entry past a row's own limit, so such rows share no loop. */
-static index_set paged_by(const block_graph *b, const expr *reducer) {
-    index_set found = 0;
-    for (const expr *e = b->exprs.at + 1; e < b->exprs.at + b->exprs.count; e++) {
-        bool paged = e->op == OP_LOAD && b->params.at[e->param].page_length;
-        found |= paged && e->free & index_bit(reducer->index) ? e->free : 0;
-    }
-    return found & block_expr(b, reducer->args[ARG_LIMIT])->free;
-}
-
 static double rank_of(const survey *s, int index) {
     int64_t stride = 0;
     expr_stride(s->block, s->largest, index, &stride);
@@ -118,7 +108,7 @@ static survey survey_block(const block_graph *b, arena *a) {
         s.repeats |= reduces ? s.domain & ~e->free : 0;
         if (reduces && e->args[ARG_LIMIT]) {
             s.looped |= index_bit(e->index);
-            s.single |= paged_by(b, e);
+            s.single |= reducer_paged_by(b, e);
         }
     }
     for (int pass = 0; pass < 2; pass++) {

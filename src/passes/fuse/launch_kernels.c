@@ -47,7 +47,7 @@ static void choose_split(price_list *prices, const kernel_builder *d, priced_ker
         chosen = ns < least ? i : chosen;
         least = fmin(least, ns);
     }
-    if (least < best->ns) {
+    if (chosen >= 0 && least < best->ns) {
         best->ns = least;
         best->parts = rungs[chosen];
     }

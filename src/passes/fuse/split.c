@@ -105,12 +105,11 @@ static kernel_builder extract(const kernel_builder *both, rewriter *r, int first
         rewrite_store(r, &r->from->stores.at[i], r->from->stores.at[i].domain);
     }
     for (int p = 0; p < r->to->params.count; p++) {
-        LIST_PUSH(r->to->arena, d.args, 0);
-    }
-    for (int p = 0; p < both->args.count; p++) {
-        if (r->params[p] >= 0) {
-            d.args.at[r->params[p]] = both->args.at[p];
+        int old = 0;
+        while (r->params[old] != p) {
+            old++;
         }
+        LIST_PUSH(r->to->arena, d.args, both->args.at[old]);
     }
     return d;
 }

@@ -82,16 +82,6 @@ static const cpu_source *make_source(const block_graph *normal, int rows, const 
     return s;
 }
 
-/* A page table has no valid entry past a row's own limit, so such rows share no loop. */
-static index_set paged_by(const block_graph *b, const expr *reducer) {
-    index_set found = 0;
-    for (const expr *e = b->exprs.at + 1; e < b->exprs.at + b->exprs.count; e++) {
-        bool paged = e->op == OP_LOAD && b->params.at[e->param].page_length;
-        found |= paged && e->free & index_bit(reducer->index) ? e->free : 0;
-    }
-    return found & block_expr(b, reducer->args[ARG_LIMIT])->free;
-}
-
 static void note_reducer(survey *s, expr_id id, const chooser *c) {
     arena *a = c->arena;
     const block_graph *b = s->block;
@@ -101,7 +91,7 @@ static void note_reducer(survey *s, expr_id id, const chooser *c) {
     LIST_PUSH(a, s->tiles, f->weighs ? block_expr(b, f->term)->free | own : 0);
     LIST_PUSH(a, s->tiles, e->free);
     s->looped |= f->bounds.start || f->bounds.limit ? own : 0;
-    s->single |= paged_by(b, e);
+    s->single |= reducer_paged_by(b, e);
     if (c->machine->one_order) {
         s->single |= block_expr(b, f->bounds.start)->free | block_expr(b, f->bounds.limit)->free;
     }
@@ -331,18 +321,6 @@ static int product_size(const survey *s, int index, int rows, int outputs) {
         return even_size(s, index, s->has_floats ? STEP_WORDS : 2 * STEP_WORDS, 2 * GEMM_COLUMNS);
     }
     return even_size(s, index, s->positions ? LONGEST_WHOLE_DEPTH : outputs, GEMM_COLUMNS);
-}
-
-/* Another index that all left operands have and no right one, as the heads of a group; or none. */
-static int find_more_rows(const tile_source *source, const tile_machine *machine) {
-    const block_graph *b = source->block;
-    index_set found = block_domain(b);
-    for (expr_id id = 1; id < b->exprs.count; id++) {
-        expr_id right = source->nodes[id].right;
-        found &= right ? block_expr(b, id)->free & ~block_expr(b, right)->free : found;
-    }
-    int other = index_last(found & (index_bit(source->rows) - 1));
-    return other != NO_INDEX && tile_can_merge(b, machine, other, source->rows) ? other : NO_INDEX;
 }
 
 static void offer_products(chooser *c, const block_graph *b, int rows) {
