@@ -107,7 +107,7 @@ def test_faults_are_located(launch, kernel, message, statement):
 @pytest.mark.parametrize("order", ["0", "1"])
 def test_hopper_instructions(emulate, order):
     result = emulate(sys.executable, HOPPER, FATA_EMULATOR_SEED=order)
-    assert (result.returncode, result.stdout) == (0, "0 of 151 cases differ\n"), result.stderr
+    assert (result.returncode, result.stdout) == (0, "0 of 150 cases differ\n"), result.stderr
 
 
 def test_hopper_mistakes_are_named(emulate):

@@ -47,7 +47,7 @@ def test_a_stride_of_zero_is_proved(build_dir, tmp_path):
 
 def test_a_model_that_is_not_proved_says_so(build_dir, tmp_path):
     """It is too wide for the verifier's budget."""
-    config = {"model_type": "llama", "hidden_size": 2, "intermediate_size": 8_000_000}
+    config = {"model_type": "llama", "hidden_size": 2, "intermediate_size": 16_000_000}
     config |= {"num_hidden_layers": 1, "num_attention_heads": 1, "vocab_size": 300}
     words = "--device", "cpu", "--kv-tokens", 64, "--raw", "-p", "a", "-n", 1
     result = Fata(build_dir)("run", random_model(tmp_path, config), *words)
