@@ -168,7 +168,9 @@ static node_id move_elementwise(grower *r) {
 static node_id move_arithmetic(grower *r) {
     node_id x = any_node(r);
     node_id y = partner(r, x);
-    return graph_binary(r->g, (op_kind)draw(r, OP_ADD, OP_MUL), y, x);
+    op_kind op = (op_kind)draw(r, OP_ADD, OP_MUL);
+    /* Against x - x, any rounding of a rewrite is an infinite relative error. */
+    return graph_binary(r->g, op == OP_SUB && x == y ? OP_ADD : op, y, x);
 }
 
 static node_id move_cast(grower *r) {
