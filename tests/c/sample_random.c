@@ -148,6 +148,11 @@ static node_id move_leaf(grower *r) {
     return new_input(r, s, one_in(r, 6), 1);
 }
 
+/* Against x - x, any rounding of a rewrite is an infinite relative error. */
+static op_kind unless_zero(op_kind op, node_id x, node_id y) {
+    return op == OP_SUB && x == y ? OP_ADD : op;
+}
+
 static node_id move_elementwise(grower *r) {
     op_kind op = (op_kind)draw(r, 0, OP_INPUT - 1);
     const op_info *info = &op_table[op];
@@ -161,6 +166,7 @@ static node_id move_elementwise(grower *r) {
     if (op == OP_SQRT || op == OP_RSQRT || op == OP_LOG || op == OP_DIV) {
         args[op == OP_DIV] = positive(r->g, args[op == OP_DIV]);
     }
+    op = unless_zero(op, args[0], args[1]);
     int first = op == OP_SELECT ? draw(r, 0, 2) : 0;
     return graph_ternary(r->g, op, args[first], args[(first + 1) % 3], args[(first + 2) % 3]);
 }
@@ -168,9 +174,7 @@ static node_id move_elementwise(grower *r) {
 static node_id move_arithmetic(grower *r) {
     node_id x = any_node(r);
     node_id y = partner(r, x);
-    op_kind op = (op_kind)draw(r, OP_ADD, OP_MUL);
-    /* Against x - x, any rounding of a rewrite is an infinite relative error. */
-    return graph_binary(r->g, op == OP_SUB && x == y ? OP_ADD : op, y, x);
+    return graph_binary(r->g, unless_zero((op_kind)draw(r, OP_ADD, OP_MUL), x, y), y, x);
 }
 
 static node_id move_cast(grower *r) {

@@ -8,7 +8,7 @@ import sys
 import numpy as np
 import pytest
 from conftest import ROOT
-from fata_cli import TINY_LLAMA, random_model
+from fata_cli import TINY_LLAMA, Fata, random_model
 from gpu_marks import needs_gpu
 
 TRIAL = [sys.executable, ROOT / "tests/python/tile_trial.py"]
@@ -42,6 +42,15 @@ def test_on_a_gpu(name):
     env = os.environ | PACKAGE | {"LD_LIBRARY_PATH": ":".join(filter(None, libraries))}
     command = [*TRIAL, *CASES[name].split()]
     assert_all_right(subprocess.run(command, env=env, capture_output=True, text=True, check=False))
+
+
+def test_no_wgmma_takes_registers_from_before_its_loop(build_dir):
+    """ptxas may overwrite those, which the emulator cannot show. These queries are computed."""
+    program = ROOT / "examples/qknorm_attention.fata"
+    text = Fata(build_dir)("compile", program, "--arch", "sm_90", "--emit", "tiles").stdout.decode()
+    made = dict(re.findall(r"(?m)^  (t\d+) = (convert|share)", text))
+    taken = re.findall(r'(?m)^    mma.* a=(t\d+) .*"wgmma', text)
+    assert {made[tile] for tile in taken if tile in made} == {"share"}
 
 
 def test_prefill_with_one_expert_a_token_matches_the_cpu(emulate, build_dir, tmp_path):
