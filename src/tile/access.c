@@ -38,7 +38,7 @@ void choose_vectors(const tile_program *p, const tile_source *source, tile_op *o
     op->index = op->inner = index;
     op->width = 1;
     /* A chunk's rows may end inside a vector. */
-    bool is_dynamic = p->machine.dynamic_rows && index == PREFILL_ROW_INDEX;
+    bool is_dynamic = tile_is_dynamic(&p->machine, index);
     if (index == NO_INDEX || is_dynamic || (s && expr_uses(b, s->when, index))) {
         return;
     }

@@ -5,6 +5,14 @@
 #include "ir/mugraph.h"
 #include "tile/tile.h"
 
+index_set tile_dynamic_indices(const tile_machine *machine) {
+    return machine->dynamic_rows ? index_bit(PREFILL_ROW_INDEX) : 0;
+}
+
+bool tile_is_dynamic(const tile_machine *machine, int index) {
+    return machine->dynamic_rows && index == PREFILL_ROW_INDEX;
+}
+
 void axis_push(tile_axis *axis, int count, int shift) {
     tile_digit *last = axis->digit_count ? &axis->digits[axis->digit_count - 1] : NULL;
     bool continues = last && (last->shift == IN_REGISTERS
@@ -94,13 +102,12 @@ bool tile_is_ragged(const tile_program *p, int index) {
         return c->tile % size || b->extents[index] % size ||
                p->schedule.axes[index].kind != AXIS_LOOP;
     }
-    return block_share(b, index) % size ||
-           (p->machine.dynamic_rows && index == PREFILL_ROW_INDEX && size > 1);
+    return block_share(b, index) % size || (tile_is_dynamic(&p->machine, index) && size > 1);
 }
 
 int64_t tile_count(const tile_program *p, int rows) {
     index_set grid = tile_axes_of_kind(p->block, &p->schedule, AXIS_GRID);
-    index_set dynamic = p->machine.dynamic_rows ? grid & index_bit(PREFILL_ROW_INDEX) : 0;
+    index_set dynamic = grid & tile_dynamic_indices(&p->machine);
     return tile_steps(p, grid & ~dynamic) *
            (dynamic ? ceil_div(rows, axis_size(&p->schedule.axes[PREFILL_ROW_INDEX])) : 1);
 }

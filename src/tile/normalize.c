@@ -50,7 +50,7 @@ static index_set plain_indices(const block_graph *b, const tile_machine *machine
     for (int i = 0; i < b->cut_count; i++) {
         plain &= ~index_bit(b->cuts[i].index);
     }
-    return plain & ~(machine->dynamic_rows ? index_bit(PREFILL_ROW_INDEX) : 0);
+    return plain & ~tile_dynamic_indices(machine);
 }
 
 /* A launch deals the tiles itself, so only cuts that give partial results mean anything. */
@@ -232,7 +232,7 @@ static int count_loads(const block_graph *b) {
 
 static block_graph *unify_one(const block_graph *b, const tile_machine *machine, arena *a) {
     index_set targets = block_domain(b) | block_reduced(b);
-    targets &= ~(machine->dynamic_rows ? index_bit(PREFILL_ROW_INDEX) : 0);
+    targets &= ~tile_dynamic_indices(machine);
     index_set sources = block_reduced(b) & ~block_domain(b);
     FOR_EACH_INDEX(from, sources) {
         FOR_EACH_INDEX(to, targets) {

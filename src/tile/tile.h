@@ -186,6 +186,9 @@ static inline bool tile_is_shared(const tile_op *op) {
 }
 
 /* layout.c */
+/* The index whose extent a launch gives, or none. */
+index_set tile_dynamic_indices(const tile_machine *machine);
+bool tile_is_dynamic(const tile_machine *machine, int index);
 /* Adds a more significant digit, unless its count is 1. */
 void axis_push(tile_axis *axis, int count, int shift);
 int axis_size(const tile_axis *axis);

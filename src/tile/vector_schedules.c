@@ -314,7 +314,7 @@ void offer_vector_schedules(chooser *c, const block_graph *b) {
     }
     int fixed = c->machine->fixed_threads;
     int usual = fixed ? __builtin_ctz((unsigned)fixed) : USUAL_THREAD_BITS;
-    index_set holdable = s.repeats & ~(c->machine->dynamic_rows ? index_bit(PREFILL_ROW_INDEX) : 0);
+    index_set holdable = s.repeats & ~tile_dynamic_indices(c->machine);
     for (int lead = s.reduced ? 1 : LANE_BITS;
          lead <= (fixed || !s.reduced ? usual : MOST_THREAD_BITS); lead++) {
         for (int variant = 0; variant < (s.reduced ? 4 : s.leading > 1 ? 2 : 1); variant++) {

@@ -14,13 +14,9 @@ static index_set grid_indices(const cpu_kernel *k) {
     return tile_axes_of_kind(k->program->block, &k->program->schedule, AXIS_GRID);
 }
 
-static bool is_dynamic(const cpu_kernel *k, int index) {
-    return k->program->machine.dynamic_rows && index == PREFILL_ROW_INDEX;
-}
-
 static int64_t share_of(const cpu_kernel *k, int index, int rows) {
     int64_t share = block_share(k->program->block, index);
-    return is_dynamic(k, index) ? MIN(share, rows) : share;
+    return tile_is_dynamic(&k->program->machine, index) ? MIN(share, rows) : share;
 }
 
 /* The longest side of the tile that can be halved, or NO_INDEX. A side that rows run along counts
@@ -44,8 +40,9 @@ static int side_to_halve(const cpu_kernel *k, const tile_grid *grid) {
 void grid_divide(const cpu_kernel *k, int rows, int threads, tile_grid *out) {
     const block_graph *b = k->program->block;
     double ns = k->work_ns * block_count(b);
-    ns *=
-        is_dynamic(k, PREFILL_ROW_INDEX) ? (double)rows / (double)b->extents[PREFILL_ROW_INDEX] : 1;
+    ns *= tile_is_dynamic(&k->program->machine, PREFILL_ROW_INDEX)
+              ? (double)rows / (double)b->extents[PREFILL_ROW_INDEX]
+              : 1;
     int64_t worth = threads > 1 ? (int64_t)MIN(ns / LEAST_SHARE_NS + 1, INT32_MAX) : 1;
     out->rows = rows;
     FOR_EACH_INDEX(index, grid_indices(k)) {
@@ -177,7 +174,7 @@ static void begin_block(tile_thread *t, int block, int rows) {
     block_spans(t->block, block, t->shares);
     for (int index = 0; index < t->block->index_count; index++) {
         span *share = &t->shares[index];
-        if (is_dynamic(t->kernel, index)) {
+        if (tile_is_dynamic(&t->kernel->program->machine, index)) {
             share->end = MIN(share->end, rows);
         }
         if (share->tile == share->stride) {

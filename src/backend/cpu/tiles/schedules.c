@@ -245,7 +245,7 @@ static void offer(chooser *c, const survey *s, const int *sizes, index_set held)
 static void offer_holding(chooser *c, const survey *s, const int *sizes, index_set holdable) {
     index_set held = 0;
     FOR_EACH_INDEX(index, holdable) {
-        bool dynamic = c->machine->dynamic_rows && index == PREFILL_ROW_INDEX;
+        bool dynamic = tile_is_dynamic(c->machine, index);
         held |= !dynamic && sizes[index] < block_share(s->block, index) ? index_bit(index) : 0;
     }
     offer(c, s, sizes, 0);

@@ -85,15 +85,11 @@ lane_loop team_loop(emitter *e, int index);
 
 /* Adds what the node loads, within `loop` unless that is NULL, to a set. */
 void fetch_add(emitter *e, fetch_set *set, expr_id id, const lane_loop *loop);
-/* Likewise for the part of it that does not depend on these indices. */
-void fetch_hoisted(emitter *e, fetch_set *set, expr_id id, index_set indices);
 /* Issues the set's loads. fetch_settle then polls until the edges among them have been written. */
 void fetch_issue(emitter *e, const fetch_set *set);
 void fetch_settle(emitter *e, const fetch_set *set);
 /* Both at once, in less code. */
 void fetch_now(emitter *e, const fetch_set *set);
-/* That, for all that a store loads. */
-void fetch_store(emitter *e, const store *s, const lane_loop *loop);
 
 /* Emits what the node needs that does not depend on these indices. */
 void emit_hoisted(emitter *e, expr_id id, index_set indices);

@@ -123,10 +123,6 @@ void fetch_add(emitter *e, fetch_set *set, expr_id id, const lane_loop *loop) {
     collect(e, set, id, loop, 0, 0);
 }
 
-void fetch_hoisted(emitter *e, fetch_set *set, expr_id id, index_set indices) {
-    collect(e, set, id, NULL, 0, indices);
-}
-
 static bool is_edge(const emitter *e, const fetch *f) {
     return layout_of(e, f->load)->role == ROLE_EDGE;
 }
@@ -228,13 +224,4 @@ void fetch_now(emitter *e, const fetch_set *set) {
     declare(e, set);
     issue(e, set, false);
     poll(e, set, false);
-}
-
-void fetch_store(emitter *e, const store *s, const lane_loop *loop) {
-    const expr_id roots[] = {s->value, s->offset, s->when};
-    fetch_set set = {0};
-    for (int i = 0; i < COUNT_OF(roots); i++) {
-        fetch_add(e, &set, roots[i], loop);
-    }
-    fetch_now(e, &set);
 }

@@ -14,10 +14,6 @@ static index_set tiled(const tile_emitter *t, index_set indices) {
     return indices & ~block_part_indices(t->program->block);
 }
 
-static bool is_dynamic(const tile_emitter *t, int index) {
-    return t->program->machine.dynamic_rows && index == PREFILL_ROW_INDEX;
-}
-
 static const cut *cyclic_cut(const tile_emitter *t, int index) {
     const cut *c = block_cut(t->program->block, index);
     return c && c->cyclic && c->parts > 1 ? c : NULL;
@@ -50,14 +46,13 @@ static const char *share_begin(tile_emitter *t, int index) {
 static const char *share_end(tile_emitter *t, int index) {
     const block_graph *b = t->program->block;
     const cut *c = block_cut(b, index);
-    return is_dynamic(t, index) ? "args.head.rows"
-           : c && !c->cyclic    ? TEXT(t->e, "end%d", index)
-                                : place_of(t, index, TEXT(t->e, "%" PRId64, b->extents[index]));
+    return tile_is_dynamic(&t->program->machine, index) ? "args.head.rows"
+           : c && !c->cyclic                            ? TEXT(t->e, "end%d", index)
+                             : place_of(t, index, TEXT(t->e, "%" PRId64, b->extents[index]));
 }
 
 static const char *steps_text(tile_emitter *t, index_set indices) {
-    index_set dynamic =
-        is_dynamic(t, PREFILL_ROW_INDEX) ? indices & index_bit(PREFILL_ROW_INDEX) : 0;
+    index_set dynamic = indices & tile_dynamic_indices(&t->program->machine);
     const char *text = TEXT(t->e, "%" PRId64 "u", tile_steps(t->program, indices & ~dynamic));
     int size = axis_size(axis_of(t, PREFILL_ROW_INDEX));
     return dynamic ? TEXT(t->e, "(%s * ((args.head.rows + %du) / %d))", text, size - 1, size)
@@ -158,8 +153,9 @@ void define_points(tile_emitter *t, index_set indices) {
             }
             stride *= d->count;
         }
-        int unit =
-            is_dynamic(t, index) ? 1 : block_longest_run(t->program->block, index, axis_run(axis));
+        int unit = tile_is_dynamic(&t->program->machine, index)
+                       ? 1
+                       : block_longest_run(t->program->block, index, axis_run(axis));
         define_index(t, index, text, unit, TEXT(t->e, "u%d %% %d", index, unit));
     }
 }
