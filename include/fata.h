@@ -242,8 +242,8 @@ typedef void (*fata_logprobs_fn)(void *user, const fata_logprobs *logprobs);
 typedef bool (*fata_mask_fn)(void *user, uint32_t *allowed);
 
 typedef enum {
-    /* An end-of-sequence token, which is passed on with no text; a stop string; or a mask that
-     * allows nothing else. */
+    /* An end-of-sequence token or a stop token, which is passed on with no text; a stop string; or
+     * a mask that allows nothing else. */
     FATA_FINISH_STOP,
     FATA_FINISH_LENGTH,    /* max_tokens, or the end of the context. */
     FATA_FINISH_CANCELLED, /* By on_token, fata_cancel or fata_model_close. */
@@ -291,6 +291,15 @@ typedef struct {
     /* May be NULL. Called before each token's on_token, it returns whether stop strings apply to
      * that token. If they do not, the token's text is never part of a match. */
     bool (*stops_apply)(void *user, int32_t token);
+
+    /* Each of these ids ends the request, also under ignore_eos. A mask is not changed for them. */
+    const int32_t *stop_tokens;
+    size_t stop_token_count;
+    /* The reply's first `min_tokens` tokens are no end-of-sequence or stop tokens, and match none
+     * of `stops`. A mask may still end it sooner. The default is the generation config's. */
+    int32_t min_tokens;
+    /* Filled in when the request ends: the index of the one of `stops` that matched, or -1. */
+    int32_t matched_stop;
 } fata_request;
 
 /* This many requests decode side by side, and the others wait in order. */

@@ -204,6 +204,10 @@ class Request(Sized):
         ("decode_ms", c_double),
         ("cache_salt", c_char_p),
         ("stops_apply", StopsApplyFn),
+        ("stop_tokens", POINTER(c_int32)),
+        ("stop_token_count", c_size_t),
+        ("min_tokens", c_int32),
+        ("matched_stop", c_int32),
     )
 
 

@@ -127,6 +127,8 @@ class Ask:
     mask: Callable | None = None  # From the reply's tokens to the allowed ids, and if it may end.
     cache_salt: bytes | None = None
     stops_apply: Callable | None = None  # Takes the next token.
+    stop_tokens: tuple[int, ...] = ()
+    min_tokens: int = 0
 
 
 @dataclass
@@ -195,6 +197,9 @@ def make_reply(ask: Ask) -> Reply:
         on_end=abi.EndFn(on_end),
         on_mask=abi.MaskFn(on_mask) if ask.mask else abi.MaskFn(),
         cache_salt=ask.cache_salt,
+        stop_tokens=abi.int32_array(ask.stop_tokens),
+        stop_token_count=len(ask.stop_tokens),
+        min_tokens=ask.min_tokens,
         stops_apply=abi.StopsApplyFn(lambda _, t: ask.stops_apply(t))
         if ask.stops_apply
         else abi.StopsApplyFn(),

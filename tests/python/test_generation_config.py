@@ -92,6 +92,43 @@ def test_a_request_outranks_the_lengths(library, write):
             model.generate(PROMPT)
 
 
+def test_min_tokens_and_stop_tokens_act_as_in_transformers(open_model, write):
+    folder = write(sequence_bias=EAGER, min_new_tokens=5, no_repeat_ngram_size=1)
+    cases = [(least, stops) for least in (1, 3, 9) for stops in ((), (50,), (51, 53, 70))]
+    with open_model(folder, threads=1) as model:
+        replies = model.batch([Ask(PROMPT, COUNT, min_tokens=n, stop_tokens=s) for n, s in cases])
+        for (least, stops), reply in zip(cases, replies, strict=True):
+            options = {"min_new_tokens": least, "eos_token_id": [END, *stops]}
+            expected = transformers_reply(folder, PROMPT, max_new_tokens=COUNT, **options)
+            assert (reply.tokens, reply.finish) == (expected, STOP)
+        reply = model.generate(PROMPT, COUNT, ignore_eos=True, min_tokens=1, stop_tokens=(51,))
+        assert (reply.tokens, reply.finish) == ([END, 50, 51], STOP)
+
+
+def test_the_stop_options_on_text(library, tmp_path):
+    folder = write_puppet(tmp_path, "", {"s": "One. Two."})
+    write_json(folder, "generation_config.json", {"max_new_tokens": 1})
+    with Model(library, folder, threads=1) as model, Tokenizer(library, folder) as tokenizer:
+        prompt = tokenizer.encode(cue("s"))
+
+        def reply(*arguments, **options):
+            whole = model.generate(prompt, *arguments, tokenizer=tokenizer, **options)
+            return whole.text.decode(), whole.request.matched_stop
+
+        tokens = model.generate(prompt, 20, tokenizer=tokenizer).tokens
+        assert reply(20, stop_tokens=(tokens[0],)) == ("", -1)
+        assert reply(20, stops=(b"x", b".", b"e.")) == ("On", 2)
+        assert reply(20, stops=(b"O",), min_tokens=1) == ("One. Two.", -1)
+        assert len(model.generate(prompt, min_tokens=3).tokens) == 3
+        for options, message in [
+            ({"min_tokens": -1}, "min_tokens is -1"),
+            ({"min_tokens": 21}, "min_tokens is 21, but max_tokens is 20"),
+            ({"stop_tokens": (10**6,)}, "a stop token is 1000000, but the vocabulary"),
+        ]:
+            with pytest.raises(FataError, match=message):
+                reply(20, **options)
+
+
 def test_evicted_requests_keep_their_bans(library, write):
     folder = write(no_repeat_ngram_size=2, min_new_tokens=100, begin_suppress_tokens=[9])
     asks = [Ask([5 + i] * 30, 120) for i in range(24)]

@@ -95,8 +95,10 @@ fata_status sampling_params_open(const fata_model *m, const fata_request *r, sam
         return FAIL(err, FATA_IO, "cannot draw a seed: %s", strerror(errno));
     }
     float repetition = s.repetition_penalty > 0 ? s.repetition_penalty : 1;
+    bool bans_ends = r->min_tokens && (!r->ignore_eos || r->stop_token_count);
     bool adjusts = s.bias_count || repetition != 1 || s.presence_penalty != 0 ||
-                   s.frequency_penalty != 0 || r->on_mask || processors_exist(generation);
+                   s.frequency_penalty != 0 || r->on_mask || bans_ends ||
+                   processors_exist(generation);
     out->settings = (sampler_settings){.seed = s.seed,
                                        .temperature = s.temperature,
                                        .top_k = s.top_k,

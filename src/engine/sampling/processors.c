@@ -65,13 +65,19 @@ static void bias_sequences(processing *p) {
 static void ban_early_ends(processing *p) {
     const generation_config *g = p->config;
     const token_history *h = p->history;
-    int least = MAX(g->min_length, h->prompt_count + g->min_new_tokens);
-    if (h->count < least && !h->ignore_eos) {
-        for (int i = -1; i < g->end_ids.count; i++) {
-            add_bias(p, i < 0 ? h->end_id : g->end_ids.at[i], -INFINITY);
-        }
-        expire_at(p, least);
+    int wanted =
+        h->min_tokens ? h->min_tokens : MAX(g->min_length - h->prompt_count, g->min_new_tokens);
+    int least = h->prompt_count + MIN(wanted, h->max_length - h->prompt_count);
+    if (h->count >= least) {
+        return;
     }
+    for (int i = -1; i < g->end_ids.count && !h->ignore_eos; i++) {
+        add_bias(p, i < 0 ? h->end_id : g->end_ids.at[i], -INFINITY);
+    }
+    for (size_t i = 0; i < h->stop_token_count; i++) {
+        add_bias(p, h->stop_tokens[i], -INFINITY);
+    }
+    expire_at(p, least);
 }
 
 static void force(processing *p, int32_t forced, int position) {

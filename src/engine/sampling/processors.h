@@ -10,13 +10,16 @@
 typedef struct {
     const int32_t *tokens; /* [count]: the prompt, and the reply so far. */
     int prompt_count, count;
-    int max_length;  /* The count at which the sequence must end. */
-    int32_t end_id;  /* The tokenizer's, or NO_TOKEN. */
-    bool ignore_eos; /* Then no end is banned or forced. */
+    int max_length; /* The count at which the sequence must end. */
+    int32_t end_id; /* The tokenizer's, or NO_TOKEN. */
+    const int32_t *stop_tokens;
+    size_t stop_token_count;
+    int min_tokens;  /* The request's, or 0 for the generation config's. */
+    bool ignore_eos; /* Then no end-of-sequence token is banned or forced. */
     bool masked;     /* Then no token is forced, since the mask may not allow it. */
 } token_history;
 
-/* Whether processors_apply can change an entry. */
+/* Whether processors_apply can change an entry of a request that has no min_tokens. */
 bool processors_exist(const generation_config *g);
 
 /* Adds the next token's biases to `entries`, which is [vocabulary]. Returns their expiry: the

@@ -80,6 +80,9 @@ static fata_status update_sampler(fata_model *m, sequence *seq, fata_error *err)
                              .count = seq->length,
                              .max_length = seq->max_length,
                              .end_id = seq->end_id,
+                             .stop_tokens = seq->stop_tokens,
+                             .stop_token_count = seq->request.stop_token_count,
+                             .min_tokens = seq->request.min_tokens,
                              .ignore_eos = seq->request.ignore_eos,
                              .masked = seq->request.on_mask != NULL};
     return sampling_params_send(m, &seq->params, seq->slot, &history, err);

@@ -25,6 +25,13 @@ static fata_status check_request(const fata_model *m, const fata_request *r, fat
     if (r->max_tokens < 0) {
         return FAIL(err, FATA_INVALID, "max_tokens is %d, expected 0 or more", r->max_tokens);
     }
+    if (r->min_tokens < 0) {
+        return FAIL(err, FATA_INVALID, "min_tokens is %d, expected 0 or more", r->min_tokens);
+    }
+    if (r->max_tokens && r->min_tokens > r->max_tokens) {
+        return FAIL(err, FATA_INVALID, "min_tokens is %d, but max_tokens is %d", r->min_tokens,
+                    r->max_tokens);
+    }
     if (r->stop_count && !r->tokenizer) {
         return FAIL(err, FATA_INVALID, "stop strings need a tokenizer");
     }
@@ -61,8 +68,32 @@ static fata_status read_tokens(const fata_model *m, sequence *seq, fata_error *e
                         seq->length, g->max_length);
         }
     }
-    seq->max_length = seq->length + (wanted ? MIN(wanted, context_left) : context_left);
+    wanted = wanted ? MAX(wanted, r->min_tokens) : context_left;
+    seq->max_length = seq->length + MIN(wanted, context_left);
     return resize_tokens(seq, seq->length, err);
+}
+
+static fata_status read_stop_tokens(const fata_model *m, sequence *seq, fata_error *err) {
+    const fata_request *r = &seq->request;
+    if (r->stop_token_count == 0) {
+        return FATA_OK;
+    }
+    if (!r->stop_tokens) {
+        return FAIL(err, FATA_INVALID, "stop_token_count is %zu, but stop_tokens is NULL",
+                    r->stop_token_count);
+    }
+    seq->stop_tokens = calloc(r->stop_token_count, sizeof *seq->stop_tokens);
+    if (!seq->stop_tokens) {
+        return FAIL(err, FATA_NO_MEMORY, "no memory for %zu stop tokens", r->stop_token_count);
+    }
+    for (size_t i = 0; i < r->stop_token_count; i++) {
+        int32_t token = seq->stop_tokens[i] = r->stop_tokens[i];
+        if (token < 0 || token >= m->info.vocabulary) {
+            return FAIL(err, FATA_INVALID, "a stop token is %d, but the vocabulary has ids 0 to %d",
+                        token, m->info.vocabulary - 1);
+        }
+    }
+    return FATA_OK;
 }
 
 /* The stop strings of the generation config count as the model's own end, like its end ids, so
@@ -102,14 +133,17 @@ static fata_status read_request(const fata_model *m, sequence *seq, fata_error *
     TRY(sampling_params_open(m, r, &seq->params, err));
     r->token_count = r->cached_tokens = r->drafted_tokens = r->accepted_tokens = 0;
     r->prompt_ms = r->decode_ms = 0;
+    r->matched_stop = -1;
     r->status = FATA_OK;
     r->error.message[0] = 0;
     TRY(read_tokens(m, seq, err));
+    TRY(read_stop_tokens(m, seq, err));
     return read_stops(m, seq, err);
 }
 
 static void sequence_free(sequence *seq) {
     free(seq->tokens);
+    free(seq->stop_tokens);
     sampling_params_close(&seq->params);
     lookup_close(&seq->lookup);
     stops_close(&seq->stops);
@@ -220,6 +254,16 @@ fata_status sequence_start(const fata_model *m, sequence *seq, fata_error *err) 
     return FATA_OK;
 }
 
+static bool ends_reply(const fata_model *m, const sequence *seq, int32_t token) {
+    for (size_t i = 0; i < seq->request.stop_token_count; i++) {
+        if (token == seq->stop_tokens[i]) {
+            return true;
+        }
+    }
+    return !seq->request.ignore_eos &&
+           (token == seq->end_id || generation_is_end(&m->source.generation, token));
+}
+
 /* Appends a sampled token, streams its text, and ends the sequence if it should stop there. */
 static void deliver(const fata_model *m, sequence *seq, int32_t token) {
     const generation_config *generation = &m->source.generation;
@@ -232,8 +276,9 @@ static void deliver(const fata_model *m, sequence *seq, int32_t token) {
         lookup_push(&seq->lookup, seq->tokens, seq->length);
     }
 
-    bool is_end = !r->ignore_eos && (token == seq->end_id || generation_is_end(generation, token));
-    seq->stops_apply = !r->stops_apply || r->stops_apply(r->user, token);
+    bool is_end = ends_reply(m, seq, token);
+    seq->stops_apply =
+        (!r->stops_apply || r->stops_apply(r->user, token)) && r->token_count > r->min_tokens;
     size_t seen = seq->text.length;
     if (seq->detokenizer && !is_end) {
         detokenizer_push(seq->detokenizer, token, &seq->text);
@@ -285,6 +330,9 @@ void sequence_take_row(const fata_model *m, sequence *seq, int32_t token,
 
 void sequence_return(sequence *seq) {
     fata_request r = seq->request;
+    if (seq->stops.matched && seq->stops.matched_index < r.stop_count) {
+        r.matched_stop = (int32_t)seq->stops.matched_index;
+    }
     sized_write(seq->origin, &r, sizeof r);
     wait_group *group = seq->awaited;
     if (group && r.status != FATA_OK && !group->failed) {

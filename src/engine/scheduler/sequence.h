@@ -50,7 +50,8 @@ typedef struct sequence {
     sampling_params params;
     int scored; /* Prompt positions whose log-probabilities were reported, or are not wanted. */
 
-    int32_t end_id; /* The tokenizer's, or NO_TOKEN. */
+    int32_t end_id;       /* The tokenizer's, or NO_TOKEN. */
+    int32_t *stop_tokens; /* A copy of the request's. */
     detokenizer *detokenizer;
     stop_set stops;
     bool stops_apply; /* Whether stop strings apply to the latest token. */

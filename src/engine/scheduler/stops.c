@@ -17,6 +17,7 @@ struct stop_string {
     size_t length;
     size_t *borders; /* By prefix length: the longest shorter prefix that also ends it. */
     size_t progress; /* The longest prefix that ends the text so far. */
+    size_t index;    /* A form with marks has that of the string which it stands for. */
     bool kept, has_marks;
 };
 
@@ -58,7 +59,7 @@ fata_status stops_add(stop_set *s, const char *const *strings, size_t count, boo
     }
     TRY(grow(s, count, err));
     for (size_t i = 0; i < count; i++, s->count++) {
-        s->strings[s->count] = (stop_string){.kept = kept};
+        s->strings[s->count] = (stop_string){.kept = kept, .index = s->count};
         TRY(copy_string(strings[i], i, &s->strings[s->count], err));
     }
     return FATA_OK;
@@ -90,7 +91,7 @@ static size_t find_special(const tokenizer *t, const char *text, size_t length, 
 }
 
 static stop_string with_marks(const stop_string *s, const tokenizer *t) {
-    stop_string marked = {.kept = s->kept};
+    stop_string marked = {.kept = s->kept, .index = s->index};
     strbuf text = {0};
     for (size_t at = 0; at < s->length && s->length <= MOST_SEARCHED_BYTES;) {
         int32_t token;
@@ -200,6 +201,9 @@ size_t stops_scan(stop_set *s, const char *text, size_t seen, size_t length, boo
             }
             string->progress = follow(string, string->progress, text[at]);
             bool whole = string->progress == string->length;
+            if (whole && (!s->matched || (!string->kept && string->length > cut))) {
+                s->matched_index = string->index;
+            }
             s->matched |= whole;
             if (!string->kept) {
                 held = MAX(held, string->progress);

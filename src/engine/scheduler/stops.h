@@ -19,6 +19,7 @@ typedef struct {
     size_t count;
     size_t longest_bytes; /* Set by stops_start. */
     bool matched;
+    size_t matched_index; /* Of the string that matched, in the order in which they were added. */
 } stop_set;
 
 /* Copies the strings. A request's own string is cut from the reply. A `kept` one, as the generation
