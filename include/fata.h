@@ -71,6 +71,16 @@ FATA_API void fata_tokenizer_close(fata_tokenizer *tokenizer);
 FATA_API fata_status fata_tokenize(const fata_tokenizer *tokenizer, const char *text, size_t length,
                                    int32_t **tokens, size_t *count, fata_error *err);
 
+/* The same without those special tokens. */
+FATA_API fata_status fata_tokenize_bare(const fata_tokenizer *tokenizer, const char *text,
+                                        size_t length, int32_t **tokens, size_t *count,
+                                        fata_error *err);
+/* Decodes tokens to UTF-8. Special tokens are spelt out if `with_special` is set, and an id that
+ * has no text is passed over. The caller frees `*text` with fata_free. */
+FATA_API fata_status fata_detokenize(const fata_tokenizer *tokenizer, const int32_t *tokens,
+                                     size_t count, bool with_special, char **text, size_t *length,
+                                     fata_error *err);
+
 /* The bytes that a token adds to a text, which may split a character. The tokenizer owns them.
  * `*length` is 0 for a special token, and for an id that has no text. */
 FATA_API const char *fata_token_bytes(const fata_tokenizer *tokenizer, int32_t token,
@@ -82,7 +92,8 @@ FATA_API int32_t fata_added_token(const fata_tokenizer *tokenizer, const char *t
 FATA_API bool fata_has_chat_template(const fata_tokenizer *tokenizer);
 
 /* Renders and encodes a chat. `json` is an object with the template's variables: `messages`, and
- * any others such as `tools`. `add_generation_prompt` is true unless it is given. A special token
+ * any others such as `tools`. `add_generation_prompt` is true unless it is given. With
+ * `continue_final_message`, the prompt instead ends with the last message's text. A special token
  * that is typed in a message or a tool stays text: only the template's own become control tokens.
  */
 FATA_API fata_status fata_tokenize_chat(const fata_tokenizer *tokenizer, const char *json,
@@ -90,13 +101,14 @@ FATA_API fata_status fata_tokenize_chat(const fata_tokenizer *tokenizer, const c
                                         fata_error *err);
 
 /* Weights, compiled kernels and a KV cache on one device. One thread at a time may use a model,
- * except through fata_info, fata_submit and fata_cancel. */
+ * except through fata_info, fata_submit, fata_cancel and fata_interrupt. */
 typedef struct fata_model fata_model;
 
 #define FATA_MAX_RANKS 8
 
 /* An external weight: a row-major tensor that the caller owns, in the memory of the model's device.
- */
+ * Beside a linear layer's NAME.weight there may be NAME.lora_A.weight and NAME.lora_B.weight, of
+ * the same type. The layer then adds (x Aᵀ) Bᵀ, so B must include the adapter's scale. */
 typedef struct {
     const char *name; /* As in a checkpoint. */
     const char *type; /* "bf16", "f16" or "f32". */
@@ -302,6 +314,26 @@ typedef struct {
     int32_t matched_stop;
 } fata_request;
 
+/* Gathers a reply, for a language whose own callbacks would be slow. Zero it, make it the request's
+ * `user`, and give the request these two callbacks. */
+typedef struct {
+    int32_t *tokens;
+    size_t token_count;
+    char *text; /* With no NUL at its end. */
+    size_t text_length;
+    /* For each fata_logprobs: its own token, and then its likeliest ones. */
+    int32_t *scored_tokens;
+    float *logprobs;
+    size_t logprob_count;
+    bool out_of_memory; /* The request was then cancelled. */
+} fata_transcript;
+
+FATA_API bool fata_transcript_on_token(void *transcript, int32_t token, const char *text,
+                                       size_t length);
+FATA_API void fata_transcript_on_logprobs(void *transcript, const fata_logprobs *logprobs);
+/* Frees the arrays, and zeroes the struct. */
+FATA_API void fata_transcript_clear(fata_transcript *transcript);
+
 /* This many requests decode side by side, and the others wait in order. */
 #define FATA_MAX_BATCH 16
 
@@ -311,6 +343,9 @@ typedef struct {
 FATA_API fata_status fata_submit(fata_model *model, fata_request *request, fata_error *err);
 /* Cancels a request, which then ends within fata_advance. Does nothing if it has ended. */
 FATA_API void fata_cancel(fata_model *model, fata_request *request);
+/* Asks a fata_advance that is under way to return after its present step. Any thread may call it.
+ */
+FATA_API void fata_interrupt(fata_model *model);
 
 /* Works for a short while: a prefill chunk, a run of decode steps, or both. Callbacks come on this
  * thread. `*unfinished` counts the requests that are left; it may be NULL. An error ends those that

@@ -211,6 +211,19 @@ class Request(Sized):
     )
 
 
+class Transcript(Structure):
+    _fields_ = (
+        ("tokens", POINTER(c_int32)),
+        ("token_count", c_size_t),
+        ("text", c_void_p),
+        ("text_length", c_size_t),
+        ("scored_tokens", POINTER(c_int32)),
+        ("logprobs", POINTER(c_float)),
+        ("logprob_count", c_size_t),
+        ("out_of_memory", c_bool),
+    )
+
+
 class Benchmark(Sized):
     _fields_ = (
         ("size", c_size_t),
@@ -329,6 +342,10 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "fata_model_close": (None, c_void_p),
     "fata_default_temperature": (c_float, c_float, c_int32, c_double, c_double),
     "fata_info": (POINTER(ModelInfo), c_void_p),
+    "fata_transcript_on_token": (c_bool, c_void_p, c_int32, c_void_p, c_size_t),
+    "fata_transcript_on_logprobs": (None, c_void_p, POINTER(Logprobs)),
+    "fata_transcript_clear": (None, POINTER(Transcript)),
+    "fata_interrupt": (None, c_void_p),
     "fata_cancel": (None, c_void_p, POINTER(Request)),
     "fata_program_close": (None, c_void_p),
     "fata_program_tensor": (POINTER(Tensor), c_void_p, c_size_t),
@@ -340,6 +357,21 @@ FALLIBLE: dict[str, tuple[Any, ...]] = {
     "fata_pull": (c_char_p, ProgressFn, c_void_p, POINTER(c_void_p)),
     "fata_tokenizer_open": (c_char_p, ProgressFn, c_void_p, POINTER(c_void_p)),
     "fata_tokenize": (c_void_p, c_char_p, c_size_t, POINTER(POINTER(c_int32)), POINTER(c_size_t)),
+    "fata_tokenize_bare": (
+        c_void_p,
+        c_char_p,
+        c_size_t,
+        POINTER(POINTER(c_int32)),
+        POINTER(c_size_t),
+    ),
+    "fata_detokenize": (
+        c_void_p,
+        POINTER(c_int32),
+        c_size_t,
+        c_bool,
+        POINTER(c_void_p),
+        POINTER(c_size_t),
+    ),
     "fata_tokenize_chat": (
         c_void_p,
         c_char_p,

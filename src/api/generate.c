@@ -19,6 +19,12 @@ void fata_cancel(fata_model *model, fata_request *request) {
     }
 }
 
+void fata_interrupt(fata_model *model) {
+    if (model) {
+        model->queue->changed = true;
+    }
+}
+
 fata_status fata_advance(fata_model *model, size_t *unfinished, fata_error *err) {
     REQUIRE(model);
     fata_status status = check_outside_callback(model, __func__, err);

@@ -5,6 +5,7 @@
 #include "engine/tokenizer.h"
 #include "hub/hub.h"
 #include "model/model.h"
+#include "tokenizer/continuation.h"
 
 static fata_status read_files(fata_tokenizer *t, const char *name, fata_progress_fn progress,
                               void *user, fata_error *err) {
@@ -56,6 +57,31 @@ fata_status fata_tokenize(const fata_tokenizer *t, const char *text, size_t leng
     return tokenizer_encode(t->tokenizer, text, length, true, tokens, count, err);
 }
 
+fata_status fata_tokenize_bare(const fata_tokenizer *t, const char *text, size_t length,
+                               int32_t **tokens, size_t *count, fata_error *err) {
+    text = length ? text : "";
+    REQUIRE(t);
+    REQUIRE(text);
+    REQUIRE(tokens);
+    REQUIRE(count);
+    return tokenizer_encode(t->tokenizer, text, length, false, tokens, count, err);
+}
+
+fata_status fata_detokenize(const fata_tokenizer *t, const int32_t *tokens, size_t count,
+                            bool with_special, char **text, size_t *length, fata_error *err) {
+    REQUIRE(t);
+    REQUIRE(text);
+    REQUIRE(length);
+    if (count > 0) {
+        REQUIRE(tokens);
+    }
+    strbuf decoded = {0};
+    tokenizer_decode(t->tokenizer, tokens, count, with_special, &decoded);
+    *length = decoded.length;
+    *text = strbuf_take(&decoded);
+    return FATA_OK;
+}
+
 const char *fata_token_bytes(const fata_tokenizer *t, int32_t token, size_t *length) {
     size_t own = 0;
     const char *bytes = t ? tokenizer_bytes(t->tokenizer, token, &own) : "";
@@ -73,16 +99,25 @@ bool fata_has_chat_template(const fata_tokenizer *t) {
     return t && (t->chat || t->chat_status != FATA_OK);
 }
 
-static fata_status read_variables(const char *text, size_t length, json **out, fata_error *err) {
+static fata_status read_variables(const char *text, size_t length, json **out, bool *continues,
+                                  fata_error *err) {
     static const char key[] = "add_generation_prompt";
     TRY(json_parse(text, length, out, err));
     if (json_kind_of(json_get(*out, "messages")) != JSON_ARRAY) {
         return FAIL(err, FATA_INVALID, "a chat must be an object with a list of messages");
     }
-    if (!json_has(*out, key)) {
-        json_set_flag(*out, key, true);
+    const json *given = json_get(*out, "continue_final_message");
+    if (given && json_kind_of(given) != JSON_BOOL) {
+        return FAIL(err, FATA_INVALID, "continue_final_message must be true or false");
     }
-    return FATA_OK;
+    *continues = json_flag(given, false);
+    if (!json_has(*out, key)) {
+        json_set_flag(*out, key, !*continues);
+    }
+    if (*continues && json_flag(json_get(*out, key), false)) {
+        return FAIL(err, FATA_INVALID, "continue_final_message and %s are both true", key);
+    }
+    return *continues ? continuation_mark((json *)json_get(*out, "messages"), err) : FATA_OK;
 }
 
 fata_status fata_tokenize_chat(const fata_tokenizer *t, const char *text, size_t length,
@@ -100,8 +135,10 @@ fata_status fata_tokenize_chat(const fata_tokenizer *t, const char *text, size_t
     fata_status status;
     json *variables = NULL;
     rendered_chat prompt = {0};
-    TRY_OR_DONE(read_variables(text, length, &variables, err));
+    bool continues = false;
+    TRY_OR_DONE(read_variables(text, length, &variables, &continues, err));
     TRY_OR_DONE(chat_template_render(t->chat, t->tokenizer, variables, &prompt, err));
+    TRY_OR_DONE(continues ? continuation_cut(&prompt, err) : FATA_OK);
     status = tokenizer_encode_chat(t->tokenizer, &t->control, &prompt, tokens, count, err);
 done:
     json_free(variables);

@@ -187,6 +187,10 @@ void json_set_flag(json *object, const char *key, bool value) {
     json_object_object_add(object, key, json_object_new_boolean(value));
 }
 
+void json_set_string(json *object, const char *key, const char *bytes, size_t length) {
+    json_object_object_add(object, key, json_object_new_string_len(bytes, (int)length));
+}
+
 bool json_next(const json *object, json_member *member) {
     if (json_kind_of(object) != JSON_OBJECT) {
         return false;

@@ -51,6 +51,7 @@ int64_t json_int(const json *value, int64_t otherwise);
 double json_real(const json *value, double otherwise);
 
 void json_set_flag(json *object, const char *key, bool value);
+void json_set_string(json *object, const char *key, const char *bytes, size_t length);
 
 /* Members in file order: `for (json_member m = {0}; json_next(object, &m);)`. */
 typedef struct {

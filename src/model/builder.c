@@ -199,10 +199,38 @@ node_id builder_multiply(builder *b, linear l, node_id x, int64_t first, int64_t
     return graph_linear(g, x, whole ? l.weight : graph_slice(g, l.weight, 0, first, count));
 }
 
+/* The pair that is among the external weights, if any; see fata_weight. */
+static lora_weights external_lora(builder *b, const char *module, dtype type, int64_t outputs,
+                                  int64_t inputs) {
+    if (!b->checkpoint || checkpoint_file(b->checkpoint)) {
+        return (lora_weights){0};
+    }
+    const char *prefix = strcmp(module, LORA_HEAD) == 0 ? "" : b->prefix;
+    const char *a_name = BUILDER_NAME(b, "%s%s.lora_A.weight", prefix, module);
+    const char *b_name = BUILDER_NAME(b, "%s%s.lora_B.weight", prefix, module);
+    const safetensors_entry *a = checkpoint_entry(b->checkpoint, a_name);
+    if (!a) {
+        return (lora_weights){0};
+    }
+    int64_t rank = a->rank == 2 ? a->shape[0] : 1;
+    lora_weights pair = {.scale = 1};
+    pair.a = named_weight(b, WEIGHT_PLAIN, a_name, SHAPE(rank, inputs));
+    pair.b = named_weight(b, WEIGHT_PLAIN, b_name, SHAPE(outputs, rank));
+    if (graph_node(b->g, pair.a)->type != type || graph_node(b->g, pair.b)->type != type) {
+        config_fail(b->config, FATA_INVALID, "%s and %s must have the type of their layer's weight",
+                    a_name, b_name);
+    }
+    return pair;
+}
+
 lora_weights builder_lora(builder *b, const char *module, node_id weight, int64_t outputs,
                           int64_t inputs) {
     graph *g = b->g;
     dtype type = graph_node(g, weight)->type;
+    lora_weights external = external_lora(b, module, type, outputs, inputs);
+    if (external.a) {
+        return external;
+    }
     lora_pair pair = {0};
     if (b->adapter && g->status == FATA_OK) {
         g->status = lora_get(b->adapter, module, outputs, inputs, type, &pair, &g->error);

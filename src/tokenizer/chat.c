@@ -173,10 +173,6 @@ static fata_status check_variables(const json *variables, fata_error *err) {
     if (json_count(json_get(variables, "messages")) == 0) {
         return FAIL(err, FATA_INVALID, "a chat needs at least one message in 'messages'");
     }
-    const json *resume = json_get(variables, "continue_final_message");
-    if (resume && json_flag(resume, true)) {
-        return FAIL(err, FATA_UNSUPPORTED, "continue_final_message is not supported");
-    }
     return FATA_OK;
 }
 

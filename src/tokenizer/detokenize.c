@@ -62,15 +62,18 @@ static void push_byte(detokenizer *d, char byte, strbuf *out) {
     }
 }
 
-void detokenizer_push(detokenizer *d, int32_t id, strbuf *out) {
-    if (id < 0 || id >= d->table->count || !d->table->texts[id].at) {
-        return;
-    }
-    span text = d->is_opening ? d->table->opening_texts[id] : d->table->texts[id];
+static void push_text(detokenizer *d, span text, strbuf *out) {
     d->is_opening = false;
     for (size_t i = 0; i < text.length; i++) {
         push_byte(d, text.at[i], out);
     }
+}
+
+void detokenizer_push(detokenizer *d, int32_t id, strbuf *out) {
+    if (id < 0 || id >= d->table->count || !d->table->texts[id].at) {
+        return;
+    }
+    push_text(d, d->is_opening ? d->table->opening_texts[id] : d->table->texts[id], out);
 }
 
 void detokenizer_finish(detokenizer *d, strbuf *out) {
@@ -81,4 +84,33 @@ void detokenizer_finish(detokenizer *d, strbuf *out) {
 
 void detokenizer_free(detokenizer *d) {
     free(d);
+}
+
+/* NULL if the id is that of no special token. */
+static const added_token *find_special(const tokenizer *t, int32_t id) {
+    if (id < 0 || id >= t->decoder.count || t->decoder.texts[id].at) {
+        return NULL;
+    }
+    for (int i = 0; i < t->added.tokens.count; i++) {
+        if (t->added.tokens.at[i].id == id) {
+            return &t->added.tokens.at[i];
+        }
+    }
+    return NULL;
+}
+
+void tokenizer_decode(const tokenizer *t, const int32_t *ids, size_t count, bool with_special,
+                      strbuf *out) {
+    detokenizer *d = detokenizer_new(t, false);
+    for (size_t i = 0; i < count; i++) {
+        const added_token *special = with_special ? find_special(t, ids[i]) : NULL;
+        if (special) {
+            span text = special->text;
+            push_text(d, span_slice(text, special->prefix_bytes, text.length), out);
+        } else {
+            detokenizer_push(d, ids[i], out);
+        }
+    }
+    detokenizer_finish(d, out);
+    detokenizer_free(d);
 }

@@ -37,6 +37,10 @@ int32_t tokenizer_added_id(const tokenizer *t, const char *text, size_t length);
 /* The bytes that an id decodes to in the middle of a text. `*length` is 0 if it has none. */
 const char *tokenizer_bytes(const tokenizer *t, int32_t id, size_t *length);
 
+/* Appends the text of a whole sequence of ids. `with_special` spells special tokens out. */
+void tokenizer_decode(const tokenizer *t, const int32_t *ids, size_t count, bool with_special,
+                      strbuf *out);
+
 /* Turns ids into valid UTF-8, one at a time. Special tokens and ids that have no text give none. */
 typedef struct detokenizer detokenizer;
 

@@ -227,7 +227,6 @@ def test_no_template(render: Render, tmp_path: Path) -> None:
         ("\n{% if", HELLO, INVALID, "chat_template: line 2, column 1: the tag has no closing"),
         ("", {"messages": ["Hello"]}, INVALID, "'messages' must be a list of objects"),
         ("", {**HELLO, "tools": "x"}, INVALID, "'tools' must be a list of objects"),
-        ("", {**HELLO, "continue_final_message": True}, UNSUPPORTED, "continue_final_message"),
         ("", {**HELLO, "n": 2**64}, UNSUPPORTED, "integers past 64 bits"),
     ],
 )
