@@ -100,6 +100,18 @@ FATA_API fata_status fata_tokenize_chat(const fata_tokenizer *tokenizer, const c
                                         size_t length, int32_t **tokens, size_t *count,
                                         fata_error *err);
 
+/* The parts of a chat's reply. */
+typedef enum {
+    FATA_EVENT_REASONING, /* A piece of the reasoning. */
+    FATA_EVENT_CONTENT,   /* A piece of the answer. */
+    FATA_EVENT_CALL,      /* A tool call begins. The text is the tool's name. */
+    FATA_EVENT_ARGUMENTS, /* A piece of its arguments. Together they are a JSON object. */
+    FATA_EVENT_CALL_END,
+    /* In place of CALL_END: the call is malformed or cut off. Its arguments stay unfinished JSON,
+     * so that nobody runs it, and what the model wrote follows as content. */
+    FATA_EVENT_CALL_BROKEN
+} fata_event_kind;
+
 /* Weights, compiled kernels and a KV cache on one device. One thread at a time may use a model,
  * except through fata_info, fata_submit, fata_cancel and fata_interrupt. */
 typedef struct fata_model fata_model;

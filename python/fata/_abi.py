@@ -50,6 +50,15 @@ class Finish(enum.IntEnum):
     FAILED = 3
 
 
+class EventKind(enum.IntEnum):
+    REASONING = 0
+    CONTENT = 1
+    CALL = 2
+    ARGUMENTS = 3
+    CALL_END = 4
+    CALL_BROKEN = 5
+
+
 class Verdict(enum.IntEnum):
     NOT_PROVED = 0
     EQUAL = 1

@@ -353,7 +353,7 @@ static bool submit(generation *g, int index) {
     g->sequences[index] = seq;
     g->running++;
     g->server->submitted_replies++;
-    buffer_add(&c->parser.content, buffer_view(&prompt->echo));
+    events_add(&c->parser.events, FATA_EVENT_CONTENT, buffer_view(&prompt->echo));
     if (wants_logprobs && params->echoes) {
         g->handlers->add_logprobs(c, s,
                                   &(token_logprobs){.token = prompt->tokens[0], .logprob = NAN});

@@ -1,18 +1,8 @@
 #include "server/output_parser.h"
 
-#include <event2/util.h>
-
 #include "app/json_read.h"
 #include "app/memory.h"
 #include "app/raw_json.h"
-
-void random_id(char id[ID_BYTES]) {
-    unsigned char bytes[ID_BYTES / 2];
-    evutil_secure_rng_get_bytes(bytes, sizeof bytes);
-    for (size_t i = 0; i < sizeof bytes; i++) {
-        snprintf(id + 2 * i, 3, "%02x", bytes[i]);
-    }
-}
 
 output_parser output_parser_new(const parser_config *config) {
     return (output_parser){.config = config,
@@ -25,10 +15,14 @@ void output_parser_free(output_parser *parser) {
     buffer_close(&parser->held);
     buffer_close(&parser->content);
     buffer_close(&parser->reasoning);
-    for (int i = 0; i < parser->call_count; i++) {
-        free(parser->calls[i].arguments);
-    }
-    free(parser->calls);
+    events_free(&parser->events);
+}
+
+static void post_texts(output_parser *parser) {
+    events_add(&parser->events, FATA_EVENT_REASONING, buffer_view(&parser->reasoning));
+    events_add(&parser->events, FATA_EVENT_CONTENT, buffer_view(&parser->content));
+    buffer_clear(&parser->reasoning);
+    buffer_clear(&parser->content);
 }
 
 /* Copies the arguments from the call's own text, since json-c would clamp big integers. Returns
@@ -59,16 +53,13 @@ static bool take_call(output_parser *parser, strview text) {
     }
     char *values = !tool ? NULL : has_values ? arguments_of(text, key) : must(strdup("{}"));
     bool is_call = values != NULL;
-    if (is_call && !(parser->config->one_call && parser->call_count > 0)) {
-        parser->calls =
-            grow(parser->calls, parser->call_count, &parser->call_capacity, sizeof *parser->calls);
-        tool_call *added = &parser->calls[parser->call_count++];
-        random_id(added->id);
-        added->name = tool;
-        added->arguments = values;
-    } else {
-        free(values);
+    if (is_call && !(parser->config->one_call && parser->events.good_calls > 0)) {
+        post_texts(parser);
+        events_add(&parser->events, FATA_EVENT_CALL, strview_of(tool));
+        events_add(&parser->events, FATA_EVENT_ARGUMENTS, strview_of(values));
+        events_add(&parser->events, FATA_EVENT_CALL_END, strview_of(""));
     }
+    free(values);
     json_object_put(call.object);
     return is_call;
 }
@@ -215,6 +206,7 @@ static void drain(output_parser *parser, bool ends) {
         rest = advance(parser, rest, ends);
     } while (parser->state != before);
     buffer_drop(&parser->held, held.length - rest.length);
+    post_texts(parser);
 }
 
 void output_parser_push(output_parser *parser, strview text) {
@@ -246,6 +238,7 @@ void output_parser_push_marker(output_parser *parser, marker m) {
             pass_visible(m == MARK_THINK_END ? &parser->reasoning : &parser->content, held, false);
         buffer_drop(&parser->held, held.length - blank.length);
         pass_marker(parser, m);
+        post_texts(parser);
     }
     if (m == MARK_CALL_BEGIN || m == MARK_CALL_END) {
         output_parser_push(parser, strview_of(marker_text(m)));
@@ -255,11 +248,12 @@ void output_parser_push_marker(output_parser *parser, marker m) {
 /* An unfinished call does not count as content, unless it has already had a closing marker without
  * being valid or, in Llama's format, does not begin with {"name":. */
 size_t output_parser_find_content(output_parser *parser, strview text) {
+    event_queue *q = &parser->events;
+    events_clear(q);
     output_parser_push(parser, text);
-    size_t passed = buffer_view(&parser->content).length;
+    const reply_event *last = q->count ? &q->at[q->count - 1] : NULL;
+    size_t passed = last && last->kind == FATA_EVENT_CONTENT ? last->text.length : 0;
     strview held = buffer_view(&parser->held);
-    buffer_clear(&parser->content);
-    buffer_clear(&parser->reasoning);
     bool is_call = parser->state == PARSE_LLAMA_CALL
                        ? strview_starts_with(strview_trim_start(held), strview_of("{\"name\":"))
                        : parser->state == PARSE_HERMES_CALL && parser->searched == 0 && passed == 0;

@@ -12,6 +12,7 @@
 #ifndef FATA_SERVER_OUTPUT_PARSER_H
 #define FATA_SERVER_OUTPUT_PARSER_H
 
+#include "server/events.h"
 #include "server/markers.h"
 
 typedef enum {
@@ -31,6 +32,7 @@ typedef struct {
     tool_call_format call_format;
     bool calls_only_at_start; /* A reply that begins as content has no calls. */
     bool one_call;            /* Calls after the first are dropped. */
+    bool streams_calls;       /* See events.h. An endpoint's reader sets it. */
     char **names;             /* The names of the tools. */
     size_t name_count;
     marker_tokens tokens;
@@ -38,17 +40,6 @@ typedef struct {
     bool spells_calls;     /* A call may begin with a spelled marker. */
     bool stops_at[MARKS];  /* The marker is also a stop string. */
 } parser_config;
-
-enum { ID_BYTES = 25 };
-
-/* Writes 24 random hexadecimal digits, for the id of a tool call or of a response. */
-void random_id(char id[ID_BYTES]);
-
-typedef struct {
-    char id[ID_BYTES];
-    const char *name;
-    char *arguments; /* A JSON object. */
-} tool_call;
 
 typedef struct {
     const parser_config *config;
@@ -58,10 +49,8 @@ typedef struct {
     size_t searched; /* The bytes of the current call that were searched for its end. */
     /* Text that cannot be classified yet, such as "</thi" or an unfinished call. */
     buffer held;
-    /* The results. The owner may clear the two texts. */
-    buffer content, reasoning;
-    tool_call *calls;
-    int call_count, call_capacity;
+    buffer content, reasoning; /* On their way to `events`. */
+    event_queue events;
 } output_parser;
 
 output_parser output_parser_new(const parser_config *config);

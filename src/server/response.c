@@ -11,18 +11,15 @@ void choice_free(choice *c) {
 }
 
 void choice_mark_sent(choice *c) {
-    buffer_clear(&c->parser.content);
-    buffer_clear(&c->parser.reasoning);
+    events_clear(&c->parser.events);
     for (int i = 0; i < LOGPROB_LISTS; i++) {
         buffer_clear(&c->logprobs[i]);
     }
-    c->sent_calls = c->parser.call_count;
     c->has_begun = true;
 }
 
 size_t choice_unsent_bytes(choice *c) {
-    size_t bytes =
-        buffer_view(&c->parser.content).length + buffer_view(&c->parser.reasoning).length;
+    size_t bytes = c->parser.events.bytes;
     for (int i = 0; i < LOGPROB_LISTS; i++) {
         bytes += buffer_view(&c->logprobs[i]).length;
     }

@@ -17,13 +17,12 @@ typedef struct {
 /* /v1/completions reports logprobs in four parallel arrays. The other endpoints use one. */
 enum { LOGPROB_LISTS = 4 };
 
-/* One reply. Its content, reasoning and logprobs hold only what has not been sent yet. */
+/* One reply. Its events and logprobs hold only what has not been sent yet. */
 typedef struct {
     int index;
     const encoded_prompt *prompt;
     output_parser parser;
     token_list tokens; /* The whole reply, kept only for Ollama's `context`. */
-    int sent_calls;
     /* The items of JSON arrays, already in the endpoint's format. */
     buffer logprobs[LOGPROB_LISTS];
     /* The next token's `text_offset` in /v1/completions, in characters. */

@@ -6,10 +6,6 @@
 #include "server/openai/openai.h"
 #include "serving.h"
 
-static bool same_text(buffer *a, buffer *b) {
-    return strview_equals(buffer_view(a), buffer_view(b));
-}
-
 /* Each byte is a token. One that may be a marker is pushed alone, as in the server. */
 static void push_deltas(output_parser *s, strview reply, size_t max_bytes) {
     while (reply.length > 0) {
@@ -36,9 +32,10 @@ static void check_parsing(const parser_config *config, strview reply) {
     push_deltas(&bytewise, reply, 1);
     output_parser_finish(&whole);
     output_parser_finish(&bytewise);
-    EXPECT(same_text(&whole.content, &bytewise.content));
-    EXPECT(same_text(&whole.reasoning, &bytewise.reasoning));
-    EXPECT(whole.call_count == bytewise.call_count);
+    EXPECT(whole.events.count == bytewise.events.count);
+    for (int i = 0; i < whole.events.count; i++) {
+        EXPECT(strview_equals(whole.events.at[i].text, bytewise.events.at[i].text));
+    }
     output_parser_free(&whole);
     output_parser_free(&bytewise);
 }

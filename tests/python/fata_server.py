@@ -48,7 +48,12 @@ def events(text):
 
 def gist(messages, finish):
     """Joins a reply's messages or deltas."""
-    calls = [call["function"] for message in messages for call in message.get("tool_calls", [])]
+    calls = []
+    for call in (call["function"] for m in messages for call in m.get("tool_calls", [])):
+        if "name" in call:
+            calls.append(dict(call))
+        else:
+            calls[-1]["arguments"] += call["arguments"]
     return (
         "".join(message.get("reasoning_content", "") for message in messages),
         "".join(message.get("content") or "" for message in messages),

@@ -8,29 +8,35 @@
 
 enum { DIGEST_DIGITS = 64 };
 
-static void put_thinking(FILE *out, output_parser *parser) {
-    if (buffer_view(&parser->reasoning).length > 0) {
-        put_text_member(out, "thinking", buffer_view(&parser->reasoning));
+static void put_texts(FILE *out, const char *content_key, const event_queue *q) {
+    fprintf(out, ", \"%s\": ", content_key);
+    events_put_text(out, q, FATA_EVENT_CONTENT);
+    if (events_have(q, FATA_EVENT_REASONING)) {
+        fputs(", \"thinking\": ", out);
+        events_put_text(out, q, FATA_EVENT_REASONING);
     }
 }
 
 static void put_message(FILE *out, choice *c) {
+    const event_queue *q = &c->parser.events;
     fputs(", \"message\": {\"role\": \"assistant\"", out);
-    put_text_member(out, "content", buffer_view(&c->parser.content));
-    put_thinking(out, &c->parser);
-    for (int i = c->sent_calls; i < c->parser.call_count; i++) {
-        const tool_call *call = &c->parser.calls[i];
-        fprintf(out, "%s{\"id\": \"call_%s\", \"function\": {\"index\": %d",
-                i == c->sent_calls ? ", \"tool_calls\": [" : ", ", call->id, i);
-        put_text_member(out, "name", strview_of(call->name));
-        fprintf(out, ", \"arguments\": %s}}", call->arguments);
+    put_texts(out, "content", q);
+    bool has_calls = false;
+    for (int i = 0; i < q->count; i++) {
+        const reply_event *e = &q->at[i];
+        if (e->kind == FATA_EVENT_CALL) {
+            fprintf(out, "%s{\"id\": \"call_%s\", \"function\": {\"index\": %d",
+                    has_calls ? ", " : ", \"tool_calls\": [", e->id, e->call);
+            put_text_member(out, "name", e->text);
+            fprintf(out, ", \"arguments\": %s}}", e[1].text.at);
+            has_calls = true;
+        }
     }
-    fputs(c->parser.call_count > c->sent_calls ? "]}" : "}", out);
+    fputs(has_calls ? "]}" : "}", out);
 }
 
 static void put_generated(FILE *out, choice *c) {
-    put_text_member(out, "response", buffer_view(&c->parser.content));
-    put_thinking(out, &c->parser);
+    put_texts(out, "response", &c->parser.events);
 }
 
 /* Durations are in nanoseconds. */
@@ -70,7 +76,7 @@ static void put_line(FILE *out, response *resp, choice *c, void (*put_text_of)(F
 /* The final line already reports the end, so a choice's last delta is written only if it has
  * something else to say. */
 static bool is_worth_a_line(choice *c) {
-    return !c->has_ended || choice_unsent_bytes(c) > 0 || c->parser.call_count > c->sent_calls;
+    return !c->has_ended || choice_unsent_bytes(c) > 0;
 }
 
 static void put_chat_delta(FILE *out, response *resp, choice *c) {

@@ -130,6 +130,7 @@ bool openai_read_chat(request_params *params, const served_model *s, fields *req
     read_format(&c, request);
     read_tool_choice(&c, request);
     read_variables(&c, request);
+    params->parser_config.streams_calls = params->streams;
     return conversation_read(params, s, &c, request, ignored_keys);
 }
 

@@ -14,17 +14,30 @@ typedef struct {
     void (*put_choice)(FILE *out, const response *resp, choice *c);
 } shape;
 
-static void put_calls(FILE *out, const choice *c, bool streams) {
-    for (int i = c->sent_calls; i < c->parser.call_count; i++) {
-        const tool_call *call = &c->parser.calls[i];
-        fputs(i == c->sent_calls ? "\"tool_calls\": [{" : ", {", out);
-        if (streams) {
-            fprintf(out, "\"index\": %d, ", i);
+/* A call's first entry has its id and its name. In a stream, later ones add to its arguments. */
+static void put_calls(FILE *out, const event_queue *q, bool streams) {
+    const char *before = "\"tool_calls\": [{";
+    for (int i = 0; i < q->count; i++) {
+        const reply_event *e = &q->at[i];
+        bool begins = e->kind == FATA_EVENT_CALL;
+        if (!begins && e->kind != FATA_EVENT_ARGUMENTS) {
+            continue;
         }
-        fprintf(out,
-                "\"id\": \"call_%s\", \"type\": \"function\", \"function\": {\"name\": ", call->id);
-        json_put_text(out, strview_of(call->name));
-        put_text_member(out, "arguments", strview_of(call->arguments));
+        fputs(before, out);
+        before = ", {";
+        if (streams) {
+            fprintf(out, "\"index\": %d, ", e->call);
+        }
+        if (begins) {
+            fprintf(out, "\"id\": \"call_%s\", \"type\": \"function\", \"function\": {\"name\": ",
+                    e->id);
+            json_put_text(out, e->text);
+            bool has_piece = i + 1 < q->count && e[1].kind == FATA_EVENT_ARGUMENTS;
+            put_text_member(out, "arguments", has_piece ? q->at[++i].text : strview_of(""));
+        } else {
+            fputs("\"function\": {\"arguments\": ", out);
+            json_put_text(out, e->text);
+        }
         fputs("}}", out);
     }
     fputc(']', out);
@@ -39,24 +52,23 @@ static FILE *member(FILE *out, bool *has_one, const char *start) {
 
 static void put_chat_choice(FILE *out, const response *resp, choice *c) {
     bool streams = resp->params.streams;
-    bool has_calls = c->parser.call_count > c->sent_calls;
-    strview content = buffer_view(&c->parser.content);
-    strview reasoning = buffer_view(&c->parser.reasoning);
+    const event_queue *q = &c->parser.events;
+    bool has_calls = events_have(q, FATA_EVENT_CALL) || events_have(q, FATA_EVENT_ARGUMENTS);
     bool has_one = false;
     fputs(streams ? "\"delta\": {" : "\"message\": {", out);
     if (!c->has_begun) {
         member(out, &has_one, "\"role\": \"assistant\"");
     }
-    if (content.length > 0 || (!c->has_begun && !has_calls)) {
-        json_put_text(member(out, &has_one, "\"content\": "), content);
+    if (events_have(q, FATA_EVENT_CONTENT) || (!c->has_begun && !has_calls)) {
+        events_put_text(member(out, &has_one, "\"content\": "), q, FATA_EVENT_CONTENT);
     } else if (!streams) {
         member(out, &has_one, "\"content\": null");
     }
-    if (reasoning.length > 0) {
-        json_put_text(member(out, &has_one, "\"reasoning_content\": "), reasoning);
+    if (events_have(q, FATA_EVENT_REASONING)) {
+        events_put_text(member(out, &has_one, "\"reasoning_content\": "), q, FATA_EVENT_REASONING);
     }
     if (has_calls) {
-        put_calls(member(out, &has_one, ""), c, streams);
+        put_calls(member(out, &has_one, ""), q, streams);
     }
     if (resp->params.top_logprobs == NO_LOGPROBS) {
         fputs("}, \"logprobs\": null", out);
@@ -69,7 +81,7 @@ static void put_chat_choice(FILE *out, const response *resp, choice *c) {
 
 static void put_completion_choice(FILE *out, const response *resp, choice *c) {
     fputs("\"text\": ", out);
-    json_put_text(out, buffer_view(&c->parser.content));
+    events_put_text(out, &c->parser.events, FATA_EVENT_CONTENT);
     if (resp->params.top_logprobs == NO_LOGPROBS) {
         fputs(", \"logprobs\": null", out);
         return;
@@ -143,7 +155,9 @@ static const char *finish_reason(const choice *c) {
     if (!c->has_ended) {
         return "null";
     }
-    return c->hit_token_limit ? "\"length\"" : c->parser.call_count ? "\"tool_calls\"" : "\"stop\"";
+    return c->hit_token_limit            ? "\"length\""
+           : c->parser.events.good_calls ? "\"tool_calls\""
+                                         : "\"stop\"";
 }
 
 static void put_response(FILE *out, const response *resp, choice *choices, int count,
