@@ -17,7 +17,7 @@ void chat_remember(chat *c, const char *role, const char *text, size_t length) {
 }
 
 bool chat_open(chat *c, const arguments *args, const fata_tokenizer *tokenizer) {
-    *c = (chat){.tokenizer = tokenizer, .raw = args->raw};
+    *c = (chat){.tokenizer = tokenizer, .system = args->system, .raw = args->raw};
     if (!c->raw && !fata_has_chat_template(tokenizer)) {
         if (args->system) {
             return FAILURE("--system needs a chat template, and %s has none", args->model);
@@ -25,11 +25,16 @@ bool chat_open(chat *c, const arguments *args, const fata_tokenizer *tokenizer) 
         log_line("%s has no chat template, so it continues the text as with --raw", args->model);
         c->raw = true;
     }
+    return chat_clear(c);
+}
+
+bool chat_clear(chat *c) {
+    buffer_close(&c->history);
     if (!buffer_open(&c->history)) {
         return false;
     }
-    if (args->system) {
-        chat_remember(c, "system", args->system, strlen(args->system));
+    if (c->system) {
+        chat_remember(c, "system", c->system, strlen(c->system));
     }
     return true;
 }

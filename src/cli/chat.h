@@ -7,13 +7,16 @@
 
 typedef struct {
     const fata_tokenizer *tokenizer;
-    bool raw;       /* No template and no history: each text is a whole prompt. */
-    buffer history; /* Messages in JSON, each with a comma after it. */
+    const char *system; /* May be NULL. */
+    bool raw;           /* No template and no history: each text is a whole prompt. */
+    buffer history;     /* Messages in JSON, each with a comma after it. */
 } chat;
 
 /* The caller closes `c` in any case. */
 bool chat_open(chat *c, const arguments *args, const fata_tokenizer *tokenizer);
 void chat_close(chat *c);
+/* Forgets all but the system message. */
+bool chat_clear(chat *c);
 
 /* Encodes the history and the user's `text` as a prompt, whose tokens the caller frees with
  * fata_free. It does not change the history. */

@@ -99,7 +99,7 @@ static bool read_operand(const command *c, const char *word, arguments *out) {
 
 static bool check_arguments(const command *c, const arguments *args) {
     const char *missing = args->other ? NULL : c->operands[args->model != NULL];
-    if (missing) {
+    if (missing && missing[0] != '[') {
         return FAILURE("%s needs a %s", c->name, missing);
     }
     return !c->check || c->check(args);

@@ -62,8 +62,9 @@ enum { MAX_GROUPS = 2 };
  * false. */
 typedef struct {
     const char *name, *summary;
-    const char *operands[2]; /* What the help calls `model` and `other`; NULL if it takes none. */
-    const flag *flags;       /* May be NULL. */
+    /* What the help calls `model` and `other`: NULL if it takes none, in brackets if optional. */
+    const char *operands[2];
+    const flag *flags; /* May be NULL. */
     const flag_group *groups[MAX_GROUPS];
     arguments defaults;
     bool (*check)(const arguments *args); /* Finds errors of usage. May be NULL. */

@@ -4,6 +4,7 @@
 #include <locale.h>
 
 #include "app/log.h"
+#include "cli/paste.h"
 
 enum { HISTORY_LINES = 1000 };
 
@@ -48,11 +49,13 @@ bool editor_open(editor *e) {
     for (size_t i = 0; i < sizeof keys / sizeof *keys; i++) {
         el_set(e->line, EL_BIND, keys[i][0], keys[i][1], NULL);
     }
+    paste_begin(e->line);
     return true;
 }
 
 void editor_close(editor *e) {
     if (e->line) {
+        paste_end();
         el_end(e->line);
     }
     if (e->history) {

@@ -13,8 +13,8 @@ typedef struct {
 bool editor_open(editor *e);
 void editor_close(editor *e);
 
-/* Prompts on stderr. The line is UTF-8 with its newline, and valid until the next call. NULL is the
- * end of the input. */
+/* Prompts on stderr. The line is UTF-8 with its newline, and valid until the next call. A paste may
+ * have put more newlines into it. NULL is the end of the input. */
 const char *editor_read(editor *e);
 
 #endif

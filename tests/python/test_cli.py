@@ -89,7 +89,8 @@ USAGE_ERRORS = {
     "perplexity m f --context 1": "--context is '1'; expected a whole number from 2 to",
     "perplexity m f --seed 1": "perplexity has no flag '--seed'",
     "run": "run needs a MODEL",
-    "run m hello": "unexpected argument 'hello'",
+    "run m hello world": "unexpected argument 'world'",
+    "run m hello -p world": "unexpected argument 'hello' beside --prompt",
     "doctor m": "unexpected argument 'm'",
     "run m --top-a=3": "run has no flag '--top-a'",
     "run m -x": "run has no flag '-x'",
@@ -261,6 +262,61 @@ def test_chat_edits_lines(fata, tiny):
         assert [bytes(reply["prompt_tokens"]).decode() for reply in replies] == [*lines.values()]
         assert terminal.process.wait() == 0
         assert termios.tcgetattr(terminal.fd)[tty.LFLAG] & termios.ICANON
+
+
+def bracketed(text):
+    return f"\x1b[200~{text}\x1b[201~"
+
+
+def test_a_paste_is_one_message(fata, tiny):
+    long = "\n".join(f"line {i} of the pasted file" for i in range(200))
+    pastes = {
+        ("Mend: ", bracketed("a\r\r\tb\r\n/bye\nü"), "!\r"): "Mend: a\n\n\tb\n/bye\nü!",
+        (bracketed("\x1b[20 \x1b") + "\r",): "\x1b[20 \x1b",
+        (bracketed(long) + "\r",): long,
+        ("one\r\n\r\n\ttwo\r\n",): "one\n\n\ttwo",
+        ("one\rtwo", " more\r"): "one\ntwo more",
+        (UP + "\r",): "one\ntwo more",
+    }
+    with Terminal(fata.command("run", tiny, *CPU, "--json", "-n", 1)) as terminal:
+        assert "\x1b[?2004h" in terminal.read_until("/help")
+        for keys, message in pastes.items():
+            terminal.read_until("\n> ")
+            for each in keys:
+                terminal.type(each)
+            if message == long:
+                terminal.read_until(" reply tokens")
+            reply = json.loads(terminal.process.stdout.readline())
+            assert bytes(reply["prompt_tokens"]).decode() == message
+        terminal.read_until("\n> ")
+        terminal.type("last\r" + CTRL_D)
+        assert terminal.read_until().endswith("\x1b[?2004l")
+        assert bytes(json.load(terminal.process.stdout)["prompt_tokens"]) == b"last"
+
+
+def test_the_chats_commands(fata, tmp_path):
+    template = "{% for m in messages %}[{{ m.content }}]{% endfor %}"
+    folder = write_puppet(tmp_path, template, {})
+    with Terminal(fata.command("run", folder, *CPU, "--json", "--system", "S")) as terminal:
+        terminal.read_until("\n> ")
+        for line in "a", "/help", "/etc", "/clear ", "b":
+            terminal.type(line + "\r")
+            assert ("/bye" in terminal.read_until("\n> ")) == (line == "/help")
+        terminal.type("/bye\r")
+        prompts = [bytes(json.loads(line)["prompt_tokens"]) for line in terminal.process.stdout]
+        assert terminal.process.wait() == 0
+    assert prompts == [b"[S][a]", b"[S][a][][/etc]", b"[S][b]"]
+
+
+def test_the_prompt_may_follow_the_model(fata, tiny):
+    def prompt(*words, **options):
+        reply = fata.json("run", tiny, *words, *CPU, "--json", "-n", 1, **options)
+        return bytes(reply["prompt_tokens"])
+
+    assert prompt("Why?") == prompt("-p", "Why?", input=b"unread") == b"Why?"
+    assert prompt("Why?", input=b"A text.\r\n") == b"A text.\n\nWhy?"
+    with Terminal(fata.command("run", tiny, "Why?", *CPU, "--json", "-n", 1)) as terminal:
+        assert bytes(json.load(terminal.process.stdout)["prompt_tokens"]) == b"Why?"
 
 
 def test_ctrl_c_ends_only_the_reply(fata, smollm2):
