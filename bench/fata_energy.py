@@ -6,8 +6,11 @@ import threading
 
 from energy import joules_a_token
 from fata._abi import ModelOptions
-from fata._llm.engine import Delta, Engine
+from fata._llm.engine import Engine
+from fata._llm.job import Job
 from fata._llm.options import Settings
+from fata._llm.reply import Reply
+from fata._llm.worker import Worker
 from figures import CONTEXT
 
 # The positions that `fata bench` times. The prompt's whole pages stay in the prefix cache.
@@ -30,22 +33,21 @@ def main() -> None:
         no_megakernel=options.no_megakernel,
         weight_format=options.weights.encode(),
     )
-    engine, never = Engine(None, model_options), threading.Event()
-    engine.open(f"random:{options.shape}".encode(), never)
-    vocabulary = engine.library.fata_info(engine.model).contents.vocabulary
+    engine = Engine(None, model_options)
+    engine.open(f"random:{options.shape}".encode(), threading.Event())
+    vocabulary = engine.info.vocabulary
     prompt = [position % vocabulary for position in range(CACHED + 1)]
 
-    def generate(count: int) -> list[Delta]:
-        deltas: list[Delta] = []
-        settings = Settings({"max_tokens": count, "ignore_eos": True})
-        engine.generate([prompt], settings, deltas.append, never)
-        return deltas
+    def generate(count: int) -> Reply:
+        job = Job(prompt, Settings({"max_tokens": count, "ignore_eos": True}))
+        [(_, reply)] = Worker(engine).run([job], engine)
+        return reply
 
     def decode() -> int:
-        deltas = generate(STEPS)
-        if deltas[-1].reply.cached_tokens != CACHED:
+        reply = generate(STEPS)
+        if reply.cached_tokens != CACHED:
             raise RuntimeError("the prompt was read again, which would count as decoding")
-        return sum(len(delta.reply.tokens) for delta in deltas)
+        return len(reply.tokens)
 
     generate(1)
     print(json.dumps(joules_a_token(decode)))

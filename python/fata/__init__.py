@@ -3,8 +3,9 @@
 from fata._dtypes import bfloat16, convert_dtype_to_torch_type, float16, float32, int32, int64
 from fata._library import DeviceError, FataError, InvalidError, UnsupportedError
 from fata._llm.llm import LLM
-from fata._llm.options import Options
+from fata._llm.options import ChatOptions, Options
 from fata._llm.reply import Logprobs, Reply
+from fata._llm.tokenizer import Tokenizer
 from fata._mirage.block_graph import new_threadblock_graph
 from fata._mirage.kernel_graph import (
     equivalent,
@@ -18,6 +19,7 @@ from fata._torch.explain import explain
 
 __all__ = [
     "LLM",
+    "ChatOptions",
     "DeviceError",
     "FataError",
     "InvalidError",
@@ -25,6 +27,7 @@ __all__ = [
     "Options",
     "PersistentKernel",
     "Reply",
+    "Tokenizer",
     "UnsupportedError",
     "bfloat16",
     "convert_dtype_to_torch_type",

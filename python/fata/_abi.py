@@ -5,6 +5,7 @@ is ModelOptions. Opaque handles are c_void_p, and so is memory that the caller m
 ctypes would turn a c_char_p into bytes and lose its address. tests/python/test_structure.py
 compares this module with the header."""
 
+import array
 import ctypes
 import enum
 from collections.abc import Sequence
@@ -425,9 +426,9 @@ FALLIBLE: dict[str, tuple[Any, ...]] = {
 SIGNATURES |= {name: (c_int, *parameters, POINTER(Error)) for name, parameters in FALLIBLE.items()}
 
 
-def load(path: Path) -> ctypes.CDLL:
+def load(path: Path, kind: type[ctypes.CDLL] = ctypes.CDLL) -> ctypes.CDLL:
     """Opens libfata.so, and gives each function its signature."""
-    library = ctypes.CDLL(str(path))
+    library = kind(str(path))
     for name, (result, *parameters) in SIGNATURES.items():
         function = getattr(library, name)
         function.restype, function.argtypes = result, parameters
@@ -435,4 +436,4 @@ def load(path: Path) -> ctypes.CDLL:
 
 
 def int32_array(values: Sequence[int]) -> "ctypes.Array[c_int32]":
-    return (c_int32 * len(values))(*values)
+    return (c_int32 * len(values)).from_buffer_copy(array.array("i", list(values)))

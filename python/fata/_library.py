@@ -79,6 +79,12 @@ def library() -> ctypes.CDLL:
     return _abi.load(native_file("libfata.so"))
 
 
+@functools.cache
+def quick_library() -> ctypes.CDLL:
+    """For calls that return at once. They keep the GIL, which could take milliseconds to regain."""
+    return _abi.load(Path(library()._name), ctypes.PyDLL)
+
+
 def exception_for(status: int, error: _abi.Error) -> FataError:
     return ERRORS.get(status, FataError)(error.message.decode(errors="replace"))
 

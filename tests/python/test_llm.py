@@ -60,6 +60,11 @@ def greedy(model, prompt, count):
     return output[0, len(prompt) :].tolist()
 
 
+def assert_falls_idle(llm):
+    assert llm._engine.running.acquire(timeout=TIMEOUT_S)
+    llm._engine.running.release()
+
+
 def joined(deltas):
     *others, last = deltas = list(deltas)
     assert all(delta.finish_reason is None for delta in others)
@@ -147,6 +152,15 @@ def test_a_batch_of_any_size_equals_its_prompts_alone(endless):
         ("a", {"logit_bias": {3: 1e39}}, fata.InvalidError, r"logit_bias\[3\] is 1e\+39"),
         ("a", {"stop": ["a", ""]}, fata.InvalidError, "stop has an empty string"),
         ("a", {"stop": [1]}, TypeError, "stop is of type int"),
+        ("a", {"stop_token_ids": 5}, TypeError, "stop_token_ids is of type int"),
+        ("a", {"stop_token_ids": [300]}, fata.InvalidError, "a stop token is 300"),
+        ("a", {"min_tokens": 3, "max_tokens": 2}, fata.InvalidError, "min_tokens is 3"),
+        ("a", {"prompt_logprobs": 21}, fata.InvalidError, "prompt_logprobs is 21"),
+        ("a", {"n": 0}, fata.InvalidError, "n is 0"),
+        ("a", {"each": [{}]}, fata.InvalidError, "not in a list"),
+        (["a"], {"each": {"seed": 1}}, TypeError, "each is of type dict"),
+        (["a"], {"each": [{}, {}]}, fata.InvalidError, "each has 2 entries, but there are 1"),
+        (["a"] * 2, {"each": [{}, {"top_p": 2}]}, fata.InvalidError, r"prompt\[1\]: top_p is 2"),
     ],
 )
 def test_a_wrong_call_is_named_and_harmless(llm, prompt, options, error, message):
@@ -192,24 +206,16 @@ def test_auto_warns_when_it_takes_the_cpu(endless):
 
 
 @pytest.mark.parametrize("how", ["close", "drop"])
-def test_a_stream_holds_the_model_until_it_is_cancelled(llm, how):
+def test_a_stream_runs_beside_other_calls_until_it_is_cancelled(llm, how):
     expected = llm.generate("a", max_tokens=3)
     stream = llm.stream("b")
     next(stream)
-    with pytest.raises(fata.FataError, match="in use"):
-        llm.generate("a", max_tokens=3)
+    assert llm.generate("a", max_tokens=3) == expected
     if how == "close":
         stream.close()
     else:
         del stream
-    assert llm.generate("a", max_tokens=3) == expected
-
-
-def test_a_streams_last_delta_frees_the_model(llm):
-    stream = llm.stream("a", max_tokens=2)
-    while not next(stream).finish_reason:
-        pass
-    llm.generate("a", max_tokens=1)
+    assert_falls_idle(llm)
 
 
 def test_closing_ends_a_stream_and_all_later_use(llm):
@@ -223,12 +229,13 @@ def test_closing_ends_a_stream_and_all_later_use(llm):
             use()
 
 
-def test_a_second_thread_is_refused_but_may_close(llm, generating):
+def test_a_second_thread_joins_in_and_may_close(llm, generating):
     with ThreadPoolExecutor() as pool, llm:
         first = pool.submit(llm.generate, "a")
         assert generating.wait(TIMEOUT_S)
-        with pytest.raises(fata.FataError, match="in use, by another thread"):
-            llm.generate("b")
+        with pytest.raises(fata.InvalidError, match="no tokens"):
+            llm.generate(["b", ""])
+        assert len(llm.generate("b", max_tokens=2).tokens) == 2
     assert "closed" in str(first.exception())
 
 
@@ -243,6 +250,7 @@ def test_ctrl_c_leaves_the_model_usable(llm, generating, ctrl_c, prompt):
     interrupt_when(generating)
     with pytest.raises(KeyboardInterrupt):
         llm.generate(prompt)
+    assert_falls_idle(llm)
     assert llm.generate("b", max_tokens=3) == expected
 
 

@@ -109,7 +109,7 @@ CHANGES = [
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(
     "options",
-    [{}, {"prefix_cache": True}, {"weights": "int8"}],
+    [{"prefix_cache": False}, {}, {"weights": "int8", "prefix_cache": False}],
     ids=["in place", "cached", "converted"],
 )
 def test_each_call_has_the_present_weights(device, options):
@@ -140,7 +140,7 @@ def test_turned_and_packed_matrices_follow_too(device, family, module, weights):
 def test_only_what_has_changed_is_done_again(monkeypatch):
     calls, call = [], fata._llm.loaded.model.call
     model = make()
-    with open_llm(model, prefix_cache=True) as llm:
+    with open_llm(model) as llm:
         llm.generate(LONG_PROMPT, max_tokens=1)
         monkeypatch.setattr(
             fata._llm.loaded.model, "call", lambda *words: calls.append(words[0]) or call(*words)
@@ -151,6 +151,18 @@ def test_only_what_has_changed_is_done_again(monkeypatch):
         assign(model)
         assert llm.generate(LONG_PROMPT, max_tokens=1).cached_tokens == 0
         assert calls == ["fata_update_weights"]
+
+
+def test_a_call_after_a_change_waits_for_the_calls_before_it():
+    model = make()
+    with open_llm(model) as llm:
+        expected = llm.generate(PROMPT, max_tokens=200, ignore_eos=True).tokens
+        stream = llm.stream(PROMPT, max_tokens=200, ignore_eos=True)
+        first = next(stream)
+        before = answer(llm)
+        replace_data(model)
+        assert answer(llm) == answer(open_llm(model)) != before
+        assert [token for delta in (first, *stream) for token in delta.tokens] == expected
 
 
 @needs_gpu

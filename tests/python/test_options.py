@@ -73,7 +73,7 @@ def generate(command):
         with open_cpu(folder) as llm:
             reply = llm.generate(PROMPT, **options)
             assert joined(llm.stream(PROMPT, **options)).text == reply.text
-        assert dataclasses.asdict(reply) == printed
+        assert printed.items() <= dataclasses.asdict(reply).items()
         return reply
 
     return run

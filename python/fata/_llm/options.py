@@ -2,10 +2,10 @@
 
 import ctypes
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from typing import Any, TypedDict
 
-from fata._abi import MAX_TOP_LOGPROBS, Bias, Sampling
+from fata._abi import MAX_TOP_LOGPROBS, Bias, Sampling, int32_array
 from fata._arguments import (
     c_string,
     is_list,
@@ -15,7 +15,8 @@ from fata._arguments import (
     read_real,
     wrong_type,
 )
-from fata._library import InvalidError, library
+from fata._library import InvalidError, quick_library
+from fata._llm.tokenizer import read_ids
 
 MAX_FACTOR = 100
 FLOAT32_MAX = 3.4e38
@@ -36,8 +37,12 @@ class Options(TypedDict, total=False):
     model's own if it has one."""
 
     max_tokens: int | None
+    min_tokens: int | None
+    """No end of sequence, stop token or stop string ends a reply within this many tokens."""
     ignore_eos: bool | None
     stop: str | Sequence[str] | None
+    stop_token_ids: Sequence[int] | None
+    """Such a token ends the reply, also with `ignore_eos`. It is in `tokens`, but adds no text."""
     temperature: float | None
     top_k: int | None
     top_p: float | None
@@ -47,31 +52,55 @@ class Options(TypedDict, total=False):
     frequency_penalty: float | None
     logit_bias: Mapping[int, float] | None
     seed: int | None
-    """Each prompt of a list gets a sample of its own from it."""
+    """Each reply of a call gets a sample of its own from it."""
     logprobs: int | None
     """Asks for each token's log-probability, and for those of this many likeliest tokens."""
+    prompt_logprobs: int | None
+    """The same for the prompt's tokens."""
     speculate: bool | None
     cache_salt: str | None
     """Calls share the prefix cache only if their salts are equal."""
 
 
+class ChatOptions(Options, total=False):
+    """The keywords of a chat."""
+
+    continue_final_message: bool | None
+    """The reply goes on with the last message, in place of beginning a new one."""
+    variables: Mapping[str, Any] | None
+    """More variables for the chat template, such as `enable_thinking`."""
+
+
+def given_options(options: Mapping[str, Any], kind: type) -> dict[str, Any]:
+    """Those that are not None. `kind` is Options or ChatOptions."""
+    for name in options.keys() - kind.__annotations__.keys():
+        raise TypeError(f"unexpected keyword argument {name!r}")
+    return {name: value for name, value in options.items() if value is not None}
+
+
 class Settings:
-    """A call's validated options. They are merged with the model's defaults only when the call
+    """A prompt's validated options. They are merged with the model's defaults only when the call
     starts, since a loaded model's generation config may have changed by then."""
 
-    def __init__(self, options: Options) -> None:
-        for name in options.keys() - Options.__annotations__.keys():
-            raise TypeError(f"unexpected keyword argument {name!r}")
-        given = {name: value for name, value in options.items() if value is not None}
-        # Fields of a fata_request. `top_logprobs` is there only if log-probabilities are wanted.
-        self.fields = read_fields(given)
+    def __init__(self, given: Mapping[str, Any]) -> None:
+        self.logprobs = read_top_count("logprobs", given)
+        self.prompt_logprobs = read_top_count("prompt_logprobs", given)
+        self.stops = read_stops(given.get("stop", []))
+        stop_ids = given.get("stop_token_ids", [])
+        self.stop_token_ids = read_ids(
+            "stop_token_ids", sorted(stop_ids) if isinstance(stop_ids, Set) else stop_ids
+        )
+        self.variables = read_variables(given)
+        self.fields = self._read_fields(given)  # Of a fata_request.
         self._sampling = read_sampling(given)
         self._biases = read_biases(given.get("logit_bias", {}))
 
-    def sampling(self, defaults: Sampling, vocabulary: int) -> Sampling:
+    def sampling(self, defaults: Sampling, vocabulary: int, has_siblings: bool) -> Sampling:
         sampling, given = Sampling.from_buffer_copy(defaults), self._sampling
         filters = (given.get(name, 0) for name in ("top_k", "top_p", "min_p"))
-        sampling.temperature = library().fata_default_temperature(defaults.temperature, *filters)
+        usual = quick_library().fata_default_temperature(defaults.temperature, *filters)
+        # Greedy replies would all be the same, which nobody who asks for several means.
+        sampling.temperature = usual or float(has_siblings)
         for name, value in given.items():
             setattr(sampling, name, value)
         sampling.seeded = "seed" in given
@@ -81,25 +110,38 @@ class Settings:
         sampling.bias_count = len(self._biases)
         return sampling
 
+    def _read_fields(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        stops, salt = [c_string("stop", text) for text in self.stops], given.get("cache_salt", "")
+        if not isinstance(salt, str):
+            raise wrong_type("cache_salt", salt, "a str")
+        return {
+            "max_tokens": read_count("max_tokens", given.get("max_tokens")),
+            "min_tokens": read_integer("min_tokens", given.get("min_tokens", 0), 0),
+            "ignore_eos": read_bool("ignore_eos", given.get("ignore_eos", False)),
+            "speculate": read_bool("speculate", given.get("speculate", False)),
+            "stops": (ctypes.c_char_p * len(stops))(*stops),
+            "stop_count": len(stops),
+            "stop_tokens": int32_array(self.stop_token_ids),
+            "stop_token_count": len(self.stop_token_ids),
+            "cache_salt": c_string("cache_salt", salt),
+        }
 
-def read_fields(given: dict[str, object]) -> dict[str, Any]:
-    stops, salt = read_stops(given.get("stop", [])), given.get("cache_salt", "")
-    if not isinstance(salt, str):
-        raise wrong_type("cache_salt", salt, "a str")
-    fields = {
-        "max_tokens": read_count("max_tokens", given.get("max_tokens")),
-        "ignore_eos": read_bool("ignore_eos", given.get("ignore_eos", False)),
-        "speculate": read_bool("speculate", given.get("speculate", False)),
-        "stops": (ctypes.c_char_p * len(stops))(*stops),
-        "stop_count": len(stops),
-        "cache_salt": c_string("cache_salt", salt),
-    }
-    if "logprobs" in given:
-        fields["top_logprobs"] = read_integer("logprobs", given["logprobs"], 0, MAX_TOP_LOGPROBS)
-    return fields
+
+def read_top_count(name: str, given: Mapping[str, Any]) -> int | None:
+    return read_integer(name, given[name], 0, MAX_TOP_LOGPROBS) if name in given else None
 
 
-def read_sampling(given: dict[str, object]) -> dict[str, float]:
+def read_variables(given: Mapping[str, Any]) -> dict[str, Any]:
+    """The chat template's variables, other than the messages."""
+    variables = given.get("variables", {})
+    if not isinstance(variables, Mapping):
+        raise wrong_type("variables", variables, "a dict")
+    if read_bool("continue_final_message", given.get("continue_final_message", False)):
+        return {**variables, "continue_final_message": True}
+    return dict(variables)
+
+
+def read_sampling(given: Mapping[str, Any]) -> dict[str, float]:
     values = {name: read_real(name, given[name], *RANGES[name]) for name in RANGES if name in given}
     if "top_k" in given:
         values["top_k"] = read_integer("top_k", given["top_k"], 0)
@@ -120,11 +162,11 @@ def read_biases(biases: object) -> list[Bias]:
     ]
 
 
-def read_stops(stop: Any) -> list[bytes]:
+def read_stops(stop: Any) -> list[str]:
     texts = stop if is_list(stop) else [stop]
     for text in texts:
         if not isinstance(text, str):
             raise wrong_type("stop", text, "a str or a list of them")
         if not text:
             raise InvalidError("stop has an empty string")
-    return [c_string("stop", text) for text in texts]
+    return list(texts)

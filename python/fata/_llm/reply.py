@@ -22,8 +22,13 @@ class Reply:
     prompt_tokens: list[int]
     logprobs: list[Logprobs] = field(default_factory=list)
     """One for each of `tokens`, if they were asked for."""
+    prompt_logprobs: list[Logprobs | None] | None = None
+    """One for each of `prompt_tokens`, if they were asked for, and None for the first. In a stream,
+    the first delta has them."""
     finish_reason: str | None = None
     """Either "stop" or "length". In a stream, only the last delta has this and the counts."""
+    stop_reason: str | int | None = None
+    """The one of `stop` or `stop_token_ids` that ended the reply, if any."""
     cached_tokens: int = 0
     drafted_tokens: int = 0
     accepted_tokens: int = 0

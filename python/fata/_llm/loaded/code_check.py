@@ -18,11 +18,13 @@ import torch
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS, PreTrainedModel
 
 from fata._library import InvalidError, UnsupportedError
+from fata._llm.loaded.adapters import unwrap
 
 # The image modules of a multimodal model. Text does not pass through them.
 TOWERS = {"vision_tower", "multi_modal_projector"}
 # Code from these modules counts as unchanged. accelerate's wrapper for mixed precision only casts.
 LIBRARIES = ("transformers.", "torch.", "kernels.", "accelerate.utils.operations.")
+PEFT_OWNERS = ("peft.", "torch.")
 # These hooks only record outputs, or act only in training.
 HARMLESS_HOOKS = {
     "output_capturing_hook",
@@ -45,10 +47,6 @@ HARMLESS_CONFIG_KEYS = {*UNUSED_CONFIG_KEYS, "eos_token_id", "dtype", "architect
 
 def refuse(what: str) -> NoReturn:
     raise UnsupportedError(f"{what}, but Fata computes only what the model's config describes")
-
-
-def is_in_tower(name: str) -> bool:
-    return not TOWERS.isdisjoint(name.split("."))
 
 
 def library_class(model: object) -> Any:
@@ -310,8 +308,20 @@ class Visit:
     functions: set[Any] = field(default_factory=set)
 
 
+def without_adapter(path: str, module: torch.nn.Module) -> torch.nn.Module:
+    """Checks what peft has put around a layer, and returns the layer."""
+    layer, terms = unwrap(path, module)
+    if layer is not module:
+        for each in module, *(half for term in terms for half in (term.a, term.b)):
+            check_hooks(path, each)
+            if "forward" in vars(each) or not owner_of(type(each).forward).startswith(PEFT_OWNERS):
+                refuse(f"the forward of {path}'s adapter has been replaced")
+    return layer
+
+
 def compare(path: str, module: torch.nn.Module, expected: Expected, visit: Visit) -> None:
     """Refuses the first difference."""
+    module = without_adapter(path, module)
     kind, own, prefix = type(module), vars(module), path and f"{path}."
     if not issubclass(kind, expected.kind):
         refuse(f"{path} is a {kind.__module__}.{kind.__name__}, not a {expected.kind.__name__}")
