@@ -98,10 +98,10 @@ QBLOCK_FUNCTION void put_part(int bits, int width, void *qblock, int lane, int a
     }
 }
 
-/* The codes of the eight columns from `column`, a multiple of 8. */
-QBLOCK_FUNCTION void qblock_put_codes(int bits, void *qblock, int row, int column,
+/* The codes of the eight places from `place`, a multiple of 8. */
+QBLOCK_FUNCTION void qblock_put_codes(int bits, void *qblock, int place,
                                       const unsigned char *codes) {
-    const int lane = row * 4 + column / 8 % 4, at = column / 32 * 8;
+    const int lane = place / 32, at = place % 32;
     put_part(bits, 8, qblock, lane, at, codes);
     put_part(bits, 4, qblock, lane, at, codes);
     put_part(bits, 2, qblock, lane, at, codes);
@@ -207,14 +207,14 @@ QBLOCK_FUNCTION void quantize_row(format_kind kind, const matrix_slice *s, qbloc
                          scale_encode(info->scale, scale, (unsigned)zero));
         qblock_put_scale(f, 1, qblock, row, group, offset);
     }
-    for (int column = 0; column < QBLOCK_COLUMNS; column += 8) {
+    for (int at = 0; at < QBLOCK_COLUMNS; at += 8) {
         unsigned char codes[8];
         for (int e = 0; e < 8; e++) {
-            const float value = row_value(s, r, column + e);
+            const float value = row_value(s, r, qblock_column(at) + qblock_column(e));
             const float moved = info->offset ? value + scale_value(info->offset, offset) : value;
             codes[e] = (unsigned char)nearest_code(info, qblock_divide(moved, scale), zero);
         }
-        qblock_put_codes(info->bits, qblock, row, column, codes);
+        qblock_put_codes(info->bits, qblock, qblock_place(row, 0) + at, codes);
     }
 }
 
@@ -242,22 +242,23 @@ QBLOCK_FUNCTION int packed_offset(qblock_row r) {
 /* Adds the row's exceptions to `*count`, and the first few to `*patches`. */
 QBLOCK_FUNCTION void pack_row(qblock_row r, int offset, void *qblock, int row, int *count,
                               unsigned long long *patches) {
-    for (int column = 0; column < QBLOCK_COLUMNS; column += 8) {
-        const int place = qblock_place(row, column);
+    for (int at = 0; at < QBLOCK_COLUMNS; at += 8) {
+        const int place = qblock_place(row, 0) + at;
         unsigned char lows[8];
         unsigned highs[2] = {0, 0};
         for (int e = 0; e < 8; e++) {
-            const int exponent = column + e < r.count ? row_exponent(r, column + e) : offset;
+            const int column = qblock_column(at) + qblock_column(e);
+            const int exponent = column < r.count ? row_exponent(r, column) : offset;
             const int fits = (unsigned)(exponent - offset) < PACKED_WINDOW;
-            const unsigned bits = (row_half(r, column + e) & 0x807f) |
-                                  (fits ? (unsigned)(exponent - offset) << 7 : 0);
+            const unsigned bits =
+                (row_half(r, column) & 0x807f) | (fits ? (unsigned)(exponent - offset) << 7 : 0);
             if (!fits && ++*count <= MOST_PATCHES) {
                 *patches = *patches << PATCH_BITS | (unsigned)((place + e) << 8 | exponent);
             }
             lows[e] = (unsigned char)bits;
             highs[e / 4] |= bits >> 8 << part_shift(8, e);
         }
-        qblock_put_codes(8, qblock, row, column, lows);
+        qblock_put_codes(8, qblock, place, lows);
         ((unsigned *)qblock)[2 * QBLOCK_PLANE_BYTES / 4 + place / 8] =
             highs[0] | highs[1] >> 4 | highs[1] << 28;
     }
@@ -284,7 +285,7 @@ QBLOCK_FUNCTION void pack_qblock(const matrix_slice *s, long long index, char *q
         for (int row = 0; row < QBLOCK_ROWS; row++) {
             const qblock_row r = slice_row(s, index, row);
             for (int column = 0; column < QBLOCK_COLUMNS; column++) {
-                copy[row * QBLOCK_COLUMNS + column] = (unsigned short)row_half(r, column);
+                copy[spill_place(qblock_place(row, column))] = (unsigned short)row_half(r, column);
             }
         }
         trailer->patches = (unsigned long long)copy + 1;

@@ -2,8 +2,8 @@
  * each. The host and the device compile this same text, so it includes nothing.
  *
  * A matrix [N, K] is cut into tiles of 8 rows, and each tile into qblocks of 128 columns. A qblock
- * is what one warp multiplies at a time, and holds all that is needed to decode it. Lane
- * 4 * row + t has the codes of the columns 32 * j + 8 * t + e, for j < 4 and e < 8.
+ * is what one warp multiplies at a time, and holds all that is needed to decode it. Its codes are
+ * dealt to the lanes as the tensor cores take their left operand: see qblock_place.
  *
  * A code is cut into parts of 8, 4, 2 or 1 bits, the widest and lowest first: 6 bits are 4 and 2.
  * Each part is a plane, in which a lane has a word for each bit. A part of 8 bits is two planes.
@@ -107,7 +107,7 @@ enum {
     PACKED_WINDOW = 16,
     MOST_PATCHES = 3,
     PATCH_BITS = 18,
-    SPILL_BYTES = QBLOCK_ROWS * QBLOCK_COLUMNS * 2, /* Row-major bf16. */
+    SPILL_BYTES = QBLOCK_ROWS * QBLOCK_COLUMNS * 2, /* bf16, by spill_place. */
 };
 
 typedef struct {
@@ -169,9 +169,16 @@ QBLOCK_CONSTEXPR int qblock_bytes(weight_format f) {
                : qblock_code_bytes(f.kind) + (trailer_row_bits(f) + 15) / 16 * 2 * QBLOCK_ROWS;
 }
 
-/* A weight's position among the codes of its qblock: 32 * lane + 8 * j + e. */
+/* A weight's position among the codes of its qblock: 32 * lane + code. Four lanes share a row, and
+ * each has one pair of neighbours in every eight columns. */
 QBLOCK_FUNCTION int qblock_place(int row, int column) {
-    return (row * 4 + column / 8 % 4) * 32 + column / 32 * 8 + column % 8;
+    const int lane = row * 4 + column / 2 % 4, code = column / 8 * 2 + column % 2;
+    return 32 * lane + code;
+}
+
+/* The inverse of qblock_place. A row has QBLOCK_COLUMNS consecutive places. */
+QBLOCK_FUNCTION int qblock_column(int place) {
+    return place % 32 / 2 * 8 + place / 32 % 4 * 2 + place % 2;
 }
 
 /* The bits of a code below its part of this width. */
@@ -179,7 +186,7 @@ QBLOCK_CONSTEXPR int part_start(int bits, int width) {
     return bits & -2 * width;
 }
 
-/* The word of the qblock that has a part of a lane's code `at`, which is 8 * j + e. */
+/* The word of the qblock that has a part of a lane's code `at`. */
 QBLOCK_FUNCTION int part_word(int bits, int width, int lane, int at) {
     const int word = at * width / 32;
     return (part_start(bits, width) + word / 4 * 4) * 32 + lane * (width < 4 ? width : 4) +
@@ -307,6 +314,12 @@ QBLOCK_FUNCTION const unsigned short *packed_spill(unsigned long long patches) {
     return (const unsigned short *)(patches - 1); // NOLINT(performance-no-int-to-ptr)
 }
 
+/* A lane's weights lie together in a spill, with the pairs of its two halves in turn. Each vector
+ * is then one step of the GPU's contraction. */
+QBLOCK_FUNCTION int spill_place(int place) {
+    return place / 32 * 32 + place % 16 / 2 * 4 + place / 16 % 2 * 2 + place % 2;
+}
+
 /* The byte of a weight's mantissa: part_word and part_shift, for a part of 8 bits. */
 QBLOCK_FUNCTION int packed_byte_at(int place) {
     return place / 16 % 2 * QBLOCK_PLANE_BYTES + place / 32 * 16 + place % 16 / 4 * 4 +
@@ -316,10 +329,10 @@ QBLOCK_FUNCTION int packed_byte_at(int place) {
 QBLOCK_FUNCTION unsigned packed_bits(const void *qblock, int row, int column) {
     const char *planes = (const char *)qblock;
     const packed_trailer *trailer = (const packed_trailer *)(planes + 3 * QBLOCK_PLANE_BYTES);
-    if (trailer->patches & 1) {
-        return packed_spill(trailer->patches)[row * QBLOCK_COLUMNS + column];
-    }
     const int place = qblock_place(row, column);
+    if (trailer->patches & 1) {
+        return packed_spill(trailer->patches)[spill_place(place)];
+    }
     const unsigned highs = packed_highs(
         ((const unsigned *)qblock)[2 * QBLOCK_PLANE_BYTES / 4 + place / 8], place / 4 % 2);
     unsigned bits = (highs >> packed_byte_at(place) % 4 * 8 & 0xff) << 8;

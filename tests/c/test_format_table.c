@@ -45,7 +45,7 @@ static unsigned bit_of(const unsigned char *bytes, int bit) {
 }
 
 static unsigned read_code(int bits, const unsigned char *qblock, int row, int column) {
-    const int lane = 4 * row + column % 32 / 8, pair = column / 32 * 4 + column % 8 / 2;
+    const int lane = 4 * row + column % 8 / 2, pair = column / 8;
     unsigned code = 0;
     for (int done = 0, width = 8; done < bits; width /= 2) {
         if (bits - done >= width) {
@@ -250,21 +250,24 @@ static const char decoders[] =
     "    }\n"
     "    typedef Unpacker<KIND, GROUPS> QBlock;\n"
     "    const bf16 *w = (const bf16 *)s.qblocks;\n"
-    "    const int j = warp_id(), at = (blockIdx.x / 3 * 8 + lane_id() / 4) * PITCH +\n"
-    "                                  blockIdx.x % 3 * 128 + j * 32 + lane_id() % 4 * 8;\n"
-    "    float eight[8], scale = 1;\n"
+    "    const int j = warp_id(), t = lane_id() % 4;\n"
+    "    const int first = (blockIdx.x / 3 * 8 + lane_id() / 4) * PITCH + blockIdx.x % 3 * 128;\n"
+    "    const int at = first + j * 32 + t * 8;\n"
+    "    float eight[8];\n"
     "    load_coded_eight<KIND, GROUPS, PITCH>(w, at, eight);\n"
-    "    uint4 rounded = load_coded_eight<KIND, GROUPS, PITCH>(w, at), pairs = rounded;\n"
-    "    if constexpr (GROUPS > 0) {\n"
-    "        QBlock qblock;\n"
-    "        qblock.read((const char *)w + blockIdx.x * QBlock::BYTES, lane_id());\n"
-    "        pairs = qblock.pairs(j), scale = qblock.scale(j * QBlock::GROUPS / 4);\n"
-    "    }\n"
+    "    uint4 rounded = load_coded_eight<KIND, GROUPS, PITCH>(w, at), pairs[4];\n"
+    "    QBlock qblock;\n"
+    "    qblock.read((const char *)w + blockIdx.x * QBlock::BYTES, lane_id());\n"
+    "    if constexpr (GROUPS > 0) pairs[j] = qblock.pairs(j);\n"
+    "    else unpack_scaled(qblock, pairs);\n"
     "    for (int e = 0; e < 8; e++) {\n"
     "        out[at + e] = load_coded<KIND, GROUPS, PITCH>(w, at + e);\n"
     "        out[COUNT + at + e] = eight[e];\n"
     "        out[2 * COUNT + at + e] = unpack(w, &rounded.x, e);\n"
-    "        out[3 * COUNT + at + e] = unpack(w, &pairs.x, e) * scale;\n"
+    "        const int column = j * 32 + e / 2 * 8 + t * 2 + e % 2;\n"
+    "        float scale = 1;\n"
+    "        if constexpr (GROUPS > 0) scale = qblock.scale(column * GROUPS / 128);\n"
+    "        out[3 * COUNT + first + column] = unpack(w, &pairs[j].x, e) * scale;\n"
     "    }\n"
     "}\n"
     "extern \"C\" __global__ void decode(matrix_slice s, float *out) {\n"
@@ -312,7 +315,7 @@ static void check_gpu_decoders(bench *t, weight_format f, const float *expected)
     assert_weights(f, "eight floats", found[1], expected, false);
     assert_weights(f, "eight as pairs", found[2], expected, true);
     assert_weights(f, "pairs and scale", found[3], expected,
-                   f.groups > 4 || format_table[f.kind].offset);
+                   format_table[f.kind].offset != SCALE_NONE);
 
     assert_ok(t->b->calls->expand(t->b, &slice, &err), &err);
     assert_ok(t->b->calls->download(t->b, expanded, t->plain, sizeof expanded, &err), &err);

@@ -155,10 +155,13 @@ INLINE void read_row(const quantized_matrix *m, format_kind kind, const qblock_c
         }
     }
 #pragma GCC unroll 16
-    for (int column = 0; column < QBLOCK_COLUMNS; column += 8) {
+    for (int place = 0; place < QBLOCK_COLUMNS; place += 8) {
+        unsigned char eight[8];
+        for (int e = 0; e < 8; e++) {
+            eight[e] = codes[qblock_column(place + e)];
+        }
         /* Rows differ only by where their lanes begin. */
-        qblock_put_codes(code_bits(kind), qblock + qblock_place(row, 0) / 8, 0, column,
-                         codes + column);
+        qblock_put_codes(code_bits(kind), qblock + qblock_place(row, 0) / 8, place, eight);
     }
 }
 

@@ -63,5 +63,18 @@ static inline void transpose(vector *v) {
     }
 }
 
+#define HAS_PICK_TWICE
+
+/* Word `at` of each of four runs of four words, twice. The shuffle takes only a literal. */
+static inline vector pick_twice(const void *words, int at) {
+    const vector low = _mm256_loadu_ps(words), high = _mm256_loadu_ps((const float *)words + 8);
+    const vector even = _mm256_permute2f128_ps(low, high, 0x20);
+    const vector odd = _mm256_permute2f128_ps(low, high, 0x31);
+    return at == 0   ? _mm256_shuffle_ps(even, odd, 0x00)
+           : at == 1 ? _mm256_shuffle_ps(even, odd, 0x55)
+           : at == 2 ? _mm256_shuffle_ps(even, odd, 0xaa)
+                     : _mm256_shuffle_ps(even, odd, 0xff);
+}
+
 #include "backend/cpu/simd/body.h"
 #endif

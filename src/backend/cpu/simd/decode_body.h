@@ -1,5 +1,6 @@
-/* Decodes qblocks, as a part of body.h. Each result has the bits of qblock_value's. The codes of
- * eight neighbours lie together, so a vector here is a run of 8 or 16, whatever the lanes. */
+/* Decodes qblocks, as a part of body.h. Each result has the bits of qblock_value's. Eight
+ * neighbours take a pair from each of their row's four lanes, so a vector here is a run of 8 or 16
+ * columns, whatever the CPU's width. */
 
 // NOLINTBEGIN(bugprone-macro-parentheses): `each` is a macro's name.
 #define EIGHT(each, e)                                                                     \
@@ -18,30 +19,61 @@ typedef uint32_t code_run __attribute__((vector_size(4 * RUN)));
 typedef int32_t signed_run __attribute__((vector_size(4 * RUN)));
 typedef float real_run __attribute__((vector_size(4 * RUN)));
 
-#define PART_PLACE(e) \
-    ((uint32_t)(part_word(0, width, (column + (e)) / 8 % 4, at + (e) % 8) - plane))
+#define LANE(e) (qblock_place(0, column + (e)) / 32)
+#define CODE(e) (qblock_place(0, column + (e)) % 32)
+#define PART_PLACE(e) ((uint32_t)(part_word(0, width, LANE(e), CODE(e)) - plane))
 #define PART_WORD(e) words[PART_PLACE(e)]
-#define PART_SHIFT(e) ((uint32_t)part_shift(width, at + (e) % 8))
+#define PART_SHIFT(e) ((uint32_t)part_shift(width, CODE(e)))
 #define HIGHS_PLACE(e) ((uint32_t)qblock_place(0, column + (e)) / 8)
 #define HIGHS_WORD(e) words[HIGHS_PLACE(e)]
-/* To the right. It undoes the rotation that packed_highs describes. */
-#define HIGHS_TURN(e) ((uint32_t)(part_shift(8, (e) % 8) - (e) % 8 / 4 * 4) % 32)
+#define HIGHS_SHIFT(e) ((uint32_t)part_shift(8, CODE(e)))
 
 /* The run of those of `count` words that a macro names. */
 #ifdef HAS_PERMUTE
 #define PICK(name, count) \
     ((code_run)permute(load_part(DTYPE_F32, words, count), (vector)RUN_OF(name##_PLACE)))
+#elif defined(HAS_PICK_TWICE)
+#define PICK(name, count) \
+    ((count) == 16 ? (code_run)pick_twice(words, (int)name##_PLACE(0)) : RUN_OF(name##_WORD))
 #else
 #define PICK(name, count) RUN_OF(name##_WORD)
 #endif
 
+/* A row's four lanes of each plane. From a copy, which no store can change, the compiler picks once
+ * the words that several runs share. */
+typedef union {
+    uint32_t words[4 * 12];
+    vector vectors[4 * 12 / LANES];
+} row_planes;
+
 /* Here and below the format is a constant, and so is each column once the loop is unrolled. */
-INLINE void add_part(int bits, int width, const uint32_t *qblock, int row, int column,
-                     code_run *codes) {
+INLINE void copy_part(int bits, int width, const uint32_t *qblock, int row, row_planes *planes) {
+#pragma GCC unroll 2
+    for (int done = 0; done < (bits & width); done += 4) {
+        const int first = 4 * (part_start(bits, width) + done);
+        const uint32_t *from = qblock + part_word(bits, width, row * 4, done * 32 / width);
+        if (width < 4) {
+            memcpy(planes->words + first, from, 4 * sizeof *from * (size_t)width);
+            continue;
+        }
+#pragma GCC unroll 4
+        for (int at = 0; at < 16; at += LANES) {
+            planes->vectors[(first + at) / LANES] = load_part(DTYPE_F32, from + at, LANES);
+        }
+    }
+}
+
+INLINE void copy_planes(int bits, const uint32_t *qblock, int row, row_planes *planes) {
+    copy_part(bits, 8, qblock, row, planes);
+    copy_part(bits, 4, qblock, row, planes);
+    copy_part(bits, 2, qblock, row, planes);
+    copy_part(bits, 1, qblock, row, planes);
+}
+
+INLINE void add_part(int bits, int width, const row_planes *planes, int column, code_run *codes) {
     if (bits & width) {
-        const int at = column / 32 * 8;
-        const int plane = part_word(0, width, 0, at) / 32 * 32;
-        const uint32_t *words = qblock + part_word(bits, width, row * 4, 0) + plane;
+        const int plane = part_word(0, width, 0, CODE(0)) / 32 * 32;
+        const uint32_t *words = planes->words + 4 * (part_start(bits, width) + plane / 32);
         code_run own = PICK(PART, 4 * (int64_t)MIN(width, 4));
         *codes |= (own >> RUN_OF(PART_SHIFT) & ((1U << width) - 1)) << part_start(bits, width);
     }
@@ -50,27 +82,33 @@ INLINE void add_part(int bits, int width, const uint32_t *qblock, int row, int c
 INLINE void decode_packed(const uint32_t *qblock, int row, float *to) {
     const packed_trailer *trailer = (const void *)(qblock + 3 * QBLOCK_PLANE_BYTES / 4);
     if (trailer->patches & 1) {
-        const void *plain = packed_spill(trailer->patches) + (int64_t)row * QBLOCK_COLUMNS;
-        widen_rows(&(matrix){DTYPE_BF16, plain, .rows = 1, .columns = QBLOCK_COLUMNS},
+        const unsigned short *spill = packed_spill(trailer->patches) + qblock_place(row, 0);
+        uint16_t plain[QBLOCK_COLUMNS];
+#pragma GCC unroll 64
+        for (int column = 0; column < QBLOCK_COLUMNS; column += 2) {
+            memcpy(plain + column, spill + spill_place(qblock_place(0, column)), 2 * sizeof *plain);
+        }
+        widen_rows(&(matrix){DTYPE_BF16, (const char *)plain, .rows = 1, .columns = QBLOCK_COLUMNS},
                    (float_rows){to, 0});
         return;
     }
-    const uint32_t *words = qblock + part_word(12, 4, row * 4, 0),
+    row_planes planes;
+    copy_planes(12, qblock, row, &planes);
+    const uint32_t *words = planes.words + 4 * part_start(12, 4),
                    offset = trailer->offsets[row] * 0x80U;
 #pragma GCC unroll 16
     for (int column = 0; column < QBLOCK_COLUMNS; column += RUN) {
-        const code_run highs = PICK(HIGHS, QBLOCK_COLUMNS / 8);
-        const code_run turn = RUN_OF(HIGHS_TURN);
-        code_run bits = ((highs >> turn | highs << (-turn & 31)) & packed_highs(0xff, 0)) << 8;
-        add_part(8, 8, qblock, row, column, &bits);
+        const code_run word = PICK(HIGHS, QBLOCK_COLUMNS / 8);
+        const code_run highs = CODE(0) / 4 % 2 ? word << 4 | word >> 28 : word; /* packed_highs. */
+        code_run bits = (highs >> RUN_OF(HIGHS_SHIFT) & packed_highs(0xff, 0)) << 8;
+        add_part(8, 8, &planes, column, &bits);
         bits = (bits + offset) << 16;
         memcpy(to + column, &bits, sizeof bits);
     }
     for (int i = 0; i < (int)(trailer->patches >> 1 & 3); i++) {
         const int place = (int)(packed_patch(trailer->patches, i) >> 8) - qblock_place(row, 0);
         if (place >= 0 && place < QBLOCK_COLUMNS) {
-            /* Within a row, qblock_place is its own inverse. */
-            const int column = qblock_place(0, place);
+            const int column = qblock_column(place);
             to[column] = qblock_real(packed_bits(qblock, row, column) << 16);
         }
     }
@@ -98,6 +136,8 @@ INLINE void decode_row_as(weight_format f, const uint32_t *qblock, int row, floa
         decode_packed(qblock, row, to);
         return;
     }
+    row_planes planes;
+    copy_planes(info->bits, qblock, row, &planes);
     stored_scale scale = {0}, offset = {0};
 #pragma GCC unroll 16
     for (int column = 0; column < QBLOCK_COLUMNS; column += RUN) {
@@ -107,10 +147,10 @@ INLINE void decode_row_as(weight_format f, const uint32_t *qblock, int row, floa
             offset = qblock_scale(f, 1, qblock, row, column * f.groups / QBLOCK_COLUMNS);
         }
         code_run codes = {0};
-        add_part(info->bits, 8, qblock, row, column, &codes);
-        add_part(info->bits, 4, qblock, row, column, &codes);
-        add_part(info->bits, 2, qblock, row, column, &codes);
-        add_part(info->bits, 1, qblock, row, column, &codes);
+        add_part(info->bits, 8, &planes, column, &codes);
+        add_part(info->bits, 4, &planes, column, &codes);
+        add_part(info->bits, 2, &planes, column, &codes);
+        add_part(info->bits, 1, &planes, column, &codes);
         real_run values = {0};
         find_levels(info, &codes, zero_point(info, scale), &values);
         values *= scale_value(info->scale, scale);

@@ -214,6 +214,31 @@ FN float exponential(float x) {
 #define ROUND_BF16(x) from_bits<bf16>(pack<bf16>(x, 0))
 #define ROUND_F16(x) from_bits<f16>(pack<f16>(x, 0))
 
+template <class T> FN T from_partner(T value, int distance) {
+    return __shfl_xor_sync(ALL_LANES, value, distance);
+}
+
+// The lower lane gives `high` for the upper lane's `low`.
+FN void trade(u32 &low, u32 &high, bool upper, int distance) {
+    const u32 got = from_partner(upper ? low : high, distance);
+    low = upper ? got : low;
+    high = upper ? high : got;
+}
+
+// Transposes four words among the four lanes of a quad. In an atom's layout a lane has a pair of
+// each of four squares, and in memory it has the eight neighbours of one.
+FN void exchange_in_quad(u32 (&words)[4]) {
+#pragma unroll
+    for (int distance = 1; distance <= 2; distance *= 2) {
+        const bool upper = thread_id() & distance;
+#pragma unroll
+        for (int pair = 0; pair < 2; pair++) {
+            const int low = pair * (3 - distance);
+            trade(words[low], words[low + distance], upper, distance);
+        }
+    }
+}
+
 // c += a x b on the tensor cores: a is 16 x 16, b is 16 x 8, both of type T.
 template <class T> FN void mma(float *c, u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1);
 

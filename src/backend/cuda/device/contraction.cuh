@@ -5,10 +5,11 @@
 // The operand is held a panel of chunks at a time, and outputs are finished a batch of tiles at a
 // time. Neither changes the order of any sum, so a row's bits are the same in every bucket.
 //
-// A lane's eight neighbouring weights are side A of an mma just as they lie, so row-major weights
-// need no repacking. Pairs 0 and 2 then make its upper rows, and pairs 1 and 3 its lower. Side B
-// has a column for each of those halves of four rows of the operand, and a lane adds the two
-// products that match. So the operand is kept with pairs 1 and 2 of each eight columns swapped.
+// A tile has only 8 rows, so side A of an mma takes both halves of a warp's columns: 16 of the
+// first in its upper rows, and the same 16 of the second in its lower. Side B has a column for each
+// half of four rows of the operand. Four such steps make one chain from zero, and a lane adds to
+// its sum the first half's product and then the second's. Quantised tiles fill side A two at a
+// time instead, with one chain for each group of columns.
 //
 // The operand takes the matrix's type. It may lie far outside f16's range, as when a norm's
 // denominator is applied only to the product. With SCALED, each warp scales its share of a chunk by
@@ -43,6 +44,7 @@ struct Contraction {
     static constexpr int CHUNK = STRIP_BYTES / sizeof(W), CHUNKS = (K + CHUNK - 1) / CHUNK;
     static constexpr int PANELS = (CHUNKS + PANEL - 1) / PANEL, BATCH = TILES * STRIPS;
     static constexpr int WIDTH = CHUNK / CONSUMERS; // Columns that a lane gathers of a chunk.
+    static constexpr int SPAN = CHUNK / WARPS, STEPS = SPAN / 2 / 16; // Of a warp, in a chunk.
     static constexpr int LOW_TILES = (LOW + STRIPS - 1) / STRIPS;
 
     static constexpr int SLOTS = CHUNKS - (TAIL > 0); // Of a tile.
@@ -56,7 +58,7 @@ struct Contraction {
     static constexpr bool KEEPS = GANG > 1 ? ROWS > 2 && PANEL *HALVES <= 2 : PANEL *QUADS <= 4;
 
     struct Scratch {
-        W operand[ROWS][PANEL * CHUNK + 32];
+        W operand[ROWS][PANEL * CHUNK + STRIP_PAD_BYTES / sizeof(W)];
         float scales[SCALED ? ROWS * PANEL * WARPS : 2];
         float partial[WARPS][ROWS]
                      [(MATRICES * BATCH + LOWS * LOW_TILES * STRIPS + 23) / 32 * 32 + 8];
@@ -65,10 +67,11 @@ struct Contraction {
         float common[COMMON + 2];
     };
     static_assert(sizeof(Scratch) <= SCRATCH_BYTES, "the host reserves too little scratch");
+    static_assert(WIDTH == 4, "the weights have 16 bits");
 
-    // A lane's share of one chunk of a tile.
+    // A lane's share of one chunk of a tile, as side A of each step.
     struct Weights {
-        uint4 eights[WIDTH];
+        u32 steps[STEPS][4];
     };
 
     Weights ahead[AHEAD + 1][AHEAD ? CHUNKS : 1];
@@ -157,7 +160,6 @@ struct Contraction {
 
     // Brings the warp's largest value to between 2^14 and 2^15.
     FN void scale_staged(int thread, int row, int chunk) {
-        static_assert(WIDTH == 4, "the weights have 16 bits");
         const float top = fmaxf(fmaxf(fabsf(staged[0]), fabsf(staged[1])),
                                 fmaxf(fabsf(staged[2]), fabsf(staged[3])));
         const u32 exponent = __reduce_max_sync(ALL_LANES, __float_as_uint(top)) & 0x7f800000;
@@ -178,13 +180,8 @@ struct Contraction {
         if constexpr (SCALED) {
             scale_staged(thread, row, chunk);
         }
-        u32 *pairs = (u32 *)&scratch().operand[row][chunk * CHUNK];
-#pragma unroll
-        for (int i = 0; i < WIDTH / 2; i++) {
-            const u32 pair = (u32)thread * (WIDTH / 2) + i;
-            pairs[pair & ~3u | pair % 2 * 2 | pair / 2 % 2] =
-                pack<W>(staged[2 * i], staged[2 * i + 1]);
-        }
+        *(uint2 *)&scratch().operand[row][chunk * CHUNK + thread * WIDTH] =
+            make_uint2(pack<W>(staged[0], staged[1]), pack<W>(staged[2], staged[3]));
     }
 
     FN void end_side(int which, int row) {
@@ -221,19 +218,17 @@ struct Contraction {
         return *(Scratch *)w.own.scratch;
     }
 
-    static FN int own_column(u32 thread) {
-        return thread / 32 * 32 * WIDTH + thread % 4 * 8;
+    // Side B of two steps. The lane gives ldmatrix a row, and a column among the warp's.
+    static FN void read_operand(u32 (&pairs)[4], const Consumer &w, u32 thread, int row,
+                                int column) {
+        const W *own = scratch(w).operand[min(row, ROWS - 1)] + thread / 32 * SPAN;
+        load_matrices(pairs, shared_address(own) + (thread % 32 / 8 * 8 + column) * (u32)sizeof(W));
     }
 
     // A lane's share of one chunk of the operand.
     struct Share {
-        uint2 pairs[QUADS][WIDTH];
+        u32 pairs[QUADS][STEPS / 2][4];
         float scales[QUADS];
-
-        static FN uint2 pairs_at(const Consumer &w, u32 thread, int quad, int column) {
-            const W *row = scratch(w).operand[min(quad * 4 + (int)thread % 32 / 8, ROWS - 1)];
-            return *(const uint2 *)(row + own_column(thread) + thread / 4 % 2 * 4 + column);
-        }
 
         // Of the row whose products this lane gets.
         static FN float scale_at(const Consumer &w, u32 thread, int quad, int chunk) {
@@ -247,25 +242,25 @@ struct Contraction {
                 scales[quad] = scale_at(w, thread, quad, chunk);
             }
 #pragma unroll
-            for (int i = 0; i < QUADS * WIDTH; i++) {
-                pairs[i / WIDTH][i % WIDTH] =
-                    pairs_at(w, thread, i / WIDTH, chunk * CHUNK + i % WIDTH * 32);
+            for (int i = 0; i < QUADS * STEPS / 2; i++) {
+                const int quad = i / (STEPS / 2), j = i % (STEPS / 2);
+                read_operand(pairs[quad][j], w, thread, quad * 4 + thread % 8 / 2,
+                             chunk * CHUNK + thread % 2 * (SPAN / 2) + j * 32);
             }
         }
     };
 
     // The same for quantised tiles, which fill side A two at a time.
     struct WholeShare {
-        uint4 pairs[HALVES][WIDTH];
+        u32 pairs[HALVES][WIDTH][4];
 
         FN void read(const Consumer &w, u32 thread, int chunk) {
 #pragma unroll
             for (int half = 0; half < HALVES; half++) {
-                const W *own = &scratch(w).operand[min(half * 8 + (int)thread % 32 / 4, ROWS - 1)]
-                                                  [own_column(thread)];
 #pragma unroll
                 for (int j = 0; j < WIDTH; j++) {
-                    pairs[half][j] = *(const uint4 *)(own + chunk * CHUNK + j * 32);
+                    read_operand(pairs[half][j], w, thread, half * 8 + thread % 8,
+                                 chunk * CHUNK + j * 32);
                 }
             }
         }
@@ -294,32 +289,47 @@ struct Contraction {
     typedef Shares<Share, KEEPS && GANG == 1> Operand;
     typedef Shares<WholeShare, KEEPS && GANG != 1> WholeOperand;
 
-    // A packed tile is summed exactly as a plain one is. Past K the slot holds old bytes, which
-    // might be NaN.
+    // Past K the slot holds old bytes, which might be NaN.
+    static FN Weights read_plain(const Consumer &w, u32 thread, const char *slot, int chunk) {
+        const int own = thread / 32 * SPAN + thread / 8 % 2 * (SPAN / 2) + thread / 16 % 2 * 8;
+        const u32 row = shared_address(slot) + thread % 8 * PITCH_BYTES + own * (u32)sizeof(W);
+        Weights m;
+#pragma unroll
+        for (int step = 0; step < STEPS; step++) {
+            const bool exists = K % CHUNK == 0 || chunk * CHUNK + own + step * 16 < K;
+            load_matrices(m.steps[step],
+                          exists ? row + step * 16 * (u32)sizeof(W) : shared_address(&w.own.zeros));
+        }
+        return m;
+    }
+
+    static FN Weights read_packed(u32 thread, const char *slot, int chunk) {
+        const bool has_qblock = K % CHUNK == 0 || chunk * CHUNK + thread / 32 * QBLOCK_COLUMNS < K;
+        Packed qblock;
+        qblock.read(slot + (has_qblock ? thread / 32 * QBLOCK_BYTES : 0), thread % 32);
+        uint4 pairs[4] = {};
+        if (has_qblock) {
+            qblock.unpack(pairs, thread % 32, [] { return !shared().aborted; });
+        }
+        Weights m;
+#pragma unroll
+        for (int i = 0; i < STEPS * 4; i++) {
+            const int half = i % 2, pair = half * 2 * STEPS + i / 2;
+            m.steps[i / 4][i % 4] = word_of(pairs[pair / 4], pair % 4);
+        }
+        return m;
+    }
+
+    // A packed tile is summed exactly as a plain one is.
     template <bool PACKED> static FN Weights take_weights(Consumer &w, u32 thread, int chunk) {
         const char *slot = takes_slot(chunk)
                                ? w.take_slot()
                                : w.slot() + (PACKED ? WARPS * QBLOCK_BYTES : STRIP_BYTES);
-        const int own = own_column(thread);
-        Weights m = {};
-        Packed qblock;
-        const bool has_qblock = K % CHUNK == 0 || chunk * CHUNK + thread / 32 * QBLOCK_COLUMNS < K;
         if constexpr (PACKED) {
-            qblock.read(slot + (has_qblock ? thread / 32 * QBLOCK_BYTES : 0), thread % 32);
+            return read_packed(thread, slot, chunk);
         } else {
-            const char *row = slot + thread % 32 / 4 * PITCH_BYTES + own * sizeof(W);
-#pragma unroll
-            for (int j = 0; j < WIDTH; j++) {
-                m.eights[j] = eight_or_zeros(row + j * 32 * sizeof(W),
-                                             K % CHUNK == 0 || chunk * CHUNK + own + j * 32 < K);
-            }
+            return read_plain(w, thread, slot, chunk);
         }
-        if constexpr (PACKED) {
-            if (has_qblock) {
-                qblock.unpack(m.eights, thread % 32, [] { return !shared().aborted; });
-            }
-        }
-        return m;
     }
 
     static FN float add_scaled(float sum, float part, float scale) {
@@ -327,18 +337,17 @@ struct Contraction {
     }
 
     static FN void multiply_weights(const Weights &m, const Share &x, float *sums) {
-        float parts[QUADS][2][4] = {};
+        float chains[QUADS][4] = {};
 #pragma unroll
-        for (int i = 0; i < WIDTH * QUADS; i++) {
-            const int quad = i % QUADS, j = i / QUADS;
-            const uint4 a = m.eights[j];
-            mma<W>(parts[quad][j % 2], a.x, a.y, a.z, a.w, x.pairs[quad][j].x, x.pairs[quad][j].y);
+        for (int i = 0; i < STEPS * QUADS; i++) {
+            const int quad = i % QUADS, step = i / QUADS;
+            const u32 *b = &x.pairs[quad][step / 2][step % 2 * 2];
+            mma<W>(chains[quad], m.steps[step], b[0], b[1]);
         }
 #pragma unroll
         for (int quad = 0; quad < QUADS; quad++) {
-            const float(*c)[4] = parts[quad];
-            sums[quad] =
-                add_scaled(sums[quad], (c[0][0] + c[0][3]) + (c[1][0] + c[1][3]), x.scales[quad]);
+            sums[quad] = add_scaled(sums[quad], chains[quad][0], x.scales[quad]);
+            sums[quad] = add_scaled(sums[quad], chains[quad][3], x.scales[quad]);
         }
     }
 
@@ -346,18 +355,18 @@ struct Contraction {
     // garbage that nothing reads.
     template <class QBlock>
     static FN void multiply_qblocks(const QBlock *qblocks, const WholeShare &x, float (*sums)[4]) {
-        constexpr int CHAINS = QBlock::GROUPS == 4 ? 4 : 2;
+        constexpr int CHAINS = QBlock::SCALES_SUMS ? QBlock::GROUPS : 1;
         float parts[GANG / 2][HALVES][CHAINS][4] = {};
 #pragma unroll
         for (int i = 0; i < GANG / 2 * 4; i++) {
-            const int twin = i % (GANG / 2), turn = i / (GANG / 2), j = turn % 2 * 2 + turn / 2;
+            const int twin = i % (GANG / 2), j = i / (GANG / 2);
             const uint4 a = qblocks[2 * twin].pairs(j), b = qblocks[2 * twin + 1].pairs(j);
 #pragma unroll
             for (int half = 0; half < HALVES; half++) {
-                const uint4 v = x.pairs[half][j];
-                float *c = parts[twin][half][j * CHAINS / 4];
-                mma<W>(c, a.x, b.x, a.z, b.z, v.x, v.y);
-                mma<W>(c, a.y, b.y, a.w, b.w, v.z, v.w);
+                const u32 *v = x.pairs[half][j];
+                float(*c)[4] = parts[twin][half];
+                mma<W>(c[2 * j * CHAINS / 8], a.x, b.x, a.y, b.y, v[0], v[1]);
+                mma<W>(c[(2 * j + 1) * CHAINS / 8], a.z, b.z, a.w, b.w, v[2], v[3]);
             }
         }
 #pragma unroll
@@ -365,9 +374,8 @@ struct Contraction {
             const int tile = i % GANG, at = i / GANG % (2 * HALVES),
                       chain = i / GANG / (2 * HALVES);
             if (at % 2 < ROWS) {
-                sums[tile][at] =
-                    fmaf(parts[tile / 2][at / 2][chain][tile % 2 * 2 + at % 2],
-                         qblocks[tile].scale(chain * QBlock::GROUPS / CHAINS), sums[tile][at]);
+                sums[tile][at] = fmaf(parts[tile / 2][at / 2][chain][tile % 2 * 2 + at % 2],
+                                      qblocks[tile].scale(chain), sums[tile][at]);
             }
         }
     }

@@ -14,6 +14,12 @@ template <class QBlock> FN void expand_qblock(const matrix_slice &s, u32 index) 
     uint4 values[4];
     qblock.read((const char *)s.qblocks + (i64)index * QBlock::BYTES, lane_id());
     unpack_scaled(qblock, values);
+#pragma unroll
+    for (uint4 &v : values) {
+        u32 pairs[4] = {v.x, v.y, v.z, v.w};
+        exchange_in_quad(pairs);
+        v = make_uint4(pairs[0], pairs[1], pairs[2], pairs[3]);
+    }
     wait_for_last_launch();
     uint4 *to = (uint4 *)((bf16 *)s.plain + row * s.pitch + index % across * QBLOCK_COLUMNS);
 #pragma unroll

@@ -1,9 +1,5 @@
-// Unpacks weights for the tensor cores. A lane reads its share of a qblock, and gets eight of its
-// columns at a time as four pairs of bf16. Quantised codes become exact, and are scaled later.
-
-FN uint4 eight_or_zeros(const void *from, bool valid) {
-    return valid ? *(const uint4 *)from : make_uint4(0, 0, 0, 0);
-}
+// Unpacks weights for the tensor cores. A lane reads its share of a qblock, and gets four pairs of
+// bf16 for each 32 columns. Quantised codes become exact, and are scaled later.
 
 // a x b + c on pairs of bf16.
 FN u32 fma_pair(u32 a, u32 b, u32 c) {
@@ -29,6 +25,7 @@ FN u32 word_of(const uint4 &v, int at) {
 
 struct Packed {
     static constexpr int BYTES = PACKED_BYTES, GROUPS = 0;
+    static constexpr int PAIRS = QBLOCK_COLUMNS / 8; // Of a lane.
     uint4 lows[2], highs;
     u32 offset;
     u64 patches;
@@ -41,16 +38,32 @@ struct Packed {
         patches = trailer->patches;
     }
 
-    // Reads and decodes only the eight from the lane's code `at`.
-    FN void load_eight(const char *qblock, int lane, int at, float (&values)[8]) {
-        const uint2 low = *(const uint2 *)((const u32 *)qblock + part_word(12, 8, lane, at));
+    // A lane's pair `i`, from the words that hold its parts.
+    FN u32 pair(u32 low, u32 high, int i) const {
+        return offset + __byte_perm(low, packed_highs(high, i / 2 % 2), i % 2 ? 0x7351 : 0x6240);
+    }
+
+    // Reads and decodes only eight neighbours: pair `i` of each of the row's lanes.
+    FN void load_eight(const char *qblock, int row, int i, float (&values)[8]) {
+        const u32 *words = (const u32 *)qblock;
         const uint4 trailer = plane_of(qblock, 3, 0);
-        lows[0].x = low.x, lows[0].y = low.y;
-        highs.x = ((const u32 *)qblock)[part_word(12, 4, lane, at)];
-        offset = (__byte_perm(trailer.x, trailer.y, lane / 4) & 0xff) * 0x800080u;
+        offset = (__byte_perm(trailer.x, trailer.y, row) & 0xff) * 0x800080u;
         patches = (u64)trailer.w << 32 | trailer.z;
         u32 pairs[4];
-        decode(pairs, lane, at / 8, [] { return true; });
+#pragma unroll
+        for (int t = 0; t < 4; t++) {
+            pairs[t] = pair(words[part_word(12, 8, 4 * row + t, 2 * i)],
+                            words[part_word(12, 4, 4 * row + t, 2 * i)], i);
+        }
+        if (patches & 1) {
+#pragma unroll
+            for (int t = 0; t < 4; t++) {
+                pairs[t] = __ldg(
+                    (const u32 *)(packed_spill(patches) + (4 * row + t) * 32 + spill_place(2 * i)));
+            }
+        } else {
+            apply_patches<PAIRS>(pairs, 4 * row * PAIRS + i);
+        }
 #pragma unroll
         for (int e = 0; e < 8; e++) {
             values[e] = ::unpack((const bf16 *)nullptr, pairs, e);
@@ -59,49 +72,46 @@ struct Packed {
 
     // `trusted` says whether the qblock's bytes were whole, so that a spill's address is one.
     template <class Trusted> FN void unpack(uint4 (&out)[4], int lane, Trusted trusted) const {
-        u32 pairs[16];
-        decode(pairs, lane, 0, trusted);
+        u32 pairs[PAIRS];
+#pragma unroll
+        for (int i = 0; i < PAIRS; i++) {
+            pairs[i] = pair(word_of(lows[i / 8], i / 2 % 4), word_of(highs, i / 4), i);
+        }
+        if ((u32)patches & 7) {
+            mend(pairs, lane, trusted);
+        }
 #pragma unroll
         for (int j = 0; j < 4; j++) {
             out[j] = make_uint4(pairs[4 * j], pairs[4 * j + 1], pairs[4 * j + 2], pairs[4 * j + 3]);
         }
     }
 
-    // What was read begins at the lane's eight `first`.
-    template <int N, class Trusted>
-    FN void decode(u32 (&pairs)[N], int lane, int first, Trusted trusted) const {
+    template <class Trusted> FN void mend(u32 (&pairs)[PAIRS], int lane, Trusted trusted) const {
+        if (!(patches & 1)) {
+            apply_patches<1>(pairs, lane * PAIRS);
+        } else if (trusted()) {
+            uint4 own[4];
 #pragma unroll
-        for (int i = 0; i < N; i++) {
-            pairs[i] = offset + __byte_perm(word_of(lows[i / 8], i / 2 % 4),
-                                            packed_highs(word_of(highs, i / 4), i / 2 % 2),
-                                            i % 2 ? 0x7351 : 0x6240);
-        }
-        if ((u32)patches & 7) {
-            mend(pairs, lane, first, trusted);
+            for (int j = 0; j < 4; j++) {
+                own[j] = __ldg((const uint4 *)packed_spill(patches) + 4 * lane + j);
+            }
+#pragma unroll
+            for (int i = 0; i < PAIRS; i++) {
+                const int at = spill_place(2 * i) / 2;
+                pairs[i] = word_of(own[at / 4], at % 4);
+            }
         }
     }
 
-    template <int N, class Trusted>
-    FN void mend(u32 (&pairs)[N], int lane, int first, Trusted trusted) const {
-        if (patches & 1) {
-            const uint4 *own = (const uint4 *)packed_spill(patches) + lane / 4 * 16 + lane % 4;
-            if (trusted()) {
-#pragma unroll
-                for (int j = 0; j < N / 4; j++) {
-                    const uint4 v = __ldg(own + 4 * (first + j));
-                    pairs[4 * j] = v.x, pairs[4 * j + 1] = v.y;
-                    pairs[4 * j + 2] = v.z, pairs[4 * j + 3] = v.w;
-                }
-            }
-            return;
-        }
+    // Among the qblock's pairs, these lie APART from each other, from `first` on.
+    template <int APART, int N> FN void apply_patches(u32 (&pairs)[N], int first) const {
 #pragma unroll 1
         for (int which = (u32)patches >> 1 & 3; which-- > 0;) {
             const u32 patch = packed_patch(patches, which), shift = 7 + (patch >> 8 & 1) * 16;
-            const u32 own = (patch >> 9) - lane * 16 - first * 4;
+            const u32 own = (patch >> 9) - first;
 #pragma unroll
             for (int i = 0; i < N; i++) {
-                if (own == i) {
+                if (own == i * APART) {
                     pairs[i] = mask_or(pairs[i], ~(0xffu << shift), (patch & 0xff) << shift);
                 }
             }
@@ -109,16 +119,16 @@ struct Packed {
     }
 };
 
-// A lane's share of a qblock of N groups. Its weights are pairs(j) times scale(j * GROUPS / 4).
+// A lane's share of a qblock of N groups. Its weights are pairs(j), each times the scale of its
+// group.
 template <format_kind KIND, int N> struct Quantized {
     static constexpr int BITS = format_table[KIND].bits, BYTES = qblock_bytes({KIND, N});
     static constexpr code_map MAP = format_table[KIND].map;
     static constexpr scale_type SCALE = format_table[KIND].scale,
                                 OFFSET = format_table[KIND].offset;
-    static constexpr int GROUPS = N < 4 ? N : 4; // Those in which a lane has columns.
-    // Whether a product's sums can be scaled: an mma adds up four lanes, which then have one scale.
-    // If not, the pairs are the weights, rounded.
-    static constexpr bool SCALES_SUMS = N <= 4 && !OFFSET;
+    static constexpr int GROUPS = N;
+    // Whether a product's sums can be scaled. If not, the pairs are the weights, rounded.
+    static constexpr bool SCALES_SUMS = !OFFSET;
     static constexpr u32 NEGATED = 0x80008000;
     u32 codes[BITS];
     stored_scale scales[GROUPS], offsets[GROUPS];
@@ -127,10 +137,10 @@ template <format_kind KIND, int N> struct Quantized {
         return (exponent + 127) * 0x800080u;
     }
 
-    FN void read_scale(const char *qblock, int lane, int own, int group) {
-        scales[own] = qblock_scale({KIND, N}, 0, qblock, lane / 4, group);
+    FN void read_scale(const char *qblock, int row, int own, int group) {
+        scales[own] = qblock_scale({KIND, N}, 0, qblock, row, group);
         if constexpr (OFFSET != SCALE_NONE) {
-            offsets[own] = qblock_scale({KIND, N}, 1, qblock, lane / 4, group);
+            offsets[own] = qblock_scale({KIND, N}, 1, qblock, row, group);
         }
     }
 
@@ -150,27 +160,30 @@ template <format_kind KIND, int N> struct Quantized {
         }
 #pragma unroll
         for (int g = 0; g < GROUPS; g++) {
-            read_scale(qblock, lane, g, N <= 4 ? g : 2 * g + lane % 4 / 2);
+            read_scale(qblock, lane / 4, g, g);
         }
     }
 
-    // As in Packed. The eight take the place of the lane's first.
-    FN void load_eight(const char *qblock, int lane, int at, float (&values)[8]) {
-        if constexpr (BITS == 8) {
-            const uint2 v = *(const uint2 *)((const u32 *)qblock + part_word(8, 8, lane, at));
-            codes[0] = v.x, codes[1] = v.y;
-        }
+    // As in Packed. Each pair in turn takes the place of the lane's first.
+    FN void load_eight(const char *qblock, int row, int i, float (&values)[8]) {
+        read_scale(qblock, row, 0, group_of(0, i));
 #pragma unroll
-        for (int width = 4; width > 0; width /= 2) {
-            if (BITS & width) {
-                codes[part_start(BITS, width)] =
-                    ((const u32 *)qblock)[part_word(BITS, width, lane, at)] >>
-                    part_shift(width, at);
+        for (int t = 0; t < 4; t++) {
+#pragma unroll
+            for (int width = 8; width > 0; width /= 2) {
+                if (BITS & width) {
+                    codes[part_start(BITS, width)] =
+                        ((const u32 *)qblock)[part_word(BITS, width, 4 * row + t, 2 * i)] >>
+                        part_shift(width, 2 * i);
+                }
             }
+            weigh(0, 0, values[2 * t], values[2 * t + 1]);
         }
-        read_scale(qblock, lane, 0, (at * 4 + lane % 4 * 8) * N / QBLOCK_COLUMNS);
-        weigh(0,
-              [&](int i, float low, float high) { values[2 * i] = low, values[2 * i + 1] = high; });
+    }
+
+    // Of the lane's pair 4 j + i.
+    static FN int group_of(int j, int i) {
+        return (4 * j + i) * 8 * GROUPS / QBLOCK_COLUMNS;
     }
 
     static FN u32 shifted(u32 word, int left) {
@@ -212,7 +225,7 @@ template <format_kind KIND, int N> struct Quantized {
         }
         constexpr u32 FIXED = (MAP == CODES_TABLE ? 128 : format_table[KIND].zero) * 0x10001;
         const u32 zero = fma_pair(
-            SCALE == SCALE_F24 ? __byte_perm(scales[j * GROUPS / 4].bits, 0, 0x4040) : FIXED,
+            SCALE == SCALE_F24 ? __byte_perm(scales[group_of(j, i)].bits, 0, 0x4040) : FIXED,
             powers_of_two(127) | NEGATED, 0);
         if constexpr (MAP == CODES_TABLE) {
             const u32 bytes = __byte_perm(look_up(word), look_up(word >> 16), 0x400 + 0x101 * i);
@@ -229,21 +242,23 @@ template <format_kind KIND, int N> struct Quantized {
         return scale_value(SCALE, scales[group]) * (MAP == CODES_FLOAT ? 1 : 64);
     }
 
-    // The eight weights, as qblock_value gives them, two at a time.
-    template <class Take> FN void weigh(int j, Take take) const {
-        const float scale = level_scale(j * GROUPS / 4);
-        const float offset = OFFSET ? scale_value(OFFSET, offsets[j * GROUPS / 4]) : 0;
-#pragma unroll
-        for (int i = 0; i < 4; i++) {
-            const u32 pair = levels(j, i);
-            take(i, scale * unpack((const bf16 *)nullptr, &pair, 0) - offset,
-                 scale * unpack((const bf16 *)nullptr, &pair, 1) - offset);
-        }
+    // A pair's weights, as qblock_value gives them.
+    FN void weigh(int j, int i, float &low, float &high) const {
+        const float scale = level_scale(group_of(j, i));
+        const float offset = OFFSET ? scale_value(OFFSET, offsets[group_of(j, i)]) : 0;
+        const u32 pair = levels(j, i);
+        low = scale * unpack((const bf16 *)nullptr, &pair, 0) - offset;
+        high = scale * unpack((const bf16 *)nullptr, &pair, 1) - offset;
     }
 
     FN uint4 rounded(int j) const {
         u32 pairs[4];
-        weigh(j, [&](int i, float low, float high) { pairs[i] = pack<bf16>(low, high); });
+#pragma unroll
+        for (int i = 0; i < 4; i++) {
+            float low, high;
+            weigh(j, i, low, high);
+            pairs[i] = pack<bf16>(low, high);
+        }
         return make_uint4(pairs[0], pairs[1], pairs[2], pairs[3]);
     }
 
@@ -282,8 +297,8 @@ template <int KIND, int GROUPS, i64 PITCH> FN float load_coded(const bf16 *qbloc
     return qblocks_value(weight_format{(format_kind)KIND, GROUPS}, qblocks, PITCH, offset);
 }
 
-// Eight neighbours from `offset`, a multiple of 8, with one load for each part of a code and each
-// word of the trailer. Each thread may ask for any.
+// Eight neighbours from `offset`, a multiple of 8, with four loads for each part of a code and one
+// for each word of the trailer. Each thread may ask for any.
 template <int KIND, int GROUPS, i64 PITCH>
 FN void load_coded_eight(const bf16 *qblocks, i64 offset, float (&values)[8]) {
     typedef Unpacker<KIND, GROUPS> QBlock;
@@ -292,8 +307,7 @@ FN void load_coded_eight(const bf16 *qblocks, i64 offset, float (&values)[8]) {
     const char *own =
         (const char *)qblocks +
         (row / QBLOCK_ROWS * (PITCH / QBLOCK_COLUMNS) + column / QBLOCK_COLUMNS) * QBlock::BYTES;
-    const int lane = row % QBLOCK_ROWS * 4 + column / 8 % 4, at = column / 32 % 4 * 8;
-    QBlock().load_eight(own, lane, at, values);
+    QBlock().load_eight(own, row % QBLOCK_ROWS, column % QBLOCK_COLUMNS / 8, values);
 }
 
 // The same as four pairs of bf16: rounded, or if the format is lossless, as they were stored.

@@ -1,9 +1,5 @@
 // Reducers. Each lane accumulates its own terms. `join` takes in another lane's accumulator, and
 // `merge` one from memory.
-template <class T> FN T from_partner(T value, int distance) {
-    return __shfl_xor_sync(ALL_LANES, value, distance);
-}
-
 struct Reduce_sum {
     float total = 0;
 

@@ -32,6 +32,7 @@ struct Cursor {
 // The shuffle shows the compiler that the lanes agree, which saves it a loop over them.
 FN void ring_init() {
     shared().address = shared_address(&shared());
+    shared().zeros = make_uint4(0, 0, 0, 0);
     const int warp = __shfl_sync(ALL_LANES, warp_id(), 0);
 #pragma unroll
     for (int first = 0; first < RING_SLOTS; first += THREADS / 32) {

@@ -60,17 +60,12 @@ template <class QBlock, int ACROSS, int SLOT> struct CodedTile {
 #pragma unroll
         for (int i = 0; i < ACROSS; i++) {
             QBlock qblock;
-            uint4 eights[4];
+            uint4 pairs[4];
             qblock.read(rows(row) + i * QBlock::BYTES, lane_id());
-            unpack_scaled(qblock, eights);
+            unpack_scaled(qblock, pairs);
 #pragma unroll
-            for (int j = 0; j < 4; j++) {
-                u32 pairs[4] = {eights[j].x, eights[j].y, eights[j].z, eights[j].w};
-                exchange_in_quad(pairs);
-#pragma unroll
-                for (int k = 0; k < 4; k++) {
-                    words[i * 16 + j * 4 + k] = pairs[k];
-                }
+            for (int k = 0; k < 16; k++) {
+                words[i * 16 + k] = word_of(pairs[k / 4], k % 4);
             }
         }
     }

@@ -163,27 +163,6 @@ template <int ROWS> struct Softmax {
     }
 };
 
-// The lower lane gives `high` for the upper lane's `low`.
-FN void trade(u32 &low, u32 &high, bool upper, int distance) {
-    const u32 got = from_partner(upper ? low : high, distance);
-    low = upper ? got : low;
-    high = upper ? high : got;
-}
-
-// Transposes four words among the four lanes of a quad. In an atom's layout a lane has a pair of
-// each of four squares, and in memory it has the eight neighbours of one.
-FN void exchange_in_quad(u32 (&words)[4]) {
-#pragma unroll
-    for (int distance = 1; distance <= 2; distance *= 2) {
-        const bool upper = thread_id() & distance;
-#pragma unroll
-        for (int pair = 0; pair < 2; pair++) {
-            const int low = pair * (3 - distance);
-            trade(words[low], words[low + distance], upper, distance);
-        }
-    }
-}
-
 // A vector of WIDTH elements from or for an atom's layout. For four, two lanes trade a pair each.
 template <int WIDTH, int N> FN void exchange(u32 (&words)[N]) {
     if constexpr (WIDTH == 8) {

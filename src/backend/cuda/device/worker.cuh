@@ -7,6 +7,7 @@
 struct Shared {
     char ring[RING_SLOTS][SLOT_BYTES];
     char scratch[SCRATCH_BYTES];
+    uint4 zeros; // What ldmatrix reads past the end of a matrix's row.
 #if CLUSTER
     u32 held[HELD_WORDS];
 #endif
