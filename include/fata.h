@@ -90,6 +90,10 @@ FATA_API const char *fata_token_bytes(const fata_tokenizer *tokenizer, int32_t t
 FATA_API int32_t fata_added_token(const fata_tokenizer *tokenizer, const char *text, size_t length);
 
 FATA_API bool fata_has_chat_template(const fata_tokenizer *tokenizer);
+/* Replaces the model's chat templates by this Jinja source. A failure changes nothing. No other
+ * thread may use the tokenizer during the call. */
+FATA_API fata_status fata_set_chat_template(fata_tokenizer *tokenizer, const char *source,
+                                            size_t length, fata_error *err);
 
 /* Renders and encodes a chat. `json` is an object with the template's variables: `messages`, and
  * any others such as `tools`. `add_generation_prompt` is true unless it is given. With

@@ -382,6 +382,7 @@ FALLIBLE: dict[str, tuple[Any, ...]] = {
         POINTER(c_void_p),
         POINTER(c_size_t),
     ),
+    "fata_set_chat_template": (c_void_p, c_char_p, c_size_t),
     "fata_tokenize_chat": (
         c_void_p,
         c_char_p,

@@ -99,6 +99,20 @@ bool fata_has_chat_template(const fata_tokenizer *t) {
     return t && (t->chat || t->chat_status != FATA_OK);
 }
 
+fata_status fata_set_chat_template(fata_tokenizer *t, const char *source, size_t length,
+                                   fata_error *err) {
+    REQUIRE(t);
+    REQUIRE(source);
+    chat_template *chat;
+    TRY(chat_template_new(source, length, &chat, err));
+    chat_template_close(t->chat);
+    free(t->control.text_from);
+    t->chat = chat;
+    t->chat_status = FATA_OK;
+    t->control = chat_template_control_tokens(chat, t->tokenizer);
+    return FATA_OK;
+}
+
 static fata_status read_variables(const char *text, size_t length, json **out, bool *continues,
                                   fata_error *err) {
     static const char key[] = "add_generation_prompt";

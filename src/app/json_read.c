@@ -7,6 +7,7 @@
 #include <math.h>
 #include <stdarg.h>
 
+#include "app/log.h"
 #include "app/memory.h"
 #include "app/raw_json.h"
 
@@ -80,6 +81,32 @@ strview document_print(json *value) {
 
 json *document_string(strview text) {
     return must(json_object_new_string_len(text.at, (int)text.length));
+}
+
+json *document_object(void) {
+    return must(json_object_new_object());
+}
+
+json *document_array(void) {
+    return must(json_object_new_array());
+}
+
+void document_set_text(json *object, const char *key, strview text) {
+    json_object_object_add(object, key, document_string(text));
+}
+
+void document_share(json *object, const char *key, json *value) {
+    if (value) {
+        json_object_object_add(object, key, json_object_get(value));
+    }
+}
+
+json *member_of(const json *object, const char *key) {
+    return json_object_object_get(object, key);
+}
+
+bool string_is(json *value, const char *text) {
+    return strview_equals(string_of(value), strview_of(text));
 }
 
 strview string_of(json *value) {
@@ -184,6 +211,26 @@ bool field_flag(fields *f, const char *key, bool fallback) {
     return value ? json_object_get_boolean(value) : fallback;
 }
 
+int field_word(fields *f, const char *key, const char *const *words, int fallback) {
+    json *value = field_any(f, key);
+    int count = 0;
+    for (; words[count]; count++) {
+        if (string_is(value, words[count])) {
+            return count;
+        }
+    }
+    if (value) {
+        buffer expected = {0};
+        for (int i = 0; i < count; i++) {
+            const char *before = i == 0 ? "" : i + 1 < count ? ", " : " or ";
+            fprintf(buffer_stream(&expected), "%s%s", before, words[i]);
+        }
+        field_mismatch(f, key, buffer_view(&expected).at);
+        buffer_close(&expected);
+    }
+    return fallback;
+}
+
 /* NaN for what is not a number. */
 static double real_of(const json *value) {
     bool is_number =
@@ -220,29 +267,58 @@ int64_t field_integer(fields *f, const char *key, int64_t min, int64_t max, int6
     return fallback;
 }
 
-static void check_unread_key(fields *f, const char *key, json *value, const ignored_key *ignored) {
+static void refuse_key(fields *f, const char *key) {
+    field_refuse(f, key, "is not supported");
+}
+
+/* The indices are left out of the path, so that all items of a list share one line. */
+static void log_key(fields *f, const char *key) {
+    char path[PATH_BYTES];
+    join(path, f, key);
+    size_t length = 0;
+    for (const char *at = path; *at; at++) {
+        path[length++] = *at;
+        at += *at == '[' ? strspn(at + 1, "0123456789") : 0;
+    }
+    log_once("ignoring the unknown key", (strview){path, length});
+}
+
+typedef void (*unknown_key_fn)(fields *f, const char *key);
+
+static void check_unread_key(fields *f, const char *key, json *value, const ignored_key *ignored,
+                             unknown_key_fn on_unknown) {
     while (ignored && ignored->key && strcmp(ignored->key, key) != 0) {
         ignored++;
     }
     if (!ignored || !ignored->key) {
-        field_refuse(f, key, "is not supported");
+        on_unknown(f, key);
     } else if (ignored->neutral) {
         json *neutral = json_tokener_parse(ignored->neutral);
-        if (!json_object_equal(value, neutral) && real_of(value) != real_of(neutral)) {
+        if (!neutral) {
+            refuse_key(f, key);
+        } else if (!json_object_equal(value, neutral) && real_of(value) != real_of(neutral)) {
             field_refuse(f, key, "is not supported, unless it is %s", ignored->neutral);
         }
         json_object_put(neutral);
     }
 }
 
-bool fields_finish(fields *f, const ignored_key *ignored) {
+static bool check_unread(fields *f, const ignored_key *ignored, unknown_key_fn on_unknown) {
     if (f->object) {
         json_object_iter member;
         json_object_object_foreachC(f->object, member) {
             if (member.val && !is_taken(f, member.key) && !f->error->status) {
-                check_unread_key(f, member.key, member.val, ignored);
+                check_unread_key(f, member.key, member.val, ignored, on_unknown);
             }
         }
     }
     return !f->error->status;
+}
+
+bool fields_finish(fields *f, const ignored_key *ignored) {
+    return check_unread(f, ignored, refuse_key);
+}
+
+bool fields_ignore_rest(fields *f, const ignored_key *ignored) {
+    return check_unread(f, ignored, log_key);
 }

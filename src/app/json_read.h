@@ -10,7 +10,7 @@
 #include "app/text.h"
 #include "app/values.h"
 
-enum { MAX_TAKEN_KEYS = 48, PATH_BYTES = 200 };
+enum { MAX_TAKEN_KEYS = 64, PATH_BYTES = 200 };
 
 typedef struct json_object json;
 
@@ -20,12 +20,21 @@ json *document_parse(strview text, const char *name, api_error *error);
 /* Serialises a value. The text is valid until the value is changed or printed again. */
 strview document_print(json *value);
 json *document_string(strview text);
+json *document_object(void);
+json *document_array(void);
+/* Sets a member to a string. */
+void document_set_text(json *object, const char *key, strview text);
+/* Sets a member to a value that the caller keeps too. NULL sets nothing. */
+void document_share(json *object, const char *key, json *value);
+/* NULL if the member is absent, or `object` is no object. */
+json *member_of(const json *object, const char *key);
+bool string_is(json *value, const char *text);
 /* The text of a string and the length of an array. A value of another type counts as empty. */
 strview string_of(json *value);
 size_t count_of(const json *value);
 
-/* A reader of one object. It records the keys that were read, so that fields_finish can refuse the
- * rest. */
+/* A reader of one object. It records the keys that were read, so that the rest can be refused or
+ * ignored. */
 typedef struct {
     json *object; /* NULL reads as an empty object. */
     api_error *error;
@@ -52,6 +61,8 @@ json *field_required(fields *f, const char *key, json_type type);
 /* NULL when absent. */
 const char *field_string(fields *f, const char *key);
 bool field_flag(fields *f, const char *key, bool fallback);
+/* Returns the index of the key's value in `words`, which ends with NULL. */
+int field_word(fields *f, const char *key, const char *const *words, int fallback);
 optional_real field_real(fields *f, const char *key, double min, double max);
 int64_t field_integer(fields *f, const char *key, int64_t min, int64_t max, int64_t fallback);
 
@@ -59,11 +70,16 @@ int64_t field_integer(fields *f, const char *key, int64_t min, int64_t max, int6
  * one, which asks for nothing. An example is {"best_of", "1"}. */
 typedef struct {
     const char *key;     /* NULL ends a table. */
-    const char *neutral; /* JSON text, or NULL to accept any value. */
+    const char *neutral; /* JSON text, NULL to accept any value, or NO_VALUE. */
 } ignored_key;
+
+#define NO_VALUE "null"
 
 /* Refuses each key that was neither read nor listed in `ignored`, which may be NULL. Returns
  * whether there is still no error. */
 bool fields_finish(fields *f, const ignored_key *ignored);
+/* As fields_finish, but such a key is only logged, once for the process. Clients send new keys
+ * sooner than servers learn them. */
+bool fields_ignore_rest(fields *f, const ignored_key *ignored);
 
 #endif

@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <limits.h>
 #include <poll.h>
+#include <pthread.h>
 #include <stdarg.h>
 #include <stdatomic.h>
 #include <stdlib.h>
@@ -10,11 +11,16 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "app/text.h"
+#include "app/buffer.h"
+#include "app/json_write.h"
+
+enum { MAX_ONCE_LINES = 256, ONCE_NAME_BYTES = 200 };
 
 /* These are global because stderr is. The descriptor is -1 until log_set_nonblocking. */
 static int log_descriptor = -1;
 static atomic_long dropped_lines;
+static pthread_mutex_t once_lock = PTHREAD_MUTEX_INITIALIZER;
+static char *once_lines[MAX_ONCE_LINES];
 
 /* O_NONBLOCK on stderr itself would also reach every process that shares it, so a pipe or a
  * terminal is opened anew. Files and sockets need only the poll before each write. */
@@ -83,6 +89,25 @@ void log_line(const char *format, ...) {
     vsnprintf(message, sizeof message, format, args);
     va_end(args);
     log_between("fata: ", message, strlen(message), "\n");
+}
+
+void log_once(const char *what, strview name) {
+    buffer text = {0};
+    fprintf(buffer_stream(&text), "%s ", what);
+    name.length = name.length < ONCE_NAME_BYTES ? name.length : ONCE_NAME_BYTES;
+    json_put_text(text.stream, name);
+    const char *line = buffer_view(&text).at;
+    pthread_mutex_lock(&once_lock);
+    int i = 0;
+    while (i < MAX_ONCE_LINES && once_lines[i] && strcmp(once_lines[i], line) != 0) {
+        i++;
+    }
+    if (i < MAX_ONCE_LINES && !once_lines[i]) {
+        once_lines[i] = strdup(line);
+        log_line("%s", line);
+    }
+    pthread_mutex_unlock(&once_lock);
+    buffer_close(&text);
 }
 
 void log_fallback(const fata_model *model, const char *logged) {

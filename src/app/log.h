@@ -3,10 +3,15 @@
 #ifndef FATA_APP_LOG_H
 #define FATA_APP_LOG_H
 
+#include "app/text.h"
 #include "fata.h"
 
 /* Prints one line on stderr, after the program's name. */
 __attribute__((format(printf, 1, 2))) void log_line(const char *format, ...);
+
+/* Logs `what` and a client's `name` for something, unless this was logged before. Only the first
+ * 256 different lines are logged. Any thread may call it. */
+void log_once(const char *what, strview name);
 
 /* Prints whole lines on stderr, without the program's name. */
 void log_text(const char *text, size_t length);

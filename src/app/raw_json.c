@@ -103,6 +103,18 @@ void raw_json_zero_big_ints(strview text, buffer *out) {
     }
 }
 
+void raw_json_quote_big_ints(strview text, buffer *out) {
+    const char *copied = text.at;
+    for (strview next = next_token(&text); next.length > 0; next = next_token(&text)) {
+        if (is_big_int(next)) {
+            buffer_add(out, (strview){copied, (size_t)(next.at - copied)});
+            fprintf(buffer_stream(out), "\"%.*s\"", (int)next.length, next.at);
+            copied = text.at;
+        }
+    }
+    buffer_add(out, (strview){copied, (size_t)(text.at - copied)});
+}
+
 /* If a key repeats, its last value counts, as in json-c. */
 strview raw_json_member(strview object, const char *key) {
     strview found = strview_of("");

@@ -12,6 +12,8 @@ enum { MAX_JSON_DEPTH = 64 };
 bool raw_json_find_big_int(strview text, buffer *path);
 /* Copies the text with 0 in place of each big integer. */
 void raw_json_zero_big_ints(strview text, buffer *out);
+/* Copies the text with each big integer as a string of its digits. */
+void raw_json_quote_big_ints(strview text, buffer *out);
 /* Returns the text of the value under a key of an object, or an empty view if the key is absent. */
 strview raw_json_member(strview object, const char *key);
 /* Copies a value that json-c has accepted, keeping its numbers exact, as strict JSON on one

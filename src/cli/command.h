@@ -10,7 +10,7 @@ enum { MAX_TOKENS = 1 << 26 };
 /* The command line, parsed. Strings are borrowed from argv, and NULL when not given. */
 typedef struct {
     const char *model, *other;
-    const char *device, *profile, *weight_format, *lora;
+    const char *device, *profile, *weight_format, *lora, *tokenizer, *chat_template;
     int32_t threads, kv_tokens, max_context, ranks;
     bool no_megakernel, no_prefix_cache;
 
@@ -56,7 +56,7 @@ typedef struct {
     const flag *flags;
 } flag_group;
 
-enum { MAX_GROUPS = 2 };
+enum { MAX_GROUPS = 3 };
 
 /* Like every function of the command line, `check` and `run` log the cause before they return
  * false. */

@@ -28,6 +28,16 @@ static const flag flags[] = {
 
 const flag_group model_flags = {"Flags of the model", flags};
 
+static const flag text_flags[] = {
+    {"tokenizer", 0, "MODEL", "Take the tokenizer and chat template from this model", flag_text,
+     FIELD(tokenizer)},
+    {"chat-template", 0, "FILE", "Use this Jinja template for chats", flag_text,
+     FIELD(chat_template)},
+    {0},
+};
+
+const flag_group tokenizer_flags = {"Flags of the tokenizer", text_flags};
+
 static long mpirun_variable(const char *variable) {
     const char *text = getenv(variable);
     return text ? strtol(text, NULL, 10) : 0;
@@ -53,12 +63,27 @@ bool follow_model(const arguments *args) {
     return ok;
 }
 
+static bool load_chat_template(fata_tokenizer *tokenizer, const char *path) {
+    buffer source = {0};
+    fata_error err;
+    bool ok = buffer_read_file(&source, path);
+    if (ok) {
+        size_t length = strip_bom_and_crlf(source.bytes, source.length);
+        ok = fata_set_chat_template(tokenizer, source.bytes, length, &err) == FATA_OK ||
+             FAILURE("%s: %s", path, err.message);
+    }
+    buffer_close(&source);
+    return ok;
+}
+
 bool open_tokenizer(const arguments *args, fata_tokenizer **out) {
     progress bar = {0};
     fata_error err;
-    fata_status status = fata_tokenizer_open(args->model, progress_show, &bar, out, &err);
+    const char *name = args->tokenizer ? args->tokenizer : args->model;
+    fata_status status = fata_tokenizer_open(name, progress_show, &bar, out, &err);
     progress_end(&bar);
-    return succeeded(status, &err);
+    return succeeded(status, &err) &&
+           (!args->chat_template || load_chat_template(*out, args->chat_template));
 }
 
 bool open_model(const arguments *args, fata_model **out) {

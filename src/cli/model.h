@@ -6,6 +6,8 @@
 
 /* The flags of every command that runs a model. */
 extern const flag_group model_flags;
+/* The flags of the commands that chat, which open_tokenizer follows. */
+extern const flag_group tokenizer_flags;
 
 /* These flags of the group are also taken by commands that do not run a model. */
 // clang-format off

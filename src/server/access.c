@@ -84,20 +84,21 @@ bool access_check_origin(http_exchange *e, api_error *error) {
     return !origin;
 }
 
-static strview authorization_of(const http_exchange *e) {
-    const char *given = http_request_header(e, "Authorization");
+static strview header_of(const http_exchange *e, const char *name) {
+    const char *given = http_request_header(e, name);
     return strview_of(given ? given : "");
 }
 
 bool access_check_key(http_exchange *e, api_error *error) {
     const server_options *options = &e->server->options;
-    strview given = authorization_of(e);
-    if (!options->api_key || auth_has_key(options, given)) {
+    strview given = header_of(e, "Authorization");
+    strview key = header_of(e, KEY_HEADER);
+    if (!options->api_key || auth_has_key(options, given) || auth_is_key(options, key)) {
         return true;
     }
     http_add_header(e, "WWW-Authenticate", "Bearer");
     api_error_set(error, STATUS_UNAUTHORIZED, "%s",
-                  auth_is_bearer(given)
+                  auth_is_bearer(given) || key.length > 0
                       ? "the API key is wrong"
                       : "an API key is needed, as the header 'Authorization: Bearer KEY'");
     error->code = "invalid_api_key";
@@ -105,5 +106,6 @@ bool access_check_key(http_exchange *e, api_error *error) {
 }
 
 strview access_client(const http_exchange *e) {
-    return auth_credentials(authorization_of(e));
+    strview credentials = auth_credentials(header_of(e, "Authorization"));
+    return credentials.length > 0 ? credentials : header_of(e, KEY_HEADER);
 }

@@ -8,7 +8,8 @@
 #define BEARER "Bearer "
 
 /* Compares in constant time, which depends only on the lengths. */
-static bool is_same_secret(strview given, strview secret) {
+bool auth_is_key(const server_options *options, strview given) {
+    strview secret = strview_of(options->api_key);
     unsigned differs = given.length != secret.length;
     for (size_t i = 0; i < given.length; i++) {
         differs |= (unsigned char)(given.at[i] ^ secret.at[i % secret.length]);
@@ -26,8 +27,7 @@ static strview token_of(strview authorization) {
 }
 
 bool auth_has_key(const server_options *options, strview authorization) {
-    return auth_is_bearer(authorization) &&
-           is_same_secret(token_of(authorization), strview_of(options->api_key));
+    return auth_is_bearer(authorization) && auth_is_key(options, token_of(authorization));
 }
 
 strview auth_credentials(strview authorization) {
@@ -66,17 +66,21 @@ static bool announces_body(strview line) {
     return is_header(line, "Content-Length:") || is_header(line, "Transfer-Encoding:");
 }
 
+/* Empty if the line is another header. */
+static strview value_of(strview line, const char *name) {
+    return is_header(line, name)
+               ? strview_trim_end(strview_trim_start(strview_from(line, strlen(name))))
+               : strview_of("");
+}
+
 static bool is_keyless_upload(const server *s, strview head) {
-    static const char name[] = "Authorization:";
     bool has_body = false;
     bool has_key = false;
     while (head.length > 0) {
         strview line = take_line(&head);
         has_body |= announces_body(line);
-        if (is_header(line, name)) {
-            strview value = strview_trim_end(strview_trim_start(strview_from(line, strlen(name))));
-            has_key |= auth_has_key(&s->options, value);
-        }
+        has_key |= auth_has_key(&s->options, value_of(line, "Authorization:")) ||
+                   auth_is_key(&s->options, value_of(line, KEY_HEADER ":"));
     }
     return has_body && !has_key;
 }

@@ -11,9 +11,14 @@
 
 #include "server/state.h"
 
+/* Anthropic's clients send the key in this header. */
+#define KEY_HEADER "X-Api-Key"
+
+/* `options` must have an API key. */
+bool auth_is_key(const server_options *options, strview given);
+
 /* These three take the value of an Authorization header. */
 bool auth_is_bearer(strview authorization);
-/* `options` must have an API key. */
 bool auth_has_key(const server_options *options, strview authorization);
 /* The bearer token, or the whole value if it uses another scheme. */
 strview auth_credentials(strview authorization);

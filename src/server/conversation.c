@@ -3,7 +3,7 @@
 #include "app/json_write.h"
 #include "app/memory.h"
 #include "grammar/schema.h"
-#include "server/messages.h"
+#include "server/history.h"
 #include "server/ollama/context.h"
 #include "server/prompt.h"
 
@@ -210,30 +210,46 @@ static bool constrain(const reader *r, bool may_think) {
     return set_root(g, root, r->request->error);
 }
 
-/* Returns whether the last message is the assistant's and can be continued, which one that calls
- * tools cannot. */
-static bool ends_with_own_text(fields *request) {
-    fields last = fields_item(request, "messages", count_of(field_any(request, "messages")) - 1);
-    return strcmp(string_of(field_any(&last, "role")).at, "assistant") == 0 &&
-           count_of(field_any(&last, "tool_calls")) == 0;
+static void set_flag(json *chat, const char *key, bool value) {
+    json_object_object_add(chat, key, must(json_object_new_boolean(value)));
 }
 
-static bool render(const reader *r, const served_model *s, json *messages, json *tools) {
+/* What the request's own variables say comes first. DeepSeek's templates read `thinking`. */
+static void add_thinking(json *chat, const served_model *s, const conversation *c) {
+    static const char *const switches[] = {"enable_thinking", "thinking"};
+    for (size_t i = 0; i < sizeof switches / sizeof *switches; i++) {
+        if (c->thinking != THINK_DEFAULT && !member_of(chat, switches[i])) {
+            set_flag(chat, switches[i], c->thinking == THINK_YES);
+        }
+    }
+    reasoning_effort effort = traits_nearest_effort(&s->traits, c->effort);
+    if (effort != EFFORT_DEFAULT && !member_of(chat, "reasoning_effort")) {
+        document_set_text(chat, "reasoning_effort", strview_of(effort_name(effort)));
+    }
+}
+
+void conversation_read_effort(conversation *c, fields *f, const char *key) {
+    int place = field_word(f, key, effort_names, -1);
+    c->effort = place < 0 ? c->effort : EFFORT_NONE + (unsigned)place;
+    if (c->effort != EFFORT_DEFAULT && c->thinking == THINK_DEFAULT) {
+        c->thinking = c->effort == EFFORT_NONE ? THINK_NO : THINK_YES;
+    }
+}
+
+static bool render(const reader *r, const served_model *s, json *tools, bool inlines_tools) {
     const conversation *c = r->asked;
-    json *chat = c->variables ? json_object_get(c->variables) : must(json_object_new_object());
-    json_object_object_add(chat, "messages", json_object_get(messages));
-    if (tools) {
-        json_object_object_add(chat, "tools", json_object_get(tools));
+    json *chat = c->variables ? json_object_get(c->variables) : document_object();
+    document_share(chat, "messages", c->messages);
+    document_share(chat, "tools", tools);
+    add_thinking(chat, s, c);
+    if (c->continues) {
+        set_flag(chat, "continue_final_message", true);
     }
-    if (c->thinking != THINK_DEFAULT) {
-        json_object_object_add(chat, "enable_thinking",
-                               json_object_new_boolean(c->thinking == THINK_YES));
+    if (c->omits_generation_prompt) {
+        set_flag(chat, "add_generation_prompt", false);
     }
-    api_error *error = r->request->error;
     token_list prompt = {0};
-    bool ok = c->continues && ends_with_own_text(r->request)
-                  ? prompt_continue(s, chat, &prompt, error)
-                  : prompt_render(s, chat, &prompt, error);
+    bool ok = history_render(s, chat, inlines_tools, &prompt, r->request->error);
     if (ok && c->context.count > 0) {
         context_continue_chat(s, c->context, chat, &prompt);
     }
@@ -259,7 +275,7 @@ static void choose_markers(request_params *params, const served_model *s) {
 }
 
 bool conversation_read(request_params *params, const served_model *s, conversation *c,
-                       fields *request, const ignored_key *ignored) {
+                       fields *request) {
     reader r = {.params = params, .asked = c, .request = request};
     json *tools = read_tools(&r);
     bool inlines = s->call_format == CALLS_NONE;
@@ -268,8 +284,6 @@ bool conversation_read(request_params *params, const served_model *s, conversati
                                                   : s->call_format;
     params->parser_config.one_call = c->one_call;
     choose_markers(params, s);
-    json *messages = messages_read(request, inlines, tools);
-    bool ok = fields_finish(request, ignored) && render(&r, s, messages, inlines ? NULL : tools);
-    json_object_put(messages);
-    return ok && constrain(&r, read_prompt_end(params, s));
+    return !request->error->status && render(&r, s, tools, inlines) &&
+           constrain(&r, read_prompt_end(params, s));
 }

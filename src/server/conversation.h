@@ -11,21 +11,25 @@ typedef enum { THINK_DEFAULT, THINK_YES, THINK_NO } thinking;
 
 /* The options of a chat that each API names in its own way. All pointers are borrowed. */
 typedef struct {
+    json *messages; /* As in messages.h. They are changed. */
     tool_choice tool_choice;
     const char *named_tool; /* The only one that may be called, or NULL. */
     bool one_call;
-    bool continues; /* If the last message is the assistant's, the reply continues it. */
+    bool continues; /* The reply continues the last message. */
+    bool omits_generation_prompt;
     reply_format format;
     fields schema;
     thinking thinking;
+    reasoning_effort effort;
     json *variables;    /* The template's extra variables (chat_template_kwargs), or NULL. */
     token_list context; /* Ollama's `context`: the tokens of earlier turns. */
 } conversation;
 
-/* Reads the request's `messages` and `tools`, refuses each unread key that is not in `ignored`, and
- * adds the prompt to `params`. */
+/* Reads a word such as "low" under `key`. It also turns thinking on or off, unless that is set. */
+void conversation_read_effort(conversation *c, fields *f, const char *key);
+/* Reads the request's `tools`, which are in OpenAI's form, and adds the prompt to `params`. */
 bool conversation_read(request_params *params, const served_model *s, conversation *c,
-                       fields *request, const ignored_key *ignored);
+                       fields *request);
 /* For a prompt without a chat template: only compiles the response format to a grammar. */
 bool conversation_constrain(request_params *params, conversation *c, api_error *error);
 

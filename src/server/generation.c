@@ -16,6 +16,7 @@
 #include "app/memory.h"
 #include "grammar/matcher.h"
 #include "server/access.h"
+#include "server/messages.h"
 
 enum { MAX_UNSENT_MB = 64 };
 /* With this many sequences in the engine, a free batch row never has to wait for the event loop. */
@@ -89,16 +90,20 @@ static void abandon(void *user) {
     }
 }
 
-static void fail(generation *g) {
-    if (g->exchange) {
-        http_reply_error(g->exchange, &g->error);
-        abandon(g);
-    }
-}
-
 static void send_output(generation *g) {
     http_write_chunk(g->exchange, buffer_view(&g->output));
     buffer_clear(&g->output);
+}
+
+static void fail(generation *g) {
+    if (g->exchange) {
+        if (g->exchange->is_streaming && g->handlers->put_stream_failure) {
+            g->handlers->put_stream_failure(buffer_stream(&g->output), &g->response, &g->error);
+            send_output(g);
+        }
+        http_reply_error(g->exchange, &g->error);
+        abandon(g);
+    }
 }
 
 static void finish(generation *g) {
@@ -150,6 +155,20 @@ static bool wants_reply(const generation *g) {
     return g->response.params.max_tokens != 0;
 }
 
+/* `queued_bytes` is what the choice's events held before the token. */
+static void count_token(choice *c, const request_params *params, int32_t token,
+                        size_t queued_bytes) {
+    const event_queue *q = &c->parser.events;
+    c->token_count++;
+    c->last_token = token;
+    if (q->bytes > queued_bytes && q->at[q->count - 1].kind == FATA_EVENT_REASONING) {
+        c->reasoning_tokens = c->token_count;
+    }
+    if (params->returns_tokens) {
+        token_list_add(&c->tokens, (token_list){&token, 1});
+    }
+}
+
 /* Passes a token's text to the choice's parser, and then the marker `found` unless that is MARKS.
  * `token` is -1 for text that the engine releases without a new token. */
 static void handle_delta(sequence *seq, int32_t token, strview text, marker found) {
@@ -164,12 +183,13 @@ static void handle_delta(sequence *seq, int32_t token, strview text, marker foun
         m->reply_tokens++;
     }
     if (g->exchange && wants_reply(g)) {
+        size_t queued_bytes = seq->choice->parser.events.bytes;
         output_parser_push(&seq->choice->parser, text);
         if (found < MARKS) {
             output_parser_push_marker(&seq->choice->parser, found);
         }
-        if (g->response.params.returns_context && token >= 0) {
-            token_list_add(&seq->choice->tokens, (token_list){&token, 1});
+        if (token >= 0) {
+            count_token(seq->choice, &g->response.params, token, queued_bytes);
         }
         send_delta(seq);
     }
@@ -212,6 +232,7 @@ static void count_usage(generation *g, const sequence *seq) {
         g->server->metrics.cached_tokens += request->cached_tokens;
     }
     resp->reply_tokens += wants_reply(g) ? request->token_count : 0;
+    resp->reasoning_tokens += seq->choice->reasoning_tokens;
     resp->prompt_ms += request->prompt_ms;
     resp->decode_ms += request->decode_ms;
 }
@@ -234,6 +255,8 @@ static void handle_end(void *target, int32_t number, strview text) {
         output_parser_finish(&seq->choice->parser);
         seq->choice->has_ended = true;
         seq->choice->hit_token_limit = seq->request.finish == FATA_FINISH_LENGTH || !wants_reply(g);
+        int32_t matched = seq->request.matched_stop;
+        seq->choice->matched_stop = matched < 0 ? NULL : g->response.params.stops[matched];
         send_delta(seq);
     }
     g->sequences[seq->choice->index] = NULL;
@@ -305,6 +328,21 @@ static void on_end(void *user) {
     mailbox_post(seq->owner->server->mail, handle_end, seq, 0, strview_of(""));
 }
 
+/* Agents shorten their chat when they find certain words in an error. These are Anthropic's words
+ * and OpenAI's, with OpenAI's code. */
+static void refuse(generation *g, const encoded_prompt *prompt, fata_status status,
+                   const fata_error *err) {
+    int32_t context = fata_info(g->response.served->model)->context;
+    if (prompt->count >= (size_t)context) {
+        api_error_set(&g->error, STATUS_BAD_REQUEST,
+                      "prompt is too long: %zu tokens > %d maximum. This model's maximum context "
+                      "length is %d tokens: %s",
+                      prompt->count, context - 1, context, err->message);
+        g->error.code = "context_length_exceeded";
+    }
+    api_error_check(&g->error, "", status, err);
+}
+
 static bool submit(generation *g, int index) {
     response *resp = &g->response;
     const served_model *s = resp->served;
@@ -342,11 +380,14 @@ static bool submit(generation *g, int index) {
         .on_mask = seq->matcher ? on_mask : NULL,
         .stops_apply = stops_apply,
         .cache_salt = buffer_view(&params->cache_salt).at,
+        .stop_tokens = params->stop_tokens.tokens,
+        .stop_token_count = params->stop_tokens.count,
+        .min_tokens = params->min_tokens,
     };
     fata_error err;
-    if (!api_error_check(&g->error, "", fata_submit(s->model, &seq->request, &err), &err)) {
-        bool is_long = prompt->count >= (size_t)fata_info(s->model)->context;
-        g->error.code = is_long ? "context_length_exceeded" : NULL;
+    fata_status status = fata_submit(s->model, &seq->request, &err);
+    if (status != FATA_OK) {
+        refuse(g, prompt, status, &err);
         sequence_free(seq);
         return false;
     }
@@ -403,6 +444,10 @@ static void admit(generation *g) {
     server *s = g->server;
     response *resp = &g->response;
     int count = resp->params.prompt_count * resp->params.choices_per_prompt;
+    resp->params.streams &= g->handlers->put_stream_end != NULL;
+    if (!g->handlers->put_delta) {
+        return;
+    }
     if (!check_replies(s, count, &g->error)) {
         fail(g);
         return;
@@ -427,6 +472,10 @@ static void handle_params(void *target, int32_t is_good, strview bytes) {
     }
     if (g->exchange && g->response.params.streams) {
         http_begin_stream(g->exchange);
+        if (g->handlers->put_stream_start) {
+            g->handlers->put_stream_start(buffer_stream(&g->output), &g->response);
+            send_output(g);
+        }
     }
     if (g->running == 0) {
         finish(g);
@@ -437,7 +486,7 @@ static void read_params(void *user) {
     generation *g = user;
     fields request = {.error = &g->error};
     if (!g->is_abandoned) {
-        request.object = document_parse(http_body_view(g->body), "the body", &g->error);
+        request.object = messages_parse_body(http_body_view(g->body), &g->error);
     }
     evbuffer_free(g->body);
     bool is_good =

@@ -115,6 +115,12 @@ static const char *method_name(enum evhttp_cmd_type method) {
     return "OTHER";
 }
 
+static api_kind api_of(strview path) {
+    return strview_starts_with(path, strview_of("/api/"))          ? API_OLLAMA
+           : strview_starts_with(path, strview_of("/v1/messages")) ? API_ANTHROPIC
+                                                                   : API_OPENAI;
+}
+
 http_exchange *http_exchange_new(server *s, struct evhttp_request *request) {
     const char *path = evhttp_uri_get_path(evhttp_request_get_evhttp_uri(request));
     path = path ? path : "";
@@ -126,7 +132,7 @@ http_exchange *http_exchange_new(server *s, struct evhttp_request *request) {
         .method = method_name(evhttp_request_get_command(request)),
         .path = path,
         .route = "other",
-        .api = strview_starts_with(strview_of(path), strview_of("/api/")) ? API_OLLAMA : API_OPENAI,
+        .api = api_of(strview_of(path)),
         .begun = now_seconds(),
     };
     s->exchanges++;
@@ -242,11 +248,8 @@ void http_end_stream(http_exchange *e) {
 void http_reply_error(http_exchange *e, const api_error *error) {
     fputs(" error=", buffer_stream(&e->note));
     json_put_text(e->note.stream, strview_of(error->message));
-    bool is_event = e->is_streaming && e->api == API_OPENAI;
     buffer body = {0};
-    fputs(is_event ? "data: " : "", buffer_stream(&body));
-    put_api_error(body.stream, e->api, error);
-    fputs(is_event ? "\n\n" : "\n", body.stream);
+    put_api_error(buffer_stream(&body), e->api, error, e->is_streaming);
     if (e->is_streaming) {
         e->status = error->status;
         http_write_chunk(e, buffer_view(&body));

@@ -1,179 +1,250 @@
 #include "server/messages.h"
 
-#include "app/memory.h"
-#include "server/markers.h"
+#include "app/raw_json.h"
+
+#define OMITTED_NOTE "[An attachment that is not text was left out.]"
+
+/* `part` is a view into `text`. */
+static json *parse_quoting(strview text, strview part, const char *name, api_error *error) {
+    size_t start = (size_t)(part.at - text.at);
+    buffer quoted = {0};
+    buffer_add(&quoted, (strview){text.at, start});
+    raw_json_quote_big_ints(part, &quoted);
+    buffer_add(&quoted, strview_from(text, start + part.length));
+    json *value = document_parse(buffer_view(&quoted), name, error);
+    buffer_close(&quoted);
+    return value;
+}
+
+json *messages_parse_body(strview body, api_error *error) {
+    json *request = document_parse(body, "the body", error);
+    strview messages = request ? strview_of("") : raw_json_member(body, "messages");
+    if (messages.length > 0) {
+        request = parse_quoting(body, messages, "the body", &(api_error){0});
+        *error = request ? (api_error){0} : *error;
+    }
+    return request;
+}
 
 json *messages_add(json *messages, const char *role, strview content) {
-    json *message = must(json_object_new_object());
-    json_object_object_add(message, "role", document_string(strview_of(role)));
-    json_object_object_add(message, "content", document_string(content));
+    json *message = document_object();
+    document_set_text(message, "role", strview_of(role));
+    document_set_text(message, "content", content);
     json_object_array_add(messages, message);
     return message;
 }
 
-static const char *read_role(fields *f) {
-    static const char *const roles[] = {"system", "user", "assistant", "tool"};
-    const char *role = string_of(field_any(f, "role")).at;
+json *messages_last(json *messages) {
+    size_t count = count_of(messages);
+    return count > 0 ? json_object_array_get_idx(messages, count - 1) : NULL;
+}
+
+bool messages_end_with_reply(json *messages) {
+    json *last = messages_last(messages);
+    return message_has_role(last, "assistant") && !member_of(last, "tool_calls");
+}
+
+bool message_has_role(json *message, const char *role) {
+    return string_is(member_of(message, "role"), role);
+}
+
+strview message_text(json *message, const char *key) {
+    return string_of(member_of(message, key));
+}
+
+void message_set_reasoning(json *message, strview text) {
+    if (text.length > 0) {
+        document_set_text(message, REASONING_KEY, text);
+    }
+}
+
+/* Templates expect an object. What is none, such as the text of a call that max_tokens cut short,
+ * becomes the only member of one. */
+static json *arguments_object(json *given) {
+    if (json_object_is_type(given, json_type_object)) {
+        return json_object_get(given);
+    }
+    strview text = string_of(given);
+    json *values = parse_quoting(text, text, "", &(api_error){0});
+    if (!values) {
+        values = document_object();
+        bool is_blank =
+            json_object_is_type(given, json_type_string) && strview_trim_start(text).length == 0;
+        document_share(values, "arguments", is_blank ? NULL : given);
+    }
+    return values;
+}
+
+void message_add_call(json *message, json *id, strview name, json *arguments) {
+    json *function = document_object();
+    document_set_text(function, "name", name);
+    json_object_object_add(function, "arguments", arguments_object(arguments));
+    json *call = document_object();
+    document_share(call, "id", id);
+    document_set_text(call, "type", strview_of("function"));
+    json_object_object_add(call, "function", function);
+    if (!member_of(message, "tool_calls")) {
+        json_object_object_add(message, "tool_calls", document_array());
+    }
+    json_object_array_add(member_of(message, "tool_calls"), call);
+}
+
+const char *message_read_role(fields *f) {
+    static const char *const roles[][2] = {
+        {"system", "system"},       {"developer", "system"}, {"user", "user"},
+        {"assistant", "assistant"}, {"tool", "tool"},        {"function", "tool"},
+        {"ipython", "tool"},
+    };
     for (size_t i = 0; i < sizeof roles / sizeof *roles; i++) {
-        if (strcmp(role, roles[i]) == 0) {
-            return role;
+        if (string_is(field_any(f, "role"), roles[i][0])) {
+            return roles[i][1];
         }
     }
-    if (strcmp(role, "developer") != 0) {
-        field_mismatch(f, "role", "system, developer, user, assistant or tool");
+    field_mismatch(f, "role", "system, developer, user, assistant or tool");
+    return "user";
+}
+
+static void add_line(buffer *out, strview text) {
+    buffer_add(out, strview_of(buffer_view(out).length > 0 ? "\n" : ""));
+    buffer_add(out, text);
+}
+
+static bool is_among(json *word, const char *const *words) {
+    while (*words && !string_is(word, *words)) {
+        words++;
     }
-    return "system";
+    return *words != NULL;
 }
 
-static void begin_line(buffer *text) {
-    buffer_add(text, strview_of(buffer_view(text).length > 0 ? "\n" : ""));
+void message_read_part(fields *part, bool is_new, buffer *out) {
+    static const char *const texts[] = {"text",         "input_text",     "output_text",
+                                        "summary_text", "reasoning_text", NULL};
+    /* What a client keeps of another server's reply, beside the text and the calls. */
+    static const char *const unseen[] = {"thinking", "redacted_thinking", "reasoning",
+                                         "tool_use", "function_call",     NULL};
+    json *type = field_any(part, "type");
+    json *source = member_of(part->object, "source");
+    if (is_among(type, texts)) {
+        add_line(out, string_of(field_required(part, "text", json_type_string)));
+    } else if (string_is(type, "refusal")) {
+        add_line(out, string_of(field_any(part, "refusal")));
+    } else if (string_is(type, "document") && string_is(member_of(source, "type"), "text")) {
+        add_line(out, string_of(member_of(source, "data")));
+    } else if (string_is(type, "search_result")) {
+        message_read_content(part, "content", is_new, out);
+    } else if (is_new) {
+        field_mismatch(part, "type", "text, since the model reads nothing else");
+    } else if (!is_among(type, unseen)) {
+        add_line(out, strview_of(OMITTED_NOTE));
+    }
 }
 
-static void read_content(fields *f, buffer *out) {
-    json *content = field_any(f, "content");
+void message_read_content(fields *f, const char *key, bool is_new, buffer *out) {
+    json *content = field_any(f, key);
     if (json_object_is_type(content, json_type_string)) {
-        buffer_add(out, string_of(content));
+        add_line(out, string_of(content));
     } else if (content && !json_object_is_type(content, json_type_array)) {
-        field_mismatch(f, "content", "a string or an array of parts");
+        field_mismatch(f, key, "a string or an array of parts");
     }
     for (size_t i = 0; i < count_of(content) && !f->error->status; i++) {
-        fields part = fields_item(f, "content", i);
-        if (strcmp(string_of(field_any(&part, "type")).at, "text") != 0) {
-            field_mismatch(&part, "type", "text, since the model reads nothing else");
-        }
-        begin_line(out);
-        buffer_add(out, string_of(field_required(&part, "text", json_type_string)));
-    }
-}
-
-/* Returns {"name", "arguments"}. OpenAI sends the arguments as a string of JSON, but templates
- * expect an object. */
-static json *read_function(fields *call) {
-    field_required(call, "function", json_type_object);
-    fields f = fields_child(call, "function");
-    json *function = must(json_object_new_object());
-    json_object_object_add(function, "name",
-                           json_object_get(field_required(&f, "name", json_type_string)));
-    json *given = field_any(&f, "arguments");
-    json *values;
-    if (!given || json_object_is_type(given, json_type_string)) {
-        char name[PATH_BYTES + sizeof ".arguments"];
-        snprintf(name, sizeof name, "%s.arguments", f.path);
-        strview text = string_of(given);
-        values = document_parse(text.length > 0 ? text : strview_of("{}"), name, f.error);
-    } else {
-        values = json_object_get(field_required(&f, "arguments", json_type_object));
-    }
-    json_object_object_add(function, "arguments", values);
-    return function;
-}
-
-static void copy_string(fields *f, const char *key, json *to, const char *new_key) {
-    json *value = field_typed(f, key, json_type_string);
-    if (value) {
-        json_object_object_add(to, new_key, json_object_get(value));
-    }
-}
-
-/* Returns a message's tool calls, or NULL if it has none or they are inlined into `content`. */
-static json *read_calls(fields *f, bool inlines, buffer *content) {
-    size_t count = count_of(field_typed(f, "tool_calls", json_type_array));
-    json *calls = count > 0 && !inlines ? must(json_object_new_array()) : NULL;
-    for (size_t i = 0; i < count && !f->error->status; i++) {
-        fields given = fields_item(f, "tool_calls", i);
-        json *function = read_function(&given);
-        if (inlines) {
-            begin_line(content);
-            fprintf(buffer_stream(content), CALL_BEGIN "\n%s\n" CALL_END,
-                    document_print(function).at);
-            json_object_put(function);
+        json *item = json_object_array_get_idx(content, i);
+        if (json_object_is_type(item, json_type_string)) {
+            add_line(out, string_of(item));
         } else {
-            json *call = must(json_object_new_object());
-            copy_string(&given, "id", call, "id");
-            json_object_object_add(call, "type", document_string(strview_of("function")));
-            json_object_object_add(call, "function", function);
-            json_object_array_add(calls, call);
+            fields part = fields_item(f, key, i);
+            message_read_part(&part, is_new, out);
         }
     }
-    return calls;
 }
 
-static void add_message(json *messages, fields *f, const char *role, strview content, json *calls) {
+/* Some clients pass on a tool's result as the value that it is. */
+static bool is_bare_value(json *content) {
+    bool has_parts =
+        count_of(content) > 0 && member_of(json_object_array_get_idx(content, 0), "type") != NULL;
+    for (size_t i = 0; i < count_of(content) && has_parts; i++) {
+        has_parts = json_object_is_type(json_object_array_get_idx(content, i), json_type_object);
+    }
+    return content && !has_parts && !json_object_is_type(content, json_type_string);
+}
+
+static void read_text(fields *f, const char *role, bool is_new, buffer *out) {
+    json *content = field_any(f, "content");
+    if (strcmp(role, "tool") == 0 && is_bare_value(content)) {
+        buffer_add(out, document_print(content));
+    } else {
+        message_read_content(f, "content", is_new, out);
+    }
+    if (count_of(field_any(f, "images")) > 0 && is_new) {
+        field_refuse(f, "images", "is not supported, since the model reads only text");
+    } else if (count_of(field_any(f, "images")) > 0) {
+        add_line(out, strview_of(OMITTED_NOTE));
+    }
+}
+
+static void read_call(json *message, fields *call, const char *key) {
+    field_required(call, key, json_type_object);
+    fields f = fields_child(call, key);
+    strview name = string_of(field_required(&f, "name", json_type_string));
+    json *arguments = field_any(&f, "arguments");
+    message_add_call(message, field_typed(call, "id", json_type_string), name,
+                     arguments ? arguments : field_any(&f, "input"));
+}
+
+static void read_message(json *messages, fields *f, bool is_last) {
     static const char *const copied[][2] = {
         {"name", "name"},
         {"tool_name", "name"},
         {"tool_call_id", "tool_call_id"},
-        {"thinking", "reasoning_content"},
-        {"reasoning", "reasoning_content"},
-        {"reasoning_content", "reasoning_content"},
+        {"thinking", REASONING_KEY},
+        {"reasoning", REASONING_KEY},
+        {"reasoning_content", REASONING_KEY},
     };
-    static const ignored_key ignored[] = {{"images", "[]"},        {"annotations", NULL},
-                                          {"refusal", NULL},       {"parsed", NULL},
-                                          {"cache_control", NULL}, {0}};
-    json *message = messages_add(messages, role, content);
+    static const ignored_key ignored[] = {
+        {"annotations", NULL}, {"refusal", NULL}, {"parsed", NULL}, {"cache_control", NULL}, {0}};
+    const char *role = message_read_role(f);
+    buffer text = {0};
+    read_text(f, role, is_last && strcmp(role, "user") == 0, &text);
+    json *message = messages_add(messages, role, buffer_view(&text));
+    buffer_close(&text);
     for (size_t i = 0; i < sizeof copied / sizeof *copied; i++) {
-        copy_string(f, copied[i][0], message, copied[i][1]);
+        json *value = field_any(f, copied[i][0]);
+        document_share(message, copied[i][1],
+                       json_object_is_type(value, json_type_string) ? value : NULL);
     }
-    if (calls) {
-        json_object_object_add(message, "tool_calls", calls);
+    size_t count = count_of(field_typed(f, "tool_calls", json_type_array));
+    for (size_t i = 0; i < count && !f->error->status; i++) {
+        fields call = fields_item(f, "tool_calls", i);
+        read_call(message, &call, field_any(&call, "custom") ? "custom" : "function");
     }
-    fields_finish(f, ignored);
+    if (field_any(f, "function_call") && count == 0) {
+        read_call(message, f, "function_call");
+    }
+    fields_ignore_rest(f, ignored);
 }
 
-static void describe_tools(json *tools, buffer *out) {
-    buffer_add(out, strview_of(buffer_view(out).length > 0 ? "\n\n" : ""));
-    fputs("You may call these functions:\n<tools>\n", buffer_stream(out));
-    for (size_t i = 0; i < count_of(tools); i++) {
-        fprintf(out->stream, "%s\n", document_print(json_object_array_get_idx(tools, i)).at);
-    }
-    fputs("</tools>\n\nTo call one, write:\n" CALL_BEGIN
-          "\n{\"name\": <its name>, \"arguments\": <a JSON object>}\n" CALL_END,
-          out->stream);
-}
-
-static bool is_result(fields *request, size_t index) {
-    json *message = json_object_array_get_idx(field_any(request, "messages"), index);
-    return strcmp(string_of(json_object_object_get(message, "role")).at, "tool") == 0;
-}
-
-json *messages_read(fields *request, bool inlines_tools, json *tools) {
-    json *messages = must(json_object_new_array());
+json *messages_read(fields *request) {
+    json *messages = document_array();
     size_t count = count_of(field_required(request, "messages", json_type_array));
     if (count == 0) {
         field_refuse(request, "messages", "is empty");
     }
-    buffer text = {0};
-    buffer result = {0};
     for (size_t i = 0; i < count && !request->error->status; i++) {
         fields f = fields_item(request, "messages", i);
-        const char *role = read_role(&f);
-        bool inlines_result = inlines_tools && is_result(request, i);
-        bool states_tools = inlines_tools && tools && i == 0;
-        if (states_tools && strcmp(role, "system") != 0) {
-            describe_tools(tools, &text);
-            messages_add(messages, "system", buffer_view(&text));
-            buffer_clear(&text);
-            states_tools = false;
-        }
-        read_content(&f, inlines_result ? &result : &text);
-        if (states_tools) {
-            describe_tools(tools, &text);
-        } else if (inlines_result) {
-            begin_line(&text);
-            buffer_add(&text, strview_of("<tool_response>\n"));
-            buffer_add(&text, buffer_view(&result));
-            buffer_add(&text, strview_of("\n</tool_response>"));
-            buffer_clear(&result);
-        }
-        /* Templates require turns to alternate, so consecutive tool results become one user
-         * message. */
-        if (!inlines_result || !is_result(request, i + 1)) {
-            json *calls = read_calls(&f, inlines_tools, &text);
-            add_message(messages, &f, inlines_result ? "user" : role, buffer_view(&text), calls);
-            buffer_clear(&text);
-        }
+        read_message(messages, &f, i + 1 == count);
     }
-    buffer_close(&text);
-    buffer_close(&result);
     return messages;
+}
+
+void tools_add(json *tools, strview name, fields *given, json *parameters) {
+    json *function = document_object();
+    document_set_text(function, "name", name);
+    document_share(function, "description", field_typed(given, "description", json_type_string));
+    document_share(function, "parameters", parameters);
+    if (field_flag(given, "strict", false)) {
+        document_share(function, "strict", field_any(given, "strict"));
+    }
+    json *tool = document_object();
+    document_set_text(tool, "type", strview_of("function"));
+    json_object_object_add(tool, "function", function);
+    json_object_array_add(tools, tool);
 }

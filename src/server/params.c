@@ -24,24 +24,29 @@ void params_close(request_params *params) {
     }
     free(params->parser_config.names);
     free(params->sampling.biases.items);
+    free(params->stop_tokens.tokens);
+    free(params->client);
+    if (params->state) {
+        params->free_state(params->state);
+    }
     buffer_close(&params->cache_salt);
     grammar_free(&params->grammar);
 }
 
-static void read_stops(request_params *params, fields *f) {
-    json *given = field_any(f, "stop");
+static void read_stops(request_params *params, fields *f, const char *key) {
+    json *given = field_any(f, key);
     bool is_list = json_object_is_type(given, json_type_array);
     size_t count = is_list ? count_of(given) : given != NULL;
     if (count > MAX_STOPS) {
-        field_refuse(f, "stop", "has %zu strings; the limit is %d", count, MAX_STOPS);
+        field_refuse(f, key, "has %zu strings; the limit is %d", count, MAX_STOPS);
     }
     for (size_t i = 0; i < count && !f->error->status; i++) {
         json *value = is_list ? json_object_array_get_idx(given, i) : given;
         strview stop = string_of(value);
         if (!json_object_is_type(value, json_type_string) || strlen(stop.at) != stop.length) {
-            field_mismatch(f, "stop", "a string or an array of strings, without NUL");
+            field_mismatch(f, key, "a string or an array of strings, without NUL");
         } else if (stop.length > MAX_STOP_BYTES) {
-            field_refuse(f, "stop", "has a string of %zu bytes; the limit is %d", stop.length,
+            field_refuse(f, key, "has a string of %zu bytes; the limit is %d", stop.length,
                          MAX_STOP_BYTES);
         } else if (stop.length > 0) {
             params->stops[params->stop_count++] = must(strdup(stop.at));
@@ -49,13 +54,15 @@ static void read_stops(request_params *params, fields *f) {
     }
 }
 
-void params_read_sampling(request_params *params, fields *f, const char *repetition_key) {
-    sampling_values *s = &params->sampling;
+static void read_sampler(sampling_values *s, fields *f) {
     s->temperature = field_real(f, "temperature", 0, MAX_FACTOR);
     s->top_p = field_real(f, "top_p", 0, 1);
     /* The engine takes a top_p of 0 as "off", but a client means only the likeliest token. */
     s->top_p.value = s->top_p.value > 0 ? s->top_p.value : FLT_MIN;
     s->min_p = field_real(f, "min_p", 0, 1);
+    /* The first name is Ollama's and llama.cpp's. */
+    const char *repetition_key =
+        field_any(f, "repeat_penalty") ? "repeat_penalty" : "repetition_penalty";
     s->repetition_penalty = field_real(f, repetition_key, 0, MAX_FACTOR);
     s->presence_penalty = field_real(f, "presence_penalty", -MAX_FACTOR, MAX_FACTOR);
     s->frequency_penalty = field_real(f, "frequency_penalty", -MAX_FACTOR, MAX_FACTOR);
@@ -64,11 +71,20 @@ void params_read_sampling(request_params *params, fields *f, const char *repetit
     s->top_k = (optional_number){field_any(f, "top_k") != NULL, top_k > 0 ? (int32_t)top_k : 0};
     int64_t seed = field_integer(f, "seed", INT64_MIN, INT64_MAX, -1);
     s->seed = (optional_seed){seed != -1, (uint64_t)seed};
-    read_stops(params, f);
+}
+
+void params_read_sampling(request_params *params, const served_model *s, fields *f,
+                          const char *stop_key) {
+    read_sampler(&params->sampling, f);
+    read_stops(params, f, stop_key);
+    params->stop_tokens = field_tokens(s, f, "stop_token_ids");
+    params->min_tokens = (int32_t)field_integer(f, "min_tokens", 0, INT32_MAX, 0);
+    params->ignore_eos = field_flag(f, "ignore_eos", false);
 }
 
 /* The length prefix keeps client "ab" with salt "c" apart from client "a" with salt "bc". */
 void params_set_client(request_params *params, strview client) {
+    params->client = must(strndup(client.at, client.length));
     fprintf(buffer_stream(&params->cache_salt), "%zu:", client.length);
     buffer_add(&params->cache_salt, client);
 }
@@ -113,7 +129,8 @@ bool params_add_text(request_params *params, const served_model *s, strview text
     int32_t *tokens;
     size_t count;
     fata_error err;
-    fata_status status = fata_tokenize(s->tokenizer, text.at, text.length, &tokens, &count, &err);
+    fata_status status = (params->is_bare ? fata_tokenize_bare : fata_tokenize)(
+        s->tokenizer, text.at, text.length, &tokens, &count, &err);
     if (!api_error_check(error, "cannot encode the prompt: ", status, &err)) {
         return false;
     }
@@ -126,6 +143,17 @@ bool params_add_text(request_params *params, const served_model *s, strview text
         added->offsets = prompt_offsets(s, text, (token_list){tokens, count});
     }
     return true;
+}
+
+bool params_add_infill(request_params *params, const served_model *s, strview prefix,
+                       fields *request) {
+    buffer text = {0};
+    bool ok = prompt_infill(s, prefix, string_of(field_any(request, "suffix")), &text)
+                  ? params_add_text(params, s, buffer_view(&text), request->error)
+                  : field_refuse(request, "suffix",
+                                 "needs a model with tokens for filling in the middle");
+    buffer_close(&text);
+    return ok;
 }
 
 int params_find_bad_prompt(const request_params *params, const served_model *s) {

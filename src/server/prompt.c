@@ -28,35 +28,25 @@ bool token_list_read(json *ids, token_list *out) {
     return ok;
 }
 
+token_list field_tokens(const served_model *s, fields *f, const char *key) {
+    json *given = field_any(f, key);
+    token_list list;
+    bool ok = token_list_read(given, &list) || !given;
+    for (size_t i = 0; i < list.count; i++) {
+        ok &= list.tokens[i] < fata_info(s->model)->vocabulary;
+    }
+    if (!ok) {
+        field_mismatch(f, key, "an array of this model's token ids");
+    }
+    return list;
+}
+
 bool prompt_render(const served_model *s, json *chat, token_list *out, api_error *error) {
     strview text = document_print(chat);
     fata_error err;
     fata_status status =
         fata_tokenize_chat(s->tokenizer, text.at, text.length, &out->tokens, &out->count, &err);
     return api_error_check(error, "cannot apply the chat template: ", status, &err);
-}
-
-/* The size of what a template writes after the last message's content, such as "<|im_end|>\n".
- * Special tokens have no text, so they are counted separately. */
-typedef struct {
-    size_t bytes, specials;
-} suffix;
-
-static bool find_suffix(const served_model *s, token_list marked, suffix *out) {
-    buffer decoded = {0};
-    detokenize(s->tokenizer, marked.tokens, marked.count, &decoded);
-    strview head = buffer_view(&decoded);
-    *out = (suffix){0};
-    for (; head.length > 0 && !strview_ends_with(head, strview_of(SENTINEL)); head.length--) {
-        out->bytes++;
-    }
-    buffer_close(&decoded);
-    for (size_t i = marked.count, bytes = 0; i > 0 && bytes <= out->bytes; i--) {
-        size_t length = token_bytes(s->tokenizer, marked.tokens[i - 1]).length;
-        bytes += length;
-        out->specials += length == 0;
-    }
-    return head.length > 0;
 }
 
 /* Appends tokens for the text, taking the longest match each time. Unlike fata_tokenize, this adds
@@ -79,48 +69,6 @@ static bool encode_greedily(const served_model *s, strview text, token_list *lis
         text = strview_from(text, longest);
     }
     return true;
-}
-
-static bool cut_suffix(const served_model *s, suffix left, token_list *list) {
-    while (list->count > 0 && (left.bytes > 0 || left.specials > 0)) {
-        strview last = token_bytes(s->tokenizer, list->tokens[--list->count]);
-        if (last.length > left.bytes) {
-            /* This token spans the end of the message and the start of the suffix, as ".\n"
-             * does. */
-            last.length -= left.bytes;
-            return left.specials == 0 && encode_greedily(s, last, list);
-        }
-        left.bytes -= last.length;
-        left.specials -= last.length == 0 && left.specials > 0;
-    }
-    return list->count > 0;
-}
-
-/* A template may trim or rewrite the content, so its end is found by rendering the chat a second
- * time with the sentinel appended. */
-bool prompt_continue(const served_model *s, json *chat, token_list *out, api_error *error) {
-    json_object_object_add(chat, "add_generation_prompt", must(json_object_new_boolean(false)));
-    if (!prompt_render(s, chat, out, error)) {
-        return false;
-    }
-    json *messages = json_object_object_get(chat, "messages");
-    json *last = json_object_array_get_idx(messages, count_of(messages) - 1);
-    buffer content = {0};
-    buffer_add(&content, string_of(json_object_object_get(last, "content")));
-    buffer_add(&content, strview_of(SENTINEL));
-    json_object_object_add(last, "content", document_string(buffer_view(&content)));
-    buffer_close(&content);
-    token_list marked = {0};
-    suffix end;
-    bool ok =
-        prompt_render(s, chat, &marked, error) &&
-        ((find_suffix(s, marked, &end) && cut_suffix(s, end, out)) ||
-         REFUSE(error, "cannot continue the final message: the chat template does not show it"));
-    fata_free(marked.tokens);
-    if (!ok) {
-        fata_free(out->tokens);
-    }
-    return ok;
 }
 
 void prompt_add_reply(json *messages) {
@@ -154,7 +102,41 @@ bool prompt_after_reply(const served_model *s, json *chat, token_list *list) {
 }
 
 void prompt_cut(const served_model *s, size_t bytes, token_list *list) {
-    cut_suffix(s, (suffix){.bytes = bytes}, list);
+    while (list->count > 0 && bytes > 0) {
+        strview last = token_bytes(s->tokenizer, list->tokens[--list->count]);
+        if (last.length > bytes) {
+            encode_greedily(s, (strview){last.at, last.length - bytes}, list);
+            return;
+        }
+        bytes -= last.length;
+    }
+}
+
+/* The tokens for filling in the middle, in the families of Qwen and Gemma, StarCoder, DeepSeek and
+ * Mistral. Mistral's prompt has the suffix first, and nothing after the prefix. */
+static const struct {
+    const char *marks[3];
+    bool suffix_first;
+} infill_forms[] = {
+    {.marks = {"<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"}},
+    {.marks = {"<fim_prefix>", "<fim_suffix>", "<fim_middle>"}},
+    {.marks = {"<｜fim▁begin｜>", "<｜fim▁hole｜>", "<｜fim▁end｜>"}},
+    {.marks = {"[SUFFIX]", "[PREFIX]", ""}, .suffix_first = true},
+};
+
+bool prompt_infill(const served_model *s, strview prefix, strview suffix, buffer *out) {
+    for (size_t i = 0; i < sizeof infill_forms / sizeof *infill_forms; i++) {
+        const char *const *marks = infill_forms[i].marks;
+        if (fata_added_token(s->tokenizer, marks[0], strlen(marks[0])) >= 0) {
+            buffer_add(out, strview_of(marks[0]));
+            buffer_add(out, infill_forms[i].suffix_first ? suffix : prefix);
+            buffer_add(out, strview_of(marks[1]));
+            buffer_add(out, infill_forms[i].suffix_first ? prefix : suffix);
+            buffer_add(out, strview_of(marks[2]));
+            return true;
+        }
+    }
+    return false;
 }
 
 /* Empty if the text cannot be encoded. */

@@ -9,11 +9,14 @@ void token_list_add(token_list *list, token_list more);
 /* Reads a JSON array of token ids, and returns whether it is one. The caller frees the tokens. */
 bool token_list_read(json *ids, token_list *out);
 
+/* Reads an array of the model's token ids, which may be absent. The caller frees the tokens. */
+token_list field_tokens(const served_model *s, fields *f, const char *key);
+
 /* `chat` has the template's variables. On success the caller frees the tokens with fata_free. */
 bool prompt_render(const served_model *s, json *chat, token_list *out, api_error *error);
-/* As prompt_render, but the prompt ends right after the last message's content, so that the reply
- * continues it (continue_final_message in transformers). It changes `chat`. */
-bool prompt_continue(const served_model *s, json *chat, token_list *out, api_error *error);
+/* Appends the text of a prompt whose reply goes between `prefix` and `suffix`. Returns false if the
+ * tokenizer has no tokens for that. */
+bool prompt_infill(const served_model *s, strview prefix, strview suffix, buffer *out);
 
 /* Appends a placeholder message of the assistant, for prompt_after_reply to find. */
 void prompt_add_reply(json *messages);

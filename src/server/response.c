@@ -15,6 +15,7 @@ void choice_mark_sent(choice *c) {
     for (int i = 0; i < LOGPROB_LISTS; i++) {
         buffer_clear(&c->logprobs[i]);
     }
+    c->sent_tokens = c->tokens.count;
     c->has_begun = true;
 }
 
@@ -82,18 +83,53 @@ void put_list_member(FILE *out, const char *key, buffer *items) {
     fputc(']', out);
 }
 
-void put_api_error(FILE *out, api_kind shape, const api_error *error) {
-    fputs(shape == API_OLLAMA ? "{\"error\": " : "{\"error\": {\"message\": ", out);
-    json_put_text(out, strview_of(error->message));
-    if (shape == API_OPENAI) {
-        const char *type = error->status >= STATUS_FAILED     ? "server_error"
-                           : error->status == STATUS_TOO_MANY ? "rate_limit_error"
-                                                              : "invalid_request_error";
-        fprintf(out, ", \"type\": \"%s\", \"param\": null, \"code\": ", type);
-        if (error->code) {
-            json_put_text(out, strview_of(error->code));
+void put_event_start(FILE *out, const char *name) {
+    fprintf(out, "event: %s\ndata: {\"type\": \"%s\"", name, name);
+}
+
+void put_event_end(FILE *out) {
+    fputs("}\n\n", out);
+}
+
+static const char *error_type(api_kind api, int status) {
+    if (api == API_ANTHROPIC) {
+        switch (status) {
+        case STATUS_UNAUTHORIZED:
+            return "authentication_error";
+        case STATUS_FORBIDDEN:
+            return "permission_error";
+        case STATUS_NOT_FOUND:
+            return "not_found_error";
+        case STATUS_TOO_LARGE:
+            return "request_too_large";
+        case STATUS_FAILED:
+            return "api_error";
+        case STATUS_UNAVAILABLE:
+            return "overloaded_error";
+        default:
+            break;
         }
-        fputs(error->code ? "}" : "null}", out);
     }
-    fputc('}', out);
+    return status >= STATUS_FAILED     ? "server_error"
+           : status == STATUS_TOO_MANY ? "rate_limit_error"
+                                       : "invalid_request_error";
+}
+
+void put_api_error(FILE *out, api_kind api, const api_error *error, bool is_event) {
+    if (api == API_OLLAMA) {
+        fputs("{\"error\": ", out);
+        json_put_text(out, strview_of(error->message));
+        fputs("}\n", out);
+        return;
+    }
+    fputs(is_event && api == API_ANTHROPIC ? "event: error\n" : "", out);
+    fprintf(out, "%s{%s\"error\": {\"type\": \"%s\"", is_event ? "data: " : "",
+            api == API_ANTHROPIC ? "\"type\": \"error\", " : "", error_type(api, error->status));
+    put_text_member(out, "message", strview_of(error->message));
+    if (api == API_OPENAI && error->code) {
+        fprintf(out, ", \"param\": null, \"code\": \"%s\"", error->code);
+    } else if (api == API_OPENAI) {
+        fputs(", \"param\": null, \"code\": null", out);
+    }
+    fputs(is_event ? "}}\n\n" : "}}\n", out);
 }

@@ -22,14 +22,19 @@ typedef struct {
     int index;
     const encoded_prompt *prompt;
     output_parser parser;
-    token_list tokens; /* The whole reply, kept only for Ollama's `context`. */
+    token_list tokens; /* The whole reply, kept only with `returns_tokens`. */
+    size_t sent_tokens;
+    int32_t token_count, last_token;
+    int32_t reasoning_tokens; /* Up to the last that had text of the reasoning. */
     /* The items of JSON arrays, already in the endpoint's format. */
     buffer logprobs[LOGPROB_LISTS];
     /* The next token's `text_offset` in /v1/completions, in characters. */
     size_t text_offset;
     bool has_begun; /* Some of it was sent. */
     bool has_ended;
-    bool hit_token_limit; /* Valid once it has ended. */
+    /* These two are valid once it has ended. */
+    bool hit_token_limit;
+    const char *matched_stop; /* The stop string that ended it, or NULL. */
 } choice;
 
 typedef struct {
@@ -41,22 +46,28 @@ typedef struct {
     choice *choices; /* The choices of the first prompt come first. */
     int choice_count;
     /* Totals over the choices that have ended. Each prompt counts once. */
-    int64_t prompt_tokens, cached_tokens, reply_tokens;
+    int64_t prompt_tokens, cached_tokens, reply_tokens, reasoning_tokens;
     double prompt_ms, decode_ms;
 } response;
 
-typedef enum { API_OPENAI, API_OLLAMA } api_kind;
+typedef enum { API_OPENAI, API_OLLAMA, API_ANTHROPIC } api_kind;
 
 typedef struct {
     /* Validates the request's JSON, which it may change, and fills in `params`. It runs on a job
      * thread, and the other functions on the event loop's. */
     bool (*read)(request_params *params, const served_model *s, fields *request);
+    /* NULL if the reader never asks for logprobs. */
     void (*add_logprobs)(choice *c, const served_model *s, const token_logprobs *entry);
     /* A stream calls put_delta for each token and for the end of each choice, and put_stream_end
-     * last. A response that is not streamed calls only put_body. */
+     * last. A response that is not streamed calls only put_body. Without put_delta an endpoint
+     * generates nothing, and without put_stream_end it never streams. */
     void (*put_delta)(FILE *out, response *resp, choice *c);
     void (*put_stream_end)(FILE *out, response *resp);
     void (*put_body)(FILE *out, response *resp);
+    /* Either may be NULL. A stream begins with the first. If it fails, the second comes before the
+     * API's error event. */
+    void (*put_stream_start)(FILE *out, response *resp);
+    void (*put_stream_failure)(FILE *out, response *resp, const api_error *error);
 } endpoint;
 
 void choice_free(choice *c);
@@ -74,7 +85,10 @@ void put_token(FILE *out, strview bytes);
 /* These write `, "key": ` and then a string or an array. */
 void put_text_member(FILE *out, const char *key, strview text);
 void put_list_member(FILE *out, const char *key, buffer *items);
-/* Writes an error's body in the format of the given API. */
-void put_api_error(FILE *out, api_kind shape, const api_error *error);
+/* Begins a server-sent event that has a name, up to `{"type": "NAME"`. put_event_end closes it. */
+void put_event_start(FILE *out, const char *name);
+void put_event_end(FILE *out);
+/* Writes an error in the format of the given API, as a body or as a stream's last event. */
+void put_api_error(FILE *out, api_kind api, const api_error *error, bool is_event);
 
 #endif

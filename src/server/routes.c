@@ -4,19 +4,20 @@
 
 #include "app/memory.h"
 #include "server/access.h"
+#include "server/anthropic/anthropic.h"
 #include "server/generation.h"
 #include "server/ollama/ollama.h"
 #include "server/openai/openai.h"
+#include "server/responses/responses.h"
 
+/* A name follows these paths. */
 #define ONE_MODEL "/v1/models/"
-
-/* The body of /api/show is parsed on the event loop's thread, so it must be small. */
-enum { MAX_SHOW_BYTES = 16384 };
+#define ONE_RESPONSE "/v1/responses/"
 
 typedef struct {
     const char *method, *path;
-    /* Exactly one of the next three is set: for generating text, for JSON about the model, or for
-     * anything else. */
+    /* Exactly one of the next three is set: for a request that has a body, for JSON about the
+     * model, or for anything else. */
     const endpoint *handlers;
     void (*describe)(FILE *out, const served_model *s);
     void (*handle)(http_exchange *e, api_error *error); /* It either replies or sets `error`. */
@@ -72,12 +73,24 @@ static bool check_size(const http_exchange *e, size_t max_bytes, api_error *erro
     return !error->status;
 }
 
-static void serve_show(http_exchange *e, api_error *error) {
-    struct evbuffer *body = evhttp_request_get_input_buffer(e->request);
-    if (check_size(e, MAX_SHOW_BYTES, error) &&
-        ollama_read_show(&e->server->served, http_body_view(body), error)) {
-        describe(e, ollama_put_show);
+/* Answers GET and DELETE. */
+static void serve_stored(http_exchange *e, api_error *error) {
+    response_store *store = e->server->served.store;
+    const char *id = e->path + strlen(ONE_RESPONSE);
+    buffer body = {0};
+    if (!store_find(store, access_client(e), id, STORED_BODY, &body)) {
+        api_error_set(error, STATUS_NOT_FOUND, "the response '%.200s' is not stored", id);
+        return;
     }
+    if (strcmp(e->method, "DELETE") == 0) {
+        store_delete(store, access_client(e), id);
+        buffer_clear(&body);
+        fputs("{\"object\": \"response\", \"deleted\": true", body.stream);
+        put_text_member(body.stream, "id", strview_of(id));
+        fputs("}\n", body.stream);
+    }
+    http_reply(e, STATUS_OK, JSON_TYPE, buffer_view(&body));
+    buffer_close(&body);
 }
 
 static const route routes[] = {
@@ -85,24 +98,46 @@ static const route routes[] = {
     {"POST", "/v1/completions", .handlers = &openai_completion},
     {"GET", "/v1/models", .describe = openai_put_models},
     {"GET", ONE_MODEL, .handle = serve_model},
+    {"POST", "/v1/responses", .handlers = &responses_create},
+    {"POST", "/v1/responses/input_tokens", .handlers = &responses_count},
+    {"GET", ONE_RESPONSE, .handle = serve_stored},
+    {"DELETE", ONE_RESPONSE, .handle = serve_stored},
+    {"POST", "/v1/messages", .handlers = &anthropic_messages},
+    {"POST", "/v1/messages/count_tokens", .handlers = &anthropic_count},
+    {"POST", "/tokenize", .handlers = &openai_tokenize},
+    {"POST", "/detokenize", .handlers = &openai_detokenize},
     {"POST", "/api/chat", .handlers = &ollama_chat},
     {"POST", "/api/generate", .handlers = &ollama_generate},
-    {"POST", "/api/show", .handle = serve_show},
+    {"POST", "/api/show", .handlers = &ollama_show},
+    {"POST", "/api/pull", .handlers = &ollama_pull},
     {"GET", "/api/tags", .describe = ollama_put_tags},
+    {"GET", "/api/ps", .describe = ollama_put_running},
     {"GET", "/api/version", .describe = ollama_put_version},
     {"GET", "/metrics", .handle = serve_metrics},
     {"GET", "/health", .handle = serve_health, .is_public = true},
     {"GET", "/", .handle = serve_root, .is_public = true},
 };
 
-static const route *find_route(const char *path) {
-    path = strview_starts_with(strview_of(path), strview_of(ONE_MODEL)) ? ONE_MODEL : path;
+static bool has_path(const route *r, strview path) {
+    strview own = strview_of(r->path);
+    bool takes_name = own.length > 1 && strview_ends_with(own, strview_of("/"));
+    return takes_name ? strview_starts_with(path, own) : strview_equals(path, own);
+}
+
+/* Returns the path's route for this method, or else its first. */
+static const route *find_route(const http_exchange *e) {
+    const char *asked = http_request_header(e, "Access-Control-Request-Method");
+    const char *method = asked && strcmp(e->method, "OPTIONS") == 0 ? asked : e->method;
+    const route *first = NULL;
     for (size_t i = 0; i < sizeof routes / sizeof *routes; i++) {
-        if (strcmp(routes[i].path, path) == 0) {
-            return &routes[i];
+        if (has_path(&routes[i], strview_of(e->path))) {
+            if (strcmp(routes[i].method, method) == 0) {
+                return &routes[i];
+            }
+            first = first ? first : &routes[i];
         }
     }
-    return NULL;
+    return first;
 }
 
 static void serve_preflight(http_exchange *e, const route *r) {
@@ -137,7 +172,7 @@ static void serve(http_exchange *e, const route *r, api_error *error) {
 void routes_dispatch(struct evhttp_request *request, void *user) {
     server *s = user;
     http_exchange *e = http_exchange_new(s, request);
-    const route *r = find_route(e->path);
+    const route *r = find_route(e);
     api_error error = {0};
     e->route = r ? r->path : e->route;
     if (access_check_host(e, &error) && access_check_origin(e, &error) &&

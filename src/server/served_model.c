@@ -8,6 +8,8 @@ void served_model_open(served_model *s, fata_model *model, const fata_tokenizer 
     s->created = time(NULL);
     s->call_format = detect_tool_call_format(tokenizer);
     vocabulary_open(&s->vocabulary, tokenizer, fata_info(model)->vocabulary);
+    s->traits = traits_find(tokenizer);
+    s->store = store_new();
     s->markers = markers_find(tokenizer);
     s->thinks = s->markers.ids[MARK_THINK_BEGIN] != NO_MARKER_TOKEN ||
                 vocabulary_has_marker(&s->vocabulary, THINK_BEGIN);
@@ -15,10 +17,17 @@ void served_model_open(served_model *s, fata_model *model, const fata_tokenizer 
 
 void served_model_close(served_model *s) {
     vocabulary_close(&s->vocabulary);
+    store_free(s->store);
+}
+
+bool served_model_has_name(const served_model *s, const char *name) {
+    size_t length = strlen(s->name);
+    return strncmp(name, s->name, length) == 0 &&
+           (!name[length] || strcmp(name + length, ":latest") == 0);
 }
 
 bool served_model_check_name(const served_model *s, const char *name, api_error *error) {
-    if (name && s->checks_name && strcmp(name, s->name) != 0 && !error->status) {
+    if (name && s->checks_name && !served_model_has_name(s, name) && !error->status) {
         api_error_set(error, STATUS_NOT_FOUND,
                       "the model '%.200s' is not found; this server has '%s'", name, s->name);
         error->code = "model_not_found";

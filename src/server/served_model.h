@@ -6,6 +6,8 @@
 #include "app/api_error.h"
 #include "grammar/vocabulary.h"
 #include "server/markers.h"
+#include "server/responses/store.h"
+#include "server/traits.h"
 
 typedef struct {
     fata_model *model;
@@ -20,13 +22,17 @@ typedef struct {
          * in the system message, and asks for Hermes calls. */
         call_format;
     marker_tokens markers;
-    bool thinks; /* It is a reasoning model: <think> is one token. */
+    template_traits traits;
+    response_store *store; /* The one part that changes. It has a lock. */
+    bool thinks;           /* It is a reasoning model: <think> is one token. */
 } served_model;
 
 /* Fills in all fields but `name`, `checks_name` and `speculates`. Borrows both arguments. */
 void served_model_open(served_model *s, fata_model *model, const fata_tokenizer *tokenizer);
 void served_model_close(served_model *s);
 
+/* Ollama's clients add ":latest" to a name that has no tag. */
+bool served_model_has_name(const served_model *s, const char *name);
 /* Sets a 404 if a request's `name`, which may be NULL, is another model's. Returns whether there is
  * still no error. */
 bool served_model_check_name(const served_model *s, const char *name, api_error *error);

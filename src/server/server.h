@@ -1,11 +1,12 @@
-/* Serves a model over HTTP, with OpenAI's and Ollama's APIs (docs/cli.md). Like the command line,
- * the server uses the library only through fata.h, and logs the cause before it returns a failure.
+/* Serves a model over HTTP, with OpenAI's, Anthropic's and Ollama's APIs (docs/cli.md). Like the
+ * command line, the server uses the library only through fata.h, and logs the cause before it
+ * returns a failure.
  *
  * The path of a request for text:
  *
  *     event loop      auth, http, routes      accept it, check access, find the endpoint
  *     job thread      openai/read.c, ...      turn its JSON into request_params: the prompt's
- *                     conversation, prompt    tokens, the sampling settings and a grammar
+ *                     conversation, history   tokens, the sampling settings and a grammar
  *     event loop      generation              submit each choice to the engine
  *     model's thread  workers, mailbox        run the engine, and post each token back
  *     event loop      output_parser           separate reasoning, content and tool calls

@@ -134,6 +134,15 @@ done:
     return status;
 }
 
+fata_status chat_template_new(const char *source, size_t length, chat_template **out,
+                              fata_error *err) {
+    jinja_template *parsed;
+    TRY(jinja_template_new(source, length, &parsed, err));
+    *out = xcalloc(1, sizeof **out);
+    (*out)->variants[ROLE_DEFAULT] = (variant){.present = true, .parsed = parsed};
+    return FATA_OK;
+}
+
 void chat_template_close(chat_template *t) {
     if (!t) {
         return;

@@ -11,6 +11,9 @@ typedef struct chat_template chat_template;
 /* Reads the .jinja files of a model's folder, else tokenizer_config.json, else chat_template.json.
  * `*out` is NULL, with FATA_OK, when the model has no template. */
 fata_status chat_template_open(const char *folder, chat_template **out, fata_error *err);
+/* A template for all chats, from its source. */
+fata_status chat_template_new(const char *source, size_t length, chat_template **out,
+                              fata_error *err);
 void chat_template_close(chat_template *t);
 
 /* The control tokens of `tokens` under this template; see jinja/origin.h. */

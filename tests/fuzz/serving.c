@@ -21,6 +21,8 @@ static void open_small_model(served_model *s) {
     EXPECT(fata_tokenizer_open(name, NULL, NULL, &t, NULL) == FATA_OK);
     EXPECT(chat_template_open(scratch_folder(), &t->chat, NULL) == FATA_OK);
     s->tokenizer = t;
+    s->traits = traits_find(t);
+    s->store = store_new();
     s->markers = markers_find(t);
     vocabulary_open(&s->vocabulary, t, BYTE_TOKENS);
 }

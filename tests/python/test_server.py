@@ -163,7 +163,11 @@ REFUSALS = [
     ("/api/generate", {"prompt": "a", "context": [-1]}, "context is [-1]; expected"),
     (COMPLETIONS, SHORT | {"logprobs": 21}, "from 0 to 20"),
     (COMPLETIONS, SHORT | {"best_of": 2}, "best_of is not supported, unless it is 1"),
-    (COMPLETIONS, SHORT | {'a"\n' + "é" * 200: 1}, 'a"\né'),
+    (COMPLETIONS, SHORT | {"logit_bias": {'a"\n' + "é" * 200: 1}}, 'a"\né'),
+    (COMPLETIONS, SHORT | {"guided_regex": "a"}, "guided_regex is not supported"),
+    (COMPLETIONS, SHORT | {"stop_token_ids": [256]}, "stop_token_ids is [256]; expected"),
+    (COMPLETIONS, SHORT | {"min_tokens": 4}, "min_tokens is 4, but max_tokens is 3"),
+    (COMPLETIONS, SHORT | {"suffix": "a"}, "suffix needs a model with tokens for filling"),
     (CHAT, USER, "no chat template"),
     (CHAT, {"messages": []}, "messages is empty"),
     (CHAT, {"messages": [3]}, "messages[0] is 3; expected an object"),
@@ -174,7 +178,7 @@ REFUSALS = [
         'messages[0].content[0].type is "image_url"',
     ),
     (CHAT, USER | {"top_logprobs": 1}, "needs logprobs"),
-    (CHAT, USER | {"reasoning_effort": "high"}, "reasoning_effort is not supported"),
+    (CHAT, USER | {"reasoning_effort": "huge"}, "expected none, minimal, low, medium, high,"),
     (CHAT, USER | {"tool_choice": "required"}, "there are no tools"),
     (CHAT, USER | {"tools": [{"type": "web_search"}]}, "tools[0].type"),
     (CHAT, USER | {"chat_template_kwargs": USER}, "belongs at the top"),
@@ -198,7 +202,7 @@ def test_bad_requests_are_refused_by_cause(server):
 
 
 def test_paths_methods_and_sizes(server):
-    assert "no endpoint /api/pull" in server.refusal("/api/pull", {}, 404)
+    assert "no endpoint /api/push" in server.refusal("/api/push", {}, 404)
     assert "takes POST, not GET" in server.refusal(CHAT, status=405)
     assert "may not use" in server.refusal(COMPLETIONS, SHORT, 403, headers={"Origin": "null"})
     for path in COMPLETIONS, "/api/chat":
@@ -229,7 +233,7 @@ def test_the_log_and_the_metrics_count_each_request(server):
     server.wait_until_idle()
     before = Counter(server.metrics())
     server.json(COMPLETIONS + "?key=secret", {"prompt": "1234567", "max_tokens": 11})
-    server.refusal(COMPLETIONS, SHORT | {"a\nb": 1})
+    server.refusal(COMPLETIONS, SHORT | {"logit_bias": {"a\nb": 1}})
     after = server.metrics()
     assert {
         'requests_total{route="/v1/completions",status="200"}': 1,
@@ -241,7 +245,7 @@ def test_the_log_and_the_metrics_count_each_request(server):
     }.items() <= {name: after[name] - before[name] for name in after}.items()
     line = r'\n\S+Z 127\.0\.0\.1 POST "/v1/completions" '
     assert re.search(line + r"200 \S+ ms prompt=7 cached=0 generated=11\n", server.log())
-    assert re.search(line + r'400 \S+ ms error="a\\nb is not supported"\n', server.log())
+    assert re.search(line + r'400 \S+ ms error="logit_bias has the key .a\\nb.; .*"\n', server.log())
 
 
 @pytest.mark.parametrize("stream", [False, True])

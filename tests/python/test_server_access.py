@@ -113,8 +113,11 @@ def test_requests_with_the_key_may_come_in_any_pieces(locked):
 
 def test_the_log_shows_control_characters_escaped(server):
     key = "\x1b[2J\x7f\x9b\u202e\u2028é"
-    assert server.refusal(COMPLETIONS, SHORT | {key: 1}) == key + " is not supported"
-    server.wait_for_log(re.escape(r'error="\u001b[2J\u007f\u009b\u202e\u2028é is not'))
+    escaped = re.escape(r"\u001b[2J\u007f\u009b\u202e\u2028é")
+    assert key in server.refusal(COMPLETIONS, SHORT | {"logit_bias": {key: 1}})
+    server.wait_for_log("error=.*" + escaped)
+    server.json(COMPLETIONS, SHORT | {key + "\n": 1})
+    server.wait_for_log(f'unknown key "{escaped}\\\\n"\n')
 
 
 @pytest.mark.parametrize("open_pair", [os.pipe, pty.openpty], ids=["pipe", "terminal"])

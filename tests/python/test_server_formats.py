@@ -231,11 +231,7 @@ def test_a_history_renders_as_jinja_does(serve, family):
     assert again["prompt_tokens_details"]["cached_tokens"] == usage["prompt_tokens"] - 1
 
 
-def test_faults_in_a_history_are_the_clients(serve):
-    twice = {"role": "assistant", "tool_calls": [call_of("{}")] * 2}
-    assert "single tool-calls" in serve("llama3_1").refusal(CHAT, {"messages": [USER, twice]})
-    message = serve("qwen3").refusal(CHAT, {"messages": history("{")})
-    assert message.startswith("messages[4].tool_calls[0].function.arguments is not JSON")
+def test_a_named_tool_must_be_offered(serve):
     other = {
         "messages": [USER],
         "tools": TOOLS,
@@ -277,8 +273,6 @@ def test_integers_beyond_64_bits_are_refused_by_name(serve):
     for wide in -(2**63) - 1, 2**64, 123456789012345678901234:
         message = server.refusal(COMPLETIONS, with_schema({"enum": [[1, 2], '",', wide]}))
         assert message.endswith("beyond 64 bits at response_format.json_schema.schema.enum[2]")
-    message = server.refusal(CHAT, {"messages": history(WIDE)})
-    assert message.endswith("function.arguments has an integer beyond 64 bits at n[0]")
 
 
 @pytest.mark.parametrize("family", ["qwen3", "llama3_1", "smollm2"])

@@ -24,7 +24,7 @@ INNER = (
     "backend/cpu,backend/cuda",
     "backend/cuda/device backend/cuda/codegen backend/cuda/runtime",
     "passes/canonical,passes/fuse,passes/shard",
-    "server/openai,server/ollama",
+    "server/openai,server/ollama,server/anthropic server/responses",
 )
 MOST_MODULES = 22
 

@@ -177,7 +177,7 @@ const command run_command = {
     .summary = "Answer a prompt, or chat",
     .operands = {"MODEL", "[PROMPT]"},
     .flags = flags,
-    .groups = {&sampling_flags, &model_flags},
+    .groups = {&sampling_flags, &model_flags, &tokenizer_flags},
     .check = check,
     .run = run,
 };

@@ -1,4 +1,4 @@
-/* fata serve: OpenAI's and Ollama's APIs over HTTP. */
+/* fata serve: OpenAI's, Anthropic's and Ollama's APIs over HTTP. */
 #include <stdlib.h>
 
 #include "app/log.h"
@@ -70,10 +70,10 @@ static const flag flags[] = {
 
 const command serve_command = {
     .name = "serve",
-    .summary = "Serve OpenAI's and Ollama's APIs over HTTP",
+    .summary = "Serve OpenAI's, Anthropic's and Ollama's APIs over HTTP",
     .operands = {"MODEL"},
     .flags = flags,
-    .groups = {&model_flags},
+    .groups = {&model_flags, &tokenizer_flags},
     .defaults = {.host = "127.0.0.1",
                  .port = 8000,
                  .max_requests = 256,

@@ -4,19 +4,6 @@
 #include "app/memory.h"
 #include "server/messages.h"
 
-token_list context_read(const served_model *s, fields *request) {
-    json *given = field_typed(request, "context", json_type_array);
-    token_list context;
-    bool ok = token_list_read(given, &context) || !given;
-    for (size_t i = 0; i < context.count; i++) {
-        ok &= context.tokens[i] < fata_info(s->model)->vocabulary;
-    }
-    if (!ok) {
-        field_mismatch(request, "context", "the token ids that this model gave with a reply");
-    }
-    return context;
-}
-
 void context_continue_text(const served_model *s, token_list context, token_list *prompt) {
     token_list joined = {0};
     token_list_add(&joined, context);
@@ -51,28 +38,24 @@ void context_continue_chat(const served_model *s, token_list context, json *chat
     *prompt = joined;
 }
 
-/* If the reply's last token completed a stop string, returns the bytes from the start of that
- * string to the end of the reply. Otherwise it returns 0. */
-static size_t stopped_bytes(const response *resp, token_list reply) {
+/* The bytes from the start of the stop string, which the reply's last token completed, to the end
+ * of the reply. */
+static size_t stopped_bytes(const served_model *s, token_list reply, const char *stop) {
     buffer decoded = {0};
-    detokenize(resp->served->tokenizer, reply.tokens, reply.count, &decoded);
+    detokenize(s->tokenizer, reply.tokens, reply.count, &decoded);
     strview text = buffer_view(&decoded);
-    size_t last = token_bytes(resp->served->tokenizer, reply.tokens[reply.count - 1]).length;
-    size_t max = 0;
-    for (size_t i = 0; i < resp->params.stop_count; i++) {
-        size_t reach = strlen(resp->params.stops[i]) + last - 1;
-        strview tail = strview_from(text, reach < text.length ? text.length - reach : 0);
-        size_t bytes = tail.length - strview_find(tail, resp->params.stops[i]);
-        max = bytes > max ? bytes : max;
-    }
+    size_t reach =
+        strlen(stop) + token_bytes(s->tokenizer, reply.tokens[reply.count - 1]).length - 1;
+    strview tail = strview_from(text, reach < text.length ? text.length - reach : 0);
+    size_t bytes = tail.length - strview_find(tail, stop);
     buffer_close(&decoded);
-    return max;
+    return bytes;
 }
 
 void context_put(FILE *out, const response *resp, choice *c) {
     token_list *reply = &c->tokens;
-    if (!c->hit_token_limit && reply->count > 0) {
-        prompt_cut(resp->served, stopped_bytes(resp, *reply), reply);
+    if (c->matched_stop && reply->count > 0) {
+        prompt_cut(resp->served, stopped_bytes(resp->served, *reply, c->matched_stop), reply);
     }
     /* Drop the end-of-sequence token: context_continue_chat adds the template's own. */
     if (!c->hit_token_limit && reply->count > 0) {

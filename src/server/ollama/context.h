@@ -5,9 +5,6 @@
 
 #include "server/response.h"
 
-/* Reads the request's `context`. The caller frees the tokens. */
-token_list context_read(const served_model *s, fields *request);
-
 /* Each replaces `*prompt`, which was encoded as the start of a text or a chat, by a prompt that
  * continues `context`. `chat` is what the prompt was rendered from, and is changed. */
 void context_continue_text(const served_model *s, token_list context, token_list *prompt);

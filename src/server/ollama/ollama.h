@@ -4,14 +4,15 @@
 
 #include "server/response.h"
 
-extern const endpoint ollama_chat, ollama_generate;
+extern const endpoint ollama_chat, ollama_generate, ollama_show, ollama_pull;
 
 bool ollama_read_chat(request_params *params, const served_model *s, fields *request);
 bool ollama_read_generate(request_params *params, const served_model *s, fields *request);
-bool ollama_read_show(const served_model *s, strview body, api_error *error);
+bool ollama_read_show(request_params *params, const served_model *s, fields *request);
+bool ollama_read_pull(request_params *params, const served_model *s, fields *request);
 
 void ollama_put_tags(FILE *out, const served_model *s);
-void ollama_put_show(FILE *out, const served_model *s);
+void ollama_put_running(FILE *out, const served_model *s);
 void ollama_put_version(FILE *out, const served_model *s);
 
 #endif

@@ -7,6 +7,9 @@
 #include "server/ollama/ollama.h"
 
 enum { DIGEST_DIGITS = 64 };
+/* Clients compare the version with the release of Ollama that brought what they need. This is the
+ * first that had all of this server's APIs. */
+#define OLLAMA_VERSION "0.14.0"
 
 static void put_texts(FILE *out, const char *content_key, const event_queue *q) {
     fprintf(out, ", \"%s\": ", content_key);
@@ -64,7 +67,7 @@ static void put_line(FILE *out, response *resp, choice *c, void (*put_text_of)(F
     if (buffer_view(&c->logprobs[0]).length > 0) {
         put_list_member(out, "logprobs", &c->logprobs[0]);
     }
-    if (is_last && resp->params.returns_context) {
+    if (is_last && resp->params.returns_tokens) {
         context_put(out, resp, c);
     }
     if (is_last) {
@@ -100,9 +103,9 @@ static void put_generate_end(FILE *out, response *resp) {
 }
 
 const endpoint ollama_chat = {ollama_read_chat, choice_add_logprobs, put_chat_delta, put_chat_end,
-                              put_chat_end};
+                              .put_body = put_chat_end};
 const endpoint ollama_generate = {ollama_read_generate, choice_add_logprobs, put_generate_delta,
-                                  put_generate_end, put_generate_end};
+                                  put_generate_end, .put_body = put_generate_end};
 
 /* Leaves the object open. */
 static void put_details(FILE *out, const served_model *s) {
@@ -115,28 +118,58 @@ static void put_details(FILE *out, const served_model *s) {
     fputc('}', out);
 }
 
-void ollama_put_tags(FILE *out, const served_model *s) {
+/* Leaves the list and its one object open. */
+static void put_listing(FILE *out, const served_model *s) {
     fputs("{\"models\": [", out);
     put_details(out, s);
     put_text_member(out, "name", strview_of(s->name));
     put_text_member(out, "model", strview_of(s->name));
     /* The weights are not hashed. The digest still has all its digits, since clients shorten it
      * without checking its length. */
-    fprintf(out, ", \"size\": %" PRId64 ", \"digest\": \"%0*d\"}]}",
-            fata_info(s->model)->weight_bytes, DIGEST_DIGITS, 0);
+    fprintf(out, ", \"size\": %" PRId64 ", \"digest\": \"%0*d\"", fata_info(s->model)->weight_bytes,
+            DIGEST_DIGITS, 0);
 }
 
-void ollama_put_show(FILE *out, const served_model *s) {
+void ollama_put_tags(FILE *out, const served_model *s) {
+    put_listing(out, s);
+    fputs("}]}", out);
+}
+
+/* The model is never unloaded. */
+void ollama_put_running(FILE *out, const served_model *s) {
+    const fata_model_info *info = fata_info(s->model);
+    bool is_on_gpu = strstr(info->device, ", sm_") != NULL;
+    put_listing(out, s);
+    fprintf(out,
+            ", \"size_vram\": %" PRId64
+            ", \"context_length\": %d, \"expires_at\": \"2200-01-01T00:00:00Z\"}]}",
+            is_on_gpu ? info->weight_bytes : 0, info->context);
+}
+
+static void put_show(FILE *out, response *resp) {
+    const served_model *s = resp->served;
+    buffer probe = {0};
+    bool fills = prompt_infill(s, strview_of(""), strview_of(""), &probe);
+    buffer_close(&probe);
     put_details(out, s);
     fprintf(out,
             ", \"model_info\": {\"general.architecture\": \"fata\", \"fata.context_length\": %d, "
-            "\"fata.vocab_size\": %d}, \"capabilities\": [\"completion\"%s%s]}",
+            "\"fata.vocab_size\": %d}, \"capabilities\": [\"completion\"%s%s%s]}\n",
             fata_info(s->model)->context, fata_info(s->model)->vocabulary,
             fata_has_chat_template(s->tokenizer) ? ", \"tools\"" : "",
-            s->thinks ? ", \"thinking\"" : "");
+            s->thinks ? ", \"thinking\"" : "", fills ? ", \"insert\"" : "");
 }
+
+static void put_pulled(FILE *out, response *resp) {
+    (void)resp;
+    fputs("{\"status\": \"success\"}\n", out);
+}
+
+const endpoint ollama_show = {.read = ollama_read_show, .put_body = put_show};
+const endpoint ollama_pull = {
+    .read = ollama_read_pull, .put_stream_end = put_pulled, .put_body = put_pulled};
 
 void ollama_put_version(FILE *out, const served_model *s) {
     (void)s;
-    fprintf(out, "{\"version\": \"%s\"}", fata_version());
+    fprintf(out, "{\"version\": \"" OLLAMA_VERSION "\", \"fata_version\": \"%s\"}", fata_version());
 }

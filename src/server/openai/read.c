@@ -1,11 +1,12 @@
 /* Reads the requests of OpenAI's API. */
 #include "app/memory.h"
-#include "server/conversation.h"
+#include "server/messages.h"
 #include "server/openai/openai.h"
 
 enum { COMPLETION_TOKENS = 16 };
 
 static const ignored_key ignored_keys[] = {
+    /* OpenAI's. */
     {"user", NULL},
     {"metadata", NULL},
     {"store", NULL},
@@ -14,10 +15,50 @@ static const ignored_key ignored_keys[] = {
     {"prompt_cache_key", NULL},
     {"prompt_cache_retention", NULL},
     {"prediction", NULL},
+    {"verbosity", NULL},
     {"modalities", "[\"text\"]"},
-    {"verbosity", "\"medium\""},
     {"best_of", "1"},
-    {"suffix", "\"\""},
+    {"echo", "false"},
+    {"functions", "[]"},
+    {"function_call", "\"none\""},
+    {"audio", NO_VALUE},
+    {"web_search_options", NO_VALUE},
+    /* vLLM's and SGLang's. */
+    {"priority", NULL},
+    {"request_id", NULL},
+    {"spaces_between_special_tokens", NULL},
+    {"skip_special_tokens", "true"},
+    {"include_stop_str_in_output", "false"},
+    {"return_tokens_as_token_ids", "false"},
+    {"add_special_tokens", "false"},
+    {"use_beam_search", "false"},
+    {"length_penalty", "1"},
+    {"bad_words", "[]"},
+    {"documents", "[]"},
+    {"allowed_token_ids", NO_VALUE},
+    {"chat_template", NO_VALUE},
+    {"logits_processors", NO_VALUE},
+    {"prompt_embeds", NO_VALUE},
+    {"prompt_logprobs", NO_VALUE},
+    {"truncate_prompt_tokens", NO_VALUE},
+    {"structured_outputs", NO_VALUE},
+    {"guided_choice", NO_VALUE},
+    {"guided_grammar", NO_VALUE},
+    {"guided_json", NO_VALUE},
+    {"guided_regex", NO_VALUE},
+    {"regex", NO_VALUE},
+    {"ebnf", NO_VALUE},
+    {"lora_path", NO_VALUE},
+    /* llama.cpp's. */
+    {"cache_prompt", NULL},
+    {"n_predict", "-1"},
+    {"grammar", "\"\""},
+    {"json_schema", NO_VALUE},
+    {"mirostat", "0"},
+    {"typical_p", "1"},
+    {"dry_multiplier", "0"},
+    {"dynatemp_range", "0"},
+    {"xtc_probability", "0"},
     {0},
 };
 
@@ -43,17 +84,19 @@ static void read_biases(request_params *params, fields *request) {
 
 static void read_common(request_params *params, const served_model *s, fields *f,
                         int32_t default_max_tokens) {
-    static const ignored_key ignored_stream_keys[] = {
-        {"include_obfuscation", NULL}, {"continuous_usage_stats", "false"}, {0}};
+    static const ignored_key ignored_stream_keys[] = {{"include_obfuscation", NULL}, {0}};
     served_model_check_name(s, field_string(f, "model"), f->error);
-    params->max_tokens = (int32_t)field_integer(f, "max_tokens", 0, INT32_MAX, default_max_tokens);
+    params->max_tokens =
+        (int32_t)field_integer(f, "max_tokens", NO_TOKEN_LIMIT, INT32_MAX, default_max_tokens);
     params->choices_per_prompt = (int)field_integer(f, "n", 1, MAX_CHOICES, 1);
-    params->ignore_eos = field_flag(f, "ignore_eos", false);
+    params->returns_tokens = field_flag(f, "return_token_ids", false);
     params->streams = field_flag(f, "stream", false);
     fields stream = fields_child(f, "stream_options");
     params->includes_usage = field_flag(&stream, "include_usage", false);
-    fields_finish(&stream, ignored_stream_keys);
-    params_read_sampling(params, f, "repetition_penalty");
+    params->repeats_usage =
+        field_flag(&stream, "continuous_usage_stats", false) && params->includes_usage;
+    fields_ignore_rest(&stream, ignored_stream_keys);
+    params_read_sampling(params, s, f, "stop");
     /* Greedy replies would all be the same, which nobody who asks for several means. */
     if (params->choices_per_prompt > 1 && !params->sampling.temperature.is_set &&
         fata_info(s->model)->sampling->temperature == 0) {
@@ -63,80 +106,97 @@ static void read_common(request_params *params, const served_model *s, fields *f
     params_read_salt(params, f);
 }
 
-static void read_format(conversation *c, fields *request) {
-    static const ignored_key ignored[] = {
-        {"name", NULL}, {"description", NULL}, {"strict", NULL}, {0}};
-    fields f = fields_child(request, "response_format");
-    const char *type = f.object ? string_of(field_any(&f, "type")).at : "text";
-    if (strcmp(type, "json_schema") == 0) {
-        field_required(&f, "json_schema", json_type_object);
-        fields named = fields_child(&f, "json_schema");
+void openai_read_format(conversation *c, fields *f, const char *key) {
+    static const char *const types[] = {[FORMAT_TEXT] = "text",
+                                        [FORMAT_OBJECT] = "json_object",
+                                        [FORMAT_SCHEMA] = "json_schema",
+                                        NULL};
+    fields format = fields_child(f, key);
+    if (format.object) {
+        field_required(&format, "type", json_type_string);
+    }
+    c->format = (reply_format)field_word(&format, "type", types, FORMAT_TEXT);
+    fields named =
+        field_any(&format, "json_schema") ? fields_child(&format, "json_schema") : format;
+    /* llama.cpp's clients give json_object a schema. */
+    if (c->format == FORMAT_SCHEMA || (c->format == FORMAT_OBJECT && field_any(&named, "schema"))) {
         field_required(&named, "schema", json_type_object);
         c->format = FORMAT_SCHEMA;
         c->schema = fields_child(&named, "schema");
-        fields_finish(&named, ignored);
-    } else if (strcmp(type, "json_object") == 0) {
-        c->format = FORMAT_OBJECT;
-    } else if (strcmp(type, "text") != 0) {
-        field_mismatch(&f, "type", "text, json_object or json_schema");
-    }
-    fields_finish(&f, NULL);
-}
-
-static void read_tool_choice(conversation *c, fields *f) {
-    json *given = field_any(f, "tool_choice");
-    const char *word = given ? string_of(given).at : "auto";
-    c->one_call = !field_flag(f, "parallel_tool_calls", true);
-    if (json_object_is_type(given, json_type_object)) {
-        fields named = fields_child(f, "tool_choice");
-        if (strcmp(string_of(field_any(&named, "type")).at, "function") != 0) {
-            field_mismatch(&named, "type", "function");
-        }
-        fields function = fields_child(&named, "function");
-        c->named_tool = string_of(field_required(&function, "name", json_type_string)).at;
-        c->tool_choice = TOOLS_REQUIRED;
-    } else if (strcmp(word, "required") == 0) {
-        c->tool_choice = TOOLS_REQUIRED;
-    } else if (strcmp(word, "none") == 0) {
-        c->tool_choice = TOOLS_NONE;
-    } else if (strcmp(word, "auto") != 0) {
-        field_mismatch(f, "tool_choice", "auto, none, required or a function");
     }
 }
 
-static void read_variables(conversation *c, fields *f) {
-    fields given = fields_child(f, "chat_template_kwargs");
-    c->variables = given.object;
+void openai_read_tool_choice(conversation *c, fields *request) {
+    static const char *const words[] = {
+        [TOOLS_AUTO] = "auto", [TOOLS_NONE] = "none", [TOOLS_REQUIRED] = "required", NULL};
+    static const char *const types[] = {"function", "custom", NULL};
+    c->one_call = !field_flag(request, "parallel_tool_calls", true);
+    if (!json_object_is_type(field_any(request, "tool_choice"), json_type_object)) {
+        c->tool_choice = (tool_choice)field_word(request, "tool_choice", words, TOOLS_AUTO);
+        return;
+    }
+    fields given = fields_child(request, "tool_choice");
+    field_word(&given, "type", types, 0);
+    fields named = field_any(&given, "function") ? fields_child(&given, "function") : given;
+    c->named_tool = string_of(field_required(&named, "name", json_type_string)).at;
+    c->tool_choice = TOOLS_REQUIRED;
+}
+
+static void read_switch(conversation *c, fields *f, const char *key) {
+    if (field_any(f, key)) {
+        c->thinking = field_flag(f, key, true) ? THINK_YES : THINK_NO;
+    }
+}
+
+void openai_read_thinking(conversation *c, fields *request) {
     static const char *const own[] = {"messages", "tools"};
+    fields variables = fields_child(request, "chat_template_kwargs");
+    c->variables = variables.object;
     for (size_t i = 0; i < sizeof own / sizeof *own; i++) {
-        if (field_any(&given, own[i])) {
-            field_refuse(&given, own[i], "belongs at the top of the request");
+        if (field_any(&variables, own[i])) {
+            field_refuse(&variables, own[i], "belongs at the top of the request");
         }
     }
-    c->thinking = field_flag(&given, "enable_thinking", true) ? THINK_DEFAULT : THINK_NO;
-    const char *effort = field_string(f, "reasoning_effort");
-    if (effort && strcmp(effort, "none") != 0) {
-        field_refuse(f, "reasoning_effort", "is not supported, unless it is \"none\"");
-    }
-    c->thinking = effort ? THINK_NO : c->thinking;
+    fields reasoning = fields_child(request, "reasoning");
+    read_switch(c, &reasoning, "enabled");
+    read_switch(c, request, "enable_thinking");
+    read_switch(c, &variables, "enable_thinking");
+    conversation_read_effort(c, &reasoning, "effort");
+    conversation_read_effort(c, request, "reasoning_effort");
 }
 
 bool openai_read_chat(request_params *params, const served_model *s, fields *request) {
-    conversation c = {0};
+    conversation c = {.messages = messages_read(request)};
     read_common(params, s, request, NO_TOKEN_LIMIT);
-    params->max_tokens =
-        (int32_t)field_integer(request, "max_completion_tokens", 0, INT32_MAX, params->max_tokens);
-    params_read_logprobs(params, request);
-    read_format(&c, request);
-    read_tool_choice(&c, request);
-    read_variables(&c, request);
+    params->max_tokens = (int32_t)field_integer(request, "max_completion_tokens", NO_TOKEN_LIMIT,
+                                                INT32_MAX, params->max_tokens);
+    params->hides_reasoning = !field_flag(request, "include_reasoning", true);
     params->parser_config.streams_calls = params->streams;
-    return conversation_read(params, s, &c, request, ignored_keys);
+    params_read_logprobs(params, request);
+    openai_read_format(&c, request, "response_format");
+    openai_read_tool_choice(&c, request);
+    openai_read_thinking(&c, request);
+    c.continues = field_flag(request, "continue_final_message", false);
+    c.omits_generation_prompt = !field_flag(request, "add_generation_prompt", !c.continues);
+    if (c.continues && !c.omits_generation_prompt) {
+        field_refuse(request, "continue_final_message", "needs add_generation_prompt to be false");
+    }
+    field_any(request, "tools");
+    bool ok =
+        fields_ignore_rest(request, ignored_keys) && conversation_read(params, s, &c, request);
+    json_object_put(c.messages);
+    return ok;
 }
 
 static bool add_prompt(request_params *params, const served_model *s, fields *request,
                        json *prompt) {
-    if (json_object_is_type(prompt, json_type_string)) {
+    bool is_text = json_object_is_type(prompt, json_type_string);
+    if (string_of(field_any(request, "suffix")).length > 0) {
+        return is_text && !params->echoes
+                   ? params_add_infill(params, s, string_of(prompt), request)
+                   : field_refuse(request, "suffix", "needs a prompt of text, and no echo");
+    }
+    if (is_text) {
         return params_add_text(params, s, string_of(prompt), request->error);
     }
     token_list ids;
@@ -149,7 +209,9 @@ static bool add_prompt(request_params *params, const served_model *s, fields *re
 bool openai_read_completion(request_params *params, const served_model *s, fields *request) {
     conversation c = {0};
     read_common(params, s, request, COMPLETION_TOKENS);
-    read_format(&c, request);
+    openai_read_format(&c, request, "response_format");
+    field_typed(request, "suffix", json_type_string);
+    params->is_bare = !field_flag(request, "add_special_tokens", true);
     params->echoes = field_flag(request, "echo", false);
     params->top_logprobs =
         (int32_t)field_integer(request, "logprobs", 0, FATA_MAX_TOP_LOGPROBS, NO_LOGPROBS);
@@ -161,7 +223,7 @@ bool openai_read_completion(request_params *params, const served_model *s, field
         field_refuse(request, "prompt", "and n ask for %zu replies; the limit is %d",
                      count * (size_t)params->choices_per_prompt, MAX_CHOICES);
     }
-    bool ok = fields_finish(request, ignored_keys);
+    bool ok = fields_ignore_rest(request, ignored_keys);
     for (size_t i = 0; i < count && ok; i++) {
         ok = add_prompt(params, s, request,
                         is_batch ? json_object_array_get_idx(prompt, i) : prompt);

@@ -64,8 +64,10 @@ static void put_chat_choice(FILE *out, const response *resp, choice *c) {
     } else if (!streams) {
         member(out, &has_one, "\"content\": null");
     }
-    if (events_have(q, FATA_EVENT_REASONING)) {
+    /* Some clients read DeepSeek's name for it, and others vLLM's. */
+    if (events_have(q, FATA_EVENT_REASONING) && !resp->params.hides_reasoning) {
         events_put_text(member(out, &has_one, "\"reasoning_content\": "), q, FATA_EVENT_REASONING);
+        events_put_text(member(out, &has_one, "\"reasoning\": "), q, FATA_EVENT_REASONING);
     }
     if (has_calls) {
         put_calls(member(out, &has_one, ""), q, streams);
@@ -160,62 +162,122 @@ static const char *finish_reason(const choice *c) {
                                          : "\"stop\"";
 }
 
-static void put_response(FILE *out, const response *resp, choice *choices, int count,
-                         bool has_usage) {
+/* vLLM's `stop_reason`: the request's own stop string or stop token, if one ended the reply. */
+static void put_stop_reason(FILE *out, const request_params *params, const choice *c) {
+    if (c->matched_stop) {
+        put_text_member(out, "stop_reason", strview_of(c->matched_stop));
+        return;
+    }
+    for (size_t i = 0; i < params->stop_tokens.count && c->has_ended && c->token_count > 0; i++) {
+        if (params->stop_tokens.tokens[i] == c->last_token) {
+            fprintf(out, ", \"stop_reason\": %d", c->last_token);
+            return;
+        }
+    }
+}
+
+static void put_prompt_ids(FILE *out, const response *resp, const choice *c) {
+    if (resp->params.returns_tokens && !c->has_begun) {
+        fputs(", \"prompt_token_ids\": ", out);
+        json_put_ids(out, c->prompt->tokens, c->prompt->count);
+    }
+}
+
+static void put_choice(FILE *out, const response *resp, choice *c) {
+    fprintf(out, "{\"index\": %d, ", c->index);
+    shape_of(resp)->put_choice(out, resp, c);
+    if (shape_of(resp) == &completion_shape) {
+        put_prompt_ids(out, resp, c);
+    }
+    if (resp->params.returns_tokens) {
+        fputs(", \"token_ids\": ", out);
+        size_t count = c->tokens.count - c->sent_tokens;
+        json_put_ids(out, count ? c->tokens.tokens + c->sent_tokens : NULL, count);
+    }
+    put_stop_reason(out, &resp->params, c);
+    fprintf(out, ", \"finish_reason\": %s}", finish_reason(c));
+}
+
+/* Leaves the object open. */
+static void put_usage(FILE *out, int64_t prompt_tokens, int64_t reply_tokens) {
+    fprintf(out,
+            ", \"usage\": {\"prompt_tokens\": %" PRId64 ", \"completion_tokens\": %" PRId64
+            ", \"total_tokens\": %" PRId64,
+            prompt_tokens, reply_tokens, prompt_tokens + reply_tokens);
+}
+
+static void put_total_usage(FILE *out, const response *resp) {
+    put_usage(out, resp->prompt_tokens, resp->reply_tokens);
+    fprintf(out,
+            ", \"prompt_tokens_details\": {\"cached_tokens\": %" PRId64
+            "}, \"completion_tokens_details\": {\"reasoning_tokens\": %" PRId64 "}}",
+            resp->cached_tokens, resp->reasoning_tokens);
+}
+
+/* Leaves the object open. */
+static void put_response(FILE *out, const response *resp, choice *choices, int count) {
     const shape *form = shape_of(resp);
     fprintf(out, "%s{\"id\": \"%s-%s\", \"object\": \"%s\", \"created\": %" PRId64,
             resp->params.streams ? "data: " : "", form->id_prefix, resp->id,
             resp->params.streams ? form->chunk : form->whole, resp->created);
     put_text_member(out, "model", strview_of(resp->served->name));
+    if (form == &chat_shape && count > 0) {
+        put_prompt_ids(out, resp, choices);
+    }
     fputs(", \"choices\": [", out);
     for (int i = 0; i < count; i++) {
-        fprintf(out, "%s{\"index\": %d, ", i ? ", " : "", choices[i].index);
-        form->put_choice(out, resp, &choices[i]);
-        fprintf(out, ", \"finish_reason\": %s}", finish_reason(&choices[i]));
+        fputs(i ? ", " : "", out);
+        put_choice(out, resp, &choices[i]);
     }
     fputc(']', out);
-    if (has_usage) {
-        fprintf(out,
-                ", \"usage\": {\"prompt_tokens\": %" PRId64 ", \"completion_tokens\": %" PRId64
-                ", \"total_tokens\": %" PRId64
-                ", \"prompt_tokens_details\": {\"cached_tokens\": %" PRId64 "}}",
-                resp->prompt_tokens, resp->reply_tokens, resp->prompt_tokens + resp->reply_tokens,
-                resp->cached_tokens);
-    }
-    fputs(resp->params.streams ? "}\n\n" : "}\n", out);
 }
 
+/* As in vLLM, the usage in a delta is that of its own choice. */
 static void put_delta(FILE *out, response *resp, choice *c) {
-    put_response(out, resp, c, 1, false);
+    put_response(out, resp, c, 1);
+    if (resp->params.repeats_usage) {
+        put_usage(out, (int64_t)c->prompt->count, c->token_count);
+        fputc('}', out);
+    }
+    put_event_end(out);
 }
 
 static void put_stream_end(FILE *out, response *resp) {
     if (resp->params.includes_usage) {
-        put_response(out, resp, NULL, 0, true);
+        put_response(out, resp, NULL, 0);
+        put_total_usage(out, resp);
+        put_event_end(out);
     }
     fputs("data: [DONE]\n\n", out);
 }
 
 static void put_body(FILE *out, response *resp) {
-    put_response(out, resp, resp->choices, resp->choice_count, true);
+    put_response(out, resp, resp->choices, resp->choice_count);
+    put_total_usage(out, resp);
+    fputs("}\n", out);
 }
 
 const endpoint openai_chat = {openai_read_chat, choice_add_logprobs, put_delta, put_stream_end,
-                              put_body};
+                              .put_body = put_body};
 const endpoint openai_completion = {openai_read_completion, add_completion_logprobs, put_delta,
-                                    put_stream_end, put_body};
+                                    put_stream_end, .put_body = put_body};
 
+/* Anthropic's clients ask the same path, so their keys are there too. */
 void openai_put_model(FILE *out, const served_model *s) {
     fprintf(out,
             "{\"object\": \"model\", \"created\": %" PRId64
             ", \"owned_by\": \"fata\", \"max_model_len\": %d",
             s->created, fata_info(s->model)->context);
     put_text_member(out, "id", strview_of(s->name));
+    put_text_member(out, "display_name", strview_of(s->name));
+    fputs(", \"type\": \"model\", \"lifecycle\": \"active\", \"created_at\": \"", out);
+    put_date(out, s->created);
+    fputc('"', out);
     fputc('}', out);
 }
 
 void openai_put_models(FILE *out, const served_model *s) {
-    fputs("{\"object\": \"list\", \"data\": [", out);
+    fputs("{\"object\": \"list\", \"has_more\": false, \"data\": [", out);
     openai_put_model(out, s);
     fputs("]}", out);
 }

@@ -1,0 +1,340 @@
+/* A rewrite builds a new list from the old one, and may move messages over and change them. */
+#include "server/history.h"
+
+#include "app/memory.h"
+#include "server/messages.h"
+
+/* The content of a turn that a template demands and the client did not send. */
+#define FILLER "..."
+
+/* Mistral's templates take only ids of nine letters and digits. */
+enum { CALL_ID_BYTES = sizeof "call00000", CALL_NUMBERS = 100000 };
+
+typedef void (*rewrite_fn)(json *from, json *to);
+
+static void rewrite(json *chat, rewrite_fn build) {
+    json *to = document_array();
+    build(member_of(chat, "messages"), to);
+    json_object_object_add(chat, "messages", to);
+}
+
+static json *at(json *list, size_t index) {
+    return index < count_of(list) ? json_object_array_get_idx(list, index) : NULL;
+}
+
+static json *keep(json *to, json *message) {
+    json_object_array_add(to, json_object_get(message));
+    return message;
+}
+
+static json *calls_of(json *message) {
+    return member_of(message, "tool_calls");
+}
+
+static void set_role(json *message, const char *role) {
+    document_set_text(message, "role", strview_of(role));
+}
+
+/* Moves the messages from `first` up to `end` into the first of them, in time that is linear in
+ * their text. */
+static json *join(json *from, size_t first, size_t end, const char *between) {
+    static const char *const keys[] = {"content", REASONING_KEY};
+    json *joined = at(from, first);
+    for (size_t k = 0; k < sizeof keys / sizeof *keys && end > first + 1; k++) {
+        buffer text = {0};
+        for (size_t i = first; i < end; i++) {
+            strview part = message_text(at(from, i), keys[k]);
+            buffer_add(&text, strview_of(text.stream && part.length > 0 ? between : ""));
+            buffer_add(&text, part);
+        }
+        if (text.stream) {
+            document_set_text(joined, keys[k], buffer_view(&text));
+        }
+        buffer_close(&text);
+    }
+    document_share(joined, "tool_calls", calls_of(at(from, end - 1)));
+    return joined;
+}
+
+/* Returns the index after the messages of this role that begin at `first`. */
+static size_t run_end(json *from, size_t first, const char *role) {
+    while (message_has_role(at(from, first), role)) {
+        first++;
+    }
+    return first;
+}
+
+/* Turns a run of tools' results into one message of the user. */
+static json *inline_results(json *from, size_t first, size_t end) {
+    buffer text = {0};
+    for (size_t i = first; i < end; i++) {
+        fputs(i > first ? "\n<tool_response>\n" : "<tool_response>\n", buffer_stream(&text));
+        buffer_add(&text, message_text(at(from, i), "content"));
+        fputs("\n</tool_response>", text.stream);
+    }
+    json *message = document_object();
+    set_role(message, "user");
+    document_set_text(message, "content", buffer_view(&text));
+    buffer_close(&text);
+    return message;
+}
+
+static void inline_calls(json *message) {
+    buffer text = {0};
+    buffer_add(&text, message_text(message, "content"));
+    for (size_t i = 0; i < count_of(calls_of(message)); i++) {
+        const char *before = text.stream ? "\n" : "";
+        fprintf(buffer_stream(&text), "%s" CALL_BEGIN "\n%s\n" CALL_END, before,
+                document_print(member_of(at(calls_of(message), i), "function")).at);
+    }
+    document_set_text(message, "content", buffer_view(&text));
+    json_object_object_del(message, "tool_calls");
+    buffer_close(&text);
+}
+
+static void inline_tool_use(json *from, json *to) {
+    for (size_t i = 0; i < count_of(from);) {
+        size_t end = run_end(from, i, "tool");
+        if (end > i) {
+            json_object_array_add(to, inline_results(from, i, end));
+            i = end;
+        } else {
+            inline_calls(keep(to, at(from, i++)));
+        }
+    }
+}
+
+static void start_with_system(json *from, json *to) {
+    if (!message_has_role(at(from, 0), "system")) {
+        messages_add(to, "system", strview_of(""));
+    }
+    for (size_t i = 0; i < count_of(from); i++) {
+        keep(to, at(from, i));
+    }
+}
+
+static void describe_tools(json *chat) {
+    rewrite(chat, start_with_system);
+    json *system = at(member_of(chat, "messages"), 0);
+    json *tools = member_of(chat, "tools");
+    buffer text = {0};
+    buffer_add(&text, message_text(system, "content"));
+    buffer_add(&text, strview_of(text.stream ? "\n\n" : ""));
+    fputs("You may call these functions:\n<tools>\n", buffer_stream(&text));
+    for (size_t i = 0; i < count_of(tools); i++) {
+        fprintf(text.stream, "%s\n", document_print(at(tools, i)).at);
+    }
+    fputs("</tools>\n\nTo call one, write:\n" CALL_BEGIN
+          "\n{\"name\": <its name>, \"arguments\": <a JSON object>}\n" CALL_END,
+          text.stream);
+    document_set_text(system, "content", buffer_view(&text));
+    json_object_object_del(chat, "tools");
+    buffer_close(&text);
+}
+
+/* The leading system messages become one, and later ones become the user's. They stay in their
+ * place, so that the prefix cache still serves the turns before them. */
+static void one_system(json *from, json *to) {
+    size_t leading = run_end(from, 0, "system");
+    if (leading > 0) {
+        keep(to, join(from, 0, leading, "\n\n"));
+    }
+    for (size_t i = leading; i < count_of(from); i++) {
+        if (message_has_role(keep(to, at(from, i)), "system")) {
+            set_role(at(from, i), "user");
+        }
+    }
+}
+
+/* The system message goes before the text of the user's first. */
+static void no_system(json *from, json *to) {
+    size_t end = 0;
+    if (message_has_role(at(from, 0), "system")) {
+        end = message_has_role(at(from, 1), "user") ? 2 : 1;
+        set_role(keep(to, join(from, 0, end, "\n\n")), "user");
+    }
+    for (size_t i = end; i < count_of(from); i++) {
+        keep(to, at(from, i));
+    }
+}
+
+/* Returns, for each of a message's calls, its result among the messages from `first` up to `end`,
+ * or NULL. A result answers the call whose id it has, and otherwise the first that is still open.
+ * Results that are left over come after those of the calls. The caller frees the array. */
+static json *match_results(json *calls, json *from, size_t first, size_t end) {
+    json *by_id = document_object();
+    for (size_t i = count_of(calls); i-- > 0;) {
+        json_object_object_add(by_id, message_text(at(calls, i), "id").at,
+                               json_object_new_int64((int64_t)i));
+    }
+    json *results = document_array();
+    json *others = document_array();
+    for (size_t i = first; i < end; i++) {
+        json *place = member_of(by_id, message_text(at(from, i), "tool_call_id").at);
+        size_t index = (size_t)json_object_get_int64(place);
+        if (place && !at(results, index)) {
+            json_object_array_put_idx(results, index, json_object_get(at(from, i)));
+        } else {
+            keep(others, at(from, i));
+        }
+    }
+    for (size_t i = 0, index = 0; i < count_of(others); i++) {
+        while (at(results, index)) {
+            index++;
+        }
+        json_object_array_put_idx(results, index, json_object_get(at(others, i)));
+    }
+    json_object_put(others);
+    json_object_put(by_id);
+    return results;
+}
+
+/* Each call gets a message of its own, followed by its result. */
+static void split_calls(json *from, json *to) {
+    for (size_t i = 0; i < count_of(from);) {
+        json *message = keep(to, at(from, i++));
+        if (count_of(calls_of(message)) < 2) {
+            continue;
+        }
+        json *calls = json_object_get(calls_of(message));
+        size_t end = run_end(from, i, "tool");
+        json *results = match_results(calls, from, i, end);
+        for (size_t k = 0; k < count_of(calls) || k < count_of(results); k++) {
+            if (at(calls, k)) {
+                message = k == 0 ? message : messages_add(to, "assistant", strview_of(""));
+                json_object_object_add(message, "tool_calls", document_array());
+                keep(calls_of(message), at(calls, k));
+            }
+            if (at(results, k)) {
+                keep(to, at(results, k));
+            }
+        }
+        json_object_put(results);
+        json_object_put(calls);
+        i = end;
+    }
+}
+
+/* Gives each call one result, and both the same name and a plain id. Results that answer no call
+ * become the user's text. */
+static void pair_results(json *from, json *to) {
+    for (size_t i = 0, number = 0; i < count_of(from);) {
+        json *calls = NULL;
+        if (!message_has_role(at(from, i), "tool")) {
+            calls = calls_of(keep(to, at(from, i++)));
+        }
+        size_t end = run_end(from, i, "tool");
+        json *results = match_results(calls, from, i, end);
+        for (size_t k = 0; k < count_of(calls); k++) {
+            char id[CALL_ID_BYTES];
+            snprintf(id, sizeof id, "call%05zu", ++number % CALL_NUMBERS);
+            json *result = at(results, k) ? keep(to, at(results, k))
+                                          : messages_add(to, "tool", strview_of(FILLER));
+            document_set_text(at(calls, k), "id", strview_of(id));
+            document_set_text(result, "tool_call_id", strview_of(id));
+            document_share(result, "name", member_of(member_of(at(calls, k), "function"), "name"));
+        }
+        if (count_of(results) > count_of(calls)) {
+            json_object_array_add(to, inline_results(results, count_of(calls), count_of(results)));
+        }
+        json_object_put(results);
+        i = end;
+    }
+}
+
+/* Joins neighbours of one role, and fills in the turns that are missing or empty. */
+static void alternate(json *from, json *to) {
+    for (size_t i = 0, end; i < count_of(from); i = end) {
+        const char *role = message_text(at(from, i), "role").at;
+        for (end = i + 1; message_has_role(at(from, end), role) && strcmp(role, "tool") != 0 &&
+                          !calls_of(at(from, end - 1));) {
+            end++;
+        }
+        json *message = join(from, i, end, "\n\n");
+        json *last = messages_last(to);
+        bool is_reply = message_has_role(message, "assistant");
+        if (is_reply && (!last || message_has_role(last, "system"))) {
+            messages_add(to, "user", strview_of(FILLER));
+        } else if (message_has_role(message, "user") && message_has_role(last, "tool")) {
+            messages_add(to, "assistant", strview_of(FILLER));
+        }
+        bool may_be_empty = calls_of(message) || (is_reply && end == count_of(from));
+        if (message_text(message, "content").length == 0 && !may_be_empty) {
+            document_set_text(message, "content", strview_of(FILLER));
+        }
+        keep(to, message);
+    }
+    if (count_of(to) == 1 && message_has_role(at(to, 0), "system")) {
+        set_role(at(to, 0), "user");
+    }
+}
+
+/* Some templates take a message with calls that has text or reasoning, but not both. */
+static void no_reasoning_beside_text(json *from, json *to) {
+    for (size_t i = 0; i < count_of(from); i++) {
+        json *message = keep(to, at(from, i));
+        if (calls_of(message) && message_text(message, "content").length > 0) {
+            json_object_object_del(message, REASONING_KEY);
+        }
+    }
+}
+
+/* The APIs let a tool leave these out, and some templates do not. */
+static void complete_tools(json *tools) {
+    for (size_t i = 0; i < count_of(tools); i++) {
+        json *function = member_of(at(tools, i), "function");
+        if (!member_of(function, "description")) {
+            document_set_text(function, "description", strview_of(""));
+        }
+        if (!member_of(function, "parameters")) {
+            json *none = json_tokener_parse("{\"type\": \"object\", \"properties\": {}}");
+            json_object_object_add(function, "parameters", must(none));
+        }
+    }
+}
+
+static bool render(const served_model *s, json *chat, token_list *out, api_error *error) {
+    json *messages = member_of(chat, "messages");
+    const char *key = s->traits.reasoning_key;
+    for (size_t i = 0; i < count_of(messages) && strcmp(key, REASONING_KEY) != 0; i++) {
+        json_object_object_del(at(messages, i), key);
+        document_share(at(messages, i), key, member_of(at(messages, i), REASONING_KEY));
+    }
+    return prompt_render(s, chat, out, error);
+}
+
+/* Applies what the template is known to need. */
+static void fit(const template_traits *traits, json *chat, bool inlines_tools) {
+    if (inlines_tools) {
+        rewrite(chat, inline_tool_use);
+    }
+    if (inlines_tools && member_of(chat, "tools")) {
+        describe_tools(chat);
+    }
+    if (!traits->shows_late_system) {
+        rewrite(chat, one_system);
+    }
+    if (!traits->shows_system) {
+        rewrite(chat, no_system);
+    }
+    if (traits->one_call_a_message) {
+        rewrite(chat, split_calls);
+    }
+}
+
+bool history_render(const served_model *s, json *chat, bool inlines_tools, token_list *out,
+                    api_error *error) {
+    /* If the template still fails, these follow one by one, the mildest first. */
+    static const rewrite_fn repairs[] = {pair_results, no_reasoning_beside_text, inline_tool_use};
+    fit(&s->traits, chat, inlines_tools);
+    bool ok = render(s, chat, out, error);
+    for (size_t i = 0; i < sizeof repairs / sizeof *repairs && !ok; i++) {
+        *error = (api_error){0};
+        complete_tools(member_of(chat, "tools"));
+        rewrite(chat, one_system);
+        rewrite(chat, repairs[i]);
+        rewrite(chat, alternate);
+        ok = render(s, chat, out, error);
+    }
+    return ok;
+}
