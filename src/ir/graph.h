@@ -58,6 +58,8 @@ typedef struct {
     const char *scope;
     int ranks; /* The degree of tensor parallelism. */
     int owner; /* The rank that gets the nodes that are added next. */
+    /* Its extents may hold symbols (see symbols.h). It must be instantiated to be compiled. */
+    bool symbolic;
     fata_status status;
     fata_error error;
 } graph;

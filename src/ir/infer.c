@@ -4,6 +4,7 @@
 #include <math.h>
 
 #include "base/util.h"
+#include "ir/symbols.h"
 
 enum { EXTENT_LIMIT = INT32_MAX / 2 };
 
@@ -24,7 +25,9 @@ bool input_may_overlap(const node *n) {
     return false;
 }
 
-static fata_status check_shape(const shape *s, fata_error *err) {
+static fata_status check_shape(const shape *given, bool symbolic, fata_error *err) {
+    shape least = symbolic ? shape_instantiate(*given, NULL) : *given;
+    const shape *s = &least;
     if (s->rank < 0 || s->rank > MAX_RANK) {
         return FAIL(err, FATA_UNSUPPORTED, "rank %" PRId64 "; the limit is %d", s->rank, MAX_RANK);
     }
@@ -49,10 +52,10 @@ static fata_status broadcast(shape *into, const shape *other, fata_error *err) {
         int64_t a = back <= into->rank ? into->dims[into->rank - back] : 1;
         int64_t b = back <= other->rank ? other->dims[other->rank - back] : 1;
         if (a != b && a != 1 && b != 1) {
-            return FAIL(err, FATA_INVALID, "extents %" PRId64 " and %" PRId64 " do not broadcast",
-                        a, b);
+            return FAIL(err, FATA_INVALID, "extents %s and %s do not broadcast",
+                        extent_spell(a).text, extent_spell(b).text);
         }
-        joined.dims[joined.rank - back] = MAX(a, b);
+        joined.dims[joined.rank - back] = a == 1 ? b : a;
     }
     *into = joined;
     return FATA_OK;
@@ -128,6 +131,19 @@ static fata_status infer_input(const graph *g, node_id id, const node *n, fata_e
     return FATA_OK;
 }
 
+static fata_status check_reshape(const shape *from, const shape *to, fata_error *err) {
+    if (!shapes_share_symbols(from, to)) {
+        return FAIL(err, FATA_INVALID, "the new shape must have the same symbols as the old");
+    }
+    shape before = shape_instantiate(*from, NULL);
+    shape after = shape_instantiate(*to, NULL);
+    if (shape_elements(&before) != shape_elements(&after)) {
+        return FAIL(err, FATA_INVALID, "%" PRId64 " elements cannot become %" PRId64,
+                    shape_elements(&before), shape_elements(&after));
+    }
+    return FATA_OK;
+}
+
 static fata_status infer_transpose(node *n, const node *x, fata_error *err) {
     unsigned seen = 0;
     for (int i = 0; i < x->shape.rank; i++) {
@@ -176,8 +192,9 @@ static fata_status infer_matmul(node *n, const node *a, const node *b, fata_erro
         return FAIL(err, FATA_INVALID, "expected reals of rank 2 or more");
     }
     if (left.dims[left.rank - 1] != right.dims[right.rank - 2]) {
-        return FAIL(err, FATA_INVALID, "the inner extents are %" PRId64 " and %" PRId64,
-                    left.dims[left.rank - 1], right.dims[right.rank - 2]);
+        return FAIL(err, FATA_INVALID, "the inner extents are %s and %s",
+                    extent_spell(left.dims[left.rank - 1]).text,
+                    extent_spell(right.dims[right.rank - 2]).text);
     }
     left.dims[left.rank - 1] = right.dims[right.rank - 2] = 1;
     n->shape = left;
@@ -216,6 +233,11 @@ static fata_status infer_along_axis(node *n, const node *const *args, fata_error
     }
     int64_t extent = n->shape.dims[n->axis];
     int64_t before = x->shape.dims[n->axis];
+    int64_t joined = n->op == OP_CONCAT ? args[1]->shape.dims[n->axis] : before;
+    if (n->op != OP_GATHER && MIN(before, joined) < 0) {
+        return FAIL(err, FATA_UNSUPPORTED, "axis %d has the extent %s, which is not fixed", n->axis,
+                    extent_spell(MIN(before, joined)).text);
+    }
     n->shape = x->shape;
     n->shape.dims[n->axis] = extent;
     switch (n->op) {
@@ -224,7 +246,7 @@ static fata_status infer_along_axis(node *n, const node *const *args, fata_error
     case OP_GATHER:
         return infer_gather(n, x, args[1], err);
     case OP_SLICE:
-        if (n->start < 0 || n->start > before || extent > before - n->start) {
+        if (n->start < 0 || n->start > before || extent < 0 || extent > before - n->start) {
             return FAIL(err, FATA_INVALID, "%" PRId64 " from %" PRId64 " is outside %" PRId64,
                         extent, n->start, before);
         }
@@ -249,7 +271,7 @@ static fata_status infer_by_operator(const graph *g, node_id id, node *n, const 
     }
     switch (n->op) {
     case OP_INPUT:
-        TRY(check_shape(&n->shape, err));
+        TRY(check_shape(&n->shape, g->symbolic, err));
         return infer_input(g, id, n, err);
     case OP_CONSTANT:
         return isnan(n->value) ? FAIL(err, FATA_INVALID, "is not a number") : FATA_OK;
@@ -259,12 +281,8 @@ static fata_status infer_by_operator(const graph *g, node_id id, node *n, const 
         n->shape = args[0]->shape;
         return FATA_OK;
     case OP_RESHAPE:
-        TRY(check_shape(&n->shape, err));
-        if (shape_elements(&n->shape) != shape_elements(&args[0]->shape)) {
-            return FAIL(err, FATA_INVALID, "%" PRId64 " elements cannot become %" PRId64,
-                        shape_elements(&args[0]->shape), shape_elements(&n->shape));
-        }
-        return FATA_OK;
+        TRY(check_shape(&n->shape, g->symbolic, err));
+        return check_reshape(&args[0]->shape, &n->shape, err);
     case OP_TRANSPOSE:
         return infer_transpose(n, args[0], err);
     case OP_MATMUL:
@@ -290,7 +308,8 @@ static fata_status infer_unnamed(const graph *g, node_id id, node *n, fata_error
         args[i] = graph_node(g, n->args[i]);
     }
     TRY(infer_by_operator(g, id, n, args, err));
-    return check_shape(&n->shape, err);
+    /* The count of an iota is a number, so a negative one is no symbol. */
+    return check_shape(&n->shape, g->symbolic && n->op != OP_IOTA, err);
 }
 
 fata_status infer_node(const graph *g, node_id id, node *n, fata_error *err) {

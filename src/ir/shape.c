@@ -1,6 +1,6 @@
 #include "ir/shape.h"
 
-#include <inttypes.h>
+#include "ir/symbols.h"
 
 const char *const role_names[ROLE_COUNT] = {
     [ROLE_INPUT] = "input",   [ROLE_WEIGHT] = "weight", [ROLE_STEP] = "step",
@@ -29,7 +29,7 @@ bool shape_equal(const shape *a, const shape *b) {
 void shape_print(dtype type, const shape *s, strbuf *out) {
     strbuf_printf(out, "%s[", dtype_table[type].name);
     for (int i = 0; i < s->rank; i++) {
-        strbuf_printf(out, "%s%" PRId64, i ? "," : "", s->dims[i]);
+        strbuf_printf(out, "%s%s", i ? "," : "", extent_spell(s->dims[i]).text);
     }
     strbuf_puts(out, "]");
 }

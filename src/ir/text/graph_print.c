@@ -1,21 +1,27 @@
 /* A graph as a program, one node a line, which parses back to the same nodes in the same order.
  * It leaves out their formats, owners and windows, which change no value. */
+#include "ir/text/graph_print.h"
+
 #include <inttypes.h>
 
 #include "base/json.h"
 #include "base/name_table.h"
+#include "ir/symbols.h"
 #include "ir/text/lexer.h"
 #include "ir/text/parse.h"
 
 typedef struct {
     const graph *g;
-    bool *named; /* By node: an input whose name no other input or output has. */
+    bool *named; /* By node: an input whose name no symbol, output or other input has. */
     strbuf *out;
 } printer;
 
 static bool *find_named(const graph *g, arena *a) {
     name_table uses = {0};
     bool *named = ARENA_NEW(a, bool, g->nodes.count);
+    for (int i = 0; i < SYMBOL_COUNT && g->symbolic; i++) {
+        ++*name_slot(&uses, a, symbol_names[i]);
+    }
     for (int i = 0; i < g->outputs.count; i++) {
         ++*name_slot(&uses, a, g->outputs.at[i].name);
     }
@@ -26,7 +32,7 @@ static bool *find_named(const graph *g, arena *a) {
     return named;
 }
 
-static void print_name(const char *name, strbuf *out) {
+void name_print(const char *name, strbuf *out) {
     if (name_is_word(name)) {
         strbuf_puts(out, name);
     } else {
@@ -36,7 +42,7 @@ static void print_name(const char *name, strbuf *out) {
 
 static void print_operand(const printer *p, node_id id) {
     if (id > 0 && id < p->g->nodes.count && p->named[id]) {
-        print_name(graph_node(p->g, id)->name, p->out);
+        name_print(graph_node(p->g, id)->name, p->out);
     } else {
         strbuf_printf(p->out, "%%%d", id);
     }
@@ -58,7 +64,7 @@ static void print_strides(const printer *p, const node *n) {
 static void print_input(const printer *p, node_id id) {
     const node *n = graph_node(p->g, id);
     strbuf_printf(p->out, "%s ", role_names[n->role]);
-    print_name(n->name, p->out);
+    name_print(n->name, p->out);
     strbuf_puts(p->out, ": ");
     shape_print(n->type, &n->shape, p->out);
     if (n->page_table) {
@@ -72,7 +78,6 @@ static void print_input(const printer *p, node_id id) {
     if (!p->named[id]) {
         strbuf_printf(p->out, " as %%%d", id);
     }
-    strbuf_puts(p->out, "\n");
 }
 
 static void print_constant(const node *n, strbuf *out) {
@@ -93,8 +98,8 @@ static void print_attributes(const graph *g, const node *n, strbuf *out) {
     } else if (n->op == OP_RESHAPE || n->op == OP_TRANSPOSE) {
         strbuf_puts(out, ", [");
         for (int i = 0; i < n->shape.rank; i++) {
-            strbuf_printf(out, "%s%" PRId64, i ? "," : "",
-                          n->op == OP_RESHAPE ? n->shape.dims[i] : n->order[i]);
+            strbuf_printf(out, "%s%s", i ? "," : "",
+                          extent_spell(n->op == OP_RESHAPE ? n->shape.dims[i] : n->order[i]).text);
         }
         strbuf_puts(out, "]");
     } else if (n->op == OP_SLICE) {
@@ -126,21 +131,24 @@ static void print_operator(const printer *p, node_id id) {
     strbuf_puts(p->out, "\n");
 }
 
-void graph_print(const graph *g, strbuf *out) {
+void graph_print_statements(const graph *g, input_annotator annotate, void *user, strbuf *out) {
     arena scratch = {0};
     printer p = {g, find_named(g, &scratch), out};
     const char *scope = "";
-    strbuf_printf(out, "fata %d\n", PROGRAM_VERSION);
     for (node_id id = 1; id < g->nodes.count; id++) {
         const node *n = graph_node(g, id);
         if (n->op == OP_INPUT) {
             print_input(&p, id);
+            if (annotate) {
+                annotate(user, id, out);
+            }
+            strbuf_puts(out, "\n");
             continue;
         }
         if (strcmp(n->name, scope) != 0) {
             scope = n->name;
             strbuf_puts(out, "\nscope ");
-            print_name(scope, out);
+            name_print(scope, out);
             strbuf_puts(out, "\n");
         }
         print_operator(&p, id);
@@ -148,10 +156,15 @@ void graph_print(const graph *g, strbuf *out) {
     strbuf_puts(out, "\n");
     for (int i = 0; i < g->outputs.count; i++) {
         strbuf_puts(out, "output ");
-        print_name(g->outputs.at[i].name, out);
+        name_print(g->outputs.at[i].name, out);
         strbuf_puts(out, " = ");
         print_operand(&p, g->outputs.at[i].node);
         strbuf_puts(out, "\n");
     }
     arena_free(&scratch);
+}
+
+void graph_print(const graph *g, strbuf *out) {
+    strbuf_printf(out, "fata %d\n", PROGRAM_VERSION);
+    graph_print_statements(g, NULL, NULL, out);
 }

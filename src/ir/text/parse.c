@@ -4,22 +4,21 @@
 #include <strings.h>
 
 #include "base/file.h"
-#include "base/hash.h"
 #include "ir/text/parser.h"
 
-static fata_status parse_version(parser *p) {
+fata_status parse_version(parser *p, const char *word, const char *what, int version) {
     TRY(parser_skip_blank_lines(p));
-    if (!lexeme_is(&p->next, "fata")) {
+    if (!lexeme_is(&p->next, word)) {
         return parser_expected(
-            p, arena_printf(&p->scratch, "'fata %d' to start the program", PROGRAM_VERSION));
+            p, arena_printf(&p->scratch, "'%s %d' to start the %s", word, version, what));
     }
     TRY(parser_advance(p));
     if (p->next.kind == LEXEME_NEWLINE || p->next.kind == LEXEME_END) {
         return parser_expected(p, "the format's version");
     }
-    if (p->next.kind != LEXEME_INTEGER || p->next.integer != PROGRAM_VERSION) {
+    if (p->next.kind != LEXEME_INTEGER || p->next.integer != version) {
         error_set(p->err, "unknown format version %.*s; this Fata reads version %d",
-                  LEXEME_SHOWN(&p->next), PROGRAM_VERSION);
+                  LEXEME_SHOWN(&p->next), version);
         text_place_prefix(p->next.place, p->err);
         return FATA_UNSUPPORTED;
     }
@@ -27,8 +26,7 @@ static fata_status parse_version(parser *p) {
     return parser_end_line(p);
 }
 
-/* A name that the graph keeps, so not a temporary. */
-static fata_status parse_name(parser *p, lexeme *out) {
+fata_status parse_name(parser *p, lexeme *out) {
     *out = p->next;
     if (out->kind != LEXEME_WORD && out->kind != LEXEME_QUOTED) {
         return parser_expected(p, "a name");
@@ -123,9 +121,11 @@ static fata_status parse_declaration(parser *p, tensor_role role) {
     }
     TRY(parser_advance(p));
     TRY(parse_list(p, &d.shape));
-    if (lexeme_is(&p->next, "paged")) {
+    /* A manifest leaves layouts to Fata. */
+    bool has_layout = !p->g->symbolic;
+    if (has_layout && lexeme_is(&p->next, "paged")) {
         TRY(parse_pages(p, &d));
-    } else if (lexeme_is(&p->next, "strides")) {
+    } else if (has_layout && lexeme_is(&p->next, "strides")) {
         TRY(parse_strides(p, &d));
     }
     lexeme alias = d.name;
@@ -176,7 +176,7 @@ static fata_status parse_scope(parser *p) {
     return FATA_OK;
 }
 
-static fata_status parse_statement(parser *p) {
+fata_status parse_statement(parser *p) {
     lexeme first = p->next;
     if (!lexeme_is_name(&first)) {
         return parser_expected(p, "a statement");
@@ -212,8 +212,7 @@ static bool has_effect(const graph *g) {
 }
 
 static fata_status parse_program(parser *p) {
-    TRY(parser_advance(p));
-    TRY(parse_version(p));
+    TRY(parse_version(p, "fata", "program", PROGRAM_VERSION));
     TRY(parser_skip_blank_lines(p));
     while (p->next.kind != LEXEME_END) {
         TRY(parse_statement(p));
@@ -233,13 +232,9 @@ static fata_status parse_program(parser *p) {
 
 fata_status program_parse(const char *text, size_t length, arena *a, graph **out, fata_error *err) {
     *out = NULL;
-    parser p = {.lexer = lexer_start(text, length), .g = graph_new(a), .err = err};
-    if (length > PROGRAM_LIMIT_BYTES) {
-        return FAIL_AT(err, p.lexer.place, "a program of %zu bytes; the limit is %d", length,
-                       PROGRAM_LIMIT_BYTES);
-    }
-    /* Seeded by the text, so that its names cannot be chosen to collide. */
-    p.names.seed = p.temporaries.seed = p.outputs.seed = length ? hash_bytes(text, length, 0) : 0;
+    parser p;
+    TRY(parser_start(&p, text, length, "program", err));
+    parser_begin_graph(&p, graph_new(a));
     fata_status status = parse_program(&p);
     arena_free(&p.scratch);
     if (status == FATA_OK) {

@@ -5,6 +5,7 @@
 #include "base/util.h"
 #include "ir/compose.h"
 #include "ir/interval.h"
+#include "ir/symbols.h"
 #include "ir/text/parser.h"
 
 /* Calls that expand to several operators. Their numbers follow the last op_kind. */
@@ -87,7 +88,25 @@ static fata_status fold(parser *p, op_kind op, bool reals, text_place place, con
     return FATA_OK;
 }
 
+static fata_status multiply_size(parser *p, text_place place, const term *size, const term *factor,
+                                 term *out) {
+    int64_t multiple = extent_multiple(size->integer);
+    if (factor->kind != TERM_INTEGER || factor->integer < 1 ||
+        factor->integer > MAX_SYMBOL_MULTIPLE / multiple) {
+        return FAIL_AT(p->err, place, "a symbol can be multiplied only by integers, 1 to %d in all",
+                       MAX_SYMBOL_MULTIPLE);
+    }
+    int64_t extent = symbol_extent(extent_symbol(size->integer), multiple * factor->integer);
+    *out = (term){TERM_SIZE, place, .integer = extent};
+    return FATA_OK;
+}
+
 fata_status apply_elementwise(parser *p, op_kind op, text_place place, term *args, term *out) {
+    for (int i = 0; i < 2 && op == OP_MUL; i++) {
+        if (args[i].kind == TERM_SIZE) {
+            return multiply_size(p, place, &args[i], &args[!i], out);
+        }
+    }
     const op_info *info = &op_table[op];
     bool reals = !info->takes_integers;
     bool numbers = true;

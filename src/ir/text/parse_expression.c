@@ -25,15 +25,30 @@ static const infix infixes[] = {
     {"/", LEVEL_MULTIPLY, .op = OP_DIV},
 };
 
+static fata_status take_integer(parser *p, const term *value, int64_t *out) {
+    if (value->kind != TERM_INTEGER) {
+        return FAIL_AT(p->err, value->place, "expected an integer, found %s",
+                       term_kind_name(value->kind));
+    }
+    *out = value->integer;
+    return FATA_OK;
+}
+
 fata_status parse_integer(parser *p, int64_t *out) {
     term value = {0};
     TRY(parse_expression(p, &value));
-    if (value.kind != TERM_INTEGER) {
-        return FAIL_AT(p->err, value.place, "expected an integer, found %s",
-                       term_kind_name(value.kind));
-    }
+    return take_integer(p, &value, out);
+}
+
+/* A symbolic graph would take a negative number for a symbol. */
+static fata_status parse_extent(parser *p, int64_t *out) {
+    term value = {0};
+    TRY(parse_expression(p, &value));
     *out = value.integer;
-    return FATA_OK;
+    if (value.kind == TERM_INTEGER && value.integer < 0 && p->g && p->g->symbolic) {
+        return FAIL_AT(p->err, value.place, "a list takes no negative number");
+    }
+    return value.kind == TERM_SIZE ? FATA_OK : take_integer(p, &value, out);
 }
 
 /* Takes the comma after an item, unless the closing bracket comes next. */
@@ -54,7 +69,7 @@ fata_status parse_list(parser *p, shape *out) {
         if (out->rank == MAX_RANK) {
             return FAIL_AT(p->err, p->next.place, "more than %d axes", MAX_RANK);
         }
-        TRY(parse_integer(p, &out->dims[out->rank++]));
+        TRY(parse_extent(p, &out->dims[out->rank++]));
         TRY(end_item(p, "]"));
     }
     return parser_advance(p);

@@ -2,6 +2,26 @@
 
 #include <inttypes.h>
 
+#include "base/hash.h"
+
+fata_status parser_start(parser *p, const char *text, size_t length, const char *what,
+                         fata_error *err) {
+    *p = (parser){.lexer = lexer_start(text, length), .err = err};
+    if (length > PROGRAM_LIMIT_BYTES) {
+        return FAIL_AT(err, p->lexer.place, "a %s of %zu bytes; the limit is %d", what, length,
+                       PROGRAM_LIMIT_BYTES);
+    }
+    /* Seeded by the text, so that its names cannot be chosen to collide. */
+    p->names.seed = length ? hash_bytes(text, length, 0) : 0;
+    return parser_advance(p);
+}
+
+void parser_begin_graph(parser *p, graph *g) {
+    p->g = g;
+    p->names = p->temporaries = p->outputs = (name_table){.seed = p->names.seed};
+    p->bound.count = p->places.count = 0;
+}
+
 fata_status parser_advance(parser *p) {
     return lexer_next(&p->lexer, &p->next, p->err);
 }
@@ -152,13 +172,14 @@ const char *term_kind_name(term_kind kind) {
     static const char *const names[] = {[TERM_TENSOR] = "a tensor",
                                         [TERM_INTEGER] = "an integer",
                                         [TERM_REAL] = "a real number",
-                                        [TERM_LIST] = "a list"};
+                                        [TERM_LIST] = "a list",
+                                        [TERM_SIZE] = "a symbolic size"};
     return names[kind];
 }
 
 fata_status term_to_tensor(parser *p, term *t) {
-    if (t->kind == TERM_LIST) {
-        return FAIL_AT(p->err, t->place, "expected a tensor, found a list");
+    if (t->kind == TERM_LIST || t->kind == TERM_SIZE) {
+        return FAIL_AT(p->err, t->place, "expected a tensor, found %s", term_kind_name(t->kind));
     }
     if (t->kind == TERM_INTEGER) {
         t->node = graph_integer(p->g, t->integer);

@@ -7,7 +7,8 @@
 #include "ir/text/lexer.h"
 #include "ir/text/parse.h"
 
-typedef enum { TERM_TENSOR, TERM_INTEGER, TERM_REAL, TERM_LIST } term_kind;
+/* A size is a symbolic extent, which only a manifest has. */
+typedef enum { TERM_TENSOR, TERM_INTEGER, TERM_REAL, TERM_LIST, TERM_SIZE } term_kind;
 
 /* The value of an expression. A number becomes a node only where a tensor is needed, so that it can
  * serve as an extent or an axis too. */
@@ -33,7 +34,11 @@ typedef struct {
     int depth;
 } parser;
 
-/* parser.c */
+/* parser.c. `what` names the kind of text in messages. The caller frees `scratch`. */
+fata_status parser_start(parser *p, const char *text, size_t length, const char *what,
+                         fata_error *err);
+/* Adds what follows to `g`, and forgets the names of the graph before. */
+void parser_begin_graph(parser *p, graph *g);
 fata_status parser_advance(parser *p);
 /* Fails at the next token. */
 fata_status parser_expected(const parser *p, const char *what);
@@ -67,6 +72,13 @@ fata_status parser_built(parser *p, text_place place);
 const char *term_kind_name(term_kind kind);
 /* Makes a number a constant node. */
 fata_status term_to_tensor(parser *p, term *t);
+
+/* parse.c. The first line of a text is `word` and a version. */
+fata_status parse_version(parser *p, const char *word, const char *what, int version);
+/* A name that the graph keeps, so not a temporary. */
+fata_status parse_name(parser *p, lexeme *out);
+/* Stops before the end of its line. */
+fata_status parse_statement(parser *p);
 
 /* parse_expression.c */
 fata_status parse_expression(parser *p, term *out);
