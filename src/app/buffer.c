@@ -1,5 +1,6 @@
 #include "app/buffer.h"
 
+#include <stdio_ext.h>
 #include <stdlib.h>
 
 #include "app/log.h"
@@ -7,7 +8,12 @@
 bool buffer_open(buffer *b) {
     *b = (buffer){0};
     b->stream = open_memstream(&b->bytes, &b->length);
-    return b->stream || FAILURE("out of memory");
+    if (!b->stream) {
+        return FAILURE("out of memory");
+    }
+    /* One thread at a time uses a buffer, and stdio would lock it for every character. */
+    __fsetlocking(b->stream, FSETLOCKING_BYCALLER);
+    return true;
 }
 
 bool buffer_sync(buffer *b) {

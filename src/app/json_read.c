@@ -273,14 +273,15 @@ static void refuse_key(fields *f, const char *key) {
 
 /* The indices are left out of the path, so that all items of a list share one line. */
 static void log_key(fields *f, const char *key) {
-    char path[PATH_BYTES];
-    join(path, f, key);
+    fields general = {0};
     size_t length = 0;
-    for (const char *at = path; *at; at++) {
-        path[length++] = *at;
+    for (const char *at = f->path; *at; at++) {
+        general.path[length++] = *at;
         at += *at == '[' ? strspn(at + 1, "0123456789") : 0;
     }
-    log_once("ignoring the unknown key", (strview){path, length});
+    char path[PATH_BYTES];
+    join(path, &general, key);
+    log_once("ignoring the unknown key", strview_of(path));
 }
 
 typedef void (*unknown_key_fn)(fields *f, const char *key);

@@ -19,6 +19,8 @@
 #include "server/messages.h"
 
 enum { MAX_UNSENT_MB = 64 };
+/* Room beyond --max-requests for requests that generate nothing, such as counting tokens. */
+enum { SPARE_REQUESTS = 16 };
 /* With this many sequences in the engine, a free batch row never has to wait for the event loop. */
 enum { ENOUGH_SUBMITTED = 2 * FATA_MAX_BATCH };
 
@@ -35,6 +37,7 @@ typedef struct {
      * for, or MARKS. */
     output_parser lookahead;
     marker found;
+    bool is_decoding; /* For the model's thread: it has had a token. */
     double last_token_at;
     size_t unsent_bytes;
 } sequence;
@@ -292,6 +295,15 @@ static bool stops_apply(void *user, int32_t token) {
     return applies;
 }
 
+/* A step gives one token to each reply that decodes, so this wakes the event loop once a step. A
+ * first token does not wait, since it may come from a prefill and not from a step. */
+static void flush_after_step(sequence *seq) {
+    server *s = seq->owner->server;
+    mailbox_flush_every(s->mail, seq->is_decoding ? s->decoding_replies : 1);
+    s->decoding_replies += !seq->is_decoding;
+    seq->is_decoding = true;
+}
+
 static bool on_token(void *user, int32_t token, const char *text, size_t length) {
     sequence *seq = user;
     if (seq->matcher && token >= 0) {
@@ -302,7 +314,10 @@ static bool on_token(void *user, int32_t token, const char *text, size_t length)
     }
     if (token >= 0 || length > 0) {
         mailbox_fn handle = token >= 0 && seq->found < MARKS ? handle_marker : handle_token;
-        mailbox_post(seq->owner->server->mail, handle, seq, token, (strview){text, length});
+        mailbox_stage(seq->owner->server->mail, handle, seq, token, (strview){text, length});
+    }
+    if (token >= 0) {
+        flush_after_step(seq);
     }
     return seq->lookahead.state != PARSE_STOPPED;
 }
@@ -315,8 +330,8 @@ static void on_logprobs(void *user, const fata_logprobs *given) {
         entry.top_tokens[i] = given->top_tokens[i];
         entry.top_logprobs[i] = given->top_logprobs[i];
     }
-    mailbox_post(seq->owner->server->mail, handle_logprobs, seq, 0,
-                 (strview){(char *)&entry, sizeof entry});
+    mailbox_stage(seq->owner->server->mail, handle_logprobs, seq, 0,
+                  (strview){(char *)&entry, sizeof entry});
 }
 
 static bool on_mask(void *user, uint32_t *allowed) {
@@ -325,7 +340,10 @@ static bool on_mask(void *user, uint32_t *allowed) {
 
 static void on_end(void *user) {
     sequence *seq = user;
-    mailbox_post(seq->owner->server->mail, handle_end, seq, 0, strview_of(""));
+    server *s = seq->owner->server;
+    s->decoding_replies -= seq->is_decoding;
+    mailbox_stage(s->mail, handle_end, seq, 0, strview_of(""));
+    mailbox_flush(s->mail);
 }
 
 /* Agents shorten their chat when they find certain words in an error. These are Anthropic's words
@@ -431,7 +449,10 @@ static bool check_replies(const server *s, int replies, api_error *error) {
 }
 
 /* The number of choices is unknown until the body is parsed, so `admit` checks again. */
-bool generation_check_capacity(const server *s, api_error *error) {
+bool generation_check_capacity(const server *s, const endpoint *handlers, api_error *error) {
+    if (!handlers->put_delta && s->generations < s->options.max_replies + SPARE_REQUESTS) {
+        return true;
+    }
     if (s->generations >= s->options.max_replies) {
         api_error_set(error, STATUS_TOO_MANY, "the server holds %d requests, which is its limit",
                       s->generations);

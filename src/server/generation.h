@@ -6,7 +6,7 @@
 #include "server/http.h"
 
 /* Returns whether the server can take another request, and sets a 429 if not. */
-bool generation_check_capacity(const server *s, api_error *error);
+bool generation_check_capacity(const server *s, const endpoint *handlers, api_error *error);
 /* Takes ownership of the exchange, and replies to it later. */
 void generation_start(http_exchange *e, const endpoint *handlers);
 

@@ -64,19 +64,68 @@ static size_t run_end(json *from, size_t first, const char *role) {
     return first;
 }
 
-/* Turns a run of tools' results into one message of the user. */
-static json *inline_results(json *from, size_t first, size_t end) {
-    buffer text = {0};
-    for (size_t i = first; i < end; i++) {
-        fputs(i > first ? "\n<tool_response>\n" : "<tool_response>\n", buffer_stream(&text));
-        buffer_add(&text, message_text(at(from, i), "content"));
-        fputs("\n</tool_response>", text.stream);
+/* Returns, for each of a message's calls, its result among the messages from `first` up to `end`,
+ * or NULL. A result answers the call whose id it has, and otherwise the first that is still open.
+ * Results that are left over come after those of the calls. The caller frees the array. */
+static json *match_results(json *calls, json *from, size_t first, size_t end) {
+    json *by_id = document_object();
+    for (size_t i = count_of(calls); i-- > 0;) {
+        json_object_object_add(by_id, message_text(at(calls, i), "id").at,
+                               json_object_new_int64((int64_t)i));
     }
-    json *message = document_object();
-    set_role(message, "user");
-    document_set_text(message, "content", buffer_view(&text));
+    json *results = document_array();
+    json *others = document_array();
+    for (size_t i = first; i < end; i++) {
+        json *place = member_of(by_id, message_text(at(from, i), "tool_call_id").at);
+        size_t index = (size_t)json_object_get_int64(place);
+        if (place && !at(results, index)) {
+            json_object_array_put_idx(results, index, json_object_get(at(from, i)));
+        } else {
+            keep(others, at(from, i));
+        }
+    }
+    for (size_t i = 0, index = 0; i < count_of(others); i++) {
+        while (at(results, index)) {
+            index++;
+        }
+        json_object_array_put_idx(results, index, json_object_get(at(others, i)));
+    }
+    json_object_put(others);
+    json_object_put(by_id);
+    return results;
+}
+
+/* Called with a message that was just added to `to`, and with its results, which were not. For
+ * results that begin the chat, the message is NULL. */
+typedef void (*turn_fn)(json *message, json *results, json *to);
+
+static void for_each_turn(json *from, json *to, turn_fn take) {
+    for (size_t i = 0, end; i < count_of(from); i = end) {
+        json *message = message_has_role(at(from, i), "tool") ? NULL : keep(to, at(from, i++));
+        end = run_end(from, i, "tool");
+        if (end > i || calls_of(message)) {
+            json *results = match_results(calls_of(message), from, i, end);
+            take(message, results, to);
+            json_object_put(results);
+        }
+    }
+}
+
+/* Adds the results from `first` on, if there are any, as one message of the user. */
+static void inline_results(json *results, size_t first, json *to) {
+    buffer text = {0};
+    for (size_t i = first; i < count_of(results); i++) {
+        if (at(results, i)) {
+            buffer_add(&text, strview_of(text.stream ? "\n" : ""));
+            buffer_add(&text, strview_of("<tool_response>\n"));
+            buffer_add(&text, message_text(at(results, i), "content"));
+            buffer_add(&text, strview_of("\n</tool_response>"));
+        }
+    }
+    if (text.stream) {
+        messages_add(to, "user", buffer_view(&text));
+    }
     buffer_close(&text);
-    return message;
 }
 
 static void inline_calls(json *message) {
@@ -92,16 +141,15 @@ static void inline_calls(json *message) {
     buffer_close(&text);
 }
 
-static void inline_tool_use(json *from, json *to) {
-    for (size_t i = 0; i < count_of(from);) {
-        size_t end = run_end(from, i, "tool");
-        if (end > i) {
-            json_object_array_add(to, inline_results(from, i, end));
-            i = end;
-        } else {
-            inline_calls(keep(to, at(from, i++)));
-        }
+static void inline_turn(json *message, json *results, json *to) {
+    if (message) {
+        inline_calls(message);
     }
+    inline_results(results, 0, to);
+}
+
+static void inline_tool_use(json *from, json *to) {
+    for_each_turn(from, to, inline_turn);
 }
 
 static void start_with_system(json *from, json *to) {
@@ -158,88 +206,44 @@ static void no_system(json *from, json *to) {
     }
 }
 
-/* Returns, for each of a message's calls, its result among the messages from `first` up to `end`,
- * or NULL. A result answers the call whose id it has, and otherwise the first that is still open.
- * Results that are left over come after those of the calls. The caller frees the array. */
-static json *match_results(json *calls, json *from, size_t first, size_t end) {
-    json *by_id = document_object();
-    for (size_t i = count_of(calls); i-- > 0;) {
-        json_object_object_add(by_id, message_text(at(calls, i), "id").at,
-                               json_object_new_int64((int64_t)i));
-    }
-    json *results = document_array();
-    json *others = document_array();
-    for (size_t i = first; i < end; i++) {
-        json *place = member_of(by_id, message_text(at(from, i), "tool_call_id").at);
-        size_t index = (size_t)json_object_get_int64(place);
-        if (place && !at(results, index)) {
-            json_object_array_put_idx(results, index, json_object_get(at(from, i)));
-        } else {
-            keep(others, at(from, i));
+static void split_turn(json *message, json *results, json *to) {
+    json *calls = json_object_get(calls_of(message));
+    for (size_t i = 0; i < count_of(calls) || i < count_of(results); i++) {
+        if (at(calls, i)) {
+            message = i == 0 ? message : messages_add(to, "assistant", strview_of(""));
+            json_object_object_add(message, "tool_calls", document_array());
+            keep(calls_of(message), at(calls, i));
+        }
+        if (at(results, i)) {
+            keep(to, at(results, i));
         }
     }
-    for (size_t i = 0, index = 0; i < count_of(others); i++) {
-        while (at(results, index)) {
-            index++;
-        }
-        json_object_array_put_idx(results, index, json_object_get(at(others, i)));
-    }
-    json_object_put(others);
-    json_object_put(by_id);
-    return results;
+    json_object_put(calls);
 }
 
 /* Each call gets a message of its own, followed by its result. */
 static void split_calls(json *from, json *to) {
-    for (size_t i = 0; i < count_of(from);) {
-        json *message = keep(to, at(from, i++));
-        if (count_of(calls_of(message)) < 2) {
-            continue;
-        }
-        json *calls = json_object_get(calls_of(message));
-        size_t end = run_end(from, i, "tool");
-        json *results = match_results(calls, from, i, end);
-        for (size_t k = 0; k < count_of(calls) || k < count_of(results); k++) {
-            if (at(calls, k)) {
-                message = k == 0 ? message : messages_add(to, "assistant", strview_of(""));
-                json_object_object_add(message, "tool_calls", document_array());
-                keep(calls_of(message), at(calls, k));
-            }
-            if (at(results, k)) {
-                keep(to, at(results, k));
-            }
-        }
-        json_object_put(results);
-        json_object_put(calls);
-        i = end;
+    for_each_turn(from, to, split_turn);
+}
+
+static void pair_turn(json *message, json *results, json *to) {
+    json *calls = calls_of(message);
+    for (size_t i = 0; i < count_of(calls); i++) {
+        char id[CALL_ID_BYTES];
+        snprintf(id, sizeof id, "call%05zu", count_of(to) % CALL_NUMBERS);
+        json *result = at(results, i) ? keep(to, at(results, i))
+                                      : messages_add(to, "tool", strview_of(FILLER));
+        document_set_text(at(calls, i), "id", strview_of(id));
+        document_set_text(result, "tool_call_id", strview_of(id));
+        document_share(result, "name", member_of(member_of(at(calls, i), "function"), "name"));
     }
+    inline_results(results, count_of(calls), to);
 }
 
 /* Gives each call one result, and both the same name and a plain id. Results that answer no call
  * become the user's text. */
 static void pair_results(json *from, json *to) {
-    for (size_t i = 0, number = 0; i < count_of(from);) {
-        json *calls = NULL;
-        if (!message_has_role(at(from, i), "tool")) {
-            calls = calls_of(keep(to, at(from, i++)));
-        }
-        size_t end = run_end(from, i, "tool");
-        json *results = match_results(calls, from, i, end);
-        for (size_t k = 0; k < count_of(calls); k++) {
-            char id[CALL_ID_BYTES];
-            snprintf(id, sizeof id, "call%05zu", ++number % CALL_NUMBERS);
-            json *result = at(results, k) ? keep(to, at(results, k))
-                                          : messages_add(to, "tool", strview_of(FILLER));
-            document_set_text(at(calls, k), "id", strview_of(id));
-            document_set_text(result, "tool_call_id", strview_of(id));
-            document_share(result, "name", member_of(member_of(at(calls, k), "function"), "name"));
-        }
-        if (count_of(results) > count_of(calls)) {
-            json_object_array_add(to, inline_results(results, count_of(calls), count_of(results)));
-        }
-        json_object_put(results);
-        i = end;
-    }
+    for_each_turn(from, to, pair_turn);
 }
 
 /* Joins neighbours of one role, and fills in the turns that are missing or empty. */
@@ -314,7 +318,8 @@ static void fit(const template_traits *traits, json *chat, bool inlines_tools) {
     if (!traits->shows_late_system) {
         rewrite(chat, one_system);
     }
-    if (!traits->shows_system) {
+    bool is_alone = count_of(member_of(chat, "messages")) == 1;
+    if (!(is_alone ? traits->shows_lone_system : traits->shows_system)) {
         rewrite(chat, no_system);
     }
     if (traits->one_call_a_message) {
@@ -325,7 +330,8 @@ static void fit(const template_traits *traits, json *chat, bool inlines_tools) {
 bool history_render(const served_model *s, json *chat, bool inlines_tools, token_list *out,
                     api_error *error) {
     /* If the template still fails, these follow one by one, the mildest first. */
-    static const rewrite_fn repairs[] = {pair_results, no_reasoning_beside_text, inline_tool_use};
+    static const rewrite_fn repairs[] = {pair_results, no_reasoning_beside_text, inline_tool_use,
+                                         no_system};
     fit(&s->traits, chat, inlines_tools);
     bool ok = render(s, chat, out, error);
     for (size_t i = 0; i < sizeof repairs / sizeof *repairs && !ok; i++) {

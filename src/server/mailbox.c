@@ -22,7 +22,8 @@ typedef struct {
 
 struct mailbox {
     pthread_mutex_t lock; /* Guards `posted`. */
-    struct evbuffer *posted, *taken;
+    struct evbuffer *staged, *posted, *taken;
+    int unflushed_calls;
     int wake_fd;
     struct event *wake_event;
 };
@@ -49,6 +50,7 @@ mailbox *mailbox_new(struct event_base *base) {
     }
     mailbox *m = NEW(mailbox, 1);
     pthread_mutex_init(&m->lock, NULL);
+    m->staged = must(evbuffer_new());
     m->posted = must(evbuffer_new());
     m->taken = must(evbuffer_new());
     m->wake_fd = wake_fd;
@@ -61,6 +63,7 @@ void mailbox_free(mailbox *m) {
     if (m) {
         event_free(m->wake_event);
         close(m->wake_fd);
+        evbuffer_free(m->staged);
         evbuffer_free(m->posted);
         evbuffer_free(m->taken);
         pthread_mutex_destroy(&m->lock);
@@ -68,16 +71,43 @@ void mailbox_free(mailbox *m) {
     }
 }
 
-void mailbox_post(mailbox *m, mailbox_fn handle, void *target, int32_t number, strview bytes) {
-    envelope e = {handle, target, number, bytes.length};
-    pthread_mutex_lock(&m->lock);
-    bool is_first = evbuffer_get_length(m->posted) == 0;
-    if (evbuffer_add(m->posted, &e, sizeof e) || evbuffer_add(m->posted, bytes.at, bytes.length)) {
+static void enclose(struct evbuffer *entries, envelope e, strview bytes) {
+    if (evbuffer_add(entries, &e, sizeof e) || evbuffer_add(entries, bytes.at, bytes.length)) {
         must(NULL);
     }
+}
+
+static void post_all(mailbox *m, struct evbuffer *entries) {
+    pthread_mutex_lock(&m->lock);
+    bool is_first = evbuffer_get_length(m->posted) == 0;
+    evbuffer_add_buffer(m->posted, entries);
     pthread_mutex_unlock(&m->lock);
     if (is_first) {
         eventfd_write(m->wake_fd, 1);
+    }
+}
+
+void mailbox_post(mailbox *m, mailbox_fn handle, void *target, int32_t number, strview bytes) {
+    struct evbuffer *entry = must(evbuffer_new());
+    enclose(entry, (envelope){handle, target, number, bytes.length}, bytes);
+    post_all(m, entry);
+    evbuffer_free(entry);
+}
+
+void mailbox_stage(mailbox *m, mailbox_fn handle, void *target, int32_t number, strview bytes) {
+    enclose(m->staged, (envelope){handle, target, number, bytes.length}, bytes);
+}
+
+void mailbox_flush(mailbox *m) {
+    m->unflushed_calls = 0;
+    if (evbuffer_get_length(m->staged) > 0) {
+        post_all(m, m->staged);
+    }
+}
+
+void mailbox_flush_every(mailbox *m, int nth) {
+    if (++m->unflushed_calls >= nth) {
+        mailbox_flush(m);
     }
 }
 

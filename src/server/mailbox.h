@@ -18,6 +18,13 @@ void mailbox_free(mailbox *m);
 /* Queues a call of `handle` with a copy of the bytes. It never waits for the event loop. */
 void mailbox_post(mailbox *m, mailbox_fn handle, void *target, int32_t number, strview bytes);
 
+/* The next three are for one thread alone, which has many small callbacks at a time. Staging takes
+ * no lock and wakes nobody. Flushing posts all that is staged. */
+void mailbox_stage(mailbox *m, mailbox_fn handle, void *target, int32_t number, strview bytes);
+void mailbox_flush(mailbox *m);
+/* Flushes if this is the `nth` call since the last flush. */
+void mailbox_flush_every(mailbox *m, int nth);
+
 /* Backpressure: sleeps while the queue is long, but for at most 100 ms. */
 void mailbox_throttle(mailbox *m);
 

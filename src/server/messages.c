@@ -130,6 +130,8 @@ void message_read_part(fields *part, bool is_new, buffer *out) {
         add_line(out, string_of(field_any(part, "refusal")));
     } else if (string_is(type, "document") && string_is(member_of(source, "type"), "text")) {
         add_line(out, string_of(member_of(source, "data")));
+    } else if (string_is(type, "tool_reference")) {
+        add_line(out, string_of(field_any(part, "tool_name")));
     } else if (string_is(type, "search_result")) {
         message_read_content(part, "content", is_new, out);
     } else if (is_new) {

@@ -164,7 +164,7 @@ static void serve(http_exchange *e, const route *r, api_error *error) {
         describe(e, r->describe);
     } else if (r->handle) {
         r->handle(e, error);
-    } else if (generation_check_capacity(s, error)) {
+    } else if (generation_check_capacity(s, r->handlers, error)) {
         generation_start(e, r->handlers);
     }
 }

@@ -1,4 +1,4 @@
-/* Serves a model over HTTP, with OpenAI's, Anthropic's and Ollama's APIs (docs/cli.md). Like the
+/* Serves a model over HTTP, with OpenAI's, Anthropic's and Ollama's APIs (docs/server.md). Like the
  * command line, the server uses the library only through fata.h, and logs the cause before it
  * returns a failure.
  *

@@ -41,6 +41,7 @@ typedef struct {
     int exchanges, generations; /* How many of each are in progress. */
     /* The choices of all generations: in total, in the engine, and not yet submitted to it. */
     int held_replies, submitted_replies, unsubmitted_replies;
+    int decoding_replies; /* Those that have had a token. Only the model's thread uses this one. */
     bool is_loopback, is_ready, is_stopping, has_failed;
 } server;
 

@@ -42,10 +42,12 @@ static int count_shown(const fata_tokenizer *tokenizer, json *chat) {
     return shown;
 }
 
-static json *with_system(void) {
+static json *with_system(bool is_alone) {
     json *chat = new_chat();
     say(chat, "system", FIRST);
-    say(chat, "user", "Hi");
+    if (!is_alone) {
+        say(chat, "user", "Hi");
+    }
     return chat;
 }
 
@@ -100,7 +102,8 @@ static const char *find_reasoning_key(const fata_tokenizer *tokenizer) {
 
 template_traits traits_find(const fata_tokenizer *tokenizer) {
     template_traits t = {
-        .shows_system = count_shown(tokenizer, with_system()) == 1,
+        .shows_system = count_shown(tokenizer, with_system(false)) == 1,
+        .shows_lone_system = count_shown(tokenizer, with_system(true)) == 1,
         .shows_late_system = count_shown(tokenizer, with_late_system()) == 2,
         .one_call_a_message = count_shown(tokenizer, with_calls(1, NULL)) == 1 &&
                               count_shown(tokenizer, with_calls(2, NULL)) < 2,

@@ -52,6 +52,7 @@ static void *run_model(void *user) {
         for (size_t unfinished = 1; unfinished > 0;) {
             /* An error is reported through each request that it ends. */
             fata_advance(w->model, &unfinished, NULL);
+            mailbox_flush(w->mail);
             publish_usage(w);
             /* A small model on a GPU outruns the event loop. */
             mailbox_throttle(w->mail);
