@@ -249,6 +249,52 @@ def request():
         yield join(chr(ord("a") + i), body, hermes if i < 8 else '{"name":"now","parameters":{}}')
 
 
+def protocol():
+    def text(kind, words):
+        return [{"type": kind, "text": words}]
+
+    stored = "0" * 24
+    custom = {"type": "custom", "name": "now", "format": {"definition": "a"}}
+    function = {"type": "function", "name": "f", "parameters": SCHEMAS[3], "strict": True}
+    items = [
+        {"role": "developer", "content": text("input_text", "Be brief.")},
+        {"type": "item_reference", "id": f"msg_{stored}_1"},
+        {"type": "reasoning", "summary": text("summary_text", "Hm")},
+        {"type": "function_call", "call_id": "1", "name": "f", "namespace": "n", "arguments": "{"},
+        {"type": "custom_tool_call", "call_id": "2", "name": "now", "input": "a"},
+        {"type": "custom_tool_call_output", "call_id": "2", "output": [{"type": "input_image"}]},
+        {"type": "function_call_output", "call_id": "3", "output": "12"},
+    ]
+    responses = {"input": items, "instructions": "a", "previous_response_id": f"resp_{stored}"}
+    responses |= {"tools": [custom, {"type": "namespace", "name": "n", "tools": [function]}]}
+    responses |= {"reasoning": {"effort": "low"}, "text": {"format": {"type": "json_object"}}}
+    uses = [{"type": "tool_use", "id": id, "name": "now", "input": {"a": 10**20}} for id in "12"]
+    result = {"type": "tool_result", "tool_use_id": "2", "content": "12", "is_error": True}
+    turns = [
+        {"role": "assistant", "content": [{"type": "thinking", "thinking": "Hm"}, *uses]},
+        {"role": "user", "content": [result, *text("text", "So?")]},
+        {"role": "assistant", "content": "So"},
+    ]
+    messages = {"system": text("text", "a"), "messages": turns, "stop_sequences": ["a"]}
+    messages |= {"tools": [{"name": "now", "input_schema": {}}], "tool_choice": {"type": "any"}}
+    messages |= {"thinking": {"type": "adaptive"}, "output_config": {"effort": "max"}}
+    calls = [{"id": id, "function": {"name": "now", "arguments": {}}} for id in "12"]
+    chat = {
+        "messages": [
+            {"role": "tool", "content": [1]},
+            {"role": "assistant", "content": "a", "reasoning": "b", "tool_calls": calls},
+            {"role": "system", "content": ""},
+        ],
+        "tools": TOOLS[1:],
+    }
+    rollout = {"return_token_ids": True, "stop_token_ids": [1], "min_tokens": 1}
+    bodies = [responses, messages, chat | rollout, chat | {"think": "low"}, responses, messages]
+    bodies += [{"prompt": "a"}, {"tokens": [97]}, {"model": "small"}, {"name": "small:latest"}]
+    for i, body in enumerate(bodies):
+        for bits, stream in ("0", False), ("?", True):
+            yield join(chr(ord("a") + i) + bits, body | {"stream": stream}, 'A "reply"')
+
+
 # Each target, and the sources whose strings are its words.
 TARGETS = {
     safetensors: ["checkpoint/safetensors.c"],
@@ -260,6 +306,7 @@ TARGETS = {
     program: ["ir/ops.h", "ir/text/parse*.c", "base/dtype.c"],
     schema: ["grammar/schema.c"],
     request: ["server/*/read.c", "server/messages.c", "server/params.c", "grammar/schema.c"],
+    protocol: ["server/*/read.c", "server/messages.c", "server/params.c"],
 }
 
 

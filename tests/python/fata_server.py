@@ -14,6 +14,8 @@ from puppet import cue
 
 CHAT = "/v1/chat/completions"
 COMPLETIONS = "/v1/completions"
+MESSAGES = "/v1/messages"
+RESPONSES = "/v1/responses"
 USER = {"role": "user", "content": "Hi"}
 
 
@@ -44,6 +46,14 @@ def events(text):
     assert (last, rest) == ("data: [DONE]", "")
     assert all(line.startswith("data: ") for line in lines)
     return [json.loads(line.removeprefix("data: ")) for line in lines]
+
+
+def named_events(text):
+    """The objects of a stream whose events have names, which are also their types."""
+    found = re.findall(r"event: (.*)\ndata: (.*)\n\n", text.decode())
+    assert "".join(f"event: {name}\ndata: {data}\n\n" for name, data in found) == text.decode()
+    assert all(json.loads(data)["type"] == name for name, data in found)
+    return [json.loads(data) for _, data in found]
 
 
 def gist(messages, finish):
@@ -148,8 +158,14 @@ class Server:
         if path.startswith("/api/"):
             assert isinstance(error, str)
             return error
-        assert error.keys() == {"message", "type", "param", "code"}
+        more = () if path.startswith(MESSAGES) else ("param", "code")
+        assert error.keys() == {"message", "type", *more}
         return error["message"]
+
+    def prompt_of(self, messages, **options):
+        """The text of a chat's prompt."""
+        tokens = self.json("/tokenize", {"messages": messages} | options)["tokens"]
+        return self.json("/detokenize", {"tokens": tokens})["prompt"]
 
     def metrics(self):
         lines = self.fetch("/metrics").data.decode().splitlines()

@@ -245,7 +245,9 @@ def test_the_log_and_the_metrics_count_each_request(server):
     }.items() <= {name: after[name] - before[name] for name in after}.items()
     line = r'\n\S+Z 127\.0\.0\.1 POST "/v1/completions" '
     assert re.search(line + r"200 \S+ ms prompt=7 cached=0 generated=11\n", server.log())
-    assert re.search(line + r'400 \S+ ms error="logit_bias has the key .a\\nb.; .*"\n', server.log())
+    assert re.search(
+        line + r'400 \S+ ms error="logit_bias has the key .a\\nb.; .*"\n', server.log()
+    )
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -256,6 +258,7 @@ def test_a_full_queue_refuses_and_clients_that_leave_free_it(server, stream):
     server.wait_for_metrics(replies_running=16, replies_waiting=MOST_REQUESTS - 16)
     assert "holds 20 requests" in server.refusal("/api/generate", {"prompt": "a"}, 429)
     assert server.fetch(COMPLETIONS, SHORT).getheader("Retry-After") == "1"
+    assert server.json("/tokenize", {"prompt": "ab"})["count"] == 2
     for connection in reversed(connections):
         connection.close()
     server.wait_until_idle()

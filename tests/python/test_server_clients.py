@@ -1,4 +1,4 @@
-"""`fata serve` with a real model, through OpenAI's and Ollama's own clients."""
+"""`fata serve` with a real model, through OpenAI's, Anthropic's and Ollama's own clients."""
 
 import json
 from typing import Literal
@@ -6,6 +6,7 @@ from typing import Literal
 import pytest
 from fata_server import Server
 
+anthropic = pytest.importorskip("anthropic")
 openai = pytest.importorskip("openai")
 ollama = pytest.importorskip("ollama")
 pydantic = pytest.importorskip("pydantic")
@@ -91,9 +92,41 @@ def test_openai_parses_a_format_and_a_call(client):
     assert client.chat.completions.create(**ask, tools=tools).usage.completion_tokens == 1
 
 
+def test_openai_responds_and_remembers(client):
+    first = client.responses.create(model=NAME, input=CAPITAL[0]["content"])
+    assert (first.output_text, first.usage.input_tokens) == (ANSWER, 37)
+    ask = {"model": NAME, "input": "And of Italy?", "previous_response_id": first.id}
+    with client.responses.stream(**ask, max_output_tokens=16) as stream:
+        assert "Rome" in "".join(e.delta for e in stream if e.type == "response.output_text.delta")
+    parsed = client.responses.parse(model=NAME, input=CAPITAL, text_format=City).output_parsed
+    assert parsed.continent == "Europe"
+
+
+def test_anthropic(server, monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    ask = {"model": NAME, "messages": CAPITAL}
+    with anthropic.Anthropic(base_url=server.url, api_key="key") as client:
+        assert [model.display_name for model in client.models.list()] == [NAME]
+        assert client.messages.count_tokens(**ask).input_tokens == 37
+        ask["max_tokens"] = 60
+        assert client.messages.create(**ask).content[0].text == ANSWER
+        with client.messages.stream(**ask) as stream:
+            assert "".join(stream.text_stream) == ANSWER
+        assert client.messages.parse(**ask, output_format=City).parsed_output.continent == "Europe"
+        tool = {"name": "city", "input_schema": City.model_json_schema()}
+        choice = {"type": "tool", "name": "city"}
+        (call,) = client.messages.create(**ask, tools=[tool], tool_choice=choice).content
+        City.model_validate(call.input)
+
+
 def test_ollama(server):
     client = ollama.Client(server.url, headers={"Authorization": "Bearer key"}, trust_env=False)
     assert [model.model for model in client.list().models] == [NAME]
+    assert [(model.name, model.size_vram) for model in client.ps().models] == [(NAME, 0)]
+    assert client.pull(NAME).status == "success"
+    assert [step.status for step in client.pull(NAME + ":latest", stream=True)] == ["success"]
+    with pytest.raises(ollama.ResponseError, match="cannot pull 'other'"):
+        client.pull("other")
     assert client.show(NAME).modelinfo["fata.context_length"] == 8192
     assert client.generate(NAME).done_reason == client.chat(NAME).done_reason == "load"
 
