@@ -224,16 +224,21 @@ static void read_message(json *messages, fields *f, bool is_last) {
     fields_ignore_rest(f, ignored);
 }
 
-json *messages_read(fields *request) {
-    json *messages = document_array();
+void messages_read_each(json *messages, fields *request,
+                        void (*read)(json *messages, fields *message, bool is_last)) {
     size_t count = count_of(field_required(request, "messages", json_type_array));
     if (count == 0) {
         field_refuse(request, "messages", "is empty");
     }
     for (size_t i = 0; i < count && !request->error->status; i++) {
         fields f = fields_item(request, "messages", i);
-        read_message(messages, &f, i + 1 == count);
+        read(messages, &f, i + 1 == count);
     }
+}
+
+json *messages_read(fields *request) {
+    json *messages = document_array();
+    messages_read_each(messages, request, read_message);
     return messages;
 }
 

@@ -22,6 +22,10 @@ json *messages_parse_body(strview body, api_error *error);
 /* Reads the `messages` of OpenAI's or Ollama's API into a new array. */
 json *messages_read(fields *request);
 
+/* Has `read` add each of the request's `messages`, of which there must be one, to `messages`. */
+void messages_read_each(json *messages, fields *request,
+                        void (*read)(json *messages, fields *message, bool is_last));
+
 /* Appends a message, and returns it. */
 json *messages_add(json *messages, const char *role, strview content);
 /* NULL if there is none. */

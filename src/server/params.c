@@ -100,6 +100,15 @@ void params_read_salt(request_params *params, fields *f) {
     }
 }
 
+void params_read_single(request_params *params, const served_model *s, fields *f,
+                        const char *limit_key, const char *stop_key) {
+    served_model_check_name(s, field_string(f, "model"), f->error);
+    params->max_tokens = (int32_t)field_integer(f, limit_key, 0, INT32_MAX, NO_TOKEN_LIMIT);
+    params->streams = params->parser_config.streams_calls = field_flag(f, "stream", false);
+    params_read_sampling(params, s, f, stop_key);
+    params_read_salt(params, f);
+}
+
 void params_read_logprobs(request_params *params, fields *f) {
     int64_t tops = field_integer(f, "top_logprobs", 0, FATA_MAX_TOP_LOGPROBS, 0);
     if (field_flag(f, "logprobs", false)) {

@@ -54,6 +54,10 @@ void params_read_sampling(request_params *params, const served_model *s, fields 
  * these two in this order. */
 void params_set_client(request_params *params, strview client);
 void params_read_salt(request_params *params, fields *f);
+/* Reads `model`, `stream`, the limit on tokens and all of the above, for an API that has one reply
+ * to a request and streams its calls. */
+void params_read_single(request_params *params, const served_model *s, fields *f,
+                        const char *limit_key, const char *stop_key);
 /* Reads `logprobs` as a boolean, and `top_logprobs`. */
 void params_read_logprobs(request_params *params, fields *f);
 

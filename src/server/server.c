@@ -6,6 +6,7 @@
 #include <netdb.h>
 #include <netinet/tcp.h>
 #include <signal.h>
+#include <sys/resource.h>
 
 #include "app/log.h"
 #include "app/memory.h"
@@ -79,9 +80,19 @@ static void on_libevent_message(int severity, const char *message) {
     log_line("%s", message);
 }
 
+/* Each client takes a descriptor, and the usual soft limit is 1,024. */
+static void allow_many_descriptors(void) {
+    struct rlimit limit;
+    if (getrlimit(RLIMIT_NOFILE, &limit) == 0) {
+        limit.rlim_cur = limit.rlim_max;
+        setrlimit(RLIMIT_NOFILE, &limit);
+    }
+}
+
 server *server_open(const server_options *options) {
     server *s = NEW(server, 1);
     s->options = *options;
+    allow_many_descriptors();
     event_set_log_callback(on_libevent_message);
     s->base = event_base_new();
     if (!s->base) {

@@ -79,20 +79,6 @@ static void read_message(json *messages, fields *f, bool is_last) {
     buffer_close(&reasoning);
 }
 
-static json *read_messages(fields *request) {
-    json *messages = document_array();
-    read_system(messages, request);
-    size_t count = count_of(field_required(request, "messages", json_type_array));
-    if (count == 0) {
-        field_refuse(request, "messages", "is empty");
-    }
-    for (size_t i = 0; i < count && !request->error->status; i++) {
-        fields f = fields_item(request, "messages", i);
-        read_message(messages, &f, i + 1 == count);
-    }
-    return messages;
-}
-
 /* Replaces the request's tools by the same in OpenAI's form. */
 static void convert_tools(fields *request) {
     size_t count = count_of(field_typed(request, "tools", json_type_array));
@@ -149,13 +135,10 @@ static void free_blocks(void *list) {
 bool anthropic_read(request_params *params, const served_model *s, fields *request) {
     params->state = NEW(block_list, 1);
     params->free_state = free_blocks;
-    served_model_check_name(s, field_string(request, "model"), request->error);
-    params->max_tokens =
-        (int32_t)field_integer(request, "max_tokens", 0, INT32_MAX, NO_TOKEN_LIMIT);
-    params->streams = params->parser_config.streams_calls = field_flag(request, "stream", false);
-    params_read_sampling(params, s, request, "stop_sequences");
-    params_read_salt(params, request);
-    conversation c = {.messages = read_messages(request)};
+    params_read_single(params, s, request, "max_tokens", "stop_sequences");
+    conversation c = {.messages = document_array()};
+    read_system(c.messages, request);
+    messages_read_each(c.messages, request, read_message);
     c.continues = messages_end_with_reply(c.messages);
     convert_tools(request);
     read_tool_choice(&c, request);

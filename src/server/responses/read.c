@@ -273,12 +273,7 @@ static void keep_settings(fields *request, buffer *out) {
 
 static void read_options(request_params *params, const served_model *s, conversation *c,
                          fields *request) {
-    served_model_check_name(s, field_string(request, "model"), request->error);
-    params->max_tokens =
-        (int32_t)field_integer(request, "max_output_tokens", 0, INT32_MAX, NO_TOKEN_LIMIT);
-    params->streams = params->parser_config.streams_calls = field_flag(request, "stream", false);
-    params_read_sampling(params, s, request, "stop");
-    params_read_salt(params, request);
+    params_read_single(params, s, request, "max_output_tokens", "stop");
     fields text = fields_child(request, "text");
     openai_read_format(c, &text, "format");
     openai_read_tool_choice(c, request);
