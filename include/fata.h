@@ -104,7 +104,53 @@ FATA_API fata_status fata_tokenize_chat(const fata_tokenizer *tokenizer, const c
                                         size_t length, int32_t **tokens, size_t *count,
                                         fata_error *err);
 
-/* The parts of a chat's reply. */
+/* How a model writes its reasoning and its tool calls (docs/c-api.md). The texts are for building a
+ * mask, and any may be NULL. In them, $gap is optional white space. */
+typedef struct {
+    const char *name;    /* As "hermes", "harmony" or "response_template". */
+    const char *warning; /* NULL, or why the model's response_template is not followed. */
+    /* If false, the chat template shows no tools. The caller must then describe them in a message,
+     * and ask for calls as `call` has them. */
+    bool takes_tools;
+    const char *reasoning_begin, *reasoning_end, *content_begin;
+    const char *calls_begin, *calls_end; /* Around all of a reply's calls. */
+    const char *call, *other_call;       /* Two ways to write one, with $name and $arguments. */
+    const char *call_separator;          /* NULL if a reply has at most one call. */
+    /* One argument, with $key and $value. If it is NULL, the arguments are a JSON object. */
+    const char *argument, *argument_separator;
+    const char *string_argument; /* The same for a string that has no quotes. */
+    const char *quote;           /* Goes around a string that has no escapes. */
+} fata_reply_form;
+
+/* The tokenizer owns it, until its chat template changes. */
+FATA_API const fata_reply_form *fata_reply_form_of(const fata_tokenizer *tokenizer);
+/* Whether the token is part of that form, as </think> may be. Only the token then counts as the
+ * tag, and the same letters in other tokens are text. */
+FATA_API bool fata_is_marker(const fata_tokenizer *tokenizer, int32_t token);
+
+/* Splits one reply of a chat, as it streams, into reasoning, content and tool calls. Push each
+ * token, finish at the end, and after either take events until there are none. The events do not
+ * depend on how the text is cut into tokens. One thread at a time may use a reader. */
+typedef struct fata_reader fata_reader;
+
+/* All that it points to is copied. */
+typedef struct {
+    size_t size;
+    const int32_t *prompt; /* It may have begun the reasoning. */
+    size_t prompt_count;
+    /* A JSON list, as for the chat template. Without tools, calls are content. */
+    const char *tools;
+    /* The request's stop strings. One that is a tag of the form ends the reply in any part. */
+    const char *const *stops;
+    size_t stop_count;
+    /* A call's events come as the model writes it. Otherwise they come once it is whole and good,
+     * and there is no FATA_EVENT_CALL_BROKEN. */
+    bool streams_calls;
+    bool one_call;       /* Calls after the first are dropped. */
+    bool calls_first;    /* A reply that begins as content has no calls. */
+    bool is_constrained; /* A mask keeps the reply to the texts of fata_reply_form. */
+} fata_reader_options;
+
 typedef enum {
     FATA_EVENT_REASONING, /* A piece of the reasoning. */
     FATA_EVENT_CONTENT,   /* A piece of the answer. */
@@ -115,6 +161,38 @@ typedef enum {
      * so that nobody runs it, and what the model wrote follows as content. */
     FATA_EVENT_CALL_BROKEN
 } fata_event_kind;
+
+typedef struct {
+    fata_event_kind kind;
+    const char *text; /* UTF-8, with no NUL at its end. Valid until the next push or finish. */
+    size_t length;
+} fata_event;
+
+typedef enum {
+    FATA_PART_START, /* Reasoning may still begin. */
+    FATA_PART_REASONING,
+    FATA_PART_CONTENT,
+    FATA_PART_CALL,
+    FATA_PART_STOPPED /* By a stop string that is a tag. The caller should end the request. */
+} fata_part;
+
+/* The tokenizer must outlive the reader, and keep its chat template. */
+FATA_API fata_status fata_reader_open(const fata_tokenizer *tokenizer,
+                                      const fata_reader_options *options, fata_reader **out,
+                                      fata_error *err);
+/* A reader for another reply to the same request. The first reader must outlive it. Any thread may
+ * call this. */
+FATA_API fata_reader *fata_reader_twin(const fata_reader *first);
+FATA_API void fata_reader_close(fata_reader *reader);
+/* Takes what a fata_token_fn gets. If `text` is NULL, the reader decodes the token itself. */
+FATA_API void fata_reader_push(fata_reader *reader, int32_t token, const char *text, size_t length);
+FATA_API void fata_reader_finish(fata_reader *reader);
+/* Returns false if there is no event. */
+FATA_API bool fata_reader_next(fata_reader *reader, fata_event *event);
+FATA_API fata_part fata_reader_part(const fata_reader *reader);
+/* Answers a request's stops_apply, so that stop strings match only content. It pushes the token and
+ * drops the events, so it needs a twin of its own. */
+FATA_API bool fata_reader_stops_apply(fata_reader *reader, int32_t token);
 
 /* Weights, compiled kernels and a KV cache on one device. One thread at a time may use a model,
  * except through fata_info, fata_submit, fata_cancel and fata_interrupt. */

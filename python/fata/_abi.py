@@ -60,6 +60,14 @@ class EventKind(enum.IntEnum):
     CALL_BROKEN = 5
 
 
+class Part(enum.IntEnum):
+    START = 0
+    REASONING = 1
+    CONTENT = 2
+    CALL = 3
+    STOPPED = 4
+
+
 class Verdict(enum.IntEnum):
     NOT_PROVED = 0
     EQUAL = 1
@@ -116,6 +124,45 @@ class ModelOptions(Sized):
         ("mpi", c_bool),
         ("max_context", c_int32),
     )
+
+
+class ReplyForm(Structure):
+    _fields_ = (
+        ("name", c_char_p),
+        ("warning", c_char_p),
+        ("takes_tools", c_bool),
+        ("reasoning_begin", c_char_p),
+        ("reasoning_end", c_char_p),
+        ("content_begin", c_char_p),
+        ("calls_begin", c_char_p),
+        ("calls_end", c_char_p),
+        ("call", c_char_p),
+        ("other_call", c_char_p),
+        ("call_separator", c_char_p),
+        ("argument", c_char_p),
+        ("argument_separator", c_char_p),
+        ("string_argument", c_char_p),
+        ("quote", c_char_p),
+    )
+
+
+class ReaderOptions(Sized):
+    _fields_ = (
+        ("size", c_size_t),
+        ("prompt", POINTER(c_int32)),
+        ("prompt_count", c_size_t),
+        ("tools", c_char_p),
+        ("stops", POINTER(c_char_p)),
+        ("stop_count", c_size_t),
+        ("streams_calls", c_bool),
+        ("one_call", c_bool),
+        ("calls_first", c_bool),
+        ("is_constrained", c_bool),
+    )
+
+
+class Event(Structure):
+    _fields_ = (("kind", c_int), ("text", c_void_p), ("length", c_size_t))
 
 
 class Bias(Structure):
@@ -349,6 +396,15 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "fata_token_bytes": (c_void_p, c_void_p, c_int32, POINTER(c_size_t)),
     "fata_added_token": (c_int32, c_void_p, c_char_p, c_size_t),
     "fata_has_chat_template": (c_bool, c_void_p),
+    "fata_reply_form_of": (POINTER(ReplyForm), c_void_p),
+    "fata_is_marker": (c_bool, c_void_p, c_int32),
+    "fata_reader_twin": (c_void_p, c_void_p),
+    "fata_reader_close": (None, c_void_p),
+    "fata_reader_push": (None, c_void_p, c_int32, c_char_p, c_size_t),
+    "fata_reader_finish": (None, c_void_p),
+    "fata_reader_next": (c_bool, c_void_p, POINTER(Event)),
+    "fata_reader_part": (c_int, c_void_p),
+    "fata_reader_stops_apply": (c_bool, c_void_p, c_int32),
     "fata_model_close": (None, c_void_p),
     "fata_default_temperature": (c_float, c_float, c_int32, c_double, c_double),
     "fata_info": (POINTER(ModelInfo), c_void_p),
@@ -390,6 +446,7 @@ FALLIBLE: dict[str, tuple[Any, ...]] = {
         POINTER(POINTER(c_int32)),
         POINTER(c_size_t),
     ),
+    "fata_reader_open": (c_void_p, POINTER(ReaderOptions), POINTER(c_void_p)),
     "fata_model_open": (c_char_p, POINTER(ModelOptions), POINTER(c_void_p)),
     "fata_follow": (c_void_p,),
     "fata_update_weights": (c_void_p, POINTER(Weight), c_size_t),

@@ -5,6 +5,7 @@
 #include "engine/tokenizer.h"
 #include "hub/hub.h"
 #include "model/model.h"
+#include "reply/response_template.h"
 #include "tokenizer/continuation.h"
 
 static fata_status read_files(fata_tokenizer *t, const char *name, fata_progress_fn progress,
@@ -14,6 +15,9 @@ static fata_status read_files(fata_tokenizer *t, const char *name, fata_progress
     fata_status status = tokenizer_open(folder, &t->tokenizer, err);
     if (status == FATA_OK) {
         t->chat_status = chat_template_open(folder, &t->chat, &t->chat_error);
+    }
+    if (status == FATA_OK) {
+        t->response_template = response_template_load(folder);
     }
     if (t->chat) {
         t->control = chat_template_control_tokens(t->chat, t->tokenizer);
@@ -33,6 +37,7 @@ fata_status fata_tokenizer_open(const char *name, fata_progress_fn progress, voi
     } else {
         TRY(read_files(&t, name, progress, user, err));
     }
+    t.form = reply_form_new(t.tokenizer, t.chat, t.response_template);
     *out = xcalloc(1, sizeof t);
     **out = t;
     return FATA_OK;
@@ -40,6 +45,8 @@ fata_status fata_tokenizer_open(const char *name, fata_progress_fn progress, voi
 
 void fata_tokenizer_close(fata_tokenizer *t) {
     if (t) {
+        reply_form_free(t->form);
+        json_free(t->response_template);
         free(t->control.text_from);
         chat_template_close(t->chat);
         tokenizer_close(t->tokenizer);
@@ -110,6 +117,8 @@ fata_status fata_set_chat_template(fata_tokenizer *t, const char *source, size_t
     t->chat = chat;
     t->chat_status = FATA_OK;
     t->control = chat_template_control_tokens(chat, t->tokenizer);
+    reply_form_free(t->form);
+    t->form = reply_form_new(t->tokenizer, chat, t->response_template);
     return FATA_OK;
 }
 

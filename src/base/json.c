@@ -97,6 +97,10 @@ void json_free(json *root) {
     json_object_put(root);
 }
 
+json *json_keep(const json *value) {
+    return json_object_get((json *)value);
+}
+
 static size_t count_keys(const json *value) {
     size_t count = 0;
     for (size_t i = 0; i < json_count(value); i++) {

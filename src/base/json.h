@@ -28,6 +28,8 @@ fata_status json_read_file(const char *path, json **root, fata_error *err);
 /* The same, but `*root` is NULL if nothing has that name; see path_is_taken. */
 fata_status json_read_optional(const char *path, json **root, fata_error *err);
 void json_free(json *root);
+/* Makes a value a root of its own, which outlives the present one. */
+json *json_keep(const json *value);
 
 /* Whether `root` has every key of `text` unchanged. json-c keeps only the last of two equal keys,
  * and truncates a key at a NUL. */

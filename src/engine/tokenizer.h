@@ -2,6 +2,7 @@
 #ifndef FATA_ENGINE_TOKENIZER_H
 #define FATA_ENGINE_TOKENIZER_H
 
+#include "reply/form.h"
 #include "tokenizer/chat.h"
 #include "tokenizer/tokenizer.h"
 
@@ -12,6 +13,8 @@ struct fata_tokenizer {
     /* Why the template did not load. Only chats report this, so raw prompts still work. */
     fata_status chat_status;
     fata_error chat_error;
+    json *response_template; /* NULL when there is none. */
+    reply_form *form;
 };
 
 #endif

@@ -32,12 +32,10 @@ typedef struct {
     choice *choice;
     fata_request request; /* The engine owns it until it has ended. */
     matcher *matcher;     /* NULL without a grammar. */
-    /* A second parser, for the model's thread: stops_apply must know at once whether a token is
-     * content, and cannot wait for the event loop. `found` is the marker that the last token stood
-     * for, or MARKS. */
-    output_parser lookahead;
-    marker found;
-    bool is_decoding; /* For the model's thread: it has had a token. */
+    bool is_decoding;     /* For the model's thread: it has had a token. */
+    /* A second reader, for the model's thread: stops_apply must know at once whether a token is
+     * content, and cannot wait for the event loop. */
+    fata_reader *lookahead;
     double last_token_at;
     size_t unsent_bytes;
 } sequence;
@@ -61,7 +59,7 @@ static void submit_waiting(generation *g);
 
 static void sequence_free(sequence *seq) {
     matcher_free(seq->matcher);
-    output_parser_free(&seq->lookahead);
+    fata_reader_close(seq->lookahead);
     free(seq);
 }
 
@@ -172,9 +170,9 @@ static void count_token(choice *c, const request_params *params, int32_t token,
     }
 }
 
-/* Passes a token's text to the choice's parser, and then the marker `found` unless that is MARKS.
- * `token` is -1 for text that the engine releases without a new token. */
-static void handle_delta(sequence *seq, int32_t token, strview text, marker found) {
+/* `token` is -1 for text that the engine releases without a new token. */
+static void handle_token(void *target, int32_t token, strview text) {
+    sequence *seq = target;
     generation *g = seq->owner;
     metrics *m = &g->server->metrics;
     if (token >= 0) {
@@ -187,30 +185,13 @@ static void handle_delta(sequence *seq, int32_t token, strview text, marker foun
     }
     if (g->exchange && wants_reply(g)) {
         size_t queued_bytes = seq->choice->parser.events.bytes;
-        output_parser_push(&seq->choice->parser, text);
-        if (found < MARKS) {
-            output_parser_push_marker(&seq->choice->parser, found);
-        }
+        output_parser_push(&seq->choice->parser, token, text);
         if (token >= 0) {
             count_token(seq->choice, &g->response.params, token, queued_bytes);
         }
         send_delta(seq);
     }
     submit_waiting(g);
-}
-
-static void handle_token(void *target, int32_t token, strview text) {
-    handle_delta(target, token, text, MARKS);
-}
-
-/* `text` is what the engine had held back as a possible stop string, followed by the marker's own
- * text, which is removed here. */
-static void handle_marker(void *target, int32_t token, strview text) {
-    sequence *seq = target;
-    const served_model *s = seq->owner->response.served;
-    strview own = token_bytes(s->tokenizer, token);
-    text.length -= strview_ends_with(text, own) ? own.length : 0;
-    handle_delta(seq, token, text, marker_of(&s->markers, token));
 }
 
 static void handle_logprobs(void *target, int32_t number, strview bytes) {
@@ -274,25 +255,7 @@ static void handle_end(void *target, int32_t number, strview text) {
 
 /* Stop strings apply only to content, and not to reasoning or tool calls. */
 static bool stops_apply(void *user, int32_t token) {
-    sequence *seq = user;
-    seq->found = output_parser_find_marker(&seq->lookahead, token);
-    if (seq->found < MARKS) {
-        output_parser_push_marker(&seq->lookahead, seq->found);
-        return false;
-    }
-    /* Any other special token belongs to no part, and may end the reply anywhere. */
-    strview text = token_bytes(seq->owner->response.served->tokenizer, token);
-    if (text.length == 0 || seq->lookahead.state == PARSE_ONLY_CONTENT) {
-        return true;
-    }
-    /* One token may hold both the white space after a marker and the first word of the content. */
-    strview prefix = {text.at, output_parser_find_content(&seq->lookahead, text)};
-    const request_params *params = &seq->owner->response.params;
-    bool applies = prefix.length < text.length;
-    for (size_t i = 0; i < params->stop_count && applies; i++) {
-        applies = strview_find(prefix, params->stops[i]) == prefix.length;
-    }
-    return applies;
+    return fata_reader_stops_apply(((sequence *)user)->lookahead, token);
 }
 
 /* A step gives one token to each reply that decodes, so this wakes the event loop once a step. A
@@ -313,13 +276,12 @@ static bool on_token(void *user, int32_t token, const char *text, size_t length)
         return false;
     }
     if (token >= 0 || length > 0) {
-        mailbox_fn handle = token >= 0 && seq->found < MARKS ? handle_marker : handle_token;
-        mailbox_stage(seq->owner->server->mail, handle, seq, token, (strview){text, length});
+        mailbox_stage(seq->owner->server->mail, handle_token, seq, token, (strview){text, length});
     }
     if (token >= 0) {
         flush_after_step(seq);
     }
-    return seq->lookahead.state != PARSE_STOPPED;
+    return fata_reader_part(seq->lookahead) != FATA_PART_STOPPED;
 }
 
 static void on_logprobs(void *user, const fata_logprobs *given) {
@@ -374,8 +336,8 @@ static bool submit(generation *g, int index) {
     sampling_override(&params->sampling, &sampling);
     sampling.seed += (uint64_t)index;
     sequence *seq = NEW(sequence, 1);
-    *seq =
-        (sequence){.owner = g, .choice = c, .lookahead = output_parser_new(&params->parser_config)};
+    *seq = (sequence){.owner = g, .choice = c};
+    seq->lookahead = params->stop_count ? fata_reader_twin(params->parser_config.reader) : NULL;
     seq->matcher = params->grammar.root ? matcher_new(&params->grammar, &s->vocabulary) : NULL;
     seq->request = (fata_request){
         .size = sizeof seq->request,

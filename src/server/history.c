@@ -133,7 +133,7 @@ static void inline_calls(json *message) {
     buffer_add(&text, message_text(message, "content"));
     for (size_t i = 0; i < count_of(calls_of(message)); i++) {
         const char *before = text.stream ? "\n" : "";
-        fprintf(buffer_stream(&text), "%s" CALL_BEGIN "\n%s\n" CALL_END, before,
+        fprintf(buffer_stream(&text), "%s<tool_call>\n%s\n</tool_call>", before,
                 document_print(member_of(at(calls_of(message), i), "function")).at);
     }
     document_set_text(message, "content", buffer_view(&text));
@@ -172,8 +172,8 @@ static void describe_tools(json *chat) {
     for (size_t i = 0; i < count_of(tools); i++) {
         fprintf(text.stream, "%s\n", document_print(at(tools, i)).at);
     }
-    fputs("</tools>\n\nTo call one, write:\n" CALL_BEGIN
-          "\n{\"name\": <its name>, \"arguments\": <a JSON object>}\n" CALL_END,
+    fputs("</tools>\n\nTo call one, write:\n<tool_call>"
+          "\n{\"name\": <its name>, \"arguments\": <a JSON object>}\n</tool_call>",
           text.stream);
     document_set_text(system, "content", buffer_view(&text));
     json_object_object_del(chat, "tools");

@@ -19,10 +19,7 @@ void params_close(request_params *params) {
     for (size_t i = 0; i < params->stop_count; i++) {
         free(params->stops[i]);
     }
-    for (size_t i = 0; i < params->parser_config.name_count; i++) {
-        free(params->parser_config.names[i]);
-    }
-    free(params->parser_config.names);
+    fata_reader_close(params->parser_config.reader);
     free(params->sampling.biases.items);
     free(params->stop_tokens.tokens);
     free(params->client);

@@ -5,7 +5,6 @@
 
 #include "app/api_error.h"
 #include "grammar/vocabulary.h"
-#include "server/markers.h"
 #include "server/responses/store.h"
 #include "server/traits.h"
 
@@ -17,14 +16,9 @@ typedef struct {
     bool speculates;
     int64_t created; /* In Unix seconds. */
     vocabulary vocabulary;
-    tool_call_format
-        /* The format of its chat template. With CALLS_NONE, the server itself describes the tools
-         * in the system message, and asks for Hermes calls. */
-        call_format;
-    marker_tokens markers;
     template_traits traits;
     response_store *store; /* The one part that changes. It has a lock. */
-    bool thinks;           /* It is a reasoning model: <think> is one token. */
+    bool thinks;           /* It is a reasoning model: <think>, or its like, is one token. */
 } served_model;
 
 /* Fills in all fields but `name`, `checks_name` and `speculates`. Borrows both arguments. */

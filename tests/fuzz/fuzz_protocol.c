@@ -9,16 +9,19 @@
 #include "server/responses/responses.h"
 #include "serving.h"
 
-static const fata_tokenizer *strict_tokenizer(void) {
-    static const char template[] =
-        "{% for m in messages %}{% if m.role != ['user', 'assistant'][loop.index0 % 2] %}"
-        "{{ raise_exception('order') }}{% endif %}{{ m.content }}{% endfor %}";
-    static fata_tokenizer *t;
-    if (!t) {
-        EXPECT(fata_tokenizer_open("random:smollm2-135m", NULL, NULL, &t, NULL) == FATA_OK);
-        EXPECT(fata_set_chat_template(t, template, strlen(template), NULL) == FATA_OK);
+static const fata_tokenizer *strict_tokenizer(bool takes_tools) {
+#define TURNS                                                                          \
+    "{% for m in messages %}{% if m.role != ['user', 'assistant'][loop.index0 % 2] %}" \
+    "{{ raise_exception('order') }}{% endif %}{{ m.content }}{% endfor %}"
+    const char *template =
+        takes_tools ? "<tool_call>{\"name\": \"probe\", \"arguments\": 1}" TURNS : TURNS;
+    static fata_tokenizer *opened[2];
+    fata_tokenizer **t = &opened[takes_tools];
+    if (!*t) {
+        EXPECT(fata_tokenizer_open("random:smollm2-135m", NULL, NULL, t, NULL) == FATA_OK);
+        EXPECT(fata_set_chat_template(*t, template, strlen(template), NULL) == FATA_OK);
     }
-    return t;
+    return *t;
 }
 
 static void expect_json_lines(strview text) {
@@ -96,11 +99,10 @@ void fuzz(part input) {
     unsigned place = letters.length ? (unsigned)(*letters.at - 'a') : 0;
     unsigned bits = letters.length > 1 ? (unsigned char)letters.at[1] : 0;
     served_model s = *small_model();
-    s.tokenizer = strict_tokenizer();
+    s.tokenizer = strict_tokenizer(bits & 8);
     s.traits.shows_system = bits & 1;
     s.traits.shows_late_system = bits & 2;
     s.traits.one_call_a_message = bits & 4;
-    s.call_format = bits & 8 ? CALLS_HERMES : CALLS_NONE;
     s.store = store_new();
     strview reply = {input.at, input.length};
     /* This stores a response for the body to continue. */

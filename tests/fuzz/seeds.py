@@ -246,7 +246,61 @@ def request():
     ]
     hermes = '<think>\nHm</think>\nSo <tool_call>\n{"name": "now", "arguments": {}}\n</tool_call>'
     for i, body in enumerate(bodies):
-        yield join(chr(ord("a") + i), body, hermes if i < 8 else '{"name":"now","parameters":{}}')
+        yield join(chr(ord("a") + i), body, hermes)
+
+
+# A reply of each form, whose calls also serve as its chat template.
+DEEP = "<\uff5ctool\u2581{}\uff5c>".format
+CALLS, CALL, SEPARATOR = DEEP("calls\u2581begin"), DEEP("call\u2581begin"), DEEP("sep")
+DSML = "\uff5cDSML\uff5c"
+OBJECT = '{"name": "probe", "arguments": {"x": "1", "y": [true, "\\u00e9"]}}'
+REPLIES = [
+    f"<think>Hm</think>So <tool_call>{OBJECT}</tool_call>",
+    '{"name": "probe", "parameters": {"x": 1}}; {"parameters": "{}", "name": "probe"}',
+    "<tool_call>\n<function=probe>\n<parameter=x>\n1\n</parameter>\n</function>\n</tool_call>",
+    "<tool_call>probe<arg_key>z</arg_key><arg_value>None</arg_value></tool_call>",
+    f"[THINK]Hm[/THINK][TOOL_CALLS][{OBJECT}, {OBJECT}]",
+    "<|channel|>analysis<|message|>Hm<|end|> to=functions.probe<|channel|>a<|message|>{}<|call|>",
+    '<|channel>thought\nHm<channel|><|tool_call>call:probe{y:[<|"|>a<|"|>]}<tool_call|>',
+    f"{CALLS}{CALL}probe{SEPARATOR}{{}}{CALL}function{SEPARATOR}probe```json{{}}```",
+    f'<{DSML} calls><{DSML} invoke name="probe"><{DSML} parameter name="x" string="false">1'
+    f"</{DSML} parameter></{DSML} invoke></{DSML} calls>",
+    "<|tool_call_start|>[probe(x=-1e2, z='a\\'b'), probe()]<|tool_call_end|>",
+]
+
+
+def reply():
+    tree = {"type": "object", "properties": {"a": {"$ref": "#/$defs/T"}}}
+    properties = {"x": {"type": "integer"}, "y": {"type": "array"}, "t": {"$ref": "#/$defs/T"}}
+    properties["z"] = {"anyOf": [{"type": "string"}, {"enum": [None, "a"]}]}
+    parameters = {"properties": properties, "required": ["x"], "$defs": {"T": tree}}
+    body = {"tools": [{"function": {"name": "probe", "strict": True, "parameters": parameters}}]}
+    tag = r"</?(?:think|tool_call|arg_\w+|run)>|<[|\uff5c](?!DSML)[^>]*>"
+    tag += r"|<\w+\|>|\[/?[A-Z_]+\]|" + DSML
+
+    def seed(text, **config):
+        tags = list(dict.fromkeys(re.findall(tag, text)))
+        config["chat_template"] = "uncalled{% raw %}" + text + "{% endraw %}"
+        config["added_tokens_decoder"] = {
+            str(i): {"content": t, "special": i % 2 == 0} for i, t in enumerate(tags, 1)
+        }
+        return join(config, body, re.sub(tag, lambda m: chr(tags.index(m[0]) + 1), text))
+
+    yield from map(seed, REPLIES)
+    call = {"function": {"name": "{name}", "arguments": "{content}"}}
+    run = {"open_pattern": r"<run>\s*(?P<name>\w+):", "close": "</run>", "transform": call}
+    pairs = {"tag_pattern": r"<(?P<key>\w+)>(?P<value>.*?)</a>", "value_parser": {"name": "json"}}
+    each = {"name": "{name}", "arguments": "{arguments}"}
+    for field, inside in [
+        ({"content": "json", "content_args": {"string_delims": [["'", "'"]]}}, "{z:'a'}"),
+        ({"content": "json", "transform_each": True, "transform": each}, f"[{OBJECT}]"),
+        ({"content": "xml-inline", "content_args": pairs}, '<x>1</a><z>"a"</a>'),
+        ({"content": "kv-lines", "content_args": {"merge_duplicates": True}}, "x: 1\nx: 2"),
+    ]:
+        fields = {"thinking": {"open": ["<think>"], "close": "</think>"}, "tool_calls": run | field}
+        fields["content"] = {"close_pattern": "$", "join": " ", "content_args": {"strip": False}}
+        template = {"start_anchor": "a", "fields": fields}
+        yield seed(f"<think>Hm</think> So<run>probe:{inside}</run>", response_template=template)
 
 
 def protocol():
@@ -307,6 +361,7 @@ TARGETS = {
     schema: ["grammar/schema.c"],
     request: ["server/*/read.c", "server/messages.c", "server/params.c", "grammar/schema.c"],
     protocol: ["server/*/read.c", "server/messages.c", "server/params.c"],
+    reply: ["reply/*.c", "grammar/reply/arguments.c"],
 }
 
 

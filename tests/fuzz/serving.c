@@ -1,7 +1,6 @@
 #include "serving.h"
 
 #include "base/random.h"
-#include "engine/tokenizer.h"
 #include "grammar/matcher.h"
 #include "harness.h"
 
@@ -14,16 +13,14 @@ static void open_small_model(served_model *s) {
     char name[128];
     snprintf(name, sizeof name, "random:%s",
              put_file("config.json", (part){config, strlen(config)}));
-    put_file("chat_template.jinja", (part){template, strlen(template)});
     fata_model_options options = {.size = sizeof options, .device = "cpu", .threads = 1};
     fata_tokenizer *t;
     EXPECT(fata_model_open(name, &options, &s->model, NULL) == FATA_OK);
     EXPECT(fata_tokenizer_open(name, NULL, NULL, &t, NULL) == FATA_OK);
-    EXPECT(chat_template_open(scratch_folder(), &t->chat, NULL) == FATA_OK);
+    EXPECT(fata_set_chat_template(t, template, strlen(template), NULL) == FATA_OK);
     s->tokenizer = t;
     s->traits = traits_find(t);
     s->store = store_new();
-    s->markers = markers_find(t);
     vocabulary_open(&s->vocabulary, t, BYTE_TOKENS);
 }
 

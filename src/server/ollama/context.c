@@ -60,8 +60,7 @@ void context_put(FILE *out, const response *resp, choice *c) {
     /* Drop the end-of-sequence token: context_continue_chat adds the template's own. */
     if (!c->hit_token_limit && reply->count > 0) {
         int32_t last = reply->tokens[reply->count - 1];
-        reply->count -= token_bytes(resp->served->tokenizer, last).length == 0 &&
-                        marker_of(&resp->served->markers, last) == MARKS;
+        reply->count -= token_bytes(resp->served->tokenizer, last).length == 0;
     }
     token_list whole = {0};
     token_list_add(&whole, (token_list){c->prompt->tokens, c->prompt->count});

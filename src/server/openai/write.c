@@ -149,8 +149,7 @@ static const shape completion_shape = {"cmpl", "text_completion", "text_completi
 
 /* Only a chat's reply is parsed for reasoning and calls, which tells the two endpoints apart. */
 static const shape *shape_of(const response *resp) {
-    return resp->params.parser_config.first_state == PARSE_ONLY_CONTENT ? &completion_shape
-                                                                        : &chat_shape;
+    return !resp->params.parser_config.reader ? &completion_shape : &chat_shape;
 }
 
 static const char *finish_reason(const choice *c) {

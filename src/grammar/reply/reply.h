@@ -1,0 +1,28 @@
+/* The grammar of a whole reply, in the model's own form: its reasoning, which stays free, and then
+ * its content or its tool calls. */
+#ifndef FATA_GRAMMAR_REPLY_REPLY_H
+#define FATA_GRAMMAR_REPLY_REPLY_H
+
+#include "app/json_read.h"
+#include "fata.h"
+#include "grammar/grammar.h"
+
+typedef struct {
+    const fata_tokenizer *tokenizer;
+    rule content; /* NOTHING for any text. */
+    /* Its `tools` are in OpenAI's form. It is NULL if the model may call none. */
+    fields *request;
+    const char *named_tool; /* The only one that may be called, or NULL. */
+    bool needs_call;        /* Every tool's schema is then enforced, and not only a strict one's. */
+    bool one_call;
+    fata_part first_part; /* Where the prompt leaves off. */
+    bool may_reason;      /* From FATA_PART_START. */
+} reply_demands;
+
+/* Whether the grammar has calls only in place of content, and never after it: the reader's
+ * `calls_first`. */
+bool reply_has_calls_first(const reply_demands *d);
+/* Sets `error` if a demand cannot be met. */
+rule reply_compile(grammar *g, const reply_demands *d, api_error *error);
+
+#endif
