@@ -246,6 +246,20 @@ static void pair_results(json *from, json *to) {
     for_each_turn(from, to, pair_turn);
 }
 
+static void stray_turn(json *message, json *results, json *to) {
+    size_t calls = count_of(calls_of(message));
+    for (size_t i = 0; i < calls; i++) {
+        if (at(results, i)) {
+            keep(to, at(results, i));
+        }
+    }
+    inline_results(results, calls, to);
+}
+
+static void no_stray_results(json *from, json *to) {
+    for_each_turn(from, to, stray_turn);
+}
+
 /* Joins neighbours of one role, and fills in the turns that are missing or empty. */
 static void alternate(json *from, json *to) {
     for (size_t i = 0, end; i < count_of(from); i = end) {
@@ -319,8 +333,13 @@ static void fit(const template_traits *traits, json *chat, bool inlines_tools) {
         rewrite(chat, one_system);
     }
     bool is_alone = count_of(member_of(chat, "messages")) == 1;
-    if (!(is_alone ? traits->shows_lone_system : traits->shows_system)) {
+    /* Some templates show the tools only beside a message of the user. */
+    bool shows_lone_system = traits->shows_lone_system && !member_of(chat, "tools");
+    if (!(is_alone ? shows_lone_system : traits->shows_system)) {
         rewrite(chat, no_system);
+    }
+    if (!traits->shows_stray_result) {
+        rewrite(chat, no_stray_results);
     }
     if (traits->one_call_a_message) {
         rewrite(chat, split_calls);

@@ -83,6 +83,13 @@ static json *with_calls(int count, const char *key) {
     return chat;
 }
 
+static json *with_stray_result(void) {
+    json *chat = new_chat();
+    say(chat, "tool", FIRST);
+    say(chat, "user", "Hi");
+    return chat;
+}
+
 static json *with_effort(reasoning_effort effort) {
     json *chat = new_chat();
     say(chat, "user", "Hi");
@@ -105,6 +112,7 @@ template_traits traits_find(const fata_tokenizer *tokenizer) {
         .shows_system = count_shown(tokenizer, with_system(false)) == 1,
         .shows_lone_system = count_shown(tokenizer, with_system(true)) == 1,
         .shows_late_system = count_shown(tokenizer, with_late_system()) == 2,
+        .shows_stray_result = count_shown(tokenizer, with_stray_result()) == 1,
         .one_call_a_message = count_shown(tokenizer, with_calls(1, NULL)) == 1 &&
                               count_shown(tokenizer, with_calls(2, NULL)) < 2,
         .reasoning_key = find_reasoning_key(tokenizer),

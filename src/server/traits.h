@@ -25,9 +25,10 @@ static inline const char *effort_name(reasoning_effort effort) {
 }
 
 typedef struct {
-    bool shows_system;      /* As the first message. */
-    bool shows_lone_system; /* As the only one. */
-    bool shows_late_system; /* Anywhere else. */
+    bool shows_system;       /* As the first message. */
+    bool shows_lone_system;  /* As the only one. */
+    bool shows_late_system;  /* Anywhere else. */
+    bool shows_stray_result; /* One that answers no call. */
     bool one_call_a_message;
     const char *reasoning_key; /* Where it looks for an earlier reply's reasoning. */
     bool takes_effort[EFFORTS];
