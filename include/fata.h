@@ -480,7 +480,8 @@ FATA_API fata_status fata_profile(fata_model *model, char **trace_json, char **t
 
 typedef struct {
     size_t size;
-    /* "graph", "canonical", "mugraph", "dot", "tiles", "plan", "cuda" (the default) or "cubin". */
+    /* "manifest", "graph", "canonical", "mugraph", "dot", "tiles", "plan", "cuda" (the default) or
+     * "cubin". */
     const char *emit;
     const char *arch; /* "sm_90" (the default) and the like, or "cpu". */
     int32_t rows;     /* The rows of a model's step, or 512 for prefill. The default is 1. */
@@ -488,16 +489,17 @@ typedef struct {
     void *user;
     bool loop; /* Shows a program as fata_loop_open compiles it, not as fata_program_open does. */
     const char *weight_format, *lora; /* As in fata_model_options, but "auto" is "stored". */
-    int32_t ranks; /* Tensor-parallel ranks, each on a whole device. For a loop, all have one
-                      program. */
+    int32_t ranks;       /* Tensor-parallel ranks, each on a whole device. For a loop, all have one
+                            program. */
+    int64_t max_context; /* As in fata_model_options. It chooses longrope's factors. */
 } fata_compile_options;
 
 /* Shows one level of a model's decode step or, when `name` ends in ".fata", of the tensor program
- * in that file (docs/superoptimizer.md). The "graph" level is itself a program. Needs no GPU and no
- * weights. From "mugraph" on, a program's `*report` has the lines of fata_program_warnings. That of
- * any cubin has the verifier's verdict on the stages and the compiler's account of registers and
- * spills. It is NULL if there is nothing to say. `report` may be NULL. The caller frees both
- * results with fata_free. */
+ * in that file (docs/superoptimizer.md). The "graph" level is itself a program. Needs no GPU, and
+ * no weights but for "manifest" (docs/manifest.md), which names them. From "mugraph" on, a
+ * program's `*report` has the lines of fata_program_warnings. That of any cubin has the verifier's
+ * verdict on the stages and the compiler's account of registers and spills. It is NULL if there is
+ * nothing to say. `report` may be NULL. The caller frees both results with fata_free. */
 FATA_API fata_status fata_compile(const char *name, const fata_compile_options *options,
                                   char **bytes, size_t *size, char **report, fata_error *err);
 

@@ -307,6 +307,7 @@ class CompileOptions(Sized):
         ("weight_format", c_char_p),
         ("lora", c_char_p),
         ("ranks", c_int32),
+        ("max_context", c_int64),
     )
 
 

@@ -7,6 +7,7 @@
 #include "backend/cuda/cuda.h"
 #include "base/util.h"
 #include "engine/device.h"
+#include "ir/text/manifest_text.h"
 #include "ir/text/parse.h"
 #include "model/model.h"
 #include "passes/canonical/canonical.h"
@@ -16,6 +17,7 @@
 enum { VERIFY_SEED = 1 };
 
 typedef enum {
+    EMIT_MANIFEST,
     EMIT_GRAPH,
     EMIT_CANONICAL,
     EMIT_MUGRAPH,
@@ -37,18 +39,18 @@ typedef struct {
 } emission;
 
 static fata_status find_level(const char *name, emit_level *out, fata_error *err) {
-    static const char *const names[] = {"graph", "canonical", "mugraph", "dot",
-                                        "tiles", "plan",      "cuda",    "cubin"};
+    static const char *const names[] = {"manifest", "graph", "canonical", "mugraph", "dot",
+                                        "tiles",    "plan",  "cuda",      "cubin"};
     for (int i = 0; i < COUNT_OF(names); i++) {
         if (strcmp(name, names[i]) == 0) {
             *out = (emit_level)i;
             return FATA_OK;
         }
     }
-    return FAIL(
-        err, FATA_INVALID,
-        "emit is \"%s\", expected graph, canonical, mugraph, dot, tiles, plan, cuda or cubin",
-        name);
+    return FAIL(err, FATA_INVALID,
+                "emit is \"%s\", expected manifest, graph, canonical, mugraph, dot, tiles, plan, "
+                "cuda or cubin",
+                name);
 }
 
 static fata_status read_options(const fata_compile_options *options, emission *e, fata_error *err) {
@@ -121,14 +123,32 @@ static fata_status emit(emission *e, const graph *g, arena *a, fata_error *err) 
     }
 }
 
+static void emit_manifest(emission *e, const manifest *m, const fata_compile_options *options) {
+    manifest_print(m, &e->bytes);
+    if (e->rows != 1 || options->weight_format || options->lora || options->ranks > 1) {
+        strbuf_puts(&e->warnings, "a manifest holds no rows, weight format, adapter or ranks; give "
+                                  "them again when the model runs\n");
+    }
+}
+
 static fata_status emit_model(emission *e, const char *name, const fata_compile_options *options,
                               fata_error *err) {
     fata_status status;
     model_source source;
     step_graph step;
-    TRY_OR_DONE(model_open(name, false, options->progress, options->user, &source, err));
-    TRY_OR_DONE(model_adapt(&source, options->lora, err));
+    /* A manifest names the checkpoint's tensors, so only that level needs the checkpoint. */
+    model_request request = {.with_weights = e->level == EMIT_MANIFEST,
+                             .lora = options->lora,
+                             .context = options->max_context,
+                             .skips_empty_manifest = e->level == EMIT_MANIFEST,
+                             .progress = options->progress,
+                             .user = options->user};
+    TRY_OR_DONE(model_open(name, &request, &source, err));
     TRY_OR_DONE(formats_read(options->weight_format, &source.formats, err));
+    if (e->level == EMIT_MANIFEST) {
+        emit_manifest(e, &source.manifest, options);
+        goto done;
+    }
     source.ranks = options->ranks;
     if (e->rows == PREFILL_ROWS) {
         e->target = target_for_prefill(e->target, PREFILL_ROWS);
@@ -158,6 +178,9 @@ static fata_status emit_program(emission *e, const char *path, const fata_compil
     if (options->ranks > 1 && !options->loop) {
         return FAIL(err, FATA_INVALID, "ranks is %d, but a program that is called has one",
                     options->ranks);
+    }
+    if (e->level == EMIT_MANIFEST) {
+        return FAIL(err, FATA_INVALID, "emit is \"manifest\", but only a model has one");
     }
     if (e->rows != 1) {
         return FAIL(err, FATA_INVALID, "rows is %d, but a program states its own shapes", e->rows);

@@ -318,7 +318,7 @@ static fata_status check_shape(const named_tensor *t, int rank, const int64_t *s
     return FATA_INVALID;
 }
 
-/* Only the build of a model's first graph sets is_kept, as with is_used, so this needs no lock. */
+/* A model is bound on one thread, so is_kept and is_used need no lock. */
 fata_status checkpoint_keep(const checkpoint *c, const char *name, fata_error *err) {
     named_tensor *t = find(c, name);
     if (t->file && !t->is_kept) {
@@ -334,11 +334,7 @@ fata_status checkpoint_check(const checkpoint *c, const char *name, const char *
     if (!t) {
         return FAIL(err, FATA_INVALID, "%s has no tensor %s", c->source, name);
     }
-    /* Only the build of a model's first graph writes the flag, so later graphs may be built
-     * concurrently. */
-    if (!t->is_used) {
-        t->is_used = true;
-    }
+    t->is_used = true;
     for (*type = 0; types[*type]; ++*type) {
         if (strcmp(types[*type], t->entry->type_name) == 0) {
             return check_shape(t, rank, shape, err);

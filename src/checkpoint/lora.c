@@ -41,8 +41,7 @@ static bool starts_with(const char *text, const char *prefix) {
     return strncmp(text, prefix, strlen(prefix)) == 0;
 }
 
-/* Strips wrappers such as "model.", which depend on the class that the adapter was trained on. */
-static const char *without_prefix(const char *name) {
+const char *lora_module_name(const char *name) {
     static const char *const wrappers[] = {"model.", "transformer.", "language_model."};
     for (int i = 0; i < COUNT_OF(wrappers);) {
         bool wraps = starts_with(name, wrappers[i]);
@@ -79,7 +78,7 @@ static fata_status add_weight(lora *l, const char *tensor, fata_error *err) {
     if (!name) {
         return no_place(l, tensor, err);
     }
-    LIST_PUSH(&l->arena, l->weights, (saved_weight){tensor, .module = without_prefix(name)});
+    LIST_PUSH(&l->arena, l->weights, (saved_weight){tensor, .module = lora_module_name(name)});
     return FATA_OK;
 }
 
@@ -93,7 +92,8 @@ static fata_status add_tensor(lora *l, const char *tensor, fata_error *err) {
     }
     if ((of_a || !checkpoint_has(l->tensors, tensor_name(l, name, A_SUFFIX))) &&
         lora_config_targets(&l->config, &l->arena, name)) {
-        lora_module m = {name, without_prefix(name), lora_config_pair(&l->config, &l->arena, name)};
+        lora_module m = {name, lora_module_name(name),
+                         lora_config_pair(&l->config, &l->arena, name)};
         LIST_PUSH(&l->arena, l->modules, m);
     }
     return config_check(&l->config, err);

@@ -15,15 +15,18 @@ typedef struct lora lora;
 fata_status lora_open(const char *name, lora **out, fata_error *err);
 void lora_close(lora *l);
 
-/* Gives a layer's matrices and scale. `module` is its name without the model's prefix. The matrices
- * are converted to `type`, which must be the same in every call for a module. */
+/* Strips wrappers such as "model.", which depend on the class that the adapter was trained on. */
+const char *lora_module_name(const char *name);
+
+/* Gives a layer's matrices and scale. `module` is its name, as lora_module_name gives it. The
+ * matrices are converted to `type`, which must be the same in every call for a module. */
 fata_status lora_get(lora *l, const char *module, int64_t outputs, int64_t inputs, dtype type,
                      lora_pair *out, fata_error *err);
 /* Gives the whole weight that the adapter saved to replace the module's own. If there is none,
  * `*values` is left unchanged. */
 fata_status lora_get_weight(lora *l, const char *module, const int64_t dims[2], dtype type,
                             const void **values, fata_error *err);
-/* Call this once a graph is built. It fails, naming a tensor, if the graph did not ask for every
+/* Call this once a model is bound. It fails, naming a tensor, if the model did not ask for every
  * tensor of the adapter. */
 fata_status lora_check_placed(lora *l, fata_error *err);
 

@@ -98,16 +98,18 @@ static fata_status open_model(fata_model *m, const char *name, fata_model_option
     if (m->has_external_weights && m->backend->rank_count > 1) {
         return FAIL(err, FATA_UNSUPPORTED, "tensor parallelism does not support external weights");
     }
-    TRY(options->config_json
-            ? model_open_external(name, options, &m->source, err)
-            : model_open(name, true, options->progress, options->user, &m->source, err));
+    model_request request = {.with_weights = true,
+                             .lora = options->lora,
+                             .context = options->max_context,
+                             .progress = options->progress,
+                             .user = options->user};
+    TRY(options->config_json ? model_open_external(name, options, &m->source, err)
+                             : model_open(name, &request, &m->source, err));
     if (m->device.fallback.message[0]) {
         engine_report_fallback(m, "running on the CPU", m->device.fallback.message);
     }
-    TRY(model_adapt(&m->source, options->lora, err));
     m->source.formats = formats;
     m->source.report = &m->proofs;
-    m->source.asked_context = options->max_context;
     TRY(choose_formats(m, options, err));
     m->source.ranks = m->backend->rank_count;
     TRY(load_tensors(m, options, err));
@@ -209,23 +211,10 @@ static fata_status take_weights(fata_model *m, const step_graph *step, fata_erro
 
 fata_status engine_update_weights(fata_model *m, const fata_weight *weights, size_t count,
                                   fata_error *err) {
-    model_source *source = &m->source;
-    checkpoint *first = source->checkpoint;
-    head_match head = source->head;
     arena scratch = {0};
     step_graph step;
-    fata_status status;
-    source->head = HEAD_UNCOMPARED;
-    TRY_OR_DONE(
-        checkpoint_open_external(source->config.source, weights, count, &source->checkpoint, err));
-    TRY_OR_DONE(model_build_step(source, 1, &scratch, &step, err));
-    status = take_weights(m, &step, err);
-done:
-    /* The first checkpoint is put back. Graphs that are built later take only names, shapes and
-     * ties from it, and those have not changed. */
-    checkpoint_close(source->checkpoint);
-    source->checkpoint = first;
-    source->head = head;
+    fata_status status = model_build_over(&m->source, weights, count, &scratch, &step, err);
+    status = status == FATA_OK ? take_weights(m, &step, err) : status;
     arena_free(&scratch);
     return status;
 }

@@ -37,72 +37,9 @@ void experts_build(builder *b, decoder *d) {
     /* Random models get a larger embedding. Otherwise what the layers add to every token alike
      * would drown it, and all tokens would be routed to the same experts. A tied model is left
      * alone, since it would then only repeat its input token. */
-    for (int i = 0; i < b->step.weights.count && !d->tied; i++) {
-        weight_source *source = &b->step.weights.at[i];
-        source->deviation =
-            source->node == b->step.embedding ? EMBEDDING_DEVIATION : source->deviation;
+    if (!d->tied) {
+        builder_binding(b, b->embedding)->deviation = EMBEDDING_DEVIATION;
     }
-}
-
-/* Checks that an expert's matrix can be stacked with expert 0's. An error is recorded in the
- * graph. */
-static void check_alike(builder *b, const char *module, stored_matrix m, stored_matrix first) {
-    graph *g = b->g;
-    if (g->status != FATA_OK) {
-        return;
-    }
-    if (m.order) {
-        g->status = FAIL(&g->error, FATA_UNSUPPORTED,
-                         "%s%s is quantised in activation order (desc_act or actorder), which Fata "
-                         "does not support in experts",
-                         b->prefix, module);
-    } else if (m.type != first.type || !format_equal(m.format, first.format)) {
-        strbuf forms = {0};
-        for (int i = 0; i < 2; i++) {
-            const stored_matrix *own = i ? &first : &m;
-            strbuf_puts(&forms, i ? ", but that of expert 0 is " : "");
-            if (own->format.kind) {
-                format_print(own->format, &forms);
-            } else {
-                strbuf_puts(&forms, dtype_table[own->type].name);
-            }
-        }
-        g->status = FAIL(&g->error, FATA_UNSUPPORTED,
-                         "%s%s is %s; a layer's experts need one type and format", b->prefix,
-                         module, forms.text);
-        strbuf_free(&forms);
-    }
-}
-
-/* Stacks the matrices "`module`.N.`name`" of all experts into one weight of the shape `s`, which
- * is [experts, outputs, inputs]. They may be quantised. */
-static node_id stack_of_modules(builder *b, const char *module, const char *name, shape s) {
-    weight_part *parts = ARENA_NEW(b->g->arena, weight_part, s.dims[0]);
-    stored_matrix first = {0};
-    /* Random matrices are all alike. */
-    for (int i = 0; i < (b->checkpoint ? s.dims[0] : 1); i++) {
-        const char *own = BUILDER_NAME(b, "%s.%d.%s", module, i, name);
-        stored_matrix m = builder_find_matrix(b, own, s.dims[1], s.dims[2]);
-        first = i ? first : m;
-        check_alike(b, own, m, first);
-        parts[i] = m.part;
-    }
-    return builder_stack(b, BUILDER_NAME(b, "%s%s.%s", b->prefix, module, name), first.type,
-                         first.format, s, parts);
-}
-
-/* The same for a checkpoint that has them stacked already, as the tensor "`module`.`name`". */
-static node_id stack_of_tensor(builder *b, const char *module, const char *name, shape s) {
-    const char *whole = BUILDER_NAME(b, "%s%s.%s", b->prefix, module, name);
-    stored_tensor stored = builder_find_tensor(b, whole, &s);
-    weight_part *parts = ARENA_NEW(b->g->arena, weight_part, s.dims[0]);
-    int64_t matrix_bytes = s.dims[1] * s.dims[2] * dtype_table[stored.type].bytes;
-    for (int i = 0; i < s.dims[0] && stored.bytes; i++) {
-        parts[i] = (weight_part){.bytes = (const char *)stored.bytes + i * matrix_bytes,
-                                 .external = stored.external,
-                                 .file = stored.file};
-    }
-    return builder_stack(b, whole, stored.type, format_of(FORMAT_PLAIN), s, parts);
 }
 
 typedef struct {
@@ -113,10 +50,18 @@ typedef struct {
     bool fused;
 } mixture;
 
+/* A checkpoint has the matrices as "experts.N.`name`", or stacked already as "experts.`name`". */
 static node_id find_stack(const mixture *m, const char *name, int64_t outputs, int64_t inputs) {
     builder *b = m->builder;
-    return (m->fused ? stack_of_tensor : stack_of_modules)(
-        b, BUILDER_NAME(b, "%s.experts", m->module), name, SHAPE(m->spec->count, outputs, inputs));
+    const char *module = BUILDER_NAME(b, "%s.experts", m->module);
+    node_id stack =
+        builder_weight(b, WEIGHT_LINEAR, module, name, SHAPE(m->spec->count, outputs, inputs));
+    if (!m->fused) {
+        weight_binding *binding = builder_binding(b, stack);
+        binding->before_index = BUILDER_NAME(b, "%s%s.", b->prefix, module);
+        binding->after_index = BUILDER_NAME(b, ".%s.weight", name);
+    }
+    return stack;
 }
 
 /* Multiplies x [rows, chosen or 1, 1, inputs] by each chosen expert's matrix. */
@@ -156,14 +101,14 @@ static node_id routing_weights(graph *g, const experts_spec *spec, node_id logit
 node_id layer_experts(builder *b, const decoder *d, const experts_spec *spec, const char *prefix,
                       node_id x) {
     graph *g = b->g;
-    int64_t rows = b->step.rows;
+    int64_t rows = ROWS_EXTENT;
     int64_t hidden = d->sizes.hidden;
     mixture m = {b, spec, BUILDER_NAME(b, "%s.%s", prefix, spec->module), .indices = 0};
     m.fused = builder_has(b, m.module, "experts." FUSED_GATE_UP);
     graph_scope(g, "%s.router", prefix);
-    linear router =
-        builder_linear_as_stored(b, BUILDER_NAME(b, "%s.gate", m.module), spec->count, hidden);
-    node_id logits = builder_multiply(b, router, x, 0, spec->count);
+    node_id router =
+        builder_weight(b, WEIGHT_ROUTER, m.module, "gate.weight", SHAPE(spec->count, hidden));
+    node_id logits = graph_linear(g, x, router);
     graph_scope(g, "%s.top_k", prefix);
     top_k top = graph_top_k(g, logits, spec->chosen);
     m.indices = top.indices;

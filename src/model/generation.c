@@ -3,7 +3,7 @@
 #include <math.h>
 
 #include "base/util.h"
-#include "model/families/families.h"
+#include "ir/manifest.h"
 
 enum { MAX_END_IDS = 1024, MAX_SEQUENCE_BIASES = 16384 };
 

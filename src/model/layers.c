@@ -4,7 +4,6 @@
 
 #include "base/util.h"
 #include "ir/compose.h"
-#include "plan/step.h"
 
 int64_t layer_width(const graph *g, node_id x) {
     const shape *s = &graph_node(g, x)->shape;
@@ -16,10 +15,12 @@ static node_id add_bias(builder *b, const char *module, node_id x) {
     return graph_binary(b->g, OP_ADD, x, bias);
 }
 
+static node_id add_matrix(builder *b, const char *module, node_id x, int64_t outputs) {
+    return builder_weight(b, WEIGHT_LINEAR, module, "weight", SHAPE(outputs, layer_width(b->g, x)));
+}
+
 node_id layer_linear(builder *b, const char *module, node_id x, int64_t outputs, bool bias) {
-    linear l = builder_linear(b, module, outputs, layer_width(b->g, x));
-    lora_weights adapter = builder_lora(b, module, l.weight, outputs, layer_width(b->g, x));
-    node_id y = builder_add_lora(b, adapter, x, builder_multiply(b, l, x, 0, outputs), 0);
+    node_id y = graph_linear(b->g, x, add_matrix(b, module, x, outputs));
     return bias ? add_bias(b, module, y) : y;
 }
 
@@ -29,12 +30,10 @@ void layer_fused_linear(builder *b, const char *module, node_id x, int count,
     for (int i = 0; i < count; i++) {
         total += outputs[i];
     }
-    linear l = builder_linear(b, module, total, layer_width(b->g, x));
-    lora_weights adapter = builder_lora(b, module, l.weight, total, layer_width(b->g, x));
+    node_id matrix = add_matrix(b, module, x, total);
     for (int64_t i = 0, first = 0; i < count; first += outputs[i++]) {
         graph_scope(b->g, "%s", scopes[i]);
-        results[i] =
-            builder_add_lora(b, adapter, x, builder_multiply(b, l, x, first, outputs[i]), first);
+        results[i] = graph_linear(b->g, x, graph_slice(b->g, matrix, 0, first, outputs[i]));
     }
 }
 
@@ -72,7 +71,7 @@ op_kind layer_activation(config *c, const char *key, const char *otherwise) {
 
 attention_heads layer_heads(builder *b, const attention_spec *spec, node_id q, node_id k,
                             node_id v) {
-    int64_t rows = b->step.rows;
+    int64_t rows = ROWS_EXTENT;
     attention_heads heads;
     heads.q = graph_reshape(b->g, q, SHAPE(rows, spec->kv_heads, spec->group, spec->head_dim));
     heads.k = graph_reshape(b->g, k, SHAPE(rows, spec->kv_heads, spec->head_dim));
@@ -84,28 +83,24 @@ attention_heads layer_heads(builder *b, const attention_spec *spec, node_id q, n
  * request, [rows, positions, kv_heads, head_dim]. */
 static node_id cached(builder *b, const attention_spec *spec, const char *name, node_id fresh) {
     graph *g = b->g;
-    dtype type = graph_node(g, b->step.embedding)->type;
-    node_id cache =
-        graph_paged_state(g, BUILDER_NAME(b, "%s.%s", g->scope, name), type,
-                          SHAPE(STEP_ROWS, b->step.positions, spec->kv_heads, spec->head_dim),
-                          b->step.page_table, PAGE_TOKENS);
-    g->nodes.at[cache].window = spec->window;
+    node_id cache = builder_cache(b, BUILDER_NAME(b, "%s.%s", g->scope, name),
+                                  SHAPE(spec->kv_heads, spec->head_dim), spec->window);
     return graph_gather(g, graph_append(g, cache, b->request, b->position, fresh), 0, b->request);
 }
 
 static node_id mask_past(builder *b, node_id scores, int64_t window) {
     graph *g = b->g;
-    node_id last = graph_reshape(g, b->position, SHAPE(b->step.rows, 1, 1, 1));
+    node_id last = graph_reshape(g, b->position, SHAPE(ROWS_EXTENT, 1, 1, 1));
     node_id before = graph_binary(g, OP_SUB, last, graph_integer(g, window));
-    node_id seen = graph_binary(g, OP_LESS, before, graph_iota(g, b->step.positions));
+    node_id seen = graph_binary(g, OP_LESS, before, graph_iota(g, b->manifest->positions));
     return graph_ternary(g, OP_SELECT, seen, scores, graph_real(g, -INFINITY));
 }
 
 /* The fuser turns this mask into the loop's bound only if it comes last before the softmax. */
 static node_id mask_future(builder *b, node_id scores) {
     graph *g = b->g;
-    node_id last = graph_reshape(g, b->position, SHAPE(b->step.rows, 1, 1, 1));
-    node_id seen = graph_binary(g, OP_LESS_EQUAL, graph_iota(g, b->step.positions), last);
+    node_id last = graph_reshape(g, b->position, SHAPE(ROWS_EXTENT, 1, 1, 1));
+    node_id seen = graph_binary(g, OP_LESS_EQUAL, graph_iota(g, b->manifest->positions), last);
     return graph_ternary(g, OP_SELECT, seen, scores, graph_real(g, -INFINITY));
 }
 
@@ -123,5 +118,5 @@ node_id layer_attention(builder *b, const attention_spec *spec, attention_heads 
     }
     node_id mixed = graph_matmul(g, graph_softmax(g, mask_future(b, scores), -1), values);
     return graph_reshape(g, mixed,
-                         SHAPE(b->step.rows, spec->kv_heads * spec->group * spec->head_dim));
+                         SHAPE(ROWS_EXTENT, spec->kv_heads * spec->group * spec->head_dim));
 }

@@ -8,7 +8,7 @@
 /* The extent of the last axis. */
 int64_t layer_width(const graph *g, node_id x);
 
-/* A linear layer: x [rows, K] times a weight stored as [outputs, K], plus any LoRA term. */
+/* A linear layer: x [rows, K] times a weight stored as [outputs, K]. */
 node_id layer_linear(builder *b, const char *module, node_id x, int64_t outputs, bool bias);
 /* Several linear layers without biases, whose matrices are concatenated along the outputs, as in
  * qkv_proj. Result i has outputs[i] columns, and is built in scopes[i]. */
@@ -39,7 +39,7 @@ typedef struct {
 attention_heads layer_heads(builder *b, const attention_spec *spec, node_id q, node_id k,
                             node_id v);
 
-/* Causal attention. It appends the keys and values to a paged KV cache, which is named after the
+/* Causal attention. It appends the keys and values to a KV cache, which is named after the
  * current scope. Returns [rows, kv_heads x group x head_dim]. */
 node_id layer_attention(builder *b, const attention_spec *spec, attention_heads heads);
 

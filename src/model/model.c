@@ -4,6 +4,10 @@
 
 #include "base/file.h"
 #include "hub/hub.h"
+#include "ir/text/manifest_text.h"
+#include "ir/text/parse.h"
+#include "model/describe.h"
+#include "model/instance.h"
 #include "model/random_shapes.h"
 #include "model/sharding.h"
 
@@ -12,21 +16,42 @@ const char *model_random_shape(const char *name) {
     return strncmp(name, prefix, sizeof prefix - 1) == 0 ? name + sizeof prefix - 1 : NULL;
 }
 
-static fata_status read_config(model_source *m, const char *path, config *out, fata_error *err) {
-    out->source = arena_printf(&m->arena, "%s", path);
-    return json_read_file(path, &out->root, err);
+static fata_status read_config(model_source *m, const char *path, fata_error *err) {
+    m->config.source = arena_printf(&m->arena, "%s", path);
+    return json_read_file(path, &m->config.root, err);
 }
 
-static fata_status read_random_config(model_source *m, const char *name, fata_error *err) {
+static fata_status read_manifest(model_source *m, const char *folder, const model_request *request,
+                                 fata_error *err) {
+    const char *path = arena_printf(&m->arena, "%s/" MANIFEST_FILE, folder);
+    if (!path_is_taken(path)) {
+        return FATA_OK;
+    }
+    char *text;
+    size_t length;
+    TRY(file_read_text(path, PROGRAM_LIMIT_BYTES, &text, &length, err));
+    m->has_manifest_file = length > 0 || !request->skips_empty_manifest;
+    fata_status status =
+        m->has_manifest_file ? manifest_parse(text, length, &m->arena, &m->manifest, err) : FATA_OK;
+    free(text);
+    if (status != FATA_OK) {
+        error_prefix(err, "%s", path);
+    }
+    return status;
+}
+
+static fata_status read_random_config(model_source *m, const char *name,
+                                      const model_request *request, fata_error *err) {
     strbuf text = {0};
     fata_status status;
     if (random_shape_config(name, &text)) {
         m->config.source = arena_printf(&m->arena, "random:%s", name);
         status = json_parse(text.text, text.length, &m->config.root, err);
     } else if (folder_exists(name)) {
-        status = read_config(m, arena_printf(&m->arena, "%s/config.json", name), &m->config, err);
+        status = read_config(m, arena_printf(&m->arena, "%s/config.json", name), err);
+        status = status == FATA_OK ? read_manifest(m, name, request, err) : status;
     } else if (file_exists(name)) {
-        status = read_config(m, name, &m->config, err);
+        status = read_config(m, name, err);
     } else {
         random_shape_names(&text);
         status = FAIL(err, FATA_INVALID, "random:%s is neither a config file nor one of %s", name,
@@ -36,41 +61,10 @@ static fata_status read_random_config(model_source *m, const char *name, fata_er
     return status;
 }
 
-static void find_family(model_source *m) {
-    const char *type = config_string(&m->config, "model_type", NULL);
-    strbuf known = {0};
-    for (const model_family *f = model_families; f->model_type; f++) {
-        m->family = type && strcmp(type, f->model_type) == 0 ? f : m->family;
-        strbuf_printf(&known, "%s%s", known.length ? ", " : "", f->model_type);
-    }
-    if (!type) {
-        config_fail(&m->config, FATA_INVALID, "model_type is missing");
-    } else if (!m->family) {
-        config_fail(&m->config, FATA_UNSUPPORTED, "model_type is \"%s\"; Fata supports %s", type,
-                    known.text);
-    }
-    strbuf_free(&known);
-}
-
-/* Refuses settings that no family supports, and that all would otherwise ignore. */
-static void refuse_features(config *c) {
-    config_refuse(c, "per_layer_config", "layers of different shapes");
-    config_refuse(c, "attention_chunk_size", "chunked attention");
-    if (!config_flag(c, "is_causal", true)) {
-        config_fail(c, FATA_UNSUPPORTED, "is_causal is false, but Fata only generates text");
-    }
-    const char *class_name = json_string(json_at(config_find(c, "architectures"), 0), NULL);
-    if (class_name && strstr(class_name, "For") && !strstr(class_name, "ForCausalLM") &&
-        !strstr(class_name, "ForConditionalGeneration")) {
-        config_fail(c, FATA_UNSUPPORTED, "the architecture is %s, but Fata only generates text",
-                    class_name);
-    }
-}
-
 /* `own` is as in generation_read. */
 static fata_status read_generation(model_source *m, config *own, fata_error *err) {
     generation_config read;
-    fata_status status = generation_read(&m->config, m->family->end_id, own, &read, err);
+    fata_status status = generation_read(&m->config, m->manifest.end_id, own, &read, err);
     if (status != FATA_OK) {
         generation_free(&read);
         return status;
@@ -102,97 +96,96 @@ fata_status model_set_generation(model_source *m, const char *text, fata_error *
     return status;
 }
 
-static dtype read_dtype(config *c) {
-    static const char *const names[] = {
-        [DTYPE_F32] = "float32", [DTYPE_BF16] = "bfloat16", [DTYPE_F16] = "float16"};
-    const char *name = config_string(c, "dtype", config_string(c, "torch_dtype", "bfloat16"));
-    for (dtype type = DTYPE_F32; type <= DTYPE_F16; type++) {
-        if (strcmp(name, names[type]) == 0) {
-            return type;
-        }
+/* Refuses two cases in which transformers would use other weights than the checkpoint that Fata
+ * reads: a config that names another file, and an adapter in the model's folder. */
+static fata_status refuse_other_weights(const weight_store *store, fata_error *err) {
+    const char *file = store->checkpoint ? checkpoint_file(store->checkpoint) : NULL;
+    if (!file) {
+        return FATA_OK;
     }
-    config_fail(c, FATA_UNSUPPORTED, "dtype is \"%s\"; Fata supports bfloat16, float16 and float32",
-                name);
-    return DTYPE_BF16;
-}
-
-static fata_status build_step(model_source *m, int rows, dtype type, arena *a, step_graph *out,
-                              fata_error *err) {
-    graph *g = graph_new(a);
-    builder b = {.step = {.graph = g, .rows = rows},
-                 .g = g,
-                 .config = &m->config,
-                 .quantization = &m->quantization,
-                 .checkpoint = m->checkpoint,
-                 .type = type,
-                 .adapter = m->adapter,
-                 .head = &m->head,
-                 .head_name = HEAD_WEIGHT,
-                 .asked_context = m->asked_context};
-    m->family->build(&b);
-    if (!b.has_experts) {
-        config_refuse(&m->config, "num_experts", "experts in this family");
-        config_refuse(&m->config, "num_local_experts", "experts in this family");
+    const config *c = store->config;
+    const char *name = strrchr(file, '/') + 1;
+    const char *named = json_string(json_get(c->root, "transformers_weights"), NULL);
+    if (named && strcmp(named, name) != 0) {
+        return FAIL(err, FATA_UNSUPPORTED, "%s: transformers_weights is \"%s\", but Fata reads %s",
+                    c->source, named, name);
     }
-    *out = b.step;
-    TRY(config_check(&m->config, err));
-    TRY(graph_check(g, err));
-    return m->checkpoint
-               ? checkpoint_check_unused(m->checkpoint, b.prefix, m->family->model_type, err)
-               : FATA_OK;
+    if (!store->adapter && checkpoint_has_adapter(store->checkpoint)) {
+        return FAIL(err, FATA_INVALID,
+                    "%s: the folder also has " LORA_CONFIG_FILE
+                    ", which transformers would apply; give "
+                    "the folder as --lora too, or remove that file if the weights are merged",
+                    c->source);
+    }
+    return FATA_OK;
 }
 
-fata_status model_build_step(model_source *m, int rows, arena *a, step_graph *out,
-                             fata_error *err) {
-    TRY(build_step(m, rows, m->checkpoint ? DTYPE_BF16 : read_dtype(&m->config), a, out, err));
-    formats_assign(&m->formats, out);
-    return m->ranks > 1 ? step_shard(out, m->ranks, m->report, err) : FATA_OK;
+/* Binds the module that decodes, which must use all of the store's weights. */
+static fata_status bind_decoder(const manifest *m, const weight_store *store, arena *a,
+                                bound_module *out, fata_error *err) {
+    TRY(refuse_other_weights(store, err));
+    TRY(module_bind(m, manifest_decoder(m), store, a, out, err));
+    TRY(store->checkpoint
+            ? checkpoint_check_unused(store->checkpoint, m->prefix, m->model_type, err)
+            : FATA_OK);
+    return store->adapter ? lora_check_placed(store->adapter, err) : FATA_OK;
 }
 
-/* A family reads its keys while it builds, so the config is validated by building a scratch
- * graph. */
+static fata_status describe(model_source *m, const family_input *input, fata_error *err) {
+    TRY(m->has_manifest_file ? FATA_OK : family_describe(input, &m->arena, &m->manifest, err));
+    m->store.config = &m->config;
+    m->store.quantization = quantization_read(&m->config, &m->arena);
+    return config_check(&m->config, err);
+}
+
+/* Finds what is wrong with the config, before any weight is downloaded. A family reads its keys as
+ * it builds, so this makes a first manifest, in which the names of weights are guessed. */
 static fata_status check_config(model_source *m, fata_error *err) {
-    find_family(m);
-    refuse_features(&m->config);
-    m->quantization = quantization_read(&m->config, &m->arena);
-    TRY(config_check(&m->config, err));
+    TRY(describe(m, &(family_input){.config = &m->config}, err));
     arena scratch = {0};
-    fata_status status = build_step(m, 1, DTYPE_BF16, &scratch, &(step_graph){0}, err);
+    fata_status status = bind_decoder(&m->manifest, &m->store, &scratch, &(bound_module){0}, err);
     arena_free(&scratch);
     return status;
 }
 
-fata_status model_open(const char *name, bool with_weights, fata_progress_fn progress, void *user,
-                       model_source *out, fata_error *err) {
+/* The checkpoint, if there is one, is open. */
+static fata_status describe_and_bind(model_source *m, const model_request *request,
+                                     fata_error *err) {
+    const checkpoint *c = m->store.checkpoint;
+    TRY(describe(m, &(family_input){&m->config, c, !c, request->context}, err));
+    TRY(request->lora ? lora_open(request->lora, &m->store.adapter, err) : FATA_OK);
+    return bind_decoder(&m->manifest, &m->store, &m->arena, &m->decoder, err);
+}
+
+static fata_status open_checkpoint(model_source *m, const char *name, const model_request *request,
+                                   fata_error *err) {
+    char *folder;
+    TRY(hub_resolve(name, HUB_WEIGHTS, request->progress, request->user, &folder, err));
+    fata_status status = checkpoint_open(folder, &m->store.checkpoint, err);
+    free(folder);
+    return status;
+}
+
+fata_status model_open(const char *name, const model_request *request, model_source *out,
+                       fata_error *err) {
     *out = (model_source){0};
     if (model_random_shape(name)) {
-        TRY(read_random_config(out, model_random_shape(name), err));
-        TRY(check_config(out, err));
+        TRY(read_random_config(out, model_random_shape(name), request, err));
+        TRY(describe_and_bind(out, request, err));
         return model_set_generation(out, "{}", err);
     }
+    char *folder;
     fata_status status;
-    char *folder = NULL;
-    char *weights_folder = NULL;
-    TRY_OR_DONE(hub_resolve(name, HUB_CONFIG, progress, user, &folder, err));
-    TRY_OR_DONE(
-        read_config(out, arena_printf(&out->arena, "%s/config.json", folder), &out->config, err));
+    TRY(hub_resolve(name, HUB_CONFIG, request->progress, request->user, &folder, err));
+    TRY_OR_DONE(read_config(out, arena_printf(&out->arena, "%s/config.json", folder), err));
+    /* A hub's snapshot has only the files that some client happened to download. */
+    TRY_OR_DONE(folder_exists(name) ? read_manifest(out, folder, request, err) : FATA_OK);
     TRY_OR_DONE(check_config(out, err));
     TRY_OR_DONE(read_generation_file(out, folder, err));
-    if (with_weights) {
-        TRY_OR_DONE(hub_resolve(name, HUB_WEIGHTS, progress, user, &weights_folder, err));
-        TRY_OR_DONE(checkpoint_open(weights_folder, &out->checkpoint, err));
-    }
+    TRY_OR_DONE(request->with_weights ? open_checkpoint(out, name, request, err) : FATA_OK);
+    status = describe_and_bind(out, request, err);
 done:
     free(folder);
-    free(weights_folder);
-    return status;
-}
-
-/* Builds a scratch graph, to check the tensors against the config. */
-static fata_status try_step(model_source *m, fata_error *err) {
-    arena scratch = {0};
-    fata_status status = model_build_step(m, 1, &scratch, &(step_graph){0}, err);
-    arena_free(&scratch);
     return status;
 }
 
@@ -208,23 +201,37 @@ fata_status model_open_external(const char *label, const fata_model_options *opt
     }
     TRY(check_config(out, err));
     TRY(read_generation(out, NULL, err));
-    TRY(checkpoint_open_external(label, options->weights, options->weight_count, &out->checkpoint,
-                                 err));
-    return try_step(out, err);
+    TRY(checkpoint_open_external(label, options->weights, options->weight_count,
+                                 &out->store.checkpoint, err));
+    model_request request = {.lora = options->lora, .context = options->max_context};
+    return describe_and_bind(out, &request, err);
 }
 
-fata_status model_adapt(model_source *m, const char *name, fata_error *err) {
-    if (!name) {
-        return FATA_OK;
-    }
-    TRY(lora_open(name, &m->adapter, err));
-    TRY(try_step(m, err));
-    return lora_check_placed(m->adapter, err);
+static fata_status build_step(const model_source *m, const bound_module *module, int rows, arena *a,
+                              step_graph *out, fata_error *err) {
+    TRY(module_instantiate(module, rows, a, out, err));
+    formats_assign(&m->formats, out);
+    return m->ranks > 1 ? step_shard(out, m->ranks, m->report, err) : FATA_OK;
+}
+
+fata_status model_build_step(const model_source *m, int rows, arena *a, step_graph *out,
+                             fata_error *err) {
+    return build_step(m, &m->decoder, rows, a, out, err);
+}
+
+fata_status model_build_over(const model_source *m, const fata_weight *weights, size_t count,
+                             arena *a, step_graph *out, fata_error *err) {
+    weight_store store = m->store;
+    bound_module module;
+    TRY(checkpoint_open_external(m->config.source, weights, count, &store.checkpoint, err));
+    fata_status status = bind_decoder(&m->manifest, &store, a, &module, err);
+    checkpoint_close(store.checkpoint);
+    return status == FATA_OK ? build_step(m, &module, 1, a, out, err) : status;
 }
 
 void model_close(model_source *m) {
-    lora_close(m->adapter);
-    checkpoint_close(m->checkpoint);
+    lora_close(m->store.adapter);
+    checkpoint_close(m->store.checkpoint);
     json_free(m->config.root);
     generation_free(&m->generation);
     arena_free(&m->arena);

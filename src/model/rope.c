@@ -254,7 +254,7 @@ static rope angles(const rope_settings *s, int64_t distance) {
         signs[column] = (float)(column / distance % 2 ? s->amplitude : -s->amplitude);
     }
     graph_scope(g, "%s", s->spec->name);
-    node_id position = graph_reshape(g, b->position, SHAPE(b->step.rows, 1));
+    node_id position = graph_reshape(g, b->position, SHAPE(ROWS_EXTENT, 1));
     node_id angle = graph_binary(g, OP_MUL, position, table(s, "frequencies", frequencies));
     node_id sign = table(s, "signs", signs);
     rope r = {.cos = graph_unary(g, OP_COS, angle)};

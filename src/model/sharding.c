@@ -12,7 +12,7 @@ fata_status step_shard(step_graph *step, int ranks, strbuf *report, fata_error *
     for (int i = 0; i < step->weights.count; i++) {
         const weight_source *source = &step->weights.at[i];
         sources[source->node] = source;
-        cuttable[source->node] = source->kind >= WEIGHT_LINEAR || source->node == step->embedding;
+        cuttable[source->node] = source->kind >= WEIGHT_LINEAR || source->kind == WEIGHT_EMBEDDING;
     }
     sharded_graph sharded;
     TRY(shard_graph(whole, cuttable, ranks, a, &sharded, err));

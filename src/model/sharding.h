@@ -4,7 +4,7 @@
 #define FATA_MODEL_SHARDING_H
 
 #include "base/strbuf.h"
-#include "model/builder.h"
+#include "model/step_graph.h"
 
 /* Replaces the step's graph and weights by sharded ones, in the graph's arena. `report`, which may
  * be NULL, receives the verifier's verdict. */

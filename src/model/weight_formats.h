@@ -2,7 +2,7 @@
 #ifndef FATA_MODEL_WEIGHT_FORMATS_H
 #define FATA_MODEL_WEIGHT_FORMATS_H
 
-#include "model/builder.h"
+#include "model/step_graph.h"
 
 /* A zeroed struct leaves every weight as it is stored. */
 typedef struct {

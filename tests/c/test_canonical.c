@@ -601,7 +601,7 @@ TEST(a_models_steps_number_their_nodes_alike) {
     for (int i = 0; i < COUNT_OF(names); i++) {
         fata_error err;
         model_source source;
-        assert_ok(model_open(names[i], false, NULL, NULL, &source, &err), &err);
+        assert_ok(model_open(names[i], &(model_request){0}, &source, &err), &err);
         const graph *first = step_form(&source, 1);
         for (int rows = 2; rows <= STEP_ROWS; rows *= 2) {
             const graph *g = step_form(&source, rows);
@@ -620,7 +620,7 @@ TEST(a_prefill_chunk_lays_its_weights_out_as_a_step_does) {
     fata_error err;
     model_source source;
     plan plans[2];
-    assert_ok(model_open("random:gpt2", false, NULL, NULL, &source, &err), &err);
+    assert_ok(model_open("random:gpt2", &(model_request){0}, &source, &err), &err);
     for (int i = 0; i < 2; i++) {
         step_graph step;
         compile_target target =

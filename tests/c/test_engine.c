@@ -360,7 +360,7 @@ static void check_structure(const char *name, int layers, int rows) {
     model_source source;
     step_graph step;
     plan p;
-    assert_ok(model_open(name, false, NULL, NULL, &source, &err), &err);
+    assert_ok(model_open(name, &(model_request){0}, &source, &err), &err);
     assert_ok(model_build_step(&source, rows, &source.arena, &step, &err), &err);
     assert_ok(compile_graph(step.graph, &target, COMPILE_UNVERIFIED, &source.arena, &p, &err),
               &err);

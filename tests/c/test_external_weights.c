@@ -39,7 +39,7 @@ static void external_weights_open(external_weights *e, const char *config_json) 
     config_file file = config_file_new(config_json);
     fata_error err;
     step_graph step;
-    assert_ok(model_open(file.name, false, NULL, NULL, &e->source, &err), &err);
+    assert_ok(model_open(file.name, &(model_request){0}, &e->source, &err), &err);
     config_file_remove(&file);
     assert_ok(model_build_step(&e->source, 1, &e->source.arena, &step, &err), &err);
     e->options = (fata_model_options){sizeof e->options, "cpu", .threads = 1,
@@ -143,7 +143,7 @@ TEST(a_head_is_tied_by_its_address) {
     external_weights e;
     external_weights_open(&e, QWEN);
     int64_t tied_bytes = weight_bytes(&e);
-    fata_weight *head = add_alias(&e, "embed_tokens", HEAD_WEIGHT);
+    fata_weight *head = add_alias(&e, "embed_tokens", "lm_head.weight");
     assert_int_equal(weight_bytes(&e), tied_bytes);
     head->address = arena_copy(&e.source.arena, head->address, (size_t)bytes_of(head));
     assert_int_equal(weight_bytes(&e), tied_bytes + bytes_of(head));
@@ -179,7 +179,7 @@ TEST(the_host_touches_no_external_weight) {
     enum { SPACING_BYTES = 4096, SEALED_BYTES = MOST_WEIGHTS * SPACING_BYTES };
     external_weights e;
     external_weights_open(&e, QWEN);
-    add_alias(&e, "embed_tokens", HEAD_WEIGHT);
+    add_alias(&e, "embed_tokens", "lm_head.weight");
     char *sealed = mmap(NULL, SEALED_BYTES, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     for (size_t i = 0; i < e.options.weight_count; i++) {
         e.weights[i].address = sealed + i * SPACING_BYTES;

@@ -90,7 +90,7 @@ TEST(every_family_reads_back) {
         fata_error err;
         model_source source;
         step_graph step;
-        assert_ok(model_open(names[i], false, NULL, NULL, &source, &err), &err);
+        assert_ok(model_open(names[i], &(model_request){0}, &source, &err), &err);
         assert_ok(model_build_step(&source, 1 << i, &source.arena, &step, &err), &err);
         assert_reads_back(step.graph);
         model_close(&source);

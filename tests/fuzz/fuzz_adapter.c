@@ -12,16 +12,13 @@ static const char base[] = "{\"model_type\": \"llama\", \"hidden_size\": 8, \"vo
 
 void fuzz(part input) {
     put_file("config.json", (part){base, strlen(base)});
-    /* A folder with an adapter in it does not open as a plain model. */
-    char settings[PATH_MAX];
-    snprintf(settings, sizeof settings, "%s/adapter_config.json", scratch_folder());
-    remove(settings);
-    model_source m;
-    fata_error err;
-    EXPECT(model_open(scratch_folder(), false, NULL, NULL, &m, &err) == FATA_OK);
     put_file("adapter_config.json", next_part(&input));
     part list = next_part(&input);
     put_tensors("adapter_model.safetensors", list, input);
-    accepted(model_adapt(&m, scratch_folder(), &err), err.message);
+    char name[PATH_MAX];
+    snprintf(name, sizeof name, "random:%s", scratch_folder());
+    model_source m;
+    fata_error err;
+    accepted(model_open(name, &(model_request){.lora = scratch_folder()}, &m, &err), err.message);
     model_close(&m);
 }

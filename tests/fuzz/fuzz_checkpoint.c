@@ -29,7 +29,8 @@ void fuzz(part input) {
     arena a = {0};
     step_graph step;
     fata_error err;
-    if (accepted(model_open(scratch_folder(), true, NULL, NULL, &m, &err), err.message) &&
+    if (accepted(model_open(scratch_folder(), &(model_request){.with_weights = true}, &m, &err),
+                 err.message) &&
         accepted(model_build_step(&m, 1, &a, &step, &err), err.message)) {
         for (int i = 0; i < step.weights.count; i++) {
             if (step.weights.at[i].parts->read_tiles) {

@@ -13,7 +13,7 @@ void fuzz(part input) {
     arena a = {0};
     step_graph step;
     fata_error err;
-    if (accepted(model_open(scratch_folder(), false, NULL, NULL, &m, &err), err.message) &&
+    if (accepted(model_open(scratch_folder(), &(model_request){0}, &m, &err), err.message) &&
         accepted(model_build_step(&m, 2, &a, &step, &err), err.message) &&
         step.graph->nodes.count <= MOST_COMPILED_NODES) {
         compile_target target = cpu_target(3);

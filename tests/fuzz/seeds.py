@@ -204,6 +204,21 @@ def program():
         yield re.sub(rb"#.*\n", b"\n", path.read_bytes())
 
 
+def manifest():
+    text = re.sub(r"#.*\n", "", (ROOT / "examples/small.manifest").read_text())
+    yield join(text)
+    others = [
+        'weight "gate.weight": f16[3, 64] router',
+        'weight experts: f16[3, 64, 64] linear stack("experts.", ".up.weight")',
+        'weight "joined.weight": f32[64, 128] linear transposed',
+        'chosen = gather(experts, 0, argmax(linear(x, "gate.weight"), 1))',
+        "x = reshape(linear(reshape(x, [rows, 1, 1, 64]), chosen), [2 * rows, 32])",
+        'x = matmul(reshape(x, [rows, 64]), slice("joined.weight", 1, 64, 64))',
+    ]
+    text = text.replace("window(40)", "paged").replace("\nmodule", "end_id 2\nmodule")
+    yield join(text.replace("scope head", "\n".join(others)))
+
+
 NODE = {"properties": {"next": {"anyOf": [{"$ref": "#/$defs/node"}, {"type": "null"}]}}}
 SCHEMAS = [
     {"type": "integer", "minimum": -12, "exclusiveMaximum": 907.5},
@@ -358,6 +373,7 @@ TARGETS = {
     tokenizer: ["tokenizer/*.c"],
     template: ["jinja/**/*.c"],
     program: ["ir/ops.h", "ir/text/parse*.c", "base/dtype.c"],
+    manifest: ["ir/ops.h", "ir/symbols.c", "ir/text/manifest_*.c", "base/dtype.c"],
     schema: ["grammar/schema.c"],
     request: ["server/*/read.c", "server/messages.c", "server/params.c", "grammar/schema.c"],
     protocol: ["server/*/read.c", "server/messages.c", "server/params.c"],

@@ -1,4 +1,4 @@
-/* fata compile: prints a program or a model's step at one level of the compiler, from graph to
+/* fata compile: prints a program or a model's step at one level of the compiler, from manifest to
  * cubin. */
 #include <string.h>
 #include <unistd.h>
@@ -19,6 +19,7 @@ static bool compile(const arguments *args) {
         .weight_format = args->weight_format,
         .lora = args->lora,
         .ranks = args->ranks,
+        .max_context = args->max_context,
         .progress = progress_show,
         .user = &bar,
     };
@@ -52,11 +53,13 @@ static bool check(const arguments *args) {
 }
 
 static const flag flags[] = {
-    {"emit", 0, "LEVEL", "graph|canonical|mugraph|dot|tiles|plan|cuda|cubin", flag_text,
+    {"emit", 0, "LEVEL", "manifest|graph|canonical|mugraph|dot|tiles|plan|cuda|cubin", flag_text,
      FIELD(emit)},
     {"arch", 0, "ARCH", "sm_90 (the default) and the like, or cpu", flag_text, FIELD(arch)},
     {"rows", 0, "N", "Of a decode step (default: 1), or 512 for prefill", flag_number, FIELD(rows),
      1, INT32_MAX},
+    {"max-context", 0, "N", "As for run; it chooses longrope's factors", flag_number,
+     FIELD(max_context), 2, MAX_TOKENS},
     WEIGHTS_FLAG,
     LORA_FLAG,
     RANKS_FLAG,

@@ -5,7 +5,7 @@
 #include <stdlib.h>
 
 #include "base/util.h"
-#include "model/builder.h"
+#include "model/step_graph.h"
 
 struct kv_page {
     int32_t holders;      /* The slots that hold it. */

@@ -5,7 +5,7 @@
 
 #include "base/hash.h"
 #include "base/util.h"
-#include "model/builder.h"
+#include "model/step_graph.h"
 
 bool prefix_cache_open(prefix_cache *c, int32_t page_count) {
     *c = (prefix_cache){.page_count = page_count};

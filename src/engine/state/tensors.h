@@ -5,7 +5,7 @@
 #define FATA_ENGINE_STATE_TENSORS_H
 
 #include "backend/backend.h"
-#include "model/builder.h"
+#include "model/step_graph.h"
 
 typedef struct {
     backend *backend;

@@ -5,7 +5,7 @@
 
 #include "backend/backend.h"
 #include "base/pool.h"
-#include "model/builder.h"
+#include "model/step_graph.h"
 
 enum { SLICE_BYTES = 128 << 20 };
 

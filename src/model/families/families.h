@@ -1,11 +1,9 @@
-/* The model families. Each is a file in this folder, with a function that builds the graph of one
- * step from a config, and a line in families.c. See docs/adding-a-model.md. */
+/* The model families. Each is a file in this folder, with a function that builds a manifest
+ * from a config, and a line in families.c. See docs/adding-a-model.md. */
 #ifndef FATA_MODEL_FAMILIES_FAMILIES_H
 #define FATA_MODEL_FAMILIES_FAMILIES_H
 
 #include "model/decoder.h"
-
-enum { NO_TOKEN = -1 };
 
 typedef struct {
     const char *model_type; /* As in config.json. */

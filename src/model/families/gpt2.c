@@ -23,8 +23,6 @@ static void enter(const gpt2 *m, const char *scope) {
 
 typedef struct {
     node_id weight, bias;
-    lora_weights adapter;
-    int64_t first; /* For a slice of c_attn: its first row in the LoRA's B matrix. */
 } affine;
 
 static affine read_affine(const gpt2 *m, const char *name, int64_t inputs, int64_t outputs) {
@@ -32,13 +30,12 @@ static affine read_affine(const gpt2 *m, const char *name, int64_t inputs, int64
     name = module(m, name);
     a.weight = builder_weight(m->builder, WEIGHT_LINEAR, name, "weight", SHAPE(inputs, outputs));
     a.bias = builder_weight(m->builder, WEIGHT_PLAIN, name, "bias", SHAPE(outputs));
-    a.adapter = builder_lora(m->builder, name, a.weight, outputs, inputs);
+    builder_binding(m->builder, a.weight)->transposed = true;
     return a;
 }
 
 static node_id apply(builder *b, affine a, node_id x) {
-    node_id y = builder_add_lora(b, a.adapter, x, graph_matmul(b->g, x, a.weight), a.first);
-    return graph_binary(b->g, OP_ADD, y, a.bias);
+    return graph_binary(b->g, OP_ADD, graph_matmul(b->g, x, a.weight), a.bias);
 }
 
 static node_id attend(const gpt2 *m, node_id x) {
@@ -50,9 +47,9 @@ static node_id attend(const gpt2 *m, node_id x) {
     node_id parts[3];
     for (int i = 0; i < 3; i++) {
         enter(m, scopes[i]);
-        affine part = {.adapter = joined.adapter, .first = i * m->hidden};
-        part.weight = graph_slice(b->g, joined.weight, 1, part.first, m->hidden);
-        part.bias = graph_slice(b->g, joined.bias, 0, part.first, m->hidden);
+        affine part;
+        part.weight = graph_slice(b->g, joined.weight, 1, i * m->hidden, m->hidden);
+        part.bias = graph_slice(b->g, joined.bias, 0, i * m->hidden, m->hidden);
         parts[i] = apply(b, part, x);
     }
     enter(m, "attention");
