@@ -90,7 +90,7 @@ def test_long_factors_are_chosen_as_the_manifest_is_printed(build_dir, library, 
 
 
 def test_the_passes_apply_to_a_parsed_manifest(build_dir, library, tmp_path):
-    """The manifest is that of the plain model, and the checkpoint is its GPTQ with column orders."""
+    """One manifest serves the plain model, and its GPTQ checkpoint with column orders."""
     base = write_base(tmp_path, Case(decoder("llama", 128, 4, 2, 256, 99)))
     adapter, _ = adapt_every_layer(base, tmp_path, 4, torch.bfloat16, head=True)
     published, _ = write_published(base, tmp_path, PUBLISHED["gptq-order"])
