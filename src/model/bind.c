@@ -62,10 +62,16 @@ static node_id order_node(binder *b, const found_weight *w) {
     return id;
 }
 
+/* The engine loads a weight row by row, so a scalar is given an axis. */
+static node_id add_found(binder *b, const found_weight *w) {
+    const node *n = w->node;
+    node_id id = add_weight(b, n->name, w->type, n->shape.rank ? n->shape : SHAPE(1), w->source);
+    return n->shape.rank ? id : graph_reshape(b->to, id, n->shape);
+}
+
 static void bind_weight(binder *b, const found_weight *w) {
     node_id id = w->binding->node;
-    b->copies[id] = w->same ? b->copies[w->same->binding->node]
-                            : add_weight(b, w->node->name, w->type, w->node->shape, w->source);
+    b->copies[id] = w->same ? b->copies[w->same->binding->node] : add_found(b, w);
     if (w->order || w->lora.names[0]) {
         changed_matrix *matrix = ARENA_NEW(&b->scratch, changed_matrix, 1);
         *matrix = (changed_matrix){w, .order = w->order ? order_node(b, w) : 0};

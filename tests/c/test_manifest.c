@@ -12,11 +12,13 @@
 
 static const weight_store RANDOM_WEIGHTS = {.config = &(config){.source = "config"}};
 
-static fata_status instantiate(const manifest *m, const weight_store *store, int rows, arena *a,
-                               step_graph *out, fata_error *err) {
+static step_graph instantiate(const manifest *m, const weight_store *store, int rows, arena *a) {
     bound_module bound;
-    TRY(module_bind(m, manifest_decoder(m), store, a, &bound, err));
-    return module_instantiate(&bound, rows, a, out, err);
+    step_graph step;
+    fata_error err;
+    assert_ok(module_bind(m, manifest_decoder(m), store, a, &bound, &err), &err);
+    assert_ok(module_instantiate(&bound, rows, a, &step, &err), &err);
+    return step;
 }
 
 static void assert_same_weights(const step_graph *a, const step_graph *b) {
@@ -61,11 +63,10 @@ TEST(each_built_in_shape_gives_the_same_step_from_its_text) {
         strbuf text = {0};
         manifest parsed;
         step_graph own;
-        step_graph again;
         manifest_print(&source.manifest, &text);
         assert_ok(manifest_parse(text.text, text.length, &a, &parsed, &err), &err);
         assert_ok(model_build_step(&source, rows, &a, &own, &err), &err);
-        assert_ok(instantiate(&parsed, &source.store, rows, &a, &again, &err), &err);
+        step_graph again = instantiate(&parsed, &source.store, rows, &a);
         assert_same_steps(&own, &again);
         assert_int_equal(parsed.end_id, source.manifest.end_id);
         strbuf_free(&text);
@@ -142,13 +143,12 @@ TEST(a_fault_is_named_with_its_place) {
 TEST(a_multiple_of_a_symbol_follows_it) {
     arena a = {0};
     manifest m;
-    step_graph step;
     fata_error err;
     assert_ok(parse_changed("x + linear",
                             "reshape(reshape(x, [2 * rows * 4, 8]), [rows, 64]) + linear", &a, &m,
                             &err),
               &err);
-    assert_ok(instantiate(&m, &RANDOM_WEIGHTS, 4, &a, &step, &err), &err);
+    step_graph step = instantiate(&m, &RANDOM_WEIGHTS, 4, &a);
     strbuf texts[2] = {0};
     manifest_print(&m, &texts[0]);
     graph_print(step.graph, &texts[1]);
@@ -162,14 +162,14 @@ TEST(a_multiple_of_a_symbol_follows_it) {
 TEST(an_adapter_is_not_left_out_of_a_product_that_it_cannot_follow) {
     arena a = {0};
     manifest m;
-    step_graph step;
     fata_error err;
     weight_store store = RANDOM_WEIGHTS;
     assert_ok(parse_changed("n, \"model.k.weight\"", "n, 2 * \"model.k.weight\"", &a, &m, &err),
               &err);
-    assert_ok(instantiate(&m, &store, 1, &a, &step, &err), &err);
+    instantiate(&m, &store, 1, &a);
     assert_ok(lora_open("random:2", &store.adapter, &err), &err);
-    assert_refused(instantiate(&m, &store, 1, &a, &step, &err), &err,
+    assert_refused(module_bind(&m, manifest_decoder(&m), &store, &a, &(bound_module){0}, &err),
+                   &err,
                    "model.k.weight has an adapter, so it can be used only as linear(x, matrix)");
     lora_close(store.adapter);
     arena_free(&a);

@@ -180,6 +180,17 @@ def test_a_written_manifest_matches_pytorch(open_model, example, has_own_head):
     )
 
 
+def test_a_weight_may_be_a_scalar(open_model, example):
+    expected = -2 * example_logits(example, TOKENS[:4])
+    config, tensors = read_folder(example)
+    tensors["model.scale"] = torch.tensor(-2.0)
+    write_folder(example, config, {name: x.clone() for name, x in tensors.items()})
+    scaled = 'weight "model.scale": f32[]\noutput logits = "model.scale" *'
+    (example / FILE).write_text((example / FILE).read_text().replace("output logits =", scaled))
+    with open_model(example) as model:
+        np.testing.assert_allclose(model.logits(TOKENS[:4]), expected, atol=4e-5)
+
+
 @pytest.mark.parametrize(
     ("old", "new", "status", "message"),
     [
