@@ -108,3 +108,14 @@ def test_tools_and_results_fit_a_template_of_two_roles_that_alternate(build_dir,
         prompt,
         re.S,
     )
+
+
+def test_calls_keep_their_results_their_digits_and_their_reasoning(build_dir, tmp_path, model):
+    """This template shows one call of each message, and looks for reasoning under `thinking`."""
+    (template,) = (path for path in real_templates() if path.stem == "gptoss")
+    wide = 123456789012345678901234
+    with Server(build_dir, tmp_path, model, "--chat-template", template) as server:
+        prompt = server.prompt_of(HISTORIES["parallel"], tools=TOOLS)
+        assert re.findall(r"Q[1-4]|Hm", prompt) == ["Hm", "Q1", "Q3", "Q2", "Q4"]
+        for given in {"n": wide}, json.dumps({"n": wide}):
+            assert str(wide) in server.prompt_of([ASK, calling(("a", given)), result("a", "b")])

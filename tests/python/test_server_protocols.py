@@ -96,6 +96,7 @@ def test_responses_have_reasoning_text_and_calls(gpt, script):
         text = item.arguments if item.type == "function_call" else item.content[0].text
         deltas = [event.delta for event in own if event.type.endswith(".delta")]
         assert "".join(deltas) == text
+        assert len(deltas) > 1 or script == "two"
         assert (own[0].type, own[-1].item.id) == ("response.output_item.added", item.id)
 
 
@@ -111,17 +112,17 @@ def test_messages_have_thinking_text_and_tool_use(claude, script):
     ask = {"model": "m", "max_tokens": 500, "messages": asking(script), "tools": TOOLS[MESSAGES]}
     whole = claude.messages.create(**ask)
     with claude.messages.stream(**ask) as stream:
+        pieces = [event.partial_json for event in stream if event.type == "input_json"]
         streamed = stream.get_final_message()
+    assert len(pieces) > 2 or script == "two"
     del ask["max_tokens"]
     count = claude.messages.count_tokens(**ask).input_tokens
     for message in whole, streamed:
         assert (blocks_of(message), message.stop_reason) == (["Hm é", "So.", *CALLS], "tool_use")
         assert message.content[0].signature
         assert message.usage.input_tokens + message.usage.cache_read_input_tokens == count
-    assert (streamed.usage.input_tokens, streamed.usage.output_tokens) == (
-        1,
-        whole.usage.output_tokens,
-    )
+    assert streamed.usage.cache_read_input_tokens > streamed.usage.input_tokens
+    assert streamed.usage.output_tokens == whole.usage.output_tokens
 
 
 def test_each_api_says_why_a_reply_ended(gpt, claude):
