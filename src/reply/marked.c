@@ -139,7 +139,7 @@ static span group_text(const marked_text *t, const size_t *offsets, int group, i
 }
 
 match match_none(const marked_text *t) {
-    return (match){MATCH_NONE, t->bytes.length, t->bytes.length, .name = {""}, .value = {""}};
+    return (match){MATCH_NONE, t->bytes.length, t->bytes.length, .name = {"", 0}, .value = {"", 0}};
 }
 
 match delimiter_find(const delimiter *d, marked_text *t, size_t from, int options) {
@@ -156,7 +156,7 @@ match delimiter_find(const delimiter *d, marked_text *t, size_t from, int option
             pcre2_match(d->regex, (PCRE2_SPTR)text.at, text.length, from, flags, t->scratch, NULL);
         const size_t *offsets = pcre2_get_ovector_pointer(t->scratch);
         if (count == PCRE2_ERROR_PARTIAL) {
-            return (match){MATCH_PENDING, offsets[0], text.length, .name = {""}, .value = {""}};
+            return (match){MATCH_PENDING, offsets[0], text.length, .name = {"", 0}, .value = {"", 0}};
         }
         /* \K can move a match's start anywhere. */
         if (count <= 0 || offsets[0] < from || offsets[0] > offsets[1]) {

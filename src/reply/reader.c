@@ -358,6 +358,14 @@ fata_part reader_part(const reader *r) {
     return may_reason && r->lead_at >= r->at ? FATA_PART_START : FATA_PART_CONTENT;
 }
 
+/* Whether the text that is held back is far enough into a delimiter to be taken for one. */
+static bool is_in_delimiter(const reader *r) {
+    size_t end = r->text.bytes.length;
+    span held = marked_slice(&r->text, r->at, end);
+    return marked_has_marker(&r->text, r->at, end) || memchr(held.at, '>', held.length) ||
+           (r->list && r->follows_delimiter && held.length > 0);
+}
+
 bool reader_stops_apply(reader *r, int32_t token) {
     size_t from = r->text.bytes.length;
     reader_push(r, token, (span){0});
@@ -369,11 +377,7 @@ bool reader_stops_apply(reader *r, int32_t token) {
         return !layout_marker(r->setup->layout, token);
     }
     size_t end = r->text.bytes.length;
-    span held = marked_slice(&r->text, r->at, end);
-    bool is_in_delimiter = marked_has_marker(&r->text, r->at, end) ||
-                           memchr(held.at, '>', held.length) ||
-                           (r->list && r->follows_delimiter && held.length > 0);
-    if (r->has_stopped || text_kind(r) != HOLDS_CONTENT || is_in_delimiter) {
+    if (r->has_stopped || text_kind(r) != HOLDS_CONTENT || is_in_delimiter(r)) {
         return false;
     }
     /* One token may hold both the white space after a delimiter and the content's first word. */
