@@ -243,6 +243,9 @@ typedef struct {
     /* The most tokens in a request. The default is the model's limit. With longrope the default is
      * the original context length, and a larger value selects RoPE's long factors. */
     int32_t max_context;
+    /* The most requests that run side by side, up to FATA_MAX_BATCH. That is also the default,
+     * unless the KV cache is small. `max_batch` in fata_model_info has the number in effect. */
+    int32_t max_batch;
 } fata_model_options;
 
 FATA_API fata_status fata_model_open(const char *name, const fata_model_options *options,
@@ -281,9 +284,9 @@ FATA_API float fata_default_temperature(float model_temperature, int32_t top_k, 
 /* Owned by the model. */
 typedef struct {
     const char *device; /* As "NVIDIA H100 80GB HBM3, sm_90, 132 SMs". */
-    /* NULL, or a warning about the latest fallback and its cause: "auto" chose the CPU, prefill
-     * is not available, or the verifier could not prove a kernel. Any call that compiles a kernel
-     * may set it, so do not read it while another thread uses the model. */
+    /* NULL, or a warning about the latest fallback and its cause: "auto" chose the CPU, a large
+     * step is not available, or the verifier could not prove a kernel. Any call that compiles a
+     * kernel may set it, so do not read it while another thread uses the model. */
     const char *fallback;
     int32_t vocabulary;
     int32_t context; /* The most tokens in a request, prompt and reply together. */
@@ -293,6 +296,7 @@ typedef struct {
     int32_t rank;                  /* This process's rank, with the option `mpi`. */
     /* The size of the external weights that had to be copied. See fata_update_weights. */
     int64_t copied_bytes;
+    int32_t max_batch;
 } fata_model_info;
 
 FATA_API const fata_model_info *fata_info(const fata_model *model);
@@ -324,8 +328,8 @@ FATA_API fata_status fata_usage(const fata_model *model, fata_model_usage *usage
 
 /* Receives each token with the UTF-8 text that it completes, which may be empty. Text is held back
  * while it is part of a character or may begin a stop string, and what remains at the end arrives
- * with the token -1. There is also a call with the token -1 and no text after each prefill chunk of
- * a long prompt. Returning false ends the request, and drops the text that is held back. */
+ * with the token -1. There is also a call with the token -1 and no text after each step that leaves
+ * a part of the prompt. Returning false ends the request, and drops the text that is held back. */
 typedef bool (*fata_token_fn)(void *user, int32_t token, const char *text, size_t length);
 
 #define FATA_MAX_TOP_LOGPROBS 20
@@ -375,7 +379,7 @@ typedef struct {
     fata_logprobs_fn on_logprobs; /* May be NULL. Comes before the token's on_token. */
     int32_t top_logprobs;
     bool score_prompt; /* on_logprobs also gets each prompt token but the first. */
-    /* May be NULL. While such a request runs, the host takes part in every step. */
+    /* May be NULL. A GPU computes the next step meanwhile. */
     fata_mask_fn on_mask;
     /* May be NULL. Called once the results are filled in; the request may then be freed. */
     void (*on_end)(void *user);
@@ -428,8 +432,8 @@ FATA_API void fata_transcript_on_logprobs(void *transcript, const fata_logprobs 
 /* Frees the arrays, and zeroes the struct. */
 FATA_API void fata_transcript_clear(fata_transcript *transcript);
 
-/* This many requests decode side by side, and the others wait in order. */
-#define FATA_MAX_BATCH 16
+/* Up to this many requests decode side by side, and the others wait in order. See `max_batch`. */
+#define FATA_MAX_BATCH 256
 
 /* Queues a request. The struct and its tokenizer must stay in place until the request has ended;
  * all else that it points to is copied. A refused request gets no callback. Any thread, and any
@@ -441,7 +445,7 @@ FATA_API void fata_cancel(fata_model *model, fata_request *request);
  */
 FATA_API void fata_interrupt(fata_model *model);
 
-/* Works for a short while: a prefill chunk, a run of decode steps, or both. Callbacks come on this
+/* Works for a short while: a prefill step, or a run of decode steps. Callbacks come on this
  * thread. `*unfinished` counts the requests that are left; it may be NULL. An error ends those that
  * were running, and the model stays usable. */
 FATA_API fata_status fata_advance(fata_model *model, size_t *unfinished, fata_error *err);
@@ -484,7 +488,7 @@ typedef struct {
      * "cubin". */
     const char *emit;
     const char *arch; /* "sm_90" (the default) and the like, or "cpu". */
-    int32_t rows;     /* The rows of a model's step, or 512 for prefill. The default is 1. */
+    int32_t rows;     /* Of one of the device's buckets. The default is 1. */
     fata_progress_fn progress;
     void *user;
     bool loop; /* Shows a program as fata_loop_open compiles it, not as fata_program_open does. */
@@ -492,6 +496,7 @@ typedef struct {
     int32_t ranks;       /* Tensor-parallel ranks, each on a whole device. For a loop, all have one
                             program. */
     int64_t max_context; /* As in fata_model_options. It chooses longrope's factors. */
+    bool prefill;        /* Takes the prefill step of `rows`, where a decode step has as many. */
 } fata_compile_options;
 
 /* Shows one level of a model's decode step or, when `name` ends in ".fata", of the tensor program

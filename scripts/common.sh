@@ -110,39 +110,26 @@ fetch_wheels() (
     python3 -m venv "$work/venv" >&2 || exit
     "$work/venv/bin/python" -m pip install --disable-pip-version-check --no-deps \
         --only-binary :all: --target "$work/wheels" "$@" >&2 </dev/null || exit
-    # The libraries that has_library looks for go last, after what they need.
-    for name in 'libnvrtc-builtins.so.*' 'libcublas.so.*' 'libcublasLt.so.*' 'libnvrtc.so.*'; do
+    # The library that has_library looks for goes last, after what it needs.
+    for name in 'libnvrtc-builtins.so.*' 'libnvrtc.so.*'; do
         find "$work/wheels" -name "$name" -exec mv -f -t "$cuda_cache" {} + || exit
     done
 )
 
-# ensure_cuda_libraries NEWEST LIBRARY...
-# Gets each of nvrtc and cublasLt unless it is there for a CUDA from 12 to NEWEST.
-ensure_cuda_libraries() {
-    local library missing=()
-    for library in "${@:2}"; do
-        if ! has_library "lib$library.so.$(($1 > 13 ? 13 : $1))" &&
-            ! has_library "lib$library.so.12"; then
-            missing+=("$library")
-        fi
-    done
-    ((${#missing[@]} == 0)) || get_cuda_libraries "$1" "${missing[@]}"
+# ensure_nvrtc NEWEST
+# Gets NVRTC unless it is there for a CUDA from 12 to NEWEST.
+ensure_nvrtc() {
+    has_library "libnvrtc.so.$(($1 > 13 ? 13 : $1))" || has_library libnvrtc.so.12 || get_nvrtc "$1"
 }
 
-# get_cuda_libraries NEWEST LIBRARY...
-get_cuda_libraries() {
-    local major=$(($1 > 13 ? 13 : $1)) library wheels=()
-    local -A wheel_for=(
-        [nvrtc12]='nvidia-cuda-nvrtc-cu12==12.9.*' [cublasLt12]='nvidia-cublas-cu12==12.9.*'
-        [nvrtc13]='nvidia-cuda-nvrtc==13.0.*' [cublasLt13]='nvidia-cublas==13.1.*'
-    )
-    for library in "${@:2}"; do
-        wheels+=("${wheel_for[$library$major]}")
-    done
+# get_nvrtc NEWEST
+get_nvrtc() {
+    local wheel='nvidia-cuda-nvrtc==13.0.*'
+    (($1 >= 13)) || wheel='nvidia-cuda-nvrtc-cu12==12.9.*'
     want_python
     install_wanted || return
-    say "Getting ${wheels[*]} into $cuda_cache"
-    fetch_wheels "${wheels[@]}"
+    say "Getting $wheel into $cuda_cache"
+    fetch_wheels "$wheel"
 }
 
 # Building.

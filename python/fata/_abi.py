@@ -31,7 +31,7 @@ from typing import Any
 
 MAX_RANKS = 8
 MAX_TOP_LOGPROBS = 20
-MAX_BATCH = 16
+MAX_BATCH = 256
 
 
 class Status(enum.IntEnum):
@@ -123,6 +123,7 @@ class ModelOptions(Sized):
         ("ranks", c_int32),
         ("mpi", c_bool),
         ("max_context", c_int32),
+        ("max_batch", c_int32),
     )
 
 
@@ -198,6 +199,7 @@ class ModelInfo(Structure):
         ("weight_format", c_char_p),
         ("rank", c_int32),
         ("copied_bytes", c_int64),
+        ("max_batch", c_int32),
     )
 
 
@@ -308,6 +310,7 @@ class CompileOptions(Sized):
         ("lora", c_char_p),
         ("ranks", c_int32),
         ("max_context", c_int64),
+        ("prefill", c_bool),
     )
 
 

@@ -16,8 +16,8 @@ Result = TypeVar("Result")
 
 # How often a thread that waits for C code wakes up, so that it notices Ctrl-C.
 POLL_SECONDS = 0.05
-# Where NVIDIA's wheels put NVRTC and cuBLAS: for CUDA 13, then for CUDA 12.
-WHEEL_FOLDERS = ("nvidia/cu13/lib", "nvidia/cuda_nvrtc/lib", "nvidia/cublas/lib", "nvidia/nccl/lib")
+# Where NVIDIA's wheels put NVRTC and NCCL: for CUDA 13, then for CUDA 12.
+WHEEL_FOLDERS = ("nvidia/cu13/lib", "nvidia/cuda_nvrtc/lib", "nvidia/nccl/lib")
 
 
 class FataError(RuntimeError):

@@ -41,18 +41,20 @@ done:
 
 static fata_status time_decoding(fata_model *m, fata_benchmark *b, int half, fata_error *err) {
     const bucket *decoding;
+    int firsts[FATA_MAX_BATCH];
     sampling_params c;
     fata_status status;
     TRY_OR_DONE(sampling_params_open(m, &(fata_request){.sampling = b->sampling}, &c, err));
     for (int row = 0; row < b->batch; row++) {
+        firsts[row] = b->context - half;
         TRY_OR_DONE(sampling_params_send(m, &c, row, &(token_history){0}, err));
     }
+    TRY_OR_DONE(sampling_flush(&m->sampling, err));
     TRY_OR_DONE(engine_bucket(m, b->batch, &decoding, err));
     prefix_cache_clear(&m->kv.prefixes);
     TRY_OR_DONE(rank_commands_send(m, &(rank_command){.kind = COMMAND_RANDOMIZE_KV}, NULL, err));
     TRY_OR_DONE(tensors_randomize_kv(&m->tensors, err));
-    status = engine_time_steps(m, decoding, b->batch, b->context - half, 2 * half, c.source,
-                               &b->step_ms, err);
+    status = engine_time_steps(m, decoding, b->batch, firsts, 2 * half, c.source, &b->step_ms, err);
 done:
     sampling_params_close(&c);
     return status;
@@ -97,9 +99,9 @@ static double count_step_bytes(const fata_model *m, const fata_benchmark *b) {
 
 static fata_status check_sizes(const fata_model *m, const fata_benchmark *b, int64_t length,
                                fata_error *err) {
-    if (b->batch < 1 || b->batch > FATA_MAX_BATCH) {
+    if (b->batch < 1 || b->batch > m->info.max_batch) {
         return FAIL(err, FATA_INVALID, "the batch is %d, expected 1 to %d", b->batch,
-                    FATA_MAX_BATCH);
+                    m->info.max_batch);
     }
     if (b->context < 1) {
         return FAIL(err, FATA_INVALID, "the context is %d, expected 1 or more", b->context);

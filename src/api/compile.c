@@ -31,6 +31,7 @@ typedef enum {
 typedef struct {
     emit_level level;
     int rows;
+    int bucket; /* Of a model: its index in the target's list. */
     bool warns;
     cuda_device device;
     compile_target target;
@@ -57,12 +58,6 @@ static fata_status read_options(const fata_compile_options *options, emission *e
     TRY(find_level(options->emit ? options->emit : "cuda", &e->level, err));
     TRY(device_check_ranks(options->ranks, err));
     e->rows = options->rows ? options->rows : 1;
-    if (e->rows != PREFILL_ROWS &&
-        (e->rows < 1 || e->rows > STEP_ROWS || (e->rows & (e->rows - 1)) != 0)) {
-        return FAIL(err, FATA_INVALID,
-                    "rows is %d, expected 1, 2, 4, 8 or 16, or %d for a prefill chunk", e->rows,
-                    PREFILL_ROWS);
-    }
     const char *arch = options->arch ? options->arch : "sm_90";
     if (strcmp(arch, "cpu") != 0) {
         TRY(cuda_describe(arch, &e->device, err));
@@ -94,8 +89,7 @@ static fata_status emit(emission *e, const graph *g, arena *a, fata_error *err) 
     plan p;
     TRY(tuning_read(&e->tuning, a, err));
     compile_settings settings = {.unverified = e->level < EMIT_CUDA, .report = &e->report};
-    TRY(compile_tuned(&e->tuning, __builtin_ctz((unsigned)e->rows), g, &e->target, settings, a, &p,
-                      err));
+    TRY(compile_tuned(&e->tuning, e->bucket, g, &e->target, settings, a, &p, err));
     if (e->warns && e->target.warn) {
         e->target.warn(e->target.device, p.mugraph, &e->warnings);
     }
@@ -131,9 +125,30 @@ static void emit_manifest(emission *e, const manifest *m, const fata_compile_opt
     }
 }
 
+/* Rows that only a prefill bucket has name that bucket. */
+static fata_status find_bucket(emission *e, bool prefill, fata_error *err) {
+    const step_shape *offered = e->target.buckets;
+    for (e->bucket = 0; offered[e->bucket].rows; e->bucket++) {
+        if (offered[e->bucket].rows == e->rows && (offered[e->bucket].is_prefill || !prefill)) {
+            return FATA_OK;
+        }
+    }
+    strbuf lists[2] = {0};
+    for (const step_shape *s = offered; s->rows; s++) {
+        strbuf *list = &lists[s->is_prefill];
+        strbuf_printf(list, "%s%d", list->length ? ", " : "", s->rows);
+    }
+    error_set(err, "rows is %d, expected one of %s for a decode step; prefill steps have %s",
+              e->rows, lists[0].text, lists[1].length ? lists[1].text : "no kernels here");
+    strbuf_free(&lists[0]);
+    strbuf_free(&lists[1]);
+    return FATA_INVALID;
+}
+
 static fata_status emit_model(emission *e, const char *name, const fata_compile_options *options,
                               fata_error *err) {
     fata_status status;
+    TRY(find_bucket(e, options->prefill, err));
     model_source source;
     step_graph step;
     /* A manifest names the checkpoint's tensors, so only that level needs the checkpoint. */
@@ -150,14 +165,13 @@ static fata_status emit_model(emission *e, const char *name, const fata_compile_
         goto done;
     }
     source.ranks = options->ranks;
-    if (e->rows == PREFILL_ROWS) {
-        e->target = target_for_prefill(e->target, PREFILL_ROWS);
-    } else {
+    step_shape sizes = e->target.buckets[e->bucket];
+    e->target = target_for_bucket(e->target, sizes);
+    if (!sizes.is_prefill) {
         TRY_OR_DONE(model_build_step(&source, 1, &source.arena, &step, err));
         e->tuning = tuning_locate(step.graph, &e->target, &source.arena);
     }
-    source.report = &e->report;
-    TRY_OR_DONE(model_build_step(&source, e->rows, &source.arena, &step, err));
+    TRY_OR_DONE(model_build_bucket(&source, sizes, &e->report, &source.arena, &step, err));
     status = emit(e, step.graph, &source.arena, err);
 done:
     model_close(&source);
@@ -181,6 +195,9 @@ static fata_status emit_program(emission *e, const char *path, const fata_compil
     }
     if (e->level == EMIT_MANIFEST) {
         return FAIL(err, FATA_INVALID, "emit is \"manifest\", but only a model has one");
+    }
+    if (options->prefill) {
+        return FAIL(err, FATA_INVALID, "prefill is set, but only a model has prefill steps");
     }
     if (e->rows != 1) {
         return FAIL(err, FATA_INVALID, "rows is %d, but a program states its own shapes", e->rows);

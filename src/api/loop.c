@@ -10,7 +10,7 @@
 #include "compile/compile.h"
 #include "compile/profile.h"
 #include "engine/device.h"
-#include "engine/runner.h"
+#include "engine/engine.h"
 #include "ir/text/parse.h"
 #include "passes/shard/merge.h"
 #include "plan/traffic.h"
@@ -57,9 +57,9 @@ fata_status loop_check(const graph *g, fata_error *err) {
         return FAIL(err, FATA_INVALID, "a loop needs the output next, with one i32 a row");
     }
     int64_t rows = shape_elements(&next->shape);
-    if (rows > STEP_ROWS) {
+    if (rows > MOST_LOOP_ROWS) {
         return FAIL(err, FATA_UNSUPPORTED, "next has %" PRId64 " rows, but a step holds at most %d",
-                    rows, STEP_ROWS);
+                    rows, MOST_LOOP_ROWS);
     }
     for (node_id id = 1; id < g->nodes.count; id++) {
         if (graph_node(g, id)->op == OP_INPUT) {
@@ -258,8 +258,12 @@ static fata_status first_step(const fata_loop *loop, const fata_loop_request *re
     for (int row = 0; row < (int)request->rows; row++) {
         int position = request->positions[row];
         TRY(check_positions(loop->plan.mugraph, row, position, request->steps, err));
-        state_set_row(state, row, row, position, request->tokens[row], request->steps);
-        state->ends[row] = true;
+        step_add_row(state, row, position, request->tokens[row]);
+        step_add_output(state, request->steps, STEP_ARGMAX, true);
+    }
+    while (state->rows < loop->rows) {
+        step_add_row(state, STEP_IDLE, STEP_IDLE, 0);
+        step_add_output(state, 0, STEP_ARGMAX, false);
     }
     return FATA_OK;
 }
@@ -291,11 +295,12 @@ static fata_status begin_run(const fata_loop *loop, const fata_loop_request *req
 fata_status fata_loop_run(fata_loop *loop, const fata_loop_request *request, fata_error *err) {
     REQUIRE(loop);
     run r = {0};
-    step_state state = state_idle();
+    step_state state;
+    step_clear(&state);
     backend *b = loop->device.backend;
     TRY(peers_settle(&b->processes, begin_run(loop, request, &r, &state, err)));
-    while (!r.cancelled && state_most_remaining(&state) > 0) {
-        state.steps_left = MIN(state_most_remaining(&state), MAX_RUN_STEPS);
+    while (!r.cancelled && step_most_remaining(&state) > 0) {
+        state.steps_left = MIN(step_most_remaining(&state), MAX_RUN_STEPS);
         TRY(backend_run(b, loop->loaded, &state, report_step, &r, err));
         loop->has_run = true;
         bool goes_on = !r.cancelled;

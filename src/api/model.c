@@ -14,6 +14,10 @@ static fata_status check_options(const fata_model_options *options, fata_error *
         return FAIL(err, FATA_INVALID, "max_context is %d, expected 0, or 2 or more",
                     options->max_context);
     }
+    if (options->max_batch < 0 || options->max_batch > FATA_MAX_BATCH) {
+        return FAIL(err, FATA_INVALID, "max_batch is %d, expected 0 to %d", options->max_batch,
+                    FATA_MAX_BATCH);
+    }
     if (!options->config_json && (options->weights || options->weight_count)) {
         return FAIL(err, FATA_INVALID, "weights are given, but config_json is NULL");
     }

@@ -3,22 +3,23 @@
 #ifndef FATA_BACKEND_BACKEND_H
 #define FATA_BACKEND_BACKEND_H
 
+#include "backend/descriptor.h"
+#include "backend/patch.h"
 #include "backend/sampling.h"
 #include "base/peers.h"
 #include "base/random.h"
 #include "passes/fuse/fuse.h"
 #include "plan/plan.h"
-#include "plan/step.h"
 #include "quant/encode.h"
 
 /* The most steps in one run. */
-enum { MAX_RUN_STEPS = 1024 };
+enum { MAX_RUN_STEPS = 128 };
 enum { CALL_ALIGNMENT = 16 };
 
 typedef struct {
     bool cut;     /* Launch once for each stage, in place of the megakernel. */
     bool profile; /* Time each task. */
-    /* The i32 output that gives each row's next token, or -1: a run then has one step. */
+    /* The i32 output that gives each output's next token, or -1: a run then has one step. */
     int next_tokens;
     sampler_memory sampler;
     bool unloads_alone; /* Each process may unload the program at a time of its own. */
@@ -31,8 +32,8 @@ typedef struct {
     int64_t load_ns; /* For the ring. */
 } task_time;
 
-/* Gets each step's tokens, one a row and STEP_IDLE for an idle one, and the scores of the rows
- * whose settings ask for them. Returning false asks the run to stop soon. */
+/* Gets each step's tokens, one for each output in use and STEP_IDLE for an idle one, and the scores
+ * of those whose settings ask for them. Returning false asks the run to stop soon. */
 typedef bool (*step_fn)(void *user, const int *tokens, const token_scores *scores);
 
 typedef struct backend backend;
@@ -46,6 +47,11 @@ typedef struct {
     void (*release)(backend *b, void *memory);
     fata_status (*upload)(backend *b, void *to, const void *from, int64_t bytes, fata_error *err);
     fata_status (*download)(backend *b, void *to, const void *from, int64_t bytes, fata_error *err);
+    /* Does not wait. The writes come before all later work of this back end. */
+    fata_status (*patch)(backend *b, const patch_list *list, fata_error *err);
+    /* Host memory that the device can read while the host writes it. Zeroed. */
+    fata_status (*allocate_mapped)(backend *b, int64_t bytes, void **out, fata_error *err);
+    void (*release_mapped)(backend *b, void *memory);
     fata_status (*randomize)(backend *b, void *to, const random_fill *fill, fata_error *err);
     /* Writes a slice's qblocks from its plain rows, which are aligned to their type. */
     fata_status (*encode)(backend *b, const matrix_slice *slice, fata_error *err);
@@ -54,24 +60,22 @@ typedef struct {
     /* Times a plain read of a large buffer. */
     fata_status (*read_bandwidth)(backend *b, double *bytes_per_second, fata_error *err);
     /* `addresses` has the memory of each input and output of the plan's µGraph. The plan and that
-     * memory must outlive the program. A µGraph that is `called` takes NULL. */
+     * memory must outlive the program. A program that is called takes NULL. */
     fata_status (*load)(backend *b, const plan *p, void *const *addresses,
                         const program_options *options, program **out, fata_error *err);
     /* Does the slow part of `load` ahead of it, on any thread. May be NULL. */
     void (*prepare)(const backend *b, const plan *p);
     void (*unload)(program *p);
     /* Runs until no row is left, the steps are used up, or it is asked to stop; a GPU also returns
-     * after about 100 ms. `on_step` may be NULL. The program stays usable after a failure. */
+     * after about 100 ms. A prefill step is a run of its own. `on_step` may be NULL. The program
+     * stays usable after a failure. */
     fata_status (*run)(program *p, step_state *state, step_fn on_step, void *user, fata_error *err);
     /* Fills one entry for each task of this process. Needs `profile`. */
     fata_status (*task_times)(program *p, task_time *times, fata_error *err);
-    /* The rest are for a µGraph that is `called`, and `run` is not. `addresses` is as for `load`,
+    /* The rest are for a program that is called, and `run` is not. `addresses` is as for `load`,
      * the step's inputs included, and each is a multiple of CALL_ALIGNMENT. A GPU queues the call
      * on the CUDA stream, where NULL is the default one; the CPU returns when it has ended. */
     fata_status (*call)(program *p, void *const *addresses, void *stream, fata_error *err);
-    /* In place of `call`, for a prefill chunk. It need compute only the first `rows` rows, and
-     * returns when it has ended. */
-    fata_status (*call_rows)(program *p, void *const *addresses, int rows, fata_error *err);
     /* Waits for the stream, and reports a call that timed out. */
     fata_status (*wait)(program *p, void *stream, fata_error *err);
     /* The time of one call among `sets` in a row, whose addresses lie end to end. */
@@ -95,6 +99,11 @@ typedef struct {
     const void *device;
     /* Settings that are worth timing, up to one with no `in_flight`. May be NULL. */
     const launch_shape *launches;
+    /* The shapes of a model's steps, up to one with no rows: the decode steps from one row on, and
+     * then any prefill steps, each kind by rising rows. Within a kind, a row has the same bits in
+     * all. */
+    const step_shape *buckets;
+    int short_prompt;    /* Up to this many uncached tokens of a prompt are rows of decode steps. */
     int largest_cluster; /* 0 without clusters. */
     call_form calls;
     char name[48]; /* Equal for devices that get equal code. */
@@ -119,9 +128,12 @@ static inline compile_target target_for_launches(compile_target target) {
     return target;
 }
 
-/* That, for prefill chunks of this many rows. */
-static inline compile_target target_for_prefill(compile_target target, int rows) {
-    target.fuse.prefill_rows = rows;
+/* The same device, for one bucket of a model's steps. */
+static inline compile_target target_for_bucket(compile_target target, step_shape bucket) {
+    if (!bucket.is_prefill) {
+        return target;
+    }
+    target.fuse.prefill_rows = bucket.rows;
     target.fuse.most_splits = 1;
     return target_for_launches(target);
 }
@@ -146,6 +158,13 @@ struct backend {
 
 /* Makes this back end one rank of these. */
 fata_status backend_join(backend *b, const peers *processes, int sharers, fata_error *err);
+
+/* Adds the patches that copy `bytes` of whole words to `list`, and sends it whenever it is full.
+ * Stretches that repeat every 8 bytes take one patch. */
+fata_status backend_patch(backend *b, patch_list *list, void *to, const void *from, int64_t bytes,
+                          fata_error *err);
+/* Sends what is left, and empties the list. */
+fata_status backend_flush(backend *b, patch_list *list, fata_error *err);
 
 /* As the call `run`. Processes must be at the same step. */
 fata_status backend_run(backend *b, program *p, step_state *state, step_fn on_step, void *user,

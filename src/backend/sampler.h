@@ -32,6 +32,8 @@
     ROLLED for (int token = (r)->group->first; token < (r)->vocabulary; token += (r)->group->stride)
 // NOLINTEND(bugprone-macro-parentheses)
 
+#define SAMPLER_MINUS_INFINITY 0xff800000U
+
 typedef unsigned long long sampler_word;
 
 /* A sum and a maximum. Both stay below 2^SAMPLER_TALLY_BITS. */
@@ -50,12 +52,17 @@ typedef struct {
 
 /* Reduces a tally over the group. Each back end defines it. */
 STEP_FUNCTION sampler_tally sampler_join(sampler_group *group, sampler_tally own);
+/* A request's mask for the row at this position, or NULL if the host has not posted it yet. All
+ * threads of the group get the same answer. Each back end defines it. */
+STEP_FUNCTION const unsigned *sampler_mask(const sampler_memory *m, int request, int position,
+                                           sampler_group *group);
 
 typedef struct {
     sampler_group *group;
     sampler_settings settings;
     const float *logits;
     const sampler_entry *entries; /* NULL for the model's own distribution. */
+    const unsigned *mask;         /* Likewise. */
     const int *drafts;            /* Tokens of the reply that the entries do not count yet. */
     int draft_count, vocabulary;
     sampler_word key; /* Of this position's draws. */
@@ -64,7 +71,7 @@ typedef struct {
 
 /* A level is an integer that sorts as the score does. NaN counts as -inf. */
 STEP_FUNCTION unsigned sampler_level(float score) {
-    unsigned bits = 0xff800000U;
+    unsigned bits = SAMPLER_MINUS_INFINITY;
     float canonical = score + 0.0F;
     if (score == score) {
         memcpy(&bits, &canonical, sizeof bits);
@@ -97,6 +104,9 @@ STEP_FUNCTION sampler_word sampler_mass(float weight) {
 
 STEP_FUNCTION float sampler_score(const sampler_row *r, int token) {
     float score = r->logits[token];
+    if (r->mask && !(r->mask[token / 32] >> token % 32 & 1)) {
+        return sampler_value((sampler_word)~SAMPLER_MINUS_INFINITY << SAMPLER_TOKEN_BITS);
+    }
     if (!r->entries) {
         return score;
     }
@@ -212,6 +222,7 @@ STEP_FUNCTION int sampler_draw(sampler_row *r) {
 
 STEP_FUNCTION void sampler_give_scores(sampler_row *r, int token, token_scores *out) {
     r->entries = 0;
+    r->mask = 0;
     sampler_word rank = ~0ULL;
     float shift = 0;
     /* The first pass finds the top, the second the total, and each gives the next likeliest. */
@@ -231,59 +242,70 @@ STEP_FUNCTION void sampler_give_scores(sampler_row *r, int token, token_scores *
     }
 }
 
-/* In speculative decoding, a request has several adjacent rows, and each after the first was given
- * a draft token. Whether this row is one of those. */
-STEP_FUNCTION int sampler_follows(const step_state *s, int row) {
-    return row > 0 && s->source[row - 1] == STEP_SAMPLED && s->source[row] == STEP_SAMPLED &&
-           s->fields[2][row - 1] == s->fields[2][row];
+/* In speculative decoding, a request has several adjacent outputs, and each after the first was
+ * given a draft token. Whether this output is one of those. */
+STEP_FUNCTION int sampler_follows(const step_state *s, int output) {
+    return output > 0 && s->source[output - 1] == STEP_SAMPLED &&
+           s->source[output] == STEP_SAMPLED &&
+           s->fields[2][step_row(s, output - 1)] == s->fields[2][step_row(s, output)];
 }
 
-/* The token of a row whose source is not STEP_ARGMAX. */
-STEP_FUNCTION int sampler_run(const sampler_memory *m, const step_state *s, int row,
+/* The token of an output whose source is not STEP_ARGMAX. */
+STEP_FUNCTION int sampler_run(const sampler_memory *m, const step_state *s, int output,
                               sampler_group *group, token_scores *scores) {
-    const long long request = s->fields[2][row];
-    int first = row;
-    while (sampler_follows(s, first)) {
-        first--;
-    }
+    const int row = step_row(s, output);
+    const int request = s->fields[2][row];
+    const int draws = s->source[output] == STEP_SAMPLED;
     sampler_row r;
     r.group = group;
     r.settings = m->settings[request];
-    r.logits = m->logits + (long long)row * m->vocabulary;
-    r.entries = r.settings.adjusts ? m->entries + request * m->vocabulary : 0;
-    r.drafts = s->fields[0] + first + 1;
-    r.draft_count = row - first;
+    r.logits = m->logits + (long long)output * m->vocabulary;
+    r.entries = r.settings.entries;
+    r.mask = 0;
+    if (draws && r.settings.masked) {
+        r.mask = sampler_mask(m, request, s->fields[1][row], group);
+        if (!r.mask) {
+            return STEP_DEFERRED;
+        }
+    }
+    r.draft_count = 0;
+    while (sampler_follows(s, output - r.draft_count)) {
+        r.draft_count++;
+    }
+    r.drafts = s->fields[0] + row + 1 - r.draft_count;
     r.vocabulary = m->vocabulary;
     r.key = random_bits(random_bits(0, r.settings.seed), (unsigned)s->fields[1][row]);
     r.top = 0;
-    const int token = s->source[row] == STEP_SAMPLED ? sampler_draw(&r) : s->source[row];
+    const int token = draws ? sampler_draw(&r) : s->source[output];
     if (r.settings.scores && token >= 0) {
         sampler_give_scores(&r, token, scores);
     }
     return token;
 }
 
-/* Returns the row's token, or an error if its logits hold a NaN or +inf, or are all -inf. The
+/* Returns the output's token, or an error if its logits hold a NaN or +inf, or are all -inf. The
  * graph's argmax `best` points at such a logit. After a time-out, `best` may be out of range. */
-STEP_FUNCTION int sampler_vet(const sampler_memory *m, int row, int best, int token) {
+STEP_FUNCTION int sampler_vet(const sampler_memory *m, int output, int best, int token) {
     if (!m->logits || best < 0 || best >= m->vocabulary) {
         return token;
     }
-    const float top = m->logits[(long long)row * m->vocabulary + best];
+    const float top = m->logits[(long long)output * m->vocabulary + best];
     return top - top == 0 ? token : STEP_NOT_FINITE;
 }
 
-/* Updates the penalties' counts once all rows are drawn. Tokens that follow a rejected draft are
- * not counted. */
-STEP_FUNCTION void sampler_count(const sampler_memory *m, const step_state *s, const int *tokens) {
+/* Updates the penalties' counts once all outputs are drawn. A request's first output does it for
+ * all of them. Tokens that follow a rejected draft are not counted. */
+STEP_FUNCTION void sampler_count(const sampler_memory *m, const step_state *s, int output,
+                                 const int *tokens) {
+    if (s->source[output] != STEP_SAMPLED || sampler_follows(s, output)) {
+        return;
+    }
+    sampler_entry *entries = m->settings[s->fields[2][step_row(s, output)]].entries;
     ROLLED
-    for (int row = 0, stands = 1; row < STEP_ROWS; row++) {
-        const long long request = s->fields[2][row];
-        stands = !sampler_follows(s, row) || (stands && tokens[row - 1] == s->fields[0][row]);
-        if (s->source[row] == STEP_SAMPLED && stands && tokens[row] >= 0 &&
-            m->settings[request].adjusts) {
-            m->entries[request * m->vocabulary + tokens[row]].in_reply++;
-        }
+    for (int stands = entries != 0; stands && tokens[output] >= 0;) {
+        entries[tokens[output++]].in_reply++;
+        stands = output < s->outputs && sampler_follows(s, output) &&
+                 tokens[output - 1] == s->fields[0][step_row(s, output)];
     }
 }
 

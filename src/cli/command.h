@@ -11,12 +11,12 @@ enum { MAX_TOKENS = 1 << 26 };
 typedef struct {
     const char *model, *other;
     const char *device, *profile, *weight_format, *lora, *tokenizer, *chat_template;
-    int32_t threads, kv_tokens, max_context, ranks;
+    int32_t threads, kv_tokens, max_context, max_batch, ranks;
     bool no_megakernel, no_prefix_cache;
 
     const char *prompt, *system;
     int32_t max_tokens;
-    bool raw, ignore_eos, speculate, json;
+    bool raw, ignore_eos, speculate, json, prefill;
     value_list stops; /* Of const char *. */
     optional_number logprobs;
 

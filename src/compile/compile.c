@@ -110,7 +110,7 @@ fata_status compile_tuned(const tuning *t, int bucket, const graph *g, const com
     if (t->launch_count) {
         compile_settings stored = settings;
         stored.recipe = &t->recipe;
-        stored.launch = t->launches[bucket];
+        stored.launch = bucket < t->launch_count ? t->launches[bucket] : (launch_shape){0};
         fata_status status = compile_graph(g, target, stored, a, out, err);
         if (status == FATA_OK ? !is_overtaken(t, g, target, out) : !tuning_is_outdated(t, g)) {
             return tuning_blame(t, status, err);

@@ -125,8 +125,10 @@ static void follow_users(const graph *g, node_id id, usage *uses, draw_rule *rul
 }
 
 static void finish_integer(const node *n, draw_rule *rule) {
-    static const draw_kind step_kinds[STEP_FIELD_COUNT] = {
-        [STEP_TOKEN] = DRAW_INDEX, [STEP_POSITION] = DRAW_POSITION, [STEP_REQUEST] = DRAW_DISTINCT};
+    static const draw_kind step_kinds[STEP_FIELD_COUNT] = {[STEP_TOKEN] = DRAW_INDEX,
+                                                           [STEP_POSITION] = DRAW_POSITION,
+                                                           [STEP_REQUEST] = DRAW_DISTINCT,
+                                                           [STEP_OUTPUT_ROW] = DRAW_INDEX};
     draw_kind least = n->role == ROLE_STEP ? step_kinds[n->field] : DRAW_INDEX;
     rule->kind = MAX(rule->kind, least);
     rule->bound = rule->bound ? rule->bound : DEFAULT_BOUND;

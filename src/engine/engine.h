@@ -2,7 +2,7 @@
  *
  *   lifecycle      opens and closes a model
  *   scheduler/     continuous batching: the queue, sequences, prefill and decode batches
- *   runner         compiles and runs the decode step
+ *   runner         compiles and runs the buckets
  *   state/         the device's memory: weights, the KV cache and the prefix cache
  *   sampling/      the host's side of the sampler, logits processors and masks
  *   speculation/   drafts by prompt lookup
@@ -14,35 +14,29 @@
 
 #include "engine/device.h"
 #include "engine/sampling/sampling.h"
+#include "engine/scheduler/pacing.h"
 #include "engine/state/kv_cache.h"
 #include "engine/state/tensors.h"
 #include "model/model.h"
 #include "search/tuning.h"
 
-enum { BUCKET_COUNT = 5 };
-_Static_assert(1 << (BUCKET_COUNT - 1) == STEP_ROWS && STEP_ROWS == FATA_MAX_BATCH,
-               "the largest bucket holds a batch");
+_Static_assert(FATA_MAX_BATCH == STEP_REQUESTS && FATA_MAX_BATCH == MOST_STEP_OUTPUTS,
+               "a step holds a batch");
 
-/* The decode step, compiled for one batch size: 1, 2, 4, 8 or 16 rows. A bucket is planned, and
- * then loaded, when it is first needed. */
+/* Every back end has a decode bucket of this many rows, and it needs little memory. */
+enum { LEAST_BATCH = 16 };
+
+/* A step, compiled for one shape. A bucket is planned, and then loaded, when it is first needed. */
 typedef struct {
+    step_shape shape;
     arena arena;
     step_graph step;
     plan plan;
     bool planned;
+    bool is_dropped;  /* It is not needed, or the device cannot run it. */
     program *program; /* NULL until it is loaded. */
 } bucket;
 
-/* The index of the smallest bucket that holds this many rows. */
-static inline int bucket_index(int rows) {
-    int index = 0;
-    while (1 << index < rows) {
-        index++;
-    }
-    return index;
-}
-
-typedef struct prefill_program prefill_program;
 typedef struct request_queue request_queue;
 
 struct fata_model {
@@ -56,15 +50,17 @@ struct fata_model {
     bool is_unproved;  /* An unproved kernel has been reported. */
     tuning tuning;
     program_options options;
-    bucket buckets[BUCKET_COUNT];
-    const bucket *last_run;   /* For fata_profile. */
-    prefill_program *prefill; /* NULL until it is first needed. */
+    bucket *buckets; /* In the back end's order, so the first has one row. */
+    int bucket_count;
+    const bucket *last_run; /* For fata_profile. */
+    step_state step;        /* Of the next run, or of the last. */
     model_tensors tensors;
     sampling sampling;
     kv_cache kv;
     int64_t kv_tokens;   /* The KV cache's capacity. */
     int64_t max_context; /* The caller's option, or else the model's limit. */
     request_queue *queue;
+    pacing pacing;
     bool advancing; /* The scheduler is running, so a public call now comes from a callback. */
     _Atomic int64_t compile_ns; /* The total time spent on compiling. */
     fata_model_info info;

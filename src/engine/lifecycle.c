@@ -6,7 +6,6 @@
 #include "base/util.h"
 #include "engine/rank_commands.h"
 #include "engine/runner.h"
-#include "engine/scheduler/prefill.h"
 #include "engine/scheduler/queue.h"
 #include "engine/scheduler/scheduler.h"
 #include "engine/state/memory_budget.h"
@@ -14,8 +13,7 @@
 #include "model/sharding.h"
 #include "plan/traffic.h"
 
-/* Resolves the weight format "auto". Prefill copies must leave enough memory for the KV cache that
- * was asked for, or else for one whole context. */
+/* Resolves the weight format "auto". */
 static fata_status choose_formats(fata_model *m, const fata_model_options *options,
                                   fata_error *err) {
     if (!m->source.formats.automatic || !m->device.on_gpu || options->config_json) {
@@ -25,18 +23,7 @@ static fata_status choose_formats(fata_model *m, const fata_model_options *optio
     step_graph step;
     fata_status status = model_build_step(&m->source, 1, &scratch, &step, err);
     if (status == FATA_OK) {
-        double tokens = options->kv_tokens     ? options->kv_tokens
-                        : options->max_context ? options->max_context
-                                               : (double)step.positions;
-        double budget = memory_usable_bytes(m);
-        for (node_id id = 1; id < step.graph->nodes.count; id++) {
-            const node *n = graph_node(step.graph, id);
-            if (n->page_table) {
-                budget -= tokens * (double)shape_elements(&n->shape) * dtype_table[n->type].bytes /
-                          (double)(n->shape.dims[0] * n->shape.dims[1]);
-            }
-        }
-        packing_choose(&step, budget, &m->source.formats);
+        packing_choose(&step, &m->source.formats);
     }
     arena_free(&scratch);
     return status;
@@ -51,10 +38,34 @@ static fata_status size_kv_cache(fata_model *m, const fata_model_options *option
                     options->max_context, limit);
     }
     m->max_context = options->max_context ? options->max_context : limit;
-    m->kv_tokens = options->kv_tokens
-                       ? options->kv_tokens
-                       : MIN(memory_default_kv_tokens(m), STEP_ROWS * m->max_context);
+    int32_t *batch = &m->info.max_batch;
+    *batch =
+        MIN(options->max_batch ? options->max_batch : FATA_MAX_BATCH, engine_widest(m, false).rows);
+    m->kv_tokens = options->kv_tokens ? options->kv_tokens
+                                      : MIN(memory_default_kv_tokens(m), *batch * m->max_context);
+    /* A small KV cache would not fill the wide steps, which take memory and time to compile. */
+    int64_t short_request = MIN(2 * PAGE_TOKENS, m->max_context);
+    if (!options->max_batch) {
+        *batch = (int32_t)MIN(*batch, MAX(m->kv_tokens / short_request, LEAST_BATCH));
+    }
     return FATA_OK;
+}
+
+static fata_status plan_first_bucket(fata_model *m, fata_error *err) {
+    arena scratch = {0};
+    step_graph step;
+    fata_status status = FATA_OK;
+    if (m->tuned) {
+        TRY_OR_DONE(model_build_bucket(&m->source, decode_shape(1), NULL, &scratch, &step, err));
+        m->tuning = tuning_locate(step.graph, &m->backend->target, &m->source.arena);
+        TRY_OR_DONE(tuning_read(&m->tuning, &m->source.arena, err));
+    }
+    m->buckets[0].planned = false;
+    status = engine_plan_bucket(m, &m->buckets[0], &m->proofs, err);
+    engine_read_proofs(m);
+done:
+    arena_free(&scratch);
+    return status;
 }
 
 /* Only loading shows which matrices pack badly, so it is repeated with those left as stored. */
@@ -62,18 +73,18 @@ static fata_status load_tensors(fata_model *m, const fata_model_options *options
     bucket *first = &m->buckets[0];
     do {
         tensors_close(&m->tensors);
-        first->planned = false;
         /* All buckets lay their tensors out alike, so the first one's plan serves for all. */
-        TRY(engine_plan_bucket(m, 0, err));
+        TRY(plan_first_bucket(m, err));
         const peers *processes = &m->backend->processes;
         TRY(processes->count
                 ? traffic_agree(&first->plan, step_fingerprint(&first->step), processes, err)
                 : FATA_OK);
         TRY(memory_check(m, err));
         TRY(size_kv_cache(m, options, err));
-        TRY(tensors_open(m->backend, &first->step, first->plan.mugraph,
-                         kv_cache_pages_needed(m->kv_tokens, first->step.positions),
-                         m->source.formats.prefill_copies, &m->tensors, err));
+        TRY(tensors_open(
+            m->backend, &first->step, first->plan.mugraph,
+            kv_cache_pages_needed(m->kv_tokens, first->step.positions, m->info.max_batch),
+            &m->tensors, err));
     } while (packing_keep_failed(m));
     return FATA_OK;
 }
@@ -85,6 +96,7 @@ static fata_status open_device(fata_model *m, fata_model_options *options, fata_
                      : device_open_ranks(options->device, options->threads, options->ranks,
                                          &m->device, err));
     m->backend = m->device.backend;
+    engine_list_buckets(m);
     return peers_broadcast(&m->backend->processes, 0, &options->kv_tokens,
                            sizeof options->kv_tokens, err);
 }
@@ -109,17 +121,19 @@ static fata_status open_model(fata_model *m, const char *name, fata_model_option
         engine_report_fallback(m, "running on the CPU", m->device.fallback.message);
     }
     m->source.formats = formats;
-    m->source.report = &m->proofs;
     TRY(choose_formats(m, options, err));
     m->source.ranks = m->backend->rank_count;
     TRY(load_tensors(m, options, err));
+    engine_limit_buckets(m, m->info.max_batch);
     const step_graph *step = &m->buckets[0].step;
     const mugraph *layouts = m->buckets[0].plan.mugraph;
     TRY(kv_cache_open(&m->kv, m->tensors.pages, step->positions, !options->no_prefix_cache, err));
     m->info.rank = m->backend->processes.rank;
     const float *logits = m->tensors.addresses[mugraph_find_tensor(layouts, STEP_LOGITS)];
     TRY(m->info.rank ? FATA_OK
-                     : sampling_open(m->backend, logits, step->vocabulary, &m->sampling, err));
+                     : sampling_open(m->backend, logits, step->vocabulary, m->info.max_batch,
+                                     &m->sampling, err));
+    m->pacing = pacing_new(step->graph);
 
     m->options = (program_options){.cut = options->no_megakernel,
                                    .profile = options->profile,
@@ -156,13 +170,10 @@ void engine_close(fata_model *m) {
     scheduler_close(m);
     strbuf_free(&m->proofs);
     rank_commands_close(m);
-    for (int i = 0; i < BUCKET_COUNT; i++) {
-        if (m->buckets[i].program) {
-            m->backend->calls->unload(m->buckets[i].program);
-        }
+    engine_unload_buckets(m);
+    for (int i = 0; i < m->bucket_count; i++) {
         arena_free(&m->buckets[i].arena);
     }
-    engine_prefill_close(m);
     sampling_close(&m->sampling);
     tensors_close(&m->tensors);
     kv_cache_close(&m->kv);
@@ -181,18 +192,6 @@ static bool graphs_are_equal(const graph *a, const graph *b) {
     return equal;
 }
 
-/* A loaded bucket holds the weights' addresses. Its plan and its compiled code do not, so loading
- * it again compiles nothing. */
-static void unload_steps(fata_model *m) {
-    for (int i = 0; i < BUCKET_COUNT; i++) {
-        if (m->buckets[i].program) {
-            m->backend->calls->unload(m->buckets[i].program);
-            m->buckets[i].program = NULL;
-        }
-    }
-    m->last_run = NULL;
-}
-
 /* `step` has been built over the new weights. */
 static fata_status take_weights(fata_model *m, const step_graph *step, fata_error *err) {
     if (!graphs_are_equal(step->graph, m->buckets[0].step.graph)) {
@@ -203,8 +202,7 @@ static fata_status take_weights(fata_model *m, const step_graph *step, fata_erro
     bool moved = false;
     fata_status status = tensors_update(&m->tensors, step, &moved, err);
     if (moved) {
-        unload_steps(m);
-        engine_prefill_bind(m);
+        engine_unload_buckets(m);
     }
     return status;
 }

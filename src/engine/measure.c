@@ -22,7 +22,7 @@ int32_t engine_some_token(const fata_model *m, int at) {
 }
 
 typedef struct {
-    int position, failure;
+    int rows, position, failure;
 } progress;
 
 /* Notes a row that fails, since it would end early and make the steps look faster. */
@@ -30,25 +30,25 @@ static bool note_step(void *user, const int *tokens, const token_scores *scores)
     progress *p = user;
     (void)scores;
     p->position += p->failure == STEP_IDLE;
-    for (int row = 0; row < STEP_ROWS; row++) {
+    for (int row = 0; row < p->rows; row++) {
         p->failure = MIN(p->failure, tokens[row]);
     }
     return true;
 }
 
-static fata_status time_runs(fata_model *m, const bucket *b, int rows, int first, int steps,
+static fata_status time_runs(fata_model *m, const bucket *b, int rows, const int *firsts, int steps,
                              int source, double *times, fata_error *err) {
     TRY(engine_upload_page_table(m, err));
     for (int run = 0; run <= TIMED_RUNS; run++) {
-        step_state state = state_idle();
+        step_clear(&m->step);
         for (int row = 0; row < rows; row++) {
-            state_set_row(&state, row, row, first, engine_some_token(m, row), steps);
-            state.source[row] = source;
+            step_add_row(&m->step, row, firsts[row], engine_some_token(m, row));
+            step_add_output(&m->step, steps, source, false);
         }
         int64_t begin_ns = clock_ns();
-        progress p = {first, STEP_IDLE};
-        while (state.remaining[0] > 0) {
-            TRY(engine_run(m, b, &state, state.remaining[0], note_step, &p, err));
+        progress p = {rows, firsts[0], STEP_IDLE};
+        while (m->step.remaining[0] > 0) {
+            TRY(engine_run(m, b, m->step.remaining[0], note_step, &p, err));
         }
         TRY(p.failure == STEP_IDLE ? FATA_OK : engine_explain_token(p.failure, p.position, err));
         times[run] = (double)(clock_ns() - begin_ns) / 1e6 / steps;
@@ -56,13 +56,13 @@ static fata_status time_runs(fata_model *m, const bucket *b, int rows, int first
     return FATA_OK;
 }
 
-fata_status engine_time_steps(fata_model *m, const bucket *b, int rows, int first, int steps,
-                              int source, double *step_ms, fata_error *err) {
+fata_status engine_time_steps(fata_model *m, const bucket *b, int rows, const int *firsts,
+                              int steps, int source, double *step_ms, fata_error *err) {
     for (int row = 0; row < rows; row++) {
-        kv_cache_reserve(&m->kv, row, first + steps);
+        kv_cache_reserve(&m->kv, row, firsts[row] + steps);
     }
     double times[TIMED_RUNS + 1] = {0};
-    fata_status status = time_runs(m, b, rows, first, steps, source, times, err);
+    fata_status status = time_runs(m, b, rows, firsts, steps, source, times, err);
     for (int row = 0; row < rows; row++) {
         kv_cache_release(&m->kv, row, NULL, 0);
     }
@@ -76,9 +76,10 @@ static fata_status feed(fata_model *m, const bucket *b, const int32_t *tokens, i
     const void *row = m->tensors.addresses[mugraph_find_tensor(b->plan.mugraph, STEP_LOGITS)];
     int64_t vocabulary = m->info.vocabulary;
     for (int position = 0; position < count; position++) {
-        step_state state = state_idle();
-        state_set_row(&state, 0, 0, position, tokens[position], 1);
-        TRY(engine_run(m, b, &state, 1, NULL, NULL, err));
+        step_clear(&m->step);
+        step_add_row(&m->step, 0, position, tokens[position]);
+        step_add_output(&m->step, 1, STEP_ARGMAX, false);
+        TRY(engine_run(m, b, 1, NULL, NULL, err));
         TRY(m->backend->calls->download(m->backend, logits + position * vocabulary, row,
                                         vocabulary * (int64_t)sizeof *logits, err));
     }

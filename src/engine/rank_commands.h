@@ -8,21 +8,17 @@
 
 typedef enum {
     COMMAND_CLOSE,
-    COMMAND_COMPILE_AHEAD,   /* warmup_compile */
-    COMMAND_BUCKET,          /* engine_bucket */
-    COMMAND_PREPARE_PREFILL, /* engine_prefill_prepare */
-    COMMAND_PAGES,           /* engine_upload_page_table, for one slot */
-    COMMAND_RUN,             /* engine_run */
-    COMMAND_PREFILL,         /* engine_prefill */
-    COMMAND_RANDOMIZE_KV,    /* tensors_randomize_kv */
+    COMMAND_COMPILE_AHEAD, /* warmup_compile */
+    COMMAND_BUCKET,        /* engine_load_bucket */
+    COMMAND_PAGES,         /* engine_write_pages */
+    COMMAND_RUN,           /* engine_run, with the packed descriptor */
+    COMMAND_RANDOMIZE_KV,  /* tensors_randomize_kv */
 } rank_command_kind;
 
 typedef struct {
     rank_command_kind kind;
-    int index; /* Of a bucket, or of a slot in the KV cache. */
-    /* A range of page table entries or of tokens. Its `count` integers come in a second message. */
-    int first, count;
-    step_state state; /* For COMMAND_RUN. */
+    int index; /* Of a bucket. */
+    int count; /* This many integers come in a second message. */
 } rank_command;
 
 /* Does nothing without MPI, and in a follower, which is carrying out this very command. */

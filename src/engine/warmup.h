@@ -8,7 +8,8 @@
 /* As fata_prepare. */
 fata_status warmup_run(fata_model *m, fata_error *err);
 
-/* The slow part of warmup_run. It needs no device, so the buckets compile on parallel threads. */
+/* The slow part of warmup_run. It needs no device, so the buckets are planned and compiled on
+ * parallel threads. */
 fata_status warmup_compile(fata_model *m, fata_error *err);
 
 #endif

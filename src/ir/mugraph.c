@@ -163,10 +163,23 @@ static fata_status check_rows(const block_graph *b, int rows, fata_error *err) {
     return by_row && b->extents[PREFILL_ROW_INDEX] == rows
                ? FATA_OK
                : FAIL(err, FATA_UNSUPPORTED,
-                      "its first index does not count a prefill chunk's rows");
+                      "its first index does not count a prefill step's rows");
+}
+
+int mugraph_head_stage(const mugraph *m) {
+    for (const mu_kernel *k = m->kernels.at; k < m->kernels.at + m->kernels.count; k++) {
+        const block_graph *b = m->codes.at[k->code];
+        for (int p = 0; p < b->params.count; p++) {
+            if (b->params.at[p].role == ROLE_STEP && b->params.at[p].field == STEP_OUTPUT_ROW) {
+                return k->stage;
+            }
+        }
+    }
+    return m->stage_count;
 }
 
 fata_status mugraph_check(const mugraph *m, fata_error *err) {
+    int head_stage = m->launch.prefill_rows ? mugraph_head_stage(m) : 0;
     int codes_checked = 0;
     for (int k = 0; k < m->kernels.count; k++) {
         const mu_kernel *kernel = &m->kernels.at[k];
@@ -174,7 +187,7 @@ fata_status mugraph_check(const mugraph *m, fata_error *err) {
         for (; status == FATA_OK && codes_checked <= kernel->code; codes_checked++) {
             status = check_code(m->codes.at[codes_checked], err);
         }
-        if (status == FATA_OK && m->launch.prefill_rows) {
+        if (status == FATA_OK && kernel->stage < head_stage) {
             status = check_rows(m->codes.at[kernel->code], m->launch.prefill_rows, err);
         }
         if (status != FATA_OK) {

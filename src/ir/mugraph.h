@@ -38,8 +38,8 @@ typedef struct {
     bool separate;
     /* For a call: the blocks in a cluster, which pass all edges through shared memory. */
     int cluster;
-    /* The rows of a prefill chunk, and else 0. The index PREFILL_ROW_INDEX of each
-     * kernel counts them. Rows depend on each other only through the KV cache, and each matmul
+    /* The rows of a prefill step, and else 0. The index PREFILL_ROW_INDEX of each kernel before the
+     * head counts them. Rows depend on each other only through the KV cache, and each matmul
      * outside attention has a kernel of its own. */
     int prefill_rows;
     int ring_slots, in_flight;
@@ -71,6 +71,8 @@ static inline bool kernels_run_together(const mu_kernel *a, const mu_kernel *b) 
 
 /* Whether this kernel is `aside`, and so are all earlier kernels of its stage and rank. */
 bool mugraph_runs_aside(const mugraph *m, int kernel);
+/* The first stage that gathers a prefill step's output rows, or else the number of stages. */
+int mugraph_head_stage(const mugraph *m);
 const mu_kernel *mugraph_first_user(const mugraph *m, int code);
 /* The input or output of that name, or -1. */
 int mugraph_find_tensor(const mugraph *m, const char *name);

@@ -12,6 +12,7 @@ const char *const step_field_names[STEP_FIELD_COUNT] = {
     [STEP_TOKEN] = "token",
     [STEP_POSITION] = "position",
     [STEP_REQUEST] = "request",
+    [STEP_OUTPUT_ROW] = "output_row",
 };
 
 int64_t shape_elements(const shape *s) {

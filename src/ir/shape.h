@@ -26,7 +26,13 @@ typedef enum {
     ROLE_COUNT
 } tensor_role;
 
-typedef enum { STEP_TOKEN, STEP_POSITION, STEP_REQUEST, STEP_FIELD_COUNT } step_field;
+typedef enum {
+    STEP_TOKEN,
+    STEP_POSITION,
+    STEP_REQUEST,
+    STEP_OUTPUT_ROW, /* One for each output of a prefill step. */
+    STEP_FIELD_COUNT
+} step_field;
 
 extern const char *const role_names[ROLE_COUNT];
 extern const char *const step_field_names[STEP_FIELD_COUNT];

@@ -207,16 +207,21 @@ fata_status model_open_external(const char *label, const fata_model_options *opt
     return describe_and_bind(out, &request, err);
 }
 
-static fata_status build_step(const model_source *m, const bound_module *module, int rows, arena *a,
-                              step_graph *out, fata_error *err) {
-    TRY(module_instantiate(module, rows, a, out, err));
+static fata_status build_step(const model_source *m, const bound_module *module, step_shape sizes,
+                              strbuf *report, arena *a, step_graph *out, fata_error *err) {
+    TRY(module_instantiate(module, sizes, a, out, err));
     formats_assign(&m->formats, out);
-    return m->ranks > 1 ? step_shard(out, m->ranks, m->report, err) : FATA_OK;
+    return m->ranks > 1 ? step_shard(out, m->ranks, report, err) : FATA_OK;
+}
+
+fata_status model_build_bucket(const model_source *m, step_shape sizes, strbuf *report, arena *a,
+                               step_graph *out, fata_error *err) {
+    return build_step(m, &m->decoder, sizes, report, a, out, err);
 }
 
 fata_status model_build_step(const model_source *m, int rows, arena *a, step_graph *out,
                              fata_error *err) {
-    return build_step(m, &m->decoder, rows, a, out, err);
+    return model_build_bucket(m, decode_shape(rows), NULL, a, out, err);
 }
 
 fata_status model_build_over(const model_source *m, const fata_weight *weights, size_t count,
@@ -226,7 +231,7 @@ fata_status model_build_over(const model_source *m, const fata_weight *weights, 
     TRY(checkpoint_open_external(m->config.source, weights, count, &store.checkpoint, err));
     fata_status status = bind_decoder(&m->manifest, &store, a, &module, err);
     checkpoint_close(store.checkpoint);
-    return status == FATA_OK ? build_step(m, &module, 1, a, out, err) : status;
+    return status == FATA_OK ? build_step(m, &module, decode_shape(1), NULL, a, out, err) : status;
 }
 
 void model_close(model_source *m) {

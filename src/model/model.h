@@ -19,8 +19,7 @@ typedef struct {
     weight_store store;
     bound_module decoder;
     format_choice formats;
-    int ranks;      /* The tensor-parallel size. Graphs are sharded if it is above 1. */
-    strbuf *report; /* If set, it receives the verifier's verdict on the sharding. */
+    int ranks; /* The tensor-parallel size. Graphs are sharded if it is above 1. */
     generation_config generation;
 } model_source;
 
@@ -50,7 +49,11 @@ void model_close(model_source *m);
 /* Takes the text of a generation_config.json in place of the model's. A failure changes nothing. */
 fata_status model_set_generation(model_source *m, const char *text, fata_error *err);
 
-/* Makes the graph of a step with `rows` rows. It lives in `a`, and borrows from the model. */
+/* Makes the graph of a step. It lives in `a`, and borrows from the model. Unless it is NULL,
+ * `report` gets the verifier's verdict on the sharding. */
+fata_status model_build_bucket(const model_source *m, step_shape sizes, strbuf *report, arena *a,
+                               step_graph *out, fata_error *err);
+/* The same for a decode step of `rows` rows, with no report. */
 fata_status model_build_step(const model_source *m, int rows, arena *a, step_graph *out,
                              fata_error *err);
 /* The step of one row, over these external weights in place of the model's own. */

@@ -5,13 +5,11 @@
 
 #include "base/file_image.h"
 #include "ir/manifest.h"
+#include "plan/step.h"
 
 enum { PAGE_TOKENS = 64 };
-/* The rows of the prefill graph. They all belong to one request and only fill its KV cache, so that
- * graph has no outputs. */
-enum { PREFILL_ROWS = 512 };
 
-/* The outputs are STEP_LOGITS, in f32, and this: their argmax, i32 [rows, 1]. */
+/* The outputs are STEP_LOGITS, in f32, and this: their argmax, i32 [outputs, 1]. */
 #define STEP_NEXT "next"
 
 /* Where a tensor's values come from. If `bytes` and `read_tiles` are both NULL, they are random. */

@@ -16,10 +16,6 @@ fata_status formats_read(const char *name, format_choice *out, fata_error *err) 
                 name);
 }
 
-bool formats_allow_prefill_copy(const shape *s) {
-    return s->rank == 2;
-}
-
 static bool can_pack(const format_choice *choice, const node *n) {
     bool kept = false;
     for (int i = 0; i < choice->kept.count; i++) {
@@ -36,9 +32,7 @@ static weight_format format_for(const format_choice *choice, const step_graph *s
         choice->linear != source->stored_format.kind) {
         return format_of(choice->linear);
     }
-    bool reads_copy = choice->prefill_copies && step->rows == PREFILL_ROWS &&
-                      formats_allow_prefill_copy(&n->shape);
-    bool packs = is_linear ? choice->linear == FORMAT_PACKED && !reads_copy
+    bool packs = is_linear ? choice->linear == FORMAT_PACKED
                            : source->kind == WEIGHT_HEAD && choice->packs_head;
     return packs && !source->stored_format.kind && can_pack(choice, n) ? format_of(FORMAT_PACKED)
                                                                        : source->stored_format;

@@ -9,16 +9,11 @@ typedef struct {
     bool automatic;     /* "auto": the engine has yet to choose the other fields. */
     format_kind linear; /* For linear layers. FORMAT_PACKED applies only to bf16 matrices. */
     bool packs_head;
-    /* Packed linear matrices also have a plain copy, which prefill reads. */
-    bool prefill_copies;
     LIST(const char *) kept; /* Matrices that pack badly, and so stay as they are stored. */
 } format_choice;
 
 /* `name` is as in fata_model_options, and may be NULL. */
 fata_status formats_read(const char *name, format_choice *out, fata_error *err);
-/* Whether a packed linear weight of this shape would get a prefill copy. Stacked experts need none,
- * since prefill's grouped matmul unpacks as it reads. */
-bool formats_allow_prefill_copy(const shape *s);
 /* Sets the format of each weight's node in the step's graph. */
 void formats_assign(const format_choice *choice, step_graph *step);
 

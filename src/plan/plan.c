@@ -11,9 +11,9 @@ static fata_status check_step_inputs(const mugraph *m, fata_error *err) {
     for (int i = 0; i < m->tensors.count; i++) {
         const mu_tensor *t = &m->tensors.at[i];
         if (t->layout.role == ROLE_STEP && !m->launch.prefill_rows &&
-            t->layout.shape.dims[0] > STEP_ROWS) {
+            t->layout.shape.dims[0] > MOST_STEP_OUTPUTS) {
             return FAIL(err, FATA_UNSUPPORTED, "%s has %" PRId64 " rows; a step has at most %d",
-                        t->name, t->layout.shape.dims[0], STEP_ROWS);
+                        t->name, t->layout.shape.dims[0], MOST_STEP_OUTPUTS);
         }
     }
     return FATA_OK;

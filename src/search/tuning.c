@@ -14,10 +14,10 @@
 static const char FOLDER[] = "fata/tuning";
 static const char FIX[] = "delete the file, or optimize again with --again";
 
-enum { LARGEST_NUMBER = 1 << 24, FIRST_CANONICAL_FORMAT = 3 };
+enum { LARGEST_NUMBER = 1 << 24, FIRST_CANONICAL_FORMAT = 3, KEYED_REQUESTS = 16 };
 
-/* A model's cache counts as bf16, which it was for every model in format 1. Its type follows from
- * the weights', so no two models get one key by that. */
+/* A model's cache counts as bf16 and as having 16 slots, as in format 1. Its type follows from the
+ * weights', so no two models get one key by that. */
 static void print_for_key(const graph *g, bool called, strbuf *key) {
     arena scratch = {0};
     graph same = *g;
@@ -25,6 +25,9 @@ static void print_for_key(const graph *g, bool called, strbuf *key) {
     for (node_id id = 1; id < g->nodes.count && !called; id++) {
         node *n = &same.nodes.at[id];
         n->type = n->page_table ? DTYPE_BF16 : n->type;
+        if (n->page_table) {
+            n->shape.dims[0] = same.nodes.at[n->page_table].shape.dims[0] = KEYED_REQUESTS;
+        }
         infer_node(&same, id, n, NULL);
     }
     graph_print(&same, key);

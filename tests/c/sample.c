@@ -59,10 +59,11 @@ node_id sample_page_table(sample *s, const char *name, int requests, int pages) 
     return table;
 }
 
-step_state idle_step(void) {
+step_state idle_step(int rows) {
     step_state step = {.steps_left = 1};
-    for (int row = 0; row < STEP_ROWS; row++) {
-        step.fields[STEP_POSITION][row] = step.fields[STEP_REQUEST][row] = STEP_IDLE;
+    for (int row = 0; row < rows; row++) {
+        step_add_row(&step, STEP_IDLE, STEP_IDLE, 0);
+        step_add_output(&step, 0, STEP_ARGMAX, false);
     }
     return step;
 }

@@ -2,8 +2,8 @@
 #ifndef FATA_TESTS_SAMPLE_H
 #define FATA_TESTS_SAMPLE_H
 
+#include "backend/descriptor.h"
 #include "ir/graph.h"
-#include "plan/step.h"
 
 typedef struct {
     arena arena;
@@ -33,7 +33,7 @@ node_id sample_fill(sample *s, node_id input, double mean, double deviation);
 node_id sample_page_table(sample *s, const char *name, int requests, int pages);
 
 /* One step in which every row is idle. */
-step_state idle_step(void);
+step_state idle_step(int rows);
 double rounded_to(dtype type, double value);
 
 #endif

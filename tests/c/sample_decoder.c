@@ -178,7 +178,7 @@ static void build(builder *b) {
 
 /* Each request that takes part gets up to `most_rows` rows, each for up to `steps` steps. */
 static void add_run(sample *s, const decoder_sizes *z, int most_rows, int steps, bool idles) {
-    step_state run = idle_step();
+    step_state run = idle_step(z->rows);
     const int *requests = sample_permutation(s, z->requests);
     const int *rows = sample_permutation(s, z->rows);
     int busy = idles ? sample_draw(s, 1, MAX(1, z->rows - 1)) : z->rows;
@@ -229,7 +229,7 @@ decoder_sizes decoder_sizes_of(uint64_t seed) {
     z.width = kind == WIDE ? sample_draw(s, 128, 270) * 8 + 3 : sample_draw(s, 33, 96);
     z.hidden = kind == SMALL ? sample_draw(s, 1025, 1400) : sample_draw(s, 33, 96);
     z.vocabulary = sample_draw(s, 50, kind == WIDE ? 200 : 2500);
-    z.positions = kind == LONG ? sample_draw(s, 300, 700) : sample_draw(s, STEP_ROWS, 70);
+    z.positions = kind == LONG ? sample_draw(s, 300, 700) : sample_draw(s, MOST_LOOP_ROWS, 70);
     z.page_length = SAMPLE_PICK(s, 8, 16, 64);
     z.layer_norm = sample_draw(s, 0, 2) == 0;
     z.head_norms = sample_draw(s, 0, 1);

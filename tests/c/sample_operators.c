@@ -35,6 +35,6 @@ sample *sample_operators(uint64_t seed) {
             add_output(s, op, DTYPE_I32);
         }
     }
-    LIST_PUSH(&s->arena, s->runs, idle_step());
+    LIST_PUSH(&s->arena, s->runs, idle_step(0));
     return s;
 }

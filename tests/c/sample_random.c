@@ -14,7 +14,7 @@ typedef struct {
     probe probe;
     LIST(node_id) kept;
     int rows, positions;
-    node_id step[STEP_FIELD_COUNT];
+    node_id step[STEP_OUTPUT_ROW];
     int64_t most_elements;
     bool abandoned;
 } grower;
@@ -407,7 +407,7 @@ static bool try_move(grower *r, node_id (*move)(grower *)) {
 
 /* Rows name distinct places, some of them outside the caches. */
 static void add_step(grower *r) {
-    step_state step = idle_step();
+    step_state step = idle_step((int)r->rows);
     const int *places = sample_permutation(r->s, (REQUESTS + 2) * (r->positions + 2));
     for (int row = 0; row < r->rows; row++) {
         step.fields[STEP_TOKEN][row] = draw(r, 0, 40);
@@ -415,7 +415,7 @@ static void add_step(grower *r) {
         step.fields[STEP_POSITION][row] = places[row] / (REQUESTS + 2) - 1;
         step.remaining[row] = 1;
     }
-    for (int field = 0; field < STEP_FIELD_COUNT; field++) {
+    for (int field = 0; field < STEP_OUTPUT_ROW; field++) {
         r->step[field] = graph_step_input(r->g, (step_field)field, r->rows);
         double *values = sample_values(r->s, r->step[field]);
         for (int row = 0; row < r->rows; row++) {

@@ -71,9 +71,9 @@ static double **evaluate(sample *s, const graph *g) {
         while (graph_node(s->graph, ++source)->op != OP_INPUT) {
         }
         assert_string_equal(graph_node(s->graph, source)->name, n->name);
-        values[id] =
-            n->role == ROLE_STEP ? ARENA_NEW(&s->arena, double, STEP_ROWS) : s->values.at[source];
-        for (int row = 0; row < STEP_ROWS && n->role == ROLE_STEP; row++) {
+        values[id] = n->role == ROLE_STEP ? ARENA_NEW(&s->arena, double, n->shape.dims[0])
+                                          : s->values.at[source];
+        for (int row = 0; n->role == ROLE_STEP && row < n->shape.dims[0]; row++) {
             values[id][row] = s->runs.at[0].fields[n->field][row];
         }
     }
@@ -580,7 +580,7 @@ TEST(random_spellings_keep_their_values) {
         sample *s = compose_program(seed);
         checked_form(s, &result);
         proved += result == FATA_EQUAL;
-        LIST_PUSH(&s->arena, s->runs, idle_step());
+        LIST_PUSH(&s->arena, s->runs, idle_step(0));
         if (trial_run_cpu(s, 0, seed, &err) != FATA_OK) {
             fail_msg("%s in\n%s", err.message, printed(s->graph, &s->arena));
         }
@@ -603,7 +603,7 @@ TEST(a_models_steps_number_their_nodes_alike) {
         model_source source;
         assert_ok(model_open(names[i], &(model_request){0}, &source, &err), &err);
         const graph *first = step_form(&source, 1);
-        for (int rows = 2; rows <= STEP_ROWS; rows *= 2) {
+        for (int rows = 2; rows <= MOST_STEP_OUTPUTS; rows *= 4) {
             const graph *g = step_form(&source, rows);
             assert_int_equal(g->nodes.count, first->nodes.count);
             for (node_id id = 1; id < g->nodes.count; id++) {
@@ -616,25 +616,26 @@ TEST(a_models_steps_number_their_nodes_alike) {
     }
 }
 
-TEST(a_prefill_chunk_lays_its_weights_out_as_a_step_does) {
+TEST(a_prefill_step_lays_its_weights_out_as_a_decode_step_does) {
     fata_error err;
     model_source source;
     plan plans[2];
     assert_ok(model_open("random:gpt2", &(model_request){0}, &source, &err), &err);
     for (int i = 0; i < 2; i++) {
         step_graph step;
-        compile_target target =
-            i ? target_for_prefill(gpu_like_target, PREFILL_ROWS) : gpu_like_target;
-        assert_ok(model_build_step(&source, i ? PREFILL_ROWS : 1, &source.arena, &step, &err),
-                  &err);
+        step_shape sizes = i ? (step_shape){512, 32, true} : decode_shape(1);
+        compile_target target = target_for_bucket(gpu_like_target, sizes);
+        assert_ok(model_build_bucket(&source, sizes, NULL, &source.arena, &step, &err), &err);
         assert_ok(
             compile_graph(step.graph, &target, COMPILE_UNVERIFIED, &source.arena, &plans[i], &err),
             &err);
     }
     for (int t = 0; t < mugraph_outer_count(plans[1].mugraph); t++) {
-        const tensor_layout *layout = &plans[1].mugraph->tensors.at[t].layout;
-        if (layout->role == ROLE_WEIGHT) {
-            assert_memory_equal(layout, &plans[0].mugraph->tensors.at[t].layout, sizeof *layout);
+        const mu_tensor *own = &plans[1].mugraph->tensors.at[t];
+        if (own->layout.role == ROLE_WEIGHT) {
+            int same = mugraph_find_tensor(plans[0].mugraph, own->name);
+            assert_memory_equal(&own->layout, &plans[0].mugraph->tensors.at[same].layout,
+                                sizeof own->layout);
         }
     }
     model_close(&source);
@@ -659,7 +660,7 @@ int main(void) {
         cmocka_unit_test(random_graphs_keep_their_values),
         cmocka_unit_test(random_spellings_keep_their_values),
         cmocka_unit_test(a_models_steps_number_their_nodes_alike),
-        cmocka_unit_test(a_prefill_chunk_lays_its_weights_out_as_a_step_does),
+        cmocka_unit_test(a_prefill_step_lays_its_weights_out_as_a_decode_step_does),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

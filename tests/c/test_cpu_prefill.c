@@ -1,11 +1,11 @@
-/* What the CPU's chunks leave in the KV cache depends on neither the threads nor where they end. */
+/* What the CPU's prefill steps leave in the KV cache depends on neither the threads nor where they
+ * end. */
 #include "checks.h"
 
 #include "base/util.h"
 #include "config_file.h"
 #include "engine/measure.h"
 #include "engine/runner.h"
-#include "engine/scheduler/prefill.h"
 
 /* More than one run of keys. */
 enum { TOKENS = 301 };
@@ -19,13 +19,17 @@ static fata_model *read_prompt(const char *name, int threads, const int *ends) {
     for (int i = 0; i < TOKENS; i++) {
         tokens[i] = engine_some_token(m, i);
     }
-    int rows;
+    bucket *b = engine_find_bucket(m, engine_widest(m, true));
     assert_true(kv_cache_reserve(&m->kv, 0, TOKENS));
     assert_ok(engine_upload_page_table(m, &err), &err);
-    assert_ok(engine_prefill_prepare(m, &rows, &err), &err);
-    assert_int_equal(rows, PREFILL_ROWS);
+    assert_ok(engine_load_bucket(m, b, &err), &err);
+    assert_non_null(b->program);
     for (int first = 0; first < TOKENS; first = *ends++) {
-        assert_ok(engine_prefill(m, 0, first, tokens + first, *ends - first, &err), &err);
+        step_clear(&m->step);
+        for (int at = first; at < *ends; at++) {
+            step_add_row(&m->step, 0, at, tokens[at]);
+        }
+        assert_ok(engine_run(m, b, 1, NULL, NULL, &err), &err);
     }
     return m;
 }

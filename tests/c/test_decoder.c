@@ -30,7 +30,7 @@ static void assert_matches(const decoder_sizes *sizes, int setup, uint64_t seed)
 }
 
 TEST(every_row_count_matches_the_reference) {
-    for (int rows = 1; rows <= STEP_ROWS; rows++) {
+    for (int rows = 1; rows <= MOST_LOOP_ROWS; rows++) {
         decoder_sizes sizes = variant(rows % VARIANTS, rows);
         sizes.weights = (dtype)(rows % DTYPE_I32);
         assert_matches(&sizes, rows % CPU_SETUPS, (uint64_t)rows / 2);
@@ -107,7 +107,7 @@ TEST(a_layer_is_six_stages_of_known_forms_and_adds_no_code) {
 /* The logits of request 0 at a fixed position, from the last of `rows` rows. */
 static strbuf last_row_logits(trial_options options, int bits, int rows) {
     decoder_sizes sizes = variant(bits, rows);
-    sizes.requests = STEP_ROWS;
+    sizes.requests = MOST_LOOP_ROWS;
     sizes.positions = 90;
     sizes.layers = 1;
     sample *s = sample_decoder(&sizes, 0);
@@ -135,7 +135,7 @@ static strbuf last_row_logits(trial_options options, int bits, int rows) {
 
 static void assert_rows_independent(const trial_options *options, int bits) {
     strbuf alone = last_row_logits(*options, bits, 1);
-    for (int rows = 2; rows <= STEP_ROWS; rows *= 2) {
+    for (int rows = 2; rows <= MOST_LOOP_ROWS; rows *= 2) {
         strbuf among = last_row_logits(*options, bits, rows);
         assert_memory_equal(among.text, alone.text, alone.length);
         strbuf_free(&among);

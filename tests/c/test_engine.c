@@ -102,8 +102,9 @@ TEST(decoding_allocates_nothing) {
     fata_model_close(model);
 }
 
-static bool allow_all(void *user, uint32_t *allowed) {
-    (void)user;
+/* Also keeps each run to one step. */
+static bool allow_all(void *model, uint32_t *allowed) {
+    fata_interrupt(model);
     allowed[0] = ~0U;
     return false;
 }
@@ -128,7 +129,8 @@ TEST(waiting_requests_hold_only_what_they_were_given) {
                                      .stops = stops,
                                      .stop_count = 1,
                                      .speculate = true,
-                                     .on_mask = allow_all};
+                                     .user = model,
+.on_mask = allow_all};
         assert_ok(fata_submit(model, &requests[i], &err), &err);
     }
     assert_in_range((allocated_bytes - before) / COUNT, 0,
@@ -163,7 +165,7 @@ TEST(a_device_error_ends_the_running_requests_only) {
     fata_error err;
     fata_model *model = open_small_model();
     static const int32_t prompt[] = {7};
-    fata_request requests[FATA_MAX_BATCH + 1];
+    fata_request requests[LEAST_BATCH + 1];
     fata_request *all[COUNT_OF(requests)];
     for (int i = 0; i < COUNT_OF(requests); i++) {
         requests[i] = (fata_request){sizeof *requests, prompt, 1, .max_tokens = 3};
@@ -182,11 +184,11 @@ TEST(a_device_error_ends_the_running_requests_only) {
     while (left > 0) {
         assert_ok(fata_advance(model, &left, &err), &err);
     }
-    assert_int_equal(requests[FATA_MAX_BATCH].token_count, 3);
+    assert_int_equal(requests[LEAST_BATCH].token_count, 3);
 
     model->backend->calls = &broken;
     assert_int_equal(fata_generate(model, all, COUNT_OF(all), &err), FATA_DEVICE);
-    assert_int_equal(requests[FATA_MAX_BATCH].finish, FATA_FINISH_FAILED);
+    assert_int_equal(requests[LEAST_BATCH].finish, FATA_FINISH_FAILED);
     assert_int_equal(model->queue->count, 0);
     assert_int_equal(model->kv.free_count, model->kv.count);
     model->backend->calls = sound;
@@ -284,19 +286,19 @@ TEST(pages_are_distinct_and_come_back) {
     enum { LENGTH = PAGE_TOKENS + 1, POSITIONS = 1000 };
     fata_error err;
     kv_cache p;
-    int64_t count = kv_cache_pages_needed(STEP_ROWS * LENGTH, POSITIONS);
+    int64_t count = kv_cache_pages_needed(SURE_SLOTS * LENGTH, POSITIONS, STEP_REQUESTS);
     assert_ok(kv_cache_open(&p, count, POSITIONS, false, &err), &err);
     for (int round = 0; round < 2; round++) {
         uint64_t seen = 0;
-        for (int request = 0; request < STEP_ROWS; request++) {
+        for (int request = 0; request < SURE_SLOTS; request++) {
             assert_true(kv_cache_reserve(&p, request, LENGTH));
             const int32_t *row = p.slots[request].table;
             /* Code that forgot the table would pass if a request's pages ran upwards. */
             assert_int_not_equal(row[1], row[0] + 1);
             seen |= UINT64_C(1) << row[0] | UINT64_C(1) << row[1];
         }
-        assert_int_equal(__builtin_popcountll(seen), 2 * STEP_ROWS);
-        for (int request = 0; request < STEP_ROWS; request++) {
+        assert_int_equal(__builtin_popcountll(seen), 2 * SURE_SLOTS);
+        for (int request = 0; request < SURE_SLOTS; request++) {
             kv_cache_release(&p, request, NULL, 0);
         }
         assert_int_equal(p.free_count, count);
@@ -327,7 +329,7 @@ static void check_upload(int64_t rows, int64_t columns, bool transposed) {
     assert_ok(cpu_open(&(cpu_options){.threads = 1}, &b, &err), &err);
     b->target.fuse.copies_weights = true;
     assert_ok(compile_graph(g, &b->target, COMPILE_UNVERIFIED, &a, &p, &err), &err);
-    assert_ok(tensors_open(b, &step, p.mugraph, 1, false, &t, &err), &err);
+    assert_ok(tensors_open(b, &step, p.mugraph, 1, &t, &err), &err);
 
     const tensor_layout *layout = &p.mugraph->tensors.at[0].layout;
     uint16_t *expected = ARENA_NEW(&a, uint16_t, layout_elements(layout));
@@ -381,7 +383,7 @@ static void check_structure(const char *name, int layers, int rows) {
 }
 
 TEST(layers_are_six_stages_of_shared_tuned_code) {
-    for (int rows = 1; rows <= STEP_ROWS; rows *= STEP_ROWS) {
+    for (int rows = 1; rows <= LEAST_BATCH; rows *= LEAST_BATCH) {
         check_structure("random:llama-3.2-1b", 16, rows);
         check_structure("random:qwen2.5-0.5b", 24, rows);
         check_structure("random:qwen3-8b", 36, rows);
@@ -389,12 +391,11 @@ TEST(layers_are_six_stages_of_shared_tuned_code) {
     }
 }
 
-/* This test is in C so that the sanitizers see the emitter of prefill. Its dense products go to
- * cuBLASLt, so only attention has atoms. */
+/* This test is in C so that the sanitizers see the emitter of prefill. */
 TEST(prefill_attends_on_tensor_cores) {
     static const char *const names[] = {"random:qwen3-0.6b", "random:gpt2"};
     for (int i = 0; i < COUNT_OF(names); i++) {
-        fata_compile_options options = {sizeof options, .rows = PREFILL_ROWS};
+        fata_compile_options options = {sizeof options, .rows = 512};
         char *source;
         size_t size;
         fata_error err;

@@ -17,7 +17,7 @@ static step_graph instantiate(const manifest *m, const weight_store *store, int 
     step_graph step;
     fata_error err;
     assert_ok(module_bind(m, manifest_decoder(m), store, a, &bound, &err), &err);
-    assert_ok(module_instantiate(&bound, rows, a, &step, &err), &err);
+    assert_ok(module_instantiate(&bound, decode_shape(rows), a, &step, &err), &err);
     return step;
 }
 
@@ -58,7 +58,7 @@ TEST(each_built_in_shape_gives_the_same_step_from_its_text) {
         model_source source;
         fata_error err;
         model_request request = {.lora = count % 2 ? "random:4" : NULL};
-        int rows = (int[]){1, 16, PREFILL_ROWS}[count++ % 3];
+        int rows = (int[]){1, 16, MOST_STEP_OUTPUTS}[count++ % 3];
         assert_ok(model_open(arena_printf(&a, "random:%s", name), &request, &source, &err), &err);
         strbuf text = {0};
         manifest parsed;

@@ -210,12 +210,12 @@ TEST(state_needs_its_fence) {
 }
 
 TEST(a_step_has_a_limit_of_rows) {
-    sample *s = append_and_sum(STEP_ROWS + 1);
+    sample *s = append_and_sum(MOST_STEP_OUTPUTS + 1);
     compile_target target = cpu_target(WORKERS);
     fata_error err;
     plan p;
     assert_refused(compile_graph(s->graph, &target, COMPILE_UNVERIFIED, &s->arena, &p, &err), &err,
-                   "request has 17 rows; a step has at most 16");
+                   "request has 257 rows; a step has at most 256");
     sample_free(s);
 }
 

@@ -43,7 +43,7 @@ TEST(random_graphs_match_the_reference_when_they_are_called) {
 
 static void assert_one_step_matches(sample *s) {
     fata_error err;
-    LIST_PUSH(&s->arena, s->runs, idle_step());
+    LIST_PUSH(&s->arena, s->runs, idle_step(0));
     assert_ok(trial_run_cpu(s, 0, 0, &err), &err);
     sample_free(s);
 }

@@ -8,14 +8,14 @@
 #include "base/util.h"
 #include "compile/compile.h"
 #include "engine/device.h"
-#include "engine/runner.h"
 #include "engine/sampling/sampling.h"
 #include "gpu.h"
 
 enum { IDS = 2503, PROMPT = 40, STEPS = 3, MOST_TOKENS = PROMPT + 64 };
+enum { REQUESTS = 16, MASKED = 14 };
 enum { TABLE, LOGITS, NEXT, TENSORS };
 
-static const sampler_settings CASES[STEP_ROWS] = {
+static const sampler_settings CASES[REQUESTS] = {
     {.temperature = 1, .top_p = 1},
     {.temperature = 0.7F, .top_p = 0.9F, .scores = 1},
     {.temperature = 3, .top_p = 0.01F},
@@ -25,12 +25,12 @@ static const sampler_settings CASES[STEP_ROWS] = {
     {.temperature = 50, .top_p = 1, .top_k = IDS - 300},
     {.temperature = 4, .top_p = 0.8F, .top_k = 50, .min_p = 0.5F},
     {.temperature = 1e-30F, .top_p = 1, .min_p = 1},
-    {.repetition = 1, .presence = 2, .frequency = 1, .adjusts = 1, .top_p = 1},
-    {.temperature = 0.2F, .top_p = 0.9F, .top_k = 9, .repetition = 1.5F, .adjusts = 1},
-    {.repetition = 1.1F, .frequency = 9, .adjusts = 1, .scores = 1, .tops = SAMPLER_TOPS},
+    {.repetition = 1, .presence = 2, .frequency = 1, .top_p = 1},
+    {.temperature = 0.2F, .top_p = 0.9F, .top_k = 9, .repetition = 1.5F},
+    {.repetition = 1.1F, .frequency = 9, .scores = 1, .tops = SAMPLER_TOPS},
     {.temperature = 9, .top_p = 1, .top_k = 4, .scores = 1, .tops = 5},
     {.temperature = 1, .top_p = 0.3F, .top_k = IDS + 1},
-    {.temperature = 5, .top_p = 1, .min_p = 0.3F},
+    {.temperature = 5, .top_p = 1, .min_p = 0.3F, .masked = 1},
     {.temperature = 1, .top_p = 0.95F, .top_k = 40},
 };
 enum { PENALIZED = 11, TIED = 12 };
@@ -44,14 +44,30 @@ typedef struct {
     sampling sampling;
     plan plan;
     program *program;
-    float logits[STEP_ROWS][IDS];
-    int32_t history[STEP_ROWS][MOST_TOKENS];
-    int lengths[STEP_ROWS];
+    float logits[REQUESTS][IDS];
+    int32_t history[REQUESTS][MOST_TOKENS];
+    int lengths[REQUESTS];
     step_state step; /* Follows the device's. */
 } fixture;
 
 static float bias_of(int token) {
     return token % 7 == 0 ? -INFINITY : (float)(token % 3);
+}
+
+static bool adjusts(int request) {
+    return CASES[request].repetition > 0;
+}
+
+static bool allows(int length, int token) {
+    return (token + length) % 3 == 0;
+}
+
+static void post_mask(const fixture *f, int request) {
+    uint32_t allowed[IDS / 32 + 1] = {0};
+    for (int token = 0; token < IDS; token++) {
+        allowed[token / 32] |= (uint32_t)allows(f->lengths[request], token) << token % 32;
+    }
+    sampling_post_mask(&f->sampling, request, f->lengths[request] - 1, allowed);
 }
 
 static void set_request(fixture *f, int request) {
@@ -70,7 +86,9 @@ static void set_request(fixture *f, int request) {
         entries[i].bias = bias_of(i);
     }
     fata_error err;
-    assert_ok(sampling_set(&f->sampling, request, &settings, &err), &err);
+    assert_ok(sampling_set(&f->sampling, request, settings, adjusts(request), &err), &err);
+    assert_ok(sampling_flush(&f->sampling, &err), &err);
+    post_mask(f, request);
 }
 
 static int set_up(void **state) {
@@ -79,16 +97,16 @@ static int set_up(void **state) {
     assert_ok(device_open(device_name, 2, &f->device, &err), &err);
     backend *b = f->device.backend;
     graph *g = graph_new(&f->arena);
-    node_id logits = graph_input(g, ROLE_WEIGHT, "table", DTYPE_F32, SHAPE(STEP_ROWS, IDS));
-    logits = graph_gather(g, logits, 0, graph_step_input(g, STEP_REQUEST, STEP_ROWS));
+    node_id logits = graph_input(g, ROLE_WEIGHT, "table", DTYPE_F32, SHAPE(REQUESTS, IDS));
+    logits = graph_gather(g, logits, 0, graph_step_input(g, STEP_REQUEST, REQUESTS));
     graph_mark_output(g, logits, "logits");
     graph_mark_output(g, graph_reduce(g, OP_ARGMAX, logits, -1), "next");
     assert_ok(compile_graph(g, &b->target, COMPILE_UNVERIFIED, &f->arena, &f->plan, &err), &err);
     for (int i = 0; i < TENSORS; i++) {
         assert_ok(b->calls->allocate(b, sizeof f->logits, &f->addresses[i], &err), &err);
     }
-    assert_ok(sampling_open(b, f->addresses[LOGITS], IDS, &f->sampling, &err), &err);
-    for (int request = 0; request < STEP_ROWS; request++) {
+    assert_ok(sampling_open(b, f->addresses[LOGITS], IDS, REQUESTS, &f->sampling, &err), &err);
+    for (int request = 0; request < REQUESTS; request++) {
         set_request(f, request);
     }
     assert_ok(b->calls->upload(b, f->addresses[TABLE], f->logits, sizeof f->logits, &err), &err);
@@ -123,13 +141,15 @@ static int best_first(const void *a, const void *b) {
     return x->score != y->score ? (x->score < y->score ? 1 : -1) : x->token - y->token;
 }
 
-static void sort_scores(const fixture *f, int request, bool adjusts, candidate *all) {
+static void sort_scores(const fixture *f, int request, bool draws, candidate *all) {
     const sampler_settings *s = &CASES[request];
+    bool adjusted = draws && adjusts(request);
     for (int token = 0; token < IDS; token++) {
-        double score = f->logits[request][token] + (adjusts ? bias_of(token) : 0);
+        double score = f->logits[request][token] + (adjusted ? bias_of(token) : 0);
+        score = draws && s->masked && !allows(f->lengths[request], token) ? -INFINITY : score;
         int seen = 0;
         int replied = 0;
-        for (int i = 0; i < f->lengths[request] && adjusts; i++) {
+        for (int i = 0; i < f->lengths[request] && adjusted; i++) {
             seen += f->history[request][i] == token;
             replied += f->history[request][i] == token && i >= PROMPT;
         }
@@ -143,7 +163,7 @@ static void sort_scores(const fixture *f, int request, bool adjusts, candidate *
 static int expected_token(const fixture *f, int request, int position) {
     const sampler_settings *s = &CASES[request];
     candidate all[IDS];
-    sort_scores(f, request, s->adjusts, all);
+    sort_scores(f, request, true, all);
     double weights[IDS];
     double total = 0;
     int kept = 0;
@@ -186,11 +206,12 @@ static void check_scores(const fixture *f, int request, int token, const token_s
 static bool check_step(void *user, const int *tokens, const token_scores *scores) {
     fixture *f = user;
     const step_state given = f->step;
-    for (int row = 0; row < STEP_ROWS; row++) {
+    for (int row = 0; row < given.rows; row++) {
         int request = given.fields[STEP_REQUEST][row];
         int position = given.fields[STEP_POSITION][row];
         step_advance(&f->step, row, tokens[row]);
-        if (given.source[row] == STEP_ARGMAX || position != f->lengths[request] - 1 ||
+        if (given.source[row] == STEP_ARGMAX || tokens[row] == STEP_DEFERRED ||
+            position != f->lengths[request] - 1 ||
             f->history[request][position] != given.fields[STEP_TOKEN][row]) {
             continue;
         }
@@ -202,20 +223,21 @@ static bool check_step(void *user, const int *tokens, const token_scores *scores
         }
         f->history[request][f->lengths[request]] = tokens[row];
         f->lengths[request] += draws;
+        post_mask(f, request);
     }
     return true;
 }
 
-static void set_row(fixture *f, int row, int request, int steps) {
+static void add_row(fixture *f, int request, int steps) {
     int position = f->lengths[request] - 1;
-    state_set_row(&f->step, row, request, position, f->history[request][position], steps);
-    f->step.source[row] = STEP_SAMPLED;
+    step_add_row(&f->step, request, position, f->history[request][position]);
+    step_add_output(&f->step, steps, STEP_SAMPLED, false);
 }
 
 static void run(fixture *f) {
-    while (state_most_remaining(&f->step) > 0) {
+    while (step_most_remaining(&f->step) > 0) {
         step_state state = f->step;
-        state.steps_left = state_most_remaining(&state);
+        state.steps_left = step_most_remaining(&state);
         fata_error err;
         assert_ok(f->device.backend->calls->run(f->program, &state, check_step, f, &err), &err);
     }
@@ -223,40 +245,42 @@ static void run(fixture *f) {
 
 static void rows_draw_alike_in_any_team(void **state) {
     fixture *f = *state;
-    for (int together = STEP_ROWS; together > 0; together /= 4) {
-        for (int first = 0; first < STEP_ROWS; first += together) {
-            f->step = state_idle();
+    for (int together = REQUESTS; together > 0; together /= 4) {
+        for (int first = 0; first < REQUESTS; first += together) {
+            step_clear(&f->step);
             for (int row = 0; row < together; row++) {
-                set_row(f, row, first + row, together == STEP_ROWS ? STEPS : 1);
+                add_row(f, first + row, together == REQUESTS ? STEPS : 1);
             }
             run(f);
         }
     }
-    assert_int_equal(f->lengths[STEP_ROWS - 1], PROMPT + STEPS + 2);
+    assert_int_equal(f->lengths[REQUESTS - 1], PROMPT + STEPS + 2);
+    assert_int_equal(f->lengths[MASKED], PROMPT + STEPS + 2);
 }
 
 static void only_accepted_drafts_are_counted(void **state) {
     fixture *f = *state;
     int length = f->lengths[PENALIZED];
-    f->step = state_idle();
+    step_clear(&f->step);
     for (int row = 0; row < 4; row++) {
-        set_row(f, row, PENALIZED, 1);
+        add_row(f, PENALIZED, 1);
         int next = row == 2 ? 0 : expected_token(f, PENALIZED, length + row - 1);
         f->history[PENALIZED][f->lengths[PENALIZED]++] = next;
     }
     f->lengths[PENALIZED] = length;
     run(f);
     assert_int_equal(f->lengths[PENALIZED], length + 3);
-    set_row(f, 0, PENALIZED, STEPS);
+    step_clear(&f->step);
+    add_row(f, PENALIZED, STEPS);
     run(f);
     assert_int_equal(f->lengths[PENALIZED], length + 3 + STEPS);
 }
 
 static void a_given_token_is_scored(void **state) {
     fixture *f = *state;
-    f->step = state_idle();
-    set_row(f, 5, PENALIZED, 1);
-    f->step.source[5] = 14;
+    step_clear(&f->step);
+    add_row(f, PENALIZED, 1);
+    f->step.source[0] = 14;
     run(f);
     assert_int_equal(f->history[PENALIZED][f->lengths[PENALIZED]], 14);
 }

@@ -50,7 +50,7 @@ typedef struct {
     /* The sample's graph with each append made an input, and those appends again at its end. */
     graph judged;
     node_id *appends; /* By state input: the append at the end, or 0. */
-    LIST(int) tokens; /* STEP_ROWS for each step of the last run. */
+    LIST(int) tokens; /* One a row, for each step of the last run. */
     dtype coarsest;
     double eager_error; /* The largest so far. */
 } trial;
@@ -154,8 +154,8 @@ static double **reference_inputs(trial *t, const step_state *step) {
         const tensor_layout *layout = &b->tensor->layout;
         node_id id = b->tensor->node;
         if (layout->role == ROLE_STEP) {
-            values[id] = ARENA_NEW(&t->arena, double, STEP_ROWS);
-            for (int row = 0; row < STEP_ROWS; row++) {
+            values[id] = ARENA_NEW(&t->arena, double, step->rows);
+            for (int row = 0; row < step->rows; row++) {
                 values[id][row] = step->fields[layout->field][row];
             }
         } else {
@@ -234,8 +234,8 @@ static fata_status judge_step(trial *t, const step_state *step, const int *token
     TRY_OR_DONE(reference_run(&t->judged, values, err));
     TRY_OR_DONE(note_eager_error(t, step, values, err));
     if (tokens) {
-        double found[STEP_ROWS];
-        for (int row = 0; row < STEP_ROWS; row++) {
+        double found[MOST_STEP_OUTPUTS];
+        for (int row = 0; row < step->rows; row++) {
             found[row] = tokens[row];
         }
         TRY_OR_DONE(judge_output(t, &t->bindings[t->first_output], found, values, step, err));
@@ -268,21 +268,21 @@ static fata_status judge_state(const trial *t, const binding *b, fata_error *err
 
 static bool has_work(const step_state *step) {
     int rows = 0;
-    for (int row = 0; row < STEP_ROWS; row++) {
+    for (int row = 0; row < step->rows; row++) {
         rows += step->remaining[row] > 0;
     }
     return rows > 0 && step->steps_left > 0;
 }
 
 static fata_status judge_run(trial *t, step_state step, fata_error *err) {
-    int steps = t->sample->decodes ? t->tokens.count / STEP_ROWS : 1;
+    int steps = t->sample->decodes ? t->tokens.count / step.rows : 1;
     if (steps != step.steps_left) {
         return FAIL(err, FATA_INVALID, "%d steps ran, expected %d", steps, step.steps_left);
     }
     for (int i = 0; i < steps; i++) {
-        const int *tokens = t->sample->decodes ? t->tokens.at + i * STEP_ROWS : NULL;
+        const int *tokens = t->sample->decodes ? t->tokens.at + (ptrdiff_t)i * step.rows : NULL;
         TRY(judge_step(t, &step, tokens, i == steps - 1, err));
-        for (int row = 0; row < STEP_ROWS && tokens; row++) {
+        for (int row = 0; row < step.rows && tokens; row++) {
             if (!step.remaining[row] && tokens[row] != STEP_IDLE) {
                 return FAIL(err, FATA_INVALID, "idle row %d gave token %d", row, tokens[row]);
             }
@@ -301,8 +301,8 @@ static bool record_tokens(void *user, const int *tokens, const token_scores *sco
     trial *t = user;
     (void)scores;
     int64_t rows = t->bindings[t->first_output].count;
-    for (int row = 0; row < STEP_ROWS; row++) {
-        LIST_PUSH(&t->arena, t->tokens, row < rows ? tokens[row] : STEP_IDLE);
+    for (int row = 0; row < rows; row++) {
+        LIST_PUSH(&t->arena, t->tokens, tokens[row]);
     }
     return true;
 }

@@ -18,10 +18,7 @@ target_compile_definitions(emulator_nvrtc PRIVATE
                            DEVICE_FOLDER="${CMAKE_CURRENT_SOURCE_DIR}/device"
                            DRIVER_PATH="$<TARGET_FILE:emulator_cuda>")
 
-add_emulator_library(cublasLt 13 cublas.c)
-target_link_libraries(emulator_cublasLt PRIVATE emulator_cuda)
-
 add_emulator_library(nccl 2 nccl.c)
 target_link_libraries(emulator_nccl PRIVATE emulator_cuda)
 
-add_custom_target(emulator DEPENDS emulator_cuda emulator_nvrtc emulator_cublasLt emulator_nccl)
+add_custom_target(emulator DEPENDS emulator_cuda emulator_nvrtc emulator_nccl)

@@ -1,4 +1,4 @@
-/* Counts and fails the calls of the driver, NVRTC and cuBLASLt, by standing in their tables. All
+/* Counts and fails the calls of the driver and NVRTC, by standing in their tables. All
  * their arguments are integers or pointers, so on x86-64 one signature passes any of them on. */
 #include <assert.h>
 #include <string.h>

@@ -463,7 +463,7 @@ def test_pull_draws_a_bar_on_a_terminal(fata, hub_env):
 
 def test_doctor(fata):
     report = fata("doctor").stdout.decode().lower()
-    assert all(part in report for part in ["driver", "nvrtc", "cublas", "cpu"])
+    assert all(part in report for part in ["driver", "nvrtc", "cpu"])
 
 
 def test_example(build_dir, smollm2):

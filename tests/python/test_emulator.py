@@ -174,18 +174,6 @@ def test_the_sampler_matches_one_that_sorts(build_dir, emulate):
     assert result.returncode == 0, result.stdout + result.stderr
 
 
-def test_a_prompt_takes_the_rows_without_cublas(build_dir, emulate, tmp_path):
-    """The first library of that name that is found lacks its functions."""
-    (tmp_path / "libcublasLt.so.13").symlink_to(build_dir / "emulator/libnvrtc.so.13")
-    model = random_model(tmp_path, TINY_LLAMA)
-    words = build_dir / "fata", "run", model, "--device=cuda", "--json", "-n", 1, "-p", "x" * 40
-    settings = {"FATA_CUDA_LIB": str(tmp_path), "FATA_EMULATOR_SMS": "2"}
-    assert "cuBLAS: not found" in emulate(build_dir / "fata", "doctor", **settings).stdout
-    result = emulate(*words, "--kv-tokens", 64, **settings)
-    assert result.returncode == 0, result.stderr
-    assert len(json.loads(result.stdout)["tokens"]) == 1
-
-
 # A row of 1,100 weights ends in a short chunk.
 CODED = TINY_LLAMA | {"hidden_size": 1100, "head_dim": 16, "num_hidden_layers": 1}
 TWO_SMS = {"FATA_EMULATOR_SMS": "2"}
@@ -224,7 +212,7 @@ with Model(Library(Path(sys.argv[1])), sys.argv[2], "cuda", kv_tokens=4096) as m
 """
 
 
-def test_auto_packs_a_large_model_beside_a_stored_copy(build_dir, emulate, tmp_path):
+def test_auto_packs_a_large_model(build_dir, emulate, tmp_path):
     # The default memory has no room beside what a GPU keeps spare.
     settings = TWO_SMS | {"FATA_EMULATOR_MEMORY_MB": "8192"}
 
@@ -236,13 +224,13 @@ def test_auto_packs_a_large_model_beside_a_stored_copy(build_dir, emulate, tmp_p
 
     sizes = {"hidden_size": 1024, "intermediate_size": 14336, "num_attention_heads": 16}
     model = random_model(tmp_path / "large", TINY_LLAMA | sizes | {"num_hidden_layers": 1})
-    after_chunk = []
+    after_prefill = []
     for weights in "auto", "stored":
         words = build_dir / "prefill_logits", model, "cuda", weights, tmp_path / weights, 1
         result = emulate(*words, source="5 299", **settings)
         assert (result.returncode, result.stderr) == (0, "")
-        after_chunk.append(np.fromfile(tmp_path / weights, np.float32))
-    assert after_chunk[0].std() > 0
-    assert np.array_equal(*after_chunk)
-    assert re.fullmatch("packed, .*; prefill reads a stored copy\n", describe(model))
+        after_prefill.append(np.fromfile(tmp_path / weights, np.float32))
+    assert after_prefill[0].std() > 0
+    assert np.array_equal(*after_prefill)
+    assert re.fullmatch("packed, .* in 10,000\n", describe(model))
     assert describe(random_model(tmp_path / "small", TINY_LLAMA)) == "stored\n"

@@ -88,9 +88,8 @@ def test_each_call_of_a_program_may_fail(sweep, kind):
 
 
 def test_each_gpu_call_of_a_model_may_fail(sweep, tmp_path):
-    calls, messages = sweep("gpu", "model", random_model(tmp_path, SHAPE), "cuda", "stored", 64)
-    assert calls.keys() >= {"cuMemAlloc_v2", "cuLaunchCooperativeKernel", "cublasLtMatmul"}
-    assert SLOWLY + "cuBLAS has no kernel" in messages
+    calls, _ = sweep("gpu", "model", random_model(tmp_path, SHAPE), "cuda", "stored", 64)
+    assert calls.keys() >= {"cuMemAlloc_v2", "cuLaunchCooperativeKernel"}
 
 
 def test_a_failed_compilation_is_not_cached(sweep):

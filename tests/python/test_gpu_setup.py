@@ -55,26 +55,6 @@ def test_the_options_that_are_said_to_fit_do(fata, tmp_path):
         fata(*words, "-n", 1, *choice, FATA_EMULATOR_MEMORY_MB=str(memory_mb))
 
 
-def test_slow_prompts_are_told_of_once(fata, emulate, build_dir, tmp_path):
-    """cuBLAS's workspace does not fit."""
-    model = random_model(tmp_path, TINY_LLAMA | {"num_hidden_layers": 1})
-    script = f"""if True:
-        import fata, warnings
-        warnings.simplefilter("always")
-        with fata.LLM({model!r}, device="cuda", kv_tokens=64) as llm:
-            for prompt in "x" * 40, "y" * 40:
-                llm.generate(prompt, max_tokens=1)
-    """
-    notice = r"prefill of long prompts is slow: \d+ MB are needed, and the GPU has \d+ MB free"
-    small = {"FATA_EMULATOR_MEMORY_MB": "8"}
-    result = fata("run", model, "--kv-tokens", 64, "--json", "-n", 1, "-p", "x" * 40, **small)
-    assert len(json.loads(result.stdout)["tokens"]) == 1
-    assert len(re.findall(notice, result.stderr)) == 1
-    paths = {"PYTHONPATH": str(Path(__file__).parents[2] / "python"), "FATA_BUILD": str(build_dir)}
-    result = emulate(sys.executable, "-c", script, FATA_EMULATOR_SMS="1", **small, **paths)
-    assert (result.returncode, len(re.findall(notice, result.stderr))) == (0, 1), result.stderr
-
-
 @pytest.mark.parametrize(
     ("files", "settings", "message"),
     [
@@ -83,7 +63,7 @@ def test_slow_prompts_are_told_of_once(fata, emulate, build_dir, tmp_path):
         ({}, {"DRIVER": 11080}, "too old: it is for CUDA 11.8; install one for CUDA 12"),
         ({}, {"SMS": -1}, "cannot start the NVIDIA driver .*nvidia-smi"),
         ({}, {"ARCH": 75}, "the GPU is sm_75; Fata needs sm_80"),
-        ({"libnvrtc.so.12": "libcublasLt.so.13"}, {"DRIVER": 12080}, "is not a working NVRTC"),
+        ({"libnvrtc.so.12": "libnccl.so.2"}, {"DRIVER": 12080}, "is not a working NVRTC"),
         (
             {"libnvrtc.so.12": "libnvrtc.so.13"},
             {"DRIVER": 12080, "ARCH": 120, "NVRTC": 12040},
@@ -139,7 +119,7 @@ def test_an_nvrtc_that_serves_the_card_is_taken(
     emulator = build_dir / "emulator"
     for version in toolkit, *wheels:
         (tmp_path / str(version)).mkdir()
-        name = "libcublasLt.so.13" if version == "broken" else "libnvrtc.so.13"
+        name = "libnccl.so.2" if version == "broken" else "libnvrtc.so.13"
         shutil.copyfile(emulator / name, tmp_path / str(version) / "libnvrtc.so.12")
     env = {
         "FATA_EMULATOR_DRIVER": "12090",

@@ -289,7 +289,7 @@ def test_a_mask_decides_where_a_reply_ends(open_quick, tmp_path):
 
 
 def test_usage_counts_requests_and_their_pages(open_quick, calm):
-    with open_quick(calm) as model:
+    with open_quick(calm, max_batch=16) as model:
         model.call("fata_prepare")
         replies = [model.submit(Ask([5] * 3, 20, True)) for _ in range(18)]
         assert model.usage() == (0, 18, 0)

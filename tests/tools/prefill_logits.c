@@ -1,5 +1,5 @@
 /* prefill_logits MODEL DEVICE WEIGHTS FILE END ...: reads token ids from stdin. Those up to each
- * END make one prefill chunk, the rest take a decode step each, and FILE gets those steps' logits
+ * END make one prefill step, the rest take a decode step each, and FILE gets those steps' logits
  * as float32. The variable LORA may name an adapter, and RANKS a number of ranks for tensor
  * parallelism. Under mpirun, each process is a rank. */
 #include <stdio.h>
@@ -7,21 +7,28 @@
 
 #include "base/util.h"
 #include "engine/runner.h"
-#include "engine/scheduler/prefill.h"
 
 enum { MOST_TOKENS = 4096, SLOT = 3 };
 
+/* A device with no prefill bucket takes the rows in its widest decode steps. */
 static fata_status run_prefill(fata_model *m, const int32_t *tokens, char **ends, int *position,
                                fata_error *err) {
-    int rows;
-    TRY(engine_prefill_prepare(m, &rows, err));
-    if (!rows) {
-        return FAIL(err, FATA_UNSUPPORTED, "the model has no prefill program on this device");
-    }
-    for (; *ends; ends++) {
+    step_shape widest = engine_widest(m, engine_widest(m, true).rows > 0);
+    while (*ends) {
         int end = (int)strtol(*ends, NULL, 10);
-        TRY(engine_prefill(m, SLOT, *position, tokens + *position, end - *position, err));
-        *position = end;
+        step_clear(&m->step);
+        for (; *position < end && m->step.rows < widest.rows; ++*position) {
+            step_add_row(&m->step, SLOT, *position, tokens[*position]);
+            if (!widest.is_prefill) {
+                step_add_output(&m->step, 1, STEP_ARGMAX, false);
+            }
+        }
+        ends += *position == end;
+        bucket *b =
+            engine_find_bucket(m, widest.is_prefill ? (step_shape){m->step.rows, 0, true} : widest);
+        TRY(engine_load_bucket(m, b, err));
+        TRY(b->program ? engine_run(m, b, 1, NULL, NULL, err)
+                       : FAIL(err, FATA_UNSUPPORTED, "%s", m->info.fallback));
     }
     return FATA_OK;
 }
@@ -44,9 +51,10 @@ static fata_status run(fata_model *m, const int32_t *tokens, int count, char **e
     TRY(engine_bucket(m, 1, &b, err));
     int64_t bytes = m->info.vocabulary * (int64_t)sizeof *logits;
     for (; position < count; position++) {
-        step_state state = state_idle();
-        state_set_row(&state, 0, SLOT, position, tokens[position], 1);
-        TRY(engine_run(m, b, &state, 1, NULL, NULL, err));
+        step_clear(&m->step);
+        step_add_row(&m->step, SLOT, position, tokens[position]);
+        step_add_output(&m->step, 1, STEP_ARGMAX, false);
+        TRY(engine_run(m, b, 1, NULL, NULL, err));
         TRY(m->backend->calls->download(m->backend, logits, m->sampling.memory.logits, bytes, err));
         fwrite(logits, 1, (size_t)bytes, out);
     }

@@ -44,6 +44,7 @@ class LLM:
     threads: The number of CPU threads.
     kv_tokens: How many tokens the KV cache holds, for all prompts together.
     max_context: The most tokens of a prompt and its reply together.
+    max_batch: The most prompts that run side by side. The default is up to 256.
     prefix_cache: Whether a prompt reuses the KV cache of an earlier one with the same beginning.
         It is on by default. With a loaded model, each call then reads all weights, and drops the
         cache if they have changed.
@@ -61,6 +62,7 @@ class LLM:
         threads: int | None = None,
         kv_tokens: int | None = None,
         max_context: int | None = None,
+        max_batch: int | None = None,
         prefix_cache: bool | None = None,
         weights: str = "auto",
         lora: str | os.PathLike[str] | None = None,
@@ -72,6 +74,7 @@ class LLM:
             threads=read_count("threads", threads),
             kv_tokens=read_count("kv_tokens", kv_tokens),
             max_context=read_count("max_context", max_context),
+            max_batch=read_count("max_batch", max_batch),
             no_prefix_cache=not (prefix_cache is None or read_bool("prefix_cache", prefix_cache)),
             weight_format=read_weights(weights),
             lora=read_lora(lora),

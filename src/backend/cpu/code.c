@@ -5,7 +5,7 @@
 #include "tile/grouping.h"
 #include "tile/normalize.h"
 
-/* A prefill chunk's schedules are for this many threads, so that the real number changes no bit. */
+/* A prefill step's schedules are for this many threads, so that the real number changes no bit. */
 enum { PREFILL_WORKERS = 8 };
 
 /* A model's operands are never rounded, so its results do not depend on the processor's pairs. */
@@ -53,13 +53,11 @@ static cpu_code in_order(const block_graph *b, const tile_machine *machine, aren
     return code;
 }
 
-cpu_code code_compile(const block_graph *b, const launch_shape *launch, int threads, bool has_pairs,
-                      arena *a) {
-    tile_machine machine = machine_for(launch, threads, has_pairs);
+static cpu_code compile_for(const block_graph *b, tile_machine machine, arena *a) {
     cpu_code plain = in_order(b, &machine, a);
     const block_graph *passes[GROUPING_PASSES];
     int route;
-    if (!launch->separate || !block_reduced(b) || !tile_group(b, &machine, a, passes, &route)) {
+    if (machine.fixed_threads || !block_reduced(b) || !tile_group(b, &machine, a, passes, &route)) {
         return plain;
     }
     cpu_code grouped = {.table_bytes = layout_bytes(&passes[0]->params.at[b->params.count])};
@@ -67,4 +65,16 @@ cpu_code code_compile(const block_graph *b, const launch_shape *launch, int thre
         add_pass(&grouped, passes[i], &machine, a);
     }
     return grouped.estimate_ns < plain.estimate_ns ? grouped : plain;
+}
+
+cpu_code code_compile(const block_graph *b, const launch_shape *launch, int threads, bool has_pairs,
+                      arena *a) {
+    return compile_for(b, machine_for(launch, threads, has_pairs), a);
+}
+
+cpu_code code_compile_in(const mugraph *m, int code, int threads, bool has_pairs, arena *a) {
+    tile_machine machine = machine_for(&m->launch, threads, has_pairs);
+    machine.dynamic_rows =
+        machine.dynamic_rows && mugraph_first_user(m, code)->stage < mugraph_head_stage(m);
+    return compile_for(m->codes.at[code], machine, a);
 }

@@ -21,5 +21,7 @@ typedef struct {
 /* The result lives in `a`. Its grids are not yet divided. */
 cpu_code code_compile(const block_graph *b, const launch_shape *launch, int threads, bool has_pairs,
                       arena *a);
+/* The same, for one of a µGraph's block graphs. */
+cpu_code code_compile_in(const mugraph *m, int code, int threads, bool has_pairs, arena *a);
 
 #endif

@@ -37,6 +37,11 @@ static double estimate_ns(const void *device, const block_graph *b, const launch
     return ns;
 }
 
+/* A prefill step holds one request, so that its attention is a product of matrices. */
+static const step_shape buckets[] = {
+    {1, 1, false},   {2, 2, false},   {4, 4, false},     {8, 8, false},  {16, 16, false},
+    {32, 32, false}, {64, 64, false}, {256, 256, false}, {512, 1, true}, {0}};
+
 compile_target cpu_target(int threads) {
     int workers = threads ? threads : default_threads(pool_core_count());
     static const int powers[] = {1, 2, 4, 8, 16, 32, 64, 128, MAX_THREADS};
@@ -51,6 +56,8 @@ compile_target cpu_target(int threads) {
                  .position_bytes = 1 << 20},
         .estimate_ns = estimate_ns,
         .device = power,
+        .buckets = buckets,
+        .short_prompt = 32,
         .calls = CALLS_SEPARATE,
     };
     snprintf(target.name, sizeof target.name, "cpu, %d workers", workers);
@@ -61,8 +68,7 @@ void cpu_print_tiles(const compile_target *target, const mugraph *m, strbuf *out
     arena scratch = {0};
     tile_listing all = {0};
     for (int i = 0; i < m->codes.count; i++) {
-        cpu_code code =
-            code_compile(m->codes.at[i], &m->launch, *(const int *)target->device, false, &scratch);
+        cpu_code code = code_compile_in(m, i, *(const int *)target->device, false, &scratch);
         for (int pass = 0; pass < code.passes.count; pass++) {
             LIST_PUSH(&scratch, all,
                       (tile_entry){i, mugraph_first_user(m, i)->name,
@@ -108,6 +114,16 @@ static void release(backend *b, void *memory) {
 static fata_status copy(backend *b, void *to, const void *from, int64_t bytes, fata_error *err) {
     (void)b, (void)err;
     memcpy(to, from, (size_t)bytes);
+    return FATA_OK;
+}
+
+static fata_status apply_patches(backend *b, const patch_list *list, fata_error *err) {
+    (void)b, (void)err;
+    for (const patch *own = list->at; own < list->at + list->count; own++) {
+        for (int i = 0; i < own->count; i++) {
+            memcpy(&own->to[i], &own->values[i % 2], sizeof *own->to);
+        }
+    }
     return FATA_OK;
 }
 
@@ -224,6 +240,9 @@ static const backend_calls calls = {
     .release = release,
     .upload = copy,
     .download = copy,
+    .patch = apply_patches,
+    .allocate_mapped = allocate,
+    .release_mapped = release,
     .randomize = randomize,
     .encode = encode,
     .expand = expand,
@@ -233,7 +252,6 @@ static const backend_calls calls = {
     .run = cpu_program_run,
     .task_times = cpu_program_task_times,
     .call = cpu_program_call,
-    .call_rows = cpu_program_call_rows,
     .wait = cpu_program_wait,
     .time_calls = cpu_program_time_calls,
 };

@@ -39,9 +39,12 @@ typedef struct {
     stage_traffic *traffic;
     int end_stage; /* The threads stop before it. */
     task_time *times;
-    step_state step;
-    int tokens[STEP_ROWS];
-    token_scores scores[STEP_ROWS];
+    int head_stage;
+    step_shape shape;
+    int *packed;            /* The descriptor, as the kernels read it. */
+    const step_state *step; /* Of the run. */
+    int *tokens;            /* By output. */
+    token_scores *scores;
     int drawing_threads;
     atomic_int stuck; /* The task that timed out. */
     uint64_t draws;
@@ -52,8 +55,9 @@ static char *address_of(cpu_program *p, int tensor, void *const *addresses) {
     if (layout->role == ROLE_EDGE) {
         return p->workspace + p->plan->buffers.at[p->plan->buffer_of[tensor]].offset_bytes;
     }
-    bool described = layout->role == ROLE_STEP && !p->plan->mugraph->launch.called;
-    return described ? (char *)p->step.fields[layout->field] : addresses[tensor];
+    return layout->role == ROLE_STEP && p->packed
+               ? (char *)(p->packed + step_field_offset(p->shape, (int)layout->field))
+               : addresses[tensor];
 }
 
 static void bind_tensors(cpu_program *p, void *const *addresses) {
@@ -88,8 +92,7 @@ static fata_status prepare_codes(cpu_program *p, fata_error *err) {
     int64_t thread_bytes = BUFFER_ALIGNMENT;
     int64_t table_bytes = BUFFER_ALIGNMENT;
     for (int i = 0; i < m->codes.count; i++) {
-        p->codes[i] =
-            code_compile(m->codes.at[i], &m->launch, cpu->threads, simd_has_pairs(cpu->simd), a);
+        p->codes[i] = code_compile_in(m, i, cpu->threads, simd_has_pairs(cpu->simd), a);
         thread_bytes = MAX(thread_bytes, round_up(p->codes[i].memory_bytes, BUFFER_ALIGNMENT));
         table_bytes = MAX(table_bytes, round_up(p->codes[i].table_bytes, BUFFER_ALIGNMENT));
     }
@@ -143,7 +146,12 @@ fata_status cpu_program_load(backend *b, const plan *pl, void *const *addresses,
         cpu_program_unload((program *)p);
         return status;
     }
-    if (!m->launch.called) {
+    p->head_stage = mugraph_head_stage(m);
+    if (!m->launch.called || m->launch.prefill_rows) {
+        p->shape = step_shape_of(m);
+        p->packed = ARENA_NEW(a, int, step_words(p->shape));
+        p->tokens = ARENA_NEW(a, int, p->shape.outputs);
+        p->scores = ARENA_NEW(a, token_scores, p->shape.outputs);
         bind_tensors(p, addresses);
     }
     p->traffic = traffic_plan(pl, &b->processes, p->workspace, a);
@@ -247,9 +255,8 @@ static void run_list(void *user, int thread) {
     }
 }
 
-/* Sets `end_stage` past the next stage that has messages, or else past the last. */
-static bool next_stretch(cpu_program *p) {
-    int stages = p->plan->mugraph->stage_count;
+/* Sets `end_stage` past the next stage that has messages, or else past the last of `stages`. */
+static bool next_stretch(cpu_program *p, int stages) {
     if (p->end_stage == stages) {
         return false;
     }
@@ -293,22 +300,12 @@ static fata_status run_step(cpu_program *p, fata_error *err) {
         run_shuffled(p);
         return FATA_OK;
     }
-    for (p->end_stage = 0; p->stuck == NO_TASK && next_stretch(p);) {
+    for (p->end_stage = 0; p->stuck == NO_TASK && next_stretch(p, p->plan->mugraph->stage_count);) {
         pool_run(p->backend->pool, run_list, p);
         TRY(end_stretch(p, 0, err));
     }
     return p->stuck == NO_TASK ? FATA_OK
                                : plan_timed_out(p->plan, p->stuck, WAIT_LIMIT_S * 1000, err);
-}
-
-fata_status cpu_program_call(program *opaque, void *const *addresses, void *stream,
-                             fata_error *err) {
-    (void)stream;
-    if (((cpu_program *)opaque)->plan->mugraph->launch.separate) {
-        return cpu_program_call_rows(opaque, addresses, 0, err);
-    }
-    bind_tensors((cpu_program *)opaque, addresses);
-    return run_step((cpu_program *)opaque, err);
 }
 
 /* The shares of all a stretch's kernels are numbered in one sequence. */
@@ -348,14 +345,11 @@ static void run_shares(void *user, int worker) {
     }
 }
 
-fata_status cpu_program_call_rows(program *opaque, void *const *addresses, int rows,
-                                  fata_error *err) {
-    cpu_program *p = (cpu_program *)opaque;
-    bind_tensors(p, addresses);
+static fata_status run_launches(cpu_program *p, int rows, int stages, fata_error *err) {
     if (rows != p->grid_rows) {
         divide_grids(p, rows);
     }
-    for (int first = p->end_stage = 0; next_stretch(p); first = p->end_stage) {
+    for (int first = p->end_stage = 0; next_stretch(p, stages); first = p->end_stage) {
         launch_call call = {p, .first_stage = first};
         if (p->has_shares) {
             pool_run(p->backend->pool, run_shares, &call);
@@ -365,6 +359,15 @@ fata_status cpu_program_call_rows(program *opaque, void *const *addresses, int r
         TRY(end_stretch(p, rows, err));
     }
     return FATA_OK;
+}
+
+fata_status cpu_program_call(program *opaque, void *const *addresses, void *stream,
+                             fata_error *err) {
+    cpu_program *p = (cpu_program *)opaque;
+    const mugraph *m = p->plan->mugraph;
+    (void)stream;
+    bind_tensors(p, addresses);
+    return m->launch.separate ? run_launches(p, 0, m->stage_count, err) : run_step(p, err);
 }
 
 fata_status cpu_program_wait(program *p, void *stream, fata_error *err) {
@@ -394,39 +397,49 @@ static inline sampler_tally sampler_join(sampler_group *group, sampler_tally own
     return own;
 }
 
-static void draw_rows(void *user, int worker) {
+/* The host posts masks between steps, so none is ever late. */
+static inline const unsigned *sampler_mask(const sampler_memory *m, int request, int position,
+                                           sampler_group *group) {
+    (void)position, (void)group;
+    return m->posted_masks + (ptrdiff_t)request * m->mask_words;
+}
+
+static void draw_outputs(void *user, int worker) {
     cpu_program *p = user;
-    for (int row = worker; row < STEP_ROWS; row += p->drawing_threads) {
-        if (p->step.source[row] != STEP_ARGMAX) {
-            p->tokens[row] = sampler_run(&p->options.sampler, &p->step, row,
-                                         &(sampler_group){.stride = 1}, &p->scores[row]);
+    for (int output = worker; output < p->step->outputs; output += p->drawing_threads) {
+        if (p->step->source[output] != STEP_ARGMAX) {
+            p->tokens[output] = sampler_run(&p->options.sampler, p->step, output,
+                                            &(sampler_group){.stride = 1}, &p->scores[output]);
         }
     }
 }
 
-static void sample_rows(cpu_program *p, int count) {
+static void sample_outputs(cpu_program *p, int count) {
     p->drawing_threads = count > 1 && !p->backend->shuffle_seed ? p->own_workers : 1;
     if (p->drawing_threads > 1) {
-        pool_run(p->backend->pool, draw_rows, p);
+        pool_run(p->backend->pool, draw_outputs, p);
     } else {
-        draw_rows(p, 0);
+        draw_outputs(p, 0);
     }
-    sampler_count(&p->options.sampler, &p->step, p->tokens);
+    for (int output = 0; output < p->step->outputs; output++) {
+        sampler_count(&p->options.sampler, p->step, output, p->tokens);
+    }
 }
 
 static void choose_tokens(cpu_program *p) {
+    const step_state *s = p->step;
     int sampled = 0;
-    for (int row = 0; row < STEP_ROWS; row++) {
-        p->tokens[row] = p->step.remaining[row] ? p->next_tokens[row] : STEP_IDLE;
-        sampled += p->options.sampler.logits && p->step.source[row] != STEP_ARGMAX;
+    for (int output = 0; output < s->outputs; output++) {
+        p->tokens[output] = s->remaining[output] ? p->next_tokens[output] : STEP_IDLE;
+        sampled += p->options.sampler.logits && s->source[output] != STEP_ARGMAX;
     }
     if (sampled) {
-        sample_rows(p, sampled);
+        sample_outputs(p, sampled);
     }
-    for (int row = 0; row < STEP_ROWS; row++) {
-        if (p->step.remaining[row]) {
-            p->tokens[row] =
-                sampler_vet(&p->options.sampler, row, p->next_tokens[row], p->tokens[row]);
+    for (int output = 0; output < s->outputs; output++) {
+        if (s->remaining[output]) {
+            p->tokens[output] =
+                sampler_vet(&p->options.sampler, output, p->next_tokens[output], p->tokens[output]);
         }
     }
 }
@@ -434,9 +447,12 @@ static void choose_tokens(cpu_program *p) {
 fata_status cpu_program_run(program *opaque, step_state *state, step_fn on_step, void *user,
                             fata_error *err) {
     cpu_program *p = (cpu_program *)opaque;
+    const mugraph *m = p->plan->mugraph;
+    int stages = state->outputs ? m->stage_count : p->head_stage;
+    p->step = state;
     for (bool goes_on = true; goes_on && state->steps_left > 0; state->steps_left--) {
-        p->step = *state;
-        TRY(run_step(p, err));
+        step_pack(state, p->shape, p->packed);
+        TRY(m->launch.separate ? run_launches(p, state->rows, stages, err) : run_step(p, err));
         if (p->options.next_tokens < 0) {
             break;
         }

@@ -21,8 +21,6 @@ fata_status cpu_program_run(program *p, step_state *state, step_fn on_step, void
                             fata_error *err);
 fata_status cpu_program_task_times(program *p, task_time *times, fata_error *err);
 fata_status cpu_program_call(program *p, void *const *addresses, void *stream, fata_error *err);
-fata_status cpu_program_call_rows(program *opaque, void *const *addresses, int rows,
-                                  fata_error *err);
 fata_status cpu_program_wait(program *p, void *stream, fata_error *err);
 fata_status cpu_program_time_calls(program *p, void *const *addresses, int sets, double *ns,
                                    fata_error *err);

@@ -1,4 +1,4 @@
-/* The CUDA back end: a plan becomes one kernel or, for prefill, several. Emitting its source needs
+/* The CUDA back end: a plan becomes one kernel or several. Emitting its source needs
  * no CUDA, and compiling needs NVRTC but no GPU. */
 #ifndef FATA_CUDA_CUDA_H
 #define FATA_CUDA_CUDA_H
@@ -47,16 +47,7 @@ int cuda_count(void);
  * pass their edges between launches. */
 fata_status cuda_join(backend *b, const peers *processes, bool may_map, fata_error *err);
 
-/* Appends a line each on the driver, every GPU, NVRTC, cuBLAS and NCCL: what was found, or the fix.
- */
+/* Appends a line each on the driver, every GPU, NVRTC and NCCL: what was found, or the fix. */
 void cuda_report(strbuf *out);
-
-/* A product for cuBLASLt: result[rows, outputs] = operand[rows, depth] x matrix[outputs, depth].
- * Pitches are in elements. */
-typedef struct {
-    int64_t outputs, depth;
-    int64_t operand_pitch, matrix_pitch, result_pitch;
-    dtype type, result_type;
-} gemm_shape;
 
 #endif

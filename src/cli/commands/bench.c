@@ -54,6 +54,7 @@ static int32_t needed_kv_tokens(const arguments *args) {
 static bool bench(const arguments *args) {
     arguments sized = *args;
     sized.kv_tokens = args->kv_tokens ? args->kv_tokens : needed_kv_tokens(args);
+    sized.max_batch = args->max_batch ? args->max_batch : FATA_MAX_BATCH;
     fata_model *model = NULL;
     fata_sampling sampling = {.size = sizeof sampling};
     fata_benchmark b = {

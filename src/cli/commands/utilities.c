@@ -66,6 +66,6 @@ static bool doctor(const arguments *args) {
 
 const command doctor_command = {
     .name = "doctor",
-    .summary = "Show what was found of the driver, GPUs, NVRTC, cuBLAS and the CPU",
+    .summary = "Show what was found of the driver, GPUs, NVRTC and the CPU",
     .run = doctor,
 };

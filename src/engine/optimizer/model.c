@@ -15,6 +15,7 @@ enum {
     CPU_STEPS = 2,
     CANDIDATES = 4,
     CHECKED_TOKENS = 4,
+    TUNED_BUCKETS = 5, /* Those of 1 to LEAST_BATCH rows. */
 };
 
 /* New kernels must save LEAST_GAIN of a one-row step, and may slow another bucket by at most
@@ -39,11 +40,14 @@ static fata_status time_plan(void *user, const plan *p, double *ns, fata_error *
     const timed_bucket *s = user;
     fata_model *m = s->model;
     int steps = MIN(m->device.on_gpu ? GPU_STEPS : CPU_STEPS, m->info.context);
-    int first = MIN(CONTEXT, m->info.context - steps);
+    int firsts[LEAST_BATCH];
+    for (int row = 0; row < LEAST_BATCH; row++) {
+        firsts[row] = MIN(CONTEXT, m->info.context - steps);
+    }
     bucket b;
     TRY(load_bucket(m, p, &b, err));
     double ms = 0;
-    fata_status status = engine_time_steps(m, &b, s->rows, first, steps, STEP_ARGMAX, &ms, err);
+    fata_status status = engine_time_steps(m, &b, s->rows, firsts, steps, STEP_ARGMAX, &ms, err);
     m->backend->calls->unload(b.program);
     *ns = ms * 1e6;
     return status;
@@ -102,7 +106,7 @@ done:
 
 static fata_status tune_bucket(optimizer *o, fata_model *m, int index, const char *what,
                                tuner_setup setup, tuner_result *out, fata_error *err) {
-    timed_bucket s = {m, 1 << index};
+    timed_bucket s = {m, m->buckets[index].shape.rows};
     step_graph step;
     TRY(model_build_step(&m->source, s.rows, &o->arena, &step, err));
     strbuf_printf(&o->report, "%d row%s, %s\n", s.rows, index ? "s" : "", what);
@@ -131,7 +135,7 @@ static fata_status tune_kernels(optimizer *o, fata_model *m, tuner_setup setup, 
     setup.least_gain = -NOISE;
     setup.candidates = 0;
     setup.challenger = &found.recipe;
-    for (int index = 1; index < BUCKET_COUNT && other.changed; index++) {
+    for (int index = 1; index < TUNED_BUCKETS && other.changed; index++) {
         TRY(tune_bucket(o, m, index, "the same kernels", setup, &other, err));
     }
     o->result.recipe = other.changed ? found.recipe : (recipe){0};
@@ -155,9 +159,9 @@ static fata_status tune_model(optimizer *o, fata_model *m, fata_error *err) {
     setup.baseline = o->result.recipe;
     setup.least_gain = LEAST_GAIN;
     setup.tunes_launch = true;
-    o->result.launch_count = BUCKET_COUNT;
+    o->result.launch_count = TUNED_BUCKETS;
     o->budget.deadline_ns = setup.deadline_ns;
-    for (int index = 0; index < BUCKET_COUNT && m->backend->target.launches &&
+    for (int index = 0; index < TUNED_BUCKETS && m->backend->target.launches &&
                         budget_continues(&o->budget, "tuning the ring");
          index++) {
         tuner_result found;
@@ -175,7 +179,8 @@ fata_status optimize_model(optimizer *o, const char *name, fata_error *err) {
     fata_model_options options = {
         .device = o->options->device,
         .threads = o->options->threads,
-        .kv_tokens = STEP_ROWS * (CONTEXT + 2 * FATA_BENCH_MARGIN),
+        .kv_tokens = LEAST_BATCH * (CONTEXT + 2 * FATA_BENCH_MARGIN),
+        .max_batch = LEAST_BATCH,
         .weight_format = o->options->weight_format,
         .progress = o->options->progress,
         .user = o->options->user,

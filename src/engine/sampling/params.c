@@ -96,9 +96,8 @@ fata_status sampling_params_open(const fata_model *m, const fata_request *r, sam
     }
     float repetition = s.repetition_penalty > 0 ? s.repetition_penalty : 1;
     bool bans_ends = r->min_tokens && (!r->ignore_eos || r->stop_token_count);
-    bool adjusts = s.bias_count || repetition != 1 || s.presence_penalty != 0 ||
-                   s.frequency_penalty != 0 || r->on_mask || bans_ends ||
-                   processors_exist(generation);
+    out->adjusts = s.bias_count || repetition != 1 || s.presence_penalty != 0 ||
+                   s.frequency_penalty != 0 || bans_ends || processors_exist(generation);
     out->settings = (sampler_settings){.seed = s.seed,
                                        .temperature = s.temperature,
                                        .top_k = s.top_k,
@@ -107,10 +106,11 @@ fata_status sampling_params_open(const fata_model *m, const fata_request *r, sam
                                        .repetition = repetition,
                                        .presence = s.presence_penalty,
                                        .frequency = s.frequency_penalty,
-                                       .adjusts = adjusts,
+                                       .masked = r->on_mask != NULL,
                                        .scores = r->on_logprobs != NULL,
                                        .tops = MIN(r->top_logprobs, m->info.vocabulary)};
-    out->source = s.temperature > 0 || adjusts || r->on_logprobs ? STEP_SAMPLED : STEP_ARGMAX;
+    out->source = s.temperature > 0 || out->adjusts || r->on_mask || r->on_logprobs ? STEP_SAMPLED
+                                                                                    : STEP_ARGMAX;
     if (out->source == STEP_SAMPLED && !m->sampling.memory.settings) {
         return FAIL(err, FATA_UNSUPPORTED,
                     "the vocabulary has %d ids, but sampling and log-probabilities take at most %d",
@@ -126,17 +126,20 @@ void sampling_params_close(sampling_params *p) {
 
 fata_status sampling_params_send(fata_model *m, sampling_params *p, int slot,
                                  const token_history *history, fata_error *err) {
+    p->is_sent = true;
     if (p->source == STEP_ARGMAX) {
         return FATA_OK;
     }
-    if (p->settings.adjusts) {
+    if (p->adjusts) {
         sampler_entry *entries = sampling_prepare_entries(&m->sampling, history->tokens,
                                                           history->prompt_count, history->count);
         for (size_t i = 0; i < p->bias_count; i++) {
             entries[p->biases[i].token].bias += p->biases[i].bias;
         }
         p->expiry = processors_apply(&m->source.generation, history, entries, m->info.vocabulary);
-        mask_apply(&p->mask, entries);
     }
-    return sampling_set(&m->sampling, slot, &p->settings, err);
+    if (p->settings.masked) {
+        sampling_post_mask(&m->sampling, slot, history->count - 1, p->mask.allowed);
+    }
+    return sampling_set(&m->sampling, slot, p->settings, p->adjusts, err);
 }

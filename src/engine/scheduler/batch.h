@@ -1,13 +1,16 @@
-/* Forms a batch from the running sequences, runs the decode kernel on it, and hands out the tokens.
- * A sequence may get several rows, at successive positions: for prompt tokens that are too few for
- * a prefill chunk, for tokens to recompute after a preemption, or for drafts. */
+/* Forms a step from the running sequences, runs it, and hands out the tokens. Every sequence must
+ * have KV pages for all its tokens; pages for new tokens are taken here if they are free. */
 #ifndef FATA_ENGINE_SCHEDULER_BATCH_H
 #define FATA_ENGINE_SCHEDULER_BATCH_H
 
 #include "engine/scheduler/sequence.h"
 
-/* `wanted[i]` is how many of its uncomputed tokens running sequence i may put into rows now. Every
- * sequence must have KV pages for all its tokens; pages for new tokens are taken here if free. */
-fata_status batch_run(fata_model *m, const int *wanted, fata_error *err);
+/* Runs at most `most_steps` decode steps, of the sequences that are past their prefill. One may get
+ * several rows: for a short prompt, for tokens to recompute after a preemption, or for drafts. */
+fata_status batch_decode(fata_model *m, int most_steps, fata_error *err);
+
+/* Runs one prefill step, of the oldest prompts that need one. It takes about `most_work`, as
+ * pacing.h counts it. */
+fata_status batch_prefill(fata_model *m, double most_work, fata_error *err);
 
 #endif

@@ -1,11 +1,11 @@
 #include "engine/scheduler/scheduler.h"
 
 #include <assert.h>
+#include <math.h>
 
 #include "base/util.h"
 #include "engine/runner.h"
 #include "engine/scheduler/batch.h"
-#include "engine/scheduler/prefill.h"
 #include "engine/scheduler/queue.h"
 #include "engine/speculation/drafts.h"
 
@@ -45,9 +45,19 @@ static int reuse_prefix(fata_model *m, sequence *seq) {
     return seq->computed - before;
 }
 
-/* A preempted sequence finds its own pages again, which must not count as cached prompt tokens. */
-static void count_cached(sequence *seq, int tokens) {
-    seq->request.cached_tokens += seq->was_preempted ? 0 : tokens;
+/* Counts tokens that came from the prefix cache, and chooses the path of the rest. The two kinds of
+ * step round differently, so the choice depends only on the sequence itself. A preempted one keeps
+ * its paths, and its own pages do not count as cached. */
+static void start_after_cached(const fata_model *m, sequence *seq, int tokens) {
+    int few = m->backend->target.short_prompt;
+    if (seq->was_preempted) {
+        return;
+    }
+    seq->request.cached_tokens += tokens;
+    /* Decode steps may take the rest, but a long cached part would have to be prefilled again. */
+    seq->prefill_end = seq->request.score_prompt || seq->prompt_count <= few ? 0
+                       : seq->prompt_count - seq->computed > few             ? seq->prompt_count
+                                                                             : seq->computed;
 }
 
 /* Gives each running sequence pages for all its tokens, and preempts the youngest while too few are
@@ -57,7 +67,10 @@ static void reserve_or_preempt(fata_model *m) {
     for (int i = 0; i < q->running_count; i++) {
         sequence *seq = q->running[i];
         /* An older sequence may have prefilled the same prompt since this one was admitted. */
-        count_cached(seq, reuse_prefix(m, seq));
+        int cached = reuse_prefix(m, seq);
+        if (cached) {
+            start_after_cached(m, seq, cached);
+        }
         while (i < q->running_count && !kv_cache_reserve(&m->kv, seq->slot, seq->length)) {
             sequence *youngest = q->running[--q->running_count];
             youngest->was_preempted = true;
@@ -90,7 +103,7 @@ static fata_status update_sampler(fata_model *m, sequence *seq, fata_error *err)
 
 static fata_status admit(fata_model *m, fata_error *err) {
     request_queue *q = m->queue;
-    for (sequence *seq; q->running_count < FATA_MAX_BATCH && (seq = queue_next_waiting(q));) {
+    for (sequence *seq; q->running_count < m->info.max_batch && (seq = queue_next_waiting(q));) {
         seq->slot = free_slot(&m->kv);
         kv_cache_begin(&m->kv, seq->slot, seq->salt);
         int cached = reuse_prefix(m, seq);
@@ -101,73 +114,49 @@ static fata_status admit(fata_model *m, fata_error *err) {
             break;
         }
         kv_cache_reserve(&m->kv, seq->slot, seq->length);
-        count_cached(seq, cached);
+        start_after_cached(m, seq, cached);
         q->running[q->running_count++] = seq;
         if (!seq->was_preempted) {
             drafts_start(seq);
             TRY(sequence_start(m, seq, err));
         }
-        TRY(update_sampler(m, seq, err));
+        seq->params.is_sent = false;
     }
     return FATA_OK;
 }
 
-/* The tokens that a sequence computes next: either one prefill chunk, or rows of decode steps. The
- * two paths round differently, so the choice depends only on the sequence itself. That keeps its
- * bits the same among any other requests, and after a preemption. */
-typedef struct {
-    int count;
-    bool is_prefill;
-} segment;
-
-static fata_status next_segment(fata_model *m, const sequence *seq, segment *out, fata_error *err) {
-    *out = (segment){.count = seq->length - seq->computed};
-    int left = seq->prompt_count - 1 - seq->computed;
-    if (left <= PREFILL_LEAST_ROWS || seq->request.score_prompt) {
-        return FATA_OK;
+static fata_status update_samplers(fata_model *m, fata_error *err) {
+    const request_queue *q = m->queue;
+    fata_status status = FATA_OK;
+    for (int i = 0; i < q->running_count && status == FATA_OK; i++) {
+        sequence *seq = q->running[i];
+        if (!seq->params.is_sent || seq->length >= seq->params.expiry) {
+            status = update_sampler(m, seq, err);
+        }
     }
-    int rows;
-    int64_t begin_ns = clock_ns();
-    TRY(engine_prefill_prepare(m, &rows, err));
-    m->compile_ns += clock_ns() - begin_ns;
-    if (rows > 0) {
-        out->count = MIN(left, rows - seq->computed % rows);
-        out->is_prefill = out->count > PREFILL_LEAST_ROWS;
-    }
-    return FATA_OK;
+    fata_status flushed = sampling_flush(&m->sampling, status == FATA_OK ? err : NULL);
+    return status == FATA_OK ? flushed : status;
 }
 
-static fata_status run_prefill_chunk(fata_model *m, sequence *seq, int count, fata_error *err) {
-    TRY(engine_upload_page_table(m, err));
-    TRY(engine_prefill(m, seq->slot, seq->computed, seq->tokens + seq->computed, count, err));
-    seq->computed += count;
-    sequence_report_progress(seq);
-    return FATA_OK;
-}
-
-/* One round of scheduling. At most one prefill chunk runs, for the oldest sequence that needs one,
- * so that long prompts do not stall the sequences that are decoding. */
+/* One round of scheduling: a prefill step, or a run of decode steps. */
 static fata_status work(fata_model *m, fata_error *err) {
     const request_queue *q = m->queue;
     reserve_or_preempt(m);
     TRY(admit(m, err));
-    int wanted[FATA_MAX_BATCH] = {0};
-    bool has_prefilled = false;
+    TRY(update_samplers(m, err));
+    bool has_prefill = engine_widest(m, true).rows > 0;
+    int decoding = 0;
+    int64_t prompt_rows = 0;
     for (int i = 0; i < q->running_count; i++) {
         sequence *seq = q->running[i];
-        if (seq->params.mask.changed || seq->length >= seq->params.expiry) {
-            TRY(update_sampler(m, seq, err));
-        }
-        segment s;
-        TRY(next_segment(m, seq, &s, err));
-        if (s.is_prefill && !has_prefilled) {
-            has_prefilled = true;
-            TRY(run_prefill_chunk(m, seq, s.count, err));
-            TRY(next_segment(m, seq, &s, err));
-        }
-        wanted[i] = s.is_prefill ? 0 : s.count;
+        seq->prefill_end = has_prefill ? seq->prefill_end : 0;
+        decoding += !sequence_prefills(seq);
+        prompt_rows += MAX(seq->prefill_end - seq->computed, 0);
     }
-    return batch_run(m, wanted, err);
+    if (pacing_prefills_now(&m->pacing, decoding, prompt_rows)) {
+        return batch_prefill(m, decoding ? pacing_most_work(&m->pacing) : INFINITY, err);
+    }
+    return batch_decode(m, prompt_rows ? 1 : MAX_RUN_STEPS, err);
 }
 
 fata_status scheduler_advance(fata_model *m, fata_error *err) {

@@ -1,4 +1,5 @@
-/* Continuous batching: decides which sequences run, and interleaves chunked prefill with decoding.
+/* Continuous batching: decides which sequences run, and interleaves prefill steps with decode
+ * steps.
  *
  * Sequences are admitted in order of arrival. When KV pages run out, the youngest is preempted: it
  * gives its pages back, and is recomputed later. The oldest always fits the KV cache alone, so no

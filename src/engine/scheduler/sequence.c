@@ -236,7 +236,9 @@ static bool ask_mask(const fata_model *m, sequence *seq) {
     for (int i = -1; i < ends->count && !r->ignore_eos; i++) {
         mask_set_end(mask, i < 0 ? seq->end_id : ends->at[i], may_end);
     }
-    return mask_finish(mask);
+    bool goes_on = mask_finish(mask);
+    sampling_post_mask(&m->sampling, seq->slot, seq->length - 1, mask->allowed);
+    return goes_on;
 }
 
 fata_status sequence_start(const fata_model *m, sequence *seq, fata_error *err) {

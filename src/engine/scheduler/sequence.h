@@ -43,9 +43,11 @@ typedef struct sequence {
      */
     int32_t *tokens;
     int prompt_count, length, max_length;
-    uint64_t salt; /* From prefix_cache_salt. */
-    int slot;      /* Its row of the page table, while it runs. */
-    int computed;  /* Tokens whose keys and values are in its pages. */
+    uint64_t salt;   /* From prefix_cache_salt. */
+    int slot;        /* Its row of the page table, while it runs. */
+    int computed;    /* Tokens whose keys and values are in its pages. */
+    int prefill_end; /* The tokens before this position take prefill steps, and the rest decode
+                        steps. */
 
     sampling_params params;
     int scored; /* Prompt positions whose log-probabilities were reported, or are not wanted. */
@@ -74,6 +76,11 @@ static inline bool sequence_is_live(const sequence *seq) {
     return !seq->ended && !seq->cancelled;
 }
 
+/* Whether its next rows are those of a prefill step. */
+static inline bool sequence_prefills(const sequence *seq) {
+    return seq->computed < seq->prefill_end;
+}
+
 /* Whether only its last token is left to compute, so that its next row gives a new token. */
 static inline bool sequence_decodes(const sequence *seq) {
     return seq->computed == seq->length - 1;
@@ -81,7 +88,7 @@ static inline bool sequence_decodes(const sequence *seq) {
 
 /* How many more tokens can be sampled before the host must send the sampler new biases. */
 static inline int sequence_bias_horizon(const sequence *seq) {
-    return seq->request.on_mask ? 1 : seq->params.expiry - seq->length;
+    return seq->params.expiry - seq->length;
 }
 
 /* Whether the row at this position is to score the prompt's next token. */

@@ -1,11 +1,11 @@
 #include "engine/speculation/drafts.h"
 
 #include "base/util.h"
-#include "engine/engine.h"
-#include "engine/scheduler/queue.h"
+#include "engine/runner.h"
 
-/* The time of a step on the CPU for each bucket, relative to one row. */
-static const float CPU_COSTS[BUCKET_COUNT] = {1, 1.25F, 1.9F, 3.4F, 6.5F};
+/* The time of a step on the CPU, relative to one row, is about this much for each row. */
+static const float CPU_ROW_COST = 0.39F;
+static const float CPU_FIXED_COST = 0.35F;
 /* A model of an H100's step: the time to stream the weights, a fixed time for each of the layers'
  * key and value caches, and a time for each cache and each further row. */
 static const float GPU_BYTES_A_US = 3e6F;
@@ -25,13 +25,13 @@ void drafts_start(sequence *seq) {
 }
 
 static float step_cost(const fata_model *m, int rows, bool drafts) {
+    float padded = (float)engine_find_bucket(m, decode_shape(rows))->shape.rows;
     if (!m->device.on_gpu) {
-        return CPU_COSTS[bucket_index(rows)];
+        return MAX(CPU_FIXED_COST + CPU_ROW_COST * padded, 0.75F + 0.25F * padded);
     }
     float caches = (float)m->tensors.caches;
     float one_row_us = (float)m->tensors.weight_bytes / GPU_BYTES_A_US + GPU_CACHE_US * caches;
-    return MAX(one_row_us, GPU_LEAST_STEP_US) +
-           GPU_ROW_US * caches * (float)((1 << bucket_index(rows)) - 1) +
+    return MAX(one_row_us, GPU_LEAST_STEP_US) + GPU_ROW_US * caches * (padded - 1) +
            (drafts ? GPU_LAUNCH_US : 0);
 }
 
@@ -39,25 +39,27 @@ static float step_cost(const fata_model *m, int rows, bool drafts) {
  * `chance` is that all of those are. */
 static float next_chance(const sequence *seq, int before, float chance) {
     bool fits = seq->length + before + 1 < seq->max_length;
-    /* All rows of a sequence share one set of biases, so drafts must end before those change. */
-    bool drafts = seq->request.speculate && before + 1 < sequence_bias_horizon(seq);
+    /* All rows of a sequence share one set of biases, so drafts must end before those change. A
+     * mask changes with each token. */
+    bool drafts = seq->request.speculate && !seq->request.on_mask && before + 1 < LEAST_BATCH &&
+                  before + 1 < sequence_bias_horizon(seq);
     return drafts && fits ? chance * lookup_chance(&seq->lookup, before) : 0;
 }
 
 /* Adds the likeliest next draft, one at a time, and keeps the best total that the credit covers. */
-draft_plan drafts_plan(const fata_model *m) {
-    sequence *const *sequences = m->queue->running;
-    int count = m->queue->running_count;
-    float chances[FATA_MAX_BATCH] = {0};
+void drafts_plan(const fata_model *m, sequence *const *sequences, int count, draft_plan *out) {
+    float chances[FATA_MAX_BATCH];
+    int counts[FATA_MAX_BATCH];
     for (int i = 0; i < count; i++) {
         chances[i] = next_chance(sequences[i], 0, 1);
+        counts[i] = 0;
     }
-    draft_plan best = {0};
-    draft_plan drafts = {0};
+    out->total = out->longest = 0;
     float best_speedup = 1;
     float tokens = (float)count;
     float credit = 0;
-    while (count + drafts.total < STEP_ROWS) {
+    int most = count ? engine_widest(m, false).rows - count : 0;
+    for (int total = 1, longest = 0; total <= most; total++) {
         int pick = 0;
         for (int i = 1; i < count; i++) {
             pick = chances[i] > chances[pick] ? i : pick;
@@ -66,29 +68,30 @@ draft_plan drafts_plan(const fata_model *m) {
             break;
         }
         tokens += chances[pick];
-        credit += drafts.counts[pick] ? 0 : sequences[pick]->credit;
-        chances[pick] = next_chance(sequences[pick], ++drafts.counts[pick], chances[pick]);
-        drafts.total++;
-        float slowdown = step_cost(m, count + drafts.total, true) / step_cost(m, count, false);
+        credit += counts[pick] ? 0 : sequences[pick]->credit;
+        chances[pick] = next_chance(sequences[pick], ++counts[pick], chances[pick]);
+        out->owners[total - 1] = pick;
+        longest = MAX(longest, counts[pick]);
+        float slowdown = step_cost(m, count + total, true) / step_cost(m, count, false);
         float speedup = tokens / (float)count / slowdown;
-        drafts.loss = (float)count * (slowdown - 1);
-        if (speedup > best_speedup && drafts.loss <= credit) {
-            best = drafts;
+        float loss = (float)count * (slowdown - 1);
+        if (speedup > best_speedup && loss <= credit) {
+            out->total = total;
+            out->longest = longest;
+            out->loss = loss;
             best_speedup = speedup;
         }
     }
-    return best;
 }
 
-void drafts_write(fata_model *m, const draft_plan *drafts) {
-    for (int i = 0; i < m->queue->running_count; i++) {
-        sequence *seq = m->queue->running[i];
+void drafts_write(const draft_plan *drafts, sequence *const *sequences, int *rows) {
+    for (int i = 0; i < drafts->total; i++) {
+        sequence *seq = sequences[drafts->owners[i]];
+        int at = rows[drafts->owners[i]]++ - 1;
         /* The source may overlap the drafts being written, which then repeat, as in LZ77. */
-        for (int at = 0; at < drafts->counts[i]; at++) {
-            seq->tokens[seq->length + at] = seq->tokens[seq->lookup.source + at];
-            seq->credit -= drafts->loss / (float)drafts->total;
-        }
-        seq->request.drafted_tokens += drafts->counts[i];
+        seq->tokens[seq->length + at] = seq->tokens[seq->lookup.source + at];
+        seq->credit -= drafts->loss / (float)drafts->total;
+        seq->request.drafted_tokens++;
     }
 }
 

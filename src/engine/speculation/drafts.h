@@ -10,18 +10,18 @@
 #include "engine/scheduler/sequence.h"
 
 typedef struct {
-    int counts[FATA_MAX_BATCH]; /* By running sequence. */
-    int total;
+    int total, longest;
     float loss; /* The credit that the drafts cost: the time lost if none is accepted. */
+    int owners[MOST_STEP_OUTPUTS]; /* The index of each draft's sequence. */
 } draft_plan;
 
 /* Gives a new sequence its first credit. */
 void drafts_start(sequence *seq);
-/* Chooses the drafts with the highest expected tokens a second. Every running sequence must be
- * decoding. */
-draft_plan drafts_plan(const fata_model *m);
-/* Puts the drafts after each sequence's tokens, and charges for them. */
-void drafts_write(fata_model *m, const draft_plan *drafts);
+/* Chooses the drafts with the highest expected tokens a second. Every sequence must be decoding. */
+void drafts_plan(const fata_model *m, sequence *const *sequences, int count, draft_plan *out);
+/* Puts the drafts after each sequence's tokens, and charges for them. `rows` starts as 1 for each
+ * sequence, and gains its drafts. */
+void drafts_write(const draft_plan *drafts, sequence *const *sequences, int *rows);
 /* Adds the credit for one token of the reply, which may be an accepted draft. */
 void drafts_earn(sequence *seq, bool accepted);
 

@@ -12,10 +12,10 @@ struct kv_page {
     int32_t older, newer; /* Its neighbours in the free list, while it has no holder. */
 };
 
-int64_t kv_cache_pages_needed(int64_t tokens, int64_t positions) {
+int64_t kv_cache_pages_needed(int64_t tokens, int64_t positions, int slots) {
     /* Each request's last page may be nearly empty. */
-    int64_t pages = ceil_div(tokens, PAGE_TOKENS) + STEP_ROWS - 1;
-    return MIN(pages, STEP_ROWS * ceil_div(positions, PAGE_TOKENS));
+    int64_t pages = ceil_div(tokens, PAGE_TOKENS) + SURE_SLOTS - 1;
+    return MIN(pages, slots * ceil_div(positions, PAGE_TOKENS));
 }
 
 /* A page that is in the prefix cache joins at the back, and any other at the front, where it is
@@ -51,7 +51,7 @@ fata_status kv_cache_open(kv_cache *kv, int64_t count, int64_t positions, bool c
                      .width = ceil_div(positions, PAGE_TOKENS),
                      .caches_prefixes = caches_prefixes};
     kv->pages = calloc((size_t)count + 1, sizeof *kv->pages);
-    kv->tables = calloc((size_t)(STEP_ROWS * kv->width), sizeof *kv->tables);
+    kv->tables = calloc((size_t)(STEP_REQUESTS * kv->width), sizeof *kv->tables);
     if (!kv->pages || !kv->tables || !prefix_cache_open(&kv->prefixes, kv->count)) {
         return FAIL(err, FATA_NO_MEMORY, "no memory for a table of %" PRId64 " KV pages", count);
     }
@@ -59,7 +59,7 @@ fata_status kv_cache_open(kv_cache *kv, int64_t count, int64_t positions, bool c
     for (int32_t id = 0; id < count; id++) {
         add_to_free_list(kv, id);
     }
-    for (int slot = 0; slot < STEP_ROWS; slot++) {
+    for (int slot = 0; slot < STEP_REQUESTS; slot++) {
         kv->slots[slot].table = kv->tables + slot * kv->width;
     }
     return FATA_OK;
@@ -84,6 +84,7 @@ static void evict(kv_cache *kv, int32_t id) {
 void kv_cache_begin(kv_cache *kv, int slot, uint64_t salt) {
     assert(kv->slots[slot].held == 0);
     kv->slots[slot].serial = salt;
+    kv->slots_end = MAX(kv->slots_end, slot + 1);
 }
 
 int kv_cache_pages_lacking(const kv_cache *kv, int slot, int tokens) {
@@ -103,7 +104,19 @@ bool kv_cache_reserve(kv_cache *kv, int slot, int tokens) {
         prefix_cache_remove(&kv->prefixes, id);
         s->table[s->held++] = id;
     }
+    kv->slots_end = MAX(kv->slots_end, slot + 1);
     return true;
+}
+
+int kv_cache_take_changes(kv_cache *kv, int32_t *words, int most) {
+    int count = 0;
+    for (kv_slot *s = kv->slots; s < kv->slots + kv->slots_end; s++) {
+        for (; s->uploaded < s->held && count < most; s->uploaded++) {
+            words[count++] = (int32_t)(s->table - kv->tables) + s->uploaded;
+            words[count++] = s->table[s->uploaded];
+        }
+    }
+    return count;
 }
 
 void kv_cache_share(kv_cache *kv, int slot, const int32_t *tokens, int computed) {
@@ -157,4 +170,7 @@ void kv_cache_release(kv_cache *kv, int slot, const int32_t *tokens, int compute
         let_go(kv, s->table[--s->held]);
     }
     *s = (kv_slot){.table = s->table};
+    while (kv->slots_end > 0 && !kv->slots[kv->slots_end - 1].held) {
+        kv->slots_end--;
+    }
 }

@@ -9,6 +9,9 @@
 #define FATA_ENGINE_STATE_KV_CACHE_H
 
 #include "engine/state/prefix_cache.h"
+#include "plan/step.h"
+
+enum { SURE_SLOTS = 16 };
 
 typedef struct {
     int32_t *table;  /* [width]. The entries past `held` are stale, but still name valid pages. */
@@ -22,17 +25,18 @@ typedef struct kv_page kv_page;
 
 typedef struct {
     kv_page *pages;            /* [count + 1]. The last is the head of the circular free list. */
-    int32_t *tables;           /* [STEP_ROWS, width]: the page table. */
+    int32_t *tables;           /* [slots, width]: the page table. */
     int32_t count, free_count; /* A page that is only in the prefix cache counts as free. */
     int64_t width;
     bool caches_prefixes;
     prefix_cache prefixes;
-    kv_slot slots[STEP_ROWS];
+    kv_slot slots[STEP_REQUESTS];
+    int slots_end; /* No slot from this one on holds a page. */
 } kv_cache;
 
 /* The number of pages that is sure to hold `tokens` in all, however they are divided among
- * STEP_ROWS requests of at most `positions` each. */
-int64_t kv_cache_pages_needed(int64_t tokens, int64_t positions);
+ * SURE_SLOTS requests of at most `positions` each. It is no more than `slots` requests can use. */
+int64_t kv_cache_pages_needed(int64_t tokens, int64_t positions, int slots);
 
 /* Close `kv` after a failure too. */
 fata_status kv_cache_open(kv_cache *kv, int64_t count, int64_t positions, bool caches_prefixes,
@@ -46,6 +50,10 @@ void kv_cache_begin(kv_cache *kv, int slot, uint64_t salt);
 int kv_cache_pages_lacking(const kv_cache *kv, int slot, int tokens);
 /* Takes those pages from the free list. If it has too few, takes none and returns false. */
 bool kv_cache_reserve(kv_cache *kv, int slot, int tokens);
+
+/* Lists entries of the page table that the device lacks, as an index and a page each, in at most
+ * `most` words. Returns the number of words. */
+int kv_cache_take_changes(kv_cache *kv, int32_t *words, int most);
 
 /* In these three, the slot's pages hold the keys and values of the first `computed` of `tokens`. */
 

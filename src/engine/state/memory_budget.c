@@ -8,7 +8,7 @@
 
 /* Bounds on the default size of the KV cache; docs/c-api.md has the rules. */
 enum { LEAST_KV_TOKENS = 512, SMALL_KV_TOKENS = 4096, MODEST_KV_TOKENS = 32768, MODEST_SHARE = 4 };
-/* Left free for prefill's activations, cuBLAS, and the rest of the process. */
+/* Left free for the steps' activations, the logits and the rest of the process. */
 static const double GPU_SPARE_BYTES = 2e9;
 static const double GPU_SPARE_SHARE = 0.1;
 /* Other programs need the host's memory too. */
@@ -20,7 +20,7 @@ typedef struct {
 } footprint;
 
 static footprint rank_footprint(const fata_model *m, const step_graph *step, const mugraph *layouts,
-                                bool prefill_copies, int rank) {
+                                int rank) {
     footprint f = {0};
     const weight_source *source = step->weights.at;
     for (int i = 0; i < layouts->tensors.count; i++) {
@@ -41,23 +41,17 @@ static footprint rank_footprint(const fata_model *m, const step_graph *step, con
             double plain = (double)shape_elements(&layout->shape) * dtype_table[layout->type].bytes;
             f.slice_bytes = MAX(f.slice_bytes, MIN(plain, SLICE_BYTES));
         }
-        if (layout->format.kind == FORMAT_PACKED && prefill_copies &&
-            formats_allow_prefill_copy(&layout->shape)) {
-            tensor_layout prefill_copy = fuse_plain_layout(layout);
-            f.weight_bytes += (double)layout_bytes(&prefill_copy);
-        }
     }
     return f;
 }
 
 /* Under tensor parallelism every rank must fit. So this counts each rank as the fullest one, and
  * free_bytes counts each device as the one with least free memory. */
-static footprint footprint_of(const fata_model *m, const step_graph *step, const mugraph *layouts,
-                              bool prefill_copies) {
+static footprint footprint_of(const fata_model *m, const step_graph *step, const mugraph *layouts) {
     int ranks = mugraph_ranks(layouts);
     footprint f = {0};
     for (int rank = 0; rank < ranks; rank++) {
-        footprint own = rank_footprint(m, step, layouts, prefill_copies, rank);
+        footprint own = rank_footprint(m, step, layouts, rank);
         f.weight_bytes = MAX(f.weight_bytes, ranks * own.weight_bytes);
         f.page_bytes = MAX(f.page_bytes, ranks * own.page_bytes);
         f.slice_bytes = MAX(f.slice_bytes, ranks * own.slice_bytes);
@@ -78,13 +72,12 @@ static double free_bytes(const fata_model *m) {
 }
 
 static footprint own_footprint(const fata_model *m) {
-    return footprint_of(m, &m->buckets[0].step, m->buckets[0].plan.mugraph,
-                        m->source.formats.prefill_copies);
+    return footprint_of(m, &m->buckets[0].step, m->buckets[0].plan.mugraph);
 }
 
 /* The inverse of kv_cache_pages_needed, which adds up to one page for each request. */
 static double tokens_in(double kv_bytes, footprint f) {
-    return (floor(kv_bytes / f.page_bytes) - STEP_ROWS) * PAGE_TOKENS;
+    return (floor(kv_bytes / f.page_bytes) - SURE_SLOTS) * PAGE_TOKENS;
 }
 
 static double unreserved_bytes(const fata_model *m) {
@@ -94,17 +87,13 @@ static double unreserved_bytes(const fata_model *m) {
                          : MAX(GPU_SPARE_BYTES * m->backend->rank_count, GPU_SPARE_SHARE * budget));
 }
 
-double memory_usable_bytes(const fata_model *m) {
-    return unreserved_bytes(m) * (device_uses_host_memory(&m->device) ? HOST_SHARE : 1);
-}
-
 /* The default takes only a modest share of host memory, and of a GPU that also holds the caller's
  * own model. */
 int64_t memory_default_kv_tokens(const fata_model *m) {
     int64_t positions = m->buckets[0].step.positions;
     footprint f = own_footprint(m);
     double budget = unreserved_bytes(m) - f.weight_bytes;
-    int64_t most = STEP_ROWS * positions;
+    int64_t most = m->info.max_batch * positions;
     double least = SMALL_KV_TOKENS;
     if (device_uses_host_memory(&m->device)) {
         /* In host memory, a KV cache that does not fit gets the process killed, with no error. */
@@ -137,7 +126,7 @@ static bool footprint_as(fata_model *m, const char *format, footprint *out) {
     if (built) {
         mugraph *layouts = ARENA_NEW(&scratch, mugraph, 1);
         fuse_graph(step.graph, &m->backend->target.fuse, &scratch, layouts);
-        *out = footprint_of(m, &step, layouts, false);
+        *out = footprint_of(m, &step, layouts);
     }
     m->source.formats = own;
     arena_free(&scratch);
@@ -145,7 +134,8 @@ static bool footprint_as(fata_model *m, const char *format, footprint *out) {
 }
 
 static double total_bytes(const fata_model *m, footprint f, int64_t kv_tokens) {
-    int64_t pages = kv_cache_pages_needed(kv_tokens, m->buckets[0].step.positions);
+    int64_t pages =
+        kv_cache_pages_needed(kv_tokens, m->buckets[0].step.positions, m->info.max_batch);
     return f.weight_bytes + f.slice_bytes + f.page_bytes * (double)pages;
 }
 
@@ -167,7 +157,8 @@ static bool suggest(const fata_model *m, const char *format, footprint f, double
 }
 
 fata_status memory_advise(fata_model *m, fata_status status, fata_error *err) {
-    if (status != FATA_NO_MEMORY || !err || !m->device.on_gpu || !m->buckets[0].planned) {
+    if (status != FATA_NO_MEMORY || !err || !m->device.on_gpu || !m->buckets ||
+        !m->buckets[0].planned) {
         return status;
     }
     footprint least = own_footprint(m);

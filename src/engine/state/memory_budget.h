@@ -4,9 +4,6 @@
 
 #include "engine/engine.h"
 
-/* The bytes that a model may fill with what only makes it faster, such as prefill copies. */
-double memory_usable_bytes(const fata_model *m);
-
 /* The KV cache's size where the caller gives none. Needs the first bucket's plan. */
 int64_t memory_default_kv_tokens(const fata_model *m);
 

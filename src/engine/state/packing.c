@@ -34,25 +34,18 @@ static bool gains(const matrix_sizes *sizes) {
            sizes->stored - sizes->saved <= MOST_PACKED_SHARE * sizes->stored;
 }
 
-/* Prefill's products cannot read packed matrices, so the linear ones are packed only if a plain
- * prefill copy of each fits too. The head needs no copy, since prefill does not compute it. Nor
- * does a stack of experts, which prefill unpacks as it reads. */
-void packing_choose(const step_graph *step, double budget_bytes, format_choice *formats) {
+void packing_choose(const step_graph *step, format_choice *formats) {
     matrix_sizes linears = {0};
     matrix_sizes head = {0};
     for (int i = 0; i < step->weights.count; i++) {
         const weight_source *source = &step->weights.at[i];
         const node *n = graph_node(step->graph, source->node);
-        double stored = (double)shape_elements(&n->shape) * dtype_table[n->type].bytes;
-        budget_bytes -= stored;
         if (source->kind >= WEIGHT_LINEAR && n->type == DTYPE_BF16 && !n->format.kind) {
             add_matrix(source->kind == WEIGHT_HEAD ? &head : &linears, n);
-            budget_bytes += formats_allow_prefill_copy(&n->shape) ? 0 : stored;
         }
     }
     formats->packs_head = gains(&head);
-    formats->prefill_copies = gains(&linears) && linears.packed <= budget_bytes;
-    formats->linear = formats->prefill_copies ? FORMAT_PACKED : FORMAT_PLAIN;
+    formats->linear = gains(&linears) ? FORMAT_PACKED : FORMAT_PLAIN;
 }
 
 static bool has_failed(const model_tensors *t, int tensor) {
@@ -129,7 +122,6 @@ const char *packing_describe(fata_model *m) {
     strbuf text = {0};
     if (linears.weights > 0) {
         describe_total(&linears, &text);
-        strbuf_puts(&text, formats->prefill_copies ? "; prefill reads a stored copy" : "");
     } else {
         strbuf_puts(&text, format_table[FORMAT_PLAIN].name);
     }

@@ -4,9 +4,8 @@
 
 #include "engine/engine.h"
 
-/* Resolves the weight format "auto". `step` has its weights as stored, and all weights together may
- * take `budget_bytes`. */
-void packing_choose(const step_graph *step, double budget_bytes, format_choice *formats);
+/* Resolves the weight format "auto". `step` has its weights as stored. */
+void packing_choose(const step_graph *step, format_choice *formats);
 
 /* Marks the matrices that overflowed their space for spills, and those that share a kernel with
  * them, to be kept as stored. Returns whether there are new ones, in which case the model must be

@@ -12,13 +12,12 @@
 #define FATA_ENGINE_STATE_PREFIX_CACHE_H
 
 #include "base/error.h"
-#include "plan/step.h"
 
 enum { NO_PAGE = -1 };
 
 /* Even a few tokens take a whole page, and on the CPU a page costs no memory until it is touched.
  * So only this many of the latest partly filled pages stay cached. */
-enum { MOST_PARTIAL_PAGES = 2 * STEP_ROWS };
+enum { MOST_PARTIAL_PAGES = 32 };
 
 typedef struct {
     int32_t token_count; /* 0 if the page is not cached. */

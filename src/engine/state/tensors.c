@@ -5,16 +5,23 @@
 
 #include "base/util.h"
 #include "engine/state/weight_loader.h"
-#include "model/weight_formats.h"
 
 /* More than any device has, and low enough that sums never overflow. */
 static const double MEMORY_LIMIT_BYTES = 0x1p56;
 
 typedef struct {
     const weight_source *source; /* Of a weight. */
-    int64_t offset_bytes, prefill_offset_bytes;
-    bool allocated, has_prefill_copy;
+    int64_t offset_bytes;
+    bool allocated;
 } placement;
+
+static int most_outputs(const backend *b) {
+    int most = 1;
+    for (const step_shape *s = b->target.buckets; s->rows; s++) {
+        most = MAX(most, s->outputs);
+    }
+    return most;
+}
 
 /* A tensor's size, in multiples of its layout's. The layout of a paged cache is that of one page,
  * and an output must serve the largest bucket. */
@@ -26,15 +33,15 @@ static int64_t copies(const model_tensors *t, const step_graph *step, const tens
     case ROLE_STATE:
         return layout->page_length ? t->pages : 1;
     case ROLE_OUTPUT:
-        return STEP_ROWS / step->rows;
+        return most_outputs(t->backend) / step->rows;
     default:
         return 0;
     }
 }
 
 /* Gives each tensor an offset in its rank's allocation, and sums up the sizes. */
-static fata_status place(model_tensors *t, const step_graph *step, bool prefill_copies,
-                         placement *placements, int64_t *rank_bytes, fata_error *err) {
+static fata_status place(model_tensors *t, const step_graph *step, placement *placements,
+                         int64_t *rank_bytes, fata_error *err) {
     const weight_source *next_weight = step->weights.at;
     for (int i = 0; i < t->mugraph->tensors.count; i++) {
         const mu_tensor *tensor = &t->mugraph->tensors.at[i];
@@ -51,15 +58,6 @@ static fata_status place(model_tensors *t, const step_graph *step, bool prefill_
             assert(next_weight->node == tensor->node);
             p->source = next_weight++;
             p->allocated = !weight_serves_in_place(t->backend, &tensor->layout, p->source);
-            p->has_prefill_copy = prefill_copies && p->source->kind == WEIGHT_LINEAR &&
-                                  tensor->layout.format.kind == FORMAT_PACKED &&
-                                  formats_allow_prefill_copy(&tensor->layout.shape);
-            if (p->has_prefill_copy) {
-                tensor_layout plain = fuse_plain_layout(&tensor->layout);
-                bytes = round_up(bytes, BUFFER_ALIGNMENT);
-                p->prefill_offset_bytes = p->offset_bytes + bytes;
-                bytes += layout_bytes(&plain);
-            }
             t->in_place[i] = !p->allocated;
             t->weight_bytes += bytes;
             t->copied_bytes += p->allocated && p->source->parts->external ? bytes : 0;
@@ -88,11 +86,8 @@ static fata_status fill_weight(model_tensors *t, weight_loader *loader, int i, c
     if (!p->allocated) {
         t->addresses[i] = (void *)p->source->parts->bytes;
     }
-    void *prefill_copy =
-        p->has_prefill_copy ? (char *)t->memories[tensor->owner] + p->prefill_offset_bytes : NULL;
-    t->prefill_addresses[i] = prefill_copy ? prefill_copy : t->addresses[i];
     fata_status status =
-        weight_fill(loader, tensor, p->source, t->addresses[i], prefill_copy, &t->counts[i], err);
+        weight_fill(loader, tensor, p->source, t->addresses[i], &t->counts[i], err);
     if (status != FATA_OK) {
         error_prefix(err, "tensor %s", tensor->name);
     }
@@ -110,7 +105,7 @@ static fata_status fill_rank(model_tensors *t, const step_graph *step, int rank,
             continue;
         }
         if (p->allocated) {
-            t->prefill_addresses[i] = t->addresses[i] = (char *)t->memories[rank] + p->offset_bytes;
+            t->addresses[i] = (char *)t->memories[rank] + p->offset_bytes;
         }
         if (p->source) {
             status = fill_weight(t, &loader, i, p, err);
@@ -140,17 +135,16 @@ static fata_status share_counts(model_tensors *t, fata_error *err) {
 }
 
 fata_status tensors_open(backend *b, const step_graph *step, const mugraph *m, int64_t pages,
-                         bool prefill_copies, model_tensors *out, fata_error *err) {
+                         model_tensors *out, fata_error *err) {
     size_t count = (size_t)m->tensors.count;
     *out = (model_tensors){.backend = b, .mugraph = m, .pages = pages};
     out->addresses = xcalloc(count, sizeof *out->addresses);
-    out->prefill_addresses = xcalloc(count, sizeof *out->prefill_addresses);
     out->counts = xcalloc(count, sizeof *out->counts);
     out->in_place = xcalloc(count, sizeof *out->in_place);
     placement *placements = xcalloc(count, sizeof *placements);
     int64_t rank_bytes[MAX_RANKS] = {0};
     fata_status status;
-    TRY_OR_DONE(place(out, step, prefill_copies, placements, rank_bytes, err));
+    TRY_OR_DONE(place(out, step, placements, rank_bytes, err));
     for (int rank = 0; rank < mugraph_ranks(m); rank++) {
         TRY_OR_DONE(peers_hold(&b->processes, rank) ? allocate(out, rank, rank_bytes[rank], err)
                                                     : FATA_OK);
@@ -162,6 +156,21 @@ fata_status tensors_open(backend *b, const step_graph *step, const mugraph *m, i
 done:
     free(placements);
     return status;
+}
+
+void **tensors_bind(const model_tensors *t, const mugraph *m, arena *a) {
+    void **addresses = ARENA_NEW(a, void *, m->tensors.count);
+    for (int i = 0, own = 0, count = mugraph_outer_count(m); i < count; i++) {
+        if (m->tensors.at[i].layout.role == ROLE_STEP) {
+            continue;
+        }
+        while (t->mugraph->tensors.at[own].layout.role == ROLE_STEP) {
+            own++;
+        }
+        assert(strcmp(t->mugraph->tensors.at[own].name, m->tensors.at[i].name) == 0);
+        addresses[i] = t->addresses[own++];
+    }
+    return addresses;
 }
 
 static fata_status update_weight(model_tensors *t, weight_loader *loader, int i,
@@ -200,7 +209,6 @@ void tensors_close(model_tensors *t) {
         }
     }
     free(t->addresses);
-    free(t->prefill_addresses);
     free(t->counts);
     free(t->in_place);
     *t = (model_tensors){0};

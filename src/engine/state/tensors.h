@@ -13,10 +13,9 @@ typedef struct {
     int64_t pages;          /* Of the KV cache. */
     void *memories[MAX_RANKS];
     /* By tensor of the µGraph, and NULL for the tensors of another process. Outputs are large
-     * enough for STEP_ROWS rows. */
+     * enough for any bucket. */
     void **addresses;
-    void **prefill_addresses; /* The same, but with a packed matrix's prefill copy. */
-    packed_counts *counts;    /* By tensor: how well a matrix has packed. */
+    packed_counts *counts; /* By tensor: how well a matrix has packed. */
     void *page_tables[MAX_RANKS];
     bool *in_place; /* By tensor: whether kernels read the weight's source, with no copy. */
     int64_t weight_bytes, kv_bytes;
@@ -25,11 +24,14 @@ typedef struct {
 } model_tensors;
 
 /* Allocates the tensors of `m`, the µGraph of `step`, and loads the weights. A weight that the
- * kernels can read in place is borrowed, and never written. `prefill_copies` is as in
- * format_choice. Close `out` after a failure too. */
+ * kernels can read in place is borrowed, and never written.
+ * Close `out` after a failure too. */
 fata_status tensors_open(backend *b, const step_graph *step, const mugraph *m, int64_t pages,
-                         bool prefill_copies, model_tensors *out, fata_error *err);
+                         model_tensors *out, fata_error *err);
 void tensors_close(model_tensors *t);
+
+/* The addresses for the µGraph of any bucket, in `a`. Buckets differ only in their step inputs. */
+void **tensors_bind(const model_tensors *t, const mugraph *m, arena *a);
 
 /* Switches to the external weights of `step`, whose graph must equal the one at opening. Sets
  * `*moved` if an address changes, also on failure. */

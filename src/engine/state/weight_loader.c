@@ -232,31 +232,21 @@ static packed_counts *counts_of(destination d) {
     return (packed_counts *)(d.memory + layout_qblocks(d.layout) * PACKED_BYTES);
 }
 
-/* Fills whichever of `plain` and `encoded` has memory. If both have, as with a prefill copy, the
- * encoded matrix is made from the plain one. */
-static fata_status fill_matrix(weight_loader *l, const matrix *m, int64_t part, destination plain,
-                               destination encoded, fata_error *err) {
+static fata_status fill_matrix(weight_loader *l, const matrix *m, int64_t part, destination to,
+                               fata_error *err) {
     int64_t most =
         round_up(ceil_div(SLICE_BYTES, m->length * dtype_table[m->type].bytes), QBLOCK_ROWS);
     for (line_range r = {0}; r.first < m->lines; r.first += most) {
         r.count = MIN(most, m->lines - r.first);
-        matrix_slice slice = {.rows = r.count, .columns = m->length, .type = (int)m->type};
-        if (plain.memory) {
-            slice.plain = lines_at(plain, m, part, r.first);
-            slice.pitch = pitch_of(plain, m);
-            TRY(send_lines(l, m, r, slice.pitch, slice.plain, err));
-        }
-        if (!encoded.memory) {
-            continue;
-        }
-        slice.format = encoded.layout->format;
-        slice.qblocks = lines_at(encoded, m, part, r.first);
+        char *lines = lines_at(to, m, part, r.first);
+        matrix_slice slice = {to.layout->format, .qblocks = lines, .columns = m->length,
+                              .type = (int)m->type};
         if (slice.format.kind == FORMAT_PACKED) {
-            slice.counts = counts_of(encoded);
-            slice.spill_capacity = format_spill_capacity(layout_qblocks(encoded.layout));
+            slice.counts = counts_of(to);
+            slice.spill_capacity = format_spill_capacity(layout_qblocks(to.layout));
         }
-        TRY(plain.memory ? l->backend->calls->encode(l->backend, &slice, err)
-                         : encode_lines(l, m, r, slice, err));
+        TRY(slice.format.kind ? encode_lines(l, m, r, slice, err)
+                              : send_lines(l, m, r, pitch_of(to, m), lines, err));
     }
     return FATA_OK;
 }
@@ -287,8 +277,8 @@ static fata_status read_stored(weight_loader *l, matrix *m, quantized_matrix *qu
 
 /* An external weight is downloaded first, so that the host transposes and pads it with the same
  * code as a checkpoint's. */
-static fata_status fill_part(weight_loader *l, matrix m, int64_t part, destination plain,
-                             destination encoded, fata_error *err) {
+static fata_status fill_part(weight_loader *l, matrix m, int64_t part, destination to,
+                             fata_error *err) {
     staging_buffer copy = {0};
     quantized_matrix quantized;
     fata_status status;
@@ -302,7 +292,7 @@ static fata_status fill_part(weight_loader *l, matrix m, int64_t part, destinati
     } else if (m.part.file || m.part.read_tiles) {
         TRY_OR_DONE(read_stored(l, &m, &quantized, err));
     }
-    status = fill_matrix(l, &m, part, plain, encoded, err);
+    status = fill_matrix(l, &m, part, to, err);
 done:
     free(copy.memory);
     return status;
@@ -333,7 +323,7 @@ bool weight_serves_in_place(const backend *b, const tensor_layout *layout,
 }
 
 fata_status weight_fill(weight_loader *l, const mu_tensor *tensor, const weight_source *source,
-                        void *to, void *prefill_copy, packed_counts *counts, fata_error *err) {
+                        void *to, packed_counts *counts, fata_error *err) {
     backend *b = l->backend;
     const tensor_layout *layout = &tensor->layout;
     int last = (int)layout->shape.rank - 1;
@@ -360,13 +350,11 @@ fata_status weight_fill(weight_loader *l, const mu_tensor *tensor, const weight_
         return source->parts->external ? b->calls->download(b, &(char){0}, end - 1, 1, err)
                                        : FATA_OK;
     }
-    tensor_layout plain_layout = prefill_copy ? fuse_plain_layout(layout) : *layout;
-    destination plain = {&plain_layout, layout->format.kind ? prefill_copy : to};
-    destination encoded = {layout, layout->format.kind ? to : NULL};
+    destination whole_weight = {layout, to};
     for (int64_t part = 0; part < source->part_count; part++) {
-        TRY(fill_part(l, m, part, plain, encoded, err));
+        TRY(fill_part(l, m, part, whole_weight, err));
     }
     return layout->format.kind == FORMAT_PACKED
-               ? b->calls->download(b, counts, counts_of(encoded), sizeof *counts, err)
+               ? b->calls->download(b, counts, counts_of(whole_weight), sizeof *counts, err)
                : FATA_OK;
 }

@@ -32,10 +32,9 @@ bool weight_serves_in_place(const backend *b, const tensor_layout *layout,
                             const weight_source *source);
 
 /* Loads one weight into `to`. That memory is zeroed, or holds a weight that is not packed from an
- * earlier call, or is the source itself for a weight that serves in place. Unless it is NULL,
- * `prefill_copy` also gets the matrix, in fuse_plain_layout. `counts` is filled for a packed
- * one. */
+ * earlier call, or is the source itself for a weight that serves in place. `counts` is filled for a
+ * packed one. */
 fata_status weight_fill(weight_loader *l, const mu_tensor *tensor, const weight_source *source,
-                        void *to, void *prefill_copy, packed_counts *counts, fata_error *err);
+                        void *to, packed_counts *counts, fata_error *err);
 
 #endif

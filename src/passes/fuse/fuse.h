@@ -37,7 +37,4 @@ typedef struct {
 /* `g` has passed graph_check. The result lives in `a`, and borrows the graph's names. */
 void fuse_graph(const graph *g, const fuse_target *target, arena *a, mugraph *out);
 
-/* The layout that a target which copies weights gives the same matrix when it is plain. */
-tensor_layout fuse_plain_layout(const tensor_layout *coded);
-
 #endif

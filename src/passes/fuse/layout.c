@@ -47,12 +47,6 @@ static void lay_out_matrix(tensor_layout *layout, int inner, int row_multiple,
     }
 }
 
-tensor_layout fuse_plain_layout(const tensor_layout *coded) {
-    tensor_layout layout = layout_row_major(coded->role, coded->type, coded->shape);
-    lay_out_matrix(&layout, layout_inner_axis(coded), 1, MATRIX_ROW_MULTIPLE);
-    return layout;
-}
-
 /* Within a KV page, each head's positions are contiguous. */
 static void lay_out_pages(tensor_layout *layout) {
     int64_t last = layout->shape.rank - 1;
@@ -80,7 +74,6 @@ tensor_layout choose_layout(const fuser *f, node_id input) {
         layout.page_length = (int)n->page_length;
         lay_out_pages(&layout);
     } else if (n->format.kind) {
-        /* Prefill has no head, so there a tied embedding is only looked up. */
         int inner = inner_axis(f, input);
         layout.type = DTYPE_BF16;
         layout.format = n->format;

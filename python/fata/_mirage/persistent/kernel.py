@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, SupportsIndex
 
-from fata._abi import MAX_BATCH, MAX_RANKS
+from fata._abi import MAX_RANKS
 from fata._dtypes import DType, bfloat16, checked_dtype, convert_dtype_to_torch_type
 from fata._graph.call.caller import is_of
 from fata._library import InvalidError, UnsupportedError
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from fata._mirage.persistent.loop import Loop
 
 MOST_END_IDS = 14
+MOST_REQUESTS = 16
 IO_CATEGORIES = ("cuda_tensor", "nvshmem_tensor")
 
 # Mirage's grid_dim or block_dim. Both are ignored, since the compiler chooses its own.
@@ -40,9 +41,9 @@ def checked_meta_tensors(meta_tensors: Sequence[Any]) -> tuple[Any, Any]:
         raise InvalidError(f"step is {describe(step)}, expected int32[1]")
     if str(tokens.dtype) != "torch.int64" or tokens.ndim != 2 or not tokens.numel():
         raise InvalidError(f"tokens is {describe(tokens)}, expected int64[requests, length]")
-    if len(tokens) > MAX_BATCH:
+    if len(tokens) > MOST_REQUESTS:
         raise UnsupportedError(
-            f"tokens has {len(tokens)} requests, but a kernel takes at most {MAX_BATCH}"
+            f"tokens has {len(tokens)} requests, but a kernel takes at most {MOST_REQUESTS}"
         )
     if tokens.device.type not in ("cpu", "cuda"):
         raise InvalidError(f"tokens is on {tokens.device}, expected cpu or cuda")

@@ -120,7 +120,7 @@ static tile_listing list_launches(const launch_tiling *t, arena *a) {
     tile_listing all = {0};
     for (int i = 0; i < t->codes.count; i++) {
         const launch_code *code = &t->codes.at[i];
-        for (int pass = 0; pass < MAX(code->pass_count, 1); pass++) {
+        for (int pass = 0; pass < code->pass_count; pass++) {
             LIST_PUSH(a, all, (tile_entry){i, code->name, code->passes[pass]});
         }
     }
@@ -184,6 +184,8 @@ fata_status cuda_emit(const cuda_device *device, const plan *p, bool profile, st
          tiling.deep_in_flight);
     emit(&e, "#define RANKS %d\n#define JITTER_NS %d", device->apart ? 1 : mugraph_ranks(m),
          device->jitter_ns);
+    step_shape step = e.called ? decode_shape(1) : step_shape_of(m);
+    emit(&e, "#define STEP_ROWS %d\n#define STEP_OUTPUTS %d", step.rows, step.outputs);
     emit_primitives(&e, p, &tiling);
     bool used[OP_COUNT] = {0};
     for (int code = 0; code < m->codes.count; code++) {

@@ -5,53 +5,10 @@
 #include "backend/cuda/codegen/tiles/tile_emitter.h"
 #include "backend/cuda/device/abi.h"
 #include "base/util.h"
-#include "ir/expr.h"
 #include "ir/forms.h"
 
 static bool is_edge(const block_graph *b, const expr *e) {
     return e->op == OP_LOAD && b->params.at[e->param].role == ROLE_EDGE;
-}
-
-/* Whether the offset is that of a matrix whose rows run along `inner`. Gives the first element's.
- */
-static bool is_matrix(const block_graph *b, expr_id offset, int outer, int inner, int64_t *pitch,
-                      int64_t *first) {
-    int64_t stride;
-    affine terms = expr_affine(b, offset);
-    *first = terms.constant;
-    return terms.count == 2 && expr_stride(b, offset, inner, &stride) && stride == 1 &&
-           expr_stride(b, offset, outer, pitch) && *pitch > 0;
-}
-
-static bool tile_gemm(const block_graph *b, const contraction_form *form, launch_code *code) {
-    const store *s = b->stores.at;
-    const expr *operand = block_expr(b, form->operand);
-    const expr *matrix = block_expr(b, form->weights[0]);
-    gemm_shape *g = &code->gemm;
-    *g = (gemm_shape){.outputs = b->extents[form->n],
-                      .depth = b->extents[form->k],
-                      .type = b->params.at[matrix->param].type};
-    code->operand = operand->param;
-    code->matrix = matrix->param;
-    int64_t firsts[3] = {0};
-    bool fits =
-        b->stores.count == 1 && s->value == form->products[0] &&
-        form->rows == index_bit(PREFILL_ROW_INDEX) && is_edge(b, operand) &&
-        is_matrix(b, matrix->args[0], form->n, form->k, &g->matrix_pitch, &firsts[0]) &&
-        is_matrix(b, operand->args[0], PREFILL_ROW_INDEX, form->k, &g->operand_pitch, &firsts[1]) &&
-        is_matrix(b, s->offset, PREFILL_ROW_INDEX, form->n, &g->result_pitch, &firsts[2]);
-    const tensor_layout *layout = &b->params.at[matrix->param];
-    if (layout->format.kind) {
-        int64_t pitch = layout_pitch(layout);
-        code->qblocks_offset =
-            qblock_index(pitch, firsts[0] / pitch, 0) * qblock_bytes(layout->format);
-        firsts[0] %= QBLOCK_ROWS * pitch;
-        code->slice = (matrix_slice){layout->format, .rows = firsts[0] / pitch + g->outputs,
-                                     .columns = pitch, .pitch = pitch};
-        fits &= g->matrix_pitch == pitch;
-    }
-    code->matrix_offset = firsts[0] * dtype_table[g->type].bytes;
-    return fits && !firsts[1] && !firsts[2];
 }
 
 /* An edge that a 16-bit matrix multiplies is stored in that type. */
@@ -63,7 +20,7 @@ static void narrow_operand(const block_graph *b, expr_id operand, expr_id matrix
     }
 }
 
-/* What a prefill chunk's products take as 16 bits is stored so, and so are their results where that
+/* What a prefill step's products take as 16 bits is stored so, and so are their results where that
  * is bf16 and not a rank's share of a sum. */
 static void narrow(const block_graph *b, const int *args, dtype *types) {
     contraction_form product;
@@ -79,12 +36,6 @@ static void narrow(const block_graph *b, const int *args, dtype *types) {
         types[args[attention.mean->param]] =
             b->params.at[block_expr(b, attention.key.load)->param].type;
     }
-}
-
-static bool has_types_of_a_gemm(const launch_code *code) {
-    const gemm_shape *g = &code->gemm;
-    return code->block.params.at[code->operand].type == g->type &&
-           (g->result_type == g->type || g->result_type == DTYPE_F32);
 }
 
 void launch_compile(const cuda_device *device, const launch_shape *launch, arena *a,
@@ -117,16 +68,6 @@ static fata_status add_code(const cuda_device *device, const mugraph *m, launch_
     if (b->params.count >= MOST_LAUNCH_TENSORS) {
         return FAIL(err, FATA_UNSUPPORTED, "a kernel has %d tensors; a GPU takes %d",
                     b->params.count, MOST_LAUNCH_TENSORS - 1);
-    }
-    contraction_form form;
-    if (m->launch.prefill_rows && form_contraction(b, &form)) {
-        bool fits = tile_gemm(b, &form, &code);
-        code.gemm.result_type = b->params.at[b->stores.at[0].param].type;
-        if (fits && has_types_of_a_gemm(&code)) {
-            t->expanded_bytes = MAX(t->expanded_bytes, code.slice.rows * code.slice.pitch * 2);
-            LIST_PUSH(a, t->codes, code);
-            return FATA_OK;
-        }
     }
     launch_compile(device, &m->launch, a, &code);
     if (code.pass_count > 1) {

@@ -1,5 +1,5 @@
 /* How a µGraph runs when each kernel is a launch of its own, and edges are plain memory. Kernels
- * are tile programs. Only a prefill chunk's dense products go to cuBLASLt. */
+ * are tile programs. */
 #ifndef FATA_CUDA_CODEGEN_LAUNCHES_H
 #define FATA_CUDA_CODEGEN_LAUNCHES_H
 
@@ -9,24 +9,17 @@
 typedef struct {
     block_graph block; /* Its edges have the types that they are stored in. */
     const char *name;
-    /* Its launches: none for cuBLASLt, and more than one if its rows are first grouped. */
+    /* Its launches: more than one if its rows are first grouped. */
     const tile_program *passes[GROUPING_PASSES];
     int pass_count;
     int route; /* As tile_group gives it. */
     double ns;
-    gemm_shape gemm;
-    int operand, matrix;   /* The parameters of a product... */
-    int64_t matrix_offset; /* ...and where its rows begin, in bytes. */
-    /* Of a coded matrix: the tiles that are expanded first, into which the offset then points. */
-    matrix_slice slice;
-    int64_t qblocks_offset;
 } launch_code;
 
 typedef struct {
     LIST(launch_code) codes;
-    int *code_of;           /* By kernel. */
-    int64_t expanded_bytes; /* Of the largest slice. */
-    int64_t table_bytes;    /* Of the largest table of groups. */
+    int *code_of;        /* By kernel. */
+    int64_t table_bytes; /* Of the largest table of groups. */
 } launch_tiling;
 
 /* Fills in the passes and the time of the code's block graph, in `a`. */

@@ -140,6 +140,9 @@ static const launch_shape launches[] = {
     {0},
 };
 
+static const step_shape buckets[] = {{1, 1, false}, {2, 2, false},   {4, 4, false},
+                                     {8, 8, false}, {16, 16, false}, {0}};
+
 compile_target cuda_target(const cuda_device *device) {
     compile_target target = {
         .fuse = {.workers = device->workers,
@@ -156,6 +159,8 @@ compile_target cuda_target(const cuda_device *device) {
         .warn = cuda_warn,
         .device = device,
         .launches = launches,
+        .buckets = buckets,
+        .short_prompt = 64,
         .calls = device->calls,
         .largest_cluster = device->arch == CLUSTER_ARCH ? LARGEST_CLUSTER : 0,
     };

@@ -35,7 +35,7 @@ static int64_t fresh_rows(const block_graph *b, const attention_cache *cache, dt
     if (cache->append != NO_STORE) {
         rows = block_points(b, append_rows(b, &b->stores.at[cache->append]));
     }
-    return fits && rows <= STEP_ROWS ? rows : -1;
+    return fits && rows <= NARROW_ROWS ? rows : -1;
 }
 
 /* The loader runs ahead of every fence, so it may not depend on state that others write. */
@@ -72,7 +72,7 @@ int64_t tile_attention(const cuda_device *device, const block_graph *b, const la
     t->members = (int)MIN(members, MMA_ROWS);
     t->member_tiles = (int)ceil_div(members, MMA_ROWS);
     t->items = (int)items;
-    t->items_at_once = MIN(t->items, STEP_ROWS);
+    t->items_at_once = MIN(t->items, NARROW_ROWS);
     while (t->items_at_once > 1 &&
            attention_bytes(t) > scratch_budget(device, launch, t->fresh_keys)) {
         t->items_at_once--;

@@ -104,7 +104,7 @@ static bool has_lopsided(const mugraph *m, const kernel_tiling *t) {
  * longer than the ring, unless a full batch makes the hand-overs large. */
 static int choose_in_flight(const cuda_device *device, const mugraph *m, const kernel_tiling *t) {
     bool deep = m->launch.called || (rings_a_stage(device, m, t) > 1 &&
-                                     most_items(m, t) < STEP_ROWS && !prefers_short_queue(m, t));
+                                     most_items(m, t) < NARROW_ROWS && !prefers_short_queue(m, t));
     /* The long blocks of a lopsided product double this. */
     bool shallow = !m->launch.called && has_lopsided(m, t) && most_items(m, t) <= 2;
     int chosen = m->launch.in_flight ? m->launch.in_flight : shallow ? 2 : 3 + deep;

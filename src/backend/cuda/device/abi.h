@@ -20,6 +20,7 @@ enum {
     MOST_CALL_LOADERS = 4,
     MAX_WORKERS = 256, /* Of a rank. */
     MOST_RANKS = 8,
+    NARROW_ROWS = 16, /* The most that the tuned attention takes at once. */
 
     /* Of L2. A sector is the least that it moves. */
     LINE_BYTES = 128,
@@ -50,7 +51,7 @@ enum {
     TENSOR_MAP_BYTES = 128,
 
     TAGS_A_STEP = 127,
-    MAILBOX_STEPS = 1024,
+    MAILBOX_STEPS = 128,
     MAILBOX_PENDING = -2,
 };
 
@@ -59,8 +60,6 @@ enum { FIRST_EPOCH = -4 };
 
 /* In device memory. The words that are polled lie on lines of their own. */
 typedef struct {
-    step_state step;
-    unsigned pad0[32];
     unsigned epoch; /* Counts the steps that ended since the workspace was zeroed. */
     unsigned pad1[32];
     unsigned arrivals;
@@ -68,19 +67,30 @@ typedef struct {
     unsigned samplers; /* Workers that have ended this step's tasks, in a step that samples. */
     unsigned pad3[32];
     unsigned long long tallies[2][MAX_WORKERS][2];
-    int drawn[STEP_ROWS];
+    int drawn[MOST_STEP_OUTPUTS];
     unsigned fault;
     int stuck[MAX_WORKERS];      /* After a fault: one past the record that each worker was at. */
     unsigned passed[MOST_RANKS]; /* The barriers that each rank has reached. It writes them here. */
+    unsigned pad4[19];
+    step_state step; /* Last, since its size is the bucket's. */
 } control_block;
 
-/* In pinned host memory. */
+/* In pinned host memory. It is followed by the tokens, and then by the token_scores. Each is
+ * [MAILBOX_STEPS, the bucket's outputs], by the steps that are left after that one. */
 typedef struct {
-    int tokens[MAILBOX_STEPS][STEP_ROWS]; /* By the steps left after that one. */
-    token_scores scores[MAILBOX_STEPS][STEP_ROWS];
     int stop; /* From the host. */
     int fault;
+    int pad[30];
 } mailbox;
+
+STEP_FUNCTION int *mailbox_tokens(mailbox *m, int outputs, int steps_left) {
+    return (int *)(m + 1) + (long long)steps_left * outputs;
+}
+
+STEP_FUNCTION token_scores *mailbox_scores(mailbox *m, int outputs, int steps_left) {
+    return (token_scores *)mailbox_tokens(m, outputs, MAILBOX_STEPS) +
+           (long long)steps_left * outputs;
+}
 
 /* One worker's records in one launch. */
 typedef struct {
@@ -131,7 +141,7 @@ typedef struct {
     int *fault; /* As in call_head. */
     long long patience_cycles;
     int kernel, is_alone; /* Its number, and whether its call has no other launch. */
-    int rows;             /* Of a prefill chunk: those in use. */
+    int rows;             /* Of a prefill step: those in use. */
 } tiles_head;
 
 #endif

@@ -6,7 +6,7 @@ extern "C" __global__ void encode(matrix_slice s) {
     }
 }
 
-// A warp takes a qblock. Only its stores wait for the launch before, which may still read the rows.
+// A warp takes a qblock.
 template <class QBlock> FN void expand_qblock(const matrix_slice &s, u32 index) {
     const u32 across = (u32)slice_qblocks_a_tile(&s);
     const i64 row = (i64)(index / across) * QBLOCK_ROWS + lane_id() / 4;
@@ -20,7 +20,6 @@ template <class QBlock> FN void expand_qblock(const matrix_slice &s, u32 index) 
         exchange_in_quad(pairs);
         v = make_uint4(pairs[0], pairs[1], pairs[2], pairs[3]);
     }
-    wait_for_last_launch();
     uint4 *to = (uint4 *)((bf16 *)s.plain + row * s.pitch + index % across * QBLOCK_COLUMNS);
 #pragma unroll
     for (int j = 0; j < 4 && row < s.rows; j++) {

@@ -8,34 +8,49 @@ enum {
     WATCHDOG_NAP_NS = 400,
     NAPS_BETWEEN_CHECKS = 64,
     STEP_WORDS = sizeof(step_state) / sizeof(int),
+    OUTPUTS_A_LANE = (STEP_OUTPUTS + 31) / 32,
 };
 
 FN control_block *control_of(const launch_args &launch, int rank) {
     return RANKS > 1 ? launch.controls[rank] : launch.control;
 }
 
+// A lane has every 32nd output. Its loads come first, so that they overlap.
 FN void publish_step(const launch_args &launch, u32 epoch) {
     step_state *step = &shared().step;
-    const int row = lane_id();
+    const int lane = lane_id();
     const bool failed = *(volatile u32 *)&launch.control->fault;
     const int steps_left = step->steps_left - 1;
-    int token = STEP_IDLE, goes_on = 0;
-    const u32 sampled = sampled_rows(launch);
-    if (sampled && row == 0 && !failed) {
-        sampler_count(&launch.sampler, step, launch.control->drawn);
-        launch.control->samplers = 0;
+    if (sampled_outputs(launch) && !failed) {
+#pragma unroll 1
+        for (int output = lane; output < STEP_OUTPUTS; output += 32) {
+            sampler_count(&launch.sampler, step, output, launch.control->drawn);
+        }
+        if (lane == 0) {
+            launch.control->samplers = 0;
+        }
     }
     __syncwarp();
-    if (row < STEP_ROWS && launch.next_tokens) {
-        if (step->remaining[row]) {
-            const int best = load_state(launch.next_tokens, row);
-            token = sampler_vet(&launch.sampler, row, best,
-                                sampled >> row & 1 ? load_state(launch.control->drawn, row) : best);
+    int tokens[OUTPUTS_A_LANE], goes_on = 0;
+#pragma unroll
+    for (int i = 0; i < OUTPUTS_A_LANE; i++) {
+        const int output = i * 32 + lane;
+        tokens[i] = STEP_IDLE;
+        if (output < STEP_OUTPUTS && launch.next_tokens && step->remaining[output]) {
+            const int best = load_state(launch.next_tokens, output);
+            const bool sampled = launch.sampler.logits && step->source[output] != STEP_ARGMAX;
+            tokens[i] = sampler_vet(&launch.sampler, output, best,
+                                    sampled ? load_state(launch.control->drawn, output) : best);
         }
-        goes_on = step_advance(step, row, token);
+    }
+#pragma unroll
+    for (int i = 0; i < OUTPUTS_A_LANE; i++) {
+        if (i * 32 + lane < STEP_OUTPUTS && launch.next_tokens) {
+            goes_on |= step_advance(step, i * 32 + lane, tokens[i]);
+        }
     }
     const bool stops = !__any_sync(ALL_LANES, goes_on) || shared().host_wants_stop || failed;
-    if (row == 0) {
+    if (lane == 0) {
         step->steps_left = stops ? 0 : steps_left;
     }
     __syncwarp();
@@ -46,19 +61,23 @@ FN void publish_step(const launch_args &launch, u32 epoch) {
         }
     }
     __syncwarp();
-    if (RANKS > 1 ? row < RANKS : row == 0) {
-        publish(&control_of(launch, row)->epoch, epoch + 1);
+    if (RANKS > 1 ? lane < RANKS : lane == 0) {
+        publish(&control_of(launch, lane)->epoch, epoch + 1);
     }
     // After the release, which would otherwise wait for the trip to the host.
-    __syncwarp();
-    if (row < STEP_ROWS && !__any_sync(0xffff, failed)) {
-        *(volatile int *)&launch.host->tokens[steps_left][row] = token;
+    const bool posts = !__any_sync(ALL_LANES, failed);
+    volatile int *posted = mailbox_tokens(launch.host, STEP_OUTPUTS, steps_left);
+#pragma unroll
+    for (int i = 0; i < OUTPUTS_A_LANE; i++) {
+        if (posts && i * 32 + lane < STEP_OUTPUTS) {
+            posted[i * 32 + lane] = tokens[i];
+        }
     }
 }
 
 FN void run_barrier(Consumer &w, const launch_args &launch, int code, int ordinal, u32 epoch) {
-    if (const u32 rows = code == CODE_FENCE ? 0 : sampled_rows(launch)) {
-        run_sampler(launch, rows);
+    if (const int count = code == CODE_FENCE ? 0 : sampled_outputs(launch)) {
+        run_sampler(launch, count);
     }
     if (warp_id() != 0) {
         return;

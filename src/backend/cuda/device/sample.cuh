@@ -1,5 +1,6 @@
-// Runs the sampler after a step's last task. The workers divide into a group for each row that
-// samples, and the workers of a group exchange their tallies as tagged words.
+// Runs the sampler after a step's last task. The workers divide into a group for each output that
+// samples, or take the outputs in turn if those are more. The workers of a group exchange their
+// tallies as tagged words.
 enum { TALLY_TAGS = (1 << (64 - SAMPLER_TALLY_BITS)) - 1 };
 
 FN void join_warp(sampler_tally &tally) {
@@ -47,12 +48,41 @@ STEP_FUNCTION sampler_tally sampler_join(sampler_group *group, sampler_tally tal
                : tally;
 }
 
-FN u32 sampled_rows(const launch_args &launch) {
-    return __ballot_sync(ALL_LANES, launch.sampler.logits && lane_id() < STEP_ROWS &&
-                                        shared().step.source[lane_id()] != STEP_ARGMAX);
+// Every pass reads the mask, so the group first copies it from the host's memory.
+STEP_FUNCTION const unsigned *sampler_mask(const sampler_memory *m, int request, int position,
+                                           sampler_group *group) {
+    const int words = m->mask_words - 1;
+    const volatile u32 *posted = m->posted_masks + request * m->mask_words;
+    u32 *copy = m->masks + request * m->mask_words;
+    const bool missing = group->first < words && posted[words] != (u32)position;
+    __threadfence_system();
+#pragma unroll 4
+    for (int word = group->first; word < words; word += group->stride) {
+        copy[word] = posted[word];
+    }
+    __threadfence();
+    const bool any_missing = sampler_join(group, {missing, 0}).sum != 0;
+    __threadfence();
+    return any_missing ? nullptr : copy;
 }
 
-FN void run_sampler(const launch_args &launch, u32 rows) {
+// A bit for each of the 32 outputs from `first` on that goes through the sampler.
+FN u32 sampled_among(const launch_args &launch, int first) {
+    const int output = first + lane_id();
+    return __ballot_sync(ALL_LANES, launch.sampler.logits && output < STEP_OUTPUTS &&
+                                        shared().step.source[output] != STEP_ARGMAX);
+}
+
+FN int sampled_outputs(const launch_args &launch) {
+    int count = 0;
+#pragma unroll
+    for (int first = 0; first < STEP_OUTPUTS; first += 32) {
+        count += __popc(sampled_among(launch, first));
+    }
+    return count;
+}
+
+FN void run_sampler(const launch_args &launch, int count) {
     control_block *control = launch.control;
     if (thread_id() == 0) {
         for (int i = 0; i < 4; i++) {
@@ -62,7 +92,7 @@ FN void run_sampler(const launch_args &launch, u32 rows) {
         wait_for_count(&control->samplers, gridDim.x);
     }
     consumers_barrier();
-    const int groups = min(__popc(rows), gridDim.x), workers = gridDim.x / groups;
+    const int groups = min(count, (int)gridDim.x), workers = gridDim.x / groups;
     const int own = blockIdx.x / workers, worker = blockIdx.x % workers;
     sampler_group group = {worker * CONSUMERS + (int)thread_id(),
                            workers * CONSUMERS,
@@ -70,14 +100,19 @@ FN void run_sampler(const launch_args &launch, u32 rows) {
                            workers,
                            0,
                            control};
+    token_scores *scores = mailbox_scores(launch.host, STEP_OUTPUTS, shared().step.steps_left - 1);
 #pragma unroll 1
-    for (int turn = 0; rows; turn++, rows &= rows - 1) {
-        const int row = __ffs(rows) - 1;
-        if (turn % groups == own) {
-            const int token = sampler_run(&launch.sampler, &shared().step, row, &group,
-                                          &launch.host->scores[shared().step.steps_left - 1][row]);
+    for (int first = 0, turn = 0; first < STEP_OUTPUTS; first += 32) {
+#pragma unroll 1
+        for (u32 left = sampled_among(launch, first); left; left &= left - 1) {
+            const int output = first + __ffs(left) - 1;
+            if (turn++ % groups != own) {
+                continue;
+            }
+            const int token =
+                sampler_run(&launch.sampler, &shared().step, output, &group, scores + output);
             if (group.first == 0) {
-                control->drawn[row] = token;
+                control->drawn[output] = token;
                 __threadfence_system();
             }
         }

@@ -7,7 +7,6 @@
 #include "backend/cuda/runtime/call.h"
 #include "backend/cuda/runtime/libraries/nvrtc.h"
 #include "backend/cuda/runtime/link.h"
-#include "backend/cuda/runtime/prefill.h"
 #include "backend/cuda/runtime/program.h"
 #include "backend/cuda/runtime/tools.h"
 #include "backend/cuda/runtime/upload.h"
@@ -25,6 +24,9 @@ static void close_backend(backend *b) {
         link_close(gpu);
         if (gpu->tools) {
             gpu->cu->module_unload(gpu->tools);
+        }
+        if (gpu->patcher) {
+            gpu->cu->module_unload(gpu->patcher);
         }
         if (gpu->stream) {
             gpu->cu->stream_free(gpu->stream);
@@ -79,6 +81,23 @@ static fata_status allocate(backend *b, int64_t bytes, void **out, fata_error *e
     return FATA_OK;
 }
 
+static fata_status allocate_mapped(backend *b, int64_t bytes, void **out, fata_error *err) {
+    const cuda_backend *gpu = (cuda_backend *)b;
+    TRY(cuda_enter(gpu, err));
+    TRY(driver_check(gpu->cu->host_allocate(out, (size_t)bytes, CU_HOST_MAPPED | CU_HOST_PORTABLE),
+                     "pin host memory", err));
+    memset(*out, 0, (size_t)bytes);
+    return FATA_OK;
+}
+
+static void release_mapped(backend *b, void *memory) {
+    const cuda_backend *gpu = (cuda_backend *)b;
+    if (memory) {
+        cuda_enter(gpu, NULL);
+        gpu->cu->host_release(memory);
+    }
+}
+
 static fata_status download(backend *b, void *to, const void *from, int64_t bytes,
                             fata_error *err) {
     const cuda_backend *gpu = (cuda_backend *)b;
@@ -89,18 +108,13 @@ static fata_status download(backend *b, void *to, const void *from, int64_t byte
 
 static fata_status load_program(backend *b, const plan *p, void *const *addresses,
                                 const program_options *options, program **out, fata_error *err) {
-    if (p->mugraph->launch.prefill_rows) {
-        return cuda_prefill_load(b, p, out, err);
-    }
     return p->mugraph->launch.called ? cuda_call_load(b, p, out, err)
                                      : cuda_program_load(b, p, addresses, options, out, err);
 }
 
 static void unload_program(program *p) {
     const launch_shape *launch = &((cuda_kernel *)p)->plan->mugraph->launch;
-    (launch->prefill_rows ? cuda_prefill_unload
-     : launch->called     ? cuda_call_unload
-                          : cuda_program_unload)(p);
+    (launch->called ? cuda_call_unload : cuda_program_unload)(p);
 }
 
 static const backend_calls calls = {
@@ -110,6 +124,9 @@ static const backend_calls calls = {
     .release = release,
     .upload = cuda_upload,
     .download = download,
+    .patch = cuda_patch,
+    .allocate_mapped = allocate_mapped,
+    .release_mapped = release_mapped,
     .randomize = cuda_randomize,
     .encode = cuda_encode,
     .expand = cuda_expand,
@@ -120,7 +137,6 @@ static const backend_calls calls = {
     .run = cuda_program_run,
     .task_times = cuda_program_task_times,
     .call = cuda_call,
-    .call_rows = cuda_prefill_call,
     .wait = cuda_call_wait,
     .time_calls = cuda_call_time,
 };

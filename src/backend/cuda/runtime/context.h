@@ -14,6 +14,7 @@ typedef struct {
     bool integrated; /* As in gpu_facts. */
     void *context, *stream;
     void *tools;   /* The module of tools.c, once it is needed. */
+    void *patcher; /* That of cuda_patch, likewise. Every model needs it, so it is tiny. */
     char *staging; /* Of upload.c, likewise. */
     pool *stagers;
     void *nccl;  /* Where ranks are processes: NCCL's communicator, if it has started. */

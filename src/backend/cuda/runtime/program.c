@@ -21,12 +21,13 @@ static fata_status place_shared(cuda_program *p, fata_error *err) {
     cuda_backend *gpu = p->kernel.gpu;
     launch_args *args = &p->args;
     int64_t bytes = p->kernel.plan->workspace_bytes;
+    int64_t control_bytes = CONTROL_HEAD_BYTES + step_words(p->shape) * (int64_t)sizeof(int);
     if (!is_exported(p)) {
         TRY(place(&gpu->base, NULL, bytes, &args->workspace, err));
-        return place(&gpu->base, NULL, sizeof(control_block), &args->control, err);
+        return place(&gpu->base, NULL, control_bytes, &args->control, err);
     }
     TRY(link_allocate(gpu, bytes, (void **)args->workspaces, err));
-    TRY(link_allocate(gpu, sizeof(control_block), (void **)args->controls, err));
+    TRY(link_allocate(gpu, control_bytes, (void **)args->controls, err));
     args->workspace = args->workspaces[args->rank];
     args->control = args->controls[args->rank];
     return FATA_OK;
@@ -43,12 +44,10 @@ static fata_status place_all(cuda_program *p, bool profile, fata_error *err) {
     TRY(place_shared(p, err));
     TRY(program_begin_counts(p, err));
     TRY(place(b, NULL, profile ? count * (int64_t)sizeof(task_clock) : 0, &args->clocks, err));
-    return p->rank_count
-               ? driver_check(p->kernel.gpu->cu->host_allocate((void **)&args->host,
-                                                               sizeof(mailbox),
-                                                               CU_HOST_MAPPED | CU_HOST_PORTABLE),
-                              "pin host memory", err)
-               : FATA_OK;
+    int64_t posts = (int64_t)MAILBOX_STEPS * p->shape.outputs;
+    int64_t bytes =
+        (int64_t)sizeof(mailbox) + posts * (int64_t)(sizeof(int) + sizeof(token_scores));
+    return p->rank_count ? b->calls->allocate_mapped(b, bytes, (void **)&args->host, err) : FATA_OK;
 }
 
 /* Only rank 0 chooses tokens. */
@@ -60,6 +59,8 @@ static fata_status load_rank(cuda_program *p, int rank, void *const *addresses,
     TRY(cuda_kernel_load(&p->kernel, options->profile, err));
     p->records =
         records_build(p->kernel.plan, rank, addresses, p->kernel.record_words, by_stage, &p->arena);
+    p->shape = step_shape_of(p->kernel.plan->mugraph);
+    p->packed = ARENA_NEW(&p->arena, int, step_words(p->shape));
     p->has_tokens = options->next_tokens >= 0;
     p->args = (launch_args){
         .next_tokens = p->has_tokens && rank == 0 ? addresses[options->next_tokens] : NULL,
@@ -125,9 +126,7 @@ static void unload_rank(cuda_program *p) {
         b->calls->release(b, p->args.workspace);
         b->calls->release(b, p->args.control);
     }
-    if (p->args.host && p->rank_count) {
-        gpu->cu->host_release(p->args.host);
-    }
+    b->calls->release_mapped(b, p->rank_count ? p->args.host : NULL);
     if (p->graph) {
         gpu->cu->instance_free(p->graph);
     }

@@ -7,6 +7,7 @@
 #include "base/util.h"
 
 static_assert((int)MAILBOX_STEPS == (int)MAX_RUN_STEPS, "the mailbox holds one run");
+static_assert(CONTROL_HEAD_BYTES % LINE_BYTES == 0, "the descriptor has lines of its own");
 
 enum {
     /* Without the megakernel, steps are queued this far ahead so that the GPU never idles. */
@@ -23,11 +24,11 @@ fata_status program_begin_counts(const cuda_program *p, fata_error *err) {
         control.passed[rank] = control.epoch * (unsigned)p->args.barriers;
     }
     control.arrivals = control.passed[0] * (unsigned)program_workers(p);
-    return b->calls->upload(b, p->args.control, &control, sizeof control, err);
+    return b->calls->upload(b, p->args.control, &control, CONTROL_HEAD_BYTES, err);
 }
 
 /* A cooperative launch fails where the blocks could not all run at once, and so cannot hang.
- * Samplers wait for each other too, under the test for `logits` in sampled_rows. */
+ * Samplers wait for each other too, under the test for `logits` in sampled_among. */
 int program_launch(void *user, int which) {
     const cuda_program *p = user;
     launch_args args = p->args;
@@ -66,8 +67,9 @@ static int query_ranks(const cuda_program *first) {
     return result;
 }
 
-static int send_step(const cuda_program *p, const void *state) {
-    return p->kernel.gpu->cu->upload(p->args.control, state, sizeof(step_state),
+static int send_step(const cuda_program *p, const void *packed) {
+    return p->kernel.gpu->cu->upload(&p->args.control->step, packed,
+                                     (size_t)step_words(p->shape) * sizeof(int),
                                      p->kernel.gpu->stream);
 }
 
@@ -97,7 +99,7 @@ static fata_status explain_fault(const cuda_program *first, fata_error *err) {
         const cuda_program *p = first->ranks[rank];
         backend *b = &p->kernel.gpu->base;
         control_block control;
-        TRY(b->calls->download(b, &control, p->args.control, sizeof control, err));
+        TRY(b->calls->download(b, &control, p->args.control, CONTROL_HEAD_BYTES, err));
         for (int w = 0; w < program_workers(p); w++) {
             int task_id = control.stuck[w] ? p->records.task_of[control.stuck[w] - 1] : NOT_A_TASK;
             earliest = task_id == NOT_A_TASK ? earliest : MIN(earliest, task_id);
@@ -119,15 +121,21 @@ typedef struct {
     bool stops;
 } run;
 
+/* The first output marks the end of a step that uses none. */
+static int awaited_tokens(const step_state *state) {
+    return MAX(state->outputs, 1);
+}
+
 static bool take_step(const cuda_program *p, run *r) {
-    int tokens[STEP_ROWS];
+    int tokens[MOST_STEP_OUTPUTS];
     if (r->state->steps_left == 0) {
         return false;
     }
-    const volatile int *posted = p->args.host->tokens[r->state->steps_left - 1];
-    for (int row = 0; row < STEP_ROWS; row++) {
-        tokens[row] = posted[row];
-        if (tokens[row] == MAILBOX_PENDING) {
+    const volatile int *posted =
+        mailbox_tokens(p->args.host, p->shape.outputs, r->state->steps_left - 1);
+    for (int output = 0; output < awaited_tokens(r->state); output++) {
+        tokens[output] = posted[output];
+        if (tokens[output] == MAILBOX_PENDING) {
             return false;
         }
     }
@@ -135,11 +143,12 @@ static bool take_step(const cuda_program *p, run *r) {
     r->state->steps_left--;
     r->ahead--;
     bool goes_on = false;
-    for (int row = 0; row < STEP_ROWS && p->has_tokens; row++) {
-        goes_on |= step_advance(r->state, row, tokens[row]);
+    for (int output = 0; output < r->state->outputs && p->has_tokens; output++) {
+        goes_on |= step_advance(r->state, output, tokens[output]);
     }
     if (p->has_tokens && r->on_step &&
-        !r->on_step(r->user, tokens, p->args.host->scores[r->state->steps_left])) {
+        !r->on_step(r->user, tokens,
+                    mailbox_scores(p->args.host, p->shape.outputs, r->state->steps_left))) {
         *(volatile int *)&p->args.host->stop = 1;
         goes_on = false;
     }
@@ -177,8 +186,9 @@ static fata_status follow(const cuda_program *p, run *r, fata_error *err) {
 
 /* A rank in another process learns how many steps ran only after the run has ended. */
 static fata_status follow_rank_0(const cuda_program *p, run *r, int steps, fata_error *err) {
-    TRY(peers_broadcast(&p->kernel.gpu->base.processes, 0, p->args.host->tokens,
-                        steps * (int64_t)sizeof *p->args.host->tokens, err));
+    TRY(peers_broadcast(&p->kernel.gpu->base.processes, 0,
+                        mailbox_tokens(p->args.host, p->shape.outputs, 0),
+                        (int64_t)sizeof(int) * steps * p->shape.outputs, err));
     while (take_step(p, r)) {
     }
     return FATA_OK;
@@ -191,9 +201,9 @@ static fata_status run_apart(cuda_program *p, run *r, fata_error *err) {
     cuda_backend *gpu = p->kernel.gpu;
     mailbox *host = p->args.host;
     for (bool goes_on = true; goes_on && r->state->steps_left > 0; r->state->steps_left--) {
-        step_state one = *r->state;
-        one.steps_left = 1;
-        TRY(driver_check(send_step(p, &one), doing, err));
+        step_pack(r->state, p->shape, p->packed);
+        p->packed[offsetof(step_state, steps_left) / sizeof(int)] = 1;
+        TRY(driver_check(send_step(p, p->packed), doing, err));
         for (int stage = 0; stage < p->records.launches; stage++) {
             TRY(driver_check(program_launch(p, stage), doing, err));
             TRY(link_exchange(gpu, &p->traffic[stage].messages, err));
@@ -205,8 +215,9 @@ static fata_status run_apart(cuda_program *p, run *r, fata_error *err) {
         if (!p->has_tokens) {
             break;
         }
-        TRY(backend_end_step(&gpu->base, r->state, host->tokens[0], host->scores[0], r->on_step,
-                             r->user, &goes_on, err));
+        TRY(backend_end_step(&gpu->base, r->state, mailbox_tokens(host, p->shape.outputs, 0),
+                             mailbox_scores(host, p->shape.outputs, 0), r->on_step, r->user,
+                             &goes_on, err));
     }
     p->failed = false;
     return FATA_OK;
@@ -232,11 +243,12 @@ fata_status cuda_program_run(program *opaque, step_state *state, step_fn on_step
     }
     int steps = state->steps_left;
     for (int step = 0; step < steps; step++) {
-        for (int row = 0; row < STEP_ROWS; row++) {
-            host->tokens[step][row] = MAILBOX_PENDING;
+        for (int output = 0; output < awaited_tokens(state); output++) {
+            mailbox_tokens(host, p->shape.outputs, step)[output] = MAILBOX_PENDING;
         }
     }
-    TRY(each_rank(p, send_step, state, "start a step", err));
+    step_pack(state, p->shape, p->packed);
+    TRY(each_rank(p, send_step, p->packed, "start a step", err));
     if (!p->graph) {
         TRY(each_rank(p, start, NULL, "launch the kernel", err));
     }

@@ -17,6 +17,8 @@ typedef struct cuda_program {
     void *graph;            /* Of one step, a launch a stage; or NULL. */
     stage_traffic *traffic; /* Of ranks that are apart; or NULL. */
     launch_args args;
+    step_shape shape;
+    int *packed; /* The descriptor, as the kernel has it. */
     bool unloads_together;
     bool has_tokens; /* On any rank. */
     bool failed;     /* The last run failed. Its kernel may still be queued. */
@@ -25,6 +27,9 @@ typedef struct cuda_program {
 static inline int program_workers(const cuda_program *p) {
     return plan_rank_workers(p->kernel.plan);
 }
+
+/* The control block ends in the bucket's own descriptor. */
+enum { CONTROL_HEAD_BYTES = offsetof(control_block, step) };
 
 /* Sets the control block as it is before the first step. */
 fata_status program_begin_counts(const cuda_program *p, fata_error *err);

@@ -1,9 +1,7 @@
 /* What `fata doctor` says of CUDA. */
 #include "backend/cuda/codegen/target.h"
 #include "backend/cuda/cuda.h"
-#include "backend/cuda/runtime/libraries/cublaslt.h"
 #include "backend/cuda/runtime/libraries/driver.h"
-#include "backend/cuda/runtime/libraries/loader.h"
 #include "backend/cuda/runtime/libraries/nccl.h"
 #include "backend/cuda/runtime/libraries/nvrtc.h"
 
@@ -45,8 +43,6 @@ void cuda_report(strbuf *out) {
     } else {
         strbuf_puts(out, err.message);
     }
-    strbuf_printf(out, "\ncuBLAS: %s\n",
-                  gemm_path() ? gemm_path() : "not found, so prefill is slow; " CUDA_LIBRARY_FIX);
-    strbuf_printf(out, "NCCL: %s\n",
+    strbuf_printf(out, "\nNCCL: %s\n",
                   nccl_find() ? nccl_find() : "not found; only ranks under mpirun would use it");
 }

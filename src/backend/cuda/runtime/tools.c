@@ -11,6 +11,7 @@ enum {
     READ_BYTES_A_BLOCK = TOOL_THREADS * 64,
     READ_RUNS = 7,
     CODING_THREADS = 128,
+    PATCH_THREADS = 128,
 };
 
 /* Large enough that neither L2 nor the launch shows in the time. */
@@ -23,17 +24,35 @@ typedef struct {
     void *function;
 } tool;
 
-static fata_status find_tool(cuda_backend *gpu, const char *name, tool *t, fata_error *err) {
+static fata_status find_kernel(cuda_backend *gpu, void **module, void (*write_source)(strbuf *),
+                               const char *name, void **function, fata_error *err) {
     TRY(cuda_enter(gpu, err));
-    if (!gpu->tools) {
+    if (!*module) {
         strbuf source = {0};
-        cuda_emit_tools(&source);
-        fata_status status = cuda_load_module(gpu, source.text, &gpu->tools, err);
+        write_source(&source);
+        fata_status status = cuda_load_module(gpu, source.text, module, err);
         strbuf_free(&source);
         TRY(status);
     }
-    return driver_check(gpu->cu->function_get(&t->function, gpu->tools, name), "find a kernel",
-                        err);
+    return driver_check(gpu->cu->function_get(function, *module, name), "find a kernel", err);
+}
+
+static fata_status find_tool(cuda_backend *gpu, const char *name, tool *t, fata_error *err) {
+    return find_kernel(gpu, &gpu->tools, cuda_emit_tools, name, &t->function, err);
+}
+
+static void emit_patcher(strbuf *source) {
+    emit_device_file(source, "patch.h");
+    emit_device_file(source, "patch.cuh");
+}
+
+fata_status cuda_patch(backend *b, const patch_list *list, fata_error *err) {
+    cuda_backend *gpu = (cuda_backend *)b;
+    void *function;
+    TRY(find_kernel(gpu, &gpu->patcher, emit_patcher, "apply_patches", &function, err));
+    return driver_check(gpu->cu->launch(function, (unsigned)list->count, 1, 1, PATCH_THREADS, 1, 1,
+                                        0, gpu->stream, (void *[]){(void *)list}, NULL),
+                        "write to the GPU", err);
 }
 
 static int launch_tool(void *user, int ordinal) {
@@ -78,32 +97,23 @@ done:
 }
 
 static fata_status queue_coding(cuda_backend *gpu, const char *name, const matrix_slice *slice,
-                                int threads_a_qblock, bool early, fata_error *err) {
+                                int threads_a_qblock, fata_error *err) {
     tool t = {0};
     TRY(find_tool(gpu, name, &t, err));
-    launch_config config = {
-        {(unsigned)ceil_div(slice_qblocks(slice) * threads_a_qblock, CODING_THREADS), 1, 1},
-        {CODING_THREADS, 1, 1},
-        0,
-        gpu->stream,
-        &(launch_attribute){CU_LAUNCH_EARLY, .value = {1}},
-        early && gpu->device.arch >= FIRST_EARLY_LAUNCH_ARCH};
-    return driver_check(gpu->cu->launch_with(&config, t.function, (void *[]){(void *)slice}, NULL),
+    unsigned blocks = (unsigned)ceil_div(slice_qblocks(slice) * threads_a_qblock, CODING_THREADS);
+    return driver_check(gpu->cu->launch(t.function, blocks, 1, 1, CODING_THREADS, 1, 1, 0,
+                                        gpu->stream, (void *[]){(void *)slice}, NULL),
                         "launch a kernel", err);
 }
 
 fata_status cuda_encode(backend *b, const matrix_slice *slice, fata_error *err) {
     cuda_backend *gpu = (cuda_backend *)b;
-    TRY(queue_coding(gpu, "encode", slice, 1, false, err));
+    TRY(queue_coding(gpu, "encode", slice, 1, err));
     return cuda_finish(gpu, 0, "encode weights", err);
-}
-
-fata_status cuda_queue_expand(cuda_backend *gpu, const matrix_slice *slice, fata_error *err) {
-    return queue_coding(gpu, "expand", slice, 32, true, err);
 }
 
 fata_status cuda_expand(backend *b, const matrix_slice *slice, fata_error *err) {
     cuda_backend *gpu = (cuda_backend *)b;
-    TRY(cuda_queue_expand(gpu, slice, err));
+    TRY(queue_coding(gpu, "expand", slice, 32, err));
     return cuda_finish(gpu, 0, "expand weights", err);
 }

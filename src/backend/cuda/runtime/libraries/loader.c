@@ -60,10 +60,6 @@ void *library_open_next(const char *name, int newest_major, int *place) {
     return search(name, MIN(newest_major, NEWEST_MAJOR), OLDEST_MAJOR, place);
 }
 
-void *library_open(const char *name, int newest_major) {
-    return library_open_next(name, newest_major, &(int){0});
-}
-
 void *library_open_version(const char *name, int major) {
     return search(name, major, major, &(int){0});
 }

@@ -11,9 +11,8 @@
 
 /* Opens lib<name>.so.<major> of CUDA 13 or 12, and none newer than `newest_major`. It looks in
  * FATA_CUDA_LIB, on the loader's path, in a toolkit, in Fata's cache, and last in the folders of
- * FATA_CUDA_WHEELS, which the Python package sets. NULL if there is none. */
-void *library_open(const char *name, int newest_major);
-/* The same, but it goes on from `*place`, which starts as 0. So calls give each copy in turn. */
+ * FATA_CUDA_WHEELS, which the Python package sets. It goes on from `*place`, which starts as 0, so
+ * calls give each copy in turn, and then NULL. */
 void *library_open_next(const char *name, int newest_major, int *place);
 /* In the same places, a library whose version is not CUDA's. */
 void *library_open_version(const char *name, int major);
