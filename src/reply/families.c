@@ -6,45 +6,62 @@
 #define NAME "(?<name>[^\\s<>\\[{(\"`][^\\n<>\\[{(\"`]{0,127})"
 #define CALL_OBJECT "(?=\\{\\s*\"(?:name|type|id|arguments|parameters)\")"
 
+/* A reply that begins with a spelled <think> can mean nothing else. */
 const region_spec think_region = {
-    HOLDS_REASONING, .patterns = {"<think>", "</think>"}, .leads = true,
-    /* A reply that begins with a spelled <think> can mean nothing else. */
-    .may_be_spelled = true};
+    HOLDS_REASONING, .open = "<think>", .close = "</think>", .leads = true, .may_be_spelled = true,
+};
 
 static const region_spec hermes = {
-    HOLDS_OBJECT, .patterns = {"<tool_call>", "</tool_call>", "(?<=\\})\\s*,?\\s*" CALL_OBJECT}};
+    HOLDS_OBJECT,
+    .open = "<tool_call>",
+    .next = "(?<=\\})\\s*,?\\s*" CALL_OBJECT,
+    .close = "</tool_call>",
+};
 
 static const region_spec llama = {
     HOLDS_OBJECT,
-    .patterns =
-        {"(?:<\\|python_tag\\|>\\s*)?" CALL_OBJECT, [NEXT] =
-                                                        "(?:(?<=\\})\\s*,?|\\s*;)\\s*" CALL_OBJECT},
-    .leads = true};
+    .open = "(?:<\\|python_tag\\|>\\s*)?" CALL_OBJECT,
+    .next = "(?:(?<=\\})\\s*,?|\\s*;)\\s*" CALL_OBJECT,
+    .leads = true,
+};
 
 /* Only one line end belongs to each tag, so that a value keeps its indentation. */
 static const region_spec qwen_xml = {
     HOLDS_TAGS,
-    .patterns = {"<tool_call>\\s*<function=" NAME ">",
-                 "</tool_call>", [NEXT] = "(?<=</function>)\\s*<function=" NAME ">",
-                 [KEY] = "<parameter=(?<key>[^>\\n]{1,256})>\\n?",
-                 [VALUE_END] =
-                     "\\n?</parameter>(?=\\s*(?:<parameter=|</function>|</tool_call>|\\z))",
-                 [END] = "</function>|(?=</tool_call>)", [STRAY] = "</function>\\s*</tool_call>"}};
+    .open = "<tool_call>\\s*<function=" NAME ">",
+    .key = "<parameter=(?<key>[^>\\n]{1,256})>\\n?",
+    .value_end = "\\n?</parameter>(?=\\s*(?:<parameter=|</function>|</tool_call>|\\z))",
+    .stray = "</function>\\s*</tool_call>",
+    .end = "</function>|(?=</tool_call>)",
+    .next = "(?<=</function>)\\s*<function=" NAME ">",
+    .close = "</tool_call>",
+};
 
 static const region_spec glm = {
     HOLDS_TAGS,
-    .patterns = {
-        "<tool_call>\\s*" NAME, [KEY] = "<arg_key>(?<key>[^<]{1,256})</arg_key>\\s*<arg_value>",
-        [VALUE_END] = "</arg_value>", [END] = "</tool_call>", [STRAY] = "</tool_call>"}};
+    .open = "<tool_call>\\s*" NAME,
+    .key = "<arg_key>(?<key>[^<]{1,256})</arg_key>\\s*<arg_value>",
+    .value_end = "</arg_value>",
+    .stray = "</tool_call>",
+    .end = "</tool_call>",
+};
 
 static const region_spec mistral_think = {
-    HOLDS_REASONING, .patterns = {"\\[THINK\\]", "\\[/THINK\\]"}, .leads = true};
+    HOLDS_REASONING,
+    .open = "\\[THINK\\]",
+    .close = "\\[/THINK\\]",
+    .leads = true,
+};
 static const region_spec mistral_list = {
-    HOLDS_OBJECT, .patterns = {"\\[TOOL_CALLS\\]\\s*\\[?\\s*(?=\\{)",
-                               "(?<=\\})\\s*\\](?!\\s*[,}\\]])", ",\\s*" CALL_OBJECT}};
+    HOLDS_OBJECT,
+    .open = "\\[TOOL_CALLS\\]\\s*\\[?\\s*(?=\\{)",
+    .next = ",\\s*" CALL_OBJECT,
+    .close = "(?<=\\})\\s*\\](?!\\s*[,}\\]])",
+};
 static const region_spec mistral = {
     HOLDS_ARGUMENTS,
-    .patterns = {"\\[TOOL_CALLS\\]\\s*" NAME "(?:\\[CALL_ID\\]\\w*)?(?:\\[ARGS\\])?"}};
+    .open = "\\[TOOL_CALLS\\]\\s*" NAME "(?:\\[CALL_ID\\]\\w*)?(?:\\[ARGS\\])?",
+};
 
 /* A message's header has its channel and its recipient in either order, and perhaps a type. */
 #define HARMONY_START "(?:<\\|start\\|>assistant\\s*)?"
@@ -52,47 +69,66 @@ static const region_spec mistral = {
     "(?:[^<]{0,24}(?:<\\|channel\\|>|<\\|constrain\\|>)){0,3}[^<]{0,24}<\\|message\\|>"
 static const region_spec harmony_think = {
     HOLDS_REASONING,
-    .patterns = {HARMONY_START "<\\|channel\\|>analysis<\\|message\\|>", "<\\|end\\|>"},
-    .join = "\n"};
+    .open = HARMONY_START "<\\|channel\\|>analysis<\\|message\\|>",
+    .close = "<\\|end\\|>",
+    .join = "\n",
+};
 static const region_spec harmony = {
     HOLDS_ARGUMENTS,
-    .patterns = {
-        HARMONY_START
-        "(?:<\\|channel\\|>\\w+\\s+)?to=(?:functions\\.)?(?<name>[^\\s<]{1,128}+)" HARMONY_REST}};
+    .open = HARMONY_START "(?:<\\|channel\\|>\\w+\\s+)?to=(?:functions\\.)?"
+                          "(?<name>[^\\s<]{1,128}+)" HARMONY_REST,
+};
 static const region_spec harmony_content = {
     HOLDS_CONTENT,
-    .patterns = {[CLOSE] = HARMONY_START "<\\|channel\\|>(?:final|commentary)" HARMONY_REST
-                                         "|<\\|end\\|>|<\\|return\\|>|<\\|call\\|>"},
-    .join = "\n"};
+    .close = HARMONY_START "<\\|channel\\|>(?:final|commentary)" HARMONY_REST
+                           "|<\\|end\\|>|<\\|return\\|>|<\\|call\\|>",
+    .join = "\n",
+};
 
-static const region_spec gemma_think = {HOLDS_REASONING,
-                                        .patterns = {"<\\|channel>thought\\b", "<channel\\|>"}};
+static const region_spec gemma_think = {
+    HOLDS_REASONING,
+    .open = "<\\|channel>thought\\b",
+    .close = "<channel\\|>",
+};
 static const region_spec gemma = {
     HOLDS_ARGUMENTS,
-    .patterns = {"<\\|tool_call>call:" NAME,
-                 "<tool_call\\|>", [QUOTE_OPEN] = "<\\|\"\\|>", [QUOTE_CLOSE] = "<\\|\"\\|>"}};
+    .open = "<\\|tool_call>call:" NAME,
+    .quote_open = "<\\|\"\\|>",
+    .quote_close = "<\\|\"\\|>",
+    .close = "<tool_call\\|>",
+};
 
 /* V3 and R1 write "function" where V3.1 has the name, and a fence around the arguments. */
 #define DEEPSEEK_CALL \
     "<｜tool▁call▁begin｜>(?|function<｜tool▁sep｜>" NAME "\\s*```json|" NAME "<｜tool▁sep｜>)"
 #define DEEPSEEK_END "(?:```\\s*)?<｜tool▁call▁end｜>\\s*"
-static const region_spec deepseek = {HOLDS_ARGUMENTS,
-                                     .patterns = {"<｜tool▁calls▁begin｜>\\s*" DEEPSEEK_CALL,
-                                                  DEEPSEEK_END "(?:<｜tool▁calls▁end｜>)?",
-                                                  "(?:" DEEPSEEK_END ")?" DEEPSEEK_CALL}};
+static const region_spec deepseek = {
+    HOLDS_ARGUMENTS,
+    .open = "<｜tool▁calls▁begin｜>\\s*" DEEPSEEK_CALL,
+    .next = "(?:" DEEPSEEK_END ")?" DEEPSEEK_CALL,
+    .close = DEEPSEEK_END "(?:<｜tool▁calls▁end｜>)?",
+};
 
+/* A mask's free text ends at the token ｜DSML｜, and so may lack the bracket before it. */
 #define DSML_CALL "<｜DSML｜ ?invoke name=\"" NAME "\">"
 static const region_spec dsml = {
     HOLDS_TAGS,
-    .patterns = {
-        "<?｜DSML｜ ?\\w*calls>\\s*" DSML_CALL, "</｜DSML｜ ?\\w*calls>", DSML_CALL,
-        "<｜DSML｜ ?parameter name=\"(?<key>[^\"]{1,256})\"(?: string=\"(?<value>true|false)\")?>",
-        "(?:</)?｜DSML｜ ?parameter>", "</｜DSML｜ ?invoke>", "</｜DSML｜ ?invoke>"}};
+    .open = "<?｜DSML｜ ?\\w*calls>\\s*" DSML_CALL,
+    .key = "<｜DSML｜ ?parameter name=\"(?<key>[^\"]{1,256})\""
+           "(?: string=\"(?<value>true|false)\")?>",
+    .value_end = "(?:</)?｜DSML｜ ?parameter>",
+    .stray = "</｜DSML｜ ?invoke>",
+    .end = "</｜DSML｜ ?invoke>",
+    .next = DSML_CALL,
+    .close = "</｜DSML｜ ?\\w*calls>",
+};
 
 static const region_spec lfm = {
     HOLDS_ARGUMENTS,
-    .patterns = {"<\\|tool_call_start\\|>\\s*\\[?\\s*(?<name>[\\w.-]{0,128})",
-                 "\\]?\\s*<\\|tool_call_end\\|>", ",\\s*(?<name>[\\w.-]{1,128})(?=\\()"}};
+    .open = "<\\|tool_call_start\\|>\\s*\\[?\\s*(?<name>[\\w.-]{0,128})",
+    .next = ",\\s*(?<name>[\\w.-]{1,128})(?=\\()",
+    .close = "\\]?\\s*<\\|tool_call_end\\|>",
+};
 
 #define THINKS .reasoning_begin = "<think>", .reasoning_end = "</think>"
 #define MISTRAL_THINKS .reasoning_begin = "[THINK]", .reasoning_end = "[/THINK]"

@@ -21,7 +21,7 @@ static delimiter *delimiter_of(region *r, delimiter_role role) {
 fata_status layout_add(layout *l, const tokenizer *tokens, const region_spec *spec,
                        fata_error *err) {
     region *r = &l->outside;
-    if (spec->patterns[OPEN]) {
+    if (spec->open) {
         LIST_PUSH(&l->arena, l->regions, (region){0});
         r = &l->regions.at[l->regions.count - 1];
     } else if (r->spec.name_group) {

@@ -39,12 +39,19 @@ typedef enum {
 
 typedef struct {
     region_kind kind;
-    const char *patterns[DELIMITERS]; /* NULL for one that it lacks. */
-    bool leads;                       /* It opens only before any content. */
-    bool may_be_spelled;              /* If OPEN is spelled, CLOSE may be too. */
-    trimming trim;                    /* Of text, or of a call's values: there TRIM_ENDS or none. */
-    const char *join;                 /* Goes between two stretches of its text, or NULL. */
-    const char *name_group;           /* The default is "name". */
+    /* The delimiters' patterns, by role or by name. NULL for one that it lacks. */
+    union {
+        const char *patterns[DELIMITERS];
+        struct {
+            const char *open, *close, *next, *key, *value_end, *end, *stray, *pair;
+            const char *quote_open, *quote_close;
+        };
+    };
+    bool leads;             /* It opens only before any content. */
+    bool may_be_spelled;    /* If OPEN is spelled, CLOSE may be too. */
+    trimming trim;          /* Of text, or of a call's values: there TRIM_ENDS or none. */
+    const char *join;       /* Goes between two stretches of its text, or NULL. */
+    const char *name_group; /* The default is "name". */
     /* In HOLDS_OBJECT. The defaults are "name", and "arguments" or "parameters". */
     const char *name_key, *arguments_key;
     bool skips_text;    /* Other text between tags is no fault. */

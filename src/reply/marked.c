@@ -156,7 +156,8 @@ match delimiter_find(const delimiter *d, marked_text *t, size_t from, int option
             pcre2_match(d->regex, (PCRE2_SPTR)text.at, text.length, from, flags, t->scratch, NULL);
         const size_t *offsets = pcre2_get_ovector_pointer(t->scratch);
         if (count == PCRE2_ERROR_PARTIAL) {
-            return (match){MATCH_PENDING, offsets[0], text.length, .name = {"", 0}, .value = {"", 0}};
+            return (match){MATCH_PENDING, offsets[0], text.length, .name = {"", 0},
+                           .value = {"", 0}};
         }
         /* \K can move a match's start anywhere. */
         if (count <= 0 || offsets[0] < from || offsets[0] > offsets[1]) {

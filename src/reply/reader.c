@@ -183,7 +183,7 @@ static void look_for_opening(reader *r, const region *next, finding *best) {
 }
 
 static finding find_delimiter(reader *r) {
-    finding best = {match_none(&r->text), NULL, OPEN};
+    finding best = {match_none(&r->text), r->inside, CLOSE};
     const layout *l = r->setup->layout;
     r->lead_at = marked_skip_spaces(&r->text, r->lead_at);
     for (int i = 0; i < l->regions.count && r->inside == outside(r); i++) {

@@ -68,8 +68,8 @@ static fata_status read_quotes(arena *a, const json *arguments, region_spec *spe
     if (json_count(pairs) > 1 || (json_count(pairs) == 1 && !(open && close))) {
         return FAIL(err, FATA_UNSUPPORTED, "'string_delims' must be one pair of texts");
     }
-    spec->patterns[QUOTE_OPEN] = open ? pattern_of_literal(a, open) : NULL;
-    spec->patterns[QUOTE_CLOSE] = close ? pattern_of_literal(a, close) : NULL;
+    spec->quote_open = open ? pattern_of_literal(a, open) : NULL;
+    spec->quote_close = close ? pattern_of_literal(a, close) : NULL;
     return FATA_OK;
 }
 
@@ -107,10 +107,10 @@ static fata_status read_transform(arena *a, const json *field, region_spec *spec
                     "from {content} or from keys of it");
     }
     if (is_list) {
-        const char *close = spec->patterns[CLOSE] ? spec->patterns[CLOSE] : "\\z";
-        spec->patterns[OPEN] = arena_printf(a, "(?:%s)\\s*\\[", spec->patterns[OPEN]);
-        spec->patterns[NEXT] = "(?<=\\})\\s*,(?=\\s*\\{)";
-        spec->patterns[CLOSE] = arena_printf(a, "\\]\\s*(?:%s)", close);
+        const char *close = spec->close ? spec->close : "\\z";
+        spec->open = arena_printf(a, "(?:%s)\\s*\\[", spec->open);
+        spec->next = "(?<=\\})\\s*,(?=\\s*\\{)";
+        spec->close = arena_printf(a, "\\]\\s*(?:%s)", close);
     }
     return FATA_OK;
 }
@@ -131,15 +131,15 @@ static void read_tag_pattern(arena *a, const char *pattern, region_spec *spec) {
     for (int i = 0; i < COUNT_OF(values) && !spec->merges_keys && !has_alternatives(pattern); i++) {
         const char *value = strstr(pattern, values[i]);
         const char *after = value ? value + strlen(values[i]) : "";
-        if (*after && !strpbrk(after, "()") && strstr(pattern, "(?P<key>") < value) {
+        if (*after && !strpbrk(after, "()") && strstr(pattern, "<key>") < value) {
             spec->kind = HOLDS_TAGS;
-            spec->patterns[KEY] = arena_strndup(a, pattern, (size_t)(value - pattern));
-            spec->patterns[VALUE_END] = copy(a, after);
-            spec->patterns[STRAY] = spec->patterns[END];
+            spec->key = arena_strndup(a, pattern, (size_t)(value - pattern));
+            spec->value_end = copy(a, after);
+            spec->stray = spec->end;
             return;
         }
     }
-    spec->patterns[PAIR] = copy(a, pattern);
+    spec->pair = copy(a, pattern);
 }
 
 static fata_status read_tags(arena *a, const json *field, region_spec *spec, fata_error *err) {
@@ -158,13 +158,13 @@ static fata_status read_tags(arena *a, const json *field, region_spec *spec, fat
     bool trims =
         has_lines || (parser && json_flag(json_get(json_get(parser, "args"), "strip"), true));
     spec->trim = trims ? TRIM_ENDS : TRIM_NOTHING;
-    spec->patterns[END] = spec->patterns[CLOSE] ? spec->patterns[CLOSE] : "\\z";
-    spec->patterns[CLOSE] = NULL;
+    spec->end = spec->close ? spec->close : "\\z";
+    spec->close = NULL;
     if (has_lines) {
         const char *line = pattern_of_literal(a, text_or(json_get(arguments, "line_sep"), "\n"));
         const char *sign = pattern_of_literal(a, text_or(json_get(arguments, "kv_sep"), ":"));
-        spec->patterns[PAIR] = arena_printf(
-            a, "(?:\\A|%s)(?<key>(?:(?!%s).)*?)%s(?<value>(?:(?!%s).)*)", line, line, sign, line);
+        spec->pair = arena_printf(a, "(?:\\A|%s)(?<key>(?:(?!%s).)*?)%s(?<value>(?:(?!%s).)*)",
+                                  line, line, sign, line);
     } else {
         read_tag_pattern(a, pattern, spec);
     }
@@ -173,7 +173,7 @@ static fata_status read_tags(arena *a, const json *field, region_spec *spec, fat
 
 static fata_status read_calls(arena *a, const json *field, region_spec *spec, fata_error *err) {
     const json *content = json_get(field, "content");
-    if (!spec->patterns[OPEN]) {
+    if (!spec->open) {
         return FAIL(err, FATA_UNSUPPORTED, "has no opening delimiter");
     }
     TRY(read_transform(a, field, spec, err));
@@ -189,12 +189,12 @@ static fata_status read_calls(arena *a, const json *field, region_spec *spec, fa
 }
 
 static fata_status read_field(arena *a, json_member field, region_spec *spec, fata_error *err) {
-    TRY(read_pattern(a, field.value, "open", &spec->patterns[OPEN], err));
-    TRY(read_pattern(a, field.value, "close", &spec->patterns[CLOSE], err));
+    TRY(read_pattern(a, field.value, "open", &spec->open, err));
+    TRY(read_pattern(a, field.value, "close", &spec->close, err));
     if (strcmp(field.key, "tool_calls") == 0) {
         return read_calls(a, field.value, spec, err);
     }
-    const char *open = spec->patterns[OPEN];
+    const char *open = spec->open;
     if (strstr(field.key, "think") || strstr(field.key, "reason")) {
         spec->kind = HOLDS_REASONING;
     } else {
@@ -206,7 +206,7 @@ static fata_status read_field(arena *a, json_member field, region_spec *spec, fa
     /* Some templates tell whether a reply reasons by looking ahead for </think>. That would hold
      * the whole reply back, and the prompt's end tells the same. */
     if (spec->kind == HOLDS_REASONING && open && strstr(open, "*?</think>)")) {
-        spec->patterns[OPEN] = think_region.patterns[OPEN];
+        spec->open = think_region.open;
         spec->leads = spec->may_be_spelled = true;
     }
     return FATA_OK;
@@ -233,7 +233,7 @@ static void spell_calls(arena *a, const region *r, fata_reply_form *out) {
                             spec->name_key ? spec->name_key : "name",
                             spec->arguments_key ? spec->arguments_key : "arguments");
     }
-    if (spec->patterns[NEXT]) {
+    if (spec->next) {
         out->calls_begin = arena_printf(a, "%s$gap", open);
         out->call = body;
         out->call_separator = ",$gap";

@@ -42,7 +42,7 @@ static int readable_types(const call *c) {
 /* Raw quotes begin as tags do. */
 static bool may_be_quoted(const call *c, span start) {
     start = without_spaces(start);
-    const char *raw = c->region->spec.patterns[QUOTE_OPEN];
+    const char *raw = c->region->spec.quote_open;
     return (c->region->spec.parses_values || (c->is_constrained && c->types & MASK_QUOTES)) &&
            (start.length == 0 || *start.at == '"' || (raw && *start.at == raw[*raw == '\\']));
 }

@@ -87,15 +87,14 @@ def test_arguments_come_in_pieces_after_the_name(serve):
     assert all(call.keys() == {"index", "function"} and call["index"] == 0 for call in others)
 
 
-HARD = tool(
-    "hard",
-    ["short", "kind", "tree", "extra"],
-    short=STRING | {"minLength": 2, "maxLength": 3},
-    kind={"enum": ["a b", "", 7, None]},
-    count={"anyOf": [INTEGER | {"minimum": 3, "maximum": 9}, {"type": "null"}]},
-    tree={"$ref": "#/$defs/Tree"},
-    never=False,
-)
+LIMITED = {
+    "short": STRING | {"minLength": 2, "maxLength": 3},
+    "kind": {"enum": ["a b", "", 7, None]},
+    "count": {"anyOf": [INTEGER | {"minimum": 3, "maximum": 9}, {"type": "null"}]},
+    "never": False,
+}
+BOUNDED = tool("hard", ["short", "kind"], **LIMITED)
+HARD = tool("hard", ["short", "kind", "tree", "extra"], **LIMITED, tree={"$ref": "#/$defs/Tree"})
 TREE = {"type": "object", "properties": {"next": {"$ref": "#/$defs/Tree"}, "leaf": STRING}}
 HARD["function"]["parameters"] |= {"$defs": {"Tree": TREE}}
 
@@ -106,9 +105,10 @@ def closing_biases(form):
     return dict.fromkeys(map(str, [*b'"]})', *closers]), 100)
 
 
-@pytest.mark.parametrize("name", [name for name in FORMS if name != "qwen-xml"])
+@pytest.mark.parametrize("name", FORMS)
 def test_a_required_call_fits_its_schema_whatever_the_model_wants(serve, name):
-    tools = [*TOOLS, HARD]
+    # Chance would never spell the </parameter> that ends a free string.
+    tools = [BOUNDED] if name == "qwen-xml" else [*TOOLS, HARD]
     schemas = {each["function"]["name"]: each["function"]["parameters"] for each in tools}
     request = {"messages": [USER], "tools": tools, "tool_choice": "required", "n": 16}
     request |= {"temperature": 20, "seed": 1, "logit_bias": closing_biases(FORMS[name])}
@@ -120,7 +120,7 @@ def test_a_required_call_fits_its_schema_whatever_the_model_wants(serve, name):
         [(called, values)] = calls
         jsonschema.validate(values, schemas[called])
         names.add(called)
-    assert {"hard", "plan"} <= names
+    assert "hard" in names
 
 
 @pytest.mark.parametrize("name", ["qwen-xml", "invented"])
