@@ -246,6 +246,8 @@ typedef struct {
     /* The most requests that run side by side, up to FATA_MAX_BATCH. That is also the default,
      * unless the KV cache is small. `max_batch` in fata_model_info has the number in effect. */
     int32_t max_batch;
+    /* Starts the work of fata_prepare on other threads, while the weights load. */
+    bool compile_ahead;
 } fata_model_options;
 
 FATA_API fata_status fata_model_open(const char *name, const fata_model_options *options,
@@ -471,9 +473,12 @@ typedef struct {
     double step_bytes;            /* Weights and KV that a step reads. */
     double read_bytes_per_second; /* A plain read of the device's memory. */
     double first_token_ms;
+    /* If set, the requests' contexts rise from `context` to this, each by the same factor. */
+    int32_t longest_context;
 } fata_benchmark;
 
-/* The KV cache must hold batch x (context + FATA_BENCH_MARGIN) tokens, and the prompt. */
+/* The KV cache must hold each request's context and FATA_BENCH_MARGIN tokens more, and the prompt.
+ */
 #define FATA_BENCH_MARGIN 128
 FATA_API fata_status fata_bench(fata_model *model, fata_benchmark *benchmark, fata_error *err);
 

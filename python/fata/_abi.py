@@ -124,6 +124,7 @@ class ModelOptions(Sized):
         ("mpi", c_bool),
         ("max_context", c_int32),
         ("max_batch", c_int32),
+        ("compile_ahead", c_bool),
     )
 
 
@@ -294,6 +295,7 @@ class Benchmark(Sized):
         ("step_bytes", c_double),
         ("read_bytes_per_second", c_double),
         ("first_token_ms", c_double),
+        ("longest_context", c_int32),
     )
 
 

@@ -13,6 +13,20 @@
 
 enum { DEFAULT_CONTEXT = 512, GPU_STEPS = FATA_BENCH_MARGIN, CPU_STEPS = 32 };
 
+static int context_of(const fata_benchmark *b, int row) {
+    double growth = b->longest_context ? (double)b->longest_context / b->context : 1;
+    return (int)lround(b->context * pow(growth, b->batch > 1 ? (double)row / (b->batch - 1) : 0));
+}
+
+/* The sum of the contexts, each cut to `most`. */
+static int64_t total_context(const fata_benchmark *b, int64_t most) {
+    int64_t total = 0;
+    for (int row = 0; row < b->batch; row++) {
+        total += MIN(context_of(b, row), most);
+    }
+    return total;
+}
+
 static fata_status time_first_token(fata_model *m, fata_benchmark *b, fata_error *err) {
     int32_t *prompt = calloc((size_t)b->prompt_tokens, sizeof *prompt);
     if (!prompt) {
@@ -46,7 +60,7 @@ static fata_status time_decoding(fata_model *m, fata_benchmark *b, int half, fat
     fata_status status;
     TRY_OR_DONE(sampling_params_open(m, &(fata_request){.sampling = b->sampling}, &c, err));
     for (int row = 0; row < b->batch; row++) {
-        firsts[row] = b->context - half;
+        firsts[row] = context_of(b, row) - half;
         TRY_OR_DONE(sampling_params_send(m, &c, row, &(token_history){0}, err));
     }
     TRY_OR_DONE(sampling_flush(&m->sampling, err));
@@ -89,15 +103,15 @@ static double count_step_bytes(const fata_model *m, const fata_benchmark *b) {
                                            mugraph_find_tensor(m->tensors.mugraph, n->name));
             total += round(bytes * shares[id]);
         } else if (n->role == ROLE_STATE) {
-            total += bytes / (double)(n->shape.dims[0] * n->shape.dims[1]) * b->batch *
-                     (double)(n->window ? MIN(n->window, b->context) : b->context);
+            total += bytes / (double)(n->shape.dims[0] * n->shape.dims[1]) *
+                     (double)total_context(b, n->window ? n->window : INT32_MAX);
         }
     }
     free(shares);
     return total;
 }
 
-static fata_status check_sizes(const fata_model *m, const fata_benchmark *b, int64_t length,
+static fata_status check_sizes(const fata_model *m, const fata_benchmark *b, int half,
                                fata_error *err) {
     if (b->batch < 1 || b->batch > m->info.max_batch) {
         return FAIL(err, FATA_INVALID, "the batch is %d, expected 1 to %d", b->batch,
@@ -106,20 +120,27 @@ static fata_status check_sizes(const fata_model *m, const fata_benchmark *b, int
     if (b->context < 1) {
         return FAIL(err, FATA_INVALID, "the context is %d, expected 1 or more", b->context);
     }
+    if (b->longest_context && b->longest_context < b->context) {
+        return FAIL(err, FATA_INVALID, "the longest context is %d, but the shortest is %d",
+                    b->longest_context, b->context);
+    }
     if (b->prompt_tokens < 0 || b->prompt_tokens >= m->info.context) {
         return FAIL(err, FATA_INVALID,
                     "the prompt has %d tokens, but the context holds %d, the reply included",
                     b->prompt_tokens, m->info.context);
     }
+    int longest = context_of(b, b->batch - 1);
+    int64_t length = (int64_t)longest + half;
     if (length > m->info.context) {
         return FAIL(err, FATA_INVALID,
                     "the steps around %d reach %" PRId64 " tokens, but the context holds %d",
-                    b->context, length, m->info.context);
+                    longest, length, m->info.context);
     }
-    if (length * b->batch > m->kv_tokens) {
+    int64_t total = total_context(b, INT32_MAX) + (int64_t)half * b->batch;
+    if (total > m->kv_tokens) {
         return FAIL(err, FATA_INVALID,
-                    "the batch reaches %" PRId64 " tokens, but the KV cache holds %" PRId64,
-                    length * b->batch, m->kv_tokens);
+                    "the batch reaches %" PRId64 " tokens, but the KV cache holds %" PRId64, total,
+                    m->kv_tokens);
     }
     return FATA_OK;
 }
@@ -136,8 +157,7 @@ fata_status fata_bench(fata_model *model, fata_benchmark *benchmark, fata_error 
     const fata_sampling *given = b.sampling;
     b.sampling = given ? given : &greedy;
     int half = MIN((model->device.on_gpu ? GPU_STEPS : CPU_STEPS) / 2, b.context);
-    int64_t length = (int64_t)b.context + half;
-    TRY(check_sizes(model, &b, length, err));
+    TRY(check_sizes(model, &b, half, err));
     TRY(check_idle(model, __func__, err));
 
     /* Decoding comes second, so that a profile shows it. */

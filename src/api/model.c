@@ -82,8 +82,11 @@ fata_status fata_usage(const fata_model *model, fata_model_usage *usage, fata_er
     TRY(sized_read(&own, sizeof own, usage, "fata_model_usage", err));
     own.running = model->queue->running_count;
     own.waiting = (int32_t)model->queue->count - own.running;
-    own.pages = model->kv.count;
-    own.held_pages = model->kv.count - model->kv.free_count;
+    own.pages = own.held_pages = 0;
+    for (const page_pool *p = model->kv.pools; p < model->kv.pools + KV_KINDS; p++) {
+        own.pages += p->count;
+        own.held_pages += p->count - p->free_count;
+    }
     sized_write(usage, &own, sizeof own);
     return FATA_OK;
 }

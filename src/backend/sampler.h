@@ -20,17 +20,18 @@
 #include "plan/step.h"
 #endif
 
-/* Unrolled, the sampler would take as long to compile as the rest of a kernel. */
+/* Unrolled, the sampler would take as long to compile as the rest of a kernel. But in a wide step
+ * a GPU's thread has hundreds of tokens, and so loads a few at once to overlap their latency. */
 #ifdef __CUDACC__
 #define ROLLED _Pragma("unroll 1")
+#define FOR_AT_ONCE(i) _Pragma("unroll") for (int i = 0; i < SAMPLER_AT_ONCE; i++)
+enum { SAMPLER_AT_ONCE = STEP_OUTPUTS > 16 ? 8 : 1 };
 #else
 #define ROLLED
+// NOLINTNEXTLINE(bugprone-macro-parentheses): the index is declared here.
+#define FOR_AT_ONCE(i) for (int i = 0; i < SAMPLER_AT_ONCE; i++)
+enum { SAMPLER_AT_ONCE = 1 };
 #endif
-
-// NOLINTBEGIN(bugprone-macro-parentheses): the token is declared here.
-#define FOR_OWN_TOKENS(token, r) \
-    ROLLED for (int token = (r)->group->first; token < (r)->vocabulary; token += (r)->group->stride)
-// NOLINTEND(bugprone-macro-parentheses)
 
 #define SAMPLER_MINUS_INFINITY 0xff800000U
 
@@ -102,32 +103,78 @@ STEP_FUNCTION sampler_word sampler_mass(float weight) {
     return weight > 0 ? (sampler_word)(weight * (float)(1ULL << SAMPLER_MASS_BITS) + 0.5F) : 0;
 }
 
-STEP_FUNCTION float sampler_score(const sampler_row *r, int token) {
-    float score = r->logits[token];
-    if (r->mask && !(r->mask[token / 32] >> token % 32 & 1)) {
-        return sampler_value((sampler_word)~SAMPLER_MINUS_INFINITY << SAMPLER_TOKEN_BITS);
+STEP_FUNCTION float sampler_adjust(const sampler_settings *s, float logit, sampler_entry entry) {
+    float score = logit + entry.bias;
+    if (entry.in_reply || entry.in_prompt) {
+        score = score > 0 ? score / s->repetition : score * s->repetition;
     }
-    if (!r->entries) {
-        return score;
-    }
-    const sampler_entry entry = r->entries[token];
-    unsigned count = entry.in_reply;
-    ROLLED
-    for (int i = 0; i < r->draft_count; i++) {
-        count += r->drafts[i] == token;
-    }
-    score += entry.bias;
-    if (count || entry.in_prompt) {
-        score = score > 0 ? score / r->settings.repetition : score * r->settings.repetition;
-    }
-    return count ? score - r->settings.presence - r->settings.frequency * (float)count : score;
+    return entry.in_reply ? score - s->presence - s->frequency * (float)entry.in_reply : score;
 }
+
+/* The scores of SAMPLER_AT_ONCE tokens, `stride` apart. */
+STEP_FUNCTION void sampler_load(const sampler_row *r, int first, int stride, float *scores) {
+    int tokens[SAMPLER_AT_ONCE];
+    FOR_AT_ONCE(i) {
+        tokens[i] = i > 0 && first + i * stride < r->vocabulary ? first + i * stride : first;
+        scores[i] = r->logits[tokens[i]];
+    }
+    if (r->entries) {
+        sampler_entry entries[SAMPLER_AT_ONCE];
+        FOR_AT_ONCE(i) {
+            entries[i] = r->entries[tokens[i]];
+        }
+        ROLLED
+        for (int draft = 0; draft < r->draft_count; draft++) {
+            FOR_AT_ONCE(i) {
+                if (r->drafts[draft] == tokens[i]) {
+                    entries[i].in_reply++;
+                }
+            }
+        }
+        FOR_AT_ONCE(i) {
+            scores[i] = sampler_adjust(&r->settings, scores[i], entries[i]);
+        }
+    }
+    if (r->mask) {
+        const float banned =
+            sampler_value((sampler_word)~SAMPLER_MINUS_INFINITY << SAMPLER_TOKEN_BITS);
+        FOR_AT_ONCE(i) {
+            scores[i] = r->mask[tokens[i] / 32] >> tokens[i] % 32 & 1 ? scores[i] : banned;
+        }
+    }
+}
+
+/* A thread's pass over its own tokens. The score of `token` is scores[0]. */
+typedef struct {
+    int token, taken;
+    float scores[SAMPLER_AT_ONCE];
+} sampler_pass;
+
+STEP_FUNCTION int sampler_next(const sampler_row *r, sampler_pass *p) {
+    p->token = p->taken ? p->token + r->group->stride : r->group->first;
+    if (p->token >= r->vocabulary) {
+        return 0;
+    }
+    if (p->taken++ % SAMPLER_AT_ONCE == 0) {
+        sampler_load(r, p->token, r->group->stride, p->scores);
+        return 1;
+    }
+    FOR_AT_ONCE(i) {
+        p->scores[i] = p->scores[(i + 1) % SAMPLER_AT_ONCE];
+    }
+    return 1;
+}
+
+// NOLINTNEXTLINE(bugprone-macro-parentheses): the pass is declared here.
+#define FOR_OWN_TOKENS(pass, r) \
+    ROLLED for (sampler_pass pass = {0, 0, {0}}; sampler_next(r, &pass);)
 
 /* The best rank below `ceiling`. With `weighs`, also the mass of all tokens. */
 STEP_FUNCTION sampler_tally sampler_best(const sampler_row *r, sampler_word ceiling, int weighs) {
     sampler_tally own = {0, 0};
-    FOR_OWN_TOKENS(token, r) {
-        const float score = sampler_score(r, token);
+    FOR_OWN_TOKENS(pass, r) {
+        const int token = pass.token;
+        const float score = pass.scores[0];
         const sampler_word rank = sampler_rank(score, token);
         own.best = rank < ceiling && rank > own.best ? rank : own.best;
         own.sum += weighs ? sampler_mass(expf(score - r->top)) : 0;
@@ -146,8 +193,8 @@ STEP_FUNCTION unsigned sampler_kth_level(const sampler_row *r, int top_token) {
                          sampler_level(r->top - 4)};
     while (low < high && others > 0) {
         sampler_tally own = {0, 0};
-        FOR_OWN_TOKENS(token, r) {
-            const unsigned level = token == top_token ? 0 : sampler_level(sampler_score(r, token));
+        FOR_OWN_TOKENS(pass, r) {
+            const unsigned level = pass.token == top_token ? 0 : sampler_level(pass.scores[0]);
             for (int i = 0; i < 3; i++) {
                 own.sum += (sampler_word)(level >= tried[i]) << i * SAMPLER_TOKEN_BITS;
             }
@@ -174,8 +221,9 @@ STEP_FUNCTION unsigned sampler_kth_level(const sampler_row *r, int top_token) {
 STEP_FUNCTION sampler_tally sampler_race(const sampler_row *r, unsigned counted, unsigned racing) {
     sampler_tally own = {0, 0};
     float fastest = 0;
-    FOR_OWN_TOKENS(token, r) {
-        const float score = sampler_score(r, token);
+    FOR_OWN_TOKENS(pass, r) {
+        const int token = pass.token;
+        const float score = pass.scores[0];
         const unsigned level = sampler_level(score);
         if (level < counted) {
             continue;
@@ -216,7 +264,9 @@ STEP_FUNCTION int sampler_draw(sampler_row *r) {
             return token;
         }
         nucleus = first ? s->top_p * (float)tally.sum : nucleus;
-        counted = sampler_level(sampler_score(r, token)) + 1;
+        float scores[SAMPLER_AT_ONCE];
+        sampler_load(r, token, 0, scores);
+        counted = sampler_level(scores[0]) + 1;
     }
 }
 

@@ -17,13 +17,14 @@ typedef struct {
     const char *prompt, *system;
     int32_t max_tokens;
     bool raw, ignore_eos, speculate, json, prefill;
-    value_list stops; /* Of const char *. */
+    bool compile_ahead; /* No flag sets it. */
+    value_list stops;   /* Of const char *. */
     optional_number logprobs;
 
     sampling_values sampling;
 
     const char *tokens, *output, *emit, *arch;
-    int32_t rows, batch, context, prompt_tokens;
+    int32_t rows, batch, context, longest_context, prompt_tokens;
 
     int32_t budget;
     bool again, no_default, no_pruning;

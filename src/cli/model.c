@@ -97,6 +97,7 @@ bool open_model(const arguments *args, fata_model **out) {
         .kv_tokens = args->kv_tokens,
         .max_context = args->max_context,
         .max_batch = args->max_batch,
+        .compile_ahead = args->compile_ahead,
         .no_megakernel = args->no_megakernel,
         .no_prefix_cache = args->no_prefix_cache,
         .profile = args->profile != NULL,

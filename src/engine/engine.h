@@ -38,6 +38,7 @@ typedef struct {
 } bucket;
 
 typedef struct request_queue request_queue;
+typedef struct warmup warmup;
 
 struct fata_model {
     model_source source;
@@ -52,11 +53,13 @@ struct fata_model {
     program_options options;
     bucket *buckets; /* In the back end's order, so the first has one row. */
     int bucket_count;
+    warmup *warmup;         /* While buckets compile in the background. */
     const bucket *last_run; /* For fata_profile. */
     step_state step;        /* Of the next run, or of the last. */
     model_tensors tensors;
     sampling sampling;
     kv_cache kv;
+    kv_sizes kv_sizes;
     int64_t kv_tokens;   /* The KV cache's capacity. */
     int64_t max_context; /* The caller's option, or else the model's limit. */
     request_queue *queue;

@@ -10,6 +10,7 @@
 #include "engine/scheduler/scheduler.h"
 #include "engine/state/memory_budget.h"
 #include "engine/state/packing.h"
+#include "engine/warmup.h"
 #include "model/sharding.h"
 #include "plan/traffic.h"
 
@@ -29,6 +30,14 @@ static fata_status choose_formats(fata_model *m, const fata_model_options *optio
     return status;
 }
 
+static int64_t longest_window(const graph *g) {
+    int64_t longest = 0;
+    for (node_id id = 1; id < g->nodes.count; id++) {
+        longest = MAX(longest, graph_node(g, id)->window);
+    }
+    return longest;
+}
+
 /* Needs the first bucket's plan. */
 static fata_status size_kv_cache(fata_model *m, const fata_model_options *options,
                                  fata_error *err) {
@@ -41,13 +50,21 @@ static fata_status size_kv_cache(fata_model *m, const fata_model_options *option
     int32_t *batch = &m->info.max_batch;
     *batch =
         MIN(options->max_batch ? options->max_batch : FATA_MAX_BATCH, engine_widest(m, false).rows);
-    m->kv_tokens = options->kv_tokens ? options->kv_tokens
-                                      : MIN(memory_default_kv_tokens(m), *batch * m->max_context);
+    m->kv_sizes =
+        (kv_sizes){limit, longest_window(m->buckets[0].step.graph), .ahead = MAX_RUN_STEPS};
+    for (int i = 0; i < m->bucket_count; i++) {
+        m->kv_sizes.ahead = MAX(m->kv_sizes.ahead, m->buckets[i].shape.rows);
+    }
+    int64_t window_pages = INT64_MAX;
+    m->kv_tokens =
+        options->kv_tokens ? options->kv_tokens : memory_default_kv_tokens(m, &window_pages);
     /* A small KV cache would not fill the wide steps, which take memory and time to compile. */
     int64_t short_request = MIN(2 * PAGE_TOKENS, m->max_context);
     if (!options->max_batch) {
         *batch = (int32_t)MIN(*batch, MAX(m->kv_tokens / short_request, LEAST_BATCH));
     }
+    m->kv_sizes.pages = kv_pages_needed(&m->kv_sizes, m->kv_tokens, *batch);
+    m->kv_sizes.pages.of[KV_WINDOW] = MIN(m->kv_sizes.pages.of[KV_WINDOW], window_pages);
     return FATA_OK;
 }
 
@@ -60,7 +77,9 @@ static fata_status plan_first_bucket(fata_model *m, fata_error *err) {
         m->tuning = tuning_locate(step.graph, &m->backend->target, &m->source.arena);
         TRY_OR_DONE(tuning_read(&m->tuning, &m->source.arena, err));
     }
-    m->buckets[0].planned = false;
+    for (int i = 0; i < m->bucket_count; i++) {
+        m->buckets[i].planned = false;
+    }
     status = engine_plan_bucket(m, &m->buckets[0], &m->proofs, err);
     engine_read_proofs(m);
 done:
@@ -81,10 +100,15 @@ static fata_status load_tensors(fata_model *m, const fata_model_options *options
                 : FATA_OK);
         TRY(memory_check(m, err));
         TRY(size_kv_cache(m, options, err));
-        TRY(tensors_open(
-            m->backend, &first->step, first->plan.mugraph,
-            kv_cache_pages_needed(m->kv_tokens, first->step.positions, m->info.max_batch),
-            &m->tensors, err));
+        engine_limit_buckets(m, m->info.max_batch);
+        if (options->compile_ahead) {
+            warmup_start(m);
+        }
+        TRY(tensors_open(m->backend, &first->step, first->plan.mugraph, m->kv_sizes.pages,
+                         &m->tensors, err));
+        if (packing_has_failed(m)) {
+            warmup_cancel(m);
+        }
     } while (packing_keep_failed(m));
     return FATA_OK;
 }
@@ -124,10 +148,9 @@ static fata_status open_model(fata_model *m, const char *name, fata_model_option
     TRY(choose_formats(m, options, err));
     m->source.ranks = m->backend->rank_count;
     TRY(load_tensors(m, options, err));
-    engine_limit_buckets(m, m->info.max_batch);
     const step_graph *step = &m->buckets[0].step;
     const mugraph *layouts = m->buckets[0].plan.mugraph;
-    TRY(kv_cache_open(&m->kv, m->tensors.pages, step->positions, !options->no_prefix_cache, err));
+    TRY(kv_cache_open(&m->kv, m->kv_sizes, !options->no_prefix_cache, err));
     m->info.rank = m->backend->processes.rank;
     const float *logits = m->tensors.addresses[mugraph_find_tensor(layouts, STEP_LOGITS)];
     TRY(m->info.rank ? FATA_OK
@@ -135,10 +158,9 @@ static fata_status open_model(fata_model *m, const char *name, fata_model_option
                                      &m->sampling, err));
     m->pacing = pacing_new(step->graph);
 
-    m->options = (program_options){.cut = options->no_megakernel,
-                                   .profile = options->profile,
-                                   .next_tokens = mugraph_find_tensor(layouts, STEP_NEXT),
-                                   .sampler = m->sampling.memory};
+    m->options.cut = options->no_megakernel;
+    m->options.next_tokens = mugraph_find_tensor(layouts, STEP_NEXT);
+    m->options.sampler = m->sampling.memory;
     m->info.device = m->backend->description;
     m->info.vocabulary = (int32_t)step->vocabulary;
     m->info.context = (int32_t)MIN(m->kv_tokens, m->max_context);
@@ -156,8 +178,11 @@ fata_status engine_open(const char *name, const fata_model_options *options, boo
     m->tuned = tuned;
     m->queue = queue_new();
     fata_model_options own = *options;
-    fata_status status = memory_advise(m, open_model(m, name, &own, err), err);
+    m->options.profile = own.profile;
+    fata_status status = open_model(m, name, &own, err);
     if (status != FATA_OK) {
+        warmup_cancel(m);
+        memory_advise(m, status, err);
         device_fail(&m->device);
         engine_close(m);
         return status;
@@ -167,6 +192,7 @@ fata_status engine_open(const char *name, const fata_model_options *options, boo
 }
 
 void engine_close(fata_model *m) {
+    warmup_cancel(m);
     scheduler_close(m);
     strbuf_free(&m->proofs);
     rank_commands_close(m);

@@ -58,11 +58,15 @@ static fata_status time_runs(fata_model *m, const bucket *b, int rows, const int
 
 fata_status engine_time_steps(fata_model *m, const bucket *b, int rows, const int *firsts,
                               int steps, int source, double *step_ms, fata_error *err) {
+    bool fits = true;
     for (int row = 0; row < rows; row++) {
-        kv_cache_reserve(&m->kv, row, firsts[row] + steps);
+        kv_cache_advance(&m->kv, row, NULL, firsts[row]);
+        fits &= kv_cache_reserve(&m->kv, row, firsts[row] + steps);
     }
     double times[TIMED_RUNS + 1] = {0};
-    fata_status status = time_runs(m, b, rows, firsts, steps, source, times, err);
+    fata_status status =
+        fits ? time_runs(m, b, rows, firsts, steps, source, times, err)
+             : FAIL(err, FATA_INVALID, "the KV cache has too few pages for %d requests", rows);
     for (int row = 0; row < rows; row++) {
         kv_cache_release(&m->kv, row, NULL, 0);
     }
@@ -72,10 +76,12 @@ fata_status engine_time_steps(fata_model *m, const bucket *b, int rows, const in
 
 static fata_status feed(fata_model *m, const bucket *b, const int32_t *tokens, int count,
                         float *logits, fata_error *err) {
-    TRY(engine_upload_page_table(m, err));
     const void *row = m->tensors.addresses[mugraph_find_tensor(b->plan.mugraph, STEP_LOGITS)];
     int64_t vocabulary = m->info.vocabulary;
     for (int position = 0; position < count; position++) {
+        kv_cache_advance(&m->kv, 0, NULL, position);
+        kv_cache_reserve(&m->kv, 0, position + 1);
+        TRY(engine_upload_page_table(m, err));
         step_clear(&m->step);
         step_add_row(&m->step, 0, position, tokens[position]);
         step_add_output(&m->step, 1, STEP_ARGMAX, false);
@@ -88,7 +94,6 @@ static fata_status feed(fata_model *m, const bucket *b, const int32_t *tokens, i
 
 fata_status engine_feed(fata_model *m, const bucket *b, const int32_t *tokens, int count,
                         float *logits, fata_error *err) {
-    kv_cache_reserve(&m->kv, 0, count);
     fata_status status = feed(m, b, tokens, count, logits, err);
     kv_cache_release(&m->kv, 0, NULL, 0);
     return status;

@@ -19,7 +19,7 @@ fata_status engine_feed(fata_model *m, const bucket *b, const int32_t *tokens, i
                         float *logits, fata_error *err);
 
 /* Gives the median time of a step, over runs of `steps` steps, in which each row starts at its
- * position in `firsts`. The KV cache must hold all their tokens, and no NaN. `source` is as in
+ * position in `firsts`. The KV cache must hold no NaN. `source` is as in
  * step_state. */
 fata_status engine_time_steps(fata_model *m, const bucket *b, int rows, const int *firsts,
                               int steps, int source, double *step_ms, fata_error *err);

@@ -6,6 +6,7 @@
 #include "compile/compile.h"
 #include "engine/rank_commands.h"
 #include "engine/state/memory_budget.h"
+#include "engine/warmup.h"
 
 void engine_list_buckets(fata_model *m) {
     const step_shape *offered = m->backend->target.buckets;
@@ -91,6 +92,7 @@ fata_status engine_load_bucket(fata_model *m, bucket *b, fata_error *err) {
         return FATA_OK;
     }
     int64_t begin_ns = clock_ns();
+    warmup_wait(m);
     TRY(rank_commands_send(m, &(rank_command){COMMAND_BUCKET, .index = (int)(b - m->buckets)}, NULL,
                            err));
     fata_error cause;
@@ -131,13 +133,16 @@ void engine_unload_buckets(fata_model *m) {
 
 fata_status engine_write_pages(fata_model *m, const int32_t *words, int count, fata_error *err) {
     TRY(rank_commands_send(m, &(rank_command){COMMAND_PAGES, .count = count}, words, err));
+    int64_t entries = STEP_REQUESTS * m->kv.width;
     for (int rank = 0; rank < m->backend->rank_count; rank++) {
         backend *b = m->backend->ranks[rank];
-        int32_t *table = m->tensors.page_tables[rank];
         patch_list patches;
         patches.count = 0;
-        for (int i = 0; i < count && table; i += 2) {
-            TRY(backend_patch(b, &patches, table + words[i], &words[i + 1], sizeof *table, err));
+        for (int i = 0; i < count; i += 2) {
+            int32_t *table = m->tensors.page_tables[rank][words[i] / entries];
+            TRY(table ? backend_patch(b, &patches, table + words[i] % entries, &words[i + 1],
+                                      sizeof *table, err)
+                      : FATA_OK);
         }
         TRY(backend_flush(b, &patches, err));
     }

@@ -31,8 +31,7 @@ void engine_unload_buckets(fata_model *m);
 /* Sends the entries of the page table that have changed. Call it after taking KV pages and before
  * running a step. */
 fata_status engine_upload_page_table(fata_model *m, fata_error *err);
-/* Writes entries of each rank's page table. `words` has an entry's index, then its page, and so on.
- */
+/* Writes entries of each rank's page tables. `words` are from kv_cache_take_changes. */
 fata_status engine_write_pages(fata_model *m, const int32_t *words, int count, fata_error *err);
 
 /* Runs at most `steps` steps of the model's descriptor, without returning to the scheduler; see

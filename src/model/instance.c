@@ -10,7 +10,7 @@ typedef struct {
     step_shape step;
     int64_t sizes[SYMBOL_COUNT];
     node_id *copies; /* By node of the module. */
-    node_id page_table;
+    node_id page_tables[STATE_KIND_COUNT];
     const state_declaration *next_state;
 } instance;
 
@@ -23,17 +23,29 @@ static node_id copy_step_input(const instance *in, const node *n) {
                : graph_step_input(g, n->field, rows);
 }
 
+/* Each kind of state has pages of its own. */
+static void add_page_tables(instance *in) {
+    const bound_module *module = in->module;
+    shape sizes = SHAPE(in->sizes[SYMBOL_SLOTS], ceil_div(module->positions, PAGE_TOKENS));
+    const char *name = "pages";
+    for (int i = 0; i < module->states.count; i++) {
+        node_id *table = &in->page_tables[module->states.at[i].kind];
+        if (!*table) {
+            *table = graph_input(in->g, ROLE_INPUT, name, DTYPE_I32, sizes);
+            name = "other_pages";
+        }
+    }
+}
+
 static node_id copy_node(instance *in, node n) {
     if (n.op == OP_INPUT && n.role == ROLE_STEP) {
         return copy_step_input(in, &n);
     }
-    if (!in->page_table) {
-        int64_t pages = ceil_div(in->module->positions, PAGE_TOKENS);
-        in->page_table = graph_input(in->g, ROLE_INPUT, "pages", DTYPE_I32,
-                                     SHAPE(in->sizes[SYMBOL_SLOTS], pages));
+    if (!in->page_tables[in->module->states.at[0].kind]) {
+        add_page_tables(in);
     }
     if (n.op == OP_INPUT && n.role == ROLE_STATE) {
-        n.page_table = in->page_table;
+        n.page_table = in->page_tables[in->next_state->kind];
         n.page_length = PAGE_TOKENS;
         n.window = in->next_state++->window;
     }

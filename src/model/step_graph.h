@@ -38,7 +38,7 @@ typedef struct {
 } weight_source;
 
 typedef struct {
-    graph *graph;                /* Its only ROLE_INPUT is the page table, i32 [slots, pages]. */
+    graph *graph;                /* Each ROLE_INPUT is a page table, i32 [slots, pages]. */
     LIST(weight_source) weights; /* In the order of their nodes. */
     int64_t rows, vocabulary;
     int64_t positions; /* The model's own limit. */

@@ -39,8 +39,8 @@ static void assert_same_caches(const fata_model *a, const fata_model *b) {
     for (int i = 0; i < mugraph_outer_count(t->mugraph); i++) {
         const tensor_layout *layout = &t->mugraph->tensors.at[i].layout;
         if (layout->role == ROLE_STATE) {
-            int64_t first = a->kv.slots[0].table[0] * layout_elements(layout);
-            int64_t bytes = t->pages * layout_bytes(layout);
+            int64_t first = a->kv.slots[0].rows[KV_GLOBAL].table[0] * layout_elements(layout);
+            int64_t bytes = t->pages.of[KV_GLOBAL] * layout_bytes(layout);
             assert_true(dtype_load(layout->type, t->addresses[i], first) != 0);
             assert_memory_equal(t->addresses[i], b->tensors.addresses[i], (size_t)bytes);
         }

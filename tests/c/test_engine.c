@@ -1,16 +1,19 @@
 /* src/engine and the families: what the public interface does not show. */
 #include "checks.h"
 
+#include <math.h>
 #include <pthread.h>
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <unistd.h>
 
 #include "backend/cpu/cpu.h"
+#include "backend/cpu/program.h"
 #include "base/util.h"
 #include "compile/compile.h"
 #include "config_file.h"
-#include "engine/engine.h"
+#include "engine/measure.h"
+#include "engine/runner.h"
 #include "engine/scheduler/queue.h"
 #include "ir/forms.h"
 
@@ -122,15 +125,9 @@ TEST(waiting_requests_hold_only_what_they_were_given) {
     fata_request *requests = xcalloc(COUNT, sizeof *requests);
     long before = allocated_bytes;
     for (int i = 0; i < COUNT; i++) {
-        requests[i] = (fata_request){sizeof *requests,
-                                     prompt,
-                                     1,
-                                     .tokenizer = bytes,
-                                     .stops = stops,
-                                     .stop_count = 1,
-                                     .speculate = true,
-                                     .user = model,
-.on_mask = allow_all};
+        requests[i] = (fata_request){sizeof *requests,   prompt,         1,
+                                     .tokenizer = bytes, .stops = stops, .stop_count = 1,
+                                     .speculate = true,  .user = model,  .on_mask = allow_all};
         assert_ok(fata_submit(model, &requests[i], &err), &err);
     }
     assert_in_range((allocated_bytes - before) / COUNT, 0,
@@ -190,7 +187,7 @@ TEST(a_device_error_ends_the_running_requests_only) {
     assert_int_equal(fata_generate(model, all, COUNT_OF(all), &err), FATA_DEVICE);
     assert_int_equal(requests[LEAST_BATCH].finish, FATA_FINISH_FAILED);
     assert_int_equal(model->queue->count, 0);
-    assert_int_equal(model->kv.free_count, model->kv.count);
+    assert_true(kv_cache_is_idle(&model->kv));
     model->backend->calls = sound;
     fata_model_close(model);
 }
@@ -237,73 +234,117 @@ TEST(another_thread_submits_and_cancels) {
     fata_model_close(c.model);
 }
 
-/* Random traffic on a small KV cache. Each position holds a hash of all tokens up to it, in place
- * of keys and values, so a wrong hit in the prefix cache shows as a wrong hash. */
-TEST(cached_pages_hold_what_they_claim) {
-    enum { POSITIONS = 4 * PAGE_TOKENS, PAGES = 12, SLOTS = 4, TURNS = 20000 };
-    uint64_t values[PAGES][PAGE_TOKENS] = {0};
-    int32_t tokens[SLOTS][POSITIONS] = {0};
-    int computed[SLOTS] = {0};
-    int reused = 0;
+enum { PROMPTS = 6, LONGEST_PROMPT = 150, REPLY = 3 };
+
+/* Prompts that all need prefill, and the log-probabilities of their replies. */
+typedef struct {
+    int32_t tokens[PROMPTS + LONGEST_PROMPT];
+    fata_request requests[PROMPTS];
+    fata_transcript replies[PROMPTS];
+} prompt_set;
+
+static void run_prompts(fata_model *model, int together, prompt_set *s) {
     fata_error err;
-    kv_cache p;
-    assert_ok(kv_cache_open(&p, PAGES, POSITIONS, true, &err), &err);
-    for (unsigned turn = 0; turn < TURNS; turn++) {
-        uint64_t draw = random_bits(1, turn);
-        int slot = (int)(draw % SLOTS);
-        int32_t *own = tokens[slot];
-        int before = computed[slot];
-        int length = before + 1 + (int)((draw >> 8) % 100);
-        if (length > POSITIONS || (draw >> 20) % 4 == 0 || !kv_cache_reserve(&p, slot, length)) {
-            kv_cache_release(&p, slot, own, before);
-            computed[slot] = 0;
-            memset(own, 0, sizeof tokens[slot]);
-            own[(draw >> 24) % 8 * 31] = 1;
-            continue;
-        }
-        int cached =
-            (draw >> 40) % 4 ? kv_cache_reuse_prefix(&p, slot, own, before, length) : before;
-        reused += cached - before;
-        uint64_t value = 0;
-        for (int at = 0; at < length; at++) {
-            uint64_t *held = &values[p.slots[slot].table[at / PAGE_TOKENS]][at % PAGE_TOKENS];
-            value = random_bits(value, (unsigned)own[at]);
-            *held = at < cached ? *held : value;
-            assert_true(*held == value);
-        }
-        computed[slot] = length;
-        kv_cache_share(&p, slot, own, length);
+    fata_request *all[PROMPTS];
+    for (int i = 0; i < COUNT_OF(s->tokens); i++) {
+        s->tokens[i] = engine_some_token(model, i);
     }
-    for (int slot = 0; slot < SLOTS; slot++) {
-        kv_cache_release(&p, slot, tokens[slot], computed[slot]);
+    for (int i = 0; i < PROMPTS; i++) {
+        s->replies[i] = (fata_transcript){0};
+        s->requests[i] = (fata_request){sizeof *s->requests,
+                                        s->tokens + i,
+                                        (size_t)(LONGEST_PROMPT - 23 * i),
+                                        .max_tokens = REPLY,
+                                        .ignore_eos = true,
+                                        .user = &s->replies[i],
+                                        .on_logprobs = fata_transcript_on_logprobs};
+        all[i] = &s->requests[i];
     }
-    assert_int_equal(p.free_count, PAGES);
-    assert_true(reused > TURNS);
-    kv_cache_close(&p);
+    prefix_cache_clear(&model->kv.prefixes);
+    for (int i = 0; i < PROMPTS; i += together) {
+        assert_ok(fata_generate(model, all + i, (size_t)together, &err), &err);
+    }
 }
 
-TEST(pages_are_distinct_and_come_back) {
-    enum { LENGTH = PAGE_TOKENS + 1, POSITIONS = 1000 };
-    fata_error err;
-    kv_cache p;
-    int64_t count = kv_cache_pages_needed(SURE_SLOTS * LENGTH, POSITIONS, STEP_REQUESTS);
-    assert_ok(kv_cache_open(&p, count, POSITIONS, false, &err), &err);
-    for (int round = 0; round < 2; round++) {
-        uint64_t seen = 0;
-        for (int request = 0; request < SURE_SLOTS; request++) {
-            assert_true(kv_cache_reserve(&p, request, LENGTH));
-            const int32_t *row = p.slots[request].table;
-            /* Code that forgot the table would pass if a request's pages ran upwards. */
-            assert_int_not_equal(row[1], row[0] + 1);
-            seen |= UINT64_C(1) << row[0] | UINT64_C(1) << row[1];
+static void assert_replies_near(prompt_set *a, prompt_set *b, float tolerance) {
+    for (int i = 0; i < PROMPTS; i++) {
+        assert_int_equal(a->replies[i].logprob_count, REPLY);
+        for (int at = 0; at < (tolerance > 0 ? 1 : REPLY); at++) {
+            assert_true(fabsf(a->replies[i].logprobs[at] - b->replies[i].logprobs[at]) <=
+                        tolerance);
         }
-        assert_int_equal(__builtin_popcountll(seen), 2 * SURE_SLOTS);
-        for (int request = 0; request < SURE_SLOTS; request++) {
-            kv_cache_release(&p, request, NULL, 0);
-        }
-        assert_int_equal(p.free_count, count);
+        fata_transcript_clear(&a->replies[i]);
+        fata_transcript_clear(&b->replies[i]);
     }
-    kv_cache_close(&p);
+}
+
+/* The CPU's own bucket holds one request, so this gives it one like a GPU's. */
+TEST(prompts_share_a_prefill_step_and_keep_their_bits) {
+    fata_model *model = open_small_model();
+    bucket *prefill = engine_find_bucket(model, engine_widest(model, true));
+    prefill->shape = (step_shape){320, 4, true};
+    prompt_set alone;
+    prompt_set together;
+    run_prompts(model, 1, &alone);
+    run_prompts(model, PROMPTS, &together);
+    assert_non_null(prefill->program);
+    assert_replies_near(&alone, &together, 0);
+
+    fata_model *usual = open_small_model();
+    run_prompts(usual, 1, &alone);
+    run_prompts(model, PROMPTS, &together);
+    assert_replies_near(&alone, &together, 0.01F);
+    fata_model_close(usual);
+    fata_model_close(model);
+}
+
+static fata_status load_only_narrow(backend *b, const plan *p, void *const *addresses,
+                                    const program_options *options, program **out,
+                                    fata_error *err) {
+    return step_shape_of(p->mugraph).rows > LEAST_BATCH
+               ? FAIL(err, FATA_NO_MEMORY, "a test's fault")
+               : cpu_program_load(b, p, addresses, options, out, err);
+}
+
+TEST(a_bucket_that_does_not_fit_is_dropped) {
+    fata_model *model = open_small_model();
+    fata_model *usual = open_small_model();
+    backend_calls tight = *model->backend->calls;
+    tight.load = load_only_narrow;
+    model->backend->calls = &tight;
+    prompt_set found;
+    prompt_set expected;
+    run_prompts(model, PROMPTS, &found);
+    run_prompts(usual, PROMPTS, &expected);
+    assert_replies_near(&found, &expected, 0.01F);
+    assert_int_equal(engine_widest(model, true).rows, 0);
+    assert_string_equal(model->info.fallback, "steps hold fewer requests: a test's fault");
+    fata_model_close(usual);
+    fata_model_close(model);
+}
+
+/* Plays a device on which a prefill step of qwen3-8b takes 4 ms, and 27 us for each row's work. */
+TEST(prefill_stalls_decoding_for_a_bounded_time) {
+    fata_error err;
+    model_source source;
+    step_graph step;
+    assert_ok(model_open("random:qwen3-8b", &(model_request){0}, &source, &err), &err);
+    assert_ok(model_build_step(&source, 1, &source.arena, &step, &err), &err);
+    pacing p = pacing_new(step.graph);
+    /* A row multiplies by 7.57e9 weights, and by 2 x 36 x 4,096 values for each position. */
+    assert_in_range((int)(1 / p.work_a_position), 25000, 26000);
+    p.decode_ns = 6000000;
+    for (int first = 0, steps = 0; first < 32000; steps++) {
+        assert_true(pacing_prefills_now(&p, 8, 40000 - first));
+        assert_false(pacing_prefills_now(&p, 8, 40000 - first));
+        int rows = pacing_rows_within(&p, first, pacing_most_work(&p), true);
+        double work = pacing_work(&p, first, rows);
+        int64_t ns = 4000000 + (int64_t)(27000 * work);
+        assert_in_range(ns + p.decode_ns, steps < 3 ? 0 : 25000000, 35000000);
+        pacing_note_prefill(&p, work, ns);
+        first += rows;
+    }
+    model_close(&source);
 }
 
 /* Uploads an fp16 matrix to a back end that, like a GPU, wants padded rows along the inner axis. */
@@ -329,7 +370,7 @@ static void check_upload(int64_t rows, int64_t columns, bool transposed) {
     assert_ok(cpu_open(&(cpu_options){.threads = 1}, &b, &err), &err);
     b->target.fuse.copies_weights = true;
     assert_ok(compile_graph(g, &b->target, COMPILE_UNVERIFIED, &a, &p, &err), &err);
-    assert_ok(tensors_open(b, &step, p.mugraph, 1, &t, &err), &err);
+    assert_ok(tensors_open(b, &step, p.mugraph, (page_counts){{1}}, &t, &err), &err);
 
     const tensor_layout *layout = &p.mugraph->tensors.at[0].layout;
     uint16_t *expected = ARENA_NEW(&a, uint16_t, layout_elements(layout));
@@ -405,35 +446,18 @@ TEST(prefill_attends_on_tensor_cores) {
     }
 }
 
-TEST(tiny_prompts_touch_few_pages) {
-    fata_error err;
-    kv_cache p;
-    assert_ok(kv_cache_open(&p, 500, PAGE_TOKENS, true, &err), &err);
-    for (int32_t token = 0; token < 200; token++) {
-        assert_true(kv_cache_reserve(&p, 0, 1));
-        assert_true(p.slots[0].table[0] >= 500 - MOST_PARTIAL_PAGES - 1);
-        kv_cache_release(&p, 0, &token, 1);
-    }
-    for (int32_t token = 0; token < 200; token++) {
-        assert_int_equal(kv_cache_reuse_prefix(&p, 0, &token, 0, 1),
-                         token >= 200 - MOST_PARTIAL_PAGES);
-        kv_cache_release(&p, 0, &token, 0);
-    }
-    kv_cache_close(&p);
-}
-
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(decoding_allocates_nothing),
         cmocka_unit_test(waiting_requests_hold_only_what_they_were_given),
         cmocka_unit_test(a_device_error_ends_the_running_requests_only),
         cmocka_unit_test(another_thread_submits_and_cancels),
-        cmocka_unit_test(cached_pages_hold_what_they_claim),
-        cmocka_unit_test(pages_are_distinct_and_come_back),
+        cmocka_unit_test(prompts_share_a_prefill_step_and_keep_their_bits),
+        cmocka_unit_test(a_bucket_that_does_not_fit_is_dropped),
+        cmocka_unit_test(prefill_stalls_decoding_for_a_bounded_time),
         cmocka_unit_test(weights_take_the_layout_that_the_device_wants),
         cmocka_unit_test(prefill_attends_on_tensor_cores),
         cmocka_unit_test(layers_are_six_stages_of_shared_tuned_code),
-        cmocka_unit_test(tiny_prompts_touch_few_pages),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -201,7 +201,7 @@ TEST(the_host_touches_no_external_weight) {
     assert_ok(model_build_step(&source, 1, &source.arena, &step, &err), &err);
     assert_ok(compile_graph(step.graph, &b->target, COMPILE_UNVERIFIED, &source.arena, &p, &err),
               &err);
-    assert_ok(tensors_open(b, &step, p.mugraph, 1, &t, &err), &err);
+    assert_ok(tensors_open(b, &step, p.mugraph, (page_counts){{1}}, &t, &err), &err);
     tensors_close(&t);
     b->calls->close(b);
     model_close(&source);

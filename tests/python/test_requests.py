@@ -221,7 +221,7 @@ def test_stops_go_by_token_and_where_they_apply(library, tmp_path):
         assert recite("aB.aXb.abc", "aB", "B.", "ab", **lower) == ("aB.aXb.", STOP)
 
 
-@pytest.mark.parametrize("score_prompt", [True, False], ids=["rows", "chunks"])
+@pytest.mark.parametrize("score_prompt", [True, False], ids=["rows", "prefill"])
 def test_logprobs_are_the_models_own(open_quick, calm, score_prompt):
     prompt = some_tokens(VOCABULARY, 70 if score_prompt else 600)
     sampling = {"temperature": 3, "seed": 0, "biases": {5: 2.0, 6: -math.inf}, **PENALTIES}
@@ -260,7 +260,7 @@ def test_defaults_come_from_the_generation_config(library, calm, tmp_path):
 
 
 def by_turns(tokens):
-    """Holds one mask for three tokens, since an unchanged one is not sent again."""
+    """Holds one mask for three tokens, so that a ban can stand in for the first."""
     return range(10 + len(tokens) // 3 % 5, VOCABULARY, 5), False
 
 

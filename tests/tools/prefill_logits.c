@@ -10,6 +10,15 @@
 
 enum { MOST_TOKENS = 4096, SLOT = 3 };
 
+/* Runs the step that has been described, whose rows end before `end`. */
+static fata_status run_step(fata_model *m, const bucket *b, int end, fata_error *err) {
+    kv_cache_reserve(&m->kv, SLOT, end);
+    TRY(engine_upload_page_table(m, err));
+    TRY(engine_run(m, b, 1, NULL, NULL, err));
+    kv_cache_advance(&m->kv, SLOT, NULL, end);
+    return FATA_OK;
+}
+
 /* A device with no prefill bucket takes the rows in its widest decode steps. */
 static fata_status run_prefill(fata_model *m, const int32_t *tokens, char **ends, int *position,
                                fata_error *err) {
@@ -27,7 +36,7 @@ static fata_status run_prefill(fata_model *m, const int32_t *tokens, char **ends
         bucket *b =
             engine_find_bucket(m, widest.is_prefill ? (step_shape){m->step.rows, 0, true} : widest);
         TRY(engine_load_bucket(m, b, err));
-        TRY(b->program ? engine_run(m, b, 1, NULL, NULL, err)
+        TRY(b->program ? run_step(m, b, *position, err)
                        : FAIL(err, FATA_UNSUPPORTED, "%s", m->info.fallback));
     }
     return FATA_OK;
@@ -45,8 +54,6 @@ static fata_status run(fata_model *m, const int32_t *tokens, int count, char **e
                        FILE *out, fata_error *err) {
     int position = 0;
     const bucket *b;
-    kv_cache_reserve(&m->kv, SLOT, count);
-    TRY(engine_upload_page_table(m, err));
     TRY(run_prefill(m, tokens, ends, &position, err));
     TRY(engine_bucket(m, 1, &b, err));
     int64_t bytes = m->info.vocabulary * (int64_t)sizeof *logits;
@@ -54,7 +61,7 @@ static fata_status run(fata_model *m, const int32_t *tokens, int count, char **e
         step_clear(&m->step);
         step_add_row(&m->step, SLOT, position, tokens[position]);
         step_add_output(&m->step, 1, STEP_ARGMAX, false);
-        TRY(engine_run(m, b, 1, NULL, NULL, err));
+        TRY(run_step(m, b, position + 1, err));
         TRY(m->backend->calls->download(m->backend, logits, m->sampling.memory.logits, bytes, err));
         fwrite(logits, 1, (size_t)bytes, out);
     }

@@ -1,5 +1,6 @@
 #include "backend/cpu/code.h"
 
+#include "backend/descriptor.h"
 #include "base/util.h"
 #include "ir/rewrite.h"
 #include "tile/grouping.h"
@@ -72,9 +73,52 @@ cpu_code code_compile(const block_graph *b, const launch_shape *launch, int thre
     return compile_for(b, machine_for(launch, threads, has_pairs), a);
 }
 
-cpu_code code_compile_in(const mugraph *m, int code, int threads, bool has_pairs, arena *a) {
+static bool is_row_index(const block_graph *b, expr_id subscript) {
+    const expr *e = block_expr(b, subscript);
+    return subscript && e->op == OP_INDEX && e->index == PREFILL_ROW_INDEX;
+}
+
+/* Whether the kernel's first index counts the step's rows: it subscripts a tensor that is by row,
+ * and is never reduced. What the kernel stores under that index is then by row too. */
+static bool follows_rows(const mugraph *m, const mu_kernel *k, int rows, bool *by_row) {
+    const block_graph *b = m->codes.at[k->code];
+    bool follows = false;
+    for (const expr *e = b->exprs.at + 1; e < b->exprs.at + b->exprs.count; e++) {
+        follows |=
+            e->op == OP_LOAD && by_row[k->args[e->param]] && is_row_index(b, e->subscripts[0]);
+    }
+    follows &=
+        b->extents[PREFILL_ROW_INDEX] == rows && !(block_reduced(b) & index_bit(PREFILL_ROW_INDEX));
+    for (const store *s = b->stores.at; s < b->stores.at + b->stores.count; s++) {
+        by_row[k->args[s->param]] |= follows && is_row_index(b, s->subscripts[0]);
+    }
+    return follows;
+}
+
+/* For each block graph, whether it must compute all its points. */
+static bool *find_fixed(const mugraph *m, arena *a) {
+    bool *fixed = ARENA_NEW(a, bool, m->codes.count);
+    bool *by_row = ARENA_NEW(a, bool, m->tensors.count);
+    for (int i = 0; i < m->tensors.count; i++) {
+        by_row[i] = m->tensors.at[i].layout.role == ROLE_STEP;
+    }
+    int rows = m->launch.called ? 0 : step_shape_of(m).rows;
+    int head_stage = mugraph_head_stage(m);
+    for (const mu_kernel *k = m->kernels.at; k < m->kernels.at + m->kernels.count; k++) {
+        fixed[k->code] |= m->launch.prefill_rows
+                              ? k->stage >= head_stage
+                              : rows <= MOST_LOOP_ROWS || !follows_rows(m, k, rows, by_row);
+    }
+    return fixed;
+}
+
+cpu_code *code_compile_all(const mugraph *m, int threads, bool has_pairs, arena *a) {
+    cpu_code *codes = ARENA_NEW(a, cpu_code, m->codes.count);
+    const bool *fixed = find_fixed(m, a);
     tile_machine machine = machine_for(&m->launch, threads, has_pairs);
-    machine.dynamic_rows =
-        machine.dynamic_rows && mugraph_first_user(m, code)->stage < mugraph_head_stage(m);
-    return compile_for(m->codes.at[code], machine, a);
+    for (int i = 0; i < m->codes.count; i++) {
+        machine.dynamic_rows = !fixed[i];
+        codes[i] = compile_for(m->codes.at[i], machine, a);
+    }
+    return codes;
 }

@@ -21,7 +21,8 @@ typedef struct {
 /* The result lives in `a`. Its grids are not yet divided. */
 cpu_code code_compile(const block_graph *b, const launch_shape *launch, int threads, bool has_pairs,
                       arena *a);
-/* The same, for one of a µGraph's block graphs. */
-cpu_code code_compile_in(const mugraph *m, int code, int threads, bool has_pairs, arena *a);
+/* The same, for each block graph of a µGraph. Those of a wide step or a prefill step compute only
+ * the rows in use, where they can. */
+cpu_code *code_compile_all(const mugraph *m, int threads, bool has_pairs, arena *a);
 
 #endif

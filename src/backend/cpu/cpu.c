@@ -37,10 +37,11 @@ static double estimate_ns(const void *device, const block_graph *b, const launch
     return ns;
 }
 
-/* A prefill step holds one request, so that its attention is a product of matrices. */
+/* A wide step computes only its rows in use, so one bucket serves. A prefill step holds one
+ * request, so that its attention is a product of matrices. */
 static const step_shape buckets[] = {
-    {1, 1, false},   {2, 2, false},   {4, 4, false},     {8, 8, false},  {16, 16, false},
-    {32, 32, false}, {64, 64, false}, {256, 256, false}, {512, 1, true}, {0}};
+    {1, 1, false},   {2, 2, false},     {4, 4, false},  {8, 8, false},
+    {16, 16, false}, {256, 256, false}, {512, 1, true}, {0}};
 
 compile_target cpu_target(int threads) {
     int workers = threads ? threads : default_threads(pool_core_count());
@@ -67,8 +68,9 @@ compile_target cpu_target(int threads) {
 void cpu_print_tiles(const compile_target *target, const mugraph *m, strbuf *out) {
     arena scratch = {0};
     tile_listing all = {0};
+    const cpu_code *codes = code_compile_all(m, *(const int *)target->device, false, &scratch);
     for (int i = 0; i < m->codes.count; i++) {
-        cpu_code code = code_compile_in(m, i, *(const int *)target->device, false, &scratch);
+        cpu_code code = codes[i];
         for (int pass = 0; pass < code.passes.count; pass++) {
             LIST_PUSH(&scratch, all,
                       (tile_entry){i, mugraph_first_user(m, i)->name,

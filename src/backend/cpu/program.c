@@ -88,11 +88,10 @@ static fata_status prepare_codes(cpu_program *p, fata_error *err) {
     const mugraph *m = p->plan->mugraph;
     const cpu_backend *cpu = p->backend;
     arena *a = &p->arena;
-    p->codes = ARENA_NEW(a, cpu_code, m->codes.count);
+    p->codes = code_compile_all(m, cpu->threads, simd_has_pairs(cpu->simd), a);
     int64_t thread_bytes = BUFFER_ALIGNMENT;
     int64_t table_bytes = BUFFER_ALIGNMENT;
     for (int i = 0; i < m->codes.count; i++) {
-        p->codes[i] = code_compile_in(m, i, cpu->threads, simd_has_pairs(cpu->simd), a);
         thread_bytes = MAX(thread_bytes, round_up(p->codes[i].memory_bytes, BUFFER_ALIGNMENT));
         table_bytes = MAX(table_bytes, round_up(p->codes[i].table_bytes, BUFFER_ALIGNMENT));
     }
@@ -116,7 +115,7 @@ static fata_status prepare_codes(cpu_program *p, fata_error *err) {
         p->params[k] = ARENA_NEW(a, char *, count + 1);
         p->params[k][count] = p->workspace + p->plan->workspace_bytes;
     }
-    divide_grids(p, m->launch.prefill_rows);
+    divide_grids(p, 0);
     return FATA_OK;
 }
 
@@ -346,9 +345,6 @@ static void run_shares(void *user, int worker) {
 }
 
 static fata_status run_launches(cpu_program *p, int rows, int stages, fata_error *err) {
-    if (rows != p->grid_rows) {
-        divide_grids(p, rows);
-    }
     for (int first = p->end_stage = 0; next_stretch(p, stages); first = p->end_stage) {
         launch_call call = {p, .first_stage = first};
         if (p->has_shares) {
@@ -450,6 +446,9 @@ fata_status cpu_program_run(program *opaque, step_state *state, step_fn on_step,
     const mugraph *m = p->plan->mugraph;
     int stages = state->outputs ? m->stage_count : p->head_stage;
     p->step = state;
+    if (state->rows != p->grid_rows) {
+        divide_grids(p, state->rows);
+    }
     for (bool goes_on = true; goes_on && state->steps_left > 0; state->steps_left--) {
         step_pack(state, p->shape, p->packed);
         TRY(m->launch.separate ? run_launches(p, state->rows, stages, err) : run_step(p, err));

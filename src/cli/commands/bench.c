@@ -1,5 +1,6 @@
 /* fata bench: the time of a decode step, against the time that reading its bytes takes. */
 #include <inttypes.h>
+#include <math.h>
 #include <string.h>
 
 #include "app/json_write.h"
@@ -25,6 +26,9 @@ static void print_json(const fata_model_info *info, const fata_benchmark *b) {
     } else {
         fputs("null", stdout);
     }
+    if (b->longest_context) {
+        printf(", \"longest_context\": %d", b->longest_context);
+    }
     fputs(", \"weight_format\": ", stdout);
     json_put_string(stdout, info->weight_format, strlen(info->weight_format));
     printf(", \"weight_bytes\": %" PRId64 ", \"kv_bytes\": %" PRId64 "}\n", info->weight_bytes,
@@ -36,8 +40,12 @@ static void print_text(const fata_model_info *info, const fata_benchmark *b) {
     printf("weights      %s\n", info->weight_format);
     printf("memory       %.3f GB of weights, %.3f GB of KV\n", (double)info->weight_bytes / 1e9,
            (double)info->kv_bytes / 1e9);
-    printf("decode       %.3f ms a token at batch %d, context %d (%.1f tokens/s in all)\n",
-           b->step_ms, b->batch, b->context, 1000 * b->batch / b->step_ms);
+    printf("decode       %.3f ms a token at batch %d, context %d", b->step_ms, b->batch,
+           b->context);
+    if (b->longest_context) {
+        printf(" to %d", b->longest_context);
+    }
+    printf(" (%.1f tokens/s in all)\n", 1000 * b->batch / b->step_ms);
     printf("bandwidth    %.3f GB a token: %.1f%% of a plain read at %.1f GB/s\n",
            b->step_bytes / 1e9, 100 * bandwidth_share(b), b->read_bytes_per_second / 1e9);
     if (b->prompt_tokens > 0) {
@@ -46,9 +54,13 @@ static void print_text(const fata_model_info *info, const fata_benchmark *b) {
 }
 
 static int32_t needed_kv_tokens(const arguments *args) {
-    int32_t for_steps = args->batch * (args->context + FATA_BENCH_MARGIN);
-    int32_t for_prompt = args->prompt_tokens + FATA_BENCH_MARGIN;
-    return for_steps > for_prompt ? for_steps : for_prompt;
+    double growth = args->longest_context ? (double)args->longest_context / args->context : 1;
+    double for_steps = 0;
+    for (int row = 0; row < args->batch; row++) {
+        for_steps +=
+            ceil(args->context * pow(growth, row / fmax(args->batch - 1, 1))) + FATA_BENCH_MARGIN;
+    }
+    return (int32_t)fmin(fmax(for_steps, args->prompt_tokens + FATA_BENCH_MARGIN), INT32_MAX);
 }
 
 static bool bench(const arguments *args) {
@@ -61,6 +73,7 @@ static bool bench(const arguments *args) {
         .size = sizeof b,
         .batch = args->batch,
         .context = args->context,
+        .longest_context = args->longest_context,
         .prompt_tokens = args->prompt_tokens,
         .sampling = &sampling,
     };
@@ -84,6 +97,8 @@ static const flag flags[] = {
      FATA_MAX_BATCH},
     {"context", 0, "C", "Mean context of the timed steps (default: 512)", flag_number,
      FIELD(context), 1, MAX_TOKENS},
+    {"longest-context", 0, "C", "Mix contexts, from --context up to this", flag_number,
+     FIELD(longest_context), 1, MAX_TOKENS},
     {"prompt", 0, "N", "Tokens before the first token (default: 128; 0 skips)", flag_number,
      FIELD(prompt_tokens), 0, MAX_TOKENS},
     {"json", 0, NULL, "Print the figures as JSON", flag_switch, FIELD(json)},

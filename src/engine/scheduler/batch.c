@@ -116,13 +116,13 @@ static bool assign_rows(batch *b) {
 /* Reserves KV pages for `ahead` more tokens of every sequence, or for none if too few are free. */
 static bool reserve_ahead(const batch *b, int ahead) {
     kv_cache *kv = &b->model->kv;
-    int lacking = 0;
+    page_counts lacking = {0};
     for (int i = 0; i < b->count; i++) {
         const sequence *seq = b->sequences[i];
-        lacking +=
-            kv_cache_pages_lacking(kv, seq->slot, MIN(seq->length + ahead, seq->max_length - 1));
+        kv_cache_add_lacking(kv, seq->slot, MIN(seq->length + ahead, seq->max_length - 1),
+                             &lacking);
     }
-    if (lacking > kv->free_count) {
+    if (!kv_cache_has_free(kv, lacking, 0)) {
         return false;
     }
     for (int i = 0; i < b->count; i++) {

@@ -79,14 +79,6 @@ static void reserve_or_preempt(fata_model *m) {
     }
 }
 
-static int free_slot(const kv_cache *kv) {
-    int slot = 0;
-    while (kv->slots[slot].held) {
-        slot++;
-    }
-    return slot;
-}
-
 static fata_status update_sampler(fata_model *m, sequence *seq, fata_error *err) {
     token_history history = {.tokens = seq->tokens,
                              .prompt_count = seq->prompt_count,
@@ -104,12 +96,13 @@ static fata_status update_sampler(fata_model *m, sequence *seq, fata_error *err)
 static fata_status admit(fata_model *m, fata_error *err) {
     request_queue *q = m->queue;
     for (sequence *seq; q->running_count < m->info.max_batch && (seq = queue_next_waiting(q));) {
-        seq->slot = free_slot(&m->kv);
+        seq->slot = kv_cache_free_slot(&m->kv);
         kv_cache_begin(&m->kv, seq->slot, seq->salt);
         int cached = reuse_prefix(m, seq);
+        page_counts lacking = {0};
+        kv_cache_add_lacking(&m->kv, seq->slot, seq->length, &lacking);
         /* Each running sequence is left one free page, or the newcomer would soon be preempted. */
-        if (kv_cache_pages_lacking(&m->kv, seq->slot, seq->length) + q->running_count >
-            m->kv.free_count) {
+        if (!kv_cache_has_free(&m->kv, lacking, q->running_count)) {
             release_slot(m, seq);
             break;
         }
@@ -173,10 +166,10 @@ fata_status scheduler_advance(fata_model *m, fata_error *err) {
             seq->computed = 0;
             sequence_fail(seq, status, &cause);
         }
-        kv_cache_share(&m->kv, seq->slot, seq->tokens, seq->computed);
+        kv_cache_advance(&m->kv, seq->slot, seq->tokens, seq->computed);
     }
     scheduler_reap(m);
-    assert(q->running_count > 0 || m->kv.free_count == m->kv.count);
+    assert(q->running_count > 0 || kv_cache_is_idle(&m->kv));
     m->advancing = false;
     return status == FATA_OK ? FATA_OK : FAIL(err, status, "%s", cause.message);
 }

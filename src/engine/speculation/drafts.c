@@ -27,6 +27,7 @@ void drafts_start(sequence *seq) {
 static float step_cost(const fata_model *m, int rows, bool drafts) {
     float padded = (float)engine_find_bucket(m, decode_shape(rows))->shape.rows;
     if (!m->device.on_gpu) {
+        padded = rows > LEAST_BATCH ? (float)rows : padded;
         return MAX(CPU_FIXED_COST + CPU_ROW_COST * padded, 0.75F + 0.25F * padded);
     }
     float caches = (float)m->tensors.caches;

@@ -15,7 +15,7 @@ static const double GPU_SPARE_SHARE = 0.1;
 static const double HOST_SHARE = 0.5;
 
 typedef struct {
-    double weight_bytes, page_bytes;
+    double weight_bytes, page_bytes[KV_KINDS];
     double slice_bytes; /* The staging buffer, needed only while weights are loaded. */
 } footprint;
 
@@ -30,7 +30,9 @@ static footprint rank_footprint(const fata_model *m, const step_graph *step, con
             continue;
         }
         double bytes = (double)layout_bytes(layout);
-        f.page_bytes += layout->page_length ? bytes : 0;
+        if (layout->page_length) {
+            f.page_bytes[tensor_kv_kind(step->graph, &layouts->tensors.at[i])] += bytes;
+        }
         if (layout->role == ROLE_WEIGHT) {
             bool is_external =
                 m->has_external_weights && weight_serves_in_place(m->backend, layout, source);
@@ -53,7 +55,9 @@ static footprint footprint_of(const fata_model *m, const step_graph *step, const
     for (int rank = 0; rank < ranks; rank++) {
         footprint own = rank_footprint(m, step, layouts, rank);
         f.weight_bytes = MAX(f.weight_bytes, ranks * own.weight_bytes);
-        f.page_bytes = MAX(f.page_bytes, ranks * own.page_bytes);
+        for (kv_kind kind = 0; kind < KV_KINDS; kind++) {
+            f.page_bytes[kind] = MAX(f.page_bytes[kind], ranks * own.page_bytes[kind]);
+        }
         f.slice_bytes = MAX(f.slice_bytes, ranks * own.slice_bytes);
     }
     return f;
@@ -75,9 +79,30 @@ static footprint own_footprint(const fata_model *m) {
     return footprint_of(m, &m->buckets[0].step, m->buckets[0].plan.mugraph);
 }
 
-/* The inverse of kv_cache_pages_needed, which adds up to one page for each request. */
-static double tokens_in(double kv_bytes, footprint f) {
-    return (floor(kv_bytes / f.page_bytes) - SURE_SLOTS) * PAGE_TOKENS;
+/* The inverse of kv_pages_needed, which adds up to one page for each request. */
+static double tokens_in(const fata_model *m, double kv_bytes, footprint f) {
+    double global = f.page_bytes[KV_GLOBAL];
+    double window = f.page_bytes[KV_WINDOW];
+    double pages = kv_bytes / (global + window);
+    page_counts most = kv_pages_needed(&m->kv_sizes, INT64_MAX / 2, m->info.max_batch);
+    if (pages > (double)most.of[KV_WINDOW]) {
+        pages = (kv_bytes - window * (double)most.of[KV_WINDOW]) / global;
+    }
+    return (floor(pages) - SURE_SLOTS) * PAGE_TOKENS;
+}
+
+/* Where memory is short, long requests are served by taking pages from the windows: for a whole
+ * context, as far as half the memory goes. With no global layer, long requests cost nothing. */
+static double tokens_for_long_requests(const fata_model *m, double kv_bytes, footprint f) {
+    double global = f.page_bytes[KV_GLOBAL];
+    double spare =
+        kv_bytes - f.page_bytes[KV_WINDOW] * (double)kv_window_pages_of_one(&m->kv_sizes);
+    if (!m->kv_sizes.window || spare <= 0) {
+        return 0;
+    }
+    return global > 0 ? MIN((floor(MIN(spare, kv_bytes / 2) / global) - SURE_SLOTS) * PAGE_TOKENS,
+                            (double)m->max_context)
+                      : (double)(SURE_SLOTS * m->max_context);
 }
 
 static double unreserved_bytes(const fata_model *m) {
@@ -89,21 +114,26 @@ static double unreserved_bytes(const fata_model *m) {
 
 /* The default takes only a modest share of host memory, and of a GPU that also holds the caller's
  * own model. */
-int64_t memory_default_kv_tokens(const fata_model *m) {
+int64_t memory_default_kv_tokens(const fata_model *m, int64_t *window_pages) {
     int64_t positions = m->buckets[0].step.positions;
     footprint f = own_footprint(m);
     double budget = unreserved_bytes(m) - f.weight_bytes;
-    int64_t most = m->info.max_batch * positions;
+    int64_t most = m->info.max_batch * m->max_context;
     double least = SMALL_KV_TOKENS;
     if (device_uses_host_memory(&m->device)) {
         /* In host memory, a KV cache that does not fit gets the process killed, with no error. */
-        least = MIN(least, MAX(tokens_in(HOST_SHARE * budget, f), LEAST_KV_TOKENS));
+        least = MIN(least, MAX(tokens_in(m, HOST_SHARE * budget, f), LEAST_KV_TOKENS));
     }
     if (m->has_external_weights || device_uses_host_memory(&m->device)) {
         budget /= MODEST_SHARE;
         most = MIN(most, MAX(positions, MODEST_KV_TOKENS));
     }
-    return (int64_t)MIN(MAX(tokens_in(budget, f), least), (double)most);
+    double even = MAX(tokens_in(m, budget, f), least);
+    double tokens = MIN(MAX(even, tokens_for_long_requests(m, budget, f)), (double)most);
+    page_counts pages = kv_pages_needed(&m->kv_sizes, (int64_t)tokens, m->info.max_batch);
+    double left = budget - f.page_bytes[KV_GLOBAL] * (double)pages.of[KV_GLOBAL];
+    *window_pages = tokens > even ? (int64_t)ceil(left / f.page_bytes[KV_WINDOW]) : INT64_MAX;
+    return (int64_t)tokens;
 }
 
 fata_status memory_check(const fata_model *m, fata_error *err) {
@@ -134,9 +164,11 @@ static bool footprint_as(fata_model *m, const char *format, footprint *out) {
 }
 
 static double total_bytes(const fata_model *m, footprint f, int64_t kv_tokens) {
-    int64_t pages =
-        kv_cache_pages_needed(kv_tokens, m->buckets[0].step.positions, m->info.max_batch);
-    return f.weight_bytes + f.slice_bytes + f.page_bytes * (double)pages;
+    page_counts pages = kv_tokens == m->kv_tokens
+                            ? m->kv_sizes.pages
+                            : kv_pages_needed(&m->kv_sizes, kv_tokens, m->info.max_batch);
+    return f.weight_bytes + f.slice_bytes + f.page_bytes[KV_GLOBAL] * (double)pages.of[KV_GLOBAL] +
+           f.page_bytes[KV_WINDOW] * (double)pages.of[KV_WINDOW];
 }
 
 /* Appends the options with which this footprint would fit, if any would. `format` is NULL for the
@@ -145,7 +177,7 @@ static bool suggest(const fata_model *m, const char *format, footprint f, double
                     strbuf *out) {
     bool whole = total_bytes(m, f, m->kv_tokens) <= budget;
     double tokens =
-        whole ? (double)m->kv_tokens : tokens_in(budget - f.weight_bytes - f.slice_bytes, f);
+        whole ? (double)m->kv_tokens : tokens_in(m, budget - f.weight_bytes - f.slice_bytes, f);
     if (tokens > 0) {
         strbuf_puts(out, out->length ? ", or" : "it would fit with");
         if (format) {

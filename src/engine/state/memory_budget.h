@@ -4,8 +4,11 @@
 
 #include "engine/engine.h"
 
-/* The KV cache's size where the caller gives none. Needs the first bucket's plan. */
-int64_t memory_default_kv_tokens(const fata_model *m);
+/* The KV cache's tokens where the caller gives none, and the most window pages that fit beside
+ * them. Needs the first bucket's plan, `max_batch`, `max_context`, and `kv_sizes` but for its
+ * pages.
+ */
+int64_t memory_default_kv_tokens(const fata_model *m, int64_t *window_pages);
 
 /* Fails if the weights cannot fit in the host's memory, where trying would get the process killed.
  * Needs the first bucket's plan. */

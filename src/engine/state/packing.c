@@ -54,6 +54,14 @@ static bool has_failed(const model_tensors *t, int tensor) {
            (int64_t)t->counts[tensor].spills > format_spill_capacity(layout_qblocks(layout));
 }
 
+bool packing_has_failed(const fata_model *m) {
+    bool failed = false;
+    for (int i = 0; i < m->tensors.mugraph->tensors.count; i++) {
+        failed |= has_failed(&m->tensors, i);
+    }
+    return failed;
+}
+
 static void keep(fata_model *m, const char *name) {
     arena *a = &m->source.arena;
     name = arena_strndup(a, name, strcspn(name, SHARD_MARK));

@@ -7,7 +7,9 @@
 /* Resolves the weight format "auto". `step` has its weights as stored. */
 void packing_choose(const step_graph *step, format_choice *formats);
 
-/* Marks the matrices that overflowed their space for spills, and those that share a kernel with
+/* Whether a matrix has overflowed its space for spills. */
+bool packing_has_failed(const fata_model *m);
+/* Marks those matrices, and those that share a kernel with
  * them, to be kept as stored. Returns whether there are new ones, in which case the model must be
  * planned and loaded again. */
 bool packing_keep_failed(fata_model *m);

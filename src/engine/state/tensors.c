@@ -15,6 +15,19 @@ typedef struct {
     bool allocated;
 } placement;
 
+kv_kind tensor_kv_kind(const graph *g, const mu_tensor *tensor) {
+    const node *n = graph_node(g, tensor->node);
+    while (tensor->layout.role == ROLE_INPUT && n->page_table != tensor->node &&
+           n < g->nodes.at + g->nodes.count - 1) {
+        n++;
+    }
+    return n->window ? KV_WINDOW : KV_GLOBAL;
+}
+
+static int64_t pages_of(const model_tensors *t, const mu_tensor *tensor) {
+    return t->pages.of[tensor_kv_kind(t->graph, tensor)];
+}
+
 static int most_outputs(const backend *b) {
     int most = 1;
     for (const step_shape *s = b->target.buckets; s->rows; s++) {
@@ -25,13 +38,13 @@ static int most_outputs(const backend *b) {
 
 /* A tensor's size, in multiples of its layout's. The layout of a paged cache is that of one page,
  * and an output must serve the largest bucket. */
-static int64_t copies(const model_tensors *t, const step_graph *step, const tensor_layout *layout) {
-    switch (layout->role) {
+static int64_t copies(const model_tensors *t, const step_graph *step, const mu_tensor *tensor) {
+    switch (tensor->layout.role) {
     case ROLE_WEIGHT:
     case ROLE_INPUT:
         return 1;
     case ROLE_STATE:
-        return layout->page_length ? t->pages : 1;
+        return tensor->layout.page_length ? pages_of(t, tensor) : 1;
     case ROLE_OUTPUT:
         return most_outputs(t->backend) / step->rows;
     default:
@@ -46,7 +59,7 @@ static fata_status place(model_tensors *t, const step_graph *step, placement *pl
     for (int i = 0; i < t->mugraph->tensors.count; i++) {
         const mu_tensor *tensor = &t->mugraph->tensors.at[i];
         int64_t *total_bytes = &rank_bytes[tensor->owner];
-        int64_t count = copies(t, step, &tensor->layout);
+        int64_t count = copies(t, step, tensor);
         int64_t bytes = layout_bytes(&tensor->layout);
         if ((double)*total_bytes + (double)count * (double)bytes > MEMORY_LIMIT_BYTES) {
             return FAIL(err, FATA_NO_MEMORY, "the model needs more than 2^56 bytes");
@@ -110,7 +123,7 @@ static fata_status fill_rank(model_tensors *t, const step_graph *step, int rank,
         if (p->source) {
             status = fill_weight(t, &loader, i, p, err);
         } else if (tensor->layout.role == ROLE_INPUT) {
-            t->page_tables[rank] = t->addresses[i];
+            t->page_tables[rank][tensor_kv_kind(t->graph, tensor)] = t->addresses[i];
         }
     }
     weight_loader_close(&loader);
@@ -134,10 +147,10 @@ static fata_status share_counts(model_tensors *t, fata_error *err) {
     return status;
 }
 
-fata_status tensors_open(backend *b, const step_graph *step, const mugraph *m, int64_t pages,
+fata_status tensors_open(backend *b, const step_graph *step, const mugraph *m, page_counts pages,
                          model_tensors *out, fata_error *err) {
     size_t count = (size_t)m->tensors.count;
-    *out = (model_tensors){.backend = b, .mugraph = m, .pages = pages};
+    *out = (model_tensors){.backend = b, .graph = step->graph, .mugraph = m, .pages = pages};
     out->addresses = xcalloc(count, sizeof *out->addresses);
     out->counts = xcalloc(count, sizeof *out->counts);
     out->in_place = xcalloc(count, sizeof *out->in_place);
@@ -233,7 +246,8 @@ fata_status tensors_randomize_kv(const model_tensors *t, fata_error *err) {
         /* All pages together are filled as one matrix, with a row for each head at each
          * position. */
         random_fill fill = {.seed = weight_seed(tensor),
-                            .rows = t->pages * layout_elements(layout) / layout->strides[1],
+                            .rows =
+                                pages_of(t, tensor) * layout_elements(layout) / layout->strides[1],
                             .columns = layout->shape.dims[layout->shape.rank - 1],
                             .row_stride = layout->strides[1],
                             .column_stride = 1,

@@ -1,32 +1,37 @@
-/* A model's tensors on its device: the weights, the pages of the KV cache, the page table and the
+/* A model's tensors on its device: the weights, the pages of the KV cache, the page tables and the
  * outputs. All buckets share them. Each rank has a single allocation, since a back end may round
  * every allocation up by megabytes. */
 #ifndef FATA_ENGINE_STATE_TENSORS_H
 #define FATA_ENGINE_STATE_TENSORS_H
 
 #include "backend/backend.h"
+#include "engine/state/kv_cache.h"
 #include "model/step_graph.h"
 
 typedef struct {
     backend *backend;
+    const graph *graph;     /* Borrowed. */
     const mugraph *mugraph; /* Borrowed. */
-    int64_t pages;          /* Of the KV cache. */
+    page_counts pages;      /* Of the KV cache. */
     void *memories[MAX_RANKS];
     /* By tensor of the µGraph, and NULL for the tensors of another process. Outputs are large
      * enough for any bucket. */
     void **addresses;
     packed_counts *counts; /* By tensor: how well a matrix has packed. */
-    void *page_tables[MAX_RANKS];
+    void *page_tables[MAX_RANKS][KV_KINDS];
     bool *in_place; /* By tensor: whether kernels read the weight's source, with no copy. */
     int64_t weight_bytes, kv_bytes;
     int64_t copied_bytes; /* Of the external weights that had to be copied. */
     int caches;           /* The number of state tensors: each layer's keys and its values. */
 } model_tensors;
 
+/* The kind of a paged state of the graph, or of the states of a page table. */
+kv_kind tensor_kv_kind(const graph *g, const mu_tensor *tensor);
+
 /* Allocates the tensors of `m`, the µGraph of `step`, and loads the weights. A weight that the
  * kernels can read in place is borrowed, and never written.
  * Close `out` after a failure too. */
-fata_status tensors_open(backend *b, const step_graph *step, const mugraph *m, int64_t pages,
+fata_status tensors_open(backend *b, const step_graph *step, const mugraph *m, page_counts pages,
                          model_tensors *out, fata_error *err);
 void tensors_close(model_tensors *t);
 

@@ -8,6 +8,9 @@ enum {
     /* Rows of a wide [K, N] matrix that are read side by side. */
     DEPTH_TILE = 16,
     WIDE_COLUMNS = 512,
+    /* Rows that share a read of the matrix must stay in the second cache meanwhile. */
+    SHARING_BYTES = 384 << 10,
+    LEAST_SHARING = 16,
 };
 
 /* The other factor lies along the summed index. It is kept while its indices' tiles stay. */
@@ -117,8 +120,9 @@ void run_few_rows(tile_thread *t, tile_id id) {
     product_row *rows = (product_row *)(t->scratch + m->rows_offset_bytes);
     int count = list_rows(t, id, other_factor(t, id), rows);
     sort_rows(rows, count);
+    int most = MAX(SHARING_BYTES / (int)sizeof(float) / extents[1] / 4 * 4, LEAST_SHARING);
     for (job.rows = rows; job.rows < rows + count; job.rows += job.count) {
-        for (job.count = 1; job.rows + job.count < rows + count &&
+        for (job.count = 1; job.count < most && job.rows + job.count < rows + count &&
                             job.rows[job.count].matrix == job.rows->matrix;) {
             job.count++;
         }
