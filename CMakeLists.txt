@@ -60,7 +60,7 @@ add_custom_command(
 
 # The library, compiled once: fata_core has every symbol, libfata only the public ones.
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR} src/*.c)
-list(FILTER sources EXCLUDE REGEX "^src/(app|grammar|server|cli)/")
+list(FILTER sources EXCLUDE REGEX "^src/(server|cli)/")
 add_library(fata_objects OBJECT ${sources} ${device_source})
 target_include_directories(fata_objects PRIVATE include src)
 target_link_libraries(fata_objects PRIVATE fata_headers)
@@ -95,8 +95,7 @@ if(NOT FATA_SANITIZE)
   target_link_options(fata PRIVATE LINKER:--no-undefined)
 endif()
 
-file(GLOB_RECURSE cli_sources CONFIGURE_DEPENDS src/app/*.c src/grammar/*.c
-     src/server/*.c src/cli/*.c)
+file(GLOB_RECURSE cli_sources CONFIGURE_DEPENDS src/server/*.c src/cli/*.c)
 add_library(fata_cli_objects OBJECT ${cli_sources})
 target_link_libraries(fata_cli_objects PUBLIC fata_editor fata_http fata_core)
 add_executable(fata_cli)

@@ -194,6 +194,47 @@ FATA_API fata_part fata_reader_part(const fata_reader *reader);
  * drops the events, so it needs a twin of its own. */
 FATA_API bool fata_reader_stops_apply(fata_reader *reader, int32_t token);
 
+/* Structured output: the replies that a request may give. Any number of threads and requests may
+ * use one grammar. Equal grammars of one tokenizer share their cached masks. */
+typedef struct fata_grammar fata_grammar;
+
+/* Compiles the text of a JSON Schema (docs/schemas.md). Free the grammar before its tokenizer is
+ * closed, and after its requests have ended. */
+FATA_API fata_status fata_grammar_from_schema(const fata_tokenizer *tokenizer, const char *json,
+                                              size_t length, fata_grammar **out, fata_error *err);
+FATA_API void fata_grammar_free(fata_grammar *grammar);
+
+/* What a rule matches. */
+typedef enum {
+    FATA_RULE_LITERAL,   /* The text. */
+    FATA_RULE_PAIR,      /* `first`, then `second`. */
+    FATA_RULE_EITHER,    /* `first` or `second`. */
+    FATA_RULE_REPEAT,    /* `first`, from `min` to `max` times. INT32_MAX is no limit. */
+    FATA_RULE_ONE_OF,    /* One byte of the text. */
+    FATA_RULE_NONE_OF,   /* One byte that is not in the text. */
+    FATA_RULE_TOKEN,     /* Only the token `token`, which may be a special one. */
+    FATA_RULE_SCHEMA,    /* JSON that fits the schema in the text. */
+    FATA_RULE_ARGUMENTS, /* The same for a tool's parameters: with no type, it is an object. */
+    /* Any bytes up to and including the text, if there is one, or `token`, if that is not -1. If
+     * `min` is 0, the reply may end before either comes. */
+    FATA_RULE_UNTIL
+} fata_rule_kind;
+
+typedef struct {
+    fata_rule_kind kind;
+    int32_t first, second; /* Rules, counted from 1. The rule 0 matches the empty text. */
+    int32_t min, max, token;
+    const char *text;
+    size_t length;
+    const char *name; /* What an error calls a schema. May be NULL. */
+} fata_rule;
+
+/* Compiles a grammar that puts schemas among other text, such as reasoning and tool calls. `root`
+ * is the rule of the whole reply. Rules may be recursive, but not on the left. */
+FATA_API fata_status fata_grammar_from_rules(const fata_tokenizer *tokenizer,
+                                             const fata_rule *rules, size_t count, int32_t root,
+                                             fata_grammar **out, fata_error *err);
+
 /* Weights, compiled kernels and a KV cache on one device. One thread at a time may use a model,
  * except through fata_info, fata_submit, fata_cancel and fata_interrupt. */
 typedef struct fata_model fata_model;
@@ -412,6 +453,9 @@ typedef struct {
     int32_t min_tokens;
     /* Filled in when the request ends: the index of the one of `stops` that matched, or -1. */
     int32_t matched_stop;
+
+    /* May be NULL. It masks each token, in place of on_mask, and must outlive the request. */
+    fata_grammar *grammar;
 } fata_request;
 
 /* Gathers a reply, for a language whose own callbacks would be slow. Zero it, make it the request's

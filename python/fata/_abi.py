@@ -214,6 +214,33 @@ class ModelUsage(Sized):
     )
 
 
+class RuleKind(enum.IntEnum):
+    LITERAL = 0
+    PAIR = 1
+    EITHER = 2
+    REPEAT = 3
+    ONE_OF = 4
+    NONE_OF = 5
+    TOKEN = 6
+    SCHEMA = 7
+    ARGUMENTS = 8
+    UNTIL = 9
+
+
+class Rule(Structure):
+    _fields_ = (
+        ("kind", c_int),
+        ("first", c_int32),
+        ("second", c_int32),
+        ("min", c_int32),
+        ("max", c_int32),
+        ("token", c_int32),
+        ("text", c_char_p),
+        ("length", c_size_t),
+        ("name", c_char_p),
+    )
+
+
 TokenFn = CFUNCTYPE(c_bool, c_void_p, c_int32, c_void_p, c_size_t)
 
 
@@ -268,6 +295,7 @@ class Request(Sized):
         ("stop_token_count", c_size_t),
         ("min_tokens", c_int32),
         ("matched_stop", c_int32),
+        ("grammar", c_void_p),
     )
 
 
@@ -411,6 +439,7 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "fata_reader_next": (c_bool, c_void_p, POINTER(Event)),
     "fata_reader_part": (c_int, c_void_p),
     "fata_reader_stops_apply": (c_bool, c_void_p, c_int32),
+    "fata_grammar_free": (None, c_void_p),
     "fata_model_close": (None, c_void_p),
     "fata_default_temperature": (c_float, c_float, c_int32, c_double, c_double),
     "fata_info": (POINTER(ModelInfo), c_void_p),
@@ -453,6 +482,8 @@ FALLIBLE: dict[str, tuple[Any, ...]] = {
         POINTER(c_size_t),
     ),
     "fata_reader_open": (c_void_p, POINTER(ReaderOptions), POINTER(c_void_p)),
+    "fata_grammar_from_schema": (c_void_p, c_char_p, c_size_t, POINTER(c_void_p)),
+    "fata_grammar_from_rules": (c_void_p, POINTER(Rule), c_size_t, c_int32, POINTER(c_void_p)),
     "fata_model_open": (c_char_p, POINTER(ModelOptions), POINTER(c_void_p)),
     "fata_follow": (c_void_p,),
     "fata_update_weights": (c_void_p, POINTER(Weight), c_size_t),

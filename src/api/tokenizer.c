@@ -38,6 +38,7 @@ fata_status fata_tokenizer_open(const char *name, fata_progress_fn progress, voi
         TRY(read_files(&t, name, progress, user, err));
     }
     t.form = reply_form_new(t.tokenizer, t.chat, t.response_template);
+    t.grammars = grammar_cache_new(t.tokenizer);
     *out = xcalloc(1, sizeof t);
     **out = t;
     return FATA_OK;
@@ -47,6 +48,7 @@ void fata_tokenizer_close(fata_tokenizer *t) {
     if (t) {
         reply_form_free(t->form);
         json_free(t->response_template);
+        grammar_cache_free(t->grammars);
         free(t->control.text_from);
         chat_template_close(t->chat);
         tokenizer_close(t->tokenizer);

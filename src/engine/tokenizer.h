@@ -3,6 +3,7 @@
 #define FATA_ENGINE_TOKENIZER_H
 
 #include "reply/form.h"
+#include "grammar/cache.h"
 #include "tokenizer/chat.h"
 #include "tokenizer/tokenizer.h"
 
@@ -10,6 +11,7 @@ struct fata_tokenizer {
     tokenizer *tokenizer;
     chat_template *chat; /* NULL when there is none, or it is broken. */
     control_tokens control;
+    grammar_cache *grammars;
     /* Why the template did not load. Only chats report this, so raw prompts still work. */
     fata_status chat_status;
     fata_error chat_error;

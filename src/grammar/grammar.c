@@ -2,8 +2,8 @@
 
 #include "app/memory.h"
 
-rule grammar_add(grammar *g, rule_info info) {
-    if (grammar_is_full(g)) {
+rule rules_add(grammar *g, rule_info info) {
+    if (rules_is_full(g)) {
         return NOTHING;
     }
     g->rules = grow(g->rules, g->count + 1, &g->capacity, sizeof *g->rules);
@@ -17,43 +17,43 @@ rule grammar_add(grammar *g, rule_info info) {
     return g->count++;
 }
 
-bool grammar_is_full(const grammar *g) {
+bool rules_is_full(const grammar *g) {
     return g->count >= MAX_RULES;
 }
 
-void grammar_free(grammar *g) {
+void rules_free(grammar *g) {
     for (int i = 0; i < g->count; i++) {
         free((void *)g->rules[i].text.at);
     }
     free(g->rules);
 }
 
-rule grammar_literal(grammar *g, const char *text) {
-    return grammar_add(g, (rule_info){RULE_LITERAL, .text = strview_of(text)});
+rule rules_literal(grammar *g, const char *text) {
+    return rules_add(g, (rule_info){RULE_LITERAL, .text = strview_of(text)});
 }
 
-rule grammar_one_of(grammar *g, const char *bytes) {
-    return grammar_add(g, (rule_info){RULE_ONE_OF, .text = strview_of(bytes)});
+rule rules_one_of(grammar *g, const char *bytes) {
+    return rules_add(g, (rule_info){RULE_ONE_OF, .text = strview_of(bytes)});
 }
 
-rule grammar_either(grammar *g, rule first, rule second) {
-    return grammar_add(g, (rule_info){RULE_EITHER, .first = first, .second = second});
+rule rules_either(grammar *g, rule first, rule second) {
+    return rules_add(g, (rule_info){RULE_EITHER, .first = first, .second = second});
 }
 
-rule grammar_add_choice(grammar *g, rule choices, rule another) {
+rule rules_add_choice(grammar *g, rule choices, rule another) {
     /* A matcher recurses into `first` but loops over `second`, so the long list goes second. */
-    return choices ? grammar_either(g, another, choices) : another;
+    return choices ? rules_either(g, another, choices) : another;
 }
 
-rule grammar_repeat(grammar *g, rule body, int32_t min, int32_t max) {
-    return grammar_add(g, (rule_info){RULE_REPEAT, .first = body, .min = min, .max = max});
+rule rules_repeat(grammar *g, rule body, int32_t min, int32_t max) {
+    return rules_add(g, (rule_info){RULE_REPEAT, .first = body, .min = min, .max = max});
 }
 
-rule grammar_sequence(grammar *g, const rule *parts, size_t count) {
+rule rules_sequence(grammar *g, const rule *parts, size_t count) {
     rule rest = NOTHING;
     for (size_t i = count; i-- > 0;) {
         if (parts[i] && rest) {
-            rest = grammar_add(g, (rule_info){RULE_PAIR, .first = parts[i], .second = rest});
+            rest = rules_add(g, (rule_info){RULE_PAIR, .first = parts[i], .second = rest});
         } else if (parts[i]) {
             rest = parts[i];
         }
@@ -64,7 +64,7 @@ rule grammar_sequence(grammar *g, const rule *parts, size_t count) {
 static rule digit_between(grammar *g, int64_t min, int64_t max) {
     static const char digits[] = "0123456789";
     strview text = {digits + min, (size_t)(max - min + 1)};
-    return grammar_add(g, (rule_info){RULE_ONE_OF, .text = text});
+    return rules_add(g, (rule_info){RULE_ONE_OF, .text = text});
 }
 
 /* Matches the numbers from `min` to `max` written with exactly `count` digits, leading zeros
@@ -74,7 +74,7 @@ static rule digits_between(grammar *g, int64_t min, int64_t max, int64_t unit, i
     int64_t low = min / unit;
     int64_t high = max / unit;
     if (min % unit == 0 && max % unit == unit - 1) {
-        rule rest = grammar_repeat(g, digit_between(g, 0, 9), count - 1, count - 1);
+        rule rest = rules_repeat(g, digit_between(g, 0, 9), count - 1, count - 1);
         return SEQUENCE(g, digit_between(g, low, high), rest);
     }
     if (low == high) {
@@ -83,7 +83,7 @@ static rule digits_between(grammar *g, int64_t min, int64_t max, int64_t unit, i
     }
     int64_t cut = min % unit ? (low + 1) * unit : high * unit;
     rule below = digits_between(g, min, cut - 1, unit, count);
-    return grammar_either(g, below, digits_between(g, cut, max, unit, count));
+    return rules_either(g, below, digits_between(g, cut, max, unit, count));
 }
 
 static rule naturals(grammar *g, int64_t min, int64_t max) {
@@ -92,26 +92,25 @@ static rule naturals(grammar *g, int64_t min, int64_t max) {
     for (int64_t unit = 1; min <= max; unit *= 10, count++) {
         int64_t last = max < 10 * unit ? max : 10 * unit - 1;
         if (min <= last) {
-            choices = grammar_add_choice(g, choices, digits_between(g, min, last, unit, count));
+            choices = rules_add_choice(g, choices, digits_between(g, min, last, unit, count));
             min = last + 1;
         }
     }
     return choices;
 }
 
-rule grammar_integers(grammar *g, int64_t min, int64_t max) {
+rule rules_integers(grammar *g, int64_t min, int64_t max) {
     rule positive = naturals(g, min > 0 ? min : 0, max);
     rule negative = naturals(g, max < 0 ? -max : 1, -min);
-    return negative
-               ? grammar_add_choice(g, positive, SEQUENCE(g, grammar_literal(g, "-"), negative))
-               : positive;
+    return negative ? rules_add_choice(g, positive, SEQUENCE(g, rules_literal(g, "-"), negative))
+                    : positive;
 }
 
-rule grammar_declare(grammar *g) {
-    return grammar_add(g, (rule_info){RULE_PAIR, .first = NOTHING, .second = NOTHING});
+rule rules_declare(grammar *g) {
+    return rules_add(g, (rule_info){RULE_PAIR, .first = NOTHING, .second = NOTHING});
 }
 
-void grammar_define(grammar *g, rule declared, rule body) {
+void rules_define(grammar *g, rule declared, rule body) {
     if (declared) {
         g->rules[declared].first = body;
     }
@@ -140,7 +139,7 @@ static rule_start find_start(const grammar *g, rule id, rule_start *seen) {
     return seen[id] = found;
 }
 
-bool grammar_is_circular(const grammar *g) {
+bool rules_is_circular(const grammar *g) {
     rule_start *seen = NEW(rule_start, g->count);
     bool circular = false;
     for (rule id = 0; id < g->count && !circular; id++) {

@@ -21,7 +21,7 @@ typedef enum {
     RULE_ONE_OF,  /* One byte of the text. */
     RULE_NONE_OF, /* One byte that is not in the text. */
     RULE_STRING,  /* From `min` to `max` characters of a JSON string, and its closing quote. */
-    RULE_KEY,     /* As RULE_STRING, except strings whose grammar_hash is listed in the text. */
+    RULE_KEY,     /* As RULE_STRING, except strings whose rules_hash is listed in the text. */
     /* Any bytes up to and including the text. If `min` is 0, the reply may end before the text
      * comes. */
     RULE_UNTIL,
@@ -51,38 +51,38 @@ typedef struct {
 } grammar;
 
 /* Adds a rule, with a copy of its text. Past MAX_RULES it returns NOTHING, so a caller can build on
- * and check grammar_is_full once at the end. */
-rule grammar_add(grammar *g, rule_info info);
-bool grammar_is_full(const grammar *g);
-void grammar_free(grammar *g);
+ * and check rules_is_full once at the end. */
+rule rules_add(grammar *g, rule_info info);
+bool rules_is_full(const grammar *g);
+void rules_free(grammar *g);
 
-rule grammar_literal(grammar *g, const char *text);
-rule grammar_one_of(grammar *g, const char *bytes);
-rule grammar_either(grammar *g, rule first, rule second);
-/* Adds an alternative to `choices`. Unlike in grammar_either, NOTHING stands for an empty list of
+rule rules_literal(grammar *g, const char *text);
+rule rules_one_of(grammar *g, const char *bytes);
+rule rules_either(grammar *g, rule first, rule second);
+/* Adds an alternative to `choices`. Unlike in rules_either, NOTHING stands for an empty list of
  * choices, and not for the empty text. */
-rule grammar_add_choice(grammar *g, rule choices, rule another);
-rule grammar_repeat(grammar *g, rule body, int32_t min, int32_t max);
-rule grammar_sequence(grammar *g, const rule *parts, size_t count);
+rule rules_add_choice(grammar *g, rule choices, rule another);
+rule rules_repeat(grammar *g, rule body, int32_t min, int32_t max);
+rule rules_sequence(grammar *g, const rule *parts, size_t count);
 
 #define SEQUENCE(g, ...) \
-    grammar_sequence((g), (rule[]){__VA_ARGS__}, sizeof((rule[]){__VA_ARGS__}) / sizeof(rule))
+    rules_sequence((g), (rule[]){__VA_ARGS__}, sizeof((rule[]){__VA_ARGS__}) / sizeof(rule))
 
 /* Adds a byte to the hash of a key, which starts as 0 and covers the bytes between the quotes. */
-static inline uint32_t grammar_hash(uint32_t hash, unsigned char byte) {
+static inline uint32_t rules_hash(uint32_t hash, unsigned char byte) {
     return (hash + byte + 1) * 0x9E3779B1U;
 }
 
 /* Matches the decimal integers from `min` to `max`. Both bounds have at most 18 digits. */
-rule grammar_integers(grammar *g, int64_t min, int64_t max);
+rule rules_integers(grammar *g, int64_t min, int64_t max);
 
-/* A forward declaration, for recursive rules: others can refer to the rule before grammar_define
+/* A forward declaration, for recursive rules: others can refer to the rule before rules_define
  * gives it a body. */
-rule grammar_declare(grammar *g);
-void grammar_define(grammar *g, rule declared, rule body);
+rule rules_declare(grammar *g);
+void rules_define(grammar *g, rule declared, rule body);
 
 /* Returns whether the grammar is left-recursive: a rule leads back to itself without consuming a
  * byte, so a matcher would loop for ever. */
-bool grammar_is_circular(const grammar *g);
+bool rules_is_circular(const grammar *g);
 
 #endif

@@ -11,6 +11,7 @@
 #include <ctype.h>
 
 #include "app/memory.h"
+#include "grammar/shared.h"
 
 /* Masks are computed on the model's thread, so these bound how long one can delay every request. */
 enum { MAX_WORK = 2000000, MAX_FRAMES = 2000000 };
@@ -162,7 +163,7 @@ static int next_key_state(const rule_info *r, cursor *t, unsigned char byte) {
     bool is_respelling = t->state == AFTER_BACKSLASH && (byte == 'u' || byte == '/');
     t->count = 0;
     int state = is_respelling ? UTF8_INVALID : next_string_state(r, t, byte);
-    t->count = (int32_t)grammar_hash(hash, byte);
+    t->count = (int32_t)rules_hash(hash, byte);
     return state == STRING_CLOSED && is_excluded(r, hash) ? UTF8_INVALID : state;
 }
 
@@ -294,7 +295,7 @@ static bool may_end(const matcher *m) {
     return found;
 }
 
-bool matcher_fill_mask(matcher *m, uint32_t *allowed) {
+static bool fill_mask(matcher *m, uint32_t *allowed) {
     const vocabulary *v = m->vocabulary;
     if (m->frame_count == 0) {
         add_frame(m, NOTHING, 0, 0);
@@ -334,8 +335,8 @@ static bool advance_by_marker(matcher *m, int32_t token) {
     return is_taken;
 }
 
-void matcher_accept_token(matcher *m, int32_t token) {
-    strview bytes = token_bytes(m->vocabulary->tokenizer, token);
+void matcher_accept(matcher *m, int32_t token) {
+    strview bytes = token_bytes(m->vocabulary->tokens_of, token);
     int before = m->cursor_count;
     m->work = 0;
     bool is_marker = advance_by_marker(m, token);
@@ -354,7 +355,9 @@ void matcher_accept_token(matcher *m, int32_t token) {
     memmove(m->cursors, m->cursors + first, size);
 }
 
-matcher *matcher_new(const grammar *g, const vocabulary *v) {
+matcher *matcher_new(fata_grammar *shared) {
+    const grammar *g = &shared->rules;
+    const vocabulary *v = shared->vocabulary;
     matcher *m = NEW(matcher, 1);
     *m = (matcher){.grammar = g, .vocabulary = v, .epoch = 1, .mask = NEW(uint32_t, v->mask_words)};
     m->cursors = grow(NULL, 0, &m->cursor_capacity, sizeof *m->cursors);
@@ -370,6 +373,13 @@ void matcher_free(matcher *m) {
     }
 }
 
-const char *matcher_failure(const matcher *m) {
-    return m ? m->failure : NULL;
+fata_status matcher_mask(matcher *m, uint32_t *allowed, int32_t size, bool *may_end_out,
+                         fata_error *err) {
+    size_t words = m->vocabulary->mask_words;
+    size_t wanted = ((size_t)size + 31) / 32;
+    uint32_t *own = NEW(uint32_t, words);
+    *may_end_out = fill_mask(m, own);
+    memcpy(allowed, own, (words < wanted ? words : wanted) * sizeof *own);
+    free(own);
+    return m->failure ? FAIL(err, FATA_INVALID, "%s", m->failure) : FATA_OK;
 }

@@ -1,22 +1,21 @@
-/* Tracks the position of one reply in a grammar, and computes which tokens may come next. */
+/* Tracks the position of one reply in a grammar, and gives the tokens that may come next. It holds
+ * only the number of a state: states and masks belong to the grammar, and its replies share them.
+ */
 #ifndef FATA_GRAMMAR_MATCHER_H
 #define FATA_GRAMMAR_MATCHER_H
 
-#include "grammar/grammar.h"
-#include "grammar/vocabulary.h"
+#include "base/error.h"
 
 typedef struct matcher matcher;
 
-/* Borrows both arguments. The grammar must not be circular. */
-matcher *matcher_new(const grammar *g, const vocabulary *v);
+/* Borrows the grammar. One thread at a time may use a matcher. */
+matcher *matcher_new(fata_grammar *g);
 void matcher_free(matcher *m);
 
-/* Call these two in turn, the mask first. matcher_fill_mask works as a fata_mask_fn: it sets the
- * bits of the allowed tokens, and returns whether the reply may end. After a failure it sets
- * none. */
-bool matcher_fill_mask(matcher *m, uint32_t *allowed);
-void matcher_accept_token(matcher *m, int32_t token);
-/* Returns why the reply cannot go on, or NULL. `m` may be NULL. */
-const char *matcher_failure(const matcher *m);
+/* Sets the bits of the allowed tokens among the first `size`, in a mask that is clear. It fails if
+ * the reply can neither go on nor end. */
+fata_status matcher_mask(matcher *m, uint32_t *allowed, int32_t size, bool *may_end,
+                         fata_error *err);
+void matcher_accept(matcher *m, int32_t token);
 
 #endif

@@ -42,54 +42,54 @@ typedef struct {
 static rule compile(compiler *c, fields *f, int types);
 
 static rule optional(compiler *c, rule body) {
-    return grammar_either(c->g, body, NOTHING);
+    return rules_either(c->g, body, NOTHING);
 }
 
 static void add_basics(compiler *c) {
     grammar *g = c->g;
-    rule indent = grammar_repeat(g, grammar_one_of(g, " \t"), 0, MAX_INDENT);
-    rule space = grammar_literal(g, " ");
-    c->gap = optional(c, grammar_either(g, space, SEQUENCE(g, grammar_literal(g, "\n"), indent)));
-    c->comma = SEQUENCE(g, grammar_literal(g, ","), c->gap);
-    c->colon = SEQUENCE(g, grammar_literal(g, ":"), optional(c, space));
-    rule digit = grammar_one_of(g, "0123456789");
+    rule indent = rules_repeat(g, rules_one_of(g, " \t"), 0, MAX_INDENT);
+    rule space = rules_literal(g, " ");
+    c->gap = optional(c, rules_either(g, space, SEQUENCE(g, rules_literal(g, "\n"), indent)));
+    c->comma = SEQUENCE(g, rules_literal(g, ","), c->gap);
+    c->colon = SEQUENCE(g, rules_literal(g, ":"), optional(c, space));
+    rule digit = rules_one_of(g, "0123456789");
     rule positive =
-        SEQUENCE(g, grammar_one_of(g, "123456789"), grammar_repeat(g, digit, 0, MAX_DIGITS - 1));
-    c->integer = SEQUENCE(g, optional(c, grammar_literal(g, "-")),
-                          grammar_either(g, grammar_literal(g, "0"), positive));
-    rule fraction = SEQUENCE(g, grammar_literal(g, "."), grammar_repeat(g, digit, 1, MAX_DIGITS));
-    rule exponent = SEQUENCE(g, grammar_one_of(g, "eE"), optional(c, grammar_one_of(g, "+-")),
-                             grammar_repeat(g, digit, 1, MAX_EXPONENT_DIGITS));
+        SEQUENCE(g, rules_one_of(g, "123456789"), rules_repeat(g, digit, 0, MAX_DIGITS - 1));
+    c->integer = SEQUENCE(g, optional(c, rules_literal(g, "-")),
+                          rules_either(g, rules_literal(g, "0"), positive));
+    rule fraction = SEQUENCE(g, rules_literal(g, "."), rules_repeat(g, digit, 1, MAX_DIGITS));
+    rule exponent = SEQUENCE(g, rules_one_of(g, "eE"), optional(c, rules_one_of(g, "+-")),
+                             rules_repeat(g, digit, 1, MAX_EXPONENT_DIGITS));
     c->number = SEQUENCE(g, c->integer, optional(c, fraction), optional(c, exponent));
 }
 
 static rule constant(compiler *c, json *value) {
-    return grammar_add(c->g, (rule_info){RULE_LITERAL, .text = document_print(value)});
+    return rules_add(c->g, (rule_info){RULE_LITERAL, .text = document_print(value)});
 }
 
 static rule string_rule(compiler *c, int32_t min, int32_t max) {
-    return SEQUENCE(c->g, grammar_literal(c->g, "\""),
-                    grammar_add(c->g, (rule_info){RULE_STRING, .min = min, .max = max}));
+    return SEQUENCE(c->g, rules_literal(c->g, "\""),
+                    rules_add(c->g, (rule_info){RULE_STRING, .min = min, .max = max}));
 }
 
 /* Puts brackets around a list. `items` is NOTHING if the list must be empty. */
 static rule enclose(compiler *c, const char *open, rule items, bool may_be_empty,
                     const char *close) {
     rule inside = items ? SEQUENCE(c->g, c->gap, items, c->gap) : NOTHING;
-    return SEQUENCE(c->g, grammar_literal(c->g, open), may_be_empty ? optional(c, inside) : inside,
-                    grammar_literal(c->g, close));
+    return SEQUENCE(c->g, rules_literal(c->g, open), may_be_empty ? optional(c, inside) : inside,
+                    rules_literal(c->g, close));
 }
 
 /* Matches a list with commas that has at least one item, even if `min` is 0. */
 static rule list_of(compiler *c, rule item, int32_t min, int32_t max) {
-    rule others = grammar_repeat(c->g, SEQUENCE(c->g, c->comma, item), min > 0 ? min - 1 : 0,
-                                 max == UNBOUNDED ? max : max - 1);
+    rule others = rules_repeat(c->g, SEQUENCE(c->g, c->comma, item), min > 0 ? min - 1 : 0,
+                               max == UNBOUNDED ? max : max - 1);
     return SEQUENCE(c->g, item, others);
 }
 
 static rule anything(compiler *c, api_error *error) {
-    if (!c->anything && (c->anything = grammar_declare(c->g))) {
-        grammar_define(c->g, c->anything, compile(c, &(fields){.error = error}, ALL_TYPES));
+    if (!c->anything && (c->anything = rules_declare(c->g))) {
+        rules_define(c->g, c->anything, compile(c, &(fields){.error = error}, ALL_TYPES));
     }
     return c->anything;
 }
@@ -144,7 +144,7 @@ static rule compile_integer(compiler *c, fields *f) {
                      MAX_DIGITS);
     }
     bool is_bounded = min != -MAX_INTEGER || negated_max != -MAX_INTEGER;
-    return is_bounded ? grammar_integers(c->g, min, -negated_max) : c->integer;
+    return is_bounded ? rules_integers(c->g, min, -negated_max) : c->integer;
 }
 
 static rule compile_array(compiler *c, fields *f) {
@@ -176,7 +176,7 @@ static void prepend(compiler *c, members *m, const char *key, rule value, bool i
     json_object_put(name);
     rule later = SEQUENCE(c->g, c->comma, member);
     rule leading = SEQUENCE(c->g, member, m->following);
-    m->leading = is_required ? leading : grammar_add_choice(c->g, m->leading, leading);
+    m->leading = is_required ? leading : rules_add_choice(c->g, m->leading, leading);
     m->following = SEQUENCE(c->g, is_required ? later : optional(c, later), m->following);
     m->may_be_empty &= !is_required;
 }
@@ -202,7 +202,7 @@ static void add_hashes(json *names, buffer *hashes) {
         strview quoted = document_print(name);
         uint32_t hash = 0;
         for (size_t i = 1; i + 1 < quoted.length; i++) {
-            hash = grammar_hash(hash, (unsigned char)quoted.at[i]);
+            hash = rules_hash(hash, (unsigned char)quoted.at[i]);
         }
         json_object_put(name);
         buffer_add(hashes, (strview){(const char *)&hash, sizeof hash});
@@ -225,8 +225,7 @@ static rule free_member(compiler *c, fields *f, json *properties, json *required
     if (value && is_open) {
         rule_info key = {named.length > 0 ? RULE_KEY : RULE_STRING, .max = UNBOUNDED,
                          .text = named};
-        member =
-            SEQUENCE(c->g, grammar_literal(c->g, "\""), grammar_add(c->g, key), c->colon, value);
+        member = SEQUENCE(c->g, rules_literal(c->g, "\""), rules_add(c->g, key), c->colon, value);
     }
     buffer_close(&hashes);
     return member;
@@ -238,8 +237,7 @@ static rule compile_object(compiler *c, fields *f) {
     rule other = compile_key(c, f, "additionalProperties");
     rule extra = free_member(c, f, properties.object, required, other);
     members m = {.may_be_empty = true};
-    m.extras =
-        extra ? grammar_repeat(c->g, SEQUENCE(c->g, c->comma, extra), 0, UNBOUNDED) : NOTHING;
+    m.extras = extra ? rules_repeat(c->g, SEQUENCE(c->g, c->comma, extra), 0, UNBOUNDED) : NOTHING;
     const struct lh_entry *e = json_object_get_object(required)->tail;
     for (; e; e = e->prev) {
         if (!json_object_object_get_ex(properties.object, e->k, NULL)) {
@@ -264,8 +262,7 @@ static rule compile_object(compiler *c, fields *f) {
     }
     json_object_put(required);
     if (extra && m.may_be_empty) {
-        m.leading =
-            grammar_add_choice(c->g, m.leading, SEQUENCE(c->g, extra, m.extras, m.following));
+        m.leading = rules_add_choice(c->g, m.leading, SEQUENCE(c->g, extra, m.extras, m.following));
     }
     return enclose(c, "{", m.leading, m.may_be_empty, "}");
 }
@@ -304,10 +301,10 @@ static rule compile_values(compiler *c, fields *f, const char *key, int types) {
     rule choices = NOTHING;
     for (size_t i = 0; i < (is_list ? count_of(given) : 1); i++) {
         json *value = is_list ? json_object_array_get_idx(given, i) : given;
-        choices = has_type(value, types) ? grammar_add_choice(c->g, choices, constant(c, value))
-                                         : choices;
+        choices =
+            has_type(value, types) ? rules_add_choice(c->g, choices, constant(c, value)) : choices;
     }
-    if (!choices && !grammar_is_full(c->g)) {
+    if (!choices && !rules_is_full(c->g)) {
         field_mismatch(f, key, "a value of the schema's type");
     }
     return choices;
@@ -321,7 +318,7 @@ static rule compile_choices(compiler *c, fields *f, const char *key, int types) 
     rule choices = NOTHING;
     for (size_t i = 0; i < count; i++) {
         fields item = fields_item(f, key, i);
-        choices = grammar_add_choice(c->g, choices, compile(c, &item, types));
+        choices = rules_add_choice(c->g, choices, compile(c, &item, types));
     }
     return choices;
 }
@@ -339,12 +336,12 @@ static rule compile_reference(compiler *c, fields *f) {
             return c->references[i].rule;
         }
     }
-    rule declared = grammar_declare(c->g);
+    rule declared = rules_declare(c->g);
     c->references =
         grow(c->references, c->reference_count, &c->reference_capacity, sizeof *c->references);
     c->references[c->reference_count++] = (reference){target.object, declared};
     snprintf(target.path, sizeof target.path, "%s", address);
-    grammar_define(c->g, declared, compile(c, &target, ALL_TYPES));
+    rules_define(c->g, declared, compile(c, &target, ALL_TYPES));
     return declared;
 }
 
@@ -374,9 +371,9 @@ static rule compile_type(compiler *c, fields *f, value_type type) {
     case INTEGER:
         return compile_integer(c, f);
     case BOOLEAN:
-        return grammar_either(c->g, grammar_literal(c->g, "true"), grammar_literal(c->g, "false"));
+        return rules_either(c->g, rules_literal(c->g, "true"), rules_literal(c->g, "false"));
     default:
-        return grammar_literal(c->g, "null");
+        return rules_literal(c->g, "null");
     }
 }
 
@@ -398,14 +395,14 @@ static rule compile_form(compiler *c, fields *f, int default_types) {
     rule choices = NOTHING;
     for (int type = 0; type < TYPES; type++) {
         if (types & 1 << type) {
-            choices = grammar_add_choice(c->g, choices, compile_type(c, f, (value_type)type));
+            choices = rules_add_choice(c->g, choices, compile_type(c, f, (value_type)type));
         }
     }
     return choices;
 }
 
 static rule compile(compiler *c, fields *f, int default_types) {
-    if (grammar_is_full(c->g)) {
+    if (rules_is_full(c->g)) {
         api_error_set(f->error, STATUS_BAD_REQUEST, "the schema is too large, at %s", f->path);
     } else if (c->depth == MAX_DEPTH) {
         api_error_set(f->error, STATUS_BAD_REQUEST,
@@ -422,7 +419,7 @@ static rule compile(compiler *c, fields *f, int default_types) {
     return result;
 }
 
-rule schema_compile(grammar *g, fields *schema, bool needs_object) {
+rule schema_rules(grammar *g, fields *schema, bool needs_object) {
     compiler c = {.g = g, .root = schema->object, .is_parameters = needs_object};
     add_basics(&c);
     rule result = compile(&c, schema, needs_object ? 1 << OBJECT : ALL_TYPES);

@@ -8,6 +8,6 @@
 
 /* A keyword that could not be enforced sets `schema`'s error. With `needs_object`, as for a tool's
  * parameters, a schema that names no type means an object. */
-rule schema_compile(grammar *g, fields *schema, bool needs_object);
+rule schema_rules(grammar *g, fields *schema, bool needs_object);
 
 #endif

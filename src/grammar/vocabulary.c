@@ -46,13 +46,13 @@ static void build(trie *t) {
     add_nodes(t, 0, t->token_count, 0);
 }
 
-void vocabulary_open(vocabulary *v, const fata_tokenizer *tokenizer, int32_t size) {
-    *v = (vocabulary){.tokenizer = tokenizer, .size = size, .mask_words = ((size_t)size + 31) / 32};
+void vocabulary_open(vocabulary *v, const tokenizer *tokens_of, int32_t size) {
+    *v = (vocabulary){.tokens_of = tokens_of, .size = size, .mask_words = ((size_t)size + 31) / 32};
     v->plain.tokens = NEW(vocabulary_token, size);
     v->others.tokens = NEW(vocabulary_token, size);
     v->plain_mask = NEW(uint32_t, v->mask_words);
     for (int32_t id = 0; id < size; id++) {
-        strview bytes = token_bytes(tokenizer, id);
+        strview bytes = token_bytes(tokens_of, id);
         if (bytes.length == 0 || bytes.length > MAX_TOKEN_BYTES) {
             continue;
         }
@@ -83,8 +83,8 @@ bool vocabulary_has_marker(const vocabulary *v, const char *marker) {
                    (size_t)v->others.token_count, sizeof(vocabulary_token), compare_tokens) != NULL;
 }
 
-void detokenize(const fata_tokenizer *tokenizer, const int32_t *tokens, size_t count, buffer *out) {
+void vocabulary_text(const tokenizer *tokens_of, const int32_t *tokens, size_t count, buffer *out) {
     for (size_t i = 0; i < count; i++) {
-        buffer_add(out, token_bytes(tokenizer, tokens[i]));
+        buffer_add(out, token_bytes(tokens_of, tokens[i]));
     }
 }

@@ -8,7 +8,7 @@
 #define FATA_GRAMMAR_VOCABULARY_H
 
 #include "app/buffer.h"
-#include "fata.h"
+#include "tokenizer/tokenizer.h"
 
 typedef struct {
     strview bytes;
@@ -29,7 +29,7 @@ typedef struct {
 } trie;
 
 typedef struct {
-    const fata_tokenizer *tokenizer;
+    const tokenizer *tokens_of;
     trie plain, others;
     uint32_t *plain_mask;
     size_t mask_words;
@@ -37,19 +37,19 @@ typedef struct {
     int32_t max_characters; /* The length of the longest plain token. */
 } vocabulary;
 
-void vocabulary_open(vocabulary *v, const fata_tokenizer *tokenizer, int32_t size);
+void vocabulary_open(vocabulary *v, const tokenizer *tokens_of, int32_t size);
 void vocabulary_close(vocabulary *v);
 /* Returns whether a single token has exactly the bytes of `marker`, which must not be plain. */
 bool vocabulary_has_marker(const vocabulary *v, const char *marker);
 
-static inline strview token_bytes(const fata_tokenizer *tokenizer, int32_t token) {
+static inline strview token_bytes(const tokenizer *tokens_of, int32_t token) {
     strview bytes;
-    bytes.at = fata_token_bytes(tokenizer, token, &bytes.length);
+    bytes.at = tokenizer_bytes(tokens_of, token, &bytes.length);
     return bytes;
 }
 
 /* Appends the bytes of each token. Special tokens have none. */
-void detokenize(const fata_tokenizer *tokenizer, const int32_t *tokens, size_t count, buffer *out);
+void vocabulary_text(const tokenizer *tokens_of, const int32_t *tokens, size_t count, buffer *out);
 
 static inline void mask_allow(uint32_t *mask, int32_t token) {
     mask[token / 32] |= 1U << token % 32;

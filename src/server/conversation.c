@@ -1,8 +1,8 @@
 #include "server/conversation.h"
 
+#include "app/grammar.h"
 #include "app/memory.h"
-#include "grammar/reply/reply.h"
-#include "grammar/schema.h"
+#include "server/constraints/reply.h"
 #include "server/history.h"
 #include "server/ollama/context.h"
 #include "server/prompt.h"
@@ -57,20 +57,10 @@ static rule format_rule(grammar *g, conversation *c) {
                                     : schema_compile(g, &c->schema, c->format == FORMAT_OBJECT);
 }
 
-static bool set_root(grammar *g, rule root, api_error *error) {
-    g->root = root;
-    if (grammar_is_full(g)) {
-        return REFUSE(error, "the schema is too large");
-    }
-    return !error->status &&
-           (!grammar_is_circular(g) ||
-            REFUSE(error, "the schema has a $ref that leads back to itself with no "
-                          "object or array between"));
-}
-
-bool conversation_constrain(request_params *params, conversation *c, api_error *error) {
+bool conversation_constrain(request_params *params, const served_model *s, conversation *c,
+                            api_error *error) {
     c->schema.error = error;
-    return set_root(&params->grammar, format_rule(&params->grammar, c), error);
+    return grammar_finish(&params->grammar, format_rule(&params->grammar, c), s->tokenizer, error);
 }
 
 /* Opens the reader of the replies, and builds their grammar if the request needs one. */
@@ -101,7 +91,7 @@ static bool prepare_replies(const reader *r, const served_model *s, json *tools)
     api_error_check(error, "", fata_reader_open(s->tokenizer, &options, opened, &err), &err);
     demands.first_part = fata_reader_part(*opened);
     rule root = is_constrained ? reply_compile(&params->grammar, &demands, error) : NOTHING;
-    return set_root(&params->grammar, root, error);
+    return grammar_finish(&params->grammar, root, s->tokenizer, error);
 }
 
 static void set_flag(json *chat, const char *key, bool value) {

@@ -31,6 +31,7 @@ void conversation_read_effort(conversation *c, fields *f, const char *key);
 bool conversation_read(request_params *params, const served_model *s, conversation *c,
                        fields *request);
 /* For a prompt without a chat template: only compiles the response format to a grammar. */
-bool conversation_constrain(request_params *params, conversation *c, api_error *error);
+bool conversation_constrain(request_params *params, const served_model *s, conversation *c,
+                            api_error *error);
 
 #endif

@@ -14,7 +14,6 @@
 #include <time.h>
 
 #include "app/memory.h"
-#include "grammar/matcher.h"
 #include "server/access.h"
 #include "server/messages.h"
 
@@ -31,7 +30,6 @@ typedef struct {
     generation *owner;
     choice *choice;
     fata_request request; /* The engine owns it until it has ended. */
-    matcher *matcher;     /* NULL without a grammar. */
     bool is_decoding;     /* For the model's thread: it has had a token. */
     /* A second reader, for the model's thread: stops_apply must know at once whether a token is
      * content, and cannot wait for the event loop. */
@@ -58,7 +56,6 @@ struct generation {
 static void submit_waiting(generation *g);
 
 static void sequence_free(sequence *seq) {
-    matcher_free(seq->matcher);
     fata_reader_close(seq->lookahead);
     free(seq);
 }
@@ -232,9 +229,6 @@ static void handle_end(void *target, int32_t number, strview text) {
             server_note_failure(g->server, strview_of(seq->request.error.message));
         }
         fail(g);
-    } else if (matcher_failure(seq->matcher)) {
-        api_error_set(&g->error, STATUS_BAD_REQUEST, "%s", matcher_failure(seq->matcher));
-        fail(g);
     } else if (g->exchange) {
         output_parser_finish(&seq->choice->parser);
         seq->choice->has_ended = true;
@@ -269,12 +263,6 @@ static void flush_after_step(sequence *seq) {
 
 static bool on_token(void *user, int32_t token, const char *text, size_t length) {
     sequence *seq = user;
-    if (seq->matcher && token >= 0) {
-        matcher_accept_token(seq->matcher, token);
-    }
-    if (matcher_failure(seq->matcher)) {
-        return false;
-    }
     if (token >= 0 || length > 0) {
         mailbox_stage(seq->owner->server->mail, handle_token, seq, token, (strview){text, length});
     }
@@ -294,10 +282,6 @@ static void on_logprobs(void *user, const fata_logprobs *given) {
     }
     mailbox_stage(seq->owner->server->mail, handle_logprobs, seq, 0,
                   (strview){(char *)&entry, sizeof entry});
-}
-
-static bool on_mask(void *user, uint32_t *allowed) {
-    return matcher_fill_mask(((sequence *)user)->matcher, allowed);
 }
 
 static void on_end(void *user) {
@@ -338,7 +322,6 @@ static bool submit(generation *g, int index) {
     sequence *seq = NEW(sequence, 1);
     *seq = (sequence){.owner = g, .choice = c};
     seq->lookahead = params->stop_count ? fata_reader_twin(params->parser_config.reader) : NULL;
-    seq->matcher = params->grammar.root ? matcher_new(&params->grammar, &s->vocabulary) : NULL;
     seq->request = (fata_request){
         .size = sizeof seq->request,
         .prompt = prompt->tokens,
@@ -357,7 +340,7 @@ static bool submit(generation *g, int index) {
         .top_logprobs = wants_logprobs ? params->top_logprobs : 0,
         .score_prompt = wants_logprobs && params->echoes,
         .on_end = on_end,
-        .on_mask = seq->matcher ? on_mask : NULL,
+        .grammar = params->grammar.compiled,
         .stops_apply = stops_apply,
         .cache_salt = buffer_view(&params->cache_salt).at,
         .stop_tokens = params->stop_tokens.tokens,

@@ -3,8 +3,8 @@
 #ifndef FATA_SERVER_PARAMS_H
 #define FATA_SERVER_PARAMS_H
 
+#include "app/grammar.h"
 #include "app/sampling.h"
-#include "grammar/grammar.h"
 #include "server/output_parser.h"
 #include "server/prompt.h"
 

@@ -3,27 +3,25 @@
 #include <time.h>
 
 #include "app/log.h"
-#include "grammar/reply/spelling.h"
+#include "server/constraints/spelling.h"
 
 void served_model_open(served_model *s, fata_model *model, const fata_tokenizer *tokenizer) {
     s->model = model;
     s->tokenizer = tokenizer;
     s->created = time(NULL);
-    vocabulary_open(&s->vocabulary, tokenizer, fata_info(model)->vocabulary);
     s->traits = traits_find(tokenizer);
     s->store = store_new();
     const fata_reply_form *form = fata_reply_form_of(tokenizer);
     const char *begin = form->reasoning_begin;
     s->thinks =
         begin && (spelling_has_token(&(speller){.tokenizer = tokenizer}, strview_of(begin)) ||
-                  vocabulary_has_marker(&s->vocabulary, begin));
+                  tokens_include(tokenizer, fata_info(model)->vocabulary, begin));
     if (form->warning) {
         log_line("%s", form->warning);
     }
 }
 
 void served_model_close(served_model *s) {
-    vocabulary_close(&s->vocabulary);
     store_free(s->store);
 }
 

@@ -4,7 +4,7 @@
 #define FATA_SERVER_SERVED_MODEL_H
 
 #include "app/api_error.h"
-#include "grammar/vocabulary.h"
+#include "app/tokens.h"
 #include "server/responses/store.h"
 #include "server/traits.h"
 
@@ -15,7 +15,6 @@ typedef struct {
     bool checks_name; /* If false, a request may name any model. */
     bool speculates;
     int64_t created; /* In Unix seconds. */
-    vocabulary vocabulary;
     template_traits traits;
     response_store *store; /* The one part that changes. It has a lock. */
     bool thinks;           /* It is a reasoning model: <think>, or its like, is one token. */

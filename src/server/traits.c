@@ -1,6 +1,6 @@
 #include "server/traits.h"
 
-#include "grammar/vocabulary.h"
+#include "app/tokens.h"
 #include "server/messages.h"
 
 const char *const effort_names[EFFORTS] = {"none", "minimal", "low", "medium",

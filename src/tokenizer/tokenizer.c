@@ -154,6 +154,10 @@ int32_t tokenizer_added_id(const tokenizer *t, const char *text, size_t length) 
     return token ? token->id : -1;
 }
 
+int32_t tokenizer_id_count(const tokenizer *t) {
+    return t->decoder.count;
+}
+
 const char *tokenizer_bytes(const tokenizer *t, int32_t id, size_t *length) {
     span text = id >= 0 && id < t->decoder.count ? t->decoder.texts[id] : (span){0};
     *length = text.length;

@@ -34,6 +34,9 @@ int32_t tokenizer_eos_id(const tokenizer *t);
 /* The id of the added token, special or not, that is spelt exactly so, or -1. */
 int32_t tokenizer_added_id(const tokenizer *t, const char *text, size_t length);
 
+/* No id from this one on has any text. */
+int32_t tokenizer_id_count(const tokenizer *t);
+
 /* The bytes that an id decodes to in the middle of a text. `*length` is 0 if it has none. */
 const char *tokenizer_bytes(const tokenizer *t, int32_t id, size_t *length);
 

@@ -41,9 +41,9 @@ void fuzz(part input) {
     if (is_good) {
         check_parsing(&params.parser_config, (strview){input.at, input.length});
     }
-    if (is_good && params.grammar.root) {
+    if (is_good && params.grammar.compiled) {
         buffer reply = {0};
-        draw_reply(&params.grammar, body.length, &reply);
+        draw_reply(params.grammar.compiled, body.length, &reply);
         check_parsing(&params.parser_config, buffer_view(&reply));
         buffer_close(&reply);
     }

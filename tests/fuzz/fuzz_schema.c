@@ -1,9 +1,8 @@
 /* A JSON schema. A reply that follows its grammar to the end must be JSON. */
-#include "grammar/schema.h"
 #include "harness.h"
 #include "serving.h"
 
-static void check_reply(const grammar *g, uint64_t seed) {
+static void check_reply(fata_grammar *g, uint64_t seed) {
     buffer reply = {0};
     fputs("{\"reply\": ", buffer_stream(&reply));
     if (draw_reply(g, seed, &reply)) {
@@ -18,17 +17,12 @@ static void check_reply(const grammar *g, uint64_t seed) {
 }
 
 void fuzz(part input) {
-    api_error error = {0};
-    grammar g = {0};
-    fields schema = {.object =
-                         document_parse((strview){input.at, input.length}, "the schema", &error),
-                     .error = &error};
-    if (schema.object) {
-        g.root = schema_compile(&g, &schema, false);
+    fata_grammar *g;
+    fata_error err = {""};
+    fata_status status =
+        fata_grammar_from_schema(small_model()->tokenizer, input.at, input.length, &g, &err);
+    if (accepted(status, err.message)) {
+        check_reply(g, input.length);
     }
-    if (accepted(error.status, error.message) && !grammar_is_full(&g) && !grammar_is_circular(&g)) {
-        check_reply(&g, input.length);
-    }
-    grammar_free(&g);
-    json_object_put(schema.object);
+    fata_grammar_free(g);
 }

@@ -21,7 +21,6 @@ static void open_small_model(served_model *s) {
     s->tokenizer = t;
     s->traits = traits_find(t);
     s->store = store_new();
-    vocabulary_open(&s->vocabulary, t, BYTE_TOKENS);
 }
 
 const served_model *small_model(void) {
@@ -45,18 +44,19 @@ static int32_t draw_token(const uint32_t *mask, uint64_t draw) {
     return -1;
 }
 
-bool draw_reply(const grammar *g, uint64_t seed, buffer *out) {
-    matcher *m = matcher_new(g, &small_model()->vocabulary);
+bool draw_reply(fata_grammar *g, uint64_t seed, buffer *out) {
+    matcher *m = matcher_new(g);
     bool has_ended = false;
-    for (uint64_t i = 0; i < REPLY_TOKENS && !matcher_failure(m); i++) {
+    for (uint64_t i = 0; i < REPLY_TOKENS; i++) {
         uint32_t mask[BYTE_TOKENS / 32] = {0};
-        bool may_end = matcher_fill_mask(m, mask);
+        bool may_end = false;
+        matcher_mask(m, mask, BYTE_TOKENS, &may_end, NULL);
         int32_t token = draw_token(mask, random_bits(seed, i));
         if (token < 0) {
             has_ended = may_end;
             break;
         }
-        matcher_accept_token(m, token);
+        matcher_accept(m, token);
         fputc(token, buffer_stream(out));
     }
     matcher_free(m);

@@ -7,6 +7,6 @@
 const served_model *small_model(void);
 
 /* Appends a reply that the grammar's masks allow, drawn by `seed`. Returns whether it has ended. */
-bool draw_reply(const grammar *g, uint64_t seed, buffer *out);
+bool draw_reply(fata_grammar *g, uint64_t seed, buffer *out);
 
 #endif

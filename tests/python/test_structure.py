@@ -16,9 +16,9 @@ from fata import _abi
 
 # A folder uses only those before it. Folders with a comma between them do not use each other.
 LIBRARY = """base quant ir verify passes tile plan backend search compile hub checkpoint model
-             jinja tokenizer reply engine api"""
+             jinja tokenizer reply grammar engine api"""
 # These reach the library only through fata.h.
-EXECUTABLE = "app grammar server cli"
+EXECUTABLE = "app server cli"
 # The same holds for these folders inside others.
 INNER = (
     "backend/cpu,backend/cuda",

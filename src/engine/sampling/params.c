@@ -96,6 +96,7 @@ fata_status sampling_params_open(const fata_model *m, const fata_request *r, sam
     }
     float repetition = s.repetition_penalty > 0 ? s.repetition_penalty : 1;
     bool bans_ends = r->min_tokens && (!r->ignore_eos || r->stop_token_count);
+    bool is_masked = r->on_mask || r->grammar;
     out->adjusts = s.bias_count || repetition != 1 || s.presence_penalty != 0 ||
                    s.frequency_penalty != 0 || bans_ends || processors_exist(generation);
     out->settings = (sampler_settings){.seed = s.seed,
@@ -106,11 +107,11 @@ fata_status sampling_params_open(const fata_model *m, const fata_request *r, sam
                                        .repetition = repetition,
                                        .presence = s.presence_penalty,
                                        .frequency = s.frequency_penalty,
-                                       .masked = r->on_mask != NULL,
+                                       .masked = is_masked,
                                        .scores = r->on_logprobs != NULL,
                                        .tops = MIN(r->top_logprobs, m->info.vocabulary)};
-    out->source = s.temperature > 0 || out->adjusts || r->on_mask || r->on_logprobs ? STEP_SAMPLED
-                                                                                    : STEP_ARGMAX;
+    out->source = s.temperature > 0 || out->adjusts || is_masked || r->on_logprobs ? STEP_SAMPLED
+                                                                                   : STEP_ARGMAX;
     if (out->source == STEP_SAMPLED && !m->sampling.memory.settings) {
         return FAIL(err, FATA_UNSUPPORTED,
                     "the vocabulary has %d ids, but sampling and log-probabilities take at most %d",

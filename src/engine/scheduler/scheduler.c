@@ -89,7 +89,7 @@ static fata_status update_sampler(fata_model *m, sequence *seq, fata_error *err)
                              .stop_token_count = seq->request.stop_token_count,
                              .min_tokens = seq->request.min_tokens,
                              .ignore_eos = seq->request.ignore_eos,
-                             .masked = seq->request.on_mask != NULL};
+                             .masked = sequence_is_masked(seq)};
     return sampling_params_send(m, &seq->params, seq->slot, &history, err);
 }
 

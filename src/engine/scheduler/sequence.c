@@ -32,6 +32,9 @@ static fata_status check_request(const fata_model *m, const fata_request *r, fat
         return FAIL(err, FATA_INVALID, "min_tokens is %d, but max_tokens is %d", r->min_tokens,
                     r->max_tokens);
     }
+    if (r->on_mask && r->grammar) {
+        return FAIL(err, FATA_INVALID, "a request has both on_mask and a grammar");
+    }
     if (r->stop_count && !r->tokenizer) {
         return FAIL(err, FATA_INVALID, "stop strings need a tokenizer");
     }
@@ -145,6 +148,7 @@ static void sequence_free(sequence *seq) {
     free(seq->tokens);
     free(seq->stop_tokens);
     sampling_params_close(&seq->params);
+    matcher_free(seq->matcher);
     lookup_close(&seq->lookup);
     stops_close(&seq->stops);
     strbuf_free(&seq->text);
@@ -222,15 +226,29 @@ static void flush(sequence *seq) {
     }
 }
 
-/* Asks the caller which tokens may come next, if the request has on_mask. Returns false if the mask
+/* Follows the latest token in the grammar, and fills the mask as on_mask does. */
+static bool ask_grammar(const fata_model *m, sequence *seq, uint32_t *allowed) {
+    if (seq->length > seq->prompt_count) {
+        matcher_accept(seq->matcher, seq->tokens[seq->length - 1]);
+    }
+    bool may_end = false;
+    fata_error err;
+    if (matcher_mask(seq->matcher, allowed, m->info.vocabulary, &may_end, &err) != FATA_OK) {
+        sequence_fail(seq, FATA_INVALID, &err);
+    }
+    return may_end;
+}
+
+/* Asks the caller or the grammar which tokens may come next. Returns false if the mask
  * allows nothing but an end. */
 static bool ask_mask(const fata_model *m, sequence *seq) {
     const fata_request *r = &seq->request;
-    if (!r->on_mask) {
+    if (!sequence_is_masked(seq)) {
         return true;
     }
     token_mask *mask = &seq->params.mask;
-    bool may_end = r->on_mask(r->user, mask_begin(mask));
+    uint32_t *allowed = mask_begin(mask);
+    bool may_end = r->grammar ? ask_grammar(m, seq, allowed) : r->on_mask(r->user, allowed);
     /* Under ignore_eos the end ids end nothing, so the mask treats them like any other token. */
     const token_list *ends = &m->source.generation.end_ids;
     for (int i = -1; i < ends->count && !r->ignore_eos; i++) {
@@ -247,7 +265,8 @@ fata_status sequence_start(const fata_model *m, sequence *seq, fata_error *err) 
     TRY(r->speculate ? lookup_open(&seq->lookup, seq->tokens, seq->length, seq->max_length, err)
                      : FATA_OK);
     TRY(open_text(seq, err));
-    if (r->on_mask) {
+    seq->matcher = r->grammar ? matcher_new(r->grammar) : NULL;
+    if (sequence_is_masked(seq)) {
         mask_open(&seq->params.mask, m->info.vocabulary);
     }
     if (!ask_mask(m, seq)) {
@@ -294,8 +313,8 @@ static void deliver(const fata_model *m, sequence *seq, int32_t token) {
         flush(seq);
     }
     /* An end id that forced_eos_token_id put at the length limit still counts as FINISH_LENGTH. */
-    bool is_forced =
-        seq->length == seq->max_length && token == generation->forced_eos_id && !r->on_mask;
+    bool is_forced = seq->length == seq->max_length && token == generation->forced_eos_id &&
+                     !sequence_is_masked(seq);
     if ((is_end && !is_forced) || seq->stops.matched) {
         sequence_end(seq, FATA_FINISH_STOP);
     } else if (is_last) {

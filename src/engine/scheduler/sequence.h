@@ -12,6 +12,7 @@
 #include "engine/sampling/params.h"
 #include "engine/scheduler/stops.h"
 #include "engine/speculation/lookup.h"
+#include "grammar/matcher.h"
 #include "tokenizer/tokenizer.h"
 
 enum { NO_SLOT = -1 };
@@ -50,6 +51,7 @@ typedef struct sequence {
                         steps. */
 
     sampling_params params;
+    matcher *matcher; /* Its place in the request's grammar, if there is one. */
     int scored; /* Prompt positions whose log-probabilities were reported, or are not wanted. */
 
     int32_t end_id;       /* The tokenizer's, or NO_TOKEN. */
@@ -84,6 +86,10 @@ static inline bool sequence_prefills(const sequence *seq) {
 /* Whether only its last token is left to compute, so that its next row gives a new token. */
 static inline bool sequence_decodes(const sequence *seq) {
     return seq->computed == seq->length - 1;
+}
+
+static inline bool sequence_is_masked(const sequence *seq) {
+    return seq->request.on_mask || seq->request.grammar;
 }
 
 /* How many more tokens can be sampled before the host must send the sampler new biases. */

@@ -42,7 +42,7 @@ static float next_chance(const sequence *seq, int before, float chance) {
     bool fits = seq->length + before + 1 < seq->max_length;
     /* All rows of a sequence share one set of biases, so drafts must end before those change. A
      * mask changes with each token. */
-    bool drafts = seq->request.speculate && !seq->request.on_mask && before + 1 < LEAST_BATCH &&
+    bool drafts = seq->request.speculate && !sequence_is_masked(seq) && before + 1 < LEAST_BATCH &&
                   before + 1 < sequence_bias_horizon(seq);
     return drafts && fits ? chance * lookup_chance(&seq->lookup, before) : 0;
 }

@@ -109,7 +109,7 @@ static bool read_text(request_params *params, const served_model *s, conversatio
         context_continue_text(s, c->context, &prompt);
         params->prompts[0] = (encoded_prompt){.tokens = prompt.tokens, .count = prompt.count};
     }
-    return conversation_constrain(params, c, error);
+    return conversation_constrain(params, s, c, error);
 }
 
 static bool read_turn(request_params *params, const served_model *s, conversation *c,
@@ -140,7 +140,7 @@ bool ollama_read_generate(request_params *params, const served_model *s, fields 
     params->returns_tokens = !asks_raw && !fills && prompt.length > 0;
     if (ok && fills) {
         ok = params_add_infill(params, s, prompt, request) &&
-             conversation_constrain(params, &c, request->error);
+             conversation_constrain(params, s, &c, request->error);
     } else if (ok && prompt.length > 0) {
         ok = is_raw ? read_text(params, s, &c, prompt, request->error)
                     : read_turn(params, s, &c, system, request);

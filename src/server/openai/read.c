@@ -228,5 +228,5 @@ bool openai_read_completion(request_params *params, const served_model *s, field
         ok = add_prompt(params, s, request,
                         is_batch ? json_object_array_get_idx(prompt, i) : prompt);
     }
-    return ok && conversation_constrain(params, &c, request->error);
+    return ok && conversation_constrain(params, s, &c, request->error);
 }

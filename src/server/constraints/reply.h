@@ -1,11 +1,11 @@
 /* The grammar of a whole reply, in the model's own form: its reasoning, which stays free, and then
  * its content or its tool calls. */
-#ifndef FATA_GRAMMAR_REPLY_REPLY_H
-#define FATA_GRAMMAR_REPLY_REPLY_H
+#ifndef FATA_SERVER_CONSTRAINTS_REPLY_H
+#define FATA_SERVER_CONSTRAINTS_REPLY_H
 
+#include "app/grammar.h"
 #include "app/json_read.h"
 #include "fata.h"
-#include "grammar/grammar.h"
 
 typedef struct {
     const fata_tokenizer *tokenizer;

@@ -1,7 +1,6 @@
-#include "grammar/reply/reply.h"
+#include "server/constraints/reply.h"
 
-#include "grammar/reply/arguments.h"
-#include "grammar/schema.h"
+#include "server/constraints/arguments.h"
 
 enum { MAX_BLANKS = 4, SPELLINGS = 2 };
 
@@ -82,14 +81,14 @@ static rule calls_rule(const speller *s, const reply_demands *d) {
 
 /* Matches any text that does not begin as a call does. */
 static rule other_text(grammar *g, const fata_reply_form *form) {
-    rule rest = grammar_add(g, (rule_info){RULE_UNTIL, .text = strview_of("")});
+    rule rest = grammar_add(g, (rule_info){FATA_RULE_UNTIL, .text = strview_of("")});
     if (form->content_begin) {
         return rest;
     }
     strview first = first_text(form);
     const char bytes[] = {' ', '\n', '\t', '\r', first.length ? *first.at : ' '};
-    return SEQUENCE(g, grammar_add(g, (rule_info){RULE_NONE_OF, .text = {bytes, sizeof bytes}}),
-                    rest);
+    return SEQUENCE(
+        g, grammar_add(g, (rule_info){FATA_RULE_NONE_OF, .text = {bytes, sizeof bytes}}), rest);
 }
 
 static rule answer_rule(grammar *g, const reply_demands *d) {

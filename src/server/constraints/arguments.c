@@ -1,8 +1,7 @@
-#include "grammar/reply/arguments.h"
+#include "server/constraints/arguments.h"
 
 #include "app/buffer.h"
 #include "app/memory.h"
-#include "grammar/schema.h"
 
 /* References may form circles, so past this many schemas the rest of an argument is JSON. */
 enum { MAX_VISITS = 100, MAX_KEY_BYTES = 64 };
@@ -121,7 +120,8 @@ static bool has_bare_strings(const builder *b) {
 static void add_constant(const builder *b, values *v, json *value) {
     bool is_text = has_bare_strings(b) && json_object_is_type(value, json_type_string);
     strview text = is_text ? string_of(value) : value ? document_print(value) : strview_of("null");
-    rule own = text.length ? grammar_add(b->g, (rule_info){RULE_LITERAL, .text = text}) : NOTHING;
+    rule own =
+        text.length ? grammar_add(b->g, (rule_info){FATA_RULE_LITERAL, .text = text}) : NOTHING;
     if (!is_text) {
         add_literal(b, v, own);
     } else if (own) {
@@ -190,7 +190,7 @@ static void add_values(builder *b, json *schema, values *v) {
     bool combines = count_keywords(schema, combining) > 0;
     bool is_false =
         json_object_is_type(schema, json_type_boolean) && !json_object_get_boolean(schema);
-    if (is_false || b->root->error->status || grammar_is_full(b->g)) {
+    if (is_false || b->root->error->status) {
         return;
     }
     if (++b->visits > MAX_VISITS || (combines && !count_of(choices) && !referenced(b, schema))) {
@@ -290,7 +290,7 @@ typedef struct {
 static void prepend(const builder *b, member_list *list, const char *key, rule one,
                     bool is_required) {
     if (!one) {
-        if (is_required && !b->root->error->status && !grammar_is_full(b->g)) {
+        if (is_required && !b->root->error->status) {
             field_refuse(b->root, "required", "names \"%.100s\", which no value fits", key);
         }
         return;

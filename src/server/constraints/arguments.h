@@ -3,11 +3,11 @@
  * What is plain gets the model's own spelling: the list of arguments, and strings, bare or in the
  * family's quotes. Any other value is JSON, which the reader takes in every form. So a string with
  * a pattern, a format or a length comes in JSON's quotes. */
-#ifndef FATA_GRAMMAR_REPLY_ARGUMENTS_H
-#define FATA_GRAMMAR_REPLY_ARGUMENTS_H
+#ifndef FATA_SERVER_CONSTRAINTS_ARGUMENTS_H
+#define FATA_SERVER_CONSTRAINTS_ARGUMENTS_H
 
 #include "app/json_read.h"
-#include "grammar/reply/spelling.h"
+#include "server/constraints/spelling.h"
 
 /* Matches what stands for $arguments. A schema with no object allows any arguments. A keyword that
  * cannot be enforced sets its error. */

@@ -1,4 +1,4 @@
-#include "grammar/reply/spelling.h"
+#include "server/constraints/spelling.h"
 
 #include "app/buffer.h"
 #include "app/json_write.h"
@@ -23,7 +23,7 @@ bool spelling_has_token(const speller *s, strview text) {
 }
 
 static rule literal(grammar *g, strview text) {
-    return text.length ? grammar_add(g, (rule_info){RULE_LITERAL, .text = text}) : NOTHING;
+    return text.length ? grammar_add(g, (rule_info){FATA_RULE_LITERAL, .text = text}) : NOTHING;
 }
 
 static bool skip(strview *text, const char *start) {
@@ -50,7 +50,7 @@ static bool take_part(const speller *s, strview *text, rule inner, rule *part) {
     optional_number token;
     size_t length = find_marker(s, *text, &token);
     if (length > 0) {
-        *part = grammar_add(s->g, (rule_info){RULE_TOKEN, .token = token});
+        *part = grammar_add(s->g, (rule_info){FATA_RULE_TOKEN, .token = token});
         if (s->may_spell) {
             *part = grammar_either(s->g, *part, literal(s->g, (strview){text->at, length}));
         }
@@ -95,7 +95,7 @@ rule spelling_until(const speller *s, strview text, bool may_end) {
     size_t tag_end = 0;
     while (tag_end < text.length && !strchr(">]", text.at[tag_end++])) {
     }
-    rule_info until = {RULE_UNTIL, .min = !may_end, .text = {text.at, tag_end}};
+    rule_info until = {FATA_RULE_UNTIL, .min = !may_end, .text = {text.at, tag_end}};
     for (size_t at = 0; at < tag_end; at++) {
         size_t length = find_marker(s, strview_from(text, at), &until.token);
         if (length > 0) {
