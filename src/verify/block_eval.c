@@ -23,6 +23,11 @@ typedef struct {
     number value;
 } kept_result;
 
+/* A request and a position of a cache, to which no row of a block appends. */
+typedef struct {
+    int64_t is_set, block, request, position;
+} missed_place;
+
 /* The state of one call of block_eval_at. */
 typedef struct {
     const block_eval *eval;
@@ -31,6 +36,9 @@ typedef struct {
     /* The latest results of inner reducers. Attention's scores would else be computed again for
      * their max, their total and each column of values. */
     kept_result *results;
+    /* By tensor, the latest. Without it, each element of a key would try all rows of a wide step.
+     */
+    missed_place *missed;
     int loops; /* Reducers that are under way. */
 } evaluation;
 
@@ -181,6 +189,15 @@ static bool stores_here(frame *f, const store *s, const point *p, bool *located)
             open &= ~subscript->free;
         }
     }
+    missed_place place = {true, f->block, p->at[0], p->at[1]};
+    missed_place *missed =
+        &f->shared->missed[tensor_of(f, s->param) - f->eval->mugraph->tensors.at];
+    if (memcmp(missed, &place, sizeof place) == 0) {
+        return false;
+    }
+    index_set deciding = block_expr(b, s->when)->free | block_expr(b, s->subscripts[0])->free |
+                         block_expr(b, s->subscripts[1])->free;
+    bool misses = b->params.at[s->param].role == ROLE_STATE && !(deciding & s->domain & ~open);
     for (int64_t turn = 0; turn < block_points(b, open) && !f->eval->world->exhausted; turn++) {
         int64_t rest = turn;
         bool owned = true;
@@ -198,7 +215,9 @@ static bool stores_here(frame *f, const store *s, const point *p, bool *located)
         if (!*located || memcmp(at.at, p->at, sizeof(int64_t) * (size_t)rank) == 0) {
             return true;
         }
+        misses &= at.at[0] != p->at[0] || at.at[1] != p->at[1];
     }
+    *missed = misses ? place : *missed;
     return false;
 }
 
@@ -415,6 +434,7 @@ static number value_of(frame *f, expr_id id) {
 number block_eval_at(const block_eval *e, int tensor, const point *p) {
     evaluation s = {.eval = e};
     s.kernels = ARENA_NEW(&s.arena, kernel_facts, e->mugraph->kernels.count);
+    s.missed = ARENA_NEW(&s.arena, missed_place, e->mugraph->tensors.count);
     number value = written_at(&s, tensor, ANY_BLOCK, p);
     free(s.results);
     arena_free(&s.arena);
