@@ -48,10 +48,12 @@ def serve(build_dir, tmp_path_factory):
             scripts = {key: form.write(*parts) for key, parts in SPELLED_SCRIPTS.items()}
             scripts["one"] = form.write([PLAN])
             scripts["mistyped"] = form.write([("plan", {"code": "a", "days": "many"})])
+            # A long list of tools must fit the context.
+            template = form.template.replace("tools | tojson", "tools[:4] | tojson")
             added = dict.fromkeys(form.tokens if has_tokens else [], True)
             with pytest.MonkeyPatch.context() as patch:
                 patch.setattr("puppet.END", "<|last|>")  # Harmony has its own use for <|end|>.
-                write_puppet(folder, form.template, {} if has_tokens else scripts, added)
+                write_puppet(folder, template, {} if has_tokens else scripts, added)
             if name == "invented":
                 config = json.loads((folder / "tokenizer_config.json").read_text())
                 config["response_template"] = RESPONSE_TEMPLATE
@@ -143,6 +145,17 @@ def test_a_schema_that_a_form_cannot_express_is_refused_by_name(serve):
         message = serve("glm", True).refusal(CHAT, {"messages": [USER], "tools": strict(tools)})
         assert message.startswith("tools[0].function.parameters.")
         assert message.endswith("in this model's form of calls")
+
+
+def test_many_strict_tools_fit_and_definitions_cannot_multiply(serve):
+    properties = {"a": STRING, "b": INTEGER, "c": {"type": "number"}, "d": {"type": "array"}}
+    tools = [*(tool(f"plan{i}", **properties) for i in range(511)), TOOLS[2]]
+    server, options = serve("qwen-xml", False), {"max_tokens": 2000}
+    assert recite(server, "one", tools=strict(tools), **options)[2] == [PLAN]
+    big = tool("big", **{f"k{i}": {"$ref": "#/$defs/A"} for i in range(1000)})
+    big["function"]["parameters"]["$defs"] = {"A": {"enum": list(range(1000))}}
+    message = server.refusal(CHAT, {"messages": [USER], "tools": strict([big])})
+    assert message == "the schema is too large, at tools[0].function.parameters"
 
 
 def test_harmony_reasons_and_then_fits_a_format(serve):

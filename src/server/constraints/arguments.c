@@ -5,6 +5,8 @@
 
 /* References may form circles, so past this many schemas the rest of an argument is JSON. */
 enum { MAX_VISITS = 100, MAX_KEY_BYTES = 64 };
+/* Each use of a definition is written out, so a small schema could ask for any amount. */
+enum { MAX_SPENT_BYTES = 64 << 20, BYTES_OF_A_PART = 256 };
 
 typedef struct {
     const speller *speller;
@@ -13,6 +15,7 @@ typedef struct {
     fields *root;
     const char *key; /* The argument at hand, for errors. */
     int visits;
+    shared_rules *shared;
 } builder;
 
 /* The values that a schema allows. Each rule is NOTHING if it has none of its kind. */
@@ -40,6 +43,16 @@ static const char *const of_containers[] = {"minItems",
                                             "dependentSchemas",
                                             NULL};
 static const char *const of_values[] = {"enum", "const", "properties", "items", "required", NULL};
+
+/* Returns whether there is still no error. */
+static bool spend(const builder *b, size_t text_bytes) {
+    b->shared->spent_bytes += BYTES_OF_A_PART + text_bytes;
+    if (b->shared->spent_bytes > MAX_SPENT_BYTES && !b->root->error->status) {
+        api_error_set(b->root->error, STATUS_BAD_REQUEST, "the schema is too large, at %s",
+                      b->root->path);
+    }
+    return !b->root->error->status;
+}
 
 static bool has(json *schema, const char *key) {
     return json_object_object_get_ex(schema, key, NULL);
@@ -101,10 +114,20 @@ static rule as_json(const builder *b, json *schema, json *types) {
          e = e->next) {
         json_object_object_add(part.object, lh_entry_k(e), json_object_get(lh_entry_v(e)));
     }
-    document_share(part.object, "$defs", member_of(b->root->object, "$defs"));
-    document_share(part.object, "definitions", member_of(b->root->object, "definitions"));
+    json_object_object_del(part.object, "description");
+    json_object_object_del(part.object, "title");
     document_share(part.object, "type", types);
-    rule result = schema_compile(b->g, &part, false);
+    if (strstr(document_print(part.object).at, "\"$ref\"")) {
+        document_share(part.object, "$defs", member_of(b->root->object, "$defs"));
+        document_share(part.object, "definitions", member_of(b->root->object, "definitions"));
+    }
+    const char *text = document_print(part.object).at;
+    rule result = json_object_get_int(member_of(b->shared->compiled, text));
+    if (spend(b, strlen(text)) && !result) {
+        result = schema_compile(b->g, &part, false);
+        json_object_object_add(b->shared->compiled, document_print(part.object).at,
+                               must(json_object_new_int(result)));
+    }
     json_object_put(part.object);
     return result;
 }
@@ -120,6 +143,9 @@ static bool has_bare_strings(const builder *b) {
 static void add_constant(const builder *b, values *v, json *value) {
     bool is_text = has_bare_strings(b) && json_object_is_type(value, json_type_string);
     strview text = is_text ? string_of(value) : value ? document_print(value) : strview_of("null");
+    if (!spend(b, text.length)) {
+        return;
+    }
     rule own =
         text.length ? grammar_add(b->g, (rule_info){FATA_RULE_LITERAL, .text = text}) : NOTHING;
     if (!is_text) {
@@ -134,15 +160,18 @@ static void add_constant(const builder *b, values *v, json *value) {
 static rule members(builder *b, json *schema, bool is_outermost);
 static rule nested_value(builder *b, json *schema);
 
+static rule separator_of(const builder *b) {
+    const char *text = b->form->argument_separator;
+    return text ? spelling_rule(b->speller, strview_of(text)) : NOTHING;
+}
+
 static rule enclose(const builder *b, const char *open, rule inside, const char *close) {
     return SEQUENCE(b->g, grammar_literal(b->g, open), inside, grammar_literal(b->g, close));
 }
 
 /* Matches the item any number of times. */
 static rule list_of(const builder *b, rule item) {
-    rule separator =
-        spelling_fill(b->speller, b->form->argument_separator, strview_of(""), NOTHING);
-    rule others = grammar_repeat(b->g, SEQUENCE(b->g, separator, item), 0, UNBOUNDED);
+    rule others = grammar_repeat(b->g, SEQUENCE(b->g, separator_of(b), item), 0, UNBOUNDED);
     return item ? grammar_either(b->g, SEQUENCE(b->g, item, others), NOTHING) : NOTHING;
 }
 
@@ -190,7 +219,7 @@ static void add_values(builder *b, json *schema, values *v) {
     bool combines = count_keywords(schema, combining) > 0;
     bool is_false =
         json_object_is_type(schema, json_type_boolean) && !json_object_get_boolean(schema);
-    if (is_false || b->root->error->status) {
+    if (!spend(b, 0) || is_false) {
         return;
     }
     if (++b->visits > MAX_VISITS || (combines && !count_of(choices) && !referenced(b, schema))) {
@@ -236,15 +265,13 @@ static rule nested_value(builder *b, json *schema) {
 /* Matches a spelling of an argument up to its value. With no `key`, any word may be the key. */
 static rule argument_start(const builder *b, const char *spelling, const char *key) {
     strview start = {spelling, strview_find(strview_of(spelling), "$value")};
-    size_t key_at = strview_find(start, "$key");
-    rule word;
     if (key) {
-        word = *key ? grammar_literal(b->g, key) : NOTHING;
-    } else {
-        static const char letters[] =
-            "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_-";
-        word = grammar_repeat(b->g, grammar_one_of(b->g, letters), 1, MAX_KEY_BYTES);
+        return spelling_fill(b->speller, start, strview_of(key), NOTHING);
     }
+    static const char letters[] =
+        "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_-";
+    rule word = grammar_repeat(b->g, grammar_one_of(b->g, letters), 1, MAX_KEY_BYTES);
+    size_t key_at = strview_find(start, "$key");
     return SEQUENCE(b->g, spelling_rule(b->speller, (strview){start.at, key_at}), word,
                     spelling_rule(b->speller, strview_from(start, key_at + strlen("$key"))));
 }
@@ -259,6 +286,9 @@ static rule member(builder *b, const char *key, json *schema, bool is_outermost)
     if (is_outermost) {
         b->key = key ? key : "*";
         b->visits = 0;
+    }
+    if (!spend(b, key ? strlen(key) : 0)) {
+        return NOTHING;
     }
     values v = {0};
     if (form->string_argument) {
@@ -295,9 +325,7 @@ static void prepend(const builder *b, member_list *list, const char *key, rule o
         }
         return;
     }
-    rule separator =
-        spelling_fill(b->speller, b->form->argument_separator, strview_of(""), NOTHING);
-    rule later = SEQUENCE(b->g, separator, one);
+    rule later = SEQUENCE(b->g, separator_of(b), one);
     rule leading = SEQUENCE(b->g, one, list->following);
     list->leading = is_required ? leading : grammar_add_choice(b->g, list->leading, leading);
     list->following =
@@ -334,8 +362,10 @@ static rule members(builder *b, json *schema, bool is_outermost) {
                                               : grammar_either(b->g, list.leading, NOTHING);
 }
 
-rule arguments_compile(const speller *s, const fata_reply_form *form, fields *schema) {
-    builder b = {s, form, s->g, schema, "", 0};
+rule arguments_compile(const speller *s, const fata_reply_form *form, fields *schema,
+                       shared_rules *shared) {
+    shared->compiled = shared->compiled ? shared->compiled : document_object();
+    builder b = {s, form, s->g, schema, "", 0, shared};
     json *object = referenced(&b, schema->object) ? referenced(&b, schema->object) : schema->object;
     const char *const *lists[] = {combining, of_containers};
     for (size_t i = 0; i < sizeof lists / sizeof *lists; i++) {

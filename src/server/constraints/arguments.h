@@ -9,8 +9,15 @@
 #include "app/json_read.h"
 #include "server/constraints/spelling.h"
 
+/* What a request's tools share. Start from a zeroed one, and free `compiled` at the end. */
+typedef struct {
+    json *compiled; /* The rule of each value's schema, under that schema's text. */
+    size_t spent_bytes;
+} shared_rules;
+
 /* Matches what stands for $arguments. A schema with no object allows any arguments. A keyword that
  * cannot be enforced sets its error. */
-rule arguments_compile(const speller *s, const fata_reply_form *form, fields *schema);
+rule arguments_compile(const speller *s, const fata_reply_form *form, fields *schema,
+                       shared_rules *shared);
 
 #endif

@@ -25,7 +25,8 @@ bool reply_has_calls_first(const reply_demands *d) {
            !strchr("<[", *first.at);
 }
 
-static rule arguments_of(const speller *s, const reply_demands *d, fields *function) {
+static rule arguments_of(const speller *s, const reply_demands *d, fields *function,
+                         shared_rules *shared) {
     const fata_reply_form *form = fata_reply_form_of(d->tokenizer);
     fields schema = fields_child(function, "parameters");
     bool enforces = d->needs_call || field_flag(function, "strict", false);
@@ -33,13 +34,14 @@ static rule arguments_of(const speller *s, const reply_demands *d, fields *funct
         return form->argument ? NOTHING : grammar_literal(s->g, "{}");
     }
     schema.object = enforces ? schema.object : NULL;
-    return form->argument ? arguments_compile(s, form, &schema)
+    return form->argument ? arguments_compile(s, form, &schema, shared)
                           : schema_compile(s->g, &schema, true);
 }
 
 /* For each spelling of a call, matches it from the name on, for any tool that is allowed. */
 static void add_tails(const speller *s, const reply_demands *d, const char *const calls[SPELLINGS],
                       rule tails[SPELLINGS]) {
+    shared_rules shared = {0};
     for (size_t i = 0; i < count_of(field_any(d->request, "tools")); i++) {
         fields tool = fields_item(d->request, "tools", i);
         fields function = fields_child(&tool, "function");
@@ -47,12 +49,14 @@ static void add_tails(const speller *s, const reply_demands *d, const char *cons
         if (d->named_tool && strcmp(name.at, d->named_tool) != 0) {
             continue;
         }
-        rule arguments = arguments_of(s, d, &function);
+        rule arguments = arguments_of(s, d, &function, &shared);
         for (int j = 0; j < SPELLINGS && calls[j]; j++) {
-            rule tail = spelling_fill(s, calls[j] + head_of(calls[j]).length, name, arguments);
+            rule tail =
+                spelling_fill(s, strview_of(calls[j] + head_of(calls[j]).length), name, arguments);
             tails[j] = grammar_add_choice(s->g, tails[j], tail);
         }
     }
+    json_object_put(shared.compiled);
 }
 
 static rule calls_rule(const speller *s, const reply_demands *d) {
@@ -86,7 +90,7 @@ static rule other_text(grammar *g, const fata_reply_form *form) {
         return rest;
     }
     strview first = first_text(form);
-    const char bytes[] = {' ', '\n', '\t', '\r', first.length ? *first.at : ' '};
+    const char bytes[] = {' ', '\n', '\t', '\r', *(first.length ? first.at : " ")};
     return SEQUENCE(
         g, grammar_add(g, (rule_info){FATA_RULE_NONE_OF, .text = {bytes, sizeof bytes}}), rest);
 }

@@ -65,7 +65,7 @@ static bool take_part(const speller *s, strview *text, rule inner, rule *part) {
     return skip(text, "$arguments") || skip(text, "$value");
 }
 
-static rule fill(const speller *s, strview text, strview word, rule inner) {
+rule spelling_fill(const speller *s, strview text, strview word, rule inner) {
     buffer letters = {0};
     rule part = NOTHING;
     bool has_part = false;
@@ -79,15 +79,11 @@ static rule fill(const speller *s, strview text, strview word, rule inner) {
     }
     rule first = literal(s->g, buffer_view(&letters));
     buffer_close(&letters);
-    return has_part ? SEQUENCE(s->g, first, part, fill(s, text, word, inner)) : first;
-}
-
-rule spelling_fill(const speller *s, const char *text, strview word, rule inner) {
-    return text ? fill(s, strview_of(text), word, inner) : NOTHING;
+    return has_part ? SEQUENCE(s->g, first, part, spelling_fill(s, text, word, inner)) : first;
 }
 
 rule spelling_rule(const speller *s, strview text) {
-    return fill(s, text, strview_of(""), NOTHING);
+    return spelling_fill(s, text, strview_of(""), NOTHING);
 }
 
 rule spelling_until(const speller *s, strview text, bool may_end) {

@@ -11,8 +11,8 @@ typedef struct {
     bool may_spell; /* A marker also matches its letters in other tokens. */
 } speller;
 
-/* `word` stands for $name or $key, and `inner` for $arguments or $value. NULL is the empty text. */
-rule spelling_fill(const speller *s, const char *text, strview word, rule inner);
+/* `word` stands for $name or $key, and `inner` for $arguments or $value. */
+rule spelling_fill(const speller *s, strview text, strview word, rule inner);
 rule spelling_rule(const speller *s, strview text);
 /* Matches any text up to the first marker of `text`, and then the rest of it. With `may_end`, the
  * reply may end before the marker. */
