@@ -78,20 +78,19 @@ void warmup_cancel(fata_model *m) {
 
 fata_status warmup_compile(fata_model *m, fata_error *err) {
     TRY(rank_commands_send(m, &(rank_command){.kind = COMMAND_COMPILE_AHEAD}, NULL, err));
+    int64_t begin_ns = clock_ns();
     if (!m->warmup) {
         warmup_start(m);
     }
     warmup_wait(m);
+    m->compile_ns += clock_ns() - begin_ns;
     return FATA_OK;
 }
 
 fata_status warmup_run(fata_model *m, fata_error *err) {
-    int64_t frozen_ns = engine_clock_ns(m);
     TRY(warmup_compile(m, err));
     for (int i = 0; i < m->bucket_count; i++) {
         TRY(engine_load_bucket(m, &m->buckets[i], err));
     }
-    /* All of this counts as compiling, so engine_clock_ns goes on from where it was. */
-    m->compile_ns = clock_ns() - frozen_ns;
     return FATA_OK;
 }

@@ -12,10 +12,10 @@
 #include "gpu.h"
 
 enum { IDS = 2503, PROMPT = 40, STEPS = 3, MOST_TOKENS = PROMPT + 64 };
-enum { REQUESTS = 16, MASKED = 14 };
+enum { REQUESTS = MOST_STEP_OUTPUTS, CASE_COUNT = 16 };
 enum { TABLE, LOGITS, NEXT, TENSORS };
 
-static const sampler_settings CASES[REQUESTS] = {
+static const sampler_settings CASES[CASE_COUNT] = {
     {.temperature = 1, .top_p = 1},
     {.temperature = 0.7F, .top_p = 0.9F, .scores = 1},
     {.temperature = 3, .top_p = 0.01F},
@@ -33,9 +33,10 @@ static const sampler_settings CASES[REQUESTS] = {
     {.temperature = 5, .top_p = 1, .min_p = 0.3F, .masked = 1},
     {.temperature = 1, .top_p = 0.95F, .top_k = 40},
 };
-enum { PENALIZED = 11, TIED = 12 };
+enum { PENALIZED = 11, TIED = 12, MASKED = 14 };
 
 static const char *device_name = "cpu";
+static bool is_wide; /* The step is the device's widest, and else has a row for each case. */
 
 typedef struct {
     arena arena;
@@ -47,6 +48,7 @@ typedef struct {
     float logits[REQUESTS][IDS];
     int32_t history[REQUESTS][MOST_TOKENS];
     int lengths[REQUESTS];
+    int rows;
     step_state step; /* Follows the device's. */
 } fixture;
 
@@ -55,7 +57,7 @@ static float bias_of(int token) {
 }
 
 static bool adjusts(int request) {
-    return CASES[request].repetition > 0;
+    return CASES[request % CASE_COUNT].repetition > 0;
 }
 
 static bool allows(int length, int token) {
@@ -71,7 +73,7 @@ static void post_mask(const fixture *f, int request) {
 }
 
 static void set_request(fixture *f, int request) {
-    sampler_settings settings = CASES[request];
+    sampler_settings settings = CASES[request % CASE_COUNT];
     settings.seed = (unsigned)request;
     for (int i = 0; i < IDS; i++) {
         double value = 3 * random_normal((unsigned)request, (unsigned)i);
@@ -96,9 +98,13 @@ static int set_up(void **state) {
     fata_error err;
     assert_ok(device_open(device_name, 2, &f->device, &err), &err);
     backend *b = f->device.backend;
+    f->rows = CASE_COUNT;
+    for (const step_shape *s = b->target.buckets; is_wide && s->rows; s++) {
+        f->rows = MAX(f->rows, s->outputs);
+    }
     graph *g = graph_new(&f->arena);
     node_id logits = graph_input(g, ROLE_WEIGHT, "table", DTYPE_F32, SHAPE(REQUESTS, IDS));
-    logits = graph_gather(g, logits, 0, graph_step_input(g, STEP_REQUEST, REQUESTS));
+    logits = graph_gather(g, logits, 0, graph_step_input(g, STEP_REQUEST, f->rows));
     graph_mark_output(g, logits, "logits");
     graph_mark_output(g, graph_reduce(g, OP_ARGMAX, logits, -1), "next");
     assert_ok(compile_graph(g, &b->target, COMPILE_UNVERIFIED, &f->arena, &f->plan, &err), &err);
@@ -106,7 +112,7 @@ static int set_up(void **state) {
         assert_ok(b->calls->allocate(b, sizeof f->logits, &f->addresses[i], &err), &err);
     }
     assert_ok(sampling_open(b, f->addresses[LOGITS], IDS, REQUESTS, &f->sampling, &err), &err);
-    for (int request = 0; request < REQUESTS; request++) {
+    for (int request = 0; request < f->rows; request++) {
         set_request(f, request);
     }
     assert_ok(b->calls->upload(b, f->addresses[TABLE], f->logits, sizeof f->logits, &err), &err);
@@ -142,7 +148,7 @@ static int best_first(const void *a, const void *b) {
 }
 
 static void sort_scores(const fixture *f, int request, bool draws, candidate *all) {
-    const sampler_settings *s = &CASES[request];
+    const sampler_settings *s = &CASES[request % CASE_COUNT];
     bool adjusted = draws && adjusts(request);
     for (int token = 0; token < IDS; token++) {
         double score = f->logits[request][token] + (adjusted ? bias_of(token) : 0);
@@ -161,7 +167,7 @@ static void sort_scores(const fixture *f, int request, bool draws, candidate *al
 }
 
 static int expected_token(const fixture *f, int request, int position) {
-    const sampler_settings *s = &CASES[request];
+    const sampler_settings *s = &CASES[request % CASE_COUNT];
     candidate all[IDS];
     sort_scores(f, request, true, all);
     double weights[IDS];
@@ -196,7 +202,7 @@ static void check_scores(const fixture *f, int request, int token, const token_s
         total += exp(all[i].score);
     }
     assert_true(fabs(scores->logprob - (f->logits[request][token] - log(total))) < 1e-5);
-    for (int i = 0; i < CASES[request].tops; i++) {
+    for (int i = 0; i < CASES[request % CASE_COUNT].tops; i++) {
         assert_int_equal(scores->top_tokens[i], all[i].token);
         assert_true(fabs(scores->top_logprobs[i] - (all[i].score - log(total))) < 1e-5);
     }
@@ -218,7 +224,7 @@ static bool check_step(void *user, const int *tokens, const token_scores *scores
         bool draws = given.source[row] == STEP_SAMPLED;
         assert_int_equal(tokens[row],
                          draws ? expected_token(f, request, position) : given.source[row]);
-        if (CASES[request].scores) {
+        if (CASES[request % CASE_COUNT].scores) {
             check_scores(f, request, tokens[row], &scores[row]);
         }
         f->history[request][f->lengths[request]] = tokens[row];
@@ -245,16 +251,16 @@ static void run(fixture *f) {
 
 static void rows_draw_alike_in_any_team(void **state) {
     fixture *f = *state;
-    for (int together = REQUESTS; together > 0; together /= 4) {
-        for (int first = 0; first < REQUESTS; first += together) {
+    for (int together = f->rows; together > 0; together = MIN(together / 4, 4)) {
+        for (int first = 0; first < CASE_COUNT; first += together) {
             step_clear(&f->step);
             for (int row = 0; row < together; row++) {
-                add_row(f, first + row, together == REQUESTS ? STEPS : 1);
+                add_row(f, first + row, together == f->rows ? STEPS : 1);
             }
             run(f);
         }
     }
-    assert_int_equal(f->lengths[REQUESTS - 1], PROMPT + STEPS + 2);
+    assert_int_equal(f->lengths[f->rows - 1], PROMPT + STEPS + (f->rows > CASE_COUNT ? 0 : 2));
     assert_int_equal(f->lengths[MASKED], PROMPT + STEPS + 2);
 }
 
@@ -295,5 +301,7 @@ int main(int argc, char **argv) {
         cmocka_unit_test(only_accepted_drafts_are_counted),
         cmocka_unit_test(a_given_token_is_scored),
     };
-    return cmocka_run_group_tests(tests, set_up, tear_down);
+    int failures = cmocka_run_group_tests(tests, set_up, tear_down);
+    is_wide = true;
+    return failures + cmocka_run_group_tests(tests, set_up, tear_down);
 }

@@ -1,6 +1,5 @@
 """Fata's kernels on the emulated GPU of tests/emulator, and the emulator's own checks."""
 
-import json
 import re
 import sys
 from pathlib import Path

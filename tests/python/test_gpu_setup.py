@@ -3,8 +3,6 @@
 import json
 import re
 import shutil
-import sys
-from pathlib import Path
 
 import pytest
 from fata_cli import TINY_LLAMA, random_model

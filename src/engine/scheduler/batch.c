@@ -4,6 +4,7 @@
 #include "engine/runner.h"
 #include "engine/scheduler/queue.h"
 #include "engine/speculation/drafts.h"
+#include "engine/warmup.h"
 
 /* The longest run, in which the device takes many steps without the scheduler. */
 enum { RUN_NS = 100000000 };
@@ -74,6 +75,10 @@ static fata_status run(batch *b, bucket *chosen, step_fn on_step, int64_t *step_
                        fata_error *err) {
     fata_model *m = b->model;
     *step_ns = 0;
+    /* So many requests will need most buckets as they come and go. */
+    if (!chosen->planned && m->device.on_gpu && m->queue->count > LEAST_BATCH) {
+        TRY(warmup_compile(m, err));
+    }
     TRY(engine_load_bucket(m, chosen, err));
     if (!chosen->program) {
         return FATA_OK;
@@ -273,8 +278,15 @@ fata_status batch_prefill(fata_model *m, double most_work, fata_error *err) {
     batch b;
     begin(&b, m, true);
     double work = assign_prompts(&b, most_work);
+    bucket *chosen = engine_find_bucket(m, b.used);
+    /* The end of a long prompt is not worth compiling a smaller bucket for. */
+    step_shape widest = engine_widest(m, true);
+    bucket *largest = engine_find_bucket(m, widest);
+    if (!chosen->program && largest->program && b.sequences[0]->computed >= widest.rows) {
+        chosen = largest;
+    }
     int64_t step_ns;
-    TRY(run(&b, engine_find_bucket(m, b.used), take_prefill_step, &step_ns, err));
+    TRY(run(&b, chosen, take_prefill_step, &step_ns, err));
     pacing_note_prefill(&m->pacing, work, step_ns);
     return FATA_OK;
 }
