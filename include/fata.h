@@ -458,9 +458,18 @@ typedef struct {
     fata_grammar *grammar;
 } fata_request;
 
-/* Gathers a reply, for a language whose own callbacks would be slow. Zero it, make it the request's
- * `user`, and give the request these two callbacks. */
+/* A reader's event, whose text is the next `length` bytes of the transcript's `event_text`. */
 typedef struct {
+    fata_event_kind kind;
+    size_t length;
+} fata_transcript_event;
+
+/* Gathers a reply, for a language whose own callbacks would be slow. Make it the request's `user`,
+ * and give the request these two callbacks. */
+typedef struct {
+    size_t size;
+    fata_reader *reader; /* May be NULL. It gets each token. */
+    /* Filled in by the callbacks. */
     int32_t *tokens;
     size_t token_count;
     char *text; /* With no NUL at its end. */
@@ -469,13 +478,19 @@ typedef struct {
     int32_t *scored_tokens;
     float *logprobs;
     size_t logprob_count;
+    fata_transcript_event *events; /* Pieces of one kind that follow each other are joined. */
+    size_t event_count;
+    char *event_text;
+    size_t event_text_length;
     bool out_of_memory; /* The request was then cancelled. */
 } fata_transcript;
 
 FATA_API bool fata_transcript_on_token(void *transcript, int32_t token, const char *text,
                                        size_t length);
 FATA_API void fata_transcript_on_logprobs(void *transcript, const fata_logprobs *logprobs);
-/* Frees the arrays, and zeroes the struct. */
+/* Takes the reader's last events, once the request has ended. */
+FATA_API void fata_transcript_finish(fata_transcript *transcript);
+/* Frees all that was gathered. The transcript can go on from there. */
 FATA_API void fata_transcript_clear(fata_transcript *transcript);
 
 /* Up to this many requests decode side by side, and the others wait in order. See `max_batch`. */

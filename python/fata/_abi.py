@@ -299,8 +299,14 @@ class Request(Sized):
     )
 
 
-class Transcript(Structure):
+class TranscriptEvent(Structure):
+    _fields_ = (("kind", c_int), ("length", c_size_t))
+
+
+class Transcript(Sized):
     _fields_ = (
+        ("size", c_size_t),
+        ("reader", c_void_p),
         ("tokens", POINTER(c_int32)),
         ("token_count", c_size_t),
         ("text", c_void_p),
@@ -308,6 +314,10 @@ class Transcript(Structure):
         ("scored_tokens", POINTER(c_int32)),
         ("logprobs", POINTER(c_float)),
         ("logprob_count", c_size_t),
+        ("events", POINTER(TranscriptEvent)),
+        ("event_count", c_size_t),
+        ("event_text", c_void_p),
+        ("event_text_length", c_size_t),
         ("out_of_memory", c_bool),
     )
 
@@ -445,6 +455,7 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "fata_info": (POINTER(ModelInfo), c_void_p),
     "fata_transcript_on_token": (c_bool, c_void_p, c_int32, c_void_p, c_size_t),
     "fata_transcript_on_logprobs": (None, c_void_p, POINTER(Logprobs)),
+    "fata_transcript_finish": (None, POINTER(Transcript)),
     "fata_transcript_clear": (None, POINTER(Transcript)),
     "fata_interrupt": (None, c_void_p),
     "fata_cancel": (None, c_void_p, POINTER(Request)),

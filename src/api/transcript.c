@@ -30,6 +30,25 @@ static void *append(fata_transcript *t, void *array, size_t count, const void *e
     return grown;
 }
 
+static bool continues_last(const fata_transcript *t, fata_event_kind kind) {
+    return kind != FATA_EVENT_CALL && t->event_count > 0 &&
+           t->events[t->event_count - 1].kind == kind;
+}
+
+static void take_events(fata_transcript *t) {
+    for (fata_event e; fata_reader_next(t->reader, &e);) {
+        size_t added = !continues_last(t, e.kind);
+        t->events = append(t, t->events, t->event_count, &(fata_transcript_event){e.kind, 0}, added,
+                           sizeof *t->events);
+        t->event_text = append(t, t->event_text, t->event_text_length, e.text, e.length, 1);
+        if (!t->out_of_memory) {
+            t->event_count += added;
+            t->events[t->event_count - 1].length += e.length;
+            t->event_text_length += e.length;
+        }
+    }
+}
+
 bool fata_transcript_on_token(void *transcript, int32_t token, const char *text, size_t length) {
     fata_transcript *t = transcript;
     t->text = append(t, t->text, t->text_length, text, length, 1);
@@ -38,7 +57,18 @@ bool fata_transcript_on_token(void *transcript, int32_t token, const char *text,
         t->text_length += length;
         t->token_count += token >= 0;
     }
+    if (t->reader) {
+        fata_reader_push(t->reader, token, text, length);
+        take_events(t);
+    }
     return !t->out_of_memory;
+}
+
+void fata_transcript_finish(fata_transcript *t) {
+    if (t && t->reader) {
+        fata_reader_finish(t->reader);
+        take_events(t);
+    }
 }
 
 static void add_logprobs(fata_transcript *t, const int32_t *tokens, const float *logprobs,
@@ -60,6 +90,8 @@ void fata_transcript_clear(fata_transcript *t) {
         free(t->text);
         free(t->scored_tokens);
         free(t->logprobs);
-        *t = (fata_transcript){0};
+        free(t->events);
+        free(t->event_text);
+        *t = (fata_transcript){.size = t->size, .reader = t->reader};
     }
 }
