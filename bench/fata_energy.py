@@ -10,6 +10,7 @@ from fata._llm.engine import Engine
 from fata._llm.job import Job
 from fata._llm.options import Settings
 from fata._llm.reply import Reply
+from fata._llm.start import Start
 from fata._llm.worker import Worker
 from figures import CONTEXT
 
@@ -39,7 +40,7 @@ def main() -> None:
     prompt = [position % vocabulary for position in range(CACHED + 1)]
 
     def generate(count: int) -> Reply:
-        job = Job(prompt, Settings({"max_tokens": count, "ignore_eos": True}))
+        job = Job(Start(prompt), Settings({"max_tokens": count, "ignore_eos": True}))
         [(_, reply)] = Worker(engine).run([job], engine)
         return reply
 

@@ -235,6 +235,19 @@ FATA_API fata_status fata_grammar_from_rules(const fata_tokenizer *tokenizer,
                                              const fata_rule *rules, size_t count, int32_t root,
                                              fata_grammar **out, fata_error *err);
 
+/* Opens the reader of a chat's replies, and compiles their grammar in the model's own form, which
+ * leaves reasoning free. `*grammar` is NULL if nothing is to be enforced. `json` is an object with
+ * any of these keys:
+ *
+ *   schema      A JSON Schema for the content.
+ *   tools       As for the chat template. The parameters of one with "strict" are enforced.
+ *   needs_call  If true, the reply must call a tool, and all parameters are enforced.
+ *   tool        The name of the one tool that it must call.
+ *   may_reason  If false, the reply begins no reasoning of its own. */
+FATA_API fata_status fata_prepare_reply(const fata_tokenizer *tokenizer, const int32_t *prompt,
+                                        size_t prompt_count, const char *json, fata_reader **reader,
+                                        fata_grammar **grammar, fata_error *err);
+
 /* Weights, compiled kernels and a KV cache on one device. One thread at a time may use a model,
  * except through fata_info, fata_submit, fata_cancel and fata_interrupt. */
 typedef struct fata_model fata_model;

@@ -4,7 +4,7 @@ from fata._dtypes import bfloat16, convert_dtype_to_torch_type, float16, float32
 from fata._library import DeviceError, FataError, InvalidError, UnsupportedError
 from fata._llm.llm import LLM
 from fata._llm.options import ChatOptions, Options
-from fata._llm.reply import Logprobs, Reply
+from fata._llm.reply import Logprobs, Reply, ToolCall
 from fata._llm.tokenizer import Tokenizer
 from fata._mirage.block_graph import new_threadblock_graph
 from fata._mirage.kernel_graph import (
@@ -28,6 +28,7 @@ __all__ = [
     "PersistentKernel",
     "Reply",
     "Tokenizer",
+    "ToolCall",
     "UnsupportedError",
     "bfloat16",
     "convert_dtype_to_torch_type",

@@ -2,7 +2,7 @@
 
 #include "app/grammar.h"
 #include "app/memory.h"
-#include "server/constraints/reply.h"
+#include "constraints/reply.h"
 #include "server/history.h"
 #include "server/ollama/context.h"
 #include "server/prompt.h"
@@ -13,7 +13,6 @@ typedef struct {
     request_params *params;
     conversation *asked;
     fields *request;
-    bool has_strict_tool;
 } reader;
 
 static fields tool_function(const reader *r, size_t index) {
@@ -40,7 +39,7 @@ static json *read_tools(reader *r) {
         fields f = tool_function(r, i);
         const char *name = string_of(field_required(&f, "name", json_type_string)).at;
         field_typed(&f, "parameters", json_type_object);
-        r->has_strict_tool |= field_flag(&f, "strict", false);
+        field_flag(&f, "strict", false);
         has_named = has_named || strcmp(name, c->named_tool) == 0;
     }
     if (!has_named) {
@@ -75,23 +74,13 @@ static bool prepare_replies(const reader *r, const served_model *s, json *tools)
                              .needs_call = c->tool_choice == TOOLS_REQUIRED,
                              .one_call = c->one_call,
                              .may_reason = s->thinks && c->thinking != THINK_NO};
-    bool is_constrained = demands.content || (tools && (r->has_strict_tool || demands.needs_call));
     fata_reader_options options = {.size = sizeof options,
                                    .prompt = params->prompts[0].tokens,
                                    .prompt_count = params->prompts[0].count,
-                                   .tools = tools ? document_print(tools).at : NULL,
                                    .stops = (const char *const *)params->stops,
                                    .stop_count = params->stop_count,
-                                   .streams_calls = params->parser_config.streams_calls,
-                                   .one_call = c->one_call,
-                                   .calls_first = is_constrained && reply_has_calls_first(&demands),
-                                   .is_constrained = is_constrained};
-    fata_reader **opened = &params->parser_config.reader;
-    fata_error err;
-    api_error_check(error, "", fata_reader_open(s->tokenizer, &options, opened, &err), &err);
-    demands.first_part = fata_reader_part(*opened);
-    rule root = is_constrained ? reply_compile(&params->grammar, &demands, error) : NOTHING;
-    return grammar_finish(&params->grammar, root, s->tokenizer, error);
+                                   .streams_calls = params->parser_config.streams_calls};
+    return reply_prepare(&params->grammar, &demands, options, &params->parser_config.reader, error);
 }
 
 static void set_flag(json *chat, const char *key, bool value) {

@@ -3,7 +3,7 @@
 #include <time.h>
 
 #include "app/log.h"
-#include "server/constraints/spelling.h"
+#include "constraints/spelling.h"
 
 void served_model_open(served_model *s, fata_model *model, const fata_tokenizer *tokenizer) {
     s->model = model;

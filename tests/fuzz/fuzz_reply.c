@@ -2,8 +2,8 @@
  * bytes 1 to 8 are the added tokens. The events must not depend on how the reply is cut, and only a
  * good call's arguments may be whole JSON. */
 #include "app/buffer.h"
+#include "constraints/reply.h"
 #include "harness.h"
-#include "server/constraints/reply.h"
 
 enum { LAST_TOKEN = 8 };
 

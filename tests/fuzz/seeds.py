@@ -377,7 +377,7 @@ TARGETS = {
     schema: ["grammar/schema.c"],
     request: ["server/*/read.c", "server/messages.c", "server/params.c", "grammar/schema.c"],
     protocol: ["server/*/read.c", "server/messages.c", "server/params.c"],
-    reply: ["reply/*.c", "server/constraints/arguments.c"],
+    reply: ["reply/*.c", "constraints/arguments.c"],
 }
 
 

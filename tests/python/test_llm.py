@@ -73,6 +73,12 @@ def joined(deltas):
         text="".join(delta.text for delta in deltas),
         tokens=[token for delta in deltas for token in delta.tokens],
         logprobs=[each for delta in deltas for each in delta.logprobs],
+        tool_calls=tuple(call for delta in deltas for call in delta.tool_calls),
+        **{
+            part: "".join(getattr(delta, part) for delta in deltas)
+            for part in ("content", "reasoning")
+            if getattr(last, part) is not None
+        },
     )
 
 

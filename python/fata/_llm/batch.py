@@ -9,9 +9,10 @@ from fata._library import FataError, InvalidError
 from fata._llm.job import Job
 from fata._llm.options import Settings, given_options
 from fata._llm.reply import Reply
+from fata._llm.start import Start
 
 # Takes a prompt's name, the prompt and its settings.
-Encoder = Callable[[str, Any, Settings], list[int]]
+Encoder = Callable[[str, Any, Settings], Start]
 
 
 class Batch:
@@ -68,13 +69,11 @@ class Batch:
         own, n = self._own[index], self._counts[index]
         try:
             settings = Settings(self._shared | own) if own else self._settings
-            prompt = encode(name, self._prompts[index], settings)
+            start = encode(name, self._prompts[index], settings)
         except (FataError, TypeError) as error:
             if not label or str(error).startswith(label):
                 raise
             raise type(error)(f"{label}: {error}") from None
         seed_index = 0 if "seed" in own else index
         for sample in range(n):
-            yield Job(
-                list(prompt), settings, label=label, seed_index=seed_index, sample=sample, n=n
-            )
+            yield Job(start, settings, label=label, seed_index=seed_index, sample=sample, n=n)

@@ -3,19 +3,29 @@
 import ctypes
 import functools
 import hashlib
+import json
 from collections.abc import Callable
 from typing import Any
 
 from fata import _abi
 from fata._library import FataError, NoMemoryError, exception_for, library, quick_library
 from fata._llm.options import Settings
-from fata._llm.reply import Logprobs, Reply
-from fata._llm.tokenizer import Tokenizer
+from fata._llm.reply import Logprobs, Reply, ToolCall
+from fata._llm.start import Start
+from fata._llm.tokenizer import Tokenizer, free_with
 
 
 def derive_seed(seed: int, label: object) -> int:
     """With `seed + index`, a caller who counts seeds up would see samples repeat."""
     return int.from_bytes(hashlib.sha256(f"{seed} {label}".encode()).digest()[:8], "little")
+
+
+def read_digits(digits: str) -> float:
+    """A model may write more digits than Python converts to an int, which must fail no batch."""
+    try:
+        return int(digits)
+    except ValueError:
+        return float(digits)
 
 
 @functools.cache
@@ -31,7 +41,7 @@ class Job:
 
     def __init__(
         self,
-        prompt: list[int],
+        start: Start,
         settings: Settings,
         *,
         label: str = "",
@@ -44,8 +54,13 @@ class Job:
         seed_index: Its place in the list, if it shares the call's seed.
         sample: Its place among the `n` replies to the prompt."""
         self.transcript = _abi.Transcript()
-        self._clear = quick_library().fata_transcript_clear
-        self.prompt, self.settings, self.streams = prompt, settings, streams
+        self._library = quick_library()
+        self.prompt, self.settings, self.streams = list(start.prompt), settings, streams
+        self._start = start
+        self._reader = ctypes.c_void_p(self._library.fata_reader_twin(start.reader))
+        free_with(self._reader, "fata_reader_close", start.reader)
+        self.transcript.reader = self._reader
+        self._call_count = 0
         self._label, self._seed_index, self._sample = label, seed_index, sample
         self._has_siblings = n > 1
         self.request = _abi.Request()
@@ -55,7 +70,7 @@ class Job:
         self._last_token: int | None = None
 
     def __del__(self) -> None:
-        self._clear(self.transcript)
+        self._library.fata_transcript_clear(self.transcript)
 
     def named(self, error: FataError) -> FataError:
         return type(error)(f"{self._label}: {error}") if self._label else error
@@ -71,6 +86,7 @@ class Job:
             setattr(request, name, value)
         request.prompt, request.prompt_count = _abi.int32_array(self.prompt), len(self.prompt)
         request.tokenizer = tokenizer._handle if tokenizer else None
+        request.grammar = self._start.grammar
         request.sampling = ctypes.pointer(sampling)
         request.user = ctypes.addressof(self.transcript)
         request.on_token, on_logprobs = transcript_callbacks()
@@ -82,7 +98,7 @@ class Job:
 
     def streaming(self, send: Callable[[Reply], None], goes_on: Callable[[], bool]) -> Any:
         """An on_token that passes each token on as a delta."""
-        gather = quick_library().fata_transcript_on_token
+        gather = self._library.fata_transcript_on_token
 
         def on_token(user: int, token: int, text: int, length: int) -> bool:
             if not gather(user, token, text, length):
@@ -98,10 +114,13 @@ class Job:
         request = self.request
         if request.status:
             raise self.named(exception_for(request.status, request.error))
+        self._library.fata_transcript_finish(self.transcript)
         if self.transcript.out_of_memory:
             raise self.named(NoMemoryError("no memory for the reply"))
         reply = self._take()
         reply.finish_reason = _abi.Finish(request.finish).name.lower()
+        if self._call_count and reply.finish_reason == "stop":
+            reply.finish_reason = "tool_calls"
         if request.matched_stop >= 0:
             reply.stop_reason = self.settings.stops[request.matched_stop]
         elif self._last_token in self.settings.stop_token_ids:
@@ -122,10 +141,36 @@ class Job:
             reply.prompt_logprobs = [None, *self._rows(0, first_row, settings.prompt_logprobs or 0)]
         if settings.logprobs is not None:
             reply.logprobs = self._rows(first_row, t.token_count, settings.logprobs)
+        if t.reader:
+            self._take_events(reply)
         if reply.tokens:
             self._last_token = reply.tokens[-1]
-        self._clear(t)
+        self._library.fata_transcript_clear(t)
         return reply
+
+    def _take_events(self, reply: Reply) -> None:
+        t, at, name = self.transcript, 0, ""
+        data = ctypes.string_at(t.event_text, t.event_text_length)
+        reply.content = reply.reasoning = ""
+        for event in t.events[: t.event_count]:
+            text = data[at : at + event.length].decode(errors="replace")
+            at += event.length
+            if event.kind == _abi.EventKind.CONTENT:
+                reply.content += text
+            elif event.kind == _abi.EventKind.REASONING:
+                reply.reasoning += text
+            elif event.kind == _abi.EventKind.CALL:
+                name = text
+            elif event.kind == _abi.EventKind.ARGUMENTS:
+                reply.tool_calls += (self._tool_call(name, text),)
+
+    def _tool_call(self, name: str, arguments: str) -> ToolCall:
+        """Each earlier call has made the prompt longer, so the ids differ. Mistral's templates take
+        only nine letters and digits."""
+        self._call_count += 1
+        number = len(self.prompt) + self._call_count
+        values = json.loads(arguments, parse_int=read_digits)
+        return ToolCall(id=f"c{number:08}", name=name, arguments=values)
 
     def _rows(self, first: int, count: int, top_count: int) -> list[Logprobs]:
         t, width = self.transcript, 1 + self._top_count

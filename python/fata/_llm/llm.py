@@ -15,7 +15,8 @@ from fata._llm.engine import Engine
 from fata._llm.job import Job
 from fata._llm.options import ChatOptions, Options, Settings, given_options
 from fata._llm.reply import Reply
-from fata._llm.tokenizer import LoadedTokenizer, Messages, Tokenizer, chat_text, read_ids
+from fata._llm.start import Start, start_chat, start_text
+from fata._llm.tokenizer import LoadedTokenizer, Messages, Tokenizer, read_ids
 from fata._llm.worker import Worker
 
 if TYPE_CHECKING:
@@ -231,8 +232,8 @@ class LLM:
     ) -> Generator[Reply, None, None]:
         """Streams `chat`. Closing or dropping the generator cancels it."""
         settings = Settings(given_options(options, ChatOptions))
-        prompt = self._encode_chat("messages", messages, settings)
-        return self._stream(Job(prompt, settings, streams=True))
+        start = self._encode_chat("messages", messages, settings)
+        return self._stream(Job(start, settings, streams=True))
 
     def _warn_of_fallback(self) -> None:
         # Another thread may take the last warning first.
@@ -261,15 +262,18 @@ class LLM:
         except FataError as error:
             self._why_no_tokenizer = f"the model's tokenizer did not open ({error})"
 
-    def _encode(self, name: str, prompt: object, _: Settings) -> list[int]:
+    def _encode(self, name: str, prompt: object, settings: Settings) -> Start:
         self._engine.check_open()
         if isinstance(prompt, str):
-            return self.tokenizer.encode(prompt)
-        return read_ids(name, prompt, "a str or a list of token ids")
+            ids = self.tokenizer.encode(prompt)
+        else:
+            ids = read_ids(name, prompt, "a str or a list of token ids")
+        if settings.schema is None:
+            return Start(ids)
+        return start_text(self.tokenizer, ids, settings.schema)
 
-    def _encode_chat(self, name: str, messages: Messages, settings: Settings) -> list[int]:
-        text = chat_text(name, messages, settings.variables)
-        return self.tokenizer._encode("fata_tokenize_chat", text)
+    def _encode_chat(self, name: str, messages: Messages, settings: Settings) -> Start:
+        return start_chat(self.tokenizer, name, messages, settings)
 
     def _collect(self, batch: Batch, encode: Encoder) -> Any:
         jobs, replies = batch.jobs(encode), {}

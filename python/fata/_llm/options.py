@@ -22,6 +22,7 @@ MAX_FACTOR = 100
 FLOAT32_MAX = 3.4e38
 # The least value of an option for which the library would take 0 as "off".
 ABOVE_ZERO = 1e-30
+THINKING_SWITCHES = ("enable_thinking", "thinking")
 RANGES = {
     "temperature": (0, MAX_FACTOR),
     "top_p": (ABOVE_ZERO, 1),
@@ -57,6 +58,9 @@ class Options(TypedDict, total=False):
     """Asks for each token's log-probability, and for those of this many likeliest tokens."""
     prompt_logprobs: int | None
     """The same for the prompt's tokens."""
+    schema: Mapping[str, Any] | type | None
+    """A JSON Schema, or a pydantic model, that the reply must fit. In a chat it applies to the
+    content, and leaves the reasoning free."""
     speculate: bool | None
     cache_salt: str | None
     """Calls share the prefix cache only if their salts are equal."""
@@ -65,6 +69,10 @@ class Options(TypedDict, total=False):
 class ChatOptions(Options, total=False):
     """The keywords of a chat."""
 
+    tools: Sequence[Mapping[str, Any]] | None
+    """In OpenAI's form. The parameters of a function with `"strict": True` are enforced."""
+    tool_choice: str | Mapping[str, Any] | None
+    """As in OpenAI's API, or a tool's name. A call that is required always fits its parameters."""
     continue_final_message: bool | None
     """The reply goes on with the last message, in place of beginning a new one."""
     variables: Mapping[str, Any] | None
@@ -91,6 +99,11 @@ class Settings:
             "stop_token_ids", sorted(stop_ids) if isinstance(stop_ids, Set) else stop_ids
         )
         self.variables = read_variables(given)
+        self.schema = read_schema(given.get("schema"))
+        self.demands = read_tools(given) | {  # For fata_prepare_reply.
+            "schema": self.schema,
+            "may_reason": all(self.variables.get(key, True) for key in THINKING_SWITCHES),
+        }
         self.fields = self._read_fields(given)  # Of a fata_request.
         self._sampling = read_sampling(given)
         self._biases = read_biases(given.get("logit_bias", {}))
@@ -139,6 +152,28 @@ def read_variables(given: Mapping[str, Any]) -> dict[str, Any]:
     if read_bool("continue_final_message", given.get("continue_final_message", False)):
         return {**variables, "continue_final_message": True}
     return dict(variables)
+
+
+def read_schema(schema: Any) -> dict[str, Any] | None:
+    if hasattr(schema, "model_json_schema"):
+        schema = schema.model_json_schema()
+    if not isinstance(schema, Mapping | None):
+        raise wrong_type("schema", schema, "a dict or a pydantic model")
+    return None if schema is None else dict(schema)
+
+
+def read_tools(given: Mapping[str, Any]) -> dict[str, Any]:
+    tools, choice = given.get("tools", []), given.get("tool_choice", "auto")
+    if not is_list(tools) or not all(isinstance(tool, Mapping) for tool in tools):
+        raise wrong_type("tools", tools, "a list of dicts")
+    tools = [dict(tool) for tool in tools]
+    if isinstance(choice, Mapping) and isinstance(function := choice.get("function"), Mapping):
+        return {"tools": tools, "tool": function.get("name", "")}
+    if not isinstance(choice, str):
+        raise wrong_type("tool_choice", choice, "'auto', 'none', 'required' or a tool's name")
+    if choice in ("auto", "required"):
+        return {"tools": tools, "needs_call": choice == "required"}
+    return {} if choice == "none" else {"tools": tools, "tool": choice}
 
 
 def read_sampling(given: Mapping[str, Any]) -> dict[str, float]:

@@ -10,7 +10,15 @@ from typing import Any, Protocol
 
 from fata import _abi
 from fata._arguments import INT32_MAX, c_string, is_list, plain, read_bool, read_integer, wrong_type
-from fata._library import FileError, UnsupportedError, call, interruptible, library, take_bytes
+from fata._library import (
+    FileError,
+    UnsupportedError,
+    call,
+    interruptible,
+    library,
+    quick_library,
+    take_bytes,
+)
 
 Messages = Sequence[Mapping[str, Any]]
 
@@ -68,7 +76,8 @@ class Tokenizer:
         """The ids of a conversation. The other keywords, such as `tools` and
         `continue_final_message`, are the template's variables."""
         variables["add_generation_prompt"] = add_generation_prompt
-        return self._encode("fata_tokenize_chat", chat_text("messages", messages, variables))
+        text = chat_text(read_messages("messages", messages), variables)
+        return self._encode("fata_tokenize_chat", text)
 
     def _open(self, source: str | os.PathLike[str]) -> None:
         name, handle = c_string("tokenizer", source), self._handle
@@ -89,10 +98,12 @@ class Tokenizer:
             library().fata_free(ids)
 
 
-def free_with(handle: c_void_p, function: str) -> None:
-    """Frees the library's object once nothing refers to its handle. That is left undone at exit,
-    when a request may still be using it."""
-    weakref.finalize(handle, getattr(library(), function), handle.value).atexit = False
+def free_with(handle: c_void_p, function: str, owner: object = None) -> None:
+    """Frees the library's object once nothing refers to its handle, and keeps `owner` until then.
+    That is left undone at exit, when a request may still be using it."""
+    free, address = getattr(quick_library(), function), handle.value
+    if address:
+        weakref.finalize(handle, lambda _: free(address), owner).atexit = False
 
 
 def read_ids(name: str, value: object, expected: str = "a list of token ids") -> list[int]:
@@ -105,12 +116,15 @@ def read_ids(name: str, value: object, expected: str = "a list of token ids") ->
     return [read_integer(f"{name}[{i}]", token, 0) for i, token in enumerate(ids)]
 
 
-def chat_text(name: str, messages: Messages, variables: Mapping[str, Any]) -> str:
-    """The JSON that fata_tokenize_chat takes."""
+def read_messages(name: str, messages: Messages) -> list[dict[str, Any]]:
     if not is_list(messages):
         raise wrong_type(name, messages, "a list of dicts with a role and content")
     for i, message in enumerate(messages):
         if not isinstance(message, Mapping):
             raise wrong_type(f"{name}[{i}]", message, "a dict with a role and content")
-    chat = {**variables, "messages": [dict(message) for message in messages]}
-    return json.dumps(chat, ensure_ascii=False, allow_nan=False)
+    return [dict(message) for message in messages]
+
+
+def chat_text(messages: Messages, variables: Mapping[str, Any]) -> str:
+    """The JSON that fata_tokenize_chat takes."""
+    return json.dumps({**variables, "messages": messages}, ensure_ascii=False, allow_nan=False)

@@ -1,7 +1,7 @@
 /* The grammar of a whole reply, in the model's own form: its reasoning, which stays free, and then
  * its content or its tool calls. */
-#ifndef FATA_SERVER_CONSTRAINTS_REPLY_H
-#define FATA_SERVER_CONSTRAINTS_REPLY_H
+#ifndef FATA_CONSTRAINTS_REPLY_H
+#define FATA_CONSTRAINTS_REPLY_H
 
 #include "app/grammar.h"
 #include "app/json_read.h"
@@ -24,5 +24,9 @@ typedef struct {
 bool reply_has_calls_first(const reply_demands *d);
 /* Sets `error` if a demand cannot be met. */
 rule reply_compile(grammar *g, const reply_demands *d, api_error *error);
+/* Opens the reader of the replies, and finishes their grammar if the demands need one. It fills in
+ * `first_part`, and those of the options that follow from the demands. */
+bool reply_prepare(grammar *g, reply_demands *d, fata_reader_options options, fata_reader **reader,
+                   api_error *error);
 
 #endif

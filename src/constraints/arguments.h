@@ -3,11 +3,11 @@
  * What is plain gets the model's own spelling: the list of arguments, and strings, bare or in the
  * family's quotes. Any other value is JSON, which the reader takes in every form. So a string with
  * a pattern, a format or a length comes in JSON's quotes. */
-#ifndef FATA_SERVER_CONSTRAINTS_ARGUMENTS_H
-#define FATA_SERVER_CONSTRAINTS_ARGUMENTS_H
+#ifndef FATA_CONSTRAINTS_ARGUMENTS_H
+#define FATA_CONSTRAINTS_ARGUMENTS_H
 
 #include "app/json_read.h"
-#include "server/constraints/spelling.h"
+#include "constraints/spelling.h"
 
 /* What a request's tools share. Start from a zeroed one, and free `compiled` at the end. */
 typedef struct {

@@ -1,4 +1,4 @@
-#include "server/constraints/arguments.h"
+#include "constraints/arguments.h"
 
 #include "app/buffer.h"
 #include "app/memory.h"

@@ -1,6 +1,6 @@
 /* Turns the texts of a fata_reply_form into rules. A marker in them matches only its token. */
-#ifndef FATA_SERVER_CONSTRAINTS_SPELLING_H
-#define FATA_SERVER_CONSTRAINTS_SPELLING_H
+#ifndef FATA_CONSTRAINTS_SPELLING_H
+#define FATA_CONSTRAINTS_SPELLING_H
 
 #include "app/grammar.h"
 #include "fata.h"

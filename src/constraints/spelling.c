@@ -1,4 +1,4 @@
-#include "server/constraints/spelling.h"
+#include "constraints/spelling.h"
 
 #include "app/buffer.h"
 #include "app/json_write.h"

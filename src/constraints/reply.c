@@ -1,6 +1,6 @@
-#include "server/constraints/reply.h"
+#include "constraints/reply.h"
 
-#include "server/constraints/arguments.h"
+#include "constraints/arguments.h"
 
 enum { MAX_BLANKS = 4, SPELLINGS = 2 };
 
@@ -147,4 +147,28 @@ rule reply_compile(grammar *g, const reply_demands *d, api_error *error) {
     bool may_begin = d->first_part == FATA_PART_START && d->may_reason && form->reasoning_end;
     rule reasoning = is_reasoning || may_begin ? reasoning_rule(g, d) : NOTHING;
     return SEQUENCE(g, reasoning, answer_rule(g, d));
+}
+
+static bool has_strict_tool(fields *request) {
+    bool has_one = false;
+    for (size_t i = 0; i < count_of(field_any(request, "tools")); i++) {
+        fields tool = fields_item(request, "tools", i);
+        fields function = fields_child(&tool, "function");
+        has_one |= field_flag(&function, "strict", false);
+    }
+    return has_one;
+}
+
+bool reply_prepare(grammar *g, reply_demands *d, fata_reader_options options, fata_reader **reader,
+                   api_error *error) {
+    options.is_constrained =
+        d->content || (d->request && (d->needs_call || has_strict_tool(d->request)));
+    options.calls_first = options.is_constrained && reply_has_calls_first(d);
+    options.tools = d->request ? document_print(field_any(d->request, "tools")).at : NULL;
+    options.one_call = d->one_call;
+    fata_error err;
+    api_error_check(error, "", fata_reader_open(d->tokenizer, &options, reader, &err), &err);
+    d->first_part = fata_reader_part(*reader);
+    rule root = options.is_constrained ? reply_compile(g, d, error) : NOTHING;
+    return grammar_finish(g, root, d->tokenizer, error);
 }
