@@ -56,24 +56,24 @@ void fata_tokenizer_close(fata_tokenizer *t) {
     }
 }
 
-fata_status fata_tokenize(const fata_tokenizer *t, const char *text, size_t length,
-                          int32_t **tokens, size_t *count, fata_error *err) {
+static fata_status tokenize(const fata_tokenizer *t, const char *text, size_t length,
+                            bool add_special, int32_t **tokens, size_t *count, fata_error *err) {
     text = length ? text : "";
     REQUIRE(t);
     REQUIRE(text);
     REQUIRE(tokens);
     REQUIRE(count);
-    return tokenizer_encode(t->tokenizer, text, length, true, tokens, count, err);
+    return tokenizer_encode(t->tokenizer, text, length, add_special, tokens, count, err);
+}
+
+fata_status fata_tokenize(const fata_tokenizer *t, const char *text, size_t length,
+                          int32_t **tokens, size_t *count, fata_error *err) {
+    return tokenize(t, text, length, true, tokens, count, err);
 }
 
 fata_status fata_tokenize_bare(const fata_tokenizer *t, const char *text, size_t length,
                                int32_t **tokens, size_t *count, fata_error *err) {
-    text = length ? text : "";
-    REQUIRE(t);
-    REQUIRE(text);
-    REQUIRE(tokens);
-    REQUIRE(count);
-    return tokenizer_encode(t->tokenizer, text, length, false, tokens, count, err);
+    return tokenize(t, text, length, false, tokens, count, err);
 }
 
 fata_status fata_detokenize(const fata_tokenizer *t, const int32_t *tokens, size_t count,

@@ -307,7 +307,7 @@ REFUSALS = {
 @pytest.mark.parametrize("message", REFUSALS)
 def test_other_code_is_refused_by_name(message):
     model = make()
-    llm = open_llm(model)
+    llm = open_llm(model, prefix_cache=False)
     expected = answer(llm)
     with pytest.MonkeyPatch.context() as patch:
         hook = REFUSALS[message](model, patch)
@@ -387,7 +387,7 @@ def test_what_changes_no_token_is_not_refused():
             return 0
 
     model = make()
-    llm = open_llm(model)
+    llm = open_llm(model, prefix_cache=False)
     expected = answer(llm)
     model(torch.tensor([PROMPT]), output_hidden_states=True)
     model.gradient_checkpointing_enable()

@@ -100,7 +100,7 @@ class Settings:
         )
         self.variables = read_variables(given)
         self.schema = read_schema(given.get("schema"))
-        self.demands = read_tools(given) | {  # For fata_prepare_reply.
+        self.demands: dict[str, Any] = read_tools(given) | {  # For fata_prepare_reply.
             "schema": self.schema,
             "may_reason": all(self.variables.get(key, True) for key in THINKING_SWITCHES),
         }

@@ -89,7 +89,7 @@ def call_as_text(each: Mapping[str, Any]) -> str:
 
 
 def text_of(name: str, message: Mapping[str, Any]) -> str:
-    content = message.get("content") or ""
+    content: Any = message.get("content") or ""
     if is_list(content) and all(isinstance(part, Mapping) and "text" in part for part in content):
         return "".join(part["text"] for part in content)
     if not isinstance(content, str):
