@@ -187,6 +187,15 @@ double json_real(const json *value, double otherwise) {
     return kind == JSON_INT || kind == JSON_REAL ? json_object_get_double(value) : otherwise;
 }
 
+const json *json_pointer(const json *root, const char *pointer) {
+    json *value = NULL;
+    return json_pointer_get((json *)root, pointer, &value) == 0 ? value : NULL;
+}
+
+const char *json_print(const json *value) {
+    return json_object_to_json_string_ext((json *)value, JSON_C_TO_STRING_NOSLASHESCAPE);
+}
+
 void json_set_flag(json *object, const char *key, bool value) {
     json_object_object_add(object, key, json_object_new_boolean(value));
 }

@@ -52,6 +52,11 @@ int64_t json_int(const json *value, int64_t otherwise);
 /* Takes integers too. */
 double json_real(const json *value, double otherwise);
 
+/* The value at a JSON Pointer, such as "/a/0", or NULL. */
+const json *json_pointer(const json *root, const char *pointer);
+/* A value's text, which is valid until it is printed again. */
+const char *json_print(const json *value);
+
 void json_set_flag(json *object, const char *key, bool value);
 void json_set_string(json *object, const char *key, const char *bytes, size_t length);
 

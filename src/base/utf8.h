@@ -9,4 +9,7 @@
  * no valid character begins there. */
 size_t utf8_decode(const char *bytes, size_t length, int32_t *c);
 
+/* The two letters of a character's general category, such as "Lu". */
+const char *utf8_category(int32_t c);
+
 #endif

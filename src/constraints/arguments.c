@@ -42,7 +42,18 @@ static const char *const of_containers[] = {"minItems",
                                             "dependentRequired",
                                             "dependentSchemas",
                                             NULL};
-static const char *const of_values[] = {"enum", "const", "properties", "items", "required", NULL};
+static const char *const of_values[] = {"enum",
+                                        "const",
+                                        "properties",
+                                        "items",
+                                        "required",
+                                        "additionalProperties",
+                                        "minimum",
+                                        "maximum",
+                                        "exclusiveMinimum",
+                                        "exclusiveMaximum",
+                                        "multipleOf",
+                                        NULL};
 
 /* Returns whether there is still no error. */
 static bool spend(const builder *b, size_t text_bytes) {

@@ -1,90 +1,146 @@
 #include "grammar/vocabulary.h"
 
-#include "app/memory.h"
-#include "grammar/grammar.h"
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/utf8.h"
+#include "base/util.h"
 
 /* Bounds the depth of a trie. No mask allows a longer token. */
 enum { MAX_TOKEN_BYTES = 1024 };
 
-static bool is_plain(strview bytes) {
-    for (size_t i = 0; i < bytes.length; i++) {
-        unsigned char c = (unsigned char)bytes.at[i];
-        if (c < ' ' || c == '"' || c == '\\' || c == MARKER_END) {
-            return false;
+typedef struct {
+    const char *bytes;
+    size_t length;
+    int32_t id;
+    int group; /* GROUPS if it is not plain. */
+} entry;
+
+static const struct {
+    char_range ranges[4];
+    int count;
+} alphabets[GROUPS] = {
+    {{{'a', 'z'}}, 1},
+    {{{'A', 'Z'}, {'a', 'z'}}, 2},
+    {{{' ', ' '}, {'A', 'Z'}, {'a', 'z'}}, 3},
+    {{{'A', 'Z'}, {'_', '_'}, {'a', 'z'}}, 3},
+    {{{'.', '.'}, {'A', 'Z'}, {'a', 'z'}}, 3},
+    {{{'-', '-'}, {'0', '9'}, {'A', 'Z'}, {'a', 'z'}}, 4},
+    {{{0xC0, 0x1FFF}, {0x3001, FIRST_SURROGATE - 1}}, 2},
+    {{{' ', ' '}, {'a', 'z'}, {0xC0, 0x1FFF}, {0x3001, FIRST_SURROGATE - 1}}, 4},
+    {{{' ', '"' - 1},
+      {'"' + 1, '\\' - 1},
+      {'\\' + 1, FIRST_SURROGATE - 1},
+      {LAST_SURROGATE + 1, LAST_CHARACTER}},
+     4},
+};
+
+/* Puts a token in its group, and in the mask of its exact length. */
+static void classify(vocabulary *v, entry *e) {
+    unsigned fitting = (1U << GROUPS) - 1;
+    int32_t characters = 0;
+    for (size_t at = 0; at < e->length && fitting; characters++) {
+        int32_t c = 0;
+        at += utf8_decode(e->bytes + at, e->length - at, &c);
+        for (int i = 0; i < GROUPS; i++) {
+            fitting &= ~((unsigned)!charset_has(alphabets[i].ranges, alphabets[i].count, c) << i);
         }
     }
-    return utf8_is_valid(bytes);
+    e->group = fitting && characters <= MAX_PLAIN_CHARACTERS ? __builtin_ctz(fitting) : GROUPS;
+    if (e->group < GROUPS) {
+        token_group *group = &v->groups[e->group];
+        group->longest = MAX(group->longest, characters);
+        mask_allow(group->mask, e->id);
+        mask_allow(v->up_to + (size_t)characters * (size_t)v->words, e->id);
+    }
 }
 
-static int compare_tokens(const void *a, const void *b) {
-    strview x = ((const vocabulary_token *)a)->bytes;
-    strview y = ((const vocabulary_token *)b)->bytes;
-    int order = memcmp(x.at, y.at, x.length < y.length ? x.length : y.length);
-    return order ? order : (x.length > y.length) - (x.length < y.length);
+static int compare_entries(const void *a, const void *b) {
+    const entry *x = a;
+    const entry *y = b;
+    int order = memcmp(x->bytes, y->bytes, MIN(x->length, y->length));
+    return order ? order : (x->length > y->length) - (x->length < y->length);
 }
 
-/* Adds the nodes of the sorted tokens from `first` to `end`, which share their first `depth` bytes
- * and are all longer than that. */
-static void add_nodes(trie *t, int first, int end, size_t depth) {
-    while (first < end) {
-        char byte = t->tokens[first].bytes.at[depth];
-        int longer = first;
-        int next = first;
-        for (; next < end && t->tokens[next].bytes.at[depth] == byte; next++) {
-            longer += t->tokens[next].bytes.length == depth + 1;
+/* Fills in a node from the sorted tokens that share its `depth` bytes. Returns the number of nodes
+ * in use, of which there were `used`. */
+static int32_t fill_node(vocabulary *v, trie_node *nodes, trie_node *node, int32_t used,
+                         const entry *first, const entry *end, size_t depth) {
+    for (node->token = NO_TOKEN_ID; first < end && first->length == depth; first++) {
+        v->twins[first->id] = node->token;
+        node->token = first->id;
+    }
+    node->first_child = used;
+    for (const entry *e = first; e < end; e++) {
+        if (e == first || e->bytes[depth] != e[-1].bytes[depth]) {
+            nodes[used++].byte = (unsigned char)e->bytes[depth];
+            node->child_count++;
         }
-        t->nodes = grow(t->nodes, t->node_count, &t->node_capacity, sizeof *t->nodes);
-        int node = t->node_count++;
-        add_nodes(t, longer, next, depth + 1);
-        t->nodes[node] = (trie_node){t->node_count, first, longer - first, (unsigned char)byte};
+    }
+    for (trie_node *child = nodes + node->first_child; first < end; child++) {
+        const entry *next = first;
+        while (next < end && (unsigned char)next->bytes[depth] == child->byte) {
+            next++;
+        }
+        used = fill_node(v, nodes, child, used, first, next, depth + 1);
         first = next;
     }
+    return used;
 }
 
-static void build(trie *t) {
-    qsort(t->tokens, (size_t)t->token_count, sizeof *t->tokens, compare_tokens);
-    add_nodes(t, 0, t->token_count, 0);
-}
+enum { ANY_GROUP = -1 };
 
-void vocabulary_open(vocabulary *v, const tokenizer *tokens_of, int32_t size) {
-    *v = (vocabulary){.tokens_of = tokens_of, .size = size, .mask_words = ((size_t)size + 31) / 32};
-    v->plain.tokens = NEW(vocabulary_token, size);
-    v->others.tokens = NEW(vocabulary_token, size);
-    v->plain_mask = NEW(uint32_t, v->mask_words);
-    for (int32_t id = 0; id < size; id++) {
-        strview bytes = token_bytes(tokens_of, id);
-        if (bytes.length == 0 || bytes.length > MAX_TOKEN_BYTES) {
-            continue;
-        }
-        vocabulary_token token = {bytes, id, (int32_t)utf8_count(bytes)};
-        trie *t = is_plain(bytes) ? &v->plain : &v->others;
-        t->tokens[t->token_count++] = token;
-        if (t == &v->plain) {
-            mask_allow(v->plain_mask, id);
-            if (token.characters > v->max_characters) {
-                v->max_characters = token.characters;
-            }
+static const trie_node *build_trie(vocabulary *v, const entry *sorted, size_t count, int group) {
+    entry *members = xcalloc(count, sizeof *members);
+    entry *end = members;
+    size_t most_nodes = 1;
+    for (size_t i = 0; i < count; i++) {
+        if (group == ANY_GROUP || sorted[i].group == group) {
+            most_nodes += sorted[i].length;
+            *end++ = sorted[i];
         }
     }
-    build(&v->plain);
-    build(&v->others);
+    trie_node *nodes = xcalloc(most_nodes, sizeof *nodes);
+    int32_t used = fill_node(v, nodes, nodes, 1, members, end, 0);
+    const trie_node *trie = arena_copy(&v->arena, nodes, (size_t)used * sizeof *nodes);
+    free(nodes);
+    free(members);
+    return trie;
+}
+
+void vocabulary_open(vocabulary *v, const tokenizer *t) {
+    *v = (vocabulary){.tokenizer = t, .size = tokenizer_id_count(t)};
+    v->words = (int32_t)ceil_div(v->size, 32);
+    size_t table_words = (MAX_PLAIN_CHARACTERS + 1) * (size_t)v->words;
+    v->up_to = ARENA_NEW(&v->arena, uint32_t, table_words);
+    v->twins = ARENA_NEW(&v->arena, int32_t, v->size);
+    for (int i = 0; i < GROUPS; i++) {
+        v->groups[i] = (token_group){alphabets[i].ranges, alphabets[i].count,
+                                     .mask = ARENA_NEW(&v->arena, uint32_t, v->words)};
+    }
+    entry *entries = xcalloc((size_t)v->size, sizeof *entries);
+    size_t count = 0;
+    for (int32_t id = 0; id < v->size; id++) {
+        entry e = {.id = id};
+        e.bytes = tokenizer_bytes(t, id, &e.length);
+        if (e.length > 0 && e.length <= MAX_TOKEN_BYTES) {
+            classify(v, &e);
+            entries[count++] = e;
+            v->longest_bytes = MAX(v->longest_bytes, (int32_t)e.length);
+        }
+    }
+    for (size_t i = (size_t)v->words; i < table_words; i++) {
+        v->up_to[i] |= v->up_to[i - (size_t)v->words];
+    }
+    qsort(entries, count, sizeof *entries, compare_entries);
+    v->all = build_trie(v, entries, count, ANY_GROUP);
+    v->others = build_trie(v, entries, count, GROUPS);
+    for (int i = 0; i < GROUPS; i++) {
+        v->groups[i].trie = build_trie(v, entries, count, i);
+    }
+    free(entries);
 }
 
 void vocabulary_close(vocabulary *v) {
-    free(v->plain.tokens);
-    free(v->plain.nodes);
-    free(v->others.tokens);
-    free(v->others.nodes);
-    free(v->plain_mask);
-}
-
-bool vocabulary_has_marker(const vocabulary *v, const char *marker) {
-    return bsearch(&(vocabulary_token){.bytes = strview_of(marker)}, v->others.tokens,
-                   (size_t)v->others.token_count, sizeof(vocabulary_token), compare_tokens) != NULL;
-}
-
-void vocabulary_text(const tokenizer *tokens_of, const int32_t *tokens, size_t count, buffer *out) {
-    for (size_t i = 0; i < count; i++) {
-        buffer_add(out, token_bytes(tokens_of, tokens[i]));
-    }
+    arena_free(&v->arena);
 }

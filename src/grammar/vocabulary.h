@@ -1,58 +1,49 @@
-/* A tokenizer's tokens, sorted into two tries for computing masks.
+/* A tokenizer's tokens, in tries for computing masks.
  *
- * Nearly all tokens are "plain": valid UTF-8 without quotes, backslashes, control characters or
- * MARKER_END. Such a token cannot end or break a JSON string or complete a marker. So inside a
- * string or free text a precomputed mask allows them all, and only the small trie of the other
- * tokens is walked. */
+ * Nearly all tokens are "plain": valid UTF-8 without quotes, backslashes or control characters.
+ * They are sorted into groups by their alphabets. Inside a string, a pattern usually takes all of a
+ * group's tokens up to some length, or none, and then that group's trie need not be walked. */
 #ifndef FATA_GRAMMAR_VOCABULARY_H
 #define FATA_GRAMMAR_VOCABULARY_H
 
-#include "app/buffer.h"
+#include "grammar/charset.h"
 #include "tokenizer/tokenizer.h"
 
-typedef struct {
-    strview bytes;
-    int32_t id, characters;
-} vocabulary_token;
+enum { GROUPS = 9, MAX_PLAIN_CHARACTERS = 128, NO_TOKEN_ID = -1 };
 
-/* Nodes are stored in preorder, so a node's first child comes right after it. */
+/* Node 0 is the root. A node's children lie side by side, in the order of their bytes. */
 typedef struct {
-    int32_t end;          /* The index past its last descendant. */
-    int32_t first, count; /* The range of `trie.tokens` that end at this node. */
+    int32_t first_child;
+    int32_t token; /* One that ends here, or NO_TOKEN_ID. */
+    uint16_t child_count;
     unsigned char byte;
 } trie_node;
 
 typedef struct {
-    vocabulary_token *tokens;
-    trie_node *nodes;
-    int token_count, node_count, node_capacity;
-} trie;
+    const char_range *alphabet;
+    int range_count;
+    const trie_node *trie;
+    uint32_t *mask;
+    int32_t longest; /* In characters. */
+} token_group;
 
 typedef struct {
-    const tokenizer *tokens_of;
-    trie plain, others;
-    uint32_t *plain_mask;
-    size_t mask_words;
-    int32_t size;
-    int32_t max_characters; /* The length of the longest plain token. */
+    arena arena;
+    const tokenizer *tokenizer;
+    int32_t size, words;
+    int32_t longest_bytes;
+    const trie_node *all, *others; /* Every token, and those that are not plain. */
+    /* A plain token is in the first group that has its characters. The last has them all. */
+    token_group groups[GROUPS];
+    uint32_t *up_to; /* [MAX_PLAIN_CHARACTERS + 1, words]: the plain tokens up to each length. */
+    int32_t *twins;  /* The next token that has the same bytes, or NO_TOKEN_ID. */
 } vocabulary;
 
-void vocabulary_open(vocabulary *v, const tokenizer *tokens_of, int32_t size);
+void vocabulary_open(vocabulary *v, const tokenizer *t);
 void vocabulary_close(vocabulary *v);
-/* Returns whether a single token has exactly the bytes of `marker`, which must not be plain. */
-bool vocabulary_has_marker(const vocabulary *v, const char *marker);
-
-static inline strview token_bytes(const tokenizer *tokens_of, int32_t token) {
-    strview bytes;
-    bytes.at = tokenizer_bytes(tokens_of, token, &bytes.length);
-    return bytes;
-}
-
-/* Appends the bytes of each token. Special tokens have none. */
-void vocabulary_text(const tokenizer *tokens_of, const int32_t *tokens, size_t count, buffer *out);
 
 static inline void mask_allow(uint32_t *mask, int32_t token) {
-    mask[token / 32] |= 1U << token % 32;
+    mask[(uint32_t)token / 32] |= 1U << (uint32_t)token % 32;
 }
 
 #endif

@@ -101,7 +101,7 @@ static void check_cuts(const fata_tokenizer *t, json *tools, part reply) {
 static void compile_demands(const fata_tokenizer *t, fields *request, bool needs_call) {
     grammar g = {0};
     reply_demands demands = {t, .request = request, .needs_call = needs_call, .may_reason = true};
-    reply_compile(&g, &demands, request->error);
+    grammar_finish(&g, reply_compile(&g, &demands, request->error), t, request->error);
     accepted(request->error->status, request->error->message);
     grammar_free(&g);
 }

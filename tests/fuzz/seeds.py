@@ -227,6 +227,15 @@ SCHEMAS = [
     {"properties": {"a": {"const": 1}, "b": True}, "required": ["a", "c"], "title": "T"},
     {"type": "object", "additionalProperties": {"type": "array", "items": False}},
     {"allOf": [{"$ref": "#/$defs/node"}], "$defs": {"node": NODE}},
+    {"type": "number", "exclusiveMinimum": 0, "maximum": 2.5, "multipleOf": 0.25},
+    {"pattern": r"^(?!ab)(?=.{2,9}$)[^\d\s]\w*(-|\u00e9)?$", "minLength": 3},
+    {"prefixItems": [{"format": "date"}, {"format": "ipv4"}], "items": {"pattern": "(?i)a|b+"}},
+    {"items": {"type": "integer"}, "uniqueItems": True, "minItems": 2},
+    {"items": {"enum": [1, "a", None]}, "uniqueItems": True},
+    {"patternProperties": {"^a": True, "b$": False}, "propertyNames": {"maxLength": 2}},
+    {"oneOf": [{"required": ["a"]}, {"required": ["b"]}], "dependencies": {"a": ["c"]}},
+    {"if": {"minimum": 3}, "then": {"type": "integer"}, "else": {"not": {"type": "string"}}},
+    {"properties": {"a": True, "b": True}, "minProperties": 1, "maxProperties": 1},
 ]
 
 
@@ -374,8 +383,8 @@ TARGETS = {
     template: ["jinja/**/*.c"],
     program: ["ir/ops.h", "ir/text/parse*.c", "base/dtype.c"],
     manifest: ["ir/ops.h", "ir/symbols.c", "ir/text/manifest_*.c", "base/dtype.c"],
-    schema: ["grammar/schema.c"],
-    request: ["server/*/read.c", "server/messages.c", "server/params.c", "grammar/schema.c"],
+    schema: ["grammar/schema/read.c", "grammar/formats.c"],
+    request: ["server/*/read.c", "server/messages.c", "server/params.c", "grammar/schema/read.c"],
     protocol: ["server/*/read.c", "server/messages.c", "server/params.c"],
     reply: ["reply/*.c", "constraints/arguments.c"],
 }

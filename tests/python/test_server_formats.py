@@ -59,6 +59,10 @@ SCRIPTS = {
 
 OWN_TEMPLATES = {
     "bare": "{{ messages[-1].content }}",
+    # It writes calls as Hermes does, and describes only the first tool.
+    "unlisted": "{{ tools[0] | tojson if tools }}{% for m in messages %}{{ m.content }}"
+    '{% for c in m.tool_calls or [] %}<tool_call>\n{"name": "{{ c.function.name }}", "arguments": '
+    "{{ c.function.arguments | tojson }}}\n</tool_call>{% endfor %}{% endfor %}",
     "first": "{{ messages[0].content }}>",
 }
 
@@ -427,23 +431,20 @@ def chain(length, link):
 
 
 BAD_SCHEMAS = [
-    ({"properties": {"a": {"pattern": "b"}}}, "schema.properties.a.pattern is not supported"),
-    ({"type": "number", "minimum": 0}, "schema.minimum is not supported"),
-    ({"type": "integer", "minimum": 0.1, "exclusiveMaximum": 1}, "is within the bounds"),
-    ({"oneOf": [{}]}, "schema.oneOf is not supported"),
-    ({"enum": ["a"], "minLength": 2}, "schema.minLength is not supported"),
-    ({"anyOf": [{}], "required": ["a"]}, "schema.required is not supported"),
-    ({"allOf": [{}, {}]}, "allOf with 2 schemas is not supported"),
-    ({"type": "array", "uniqueItems": True}, "uniqueItems is not supported"),
+    ({"properties": {"a": {"pattern": "(?<=a)b"}}}, "schema.properties.a.pattern is not supported"),
+    ({"pattern": "(a"}, "a ( that is never closed"),
+    ({"pattern": "^[ab]*a[ab]{40}$"}, "too complex"),
+    ({"type": "integer", "minimum": 0.1, "exclusiveMaximum": 1}, "allows no value"),
+    ({"oneOf": [{}, {}]}, "allows no value"),
+    ({"type": "array", "uniqueItems": True}, "schema.uniqueItems is supported only"),
+    ({"contains": {}}, "schema.contains is not supported"),
     ({"type": "text"}, 'type is "text"'),
-    ({"type": "string", "enum": [1]}, "a value of the schema's type"),
-    ({"minItems": 2, "maxItems": 1}, "maxItems is 1; expected a whole number from 2"),
-    ({"required": ["a"], "additionalProperties": False}, 'names "a", which is no property'),
+    ({"minItems": -1}, "minItems is -1; expected a whole number from 0"),
+    ({"required": ["a"], "additionalProperties": False}, "allows no value"),
     ({"$ref": "other.json"}, "the address of a part of this schema"),
     ({"anyOf": [{"items": {"$ref": "#"}}, {"$ref": "#"}]}, "leads back to itself"),
-    (chain(200, lambda ref: {"items": ref}), "deeper than the limit of 200"),
-    (chain(40, lambda ref: {"anyOf": [ref, ref]}), "too many readings"),
-    ({"enum": list(range(30000))}, "too large"),
+    (chain(200, lambda ref: {"allOf": [ref]}), "deeper than the limit of 200"),
+    ({"allOf": [{"anyOf": [{"required": [f"{a}{i}"]} for a in "ab"]} for i in range(30)]}, "large"),
 ]
 
 
@@ -451,13 +452,28 @@ def test_schemas_that_would_not_be_enforced_are_refused(serve):
     server = serve("qwen3")
     for schema, cause in BAD_SCHEMAS:
         assert cause in server.refusal(COMPLETIONS, with_schema(schema))
-    # A stream has begun by the time that its first mask is made.
-    late = server.fetch(COMPLETIONS, with_schema(BAD_SCHEMAS[-2][0]) | {"stream": True})
-    assert "readings" in json.loads(late.data.removeprefix(b"data: "))["error"]["message"]
     tools = [{"type": "function", "function": {"name": "a", "parameters": BAD_SCHEMAS[0][0]}}]
     assert server.fetch(CHAT, {"messages": [USER], "tools": tools}).status == 200
     message = server.refusal(CHAT, {"messages": [USER], "tools": tools, "tool_choice": "required"})
-    assert message == "tools[0].function.parameters.properties.a.pattern is not supported"
+    assert message.startswith("tools[0].function.parameters.properties.a.pattern is not supported")
+
+
+def test_any_of_512_strict_tools_can_be_called(serve):
+    def parameters(i):
+        values = {"id": {"type": "integer", "minimum": i, "maximum": i}}
+        values["day"] = {"type": "string", "format": "date"}
+        values["code"] = {"type": "string", "pattern": f"^{i}[a-z]{{2}}$"}
+        values |= {f"note{j}": {"type": "string", "maxLength": j} for j in range(10)}
+        return {"type": "object", "properties": values, "required": ["id", "day", "code"]}
+
+    functions = [{"name": f"f{i}", "strict": True, "parameters": parameters(i)} for i in range(512)]
+    request = {"messages": [USER], "tool_choice": "required", "parallel_tool_calls": False, "n": 12}
+    request["tools"] = [{"type": "function", "function": f} for f in functions]
+    replies = serve("unlisted").json(CHAT, request | CLOSING)["choices"]
+    calls = gist([{"tool_calls": [reply["message"]["tool_calls"][0] for reply in replies]}], None)[2]
+    assert len({name for name, _ in calls}) > 1
+    for name, values in calls:
+        jsonschema.validate(values, parameters(int(name[1:])))
 
 
 ODD_VALUES = [None, True, -1, 0, 2.5, 10**30, "", "\0", "#", "é" * 300, [], [[]], [None], {}, NODE]
