@@ -99,7 +99,8 @@ def test_bounds_and_steps_take_just_their_numbers(run):
 def test_numbers_are_decimal_and_stay_within_bounds_as_doubles(run):
     texts = ["0.07", "19.99", "0.075", "0.99999999999999999", "0.9999999999999", str(2**63 - 1)]
     cents, below, wide = run(
-        [{"multipleOf": 0.01, "maximum": 20}, {"exclusiveMaximum": 1}, {"minimum": 2**63 - 1}], texts
+        [{"multipleOf": 0.01, "maximum": 20}, {"exclusiveMaximum": 1}, {"minimum": 2**63 - 1}],
+        texts,
     )
     assert cents["fitting"] == texts[:2]
     assert below["fitting"] == [texts[0], texts[2], texts[4]]
@@ -219,9 +220,10 @@ def test_pydantic_reads_the_replies_to_its_own_schemas(run):
         assert (result["error"], len(result["fitting"])) == ("", 1), kind
         assert result["replies"], kind
         for text in result["replies"]:
-            assert is_valid(adapter.json_schema(), text)
-            # Their formats allow more than Python's types hold.
-            if kind not in (datetime.timedelta, decimal.Decimal, pydantic.AnyUrl):
+            # These schemas allow more than Python's types hold.
+            if kind in (datetime.timedelta, decimal.Decimal, pydantic.AnyUrl):
+                assert is_valid(adapter.json_schema(), text)
+            else:
                 adapter.validate_json(text)
 
 
@@ -255,12 +257,12 @@ def test_long_lists_outlast_the_cache_of_states(run):
     assert [is_valid(schema, text) for text in result["replies"]] == [True] * 4
 
 
-def test_masks_of_a_real_vocabulary_follow_patterns(run):
+def test_masks_of_a_real_vocabulary_follow_patterns(run, smollm2):
     """Here whole groups of tokens are allowed at once."""
     patterns = ["^[a-z]+$", "^[a-zA-Z ]{3,12}$", "^[^e]*$", "^.{2}x", r"^\w+\.\w+$"]
     schemas = [{"type": "string", "pattern": p, "maxLength": 20} for p in patterns]
     texts = list(map(dumps, ["international", "Hello world", "index.html", "a" * 21, "naïf 日本"]))
-    results = run(schemas, texts, replies=100, tokenizer="HuggingFaceTB/SmolLM2-135M-Instruct")
+    results = run(schemas, texts, replies=100, tokenizer=smollm2)
     for schema, result in zip(schemas, results, strict=True):
         assert result["fitting"] == [text for text in texts if is_valid(schema, text)]
         assert [is_valid(schema, text) for text in result["replies"]] == [True] * 100

@@ -392,7 +392,7 @@ def test_open_objects_take_keys_that_they_do_not_name(serve):
         assert '"nam"' not in reply("open", schema)
     # A free key is never a named one, whose value would then escape its own schema.
     assert reply("renamed", integers).count('"name"') == 1
-    assert not reply("respelled", integers).startswith('{"n\\u')
+    assert "name" not in json.loads(reply("respelled", integers))
 
 
 def test_every_integer_within_the_bounds_can_come(serve):
@@ -470,7 +470,9 @@ def test_any_of_512_strict_tools_can_be_called(serve):
     request = {"messages": [USER], "tool_choice": "required", "parallel_tool_calls": False, "n": 12}
     request["tools"] = [{"type": "function", "function": f} for f in functions]
     replies = serve("unlisted").json(CHAT, request | CLOSING)["choices"]
-    calls = gist([{"tool_calls": [reply["message"]["tool_calls"][0] for reply in replies]}], None)[2]
+    calls = gist([{"tool_calls": [reply["message"]["tool_calls"][0] for reply in replies]}], None)[
+        2
+    ]
     assert len({name for name, _ in calls}) > 1
     for name, values in calls:
         jsonschema.validate(values, parameters(int(name[1:])))

@@ -87,6 +87,7 @@ struct schema_session {
 
     /* The rest is about the current schema. */
     arena arena;
+    const fata_rule *given;
     const json *root;
     const char *name;
     bool is_old_draft;

@@ -166,6 +166,7 @@ fata_status schema_add(schema_session *s, const fata_rule *given, rule_id *out, 
         error_prefix(err, "%s", s->name);
         return status;
     }
+    s->given = given;
     s->root = root;
     if (!json_keeps_keys(given->text, given->length, root)) {
         schema_refuse(s, FATA_INVALID, NULL, " has a key twice, or one with a NUL");

@@ -21,15 +21,18 @@ void values_prepare(schema_session *s) {
     s->quote = text_rule(s, "\"");
 }
 
-/* json-c reads NaN, and clamps an integer to 64 bits. */
+/* json-c reads NaN, and clamps an integer to 64 bits, which then differs from the schema's text. */
 static void write_number(schema_session *s, const json *value, strbuf *out) {
     double real = json_real(value, 0);
     bool is_integer = json_kind_of(value) == JSON_INT;
-    if (!isfinite(real) || (is_integer && (real == 0x1p64 || json_int(value, 0) == INT64_MIN))) {
+    const char *text = json_print(value);
+    bool is_extreme = is_integer && (real == 0x1p64 || json_int(value, 0) == INT64_MIN);
+    if (!isfinite(real) || (is_extreme && schema_spend(s, (int64_t)s->given->length / 64) &&
+                            !memmem(s->given->text, s->given->length, text, strlen(text)))) {
         schema_refuse(s, FATA_INVALID, NULL,
                       " has a constant that is not finite or exceeds 64 bits");
     } else if (is_integer) {
-        strbuf_puts(out, json_print(value));
+        strbuf_puts(out, text);
     } else if (json_is_whole(value)) {
         strbuf_printf(out, "%.0f", real);
     } else {
