@@ -7,7 +7,7 @@
 #include "grammar/shared.h"
 
 /* Limits on the grammars that nobody uses. */
-enum { MAX_IDLE = 16, MAX_IDLE_RULES = MAX_RULES };
+enum { MAX_IDLE = 16, MAX_IDLE_BYTES = 64 << 20 };
 
 struct grammar_cache {
     const tokenizer *tokenizer;
@@ -183,6 +183,12 @@ fata_status grammar_cache_get(grammar_cache *cache, const fata_rule *rules, size
     return status;
 }
 
+/* Only for a grammar that nobody uses. */
+static size_t count_bytes(const fata_grammar *g) {
+    return g->source.length + (size_t)g->rules.count * sizeof(rule_node) +
+           g->rules.texts.held_bytes + g->rules.table_bytes + automaton_bytes(g->automaton);
+}
+
 void grammar_cache_release(fata_grammar *released) {
     if (!released) {
         return;
@@ -191,10 +197,10 @@ void grammar_cache_release(fata_grammar *released) {
     pthread_mutex_lock(&cache->lock);
     released->users--;
     int idle = 0;
-    int idle_rules = 0;
+    size_t idle_bytes = 0;
     for (fata_grammar **link = &cache->latest; *link;) {
         fata_grammar *g = *link;
-        if (!g->users && (++idle > MAX_IDLE || (idle_rules += g->rules.count) > MAX_IDLE_RULES)) {
+        if (!g->users && (++idle > MAX_IDLE || (idle_bytes += count_bytes(g)) > MAX_IDLE_BYTES)) {
             *link = g->older;
             destroy(g);
         } else {

@@ -124,6 +124,7 @@ wide_int number_beyond(wide_int value) {
 static bool has_magnitude(const number_range *r, bool is_negative, wide_int low, wide_int high) {
     low = MAX(low, is_negative ? MAX(-r->max, 1) : r->min);
     high = MIN(high, is_negative ? -r->min : r->max);
+    high = MIN(high, INT64_MAX * NUMBER_ONE); /* Many clients read no larger integer. */
     if (low > high) {
         return false;
     }

@@ -100,6 +100,44 @@ rule_id rules_chain(rule_set *g, const rule_id *parts, size_t count) {
     return rest;
 }
 
+static int compare_literals(const void *a, const void *b, void *rules) {
+    const rule_node *x = (rule_node *)rules + *(const rule_id *)a;
+    const rule_node *y = (rule_node *)rules + *(const rule_id *)b;
+    int order = memcmp(x->data, y->data, (size_t)MIN(x->length, y->length));
+    return order ? order : x->length - y->length;
+}
+
+/* Returns -1 past the end. */
+static int byte_at(const rule_set *g, rule_id literal, int32_t at) {
+    const rule_node *r = &g->at[literal];
+    return at < r->length ? ((const unsigned char *)r->data)[at] : -1;
+}
+
+/* Matches what follows the first `done` bytes, which the sorted literals share. */
+static rule_id literal_tree(rule_set *g, const rule_id *sorted, int count, int32_t done) {
+    int32_t shared = done;
+    while (byte_at(g, sorted[0], shared) >= 0 &&
+           byte_at(g, sorted[0], shared) == byte_at(g, sorted[count - 1], shared)) {
+        shared++;
+    }
+    rule_id choices = NEVER;
+    for (int first = 0, end = 0; first < count && !g->is_full; first = end) {
+        int byte = byte_at(g, sorted[first], shared);
+        while (end < count && byte_at(g, sorted[end], shared) == byte) {
+            end++;
+        }
+        choices = rules_either(
+            g, choices, byte < 0 ? EMPTY : literal_tree(g, sorted + first, end - first, shared));
+    }
+    const char *text = g->at[sorted[0]].data;
+    return rules_pair(g, rules_literal(g, text + done, (size_t)(shared - done)), choices);
+}
+
+rule_id rules_any_literal(rule_set *g, rule_id *literals, int count) {
+    qsort_r(literals, (size_t)count, sizeof *literals, compare_literals, g->at);
+    return count ? literal_tree(g, literals, count, 0) : NEVER;
+}
+
 rule_id rules_declare(rule_set *g) {
     return append(g, (rule_node){RULE_PAIR, NEVER, .second = EMPTY});
 }

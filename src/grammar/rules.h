@@ -56,9 +56,10 @@ typedef struct {
     rule_node *at;
     int32_t count, capacity;
     rule_id root;
-    arena arena;    /* For the rules' data. */
-    interner texts; /* The same, for what may come twice. */
-    interner known; /* Only until rules_finish. */
+    arena arena;        /* For the rules' data. */
+    interner texts;     /* The same, for what may come twice. */
+    interner known;     /* Only until rules_finish. */
+    size_t table_bytes; /* Of the strings' DFAs. */
     bool is_full;
 } rule_set;
 
@@ -75,6 +76,10 @@ rule_id rules_pair(rule_set *g, rule_id first, rule_id second);
 rule_id rules_either(rule_set *g, rule_id first, rule_id second);
 rule_id rules_repeat(rule_set *g, rule_id body, int32_t min, int32_t max);
 rule_id rules_chain(rule_set *g, const rule_id *parts, size_t count);
+
+/* Matches one of these literals, which it reorders. Their common starts are shared, so that a state
+ * of a long list has few cursors. */
+rule_id rules_any_literal(rule_set *g, rule_id *literals, int count);
 
 #define CHAIN(g, ...) \
     rules_chain((g), (rule_id[]){__VA_ARGS__}, sizeof((rule_id[]){__VA_ARGS__}) / sizeof(rule_id))

@@ -9,7 +9,7 @@
 #include "grammar/charset.h"
 #include "tokenizer/tokenizer.h"
 
-enum { GROUPS = 9, MAX_PLAIN_CHARACTERS = 128, NO_TOKEN_ID = -1 };
+enum { GROUPS = 12, MAX_PLAIN_CHARACTERS = 128, NO_TOKEN_ID = -1 };
 
 /* Node 0 is the root. A node's children lie side by side, in the order of their bytes. */
 typedef struct {

@@ -1,5 +1,6 @@
 """Grammars of JSON Schemas, against the jsonschema package, Python's `re` and pydantic."""
 
+import ctypes
 import datetime
 import decimal
 import enum
@@ -14,6 +15,8 @@ from typing import Annotated, Literal
 
 import pydantic
 import pytest
+from fata import _abi
+from libfata import FataError, Tokenizer
 from puppet import write_puppet
 from pydantic import BaseModel, Field
 
@@ -266,3 +269,34 @@ def test_masks_of_a_real_vocabulary_follow_patterns(run, smollm2):
     for schema, result in zip(schemas, results, strict=True):
         assert result["fitting"] == [text for text in texts if is_valid(schema, text)]
         assert [is_valid(schema, text) for text in result["replies"]] == [True] * 100
+
+
+def test_an_enum_takes_values_that_begin_alike(run):
+    values = [1, 12, 123, 13, "", "a", "ab", "abc", "b", "é", "è", [1], [1, 2]]
+    texts = list(map(dumps, [*values, 2, 124, "ac", "ê", [2]]))
+    check_exact(run, [{"enum": values + values}, {"enum": values[::2]}], texts)
+
+
+def test_equal_grammars_are_one_and_bad_rules_are_refused(library):
+    def compile_rules(*rules):
+        grammar, array = ctypes.c_void_p(), (_abi.Rule * len(rules))(*rules)
+        tokenizer.call("fata_grammar_from_rules", array, len(rules), 1, ctypes.byref(grammar))
+        library.dll.fata_grammar_free(grammar)
+        return grammar.value
+
+    def schema(text):
+        return _abi.Rule(_abi.RuleKind.SCHEMA, text=text, length=len(text))
+
+    with Tokenizer(library, "random:qwen3-8b") as tokenizer:
+        first, other, again = (compile_rules(schema(t)) for t in [b"{}", b'{"const": 1}', b"{}"])
+        assert first == again != other
+        for rule, cause in [
+            (_abi.Rule(_abi.RuleKind.PAIR, first=2), "rule 1 refers to a rule that does not exist"),
+            (_abi.Rule(_abi.RuleKind.EITHER, first=1), "leads back to itself"),
+            (_abi.Rule(_abi.RuleKind.LITERAL, length=1), "no text"),
+            (schema(b"{"), "schema: invalid JSON"),
+            (schema(b'{"const": NaN}'), "not finite"),
+            (schema(b'{"const": -%d}' % 10**30), "exceeds 64 bits"),
+        ]:
+            with pytest.raises(FataError, match=cause):
+                compile_rules(rule)

@@ -2,7 +2,7 @@
 
 #include <stdio.h>
 
-enum { NODE_COST = 100, FEW_PROPERTIES = 8 };
+enum { NODE_COST = 100, LIST_COST = 6, FEW_PROPERTIES = 8 };
 
 void schema_refuse(schema_session *s, fata_status status, const node *at, const char *format, ...) {
     if (s->status == FATA_OK) {
@@ -52,7 +52,7 @@ node *node_not(schema_session *s, node *n) {
 }
 
 void node_flatten(schema_session *s, node *n, node_list *to) {
-    if (!n || !schema_spend(s, 1 + to->count / 8)) {
+    if (!n || !schema_spend(s, LIST_COST + to->count / 8)) {
         return;
     }
     for (int i = 0; i < to->count; i++) {
@@ -93,7 +93,7 @@ void node_schemas_of_key(schema_session *s, node *n, const char *key, reading r,
     if (named) {
         LIST_PUSH(&s->arena, *to, named->schema);
     }
-    schema_spend(s, 2);
+    schema_spend(s, LIST_COST);
     for (int i = 0; i < n->patterns.count; i++) {
         const pattern_property *p = &n->patterns.at[i];
         if (term_matches(&s->terms, p->keys[reading_opposite(r)], key, strlen(key))) {

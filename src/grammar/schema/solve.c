@@ -122,15 +122,20 @@ static rule_id solve_types(schema_session *s, node_list nodes, int breadth) {
     return result;
 }
 
+static rule_id solve_values(schema_session *s, node_list nodes, const node *lister) {
+    rule_id *literals = ARENA_NEW(&s->arena, rule_id, lister->values.count);
+    int count = 0;
+    for (int i = 0; i < lister->values.count && schema_spend(s, GOAL_COST); i++) {
+        literals[count] = fitting_constant(s, nodes, lister, lister->values.at[i]);
+        count += literals[count] != NEVER;
+    }
+    return rules_any_literal(s->rules, literals, count);
+}
+
 static rule_id solve(schema_session *s, node_list nodes, int breadth) {
     for (int i = 0; i < nodes.count; i++) {
-        const node *n = nodes.at[i];
-        rule_id result = NEVER;
-        for (int j = 0; j < n->values.count && schema_spend(s, 10); j++) {
-            result = rules_either(s->rules, result, fitting_constant(s, nodes, n, n->values.at[j]));
-        }
-        if (n->has_values) {
-            return result;
+        if (nodes.at[i]->has_values) {
+            return solve_values(s, nodes, nodes.at[i]);
         }
     }
     for (int i = 0; i < nodes.count; i++) {

@@ -82,6 +82,10 @@ rule_id string_rule(schema_session *s, term text, count_range length) {
         arena *a = &s->rules->arena;
         const dfa *d = text == TERM_ALL ? NULL : term_dfa(&s->terms, text, a);
         const string_form *form = string_form_new(a, d, length.min, length.max, &s->terms.budget);
+        s->rules->table_bytes +=
+            d ? sizeof *d + sizeof(int32_t) * (size_t)d->state_count *
+                                ((size_t)d->class_count + (size_t)length.min + 1)
+              : 0;
         s->strings.entries[id].number =
             form ? rules_add(s->rules, (rule_node){RULE_STRING, .data = form}) : NEVER;
     }
