@@ -31,12 +31,12 @@ static void drop_unused(fata_grammar *g) {
     int count;
     const cursor *copies =
         automaton_cursors(fresh, automaton_import(fresh, g->automaton, all), &count);
+    set_id *states = ARENA_NEW(&scratch, set_id, count);
     for (int i = 0; i < count; i++) {
-        roots.at[copies[i].count] = copies[i];
+        states[copies[i].count] = copies[i].next;
     }
-    const cursor *root = roots.at;
-    for (matcher *m = g->matchers; m && root; m = m->next) {
-        m->state = root++->next;
+    for (matcher *m = g->matchers; m; m = m->next) {
+        m->state = *states++;
     }
     arena_free(&scratch);
     automaton_free(g->automaton);

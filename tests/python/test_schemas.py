@@ -158,6 +158,7 @@ def draw_schema(draw, depth):
 def test_replies_fit_random_combinations_of_keywords(run):
     draw = random.Random(0)
     schemas = [draw_schema(draw, 3) for _ in range(500)]
+    schemas.append({"type": "integer", "minimum": 0, "maximum": 1, "not": {"const": 1}})
     results = run(schemas, replies=8, max_tokens=200)
     assert sum(result["accepted"] for result in results) > 400
     for schema, result in zip(schemas, results, strict=True):
@@ -300,3 +301,12 @@ def test_equal_grammars_are_one_and_bad_rules_are_refused(library):
         ]:
             with pytest.raises(FataError, match=cause):
                 compile_rules(rule)
+
+
+def test_a_reference_starts_at_the_nearest_id(run):
+    inner = {"items": {"$ref": "#/$defs/a%20b"}, "$defs": {"a b": {"const": 1}}}
+    schemas = [
+        {"items": inner | own, "$defs": {"a b": {"const": 2}}}
+        for own in ({}, {"$id": "https://example.org/inner"})
+    ]
+    check_exact(run, schemas, ["[[1]]", "[[2]]"])

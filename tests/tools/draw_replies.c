@@ -169,7 +169,8 @@ int main(int argc, char **argv) {
     char *line = NULL;
     size_t capacity = 0;
     for (ssize_t length; (length = getline(&line, &capacity, stdin)) > 0;) {
-        d.tokens = d.total_ns = d.worst_ns = err.message[0] = 0;
+        d.tokens = d.total_ns = d.worst_ns = 0;
+        err.message[0] = 0;
         fputs("{", stdout);
         if (*line != '=') {
             fata_grammar_free(g);

@@ -106,8 +106,8 @@ static bool is_listed(schema_session *s, const node *n, const json *value) {
     return !n->has_values;
 }
 
-bool node_fits(schema_session *s, node *n, const json *value, reading r) {
-    if (!n || !schema_spend(s, 2)) {
+bool part_fits(schema_session *s, node *n, const json *value, reading r) {
+    if (!schema_spend(s, 2)) {
         return true;
     }
     if (n->forbidden) {
@@ -120,7 +120,12 @@ bool node_fits(schema_session *s, node *n, const json *value, reading r) {
     if (n->is_plain && !(n->may_be_skipped && r == READ_WIDE)) {
         fits = plain_fits(s, n, value, r) && is_listed(s, n, value);
     }
-    for (int i = 0; i < n->all_of.count && fits; i++) {
+    return fits;
+}
+
+bool node_fits(schema_session *s, node *n, const json *value, reading r) {
+    bool fits = !n || part_fits(s, n, value, r);
+    for (int i = 0; n && i < n->all_of.count && fits && s->status == FATA_OK; i++) {
         fits = node_fits(s, n->all_of.at[i], value, r);
     }
     return fits;

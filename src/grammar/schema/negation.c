@@ -9,7 +9,7 @@ static bool misses_all(schema_session *s, const node *n, node_list others) {
     for (int i = 0; i < n->values.count; i++) {
         bool fits = true;
         for (int j = 0; j < others.count && fits; j++) {
-            fits = node_fits(s, others.at[j], n->values.at[i], READ_WIDE);
+            fits = part_fits(s, others.at[j], n->values.at[i], READ_WIDE);
         }
         if (fits) {
             return false;

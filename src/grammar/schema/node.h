@@ -70,6 +70,7 @@ struct node {
     bool offers_keys; /* A reply may use the keys that it names, and it alone invites no others. */
 
     const json *source;
+    const json *resource; /* The nearest schema with an $id, which is what "#" means. */
     const char *path;
     /* Before 2019, validators skip the keywords beside a $ref, so breaking those proves nothing. */
     bool may_be_skipped;
@@ -132,6 +133,8 @@ int json_type_bit(const json *value);
 bool values_equal(const json *a, const json *b);
 /* Checks all that is plain in a node, but for its `values`. */
 bool plain_fits(schema_session *s, node *n, const json *value, reading r);
+/* Checks all but its `all_of`, as suits the members of a flattened list. */
+bool part_fits(schema_session *s, node *n, const json *value, reading r);
 bool node_fits(schema_session *s, node *n, const json *value, reading r);
 /* The strings that fit a node. */
 term node_strings(schema_session *s, const node *n, reading r);

@@ -14,12 +14,19 @@ static void mismatch(schema_session *s, const node *n, const char *key, const ch
                   json_print(json_get(n->source, key)), expected);
 }
 
+static const char *id_of(const json *schema) {
+    return json_string(json_get(schema, json_has(schema, "$id") ? "$id" : "id"), NULL);
+}
+
 /* Returns the node of a schema, which is read later. */
-static node *node_at(schema_session *s, const json *source, const char *path, const char *step) {
+static node *node_at(schema_session *s, const json *source, const json *resource, const char *path,
+                     const char *step) {
     int32_t id = intern(&s->nodes, &source, sizeof(const json *));
     if (!s->nodes.entries[id].value) {
         node *n = s->nodes.entries[id].value = node_new(s);
+        const char *own_id = id_of(source);
         n->source = source;
+        n->resource = own_id && *own_id && *own_id != '#' ? source : resource;
         n->path =
             arena_printf(&s->arena, "%.*s%s%.100s", MAX_PATH_BYTES, path, *step ? "." : "", step);
         LIST_PUSH(&s->arena, s->unread, n);
@@ -29,7 +36,7 @@ static node *node_at(schema_session *s, const json *source, const char *path, co
 
 static node *child(schema_session *s, const node *n, const char *key) {
     const json *source = json_get(n->source, key);
-    return source ? node_at(s, source, n->path, key) : NULL;
+    return source ? node_at(s, source, n->resource, n->path, key) : NULL;
 }
 
 /* Returns a keyword's value if it is of this kind. Clients write null for an absent one. */
@@ -52,15 +59,16 @@ static node_list children(schema_session *s, const node *n, const char *key) {
     const json *list = typed(s, n, key, JSON_ARRAY);
     node_list nodes = {0};
     for (size_t i = 0; i < json_count(list) && s->status == FATA_OK; i++) {
-        node *item =
-            node_at(s, json_at(list, i), n->path, arena_printf(&s->arena, "%s[%zu]", key, i));
+        node *item = node_at(s, json_at(list, i), n->resource, n->path,
+                             arena_printf(&s->arena, "%s[%zu]", key, i));
         LIST_PUSH(&s->arena, nodes, item);
     }
     return nodes;
 }
 
 static node *member_node(schema_session *s, const node *n, const char *key, json_member m) {
-    return node_at(s, m.value, n->path, arena_printf(&s->arena, "%s.%.80s", key, m.key));
+    return node_at(s, m.value, n->resource, n->path,
+                   arena_printf(&s->arena, "%s.%.80s", key, m.key));
 }
 
 static count_range read_counts(schema_session *s, const node *n, const char *low,
@@ -288,11 +296,12 @@ static void read_combinations(schema_session *s, node *n) {
 /* Undoes a URI's escapes in place. */
 static void decode_percents(char *text) {
     char *to = text;
-    for (; *text; text++) {
-        bool is_escape =
-            *text == '%' && isxdigit((unsigned char)text[1]) && isxdigit((unsigned char)text[2]);
-        *to++ = is_escape ? (char)strtol((char[]){text[1], text[2], 0}, NULL, 16) : *text;
-        text += is_escape ? 2 : 0;
+    for (; *text; text++, to++) {
+        *to = *text;
+        if (*text == '%' && isxdigit((unsigned char)text[1]) && isxdigit((unsigned char)text[2])) {
+            *to = (char)strtol((char[]){text[1], text[2], 0}, NULL, 16);
+            text += 2;
+        }
     }
     *to = 0;
 }
@@ -302,18 +311,20 @@ static void read_reference(schema_session *s, node *n) {
     if (!address) {
         return;
     }
-    const char *id = json_string(json_get(s->root, json_has(s->root, "$id") ? "$id" : "id"), NULL);
+    const char *id = id_of(s->root);
     size_t base = strcspn(address, "#");
     bool is_own = base == 0 || (id && strcspn(id, "#") == base && memcmp(id, address, base) == 0);
     const char *fragment = address + base + (address[base] == '#');
     char *pointer = arena_strndup(&s->arena, fragment, strlen(fragment));
     decode_percents(pointer);
-    const json *target = is_own ? json_pointer(s->root, pointer) : NULL;
+    /* Many schemas give their parts ids, and still mean the root. */
+    const json *resource = base == 0 && json_pointer(n->resource, pointer) ? n->resource : s->root;
+    const json *target = is_own ? json_pointer(resource, pointer) : NULL;
     if (!target) {
         mismatch(s, n, "$ref", "the address of a part of this schema, as #/$defs/NAME");
         return;
     }
-    node *referenced = node_at(s, target, address, "");
+    node *referenced = node_at(s, target, resource, address, "");
     LIST_PUSH(&s->arena, n->all_of, referenced);
     n->may_be_skipped = s->is_old_draft;
 }
@@ -432,7 +443,7 @@ static int check_depth(schema_session *s, node *n, int above) {
 node *schema_read(schema_session *s) {
     const char *draft = json_string(json_get(s->root, "$schema"), NULL);
     s->is_old_draft = draft && strstr(draft, "draft-0");
-    node *root = node_at(s, s->root, s->name, "");
+    node *root = node_at(s, s->root, s->root, s->name, "");
     for (int i = 0; i < s->unread.count && schema_spend(s, 1); i++) {
         read_node(s, s->unread.at[i]);
     }

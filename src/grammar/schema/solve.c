@@ -56,7 +56,7 @@ rule_id fitting_constant(schema_session *s, node_list nodes, const node *lister,
     for (int i = 0; i < nodes.count && fits; i++) {
         node *n = nodes.at[i];
         fits = n == lister ? plain_fits(s, n, value, READ_NARROW)
-                           : node_fits(s, n, value, READ_NARROW);
+                           : part_fits(s, n, value, READ_NARROW);
     }
     return fits ? constant_rule(s, value) : NEVER;
 }
