@@ -200,6 +200,7 @@ void engine_close(fata_model *m) {
     for (int i = 0; i < m->bucket_count; i++) {
         arena_free(&m->buckets[i].arena);
     }
+    free(m->buckets);
     sampling_close(&m->sampling);
     tensors_close(&m->tensors);
     kv_cache_close(&m->kv);

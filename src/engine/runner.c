@@ -13,7 +13,7 @@ void engine_list_buckets(fata_model *m) {
     while (offered[m->bucket_count].rows) {
         m->bucket_count++;
     }
-    m->buckets = ARENA_NEW(&m->source.arena, bucket, m->bucket_count);
+    m->buckets = xcalloc((size_t)m->bucket_count, sizeof *m->buckets);
     for (int i = 0; i < m->bucket_count; i++) {
         m->buckets[i].shape = offered[i];
     }

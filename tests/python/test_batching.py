@@ -1,7 +1,9 @@
 """Hundreds of requests in one step, and sliding windows that give their pages back."""
 
 import random
+import sys
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -138,6 +140,29 @@ def test_windows_give_their_pages_back(open_model, tmp_path, layers):
             model.generate(some_tokens(VOCABULARY, 6000, seed), 1)
         again = model.generate(prompt, 1, top_logprobs=0)
         assert (again.request.cached_tokens, again.scores) == (0, first.scores[:1])
+
+
+SIZES = """
+import sys
+from pathlib import Path
+from libfata import Library, Model
+with Model(Library(Path(sys.argv[1])), sys.argv[2], "cuda") as model:
+    print(model.info.context, model.info.kv_bytes)
+"""
+
+
+@pytest.mark.parametrize("full_layers", [0, 1])
+def test_little_memory_still_holds_a_whole_context(build_dir, emulate, tmp_path, full_layers):
+    """A GPU keeps 2 GB spare, which leaves 97 MB. A layer takes 34 MB for the whole context."""
+    layers = ["full_attention"] * full_layers + ["sliding_attention"] * (6 - full_layers)
+    sizes = {"num_hidden_layers": 6, "head_dim": 128, "max_position_embeddings": 65536}
+    config = write_json(tmp_path, "config.json", WINDOWS | sizes | {"layer_types": layers})
+    settings = {"FATA_EMULATOR_MEMORY_MB": "2000", "PYTHONPATH": str(Path(__file__).parent)}
+    result = emulate(sys.executable, "-c", SIZES, build_dir, f"random:{config}", **settings)
+    assert result.returncode == 0, result.stderr
+    context, kv_bytes = map(int, result.stdout.split())
+    assert context == 65536
+    assert kv_bytes < 97.5e6
 
 
 def test_bench_takes_mixed_contexts(open_model, tmp_path):

@@ -120,7 +120,7 @@ USAGE_ERRORS = {
     "run m --temperature warm": "--temperature is 'warm'; expected a number",
     "bench m --tp 9": "--tp is '9'; expected",
     "run m --raw --system s": "--system needs the chat template",
-    "bench m --batch 17": "--batch is '17'; expected a whole number from 1 to 16",
+    "bench m --batch 257": "--batch is '257'; expected a whole number from 1 to 256",
     "logits m -o f": "logits needs --tokens",
     "logits m --tokens 1": "logits needs -o",
     "logits m -o f --tokens 1,2,": "--tokens is '1,2,'",

@@ -68,6 +68,15 @@ def test_processes_draw_what_threads_do(build_dir, device, device_of, tmp_path, 
     assert {**json.loads(result.stdout), "timings": 0} == {**alone, "timings": 0}
 
 
+def test_processes_score_wide_steps_as_threads_do(build_dir, device, device_of, tmp_path):
+    (tmp_path / "text").write_text("Rivers run to the sea. " * 13)
+    words = ["perplexity", random_model(tmp_path, TINY_LLAMA), tmp_path / "text", "--json"]
+    result = under_mpirun(2)(build_dir / "fata", *words, "--device", device, "--threads", 1)
+    assert result.returncode == 0, result.stderr
+    alone = Fata(build_dir).json(*words, "--device", device_of(2), "--threads", 2, "--tp", 2)
+    assert json.loads(result.stdout) == alone
+
+
 def test_every_link_gives_the_same_bits_on_the_emulated_gpu(build_dir, emulate, tmp_path):
     folder = write_checkpoint(tmp_path, SMALL)
     tokens = some_tokens(99, 36)

@@ -31,7 +31,7 @@ def tiny(tmp_path_factory):
 def server(build_dir, tmp_path_factory, tiny, device):
     folder = tmp_path_factory.mktemp("server")
     flags = "--no-prefix-cache", "--max-requests", MOST_REQUESTS, "--max-body-kb", 256
-    with Server(build_dir, folder, tiny, *flags, "--kv-tokens", 1 << 19, device=device) as served:
+    with Server(build_dir, folder, tiny, *flags, "--kv-tokens", 1 << 19, "--max-batch", 16, device=device) as served:
         yield served
 
 
@@ -278,7 +278,7 @@ def test_the_limit_counts_replies(server):
 def test_replies_that_wait_take_no_memory(build_dir, tmp_path, tiny):
     """Each would have a copy of the stop strings, 64 KB."""
     request = ENDLESS | {"n": 128, "stop": [f"{i:02}" * 512 for i in range(64)]}
-    with Server(build_dir, tmp_path, tiny, "--max-requests", 65536, "--kv-tokens", 4096) as server:
+    with Server(build_dir, tmp_path, tiny, "--max-requests", 65536, "--kv-tokens", 2048) as server:
         connections = [server.connect(wire(COMPLETIONS, request))]
         server.wait_for_metrics(replies_running=16, replies_waiting=112)
         before = server.resident_kilobytes()
@@ -337,7 +337,7 @@ def test_running_out_of_descriptors_only_delays_clients(build_dir, tmp_path, tin
 
 
 def test_idle_clients_are_dropped_but_waiting_ones_are_not(build_dir, tmp_path, tiny):
-    with Server(build_dir, tmp_path, tiny, "--idle-seconds", 1) as server:
+    with Server(build_dir, tmp_path, tiny, "--idle-seconds", 1, "--max-batch", 16) as server:
         waiting = server.connect(wire(COMPLETIONS, ENDLESS | {"n": 16}))
         server.wait_for_metrics(replies_running=16)
         queued = server.connect(wire(COMPLETIONS, SHORT))
@@ -386,7 +386,7 @@ def test_a_key_a_name_and_origins(build_dir, tmp_path, tiny):
 
 
 def test_a_signal_lets_running_replies_end(build_dir, tmp_path, tiny):
-    with Server(build_dir, tmp_path, tiny) as server:
+    with Server(build_dir, tmp_path, tiny, "--max-batch", 16) as server:
         kept = server.connect(wire("/", b"", "GET"))
         response_of(kept).read()
         endless = server.connect(wire(COMPLETIONS, ENDLESS | {"n": 16}))
