@@ -165,9 +165,10 @@ STEP_FUNCTION int sampler_next(const sampler_row *r, sampler_pass *p) {
     return 1;
 }
 
-// NOLINTNEXTLINE(bugprone-macro-parentheses): the pass is declared here.
+// NOLINTBEGIN(bugprone-macro-parentheses): the pass is declared here.
 #define FOR_OWN_TOKENS(pass, r) \
     ROLLED for (sampler_pass pass = {0, 0, {0}}; sampler_next(r, &pass);)
+// NOLINTEND(bugprone-macro-parentheses)
 
 /* The best rank below `ceiling`. With `weighs`, also the mass of all tokens. */
 STEP_FUNCTION sampler_tally sampler_best(const sampler_row *r, sampler_word ceiling, int weighs) {

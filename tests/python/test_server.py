@@ -31,7 +31,9 @@ def tiny(tmp_path_factory):
 def server(build_dir, tmp_path_factory, tiny, device):
     folder = tmp_path_factory.mktemp("server")
     flags = "--no-prefix-cache", "--max-requests", MOST_REQUESTS, "--max-body-kb", 256
-    with Server(build_dir, folder, tiny, *flags, "--kv-tokens", 1 << 19, "--max-batch", 16, device=device) as served:
+    with Server(
+        build_dir, folder, tiny, *flags, "--kv-tokens", 1 << 19, "--max-batch", 16, device=device
+    ) as served:
         yield served
 
 

@@ -1,5 +1,7 @@
 #include "engine/scheduler/batch.h"
 
+#include <assert.h>
+
 #include "base/util.h"
 #include "engine/runner.h"
 #include "engine/scheduler/queue.h"
@@ -76,7 +78,7 @@ static fata_status run(batch *b, bucket *chosen, step_fn on_step, int64_t *step_
     fata_model *m = b->model;
     *step_ns = 0;
     /* So many requests will need most buckets as they come and go. */
-    if (!chosen->planned && m->device.on_gpu && m->queue->count > LEAST_BATCH) {
+    if (!m->warmup && !chosen->planned && m->device.on_gpu && m->queue->count > LEAST_BATCH) {
         TRY(warmup_compile(m, err));
     }
     TRY(engine_load_bucket(m, chosen, err));
@@ -278,6 +280,7 @@ fata_status batch_prefill(fata_model *m, double most_work, fata_error *err) {
     batch b;
     begin(&b, m, true);
     double work = assign_prompts(&b, most_work);
+    assert(b.count > 0);
     bucket *chosen = engine_find_bucket(m, b.used);
     /* The end of a long prompt is not worth compiling a smaller bucket for. */
     step_shape widest = engine_widest(m, true);

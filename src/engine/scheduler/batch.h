@@ -9,8 +9,8 @@
  * several rows: for a short prompt, for tokens to recompute after a preemption, or for drafts. */
 fata_status batch_decode(fata_model *m, int most_steps, fata_error *err);
 
-/* Runs one prefill step, of the oldest prompts that need one. It takes about `most_work`, as
- * pacing.h counts it. */
+/* Runs one prefill step, of the oldest prompts that need one; there must be some. It takes about
+ * `most_work`, as pacing.h counts it. */
 fata_status batch_prefill(fata_model *m, double most_work, fata_error *err);
 
 #endif

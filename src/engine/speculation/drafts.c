@@ -1,5 +1,7 @@
 #include "engine/speculation/drafts.h"
 
+#include <assert.h>
+
 #include "base/util.h"
 #include "engine/runner.h"
 
@@ -49,6 +51,7 @@ static float next_chance(const sequence *seq, int before, float chance) {
 
 /* Adds the likeliest next draft, one at a time, and keeps the best total that the credit covers. */
 void drafts_plan(const fata_model *m, sequence *const *sequences, int count, draft_plan *out) {
+    assert(count > 0);
     float chances[FATA_MAX_BATCH];
     int counts[FATA_MAX_BATCH];
     for (int i = 0; i < count; i++) {
@@ -59,7 +62,7 @@ void drafts_plan(const fata_model *m, sequence *const *sequences, int count, dra
     float best_speedup = 1;
     float tokens = (float)count;
     float credit = 0;
-    int most = count ? engine_widest(m, false).rows - count : 0;
+    int most = engine_widest(m, false).rows - count;
     for (int total = 1, longest = 0; total <= most; total++) {
         int pick = 0;
         for (int i = 1; i < count; i++) {
