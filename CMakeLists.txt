@@ -46,7 +46,7 @@ endif()
 # Device code, embedded for NVRTC. The list is a file so that a removal rebuilds too.
 file(GLOB device_files CONFIGURE_DEPENDS src/backend/cuda/device/*.cuh src/backend/cuda/device/*.h
      src/base/random.h src/quant/qblock.h src/quant/encode.h src/backend/sampler.h
-     src/backend/sampling.h src/backend/patch.h src/plan/step.h)
+     src/backend/sampling.h src/backend/patch.h src/plan/step.h src/tile/table.h)
 set(device_list ${PROJECT_BINARY_DIR}/generated/device_files.txt)
 set(device_source ${PROJECT_BINARY_DIR}/generated/device_files.c)
 file(CONFIGURE OUTPUT ${device_list} CONTENT "@device_files@" @ONLY)

@@ -104,6 +104,8 @@ typedef struct {
      * all. */
     const step_shape *buckets;
     int short_prompt;    /* Up to this many uncached tokens of a prompt are rows of decode steps. */
+    int least_wide_rows; /* From this many rows on, steps are wide. 0 if none is. */
+    step_shape wide;     /* That of the step to compile, if it is wide. */
     int largest_cluster; /* 0 without clusters. */
     call_form calls;
     char name[48]; /* Equal for devices that get equal code. */
@@ -130,6 +132,11 @@ static inline compile_target target_for_launches(compile_target target) {
 
 /* The same device, for one bucket of a model's steps. */
 static inline compile_target target_for_bucket(compile_target target, step_shape bucket) {
+    if (target.least_wide_rows && bucket.rows >= target.least_wide_rows) {
+        target.wide = bucket;
+        target.fuse.most_splits = bucket.is_prefill;
+        return target;
+    }
     if (!bucket.is_prefill) {
         return target;
     }

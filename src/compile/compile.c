@@ -5,6 +5,7 @@
 #include "compile/proof.h"
 #include "passes/canonical/canonical.h"
 #include "passes/fuse/launches.h"
+#include "passes/widen/widen.h"
 
 static bool is_sound(const compile_target *target, const mugraph *m) {
     arena scratch = {0};
@@ -42,7 +43,9 @@ static fata_status make_kernels(const graph *g, const compile_target *target,
         fuse_by_default(g, target, a, m);
         return FATA_OK;
     }
-    TRY(recipe_apply(settings->recipe, g, &target->fuse, a, m, err));
+    recipe own = *r;
+    own.most_splits = target->fuse.most_splits ? target->fuse.most_splits : r->most_splits;
+    TRY(recipe_apply(&own, g, &target->fuse, a, m, err));
     m->launch = settings->launch;
     m->launch.called = target->fuse.called;
     return m->launch.cluster <= target->largest_cluster
@@ -76,16 +79,24 @@ fata_status compile_graph(const graph *written, const compile_target *target,
     TRY(make_kernels(g, target, &settings, a, m, err));
     TRY(mugraph_check(m, err));
 
+    /* µGraph to µGraph: for many rows, each product's operand is stored once. */
+    mugraph *fused = m;
+    if (target->wide.rows) {
+        m = ARENA_NEW(a, mugraph, 1);
+        widen(fused, target->wide.rows, !target->wide.is_prefill, a, m);
+        TRY(mugraph_check(m, err));
+    }
+
     /* µGraph to plan: which worker runs each block, and what it loads and waits for. */
     plan_target workers = {.workers = m->launch.separate ? 1 : target->fuse.workers};
-    if (target->plan_loads && !m->launch.separate) {
+    if (target->plan_loads && !m->launch.separate && !m->launch.wide_rows) {
         TRY(target->plan_loads(target->device, m, a, &workers, err));
     }
     TRY(plan_build(m, &workers, a, out, err));
     TRY(plan_check(out, err));
 
     /* The kernels compute the graph. This takes longest, so it comes last. */
-    TRY(settings.unverified ? FATA_OK : proof_of_stages(g, m, settings.report, err));
+    TRY(settings.unverified ? FATA_OK : proof_of_stages(g, fused, settings.report, err));
     name_outer_nodes(written, m);
     return FATA_OK;
 }

@@ -135,7 +135,8 @@ bool block_equal(const block_graph *a, const block_graph *b) {
     return same_bytes(a->params.at, b->params.at, a->params.count, sizeof(tensor_layout)) &&
            same_bytes(a->stores.at, b->stores.at, a->stores.count, sizeof(store)) &&
            same_bytes(a->extents, b->extents, a->index_count, sizeof(int64_t)) &&
-           same_bytes(a->cuts, b->cuts, a->cut_count, sizeof(cut));
+           same_bytes(a->cuts, b->cuts, a->cut_count, sizeof(cut)) &&
+           same_bytes(&a->order, &b->order, 1, sizeof a->order);
 }
 
 bool *block_live(const block_graph *b, arena *a) {

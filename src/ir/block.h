@@ -83,6 +83,14 @@ typedef struct {
     int parts, tile, cyclic;
 } cut;
 
+/* The order of the sums in a step's 16-bit product or attention, which all its buckets keep; see
+ * order.h. Other kernels have zeros here. */
+typedef struct {
+    int chain;  /* The terms that a tensor core adds from zero. 0 is a whole segment. */
+    int groups; /* Of a product's segments. */
+    int round;  /* Attention's positions in one step of its softmax. */
+} sum_order;
+
 typedef struct {
     arena *arena;
     LIST(expr) exprs; /* Operands come before their users. exprs.at[0] is unused. */
@@ -93,6 +101,7 @@ typedef struct {
     bool out_of_indices;
     cut cuts[MAX_CUTS]; /* Outermost first. */
     int cut_count;
+    sum_order order;
 } block_graph;
 
 /* A block's share of an index: runs of `tile` from `begin`, `stride` apart, below `end`. */

@@ -106,13 +106,19 @@ static bool choose_products(const block_graph *b, const reducer_list *list,
     return form->count > 0;
 }
 
+/* A wide step states the rounding of its edges. */
+static const expr *stored_value(const block_graph *b, const store *s) {
+    const expr *value = block_expr(b, s->value);
+    return value->op == OP_ROUND_EDGE ? block_expr(b, value->args[0]) : value;
+}
+
 static bool contracts_along(const block_graph *b, int n, contraction_form *form) {
     *form = (contraction_form){
         .n = n, .rows = b->stores.at[0].domain & ~index_bit(n), .choice = NO_INDEX};
     reducer_list list = {0};
     for (int i = 0; i < b->stores.count; i++) {
         const store *s = &b->stores.at[i];
-        const expr *value = block_expr(b, s->value);
+        const expr *value = stored_value(b, s);
         bool ranks = !(s->domain & index_bit(n));
         if (s->when || (s->domain & ~index_bit(n)) != form->rows) {
             return false;
@@ -245,7 +251,7 @@ static bool match_grid(const block_graph *b, attention_form *form) {
 }
 
 static bool match_shift(const block_graph *b, attention_form *form) {
-    const expr *mean = block_expr(b, form->mean->value);
+    const expr *mean = stored_value(b, form->mean);
     const expr *term = block_expr(b, block_expr(b, form->total->value)->args[ARG_TERM]);
     const expr *shift = block_expr(b, term->args[1]);
     const expr *top = block_expr(b, shift->args[0]);
@@ -268,7 +274,7 @@ bool form_attention(const block_graph *b, attention_form *form) {
                              .mean = &b->stores.at[b->stores.count - 1],
                              .appends = b->stores.count - 2};
     const expr *total = block_expr(b, form->total->value);
-    const expr *mean = block_expr(b, form->mean->value);
+    const expr *mean = stored_value(b, form->mean);
     index_set columns = form->mean->domain & ~form->total->domain;
     if (total->op != OP_LOGSUMEXP || mean->op != OP_SOFTMAX || total->index != mean->index ||
         (total->args[ARG_TERM] != mean->args[ARG_TERM] && !match_shift(b, form)) ||

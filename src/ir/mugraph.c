@@ -144,7 +144,7 @@ static fata_status check_kernel(const mugraph *m, int k, fata_error *err) {
         }
         bool early = t->writer == NO_KERNEL ? t->layout.role > ROLE_STATE
                                             : m->kernels.at[t->writer].stage >= kernel->stage;
-        if (!writes && (early || t->layout.role == ROLE_OUTPUT)) {
+        if (!writes && (early || (t->layout.role == ROLE_OUTPUT && !m->launch.wide_rows))) {
             return FAIL(err, FATA_INVALID, "reads %s, which no earlier stage hands over", t->name);
         }
     }

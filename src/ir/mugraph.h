@@ -42,6 +42,10 @@ typedef struct {
      * head counts them. Rows depend on each other only through the KV cache, and each matmul
      * outside attention has a kernel of its own. */
     int prefill_rows;
+    /* The rows of a wide step, and else 0. Its edges are plain memory, a barrier ends each stage,
+     * and the workers deal each kernel's tiles among themselves. */
+    int wide_rows;
+    bool one_order; /* Of a wide step: it keeps the order of sums that narrow steps have. */
     int ring_slots, in_flight;
     int loaders; /* Warps that fill the ring. */
     /* Only for an estimate, of which the search needs thousands: no tile program is made. */

@@ -24,6 +24,7 @@ const op_info op_table[OP_COUNT + 1] = {ANY_TYPE_OPS(ANY_TYPE_ROW) REAL_OPS(REAL
 #define ERF(x) erf(x)
 #define ROUND_BF16(x) dtype_round(DTYPE_BF16, x)
 #define ROUND_F16(x) dtype_round(DTYPE_F16, x)
+#define ROUND_EDGE(x) op_round_edge((float)(x))
 #define APPLY(id, name, arity, cost, formula) \
     case OP_##id:                             \
         return formula;
@@ -54,4 +55,15 @@ int64_t op_apply_integer(op_kind op, int64_t a, int64_t b, int64_t c) {
 
 int64_t op_truncate(double value) {
     return isnan(value) ? 0 : value >= 0x1p63 ? INT64_MAX : (int64_t)fmax(value, -0x1p63);
+}
+
+float op_round_edge(float value) {
+    union {
+        float real;
+        uint32_t bits;
+    } power = {value}, rounded;
+    power.bits &= 0xff800000;
+    rounded.real = fmaf(power.real, 0x1p-16f, value);
+    rounded.bits &= ~0xffu;
+    return rounded.real;
 }

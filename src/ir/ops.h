@@ -49,10 +49,11 @@
     X(REMAINDER, remainder, 2, 2, b > 0 ? a % b : 0)
 
 /* What is left of a graph's types in a µGraph, whose nodes are all f32 or i64. The language has
- * no calls for these. */
+ * no calls for these. round_edge keeps the top 24 bits, as a tagged edge does. */
 #define ROUNDING_OPS(X)                                \
     X(ROUND_BF16, round_bf16, 1, 2, ROUND_BF16(a))     \
-    X(ROUND_F16, round_f16, 1, 2, ROUND_F16(a))
+    X(ROUND_F16, round_f16, 1, 2, ROUND_F16(a))        \
+    X(ROUND_EDGE, round_edge, 1, 2, ROUND_EDGE(a))
 #define WRAPPING_OPS(X) X(WRAP_I32, wrap_i32, 1, 1, (T)(int)a)
 
 /* X(id, name, arity, class). */
@@ -100,6 +101,7 @@ extern const op_info op_table[OP_COUNT + 1];
 
 double op_apply_real(op_kind op, double a, double b, double c);
 int64_t op_apply_integer(op_kind op, int64_t a, int64_t b, int64_t c);
+float op_round_edge(float value);
 /* The cast to an integer: towards zero, saturating at 64 bits, and 0 for NaN. */
 int64_t op_truncate(double value);
 

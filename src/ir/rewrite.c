@@ -35,6 +35,7 @@ rewriter rewriter_new(const block_graph *from, arena *a) {
     memcpy(r.to->cuts, from->cuts, sizeof from->cuts);
     r.to->index_count = from->index_count;
     r.to->cut_count = from->cut_count;
+    r.to->order = from->order;
     r.to->out_of_indices = from->out_of_indices;
     return r;
 }

@@ -2,6 +2,7 @@
 #include "base/util.h"
 #include "plan/clocks.h"
 #include "plan/regions.h"
+#include "plan/stages.h"
 
 static const char *name_of(const plan *p, int task_id, arena *a) {
     return arena_printf(a, "%s[%d]", plan_kernel(p, task_id)->name, p->tasks.at[task_id].block);
@@ -274,6 +275,9 @@ static fata_status check_memory(const plan *p, const int *order, arena *a, fata_
 }
 
 fata_status plan_check(const plan *p, fata_error *err) {
+    if (p->mugraph->launch.wide_rows) {
+        return stages_check(p, err);
+    }
     arena a = {0};
     fata_status status;
     int *order = ARENA_NEW(&a, int, p->tasks.count);

@@ -5,6 +5,7 @@
 #include "base/util.h"
 #include "plan/clocks.h"
 #include "plan/regions.h"
+#include "plan/stages.h"
 #include "plan/step.h"
 
 static fata_status check_step_inputs(const mugraph *m, fata_error *err) {
@@ -144,6 +145,10 @@ fata_status plan_build(const mugraph *m, const plan_target *target, arena *a, pl
         .fenced = ARENA_NEW(a, bool, m->stage_count),
         .buffer_of = ARENA_NEW(a, int, m->tensors.count),
     };
+    if (m->launch.wide_rows) {
+        stages_build(out, a);
+        return FATA_OK;
+    }
     TRY(check_step_inputs(m, err));
     TRY(deal_tasks(out, target, a, err));
     arena scratch = {0};
@@ -157,6 +162,11 @@ fata_status plan_timed_out(const plan *p, int task_id, int limit_ms, fata_error 
     const task *t = &p->tasks.at[task_id];
     return FAIL(err, FATA_DEVICE, "task %s[%d] on worker %d made no progress for %d ms",
                 plan_kernel(p, task_id)->name, t->block, t->worker, limit_ms);
+}
+
+void *plan_address(const plan *p, int tensor, void *const *addresses, char *workspace) {
+    int held = p->buffer_of[tensor];
+    return held == NO_BUFFER ? addresses[tensor] : workspace + p->buffers.at[held].offset_bytes;
 }
 
 int plan_buffer_turn(const plan *p, int tensor) {

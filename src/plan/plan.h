@@ -94,6 +94,8 @@ fata_status plan_timed_out(const plan *p, int task_id, int limit_ms, fata_error 
 
 /* Whether the edge has the size and the spacing of the buffer's first. */
 bool plan_buffer_suits(const plan *p, const buffer *b, int tensor);
+/* The address of a tensor, given those of the inputs and outputs, and the workspace of its rank. */
+void *plan_address(const plan *p, int tensor, void *const *addresses, char *workspace);
 /* An edge's place among the tensors of its buffer. */
 int plan_buffer_turn(const plan *p, int tensor);
 

@@ -38,7 +38,7 @@ void choose_vectors(const tile_program *p, const tile_source *source, tile_op *o
     op->index = op->inner = index;
     op->width = 1;
     /* A chunk's rows may end inside a vector. */
-    bool is_dynamic = tile_is_dynamic(&p->machine, index);
+    bool is_dynamic = tile_splits_vectors(&p->machine, index);
     if (index == NO_INDEX || is_dynamic || (s && expr_uses(b, s->when, index))) {
         return;
     }
@@ -65,17 +65,22 @@ static int rows_of_a_page(const block_graph *b, expr_id offset, int outer, int r
     return 0;
 }
 
-static void choose_boxes(const block_graph *b, expr_id offset, tile_ring *ring) {
+static void choose_boxes(const tile_program *p, expr_id offset, tile_ring *ring) {
+    const block_graph *b = p->block;
+    int rows = ring_filled_rows(p, ring);
     int64_t stride;
     if (!expr_stride(b, offset, ring->inner, &stride)) {
         return;
     }
     ring->paged = !expr_stride(b, offset, ring->outer, &stride);
     if (ring->paged) {
-        ring->box_rows = rows_of_a_page(b, offset, ring->outer, ring->rows);
+        ring->box_rows = rows_of_a_page(b, offset, ring->outer, rows);
     } else if (stride > 0) {
-        int boxes = (int)ceil_div(ring->rows, MOST_BOX_ROWS);
-        ring->box_rows = ring->rows % (boxes * SWIZZLE_ROWS) ? 0 : ring->rows / boxes;
+        int boxes = (int)ceil_div(rows, MOST_BOX_ROWS);
+        ring->box_rows = rows % (boxes * SWIZZLE_ROWS) ? 0 : rows / boxes;
+    }
+    if (p->schedule.axes[ring->outer].strip && (!ring->paged || ring->box_rows < rows)) {
+        ring->box_rows = 0;
     }
     ring->transport = ring->box_rows ? BY_TMA : BY_COPY;
 }
@@ -91,12 +96,13 @@ static void choose_last_boxes(const tile_program *p, int side, tile_op *op) {
     if (ring->transport != BY_TMA || ring->paged) {
         return;
     }
-    if (ring->outer == side && !block_cut(b, side) && ring->box_rows == ring->rows) {
-        ring->last_rows = (int)(b->extents[side] % ring->rows);
+    if (ring->outer == side && !block_cut(b, side) && ring->box_rows == ring_filled_rows(p, ring)) {
+        ring->last_rows = (int)(b->extents[side] % ring->box_rows);
     }
     bool is_state = b->params.at[block_expr(b, op->node)->param].role == ROLE_STATE;
-    if (!block_cut(b, ring->inner) &&
-        (along->kind == AXIS_WHOLE || (ring->inner == side && !is_state))) {
+    /* A wide step's slots hold what other kernels left. */
+    bool is_cleared = along->kind == AXIS_WHOLE && !p->machine.wide;
+    if (!block_cut(b, ring->inner) && (is_cleared || (ring->inner == side && !is_state))) {
         int64_t last = columns - (columns - 1) / axis_size(along) * axis_size(along);
         last = round_up(last, VECTOR_BYTES / dtype_table[op->type].bytes);
         ring->last_columns = last < width ? (int)last : 0;
@@ -115,10 +121,11 @@ bool choose_qblocks(const tile_program *p, int summed, tile_op *op) {
     affine form = expr_affine(b, e->args[0]);
     int64_t pitch = layout_pitch(layout);
     int64_t strides[2];
+    const cut *c = block_cut(b, summed);
     bool whole = expr_stride(b, e->args[0], summed, &strides[0]) && strides[0] == 1 &&
                  expr_stride(b, e->args[0], rows, &strides[1]) && strides[1] == pitch &&
                  form.constant % (QBLOCK_ROWS * pitch) < pitch &&
-                 form.constant % QBLOCK_COLUMNS == 0 && !block_cut(b, summed) &&
+                 form.constant % QBLOCK_COLUMNS == 0 && (!c || c->tile % columns == 0) &&
                  !block_cut(b, rows) && round_up(b->extents[summed], QBLOCK_COLUMNS) % columns == 0;
     for (int i = 0; i < form.count; i++) {
         whole &= block_expr(b, form.terms[i].atom)->free & (index_bit(rows) | index_bit(summed)) ||
@@ -126,7 +133,11 @@ bool choose_qblocks(const tile_program *p, int summed, tile_op *op) {
     }
     op->ring = (tile_ring){BY_QBLOCKS, rows, summed, axis_size(&p->schedule.axes[rows]),
                            .panels = columns / QBLOCK_COLUMNS};
-    int qblocks = op->ring.rows / QBLOCK_ROWS * op->ring.panels;
+    int filled = ring_filled_rows(p, &op->ring);
+    int qblocks = filled / QBLOCK_ROWS * op->ring.panels;
+    bool by_tma =
+        p->machine.tma && op->ring.panels == 1 && layout_bytes(layout) / VECTOR_BYTES < INT32_MAX;
+    op->ring.box_rows = by_tma ? filled : 0;
     op->ring.slot_bytes =
         (int)round_up((int64_t)qblocks * qblock_bytes(layout->format), SWIZZLE_ROWS * PANEL_BYTES);
     return whole;
@@ -180,7 +191,7 @@ bool choose_ring(const tile_program *p, const tile_atom *atom, int side, int sum
     ring->transport = copies ? BY_COPY : BY_THREADS;
     if (ring->transport == BY_COPY && p->machine.tma &&
         layout_bytes(&b->params.at[e->param]) / VECTOR_BYTES < INT32_MAX) {
-        choose_boxes(b, e->args[0], ring);
+        choose_boxes(p, e->args[0], ring);
         choose_last_boxes(p, side, op);
     }
     /* Where warps divide the rows' length, a descriptor can only start at a panel. */

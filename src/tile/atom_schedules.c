@@ -4,6 +4,7 @@
 
 #include "base/util.h"
 #include "ir/mugraph.h"
+#include "ir/order.h"
 #include "ir/rewrite.h"
 #include "ir/runs.h"
 #include "tile/choose.h"
@@ -12,9 +13,10 @@
 enum {
     WARP_SHIFT = 5,
     LONGEST_WHOLE_DEPTH = 768, /* Of a product inside another reducer's loop. */
-    FEW_ROWS = 32,             /* Up to here a warpgroup's atom is half padding. */
-    MERGED_ROWS = 256,         /* Below this, further indices may join the rows. */
-    L2_BYTES = 24 << 20,       /* That tiles which run side by side can count on. */
+    MOST_EVENED_WAVES = 4,
+    FEW_ROWS = 32,       /* Up to here a warpgroup's atom is half padding. */
+    MERGED_ROWS = 256,   /* Below this, further indices may join the rows. */
+    L2_BYTES = 24 << 20, /* That tiles which run side by side can count on. */
 };
 
 /* How the warps lie on a tile. */
@@ -36,6 +38,7 @@ typedef struct {
     index_set nested;    /* Of those, summed inside the loop over positions. */
     index_set looped;    /* They have bounds. */
     bool has_f32, has_coded, has_warpgroups;
+    bool has_weights;       /* On the left. */
     bool uneven, backwards; /* The bounds depend on the rows; and later rows have more terms. */
     double streamed_bytes;  /* What one row's products read. */
 } roles;
@@ -57,6 +60,7 @@ static roles find_roles(const tile_source *source, int arch) {
                 e->free & ~block_domain(b) & ~block_part_indices(b) ? index_bit(e->index) : 0;
             const expr *left = block_expr(b, f->left);
             r.has_coded |= left->op == OP_LOAD && b->params.at[left->param].format.kind;
+            r.has_weights |= left->op == OP_LOAD && b->params.at[left->param].role == ROLE_WEIGHT;
             r.has_f32 |= f->type == DTYPE_F32;
             r.has_warpgroups &= atom && atom->warps > 1;
             r.streamed_bytes +=
@@ -69,6 +73,7 @@ static roles find_roles(const tile_source *source, int arch) {
     r.outputs = source->columns & block_domain(b);
     r.positions = columns & ~r.outputs;
     r.depths = source->columns & ~r.outputs & ~r.positions;
+    r.looped |= b->order.groups ? r.depths : 0;
     return r;
 }
 
@@ -127,7 +132,8 @@ static tile_axis axis_for(const roles *r, const choices *c, int index) {
         bool whole =
             share <= (bit & r->nested ? LONGEST_WHOLE_DEPTH : 2 * panel) && !block_cut(b, index);
         int step = r->has_coded ? QBLOCK_COLUMNS : panel;
-        return column_axis(whole ? (int)round_up(share, ATOM_COLUMNS) : step, 1, 0);
+        int size = whole ? (int)round_up(share, ATOM_COLUMNS) : step;
+        return column_axis(b->order.groups ? ORDER_BLOCK : size, 1, 0);
     }
     if (bit & r->source.columns) {
         bool is_position = bit & r->positions;
@@ -135,7 +141,9 @@ static tile_axis axis_for(const roles *r, const choices *c, int index) {
         int64_t own =
             MIN(is_position ? c->positions : c->outputs,
                 block_cut(b, index) ? INT32_MAX : round_up(ceil_div(share, warps), ATOM_COLUMNS));
-        return column_axis((int)own * warps, warps, shift);
+        tile_axis axis = column_axis((int)own * warps, warps, shift);
+        axis.strip = is_position ? b->order.round / ORDER_STRIPS : 0;
+        return axis;
     }
     return bit & block_reduced(b) ? side_axis(&r->source, index) : (tile_axis){0};
 }
@@ -154,6 +162,22 @@ static void order_grid(const roles *r, const tile_machine *machine, tile_schedul
     s->swept = s->axes[s->swept].kind == AXIS_GRID ? s->swept : NO_INDEX;
 }
 
+/* A wide step's products have few tiles, so their rows are cut to fill the last wave. */
+static void even_rows(const roles *r, const tile_machine *machine, tile_schedule *s) {
+    const block_graph *b = r->source.block;
+    int64_t others = block_count(b);
+    FOR_EACH_INDEX(index, tile_axes_of_kind(b, s, AXIS_GRID) & ~index_bit(s->rows)) {
+        others *= ceil_div(block_share(b, index), axis_size(&s->axes[index]));
+    }
+    tile_axis *rows = &s->axes[s->rows];
+    int64_t extent = b->extents[s->rows];
+    int64_t waves = ceil_div(ceil_div(extent, axis_size(rows)) * others, machine->workers);
+    int64_t used = round_up(ceil_div(extent, waves * machine->workers / others), QBLOCK_ROWS);
+    if (waves <= MOST_EVENED_WAVES && used < axis_size(rows)) {
+        rows->used = (int)MAX(used, ATOM_ROWS);
+    }
+}
+
 static void offer(chooser *c, const roles *r, choices chosen) {
     const block_graph *b = r->source.block;
     const arrangement *w = chosen.warps;
@@ -166,6 +190,9 @@ static void offer(chooser *c, const roles *r, choices chosen) {
         bool whole = axis_size(axis) >= block_share(b, index) && !(r->looped & index_bit(index));
         bool on_grid = !((reduced | r->looped) & index_bit(index)) && (index == s.rows || !whole);
         axis->kind = on_grid ? AXIS_GRID : whole ? AXIS_WHOLE : AXIS_LOOP;
+    }
+    if (c->machine->wide && !c->machine->dealt && r->has_weights) {
+        even_rows(r, c->machine, &s);
     }
     order_grid(r, c->machine, &s);
     chooser_offer(c, &r->source, &s);
@@ -230,5 +257,51 @@ static void offer_for_rows(chooser *c, const block_graph *b, int rows) {
 void offer_atom_schedules(chooser *c, const block_graph *b) {
     FOR_EACH_INDEX(rows, block_reduced(b) ? block_domain(b) & ~block_part_indices(b) : 0) {
         offer_for_rows(c, b, rows);
+    }
+}
+
+/* The tile of positions is part of the order of sums, so it is the longest that fits. */
+static void offer_wide_attention(chooser *c, const roles *r, const arrangement *w) {
+    int round = r->source.block->order.round;
+    for (int positions = round ? round : 128;
+         positions >= (round ? round : ATOM_COLUMNS) && (!c->source.block || c->spills);
+         positions /= 2) {
+        c->source.block = NULL;
+        for (int variant = 0; variant < 4; variant++) {
+            bool overlaps = variant % 2 && !round && w->atom_warps > 1;
+            offer(c, r, (choices){w, r->outputs, 256 >> variant / 2, positions, overlaps});
+        }
+    }
+}
+
+static void offer_wide_product(chooser *c, const roles *r, const arrangement *w) {
+    static const int outputs[] = {256, 192, 128, 96, 64, 48, 32, 16};
+    for (int n = 0; n < COUNT_OF(outputs); n++) {
+        offer(c, r, (choices){w, r->outputs, .outputs = outputs[n]});
+    }
+}
+
+void offer_wide_schedules(chooser *c, const block_graph *b) {
+    const sum_order *order = &b->order;
+    if (!c->machine->prefills && !order->groups && !order->round) {
+        return;
+    }
+    FOR_EACH_INDEX(rows, block_reduced(b) ? block_domain(b) & ~block_part_indices(b) : 0) {
+        tile_source source = survey_apart(b, rows, c->arena);
+        roles r = find_roles(&source, c->machine->arch);
+        if (!source.columns || source.columns & index_bit(rows) ||
+            (order->groups && !r.has_weights)) {
+            continue;
+        }
+        for (const arrangement *w = arrangements; w < arrangements + COUNT_OF(arrangements); w++) {
+            /* A decoding row has few queries, so two teams take the rows in turn. */
+            int warps = WIDE_THREADS / WARP_LANES / (order->round ? 2 : 1);
+            bool is_plain = w->column_warps == 1 && w->row_repeats == 1;
+            if ((w->atom_warps > 1) == r.has_warpgroups &&
+                w->row_warps * w->column_warps == warps &&
+                (is_plain || (c->machine->prefills && !r.positions))) {
+                (r.positions ? offer_wide_attention : offer_wide_product)(c, &r, w);
+            }
+        }
     }
 }

@@ -3,7 +3,6 @@
 #include <inttypes.h>
 
 #include "base/util.h"
-#include "ir/mugraph.h"
 #include "ir/runs.h"
 #include "tile/lower.h"
 
@@ -35,6 +34,7 @@ const tile_kind_info tile_kinds[TILE_KINDS] = {
     [TILE_WEIGH] = {"weigh", true, .into = K(CARRY), .from = K(MAP) | NONE},
     [TILE_SCALE] = {"scale", .into = K(CARRY), .from = K(WEIGH)},
     [TILE_SCRUB] = {"scrub", .into = K(CARRY), .from = K(STREAM), .uses = HELD},
+    [TILE_FOLD] = {"fold", .into = K(CARRY), .from = K(CARRY)},
     [TILE_JOIN] = {"join", .into = K(CARRY)},
     [TILE_RESULT] = {"result", true, .from = K(CARRY) | NONE, .with = K(CARRY) | NONE},
     [TILE_STORE] = {"store", .uses = HELD},
@@ -126,9 +126,7 @@ static fata_status check_layout(const checker *c, const tile_op *op) {
                                         : axis_run(axis_of(c, op->index));
         REQUIRE(c, op->width > 0 && run % op->width == 0, "a thread holds no vectors of %d",
                 op->width);
-        REQUIRE(c,
-                op->width == 1 || !c->program->machine.dynamic_rows ||
-                    op->index != PREFILL_ROW_INDEX,
+        REQUIRE(c, op->width == 1 || !tile_splits_vectors(&c->program->machine, op->index),
                 "the rows may end inside its vectors");
     }
     return FATA_OK;
@@ -158,9 +156,10 @@ static fata_status check_ring(const checker *c, const tile_op *op) {
                 ring->rows % SWIZZLE_ROWS == 0,
             "its slots are not aligned to %d bytes", RING_ALIGNMENT);
     REQUIRE(c,
-            ring->transport != BY_TMA ||
+            (ring->transport != BY_TMA && !ring->box_rows) ||
                 (p->machine.tma && ring->box_rows > 0 && ring->box_rows <= MOST_BOX_ROWS &&
-                 ring->box_rows % SWIZZLE_ROWS == 0 && ring->rows % ring->box_rows == 0),
+                 ring->box_rows % SWIZZLE_ROWS == 0 &&
+                 ring_filled_rows(p, ring) % ring->box_rows == 0),
             "TMA cannot fill it in boxes of %d rows", ring->box_rows);
     for (const tile_op *other = op_at(c, 1); other < op; other++) {
         REQUIRE(c,
@@ -179,7 +178,7 @@ static fata_status check_memory(checker *c) {
     for (c->at = 1; c->at < p->ops.count; c->at++) {
         const tile_op *op = op_at(c, c->at);
         TRY(tile_is_shared(op) ? check_ring(c, op) : FATA_OK);
-        end += (int64_t)op->ring.slots * SLOT_BARRIER_BYTES;
+        end += p->machine.wide ? 0 : (int64_t)op->ring.slots * SLOT_BARRIER_BYTES;
     }
     c->at = 0;
     REQUIRE(c, p->ring_bytes % VECTOR_BYTES == 0 && barriers % VECTOR_BYTES == 0,
@@ -209,7 +208,7 @@ static fata_status check_operand(const checker *c, const tile_op *op, tile_id id
         REQUIRE(c, id > c->loops[index], "its %s is from outside this loop over i%d", name, index);
     }
     REQUIRE(c, !state->taken || state->freed < state->taken, "its stream has been freed");
-    bool may_overlap = op->kind == TILE_AWAIT || (op->kind == TILE_MMA && op->atom->asynchronous);
+    bool may_overlap = op->kind == TILE_AWAIT || tile_runs_on(op);
     for (int i = 0; i < c->running.count && !may_overlap; i++) {
         REQUIRE(c, op_at(c, c->running.at[i].mma)->into != id, "its carry has not been awaited");
     }
@@ -317,7 +316,7 @@ static fata_status run_terms(checker *c, const tile_op *op) {
     int arch = c->program->machine.arch;
     REQUIRE(c, arch >= op->atom->first_arch && arch <= op->atom->last_arch, "sm_%d has no %s", arch,
             op->atom->name);
-    if (op->atom->asynchronous) {
+    if (tile_runs_on(op)) {
         product own = {c->at, {c->tiles[op->from].taken, c->tiles[op->with].taken}};
         LIST_PUSH(&c->arena, c->running, own);
     }
@@ -374,6 +373,9 @@ static fata_status run_effects(checker *c, const tile_op *op, step_kind step) {
     case TILE_AWAIT:
         run_await(c, step == EVERY_STEP ? op->pending : 0);
         return run_frees(c, op);
+    case TILE_FOLD:
+        c->tiles[op->into].unjoined |= c->tiles[op->from].unjoined;
+        return FATA_OK;
     case TILE_JOIN:
         REQUIRE(c, !(op->among & ~c->tiles[op->into].unjoined), "it joins copies, and not parts");
         c->tiles[op->into].unjoined &= ~op->among;

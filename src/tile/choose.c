@@ -41,6 +41,8 @@ void chooser_offer(chooser *c, const tile_source *source, const tile_schedule *s
     arena scratch = {0};
     const tile_program *p = tile_lower(source, c->machine, schedule, &scratch);
     double ns = p ? tile_estimate_ns(p) : INFINITY;
+    /* More scratch would cost all of a wide step's kernels a slot. */
+    ns *= p && c->machine->wide && p->scratch_bytes > WIDE_SCRATCH_BYTES ? 2 : 1;
     int draw = c->machine->draw;
     uint64_t lot = draw ? draw_lot(draw, source->block, schedule, hash) : 0;
     if (p && (!c->source.block || (draw ? lot < c->lot : ns < c->ns))) {
@@ -49,6 +51,7 @@ void chooser_offer(chooser *c, const tile_source *source, const tile_schedule *s
         /* Noise in the estimate makes the fuser's choices random too. */
         c->ns = ldexp(ns, (int)(lot % 8));
         c->lot = lot;
+        c->spills = p->registers > tile_register_budget(p);
     }
     arena_free(&scratch);
 }
@@ -56,8 +59,13 @@ void chooser_offer(chooser *c, const tile_source *source, const tile_schedule *s
 const tile_program *tile_compile(const block_graph *b, const tile_machine *machine, arena *a) {
     chooser c = {machine, .arena = a};
     const block_graph *normal = tile_normalize(b, machine, a);
-    offer_vector_schedules(&c, normal);
-    if (!machine->fixed_threads) {
+    if (machine->wide) {
+        offer_wide_schedules(&c, normal);
+    }
+    if (!c.source.block) {
+        offer_vector_schedules(&c, normal);
+    }
+    if (!machine->fixed_threads && !machine->wide) {
         offer_atom_schedules(&c, normal);
     }
     assert(c.source.block);

@@ -174,7 +174,9 @@ static void count_stream(tally *t, const tile_op *op, usage *u, double times) {
     const tile_program *p = t->program;
     const tile_ring *ring = &op->ring;
     double slot = ring->slot_bytes;
-    double real = slot * fmin(1, (double)p->block->extents[ring->outer] / ring->rows);
+    int filled = ring_filled_rows(p, ring);
+    slot *= ring->transport == BY_QBLOCKS ? 1 : (double)filled / ring->rows;
+    double real = slot * fmin(1, (double)p->block->extents[ring->outer] / filled);
     double ns =
         real / RING_BYTES_A_NS + (ring->last_rows ? 0 : (slot - real) / PANEL_BYTES * ZERO_ROW_NS);
     if (ring->transport == BY_TMA) {
@@ -190,7 +192,7 @@ static void count_stream(tally *t, const tile_op *op, usage *u, double times) {
         ns = elements * (TRIP_NS / 16 + 10 +
                          4 * node_instructions(t, op->node) / registers_of(p, op->indices));
     }
-    u->ring_ns += times * (ring->transport == BY_TMA ? ns : 2 * ns);
+    u->ring_ns += times * (ring->box_rows ? ns : 2 * ns);
     u->ring_bytes += times * real;
     u->instructions += times * 10;
     /* One slot is refilled only once it has been used. */
@@ -237,6 +239,11 @@ static void count_op(tally *t, const tile_op *op, usage *u, double times) {
         break;
     case TILE_MMA:
         count_product(p, op, u, times);
+        if (op->chain) {
+            double chains = (double)axis_size(&p->schedule.axes[op->index]) / op->chain;
+            instructions = chains * elements;
+            u->wait_ns += times * chains * 60;
+        }
         break;
     case TILE_AWAIT:
         u->wait_ns += op->lags ? 0 : times * 60;
@@ -246,14 +253,16 @@ static void count_op(tally *t, const tile_op *op, usage *u, double times) {
         u->wait_ns += times * 60;
         break;
     case TILE_DECODE:
-        instructions = 6 * elements;
+        instructions = 2 * elements;
         break;
     case TILE_CONVERT:
         instructions = elements / 2;
         break;
     default:
-        instructions =
-            op->kind == TILE_SCALE || (op->kind == TILE_CARRY && !op->fresh) ? elements : 0;
+        instructions = op->kind == TILE_SCALE || op->kind == TILE_FOLD ||
+                               (op->kind == TILE_CARRY && !op->fresh)
+                           ? elements
+                           : 0;
     }
     u->instructions += times * instructions;
     t->loading = op->kind == TILE_LOAD || (t->loading && op->kind == TILE_CARRY);
@@ -273,6 +282,12 @@ static double loop_steps(const tally *t, const tile_op *loop) {
     double start = bounds->start ? (double)expr_interval(b, bounds->start, spans).low : 0;
     double limit = bounds->limit ? (double)expr_interval(b, bounds->limit, spans).high : extent;
     double steps = (double)tile_steps(p, index_bit(loop->index));
+    if (loop->segments || loop->stride) {
+        return loop->segments ? loop->segments : steps / loop->stride;
+    }
+    if (store_limit(b, b->stores.at, loop->index) && p->machine.dealt) {
+        return steps;
+    }
     if (store_limit(b, b->stores.at, loop->index)) {
         /* The groups share the rows out, but not evenly. */
         return fmax(1,
@@ -409,18 +424,20 @@ double tile_estimate_ns(const tile_program *p) {
     double blocks = block_count(p->block);
     double memory_ns =
         (memory_bytes(p) * fmax(1, t.passes) + t.waste * own * blocks) / MEMORY_BYTES_A_NS;
+    /* A wide step's ring runs ahead, so an SM that has waited must catch up. */
+    memory_ns *= m->wide ? 0 : 1;
     double spills = pow(fmax(1, (double)p->registers / tile_register_budget(p)), 8);
     if (p->loaders) {
         return LAUNCH_NS + products_ns(&t, own * blocks, memory_ns) * spills;
     }
+    bool is_worker = m->fixed_threads || m->wide;
     double turns =
         m->fixed_threads ? own * ceil(blocks / m->workers) : ceil(own * blocks / m->workers);
-    double busy_ns =
-        units_ns(p, &t.inside) + units_ns(p, &t.outside) + (m->fixed_threads ? 0 : BLOCK_NS);
+    double busy_ns = units_ns(p, &t.inside) + units_ns(p, &t.outside) + (is_worker ? 0 : BLOCK_NS);
     double alone_ns = t.inside.wait_ns + t.outside.wait_ns + 0.5 * busy_ns +
                       (t.inside.instructions + t.outside.instructions) * CYCLE_NS;
     double ns = hypot(turns * busy_ns, fmax(1, turns / tile_blocks_at_once(p)) * alone_ns);
     /* Memory idles while the last blocks finish. */
-    double tail_ns = m->fixed_threads ? 0 : 0.3 * units_ns(p, &t.outside);
+    double tail_ns = is_worker ? 0 : 0.3 * units_ns(p, &t.outside);
     return LAUNCH_NS + overlapped(ns * spills, memory_ns) + tail_ns;
 }

@@ -3,17 +3,9 @@
 #include "base/util.h"
 #include "ir/expr.h"
 #include "ir/mugraph.h"
-#include "ir/rewrite.h"
 #include "tile/normalize.h"
 
 enum { MOST_TABLE_ENTRIES = 1 << 26 };
-
-typedef struct {
-    const block_graph *block;
-    expr_id route;
-    index_set rows; /* That the route depends on. */
-    int64_t matrices, count;
-} routing;
 
 /* A load's one term that data chooses, if the rest runs over a stored and a summed index. */
 static expr_id route_of(const block_graph *b, const expr *matrix) {
@@ -51,8 +43,7 @@ static expr_id number_row(const routing *r, block_graph *b) {
     return number;
 }
 
-/* From here on the copy is of the row with this number. */
-static void choose_row(const routing *r, rewriter *copy, expr_id number) {
+void routing_choose_row(const routing *r, rewriter *copy, expr_id number) {
     int64_t inner = r->count;
     FOR_EACH_INDEX(index, r->rows) {
         inner /= r->block->extents[index];
@@ -99,7 +90,7 @@ static const block_graph *list_rows(const routing *r, arena *a) {
     expr_id number = number_row(r, b);
     int earlier = block_add_index(b, r->count);
     memset(copy.nodes, 0, sizeof *copy.nodes * (size_t)r->block->exprs.count);
-    choose_row(r, &copy, expr_index(b, earlier));
+    routing_choose_row(r, &copy, expr_index(b, earlier));
     expr_id slot =
         expr_reduce(b, OP_SUM, earlier, is_equal(b, rewrite(&copy, r->route), own), 0, number);
     slot = expr_clamp(b, expr_cast(b, slot, true), r->count);
@@ -116,7 +107,7 @@ static const block_graph *multiply_groups(const routing *r, arena *a) {
     expr_id count = expr_load(b, table, none, table_offset(r, b, expr_index(b, matrix), 0));
     expr_id row =
         expr_load(b, table, none, table_offset(r, b, expr_index(b, matrix), expr_index(b, slot)));
-    choose_row(r, &copy, expr_clamp(b, row, r->count));
+    routing_choose_row(r, &copy, expr_clamp(b, row, r->count));
     copy.nodes[r->route] = expr_index(b, matrix);
     for (const store *s = r->block->stores.at; s < r->block->stores.at + r->block->stores.count;
          s++) {
@@ -127,7 +118,7 @@ static const block_graph *multiply_groups(const routing *r, arena *a) {
     return b;
 }
 
-static int only_param(const block_graph *b) {
+int block_only_param(const block_graph *b) {
     int found = -1;
     for (const expr *e = b->exprs.at + 1; e < b->exprs.at + b->exprs.count; e++) {
         if (e->op == OP_LOAD && found >= 0 && found != e->param) {
@@ -138,8 +129,7 @@ static int only_param(const block_graph *b) {
     return found;
 }
 
-bool tile_group(const block_graph *written, const tile_machine *machine, arena *a,
-                const block_graph *passes[GROUPING_PASSES], int *route) {
+bool routing_find(const block_graph *written, const tile_machine *machine, arena *a, routing *out) {
     const block_graph *b = tile_normalize(written, machine, a);
     routing r = {.block = b};
     for (const expr *e = b->exprs.at + 1; e < b->exprs.at + b->exprs.count && !r.route; e++) {
@@ -149,15 +139,23 @@ bool tile_group(const block_graph *written, const tile_machine *machine, arena *
     r.matrices = block_expr(b, r.route)->range.high + 1;
     r.count = block_points(b, r.rows);
     bool fits = r.route && !b->cut_count && b->index_count + 2 <= MAX_INDICES &&
-                r.count <= EDGE_INTEGER_LIMIT && r.matrices <= MOST_TABLE_ENTRIES / (r.count + 1);
+                r.count <= EDGE_INTEGER_LIMIT;
     for (int i = 0; i < b->stores.count; i++) {
         fits &= !b->stores.at[i].when && (b->stores.at[i].domain & r.rows) == r.rows;
     }
-    if (fits) {
-        passes[0] = count_rows(&r, a);
-        passes[1] = list_rows(&r, a);
-        passes[2] = multiply_groups(&r, a);
-        *route = only_param(passes[0]);
-    }
+    *out = r;
     return fits;
+}
+
+bool tile_group(const block_graph *b, const tile_machine *machine, arena *a,
+                const block_graph *passes[GROUPING_PASSES], int *route) {
+    routing r;
+    if (!routing_find(b, machine, a, &r) || r.matrices > MOST_TABLE_ENTRIES / (r.count + 1)) {
+        return false;
+    }
+    passes[0] = count_rows(&r, a);
+    passes[1] = list_rows(&r, a);
+    passes[2] = multiply_groups(&r, a);
+    *route = block_only_param(passes[0]);
+    return true;
 }

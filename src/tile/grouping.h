@@ -9,9 +9,24 @@
 #ifndef FATA_TILE_GROUPING_H
 #define FATA_TILE_GROUPING_H
 
+#include "ir/rewrite.h"
 #include "tile/tile.h"
 
 enum { GROUPING_PASSES = 3 };
+
+typedef struct {
+    const block_graph *block; /* As tile_normalize gave it. */
+    expr_id route;
+    index_set rows; /* That the route depends on. */
+    int64_t matrices, count;
+} routing;
+
+/* Returns false if the rows of `b` pick no matrices. */
+bool routing_find(const block_graph *b, const tile_machine *machine, arena *a, routing *out);
+/* From here on the copy is of the row with this number. */
+void routing_choose_row(const routing *r, rewriter *copy, expr_id number);
+/* The only parameter that the block graph loads, or -1. */
+int block_only_param(const block_graph *b);
 
 /* Gives those three block graphs, or returns false if `b` is no such product. They have its
  * parameters and then one more, the table of counts and rows. `route` is the only parameter that

@@ -13,6 +13,10 @@ bool tile_is_dynamic(const tile_machine *machine, int index) {
     return machine->dynamic_rows && index == PREFILL_ROW_INDEX;
 }
 
+bool tile_splits_vectors(const tile_machine *machine, int index) {
+    return tile_is_dynamic(machine, index) && !machine->wide;
+}
+
 void axis_push(tile_axis *axis, int count, int shift) {
     tile_digit *last = axis->digit_count ? &axis->digits[axis->digit_count - 1] : NULL;
     bool continues = last && (last->shift == IN_REGISTERS
@@ -28,6 +32,10 @@ void axis_push(tile_axis *axis, int count, int shift) {
 
 int axis_size(const tile_axis *axis) {
     return axis_registers(axis) << __builtin_popcount(axis_threads(axis));
+}
+
+int axis_step(const tile_axis *axis) {
+    return axis->used ? axis->used : axis_size(axis);
 }
 
 int axis_registers(const tile_axis *axis) {
@@ -85,7 +93,7 @@ index_set tile_axes_of_kind(const block_graph *b, const tile_schedule *s, axis_k
 int64_t tile_steps(const tile_program *p, index_set indices) {
     int64_t steps = 1;
     FOR_EACH_INDEX(index, indices) {
-        steps *= ceil_div(block_share(p->block, index), axis_size(&p->schedule.axes[index]));
+        steps *= ceil_div(block_share(p->block, index), axis_step(&p->schedule.axes[index]));
     }
     return steps;
 }
@@ -96,6 +104,9 @@ bool tile_is_ragged(const tile_program *p, int index) {
     int size = axis_size(&p->schedule.axes[index]);
     if (index_bit(index) & block_part_indices(b)) {
         return false;
+    }
+    if (p->schedule.axes[index].used) {
+        return true;
     }
     if (c && b->extents[index] % ((int64_t)c->tile * c->parts)) {
         /* Shares differ, so the last tiles of the grid can be empty. */
@@ -125,13 +136,16 @@ bool tile_is_quick(const tile_program *p) {
     for (const tile_op *op = tile_at(p, 1); op < tile_at(p, p->ops.count); op++) {
         quick |= op->kind == TILE_MMA && dtype_is_half(op->atom->type);
     }
-    return quick;
+    return quick && !p->block->order.chain && !p->block->order.groups;
+}
+
+int ring_filled_rows(const tile_program *p, const tile_ring *ring) {
+    return axis_step(&p->schedule.axes[ring->outer]);
 }
 
 int ring_maps(const tile_op *stream) {
     const tile_ring *ring = &stream->ring;
     bool narrows = ring->last_columns * dtype_table[stream->type].bytes % PANEL_BYTES != 0;
-    return stream->kind == TILE_STREAM && ring->transport == BY_TMA
-               ? (1 + narrows) << (ring->last_rows > 0)
-               : 0;
+    return stream->kind == TILE_STREAM && ring->box_rows ? (1 + narrows) << (ring->last_rows > 0)
+                                                         : 0;
 }

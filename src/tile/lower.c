@@ -4,6 +4,7 @@
 
 #include "base/util.h"
 #include "ir/expr.h"
+#include "ir/order.h"
 #include "tile/normalize.h"
 
 enum { LARGEST_TILE_REGISTERS = 256, MOST_FLOAT_STEPS = 128 };
@@ -364,6 +365,7 @@ typedef struct {
     expr_id node;
     const reducer_facts *facts;
     tile_id sums;    /* Its accumulators, unless its softmax has all that it needs. */
+    tile_id total;   /* Those of all segments, while `sums` has one segment's. */
     tile_id softmax; /* The top and the total. */
     tile_id weights; /* Of this step. */
     tile_id rescale; /* Of this step. */
@@ -382,6 +384,16 @@ static const member *leader_of(const member_list *group, const member *m) {
     return first;
 }
 
+static bool adds_in_turn(const lowering *l, const expr *reducer) {
+    return l->program->machine.one_order && !l->program->machine.cached &&
+           order_of_sum(l->block, reducer) != SUM_OTHER;
+}
+
+/* As `chain` in tile_op. */
+static int chain_of(const lowering *l, const reducer_facts *f) {
+    return f->left ? l->block->order.chain : 0;
+}
+
 static void add_carries(lowering *l, member_list *group, int index) {
     bool looped = axis_of(l, index)->kind == AXIS_LOOP;
     for (member *m = group->at; m < group->at + group->count; m++) {
@@ -398,8 +410,8 @@ static void add_carries(lowering *l, member_list *group, int index) {
         m->softmax = f->weighs ? leader_of(group, m)->softmax : 0;
         if (!f->weighs || e->op == OP_SOFTMAX) {
             op.reducer = f->weighs ? OP_SUM : e->op;
-            op.fresh = f->right && !looped;
-            op.wide = e->op == OP_SUM && !f->right &&
+            op.fresh = f->right && !looped && !chain_of(l, f);
+            op.wide = e->op == OP_SUM && !f->right && !adds_in_turn(l, e) &&
                       tile_steps(l->program, index_bit(index)) > MOST_FLOAT_STEPS;
             m->sums = add(l, op);
         }
@@ -453,8 +465,13 @@ static bool reads_state(const block_graph *b, expr_id id) {
 static void prepare_product(lowering *l, member *m, int index) {
     const reducer_facts *f = m->facts;
     const tile_op *sums = op_at(l, m->sums);
-    tile_op op = {TILE_MMA,        .indices = sums->indices, .index = index, .fresh = sums->fresh,
-                  .into = m->sums, .atom = atom_of(l, f)};
+    tile_op op = {TILE_MMA,
+                  .indices = sums->indices,
+                  .index = index,
+                  .fresh = sums->fresh,
+                  .chain = chain_of(l, f),
+                  .into = m->sums,
+                  .atom = atom_of(l, f)};
     require_matrix(l, op.indices, l->source->rows, f->columns);
     op.from = f->left ? left_operand(l, m->node, false) : convert(l, m->weights, f, false);
     op.with = stream(l, f->right, f, f->columns, index);
@@ -473,26 +490,37 @@ static void prepare_product(lowering *l, member *m, int index) {
     m->product = op;
 }
 
+static bool decodes(const lowering *l, const member *m) {
+    return op_at(l, m->product.from)->kind == TILE_DECODE;
+}
+
+/* A product follows its decoder at once, and so runs during the next one. */
 static void add_terms(lowering *l, member_list *group, int index) {
     tile_op await = {.kind = TILE_AWAIT};
     for (member *m = group->at; m < group->at + group->count; m++) {
         const expr *e = block_expr(l->block, m->node);
         if (m->facts->right) {
             prepare_product(l, m, index);
+            if (decodes(l, m)) {
+                add(l, m->product);
+            }
         } else if (m->sums) {
             tile_op op = {TILE_REDUCE,
                           m->softmax ? e->args[ARG_VALUE] : m->facts->term,
                           m->softmax ? 0 : e->args[ARG_VALUE],
                           e->free | index_bit(index),
                           index,
+                          .in_turn = adds_in_turn(l, e),
                           .into = m->sums,
                           .from = m->weights};
             add_evaluating(l, op, op.node, op.value, e->args[ARG_LIMIT]);
         }
     }
     for (const member *m = group->at; m < group->at + group->count; m++) {
-        if (m->facts->right) {
+        if (m->facts->right && !decodes(l, m)) {
             add(l, m->product);
+        }
+        if (m->facts->right) {
             LIST_PUSH(l->arena, await.uses, m->sums);
         }
     }
@@ -534,6 +562,29 @@ static void add_results(lowering *l, member_list *group, int index) {
     }
 }
 
+/* Opens a loop over the segments of a step's product, if it has several, and returns how many. */
+static int open_segments(lowering *l, member_list *group, int index) {
+    int groups = l->block->order.groups;
+    if (!groups || groups == ORDER_SEGMENTS || !group->at->facts->right) {
+        return 0;
+    }
+    add(l, (tile_op){TILE_LOOP, .index = index, .segments = ORDER_SEGMENTS / groups});
+    for (member *m = group->at; m < group->at + group->count; m++) {
+        m->total = m->sums;
+    }
+    add_carries(l, group, index);
+    return ORDER_SEGMENTS / groups;
+}
+
+static void close_segments(lowering *l, member_list *group) {
+    for (member *m = group->at; m < group->at + group->count; m++) {
+        add(l, (tile_op){TILE_FOLD, .indices = op_at(l, m->sums)->indices, .into = m->total,
+                         .from = m->sums});
+        m->sums = m->total;
+    }
+    add(l, (tile_op){.kind = TILE_END});
+}
+
 /* Lowers the first reducer, and with it those that can share its loop. */
 static void lower_reducers(lowering *l, const node_list *ready) {
     int index = block_expr(l->block, ready->at[0])->index;
@@ -560,7 +611,9 @@ static void lower_reducers(lowering *l, const node_list *ready) {
         hoist_operands(l, group.at[i].node, l->closed, seen);
     }
     add_carries(l, &group, index);
+    int segments = open_segments(l, &group, index);
     outer_scope outer = looped ? open_loop(l, index, bounds) : (outer_scope){0};
+    op_at(l, l->program->ops.count - 1)->stride = segments;
     provide(l, &operands, l->closed);
     if (!l->failed) {
         add_weights(l, &group, index, true);
@@ -571,6 +624,9 @@ static void lower_reducers(lowering *l, const node_list *ready) {
     }
     if (looped) {
         close_loop(l, &outer);
+    }
+    if (segments) {
+        close_segments(l, &group);
     }
     if (!l->failed) {
         add_results(l, &group, index);
@@ -585,6 +641,23 @@ static void list_roots(lowering *l, const store *s, node_list *roots) {
     LIST_PUSH(l->arena, *roots, s->when);
 }
 
+static void lower_store(lowering *l, int number);
+
+/* Lowers the stores from `first` up to `end`, and first all that they need of what is in reach. */
+static void lower_stores(lowering *l, int first, int end) {
+    const block_graph *b = l->block;
+    node_list roots = {0};
+    for (int i = first; i < end && !block_reads_own_stores(b); i++) {
+        list_roots(l, &b->stores.at[i], &roots);
+    }
+    provide(l, &roots, l->closed);
+    for (int i = first; i < end && !l->failed; i++) {
+        if (!l->stored[i]) {
+            lower_store(l, i);
+        }
+    }
+}
+
 static void lower_store(lowering *l, int number) {
     const store *s = &l->block->stores.at[number];
     node_list roots = {0};
@@ -595,7 +668,13 @@ static void lower_store(lowering *l, int number) {
         int index = __builtin_ctzll(looped);
         expr_id limit = store_limit(l->block, s, index);
         outer_scope outer = open_loop(l, index, (tile_bounds){.limit = limit, .cutoff = limit});
-        lower_store(l, number);
+        /* Stores with one limit share its loop. */
+        int end = number + 1;
+        while (limit && end < l->block->stores.count &&
+               store_limit(l->block, &l->block->stores.at[end], index) == limit) {
+            end++;
+        }
+        lower_stores(l, number, end);
         close_loop(l, &outer);
     } else if (!l->failed) {
         tile_op op = {TILE_STORE, s->value, .indices = s->domain, .store = number};
@@ -633,16 +712,7 @@ tile_program *tile_lower(const tile_source *source, const tile_machine *machine,
     l.held = ARENA_NEW(a, tile_id, b->exprs.count);
     l.visits = ARENA_NEW(a, visit, b->exprs.count);
     l.stored = ARENA_NEW(a, bool, b->stores.count);
-    node_list roots = {0};
-    for (int i = 0; i < b->stores.count && !block_reads_own_stores(b); i++) {
-        list_roots(&l, &b->stores.at[i], &roots);
-    }
-    provide(&l, &roots, l.closed);
-    for (int i = 0; i < b->stores.count; i++) {
-        if (!l.stored[i]) {
-            lower_store(&l, i);
-        }
-    }
+    lower_stores(&l, 0, b->stores.count);
     if (l.failed || machine->cached) {
         return l.failed ? NULL : p;
     }

@@ -261,13 +261,13 @@ block_graph *tile_rebind(const block_graph *b, expr_id reducer, arena *a) {
 
 block_graph *tile_normalize(const block_graph *b, const tile_machine *machine, arena *a) {
     block_graph *own = fold_constants(b, a);
-    if (!machine->fixed_threads) {
+    if (!machine->fixed_threads && !block_reads_own_stores(own)) {
         drop_cuts(own);
     }
     block_graph *(*const rules[])(const block_graph *, const tile_machine *,
                                   arena *) = {split_one, merge_one, unify_one};
     /* With one order, what a rule does must not depend on the cuts of a bucket. */
-    for (int i = 0; i < COUNT_OF(rules) - machine->one_order; i++) {
+    for (int i = 0; i < COUNT_OF(rules) - machine->one_order && !machine->dealt; i++) {
         for (block_graph *next; (next = rules[i](own, machine, a));) {
             own = next;
         }

@@ -2,16 +2,12 @@
 #include "base/util.h"
 #include "tile/lower.h"
 
-static bool is_asynchronous(const tile_op *op) {
-    return op->kind == TILE_MMA && op->atom->asynchronous;
-}
-
 /* A loop of products alone waits for each step's only after it has issued the next. */
 static bool lag_await(tile_program *p, tile_id loop, tile_id end) {
     int products = 0;
     tile_op *last = &p->ops.at[end - 1];
     for (const tile_op *op = tile_at(p, loop + 1); op < last; op++) {
-        if (!is_asynchronous(op) && op->kind != TILE_STREAM) {
+        if (!tile_runs_on(op) && op->kind != TILE_STREAM) {
             return false;
         }
         products += op->kind == TILE_MMA;
@@ -51,7 +47,7 @@ static void reorder(tile_program *p, const tile_id *order, arena *a) {
 static void rotate(tile_program *p, tile_id loop, tile_id end, arena *a) {
     tile_id tail = end - 1;
     int products = 0;
-    while (is_asynchronous(tile_at(p, tail - 1)) || tile_at(p, tail - 1)->kind == TILE_STREAM) {
+    while (tile_runs_on(tile_at(p, tail - 1)) || tile_at(p, tail - 1)->kind == TILE_STREAM) {
         products += tile_at(p, --tail)->kind == TILE_MMA;
     }
     tile_id first = 0;  /* The await of the scores. */
@@ -62,7 +58,7 @@ static void rotate(tile_program *p, tile_id loop, tile_id end, arena *a) {
         first = op->kind == TILE_AWAIT ? id : first;
         writes = !writes && (op->kind == TILE_SCALE || op->kind == TILE_CONVERT) ? id : writes;
         fits &= op->kind != TILE_LOOP && op->kind != TILE_DECODE &&
-                (op->kind != TILE_MMA || op->atom->asynchronous);
+                (op->kind != TILE_MMA || tile_runs_on(op));
         fits &= op->kind != TILE_MMA || id < tail ||
                 (op->with >= tail && tile_at(p, op->from)->kind == TILE_CONVERT);
     }

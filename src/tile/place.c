@@ -17,6 +17,8 @@ enum {
     SPARE_REGISTERS = 24,
     /* Of two warpgroups, once their loaders have given up what they can. */
     TRADED_REGISTERS = 232,
+    EDGE_RING_BYTES = 32 << 10,
+    MOST_WIDE_SCRATCH_BYTES = 8 << 10,
 };
 
 static int op_registers(const tile_program *p, const tile_op *op) {
@@ -42,19 +44,21 @@ static int op_registers(const tile_program *p, const tile_op *op) {
 }
 
 bool tile_trades_registers(const tile_program *p) {
-    return p->machine.arch == 90 && p->loaders && p->schedule.threads == 2 * WARPGROUP;
+    return p->machine.arch == 90 &&
+           (p->machine.wide || (p->loaders && p->schedule.threads == 2 * WARPGROUP));
 }
 
 int tile_blocks_at_once(const tile_program *p) {
     int threads = p->schedule.threads;
     int by_registers =
         SM_REGISTERS / threads / (int)round_up(p->registers + SPARE_REGISTERS / 2, 8);
-    return p->loaders || p->machine.fixed_threads ? 1
-                                                  : MAX(1, MIN(SM_THREADS / threads, by_registers));
+    return p->loaders || p->machine.fixed_threads || p->machine.wide
+               ? 1
+               : MAX(1, MIN(SM_THREADS / threads, by_registers));
 }
 
 int tile_register_budget(const tile_program *p) {
-    int threads = p->schedule.threads + p->loaders;
+    int threads = p->machine.wide ? WIDE_THREADS + WARPGROUP : p->schedule.threads + p->loaders;
     if (p->machine.fixed_threads) {
         threads += WARPGROUP;
     } else if (tile_trades_registers(p)) {
@@ -80,12 +84,20 @@ static int count_registers(const tile_program *p) {
     tile_id *first = xcalloc(2 * (size_t)p->ops.count, sizeof *first);
     tile_id *last = first + p->ops.count;
     int fragments = 0;
+    int chain = 0;
     for (tile_id id = 1; id < p->ops.count; id++) {
         first[id] = id;
     }
     for (tile_id id = 1; id < p->ops.count; id++) {
         const tile_op *op = tile_at(p, id);
         const tile_id named[] = {op->into, op->from, op->with};
+        /* A product reads its left operand until it is awaited. */
+        for (tile_id later = id;
+             tile_runs_on(op) && tile_at(p, later - 1)->kind != TILE_AWAIT && later < p->ops.count;
+             later++) {
+            last[op->from] =
+                MAX(last[op->from], tile_at(p, op->from)->kind == TILE_DECODE ? later : 0);
+        }
         for (int i = 0; i < COUNT_OF(named) + op->uses.count; i++) {
             note_use(p, i < COUNT_OF(named) ? named[i] : op->uses.at[i - COUNT_OF(named)], id,
                      first, last);
@@ -95,6 +107,7 @@ static int count_registers(const tile_program *p) {
             fragments =
                 MAX(fragments, op->atom->type == DTYPE_F32 ? 16 * rows + 24 : 2 * rows + 16);
         }
+        chain = op->chain ? MAX(chain, (int)tile_registers(&p->schedule, op->indices)) : chain;
     }
     int most = 0;
     for (tile_id at = 1; at < p->ops.count; at++) {
@@ -105,7 +118,7 @@ static int count_registers(const tile_program *p) {
         most = MAX(most, live);
     }
     free(first);
-    return most + fragments + SPARE_REGISTERS;
+    return most + fragments + chain + SPARE_REGISTERS;
 }
 
 /* Warps exchange their accumulators through scratch, a copy for each group of lanes. */
@@ -151,17 +164,75 @@ static bool place_rings(tile_program *p, int room) {
 static void assign_loaders(tile_program *p) {
     int counts[2] = {0}; /* Filled by threads, and by TMA. */
     for (const tile_op *op = p->ops.at + 1; op < p->ops.at + p->ops.count; op++) {
-        counts[op->ring.transport == BY_TMA] += op->kind == TILE_STREAM;
+        counts[op->ring.box_rows > 0] += op->kind == TILE_STREAM;
     }
     int for_tma = MIN(counts[1], counts[0] ? 1 : WARPGROUP_WARPS);
     int given = 0;
     for (tile_op *op = p->ops.at + 1; op < p->ops.at + p->ops.count; op++) {
-        bool by_tma = op->ring.transport == BY_TMA;
+        bool by_tma = op->ring.box_rows > 0;
         if (op->kind == TILE_STREAM) {
             op->ring.first_loader = (by_tma ? given++ % for_tma : for_tma) * WARP_LANES;
             op->ring.loaders = by_tma ? WARP_LANES : WARPGROUP - op->ring.first_loader;
         }
     }
+}
+
+/* The streams of one of a wide step's rings. They share its slots, in the order of their use. */
+typedef struct {
+    int streams, slot_bytes;
+    tile_id loop; /* The innermost that is around them. */
+} shared_ring;
+
+static bool survey_shared_rings(tile_program *p, shared_ring *rings) {
+    tile_id loops[MAX_INDICES + 1] = {0};
+    int depth = 0;
+    bool fits = true;
+    for (tile_id id = 1; id < p->ops.count; id++) {
+        tile_op *op = &p->ops.at[id];
+        depth += (op->kind == TILE_LOOP) - (op->kind == TILE_END);
+        loops[depth] = op->kind == TILE_LOOP ? id : loops[depth];
+        fits &= op->kind != TILE_SHARE;
+        if (op->kind == TILE_STREAM) {
+            const expr *e = block_expr(p->block, op->node);
+            op->ring.shared = e->op != OP_LOAD || p->block->params.at[e->param].role == ROLE_EDGE;
+            shared_ring *ring = &rings[op->ring.shared];
+            /* A slot that outlived a loop over later ones would stop the ring. */
+            fits &= !ring->streams++ || ring->loop == loops[depth];
+            ring->loop = loops[depth];
+            ring->slot_bytes = MAX(ring->slot_bytes, op->ring.slot_bytes);
+        }
+    }
+    return fits;
+}
+
+/* Edges come from L2 and get a few slots. All else goes to the ring that bridges the barriers. */
+static bool place_shared_rings(tile_program *p, int room) {
+    shared_ring rings[WIDE_RINGS] = {0};
+    bool fits = survey_shared_rings(p, rings);
+    bool lags = false;
+    for (const tile_op *op = p->ops.at + 1; op < p->ops.at + p->ops.count; op++) {
+        lags |= op->lags;
+    }
+    int bytes[] = {rings[0].streams * rings[0].slot_bytes, rings[1].streams * rings[1].slot_bytes};
+    int even = room / (bytes[0] + bytes[1]);
+    int slots[WIDE_RINGS];
+    slots[1] = rings[0].loop != rings[1].loop ? 1 + (even > 1)
+               : p->machine.prefills          ? even
+                                     : MIN(even, MAX(3, EDGE_RING_BYTES / MAX(bytes[1], 1)));
+    slots[0] = (room - slots[1] * bytes[1]) / MAX(bytes[0], 1);
+    for (tile_op *op = p->ops.at + 1; op < p->ops.at + p->ops.count; op++) {
+        tile_ring *ring = &op->ring;
+        if (op->kind == TILE_STREAM) {
+            ring->slots = slots[ring->shared];
+            ring->slot_bytes = rings[ring->shared].slot_bytes;
+            ring->offset_bytes = p->ring_bytes;
+            ring->first_loader = ring->shared * WARP_LANES;
+            ring->loaders = WARP_LANES;
+            p->ring_bytes += ring->slots * ring->slot_bytes;
+        }
+    }
+    return fits && even > 0 && slots[0] > lags &&
+           (slots[1] > lags || rings[0].loop != rings[1].loop);
 }
 
 bool tile_place(tile_program *p) {
@@ -173,14 +244,20 @@ bool tile_place(tile_program *p) {
         argument_bytes += ring_maps(op) * TILE_MAP_BYTES;
     }
     p->loaders = streams ? WARPGROUP : 0;
-    int beside = p->scratch_bytes + (streams ? BARRIER_BYTES : 0);
-    if (beside > p->machine.shared_bytes || streams > MOST_STREAMS ||
-        (streams && argument_bytes > TILE_ARGUMENT_BYTES) ||
-        !place_rings(p, p->machine.shared_bytes - beside)) {
+    bool shares = streams && p->machine.wide;
+    int beside = (shares ? WIDE_SCRATCH_BYTES : p->scratch_bytes) + (streams ? BARRIER_BYTES : 0);
+    int most_scratch = !p->machine.wide ? INT32_MAX
+                       : shares         ? WIDE_SCRATCH_BYTES / 2
+                                        : MOST_WIDE_SCRATCH_BYTES;
+    if (beside > p->machine.shared_bytes || p->scratch_bytes > most_scratch ||
+        streams > MOST_STREAMS || (streams && argument_bytes > TILE_ARGUMENT_BYTES) ||
+        !(shares ? place_shared_rings : place_rings)(p, p->machine.shared_bytes - beside)) {
         return false;
     }
     p->shared_bytes = p->ring_bytes + beside;
-    assign_loaders(p);
+    if (!shares) {
+        assign_loaders(p);
+    }
     p->registers = count_registers(p);
     return true;
 }

@@ -238,8 +238,9 @@ tile_source tile_survey(block_graph *b, int rows, arena *a) {
         for (expr_id test = 1; test < f->term && e.op != OP_ARGMAX; test++) {
             add_mask(b, &e, test, f);
         }
-        f->term =
-            f->weighs ? peel_factor(b, f->term, shows_top(b, count, e.index), &f->factor) : f->term;
+        if (f->weighs && !b->order.round) {
+            f->term = peel_factor(b, f->term, shows_top(b, count, e.index), &f->factor);
+        }
         source.columns |= f->right ? index_bit(e.index) | index_bit(f->columns) : 0;
     }
     source.nodes = ARENA_NEW(a, reducer_facts, b->exprs.count);

@@ -13,6 +13,9 @@
 enum { IN_REGISTERS = -1, MAX_DIGITS = 8 };
 /* A tile in shared memory is panels of 128-byte rows, whose 16-byte pieces are swizzled. */
 enum { PANEL_BYTES = 128, SWIZZLE_ROWS = 8, MOST_BOX_ROWS = 256 };
+/* A wide step's first ring has weights and caches, which can be fetched early, and its second has
+ * edges. Its rows in use are a multiple of WIDE_ROW_STEP. */
+enum { WIDE_THREADS = 256, WIDE_RINGS = 2, WIDE_ROW_STEP = 16, WIDE_SCRATCH_BYTES = 1024 };
 /* Of a tensor map; and of all a kernel's maps and addresses. */
 enum { TILE_MAP_BYTES = 128, TILE_ARGUMENT_BYTES = 3968 };
 
@@ -27,6 +30,11 @@ typedef struct {
     /* The order of a sum may depend only on its own extent, so that all buckets give the same bits.
      */
     bool one_order;
+    /* The kernel is part of a wide step. It has WIDE_THREADS consumers, or two teams of half as
+     * many, and its streams pass through the step's two rings. */
+    bool wide;
+    bool prefills; /* A wide step whose products may use atoms in any order. */
+    bool dealt;    /* Its first index counts the entries of a table; see dealing.h. */
     bool tma;
     /* A launch says how many values of the first index are in use. */
     bool dynamic_rows;
@@ -54,6 +62,10 @@ typedef struct {
     axis_kind kind;
     int digit_count;
     tile_digit digits[MAX_DIGITS];
+    int used; /* Unless 0, a tile has only so many points, so that the tiles fill the SMs evenly. */
+    /* Unless 0, a tile is 8 strips of this length, and its places take one point of each in turn.
+     */
+    int strip;
 } tile_axis;
 
 /* All the choices for a block graph. Its operators follow from them. */
@@ -95,6 +107,7 @@ typedef enum {
     /* Clears what is not finite in the stream `from`, since a weight of 0 would not cancel it.
      * Those rows of `into` that see such a position become NaN. */
     TILE_SCRUB,
+    TILE_FOLD,   /* Adds the sums `from` to `into`. */
     TILE_JOIN,   /* Reduces `into` over the threads `among`. */
     TILE_RESULT, /* The reducer `node`, from the accumulators `from` and the softmax `with`. */
     TILE_STORE,  /* Does the block graph's store number `store`. */
@@ -113,7 +126,8 @@ typedef struct {
     tile_transport transport;
     int outer, inner; /* The index of the rows, and the one along them. */
     int rows, panels;
-    int box_rows; /* That one TMA copy takes. */
+    int box_rows; /* That one TMA copy takes, or 0 without TMA. */
+    int shared;   /* In a wide step: which of its rings has the slots. */
     bool paged;   /* Only a box's rows lie evenly apart. */
     /* TMA is slow to fill with zeros. Unless 0, the last tile has so many rows or columns, and TMA
      * leaves the rest of its slot alone. */
@@ -150,7 +164,14 @@ typedef struct {
      * the last. */
     bool lags;
     unsigned among; /* Bits of the thread's number. */
+    bool in_turn;   /* A TILE_REDUCE that adds each term straight to its carry. */
     int pending, store;
+    /* Unless 0, a TILE_MMA adds so many terms from zero, waits for them, and adds them to `into`
+     * times their scale. */
+    int chain;
+    /* Unless 0, a loop runs only once for each of so many segments, and the loop inside it, which
+     * has that `stride`, takes the segment's tiles. */
+    int segments, stride;
     double fill, factor;
     tile_id into, from, with;
     tile_list uses;  /* The tiles that hold nodes under `node`, or that a TILE_AWAIT completes. */
@@ -185,6 +206,11 @@ static inline bool tile_is_shared(const tile_op *op) {
     return op->kind == TILE_STREAM || op->kind == TILE_SHARE;
 }
 
+/* Whether it is a product that goes on until a TILE_AWAIT. */
+static inline bool tile_runs_on(const tile_op *op) {
+    return op->kind == TILE_MMA && op->atom->asynchronous && !op->chain;
+}
+
 /* layout.c */
 /* The index whose extent a launch gives, or none. */
 index_set tile_dynamic_indices(const tile_machine *machine);
@@ -192,6 +218,8 @@ bool tile_is_dynamic(const tile_machine *machine, int index);
 /* Adds a more significant digit, unless its count is 1. */
 void axis_push(tile_axis *axis, int count, int shift);
 int axis_size(const tile_axis *axis);
+/* The points from one tile to the next. */
+int axis_step(const tile_axis *axis);
 int axis_registers(const tile_axis *axis);
 /* The neighbours that one thread holds. */
 int axis_run(const tile_axis *axis);
@@ -208,10 +236,14 @@ int64_t tile_steps(const tile_program *p, index_set indices);
 bool tile_is_ragged(const tile_program *p, int index);
 /* The tiles of one block of the µGraph, for `rows` rows if the machine's are dynamic. */
 int64_t tile_count(const tile_program *p, int rows);
+/* Whether a vector along the index could reach past the rows in use. */
+bool tile_splits_vectors(const tile_machine *machine, int index);
 /* The TILE_END of a TILE_LOOP. */
 tile_id tile_loop_end(const tile_program *p, tile_id loop);
 /* Whether a 16-bit product sets its precision, so that its arithmetic may be approximate. */
 bool tile_is_quick(const tile_program *p);
+/* The rows of a slot that are filled. */
+int ring_filled_rows(const tile_program *p, const tile_ring *ring);
 /* The tensor maps of a ring: one for each shape of box. */
 int ring_maps(const tile_op *stream);
 

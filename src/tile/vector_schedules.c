@@ -5,6 +5,7 @@
 #include "base/util.h"
 #include "ir/expr.h"
 #include "ir/mugraph.h"
+#include "ir/order.h"
 #include "ir/rewrite.h"
 #include "ir/runs.h"
 #include "tile/choose.h"
@@ -200,11 +201,50 @@ static void give_registers(draft *d, int index, int elements) {
     }
 }
 
+/* The kind that all sums over the index have. A maximum has no order. */
+static sum_kind kind_along(const block_graph *b, int index) {
+    unsigned kinds = 0;
+    for (const expr *e = b->exprs.at + 1; e < b->exprs.at + b->exprs.count; e++) {
+        if (op_table[e->op].kind == CLASS_REDUCER && e->index == index && e->op != OP_MAX &&
+            e->op != OP_ARGMAX) {
+            kinds |= 1u << order_of_sum(b, e);
+        }
+    }
+    return kinds == 1u << SUM_SERIAL ? SUM_SERIAL : kinds == 1u << SUM_TREE ? SUM_TREE : SUM_OTHER;
+}
+
+/* Returns false if another index has taken the threads. */
+static bool lay_out_tree(draft *d, int index) {
+    FOR_EACH_INDEX(other, d->survey->conflicts[index]) {
+        if (d->bits[other]) {
+            return false;
+        }
+    }
+    d->run[index] = ORDER_LANE_TERMS;
+    give_threads(d, index, USUAL_THREAD_BITS, false);
+    int64_t whole = ceil_div(block_share(d->survey->block, index), size_of(d, index));
+    int64_t most =
+        MIN(MOST_FIXED_TERMS / ORDER_LANE_TERMS, room_of(d, index, 2 * MOST_FIXED_TERMS));
+    d->repeats[index] = (int)MAX(1, MIN(whole, most));
+    return true;
+}
+
 /* Inner reducers have the higher numbers, and get the lanes. */
 static void fix_order_of_sums(draft *d) {
     const survey *s = d->survey;
-    for (index_set left = s->reduced; left; left &= ~index_bit(index_last(left))) {
+    FOR_EACH_INDEX(index, s->reduced) {
+        if (kind_along(s->block, index) == SUM_SERIAL) {
+            int64_t share = block_share(s->block, index);
+            d->run[index] = (int)MAX(1, MIN(share, room_of(d, index, MOST_FIXED_TERMS / 2)));
+            d->fixed |= index_bit(index);
+        }
+    }
+    for (index_set left = s->reduced & ~d->fixed; left; left &= ~index_bit(index_last(left))) {
         int index = index_last(left);
+        if (kind_along(s->block, index) == SUM_TREE && lay_out_tree(d, index)) {
+            d->fixed |= index_bit(index);
+            continue;
+        }
         int64_t share = block_share(s->block, index);
         int bits = 0;
         while (bits < LANE_BITS && (int64_t)FIXED_TERMS << bits < share) {
@@ -312,7 +352,7 @@ void offer_vector_schedules(chooser *c, const block_graph *b) {
             *bounds = (tile_bounds){.limit = bounds->cutoff, .cutoff = bounds->cutoff};
         }
     }
-    int fixed = c->machine->fixed_threads;
+    int fixed = c->machine->wide ? WIDE_THREADS : c->machine->fixed_threads;
     int usual = fixed ? __builtin_ctz((unsigned)fixed) : USUAL_THREAD_BITS;
     index_set holdable = s.repeats & ~tile_dynamic_indices(c->machine);
     for (int lead = s.reduced ? 1 : LANE_BITS;

@@ -119,6 +119,7 @@ static number apply_to_infinity(const world *w, op_kind op, const number *args) 
     case OP_MINIMUM:
     case OP_ROUND_BF16:
     case OP_ROUND_F16:
+    case OP_ROUND_EDGE:
         return MINUS_INFINITY;
     case OP_SUB:
         return args[1].kind == NUMBER_MINUS_INFINITY ? UNDEFINED : MINUS_INFINITY;

@@ -17,11 +17,9 @@
 
 #define R(count) \
     { (count), IN_REGISTERS }
-#define AXIS(kind, ...)                                         \
-    {                                                           \
-        AXIS_##kind, COUNT_OF(((tile_digit[]){__VA_ARGS__})), { \
-            __VA_ARGS__                                         \
-        }                                                       \
+#define AXIS(kind, ...)                                                                 \
+    {                                                                                   \
+        AXIS_##kind, COUNT_OF(((tile_digit[]){__VA_ARGS__})), .digits = { __VA_ARGS__ } \
     }
 #define ROWS(warps) AXIS(GRID, {8, 2}, R(2), {(warps), 5})
 #define COLUMNS(kind, count) AXIS(kind, R(2), {4, 0}, R((count) / 8))
@@ -215,8 +213,8 @@ static void assert_drawn_kernels_parse_back(const graph *g, int draw, arena *a) 
     assert_true(m->launch.separate);
     tile_listing listing = {0};
     for (int code = 0; code < m->codes.count; code++) {
-        launch_code own = {*m->codes.at[code], .name = "drawn"};
-        launch_compile(&device, &m->launch, a, &own);
+        launch_code own = {m->codes.at[code], .name = "drawn"};
+        launch_compile(&device, a, &own);
         for (int pass = 0; pass < own.pass_count; pass++) {
             LIST_PUSH(a, listing, (tile_entry){code, own.name, own.passes[pass]});
         }

@@ -4,6 +4,7 @@
 
 #include "base/util.h"
 #include "ir/expr.h"
+#include "ir/order.h"
 #include "ir/text/block_print.h"
 
 enum { MOST_DEPTH = 256 };
@@ -258,6 +259,15 @@ static fata_status read_cut(block_reader *r) {
     return FATA_OK;
 }
 
+static fata_status read_order(block_reader *r) {
+    parser *p = &r->parser;
+    sum_order *order = &r->block->order;
+    TRY(parser_advance(p));
+    TRY(parser_setting(p, "chain", ORDER_BLOCK, &order->chain));
+    TRY(parser_setting(p, "groups", ORDER_SEGMENTS, &order->groups));
+    return parser_setting(p, "round", ORDER_ROUND, &order->round);
+}
+
 static fata_status read_node(block_reader *r) {
     parser *p = &r->parser;
     const char *name = lexeme_name(&p->next, &p->scratch);
@@ -313,6 +323,8 @@ fata_status parse_block(block_reader *r) {
             TRY(read_node(r));
         } else if (lexeme_is(&p->next, "cut")) {
             TRY(read_cut(r));
+        } else if (lexeme_is(&p->next, "order")) {
+            TRY(read_order(r));
         } else {
             return b->stores.count ? FATA_OK : parser_expected(p, "a store");
         }

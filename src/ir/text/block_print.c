@@ -113,6 +113,13 @@ static void print_grid(const block_graph *b, strbuf *out) {
         }
         strbuf_puts(out, "\n");
     }
+    if (b->order.groups || b->order.round) {
+        strbuf_puts(out, "  order");
+        print_setting("chain", b->order.chain, out);
+        print_setting("groups", b->order.groups, out);
+        print_setting("round", b->order.round, out);
+        strbuf_puts(out, "\n");
+    }
 }
 
 /* Prints the offset only where the strides do not give it. Finding that out adds nodes to `b`. */

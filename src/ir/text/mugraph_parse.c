@@ -14,6 +14,8 @@ static fata_status read_header(block_reader *r, mugraph *m) {
     TRY(parser_take_if(p, "called", &l->called));
     TRY(parser_take_if(p, "separate", &l->separate));
     TRY(parser_setting(p, "prefill_rows", INT_MAX, &l->prefill_rows));
+    TRY(parser_setting(p, "wide_rows", INT_MAX, &l->wide_rows));
+    TRY(parser_take_if(p, "one_order", &l->one_order));
     TRY(parser_setting(p, "cluster", INT_MAX, &l->cluster));
     TRY(parser_setting(p, "ring_slots", INT_MAX, &l->ring_slots));
     TRY(parser_setting(p, "in_flight", INT_MAX, &l->in_flight));

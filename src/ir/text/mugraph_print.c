@@ -8,6 +8,8 @@ static void print_header(const mugraph *m, strbuf *out) {
     print_flag("called", m->launch.called, out);
     print_flag("separate", m->launch.separate, out);
     print_setting("prefill_rows", m->launch.prefill_rows, out);
+    print_setting("wide_rows", m->launch.wide_rows, out);
+    print_flag("one_order", m->launch.one_order, out);
     print_setting("cluster", m->launch.cluster, out);
     print_setting("ring_slots", m->launch.ring_slots, out);
     print_setting("in_flight", m->launch.in_flight, out);

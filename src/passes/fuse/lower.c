@@ -171,12 +171,16 @@ static expr_id lower_matmul(kernel_builder *d, const node *n, const place *p) {
     expr_id operand = lower_broadcast(d, n->args[0], &left, rank);
     factors f = {0};
     split_factors(b, operand, k, &f);
-    if (d->keeps_products || !f.inside ||
+    expr_id matrix = lower_broadcast(d, n->args[1], &right, rank);
+    /* Without its factors the operand might not fit f16. */
+    const expr *load = block_expr(b, matrix);
+    bool is_f16 = load->op == OP_LOAD && b->params.at[load->param].type == DTYPE_F16;
+    if (d->keeps_products || !f.inside || (is_f16 && !d->fuser->target->called) ||
         (block_expr(b, f.inside)->reduces && !d->inlined_residual) ||
         !block_expr(b, operand)->reduces) {
         f = (factors){.inside = operand};
     }
-    expr_id term = times(b, f.inside, lower_broadcast(d, n->args[1], &right, rank));
+    expr_id term = times(b, f.inside, matrix);
     expr_id scaled = times(b, expr_reduce(b, OP_SUM, k, term, 0, 0), f.outside);
     return f.divisor ? expr_apply(b, OP_DIV, scaled, f.divisor, 0) : scaled;
 }

@@ -1,6 +1,6 @@
 /* Orders kernels by stage, shares each stage's workers among its kernels, and shares code. */
 #include "base/util.h"
-#include "ir/forms.h"
+#include "ir/order.h"
 #include "passes/fuse/fuser.h"
 
 /* The kernels of a stage run side by side only if each can have this many workers. With fewer,
@@ -145,6 +145,29 @@ static void cut_stage(fuser *f, const mu_kernel *kernels, int count, int workers
     }
 }
 
+static bool is_product(const block_graph *b, contraction_form *form) {
+    return (form_contraction(b, form) || form_routed(b, form)) && product_streams(b, form);
+}
+
+/* Nothing here may depend on the rows. */
+static void order_stage(fuser *f, const mu_kernel *kernels, int count) {
+    contraction_form product;
+    attention_form attention;
+    int64_t outputs = 0;
+    for (int k = 0; k < count; k++) {
+        const block_graph *b = f->out->codes.at[kernels[k].code];
+        outputs += is_product(b, &product) ? b->extents[product.n] : 0;
+    }
+    for (int k = 0; k < count; k++) {
+        block_graph *b = f->out->codes.at[kernels[k].code];
+        if (is_product(b, &product)) {
+            b->order = order_of_product(b, &product, outputs, f->target->workers);
+        } else if (form_attention(b, &attention)) {
+            b->order = order_of_attention(b, &attention);
+        }
+    }
+}
+
 static void share_code(fuser *f) {
     mugraph *m = f->out;
     block_graph **own = m->codes.at;
@@ -179,6 +202,9 @@ void schedule_kernels(fuser *f) {
             mugraph_runs_aside(m, end - 1) && workers >= ASIDE_WORKERS * SIDE_BY_SIDE_WORKERS;
         cut_stage(f, m->kernels.at + first, count,
                   aside ? MAX(ASIDE_WORKERS / count, 1) : workers - *taken);
+        if (f->target->tags_edges && !f->target->called) {
+            order_stage(f, m->kernels.at + first, count);
+        }
         *taken = 0;
         for (int k = first; k < end && aside; k++) {
             *taken += block_count(m->codes.at[m->kernels.at[k].code]);

@@ -220,6 +220,8 @@ static fata_status read_axis(reader *r) {
     if (axis_size(&axis) != size) {
         return FAIL_AT(p->err, place, "the layout holds %d points, not %d", axis_size(&axis), size);
     }
+    TRY(parser_setting(p, "used", size, &axis.used));
+    TRY(parser_setting(p, "strip", size, &axis.strip));
     axis.kind = (axis_kind)kind;
     r->program->schedule.axes[index] = axis;
     TRY(parser_end_line(p));

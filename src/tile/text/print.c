@@ -132,6 +132,8 @@ static void print_axis(const tile_program *p, int index, strbuf *out) {
         strbuf_puts(out, " ");
         print_digits(axis, out);
     }
+    print_setting("used", axis->used, out);
+    print_setting("strip", axis->strip, out);
     strbuf_puts(out, "\n");
 }
 

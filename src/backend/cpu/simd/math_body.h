@@ -162,3 +162,4 @@ INLINE float round_f16(float x) {
 #define ERF(x) erf_inline(x)
 #define ROUND_BF16(x) real_of(bf16_bits(x))
 #define ROUND_F16(x) round_f16(x)
+#define ROUND_EDGE(x) op_round_edge(x)

@@ -109,12 +109,7 @@ void emit_attention_loads(emitter *e, const attention_tiling *t) {
  */
 static void emit_row(emitter *e, expr_id value, int column, int64_t pitch, const char *row,
                      const store *append) {
-    lane_loop loop = {
-        .binds = index_bit(column),
-        .count = (int)ceil_div(pitch, 32),
-        .width = 1,
-        .define = define_team_index(e, column),
-    };
+    lane_loop loop = team_loop(e, column);
     fetch_set set = {0};
     fetch_add(e, &set, value, &loop);
     if (append) {
@@ -146,7 +141,7 @@ static void emit_fresh(emitter *e, const attention_tiling *t, const attention_ca
     emit(e, "P::scratch().%s.places[row] = make_int2(%s, %s ? %s : -1);", name, request, wanted,
          emit_value(e, s->subscripts[1]));
     emit_open(e, 0, "if (%s)", wanted);
-    emit_row(e, s->value, store_inner_index(e->block, s), row_pitch(e->block, cache),
+    emit_row(e, s->value, store_inner_index(e->block, s), cache_row_pitch(e->block, cache),
              TEXT(e, "%s.fresh[row]", name), s);
     emit_close(e);
     emit_close(e);

@@ -12,10 +12,12 @@ static const char *matrix_type(emitter *e, const contraction_tiling *t) {
 }
 
 static void emit_type(emitter *e, const contraction_tiling *t) {
-    emit(e, "typedef Contraction<%s, %" PRId64 ", %d, %d, %d, %d, %d, %d, %d, %d, %d, %d, %d> P;",
+    emit(e,
+         "typedef Contraction<%s, %" PRId64
+         ", %d, %d, %d, %d, %d, %d, %d, %d, %d, %d, %d, %d, %d> P;",
          matrix_type(e, t), e->block->extents[t->form.k], t->rows, t->panel, t->tiles,
          t->form.count, t->side_count, t->low_count, t->low_rows, t->common_values, t->tail,
-         t->ahead, t->scaled);
+         t->ahead, t->scaled, !t->order.chain, t->order.groups);
     if (t->form.route) {
         emit(e, "typedef Routes<P, %d, %d, %d, %d, %d> Q;", t->rows, t->pairs, t->form.count,
              t->outputs, t->side_count);

@@ -10,7 +10,7 @@
 #include "ir/expr.h"
 #include "ir/interval.h"
 
-enum { NEIGHBOURS = 4, MOST_FLOAT_TERMS = 64 };
+enum { MOST_FLOAT_TERMS = 64 };
 
 static void emit_lines(emitter *e, const char *format, va_list args, const char *ending)
     __attribute__((format(printf, 2, 0)));
@@ -153,26 +153,18 @@ const char *flat_place(emitter *e, index_set indices, index_set used) {
     return text;
 }
 
-const char *define_team_index(emitter *e, int index) {
-    return TEXT(e,
-                "const int term = u * %d + thread %% %d;\n"
-                "const bool live = term < %" PRId64 ";\n"
-                "const int i%d = live ? term : 0;",
-                e->team, e->team, e->block->extents[index], index);
-}
-
 lane_loop team_loop(emitter *e, int index) {
     int64_t extent = e->block->extents[index];
-    if (!e->called || extent % ((int64_t)e->team * NEIGHBOURS) != 0) {
-        return (lane_loop){index_bit(index), (int)ceil_div(extent, e->team), .width = 1,
-                           .define = define_team_index(e, index)};
-    }
-    return (lane_loop){index_bit(index), (int)(extent / e->team / NEIGHBOURS), NEIGHBOURS, index,
-                       .define =
-                           TEXT(e,
-                                "const int term = (u * %d + thread %% %d) * %d + c, i%d = term;\n"
-                                "const bool live = true;",
-                                e->team, e->team, NEIGHBOURS, index)};
+    bool is_whole = extent % ((int64_t)e->team * ORDER_LANE_TERMS) == 0;
+    int width = !e->called || is_whole ? ORDER_LANE_TERMS : 1;
+    return (lane_loop){
+        index_bit(index), (int)ceil_div(extent, (int64_t)e->team * width), width, index,
+        .define = TEXT(e,
+                       "const int term = (u * %d + thread %% %d) * %d + c;\n"
+                       "const bool live = %s;\n"
+                       "const int i%d = live ? term : 0;",
+                       e->team, e->team, width,
+                       is_whole ? "true" : TEXT(e, "term < %" PRId64, extent), index)};
 }
 
 const char *real_literal(emitter *e, float value) {
@@ -274,10 +266,14 @@ void emit_loop(emitter *e, const lane_loop *loop) {
     e->scope->by_lane = true;
 }
 
+static sum_kind kind_of(const emitter *e, const expr *reducer) {
+    return e->called ? SUM_OTHER : order_of_sum(e->block, reducer);
+}
+
 const lane_loop *reducer_loop(emitter *e, const expr *reducer) {
     int64_t extent = e->block->extents[reducer->index];
     if (reducer->args[ARG_LIMIT] || block_cut(e->block, reducer->index) ||
-        extent > (int64_t)MOST_UNROLLED_TERMS * e->team) {
+        kind_of(e, reducer) == SUM_SERIAL || extent > (int64_t)MOST_UNROLLED_TERMS * e->team) {
         return NULL;
     }
     lane_loop *loop = ARENA_NEW(&e->arena, lane_loop, 1);
@@ -336,11 +332,39 @@ static const char *emit_top(emitter *e, const expr *x, const lane_loop *loop, in
     return TEXT(e, "fold%d.result()", name);
 }
 
+static const char *emit_tree(emitter *e, const expr *x, const lane_loop *loop, int team) {
+    int64_t extent = e->block->extents[x->index];
+    int name = e->names++;
+    const char *turn = "turn";
+    emit(e, "Reduce_tree<%" PRId64 ", %d> fold%d;", extent, team, name);
+    if (loop) {
+        emit_loop(e, loop);
+    } else if (team == 1 && is_short_reducer(e->block, x)) {
+        emit_terms(e, x->index, 1);
+        emit(e, "const bool live = true;");
+        e->scope->unrolled = true;
+        turn = TEXT(e, "i%d", x->index);
+    } else {
+        emit_open(e, index_bit(x->index), "for (int turn = 0; turn < %" PRId64 "; turn++)",
+                  ceil_div(extent, (int64_t)team * ORDER_LANE_TERMS) * ORDER_LANE_TERMS);
+        emit(e, "const int term = (turn / 4 * %d + thread %% %d) * 4 + turn %% 4;", team, team);
+        emit(e, "const bool live = term < %" PRId64 ";\nconst int i%d = live ? term : 0;", extent,
+             x->index);
+        e->scope->by_lane = true;
+    }
+    emit(e, "if (live) fold%d.add(%s, %s);", name, emit_value(e, x->args[ARG_TERM]), turn);
+    emit_close(e);
+    return TEXT(e, "fold%d.result()", name);
+}
+
 static const char *emit_reducer(emitter *e, const expr *x) {
-    int team = e->scope->by_lane ? 1 : e->team;
+    int team = e->scope->by_lane || kind_of(e, x) == SUM_SERIAL ? 1 : e->team;
     const lane_loop *loop = e->scope->by_lane ? NULL : reducer_loop(e, x);
     emit_hoisted(e, x->args[ARG_TERM], index_bit(x->index));
     emit_hoisted(e, x->args[ARG_VALUE], index_bit(x->index));
+    if (kind_of(e, x) == SUM_TREE) {
+        return emit_tree(e, x, loop, team);
+    }
     int name = e->names++;
     bool is_long_sum = x->op == OP_SUM && !loop &&
                        block_share(e->block, x->index) > (int64_t)MOST_FLOAT_TERMS * team;

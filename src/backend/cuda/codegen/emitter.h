@@ -77,10 +77,8 @@ const char *define_indices(emitter *e, index_set indices, const char *flat);
 /* The inverse, for indices that are whole or cut into points. Those not `used` count as 0. */
 const char *flat_place(emitter *e, index_set indices, index_set used);
 
-/* The statements of a lane loop that deals an index to the team's lanes in turn, as `term`. */
-const char *define_team_index(emitter *e, int index);
-
-/* Such a loop over the whole index. In a call, a lane takes neighbours where that saves loads. */
+/* A lane loop that deals an index to the team's lanes as `term`: four neighbours at a time in a
+ * step, and in a call where that saves loads. */
 lane_loop team_loop(emitter *e, int index);
 
 /* Adds what the node loads, within `loop` unless that is NULL, to a set. */

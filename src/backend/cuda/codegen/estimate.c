@@ -105,10 +105,10 @@ static double stores_ns(const block_graph *b) {
 
 double cuda_estimate_ns(const void *device, const block_graph *b, const launch_shape *launch) {
     arena scratch = {0};
-    launch_code separate = {.block = *b};
+    launch_code separate = {.block = b};
     code_tiling t = {0};
     if (launch->separate) {
-        launch_compile(device, launch, &scratch, &separate);
+        launch_compile(device, &scratch, &separate);
     } else {
         tile_code(device, b, launch, &scratch, &t);
     }

@@ -5,53 +5,16 @@
 #include "backend/cuda/codegen/tiles/tile_emitter.h"
 #include "backend/cuda/device/abi.h"
 #include "base/util.h"
-#include "ir/forms.h"
 
-static bool is_edge(const block_graph *b, const expr *e) {
-    return e->op == OP_LOAD && b->params.at[e->param].role == ROLE_EDGE;
-}
-
-/* An edge that a 16-bit matrix multiplies is stored in that type. */
-static void narrow_operand(const block_graph *b, expr_id operand, expr_id matrix, const int *args,
-                           dtype *types) {
-    dtype type = b->params.at[block_expr(b, matrix)->param].type;
-    if (dtype_is_half(type) && is_edge(b, block_expr(b, operand))) {
-        types[args[block_expr(b, operand)->param]] = type;
-    }
-}
-
-/* What a prefill step's products take as 16 bits is stored so, and so are their results where that
- * is bf16 and not a rank's share of a sum. */
-static void narrow(const block_graph *b, const int *args, dtype *types) {
-    contraction_form product;
-    attention_form attention;
-    if (form_contraction(b, &product) || form_routed(b, &product)) {
-        narrow_operand(b, product.operand, product.weights[0], args, types);
-        if (b->params.at[block_expr(b, product.weights[0])->param].type == DTYPE_BF16 &&
-            !b->params.at[b->stores.at[0].param].shared) {
-            types[args[b->stores.at[0].param]] = DTYPE_BF16;
-        }
-    } else if (form_attention(b, &attention)) {
-        narrow_operand(b, attention.query, attention.key.load, args, types);
-        types[args[attention.mean->param]] =
-            b->params.at[block_expr(b, attention.key.load)->param].type;
-    }
-}
-
-void launch_compile(const cuda_device *device, const launch_shape *launch, arena *a,
-                    launch_code *code) {
-    tile_machine machine = {device->workers,
-                            device->arch,
-                            device->shared_bytes,
-                            .tma = device->bulk_copy,
-                            .dynamic_rows = launch->prefill_rows > 0,
-                            .draw = device->draw};
+void launch_compile(const cuda_device *device, arena *a, launch_code *code) {
+    tile_machine machine = {device->workers, device->arch, device->shared_bytes,
+                            .tma = device->bulk_copy, .draw = device->draw};
     const block_graph *passes[GROUPING_PASSES];
-    code->passes[0] = tile_compile(&code->block, &machine, a);
+    code->passes[0] = tile_compile(code->block, &machine, a);
     code->pass_count = 1;
     code->ns = code->passes[0]->estimate_ns;
     launch_code grouped = *code;
-    if (!tile_group(&code->block, &machine, a, passes, &grouped.route)) {
+    if (!tile_group(code->block, &machine, a, passes, &(int){0})) {
         return;
     }
     grouped.ns = 0;
@@ -62,46 +25,25 @@ void launch_compile(const cuda_device *device, const launch_shape *launch, arena
     *code = grouped.ns < code->ns ? grouped : *code;
 }
 
-static fata_status add_code(const cuda_device *device, const mugraph *m, launch_code code, arena *a,
-                            launch_tiling *t, fata_error *err) {
-    const block_graph *b = &code.block;
-    if (b->params.count >= MOST_LAUNCH_TENSORS) {
-        return FAIL(err, FATA_UNSUPPORTED, "a kernel has %d tensors; a GPU takes %d",
-                    b->params.count, MOST_LAUNCH_TENSORS - 1);
-    }
-    launch_compile(device, &m->launch, a, &code);
-    if (code.pass_count > 1) {
-        t->table_bytes =
-            MAX(t->table_bytes, layout_bytes(&code.passes[0]->block->params.at[b->params.count]));
-    }
-    LIST_PUSH(a, t->codes, code);
-    return FATA_OK;
-}
-
 fata_status tile_launches(const cuda_device *device, const mugraph *m, arena *a, launch_tiling *out,
                           fata_error *err) {
-    *out = (launch_tiling){.code_of = ARENA_NEW(a, int, m->kernels.count)};
-    dtype *types = ARENA_NEW(a, dtype, m->tensors.count);
-    for (int i = 0; i < m->tensors.count; i++) {
-        types[i] = m->tensors.at[i].layout.type;
-    }
-    for (int k = 0; k < m->kernels.count && m->launch.prefill_rows; k++) {
-        narrow(m->codes.at[m->kernels.at[k].code], m->kernels.at[k].args, types);
-    }
-    for (int k = 0; k < m->kernels.count; k++) {
-        const mu_kernel *kernel = &m->kernels.at[k];
-        block_graph b = *m->codes.at[kernel->code];
-        b.params.at = arena_copy(a, b.params.at, sizeof *b.params.at * (size_t)b.params.count);
-        for (int p = 0; p < b.params.count; p++) {
-            b.params.at[p].type = types[kernel->args[p]];
+    *out = (launch_tiling){0};
+    for (int i = 0; i < m->codes.count; i++) {
+        const block_graph *b = m->codes.at[i];
+        launch_code code = {b, .name = mugraph_first_user(m, i)->name};
+        if (b->params.count >= MOST_LAUNCH_TENSORS) {
+            return FAIL(err, FATA_UNSUPPORTED, "a kernel has %d tensors; a GPU takes %d",
+                        b->params.count, MOST_LAUNCH_TENSORS - 1);
         }
-        int *code = &out->code_of[k];
-        while (*code < out->codes.count && !block_equal(&out->codes.at[*code].block, &b)) {
-            ++*code;
+        launch_compile(device, a, &code);
+        for (int pass = 0; pass < code.pass_count; pass++) {
+            TRY(check_tiles(code.passes[pass], i, err));
         }
-        if (*code == out->codes.count) {
-            TRY(add_code(device, m, (launch_code){b, .name = kernel->name}, a, out, err));
+        if (code.pass_count > 1) {
+            out->table_bytes = MAX(
+                out->table_bytes, layout_bytes(&code.passes[0]->block->params.at[b->params.count]));
         }
+        LIST_PUSH(a, out->codes, code);
     }
     return FATA_OK;
 }
@@ -109,13 +51,13 @@ fata_status tile_launches(const cuda_device *device, const mugraph *m, arena *a,
 void emit_launches(const cuda_device *device, const launch_tiling *t, strbuf *source) {
     static const char *const files[] = {"step.h",    "sampling.h",  "abi.h",        "base.cuh",
                                         "qblock.h",  "formats.cuh", "mbarrier.cuh", "reduce.cuh",
-                                        "tiles.cuh", "streams.cuh", "products.cuh"};
+                                        "tiles.cuh", "streams.cuh", "launch.cuh",   "products.cuh"};
     emitter e = {.out = source, .called = true};
     strbuf atoms = {0};
     bool used[OP_COUNT] = {0};
     emit(&e, "// Generated by Fata %s for sm_%d and %d SMs. Each kernel is a launch of its own.",
          FATA_VERSION, device->arch, device->workers);
-    emit(&e, "#define CALLED 1\n#define BULK_COPY %d", device->bulk_copy);
+    emit(&e, "#define CALLED 1\n#define WIDE 0\n#define BULK_COPY %d", device->bulk_copy);
     for (int i = 0; i < COUNT_OF(files); i++) {
         emit_device_file(source, files[i]);
     }

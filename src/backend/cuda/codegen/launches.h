@@ -7,24 +7,21 @@
 #include "tile/grouping.h"
 
 typedef struct {
-    block_graph block; /* Its edges have the types that they are stored in. */
+    const block_graph *block;
     const char *name;
     /* Its launches: more than one if its rows are first grouped. */
     const tile_program *passes[GROUPING_PASSES];
     int pass_count;
-    int route; /* As tile_group gives it. */
     double ns;
 } launch_code;
 
 typedef struct {
     LIST(launch_code) codes;
-    int *code_of;        /* By kernel. */
     int64_t table_bytes; /* Of the largest table of groups. */
 } launch_tiling;
 
 /* Fills in the passes and the time of the code's block graph, in `a`. */
-void launch_compile(const cuda_device *device, const launch_shape *launch, arena *a,
-                    launch_code *code);
+void launch_compile(const cuda_device *device, arena *a, launch_code *code);
 /* Lives in `a`. */
 fata_status tile_launches(const cuda_device *device, const mugraph *m, arena *a, launch_tiling *out,
                           fata_error *err);

@@ -5,11 +5,10 @@
 
 #include "backend/cuda/cuda.h"
 #include "backend/cuda/device/abi.h"
-#include "ir/forms.h"
+#include "ir/order.h"
 
 enum {
     MMA_ROWS = 16,
-    COPY_ALIGNMENT_BYTES = 16,
     MAX_SIDES = 2,
     MOST_LOW_ROWS = 64,
     MOST_UNROLLED_TERMS = 64, /* Of a lane, in a reducer that a team folds. */
@@ -20,6 +19,7 @@ typedef struct {
     contraction_form form;
     dtype type;
     weight_format format;
+    sum_order order;
     bool scaled; /* The operand is brought into the range of f16. */
     int rows, chunk, chunks, panel, tiles, gang;
     /* Of a routed one: its block's pairs, the rows that it stores, and a batch's most outputs. */
@@ -54,23 +54,12 @@ typedef struct {
     int64_t key_pitch, value_pitch; /* In shared memory. */
 } attention_tiling;
 
-/* Whether the load is of this 16-bit type, and what it is multiplied by may be rounded to that. */
-static inline bool suits_tensor_cores(const block_graph *b, expr_id id, dtype type) {
-    const tensor_layout *layout = &b->params.at[block_expr(b, id)->param];
-    return dtype_is_half(type) && layout->type == type && (!layout->exact || layout->format.kind);
-}
-
 /* tile_contraction.c and tile_attention.c. Each returns the scratch that its primitive needs, or 0
  * if that cannot run the block graph. */
 int64_t tile_contraction(const cuda_device *device, const block_graph *b,
                          const launch_shape *launch, contraction_tiling *t);
 int64_t tile_attention(const cuda_device *device, const block_graph *b, const launch_shape *launch,
                        attention_tiling *t);
-/* Whether the matrix's rows along n can be read in vectors, or in qblocks. */
-bool rows_are_copyable(const block_graph *b, const contraction_form *form, expr_id weight);
-
-/* How far apart the Attention primitive keeps a cache's rows. */
-int64_t row_pitch(const block_graph *b, const attention_cache *cache);
 /* The indices over which an append's rows run within a block. */
 index_set append_rows(const block_graph *b, const store *append);
 

@@ -99,6 +99,7 @@ record_table records_build(const plan *p, int rank, void *const *addresses, int 
         .words = ARENA_NEW(a, uint32_t, most * record_words),
         .task_of = ARENA_NEW(a, int, most),
         .launches = by_stage ? stages : 1,
+        .ranges_a_launch = b.workers,
     };
     b.table.ranges = ARENA_NEW(a, record_range, (int64_t)b.table.launches * b.workers);
     for (int worker = 0; worker < b.workers; worker++) {

@@ -13,7 +13,9 @@ typedef struct {
     int *task_of; /* By record; NOT_A_TASK for barriers and for the loaders' records. */
     int launches;
     record_range *ranges; /* By launch, then by worker. */
-    int barriers;         /* In a step. */
+    int ranges_a_launch;
+    int step_records; /* Of a wide step: those of the consumers, which come first. */
+    int barriers;     /* In a step. */
 } record_table;
 
 /* An edge's offset in the workspace, plus its tag. */

@@ -140,8 +140,11 @@ static const launch_shape launches[] = {
     {0},
 };
 
-static const step_shape buckets[] = {{1, 1, false}, {2, 2, false},   {4, 4, false},
-                                     {8, 8, false}, {16, 16, false}, {0}};
+static const step_shape buckets[] = {
+    {1, 1, false},     {2, 2, false},     {4, 4, false},     {8, 8, false},
+    {16, 16, false},   {32, 32, false},   {64, 64, false},   {96, 96, false},
+    {128, 128, false}, {192, 192, false}, {256, 256, false}, {128, 32, true},
+    {256, 32, true},   {512, 32, true},   {4096, 32, true},  {0}};
 
 compile_target cuda_target(const cuda_device *device) {
     compile_target target = {
@@ -161,6 +164,7 @@ compile_target cuda_target(const cuda_device *device) {
         .launches = launches,
         .buckets = buckets,
         .short_prompt = 64,
+        .least_wide_rows = NARROW_ROWS,
         .calls = device->calls,
         .largest_cluster = device->arch == CLUSTER_ARCH ? LARGEST_CLUSTER : 0,
     };

@@ -11,10 +11,6 @@ static int64_t attention_bytes(const attention_tiling *t) {
            round_up(t->members, 8) * (t->strip * STRIPS + 8) * 2 * 4;
 }
 
-int64_t row_pitch(const block_graph *b, const attention_cache *cache) {
-    return round_up(b->extents[cache->column], MMA_ROWS);
-}
-
 index_set append_rows(const block_graph *b, const store *append) {
     index_set rows = append->domain & ~index_bit(store_inner_index(b, append));
     for (int i = 0; i < b->cut_count; i++) {
@@ -23,19 +19,11 @@ index_set append_rows(const block_graph *b, const store *append) {
     return rows;
 }
 
-/* Returns the rows that a step appends, or -1 if the cache cannot be streamed. */
-static int64_t fresh_rows(const block_graph *b, const attention_cache *cache, dtype type) {
-    const expr *row = block_expr(b, cache->load);
-    const tensor_layout *layout = &b->params.at[row->param];
-    int64_t pitch = row_pitch(b, cache);
-    bool fits = suits_tensor_cores(b, cache->load, type) &&
-                (pitch == b->extents[cache->column] || (layout->padded && pitch == cache->pitch)) &&
-                expr_rest_divisible(b, row->args[0], cache->column, COPY_ALIGNMENT_BYTES / 2);
-    int64_t rows = 0;
-    if (cache->append != NO_STORE) {
-        rows = block_points(b, append_rows(b, &b->stores.at[cache->append]));
-    }
-    return fits && rows <= NARROW_ROWS ? rows : -1;
+/* The rows that a step appends. */
+static int64_t fresh_rows(const block_graph *b, const attention_cache *cache) {
+    return cache->append == NO_STORE
+               ? 0
+               : block_points(b, append_rows(b, &b->stores.at[cache->append]));
 }
 
 /* The loader runs ahead of every fence, so it may not depend on state that others write. */
@@ -52,21 +40,15 @@ int64_t tile_attention(const cuda_device *device, const block_graph *b, const la
     if (!form_attention(b, &t->form) || !appends_all_state(b, &t->form)) {
         return 0;
     }
-    int tile = t->form.split->tile;
     int64_t members = block_share_points(b, t->form.members);
     int64_t items = block_share_points(b, t->form.serial) * ceil_div(members, MMA_ROWS);
     t->type = b->params.at[block_expr(b, t->form.key.load)->param].type;
-    t->fresh_keys = (int)fresh_rows(b, &t->form.key, t->type);
-    t->fresh_values = (int)fresh_rows(b, &t->form.value, t->type);
-    t->key_pitch = row_pitch(b, &t->form.key);
-    t->value_pitch = row_pitch(b, &t->form.value);
-    t->strip = MIN(tile, WARPS);
-    while (t->strip * MAX(t->key_pitch, t->value_pitch) * 2 > STRIP_BYTES) {
-        t->strip /= 2;
-    }
-    if (t->fresh_keys < 0 || t->fresh_values < 0 || t->strip < 2 || tile & (tile - 1) ||
-        tile > t->strip * STRIPS || items > INT16_MAX ||
-        block_expr(b, t->form.key.load)->param == block_expr(b, t->form.value.load)->param) {
+    t->fresh_keys = (int)fresh_rows(b, &t->form.key);
+    t->fresh_values = (int)fresh_rows(b, &t->form.value);
+    t->key_pitch = cache_row_pitch(b, &t->form.key);
+    t->value_pitch = cache_row_pitch(b, &t->form.value);
+    t->strip = order_of_attention(b, &t->form).round / STRIPS;
+    if (!t->strip || MAX(t->fresh_keys, t->fresh_values) > NARROW_ROWS || items > INT16_MAX) {
         return 0;
     }
     t->members = (int)MIN(members, MMA_ROWS);

@@ -7,46 +7,6 @@ enum { MOST_TILES = 32, MOST_OUTPUTS_A_THREAD = 6, MOST_GATHER_REGISTERS = 72 };
 enum { LEAST_GANG = 2, MOST_PAIRS = 256, MOST_TAILED_CHUNKS = 3 };
 enum { SLOT_REGISTERS = 16, MOST_AHEAD_REGISTERS = 124 };
 
-/* A block's share must be whole rows, from the start of a tile. */
-static bool qblocks_are_copyable(const block_graph *b, const contraction_form *form,
-                                 const expr *matrix) {
-    const tensor_layout *layout = &b->params.at[matrix->param];
-    const cut *c = block_cut(b, form->n);
-    int64_t pitch = layout_pitch(layout);
-    affine offset = expr_affine(b, matrix->args[0]);
-    bool fits = b->extents[form->k] == layout->shape.dims[layout_inner_axis(layout)] &&
-                (c->tile % QBLOCK_ROWS == 0 || c->parts == 1) &&
-                offset.constant % (QBLOCK_ROWS * pitch) == 0;
-    for (int i = 0; i < offset.count; i++) {
-        index_set free = block_expr(b, offset.terms[i].atom)->free;
-        int64_t factor = offset.terms[i].factor;
-        fits &= free == index_bit(form->k)   ? factor == 1
-                : free == index_bit(form->n) ? factor == pitch
-                                             : factor % (QBLOCK_ROWS * pitch) == 0;
-    }
-    return fits;
-}
-
-bool rows_are_copyable(const block_graph *b, const contraction_form *form, expr_id weight) {
-    const expr *matrix = block_expr(b, weight);
-    const tensor_layout *layout = &b->params.at[matrix->param];
-    if (layout->format.kind) {
-        return qblocks_are_copyable(b, form, matrix);
-    }
-    int64_t depth = b->extents[form->k];
-    int64_t stride;
-    /* A copy takes whole groups of eight. What it takes past the row must be the layout's zeros. */
-    bool ends_well = depth % 8 == 0;
-    if (layout->padded && !layout->page_length) {
-        int inner = layout_inner_axis(layout);
-        ends_well |= layout->shape.dims[inner] == depth &&
-                     block_expr(b, matrix->subscripts[inner])->free == index_bit(form->k);
-    }
-    return ends_well && expr_stride(b, matrix->args[0], form->k, &stride) && stride == 1 &&
-           expr_rest_divisible(b, matrix->args[0], form->k,
-                               COPY_ALIGNMENT_BYTES / dtype_table[layout->type].bytes);
-}
-
 static bool reduces_beside(const block_graph *b, expr_id id, expr_id lead) {
     const expr *e = block_expr(b, id);
     if (!e->reduces || id == lead) {
@@ -60,7 +20,8 @@ static bool reduces_beside(const block_graph *b, expr_id id, expr_id lead) {
 }
 
 static bool sums_columns(const block_graph *b, const expr *e, const contraction_tiling *t) {
-    return e->op == OP_SUM && e->index == t->form.k && !(e->free & ~t->form.rows) &&
+    return e->op == OP_SUM && e->index == t->form.k &&
+           (!b->order.groups || order_of_sum(b, e) == SUM_TREE) && !(e->free & ~t->form.rows) &&
            !e->args[ARG_LIMIT] && !reduces_beside(b, e->args[ARG_TERM], t->lead);
 }
 
@@ -94,11 +55,6 @@ static void find_sides(const block_graph *b, expr_id id, contraction_tiling *t) 
     }
 }
 
-static bool is_of(const block_graph *b, expr_id matrix, dtype type, weight_format format) {
-    const tensor_layout *layout = &b->params.at[block_expr(b, matrix)->param];
-    return suits_tensor_cores(b, matrix, type) && format_equal(layout->format, format);
-}
-
 static bool holds(const block_graph *b, expr_id id, expr_id part) {
     const expr *e = block_expr(b, id);
     return id == part || (id > part && (holds(b, e->args[0], part) || holds(b, e->args[1], part) ||
@@ -116,8 +72,7 @@ static void find_low(const block_graph *b, contraction_tiling *t) {
             continue;
         }
         expr_id matrix = form_matrix(b, &t->form, id, along);
-        if (matrix && is_of(b, matrix, t->type, format_of(FORMAT_PLAIN)) &&
-            rows_are_copyable(b, &t->form, matrix)) {
+        if (matrix && matrix_streams(b, &t->form, matrix, t->type, format_of(FORMAT_PLAIN))) {
             t->lows[t->low_count] = id;
             t->low_matrices[t->low_count] = matrix;
             t->low_indices[t->low_count++] = along;
@@ -172,7 +127,8 @@ static int gather_registers(const block_graph *b, const contraction_tiling *t, i
 static int choose_ahead(const block_graph *b, const launch_shape *launch,
                         const contraction_tiling *t) {
     if (launch->called || t->form.route || t->low_count || t->gang > 1 || t->panel < t->chunks ||
-        t->lead || block_expr(b, t->form.operand)->reduces) {
+        (block_expr(b, t->form.operand)->reduces &&
+         !(t->lead && t->type == DTYPE_F16 && t->rows_at_once == t->rows))) {
         return 0;
     }
     int quads = (int)ceil_div(t->rows, 4);
@@ -245,29 +201,25 @@ static void fit_contraction(const block_graph *b, int budget, contraction_tiling
     t->outputs = MIN(t->outputs, t->tiles * STRIPS);
 }
 
-/* Whether it is a tensor that PyTorch would hold in f16 too. The search may put anything on a
- * call's edges. */
+/* Whether it is a tensor that PyTorch would hold in f16 too. In a step the fuser sees to that, but
+ * the search may put anything on a call's edges. */
 static bool fits_f16(const block_graph *b, const launch_shape *launch, expr_id operand) {
     const expr *e = block_expr(b, operand);
-    return e->op == OP_LOAD && (b->params.at[e->param].type == DTYPE_F16 || !launch->called);
+    return !launch->called || (e->op == OP_LOAD && b->params.at[e->param].type == DTYPE_F16);
 }
 
 int64_t tile_contraction(const cuda_device *device, const block_graph *b,
                          const launch_shape *launch, contraction_tiling *t) {
     bool matches = form_contraction(b, &t->form) || (!launch->called && form_routed(b, &t->form));
-    if (!matches || block_share_points(b, t->form.rows) > (t->form.route ? MOST_PAIRS : MMA_ROWS)) {
+    if (!matches || !product_streams(b, &t->form) ||
+        block_share_points(b, t->form.rows) > (t->form.route ? MOST_PAIRS : MMA_ROWS)) {
         return 0;
     }
     const tensor_layout *first = &b->params.at[block_expr(b, t->form.weights[0])->param];
     t->type = first->type;
     t->format = first->format;
     t->scaled = t->type == DTYPE_F16 && !fits_f16(b, launch, t->form.operand);
-    for (int m = 0; m < t->form.count; m++) {
-        if (!is_of(b, t->form.weights[m], t->type, t->format) ||
-            !rows_are_copyable(b, &t->form, t->form.weights[m])) {
-            return 0;
-        }
-    }
+    t->order = b->order.groups ? b->order : (sum_order){ORDER_BLOCK / 2, .groups = 1};
     t->pairs = (int)block_share_points(b, t->form.rows);
     t->rows = MIN(t->pairs, MMA_ROWS);
     t->stored_rows = (int)block_share_points(b, t->form.rows & ~index_bit(t->form.choice));

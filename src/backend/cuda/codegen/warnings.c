@@ -32,13 +32,9 @@ static void warn_of(const mugraph *m, const mu_kernel *kernel, const tile_progra
 }
 
 static void warn_of_launches(const mugraph *m, const launch_tiling *t, strbuf *out) {
-    /* Codes are numbered by their first use. */
-    for (int k = 0, next = 0; k < m->kernels.count; k++) {
-        if (t->code_of[k] == next) {
-            const launch_code *code = &t->codes.at[next++];
-            for (int pass = 0; pass < code->pass_count; pass++) {
-                warn_of(m, &m->kernels.at[k], code->passes[pass], out);
-            }
+    for (int i = 0; i < t->codes.count; i++) {
+        for (int pass = 0; pass < t->codes.at[i].pass_count; pass++) {
+            warn_of(m, mugraph_first_user(m, i), t->codes.at[i].passes[pass], out);
         }
     }
 }

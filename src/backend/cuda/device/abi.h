@@ -45,6 +45,18 @@ enum {
     CODE_FENCE = -1,   /* Arrive, and wait for all. */
     CODE_ARRIVE = -2,  /* The step's last barrier, for which only one worker waits... */
     CODE_ADVANCE = -3, /* ...which then publishes the next step. */
+    CODE_PHASE = -4,   /* As CODE_FENCE, among the workers of one rank. */
+
+    /* A wide step's record is a job. Its RECORD_BLOCK is the worker that takes the first tile, and
+     * each parameter is an address. The first four here are for its loaders. */
+    JOB_PLACE = 2, /* The consumers' record of the job. */
+    JOB_READY = 3, /* The record that they must have reached first, or -1... */
+    JOB_FRESH = 4, /* ...and the one for positions that this step appends. */
+    JOB_MAPS = 5,  /* Its first tensor map. */
+    JOB_PARAMS = 6,
+    RECORDS_AHEAD = 4,
+    RING_ENTRIES = 32, /* The most slots in one of a wide step's rings: one a lane. */
+    WIDE_BOOKKEEPING_BYTES = BOOKKEEPING_BYTES + 128,
 
     MOST_ARGUMENT_BYTES = 4096, /* Of a kernel. */
     MOST_LAUNCH_TENSORS = 384,  /* Of a kernel that is a launch of its own. */
@@ -92,7 +104,8 @@ STEP_FUNCTION token_scores *mailbox_scores(mailbox *m, int outputs, int steps_le
            (long long)steps_left * outputs;
 }
 
-/* One worker's records in one launch. */
+/* One worker's records in one launch. A wide step has one for each ring, which all workers share.
+ */
 typedef struct {
     int first_task, end_task, first_load, end_load;
 } record_range;
@@ -108,9 +121,11 @@ typedef struct {
     const unsigned *records;
     const record_range *ranges;
     char *workspace;
+    const void *maps;       /* Of a wide step. */
+    int step_records;       /* Likewise: the consumers' records in a step. */
     const int *next_tokens; /* May be null. */
     sampler_memory sampler;
-    task_clock *clocks; /* By record. */
+    task_clock *clocks; /* By record, and in a wide step then by worker. */
     int barriers;       /* In a step. */
     int loops;          /* Else the launch is one stage of one step. */
     int timeout_ms;
@@ -141,7 +156,6 @@ typedef struct {
     int *fault; /* As in call_head. */
     long long patience_cycles;
     int kernel, is_alone; /* Its number, and whether its call has no other launch. */
-    int rows;             /* Of a prefill step: those in use. */
 } tiles_head;
 
 #endif

@@ -121,17 +121,18 @@ struct Attention {
                         lane / 8 % 2 * 16;
         const u32 query = shared_address(
             &scratch().queries[item * MEMBERS + min(lane % 16, MEMBERS - 1)][lane / 16 * 8]);
-        float parts[2][4] = {};
+        constexpr int CHAINS = (KEY_PITCH + 63) / 64;
+        float parts[CHAINS][4] = {};
 #pragma unroll
         for (int i = 0; i < KEY_PITCH / 16; i++) {
             u32 a[4], b[2];
             load_matrices(a, query + i * 32);
             load_matrices(b, key + i * 32);
-            mma<T>(parts[i % 2], a, b[0], b[1]);
+            mma<T>(parts[i / 4], a, b[0], b[1]);
         }
 #pragma unroll
-        for (int u = 0; u < 4; u++) {
-            products[u] = parts[0][u] + parts[1][u];
+        for (int i = 0; i < 4 * CHAINS; i++) {
+            products[i % 4] = i < 4 ? parts[0][i] : products[i % 4] + parts[i / 4][i % 4];
         }
         w.release_slot();
     }

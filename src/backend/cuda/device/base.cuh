@@ -13,6 +13,8 @@ struct f16 {
 template <class T> constexpr bool IS_F16 = false;
 template <> constexpr bool IS_F16<f16> = true;
 
+extern __shared__ __align__(1024) char shared_memory[];
+
 #define FN __device__ __forceinline__
 #define ALL_LANES 0xffffffffu
 #ifdef __CUDACC_RTC__
@@ -100,8 +102,9 @@ FN i64 unpack(const i64 *, const u32 *words, int at) {
     return (i64)((u64)words[2 * at + 1] << 32 | words[2 * at]);
 }
 
-// The compiler may move a read-only load above a call's wait for the launch before it.
-#if CALLED
+// The compiler may move a read-only load above a call's wait for the launch before it. A wide step
+// reads its edges as it does all else.
+#if CALLED || WIDE
 #define READ_ONLY ""
 #define READ(address) (*(address))
 #else
@@ -201,6 +204,13 @@ FN float exponential(float x) {
     return expf(x);
 }
 
+// Adds half a unit in the last place that is kept. An integer add would carry a NaN into its sign
+// bit.
+FN float round_edge(float value) {
+    const float power = __uint_as_float(__float_as_uint(value) & 0xff800000);
+    return __uint_as_float(__float_as_uint(fmaf(power, 0x1p-16f, value)) & ~0xffu);
+}
+
 // For the operator table's formulas.
 #define POW(x, y) powf(x, y)
 #define ABS(x) fabsf(x)
@@ -213,6 +223,7 @@ FN float exponential(float x) {
 #define ERF(x) erff(x)
 #define ROUND_BF16(x) from_bits<bf16>(pack<bf16>(x, 0))
 #define ROUND_F16(x) from_bits<f16>(pack<f16>(x, 0))
+#define ROUND_EDGE(x) round_edge(x)
 
 template <class T> FN T from_partner(T value, int distance) {
     return __shfl_xor_sync(ALL_LANES, value, distance);

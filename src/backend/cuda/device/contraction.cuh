@@ -8,8 +8,9 @@
 // A tile has only 8 rows, so side A of an mma takes both halves of a warp's columns: 16 of the
 // first in its upper rows, and the same 16 of the second in its lower. Side B has a column for each
 // half of four rows of the operand. Four such steps make one chain from zero, and a lane adds to
-// its sum the first half's product and then the second's. Quantised tiles fill side A two at a
-// time instead, with one chain for each group of columns.
+// its sum the first half's product and then the second's. If the chain is UNBROKEN, the steps run
+// twice, so that the second half goes on from the first. Quantised tiles fill side A two at a time
+// instead, with one chain for each group of columns. A warp has one segment of ir/order.h.
 //
 // The operand takes the matrix's type. It may lie far outside f16's range, as when a norm's
 // denominator is applied only to the product. With SCALED, each warp scales its share of a chunk by
@@ -37,7 +38,7 @@ template <class C, int TILES> struct Coding<Coded<C, TILES>> {
 // shares. TAIL, unless 0, is the width of a short last chunk, which rides in the slot before it.
 // Up to MOST_AHEAD tiles go into registers while the operand is still on its way.
 template <class M, int K, int ROWS, int PANEL, int TILES, int MATRICES, int SIDES, int LOWS,
-          int LOW, int COMMON, int TAIL, int MOST_AHEAD, bool SCALED>
+          int LOW, int COMMON, int TAIL, int MOST_AHEAD, bool SCALED, bool UNBROKEN, int GROUPS>
 struct Contraction {
     typedef typename Coding<M>::Plain W;
     static constexpr int QBLOCK_BYTES = Coding<M>::QBLOCK_BYTES, GANG = Coding<M>::GANG;
@@ -337,17 +338,24 @@ struct Contraction {
     }
 
     static FN void multiply_weights(const Weights &m, const Share &x, float *sums) {
-        float chains[QUADS][4] = {};
 #pragma unroll
-        for (int i = 0; i < STEPS * QUADS; i++) {
-            const int quad = i % QUADS, step = i / QUADS;
-            const u32 *b = &x.pairs[quad][step / 2][step % 2 * 2];
-            mma<W>(chains[quad], m.steps[step], b[0], b[1]);
-        }
+        for (int half = 0; half <= UNBROKEN; half++) {
+            float chains[QUADS][4] = {};
 #pragma unroll
-        for (int quad = 0; quad < QUADS; quad++) {
-            sums[quad] = add_scaled(sums[quad], chains[quad][0], x.scales[quad]);
-            sums[quad] = add_scaled(sums[quad], chains[quad][3], x.scales[quad]);
+            for (int i = 0; i < STEPS * QUADS; i++) {
+                const int quad = i % QUADS, step = i / QUADS;
+                const u32 *b = &x.pairs[quad][step / 2][step % 2 * 2];
+                if (UNBROKEN && step == 0) {
+                    chains[quad][3 * half] = sums[quad];
+                }
+                mma<W>(chains[quad], m.steps[step], b[0], b[1]);
+            }
+#pragma unroll
+            for (int quad = 0; quad < QUADS; quad++) {
+                const float first = add_scaled(sums[quad], chains[quad][0], x.scales[quad]);
+                sums[quad] = UNBROKEN ? chains[quad][3 * half]
+                                      : add_scaled(first, chains[quad][3], x.scales[quad]);
+            }
         }
     }
 
@@ -550,10 +558,13 @@ struct Contraction {
 
     // These are valid once the consumers have met.
     static FN float product(int matrix, int row, int output) {
-        float total = 0;
+        constexpr int SEGMENTS = WARPS / GROUPS;
+        float total = 0, group;
 #pragma unroll
         for (int warp = 0; warp < WARPS; warp++) {
-            total += scratch().partial[warp][row][matrix * BATCH + output];
+            const float own = scratch().partial[warp][row][matrix * BATCH + output];
+            group = warp % SEGMENTS ? group + own : own;
+            total = (warp + 1) % SEGMENTS ? total : total + group;
         }
         return total;
     }

@@ -64,11 +64,8 @@ template <class E> FN void put_edge(const i32 *, E to, i64 offset, int value) {
     put_word(to, offset, (u32)value << 8);
 }
 
-// Rounds by adding half a unit in the last place that is kept. An integer add would carry a NaN
-// into its sign bit.
 template <class E> FN void put_edge(const f32 *, E to, i64 offset, float value) {
-    const float power = __uint_as_float(__float_as_uint(value) & 0xff800000);
-    put_word(to, offset, __float_as_uint(fmaf(power, 0x1p-16f, value)) & ~0xffu);
+    put_word(to, offset, __float_as_uint(round_edge(value)));
 }
 
 template <class E> FN void put_edge(const Split *, E to, i64 offset, float value) {

@@ -43,6 +43,10 @@ template <class Tile, bool ALONG_DEPTH, int STRIDE = 0> struct Streamed {
         read<true>(words, square * STRIDE, k);
     }
 
+    FN float scale(int, int) const {
+        return 1;
+    }
+
     // A lane's two neighbouring terms of a square of 8 x 8.
     FN float term(u32 s, u32 k, int which) const {
         const T *const from = at(s + lane_id() / 4, k + lane_id() % 4 * 2 + which);
@@ -59,6 +63,7 @@ template <class T, int ROWS, int K> struct Fragments {
     static constexpr bool IN_REGISTERS = true, HAS_LOW_PART = true;
     static constexpr int ROW_WORDS = K / 4 * sizeof(T) / 4;
     u32 words[ROWS * ROW_WORDS];
+    float scales[ROWS * K / 16]; // Of decoded weights, for each 16 terms.
 
     FN void convert(const float (&values)[ROWS * K / 4]) {
         const Vector<T, ROWS * K / 4> all(values);
@@ -68,12 +73,54 @@ template <class T, int ROWS, int K> struct Fragments {
         }
     }
 
-    // The warp's rows begin at `first`, and its squares lie STRIDE apart.
-    template <int STRIDE, class Tile> FN void decode(Tile tile, u32 first) {
+    template <bool, class Trusted>
+    static FN void decode_qblock(const Packed &qblock, uint4 (&pairs)[4], float *,
+                                 Trusted trusted) {
+        qblock.unpack(pairs, lane_id(), trusted);
+    }
+
+    template <bool LEVELS, class QBlock, class Trusted>
+    static FN void decode_qblock(const QBlock &qblock, uint4 (&pairs)[4], float *scales, Trusted) {
 #pragma unroll
-        for (int row = 0; row < ROWS; row++) {
-            tile.decode(first + row / 2 * STRIDE + row % 2 * 8, words + row * ROW_WORDS);
+        for (int j = 0; j < 4; j++) {
+            pairs[j] = LEVELS ? qblock.pairs(j) : qblock.rounded(j);
         }
+#pragma unroll
+        for (int step = 0; step < QBLOCK_COLUMNS / 16 && LEVELS; step++) {
+            scales[step] = qblock.scale(step * 16 * QBlock::GROUPS / QBLOCK_COLUMNS);
+        }
+    }
+
+    // The warp's rows begin at `first`, and its squares lie STRIDE apart. With LEVELS, quantised
+    // weights stay exact, and their scales go to the sums.
+    template <int STRIDE, bool LEVELS, class Tile, class Waiter>
+    FN void decode(Tile tile, u32 first, const Waiter &waiter) {
+        typename Tile::QBlock qblocks[ROWS * Tile::QBLOCKS];
+#pragma unroll
+        for (int i = 0; i < ROWS * Tile::QBLOCKS; i++) {
+            const int row = i / Tile::QBLOCKS;
+            qblocks[i].read(tile.rows(first + row / 2 * STRIDE + row % 2 * 8) +
+                                i % Tile::QBLOCKS * Tile::QBlock::BYTES,
+                            lane_id());
+        }
+#pragma unroll
+        for (int i = 0; i < ROWS * Tile::QBLOCKS; i++) {
+            uint4 pairs[4];
+#pragma unroll
+            for (int step = 0; step < 8; step++) {
+                scales[i * 8 + step] = 1;
+            }
+            decode_qblock<LEVELS>(qblocks[i], pairs, scales + i * 8,
+                                  [&] { return waiter.trusts(); });
+#pragma unroll
+            for (int k = 0; k < 16; k++) {
+                words[i * 16 + k] = word_of(pairs[k / 4], k % 4);
+            }
+        }
+    }
+
+    FN float scale(int row, int k) const {
+        return scales[row * (K / 16) + k / 16];
     }
 
     FN void read_left(u32 (&to)[4], int square, int k) const {
@@ -100,12 +147,14 @@ template <int PENDING> FN void await_products() {
     asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
 }
 
+// Each of these takes the terms from `first` up to `end`, and at most K.
 template <class Atom, int ROWS, int N, int K, bool FRESH, class Left, class Right>
-FN void multiply_async(Reduce_sum (&sums)[ROWS * N / 4], const Left &left, const Right &right) {
+FN void multiply_async(Reduce_sum (&sums)[ROWS * N / 4], const Left &left, const Right &right,
+                       int first = 0, int end = K) {
     pin_sums(sums);
     asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 #pragma unroll
-    for (int k = 0; k < K; k += 16) {
+    for (int k = first; k < min(first + K, end); k += 16) {
 #pragma unroll
         for (int square = 0; square < ROWS / 2; square++) {
             Reduce_sum *const upper = sums + square * N / 2;
@@ -113,11 +162,11 @@ FN void multiply_async(Reduce_sum (&sums)[ROWS * N / 4], const Left &left, const
                 u32 a[4];
                 left.read_left(a, square, k);
                 Atom::template issue<Right::TURNED>(upper, upper + N / 4, a, right.descriptor(0, k),
-                                                    !FRESH || k);
+                                                    !FRESH || k > first);
             } else {
                 Atom::template issue<Left::TURNED, Right::TURNED>(
                     upper, upper + N / 4, left.left_descriptor(square, k), right.descriptor(0, k),
-                    !FRESH || k);
+                    !FRESH || k > first);
             }
         }
     }
@@ -125,12 +174,13 @@ FN void multiply_async(Reduce_sum (&sums)[ROWS * N / 4], const Left &left, const
 }
 
 template <class Atom, int ROWS, int N, int K, class Left, class Right>
-FN void multiply_halves(Reduce_sum (&sums)[ROWS * N / 4], const Left &left, const Right &right) {
+FN void multiply_halves(Reduce_sum (&sums)[ROWS * N / 4], const Left &left, const Right &right,
+                        int first = 0, int end = K) {
     // With few sums, each instruction would wait for the one before, so odd steps get their own.
-    constexpr bool ALTERNATES = ROWS * N <= 32 && K > 128;
+    constexpr bool ALTERNATES = !WIDE && ROWS * N <= 32 && K > 128;
     Reduce_sum odd[ROWS * N / 4];
 #pragma unroll
-    for (int k = 0; k < K; k += 16) {
+    for (int k = first; k < min(first + K, end); k += 16) {
         u32 a[ROWS / 2][4];
 #pragma unroll
         for (int square = 0; square < ROWS / 2; square++) {
@@ -151,6 +201,49 @@ FN void multiply_halves(Reduce_sum (&sums)[ROWS * N / 4], const Left &left, cons
 #pragma unroll
     for (int i = 0; i < ROWS * N / 4 && ALTERNATES; i++) {
         sums[i].merge(odd[i]);
+    }
+}
+
+// The chains of ir/order.h. A few run at once where their sums are small.
+template <class Atom, int ROWS, int N, int K, int CHAIN, class Left, class Right>
+FN void multiply_chains(Reduce_sum (&sums)[ROWS * N / 4], const Left &left, const Right &right) {
+    constexpr int SUMS = ROWS * N / 4, AT_ONCE = SUMS < 32 ? 32 / SUMS : 1;
+#pragma unroll
+    for (int first = 0; first < K; first += AT_ONCE * CHAIN) {
+        float unset[AT_ONCE][SUMS];
+        auto &chains = (Reduce_sum(&)[AT_ONCE][SUMS])unset;
+#pragma unroll
+        for (int i = 0; i < AT_ONCE && first + i * CHAIN < K; i++) {
+            if constexpr (Atom::ASYNCHRONOUS) {
+                multiply_async<Atom, ROWS, N, CHAIN, true>(chains[i], left, right,
+                                                           first + i * CHAIN, K);
+            } else {
+#pragma unroll
+                for (Reduce_sum &sum : chains[i]) {
+                    sum = {};
+                }
+                multiply_halves<Atom, ROWS, N, CHAIN>(chains[i], left, right, first + i * CHAIN, K);
+            }
+        }
+        if constexpr (Atom::ASYNCHRONOUS) {
+            await_products<0>();
+        }
+#pragma unroll
+        for (int i = 0; i < AT_ONCE && first + i * CHAIN < K; i++) {
+            pin_sums(chains[i]);
+#pragma unroll
+            for (int at = 0; at < SUMS; at++) {
+                sums[at].total = fmaf(chains[i][at].total,
+                                      left.scale(at / (N / 4), first + i * CHAIN), sums[at].total);
+            }
+        }
+    }
+}
+
+template <int N> FN void fold_sums(Reduce_sum (&into)[N], const Reduce_sum (&from)[N]) {
+#pragma unroll
+    for (int i = 0; i < N; i++) {
+        into[i].merge(from[i]);
     }
 }
 

@@ -20,6 +20,32 @@ struct Reduce_sum {
     }
 };
 
+// A tree of ir/order.h, for a warp or for one lane alone. `turn` counts this lane's terms.
+template <int TERMS, int TEAM> struct Reduce_tree {
+    static constexpr int SEGMENTS = TERMS > 7 * 128 ? 8 : (TERMS + 127) / 128, LANES = 32 / TEAM;
+    float totals[SEGMENTS][LANES] = {};
+
+    FN void add(float term, int turn) {
+        totals[turn / (4 * LANES) % SEGMENTS][turn / 4 % LANES] += term;
+    }
+
+    FN float result() {
+        float total = 0;
+#pragma unroll
+        for (float(&own)[LANES] : totals) {
+#pragma unroll
+            for (int distance = 16; distance; distance /= 2) {
+#pragma unroll
+                for (int lane = 0; lane < (TEAM > 1 ? 1 : distance); lane++) {
+                    own[lane] += TEAM > 1 ? from_partner(own[0], distance) : own[lane + distance];
+                }
+            }
+            total += own[0];
+        }
+        return total;
+    }
+};
+
 // For a lane with many terms, whose error in a float would grow with their number.
 struct Reduce_long_sum {
     double total = 0;

@@ -70,7 +70,7 @@ STEP_FUNCTION const unsigned *sampler_mask(const sampler_memory *m, int request,
 FN u32 sampled_among(const launch_args &launch, int first) {
     const int output = first + lane_id();
     return __ballot_sync(ALL_LANES, launch.sampler.logits && output < STEP_OUTPUTS &&
-                                        shared().step.source[output] != STEP_ARGMAX);
+                                        current_step(launch)->source[output] != STEP_ARGMAX);
 }
 
 FN int sampled_outputs(const launch_args &launch) {
@@ -100,7 +100,8 @@ FN void run_sampler(const launch_args &launch, int count) {
                            workers,
                            0,
                            control};
-    token_scores *scores = mailbox_scores(launch.host, STEP_OUTPUTS, shared().step.steps_left - 1);
+    token_scores *scores =
+        mailbox_scores(launch.host, STEP_OUTPUTS, current_step(launch)->steps_left - 1);
 #pragma unroll 1
     for (int first = 0, turn = 0; first < STEP_OUTPUTS; first += 32) {
 #pragma unroll 1
@@ -110,7 +111,7 @@ FN void run_sampler(const launch_args &launch, int count) {
                 continue;
             }
             const int token =
-                sampler_run(&launch.sampler, &shared().step, output, &group, scores + output);
+                sampler_run(&launch.sampler, current_step(launch), output, &group, scores + output);
             if (group.first == 0) {
                 control->drawn[output] = token;
                 __threadfence_system();

@@ -1,32 +1,8 @@
-// Tiles in shared memory, and the rings through which loaders pass them to the consumers.
-extern __shared__ __align__(1024) char shared_memory[];
+// Tiles in shared memory, and the copies that fill them.
 
 struct __align__(TENSOR_MAP_BYTES) TensorMap {
     char bytes[TENSOR_MAP_BYTES];
 };
-
-template <int MAPS, int TENSORS> struct TileArguments {
-    TensorMap maps[MAPS];
-    tiles_head head;
-    void *tensors[TENSORS];
-};
-
-template <int TENSORS> struct TileArguments<0, TENSORS> {
-    tiles_head head;
-    void *tensors[TENSORS];
-};
-
-// A launch may begin while the one before it runs. Of a call's launches, the first lets the next
-// begin only once the caller's earlier work has ended, so all later ones may read inputs at once.
-FN void follow_caller(const tiles_head &head) {
-    if (head.kernel == 0 && !head.is_alone) {
-        wait_for_last_launch();
-    }
-    let_next_launch_begin();
-    if (head.kernel == 0) {
-        wait_for_last_launch();
-    }
-}
 
 // Panels of ROWS rows by 128 bytes. The eight pieces of a row are permuted by the row's number, as
 // TMA's 128-byte swizzle leaves them and as wgmma reads them, so a column meets every bank.
@@ -46,57 +22,22 @@ template <class T, int ROWS, int PANELS> struct SharedTile {
     }
 };
 
-// Quantisation blocks as they lie in memory, ACROSS of them for each eight rows.
-template <class QBlock, int ACROSS, int SLOT> struct CodedTile {
-    static constexpr int BYTES = SLOT, ROWS_BYTES = ACROSS * QBlock::BYTES;
+// Quantisation blocks as they lie in memory, ACROSS of them for each eight of ROWS rows.
+template <class Decoder, int ROWS, int ACROSS, int SLOT> struct CodedTile {
+    typedef Decoder QBlock;
+    static constexpr int BYTES = SLOT, QBLOCKS = ACROSS, ROWS_BYTES = ACROSS * QBlock::BYTES;
     u32 offset;
 
+    // Rows past the last repeat it, since a decoder may follow an address in what it reads.
     FN char *rows(u32 row) const {
-        return shared_memory + offset + row / QBLOCK_ROWS * ROWS_BYTES;
-    }
-
-    // A lane's weights of the eight rows from `row` on, in an atom's layout.
-    FN void decode(u32 row, u32 *words) const {
-#pragma unroll
-        for (int i = 0; i < ACROSS; i++) {
-            QBlock qblock;
-            uint4 pairs[4];
-            qblock.read(rows(row) + i * QBlock::BYTES, lane_id());
-            unpack_scaled(qblock, pairs);
-#pragma unroll
-            for (int k = 0; k < 16; k++) {
-                words[i * 16 + k] = word_of(pairs[k / 4], k % 4);
-            }
-        }
+        return shared_memory + offset + min(row, ROWS - 1u) / QBLOCK_ROWS * ROWS_BYTES;
     }
 };
 
-// Bounds the waits of a launch. Once one has run out, all fall through.
-struct Patience {
-    const tiles_head &head;
-    volatile int &aborted;
-
-    FN void wait(u64 *barrier, u32 phase) const {
-        if (phase_ended(barrier, phase)) {
-            return;
-        }
-        bool warned = false;
-#pragma unroll 1
-        for (i64 began = clock64(); !aborted && !phase_ended(barrier, phase);) {
-            if (clock64() - began <= head.patience_cycles / 2) {
-                continue;
-            }
-            if (warned) {
-                aborted = 1;
-                *(volatile int *)head.fault = head.kernel + 1;
-            }
-            // A loader may be ahead of the last launch, whose time does not count.
-            wait_for_last_launch();
-            began = clock64();
-            warned = true;
-        }
-    }
-};
+// The point that has this place, where a tile of 8 strips takes one point of each in turn.
+template <int STRIP> FN int across_strips(u32 place) {
+    return (int)(place / (8 * STRIP) * (8 * STRIP) + place % 8 * STRIP + place / 8 % STRIP);
+}
 
 FN void arrive_at(u64 *barrier) {
     asm volatile(
@@ -111,93 +52,42 @@ FN void proxy_fence() {
 #endif
 }
 
-// Loaders and consumers each have a copy, and pass its slots in the same order.
-template <class Tile, int SLOTS, int OFFSET, int BARRIERS> struct Ring {
-    u32 slot = 0, phase = 0, oldest = 0;
+FN void expect_bytes(u64 *barrier, u32 bytes) {
+    asm volatile(
+        "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(barrier)),
+        "r"(bytes)
+        : "memory");
+}
 
-    static FN u64 *full(u32 slot) {
-        return (u64 *)(shared_memory + BARRIERS) + slot;
-    }
+#define TENSOR_COPY(axes, hint) \
+    "cp.async.bulk.tensor." axes "." COPY_TARGET ".global.mbarrier::complete_tx::bytes" hint " "
 
-    static FN u64 *empty(u32 slot) {
-        return full(SLOTS + slot);
-    }
-
-    template <int FILLERS, int WARPS> static FN void init() {
-#pragma unroll
-        for (int slot = 0; slot < SLOTS; slot++) {
-            barrier_init<FILLERS>(full(slot));
-            barrier_init<WARPS>(empty(slot));
-        }
-    }
-
-    template <int BLOCK> static FN void clear() {
-        for (u32 at = thread_id() * 16; at < SLOTS * Tile::BYTES; at += BLOCK * 16) {
-            *(uint4 *)(shared_memory + OFFSET + at) = make_uint4(0, 0, 0, 0);
-        }
-        proxy_fence();
-    }
-
-    FN Tile tile() const {
-        return {OFFSET + slot * Tile::BYTES};
-    }
-
-    FN void advance() {
-        if (++slot == SLOTS) {
-            slot = 0;
-            phase ^= 1;
-        }
-    }
-
-    FN Tile take(const Patience &patience) {
-        patience.wait(full(slot), phase);
-        const Tile taken = tile();
-        advance();
-        return taken;
-    }
-
-    // The oldest slot that this warp has taken.
-    FN void release() {
-        __syncwarp();
-        if (lane_id() == 0) {
-            arrive_at(empty(oldest));
-        }
-        oldest = oldest + 1 == SLOTS ? 0 : oldest + 1;
-    }
-
-    FN Tile reserve(const Patience &patience) const {
-        patience.wait(empty(slot), phase ^ 1);
-        return tile();
-    }
-
-    // One thread fills a reserved slot by TMA. What lies outside the tensor becomes zeros.
-    FN void expect(u32 bytes) const {
-        asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(
-                         shared_address(full(slot))),
-                     "r"(bytes)
-                     : "memory");
-    }
-
-    FN void copy_box(const TensorMap &map, int row, int column, int x, int y, int z) const {
-        asm volatile("cp.async.bulk.tensor.3d." COPY_TARGET ".global.mbarrier::complete_tx::bytes "
-                     "[%0], [%1, {%2, %3, %4}], [%5];" ::"r"(
-                         shared_address(shared_memory + tile().offset + Tile::start(row, column))),
-                     "l"(&map), "r"(x), "r"(y), "r"(z), "r"(shared_address(full(slot)))
-                     : "memory");
-    }
-
-    // Or all loaders fill it, by copies or by stores.
-    FN void copies_issued() const {
+// What lies outside the tensor becomes zeros. `to` is an offset in shared memory.
+template <bool HINTS>
+FN void copy_by_map(u32 to, const TensorMap &map, u64 *barrier, u64 policy, int x, int y, int z) {
+    to += shared_address(shared_memory);
+    if constexpr (HINTS) {
         asm volatile(
-            "cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(full(slot)))
+            TENSOR_COPY("3d", ".L2::cache_hint") "[%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(to),
+            "l"(&map), "r"(x), "r"(y), "r"(z), "r"(shared_address(barrier)), "l"(policy)
             : "memory");
+    } else {
+        asm volatile(TENSOR_COPY("3d", "") "[%0], [%1, {%2, %3, %4}], [%5];" ::"r"(to), "l"(&map),
+                     "r"(x), "r"(y), "r"(z), "r"(shared_address(barrier))
+                     : "memory");
     }
+}
 
-    FN void stores_done() const {
-        proxy_fence();
-        arrive_at(full(slot));
-    }
-};
+// A cache's strips, which only a decode step reads.
+template <bool>
+FN void copy_by_map(u32 to, const TensorMap &map, u64 *barrier, u64 policy, int x, int y, int z,
+                    int w) {
+    asm volatile(
+        TENSOR_COPY("4d", ".L2::cache_hint") "[%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(
+            to + shared_address(shared_memory)),
+        "l"(&map), "r"(x), "r"(y), "r"(z), "r"(w), "r"(shared_address(barrier)), "l"(policy)
+        : "memory");
+}
 
 // Fills the rest of the 16 bytes with zeros.
 FN void copy_vector(void *to, const void *from, u32 bytes) {
@@ -223,16 +113,18 @@ FN void publish_barriers() {
 
 // Loaders give registers up, and consumers take them.
 template <int COUNT, bool TAKES> FN void trade_registers() {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
     if constexpr (TAKES) {
         asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT));
     } else {
         asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT));
     }
+#endif
 }
 
 // Zeroes the vectors that hold a NaN or an infinity, and returns the first row that had one. Only
-// COLUMNS of a row were filled.
-template <int BLOCK, int COLUMNS, class T, int ROWS, int PANELS>
+// COLUMNS of a row were filled. With a STRIP, rows are in the order of across_strips.
+template <int BLOCK, int COLUMNS, int STRIP, class T, int ROWS, int PANELS>
 FN float scrub(SharedTile<T, ROWS, PANELS> tile, char *scratch) {
     // An exponent of all ones carries into the sign.
     constexpr u32 LEAST = sizeof(T) == 4 ? 0x800000 : IS_F16<T> ? 0x4000400 : 0x800080;
@@ -241,15 +133,19 @@ FN float scrub(SharedTile<T, ROWS, PANELS> tile, char *scratch) {
     Reduce_max negated[1];
     tile_barrier<BLOCK>(); // Other warps may still read the tile, if it holds their keys too.
 #pragma unroll 4
-    for (int at = thread_id(); at < ROWS * PANELS * 8; at += BLOCK) {
+    for (int at = thread_id() % BLOCK; at < ROWS * PANELS * 8; at += BLOCK) {
         uint4 &v = ((uint4 *)(shared_memory + tile.offset))[at];
         const bool filled = (at / (ROWS * 8) * 8 + (at ^ at / 8) % 8) * 16 < COLUMNS * sizeof(T);
         if (filled && (carries(v.x) | carries(v.y) | carries(v.z) | carries(v.w)) & SIGNS) {
             v = make_uint4(0, 0, 0, 0);
-            negated[0].add(-(at / 8 % ROWS));
+            negated[0].add(-across_strips < STRIP ? STRIP : 1 > (at / 8 % ROWS));
         }
     }
     proxy_fence();
     join_tile<BLOCK - 1, BLOCK>(negated, scratch);
+    if (STRIP && negated[0].top > -INFINITE) {
+        const int point = -negated[0].top;
+        return point % max(STRIP, 1) * 8 + point / max(STRIP, 1);
+    }
     return -negated[0].top;
 }

@@ -1,8 +1,14 @@
 // The operators on tiles in registers. A tile is an array, with one entry for each element that
-// this thread holds. BLOCK is the number of consumer threads.
+// this thread holds. BLOCK is the number of threads that run the program.
 
 template <int BLOCK> FN void tile_barrier() {
+#if WIDE
+    asm volatile("bar.sync %0, %1;" ::"r"(BLOCK < CONSUMERS ? 2 + thread_id() / BLOCK : 1),
+                 "n"(BLOCK)
+                 : "memory");
+#else
     asm volatile("bar.sync 1, %0;" ::"n"(BLOCK) : "memory");
+#endif
 }
 
 // The bits of `value` that MASK selects, closed up.
@@ -21,7 +27,7 @@ template <u32 MASK> FN u32 gather_bits(u32 value) {
 template <u32 AMONG, int BLOCK, class Reduce, int N>
 FN void join_tile(Reduce (&accumulators)[N], char *scratch) {
 #pragma unroll
-    for (int distance = 1; distance < 32; distance *= 2) {
+    for (int distance = 16; distance; distance /= 2) {
 #pragma unroll
         for (int i = 0; i < N && AMONG & distance; i++) {
             accumulators[i].join(distance);
@@ -29,7 +35,7 @@ FN void join_tile(Reduce (&accumulators)[N], char *scratch) {
     }
     if constexpr (AMONG >= 32) {
         constexpr u32 WARPS_AMONG = AMONG & ~31u, KEPT = BLOCK - 1 & ~(AMONG & 31);
-        const u32 thread = thread_id(), copies = gather_bits<KEPT>(~0u) + 1;
+        const u32 thread = thread_id() % BLOCK, copies = gather_bits<KEPT>(~0u) + 1;
         Reduce *const all = (Reduce *)scratch;
 #pragma unroll
         for (int i = 0; i < N; i++) {
@@ -157,7 +163,9 @@ template <int ROWS> struct Softmax {
 #pragma unroll
             for (int i = row * TERMS; i < (row + 1) * TERMS; i++) {
                 scores[i] = power_of_two(fmaf(scores[i], scale, -shifts[row]));
-                totals[row].add(scores[i]);
+                if (TERMS % 2 || i % 2) {
+                    totals[row].add(TERMS % 2 ? scores[i] : scores[i - 1] + scores[i]);
+                }
             }
         }
     }

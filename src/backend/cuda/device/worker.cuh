@@ -4,6 +4,21 @@
 // Every wait also watches `aborted`, which is set once any wait has taken too long. From then on no
 // wait blocks, so all warps run to the end of the step on garbage, pass the same barriers, and
 // exit.
+#if WIDE
+struct Shared {
+    char rings[RING_BYTES];
+    char scratch[SCRATCH_BYTES];
+    u64 full[2][RING_ENTRIES], empty[2][RING_ENTRIES];
+    struct {
+        int steps_left, rows;
+    } step;
+    // These count records over all steps: where the consumers are, and where each loader is.
+    volatile int reached, walked[2];
+    volatile int steps_begun, record, aborted, finished, host_wants_stop;
+};
+static_assert(sizeof(Shared) <= RING_BYTES + SCRATCH_BYTES + WIDE_BOOKKEEPING_BYTES,
+              "the host reserves too little shared memory");
+#else
 struct Shared {
     char ring[RING_SLOTS][SLOT_BYTES];
     char scratch[SCRATCH_BYTES];
@@ -22,12 +37,22 @@ struct Shared {
 static_assert(sizeof(Shared) <=
                   RING_SLOTS * SLOT_BYTES + SCRATCH_BYTES + HELD_WORDS * 4 + BOOKKEEPING_BYTES,
               "the host reserves too little shared memory");
-
-extern __shared__ __align__(128) Shared shared_memory[];
+#endif
 
 FN Shared &shared() {
-    return shared_memory[0];
+    return *(Shared *)shared_memory;
 }
+
+#if !CALLED
+// A wide step's descriptor is too large to copy.
+FN step_state *current_step(const launch_args &launch) {
+#if WIDE
+    return &launch.control->step;
+#else
+    return &shared().step;
+#endif
+}
+#endif
 
 // For stress tests: delays the warp at random. It is called at every point of synchronisation.
 FN void jitter() {
@@ -46,9 +71,11 @@ FN void consumers_barrier() {
 
 // Whether a wait should end. A call checks the clock here; a model leaves that to its watchdog.
 FN bool gives_up(Shared &own = shared()) {
-    if (CALLED && clock64() > own.deadline) {
+#if CALLED
+    if (clock64() > own.deadline) {
         own.aborted = 1;
     }
+#endif
     return own.aborted;
 }
 

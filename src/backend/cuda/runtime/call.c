@@ -113,9 +113,9 @@ static int launch_separately(const cuda_called *p, void *const *addresses, void 
         const mu_kernel *kernel = &pl->mugraph->kernels.at[k];
         void *tensors[MOST_LAUNCH_TENSORS];
         for (int i = 0; i < pl->mugraph->codes.at[kernel->code]->params.count; i++) {
-            tensors[i] = tensor_address(pl, kernel->args[i], addresses, p->args.head.workspace);
+            tensors[i] = plan_address(pl, kernel->args[i], addresses, p->args.head.workspace);
         }
-        result = tiles_queue(&p->tiles, &p->kernel, k, tensors, 0, stream);
+        result = tiles_queue(&p->tiles, &p->kernel, k, tensors, stream);
     }
     return result;
 }

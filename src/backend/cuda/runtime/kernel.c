@@ -7,23 +7,41 @@
 /* No GPU's clock is faster, so no wait ends before its time. */
 enum { CYCLES_A_MS = 3000000 };
 
-fata_status cuda_kernel_load(cuda_kernel *k, bool profile, fata_error *err) {
-    const driver *cu = k->gpu->cu;
+static fata_status emit_narrow(cuda_kernel *k, bool profile, strbuf *source, fata_error *err) {
     if (k->plan->workspace_bytes > UINT32_MAX) {
         return FAIL(err, FATA_UNSUPPORTED,
                     "the activations take %" PRId64 " bytes; the limit is 4 GB",
                     k->plan->workspace_bytes);
     }
-    arena scratch = {0};
-    strbuf source = {0};
     kernel_tiling tiling;
-    fata_status status;
-    TRY_OR_DONE(cuda_enter(k->gpu, err));
-    TRY_OR_DONE(tiling_choose(&k->gpu->device, k->plan->mugraph, &scratch, &tiling, err));
+    TRY(tiling_choose(&k->gpu->device, k->plan->mugraph, &k->arena, &tiling, err));
     k->threads = (unsigned)tiling_threads(&tiling, k->plan->mugraph->launch.called);
     k->shared_bytes = tiling.shared_bytes;
     k->record_words = tiling.record_words;
-    TRY_OR_DONE(cuda_emit(&k->gpu->device, k->plan, profile, &source, err));
+    k->workspace_bytes = k->plan->workspace_bytes;
+    arena_free(&k->arena);
+    return cuda_emit(&k->gpu->device, k->plan, profile, source, err);
+}
+
+static fata_status emit_wide(cuda_kernel *k, bool profile, strbuf *source, fata_error *err) {
+    wide_step *step = ARENA_NEW(&k->arena, wide_step, 1);
+    TRY(wide_step_choose(&k->gpu->device, k->plan, &k->arena, step, err));
+    k->wide = step;
+    k->threads = CONSUMERS + WARPGROUP_WARPS * WARP_LANES;
+    k->shared_bytes = step->shared_bytes;
+    k->record_words = step->record_words;
+    k->workspace_bytes = step->workspace_bytes;
+    emit_wide_step(&k->gpu->device, k->plan, step, profile, source);
+    return FATA_OK;
+}
+
+fata_status cuda_kernel_load(cuda_kernel *k, bool profile, fata_error *err) {
+    const driver *cu = k->gpu->cu;
+    strbuf source = {0};
+    fata_status status;
+    TRY_OR_DONE(cuda_enter(k->gpu, err));
+    TRY_OR_DONE(
+        (k->plan->mugraph->launch.wide_rows ? emit_wide : emit_narrow)(k, profile, &source, err));
     TRY_OR_DONE(cuda_load_module(k->gpu, source.text, &k->module, err));
     TRY_OR_DONE(driver_check(cu->function_get(&k->function, k->module, "fata_kernel"),
                              "find the kernel", err));
@@ -31,7 +49,6 @@ fata_status cuda_kernel_load(cuda_kernel *k, bool profile, fata_error *err) {
                           "reserve shared memory", err);
 done:
     strbuf_free(&source);
-    arena_free(&scratch);
     return status;
 }
 
@@ -40,6 +57,7 @@ void cuda_kernel_unload(cuda_kernel *k) {
     if (k->module) {
         k->gpu->cu->module_unload(k->module);
     }
+    arena_free(&k->arena);
 }
 
 /* A failure shows again when the plan is loaded. */

@@ -2,15 +2,19 @@
 #ifndef FATA_CUDA_RUNTIME_KERNEL_H
 #define FATA_CUDA_RUNTIME_KERNEL_H
 
+#include "backend/cuda/codegen/wide/jobs.h"
 #include "backend/cuda/runtime/context.h"
 
-/* The first member of every kind of program. Prefill uses only the first three fields. */
+/* The first member of every kind of program. Separate launches use only the first three fields. */
 typedef struct {
     cuda_backend *gpu;
     const plan *plan;
     void *module, *function;
     unsigned threads;
     int shared_bytes, record_words;
+    int64_t workspace_bytes;
+    const wide_step *wide; /* NULL unless it is a wide step. */
+    arena arena;
 } cuda_kernel;
 
 /* Fills in all but the first two fields. */

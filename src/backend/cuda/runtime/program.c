@@ -2,6 +2,7 @@
 #include <stdlib.h>
 
 #include "backend/cuda/runtime/program_state.h"
+#include "backend/cuda/runtime/wide.h"
 #include "base/util.h"
 
 /* Its workspace and its control block are mapped by other processes. */
@@ -9,8 +10,8 @@ static bool is_exported(const cuda_program *p) {
     return p->kernel.gpu->base.processes.count && !p->kernel.gpu->device.apart;
 }
 
-static fata_status place(backend *b, const void *from, int64_t bytes, void *address,
-                         fata_error *err) {
+fata_status program_place(backend *b, const void *from, int64_t bytes, void *address,
+                          fata_error *err) {
     void *memory = NULL;
     TRY(b->calls->allocate(b, bytes, &memory, err));
     memcpy(address, &memory, sizeof memory);
@@ -20,11 +21,11 @@ static fata_status place(backend *b, const void *from, int64_t bytes, void *addr
 static fata_status place_shared(cuda_program *p, fata_error *err) {
     cuda_backend *gpu = p->kernel.gpu;
     launch_args *args = &p->args;
-    int64_t bytes = p->kernel.plan->workspace_bytes;
+    int64_t bytes = p->kernel.workspace_bytes;
     int64_t control_bytes = CONTROL_HEAD_BYTES + step_words(p->shape) * (int64_t)sizeof(int);
     if (!is_exported(p)) {
-        TRY(place(&gpu->base, NULL, bytes, &args->workspace, err));
-        return place(&gpu->base, NULL, control_bytes, &args->control, err);
+        TRY(program_place(&gpu->base, NULL, bytes, &args->workspace, err));
+        return program_place(&gpu->base, NULL, control_bytes, &args->control, err);
     }
     TRY(link_allocate(gpu, bytes, (void **)args->workspaces, err));
     TRY(link_allocate(gpu, control_bytes, (void **)args->controls, err));
@@ -33,17 +34,37 @@ static fata_status place_shared(cuda_program *p, fata_error *err) {
     return FATA_OK;
 }
 
-static fata_status place_all(cuda_program *p, bool profile, fata_error *err) {
+static int64_t clock_count(const cuda_program *p) {
+    return p->kernel.wide ? (int64_t)p->records.step_records * program_workers(p)
+                          : p->records.count;
+}
+
+static fata_status place_records(cuda_program *p, void *const *addresses, bool profile,
+                                 fata_error *err) {
     backend *b = &p->kernel.gpu->base;
     const record_table *r = &p->records;
     launch_args *args = &p->args;
-    int64_t count = r->count;
-    TRY(place(b, r->words, count * p->kernel.record_words * 4, &args->records, err));
-    TRY(place(b, r->ranges, (int64_t)sizeof(record_range) * r->launches * program_workers(p),
-              &args->ranges, err));
-    TRY(place_shared(p, err));
+    if (p->kernel.wide) {
+        TRY(wide_connect(p, addresses, err));
+    } else {
+        p->records = records_build(p->kernel.plan, args->rank, addresses, p->kernel.record_words,
+                                   !args->loops, &p->arena);
+    }
+    args->barriers = r->barriers;
+    args->step_records = r->step_records;
+    TRY(program_place(b, r->words, (int64_t)r->count * p->kernel.record_words * 4, &args->records,
+                      err));
+    TRY(program_place(b, r->ranges,
+                      (int64_t)sizeof(record_range) * r->launches * r->ranges_a_launch,
+                      &args->ranges, err));
     TRY(program_begin_counts(p, err));
-    TRY(place(b, NULL, profile ? count * (int64_t)sizeof(task_clock) : 0, &args->clocks, err));
+    return program_place(b, NULL, profile ? clock_count(p) * (int64_t)sizeof(task_clock) : 0,
+                         &args->clocks, err);
+}
+
+static fata_status place_mailbox(cuda_program *p, fata_error *err) {
+    backend *b = &p->kernel.gpu->base;
+    launch_args *args = &p->args;
     int64_t posts = (int64_t)MAILBOX_STEPS * p->shape.outputs;
     int64_t bytes =
         (int64_t)sizeof(mailbox) + posts * (int64_t)(sizeof(int) + sizeof(token_scores));
@@ -57,20 +78,18 @@ static fata_status load_rank(cuda_program *p, int rank, void *const *addresses,
     p->unloads_together = !options->unloads_alone;
     bool by_stage = options->cut || gpu->device.apart;
     TRY(cuda_kernel_load(&p->kernel, options->profile, err));
-    p->records =
-        records_build(p->kernel.plan, rank, addresses, p->kernel.record_words, by_stage, &p->arena);
     p->shape = step_shape_of(p->kernel.plan->mugraph);
     p->packed = ARENA_NEW(&p->arena, int, step_words(p->shape));
     p->has_tokens = options->next_tokens >= 0;
     p->args = (launch_args){
         .next_tokens = p->has_tokens && rank == 0 ? addresses[options->next_tokens] : NULL,
         .sampler = rank ? (sampler_memory){0} : options->sampler,
-        .barriers = p->records.barriers,
         .loops = !by_stage,
         .timeout_ms = gpu->device.timeout_ms,
         .rank = rank,
     };
-    TRY(place_all(p, options->profile, err));
+    TRY(place_shared(p, err));
+    TRY(place_mailbox(p, err));
     if (gpu->device.apart) {
         p->traffic =
             traffic_plan(p->kernel.plan, &gpu->base.processes, p->args.workspace, &p->arena);
@@ -78,12 +97,15 @@ static fata_status load_rank(cuda_program *p, int rank, void *const *addresses,
     return FATA_OK;
 }
 
-static fata_status connect_rank(cuda_program *p, const cuda_program *first, fata_error *err) {
+/* A wide step's records hold addresses in the other ranks' workspaces, so they come last. */
+static fata_status connect_rank(cuda_program *p, const cuda_program *first, void *const *addresses,
+                                bool profile, fata_error *err) {
     p->args.host = first->args.host;
     for (int rank = 0; rank < first->rank_count && !is_exported(p); rank++) {
         p->args.workspaces[rank] = first->ranks[rank]->args.workspace;
         p->args.controls[rank] = first->ranks[rank]->args.control;
     }
+    TRY(place_records(p, addresses, profile, err));
     TRY(cuda_enter(p->kernel.gpu, err));
     return p->args.loops || p->traffic ? FATA_OK
                                        : cuda_capture(p->kernel.gpu, program_launch, p,
@@ -101,7 +123,7 @@ fata_status cuda_program_load(backend *b, const plan *pl, void *const *addresses
         TRY_OR_DONE(load_rank(p, b->processes.rank + i, addresses, options, err));
     }
     for (int i = 0; i < first->rank_count; i++) {
-        TRY_OR_DONE(connect_rank(first->ranks[i], first, err));
+        TRY_OR_DONE(connect_rank(first->ranks[i], first, addresses, options->profile, err));
     }
     *out = (program *)first;
 done:
@@ -114,7 +136,7 @@ done:
 static void unload_rank(cuda_program *p) {
     cuda_backend *gpu = p->kernel.gpu;
     backend *b = &gpu->base;
-    const void *memory[] = {p->args.records, p->args.ranges, p->args.clocks};
+    const void *memory[] = {p->args.records, p->args.ranges, p->args.clocks, p->args.maps};
     cuda_kernel_unload(&p->kernel);
     for (int i = 0; i < COUNT_OF(memory); i++) {
         b->calls->release(b, (void *)memory[i]);
@@ -155,21 +177,30 @@ void cuda_program_unload(program *opaque) {
     }
 }
 
+/* A wide step's task lasts from its first worker's start to its last one's end. Its waits are the
+ * workers' mean. */
 static fata_status read_times(const cuda_program *p, task_time *times, fata_error *err) {
     backend *b = &p->kernel.gpu->base;
-    int count = p->records.count;
+    int64_t count = clock_count(p);
+    int sharers = p->kernel.wide ? program_workers(p) : 1;
     task_clock *clocks = xcalloc((size_t)count, sizeof *clocks);
     fata_status status =
         b->calls->download(b, clocks, p->args.clocks, count * (int64_t)sizeof *clocks, err);
-    for (int record = 0; record < count; record++) {
-        const task_clock *c = &clocks[record];
-        if (p->records.task_of[record] != NOT_A_TASK) {
-            /* Only the global timer compares across SMs, and only cycles resolve a short wait. */
-            double ns_a_cycle = (double)(c->end_ns - c->begin_ns) / MAX(c->cycles, 1);
-            times[p->records.task_of[record]] = (task_time){
-                (int64_t)c->begin_ns, (int64_t)c->end_ns, (int64_t)(c->wait_cycles * ns_a_cycle),
-                (int64_t)(c->load_cycles * ns_a_cycle)};
+    for (int i = 0, last = NOT_A_TASK; i < count; i++) {
+        const task_clock *c = &clocks[i];
+        int id = p->records.task_of[i / sharers];
+        if (id == NOT_A_TASK) {
+            continue;
         }
+        task_time *t = &times[id];
+        *t = id == last ? *t : (task_time){.begin_ns = INT64_MAX};
+        last = id;
+        /* Only the global timer compares across SMs, and only cycles resolve a short wait. */
+        double ns_a_cycle = (double)(c->end_ns - c->begin_ns) / MAX(c->cycles, 1) / sharers;
+        t->begin_ns = MIN(t->begin_ns, (int64_t)c->begin_ns);
+        t->end_ns = MAX(t->end_ns, (int64_t)c->end_ns);
+        t->wait_ns += (int64_t)(c->wait_cycles * ns_a_cycle);
+        t->load_ns += (int64_t)(c->load_cycles * ns_a_cycle);
     }
     free(clocks);
     return status;

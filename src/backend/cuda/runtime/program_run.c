@@ -3,7 +3,7 @@
 #include <inttypes.h>
 #include <stdatomic.h>
 
-#include "backend/cuda/runtime/program_state.h"
+#include "backend/cuda/runtime/wide.h"
 #include "base/util.h"
 
 static_assert((int)MAILBOX_STEPS == (int)MAX_RUN_STEPS, "the mailbox holds one run");
@@ -32,7 +32,7 @@ fata_status program_begin_counts(const cuda_program *p, fata_error *err) {
 int program_launch(void *user, int which) {
     const cuda_program *p = user;
     launch_args args = p->args;
-    args.ranges += (ptrdiff_t)which * program_workers(p);
+    args.ranges += (ptrdiff_t)which * p->records.ranges_a_launch;
     unsigned blocks = (unsigned)program_workers(p);
     if (args.loops || args.barriers > 1 ||
         (args.sampler.logits && which == p->records.launches - 1)) {
@@ -73,6 +73,10 @@ static int send_step(const cuda_program *p, const void *packed) {
                                      p->kernel.gpu->stream);
 }
 
+static int send_tables(const cuda_program *p, const void *state) {
+    return p->kernel.wide ? wide_send_tables(p, state) : 0;
+}
+
 static int start(const cuda_program *p, const void *unused) {
     (void)unused;
     return p->graph ? p->kernel.gpu->cu->instance_launch(p->graph, p->kernel.gpu->stream)
@@ -84,7 +88,7 @@ static fata_status reset(const cuda_program *first, fata_error *err) {
     for (int rank = 0; rank < first->rank_count; rank++) {
         const cuda_program *p = first->ranks[rank];
         const cuda_backend *gpu = p->kernel.gpu;
-        size_t bytes = (size_t)p->kernel.plan->workspace_bytes;
+        size_t bytes = (size_t)p->kernel.workspace_bytes;
         TRY(program_begin_counts(p, err));
         TRY(cuda_finish(gpu, gpu->cu->fill(p->args.workspace, 0, bytes, gpu->stream),
                         "reset the kernel", err));
@@ -238,6 +242,7 @@ fata_status cuda_program_run(program *opaque, step_state *state, step_fn on_step
     p->failed = true;
     host->stop = host->fault = 0;
     run r = {.state = state, .on_step = on_step, .user = user};
+    TRY(each_rank(p, send_tables, state, "start a step", err));
     if (p->traffic) {
         return run_apart(p, &r, err);
     }

@@ -18,7 +18,8 @@ typedef struct cuda_program {
     stage_traffic *traffic; /* Of ranks that are apart; or NULL. */
     launch_args args;
     step_shape shape;
-    int *packed; /* The descriptor, as the kernel has it. */
+    int *packed;   /* The descriptor, as the kernel has it. */
+    void *entries; /* Of a wide step: room for attention's tables. */
     bool unloads_together;
     bool has_tokens; /* On any rank. */
     bool failed;     /* The last run failed. Its kernel may still be queued. */
@@ -30,6 +31,10 @@ static inline int program_workers(const cuda_program *p) {
 
 /* The control block ends in the bucket's own descriptor. */
 enum { CONTROL_HEAD_BYTES = offsetof(control_block, step) };
+
+/* Allocates device memory, stores its address at `address`, and fills it unless `from` is NULL. */
+fata_status program_place(backend *b, const void *from, int64_t bytes, void *address,
+                          fata_error *err);
 
 /* Sets the control block as it is before the first step. */
 fata_status program_begin_counts(const cuda_program *p, fata_error *err);

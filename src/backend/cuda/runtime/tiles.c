@@ -44,16 +44,13 @@ void tiles_unload(cuda_tiles *t, cuda_kernel *k) {
     arena_free(&t->arena);
 }
 
-void *tensor_address(const plan *p, int tensor, void *const *addresses, char *workspace) {
-    int held = p->buffer_of[tensor];
-    return held == NO_BUFFER ? addresses[tensor] : workspace + p->buffers.at[held].offset_bytes;
-}
-
-static int encode_map(const driver *cu, const tensor_map_shape *s, void *address, void *map) {
-    int type = s->type == DTYPE_F32 ? CU_MAP_OF_32_BITS : CU_MAP_OF_16_BITS;
-    return cu->tensor_map_encode(map, type, 3, address, s->extents, s->strides_bytes, s->box,
-                                 (const unsigned[]){1, 1, 1}, 0, CU_MAP_SWIZZLE_128,
-                                 CU_MAP_PROMOTE_128, 0);
+int encode_map(const driver *cu, const tensor_map_shape *s, void *address, void *map) {
+    int type = s->element_bytes == 2   ? CU_MAP_OF_16_BITS
+               : s->element_bytes == 4 ? CU_MAP_OF_32_BITS
+                                       : CU_MAP_OF_64_BITS;
+    return cu->tensor_map_encode(map, type, s->axes, address, s->extents, s->strides_bytes, s->box,
+                                 (const unsigned[]){1, 1, 1, 1}, 0,
+                                 s->swizzles ? CU_MAP_SWIZZLE_128 : 0, CU_MAP_PROMOTE_128, 0);
 }
 
 static int queue_pass(const cuda_backend *gpu, const tile_program *p, void *function,
@@ -61,7 +58,7 @@ static int queue_pass(const cuda_backend *gpu, const tile_program *p, void *func
     _Alignas(TENSOR_MAP_BYTES) char args[MOST_ARGUMENT_BYTES];
     char *next = args;
     tensor_map_shape own;
-    for (int map = 0; launch_map(p, map, &own); map++) {
+    for (int map = 0; tile_map(p, map, &own); map++) {
         int result = encode_map(gpu->cu, &own, tensors[own.param], next);
         if (result) {
             return result;
@@ -70,7 +67,7 @@ static int queue_pass(const cuda_backend *gpu, const tile_program *p, void *func
     }
     memcpy(next, &head, sizeof head);
     memcpy(next + sizeof head, tensors, sizeof *tensors * (size_t)p->block->params.count);
-    launch_config config = {{(unsigned)launch_blocks(p, head.rows), 1, 1},
+    launch_config config = {{(unsigned)launch_blocks(p), 1, 1},
                             {(unsigned)(p->schedule.threads + p->loaders), 1, 1},
                             (unsigned)p->shared_bytes,
                             stream,
@@ -79,31 +76,15 @@ static int queue_pass(const cuda_backend *gpu, const tile_program *p, void *func
     return gpu->cu->launch_with(&config, function, (void *[]){args}, NULL);
 }
 
-/* Whether the table still holds the kernel's groups, as it does for all of a layer's experts. */
-static bool has_groups(const cuda_tiles *t, const mugraph *m, int kernel) {
-    const mu_kernel *own = &m->kernels.at[kernel];
-    const launch_code *code = &t->tiling.codes.at[t->tiling.code_of[kernel]];
-    bool shares = m->launch.prefill_rows && code->pass_count > 1 && code->route >= 0;
-    for (int k = kernel - 1; k >= 0 && shares; k--) {
-        const launch_code *earlier = &t->tiling.codes.at[t->tiling.code_of[k]];
-        if (earlier->pass_count > 1 && m->kernels.at[k].owner == own->owner) {
-            return earlier->route >= 0 &&
-                   m->kernels.at[k].args[earlier->route] == own->args[code->route];
-        }
-    }
-    return false;
-}
-
-int tiles_queue(const cuda_tiles *t, const cuda_kernel *k, int kernel, void **tensors, int rows,
+int tiles_queue(const cuda_tiles *t, const cuda_kernel *k, int kernel, void **tensors,
                 void *stream) {
-    int number = t->tiling.code_of[kernel];
+    int number = k->plan->mugraph->kernels.at[kernel].code;
     const launch_code *code = &t->tiling.codes.at[number];
     tiles_head head = {t->head.fault, t->head.patience_cycles, kernel,
-                       k->plan->mugraph->kernels.count == 1 && code->pass_count == 1, rows};
-    tensors[code->block.params.count] = t->table;
+                       k->plan->mugraph->kernels.count == 1 && code->pass_count == 1};
+    tensors[code->block->params.count] = t->table;
     int result = 0;
-    int pass = has_groups(t, k->plan->mugraph, kernel) ? code->pass_count - 1 : 0;
-    for (; pass < code->pass_count && !result; pass++) {
+    for (int pass = 0; pass < code->pass_count && !result; pass++) {
         result = queue_pass(k->gpu, code->passes[pass], t->functions[number][pass], head, tensors,
                             stream);
     }

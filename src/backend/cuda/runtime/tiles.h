@@ -3,6 +3,7 @@
 #define FATA_CUDA_RUNTIME_TILES_H
 
 #include "backend/cuda/codegen/launches.h"
+#include "backend/cuda/codegen/tiles/maps.h"
 #include "backend/cuda/device/abi.h"
 #include "backend/cuda/runtime/kernel.h"
 
@@ -20,10 +21,10 @@ void tiles_unload(cuda_tiles *t, cuda_kernel *k);
 
 /* Queues a kernel of the plan, after the one before it on that GPU, and returns the driver's
  * result. `tensors` has the address of each parameter, and room for one more. */
-int tiles_queue(const cuda_tiles *t, const cuda_kernel *k, int kernel, void **tensors, int rows,
+int tiles_queue(const cuda_tiles *t, const cuda_kernel *k, int kernel, void **tensors,
                 void *stream);
 
-/* The address of a tensor, given those of the inputs and outputs, and the workspace of its rank. */
-void *tensor_address(const plan *p, int tensor, void *const *addresses, char *workspace);
+/* Writes the map of the tensor at `address`, and returns the driver's result. */
+int encode_map(const driver *cu, const tensor_map_shape *s, void *address, void *map);
 
 #endif

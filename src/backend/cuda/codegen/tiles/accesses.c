@@ -3,6 +3,7 @@
 
 #include "backend/cuda/codegen/tiles/tile_emitter.h"
 #include "base/util.h"
+#include "tile/normalize.h"
 
 static bool is_tagged(const tile_emitter *t, const tile_op *load) {
     return layout_of(t, load)->role == ROLE_EDGE && !layout_of(t, load)->fenced;
@@ -176,7 +177,9 @@ void emit_tile_store(tile_emitter *t, const tile_op *op) {
     }
     use_tiles(t, op, false);
     emit_close(e);
-    if (e->block->params.at[s->param].role == ROLE_STATE) {
-        emit(e, "consumers_barrier();");
+    const block_graph *b = t->program->block;
+    if (b->params.at[s->param].role == ROLE_STATE &&
+        (t->program->machine.fixed_threads || block_reads_own_stores(b))) {
+        emit(e, "tile_barrier<%d>();", t->program->schedule.threads);
     }
 }

@@ -85,6 +85,8 @@ void emit_atoms(emitter *e, const tile_program *p, strbuf *done) {
         strbuf_puts(done, head);
         emit(e, "\n// %s\n%s", op->atom->name, head);
         e->depth++;
+        emit(e, "static constexpr bool ASYNCHRONOUS = %s;",
+             op->atom->asynchronous ? "true" : "false");
         if (op->atom->asynchronous) {
             emit_warpgroup_atom(e, op->atom, columns_of(p, op), false);
             emit_warpgroup_atom(e, op->atom, columns_of(p, op), true);
@@ -121,6 +123,14 @@ void emit_mma(tile_emitter *t, const tile_op *op, bool overwrites) {
     bool streamed = tile_is_shared(tile_at(p, op->from));
     const char *depth =
         thread_place(t, op->index, streamed ? 0 : ~(unsigned)(WARP_LANES - 1), "warp_thread");
+    const char *left = operand_text(t, op, op->from, p->schedule.rows, depth);
+    const char *right = operand_text(t, op, op->with, tile_at(p, op->into)->inner, depth);
+    if (op->chain) {
+        emit(t->e, "multiply_chains<%s, %d, %d, %d, %d>(t%d,\n    %s,\n    %s);",
+             atom_name(t->e, p, op), axis_registers(&p->schedule.axes[p->schedule.rows]),
+             columns_of(p, op), axis_size(summed), op->chain, op->into, left, right);
+        return;
+    }
     emit(t->e, "multiply_%s<%s, %d, %d, %d%s>(t%d,\n    %s,\n    %s);",
          op->atom->asynchronous        ? "async"
          : op->atom->type == DTYPE_F32 ? "floats"
@@ -130,6 +140,5 @@ void emit_mma(tile_emitter *t, const tile_op *op, bool overwrites) {
          !op->atom->asynchronous ? ""
          : overwrites            ? ", true"
                                  : ", false",
-         op->into, operand_text(t, op, op->from, p->schedule.rows, depth),
-         operand_text(t, op, op->with, tile_at(p, op->into)->inner, depth));
+         op->into, left, right);
 }

@@ -108,13 +108,14 @@ static void emit_reduce(tile_emitter *t, const tile_op *op) {
     const char *carry = TEXT(e, "t%d[%s]", op->into, entry_text(t, op->into));
     open_registers(t, op->indices & ~along, NO_INDEX, 1);
     define_points(t, op->indices & ~along);
-    if (reducer == OP_SUM) {
+    bool apart = reducer == OP_SUM && !op->in_turn;
+    if (apart) {
         emit(e, "float part = 0;");
     }
     open_registers(t, along, NO_INDEX, 1);
     define_points(t, along);
     const char *counts = counts_text(t, op->index);
-    if (reducer == OP_SUM) {
+    if (apart) {
         emit(e, "if (%s) part = %s;", counts, sum_text(t, op));
     } else {
         const char *term = emit_value(e, op->node);
@@ -123,7 +124,7 @@ static void emit_reduce(tile_emitter *t, const tile_op *op) {
         emit(e, "if (%s) %s.add(%s%s);", counts, carry, term, value);
     }
     emit_close(e);
-    if (reducer == OP_SUM) {
+    if (apart) {
         emit(e, "%s.add(part);", carry);
     }
     emit_close(e);
@@ -134,7 +135,7 @@ static void emit_weigh(tile_emitter *t, tile_id id) {
     bool rounded = false;
     for (const tile_op *user = op; user < op_at(t, t->program->ops.count); user++) {
         rounded |= (user->kind == TILE_CONVERT || user->kind == TILE_SHARE) &&
-                   user->from == op->from && dtype_is_half(user->type);
+                   user->from == op->from && dtype_is_half(user->type) && t->e->quick;
     }
     emit(t->e, "float t%d[%" PRId64 "];", id, registers_of(t, op));
     emit(t->e, "t%d.weigh<%u, %d%s%s, t%d, scratch);", op->into, op->among,
@@ -146,8 +147,9 @@ static void emit_weigh(tile_emitter *t, tile_id id) {
 static void emit_scrub(tile_emitter *t, const tile_op *op) {
     emitter *e = t->e;
     emit_open(e, 0, "if (%s)", masked_text(t, op->index));
-    emit(e, "const float row = scrub<%d, %d>(t%d, scratch);", t->program->schedule.threads,
-         axis_size(&t->program->schedule.axes[op_at(t, op->from)->ring.inner]), op->from);
+    emit(e, "const float row = scrub<%d, %d, %d>(t%d, scratch);", t->program->schedule.threads,
+         axis_size(&t->program->schedule.axes[op_at(t, op->from)->ring.inner]),
+         t->program->schedule.axes[op->index].strip, op->from);
     open_registers(t, op->indices, NO_INDEX, 1);
     define_points(t, op->indices);
     define_index(t, op->index,
@@ -183,7 +185,9 @@ static const char *result_text(tile_emitter *t, const tile_op *op) {
         const char *least = emit_value(e, block_expr(e->block, op->value)->args[1]);
         top = TEXT(e, "(%s - op_maximum(%s, %s))", top, top, least);
     }
-    return x->op == OP_MAX ? top : TEXT(e, "%s + logf(%s)", top, total);
+    return x->op == OP_MAX
+               ? top
+               : TEXT(e, "%s + %slogf(%s)", top, e->block->order.round ? "__" : "", total);
 }
 
 static void emit_result(tile_emitter *t, tile_id id) {
@@ -229,13 +233,15 @@ static bool is_carried(const tile_emitter *t, tile_id id) {
 
 static void emit_frees(tile_emitter *t, const tile_op *op) {
     for (int i = 0; i < op->frees.count; i++) {
-        bool by_threads = false;
+        bool by_threads = op->kind == TILE_DECODE;
         for (const tile_op *user = op_at(t, 1); user < op_at(t, t->program->ops.count); user++) {
             by_threads |= user->kind == TILE_MMA && !user->atom->asynchronous &&
                           (user->from == op->frees.at[i] || user->with == op->frees.at[i]);
         }
         /* A release alone does not hold TMA back until the threads' reads are done. */
-        bool fences = by_threads && op_at(t, op->frees.at[i])->ring.transport == BY_TMA;
+        bool fences =
+            by_threads && (t->program->machine.wide ? t->program->machine.tma
+                                                    : op_at(t, op->frees.at[i])->ring.box_rows);
         emit(t->e, "%sring%d.release();", fences ? "proxy_fence();\n" : "", op->frees.at[i]);
     }
 }
@@ -244,7 +250,7 @@ static void emit_await(tile_emitter *t, const tile_op *op, step_kind step) {
     bool asynchronous = false;
     for (const tile_op *user = op_at(t, 1); user < op; user++) {
         for (int i = 0; i < op->uses.count && user->kind == TILE_MMA; i++) {
-            asynchronous |= user->into == op->uses.at[i] && user->atom->asynchronous;
+            asynchronous |= user->into == op->uses.at[i] && tile_runs_on(user);
         }
     }
     if (asynchronous) {
@@ -282,7 +288,8 @@ static void emit_op(tile_emitter *t, tile_id id, step_kind step) {
     case TILE_DECODE:
         declare_fragments(t, id);
         emit(
-            e, "t%d.decode<%d>(t%d, %s);", id, rows_stride(t->program), op->from,
+            e, "t%d.decode<%d, %s>(t%d, %s, patience);", id, rows_stride(t->program),
+            e->block->order.chain ? "true" : "false", op->from,
             thread_place(t, t->program->schedule.rows, ~(unsigned)(WARP_LANES - 1), "warp_thread"));
         emit_frees(t, op);
         return;
@@ -306,6 +313,9 @@ static void emit_op(tile_emitter *t, tile_id id, step_kind step) {
         emit(e, "t%d[%s].total *= t%d[%s];", op->into, entry_text(t, op->into), op->from,
              entry_text(t, op->from));
         emit_close(e);
+        return;
+    case TILE_FOLD:
+        emit(e, "fold_sums(t%d, t%d);", op->into, op->from);
         return;
     case TILE_SCRUB:
         emit_scrub(t, op);
@@ -353,8 +363,14 @@ static void emit_steps(tile_emitter *t, tile_id loop) {
     emitter *e = t->e;
     int index = op_at(t, loop)->index;
     tile_id end = tile_loop_end(t->program, loop);
+    if (op_at(t, loop)->segments) {
+        open_segments(t, op_at(t, loop));
+        emit_ops(t, loop + 1, end, EVERY_STEP);
+        emit_close(e);
+        return;
+    }
     const tile_op *outer = t->loops[index];
-    const char *next = TEXT(e, "at%d += %d", index, axis_size(&t->program->schedule.axes[index]));
+    const char *next = TEXT(e, "at%d += %d", index, loop_step(t, op_at(t, loop)));
     bool lags = false;
     open_bounds(t, op_at(t, loop));
     for (tile_id id = loop + 1; id < end; id++) {

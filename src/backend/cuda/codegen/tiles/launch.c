@@ -4,46 +4,14 @@
 #include "base/util.h"
 #include "ir/expr.h"
 #include "ir/rewrite.h"
-#include "ir/runs.h"
 #include "tile/lower.h"
 
 /* What is left to a loader once two warpgroups of consumers have taken theirs. */
 enum { LOADER_REGISTERS = 40 };
 
-bool launch_map(const tile_program *p, int number, tensor_map_shape *out) {
-    const block_graph *b = p->block;
-    for (const tile_op *op = tile_at(p, 1); op < tile_at(p, p->ops.count); op++) {
-        const tile_ring *ring = &op->ring;
-        int maps = ring_maps(op);
-        if (number >= maps) {
-            number -= maps;
-            continue;
-        }
-        /* They go by rows and then by columns, each with the last tile's second. */
-        int widths = ring->last_rows ? maps / 2 : maps;
-        int panel = PANEL_BYTES / dtype_table[op->type].bytes;
-        const expr *x = block_expr(b, op->node);
-        int element = dtype_table[op->type].bytes;
-        int64_t pitch = expr_run(b, x->args[0], ring->outer, SWIZZLE_ROWS).stride;
-        int64_t last = block_expr(b, x->args[0])->range.high / (VECTOR_BYTES / element);
-        *out = (tensor_map_shape){
-            x->param,
-            op->type,
-            {(uint64_t)b->extents[ring->inner],
-             (uint64_t)(ring->paged ? ring->box_rows : b->extents[ring->outer]),
-             (uint64_t)MIN(last, INT32_MAX - 1) + 1},
-            {(uint64_t)(pitch * element), VECTOR_BYTES},
-            {(unsigned)(number % widths ? ring->last_columns % panel : panel),
-             (unsigned)(number / widths ? ring->last_rows : ring->box_rows), 1},
-        };
-        return true;
-    }
-    return false;
-}
-
 /* A block with rings stays, so that its next tile streams in during this one's epilogue. */
-int64_t launch_blocks(const tile_program *p, int rows) {
-    int64_t tiles = tile_count(p, rows) * block_count(p->block);
+int64_t launch_blocks(const tile_program *p) {
+    int64_t tiles = tile_count(p, 0) * block_count(p->block);
     return MIN(tiles, p->loaders ? p->machine.workers : INT32_MAX);
 }
 
@@ -51,8 +19,8 @@ int64_t launch_blocks(const tile_program *p, int rows) {
 static void emit_grid_loop(tile_emitter *t, void (*emit_body)(tile_emitter *)) {
     emitter *e = t->e;
     const char *tiles = tile_count_text(t);
-    int64_t most = tile_count(t->program, INT32_MAX / 2) * block_count(e->block);
-    if (t->program->loaders || (most > INT32_MAX && !t->program->machine.dynamic_rows)) {
+    int64_t most = tile_count(t->program, 0) * block_count(e->block);
+    if (t->program->loaders || most > INT32_MAX) {
         emit_open(e, 0, "#pragma unroll 1\nfor (u32 round = 0;; round++)");
         emit(e, "const u32 number = round * gridDim.x + (round %% 2 ? gridDim.x - 1 - blockIdx.x : "
                 "blockIdx.x);");
@@ -80,9 +48,9 @@ static void emit_rings(tile_emitter *t) {
              barriers, id);
         emit_open(e, 0, "if (thread == %d)", p->schedule.threads + ring->first_loader);
         for (int map = 0; map < ring_maps(op); map++) {
-            emit(e, "prefetch_map(args.maps[%d]);", first_map(p, op) + map);
+            emit(e, "prefetch_map(maps[%d]);", first_map(p, op) + map);
         }
-        emit(e, "ring%d.init<%d, %d>();", id, ring->transport == BY_TMA ? 1 : ring->loaders,
+        emit(e, "ring%d.init<%d, %d>();", id, ring->box_rows ? 1 : ring->loaders,
              p->schedule.threads / WARP_LANES);
         emit_close(e);
         const tile_axis *along = &p->schedule.axes[ring->inner];
@@ -130,7 +98,7 @@ static void emit_loaders(tile_emitter *t) {
             emit(e, "wait_for_last_launch();");
         }
         emit_grid_loop(t, emit_stream_ops);
-        if (op->ring.transport != BY_TMA) {
+        if (!op->ring.box_rows) {
             emit(e, "wait_for_copies();");
         }
         emit_close(e);
@@ -160,24 +128,37 @@ static void emit_roles(tile_emitter *t) {
     emit_close(e);
 }
 
+void emit_plain_params(tile_emitter *t, const char *(*address)(emitter *e, int param)) {
+    emitter *e = t->e;
+    block_graph *plain = block_copy(t->program->block, &e->arena);
+    for (int param = 0; param < plain->params.count; param++) {
+        tensor_layout *layout = &plain->params.at[param];
+        const char *type = dtype_table[layout->type].name;
+        layout->role = layout->role == ROLE_SCALAR ? ROLE_SCALAR : ROLE_INPUT;
+        emit(e, "%s *const p%d = (%s *)%s;", type, param, type, address(e, param));
+    }
+    e->block = plain;
+}
+
+static const char *argument_text(emitter *e, int param) {
+    return TEXT(e, "args.tensors[%d]", param);
+}
+
 void emit_launch(emitter *e, const tile_program *p, const char *name) {
     tile_emitter t = {e, .program = p};
-    block_graph *plain = block_copy(p->block, &e->arena);
     int maps = first_map(p, tile_at(p, p->ops.count));
-    emit_begin(e, plain);
+    emit_begin(e, p->block);
     begin_tiles(&t);
-    emit(e, "typedef TileArguments<%d, %d> Arguments_%s;", maps, plain->params.count, name);
+    emit(e, "typedef TileArguments<%d, %d> Arguments_%s;", maps, p->block->params.count, name);
     /* Without the second bound, the compiler saves registers by waiting for each load in turn. */
     emit(e, "extern \"C\" __global__ void __launch_bounds__(%d, %d)",
          p->schedule.threads + p->loaders, tile_blocks_at_once(p));
     emit_open(e, 0, "    tiles_%s(const __grid_constant__ Arguments_%s args)", name, name);
     emit(e, "const u32 thread = thread_id();");
-    for (int param = 0; param < plain->params.count; param++) {
-        tensor_layout *layout = &plain->params.at[param];
-        const char *type = dtype_table[layout->type].name;
-        layout->role = layout->role == ROLE_SCALAR ? ROLE_SCALAR : ROLE_INPUT;
-        emit(e, "%s *const p%d = (%s *)args.tensors[%d];", type, param, type, param);
+    if (maps) {
+        emit(e, "const TensorMap *const maps = args.maps;");
     }
+    emit_plain_params(&t, argument_text);
     emit(e, "char *const scratch = shared_memory + %d;", p->ring_bytes);
     if (p->loaders) {
         emit_roles(&t);

@@ -46,7 +46,7 @@ static const char *share_begin(tile_emitter *t, int index) {
 static const char *share_end(tile_emitter *t, int index) {
     const block_graph *b = t->program->block;
     const cut *c = block_cut(b, index);
-    return tile_is_dynamic(&t->program->machine, index) ? "args.head.rows"
+    return tile_is_dynamic(&t->program->machine, index) ? "rows_in_use"
            : c && !c->cyclic                            ? TEXT(t->e, "end%d", index)
                              : place_of(t, index, TEXT(t->e, "%" PRId64, b->extents[index]));
 }
@@ -55,8 +55,7 @@ static const char *steps_text(tile_emitter *t, index_set indices) {
     index_set dynamic = indices & tile_dynamic_indices(&t->program->machine);
     const char *text = TEXT(t->e, "%" PRId64 "u", tile_steps(t->program, indices & ~dynamic));
     int size = axis_size(axis_of(t, PREFILL_ROW_INDEX));
-    return dynamic ? TEXT(t->e, "(%s * ((args.head.rows + %du) / %d))", text, size - 1, size)
-                   : text;
+    return dynamic ? TEXT(t->e, "(%s * ((rows_in_use + %du) / %d))", text, size - 1, size) : text;
 }
 
 const char *tile_count_text(tile_emitter *t) {
@@ -64,8 +63,13 @@ const char *tile_count_text(tile_emitter *t) {
 }
 
 static void emit_origin(tile_emitter *t, int index, const char *step) {
+    int used = axis_of(t, index)->used;
     emit(t->e, "const int at%d = %s + (int)(%s) * %d;", index, share_begin(t, index), step,
-         axis_size(axis_of(t, index)));
+         axis_step(axis_of(t, index)));
+    if (used) {
+        emit(t->e, "const int stop%d = min(%s, at%d + %d);", index, share_end(t, index), index,
+             used);
+    }
 }
 
 void emit_origins(tile_emitter *t) {
@@ -74,7 +78,7 @@ void emit_origins(tile_emitter *t) {
     const tile_schedule *s = &t->program->schedule;
     index_set left = tile_axes_of_kind(b, s, AXIS_GRID) & ~index_bit(s->swept);
     for (int index = 0; index < b->index_count; index++) {
-        if (tiled(t, index_bit(index))) {
+        if (tiled(t, index_bit(index)) && !axis_of(t, index)->used) {
             emit(e, "const int stop%d = %s;", index, share_end(t, index));
         }
     }
@@ -105,7 +109,9 @@ static bool can_overrun(const tile_emitter *t, int index) {
 void define_index(tile_emitter *t, int index, const char *place, int unit, const char *within) {
     emitter *e = t->e;
     const char *kept = TEXT(e, "q%d", index);
-    emit(e, "const int q%d = %s;", index, place);
+    int strip = axis_of(t, index)->strip;
+    emit(e, "const int q%d = %s;", index,
+         strip ? TEXT(e, "across_strips<%d>(%s)", strip, place) : place);
     if (can_overrun(t, index)) {
         emit(e, "const bool live%d = q%d < stop%d;", index, index, index);
         kept = t->overruns ? kept
@@ -153,7 +159,7 @@ void define_points(tile_emitter *t, index_set indices) {
             }
             stride *= d->count;
         }
-        int unit = tile_is_dynamic(&t->program->machine, index)
+        int unit = tile_splits_vectors(&t->program->machine, index) || axis->strip
                        ? 1
                        : block_longest_run(t->program->block, index, axis_run(axis));
         define_index(t, index, text, unit, TEXT(t->e, "u%d %% %d", index, unit));
@@ -231,6 +237,9 @@ void open_bounds(tile_emitter *t, const tile_op *loop) {
     if (bounds->limit) {
         emit_range(t, index, bounds->limit, "limit");
     }
+    if (loop->stride) {
+        first = TEXT(e, "%s + segment * %d", first, size);
+    }
     emit(e, "int at%d = %s;", index, first);
     emit(e, "const int last%d = %s;", index,
          bounds->limit ? TEXT(e, "min(%s, most_limit)", end) : end);
@@ -240,4 +249,13 @@ void open_bounds(tile_emitter *t, const tile_op *loop) {
          bounds->start ? "most_start" : "0", index,
          bounds->limit ? TEXT(e, "min(%s, least_limit)", end) : end);
     t->loops[index] = loop;
+}
+
+int loop_step(const tile_emitter *t, const tile_op *loop) {
+    return axis_size(axis_of(t, loop->index)) * MAX(loop->stride, 1);
+}
+
+void open_segments(tile_emitter *t, const tile_op *loop) {
+    emit_open(t->e, 0, "#pragma unroll 1\nfor (int segment = 0; segment < %d; segment++)",
+              loop->segments);
 }

@@ -8,9 +8,9 @@
 const char *stream_type(tile_emitter *t, const tile_op *stream) {
     const tile_ring *ring = &stream->ring;
     if (ring->transport == BY_QBLOCKS) {
-        return TEXT(t->e, "CodedTile<%s, %d, %d>",
-                    unpacker_type(t->e, layout_of(t, stream)->format), ring->panels,
-                    ring->slot_bytes);
+        return TEXT(t->e, "CodedTile<%s, %d, %d, %d>",
+                    unpacker_type(t->e, layout_of(t, stream)->format),
+                    ring_filled_rows(t->program, ring), ring->panels, ring->slot_bytes);
     }
     return TEXT(t->e, "SharedTile<%s, %d, %d>", dtype_table[stream->type].name, ring->rows,
                 ring->panels);
@@ -27,10 +27,14 @@ int first_map(const tile_program *p, const tile_op *stream) {
 /* The text of one number for the index's last tile and another for the rest. */
 static const char *last_or(tile_emitter *t, int index, int last, int usual) {
     const block_graph *b = t->e->block;
-    int size = axis_size(&t->program->schedule.axes[index]);
+    int size = axis_step(&t->program->schedule.axes[index]);
     return !last || b->extents[index] <= size ? TEXT(t->e, "%d", last ? last : usual)
                                               : TEXT(t->e, "at%d >= %" PRId64 " ? %d : %d", index,
                                                      b->extents[index] - size, last, usual);
+}
+
+static void emit_reserve(tile_emitter *t, tile_id id) {
+    emit(t->e, "if (!ring%d.reserve(patience)) return;\nconst auto slot = ring%d.tile();", id, id);
 }
 
 /* A tensor map has three axes: along a row, across the rows, and vectors from the tensor's start.
@@ -41,15 +45,16 @@ static void emit_boxes(tile_emitter *t, tile_id id) {
     const tile_ring *ring = &op->ring;
     int element = dtype_table[op->type].bytes;
     int panel = PANEL_BYTES / element;
+    int rows = ring_filled_rows(t->program, ring);
     const char *row = TEXT(e, "at%d + row", ring->outer);
-    emit(e, "const int rows = %s;", last_or(t, ring->outer, ring->last_rows, ring->rows));
+    emit(e, "const int rows = %s;", last_or(t, ring->outer, ring->last_rows, rows));
     emit(e, "const int columns = %s;",
          last_or(t, ring->inner, ring->last_columns, ring->panels * panel));
-    emit(e, "ring%d.reserve(patience);", id);
+    emit_reserve(t, id);
     emit_open(e, 0, "if (loader == 0)");
     emit(e, "ring%d.expect(rows * columns * %d);\n#pragma unroll", id, element);
     emit_open(e, index_bit(ring->inner) | index_bit(ring->outer),
-              "for (int row = 0; row < %d; row += %d)", ring->rows, ring->box_rows);
+              "for (int row = 0; row < %d; row += %d)", rows, ring->box_rows);
     emit(e, "const int i%d = 0;", ring->inner);
     if (ring->paged) {
         define_index(t, ring->outer, row, ring->box_rows, "0");
@@ -60,16 +65,17 @@ static void emit_boxes(tile_emitter *t, tile_id id) {
     emit(e, "#pragma unroll");
     emit_open(e, 0, "for (int column = 0; column < %d; column += %d)", ring->panels * panel, panel);
     emit(e, "const int map = %d + (columns - column < %d) + (rows < %d) * %d;",
-         first_map(t->program, op), panel, ring->rows, ring_maps(op) / 2);
+         first_map(t->program, op), panel, rows, ring_maps(op) / 2);
     /* A box past the end is put outside its page, and so holds zeros. */
     const char *across =
         ring->paged ? TEXT(e, "%s ? 0 : %d", live_text(t, index_bit(ring->outer)), ring->box_rows)
                     : index_at(t, ring->outer, row);
     emit(e,
-         "if (column < columns) ring%d.copy_box(args.maps[map], row, column, %s + column, %s, %s / "
+         "if (column < columns) ring%d.copy_box(slot.start(row, column), maps[map], %s + column, "
+         "%s, %s%s / "
          "%d);",
-         id, index_at(t, ring->inner, TEXT(e, "at%d", ring->inner)), across, first,
-         VECTOR_BYTES / element);
+         id, index_at(t, ring->inner, TEXT(e, "at%d", ring->inner)), across,
+         t->program->schedule.axes[ring->outer].strip ? "0, " : "", first, VECTOR_BYTES / element);
     emit_close(e);
     emit_close(e);
     emit_close(e);
@@ -84,16 +90,28 @@ static void emit_qblocks(tile_emitter *t, tile_id id) {
     int bytes = qblock_bytes(layout_of(t, op)->format);
     int64_t pitch = layout_pitch(layout_of(t, op));
     int across = ring->panels * bytes / VECTOR_BYTES;
+    int groups = ring_filled_rows(t->program, ring) / QBLOCK_ROWS;
     emit_open(e, index_bit(ring->inner) | index_bit(ring->outer), "%s", "");
-    emit(e, "const int i%d = at%d, i%d = 0;", ring->inner, ring->inner, ring->outer);
+    emit(e, "const int i%d = %s, i%d = 0;", ring->inner,
+         index_at(t, ring->inner, TEXT(e, "at%d", ring->inner)), ring->outer);
     emit(e, "const u64 first = %s;", emit_value(e, x->args[0]));
     emit(e,
-         "const char *const from = (char *)p%d + qblock_index(%" PRId64 ", first / %" PRId64
-         ", first %% %" PRId64 ") * %d;",
-         x->param, pitch, pitch, pitch, bytes);
-    emit(e, "const auto slot = ring%d.reserve(patience);\n#pragma unroll 4", id);
-    emit_open(e, 0, "for (u32 vector = loader; vector < %d; vector += %d)",
-              ring->rows / QBLOCK_ROWS * across, ring->loaders);
+         "const u64 vectors = qblock_index(%" PRId64 ", first / %" PRId64 ", first %% %" PRId64
+         ") * %d;",
+         pitch, pitch, pitch, bytes / VECTOR_BYTES);
+    emit_reserve(t, id);
+    if (ring->box_rows) {
+        emit_open(e, 0, "if (loader == 0)");
+        emit(e, "ring%d.expect(%d);", id, groups * bytes);
+        emit(e, "ring%d.copy_box(0, maps[%d], 0, at%d / QBLOCK_ROWS, (int)vectors);", id,
+             first_map(t->program, op), ring->outer);
+        emit_close(e);
+        emit_close(e);
+        return;
+    }
+    emit(e, "const char *const from = (char *)p%d + vectors * 16;\n#pragma unroll 4", x->param);
+    emit_open(e, 0, "for (u32 vector = loader; vector < %d; vector += %d)", groups * across,
+              ring->loaders);
     emit(e, "const u32 row = vector / %d * QBLOCK_ROWS, within = vector %% %d * 16;", across,
          across);
     emit(e, "const u64 group = min(at%d + (int)row, stop%d - 1) / QBLOCK_ROWS;", ring->outer,
@@ -145,9 +163,9 @@ static void emit_vectors(tile_emitter *t, tile_id id) {
     const tile_ring *ring = &op->ring;
     int width = VECTOR_BYTES / dtype_table[op->type].bytes;
     int across = axis_size(&t->program->schedule.axes[ring->inner]) / width;
-    emit(e, "const auto slot = ring%d.reserve(patience);\n#pragma unroll 2", id);
-    emit_open(e, 0, "for (u32 vector = loader; vector < %d; vector += %d)", ring->rows * across,
-              ring->loaders);
+    emit_reserve(t, id);
+    emit_open(e, 0, "#pragma unroll 2\nfor (u32 vector = loader; vector < %d; vector += %d)",
+              ring_filled_rows(t->program, ring) * across, ring->loaders);
     emit(e, "const int row = vector / %d, column = vector %% %d * %d;", across, across, width);
     define_index(t, ring->outer, TEXT(e, "at%d + row", ring->outer), 1, NULL);
     (ring->transport == BY_COPY ? emit_copy : emit_computed)(t, op, width);
@@ -157,6 +175,10 @@ static void emit_vectors(tile_emitter *t, tile_id id) {
 
 static void emit_stream(tile_emitter *t, tile_id id) {
     const tile_op *op = tile_at(t->program, id);
+    if (t->passes) {
+        emit(t->e, "ring%d.take(patience);\nring%d.release();", id, id);
+        return;
+    }
     emit_open(t->e, 0, "%s", "");
     define_points(t, op->indices & ~index_bit(op->ring.outer) & ~index_bit(op->ring.inner));
     if (op->ring.transport == BY_TMA) {
@@ -171,7 +193,7 @@ static void emit_stream(tile_emitter *t, tile_id id) {
 }
 
 bool fills(const tile_emitter *t, const tile_op *op) {
-    return op->kind == TILE_STREAM && op->ring.first_loader == t->first_loader;
+    return op->kind == TILE_STREAM && (t->passes || op->ring.first_loader == t->first_loader);
 }
 
 static bool holds_stream(const tile_emitter *t, tile_id first, tile_id end) {
@@ -187,12 +209,17 @@ static void emit_streams(tile_emitter *t, tile_id first, tile_id end) {
         const tile_op *op = tile_at(p, id);
         if (fills(t, op)) {
             emit_stream(t, id);
+        } else if (op->segments && holds_stream(t, id, tile_loop_end(p, id))) {
+            open_segments(t, op);
+            emit_streams(t, id + 1, tile_loop_end(p, id));
+            emit_close(t->e);
+            id = tile_loop_end(p, id);
         } else if (op->kind == TILE_LOOP && holds_stream(t, id, tile_loop_end(p, id))) {
             const tile_op *outer = t->loops[op->index];
             open_bounds(t, op);
             emit_open(t->e, index_bit(op->index),
                       "#pragma unroll 1\nfor (; at%d < last%d; at%d += %d)", op->index, op->index,
-                      op->index, axis_size(&p->schedule.axes[op->index]));
+                      op->index, loop_step(t, op));
             emit_streams(t, id + 1, tile_loop_end(p, id));
             emit_close(t->e);
             emit_close(t->e);

@@ -13,6 +13,7 @@ typedef struct {
     const tile_program *program;
     const tile_op *loops[MAX_INDICES]; /* The open one of each index. */
     int first_loader;                  /* Of the loaders whose code this is. */
+    bool passes;                       /* A team lets another team's slots pass. */
     bool overruns;                     /* Indices are defined as they are, in range or not. */
 } tile_emitter;
 
@@ -23,6 +24,10 @@ void emit_origins(tile_emitter *t);
 const char *tile_count_text(tile_emitter *t);
 /* Opens a scope in which a loop's `at` is its first step, and `last` its end. */
 void open_bounds(tile_emitter *t, const tile_op *loop);
+/* What a loop adds to its `at`. */
+int loop_step(const tile_emitter *t, const tile_op *loop);
+/* Opens a loop that has `segments`. */
+void open_segments(tile_emitter *t, const tile_op *loop);
 /* Opens the loops over a tile's registers. That of `inner` is innermost, and takes `step` at once.
  */
 void open_registers(tile_emitter *t, index_set indices, int inner, int step);
@@ -62,6 +67,9 @@ void emit_stream_ops(tile_emitter *t);
 int first_map(const tile_program *p, const tile_op *stream);
 /* The device's type of a stream's tile. */
 const char *stream_type(tile_emitter *t, const tile_op *stream);
+
+/* launch.c: defines the parameters, and from here on treats them all as plain memory. */
+void emit_plain_params(tile_emitter *t, const char *(*address)(emitter *e, int param));
 
 /* atoms.c */
 /* Defines the atoms that the program issues, and those in `done` do not have. */

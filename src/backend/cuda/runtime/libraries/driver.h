@@ -102,6 +102,7 @@ enum {
     CU_MAP_WITH_PEER_ACCESS = 1,
     CU_MAP_OF_16_BITS = 1,
     CU_MAP_OF_32_BITS = 2,
+    CU_MAP_OF_64_BITS = 4,
     CU_MAP_SWIZZLE_128 = 3,
     CU_MAP_PROMOTE_128 = 2, /* The bytes that L2 fetches at once. */
     CU_HOST_PORTABLE = 1,

@@ -1,0 +1,165 @@
+// The two rings of a wide step. Each is a queue of slots whose size changes from job to job, so
+// that a loader can run on into later jobs, across barriers, for as long as the ring has room.
+//
+//     0            first ring: weights, caches            SPLIT   second ring: edges   RING_BYTES
+//     | full | full | filling | filling |     free      | full |    full    |  filling  |
+//
+// A slot's barriers are the next entry of a circular table. Each lane of a loader remembers where
+// one entry's slot lay, and waits for that to be free if the new slot overlaps it.
+struct Queue {
+    u32 count = 0;  // The slots so far.
+    u32 offset = 0; // Of the next, in its ring.
+};
+
+struct Worker : Records {
+    Queue queues[2];
+    u32 load_cycles;
+
+    // This worker's place among those that share a job's tiles.
+    FN u32 turn() const {
+        const u32 first = word(RECORD_BLOCK);
+        return blockIdx.x - first + (blockIdx.x < first ? gridDim.x : 0);
+    }
+
+    static FN bool trusts() {
+        return !shared().aborted;
+    }
+};
+
+// The barrier of a ring's slot number `count`, and the phase that ends with it.
+FN bool slot_ended(u64 (&barriers)[RING_ENTRIES], u32 count) {
+    return phase_ended(&barriers[count % RING_ENTRIES], count / RING_ENTRIES % 2);
+}
+
+struct Loader : Worker {
+    const TensorMap *maps;
+    int first_record = 0;   // Of its step, among all steps' records.
+    int reached = -1;       // What it last saw of the consumers.
+    u32 begin = 0, end = 0; // The slot of this lane's entry.
+    bool leaving = false;
+    u64 policy;
+
+    FN Loader() {
+        // What is streamed is read once, so it should not push the edges out of L2.
+        asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+    }
+
+    template <class Ready> FN bool wait(Ready ready) {
+        jitter();
+        while (!leaving && !__all_sync(ALL_LANES, ready())) {
+            leaving = __any_sync(ALL_LANES, shared().finished | shared().aborted);
+        }
+        return !leaving;
+    }
+
+    // Waits until the consumers are at this record of the step. What was written before their last
+    // barrier can then be read.
+    FN bool follow(int record) {
+        if (record >= 0 && reached < first_record + record) {
+            reached = first_record + record;
+            wait([&] { return shared().reached >= reached; });
+            __threadfence_block();
+#if BULK_COPY
+            asm volatile("fence.proxy.async.global;" ::: "memory");
+#endif
+        }
+        return !leaving;
+    }
+
+    // The last slot of this lane's entry.
+    FN u32 own_slot(int ring) const {
+        return queues[ring].count - 1 - (queues[ring].count - 1 - lane_id()) % RING_ENTRIES;
+    }
+
+    // Shared memory must outlive the copies into it.
+    FN void drain(int ring, int timeout_ms) const {
+        const u64 deadline_ns = now_ns() + timeout_ms * 1000000ull;
+        while (!slot_ended(shared().full[ring], own_slot(ring)) && now_ns() < deadline_ns) {
+        }
+        __syncwarp();
+    }
+};
+
+// One stream of a job. At most IN_FLIGHT slots are filled at once, unless that is 0.
+template <class Tile, int RING, int SLOT, int SPLIT, int IN_FLIGHT> struct SharedRing {
+    static constexpr u32 FIRST = RING ? SPLIT : 0;
+    static constexpr u32 BYTES = (RING ? RING_BYTES - SPLIT : SPLIT) / SLOT * SLOT;
+    Queue &queue;
+    u32 held = 0, held_bits = 0; // The entries that this warp has taken, a byte each.
+    u64 policy;
+
+    FN explicit SharedRing(Worker &w) : queue(w.queues[RING]) {
+        queue.offset = (queue.offset + SLOT - 1) / SLOT * SLOT;
+        queue.offset = queue.offset < BYTES ? queue.offset : 0;
+    }
+
+    FN Tile tile() const {
+        return {FIRST + queue.offset};
+    }
+
+    FN u64 *full() const {
+        return &shared().full[RING][queue.count % RING_ENTRIES];
+    }
+
+    FN void advance() {
+        queue.count++;
+        queue.offset = queue.offset + SLOT < BYTES ? queue.offset + SLOT : 0;
+    }
+
+    FN Tile take(Worker &w) {
+        const Stopwatch watch;
+        while (!slot_ended(shared().full[RING], queue.count) && !gives_up()) {
+        }
+        watch.stop(w.load_cycles);
+        jitter();
+        const Tile taken = tile();
+        held = held << 8 | queue.count % RING_ENTRIES;
+        held_bits += 8;
+        advance();
+        return taken;
+    }
+
+    FN void release() {
+        held_bits -= 8;
+        __syncwarp();
+        if (lane_id() == 0) {
+            arrive_at(&shared().empty[RING][held >> held_bits & 0xff]);
+        }
+    }
+
+    FN bool reserve(Loader &l) {
+        const u32 own = l.own_slot(RING), begin = FIRST + queue.offset;
+        const bool is_next = lane_id() == queue.count % RING_ENTRIES;
+        const bool blocks = is_next || (l.begin < begin + SLOT && l.end > begin);
+        const bool is_early = IN_FLIGHT && own == queue.count - IN_FLIGHT;
+        u64(&barriers)[RING_ENTRIES] = blocks ? shared().empty[RING] : shared().full[RING];
+        l.wait([&] { return !(blocks || is_early) || slot_ended(barriers, own); });
+        l.begin = is_next ? begin : blocks ? 0 : l.begin;
+        l.end = is_next ? begin + SLOT : blocks ? 0 : l.end;
+        policy = l.policy;
+        return !l.leaving;
+    }
+
+    FN void expect(u32 bytes) const {
+        expect_bytes(full(), bytes);
+    }
+
+    template <class... At> FN void copy_box(u32 place, const TensorMap &map, At... at) const {
+        copy_by_map<(IN_FLIGHT > 0)>(tile().offset + place, map, full(), policy, at...);
+    }
+
+    // Each lane holds the phase open until its copies land, before the one counted arrival.
+    FN void copies_issued() const {
+        asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(shared_address(full()))
+                     : "memory");
+        stores_done();
+    }
+
+    FN void stores_done() const {
+        proxy_fence();
+        __syncwarp();
+        if (lane_id() == 0) {
+            arrive_at(full());
+        }
+    }
+};
