@@ -25,7 +25,7 @@ typedef struct {
     const char *at, *end;
     const char *problem;
     int depth;
-    bool ignores_case;
+    bool ignores_case, has_non_word;
 } parser;
 
 /* A class as JavaScript reads it, and as Python does. */
@@ -114,6 +114,13 @@ static char_class spaces(parser *p) {
     return set;
 }
 
+/* Adds all that may be a letter past ASCII. U+FEFF is left out, since only JavaScript's \s has it.
+ */
+static void add_letters(parser *p, charset *to) {
+    charset_add(&p->arena, to, 0xAA, 0xFEFE);
+    charset_add(&p->arena, to, 0xFF00, LAST_CHARACTER);
+}
+
 /* The set of \d, \w, \s or \p{...}. */
 static char_class named_class(parser *p, int letter) {
     char_class set = {0};
@@ -130,15 +137,17 @@ static char_class named_class(parser *p, int letter) {
         return set;
     }
     add_ranges(p, &set, letter == 'd' ? "09" : "09AZ__az");
-    /* Past ASCII, these are all that may be digits or letters in some version of Unicode. */
-    if (letter == 'd') {
+    /* The exact digits are slow to find. Only beside \W would letters among them do harm. */
+    if (letter == 'd' && p->has_non_word) {
+        add_category(p, &set.unicode, "Nd", 2);
+    } else if (letter == 'd') {
         charset_add(&p->arena, &set.unicode, 0x660, 0x1FFF);
         charset_add(&p->arena, &set.unicode, 0xA620, 0xABFF);
         charset_add(&p->arena, &set.unicode, 0xFF10, 0xFF19);
         charset_add(&p->arena, &set.unicode, 0x10000, 0x1EFFF);
         charset_add(&p->arena, &set.unicode, 0x1FBF0, 0x1FBF9);
     } else {
-        charset_add(&p->arena, &set.unicode, 0xAA, LAST_CHARACTER);
+        add_letters(p, &set.unicode);
     }
     return set;
 }
@@ -194,7 +203,7 @@ static void fold_case(parser *p, char_class *set) {
             charset_add(&p->arena, &set->unicode, c ^ ' ', c ^ ' ');
         }
     }
-    charset_add(&p->arena, &set->unicode, 0xAA, LAST_CHARACTER);
+    add_letters(p, &set->unicode);
 }
 
 static piece *set_piece(parser *p, char_class members, bool is_negated) {
@@ -417,6 +426,7 @@ static bool is_anchored(const piece *choice) {
 const char *regex_compile(term_store *s, const char *pattern, size_t length, reading r, term *out) {
     parser p = {s, .at = pattern, .end = pattern + length};
     p.ignores_case = take(&p, "(?i)");
+    p.has_non_word = strstr(pattern, "\\W") != NULL;
     const piece *root = parse_choice(&p);
     if (p.at < p.end) {
         refuse(&p, "has a ) that closes nothing");

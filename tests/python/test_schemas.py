@@ -310,3 +310,13 @@ def test_a_reference_starts_at_the_nearest_id(run):
         for own in ({}, {"$id": "https://example.org/inner"})
     ]
     check_exact(run, schemas, ["[[1]]", "[[2]]"])
+
+
+def test_a_class_takes_no_character_that_python_refuses(run):
+    classes = [r"\w", r"\W", r"\d", r"\D", r"\s", r"\S"]
+    pairs = itertools.product(["", "^"], classes, classes)
+    schemas = [{"type": "string", "pattern": f"^[{''.join(parts)}]$"} for parts in pairs]
+    texts = list(map(dumps, "a1 -é日\x1c\x85\xa0\u0663\u0915\u2028\ufeff"))
+    for schema, result in zip(schemas, run(schemas, texts, replies=0), strict=True):
+        assert [text for text in result["fitting"] if not is_valid(schema, text)] == [], schema
+        assert ('"a"' in result["fitting"]) == is_valid(schema, '"a"'), schema
