@@ -75,6 +75,7 @@ if(NOT FATA_SANITIZE AND NOT FATA_SANITIZE_THREADS)
 endif()
 set_property(SOURCE ${tiles}/accesses.c ${tiles}/ramps.c ${tiles}/reductions.c ${tiles}/strips.c
              ${simd}/portable.c ${simd}/avx2.c ${simd}/avx512.c src/checkpoint/quantized/repack.c
+             src/quant/import.c
              PROPERTY COMPILE_OPTIONS ${vectorise})
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set_property(SOURCE ${simd}/avx2.c ${simd}/avx512.c APPEND

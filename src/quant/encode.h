@@ -81,31 +81,36 @@ QBLOCK_FUNCTION void put_bits(void *words, int word, unsigned mask, unsigned bit
     *to = (*to & ~mask) | (bits & mask);
 }
 
-QBLOCK_FUNCTION void put_part(int bits, int width, void *qblock, int lane, int at,
+QBLOCK_FUNCTION void put_part(int bits, int width, void *qblock, int row,
                               const unsigned char *codes) {
-    if (bits & width) {
-        unsigned words[2] = {0, 0};
-        for (int e = 0; e < 8; e++) {
-            const unsigned code = codes[e],
-                           part = code >> part_start(bits, width) & ((1U << width) - 1);
-            words[e * width / 32] |= (width == bits ? code : part) << part_shift(width, e);
+    if (!(bits & width)) {
+        return;
+    }
+    const int pairs = 16 / width; /* Of a word. */
+    QBLOCK_UNROLL
+    for (int first = 0; first < QBLOCK_COLUMNS / 8; first += pairs) {
+        unsigned words[4] = {0, 0, 0, 0};
+        QBLOCK_UNROLL
+        for (int pair = first; pair < first + pairs; pair++) {
+            for (int t = 0; t < 4; t++) {
+                const unsigned char *two = codes + 8 * pair + 2 * t;
+                const unsigned both = two[0] | (unsigned)two[1] << 16;
+                words[t] |= (both >> part_start(bits, width) & ((1U << width) - 1) * 0x10001)
+                            << part_shift(width, 2 * pair);
+            }
         }
-        const unsigned mask = width < 4 ? ((1U << 4 * width) - 1) * 0x10001 : ~0U;
-        const int word = part_word(bits, width, lane, at),
-                  shift = width < 4 ? part_shift(width, at) : 0;
-        put_bits(qblock, word, mask << shift, words[0] << shift);
-        put_bits(qblock, word + width / 8, width == 8 ? ~0U : 0, words[1]);
+        for (int t = 0; t < 4; t++) {
+            ((unsigned *)qblock)[part_word(bits, width, 4 * row + t, 2 * first)] = words[t];
+        }
     }
 }
 
-/* The codes of the eight places from `place`, a multiple of 8. */
-QBLOCK_FUNCTION void qblock_put_codes(int bits, void *qblock, int place,
-                                      const unsigned char *codes) {
-    const int lane = place / 32, at = place % 32;
-    put_part(bits, 8, qblock, lane, at, codes);
-    put_part(bits, 4, qblock, lane, at, codes);
-    put_part(bits, 2, qblock, lane, at, codes);
-    put_part(bits, 1, qblock, lane, at, codes);
+/* A row's codes, in the order of their columns. */
+QBLOCK_FUNCTION void qblock_put_row(int bits, void *qblock, int row, const unsigned char *codes) {
+    put_part(bits, 8, qblock, row, codes);
+    put_part(bits, 4, qblock, row, codes);
+    put_part(bits, 2, qblock, row, codes);
+    put_part(bits, 1, qblock, row, codes);
 }
 
 QBLOCK_FUNCTION void put_field(weight_format f, void *qblock, int row, int bit, int bits,
@@ -132,6 +137,9 @@ QBLOCK_FUNCTION void qblock_put_scale(weight_format f, int is_offset, void *qblo
     }
     if (type >= SCALE_I8) {
         put_field(f, qblock, row, first, 16, s.factor);
+    } else if (type == SCALE_E4M3) {
+        put_bits((char *)qblock + qblock_code_bytes(f.kind), shared_factor_word(f, row), ~0U,
+                 s.factor);
     }
 }
 
@@ -147,19 +155,39 @@ QBLOCK_FUNCTION unsigned small_float_code(int bits, int exponent_bits, float lar
                       dropped);
 }
 
-/* The nearest of the type, or of SCALE_E8M0 the next above. SCALE_F24 keeps 16 bits of it, so a
- * scale of 16-bit type is exact, and only it keeps `zero`. */
+QBLOCK_FUNCTION unsigned half_code(float value) {
+    return value == value ? small_float_code(16, 5, 65504, value) : 0x7e00;
+}
+
+/* Of a type without a factor: its nearest, or of SCALE_E8M0 the next above. SCALE_F24 keeps 16 bits
+ * of it, so a scale of 16-bit type is exact, and only it keeps `zero`. */
 QBLOCK_FUNCTION stored_scale scale_encode(scale_type type, float value, unsigned zero) {
     const unsigned bits = value == value ? qblock_bits(value) : 0x7fc00000U;
-    const unsigned half = value == value ? small_float_code(16, 5, 65504, value) : 0x7e00;
-    const stored_scale s = {type == SCALE_F32   ? bits
-                            : type == SCALE_F24 ? ((bits + 0x80) & ~0xffU) | zero
-                            : type == SCALE_F16 ? half
-                            : type == SCALE_E4M3
-                                ? (value == value ? small_float_code(8, 4, 448, value) : 0x7f)
+    const stored_scale s = {type == SCALE_F32    ? bits
+                            : type == SCALE_F24  ? ((bits + 0x80) & ~0xffU) | zero
+                            : type == SCALE_F16  ? half_code(value)
                             : type == SCALE_E8M0 ? (value == value ? (bits + 0x7fffff) >> 23 : 0xff)
-                                                 : (unsigned)(type != SCALE_NONE),
-                            half};
+                                                 : 0,
+                            0};
+    return s;
+}
+
+/* Of any type. `most` is the largest value among those that share the factor. */
+QBLOCK_FUNCTION stored_scale scale_encode_below(scale_type type, float value, float most,
+                                                unsigned zero) {
+    stored_scale s = scale_encode(type, value, zero);
+    if (type == SCALE_E4M3) {
+        s.factor = qblock_bits(qblock_divide(most, 448));
+        s.bits = value == value
+                     ? small_float_code(8, 4, 448, qblock_divide(value, qblock_real(s.factor)))
+                     : 0x7f;
+    } else if (type >= SCALE_I8) {
+        const float top = type == SCALE_I8 ? 127 : 63, factor = qblock_divide(most, top);
+        s.factor = half_code(factor);
+        s.factor += half_value(s.factor) < factor && s.factor < 0x7bff;
+        const float multiple = ceilf(qblock_divide(value, half_value(s.factor)) - 0.25F);
+        s.bits = (unsigned)fminf(fmaxf(multiple, 0), top);
+    }
     return s;
 }
 
@@ -178,44 +206,72 @@ QBLOCK_FUNCTION unsigned nearest_code(const format_info *info, float level, floa
     return best;
 }
 
-/* Rounds each weight to the nearest of the levels that span its row. A weight that is not finite
- * makes the scale a NaN. */
-QBLOCK_FUNCTION void quantize_row(format_kind kind, const matrix_slice *s, qblock_row r,
-                                  void *qblock, int row) {
-    const weight_format f = {kind, s->format.groups};
-    const format_info *info = &format_table[kind];
+/* What a run of a row's weights needs of its levels. */
+typedef struct {
+    float step;  /* A NaN if a weight is not finite. */
+    float depth; /* How far the least weight lies below 0. */
+} level_span;
+
+QBLOCK_FUNCTION level_span span_of(const format_info *info, const matrix_slice *s, qblock_row r,
+                                   int first, int count) {
     const float least = code_level(info, nearest_code(info, -0x1p16F, 0), info->zero);
     const float top = code_level(info, nearest_code(info, 0x1p16F, 0), info->zero);
     float low = 0, high = 0, poison = 0;
-    for (int column = 0; column < r.count; column++) {
+    for (int column = first; column < first + count; column++) {
         const float value = row_value(s, r, column);
         low = fminf(low, value);
         high = fmaxf(high, value);
         poison += value - value; // NOLINT(misc-redundant-expression)
     }
-    /* With a zero point or an offset of its own, a row's levels begin at its least weight. */
+    /* With a zero point or an offset of their own, the levels begin at the least weight. */
     const float step = info->scale == SCALE_F24 || info->offset
                            ? qblock_divide(high, top) - qblock_divide(low, top)
                            : fmaxf(qblock_divide(high, top), qblock_divide(low, least));
-    const float scale =
-        scale_value(info->scale, scale_encode(info->scale, fmaxf(step, 0x1p-100F) + poison, 0));
-    const float zero = info->scale == SCALE_F24 ? fminf(rintf(qblock_divide(-low, scale)), top)
-                                                : (float)info->zero;
-    const stored_scale offset = scale_encode(info->offset, fabsf(low), 0);
-    for (int group = 0; group < f.groups; group++) {
-        qblock_put_scale(f, 0, qblock, row, group,
-                         scale_encode(info->scale, scale, (unsigned)zero));
-        qblock_put_scale(f, 1, qblock, row, group, offset);
+    const level_span own = {fmaxf(step, 0x1p-100F) + poison, fabsf(low)};
+    return own;
+}
+
+/* The span that sets a row's factors. */
+QBLOCK_FUNCTION level_span factors_span(const format_info *info, const matrix_slice *s,
+                                        long long index, int row) {
+    level_span most = span_of(info, s, slice_row(s, index, row), 0, QBLOCK_COLUMNS);
+    if (info->scale == SCALE_E4M3) {
+        const level_span other = span_of(info, s, slice_row(s, index, row ^ 1), 0, QBLOCK_COLUMNS);
+        most.step = fmaxf(most.step, other.step);
     }
-    for (int at = 0; at < QBLOCK_COLUMNS; at += 8) {
-        unsigned char codes[8];
-        for (int e = 0; e < 8; e++) {
-            const float value = row_value(s, r, qblock_column(at) + qblock_column(e));
-            const float moved = info->offset ? value + scale_value(info->offset, offset) : value;
-            codes[e] = (unsigned char)nearest_code(info, qblock_divide(moved, scale), zero);
+    return most;
+}
+
+/* Rounds each weight to the nearest of the levels that span its group in the table. A weight that
+ * is not finite makes the scale a NaN. */
+QBLOCK_FUNCTION void quantize_row(format_kind kind, const matrix_slice *s, long long index,
+                                  void *qblock, int row) {
+    const weight_format f = {kind, s->format.groups};
+    const format_info *info = &format_table[kind];
+    const qblock_row r = slice_row(s, index, row);
+    const int width = QBLOCK_COLUMNS / info->groups, copies = f.groups / info->groups;
+    const level_span most = factors_span(info, s, index, row);
+    unsigned char codes[QBLOCK_COLUMNS];
+    for (int first = 0; first < QBLOCK_COLUMNS; first += width) {
+        const level_span own = info->groups > 1 ? span_of(info, s, r, first, width) : most;
+        const float scale =
+            scale_value(info->scale, scale_encode_below(info->scale, own.step, most.step, 0));
+        const float zero = info->scale == SCALE_F24 ? fminf(rintf(qblock_divide(own.depth, scale)),
+                                                            (float)((1 << info->bits) - 1))
+                                                    : (float)info->zero;
+        const stored_scale offset = scale_encode_below(info->offset, own.depth, most.depth, 0);
+        for (int group = first / width * copies; group < (first / width + 1) * copies; group++) {
+            qblock_put_scale(f, 0, qblock, row, group,
+                             scale_encode_below(info->scale, own.step, most.step, (unsigned)zero));
+            qblock_put_scale(f, 1, qblock, row, group, offset);
         }
-        qblock_put_codes(info->bits, qblock, qblock_place(row, 0) + at, codes);
+        for (int column = first; column < first + width; column++) {
+            const float value = row_value(s, r, column);
+            const float moved = info->offset ? value + scale_value(info->offset, offset) : value;
+            codes[column] = (unsigned char)nearest_code(info, qblock_divide(moved, scale), zero);
+        }
     }
+    qblock_put_row(info->bits, qblock, row, codes);
 }
 
 QBLOCK_FUNCTION int row_exponent(qblock_row r, int column) {
@@ -244,8 +300,7 @@ QBLOCK_FUNCTION void pack_row(qblock_row r, int offset, void *qblock, int row, i
                               unsigned long long *patches) {
     for (int at = 0; at < QBLOCK_COLUMNS; at += 8) {
         const int place = qblock_place(row, 0) + at;
-        unsigned char lows[8];
-        unsigned highs[2] = {0, 0};
+        unsigned lows[2] = {0, 0}, highs[2] = {0, 0};
         for (int e = 0; e < 8; e++) {
             const int column = qblock_column(at) + qblock_column(e);
             const int exponent = column < r.count ? row_exponent(r, column) : offset;
@@ -255,10 +310,12 @@ QBLOCK_FUNCTION void pack_row(qblock_row r, int offset, void *qblock, int row, i
             if (!fits && ++*count <= MOST_PATCHES) {
                 *patches = *patches << PATCH_BITS | (unsigned)((place + e) << 8 | exponent);
             }
-            lows[e] = (unsigned char)bits;
+            lows[e / 4] |= (bits & 0xff) << part_shift(8, e);
             highs[e / 4] |= bits >> 8 << part_shift(8, e);
         }
-        qblock_put_codes(8, qblock, place, lows);
+        unsigned *words = (unsigned *)qblock + part_word(8, 8, place / 32, place % 32);
+        words[0] = lows[0];
+        words[1] = lows[1];
         ((unsigned *)qblock)[2 * QBLOCK_PLANE_BYTES / 4 + place / 8] =
             highs[0] | highs[1] >> 4 | highs[1] << 28;
     }
@@ -294,18 +351,20 @@ QBLOCK_FUNCTION void pack_qblock(const matrix_slice *s, long long index, char *q
 
 QBLOCK_FUNCTION void encode_as(format_kind kind, const matrix_slice *s, long long index) {
     char *qblock = (char *)s->qblocks + index * qblock_bytes(s->format);
-    if (format_table[kind].map == CODES_PACKED) {
+    if (kind == FORMAT_PACKED) {
         pack_qblock(s, index, qblock);
         return;
     }
     for (int row = 0; row < QBLOCK_ROWS; row++) {
-        quantize_row(kind, s, slice_row(s, index, row), qblock, row);
+        quantize_row(kind, s, index, qblock, row);
     }
 }
 
-/* `index` is below slice_qblocks. A quantised qblock's groups all get one scale. */
+/* `index` is below slice_qblocks. Files come in their formats already, so those share one copy of
+ * the encoder, which is slower but quick to compile. */
 QBLOCK_FUNCTION void qblock_encode(const matrix_slice *s, long long index) {
-    WITH_CONSTANT_KIND(s->format.kind, encode_as(KIND, s, index))
+    WITH_KIND_AMONG(OWN_FORMATS, s->format.kind, encode_as(KIND, s, index); return )
+    encode_as(s->format.kind, s, index);
 }
 
 #endif

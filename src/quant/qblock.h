@@ -25,10 +25,12 @@
 #define QBLOCK_FUNCTION static __device__ __forceinline__
 #define QBLOCK_CONSTANT static __device__ constexpr
 #define QBLOCK_CONSTEXPR QBLOCK_FUNCTION constexpr
+#define QBLOCK_UNROLL _Pragma("unroll")
 #else
 #define QBLOCK_FUNCTION static inline __attribute__((always_inline))
 #define QBLOCK_CONSTANT static const
 #define QBLOCK_CONSTEXPR QBLOCK_FUNCTION
+#define QBLOCK_UNROLL _Pragma("GCC unroll 16")
 #endif
 
 /* How a code becomes a level. A quantised weight is scale * level - offset. */
@@ -40,9 +42,11 @@ typedef enum {
     SCALE_F32,
     SCALE_F24, /* An f32 whose low byte holds the group's zero point. */
     SCALE_F16,
-    SCALE_E4M3,
     SCALE_E8M0,
-    SCALE_I8, /* These two are multiples of an f16 factor, which precedes the row's groups. */
+    /* The rest are multiples of a factor. This one's is an f32 that two neighbouring rows share: it
+     * takes the last half word of each. */
+    SCALE_E4M3,
+    SCALE_I8, /* The factor of these two is an f16, which precedes the row's groups. */
     SCALE_U6,
 } scale_type;
 
@@ -63,15 +67,28 @@ typedef struct {
 #define AFFINE_MAP(zero) CODES_AFFINE, zero, 0, 0, {0}
 #define FLOAT_MAP(exponent_bits, largest) CODES_FLOAT, 0, exponent_bits, largest, {0}
 #define TABLE_MAP(...) CODES_TABLE, 0, 0, 0, {__VA_ARGS__}
+#define IQ4_MAP TABLE_MAP(-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 
 /* One row for each format. Sizes, the encoder and all decoders read only its fields.
  * The columns are those of format_info. */
-#define FORMAT_LIST(X, a)                                                    \
+#define FORMAT_LIST(X, a) OWN_FORMATS(X, a) FILE_FORMATS(X, a) TEST_FORMATS(X, a)
+#define OWN_FORMATS(X, a)                                                    \
     X(a, PACKED, "packed", 12, LOSSLESS(CODES_PACKED))                       \
     X(a, FP8,    "fp8",     8, 1, SCALE_F32, SCALE_NONE, FLOAT_MAP(4, 448))  \
     X(a, INT8,   "int8",    8, 1, SCALE_F24, SCALE_NONE, AFFINE_MAP(0))      \
-    X(a, INT4,   "int4",    4, 1, SCALE_F24, SCALE_NONE, AFFINE_MAP(0))      \
-    TEST_FORMATS(X, a)
+    X(a, INT4,   "int4",    4, 1, SCALE_F24, SCALE_NONE, AFFINE_MAP(0))
+/* The types of GGUF and of FP4 checkpoints, which import.h reads. */
+#define FILE_FORMATS(X, a)                                                   \
+    X(a, Q8_0,   "q8_0",    8, 4, SCALE_F16,  SCALE_NONE, AFFINE_MAP(128))   \
+    X(a, Q4_0,   "q4_0",    4, 4, SCALE_F16,  SCALE_NONE, AFFINE_MAP(8))     \
+    X(a, Q5_0,   "q5_0",    5, 4, SCALE_F16,  SCALE_NONE, AFFINE_MAP(16))    \
+    X(a, Q4_K,   "q4_k",    4, 4, SCALE_U6,   SCALE_U6,   AFFINE_MAP(0))     \
+    X(a, Q5_K,   "q5_k",    5, 4, SCALE_U6,   SCALE_U6,   AFFINE_MAP(0))     \
+    X(a, Q6_K,   "q6_k",    6, 8, SCALE_I8,   SCALE_NONE, AFFINE_MAP(32))    \
+    X(a, IQ4_NL, "iq4_nl",  4, 4, SCALE_F16,  SCALE_NONE, IQ4_MAP)           \
+    X(a, IQ4_XS, "iq4_xs",  4, 4, SCALE_I8,   SCALE_NONE, IQ4_MAP)           \
+    X(a, MXFP4,  "mxfp4",   4, 4, SCALE_E8M0, SCALE_NONE, FLOAT_MAP(2, 6))   \
+    X(a, NVFP4,  "nvfp4",   4, 8, SCALE_E4M3, SCALE_NONE, FLOAT_MAP(2, 6))
 // clang-format on
 #ifndef TEST_FORMATS /* A test may add rows. */
 #define TEST_FORMATS(X, a)
@@ -85,8 +102,9 @@ QBLOCK_CONSTANT format_info format_table[FORMAT_COUNT] = {{"stored", 16, LOSSLES
                                                           FORMAT_LIST(FORMAT_ROW, )};
 
 /* Runs a statement in which KIND is `kind` as a constant, so that it is compiled for each row. */
-#define WITH_CONSTANT_KIND(kind, statement) \
-    switch ((int)(kind)) { FORMAT_LIST(FORMAT_CASE, statement) }
+#define WITH_CONSTANT_KIND(kind, statement) WITH_KIND_AMONG(FORMAT_LIST, kind, statement)
+#define WITH_KIND_AMONG(list, kind, statement) \
+    switch ((int)(kind)) { list(FORMAT_CASE, statement) }
 #define FORMAT_CASE(statement, id, ...)       \
     case FORMAT_##id: {                       \
         const format_kind KIND = FORMAT_##id; \
@@ -145,6 +163,10 @@ QBLOCK_CONSTEXPR int format_is_lossy(format_kind kind) {
     return format_table[kind].scale != SCALE_NONE;
 }
 
+QBLOCK_CONSTEXPR int format_is_own(format_kind kind) {
+    return kind <= FORMAT_INT4;
+}
+
 QBLOCK_CONSTEXPR int qblock_code_bytes(format_kind kind) {
     return format_table[kind].bits * QBLOCK_ROWS * QBLOCK_COLUMNS / 8;
 }
@@ -153,14 +175,15 @@ QBLOCK_CONSTEXPR int scale_bits(scale_type type) {
     return !type ? 0 : type <= SCALE_F24 ? 32 : type == SCALE_F16 ? 16 : type == SCALE_U6 ? 6 : 8;
 }
 
-/* Of a row's first `groups` scales, with their factor. */
+/* Of a row's first `groups` scales, with a factor that precedes them. */
 QBLOCK_CONSTEXPR int scales_bits(scale_type type, int groups) {
     return (type >= SCALE_I8 ? 16 : 0) + groups * scale_bits(type);
 }
 
 QBLOCK_CONSTEXPR int trailer_row_bits(weight_format f) {
     return scales_bits(format_table[f.kind].scale, f.groups) +
-           scales_bits(format_table[f.kind].offset, f.groups);
+           scales_bits(format_table[f.kind].offset, f.groups) +
+           (format_table[f.kind].scale == SCALE_E4M3 ? 16 : 0);
 }
 
 QBLOCK_CONSTEXPR int qblock_bytes(weight_format f) {
@@ -193,9 +216,10 @@ QBLOCK_FUNCTION int part_word(int bits, int width, int lane, int at) {
            word % 4;
 }
 
-/* Neighbouring columns lie 16 bits apart in a word, as in the pair of bf16 that they become. */
-QBLOCK_FUNCTION int part_shift(int width, int at) {
-    return at / 2 * width % 16 + at % 2 * 16;
+/* Neighbouring columns lie 16 bits apart in a word, as in the pair of bf16 that they become, and
+ * neighbouring pairs 8 bits apart. So one mask leaves four bytes from the same 16 columns. */
+QBLOCK_CONSTEXPR int part_shift(int width, int at) {
+    return at / 4 * width % 8 + at / 2 % 2 * 8 + at % 2 * 16;
 }
 
 QBLOCK_FUNCTION unsigned code_part(int bits, int width, const void *qblock, unsigned place) {
@@ -260,15 +284,23 @@ typedef struct {
     unsigned bits, factor;
 } stored_scale;
 
+/* The word of the trailer that has the factor of SCALE_E4M3. */
+QBLOCK_FUNCTION int shared_factor_word(weight_format f, int row) {
+    return trailer_find(f, row, trailer_row_bits(f) - 16).word;
+}
+
 QBLOCK_FUNCTION stored_scale qblock_scale(weight_format f, int is_offset, const void *qblock,
                                           int row, int group) {
     const format_info *info = &format_table[f.kind];
     const scale_type type = is_offset ? info->offset : info->scale;
     const int first = is_offset ? scales_bits(info->scale, f.groups) : 0;
+    const unsigned *trailer = (const unsigned *)((const char *)qblock + qblock_code_bytes(f.kind));
     const stored_scale s = {
         type ? trailer_field(f, qblock, row, first + scales_bits(type, group), scale_bits(type))
              : 0,
-        type >= SCALE_I8 ? trailer_field(f, qblock, row, first, 16) : 0};
+        type >= SCALE_I8     ? trailer_field(f, qblock, row, first, 16)
+        : type == SCALE_E4M3 ? trailer[shared_factor_word(f, row)]
+                             : 0};
     return s;
 }
 
@@ -278,7 +310,7 @@ QBLOCK_FUNCTION float scale_value(scale_type type, stored_scale s) {
     case SCALE_F16:
         return half_value(s.bits);
     case SCALE_E4M3:
-        return (s.bits & 0x7f) == 0x7f ? nan : small_float(8, 4, s.bits);
+        return (s.bits & 0x7f) == 0x7f ? nan : qblock_real(s.factor) * small_float(8, 4, s.bits);
     case SCALE_E8M0:
         return s.bits == 0xff ? nan : qblock_real(s.bits ? s.bits << 23 : 1U << 22);
     case SCALE_I8:

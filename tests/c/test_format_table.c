@@ -1,16 +1,10 @@
 /* A new row of the table of weight formats needs no other code. This adds rows that the product
  * lacks, and compares the encoder and every decoder with a reading of the qblocks bit by bit. */
 // clang-format off
-#define TEST_FORMATS(X, a)                                                                    \
-    X(a, TABLE4, "table4", 4, 4, SCALE_E8M0, SCALE_NONE,                                      \
-      TABLE_MAP(-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113))    \
-    X(a, E2M1,   "e2m1",   4, 8, SCALE_E4M3, SCALE_NONE, FLOAT_MAP(2, 6))                     \
-    X(a, E3M2,   "e3m2",   6, 1, SCALE_E8M0, SCALE_NONE, FLOAT_MAP(3, 28))                    \
-    X(a, INT2,   "int2",   2, 4, SCALE_F32,  SCALE_NONE, AFFINE_MAP(2))                       \
-    X(a, INT3,   "int3",   3, 4, SCALE_F16,  SCALE_F16,  AFFINE_MAP(0))                       \
-    X(a, NESTED, "nested", 4, 4, SCALE_U6,   SCALE_U6,   AFFINE_MAP(0))                       \
-    X(a, INT5,   "int5",   5, 4, SCALE_F16,  SCALE_NONE, AFFINE_MAP(16))                      \
-    X(a, INT6,   "int6",   6, 8, SCALE_I8,   SCALE_NONE, AFFINE_MAP(32))
+#define TEST_FORMATS(X, a)                                               \
+    X(a, E3M2, "e3m2", 6, 1, SCALE_E8M0, SCALE_NONE, FLOAT_MAP(3, 28))   \
+    X(a, INT2, "int2", 2, 4, SCALE_F32,  SCALE_NONE, AFFINE_MAP(2))      \
+    X(a, INT3, "int3", 3, 4, SCALE_F16,  SCALE_F16,  AFFINE_MAP(0))
 // clang-format on
 
 #include "checks.h"
@@ -33,9 +27,10 @@ enum {
 };
 
 static const weight_format quantized[] = {
-    {FORMAT_FP8, 1},  {FORMAT_FP8, 4},  {FORMAT_INT8, 1},   {FORMAT_INT8, 2}, {FORMAT_INT4, 1},
-    {FORMAT_INT4, 4}, {FORMAT_E2M1, 8}, {FORMAT_TABLE4, 4}, {FORMAT_E3M2, 1}, {FORMAT_E3M2, 4},
-    {FORMAT_INT2, 4}, {FORMAT_INT3, 4}, {FORMAT_NESTED, 4}, {FORMAT_INT5, 4}, {FORMAT_INT6, 8},
+    {FORMAT_FP8, 1},  {FORMAT_FP8, 4},    {FORMAT_INT8, 1},   {FORMAT_INT8, 2},  {FORMAT_INT4, 1},
+    {FORMAT_INT4, 4}, {FORMAT_E3M2, 1},   {FORMAT_E3M2, 4},   {FORMAT_INT2, 4},  {FORMAT_INT3, 4},
+    {FORMAT_Q8_0, 4}, {FORMAT_Q4_0, 4},   {FORMAT_Q5_0, 4},   {FORMAT_Q4_K, 4},  {FORMAT_Q5_K, 4},
+    {FORMAT_Q6_K, 8}, {FORMAT_IQ4_NL, 4}, {FORMAT_IQ4_XS, 4}, {FORMAT_MXFP4, 4}, {FORMAT_NVFP4, 8},
 };
 
 /* ---- The oracle. It uses the table's fields, and none of its functions. */
@@ -52,7 +47,7 @@ static unsigned read_code(int bits, const unsigned char *qblock, int row, int co
             const int word = pair / (16 / width), lane_words = MIN(width, 4);
             const int first = 1024 * done + 4096 * (word / 4) +
                               32 * (lane * lane_words + word % 4) + 16 * (column % 2) +
-                              pair % (16 / width) * width;
+                              pair % 2 * 8 + pair % (16 / width) / 2 * width;
             for (int i = 0; i < width; i++) {
                 code |= bit_of(qblock, first + i) << done++;
             }
@@ -95,10 +90,18 @@ static float take_scale(row_string *s, scale_type type, int groups, int group) {
     s->next += group * widths[type];
     const unsigned field = take_bits(s, widths[type]);
     s->next += (groups - 1 - group) * widths[type];
+    float shared = 0;
+    if (type == SCALE_E4M3) {
+        row_string even = *s, odd = *s;
+        even.row &= ~1;
+        odd.row |= 1;
+        shared = qblock_real(take_bits(&even, 16) | take_bits(&odd, 16) << 16);
+        s->next += 16;
+    }
     s->zero = type == SCALE_F24 ? (int)(field % 256) : s->zero;
     return nested               ? factor * (float)((int)field - (field > 127 ? 256 : 0))
            : type == SCALE_F16  ? f16_to_float((uint16_t)field)
-           : type == SCALE_E4M3 ? (field % 128 == 127 ? NAN : read_float(8, 4, field))
+           : type == SCALE_E4M3 ? (field % 128 == 127 ? NAN : shared * read_float(8, 4, field))
            : type == SCALE_E8M0 ? (field == 255 ? NAN : ldexpf(1, (int)field - 127))
                                 : qblock_real(type == SCALE_F24 ? field / 256 * 256 : field);
 }
@@ -139,7 +142,9 @@ static void expect(weight_format f, sample *s) {
 /* The GPU needs scales below 2^121, so those with 8 bits of exponent lose their second highest. */
 static void draw_qblocks(weight_format f, sample *s) {
     const scale_type type = format_table[f.kind].scale;
-    const unsigned mask = type == SCALE_E8M0 ? 0xbfbfbfbf : type <= SCALE_F24 ? 0xdfffffff : ~0U;
+    const unsigned mask = type == SCALE_E8M0                        ? 0xbfbfbfbf
+                          : type <= SCALE_F24 || type == SCALE_E4M3 ? 0xdfffffff
+                                                                    : ~0U;
     for (unsigned i = 0; i < COUNT_OF(s->words); i++) {
         const bool is_code = (int)i * 4 % qblock_bytes(f) < qblock_code_bytes(f.kind);
         s->words[i] = (unsigned)random_bits(5, i) & (is_code ? ~0U : mask);
@@ -176,9 +181,9 @@ TEST(a_qblock_has_no_bits_to_spare) {
         weight_format format;
         double bits;
     } sizes[] = {{{FORMAT_PACKED, 0}, 12.125}, {{FORMAT_INT4, 1}, 4.25},
-                 {{FORMAT_INT8, 4}, 9},        {{FORMAT_TABLE4, 4}, 4.25},
-                 {{FORMAT_E2M1, 8}, 4.5},      {{FORMAT_NESTED, 4}, 4.625},
-                 {{FORMAT_INT5, 4}, 5.5},      {{FORMAT_INT6, 8}, 6.625}};
+                 {{FORMAT_INT8, 4}, 9},        {{FORMAT_MXFP4, 4}, 4.25},
+                 {{FORMAT_NVFP4, 8}, 4.625},   {{FORMAT_Q4_K, 4}, 4.625},
+                 {{FORMAT_Q5_0, 4}, 5.5},      {{FORMAT_Q6_K, 8}, 6.625}};
     for (int i = 0; i < COUNT_OF(sizes); i++) {
         assert_true(qblock_bytes(sizes[i].format) == sizes[i].bits * 1024 / 8);
     }
@@ -206,34 +211,37 @@ static void encode_on_host(const matrix_slice *slice, sample *s) {
     expect(slice->format, s);
 }
 
-/* The levels must also reach a row's largest weight, and be at most twice as wide as that needs. */
+/* The levels must also reach a group's largest weight, and be at most twice as wide as that needs.
+ */
 TEST(the_encoder_takes_the_nearest_level) {
     static sample s;
     static uint16_t plain[COUNT];
     for (const weight_format *f = quantized; f < quantized + COUNT_OF(quantized); f++) {
         const matrix_slice slice = draw_plain(*f, plain, s.words);
         encode_on_host(&slice, &s);
-        for (int first = 0; first < COUNT; first += QBLOCK_COLUMNS) {
+        const int width = QBLOCK_COLUMNS / format_table[f->kind].groups;
+        assert_true(isnan(s.expected[BAD_ROW * PITCH + 77]));
+        for (int first = 0; first < COUNT; first += width) {
+            if (first / QBLOCK_COLUMNS * QBLOCK_COLUMNS == BAD_ROW * PITCH) {
+                continue;
+            }
             float levels[256], reach = 0, largest = 0;
             const int codes = 1 << format_table[f->kind].bits;
             for (int code = 0; code < codes; code++) {
                 levels[code] = oracle(*f, s.words, first, code);
                 reach = fmaxf(reach, fabsf(levels[code]));
             }
-            for (int at = first; at < first + QBLOCK_COLUMNS; at++) {
+            for (int at = first; at < first + width; at++) {
                 const float value = bf16_to_float(plain[at]);
                 float least = INFINITY;
                 for (int code = 0; code < codes; code++) {
                     least = fminf(least, fabsf(levels[code] - value));
                 }
-                assert_true(first == BAD_ROW * PITCH
-                                ? isnan(s.expected[at])
-                                : fabsf(s.expected[at] - value) <= least + 1e-6F * reach);
+                assert_true(fabsf(s.expected[at] - value) <= least + 1e-6F * reach);
                 largest = fmaxf(largest, fabsf(value));
             }
             /* An e4m3 scale is off by up to 1/16, and the table's ends are 113 and -127. */
-            assert_true(first == BAD_ROW * PITCH ||
-                        (reach >= 0.9F * largest && reach <= 2.25F * largest));
+            assert_true(reach >= 0.9F * largest && reach <= 2.25F * largest);
         }
     }
 }

@@ -227,7 +227,7 @@ static void check_quantising(backend *b, weight_format format, dtype type) {
 
 static void quantising_gives_the_codes_of_the_host(void **state) {
     backend *b = backend_of(state);
-    for (format_kind kind = FORMAT_FP8; kind < FORMAT_COUNT; kind++) {
+    for (format_kind kind = FORMAT_FP8; format_is_own(kind); kind++) {
         for (dtype type = DTYPE_F32; type <= DTYPE_F16; type++) {
             check_quantising(b, (weight_format){kind, 1 << type}, type);
         }
@@ -245,7 +245,8 @@ TEST(simd_routines_decode_every_code) {
         qblocks[i] = (unsigned)random_bits(3, i);
     }
     for (format_kind kind = FORMAT_FP8; kind < FORMAT_COUNT; kind++) {
-        for (int groups = 1; groups <= 4; groups *= 2) {
+        for (int groups = format_table[kind].groups; groups <= MAX(format_table[kind].groups, 4);
+             groups *= 2) {
             check_decoding(&(coded_matrix){{kind, groups}, (char *)qblocks, PITCH}, ROWS);
         }
     }

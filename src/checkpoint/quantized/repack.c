@@ -154,15 +154,7 @@ INLINE void read_row(const quantized_matrix *m, format_kind kind, const qblock_c
             memset(codes + columns->count, (int)zero, (size_t)(QBLOCK_COLUMNS - columns->count));
         }
     }
-#pragma GCC unroll 16
-    for (int place = 0; place < QBLOCK_COLUMNS; place += 8) {
-        unsigned char eight[8];
-        for (int e = 0; e < 8; e++) {
-            eight[e] = codes[qblock_column(place + e)];
-        }
-        /* Rows differ only by where their lanes begin. */
-        qblock_put_codes(code_bits(kind), qblock + qblock_place(row, 0) / 8, place, eight);
-    }
+    qblock_put_row(code_bits(kind), qblock, row, codes);
 }
 
 /* Copies these rows of each column into a staging buffer. In a transposed tensor the columns lie a
@@ -203,8 +195,8 @@ static void read_rows(const quantized_matrix *m, int64_t first, int count, char 
                 /* Padding rows and groups keep a scale of 0. */
                 memset(qblock, 0, (size_t)qblock_bytes(m->format));
             }
-            WITH_CONSTANT_KIND(m->format.kind,
-                               read_row(m, KIND, &columns, rows[row], qblock, row % QBLOCK_ROWS))
+            WITH_KIND_AMONG(OWN_FORMATS, m->format.kind,
+                            read_row(m, KIND, &columns, rows[row], qblock, row % QBLOCK_ROWS))
         }
     }
 }

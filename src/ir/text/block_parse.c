@@ -37,6 +37,9 @@ static fata_status read_format(parser *p, weight_format *out) {
         if (QBLOCK_COLUMNS % group_columns) {
             return FAIL_AT(p->err, p->next.place, "a group has 32, 64 or 128 columns");
         }
+        if (QBLOCK_COLUMNS / group_columns < out->groups) {
+            return FAIL_AT(p->err, p->next.place, "%s has smaller groups", format_table[kind].name);
+        }
         out->groups = (int)(QBLOCK_COLUMNS / group_columns);
     }
     return FATA_OK;

@@ -174,7 +174,7 @@ INLINE void decode_along(weight_format f, const char *qblock, int row, int64_t c
 /* With the table's own groups, each scale's place is a constant too. */
 INLINE void decode_kind(format_kind kind, int groups, const char *qblock, int row, int64_t count,
                         int64_t below, float *to) {
-    if (groups == format_table[kind].groups) {
+    if (groups == format_table[kind].groups || format_table[kind].groups >= 4) {
         decode_along((weight_format){kind, format_table[kind].groups}, qblock, row, count, below,
                      to);
     } else {

@@ -228,7 +228,8 @@ template <format_kind KIND, int N> struct Quantized {
             SCALE == SCALE_F24 ? __byte_perm(scales[group_of(j, i)].bits, 0, 0x4040) : FIXED,
             powers_of_two(127) | NEGATED, 0);
         if constexpr (MAP == CODES_TABLE) {
-            const u32 bytes = __byte_perm(look_up(word), look_up(word >> 16), 0x400 + 0x101 * i);
+            const u32 bytes =
+                __byte_perm(look_up(word), look_up(word >> 16), 0x400 + 0x101 * (shift / 4));
             return fma_pair(bytes & 0x00ff00ff, powers_of_two(127), zero);
         } else if constexpr (BITS == 8) {
             return fma_pair(__byte_perm(word, 0, i % 2 ? 0x4341 : 0x4240), powers_of_two(127),
@@ -294,7 +295,7 @@ template <class QBlock> FN void unpack_scaled(const QBlock &qblock, uint4 (&valu
 
 // One weight by itself, for loads outside a contraction.
 template <int KIND, int GROUPS, i64 PITCH> FN float load_coded(const bf16 *qblocks, i64 offset) {
-    return qblocks_value(weight_format{(format_kind)KIND, GROUPS}, qblocks, PITCH, offset);
+    return qblocks_value_as(weight_format{(format_kind)KIND, GROUPS}, qblocks, PITCH, offset);
 }
 
 // Eight neighbours from `offset`, a multiple of 8, with four loads for each part of a code and one
