@@ -302,6 +302,8 @@ typedef struct {
     int32_t max_batch;
     /* Starts the work of fata_prepare on other threads, while the weights load. */
     bool compile_ahead;
+    /* The text of a manifest (docs/manifest.md), to run in place of the model's own. */
+    const char *manifest;
 } fata_model_options;
 
 FATA_API fata_status fata_model_open(const char *name, const fata_model_options *options,

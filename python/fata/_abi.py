@@ -125,6 +125,7 @@ class ModelOptions(Sized):
         ("max_context", c_int32),
         ("max_batch", c_int32),
         ("compile_ahead", c_bool),
+        ("manifest", c_char_p),
     )
 
 

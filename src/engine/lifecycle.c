@@ -135,6 +135,7 @@ static fata_status open_model(fata_model *m, const char *name, fata_model_option
         return FAIL(err, FATA_UNSUPPORTED, "tensor parallelism does not support external weights");
     }
     model_request request = {.with_weights = true,
+                             .manifest = options->manifest,
                              .lora = options->lora,
                              .context = options->max_context,
                              .progress = options->progress,

@@ -21,18 +21,28 @@ static fata_status read_config(model_source *m, const char *path, fata_error *er
     return json_read_file(path, &m->config.root, err);
 }
 
+static fata_status take_manifest(model_source *m, const char *text, fata_error *err) {
+    m->has_manifest_text = text != NULL;
+    fata_status status =
+        text ? manifest_parse(text, strlen(text), &m->arena, &m->manifest, err) : FATA_OK;
+    if (status != FATA_OK) {
+        error_prefix(err, "the manifest");
+    }
+    return status;
+}
+
 static fata_status read_manifest(model_source *m, const char *folder, const model_request *request,
                                  fata_error *err) {
     const char *path = arena_printf(&m->arena, "%s/" MANIFEST_FILE, folder);
-    if (!path_is_taken(path)) {
+    if (request->manifest || !path_is_taken(path)) {
         return FATA_OK;
     }
     char *text;
     size_t length;
     TRY(file_read_text(path, PROGRAM_LIMIT_BYTES, &text, &length, err));
-    m->has_manifest_file = length > 0 || !request->skips_empty_manifest;
+    m->has_manifest_text = length > 0 || !request->skips_empty_manifest;
     fata_status status =
-        m->has_manifest_file ? manifest_parse(text, length, &m->arena, &m->manifest, err) : FATA_OK;
+        m->has_manifest_text ? manifest_parse(text, length, &m->arena, &m->manifest, err) : FATA_OK;
     free(text);
     if (status != FATA_OK) {
         error_prefix(err, "%s", path);
@@ -132,7 +142,7 @@ static fata_status bind_decoder(const manifest *m, const weight_store *store, ar
 }
 
 static fata_status describe(model_source *m, const family_input *input, fata_error *err) {
-    TRY(m->has_manifest_file ? FATA_OK : family_describe(input, &m->arena, &m->manifest, err));
+    TRY(m->has_manifest_text ? FATA_OK : family_describe(input, &m->arena, &m->manifest, err));
     m->store.config = &m->config;
     m->store.quantization = quantization_read(&m->config, &m->arena);
     return config_check(&m->config, err);
@@ -169,6 +179,7 @@ static fata_status open_checkpoint(model_source *m, const char *name, const mode
 fata_status model_open(const char *name, const model_request *request, model_source *out,
                        fata_error *err) {
     *out = (model_source){0};
+    TRY(take_manifest(out, request->manifest, err));
     if (model_random_shape(name)) {
         TRY(read_random_config(out, model_random_shape(name), request, err));
         TRY(describe_and_bind(out, request, err));
@@ -199,6 +210,7 @@ fata_status model_open_external(const char *label, const fata_model_options *opt
         error_prefix(err, "%s: config_json", label);
         return status;
     }
+    TRY(take_manifest(out, options->manifest, err));
     TRY(check_config(out, err));
     TRY(read_generation(out, NULL, err));
     TRY(checkpoint_open_external(label, options->weights, options->weight_count,

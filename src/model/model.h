@@ -15,7 +15,7 @@ typedef struct {
     arena arena;
     config config;
     manifest manifest;
-    bool has_manifest_file;
+    bool has_manifest_text;
     weight_store store;
     bound_module decoder;
     format_choice formats;
@@ -25,8 +25,9 @@ typedef struct {
 
 typedef struct {
     bool with_weights;
-    const char *lora; /* As for lora_open, or NULL for none. */
-    int64_t context;  /* The context length that the caller asked for, or 0. */
+    const char *manifest; /* Its text, or NULL for the folder's or the family's. */
+    const char *lora;     /* As for lora_open, or NULL for none. */
+    int64_t context;      /* The context length that the caller asked for, or 0. */
     /* For printing a manifest: a shell makes the file that will receive it before Fata starts. */
     bool skips_empty_manifest;
     fata_progress_fn progress;

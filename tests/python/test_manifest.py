@@ -77,6 +77,16 @@ def test_a_family_runs_the_same_from_its_manifest(build_dir, library, device, fa
     assert printed == (copy / FILE).read_bytes()
 
 
+def test_a_manifest_may_be_given_as_text(build_dir, library, tmp_path):
+    base = write_base(tmp_path, FAMILIES["qwen2"])
+    copy = export(build_dir, base)
+    text = (copy / FILE).read_bytes()
+    (copy / FILE).write_text("not read")
+    assert answers(library, copy, manifest=text) == answers(library, base)
+    with pytest.raises(FataError, match="the manifest: line 1"):
+        Model(library, base, manifest=b"fata 1")
+
+
 def test_experts_that_are_stored_as_stacks(build_dir, library, tmp_path):
     fused = fuse_experts(write_base(tmp_path, FAMILIES["mixtral"]), tmp_path / "fused")
     assert answers(library, export(build_dir, fused)) == answers(library, fused)

@@ -98,6 +98,13 @@ class Lowering:
             raise UnsupportedError("an argument varies from call to call")
         return self._values[argument]
 
+    def value_of(self, node: Node) -> Any:
+        return self._values[node]
+
+    def define(self, node: Node, value: Any) -> None:
+        """Gives a node its value, in place of lowering it."""
+        self._values[node] = value
+
     def _call(self, node: Node) -> rules.Call:
         return rules.Call(
             self.builder,
