@@ -38,8 +38,3 @@ int64_t format_bytes(weight_format f, int64_t qblocks) {
     int64_t after = (int64_t)sizeof(packed_counts) + format_spill_capacity(qblocks) * SPILL_BYTES;
     return qblocks * qblock_bytes(f) + (format_table[f.kind].map == CODES_PACKED ? after : 0);
 }
-
-/* With an offset, the tensor cores get the weights themselves. */
-int format_chain(weight_format f) {
-    return QBLOCK_COLUMNS / (format_table[f.kind].offset ? 1 : f.groups);
-}

@@ -11,8 +11,6 @@ bool format_equal(weight_format a, weight_format b);
 /* As `int4` or, with smaller groups, `int4/32`. */
 void format_print(weight_format f, strbuf *out);
 
-/* Of a lossy format: the columns whose products are added before their scale is applied. */
-int format_chain(weight_format f);
 /* How many tiles of 8 rows by 1024 columns fit in a slot of the GPU's ring. */
 int format_tiles_a_slot(format_kind kind);
 /* The spills that a packed matrix of this many qblocks has room for. */

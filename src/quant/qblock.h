@@ -59,7 +59,7 @@ typedef struct {
     int zero;              /* CODES_AFFINE: the code of level 0, unless the scale holds it. */
     int exponent_bits;     /* CODES_FLOAT: a sign, these, and a mantissa. Every code is finite. */
     float largest;         /* CODES_FLOAT: the largest level that the encoder writes. */
-    signed char table[16]; /* CODES_TABLE: the levels of codes of 4 bits. */
+    signed char table[16]; /* CODES_TABLE: 8 levels from -127 to 0, and then 8 from 0 on. */
 } format_info;
 
 // clang-format off
@@ -167,6 +167,13 @@ QBLOCK_CONSTEXPR int format_is_own(format_kind kind) {
     return kind <= FORMAT_INT4;
 }
 
+/* Of a lossy format: the columns whose products the GPU adds before it applies a scale. It folds
+ * offsets, and the scales of short groups, into the weights. */
+QBLOCK_CONSTEXPR int format_chain(weight_format f) {
+    const int folds = format_table[f.kind].offset || format_table[f.kind].groups >= 4;
+    return QBLOCK_COLUMNS / (folds ? 1 : f.groups);
+}
+
 QBLOCK_CONSTEXPR int qblock_code_bytes(format_kind kind) {
     return format_table[kind].bits * QBLOCK_ROWS * QBLOCK_COLUMNS / 8;
 }
@@ -251,8 +258,14 @@ QBLOCK_FUNCTION float small_float(int bits, int exponent_bits, unsigned code) {
 }
 
 QBLOCK_FUNCTION float half_value(unsigned half) {
+#ifdef __CUDACC__
+    float value;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"((unsigned short)half));
+    return value;
+#else
     return (half & 0x7c00) == 0x7c00 ? qblock_real(half >> 15 << 31 | 0x7f800000 | half << 13)
                                      : small_float(16, 5, half);
+#endif
 }
 
 /* Where a bit of a row's string lies: a word of the trailer, and a shift. */

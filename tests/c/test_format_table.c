@@ -139,10 +139,10 @@ static void expect(weight_format f, sample *s) {
     }
 }
 
-/* The GPU needs scales below 2^121, so those with 8 bits of exponent lose their second highest. */
+/* The GPU needs scales below 2^121, and those of E8M0 below 2^34. */
 static void draw_qblocks(weight_format f, sample *s) {
     const scale_type type = format_table[f.kind].scale;
-    const unsigned mask = type == SCALE_E8M0                        ? 0xbfbfbfbf
+    const unsigned mask = type == SCALE_E8M0                        ? 0x9f9f9f9f
                           : type <= SCALE_F24 || type == SCALE_E4M3 ? 0xdfffffff
                                                                     : ~0U;
     for (unsigned i = 0; i < COUNT_OF(s->words); i++) {
@@ -274,7 +274,7 @@ static const char decoders[] =
     "        out[2 * COUNT + at + e] = unpack(w, &rounded.x, e);\n"
     "        const int column = j * 32 + e / 2 * 8 + t * 2 + e % 2;\n"
     "        float scale = 1;\n"
-    "        if constexpr (GROUPS > 0) scale = qblock.scale(column * GROUPS / 128);\n"
+    "        if constexpr (GROUPS > 0) scale = qblock.scale(column * QBlock::CHAINS / 128);\n"
     "        out[3 * COUNT + first + column] = unpack(w, &pairs[j].x, e) * scale;\n"
     "    }\n"
     "}\n"
@@ -309,7 +309,23 @@ static bench open_bench(void) {
     return t;
 }
 
-static void check_gpu_decoders(bench *t, weight_format f, const float *expected) {
+/* A weight and its offset are each rounded to bf16 once. FP4 is rounded only as an f32. */
+static void assert_folded(weight_format f, const float *found, const sample *s) {
+    const format_info *info = &format_table[f.kind];
+    const float unit = info->map == CODES_FLOAT ? 0x1p-22F : 0x1.02p-8F;
+    for (int at = 0; at < COUNT; at++) {
+        const float value = s->expected[at], offset = info->offset ? oracle(f, s->words, at, 0) : 0;
+        const float least = info->offset ? 0x1p-40F : 0x1p-90F;
+        if (isfinite(value)
+                ? !(fabsf(found[at] - value) <= unit * (fabsf(value) + fabsf(offset)) + least)
+                : isfinite(found[at])) {
+            fail_msg("%s: weight %d is %a, expected %a", info->name, at, found[at], value);
+        }
+    }
+}
+
+static void check_gpu_decoders(bench *t, weight_format f, const sample *s) {
+    const float *expected = s->expected;
     static float found[4][COUNT];
     static uint16_t expanded[COUNT];
     fata_error err;
@@ -322,8 +338,11 @@ static void check_gpu_decoders(bench *t, weight_format f, const float *expected)
     assert_weights(f, "load_coded", found[0], expected, false);
     assert_weights(f, "eight floats", found[1], expected, false);
     assert_weights(f, "eight as pairs", found[2], expected, true);
-    assert_weights(f, "pairs and scale", found[3], expected,
-                   format_table[f.kind].offset != SCALE_NONE);
+    if (format_table[f.kind].groups < 4) {
+        assert_weights(f, "pairs and scale", found[3], expected, false);
+    } else {
+        assert_folded(f, found[3], s);
+    }
 
     assert_ok(t->b->calls->expand(t->b, &slice, &err), &err);
     assert_ok(t->b->calls->download(t->b, expanded, t->plain, sizeof expanded, &err), &err);
@@ -356,18 +375,18 @@ TEST(the_gpu_decodes_any_bits_and_encodes_as_the_host) {
     for (const weight_format *f = quantized; f < quantized + COUNT_OF(quantized); f++) {
         draw_qblocks(*f, &s);
         assert_ok(t.b->calls->upload(t.b, t.qblocks, s.words, MOST_BYTES, &err), &err);
-        check_gpu_decoders(&t, *f, s.expected);
+        check_gpu_decoders(&t, *f, &s);
 
         const matrix_slice slice = draw_plain(*f, plain, s.words);
         encode_on_host(&slice, &s);
         encode_on_gpu(&t, slice);
-        check_gpu_decoders(&t, *f, s.expected);
+        check_gpu_decoders(&t, *f, &s);
     }
     const weight_format packed = {FORMAT_PACKED, 0};
     assert_int_equal(encode_on_gpu(&t, draw_plain(packed, plain, NULL)).spills, QBLOCKS / 2);
     simd_portable.widen(&(matrix){DTYPE_BF16, (char *)plain, .rows = 1, .columns = COUNT},
                         (float_rows){s.expected, 0});
-    check_gpu_decoders(&t, packed, s.expected);
+    check_gpu_decoders(&t, packed, &s);
 
     t.b->calls->release(t.b, t.qblocks);
     t.b->calls->release(t.b, t.plain);

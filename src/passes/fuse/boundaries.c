@@ -246,9 +246,20 @@ static void offer_end(node_id *ends, node_id id, node_id end) {
     ends[id] = ends[id] == 0 || ends[id] == end ? end : MANY_ENDS;
 }
 
-/* Two matmuls share a kernel only if they have the same left operand, as gate and up do. */
+/* What a matmul's right side is a view of, or is picked from. */
+static const node *matrix_of(const fuser *f, node_id matmul) {
+    const node *n = graph_node(f->graph, operand_of(f, matmul, 1));
+    while (op_table[n->op].kind == CLASS_VIEW) {
+        n = graph_node(f->graph, n->args[0]);
+    }
+    return n;
+}
+
+/* Two matmuls share a kernel only if they have the same left operand, as gate and up do. A kernel
+ * streams one format. */
 static bool joins_anchor(const fuser *f, node_id id, node_id anchor) {
     return !f->choices[id].scores && !f->choices[anchor].scores &&
+           format_equal(matrix_of(f, id)->format, matrix_of(f, anchor)->format) &&
            graph_node(f->graph, id)->args[0] == graph_node(f->graph, anchor)->args[0];
 }
 

@@ -127,6 +127,12 @@ PTX(move, "cvta [to] global <u64>")
 template <class Type, class D, class A> inline void move(D &d, A a) {
     d = as<D>(as<typename Type::type>(a));
 }
+template <class Type> inline void move(u32 &d, const u16 (&halves)[2]) {
+    d = (u32)halves[1] << 16 | halves[0];
+}
+template <class Type> inline void move(u16 (&halves)[2], u32 a) {
+    halves[0] = (u16)a, halves[1] = (u16)(a >> 16);
+}
 template <class Type, class D, class A> inline void move(D &d, A (&halves)[2]) {
     d = __builtin_bit_cast(D, halves);
 }
@@ -182,6 +188,18 @@ inline void fma_pair(u32 &d, u32 a, u32 b, u32 c) {
         return (u32)word::bf16_::narrow(widen(a >> shift) * widen(b >> shift) + widen(c >> shift));
     };
     d = half(16) << 16 | half(0);
+}
+
+// A selector's top bit picks the sign of its byte.
+PTX(permute, "prmt b32")
+inline void permute(u32 &d, u32 low, u32 high, u32 selectors) {
+    u32 result = 0;
+    for (int i = 0; i < 4; i++) {
+        const u32 selector = selectors >> 4 * i;
+        const u32 byte = ((u64)high << 32 | low) >> selector % 8 * 8 & 0xff;
+        result |= (selector & 8 ? byte / 128 * 255 : byte) << 8 * i;
+    }
+    d = result;
 }
 
 PTX(logic, "lop3 b32")

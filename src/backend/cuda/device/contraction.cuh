@@ -363,7 +363,7 @@ struct Contraction {
     // garbage that nothing reads.
     template <class QBlock>
     static FN void multiply_qblocks(const QBlock *qblocks, const WholeShare &x, float (*sums)[4]) {
-        constexpr int CHAINS = QBlock::SCALES_SUMS ? QBlock::GROUPS : 1;
+        constexpr int CHAINS = QBlock::CHAINS;
         float parts[GANG / 2][HALVES][CHAINS][4] = {};
 #pragma unroll
         for (int i = 0; i < GANG / 2 * 4; i++) {

@@ -1,5 +1,5 @@
 // Unpacks weights for the tensor cores. A lane reads its share of a qblock, and gets four pairs of
-// bf16 for each 32 columns. Quantised codes become exact, and are scaled later.
+// bf16 for each 32 columns. Its sums are scaled later.
 
 // a x b + c on pairs of bf16.
 FN u32 fma_pair(u32 a, u32 b, u32 c) {
@@ -119,19 +119,45 @@ struct Packed {
     }
 };
 
+// One half of a pair, twice. As an operand of fma_pair it costs no instruction.
+FN u32 twice(u32 pair, int half) {
+    unsigned short halves[2];
+    asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(pair));
+    asm("mov.b32 %0, {%1, %2};" : "=r"(pair) : "h"(halves[half]), "h"(halves[half]));
+    return pair;
+}
+
 // A lane's share of a qblock of N groups. Its weights are pairs(j), each times the scale of its
-// group.
+// chain. Where a group is a chain, the pairs are its levels, exactly.
+//
+// Chains of 16 or 32 columns would take more time to scale than to multiply. So a format with such
+// groups has one chain, whose scale is the row's factor, and the rest of a group's scale is folded
+// into its pairs. Each is then rounded to bf16 once, and so is an offset; FP4 needs no rounding.
 template <format_kind KIND, int N> struct Quantized {
     static constexpr int BITS = format_table[KIND].bits, BYTES = qblock_bytes({KIND, N});
     static constexpr code_map MAP = format_table[KIND].map;
     static constexpr scale_type SCALE = format_table[KIND].scale,
                                 OFFSET = format_table[KIND].offset;
-    static constexpr int GROUPS = N;
-    // Whether a product's sums can be scaled. If not, the pairs are the weights, rounded.
-    static constexpr bool SCALES_SUMS = !OFFSET;
+    static constexpr int GROUPS = N, CHAINS = QBLOCK_COLUMNS / format_chain({KIND, N});
+    static constexpr int ZERO = MAP == CODES_TABLE ? 128 : format_table[KIND].zero;
+    // A bf16 holds the multiple of a factor. It takes two to hold a wider scale.
+    static constexpr bool SPLITS = SCALE < SCALE_E8M0;
+    static constexpr bool FOLDS =
+        CHAINS < N && N >= 4 && (OFFSET ? !SPLITS && !ZERO && N == 4 : !SPLITS || N == 4);
+    // raw_pair gives codes times 2^-SUNK. A multiple is stored times 2^LIFT, to undo most of that.
+    static constexpr int EXPONENT = format_table[KIND].exponent_bits;
+    static constexpr int SUNK = MAP == CODES_FLOAT ? 128 - (1 << EXPONENT) / 2 : 133;
+    static constexpr int LIFT = 94;
     static constexpr u32 NEGATED = 0x80008000;
     u32 codes[BITS];
     stored_scale scales[GROUPS], offsets[GROUPS];
+    // Lane j of a row's four has what pairs(j) are folded with: a multiple and an offset, the
+    // multiples of two groups, or the two parts of a scale.
+    u32 multipliers;
+
+    static FN float power_of_two(int exponent) {
+        return __uint_as_float((exponent + 127) << 23);
+    }
 
     static FN u32 powers_of_two(int exponent) {
         return (exponent + 127) * 0x800080u;
@@ -162,6 +188,70 @@ template <format_kind KIND, int N> struct Quantized {
         for (int g = 0; g < GROUPS; g++) {
             read_scale(qblock, lane / 4, g, g);
         }
+        if constexpr (FOLDS) {
+            multipliers = read_multipliers(qblock, (u32)lane / 4, (u32)lane % 4);
+        }
+    }
+
+    // Whole bytes of a row's string, from a place that differs by lane.
+    template <class T> static FN T field_at(const char *qblock, u32 row, u32 bit) {
+        const trailer_place p = trailer_find({KIND, N}, row, bit);
+        return *(const T *)(qblock + qblock_code_bytes(KIND) + p.word * 4 + (u32)p.shift / 8);
+    }
+
+    // A scale or an offset without its factor, times 2^UP. The row's begin at bit `first`. An
+    // integer becomes the mantissa of a float, which is quicker than a conversion.
+    template <scale_type TYPE, int UP>
+    static FN float multiple(const char *qblock, u32 row, int first, u32 group) {
+        constexpr u32 BASE = (127 + 23 + UP) << 23;
+        first += scales_bits(TYPE, 0);
+        const u32 bit = first + group * scale_bits(TYPE);
+        if constexpr (TYPE == SCALE_U6) {
+            const int word = first / 32 * 32;
+            const u64 next = trailer_row_bits({KIND, N}) - word > 48
+                                 ? field_at<u32>(qblock, row, word + 32)
+                                 : field_at<unsigned short>(qblock, row, word + 32);
+            const u32 field = (next << 32 | field_at<u32>(qblock, row, word)) >> bit - word;
+            return __uint_as_float(mask_or(field, 63, BASE)) - __uint_as_float(BASE);
+        } else if constexpr (TYPE == SCALE_I8) {
+            return __uint_as_float(field_at<unsigned char>(qblock, row, bit) ^ (BASE + 128)) -
+                   __uint_as_float(BASE + 128);
+        } else if constexpr (TYPE == SCALE_E8M0) {
+            return __uint_as_float(field_at<unsigned char>(qblock, row, bit) << 23) *
+                   power_of_two(UP);
+        } else {
+            return scale_value(
+                TYPE, {field_at<typename Bits<scale_bits(TYPE) / 8>::Type>(qblock, row, bit)});
+        }
+    }
+
+    static FN u32 read_e4m3_pair(const char *qblock, u32 row, u32 group) {
+        const u32 bytes = __byte_perm(field_at<unsigned short>(qblock, row, 8 * group), 0, 0x1404);
+        const u32 bits = mask_or(bytes, NEGATED, bytes >> 4 & 0x07f007f0);
+        const u32 nans = (bits + 0x00100010 & 0x08000800) * 15;
+        const u32 scales = fma_pair(bits + nans, powers_of_two(120), NEGATED);
+        return fma_pair(scales, powers_of_two(LIFT), NEGATED);
+    }
+
+    FN u32 read_multipliers(const char *qblock, u32 row, u32 quarter) const {
+        const u32 group = quarter * (N / 4);
+        if constexpr (SCALE == SCALE_E4M3) {
+            static_assert(N == 8, "a lane reads two scales");
+            return read_e4m3_pair(qblock, row, group);
+        } else if constexpr (SPLITS) {
+            const float own = multiple<SCALE, 0>(qblock, row, 0, group);
+            const float high = __uint_as_float(__float_as_uint(own) & 0xffff0000);
+            return pack<bf16>(high, own - high);
+        } else if constexpr (OFFSET != SCALE_NONE) {
+            float inverse;
+            asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(-scale(0)));
+            return pack<bf16>(multiple<SCALE, LIFT>(qblock, row, 0, group),
+                              multiple<OFFSET, 0>(qblock, row, scales_bits(SCALE, N), group) *
+                                  (half_value(offsets[0].factor) * inverse));
+        } else {
+            return pack<bf16>(multiple<SCALE, LIFT>(qblock, row, 0, group),
+                              N == 8 ? multiple<SCALE, LIFT>(qblock, row, 0, group + 1) : 0);
+        }
     }
 
     // As in Packed. Each pair in turn takes the place of the lane's first.
@@ -190,53 +280,100 @@ template <format_kind KIND, int N> struct Quantized {
         return left < 0 ? word >> -left : word << left;
     }
 
-    // The levels of a table as bytes, plus 128, for the four codes in the low half of a word.
-    static FN u32 look_up(u32 word) {
-        u32 table[4] = {};
+    // The sizes of four levels as bytes, from the half of a table that begins at `first`. A
+    // selector of 8 or more picks a byte's top bit, which here is 0.
+    static FN u32 look_up(int first, u32 selectors) {
+        u32 table[2] = {}, sizes;
 #pragma unroll
-        for (int i = 0; i < 16; i++) {
-            table[i / 4] |= (u32)(format_table[KIND].table[i] + 128) << i % 4 * 8;
+        for (int i = 0; i < 8; i++) {
+            table[i / 4] |= (u32)(format_table[KIND].table[first + i] * (first ? 1 : -1))
+                            << i % 4 * 8;
         }
-        return __byte_perm(__byte_perm(table[0], table[1], word),
-                           __byte_perm(table[2], table[3], word),
-                           mask_or(word >> 1, 0x4444, 0x3210));
+        asm("prmt.b32 %0, %1, %2, %3;"
+            : "=r"(sizes)
+            : "r"(table[0]), "r"(table[1]), "r"(selectors));
+        return sizes;
     }
 
-    // Two levels, exactly. Below 256, the bits of a bf16 count multiples of 2^-133. So a masked
-    // integer is a number as it stands, and one fma gives 1/64 of it less the zero point.
-    FN u32 levels(int j, int i) const {
-        constexpr bool ONE_PART = (BITS & (BITS - 1)) == 0;
-        const int at = 8 * j + 2 * i, shift = ONE_PART ? part_shift(BITS, at) : 0;
-        u32 word = ONE_PART ? codes[at * BITS / 32] : 0;
+    // The codes of pairs i and i + 1 as bytes, for an even i.
+    FN u32 four_bytes(int j, int i) const {
+        if constexpr (BITS == 8) {
+            return codes[2 * j + i / 2];
+        }
+        u32 word = 0;
 #pragma unroll
-        for (int width = 4; width > 0 && !ONE_PART; width /= 2) {
+        for (int width = 4; width > 0; width /= 2) {
             if (BITS & width) {
-                const int start = part_start(BITS, width);
-                word |= shifted(codes[start + at * width / 32], start - part_shift(width, at)) &
-                        ((1 << width) - 1) * 0x10001 << start;
+                const int start = part_start(BITS, width), at = 8 * j + 2 * i;
+                const u32 part =
+                    shifted(codes[start + at * width / 32], start - part_shift(width, at));
+                const u32 mask = ((1 << width) - 1) * 0x1010101 << start;
+                word = start ? mask_or(part, mask, word) : part & mask;
             }
         }
+        return word;
+    }
+
+    // Narrow integers are masked where they lie in their byte, and so are this many bits too high.
+    static FN int raised(int j, int i) {
+        return MAP == CODES_AFFINE && 8 % BITS == 0 ? part_shift(BITS, 8 * j + 2 * i) % 8 : 0;
+    }
+
+    // Two codes, times 2^(raised - SUNK). Below 256, the bits of a bf16 count multiples of 2^-133,
+    // so a masked integer is a number as it stands. So is a small float, with its sign moved.
+    FN u32 raw_pair(int j, int i) const {
+        if constexpr (MAP == CODES_FLOAT && BITS == 4) {
+            // A byte's two codes get their signs at bits 11 and 15 together.
+            constexpr u32 SIZES = 0x70007 << (4 + EXPONENT);
+            const int down = i % 2 * 8;
+            u32 both;
+            asm("lop3.b32 %0, %1, %2, %3, 0xe4;"
+                : "=r"(both)
+                : "r"(shifted(codes[j], EXPONENT - down)), "r"(shifted(codes[j], 8 - down)),
+                  "r"(SIZES | SIZES >> 4));
+            return (i / 2 ? both : both << 4) & (NEGATED | SIZES);
+        } else if constexpr (MAP == CODES_FLOAT) {
+            constexpr int LOW = 8 - BITS + EXPONENT;
+            const u32 word = four_bytes(j, i & 2);
+            return mask_or(shifted(word, 16 - BITS - i % 2 * 8), NEGATED,
+                           shifted(word, LOW - i % 2 * 8) & ((1 << (BITS - 1)) - 1) * 0x10001
+                                                                << LOW);
+        } else if constexpr (MAP == CODES_TABLE) {
+            const u32 four = __byte_perm(codes[j], 0, i % 2 ? 0x31 : 0x20);
+            return __byte_perm(ZERO * 0x1010101u + look_up(8, four ^ 0x8888) - look_up(0, four), 0,
+                               i / 2 ? 0x4341 : 0x4240);
+        } else if constexpr (MAP == CODES_AFFINE && BITS < 8 && 8 % BITS == 0) {
+            return codes[(8 * j + 2 * i) * BITS / 32] >> i % 2 * 8 & ((1 << BITS) - 1) * 0x10001
+                                                                         << raised(j, i);
+        }
+        return __byte_perm(four_bytes(j, i & 2), 0, i % 2 ? 0x4341 : 0x4240);
+    }
+
+    // Two levels, exactly. Of integers, one fma gives 1/64 of each less the zero point.
+    FN u32 levels(int j, int i) const {
         if constexpr (MAP == CODES_FLOAT) {
-            constexpr int EXPONENT = format_table[KIND].exponent_bits, LOW = 8 - BITS + EXPONENT;
-            const u32 bits =
-                mask_or(shifted(word, 16 - BITS - shift), NEGATED,
-                        shifted(word, LOW - shift) & ((1 << (BITS - 1)) - 1) * 0x10001 << LOW);
-            return fma_pair(bits, powers_of_two(128 - (1 << (EXPONENT - 1))), NEGATED);
+            return fma_pair(raw_pair(j, i), powers_of_two(SUNK), NEGATED);
         }
-        constexpr u32 FIXED = (MAP == CODES_TABLE ? 128 : format_table[KIND].zero) * 0x10001;
-        const u32 zero = fma_pair(
-            SCALE == SCALE_F24 ? __byte_perm(scales[group_of(j, i)].bits, 0, 0x4040) : FIXED,
-            powers_of_two(127) | NEGATED, 0);
-        if constexpr (MAP == CODES_TABLE) {
-            const u32 bytes =
-                __byte_perm(look_up(word), look_up(word >> 16), 0x400 + 0x101 * (shift / 4));
-            return fma_pair(bytes & 0x00ff00ff, powers_of_two(127), zero);
-        } else if constexpr (BITS == 8) {
-            return fma_pair(__byte_perm(word, 0, i % 2 ? 0x4341 : 0x4240), powers_of_two(127),
-                            zero);
+        const u32 zero = SCALE == SCALE_F24
+                             ? fma_pair(__byte_perm(scales[group_of(j, i)].bits, 0, 0x4040),
+                                        powers_of_two(127) | NEGATED, 0)
+                             : (__float_as_uint(ZERO / -64.0f) >> 16) * 0x10001;
+        return fma_pair(raw_pair(j, i), powers_of_two(127 - raised(j, i)), zero);
+    }
+
+    // `with` is the multipliers of lane j.
+    FN u32 folded(int j, int i, u32 with) const {
+        if constexpr (SPLITS) {
+            const u32 level = levels(j, i);
+            return fma_pair(level, twice(with, 0), fma_pair(level, twice(with, 1), NEGATED));
         }
-        return fma_pair(word >> shift / 8 * 8 & ((1 << BITS) - 1) * 0x10001 << shift % 8,
-                        powers_of_two(127 - shift % 8), zero);
+        const int half = N == 8 ? i / 2 : 0;
+        const u32 lowered =
+            raised(j, i) ? fma_pair(with, powers_of_two(-raised(j, i)), NEGATED) : with;
+        const u32 below = OFFSET ? twice(with, 1)
+                          : ZERO ? twice(fma_pair(with, ZERO * 0x10001 | NEGATED, NEGATED), half)
+                                 : NEGATED;
+        return fma_pair(raw_pair(j, i), twice(lowered, half), below);
     }
 
     FN float level_scale(int group) const {
@@ -263,13 +400,30 @@ template <format_kind KIND, int N> struct Quantized {
         return make_uint4(pairs[0], pairs[1], pairs[2], pairs[3]);
     }
 
+    // All lanes of the warp call it together.
     FN uint4 pairs(int j) const {
-        return SCALES_SUMS ? make_uint4(levels(j, 0), levels(j, 1), levels(j, 2), levels(j, 3))
-                           : rounded(j);
+        if constexpr (FOLDS) {
+            const u32 with = __shfl_sync(ALL_LANES, multipliers, j, 4);
+            return make_uint4(folded(j, 0, with), folded(j, 1, with), folded(j, 2, with),
+                              folded(j, 3, with));
+        }
+        return CHAINS == N && !OFFSET
+                   ? make_uint4(levels(j, 0), levels(j, 1), levels(j, 2), levels(j, 3))
+                   : rounded(j);
     }
 
-    FN float scale(int group) const {
-        return SCALES_SUMS ? level_scale(group) : 1;
+    FN float scale(int chain) const {
+        if constexpr (!FOLDS) {
+            return CHAINS == N && !OFFSET ? level_scale(chain) : 1;
+        } else if constexpr (SPLITS) {
+            return MAP == CODES_FLOAT ? 1 : 64;
+        }
+        const float factor = SCALE >= SCALE_I8     ? half_value(scales[0].factor)
+                             : SCALE == SCALE_E4M3 ? __uint_as_float(scales[0].factor)
+                                                   : 1;
+        // Offsets are divided by it. The addend is too small to change any f16 but 0.
+        return OFFSET ? fmaf(factor, power_of_two(SUNK - LIFT), 0x1p-14f)
+                      : factor * power_of_two(SUNK - LIFT);
     }
 };
 

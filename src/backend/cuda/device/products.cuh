@@ -87,7 +87,7 @@ template <class T, int ROWS, int K> struct Fragments {
         }
 #pragma unroll
         for (int step = 0; step < QBLOCK_COLUMNS / 16 && LEVELS; step++) {
-            scales[step] = qblock.scale(step * 16 * QBlock::GROUPS / QBLOCK_COLUMNS);
+            scales[step] = qblock.scale(step * 16 * QBlock::CHAINS / QBLOCK_COLUMNS);
         }
     }
 
