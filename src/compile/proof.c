@@ -5,7 +5,7 @@
 #include "base/cache.h"
 #include "verify/verify.h"
 
-enum { FORMAT_VERSION = 3, SEED = 1 };
+enum { FORMAT_VERSION = 4, SEED = 1 };
 
 typedef struct {
     const char *name, *fault;

@@ -198,7 +198,7 @@ static bool stores_here(frame *f, const store *s, const point *p, bool *located)
     index_set deciding = block_expr(b, s->when)->free | block_expr(b, s->subscripts[0])->free |
                          block_expr(b, s->subscripts[1])->free;
     bool misses = b->params.at[s->param].role == ROLE_STATE && !(deciding & s->domain & ~open);
-    for (int64_t turn = 0; turn < block_points(b, open) && !f->eval->world->exhausted; turn++) {
+    for (int64_t turn = 0; turn < block_points(b, open) && world_spend(f->eval->world, 1); turn++) {
         int64_t rest = turn;
         bool owned = true;
         FOR_EACH_INDEX(index, open) {
@@ -221,7 +221,7 @@ static bool stores_here(frame *f, const store *s, const point *p, bool *located)
     return false;
 }
 
-static const store *store_of(const mugraph *m, int tensor) {
+const store *store_of(const mugraph *m, int tensor) {
     const mu_kernel *writer = &m->kernels.at[m->tensors.at[tensor].writer];
     const store *s = m->codes.at[writer->code]->stores.at;
     while (writer->args[s->param] != tensor) {
@@ -230,9 +230,7 @@ static const store *store_of(const mugraph *m, int tensor) {
     return s;
 }
 
-/* A kernel may store both a tensor and its partial argmax. The tensor is compared separately, so
- * for the partial result it is an input. Returns its store, or NULL. */
-static const store *drawn_store(const block_eval *e, int tensor) {
+const store *drawn_store(const block_eval *e, int tensor) {
     const mugraph *m = e->mugraph;
     const mu_tensor *t = &m->tensors.at[tensor];
     const mu_kernel *writer = &m->kernels.at[t->writer];
@@ -395,7 +393,7 @@ static number compute(frame *f, expr_id id) {
         return world_input(w, f->facts.names[x->param], x->integer, direct_place(f, id));
     }
     if (x->op == OP_CONSTANT) {
-        return x->integer ? number_whole(x->number) : w->arithmetic->constant(x->real);
+        return x->integer ? number_whole(x->number) : w->arithmetic->constant(w, x->real);
     }
     if (x->op == OP_INDEX || x->op == OP_LOAD) {
         return x->op == OP_INDEX ? number_whole(f->bound[x->index]) : load(f, x);

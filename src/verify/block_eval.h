@@ -21,7 +21,12 @@ typedef struct {
  * follow from each reader, so readers treat the result as an input. */
 bool is_appended_apart(const mugraph *m, const mu_tensor *t);
 
-/* `tensor` has a writer. */
+/* In all that follow, `tensor` has a writer. */
+const store *store_of(const mugraph *m, int tensor);
+/* A kernel may store both a tensor and its partial argmax. The tensor is compared separately, so
+ * for the partial result it is an input. Returns its store, or NULL. */
+const store *drawn_store(const block_eval *e, int tensor);
+
 number block_eval_at(const block_eval *e, int tensor, const point *p);
 
 /* Roughly the least that block_eval_at takes of a world's budget. It evaluates nothing. */

@@ -17,6 +17,11 @@ double number_as_real(number x) {
                                    : NAN;
 }
 
+static number literal(world *w, double value) {
+    (void)w;
+    return constant(value);
+}
+
 static number draw(const world *w, uint64_t bits) {
     double value = random_normal(bits, 0);
     return constant(w->options.scale < 0 ? fabs(value * w->options.scale)
@@ -87,4 +92,4 @@ static bool same(number a, number b) {
     return !isfinite(x) || !isfinite(y) || fabs(x - y) <= TOLERANCE * (1 + fabs(x) + fabs(y));
 }
 
-const arithmetic float_arithmetic = {draw, constant, apply, dot, reduce, reduced, same, false};
+const arithmetic float_arithmetic = {draw, literal, apply, dot, reduce, reduced, same, false};

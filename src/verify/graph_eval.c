@@ -73,7 +73,7 @@ graph_eval *graph_eval_new(const graph *g, world *w, const graph_eval_options *o
                       (uses[id] > 1 && kind == CLASS_ELEMENTWISE);
         if (n->op == OP_CONSTANT) {
             state->constant = dtype_is_integer(n->type) ? number_whole(n->number)
-                                                        : w->arithmetic->constant(n->value);
+                                                        : w->arithmetic->constant(w, n->value);
         }
         for (int i = 0; i < op_table[n->op].arity; i++) {
             const shape *from = &graph_node(g, n->args[i])->shape;
@@ -332,7 +332,8 @@ static number gather(graph_eval *e, const node *n, const point *p) {
 
 static number append(graph_eval *e, const node *n, const point *p) {
     number value = graph_eval_at(e, n->args[0], p);
-    for (int64_t row = graph_node(e->graph, n->args[1])->shape.dims[0] - 1; row >= 0; row--) {
+    int64_t rows = graph_node(e->graph, n->args[1])->shape.dims[0];
+    for (int64_t row = rows - 1; row >= 0 && world_spend(e->world, 1); row--) {
         number matches[2];
         for (int i = 0; i < 2; i++) {
             number place = graph_eval_at(e, n->args[1 + i], &(point){{row}});

@@ -25,6 +25,7 @@ typedef struct {
     uint8_t kind;
     bool after_exp; /* Then `q` no longer follows from the value alone. */
     bool is_top;    /* The result of OP_MAX. */
+    uint32_t form;  /* How it was made (see laws.h), or 0. */
 } number;
 
 #define UNDEFINED ((number){.kind = NUMBER_UNDEFINED})
@@ -48,6 +49,7 @@ typedef struct {
     int64_t count; /* Of terms that took part. */
     bool offered, undefined;
     number top, chosen, total, weighted;
+    const number *weight; /* Unless NULL, how many times the next term counts in a sum. */
 } number_accumulator;
 
 typedef struct world world;
@@ -55,7 +57,7 @@ typedef struct world world;
 typedef struct {
     /* A real input's element, from random bits. */
     number (*draw)(const world *w, uint64_t bits);
-    number (*constant)(double value);
+    number (*constant)(world *w, double value);
     /* Gets no undefined operand. OP_CAST is the cast to an integer. */
     number (*apply)(world *w, op_kind op, const number *args);
     number (*dot)(world *w, const number *a, const number *b, int64_t count);

@@ -1,14 +1,18 @@
 /* Compares two graphs whole. */
 #include <inttypes.h>
 #include <stdio.h>
+#include <stdlib.h>
 
 #include "base/util.h"
 #include "verify/graph_eval.h"
+#include "verify/small_graph.h"
 #include "verify/trials.h"
 
 enum {
     /* Some twenty seconds. */
     BUDGET_ELEMENTS = 1000000000,
+    /* What is spent before small extents are tried. */
+    QUICK_BUDGET_ELEMENTS = 5000000,
     MOST_BOUNDARIES = 256,
 };
 
@@ -141,6 +145,41 @@ static void compare(void *user, world *w, tally *t) {
     graph_eval_free(c.evals[1]);
 }
 
+static bool agree_everywhere(const small_graph *sides, const node_id *ids) {
+    unknown_point p = small_graph_any_point(&sides[0], ids[0]);
+    return unknowns_agree(sides[0].unknowns, small_graph_at(&sides[0], ids[0], &p),
+                          small_graph_at(&sides[1], ids[1], &p));
+}
+
+static bool proves(void *user, world *w) {
+    const graph *const *graphs = ((const pair *)user)->graphs;
+    unknowns *u = xcalloc(1, sizeof *u);
+    u->world = w;
+    small_graph sides[2];
+    for (int i = 0; i < 2; i++) {
+        sides[i] =
+            (small_graph){u, graphs[i], precision_infer(graphs[i], &u->arena), .narrows = true};
+    }
+    bool holds = true;
+    for (int i = 0; i < graphs[0]->outputs.count && holds; i++) {
+        const graph_output *output = &graphs[0]->outputs.at[i];
+        holds = agree_everywhere(sides,
+                                 (node_id[]){output->node, find_output(graphs[1], output->name)});
+    }
+    for (int side = 0; side < 2; side++) {
+        for (node_id id = 1; id < graphs[side]->nodes.count && holds; id++) {
+            const node *n = graph_node(graphs[side], id);
+            const char *name = graph_node(graphs[side], n->args[0])->name;
+            holds = n->op != OP_APPEND ||
+                    agree_everywhere(sides, (node_id[]){last_version(graphs[0], name),
+                                                        last_version(graphs[1], name)});
+        }
+    }
+    arena_free(&u->arena);
+    free(u);
+    return holds;
+}
+
 /* The values at which integer inputs change what a graph does. Returns whether it has any. */
 static bool add_boundaries(const graph *g, arena *a, boundary_list *list) {
     bool integer_inputs = false;
@@ -170,6 +209,10 @@ static bool add_boundaries(const graph *g, arena *a, boundary_list *list) {
     return integer_inputs;
 }
 
+bool verify_with_small_extents(const graph *a, const graph *b, uint64_t seed) {
+    return trials_prove(proves, &(pair){{a, b}}, seed);
+}
+
 fata_status verify_programs(const graph *a, const graph *b, uint64_t seed, verdict *out,
                             fata_error *err) {
     TRY(check_fits(a, b, err));
@@ -178,7 +221,7 @@ fata_status verify_programs(const graph *a, const graph *b, uint64_t seed, verdi
     pair both = {{a, b}};
     trial_plan plan = {.compare = compare,
                        .user = &both,
-                       .world = {.seed = seed, .budget = BUDGET_ELEMENTS},
+                       .world = {.seed = seed, .budget = QUICK_BUDGET_ELEMENTS},
                        .trials = 1,
                        .redraws = 1,
                        .needs_all_defined = true};
@@ -187,7 +230,15 @@ fata_status verify_programs(const graph *a, const graph *b, uint64_t seed, verdi
         plan.world.symbolic |= add_boundaries(both.graphs[side], &scratch, &plan.world.boundaries);
     }
     int64_t agreed = trials_run(&plan, out).agreed;
-    if (out->verdict == FATA_EQUAL) {
+    bool is_small = out->verdict == FATA_NOT_PROVED && verify_with_small_extents(a, b, seed);
+    if (out->exhausted && !is_small) {
+        plan.world.budget = BUDGET_ELEMENTS;
+        agreed = trials_run(&plan, out).agreed;
+    }
+    if (is_small) {
+        *out = (verdict){FATA_EQUAL,
+                         .detail = "all elements agree in the finite fields, with small extents"};
+    } else if (out->verdict == FATA_EQUAL) {
         snprintf(out->detail, sizeof out->detail, "%" PRId64 " elements agree in the finite fields",
                  agreed);
     }

@@ -1,10 +1,12 @@
 /* Compares a sharded graph with the graph that it came from. */
 #include <inttypes.h>
 #include <stdio.h>
+#include <stdlib.h>
 
 #include "base/random.h"
 #include "base/util.h"
 #include "verify/graph_eval.h"
+#include "verify/small_graph.h"
 #include "verify/trials.h"
 
 enum {
@@ -21,7 +23,9 @@ typedef struct {
     const node_origin *origins;
     const char **cuts;
     node_id batch[NODES_A_BATCH];
-    int count, trial;
+    int count;
+    node_id part; /* The one that is being proved with small extents. */
+    const node_precision *precisions[2];
 } comparison;
 
 /* The last element of each part, then the first, then random ones. */
@@ -29,7 +33,7 @@ static point choose_point(const comparison *c, const world *w, node_id id) {
     const shape *s = &graph_node(c->sharded, id)->shape;
     int64_t elements = shape_elements(s);
     int64_t some = (int64_t)(random_bits(w->options.seed, (unsigned)id) >> 1) % elements;
-    return point_at(s, c->trial == 0 ? elements - 1 : c->trial == 1 ? 0 : some);
+    return point_at(s, w->options.trial == 0 ? elements - 1 : w->options.trial == 1 ? 0 : some);
 }
 
 static void compare(void *user, world *w, tally *t) {
@@ -37,7 +41,6 @@ static void compare(void *user, world *w, tally *t) {
     graph_eval *whole = graph_eval_new(c->whole, w, &(graph_eval_options){.cuts = c->cuts});
     graph_eval *sharded = graph_eval_new(
         c->sharded, w, &(graph_eval_options){c->cuts, .origins = c->origins, .whole = c->whole});
-    c->trial += w->arithmetic->is_exact;
     bool goes_on = true;
     for (const node_id *id = c->batch; id < c->batch + c->count && goes_on; id++) {
         const node *n = graph_node(c->sharded, *id);
@@ -53,6 +56,21 @@ static void compare(void *user, world *w, tally *t) {
     }
     graph_eval_free(whole);
     graph_eval_free(sharded);
+}
+
+static bool proves(void *user, world *w) {
+    const comparison *c = user;
+    unknowns *u = xcalloc(1, sizeof *u);
+    u->world = w;
+    small_graph whole = {u, c->whole, c->precisions[0], c->cuts, .narrows = true};
+    small_graph sharded = {u, c->sharded, c->precisions[1], c->cuts, true, c->origins, c->whole};
+    unknown_point own = small_graph_any_point(&sharded, c->part);
+    unknown_point place = small_graph_in_whole(&sharded, c->part, own);
+    bool holds = unknowns_agree(u, small_graph_anew(&whole, c->origins[c->part].node, &place),
+                                small_graph_anew(&sharded, c->part, &own));
+    arena_free(&u->arena);
+    free(u);
+    return holds;
 }
 
 /* Integers are drawn small, since a position sets how much attention has to read. */
@@ -86,8 +104,9 @@ static bool is_wanted(const graph *sharded, const node_origin *origins, node_id 
 void verify_shards(const graph *whole, const graph *sharded, const node_origin *origins,
                    uint64_t seed, verdict *out) {
     arena scratch = {0};
-    comparison c = {whole, sharded, origins, ARENA_NEW(&scratch, const char *, whole->nodes.count),
-                    .count = 0};
+    comparison c = {
+        whole, sharded, origins, ARENA_NEW(&scratch, const char *, whole->nodes.count),
+        .precisions = {precision_infer(whole, &scratch), precision_infer(sharded, &scratch)}};
     for (node_id id = 1; id < sharded->nodes.count; id++) {
         const node *n = graph_node(whole, origins[id].node);
         if (origins[id].node) {
@@ -101,15 +120,16 @@ void verify_shards(const graph *whole, const graph *sharded, const node_origin *
     int64_t compared = 0;
     *out = (verdict){.verdict = FATA_EQUAL};
     for (node_id id = 1; id < sharded->nodes.count && out->verdict != FATA_DIFFERENT; id++) {
-        if (is_wanted(sharded, origins, id)) {
+        bool wanted = is_wanted(sharded, origins, id);
+        compared += wanted;
+        c.part = id;
+        if (wanted && !trials_prove(proves, &c, seed)) {
             c.batch[c.count++] = id;
         }
         if (c.count == NODES_A_BATCH || (c.count && id == sharded->nodes.count - 1)) {
             verdict own;
-            c.trial = -1;
             trials_run(&plan, &own);
             *out = own.verdict == FATA_EQUAL ? *out : own;
-            compared += c.count;
             c.count = 0;
         }
     }

@@ -6,11 +6,14 @@
 #include "base/util.h"
 #include "verify/block_eval.h"
 #include "verify/graph_eval.h"
+#include "verify/small_kernel.h"
 #include "verify/trials.h"
 
 enum {
     /* The limit for one trial, which keeps it under a second. */
     BUDGET_ELEMENTS = 40000000,
+    /* The same for a store that is proved already. */
+    SECOND_OPINION_ELEMENTS = 400000,
     TRIALS = 6,
     REDRAWS = 12,
     /* Integers stay small, since a position sets how much attention has to read. */
@@ -22,7 +25,7 @@ typedef struct {
     const mugraph *mugraph;
     const char **cuts; /* By node: the name under which its edge is an input. */
     int tensor;
-    int trial;
+    const node_precision *precisions;
 } stage;
 
 /* A random element, then the last, the first and more random ones: a store may get one trial only,
@@ -31,9 +34,9 @@ static point choose_point(const stage *s, const world *w, graph_eval *eval, node
     const node *n = graph_node(s->graph, id);
     int64_t elements = shape_elements(&n->shape);
     uint64_t bits = random_bits(w->options.seed, 1);
-    int64_t flat = s->trial == 2   ? 0
-                   : s->trial == 1 ? elements - 1
-                                   : (int64_t)(bits >> 1) % elements;
+    int64_t flat = w->options.trial == 2   ? 0
+                   : w->options.trial == 1 ? elements - 1
+                                           : (int64_t)(bits >> 1) % elements;
     point p = point_at(&n->shape, flat);
     if (n->op == OP_APPEND) {
         point row = {{(int64_t)(bits >> 40) % graph_node(s->graph, n->args[1])->shape.dims[0]}};
@@ -57,7 +60,6 @@ static void compare(void *user, world *w, tally *t) {
     s->cuts[id] = copies ? own : NULL;
     graph_eval *eval = graph_eval_new(s->graph, w, &(graph_eval_options){.cuts = s->cuts});
     s->cuts[id] = own;
-    s->trial += w->arithmetic->is_exact;
     point p = choose_point(s, w, eval, id);
     number expected = graph_eval_at(eval, id, &p);
     /* Where the graph is undefined, as in an idle row, a kernel may give anything. */
@@ -179,24 +181,28 @@ static const char **cuts_for(const graph *g, const mugraph *m, int k, arena *a) 
     return cuts;
 }
 
-/* There are two sound ways to model a softmax's shift by its maximum (see `shifts` in world.h).
- * Each proves some rewrites that the other cannot. */
-static trial_totals compare_both_ways(trial_plan plan, stage *s, verdict *out) {
+static bool proves(void *user, world *w) {
+    const stage *s = user;
+    return small_kernel_proves(&(block_eval){s->graph, s->mugraph, s->cuts, w}, s->precisions,
+                               s->tensor);
+}
+
+static trial_totals compare_elements(const trial_plan *plan, const stage *s, verdict *out) {
     block_eval eval = {s->graph, s->mugraph, .cuts = s->cuts};
-    if (block_eval_least_work(&eval, s->tensor) > BUDGET_ELEMENTS) {
+    if (block_eval_least_work(&eval, s->tensor) > (double)plan->world.budget) {
         *out = verdict_too_large();
         return (trial_totals){0};
     }
-    s->trial = -1;
-    trial_totals totals = trials_run(&plan, out);
-    if (out->verdict == FATA_NOT_PROVED && !out->exhausted) {
-        int64_t wasted = totals.work;
-        plan.world.shifts = true;
-        s->trial = -1;
-        totals = trials_run(&plan, out);
-        totals.work += wasted;
+    return trials_run(plan, out);
+}
+
+/* Unknown subscripts never make a split empty, or an integer overflow. So where it is cheap, real
+ * elements are compared too, and count if they show a fault. */
+static void ask_second_opinion(trial_plan plan, const stage *s, verdict *out) {
+    plan.world.budget = plan.enough = SECOND_OPINION_ELEMENTS;
+    if (!compare_elements(&plan, s, out).one_sided && out->verdict != FATA_DIFFERENT) {
+        *out = (verdict){.verdict = FATA_EQUAL};
     }
-    return totals;
 }
 
 typedef LIST(int) tensor_list;
@@ -222,7 +228,7 @@ static tensor_list list_compared(const mugraph *m, int *distinct, arena *a) {
 static void compare_stores(const graph *g, const mugraph *m, uint64_t seed, int64_t allowance,
                            verdict *out) {
     arena scratch = {0};
-    stage s = {.graph = g, .mugraph = m};
+    stage s = {.graph = g, .mugraph = m, .precisions = precision_infer(g, &scratch)};
     trial_plan plan = {.compare = compare,
                        .user = &s,
                        .trials = TRIALS,
@@ -231,6 +237,7 @@ static void compare_stores(const graph *g, const mugraph *m, uint64_t seed, int6
     int distinct = 0;
     tensor_list tensors = list_compared(m, &distinct, &scratch);
     int64_t work = 0;
+    int sampled = 0;
     bool cut_short = false;
     *out = (verdict){.verdict = FATA_EQUAL};
     for (int i = 0; i < tensors.count && out->verdict != FATA_DIFFERENT; i++) {
@@ -239,15 +246,25 @@ static void compare_stores(const graph *g, const mugraph *m, uint64_t seed, int6
         s.tensor = tensors.at[i];
         s.cuts = cuts_for(g, m, m->tensors.at[s.tensor].writer, &names);
         plan.enough = allowance ? MAX(1, (allowance - work) / (tensors.count - i)) : 0;
-        trial_totals totals = compare_both_ways(plan, &s, &own);
-        work += totals.work;
-        cut_short |= totals.cut_short;
+        if (trials_prove(proves, &s, seed)) {
+            ask_second_opinion(plan, &s, &own);
+        } else {
+            trial_totals totals = compare_elements(&plan, &s, &own);
+            work += totals.work;
+            cut_short |= totals.cut_short;
+            sampled++;
+        }
         *out = own.verdict == FATA_EQUAL ? *out : own;
         arena_free(&names);
     }
-    if (out->verdict == FATA_EQUAL) {
-        snprintf(out->detail, sizeof out->detail, "%d distinct kernels agree with the graph%s",
-                 distinct, cut_short ? ", the largest in fewer trials" : "");
+    if (out->verdict == FATA_EQUAL && !sampled) {
+        snprintf(out->detail, sizeof out->detail, "%d distinct kernels agree with the graph",
+                 distinct);
+    } else if (out->verdict == FATA_EQUAL) {
+        snprintf(
+            out->detail, sizeof out->detail,
+            "%d distinct kernels agree with the graph, %d of their %d tensors at a few elements%s",
+            distinct, sampled, tensors.count, cut_short ? ", the largest in fewer trials" : "");
     }
     arena_free(&scratch);
 }
@@ -258,4 +275,19 @@ void verify_stages(const graph *g, const mugraph *m, uint64_t seed, verdict *out
 
 void verify_stages_quickly(const graph *g, const mugraph *m, uint64_t seed, verdict *out) {
     compare_stores(g, m, seed, BUDGET_ELEMENTS, out);
+}
+
+bool verify_stages_with_small_extents(const graph *g, const mugraph *m, uint64_t seed) {
+    arena scratch = {0};
+    stage s = {.graph = g, .mugraph = m, .precisions = precision_infer(g, &scratch)};
+    int distinct = 0;
+    tensor_list tensors = list_compared(m, &distinct, &scratch);
+    bool proved = true;
+    for (int i = 0; i < tensors.count && proved; i++) {
+        s.tensor = tensors.at[i];
+        s.cuts = cuts_for(g, m, m->tensors.at[s.tensor].writer, &scratch);
+        proved = trials_prove(proves, &s, seed);
+    }
+    arena_free(&scratch);
+    return proved;
 }

@@ -7,17 +7,26 @@
 #include "base/random.h"
 #include "base/util.h"
 
-enum { INTEGER_DRAWS = 32 };
+enum {
+    INTEGER_DRAWS = 32,
+    /* Of a proof with small extents. It keeps each element, in up to 400 bytes. */
+    SMALL_BUDGET_ELEMENTS = 1000000,
+};
+
+static const struct {
+    bool shifts, identities;
+} laws[] = {{false, false}, {true, false}, {false, true}};
 
 bool tally_element(tally *t, const world *w, const char *name, int64_t rank, const point *p,
                    number first, number second) {
     bool undefined = first.kind == NUMBER_UNDEFINED || second.kind == NUMBER_UNDEFINED;
     if (undefined && (first.kind == second.kind || !w->arithmetic->is_exact)) {
         t->undefined++;
+        t->one_sided |= first.kind != second.kind;
     } else if (!undefined && w->arithmetic->same(first, second)) {
         t->agreed++;
     } else {
-        *t = (tally){t->agreed, t->undefined, true, name, *p, rank, first, second};
+        *t = (tally){t->agreed, t->undefined, false, true, name, *p, rank, first, second};
     }
     return !t->disagreed && !w->exhausted;
 }
@@ -54,10 +63,11 @@ static void conclude(verdict *out, fata_verdict what, const tally *t, const char
 
 /* A disagreement in the fields may only mean that they lack an identity, so it is confirmed in
  * float64. That uses reals of several sizes and signs, and the trial's own integers unless those
- * were symbolic. */
-static void confirm(const trial_plan *plan, world_options options, const tally *suspect, world *w,
+ * were symbolic. Returns whether, at the plainest size, only one side is undefined. */
+static bool confirm(const trial_plan *plan, world_options options, const tally *suspect, world *w,
                     verdict *out) {
     static const double scales[] = {1, -1, 0.05, 20};
+    bool one_sided = false;
     for (int i = 0; i < (options.symbolic ? INTEGER_DRAWS : COUNT_OF(scales)); i++) {
         tally t = {0};
         options.scale = scales[i % COUNT_OF(scales)];
@@ -69,19 +79,21 @@ static void confirm(const trial_plan *plan, world_options options, const tally *
         }
         if (t.disagreed) {
             conclude(out, FATA_DIFFERENT, &t, "in float64 on random inputs");
-            return;
+            return false;
         }
+        one_sided |= i == 0 && t.one_sided;
         options.budget = w->options.budget;
     }
     conclude(out, FATA_NOT_PROVED, suspect,
              "differs in the finite fields, but float64 shows no difference");
+    return one_sided;
 }
 
 verdict verdict_too_large(void) {
     return (verdict){FATA_NOT_PROVED, true, "it is too large or too deep to evaluate"};
 }
 
-trial_totals trials_run(const trial_plan *plan, verdict *out) {
+static trial_totals run_once(const trial_plan *plan, verdict *out) {
     world *w = xcalloc(1, sizeof *w);
     trial_totals totals = {0};
     int64_t last_work = 0;
@@ -96,6 +108,7 @@ trial_totals trials_run(const trial_plan *plan, verdict *out) {
         tally t = {0};
         world_options options = plan->world;
         options.seed = random_bits(options.seed, (unsigned)trial);
+        options.trial = trial;
         world_begin(w, &field_arithmetic, &options);
         plan->compare(plan->user, w, &t);
         last_work = options.budget - w->options.budget;
@@ -105,7 +118,7 @@ trial_totals trials_run(const trial_plan *plan, verdict *out) {
             break;
         }
         if (t.disagreed) {
-            confirm(plan, options, &t, w, out);
+            totals.one_sided = confirm(plan, options, &t, w, out);
             break;
         }
         totals.agreed += t.agreed;
@@ -115,6 +128,39 @@ trial_totals trials_run(const trial_plan *plan, verdict *out) {
         conclude(out, FATA_NOT_PROVED, NULL,
                  "every trial met an undefined value, such as a division by zero");
     }
-    free(w);
+    world_free(w);
     return totals;
+}
+
+trial_totals trials_run(const trial_plan *plan, verdict *out) {
+    trial_totals totals = run_once(plan, out);
+    for (int i = 1; i < COUNT_OF(laws) && out->verdict == FATA_NOT_PROVED && !out->exhausted; i++) {
+        trial_plan other = *plan;
+        other.world.shifts = laws[i].shifts;
+        other.world.cases = other.world.identities = laws[i].identities;
+        verdict found;
+        trial_totals own = run_once(&other, &found);
+        own.work = totals.work += own.work;
+        if (found.verdict != FATA_NOT_PROVED) {
+            *out = found;
+            totals = own;
+        }
+    }
+    return totals;
+}
+
+bool trials_prove(bool (*proves)(void *user, world *w), void *user, uint64_t seed) {
+    world *w = xcalloc(1, sizeof *w);
+    bool proved = false;
+    for (int i = 0; i < COUNT_OF(laws) && !proved && !w->exhausted; i++) {
+        world_begin(w, &field_arithmetic,
+                    &(world_options){.seed = random_bits(seed, 0),
+                                     .budget = SMALL_BUDGET_ELEMENTS,
+                                     .shifts = laws[i].shifts,
+                                     .cases = true,
+                                     .identities = laws[i].identities});
+        proved = proves(user, w) && !w->exhausted;
+    }
+    world_free(w);
+    return proved;
 }

@@ -12,6 +12,7 @@ typedef struct {
     /* Elements that are undefined on both sides, or on the first side where that allows any
      * value. */
     int64_t undefined;
+    bool one_sided; /* In float64, one of those is defined on one side. */
     bool disagreed;
     /* The element that disagreed. */
     const char *name;
@@ -41,10 +42,16 @@ typedef struct {
     int64_t agreed; /* Elements. */
     int64_t work;   /* Of the trials in the fields, counted as a world's budget is. */
     bool cut_short; /* By `enough`. */
+    bool one_sided; /* Float64 too has an element that only one side defines. */
 } trial_totals;
 
-/* The detail is filled unless they are equal. */
+/* Each set of laws is sound, and proves some things that the others cannot, so all are tried. The
+ * detail is filled unless they are equal. */
 trial_totals trials_run(const trial_plan *plan, verdict *out);
+
+/* Whether `proves` holds under some set of laws. It is for small extents (see unknowns.h), whose
+ * mismatches show nothing. */
+bool trials_prove(bool (*proves)(void *user, world *w), void *user, uint64_t seed);
 
 /* The verdict where a trial does not fit its budget. */
 verdict verdict_too_large(void);

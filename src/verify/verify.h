@@ -21,15 +21,21 @@ static inline const char *verdict_name(fata_verdict v) {
 fata_status verify_programs(const graph *a, const graph *b, uint64_t seed, verdict *out,
                             fata_error *err);
 
-/* Compares each distinct kernel with its part of the graph, at a few elements: the first, the last
- * and random ones. mugraph_check, which `m` has passed, proves that the blocks cover the rest. */
+/* The part of that which takes the same time at any size (see unknowns.h). False means only that it
+ * finds no proof. The programs fit each other. */
+bool verify_with_small_extents(const graph *a, const graph *b, uint64_t seed);
+
+/* Compares each distinct kernel with its part of the graph: with small extents, or failing that at
+ * a few elements. `m` has passed mugraph_check. */
 void verify_stages(const graph *g, const mugraph *m, uint64_t seed, verdict *out);
-/* The same in about a second's work, which is counted so that the verdict repeats. Large kernels
- * are compared at fewer elements, but each store that fits a trial is compared at one. */
+/* Whether small extents alone prove them all. */
+bool verify_stages_with_small_extents(const graph *g, const mugraph *m, uint64_t seed);
+/* As verify_stages, in about a second's work, which is counted so that the verdict repeats. Large
+ * kernels are compared at fewer elements, but each store that fits a trial is compared at one. */
 void verify_stages_quickly(const graph *g, const mugraph *m, uint64_t seed, verdict *out);
 
-/* Compares the distinct nodes of a sharded graph that have an origin with that origin, at a few
- * elements. Both graphs are cut at all other such nodes. */
+/* Compares the distinct nodes of a sharded graph that have an origin with that origin, as
+ * verify_stages does. Both graphs are cut at all other such nodes. */
 void verify_shards(const graph *whole, const graph *sharded, const node_origin *origins,
                    uint64_t seed, verdict *out);
 

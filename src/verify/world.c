@@ -1,13 +1,16 @@
 #include "verify/world.h"
 
+#include <stdlib.h>
 #include <string.h>
 
 #include "base/hash.h"
 #include "base/random.h"
 #include "base/util.h"
 #include "ir/shape.h"
+#include "verify/laws.h"
 
 void world_begin(world *w, const arithmetic *numbers, const world_options *options) {
+    arena_free(&w->arena);
     memset(w, 0, sizeof *w);
     w->arithmetic = numbers;
     w->options = *options;
@@ -23,6 +26,11 @@ void world_begin(world *w, const arithmetic *numbers, const world_options *optio
         }
         root = power;
     }
+}
+
+void world_free(world *w) {
+    arena_free(&w->arena);
+    free(w);
 }
 
 uint64_t world_name(const world *w, const char *name) {
@@ -79,6 +87,8 @@ void world_reduce(world *w, op_kind op, number_accumulator *f, number term, numb
         f->total = f->weighted = number_whole(0);
     }
     if (op == OP_SUM) {
+        term = laws_forget(term);
+        term = f->weight ? laws_forget(world_apply(w, OP_MUL, (number[]){term, *f->weight})) : term;
         f->total = world_apply(w, OP_ADD, (number[]){f->total, term});
     } else if (!f->undefined) {
         w->arithmetic->reduce(w, op, f, term, value);

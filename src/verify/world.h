@@ -23,9 +23,14 @@ typedef struct {
     /* In the fields, x - max reads x by its value alone, so that a softmax's shift always cancels.
      */
     bool shifts;
+    bool cases,
+        identities; /* Which laws the fields obey (see laws.h). The second needs the first. */
+    int trial;      /* Its number. */
 } world_options;
 
-enum { ROOT_DIGITS = 8, INVERSES_KEPT = 64 };
+typedef struct number_form number_form;
+
+enum { ROOT_DIGITS = 8, INVERSES_KEPT = 64, CONSTANTS_KEPT = 64 };
 
 struct world {
     const arithmetic *arithmetic;
@@ -38,9 +43,19 @@ struct world {
     struct {
         number of, is;
     } inverses[INVERSES_KEPT];
+    /* Of laws.c. */
+    struct {
+        double value;
+        number residues;
+    } constants[CONSTANTS_KEPT];
+    int constant_count;
+    arena arena;
+    LIST(number_form) forms;
 };
 
+/* `w` is zeroed or has been begun before. */
 void world_begin(world *w, const arithmetic *numbers, const world_options *options);
+void world_free(world *w);
 
 uint64_t world_name(const world *w, const char *name);
 /* `name` is from world_name. */

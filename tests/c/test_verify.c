@@ -75,13 +75,32 @@ static const struct {
     {FATA_EQUAL, "output y = softmax(select(iota(10) <= end, s * 2, -inf), -1)",
      "e = exp(select(iota(10) < end + 1, linear(x + x, w), -inf))\noutput y = e / sum(e, -1)"},
     {FATA_EQUAL, "output y = gather(w * g, 0, n)", "output y = gather(w, 0, n) * g"},
-    {FATA_NOT_PROVED, "output y = softmax(select(iota(10) <= maximum(end, 0), s, -inf), -1)",
+    {FATA_EQUAL, "output y = softmax(select(iota(10) <= maximum(end, 0), s, -inf), -1)",
      "e = exp(s) * (iota(10) < maximum(end, 0) + 1)\noutput y = e / sum(e, -1)"},
     {FATA_EQUAL, "output y = gather(v, 0, argmax(s + s, 1))",
      "output y = gather(v, 0, argmax(linear(2 * x, w), 1))"},
     {FATA_EQUAL, "d = append(c, r, n, x + z)\noutput y = x",
      "d = append(c, r, n, z + x)\noutput y = x"},
+    {FATA_EQUAL, "output y = log(softmax(x, -1))",
+     "m = max(x, -1)\noutput y = x - (m + log(sum(exp(x - m), -1)))"},
+    {FATA_EQUAL, "output y = max(x * 0.125, -1)", "output y = max(x, -1) / 8"},
+    {FATA_EQUAL, "output y = tanh(-x)", "output y = 1 - 2 * sigmoid(2 * x)"},
+    {FATA_EQUAL, "output y = gelu_tanh(x)",
+     "output y = 0.5 * x * (1 + tanh(0.7978845608028654 * (x + 0.044715 * x * x * x)))"},
+    {FATA_EQUAL, "l = sqrt(sum(x * x, -1))\noutput y = l * l", "output y = sum(x * x, -1)"},
+    {FATA_EQUAL, "output y = rms_norm(x, 0.0)",
+     "output y = x * rsqrt(sum(x * x, -1)) * sqrt(12.0)"},
+    {FATA_EQUAL, "output y = relu(2 * x) * relu(x)", "output y = 2 * x * x * (x > 0.0)"},
+    {FATA_EQUAL, "output y = maximum(x, x) / 10", "output y = x * 0.1"},
+    {FATA_EQUAL, "output y = silu(gather(w, 0, n))", "output y = gather(silu(w), 0, n)"},
+    {FATA_EQUAL, "output y = exp(-exp(x)) * exp(-exp(z))", "output y = exp(-exp(x) - exp(z))"},
 
+    {FATA_DIFFERENT, "output y = max(x * -0.125, -1)", "output y = max(x, -1) * -0.125"},
+    {FATA_DIFFERENT, "output y = relu(-2 * x)", "output y = -2 * relu(x)"},
+    {FATA_DIFFERENT, "output y = sqrt(x * x * 4)", "output y = 2 * x"},
+    {FATA_DIFFERENT, "output y = sum(x * 0 + 1, -1)", "output y = max(x, -1) * 0 + 4"},
+    {FATA_DIFFERENT, "output y = sum(x, -1)", "output y = sum(x * (iota(12) != 7), -1)"},
+    {FATA_DIFFERENT, "output y = quotient(n, 2)", "output y = quotient(n + 2, 2) - 1"},
     {FATA_DIFFERENT, "output y = clamp(x, -1, 1)", "output y = clamp(x, -1, 1.5)"},
     {FATA_DIFFERENT, "output y = exp(exp(x))", "output y = exp(exp(z))"},
     {FATA_DIFFERENT, "output y = silu(silu(x))", "output y = silu(silu(x * 1.001))"},
@@ -99,8 +118,13 @@ static const struct {
     {FATA_DIFFERENT, "output y = x", "d = append(c, r, n, x)\noutput y = x"},
 
     {FATA_NOT_PROVED, "output y = i64(i32(i64(end) * 3))", "output y = i64(end) * 3"},
-    {FATA_NOT_PROVED, "output y = x / 3", "output y = x * 0.3333333333333333"},
-    {FATA_NOT_PROVED, "output y = tanh(-x)", "output y = -tanh(x)"},
+    {FATA_NOT_PROVED, "output y = x / 3", "output y = x * 0.333333333333"},
+    {FATA_NOT_PROVED, "output y = sin(-x)", "output y = -sin(x)"},
+    {FATA_NOT_PROVED, "output y = minimum(x, 500.0)", "output y = x"},
+    {FATA_NOT_PROVED, "output y = select(x == z, 0.0, x)", "output y = x"},
+    {FATA_NOT_PROVED, "output y = select(x < z, x, 0.0)", "output y = select(x <= z, x, 0.0)"},
+    {FATA_NOT_PROVED, "output y = softmax(select(iota(12) < maximum(end, 1), x, -1e4), -1)",
+     "output y = softmax(select(iota(12) < maximum(end, 1), x, -inf), -1)"},
     {FATA_NOT_PROVED, "output y = x / (z - z)", "output y = -x / (z - z)"},
 };
 
@@ -113,6 +137,9 @@ static fata_status verify_texts(const char *first, const char *second, verdict *
         assert_ok(program_parse(text, strlen(text), &a, &graphs[i], err), err);
     }
     fata_status status = verify_programs(graphs[0], graphs[1], 1, out, err);
+    if (status == FATA_OK && out->verdict == FATA_DIFFERENT) {
+        assert_false(verify_with_small_extents(graphs[0], graphs[1], 1));
+    }
     arena_free(&a);
     return status;
 }
@@ -229,6 +256,7 @@ static bool try_mutant(sample *s, double *const *expected, int *verdicts) {
         verdict v;
         fata_error err;
         assert_ok(verify_programs(s->graph, &mutant, s->draws, &v, &err), &err);
+        v.verdict = verify_with_small_extents(s->graph, &mutant, s->draws) ? FATA_EQUAL : v.verdict;
         if (v.verdict == FATA_EQUAL) {
             print_error("a mutation of %%%d (%s) is accepted\n", id, op_table[nodes[id].op].name);
         }
@@ -257,8 +285,13 @@ TEST(no_mutation_that_changes_the_result_is_accepted) {
     assert_true(verdicts[FATA_DIFFERENT] > MUTANTS * 9 / 10);
 }
 
+static bool is_proved_everywhere(const verdict *v) {
+    return v->verdict == FATA_EQUAL && !strstr(v->detail, "at a few elements");
+}
+
 TEST(the_fusers_stages_are_never_different) {
     int proved = 0;
+    int everywhere = 0;
     for (int seed = FIRST_SEED; seed < FIRST_SEED + STAGE_SEEDS; seed++) {
         sample *s = sample_random((uint64_t)seed);
         mugraph m;
@@ -267,9 +300,12 @@ TEST(the_fusers_stages_are_never_different) {
         verify_stages(s->graph, &m, 1, &v);
         assert_int_not_equal(v.verdict, FATA_DIFFERENT);
         proved += v.verdict == FATA_EQUAL;
+        everywhere += is_proved_everywhere(&v);
         sample_free(s);
     }
+    print_message("%d proved, %d for all elements\n", proved, everywhere);
     assert_true(proved > STAGE_SEEDS * 9 / 10);
+    assert_true(everywhere > STAGE_SEEDS * 8 / 10);
 }
 
 /* Another operator, accumulator or constant for a node, or false if it has none. */
@@ -371,20 +407,70 @@ TEST(a_miscompiled_split_attention_is_never_accepted) {
     arena_free(&a);
 }
 
-TEST(a_large_call_gets_fewer_trials_and_a_huge_one_none) {
-    static const char *const texts[] = {
-        "fata 1\ninput x: f32[2, 4000000]\ninput w: f32[4000000, 2]\noutput y = matmul(x, w)",
-        "fata 1\ninput x: f32[1000000000]\noutput y = sum(x, 0)"};
-    for (int i = 0; i < COUNT_OF(texts); i++) {
+TEST(programs_and_their_kernels_are_proved_at_any_size) {
+    static const char *const pairs_of_texts[][2] = {
+        {"sum(sum(x * 2, 0), 1)", "2 * sum(sum(x, 1), 0)"},
+        {"matmul(matmul(x, transpose(z)), x)", "matmul(x, matmul(transpose(z), x))"},
+        {"matmul(softmax(linear(x, z), -1), z)",
+         "matmul(exp(linear(x, z)), z) / sum(exp(linear(x, z)), -1)"}};
+    for (int i = 0; i < COUNT_OF(pairs_of_texts); i++) {
         arena a = {0};
-        const graph *g;
-        mugraph m = launches_of(texts[i], &a, &g);
+        const graph *graphs[2];
         verdict v;
-        verify_stages_quickly(g, &m, 1, &v);
-        assert_int_equal(v.verdict, i ? FATA_NOT_PROVED : FATA_EQUAL);
-        assert_non_null(strstr(v.detail, i ? "too large" : "in fewer trials"));
+        for (int side = 0; side < 2; side++) {
+            mugraph m = launches_of(arena_printf(&a,
+                                                 "fata 1\ninput x: bf16[30000, 20000]\n"
+                                                 "input z: bf16[30000, 20000]\noutput y = %s",
+                                                 pairs_of_texts[i][side]),
+                                    &a, &graphs[side]);
+            verify_stages_quickly(graphs[side], &m, 1, &v);
+            assert_true(is_proved_everywhere(&v));
+        }
+        assert_int_equal(verify_programs(graphs[0], graphs[1], 1, &v, NULL), FATA_OK);
+        assert_int_equal(v.verdict, FATA_EQUAL);
         arena_free(&a);
     }
+}
+
+/* Changes each operator, integer and cut in turn, and returns how many nodes it changed. */
+static int count_refuted_mutants(const graph *g, mugraph *m, arena *a) {
+    int refuted = 0;
+    assert_true(verify_stages_with_small_extents(g, m, 1));
+    for (int code = 0; code < m->codes.count; code++) {
+        block_graph *b = m->codes.at[code];
+        const bool *live = block_live(b, a);
+        for (expr_id id = 1; id < b->exprs.count; id++) {
+            expr *e = &b->exprs.at[id];
+            expr right = *e;
+            bool is_integer = e->op == OP_CONSTANT && e->integer;
+            e->number += is_integer;
+            if (live[id] && (is_integer || miscompile(e))) {
+                if (verify_stages_with_small_extents(g, m, 1)) {
+                    fail_msg("a wrong v%d of b%d is accepted", id, code);
+                }
+                refuted++;
+            }
+            *e = right;
+        }
+        for (cut *c = b->cuts; c < b->cuts + b->cut_count; c++) {
+            cut right = *c;
+            c->part_index = NO_INDEX;
+            assert_int_equal(verify_stages_with_small_extents(g, m, 1),
+                             right.part_index == NO_INDEX || right.parts == 1);
+            *c = right;
+        }
+    }
+    return refuted;
+}
+
+TEST(small_extents_alone_accept_no_miscompiled_kernel) {
+    decoder_sizes sizes = small_decoder;
+    sizes.layers = 1;
+    sample *s = sample_decoder(&sizes, 1);
+    mugraph m;
+    fuse_graph(s->graph, &gpu_like_target.fuse, &s->arena, &m);
+    assert_true(count_refuted_mutants(s->graph, &m, &s->arena) > 100);
+    sample_free(s);
 }
 
 int main(void) {
@@ -396,7 +482,8 @@ int main(void) {
         cmocka_unit_test(the_fusers_stages_are_never_different),
         cmocka_unit_test(a_miscompiled_decoder_is_never_accepted),
         cmocka_unit_test(a_miscompiled_split_attention_is_never_accepted),
-        cmocka_unit_test(a_large_call_gets_fewer_trials_and_a_huge_one_none),
+        cmocka_unit_test(programs_and_their_kernels_are_proved_at_any_size),
+        cmocka_unit_test(small_extents_alone_accept_no_miscompiled_kernel),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

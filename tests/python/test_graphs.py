@@ -453,7 +453,7 @@ def test_equivalent_gives_the_bound_or_the_element():
     assert same and same.verdict == "equal" and "probability" in same.detail
     differs = mi.equivalent(plain, product(x, w))
     assert not differs and differs.verdict == "different" and "y0[0, 0]" in differs.detail
-    odd = graph_of(lambda g, a: g.tanh(-a), x), graph_of(lambda g, a: -g.tanh(a), x)
+    odd = graph_of(lambda g, a: g.sin(-a), x), graph_of(lambda g, a: -g.sin(a), x)
     assert not mi.equivalent(*odd) and mi.equivalent(*odd).verdict == "not proved"
 
 

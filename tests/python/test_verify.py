@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from fata_cli import Fata, random_model
+from fata_cli import Fata
 
 INPUTS = "fata 1\ninput x: bf16[4, 96]\nweight g: bf16[96]\nweight w: bf16[50, 96]\n"
 NORM_THEN_LINEAR = "linear(rms_norm(x, 1e-6) * g, w)"
@@ -45,17 +45,17 @@ def test_a_stride_of_zero_is_proved(build_dir, tmp_path):
     assert "stages: equal" in Fata(build_dir)("compile", path, "--emit", "cubin").stderr
 
 
-def test_a_model_that_is_not_proved_says_so(build_dir, tmp_path):
-    """It is too wide for the verifier's budget."""
-    config = {"model_type": "llama", "hidden_size": 2, "intermediate_size": 16_000_000}
-    config |= {"num_hidden_layers": 1, "num_attention_heads": 1, "vocab_size": 300}
-    words = "--device", "cpu", "--kv-tokens", 64, "--raw", "-p", "a", "-n", 1
-    result = Fata(build_dir)("run", random_model(tmp_path, config), *words)
-    assert "the kernels run unverified: not proved" in result.stderr
+@pytest.mark.parametrize("more", [(), ("--tp", 2)])
+def test_the_widest_step_of_a_model_is_proved(build_dir, tmp_path, monkeypatch, more):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    words = "random:qwen3-8b", "--rows", 4096, "--prefill", "--emit", "cuda", *more
+    Fata(build_dir)("compile", *words)
+    verdicts = [path.read_bytes() for path in (tmp_path / "fata/proofs").iterdir()]
+    assert len(verdicts) == 1 + bool(more) and all(b": equal: " in text for text in verdicts)
 
 
 def test_not_proved(verify):
-    assert verify("tanh(-x)", "-tanh(x)", 1).stdout.startswith(b"not proved: y[0, 0] differs")
+    assert verify("sin(-x)", "-sin(x)", 1).stdout.startswith(b"not proved: y[0, 0] differs")
 
 
 @pytest.mark.parametrize(
