@@ -249,6 +249,9 @@ static bool apply_identity(world *w, op_kind op, const number *x, number *out) {
     case OP_NEG:
         return x[0].kind != NUMBER_LOGARITHM &&
                multiply_or_divide(w, OP_MUL, x[0], number_whole(-1), out);
+    case OP_ADD:
+        *out = x[!x[0].p];
+        return !x[0].p || !x[1].p;
     case OP_SQRT:
         *out = root(w, x[0]);
         return true;
