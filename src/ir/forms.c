@@ -209,7 +209,7 @@ static bool match_cache(const block_graph *b, const attention_form *form, attent
     const tensor_layout *layout = &b->params.at[load->param];
     int last = (int)layout->shape.rank - 1;
     if (last < 1 || !is_index(b, load->subscripts[last], cache->column) ||
-        layout->strides[last] != 1 || layout->shape.dims[last] != b->extents[cache->column] ||
+        layout->strides[last] != 1 || layout->shape.dims[last] < b->extents[cache->column] ||
         layout->page_length % form->split->tile != 0) {
         return false;
     }
@@ -266,6 +266,12 @@ static bool match_shift(const block_graph *b, attention_form *form) {
     return form->shift->value == term->args[1] && form->shift->domain == form->total->domain;
 }
 
+/* In MLA the values are the first columns of the keys, so one append serves both. */
+static int count_appends(const attention_form *form) {
+    return (form->key.append != NO_STORE) +
+           (form->value.append != NO_STORE && form->value.append != form->key.append);
+}
+
 bool form_attention(const block_graph *b, attention_form *form) {
     if (b->stores.count < 2) {
         return false;
@@ -301,6 +307,5 @@ bool form_attention(const block_graph *b, attention_form *form) {
     /* A further reducer might read rows that are still being appended. */
     return form->product && (list.count == 1 || !form->appends) &&
            match_cache(b, form, &form->key) && match_cache(b, form, &form->value) &&
-           (form->key.append != NO_STORE) + (form->value.append != NO_STORE) == form->appends &&
-           match_grid(b, form);
+           count_appends(form) == form->appends && match_grid(b, form);
 }

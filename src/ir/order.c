@@ -12,6 +12,8 @@ enum {
     /* From this many weights on, a stage is long enough to hide a narrow step's long chains. */
     LONG_CHAIN_WEIGHTS = 12 << 20,
     ROUND_BYTES = 16 << 10,
+    LONGEST_ROW =
+        640, /* Of a cache. Above 512, as in MLA, the shortest round needs a larger slot. */
 };
 
 bool suits_tensor_cores(const block_graph *b, expr_id load, dtype type) {
@@ -97,10 +99,12 @@ int64_t cache_row_pitch(const block_graph *b, const attention_cache *cache) {
 
 static bool cache_streams(const block_graph *b, const attention_cache *cache, dtype type) {
     const expr *row = block_expr(b, cache->load);
+    const tensor_layout *layout = &b->params.at[row->param];
     int64_t pitch = cache_row_pitch(b, cache);
     return suits_tensor_cores(b, cache->load, type) &&
            (pitch == b->extents[cache->column] ||
-            (b->params.at[row->param].padded && pitch == cache->pitch)) &&
+            (layout->padded && pitch == cache->pitch &&
+             layout->shape.dims[layout->shape.rank - 1] == b->extents[cache->column])) &&
            expr_rest_divisible(b, row->args[0], cache->column, VECTOR_BYTES / 2);
 }
 
@@ -109,13 +113,14 @@ sum_order order_of_attention(const block_graph *b, const attention_form *form) {
     int64_t pitch = MAX(cache_row_pitch(b, &form->key), cache_row_pitch(b, &form->value));
     int tile = form->split->tile;
     int round = MIN(tile * ORDER_STRIPS, ORDER_ROUND);
-    while (round * pitch * 2 > ROUND_BYTES) {
+    while (round * pitch * 2 > ROUND_BYTES && (round > ORDER_STEP || pitch > LONGEST_ROW)) {
         round /= 2;
     }
     dtype type = b->params.at[key->param].type;
     bool streams = cache_streams(b, &form->key, type) && cache_streams(b, &form->value, type) &&
                    round >= ORDER_STEP && !(tile & (tile - 1)) && tile <= round &&
-                   key->param != block_expr(b, form->value.load)->param;
+                   (key->param != block_expr(b, form->value.load)->param ||
+                    b->params.at[key->param].page_length);
     return streams ? (sum_order){SHORT_CHAIN, .round = round} : (sum_order){0};
 }
 

@@ -4,12 +4,13 @@
 
 #include "base/util.h"
 #include "ir/expr.h"
-#include "ir/forms.h"
+#include "ir/order.h"
 #include "passes/fuse/fuser.h"
 
 /* With more than MOST_SPLITS, the merge costs more than the extra workers gain. A model may still
- * have more, if its longest context would give a split over LONGEST_SPLIT positions. */
-enum { MOST_SPLITS = 32, LONGEST_SPLIT = 256 };
+ * have more, if its longest context would give a split over LONGEST_SPLIT positions. But an
+ * empty split writes its results too, so all of a row's may have at most MOST_PARTIALS elements. */
+enum { MOST_SPLITS = 32, LONGEST_SPLIT = 256, MOST_PARTIALS = 1 << 19 };
 
 /* Whether a pending append reads state. It would run before this kernel, and so miss what this
  * kernel appends. */
@@ -73,9 +74,9 @@ static bool reads_state(const block_graph *b) {
 
 /* The fewest splits that fill the workers about as well as any number does. It depends on neither
  * rows nor lengths, so a request's sums do not depend on its batch mates. */
-static int choose_splits(const block_graph *b, int64_t positions, int tile,
+static int choose_splits(const block_graph *b, int64_t positions, int tile, int64_t results,
                          const fuse_target *target) {
-    int64_t wanted = reads_state(b) ? positions / LONGEST_SPLIT : 0;
+    int64_t wanted = reads_state(b) ? MIN(positions / LONGEST_SPLIT, MOST_PARTIALS / results) : 0;
     int64_t heads = block_count(b);
     int most = target->most_splits ? target->most_splits
                                    : (int)MAX(MOST_SPLITS, MIN(wanted, target->workers));
@@ -125,7 +126,9 @@ static int choose_position_tile(const fuse_target *target, const block_graph *b,
     for (; factor > 1 && page_length % (2 * tile) == 0; factor /= 2) {
         tile *= 2;
     }
-    return tile;
+    /* A tensor core takes no fewer positions at once. */
+    return target->long_run && page_length && page_length % ORDER_STEP == 0 ? MAX(tile, ORDER_STEP)
+                                                                            : tile;
 }
 
 /* select(t < n, score, -inf) can run as a loop that ends at n. Returns n if the operands have that
@@ -153,8 +156,8 @@ static int64_t window_of(block_graph *b, expr_id score, expr_id limit, int t) {
 }
 
 /* Cuts the grid over heads and positions, and fuses the cache appends that fit that grid. */
-static expr_id cut_attention(kernel_builder *d, int t, int64_t window, index_set outer,
-                             index_set heads) {
+static expr_id cut_attention(kernel_builder *d, int t, int64_t window, int64_t results,
+                             index_set outer, index_set heads) {
     block_graph *b = d->block;
     const fuser *f = d->fuser;
     int params = d->args.count;
@@ -171,7 +174,7 @@ static expr_id cut_attention(kernel_builder *d, int t, int64_t window, index_set
         b->cuts[b->cut_count++] = (cut){index, NO_INDEX, (int)b->extents[index], 1, false};
     }
     int tile = choose_position_tile(f->target, b, t);
-    int splits = choose_splits(b, MIN(b->extents[t], window + tile - 1), tile, f->target);
+    int splits = choose_splits(b, MIN(b->extents[t], window + tile - 1), tile, results, f->target);
     expr_id part = kernel_split(d, t, splits, tile, true);
     for (int p = 0; p < params; p++) {
         if (fused[p]) {
@@ -337,9 +340,9 @@ void build_attention(fuser *f, node_id id) {
 
     domain values = all;
     values.at[last + 1] = all.at[last];
-    terms.at[last] = values.at[last] =
-        cut_attention(&d, t, window_of(b, score, limit, t), terms.indices,
-                      block_expr(b, value)->free & terms.indices);
+    terms.at[last] = values.at[last] = cut_attention(
+        &d, t, window_of(b, score, limit, t), shape_elements(&n->shape) / n->shape.dims[0],
+        terms.indices, block_expr(b, value)->free & terms.indices);
     shape partial = n->shape;
     partial.dims[last] = block_cut(b, t)->parts;
     c->partial_terms =

@@ -119,28 +119,38 @@ static node_id find_rejoin(const fuser *f, node_id id, char *paths) {
     return 0;
 }
 
+/* The sum that the node is, or that it scales; or 0. A product cannot recompute a sum of several
+ * reductions beside its own work, so such a sum is left to the rule for costly nodes. */
+static node_id residual_sum(const fuser *f, node_id id, const int *reducers) {
+    const node *n = graph_node(f->graph, id);
+    bool scales = n->op == OP_MUL && reducers[id] == 1 && is_private(f, n->args[0], OP_ADD, 1);
+    return scales ? n->args[0] : n->op == OP_ADD ? id : 0;
+}
+
 /* Finds residuals that contain a reduction, such as x + rms_norm(y). Each is stored once:
  * if it were inlined, layer N would recompute the norms of all earlier layers. The model's last
  * residual never closes, and gets a `rejoin` past the last node. */
 static void find_residuals(fuser *f, arena *scratch) {
     const graph *g = f->graph;
-    bool *reduces = ARENA_NEW(scratch, bool, g->nodes.count);
+    int *reducers = ARENA_NEW(scratch, int, g->nodes.count); /* 2 stands for more. */
     char *paths = ARENA_NEW(scratch, char, g->nodes.count);
     for (node_id id = 1; id < g->nodes.count; id++) {
         const node *n = graph_node(g, id);
         node_choice *c = &f->choices[id];
-        bool holds = op_table[n->op].kind == CLASS_REDUCER;
+        int count = op_table[n->op].kind == CLASS_REDUCER;
         for (int i = 0; i < op_table[n->op].arity && op_table[n->op].kind != CLASS_OTHER; i++) {
-            holds |= reduces[n->args[i]];
+            count = MIN(count + reducers[n->args[i]], 2);
         }
-        holds &= c->live && !c->pinned && !c->mixes && !c->stored && !dtype_is_integer(n->type);
-        if (holds && c->users > 1 && n->op == OP_ADD) {
-            bool ends_one =
-                f->choices[n->args[0]].rejoin == id || f->choices[n->args[1]].rejoin == id;
+        bool holds = c->live && !c->pinned && !c->mixes && !c->stored && !dtype_is_integer(n->type);
+        reducers[id] = holds ? count : 0;
+        node_id sum = residual_sum(f, id, reducers);
+        if (reducers[id] && c->users > 1 && sum) {
+            bool ends_one = f->choices[operand_of(f, sum, 0)].rejoin == sum ||
+                            f->choices[operand_of(f, sum, 1)].rejoin == sum;
             c->rejoin = find_rejoin(f, id, paths);
             c->rejoin = !c->rejoin && ends_one ? g->nodes.count : c->rejoin;
         }
-        reduces[id] = holds && !c->rejoin;
+        reducers[id] = c->rejoin ? 0 : reducers[id];
     }
 }
 

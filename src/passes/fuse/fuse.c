@@ -36,7 +36,8 @@ static void build_root(fuser *f, node_id id, int first_output) {
         name = arena_printf(f->arena, "%s.merge", name);
     }
     kernel_builder d = {.fuser = f, .block = block_new(f->arena), .root = id};
-    d.inlines_residuals = c->anchor && !f->choices[c->anchor].scores && !f->target->prefill_rows;
+    d.inlines_residuals = c->anchor && !f->choices[c->anchor].scores &&
+                          !f->choices[c->anchor].routed && !f->target->prefill_rows;
     domain all = kernel_domain(&d, &n->shape);
     expr_id value = lower(&d, id, all.at);
     if (c->stored && c->users > 0) {

@@ -27,6 +27,13 @@ static bool is_top_values(const fuser *f, const node *n) {
            operand(f, term, 0)->op == OP_EQUAL;
 }
 
+/* Whether the node is a routed matmul, with or without a bias. */
+static bool is_expert_output(const fuser *f, node_id id) {
+    const node *n = graph_node(f->graph, id);
+    const node_choice *first = &f->choices[n->args[0]];
+    return f->choices[id].routed || (n->op == OP_ADD && first->routed && first->users == 1);
+}
+
 /* The top-k indices and the experts' weights are stored, so that each is computed once. The
  * weighted sum over a row's experts then becomes the product's epilogue. Calls have no primitive
  * for this. */
@@ -42,7 +49,7 @@ void match_routes(fuser *f) {
         }
         if (n->op == OP_MATMUL && top_k_indices_of(f, n)) {
             c->routed = f->choices[top_k_indices_of(f, n)].pinned = true;
-        } else if (n->op == OP_MUL && follows && first->routed) {
+        } else if (n->op == OP_MUL && follows && is_expert_output(f, n->args[0])) {
             const shape *weights = &operand(f, n, 1)->shape;
             c->mixes = weights->rank > 0 && weights->dims[weights->rank - 1] == 1;
             f->choices[n->args[1]].pinned |= c->mixes;

@@ -1,5 +1,6 @@
 /* Orders kernels by stage, shares each stage's workers among its kernels, and shares code. */
 #include "base/util.h"
+#include "ir/expr.h"
 #include "ir/order.h"
 #include "passes/fuse/fuser.h"
 
@@ -68,9 +69,23 @@ static bool picks_for_one_row(const block_graph *b, expr_id route) {
     return e->op == OP_LOAD && b->params.at[e->param].shape.dims[0] == 1;
 }
 
+/* A product with a matrix for each head gives a block one head, and some of its outputs. */
+static bool cut_by_head(block_graph *b, int last, int workers, int output_tile) {
+    contraction_form form;
+    FOR_EACH_INDEX(head, b->stores.at[0].domain & ~index_bit(last)) {
+        int heads = add_cut(b, head, 1, INT32_MAX);
+        add_cut(b, last, output_tile, MAX(1, workers / heads));
+        if (form_contraction(b, &form) && expr_uses(b, form.weights[0], head)) {
+            return true;
+        }
+        b->cut_count = 0;
+    }
+    return false;
+}
+
 /* A contraction is cut along its weights' rows, so that each is read once. The rest are cut from
  * the outermost axis inwards. */
-static void cut_grid(block_graph *b, int workers, int output_tile) {
+static void cut_grid(block_graph *b, int workers, int output_tile, bool is_step) {
     index_set indices = b->stores.at[0].domain;
     int last = index_last(indices);
     if (last == NO_INDEX) {
@@ -92,6 +107,9 @@ static void cut_grid(block_graph *b, int workers, int output_tile) {
             workers /= add_cut(b, choices, 1, workers);
         }
         add_cut(b, last, output_tile, workers);
+        return;
+    }
+    if (is_step && cut_by_head(b, last, workers, output_tile)) {
         return;
     }
     FOR_EACH_INDEX(index, indices) {
@@ -128,7 +146,10 @@ static void cut_stage(fuser *f, const mu_kernel *kernels, int count, int workers
     double *costs = ARENA_NEW(f->arena, double, count);
     for (int k = 0; k < count; k++) {
         shares[k] = side_by_side ? 1 : workers;
-        costs[k] = kernel_cost(f->out->codes.at[kernels[k].code]) + residual_cost(f, &kernels[k]);
+        /* Attention has its grid already, and no use for a share. */
+        const block_graph *b = f->out->codes.at[kernels[k].code];
+        bool is_split = !f->target->called && b->cut_count && b->cuts[b->cut_count - 1].cyclic;
+        costs[k] = is_split ? 0 : kernel_cost(b) + residual_cost(f, &kernels[k]);
     }
     for (int given = count; side_by_side && given < workers; given++) {
         int busiest = 0;
@@ -140,13 +161,19 @@ static void cut_stage(fuser *f, const mu_kernel *kernels, int count, int workers
     for (int k = 0; k < count; k++) {
         block_graph *b = f->out->codes.at[kernels[k].code];
         if (b->cut_count == 0) {
-            cut_grid(b, shares[k], f->target->output_tile);
+            cut_grid(b, shares[k], f->target->output_tile, !f->target->called);
         }
     }
 }
 
 static bool is_product(const block_graph *b, contraction_form *form) {
     return (form_contraction(b, form) || form_routed(b, form)) && product_streams(b, form);
+}
+
+/* Of one row and one expert, but of all heads that have a matrix each. */
+static int64_t count_outputs(const block_graph *b, const contraction_form *form) {
+    index_set heads = form->route ? 0 : block_expr(b, form->weights[0])->free & form->rows;
+    return block_points(b, heads | index_bit(form->n));
 }
 
 /* Nothing here may depend on the rows. */
@@ -156,7 +183,7 @@ static void order_stage(fuser *f, const mu_kernel *kernels, int count) {
     int64_t outputs = 0;
     for (int k = 0; k < count; k++) {
         const block_graph *b = f->out->codes.at[kernels[k].code];
-        outputs += is_product(b, &product) ? b->extents[product.n] : 0;
+        outputs += is_product(b, &product) ? count_outputs(b, &product) : 0;
     }
     for (int k = 0; k < count; k++) {
         block_graph *b = f->out->codes.at[kernels[k].code];

@@ -58,7 +58,8 @@ void shard_record(sharder *s, node_id id, box part, node_id made) {
     bool cuts =
         n->op == OP_INPUT || n->op == OP_MATMUL || (n->op == OP_ADD && !dtype_is_integer(n->type));
     /* A cut node's origin goes either to its parts or to their join, never to both. */
-    if (cuts != s->nodes[id].cut || s->nodes[id].partial) {
+    bool is_sum = s->nodes[id].partial && graph_node(s->out->graph, made)->op != OP_SLICE;
+    if (s->nodes[id].partial ? is_sum : cuts != s->nodes[id].cut) {
         s->out->origins.at[made].node = id;
         memcpy(s->out->origins.at[made].begin, part.begin, sizeof part.begin);
     }
@@ -164,6 +165,13 @@ static node_id input_part(sharder *s, node_id id, const box *wanted) {
 
 static node_id gather_part(sharder *s, node_id id, const box *wanted) {
     const node *n = graph_node(s->whole, id);
+    /* A cache's rows stay whole, so that keys and values that are slices of them share one cache.
+     */
+    int64_t last = n->shape.rank - 1;
+    if (graph_node(s->whole, n->args[0])->op == OP_APPEND &&
+        wanted->count[last] < n->shape.dims[last]) {
+        return slice_of(s, id, with_axis(*wanted, last, 0, n->shape.dims[last]), wanted);
+    }
     box table = box_whole(shape_of(s, n->args[0]));
     box indices = {0};
     int64_t inner = shape_of(s, n->args[1])->rank;
@@ -205,10 +213,21 @@ static node_id part_across(sharder *s, node_id id, const box *wanted) {
     return graph_add(s->out->graph, n);
 }
 
+/* What every rank computes alike is made once, and not again for each slice of it. */
+static bool is_computed_alike(const sharder *s, node_id id) {
+    const node *n = graph_node(s->whole, id);
+    return n->op == OP_RESHAPE ? is_computed_alike(s, n->args[0])
+                               : !s->nodes[id].wide && (n->op == OP_MATMUL ||
+                                                        op_table[n->op].kind == CLASS_ELEMENTWISE);
+}
+
 static node_id view_part(sharder *s, node_id id, const box *wanted) {
     node n = *graph_node(s->whole, id);
     box needed = *wanted;
-    if (n.op == OP_SLICE) {
+    if (n.op == OP_SLICE && is_computed_alike(s, n.args[0])) {
+        n.start += wanted->begin[n.axis];
+        needed = with_axis(needed, n.axis, 0, shape_of(s, n.args[0])->dims[n.axis]);
+    } else if (n.op == OP_SLICE) {
         needed.begin[n.axis] += n.start;
         n.start = 0;
     } else if (n.op == OP_TRANSPOSE) {
@@ -216,7 +235,11 @@ static node_id view_part(sharder *s, node_id id, const box *wanted) {
             take_axis(&needed, n.order[i], wanted, i);
         }
     } else if (!reshape_box(&n.shape, wanted, shape_of(s, n.args[0]), &needed)) {
-        return slice_of(s, id, box_whole(&n.shape), wanted);
+        /* Some columns of some heads are sliced from those heads, and not from all. */
+        int64_t last = n.shape.rank - 1;
+        box heads = with_axis(*wanted, last, 0, n.shape.dims[last]);
+        bool is_partial = wanted->count[last] < n.shape.dims[last];
+        return slice_of(s, id, is_partial ? heads : box_whole(&n.shape), wanted);
     }
     n.args[0] = shard_part(s, n.args[0], needed);
     n.shape = box_shape(wanted, n.shape.rank);

@@ -13,6 +13,14 @@ static node_id weight_of(const graph *g, const node *matmul) {
     return graph_node(g, id)->op == OP_INPUT && graph_node(g, id)->role == ROLE_WEIGHT ? id : 0;
 }
 
+/* Whether the matmul has a matrix for each head. It then keeps the heads' cut, as attention does.
+ */
+static bool is_by_head(const graph *g, const node *matmul) {
+    const node *right = graph_node(g, matmul->args[1]);
+    right = right->op == OP_TRANSPOSE ? graph_node(g, right->args[0]) : right;
+    return right->op == OP_INPUT && right->shape.rank == 3;
+}
+
 /* Divides an extent evenly among the ranks, in multiples of `unit`. Takes a smaller unit if some
  * rank would get nothing. */
 static fata_status deal(const node *n, int64_t extent, int64_t unit, int ranks, int64_t *bounds,
@@ -200,7 +208,7 @@ static fata_status visit(sharder *s, const bool *cuttable, node_id id, fata_erro
     node_id weight = n->op == OP_MATMUL ? weight_of(s->whole, n) : 0;
     if (is_linear(s, n)) {
         make_shares(s, id, linear_share);
-    } else if (weight && s->nodes[n->args[0]].wide) {
+    } else if (weight && s->nodes[n->args[0]].wide && !is_by_head(s->whole, n)) {
         TRY(deal_operand(s, n, err));
         make_shares(s, id, product_share);
     } else if (n->op == OP_GATHER && cuttable[n->args[0]] && n->axis == 0 &&

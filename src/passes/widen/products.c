@@ -61,7 +61,8 @@ static void survey_epilogue(product *p, expr_id id, bool *seen) {
         return;
     }
     p->reduces |= op_table[e->op].kind == CLASS_REDUCER;
-    p->reads_tiles |= e->op == OP_LOAD && e->reads_edge && expr_uses(b, id, p->form.n);
+    p->reads_tiles |=
+        e->op == OP_LOAD && b->params.at[e->param].role == ROLE_EDGE && expr_uses(b, id, p->form.n);
     for (int i = 0; i < ARG_COUNT; i++) {
         survey_epilogue(p, e->args[i], seen);
     }

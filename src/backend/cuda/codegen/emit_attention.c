@@ -141,8 +141,9 @@ static void emit_fresh(emitter *e, const attention_tiling *t, const attention_ca
     emit(e, "P::scratch().%s.places[row] = make_int2(%s, %s ? %s : -1);", name, request, wanted,
          emit_value(e, s->subscripts[1]));
     emit_open(e, 0, "if (%s)", wanted);
+    bool is_stored = cache == &t->form.value && cache->append == t->form.key.append;
     emit_row(e, s->value, store_inner_index(e->block, s), cache_row_pitch(e->block, cache),
-             TEXT(e, "%s.fresh[row]", name), s);
+             TEXT(e, "%s.fresh[row]", name), is_stored ? NULL : s);
     emit_close(e);
     emit_close(e);
 }

@@ -178,6 +178,11 @@ static int wanted_slots(const mugraph *m, const kernel_tiling *t) {
 
 static int slot_bytes(const code_tiling *t) {
     const contraction_tiling *c = &t->contraction;
+    if (t->kind == TILED_ATTENTION) {
+        const attention_tiling *a = &t->attention;
+        int64_t strip = a->strip * MAX(a->key_pitch, a->value_pitch) * dtype_table[a->type].bytes;
+        return (int)MAX(PLAIN_SLOT_BYTES, round_up(STRIPS * (strip + STRIP_PAD_BYTES), 128));
+    }
     if (t->kind != TILED_CONTRACTION) {
         return PLAIN_SLOT_BYTES;
     }
