@@ -359,6 +359,12 @@ fata_status checkpoint_get(const checkpoint *c, const char *name, int rank, cons
     return FATA_OK;
 }
 
+void checkpoint_pass_over(const checkpoint *c, const char *prefix) {
+    for (named_tensor *t = c->tensors.at; t < c->tensors.at + c->tensors.count; t++) {
+        t->is_used |= strncmp(t->name, prefix, strlen(prefix)) == 0;
+    }
+}
+
 static bool matches(const char *pattern, const char *name) {
     return fnmatch(pattern, name, 0) == 0;
 }

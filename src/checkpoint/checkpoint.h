@@ -52,6 +52,8 @@ fata_status checkpoint_check(const checkpoint *c, const char *name, const char *
 /* Reads a tensor's bytes into memory, once. They stay valid until the checkpoint is closed. */
 fata_status checkpoint_keep(const checkpoint *c, const char *name, fata_error *err);
 
+/* Marks the tensors whose names begin with `prefix` as used. */
+void checkpoint_pass_over(const checkpoint *c, const char *prefix);
 /* Call this once a model is bound. It fails if the model left one of the checkpoint's weights
  * unused, which means that the config describes another model than the checkpoint does, such as one
  * with fewer layers or no biases. That model would run and give wrong answers. `prefix` begins the

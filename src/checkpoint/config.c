@@ -23,10 +23,14 @@ fata_status config_check(const config *c, fata_error *err) {
 
 /* Follows a dotted key to the object that holds its last part, and moves `*key` to that part. */
 static const json *holder(const config *c, const char **key) {
-    for (const json *object = c->inner ? c->inner : c->root;;) {
+    const json *top = c->inner ? c->inner : c->root;
+    for (const json *object = top;;) {
         char part[64];
         size_t length = strcspn(*key, ".");
         snprintf(part, sizeof part, "%.*s", (int)length, *key);
+        if (object == top && !json_get(top, part) && json_get(c->defaults, part)) {
+            object = c->defaults;
+        }
         if (!(*key)[length]) {
             return object;
         }

@@ -14,6 +14,7 @@ enum { CONFIG_MAX_SIZE = 1 << 24 };
 typedef struct {
     json *root;
     const json *inner;  /* If set, lookups start from this nested object, such as text_config. */
+    json *defaults;     /* If set, it has the values of outermost keys that are absent. */
     const char *source; /* Borrowed. Names the file in messages. */
     fata_status status;
     fata_error error;

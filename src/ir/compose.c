@@ -35,26 +35,47 @@ static node_id widen(graph *g, node_id x, int64_t outer, int64_t inner) {
     return graph_reshape(g, x, s);
 }
 
+static int64_t last_extent(const graph *g, node_id x) {
+    const shape *s = &graph_node(g, x)->shape;
+    return s->dims[s->rank ? s->rank - 1 : 0];
+}
+
 /* An element's position in the order is the number of elements that beat it. So nothing is sorted,
- * and all elements are counted in parallel. */
-top_k graph_top_k(graph *g, node_id x, int64_t k) {
-    shape s = graph_node(g, x)->shape;
-    int64_t last = s.rank ? s.rank - 1 : 0;
-    int64_t count = s.dims[last];
-    node_id own = widen(g, x, count, 1);
-    node_id others = widen(g, x, 1, count);
+ * and all elements are counted in parallel. `own` is [..., count, 1], as the result is, and
+ * `others` is [..., 1, count]. */
+static node_id count_before(graph *g, node_id own, node_id others) {
+    int64_t count = last_extent(g, others);
     node_id indices = graph_iota(g, count);
     node_id earlier = graph_binary(g, OP_LESS, indices, widen(g, indices, count, 1));
     node_id before =
         graph_ternary(g, OP_SELECT, earlier, graph_binary(g, OP_LESS_EQUAL, own, others),
                       graph_binary(g, OP_LESS, own, others));
-    node_id ranks = graph_reduce(g, OP_SUM, graph_cast(g, before, DTYPE_F32), -1);
+    return graph_reduce(g, OP_SUM, graph_cast(g, before, DTYPE_F32), -1);
+}
+
+node_id graph_ranks(graph *g, node_id x) {
+    shape s = graph_node(g, x)->shape;
+    node_id own = widen(g, x, last_extent(g, x), 1);
+    return graph_reshape(g, count_before(g, own, widen(g, x, 1, last_extent(g, x))), s);
+}
+
+top_k graph_top_k_by(graph *g, node_id keys, node_id values, int64_t k) {
+    shape s = graph_node(g, keys)->shape;
+    int64_t count = last_extent(g, keys);
+    node_id own = widen(g, keys, count, 1);
+    node_id others = widen(g, keys, 1, count);
+    node_id ranks = count_before(g, own, others);
     node_id holds = graph_binary(g, OP_EQUAL, graph_transpose_matrix(g, ranks),
                                  widen(g, graph_iota(g, k), k, 1));
-    node_id value = graph_ternary(g, OP_SELECT, holds, others, graph_real(g, 0));
-    s.dims[last] = k;
+    values = values == keys ? others : widen(g, values, 1, count);
+    node_id value = graph_ternary(g, OP_SELECT, holds, values, graph_real(g, 0));
+    s.dims[s.rank ? s.rank - 1 : 0] = k;
     return (top_k){graph_reshape(g, graph_reduce(g, OP_ARGMAX, holds, -1), s),
                    graph_reshape(g, graph_reduce(g, OP_SUM, value, -1), s)};
+}
+
+top_k graph_top_k(graph *g, node_id x, int64_t k) {
+    return graph_top_k_by(g, x, x, k);
 }
 
 node_id graph_rms_norm(graph *g, node_id x, double epsilon) {

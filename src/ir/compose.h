@@ -21,5 +21,9 @@ typedef struct {
 /* The k largest elements along the last axis, in descending order; the first of equal ones wins.
  * The indices are always in range. If x holds a NaN, the first value is NaN. */
 top_k graph_top_k(graph *g, node_id x, int64_t k);
+/* The same, but the values are those of `values`, which has the shape of `keys`. */
+top_k graph_top_k_by(graph *g, node_id keys, node_id values, int64_t k);
+/* Each element's place in that order, as a real. */
+node_id graph_ranks(graph *g, node_id x);
 
 #endif

@@ -43,11 +43,21 @@ static bool ends_in_weight(const char *name) {
     return last && strcmp(last, ".weight") == 0;
 }
 
+static fata_status check_excerpt(const node *n, const weight_excerpt *e, fata_error *err) {
+    int64_t taken = e->kind == EXCERPT_BANDS ? n->shape.dims[1] : 1;
+    return e->first + taken <= e->step
+               ? FATA_OK
+               : FAIL(err, FATA_INVALID,
+                      "%s takes %" PRId64 " from %" PRId64 " on, of every %" PRId64, n->name, taken,
+                      e->first, e->step);
+}
+
 static fata_status check_matrix(const node *n, const weight_binding *w, fata_error *err) {
     bool is_stack = w->kind == WEIGHT_LINEAR && n->shape.rank == 3 && !w->transposed;
-    if (!is_stack && (n->shape.rank != 2 || w->before_index)) {
+    bool needs_stack = w->before_index || w->excerpt.kind;
+    if (!is_stack && (n->shape.rank != 2 || needs_stack)) {
         return FAIL(err, FATA_INVALID, "%s has rank %" PRId64 ", expected %d", n->name,
-                    n->shape.rank, w->before_index ? 3 : 2);
+                    n->shape.rank, needs_stack ? 3 : 2);
     }
     if (is_stack && n->shape.dims[0] > MAX_STACKED) {
         return FAIL(err, FATA_UNSUPPORTED, "%s has %" PRId64 " matrices; the limit is %d", n->name,
@@ -55,10 +65,11 @@ static fata_status check_matrix(const node *n, const weight_binding *w, fata_err
     }
     /* Quantised checkpoints and adapters name their tensors after the module. */
     const char *tensor = is_stack ? w->after_index : n->name;
+    tensor = w->excerpt.kind == EXCERPT_BANDS ? w->excerpt.tensor : tensor;
     if (tensor && !ends_in_weight(tensor)) {
         return FAIL(err, FATA_INVALID, "a matrix's name ends in .weight, but %s does not", tensor);
     }
-    return FATA_OK;
+    return w->excerpt.kind ? check_excerpt(n, &w->excerpt, err) : FATA_OK;
 }
 
 static fata_status check_tie(const manifest_module *module, const weight_binding *head,

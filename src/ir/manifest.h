@@ -25,6 +25,23 @@ typedef enum {
     WEIGHT_KIND_COUNT
 } weight_kind;
 
+/* How a stack [count, outputs, inputs] is taken from a tensor that holds more, or lies otherwise.
+ */
+typedef enum {
+    EXCERPT_NONE,
+    /* Of a matrix [count x step, inputs]: matrix i is the rows from i x step + first on. */
+    EXCERPT_BANDS,
+    /* Of a stack [count, inputs, outputs x step]: output j is the column j x step + first. */
+    EXCERPT_COLUMNS,
+    EXCERPT_KIND_COUNT
+} excerpt_kind;
+
+typedef struct {
+    excerpt_kind kind;
+    const char *tensor;
+    int64_t first, step;
+} weight_excerpt;
+
 /* A weight is the checkpoint's tensor with its node's name, unless its binding says otherwise. It
  * takes that tensor's type; the node's type is that of random weights. */
 typedef struct {
@@ -33,6 +50,8 @@ typedef struct {
     bool transposed; /* A linear matrix that lies as [inputs, outputs]. */
     /* If set, matrix i of a stack is the tensor whose name is i between these two. */
     const char *before_index, *after_index;
+    weight_excerpt excerpt;
+    bool replicated;     /* Every rank has all of this linear matrix. */
     node_id tied_to;     /* The embedding that a head is, unless the checkpoint has another head. */
     const float *values; /* Of a table. */
     float deviation;     /* Of random weights, or 0 for the kind's own. */
@@ -73,8 +92,9 @@ typedef struct {
     const char *model_type; /* Names the model in messages. */
     /* A checkpoint is refused if it has a weight whose name begins so, and no module binds it. */
     const char *prefix;
-    int64_t positions; /* The longest context. */
-    int32_t end_id;    /* The default of the config's eos_token_id, or NO_TOKEN. */
+    LIST(const char *) ignored; /* Names that begin with one of these are exempt from that. */
+    int64_t positions;          /* The longest context. */
+    int32_t end_id;             /* The default of the config's eos_token_id, or NO_TOKEN. */
     LIST(manifest_module) modules;
     LIST(manifest_phase) phases;
 } manifest;

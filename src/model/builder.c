@@ -44,6 +44,14 @@ bool builder_has(const builder *b, const char *module, const char *name) {
     return is_stored(b, BUILDER_NAME(b, "%s%s.%s", b->prefix, module, name));
 }
 
+void builder_ignore(builder *b, const char *module) {
+    LIST_PUSH(b->g->arena, b->manifest->ignored, BUILDER_NAME(b, "%s%s.", b->prefix, module));
+}
+
+void builder_defaults(builder *b, const char *text) {
+    json_parse(text, strlen(text), &b->config->defaults, NULL);
+}
+
 node_id builder_begin(builder *b, const builder_sizes *sizes) {
     graph *g = b->g;
     b->token = graph_step_input(g, STEP_TOKEN, ROWS_EXTENT);
@@ -65,11 +73,17 @@ node_id builder_begin(builder *b, const builder_sizes *sizes) {
     return graph_gather(g, b->embedding, 0, b->token);
 }
 
-void builder_end(builder *b, node_id x, bool tied) {
+void builder_end(builder *b, node_id x, bool tied, double cap) {
     graph *g = b->g;
     graph_scope(g, "head");
     weight_binding binding = {.kind = WEIGHT_HEAD, .tied_to = tied ? b->embedding : 0};
     node_id head =
         add_weight(b, b->head_name, b->type, graph_node(g, b->embedding)->shape, binding);
-    graph_mark_output(g, graph_linear(g, x, head), STEP_LOGITS);
+    x = graph_linear(g, x, head);
+    if (cap != 0) {
+        node_id limit = graph_real(g, cap);
+        x = graph_binary(g, OP_MUL, graph_unary(g, OP_TANH, graph_binary(g, OP_DIV, x, limit)),
+                         limit);
+    }
+    graph_mark_output(g, x, STEP_LOGITS);
 }

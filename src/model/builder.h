@@ -23,7 +23,8 @@ typedef struct {
     const char *prefix; /* Begins the names of all weights but the head, as "model." does. */
     const char *head_name;
     int64_t asked_context; /* The context length that the caller asked for, or 0. */
-    bool has_experts;      /* Set by a family with experts. Others refuse num_experts. */
+    /* Set by a family that reads num_experts, or per_layer_config. Others refuse those keys. */
+    bool has_experts, has_layer_configs;
     node_id token, position, request, embedding;
 } builder;
 
@@ -33,11 +34,17 @@ typedef struct {
     int64_t vocabulary, hidden, positions;
 } builder_sizes;
 
+/* Gives the config defaults that are no single values, as the text of a JSON object. */
+void builder_defaults(builder *b, const char *text);
+
 /* Makes the step's inputs, and returns the tokens' embeddings [rows, hidden]. */
 node_id builder_begin(builder *b, const builder_sizes *sizes);
 
 /* Whether there is a checkpoint, with the tensor "`module`.`name`". */
 bool builder_has(const builder *b, const char *module, const char *name);
+
+/* Lets the checkpoint have weights in this module, though the model does not use them. */
+void builder_ignore(builder *b, const char *module);
 
 /* Adds the checkpoint's tensor "`module`.`name`" as a weight. */
 node_id builder_weight(builder *b, weight_kind kind, const char *module, const char *name, shape s);
@@ -50,8 +57,9 @@ weight_binding *builder_binding(builder *b, node_id weight);
  * its last `window` positions, unless that is 0. */
 node_id builder_cache(builder *b, const char *name, shape entry, int64_t window);
 
-/* Applies the head to x [rows, hidden], and marks the output. */
-void builder_end(builder *b, node_id x, bool tied);
+/* Applies the head to x [rows, hidden], and marks the output. Unless `cap` is 0, the logits become
+ * cap tanh(logits / cap). */
+void builder_end(builder *b, node_id x, bool tied, double cap);
 
 /* A string that lives as long as the graph. */
 #define BUILDER_NAME(b, ...) arena_printf((b)->g->arena, __VA_ARGS__)

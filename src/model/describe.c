@@ -22,7 +22,6 @@ static const model_family *find_family(config *c) {
 
 /* Refuses settings that no family supports, and that all would otherwise ignore. */
 static void refuse_features(config *c) {
-    config_refuse(c, "per_layer_config", "layers of different shapes");
     config_refuse(c, "attention_chunk_size", "chunked attention");
     if (!config_flag(c, "is_causal", true)) {
         config_fail(c, FATA_UNSUPPORTED, "is_causal is false, but Fata only generates text");
@@ -32,6 +31,17 @@ static void refuse_features(config *c) {
         !strstr(class_name, "ForConditionalGeneration")) {
         config_fail(c, FATA_UNSUPPORTED, "the architecture is %s, but Fata only generates text",
                     class_name);
+    }
+}
+
+/* In a multimodal model, these are the keys of text_config. */
+static void refuse_unread(const builder *b) {
+    if (!b->has_experts) {
+        config_refuse(b->config, "num_experts", "experts in this family");
+        config_refuse(b->config, "num_local_experts", "experts in this family");
+    }
+    if (!b->has_layer_configs) {
+        config_refuse(b->config, "per_layer_config", "layers of different shapes");
     }
 }
 
@@ -66,10 +76,9 @@ fata_status family_describe(const family_input *input, arena *a, manifest *out, 
                  .asked_context = input->asked_context};
     b.g = b.module.graph;
     family->build(&b);
-    if (!b.has_experts) {
-        config_refuse(c, "num_experts", "experts in this family");
-        config_refuse(c, "num_local_experts", "experts in this family");
-    }
+    refuse_unread(&b);
+    json_free(c->defaults);
+    c->inner = c->defaults = NULL;
     LIST_PUSH(a, out->modules, b.module);
     LIST_PUSH(a, out->phases, (manifest_phase){PHASE_DECODE, 0});
     TRY(config_check(c, err));

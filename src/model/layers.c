@@ -24,6 +24,13 @@ node_id layer_linear(builder *b, const char *module, node_id x, int64_t outputs,
     return bias ? add_bias(b, module, y) : y;
 }
 
+node_id layer_replicated(builder *b, const char *module, node_id x, int64_t outputs, bool bias) {
+    int matrix = b->module.weights.count;
+    node_id y = layer_linear(b, module, x, outputs, bias);
+    b->module.weights.at[matrix].replicated = true;
+    return y;
+}
+
 void layer_fused_linear(builder *b, const char *module, node_id x, int count,
                         const int64_t *outputs, const char *const *scopes, node_id *results) {
     int64_t total = 0;
@@ -35,6 +42,10 @@ void layer_fused_linear(builder *b, const char *module, node_id x, int count,
         graph_scope(b->g, "%s", scopes[i]);
         results[i] = graph_linear(b->g, x, graph_slice(b->g, matrix, 0, first, outputs[i]));
     }
+}
+
+node_id layer_scale(builder *b, node_id x, double factor) {
+    return factor == 1 ? x : graph_binary(b->g, OP_MUL, x, graph_real(b->g, factor));
 }
 
 node_id layer_rms_norm(builder *b, const char *module, node_id x, double epsilon) {
@@ -79,13 +90,21 @@ attention_heads layer_heads(builder *b, const attention_spec *spec, node_id q, n
     return heads;
 }
 
-/* Appends this step's keys or values, `fresh`, to the KV cache. Returns the cache of each row's
- * request, [rows, positions, kv_heads, head_dim]. */
-static node_id cached(builder *b, const attention_spec *spec, const char *name, node_id fresh) {
+node_id layer_cache(builder *b, const char *name, node_id fresh, int64_t window) {
     graph *g = b->g;
-    node_id cache = builder_cache(b, BUILDER_NAME(b, "%s.%s", g->scope, name),
-                                  SHAPE(spec->kv_heads, spec->head_dim), spec->window);
+    shape entry = SHAPE(graph_node(g, fresh)->shape.dims[1], layer_width(g, fresh));
+    node_id cache = builder_cache(b, BUILDER_NAME(b, "%s.%s", g->scope, name), entry, window);
     return graph_gather(g, graph_append(g, cache, b->request, b->position, fresh), 0, b->request);
+}
+
+attention_past layer_remember(builder *b, const attention_spec *spec, attention_heads heads) {
+    graph *g = b->g;
+    attention_past past;
+    past.keys =
+        graph_transpose(g, layer_cache(b, "keys", heads.k, spec->window), SHAPE(0, 2, 3, 1));
+    past.values =
+        graph_transpose(g, layer_cache(b, "values", heads.v, spec->window), SHAPE(0, 2, 1, 3));
+    return past;
 }
 
 static node_id mask_past(builder *b, node_id scores, int64_t window) {
@@ -104,19 +123,27 @@ static node_id mask_future(builder *b, node_id scores) {
     return graph_ternary(g, OP_SELECT, seen, scores, graph_real(g, -INFINITY));
 }
 
-node_id layer_attention(builder *b, const attention_spec *spec, attention_heads heads) {
+static node_id softmax_with_sinks(graph *g, node_id scores, node_id sinks) {
+    node_id top = graph_reduce(g, OP_MAX, scores, -1);
+    node_id e = graph_unary(g, OP_EXP, graph_binary(g, OP_SUB, scores, top));
+    node_id total = graph_reduce(g, OP_SUM, e, -1);
+    node_id sunk = graph_unary(g, OP_EXP, graph_binary(g, OP_SUB, sinks, top));
+    return graph_binary(g, OP_DIV, e, graph_binary(g, OP_ADD, total, sunk));
+}
+
+node_id layer_attention(builder *b, const attention_spec *spec, node_id q, attention_past past) {
     graph *g = b->g;
-    node_id keys = graph_transpose(g, cached(b, spec, "keys", heads.k), SHAPE(0, 2, 3, 1));
-    node_id values = graph_transpose(g, cached(b, spec, "values", heads.v), SHAPE(0, 2, 1, 3));
-    node_id scores = graph_matmul(g, heads.q, keys);
-    scores = graph_binary(g, OP_MUL, scores, graph_real(g, spec->scale));
+    node_id scores = layer_scale(b, graph_matmul(g, q, past.keys), spec->scale);
     if (spec->adjust_scores) {
         scores = spec->adjust_scores(b, scores);
     }
     if (spec->window) {
         scores = mask_past(b, scores, spec->window);
     }
-    node_id mixed = graph_matmul(g, graph_softmax(g, mask_future(b, scores), -1), values);
+    scores = mask_future(b, scores);
+    node_id weights =
+        spec->sinks ? softmax_with_sinks(g, scores, spec->sinks) : graph_softmax(g, scores, -1);
+    node_id mixed = graph_matmul(g, weights, past.values);
     return graph_reshape(g, mixed,
-                         SHAPE(ROWS_EXTENT, spec->kv_heads * spec->group * spec->head_dim));
+                         SHAPE(ROWS_EXTENT, spec->kv_heads * spec->group * layer_width(g, mixed)));
 }

@@ -135,6 +135,9 @@ static fata_status bind_decoder(const manifest *m, const weight_store *store, ar
                                 bound_module *out, fata_error *err) {
     TRY(refuse_other_weights(store, err));
     TRY(module_bind(m, manifest_decoder(m), store, a, out, err));
+    for (int i = 0; i < m->ignored.count && store->checkpoint; i++) {
+        checkpoint_pass_over(store->checkpoint, m->ignored.at[i]);
+    }
     TRY(store->checkpoint
             ? checkpoint_check_unused(store->checkpoint, m->prefix, m->model_type, err)
             : FATA_OK);

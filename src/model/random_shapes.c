@@ -9,6 +9,11 @@
     ", \"low_freq_factor\": 1, \"high_freq_factor\": 4, "                  \
     "\"original_max_position_embeddings\": 8192}"
 #define WINDOW(tokens) ", \"sliding_window\": " #tokens
+#define GEMMA4(full_kv_heads)                                         \
+    WINDOW(1024)                                                      \
+    ", \"final_logit_softcapping\": 30, \"attention_k_eq_v\": true, " \
+    "\"hidden_size_per_layer_input\": 0, \"num_global_key_value_heads\": " #full_kv_heads
+#define MXFP4 ", \"quantization_config\": {\"quant_method\": \"mxfp4\"}"
 
 static const struct {
     const char *name, *family;
@@ -34,6 +39,22 @@ static const struct {
     {"gemma-3-1b", "gemma3_text", 1152, 26, 4, 1, 256, 6912, 262144, 32768, true,  1000000, "1e-6", WINDOW(512)},
     {"phi-3-mini",    "phi3",  3072, 32, 32, 32,  96,  8192,  32064,   4096, false,   10000, "1e-5", WINDOW(2047)},
     {"gpt2",          "gpt2",   768, 12, 12, 12,  64,  3072,  50257,   1024, true,        0, "1e-5", ""},
+    {"ministral-3-8b", "ministral3", 4096, 34, 32, 8, 128, 14336, 131072, 262144, false, 1000000, "1e-5", ""},
+    {"gpt-oss-20b", "gpt_oss", 2880, 24, 64,  8,  64,  2880, 201088, 131072, false,  150000, "1e-5",
+     ", \"num_local_experts\": 32" MXFP4},
+    {"gpt-oss-120b", "gpt_oss", 2880, 36, 64, 8,  64,  2880, 201088, 131072, false,  150000, "1e-5", MXFP4},
+    {"gemma-4-e4b", "gemma4_text", 2560, 42, 8, 2, 256, 10240, 262144, 131072, true, 1000000, "1e-6",
+     ", \"final_logit_softcapping\": 30, \"num_kv_shared_layers\": 18"},
+    {"gemma-4-12b", "gemma4_unified_text", 3840, 48, 16, 8, 256, 15360, 262144, 262144, true, 1000000, "1e-6",
+     GEMMA4(1)},
+    {"gemma-4-26b-a4b", "gemma4_text", 2816, 30, 16, 8, 256, 2112, 262144, 262144, true, 1000000, "1e-6",
+     GEMMA4(2) ", \"enable_moe_block\": true, \"num_experts\": 128, \"top_k_experts\": 8, \"moe_intermediate_size\": 704"},
+    {"gemma-4-31b", "gemma4_text", 5376, 60, 32, 16, 256, 21504, 262144, 262144, true, 1000000, "1e-6",
+     GEMMA4(4)},
+    {"glm-4.7-flash", "glm4_moe_lite", 2048, 47, 20, 20, 64, 10240, 154880, 202752, false, 1000000, "1e-5", ""},
+    {"deepseek-v3", "deepseek_v3", 7168, 61, 128, 128, 64, 18432, 129280, 163840, false, 10000, "1e-6",
+     ", \"rope_scaling\": {\"type\": \"yarn\", \"factor\": 40, \"mscale\": 1, \"mscale_all_dim\": 1, "
+     "\"original_max_position_embeddings\": 4096}, \"quantization_config\": {\"quant_method\": \"fp8\"}"},
     // clang-format on
 };
 

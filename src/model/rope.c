@@ -134,6 +134,23 @@ static void scale_longrope(rope_settings *s) {
     s->amplitude = config_real(s->builder->config, key(s, "attention_factor"), amplitude);
 }
 
+static double rotating_share(const rope_settings *s) {
+    return optional(s, "partial_rotary_factor",
+                    config_real(s->builder->config, "partial_rotary_factor", 1));
+}
+
+static bool is_proportional(const rope_settings *s) {
+    return strcmp(s->type, "proportional") == 0;
+}
+
+/* The pairs span the whole head, but only the first of them rotate. */
+static void scale_proportional(rope_settings *s) {
+    double rotating = floor(rotating_share(s) * (double)s->pairs);
+    for (int64_t pair = 0; pair < s->pairs; pair++) {
+        slow_down(s, pair, (double)pair < rotating ? optional(s, "factor", 1) : INFINITY, 1);
+    }
+}
+
 static void scale_frequencies(rope_settings *s) {
     if (strcmp(s->type, "linear") == 0) {
         scale_linear(s);
@@ -143,10 +160,12 @@ static void scale_frequencies(rope_settings *s) {
         scale_yarn(s);
     } else if (strcmp(s->type, "longrope") == 0) {
         scale_longrope(s);
+    } else if (is_proportional(s)) {
+        scale_proportional(s);
     } else if (strcmp(s->type, "default") != 0) {
         config_fail(s->builder->config, FATA_UNSUPPORTED,
-                    "the RoPE type is \"%s\"; Fata supports default, linear, llama3, yarn and "
-                    "longrope",
+                    "the RoPE type is \"%s\"; Fata supports default, linear, llama3, yarn, "
+                    "longrope and proportional",
                     s->type);
     }
 }
@@ -178,7 +197,7 @@ static const char *find_section(builder *b, const rope_spec *spec) {
 
 static int64_t read_pairs(const rope_settings *s) {
     config *c = s->builder->config;
-    double share = optional(s, "partial_rotary_factor", config_real(c, "partial_rotary_factor", 1));
+    double share = is_proportional(s) ? fmax(rotating_share(s), 1) : rotating_share(s);
     int64_t columns = (int64_t)((double)s->spec->head_dim * fmin(share, 1));
     if (share != 1 && !s->spec->partial) {
         config_fail(c, FATA_UNSUPPORTED, "this family has only a partial_rotary_factor of 1");
@@ -223,6 +242,16 @@ int64_t rope_max_positions(builder *b, const rope_spec *spec) {
     return is_short ? MIN((int64_t)original_positions(&s), spec->positions) : spec->positions;
 }
 
+double rope_setting(builder *b, const rope_spec *spec, const char *name, double otherwise) {
+    return optional(&(rope_settings){b, spec, .section = find_section(b, spec)}, name, otherwise);
+}
+
+double rope_score_factor(builder *b, const rope_spec *spec) {
+    rope_settings s = read_settings(b, spec);
+    double weight = strcmp(s.type, "default") == 0 ? 0 : optional(&s, "mscale_all_dim", 0);
+    return weight != 0 ? pow(yarn_amplitude(required(&s, "factor"), weight), 2) : 1;
+}
+
 static node_id table(const rope_settings *s, const char *name, const float *values) {
     return builder_table(s->builder, BUILDER_NAME(s->builder, "%s.%s", s->spec->name, name), values,
                          s->spec->head_dim);
@@ -265,9 +294,16 @@ static rope angles(const rope_settings *s, int64_t distance) {
     return r;
 }
 
-rope rope_angles(builder *b, const rope_spec *spec, int64_t distance) {
+rope rope_interleaved(builder *b, const rope_spec *spec) {
+    graph *g = b->g;
     rope_settings s = read_settings(b, spec);
-    return angles(&s, distance);
+    rope r = angles(&s, 1);
+    node_id column = graph_iota(g, spec->head_dim);
+    node_id two = graph_integer(g, 2);
+    node_id even = graph_binary(g, OP_MUL, graph_binary(g, OP_QUOTIENT, column, two), two);
+    node_id odd = graph_binary(g, OP_ADD, even, graph_integer(g, 1));
+    r.partner = graph_binary(g, OP_SUB, odd, graph_binary(g, OP_REMAINDER, column, two));
+    return r;
 }
 
 rope rope_halves(builder *b, const rope_spec *spec) {

@@ -29,9 +29,13 @@ typedef struct {
  * model uses a single set: the long one only if the caller asks for a longer context. */
 int64_t rope_max_positions(builder *b, const rope_spec *spec);
 
-/* Builds `cos` and `sin` for pairs whose columns lie `distance` apart. The caller sets
- * `partner`. */
-rope rope_angles(builder *b, const rope_spec *spec, int64_t distance);
+/* A setting that the family itself applies, from the config's object of RoPE settings. */
+double rope_setting(builder *b, const rope_spec *spec, const char *name, double otherwise);
+/* The factor that DeepSeek's attention puts on its scores where RoPE is scaled. */
+double rope_score_factor(builder *b, const rope_spec *spec);
+
+/* Pairs each even column with the next. */
+rope rope_interleaved(builder *b, const rope_spec *spec);
 /* The usual RoPE (rotate_half), which pairs the first half of the rotating columns with the
  * second. */
 rope rope_halves(builder *b, const rope_spec *spec);

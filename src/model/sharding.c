@@ -12,7 +12,8 @@ fata_status step_shard(step_graph *step, int ranks, strbuf *report, fata_error *
     for (int i = 0; i < step->weights.count; i++) {
         const weight_source *source = &step->weights.at[i];
         sources[source->node] = source;
-        cuttable[source->node] = source->kind >= WEIGHT_LINEAR || source->kind == WEIGHT_EMBEDDING;
+        cuttable[source->node] = !source->replicated && (source->kind >= WEIGHT_LINEAR ||
+                                                         source->kind == WEIGHT_EMBEDDING);
     }
     sharded_graph sharded;
     TRY(shard_graph(whole, cuttable, ranks, a, &sharded, err));
@@ -26,6 +27,9 @@ fata_status step_shard(step_graph *step, int ranks, strbuf *report, fata_error *
             part.node = id;
             part.whole = graph_node(whole, origin->node)->shape;
             memcpy(part.begin, origin->begin, sizeof part.begin);
+            if (part.part_count > 1) {
+                part.part_count = graph_node(sharded.graph, id)->shape.dims[0];
+            }
             LIST_PUSH(a, step->weights, part);
         }
     }

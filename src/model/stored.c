@@ -5,6 +5,7 @@
 #include "base/random.h"
 #include "base/util.h"
 #include "checkpoint/quantized/matrix.h"
+#include "model/excerpt.h"
 
 typedef struct {
     const weight_store *store;
@@ -13,14 +14,6 @@ typedef struct {
     found_weight *all; /* Those before the one in hand are filled. */
     fata_error *err;
 } finder;
-
-/* One matrix, which may be a part of a stack. */
-typedef struct {
-    weight_format format;
-    dtype type;
-    weight_part part;
-    const int32_t *order;
-} stored_matrix;
 
 const char *stored_module_name(const char *matrix, arena *a) {
     return arena_strndup(a, matrix, strlen(matrix) - strlen(".weight"));
@@ -78,11 +71,12 @@ static const int32_t *random_order(const finder *f, const found_weight *w, int64
     return order;
 }
 
-/* The matrix `name`, which is `w` or a part of it. */
+/* The matrix `name`, which is `w`, a part of it, or has it as bands. */
 static fata_status find_matrix(const finder *f, const found_weight *w, const char *name,
                                stored_matrix *out) {
     const int64_t *last = &w->node->shape.dims[w->node->shape.rank - 1];
-    int64_t outputs = last[-1];
+    const weight_excerpt *bands = &w->binding->excerpt;
+    int64_t outputs = bands->kind ? w->node->shape.dims[0] * bands->step : last[-1];
     int64_t inputs = last[0];
     const quantized_scheme *scheme = find_scheme(f, name, w->binding->kind != WEIGHT_ROUTER);
     if (!scheme) {
@@ -161,6 +155,15 @@ static fata_status find_separate(const finder *f, found_weight *w, weight_part *
     w->type = first.type;
     w->source.stored_format = first.format;
     return FATA_OK;
+}
+
+static fata_status find_excerpt(const finder *f, found_weight *w) {
+    if (w->binding->excerpt.kind == EXCERPT_COLUMNS) {
+        return excerpt_find_columns(f->store, w, f->arena, f->err);
+    }
+    stored_matrix whole;
+    TRY(find_matrix(f, w, w->binding->excerpt.tensor, &whole));
+    return excerpt_find_bands(f->store, &whole, w, f->arena, f->err);
 }
 
 static fata_status find_stack(const finder *f, found_weight *w) {
@@ -262,6 +265,7 @@ static fata_status find_weight(const finder *f, found_weight *w) {
     w->source = stored_plain_source((weight_part){.bytes = b->values}, f->arena);
     weight_part *part = (weight_part *)w->source.parts;
     w->source.kind = b->kind;
+    w->source.replicated = b->replicated;
     if (b->kind == WEIGHT_GAIN) {
         w->source.mean = 1;
         w->source.deviation = 0.1F;
@@ -275,9 +279,10 @@ static fata_status find_weight(const finder *f, found_weight *w) {
         return stored_find_plain(f->checkpoint, w->node->name, &w->node->shape, &w->type, part,
                                  f->err);
     }
-    return w->node->shape.rank == 3 ? find_stack(f, w)
-           : b->kind == WEIGHT_HEAD ? find_head(f, w, part)
-                                    : find_linear(f, w, part);
+    return b->excerpt.kind            ? find_excerpt(f, w)
+           : w->node->shape.rank == 3 ? find_stack(f, w)
+           : b->kind == WEIGHT_HEAD   ? find_head(f, w, part)
+                                      : find_linear(f, w, part);
 }
 
 fata_status stored_find(const weight_store *store, const manifest_module *module, arena *a,

@@ -16,6 +16,14 @@ typedef struct {
     lora *adapter;          /* May be NULL. */
 } weight_store;
 
+/* One matrix, which may be a part of a stack. */
+typedef struct {
+    weight_format format;
+    dtype type;
+    weight_part part;
+    const int32_t *order;
+} stored_matrix;
+
 /* A linear layer's LoRA matrices, A [rank, inputs] and B [outputs, rank]. They have the type of the
  * layer's matrix, so that the same kernel can load them with it. */
 typedef struct {

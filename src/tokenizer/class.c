@@ -144,14 +144,16 @@ typedef struct {
 
 /* Other model types, llama among them, have no class of their own. */
 static const family families[] = {
-    {"gemma", CLASS_GEMMA, false},     {"gemma2", CLASS_GEMMA, false},
-    {"gemma3", CLASS_GEMMA, false},    {"gemma3_text", CLASS_GEMMA, false},
-    {"gpt2", CLASS_GPT2, false},       {"granite", CLASS_FILE, true},
-    {"ministral", CLASS_FILE, true},   {"mistral", CLASS_FILE, true},
-    {"mixtral", CLASS_FILE, true},     {"phi3", CLASS_FILE, true},
-    {"phimoe", CLASS_FILE, true},      {"qwen2", CLASS_QWEN2, true},
-    {"qwen2_moe", CLASS_QWEN2, false}, {"qwen3", CLASS_QWEN2, false},
-    {"qwen3_moe", CLASS_QWEN2, false},
+    {"gemma", CLASS_GEMMA, false},       {"gemma2", CLASS_GEMMA, false},
+    {"gemma3", CLASS_GEMMA, false},      {"gemma3_text", CLASS_GEMMA, false},
+    {"gpt2", CLASS_GPT2, false},         {"granite", CLASS_FILE, true},
+    {"ministral", CLASS_FILE, true},     {"mistral", CLASS_FILE, true},
+    {"mixtral", CLASS_FILE, true},       {"phi3", CLASS_FILE, true},
+    {"phimoe", CLASS_FILE, true},        {"qwen2", CLASS_QWEN2, true},
+    {"qwen2_moe", CLASS_QWEN2, false},   {"qwen3", CLASS_QWEN2, false},
+    {"qwen3_moe", CLASS_QWEN2, false},   {"ministral3", CLASS_FILE, true},
+    {"mistral3", CLASS_FILE, true},      {"deepseek_v3", CLASS_FILE, true},
+    {"glm4_moe_lite", CLASS_FILE, true},
 };
 
 static family family_of(const json *model_config) {

@@ -61,19 +61,25 @@ CONFIG_CASES = {
 }
 
 
+def routing_columns(count, chosen, generator):
+    """Each token's values in the columns that belong to the routing."""
+    liking, levels = torch.rand(2, VOCABULARY, count, generator=generator)
+    liking[:, 0] += 0.8
+    is_chosen = liking >= liking.topk(chosen).values[:, -1:]
+    return torch.where(is_chosen, 2 + levels, 0.5 + levels / 2)
+
+
 def write_routed(folder, case: Case):
     """Most tokens choose column 0, and each layer gives the columns to other experts."""
     config, tensors = read_folder(write_checkpoint(folder, case))
     tensors = {name: tensor.clone() for name, tensor in tensors.items()}
     count = config.get("num_experts") or config["num_local_experts"]
     generator = torch.Generator().manual_seed(2)
-    liking, levels = torch.rand(2, VOCABULARY, count, generator=generator)
-    liking[:, 0] += 0.8
-    chosen = liking >= liking.topk(config["num_experts_per_tok"]).values[:, -1:]
+    columns = routing_columns(count, config["num_experts_per_tok"], generator)
     for name, tensor in sorted(tensors.items()):
         if "embed_tokens" in name:
             tensor *= tensor.shape[1] ** 0.5 / case.gain
-            tensor[:, :count] = torch.where(chosen, 2 + levels, 0.5 + levels / 2)
+            tensor[:, :count] = columns
         elif re.search(ROUTER, name):
             tensor /= 20
             tensor[:, :count] = 1.5 * torch.eye(count)[torch.randperm(count, generator=generator)]

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from safetensors import safe_open
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 from transformers.pytorch_utils import Conv1D
 
 # Enough to cross two KV pages and several splits.
@@ -120,10 +120,16 @@ def write_json(folder: Path, name: str, value) -> Path:
     return folder / name
 
 
+def model_class(folder):
+    """Mistral's multimodal model has no class for text alone."""
+    is_wrapped = json.loads((Path(folder) / "config.json").read_text())["model_type"] == "mistral3"
+    return AutoModelForImageTextToText if is_wrapped else AutoModelForCausalLM
+
+
 def write_checkpoint(folder: Path, case: Case) -> Path:
     """Weights keep activations near 1, so that attention is far from uniform and RoPE matters."""
     write_json(folder, "config.json", case.config)
-    model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder))
+    model = model_class(folder).from_config(AutoConfig.from_pretrained(folder))
     generator = torch.Generator().manual_seed(1)
     for name, weight in model.named_parameters():
         values = torch.randn(weight.shape, generator=generator)
@@ -132,6 +138,9 @@ def write_checkpoint(folder: Path, case: Case) -> Path:
             weight.data = values * case.gain / inputs**0.5
         else:
             weight.data = values * 0.2 + weight.data
+    for name, buffer in model.named_buffers():
+        if name.endswith(("layer_scalar", "e_score_correction_bias")):
+            buffer += torch.randn(buffer.shape, generator=generator) * 0.2
     model = (model.base_model if case.bare else model).to(case.dtype)
     model.save_pretrained(folder, max_shard_size=case.shard_size)
     # Saving fills in defaults and respells keys, which would leave those untested.
@@ -159,7 +168,7 @@ def some_tokens(vocabulary: int, count: int = TOKENS, seed: int = 0) -> list[int
 
 
 def transformers_logits(folder, tokens, dtype, wrap=lambda model: model, **options) -> np.ndarray:
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, **options)
+    model = model_class(folder).from_pretrained(folder, dtype=dtype, **options)
     for module in model.modules():
         # Without bf16 instructions, PyTorch multiplies six times as fast in a Linear's layout.
         if isinstance(module, Conv1D):

@@ -44,14 +44,16 @@ def write_adapter(folder, tensors, **config):
     return folder
 
 
-def adapt_every_layer(base, folder, rank, dtype, head=False):
+def adapt_every_layer(base, folder, rank, dtype, head=False, chosen=lambda name: True):
     """Returns an adapter that changes each matrix by about its own size, and the merged model."""
     generator = torch.Generator().manual_seed(2)
     weights = {name: x.float() for name, x in load_file(base / "model.safetensors").items()}
     tensors = {}
     for name, weight in weights.items():
-        if weight.ndim == 2 and (
-            ".layers." in name or ".h." in name or (head and "lm_head" in name)
+        if (
+            weight.ndim == 2
+            and chosen(name)
+            and (".layers." in name or ".h." in name or (head and "lm_head" in name))
         ):
             weight = weight.T if ".c_" in name else weight
             a, b = (

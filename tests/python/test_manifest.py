@@ -5,6 +5,7 @@ import re
 import shutil
 import subprocess
 
+import family_cases
 import numpy as np
 import pytest
 import torch
@@ -42,6 +43,15 @@ FAMILIES = {
     "gemma3": CONFIG_CASES["gemma3-with-vision"],
     "phi3": Case(phi3(*TINY, **LONG)),
     "gpt2": Case(gpt2(48, 2, 99, n_inner=50), torch.float16),
+    "ministral3": family_cases.CASES["ministral3"],
+    "mistral3": family_cases.CONFIG_CASES["mistral3"],
+    "gpt_oss": family_cases.CONFIG_CASES["gpt_oss-f32"],
+    "gemma4_text": family_cases.CASES["gemma4-e"],
+    "gemma4": family_cases.CONFIG_CASES["gemma4-wrapped"],
+    "gemma4_unified_text": family_cases.CONFIG_CASES["gemma4_unified_text"],
+    "gemma4_unified": family_cases.CONFIG_CASES["gemma4_unified"],
+    "deepseek_v3": family_cases.CASES["deepseek"],
+    "glm4_moe_lite": family_cases.CONFIG_CASES["glm-layer-types"],
 }
 TOKENS = some_tokens(99, 70)
 

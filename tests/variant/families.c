@@ -1,17 +1,8 @@
-/* A family that Fata was not written for, stated only as a graph: Llama with interleaved RoPE,
- * soft-capped scores and a GELU gate. Linked in place of the library's table. */
+/* Families that Fata was not written for, stated only as graphs: Llama with interleaved RoPE,
+ * soft-capped scores and a GELU gate; and experts with no gate. Linked in place of the library's
+ * table. */
 #include "model/families/families.h"
-
-static rope rope_interleaved(builder *b, const rope_spec *spec) {
-    graph *g = b->g;
-    rope r = rope_angles(b, spec, 1);
-    node_id column = graph_iota(g, spec->head_dim);
-    node_id two = graph_integer(g, 2);
-    node_id even = graph_binary(g, OP_MUL, graph_binary(g, OP_QUOTIENT, column, two), two);
-    node_id odd = graph_binary(g, OP_ADD, even, graph_integer(g, 1));
-    r.partner = graph_binary(g, OP_SUB, odd, graph_binary(g, OP_REMAINDER, column, two));
-    return r;
-}
+#include "model/experts.h"
 
 static node_id soft_cap(builder *b, node_id scores) {
     graph *g = b->g;
@@ -28,4 +19,27 @@ static void variant_build(builder *b) {
     decoder_build(b, &d);
 }
 
-const model_family model_families[] = {{"llama", variant_build, 2}, {0}};
+static node_id squared_relu(builder *b, node_id gate, node_id up) {
+    (void)gate;
+    node_id positive = graph_unary(b->g, OP_RELU, up);
+    return graph_binary(b->g, OP_MUL, positive, positive);
+}
+
+static node_id ungated_experts(const decoder_layer *l, node_id x) {
+    config *c = l->builder->config;
+    experts_spec spec = experts_read(c, (experts_defaults){0});
+    spec.intermediate = config_size(c, "moe_intermediate_size", 0);
+    spec.gate = NULL;
+    spec.activate = squared_relu;
+    return layer_experts(l, &spec, x, x);
+}
+
+static void ungated_build(builder *b) {
+    decoder d = qwen_read(b->config, 0);
+    d.head_norms = true;
+    d.mlp = ungated_experts;
+    experts_build(b, &d);
+}
+
+const model_family model_families[] = {
+    {"llama", variant_build, 2}, {"qwen3_moe", ungated_build, NO_TOKEN}, {0}};

@@ -281,12 +281,17 @@ static void read_compressed(reader *r, config *c) {
     }
 }
 
+static void read_mxfp4(reader *r, config *c) {
+    (void)c;
+    r->result.has_mxfp4_stacks = true;
+}
+
 quantization quantization_read(config *c, arena *a) {
     static const char key[] = "quantization_config";
-    static const char *const methods[] = {"fp8",  "fbgemm_fp8",         "awq",
-                                          "gptq", "compressed-tensors", NULL};
-    static void (*const readers[])(reader *, config *) = {read_fp8, read_fp8, read_awq, read_gptq,
-                                                          read_compressed};
+    static const char *const methods[] = {
+        "fp8", "fbgemm_fp8", "awq", "gptq", "compressed-tensors", "mxfp4", NULL};
+    static void (*const readers[])(reader *, config *) = {read_fp8,  read_fp8,        read_awq,
+                                                          read_gptq, read_compressed, read_mxfp4};
     reader r = {.arena = a};
     config_refuse(c, "quantization", "MLX's quantised checkpoints");
     if (!config_find(c, key)) {

@@ -41,6 +41,7 @@ typedef struct {
     const char *method;
     LIST(quantized_rule) rules;   /* The first that matches decides. */
     const quantized_scheme *only; /* The one scheme of FP8, AWQ or GPTQ; else NULL. */
+    bool has_mxfp4_stacks;        /* The experts of gpt-oss, and nothing else, are in MXFP4. */
 } quantization;
 
 /* Errors stay in the config. The result lives in `a`, and borrows from the config. */

@@ -30,8 +30,9 @@ static footprint rank_footprint(const fata_model *m, const step_graph *step, con
             continue;
         }
         double bytes = (double)layout_bytes(layout);
-        if (layout->page_length) {
-            f.page_bytes[tensor_kv_kind(step->graph, &layouts->tensors.at[i])] += bytes;
+        const mu_tensor *tensor = &layouts->tensors.at[i];
+        if (layout->page_length && tensor_first_twin(step->graph, tensor) == tensor->node) {
+            f.page_bytes[tensor_kv_kind(step->graph, tensor)] += bytes;
         }
         if (layout->role == ROLE_WEIGHT) {
             bool is_external =

@@ -5,6 +5,7 @@
 
 #include "base/util.h"
 #include "engine/state/weight_loader.h"
+#include "verify/graph_eval.h"
 
 /* More than any device has, and low enough that sums never overflow. */
 static const double MEMORY_LIMIT_BYTES = 0x1p56;
@@ -22,6 +23,22 @@ kv_kind tensor_kv_kind(const graph *g, const mu_tensor *tensor) {
         n++;
     }
     return n->window ? KV_WINDOW : KV_GLOBAL;
+}
+
+node_id tensor_first_twin(const graph *g, const mu_tensor *tensor) {
+    if (!tensor->layout.page_length) {
+        return tensor->node;
+    }
+    const node *own = graph_node(g, tensor->node);
+    const node *append = graph_node(g, last_version_of(g, tensor->node));
+    node_id first = tensor->node;
+    for (const node *n = g->nodes.at + 1; n < g->nodes.at + g->nodes.count; n++) {
+        if (n->op == OP_APPEND && n->args[3] == append->args[3] && n->type == own->type &&
+            graph_node(g, n->args[0])->page_table == own->page_table) {
+            first = MIN(first, n->args[0]);
+        }
+    }
+    return first;
 }
 
 static int64_t pages_of(const model_tensors *t, const mu_tensor *tensor) {
@@ -74,6 +91,13 @@ static fata_status place(model_tensors *t, const step_graph *step, placement *pl
             t->in_place[i] = !p->allocated;
             t->weight_bytes += bytes;
             t->copied_bytes += p->allocated && p->source->parts->external ? bytes : 0;
+        }
+        node_id twin = tensor_first_twin(t->graph, tensor);
+        for (int earlier = 0; twin != tensor->node && earlier < i; earlier++) {
+            if (t->mugraph->tensors.at[earlier].node == twin) {
+                p->offset_bytes = placements[earlier].offset_bytes;
+                bytes = 0;
+            }
         }
         t->caches += tensor->layout.role == ROLE_STATE;
         t->kv_bytes += tensor->layout.role == ROLE_STATE ? bytes : 0;

@@ -28,6 +28,10 @@ typedef struct {
 /* The kind of a paged state of the graph, or of the states of a page table. */
 kv_kind tensor_kv_kind(const graph *g, const mu_tensor *tensor);
 
+/* Caches that are given the same values hold the same, and so share their memory. Returns the first
+ * state of the graph that is such a twin of this tensor, or the tensor's own node. */
+node_id tensor_first_twin(const graph *g, const mu_tensor *tensor);
+
 /* Allocates the tensors of `m`, the µGraph of `step`, and loads the weights. A weight that the
  * kernels can read in place is borrowed, and never written.
  * Close `out` after a failure too. */

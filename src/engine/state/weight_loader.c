@@ -282,9 +282,14 @@ static fata_status fill_part(weight_loader *l, matrix m, int64_t part, destinati
     staging_buffer copy = {0};
     quantized_matrix quantized;
     fata_status status;
-    m.part = m.source->parts[part];
-    m.seed = part ? random_bits(m.seed, (uint64_t)part) : m.seed;
-    if (m.part.external) {
+    /* A rank may hold only some matrices of a stack. */
+    int64_t index = part + (to.layout->shape.rank == 3 ? m.source->begin[0] : 0);
+    m.part = m.source->parts[index];
+    m.seed = index ? random_bits(m.seed, (uint64_t)index) : m.seed;
+    if (m.part.stage) {
+        TRY_OR_DONE(reserve_host(&l->stored, m.part.staged_bytes, err));
+        TRY_OR_DONE(m.part.stage(&m.part, l->stored.memory, err));
+    } else if (m.part.external) {
         TRY_OR_DONE(reserve_host(&copy, matrix_bytes(&m), err));
         TRY_OR_DONE(
             l->backend->calls->download(l->backend, copy.memory, m.part.bytes, copy.bytes, err));

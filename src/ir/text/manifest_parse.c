@@ -29,6 +29,11 @@ static fata_status read_header(parser *p, arena *a, manifest *m) {
     TRY(next_line(p));
     TRY(read_named_line(p, "model_type", a, &m->model_type));
     TRY(read_named_line(p, "prefix", a, &m->prefix));
+    while (lexeme_is(&p->next, "ignore")) {
+        const char *start;
+        TRY(read_named_line(p, "ignore", a, &start));
+        LIST_PUSH(a, m->ignored, start);
+    }
     TRY(parser_take(p, "positions"));
     TRY(parser_integer(p, 1, MAX_POSITIONS, &m->positions));
     TRY(next_line(p));
@@ -81,6 +86,14 @@ static fata_status read_stack(parser *p, weight_binding *w) {
     return read_name(p, p->g->arena, &w->after_index);
 }
 
+static fata_status read_excerpt(parser *p, weight_binding *w) {
+    TRY(read_name(p, p->g->arena, &w->excerpt.tensor));
+    TRY(parser_take(p, ","));
+    TRY(parser_integer(p, 0, INT32_MAX, &w->excerpt.first));
+    TRY(parser_take(p, ","));
+    return parser_integer(p, 1, INT32_MAX, &w->excerpt.step);
+}
+
 static fata_status read_tie(parser *p, weight_binding *w) {
     lexeme name;
     TRY(parse_name(p, &name));
@@ -116,6 +129,19 @@ static fata_status read_attribute(parser *p, const char *word,
     return parser_take(p, ")");
 }
 
+static fata_status read_linear(parser *p, weight_binding *w) {
+    for (excerpt_kind kind = EXCERPT_BANDS; kind < EXCERPT_KIND_COUNT; kind++) {
+        w->excerpt.kind = lexeme_is(&p->next, excerpt_kind_names[kind]) ? kind : w->excerpt.kind;
+    }
+    if (w->excerpt.kind) {
+        TRY(read_attribute(p, excerpt_kind_names[w->excerpt.kind], read_excerpt, w));
+    } else {
+        TRY(parser_take_if(p, "transposed", &w->transposed));
+        TRY(w->transposed ? FATA_OK : read_attribute(p, "stack", read_stack, w));
+    }
+    return parser_take_if(p, "replicated", &w->replicated);
+}
+
 static fata_status read_binding(parser *p, weight_binding *w) {
     int kind = WEIGHT_PLAIN;
     if (p->next.kind == LEXEME_WORD && !lexeme_is(&p->next, "deviation")) {
@@ -126,10 +152,7 @@ static fata_status read_binding(parser *p, weight_binding *w) {
     if (kind == WEIGHT_TABLE) {
         return read_values(p, w);
     }
-    if (kind == WEIGHT_LINEAR) {
-        TRY(parser_take_if(p, "transposed", &w->transposed));
-        TRY(w->transposed ? FATA_OK : read_attribute(p, "stack", read_stack, w));
-    }
+    TRY(kind == WEIGHT_LINEAR ? read_linear(p, w) : FATA_OK);
     TRY(kind == WEIGHT_HEAD ? read_attribute(p, "tied", read_tie, w) : FATA_OK);
     return read_attribute(p, "deviation", read_deviation, w);
 }

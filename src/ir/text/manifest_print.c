@@ -14,6 +14,8 @@ const char *const weight_kind_names[WEIGHT_KIND_COUNT] = {
     [WEIGHT_EMBEDDING] = "embedding", [WEIGHT_ROUTER] = "router", [WEIGHT_LINEAR] = "linear",
     [WEIGHT_HEAD] = "head",
 };
+const char *const excerpt_kind_names[EXCERPT_KIND_COUNT] = {
+    [EXCERPT_BANDS] = "bands", [EXCERPT_COLUMNS] = "columns"};
 const char *const state_kind_names[STATE_KIND_COUNT] = {
     [STATE_PAGED] = "paged", [STATE_WINDOW] = "window"};
 const char *const phase_kind_names[PHASE_KIND_COUNT] = {[PHASE_DECODE] = "decode"};
@@ -61,6 +63,12 @@ static void print_binding(const graph *g, const weight_binding *w, strbuf *out) 
         name_print(w->after_index, out);
         strbuf_puts(out, ")");
     }
+    if (w->excerpt.kind) {
+        strbuf_printf(out, " %s(", excerpt_kind_names[w->excerpt.kind]);
+        name_print(w->excerpt.tensor, out);
+        strbuf_printf(out, ", %" PRId64 ", %" PRId64 ")", w->excerpt.first, w->excerpt.step);
+    }
+    strbuf_puts(out, w->replicated ? " replicated" : "");
     if (w->tied_to) {
         strbuf_puts(out, " tied(");
         name_print(graph_node(g, w->tied_to)->name, out);
@@ -97,6 +105,9 @@ void manifest_print(const manifest *m, strbuf *out) {
     strbuf_printf(out, "manifest %d\n", MANIFEST_VERSION);
     print_named_line("model_type", m->model_type, out);
     print_named_line("prefix", m->prefix, out);
+    for (int i = 0; i < m->ignored.count; i++) {
+        print_named_line("ignore", m->ignored.at[i], out);
+    }
     strbuf_printf(out, "positions %" PRId64 "\n", m->positions);
     if (m->end_id != NO_TOKEN) {
         strbuf_printf(out, "end_id %d\n", m->end_id);

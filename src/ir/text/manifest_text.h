@@ -8,6 +8,7 @@
 enum { MANIFEST_VERSION = 1 };
 
 extern const char *const weight_kind_names[WEIGHT_KIND_COUNT];
+extern const char *const excerpt_kind_names[EXCERPT_KIND_COUNT];
 extern const char *const state_kind_names[STATE_KIND_COUNT];
 extern const char *const phase_kind_names[PHASE_KIND_COUNT];
 

@@ -13,6 +13,15 @@ const model_family model_families[] = {
     {"gemma3", gemma3_build, 1},
     {"phi3", phi3_build, 32000},
     {"gpt2", gpt2_build, 50256},
+    {"ministral3", ministral3_build, 2},
+    {"mistral3", mistral3_build, 2},
+    {"gpt_oss", gpt_oss_build, NO_TOKEN},
+    {"gemma4_text", gemma4_text_build, 1},
+    {"gemma4", gemma4_build, 1},
+    {"gemma4_unified_text", gemma4_text_build, 1},
+    {"gemma4_unified", gemma4_build, 1},
+    {"deepseek_v3", deepseek_v3_build, 1},
+    {"glm4_moe_lite", deepseek_v3_build, 1},
     {0},
 };
 // clang-format on

@@ -24,10 +24,17 @@ void gemma3_text_build(builder *b);
 void gemma3_build(builder *b);
 void phi3_build(builder *b);
 void gpt2_build(builder *b);
+void ministral3_build(builder *b);
+void mistral3_build(builder *b);
+void gpt_oss_build(builder *b);
+void gemma4_text_build(builder *b);
+void gemma4_build(builder *b);
+void deepseek_v3_build(builder *b);
 
 /* For families that derive from these. */
 decoder llama_read(config *c);
 decoder qwen_read(config *c, int64_t default_head_dim);
+decoder gemma_read(config *c, int64_t default_vocabulary, int64_t default_layers);
 /* A `default_window` of 0 means none. */
 decoder mistral_read(config *c, int64_t default_window, double default_epsilon,
                      double default_theta);

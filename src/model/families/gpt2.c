@@ -56,7 +56,8 @@ static node_id attend(const gpt2 *m, node_id x) {
     attention_spec spec = {m->heads, 1, m->hidden / m->heads, .scale = 1};
     spec.scale /= m->scale_by_width ? sqrt((double)spec.head_dim) : 1;
     spec.scale /= m->scale_by_depth ? m->layer + 1 : 1;
-    x = layer_attention(b, &spec, layer_heads(b, &spec, parts[0], parts[1], parts[2]));
+    attention_heads heads = layer_heads(b, &spec, parts[0], parts[1], parts[2]);
+    x = layer_attention(b, &spec, heads.q, layer_remember(b, &spec, heads));
     enter(m, "o");
     return apply(b, read_affine(m, "attn.c_proj", m->hidden, m->hidden), x);
 }
@@ -114,5 +115,5 @@ void gpt2_build(builder *b) {
     }
     graph_scope(g, "head");
     x = layer_norm(b, "ln_f", x, m.epsilon);
-    builder_end(b, x, config_flag(c, "tie_word_embeddings", true));
+    builder_end(b, x, config_flag(c, "tie_word_embeddings", true), 0);
 }

@@ -17,12 +17,12 @@ static bool is_dense(config *c, int layer) {
     return dense;
 }
 
-static node_id mixture(builder *b, const decoder *d, int layer, const char *prefix, node_id x) {
-    config *c = b->config;
-    experts_spec spec = experts_read(c, 128, 8);
+static node_id mixture(const decoder_layer *l, node_id x) {
+    config *c = l->builder->config;
+    experts_spec spec = experts_read(c, (experts_defaults){.count = 128, .chosen = 8});
     spec.intermediate = config_size(c, "moe_intermediate_size", 768);
     spec.normalises = config_flag(c, "norm_topk_prob", false);
-    return is_dense(c, layer) ? 0 : layer_experts(b, d, &spec, prefix, x);
+    return is_dense(c, l->index) ? 0 : layer_experts(l, &spec, x, x);
 }
 
 void qwen3_moe_build(builder *b) {
@@ -34,6 +34,7 @@ void qwen3_moe_build(builder *b) {
                                                     .hidden = 2048,
                                                     .layers = 24});
     decoder_read_window(c, &d, 4096, 0);
+    decoder_slide_all(&d);
     d.window = config_flag(c, "use_sliding_window", false) ? d.window : 0;
     d.qkv_bias = d.output_bias = config_flag(c, "attention_bias", false);
     d.head_norms = true;
