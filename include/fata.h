@@ -1,8 +1,8 @@
 /* Fata compiles a language model into one persistent kernel and generates text with it. It also
  * finds, verifies and runs fused kernels for tensor programs.
  *
- * A model's `name` is a folder, a Hugging Face id (ORG/NAME, optionally @REVISION), or `random:`
- * and a built-in shape or the path of a config.json.
+ * A model's `name` is a folder, a GGUF file, a Hugging Face id (ORG/NAME, optionally with :LABEL
+ * for a GGUF file and @REVISION), or `random:` and a built-in shape or the path of a config.json.
  *
  * Wherever a tensor program's file is named, its text may stand instead, if that begins with "fata
  * " and has a line break.
@@ -51,7 +51,8 @@ FATA_API const char *fata_version(void);
 /* Frees memory that a call of this header has handed to the caller. */
 FATA_API void fata_free(void *memory);
 
-/* Downloads the newest commit of a model. The caller frees `*folder` with fata_free. */
+/* Downloads the newest commit of a model. The caller frees `*folder` with fata_free. For a GGUF
+ * model it is the path of the file. */
 FATA_API fata_status fata_pull(const char *name, fata_progress_fn progress, void *user,
                                char **folder, fata_error *err);
 

@@ -81,7 +81,7 @@ const char *file_wrong_format(const char *bytes, size_t size) {
         const char *description;
     } formats[] = {
         {MAGIC("version https://git-lfs"), "a Git LFS pointer; run `git lfs pull`"},
-        {MAGIC("GGUF"), "a GGUF file; only safetensors is supported"},
+        {MAGIC("GGUF"), "a GGUF file; give its own path as the model"},
         {MAGIC("PK\3\4"), "a zip archive, as torch.save writes; only safetensors is supported"},
         {MAGIC("\x80\2\x8a\n"),
          "a pickle file, as torch.save writes; only safetensors is supported"},

@@ -8,6 +8,7 @@
 
 #include "base/file_image.h"
 #include "base/util.h"
+#include "gguf/model.h"
 #include "hub/hub.h"
 #include "hub/shard_index.h"
 
@@ -21,7 +22,8 @@ typedef struct {
     const char *name;
     const char *path;
     const safetensors_entry *entry;
-    const file_image *file; /* NULL for an external weight. */
+    const file_image *file; /* NULL for an external weight, or one that GGUF's reader has read. */
+    const gguf_weight *gguf;
     bool is_used, is_kept;
 } named_tensor;
 
@@ -29,6 +31,7 @@ struct checkpoint {
     arena memory;
     const char *source; /* The single file, the index, or a caller's label. */
     bool external, has_adapter;
+    gguf_model gguf; /* Zeroed unless the tensors come from GGUF. */
     LIST(file_image *) files;
     LIST(named_tensor) tensors; /* Sorted by name once open. */
 };
@@ -98,7 +101,7 @@ static fata_status sort_tensors(checkpoint *c, fata_error *err) {
             return FAIL(err, FATA_INVALID, "%s: tensor %s is given twice", c->source,
                         tensors[i].name);
         }
-        return FAIL(err, FATA_INVALID, "tensor %s is in both %s and %s", tensors[i].name,
+        return FAIL(err, FATA_INVALID, "tensor %s is in both %s and %s", tensors[i].entry->name,
                     tensors[i - 1].path, tensors[i].path);
     }
     return FATA_OK;
@@ -137,7 +140,6 @@ static fata_status explain_absence(const char *folder, fata_error *err) {
         {CHECKPOINT_INDEX_FILE, FATA_IO, "is a broken link or not a regular file"},
         {"*-of-*.safetensors", FATA_IO, "is a shard, but " CHECKPOINT_INDEX_FILE " is missing"},
         {"*.safetensors", FATA_INVALID, "is not read; expected the name " CHECKPOINT_SINGLE_FILE},
-        {"*.gguf", FATA_UNSUPPORTED, "is a GGUF file; use the model's safetensors release"},
         {"pytorch_model*.bin", FATA_UNSUPPORTED, pickle},
         {"*.pth", FATA_UNSUPPORTED, pickle},
         {"*.pt", FATA_UNSUPPORTED, pickle},
@@ -194,6 +196,26 @@ fata_status checkpoint_open_file(const char *folder, const char *name, checkpoin
         *out = NULL;
     }
     return status;
+}
+
+fata_status checkpoint_open_gguf(const char *path, checkpoint **out, json **config_root,
+                                 fata_error *err) {
+    checkpoint *c = *out = xcalloc(1, sizeof *c);
+    const gguf_model *model = &c->gguf;
+    TRY(gguf_model_open(path, &c->gguf, err));
+    *config_root = json_keep(model->config);
+    c->source = model->file->path;
+    safetensors_entry *entries = ARENA_NEW(&c->memory, safetensors_entry, model->weights.count);
+    for (int i = 0; i < model->weights.count; i++) {
+        const gguf_weight *w = &model->weights.at[i];
+        const gguf_tensor *t = &w->tensor;
+        const char *bytes = w->image->bytes + t->offset_bytes;
+        entries[i] = (safetensors_entry){t->name, t->type->name, t->shape, t->rank, bytes, t->size};
+        LIST_PUSH(&c->memory, c->tensors,
+                  (named_tensor){w->name, w->image->file.path, &entries[i],
+                                 w->is_read ? NULL : w->image, .gguf = w});
+    }
+    return sort_tensors(c, err);
 }
 
 static fata_status add_external(checkpoint *c, const fata_weight *w, fata_error *err) {
@@ -266,6 +288,7 @@ void checkpoint_close(checkpoint *c) {
     for (int i = 0; i < c->files.count; i++) {
         file_image_close(c->files.at[i]);
     }
+    gguf_model_close(&c->gguf);
     arena_free(&c->memory);
     free(c);
 }
@@ -291,6 +314,11 @@ const file_image *checkpoint_image(const checkpoint *c, const char *name) {
     return find(c, name)->file;
 }
 
+const gguf_weight *checkpoint_gguf_weight(const checkpoint *c, const char *name) {
+    const named_tensor *t = find(c, name);
+    return t ? t->gguf : NULL;
+}
+
 const char *checkpoint_name(const checkpoint *c, int index) {
     return index < c->tensors.count ? c->tensors.at[index].name : NULL;
 }
@@ -313,7 +341,7 @@ static fata_status check_shape(const named_tensor *t, int rank, const int64_t *s
     write_shape(&shapes, t->entry->rank, t->entry->shape);
     strbuf_puts(&shapes, ", expected ");
     write_shape(&shapes, rank, shape);
-    error_set(err, "%s: tensor %s has shape %s", t->path, t->name, shapes.text);
+    error_set(err, "%s: tensor %s has shape %s", t->path, t->entry->name, shapes.text);
     strbuf_free(&shapes);
     return FATA_INVALID;
 }
@@ -332,7 +360,11 @@ fata_status checkpoint_check(const checkpoint *c, const char *name, const char *
                              int rank, const int64_t *shape, int *type, fata_error *err) {
     named_tensor *t = find(c, name);
     if (!t) {
-        return FAIL(err, FATA_INVALID, "%s has no tensor %s", c->source, name);
+        arena scratch = {0};
+        error_set(err, "%s has no tensor %s", c->source,
+                  c->gguf.file ? gguf_name_in_file(c->gguf.architecture, name, &scratch) : name);
+        arena_free(&scratch);
+        return FATA_INVALID;
     }
     t->is_used = true;
     for (*type = 0; types[*type]; ++*type) {
@@ -344,8 +376,8 @@ fata_status checkpoint_check(const checkpoint *c, const char *name, const char *
     for (int i = 0; types[i]; i++) {
         strbuf_printf(&known, "%s%s", i == 0 ? "" : types[i + 1] ? ", " : " or ", types[i]);
     }
-    error_set(err, "%s: tensor %s has dtype %.40s, expected %s", t->path, name, t->entry->type_name,
-              known.text);
+    error_set(err, "%s: tensor %s has dtype %.40s, expected %s", t->path, t->entry->name,
+              t->entry->type_name, known.text);
     strbuf_free(&known);
     return FATA_UNSUPPORTED;
 }
@@ -354,8 +386,9 @@ fata_status checkpoint_get(const checkpoint *c, const char *name, int rank, cons
                            stored_tensor *out, fata_error *err) {
     int type;
     TRY(checkpoint_check(c, name, type_names, rank, shape, &type, err));
-    *out = (stored_tensor){checkpoint_entry(c, name)->bytes, (dtype)type, c->external,
-                           checkpoint_image(c, name)};
+    const named_tensor *t = find(c, name);
+    *out = (stored_tensor){t->entry->bytes, (dtype)type, c->external, t->file,
+                           t->gguf ? t->gguf->head_rows : 0};
     return FATA_OK;
 }
 
@@ -381,9 +414,10 @@ static bool is_zero(const safetensors_entry *entry) {
 /* Whether ignoring this tensor would change the model's answers. Many are harmless: other heads,
  * vision towers, buffers such as RoPE's frequencies and GPT-2's mask, the scales of activations,
  * and the all-zero biases that AutoGPTQ gives every layer. */
-static fata_status changes_answers(const checkpoint *c, const safetensors_entry *entry,
-                                   const char *prefix, bool *changes, fata_error *err) {
-    const char *name = entry->name;
+static fata_status changes_answers(const checkpoint *c, const named_tensor *t, const char *prefix,
+                                   bool *changes, fata_error *err) {
+    const safetensors_entry *entry = t->entry;
+    const char *name = t->name;
     bool is_own = strncmp(name, prefix, strlen(prefix)) == 0 || matches("lm_head.*", name) ||
                   matches("language_model.lm_head.*", name);
     *changes = is_own && matches("*.weight", name);
@@ -403,11 +437,11 @@ fata_status checkpoint_check_unused(const checkpoint *c, const char *prefix, con
         }
         /* External weights are all parameters, so each of them must be used. */
         bool changes = c->external;
-        TRY(c->external ? FATA_OK : changes_answers(c, t->entry, prefix, &changes, err));
+        TRY(c->external ? FATA_OK : changes_answers(c, t, prefix, &changes, err));
         if (changes) {
             return FAIL(err, FATA_UNSUPPORTED,
                         "%s: tensor %s has no place in this %s model, as its config describes it",
-                        t->path, t->name, family);
+                        t->path, t->entry->name, family);
         }
     }
     return FATA_OK;

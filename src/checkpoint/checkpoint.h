@@ -1,11 +1,13 @@
-/* A model's tensors by name. They come from its safetensors files, single or sharded, or are
- * external weights, which stay in the caller's memory. Files are read lazily: a tensor has an
- * address from the start, but its bytes are valid only after checkpoint_keep or file_image_fill. */
+/* A model's tensors by name. They come from its safetensors files, single or sharded, or from
+ * GGUF, or are external weights, which stay in the caller's memory. Files are read lazily: a tensor
+ * has an address from the start, but its bytes are valid only after checkpoint_keep or
+ * file_image_fill. */
 #ifndef FATA_CHECKPOINT_CHECKPOINT_H
 #define FATA_CHECKPOINT_CHECKPOINT_H
 
 #include "base/dtype.h"
 #include "base/file_image.h"
+#include "base/json.h"
 #include "checkpoint/safetensors.h"
 
 typedef struct checkpoint checkpoint;
@@ -14,12 +16,17 @@ typedef struct {
     const void *bytes; /* Row-major, with no promise of alignment. Valid until the close. */
     dtype type;
     bool external; /* If set, `bytes` is on the model's device and the host must not read it. */
-    const file_image *file; /* The image that `bytes` points into; NULL if external. */
+    const file_image *file; /* The image to read `bytes` from; NULL if they are valid. */
+    int64_t head_rows;      /* As in gguf_weight. */
 } stored_tensor;
 
 fata_status checkpoint_open(const char *folder, checkpoint **out, fata_error *err);
 /* Opens the single safetensors file `name`. With NULL, it does what checkpoint_open does. */
 fata_status checkpoint_open_file(const char *folder, const char *name, checkpoint **out,
+                                 fata_error *err);
+/* Opens a GGUF file as gguf/model.h presents it. The caller frees its config, and closes `*out`
+ * after a failure too. */
+fata_status checkpoint_open_gguf(const char *path, checkpoint **out, json **config_root,
                                  fata_error *err);
 /* Wraps external weights. It copies their names and shapes, but not their bytes. Messages begin
  * with `label`. */
@@ -37,6 +44,8 @@ bool checkpoint_has(const checkpoint *c, const char *name);
 const safetensors_entry *checkpoint_entry(const checkpoint *c, const char *name);
 /* The image of the file that holds the tensor, which must exist. NULL for an external weight. */
 const file_image *checkpoint_image(const checkpoint *c, const char *name);
+/* NULL unless there is such a tensor, and it comes from GGUF. */
+const struct gguf_weight *checkpoint_gguf_weight(const checkpoint *c, const char *name);
 /* The names in sorted order; NULL past the last. */
 const char *checkpoint_name(const checkpoint *c, int index);
 

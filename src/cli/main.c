@@ -23,10 +23,12 @@ static void print_usage(FILE *out) {
     for (const command *const *c = commands; *c; c++) {
         fprintf(out, "  %-12s%s\n", (*c)->name, (*c)->summary);
     }
-    fputs("\nMODEL is a folder, a Hugging Face id (ORG/NAME[@REVISION]), or random:SHAPE, where\n"
-          "SHAPE is built in (as qwen3-8b) or the path of a config.json.\n\n"
-          "'fata COMMAND --help' lists a command's flags; 'fata --version' prints the version.\n",
-          out);
+    fputs(
+        "\nMODEL is a folder, a GGUF file, a Hugging Face id (ORG/NAME[:LABEL][@REVISION]) or\n"
+        "random:SHAPE[:LABEL]. LABEL is a GGUF file's, as Q4_K_M. SHAPE is built in (as qwen3-8b)\n"
+        "or the path of a config.json.\n\n"
+        "'fata COMMAND --help' lists a command's flags; 'fata --version' prints the version.\n",
+        out);
 }
 
 static int run_with(const command *c, char **words) {

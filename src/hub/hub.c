@@ -7,9 +7,14 @@
 #include "base/file.h"
 #include "base/util.h"
 #include "hub/download.h"
+#include "hub/listing.h"
+#include "hub/local.h"
+#include "hub/preview.h"
 #include "hub/shard_index.h"
 
-enum { NAME_LIMIT = 96 };
+enum { NAME_LIMIT = 96, SNAPSHOT_DEPTH = 3 };
+
+#define GGUF_ADVICE "for a GGUF file add its label, as in ORG/NAME:Q4_K_M"
 
 /* Optional files come first, so an interrupted download never looks like a whole one. */
 static const struct {
@@ -38,6 +43,10 @@ typedef struct {
     void *user;
     const char *repo, *revision;
     const char *commit; /* NULL until known. */
+    /* If a GGUF file is wanted: its label, the files that the hub has listed, and the choice. */
+    const char *label;
+    name_list listed;
+    const char *gguf;
     hub_settings settings;
     hub_cache cache;
     hub_remote remote;
@@ -53,13 +62,19 @@ static bool is_name(const char *text, size_t length) {
 }
 
 static fata_status parse_id(resolver *r, const char *id, fata_error *err) {
-    size_t length = strcspn(id, "@");
+    size_t length = strcspn(id, "@:");
     size_t slash = strcspn(id, "/");
     if (slash >= length || !is_name(id, slash) || !is_name(id + slash + 1, length - slash - 1)) {
         return FAIL(err, FATA_INVALID, "'%s' is neither a folder nor a hub id (ORG/NAME)", id);
     }
     r->repo = arena_strndup(&r->memory, id, length);
-    r->revision = id[length] ? id + length + 1 : "main";
+    const char *at = strchr(id, '@');
+    const char *colon = strchr(id, ':');
+    r->revision = at ? arena_strndup(&r->memory, at + 1, strcspn(at + 1, ":")) : "main";
+    r->label = colon ? arena_strndup(&r->memory, colon + 1, strcspn(colon + 1, "@")) : NULL;
+    if (r->label && !*r->label) {
+        return FAIL(err, FATA_INVALID, "%s: the label is empty; " GGUF_ADVICE, id);
+    }
     if (!path_stays_inside(r->revision)) {
         return FAIL(err, FATA_INVALID, "%s: '%s' is not a branch, tag or commit", r->repo,
                     r->revision);
@@ -109,7 +124,9 @@ static fata_status require_file(resolver *r, const char *name, fata_error *err) 
     bool exists = false;
     TRY(find_file(r, name, &exists, err));
     if (!exists) {
-        return FAIL(err, FATA_IO, "%s is not in the %s", name, place_searched(r));
+        bool may_be_gguf = r->policy == UNKNOWN_IS_FETCHED && strcmp(name, "config.json") == 0;
+        return FAIL(err, FATA_IO, "%s is not in the %s%s", name, place_searched(r),
+                    may_be_gguf ? "; " GGUF_ADVICE : "");
     }
     return FATA_OK;
 }
@@ -126,7 +143,8 @@ static fata_status require_vocabulary(resolver *r, fata_error *err) {
     }
     return exists ? FATA_OK
                   : FAIL(err, FATA_IO,
-                         "the %s has no tokenizer (tokenizer.json, or vocab.json with merges.txt)",
+                         "the %s has no tokenizer (tokenizer.json, or vocab.json with "
+                         "merges.txt); " GGUF_ADVICE,
                          place_searched(r));
 }
 
@@ -156,8 +174,7 @@ static fata_status explain_no_weights(resolver *r, fata_error *err) {
                         pickles[i]);
         }
     }
-    return FAIL(err, FATA_UNSUPPORTED,
-                "the repository has neither %s nor %s; GGUF and other formats are not supported",
+    return FAIL(err, FATA_UNSUPPORTED, "the repository has neither %s nor %s; " GGUF_ADVICE,
                 CHECKPOINT_SINGLE_FILE, CHECKPOINT_INDEX_FILE);
 }
 
@@ -175,10 +192,49 @@ static fata_status require_weights(resolver *r, fata_error *err) {
     return exists ? require_shards(r, err) : explain_no_weights(r, err);
 }
 
+/* Other clients keep no listing, so without the hub the choice is among the cached files. */
+static fata_status choose_gguf(resolver *r, fata_error *err) {
+    name_list files = r->listed;
+    if (r->policy != UNKNOWN_IS_FETCHED && !listing_recall(&r->cache, r->commit, &files)) {
+        if (r->policy == UNKNOWN_FAILS) {
+            return FAIL(err, FATA_IO, "the list of files is not in the cache");
+        }
+        listing_of_folder(&r->memory, hub_cache_snapshot(&r->cache, r->commit), SNAPSHOT_DEPTH,
+                          &files);
+    }
+    return gguf_choose_file(&r->memory, &files, r->label, &r->gguf, err);
+}
+
+static fata_status preview_shard(resolver *r, const char *name, bool is_first, fata_error *err) {
+    if (r->policy != UNKNOWN_IS_FETCHED || is_cached(r, name)) {
+        return FATA_OK;
+    }
+    hub_file file;
+    TRY(hub_remote_describe(&r->remote, r->commit, name, &file, err));
+    return file.exists ? preview_gguf(&r->remote, &file, is_first, r->progress, r->user, err)
+                       : FAIL(err, FATA_IO, "%s is not in the repository", name);
+}
+
+static fata_status require_gguf(resolver *r, fata_error *err) {
+    TRY(choose_gguf(r, err));
+    name_list shards;
+    TRY(gguf_list_shards(&r->memory, r->gguf, &shards, err));
+    for (int i = 0; i < shards.count; i++) {
+        TRY(preview_shard(r, shards.at[i], i == 0, err));
+    }
+    for (int i = 0; i < shards.count; i++) {
+        TRY(require_file(r, shards.at[i], err));
+    }
+    return FATA_OK;
+}
+
 static fata_status gather(resolver *r, unknown_policy policy, fata_error *err) {
     r->policy = policy;
     if (!r->commit) {
         return FAIL(err, FATA_IO, "revision %s is not in the cache", r->revision);
+    }
+    if (r->label) {
+        return require_gguf(r, err);
     }
     for (int i = 0; i < COUNT_OF(small_files); i++) {
         bool exists = false;
@@ -191,6 +247,24 @@ static fata_status gather(resolver *r, unknown_policy policy, fata_error *err) {
         TRY(require_vocabulary(r, err));
     }
     return r->parts & HUB_WEIGHTS ? require_weights(r, err) : FATA_OK;
+}
+
+static fata_status check_commit(const resolver *r, const char *commit, fata_error *err) {
+    return hub_is_commit(r->revision) && strcmp(commit, r->revision) != 0
+               ? FAIL(err, FATA_IO, "the hub offers commit %s, expected %s", commit, r->revision)
+               : FATA_OK;
+}
+
+/* A GGUF repository has no file of a known name to ask about, but its listing has the commit. */
+static fata_status choose_listed_commit(resolver *r, const char **commit, fata_error *err) {
+    if (r->commit && !(r->parts & HUB_REFRESH)) {
+        TRY(listing_fetch(&r->remote, &r->cache, r->commit, commit, &r->listed, err));
+    }
+    if (!*commit) {
+        TRY(listing_fetch(&r->remote, &r->cache, r->revision, commit, &r->listed, err));
+    }
+    return *commit ? check_commit(r, *commit, err)
+                   : FAIL(err, FATA_IO, "no such model or revision (%s) on the hub", r->revision);
 }
 
 /* Chooses a commit that the hub serves. Mirrors answer 404 alike for a missing model, revision or
@@ -214,15 +288,12 @@ static fata_status choose_commit(resolver *r, const char **commit, fata_error *e
         }
     }
     if (!file.commit) {
-        return FAIL(err, FATA_IO, "no such model or revision (%s) on the hub, or it has no %s",
+        return FAIL(err, FATA_IO,
+                    "no such model or revision (%s) on the hub, or it has no %s; " GGUF_ADVICE,
                     r->revision, probe);
     }
-    if (hub_is_commit(r->revision) && strcmp(file.commit, r->revision) != 0) {
-        return FAIL(err, FATA_IO, "the hub offers commit %s, expected %s", file.commit,
-                    r->revision);
-    }
     *commit = file.commit;
-    return FATA_OK;
+    return check_commit(r, file.commit, err);
 }
 
 static fata_status resolve(resolver *r, fata_error *err) {
@@ -240,7 +311,7 @@ static fata_status resolve(resolver *r, fata_error *err) {
         return FATA_OK;
     }
     const char *chosen = NULL;
-    fata_status status = choose_commit(r, &chosen, err);
+    fata_status status = (r->label ? choose_listed_commit : choose_commit)(r, &chosen, err);
     /* If the hub is unreachable or no longer serves the cached commit, that commit is still used,
      * provided that its required files are cached. */
     bool is_served = status == FATA_OK && r->commit && strcmp(chosen, r->commit) == 0;
@@ -254,78 +325,11 @@ static fata_status resolve(resolver *r, fata_error *err) {
     return hub_cache_set_commit(&r->cache, r->revision, r->commit, err);
 }
 
-static bool folder_has(arena *a, const char *folder, const char *name) {
-    return path_is_taken(arena_printf(a, "%s/%s", folder, name));
-}
-
-/* The name comes from an untrusted file, so it is quoted only if it is printable ASCII. */
-static const char *quote_base_model(arena *a, const char *folder) {
-    enum { QUOTE_LIMIT = 200 };
-    json *config = NULL;
-    json_read_file(arena_printf(a, "%s/" LORA_CONFIG_FILE, folder), &config, NULL);
-    size_t length = 0;
-    const char *name = json_string(json_get(config, "base_model_name_or_path"), &length);
-    bool is_plain = name && length > 0 && length <= QUOTE_LIMIT;
-    for (size_t i = 0; is_plain && i < length; i++) {
-        is_plain = name[i] >= ' ' && name[i] <= '~';
-    }
-    const char *quoted = is_plain ? arena_printf(a, " (%s)", name) : "";
-    json_free(config);
-    return quoted;
-}
-
-/* ORG/NAME from a path that ends in models--ORG--NAME. */
-static const char *hub_id_of(arena *a, const char *folder) {
-    const char *org = strstr(folder, "models--");
-    org = org ? org + strlen("models--") : "";
-    const char *dashes = strstr(org, "--");
-    return dashes ? arena_printf(a, "%.*s/%.*s", (int)(dashes - org), org,
-                                 (int)strcspn(dashes + 2, "/"), dashes + 2)
-                  : "ORG/NAME";
-}
-
-/* Refuses two kinds of folder that users mistake for a model's, and says what to give instead: an
- * adapter's folder, and the folder of the hub's cache that holds all of a model's snapshots. */
-static fata_status check_folder(arena *a, const char *folder, int parts, fata_error *err) {
-    bool has_config = folder_has(a, folder, "config.json");
-    if (!has_config && folder_has(a, folder, "snapshots")) {
-        hub_cache cache = {.memory = a, .folder = folder};
-        const char *commit = hub_cache_commit(&cache, "main");
-        return FAIL(err, FATA_INVALID,
-                    "%s is a model's cache, with a folder for each revision; give the model's hub "
-                    "id (%s), or its subfolder snapshots/%s",
-                    folder, hub_id_of(a, folder), commit ? commit : "COMMIT");
-    }
-    bool has_weights = folder_has(a, folder, CHECKPOINT_SINGLE_FILE) ||
-                       folder_has(a, folder, CHECKPOINT_INDEX_FILE);
-    /* Trainers save the tokenizer with an adapter, and that alone may be used. */
-    bool serves_tokenizer =
-        parts & HUB_TOKENIZER && !(parts & HUB_WEIGHTS) &&
-        (folder_has(a, folder, "tokenizer.json") || folder_has(a, folder, "vocab.json"));
-    if (folder_has(a, folder, LORA_CONFIG_FILE) && !(has_config && has_weights) &&
-        !serves_tokenizer) {
-        return FAIL(err, FATA_INVALID,
-                    "%s is a LoRA adapter, not a model; give its base model%s, and this folder as "
-                    "the adapter (--lora)",
-                    folder, quote_base_model(a, folder));
-    }
-    return FATA_OK;
-}
-
 fata_status hub_resolve(const char *name, int parts, fata_progress_fn progress, void *user,
-                        char **folder, fata_error *err) {
-    *folder = NULL;
-    if (folder_exists(name)) {
-        arena memory = {0};
-        fata_status status = check_folder(&memory, name, parts, err);
-        arena_free(&memory);
-        *folder = status == FATA_OK ? xstrdup(name) : NULL;
-        return status;
-    }
-    if (file_exists(name)) {
-        return FAIL(err, FATA_INVALID,
-                    "%s is a file; expected a folder with config.json and safetensors weights",
-                    name);
+                        char **path, fata_error *err) {
+    *path = NULL;
+    if (local_is_meant(name)) {
+        return local_resolve(name, parts, path, err);
     }
     resolver r = {.parts = parts, .progress = progress, .user = user};
     fata_status status = FATA_OK;
@@ -339,7 +343,8 @@ fata_status hub_resolve(const char *name, int parts, fata_progress_fn progress, 
     r.remote = (hub_remote){.memory = &r.memory, .settings = &r.settings, .repo = r.repo};
     status = resolve(&r, err);
     if (status == FATA_OK) {
-        *folder = xstrdup(hub_cache_snapshot(&r.cache, r.commit));
+        *path = xstrdup(r.label ? hub_cache_path(&r.cache, r.commit, r.gguf)
+                                : hub_cache_snapshot(&r.cache, r.commit));
     } else {
         error_prefix(err, "%s", name);
     }

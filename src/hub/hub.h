@@ -14,13 +14,15 @@ enum {
     HUB_REFRESH = 8    /* Ask the hub for the newest commit, and replace damaged cached files. */
 };
 
-/* `name` is a folder or a hub id (ORG/NAME, optionally @REVISION). `parts` says which files are
- * needed; only those are downloaded. `progress` may be NULL. The caller frees `*folder`.
+/* `name` is a folder, a GGUF file or a hub id: ORG/NAME, optionally with @REVISION, and with :LABEL
+ * for a GGUF file. `parts` says which files are needed; only those are downloaded. `progress` may
+ * be NULL. `*path`, which the caller frees, is a folder, or else a GGUF file that has all the
+ * parts.
  *
  * Without HUB_REFRESH, a revision stays at its cached commit, and cached files cost no request. A
  * folder is refused only if it is plainly something else. Threads and processes may share the
  * cache. */
 fata_status hub_resolve(const char *name, int parts, fata_progress_fn progress, void *user,
-                        char **folder, fata_error *err);
+                        char **path, fata_error *err);
 
 #endif

@@ -4,7 +4,6 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "base/strbuf.h"
 #include "base/util.h"
 #include "hub/cache.h"
 
@@ -15,6 +14,7 @@ enum {
     PAUSE_LIMIT_S = 120, /* The hub may ask for 300, which would look like a hang. */
     PAUSE_SLICE_MS = 50,
     ETAG_LIMIT = 128,
+    LISTING_LIMIT_BYTES = 16 << 20,
     REASON_LIMIT = 300
 };
 
@@ -31,12 +31,16 @@ static void write_escaped(strbuf *url, const char *text, const char *plain) {
     }
 }
 
+/* With no name, that of the revision's listing. */
 static const char *file_url(hub_remote *r, const char *revision, const char *name) {
     strbuf url = {0};
-    strbuf_printf(&url, "%s/%s/resolve/", r->settings->endpoint, r->repo);
+    strbuf_printf(&url, name ? "%s/%s/resolve/" : "%s/api/models/%s/revision/",
+                  r->settings->endpoint, r->repo);
     write_escaped(&url, revision, ALPHANUMERIC "-._");
-    strbuf_puts(&url, "/");
-    write_escaped(&url, name, ALPHANUMERIC "-._/");
+    if (name) {
+        strbuf_puts(&url, "/");
+        write_escaped(&url, name, ALPHANUMERIC "-._/");
+    }
     const char *kept = arena_strndup(r->memory, url.text, url.length);
     strbuf_free(&url);
     return kept;
@@ -86,8 +90,9 @@ static fata_status follow_redirects(hub_remote *r, http_request request, hub_fil
     }
     for (int hops = 0; hops <= REDIRECT_LIMIT; hops++) {
         request.token = same_origin(r->settings->endpoint, request.url) ? token : NULL;
-        TRY(http_send(r->http, &request, response, err));
-        r->reached = true;
+        fata_status status = http_send(r->http, &request, response, err);
+        r->reached |= response->code != 0;
+        TRY(status);
         const char *next = response->redirect_url;
         if ((metadata && note_metadata(r, response, metadata)) || !next) {
             return FATA_OK;
@@ -257,22 +262,53 @@ static fata_status check_metadata(hub_remote *r, const http_response *response, 
     return FATA_OK;
 }
 
-static fata_status describe(hub_remote *r, const char *revision, const char *name, hub_file *out,
-                            fata_error *err) {
+/* Repeats a small request until it has an answer that another try would not change. */
+static fata_status insist(hub_remote *r, http_request request, hub_file *metadata,
+                          http_response *response, fata_error *err) {
     if (!r->http) {
         TRY(http_open(&r->http, err));
     }
-    http_request request = {.url = file_url(r, revision, name),
-                            .timeout_s = r->settings->metadata_timeout_s};
-    out->name = name;
+    request.timeout_s = r->settings->metadata_timeout_s;
     for (int attempts = 0;; attempts++) {
-        http_response response;
-        fata_status status = ask(r, request, out, &response, err);
-        if (attempts + 1 == ATTEMPT_LIMIT || !worth_retrying(r, status, &response)) {
-            return status == FATA_OK ? check_metadata(r, &response, out, err) : status;
+        fata_status status = ask(r, request, metadata, response, err);
+        if (attempts + 1 == ATTEMPT_LIMIT || !worth_retrying(r, status, response)) {
+            return status;
         }
-        TRY(pause_after(attempts, &request, &response, err));
+        TRY(pause_after(attempts, &request, response, err));
     }
+}
+
+static fata_status describe(hub_remote *r, const char *revision, const char *name, hub_file *out,
+                            fata_error *err) {
+    http_response response;
+    out->name = name;
+    TRY(insist(r, (http_request){.url = file_url(r, revision, name)}, out, &response, err));
+    return check_metadata(r, &response, out, err);
+}
+
+static fata_status receive_listing(void *user, const http_response *response, const char *bytes,
+                                   size_t size, fata_error *err) {
+    strbuf *text = user;
+    if (!size) {
+        return FATA_OK;
+    }
+    if (response->body_bytes == 0) {
+        strbuf_free(text);
+    }
+    strbuf_append(text, bytes, size);
+    return text->length <= LISTING_LIMIT_BYTES
+               ? FATA_OK
+               : FAIL(err, FATA_IO, "it has over %d bytes", LISTING_LIMIT_BYTES);
+}
+
+static fata_status list(hub_remote *r, const char *revision, strbuf *out, bool *exists,
+                        fata_error *err) {
+    http_request request = {
+        .url = file_url(r, revision, NULL), .receive = receive_listing, .user = out};
+    http_response response;
+    TRY(insist(r, request, NULL, &response, err));
+    *exists = response.code != 404 || has_error_code(&response, "RepoNotFound");
+    return *exists && response.code / 100 != 2 ? refuse(r, &response, err) : FATA_OK;
 }
 
 static fata_status read_rest(hub_remote *r, const hub_file *file, const hub_sink *sink,
@@ -328,4 +364,9 @@ fata_status hub_remote_describe(hub_remote *r, const char *revision, const char 
 fata_status hub_remote_read(hub_remote *r, const hub_file *file, const hub_sink *sink,
                             fata_error *err) {
     return name_failure(r, file->name, read_rest(r, file, sink, err), err);
+}
+
+fata_status hub_remote_list(hub_remote *r, const char *revision, strbuf *out, bool *exists,
+                            fata_error *err) {
+    return name_failure(r, "the list of files", list(r, revision, out, exists, err), err);
 }

@@ -3,6 +3,7 @@
 #ifndef FATA_HUB_REMOTE_H
 #define FATA_HUB_REMOTE_H
 
+#include "base/strbuf.h"
 #include "hub/http.h"
 #include "hub/settings.h"
 
@@ -33,6 +34,11 @@ void hub_remote_close(hub_remote *r);
 /* A missing file or revision is no failure, but a missing model is. */
 fata_status hub_remote_describe(hub_remote *r, const char *revision, const char *name,
                                 hub_file *out, fata_error *err);
+
+/* Gets the hub's JSON about a revision, which names its commit and files. `*exists` is false if
+ * there is no such revision. */
+fata_status hub_remote_list(hub_remote *r, const char *revision, strbuf *out, bool *exists,
+                            fata_error *err);
 
 /* Where a download goes. `receive` keeps `*size` up to date, and must expect a 200 response to
  * start again from the first byte. */

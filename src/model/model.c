@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "base/file.h"
+#include "gguf/mixes.h"
 #include "hub/hub.h"
 #include "ir/text/manifest_text.h"
 #include "ir/text/parse.h"
@@ -50,8 +51,16 @@ static fata_status read_manifest(model_source *m, const char *folder, const mode
     return status;
 }
 
+/* Takes a label such as ":Q4_K_M" off the end of a random model's name. */
+static const char *read_mix(model_source *m, const char *name) {
+    const char *colon = strrchr(name, ':');
+    m->store.mix = colon ? mix_named(colon + 1) : NULL;
+    return m->store.mix ? arena_strndup(&m->arena, name, (size_t)(colon - name)) : name;
+}
+
 static fata_status read_random_config(model_source *m, const char *name,
                                       const model_request *request, fata_error *err) {
+    name = read_mix(m, name);
     strbuf text = {0};
     fata_status status;
     if (random_shape_config(name, &text)) {
@@ -64,6 +73,8 @@ static fata_status read_random_config(model_source *m, const char *name,
         status = read_config(m, name, err);
     } else {
         random_shape_names(&text);
+        strbuf_puts(&text, "; a colon may follow, and one of ");
+        mix_list(&text);
         status = FAIL(err, FATA_INVALID, "random:%s is neither a config file nor one of %s", name,
                       text.text);
     }
@@ -114,8 +125,8 @@ static fata_status refuse_other_weights(const weight_store *store, fata_error *e
         return FATA_OK;
     }
     const config *c = store->config;
-    const char *name = strrchr(file, '/') + 1;
     const char *named = json_string(json_get(c->root, "transformers_weights"), NULL);
+    const char *name = named ? strrchr(file, '/') + 1 : NULL;
     if (named && strcmp(named, name) != 0) {
         return FAIL(err, FATA_UNSUPPORTED, "%s: transformers_weights is \"%s\", but Fata reads %s",
                     c->source, named, name);
@@ -179,6 +190,26 @@ static fata_status open_checkpoint(model_source *m, const char *name, const mode
     return status;
 }
 
+/* A file's header has the formats of its weights, so it is opened even if they are not wanted. */
+static fata_status open_gguf(model_source *m, const char *path, const model_request *request,
+                             fata_error *err) {
+    TRY(checkpoint_open_gguf(path, &m->store.checkpoint, &m->config.root, err));
+    m->config.source = checkpoint_file(m->store.checkpoint);
+    TRY(describe_and_bind(m, request, err));
+    return read_generation(m, NULL, err);
+}
+
+static fata_status open_folder(model_source *m, const char *name, const char *folder,
+                               const model_request *request, fata_error *err) {
+    TRY(read_config(m, arena_printf(&m->arena, "%s/config.json", folder), err));
+    /* A hub's snapshot has only the files that some client happened to download. */
+    TRY(folder_exists(name) ? read_manifest(m, folder, request, err) : FATA_OK);
+    TRY(check_config(m, err));
+    TRY(read_generation_file(m, folder, err));
+    TRY(request->with_weights ? open_checkpoint(m, name, request, err) : FATA_OK);
+    return describe_and_bind(m, request, err);
+}
+
 fata_status model_open(const char *name, const model_request *request, model_source *out,
                        fata_error *err) {
     *out = (model_source){0};
@@ -188,18 +219,11 @@ fata_status model_open(const char *name, const model_request *request, model_sou
         TRY(describe_and_bind(out, request, err));
         return model_set_generation(out, "{}", err);
     }
-    char *folder;
-    fata_status status;
-    TRY(hub_resolve(name, HUB_CONFIG, request->progress, request->user, &folder, err));
-    TRY_OR_DONE(read_config(out, arena_printf(&out->arena, "%s/config.json", folder), err));
-    /* A hub's snapshot has only the files that some client happened to download. */
-    TRY_OR_DONE(folder_exists(name) ? read_manifest(out, folder, request, err) : FATA_OK);
-    TRY_OR_DONE(check_config(out, err));
-    TRY_OR_DONE(read_generation_file(out, folder, err));
-    TRY_OR_DONE(request->with_weights ? open_checkpoint(out, name, request, err) : FATA_OK);
-    status = describe_and_bind(out, request, err);
-done:
-    free(folder);
+    char *path;
+    TRY(hub_resolve(name, HUB_CONFIG, request->progress, request->user, &path, err));
+    fata_status status = file_exists(path) ? open_gguf(out, path, request, err)
+                                           : open_folder(out, name, path, request, err);
+    free(path);
     return status;
 }
 

@@ -37,7 +37,7 @@ typedef struct {
 /* What follows "random:" in a model's name, or NULL. */
 const char *model_random_shape(const char *name);
 
-/* `name` is a folder, a hub id or random:SHAPE. Weights are downloaded only after the config has
+/* `name` is as for hub_resolve, or random:SHAPE. Weights are downloaded only after the config has
  * been validated. Close `out` after a failure too. */
 fata_status model_open(const char *name, const model_request *request, model_source *out,
                        fata_error *err);

@@ -18,6 +18,7 @@ typedef struct weight_part {
     const void *bytes;      /* Row-major, of the node's type. */
     bool external;          /* As in stored_tensor. */
     const file_image *file; /* If set, `bytes` points into this image and is not yet filled. */
+    int64_t head_rows;      /* As in gguf_weight. */
     /* Set for a matrix that is stored quantised. Writes the qblocks of `count` tiles of 8 rows,
      * starting at tile `first`. Thread-safe. */
     void (*read_tiles)(const void *context, int64_t first, int64_t count, void *qblocks);

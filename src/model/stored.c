@@ -5,6 +5,7 @@
 #include "base/random.h"
 #include "base/util.h"
 #include "checkpoint/quantized/matrix.h"
+#include "gguf/mixes.h"
 #include "model/excerpt.h"
 
 typedef struct {
@@ -13,6 +14,9 @@ typedef struct {
     arena *arena;
     found_weight *all; /* Those before the one in hand are filled. */
     fata_error *err;
+    /* What a mix goes by. */
+    int layers;
+    bool is_tied;
 } finder;
 
 const char *stored_module_name(const char *matrix, arena *a) {
@@ -29,7 +33,7 @@ fata_status stored_find_plain(const checkpoint *c, const char *name, const shape
     stored_tensor stored = {.type = *type};
     TRY(c ? checkpoint_get(c, name, (int)s->rank, s->dims, &stored, err) : FATA_OK);
     *type = stored.type;
-    *out = (weight_part){.bytes = stored.bytes, .external = stored.external, .file = stored.file};
+    *out = (weight_part){stored.bytes, stored.external, stored.file, .head_rows = stored.head_rows};
     return FATA_OK;
 }
 
@@ -71,6 +75,20 @@ static const int32_t *random_order(const finder *f, const found_weight *w, int64
     return order;
 }
 
+/* The format of a matrix that a GGUF file has in blocks, or that a random model's mix gives it. */
+static format_kind find_block_format(const finder *f, const found_weight *w, const char *name) {
+    const weight_mix *mix = f->store->mix;
+    if (!mix) {
+        return quantized_blocks_format(f->checkpoint, name);
+    }
+    weight_kind kind = w->binding->kind;
+    format_kind format = kind == WEIGHT_LINEAR   ? mix_linear_format(mix, name, f->layers)
+                         : kind == WEIGHT_ROUTER ? FORMAT_PLAIN
+                         : kind == WEIGHT_HEAD || f->is_tied ? mix->head
+                                                             : mix->embedding;
+    return mix_fit_format(format, w->node->shape.dims[w->node->shape.rank - 1]);
+}
+
 /* The matrix `name`, which is `w`, a part of it, or has it as bands. */
 static fata_status find_matrix(const finder *f, const found_weight *w, const char *name,
                                stored_matrix *out) {
@@ -79,21 +97,24 @@ static fata_status find_matrix(const finder *f, const found_weight *w, const cha
     int64_t outputs = bands->kind ? w->node->shape.dims[0] * bands->step : last[-1];
     int64_t inputs = last[0];
     const quantized_scheme *scheme = find_scheme(f, name, w->binding->kind != WEIGHT_ROUTER);
-    if (!scheme) {
+    format_kind blocks = find_block_format(f, w, name);
+    if (!scheme && !blocks) {
         *out = (stored_matrix){.type = w->node->type};
         return stored_find_plain(f->checkpoint, name, &SHAPE(outputs, inputs), &out->type,
                                  &out->part, f->err);
     }
-    *out = (stored_matrix){.format = quantized_format(scheme), .type = DTYPE_BF16};
+    *out = (stored_matrix){.format = blocks ? format_of(blocks) : quantized_format(scheme),
+                           .type = DTYPE_BF16};
     if (!f->checkpoint) {
-        bool reorders = scheme->reorders && scheme->block_columns < inputs;
+        bool reorders = !blocks && scheme->reorders && scheme->block_columns < inputs;
         out->order = reorders && inputs <= CONFIG_MAX_SIZE ? random_order(f, w, inputs) : NULL;
         return FATA_OK;
     }
     quantized_matrix *m = ARENA_NEW(f->arena, quantized_matrix, 1);
     *m = (quantized_matrix){.outputs = outputs, .inputs = inputs};
-    TRY(quantized_find(f->checkpoint, scheme, stored_module_name(name, f->arena), f->arena, m,
-                       f->err));
+    TRY(blocks ? quantized_find_blocks(f->checkpoint, name, m, f->err)
+               : quantized_find(f->checkpoint, scheme, stored_module_name(name, f->arena), f->arena,
+                                m, f->err));
     out->part = (weight_part){.read_tiles = quantized_read_tiles, .context = m};
     out->order = m->order;
     return FATA_OK;
@@ -241,6 +262,11 @@ static fata_status find_head(const finder *f, found_weight *w, weight_part *part
 static fata_status check_quantization(const finder *f, const found_weight *w) {
     const quantization *q = &f->store->quantization;
     const char *source = f->store->config->source;
+    if (w->binding->transposed && f->store->mix) {
+        return FAIL(f->err, FATA_UNSUPPORTED,
+                    "%s: a family that stores its matrices as [inputs, outputs] takes no label",
+                    source);
+    }
     if (w->binding->transposed && q->method) {
         return FAIL(f->err, FATA_UNSUPPORTED,
                     "%s: quantization_config is set, but Fata reads no quantised checkpoint of a "
@@ -275,6 +301,9 @@ static fata_status find_weight(const finder *f, found_weight *w) {
     if (b->kind == WEIGHT_TABLE) {
         return FATA_OK;
     }
+    if (b->kind == WEIGHT_EMBEDDING && find_block_format(f, w, w->node->name)) {
+        return find_linear(f, w, part);
+    }
     if (b->kind < WEIGHT_ROUTER || b->transposed) {
         return stored_find_plain(f->checkpoint, w->node->name, &w->node->shape, &w->type, part,
                                  f->err);
@@ -288,7 +317,12 @@ static fata_status find_weight(const finder *f, found_weight *w) {
 fata_status stored_find(const weight_store *store, const manifest_module *module, arena *a,
                         found_weight **out, fata_error *err) {
     *out = ARENA_NEW(a, found_weight, module->weights.count);
-    finder f = {store, store->checkpoint, a, *out, err};
+    finder f = {store, store->checkpoint, a, *out, .err = err};
+    for (int i = 0; i < module->weights.count && store->mix; i++) {
+        const weight_binding *b = &module->weights.at[i];
+        f.layers = MAX(f.layers, mix_layer_of(graph_node(module->graph, b->node)->name) + 1);
+        f.is_tied |= b->tied_to != 0;
+    }
     for (int i = 0; i < module->weights.count; i++) {
         const weight_binding *b = &module->weights.at[i];
         f.all[i] = (found_weight){b, .node = graph_node(module->graph, b->node)};

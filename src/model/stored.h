@@ -12,8 +12,9 @@
 typedef struct {
     const config *config;
     quantization quantization;
-    checkpoint *checkpoint; /* NULL when the weights are random, or not wanted. */
-    lora *adapter;          /* May be NULL. */
+    checkpoint *checkpoint;       /* NULL when the weights are random, or not wanted. */
+    const struct weight_mix *mix; /* The formats of random weights, or NULL. */
+    lora *adapter;                /* May be NULL. */
 } weight_store;
 
 /* One matrix, which may be a part of a stack. */

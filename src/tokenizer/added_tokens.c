@@ -5,9 +5,6 @@
 #include "base/util.h"
 #include "tokenizer/unicode.h"
 
-/* The search may walk this far from every byte of the text. */
-enum { TOKEN_LIMIT_BYTES = 1024 };
-
 fata_status added_token_from_json(const json *value, bool special, added_token *out,
                                   fata_error *err) {
     bool is_object = json_kind_of(value) == JSON_OBJECT;

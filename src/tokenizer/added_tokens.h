@@ -7,6 +7,9 @@
 #include "tokenizer/normalize.h"
 #include "tokenizer/vocab.h"
 
+/* The search may walk this far from every byte of the text. */
+enum { TOKEN_LIMIT_BYTES = 1024 };
+
 typedef struct {
     span text;
     int32_t id;

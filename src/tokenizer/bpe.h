@@ -32,6 +32,15 @@ fata_status bpe_check_model(const json *model, fata_error *err);
 fata_status bpe_read(bpe *b, arena *a, const json *tokens, const json *merges,
                      const char *nul_stand_in, bpe_options options, fata_error *err);
 
+/* The steps of bpe_read that follow the vocabulary, for other sources than JSON. */
+void bpe_reserve_merges(bpe *b, arena *a, size_t count);
+/* Cuts a merge that is written "a b". Returns false if it is not. */
+bool bpe_split_merge(span line, span pair[2]);
+/* Fails if `pair` is NULL. `joined` is working memory. */
+fata_status bpe_add_merge(bpe *b, const span *pair, size_t index, soft_buffer *joined,
+                          fata_error *err);
+void bpe_finish(bpe *b, arena *a, bpe_options options);
+
 /* One thread's working memory. A zeroed struct is ready. */
 typedef struct {
     soft_buffer symbols, heap;

@@ -61,29 +61,33 @@ static fata_status read_vocab(bpe *b, arena *a, const json *tokens, const char *
     return FATA_OK;
 }
 
-/* A merge is ["a", "b"], or "a b" in older files. */
-static bool split_merge(const json *merge, span *left, span *right) {
-    span line = span_from_json(merge);
-    if (!line.at) {
-        *left = span_from_json(json_at(merge, 0));
-        *right = span_from_json(json_at(merge, 1));
-        return json_count(merge) == 2 && left->at && right->at;
-    }
+bool bpe_split_merge(span line, span pair[2]) {
     const char *space = memchr(line.at, ' ', line.length);
     if (!space) {
         return false;
     }
-    *left = span_slice(line, 0, (size_t)(space - line.at));
-    *right = span_slice(line, left->length + 1, line.length);
-    return !memchr(right->at, ' ', right->length);
+    pair[0] = span_slice(line, 0, (size_t)(space - line.at));
+    pair[1] = span_slice(line, pair[0].length + 1, line.length);
+    return !memchr(pair[1].at, ' ', pair[1].length);
 }
 
-static fata_status add_merge(bpe *b, const json *merge, size_t index, soft_buffer *joined,
-                             fata_error *err) {
-    span texts[3];
-    if (!split_merge(merge, &texts[0], &texts[1])) {
+/* A merge is ["a", "b"], or "a b" in older files. */
+static bool split_merge(const json *merge, span pair[2]) {
+    span line = span_from_json(merge);
+    if (line.at) {
+        return bpe_split_merge(line, pair);
+    }
+    pair[0] = span_from_json(json_at(merge, 0));
+    pair[1] = span_from_json(json_at(merge, 1));
+    return json_count(merge) == 2 && pair[0].at && pair[1].at;
+}
+
+fata_status bpe_add_merge(bpe *b, const span *pair, size_t index, soft_buffer *joined,
+                          fata_error *err) {
+    if (!pair) {
         return FAIL(err, FATA_INVALID, "merge %zu is not a pair of tokens", index);
     }
+    span texts[3] = {pair[0], pair[1]};
     joined->length = 0;
     TRY(soft_buffer_append(joined, texts[0], err));
     TRY(soft_buffer_append(joined, texts[1], err));
@@ -100,28 +104,36 @@ static fata_status add_merge(bpe *b, const json *merge, size_t index, soft_buffe
     return FATA_OK;
 }
 
-static fata_status read_merges(bpe *b, arena *a, const json *merges, fata_error *err) {
-    if (json_kind_of(merges) != JSON_ARRAY) {
-        return FAIL(err, FATA_INVALID, "the model's \"merges\" must be an array");
-    }
-    size_t count = json_count(merges);
+void bpe_reserve_merges(bpe *b, arena *a, size_t count) {
     size_t slot_count = 1;
     while (slot_count <= 2 * count) {
         slot_count *= 2;
     }
     b->merges = ARENA_NEW(a, bpe_merge, slot_count);
     b->merge_mask = slot_count - 1;
+}
+
+static fata_status read_merges(bpe *b, arena *a, const json *merges, fata_error *err) {
+    if (json_kind_of(merges) != JSON_ARRAY) {
+        return FAIL(err, FATA_INVALID, "the model's \"merges\" must be an array");
+    }
+    size_t count = json_count(merges);
+    bpe_reserve_merges(b, a, count);
     fata_status status = FATA_OK;
     soft_buffer joined = {0};
     for (size_t i = 0; i < count && status == FATA_OK; i++) {
-        status = add_merge(b, json_at(merges, i), i, &joined, err);
+        span pair[2];
+        bool is_pair = split_merge(json_at(merges, i), pair);
+        status = bpe_add_merge(b, is_pair ? pair : NULL, i, &joined, err);
     }
     free(joined.bytes);
     return status;
 }
 
-static void look_up_ahead(bpe *b) {
-    span unk = b->options.unk_token;
+void bpe_finish(bpe *b, arena *a, bpe_options options) {
+    span unk = options.unk_token;
+    b->options = options;
+    b->options.unk_token.at = unk.at ? arena_copy(a, unk.at, unk.length) : NULL;
     b->unk_id = unk.at ? vocab_find(&b->vocab, unk) : -1;
     for (unsigned byte = 0; byte < 256; byte++) {
         char name[sizeof "<0x00>"];
@@ -139,10 +151,6 @@ fata_status bpe_read(bpe *b, arena *a, const json *tokens, const json *merges,
                      const char *nul_stand_in, bpe_options options, fata_error *err) {
     TRY(read_vocab(b, a, tokens, nul_stand_in, err));
     TRY(read_merges(b, a, merges, err));
-    b->options = options;
-    if (options.unk_token.at) {
-        b->options.unk_token.at = arena_copy(a, options.unk_token.at, options.unk_token.length);
-    }
-    look_up_ahead(b);
+    bpe_finish(b, a, options);
     return FATA_OK;
 }

@@ -7,6 +7,7 @@
 #include "base/arena.h"
 #include "base/file.h"
 #include "base/util.h"
+#include "gguf/file.h"
 #include "jinja/jinja.h"
 #include "tokenizer/span.h"
 
@@ -101,36 +102,61 @@ static fata_status variant_status(const variant *v, fata_error *err) {
     return v->status == FATA_OK ? FATA_OK : FAIL(err, v->status, "%s", v->error.message);
 }
 
-fata_status chat_template_open(const char *folder, chat_template **out, fata_error *err) {
-    *out = NULL;
+static bool has_any(const chat_template *t) {
+    return t->variants[ROLE_DEFAULT].present || t->variants[ROLE_TOOL_USE].present;
+}
+
+static fata_status read_folder(const char *folder, chat_template *t, bool *found, fata_error *err) {
     fata_status status;
     arena memory = {0};
     json *config = NULL;
-    chat_template *t = xcalloc(1, sizeof *t);
     TRY_OR_DONE(read_template_files(&memory, folder, t, err));
-    bool found = t->variants[ROLE_DEFAULT].present || t->variants[ROLE_TOOL_USE].present;
-    for (int i = 0; i < COUNT_OF(config_files) && !found; i++) {
+    *found = has_any(t);
+    for (int i = 0; i < COUNT_OF(config_files) && !*found; i++) {
         const char *path = arena_printf(&memory, "%s/%s", folder, config_files[i]);
         json_free(config);
         config = NULL;
         TRY_OR_DONE(json_read_optional(path, &config, err));
         const json *entry = json_get(config, "chat_template");
-        found = entry != NULL;
-        if (found) {
+        *found = entry != NULL;
+        if (*found) {
             const char *origin = arena_printf(&memory, "%s: chat_template", path);
             TRY_OR_DONE(read_config_templates(t, origin, entry, err));
         }
     }
-    /* A faulty tool_use template fails only the chats that have tools. */
-    TRY_OR_DONE(variant_status(&t->variants[ROLE_DEFAULT], err));
-    if (found) {
-        *out = t;
-        t = NULL;
-    }
 done:
-    chat_template_close(t);
     json_free(config);
     arena_free(&memory);
+    return status;
+}
+
+static fata_status read_gguf(const char *path, chat_template *t, bool *found, fata_error *err) {
+    static const char *const keys[ROLE_COUNT] = {[ROLE_DEFAULT] = "tokenizer.chat_template",
+                                                 [ROLE_TOOL_USE] =
+                                                     "tokenizer.chat_template.tool_use"};
+    gguf_file *file;
+    TRY(gguf_open(path, &file, err));
+    for (role r = 0; r < ROLE_COUNT; r++) {
+        const char *source = gguf_text(&file->keys, keys[r], "");
+        if (*source) {
+            const char *origin = arena_printf(&file->arena, "%s: %s", file->path, keys[r]);
+            parse_variant(&t->variants[r], origin, source, strlen(source));
+        }
+    }
+    *found = has_any(t);
+    fata_status status = gguf_check_keys(file, err);
+    gguf_close(file);
+    return status;
+}
+
+fata_status chat_template_open(const char *path, chat_template **out, fata_error *err) {
+    chat_template *t = xcalloc(1, sizeof *t);
+    bool found = false;
+    fata_status status = (file_exists(path) ? read_gguf : read_folder)(path, t, &found, err);
+    /* A faulty tool_use template fails only the chats that have tools. */
+    status = status == FATA_OK ? variant_status(&t->variants[ROLE_DEFAULT], err) : status;
+    *out = status == FATA_OK && found ? t : NULL;
+    chat_template_close(*out ? NULL : t);
     return status;
 }
 

@@ -8,9 +8,9 @@
 
 typedef struct chat_template chat_template;
 
-/* Reads the .jinja files of a model's folder, else tokenizer_config.json, else chat_template.json.
- * `*out` is NULL, with FATA_OK, when the model has no template. */
-fata_status chat_template_open(const char *folder, chat_template **out, fata_error *err);
+/* Reads a GGUF file or a folder: its .jinja files, else tokenizer_config.json, else
+ * chat_template.json. `*out` is NULL, with FATA_OK, when the model has no template. */
+fata_status chat_template_open(const char *path, chat_template **out, fata_error *err);
 /* A template for all chats, from its source. */
 fata_status chat_template_new(const char *source, size_t length, chat_template **out,
                               fata_error *err);

@@ -14,11 +14,10 @@
     "{`type`: `Replace`, `pattern`: {`String`: " SPACE_MARK "}, `content`: ` `}," \
     "{`type`: `ByteFallback`}, {`type`: `Fuse`}"
 
-static const char qwen2_words[] =
-    "(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\\r\\n\\p{L}\\p{N}]?\\p{L}+|\\p{N}"
-    "| ?[^\\s\\p{L}\\p{N}]+[\\r\\n]*|\\s*[\\r\\n]+|\\s+(?!\\S)|\\s+";
+const char qwen2_words[] = "(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\\r\\n\\p{L}\\p{N}]?\\p{L}+|\\p{N}"
+                           "| ?[^\\s\\p{L}\\p{N}]+[\\r\\n]*|\\s*[\\r\\n]+|\\s+(?!\\S)|\\s+";
 
-static const char tekken_words[] =
+const char tekken_words[] =
     "[^\\r\\n\\p{L}\\p{N}]?[\\p{Lu}\\p{Lt}\\p{Lm}\\p{Lo}\\p{M}]*[\\p{Ll}\\p{Lm}\\p{Lo}\\p{M}]+"
     "|[^\\r\\n\\p{L}\\p{N}]?[\\p{Lu}\\p{Lt}\\p{Lm}\\p{Lo}\\p{M}]+[\\p{Ll}\\p{Lm}\\p{Lo}\\p{M}]*"
     "|\\p{N}| ?[^\\s\\p{L}\\p{N}]+[\\r\\n/]*|\\s*[\\r\\n]+|\\s+(?!\\S)|\\s+";
@@ -29,24 +28,38 @@ static void write_json(strbuf *out, const char *text) {
     }
 }
 
-static const char *prefix_space_flag(const json *config) {
-    return json_flag(json_get(config, "add_prefix_space"), false) ? "true" : "false";
+static bool has_prefix_space(const json *config) {
+    return json_flag(json_get(config, "add_prefix_space"), false);
 }
 
 static void write_gpt2(strbuf *out, const json *config) {
     write_json(out, "{`pre_tokenizer`: {`type`: `ByteLevel`, `add_prefix_space`: ");
-    write_json(out, prefix_space_flag(config));
+    write_json(out, has_prefix_space(config) ? "true" : "false");
     write_json(out, "}," BYTE_LEVEL_DECODER "}");
 }
 
-static void write_qwen2(strbuf *out, const json *config) {
-    write_json(out, "{`normalizer`: {`type`: `NFC`},"
-                    "`pre_tokenizer`: {`type`: `Sequence`, `pretokenizers`: ["
-                    "{`type`: `Split`, `behavior`: `Isolated`, `pattern`: {`Regex`: ");
-    json_write_string(out, qwen2_words, strlen(qwen2_words));
-    write_json(out, "}}, {`type`: `ByteLevel`, `use_regex`: false, `add_prefix_space`: ");
-    write_json(out, prefix_space_flag(config));
+void write_byte_level_components(strbuf *out, const char *const *regexes, bool nfc,
+                                 bool prefix_space) {
+    write_json(out, nfc ? "{`normalizer`: {`type`: `NFC`}," : "{");
+    write_json(out, "`pre_tokenizer`: {`type`: `Sequence`, `pretokenizers`: [");
+    for (; *regexes; regexes++) {
+        write_json(out, "{`type`: `Split`, `behavior`: `Isolated`, `pattern`: {`Regex`: ");
+        json_write_string(out, *regexes, strlen(*regexes));
+        write_json(out, "}},");
+    }
+    write_json(out, "{`type`: `ByteLevel`, `use_regex`: false, `add_prefix_space`: ");
+    write_json(out, prefix_space ? "true" : "false");
     write_json(out, "}]}," BYTE_LEVEL_DECODER "}");
+}
+
+static void write_qwen2(strbuf *out, const json *config) {
+    write_byte_level_components(out, (const char *const[]){qwen2_words, NULL}, true,
+                                has_prefix_space(config));
+}
+
+static void end_sentencepiece(strbuf *out, bool strips_space) {
+    write_json(out, "}, `decoder`: {`type`: `Sequence`, `decoders`: [" SENTENCEPIECE_DECODERS);
+    write_json(out, strips_space ? ", {`type`: `Strip`, `content`: ` `, `start`: 1}]}}" : "]}}");
 }
 
 static bool adds_space(const json *config) {
@@ -57,8 +70,7 @@ static void write_metaspace(strbuf *out, const char *scheme, bool strips_space) 
     write_json(out, "{" SENTENCEPIECE_MODEL ", `pre_tokenizer`: {`type`: `Metaspace`,"
                     "`replacement`: " SPACE_MARK ", `split`: false, `prepend_scheme`: ");
     write_json(out, scheme);
-    write_json(out, "}, `decoder`: {`type`: `Sequence`, `decoders`: [" SENTENCEPIECE_DECODERS);
-    write_json(out, strips_space ? ", {`type`: `Strip`, `content`: ` `, `start`: 1}]}}" : "]}}");
+    end_sentencepiece(out, strips_space);
 }
 
 static void write_llama(strbuf *out, const json *config) {
@@ -70,12 +82,18 @@ static void write_code_llama(strbuf *out, const json *config) {
     write_metaspace(out, adds_space(config) ? "`first`" : "`never`", true);
 }
 
+void write_sentencepiece_components(strbuf *out, bool prefix_space) {
+    write_json(out,
+               "{" SENTENCEPIECE_MODEL ", `normalizer`: {`type`: `Sequence`, `normalizers`: [");
+    write_json(out, prefix_space ? "{`type`: `Prepend`, `prepend`: " SPACE_MARK "}," : "");
+    write_json(out, "{`type`: `Replace`, `pattern`: {`String`: ` `}, `content`: " SPACE_MARK "}]");
+    end_sentencepiece(out, prefix_space);
+}
+
 /* The class also splits at spaces, but its normalizer has left none. */
 static void write_gemma(strbuf *out, const json *config) {
     (void)config;
-    write_json(out, "{" SENTENCEPIECE_MODEL ", `normalizer`: {`type`: `Replace`,"
-                    "`pattern`: {`String`: ` `}, `content`: " SPACE_MARK "},"
-                    "`decoder`: {`type`: `Sequence`, `decoders`: [" SENTENCEPIECE_DECODERS "]}}");
+    write_sentencepiece_components(out, false);
 }
 
 enum { CLASS_FILE, CLASS_GPT2, CLASS_QWEN2, CLASS_LLAMA, CLASS_CODE_LLAMA, CLASS_GEMMA };

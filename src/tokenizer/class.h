@@ -37,6 +37,15 @@ typedef struct {
     bool resets_special_flags; /* Special tokens lose lstrip and the like. */
 } tokenizer_class;
 
+extern const char qwen2_words[], tekken_words[];
+
+/* These append components as write_components does. The regexes, which end in NULL, split the text
+ * in turn. `prefix_space` puts a space before the text; SentencePiece does so after each added
+ * token too. */
+void write_byte_level_components(strbuf *out, const char *const *regexes, bool nfc,
+                                 bool prefix_space);
+void write_sentencepiece_components(strbuf *out, bool prefix_space);
+
 fata_status tokenizer_class_choose(const tokenizer_files *files, const tokenizer_class **out,
                                    fata_error *err);
 

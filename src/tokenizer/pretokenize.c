@@ -5,7 +5,7 @@
 
 #include "base/util.h"
 
-static const char gpt2_words[] =
+const char gpt2_words[] =
     "'s|'t|'re|'ve|'m|'ll|'d| ?\\p{L}+| ?\\p{N}+| ?[^\\s\\p{L}\\p{N}]+|\\s+(?!\\S)|\\s+";
 
 static pretokenizer_op *add_op(pretokenizer *p) {

@@ -5,6 +5,9 @@
 #include "tokenizer/component.h"
 #include "tokenizer/pattern.h"
 
+/* The regex of ByteLevel. */
+extern const char gpt2_words[];
+
 /* What becomes of the matches of a pattern. */
 typedef enum {
     SPLIT_ISOLATED,

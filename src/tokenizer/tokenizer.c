@@ -3,6 +3,8 @@
 
 #include <stdlib.h>
 
+#include "base/file.h"
+#include "tokenizer/from_gguf.h"
 #include "tokenizer/internal.h"
 
 /* `components` is the root of tokenizer.json, or the JSON that the tokenizer class defines
@@ -92,9 +94,8 @@ static fata_status read_components(tokenizer *t, const tokenizer_files *files,
     return tokenizer_file_blame(&files->main, status, err);
 }
 
-fata_status tokenizer_open(const char *folder, tokenizer **out, fata_error *err) {
+static fata_status read_folder(tokenizer *t, const char *folder, fata_error *err) {
     fata_status status = FATA_OK;
-    tokenizer *t = xcalloc(1, sizeof *t);
     tokenizer_files files = {0};
     const tokenizer_class *c = NULL;
     strbuf class_text = {0};
@@ -111,6 +112,13 @@ done:
     json_free(class_components);
     strbuf_free(&class_text);
     tokenizer_files_free(&files);
+    return status;
+}
+
+fata_status tokenizer_open(const char *path, tokenizer **out, fata_error *err) {
+    tokenizer *t = xcalloc(1, sizeof *t);
+    fata_status status =
+        file_exists(path) ? tokenizer_read_gguf(t, path, err) : read_folder(t, path, err);
     if (status != FATA_OK) {
         tokenizer_close(t);
         t = NULL;

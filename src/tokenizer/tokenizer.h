@@ -1,5 +1,5 @@
-/* A BPE tokenizer that reads Hugging Face's files. Immutable once opened, so any thread may use it.
- */
+/* A BPE tokenizer that reads Hugging Face's files and GGUF. Immutable once opened, so any thread
+ * may use it. */
 #ifndef FATA_TOKENIZER_TOKENIZER_H
 #define FATA_TOKENIZER_TOKENIZER_H
 
@@ -7,8 +7,9 @@
 
 typedef struct tokenizer tokenizer;
 
-/* Reads tokenizer.json, or else vocab.json and merges.txt, and the settings beside them. */
-fata_status tokenizer_open(const char *folder, tokenizer **out, fata_error *err);
+/* Reads a GGUF file or a folder: its tokenizer.json, or else vocab.json and merges.txt, and the
+ * settings beside them. */
+fata_status tokenizer_open(const char *path, tokenizer **out, fata_error *err);
 /* The tokenizer of `random:` models: ids 0 to 255 are the bytes. */
 tokenizer *tokenizer_new_bytes(void);
 void tokenizer_close(tokenizer *t);

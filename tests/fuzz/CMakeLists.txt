@@ -9,7 +9,7 @@ endif()
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 add_library(fuzz_harness OBJECT harness.c mutator.c)
 # As archives, the command line and the service add only what a target uses, and so no main.
-add_library(fuzz_server STATIC serving.c $<TARGET_OBJECTS:fata_cli_objects>)
+add_library(fuzz_server STATIC serving.c weights.c $<TARGET_OBJECTS:fata_cli_objects>)
 target_link_libraries(fuzz_server PUBLIC fata_editor fata_http fata_core)
 target_link_libraries(fuzz_harness PUBLIC ${fuzzer_LIBRARY} fuzz_server stdc++)
 add_programs(fuzzers fuzz_*.c fuzz_harness)

@@ -4,6 +4,7 @@ Every seed is a good input. The comment at the top of each target names the part
 """
 
 import json
+import math
 import random
 import re
 import struct
@@ -117,6 +118,59 @@ def checkpoint():
     for scheme, tensors in QUANTIZED:
         own = [f"layers.0.self_attn.q_proj.{tensor}" for tensor in tensors]
         yield join(SIZES | {"quantization_config": scheme}, "\n".join(own + lines), groups)
+
+
+def gguf_value(value):
+    """Its type's number, and its bytes."""
+    if isinstance(value, list):
+        items = [gguf_value(item) for item in value]
+        return 9, struct.pack("<IQ", items[0][0], len(items)) + b"".join(x for _, x in items)
+    if isinstance(value, str):
+        return 8, struct.pack("<Q", len(value.encode())) + value.encode()
+    number, form = {bool: (7, "?"), int: (4, "<I"), float: (6, "<f")}[type(value)]
+    return number, struct.pack(form, value)
+
+
+def gguf_file(keys, tensors):
+    """A tensor of one axis is F32 ones, and any other is blocks of Q4_0."""
+    header, data = struct.pack("<4sIQQ", b"GGUF", 3, len(tensors), len(keys)), b""
+    for key, value in keys.items():
+        number, text = gguf_value(value)
+        header += gguf_value(key)[1] + struct.pack("<I", number) + text
+    for name, shape in tensors.items():
+        fields = len(shape), *shape[::-1], 0 if len(shape) == 1 else 2, len(data)
+        header += gguf_value(f"{name}.weight")[1] + struct.pack(f"<I{len(shape)}QIQ", *fields)
+        count = math.prod(shape)
+        data += struct.pack("<f", 1) * count if len(shape) == 1 else bytes(count // 32 * 18)
+        data += bytes(-len(data) % 32)
+    return header + bytes(-len(header) % 32) + data
+
+
+def gguf():
+    sizes = {"block_count": 1, "context_length": 9, "embedding_length": 32}
+    sizes |= {"feed_forward_length": 32, "attention.head_count": [2], "attention.key_length": 16}
+    sizes |= {"attention.head_count_kv": 1, "attention.layer_norm_rms_epsilon": 1e-5}
+    words = {"tokens": ["<unk>", "<s>", "</s>", "a", "b", "ab"], "token_type": [2, 3, 3, 1, 1, 1]}
+    scored = words | {"model": "llama", "scores": [0.0] * 6, "add_space_prefix": True}
+    merged = words | {"model": "gpt2", "pre": "qwen2", "merges": ["a b"], "eos_token_id": 2}
+    layer = {"attn_q": [32, 32], "attn_k": [16, 32], "attn_v": [16, 32], "attn_output": [32, 32]}
+    layer |= {"attn_norm": [32], "ffn_norm": [32]}
+    dense = {f"ffn_{x}": [32, 32] for x in ["gate", "up", "down"]}
+    experts = {f"{name}_exps": [2, 32, 32] for name in dense} | {"ffn_gate_inp": [2, 32]}
+    norms = {"attn_q_norm": [16], "attn_k_norm": [16]}
+    norms |= {"post_attention_norm": [32], "post_ffw_norm": [32]}
+    yarn = {"rope.scaling.type": "yarn", "rope.scaling.factor": 2.0}
+    window = {"attention.sliding_window": 4, "attention.sliding_window_pattern": [True]}
+    for name, own, tokens, tensors, outer in [
+        ("llama", {}, scored, dense, {"rope_freqs": [8], "output": [6, 32]}),
+        ("llama", yarn | {"expert_count": 2, "expert_used_count": 1}, merged, experts, {}),
+        ("gemma3", window, scored, dense | norms, {}),
+    ]:
+        keys = {"general.architecture": name, "tokenizer.chat_template": "{{ bos_token }}"}
+        keys |= {f"{name}.{key}": value for key, value in (sizes | own).items()}
+        keys |= {f"tokenizer.ggml.{key}": value for key, value in tokens.items()}
+        inner = {f"blk.0.{key}": shape for key, shape in (layer | tensors).items()}
+        yield gguf_file(keys, outer | inner | {"token_embd": [6, 32], "output_norm": [32]})
 
 
 def adapter():
@@ -378,6 +432,7 @@ TARGETS = {
     safetensors: ["checkpoint/safetensors.c"],
     config: ["model/**/*.c", "checkpoint/quantized/config.c"],
     checkpoint: ["checkpoint/quantized/*.c"],
+    gguf: ["gguf/*.c", "tokenizer/from_gguf.c"],
     adapter: ["checkpoint/lora*.c"],
     tokenizer: ["tokenizer/*.c"],
     template: ["jinja/**/*.c"],

@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import json
 import threading
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -11,7 +12,7 @@ REPO = "org/model"
 
 
 def etag_of(name, data, git_hash="sha1"):
-    if name.endswith(".safetensors"):
+    if name.endswith((".safetensors", ".gguf")):
         return hashlib.sha256(data).hexdigest()
     return hashlib.new(git_hash, b"blob %d\0" % len(data) + data).hexdigest()
 
@@ -100,7 +101,9 @@ class Handler(BaseHTTPRequestHandler):
         self.do_GET()
 
     def do_GET(self):
-        repo, _, rest = self.path[1:].partition("/resolve/")
+        # A listing is a request with no name.
+        path = self.path.replace("/api/models/", "/").replace("/revision/", "/resolve/")
+        repo, _, rest = path[1:].partition("/resolve/")
         revision, _, name = (unquote(part) for part in rest.partition("/"))
         token, span = self.headers["Authorization"], self.headers["Range"]
         request = Request(self.command, revision, name, token, span)
@@ -124,6 +127,9 @@ class Handler(BaseHTTPRequestHandler):
         commit = hub.refs.get(request.revision, request.revision)
         if commit not in hub.commits:
             return 404, {} if hub.is_mirror else {"X-Error-Code": "RevisionNotFound"}, b""
+        if not name:
+            files = [{"rfilename": file} for file in hub.commits[commit]]
+            return 200, {}, fault.body or json.dumps({"sha": commit, "siblings": files}).encode()
         headers = {"X-Repo-Commit": commit}
         data = hub.commits[commit].get(name)
         if data is None:

@@ -219,7 +219,6 @@ def test_shard_names_stay_inside_the_folder(read, folder, shard):
     ("name", "status", "cause"),
     [
         ("pytorch_model.bin", UNSUPPORTED, "pytorch_model.bin is a pickle"),
-        ("model-Q4_K_M.gguf", UNSUPPORTED, "model-Q4_K_M.gguf is a GGUF"),
         ("model-00001-of-00002.safetensors", IO, f"{INDEX} is missing"),
         ("consolidated.safetensors", INVALID, f"expected the name {SINGLE}"),
         (INDEX, INVALID, "weight_map is missing"),

@@ -256,8 +256,8 @@ def test_bad_names_cause_no_request(hub, client, name):
 def test_local_paths(hub, client):
     (client.home / REPO).mkdir(parents=True)
     assert client.get() == Path(REPO) and not hub.requests
-    (client.home / "a.gguf").touch()
-    assert "is a file" in client.refusal(ALL, "a.gguf", status=INVALID)
+    (client.home / SINGLE).touch()
+    assert "is a file" in client.refusal(ALL, SINGLE, status=INVALID)
 
 
 def test_cache_variables(client):

@@ -15,8 +15,8 @@ from conftest import ROOT
 from fata import _abi
 
 # A folder uses only those before it. Folders with a comma between them do not use each other.
-LIBRARY = """base quant ir verify passes tile plan backend search compile hub checkpoint model
-             jinja tokenizer reply grammar engine api"""
+LIBRARY = """base quant ir verify passes tile plan backend search compile gguf hub checkpoint
+             model jinja tokenizer reply grammar engine api"""
 # These reach the library only through fata.h.
 EXECUTABLE = "app constraints server cli"
 # The same holds for these folders inside others.

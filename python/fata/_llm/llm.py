@@ -38,8 +38,8 @@ class Module(Protocol):
 class LLM:
     """A language model on one device, which batches the calls of all threads together.
 
-    model: A folder, a Hugging Face id, `random:SHAPE`, or a loaded transformers model or
-        PeftModel. Each call uses the parameters that a loaded model has at that time, in place.
+    model: A folder, a GGUF file, a Hugging Face id, `random:SHAPE`, or a loaded transformers model
+        or PeftModel. Each call uses the parameters that a loaded model has at that time, in place.
     tokenizer: A folder, an id or a loaded tokenizer. The default is the model's.
     device: "auto", "cpu", "cuda" or "cuda:N".
     threads: The number of CPU threads.
@@ -242,12 +242,12 @@ class LLM:
                 warnings.warn(self._engine.fallbacks.pop(0), RuntimeWarning, stacklevel=3)
 
     def _find_tokenizer(self, name: bytes) -> None:
-        """A folder whose tokenizer is missing or unsupported is no error, since the model can still
-        take token ids."""
+        """A folder or file whose tokenizer is missing or unsupported is no error, since the model
+        can still take token ids."""
         try:
             self._engine.tokenizer = Tokenizer(os.fsdecode(name))
         except (FileError, UnsupportedError) as error:
-            if not os.path.isdir(name):
+            if not os.path.exists(name):
                 raise
             self._why_no_tokenizer = str(error)
 

@@ -34,7 +34,7 @@ class Tokenizer:
     """A model's tokenizer and chat template, which any number of threads may use. The methods and
     their keywords have transformers' names.
 
-    source: A folder, a Hugging Face id or a loaded transformers tokenizer.
+    source: A folder, a GGUF file, a Hugging Face id or a loaded transformers tokenizer.
     """
 
     def __init__(self, source: str | os.PathLike[str] | LoadedTokenizer) -> None:

@@ -3,6 +3,7 @@
 #include <inttypes.h>
 
 #include "base/util.h"
+#include "gguf/model.h"
 
 static const struct {
     const char *codes, *scales, *zeros, *groups;
@@ -220,4 +221,22 @@ fata_status quantized_find(const checkpoint *c, const quantized_scheme *s, const
         TRY(find_zeros(&own, m, err));
     }
     return find_order(&own, m, err);
+}
+
+format_kind quantized_blocks_format(const checkpoint *c, const char *name) {
+    const gguf_weight *w = c ? checkpoint_gguf_weight(c, name) : NULL;
+    return w ? gguf_type_format(w->tensor.type) : FORMAT_PLAIN;
+}
+
+fata_status quantized_find_blocks(const checkpoint *c, const char *name, quantized_matrix *m,
+                                  fata_error *err) {
+    const safetensors_entry *entry = checkpoint_entry(c, name);
+    TRY(checkpoint_check(c, name, (const char *const[]){entry->type_name, NULL}, 2,
+                         (int64_t[]){m->outputs, m->inputs}, &(int){0}, err));
+    m->format = format_of(quantized_blocks_format(c, name));
+    m->codes = (field_grid){(const unsigned char *)entry->bytes, .file = checkpoint_image(c, name),
+                            .size = entry->size};
+    m->factor = 1;
+    m->head_rows = checkpoint_gguf_weight(c, name)->head_rows;
+    return FATA_OK;
 }

@@ -17,4 +17,10 @@ bool quantized_is_stored(const checkpoint *c, const quantized_scheme *s, const c
 fata_status quantized_find(const checkpoint *c, const quantized_scheme *s, const char *module,
                            arena *a, quantized_matrix *m, fata_error *err);
 
+/* The format of a tensor that is GGUF's quantised blocks; else FORMAT_PLAIN. `c` may be NULL. */
+format_kind quantized_blocks_format(const checkpoint *c, const char *name);
+/* As quantized_find, for such a tensor. */
+fata_status quantized_find_blocks(const checkpoint *c, const char *name, quantized_matrix *m,
+                                  fata_error *err);
+
 #endif

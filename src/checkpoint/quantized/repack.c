@@ -3,7 +3,9 @@
 #include <math.h>
 
 #include "base/util.h"
+#include "gguf/model.h"
 #include "quant/encode.h"
+#include "quant/import.h"
 
 #define INLINE static inline __attribute__((always_inline))
 
@@ -213,11 +215,24 @@ fata_status quantized_load(quantized_matrix *m, void *memory, pool *readers, fat
         grids[i]->bytes = next;
         next += grids[i]->size;
     }
-    return FATA_OK;
+    return gguf_restore_heads(memory, m->outputs, (int64_t)m->codes.size / m->outputs, m->head_rows,
+                              err);
 }
 
 void quantized_read_tiles(const void *matrix, int64_t first, int64_t count, void *qblocks) {
     const quantized_matrix *m = matrix;
+    if (!format_is_own(m->format.kind)) {
+        file_matrix stored = {.kind = m->format.kind,
+                              .rows = m->outputs,
+                              .columns = m->inputs,
+                              .blocks = m->codes.bytes,
+                              .scales = m->scales.bytes,
+                              .pitch_bytes = (int64_t)m->codes.size / m->outputs,
+                              .scales_pitch_bytes = (int64_t)m->scales.size / m->outputs,
+                              .factor = m->factor};
+        import_tiles(&stored, first, count, qblocks);
+        return;
+    }
     const int64_t pitch = round_up(m->inputs, QBLOCK_COLUMNS);
     const int64_t rows = MIN(count * QBLOCK_ROWS, m->outputs - first * QBLOCK_ROWS);
     for (int64_t row = 0; row < rows; row += ROWS_AT_ONCE) {

@@ -1,5 +1,5 @@
 /* Repacks an FP8, AWQ, GPTQ or compressed-tensors matrix into qblocks (quant/qblock.h), without
- * changing any code's value.
+ * changing any code's value. GGUF's blocks and FP4 are handed on to quant/import.h.
  *
  * A field is one code, scale or zero point. One description covers all layouts, because a field's
  * bit offset is always the sum of a term for its row and a term for its column. For example, 4-bit
@@ -41,6 +41,9 @@ typedef struct {
     uint32_t zeros_added; /* Added to each 32-bit word of zero points. */
     dtype scale_type;     /* Ignored for 8-bit scales, which are bare exponents (E8M0). */
     const int32_t *order; /* If set, column i comes from the stored column order[i]. */
+    /* For the formats of quant/import.h, whose grids give only their bytes. */
+    float factor;
+    int64_t head_rows; /* As in gguf_weight. */
 } quantized_matrix;
 
 /* The size of the matrix's tensors in the checkpoint. */

@@ -96,13 +96,18 @@ bool packing_keep_failed(fata_model *m) {
 
 typedef struct {
     double weights, bytes, exceptions;
-    weight_format format;
+    weight_format formats[FORMAT_COUNT]; /* Those that occur, by kind. */
 } format_total;
 
 static void describe_total(const format_total *total, strbuf *out) {
-    format_print(total->format, out);
+    for (int kind = 0, count = 0; kind < FORMAT_COUNT; kind++) {
+        if (total->formats[kind].kind) {
+            strbuf_puts(out, count++ ? " + " : "");
+            format_print(total->formats[kind], out);
+        }
+    }
     strbuf_printf(out, ", %.2f bits a weight", 8 * total->bytes / total->weights);
-    if (total->format.kind == FORMAT_PACKED) {
+    if (total->formats[FORMAT_PACKED].kind) {
         strbuf_printf(out, ", %.2f exceptions in 10,000", 1e4 * total->exceptions / total->weights);
     }
 }
@@ -119,9 +124,10 @@ const char *packing_describe(fata_model *m) {
         if (layout->role != ROLE_WEIGHT) {
             continue;
         }
-        format_total *total = source++->kind == WEIGHT_HEAD ? &head : &linears;
-        if (layout->format.kind) {
-            total->format = layout->format;
+        weight_kind kind = source++->kind;
+        format_total *total = kind == WEIGHT_HEAD ? &head : &linears;
+        if (layout->format.kind && kind != WEIGHT_EMBEDDING) {
+            total->formats[layout->format.kind] = layout->format;
             total->weights += (double)shape_elements(&layout->shape);
             total->bytes += tensors_streamed_bytes(t, i);
             total->exceptions += (double)t->counts[i].exceptions;

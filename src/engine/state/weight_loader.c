@@ -6,6 +6,7 @@
 #include "base/hash.h"
 #include "base/util.h"
 #include "checkpoint/quantized/repack.h"
+#include "gguf/model.h"
 #include "passes/shard/shard.h"
 
 enum { TRANSPOSE_TILE = 64, TILES_A_READ = 16, MOST_READERS = 16, THREADED_BYTES = 1 << 20 };
@@ -272,7 +273,9 @@ static fata_status read_stored(weight_loader *l, matrix *m, quantized_matrix *qu
     TRY(bytes >= THREADED_BYTES ? start_readers(l, err) : FATA_OK);
     m->part.bytes = l->stored.memory;
     m->first_row = 0;
-    return file_image_copy(m->part.file, from, (size_t)bytes, l->stored.memory, l->readers, err);
+    TRY(file_image_copy(m->part.file, from, (size_t)bytes, l->stored.memory, l->readers, err));
+    return gguf_restore_heads(l->stored.memory, bytes / row_bytes, row_bytes, m->part.head_rows,
+                              err);
 }
 
 /* An external weight is downloaded first, so that the host transposes and pads it with the same
@@ -346,7 +349,8 @@ fata_status weight_fill(weight_loader *l, const mu_tensor *tensor, const weight_
     if (to == source->parts->bytes && source->parts->file) {
         int64_t bytes = source->part_count * matrix_bytes(&m);
         TRY(bytes >= THREADED_BYTES ? start_readers(l, err) : FATA_OK);
-        return file_image_fill(source->parts->file, to, (size_t)bytes, l->readers, err);
+        TRY(file_image_fill(source->parts->file, to, (size_t)bytes, l->readers, err));
+        return gguf_restore_heads(to, m.lines, bytes / m.lines, source->parts->head_rows, err);
     }
     if (to == source->parts->bytes) {
         /* Reading the last byte checks that the address is the GPU's. A bad copy just fails,

@@ -2,6 +2,7 @@
 #include <inttypes.h>
 #include <math.h>
 
+#include "ir/compose.h"
 #include "model/families/families.h"
 
 typedef struct {
@@ -10,6 +11,7 @@ typedef struct {
     double epsilon;
     op_kind activation;
     bool scale_by_width, scale_by_depth;
+    bool is_linear; /* Matrices lie as [outputs, inputs] after all, as GGUF has them. */
     int layer;
 } gpt2;
 
@@ -28,14 +30,17 @@ typedef struct {
 static affine read_affine(const gpt2 *m, const char *name, int64_t inputs, int64_t outputs) {
     affine a = {0};
     name = module(m, name);
-    a.weight = builder_weight(m->builder, WEIGHT_LINEAR, name, "weight", SHAPE(inputs, outputs));
+    a.weight = builder_weight(m->builder, WEIGHT_LINEAR, name, "weight",
+                              m->is_linear ? SHAPE(outputs, inputs) : SHAPE(inputs, outputs));
     a.bias = builder_weight(m->builder, WEIGHT_PLAIN, name, "bias", SHAPE(outputs));
-    builder_binding(m->builder, a.weight)->transposed = true;
+    builder_binding(m->builder, a.weight)->transposed = !m->is_linear;
     return a;
 }
 
-static node_id apply(builder *b, affine a, node_id x) {
-    return graph_binary(b->g, OP_ADD, graph_matmul(b->g, x, a.weight), a.bias);
+static node_id apply(const gpt2 *m, affine a, node_id x) {
+    graph *g = m->builder->g;
+    x = m->is_linear ? graph_linear(g, x, a.weight) : graph_matmul(g, x, a.weight);
+    return graph_binary(g, OP_ADD, x, a.bias);
 }
 
 static node_id attend(const gpt2 *m, node_id x) {
@@ -48,9 +53,9 @@ static node_id attend(const gpt2 *m, node_id x) {
     for (int i = 0; i < 3; i++) {
         enter(m, scopes[i]);
         affine part;
-        part.weight = graph_slice(b->g, joined.weight, 1, i * m->hidden, m->hidden);
+        part.weight = graph_slice(b->g, joined.weight, !m->is_linear, i * m->hidden, m->hidden);
         part.bias = graph_slice(b->g, joined.bias, 0, i * m->hidden, m->hidden);
-        parts[i] = apply(b, part, x);
+        parts[i] = apply(m, part, x);
     }
     enter(m, "attention");
     attention_spec spec = {m->heads, 1, m->hidden / m->heads, .scale = 1};
@@ -59,17 +64,17 @@ static node_id attend(const gpt2 *m, node_id x) {
     attention_heads heads = layer_heads(b, &spec, parts[0], parts[1], parts[2]);
     x = layer_attention(b, &spec, heads.q, layer_remember(b, &spec, heads));
     enter(m, "o");
-    return apply(b, read_affine(m, "attn.c_proj", m->hidden, m->hidden), x);
+    return apply(m, read_affine(m, "attn.c_proj", m->hidden, m->hidden), x);
 }
 
 static node_id feed_forward(const gpt2 *m, node_id x) {
     graph *g = m->builder->g;
     enter(m, "up");
     x = layer_norm(m->builder, module(m, "ln_2"), x, m->epsilon);
-    x = apply(m->builder, read_affine(m, "mlp.c_fc", m->hidden, m->intermediate), x);
+    x = apply(m, read_affine(m, "mlp.c_fc", m->hidden, m->intermediate), x);
     x = graph_unary(g, m->activation, x);
     enter(m, "down");
-    return apply(m->builder, read_affine(m, "mlp.c_proj", m->intermediate, m->hidden), x);
+    return apply(m, read_affine(m, "mlp.c_proj", m->intermediate, m->hidden), x);
 }
 
 /* transformers also accepts the key that other families use for a size, and prefers it. */
@@ -87,6 +92,7 @@ static gpt2 read_layers(builder *b) {
     m.activation = layer_activation(c, "activation_function", "gelu_new");
     m.scale_by_width = config_flag(c, "scale_attn_weights", true);
     m.scale_by_depth = config_flag(c, "scale_attn_by_inverse_layer_idx", false);
+    m.is_linear = config_flag(c, "fata_linear_layout", false);
     config_refuse(c, "add_cross_attention", "cross-attention");
     if (m.hidden % m.heads) {
         config_fail(c, FATA_INVALID,
