@@ -126,13 +126,13 @@ def attention_inputs(rows, length, device, heads=(4, 2), width=64, dtype=torch.b
     return [torch.randn(shape, dtype=dtype, device=device) for shape in shapes]
 
 
-def tiny(family, device):
+def tiny(family, device, layers=2):
     config = transformers.AutoConfig.for_model(
         family,
         vocab_size=256,
         hidden_size=128,
         intermediate_size=256,
-        num_hidden_layers=2,
+        num_hidden_layers=layers,
         num_attention_heads=4,
         num_key_value_heads=2,
         head_dim=32,

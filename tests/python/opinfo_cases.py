@@ -286,8 +286,15 @@ def reaching(case):
 def samples_of(op, device, dtype, backward):
     """The reference inputs begin with the samples, and add extremal values and odd strides."""
     if backward:
-        return list(op.sample_inputs(device, dtype, requires_grad=True))
-    return list(op.reference_inputs(device, dtype))
+        samples = op.sample_inputs(device, dtype, requires_grad=True)
+    else:
+        samples = op.reference_inputs(device, dtype)
+    return [sample for sample in samples if op.name != "topk" or has_one_answer(sample)]
+
+
+def has_one_answer(sample):
+    """PyTorch leaves open which of equal elements topk takes, and the order of an unsorted one."""
+    return sample.input.unique().numel() == sample.input.numel() and all(sample.args[3:])
 
 
 def refused_cases(op, device):

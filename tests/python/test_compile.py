@@ -11,10 +11,19 @@ from compile_cases import (  # noqa: F401
     compiled,
     fresh_dynamo,
     on_each_device,
+    tiny,
 )
 from fata._torch import backend
 from gpu_marks import needs_gpu
 from tolerance import assert_as_good_as_eager
+
+
+def assigned(x, y):
+    x[1:, 2:5] = y[:2, :3]
+    x[:, 1::3] += 1
+    x[0] = y[2].flip(0)
+    return x
+
 
 # Each takes two tensors [3, 8], and is one launch.
 OPERATORS = {
@@ -38,6 +47,25 @@ OPERATORS = {
     "pads": lambda x, y: F.pad(x, (1, 2), value=3.0).tril(2) + y.triu()[:, :1],
     "indices": lambda x, y: x[:, y.argmax(1) - 8] + x.gather(1, y.argmax(1).expand(3, 3)),
     "integers": lambda x, y: x * (torch.arange(-9, 7, 2, device=x.device) // 3 % 4),
+    "rounding": lambda x, y: (x * 3).floor() + (y * 3).ceil() * (x * 4).round() - (y * 5).trunc(),
+    "near_zero": lambda x, y: ((x.abs() * 1e-6).log1p(), (y * 1e-6).expm1(), F.softplus(x - 9)),
+    "logsumexp": lambda x, y: x.logsumexp(1) + F.mish(y).logsumexp(1),
+    "cumsum": lambda x, y: (x.cumsum(0), torch.cat([x, y] * 20, 1).cumsum(1)),
+    "topk": lambda x, y: (*x.topk(3), y.topk(2, 0, largest=False).values, *x.max(1)),
+    "scatter": lambda x, y: x.scatter(1, y.argmax(1, True), 2.0).scatter_add(
+        1, x.argmin(1, True).expand(3, 2), y
+    ),
+    "assignment": lambda x, y: assigned(x * 2, y),
+    "losses": lambda x, y: (
+        F.cross_entropy(x, y.argmax(1), ignore_index=2, label_smoothing=0.1),
+        F.smooth_l1_loss(x, y) + F.binary_cross_entropy_with_logits(x, y.sigmoid()),
+        F.kl_div(x.log_softmax(1), y.softmax(1), reduction="batchmean"),
+    ),
+    "batch_norm": lambda x, y: (
+        F.batch_norm(x, y[0] * 1, y[1].abs(), y[2], training=True)
+        + F.batch_norm(x, y[0], y[1].abs())
+    ),
+    "pools": lambda x, y: F.max_pool1d(x, 2) + F.avg_pool1d(y, 2),
     "outer": lambda x, y: x[0, :, None] @ y[:1] + 1,
     "column_major": lambda x, y: x.t() * y.t(),
 }
@@ -63,16 +91,16 @@ def test_products_are_part_of_one_launch(device):
 
 
 @on_each_device
-def test_what_is_unsupported_or_large_stays_with_pytorch(device):
+def test_what_is_unsupported_stays_with_pytorch(device):
     def layer(x, w):
-        return ((x + 1).cumsum(1) * 0.1 @ w).relu()
+        return ((x * 0.01 + 1).cumprod(1) * 0.1 @ w).relu()
 
-    tensors = torch.randn(2, 256, 256, device=device)
-    explanation = check(layer, *tensors)
-    assert [step.operators for step in explanation.launches] == [("add",), ("mul",), ("relu",)]
-    assert [left.operator for left in explanation.left] == ["cumsum", "mm"]
-    assert "cumsum, since Fata has no such" in str(explanation)
-    assert "mm, since a large product" in str(explanation)
+    explanation = check(layer, *torch.randn(2, 256, 256, device=device).bfloat16())
+    assert [step.operators for step in explanation.launches] == [
+        ("mul", "add"),
+        ("mul", "mm", "relu"),
+    ]
+    assert "cumprod, since Fata has no such" in str(explanation)
 
 
 @pytest.mark.parametrize(
@@ -167,10 +195,28 @@ def test_training_gives_the_right_gradients(device):
     loss = F.cross_entropy(forward.result, labels)
     backward = fata.explain(torch.compiler.disable(loss.backward))
     assert forward.launches and backward.launches
+    assert device == "cuda" or {left.operator for left in forward.left + backward.left} <= {"clone"}
     found = [parameter.grad.clone() for parameter in model.parameters()]
     eager = gradients(model, x)
     for three in zip(found, eager, gradients(model.double(), x.double()), strict=True):
         assert_as_good_as_eager(*three)
+
+
+def test_a_small_model_trains_as_in_eager():
+    tokens = torch.randint(256, (2, 40))
+    losses = []
+    for compiles in (True, False):
+        torch.manual_seed(0)
+        model = tiny("llama", "cpu", layers=1).float().train()
+        forward = compiled(model) if compiles else model
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for _ in range(5):
+            loss = forward(tokens, labels=tokens, use_cache=False).loss
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            losses.append(loss.item())
+    assert losses[4] < losses[0] - 1 and losses[:5] == pytest.approx(losses[5:], rel=1e-4)
 
 
 def test_max_autotune_stores_what_the_optimizer_finds(tmp_path, monkeypatch):

@@ -88,6 +88,51 @@ def test_fused_attention_takes_its_masks(device):
     assert (len(explanation.launches), explanation.left) == (1, [])
 
 
+def with_gradients(function, grad, *tensors):
+    leaves = [x.detach().requires_grad_() for x in tensors]
+    result = function(*leaves)
+    return [result.detach(), *torch.autograd.grad(result, leaves, grad.to(result.dtype))]
+
+
+@on_each_device
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("masked", [False, True])
+def test_long_attention_runs_forward_and_backward(masked, dtype, device):
+    mask = torch.rand(300, 300, device=device) < 0.7 if masked else None
+    if masked:
+        mask[7] = False
+
+    def attention(q, k, v):
+        return F.scaled_dot_product_attention(q, k, v, mask, is_causal=not masked, enable_gqa=True)
+
+    inputs = attention_inputs(300, 300, device, width=32, dtype=dtype)[:3]
+    grad = torch.randn_like(inputs[0])
+    run = torch.compiler.disable(with_gradients, recursive=False)
+    found = fata.explain(run, compiled(attention), grad, *inputs)
+    assert device == "cuda" or (len(found.launches), found.left) == (2, [])
+    exact = with_gradients(attention, grad, *(x.double() for x in inputs))
+    for three in zip(found.result, with_gradients(attention, grad, *inputs), exact, strict=True):
+        assert_as_good_as_eager(*three)
+
+
+@pytest.mark.parametrize("kernel", ["flash", "efficient", "cudnn"])
+def test_the_operators_of_a_gpus_attention_run_forward_and_backward(kernel):
+    """Tracing needs no kernel of PyTorch's, so this runs on the CPU."""
+    operator = getattr(torch.ops.aten, f"_scaled_dot_product_{kernel}_attention")
+    more = () if kernel == "flash" else (None, True)
+
+    def attention(q, k, v):
+        return F.scaled_dot_product_attention(q, k, v, is_causal=True)
+
+    inputs = attention_inputs(37, 37, "cpu", heads=(2, 2), width=32)[:3]
+    grad = torch.randn_like(inputs[0])
+    function = compiled(lambda *x: operator(*x, *more, 0.0, True)[0])
+    exact = with_gradients(attention, grad, *(x.double() for x in inputs))
+    found, eager = (with_gradients(f, grad, *inputs) for f in (function, attention))
+    for three in zip(found, eager, exact, strict=True):
+        assert_as_good_as_eager(*three)
+
+
 @on_each_device
 @pytest.mark.parametrize("rows", [1, 3, 20])
 def test_a_cache_is_updated_in_place(rows, device):

@@ -57,11 +57,11 @@ def find_lengths(module: GraphModule) -> dict[sympy.Expr, sympy.Symbol]:
     something fixed, and maps to that symbol."""
     lengths = {}
     fixed: set[sympy.Symbol] = set()
-    attentions = [node for node in module.graph.nodes if nodes.attention_parts(node)]
+    attentions = [node for node in module.graph.nodes if nodes.is_attention(node)]
     for node in attentions:
         fixed.update(*(formula(size).free_symbols for size in traced(node).shape))
     for node in attentions:
-        length = formula(traced(nodes.streamed(node)[-1]).shape[-2])
+        length = formula(traced(nodes.values_of(node)).shape[-2])
         symbols = length.free_symbols - fixed
         if len(symbols) == 1 and not (length - min(symbols)).free_symbols & symbols:
             lengths[length] = min(symbols)
@@ -73,9 +73,26 @@ def tie_lengths(module: GraphModule) -> None:
     gives them separate symbols."""
     for node in module.graph.nodes:
         if nodes.name_of(node) in nodes.FUSED_ATTENTIONS:
-            keys, values = (traced(source).shape[-2] for source in nodes.streamed(node))
+            keys, values = (traced(nodes.operand(node, i)).shape[-2] for i in (1, 2))
             if keys != values:  # Comparing them adds the guard that unifies the symbols.
                 raise InvalidError(f"an attention has {keys} keys and {values} values")
+
+
+def detach_idle_results(module: GraphModule) -> None:
+    """A GPU's fused attention also hands its backward pass the state of its dropout. Without
+    dropout that is never read, so it need not come from the attention."""
+    graph = module.graph
+    for node in list(graph.nodes):
+        source = nodes.operand(node, 0) if nodes.name_of(node) == "getitem" else node
+        if nodes.name_of(source) not in nodes.FUSED_ATTENTIONS or source is node:
+            continue
+        if nodes.argument(source, "dropout_p") or node.args[1] in (0, 1) or not has_tensor(node):
+            continue
+        tensor = traced(node)
+        if all(isinstance(extent, int) for extent in tensor.shape):
+            node.target, node.args = torch.ops.aten.empty.memory_format, (list(tensor.shape),)
+            node.kwargs = {"dtype": tensor.dtype, "device": tensor.device}
+    module.recompile()
 
 
 class Compiled:
@@ -89,6 +106,7 @@ class Compiled:
         self._plans: dict[tuple[int, ...], tuple[Callable[..., Any], list[Part | Left]]] = {}
         self._lock = threading.Lock()
         tie_lengths(module)
+        detach_idle_results(module)
 
     @functools.cached_property
     def _symbols(self) -> tuple[dict[sympy.Symbol, Reader], list[sympy.Expr], list[Reader]]:

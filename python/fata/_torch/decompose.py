@@ -19,7 +19,15 @@ COMPOUNDS = {
     *("threshold_backward", "silu_backward", "sigmoid_backward", "tanh_backward"),
     *("leaky_relu", "leaky_relu_backward", "hardtanh", "hardtanh_backward", "glu", "glu_backward"),
     *("hardsigmoid", "hardswish", "threshold", "addcmul", "addcdiv", "lerp", "sgn"),
-    *("mse_loss", "mse_loss_backward", "native_dropout_backward"),
+    *("hardsigmoid_backward", "hardswish_backward", "native_dropout_backward", "frac"),
+    *("softplus", "softplus_backward", "elu", "elu_backward", "celu", "mish", "mish_backward"),
+    *("log_sigmoid_forward", "log_sigmoid_backward", "logsumexp"),
+    *("native_group_norm_backward", "native_batch_norm_backward", "_native_batch_norm_legit"),
+    *("_native_batch_norm_legit_functional", "_native_batch_norm_legit_no_training"),
+    *("mse_loss", "mse_loss_backward", "nll_loss_forward", "nll_loss_backward"),
+    *("nll_loss2d_forward", "nll_loss2d_backward", "binary_cross_entropy_with_logits"),
+    *("binary_cross_entropy", "binary_cross_entropy_backward"),
+    *("smooth_l1_loss", "smooth_l1_loss_backward", "huber_loss", "huber_loss_backward"),
 }
 TABLE = {
     op: function

@@ -132,15 +132,20 @@ def index_select(c: Call, x: Value, dim: int, index: Value) -> Value:
 rule("embedding")(lambda c, weight, indices, *_, **__: index_select(c, weight, 0, indices))
 
 
-@rule("gather", logical=True)
-def gather(c: Call, x: Value, dim: int, index: Value, sparse_grad: bool = False) -> Value:
+def along_axis(c: Call, x: Value, dim: int, index: Value) -> Value:
+    """torch.gather, for an index of the result's shape."""
     x = with_an_axis(c, x)
-    c.require(index, 0, x.dims[dim])
     flat: Operand = 0
     for axis, extent in enumerate(x.dims):
         along = index if axis == dim % len(x.dims) else c.iota(axis)
         flat = add(c, along, mul(c, flat, extent))
     return c.b.apply("gather", c.b.reshape(x, (math.prod(x.dims),)), 0, flat)
+
+
+@rule("gather", logical=True)
+def gather(c: Call, x: Value, dim: int, index: Value, sparse_grad: bool = False) -> Value:
+    c.require(index, 0, with_an_axis(c, x).dims[dim])
+    return along_axis(c, x, dim, index)
 
 
 @rule("index", logical=True)

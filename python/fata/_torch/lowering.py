@@ -1,5 +1,6 @@
 """Turns nodes of an ATen graph into a tensor program. It raises a FataError for what it lacks."""
 
+import dataclasses
 import functools
 import inspect
 import math
@@ -13,34 +14,16 @@ from torch.fx.node import map_aggregate
 from fata._graph.builder import Builder, Dims, Value
 from fata._graph.layout import order_of
 from fata._library import UnsupportedError
-from fata._torch import products, rules
+from fata._torch import functions, products, rules, scatters  # noqa: F401 - They add rules.
 from fata._torch.decompose import COMPOUNDS, decomposed
 from fata._torch.indices import RangeCheck
 from fata._torch.inputs import Inputs, Source
-from fata._torch.nodes import APPENDS, CASTS, PERMUTES, RESHAPES, name_of, operand, written_back
+from fata._torch.nodes import APPENDS, CASTS, name_of, needed_arguments, operand, written_back
 from fata._torch.promotion import check_numbers, check_types, promoted
-from fata._torch.sizes import CAPACITY, Sizes, dtype_of, has_tensor, is_long, traced
+from fata._torch.sizes import CAPACITY, DTYPES, Sizes, dtype_of, has_tensor, is_long, traced
 
 # One launch appends at most as many rows to a cache as a model's step has.
 MOST_APPENDED_ROWS = 16
-
-
-def later_dims(node: Node, sizes: Sizes) -> list[Dims]:
-    """The shapes that the node's only user, and that one's, and so on, reshape its result to."""
-    found = []
-    while len(node.users) == 1:
-        before, node = node, next(iter(node.users))
-        if name_of(node) not in RESHAPES | PERMUTES:
-            break
-        try:
-            dims = sizes.dims(node)
-        except UnsupportedError:
-            break
-        wide = [[extent for extent in d if extent > 1] for d in (sizes.dims(before), dims)]
-        if name_of(node) in PERMUTES and wide[0] != wide[1]:
-            break
-        found.append(dims)
-    return found
 
 
 @functools.cache
@@ -51,6 +34,10 @@ def takes(name: str, count: int, keywords: tuple[str, ...]) -> bool:
     except TypeError:
         return False
     return True
+
+
+def typed_as(c: rules.Call, x: Value, tensor: torch.Tensor) -> Value:
+    return dataclasses.replace(c, dtype=DTYPES[tensor.dtype]).typed(x)
 
 
 def trailing_count(dims: Dims) -> int:
@@ -111,7 +98,12 @@ class Lowering:
             self._sizes.dims(node),
             dtype_of(node),
             traced(node).dtype == torch.bool,
-            later_dims(node, self._sizes),
+            {
+                user.args[1]: self._sizes.dims(user)  # type: ignore[misc]
+                for user in node.users
+                if name_of(user) == "getitem" and user.users and has_tensor(user)
+            },
+            any(has_tensor(x) and traced(x).dtype == torch.bool for x in node.all_input_nodes[:1]),
             self.inputs.length,
             self._bounded,
             functools.partial(self.range_check.require, name_of(node)),
@@ -161,13 +153,19 @@ class Lowering:
         if name in APPENDS:
             return self._append(node)
         c = self._call(node)
-        args, kwargs = self._arguments(node.args), self._arguments(node.kwargs)
+        args, kwargs = self._arguments(needed_arguments(node)), self._arguments(node.kwargs)
         if not takes(name, len(args), tuple(kwargs)):
             raise UnsupportedError("Fata has no such form of the operator")
         check_numbers(node, name, args, kwargs)
         result = rules.RULES[name](c, *promoted(c, node, name, args), **kwargs)
         if isinstance(node.meta["val"], (tuple, list)):
-            return list(map(c.typed, result if isinstance(result, list) else [result]))
+            results = zip(
+                result if isinstance(result, list) else [result], node.meta["val"], strict=False
+            )
+            return [
+                None if x is None or tensor is None else typed_as(c, x, tensor)
+                for x, tensor in results
+            ]
         # The user's casts round. Those that a decomposition adds, on the meta device, need not.
         converts = name in CASTS and traced(operand(node, 0)).dtype != traced(node).dtype
         if converts and (c.is_bool or not traced(node).is_meta):

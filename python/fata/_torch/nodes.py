@@ -2,10 +2,11 @@
 
 import math
 import operator
-from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch.fx import Node
+from torch.fx.node import map_arg
 
 from fata._torch.sizes import has_tensor, traced
 
@@ -25,6 +26,19 @@ PRODUCTS = {"mm", "bmm", "addmm", "baddbmm", "mv", "dot"}
 APPENDS = {"index_copy", "index_put"}
 FILLS = {"full_like", "zeros_like", "ones_like", "new_full", "new_zeros", "new_ones", "fill"}
 COMPARISONS = {"lt", "le", "gt", "ge", "eq", "ne"}
+# They may give integers, but cost too much to be computed twice.
+INTEGER_REDUCERS = {
+    "argmax",
+    "argmin",
+    "sum",
+    "max",
+    "min",
+    "amax",
+    "amin",
+    "topk",
+    "sort",
+    "scatter",
+}
 SOFTMAXES = {"_softmax", "_safe_softmax"}
 FUSED_ATTENTIONS = {
     "_scaled_dot_product_flash_attention_for_cpu",
@@ -32,8 +46,9 @@ FUSED_ATTENTIONS = {
     "_scaled_dot_product_efficient_attention",
     "_scaled_dot_product_cudnn_attention",
 }
-# Bounds the search for the product of the scores. No attention has more operators after that one.
-LONGEST_WALK = 64
+ATTENTION_GRADIENTS = {f"{name}_backward" for name in FUSED_ATTENTIONS}
+# The arguments of those that only dropout and nested tensors need.
+IDLE_ARGUMENTS = {"philox_seed", "philox_offset", "cum_seq_q", "cum_seq_k", "max_q", "max_k"}
 
 
 def name_of(node: Node) -> str:
@@ -55,9 +70,31 @@ def mutates(node: Node) -> bool:
 
 
 def operand(node: Node, index: int) -> Node:
-    argument = node.args[index]
-    assert isinstance(argument, Node)
-    return argument
+    given = node.args[index]
+    assert isinstance(given, Node)
+    return given
+
+
+def needed_arguments(node: Node) -> tuple[Any, ...]:
+    """The positional arguments, with None for those that no rule reads."""
+    if name_of(node) not in ATTENTION_GRADIENTS:
+        return node.args
+    assert isinstance(node.target, torch._ops.OpOverload)
+    given = zip(node.target._schema.arguments, node.args, strict=False)
+    return tuple(None if parameter.name in IDLE_ARGUMENTS else x for parameter, x in given)
+
+
+def read_by(node: Node) -> list[Node]:
+    found: list[Node] = []
+    map_arg((needed_arguments(node), node.kwargs), found.append)
+    return list(dict.fromkeys(found))
+
+
+def argument(node: Node, name: str) -> Any:
+    """The operator's argument of that name, or None if it is not given."""
+    assert isinstance(node.target, torch._ops.OpOverload)
+    names = (parameter.name for parameter in node.target._schema.arguments)
+    return (dict(zip(names, node.args, strict=False)) | node.kwargs).get(name)
 
 
 def factors(product: Node) -> tuple[Node, Node]:
@@ -75,35 +112,17 @@ def is_real(node: Node) -> bool:
     return has_tensor(node) and bool(traced(node).dtype.is_floating_point)
 
 
-def nearest_products(start: Node) -> Iterator[Node]:
-    pending, seen = [start], {start}
-    while pending and len(seen) < LONGEST_WALK:
-        node = pending.pop(0)
-        if name_of(node) in PRODUCTS:
-            yield node
-        else:
-            fresh = [n for n in node.all_input_nodes if is_real(n) and n not in seen]
-            pending += fresh
-            seen.update(fresh)
-
-
-def attention_parts(node: Node) -> list[Node]:
-    """If the node is a fused attention, or multiplies a softmax by values, returns it and the
-    products that make its scores. Otherwise the list is empty."""
-    if name_of(node) in FUSED_ATTENTIONS:
-        return [node]
+def is_attention(node: Node) -> bool:
+    """Whether the node is a fused attention, or multiplies a softmax by values."""
     if name_of(node) not in ("mm", "bmm"):
-        return []
+        return name_of(node) in FUSED_ATTENTIONS
     weights = unviewed(factors(node)[0])
     by_hand = name_of(weights) == "div" and name_of(unviewed(operand(weights, 0))) == "exp"
-    return [node, *nearest_products(weights)] if by_hand or name_of(weights) in SOFTMAXES else []
+    return by_hand or name_of(weights) in SOFTMAXES
 
 
-def streamed(node: Node) -> list[Node]:
-    """The operands that a fast kernel streams from memory: a matrix, or keys and values."""
-    if name_of(node) in FUSED_ATTENTIONS:
-        return [operand(node, 1), operand(node, 2)]
-    return [factors(node)[1]] if name_of(node) in PRODUCTS - {"mv", "dot"} else []
+def values_of(attention: Node) -> Node:
+    return operand(attention, 2 if name_of(attention) in FUSED_ATTENTIONS else -1)
 
 
 def is_compared(node: Node) -> bool:
@@ -118,11 +137,11 @@ def is_compared(node: Node) -> bool:
 
 def is_found_again(node: Node) -> bool:
     """Whether the node takes a maximum or minimum that may later be compared with its operand, as
-    in `x == x.amax()`. The backward pass of amax does that."""
+    in `x == x.amax()`. The backward pass of amax does that, and ranks compare each two elements."""
     name = name_of(node)
     is_extreme_norm = name == "linalg_vector_norm" and node.args[1:2] in ((math.inf,), (-math.inf,))
     picks = is_extreme_norm or name in ("amax", "amin", "max", "min")
-    return picks and is_compared(unviewed(operand(node, 0)))
+    return name in ("topk", "sort") or (picks and is_compared(unviewed(operand(node, 0))))
 
 
 def written_back(node: Node) -> Node | None:

@@ -6,7 +6,7 @@ PyTorch."""
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 import torch
@@ -21,17 +21,18 @@ from fata._torch.lowering import Lowering
 from fata._torch.nodes import APPENDS, COPIES, PRODUCTS, VIEWS, name_of, operand, unviewed
 from fata._torch.sizes import CAPACITY, Sizes, has_tensor, traced
 
-# The rows that one pass over a matrix serves.
-MOST_ROWS = 16
-MOST_QUERIES = 256
-# A product with no more multiplications is quick however it is computed.
-SMALL_PRODUCT = 2**22
 # A kernel's argument holds at most this many addresses.
 MOST_TENSORS = 500
-# PyTorch's time is estimated as one kernel for each operator: a fixed cost, plus its bytes at this
-# bandwidth. The figures are for an H100, like those of the cost model.
+# PyTorch's time is estimated as one kernel for each operator: a fixed cost, plus the time of its
+# bytes or of its multiplications. The figures are for an H100, like those of the cost model.
 KERNEL_NS, BYTES_PER_NS = 3000, 2500
+# In 16 bits, in tf32 and in float32. Fused attention reaches about two thirds of these.
+HALF_RATE, TF32_RATE, FLOAT_RATE = 340_000, 170_000, 25_000
+ATTENTION_SHARE = 2 / 3
 TOLERATED_RATIO = 1.5
+# A product that takes this long is judged alone too, by this share of that ratio, so that no
+# launch hides a slow one.
+LONG_NS, ALONE_SHARE = 20_000, 0.8
 # A launch whose length varies is judged at this share of its capacity: 4,096 keys.
 JUDGED_SHARE = 4096 / CAPACITY
 
@@ -73,12 +74,23 @@ def is_part(node: Node) -> bool:
     return name_of(node) == "getitem" and name_of(operand(node, 0)) not in nodes.SPLITS
 
 
+def with_parts(node: Node) -> list[Node]:
+    return [node, *(user for user in node.users if is_part(user) and user.users)]
+
+
+def rate_of(dtype: torch.dtype) -> float:
+    """PyTorch's multiplications in a nanosecond."""
+    if dtype != torch.float32:
+        return HALF_RATE
+    return TF32_RATE if torch.backends.cuda.matmul.fp32_precision == "tf32" else FLOAT_RATE
+
+
 def is_always_light(node: Node) -> bool:
     name = name_of(node)
     if name in VIEWS:
         return not is_part(node)
     if not nodes.is_real(node):
-        return name != "argmax"
+        return name not in nodes.INTEGER_REDUCERS
     return name in nodes.FILLS or not any(map(has_tensor, node.all_input_nodes))
 
 
@@ -87,7 +99,6 @@ class Partitioner:
         self._nodes: list[Node] = list(graph.nodes)
         self._order = {node: index for index, node in enumerate(self._nodes)}
         self._sizes = sizes
-        self._attention = {part for node in self._nodes for part in nodes.attention_parts(node)}
         self._cuts: set[Node] = set()  # Each of these nodes must begin a new launch.
         self._built: dict[tuple[Node, ...], Run | str] = {}
         self.reasons: dict[Node, str] = {}
@@ -95,36 +106,38 @@ class Partitioner:
             if node.op == "call_function" and name_of(node) != "getitem":
                 self._try_alone(node)
 
-    def _multiplications(self, node: Node) -> int:
-        depth = self._sizes.dims(nodes.factors(node)[0])[-1] if name_of(node) in PRODUCTS else 1
-        return math.prod(self._sizes.dims(node)) * depth
-
-    def _check_product(self, node: Node) -> None:
-        dims = self._sizes.dims(node)
-        rows = dims[-2] if len(dims) > 1 else 1
-        if node in self._attention:
-            if rows > MOST_QUERIES:
-                raise UnsupportedError(
-                    f"attention of more than {MOST_QUERIES} rows would be slower"
-                )
-        elif rows > MOST_ROWS and self._multiplications(node) > SMALL_PRODUCT:
-            raise UnsupportedError(f"a large product of more than {MOST_ROWS} rows would be slower")
-        sums = name_of(node) in PRODUCTS and self._multiplications(node) > math.prod(dims)
-        if sums and traced(node).is_cuda and traced(node).dtype == torch.float32:
-            raise UnsupportedError("on a GPU, a float32 product would be slower")
+    def _multiplications(self, node: Node) -> float:
+        name = name_of(node)
+        if name in PRODUCTS:
+            return math.prod(self._sizes.dims(node)) * self._sizes.dims(nodes.factors(node)[0])[-1]
+        if name not in nodes.FUSED_ATTENTIONS | nodes.ATTENTION_GRADIENTS:
+            return 0
+        is_gradient = name in nodes.ATTENTION_GRADIENTS
+        q, k = (self._sizes.dims(operand(node, i + is_gradient)) for i in range(2))
+        products = 5 if is_gradient else 2
+        seen = 0.5 if nodes.argument(node, "is_causal") else 1
+        return products * math.prod(q) * k[-2] * seen / ATTENTION_SHARE
 
     def _try_alone(self, node: Node) -> None:
         try:
-            if name_of(node) in PRODUCTS | nodes.FUSED_ATTENTIONS:
-                self._check_product(node)
             Lowering(self._sizes).lower([node])
             if len(self._lengths([node])) > 1:
                 raise UnsupportedError("it has two extents that vary")
+            if self._is_judged_alone(node):
+                self._build(with_parts(node), set(), TOLERATED_RATIO * ALONE_SHARE)
         except REFUSALS as error:
             self.reasons[node] = str(error)
 
+    def _is_judged_alone(self, node: Node) -> bool:
+        """Not the products of an attention that is spelled out, which together store no scores."""
+        if not traced(node).is_cuda or not self._multiplications(node) or self._lengths([node]):
+            return False
+        return name_of(node) != "bmm" and self._pytorch_ns([node]) > LONG_NS
+
     def _lengths(self, some: list[Node]) -> set[object]:
-        tensors = (n for node in some for n in (node, *node.all_input_nodes))
+        return self._lengths_of(n for node in some for n in (node, *nodes.read_by(node)))
+
+    def _lengths_of(self, tensors: Iterable[Node]) -> set[object]:
         return {length for tensor in tensors for length in self._sizes.lengths(tensor)}
 
     def _must_begin(self, node: Node, scan: Scan) -> bool:
@@ -134,11 +147,7 @@ class Partitioner:
             return True
         # If two kernels each recomputed the operand, they might round it differently, and the
         # maximum would equal no element. A new launch reads the operand from memory.
-        if nodes.is_found_again(node) and unviewed(operand(node, 0)) in scan.pending:
-            return True
-        roots = [unviewed(source) for source in nodes.streamed(node)]
-        fresh = any(root in scan.pending and name_of(root) not in APPENDS for root in roots)
-        return fresh and (node in self._attention or self._multiplications(node) > SMALL_PRODUCT)
+        return nodes.is_found_again(node) and unviewed(operand(node, 0)) in scan.pending
 
     def _place(self, node: Node, scan: Scan) -> None:
         whole = operand(node, 0) if name_of(node) == "getitem" else node
@@ -156,7 +165,7 @@ class Partitioner:
             (scan.behind if waits else scan.steps).append(node)
             scan.pending.update([node] if waits else [])
         elif not is_part(node):
-            members = [node, *(user for user in node.users if is_part(user) and user.users)]
+            members = with_parts(node)
             scan.open += members
             scan.pending.update(members)
 
@@ -178,17 +187,22 @@ class Partitioner:
             )
 
     def _pytorch_ns(self, members: list[Node]) -> float:
+        def share(*some: Node) -> float:
+            return JUDGED_SHARE if self._lengths_of(some) else 1
+
         def size(node: Node) -> float:
-            share = JUDGED_SHARE if self._sizes.lengths(node) else 1
-            return math.prod(self._sizes.dims(node)) * int(traced(node).dtype.itemsize) * share
+            return (
+                math.prod(self._sizes.dims(node)) * int(traced(node).dtype.itemsize) * share(node)
+            )
 
-        return sum(
-            KERNEL_NS + sum(map(size, filter(has_tensor, (n, *n.all_input_nodes)))) / BYTES_PER_NS
-            for n in members
-            if not is_part(n)
-        )
+        def time(node: Node) -> float:
+            tensors = [n for n in (node, *nodes.read_by(node)) if has_tensor(n)]
+            work = self._multiplications(node) * share(*tensors) / rate_of(traced(node).dtype)
+            return KERNEL_NS + max(sum(map(size, tensors)) / BYTES_PER_NS, work)
 
-    def _check_cost(self, run: Run) -> None:
+        return sum(time(node) for node in members if not is_part(node))
+
+    def _check_cost(self, run: Run, tolerated: float) -> None:
         """Refuses a launch that is too large, or much slower than PyTorch. Speed is not checked on
         the CPU, which is for trying things out."""
         on_gpu = run.device.type == "cuda"
@@ -202,10 +216,10 @@ class Partitioner:
             if self._lengths(list(run.members)):
                 own_ns = KERNEL_NS + own_ns * JUDGED_SHARE
             ratio = own_ns / self._pytorch_ns(list(run.members))
-            if ratio > TOLERATED_RATIO:
+            if ratio > tolerated:
                 raise UnsupportedError(f"the cost model expects {ratio:.1f} times PyTorch's time")
 
-    def _build(self, members: list[Node], light: set[Node]) -> Run:
+    def _build(self, members: list[Node], light: set[Node], tolerated: float) -> Run:
         own = set(members)
         needed, pending = set(members), list(members)
         while pending:
@@ -236,7 +250,7 @@ class Partitioner:
             flags,
             lowering.range_check.message(),
         )
-        self._check_cost(run)
+        self._check_cost(run, tolerated)
         return run
 
     def _run_of(self, members: list[Node], scan: Scan) -> Run | str:
@@ -244,7 +258,7 @@ class Partitioner:
         key = tuple(members)
         if key not in self._built:
             try:
-                self._built[key] = self._build(members, scan.light)
+                self._built[key] = self._build(members, scan.light, TOLERATED_RATIO)
             except REFUSALS as error:
                 self._built[key] = str(error)
         return self._built[key]

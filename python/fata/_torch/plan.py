@@ -102,7 +102,9 @@ def is_in_place(node: Node) -> bool:
 def is_work(node: Node) -> bool:
     if name_of(node) == "copy_" and is_in_place(operand(node, 1)):
         return False
-    return node.op == "call_function" and has_tensor(node) and name_of(node) not in VIEWS
+    return (
+        node.op == "call_function" and has_tensor(node) and name_of(node) not in VIEWS | {"empty"}
+    )
 
 
 def needed_by_pytorch(steps: list[Node | Run]) -> set[Node]:

@@ -38,6 +38,9 @@ def check_types(node: Node, name: str) -> None:
     truncates = result.dtype in (torch.int32, torch.int64) and name in CASTS | {
         "fill",
         "masked_fill",
+        "copy",
+        "slice_scatter",
+        "select_scatter",
     }
     if truncates and given[-1].dtype.is_floating_point:
         raise UnsupportedError(f"Fata's cast to {result.dtype} would saturate")
@@ -94,7 +97,7 @@ def promoted(c: rules.Call, node: Node, name: str, args: Any) -> list[Any]:
     """The operands, in the types that PyTorch computes on. A real is narrowed only to be compared:
     elsewhere more precision does no harm."""
     assert isinstance(node.target, torch._ops.OpOverload)
-    compares = name in COMPARISONS or name == "argmax"
+    compares = name in COMPARISONS or name in ("argmax", "argmin")
     if compares:
         args = [
             c.cast(x, dtype_of(source)) if isinstance(source, Node) and has_tensor(source) else x

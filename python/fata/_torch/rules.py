@@ -18,6 +18,8 @@ Rule = TypeVar("Rule", bound=Callable[..., Any])
 RULES: dict[str, Callable[..., Any]] = {}
 # The operators whose rules are also right for a result of type bool.
 LOGICAL: set[str] = set()
+# Where a rule reads a whole axis for each element, it may read this many, or else this much in all.
+SHORT_AXIS, SMALL_WORK = 256, 2**28
 
 
 def stands_for(found: DType, traced: DType) -> bool:
@@ -33,7 +35,8 @@ class Call:
     dims: Dims  # The shape of the result.
     dtype: DType
     is_bool: bool
-    later_dims: list[Dims]  # The shapes that the following nodes reshape the result to.
+    used: dict[int, Dims]  # Of several results, the shapes of those that are used.
+    takes_bools: bool  # Whether the first operand is a bool tensor.
     length: Callable[[], Value]  # The true extent of a long axis (see sizes.py).
     bounded: set[Value]  # The statements that reduce a long axis and stop at its true extent.
     # require(indices, low, high) adds a check that low <= indices < high.
@@ -122,6 +125,11 @@ def fixed(x: Operand) -> int:
     if isinstance(x, Value):
         raise UnsupportedError("an argument varies from call to call")
     return int(x)
+
+
+def check_work(elements: int, reads: int) -> None:
+    if reads > SHORT_AXIS and elements * reads > SMALL_WORK:
+        raise UnsupportedError(f"reading {reads} elements for each one would be slower")
 
 
 def alias(name: str, op: str, logical: bool = False) -> None:
@@ -272,9 +280,10 @@ def triu(c: Call, x: Value, diagonal: Operand = 0) -> Value:
 def reduced(c: Call, op: str, x: Value, dim: Sequence[int] | int | None) -> Value:
     """Reduces over the axes `dim`. As in PyTorch, none means all."""
     axes = [dim] if isinstance(dim, int) else dim or range(len(x.dims))
-    if not c.is_real:
-        raise UnsupportedError("only reals are reduced")
-    x = c.typed(x)
+    # A float32 counts exactly up to 2**24.
+    if not c.is_real and not (c.takes_bools and math.prod(x.dims) <= 2**24 * math.prod(c.dims)):
+        raise UnsupportedError("only reals and bools are reduced")
+    x = c.typed(x) if c.is_real else c.cast(x, DType.float32)
     for axis in sorted((axis % len(x.dims) for axis in axes if x.dims), reverse=True):
         x = c.b.apply(op, x, axis) if x.dims[axis] > 1 else x
     return c.b.reshape(x, c.dims)
@@ -291,8 +300,8 @@ def reducer(op: str) -> Callable[..., Value]:
 
 rule("sum")(reducer("sum"))
 rule("mean")(reducer("mean"))
-rule("amax", "max")(reducer("max"))
-rule("amin", "min")(reducer("min"))
+rule("amax")(reducer("max"))
+rule("amin")(reducer("min"))
 
 
 @rule("var_mean")
@@ -317,6 +326,30 @@ rule("sign")(lambda c, x: c.each("sub", c.each("less", 0, x), c.each("less", x, 
 def argmax(c: Call, x: Value, dim: int | None = None, keepdim: bool = False) -> Value:
     rows = c.b.reshape(x, (math.prod(x.dims),)) if dim is None or not x.dims else x
     return c.b.reshape(c.b.apply("argmax", rows, dim or 0), c.dims)
+
+
+def negated(c: Call, x: Value) -> Value:
+    if x.dtype.is_integer:
+        raise UnsupportedError("the lowest integer cannot be negated")
+    return c.b.apply("neg", x)
+
+
+rule("argmin")(lambda c, x, *args, **kwargs: argmax(c, negated(c, x), *args, **kwargs))
+
+
+def extreme(op: str) -> Callable[..., Any]:
+    def reduce(c: Call, x: Value, dim: int | None = None, keepdim: bool = False) -> Any:
+        value = reducer(op)(c, x, dim)
+        if dim is None:
+            return value
+        x = c.cast(x, c.dtype)
+        return [value, c.cast(argmax(c, x if op == "max" else negated(c, x), dim), DType.int64)]
+
+    return reduce
+
+
+rule("max")(extreme("max"))
+rule("min")(extreme("min"))
 
 
 @rule("_softmax")

@@ -57,15 +57,25 @@ def from_start(x: Value, axis: int, start: Operand | None) -> int:
     return max(0, index + x.dims[axis]) if index < 0 else index
 
 
+def strided(c: Call, x: Value, axis: int, first: int, step: int, dims: Dims) -> Value:
+    if step == 1:
+        return sliced(c.b, x, axis, first, dims[axis])
+    indices = c.each("add", c.each("mul", c.b.apply("iota", dims[axis]), step), first)
+    return c.b.apply("gather", x, axis, indices)
+
+
 @rule("slice", logical=True)
 def slice_along(
     c: Call, x: Value, dim: int = 0, start: Operand | None = 0, end: object = None, step: int = 1
 ) -> Value:
-    first = from_start(x, dim, start)
-    if step == 1:
-        return sliced(c.b, x, dim, first, c.dims[dim])
-    indices = c.each("add", c.each("mul", c.b.apply("iota", c.dims[dim]), step), first)
-    return c.b.apply("gather", x, dim, indices)
+    return strided(c, x, dim, from_start(x, dim, start), step, c.dims)
+
+
+@rule("flip", logical=True)
+def flip(c: Call, x: Value, dims: Sequence[int]) -> Value:
+    for axis in dims if x.dims else ():
+        x = strided(c, x, axis, from_start(x, axis, -1), -1, c.dims)
+    return x
 
 
 @rule("select", logical=True)
