@@ -68,6 +68,7 @@ target_link_libraries(fata_objects PRIVATE fata_headers)
 
 # The SIMD routines rely on the vectoriser. Each instruction set is used only where it is found.
 set(tiles src/backend/cpu/tiles)
+file(GLOB rounded ${simd}/rounded_*.c)
 set(vectorise -fno-math-errno -fno-trapping-math)
 if(NOT FATA_SANITIZE AND NOT FATA_SANITIZE_THREADS)
   # Loops with the sanitizers' checks do not vectorise, and take long to unroll.
@@ -75,13 +76,15 @@ if(NOT FATA_SANITIZE AND NOT FATA_SANITIZE_THREADS)
 endif()
 set_property(SOURCE ${tiles}/accesses.c ${tiles}/ramps.c ${tiles}/reductions.c ${tiles}/strips.c
              ${simd}/portable.c ${simd}/avx2.c ${simd}/avx512.c src/checkpoint/quantized/repack.c
-             src/quant/import.c
+             src/quant/import.c ${rounded}
              PROPERTY COMPILE_OPTIONS ${vectorise})
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  set_property(SOURCE ${simd}/avx2.c ${simd}/avx512.c APPEND
+  set_property(SOURCE ${simd}/avx2.c ${simd}/avx512.c ${rounded} APPEND
                PROPERTY COMPILE_OPTIONS -mavx2 -mfma -mf16c)
-  set_property(SOURCE ${simd}/avx512.c APPEND
+  set_property(SOURCE ${simd}/avx512.c ${simd}/rounded_avx512_vnni.c APPEND
                PROPERTY COMPILE_OPTIONS -mavx512f -mavx512dq -mavx512bw -mavx512vl)
+  set_property(SOURCE ${simd}/rounded_avx512_vnni.c APPEND PROPERTY COMPILE_OPTIONS -mavx512vnni)
+  set_property(SOURCE ${simd}/rounded_avx_vnni.c APPEND PROPERTY COMPILE_OPTIONS -mavxvnni)
 endif()
 
 add_library(fata_core STATIC $<TARGET_OBJECTS:fata_objects>)

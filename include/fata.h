@@ -286,7 +286,8 @@ typedef struct {
     size_t weight_count;
     /* Prefills every prompt in full, so that no request's tokens depend on earlier ones. */
     bool no_prefix_cache;
-    /* "auto" (the default), "stored", "packed", "fp8", "int8" or "int4" (docs/cli.md). */
+    /* "auto" (the default), "stored", "packed", "fp8", "int8", "int4", or a type of GGUF such as
+     * "q8_0" (docs/cli.md). */
     const char *weight_format;
     const char *lora; /* The folder of a PEFT adapter, or NULL. */
     /* The number of tensor-parallel ranks (docs/cli.md). A rank is a group of CPU threads, or a
@@ -305,6 +306,9 @@ typedef struct {
     bool compile_ahead;
     /* The text of a manifest (docs/manifest.md), to run in place of the model's own. */
     const char *manifest;
+    /* What the CPU does with a product's activations: "auto" (the default), "exact" or "rounded"
+     * (docs/cli.md). */
+    const char *activations;
 } fata_model_options;
 
 FATA_API fata_status fata_model_open(const char *name, const fata_model_options *options,

@@ -126,6 +126,7 @@ class ModelOptions(Sized):
         ("max_batch", c_int32),
         ("compile_ahead", c_bool),
         ("manifest", c_char_p),
+        ("activations", c_char_p),
     )
 
 

@@ -22,6 +22,9 @@ typedef struct {
     /* The i32 output that gives each output's next token, or -1: a run then has one step. */
     int next_tokens;
     sampler_memory sampler;
+    /* The CPU may round a product's activations: to 8 bits for the formats of files, and in prefill
+     * to bf16. */
+    bool rounds;
     bool unloads_alone; /* Each process may unload the program at a time of its own. */
 } program_options;
 

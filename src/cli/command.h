@@ -10,7 +10,7 @@ enum { MAX_TOKENS = 1 << 26 };
 /* The command line, parsed. Strings are borrowed from argv, and NULL when not given. */
 typedef struct {
     const char *model, *other;
-    const char *device, *profile, *weight_format, *lora, *tokenizer, *chat_template;
+    const char *device, *profile, *weight_format, *activations, *lora, *tokenizer, *chat_template;
     int32_t threads, kv_tokens, max_context, max_batch, ranks;
     bool no_megakernel, no_prefix_cache;
 

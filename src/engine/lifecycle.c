@@ -129,6 +129,7 @@ static fata_status open_model(fata_model *m, const char *name, fata_model_option
                               fata_error *err) {
     format_choice formats;
     TRY(formats_read(options->weight_format, &formats, err));
+    TRY(activations_read(options->activations, &formats.activations, err));
     TRY(open_device(m, options, err));
     m->has_external_weights = options->config_json != NULL;
     if (m->has_external_weights && m->backend->rank_count > 1) {
@@ -160,6 +161,7 @@ static fata_status open_model(fata_model *m, const char *name, fata_model_option
     m->pacing = pacing_new(step->graph);
 
     m->options.cut = options->no_megakernel;
+    m->options.rounds = activations_are_rounded(&formats, step);
     m->options.next_tokens = mugraph_find_tensor(layouts, STEP_NEXT);
     m->options.sampler = m->sampling.memory;
     m->info.device = m->backend->description;

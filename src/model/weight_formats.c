@@ -1,5 +1,7 @@
 #include "model/weight_formats.h"
 
+#include "base/util.h"
+
 fata_status formats_read(const char *name, format_choice *out, fata_error *err) {
     *out = (format_choice){.automatic = !name || strcmp(name, "auto") == 0};
     if (out->automatic) {
@@ -11,9 +13,13 @@ fata_status formats_read(const char *name, format_choice *out, fata_error *err) 
             return FATA_OK;
         }
     }
-    return FAIL(err, FATA_INVALID,
-                "the weight format is \"%s\", expected auto, stored, packed, fp8, int8 or int4",
-                name);
+    strbuf names = {0};
+    for (format_kind kind = FORMAT_PLAIN; kind < FORMAT_COUNT; kind++) {
+        strbuf_printf(&names, kind + 1 < FORMAT_COUNT ? ", %s" : " or %s", format_table[kind].name);
+    }
+    error_set(err, "the weight format is \"%s\", expected auto%s", name, names.text);
+    strbuf_free(&names);
+    return FATA_INVALID;
 }
 
 static bool can_pack(const format_choice *choice, const node *n) {
@@ -43,4 +49,24 @@ void formats_assign(const format_choice *choice, step_graph *step) {
         const weight_source *source = &step->weights.at[i];
         step->graph->nodes.at[source->node].format = format_for(choice, step, source);
     }
+}
+
+fata_status activations_read(const char *name, activations_choice *out, fata_error *err) {
+    static const char *const names[] = {"auto", "exact", "rounded"};
+    for (int i = 0; i < COUNT_OF(names); i++) {
+        if (!name || strcmp(name, names[i]) == 0) {
+            *out = (activations_choice)i;
+            return FATA_OK;
+        }
+    }
+    return FAIL(err, FATA_INVALID, "activations is \"%s\", expected auto, exact or rounded", name);
+}
+
+bool activations_are_rounded(const format_choice *choice, const step_graph *step) {
+    bool has_gguf_type = false;
+    for (int i = 0; i < step->weights.count; i++) {
+        format_kind kind = graph_node(step->graph, step->weights.at[i].node)->format.kind;
+        has_gguf_type |= !format_is_own(kind) && format_table[kind].map != CODES_FLOAT;
+    }
+    return choice->activations ? choice->activations == ACTIVATIONS_ROUNDED : has_gguf_type;
 }

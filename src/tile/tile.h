@@ -42,6 +42,7 @@ typedef struct {
     /* A block is one thread of a CPU, and its tiles lie in the caches. It has no rings, and no
      * registers to count. A stream is an atom's right operand, packed by that thread. */
     bool cached;
+    bool rounds; /* A CPU multiplies the formats of files by operands of 8 bits. */
 } tile_machine;
 
 /* One digit of a place in a tile. It counts registers, or is read from the thread's number. */

@@ -345,9 +345,9 @@ static fata_status run_and_judge(trial *t, const step_state *run, fata_error *er
 /* The CPU's tile programs pass the tile level's checker. */
 static fata_status check_cpu_tiles(trial *t, fata_error *err) {
     const mugraph *m = t->plan.mugraph;
+    const cpu_traits cpu = {t->backend->target.fuse.workers, .has_pairs = true};
     for (int i = 0; i < m->codes.count; i++) {
-        cpu_code code = code_compile(m->codes.at[i], &m->launch, t->backend->target.fuse.workers,
-                                     true, &t->arena);
+        cpu_code code = code_compile(m->codes.at[i], &m->launch, cpu, &t->arena);
         for (int pass = 0; pass < code.passes.count; pass++) {
             TRY(tile_check(code.passes.at[pass].kernel->program, NULL, err));
         }

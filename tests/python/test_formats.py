@@ -68,7 +68,8 @@ def source(tmp_path_factory):
 
 def check_rows(model, counts):
     """Steps of many rows give the bits of steps of one."""
-    asks = [Ask([token], 3, top_logprobs=2) for token in TOKENS[: max(counts)]]
+    tokens = [token % model.info.vocabulary for token in TOKENS[: max(counts)]]
+    asks = [Ask([token], 3, top_logprobs=2) for token in tokens]
     alone = [model.batch([ask])[0] for ask in asks]
     for count in counts:
         assert model.batch(asks[:count]) == alone[:count]
@@ -375,7 +376,7 @@ def test_unsupported_configs_are_refused_before_the_weights(library, tmp_path):
 
 
 def test_unknown_format(library, tmp_path):
-    words = '"int3", expected auto, stored, packed, fp8, int8 or int4'
+    words = '"int3", expected auto, stored, packed, fp8, int8, int4, q8_0, .* or nvfp4'
     refused(INVALID, words, Model, library, random_model(tmp_path), weight_format=b"int3")
 
 

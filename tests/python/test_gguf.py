@@ -3,6 +3,7 @@
 `-k cuda` selects the GPU's half.
 """
 
+import functools
 import json
 import re
 import struct
@@ -68,6 +69,13 @@ CASES = {
     ),
     "gpt2": (gpt2(64, 4, 99, n_inner=96), {"": "Q8_0"}),
 }
+
+
+@pytest.fixture
+def open_model(open_model, monkeypatch):
+    """Rounded activations would hide small faults. test_file_formats.py has them."""
+    monkeypatch.setenv("ACTIVATIONS", "exact")
+    return functools.partial(open_model, activations=b"exact")
 
 
 def write_case(folder, config, types, dtype=torch.bfloat16):

@@ -1,7 +1,7 @@
 /* prefill_logits MODEL DEVICE WEIGHTS FILE END ...: reads token ids from stdin. Those up to each
  * END make one prefill step, the rest take a decode step each, and FILE gets those steps' logits
  * as float32. The variable LORA may name an adapter, and RANKS a number of ranks for tensor
- * parallelism. Under mpirun, each process is a rank. */
+ * parallelism. ACTIVATIONS is that option. Under mpirun, each process is a rank. */
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -83,6 +83,7 @@ int main(int count, char **words) {
                                       .kv_tokens = MOST_TOKENS,
                                       .max_context = token_count,
                                       .weight_format = words[3],
+                                      .activations = getenv("ACTIVATIONS"),
                                       .lora = getenv("LORA"),
                                       .ranks = ranks ? (int32_t)strtol(ranks, NULL, 10) : 0,
                                       .mpi = getenv("OMPI_COMM_WORLD_SIZE") != NULL};

@@ -49,7 +49,10 @@ class LLM:
     prefix_cache: Whether a prompt reuses the KV cache of an earlier one with the same beginning.
         It is on by default. With a loaded model, each call then reads all weights, and drops the
         cache if they have changed.
-    weights: The weight format: "auto", "stored", "packed", "fp8", "int8" or "int4".
+    weights: The weight format: "auto", "stored", "packed", "fp8", "int8", "int4", or a type of GGUF
+        such as "q8_0".
+    activations: "auto", "exact" or "rounded": whether the CPU rounds what it multiplies weights by.
+        By default it does so only for a model with GGUF's quantised types.
     lora: The folder of a PEFT adapter.
     tp: The number of tensor-parallel ranks.
     """
@@ -66,6 +69,7 @@ class LLM:
         max_batch: int | None = None,
         prefix_cache: bool | None = None,
         weights: str = "auto",
+        activations: str = "auto",
         lora: str | os.PathLike[str] | None = None,
         tp: int | None = None,
     ) -> None:
@@ -78,6 +82,7 @@ class LLM:
             max_batch=read_count("max_batch", max_batch),
             no_prefix_cache=not (prefix_cache is None or read_bool("prefix_cache", prefix_cache)),
             weight_format=read_weights(weights),
+            activations=read_activations(activations),
             lora=read_lora(lora),
             ranks=read_count("tp", tp),
         )
@@ -308,6 +313,12 @@ def read_weights(weights: object) -> bytes:
     if not isinstance(weights, str):
         raise wrong_type("weights", weights, "'auto', 'stored', 'packed', 'fp8', 'int8' or 'int4'")
     return c_string("weights", weights)
+
+
+def read_activations(activations: object) -> bytes:
+    if not isinstance(activations, str):
+        raise wrong_type("activations", activations, "'auto', 'exact' or 'rounded'")
+    return c_string("activations", activations)
 
 
 def read_lora(lora: object) -> bytes | None:

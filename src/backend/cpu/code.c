@@ -9,12 +9,13 @@
 /* A prefill step's schedules are for this many threads, so that the real number changes no bit. */
 enum { PREFILL_WORKERS = 8 };
 
-/* A model's operands are never rounded, so its results do not depend on the processor's pairs. */
-static tile_machine machine_for(const launch_shape *launch, int threads, bool has_pairs) {
+/* Unless a model may round its operands, its results do not depend on the processor's pairs. */
+static tile_machine machine_for(const launch_shape *launch, cpu_traits cpu) {
     bool prefills = launch->prefill_rows > 0;
-    return (tile_machine){.workers = prefills ? PREFILL_WORKERS : threads,
-                          .arch =
-                              has_pairs && launch->called && !prefills ? ARCH_CPU_BF16 : ARCH_CPU,
+    bool pairs = cpu.has_pairs && launch->called && (!prefills || cpu.may_round);
+    return (tile_machine){.workers = prefills ? PREFILL_WORKERS : cpu.threads,
+                          .arch = pairs ? ARCH_CPU_BF16 : ARCH_CPU,
+                          .rounds = cpu.has_rounded && cpu.may_round,
                           .fixed_threads = !launch->separate,
                           .one_order = !launch->called,
                           .dynamic_rows = prefills,
@@ -68,9 +69,8 @@ static cpu_code compile_for(const block_graph *b, tile_machine machine, arena *a
     return grouped.estimate_ns < plain.estimate_ns ? grouped : plain;
 }
 
-cpu_code code_compile(const block_graph *b, const launch_shape *launch, int threads, bool has_pairs,
-                      arena *a) {
-    return compile_for(b, machine_for(launch, threads, has_pairs), a);
+cpu_code code_compile(const block_graph *b, const launch_shape *launch, cpu_traits cpu, arena *a) {
+    return compile_for(b, machine_for(launch, cpu), a);
 }
 
 static bool is_row_index(const block_graph *b, expr_id subscript) {
@@ -112,10 +112,10 @@ static bool *find_fixed(const mugraph *m, arena *a) {
     return fixed;
 }
 
-cpu_code *code_compile_all(const mugraph *m, int threads, bool has_pairs, arena *a) {
+cpu_code *code_compile_all(const mugraph *m, cpu_traits cpu, arena *a) {
     cpu_code *codes = ARENA_NEW(a, cpu_code, m->codes.count);
     const bool *fixed = find_fixed(m, a);
-    tile_machine machine = machine_for(&m->launch, threads, has_pairs);
+    tile_machine machine = machine_for(&m->launch, cpu);
     for (int i = 0; i < m->codes.count; i++) {
         machine.dynamic_rows = !fixed[i];
         codes[i] = compile_for(m->codes.at[i], machine, a);

@@ -18,11 +18,18 @@ typedef struct {
     double estimate_ns;
 } cpu_code;
 
+/* What the code may count on. */
+typedef struct {
+    int threads;
+    bool has_pairs;   /* Products of bf16. */
+    bool has_rounded; /* Those of rounded.h. */
+    bool may_round;   /* As `rounds` in program_options. */
+} cpu_traits;
+
 /* The result lives in `a`. Its grids are not yet divided. */
-cpu_code code_compile(const block_graph *b, const launch_shape *launch, int threads, bool has_pairs,
-                      arena *a);
+cpu_code code_compile(const block_graph *b, const launch_shape *launch, cpu_traits cpu, arena *a);
 /* The same, for each block graph of a µGraph. Those of a wide step or a prefill step compute only
  * the rows in use, where they can. */
-cpu_code *code_compile_all(const mugraph *m, int threads, bool has_pairs, arena *a);
+cpu_code *code_compile_all(const mugraph *m, cpu_traits cpu, arena *a);
 
 #endif

@@ -32,7 +32,8 @@ static int default_threads(int cores) {
  * processor's instructions. */
 static double estimate_ns(const void *device, const block_graph *b, const launch_shape *launch) {
     arena scratch = {0};
-    double ns = code_compile(b, launch, *(const int *)device, false, &scratch).estimate_ns;
+    const cpu_traits cpu = {.threads = *(const int *)device};
+    double ns = code_compile(b, launch, cpu, &scratch).estimate_ns;
     arena_free(&scratch);
     return ns;
 }
@@ -68,7 +69,8 @@ compile_target cpu_target(int threads) {
 void cpu_print_tiles(const compile_target *target, const mugraph *m, strbuf *out) {
     arena scratch = {0};
     tile_listing all = {0};
-    const cpu_code *codes = code_compile_all(m, *(const int *)target->device, false, &scratch);
+    const cpu_traits cpu = {.threads = *(const int *)target->device};
+    const cpu_code *codes = code_compile_all(m, cpu, &scratch);
     for (int i = 0; i < m->codes.count; i++) {
         cpu_code code = codes[i];
         for (int pass = 0; pass < code.passes.count; pass++) {
@@ -302,6 +304,7 @@ fata_status cpu_open(const cpu_options *options, backend **out, fata_error *err)
     *cpu = (cpu_backend){{.calls = &calls, .target = target, .rank_count = ranks, .sharers = ranks},
                          threads,
                          simd,
+                         simd_find_rounded(simd),
                          options->shuffle_seed,
                          count};
     for (int rank = 0; rank < ranks; rank++) {

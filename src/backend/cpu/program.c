@@ -88,7 +88,9 @@ static fata_status prepare_codes(cpu_program *p, fata_error *err) {
     const mugraph *m = p->plan->mugraph;
     const cpu_backend *cpu = p->backend;
     arena *a = &p->arena;
-    p->codes = code_compile_all(m, cpu->threads, simd_has_pairs(cpu->simd), a);
+    const cpu_traits traits = {cpu->threads, simd_has_pairs(cpu->simd),
+                               cpu->multiply_rounded != NULL, p->options.rounds};
+    p->codes = code_compile_all(m, traits, a);
     int64_t thread_bytes = BUFFER_ALIGNMENT;
     int64_t table_bytes = BUFFER_ALIGNMENT;
     for (int i = 0; i < m->codes.count; i++) {
@@ -231,7 +233,8 @@ static bool run_task(cpu_program *p, int id) {
         return false;
     }
     int64_t ready_ns = p->times ? clock_ns() : 0;
-    tile_context c = {p->backend->simd, p->params[t->kernel], worker->memory};
+    tile_context c = {p->backend->simd, p->backend->multiply_rounded, p->params[t->kernel],
+                      worker->memory};
     for (const cpu_pass *pass = code->passes.at; pass < code->passes.at + code->passes.count;
          pass++) {
         kernel_run_block(pass->kernel, &pass->grid, t->block, &c);
@@ -329,7 +332,8 @@ static void run_shares(void *user, int worker) {
             continue;
         }
         const cpu_code *code = &p->codes[kernel->code];
-        tile_context c = {p->backend->simd, p->params[k], p->workers[worker].memory};
+        tile_context c = {p->backend->simd, p->backend->multiply_rounded, p->params[k],
+                          p->workers[worker].memory};
         for (const cpu_pass *pass = code->passes.at; pass < code->passes.at + code->passes.count;
              pass++) {
             for (; share < first + pass->grid.shares; share = call->taken++) {

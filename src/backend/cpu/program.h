@@ -3,13 +3,14 @@
 #define FATA_CPU_PROGRAM_H
 
 #include "backend/backend.h"
-#include "backend/cpu/simd/simd.h"
+#include "backend/cpu/simd/rounded.h"
 #include "base/pool.h"
 
 typedef struct {
     backend base;
     pool *pool;
     const simd_routines *simd;
+    rounded_routine multiply_rounded; /* May be NULL. */
     uint64_t shuffle_seed;
     int threads; /* Of all this process's ranks. */
 } cpu_backend;

@@ -193,9 +193,9 @@ double few_rows_ns(const cpu_kernel *k, tile_id id) {
     double lines = mean_size(k, m->across ? op->index : m->columns);
     double groups = groups_of(mean_size(k, m->across ? m->columns : op->index));
     bool coded = b->params.at[block_expr(b, m->load)->param].format.kind;
-    return matrices * ((m->address.code.count + 8) * NODE_NS +
-                       lines * groups * GROUP_NS * (coded ? 6 : 0.5)) +
-           rows * (2 * NODE_NS + lines * (groups * GROUP_NS / 2 + (m->across ? 0 : ROW_NS)));
+    double read = coded && !m->rounded_rows ? 6 : 0.5, product = m->rounded_rows ? 0.125 : 0.5;
+    return matrices * ((m->address.code.count + 8) * NODE_NS + lines * groups * GROUP_NS * read) +
+           rows * (2 * NODE_NS + lines * (groups * GROUP_NS * product + (m->across ? 0 : ROW_NS)));
 }
 
 static double line_ns(const cpu_kernel *k, tile_id tile, double fixed_ns, double group_ns) {

@@ -1,6 +1,7 @@
 /* A sum of products with a matrix that is read as it lies, with no packing: the atom for a few
  * rows, which memory bounds. Rows that pick the same matrix, as the heads of a group or the tokens
- * of an expert do, share its read. No row's bits depend on the others. */
+ * of an expert do, share its read. No row's bits depend on the others. With a rounded operand it
+ * serves for any number of rows. */
 #include "backend/cpu/tiles/thread.h"
 #include "base/util.h"
 
@@ -78,8 +79,14 @@ static void multiply_coded(const tile_thread *t, tile_id id, const dot_job *whol
     int param = block_expr(t->block, m->load)->param;
     const tensor_layout *layout = &t->block->params.at[param];
     coded_matrix w = {layout->format, t->params[param], layout_pitch(layout)};
-    float *decoded = (float *)(t->scratch + m->decoded_offset_bytes);
+    void *scratch = t->scratch + m->decoded_offset_bytes;
     int64_t depth = whole->w.columns;
+    if (m->rounded_rows && whole->rows->matrix % QBLOCK_COLUMNS == 0) {
+        t->multiply_rounded(&(rounded_job){w, whole->rows->matrix, whole->w.rows, depth,
+                                           whole->rows, whole->count, whole->adds, scratch});
+        return;
+    }
+    float *decoded = scratch;
     for (dot_job job = *whole; job.first < whole->w.rows; job.first += QBLOCK_ROWS) {
         job.w = (matrix){DTYPE_F32, (const char *)decoded, strip_pitch(depth),
                          MIN(whole->w.rows - job.first, QBLOCK_ROWS), .columns = depth};
@@ -121,6 +128,7 @@ void run_few_rows(tile_thread *t, tile_id id) {
     int count = list_rows(t, id, other_factor(t, id), rows);
     sort_rows(rows, count);
     int most = MAX(SHARING_BYTES / (int)sizeof(float) / extents[1] / 4 * 4, LEAST_SHARING);
+    most = m->rounded_rows ? m->rounded_rows : most;
     for (job.rows = rows; job.rows < rows + count; job.rows += job.count) {
         for (job.count = 1; job.count < most && job.rows + job.count < rows + count &&
                             job.rows[job.count].matrix == job.rows->matrix;) {

@@ -7,7 +7,7 @@
 #ifndef FATA_CPU_TILES_KERNEL_H
 #define FATA_CPU_TILES_KERNEL_H
 
-#include "backend/cpu/simd/simd.h"
+#include "backend/cpu/simd/rounded.h"
 #include "ir/expr.h"
 #include "tile/reducers.h"
 
@@ -39,11 +39,12 @@ typedef struct {
 /* A factor of a TILE_REDUCE that is a matrix, and is multiplied where it lies. */
 typedef struct {
     expr_id load;
-    int columns;   /* Its index that is not summed. */
-    bool across;   /* Its memory runs along that one. */
-    int64_t pitch; /* Along the other. */
-    int paged;     /* The index of the loop around it, if its steps lie apart; or NO_INDEX. */
-    sweep address; /* Of its first element, a point of its other indices at a time. */
+    int columns;      /* Its index that is not summed. */
+    bool across;      /* Its memory runs along that one. */
+    int64_t pitch;    /* Along the other. */
+    int paged;        /* The index of the loop around it, if its steps lie apart; or NO_INDEX. */
+    sweep address;    /* Of its first element, a point of its other indices at a time. */
+    int rounded_rows; /* Unless 0, the other factor is rounded, this many rows at a time. */
     int64_t rows_offset_bytes, decoded_offset_bytes;
 } direct_matrix;
 
@@ -127,6 +128,13 @@ movement affine_movement(const block_graph *b, const affine *form, int index);
 static inline bool sums_in_order(const cpu_kernel *k, const tile_op *op) {
     return k->program->machine.one_order && op->kind == TILE_REDUCE &&
            tile_at(k->program, op->into)->reducer == OP_SUM;
+}
+
+/* Whether the node is a matrix by which the machine multiplies rounded operands. */
+static inline bool takes_rounded(const tile_machine *machine, const block_graph *b, expr_id id) {
+    const expr *e = block_expr(b, id);
+    return machine->rounds && e->op == OP_LOAD &&
+           !format_is_own(b->params.at[e->param].format.kind);
 }
 
 static inline int kernel_size(const cpu_kernel *k, int index) {

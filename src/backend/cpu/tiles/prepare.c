@@ -7,6 +7,10 @@ enum {
     LINE_BYTES = 64,
     /* Rows whose pitch is a multiple of this many floats would share a few of the cache's sets. */
     CROWDED_PITCH = 256,
+    /* Rounded rows must stay in the second cache. Fewer than the least do not repay the unpacking
+     * of their matrix. */
+    ROUNDED_BYTES = 384 << 10,
+    LEAST_ROUNDED_ROWS = 16,
 };
 
 typedef struct {
@@ -78,6 +82,10 @@ static void plan_plain_reduce(preparer *r, tile_id id) {
     sweep_shape(r->kernel, id, &own->sweep, op->indices, index_bit(op->index));
 }
 
+static int64_t rounded_row_bytes(const cpu_kernel *k, const tile_op *op) {
+    return ceil_div(kernel_size(k, op->index), QBLOCK_COLUMNS) * (int64_t)sizeof(rounded_block);
+}
+
 /* `other` is the factor beside the load, or 0 for a softmax's weights. */
 static bool plan_few_rows(preparer *r, tile_id id, expr_id load, expr_id other) {
     const tile_op *op = tile_at(r->program, id);
@@ -87,6 +95,11 @@ static bool plan_few_rows(preparer *r, tile_id id, expr_id load, expr_id other) 
     direct_matrix m;
     if (!find_matrix(r, id, load, others, &m)) {
         return false;
+    }
+    if (takes_rounded(&r->program->machine, r->block, load) &&
+        m.pitch == layout_pitch(&r->block->params.at[block_expr(r->block, load)->param])) {
+        int64_t fit = ROUNDED_BYTES / rounded_row_bytes(r->kernel, op);
+        m.rounded_rows = (int)MIN(MAX(fit, LEAST_ROUNDED_ROWS), MOST_ROUNDED_ROWS);
     }
     m.address.indices =
         block_expr(r->block, load)->free & ~index_bit(op->index) & ~index_bit(m.columns);
@@ -108,7 +121,7 @@ static void plan_reduce(preparer *r, tile_id id) {
                                      tile_at(r->program, op->into)->reducer == OP_SUM &&
                                      (plan_few_rows(r, id, term->args[1], term->args[0]) ||
                                       plan_few_rows(r, id, term->args[0], term->args[1]));
-    if (multiplies && r->program->machine.one_order) {
+    if (multiplies && (r->program->machine.one_order || k->ops[id].matrix->rounded_rows)) {
         return;
     }
     cpu_op with_matrix = k->ops[id];
@@ -215,7 +228,9 @@ static void place_few_rows(preparer *r, tile_id id) {
     m->rows_offset_bytes = take_scratch(k, rows * (int64_t)sizeof(product_row));
     bool coded = r->block->params.at[block_expr(r->block, m->load)->param].format.kind;
     int64_t decoded = coded ? QBLOCK_ROWS * strip_pitch(kernel_size(k, op->index)) : 0;
-    m->decoded_offset_bytes = take_scratch(k, decoded * (int64_t)sizeof(float));
+    m->decoded_offset_bytes =
+        take_scratch(k, MAX(decoded * (int64_t)sizeof(float),
+                            MIN(rows, m->rounded_rows) * rounded_row_bytes(k, op)));
 }
 
 static void place(preparer *r, tile_id id) {
@@ -250,6 +265,9 @@ static void choose_units(cpu_kernel *k) {
     FOR_EACH_INDEX(index, grid) {
         k->units[index] = index == p->schedule.rows ? 4 * GEMM_ROWS : 1;
         for (tile_id id = 1; id < p->ops.count; id++) {
+            if (k->ops[id].matrix && k->ops[id].matrix->rounded_rows) {
+                k->units[index] = MAX(k->units[index], LEAST_ROUNDED_ROWS);
+            }
             if ((k->ops[id].matrix
                      ? k->ops[id].matrix->columns == index
                      : k->ops[id].sweep.code.count && k->ops[id].sweep.inner == index) &&

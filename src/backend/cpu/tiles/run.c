@@ -200,7 +200,8 @@ static bool place_tile(tile_thread *t, const tile_grid *grid, int64_t tile) {
 /* The tiles of all blocks are numbered in one sequence. */
 static void run_tiles(const cpu_kernel *k, const tile_grid *grid, int64_t first, int64_t end,
                       const tile_context *c) {
-    tile_thread t = {c->simd, k, k->program->block, c->params, (node_value *)c->memory, .now = 1};
+    tile_thread t = {c->simd,   c->multiply_rounded,     k,       k->program->block,
+                     c->params, (node_value *)c->memory, .now = 1};
     t.states = memset(c->memory + values_bytes(k), 0, (size_t)states_bytes(k));
     t.slots = (char *)t.states + states_bytes(k);
     t.scratch = t.slots + slots_bytes(k);

@@ -18,6 +18,7 @@ void grid_divide(const cpu_kernel *k, int rows, int threads, tile_grid *out);
 
 typedef struct {
     const simd_routines *simd;
+    rounded_routine multiply_rounded;
     char *const *params;
     /* The thread's own. It starts at a cache line, and has kernel_memory_bytes. */
     char *memory;

@@ -22,6 +22,8 @@ enum {
     STEP_POSITIONS = 256,
     LONGEST_WHOLE_DEPTH = 1024, /* Of a product inside another reducer's loop. */
     MERGED_ROWS = 256,          /* Below this, further indices may join the rows. */
+    /* Of a product with a rounded operand: the outputs that repay its rounding. */
+    ROUNDED_OUTPUTS = 1024,
 };
 
 /* A tensor with less than this share of the largest one's bytes shapes no tile. */
@@ -348,11 +350,38 @@ static void offer_products(chooser *c, const block_graph *b, int rows) {
     }
 }
 
+/* A rounded operand needs no packed matrix, and its sums are whole, as in a step of one row. */
+static void offer_rounded(chooser *c, const survey *s) {
+    const block_graph *b = s->block;
+    int sizes[MAX_INDICES] = {0};
+    int points = 0;
+    size_positions(s, sizes);
+    for (const expr *e = b->exprs.at + 1; e < b->exprs.at + b->exprs.count; e++) {
+        const expr *term = block_expr(b, e->op == OP_SUM ? e->args[ARG_TERM] : 0);
+        for (int i = 0; i < 2 && term->op == OP_MUL; i++) {
+            if (takes_rounded(c->machine, b, term->args[i])) {
+                sizes[e->index] = even_size(s, e->index, LONGEST_WHOLE_SUM, QBLOCK_COLUMNS);
+                FOR_EACH_INDEX(index, e->free & ~block_expr(b, term->args[!i])->free) {
+                    sizes[index] = even_size(s, index, ROUNDED_OUTPUTS, GEMM_COLUMNS);
+                }
+                points = MAX(points, MAX(sizes[e->index], ROUNDED_OUTPUTS) * MOST_ROUNDED_ROWS);
+            }
+        }
+    }
+    if (points) {
+        fill_sizes(s, sizes, s->made_tiles, points, points);
+        offer_holding(c, s, sizes, s->source->repeats);
+    }
+}
+
 const cpu_kernel *kernel_compile(const block_graph *b, const tile_machine *machine, arena *a) {
     chooser c = {machine, .arena = a};
     const block_graph *normal = tile_normalize(b, machine, a);
     survey s = survey_block(normal, NO_INDEX, &c);
     if (!machine->one_order) {
+        offer_rounded(&c, &s);
+    }
+    if (!machine->one_order && !c.source) {
         offer_sweeps(&c, &s);
         FOR_EACH_INDEX(rows, s.source->reduced ? s.source->domain : 0) {
             offer_products(&c, normal, rows);

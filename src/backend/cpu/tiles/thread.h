@@ -52,6 +52,7 @@ typedef struct {
 
 typedef struct {
     const simd_routines *simd;
+    rounded_routine multiply_rounded;
     const cpu_kernel *kernel;
     const block_graph *block;
     char *const *params;
