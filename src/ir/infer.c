@@ -308,8 +308,7 @@ static fata_status infer_unnamed(const graph *g, node_id id, node *n, fata_error
         args[i] = graph_node(g, n->args[i]);
     }
     TRY(infer_by_operator(g, id, n, args, err));
-    /* The count of an iota is a number, so a negative one is no symbol. */
-    return check_shape(&n->shape, g->symbolic && n->op != OP_IOTA, err);
+    return check_shape(&n->shape, g->symbolic, err);
 }
 
 fata_status infer_node(const graph *g, node_id id, node *n, fata_error *err) {

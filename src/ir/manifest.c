@@ -44,6 +44,11 @@ static bool ends_in_weight(const char *name) {
 }
 
 static fata_status check_excerpt(const node *n, const weight_excerpt *e, fata_error *err) {
+    enum { MOST_INTERLEAVED = 64 };
+    if (e->kind == EXCERPT_COLUMNS && e->step > MOST_INTERLEAVED) {
+        return FAIL(err, FATA_UNSUPPORTED, "%s takes one column of %" PRId64 "; the limit is %d",
+                    n->name, e->step, MOST_INTERLEAVED);
+    }
     int64_t taken = e->kind == EXCERPT_BANDS ? n->shape.dims[1] : 1;
     return e->first + taken <= e->step
                ? FATA_OK

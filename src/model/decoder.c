@@ -74,6 +74,20 @@ void decoder_read_window(config *c, decoder *d, int64_t window, int64_t first_la
     d->window = window < d->sizes.positions ? window : 0;
 }
 
+bool decoder_lists_layer(config *c, const char *key, int layer) {
+    const json *listed = config_find(c, key);
+    bool found = false;
+    bool valid = !listed || json_kind_of(listed) == JSON_ARRAY;
+    for (size_t i = 0; valid && i < json_count(listed); i++) {
+        valid = json_is_whole(json_at(listed, i));
+        found |= json_int(json_at(listed, i), -1) == layer;
+    }
+    if (!valid) {
+        config_fail(c, FATA_INVALID, "%s is not a list of layers' numbers", key);
+    }
+    return found;
+}
+
 void decoder_alternate(config *c, decoder *d, int64_t period) {
     for (int i = 0; i < d->layers && !config_find(c, "layer_types"); i++) {
         d->slides[i] = (i + 1) % period != 0;

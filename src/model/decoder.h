@@ -77,6 +77,8 @@ attention_spec decoder_heads(config *c, int64_t heads, int64_t kv_heads, int64_t
 /* Reads sliding_window, whose default is `window` (0 for none). The layers from `first_layer` on
  * slide, unless layer_types says otherwise. */
 void decoder_read_window(config *c, decoder *d, int64_t window, int64_t first_layer);
+/* Whether the key is a list of layers' numbers that has this one. */
+bool decoder_lists_layer(config *c, const char *key, int layer);
 /* Unless there are layer_types, makes every `period`th layer full, and the others slide. */
 void decoder_alternate(config *c, decoder *d, int64_t period);
 /* Gives sliding layers a RoPE of their own, whose settings are under their layer type. */

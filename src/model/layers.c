@@ -147,3 +147,36 @@ node_id layer_attention(builder *b, const attention_spec *spec, node_id q, atten
     return graph_reshape(g, mixed,
                          SHAPE(ROWS_EXTENT, spec->kv_heads * spec->group * layer_width(g, mixed)));
 }
+
+/* What each row's request has in `past`, [rows x positions, width], so many positions back. */
+static node_id look_back(builder *b, node_id past, int64_t distance) {
+    graph *g = b->g;
+    int64_t positions = b->manifest->positions;
+    node_id zero = graph_integer(g, 0);
+    node_id wanted = graph_binary(g, OP_SUB, b->position, graph_integer(g, distance));
+    node_id near = graph_ternary(g, OP_CLAMP, wanted, zero, graph_integer(g, positions - 1));
+    node_id row = graph_cast(g, graph_iota(g, ROWS_EXTENT), DTYPE_I64);
+    node_id first = graph_binary(g, OP_MUL, row, graph_integer(g, positions));
+    node_id found = graph_gather(g, past, 0, graph_binary(g, OP_ADD, first, near));
+    node_id exists =
+        graph_reshape(g, graph_binary(g, OP_LESS_EQUAL, zero, wanted), SHAPE(ROWS_EXTENT, 1));
+    return graph_ternary(g, OP_SELECT, exists, found, graph_real(g, 0));
+}
+
+node_id layer_short_convolution(builder *b, const char *module, node_id x, int64_t taps,
+                                bool bias) {
+    graph *g = b->g;
+    int64_t width = layer_width(g, x);
+    node_id weights = builder_weight(b, WEIGHT_PLAIN, module, "weight", SHAPE(width, 1, taps));
+    weights = graph_reshape(g, weights, SHAPE(width, taps));
+    node_id past =
+        layer_cache(b, "inputs", graph_reshape(g, x, SHAPE(ROWS_EXTENT, 1, width)), taps);
+    past = graph_reshape(g, past, SHAPE(symbol_extent(SYMBOL_ROWS, b->manifest->positions), width));
+    node_id sum = 0;
+    for (int64_t tap = 0; tap < taps; tap++) {
+        node_id weight = graph_gather(g, weights, 1, graph_integer(g, tap));
+        node_id term = graph_binary(g, OP_MUL, look_back(b, past, taps - 1 - tap), weight);
+        sum = tap ? graph_binary(g, OP_ADD, sum, term) : term;
+    }
+    return bias ? add_bias(b, module, sum) : sum;
+}

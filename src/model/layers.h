@@ -61,4 +61,8 @@ attention_past layer_remember(builder *b, const attention_spec *spec, attention_
  * [rows, kv_heads x group x width]. */
 node_id layer_attention(builder *b, const attention_spec *spec, node_id q, attention_past past);
 
+/* A causal convolution of each column of x [rows, width] over its request's last `taps` positions.
+ * They are kept as a sliding window's keys are, so the engine needs no other kind of state. */
+node_id layer_short_convolution(builder *b, const char *module, node_id x, int64_t taps, bool bias);
+
 #endif

@@ -55,6 +55,8 @@ static const struct {
     {"deepseek-v3", "deepseek_v3", 7168, 61, 128, 128, 64, 18432, 129280, 163840, false, 10000, "1e-6",
      ", \"rope_scaling\": {\"type\": \"yarn\", \"factor\": 40, \"mscale\": 1, \"mscale_all_dim\": 1, "
      "\"original_max_position_embeddings\": 4096}, \"quantization_config\": {\"quant_method\": \"fp8\"}"},
+    {"lfm2.5-1.2b", "lfm2", 2048, 16, 32,  8,  64, 12288,  65536, 128000, true,  1000000, "1e-5",
+     ", \"full_attn_idxs\": [2, 5, 8, 10, 12, 14]"},
     // clang-format on
 };
 

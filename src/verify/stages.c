@@ -146,13 +146,15 @@ static const char **name_cuts(const graph *g, const mugraph *m, arena *a) {
     return cuts;
 }
 
-/* Whether the kernel reads the tensor, directly or through partial results. */
+/* Whether the kernel reads the tensor, directly or through partial results or a cache. */
 static bool takes(const mugraph *m, int k, int tensor) {
     const mu_kernel *kernel = &m->kernels.at[k];
     for (int p = 0; p < m->codes.at[kernel->code]->params.count; p++) {
         const mu_tensor *t = &m->tensors.at[kernel->args[p]];
+        bool is_followed = !t->node || (t->layout.role == ROLE_STATE && t->writer != NO_KERNEL &&
+                                        !is_appended_apart(m, t));
         if (kernel->args[p] == tensor ||
-            (!t->node && t->writer < k && takes(m, t->writer, tensor))) {
+            (is_followed && t->writer < k && takes(m, t->writer, tensor))) {
             return true;
         }
     }

@@ -1,4 +1,4 @@
-"""Random checkpoints of Ministral 3, gpt-oss, Gemma 4, DeepSeek-V3 and GLM-4.7-Flash."""
+"""Random checkpoints of Ministral 3, gpt-oss, Gemma 4, DeepSeek-V3, GLM-4.7-Flash and LFM2."""
 
 import re
 
@@ -40,6 +40,10 @@ def latent(family, hidden, heads, count, chosen, **more):
     return sized(family, (hidden, heads, heads, 50), chosen, **usual | more)
 
 
+def lfm2(*sizes, **more):
+    return decoder("lfm2", *sizes, VOCABULARY, num_hidden_layers=3, block_multiple_of=24, **more)
+
+
 def wrapped(family, text, **more):
     return {"model_type": family, "text_config": text, **more}
 
@@ -63,6 +67,7 @@ CASES = {
     "gemma4-experts": Case(gemma4_experts(136, 4, 2, 72, count=10, chosen=3, **SAME_KEYS)),
     "gemma4-e": Case(gemma4(72, 4, 2, 100, **E_MODEL)),
     "glm": Case(latent("glm4_moe_lite", 136, 5, 10, 3, kv_lora_rank=512, qk_rope_head_dim=64)),
+    "lfm2": Case(lfm2(120, 6, 2, 200, layer_types=["conv", FULL, "conv"])),
     # In float32 no tie is near, so the bias and the groups may decide.
     "deepseek": Case(
         latent("deepseek_v3", 72, 3, 24, 4, n_group=4, topk_group=2, rope_scaling=DEEPSEEK_YARN),
@@ -112,6 +117,18 @@ CONFIG_CASES = {
             norm_topk_prob=False,
             n_shared_experts=2,
             attention_bias=True,
+        ),
+        torch.float32,
+    ),
+    "lfm2-older-keys": Case(
+        lfm2(
+            *TINY,
+            full_attn_idxs=[],
+            block_ff_dim=70,
+            block_auto_adjust_ff_dim=False,
+            tie_embedding=False,
+            conv_bias=True,
+            conv_L_cache=7,
         ),
         torch.float32,
     ),

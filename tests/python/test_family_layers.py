@@ -1,5 +1,5 @@
-"""Sinks, shared and latent caches, and the general mixture of experts, in the families that have
-them, against transformers. `-k cuda` selects the GPU's half."""
+"""Sinks, shared and latent caches, short convolutions and the general mixture of experts, in the
+families that have them, against transformers. `-k cuda` selects the GPU's half."""
 
 import functools
 import re
@@ -50,6 +50,8 @@ def test_random_checkpoint(build_dir, open_model, device, source, name):
     asks = [Ask(TOKENS[-length:], 3, top_logprobs=2) for length in (1, 15, 70)]
     with open_model(folder, max_context=300) as model:
         assert reference.accepts(model.logits(TOKENS))
+        drafted = [model.generate(FEW[:9] * 3, 12, speculate=on).tokens for on in (False, True)]
+        assert drafted[0] == drafted[1]
         assert model.batch(asks) == [model.batch([ask])[0] for ask in asks]
     with open_model(folder, max_context=300, prefix_cache=True) as model:
         model.generate(TOKENS[:130], 1)
@@ -82,7 +84,15 @@ def test_config_is_read_as_transformers_does(library, name, tmp_path):
 
 @pytest.mark.parametrize(
     "family",
-    ["ministral3", "gpt_oss", "gemma4_text", "gemma4_unified_text", "deepseek_v3", "glm4_moe_lite"],
+    [
+        "ministral3",
+        "gpt_oss",
+        "gemma4_text",
+        "gemma4_unified_text",
+        "deepseek_v3",
+        "glm4_moe_lite",
+        "lfm2",
+    ],
 )
 def test_absent_keys_are_those_of_transformers(library, tmp_path, family):
     manifests = [
@@ -99,14 +109,22 @@ def test_ranks(library, device_of, source, name):
         assert reference.accepts(model.logits(TOKENS))
 
 
-@pytest.mark.parametrize("name", ["gpt_oss-f32", "gemma4-e", "deepseek"])
+@pytest.mark.parametrize("name", ["gpt_oss-f32", "gemma4-e", "deepseek", "lfm2"])
 def test_adapter_matches_merged_weights(library, name, tmp_path):
     case = (CASES | CONFIG_CASES)[name]
     base = write_family(tmp_path / "base", case)
-    only = r"\.(\w+_proj|\w+_mqa|per_layer_\w+)\.weight"
+    only = r"\.(\w+_proj|\w+_mqa|per_layer_\w+|w\d)\.weight"
     is_adapted = lambda name: re.search(only, name) and ".experts." not in name  # noqa: E731
     adapter, merged = adapt_every_layer(base, tmp_path, 4, torch.float32, chosen=is_adapted)
     check(library, base, merged, case.dtype, lora=bytes(adapter))
+
+
+def test_packing_a_scaled_embedding_changes_no_bit(open_model, source):
+    logits = []
+    for weights in (b"stored", b"packed"):
+        with open_model(source("gemma4-e")[0], weight_format=weights) as model:
+            logits.append(model.logits(FEW[:4]))
+    assert np.array_equal(*logits)
 
 
 def test_experts_with_no_gate(build_dir, tmp_path):
@@ -196,12 +214,28 @@ def test_products_and_attention_stream(build_dir, source, name):
     assert b"fence" not in Fata(build_dir)("compile", source(name)[0], "--emit", "plan").stdout
 
 
+@pytest.mark.parametrize(
+    ("name", "old", "new", "words"),
+    [
+        ("glm", '", 24, 64)', '", 25, 64)', "takes 40 from 25 on, of every 64"),
+        ("gpt_oss", '", 1, 2)', '", 1, 65)', "the limit is 64"),
+        ("lfm2", "iota(rows)", "iota(-2)", "negative"),
+    ],
+)
+def test_a_bad_manifest_is_refused(build_dir, source, tmp_path, name, old, new, words):
+    text = Fata(build_dir)("compile", source(name)[0], "--emit", "manifest").stdout.decode()
+    (tmp_path / "fata.manifest").write_text(text.replace(old, new))
+    write_json(tmp_path, "config.json", {})
+    assert words in Fata(build_dir)("compile", f"random:{tmp_path}", status=1).stderr
+
+
 DEEPSEEK = CASES["deepseek"].config
 REFUSED = {
     "n_group is 5": (INVALID, DEEPSEEK | {"n_group": 5}),
     "the chosen hold 13": (INVALID, DEEPSEEK | {"num_experts_per_tok": 13}),
     "scoring_func": (UNSUPPORTED, DEEPSEEK | {"scoring_func": "softmax"}),
     "mlp_layer_types": (INVALID, CASES["glm"].config | {"mlp_layer_types": ["dense"]}),
+    "neither conv": (INVALID, CASES["lfm2"].config | {"layer_types": ["conv"]}),
     "swiglu_limit": (UNSUPPORTED, CASES["gpt_oss"].config | {"swiglu_limit": 6}),
     "no earlier layer": (INVALID, gemma4(*TINY, num_kv_shared_layers=1)),
     "later tokens": (UNSUPPORTED, gemma4(*TINY, use_bidirectional_attention="all")),

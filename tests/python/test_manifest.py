@@ -51,6 +51,7 @@ FAMILIES = {
     "gemma4_unified_text": family_cases.CONFIG_CASES["gemma4_unified_text"],
     "gemma4_unified": family_cases.CONFIG_CASES["gemma4_unified"],
     "deepseek_v3": family_cases.CASES["deepseek"],
+    "lfm2": family_cases.CASES["lfm2"],
     "glm4_moe_lite": family_cases.CONFIG_CASES["glm-layer-types"],
 }
 TOKENS = some_tokens(99, 70)

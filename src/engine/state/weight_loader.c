@@ -278,6 +278,12 @@ static fata_status read_stored(weight_loader *l, matrix *m, quantized_matrix *qu
                               err);
 }
 
+/* Of a rank's slice. Other tensors of three axes are one matrix, with a row for each pair of the
+ * first two. */
+static bool is_stack(const weight_source *source) {
+    return source->whole.rank == 3 && source->kind == WEIGHT_LINEAR;
+}
+
 /* An external weight is downloaded first, so that the host transposes and pads it with the same
  * code as a checkpoint's. */
 static fata_status fill_part(weight_loader *l, matrix m, int64_t part, destination to,
@@ -286,7 +292,7 @@ static fata_status fill_part(weight_loader *l, matrix m, int64_t part, destinati
     quantized_matrix quantized;
     fata_status status;
     /* A rank may hold only some matrices of a stack. */
-    int64_t index = part + (to.layout->shape.rank == 3 ? m.source->begin[0] : 0);
+    int64_t index = part + (is_stack(m.source) ? m.source->begin[0] : 0);
     m.part = m.source->parts[index];
     m.seed = index ? random_bits(m.seed, (uint64_t)index) : m.seed;
     if (m.part.stage) {
@@ -345,6 +351,7 @@ fata_status weight_fill(weight_loader *l, const mu_tensor *tensor, const weight_
     const shape *whole = source->whole.rank ? &source->whole : &layout->shape;
     m.columns = whole->dims[last];
     m.first_row = last ? source->begin[last - 1] : 0;
+    m.first_row += last == 2 && !is_stack(source) ? source->begin[0] * whole->dims[1] : 0;
     m.first_column = source->begin[last];
     if (to == source->parts->bytes && source->parts->file) {
         int64_t bytes = source->part_count * matrix_bytes(&m);

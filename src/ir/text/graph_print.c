@@ -94,7 +94,7 @@ static void print_attributes(const graph *g, const node *n, strbuf *out) {
     if (n->op == OP_CONSTANT) {
         print_constant(n, out);
     } else if (n->op == OP_IOTA) {
-        strbuf_printf(out, "%" PRId64, extent);
+        strbuf_puts(out, extent_spell(extent).text);
     } else if (n->op == OP_RESHAPE || n->op == OP_TRANSPOSE) {
         strbuf_puts(out, ", [");
         for (int i = 0; i < n->shape.rank; i++) {

@@ -12,7 +12,7 @@
 enum { CALL_LINEAR = OP_COUNT, CALL_MEAN, CALL_RMS_NORM, CALL_ALLREDUCE, CALL_COUNT };
 
 typedef struct {
-    /* A letter a parameter: tensor, integer, axis of the first, number or list. */
+    /* A letter a parameter: tensor, integer, extent, axis of the first, number or list. */
     const char *letters;
     const char *parameters;
     const char *name; /* NULL where op_table has it. */
@@ -21,7 +21,7 @@ typedef struct {
 
 static const signature signatures[CALL_COUNT] = {
     [OP_CONSTANT] = {"n", .parameters = "number"},
-    [OP_IOTA] = {"i", .parameters = "count"},
+    [OP_IOTA] = {"e", .parameters = "count"},
     [OP_RESHAPE] = {"tl", .parameters = "x, [extents]"},
     [OP_TRANSPOSE] = {"tl", .parameters = "x, [order]", .optional = 1},
     [OP_SLICE] = {"taii", .parameters = "x, axis, start, count"},
@@ -187,6 +187,13 @@ static fata_status match_argument(parser *p, const lexeme *name, const signature
     char letter = s->letters[index];
     if (letter == 't') {
         return term_to_tensor(p, arg);
+    }
+    if (letter == 'e' && arg->kind == TERM_SIZE) {
+        return FATA_OK;
+    }
+    /* It would be taken for a symbol. */
+    if (letter == 'e' && arg->kind == TERM_INTEGER && arg->integer < 0 && p->g->symbolic) {
+        return FAIL_AT(p->err, arg->place, "an extent cannot be negative");
     }
     term_kind kind = letter == 'l' ? TERM_LIST : TERM_INTEGER;
     if (letter == 'n' ? is_number(arg) : arg->kind == kind) {

@@ -22,6 +22,7 @@ const model_family model_families[] = {
     {"gemma4_unified", gemma4_build, 1},
     {"deepseek_v3", deepseek_v3_build, 1},
     {"glm4_moe_lite", deepseek_v3_build, 1},
+    {"lfm2", lfm2_build, 2},
     {0},
 };
 // clang-format on

@@ -30,6 +30,7 @@ void gpt_oss_build(builder *b);
 void gemma4_text_build(builder *b);
 void gemma4_build(builder *b);
 void deepseek_v3_build(builder *b);
+void lfm2_build(builder *b);
 
 /* For families that derive from these. */
 decoder llama_read(config *c);

@@ -3,18 +3,8 @@
 #include "model/families/families.h"
 
 static bool is_dense(config *c, int layer) {
-    static const char key[] = "mlp_only_layers";
-    const json *listed = config_find(c, key);
-    bool dense = (layer + 1) % config_size(c, "decoder_sparse_step", 1) != 0;
-    bool valid = !listed || json_kind_of(listed) == JSON_ARRAY;
-    for (size_t i = 0; valid && i < json_count(listed); i++) {
-        valid = json_is_whole(json_at(listed, i));
-        dense |= json_int(json_at(listed, i), -1) == layer;
-    }
-    if (!valid) {
-        config_fail(c, FATA_INVALID, "%s is not a list of layers' numbers", key);
-    }
-    return dense;
+    bool is_listed = decoder_lists_layer(c, "mlp_only_layers", layer);
+    return (layer + 1) % config_size(c, "decoder_sparse_step", 1) != 0 || is_listed;
 }
 
 static node_id mixture(const decoder_layer *l, node_id x) {

@@ -154,6 +154,19 @@ static void find_residuals(fuser *f, arena *scratch) {
     }
 }
 
+/* Whether the node's only use is to be scaled, for several users. That product is then stored. */
+static bool is_scaled_for_several(const fuser *f, node_id id) {
+    for (node_id later = id + 1; later < f->graph->nodes.count && f->choices[id].users == 1;
+         later++) {
+        const node *n = graph_node(f->graph, later);
+        if (n->args[0] == id) {
+            return n->op == OP_MUL && graph_node(f->graph, n->args[1])->op == OP_CONSTANT &&
+                   f->choices[later].users > 1;
+        }
+    }
+    return false;
+}
+
 /* Stores the nodes that cost too much to recompute, in place of what store_epilogues chose. A node
  * that it had stored counts as one load, and so does a matmul; otherwise the residual's cost would
  * grow with every layer. */
@@ -182,9 +195,9 @@ static void store_costly(fuser *f, arena *scratch) {
         bool shared = c->users > 1 && !dtype_is_integer(n->type);
         bool costly = c->live && (c->rejoin || cost >= (shared ? SHARED_COST_LIMIT : COST_LIMIT));
         /* Decoding one quantised weight takes several memory accesses, so a gathered row is decoded
-         * once. */
+         * once. A scaled row is stored as a plain table's is, so that packing changes no bit. */
         costly |= c->live && n->op == OP_GATHER && graph_node(g, n->args[0])->format.kind &&
-                  graph_node(g, n->args[0])->shape.rank == 2;
+                  graph_node(g, n->args[0])->shape.rank == 2 && !is_scaled_for_several(f, id);
         costly |= c->pinned && n->op != OP_INPUT;
         costly |= c->live && visits[id] >= VISIT_LIMIT;
         visits[id] = costly || c->stored ? 1 : MIN(visits[id], VISIT_LIMIT);

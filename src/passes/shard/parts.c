@@ -165,13 +165,6 @@ static node_id input_part(sharder *s, node_id id, const box *wanted) {
 
 static node_id gather_part(sharder *s, node_id id, const box *wanted) {
     const node *n = graph_node(s->whole, id);
-    /* A cache's rows stay whole, so that keys and values that are slices of them share one cache.
-     */
-    int64_t last = n->shape.rank - 1;
-    if (graph_node(s->whole, n->args[0])->op == OP_APPEND &&
-        wanted->count[last] < n->shape.dims[last]) {
-        return slice_of(s, id, with_axis(*wanted, last, 0, n->shape.dims[last]), wanted);
-    }
     box table = box_whole(shape_of(s, n->args[0]));
     box indices = {0};
     int64_t inner = shape_of(s, n->args[1])->rank;
@@ -213,10 +206,14 @@ static node_id part_across(sharder *s, node_id id, const box *wanted) {
     return graph_add(s->out->graph, n);
 }
 
-/* What every rank computes alike is made once, and not again for each slice of it. */
-static bool is_computed_alike(const sharder *s, node_id id) {
+/* What every rank computes alike is made once, and not again for each slice of it. So is a cache,
+ * whose keys and values may be slices of one row. */
+static bool serves_all_slices(const sharder *s, node_id id) {
     const node *n = graph_node(s->whole, id);
-    return n->op == OP_RESHAPE ? is_computed_alike(s, n->args[0])
+    if (n->op == OP_GATHER) {
+        return graph_node(s->whole, n->args[0])->op == OP_APPEND;
+    }
+    return n->op == OP_RESHAPE ? serves_all_slices(s, n->args[0])
                                : !s->nodes[id].wide && (n->op == OP_MATMUL ||
                                                         op_table[n->op].kind == CLASS_ELEMENTWISE);
 }
@@ -224,7 +221,7 @@ static bool is_computed_alike(const sharder *s, node_id id) {
 static node_id view_part(sharder *s, node_id id, const box *wanted) {
     node n = *graph_node(s->whole, id);
     box needed = *wanted;
-    if (n.op == OP_SLICE && is_computed_alike(s, n.args[0])) {
+    if (n.op == OP_SLICE && serves_all_slices(s, n.args[0])) {
         n.start += wanted->begin[n.axis];
         needed = with_axis(needed, n.axis, 0, shape_of(s, n.args[0])->dims[n.axis]);
     } else if (n.op == OP_SLICE) {
