@@ -420,7 +420,8 @@ static fata_status changes_answers(const checkpoint *c, const named_tensor *t, c
     const char *name = t->name;
     bool is_own = strncmp(name, prefix, strlen(prefix)) == 0 || matches("lm_head.*", name) ||
                   matches("language_model.lm_head.*", name);
-    *changes = is_own && matches("*.weight", name);
+    *changes = is_own && (matches("*.weight", name) || matches("*.pre_quant_scale", name) ||
+                          matches("*.svdquant_lora_?", name));
     if (is_own && matches("*.bias", name) && entry->rank == 1) {
         TRY(checkpoint_keep(c, name, err));
         *changes = !is_zero(entry);

@@ -23,6 +23,7 @@ static const struct {
     bool required;
 } small_files[] = {
     {HUB_CONFIG, "generation_config.json", false},
+    {HUB_CONFIG, MODELOPT_CONFIG_FILE, false},
     {HUB_CONFIG, "config.json", true},
     {HUB_TOKENIZER, "tokenizer_config.json", false},
     {HUB_TOKENIZER, "special_tokens_map.json", false},

@@ -6,9 +6,10 @@
 #include "base/error.h"
 
 #define LORA_CONFIG_FILE "adapter_config.json"
+#define MODELOPT_CONFIG_FILE "hf_quant_config.json"
 
 enum {
-    HUB_CONFIG = 1,    /* config.json, and generation_config.json if there is one. */
+    HUB_CONFIG = 1,    /* config.json, and any configs of generation and of ModelOpt. */
     HUB_TOKENIZER = 2, /* The vocabulary, and its settings and chat templates if there are any. */
     HUB_WEIGHTS = 4,   /* model.safetensors, or the index and its shards. */
     HUB_REFRESH = 8    /* Ask the hub for the newest commit, and replace damaged cached files. */

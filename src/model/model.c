@@ -22,6 +22,12 @@ static fata_status read_config(model_source *m, const char *path, fata_error *er
     return json_read_file(path, &m->config.root, err);
 }
 
+static fata_status read_configs(model_source *m, const char *folder, fata_error *err) {
+    TRY(read_config(m, arena_printf(&m->arena, "%s/config.json", folder), err));
+    m->modelopt.source = arena_printf(&m->arena, "%s/" MODELOPT_CONFIG_FILE, folder);
+    return json_read_optional(m->modelopt.source, &m->modelopt.root, err);
+}
+
 static fata_status take_manifest(model_source *m, const char *text, fata_error *err) {
     m->has_manifest_text = text != NULL;
     fata_status status =
@@ -67,7 +73,7 @@ static fata_status read_random_config(model_source *m, const char *name,
         m->config.source = arena_printf(&m->arena, "random:%s", name);
         status = json_parse(text.text, text.length, &m->config.root, err);
     } else if (folder_exists(name)) {
-        status = read_config(m, arena_printf(&m->arena, "%s/config.json", name), err);
+        status = read_configs(m, name, err);
         status = status == FATA_OK ? read_manifest(m, name, request, err) : status;
     } else if (file_exists(name)) {
         status = read_config(m, name, err);
@@ -158,7 +164,8 @@ static fata_status bind_decoder(const manifest *m, const weight_store *store, ar
 static fata_status describe(model_source *m, const family_input *input, fata_error *err) {
     TRY(m->has_manifest_text ? FATA_OK : family_describe(input, &m->arena, &m->manifest, err));
     m->store.config = &m->config;
-    m->store.quantization = quantization_read(&m->config, &m->arena);
+    m->store.quantization = quantization_read(&m->config, &m->modelopt, &m->arena);
+    TRY(config_check(&m->modelopt, err));
     return config_check(&m->config, err);
 }
 
@@ -172,13 +179,32 @@ static fata_status check_config(model_source *m, fata_error *err) {
     return status;
 }
 
+/* With no tensors to go by, a config whose modules are named otherwise than the model's would leave
+ * every matrix plain. Its plan, its size and its speed would then be another model's. */
+static fata_status refuse_idle_quantization(const model_source *m, fata_error *err) {
+    const quantization *q = &m->store.quantization;
+    bool is_idle = q->layers != NULL;
+    for (int i = 0; i < q->rules.count; i++) {
+        is_idle |= q->rules.at[i].scheme != NULL;
+    }
+    for (int i = 0; i < m->decoder.weights.count; i++) {
+        is_idle &= !m->decoder.weights.at[i].stored_format.kind;
+    }
+    return is_idle ? FAIL(err, FATA_UNSUPPORTED,
+                          "%s: the checkpoint is quantised by %s, but its config names no matrix "
+                          "of this model",
+                          m->config.source, q->method)
+                   : FATA_OK;
+}
+
 /* The checkpoint, if there is one, is open. */
 static fata_status describe_and_bind(model_source *m, const model_request *request,
                                      fata_error *err) {
     const checkpoint *c = m->store.checkpoint;
     TRY(describe(m, &(family_input){&m->config, c, !c, request->context}, err));
     TRY(request->lora ? lora_open(request->lora, &m->store.adapter, err) : FATA_OK);
-    return bind_decoder(&m->manifest, &m->store, &m->arena, &m->decoder, err);
+    TRY(bind_decoder(&m->manifest, &m->store, &m->arena, &m->decoder, err));
+    return c ? FATA_OK : refuse_idle_quantization(m, err);
 }
 
 static fata_status open_checkpoint(model_source *m, const char *name, const model_request *request,
@@ -201,7 +227,7 @@ static fata_status open_gguf(model_source *m, const char *path, const model_requ
 
 static fata_status open_folder(model_source *m, const char *name, const char *folder,
                                const model_request *request, fata_error *err) {
-    TRY(read_config(m, arena_printf(&m->arena, "%s/config.json", folder), err));
+    TRY(read_configs(m, folder, err));
     /* A hub's snapshot has only the files that some client happened to download. */
     TRY(folder_exists(name) ? read_manifest(m, folder, request, err) : FATA_OK);
     TRY(check_config(m, err));
@@ -277,6 +303,7 @@ void model_close(model_source *m) {
     lora_close(m->store.adapter);
     checkpoint_close(m->store.checkpoint);
     json_free(m->config.root);
+    json_free(m->modelopt.root);
     generation_free(&m->generation);
     arena_free(&m->arena);
 }

@@ -14,6 +14,7 @@
 typedef struct {
     arena arena;
     config config;
+    config modelopt; /* hf_quant_config.json, with a NULL root if there is none. */
     manifest manifest;
     bool has_manifest_text;
     weight_store store;

@@ -71,6 +71,7 @@ def compressed(form, **weights):
 
 
 GROUPS = {"bits": 4, "group_size": 32}
+BY_LAYER = {f"{x}layers.0.self_attn.q_proj": {"quant_algo": "FP8_PB_WO"} for x in ["", "model."]}
 # Each quantization_config, and the tensors of a matrix.
 QUANTIZED = [
     (
@@ -98,6 +99,18 @@ QUANTIZED = [
     (
         compressed("float-quantized", type="float", strategy="block", block_structure=[24, 64]),
         ["weight F8_E4M3 64 64", "weight_scale F32 3 1"],
+    ),
+    (
+        compressed("mxfp4-pack-quantized", type="float", num_bits=4, group_size=32),
+        ["weight_packed U8 64 32", "weight_scale U8 64 2"],
+    ),
+    (
+        {"quant_method": "modelopt", "quant_algo": "NVFP4", "group_size": 16, "ignore": ["lm_*"]},
+        ["weight U8 64 32", "weight_scale F8_E4M3 64 4", "weight_scale_2 F32 1"],
+    ),
+    (
+        {"quant_algo": "MIXED_PRECISION", "quantized_layers": BY_LAYER},
+        ["weight F8_E4M3 64 64", "weight_scale F32 1 1 1 1"],
     ),
 ]
 

@@ -33,6 +33,7 @@ FILES = {
     SINGLE: DATA,
 }
 EXTRAS = {
+    "hf_quant_config.json": b"0",
     "special_tokens_map.json": b"1",
     "added_tokens.json": b"2",
     "chat_template.jinja": b"3",

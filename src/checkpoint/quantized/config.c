@@ -1,5 +1,6 @@
 #include "checkpoint/quantized/config.h"
 
+#include <fnmatch.h>
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
@@ -7,6 +8,8 @@
 
 #include "base/regex.h"
 #include "base/util.h"
+
+enum { NVFP4_GROUP = 16, MX_GROUP = 32 };
 
 typedef struct {
     quantization result;
@@ -212,10 +215,25 @@ static void read_gptq(reader *r, config *c) {
 }
 
 static quantized_storage read_compressed_storage(config *c) {
-    return READ_CHOICE(c, "format", "pack-quantized", "int-quantized", "float-quantized",
-                       "naive-quantized")
-               ? STORAGE_BYTES
-               : STORAGE_WORDS;
+    int format =
+        READ_CHOICE(c, "format", "pack-quantized", "nvfp4-pack-quantized", "mxfp4-pack-quantized",
+                    "int-quantized", "float-quantized", "naive-quantized", "mxfp8-quantized");
+    return format == 0 ? STORAGE_WORDS : format <= 2 ? STORAGE_FP4 : STORAGE_BYTES;
+}
+
+/* The size of its groups tells the two formats apart. */
+static quantized_scheme read_compressed_fp4(config *c) {
+    int64_t group = config_size(c, "group_size", NVFP4_GROUP);
+    READ_CHOICE(c, "strategy", "tensor_group", "group");
+    if (config_size(c, "num_bits", 4) != 4 || !READ_CHOICE(c, "type", "int", "float") ||
+        !config_flag(c, "symmetric", true) || (group != NVFP4_GROUP && group != MX_GROUP)) {
+        config_fail(c, FATA_UNSUPPORTED,
+                    "type is not that of NVFP4 or MXFP4: symmetric floats of 4 bits, with a "
+                    "group_size of %d or %d",
+                    NVFP4_GROUP, MX_GROUP);
+    }
+    return (quantized_scheme){STORAGE_FP4, group == MX_GROUP ? FORMAT_MXFP4 : FORMAT_NVFP4, 1,
+                              .block_columns = group};
 }
 
 static quantized_scheme read_compressed_weights(config *c, quantized_storage storage) {
@@ -225,7 +243,7 @@ static quantized_scheme read_compressed_weights(config *c, quantized_storage sto
     if (READ_CHOICE(c, "type", "int", "float")) {
         if (s.kind != FORMAT_INT8 || s.has_zeros || storage != STORAGE_BYTES) {
             config_fail(c, FATA_UNSUPPORTED,
-                        "type is \"float\", which Fata supports only as symmetric, unpacked e4m3");
+                        "type is \"float\", which in this format must be symmetric, unpacked e4m3");
         }
         s.kind = FORMAT_FP8;
     }
@@ -249,7 +267,8 @@ static void read_compressed_group(reader *r, config *c, config *outer) {
     if (config_find(c, "weights")) {
         quantized_storage storage = read_compressed_storage(config_find(c, "format") ? c : outer);
         config weights = enter(c, "weights", config_find(c, "weights"));
-        scheme = keep(r, read_compressed_weights(&weights, storage));
+        scheme = keep(r, storage == STORAGE_FP4 ? read_compressed_fp4(&weights)
+                                                : read_compressed_weights(&weights, storage));
         leave(c, "weights", &weights);
     }
     add_rules(r, c, "targets", config_find(c, "targets"), MATCH_NAME, scheme);
@@ -265,7 +284,9 @@ static void read_compressed(reader *r, config *c) {
     READ_CHOICE(c, "sparsity_config.format", "dense");
     refuse(c, "moe_sparsity_config", "pruned experts");
     refuse(c, "transform_config", "transforms of weights and activations");
-    refuse(c, "kv_cache_scheme", "a quantised KV cache");
+    if (!config_find(c, "config_groups") && strstr(config_string(c, "format", ""), "quantized")) {
+        config_fail(c, FATA_INVALID, "config_groups is missing");
+    }
     add_rules(r, c, "ignore", config_find(c, "ignore"), MATCH_NAME, NULL);
     int ignored = r->result.rules.count;
     for (json_member m = {0}; json_next(config_find(c, "config_groups"), &m);) {
@@ -286,26 +307,133 @@ static void read_mxfp4(reader *r, config *c) {
     r->result.has_mxfp4_stacks = true;
 }
 
-quantization quantization_read(config *c, arena *a) {
-    static const char key[] = "quantization_config";
+/* ModelOpt's quant_algo. Those that smooth activations or add a low rank are not among them. */
+static const struct {
+    const char *names[3];
+    quantized_scheme scheme;
+} algorithms[] = {
+    {{"NVFP4", "W4A16_NVFP4", "W4A8_NVFP4_FP8"},
+     {STORAGE_MODELOPT_FP4, FORMAT_NVFP4, 1, .block_columns = NVFP4_GROUP}},
+    {{"MXFP4", "W4A16_MXFP4", "W4A8_MXFP4_FP8"},
+     {STORAGE_MODELOPT_FP4, FORMAT_MXFP4, 1, .block_columns = MX_GROUP}},
+    {{"FP8", "FP8_PER_CHANNEL_PER_TOKEN"},
+     {STORAGE_FP8, FORMAT_FP8, 1, .block_columns = BLOCK_WHOLE}},
+    {{"FP8_PB_WO"}, {STORAGE_FP8, FORMAT_FP8, 128, .block_columns = 128}},
+    {{"MXFP8"}, {STORAGE_FP8, FORMAT_FP8, 1, .block_columns = MX_GROUP}},
+};
+
+static const quantized_scheme *find_algorithm(const char *name) {
+    for (int i = 0; i < COUNT_OF(algorithms) && name; i++) {
+        for (int n = 0; n < COUNT_OF(algorithms[i].names) && algorithms[i].names[n]; n++) {
+            if (strcasecmp(name, algorithms[i].names[n]) == 0) {
+                return &algorithms[i].scheme;
+            }
+        }
+    }
+    return NULL;
+}
+
+static const quantized_scheme *read_algorithm(config *c) {
+    const char *name = config_string(c, "quant_algo", "");
+    const quantized_scheme *s = find_algorithm(name);
+    int64_t group = config_int(c, "group_size", 0, 0, CONFIG_MAX_SIZE);
+    if (!s) {
+        config_fail(c, FATA_UNSUPPORTED,
+                    "quant_algo is \"%s\"; Fata supports NVFP4, MXFP4, FP8 and MXFP8, without AWQ "
+                    "or SVD",
+                    name);
+    } else if (group && s->block_columns != BLOCK_WHOLE && group != s->block_columns) {
+        config_fail(c, FATA_UNSUPPORTED,
+                    "group_size is %" PRId64 "; Fata supports %" PRId64 " in %s", group,
+                    s->block_columns, name);
+    }
+    return s;
+}
+
+static void read_mixed_precision(reader *r, config *c) {
+    static const char key[] = "quantized_layers";
+    r->result.layers = config_find(c, key);
+    if (!json_next(r->result.layers, &(json_member){0})) {
+        config_fail(c, FATA_INVALID, "%s is missing or empty", key);
+    }
+    for (json_member m = {0}; json_next(r->result.layers, &m) && c->status == FATA_OK;) {
+        config layer = enter(c, key, m.value);
+        read_algorithm(&layer);
+        if (layer.status != FATA_OK) {
+            leave(c, arena_printf(r->arena, "%s.%s", key, m.key), &layer);
+        }
+    }
+}
+
+/* hf_quant_config.json has the settings under a key. A config.json has them bare, or likewise. */
+static void read_modelopt(reader *r, config *c) {
+    static const char key[] = "quantization";
+    if (config_find(c, key)) {
+        config inner = enter(c, key, config_find(c, key));
+        read_modelopt(r, &inner);
+        leave(c, key, &inner);
+        return;
+    }
+    /* Only the KV cache is quantised. */
+    if (config_is_null(c, "quant_algo") ||
+        (!config_find(c, "quant_algo") && !config_find(c, "config_groups") &&
+         (config_find(c, "kv_cache_scheme") || config_find(c, "kv_cache_quant_algo")))) {
+        return;
+    }
+    r->result.method = "modelopt";
+    if (strcasecmp(config_string(c, "quant_algo", ""), "MIXED_PRECISION") == 0) {
+        read_mixed_precision(r, c);
+        return;
+    }
+    r->result.only = read_algorithm(c);
+    const char *excluded = config_find(c, "ignore") ? "ignore" : "exclude_modules";
+    add_rules(r, c, excluded, config_find(c, excluded), MATCH_GLOB, NULL);
+    /* Early versions had no list, and left the head alone. */
+    if (!config_find(c, excluded)) {
+        add_plain_rule(r, MATCH_PART, "lm_head", NULL);
+    }
+    add_plain_rule(r, MATCH_CLASS, "Linear", r->result.only);
+}
+
+/* Early versions name no quant_method, and some files add the format to it. */
+static bool is_modelopt(config *c) {
+    const char *method = config_string(c, "quant_method", NULL);
+    return method ? strncasecmp(method, "modelopt", strlen("modelopt")) == 0
+                  : config_find(c, "quant_algo") || config_find(c, "quantization.quant_algo");
+}
+
+static void read_method(reader *r, config *c) {
     static const char *const methods[] = {
-        "fp8", "fbgemm_fp8", "awq", "gptq", "compressed-tensors", "mxfp4", NULL};
-    static void (*const readers[])(reader *, config *) = {read_fp8,  read_fp8,        read_awq,
-                                                          read_gptq, read_compressed, read_mxfp4};
+        "fp8", "fbgemm_fp8", "awq", "gptq", "compressed-tensors", "mxfp4", "modelopt", NULL};
+    static void (*const readers[])(reader *, config *) = {
+        read_fp8, read_fp8, read_awq, read_gptq, read_compressed, read_mxfp4, read_modelopt};
+    if (is_modelopt(c)) {
+        read_modelopt(r, c);
+        return;
+    }
+    if (!config_find(c, "quant_method")) {
+        config_fail(c, FATA_UNSUPPORTED, "quant_method is missing");
+    }
+    int method = read_choice(c, "quant_method", methods);
+    r->result.method = methods[method];
+    readers[method](r, c);
+}
+
+quantization quantization_read(config *c, config *modelopt, arena *a) {
+    static const char *const keys[] = {"quantization_config", "text_config.quantization_config"};
     reader r = {.arena = a};
     config_refuse(c, "quantization", "MLX's quantised checkpoints");
-    if (!config_find(c, key)) {
-        config_refuse(c, "compression_config", "this early form of compressed-tensors");
+    const char *key = keys[!config_find(c, keys[0])];
+    if (config_find(c, key)) {
+        config own = enter(c, key, config_find(c, key));
+        read_method(&r, &own);
+        leave(c, key, &own);
         return r.result;
     }
-    config own = enter(c, key, config_find(c, key));
-    if (!config_find(&own, "quant_method")) {
-        config_fail(&own, FATA_UNSUPPORTED, "quant_method is missing");
+    config_refuse(c, "compression_config", "this early form of compressed-tensors");
+    if (modelopt->root) {
+        read_modelopt(&r, modelopt);
     }
-    int method = read_choice(&own, "quant_method", methods);
-    r.result.method = methods[method];
-    readers[method](&r, &own);
-    leave(c, key, &own);
     return r.result;
 }
 
@@ -315,14 +443,27 @@ static bool rule_matches(const quantized_rule *rule, const char *module, const c
         return regex_matches(rule->text, module);
     case MATCH_PART:
         return strstr(module, rule->text) != NULL;
+    case MATCH_GLOB:
+        return fnmatch(rule->text, module, 0) == 0;
     default:
         return strcmp(rule->text, rule->match == MATCH_CLASS ? class_name : module) == 0;
     }
 }
 
+/* An entry may name a module's parent, as all the experts of a layer. */
+static const quantized_scheme *find_layer(const json *layers, const char *module) {
+    char *name = xstrdup(module);
+    const json *layer;
+    while (!(layer = json_get(layers, name)) && strrchr(name, '.')) {
+        *strrchr(name, '.') = '\0';
+    }
+    free(name);
+    return find_algorithm(json_string(json_get(layer, "quant_algo"), NULL));
+}
+
 const quantized_scheme *quantization_find(const quantization *q, const char *module,
                                           const char *class_name) {
-    /* Only compressed-tensors, which has no single scheme, can target other layers than Linear. */
+    /* Only a method with no single scheme can target other layers than Linear. */
     if (q->only && strcmp(class_name, "Linear") != 0) {
         return NULL;
     }
@@ -331,9 +472,11 @@ const quantized_scheme *quantization_find(const quantization *q, const char *mod
             return q->rules.at[i].scheme;
         }
     }
-    return NULL;
+    return q->layers ? find_layer(q->layers, module) : NULL;
 }
 
 weight_format quantized_format(const quantized_scheme *s) {
-    return (weight_format){s->kind, (int)ceil_div(QBLOCK_COLUMNS, s->block_columns)};
+    return !format_is_own(s->kind)
+               ? format_of(s->kind)
+               : (weight_format){s->kind, (int)ceil_div(QBLOCK_COLUMNS, s->block_columns)};
 }

@@ -1,6 +1,7 @@
 #include "checkpoint/quantized/matrix.h"
 
 #include <inttypes.h>
+#include <math.h>
 
 #include "base/util.h"
 #include "gguf/model.h"
@@ -13,6 +14,8 @@ static const struct {
     [STORAGE_GPTQ] = {"qweight", "scales", "qzeros", "g_idx"},
     [STORAGE_BYTES] = {"weight", "weight_scale", "weight_zero_point", "weight_g_idx"},
     [STORAGE_WORDS] = {"weight_packed", "weight_scale", "weight_zero_point", "weight_g_idx"},
+    [STORAGE_FP4] = {"weight_packed", "weight_scale", NULL, NULL},
+    [STORAGE_MODELOPT_FP4] = {"weight", "weight_scale", NULL, NULL},
 };
 
 typedef struct {
@@ -33,6 +36,7 @@ typedef struct {
 
 static const char *const words[] = {"I32", NULL};
 static const char *const signed_bytes[] = {"I8", NULL};
+static const char *const e4m3[] = {"F8_E4M3", NULL};
 
 static const char *name_of(const search *s, const char *tensor) {
     return arena_printf(s->arena, "%s.%s", s->module, tensor);
@@ -70,8 +74,11 @@ static fata_status find_grid(const search *s, const char *tensor, grid_form form
     dims[form.transposed] = ceil_div(form.rows, rows.run);
     dims[!form.transposed] = ceil_div(form.columns, columns.run);
     const safetensors_entry *entry = peek(s, tensor);
-    TRY(checkpoint_check(s->checkpoint, name_of(s, tensor), form.types, rank_of(entry, dims), dims,
-                         type, err));
+    /* ModelOpt keeps the two axes within a block in the shape of its scales. */
+    bool has_block_axes = entry && entry->rank == 4;
+    TRY(checkpoint_check(s->checkpoint, name_of(s, tensor), form.types,
+                         has_block_axes ? 4 : rank_of(entry, dims),
+                         has_block_axes ? (int64_t[]){dims[0], 1, dims[1], 1} : dims, type, err));
     int64_t element_bits = (int64_t)entry->size * 8 / (dims[0] * dims[1]);
     rows.stride_bits = element_bits * (form.transposed ? 1 : dims[1]);
     columns.stride_bits = element_bits * (form.transposed ? dims[1] : 1);
@@ -90,7 +97,6 @@ static bool is_transposed(quantized_storage storage) {
 }
 
 static fata_status find_codes(const search *s, quantized_matrix *m, fata_error *err) {
-    static const char *const e4m3[] = {"F8_E4M3", NULL};
     quantized_storage storage = s->scheme->storage;
     grid_form form = {words,
                       m->outputs,
@@ -111,7 +117,7 @@ static fata_status find_codes(const search *s, quantized_matrix *m, fata_error *
 static const char *find_fp8_blocks(const search *s, quantized_matrix *m) {
     const char *name = peek(s, "weight_scale") ? "weight_scale" : "weight_scale_inv";
     const safetensors_entry *entry = peek(s, name);
-    if (entry && (entry->rank < 2 || entry->shape[1] == 1)) {
+    if (entry && (entry->rank < 2 || (entry->rank == 2 && entry->shape[1] == 1))) {
         int64_t rows = entry->rank ? entry->shape[0] : 1;
         if (rows == 1 || rows == m->outputs) {
             m->block_rows = rows == 1 ? BLOCK_WHOLE : 1;
@@ -129,7 +135,7 @@ static grid_form block_form(const search *s, const quantized_matrix *m, const ch
 
 static fata_status find_scales(const search *s, quantized_matrix *m, fata_error *err) {
     static const char *const types[] = {
-        [DTYPE_F32] = "F32", [DTYPE_BF16] = "BF16", [DTYPE_F16] = "F16", "F8_E8M0", NULL};
+        [DTYPE_F32] = "F32", [DTYPE_BF16] = "BF16", [DTYPE_F16] = "F16", "F8_E8M0", "U8", NULL};
     quantized_storage storage = s->scheme->storage;
     const char *name = storage == STORAGE_FP8 ? find_fp8_blocks(s, m) : names[storage].scales;
     int type;
@@ -209,12 +215,46 @@ static fata_status find_order(const search *s, quantized_matrix *m, fata_error *
     return sorted || unset ? FATA_OK : sort_columns(s, name, entry->bytes, m, err);
 }
 
+/* The scale of NVFP4's whole tensor. ModelOpt's multiplies, and compressed-tensors' divides. */
+static fata_status find_factor(const search *s, quantized_matrix *m, fata_error *err) {
+    bool divides = s->scheme->storage == STORAGE_FP4;
+    const char *name = name_of(s, divides ? "weight_global_scale" : "weight_scale_2");
+    const safetensors_entry *entry = checkpoint_entry(s->checkpoint, name);
+    stored_tensor stored;
+    TRY(checkpoint_get(s->checkpoint, name, entry && entry->rank, (int64_t[]){1}, &stored, err));
+    TRY(checkpoint_keep(s->checkpoint, name, err));
+    double value = dtype_load(stored.type, stored.bytes, 0);
+    m->factor = (float)(divides ? 1 / value : value);
+    return isfinite(m->factor)
+               ? FATA_OK
+               : FAIL(err, FATA_INVALID, "tensor %s is %g, which is no scale", name, value);
+}
+
+static fata_status find_fp4(const search *s, quantized_matrix *m, fata_error *err) {
+    static const char *const bytes[] = {"U8", NULL};
+    static const char *const exponents[] = {"U8", "F8_E8M0", NULL};
+    if (m->inputs % m->block_columns) {
+        return FAIL(err, FATA_UNSUPPORTED,
+                    "%s has %" PRId64 " inputs, but FP4 needs whole groups of %" PRId64, s->module,
+                    m->inputs, m->block_columns);
+    }
+    bool has_factor = m->format.kind == FORMAT_NVFP4;
+    grid_form pairs = {bytes, m->outputs, .columns = m->inputs / 2};
+    TRY(find_grid(s, names[s->scheme->storage].codes, pairs, &m->codes, &(int){0}, err));
+    TRY(find_grid(s, names[s->scheme->storage].scales,
+                  block_form(s, m, has_factor ? e4m3 : exponents), &m->scales, &(int){0}, err));
+    return has_factor ? find_factor(s, m, err) : FATA_OK;
+}
+
 fata_status quantized_find(const checkpoint *c, const quantized_scheme *s, const char *module,
                            arena *a, quantized_matrix *m, fata_error *err) {
     search own = {c, s, module, a};
     m->format = quantized_format(s);
     m->block_rows = s->block_rows;
     m->block_columns = s->block_columns;
+    if (!format_is_own(s->kind)) {
+        return find_fp4(&own, m, err);
+    }
     TRY(find_codes(&own, m, err));
     TRY(find_scales(&own, m, err));
     if (s->has_zeros) {
