@@ -10,9 +10,8 @@ enum { DECODED_VECTOR = 8 };
 /* The most elements in one access. */
 static int widest_access(const tile_program *p, const tensor_layout *layout, bool stores) {
     bool in_megakernel = p->machine.fixed_threads > 0;
-    bool by_word = layout->role == ROLE_STEP || layout->role == ROLE_STATE ||
-                   (layout->role == ROLE_EDGE && stores);
-    if (layout->role == ROLE_SCALAR || (in_megakernel && by_word) ||
+    bool by_word = layout->role == ROLE_STATE || (layout->role == ROLE_EDGE && stores);
+    if (layout->role == ROLE_SCALAR || layout->role == ROLE_STEP || (in_megakernel && by_word) ||
         (stores && dtype_is_integer(layout->type))) {
         return 1;
     }

@@ -293,12 +293,15 @@ void offer_wide_schedules(chooser *c, const block_graph *b) {
             (order->groups && !r.has_weights)) {
             continue;
         }
+        /* A decoding row has few queries, so each warp takes a tile of its own. */
+        if (order->round) {
+            offer_wide_attention(c, &r, &(arrangement){1, 1, 1, 1});
+            continue;
+        }
         for (const arrangement *w = arrangements; w < arrangements + COUNT_OF(arrangements); w++) {
-            /* A decoding row has few queries, so two teams take the rows in turn. */
-            int warps = WIDE_THREADS / WARP_LANES / (order->round ? 2 : 1);
             bool is_plain = w->column_warps == 1 && w->row_repeats == 1;
             if ((w->atom_warps > 1) == r.has_warpgroups &&
-                w->row_warps * w->column_warps == warps &&
+                w->row_warps * w->column_warps == WIDE_THREADS / WARP_LANES &&
                 (is_plain || (c->machine->prefills && !r.positions))) {
                 (r.positions ? offer_wide_attention : offer_wide_product)(c, &r, w);
             }

@@ -369,7 +369,8 @@ static fata_status run_effects(checker *c, const tile_op *op, step_kind step) {
         return op->from ? run_terms(c, op) : FATA_OK;
     case TILE_REDUCE:
     case TILE_MMA:
-        return run_terms(c, op);
+        TRY(run_terms(c, op));
+        return run_frees(c, op);
     case TILE_AWAIT:
         run_await(c, step == EVERY_STEP ? op->pending : 0);
         return run_frees(c, op);

@@ -253,7 +253,7 @@ static void count_op(tally *t, const tile_op *op, usage *u, double times) {
         u->wait_ns += times * 60;
         break;
     case TILE_DECODE:
-        instructions = 2 * elements;
+        instructions = 2.5 * elements;
         break;
     case TILE_CONVERT:
         instructions = elements / 2;
@@ -439,5 +439,10 @@ double tile_estimate_ns(const tile_program *p) {
     double ns = hypot(turns * busy_ns, fmax(1, turns / tile_blocks_at_once(p)) * alone_ns);
     /* Memory idles while the last blocks finish. */
     double tail_ns = is_worker ? 0 : 0.3 * units_ns(p, &t.outside);
-    return LAUNCH_NS + overlapped(ns * spills, memory_ns) + tail_ns;
+    /* A wide step's code is far larger than the instruction cache. */
+    double fetch_ns =
+        m->wide
+            ? (t.inside.instructions / fmax(t.inside.steps, 1) + t.outside.instructions) * FETCH_NS
+            : 0;
+    return LAUNCH_NS + overlapped(ns * spills, memory_ns) + tail_ns + fetch_ns;
 }

@@ -297,7 +297,9 @@ static tile_id convert(lowering *l, tile_id from, const reducer_facts *f, bool h
     require_matrix(l, op.indices, l->source->rows, op.inner);
     if (op_at(l, from)->kind == TILE_STREAM) {
         op.kind = TILE_DECODE;
-        LIST_PUSH(l->arena, op.frees, from);
+        if (!atom_of(l, f)->asynchronous) {
+            LIST_PUSH(l->arena, op.frees, from);
+        }
     } else if (crosses_warps(l, f, op.inner) || (hoisted && !enters_loops(l, &op))) {
         op.kind = TILE_SHARE;
         op.ring = ring_of(l->program, l->source->rows, op.inner, type);
@@ -502,6 +504,10 @@ static void add_terms(lowering *l, member_list *group, int index) {
         if (m->facts->right) {
             prepare_product(l, m, index);
             if (decodes(l, m)) {
+                /* Once it is issued, the decoder's reads are done, so its slot needs no fence. */
+                if (m->product.atom && m->product.atom->asynchronous) {
+                    LIST_PUSH(l->arena, m->product.frees, op_at(l, m->product.from)->from);
+                }
                 add(l, m->product);
             }
         } else if (m->sums) {

@@ -216,8 +216,10 @@ static bool place_shared_rings(tile_program *p, int room) {
     int bytes[] = {rings[0].streams * rings[0].slot_bytes, rings[1].streams * rings[1].slot_bytes};
     int even = room / (bytes[0] + bytes[1]);
     int slots[WIDE_RINGS];
-    slots[1] = rings[0].loop != rings[1].loop ? 1 + (even > 1)
-               : p->machine.prefills          ? even
+    slots[1] = rings[0].loop != rings[1].loop
+                   ? MIN((1 + (even > 1)) * WIDE_THREADS / p->schedule.threads,
+                         MAX(2, EDGE_RING_BYTES / MAX(bytes[1], 1)))
+               : p->machine.prefills ? even
                                      : MIN(even, MAX(3, EDGE_RING_BYTES / MAX(bytes[1], 1)));
     slots[0] = (room - slots[1] * bytes[1]) / MAX(bytes[0], 1);
     for (tile_op *op = p->ops.at + 1; op < p->ops.at + p->ops.count; op++) {
@@ -247,7 +249,7 @@ bool tile_place(tile_program *p) {
     bool shares = streams && p->machine.wide;
     int beside = (shares ? WIDE_SCRATCH_BYTES : p->scratch_bytes) + (streams ? BARRIER_BYTES : 0);
     int most_scratch = !p->machine.wide ? INT32_MAX
-                       : shares         ? WIDE_SCRATCH_BYTES / 2
+                       : shares         ? WIDE_SCRATCH_BYTES
                                         : MOST_WIDE_SCRATCH_BYTES;
     if (beside > p->machine.shared_bytes || p->scratch_bytes > most_scratch ||
         streams > MOST_STREAMS || (streams && argument_bytes > TILE_ARGUMENT_BYTES) ||

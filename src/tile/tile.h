@@ -30,8 +30,8 @@ typedef struct {
     /* The order of a sum may depend only on its own extent, so that all buckets give the same bits.
      */
     bool one_order;
-    /* The kernel is part of a wide step. It has WIDE_THREADS consumers, or two teams of half as
-     * many, and its streams pass through the step's two rings. */
+    /* The kernel is part of a wide step. It has WIDE_THREADS consumers, or warps that take its
+     * tiles in turn, and its streams pass through the step's two rings. */
     bool wide;
     bool prefills; /* A wide step whose products may use atoms in any order. */
     bool dealt;    /* Its first index counts the entries of a table; see dealing.h. */

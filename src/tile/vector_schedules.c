@@ -147,6 +147,7 @@ typedef struct {
 typedef struct {
     const survey *survey;
     choices choices;
+    int most_grid_elements;
     index_set fixed;
     int run[MAX_INDICES], repeats[MAX_INDICES];
     unsigned bits[MAX_INDICES];
@@ -301,7 +302,8 @@ static void deal_registers(draft *d) {
         for (int i = 0; i < s->count; i++) {
             bool held = (s->reduced | d->choices.held) & index_bit(s->order[i]);
             if (held == (turn == 0)) {
-                give_registers(d, s->order[i], held ? elements : MIN(elements, MOST_GRID_ELEMENTS));
+                give_registers(d, s->order[i],
+                               held ? elements : MIN(elements, d->most_grid_elements));
             }
         }
     }
@@ -327,7 +329,8 @@ static tile_schedule make_schedule(const draft *d) {
 }
 
 static void offer(chooser *c, const tile_source *source, const survey *s, choices chosen) {
-    draft d = {s, .choices = chosen};
+    /* A wide step has no second block on its SM to hide a trip to memory. */
+    draft d = {s, chosen, .most_grid_elements = c->machine->wide ? INT32_MAX : MOST_GRID_ELEMENTS};
     for (int i = 0; i < MAX_INDICES; i++) {
         d.run[i] = d.repeats[i] = 1;
     }
@@ -358,7 +361,8 @@ void offer_vector_schedules(chooser *c, const block_graph *b) {
     for (int lead = s.reduced ? 1 : LANE_BITS;
          lead <= (fixed || !s.reduced ? usual : MOST_THREAD_BITS); lead++) {
         for (int variant = 0; variant < (s.reduced ? 4 : s.leading > 1 ? 2 : 1); variant++) {
-            for (int elements = fixed ? 1 : 4; elements <= 64; elements *= 2) {
+            for (int elements = fixed ? 1 : 4; elements <= (c->machine->wide ? 128 : 64);
+                 elements *= 2) {
                 offer(c, &source, &s,
                       (choices){MAX(lead, usual), lead, elements, s.reduced && variant & 1,
                                 s.held | (variant & 2 ? 0 : holdable), !s.reduced && variant});

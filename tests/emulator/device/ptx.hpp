@@ -220,6 +220,7 @@ EMU_APPROXIMATION(ex2, exp2f(a))
 EMU_APPROXIMATION(lg2, log2f(a))
 EMU_APPROXIMATION(rcp, 1 / a)
 EMU_APPROXIMATION(rsqrt, rsqrtf(a))
+EMU_APPROXIMATION(sqrt, sqrtf(a))
 EMU_APPROXIMATION(tanh, tanhf(a))
 
 // ---- Tensor cores

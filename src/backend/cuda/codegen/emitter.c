@@ -113,7 +113,8 @@ void emit_begin(emitter *e, const block_graph *b) {
     e->block = b;
     e->team = 32;
     e->names = 0;
-    e->folds_offsets = e->quick = false;
+    e->folds_offsets = false;
+    e->quick = !e->called;
     e->given = ARENA_NEW(&e->arena, const char *, b->exprs.count);
 }
 
@@ -448,7 +449,8 @@ static bool has_quick_form(const block_graph *b, const expr *x) {
     op_kind op = x->op;
     const expr *by = block_expr(b, x->args[1]);
     return (op == OP_DIV && by->op == OP_CONSTANT && by->real > 0x1p-100 && by->real < 0x1p100) ||
-           op == OP_EXP || op == OP_SIGMOID || op == OP_SILU || op == OP_GELU_TANH;
+           op == OP_RSQRT || op == OP_EXP || op == OP_SIGMOID || op == OP_SILU ||
+           op == OP_GELU_TANH;
 }
 
 /* Integers are computed in the cheapest type that holds the operands and the result. Only unsigned

@@ -56,7 +56,8 @@ enum {
     JOB_PARAMS = 6,
     RECORDS_AHEAD = 4,
     RING_ENTRIES = 32, /* The most slots in one of a wide step's rings: one a lane. */
-    WIDE_BOOKKEEPING_BYTES = BOOKKEEPING_BYTES + 128,
+    TILES_AHEAD = 16,  /* That a loader may have told to warps which take tiles in turn. */
+    WIDE_BOOKKEEPING_BYTES = BOOKKEEPING_BYTES + 256,
 
     MOST_ARGUMENT_BYTES = 4096, /* Of a kernel. */
     MOST_LAUNCH_TENSORS = 384,  /* Of a kernel that is a launch of its own. */

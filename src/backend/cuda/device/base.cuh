@@ -200,6 +200,10 @@ FN float sine(float radians, double phase) {
     return radians == 0 && phase == 0 ? radians : (int)whole & 1 ? -result : result;
 }
 
+FN float square_root(float x) {
+    return sqrtf(x);
+}
+
 FN float exponential(float x) {
     return expf(x);
 }
@@ -214,7 +218,7 @@ FN float round_edge(float value) {
 // For the operator table's formulas.
 #define POW(x, y) powf(x, y)
 #define ABS(x) fabsf(x)
-#define SQRT(x) sqrtf(x)
+#define SQRT(x) square_root(x)
 #define EXP(x) exponential(x)
 #define LOG(x) logf(x)
 #define TANH(x) tanhf(x)

@@ -145,7 +145,46 @@ FN float softmax_shift(float top) {
 
 // Of a partial result, which is 0 if it has no weight. A whole one is then NaN.
 FN float softmax_scale(float total) {
-    return total == 0 ? 0 : 1 / total;
+    float reciprocal;
+    asm("rcp.approx.f32 %0, %1;" : "=f"(reciprocal) : "f"(total));
+    return total == 0 ? 0 : reciprocal;
+}
+
+// A real whose exponential, root and reciprocal are one instruction each, with no call to spill
+// registers for. They are off by about as much as rounding their operand makes them, and flush what
+// is not normal to zero.
+struct Quick {
+    float value;
+
+    FN Quick(float x) : value(x) {
+    }
+
+    FN Quick operator-() const {
+        return -value;
+    }
+};
+
+FN Quick operator+(Quick a, Quick b) {
+    return a.value + b.value;
+}
+
+FN Quick operator*(Quick a, Quick b) {
+    return a.value * b.value;
+}
+
+FN Quick operator/(Quick a, Quick b) {
+    float reciprocal;
+    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(reciprocal) : "f"(b.value));
+    return a.value * reciprocal;
+}
+
+FN Quick exponential(Quick x) {
+    return softmax_weight(x.value);
+}
+
+FN Quick square_root(Quick x) {
+    asm("sqrt.approx.f32 %0, %0;" : "+f"(x.value));
+    return x;
 }
 
 struct Reduce_softmax {

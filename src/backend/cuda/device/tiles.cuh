@@ -2,13 +2,11 @@
 // this thread holds. BLOCK is the number of threads that run the program.
 
 template <int BLOCK> FN void tile_barrier() {
-#if WIDE
-    asm volatile("bar.sync %0, %1;" ::"r"(BLOCK < CONSUMERS ? 2 + thread_id() / BLOCK : 1),
-                 "n"(BLOCK)
-                 : "memory");
-#else
-    asm volatile("bar.sync 1, %0;" ::"n"(BLOCK) : "memory");
-#endif
+    if constexpr (BLOCK == 32) {
+        __syncwarp();
+    } else {
+        asm volatile("bar.sync 1, %0;" ::"n"(BLOCK) : "memory");
+    }
 }
 
 // The bits of `value` that MASK selects, closed up.
@@ -23,9 +21,7 @@ template <u32 MASK> FN u32 gather_bits(u32 value) {
     }
 }
 
-// Leaves in each thread the result of all whose numbers differ from its own only in the bits AMONG.
-template <u32 AMONG, int BLOCK, class Reduce, int N>
-FN void join_tile(Reduce (&accumulators)[N], char *scratch) {
+template <u32 AMONG, class Reduce, int N> FN void join_lanes(Reduce (&accumulators)[N]) {
 #pragma unroll
     for (int distance = 16; distance; distance /= 2) {
 #pragma unroll
@@ -33,6 +29,25 @@ FN void join_tile(Reduce (&accumulators)[N], char *scratch) {
             accumulators[i].join(distance);
         }
     }
+}
+
+// A whole warp needs three instructions for this, and not fifteen shuffles.
+template <u32 AMONG, int N, class = char[AMONG % 32 == 31 ? 1 : -1]>
+FN void join_lanes(Reduce_argmax (&accumulators)[N]) {
+#pragma unroll
+    for (Reduce_argmax &own : accumulators) {
+        const u32 high = __reduce_max_sync(ALL_LANES, (u32)(own.best >> 32));
+        const u32 low = __reduce_max_sync(ALL_LANES, own.best >> 32 == high ? (u32)own.best : 0);
+        const u64 best = (u64)high << 32 | low;
+        own.chosen = __reduce_max_sync(ALL_LANES, own.best == best ? (u32)own.chosen : 0);
+        own.best = best;
+    }
+}
+
+// Leaves in each thread the result of all whose numbers differ from its own only in the bits AMONG.
+template <u32 AMONG, int BLOCK, class Reduce, int N>
+FN void join_tile(Reduce (&accumulators)[N], char *scratch) {
+    join_lanes<AMONG>(accumulators);
     if constexpr (AMONG >= 32) {
         constexpr u32 WARPS_AMONG = AMONG & ~31u, KEPT = BLOCK - 1 & ~(AMONG & 31);
         const u32 thread = thread_id() % BLOCK, copies = gather_bits<KEPT>(~0u) + 1;
@@ -57,37 +72,6 @@ FN void join_tile(Reduce (&accumulators)[N], char *scratch) {
         }
         tile_barrier<BLOCK>();
     }
-}
-
-// A real whose exponential and reciprocal are one instruction each. They are off by about as much
-// as rounding their operand makes them, and flush what is not normal to zero.
-struct Quick {
-    float value;
-
-    FN Quick(float x) : value(x) {
-    }
-
-    FN Quick operator-() const {
-        return -value;
-    }
-};
-
-FN Quick operator+(Quick a, Quick b) {
-    return a.value + b.value;
-}
-
-FN Quick operator*(Quick a, Quick b) {
-    return a.value * b.value;
-}
-
-FN Quick operator/(Quick a, Quick b) {
-    float reciprocal;
-    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(reciprocal) : "f"(b.value));
-    return a.value * reciprocal;
-}
-
-FN Quick exponential(Quick x) {
-    return softmax_weight(x.value);
 }
 
 // The state of an online softmax. Its top is of the scores before their factor.

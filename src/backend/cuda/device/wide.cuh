@@ -24,6 +24,19 @@ struct Worker : Records {
     static FN bool trusts() {
         return !shared().aborted;
     }
+
+    // Where warps take a job's tiles in turn, each moves on to the place that the loader tells it.
+    FN void seek(int ring, u32 round) {
+        volatile u32 &start = shared().starts[ring][round % TILES_AHEAD];
+        u32 told;
+        while (!(told = __shfl_sync(ALL_LANES, start, 0)) && !__any_sync(ALL_LANES, gives_up())) {
+        }
+        if (lane_id() == 0) {
+            start = 0;
+        }
+        __threadfence_block();
+        queues[ring] = {told >> 24, told & 0xfffff};
+    }
 };
 
 // The barrier of a ring's slot number `count`, and the phase that ends with it.
@@ -66,6 +79,22 @@ struct Loader : Worker {
         return !leaving;
     }
 
+    FN bool tell(int ring, u32 round) {
+        volatile u32 &start = shared().starts[ring][round % TILES_AHEAD];
+        if (wait([&] { return !start; }) && lane_id() == 0) {
+            start = queues[ring].count << 24 | 1 << 20 | queues[ring].offset;
+        }
+        __syncwarp();
+        return !leaving;
+    }
+
+    // Every warp learns where the job ends, in the first of its rounds that has no tile.
+    FN void tell_end(int ring, u32 round) {
+#pragma unroll 1
+        for (int warp = 0; warp < WARPS && tell(ring, round + warp); warp++) {
+        }
+    }
+
     // The last slot of this lane's entry.
     FN u32 own_slot(int ring) const {
         return queues[ring].count - 1 - (queues[ring].count - 1 - lane_id()) % RING_ENTRIES;
@@ -80,17 +109,27 @@ struct Loader : Worker {
     }
 };
 
-// One stream of a job. At most IN_FLIGHT slots are filled at once, unless that is 0.
-template <class Tile, int RING, int SLOT, int SPLIT, int IN_FLIGHT> struct SharedRing {
+// Makes the loads that give the value happen, so that L1 has their lines later.
+FN void touch(i64 value) {
+    if (value == -0x7fffffffffffffff) {
+        shared().record = 0;
+    }
+}
+
+// One stream of a job, each slot of which TEAM warps read. At most IN_FLIGHT slots are filled at
+// once. That is below RING_ENTRIES, so a warp that has skipped slots cannot mistake an old phase.
+template <class Tile, int RING, int SLOT, int SPLIT, int IN_FLIGHT, int TEAM> struct SharedRing {
     static constexpr u32 FIRST = RING ? SPLIT : 0;
     static constexpr u32 BYTES = (RING ? RING_BYTES - SPLIT : SPLIT) / SLOT * SLOT;
     Queue &queue;
     u32 held = 0, held_bits = 0; // The entries that this warp has taken, a byte each.
+    const bool arrives = lane_id() < WARPS / TEAM;
     u64 policy;
 
     FN explicit SharedRing(Worker &w) : queue(w.queues[RING]) {
-        queue.offset = (queue.offset + SLOT - 1) / SLOT * SLOT;
-        queue.offset = queue.offset < BYTES ? queue.offset : 0;
+        const u32 aligned = (queue.offset + SLOT - 1) / SLOT * SLOT;
+        // The shuffle keeps it in a uniform register, as wgmma wants its descriptors.
+        queue.offset = __shfl_sync(ALL_LANES, aligned < BYTES ? aligned : 0, 0);
     }
 
     FN Tile tile() const {
@@ -122,7 +161,7 @@ template <class Tile, int RING, int SLOT, int SPLIT, int IN_FLIGHT> struct Share
     FN void release() {
         held_bits -= 8;
         __syncwarp();
-        if (lane_id() == 0) {
+        if (arrives) {
             arrive_at(&shared().empty[RING][held >> held_bits & 0xff]);
         }
     }
@@ -131,7 +170,7 @@ template <class Tile, int RING, int SLOT, int SPLIT, int IN_FLIGHT> struct Share
         const u32 own = l.own_slot(RING), begin = FIRST + queue.offset;
         const bool is_next = lane_id() == queue.count % RING_ENTRIES;
         const bool blocks = is_next || (l.begin < begin + SLOT && l.end > begin);
-        const bool is_early = IN_FLIGHT && own == queue.count - IN_FLIGHT;
+        const bool is_early = own == queue.count - IN_FLIGHT;
         u64(&barriers)[RING_ENTRIES] = blocks ? shared().empty[RING] : shared().full[RING];
         l.wait([&] { return !(blocks || is_early) || slot_ended(barriers, own); });
         l.begin = is_next ? begin : blocks ? 0 : l.begin;
@@ -145,7 +184,8 @@ template <class Tile, int RING, int SLOT, int SPLIT, int IN_FLIGHT> struct Share
     }
 
     template <class... At> FN void copy_box(u32 place, const TensorMap &map, At... at) const {
-        copy_by_map<(IN_FLIGHT > 0)>(tile().offset + place, map, full(), policy, at...);
+        copy_by_map<(IN_FLIGHT < RING_ENTRIES - 1)>(tile().offset + place, map, full(), policy,
+                                                    at...);
     }
 
     // Each lane holds the phase open until its copies land, before the one counted arrival.

@@ -98,6 +98,7 @@ extern "C" __global__ void __launch_bounds__(CONSUMERS + 128, 1)
         barrier_init<1>(&shared().full[threadIdx.x / RING_ENTRIES][threadIdx.x % RING_ENTRIES]);
         barrier_init<WARPS>(
             &shared().empty[threadIdx.x / RING_ENTRIES][threadIdx.x % RING_ENTRIES]);
+        shared().starts[threadIdx.x / RING_ENTRIES][threadIdx.x % TILES_AHEAD] = 0;
     } else if (threadIdx.x == CONSUMERS) {
         begin_launch();
         shared().reached = shared().walked[0] = shared().walked[1] = -1;

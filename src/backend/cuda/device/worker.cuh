@@ -9,6 +9,7 @@ struct Shared {
     char rings[RING_BYTES];
     char scratch[SCRATCH_BYTES];
     u64 full[2][RING_ENTRIES], empty[2][RING_ENTRIES];
+    volatile u32 starts[2][TILES_AHEAD]; // Of tiles in each ring, or 0 once their warp has read it.
     struct {
         int steps_left, rows;
     } step;

@@ -55,11 +55,13 @@ static void declare_load(tile_emitter *t, tile_id id) {
     const expr *x = block_expr(e->block, op->node);
     int64_t count = tile_registers(&t->program->schedule, op->indices);
     if (is_raw(t, op)) {
-        emit(e, "%s<%s, %d> t%d[%" PRId64 "];",
+        /* Registers that a skipped load leaves unset would stay live through all other jobs. */
+        emit(e, "%s<%s, %d> t%d[%" PRId64 "]%s;",
              is_tagged(t, op)           ? "Words"
              : layout_of(t, op)->fenced ? "Fenced"
                                         : "Values",
-             element_type(e, x->param), op->width, id, count / op->width);
+             element_type(e, x->param), op->width, id, count / op->width,
+             is_skipped(t, op) && t->program->machine.wide ? " = {}" : "");
     } else {
         emit(e, "%s t%d[%" PRId64 "];", value_type(x), id, count);
     }

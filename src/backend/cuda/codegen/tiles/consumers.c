@@ -135,7 +135,7 @@ static void emit_weigh(tile_emitter *t, tile_id id) {
     bool rounded = false;
     for (const tile_op *user = op; user < op_at(t, t->program->ops.count); user++) {
         rounded |= (user->kind == TILE_CONVERT || user->kind == TILE_SHARE) &&
-                   user->from == op->from && dtype_is_half(user->type) && t->e->quick;
+                   user->from == op->from && dtype_is_half(user->type) && tile_is_quick(t->program);
     }
     emit(t->e, "float t%d[%" PRId64 "];", id, registers_of(t, op));
     emit(t->e, "t%d.weigh<%u, %d%s%s, t%d, scratch);", op->into, op->among,
@@ -155,7 +155,7 @@ static void emit_scrub(tile_emitter *t, const tile_op *op) {
     define_index(t, op->index,
                  TEXT(e, "at%d + (int)fminf(row, %d)", op->index, op_at(t, op->from)->ring.rows), 1,
                  NULL);
-    emit(e, "if (row < INFINITE && %s) t%d.totals[%s].add(row * 0 / 0.0f);",
+    emit(e, "if (row < INFINITE && %s) t%d.totals[%s].add(row * 0 * INFINITE);",
          counts_text(t, op->index), op->into, entry_text(t, op->into));
     emit_close(e);
     emit_close(e);
@@ -301,6 +301,7 @@ static void emit_op(tile_emitter *t, tile_id id, step_kind step) {
         return;
     case TILE_MMA:
         emit_mma(t, op, op->fresh || step == FIRST_STEP);
+        emit_frees(t, op);
         return;
     case TILE_AWAIT:
         emit_await(t, op, step);
@@ -398,7 +399,7 @@ static void emit_steps(tile_emitter *t, tile_id loop) {
 
 void begin_tiles(tile_emitter *t) {
     t->e->folds_offsets = true;
-    t->e->quick = tile_is_quick(t->program);
+    t->e->quick = tile_is_quick(t->program) || t->program->machine.one_order;
 }
 
 void emit_tile_ops(tile_emitter *t) {

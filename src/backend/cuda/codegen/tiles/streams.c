@@ -175,10 +175,6 @@ static void emit_vectors(tile_emitter *t, tile_id id) {
 
 static void emit_stream(tile_emitter *t, tile_id id) {
     const tile_op *op = tile_at(t->program, id);
-    if (t->passes) {
-        emit(t->e, "ring%d.take(patience);\nring%d.release();", id, id);
-        return;
-    }
     emit_open(t->e, 0, "%s", "");
     define_points(t, op->indices & ~index_bit(op->ring.outer) & ~index_bit(op->ring.inner));
     if (op->ring.transport == BY_TMA) {
@@ -193,7 +189,7 @@ static void emit_stream(tile_emitter *t, tile_id id) {
 }
 
 bool fills(const tile_emitter *t, const tile_op *op) {
-    return op->kind == TILE_STREAM && (t->passes || op->ring.first_loader == t->first_loader);
+    return op->kind == TILE_STREAM && op->ring.first_loader == t->first_loader;
 }
 
 static bool holds_stream(const tile_emitter *t, tile_id first, tile_id end) {
@@ -225,6 +221,25 @@ static void emit_streams(tile_emitter *t, tile_id first, tile_id end) {
             emit_close(t->e);
             t->loops[op->index] = outer;
             id = tile_loop_end(p, id);
+        }
+    }
+}
+
+void emit_lookups(tile_emitter *t) {
+    const tile_program *p = t->program;
+    emit_origins(t);
+    FOR_EACH_INDEX(index, tile_axes_of_kind(p->block, &p->schedule, AXIS_LOOP)) {
+        emit(t->e, "const int at%d = 0;", index);
+    }
+    for (const tile_op *op = tile_at(p, 1); op < tile_at(p, p->ops.count); op++) {
+        const expr *x = block_expr(p->block, op->node);
+        if (fills(t, op) && x->op == OP_LOAD) {
+            emit_open(t->e, 0, "%s", "");
+            FOR_EACH_INDEX(index, op->indices & ~block_part_indices(p->block)) {
+                define_index(t, index, TEXT(t->e, "at%d", index), 1, NULL);
+            }
+            emit(t->e, "touch(%s);", emit_value(t->e, x->args[0]));
+            emit_close(t->e);
         }
     }
 }

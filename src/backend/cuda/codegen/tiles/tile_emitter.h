@@ -13,7 +13,6 @@ typedef struct {
     const tile_program *program;
     const tile_op *loops[MAX_INDICES]; /* The open one of each index. */
     int first_loader;                  /* Of the loaders whose code this is. */
-    bool passes;                       /* A team lets another team's slots pass. */
     bool overruns;                     /* Indices are defined as they are, in range or not. */
 } tile_emitter;
 
@@ -63,6 +62,8 @@ void use_tiles(tile_emitter *t, const tile_op *op, bool on);
 /* Whether it is a stream of the loaders that are being emitted. */
 bool fills(const tile_emitter *t, const tile_op *op);
 void emit_stream_ops(tile_emitter *t);
+/* Only does the loads that say where the streams begin. Each lane may have another tile. */
+void emit_lookups(tile_emitter *t);
 /* Of the stream's tensor maps, the first. */
 int first_map(const tile_program *p, const tile_op *stream);
 /* The device's type of a stream's tile. */

@@ -25,7 +25,7 @@ static int table_param(const step_emitter *s, const wide_code *code) {
     return s->mugraph->codes.at[code->source]->params.count;
 }
 
-/* The most slots that are being filled at once, or 0 for any number. */
+/* The most slots that are being filled at once. */
 static int slots_in_flight(const step_emitter *s, const wide_code *code, const tile_ring *ring) {
     int bytes =
         s->device->in_flight ? s->device->in_flight * BYTES_A_SETTING : DECODE_BYTES_IN_FLIGHT;
@@ -33,7 +33,8 @@ static int slots_in_flight(const step_emitter *s, const wide_code *code, const t
                    ? ring->slot_bytes
                    : ring_filled_rows(code->tiles, ring) * ring->panels * PANEL_BYTES;
     int slots = MAX(2, (bytes + slot / 2) / slot);
-    return !ring->shared && s->mugraph->launch.one_order && slots < RING_ENTRIES ? slots : 0;
+    return !ring->shared && s->mugraph->launch.one_order ? MIN(slots, RING_ENTRIES - 2)
+                                                         : RING_ENTRIES - 1;
 }
 
 static void emit_rings(const step_emitter *s, const wide_code *code, tile_emitter *t, int only) {
@@ -44,8 +45,9 @@ static void emit_rings(const step_emitter *s, const wide_code *code, tile_emitte
         if (op->kind != TILE_STREAM || (only >= 0 && ring->shared != only)) {
             continue;
         }
-        emit(s->e, "SharedRing<%s, %d, %d, %d, %d> ring%d(w);", stream_type(t, op), ring->shared,
-             ring->slot_bytes, code->ring_split, slots_in_flight(s, code, ring), id);
+        emit(s->e, "SharedRing<%s, %d, %d, %d, %d, %d> ring%d(w);", stream_type(t, op),
+             ring->shared, ring->slot_bytes, code->ring_split, slots_in_flight(s, code, ring),
+             p->schedule.threads / WARP_LANES, id);
         for (int map = 0; map < ring_maps(op) && only >= 0; map++) {
             emit(s->e, "if (loader == 0) prefetch_map(maps[%d]);", first_map(p, op) + map);
         }
@@ -62,18 +64,26 @@ static void emit_count(const step_emitter *s, const wide_code *code) {
     }
 }
 
-/* Attention's entries come longest first, and every other round of them runs backwards. */
-static void open_tiles(const step_emitter *s, const wide_code *code, tile_emitter *t, int ring) {
+/* Such warps each take a tile of their own. */
+static bool takes_turns(const wide_code *code) {
+    return code->tiles->schedule.threads < WIDE_THREADS;
+}
+
+/* Attention's entries come longest first, and every other round of them runs backwards. Returns the
+ * condition that the round has a tile. */
+static const char *emit_number(const wide_code *code, tile_emitter *t, const char *round) {
+    bool is_attention = code->table > GATHERED_ROWS;
+    emit(t->e, "const u32 number = %s * gridDim.x + %s;", round,
+         is_attention ? TEXT(t->e, "(%s %% 2 ? gridDim.x - 1 - own : own)", round) : "own");
+    return TEXT(t->e, "number < %s * %d", tile_count_text(t),
+                is_attention ? 1 : block_count(code->tiles->block));
+}
+
+static void emit_block(const step_emitter *s, const wide_code *code, tile_emitter *t) {
     emitter *e = s->e;
     const tile_program *p = code->tiles;
     const char *tiles = tile_count_text(t);
-    bool is_attention = code->table > GATHERED_ROWS;
-    emit(e, "const u32 own = w.turn();");
-    emit_open(e, 0, "#pragma unroll 1\nfor (u32 round = 0;; round++)");
-    emit(e, "const u32 number = round * gridDim.x + %s;",
-         is_attention ? "(round % 2 ? gridDim.x - 1 - own : own)" : "own");
-    emit(e, "if (number >= %s * %d) break;", tiles, is_attention ? 1 : block_count(p->block));
-    if (is_attention) {
+    if (code->table > GATHERED_ROWS) {
         index_set grid = tile_axes_of_kind(p->block, &p->schedule, AXIS_GRID);
         emit(e, "const u32 tile = number;");
         emit(e,
@@ -82,9 +92,6 @@ static void open_tiles(const step_emitter *s, const wide_code *code, tile_emitte
         emit(e, "const u32 block = entry[ENTRY_CHOICE];");
     } else {
         emit(e, "const u32 block = number / %s, tile = number %% %s;", tiles, tiles);
-    }
-    if (is_attention && ring == 0) {
-        emit(e, "if (entry[ENTRY_FRESH] && !w.follow(w.word(JOB_FRESH))) return;");
     }
     emit_grid(e);
 }
@@ -98,8 +105,7 @@ static void emit_tiles(const step_emitter *s, const wide_code *code, int number)
     begin_tiles(&t);
     emit_open(e, 0, "FN void run_c%d(Worker &w)", number);
     emit(e, "const u32 thread = thread_id() %% %d;", threads);
-    emit(e, "char *const scratch = shared().scratch + thread_id() / %d * %d;", threads,
-         WIDE_SCRATCH_BYTES / 2);
+    emit(e, "char *const scratch = shared().scratch;");
     if (p->loaders) {
         emit(e, "// The shuffle shows the compiler that a warp's lanes agree.");
         emit(e, "const u32 first_thread = __shfl_sync(ALL_LANES, thread_id(), 0);");
@@ -108,15 +114,16 @@ static void emit_tiles(const step_emitter *s, const wide_code *code, int number)
     emit_plain_params(&t, record_text);
     emit_rings(s, code, &t, -1);
     emit_count(s, code);
-    open_tiles(s, code, &t, -1);
-    if (threads < WIDE_THREADS) {
-        emit_open(e, 0, "if (round %% 2 != first_thread / %d)", threads);
-        t.passes = true;
-        emit_stream_ops(&t);
-        t.passes = false;
-        emit(e, "continue;");
-        emit_close(e);
+    emit(e, "const u32 own = w.turn();\n#pragma unroll 1");
+    emit_open(e, 0, "for (u32 round = %s;; round += %d)",
+              takes_turns(code) ? "first_thread / 32" : "0", WIDE_THREADS / threads);
+    for (int ring = 0; ring < WIDE_RINGS && takes_turns(code); ring++) {
+        if (wide_code_streams(code, ring)) {
+            emit(e, "w.seek(%d, round);", ring);
+        }
     }
+    emit(e, "if (!(%s)) break;", emit_number(code, &t, "round"));
+    emit_block(s, code, &t);
     emit_tile_ops(&t);
     emit_close(e);
     emit_close(e);
@@ -134,7 +141,29 @@ static void emit_loader(const step_emitter *s, const wide_code *code, int number
     emit_rings(s, code, &t, ring);
     emit(e, "if (!w.follow(w.word(JOB_READY))) return;");
     emit_count(s, code);
-    open_tiles(s, code, &t, ring);
+    emit(e, "const u32 own = w.turn();\n#pragma unroll 1");
+    emit_open(e, 0, "for (u32 round = 0;; round++)");
+    if (code->count == COUNTS_ENTRIES) {
+        emit(e, "// A trip to the tables for each tile would starve the ring.");
+        emit_open(e, 0, "if (round %% 32 == 0)");
+        emit_open(e, 0, "if (%s)", emit_number(code, &t, "(round + loader)"));
+        emit_block(s, code, &t);
+        emit_lookups(&t);
+        emit_close(e);
+        emit(e, "__syncwarp();");
+        emit_close(e);
+    }
+    const char *has_tile = emit_number(code, &t, "round");
+    if (takes_turns(code)) {
+        emit(e, "if (!(%s)) return w.tell_end(%d, round);", has_tile, ring);
+        emit(e, "if (!w.tell(%d, round)) return;", ring);
+    } else {
+        emit(e, "if (!(%s)) return;", has_tile);
+    }
+    emit_block(s, code, &t);
+    if (code->table > GATHERED_ROWS && ring == 0) {
+        emit(e, "if (entry[ENTRY_FRESH] && !w.follow(w.word(JOB_FRESH))) return;");
+    }
     emit_stream_ops(&t);
     emit_close(e);
     emit_close(e);

@@ -33,19 +33,27 @@ typedef struct {
     source_code *sources;
 } chooser;
 
-/* A product has its share of the stage's workers in its cut, and other kernels share them evenly.
- */
+static double loaded_points(const block_graph *b) {
+    double points = 1;
+    for (const expr *e = b->exprs.at + 1; e < b->exprs.at + b->exprs.count; e++) {
+        points += e->op == OP_LOAD ? block_real_points(b, e->free) : 0;
+    }
+    return points;
+}
+
+/* A product has its share of the stage's workers in its cut. Other kernels share them by what they
+ * load. */
 static int workers_of(const chooser *c, int source) {
     const block_graph *b = c->m->codes.at[source];
     const mu_kernel *first = mugraph_first_user(c->m, source);
-    int beside = 0;
+    double all = 0;
     for (const mu_kernel *k = c->m->kernels.at; k < c->m->kernels.at + c->m->kernels.count; k++) {
-        beside += kernels_run_together(k, first);
+        all += kernels_run_together(k, first) ? loaded_points(c->m->codes.at[k->code]) : 0;
     }
+    double share = loaded_points(b) / all;
     bool is_product = b->cut_count && b->cuts[0].part_index == NO_INDEX && b->cuts[0].tile > 1;
-    return beside == 1  ? c->device->workers
-           : is_product ? b->cuts[0].parts
-                        : MAX(1, c->device->workers / beside);
+    return share < 1 && is_product ? b->cuts[0].parts
+                                   : MAX(1, (int)(c->device->workers * share + 0.5));
 }
 
 static tile_machine machine_of(const chooser *c, int source, job_count count) {
@@ -90,8 +98,7 @@ static void add_unrouted(const chooser *c, int source) {
     const block_graph *b = c->m->codes.at[source];
     wide_code code = {.source = source, .block = b};
     attention_table table;
-    /* A team's warps have 16 queries each. */
-    int queries = WIDE_THREADS / WARP_LANES * ATOM_ROWS / (b->order.round ? 2 : 1);
+    int queries = (b->order.round ? 1 : WIDE_THREADS / WARP_LANES) * ATOM_ROWS;
     const block_graph *dealt = deal_attention(b, queries, &table, c->arena);
     code.count = widen_counts_rows(b, c->m->launch.wide_rows) ? COUNTS_ROWS : COUNTS_ALL;
     if (dealt) {
