@@ -28,9 +28,11 @@ struct Worker : Records {
     // Where warps take a job's tiles in turn, each moves on to the place that the loader tells it.
     FN void seek(int ring, u32 round) {
         volatile u32 &start = shared().starts[ring][round % TILES_AHEAD];
+        const Stopwatch watch;
         u32 told;
         while (!(told = __shfl_sync(ALL_LANES, start, 0)) && !__any_sync(ALL_LANES, gives_up())) {
         }
+        watch.stop(load_cycles);
         if (lane_id() == 0) {
             start = 0;
         }
