@@ -154,6 +154,15 @@ template <class T> FN auto load_constant(const T *from, i64 offset) {
     return from_bits<T>(READ((const typename Bits<sizeof(T)>::Type *)(from + offset)));
 }
 
+#if WIDE
+// No job writes a table that it reads, so the compiler may share these loads across its waits.
+FN int load_constant(const i32 *from, i64 offset) {
+    int word;
+    asm("ld.global.u32 %0, [%1];" : "=r"(word) : "l"(from + offset));
+    return word;
+}
+#endif
+
 // State goes past L1, which may hold an older version.
 template <class T> FN auto load_state(const T *from, i64 offset) {
     return from_bits<T>(*(const volatile typename Bits<sizeof(T)>::Type *)(from + offset));

@@ -52,6 +52,14 @@ FN void proxy_fence() {
 #endif
 }
 
+// True in one lane. The compiler then needs no loop over the lanes around a TMA copy.
+FN bool is_elected() {
+    u32 elected;
+    asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p;}"
+                 : "=r"(elected));
+    return elected;
+}
+
 FN void expect_bytes(u64 *barrier, u32 bytes) {
     asm volatile(
         "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(barrier)),

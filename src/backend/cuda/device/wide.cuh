@@ -6,12 +6,19 @@
 //
 // A slot's barriers are the next entry of a circular table. Each lane of a loader remembers where
 // one entry's slot lay, and waits for that to be free if the new slot overlaps it.
+FN void block_fence() {
+    asm volatile("fence.acq_rel.cta;" ::: "memory");
+}
+
 struct Queue {
     u32 count = 0;  // The slots so far.
     u32 offset = 0; // Of the next, in its ring.
 };
 
 struct Worker : Records {
+    // The compiler would work these out again at each use, from registers that are slow to read.
+    Shared &own = *(Shared *)__cvta_shared_to_generic(shared().address);
+    const u32 lane = __shfl_sync(ALL_LANES, lane_id(), lane_id());
     Queue queues[2];
     u32 load_cycles;
 
@@ -21,22 +28,23 @@ struct Worker : Records {
         return blockIdx.x - first + (blockIdx.x < first ? gridDim.x : 0);
     }
 
-    static FN bool trusts() {
-        return !shared().aborted;
+    FN bool trusts() const {
+        return !own.aborted;
     }
 
     // Where warps take a job's tiles in turn, each moves on to the place that the loader tells it.
     FN void seek(int ring, u32 round) {
-        volatile u32 &start = shared().starts[ring][round % TILES_AHEAD];
+        volatile u32 &start = own.starts[ring][round % TILES_AHEAD];
         const Stopwatch watch;
         u32 told;
-        while (!(told = __shfl_sync(ALL_LANES, start, 0)) && !__any_sync(ALL_LANES, gives_up())) {
+        while (!(told = __shfl_sync(ALL_LANES, start, 0)) &&
+               !__any_sync(ALL_LANES, gives_up(own))) {
         }
         watch.stop(load_cycles);
-        if (lane_id() == 0) {
+        if (lane == 0) {
             start = 0;
         }
-        __threadfence_block();
+        block_fence();
         queues[ring] = {told >> 24, told & 0xfffff};
     }
 };
@@ -61,10 +69,13 @@ struct Loader : Worker {
 
     template <class Ready> FN bool wait(Ready ready) {
         jitter();
-        while (!leaving && !__all_sync(ALL_LANES, ready())) {
-            leaving = __any_sync(ALL_LANES, shared().finished | shared().aborted);
+        while (!__all_sync(ALL_LANES, ready())) {
+            if (__any_sync(ALL_LANES, own.finished | own.aborted)) {
+                leaving = true;
+                return false;
+            }
         }
-        return !leaving;
+        return true;
     }
 
     // Waits until the consumers are at this record of the step. What was written before their last
@@ -72,8 +83,8 @@ struct Loader : Worker {
     FN bool follow(int record) {
         if (record >= 0 && reached < first_record + record) {
             reached = first_record + record;
-            wait([&] { return shared().reached >= reached; });
-            __threadfence_block();
+            wait([&] { return own.reached >= reached; });
+            block_fence();
 #if BULK_COPY
             asm volatile("fence.proxy.async.global;" ::: "memory");
 #endif
@@ -82,8 +93,8 @@ struct Loader : Worker {
     }
 
     FN bool tell(int ring, u32 round) {
-        volatile u32 &start = shared().starts[ring][round % TILES_AHEAD];
-        if (wait([&] { return !start; }) && lane_id() == 0) {
+        volatile u32 &start = own.starts[ring][round % TILES_AHEAD];
+        if (wait([&] { return !start; }) && lane == 0) {
             start = queues[ring].count << 24 | 1 << 20 | queues[ring].offset;
         }
         __syncwarp();
@@ -99,13 +110,13 @@ struct Loader : Worker {
 
     // The last slot of this lane's entry.
     FN u32 own_slot(int ring) const {
-        return queues[ring].count - 1 - (queues[ring].count - 1 - lane_id()) % RING_ENTRIES;
+        return queues[ring].count - 1 - (queues[ring].count - 1 - lane) % RING_ENTRIES;
     }
 
     // Shared memory must outlive the copies into it.
     FN void drain(int ring, int timeout_ms) const {
         const u64 deadline_ns = now_ns() + timeout_ms * 1000000ull;
-        while (!slot_ended(shared().full[ring], own_slot(ring)) && now_ns() < deadline_ns) {
+        while (!slot_ended(own.full[ring], own_slot(ring)) && now_ns() < deadline_ns) {
         }
         __syncwarp();
     }
@@ -113,9 +124,7 @@ struct Loader : Worker {
 
 // Makes the loads that give the value happen, so that L1 has their lines later.
 FN void touch(i64 value) {
-    if (value == -0x7fffffffffffffff) {
-        shared().record = 0;
-    }
+    shared().touched = (int)(value ^ value >> 32);
 }
 
 // One stream of a job, each slot of which TEAM warps read. At most IN_FLIGHT slots are filled at
@@ -123,12 +132,14 @@ FN void touch(i64 value) {
 template <class Tile, int RING, int SLOT, int SPLIT, int IN_FLIGHT, int TEAM> struct SharedRing {
     static constexpr u32 FIRST = RING ? SPLIT : 0;
     static constexpr u32 BYTES = (RING ? RING_BYTES - SPLIT : SPLIT) / SLOT * SLOT;
+    Shared &own;
     Queue &queue;
     u32 held = 0, held_bits = 0; // The entries that this warp has taken, a byte each.
-    const bool arrives = lane_id() < WARPS / TEAM;
+    const bool arrives;
     u64 policy;
 
-    FN explicit SharedRing(Worker &w) : queue(w.queues[RING]) {
+    FN explicit SharedRing(Worker &w)
+        : own(w.own), queue(w.queues[RING]), arrives(w.lane < WARPS / TEAM) {
         const u32 aligned = (queue.offset + SLOT - 1) / SLOT * SLOT;
         // The shuffle keeps it in a uniform register, as wgmma wants its descriptors.
         queue.offset = __shfl_sync(ALL_LANES, aligned < BYTES ? aligned : 0, 0);
@@ -139,7 +150,7 @@ template <class Tile, int RING, int SLOT, int SPLIT, int IN_FLIGHT, int TEAM> st
     }
 
     FN u64 *full() const {
-        return &shared().full[RING][queue.count % RING_ENTRIES];
+        return &own.full[RING][queue.count % RING_ENTRIES];
     }
 
     FN void advance() {
@@ -149,7 +160,7 @@ template <class Tile, int RING, int SLOT, int SPLIT, int IN_FLIGHT, int TEAM> st
 
     FN Tile take(Worker &w) {
         const Stopwatch watch;
-        while (!slot_ended(shared().full[RING], queue.count) && !gives_up()) {
+        while (!slot_ended(own.full[RING], queue.count) && !gives_up(own)) {
         }
         watch.stop(w.load_cycles);
         jitter();
@@ -164,21 +175,21 @@ template <class Tile, int RING, int SLOT, int SPLIT, int IN_FLIGHT, int TEAM> st
         held_bits -= 8;
         __syncwarp();
         if (arrives) {
-            arrive_at(&shared().empty[RING][held >> held_bits & 0xff]);
+            arrive_at(&own.empty[RING][held >> held_bits & 0xff]);
         }
     }
 
+    // Its conditions are joined with no branch, since a loader's speed is that of its instructions.
     FN bool reserve(Loader &l) {
-        const u32 own = l.own_slot(RING), begin = FIRST + queue.offset;
-        const bool is_next = lane_id() == queue.count % RING_ENTRIES;
-        const bool blocks = is_next || (l.begin < begin + SLOT && l.end > begin);
-        const bool is_early = own == queue.count - IN_FLIGHT;
-        u64(&barriers)[RING_ENTRIES] = blocks ? shared().empty[RING] : shared().full[RING];
-        l.wait([&] { return !(blocks || is_early) || slot_ended(barriers, own); });
-        l.begin = is_next ? begin : blocks ? 0 : l.begin;
+        const u32 last = l.own_slot(RING), begin = FIRST + queue.offset;
+        const bool is_next = last == queue.count - RING_ENTRIES;
+        const bool blocks = is_next | (l.begin<begin + SLOT & l.end> begin);
+        const bool waits = blocks | last == queue.count - IN_FLIGHT;
+        u64 *const barrier = &(blocks ? own.empty : own.full)[RING][l.lane];
+        l.begin = is_next ? begin : l.begin;
         l.end = is_next ? begin + SLOT : blocks ? 0 : l.end;
         policy = l.policy;
-        return !l.leaving;
+        return l.wait([&] { return !waits || phase_ended(barrier, last / RING_ENTRIES % 2); });
     }
 
     FN void expect(u32 bytes) const {

@@ -50,7 +50,7 @@ FN void consume(const launch_args &launch, int first, int end) {
             const TaskClock clock(record);
             w.load_cycles = 0;
             if (thread_id() == 0) {
-                __threadfence_block();
+                block_fence();
                 shared().reached = before + record;
             }
             if (code >= 0) {
@@ -101,6 +101,7 @@ extern "C" __global__ void __launch_bounds__(CONSUMERS + 128, 1)
         shared().starts[threadIdx.x / RING_ENTRIES][threadIdx.x % TILES_AHEAD] = 0;
     } else if (threadIdx.x == CONSUMERS) {
         begin_launch();
+        shared().address = shared_address(&shared());
         shared().reached = shared().walked[0] = shared().walked[1] = -1;
         shared().step.rows = launch.control->step.rows;
     }

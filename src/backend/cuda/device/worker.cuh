@@ -16,6 +16,8 @@ struct Shared {
     // These count records over all steps: where the consumers are, and where each loader is.
     volatile int reached, walked[2];
     volatile int steps_begun, record, aborted, finished, host_wants_stop;
+    volatile u32 address; // Of this struct, in the shared window.
+    volatile int touched; // Nothing reads it.
 };
 static_assert(sizeof(Shared) <= RING_BYTES + SCRATCH_BYTES + WIDE_BOOKKEEPING_BYTES,
               "the host reserves too little shared memory");

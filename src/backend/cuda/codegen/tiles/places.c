@@ -94,7 +94,7 @@ void emit_origins(tile_emitter *t) {
     }
     for (; left; left &= ~index_bit(index_last(left))) {
         const char *steps = steps_text(t, index_bit(index_last(left)));
-        emit_origin(t, index_last(left), TEXT(e, "rest %% %s", steps));
+        emit_origin(t, index_last(left), left & (left - 1) ? TEXT(e, "rest %% %s", steps) : "rest");
         emit(e, "rest /= %s;", steps);
     }
     FOR_EACH_INDEX(index, tiled(t, tile_axes_of_kind(b, s, AXIS_WHOLE))) {

@@ -51,7 +51,7 @@ static void emit_boxes(tile_emitter *t, tile_id id) {
     emit(e, "const int columns = %s;",
          last_or(t, ring->inner, ring->last_columns, ring->panels * panel));
     emit_reserve(t, id);
-    emit_open(e, 0, "if (loader == 0)");
+    emit_open(e, 0, "if (is_elected())");
     emit(e, "ring%d.expect(rows * columns * %d);\n#pragma unroll", id, element);
     emit_open(e, index_bit(ring->inner) | index_bit(ring->outer),
               "for (int row = 0; row < %d; row += %d)", rows, ring->box_rows);
@@ -101,7 +101,7 @@ static void emit_qblocks(tile_emitter *t, tile_id id) {
          pitch, pitch, pitch, bytes / VECTOR_BYTES);
     emit_reserve(t, id);
     if (ring->box_rows) {
-        emit_open(e, 0, "if (loader == 0)");
+        emit_open(e, 0, "if (is_elected())");
         emit(e, "ring%d.expect(%d);", id, groups * bytes);
         emit(e, "ring%d.copy_box(0, maps[%d], 0, at%d / QBLOCK_ROWS, (int)vectors);", id,
              first_map(t->program, op), ring->outer);

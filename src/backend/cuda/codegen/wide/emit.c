@@ -90,6 +90,8 @@ static void emit_block(const step_emitter *s, const wide_code *code, tile_emitte
              "const i32 *const entry = p%d + TABLE_HEAD_WORDS + tile / %" PRId64 " * ENTRY_WORDS;",
              table_param(s, code), tile_steps(p, grid & ~index_bit(PREFILL_ROW_INDEX)));
         emit(e, "const u32 block = entry[ENTRY_CHOICE];");
+    } else if (block_count(p->block) == 1) {
+        emit(e, "const u32 block = 0, tile = number;");
     } else {
         emit(e, "const u32 block = number / %s, tile = number %% %s;", tiles, tiles);
     }
@@ -135,11 +137,12 @@ static void emit_loader(const step_emitter *s, const wide_code *code, int number
     emit_begin(e, code->block);
     begin_tiles(&t);
     emit_open(e, 0, "\nFN void load%d_c%d(Loader &w)", ring, number);
-    emit(e, "const u32 thread = thread_id(), loader = thread %% 32;\nLoader &patience = w;");
+    emit(e, "const u32 thread = w.lane, loader = w.lane;\nLoader &patience = w;");
     emit(e, "const TensorMap *const maps = w.maps + w.word(JOB_MAPS);");
-    emit_plain_params(&t, record_text);
     emit_rings(s, code, &t, ring);
     emit(e, "if (!w.follow(w.word(JOB_READY))) return;");
+    /* After the wait, so that no load from them moves above it. */
+    emit_plain_params(&t, record_text);
     emit_count(s, code);
     emit(e, "const u32 own = w.turn();\n#pragma unroll 1");
     emit_open(e, 0, "for (u32 round = 0;; round++)");
