@@ -212,6 +212,12 @@ static inline bool tile_runs_on(const tile_op *op) {
     return op->kind == TILE_MMA && op->atom->asynchronous && !op->chain;
 }
 
+/* Whether the two warpgroups issue the product in turn, so that each decodes during the other's. */
+static inline bool tile_takes_turns(const tile_program *p, const tile_op *op) {
+    return p->machine.wide && op->kind == TILE_MMA && op->atom->asynchronous &&
+           tile_at(p, op->from)->kind == TILE_DECODE;
+}
+
 /* layout.c */
 /* The index whose extent a launch gives, or none. */
 index_set tile_dynamic_indices(const tile_machine *machine);

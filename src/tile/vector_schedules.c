@@ -202,8 +202,8 @@ static void give_registers(draft *d, int index, int elements) {
     }
 }
 
-/* The kind that all sums over the index have. A maximum has no order. */
-static sum_kind kind_along(const block_graph *b, int index) {
+/* A bit for each kind of sum over the index. A maximum has no order. */
+static unsigned kinds_along(const block_graph *b, int index) {
     unsigned kinds = 0;
     for (const expr *e = b->exprs.at + 1; e < b->exprs.at + b->exprs.count; e++) {
         if (op_table[e->op].kind == CLASS_REDUCER && e->index == index && e->op != OP_MAX &&
@@ -211,7 +211,7 @@ static sum_kind kind_along(const block_graph *b, int index) {
             kinds |= 1u << order_of_sum(b, e);
         }
     }
-    return kinds == 1u << SUM_SERIAL ? SUM_SERIAL : kinds == 1u << SUM_TREE ? SUM_TREE : SUM_OTHER;
+    return kinds;
 }
 
 /* Returns false if another index has taken the threads. */
@@ -234,7 +234,7 @@ static bool lay_out_tree(draft *d, int index) {
 static void fix_order_of_sums(draft *d) {
     const survey *s = d->survey;
     FOR_EACH_INDEX(index, s->reduced) {
-        if (kind_along(s->block, index) == SUM_SERIAL) {
+        if (kinds_along(s->block, index) == 1u << SUM_SERIAL) {
             int64_t share = block_share(s->block, index);
             d->run[index] = (int)MAX(1, MIN(share, room_of(d, index, MOST_FIXED_TERMS / 2)));
             d->fixed |= index_bit(index);
@@ -242,7 +242,11 @@ static void fix_order_of_sums(draft *d) {
     }
     for (index_set left = s->reduced & ~d->fixed; left; left &= ~index_bit(index_last(left))) {
         int index = index_last(left);
-        if (kind_along(s->block, index) == SUM_TREE && lay_out_tree(d, index)) {
+        unsigned kinds = kinds_along(s->block, index);
+        if (!kinds) {
+            continue;
+        }
+        if (kinds == 1u << SUM_TREE && lay_out_tree(d, index)) {
             d->fixed |= index_bit(index);
             continue;
         }

@@ -9,6 +9,8 @@ enum {
     LEAST_NARROWED_OUTPUTS = 1024,
     /* With this many rows, an operand that a product writes lies by columns, as its sums do. */
     LEAST_TURNED_ROWS = 64,
+    /* With more, the registers hold the segments' sums of only one matrix. */
+    MOST_PAIRED_ROWS = 64,
     RECENT_KERNELS = 16,
 };
 
@@ -23,6 +25,7 @@ typedef struct {
     widener *widener;
     const wide_kernel *source;
     contraction_form form;
+    bool is_routed;
     dtype type;
     LIST(stored_node) before; /* What the operand's kernel stores. */
     bool reduces;             /* The epilogue has a reducer of its own. */
@@ -224,20 +227,32 @@ static void add_with_epilogue(const product *p) {
     wide_add(w, &k);
 }
 
+static bool parts_matrices(const product *p) {
+    const block_graph *b = p->source->block;
+    return p->widener->one_order && p->form.count > 1 && b->order.groups < ORDER_SEGMENTS &&
+           !p->is_routed && block_points(b, p->form.rows) > MOST_PAIRED_ROWS;
+}
+
 /* Each group of segments is one part of a cyclic cut. */
 static void add_apart(const product *p, int tile, int parts) {
     widener *w = p->widener;
     const block_graph *from = p->source->block;
     wide_kernel k;
     wide_kernel sum;
-    rewriter r = begin_product(p, &k);
+    rewriter r;
     rewriter rest = begin_epilogue(p, &sum);
     int indices[MAX_RANK + 2] = {NO_INDEX};
-    if (parts > 1) {
-        indices[0] = block_add_index(k.block, parts);
-        k.block->cuts[k.block->cut_count++] = (cut){p->form.k, indices[0], parts, tile, true};
-    }
+    int together = parts_matrices(p) ? 1 : p->form.count;
     for (int m = 0; m < p->form.count; m++) {
+        if (m % together == 0) {
+            r = begin_product(p, &k);
+            cut *outputs = &k.block->cuts[k.block->cut_count - 1];
+            outputs->parts = MAX(1, outputs->parts * together / p->form.count);
+        }
+        if (m % together == 0 && parts > 1) {
+            indices[0] = block_add_index(k.block, parts);
+            k.block->cuts[k.block->cut_count++] = (cut){p->form.k, indices[0], parts, tile, true};
+        }
         expr_id id = p->form.products[m];
         expr_id at[MAX_RANK];
         wide_list_indices(block_expr(from, id)->free, p->form.n, indices + (parts > 1));
@@ -253,19 +268,21 @@ static void add_apart(const product *p, int tile, int parts) {
             expr_id own = wide_load(w, &sum, tensor, at);
             rest.nodes[id] = part ? expr_apply(sum.block, OP_ADD, rest.nodes[id], own, 0) : own;
         }
+        if ((m + 1) % together == 0) {
+            wide_add(w, &k);
+        }
     }
     for (const store *s = from->stores.at; s < from->stores.at + from->stores.count; s++) {
         rewrite_store(&rest, s, s->domain);
     }
-    wide_add(w, &k);
     wide_add(w, &sum);
 }
 
 bool widen_product(widener *w, const wide_kernel *k) {
     const block_graph *b = k->block;
     product p = {w, .source = k};
-    if ((w->one_order && !b->order.groups) ||
-        !(form_contraction(b, &p.form) || form_routed(b, &p.form)) ||
+    p.is_routed = !form_contraction(b, &p.form);
+    if ((w->one_order && !b->order.groups) || (p.is_routed && !form_routed(b, &p.form)) ||
         __builtin_popcountll(p.form.rows) + 2 > MAX_RANK) {
         return false;
     }
@@ -283,7 +300,8 @@ bool widen_product(widener *w, const wide_kernel *k) {
     int parts = (int)MIN(groups, ceil_div(b->extents[p.form.k], tile));
     /* Tensor cores would idle while a long step's epilogue waited for its loads. */
     bool waits = p.reads_tiles && !w->one_order;
-    if (parts > 1 || p.reduces || waits || (p.form.ranked && !store_of_ranked(&p))) {
+    if (parts > 1 || parts_matrices(&p) || p.reduces || waits ||
+        (p.form.ranked && !store_of_ranked(&p))) {
         add_apart(&p, tile, parts);
     } else {
         add_with_epilogue(&p);

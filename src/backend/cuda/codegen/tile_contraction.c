@@ -140,7 +140,7 @@ static int choose_ahead(const block_graph *b, const launch_shape *launch,
 /* These two are the sizes of the primitive's Scratch, which checks them. */
 static int operand_bytes(const contraction_tiling *t) {
     int scales = t->scaled ? t->rows * t->panel * WARPS : 2;
-    return t->rows * (t->panel * STRIP_BYTES + STRIP_PAD_BYTES) + scales * 4;
+    return t->rows * (t->panel * STRIP_BYTES + OPERAND_PAD_BYTES) + scales * 4;
 }
 
 static int partial_bytes(const contraction_tiling *t) {

@@ -59,7 +59,7 @@ struct Contraction {
     static constexpr bool KEEPS = GANG > 1 ? ROWS > 2 && PANEL *HALVES <= 2 : PANEL *QUADS <= 4;
 
     struct Scratch {
-        W operand[ROWS][PANEL * CHUNK + STRIP_PAD_BYTES / sizeof(W)];
+        W operand[ROWS][PANEL * CHUNK + OPERAND_PAD_BYTES / sizeof(W)];
         float scales[SCALED ? ROWS * PANEL * WARPS : 2];
         float partial[WARPS][ROWS]
                      [(MATRICES * BATCH + LOWS * LOW_TILES * STRIPS + 23) / 32 * 32 + 8];
@@ -290,16 +290,23 @@ struct Contraction {
     typedef Shares<Share, KEEPS && GANG == 1> Operand;
     typedef Shares<WholeShare, KEEPS && GANG != 1> WholeOperand;
 
-    // Past K the slot holds old bytes, which might be NaN.
+    // Past K the slot holds old bytes, which might be NaN. Rows that are four apart share their
+    // banks, so the later ones take a step's two eights in the other order.
     static FN Weights read_plain(const Consumer &w, u32 thread, const char *slot, int chunk) {
-        const int own = thread / 32 * SPAN + thread / 8 % 2 * (SPAN / 2) + thread / 16 % 2 * 8;
+        const int own =
+            thread / 32 * SPAN + thread / 8 % 2 * (SPAN / 2) + (thread / 16 ^ thread / 4) % 2 * 8;
         const u32 row = shared_address(slot) + thread % 8 * PITCH_BYTES + own * (u32)sizeof(W);
         Weights m;
 #pragma unroll
         for (int step = 0; step < STEPS; step++) {
             const bool exists = K % CHUNK == 0 || chunk * CHUNK + own + step * 16 < K;
-            load_matrices(m.steps[step],
+            u32 got[4];
+            load_matrices(got,
                           exists ? row + step * 16 * (u32)sizeof(W) : shared_address(&w.own.zeros));
+#pragma unroll
+            for (int i = 0; i < 4; i++) {
+                m.steps[step][i] = thread & 16 ? got[i ^ 2] : got[i];
+            }
         }
         return m;
     }

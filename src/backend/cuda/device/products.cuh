@@ -5,7 +5,7 @@
 // squares of rows lie STRIDE apart. With ALONG_DEPTH the tile's rows run along the summed index.
 template <class Tile, bool ALONG_DEPTH, int STRIDE = 0> struct Streamed {
     typedef typename Tile::Type T;
-    static constexpr bool IN_REGISTERS = false, TURNED = !ALONG_DEPTH,
+    static constexpr bool IN_REGISTERS = false, TAKES_TURNS = false, TURNED = !ALONG_DEPTH,
                           HAS_LOW_PART = sizeof(T) == 4;
     Tile tile;
     u32 side, depth;
@@ -60,7 +60,7 @@ template <class Tile, bool ALONG_DEPTH, int STRIDE = 0> struct Streamed {
 
 // A left operand in registers, with K terms in a warp's row.
 template <class T, int ROWS, int K> struct Fragments {
-    static constexpr bool IN_REGISTERS = true, HAS_LOW_PART = true;
+    static constexpr bool IN_REGISTERS = true, TAKES_TURNS = false, HAS_LOW_PART = true;
     static constexpr int ROW_WORDS = K / 4 * sizeof(T) / 4;
     u32 words[ROWS * ROW_WORDS];
     float scales[ROWS * K / 16]; // Of decoded weights, for each 16 terms.
@@ -147,11 +147,32 @@ template <int PENDING> FN void await_products() {
     asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
 }
 
+// Two warpgroups that decode their weights would do so at the same time, while the tensor cores
+// idle. So in a wide step they issue such products in turn.
+FN void take_turn(u32 thread) {
+    asm volatile("bar.sync %0, 256;" ::"r"(2 + thread / 128) : "memory");
+}
+
+FN void pass_turn(u32 thread) {
+    asm volatile("bar.arrive %0, 256;" ::"r"(3 - thread / 128) : "memory");
+}
+
+// A left operand whose products take turns.
+template <class Left> struct InTurn : Left {
+    static constexpr bool TAKES_TURNS = true;
+    u32 thread;
+};
+
 // Each of these takes the terms from `first` up to `end`, and at most K.
 template <class Atom, int ROWS, int N, int K, bool FRESH, class Left, class Right>
 FN void multiply_async(Reduce_sum (&sums)[ROWS * N / 4], const Left &left, const Right &right,
                        int first = 0, int end = K) {
     pin_sums(sums);
+    if constexpr (Left::TAKES_TURNS) {
+        if (first == 0) {
+            take_turn(left.thread);
+        }
+    }
     asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 #pragma unroll
     for (int k = first; k < min(first + K, end); k += 16) {
@@ -171,6 +192,11 @@ FN void multiply_async(Reduce_sum (&sums)[ROWS * N / 4], const Left &left, const
         }
     }
     asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+    if constexpr (Left::TAKES_TURNS) {
+        if (first + K >= end) {
+            pass_turn(left.thread);
+        }
+    }
 }
 
 template <class Atom, int ROWS, int N, int K, class Left, class Right>

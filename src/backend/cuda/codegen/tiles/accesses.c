@@ -171,12 +171,15 @@ void emit_tile_store(tile_emitter *t, const tile_op *op) {
     const store *s = &e->block->stores.at[op->store];
     open_registers(t, op->indices, op->index, op->width);
     use_tiles(t, op, true);
+    /* A point out of range stores nothing, and a clamp would hide that addresses lie evenly. */
+    t->overruns = true;
     if (op->width > 1) {
         emit_vector_store(t, op, s);
     } else {
         define_points(t, op->indices);
         emit_store(e, s, owner_text(t, op));
     }
+    t->overruns = false;
     use_tiles(t, op, false);
     emit_close(e);
     const block_graph *b = t->program->block;

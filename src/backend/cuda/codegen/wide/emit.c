@@ -7,8 +7,13 @@
 #include "backend/cuda/device/abi.h"
 #include "base/util.h"
 
-/* Of the first ring. More would delay the barriers, and a prefill step has few of those. */
-enum { DECODE_BYTES_IN_FLIGHT = 64 << 10, BYTES_A_SETTING = 16 << 10 };
+/* Of the first ring. More would delay the barriers, but many rows need more to hide L2's latency.
+ */
+enum {
+    LEAST_BYTES_IN_FLIGHT = 48 << 10,
+    BYTES_IN_FLIGHT_A_ROW = 1 << 10,
+    BYTES_A_SETTING = 16 << 10
+};
 
 typedef struct {
     const cuda_device *device;
@@ -27,8 +32,9 @@ static int table_param(const step_emitter *s, const wide_code *code) {
 
 /* The most slots that are being filled at once. */
 static int slots_in_flight(const step_emitter *s, const wide_code *code, const tile_ring *ring) {
-    int bytes =
-        s->device->in_flight ? s->device->in_flight * BYTES_A_SETTING : DECODE_BYTES_IN_FLIGHT;
+    int bytes = s->device->in_flight ? s->device->in_flight * BYTES_A_SETTING
+                                     : MAX(LEAST_BYTES_IN_FLIGHT,
+                                           s->mugraph->launch.wide_rows * BYTES_IN_FLIGHT_A_ROW);
     int slot = ring->transport == BY_QBLOCKS
                    ? ring->slot_bytes
                    : ring_filled_rows(code->tiles, ring) * ring->panels * PANEL_BYTES;
