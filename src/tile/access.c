@@ -145,7 +145,7 @@ bool choose_qblocks(const tile_program *p, int summed, tile_op *op) {
 /* A tile of a stream is one run of each index. */
 static bool is_one_run(const tile_program *p, int index) {
     const cut *c = block_cut(p->block, index);
-    return !c || !c->cyclic || c->tile % axis_size(&p->schedule.axes[index]) == 0;
+    return !c || !c->cyclic || c->parts == 1 || c->tile % axis_size(&p->schedule.axes[index]) == 0;
 }
 
 tile_ring ring_of(const tile_program *p, int outer, int inner, dtype type) {

@@ -246,14 +246,19 @@ static void count_op(tally *t, const tile_op *op, usage *u, double times) {
         }
         break;
     case TILE_AWAIT:
-        u->wait_ns += op->lags ? 0 : times * 60;
+        u->wait_ns += op->lags || op->deferred ? 0 : times * 60;
         break;
     case TILE_SHARE:
         instructions = 2 * elements;
         u->wait_ns += times * 60;
         break;
     case TILE_DECODE:
-        instructions = 2.5 * elements;
+        /* The lossless format's patches stall a whole warpgroup. */
+        instructions =
+            (format_is_lossy(p->block->params.at[block_expr(p->block, op->node)->param].format.kind)
+                 ? 2.5
+                 : 4.5) *
+            elements;
         break;
     case TILE_CONVERT:
         instructions = elements / 2;
@@ -369,7 +374,7 @@ static double product_ns(const tile_program *p, const usage *u) {
     bool lags = false;
     bool computes = false;
     for (const tile_op *op = tile_at(p, 1); op < tile_at(p, p->ops.count); op++) {
-        lags |= op->lags;
+        lags |= op->lags || op->deferred;
         computes |= op->kind == TILE_MAP || op->kind == TILE_DECODE ||
                     (op->kind == TILE_MMA && !op->atom->asynchronous);
         /* Its three products wait for each other. */

@@ -17,6 +17,17 @@ static bool lag_await(tile_program *p, tile_id loop, tile_id end) {
     return last->lags;
 }
 
+/* A decoder takes as long as its product, and a warpgroup would otherwise do them in turn. */
+static void defer_await(tile_program *p, tile_id loop, tile_id end) {
+    bool fits = p->machine.wide && tile_at(p, end - 1)->kind == TILE_AWAIT &&
+                tile_at(p, loop + 2)->kind == TILE_DECODE && !tile_at(p, loop)->bounds.limit;
+    for (const tile_op *op = tile_at(p, loop + 1); op < tile_at(p, end - 1); op++) {
+        fits &= op->kind == TILE_STREAM || op->kind == TILE_DECODE ||
+                (tile_runs_on(op) && tile_at(p, op->from)->kind == TILE_DECODE);
+    }
+    p->ops.at[end - 1].deferred = fits;
+}
+
 /* Puts the operators in this order. order[i] is the one that comes to place i. */
 static void reorder(tile_program *p, const tile_id *order, arena *a) {
     tile_op *old = arena_copy(a, p->ops.at, sizeof *old * (size_t)p->ops.count);
@@ -47,7 +58,8 @@ static void reorder(tile_program *p, const tile_id *order, arena *a) {
 static void rotate(tile_program *p, tile_id loop, tile_id end, arena *a) {
     tile_id tail = end - 1;
     int products = 0;
-    while (tile_runs_on(tile_at(p, tail - 1)) || tile_at(p, tail - 1)->kind == TILE_STREAM) {
+    while (tile_runs_on(tile_at(p, tail - 1)) || tile_at(p, tail - 1)->kind == TILE_STREAM ||
+           tile_at(p, tail - 1)->kind == TILE_SCRUB) {
         products += tile_at(p, --tail)->kind == TILE_MMA;
     }
     tile_id first = 0;  /* The await of the scores. */
@@ -98,8 +110,11 @@ static tile_id last_reader(const tile_program *p, tile_id stream, tile_id produc
 
 void tile_pipeline(tile_program *p, arena *a) {
     for (tile_id id = 1; id < p->ops.count; id++) {
-        if (tile_at(p, id)->kind == TILE_LOOP && !lag_await(p, id, tile_loop_end(p, id)) &&
-            p->schedule.overlaps) {
+        if (tile_at(p, id)->kind != TILE_LOOP || lag_await(p, id, tile_loop_end(p, id))) {
+            continue;
+        }
+        defer_await(p, id, tile_loop_end(p, id));
+        if (p->schedule.overlaps) {
             rotate(p, id, tile_loop_end(p, id), a);
         }
     }

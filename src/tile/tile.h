@@ -164,6 +164,9 @@ typedef struct {
     /* It works on the step before. So a loop's first step skips it, and it runs once more after
      * the last. */
     bool lags;
+    /* A loop's last TILE_AWAIT, before which the next step decodes its first operand, even if it is
+     * of the next segment. */
+    bool deferred;
     unsigned among; /* Bits of the thread's number. */
     bool in_turn;   /* A TILE_REDUCE that adds each term straight to its carry. */
     int pending, store;
@@ -210,12 +213,6 @@ static inline bool tile_is_shared(const tile_op *op) {
 /* Whether it is a product that goes on until a TILE_AWAIT. */
 static inline bool tile_runs_on(const tile_op *op) {
     return op->kind == TILE_MMA && op->atom->asynchronous && !op->chain;
-}
-
-/* Whether the two warpgroups issue the product in turn, so that each decodes during the other's. */
-static inline bool tile_takes_turns(const tile_program *p, const tile_op *op) {
-    return p->machine.wide && op->kind == TILE_MMA && op->atom->asynchronous &&
-           tile_at(p, op->from)->kind == TILE_DECODE;
 }
 
 /* layout.c */

@@ -123,7 +123,8 @@ const tile_field op_fields[] = {
     {"for", OF(K(AWAIT), TILES, uses)},
     {"pending", OF(K(AWAIT), COUNT, pending)},
     {"uses", OF(ACCESSES | K(MAP) | K(REDUCE) | K(SCRUB), TILES, uses)},
-    {"frees", OF(K(AWAIT) | K(END) | K(DECODE), TILES, frees)},
+    {"frees", OF(K(AWAIT) | K(END) | K(DECODE) | K(MMA), TILES, frees)},
+    {"deferred", OF(K(AWAIT), FLAG, deferred)},
     {"lags", OF(~(K(LOOP) | K(END)), FLAG, lags)},
     {0},
 };

@@ -77,7 +77,7 @@ struct Packed {
         for (int i = 0; i < PAIRS; i++) {
             pairs[i] = pair(word_of(lows[i / 8], i / 2 % 4), word_of(highs, i / 4), i);
         }
-        if ((u32)patches & 7) {
+        if (__builtin_expect((u32)patches & 7, 0)) {
             mend(pairs, lane, trusted);
         }
 #pragma unroll
@@ -108,10 +108,12 @@ struct Packed {
 #pragma unroll 1
         for (int which = (u32)patches >> 1 & 3; which-- > 0;) {
             const u32 patch = packed_patch(patches, which), shift = 7 + (patch >> 8 & 1) * 16;
+            // As bits of one word, the conditions take one instruction together.
             const u32 own = (patch >> 9) - first;
+            const u32 hits = own < N * APART && own % APART == 0 ? 1 << own / APART : 0;
 #pragma unroll
             for (int i = 0; i < N; i++) {
-                if (own == i * APART) {
+                if (hits >> i & 1) {
                     pairs[i] = mask_or(pairs[i], ~(0xffu << shift), (patch & 0xff) << shift);
                 }
             }

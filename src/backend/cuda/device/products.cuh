@@ -5,7 +5,7 @@
 // squares of rows lie STRIDE apart. With ALONG_DEPTH the tile's rows run along the summed index.
 template <class Tile, bool ALONG_DEPTH, int STRIDE = 0> struct Streamed {
     typedef typename Tile::Type T;
-    static constexpr bool IN_REGISTERS = false, TAKES_TURNS = false, TURNED = !ALONG_DEPTH,
+    static constexpr bool IN_REGISTERS = false, TURNED = !ALONG_DEPTH,
                           HAS_LOW_PART = sizeof(T) == 4;
     Tile tile;
     u32 side, depth;
@@ -60,7 +60,7 @@ template <class Tile, bool ALONG_DEPTH, int STRIDE = 0> struct Streamed {
 
 // A left operand in registers, with K terms in a warp's row.
 template <class T, int ROWS, int K> struct Fragments {
-    static constexpr bool IN_REGISTERS = true, TAKES_TURNS = false, HAS_LOW_PART = true;
+    static constexpr bool IN_REGISTERS = true, HAS_LOW_PART = true;
     static constexpr int ROW_WORDS = K / 4 * sizeof(T) / 4;
     u32 words[ROWS * ROW_WORDS];
     float scales[ROWS * K / 16]; // Of decoded weights, for each 16 terms.
@@ -93,18 +93,20 @@ template <class T, int ROWS, int K> struct Fragments {
 
     // The warp's rows begin at `first`, and its squares lie STRIDE apart. With LEVELS, quantised
     // weights stay exact, and their scales go to the sums.
-    template <int STRIDE, bool LEVELS, class Tile, class Waiter>
+    template <int STRIDE, bool LEVELS, bool THRIFTY, class Tile, class Waiter>
     FN void decode(Tile tile, u32 first, const Waiter &waiter) {
-        typename Tile::QBlock qblocks[ROWS * Tile::QBLOCKS];
+        // Beside a product that is still running, the registers hold only one at a time.
+        constexpr int COUNT = ROWS * Tile::QBLOCKS, AT_ONCE = THRIFTY ? 1 : COUNT;
+        typename Tile::QBlock qblocks[COUNT];
 #pragma unroll
-        for (int i = 0; i < ROWS * Tile::QBLOCKS; i++) {
-            const int row = i / Tile::QBLOCKS;
-            qblocks[i].read(tile.rows(first + row / 2 * STRIDE + row % 2 * 8) +
-                                i % Tile::QBLOCKS * Tile::QBlock::BYTES,
-                            lane_id());
-        }
+        for (int i = 0; i < COUNT; i++) {
 #pragma unroll
-        for (int i = 0; i < ROWS * Tile::QBLOCKS; i++) {
+            for (int j = i; j < i + AT_ONCE && i % AT_ONCE == 0; j++) {
+                const int row = j / Tile::QBLOCKS;
+                qblocks[j].read(tile.rows(first + row / 2 * STRIDE + row % 2 * 8) +
+                                    j % Tile::QBLOCKS * Tile::QBlock::BYTES,
+                                lane_id());
+            }
             uint4 pairs[4];
 #pragma unroll
             for (int step = 0; step < 8; step++) {
@@ -116,6 +118,15 @@ template <class T, int ROWS, int K> struct Fragments {
             for (int k = 0; k < 16; k++) {
                 words[i * 16 + k] = word_of(pairs[k / 4], k % 4);
             }
+        }
+    }
+
+    // What was decoded during a product moves to the registers which that one has just read. The
+    // compiler must not know `zero`, or it would drop the move, and then wait after every wgmma.
+    FN void move(u32 zero) {
+#pragma unroll
+        for (u32 &word : words) {
+            asm volatile("add.u32 %0, %0, %1;" : "+r"(word) : "r"(zero) : "memory");
         }
     }
 
@@ -147,32 +158,11 @@ template <int PENDING> FN void await_products() {
     asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
 }
 
-// Two warpgroups that decode their weights would do so at the same time, while the tensor cores
-// idle. So in a wide step they issue such products in turn.
-FN void take_turn(u32 thread) {
-    asm volatile("bar.sync %0, 256;" ::"r"(2 + thread / 128) : "memory");
-}
-
-FN void pass_turn(u32 thread) {
-    asm volatile("bar.arrive %0, 256;" ::"r"(3 - thread / 128) : "memory");
-}
-
-// A left operand whose products take turns.
-template <class Left> struct InTurn : Left {
-    static constexpr bool TAKES_TURNS = true;
-    u32 thread;
-};
-
 // Each of these takes the terms from `first` up to `end`, and at most K.
 template <class Atom, int ROWS, int N, int K, bool FRESH, class Left, class Right>
 FN void multiply_async(Reduce_sum (&sums)[ROWS * N / 4], const Left &left, const Right &right,
                        int first = 0, int end = K) {
     pin_sums(sums);
-    if constexpr (Left::TAKES_TURNS) {
-        if (first == 0) {
-            take_turn(left.thread);
-        }
-    }
     asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 #pragma unroll
     for (int k = first; k < min(first + K, end); k += 16) {
@@ -192,11 +182,6 @@ FN void multiply_async(Reduce_sum (&sums)[ROWS * N / 4], const Left &left, const
         }
     }
     asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
-    if constexpr (Left::TAKES_TURNS) {
-        if (first + K >= end) {
-            pass_turn(left.thread);
-        }
-    }
 }
 
 template <class Atom, int ROWS, int N, int K, class Left, class Right>
@@ -270,6 +255,14 @@ template <int N> FN void fold_sums(Reduce_sum (&into)[N], const Reduce_sum (&fro
 #pragma unroll
     for (int i = 0; i < N; i++) {
         into[i].merge(from[i]);
+    }
+}
+
+template <int N> FN void drain_sums(Reduce_sum (&into)[N], Reduce_sum (&from)[N]) {
+    fold_sums(into, from);
+#pragma unroll
+    for (Reduce_sum &sum : from) {
+        sum = {};
     }
 }
 

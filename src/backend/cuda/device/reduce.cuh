@@ -150,9 +150,8 @@ FN float softmax_scale(float total) {
     return total == 0 ? 0 : reciprocal;
 }
 
-// A real whose exponential, root and reciprocal are one instruction each, with no call to spill
-// registers for. They are off by about as much as rounding their operand makes them, and flush what
-// is not normal to zero.
+// A real whose exponential, root and reciprocal are one instruction each. They are off by about as
+// much as rounding their operand makes them, and flush what is not normal to zero.
 struct Quick {
     float value;
 

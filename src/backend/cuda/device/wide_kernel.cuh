@@ -39,9 +39,6 @@ FN void wait_for_loaders(int record) {
 FN void consume(const launch_args &launch, int first, int end) {
     Worker w;
     Window window;
-    if (thread_id() >= 128) {
-        pass_turn(128);
-    }
     window.fetch(launch, first);
     // No step can end before this worker has arrived, so all workers read the same value.
     u32 epoch = *(volatile u32 *)&launch.control->epoch;

@@ -108,9 +108,6 @@ static const char *operand_text(tile_emitter *t, const tile_op *op, tile_id tile
                                 const char *depth) {
     const tile_program *p = t->program;
     const tile_op *stream = tile_at(p, tile);
-    if (tile_takes_turns(p, op) && tile == op->from) {
-        return TEXT(t->e, "InTurn<decltype(t%d)>{t%d, warp_thread}", tile, tile);
-    }
     if (!tile_is_shared(stream)) {
         return TEXT(t->e, "t%d", tile);
     }

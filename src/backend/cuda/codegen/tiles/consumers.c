@@ -5,6 +5,8 @@
 #include "backend/cuda/codegen/tiles/tile_emitter.h"
 #include "base/util.h"
 
+enum { ROOMY_REGISTERS = 160 };
+
 /* A loop whose operators lag is written out three times. */
 typedef enum { EVERY_STEP, FIRST_STEP, AFTER_LAST_STEP } step_kind;
 
@@ -146,7 +148,10 @@ static void emit_weigh(tile_emitter *t, tile_id id) {
 
 static void emit_scrub(tile_emitter *t, const tile_op *op) {
     emitter *e = t->e;
-    emit_open(e, 0, "if (%s)", masked_text(t, op->index));
+    emit(e, "const int scrubbed%d = at%d - %d;", op->from, op->index,
+         op->lags * axis_size(&t->program->schedule.axes[op->index]));
+    emit_open(e, 0, "if (const int at%d = scrubbed%d; %s)", op->index, op->from,
+              masked_text(t, op->index));
     emit(e, "const float row = scrub<%d, %d, %d>(t%d, scratch);", t->program->schedule.threads,
          axis_size(&t->program->schedule.axes[op_at(t, op->from)->ring.inner]),
          t->program->schedule.axes[op->index].strip, op->from);
@@ -215,11 +220,14 @@ static void emit_share(tile_emitter *t, tile_id id) {
          t->program->schedule.threads);
 }
 
-static void declare_fragments(tile_emitter *t, tile_id id) {
-    const tile_op *op = op_at(t, id);
+static const char *fragments_type(tile_emitter *t, const tile_op *op) {
     const tile_schedule *s = &t->program->schedule;
-    emit(t->e, "Fragments<%s, %d, %d> t%d;", dtype_table[op->type].name,
-         axis_registers(&s->axes[s->rows]), axis_registers(&s->axes[op->inner]) * 4, id);
+    return TEXT(t->e, "Fragments<%s, %d, %d>", dtype_table[op->type].name,
+                axis_registers(&s->axes[s->rows]), axis_registers(&s->axes[op->inner]) * 4);
+}
+
+static void declare_fragments(tile_emitter *t, tile_id id) {
+    emit(t->e, "%s t%d;", fragments_type(t, op_at(t, id)), id);
 }
 
 /* Whether a product of the next step reads the tile. */
@@ -288,8 +296,9 @@ static void emit_op(tile_emitter *t, tile_id id, step_kind step) {
     case TILE_DECODE:
         declare_fragments(t, id);
         emit(
-            e, "t%d.decode<%d, %s>(t%d, %s, patience);", id, rows_stride(t->program),
-            e->block->order.chain ? "true" : "false", op->from,
+            e, "t%d.decode<%d, %s, %s>(t%d, %s, patience);", id, rows_stride(t->program),
+            e->block->order.chain ? "true" : "false",
+            t->program->registers > ROOMY_REGISTERS ? "true" : "false", op->from,
             thread_place(t, t->program->schedule.rows, ~(unsigned)(WARP_LANES - 1), "warp_thread"));
         emit_frees(t, op);
         return;
@@ -360,10 +369,68 @@ static void emit_step(tile_emitter *t, tile_id loop, step_kind step, const char 
     emit_close(t->e);
 }
 
+/* A step's first stream and its decoder, into `coming`. */
+static void emit_coming(tile_emitter *t, tile_id loop, tile_id decoder, const char *head) {
+    emit_open(t->e, 0, "%s", head);
+    emit_ops(t, loop + 1, decoder + 1, EVERY_STEP);
+    emit(t->e, "coming = t%d;", decoder);
+    emit_close(t->e);
+}
+
+/* All segments' steps are one loop, since no product may run on across a loop's end. `outer` is the
+ * loop over the segments, or `loop` itself. */
+static void emit_deferring(tile_emitter *t, tile_id outer, tile_id loop) {
+    emitter *e = t->e;
+    int index = op_at(t, loop)->index;
+    int segments = MAX(op_at(t, outer)->segments, 1);
+    int size = axis_size(&t->program->schedule.axes[index]);
+    tile_id await = tile_loop_end(t->program, loop) - 1;
+    tile_id decoder = loop + 2;
+    int products = op_at(t, await)->uses.count;
+    emit_open(e, 0, "%s", "");
+    emit_ops(t, outer + 1, loop, EVERY_STEP);
+    emit(e, "const int segment = 0;");
+    open_bounds(t, op_at(t, loop));
+    emit(e, "const int steps = (last%d - at%d + %d) / %d;", index, index, size - 1, size);
+    emit(e, "%s coming;", fragments_type(t, op_at(t, decoder)));
+    emit_coming(t, loop, decoder, "");
+    emit_open(e, 0, "#pragma unroll 1\nfor (int left = steps, step = 0; left > 0; left--)");
+    emit(e, "auto t%d = coming;", decoder);
+    if (products == 1) {
+        emit(e, "t%d.move(w.lane / 32);", decoder);
+    }
+    emit_ops(t, decoder + 1, await, EVERY_STEP);
+    if (products > 1) {
+        emit(e, "await_products<%d>();", products - 1);
+    }
+    emit_coming(t, loop, decoder, "if (left > 1)");
+    emit_ops(t, await, await + 1, EVERY_STEP);
+    if (outer != loop) {
+        emit_open(e, 0, "if ((step += %d) >= steps)", segments);
+        emit(e, "step = step %% %d + 1;", segments);
+        for (const tile_op *fold = op_at(t, await + 2); fold->kind == TILE_FOLD; fold++) {
+            emit(e, "drain_sums(t%d, t%d);", fold->into, fold->from);
+        }
+        emit_close(e);
+    }
+    emit_close(e);
+    emit_close(e);
+    emit_close(e);
+    t->loops[index] = NULL;
+}
+
 static void emit_steps(tile_emitter *t, tile_id loop) {
     emitter *e = t->e;
     int index = op_at(t, loop)->index;
     tile_id end = tile_loop_end(t->program, loop);
+    tile_id inner = loop;
+    while (op_at(t, inner)->segments || op_at(t, inner)->kind != TILE_LOOP) {
+        inner++;
+    }
+    if (op_at(t, tile_loop_end(t->program, inner) - 1)->deferred) {
+        emit_deferring(t, loop, inner);
+        return;
+    }
     if (op_at(t, loop)->segments) {
         open_segments(t, op_at(t, loop));
         emit_ops(t, loop + 1, end, EVERY_STEP);

@@ -199,6 +199,40 @@ static bool holds_stream(const tile_emitter *t, tile_id first, tile_id end) {
     return first < end;
 }
 
+static void emit_streams(tile_emitter *t, tile_id first, tile_id end);
+
+/* In a ring that they share, streams must come in the order in which the consumers take them. */
+static void emit_stream_steps(tile_emitter *t, tile_id loop) {
+    emitter *e = t->e;
+    const tile_program *p = t->program;
+    int index = tile_at(p, loop)->index;
+    int step = loop_step(t, tile_at(p, loop));
+    tile_id end = tile_loop_end(p, loop);
+    tile_id lagging = loop + 1;
+    while (lagging < end &&
+           !(p->machine.wide && fills(t, tile_at(p, lagging)) && tile_at(p, lagging)->lags)) {
+        lagging =
+            1 + (tile_at(p, lagging)->kind == TILE_LOOP ? tile_loop_end(p, lagging) : lagging);
+    }
+    if (lagging == end) {
+        emit_open(e, index_bit(index), "#pragma unroll 1\nfor (; at%d < last%d; at%d += %d)", index,
+                  index, index, step);
+        emit_streams(t, loop + 1, end);
+        emit_close(e);
+        return;
+    }
+    emit_open(e, 0,
+              "#pragma unroll 1\nfor (int first = at%d, now = first; now - %d < last%d; now += %d)",
+              index, step, index, step);
+    emit_open(e, index_bit(index), "if (const int at%d = now; now < last%d)", index, index);
+    emit_streams(t, loop + 1, lagging);
+    emit_close(e);
+    emit_open(e, index_bit(index), "if (const int at%d = now - %d; now > first)", index, step);
+    emit_streams(t, lagging, end);
+    emit_close(e);
+    emit_close(e);
+}
+
 static void emit_streams(tile_emitter *t, tile_id first, tile_id end) {
     const tile_program *p = t->program;
     for (tile_id id = first; id < end; id++) {
@@ -213,11 +247,7 @@ static void emit_streams(tile_emitter *t, tile_id first, tile_id end) {
         } else if (op->kind == TILE_LOOP && holds_stream(t, id, tile_loop_end(p, id))) {
             const tile_op *outer = t->loops[op->index];
             open_bounds(t, op);
-            emit_open(t->e, index_bit(op->index),
-                      "#pragma unroll 1\nfor (; at%d < last%d; at%d += %d)", op->index, op->index,
-                      op->index, loop_step(t, op));
-            emit_streams(t, id + 1, tile_loop_end(p, id));
-            emit_close(t->e);
+            emit_stream_steps(t, id);
             emit_close(t->e);
             t->loops[op->index] = outer;
             id = tile_loop_end(p, id);
