@@ -1,9 +1,11 @@
 """Times torch.compile(backend="fata") against Inductor on a GPU, and a call's time on the host.
 
-FATA_BUILD=build PYTHONPATH=python python bench/backend.py attention|decode|call [NAME ...]
+FATA_BUILD=build PYTHONPATH=python python bench/backend.py attention|decode|call|block [NAME ...]
+FATA_BUILD=build PYTHONPATH=python python bench/backend.py problems KERNELBENCH_FILE ...
 """
 
 import argparse
+import functools
 import runpy
 import statistics
 import sys
@@ -23,6 +25,9 @@ sys.path.append(str(Path(__file__).resolve().parents[1] / "tests/python"))
 CASES = runpy.run_module("compile_cases")
 LENGTHS = 1024, 4096
 CONTEXT, STEPS = 512, 32
+COMPARISON = (
+    "| Case | Eager, µs | Inductor, µs | Fata, µs | Gain | Left to PyTorch |\n" + "|---" * 6 + "|"
+)
 
 
 def check_close(name: str, found: torch.Tensor, expected: torch.Tensor, tolerance: float) -> None:
@@ -72,8 +77,8 @@ def wall_seconds(call: Callable[[], object], count: int, waits: bool) -> float:
     return statistics.median(times)
 
 
-def random_model(name: str) -> Any:
-    config = transformers.AutoConfig.for_model(**read_config(name))
+def random_model(name: str, **changes: int) -> Any:
+    config = transformers.AutoConfig.for_model(**read_config(name) | changes)
     factory: Any = transformers.AutoModelForCausalLM
     with torch.device("cuda"):
         return factory.from_config(config, dtype=torch.bfloat16).eval()
@@ -110,6 +115,52 @@ def decode(names: list[str]) -> None:
         check_close(name, logits, expected, 5e-2)
 
 
+def compare(name: str, model: Any, run: Callable[..., torch.Tensor], inputs: list[Any]) -> float:
+    """Prints a row, and returns the gain over the better of eager and Inductor."""
+    torch.compiler.reset()
+    rival, own = (torch.compile(model, backend=b) for b in ("inductor", backend))
+    explanation = fata.explain(torch.compiler.disable(run, recursive=False), own, *inputs)
+    left = ", ".join(sorted({step.operator for step in explanation.left}))
+    if "dropout" not in left:
+        check_close(name, explanation.result, run(model, *inputs).float(), 5e-2)
+    eager, theirs, ours = (
+        time_us(functools.partial(run, function), [inputs] * 4) for function in (model, rival, own)
+    )
+    gain = min(eager, theirs) / ours
+    print(f"| {name} | {eager:.0f} | {theirs:.0f} | {ours:.0f} | {gain:.2f} | {left} |", flush=True)
+    return gain
+
+
+@torch.no_grad()
+def problems(paths: list[str]) -> None:
+    """KernelBench's files, in bf16. Their tensors are larger than L2."""
+    print(COMPARISON)
+    gains = []
+    torch.set_default_dtype(torch.bfloat16)
+    for path in paths:
+        with torch.device("cuda"):
+            problem = runpy.run_path(path)
+            model, inputs = problem["Model"](*problem["get_init_inputs"]()), problem["get_inputs"]()
+        gains.append(compare(Path(path).stem, model, lambda f, *given: f(*given), inputs))
+    print(f"geometric mean {statistics.geometric_mean(gains):.2f}")
+
+
+def block(names: list[str]) -> None:
+    """One layer's forward and backward pass on 2,048 tokens, with its final norm."""
+    print(COMPARISON)
+    for name in names or ["llama-3.1-8b"]:
+        model = random_model(name, num_hidden_layers=1, vocab_size=1024).model
+        weights = list(model.layers.parameters())
+
+        def run(function: Any, x: torch.Tensor, weights: list[Any] = weights) -> torch.Tensor:
+            y = function(inputs_embeds=x, use_cache=False).last_hidden_state
+            return torch.autograd.grad(y, [x, *weights], x.detach().flip(1))[0]
+
+        shape = 1, 2048, model.config.hidden_size
+        x = torch.randn(shape, dtype=torch.bfloat16, device="cuda", requires_grad=True)
+        compare(name, model, run, [x])
+
+
 def call(_names: list[str]) -> None:
     graph = fata.new_kernel_graph()
     shapes = (8, 512), (8, 512), (512, 512)
@@ -123,7 +174,12 @@ def call(_names: list[str]) -> None:
 
 
 def main() -> None:
-    measures = {"attention": attention, "decode": decode, "call": call}
+    measures: dict[str, Callable[[list[str]], None]] = {
+        "attention": attention,
+        "decode": decode,
+        "call": call,
+    }
+    measures |= {"block": block, "problems": problems}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("measure", choices=list(measures))
     parser.add_argument("names", nargs="*", metavar="NAME")

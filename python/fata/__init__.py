@@ -1,5 +1,7 @@
 """Fata compiles language models and tensor programs into single GPU kernels."""
 
+from fata import mpk
+from fata import mpk as speculative
 from fata._dtypes import bfloat16, convert_dtype_to_torch_type, float16, float32, int32, int64
 from fata._library import DeviceError, FataError, InvalidError, UnsupportedError
 from fata._llm.llm import LLM
@@ -12,8 +14,9 @@ from fata._mirage.kernel_graph import (
     generate_cuda_program,
     new_kernel_graph,
     set_gpu_device_id,
+    visualizer,
 )
-from fata._mirage.persistent.kernel import PersistentKernel
+from fata._mirage.persistent.kernel import PersistentKernel, get_configurations_from_gpu
 from fata._pickles import register_stored_names as _register_stored_names
 from fata._torch.explain import explain
 
@@ -37,11 +40,15 @@ __all__ = [
     "float16",
     "float32",
     "generate_cuda_program",
+    "get_configurations_from_gpu",
     "int32",
     "int64",
+    "mpk",
     "new_kernel_graph",
     "new_threadblock_graph",
     "set_gpu_device_id",
+    "speculative",
+    "visualizer",
 ]
 
 _register_stored_names()

@@ -36,6 +36,19 @@ class OneBlock:
             return [row.square().mean(-1, True).sqrt()]
         return [getattr(row, acc)(-1, True) if acc else sum(tile)]
 
+    def reduction_max(self, tile, dim):
+        tops = list(itertools.accumulate((x.amax(dim, True) for x in tile), torch.maximum))
+        return tops, [old - new for old, new in zip(tops[:1] + tops, tops, strict=False)]
+
+    def forloop_accum_max(self, tile):
+        return [torch.stack(tile).amax(0)]
+
+    def forloop_accum_rescale(self, tile, factors, acc=None):
+        total = 0
+        for x, factor in zip(tile, factors, strict=True):
+            total = total * factor + (x.sum(-1, True) if acc else x)
+        return [total]
+
     def __getattr__(self, name):
         function = {
             "silu": F.silu,
@@ -101,6 +114,22 @@ def split_attention(b, q, k, v):
     weights = b.exp(b.mul_scalar(b.matmul(q, k), 0.25))
     b.new_output(b.forloop_accum(b.matmul(weights, b.new_input(v, (0, 1, -1), 1))), (0, 2, 1))
     b.new_output(b.forloop_accum(weights, "sum"), (0, 2, 1))
+
+
+def online_softmax(b, q, k, v):
+    scores = b.matmul(b.new_input(q, (0, -1, 1), -1), b.new_input(k, (0, 2, -1), 2))
+    top, drop = b.reduction_max(scores, 2)
+    weights, factor = b.exp(b.sub(scores, top)), b.exp(drop)
+    mixed = b.matmul(weights, b.new_input(v, (0, 1, -1), 1))
+    b.new_output(b.forloop_accum_rescale(mixed, factor), (0, 2, 1))
+    b.new_output(b.forloop_accum_rescale(weights, factor, "sum"), (0, 2, 1))
+    b.new_output(b.forloop_accum_max(top), (0, 2, 1))
+    b.new_output(b.forloop_accum(b.add(top, drop)), (0, 2, 1))
+
+
+@pytest.mark.parametrize("iterations", [1, 4])
+def test_a_running_maximum_rescales_its_sums(iterations):
+    check(online_softmax, [(2, 6, 8), (2, 8, 48), (2, 48, 5)], (2, 3, 2), iterations)
 
 
 def lora(b, x, w, down, up):

@@ -618,3 +618,19 @@ def test_cuda_graphs_capture_a_call():
 def test_cuda_takes_dlpack():
     graph, x, w = gpu_product()
     assert_product(graph([Foreign(x), Foreign(w)])[0].inner, x, w)
+
+
+def test_a_call_takes_what_mirages_scripts_pass():
+    graph = mi.new_kernel_graph()
+    x, gain = graph.new_input((1, 6)), graph.new_input((1, 6))
+    w = graph.new_input((6, 4), strides=(1, 6))
+    assert graph.cygraph.get_input_dtensor_shape_and_stride(graph.get_input_dtensors()[2]) == (
+        (6, 4),
+        (1, 6),
+    )
+    tensors = [torch.randint(4, shape).half() for shape in ((1, 1, 6), (12,), (6, 4))]
+    tensors[1] = tensors[1][::2]
+    (y,) = graph(inputs=tensors, outputs=[x * gain @ w], num_warp_groups=2, pipeline_stages=4)
+    assert torch.equal(y, tensors[0][0] * tensors[1] @ tensors[2])
+    with pytest.raises(TypeError, match="num_warps"):
+        graph(inputs=tensors, num_warps=2)

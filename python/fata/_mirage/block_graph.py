@@ -4,11 +4,12 @@ Fata's compiler chooses its own grid, so a block graph is translated to ordinary
 tensors. Recording an operator checks it on the tiles of one block, and saves a rule. `customized`
 later runs the rules, which state each operator for all blocks at once (see tiles.py)."""
 
+import functools
 import operator
 from collections.abc import Callable, Sequence
 
 from fata._graph.builder import Argument, Builder, Dims, Value
-from fata._library import InvalidError
+from fata._library import InvalidError, UnsupportedError
 from fata._mirage import tiles
 from fata._mirage.tensor import Shaped, Tensor, as_dims, as_number
 from fata._mirage.tiles import COLUMNS, LOOP, PERIODS, Tiles
@@ -212,6 +213,57 @@ class BlockGraph:
             return tiles.summed(b, x, [dim % A.num_dims - A.num_dims])
 
         return self._record("sum", [A], rule, operator.index(dim))
+
+    def reduction_max(self, A: BlockTensor, dim: int) -> tuple[BlockTensor, BlockTensor]:
+        """The largest element along the dimension in all iterations so far, and the previous such
+        maximum less this one. The first iteration has 0 for that."""
+
+        def running(lags: int) -> BlockTensor:
+            def rule(b: Builder, x: Tiles) -> Tiles:
+                def takes(own: Value, other: Value) -> Value:
+                    return b.apply(
+                        "less_equal", other, b.apply("maximum", b.apply("sub", own, lags), 0)
+                    )
+
+                tops = tiles.summed(b, x, [dim % A.num_dims - A.num_dims], "max")
+                return tiles.across_loop(b, tops, self._iterations, "max", takes)
+
+            tensor = self._record("max", [A], rule, operator.index(dim))
+            tensor._loops = True
+            return tensor
+
+        self._check_owned(A)
+        self._accumulated_value(A, None)
+        top = running(0)
+        return top, self.sub(running(1), top)
+
+    def forloop_accum_max(self, A: BlockTensor) -> BlockTensor:
+        self._check_owned(A)
+        value = self._accumulated_value(A, None)
+        self._tensors.append(
+            BlockTensor(value, [A], lambda b, x: tiles.summed(b, x, [LOOP], "max"), True)
+        )
+        return self._tensors[-1]
+
+    def forloop_accum_rescale(
+        self, A: BlockTensor, B: BlockTensor, acc: str | None = None
+    ) -> BlockTensor:
+        """Each iteration multiplies the total so far by B, which is an exp, and then adds A."""
+        self._check_owned(A, B)
+        if B._value.op != "exp" or B._accumulated or acc not in (None, "sum"):
+            raise UnsupportedError(
+                'forloop_accum_rescale: B must be an exp within the loop, and acc None or "sum"'
+            )
+
+        def rule(b: Builder, exponent: Tiles) -> Tiles:
+            later = tiles.across_loop(
+                b, exponent, self._iterations, "sum", functools.partial(b.apply, "less")
+            )
+            return tiles.unary(b, "exp", later)
+
+        factor = self._record("exp", B._operands, rule)
+        factor._loops = True
+        return self.forloop_accum(self.mul(self.reduction(A, -1) if acc else A, factor))
 
     def _accumulated_value(self, A: BlockTensor, acc: str | None) -> Value:
         if acc not in ACCUMULATORS:

@@ -11,7 +11,7 @@ from fata._dtypes import DType, checked_dtype
 from fata._graph import compiler
 from fata._graph.builder import Builder, Dims
 from fata._graph.call.caller import Caller
-from fata._graph.layout import Order, order_of, row_major
+from fata._graph.layout import Order, order_of, row_major, strides_of
 from fata._library import InvalidError, UnsupportedError
 from fata._mirage import saved
 from fata._mirage.block_graph import BlockGraph
@@ -97,9 +97,38 @@ class KernelGraph(Operators):
         values = block_graph._translate(self._builder, [self._value(x) for x in inputs])
         return [Tensor(self._builder, value) for value in values]
 
-    def __call__(self, inputs: Sequence[Any], stream: Any = None) -> list[Any]:
+    def get_graph_structure(self) -> "KernelGraph":
+        """What a visualizer draws, which is the graph itself."""
+        return self
+
+    def get_input_dtensors(self) -> list[Tensor]:
+        return [Tensor(self._builder, port.value) for port in self._builder.inputs]
+
+    def get_input_dtensor_shape_and_stride(self, A: Tensor) -> tuple[Dims, Dims]:
+        for port in self._builder.inputs:
+            if port.value is self._value(A):
+                return port.value.dims, strides_of(port.value.dims, port.order)
+        raise InvalidError(f"{A} is not an input of the graph")
+
+    def __call__(
+        self,
+        inputs: Sequence[Any],
+        stream: Any = None,
+        *,
+        outputs: Sequence[Tensor] = (),
+        target_cc: object = None,
+        num_warp_groups: object = None,
+        pipeline_stages: object = None,
+        profiling: object = None,
+        file_id: object = None,
+        enable_online_softmax: object = None,
+    ) -> list[Any]:
         """Returns new tensors of the inputs' kind and device. On a GPU it queues its kernels on the
-        stream, by default PyTorch's current one. A graph's launches must not overlap."""
+        stream, by default PyTorch's current one. A graph's launches must not overlap.
+
+        If no output is marked yet, `outputs` are. Arguments of type object are Mirage's hints."""
+        for output in () if self._builder.outputs else outputs:
+            self.mark_output(output)
         if self._caller is None:
             caller = Caller(self._builder)
             self._caller = self._caller or caller  # Another thread may have been faster.
@@ -158,6 +187,14 @@ def new_kernel_graph() -> KernelGraph:
     return KernelGraph()
 
 
+class visualizer:  # noqa: N801 - It has Mirage's name.
+    def __init__(self, output_filename: FileName) -> None:
+        self._file_name = output_filename
+
+    def draw_graphs(self, graph: KernelGraph) -> None:
+        graph.visualize(self._file_name)
+
+
 def builder_of(graph: object) -> Builder:
     if not isinstance(graph, KernelGraph):
         raise TypeError(f"the graph is of type {type(graph).__name__}, expected a kernel graph")
@@ -187,9 +224,16 @@ def equivalent(graph_a: KernelGraph, graph_b: KernelGraph) -> Equivalence:
 
 
 def generate_cuda_program(
-    graph: KernelGraph, target_cc: int = 90, input_strides: Sequence[Sequence[int]] | None = None
+    graph: KernelGraph,
+    target_cc: int = 90,
+    input_strides: Sequence[Sequence[int]] | None = None,
+    *,
+    num_warp_groups: object = None,
+    pipeline_stages: object = None,
+    profiling: object = None,
+    enable_online_softmax: object = None,
 ) -> dict[str, str]:
-    """The kernel's CUDA source, under the key "code". Needs no GPU."""
+    """The kernel's CUDA source, under the key "code". Needs no GPU, and ignores Mirage's hints."""
     builder = builder_of(graph)
     orders: list[Order] = []
     if input_strides is not None:

@@ -132,12 +132,12 @@ def binary(b: Builder, op: str, x: Tiles, y: Tiles) -> Tiles:
     return Tiles(value, groups, {**x.extents, **y.extents})
 
 
-def summed(b: Builder, x: Tiles, labels: Collection[int]) -> Tiles:
+def summed(b: Builder, x: Tiles, labels: Collection[int], op: str = "sum") -> Tiles:
     groups = split(x.groups, labels.__contains__)
     value = arranged(b, x, groups)
     for dim, group in enumerate(groups):
         if group and group[0] in labels:
-            value = b.apply("sum", value, dim)
+            value = b.apply(op, value, dim)
     return labelled(value, groups, {k: n for k, n in x.extents.items() if k not in labels})
 
 
@@ -151,6 +151,18 @@ def in_periods(x: Tiles, period: int) -> Tiles:
 def without(x: Tiles, labels: Collection[int]) -> list[Group]:
     """The groups of `x` without these labels. Groups that become empty are dropped."""
     return [group for group in only(x.groups, x.extents.keys() - set(labels)) if group]
+
+
+def across_loop(
+    b: Builder, x: Tiles, iterations: int, op: str, takes: Callable[[Value, Value], Value]
+) -> Tiles:
+    """For each iteration, the "sum" or "max" over those others for which takes(own, other)."""
+    groups = [(LOOP,), flatten(without(x, [LOOP]))]
+    extents = {**x.extents, LOOP: iterations}
+    value = filled(b, x, groups, extents)
+    own, other = (b.reshape(b.apply("iota", iterations), (iterations, *[1] * n)) for n in (2, 1))
+    terms = b.apply("select", takes(own, other), value, 0 if op == "sum" else -math.inf)
+    return labelled(b.reshape(b.apply(op, terms, 1), value.dims), groups, extents)
 
 
 def normalized(b: Builder, x: Tiles) -> Tiles:

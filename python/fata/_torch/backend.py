@@ -80,9 +80,13 @@ def tie_lengths(module: GraphModule) -> None:
 
 def detach_idle_results(module: GraphModule) -> None:
     """A GPU's fused attention also hands its backward pass the state of its dropout. Without
-    dropout that is never read, so it need not come from the attention."""
-    graph = module.graph
-    for node in list(graph.nodes):
+    dropout that is never read, so it need not come from the attention. A backward graph may also
+    keep an attention that nothing uses, since it might draw random numbers."""
+    for node in list(module.graph.nodes):
+        is_fused = nodes.name_of(node) in nodes.FUSED_ATTENTIONS
+        if is_fused and not node.users and not nodes.argument(node, "dropout_p"):
+            module.graph.erase_node(node)
+            continue
         source = nodes.operand(node, 0) if nodes.name_of(node) == "getitem" else node
         if nodes.name_of(source) not in nodes.FUSED_ATTENTIONS or source is node:
             continue

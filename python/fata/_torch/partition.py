@@ -124,7 +124,9 @@ class Partitioner:
             if len(self._lengths([node])) > 1:
                 raise UnsupportedError("it has two extents that vary")
             if self._is_judged_alone(node):
-                self._build(with_parts(node), set(), TOLERATED_RATIO * ALONE_SHARE)
+                # PyTorch's result would be written and read once more.
+                handover = 2 * self._bytes(node) / BYTES_PER_NS / self._pytorch_ns([node])
+                self._build(with_parts(node), set(), TOLERATED_RATIO * ALONE_SHARE + handover)
         except REFUSALS as error:
             self.reasons[node] = str(error)
 
@@ -186,19 +188,18 @@ class Partitioner:
                 user for user in users if user not in light and (user.users or not is_part(user))
             )
 
+    def _share(self, tensors: list[Node]) -> float:
+        return JUDGED_SHARE if self._lengths_of(tensors) else 1
+
+    def _bytes(self, node: Node) -> float:
+        elements = math.prod(self._sizes.dims(node)) * self._share([node])
+        return elements * int(traced(node).dtype.itemsize)
+
     def _pytorch_ns(self, members: list[Node]) -> float:
-        def share(*some: Node) -> float:
-            return JUDGED_SHARE if self._lengths_of(some) else 1
-
-        def size(node: Node) -> float:
-            return (
-                math.prod(self._sizes.dims(node)) * int(traced(node).dtype.itemsize) * share(node)
-            )
-
         def time(node: Node) -> float:
             tensors = [n for n in (node, *nodes.read_by(node)) if has_tensor(n)]
-            work = self._multiplications(node) * share(*tensors) / rate_of(traced(node).dtype)
-            return KERNEL_NS + max(sum(map(size, tensors)) / BYTES_PER_NS, work)
+            work = self._multiplications(node) * self._share(tensors) / rate_of(traced(node).dtype)
+            return KERNEL_NS + max(sum(map(self._bytes, tensors)) / BYTES_PER_NS, work)
 
         return sum(time(node) for node in members if not is_part(node))
 

@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from fata._graph.builder import Builder, Dims
+from fata._graph.builder import Builder, Dims, Port
 from fata._graph.layout import Order, order_of, strides_of
 from fata._graph.program import Dense, Program
 from fata._library import InvalidError
@@ -35,6 +35,16 @@ class Binding:
     inputs: list[Dense]  # The layouts that the program expects.
     gapped: list[int]  # The indices of the inputs that are not dense, and so must be copied.
     outputs: list[Dense]
+
+
+def with_rank_of(tensor: Given, port: Port) -> Given:
+    """Adds or drops leading axes of one element, if that gives the port's shape."""
+    dims = port.value.dims
+    rank = max(len(dims), len(tensor.dims))
+    if (1,) * (rank - len(dims)) + dims != (1,) * (rank - len(tensor.dims)) + tuple(tensor.dims):
+        return tensor
+    strides = [*[0] * (rank - len(tensor.dims)), *tensor.strides]
+    return Given(dims, strides[rank - len(dims) :], tensor.dtype, tensor.device)
 
 
 def open_on_cpu(text: str, device: str) -> tuple[Program, Callable[[], None]]:
@@ -89,8 +99,10 @@ class Binder:
                 program.warn()
 
     def bind(self, given: Sequence[Given], opener: Opener = open_on_cpu) -> Binding:
-        self._check(given)
         builder = self._builder
+        ports = builder.inputs
+        given = [*map(with_rank_of, given, ports), *given[len(ports) :]]
+        self._check(given)
         found = [order_of(tensor.dims, tensor.strides) for tensor in given]
         orders = tuple(o or port.order for o, port in zip(found, builder.inputs, strict=True))
         device = given[0].device if given else "cpu"

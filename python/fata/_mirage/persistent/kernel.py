@@ -1,5 +1,6 @@
 """The PersistentKernel class. Each layer checks its arguments here, and step.py records it."""
 
+import importlib
 import operator
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -10,6 +11,13 @@ from fata._dtypes import DType, bfloat16, checked_dtype, convert_dtype_to_torch_
 from fata._graph.call.caller import is_of
 from fata._library import InvalidError, UnsupportedError
 from fata._mirage.persistent.activations import PartialArgmax
+from fata._mirage.persistent.settings import (
+    MetaTensors,
+    checked_end_ids,
+    checked_meta_tensors,
+    checked_rows,
+    describe,
+)
 from fata._mirage.persistent.step import Pair, Step
 from fata._mirage.persistent.task_graph import TaskGraph
 from fata._mirage.persistent.tensors import Buffer, Checks
@@ -17,47 +25,16 @@ from fata._mirage.persistent.tensors import Buffer, Checks
 if TYPE_CHECKING:
     from fata._mirage.persistent.loop import Loop
 
-MOST_END_IDS = 14
-MOST_REQUESTS = 16
 IO_CATEGORIES = ("cuda_tensor", "nvshmem_tensor")
 
-# Mirage's grid_dim or block_dim. Both are ignored, since the compiler chooses its own.
+# Mirage's grid_dim or block_dim. The compiler chooses its own.
 Hint = Sequence[int] | None
 
 
-def describe(tensor: Any) -> str:
-    return f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}"
-
-
-def checked_meta_tensors(meta_tensors: Sequence[Any]) -> tuple[Any, Any]:
-    if not (
-        isinstance(meta_tensors, (list, tuple))
-        and len(meta_tensors) == 2
-        and all(is_of(tensor, "torch", "Tensor") for tensor in meta_tensors)
-    ):
-        raise TypeError("meta_tensors must be a list of two PyTorch tensors: [step, tokens]")
-    step, tokens = meta_tensors
-    if describe(step) != "int32[1]":
-        raise InvalidError(f"step is {describe(step)}, expected int32[1]")
-    if str(tokens.dtype) != "torch.int64" or tokens.ndim != 2 or not tokens.numel():
-        raise InvalidError(f"tokens is {describe(tokens)}, expected int64[requests, length]")
-    if len(tokens) > MOST_REQUESTS:
-        raise UnsupportedError(
-            f"tokens has {len(tokens)} requests, but a kernel takes at most {MOST_REQUESTS}"
-        )
-    if tokens.device.type not in ("cpu", "cuda"):
-        raise InvalidError(f"tokens is on {tokens.device}, expected cpu or cuda")
-    return step, tokens
-
-
-def checked_end_ids(eos_token_id: int | Iterable[int] | None) -> list[int]:
-    if eos_token_id is None:
-        return []
-    given = eos_token_id if isinstance(eos_token_id, Iterable) else [eos_token_id]
-    ids = [token for token in map(operator.index, given) if 0 <= token < 2**31]
-    if len(ids) > MOST_END_IDS:
-        raise UnsupportedError(f"eos_token_id has {len(ids)} ids, expected at most {MOST_END_IDS}")
-    return ids
+def get_configurations_from_gpu(rank: int) -> tuple[int, int]:
+    """The numbers of workers and schedulers: one worker for each SM, and no scheduler."""
+    cuda = importlib.import_module("torch").cuda
+    return (cuda.get_device_properties(rank).multi_processor_count if cuda.is_available() else 1), 0
 
 
 def both_or_neither(check: Checks, **tensors: Buffer | None) -> Pair | None:
@@ -80,10 +57,24 @@ class PersistentKernel:
         num_workers: int | None = None,
         num_local_schedulers: int | None = None,
         num_remote_schedulers: int | None = None,
-        meta_tensors: Sequence[Any] = (),
+        meta_tensors: MetaTensors = (),
         profiler_tensor: Any = None,
         eos_token_id: int | Iterable[int] | None = -1,
+        *,
+        mode: str | None = None,
+        max_num_batched_tokens: int | None = None,
+        max_num_batched_requests: int | None = None,
+        max_seq_length: int | None = None,
+        max_num_pages: int | None = None,
+        page_size: int | None = None,
+        trace_name: str | None = None,
+        spec_decode_config: object = None,
+        use_cutlass_kernel: object = None,
     ) -> None:
+        if spec_decode_config is not None:
+            raise UnsupportedError(
+                "spec_decode_config is given, but a PersistentKernel has no drafts"
+            )
         if not 0 <= mpi_rank < world_size:
             raise InvalidError(
                 f"mpi_rank is {mpi_rank} and world_size is {world_size}, expected "
@@ -93,13 +84,22 @@ class PersistentKernel:
             raise UnsupportedError(f"world_size is {world_size}, expected at most {MAX_RANKS}")
         self.world_size = world_size
         self.mpi_rank = mpi_rank
-        self.trace_path: str | Path = f"fata_trace_{mpi_rank}.json"
-        self._meta_tensors = checked_meta_tensors(meta_tensors)
-        self._rows, self._length = self._meta_tensors[1].shape
+        self.trace_path: str | Path = f"{trace_name or 'fata_trace'}_{mpi_rank}.json"
+        *self._meta_tensors, self._prompt_lengths = checked_meta_tensors(meta_tensors)
+        requests, self._length = self._meta_tensors[1].shape
+        if max_seq_length not in (None, self._length):
+            raise InvalidError(f"max_seq_length is {max_seq_length}, but tokens has {self._length}")
+        is_named = self._prompt_lengths is not None
+        self._rows = checked_rows(requests, mode, is_named, max_num_batched_tokens)
+        # Mirage's scripts read these back, for their grids.
+        self.meta_tensors, self.num_workers = meta_tensors, num_workers
+        self.max_num_batched_tokens, self.max_seq_length = self._rows, self._length
+        self.max_num_batched_requests = max_num_batched_requests or requests
+        self.max_num_pages, self.page_size = max_num_pages, page_size
         self._device = self._meta_tensors[1].device
         self._end_ids = checked_end_ids(eos_token_id)
         self._profiles = profiler_tensor is not None
-        self._step = Step(self._rows, adds_residuals=mpi_rank == 0)
+        self._step = Step(requests, adds_residuals=mpi_rank == 0)
         self._tensor_count = 0
         self._loop: Loop | None = None
         self._finalized = False
@@ -176,6 +176,11 @@ class PersistentKernel:
         fused._parts, fused._groups = tuple(inputs), num_groups
         return fused
 
+    def shuffle_tensors(
+        self, inputs: Sequence[Buffer], shuffled_dim: int, num_groups: int, name: str | None = None
+    ) -> Buffer:
+        return self.fuse_tensors(inputs, shuffled_dim, num_groups, name)
+
     def embed_layer(
         self,
         input: Buffer | None,
@@ -183,6 +188,7 @@ class PersistentKernel:
         output: Buffer,
         grid_dim: Hint = None,
         block_dim: Hint = None,
+        input_source: object = None,
     ) -> None:
         """Looks up each request's token at `step`. `input` is ignored."""
         check = self._checks("embed_layer")
@@ -202,7 +208,7 @@ class PersistentKernel:
         _, width = check.read("input", input, (self._rows, "features"))
         check.read("weight", weight, (width,))
         check.write("output", output, input.dims, input)
-        step.write(output, weight.name, step.normed(step.read(input), weight))
+        step.write(output, weight.name, step.normed(step.rows_of(input), weight))
 
     def linear_layer(
         self,
@@ -216,7 +222,7 @@ class PersistentKernel:
         _, width = check.read("input", input, (self._rows, "features"))
         outputs, _ = check.read("weight", weight, ("outputs", width))
         check.write("output", output, (self._rows, outputs), input, weight)
-        step.linear(step.read(input), weight, output)
+        step.linear(step.rows_of(input), weight, output)
 
     def rmsnorm_linear_layer(
         self,
@@ -232,7 +238,7 @@ class PersistentKernel:
         check.read("weight_norm", weight_norm, (width,))
         outputs, _ = check.read("weight_linear", weight_linear, ("outputs", width))
         check.write("output", output, (self._rows, outputs), input, weight_linear)
-        step.linear(step.normed(step.read(input), weight_norm), weight_linear, output)
+        step.linear(step.normed(step.rows_of(input), weight_norm), weight_linear, output)
 
     def attention_layer(
         self,
@@ -254,8 +260,8 @@ class PersistentKernel:
         check.cache("v_cache", v_cache, k_cache.dims)
         if k_cache is v_cache:
             raise check.fail(f"k_cache and v_cache are both {k_cache}")
-        if requests < self._rows:
-            raise check.fail(f"k_cache is {k_cache}, but tokens has {self._rows} requests")
+        if requests < self._step.rows:
+            raise check.fail(f"k_cache is {k_cache}, but tokens has {self._step.rows} requests")
         _, width = check.read("input", input, (self._rows, "features"))
         kv_width = kv_heads * head_dim
         if width % kv_width or width < 3 * kv_width:
@@ -275,6 +281,59 @@ class PersistentKernel:
         check.write("output", output, (self._rows, width - 2 * kv_width), *(tables or ()))
         self._step.attention(input, (k_cache, v_cache), norms, tables, output)
 
+    def _dealt(self, check: Checks, role: str, pool: Buffer) -> Buffer:
+        """The pool as a cache in which each request has a run of pages."""
+        pages, size, *heads = check.cache(
+            role, pool, ("pages", "page_size", "KV heads", "head_dim")
+        )
+        requests, each = self._step.rows, -(-self._length // size)
+        if requests * each > pages:
+            raise check.fail(
+                f"{role} is {pool}, but {requests} requests of {self._length} tokens need "
+                f"{requests * each} pages"
+            )
+        dims = (requests, each * size, *heads)
+        return Buffer(
+            self._step, pool.name, dims, pool.dtype, pool._memory[: requests * each].view(dims)
+        )
+
+    def paged_attention_layer(
+        self,
+        input: Buffer,
+        k_cache: Buffer,
+        v_cache: Buffer,
+        q_norm: Buffer | None,
+        k_norm: Buffer | None,
+        cos_pos_embed: Buffer | None,
+        sin_pos_embed: Buffer | None,
+        output: Buffer,
+        grid_dim: Hint = None,
+        block_dim: Hint = None,
+    ) -> None:
+        check = self._checks("paged_attention_layer")
+        if k_cache is v_cache:
+            raise check.fail(f"k_cache and v_cache are both {k_cache}")
+        keys, values = (
+            self._dealt(check, "k_cache", k_cache),
+            self._dealt(check, "v_cache", v_cache),
+        )
+        self.attention_layer(
+            input, keys, values, q_norm, k_norm, cos_pos_embed, sin_pos_embed, output
+        )
+        k_cache._is_cache = v_cache._is_cache = True
+
+    def silu_mul_layer(
+        self, input: Buffer, output: Buffer, grid_dim: Hint = None, block_dim: Hint = None
+    ) -> None:
+        """`input` has grid_dim[0] groups, each a gate half and then an up half."""
+        check = self._checks("silu_mul_layer")
+        _, width = check.read("input", input, (self._rows, "features"))
+        groups = operator.index(grid_dim[0]) if grid_dim else 1
+        if groups < 1 or width % (2 * groups):
+            raise check.fail(f"input is {input}, which has no {groups} groups of two halves")
+        check.write("output", output, (self._rows, width // 2), input)
+        self._step.write(output, input.name, self._step.gated(input, groups))
+
     def linear_with_residual_layer(
         self,
         input: Buffer,
@@ -289,7 +348,7 @@ class PersistentKernel:
         outputs, _ = check.read("weight", weight, ("outputs", width))
         check.read("residual", residual, (self._rows, outputs))
         check.write("output", output, residual.dims, input, weight, residual)
-        step.linear_with_residual(step.read(input), weight, residual, output)
+        step.linear_with_residual(step.rows_of(input), weight, residual, output)
 
     def silu_mul_linear_with_residual_layer(
         self,
@@ -388,7 +447,7 @@ class PersistentKernel:
             )
         return self._loop
 
-    def compile(self) -> None:
+    def compile(self, output_dir: object = None) -> None:
         """Compiles now instead of at the first call. No layer can be added afterwards."""
         self._compiled()
 
@@ -398,13 +457,20 @@ class PersistentKernel:
         loop, step = self._compiled(), self._step
         writes_tokens = step.next_tokens is not None
         end = min([self._length - writes_tokens, *step.lengths])
-        iterations = loop.run(
-            end=end,
-            most_steps=end if writes_tokens and not self._profiles else 1,
-            vocabulary=step.vocabulary,
-            end_ids=self._end_ids,
-            writes_tokens=writes_tokens,
-        )
+        if self._prompt_lengths is None:
+            iterations = loop.run(
+                end=end,
+                most_steps=end if writes_tokens and not self._profiles else 1,
+                vocabulary=step.vocabulary,
+                end_ids=self._end_ids,
+                writes_tokens=writes_tokens,
+            )
+        elif writes_tokens:
+            iterations = loop.run_prompts(
+                self._prompt_lengths, end, self._profiles, step.vocabulary, self._end_ids
+            )
+        else:
+            raise InvalidError("in the offline mode, the kernel needs an argmax layer")
         if self._profiles and iterations:
             Path(self.trace_path).write_bytes(loop.trace())
 

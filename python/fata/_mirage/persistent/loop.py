@@ -1,10 +1,11 @@
 """A fata_loop over PyTorch's tensors, which keeps `step` and `tokens` up to date."""
 
+import contextlib
 import os
 import threading
 import weakref
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from ctypes import byref, c_void_p
 from typing import Any
 
@@ -20,6 +21,7 @@ from fata._library import (
     library,
     take_bytes,
 )
+from fata._mirage.persistent.offline import Requests
 
 # The token that a step reports for a request that has ended.
 IDLE = -1
@@ -84,9 +86,6 @@ class Loop:
 
     def _start(self, end: int, vocabulary: int | None) -> tuple[int, list[int]]:
         """Reads and checks `step`, and each request's token at that position."""
-        if self._device.type == "cuda":
-            # The loop has a stream of its own.
-            torch.cuda.current_stream(self._device).synchronize()
         step = int(self._step.item())
         if not 0 <= step <= end:
             raise InvalidError(f"step is {step}, expected 0 to {end}")
@@ -99,10 +98,15 @@ class Loop:
                 )
         return step, first
 
-    def _start_or_refuse(self, end: int, vocabulary: int | None) -> tuple[int, list[int]]:
+    @contextlib.contextmanager
+    def _refusing(self) -> Iterator[None]:
+        """A context in which a call reads and checks the caller's tensors."""
         try:
             self._check_usable()
-            return self._start(end, vocabulary)
+            if self._device.type == "cuda":
+                # The loop has a stream of its own.
+                torch.cuda.current_stream(self._device).synchronize()
+            yield
         except InvalidError:
             # The other ranks are waiting for this one. A run that the library refuses releases
             # them.
@@ -118,6 +122,55 @@ class Loop:
                 self._tokens[:, step + 1 : step + 1 + count].copy_(columns)
             self._step.fill_(step + count)
 
+    def iterate(
+        self,
+        tokens: Sequence[int],
+        positions: Sequence[int],
+        steps: int,
+        end_ids: Sequence[int],
+        stop: threading.Event,
+        take: Callable[[Sequence[int]], None],
+    ) -> None:
+        """Runs at most `steps` iterations, and gives each one's tokens to `take`."""
+
+        def on_step(_user: object, chosen: Any) -> bool:
+            take(chosen[: len(tokens)])
+            return not stop.is_set()
+
+        request = LoopRequest(
+            tokens=int32_array(tokens),
+            positions=int32_array(positions),
+            rows=len(tokens),
+            steps=steps,
+            end_ids=int32_array(end_ids),
+            end_id_count=len(end_ids),
+            on_step=StepFn(on_step),
+        )
+        with self._running:
+            call("fata_loop_run", self._handle, byref(request))
+
+    def run_prompts(
+        self, lengths: Any, end: int, once: bool, vocabulary: int | None, end_ids: Sequence[int]
+    ) -> int:
+        """Decodes each request from position 0 until at most `end`, and returns the furthest."""
+
+        def work(stop: threading.Event) -> None:
+            while requests.live() and not stop.is_set() and not (once and any(requests.steps)):
+                self.iterate(*requests.next_run(1 if once else end), end_ids, stop, requests.take)
+
+        with self._lock:
+            with self._refusing():
+                requests = Requests(self._tokens, lengths.tolist(), end, end_ids)
+                requests.check(self._tokens.shape[1], vocabulary)
+            try:
+                interruptible(work)
+            finally:
+                with torch.inference_mode():
+                    for row, text in zip(self._tokens, requests.texts, strict=True):
+                        row[: len(text)] = torch.tensor(text)
+                    self._step.copy_(torch.tensor(requests.steps))
+        return max(requests.steps)
+
     def run(
         self,
         *,
@@ -131,27 +184,19 @@ class Loop:
         # Filled while the device runs, so that little is left to do after it.
         produced = array("q")
 
-        def work(stop: threading.Event) -> None:
-            def on_step(_user: object, tokens: Any) -> bool:
-                # A request that has ended repeats its last token.
-                pairs = zip(produced[-len(first) :] or first, tokens[: len(first)], strict=True)
-                produced.fromlist([old if new == IDLE else new for old, new in pairs])
-                return not stop.is_set()
+        def take(chosen: Sequence[int]) -> None:
+            # A request that has ended repeats its last token.
+            pairs = zip(produced[-len(first) :] or first, chosen, strict=True)
+            produced.fromlist([old if new == IDLE else new for old, new in pairs])
 
-            request = LoopRequest(
-                tokens=int32_array(first),
-                positions=int32_array([step] * len(first)),
-                rows=len(first),
-                steps=min(end - step, most_steps),
-                end_ids=int32_array(end_ids),
-                end_id_count=len(end_ids),
-                on_step=StepFn(on_step),
+        def work(stop: threading.Event) -> None:
+            self.iterate(
+                first, [step] * len(first), min(end - step, most_steps), end_ids, stop, take
             )
-            with self._running:
-                call("fata_loop_run", self._handle, byref(request))
 
         with self._lock:
-            step, first = self._start_or_refuse(end, vocabulary)
+            with self._refusing():
+                step, first = self._start(end, vocabulary)
             try:
                 if step < end:
                     interruptible(work)

@@ -57,8 +57,14 @@ class Step:
             tensor._declared = self._declare(tensor, "weight")
         return tensor._declared
 
+    def rows_of(self, tensor: Buffer) -> Value:
+        """Reads an activation. In the offline mode it may have rows that no request uses."""
+        value = self.read(tensor)
+        is_whole = value.dims[0] == self.rows
+        return value if is_whole else self._b.let(tensor.name, ops.slice(value, 0, 0, self.rows))
+
     def _activation(self, tensor: Buffer) -> Activation:
-        return tensor._written or Plain(tensor.name, tensor.dims[1], self.read(tensor))
+        return tensor._written or Plain(tensor.name, tensor.dims[1], self.rows_of(tensor))
 
     def _keep(self, output: Buffer, activation: Activation) -> None:
         output._written = activation
@@ -96,16 +102,16 @@ class Step:
         self, x: Value, weight: Buffer, residual: Buffer, output: Buffer
     ) -> None:
         product = self._product(x, weight, output).whole(self._b)
-        total = ops.add(self.read(residual), product) if self._adds_residuals else product
+        total = ops.add(self.rows_of(residual), product) if self._adds_residuals else product
         self.write(output, weight.name, total)
 
     def allreduce(self, x: Buffer, output: Buffer) -> None:
         # Two allreduces of one value stay two, since the other ranks' operands may differ.
-        total = self._b.let_apart("allreduce", ops.allreduce(self.read(x)))
+        total = self._b.let_apart("allreduce", ops.allreduce(self.rows_of(x)))
         self.write(output, "allreduce", total)
 
-    def gated(self, gate_up: Buffer) -> Value:
-        gate, up = self._activation(gate_up).split(self._b, [gate_up.dims[1] // 2] * 2)
+    def gated(self, gate_up: Buffer, groups: int = 1) -> Value:
+        gate, up = self._activation(gate_up).split(self._b, [gate_up.dims[1] // 2] * 2, groups)
         return self._b.let(gate_up.name, ops.mul(ops.silu(gate), up))
 
     def _rotated(self, scope: str, x: Value, row_dims: Dims, tables: Pair) -> Value:
@@ -147,7 +153,7 @@ class Step:
         # The fuser turns this mask into the loop's bound only if it comes last before the softmax.
         seen = ops.less_equal(ops.iota(positions), ops.reshape(self._position, (rows, 1, 1, 1)))
         mixed = let(scope, ops.matmul(ops.softmax(ops.select(seen, scores, -math.inf), -1), values))
-        self.write(output, scope, ops.reshape(mixed, output.dims))
+        self.write(output, scope, ops.reshape(mixed, (rows, q_width)))
 
     def best(self, logits: Buffer) -> Value:
         """The argmax of each row. Logits past the embedding table are padding, and are left out."""
@@ -171,9 +177,9 @@ class Step:
         size = -(-logits.dims[1] // splits)
         # Indices past the end are clamped, so a short last split repeats an element.
         columns = ops.reshape(ops.iota(splits * size), (splits, size))
-        cut = self._b.let(scope, ops.gather(self.read(logits), 1, columns))
+        cut = self._b.let(scope, ops.gather(self.rows_of(logits), 1, columns))
         for output, reducer in (values, ops.max), (indices, ops.argmax):
-            value = self._cast(output, scope, ops.reshape(reducer(cut, -1), output.dims))
+            value = self._cast(output, scope, ops.reshape(reducer(cut, -1), (self.rows, splits)))
             self._keep(output, PartialArgmax(scope, splits, value, best))
 
     def finish(self) -> tuple[str, list[Buffer]]:

@@ -50,7 +50,9 @@ class TaskGraph:
         self._step = step
         self._device = device
 
-    def generate_task_graph(self, num_gpus: int | None = None) -> dict[str, str]:
+    def generate_task_graph(
+        self, num_gpus: int | None = None, my_gpu_id: object = None
+    ) -> dict[str, str]:
         """The plan as JSON and the CUDA source, for the tensors' GPU or else for sm_90. Every rank
         is taken to have this one's layers."""
         if num_gpus not in (None, self._ranks):
