@@ -10,8 +10,9 @@ typedef enum {
     TENSOR_KEY,
     TENSOR_NORM,
     TENSOR_ROUTER,
-    TENSOR_POSITIONS,
-    TENSOR_EXPERTS, /* A stack. The * in its name stands for an expert's index. */
+    TENSOR_TABLE,         /* A small one of two axes, which the converter keeps in F32. */
+    TENSOR_EXPERTS,       /* A stack. The * in its name stands for an expert's index. */
+    TENSOR_GATES_AND_UPS, /* The same, with each expert's up_proj below its gate_proj. */
 } gguf_role;
 
 /* A module's name in the file and in transformers, where # stands for the layer. Its tensors are
@@ -19,17 +20,21 @@ typedef enum {
 typedef struct {
     const char *stored, *name;
     gguf_role role;
+    bool is_whole; /* The names are a tensor's, and not a module's. */
 } module_name;
 
 typedef struct {
     const char *name; /* general.architecture */
     /* Lists that end with a zeroed entry. The first match wins. */
-    const module_name *modules[3];
+    const module_name *modules[4];
     void (*write_config)(config_writer *w);
     /* In each query and key head, the rows that RoPE pairs are neighbours. */
     bool interleaves_heads;
     bool shifts_gains; /* A norm's stored gain is transformers' plus 1. */
 } gguf_architecture;
+
+/* In families.c. Ends with a zeroed entry. */
+extern const gguf_architecture gguf_architectures[];
 
 /* Finds a first shard's architecture. Refuses, with the reason, a file that is no model of a
  * supported family. Here and below, messages do not name the file. */

@@ -6,6 +6,8 @@
 #include "base/util.h"
 #include "gguf/vocabulary.h"
 
+#define ORIGINAL_CONTEXT "original_max_position_embeddings"
+
 enum { MAX_ROPE_FACTORS = 1 << 13 };
 
 void writer_put_key(config_writer *w, const char *name) {
@@ -121,12 +123,15 @@ static void write_yarn(config_writer *w) {
     writer_copy_real(w, "beta_fast", ".rope.scaling.yarn_beta_fast");
     writer_copy_real(w, "beta_slow", ".rope.scaling.yarn_beta_slow");
     writer_copy_real(w, "attention_factor", ".rope.scaling.yarn_attn_factor");
-    writer_put_flag(w, "truncate", gguf_flag(w->keys, ".rope.scaling.yarn_truncate", true));
+    /* Early files of gpt-oss, which does not truncate, lack the key. */
+    bool truncates = strcmp(w->keys->architecture, "gpt-oss") != 0;
+    writer_put_flag(w, "truncate", gguf_flag(w->keys, ".rope.scaling.yarn_truncate", truncates));
     refuse_unless_one(w, ".rope.scaling.yarn_ext_factor", "in YaRN");
 }
 
-/* The members of rope_scaling. Llama 3's scaling is stored as a factor for each frequency, which is
- * longrope with one list for all contexts. Returns whether the original context length applies. */
+/* The type of scaling, and its settings. Llama 3's scaling is stored as a factor for each
+ * frequency, which is longrope with one list for all contexts. Returns whether the original context
+ * length applies. */
 static bool write_scaling(config_writer *w, int64_t pairs) {
     static const char amplitude[] = ".rope.scaling.attn_factor";
     gguf_keys *k = w->keys;
@@ -164,37 +169,50 @@ static bool write_scaling(config_writer *w, int64_t pairs) {
     return is_yarn;
 }
 
-static void write_rope(config_writer *w, int64_t head_size) {
+void writer_begin_rope(config_writer *w, const char *name, int64_t head_size) {
     int64_t columns = gguf_count(w->keys, ".rope.dimension_count", head_size);
-    int64_t context = gguf_count(w->keys, ".context_length", GGUF_REQUIRED);
+    w->context = gguf_count(w->keys, ".context_length", GGUF_REQUIRED);
+    writer_put_json(w, name, "{");
     writer_put_number(w, "rope_theta", gguf_real(w->keys, ".rope.freq_base", 10000));
     if (columns != head_size && head_size) {
         /* The half keeps the share from rounding down to a column less. */
         writer_put_number(w, "partial_rotary_factor", ((double)columns + 0.5) / (double)head_size);
     }
-    writer_put_json(w, "rope_scaling", "{");
     if (write_scaling(w, columns / 2)) {
-        context = gguf_count(w->keys, ".rope.scaling.original_context_length", context);
+        w->context = gguf_count(w->keys, ".rope.scaling.original_context_length", w->context);
     }
-    strbuf_puts(&w->text, "}");
-    writer_put_number(w, "original_max_position_embeddings", (double)context);
+    writer_put_number(w, ORIGINAL_CONTEXT, (double)w->context);
 }
 
-void writer_put_decoder(config_writer *w, const char *model_type) {
+void writer_end_rope(config_writer *w) {
+    strbuf_puts(&w->text, "}");
+    /* Some families take it only from here. */
+    writer_put_number(w, ORIGINAL_CONTEXT, (double)w->context);
+}
+
+decoder_sizes gguf_decoder_sizes(gguf_keys *k) {
+    int64_t heads = gguf_count(k, ".attention.head_count", GGUF_REQUIRED);
+    return (decoder_sizes){gguf_count(k, ".attention.head_count_kv", heads), gguf_head_size(k),
+                           gguf_count(k, ".feed_forward_length", GGUF_REQUIRED)};
+}
+
+void writer_put_layers(config_writer *w, const char *model_type, decoder_sizes sizes) {
     static const char epsilon[] = ".attention.layer_norm_rms_epsilon";
     gguf_keys *k = w->keys;
     writer_put_json(w, "model_type", arena_printf(k->arena, "\"%s\"", model_type));
     writer_put_common(w);
-    int64_t heads = gguf_count(k, ".attention.head_count", GGUF_REQUIRED);
-    int64_t head_size = gguf_head_size(k);
-    writer_put_number(w, "num_key_value_heads",
-                      (double)gguf_count(k, ".attention.head_count_kv", heads));
-    writer_put_number(w, "head_dim", (double)head_size);
-    writer_copy_count(w, "intermediate_size", ".feed_forward_length");
+    writer_put_number(w, "num_key_value_heads", (double)sizes.kv_heads);
+    writer_put_number(w, "head_dim", (double)sizes.head_size);
+    writer_put_number(w, "intermediate_size", (double)sizes.intermediate);
     if (!writer_copy_real(w, "rms_norm_eps", epsilon)) {
         gguf_fail(k, FATA_INVALID, "%s is missing", gguf_key(k, epsilon));
     }
     writer_put_flag(w, "attention_bias", writer_has_tensor(w, "blk.0.attn_output.bias"));
     writer_put_flag(w, "mlp_bias", writer_has_tensor(w, "blk.0.ffn_up.bias"));
-    write_rope(w, head_size);
+}
+
+void writer_put_decoder(config_writer *w, const char *model_type) {
+    writer_put_layers(w, model_type, gguf_decoder_sizes(w->keys));
+    writer_begin_rope(w, "rope_scaling", gguf_head_size(w->keys));
+    writer_end_rope(w);
 }

@@ -14,6 +14,7 @@ typedef struct {
     const gguf_file *file;
     gguf_keys *keys;
     strbuf text; /* An object that is still open. Of two members with one key, the later holds. */
+    int64_t context; /* The original one of RoPE. */
 } config_writer;
 
 /* Begins a member, whose value the caller appends. */
@@ -32,7 +33,17 @@ int64_t gguf_head_size(gguf_keys *k);
 
 /* The sizes that all families have, and the end of a reply and how to sample it. */
 void writer_put_common(config_writer *w);
-/* What model/decoder.h reads besides: heads, norms and RoPE. */
+/* All that model/decoder.h reads: that, heads, norms and RoPE. */
 void writer_put_decoder(config_writer *w, const char *model_type);
+
+/* Its steps, for a family that differs. Between the last two, RoPE's object takes more members. */
+typedef struct {
+    int64_t kv_heads, head_size, intermediate;
+} decoder_sizes;
+
+decoder_sizes gguf_decoder_sizes(gguf_keys *k);
+void writer_put_layers(config_writer *w, const char *model_type, decoder_sizes sizes);
+void writer_begin_rope(config_writer *w, const char *name, int64_t head_size);
+void writer_end_rope(config_writer *w);
 
 #endif

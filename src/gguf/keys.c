@@ -45,27 +45,34 @@ static const gguf_value *find(gguf_keys *k, const char *key, bool is_array, bool
     return v;
 }
 
-int64_t gguf_count(gguf_keys *k, const char *key, int64_t otherwise) {
+int64_t gguf_count_of_layer(gguf_keys *k, const char *key, int64_t layer) {
     const gguf_value *v = gguf_find_value(k->header, gguf_key(k, key));
-    if (!v && otherwise == GGUF_REQUIRED) {
-        gguf_fail(k, FATA_INVALID, "%s is missing", gguf_key(k, key));
+    if (!v || (v->is_array && (uint64_t)layer >= v->count)) {
+        gguf_fail(k, FATA_INVALID, "%s is %s", gguf_key(k, key), v ? "too short" : "missing");
+        return 1;
     }
-    v = find(k, key, v && v->is_array && v->count, false);
-    if (!v) {
-        return otherwise == GGUF_REQUIRED ? 1 : otherwise;
-    }
-    double value = gguf_number_at(v, 0);
+    double value =
+        find(k, key, v->is_array, false) ? gguf_number_at(v, v->is_array ? (size_t)layer : 0) : 1;
     if (!(value >= 0 && value <= UINT32_MAX && value == floor(value))) {
         gguf_fail(k, FATA_INVALID, "%s is %g, expected a whole number of 32 bits", v->key, value);
         return 1;
     }
-    for (size_t i = 1; i < v->count && k->status == FATA_OK; i++) {
-        if (gguf_number_at(v, i) != value) {
+    return (int64_t)value;
+}
+
+int64_t gguf_count(gguf_keys *k, const char *key, int64_t otherwise) {
+    const gguf_value *v = gguf_find_value(k->header, gguf_key(k, key));
+    if (!v && otherwise != GGUF_REQUIRED) {
+        return otherwise;
+    }
+    int64_t value = gguf_count_of_layer(k, key, 0);
+    for (size_t i = 1; v && i < v->count && k->status == FATA_OK; i++) {
+        if (gguf_number_at(v, i) != (double)value) {
             gguf_fail(k, FATA_UNSUPPORTED, "%s differs by layer, which Fata does not support",
                       v->key);
         }
     }
-    return (int64_t)value;
+    return value;
 }
 
 /* The decimal that a float32 was made from, such as 1e-6. With it a model has its original's graph,

@@ -28,6 +28,8 @@ bool gguf_has(const gguf_keys *k, const char *key);
 
 /* A whole number from 0 to 2^32 - 1, or an array that has the same one for every layer. */
 int64_t gguf_count(gguf_keys *k, const char *key, int64_t otherwise);
+/* One that must exist, and may be an array by layer. */
+int64_t gguf_count_of_layer(gguf_keys *k, const char *key, int64_t layer);
 /* A finite number. */
 double gguf_real(gguf_keys *k, const char *key, double otherwise);
 bool gguf_flag(gguf_keys *k, const char *key, bool otherwise);

@@ -33,9 +33,12 @@ static char *bytes_of(const gguf_weight *w) {
     return (char *)w->image->bytes + w->tensor.offset_bytes;
 }
 
+/* Makes a weight of each matrix of a stack. */
 static fata_status add_experts(gguf_model *m, gguf_weight stack, fata_error *err) {
     const gguf_tensor *t = &stack.tensor;
-    if (t->rank != 3 || t->shape[0] > MAX_WEIGHTS - m->weights.count) {
+    int halves = stack.role == TENSOR_GATES_AND_UPS ? 2 : 1;
+    if (t->rank != 3 || t->shape[1] % halves ||
+        t->shape[0] * halves > MAX_WEIGHTS - m->weights.count) {
         return FAIL(err, FATA_INVALID, "%s: tensor %s is no stack of matrices, or makes over %d",
                     stack.image->file.path, t->name, MAX_WEIGHTS);
     }
@@ -44,21 +47,26 @@ static fata_status add_experts(gguf_model *m, gguf_weight stack, fata_error *err
     w.tensor = (gguf_tensor){t->name,
                              t->type,
                              2,
-                             {t->shape[1], t->shape[2]},
+                             {t->shape[1] / halves, t->shape[2]},
                              t->offset_bytes,
-                             t->size / (size_t)t->shape[0]};
-    for (int i = 0; i < t->shape[0]; i++, w.tensor.offset_bytes += w.tensor.size) {
-        w.name = arena_printf(&m->file->arena, "%.*s%d%s", before, stack.name, i,
-                              stack.name + before + 1);
+                             t->size / (size_t)(t->shape[0] * halves)};
+    for (int i = 0; i < t->shape[0] * halves; i++, w.tensor.offset_bytes += w.tensor.size) {
+        w.name = arena_printf(&m->file->arena, "%.*s%d%s", before, stack.name, i / halves,
+                              i % halves ? ".up_proj.weight" : stack.name + before + 1);
         LIST_PUSH(&m->file->arena, m->weights, w);
     }
     return FATA_OK;
 }
 
+/* RoPE's factors are in the config, and nothing uses the layers for multi-token prediction. */
+static bool is_no_weight(const char *name) {
+    return strcmp(name, GGUF_ROPE_FACTORS) == 0 || strcmp(name, GGUF_ROPE_SHORT_FACTORS) == 0 ||
+           strcmp(name, GGUF_ROPE_LONG_FACTORS) == 0 || strstr(name, ".nextn.");
+}
+
 static fata_status add_weight(gguf_model *m, const file_image *image, const gguf_tensor *t,
                               int64_t head_size, fata_error *err) {
-    if (strcmp(t->name, GGUF_ROPE_FACTORS) == 0 || strcmp(t->name, GGUF_ROPE_SHORT_FACTORS) == 0 ||
-        strcmp(t->name, GGUF_ROPE_LONG_FACTORS) == 0) {
+    if (is_no_weight(t->name)) {
         return FATA_OK;
     }
     gguf_weight w = {.tensor = *t, .image = image};
@@ -67,7 +75,7 @@ static fata_status add_weight(gguf_model *m, const file_image *image, const gguf
         return FAIL(err, FATA_UNSUPPORTED, "%s: tensor %s has no place in the architecture %s",
                     image->file.path, t->name, m->architecture->name);
     }
-    if (w.role == TENSOR_EXPERTS) {
+    if (w.role == TENSOR_EXPERTS || w.role == TENSOR_GATES_AND_UPS) {
         return add_experts(m, w, err);
     }
     /* Binding refuses a tensor that is not whole heads, and RoPE an odd head. */
@@ -82,10 +90,10 @@ static fata_status add_weight(gguf_model *m, const file_image *image, const gguf
 typedef enum { WIDENED_NOT, WIDENED_VECTOR, WIDENED_TABLE } widened_kind;
 
 static widened_kind widened_kind_of(const gguf_weight *w) {
-    return !gguf_type_is_plain(w->tensor.type, &(dtype){0})          ? WIDENED_NOT
-           : w->tensor.rank == 1                                     ? WIDENED_VECTOR
-           : w->role == TENSOR_ROUTER || w->role == TENSOR_POSITIONS ? WIDENED_TABLE
-                                                                     : WIDENED_NOT;
+    return !gguf_type_is_plain(w->tensor.type, &(dtype){0})      ? WIDENED_NOT
+           : w->tensor.rank == 1                                 ? WIDENED_VECTOR
+           : w->role == TENSOR_ROUTER || w->role == TENSOR_TABLE ? WIDENED_TABLE
+                                                                 : WIDENED_NOT;
 }
 
 static fata_status read_and_restore(const gguf_model *m, gguf_weight *w, fata_error *err) {
@@ -153,7 +161,7 @@ static fata_status read_small_weights(gguf_model *m, fata_error *err) {
 }
 
 static fata_status read_config(gguf_model *m, fata_error *err) {
-    config_writer w = {m->file, &m->file->keys, {0}};
+    config_writer w = {m->file, .keys = &m->file->keys};
     strbuf_puts(&w.text, "{");
     m->architecture->write_config(&w);
     strbuf_puts(&w.text, "}");

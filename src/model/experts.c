@@ -163,12 +163,31 @@ static node_id project(const mixture *m, const char *name, node_id x, int64_t ou
     return graph_linear(g, x, graph_gather(g, stack, 0, m->indices));
 }
 
+/* Projections with biases, of which a checkpoint has each on its own, as GGUF does. */
+static void project_apart(const mixture *m, const char *const *names, int count, node_id x,
+                          int64_t outputs, node_id *results) {
+    builder *b = m->builder;
+    graph *g = b->g;
+    for (int i = 0; i < count; i++) {
+        node_id y = project(m, names[i], x, outputs);
+        node_id bias =
+            builder_weight(b, WEIGHT_PLAIN, m->module, BUILDER_NAME(b, "%s_bias", names[i]),
+                           SHAPE(m->spec->count, outputs));
+        bias = graph_reshape(g, bias, SHAPE(m->spec->count, 1, outputs));
+        results[i] = graph_binary(g, OP_ADD, y, graph_gather(g, bias, 0, m->indices));
+    }
+}
+
 /* The `count` projections whose columns take turns in `tensor`, with their biases. Each becomes a
  * stack of its own, since the rows of a matrix must lie together to be streamed. */
 static void project_interleaved(const mixture *m, const char *tensor, const char *const *names,
                                 int count, node_id x, int64_t outputs, node_id *results) {
     builder *b = m->builder;
     graph *g = b->g;
+    if (!m->fused) {
+        project_apart(m, names, count, x, outputs, results);
+        return;
+    }
     int64_t experts = m->spec->count;
     node_id biases = builder_weight(b, WEIGHT_PLAIN, m->module, BUILDER_NAME(b, "%s_bias", tensor),
                                     SHAPE(experts, outputs * count));
@@ -226,7 +245,8 @@ node_id layer_experts(const decoder_layer *l, const experts_spec *spec, node_id 
     graph *g = b->g;
     int64_t hidden = layer_width(g, x);
     mixture m = {l, b, spec, .module = decoder_module(l, spec->module)};
-    m.fused = spec->interleaved || builder_has(b, m.module, FUSED_DOWN);
+    m.fused = spec->interleaved ? !builder_has(b, m.module, "0.down_proj.weight")
+                                : builder_has(b, m.module, FUSED_DOWN);
     node_id weights = route(&m, routed);
     /* The shared MLP streams while the router chooses. */
     node_id shared = 0;

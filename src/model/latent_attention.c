@@ -53,6 +53,20 @@ static node_id expansion(const decoder_layer *l, const latent_spec *spec, const 
     return stack;
 }
 
+/* GGUF has kv_b_proj cut up already, into a matrix for each head, and its keys' are transposed.
+ * Returns that stack [heads, outputs, inputs], or 0 if the checkpoint has none. */
+static node_id stored_by_head(const decoder_layer *l, const char *name, shape s) {
+    builder *b = l->builder;
+    const char *module = decoder_module(l, name);
+    if (!builder_has(b, module, "0.weight")) {
+        return 0;
+    }
+    node_id stack = builder_weight(b, WEIGHT_LINEAR, module, "weight", s);
+    builder_binding(b, stack)->before_index = BUILDER_NAME(b, "%s%s.", b->prefix, module);
+    builder_binding(b, stack)->after_index = ".weight";
+    return stack;
+}
+
 node_id layer_latent_attention(const decoder_layer *l, const latent_spec *spec, node_id x) {
     builder *b = l->builder;
     graph *g = b->g;
@@ -61,8 +75,11 @@ node_id layer_latent_attention(const decoder_layer *l, const latent_spec *spec, 
     int64_t turned = turning->head_dim;
     node_id q = project_queries(l, spec, x, spec->key_dim + turned);
     decoder_enter(l, "absorb");
-    node_id absorbed = graph_matmul(g, graph_slice(g, q, -1, 0, spec->key_dim),
-                                    expansion(l, spec, "keys", 0, spec->key_dim));
+    node_id keys =
+        stored_by_head(l, "self_attn.k_b_proj", SHAPE(spec->heads, spec->latent, spec->key_dim));
+    node_id absorbed = keys ? graph_linear(g, graph_slice(g, q, -1, 0, spec->key_dim), keys)
+                            : graph_matmul(g, graph_slice(g, q, -1, 0, spec->key_dim),
+                                           expansion(l, spec, "keys", 0, spec->key_dim));
 
     node_id cache = cache_latents(l, spec, x, turned);
     attention_past past = {.keys = graph_transpose(g, cache, SHAPE(0, 2, 3, 1))};
@@ -75,6 +92,9 @@ node_id layer_latent_attention(const decoder_layer *l, const latent_spec *spec, 
 
     decoder_enter(l, "expand");
     x = graph_reshape(g, x, SHAPE(rows, spec->heads, 1, spec->latent));
-    x = graph_linear(g, x, expansion(l, spec, "values", spec->key_dim, spec->value_dim));
+    node_id values =
+        stored_by_head(l, "self_attn.v_b_proj", SHAPE(spec->heads, spec->value_dim, spec->latent));
+    values = values ? values : expansion(l, spec, "values", spec->key_dim, spec->value_dim);
+    x = graph_linear(g, x, values);
     return graph_reshape(g, x, SHAPE(rows, spec->heads * spec->value_dim));
 }

@@ -54,7 +54,7 @@ static const splitting splittings[] = {
 typedef struct {
     tokenizer *t;
     gguf_keys *keys;
-    const splitting *splitting; /* NULL for SentencePiece. */
+    const splitting *splitting; /* NULL for SentencePiece's alphabet. */
     const gguf_value *types;
     span *texts; /* By id. A token that is unused has none. */
     int32_t count;
@@ -79,12 +79,13 @@ static void refuse_splitting(gguf_keys *k, const char *name) {
 
 static const splitting *find_splitting(gguf_keys *k) {
     const char *model = gguf_text(k, "tokenizer.ggml.model", "none");
-    if (strcmp(model, "gpt2") != 0 && !gguf_is_sentencepiece(k)) {
-        gguf_fail(k, FATA_UNSUPPORTED,
-                  "tokenizer.ggml.model is \"%.100s\"; Fata supports gpt2 and llama", model);
-    }
-    if (gguf_is_sentencepiece(k)) {
+    if (gguf_is_sentencepiece(k) || strcmp(model, "gemma4") == 0) {
         return NULL;
+    }
+    if (strcmp(model, "gpt2") != 0) {
+        gguf_fail(k, FATA_UNSUPPORTED,
+                  "tokenizer.ggml.model is \"%.100s\"; Fata supports gpt2, llama and gemma4",
+                  model);
     }
     /* Files from before the key. These two architectures had one tokenizer each. */
     const char *otherwise = strcmp(k->architecture, "gpt2") == 0    ? "gpt-2"
@@ -266,8 +267,8 @@ static fata_status read_components(const reader *r, fata_error *err) {
                                     gguf_flag(r->keys, "tokenizer.ggml.normalizer.nfc", false),
                                     false);
     } else {
-        write_sentencepiece_components(&text,
-                                       gguf_flag(r->keys, "tokenizer.ggml.add_space_prefix", true));
+        write_sentencepiece_components(&text, gguf_flag(r->keys, "tokenizer.ggml.add_space_prefix",
+                                                        gguf_is_sentencepiece(r->keys)));
     }
     TRY_OR_DONE(json_parse(text.text, text.length, &root, err));
     TRY_OR_DONE(normalizer_read(&t->normalizer, a, json_get(root, "normalizer"), err));
@@ -287,7 +288,7 @@ static fata_status read_tokenizer(tokenizer *t, gguf_keys *k, fata_error *err) {
     const gguf_value *tokens = gguf_strings(k, GGUF_TOKENS);
     TRY(gguf_keys_check(k, err));
     TRY(read_tokens(&r, tokens, err));
-    TRY(r.splitting ? read_merges(&r, err) : derive_merges(&r, err));
+    TRY(gguf_is_sentencepiece(k) ? derive_merges(&r, err) : read_merges(&r, err));
     add_tokens(&r);
     read_roles(&r);
     int32_t unknown = r.splitting ? -1 : t->role_ids[ROLE_UNK];

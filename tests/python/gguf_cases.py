@@ -1,5 +1,6 @@
 """Writes GGUF files with the `gguf` package, laid out as llama.cpp's converter lays them out."""
 
+import re
 import zlib
 from dataclasses import dataclass, field
 
@@ -14,6 +15,10 @@ Type = gguf.GGMLQuantizationType
 ARCHITECTURES = {
     "mistral": "llama",
     "mixtral": "llama",
+    "ministral3": "mistral3",
+    "gemma4_text": "gemma4",
+    "gpt_oss": "gpt-oss",
+    "deepseek_v3": "deepseek2",
     "qwen3_moe": "qwen3moe",
     "gemma3_text": "gemma3",
 }
@@ -92,85 +97,153 @@ def rope_of(c, head_size):
     rope = c.rope_parameters.get("full_attention", c.rope_parameters)
     columns = int(head_size * rope.get("partial_rotary_factor", 1))
     keys = {".rope.freq_base": float(rope["rope_theta"]), ".rope.dimension_count": columns}
-    original = rope.get("original_max_position_embeddings")
+    if rope["rope_type"] == "proportional":
+        factors = np.where(np.arange(0, head_size, 2) < columns, 1, 1e30).astype(np.float32)
+        return keys | {".rope.dimension_count": head_size}, {"rope_freqs.weight": factors}
     if rope["rope_type"] == "llama3":
         plain = rope["rope_theta"] ** (-torch.arange(0, columns, 2) / columns)
         return keys, {"rope_freqs.weight": (plain / ROPE_INIT_FUNCTIONS["llama3"](c)[0]).numpy()}
-    keys[".rope.scaling.original_context_length"] = original
+    keys[".rope.scaling.original_context_length"] = rope.get("original_max_position_embeddings")
     if rope["rope_type"] == "longrope":
         keys[".rope.scaling.attn_factor"] = ROPE_INIT_FUNCTIONS["longrope"](c)[1]
         lists = {f"rope_factors_{x}.weight": rope[f"{x}_factor"] for x in ["short", "long"]}
         return keys, {name: np.array(factors, np.float32) for name, factors in lists.items()}
     if rope["rope_type"] != "default":
         keys |= {".rope.scaling.type": rope["rope_type"], ".rope.scaling.factor": rope["factor"]}
-    return keys, {}
+    if weight := rope.get("mscale_all_dim"):
+        keys[".rope.scaling.yarn_log_multiplier"] = weight / (10 if "deep" in c.model_type else 1)
+    return keys | {".attention.temperature_scale": rope.get("llama_4_scaling_beta")}, {}
 
 
-def describe(c) -> File:
-    keys = {
-        "general.architecture": ARCHITECTURES.get(c.model_type, c.model_type),
-        ".block_count": c.num_hidden_layers,
-        ".context_length": c.max_position_embeddings,
-        ".embedding_length": c.hidden_size,
-        ".attention.head_count": c.num_attention_heads,
+# The keys that only copy a config's, if it has them.
+COPIED = {
+    ".block_count": "num_hidden_layers n_layer",
+    ".context_length": "max_position_embeddings n_positions",
+    ".embedding_length": "hidden_size n_embd",
+    ".embedding_length_per_layer_input": "hidden_size_per_layer_input",
+    ".feed_forward_length": "intermediate_size n_inner",
+    ".final_logit_softcapping": "final_logit_softcapping",
+    ".attention.head_count": "num_attention_heads n_head",
+    ".attention.head_count_kv": "num_key_value_heads",
+    ".attention.key_length": "head_dim",
+    ".attention.layer_norm_rms_epsilon": "rms_norm_eps",
+    ".attention.layer_norm_epsilon": "layer_norm_epsilon",
+    ".attention.sliding_window": "sliding_window",
+    ".attention.shared_kv_layers": "num_kv_shared_layers",
+    ".attention.q_lora_rank": "q_lora_rank",
+    ".attention.kv_lora_rank": "kv_lora_rank",
+    ".leading_dense_block_count": "first_k_dense_replace",
+    ".expert_count": "num_local_experts num_experts n_routed_experts",
+    ".expert_used_count": "num_experts_per_tok top_k_experts",
+    ".expert_feed_forward_length": "moe_intermediate_size intermediate_size",
+    ".expert_shared_count": "n_shared_experts",
+    ".expert_group_count": "n_group",
+    ".expert_group_used_count": "topk_group",
+    ".expert_weights_scale": "routed_scaling_factor",
+    ".expert_weights_norm": "norm_topk_prob",
+}
+
+
+def gemma4_keys(config, slides):
+    full = config.get("num_global_key_value_heads", config["num_key_value_heads"])
+    own = len(slides) - config.get("num_kv_shared_layers", 0)
+    width = config["intermediate_size"]
+    return {
+        ".attention.key_length": config["global_head_dim"],
+        ".attention.key_length_swa": config["head_dim"],
+        ".attention.sliding_window_pattern": slides,
+        ".attention.head_count_kv": [config["num_key_value_heads"] if x else full for x in slides],
+        ".feed_forward_length": [width * (1 + (i >= own)) for i in range(len(slides))],
     }
+
+
+def latent_keys(c):
+    return {
+        ".attention.head_count_kv": 1,
+        ".attention.key_length": c.kv_lora_rank + c.qk_rope_head_dim,
+        ".attention.value_length": c.kv_lora_rank,
+        ".attention.key_length_mla": c.qk_nope_head_dim + c.qk_rope_head_dim,
+        ".attention.value_length_mla": c.v_head_dim,
+    }
+
+
+def describe(c, config) -> File:
+    """`c` is transformers' object for the config."""
+    full = c.to_dict() | config
+    keys = {"general.architecture": ARCHITECTURES.get(c.model_type, c.model_type)}
+    for key, names in COPIED.items():
+        keys[key] = next((full[name] for name in names.split() if full.get(name)), None)
     if c.model_type == "gpt2":
-        own = {".feed_forward_length": c.n_inner}
-        return File(keys | own | {".attention.layer_norm_epsilon": c.layer_norm_epsilon})
-    head_size = getattr(c, "head_dim", None)
+        return File(keys)
+    head_size = config.get("global_head_dim") or keys[".attention.key_length"]
     rope, tensors = rope_of(c, head_size or c.hidden_size // c.num_attention_heads)
-    keys |= rope | {
-        ".feed_forward_length": c.intermediate_size,
-        ".attention.head_count_kv": c.num_key_value_heads,
-        ".attention.key_length": head_size,
-        ".attention.value_length": head_size,
-        ".attention.layer_norm_rms_epsilon": c.rms_norm_eps,
-        ".attention.sliding_window": getattr(c, "sliding_window", None),
-        ".rope.freq_base_swa": c.rope_parameters.get("sliding_attention", {}).get("rope_theta"),
-        ".expert_count": getattr(c, "num_local_experts", None),
-        ".expert_used_count": getattr(c, "num_experts_per_tok", None),
-        ".expert_feed_forward_length": getattr(c, "moe_intermediate_size", None),
+    keys[".rope.freq_base_swa"] = c.rope_parameters.get("sliding_attention", {}).get("rope_theta")
+    if c.model_type == "gemma4_text":
+        keys |= gemma4_keys(config, [kind == "sliding_attention" for kind in c.layer_types])
+    return File(keys | rope | (latent_keys(c) if "kv_lora_rank" in config else {}), tensors)
+
+
+def views_of(c, name, weight):
+    """What a tensor becomes, under names that the package's map knows."""
+    module, _, last = name.rpartition(".")
+    if ".c_" in name and weight.ndim == 2:
+        return {name: weight.T}
+    if "kv_b_proj" in name:
+        heads = weight.unflatten(0, (c.num_attention_heads, -1))
+        keys, values = heads.split([c.qk_nope_head_dim, c.v_head_dim], 1)
+        return {name.replace("kv_b", "k_b"): keys.mT, name.replace("kv_b", "v_b"): values}
+    if c.model_type == "gpt_oss" and ".experts." in name:
+        parts = ["gate", "up"] if "gate" in last else ["down"]
+        views = {part: weight[..., i :: len(parts)] for i, part in enumerate(parts)}
+        if last.endswith("bias"):
+            return {f"{module}.{part}_proj.bias": view for part, view in views.items()}
+        return {f"{module}.{part}_proj.weight": view.mT for part, view in views.items()}
+    if c.model_type == "mixtral" and ".experts." in name:
+        name = name.removeprefix("model.").replace("block_sparse_moe", "feed_forward")
+    name = name.replace("correction_bias", "correction.bias")
+    return {name if name.endswith((".weight", ".bias")) else f"{name}.weight": weight}
+
+
+def gather_views(c, weights, architecture):
+    """For each name in the file, the view that it holds, or its experts' views by their index."""
+    number = next(key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
+    names = gguf.get_tensor_name_map(number, c.num_hidden_layers)
+    scales = {
+        "router.scale": "ffn_gate_inp.scale",
+        "router.per_expert_scale": "ffn_down_exps.scale",
     }
-    return File(keys, tensors)
+    found = {}
+    for whole, weight in weights.items():
+        for name, view in views_of(c, whole, weight).items():
+            index = re.search(r"experts\.(\d+)\.", name)
+            stored = names.get_name(re.sub(r"experts\.\d+", "experts", name), (".weight", ".bias"))
+            if own := scales.get(whole.split(".", 3)[-1]):
+                stored = f"blk.{whole.split('.')[2]}.{own}"
+            found.setdefault(stored, {})[index and int(index[1])] = view
+    return found
 
 
 def convert(source, types) -> File:
     """Replaces the checkpoint's weights by the values that the file has. `types` gives a matrix's
     type by a part of its name in the file; the first that fits wins."""
     config, weights = read_folder(source)
+    weights = {name: weight.float().clone() for name, weight in weights.items()}
     c = AutoConfig.from_pretrained(source)
-    file = describe(c)
+    file = describe(c, config)
     architecture = file.keys["general.architecture"]
-    number = next(key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
-    names = gguf.get_tensor_name_map(number, c.num_hidden_layers)
-    experts = {}
-    for name, weight in weights.items():
-        before, is_expert, after = name.partition(".experts.")
-        index, _, after = after.partition(".")
-        module = f"{before}.experts.{after}" if is_expert else name
-        if is_expert and c.model_type == "mixtral":
-            module = module.removeprefix("model.").replace("block_sparse_moe", "feed_forward")
-        stored = names.get_name(module, (".weight", ".bias"))
-        values = weight.float().numpy()
-        if weight.ndim == 1 or "gate_inp" in stored or "position" in stored:
-            kind, data = (
-                "F32",
-                (values + (architecture == "gemma3")).astype(np.float32).view(np.uint8),
-            )
+    for name, views in gather_views(c, weights, architecture).items():
+        values = torch.stack([views[i] for i in sorted(views)]).numpy()
+        if values.ndim == 2 or re.search("gate_inp|position|bias", name):
+            kind, data = "F32", (values + np.float32(architecture == "gemma3")).view(np.uint8)
         else:
-            kind = next(kind for part, kind in types.items() if part in stored)
-            lie = (lambda x: np.ascontiguousarray(x.T)) if ".c_" in name else (lambda x: x)
-            data, values = quantize(lie(values), kind, zlib.crc32(name.encode()))
-            values = lie(values)
-        weights[name] = torch.from_numpy(values.copy())
-        if architecture == "llama" and (".q_proj." in name or ".k_proj." in name):
-            rows = data.reshape(len(values), -1)
+            kind = next(kind for part, kind in types.items() if part in name)
+            data, values = quantize(values, kind, zlib.crc32(name.encode()))
+        for i, own in zip(sorted(views), values, strict=True):
+            views[i].copy_(torch.from_numpy(own.copy()))
+        data = data[0] if None in views else data
+        if architecture in ("llama", "mistral3") and re.search(r"attn_[qk]\.", name):
+            rows = data.reshape(values.shape[1], -1)
             data = interleave(rows, file.keys[".rope.dimension_count"]).reshape(data.shape)
-        if is_expert:
-            experts.setdefault((stored, kind), {})[int(index)] = data
-        else:
-            file.tensors[stored] = kind, data
-    for (stored, kind), parts in experts.items():
-        file.tensors[stored] = kind, np.stack([parts[i] for i in range(len(parts))])
+        file.tensors[name] = kind, data
     write_folder(source, config, weights)
     return file

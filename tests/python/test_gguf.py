@@ -12,6 +12,16 @@ import gguf
 import numpy as np
 import pytest
 import torch
+from family_cases import (
+    DEEPSEEK_YARN,
+    E_MODEL,
+    SAME_KEYS,
+    gemma4,
+    gemma4_experts,
+    gpt_oss,
+    latent,
+    ministral3,
+)
 from fata_cli import Fata, random_model
 from gguf_cases import convert
 from libfata import INVALID, IO, UNSUPPORTED, Model
@@ -37,6 +47,7 @@ from transformers import AutoModelForCausalLM
 TOKENS = some_tokens(99, 45)
 SMALL = decoder("llama", 64, 4, 2, 96, 99)
 EXPERTS = {"num_local_experts": 3, "num_experts_per_tok": 3}
+LATENT = {"q_lora_rank": 32, "kv_lora_rank": 64, "qk_nope_head_dim": 32, "v_head_dim": 32}
 # As llama-quantize mixes them, and with a gate and an up projection that differ.
 K_MIX = {"attn_v": "Q6_K", "attn_k": "Q5_K", "ffn_up": "IQ4_XS", "ffn_down": "Q5_0", "": "Q4_K"}
 
@@ -67,6 +78,25 @@ CASES = {
         | {"rope_scaling": longrope(12), "original_max_position_embeddings": 100},
         {"": "Q5_0"},
     ),
+    "ministral3": (ministral3(64, 4, 2, 96, head_dim=16), {"": "Q8_0"}),
+    "gpt-oss": (gpt_oss(64, 4, 2, 96, count=3, chosen=3), {"exps": "MXFP4", "": "Q8_0"}),
+    "gemma4-e": (
+        gemma4(64, 4, 2, 96, **E_MODEL | {"hidden_size_per_layer_input": 32}),
+        {"": "Q8_0"},
+    ),
+    "gemma4-experts": (
+        gemma4_experts(64, 4, 2, 96, count=3, chosen=3, **SAME_KEYS),
+        {"down_exps": "BF16", "": "Q4_0"},
+    ),
+    "deepseek": (
+        latent("deepseek_v3", 64, 3, 3, 3, **LATENT, rope_scaling=DEEPSEEK_YARN),
+        {"ffn_down": "BF16", "k_b": "Q5_0", "": "Q8_0"},
+    ),
+    "deepseek-groups": (
+        latent("deepseek_v3", 48, 2, 8, 2, n_group=4, topk_group=2, q_lora_rank=None),
+        {"": "F32"},
+        torch.float32,
+    ),
     "gpt2": (gpt2(64, 4, 99, n_inner=96), {"": "Q8_0"}),
 }
 
@@ -88,7 +118,7 @@ def write_case(folder, config, types, dtype=torch.bfloat16):
 def test_logits(build_dir, open_model, device, name, tmp_path):
     path, values = write_case(tmp_path, *CASES[name])
     reference = Reference(values, TOKENS, (*CASES[name], torch.bfloat16)[2])
-    with open_model(path) as model:
+    with open_model(path, max_context=100) as model:
         assert reference.accepts(model.logits(TOKENS))
     check_prefill(build_dir, device, path, TOKENS, reference, [37])
 
@@ -125,6 +155,22 @@ def test_a_bf16_file_has_the_kernels_and_the_bits_of_its_original(library, open_
     with open_model(path) as model:
         np.testing.assert_array_equal(model.logits(TOKENS), expected)
     assert library.emit(path, "mugraph") == kernels
+
+
+def test_layers_for_multi_token_prediction_are_passed_over(library, tmp_path):
+    file = convert(write_checkpoint(tmp_path, Case(CASES["deepseek"][0])), {"": "BF16"})
+    drafting = {f"blk.2.{name}.weight": ONES for name in ["attn_norm", "nextn.enorm"]}
+    longer = file.changed({".block_count": 3, ".nextn_predict_layers": 1}, drafting)
+    expected = logits(library, file.write(tmp_path / "plain.gguf"))
+    np.testing.assert_array_equal(logits(library, longer.write(tmp_path / "mtp.gguf")), expected)
+    older = file.changed({".expert_gating_func": 1}).write(tmp_path / "v2.gguf")
+    refused(UNSUPPORTED, "DeepSeek-V2", logits, library, older)
+
+
+def test_a_mix_on_the_emulated_gpu(build_dir, emulate, tmp_path):
+    path, values = write_case(tmp_path, *CASES["llama-k-quants"])
+    reference = Reference(values, TOKENS[:20], torch.bfloat16)
+    check_prefill(build_dir, "cuda", path, TOKENS[:20], reference, [17], emulate)
 
 
 @pytest.fixture(scope="module")
@@ -182,7 +228,12 @@ GEMMA3 = {"general.architecture": "gemma3"}
             UNSUPPORTED,
             "blk.1.ffn_up.weight has type Q2_K; .*Q4_K",
         ),
-        ({"general.architecture": "mamba"}, {}, UNSUPPORTED, '"mamba"; Fata supports llama, qwen2'),
+        (
+            {"general.architecture": "mamba"},
+            {},
+            UNSUPPORTED,
+            '"mamba"; Fata supports llama, .*qwen2',
+        ),
         ({"general.architecture": "clip"}, {}, INVALID, "projector"),
         ({"general.type": "adapter"}, {}, INVALID, "LoRA adapter"),
         ({"general.architecture": "gptoss"}, {}, UNSUPPORTED, "Ollama's dialect.*gptoss"),
