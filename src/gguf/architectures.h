@@ -11,6 +11,7 @@ typedef enum {
     TENSOR_NORM,
     TENSOR_ROUTER,
     TENSOR_TABLE,         /* A small one of two axes, which the converter keeps in F32. */
+    TENSOR_TAPS,          /* Such a table, of a convolution. It has lost its middle axis of 1. */
     TENSOR_EXPERTS,       /* A stack. The * in its name stands for an expert's index. */
     TENSOR_GATES_AND_UPS, /* The same, with each expert's up_proj below its gate_proj. */
 } gguf_role;

@@ -82,6 +82,22 @@ static const module_name deepseek2_modules[] = {
     {0},
 };
 
+static const module_name lfm2_modules[] = {
+    {"token_embd_norm", "model.embedding_norm", .role = TENSOR_NORM},
+    {LAYER("attn_norm", "operator_norm"), .role = TENSOR_NORM},
+    {LAYER("attn_q_norm", "self_attn.q_layernorm"), .role = TENSOR_NORM},
+    {LAYER("attn_k_norm", "self_attn.k_layernorm"), .role = TENSOR_NORM},
+    {LAYER("attn_output", "self_attn.out_proj"), .role = TENSOR_USUAL},
+    {LAYER("shortconv.in_proj", "conv.in_proj"), .role = TENSOR_USUAL},
+    {LAYER("shortconv.conv", "conv.conv"), .role = TENSOR_TAPS},
+    {LAYER("shortconv.out_proj", "conv.out_proj"), .role = TENSOR_USUAL},
+    {LAYER("ffn_norm", "ffn_norm"), .role = TENSOR_NORM},
+    {LAYER("ffn_gate", "feed_forward.w1"), .role = TENSOR_USUAL},
+    {LAYER("ffn_down", "feed_forward.w2"), .role = TENSOR_USUAL},
+    {LAYER("ffn_up", "feed_forward.w3"), .role = TENSOR_USUAL},
+    {0},
+};
+
 static const module_name phi3_modules[] = {
     {LAYER("attn_qkv", "self_attn.qkv_proj"), .role = TENSOR_USUAL},
     {LAYER("ffn_up", "mlp.gate_up_proj"), .role = TENSOR_USUAL},
@@ -294,6 +310,30 @@ static void write_deepseek2(config_writer *w) {
     writer_end_rope(w);
 }
 
+/* A layer with no KV heads has a convolution. */
+static void write_lfm2(config_writer *w) {
+    gguf_keys *k = w->keys;
+    int64_t layers = MIN(gguf_count(k, ".block_count", GGUF_REQUIRED), GGUF_MAX_TENSORS);
+    decoder_sizes sizes = {1, gguf_head_size(k),
+                           gguf_count(k, ".feed_forward_length", GGUF_REQUIRED)};
+    writer_put_json(w, "layer_types", "[");
+    for (int64_t i = 0; i < layers && k->status == FATA_OK; i++) {
+        int64_t heads = gguf_count_of_layer(k, ".attention.head_count_kv", i);
+        sizes.kv_heads = MAX(sizes.kv_heads, heads);
+        strbuf_printf(&w->text, "%s\"%s\"", i ? ", " : "", heads ? "full_attention" : "conv");
+    }
+    strbuf_puts(&w->text, "]");
+    writer_put_layers(w, "lfm2", sizes);
+    writer_put_flag(w, "block_auto_adjust_ff_dim", false);
+    writer_copy_count(w, "conv_L_cache", ".shortconv.l_cache");
+    writer_copy_real(w, "norm_eps", ".attention.layer_norm_rms_epsilon");
+    if (gguf_count(k, ".attention.sliding_window", 0)) {
+        gguf_fail(k, FATA_UNSUPPORTED, "Fata does not support a sliding window in LFM2");
+    }
+    writer_begin_rope(w, "rope_scaling", sizes.head_size);
+    writer_end_rope(w);
+}
+
 static void write_phi3(config_writer *w) {
     writer_put_decoder(w, "phi3");
     write_window(w);
@@ -317,6 +357,7 @@ const gguf_architecture gguf_architectures[] = {
     {"gemma4", {gemma4_modules, gemma3_modules, decoder_modules}, .write_config = write_gemma4},
     {"gpt-oss", {gpt_oss_modules, decoder_modules}, .write_config = write_gpt_oss},
     {"deepseek2", {deepseek2_modules, decoder_modules}, .write_config = write_deepseek2},
+    {"lfm2", {lfm2_modules, decoder_modules}, .write_config = write_lfm2},
     {"phi3", {phi3_modules, decoder_modules}, .write_config = write_phi3},
     {"gpt2", {gpt2_modules}, .write_config = write_gpt2},
     {0},

@@ -75,6 +75,11 @@ static fata_status add_weight(gguf_model *m, const file_image *image, const gguf
         return FAIL(err, FATA_UNSUPPORTED, "%s: tensor %s has no place in the architecture %s",
                     image->file.path, t->name, m->architecture->name);
     }
+    if (w.role == TENSOR_TAPS && t->rank == 2) {
+        w.tensor.rank = 3;
+        w.tensor.shape[1] = 1;
+        w.tensor.shape[2] = t->shape[1];
+    }
     if (w.role == TENSOR_EXPERTS || w.role == TENSOR_GATES_AND_UPS) {
         return add_experts(m, w, err);
     }
@@ -90,10 +95,11 @@ static fata_status add_weight(gguf_model *m, const file_image *image, const gguf
 typedef enum { WIDENED_NOT, WIDENED_VECTOR, WIDENED_TABLE } widened_kind;
 
 static widened_kind widened_kind_of(const gguf_weight *w) {
-    return !gguf_type_is_plain(w->tensor.type, &(dtype){0})      ? WIDENED_NOT
-           : w->tensor.rank == 1                                 ? WIDENED_VECTOR
-           : w->role == TENSOR_ROUTER || w->role == TENSOR_TABLE ? WIDENED_TABLE
-                                                                 : WIDENED_NOT;
+    if (!gguf_type_is_plain(w->tensor.type, &(dtype){0})) {
+        return WIDENED_NOT;
+    }
+    bool is_table = w->role == TENSOR_ROUTER || w->role == TENSOR_TABLE || w->role == TENSOR_TAPS;
+    return w->tensor.rank == 1 ? WIDENED_VECTOR : is_table ? WIDENED_TABLE : WIDENED_NOT;
 }
 
 static fata_status read_and_restore(const gguf_model *m, gguf_weight *w, fata_error *err) {

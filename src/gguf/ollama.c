@@ -18,6 +18,12 @@ static void refuse_architectures(gguf_keys *k) {
     }
 }
 
+static void refuse_names(gguf_keys *k) {
+    if (strcmp(k->architecture, "lfm2") == 0 && gguf_find_tensor(k->header, "output_norm.weight")) {
+        refuse(k, "LFM2 with output_norm.weight");
+    }
+}
+
 /* llama.cpp keeps the towers for images and sound in a file of their own. */
 static void refuse_towers(gguf_keys *k) {
     static const char *const prefixes[] = {"v.", "a.", "mm.", "mtp."};
@@ -50,5 +56,6 @@ static void refuse_keys(gguf_keys *k) {
 void gguf_refuse_ollama_dialect(gguf_keys *k) {
     refuse_architectures(k);
     refuse_keys(k);
+    refuse_names(k);
     refuse_towers(k);
 }

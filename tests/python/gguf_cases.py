@@ -126,7 +126,8 @@ COPIED = {
     ".attention.head_count": "num_attention_heads n_head",
     ".attention.head_count_kv": "num_key_value_heads",
     ".attention.key_length": "head_dim",
-    ".attention.layer_norm_rms_epsilon": "rms_norm_eps",
+    ".attention.layer_norm_rms_epsilon": "rms_norm_eps norm_eps",
+    ".shortconv.l_cache": "conv_L_cache",
     ".attention.layer_norm_epsilon": "layer_norm_epsilon",
     ".attention.sliding_window": "sliding_window",
     ".attention.shared_kv_layers": "num_kv_shared_layers",
@@ -178,6 +179,9 @@ def describe(c, config) -> File:
     head_size = config.get("global_head_dim") or keys[".attention.key_length"]
     rope, tensors = rope_of(c, head_size or c.hidden_size // c.num_attention_heads)
     keys[".rope.freq_base_swa"] = c.rope_parameters.get("sliding_attention", {}).get("rope_theta")
+    if c.model_type == "lfm2":
+        heads = [c.num_key_value_heads * (kind != "conv") for kind in c.layer_types]
+        keys[".attention.head_count_kv"] = heads
     if c.model_type == "gemma4_text":
         keys |= gemma4_keys(config, [kind == "sliding_attention" for kind in c.layer_types])
     return File(keys | rope | (latent_keys(c) if "kv_lora_rank" in config else {}), tensors)
@@ -188,6 +192,8 @@ def views_of(c, name, weight):
     module, _, last = name.rpartition(".")
     if ".c_" in name and weight.ndim == 2:
         return {name: weight.T}
+    if "conv.conv" in name:
+        return {name: weight[:, 0]}
     if "kv_b_proj" in name:
         heads = weight.unflatten(0, (c.num_attention_heads, -1))
         keys, values = heads.split([c.qk_nope_head_dim, c.v_head_dim], 1)
@@ -233,7 +239,7 @@ def convert(source, types) -> File:
     architecture = file.keys["general.architecture"]
     for name, views in gather_views(c, weights, architecture).items():
         values = torch.stack([views[i] for i in sorted(views)]).numpy()
-        if values.ndim == 2 or re.search("gate_inp|position|bias", name):
+        if values.ndim == 2 or re.search(r"gate_inp|position|bias|conv\.conv", name):
             kind, data = "F32", (values + np.float32(architecture == "gemma3")).view(np.uint8)
         else:
             kind = next(kind for part, kind in types.items() if part in name)

@@ -15,11 +15,13 @@ import torch
 from family_cases import (
     DEEPSEEK_YARN,
     E_MODEL,
+    FULL,
     SAME_KEYS,
     gemma4,
     gemma4_experts,
     gpt_oss,
     latent,
+    lfm2,
     ministral3,
 )
 from fata_cli import Fata, random_model
@@ -96,6 +98,10 @@ CASES = {
         latent("deepseek_v3", 48, 2, 8, 2, n_group=4, topk_group=2, q_lora_rank=None),
         {"": "F32"},
         torch.float32,
+    ),
+    "lfm2": (
+        lfm2(64, 4, 2, 96, layer_types=["conv", FULL, "conv"], block_auto_adjust_ff_dim=False),
+        {"": "Q8_0"},
     ),
     "gpt2": (gpt2(64, 4, 99, n_inner=96), {"": "Q8_0"}),
 }
