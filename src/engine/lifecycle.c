@@ -161,7 +161,7 @@ static fata_status open_model(fata_model *m, const char *name, fata_model_option
     m->pacing = pacing_new(step->graph);
 
     m->options.cut = options->no_megakernel;
-    m->options.rounds = activations_are_rounded(&formats, step);
+    m->options.rounds = activations_are_rounded(&formats, m->source.is_gguf, step);
     m->options.next_tokens = mugraph_find_tensor(layouts, STEP_NEXT);
     m->options.sampler = m->sampling.memory;
     m->info.device = m->backend->description;

@@ -221,6 +221,7 @@ static fata_status open_gguf(model_source *m, const char *path, const model_requ
                              fata_error *err) {
     TRY(checkpoint_open_gguf(path, &m->store.checkpoint, &m->config.root, err));
     m->config.source = checkpoint_file(m->store.checkpoint);
+    m->is_gguf = true;
     TRY(describe_and_bind(m, request, err));
     return read_generation(m, NULL, err);
 }

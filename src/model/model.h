@@ -20,6 +20,7 @@ typedef struct {
     weight_store store;
     bound_module decoder;
     format_choice formats;
+    bool is_gguf;
     int ranks; /* The tensor-parallel size. Graphs are sharded if it is above 1. */
     generation_config generation;
 } model_source;

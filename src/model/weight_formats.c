@@ -62,11 +62,10 @@ fata_status activations_read(const char *name, activations_choice *out, fata_err
     return FAIL(err, FATA_INVALID, "activations is \"%s\", expected auto, exact or rounded", name);
 }
 
-bool activations_are_rounded(const format_choice *choice, const step_graph *step) {
-    bool has_gguf_type = false;
+bool activations_are_rounded(const format_choice *choice, bool is_gguf, const step_graph *step) {
     for (int i = 0; i < step->weights.count; i++) {
         format_kind kind = graph_node(step->graph, step->weights.at[i].node)->format.kind;
-        has_gguf_type |= !format_is_own(kind) && format_table[kind].map != CODES_FLOAT;
+        is_gguf |= !format_is_own(kind) && format_table[kind].map != CODES_FLOAT;
     }
-    return choice->activations ? choice->activations == ACTIVATIONS_ROUNDED : has_gguf_type;
+    return choice->activations ? choice->activations == ACTIVATIONS_ROUNDED : is_gguf;
 }

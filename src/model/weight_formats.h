@@ -22,7 +22,8 @@ void formats_assign(const format_choice *choice, step_graph *step);
 
 /* `name` is as in fata_model_options, and may be NULL. */
 fata_status activations_read(const char *name, activations_choice *out, fata_error *err);
-/* By default only a model with GGUF's own types rounds them, as that format's engines do. */
-bool activations_are_rounded(const format_choice *choice, const step_graph *step);
+/* By default only a GGUF file or a model with its types rounds them, as that format's engines do.
+ */
+bool activations_are_rounded(const format_choice *choice, bool is_gguf, const step_graph *step);
 
 #endif

@@ -52,7 +52,7 @@ class LLM:
     weights: The weight format: "auto", "stored", "packed", "fp8", "int8", "int4", or a type of GGUF
         such as "q8_0".
     activations: "auto", "exact" or "rounded": whether the CPU rounds what it multiplies weights by.
-        By default it does so only for a model with GGUF's quantised types.
+        By default it does so only for GGUF's files and types.
     lora: The folder of a PEFT adapter.
     tp: The number of tensor-parallel ranks.
     """

@@ -16,6 +16,10 @@ static inline vector load_f16(const void *from) {
     return _mm256_cvtph_ps(_mm_loadu_si128(from));
 }
 
+static inline float widen_half(unsigned bits) {
+    return _cvtsh_ss((unsigned short)bits);
+}
+
 static inline vector multiply_add(vector a, vector b, vector c) {
     return _mm256_fmadd_ps(a, b, c);
 }
@@ -61,6 +65,15 @@ static inline void transpose(vector *v) {
         v[i] = _mm256_permute2f128_ps(fours[i], fours[i + 4], 0x20);
         v[i + 4] = _mm256_permute2f128_ps(fours[i], fours[i + 4], 0x31);
     }
+}
+
+#define HAS_LOOK_UP
+
+/* Of 16 floats, those that the low four bits of each lane name. */
+static inline vector look_up(const vector *table, vector codes) {
+    return _mm256_blendv_ps(_mm256_permutevar8x32_ps(table[0], (__m256i)codes),
+                            _mm256_permutevar8x32_ps(table[1], (__m256i)codes),
+                            (__m256)_mm256_slli_epi32((__m256i)codes, 28));
 }
 
 #define HAS_PICK_TWICE

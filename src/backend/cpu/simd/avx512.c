@@ -16,6 +16,10 @@ static inline vector load_f16(const void *from) {
     return _mm512_cvtph_ps(_mm256_loadu_si256(from));
 }
 
+static inline float widen_half(unsigned bits) {
+    return _cvtsh_ss((unsigned short)bits);
+}
+
 static inline vector multiply_add(vector a, vector b, vector c) {
     return _mm512_fmadd_ps(a, b, c);
 }
@@ -25,6 +29,12 @@ static inline vector multiply_add(vector a, vector b, vector c) {
 /* `places` holds integers. */
 static inline vector permute(vector v, vector places) {
     return _mm512_permutexvar_ps((__m512i)places, v);
+}
+
+#define HAS_LOOK_UP
+
+static inline vector look_up(const vector *table, vector codes) {
+    return permute(*table, codes);
 }
 
 #define HAS_MASKS

@@ -107,7 +107,7 @@ INLINE void prefetch(const char *from, int64_t ahead_bytes) {
 // clang-format on
 
 const simd_routines ROUTINES = {
-    ROUTINES_NAME, map_reals, map_integers, widen_rows,  widen_apart,    turn,  gather,
-    narrow,        decode,    sum_rows,     sum_columns, sum_short_rows, max,   max_columns,
-    weigh,         dot_rows,  add_rows,     pack,        multiply,       scrub,
+    ROUTINES_NAME, map_reals, map_integers, widen_rows,  widen_apart,    turn,     gather,
+    narrow,        decode,    sum_rows,     sum_columns, sum_short_rows, max,      max_columns,
+    weigh,         dot_rows,  dot_coded,    add_rows,    pack,           multiply, scrub,
 };

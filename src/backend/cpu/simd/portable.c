@@ -18,6 +18,10 @@ static inline vector load_f16(const void *from) {
     return (vector){f16_to_float(h[0]), f16_to_float(h[1]), f16_to_float(h[2]), f16_to_float(h[3])};
 }
 
+static inline float widen_half(unsigned bits) {
+    return half_value(bits);
+}
+
 static inline vector multiply_add(vector a, vector b, vector c) {
     return a * b + c;
 }

@@ -17,22 +17,13 @@ typedef struct {
     float scales[ROUNDED_GROUPS], totals[ROUNDED_GROUPS];
 } rounded_block;
 
-/* For each row, out[j] = x . w[j]. */
-typedef struct {
-    coded_matrix w; /* Of FILE_FORMATS. */
-    int64_t offset; /* Of its first weight, as in qblocks_value; at a qblock's first column. */
-    int64_t outputs, depth;
-    const product_row *rows;
-    int count;             /* At most MOST_ROUNDED_ROWS. */
-    bool adds;             /* To what `out` holds. */
-    rounded_block *blocks; /* Scratch, for each row and each qblock of the depth. */
-} rounded_job;
+/* The matrix has one of FILE_FORMATS, and there are at most MOST_ROUNDED_ROWS. `blocks` is scratch:
+ * one for each row and each qblock of the depth. */
+typedef void (*rounded_routine)(const coded_job *job, rounded_block *blocks);
 
-void multiply_rounded_avx2(const rounded_job *job);
-void multiply_rounded_avx_vnni(const rounded_job *job);
-void multiply_rounded_avx512_vnni(const rounded_job *job);
-
-typedef void (*rounded_routine)(const rounded_job *job);
+void multiply_rounded_avx2(const coded_job *job, rounded_block *blocks);
+void multiply_rounded_avx_vnni(const coded_job *job, rounded_block *blocks);
+void multiply_rounded_avx512_vnni(const coded_job *job, rounded_block *blocks);
 
 /* The fastest that goes with these routines on this CPU. The portable ones have none. */
 rounded_routine simd_find_rounded(const simd_routines *simd);

@@ -119,9 +119,9 @@ static void round_block(const float *x, int zero, int halves, rounded_block *to)
 }
 
 /* The rows of one qblock's columns lie together. */
-static void round_rows(const rounded_job *job, int zero, int halves) {
+static void round_rows(const coded_job *job, int zero, int halves, rounded_block *blocks) {
     for (int r = 0; r < job->count; r++) {
-        rounded_block *to = job->blocks + r;
+        rounded_block *to = blocks + r;
         int64_t k = 0;
         for (; k + QBLOCK_COLUMNS <= job->depth; k += QBLOCK_COLUMNS, to += job->count) {
             round_block(job->rows[r].x + k, zero, halves, to);
@@ -325,7 +325,7 @@ INLINE void multiply_tile(format_kind kind, const char *qblock, int64_t qblocks,
 }
 
 /* The tile's first row is output `first`, which may lie before the job's. */
-static void store_tile(const rounded_job *job, const reals *sums, int64_t first) {
+static void store_tile(const coded_job *job, const reals *sums, int64_t first) {
     const bool whole = first >= 0 && first + QBLOCK_ROWS <= job->outputs;
     for (int64_t r = 0; r < job->count; r++) {
         __m256 pairs[QBLOCK_ROWS / 2];
@@ -346,23 +346,23 @@ static void store_tile(const rounded_job *job, const reals *sums, int64_t first)
     }
 }
 
-INLINE void multiply_as(format_kind kind, const rounded_job *job) {
+INLINE void multiply_as(format_kind kind, const coded_job *job, rounded_block *blocks) {
     const int64_t bytes = qblock_bytes(own_format(kind)), pitch = job->w.pitch;
     const int64_t line = job->offset / pitch, qblocks = ceil_div(job->depth, QBLOCK_COLUMNS);
     const char *tile = job->w.qblocks + qblock_index(pitch, line, job->offset % pitch) * bytes;
     reals sums[MOST_ROUNDED_ROWS * TILE_VECTORS];
-    round_rows(job, byte_zero(kind), halves_of(kind));
+    round_rows(job, byte_zero(kind), halves_of(kind), blocks);
     for (int64_t first = -(line % QBLOCK_ROWS); first < job->outputs; first += QBLOCK_ROWS) {
         if (job->count == 1) {
-            multiply_tile(kind, tile, qblocks, job->blocks, 1, sums);
+            multiply_tile(kind, tile, qblocks, blocks, 1, sums);
         } else {
-            multiply_tile(kind, tile, qblocks, job->blocks, job->count, sums);
+            multiply_tile(kind, tile, qblocks, blocks, job->count, sums);
         }
         store_tile(job, sums, first);
         tile += pitch / QBLOCK_COLUMNS * bytes;
     }
 }
 
-void ROUTINE(const rounded_job *job) {
-    WITH_KIND_AMONG(FILE_FORMATS, job->w.format.kind, multiply_as(KIND, job))
+void ROUTINE(const coded_job *job, rounded_block *blocks) {
+    WITH_KIND_AMONG(FILE_FORMATS, job->w.format.kind, multiply_as(KIND, job, blocks))
 }

@@ -81,6 +81,16 @@ typedef struct {
     bool adds;     /* To what `out` holds. */
 } dot_job;
 
+/* For each row, out[j] = x . w[j]. */
+typedef struct {
+    coded_matrix w;
+    int64_t offset; /* Of its first weight, as in qblocks_value; at a qblock's first column. */
+    int64_t outputs, depth;
+    const product_row *rows;
+    int count;
+    bool adds; /* To what `out` holds. */
+} coded_job;
+
 /* Rows of floats that these routines write, or read as strips, are whole groups. */
 typedef struct {
     const char *name;
@@ -111,6 +121,8 @@ typedef struct {
     float (*weigh)(float *x, float shift, float factor, int count);
     /* For each row, out[j] = x . w[j]. */
     void (*dot_rows)(const dot_job *job);
+    /* For one row, with the bits that `decode` and dot_rows give. May be NULL. */
+    void (*dot_coded)(const coded_job *job);
     /* For each row, out = the sum over j of x[j] w[j]. */
     void (*add_rows)(const dot_job *job);
     /* Packs [K, N] or, if `transposed`, [N, K], as the terms and columns from these on. Pairs are

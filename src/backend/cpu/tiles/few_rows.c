@@ -81,9 +81,15 @@ static void multiply_coded(const tile_thread *t, tile_id id, const dot_job *whol
     coded_matrix w = {layout->format, t->params[param], layout_pitch(layout)};
     void *scratch = t->scratch + m->decoded_offset_bytes;
     int64_t depth = whole->w.columns;
-    if (m->rounded_rows && whole->rows->matrix % QBLOCK_COLUMNS == 0) {
-        t->multiply_rounded(&(rounded_job){w, whole->rows->matrix, whole->w.rows, depth,
-                                           whole->rows, whole->count, whole->adds, scratch});
+    const coded_job direct = {w,           whole->rows->matrix, whole->w.rows, depth,
+                              whole->rows, whole->count,        whole->adds};
+    const bool in_qblocks = direct.offset % QBLOCK_COLUMNS == 0 && m->pitch == w.pitch;
+    if (in_qblocks && m->rounded_rows) {
+        t->multiply_rounded(&direct, scratch);
+        return;
+    }
+    if (in_qblocks && direct.count == 1 && t->simd->dot_coded) {
+        t->simd->dot_coded(&direct);
         return;
     }
     float *decoded = scratch;

@@ -1,4 +1,4 @@
-/* The CPU's products with a rounded operand, against sums in double. */
+/* The CPU's products that read qblocks directly. */
 #include "checks.h"
 
 #include <math.h>
@@ -64,8 +64,8 @@ static results multiply(rounded_routine routine, const sample *s, int at_once, b
         }
     }
     for (int r = 0; r < ROWS; r += at_once) {
-        routine(&(rounded_job){s->w, OFFSET, OUTPUTS, DEPTH, rows + r, MIN(at_once, ROWS - r), adds,
-                               blocks});
+        routine(&(coded_job){s->w, OFFSET, OUTPUTS, DEPTH, rows + r, MIN(at_once, ROWS - r), adds},
+                blocks);
     }
     for (int j = 0; j < OUTPUTS; j++) {
         assert_true(isnan(out.at[NAN_ROW][j]));
@@ -125,9 +125,31 @@ TEST(every_routine_gives_each_row_the_same_right_sums) {
 #endif
 }
 
+TEST(a_direct_product_has_the_bits_of_decoded_weights) {
+    static sample s;
+    static float decoded[OUTPUTS][PITCH];
+    const simd_routines *const sets[] = {simd_find("avx2"), simd_find("avx512")};
+    for (format_kind kind = FORMAT_FP8; kind < FORMAT_COUNT; kind++) {
+        draw(kind, &s);
+        for (int i = 0; i < COUNT_OF(sets) && sets[i]; i++) {
+            results out = {0};
+            const product_row rows[] = {{s.x[0], .out = out.at[0]}, {s.x[0], .out = out.at[1]}};
+            const matrix plain = {DTYPE_F32, (const char *)decoded, PITCH, OUTPUTS,
+                                  .columns = DEPTH};
+            sets[i]->decode(&s.w, OFFSET, OUTPUTS * PITCH, decoded[0]);
+            for (int adds = 0; adds < 2; adds++) {
+                sets[i]->dot_rows(&(dot_job){plain, rows, 1, .adds = adds});
+                sets[i]->dot_coded(&(coded_job){s.w, OFFSET, OUTPUTS, DEPTH, rows + 1, 1, adds});
+                assert_memory_equal(out.at[0], out.at[1], sizeof out.at[0]);
+            }
+        }
+    }
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(every_routine_gives_each_row_the_same_right_sums),
+        cmocka_unit_test(a_direct_product_has_the_bits_of_decoded_weights),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
