@@ -116,7 +116,11 @@ static void check_decoding(const coded_matrix *w, int64_t rows) {
             float found[RUN];
             if (simd_find(names[n])) {
                 simd_find(names[n])->decode(w, first, count, found);
-                assert_memory_equal(found, expected, (size_t)count * sizeof(float));
+                for (int64_t i = 0; i < count; i++) {
+                    /* Of two NaNs, which one a product keeps is the compiler's choice. */
+                    assert_true(qblock_bits(found[i]) == qblock_bits(expected[i]) ||
+                                (isnan(found[i]) && isnan(expected[i])));
+                }
             }
         }
     }
