@@ -34,6 +34,17 @@ static bool is_expert_output(const fuser *f, node_id id) {
     return f->choices[id].routed || (n->op == OP_ADD && first->routed && first->users == 1);
 }
 
+/* The node whose elements this one compares with each other, as graph_top_k does; or 0. It must be
+ * stored: a stored value may differ in its last bits from the same one recomputed, and an element
+ * would then beat itself. */
+static node_id ranked_by(const fuser *f, const node *n) {
+    const node *own = operand(f, n, 0);
+    const node *others = operand(f, n, 1);
+    bool ranks = op_compares(n->op) && own->op == OP_RESHAPE && others->op == OP_RESHAPE &&
+                 own->args[0] == others->args[0] && !dtype_is_integer(own->type);
+    return ranks ? own->args[0] : 0;
+}
+
 /* The top-k indices and the experts' weights are stored, so that each is computed once. The
  * weighted sum over a row's experts then becomes the product's epilogue. Calls have no primitive
  * for this. */
@@ -57,6 +68,8 @@ void match_routes(fuser *f) {
             op_kind before = operand(f, n, 0)->op;
             c->mixes = before == OP_MUL ? n->op == OP_SUM && n->axis < n->shape.rank - 2
                                         : before == OP_SUM && n->op == OP_RESHAPE;
+        } else if (ranked_by(f, n)) {
+            f->choices[ranked_by(f, n)].pinned = true;
         } else {
             c->pinned |= is_top_values(f, n);
         }
