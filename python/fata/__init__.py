@@ -3,6 +3,7 @@
 from fata import mpk
 from fata import mpk as speculative
 from fata._dtypes import bfloat16, convert_dtype_to_torch_type, float16, float32, int32, int64
+from fata._export.export import export
 from fata._library import DeviceError, FataError, InvalidError, UnsupportedError
 from fata._llm.llm import LLM
 from fata._llm.options import ChatOptions, Options
@@ -37,6 +38,7 @@ __all__ = [
     "convert_dtype_to_torch_type",
     "equivalent",
     "explain",
+    "export",
     "float16",
     "float32",
     "generate_cuda_program",

@@ -27,6 +27,7 @@ static void print_usage(FILE *out) {
         "\nMODEL is a folder, a GGUF file, a Hugging Face id (ORG/NAME[:LABEL][@REVISION]) or\n"
         "random:SHAPE[:LABEL]. LABEL is a GGUF file's, as Q4_K_M. SHAPE is built in (as qwen3-8b)\n"
         "or the path of a config.json.\n\n"
+        "The Python package adds 'fata export MODEL FOLDER', for families that Fata lacks.\n"
         "'fata COMMAND --help' lists a command's flags; 'fata --version' prints the version.\n",
         out);
 }
@@ -60,6 +61,10 @@ static int dispatch(const char *name, char **words) {
         if (strcmp(name, (*c)->name) == 0) {
             return run_with(*c, words);
         }
+    }
+    if (strcmp(name, "export") == 0) {
+        log_line("export is part of the Python package: run 'python -m fata export'");
+        return EXIT_USAGE;
     }
     log_line("unknown command '%s'\nTry 'fata --help'.", name);
     return EXIT_USAGE;

@@ -13,8 +13,10 @@ static const model_family *find_family(config *c) {
     if (!type) {
         config_fail(c, FATA_INVALID, "model_type is missing");
     } else if (!family) {
-        config_fail(c, FATA_UNSUPPORTED, "model_type is \"%s\"; Fata supports %s", type,
-                    known.text);
+        config_fail(c, FATA_UNSUPPORTED,
+                    "model_type is \"%s\", which needs the Python package's 'fata export MODEL "
+                    "FOLDER'. Without that, Fata supports %s",
+                    type, known.text);
     }
     strbuf_free(&known);
     return family;

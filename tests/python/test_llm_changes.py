@@ -1,20 +1,22 @@
-"""A loaded model that changes under its fata.LLM: each call follows the change, or names it."""
+"""A loaded model that changes under its fata.LLM: each call follows the change."""
 
 import copy
 import functools
 import gc
-import types
 
 import fata
 import fata._llm.loaded.model
 import pytest
 import torch
+from fata._llm.loaded.code_check import ChangedCodeError, CodeCheck
+from fata._llm.loaded.exported import Exporter
 from gpu_marks import needs_gpu
 from model_cases import some_tokens
 from test_llm_loaded import COUNT, DEVICES, PROMPT, check_greedy, make, open_llm
 from torch.nn import Identity
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from transformers import AttentionInterface, Gemma3Config, Gemma3ForConditionalGeneration
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.models.glm import modeling_glm
 from transformers.models.llama import modeling_llama
 
@@ -251,74 +253,122 @@ def mlp(model):
     return model.model.layers[1].mlp
 
 
+def sharp_attention(module, query, *arguments, **keywords):
+    return sdpa_attention_forward(module, query * 3, *arguments, **keywords)
+
+
 def set_attention(model, patch):
-    patch.setitem(AttentionInterface._global_mapping, "own", lambda *_, **__: None)
+    patch.setitem(AttentionInterface._global_mapping, "own", sharp_attention)
     patch.setattr(model.config, "_attn_implementation", "own")
 
 
-REFUSALS = {
-    r"layers.1.mlp has a forward hook \(double\)": lambda m, _: mlp(m).register_forward_hook(
-        double
-    ),
-    "the model has a forward pre-hook": lambda m, _: m.register_forward_pre_hook(print),
-    "global forward hook": lambda *_: register_module_forward_hook(double),
-    "global forward pre-hook": lambda *_: register_module_forward_pre_hook(print),
-    "layers.1.mlp.forward has been replaced": lambda m, patch: patch.setattr(
-        mlp(m), "forward", doubled(mlp(m).forward)
-    ),
-    "mlp.forward has been replaced": lambda m, patch: patch.setattr(
+def replace_mlp(model, patch):
+    own = Doubling(model.config)
+    own.load_state_dict(mlp(model).state_dict())
+    patch.setitem(model.model.layers[1]._modules, "mlp", own)
+
+
+def check_scores(llm, model):
+    """Returns those of a reply, which are the model's own."""
+    reply = llm.generate(PROMPT, max_tokens=3, ignore_eos=True, logprobs=5)
+    with torch.no_grad():
+        logits = model(torch.tensor([PROMPT + reply.tokens], device=model.device)).logits
+    expected = logits[0, len(PROMPT) - 1 : -1].float().log_softmax(-1)
+    for row, found in zip(expected, reply.logprobs, strict=True):
+        assert list(found.top.values()) == pytest.approx(row[[*found.top]].tolist(), abs=1e-3)
+    return reply.logprobs
+
+
+def on_mlps(hook):
+    return lambda module, *rest: hook(module, *rest) if hasattr(module, "up_proj") else None
+
+
+def halve(module, arguments):
+    return arguments[0] // 2 if arguments[0].dtype == torch.int64 else arguments[0] / 2
+
+
+CODE_CHANGES = {
+    "a hook": lambda m, _: mlp(m).register_forward_hook(double),
+    "a pre-hook on the model": lambda m, _: m.register_forward_pre_hook(halve),
+    "a global hook": lambda *_: register_module_forward_hook(on_mlps(double)),
+    "a global pre-hook": lambda *_: register_module_forward_pre_hook(on_mlps(halve)),
+    "a wrapped forward": lambda m, patch: patch.setattr(mlp(m), "forward", doubled(mlp(m).forward)),
+    "another layer's forward": lambda m, patch: patch.setattr(
         mlp(m), "forward", m.model.layers[0].mlp.forward
     ),
-    "LlamaForCausalLM.forward has been replaced": lambda m, patch: patch.setattr(
-        m, "forward", types.MethodType(lambda *_: None, m)
-    ),
-    "Doubling.forward is overridden": lambda m, patch: patch.setitem(
-        m.model.layers[1]._modules, "mlp", Doubling(m.config)
-    ),
-    "LlamaMLP.forward is overridden or patched": lambda m, patch: patch.setattr(
+    "a subclass": replace_mlp,
+    "a patched class": lambda m, patch: patch.setattr(
         type(mlp(m)), "forward", doubled(type(mlp(m)).forward)
     ),
-    "modeling_llama.rotate_half is overridden or patched": lambda _, patch: patch.setattr(
+    "a patched function": lambda _, patch: patch.setattr(
         modeling_llama, "rotate_half", lambda x: x
     ),
-    "mlp.act_fn is a torch.*ReLU, not a SiLU": lambda m, patch: patch.setitem(
-        mlp(m)._modules, "act_fn", torch.nn.ReLU()
+    "another module": lambda m, patch: patch.setitem(mlp(m)._modules, "act_fn", torch.nn.ReLU()),
+    "an attribute": lambda m, patch: patch.setattr(m.model.norm, "variance_epsilon", 0.5),
+    "a buffer": lambda m, patch: patch.setitem(
+        m.model.rotary_emb._buffers, "inv_freq", m.model.rotary_emb.inv_freq * 1.1
     ),
-    "model.layers.2 has been added": lambda m, patch: patch.setitem(
-        m.model.layers._modules, "2", torch.nn.Identity()
+    "an attention function": set_attention,
+    "a bias": lambda m, patch: patch.setitem(
+        m.lm_head._parameters, "bias", torch.nn.Parameter(torch.arange(263.0) / 100)
     ),
-    "norm.variance_epsilon is 0.5 where the config gives 1e-06": lambda m, patch: patch.setattr(
-        m.model.norm, "variance_epsilon", 0.5
-    ),
-    "rotary_emb.inv_freq has other values": lambda m, patch: patch.setitem(
-        m.model.rotary_emb._buffers, "inv_freq", m.model.rotary_emb.inv_freq * 1.001
-    ),
-    "config's rms_norm_eps changed": lambda m, patch: patch.setattr(m.config, "rms_norm_eps", 0.5),
-    "config's rope_parameters changed": lambda m, patch: patch.setitem(
-        m.config.rope_parameters, "rope_theta", 500.0
-    ),
-    "model.config differs from the model's config in rope_parameters": lambda m, patch: (
-        patch.setattr(m, "config", make(rope_theta=9.0).config)
-    ),
-    "attention implementation 'own'": set_attention,
+}
+# The model has read these keys already, so a family would now compute something else.
+UNHEEDED = {
+    "rms_norm_eps": lambda m, patch: patch.setattr(m.config, "rms_norm_eps", 0.5),
+    "rope_theta": lambda m, patch: patch.setitem(m.config.rope_parameters, "rope_theta", 500.0),
+    "config": lambda m, patch: patch.setattr(m, "config", make(rope_theta=9.0).config),
 }
 
 
-@pytest.mark.parametrize("message", REFUSALS)
-def test_other_code_is_refused_by_name(message):
+def tops(scores):
+    return [value for each in scores for value in each.top.values()]
+
+
+@pytest.mark.parametrize("name", CODE_CHANGES | UNHEEDED)
+def test_other_code_is_followed(name):
     model = make()
     llm = open_llm(model, prefix_cache=False)
-    expected = answer(llm)
+    before = tops(check_scores(llm, model))
     with pytest.MonkeyPatch.context() as patch:
-        hook = REFUSALS[message](model, patch)
+        hook = (CODE_CHANGES | UNHEEDED)[name](model, patch)
         try:
-            with pytest.raises(fata.UnsupportedError, match=message):
-                answer(llm)
-            with pytest.raises(fata.UnsupportedError, match="only what the model's config"):
-                open_llm(model)
+            is_same = tops(check_scores(llm, model)) == pytest.approx(before, abs=1e-3)
         finally:
             if hook:
                 hook.remove()
+    assert is_same == (name in UNHEEDED)
+    assert tops(check_scores(llm, model)) == pytest.approx(before, abs=1e-4)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_what_a_hook_reads_is_followed(device):
+    model, steering = make(device=device), torch.zeros(64, device=device)
+    mlp(model).register_forward_hook(lambda _, __, output: output + steering)
+    llm = open_llm(model.train())
+    before = check_scores(llm, model)
+    steering[3] = 5
+    steered = check_scores(llm, model)
+    add_through_data(model)
+    assert before != steered != check_scores(llm, model)
+    assert model.training
+    assert model.config._attn_implementation == "sdpa"
+
+
+def test_code_that_cannot_be_exported_is_refused_by_name():
+    model, kept = make(), []
+    llm = open_llm(model, prefix_cache=False)
+    expected = answer(llm)
+    for hook, message in (
+        (lambda _, __, x: x.cummax(-1)[0], "layers.1.mlp: cummax: Fata has no such operator"),
+        (lambda _, __, x: x if x.sum() > 0 else -x, "layers.1.mlp: item: Python code depends"),
+        (lambda _, __, x: x + torch.rand(64), "layers.1.mlp: rand: it is random"),
+        (lambda _, __, x: x - x.mean(1, keepdim=True), "its logits differ from the manifest's"),
+        (lambda _, __, x: kept.append(x), "mlp.down_proj: its code or a hook keeps a tensor"),
+    ):
+        refusal = pytest.raises(fata.UnsupportedError, match=f"{message}.*mlp has a forward hook")
+        with mlp(model).register_forward_hook(hook), refusal:
+            answer(llm)
     assert answer(llm) == expected
 
 
@@ -349,31 +399,35 @@ PATCHES = [
 
 
 @pytest.mark.parametrize(("family", "message", "change"), PATCHES)
-def test_a_patch_that_changes_transformers_logits_is_refused(family, message, change):
-    model = make(family)
-    llm, ids = open_llm(model), torch.tensor([PROMPT])
+def test_a_patch_that_changes_transformers_logits_is_found(family, message, change):
+    model, ids = make(family), torch.tensor([PROMPT])
     logits = model(ids).logits
     with pytest.MonkeyPatch.context() as patch:
         change(model, patch)
         assert not torch.allclose(model(ids).logits, logits, atol=0.01)
-        with pytest.raises(fata.UnsupportedError, match=message):
-            answer(llm)
-    check_greedy(llm, model)
+        with pytest.raises(ChangedCodeError, match=message):
+            CodeCheck().check(model, {"model_type": family})
 
 
-def test_a_layer_with_another_config_is_refused():
+def test_a_layer_with_another_config_is_found():
     model = make(model_type="mistral")
-    llm, attention = open_llm(model), model.model.layers[0].self_attn
+    attention = model.model.layers[0].self_attn
     attention.config = copy.deepcopy(model.config)
-    check_greedy(llm, model)
+    CodeCheck().check(model, {"model_type": "mistral"})
     attention.config.sliding_window = 3
-    with pytest.raises(fata.UnsupportedError, match="0.self_attn.config differs .* sliding_window"):
-        answer(llm)
+    with pytest.raises(ChangedCodeError, match="0.self_attn.config differs .* sliding_window"):
+        CodeCheck().check(model, {"model_type": "mistral"})
 
 
+@pytest.fixture
+def no_export(monkeypatch):
+    monkeypatch.delattr(Exporter, "follow")
+
+
+@pytest.mark.usefixtures("no_export")
 @pytest.mark.parametrize("attention", ["eager", "sdpa", "flex_attention"])
 @pytest.mark.parametrize("model_type", MODEL_TYPES)
-def test_no_unchanged_family_is_refused(model_type, attention):
+def test_no_unchanged_family_is_exported(model_type, attention):
     sizes = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
     more = sizes if model_type == "qwen3_moe" else {}
     model = make(model_type=model_type, head_dim=16, pad_token_id=None, **more)
@@ -381,7 +435,8 @@ def test_no_unchanged_family_is_refused(model_type, attention):
     assert open_llm(model).generate(PROMPT, max_tokens=1).tokens
 
 
-def test_what_changes_no_token_is_not_refused():
+@pytest.mark.usefixtures("no_export")
+def test_what_changes_no_token_needs_no_export():
     class Policy(modeling_llama.LlamaForCausalLM):
         def reward(self):
             return 0
@@ -401,6 +456,7 @@ def test_what_changes_no_token_is_not_refused():
     assert answer(llm) == answer(open_llm(torch.compile(model.train()))) == expected
 
 
+@pytest.mark.usefixtures("no_export")
 def test_a_multimodal_gemma_runs_without_its_tower():
     sizes = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 2}
     text = {"num_key_value_heads": 1, "head_dim": 16, "vocab_size": 263, "initializer_range": 0.2}

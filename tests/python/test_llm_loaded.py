@@ -264,17 +264,10 @@ def frozen(tensor):
     return torch.nn.Parameter(tensor, requires_grad=False)
 
 
-def with_bias():
-    model = make()
-    model.lm_head.bias = frozen(torch.ones(263))
-    return model
-
-
 @pytest.mark.parametrize(
     "build, error, message",
     [
         (lambda: torch.nn.Linear(2, 2), fata.UnsupportedError, "a Linear, expected one of trans"),
-        (lambda: make(model_type="gemma"), fata.UnsupportedError, '"gemma"; Fata supports llama'),
         (
             lambda: make(auto=AutoModelForSequenceClassification),
             fata.UnsupportedError,
@@ -287,7 +280,6 @@ def with_bias():
         (lambda: with_head(Packed), fata.UnsupportedError, "lm_head.weight is a Packed"),
         (lambda: with_head(lambda w: frozen(w.to_sparse())), fata.UnsupportedError, "a sparse"),
         (lambda: with_head(lambda w: frozen(w[1:])), fata.InvalidError, r"has shape \[262, 64\]"),
-        (with_bias, fata.UnsupportedError, "lm_head.bias has no place"),
         pytest.param(
             lambda: with_head(lambda w: frozen(w.cuda())),
             fata.UnsupportedError,

@@ -120,15 +120,14 @@ def test_other_adapters_are_refused_by_name(config, message):
         open_llm(peft.get_peft_model(make(), config))
 
 
-def test_changed_code_around_an_adapter_is_refused():
+def test_changed_code_around_an_adapter_is_followed():
     model = adapted()
     llm, layer = open_llm(model), model.get_submodule("base_model.model.model.layers.1.mlp.up_proj")
-    for module in model, layer, layer.base_layer, layer.lora_A["default"]:
-        with (
-            module.register_forward_hook(print),
-            pytest.raises(fata.UnsupportedError, match="hook"),
-        ):
-            llm.generate(PROMPT)
-    layer.forward = layer.base_layer.forward
-    with pytest.raises(fata.UnsupportedError, match="up_proj's adapter has been replaced"):
+    before = check(llm, model)
+    for module in layer.base_layer, layer.lora_A["default"]:
+        with module.register_forward_hook(lambda _, __, output: output * 2):
+            assert check(llm, model) != before
+    with model.register_forward_hook(print), pytest.raises(fata.UnsupportedError, match="hook"):
         llm.generate(PROMPT)
+    layer.forward = layer.base_layer.forward
+    assert check(llm, model) != before

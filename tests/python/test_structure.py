@@ -124,7 +124,7 @@ def test_a_python_subpackage_uses_only_those_before_it():
         f"{module} imports {imported}"
         for module in MODULES
         for imported in imports_of(module)
-        for user, used in forbidden("_graph _llm,_mirage,_torch")
+        for user, used in forbidden("_graph _mirage,_torch _export _llm")
         if module.startswith(f"fata.{user}.") and imported.startswith(f"fata.{used}.")
     ]
     assert wrong == []

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Protocol, overload
 
 from fata._abi import ModelOptions
 from fata._arguments import c_string, is_list, plain, read_bool, read_count, wrong_type
+from fata._export.export import can_export
 from fata._library import FataError, FileError, InvalidError, UnsupportedError, interruptible
 from fata._llm.batch import Batch, Encoder
 from fata._llm.engine import Engine
@@ -40,6 +41,7 @@ class LLM:
 
     model: A folder, a GGUF file, a Hugging Face id, `random:SHAPE`, or a loaded transformers model
         or PeftModel. Each call uses the parameters that a loaded model has at that time, in place.
+        One of a family that Fata lacks, or with hooks or changed code, is exported (`fata.export`).
     tokenizer: A folder, an id or a loaded tokenizer. The default is the model's.
     device: "auto", "cpu", "cuda" or "cuda:N".
     threads: The number of CPU threads.
@@ -55,6 +57,7 @@ class LLM:
         By default it does so only for GGUF's files and types.
     lora: The folder of a PEFT adapter.
     tp: The number of tensor-parallel ranks.
+    trust_remote_code: Whether exporting a folder or an id may run the code that comes with it.
     """
 
     def __init__(
@@ -72,6 +75,7 @@ class LLM:
         activations: str = "auto",
         lora: str | os.PathLike[str] | None = None,
         tp: int | None = None,
+        trust_remote_code: bool = False,
     ) -> None:
         name, loaded = read_model(model)
         options = ModelOptions(
@@ -99,7 +103,7 @@ class LLM:
                 engine.tokenizer = Tokenizer(tokenizer)
             elif not loaded:
                 self._find_tokenizer(name)
-            interruptible(lambda stop: engine.open(name, stop))
+            self._open(name, read_bool("trust_remote_code", trust_remote_code))
             if tokenizer is None and loaded:
                 self._guess_tokenizer(loaded)
             self._warn_of_fallback()
@@ -239,6 +243,19 @@ class LLM:
         settings = Settings(given_options(options, ChatOptions))
         start = self._encode_chat("messages", messages, settings)
         return self._stream(Job(start, settings, streams=True))
+
+    def _open(self, name: bytes, trust_remote_code: bool) -> None:
+        engine = self._engine
+        try:
+            interruptible(lambda stop: engine.open(name, stop))
+        except UnsupportedError as error:
+            has_files = not engine.loaded and not name.startswith(b"random:")
+            if not (has_files and "fata export" in str(error) and can_export()):
+                raise
+            from fata._export.folder import manifest_of
+
+            engine.options.manifest = manifest_of(os.fsdecode(name), trust_remote_code).encode()
+            interruptible(lambda stop: engine.open(name, stop))
 
     def _warn_of_fallback(self) -> None:
         # Another thread may take the last warning first.

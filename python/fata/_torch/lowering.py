@@ -26,6 +26,10 @@ from fata._torch.sizes import CAPACITY, DTYPES, Sizes, dtype_of, has_tensor, is_
 MOST_APPENDED_ROWS = 16
 
 
+def knows(name: str) -> bool:
+    return name in rules.RULES or name in APPENDS | COMPOUNDS
+
+
 @functools.cache
 def takes(name: str, count: int, keywords: tuple[str, ...]) -> bool:
     """Whether a rule has these arguments. An operator may have overloads with others."""
@@ -145,7 +149,7 @@ class Lowering:
             raise UnsupportedError("Fata has no such operator")
         if traced(node).dtype == torch.bool:
             name = name.replace("bitwise_", "logical_")
-        if name not in rules.RULES and name not in APPENDS | COMPOUNDS:
+        if not knows(name):
             raise UnsupportedError("Fata has no such operator")
         check_types(node, name)
         if name in COMPOUNDS:

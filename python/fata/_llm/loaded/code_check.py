@@ -1,10 +1,9 @@
-"""Refuses a loaded model whose Python code differs from what its config describes.
+"""Finds where a loaded model's Python code differs from what its config describes.
 
-Fata builds the computation from the config and runs none of the model's Python, so it would
+A family builds the computation from the config and runs none of the model's Python, so it would
 silently ignore a hook, a patched `forward` or a replaced layer. To find those, the model is
 compared with a new model that transformers builds from the same config on the meta device."""
 
-import copy
 import dis
 import functools
 import inspect
@@ -17,7 +16,8 @@ from typing import Any, NoReturn
 import torch
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS, PreTrainedModel
 
-from fata._library import InvalidError, UnsupportedError
+from fata._export.borrowing import build_empty, stored_buffers
+from fata._library import UnsupportedError
 from fata._llm.loaded.adapters import unwrap
 
 # The image modules of a multimodal model. Text does not pass through them.
@@ -45,17 +45,22 @@ UNUSED_CONFIG_KEYS = ("use_cache", "pad_token_id", "_name_or_path")
 HARMLESS_CONFIG_KEYS = {*UNUSED_CONFIG_KEYS, "eos_token_id", "dtype", "architectures"}
 
 
+class ChangedCodeError(UnsupportedError):
+    """No family may stand for the model."""
+
+
 def refuse(what: str) -> NoReturn:
-    raise UnsupportedError(f"{what}, but Fata computes only what the model's config describes")
+    raise ChangedCodeError(what)
 
 
 def library_class(model: object) -> Any:
-    for each in type(model).__mro__:
-        if each.__module__.startswith("transformers.models."):
-            return each
-    raise UnsupportedError(
-        f"model is a {type(model).__name__}, expected one of transformers' own model classes"
+    """The class of transformers that the model derives from, or else its own."""
+    if not isinstance(model, PreTrainedModel):
+        raise UnsupportedError(f"model is a {type(model).__name__}, expected one of transformers")
+    own = (
+        each for each in type(model).__mro__ if each.__module__.startswith("transformers.models.")
     )
+    return next(own, type(model))
 
 
 def owner_of(function: Any) -> str:
@@ -254,6 +259,8 @@ def expectation(module: torch.nn.Module) -> Expected:
     # The attributes of a PreTrainedModel itself concern only its checkpoint and its training.
     own = {} if isinstance(module, PreTrainedModel) else vars(module)
     buffers = dict(module.named_buffers(recurse=False))
+    for name in stored_buffers(module):
+        del buffers[name]
     # longrope changes inv_freq with the length of the last input. The original, which it keeps in
     # another buffer, is still compared.
     if own.get("rope_type") == "longrope":
@@ -280,23 +287,6 @@ def children_of(module: torch.nn.Module) -> dict[str, torch.nn.Module]:
         for name, child in module._modules.items()
         if child is not None and name not in TOWERS
     }
-
-
-def build_empty(model: Any) -> torch.nn.Module:
-    """A new model of the same config. Its parameters have no memory, but its buffers have
-    values."""
-    config = copy.deepcopy(model.config)
-    config._attn_implementation = "eager"
-    try:
-        with torch.device("meta"):
-            empty = library_class(model)(config)
-        for module in empty.modules():
-            for name, buffer in list(module.named_buffers(recurse=False)):
-                setattr(module, name, torch.zeros_like(buffer, device="cpu"))
-        empty.initialize_weights()
-    except Exception as error:
-        raise InvalidError(f"transformers makes no model of this config: {error!r}") from error
-    return empty  # type: ignore[no-any-return]
 
 
 @dataclass
@@ -349,13 +339,15 @@ def compare(path: str, module: torch.nn.Module, expected: Expected, visit: Visit
 
 
 class CodeCheck:
-    """Checks a model before each call. It caches the expected modules of the last good config."""
+    """Checks a model before each call. It caches the expected modules of the last config."""
 
     def __init__(self) -> None:
         self._config: dict[str, Any] = {}
         self._expected: Expected | None = None
 
     def check(self, model: Any, config: dict[str, Any]) -> None:
+        if not library_class(model).__module__.startswith("transformers.models."):
+            refuse(f"{type(model).__name__} is not one of transformers' own classes")
         hooks = torch.nn.modules.module
         check_hook_tables(
             "PyTorch has a global", hooks._global_forward_pre_hooks, hooks._global_forward_hooks
@@ -368,12 +360,6 @@ class CodeCheck:
                 refuse(f"the attention implementation {attention!r} is not transformers' own")
             check_calls(function, visit.functions)
         expected = self._expected if config == self._config else None
-        expected = expected or expectation(build_empty(model))
-        try:
-            compare("", model, expected, visit)
-        except UnsupportedError as error:
-            changed = [key for key, value in self._config.items() if config.get(key) != value]
-            if not changed:
-                raise
-            raise UnsupportedError(f"the config's {', '.join(changed)} changed: {error}") from None
+        expected = expected or expectation(build_empty(library_class(model), model.config))
         self._config, self._expected = config, expected
+        compare("", model, expected, visit)

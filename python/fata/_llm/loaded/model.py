@@ -9,17 +9,26 @@ from typing import Any, NamedTuple
 import torch
 
 from fata._abi import ModelOptions
-from fata._library import FataError, InvalidError, call, keeping_current, library
+from fata._export.check import describe
+from fata._library import FataError, InvalidError, UnsupportedError, call, keeping_current, library
 from fata._llm.loaded.adapters import wrappers_and_model
-from fata._llm.loaded.code_check import UNUSED_CONFIG_KEYS, CodeCheck, check_hooks, library_class
-from fata._llm.loaded.weights import Sources, checksums, common_device, describe, read_sources
+from fata._llm.loaded.code_check import (
+    UNUSED_CONFIG_KEYS,
+    ChangedCodeError,
+    CodeCheck,
+    check_hooks,
+    library_class,
+)
+from fata._llm.loaded.exported import Exporter
+from fata._llm.loaded.weights import Sources, checksums, common_device, read_sources
 
 
 class State(NamedTuple):
     """All that the library's answers depend on. It holds no parameter's memory."""
 
-    # A change of these two needs the model opened anew.
+    # A change of these three needs the model opened anew.
     config: str = ""
+    manifest: str = ""  # Empty if a family computes the model.
     device: torch.device = torch.device("cpu")
     locations: object = None
     checksums: bytes = b""
@@ -37,6 +46,8 @@ class LoadedModel:
         # and may be missing.
         self.label = library_class(self.module).__name__
         self._code = CodeCheck()
+        self._exporter = Exporter(self.module)
+        self._refusals: dict[str, str] = {}  # Why no family takes the model, by its config.
         self._copies: dict[str, torch.Tensor] = {}
         self._held: Sources = {}
         self._state = State()  # What the library was last given.
@@ -44,12 +55,13 @@ class LoadedModel:
     def follow(self, handle: ctypes.c_void_p, options: ModelOptions, is_idle: bool) -> bool:
         """Brings the fata_model in `handle` up to date, and holds the parameters' memory until
         `release`. Returns false if there is a change, which must wait until no request runs."""
-        sources = dict(read_sources(self.module))
-        state = self._read_state(handle, options, sources)
+        state, sources = self._read_state(handle, options)
         if not handle or state != self._state:
             if not is_idle:
                 return False
             self._apply(handle, options, sources, state)
+            if not handle:
+                return self.follow(handle, options, is_idle)
         self._held = sources
         return True
 
@@ -59,38 +71,51 @@ class LoadedModel:
     def keeping_current_device(self) -> contextlib.AbstractContextManager[Any]:
         return keeping_current(self._state.device)
 
-    def _read_state(
-        self, handle: ctypes.c_void_p, options: ModelOptions, sources: Sources
-    ) -> State:
+    def _read_code(self, config: dict[str, Any], sources: Sources) -> tuple[str, Sources]:
+        """The manifest, if no family computes the model, and the weights that will be used."""
+        for wrapper in self._wrappers:
+            check_hooks("", wrapper)
+        try:
+            self._code.check(self.module, config)
+        except ChangedCodeError as error:
+            return self._exporter.follow(str(error), None)
+        reason = self._refusals.get(json.dumps(config))
+        return self._exporter.follow(reason, json.dumps(config)) if reason else ("", sources)
+
+    def _read_state(self, handle: ctypes.c_void_p, options: ModelOptions) -> tuple[State, Sources]:
+        sources = dict(read_sources(self.module))
         device = common_device(sources)
         check_device(os.fsdecode(options.device), device)
         config = read_config(self.module, self.label)
-        for wrapper in self._wrappers:
-            check_hooks("", wrapper)
-        self._code.check(self.module, config)
         wait_for(device)
-        return State(
+        manifest, sources = self._read_code(config, sources)
+        state = State(
             json.dumps(config),
+            manifest,
             device,
             [(name, source.location()) for name, source in sources.items()],
             checksums(sources, keeps_derived_values(handle, options)),
             generation_config_text(self._given),
         )
+        return state, sources
 
     def _apply(
         self, handle: ctypes.c_void_p, options: ModelOptions, sources: Sources, state: State
     ) -> None:
-        """The model is opened anew if fata_update_weights cannot take the change."""
+        """The model is opened anew if fata_update_weights cannot take the change. It is left closed
+        if no family takes it."""
         before = self._state
         state, generation = state._replace(generation_config=""), state.generation_config
         if not handle or state != before._replace(generation_config=""):
             self._state = State(device=state.device)
             tensors = self._tensors(sources)
             wait_for(state.device)
-            same_model = handle and (state.config, state.device) == (before.config, before.device)
+            same_model = handle and state[:3] == before[:3]
             if not (same_model and update_weights(handle, tensors)):
                 watched_all = keeps_derived_values(handle, options)
                 self._open(handle, options, state, tensors)
+                if not handle:
+                    return
                 if keeps_derived_values(handle, options) != watched_all:
                     state = state._replace(checksums=checksums(sources, not watched_all))
                 before = state
@@ -119,7 +144,13 @@ class LoadedModel:
         own, weights = ModelOptions.from_buffer_copy(options), describe(tensors)
         own.device, own.config_json = str(state.device).encode(), state.config.encode()
         own.weights, own.weight_count = weights, len(weights)
-        call("fata_model_open", self.label.encode(), ctypes.byref(own), ctypes.byref(handle))
+        own.manifest = state.manifest.encode() or None
+        try:
+            call("fata_model_open", self.label.encode(), ctypes.byref(own), ctypes.byref(handle))
+        except UnsupportedError as error:
+            if state.manifest or options.ranks > 1:
+                raise
+            self._refusals = {state.config: str(error)}
 
 
 def update_weights(handle: ctypes.c_void_p, tensors: dict[str, torch.Tensor]) -> bool:

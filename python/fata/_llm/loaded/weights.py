@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fata._abi import Weight
+from fata._export.borrowing import stored_buffers
+from fata._export.manifest import TYPE_NAMES
 from fata._library import InvalidError, UnsupportedError
 from fata._llm.loaded.adapters import LoraTerm, unwrap
 from fata._llm.loaded.code_check import children_of
 
-TYPE_NAMES = {torch.bfloat16: "bf16", torch.float16: "f16", torch.float32: "f32"}
 CHECKSUM_WORDS = 4096
 # How many blocks of words one operation sums. A GPU needs few launches, while a CPU thread is
 # faster if the intermediate products fit its cache.
@@ -57,7 +57,7 @@ def kind_of(tensor: torch.Tensor) -> tuple[object, ...]:
 def read_sources(module: Any, prefix: str = "") -> Iterator[tuple[str, Source]]:
     """The weights under the names that they have with no adapter."""
     layer, terms = unwrap(prefix[:-1], module)
-    for name, parameter in layer._parameters.items():
+    for name, parameter in (layer._parameters | stored_buffers(layer)).items():
         if parameter is not None:
             yield prefix + name, Source([read_tensor(prefix + name, parameter)], parameter.dtype)
     if terms:
@@ -78,7 +78,10 @@ def lora_sources(
 
 def read_tensor(name: str, parameter: torch.Tensor) -> torch.Tensor:
     # Quantized and sharded weights are subclasses, whose memory is not their values.
-    if type(parameter) is not torch.nn.Parameter or parameter.layout != torch.strided:
+    if (
+        type(parameter) not in (torch.nn.Parameter, torch.Tensor)
+        or parameter.layout != torch.strided
+    ):
         kind = type(parameter).__name__ if parameter.layout == torch.strided else "sparse tensor"
         raise UnsupportedError(
             f"{name} is a {kind}, but Fata does not support quantized, sharded or sparse weights"
@@ -104,20 +107,6 @@ def common_device(sources: Sources) -> torch.device:
     if device.type not in ("cpu", "cuda"):
         raise UnsupportedError(f"{where}; Fata supports cpu and cuda")
     return device
-
-
-def describe(tensors: dict[str, torch.Tensor]) -> "ctypes.Array[Weight]":
-    weights = [
-        Weight(
-            name=name.encode(),
-            type=TYPE_NAMES[tensor.dtype].encode(),
-            rank=tensor.ndim,
-            dims=(ctypes.c_int64 * tensor.ndim)(*tensor.shape),
-            address=tensor.data_ptr(),
-        )
-        for name, tensor in tensors.items()
-    ]
-    return (Weight * len(weights))(*weights)
 
 
 @functools.cache
