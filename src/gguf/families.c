@@ -305,8 +305,8 @@ static void write_deepseek2(config_writer *w) {
     write_deepseek2_experts(w);
     writer_begin_rope(w, "rope_scaling", turned);
     /* The file has a tenth of mscale_all_dim, and mscale is the same in all such models. */
-    writer_put_number(w, "mscale", 10 * (float)gguf_real(k, YARN_WEIGHT, 0));
-    writer_put_number(w, "mscale_all_dim", 10 * (float)gguf_real(k, YARN_WEIGHT, 0));
+    writer_put_number(w, "mscale", 10 * gguf_real(k, YARN_WEIGHT, 0));
+    writer_put_number(w, "mscale_all_dim", 10 * gguf_real(k, YARN_WEIGHT, 0));
     writer_end_rope(w);
 }
 

@@ -84,8 +84,8 @@ static fata_status add_weight(gguf_model *m, const file_image *image, const gguf
         return add_experts(m, w, err);
     }
     /* Binding refuses a tensor that is not whole heads, and RoPE an odd head. */
-    bool has_heads = (w.role == TENSOR_QUERY || w.role == TENSOR_KEY) && head_size % 2 == 0 &&
-                     head_size <= t->shape[0];
+    bool has_heads = (w.role == TENSOR_QUERY || w.role == TENSOR_KEY) && head_size > 0 &&
+                     head_size % 2 == 0 && t->shape[0] % head_size == 0;
     w.head_rows = has_heads && m->architecture->interleaves_heads ? head_size : 0;
     LIST_PUSH(&m->file->arena, m->weights, w);
     return FATA_OK;
@@ -172,7 +172,10 @@ static fata_status read_config(gguf_model *m, fata_error *err) {
     m->architecture->write_config(&w);
     strbuf_puts(&w.text, "}");
     fata_status status = gguf_check_keys(m->file, err);
-    status = status == FATA_OK ? json_parse(w.text.text, w.text.length, &m->config, err) : status;
+    status = status == FATA_OK
+                 ? gguf_blame(m->file->path,
+                              json_parse(w.text.text, w.text.length, &m->config, err), err)
+                 : status;
     strbuf_free(&w.text);
     return status;
 }

@@ -46,10 +46,19 @@ static bool is_spelt(const char *text, size_t length, const char *word) {
 /* A file keeps only one of generation_config.json's end ids, so the others are known by their
  * text. The first two are plain text in some vocabularies. */
 static bool marks_end(const char *text, size_t length, gguf_token_type type) {
-    static const char *const markers[] = {
-        "</s>",       "<eos>",           "<|eot_id|>",    "<|eom_id|>",
-        "<|im_end|>", "<|end_of_text|>", "<|endoftext|>", "<end_of_turn>",
-        "<|return|>", "<|call|>",        "<turn|>",       "<｜end▁of▁sentence｜>"};
+    static const char *const markers[] = {"</s>",
+                                          "<eos>",
+                                          "<|eot_id|>",
+                                          "<|eom_id|>",
+                                          "<|im_end|>",
+                                          "<|end_of_text|>",
+                                          "<|endoftext|>",
+                                          "<end_of_turn>",
+                                          "<|return|>",
+                                          "<|call|>",
+                                          "<turn|>",
+                                          "<|tool_response>",
+                                          "<｜end▁of▁sentence｜>"};
     for (int i = type == TOKEN_CONTROL ? 0 : 2; i < COUNT_OF(markers); i++) {
         if (is_spelt(text, length, markers[i])) {
             return true;

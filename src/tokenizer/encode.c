@@ -147,6 +147,18 @@ static fata_status push_ids(encoder *e, const token_id_list *ids, fata_error *er
     return FATA_OK;
 }
 
+static fata_status begin_with_bos(encoder *e, fata_error *err) {
+    int32_t bos = e->t->role_ids[ROLE_BOS];
+    if (e->ids.length && *(const int32_t *)e->ids.bytes == bos) {
+        return FATA_OK;
+    }
+    TRY(soft_buffer_push_id(&e->ids, bos, err));
+    int32_t *ids = e->ids.bytes;
+    memmove(ids + 1, ids, e->ids.length - sizeof *ids);
+    ids[0] = bos;
+    return FATA_OK;
+}
+
 static fata_status encode(encoder *e, span text, const uint8_t *origins, bool add_special,
                           fata_error *err) {
     if (span_check_utf8(text, err) != FATA_OK) {
@@ -210,5 +222,6 @@ fata_status tokenizer_encode_chat(const tokenizer *t, const control_tokens *cont
     encoder_begin(&e, t, control);
     span text = {chat->text.length ? chat->text.text : "", chat->text.length};
     fata_status status = encode(&e, text, (const uint8_t *)chat->origins.text, false, err);
+    status = status == FATA_OK && t->chats_need_bos ? begin_with_bos(&e, err) : status;
     return encoder_end(&e, status, ids, count);
 }

@@ -250,6 +250,8 @@ static void read_roles(const reader *r) {
     if (gguf_flag(r->keys, "tokenizer.ggml.add_bos_token", adds_bos) &&
         t->role_ids[ROLE_BOS] >= 0) {
         LIST_PUSH(&t->arena, t->post.before, t->role_ids[ROLE_BOS]);
+        /* llama.cpp adds it to chats too, so some publishers take it out of the template. */
+        t->chats_need_bos = true;
     }
     if (gguf_flag(r->keys, "tokenizer.ggml.add_eos_token", false) && t->role_ids[ROLE_EOS] >= 0) {
         LIST_PUSH(&t->arena, t->post.after, t->role_ids[ROLE_EOS]);

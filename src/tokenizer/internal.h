@@ -16,6 +16,7 @@ struct tokenizer {
     pretokenizer pretokenizer;
     bpe model;
     post_processor post;
+    bool chats_need_bos; /* A chat gets BOS if its template writes none. */
     decode_table decoder;
     int32_t role_ids[ROLE_COUNT]; /* -1 where no token has the role. */
     span fill_token;              /* Empty unless the class fills in the middle of a text. */

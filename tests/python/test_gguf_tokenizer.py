@@ -90,14 +90,14 @@ def test_scores_stand_for_merges(tmp_path, spaced):
         assert ours.decode(ours.encode(left), skip_special_tokens=True) == left
 
 
-def test_templates_get_the_roles_and_tools_their_own(tmp_path):
+def test_a_chat_has_one_bos_and_tools_have_their_template(tmp_path):
     file = sentencepiece(["a", "b"], [0.0, 0.0], add_space_prefix=False)
     file.keys["tokenizer.chat_template"] = "{{ bos_token }}a{{ eos_token }}"
     file.keys["tokenizer.chat_template.tool_use"] = "b"
     ours = Tokenizer(file.write(tmp_path / "model.gguf"))
     chat = [{"role": "user", "content": ""}]
     assert ours.apply_chat_template(chat) == [1, 259, 2]
-    assert ours.apply_chat_template(chat, tools=[{}]) == [260]
+    assert ours.apply_chat_template(chat, tools=[{}]) == [1, 260]
 
 
 @pytest.mark.parametrize(("marker", "ends"), [("<|eot_id|>", True), ("<b>", False)])

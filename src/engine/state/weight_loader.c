@@ -267,12 +267,16 @@ static fata_status read_stored(weight_loader *l, matrix *m, quantized_matrix *qu
         return quantized_load(quantized, l->stored.memory, l->readers, err);
     }
     int64_t row_bytes = m->columns * dtype_table[m->type].bytes;
-    int64_t bytes = (m->transposed ? m->length : m->lines) * row_bytes;
-    const char *from = (const char *)m->part.bytes + m->first_row * row_bytes;
+    /* Rows change places within a head, so a rank reads whole ones. */
+    int64_t head_rows = MAX(m->part.head_rows, 1);
+    int64_t before = m->first_row % head_rows;
+    int64_t bytes =
+        round_up(before + (m->transposed ? m->length : m->lines), head_rows) * row_bytes;
+    const char *from = (const char *)m->part.bytes + (m->first_row - before) * row_bytes;
     TRY(reserve_host(&l->stored, bytes, err));
     TRY(bytes >= THREADED_BYTES ? start_readers(l, err) : FATA_OK);
     m->part.bytes = l->stored.memory;
-    m->first_row = 0;
+    m->first_row = before;
     TRY(file_image_copy(m->part.file, from, (size_t)bytes, l->stored.memory, l->readers, err));
     return gguf_restore_heads(l->stored.memory, bytes / row_bytes, row_bytes, m->part.head_rows,
                               err);
