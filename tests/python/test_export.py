@@ -11,7 +11,15 @@ import numpy as np
 import pytest
 import torch
 from conftest import ROOT
-from export_cases import MOST_ERROR, error_ratio, own_logits, some_tokens, tiny_config, tiny_model
+from export_cases import (
+    MOST_ERROR,
+    error_ratio,
+    errors,
+    own_logits,
+    some_tokens,
+    tiny_config,
+    tiny_model,
+)
 from fata._export import check, export
 from fata_cli import Fata
 from libfata import Ask, Model
@@ -289,3 +297,17 @@ def test_a_family_gets_the_same_plan_from_its_export(library, kind, tmp_path):
         )
         exported, built_in = (re.sub(r'"[^"]*"|\bt\d+', "", plan) for plan in plans)
         assert exported == built_in
+
+
+def test_a_wide_layer_norm_on_the_emulated_gpu(build_dir, emulate, tmp_path):
+    """A warp sums a row of over 2,048 in batches, of which the last is ragged here."""
+    model = tiny_model("nemotron", hidden_size=2312, num_hidden_layers=1)
+    expected = own_logits(model, TOKENS[:3])
+    fata.export(model.bfloat16(), tmp_path / "out")
+    flags = "--device", "cuda", "--tokens", ",".join(map(str, TOKENS[:3])), "--kv-tokens", 64
+    result = emulate(
+        build_dir / "fata", "logits", tmp_path / "out", *flags, "-o", tmp_path / "x.npy"
+    )
+    assert result.returncode == 0, result.stderr
+    found, theirs = np.load(tmp_path / "x.npy"), own_logits(model, TOKENS[:3])
+    assert errors(found, expected).mean() <= MOST_ERROR * errors(theirs, expected).mean()

@@ -333,11 +333,37 @@ static const char *emit_top(emitter *e, const expr *x, const lane_loop *loop, in
     return TEXT(e, "fold%d.result()", name);
 }
 
+/* A warp's share of a long tree, as in a LayerNorm. It fetches a batch of terms at a time, since
+ * each load by itself would wait for L2. A batch has one block of each segment. */
+static void add_in_batches(emitter *e, const expr *x, int name) {
+    int64_t extent = e->block->extents[x->index];
+    lane_loop loop = team_loop(e, x->index);
+    loop.count = ORDER_SEGMENTS;
+    loop.define = TEXT(e,
+                       "const int term = first%d + (u * 32 + thread %% 32) * 4 + c;\n"
+                       "const bool live = term < %" PRId64 ";\nconst int i%d = live ? term : 0;",
+                       name, extent, x->index);
+    emit(e, "#pragma unroll 1");
+    emit_open(e, 0, "for (int first%d = 0; first%d < %" PRId64 "; first%d += %d)", name, name,
+              extent, name, ORDER_SEGMENTS * ORDER_BLOCK);
+    fetch_set set = {0};
+    fetch_add(e, &set, x->args[ARG_TERM], &loop);
+    fetch_now(e, &set);
+    emit_loop(e, &loop);
+    emit(e, "if (live) fold%d.add(%s, turn);", name, emit_value(e, x->args[ARG_TERM]));
+    emit_close(e);
+    emit_close(e);
+}
+
 static const char *emit_tree(emitter *e, const expr *x, const lane_loop *loop, int team) {
     int64_t extent = e->block->extents[x->index];
     int name = e->names++;
     const char *turn = "turn";
     emit(e, "Reduce_tree<%" PRId64 ", %d> fold%d;", extent, team, name);
+    if (!loop && team == 32) {
+        add_in_batches(e, x, name);
+        return TEXT(e, "fold%d.result()", name);
+    }
     if (loop) {
         emit_loop(e, loop);
     } else if (team == 1 && is_short_reducer(e->block, x)) {
