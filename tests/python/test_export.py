@@ -201,6 +201,22 @@ def test_a_researchers_operators(function):
     check_scores(open_llm(model), model)
 
 
+@pytest.mark.parametrize("persistent", [True, False])
+def test_state_in_a_buffer_is_refused(persistent):
+    def drift(module, _, x):
+        before = module.total.clone()
+        module.total += x[0, -1]
+        return x + before
+
+    model = tiny_model("granite", num_hidden_layers=1)
+    mlp = model.model.layers[0].mlp
+    mlp.register_buffer("total", torch.zeros(64), persistent)
+    mlp.register_forward_hook(drift)
+    with pytest.raises(fata.UnsupportedError, match="mlp: total: it needs recurrent state|differ"):
+        open_llm(model)
+    assert not mlp.total.any()
+
+
 def test_a_context_ends_where_the_code_takes_another_path():
     rope = {"rope_type": "longrope", "short_factor": [1.5] * 8, "long_factor": [4.0] * 8}
     rope |= {"original_max_position_embeddings": 60, "rope_theta": 1e4}

@@ -140,9 +140,11 @@ def own_logits(model: Any, tokens: list[int], stand_ins: StandIns) -> Tensor:
     attention = None if has_own_attention(model) else "eager"
     try:
         with borrowed(model, attention, "eager"), torch.no_grad(), stand_ins:
-            ids = torch.tensor([tokens])
-            output = model(ids, attention_mask=torch.ones_like(ids), use_cache=False)
-            return (output[0] if isinstance(output, tuple) else output.logits)[0].float()  # type: ignore[no-any-return]
+            # The first call shows in the second if the model keeps state between calls.
+            for ids in torch.tensor([tokens[-1:]]), torch.tensor([tokens]):
+                output = model(ids, attention_mask=torch.ones_like(ids), use_cache=False)
+            logits: Tensor = output[0] if isinstance(output, tuple) else output.logits
+            return logits[0].float()
     except Exception as error:
         raise refusal("", f"its code raised {error!r} on {len(tokens)} tokens") from error
 
@@ -165,7 +167,7 @@ def compare(run: Run, expected: Tensor, step: Step) -> None:
                 "",
                 f"at position {at} its logits differ from the manifest's by {found:.3g}, where "
                 f"{allowed:.3g} is allowed. Its code may mix tokens outside attention, see later "
-                "ones, or treat a prompt unlike a single token",
+                "ones, keep state, or treat a prompt unlike a single token",
             )
 
 
@@ -176,7 +178,10 @@ def check_whole(model: Any, manifest: Manifest, is_random: bool, folder: Path | 
     @functools.cache
     def values(name: str) -> Tensor:
         own = weights[name]
-        return draw(name, own.shape, generator) if is_random else widened(own).contiguous()
+        if is_random:
+            return draw(name, own.shape, generator)
+        # The model's code may write to a buffer.
+        return widened(own if isinstance(own, torch.nn.Parameter) else own.clone()).contiguous()
 
     options = _abi.ModelOptions(manifest=manifest.text(torch.float32).encode())
     if folder is None:

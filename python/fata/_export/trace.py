@@ -175,7 +175,7 @@ class Tracer:
             if kept := next(kept_tensors(vars(layer)), None):
                 raise refusal(kept[1].node.meta["module"], interfaces.needs_state(kept[0]))
         for name, module in self._model.named_modules():
-            self._kept += [(name, key) for key, _ in kept_tensors(vars(module) | module._buffers)]
+            self._kept += [(name, key) for key, _ in kept_tensors(module._buffers | vars(module))]
         logits = output[0] if isinstance(output, tuple) else getattr(output, "logits", None)
         if not isinstance(logits, Tensor) or logits.shape[:-1] != (1, 1):
             raise UnsupportedError("it gives no logits [batch, tokens, vocabulary]")
