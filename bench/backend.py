@@ -119,7 +119,8 @@ def compare(name: str, model: Any, run: Callable[..., torch.Tensor], inputs: lis
     """Prints a row, and returns the gain over the better of eager and Inductor."""
     torch.compiler.reset()
     rival, own = (torch.compile(model, backend=b) for b in ("inductor", backend))
-    explanation = fata.explain(torch.compiler.disable(run, recursive=False), own, *inputs)
+    disable: Any = torch.compiler.disable
+    explanation = fata.explain(disable(run, recursive=False), own, *inputs)
     left = ", ".join(sorted({step.operator for step in explanation.left}))
     if "dropout" not in left:
         check_close(name, explanation.result, run(model, *inputs).float(), 5e-2)

@@ -37,7 +37,7 @@ class OnCpu(torch.overrides.TorchFunctionMode):
 def without_gpu(stack: contextlib.ExitStack) -> dict[str, Any]:
     """Returns the script's first globals."""
     event = mock.Mock(elapsed_time=lambda _end: 1.0)
-    calls = {"Event": lambda **_: event, "synchronize": mock.Mock(), "set_device": mock.Mock()}
+    calls: Any = {"Event": lambda **_: event, "synchronize": mock.Mock(), "set_device": mock.Mock()}
     stack.enter_context(mock.patch.multiple(torch.cuda, Stream=mock.Mock(), **calls))
     stack.enter_context(mock.patch.object(torch, "compile", lambda f=None, **_: f or (lambda g: g)))
     stack.enter_context(mock.patch.object(compiler, "optimize", return_value=""))

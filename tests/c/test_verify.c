@@ -15,6 +15,7 @@
 #include "sample_random.h"
 #include "trial.h"
 #include "verify/field.h"
+#include "verify/unknowns.h"
 #include "verify/verify.h"
 
 /* The sanitizers look for other faults, and are several times slower. */
@@ -40,6 +41,64 @@ TEST(the_fields_are_prime_and_their_arithmetic_is_exact) {
     }
     assert_int_equal(field_multiply(FIELD_P, field_from_real(FIELD_P, -0.375), 8),
                      field_from_integer(FIELD_P, -3));
+}
+
+enum { ROWS = 12, COLUMNS = 10, POOL = 600, POOLS = 40 };
+
+/* An integer of two subscripts, and its value for each pair. */
+typedef struct {
+    unknown unknown;
+    int64_t values[ROWS * COLUMNS];
+} tabled;
+
+static tabled random_integer(unknowns *u, const tabled *pool, int count, uint64_t seed) {
+    static const op_kind ops[] = {OP_QUOTIENT, OP_REMAINDER, OP_MUL,  OP_ADD,        OP_SUB,
+                                  OP_MINIMUM,  OP_MAXIMUM,   OP_LESS, OP_LESS_EQUAL, OP_EQUAL};
+    int choice = (int)(random_bits(seed, 0) % 16 % COUNT_OF(ops));
+    bool by_number = choice < 3 || random_bits(seed, 1) % 2;
+    int64_t constant = (int64_t)(random_bits(seed, 2) % 10) - 1;
+    const tabled *a = &pool[random_bits(seed, 3) % (unsigned)count];
+    const tabled *b = &pool[random_bits(seed, 4) % (unsigned)count];
+    tabled x = {.unknown = unknown_binary(u, ops[choice], a->unknown,
+                                          by_number ? unknown_integer(u, constant) : b->unknown)};
+    for (int i = 0; i < ROWS * COLUMNS; i++) {
+        x.values[i] =
+            op_apply_integer(ops[choice], a->values[i], by_number ? constant : b->values[i], 0);
+    }
+    return x;
+}
+
+TEST(unknown_integers_agree_only_if_all_their_values_do) {
+    tabled *pool = xcalloc(POOL, sizeof *pool);
+    world *w = xcalloc(1, sizeof *w);
+    for (uint64_t seed = 0; seed < POOLS; seed++) {
+        world_begin(w, &field_arithmetic,
+                    &(world_options){seed, .budget = INT32_MAX, .cases = true});
+        unknowns *u = xcalloc(1, sizeof *u);
+        u->world = w;
+        pool[0].unknown = unknown_subscript(u, 0, ROWS);
+        pool[1].unknown = unknown_subscript(u, 1, COLUMNS);
+        for (int i = 0; i < ROWS * COLUMNS; i++) {
+            pool[0].values[i] = i / COLUMNS;
+            pool[1].values[i] = i % COLUMNS;
+        }
+        for (int count = 2, draws = 0; count < POOL; draws++) {
+            tabled x = random_integer(u, pool, count, random_bits(seed, (unsigned)draws));
+            const tabled *same = pool;
+            while (same < pool + count && !unknowns_agree(u, same->unknown, x.unknown)) {
+                same++;
+            }
+            if (same < pool + count) {
+                assert_memory_equal(same->values, x.values, sizeof x.values);
+            } else {
+                pool[count++] = x;
+            }
+        }
+        arena_free(&u->arena);
+        free(u);
+    }
+    world_free(w);
+    free(pool);
 }
 
 static const char DECLARATIONS[] = "fata 1\n"
@@ -476,6 +535,7 @@ TEST(small_extents_alone_accept_no_miscompiled_kernel) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(the_fields_are_prime_and_their_arithmetic_is_exact),
+        cmocka_unit_test(unknown_integers_agree_only_if_all_their_values_do),
         cmocka_unit_test(known_pairs_get_their_verdicts),
         cmocka_unit_test(programs_that_do_not_fit_are_refused),
         cmocka_unit_test(no_mutation_that_changes_the_result_is_accepted),

@@ -155,6 +155,30 @@ def test_zeros_infinities_and_nan(device):
 
 
 @on_each_device
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_spelled_out_functions_at_their_corners(dtype, device):
+    def exact(x):
+        flags = torch.zeros_like(x, dtype=torch.bool)
+        flags[1:] = x[1:]
+        ends = x.sort(stable=True), x.sort(descending=True, stable=True), x.max(0), x.min(0)
+        rounded = x.floor(), x.ceil(), x.round(), x.trunc()
+        places = [end.indices * 1.0 for end in ends]
+        return *(1 / y for y in rounded), x.isnan() * 1.0, flags * 1.0, *places
+
+    def close(x):
+        return x.log1p(), x.expm1(), F.softplus(x), x.xlogy(x.flip(0)), x.cumsum(0), x.logsumexp(0)
+
+    sizes = [0.0, 1e-20, 0.25, 0.49999997, 0.5, 1, 1.5, 2.5, 80, 8388607.5, 3e9, math.inf]
+    x = torch.tensor([*sizes, *(-size for size in sizes), math.nan], dtype=dtype, device=device)
+    for function, tolerance in ((exact, 0), (close, 4 * torch.finfo(dtype).eps)):
+        explanation = fata.explain(function, x)
+        assert not explanation.left
+        torch.testing.assert_close(
+            explanation.result, function(x), rtol=tolerance, atol=0, equal_nan=True
+        )
+
+
+@on_each_device
 def test_powers(device):
     def powers(x, y):
         return x**y, x**2.5, x**-3, x**41, 10000**y, (-2) ** y, 0**y

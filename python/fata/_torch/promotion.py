@@ -104,7 +104,8 @@ def promoted(c: rules.Call, node: Node, name: str, args: Any) -> list[Any]:
             for x, source in zip(args, node.args, strict=True)
         ]
     is_elementwise = torch.Tag.pointwise in node.target.tags or name in ("rsub", "floor_divide")
-    if not is_elementwise or name in COPIES or name.startswith("logical_") or name == "masked_fill":
+    keeps_types = name in COPIES | {"masked_fill", "isnan", "copy"} or name.startswith("logical_")
+    if not is_elementwise or keeps_types:
         return list(args)
     common = DTYPES.get(common_type(node, name))
     if common is None:

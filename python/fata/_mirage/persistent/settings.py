@@ -32,7 +32,7 @@ def checked_meta_tensors(meta_tensors: MetaTensors) -> tuple[Any, Any, Any]:
             "meta_tensors must be a list of two PyTorch tensors: [step, tokens]; or a dict with "
             "step, tokens and prompt_lengths"
         )
-    step, tokens, lengths = (*given, None)[:3]
+    step, tokens, lengths = given[0], given[1], given[2] if is_named else None
     if str(tokens.dtype) != "torch.int64" or tokens.ndim != 2 or not tokens.numel():
         raise InvalidError(f"tokens is {describe(tokens)}, expected int64[requests, length]")
     if len(tokens) > MOST_REQUESTS:
