@@ -17,10 +17,12 @@ static bool lag_await(tile_program *p, tile_id loop, tile_id end) {
     return last->lags;
 }
 
-/* A decoder takes as long as its product, and a warpgroup would otherwise do them in turn. */
+/* A decoder takes about as long as its product. Only a prefill step has the registers, and tiles
+ * long enough, to gain from decoding a step ahead. */
 static void defer_await(tile_program *p, tile_id loop, tile_id end) {
-    bool fits = p->machine.wide && tile_at(p, end - 1)->kind == TILE_AWAIT &&
-                tile_at(p, loop + 2)->kind == TILE_DECODE && !tile_at(p, loop)->bounds.limit;
+    const tile_bounds *bounds = &tile_at(p, loop)->bounds;
+    bool fits = p->machine.prefills && tile_at(p, end - 1)->kind == TILE_AWAIT &&
+                tile_at(p, loop + 2)->kind == TILE_DECODE && !bounds->start && !bounds->limit;
     for (const tile_op *op = tile_at(p, loop + 1); op < tile_at(p, end - 1); op++) {
         fits &= op->kind == TILE_STREAM || op->kind == TILE_DECODE ||
                 (tile_runs_on(op) && tile_at(p, op->from)->kind == TILE_DECODE);

@@ -164,9 +164,7 @@ typedef struct {
     /* It works on the step before. So a loop's first step skips it, and it runs once more after
      * the last. */
     bool lags;
-    /* A loop's last TILE_AWAIT, before which the next step decodes its first operand, even if it is
-     * of the next segment. */
-    bool deferred;
+    bool deferred;  /* A loop's last TILE_AWAIT, before which the next step decodes an operand. */
     unsigned among; /* Bits of the thread's number. */
     bool in_turn;   /* A TILE_REDUCE that adds each term straight to its carry. */
     int pending, store;

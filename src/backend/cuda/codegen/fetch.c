@@ -6,6 +6,7 @@
 #include "backend/cuda/codegen/tiling.h"
 #include "base/util.h"
 #include "ir/expr.h"
+#include "ir/runs.h"
 
 /* Loads past this stay where they are used. */
 enum { MOST_REGISTERS = 88, WIDEST_BYTES = 16 };
@@ -20,13 +21,11 @@ static int element_bytes(const tensor_layout *layout) {
 }
 
 static int fetch_width(const emitter *e, const expr *x, const lane_loop *loop) {
-    int64_t stride;
     bool neighbours =
         loop && loop->width > 1 &&
         loop->width * dtype_table[e->block->params.at[x->param].type].bytes <= WIDEST_BYTES &&
         e->block->extents[loop->along] % loop->width == 0 &&
-        expr_stride(e->block, x->args[0], loop->along, &stride) && stride == 1 &&
-        expr_rest_divisible(e->block, x->args[0], loop->along, loop->width);
+        expr_vector_width(e->block, x->args[0], loop->along, loop->width) == loop->width;
     return neighbours ? loop->width : 1;
 }
 

@@ -300,12 +300,20 @@ struct Contraction {
 #pragma unroll
         for (int step = 0; step < STEPS; step++) {
             const bool exists = K % CHUNK == 0 || chunk * CHUNK + own + step * 16 < K;
-            u32 got[4];
-            load_matrices(got,
+            load_matrices(m.steps[step],
                           exists ? row + step * 16 * (u32)sizeof(W) : shared_address(&w.own.zeros));
+        }
+        return m;
+    }
+
+    // Undoes that. It waits for the reads, so it comes after all that can be in flight.
+    template <bool PACKED> static FN Weights in_order(const Weights &read, u32 thread) {
+        Weights m;
 #pragma unroll
-            for (int i = 0; i < 4; i++) {
-                m.steps[step][i] = thread & 16 ? got[i ^ 2] : got[i];
+        for (int i = 0; i < STEPS * 4; i++) {
+            m.steps[i / 4][i % 4] = read.steps[i / 4][i % 4];
+            if (!PACKED && thread & 16) {
+                m.steps[i / 4][i % 4] = read.steps[i / 4][i % 4 ^ 2];
             }
         }
         return m;
@@ -431,7 +439,10 @@ struct Contraction {
         for (int chunk = 0; chunk < (KEEPS ? PANEL : chunks_in(panel)); chunk++) {
             if (chunk < chunks_in(panel)) {
                 const Share x = operand.of(w, thread, chunk);
-                multiply_weights(take_weights<PACKED>(w, thread, panel * PANEL + chunk), x, sums);
+                multiply_weights(
+                    in_order<PACKED>(take_weights<PACKED>(w, thread, panel * PANEL + chunk),
+                                     thread),
+                    x, sums);
                 // Only now, so that the tensor cores work during its fence.
                 if (!keeps_slot(panel * PANEL + chunk)) {
                     w.release_slot();
@@ -515,6 +526,11 @@ struct Contraction {
             }
         }
         w.release_held(tiles * SLOTS);
+#pragma unroll
+        for (int i = 0; i < AHEAD * CHUNKS; i++) {
+            Weights &own = ahead[i / CHUNKS][i % CHUNKS];
+            own = in_order<(QBLOCK_BYTES > 0)>(own, thread);
+        }
     }
 
     // All are multiplied, whether or not the batch has them, so that no branch parts their chains.

@@ -93,20 +93,18 @@ template <class T, int ROWS, int K> struct Fragments {
 
     // The warp's rows begin at `first`, and its squares lie STRIDE apart. With LEVELS, quantised
     // weights stay exact, and their scales go to the sums.
-    template <int STRIDE, bool LEVELS, bool THRIFTY, class Tile, class Waiter>
+    template <int STRIDE, bool LEVELS, class Tile, class Waiter>
     FN void decode(Tile tile, u32 first, const Waiter &waiter) {
-        // Beside a product that is still running, the registers hold only one at a time.
-        constexpr int COUNT = ROWS * Tile::QBLOCKS, AT_ONCE = THRIFTY ? 1 : COUNT;
-        typename Tile::QBlock qblocks[COUNT];
+        typename Tile::QBlock qblocks[ROWS * Tile::QBLOCKS];
 #pragma unroll
-        for (int i = 0; i < COUNT; i++) {
+        for (int i = 0; i < ROWS * Tile::QBLOCKS; i++) {
+            const int row = i / Tile::QBLOCKS;
+            qblocks[i].read(tile.rows(first + row / 2 * STRIDE + row % 2 * 8) +
+                                i % Tile::QBLOCKS * Tile::QBlock::BYTES,
+                            lane_id());
+        }
 #pragma unroll
-            for (int j = i; j < i + AT_ONCE && i % AT_ONCE == 0; j++) {
-                const int row = j / Tile::QBLOCKS;
-                qblocks[j].read(tile.rows(first + row / 2 * STRIDE + row % 2 * 8) +
-                                    j % Tile::QBLOCKS * Tile::QBlock::BYTES,
-                                lane_id());
-            }
+        for (int i = 0; i < ROWS * Tile::QBLOCKS; i++) {
             uint4 pairs[4];
 #pragma unroll
             for (int step = 0; step < 8; step++) {
@@ -255,14 +253,6 @@ template <int N> FN void fold_sums(Reduce_sum (&into)[N], const Reduce_sum (&fro
 #pragma unroll
     for (int i = 0; i < N; i++) {
         into[i].merge(from[i]);
-    }
-}
-
-template <int N> FN void drain_sums(Reduce_sum (&into)[N], Reduce_sum (&from)[N]) {
-    fold_sums(into, from);
-#pragma unroll
-    for (Reduce_sum &sum : from) {
-        sum = {};
     }
 }
 

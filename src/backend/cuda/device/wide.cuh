@@ -123,8 +123,8 @@ struct Loader : Worker {
 };
 
 // Makes the loads that give the value happen, so that L1 has their lines later.
-FN void touch(i64 value) {
-    shared().touched = (int)(value ^ value >> 32);
+FN void touch(int value) {
+    shared().touched = value;
 }
 
 // One stream of a job, each slot of which TEAM warps read. At most IN_FLIGHT slots are filled at

@@ -5,14 +5,8 @@
 #include "backend/cuda/codegen/tiles/tile_emitter.h"
 #include "base/util.h"
 
-enum { ROOMY_REGISTERS = 160 };
-
 /* A loop whose operators lag is written out three times. */
 typedef enum { EVERY_STEP, FIRST_STEP, AFTER_LAST_STEP } step_kind;
-
-static const tile_op *op_at(const tile_emitter *t, tile_id id) {
-    return tile_at(t->program, id);
-}
 
 static int64_t registers_of(const tile_emitter *t, const tile_op *op) {
     return tile_registers(&t->program->schedule, op->indices);
@@ -296,9 +290,8 @@ static void emit_op(tile_emitter *t, tile_id id, step_kind step) {
     case TILE_DECODE:
         declare_fragments(t, id);
         emit(
-            e, "t%d.decode<%d, %s, %s>(t%d, %s, patience);", id, rows_stride(t->program),
-            e->block->order.chain ? "true" : "false",
-            t->program->registers > ROOMY_REGISTERS ? "true" : "false", op->from,
+            e, "t%d.decode<%d, %s>(t%d, %s, patience);", id, rows_stride(t->program),
+            e->block->order.chain ? "true" : "false", op->from,
             thread_place(t, t->program->schedule.rows, ~(unsigned)(WARP_LANES - 1), "warp_thread"));
         emit_frees(t, op);
         return;
@@ -377,24 +370,19 @@ static void emit_coming(tile_emitter *t, tile_id loop, tile_id decoder, const ch
     emit_close(t->e);
 }
 
-/* All segments' steps are one loop, since no product may run on across a loop's end. `outer` is the
- * loop over the segments, or `loop` itself. */
-static void emit_deferring(tile_emitter *t, tile_id outer, tile_id loop) {
+/* No product may run on across a step's end, so each step decodes for the next. */
+static void emit_deferring(tile_emitter *t, tile_id loop) {
     emitter *e = t->e;
     int index = op_at(t, loop)->index;
-    int segments = MAX(op_at(t, outer)->segments, 1);
-    int size = axis_size(&t->program->schedule.axes[index]);
+    int step = loop_step(t, op_at(t, loop));
     tile_id await = tile_loop_end(t->program, loop) - 1;
     tile_id decoder = loop + 2;
     int products = op_at(t, await)->uses.count;
-    emit_open(e, 0, "%s", "");
-    emit_ops(t, outer + 1, loop, EVERY_STEP);
-    emit(e, "const int segment = 0;");
     open_bounds(t, op_at(t, loop));
-    emit(e, "const int steps = (last%d - at%d + %d) / %d;", index, index, size - 1, size);
     emit(e, "%s coming;", fragments_type(t, op_at(t, decoder)));
     emit_coming(t, loop, decoder, "");
-    emit_open(e, 0, "#pragma unroll 1\nfor (int left = steps, step = 0; left > 0; left--)");
+    emit_open(e, 0, "#pragma unroll 1\nfor (; at%d < last%d; at%d += %d)", index, index, index,
+              step);
     emit(e, "auto t%d = coming;", decoder);
     if (products == 1) {
         emit(e, "t%d.move(w.lane / 32);", decoder);
@@ -403,17 +391,8 @@ static void emit_deferring(tile_emitter *t, tile_id outer, tile_id loop) {
     if (products > 1) {
         emit(e, "await_products<%d>();", products - 1);
     }
-    emit_coming(t, loop, decoder, "if (left > 1)");
+    emit_coming(t, loop, decoder, TEXT(e, "if (at%d + %d < last%d)", index, step, index));
     emit_ops(t, await, await + 1, EVERY_STEP);
-    if (outer != loop) {
-        emit_open(e, 0, "if ((step += %d) >= steps)", segments);
-        emit(e, "step = step %% %d + 1;", segments);
-        for (const tile_op *fold = op_at(t, await + 2); fold->kind == TILE_FOLD; fold++) {
-            emit(e, "drain_sums(t%d, t%d);", fold->into, fold->from);
-        }
-        emit_close(e);
-    }
-    emit_close(e);
     emit_close(e);
     emit_close(e);
     t->loops[index] = NULL;
@@ -423,12 +402,8 @@ static void emit_steps(tile_emitter *t, tile_id loop) {
     emitter *e = t->e;
     int index = op_at(t, loop)->index;
     tile_id end = tile_loop_end(t->program, loop);
-    tile_id inner = loop;
-    while (op_at(t, inner)->segments || op_at(t, inner)->kind != TILE_LOOP) {
-        inner++;
-    }
-    if (op_at(t, tile_loop_end(t->program, inner) - 1)->deferred) {
-        emit_deferring(t, loop, inner);
+    if (op_at(t, end - 1)->deferred) {
+        emit_deferring(t, loop);
         return;
     }
     if (op_at(t, loop)->segments) {

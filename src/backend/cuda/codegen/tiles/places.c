@@ -201,8 +201,10 @@ static void emit_range(tile_emitter *t, int index, expr_id id, const char *name)
     index_set indices = tiled(t, block_expr(e->block, id)->free);
     int64_t points = tile_points(&t->program->schedule, indices);
     emit(e, "int least_%s = 0x7fffffff, most_%s = 0;", name, name);
-    emit_open(e, 0, "for (int point = %s; point < %" PRId64 "; point += 32)",
-              points > 1 ? "thread % 32" : "0", points);
+    bool shares = points > 1 && !t->lanes_differ;
+    emit_open(e, 0, "%sfor (int point = %s; point < %" PRId64 "; point += %d)",
+              t->lanes_differ ? "#pragma unroll 1\n" : "", shares ? "thread % 32" : "0", points,
+              shares ? WARP_LANES : 1);
     int64_t stride = points;
     FOR_EACH_INDEX(own, indices) {
         int size = axis_size(axis_of(t, own));
@@ -215,7 +217,7 @@ static void emit_range(tile_emitter *t, int index, expr_id id, const char *name)
     emit(e, "least_%s = min(least_%s, %s);", name, name, place_of(t, index, "bound"));
     emit(e, "most_%s = max(most_%s, %s);", name, name, place_of(t, index, "bound"));
     emit_close(e);
-    if (points > 1) {
+    if (shares) {
         emit(e, "least_%s = __reduce_min_sync(ALL_LANES, least_%s);", name, name);
         emit(e, "most_%s = __reduce_max_sync(ALL_LANES, most_%s);", name, name);
     }

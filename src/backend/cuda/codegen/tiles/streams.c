@@ -38,8 +38,9 @@ static void emit_reserve(tile_emitter *t, tile_id id) {
 }
 
 /* A tensor map has three axes: along a row, across the rows, and vectors from the tensor's start.
- * The third reaches any matrix of a batch, or any page. */
-static void emit_boxes(tile_emitter *t, tile_id id) {
+ * The third reaches any matrix of a batch, or any page. `found`, unless NULL, gives it for the only
+ * box. */
+static void emit_boxes(tile_emitter *t, tile_id id, const char *found) {
     emitter *e = t->e;
     const tile_op *op = tile_at(t->program, id);
     const tile_ring *ring = &op->ring;
@@ -56,26 +57,30 @@ static void emit_boxes(tile_emitter *t, tile_id id) {
     emit_open(e, index_bit(ring->inner) | index_bit(ring->outer),
               "for (int row = 0; row < %d; row += %d)", rows, ring->box_rows);
     emit(e, "const int i%d = 0;", ring->inner);
-    if (ring->paged) {
+    if (ring->paged && !found) {
         define_index(t, ring->outer, row, ring->box_rows, "0");
     } else {
         emit(e, "const int i%d = 0;", ring->outer);
     }
-    const char *first = emit_value(e, block_expr(e->block, op->node)->args[0]);
+    const char *vectors =
+        found ? found
+              : TEXT(e, "%s / %d", emit_value(e, block_expr(e->block, op->node)->args[0]),
+                     VECTOR_BYTES / element);
     emit(e, "#pragma unroll");
     emit_open(e, 0, "for (int column = 0; column < %d; column += %d)", ring->panels * panel, panel);
     emit(e, "const int map = %d + (columns - column < %d) + (rows < %d) * %d;",
          first_map(t->program, op), panel, rows, ring_maps(op) / 2);
     /* A box past the end is put outside its page, and so holds zeros. */
     const char *across =
-        ring->paged ? TEXT(e, "%s ? 0 : %d", live_text(t, index_bit(ring->outer)), ring->box_rows)
-                    : index_at(t, ring->outer, row);
+        ring->paged && !found
+            ? TEXT(e, "%s ? 0 : %d", live_text(t, index_bit(ring->outer)), ring->box_rows)
+        : ring->paged ? "0"
+                      : index_at(t, ring->outer, row);
     emit(e,
          "if (column < columns) ring%d.copy_box(slot.start(row, column), maps[map], %s + column, "
-         "%s, %s%s / "
-         "%d);",
+         "%s, %s%s);",
          id, index_at(t, ring->inner, TEXT(e, "at%d", ring->inner)), across,
-         t->program->schedule.axes[ring->outer].strip ? "0, " : "", first, VECTOR_BYTES / element);
+         t->program->schedule.axes[ring->outer].strip ? "0, " : "", vectors);
     emit_close(e);
     emit_close(e);
     emit_close(e);
@@ -178,7 +183,7 @@ static void emit_stream(tile_emitter *t, tile_id id) {
     emit_open(t->e, 0, "%s", "");
     define_points(t, op->indices & ~index_bit(op->ring.outer) & ~index_bit(op->ring.inner));
     if (op->ring.transport == BY_TMA) {
-        emit_boxes(t, id);
+        emit_boxes(t, id, NULL);
     } else if (op->ring.transport == BY_QBLOCKS) {
         emit_qblocks(t, id);
     } else {
@@ -255,20 +260,92 @@ static void emit_streams(tile_emitter *t, tile_id first, tile_id end) {
     }
 }
 
+/* ---- Tiles of one step. Lanes look up 32 of them at once, and their copies are replayed in turn.
+ */
+
+bool streams_replay(const tile_emitter *t) {
+    const tile_program *p = t->program;
+    bool replay = p->schedule.threads < WIDE_THREADS;
+    for (const tile_op *op = tile_at(p, 1); op < tile_at(p, p->ops.count); op++) {
+        replay &= !fills(t, op) || (op->ring.transport == BY_TMA &&
+                                    op->ring.box_rows == ring_filled_rows(p, &op->ring));
+    }
+    return replay;
+}
+
+void declare_lookups(tile_emitter *t) {
+    emit(t->e, "bool has_one_step = false;");
+    for (tile_id id = 1; id < t->program->ops.count; id++) {
+        if (fills(t, tile_at(t->program, id))) {
+            emit(t->e, "int vectors%d = 0;", id);
+        }
+    }
+}
+
+static void emit_lookup(tile_emitter *t, tile_id id) {
+    emitter *e = t->e;
+    const tile_op *op = tile_at(t->program, id);
+    const expr *x = block_expr(e->block, op->node);
+    emit_open(e, 0, "%s", "");
+    FOR_EACH_INDEX(index, op->indices & ~block_part_indices(e->block)) {
+        if (index == op->ring.inner || (index == op->ring.outer && !op->ring.paged)) {
+            emit(e, "const int i%d = 0;", index);
+            emit_bound(e, index_bit(index));
+            emit(e, "has_one_step &= %s || at%d == 0;", t->loops[index] ? "false" : "true", index);
+        } else {
+            define_index(t, index, TEXT(e, "at%d", index), 1, NULL);
+        }
+    }
+    emit(e, "vectors%d = %s / %d;", id, emit_value(e, x->args[0]),
+         VECTOR_BYTES / dtype_table[op->type].bytes);
+    if (!streams_replay(t)) {
+        emit(e, "touch(vectors%d);", id);
+    }
+    emit_close(e);
+}
+
+static void emit_first_lookups(tile_emitter *t, tile_id first, tile_id end) {
+    const tile_program *p = t->program;
+    for (tile_id id = first; id < end; id++) {
+        const tile_op *op = tile_at(p, id);
+        if (fills(t, op) && block_expr(p->block, op->node)->op == OP_LOAD) {
+            emit_lookup(t, id);
+        } else if (op->kind == TILE_LOOP && !op->segments &&
+                   holds_stream(t, id, tile_loop_end(p, id))) {
+            int i = op->index;
+            open_bounds(t, op);
+            emit(t->e, "has_one_step &= at%d < last%d && at%d + %d >= last%d;", i, i, i,
+                 loop_step(t, op), i);
+            emit_open(t->e, index_bit(i), "if (at%d < last%d)", i, i);
+            emit_first_lookups(t, id + 1, tile_loop_end(p, id));
+            emit_close(t->e);
+            emit_close(t->e);
+            t->loops[i] = NULL;
+            id = tile_loop_end(p, id);
+        }
+    }
+}
+
 void emit_lookups(tile_emitter *t) {
+    t->lanes_differ = true;
+    emit_origins(t);
+    emit(t->e, "has_one_step = true;\nconst int segment = 0;");
+    emit_first_lookups(t, 1, t->program->ops.count);
+    t->lanes_differ = false;
+}
+
+void emit_replay(tile_emitter *t, const char *lane) {
     const tile_program *p = t->program;
     emit_origins(t);
     FOR_EACH_INDEX(index, tile_axes_of_kind(p->block, &p->schedule, AXIS_LOOP)) {
         emit(t->e, "const int at%d = 0;", index);
     }
-    for (const tile_op *op = tile_at(p, 1); op < tile_at(p, p->ops.count); op++) {
-        const expr *x = block_expr(p->block, op->node);
-        if (fills(t, op) && x->op == OP_LOAD) {
-            emit_open(t->e, 0, "%s", "");
-            FOR_EACH_INDEX(index, op->indices & ~block_part_indices(p->block)) {
-                define_index(t, index, TEXT(t->e, "at%d", index), 1, NULL);
-            }
-            emit(t->e, "touch(%s);", emit_value(t->e, x->args[0]));
+    for (tile_id id = 1; id < p->ops.count; id++) {
+        if (fills(t, tile_at(p, id))) {
+            emit_open(t->e, 0, "if (const int found = __shfl_sync(ALL_LANES, vectors%d, %s); true)",
+                      id, lane);
+            emit_boxes(t, id, "found");
+            emit(t->e, "ring%d.advance();", id);
             emit_close(t->e);
         }
     }

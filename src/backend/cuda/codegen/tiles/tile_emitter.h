@@ -13,6 +13,7 @@ typedef struct {
     const tile_program *program;
     const tile_op *loops[MAX_INDICES]; /* The open one of each index. */
     int first_loader;                  /* Of the loaders whose code this is. */
+    bool lanes_differ;                 /* Each lane has a tile of its own. */
     bool overruns;                     /* Indices are defined as they are, in range or not. */
 } tile_emitter;
 
@@ -62,8 +63,13 @@ void use_tiles(tile_emitter *t, const tile_op *op, bool on);
 /* Whether it is a stream of the loaders that are being emitted. */
 bool fills(const tile_emitter *t, const tile_op *op);
 void emit_stream_ops(tile_emitter *t);
-/* Only does the loads that say where the streams begin. Each lane may have another tile. */
+/* Each lane looks up where another tile's streams begin, and whether it `has_one_step`. */
+void declare_lookups(tile_emitter *t);
 void emit_lookups(tile_emitter *t);
+/* Whether a tile that has one step can be streamed from its lookups alone; and that code. If not,
+ * they only bring the tables into L1. */
+bool streams_replay(const tile_emitter *t);
+void emit_replay(tile_emitter *t, const char *lane);
 /* Of the stream's tensor maps, the first. */
 int first_map(const tile_program *p, const tile_op *stream);
 /* The device's type of a stream's tile. */
@@ -79,6 +85,10 @@ void emit_atoms(emitter *e, const tile_program *p, strbuf *done);
 int rows_stride(const tile_program *p);
 /* With `overwrites`, the sums are known to be 0. */
 void emit_mma(tile_emitter *t, const tile_op *op, bool overwrites);
+
+static inline const tile_op *op_at(const tile_emitter *t, tile_id id) {
+    return tile_at(t->program, id);
+}
 
 /* Of a load or a stream. */
 static inline const tensor_layout *layout_of(const tile_emitter *t, const tile_op *op) {

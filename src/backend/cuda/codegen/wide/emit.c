@@ -95,7 +95,7 @@ static void emit_block(const step_emitter *s, const wide_code *code, tile_emitte
         emit(e,
              "const i32 *const entry = p%d + TABLE_HEAD_WORDS + tile / %" PRId64 " * ENTRY_WORDS;",
              table_param(s, code), tile_steps(p, grid & ~index_bit(PREFILL_ROW_INDEX)));
-        emit(e, "const u32 block = entry[ENTRY_CHOICE];");
+        emit(e, "const u32 block = load_constant(entry, ENTRY_CHOICE);");
     } else if (block_count(p->block) == 1) {
         emit(e, "const u32 block = 0, tile = number;");
     } else {
@@ -150,13 +150,20 @@ static void emit_loader(const step_emitter *s, const wide_code *code, int number
     /* After the wait, so that no load from them moves above it. */
     emit_plain_params(&t, record_text);
     emit_count(s, code);
+    /* A prefill step's tiles are long. */
+    bool looks_ahead = code->count == COUNTS_ENTRIES && s->mugraph->launch.one_order;
+    bool awaits_appends = code->table > GATHERED_ROWS && ring == 0;
+    if (looks_ahead) {
+        declare_lookups(&t);
+        emit(e, "bool is_fresh = false;");
+    }
     emit(e, "const u32 own = w.turn();\n#pragma unroll 1");
     emit_open(e, 0, "for (u32 round = 0;; round++)");
-    if (code->count == COUNTS_ENTRIES) {
-        emit(e, "// A trip to the tables for each tile would starve the ring.");
+    if (looks_ahead) {
         emit_open(e, 0, "if (round %% 32 == 0)");
         emit_open(e, 0, "if (%s)", emit_number(code, &t, "(round + loader)"));
         emit_block(s, code, &t);
+        emit(e, "is_fresh = %s;", awaits_appends ? "entry[ENTRY_FRESH]" : "false");
         emit_lookups(&t);
         emit_close(e);
         emit(e, "__syncwarp();");
@@ -170,8 +177,16 @@ static void emit_loader(const step_emitter *s, const wide_code *code, int number
         emit(e, "if (!(%s)) return;", has_tile);
     }
     emit_block(s, code, &t);
-    if (code->table > GATHERED_ROWS && ring == 0) {
-        emit(e, "if (entry[ENTRY_FRESH] && !w.follow(w.word(JOB_FRESH))) return;");
+    if (awaits_appends) {
+        emit(e, "if (%s && !w.follow(w.word(JOB_FRESH))) return;",
+             looks_ahead ? "__shfl_sync(ALL_LANES, (int)is_fresh, round % 32)"
+                         : "entry[ENTRY_FRESH]");
+    }
+    if (looks_ahead && streams_replay(&t)) {
+        emit_open(e, 0, "if (__shfl_sync(ALL_LANES, (int)has_one_step, round %% 32))");
+        emit_replay(&t, "round % 32");
+        emit(e, "continue;");
+        emit_close(e);
     }
     emit_stream_ops(&t);
     emit_close(e);
