@@ -53,9 +53,15 @@ void choose_vectors(const tile_program *p, const tile_source *source, tile_op *o
     op->width = layout->format.kind && op->width < DECODED_VECTOR ? 1 : op->width;
 }
 
-/* The rows that lie evenly apart, if the others lie in other pages; or 0. */
-static int rows_of_a_page(const block_graph *b, expr_id offset, int outer, int rows) {
-    for (int run = block_longest_run(b, outer, rows); run >= SWIZZLE_ROWS; run /= 2) {
+/* The rows that lie evenly apart, if the others lie in other pages; or 0. A state's last page is
+ * whole, even if its extent ends inside. */
+static int rows_of_a_page(const block_graph *b, const expr *load, int outer, int rows) {
+    const cut *c = block_cut(b, outer);
+    expr_id offset = load->args[0];
+    int bits = rows | (c ? c->tile : 0);
+    for (int run = b->params.at[load->param].page_length ? bits & -bits
+                                                         : block_longest_run(b, outer, rows);
+         run >= SWIZZLE_ROWS; run /= 2) {
         run_shape s = expr_run(b, offset, outer, run);
         if (s.linear && s.stride > 0) {
             return MIN(run, MOST_BOX_ROWS);
@@ -64,7 +70,8 @@ static int rows_of_a_page(const block_graph *b, expr_id offset, int outer, int r
     return 0;
 }
 
-static void choose_boxes(const tile_program *p, expr_id offset, tile_ring *ring) {
+static void choose_boxes(const tile_program *p, const expr *load, tile_ring *ring) {
+    expr_id offset = load->args[0];
     const block_graph *b = p->block;
     int rows = ring_filled_rows(p, ring);
     int64_t stride;
@@ -73,7 +80,7 @@ static void choose_boxes(const tile_program *p, expr_id offset, tile_ring *ring)
     }
     ring->paged = !expr_stride(b, offset, ring->outer, &stride);
     if (ring->paged) {
-        ring->box_rows = rows_of_a_page(b, offset, ring->outer, rows);
+        ring->box_rows = rows_of_a_page(b, load, ring->outer, rows);
     } else if (stride > 0) {
         int boxes = (int)ceil_div(rows, MOST_BOX_ROWS);
         ring->box_rows = rows % (boxes * SWIZZLE_ROWS) ? 0 : rows / boxes;
@@ -190,7 +197,7 @@ bool choose_ring(const tile_program *p, const tile_atom *atom, int side, int sum
     ring->transport = copies ? BY_COPY : BY_THREADS;
     if (ring->transport == BY_COPY && p->machine.tma &&
         layout_bytes(&b->params.at[e->param]) / VECTOR_BYTES < INT32_MAX) {
-        choose_boxes(p, e->args[0], ring);
+        choose_boxes(p, e, ring);
         choose_last_boxes(p, side, op);
     }
     /* Where warps divide the rows' length, a descriptor can only start at a panel. */
