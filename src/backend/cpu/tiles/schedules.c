@@ -22,8 +22,10 @@ enum {
     STEP_POSITIONS = 256,
     LONGEST_WHOLE_DEPTH = 1024, /* Of a product inside another reducer's loop. */
     MERGED_ROWS = 256,          /* Below this, further indices may join the rows. */
-    /* Of a product with a rounded operand: the outputs that repay its rounding. */
+    /* Of a product with a rounded operand: the outputs that repay its rounding, and the rows that
+     * share a read of its matrix from memory. */
     ROUNDED_OUTPUTS = 1024,
+    ROUNDED_ROWS = 256,
 };
 
 /* A tensor with less than this share of the largest one's bytes shapes no tile. */
@@ -364,7 +366,7 @@ static void offer_rounded(chooser *c, const survey *s) {
                 FOR_EACH_INDEX(index, e->free & ~block_expr(b, term->args[!i])->free) {
                     sizes[index] = even_size(s, index, ROUNDED_OUTPUTS, GEMM_COLUMNS);
                 }
-                points = MAX(points, MAX(sizes[e->index], ROUNDED_OUTPUTS) * MOST_ROUNDED_ROWS);
+                points = MAX(points, MAX(sizes[e->index], ROUNDED_OUTPUTS) * ROUNDED_ROWS);
             }
         }
     }

@@ -191,12 +191,12 @@ template <format_kind KIND, int N> struct Quantized {
             read_scale(qblock, lane / 4, g, g);
         }
         if constexpr (FOLDS) {
-            multipliers = read_multipliers(qblock, (u32)lane / 4, (u32)lane % 4);
+            multipliers = read_multipliers(qblock, lane / 4, (u32)lane % 4);
         }
     }
 
     // Whole bytes of a row's string, from a place that differs by lane.
-    template <class T> static FN T field_at(const char *qblock, u32 row, u32 bit) {
+    template <class T> static FN T field_at(const char *qblock, int row, u32 bit) {
         const trailer_place p = trailer_find({KIND, N}, row, bit);
         return *(const T *)(qblock + qblock_code_bytes(KIND) + p.word * 4 + (u32)p.shift / 8);
     }
@@ -204,16 +204,18 @@ template <format_kind KIND, int N> struct Quantized {
     // A scale or an offset without its factor, times 2^UP. The row's begin at bit `first`. An
     // integer becomes the mantissa of a float, which is quicker than a conversion.
     template <scale_type TYPE, int UP>
-    static FN float multiple(const char *qblock, u32 row, int first, u32 group) {
+    static FN float multiple(const char *qblock, int row, int first, u32 group) {
         constexpr u32 BASE = (127 + 23 + UP) << 23;
         first += scales_bits(TYPE, 0);
         const u32 bit = first + group * scale_bits(TYPE);
         if constexpr (TYPE == SCALE_U6) {
             const int word = first / 32 * 32;
+            const u32 *trailer = (const u32 *)(qblock + qblock_code_bytes(KIND));
             const u64 next = trailer_row_bits({KIND, N}) - word > 48
-                                 ? field_at<u32>(qblock, row, word + 32)
+                                 ? trailer[trailer_find({KIND, N}, row, word + 32).word]
                                  : field_at<unsigned short>(qblock, row, word + 32);
-            const u32 field = (next << 32 | field_at<u32>(qblock, row, word)) >> bit - word;
+            const u32 field =
+                (next << 32 | trailer[trailer_find({KIND, N}, row, word).word]) >> bit - word;
             return __uint_as_float(mask_or(field, 63, BASE)) - __uint_as_float(BASE);
         } else if constexpr (TYPE == SCALE_I8) {
             return __uint_as_float(field_at<unsigned char>(qblock, row, bit) ^ (BASE + 128)) -
@@ -227,7 +229,7 @@ template <format_kind KIND, int N> struct Quantized {
         }
     }
 
-    static FN u32 read_e4m3_pair(const char *qblock, u32 row, u32 group) {
+    static FN u32 read_e4m3_pair(const char *qblock, int row, u32 group) {
         const u32 bytes = __byte_perm(field_at<unsigned short>(qblock, row, 8 * group), 0, 0x1404);
         const u32 bits = mask_or(bytes, NEGATED, bytes >> 4 & 0x07f007f0);
         const u32 nans = (bits + 0x00100010 & 0x08000800) * 15;
@@ -235,7 +237,7 @@ template <format_kind KIND, int N> struct Quantized {
         return fma_pair(scales, powers_of_two(LIFT), NEGATED);
     }
 
-    FN u32 read_multipliers(const char *qblock, u32 row, u32 quarter) const {
+    FN u32 read_multipliers(const char *qblock, int row, u32 quarter) const {
         const u32 group = quarter * (N / 4);
         if constexpr (SCALE == SCALE_E4M3) {
             static_assert(N == 8, "a lane reads two scales");
@@ -387,8 +389,13 @@ template <format_kind KIND, int N> struct Quantized {
         const float scale = level_scale(group_of(j, i));
         const float offset = OFFSET ? scale_value(OFFSET, offsets[group_of(j, i)]) : 0;
         const u32 pair = levels(j, i);
-        low = scale * unpack((const bf16 *)nullptr, &pair, 0) - offset;
-        high = scale * unpack((const bf16 *)nullptr, &pair, 1) - offset;
+        auto weight = [&](int half) {
+            const float level = unpack((const bf16 *)nullptr, &pair, half);
+            // With these scales the product is exact, so an fma gives the same bits.
+            return OFFSET && (SCALE == SCALE_F16 || SCALE == SCALE_U6) ? fmaf(scale, level, -offset)
+                                                                       : scale * level - offset;
+        };
+        low = weight(0), high = weight(1);
     }
 
     FN uint4 rounded(int j) const {
