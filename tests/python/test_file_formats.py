@@ -66,7 +66,7 @@ class RoundedLinears(torch.overrides.TorchFunctionMode):
     def __torch_function__(self, function, types, args=(), kwargs=None):
         if function is torch.nn.functional.linear:
             x = args[0].unflatten(-1, (-1, 32))
-            scale = x.abs().amax(-1, keepdim=True) / 127
+            scale = x.abs().amax(-1, keepdim=True).clamp(min=2**-100) / 127
             args = (((x / scale).round() * scale).flatten(-2), *args[1:])
         return function(*args, **(kwargs or {}))
 
