@@ -134,6 +134,8 @@ static int choose_ahead(const block_graph *b, const launch_shape *launch,
     int quads = (int)ceil_div(t->rows, 4);
     int operand = t->chunks * MAX(gather_registers(b, t, t->rows), quads * SLOT_REGISTERS / 2);
     int spare = (t->rows <= 2 ? MOST_AHEAD_REGISTERS : MOST_GATHER_REGISTERS) - operand;
+    /* An unbroken chain takes its weights twice, so they live longer. */
+    spare -= t->order.chain ? 0 : 2 * SLOT_REGISTERS;
     return MAX(0, MIN(spare / SLOT_REGISTERS / t->chunks, t->form.count * t->tiles));
 }
 

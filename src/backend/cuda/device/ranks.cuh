@@ -17,16 +17,3 @@ FN void put_word(SharedEdge to, i64 offset, u32 payload) {
         put_word(Edge{(u32 *)(to.launch->workspaces[rank] + bytes), to.tag}, offset, payload);
     }
 }
-
-// The first worker of a rank calls this, once all its workers have reached barrier `count`.
-FN void tell_ranks(const launch_args &launch, u32 count) {
-    if (lane_id() < RANKS) {
-        publish(&launch.controls[lane_id()]->passed[launch.rank], count);
-    }
-    __syncwarp();
-}
-
-FN void wait_for_ranks(const launch_args &launch, u32 count) {
-    wait_for_count(&launch.control->passed[min(lane_id(), RANKS - 1)], count);
-    __syncwarp();
-}

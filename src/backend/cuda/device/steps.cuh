@@ -76,6 +76,21 @@ FN void publish_step(const launch_args &launch, u32 epoch) {
     }
 }
 
+#if RANKS > 1
+// The first worker of a rank calls this, once all its workers have reached barrier `count`.
+FN void tell_ranks(const launch_args &launch, u32 count) {
+    if (lane_id() < RANKS) {
+        publish(&launch.controls[lane_id()]->passed[launch.rank], count);
+    }
+    __syncwarp();
+}
+
+FN void wait_for_ranks(const launch_args &launch, u32 count) {
+    wait_for_count(&launch.control->passed[min(lane_id(), RANKS - 1)], count);
+    __syncwarp();
+}
+#endif
+
 FN void run_barrier(const launch_args &launch, int code, int ordinal, u32 epoch) {
     if (const int count = code == CODE_FENCE || code == CODE_PHASE ? 0 : sampled_outputs(launch)) {
         run_sampler(launch, count);
