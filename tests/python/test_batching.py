@@ -79,6 +79,7 @@ def test_batch_mates_change_no_bit(library, device_of, monkeypatch, tmp_path, co
     draw = random.Random(0)
     asks = [random_ask(draw, index) for index in range(40)]
     options = {"device": device_of(ranks), "threads": 1, "ranks": ranks, "lora": lora}
+    options["compile_ahead"] = True
     with Model(library, folder, kv_tokens=300, **options) as model:
         alone = [model.batch([ask])[0] for ask in asks]
     monkeypatch.setenv("FATA_CUDA_TARGET", "jitter_ns=3000")

@@ -41,19 +41,26 @@ static double loaded_points(const block_graph *b) {
     return points;
 }
 
+static bool is_product(const block_graph *b) {
+    return b->cut_count && b->cuts[0].part_index == NO_INDEX && b->cuts[0].tile > 1;
+}
+
 /* A product has its share of the stage's workers in its cut. Other kernels share them by what they
- * load. */
+ * load, but each gets at least half of an even share. */
 static int workers_of(const chooser *c, int source) {
     const block_graph *b = c->m->codes.at[source];
     const mu_kernel *first = mugraph_first_user(c->m, source);
     double all = 0;
+    int beside = 0;
     for (const mu_kernel *k = c->m->kernels.at; k < c->m->kernels.at + c->m->kernels.count; k++) {
-        all += kernels_run_together(k, first) ? loaded_points(c->m->codes.at[k->code]) : 0;
+        const block_graph *other = c->m->codes.at[k->code];
+        bool counts = kernels_run_together(k, first) && is_product(other) == is_product(b);
+        all += counts ? loaded_points(other) : 0;
+        beside += counts;
     }
-    double share = loaded_points(b) / all;
-    bool is_product = b->cut_count && b->cuts[0].part_index == NO_INDEX && b->cuts[0].tile > 1;
-    return share < 1 && is_product ? b->cuts[0].parts
-                                   : MAX(1, (int)(c->device->workers * share + 0.5));
+    double share = MAX(loaded_points(b) / all, 0.5 / beside);
+    return beside > 1 && is_product(b) ? b->cuts[0].parts
+                                       : MAX(1, (int)(c->device->workers * share + 0.5));
 }
 
 static tile_machine machine_of(const chooser *c, int source, job_count count) {
