@@ -11,8 +11,7 @@
 
 struct warmup {
     const fata_model *model;
-    strbuf *proofs;  /* By bucket. */
-    uint64_t wanted; /* A bit for each bucket. */
+    strbuf *proofs; /* By bucket. */
     pthread_t thread;
     atomic_bool is_cancelled;
 };
@@ -24,7 +23,7 @@ static void compile_bucket(void *user, int item) {
     const fata_model *m = w->model;
     int index = m->bucket_count - 1 - item;
     bucket *b = &m->buckets[index];
-    if (w->wanted >> index & 1 && !w->is_cancelled && !b->is_dropped && !b->program &&
+    if (!w->is_cancelled && !b->is_dropped && !b->program &&
         engine_plan_bucket(m, b, &w->proofs[index], NULL) == FATA_OK &&
         m->backend->calls->prepare && !m->options.profile) {
         m->backend->calls->prepare(m->backend, &b->plan);
@@ -54,36 +53,13 @@ static void end(fata_model *m) {
     engine_read_proofs(m);
 }
 
-static void start(fata_model *m, uint64_t wanted) {
+void warmup_start(fata_model *m) {
     warmup *w = m->warmup = xcalloc(1, sizeof *w);
     w->model = m;
-    w->wanted = wanted;
     w->proofs = xcalloc((size_t)m->bucket_count, sizeof *w->proofs);
     if (pthread_create(&w->thread, NULL, compile_buckets, w) != 0) {
         end(m);
     }
-}
-
-void warmup_start(fata_model *m) {
-    start(m, UINT64_MAX);
-}
-
-void warmup_beside(fata_model *m, const bucket *needed, int requests) {
-    if (needed->planned || m->warmup || !m->backend->calls->prepare ||
-        m->backend->processes.count) {
-        return;
-    }
-    const bucket *first = engine_find_bucket(m, decode_shape(requests));
-    uint64_t wanted = 1ull << (needed - m->buckets);
-    int cores = pool_core_count();
-    for (int i = first ? (int)(first - m->buckets) : -1;
-         i >= 0 && __builtin_popcountll(wanted) < cores; i--) {
-        wanted |= (uint64_t)!m->buckets[i].planned << i;
-    }
-    int64_t begin_ns = clock_ns();
-    start(m, wanted);
-    warmup_wait(m);
-    m->compile_ns += clock_ns() - begin_ns;
 }
 
 void warmup_wait(fata_model *m) {

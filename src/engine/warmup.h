@@ -15,9 +15,6 @@ fata_status warmup_compile(fata_model *m, fata_error *err);
 /* Begins the same in the background, if threads can be had. Until warmup_wait or warmup_cancel,
  * nothing may change the model's source or its buckets. */
 void warmup_start(fata_model *m);
-/* A batch passes through the smaller buckets as its requests end. So before a bucket is first
- * loaded, idle cores compile those beside it. */
-void warmup_beside(fata_model *m, const bucket *needed, int requests);
 /* Both do nothing if it is not running. The second leaves out the buckets that have not begun. */
 void warmup_wait(fata_model *m);
 void warmup_cancel(fata_model *m);

@@ -81,9 +81,6 @@ static fata_status run(batch *b, bucket *chosen, step_fn on_step, int64_t *step_
     if (!m->warmup && !chosen->planned && m->device.on_gpu && m->queue->count > LEAST_BATCH) {
         TRY(warmup_compile(m, err));
     }
-    if (b->count > 1) {
-        warmup_beside(m, chosen, b->count);
-    }
     TRY(engine_load_bucket(m, chosen, err));
     if (!chosen->program) {
         return FATA_OK;
