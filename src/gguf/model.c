@@ -1,6 +1,5 @@
 #include "gguf/model.h"
 
-#include <inttypes.h>
 #include <stdlib.h>
 
 #include "base/util.h"

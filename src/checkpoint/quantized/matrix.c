@@ -79,6 +79,7 @@ static fata_status find_grid(const search *s, const char *tensor, grid_form form
     TRY(checkpoint_check(s->checkpoint, name_of(s, tensor), form.types,
                          has_block_axes ? 4 : rank_of(entry, dims),
                          has_block_axes ? (int64_t[]){dims[0], 1, dims[1], 1} : dims, type, err));
+    entry = peek(s, tensor);
     int64_t element_bits = (int64_t)entry->size * 8 / (dims[0] * dims[1]);
     rows.stride_bits = element_bits * (form.transposed ? 1 : dims[1]);
     columns.stride_bits = element_bits * (form.transposed ? dims[1] : 1);
