@@ -108,7 +108,11 @@ static fata_status emit(emission *e, const graph *g, arena *a, fata_error *err) 
         return cuda_print_tiles(&e->device, &p, &e->bytes, err);
     case EMIT_PLAN:
         plan_print(&p, &e->bytes);
-        strbuf_printf(&e->bytes, "estimate_ns=%.0f\n", compile_estimate_ns(&e->target, p.mugraph));
+        /* A wide step's estimates are those of its tiles. */
+        if (!p.mugraph->launch.wide_rows) {
+            strbuf_printf(&e->bytes, "estimate_ns=%.0f\n",
+                          compile_estimate_ns(&e->target, p.mugraph));
+        }
         return FATA_OK;
     case EMIT_CUDA:
         return cuda_emit(&e->device, &p, false, &e->bytes, err);

@@ -94,6 +94,7 @@ fata_status compile_graph(const graph *written, const compile_target *target,
     }
     TRY(plan_build(m, &workers, a, out, err));
     TRY(plan_check(out, err));
+    out->fused = fused;
 
     /* The kernels compute the graph. This takes longest, so it comes last. */
     TRY(settings.unverified ? FATA_OK : proof_of_stages(g, fused, settings.report, err));

@@ -218,7 +218,7 @@ static void try_launches(tuner *t) {
 static verdict verify(tuner *t, const plan *p) {
     verdict found;
     int64_t began_ns = clock_ns();
-    verify_stages(t->setup->graph, p->mugraph, VERIFIER_SEED, &found);
+    verify_stages(t->setup->graph, p->fused, VERIFIER_SEED, &found);
     t->search_ns += clock_ns() - began_ns;
     return found;
 }

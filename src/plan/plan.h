@@ -57,7 +57,8 @@ typedef struct {
 
 typedef struct {
     const mugraph *mugraph;
-    int worker_count; /* Of all ranks. Each has an equal run of them. */
+    const mugraph *fused; /* The same, before it was widened. The verifier reads this one. */
+    int worker_count;     /* Of all ranks. Each has an equal run of them. */
     int ring_slots;
     LIST(task) tasks; /* By kernel, then by block. */
     int *first_task;  /* Of each kernel, and one past the last. */

@@ -104,14 +104,19 @@ done:
     return status;
 }
 
+static compile_target target_of(const fata_model *m, int index) {
+    return target_for_bucket(m->backend->target, m->buckets[index].shape);
+}
+
 static fata_status tune_bucket(optimizer *o, fata_model *m, int index, const char *what,
                                tuner_setup setup, tuner_result *out, fata_error *err) {
     timed_bucket s = {m, m->buckets[index].shape.rows};
     step_graph step;
     TRY(model_build_step(&m->source, s.rows, &o->arena, &step, err));
     strbuf_printf(&o->report, "%d row%s, %s\n", s.rows, index ? "s" : "", what);
+    compile_target target = target_of(m, index);
     setup.graph = step.graph;
-    setup.target = &m->backend->target;
+    setup.target = &target;
     setup.backend = m->backend;
     setup.time = time_plan;
     setup.check = check_plan;
@@ -161,8 +166,10 @@ static fata_status tune_model(optimizer *o, fata_model *m, fata_error *err) {
     setup.tunes_launch = true;
     o->result.launch_count = TUNED_BUCKETS;
     o->budget.deadline_ns = setup.deadline_ns;
-    for (int index = 0; index < TUNED_BUCKETS && m->backend->target.launches &&
-                        budget_continues(&o->budget, "tuning the ring");
+    /* A wide step has no launch settings. */
+    for (int index = 0;
+         index < TUNED_BUCKETS && m->backend->target.launches && !target_of(m, index).wide.rows &&
+         budget_continues(&o->budget, "tuning the ring");
          index++) {
         tuner_result found;
         TRY(tune_bucket(o, m, index, "the ring", setup, &found, err));
