@@ -20,8 +20,8 @@
 enum { MAX_UNSENT_MB = 64 };
 /* Room beyond --max-requests for requests that generate nothing, such as counting tokens. */
 enum { SPARE_REQUESTS = 16 };
-/* With this many sequences in the engine, a free batch row never has to wait for the event loop. */
-enum { ENOUGH_SUBMITTED = 2 * FATA_MAX_BATCH };
+/* With this many batches in the engine, a free batch row never has to wait for the event loop. */
+enum { SUBMITTED_BATCHES = 2 };
 
 typedef struct generation generation;
 
@@ -370,7 +370,8 @@ static bool submit(generation *g, int index) {
  * again. */
 static void submit_waiting(generation *g) {
     server *s = g->server;
-    while (g->unsubmitted > 0 && (g->running == 0 || s->submitted_replies < ENOUGH_SUBMITTED)) {
+    int enough = SUBMITTED_BATCHES * fata_info(s->served.model)->max_batch;
+    while (g->unsubmitted > 0 && (g->running == 0 || s->submitted_replies < enough)) {
         g->unsubmitted--;
         s->unsubmitted_replies--;
         if (!submit(g, g->next_choice++ % g->response.choice_count)) {
