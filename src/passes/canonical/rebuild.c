@@ -175,8 +175,6 @@ static void mark(const rewriter *r, node_id id, bool *live) {
     }
 }
 
-/* A prefill chunk has no outputs, and keeps its dead nodes. Its unused products decide how their
- * matrices lie in memory, which it shares with the steps. */
 static bool *find_live(const rewriter *r, arena *scratch) {
     const graph *g = r->graph;
     bool *live = ARENA_NEW(scratch, bool, g->nodes.count);
@@ -185,7 +183,7 @@ static bool *find_live(const rewriter *r, arena *scratch) {
     }
     for (node_id id = r->count - 1; id > 0; id--) {
         const node *n = graph_node(g, id);
-        live[id] |= n->op == OP_INPUT || n->op == OP_APPEND || (!g->outputs.count && !r->users[id]);
+        live[id] |= n->op == OP_INPUT || n->op == OP_APPEND;
         if (live[id] && r->replacements[id]) {
             mark(r, r->replacements[id], live);
         }

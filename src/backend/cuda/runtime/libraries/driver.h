@@ -55,7 +55,6 @@ typedef struct {
     X(stream_free, "cuStreamDestroy_v2", void *)                                                  \
     X(stream_query, "cuStreamQuery", void *)                                                      \
     X(stream_wait, "cuStreamSynchronize", void *)                                                 \
-    X(stream_follow, "cuStreamWaitEvent", void *, void *, unsigned)                               \
     X(event_new, "cuEventCreate", void **, unsigned)                                              \
     X(event_free, "cuEventDestroy_v2", void *)                                                    \
     X(event_record, "cuEventRecord", void *, void *)                                              \
@@ -88,7 +87,6 @@ enum {
     CU_OUT_OF_MEMORY = 2,
     CU_NOT_READY = 600,
     CU_PEER_ALREADY_ENABLED = 704,
-    CU_EVENT_UNTIMED = 2,
     CU_ATTRIBUTE_SMS = 16,
     CU_ATTRIBUTE_INTEGRATED = 18,
     CU_ATTRIBUTE_MAJOR = 75,
