@@ -624,7 +624,9 @@ TEST(a_prefill_step_lays_its_weights_out_as_a_decode_step_does) {
     for (int i = 0; i < 2; i++) {
         step_graph step;
         step_shape sizes = i ? (step_shape){512, 32, true} : decode_shape(1);
-        compile_target target = target_for_bucket(gpu_like_target, sizes);
+        compile_target target = gpu_like_target;
+        target.least_wide_rows = 16;
+        target = target_for_bucket(target, sizes);
         assert_ok(model_build_bucket(&source, sizes, NULL, &source.arena, &step, &err), &err);
         assert_ok(
             compile_graph(step.graph, &target, COMPILE_UNVERIFIED, &source.arena, &plans[i], &err),

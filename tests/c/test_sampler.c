@@ -107,7 +107,8 @@ static int set_up(void **state) {
     logits = graph_gather(g, logits, 0, graph_step_input(g, STEP_REQUEST, f->rows));
     graph_mark_output(g, logits, "logits");
     graph_mark_output(g, graph_reduce(g, OP_ARGMAX, logits, -1), "next");
-    assert_ok(compile_graph(g, &b->target, COMPILE_UNVERIFIED, &f->arena, &f->plan, &err), &err);
+    compile_target target = target_for_bucket(b->target, decode_shape(f->rows));
+    assert_ok(compile_graph(g, &target, COMPILE_UNVERIFIED, &f->arena, &f->plan, &err), &err);
     for (int i = 0; i < TENSORS; i++) {
         assert_ok(b->calls->allocate(b, sizeof f->logits, &f->addresses[i], &err), &err);
     }

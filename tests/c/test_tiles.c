@@ -3,11 +3,13 @@
 
 #include "backend/cpu/cpu.h"
 #include "backend/cuda/codegen/launches.h"
+#include "backend/cuda/codegen/wide/jobs.h"
 #include "base/util.h"
 #include "compile/compile.h"
 #include "golden.h"
 #include "ir/text/block_parse.h"
 #include "ir/text/parse.h"
+#include "model/model.h"
 #include "same_blocks.h"
 #include "sample_random.h"
 #include "tile/check.h"
@@ -242,6 +244,37 @@ TEST(drawn_schedules_parse_back) {
     }
 }
 
+static void assert_jobs_parse_back(const char *name, const char *weights, const char *arch,
+                                   step_shape bucket) {
+    fata_error err;
+    cuda_device device;
+    model_source source;
+    step_graph step;
+    plan p;
+    wide_step wide;
+    assert_ok(cuda_describe(arch, &device, &err), &err);
+    assert_ok(model_open(name, &(model_request){0}, &source, &err), &err);
+    assert_ok(formats_read(weights, &source.formats, &err), &err);
+    arena *a = &source.arena;
+    compile_target target = target_for_bucket(cuda_target(&device), bucket);
+    assert_ok(model_build_bucket(&source, bucket, NULL, a, &step, &err), &err);
+    assert_ok(compile_graph(step.graph, &target, COMPILE_UNVERIFIED, a, &p, &err), &err);
+    assert_ok(wide_step_choose(&device, &p, a, &wide, &err), &err);
+    tile_listing listing = {0};
+    for (const wide_code *code = wide.codes.at; code < wide.codes.at + wide.codes.count; code++) {
+        LIST_PUSH(a, listing, (tile_entry){code->source, code->name, code->tiles});
+    }
+    assert_parses_back(&listing, a);
+    model_close(&source);
+}
+
+TEST(the_tiles_of_wide_steps_parse_back) {
+    assert_jobs_parse_back("random:smollm2-135m", "packed", "sm_90", decode_shape(16));
+    assert_jobs_parse_back("random:gpt2", "stored", "sm_86", decode_shape(256));
+    assert_jobs_parse_back("random:gpt-oss-20b", "int4", "sm_90", decode_shape(32));
+    assert_jobs_parse_back("random:gpt-oss-20b", "stored", "sm_80", (step_shape){512, 32, true});
+}
+
 TEST(the_cpus_tiles_parse_and_pass_the_check) {
     static const char source[] = "fata 1\ninput q: bf16[300, 64]\ninput k: bf16[300, 64]\n"
                                  "output y = matmul(softmax(linear(q, k), -1), k)\n"
@@ -427,6 +460,7 @@ int main(void) {
         cmocka_unit_test(a_chunks_rows_are_no_vectors),
         cmocka_unit_test(tma_reads_no_terms_past_a_share),
         cmocka_unit_test(drawn_schedules_parse_back),
+        cmocka_unit_test(the_tiles_of_wide_steps_parse_back),
         cmocka_unit_test(the_cpus_tiles_parse_and_pass_the_check),
         cmocka_unit_test(bad_text_is_refused),
         cmocka_unit_test(broken_layouts_and_memory_are_refused),

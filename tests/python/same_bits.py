@@ -1,6 +1,7 @@
 """same_bits.py BUILD MODEL TOKENS [OPTIONS]: steps of any width give the bits of steps of one row.
 
-OPTIONS are those of the model, as JSON. It is a program, since the emulator needs its own process.
+OPTIONS are those of the model, as JSON; `max_batch` sets the widest step. It is a program, since the
+emulator needs its own process.
 """
 
 import json
@@ -27,7 +28,8 @@ def check(model, count):
     assert bits(scored.scores[:-1]) == bits(alone.scores[:-1]), "scored prompt"
 
     draw = random.Random(0)
-    others = [ask([draw.randrange(50)], draw.randint(1, 3)) for _ in range(20)]
+    crowd = model.info.max_batch * 5 // 8
+    others = [ask([draw.randrange(50)], draw.randint(1, 3)) for _ in range(crowd)]
     among, *_ = model.batch([ask([5], 3, sampling=sampling), *others])
     assert bits(among.scores) == bits(alone.scores[:3]), "among others"
 
@@ -41,9 +43,10 @@ def check(model, count):
 
 def main(build, name, count, options="{}"):
     given = {k: v.encode() if isinstance(v, str) else v for k, v in json.loads(options).items()}
-    device = ",".join(["cuda:0"] * given.get("ranks", 1))
-    room = {"kv_tokens": 64 * 24 + 3 * int(count), "max_batch": 32}
-    with Model(Library(Path(build)), name, device, **room, **given) as model:
+    device = "cuda:" + ",".join("0" * given.get("ranks", 1))
+    given.setdefault("max_batch", 32)
+    room = 48 * given["max_batch"] + 3 * int(count)
+    with Model(Library(Path(build)), name, device, kv_tokens=room, **given) as model:
         check(model, int(count))
 
 

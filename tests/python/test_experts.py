@@ -1,8 +1,6 @@
 """Mixtures of experts against transformers, on each device. `-k cuda` selects the GPU's half."""
 
 import re
-import sys
-from pathlib import Path
 
 import fata
 import numpy as np
@@ -216,7 +214,7 @@ def test_bench_counts_the_chosen_experts(open_model, batch, tmp_path):
 
 @pytest.mark.parametrize("shape", ["qwen3-30b-a3b", "mixtral-8x7b"])
 @pytest.mark.parametrize(
-    ("rows", "arch", "weights"), [(1, "sm_90", "stored"), (16, "sm_86", "int4")]
+    ("rows", "arch", "weights"), [(1, "sm_90", "stored"), (8, "sm_86", "int4")]
 )
 def test_experts_take_the_primitives(build_dir, shape, rows, arch, weights):
     flags = ["--emit", "cuda", "--rows", rows, "--arch", arch, "--weights", weights]
@@ -227,13 +225,12 @@ def test_experts_take_the_primitives(build_dir, shape, rows, arch, weights):
 
 @pytest.mark.parametrize("shape", ["qwen3-30b-a3b", "mixtral-8x7b"])
 def test_prefill_groups_the_rows_of_each_expert(build_dir, shape):
-    """Two passes count and list each expert's rows, and the third decodes and multiplies."""
+    """A table deals each expert's rows to the tiles, which decode and multiply."""
     flags = ["--emit", "tiles", "--rows", 512, "--weights", "int4"]
     codes = Fata(build_dir)("compile", f"random:{shape}", *flags).stdout.decode().split("\nblock ")
-    heads = [code.partition("\n")[0] for code in codes]
     products = [code for code in codes if " = decode[" in code and 'atom="wgmma.' in code]
     assert [re.search(r"layers\.0\.(\w+)", code)[1] for code in products] == ["gate_up", "down"]
-    assert [heads.count(code.partition("\n")[0]) for code in products] == [3, 3]
+    assert all(re.search(r"machine .* dealt", code) for code in products)
 
 
 def test_bad_configs_are_refused_before_the_weights(library, tmp_path):
@@ -290,13 +287,6 @@ def test_an_adapter_of_experts_is_refused(library, source, module, outputs, tmp_
     refused(UNSUPPORTED, words, Model, library, source("qwen"), lora=bytes(tmp_path))
 
 
-def test_waves_and_groups_on_the_emulated_gpu(build_dir, emulate, source, tmp_path):
-    """A scored prompt goes through 16 rows, whose 48 pairs need several waves."""
+def test_prefill_on_the_emulated_gpu(build_dir, emulate, source):
     folder, tokens = source("qwen"), some_tokens(VOCABULARY, 114)
-    reference = Reference(folder, tokens)
-    check_prefill(build_dir, "cuda", folder, tokens, reference, [110], emulate)
-    script = Path(__file__).with_name("emulated_rows.py")
-    result = emulate(
-        sys.executable, script, build_dir, folder, *tokens[:17], FATA_EMULATOR_SEED="1"
-    )
-    assert (result.returncode, result.stderr) == (0, "")
+    check_prefill(build_dir, "cuda", folder, tokens, Reference(folder, tokens), [110], emulate)

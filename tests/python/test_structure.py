@@ -23,7 +23,7 @@ EXECUTABLE = "app constraints server cli"
 INNER = (
     "backend/cpu,backend/cuda",
     "backend/cuda/device backend/cuda/codegen backend/cuda/runtime",
-    "passes/canonical,passes/fuse,passes/shard",
+    "passes/canonical,passes/fuse,passes/shard,passes/widen",
     "server/openai,server/ollama,server/anthropic server/responses",
 )
 MOST_MODULES = 22

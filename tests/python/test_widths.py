@@ -1,0 +1,96 @@
+"""Wide steps and prefill on a GPU: a request's bits depend on neither the step's rows nor its batch
+mates. Each case takes the emulator many seconds, so it runs only a few unless FATA_TEST_WIDTHS=all.
+"""
+
+import json
+import os
+import subprocess
+import sys
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import expert_cases
+import family_cases
+import model_cases
+import pytest
+import torch
+from gpu_marks import needs_gpu
+from model_cases import Case, decoder
+
+SCRIPT = Path(__file__).with_name("same_bits.py")
+SMALL_CARD = "ring=cp.async,shared_kb=99"
+
+
+@dataclass
+class Trial:
+    case: Case
+    options: dict = field(default_factory=dict)
+    target: str = ""
+    tokens: int = 70  # More than a short prompt, and than a KV page.
+    write: object = model_cases.write_checkpoint
+
+
+def dense(dtype=torch.bfloat16, **more):
+    return Case(decoder("qwen3", 264, 4, 2, 300, 301, head_dim=64, **more), dtype)
+
+
+def experts(name, **options):
+    return Trial(expert_cases.CASES[name], options, write=expert_cases.write_routed)
+
+
+WINDOW = decoder("mistral", 120, 6, 2, 200, 301, sliding_window=20)
+TRIALS = {
+    "packed": Trial(dense(), {"weight_format": "packed"}),
+    "int4": Trial(dense(), {"weight_format": "int4"}),
+    "fp8-f16": Trial(dense(torch.float16), {"weight_format": "fp8"}),
+    "lora": Trial(dense(), {"lora": "random:4"}),
+    "ranks": Trial(dense(), {"ranks": 2}),
+    "launches": Trial(dense(), {"no_megakernel": True}),
+    "small-card": Trial(dense(), target=SMALL_CARD),
+    "small-card-int4": Trial(dense(), {"weight_format": "int4"}, SMALL_CARD),
+    "jitter": Trial(dense(), target="jitter_ns=3000"),
+    "128-rows": Trial(dense(), {"max_batch": 128}),
+    "256-rows": Trial(dense(), {"max_batch": 256, "weight_format": "packed"}),
+    "window": Trial(Case(WINDOW), tokens=150),
+    "experts-int4": experts("qwen", weight_format="int4"),
+    "experts-ranks": experts("qwen", ranks=2),
+    "experts-128-rows": experts("qwen", max_batch=128),
+    **{f"experts-{name}": experts(name) for name in expert_cases.CASES},
+    **{name: Trial(case) for name, case in model_cases.CASES.items()},
+    **{
+        name: Trial(case, write=family_cases.write_family)
+        for name, case in family_cases.CASES.items()
+    },
+}
+QUICK = ["packed", "experts-qwen", "window"]
+
+
+@pytest.fixture
+def command(build_dir, tmp_path):
+    def make(trial):
+        (tmp_path / "model").mkdir()
+        folder = trial.write(tmp_path / "model", trial.case)
+        words = sys.executable, SCRIPT, build_dir, folder, trial.tokens, json.dumps(trial.options)
+        return [str(word) for word in words]
+
+    return make
+
+
+@pytest.mark.parametrize("name", TRIALS if os.environ.get("FATA_TEST_WIDTHS") == "all" else QUICK)
+def test_same_bits_on_the_emulator(emulate, command, name):
+    trial = TRIALS[name]
+    result = emulate(
+        *command(trial),
+        FATA_CUDA_TARGET=trial.target,
+        FATA_EMULATOR_ARCH="80" if trial.target == SMALL_CARD else "90",
+        FATA_EMULATOR_SEED="1",
+        FATA_EMULATOR_SMS="4",
+    )
+    assert (result.returncode, result.stderr) == (0, "")
+
+
+@needs_gpu
+@pytest.mark.parametrize("name", TRIALS)
+def test_same_bits_on_a_card(command, name):
+    env = os.environ | {"FATA_CUDA_TARGET": TRIALS[name].target}
+    subprocess.run(command(TRIALS[name]), env=env, timeout=300, check=True)
