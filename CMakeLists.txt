@@ -60,7 +60,7 @@ add_custom_command(
 
 # The library, compiled once: fata_core has every symbol, libfata only the public ones.
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR} src/*.c)
-# app and constraints stay in it, for fata_prepare_reply.
+# app, chat and constraints stay in it, for fata_tokenize_history and fata_prepare_reply.
 list(FILTER sources EXCLUDE REGEX "^src/(server|cli)/")
 add_library(fata_objects OBJECT ${sources} ${device_source})
 target_include_directories(fata_objects PRIVATE include src)

@@ -105,13 +105,19 @@ FATA_API fata_status fata_tokenize_chat(const fata_tokenizer *tokenizer, const c
                                         size_t length, int32_t **tokens, size_t *count,
                                         fata_error *err);
 
+/* The same for the chat of an agent, with tools, calls and results in OpenAI's form. What the
+ * template cannot show is first fitted to it (docs/server.md), by rendering a few small chats. */
+FATA_API fata_status fata_tokenize_history(const fata_tokenizer *tokenizer, const char *json,
+                                           size_t length, int32_t **tokens, size_t *count,
+                                           fata_error *err);
+
 /* How a model writes its reasoning and its tool calls (docs/c-api.md). The texts are for building a
  * mask, and any may be NULL. In them, $gap is optional white space. */
 typedef struct {
     const char *name;    /* As "hermes", "harmony" or "response_template". */
     const char *warning; /* NULL, or why the model's response_template is not followed. */
-    /* If false, the chat template shows no tools. The caller must then describe them in a message,
-     * and ask for calls as `call` has them. */
+    /* If false, the chat template shows no tools. fata_tokenize_history then describes them in a
+     * message, and asks for calls as `call` has them. */
     bool takes_tools;
     const char *reasoning_begin, *reasoning_end, *content_begin;
     const char *calls_begin, *calls_end; /* Around all of a reply's calls. */
@@ -191,6 +197,8 @@ FATA_API void fata_reader_finish(fata_reader *reader);
 /* Returns false if there is no event. */
 FATA_API bool fata_reader_next(fata_reader *reader, fata_event *event);
 FATA_API fata_part fata_reader_part(const fata_reader *reader);
+/* The index of the one of `stops` that led to FATA_PART_STOPPED, or -1. */
+FATA_API int32_t fata_reader_matched_stop(const fata_reader *reader);
 /* Answers a request's stops_apply, so that stop strings match only content. It pushes the token and
  * drops the events, so it needs a twin of its own. */
 FATA_API bool fata_reader_stops_apply(fata_reader *reader, int32_t token);
@@ -244,6 +252,7 @@ FATA_API fata_status fata_grammar_from_rules(const fata_tokenizer *tokenizer,
  *   tools       As for the chat template. The parameters of one with "strict" are enforced.
  *   needs_call  If true, the reply must call a tool, and all parameters are enforced.
  *   tool        The name of the one tool that it must call.
+ *   stop        A list of the request's stop strings, for the reader.
  *   may_reason  If false, the reply begins no reasoning of its own. */
 FATA_API fata_status fata_prepare_reply(const fata_tokenizer *tokenizer, const int32_t *prompt,
                                         size_t prompt_count, const char *json, fata_reader **reader,
@@ -474,7 +483,8 @@ typedef struct {
     /* Filled in when the request ends: the index of the one of `stops` that matched, or -1. */
     int32_t matched_stop;
 
-    /* May be NULL. It masks each token, in place of on_mask, and must outlive the request. */
+    /* May be NULL. It masks each token, and must outlive the request. If there is on_mask too, that
+     * gets the grammar's bits and may clear some, and both must allow an end. */
     fata_grammar *grammar;
 } fata_request;
 
@@ -485,7 +495,7 @@ typedef struct {
 } fata_transcript_event;
 
 /* Gathers a reply, for a language whose own callbacks would be slow. Make it the request's `user`,
- * and give the request these two callbacks. */
+ * and give the request these callbacks. */
 typedef struct {
     size_t size;
     fata_reader *reader; /* May be NULL. It gets each token. */
@@ -503,11 +513,15 @@ typedef struct {
     char *event_text;
     size_t event_text_length;
     bool out_of_memory; /* The request was then cancelled. */
+    /* May be NULL. A twin of the reader, for fata_transcript_stops_apply. If it stops, the request
+     * is cancelled. */
+    fata_reader *lookahead;
 } fata_transcript;
 
 FATA_API bool fata_transcript_on_token(void *transcript, int32_t token, const char *text,
                                        size_t length);
 FATA_API void fata_transcript_on_logprobs(void *transcript, const fata_logprobs *logprobs);
+FATA_API bool fata_transcript_stops_apply(void *transcript, int32_t token);
 /* Takes the reader's last events, once the request has ended. */
 FATA_API void fata_transcript_finish(fata_transcript *transcript);
 /* Frees all that was gathered. The transcript can go on from there. */

@@ -321,6 +321,7 @@ class Transcript(Sized):
         ("event_text", c_void_p),
         ("event_text_length", c_size_t),
         ("out_of_memory", c_bool),
+        ("lookahead", c_void_p),
     )
 
 
@@ -450,6 +451,7 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "fata_reader_finish": (None, c_void_p),
     "fata_reader_next": (c_bool, c_void_p, POINTER(Event)),
     "fata_reader_part": (c_int, c_void_p),
+    "fata_reader_matched_stop": (c_int32, c_void_p),
     "fata_reader_stops_apply": (c_bool, c_void_p, c_int32),
     "fata_grammar_free": (None, c_void_p),
     "fata_model_close": (None, c_void_p),
@@ -457,6 +459,7 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "fata_info": (POINTER(ModelInfo), c_void_p),
     "fata_transcript_on_token": (c_bool, c_void_p, c_int32, c_void_p, c_size_t),
     "fata_transcript_on_logprobs": (None, c_void_p, POINTER(Logprobs)),
+    "fata_transcript_stops_apply": (c_bool, c_void_p, c_int32),
     "fata_transcript_finish": (None, POINTER(Transcript)),
     "fata_transcript_clear": (None, POINTER(Transcript)),
     "fata_interrupt": (None, c_void_p),
@@ -488,6 +491,13 @@ FALLIBLE: dict[str, tuple[Any, ...]] = {
     ),
     "fata_set_chat_template": (c_void_p, c_char_p, c_size_t),
     "fata_tokenize_chat": (
+        c_void_p,
+        c_char_p,
+        c_size_t,
+        POINTER(POINTER(c_int32)),
+        POINTER(c_size_t),
+    ),
+    "fata_tokenize_history": (
         c_void_p,
         c_char_p,
         c_size_t,

@@ -73,6 +73,10 @@ fata_part fata_reader_part(const fata_reader *r) {
     return r ? reader_part(&r->reader) : FATA_PART_CONTENT;
 }
 
+int32_t fata_reader_matched_stop(const fata_reader *r) {
+    return r && r->reader.has_stopped ? r->reader.matched_stop : -1;
+}
+
 bool fata_reader_stops_apply(fata_reader *r, int32_t token) {
     return !r || reader_stops_apply(&r->reader, token);
 }

@@ -61,7 +61,11 @@ bool fata_transcript_on_token(void *transcript, int32_t token, const char *text,
         fata_reader_push(t->reader, token, text, length);
         take_events(t);
     }
-    return !t->out_of_memory;
+    return !t->out_of_memory && fata_reader_part(t->lookahead) != FATA_PART_STOPPED;
+}
+
+bool fata_transcript_stops_apply(void *transcript, int32_t token) {
+    return fata_reader_stops_apply(((fata_transcript *)transcript)->lookahead, token);
 }
 
 void fata_transcript_finish(fata_transcript *t) {
@@ -92,6 +96,6 @@ void fata_transcript_clear(fata_transcript *t) {
         free(t->logprobs);
         free(t->events);
         free(t->event_text);
-        *t = (fata_transcript){.size = t->size, .reader = t->reader};
+        *t = (fata_transcript){.size = t->size, .reader = t->reader, .lookahead = t->lookahead};
     }
 }

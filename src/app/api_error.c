@@ -22,3 +22,14 @@ bool api_error_check(api_error *error, const char *context, fata_status status,
     }
     return status == FATA_OK;
 }
+
+fata_status api_error_export(const api_error *error, fata_error *err) {
+    if (!error->status) {
+        return FATA_OK;
+    }
+    if (err) {
+        snprintf(err->message, sizeof err->message, "%.*s", (int)sizeof err->message - 1,
+                 error->message);
+    }
+    return error->status == STATUS_BAD_REQUEST ? FATA_INVALID : FATA_NO_MEMORY;
+}

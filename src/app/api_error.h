@@ -35,5 +35,7 @@ __attribute__((format(printf, 3, 4))) void api_error_set(api_error *error, int s
  * `context` followed by the library's. */
 bool api_error_check(api_error *error, const char *context, fata_status status,
                      const fata_error *err);
+/* The reverse, for the library's functions that are built on this folder. `err` may be NULL. */
+fata_status api_error_export(const api_error *error, fata_error *err);
 
 #endif

@@ -17,10 +17,15 @@
 enum { MAX_ONCE_LINES = 256, ONCE_NAME_BYTES = 200 };
 
 /* These are global because stderr is. The descriptor is -1 until log_set_nonblocking. */
+static bool is_enabled;
 static int log_descriptor = -1;
 static atomic_long dropped_lines;
 static pthread_mutex_t once_lock = PTHREAD_MUTEX_INITIALIZER;
 static char *once_lines[MAX_ONCE_LINES];
+
+void log_enable(void) {
+    is_enabled = true;
+}
 
 /* O_NONBLOCK on stderr itself would also reach every process that shares it, so a pipe or a
  * terminal is opened anew. Files and sockets need only the poll before each write. */
@@ -60,6 +65,9 @@ static void try_write_lines(const char *text) {
 
 /* This cannot use a `buffer`, because a buffer reports its own failures through the log. */
 static void log_between(const char *before, const char *text, size_t length, const char *after) {
+    if (!is_enabled) {
+        return;
+    }
     char *lines = NULL;
     size_t size = 0;
     FILE *out = open_memstream(&lines, &size);

@@ -6,6 +6,9 @@
 #include "app/text.h"
 #include "fata.h"
 
+/* Nothing is printed before this call, which the library never makes. */
+void log_enable(void);
+
 /* Prints one line on stderr, after the program's name. */
 __attribute__((format(printf, 1, 2))) void log_line(const char *format, ...);
 

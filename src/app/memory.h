@@ -1,5 +1,5 @@
-/* Allocation that aborts when memory runs out. The server may use it because its limits bound
- * what a request can make it allocate. */
+/* Allocation that aborts when memory runs out. The server may use it because its limits bound what
+ * a request can make it allocate, and the library only for the text of one chat or schema. */
 #ifndef FATA_APP_MEMORY_H
 #define FATA_APP_MEMORY_H
 

@@ -94,21 +94,12 @@ bool raw_json_find_big_int(strview text, buffer *path) {
     return false;
 }
 
-void raw_json_zero_big_ints(strview text, buffer *out) {
-    const char *copied = text.at;
-    for (strview next = next_token(&text); next.length > 0; next = next_token(&text)) {
-        buffer_add(out, (strview){copied, (size_t)(next.at - copied)});
-        buffer_add(out, is_big_int(next) ? strview_of("0") : next);
-        copied = text.at;
-    }
-}
-
-void raw_json_quote_big_ints(strview text, buffer *out) {
+void raw_json_wrap_big_ints(strview text, const char *before, const char *after, buffer *out) {
     const char *copied = text.at;
     for (strview next = next_token(&text); next.length > 0; next = next_token(&text)) {
         if (is_big_int(next)) {
             buffer_add(out, (strview){copied, (size_t)(next.at - copied)});
-            fprintf(buffer_stream(out), "\"%.*s\"", (int)next.length, next.at);
+            fprintf(buffer_stream(out), "%s%.*s%s", before, (int)next.length, next.at, after);
             copied = text.at;
         }
     }
@@ -135,35 +126,50 @@ strview raw_json_member(strview object, const char *key) {
     return found;
 }
 
-/* json-c accepts raw control characters in a string, so they are escaped here. */
-static void copy_string(strview string, buffer *out) {
-    strview inside = unquote(string);
-    fputc('"', buffer_stream(out));
-    for (size_t i = 0; i < inside.length; i++) {
-        unsigned char c = (unsigned char)inside.at[i];
-        if (c < ' ' || c == '"') {
-            fprintf(out->stream, "\\u%04x", c);
-        } else {
-            size_t length = c == '\\' && i + 1 < inside.length ? 2 : 1;
-            buffer_add(out, (strview){inside.at + i, length});
-            i += length - 1;
-        }
+static bool is_open_string(strview token) {
+    size_t end = 1;
+    while (end < token.length && token.at[end] != '"') {
+        end += token.at[end] == '\\' ? 2 : 1;
     }
-    fputc('"', out->stream);
+    return *token.at == '"' && end >= token.length;
 }
 
-void raw_json_copy(strview value, buffer *out) {
-    const char *copied = value.at;
-    for (strview next = next_token(&value); next.length > 0; next = next_token(&value)) {
-        buffer_add(out, strview_of(next.at > copied ? " " : ""));
-        copied = value.at;
-        if (is_among(*next.at, "\"'")) {
-            copy_string(next, out);
-        } else if (digits_of(next).length > 0) {
-            buffer_add(out, strview_of(*next.at == '-' ? "-" : ""));
-            buffer_add(out, digits_of(next));
-        } else {
-            buffer_add(out, next);
-        }
+/* What ends the member or the item that `last` is part of. */
+static const char *rest_of_item(char before, char last, bool is_in_object) {
+    if (is_in_object && last == ',') {
+        return "\"\": null";
     }
+    if (is_in_object && last == '"' && before != ':') {
+        return ": null";
+    }
+    return is_among(last, ":,") ? "null" : "";
+}
+
+void raw_json_void_members(strview start, const char *mark, buffer *out) {
+    char closers[MAX_JSON_DEPTH];
+    int depth = 0;
+    buffer nulls = {0};
+    strview before = strview_of("");
+    strview last = before;
+    for (strview next = next_token(&start); next.length > 0 && depth < MAX_JSON_DEPTH;
+         next = next_token(&start)) {
+        if (is_among(*next.at, "{[")) {
+            closers[depth++] = *next.at == '{' ? '}' : ']';
+        } else if (depth > 1 && is_among(*next.at, "}]")) {
+            depth--;
+        } else if (depth == 1 && *next.at == ':') {
+            fprintf(buffer_stream(&nulls), ", %.*s: null", (int)last.length, last.at);
+        }
+        before = last;
+        last = next;
+    }
+    FILE *stream = buffer_stream(out);
+    fputs(depth == 0 ? "{" : is_open_string(last) ? "\"" : "", stream);
+    fputs(rest_of_item(*before.at, *last.at, depth > 0 && closers[depth - 1] == '}'), stream);
+    bool is_empty = before.length == 0;
+    while (depth > 1) {
+        fputc(closers[--depth], stream);
+    }
+    fprintf(stream, "%s%s\"%s\": true", buffer_view(&nulls).at, is_empty ? "" : ", ", mark);
+    buffer_close(&nulls);
 }

@@ -10,14 +10,12 @@ enum { MAX_JSON_DEPTH = 64 };
 
 /* Returns whether the text has a big integer, and appends the path of the first to `path`. */
 bool raw_json_find_big_int(strview text, buffer *path);
-/* Copies the text with 0 in place of each big integer. */
-void raw_json_zero_big_ints(strview text, buffer *out);
-/* Copies the text with each big integer as a string of its digits. */
-void raw_json_quote_big_ints(strview text, buffer *out);
+/* Copies the text with each big integer between `before` and `after`. */
+void raw_json_wrap_big_ints(strview text, const char *before, const char *after, buffer *out);
 /* Returns the text of the value under a key of an object, or an empty view if the key is absent. */
 strview raw_json_member(strview object, const char *key);
-/* Copies a value that json-c has accepted, keeping its numbers exact, as strict JSON on one
- * line. */
-void raw_json_copy(strview value, buffer *out);
+/* Writes a sequel to the unfinished object `start`. It gives each key again, with the value null,
+ * and adds the key `mark`. The object stays unfinished. */
+void raw_json_void_members(strview start, const char *mark, buffer *out);
 
 #endif

@@ -13,7 +13,5 @@ static inline strview token_bytes(const fata_tokenizer *tokenizer, int32_t token
 
 /* Appends the bytes of each token. Special tokens have none. */
 void detokenize(const fata_tokenizer *tokenizer, const int32_t *tokens, size_t count, buffer *out);
-/* Returns whether one of the first `count` tokens has exactly these bytes. */
-bool tokens_include(const fata_tokenizer *tokenizer, int32_t count, const char *text);
 
 #endif

@@ -71,6 +71,7 @@ static int dispatch(const char *name, char **words) {
 }
 
 int main(int argc, char **argv) {
+    log_enable();
     if (argc < 2) {
         print_usage(stderr);
         return EXIT_USAGE;

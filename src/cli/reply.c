@@ -1,9 +1,11 @@
 #include "cli/reply.h"
 
 #include <signal.h>
+#include <string.h>
 
 #include "app/json_write.h"
 #include "app/log.h"
+#include "app/tokens.h"
 #include "cli/model.h"
 #include "cli/sampling.h"
 
@@ -34,22 +36,64 @@ static fata_status generate_until_interrupted(fata_model *model, fata_request *r
 
 typedef struct {
     bool streams, write_failed;
-    buffer *text;
+    buffer text;         /* All that is shown. */
+    buffer *answer;      /* The same, without the reasoning that `reader` finds. */
+    fata_reader *reader; /* May be NULL. */
+    bool is_reasoning;
     buffer tokens;   /* An array of int32_t. */
     buffer logprobs; /* Objects in JSON, with commas between them. */
 } reply;
+
+/* Tags that are special tokens have no text, so the reasoning would run into the answer. */
+static bool hides_tags(const fata_tokenizer *tokenizer) {
+    const char *tag = fata_reply_form_of(tokenizer)->reasoning_end;
+    token_list ids = {0};
+    if (tag) {
+        fata_tokenize_bare(tokenizer, tag, strlen(tag), &ids.tokens, &ids.count, NULL);
+    }
+    bool hides = false;
+    for (size_t i = 0; i < ids.count; i++) {
+        hides |= token_bytes(tokenizer, ids.tokens[i]).length == 0;
+    }
+    fata_free(ids.tokens);
+    return hides;
+}
+
+static void show(reply *r, strview text) {
+    buffer_add(&r->text, text);
+    if (r->streams && !r->write_failed && text.length > 0) {
+        print_safely(text.at, text.length);
+        r->write_failed = !flush_stdout();
+    }
+}
+
+static void add_part(reply *r, bool is_reasoning, strview text) {
+    if (is_reasoning != r->is_reasoning) {
+        show(r, strview_of(is_reasoning ? "<think>\n" : "\n</think>\n\n"));
+        r->is_reasoning = is_reasoning;
+    }
+    show(r, text);
+    if (!is_reasoning) {
+        buffer_add(r->answer, text);
+    }
+}
+
+static void add_events(reply *r) {
+    for (fata_event e; fata_reader_next(r->reader, &e);) {
+        add_part(r, e.kind == FATA_EVENT_REASONING, (strview){e.text, e.length});
+    }
+}
 
 static bool on_token(void *user, int32_t token, const char *text, size_t length) {
     reply *r = user;
     if (token >= 0) {
         fwrite(&token, sizeof token, 1, r->tokens.stream);
     }
-    if (length > 0) {
-        fwrite(text, 1, length, r->text->stream);
-        if (r->streams && !r->write_failed) {
-            print_safely(text, length);
-            r->write_failed = !flush_stdout();
-        }
+    if (r->reader) {
+        fata_reader_push(r->reader, token, text, length);
+        add_events(r);
+    } else {
+        add_part(r, false, (strview){text, length});
     }
     return !interrupted && !r->write_failed;
 }
@@ -98,7 +142,7 @@ static bool print_json(const reply *r, const fata_request *request) {
         [FATA_FINISH_FAILED] = "failed",
     };
     fputs("{\"text\": ", stdout);
-    if (!print_string(r->text)) {
+    if (!print_string(&r->text)) {
         return false;
     }
     fputs(", \"tokens\": ", stdout);
@@ -137,14 +181,26 @@ static void print_speed(const fata_model *model, const fata_request *request) {
     fputs("]\n", stderr);
 }
 
+static void reply_close(reply *r) {
+    fata_reader_close(r->reader);
+    buffer_close(&r->text);
+    buffer_close(&r->logprobs);
+    buffer_close(&r->tokens);
+}
+
 bool reply_generate(const arguments *args, fata_model *model, const fata_tokenizer *tokenizer,
-                    const token_list *input, buffer *text) {
-    reply r = {.streams = !args->json, .text = text};
+                    const token_list *input, buffer *answer) {
+    reply r = {.streams = !args->json, .answer = answer};
     fata_sampling sampling = *fata_info(model)->sampling;
     if (!sampling_apply(args, model, &sampling) || !buffer_open(&r.tokens) ||
-        !buffer_open(&r.logprobs)) {
-        buffer_close(&r.tokens);
+        !buffer_open(&r.logprobs) || !buffer_open(&r.text)) {
+        reply_close(&r);
         return false;
+    }
+    if (!args->raw && fata_has_chat_template(tokenizer) && hides_tags(tokenizer)) {
+        fata_reader_options options = {sizeof options, .prompt = input->tokens,
+                                       .prompt_count = input->count};
+        fata_reader_open(tokenizer, &options, &r.reader, NULL);
     }
     fata_request request = {
         .size = sizeof request,
@@ -165,9 +221,11 @@ bool reply_generate(const arguments *args, fata_model *model, const fata_tokeniz
     fata_error err;
     const char *logged = fata_info(model)->fallback;
     fata_status status = generate_until_interrupted(model, &request, &err);
-    bool ok =
-        !r.write_failed && buffer_sync(text) && buffer_sync(&r.tokens) && buffer_sync(&r.logprobs);
-    if (ok && r.streams && (status == FATA_OK || text->length > 0)) {
+    fata_reader_finish(r.reader);
+    add_events(&r);
+    bool ok = !r.write_failed && buffer_sync(answer) && buffer_sync(&r.text) &&
+              buffer_sync(&r.tokens) && buffer_sync(&r.logprobs);
+    if (ok && r.streams && (status == FATA_OK || r.text.length > 0)) {
         fputc('\n', stdout);
     } else if (ok && status == FATA_OK) {
         ok = print_json(&r, &request);
@@ -177,7 +235,6 @@ bool reply_generate(const arguments *args, fata_model *model, const fata_tokeniz
     if (ok) {
         print_speed(model, &request);
     }
-    buffer_close(&r.logprobs);
-    buffer_close(&r.tokens);
+    reply_close(&r);
     return ok;
 }

@@ -5,9 +5,9 @@
 #include "cli/command.h"
 #include "cli/io.h"
 
-/* Ctrl-C ends the reply early, which is no failure. `text` is open and empty, and is left synced
- * with the reply in it. */
+/* Ctrl-C ends the reply early, which is no failure. `answer` is open and empty, and is left synced
+ * with the reply as the chat remembers it. */
 bool reply_generate(const arguments *args, fata_model *model, const fata_tokenizer *tokenizer,
-                    const token_list *input, buffer *text);
+                    const token_list *input, buffer *answer);
 
 #endif

@@ -17,6 +17,14 @@ static strview first_text(const fata_reply_form *form) {
     return form->calls_begin ? strview_of(form->calls_begin) : head_of(text_of(form->call).at);
 }
 
+bool reply_model_reasons(const fata_tokenizer *tokenizer) {
+    strview begin = text_of(fata_reply_form_of(tokenizer)->reasoning_begin);
+    token_list ids = {0};
+    fata_tokenize_bare(tokenizer, begin.at, begin.length, &ids.tokens, &ids.count, NULL);
+    fata_free(ids.tokens);
+    return ids.count == 1 || spelling_has_token(&(speller){.tokenizer = tokenizer}, begin);
+}
+
 /* Free text can lead to a call only if a tag begins the call, and nothing else does. */
 bool reply_has_calls_first(const reply_demands *d) {
     const fata_reply_form *form = fata_reply_form_of(d->tokenizer);

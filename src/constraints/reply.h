@@ -19,6 +19,9 @@ typedef struct {
     bool may_reason;      /* From FATA_PART_START. */
 } reply_demands;
 
+/* Whether the model was trained to reason, which shows in a token of its own for <think> or its
+ * like. */
+bool reply_model_reasons(const fata_tokenizer *tokenizer);
 /* Whether the grammar has calls only in place of content, and never after it: the reader's
  * `calls_first`. */
 bool reply_has_calls_first(const reply_demands *d);

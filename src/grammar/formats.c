@@ -71,6 +71,7 @@ const char *format_pattern(const char *name) {
         {"idn-hostname", "^" HOSTNAME "$"},
         {"ipv4", "^" IPV4 "$"},
         {"ipv6", "^" IPV6 "$"},
+        {"ipvanyaddress", "^(" IPV4 "|" IPV6 ")$"},
         {"uri", "^" URI "$"},
         {"iri", "^" URI "$"},
         {"url", "^" URL "$"},

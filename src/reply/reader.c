@@ -235,6 +235,13 @@ static void cross(reader *r, finding f) {
     }
 }
 
+/* Also notes which stop string it is. */
+static bool is_stop_tag(reader *r, span tag) {
+    int index = reader_setup_stop_in(r->setup, tag);
+    r->matched_stop = index < 0 ? r->matched_stop : index;
+    return index >= 0;
+}
+
 static void advance(reader *r) {
     while (!r->has_stopped) {
         if (region_is_call(r->inside) && !read_call(r)) {
@@ -245,8 +252,7 @@ static void advance(reader *r) {
         if (f.match.kind != MATCH_WHOLE) {
             return;
         }
-        r->has_stopped =
-            reader_setup_stops_at(r->setup, marked_slice(&r->text, f.match.start, f.match.end));
+        r->has_stopped = is_stop_tag(r, marked_slice(&r->text, f.match.start, f.match.end));
         cross(r, f);
     }
 }
@@ -296,7 +302,7 @@ static bool append_token(reader *r, int32_t token, span text) {
     }
     const marker *m = layout_marker(r->setup->layout, token);
     bool is_special = m && !take_own_text(r, token, &text);
-    bool is_stop = m && reader_setup_stops_at(r->setup, m->text);
+    bool is_stop = m && is_stop_tag(r, m->text);
     append_valid(&r->text, text);
     strbuf_free(&decoded);
     /* A decoder passes over special tokens, so it would end a broken character after the marker. */

@@ -34,6 +34,7 @@ typedef struct {
     size_t opens_from;    /* Keeps an empty delimiter from opening twice in one place. */
     size_t lead_at;       /* A region that leads opens here or nowhere. */
     bool has_reasoned, has_stopped;
+    int matched_stop; /* Once it has stopped. */
 
     strbuf spaces;          /* Held back, since they are dropped if a delimiter follows. */
     bool follows_delimiter; /* No text has been passed on since. */

@@ -129,14 +129,14 @@ bool reader_setup_has_stop(const reader_setup *s, span text) {
     return false;
 }
 
-bool reader_setup_stops_at(const reader_setup *s, span found) {
+int reader_setup_stop_in(const reader_setup *s, span found) {
     for (int i = 0; i < s->stops.count; i++) {
         span stop = without_spaces(s->stops.at[i]);
         bool is_tag =
             stop.length > 2 && strchr("<[", *stop.at) && strchr(">]", stop.at[stop.length - 1]);
         if (is_tag && contains(found, stop)) {
-            return true;
+            return i;
         }
     }
-    return false;
+    return -1;
 }

@@ -25,7 +25,8 @@ void reader_setup_close(reader_setup *s);
 
 /* Whether a stop string occurs in the text. */
 bool reader_setup_has_stop(const reader_setup *s, span text);
-/* Whether one that is a tag, apart from white space around it, occurs in a delimiter's text. */
-bool reader_setup_stops_at(const reader_setup *s, span found);
+/* The index of one that is a tag, apart from white space around it, and occurs in a delimiter's
+ * text; or -1. */
+int reader_setup_stop_in(const reader_setup *s, span found);
 
 #endif

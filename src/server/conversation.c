@@ -2,8 +2,10 @@
 
 #include "app/grammar.h"
 #include "app/memory.h"
+#include "chat/history.h"
+#include "chat/messages.h"
 #include "constraints/reply.h"
-#include "server/history.h"
+#include "server/budget.h"
 #include "server/ollama/context.h"
 #include "server/prompt.h"
 
@@ -15,16 +17,6 @@ typedef struct {
     fields *request;
 } reader;
 
-static fields tool_function(const reader *r, size_t index) {
-    fields tool = fields_item(r->request, "tools", index);
-    const char *type = field_string(&tool, "type");
-    if (type && strcmp(type, "function") != 0) {
-        field_mismatch(&tool, "type", "function");
-    }
-    field_required(&tool, "function", json_type_object);
-    return fields_child(&tool, "function");
-}
-
 /* Validates the tools. Returns them if the model is to be told of them, and otherwise NULL. */
 static json *read_tools(reader *r) {
     const conversation *c = r->asked;
@@ -34,20 +26,7 @@ static json *read_tools(reader *r) {
         field_refuse(r->request, "tools", "has %zu items; the limit is %d", count, MAX_TOOLS);
         return NULL;
     }
-    bool has_named = !c->named_tool;
-    for (size_t i = 0; i < count; i++) {
-        fields f = tool_function(r, i);
-        const char *name = string_of(field_required(&f, "name", json_type_string)).at;
-        field_typed(&f, "parameters", json_type_object);
-        field_flag(&f, "strict", false);
-        has_named = has_named || strcmp(name, c->named_tool) == 0;
-    }
-    if (!has_named) {
-        field_refuse(r->request, "tool_choice", "names '%.200s', which is not among the tools",
-                     c->named_tool);
-    } else if (count == 0 && c->tool_choice == TOOLS_REQUIRED) {
-        field_refuse(r->request, "tool_choice", "is required, but there are no tools");
-    }
+    tools_check(r->request, c->named_tool, c->tool_choice == TOOLS_REQUIRED);
     return count > 0 && c->tool_choice != TOOLS_NONE ? tools : NULL;
 }
 
@@ -80,6 +59,9 @@ static bool prepare_replies(const reader *r, const served_model *s, json *tools)
                                    .stops = (const char *const *)params->stops,
                                    .stop_count = params->stop_count,
                                    .streams_calls = params->parser_config.streams_calls};
+    if (c->budget.is_set) {
+        budget_prepare(params, s, c->budget.value);
+    }
     return reply_prepare(&params->grammar, &demands, options, &params->parser_config.reader, error);
 }
 
@@ -109,7 +91,20 @@ void conversation_read_effort(conversation *c, fields *f, const char *key) {
     }
 }
 
-static bool render(const reader *r, const served_model *s, json *tools, bool inlines_tools) {
+void conversation_read_budget(conversation *c, fields *f, const char *key) {
+    int32_t tokens = (int32_t)field_integer(f, key, -1, INT32_MAX, -1);
+    c->budget = tokens < 0 ? c->budget : (optional_number){true, tokens};
+}
+
+void conversation_read_thinking(conversation *c, fields *request) {
+    fields asked = fields_child(request, "thinking");
+    if (asked.object) {
+        c->thinking = string_is(field_any(&asked, "type"), "disabled") ? THINK_NO : THINK_YES;
+    }
+    conversation_read_budget(c, &asked, "budget_tokens");
+}
+
+static bool render(const reader *r, const served_model *s, json *tools) {
     const conversation *c = r->asked;
     json *chat = c->variables ? json_object_get(c->variables) : document_object();
     document_share(chat, "messages", c->messages);
@@ -122,7 +117,7 @@ static bool render(const reader *r, const served_model *s, json *tools, bool inl
         set_flag(chat, "add_generation_prompt", false);
     }
     token_list prompt = {0};
-    bool ok = history_render(s, chat, inlines_tools, &prompt, r->request->error);
+    bool ok = history_render(s->tokenizer, &s->traits, chat, &prompt, r->request->error);
     if (ok && c->context.count > 0) {
         context_continue_chat(s, c->context, chat, &prompt);
     }
@@ -137,7 +132,5 @@ bool conversation_read(request_params *params, const served_model *s, conversati
                        fields *request) {
     reader r = {.params = params, .asked = c, .request = request};
     json *tools = read_tools(&r);
-    bool inlines = !fata_reply_form_of(s->tokenizer)->takes_tools;
-    return !request->error->status && render(&r, s, tools, inlines) &&
-           prepare_replies(&r, s, tools);
+    return !request->error->status && render(&r, s, tools) && prepare_replies(&r, s, tools);
 }

@@ -21,12 +21,18 @@ typedef struct {
     fields schema;
     thinking thinking;
     reasoning_effort effort;
-    json *variables;    /* The template's extra variables (chat_template_kwargs), or NULL. */
-    token_list context; /* Ollama's `context`: the tokens of earlier turns. */
+    optional_number budget; /* The most tokens of reasoning. */
+    json *variables;        /* The template's extra variables (chat_template_kwargs), or NULL. */
+    token_list context;     /* Ollama's `context`: the tokens of earlier turns. */
 } conversation;
 
 /* Reads a word such as "low" under `key`. It also turns thinking on or off, unless that is set. */
 void conversation_read_effort(conversation *c, fields *f, const char *key);
+/* Reads Anthropic's `thinking`, which DeepSeek's and GLM's clients also send with chat completions.
+ */
+void conversation_read_thinking(conversation *c, fields *request);
+/* Reads a number of tokens under `key`. -1 is no limit. */
+void conversation_read_budget(conversation *c, fields *f, const char *key);
 /* Reads the request's `tools`, which are in OpenAI's form, and adds the prompt to `params`. */
 bool conversation_read(request_params *params, const served_model *s, conversation *c,
                        fields *request);

@@ -14,8 +14,9 @@
 #include <time.h>
 
 #include "app/memory.h"
+#include "chat/messages.h"
 #include "server/access.h"
-#include "server/messages.h"
+#include "server/budget.h"
 
 enum { MAX_UNSENT_MB = 64 };
 /* Room beyond --max-requests for requests that generate nothing, such as counting tokens. */
@@ -31,9 +32,10 @@ typedef struct {
     choice *choice;
     fata_request request; /* The engine owns it until it has ended. */
     bool is_decoding;     /* For the model's thread: it has had a token. */
-    /* A second reader, for the model's thread: stops_apply must know at once whether a token is
-     * content, and cannot wait for the event loop. */
+    /* A second reader, for the model's thread: stops_apply and on_mask must know at once where the
+     * reply is, and cannot wait for the event loop. */
     fata_reader *lookahead;
+    budget budget;
     double last_token_at;
     size_t unsent_bytes;
 } sequence;
@@ -234,6 +236,7 @@ static void handle_end(void *target, int32_t number, strview text) {
         seq->choice->has_ended = true;
         seq->choice->hit_token_limit = seq->request.finish == FATA_FINISH_LENGTH || !wants_reply(g);
         int32_t matched = seq->request.matched_stop;
+        matched = matched < 0 ? fata_reader_matched_stop(seq->lookahead) : matched;
         seq->choice->matched_stop = matched < 0 ? NULL : g->response.params.stops[matched];
         send_delta(seq);
     }
@@ -250,6 +253,13 @@ static void handle_end(void *target, int32_t number, strview text) {
 /* Stop strings apply only to content, and not to reasoning or tool calls. */
 static bool stops_apply(void *user, int32_t token) {
     return fata_reader_stops_apply(((sequence *)user)->lookahead, token);
+}
+
+static bool on_mask(void *user, uint32_t *allowed) {
+    sequence *seq = user;
+    const response *resp = &seq->owner->response;
+    return budget_mask(&seq->budget, &resp->params, resp->served, fata_reader_part(seq->lookahead),
+                       allowed);
 }
 
 /* A step gives one token to each reply that decodes, so this wakes the event loop once a step. A
@@ -321,7 +331,9 @@ static bool submit(generation *g, int index) {
     sampling.seed += (uint64_t)index;
     sequence *seq = NEW(sequence, 1);
     *seq = (sequence){.owner = g, .choice = c};
-    seq->lookahead = params->stop_count ? fata_reader_twin(params->parser_config.reader) : NULL;
+    bool has_budget = params->reasoning_end.count > 0;
+    seq->lookahead =
+        params->stop_count || has_budget ? fata_reader_twin(params->parser_config.reader) : NULL;
     seq->request = (fata_request){
         .size = sizeof seq->request,
         .prompt = prompt->tokens,
@@ -339,6 +351,7 @@ static bool submit(generation *g, int index) {
         .on_logprobs = wants_logprobs ? on_logprobs : NULL,
         .top_logprobs = wants_logprobs ? params->top_logprobs : 0,
         .score_prompt = wants_logprobs && params->echoes,
+        .on_mask = has_budget ? on_mask : NULL,
         .on_end = on_end,
         .grammar = params->grammar.compiled,
         .stops_apply = stops_apply,
@@ -453,7 +466,7 @@ static void read_params(void *user) {
     generation *g = user;
     fields request = {.error = &g->error};
     if (!g->is_abandoned) {
-        request.object = messages_parse_body(http_body_view(g->body), &g->error);
+        request.object = messages_parse_body(http_body_view(g->body), "the body", &g->error);
     }
     evbuffer_free(g->body);
     bool is_good =

@@ -22,6 +22,7 @@ void params_close(request_params *params) {
     fata_reader_close(params->parser_config.reader);
     free(params->sampling.biases.items);
     free(params->stop_tokens.tokens);
+    fata_free(params->reasoning_end.tokens);
     free(params->client);
     if (params->state) {
         params->free_state(params->state);

@@ -35,7 +35,9 @@ typedef struct {
     char *stops[MAX_STOPS];
     size_t stop_count;
     token_list stop_tokens;
-    char *client; /* Its credentials. */
+    int32_t budget;           /* The most tokens of reasoning. */
+    token_list reasoning_end; /* Empty if there is no budget. */
+    char *client;             /* Its credentials. */
     buffer cache_salt;
     grammar grammar;
     parser_config parser_config;

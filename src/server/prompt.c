@@ -1,7 +1,8 @@
 #include "server/prompt.h"
 
 #include "app/memory.h"
-#include "server/messages.h"
+#include "chat/history.h"
+#include "chat/messages.h"
 
 /* Put into a message's content, to find where that ends in the template's output. */
 #define SENTINEL "EndOfFinalMessage"
@@ -41,14 +42,6 @@ token_list field_tokens(const served_model *s, fields *f, const char *key) {
     return list;
 }
 
-bool prompt_render(const served_model *s, json *chat, token_list *out, api_error *error) {
-    strview text = document_print(chat);
-    fata_error err;
-    fata_status status =
-        fata_tokenize_chat(s->tokenizer, text.at, text.length, &out->tokens, &out->count, &err);
-    return api_error_check(error, "cannot apply the chat template: ", status, &err);
-}
-
 /* Appends tokens for the text, taking the longest match each time. Unlike fata_tokenize, this adds
  * no BOS or leading space. */
 static bool encode_greedily(const served_model *s, strview text, token_list *list) {
@@ -77,7 +70,7 @@ void prompt_add_reply(json *messages) {
 
 bool prompt_after_reply(const served_model *s, json *chat, token_list *list) {
     token_list marked = {0};
-    if (!prompt_render(s, chat, &marked, &(api_error){0})) {
+    if (!history_render_unchanged(s->tokenizer, chat, &marked, &(api_error){0})) {
         return false;
     }
     buffer decoded = {0};

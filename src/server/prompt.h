@@ -1,4 +1,4 @@
-/* Tokenizes chats with the chat template, and relates a prompt's tokens to its text. */
+/* Builds and edits prompts as tokens, and relates a prompt's tokens to its text. */
 #ifndef FATA_SERVER_PROMPT_H
 #define FATA_SERVER_PROMPT_H
 
@@ -12,8 +12,6 @@ bool token_list_read(json *ids, token_list *out);
 /* Reads an array of the model's token ids, which may be absent. The caller frees the tokens. */
 token_list field_tokens(const served_model *s, fields *f, const char *key);
 
-/* `chat` has the template's variables. On success the caller frees the tokens with fata_free. */
-bool prompt_render(const served_model *s, json *chat, token_list *out, api_error *error);
 /* Appends the text of a prompt whose reply goes between `prefix` and `suffix`. Returns false if the
  * tokenizer has no tokens for that. */
 bool prompt_infill(const served_model *s, strview prefix, strview suffix, buffer *out);

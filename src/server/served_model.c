@@ -3,19 +3,17 @@
 #include <time.h>
 
 #include "app/log.h"
-#include "constraints/spelling.h"
+#include "constraints/reply.h"
 
 void served_model_open(served_model *s, fata_model *model, const fata_tokenizer *tokenizer) {
     s->model = model;
     s->tokenizer = tokenizer;
     s->created = time(NULL);
     s->traits = traits_find(tokenizer);
+    traits_find_efforts(&s->traits, tokenizer);
     s->store = store_new();
     const fata_reply_form *form = fata_reply_form_of(tokenizer);
-    const char *begin = form->reasoning_begin;
-    s->thinks =
-        begin && (spelling_has_token(&(speller){.tokenizer = tokenizer}, strview_of(begin)) ||
-                  tokens_include(tokenizer, fata_info(model)->vocabulary, begin));
+    s->thinks = reply_model_reasons(tokenizer);
     if (form->warning) {
         log_line("%s", form->warning);
     }

@@ -5,8 +5,8 @@
 
 #include "app/api_error.h"
 #include "app/tokens.h"
+#include "chat/traits.h"
 #include "server/responses/store.h"
-#include "server/traits.h"
 
 typedef struct {
     fata_model *model;

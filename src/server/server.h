@@ -6,7 +6,7 @@
  *
  *     event loop      auth, http, routes      accept it, check access, find the endpoint
  *     job thread      openai/read.c, ...      turn its JSON into request_params: the prompt's
- *                     conversation, history   tokens, the sampling settings and a grammar
+ *                     conversation, chat/     tokens, the sampling settings and a grammar
  *     event loop      generation              submit each choice to the engine
  *     model's thread  workers, mailbox        run the engine, and post each token back
  *     event loop      output_parser           separate reasoning, content and tool calls

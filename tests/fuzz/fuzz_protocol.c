@@ -1,9 +1,9 @@
 /* The input has three parts: two letters, a request's body, and a reply. The first letter picks the
  * endpoint, and the second's bits pick what the template is said to show. The template insists on
  * turns that alternate, so most chats need repairs. All that is written must be JSON. */
+#include "chat/messages.h"
 #include "harness.h"
 #include "server/anthropic/anthropic.h"
-#include "server/messages.h"
 #include "server/ollama/ollama.h"
 #include "server/openai/openai.h"
 #include "server/responses/responses.h"
@@ -47,6 +47,9 @@ static void write_reply(FILE *out, const endpoint *handlers, response *resp, str
         {FATA_EVENT_REASONING, reply},
         {FATA_EVENT_CONTENT, reply},
         {FATA_EVENT_CALL, strview_of("now")},
+        {FATA_EVENT_ARGUMENTS, reply},
+        {FATA_EVENT_CALL_BROKEN, strview_of("")},
+        {FATA_EVENT_CALL, strview_of("now")},
         {FATA_EVENT_ARGUMENTS, strview_of("{\"input\": \"a\"}")},
         {FATA_EVENT_CALL_END, strview_of("")},
     };
@@ -56,6 +59,10 @@ static void write_reply(FILE *out, const endpoint *handlers, response *resp, str
         handlers->put_stream_start(out, resp);
     }
     for (size_t i = 0; i < sizeof events / sizeof *events; i++) {
+        bool is_broken_call = i >= 2 && i <= 4;
+        if (is_broken_call && !resp->params.parser_config.streams_calls) {
+            continue;
+        }
         events_add(&c->parser.events, events[i].kind, events[i].text);
         c->has_ended = events[i].kind == FATA_EVENT_CALL_END;
         if (streams && handlers->put_delta &&
@@ -74,7 +81,7 @@ static bool answer(const endpoint *handlers, const served_model *s, strview body
     params_open(&resp.params);
     params_set_client(&resp.params, strview_of("me"));
     api_error error = {0};
-    fields request = {.object = messages_parse_body(body, &error), .error = &error};
+    fields request = {.object = messages_parse_body(body, "the body", &error), .error = &error};
     bool is_good = request.object && handlers->read(&resp.params, s, &request);
     json_object_put(request.object);
     EXPECT(is_good == accepted(error.status, error.message));

@@ -20,6 +20,7 @@ static void open_small_model(served_model *s) {
     EXPECT(fata_set_chat_template(t, template, strlen(template), NULL) == FATA_OK);
     s->tokenizer = t;
     s->traits = traits_find(t);
+    traits_find_efforts(&s->traits, t);
     s->store = store_new();
 }
 

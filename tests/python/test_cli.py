@@ -15,7 +15,7 @@ from conftest import ROOT
 from fata_cli import TINY_LLAMA, Fata, Terminal, random_model
 from hub_models import SMOLLM2
 from mock_hub import REPO, MockHub
-from puppet import cue, write_puppet
+from puppet import cue, token, write_puppet
 
 QUESTION = "What is the capital of France?"
 CPU = ("--device", "cpu", "--threads", 1)
@@ -292,6 +292,20 @@ def test_a_paste_is_one_message(fata, tiny):
         terminal.type("last\r" + CTRL_D)
         assert terminal.read_until().endswith("\x1b[?2004l")
         assert bytes(json.load(terminal.process.stdout)["prompt_tokens"]) == b"last"
+
+
+def test_reasoning_between_special_tokens_is_marked_and_not_remembered(fata, tmp_path):
+    template = "{% for m in messages %}[{{ m.content }}]{% endfor %}" + cue("a")
+    tags = {"<|channel>": True, "<channel|>": True}
+    script = f"{token('<|channel>')}thought\nHm{token('<channel|>')}Seven."
+    folder = write_puppet(tmp_path, template, {"a": script}, tags)
+    assert fata("run", folder, "Hi", *CPU).stdout == b"<think>\nHm\n</think>\n\nSeven.\n"
+    with Terminal(fata.command("run", folder, *CPU, "--json")) as terminal:
+        for _ in range(2):
+            terminal.read_until("\n> ")
+            terminal.type("Hi\r")
+            reply = json.loads(terminal.process.stdout.readline())
+    assert bytes(reply["prompt_tokens"][:-1]) == b"[Hi][Seven.][Hi]"
 
 
 def test_the_chats_commands(fata, tmp_path):

@@ -8,6 +8,7 @@ import fata
 import jsonschema
 import pydantic
 import pytest
+from fata_server import Server
 from puppet import cue, token, write_puppet
 from reply_forms import CLOCK, FORMS, TIDE, TOOLS
 from test_llm import joined, open_cpu
@@ -34,6 +35,10 @@ def open_puppet(folder, form, scripts, template=None):
 
 def playing(name, **variables):
     return {"variables": {"cue": cue(name), **variables}}
+
+
+def compact(value):
+    return json.dumps(value, separators=(",", ":"))
 
 
 def calls_of(reply):
@@ -95,13 +100,66 @@ def test_a_template_without_tools_is_told_of_them(tmp_path):
     written = FORMS["hermes"].write([TIDE, CLOCK])
     with open_puppet(tmp_path, None, {"a": written}, template) as llm:
         reply = llm.chat(HI, tools=TOOLS, **playing("a"))
-        results = [{"role": "tool", "content": text} for text in ("High", [{"text": "Noon"}])]
+        results = [
+            {"role": "tool", "content": text}
+            for text in ("High", [{"type": "text", "text": "Noon"}])
+        ]
         chat = [{"role": "system", "content": "Be brief."}, *HI, reply.message, *results]
         prompt = llm.tokenizer.decode(llm.chat(chat, tools=TOOLS).prompt_tokens)
     assert calls_of(reply) == [TIDE, CLOCK] and "tool_calls" in chat[2]
-    assert prompt.startswith("[system]Be brief.\n\nYou may call") and json.dumps(TOOLS[0]) in prompt
+    assert prompt.startswith("[system]Be brief.\n\nYou may call") and compact(TOOLS[0]) in prompt
     responses = "<tool_response>\nHigh\n</tool_response>\n<tool_response>\nNoon\n</tool_response>"
-    assert prompt.endswith(f"[user]Hi[assistant]{written}[user]{responses}")
+    calls = (compact({"name": name, "arguments": values}) for name, values in (TIDE, CLOCK))
+    shown = "\n".join(f"<tool_call>\n{call}\n</tool_call>" for call in calls)
+    assert prompt.endswith(f"[user]Hi[assistant]{shown}[user]{responses}")
+
+
+@pytest.mark.parametrize(
+    "check",
+    [
+        "m.role == 'system'",
+        "loop.previtem and loop.previtem.role == m.role",
+        "m.tool_calls and m.tool_calls | length > 1",
+    ],
+)
+@pytest.mark.parametrize("shows_tools", [False, True])
+def test_a_chat_with_tools_gets_the_servers_prompt(build_dir, tmp_path, check, shows_tools):
+    template = f"{{% for m in messages %}}{{{{ raise_exception('no') if {check} }}}}{{% endfor %}}"
+    plain = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}"
+    template += FORMS["hermes"].template if shows_tools else plain
+    called = {"type": "function", "function": {"name": "tide", "arguments": '{"town": "Ystad"}'}}
+    chat = [*HI, {"role": "assistant", "content": None, "tool_calls": [called] * 2}]
+    chat += [{"role": "tool", "content": "High"}, {"role": "tool", "content": {"m": 2}}, *HI]
+    with open_puppet(tmp_path, None, {}, template) as llm, Server(build_dir, *[tmp_path] * 2) as s:
+        for choice in "auto", "none":
+            options = {"tools": TOOLS, "tool_choice": choice}
+            prompt = llm.chat(chat, **options).prompt_tokens
+            assert prompt == s.json("/tokenize", {"messages": chat} | options)["tokens"]
+            assert llm.tokenizer.decode(prompt).count("Ystad") == 2
+
+
+def test_a_chat_with_tools_keeps_its_own_keys_and_prints_nothing(tmp_path, capfd):
+    template = "{% for m in messages %}{{ m.mood }}{{ m.content }}{% endfor %}"
+    with open_puppet(tmp_path, None, {}, template) as llm:
+        reply = llm.chat([HI[0] | {"mood": "Glad:"}], tools=TOOLS)
+        assert llm.tokenizer.decode(reply.prompt_tokens).endswith("Glad:Hi")
+    assert capfd.readouterr() == ("", "")
+
+
+@pytest.mark.parametrize(
+    ("stop", "text", "reasoning", "content"),
+    [
+        ("Note:", "<think>A Note: due</think>Seven. ", "A Note: due", "Seven. "),
+        ("</think>", "<think>A Note: due", "A Note: due", ""),
+    ],
+)
+def test_stop_strings_apply_to_the_content_or_are_tags(tmp_path, stop, text, reasoning, content):
+    with open_puppet(tmp_path, "hermes", {"a": "<think>A Note: due</think>Seven. Note: x"}) as llm:
+        options = {"stop": ["never", stop], **playing("a")}
+        reply = llm.chat(HI, **options)
+        assert joined(llm.stream_chat(HI, **options)) == reply
+    assert (reply.text, reply.reasoning, reply.content) == (text, reasoning, content)
+    assert (reply.finish_reason, reply.stop_reason) == ("stop", stop)
 
 
 @pytest.mark.parametrize(
@@ -112,7 +170,7 @@ def test_a_template_without_tools_is_told_of_them(tmp_path):
         ({"tools": [print]}, TypeError, "tools is of type list, expected a list of dicts"),
         ({"tools": [{"name": "a"}]}, fata.InvalidError, r"tools\[0\].function is missing"),
         ({"tool_choice": "required"}, fata.InvalidError, "there are no tools"),
-        ({"tools": TOOLS, "tool_choice": "moon"}, fata.InvalidError, "'moon' is not among"),
+        ({"tools": TOOLS, "tool_choice": "moon"}, fata.InvalidError, "'moon', which is not among"),
         ({"tool_choice": True}, TypeError, "tool_choice is of type bool"),
     ],
 )

@@ -204,6 +204,7 @@ ORDINARY = {
     pydantic.AnyUrl: "https://example.org:8080/a%20b?c=d#e",
     ipaddress.IPv4Address: "192.168.0.255",
     ipaddress.IPv6Address: "fe80::1",
+    pydantic.IPvAnyAddress: "::1",
     re.Pattern: r"^(a|b)+\d{2}[a-z]*$",
     decimal.Decimal: "-1.50",
     Annotated[float, Field(ge=0, lt=1)]: 0.25,

@@ -3,8 +3,8 @@
 import json
 
 import pytest
-from fata_server import Server, recite
-from puppet import token, write_puppet
+from fata_server import CHAT, MESSAGES, USER, Server, recite
+from puppet import cue, token, write_puppet
 
 MARKERS = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
 THINK, THINK_END, CALL, CALL_END = map(token, MARKERS)
@@ -102,3 +102,23 @@ def test_what_proves_to_be_no_call_is_content_again(replies):
 def test_the_models_own_stop_strings_are_kept_in_its_reply(replies, tmp_path):
     (tmp_path / "generation_config.json").write_text(json.dumps({"stop_strings": ["."]}))
     assert replies("On. Two.", {}) == [("", "On.", [], "stop")]
+
+
+def test_reasoning_ends_when_its_budget_is_spent(build_dir, tmp_path):
+    thought = "On and on it goes."
+    write_puppet(tmp_path, "<think>" + TEMPLATE, {"a": f"{thought}{THINK_END}{{}}"})
+    chat = {"messages": [USER | {"content": cue("a-bytes")}], "max_tokens": 30}
+    with Server(build_dir, tmp_path, tmp_path) as server:
+        for budget in 0, 5, len(thought), 25, 29:
+            expected = thought[:budget], "{}"
+            for options in {}, AS_OBJECT:
+                reply = server.json(CHAT, chat | options | {"thinking_token_budget": budget})
+                message = reply["choices"][0]["message"]
+                assert (message.get("reasoning", ""), message["content"]) == expected
+            thinking = {"thinking": {"type": "enabled", "budget_tokens": budget}}
+            (choice,) = server.json(CHAT, chat | thinking)["choices"]
+            assert choice["message"].get("reasoning", "") == expected[0]
+            blocks = server.json(MESSAGES, chat | thinking)["content"]
+            assert [block[block["type"]] for block in blocks] == [text for text in expected if text]
+        stopped = server.json(MESSAGES, chat | {"stop_sequences": ["no", "</think>"]})
+        assert (stopped["stop_reason"], stopped["stop_sequence"]) == ("stop_sequence", "</think>")

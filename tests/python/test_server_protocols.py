@@ -26,6 +26,11 @@ SCRIPTS = {
     "two": f"<think>\nHm é\n</think>\n\nSo.\n{hermes('weather', {'city': 'Å'})}\n"
     + hermes("weather", {"city": "B"}),
     "odd": hermes("files__patch", {"input": PATCH}),
+    "deep": hermes(
+        "weather", {"city": 'A"\\\n\x01é', "at": [-1.5e-7, {"a": True, "b": []}], "n": 12}
+    ),
+    "bad": hermes("weather", {"city": "A", "n": 0}).replace("0", "@")
+    + hermes("weather", {"city": "B"}),
     "count": "1, 2, 3, 4",
     "empty": "",
 }
@@ -415,3 +420,26 @@ def test_ollamas_penalty_window(server):
     assert text(repeat_last_n=0) == "" != text(repeat_last_n=64) == text()
     options = {"repeat_last_n": 8, "repeat_penalty": 1.1}
     assert "repeat_last_n" in server.refusal("/api/generate", {"prompt": "a", "options": options})
+
+
+def test_anthropics_sdk_gets_no_argument_of_a_broken_call(claude):
+    def inputs(script, max_tokens):
+        ask = {"messages": asking(script), "tools": TOOLS[MESSAGES], "max_tokens": max_tokens}
+        with claude.messages.stream(model="any", **ask) as stream:
+            return [b.input for b in stream.get_final_message().content if b.type == "tool_use"]
+
+    assert inputs("bad", 200) == [{"city": None, "n": None, "INVALID_JSON": True}, {"city": "B"}]
+    script = SCRIPTS["deep"].encode()
+    for length in range(script.index(b'{"city') + 1, script.index(b"12") + 2):
+        (given,) = inputs("deep-bytes", length)
+        assert given.pop("INVALID_JSON") and set(given.values()) <= {None}
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_a_tool_may_have_bounds_beyond_64_bits(server, strict):
+    """JavaScript writes the bounds of 64-bit integers in this way."""
+    wide = {"type": "integer", "minimum": -9223372036854776000, "maximum": 18446744073709552000}
+    parameters = PLACE | {"properties": PLACE["properties"] | {"n": wide}}
+    tool = {"type": "function", "function": WEATHER | {"parameters": parameters, "strict": strict}}
+    (choice,) = server.json(CHAT, {"messages": [USER], "tools": [tool]})["choices"]
+    assert choice["finish_reason"] == "tool_calls"

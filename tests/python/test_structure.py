@@ -18,7 +18,7 @@ from fata import _abi
 LIBRARY = """base quant ir verify passes tile plan backend search compile gguf hub checkpoint
              model jinja tokenizer reply grammar engine api"""
 # These reach the library only through fata.h.
-EXECUTABLE = "app constraints server cli"
+EXECUTABLE = "app chat constraints server cli"
 # The same holds for these folders inside others.
 INNER = (
     "backend/cpu,backend/cuda",

@@ -29,11 +29,18 @@ def read_digits(digits: str) -> float:
 
 
 @functools.cache
-def transcript_callbacks() -> tuple[Any, Any]:
+def transcript_callbacks() -> tuple[Any, Any, Any]:
     return (
         ctypes.cast(library().fata_transcript_on_token, _abi.TokenFn),
         ctypes.cast(library().fata_transcript_on_logprobs, _abi.LogprobsFn),
+        ctypes.cast(library().fata_transcript_stops_apply, _abi.StopsApplyFn),
     )
+
+
+def twin_of(reader: ctypes.c_void_p | None) -> ctypes.c_void_p:
+    twin = ctypes.c_void_p(quick_library().fata_reader_twin(reader))
+    free_with(twin, "fata_reader_close", reader)
+    return twin
 
 
 class Job:
@@ -57,9 +64,9 @@ class Job:
         self._library = quick_library()
         self.prompt, self.settings, self.streams = list(start.prompt), settings, streams
         self._start = start
-        self._reader = ctypes.c_void_p(self._library.fata_reader_twin(start.reader))
-        free_with(self._reader, "fata_reader_close", start.reader)
-        self.transcript.reader = self._reader
+        self.transcript.reader = self._reader = twin_of(start.reader)
+        self._lookahead = twin_of(start.reader if settings.stops else None)
+        self.transcript.lookahead = self._lookahead
         self._call_count = 0
         self._label, self._seed_index, self._sample = label, seed_index, sample
         self._has_siblings = n > 1
@@ -89,7 +96,7 @@ class Job:
         request.grammar = self._start.grammar
         request.sampling = ctypes.pointer(sampling)
         request.user = ctypes.addressof(self.transcript)
-        request.on_token, on_logprobs = transcript_callbacks()
+        request.on_token, on_logprobs, request.stops_apply = transcript_callbacks()
         if self._scores_prompt or settings.logprobs is not None:
             request.on_logprobs, request.score_prompt = on_logprobs, self._scores_prompt
             request.top_logprobs = max(settings.logprobs or 0, settings.prompt_logprobs or 0)
@@ -119,10 +126,16 @@ class Job:
             raise self.named(NoMemoryError("no memory for the reply"))
         reply = self._take()
         reply.finish_reason = _abi.Finish(request.finish).name.lower()
+        matched = request.matched_stop
+        if (tag := self._library.fata_reader_matched_stop(self._lookahead)) >= 0:
+            # The reader has ended the request, after the tag's text was passed on.
+            matched, reply.finish_reason = tag, "stop"
+            before, found, _ = reply.text.rpartition(self.settings.stops[tag].strip())
+            reply.text = before if found else reply.text
         if self._call_count and reply.finish_reason == "stop":
             reply.finish_reason = "tool_calls"
-        if request.matched_stop >= 0:
-            reply.stop_reason = self.settings.stops[request.matched_stop]
+        if matched >= 0:
+            reply.stop_reason = self.settings.stops[matched]
         elif self._last_token in self.settings.stop_token_ids:
             reply.stop_reason = self._last_token
         reply.cached_tokens = request.cached_tokens

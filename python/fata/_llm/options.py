@@ -42,6 +42,7 @@ class Options(TypedDict, total=False):
     """No end of sequence, stop token or stop string ends a reply within this many tokens."""
     ignore_eos: bool | None
     stop: str | Sequence[str] | None
+    """In a chat, these apply to the content, unless they are tags such as `</think>`."""
     stop_token_ids: Sequence[int] | None
     """Such a token ends the reply, also with `ignore_eos`. It is in `tokens`, but adds no text."""
     temperature: float | None
@@ -99,9 +100,11 @@ class Settings:
             "stop_token_ids", sorted(stop_ids) if isinstance(stop_ids, Set) else stop_ids
         )
         self.variables = read_variables(given)
+        self.has_tools = "tools" in given  # Even with tool_choice="none", calls may be in the chat.
         self.schema = read_schema(given.get("schema"))
         self.demands: dict[str, Any] = read_tools(given) | {  # For fata_prepare_reply.
             "schema": self.schema,
+            "stop": self.stops,
             "may_reason": all(self.variables.get(key, True) for key in THINKING_SWITCHES),
         }
         self.fields = self._read_fields(given)  # Of a fata_request.

@@ -6,21 +6,9 @@ from ctypes import byref, c_void_p
 from typing import Any, NamedTuple
 
 from fata import _abi
-from fata._arguments import is_list, wrong_type
-from fata._library import call, library
+from fata._library import call
 from fata._llm.options import Settings
 from fata._llm.tokenizer import Messages, Tokenizer, chat_text, free_with, read_messages
-
-# The server's words, for a chat template that shows no tools.
-TOOLS_NOTE = """You may call these functions:
-<tools>
-{}
-</tools>
-
-To call one, write:
-<tool_call>
-{{"name": <its name>, "arguments": <a JSON object>}}
-</tool_call>"""
 
 
 class Start(NamedTuple):
@@ -37,14 +25,12 @@ def start_text(tokenizer: Tokenizer, prompt: list[int], schema: Mapping[str, Any
 
 
 def start_chat(tokenizer: Tokenizer, name: str, messages: Messages, settings: Settings) -> Start:
-    handle, variables = tokenizer._handle, settings.variables
-    chat = read_messages(name, messages)
-    if tools := settings.demands.get("tools"):
-        if library().fata_reply_form_of(handle).contents.takes_tools:
-            variables = variables | {"tools": tools}
-        else:
-            chat = with_tools_as_text(name, chat, tools)
-    prompt = tokenizer._encode("fata_tokenize_chat", chat_text(chat, variables))
+    handle, chat = tokenizer._handle, read_messages(name, messages)
+    if settings.has_tools:
+        variables = settings.variables | {"tools": settings.demands.get("tools")}
+        prompt = tokenizer._encode("fata_tokenize_history", chat_text(chat, variables))
+    else:
+        prompt = tokenizer._encode("fata_tokenize_chat", chat_text(chat, settings.variables))
     ids, demands = _abi.int32_array(prompt), to_json(settings.demands).encode()
     reader, grammar = c_void_p(), c_void_p()
     call("fata_prepare_reply", handle, ids, len(ids), demands, byref(reader), byref(grammar))
@@ -55,43 +41,3 @@ def start_chat(tokenizer: Tokenizer, name: str, messages: Messages, settings: Se
 
 def to_json(value: object) -> str:
     return json.dumps(value, ensure_ascii=False, allow_nan=False)
-
-
-def with_tools_as_text(
-    name: str, messages: list[dict[str, Any]], tools: list[Any]
-) -> list[dict[str, Any]]:
-    """Writes the tools, the calls and their results into the messages' content."""
-    chat: list[dict[str, Any]] = []
-    for i, message in enumerate(messages):
-        if message.get("role") == "tool":
-            result = f"<tool_response>\n{text_of(f'{name}[{i}]', message)}\n</tool_response>"
-            if i and messages[i - 1].get("role") == "tool":
-                chat[-1]["content"] += f"\n{result}"
-            else:
-                chat.append({"role": "user", "content": result})
-            continue
-        if calls := message.pop("tool_calls", None):
-            parts = [text_of(f"{name}[{i}]", message), *map(call_as_text, calls)]
-            message["content"] = "\n".join(filter(None, parts))
-        chat.append(message)
-    if not chat or chat[0].get("role") != "system":
-        chat.insert(0, {"role": "system"})
-    note = TOOLS_NOTE.format("\n".join(map(to_json, tools)))
-    chat[0]["content"] = "\n\n".join(filter(None, [text_of(f"{name}[0]", chat[0]), note]))
-    return chat
-
-
-def call_as_text(each: Mapping[str, Any]) -> str:
-    function = dict(each.get("function", each))
-    if isinstance(function.get("arguments"), str):
-        function["arguments"] = json.loads(function["arguments"])
-    return f"<tool_call>\n{to_json(function)}\n</tool_call>"
-
-
-def text_of(name: str, message: Mapping[str, Any]) -> str:
-    content: Any = message.get("content") or ""
-    if is_list(content) and all(isinstance(part, Mapping) and "text" in part for part in content):
-        return "".join(part["text"] for part in content)
-    if not isinstance(content, str):
-        raise wrong_type(f"the content of {name}", content, "text")
-    return content

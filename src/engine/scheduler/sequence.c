@@ -32,9 +32,6 @@ static fata_status check_request(const fata_model *m, const fata_request *r, fat
         return FAIL(err, FATA_INVALID, "min_tokens is %d, but max_tokens is %d", r->min_tokens,
                     r->max_tokens);
     }
-    if (r->on_mask && r->grammar) {
-        return FAIL(err, FATA_INVALID, "a request has both on_mask and a grammar");
-    }
     if (r->stop_count && !r->tokenizer) {
         return FAIL(err, FATA_INVALID, "stop strings need a tokenizer");
     }
@@ -239,7 +236,7 @@ static bool ask_grammar(const fata_model *m, sequence *seq, uint32_t *allowed) {
     return may_end;
 }
 
-/* Asks the caller or the grammar which tokens may come next. Returns false if the mask
+/* Asks the grammar and the caller which tokens may come next. Returns false if the mask
  * allows nothing but an end. */
 static bool ask_mask(const fata_model *m, sequence *seq) {
     const fata_request *r = &seq->request;
@@ -248,7 +245,8 @@ static bool ask_mask(const fata_model *m, sequence *seq) {
     }
     token_mask *mask = &seq->params.mask;
     uint32_t *allowed = mask_begin(mask);
-    bool may_end = r->grammar ? ask_grammar(m, seq, allowed) : r->on_mask(r->user, allowed);
+    bool may_end = !r->grammar || ask_grammar(m, seq, allowed);
+    may_end &= !r->on_mask || r->on_mask(r->user, allowed);
     /* Under ignore_eos the end ids end nothing, so the mask treats them like any other token. */
     const token_list *ends = &m->source.generation.end_ids;
     for (int i = -1; i < ends->count && !r->ignore_eos; i++) {

@@ -1,9 +1,9 @@
 /* Reads the requests of Anthropic's API. */
 #include "app/memory.h"
+#include "chat/messages.h"
 #include "server/anthropic/anthropic.h"
 #include "server/blocks.h"
 #include "server/conversation.h"
-#include "server/messages.h"
 
 /* Claude Code begins the system prompt with such a block. It is meant for Anthropic's servers, and
  * since it may change with each request, it would defeat the prefix cache. */
@@ -113,9 +113,8 @@ static void read_tool_choice(conversation *c, fields *request) {
 
 /* Thinking is off unless it is asked for, so a client may take the first block to be text. */
 static void read_output(conversation *c, fields *request) {
-    fields asked = fields_child(request, "thinking");
-    bool thinks = asked.object && !string_is(field_any(&asked, "type"), "disabled");
-    c->thinking = thinks ? THINK_YES : THINK_NO;
+    c->thinking = THINK_NO;
+    conversation_read_thinking(c, request);
     fields output = fields_child(request, "output_config");
     conversation_read_effort(c, &output, "effort");
     fields format = field_any(&output, "format") ? fields_child(&output, "format")

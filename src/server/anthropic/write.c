@@ -2,6 +2,7 @@
 #include <inttypes.h>
 
 #include "app/json_write.h"
+#include "app/raw_json.h"
 #include "server/anthropic/anthropic.h"
 #include "server/blocks.h"
 
@@ -52,8 +53,19 @@ static void add_to_block(FILE *out, response *resp, block *b, strview text) {
     put_event_end(out);
 }
 
+/* Anthropic's SDKs parse as much of a call's input as there is, so their users would run a broken
+ * call with some of its arguments. */
+static void void_input(FILE *out, response *resp, block *b) {
+    buffer sequel = {0};
+    raw_json_void_members(buffer_view(&b->text), "INVALID_JSON", &sequel);
+    add_to_block(out, resp, b, buffer_view(&sequel));
+    buffer_close(&sequel);
+}
+
 static void end_block(FILE *out, response *resp, block *b) {
-    (void)resp;
+    if (b->kind == FATA_EVENT_CALL && b->is_cut) {
+        void_input(out, resp, b);
+    }
     if (b->kind == FATA_EVENT_REASONING) {
         put_block_event(out, "content_block_delta", b);
         fputs(", \"delta\": {\"type\": \"signature_delta\", " SIGNATURE "}", out);

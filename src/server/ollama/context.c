@@ -2,7 +2,7 @@
 
 #include "app/json_write.h"
 #include "app/memory.h"
-#include "server/messages.h"
+#include "chat/messages.h"
 
 void context_continue_text(const served_model *s, token_list context, token_list *prompt) {
     token_list joined = {0};

@@ -1,7 +1,7 @@
 /* Reads the requests of Ollama's API. One with no prompt only asks for the model to be loaded. */
 #include "app/memory.h"
+#include "chat/messages.h"
 #include "server/conversation.h"
-#include "server/messages.h"
 #include "server/ollama/context.h"
 #include "server/ollama/ollama.h"
 

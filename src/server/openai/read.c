@@ -1,6 +1,6 @@
 /* Reads the requests of OpenAI's API. */
 #include "app/memory.h"
-#include "server/messages.h"
+#include "chat/messages.h"
 #include "server/openai/openai.h"
 
 enum { COMPLETION_TOKENS = 16 };
@@ -158,11 +158,16 @@ void openai_read_thinking(conversation *c, fields *request) {
         }
     }
     fields reasoning = fields_child(request, "reasoning");
+    if (json_object_is_type(member_of(request->object, "thinking"), json_type_object)) {
+        conversation_read_thinking(c, request);
+    }
     read_switch(c, &reasoning, "enabled");
     read_switch(c, request, "enable_thinking");
     read_switch(c, &variables, "enable_thinking");
     conversation_read_effort(c, &reasoning, "effort");
     conversation_read_effort(c, request, "reasoning_effort");
+    conversation_read_budget(c, &reasoning, "max_tokens");
+    conversation_read_budget(c, request, "thinking_token_budget");
 }
 
 bool openai_read_chat(request_params *params, const served_model *s, fields *request) {

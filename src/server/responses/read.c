@@ -1,7 +1,7 @@
 /* Reads the requests of the Responses API. */
 #include "app/log.h"
 #include "app/memory.h"
-#include "server/messages.h"
+#include "chat/messages.h"
 #include "server/openai/openai.h"
 #include "server/responses/responses.h"
 

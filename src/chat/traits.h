@@ -1,7 +1,7 @@
 /* What a chat template can show, found by rendering small chats with it. A template that meets
  * something else may fail, but may also leave it out in silence. */
-#ifndef FATA_SERVER_TRAITS_H
-#define FATA_SERVER_TRAITS_H
+#ifndef FATA_CHAT_TRAITS_H
+#define FATA_CHAT_TRAITS_H
 
 #include "fata.h"
 
@@ -34,7 +34,9 @@ typedef struct {
     bool takes_effort[EFFORTS];
 } template_traits;
 
+/* The first finds all but `takes_effort`. */
 template_traits traits_find(const fata_tokenizer *tokenizer);
+void traits_find_efforts(template_traits *t, const fata_tokenizer *tokenizer);
 
 /* Returns the nearest effort that the template takes, or EFFORT_DEFAULT if there is none. Only
  * EFFORT_NONE itself leads to EFFORT_NONE. */

@@ -1,8 +1,8 @@
 /* A rewrite builds a new list from the old one, and may move messages over and change them. */
-#include "server/history.h"
+#include "chat/history.h"
 
 #include "app/memory.h"
-#include "server/messages.h"
+#include "chat/messages.h"
 
 /* The content of a turn that a template demands and the client did not send. */
 #define FILLER "..."
@@ -311,14 +311,23 @@ static void complete_tools(json *tools) {
     }
 }
 
-static bool render(const served_model *s, json *chat, token_list *out, api_error *error) {
+bool history_render_unchanged(const fata_tokenizer *tokenizer, json *chat, token_list *out,
+                              api_error *error) {
+    strview text = document_print(chat);
+    fata_error err;
+    fata_status status =
+        fata_tokenize_chat(tokenizer, text.at, text.length, &out->tokens, &out->count, &err);
+    return api_error_check(error, "cannot apply the chat template: ", status, &err);
+}
+
+static bool render(const fata_tokenizer *tokenizer, const char *key, json *chat, token_list *out,
+                   api_error *error) {
     json *messages = member_of(chat, "messages");
-    const char *key = s->traits.reasoning_key;
     for (size_t i = 0; i < count_of(messages) && strcmp(key, REASONING_KEY) != 0; i++) {
         json_object_object_del(at(messages, i), key);
         document_share(at(messages, i), key, member_of(at(messages, i), REASONING_KEY));
     }
-    return prompt_render(s, chat, out, error);
+    return history_render_unchanged(tokenizer, chat, out, error);
 }
 
 /* Applies what the template is known to need. */
@@ -346,20 +355,20 @@ static void fit(const template_traits *traits, json *chat, bool inlines_tools) {
     }
 }
 
-bool history_render(const served_model *s, json *chat, bool inlines_tools, token_list *out,
-                    api_error *error) {
+bool history_render(const fata_tokenizer *tokenizer, const template_traits *traits, json *chat,
+                    token_list *out, api_error *error) {
     /* If the template still fails, these follow one by one, the mildest first. */
     static const rewrite_fn repairs[] = {pair_results, no_reasoning_beside_text, inline_tool_use,
                                          no_system};
-    fit(&s->traits, chat, inlines_tools);
-    bool ok = render(s, chat, out, error);
+    fit(traits, chat, !fata_reply_form_of(tokenizer)->takes_tools);
+    bool ok = render(tokenizer, traits->reasoning_key, chat, out, error);
     for (size_t i = 0; i < sizeof repairs / sizeof *repairs && !ok; i++) {
         *error = (api_error){0};
         complete_tools(member_of(chat, "tools"));
         rewrite(chat, one_system);
         rewrite(chat, repairs[i]);
         rewrite(chat, alternate);
-        ok = render(s, chat, out, error);
+        ok = render(tokenizer, traits->reasoning_key, chat, out, error);
     }
     return ok;
 }

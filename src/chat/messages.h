@@ -7,8 +7,8 @@
  *                      "function": {"name": TEXT, "arguments": OBJECT}}]}
  *
  * Only the role and the content are always there. */
-#ifndef FATA_SERVER_MESSAGES_H
-#define FATA_SERVER_MESSAGES_H
+#ifndef FATA_CHAT_MESSAGES_H
+#define FATA_CHAT_MESSAGES_H
 
 #include "app/buffer.h"
 #include "app/json_read.h"
@@ -16,11 +16,14 @@
 #define REASONING_KEY "reasoning_content"
 
 /* Parses a request's body. A big integer in its `messages` becomes a string, since a model may
- * have written it in a call that the client must send back. */
-json *messages_parse_body(strview body, api_error *error);
+ * have written it in a call that the client must send back. One in its `tools` becomes a real:
+ * JavaScript rounds the bounds of 64-bit integers up. */
+json *messages_parse_body(strview body, const char *name, api_error *error);
 
-/* Reads the `messages` of OpenAI's or Ollama's API into a new array. */
+/* Reads the `messages` of OpenAI's or Ollama's API into a new array, and logs unknown keys. */
 json *messages_read(fields *request);
+/* Appends one of them, and returns it. It logs nothing. */
+json *message_read(json *messages, fields *f, bool is_last);
 
 /* Has `read` add each of the request's `messages`, of which there must be one, to `messages`. */
 void messages_read_each(json *messages, fields *request,
@@ -53,5 +56,7 @@ void message_read_part(fields *part, bool is_new, buffer *out);
 /* Appends a tool to an array, in the form {"type": "function", "function": {...}}. `given` has its
  * description and `strict`. `parameters` may be NULL. */
 void tools_add(json *tools, strview name, fields *given, json *parameters);
+/* Validates a request's `tools`, and the choice among them. `named_tool` may be NULL. */
+void tools_check(fields *request, const char *named_tool, bool needs_call);
 
 #endif

@@ -1,7 +1,7 @@
-#include "server/traits.h"
+#include "chat/traits.h"
 
 #include "app/tokens.h"
-#include "server/messages.h"
+#include "chat/messages.h"
 
 const char *const effort_names[EFFORTS] = {"none", "minimal", "low", "medium",
                                            "high", "xhigh",   "max"};
@@ -108,7 +108,7 @@ static const char *find_reasoning_key(const fata_tokenizer *tokenizer) {
 }
 
 template_traits traits_find(const fata_tokenizer *tokenizer) {
-    template_traits t = {
+    return (template_traits){
         .shows_system = count_shown(tokenizer, with_system(false)) == 1,
         .shows_lone_system = count_shown(tokenizer, with_system(true)) == 1,
         .shows_late_system = count_shown(tokenizer, with_late_system()) == 2,
@@ -117,10 +117,12 @@ template_traits traits_find(const fata_tokenizer *tokenizer) {
                               count_shown(tokenizer, with_calls(2, NULL)) < 2,
         .reasoning_key = find_reasoning_key(tokenizer),
     };
+}
+
+void traits_find_efforts(template_traits *t, const fata_tokenizer *tokenizer) {
     for (reasoning_effort effort = EFFORT_NONE; effort < EFFORTS; effort++) {
-        t.takes_effort[effort] = count_shown(tokenizer, with_effort(effort)) >= 0;
+        t->takes_effort[effort] = count_shown(tokenizer, with_effort(effort)) >= 0;
     }
-    return t;
 }
 
 reasoning_effort traits_nearest_effort(const template_traits *t, reasoning_effort asked) {

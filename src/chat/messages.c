@@ -1,28 +1,32 @@
-#include "server/messages.h"
+#include "chat/messages.h"
 
 #include "app/raw_json.h"
 
 #define OMITTED_NOTE "[An attachment that is not text was left out.]"
 
-/* `part` is a view into `text`. */
-static json *parse_quoting(strview text, strview part, const char *name, api_error *error) {
-    size_t start = (size_t)(part.at - text.at);
-    buffer quoted = {0};
-    buffer_add(&quoted, (strview){text.at, start});
-    raw_json_quote_big_ints(part, &quoted);
-    buffer_add(&quoted, strview_from(text, start + part.length));
-    json *value = document_parse(buffer_view(&quoted), name, error);
-    buffer_close(&quoted);
-    return value;
+/* Copies `text` with the big integers of `part`, which is empty or a view into it, wrapped. */
+static void wrap_big_ints(strview text, strview part, const char *before, const char *after,
+                          buffer *out) {
+    size_t start = part.length > 0 ? (size_t)(part.at - text.at) : 0;
+    buffer_add(out, (strview){text.at, start});
+    raw_json_wrap_big_ints(part, before, after, out);
+    buffer_add(out, strview_from(text, start + part.length));
 }
 
-json *messages_parse_body(strview body, api_error *error) {
-    json *request = document_parse(body, "the body", error);
-    strview messages = request ? strview_of("") : raw_json_member(body, "messages");
-    if (messages.length > 0) {
-        request = parse_quoting(body, messages, "the body", &(api_error){0});
-        *error = request ? (api_error){0} : *error;
+json *messages_parse_body(strview body, const char *name, api_error *error) {
+    json *request = document_parse(body, name, error);
+    if (request) {
+        return request;
     }
+    buffer quoted = {0};
+    buffer widened = {0};
+    wrap_big_ints(body, raw_json_member(body, "messages"), "\"", "\"", &quoted);
+    body = buffer_view(&quoted);
+    wrap_big_ints(body, raw_json_member(body, "tools"), "", ".0", &widened);
+    request = document_parse(buffer_view(&widened), name, &(api_error){0});
+    *error = request ? (api_error){0} : *error;
+    buffer_close(&quoted);
+    buffer_close(&widened);
     return request;
 }
 
@@ -65,7 +69,10 @@ static json *arguments_object(json *given) {
         return json_object_get(given);
     }
     strview text = string_of(given);
-    json *values = parse_quoting(text, text, "", &(api_error){0});
+    buffer quoted = {0};
+    raw_json_wrap_big_ints(text, "\"", "\"", &quoted);
+    json *values = document_parse(buffer_view(&quoted), "", &(api_error){0});
+    buffer_close(&quoted);
     if (!values) {
         values = document_object();
         bool is_blank =
@@ -192,7 +199,7 @@ static void read_call(json *message, fields *call, const char *key) {
                      arguments ? arguments : field_any(&f, "input"));
 }
 
-static void read_message(json *messages, fields *f, bool is_last) {
+json *message_read(json *messages, fields *f, bool is_last) {
     static const char *const copied[][2] = {
         {"name", "name"},
         {"tool_name", "name"},
@@ -201,8 +208,6 @@ static void read_message(json *messages, fields *f, bool is_last) {
         {"reasoning", REASONING_KEY},
         {"reasoning_content", REASONING_KEY},
     };
-    static const ignored_key ignored[] = {
-        {"annotations", NULL}, {"refusal", NULL}, {"parsed", NULL}, {"cache_control", NULL}, {0}};
     const char *role = message_read_role(f);
     buffer text = {0};
     read_text(f, role, is_last && strcmp(role, "user") == 0, &text);
@@ -221,6 +226,13 @@ static void read_message(json *messages, fields *f, bool is_last) {
     if (field_any(f, "function_call") && count == 0) {
         read_call(message, f, "function_call");
     }
+    return message;
+}
+
+static void read_message(json *messages, fields *f, bool is_last) {
+    static const ignored_key ignored[] = {
+        {"annotations", NULL}, {"refusal", NULL}, {"parsed", NULL}, {"cache_control", NULL}, {0}};
+    message_read(messages, f, is_last);
     fields_ignore_rest(f, ignored);
 }
 
@@ -254,4 +266,28 @@ void tools_add(json *tools, strview name, fields *given, json *parameters) {
     document_set_text(tool, "type", strview_of("function"));
     json_object_object_add(tool, "function", function);
     json_object_array_add(tools, tool);
+}
+
+void tools_check(fields *request, const char *named_tool, bool needs_call) {
+    size_t count = count_of(field_typed(request, "tools", json_type_array));
+    bool has_named = !named_tool;
+    for (size_t i = 0; i < count; i++) {
+        fields tool = fields_item(request, "tools", i);
+        const char *type = field_string(&tool, "type");
+        if (type && strcmp(type, "function") != 0) {
+            field_mismatch(&tool, "type", "function");
+        }
+        field_required(&tool, "function", json_type_object);
+        fields f = fields_child(&tool, "function");
+        json *name = field_required(&f, "name", json_type_string);
+        field_typed(&f, "parameters", json_type_object);
+        field_flag(&f, "strict", false);
+        has_named = has_named || string_is(name, named_tool);
+    }
+    if (!has_named) {
+        field_refuse(request, "tool_choice", "names '%.200s', which is not among the tools",
+                     named_tool);
+    } else if (count == 0 && needs_call) {
+        field_refuse(request, "tool_choice", "is required, but there are no tools");
+    }
 }
