@@ -5,6 +5,7 @@
 #include "base/util.h"
 #include "ir/runs.h"
 #include "tile/lower.h"
+#include "tile/normalize.h"
 
 enum {
     MOST_THREADS = 1024,
@@ -65,7 +66,7 @@ typedef struct {
     LIST(product) running;      /* The oldest first. */
     tile_id loops[MAX_INDICES]; /* The innermost open one of each index. */
     int *visits, walk;          /* By node. */
-    int stores;                 /* Done so far. */
+    bool *stored;               /* By store. */
 } checker;
 
 #define REQUIRE(c, condition, ...) \
@@ -279,11 +280,23 @@ static fata_status check_nodes(checker *c, const tile_op *op) {
 
 /* ---- What an operator does */
 
+/* A store may pass an earlier one only if nothing can tell. */
+static bool is_in_turn(const checker *c, int number) {
+    const block_graph *b = c->program->block;
+    bool is_due = number < b->stores.count && !c->stored[number];
+    for (int i = 0; i < number && is_due; i++) {
+        is_due = c->stored[i] || (b->stores.at[i].param != b->stores.at[number].param &&
+                                  !block_reads_own_stores(b));
+    }
+    return is_due;
+}
+
 static fata_status run_store(checker *c, const tile_op *op) {
     const block_graph *b = c->program->block;
-    REQUIRE(c, op->store == c->stores++ && op->store < b->stores.count,
-            "store %d is out of turn; each of the %d is done once, in order", op->store,
+    REQUIRE(c, is_in_turn(c, op->store),
+            "store %d is out of turn; each of the %d is done once, a tensor's in order", op->store,
             b->stores.count);
+    c->stored[op->store] = true;
     const store *s = &b->stores.at[op->store];
     REQUIRE(c, op->indices == s->domain && op->node == s->value, "it differs from store %d",
             op->store);
@@ -508,7 +521,9 @@ static fata_status check_program(checker *c) {
     TRY(check_nesting(c));
     TRY(p->machine.cached ? FATA_OK : check_memory(c));
     TRY(run_steps(c, 1, p->ops.count, false));
-    REQUIRE(c, c->stores == p->block->stores.count, "store %d is never done", c->stores);
+    for (int i = 0; i < p->block->stores.count; i++) {
+        REQUIRE(c, c->stored[i], "store %d is never done", i);
+    }
     return FATA_OK;
 }
 
@@ -516,6 +531,7 @@ fata_status tile_check(const tile_program *p, tile_id *blamed, fata_error *err) 
     checker c = {p, .err = err};
     c.tiles = ARENA_NEW(&c.arena, tile_state, p->ops.count);
     c.visits = ARENA_NEW(&c.arena, int, p->block->exprs.count);
+    c.stored = ARENA_NEW(&c.arena, bool, p->block->stores.count);
     fata_status status = check_program(&c);
     if (status != FATA_OK && c.at) {
         error_prefix(err, "operator %d (%s)", c.at, tile_kinds[tile_at(p, c.at)->kind].name);

@@ -270,6 +270,7 @@ static void assert_jobs_parse_back(const char *name, const char *weights, const 
 
 TEST(the_tiles_of_wide_steps_parse_back) {
     assert_jobs_parse_back("random:smollm2-135m", "packed", "sm_90", decode_shape(16));
+    assert_jobs_parse_back("random:deepseek-v3", "stored", "sm_86", decode_shape(16));
     assert_jobs_parse_back("random:gpt2", "stored", "sm_86", decode_shape(256));
     assert_jobs_parse_back("random:gpt-oss-20b", "int4", "sm_90", decode_shape(32));
     assert_jobs_parse_back("random:gpt-oss-20b", "stored", "sm_80", (step_shape){512, 32, true});
