@@ -1,7 +1,7 @@
 """same_bits.py BUILD MODEL TOKENS [OPTIONS]: steps of any width give the bits of steps of one row.
 
-OPTIONS are those of the model, as JSON; `max_batch` sets the widest step. It is a program, since the
-emulator needs its own process.
+OPTIONS are those of the model, as JSON; `max_batch` sets the widest step. It is a program, since
+the emulator needs its own process.
 """
 
 import json

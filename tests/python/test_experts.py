@@ -1,8 +1,8 @@
 """Mixtures of experts against transformers, on each device. `-k cuda` selects the GPU's half."""
 
+import json
 import re
 
-import fata
 import numpy as np
 import pytest
 import torch
@@ -18,6 +18,7 @@ from expert_cases import (
     qwen,
     write_routed,
 )
+from fata._export.check import describe
 from fata_cli import Fata
 from libfata import FAILED, INVALID, UNSUPPORTED, Ask, Model
 from model_cases import Reference, some_tokens, write_json
@@ -121,16 +122,18 @@ def test_external_experts_serve_in_place(source, name, device):
     assert len(set(map(tuple, replies))) == len(replies) > 1
 
 
-def test_external_experts_may_be_a_tensor_each(source):
+def test_external_experts_may_be_a_tensor_each(library, source):
     """As transformers 4 has them."""
-    model = AutoModelForCausalLM.from_pretrained(source("qwen"), dtype=torch.bfloat16)
-    expected = open_llm(model).generate([5, 6], max_tokens=8).tokens
-    tensors = read_folder(source("qwen"))[1]
-    model.named_parameters = lambda **_: [(k, torch.nn.Parameter(v)) for k, v in tensors.items()]
-    assert open_llm(model).generate([5, 6], max_tokens=8).tokens == expected
+    config, tensors = read_folder(source("qwen"))
+
+    def external():
+        weights, text = describe(tensors), json.dumps(config).encode()
+        return Model(library, "qwen", config_json=text, weights=weights, weight_count=len(weights))
+
+    with Model(library, source("qwen")) as stored, external() as model:
+        assert np.array_equal(model.logits(TOKENS[:8]), stored.logits(TOKENS[:8]))
     tensors["model.layers.0.mlp.experts.99.up_proj.weight"] = torch.ones(2, 2)
-    with pytest.raises(fata.UnsupportedError, match=r"experts\.99\.up_proj\.weight has no place"):
-        open_llm(model)
+    refused(UNSUPPORTED, r"experts\.99\.up_proj\.weight has no place", external)
 
 
 GPTQ = Scheme("gptq", 4, (1, 32), False)

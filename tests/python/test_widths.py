@@ -44,6 +44,10 @@ TRIALS = {
     "int4": Trial(dense(), {"weight_format": "int4"}),
     "fp8-f16": Trial(dense(torch.float16), {"weight_format": "fp8"}),
     "lora": Trial(dense(), {"lora": "random:4"}),
+    "lora-96-rows": Trial(
+        Case(decoder("llama", 2048, 2, 1, 100, 301, head_dim=64)),
+        {"lora": "random:16", "max_batch": 96},
+    ),
     "ranks": Trial(dense(), {"ranks": 2}),
     "launches": Trial(dense(), {"no_megakernel": True}),
     "small-card": Trial(dense(), target=SMALL_CARD),
@@ -62,7 +66,7 @@ TRIALS = {
         for name, case in family_cases.CASES.items()
     },
 }
-QUICK = ["packed", "experts-qwen", "window"]
+QUICK = ["experts-qwen", "window"]
 
 
 @pytest.fixture
