@@ -110,8 +110,9 @@ static number apply_to_infinity(const world *w, op_kind op, const number *args) 
     case OP_SELECT:
         return residue_keyed(w, op, args, 3);
     case OP_EQUAL:
-        /* A kernel's log-sum-exp has terms. Another unknown might itself be -inf. */
-        return args[first].kind == NUMBER_LOGARITHM ? number_whole(0) : UNDEFINED;
+        /* A kernel's log-sum-exp has terms. Another unknown, as a log, might itself be -inf. */
+        return args[first].kind == NUMBER_LOGARITHM && args[first].after_exp ? number_whole(0)
+                                                                             : UNDEFINED;
     default:
         return UNDEFINED;
     }
@@ -281,8 +282,10 @@ static number reduced(world *w, op_kind op, const number_accumulator *f) {
         top.is_top = true;
         return top;
     }
-    return (number){
-        .p = residue_keyed(w, OP_LOG, &f->total, 1).p, .q = f->total.p, .kind = NUMBER_LOGARITHM};
+    return (number){.p = residue_keyed(w, OP_LOG, &f->total, 1).p,
+                    .q = f->total.p,
+                    .kind = NUMBER_LOGARITHM,
+                    .after_exp = true};
 }
 
 static bool same(number a, number b) {

@@ -3,6 +3,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "base/random.h"
 #include "base/util.h"
 #include "verify/graph_eval.h"
 #include "verify/small_graph.h"
@@ -14,10 +15,13 @@ enum {
     /* What is spent before small extents are tried. */
     QUICK_BUDGET_ELEMENTS = 5000000,
     MOST_BOUNDARIES = 256,
+    SPOT_ELEMENTS = 8,
 };
 
 typedef struct {
     const graph *graphs[2];
+    /* Of a proof with small extents. */
+    bool is_larger, exhausted;
 } pair;
 
 static node_id find_input(const graph *g, const char *name) {
@@ -145,6 +149,29 @@ static void compare(void *user, world *w, tally *t) {
     graph_eval_free(c.evals[1]);
 }
 
+/* The first element of each output, the last, and a few between them. */
+static void compare_spots(void *user, world *w, tally *t) {
+    const graph *const *graphs = ((const pair *)user)->graphs;
+    const graph_eval_options sparse = {0};
+    comparison c = {graphs,
+                    {graph_eval_new(graphs[0], w, &sparse), graph_eval_new(graphs[1], w, &sparse)},
+                    w,
+                    t};
+    bool goes_on = true;
+    for (int i = 0; i < graphs[0]->outputs.count && goes_on; i++) {
+        const graph_output *output = &graphs[0]->outputs.at[i];
+        const node_id ids[] = {output->node, find_output(graphs[1], output->name)};
+        int64_t count = shape_elements(&graph_node(graphs[0], ids[0])->shape);
+        for (unsigned spot = 0; spot < SPOT_ELEMENTS && goes_on; spot++) {
+            int64_t flat =
+                spot < 2 ? spot * (count - 1) : (int64_t)(random_bits(0, spot) >> 1) % count;
+            goes_on = compare_run(&c, output->name, ids, flat, 1);
+        }
+    }
+    graph_eval_free(c.evals[0]);
+    graph_eval_free(c.evals[1]);
+}
+
 static bool agree_everywhere(const small_graph *sides, const node_id *ids) {
     unknown_point p = small_graph_any_point(&sides[0], ids[0]);
     return unknowns_agree(sides[0].unknowns, small_graph_at(&sides[0], ids[0], &p),
@@ -152,9 +179,11 @@ static bool agree_everywhere(const small_graph *sides, const node_id *ids) {
 }
 
 static bool proves(void *user, world *w) {
-    const graph *const *graphs = ((const pair *)user)->graphs;
+    pair *both = user;
+    const graph *const *graphs = both->graphs;
     unknowns *u = xcalloc(1, sizeof *u);
     u->world = w;
+    u->is_larger = both->is_larger;
     small_graph sides[2];
     for (int i = 0; i < 2; i++) {
         sides[i] =
@@ -177,6 +206,7 @@ static bool proves(void *user, world *w) {
     }
     arena_free(&u->arena);
     free(u);
+    both->exhausted = w->exhausted;
     return holds;
 }
 
@@ -210,7 +240,20 @@ static bool add_boundaries(const graph *g, arena *a, boundary_list *list) {
 }
 
 bool verify_with_small_extents(const graph *a, const graph *b, uint64_t seed) {
-    return trials_prove(proves, &(pair){{a, b}}, seed);
+    /* Some polynomials of degree n + 1 in sums, as determinants are, vanish for n terms alone. */
+    pair larger = {{a, b}, .is_larger = true};
+    return trials_prove(proves, &(pair){.graphs = {a, b}}, seed) &&
+           (trials_prove(proves, &larger, seed) || larger.exhausted);
+}
+
+/* An unknown subscript never makes a divisor 0, and a law may round a constant. So real elements
+ * are compared too, and count if they show a fault. */
+static void ask_second_opinion(trial_plan plan, verdict *out) {
+    plan.compare = compare_spots;
+    if (!trials_run(&plan, out).one_sided && out->verdict != FATA_DIFFERENT) {
+        *out = (verdict){FATA_EQUAL,
+                         .detail = "all elements agree in the finite fields, with small extents"};
+    }
 }
 
 fata_status verify_programs(const graph *a, const graph *b, uint64_t seed, verdict *out,
@@ -218,7 +261,7 @@ fata_status verify_programs(const graph *a, const graph *b, uint64_t seed, verdi
     TRY(check_fits(a, b, err));
     TRY(check_fits(b, a, err));
     arena scratch = {0};
-    pair both = {{a, b}};
+    pair both = {.graphs = {a, b}};
     trial_plan plan = {.compare = compare,
                        .user = &both,
                        .world = {.seed = seed, .budget = QUICK_BUDGET_ELEMENTS},
@@ -229,15 +272,16 @@ fata_status verify_programs(const graph *a, const graph *b, uint64_t seed, verdi
     for (int side = 0; side < 2; side++) {
         plan.world.symbolic |= add_boundaries(both.graphs[side], &scratch, &plan.world.boundaries);
     }
-    int64_t agreed = trials_run(&plan, out).agreed;
-    bool is_small = out->verdict == FATA_NOT_PROVED && verify_with_small_extents(a, b, seed);
+    trial_totals quick = trials_run(&plan, out);
+    int64_t agreed = quick.agreed;
+    bool is_small = out->verdict == FATA_NOT_PROVED && !quick.one_sided &&
+                    verify_with_small_extents(a, b, seed);
     if (out->exhausted && !is_small) {
         plan.world.budget = BUDGET_ELEMENTS;
         agreed = trials_run(&plan, out).agreed;
     }
     if (is_small) {
-        *out = (verdict){FATA_EQUAL,
-                         .detail = "all elements agree in the finite fields, with small extents"};
+        ask_second_opinion(plan, out);
     } else if (out->verdict == FATA_EQUAL) {
         snprintf(out->detail, sizeof out->detail, "%" PRId64 " elements agree in the finite fields",
                  agreed);

@@ -46,7 +46,7 @@ static unknown elementwise(const small_graph *e, node_id id, const unknown_point
 
 static unknown reduce(const small_graph *e, const node *n, unknown_point p) {
     small_extent over = small_extent_of(e->unknowns, shape_of(e, n->args[0])->dims[n->axis]);
-    unknown terms[SMALL_EXTENT];
+    unknown terms[LARGER_EXTENT];
     for (int i = 0; i < over.count; i++) {
         p.at[n->axis] = over.at[i];
         terms[i] = small_graph_at(e, n->args[0], &p);
@@ -58,7 +58,7 @@ static unknown matmul(const small_graph *e, const node *n, const unknown_point *
     const shape *right = shape_of(e, n->args[1]);
     int64_t rank = n->shape.rank;
     small_extent over = small_extent_of(e->unknowns, right->dims[right->rank - 2]);
-    unknown terms[SMALL_EXTENT];
+    unknown terms[LARGER_EXTENT];
     for (int i = 0; i < over.count; i++) {
         unknown_point at[] = {*p, *p};
         at[0].at[rank - 1] = at[1].at[rank - 2] = over.at[i];
@@ -142,7 +142,7 @@ static unknown append(const small_graph *e, const node *n, const unknown_point *
     unknowns *u = e->unknowns;
     unknown old = small_graph_at(e, n->args[0], p);
     small_extent rows = small_extent_of(u, shape_of(e, n->args[1])->dims[0]);
-    unknown changes[SMALL_EXTENT];
+    unknown changes[LARGER_EXTENT];
     for (int i = 0; i < rows.count; i++) {
         changes[i] = unknown_binary(u, OP_SUB, small_graph_appended(e, n, rows.at[i], p), old);
         for (int axis = 0; axis < 2; axis++) {

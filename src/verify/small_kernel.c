@@ -226,7 +226,7 @@ static unknown reduce(frame *f, const expr *x) {
     unknown idle = {.value =
                         u->world->arithmetic->constant(u->world, x->op == OP_SUM ? 0 : -INFINITY)};
     unknown outer = f->bound[x->index];
-    unknown terms[SMALL_EXTENT], values[SMALL_EXTENT];
+    unknown terms[LARGER_EXTENT], values[LARGER_EXTENT];
     for (int i = 0; i < over.count; i++) {
         f->bound[x->index] = over.at[i];
         terms[i] = value_of(f, x->args[ARG_TERM]);

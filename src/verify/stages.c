@@ -209,14 +209,25 @@ static void ask_second_opinion(trial_plan plan, const stage *s, verdict *out) {
 
 typedef LIST(int) tensor_list;
 
-/* What the distinct kernels store, but for partial results. */
-static tensor_list list_compared(const mugraph *m, int *distinct, arena *a) {
+static bool is_step(const graph *g) {
+    for (node_id id = 1; id < g->nodes.count; id++) {
+        if (graph_node(g, id)->op == OP_INPUT && graph_node(g, id)->role == ROLE_STEP) {
+            return true;
+        }
+    }
+    return false;
+}
+
+/* What the kernels store, but for partial results. A kernel that is like an earlier one can still
+ * have the wrong operands, but a model has too many layers to compare them all. */
+static tensor_list list_compared(const graph *g, const mugraph *m, int *distinct, arena *a) {
     tensor_list tensors = {0};
+    bool takes_all = !is_step(g);
     for (int k = 0; k < m->kernels.count; k++) {
         const block_graph *b = m->codes.at[m->kernels.at[k].code];
         bool checks = is_distinct(m, k);
         *distinct += checks;
-        for (int i = 0; i < b->stores.count && checks; i++) {
+        for (int i = 0; i < b->stores.count && (checks || takes_all); i++) {
             int tensor = m->kernels.at[k].args[b->stores.at[i].param];
             if (m->tensors.at[tensor].node) {
                 LIST_PUSH(a, tensors, tensor);
@@ -237,7 +248,7 @@ static void compare_stores(const graph *g, const mugraph *m, uint64_t seed, int6
                        .redraws = REDRAWS,
                        .world = choose_draws(m, seed, &scratch)};
     int distinct = 0;
-    tensor_list tensors = list_compared(m, &distinct, &scratch);
+    tensor_list tensors = list_compared(g, m, &distinct, &scratch);
     int64_t work = 0;
     int sampled = 0;
     bool cut_short = false;
@@ -283,7 +294,7 @@ bool verify_stages_with_small_extents(const graph *g, const mugraph *m, uint64_t
     arena scratch = {0};
     stage s = {.graph = g, .mugraph = m, .precisions = precision_infer(g, &scratch)};
     int distinct = 0;
-    tensor_list tensors = list_compared(m, &distinct, &scratch);
+    tensor_list tensors = list_compared(g, m, &distinct, &scratch);
     bool proved = true;
     for (int i = 0; i < tensors.count && proved; i++) {
         s.tensor = tensors.at[i];

@@ -22,7 +22,7 @@ bool tally_element(tally *t, const world *w, const char *name, int64_t rank, con
     bool undefined = first.kind == NUMBER_UNDEFINED || second.kind == NUMBER_UNDEFINED;
     if (undefined && (first.kind == second.kind || !w->arithmetic->is_exact)) {
         t->undefined++;
-        t->one_sided |= first.kind != second.kind;
+        t->one_sided |= first.kind != second.kind && !w->exhausted;
     } else if (!undefined && w->arithmetic->same(first, second)) {
         t->agreed++;
     } else {
@@ -74,6 +74,7 @@ static bool confirm(const trial_plan *plan, world_options options, const tally *
         options.seed += options.symbolic;
         world_begin(w, &float_arithmetic, &options);
         plan->compare(plan->user, w, &t);
+        one_sided |= i == 0 && t.one_sided;
         if (w->exhausted) {
             break;
         }
@@ -81,11 +82,11 @@ static bool confirm(const trial_plan *plan, world_options options, const tally *
             conclude(out, FATA_DIFFERENT, &t, "in float64 on random inputs");
             return false;
         }
-        one_sided |= i == 0 && t.one_sided;
         options.budget = w->options.budget;
     }
     conclude(out, FATA_NOT_PROVED, suspect,
-             "differs in the finite fields, but float64 shows no difference");
+             one_sided ? "differs in the finite fields, and float64 has NaN on one side only"
+                       : "differs in the finite fields, but float64 shows no difference");
     return one_sided;
 }
 

@@ -463,7 +463,8 @@ static small_extent unknown_extent(unknowns *u, const char *purpose, uint64_t ke
 
 small_extent small_extent_of(unknowns *u, int64_t extent) {
     if (extent > SMALL_EXTENT) {
-        return unknown_extent(u, "\x01 terms", 0, SMALL_EXTENT, extent);
+        int count = u->is_larger ? LARGER_EXTENT : SMALL_EXTENT;
+        return unknown_extent(u, "\x01 terms", 0, count, extent);
     }
     small_extent all = {.count = (int)extent};
     for (int i = 0; i < extent; i++) {

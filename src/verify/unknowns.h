@@ -13,7 +13,7 @@
 #include "ir/block.h"
 #include "verify/world.h"
 
-enum { SMALL_EXTENT = 4, UNKNOWN_BUCKETS = 1 << 12 };
+enum { SMALL_EXTENT = 4, LARGER_EXTENT = 12, UNKNOWN_BUCKETS = 1 << 12 };
 
 typedef struct unknown {
     number value;
@@ -27,6 +27,7 @@ typedef struct {
 /* Zeroed but for `world`, it is ready. arena_free releases it. */
 typedef struct {
     world *world;
+    bool is_larger; /* Unknown subscripts come in LARGER_EXTENT, not in SMALL_EXTENT. */
     arena arena;
     struct recalled *buckets[UNKNOWN_BUCKETS];
 } unknowns;
@@ -56,8 +57,8 @@ unknown unknown_narrow(unknowns *u, unknown x);
 
 typedef struct {
     int count;
-    unknown at[SMALL_EXTENT];
-    number weights[SMALL_EXTENT];
+    unknown at[LARGER_EXTENT];
+    number weights[LARGER_EXTENT];
 } small_extent;
 
 small_extent small_extent_of(unknowns *u, int64_t extent);

@@ -25,8 +25,8 @@ fata_status verify_programs(const graph *a, const graph *b, uint64_t seed, verdi
  * finds no proof. The programs fit each other. */
 bool verify_with_small_extents(const graph *a, const graph *b, uint64_t seed);
 
-/* Compares each distinct kernel with its part of the graph: with small extents, or failing that at
- * a few elements. `m` has passed mugraph_check. */
+/* Compares each kernel, or each distinct one of a model, with its part of the graph: with small
+ * extents, or failing that at a few elements. `m` has passed mugraph_check. */
 void verify_stages(const graph *g, const mugraph *m, uint64_t seed, verdict *out);
 /* Whether small extents alone prove them all. */
 bool verify_stages_with_small_extents(const graph *g, const mugraph *m, uint64_t seed);

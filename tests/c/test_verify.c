@@ -184,6 +184,9 @@ static const struct {
     {FATA_NOT_PROVED, "output y = select(x < z, x, 0.0)", "output y = select(x <= z, x, 0.0)"},
     {FATA_NOT_PROVED, "output y = softmax(select(iota(12) < maximum(end, 1), x, -1e4), -1)",
      "output y = softmax(select(iota(12) < maximum(end, 1), x, -inf), -1)"},
+    {FATA_NOT_PROVED, "output y = x * (iota(12) - 7) / (iota(12) - 7)", "output y = x"},
+    {FATA_NOT_PROVED, "output y = x + select(iota(12) < 5, 0.0, -inf) * 0.0", "output y = x"},
+    {FATA_NOT_PROVED, "output y = select(log(z * z) == -inf, 0.0, x)", "output y = x"},
     {FATA_NOT_PROVED, "output y = x / (z - z)", "output y = -x / (z - z)"},
 };
 
@@ -491,6 +494,59 @@ TEST(programs_and_their_kernels_are_proved_at_any_size) {
     }
 }
 
+TEST(large_programs_that_agree_only_for_four_unknown_terms_are_not_equal) {
+    static const char *const wrong[] = {
+        /* By Newton's identities, this is the sum of x's principal minors of order five. */
+        "t = transpose(x)\nq = matmul(x, x)\n"
+        "a = sum(gather(reshape(x, [n * n]), 0, iota(n) * (n + 1)), 0)\n"
+        "b = sum(sum(x * t, 0), 1)\nc = sum(sum(q * t, 0), 1)\n"
+        "d = sum(sum(q * transpose(q), 0), 1)\ne = sum(sum(matmul(q, q) * t, 0), 1)\n"
+        "output y = x + a*a*a*a*a - 10*a*a*a*b + 15*a*b*b + 20*a*a*c - 20*b*c - 30*a*d + 24*e",
+        "m = f32(reshape(iota(n), [n, 1]) < n - 1)\noutput y = x * m / m",
+        "m = reshape(iota(n), [n, 1]) == n - 1\n"
+        "output y = x + (x * 1.0000000000000004 - x * 1.0000000000000002) * 1e12 * 1e4 * m"};
+    for (int i = 0; i < COUNT_OF(wrong); i++) {
+        arena a = {0};
+        graph *graphs[2];
+        fata_error err;
+        verdict v;
+        for (int side = 0; side < 2; side++) {
+            const char *text = arena_printf(&a, "fata 1\nn = 30000\ninput x: f32[n, n]\n%s\n",
+                                            side ? "output y = x * 1.0" : wrong[i]);
+            assert_ok(program_parse(text, strlen(text), &a, &graphs[side], &err), &err);
+        }
+        /* With no proof, the first would be evaluated whole. */
+        if (i == 0) {
+            assert_false(verify_with_small_extents(graphs[0], graphs[1], 1));
+        } else {
+            assert_ok(verify_programs(graphs[0], graphs[1], 1, &v, &err), &err);
+            assert_int_not_equal(v.verdict, FATA_EQUAL);
+        }
+        arena_free(&a);
+    }
+}
+
+TEST(a_repeated_kernel_with_other_operands_is_not_accepted) {
+    arena a = {0};
+    const graph *g;
+    mugraph m = launches_of("fata 1\ninput x: f32[256, 256]\ninput u: f32[256, 256]\n"
+                            "input w: f32[256, 256]\n"
+                            "output y = matmul(matmul(matmul(matmul(x, u), u), w), w)",
+                            &a, &g);
+    verdict v;
+    mu_kernel *first = &m.kernels.at[1];
+    mu_kernel *second = &m.kernels.at[2];
+    assert_int_equal(first->code, second->code);
+    for (int p = 0; p < m.codes.at[first->code]->params.count; p++) {
+        if (m.tensors.at[first->args[p]].layout.role == ROLE_INPUT) {
+            second->args[p] = first->args[p];
+        }
+    }
+    verify_stages(g, &m, 1, &v);
+    assert_int_equal(v.verdict, FATA_DIFFERENT);
+    arena_free(&a);
+}
+
 /* Changes each operator, integer and cut in turn, and returns how many nodes it changed. */
 static int count_refuted_mutants(const graph *g, mugraph *m, arena *a) {
     int refuted = 0;
@@ -543,6 +599,8 @@ int main(void) {
         cmocka_unit_test(a_miscompiled_decoder_is_never_accepted),
         cmocka_unit_test(a_miscompiled_split_attention_is_never_accepted),
         cmocka_unit_test(programs_and_their_kernels_are_proved_at_any_size),
+        cmocka_unit_test(large_programs_that_agree_only_for_four_unknown_terms_are_not_equal),
+        cmocka_unit_test(a_repeated_kernel_with_other_operands_is_not_accepted),
         cmocka_unit_test(small_extents_alone_accept_no_miscompiled_kernel),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
