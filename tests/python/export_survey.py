@@ -32,7 +32,7 @@ EXPORTED, BUILT_IN = "**Exported**", "Exported, and also built in"
 UNBUILT, FAILED = "Not tried: the script makes no tiny model of it", "**Wrong, or failed**"
 # A refusal's row is the first whose pattern its message has.
 REFUSALS = {
-    "recurrent state|cache of its own|rnn_state": "Refused: recurrent state",
+    "recurrent state|cache of its own": "Refused: recurrent state",
     "update_indexer": "Refused: attention over chosen positions",
     "logits differ": "Refused by the check",
     "no such operator": "Refused: an operator is missing",

@@ -1,6 +1,7 @@
 """fata.export, against the models' own logits. export_survey.py does the same for every kind."""
 
 import json
+import math
 import os
 import re
 import subprocess
@@ -21,6 +22,7 @@ from export_cases import (
     tiny_model,
 )
 from fata._export import check, export
+from fata._export.folder import load
 from fata_cli import Fata
 from libfata import Ask, Model
 from quantized_cases import PUBLISHED, write_published
@@ -29,6 +31,8 @@ from test_llm_changes import check_scores
 from test_llm_loaded import open_llm
 from test_lora import adapt_every_layer
 from transformers import AutoModelForCausalLM, GraniteForCausalLM
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+from transformers.models.granite.modeling_granite import eager_attention_forward
 
 FILE = "fata.manifest"
 # Each has something that the others lack.
@@ -75,6 +79,8 @@ def test_a_kind_matches_transformers(library, device, kind, tmp_path):
     [
         ("mamba", "backbone.layers.0.mixer: update_conv_state: it needs recurrent state"),
         ("recurrent_gemma", "layers.0.temporal_block: conv1d_state: it needs recurrent state"),
+        ("xlstm", "backbone: rnn_state: it needs recurrent state"),
+        ("minimax", r"model: modeling_minimax.py:\d+ raised .*cache of its own"),
         ("gpt_neo", "h.1.attn.attention: attention: its mask does not follow"),
         ("rembert", "at position 0 its logits differ"),
     ],
@@ -144,7 +150,7 @@ def test_a_large_model_is_checked_on_its_distinct_layers(monkeypatch, tmp_path):
     ran = set()
     for index, layer in enumerate(model.model.layers):
         layer.mlp.register_forward_hook(
-            lambda _, __, x, i=index: ran.add(i) if x.shape[1] > 1 else None
+            lambda _, __, x, i=index: ran.add(i) if x.shape[1] == 44 else None
         )
     fata.export(model, tmp_path / "out")
     assert ran == {0, 1, 2}  # The first reads the embedding, and then windows alternate.
@@ -225,6 +231,105 @@ def test_a_context_ends_where_the_code_takes_another_path():
     assert open_llm(tiny_model("roberta")).context == 126
 
 
+def assert_long_replies_match(model):
+    """Alone, and then in a batch that finds the first prompt in the prefix cache."""
+    llm, long = open_llm(model), some_tokens(330)
+    for prompts in [long], [long, long[:200] + some_tokens(70, 1), long[:5]]:
+        replies = llm.generate(prompts, max_tokens=3, ignore_eos=True, logprobs=5)
+        for prompt, reply in zip(prompts, replies, strict=True):
+            logits = torch.tensor(own_logits(model, prompt + reply.tokens)[len(prompt) - 1 : -1])
+            for row, found in zip(logits.log_softmax(-1), reply.logprobs, strict=True):
+                assert [*found.top.values()] == pytest.approx(row[[*found.top]].tolist(), abs=1e-4)
+    assert replies[0].cached_tokens
+
+
+@pytest.mark.parametrize(
+    ("kind", "keys"),
+    [
+        ("llama4_text", {"attention_chunk_size": 96, "floor_scale": 70}),
+        ("olmo3", {"sliding_window": 100}),
+    ],
+)
+def test_windows_chunks_and_scales_that_act_after_the_check(kind, keys):
+    assert_long_replies_match(tiny_model(kind, max_position_embeddings=512, **keys))
+
+
+def test_a_hooks_arithmetic_on_late_positions():
+    def shift(_, __, keywords, x):
+        at = keywords["position_ids"].unsqueeze(-1)
+        return x + (100 - at) % 7 * 0.1 + (at + (2**31 - 100) > 0) + table[(at / 3).long()]
+
+    model, table = (
+        tiny_model("granite", num_hidden_layers=1, max_position_embeddings=512),
+        torch.randn(200),
+    )
+    model.model.layers[0].register_forward_hook(shift, with_kwargs=True)
+    assert_long_replies_match(model)
+
+
+def patch_one_token(x):
+    if x.shape[1] > 100:
+        x[:, 100] = 1.0
+    return x
+
+
+def steer_the_tail(x):
+    x[:, 100:] += 1.0
+    return x
+
+
+def mask_the_tail(x):
+    return x * (torch.arange(x.shape[1]) < 100).unsqueeze(-1)
+
+
+def steer_prompts(x):
+    return x + 1.0 if x.shape[1] > 1 else x
+
+
+@pytest.mark.parametrize("is_large", [False, True])
+@pytest.mark.parametrize(
+    "function", [patch_one_token, steer_the_tail, mask_the_tail, steer_prompts]
+)
+def test_a_hook_that_acts_only_on_prompts_is_refused(function, is_large, monkeypatch):
+    """The model is exported already, and the hook leaves its single step as it was."""
+    monkeypatch.setattr(check, "MOST_WEIGHTS", 0 if is_large else check.MOST_WEIGHTS)
+    model, functions = tiny_model("granite", num_hidden_layers=3), [lambda x: x]
+    model.model.layers[2].mlp.register_forward_hook(lambda _, __, x: functions[0](x))
+    llm = open_llm(model)
+    functions[0] = function
+    with pytest.raises(fata.UnsupportedError, match="treats? a prompt .*unlike"):
+        llm.generate(some_tokens(110), max_tokens=1)
+
+
+def sharpen(query, keys, values):
+    return query * max(1.0, math.log(keys.shape[2], 64)), keys, values
+
+
+def forget(query, keys, values):
+    start = -64 if query.shape[2] == 1 else 0
+    return query, keys[:, :, start:], values[:, :, start:]
+
+
+@pytest.mark.parametrize("change", [sharpen, forget])
+def test_attention_that_counts_its_keys_is_refused(change, monkeypatch):
+    def forward(self, hidden_states, attention_mask, past_key_values=None, **_):
+        query, keys, values = (
+            each(hidden_states).unflatten(-1, (-1, 16)).transpose(1, 2)
+            for each in (self.q_proj, self.k_proj, self.v_proj)
+        )
+        if past_key_values is not None:
+            keys, values = past_key_values.update(keys, values, self.layer_idx)
+        eager = eager_attention_forward
+        attend = ALL_ATTENTION_FUNCTIONS.get_interface(self.config._attn_implementation, eager)
+        x, _ = attend(self, *change(query, keys, values), attention_mask, scaling=self.scaling)
+        return self.o_proj(x.flatten(2)), None
+
+    model = tiny_model("granite", num_hidden_layers=1)
+    monkeypatch.setattr(type(model.model.layers[0].self_attn), "forward", forward)
+    with pytest.raises(fata.UnsupportedError, match="self_attn: .* a past of 127 tokens unlike"):
+        open_llm(model)
+
+
 @pytest.mark.parametrize("kind", ["olmoe", "gpt_oss", "deepseek_v3"])
 def test_an_llm_exports_a_loaded_model_once(kind, monkeypatch):
     model = tiny_model(kind, num_hidden_layers=2, vocab_size=263)
@@ -262,18 +367,43 @@ class OwnModel(GraniteForCausalLM):
 """
 
 
-def test_a_checkpoints_code_runs_only_if_asked(library, granite, tmp_path, monkeypatch, capsys):
+@pytest.fixture
+def own_modules(tmp_path, monkeypatch):
+    """transformers copies a checkpoint's code to a package of its own."""
     monkeypatch.setattr(
         "transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "code")
     )
     monkeypatch.syspath_prepend(tmp_path)
-    model, saved, marker = granite[0], tmp_path / "saved", tmp_path / "ran"
+    monkeypatch.delitem(sys.modules, "transformers_modules", raising=False)
+
+
+def save_with_code(model, saved, marker):
     model.save_pretrained(saved)
     (saved / "own.py").write_text(CODE.format(marker=str(marker)))
     classes = {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.OwnModel"}
     config = json.loads((saved / "config.json").read_text())
     config |= {"model_type": "own", "auto_map": classes}
     (saved / "config.json").write_text(json.dumps(config))
+
+
+@pytest.mark.usefixtures("own_modules")
+def test_only_the_code_of_the_commit_that_was_asked_for_runs(granite, tmp_path, monkeypatch):
+    repository, asked, newest = tmp_path / "models--some--model", "a" * 40, "b" * 40
+    for commit in asked, newest:
+        save_with_code(granite[0], repository / "snapshots" / commit, tmp_path / commit)
+    (repository / "refs").mkdir()
+    (repository / "refs" / "main").write_text(newest)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    load(f"some/model@{asked}", repository / "snapshots" / asked, trust_remote_code=True)
+    assert (tmp_path / asked).exists()
+    assert not (tmp_path / newest).exists()
+
+
+@pytest.mark.usefixtures("own_modules")
+def test_a_checkpoints_code_runs_only_if_asked(library, granite, tmp_path, capsys):
+    model, saved, marker = granite[0], tmp_path / "saved", tmp_path / "ran"
+    save_with_code(model, saved, marker)
     assert export.main([str(saved), str(saved)]) == 1
     assert "--trust-remote-code" in capsys.readouterr().err
     with pytest.raises(fata.UnsupportedError, match="trust_remote_code=True"):

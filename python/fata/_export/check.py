@@ -16,6 +16,7 @@ import torch
 from fata import _abi
 from fata._export.borrowing import StandIns, borrowed, named_weights, widened
 from fata._export.interfaces import needs_state
+from fata._export.lengths import Lengths, Sketch
 from fata._export.manifest import TYPE_NAMES, Manifest, make_manifest
 from fata._export.random_weights import draw
 from fata._export.trace import Step, has_own_attention, refusal
@@ -49,17 +50,20 @@ def is_large(model: Any) -> bool:
     return bool(sum(each.numel() for each in model.parameters()) > MOST_WEIGHTS)
 
 
-def repeated_layers(model: Any, manifest: Manifest) -> Iterator[tuple[Any, bool]]:
-    """Each layer, and whether an earlier one has its operators, shapes and neighbours."""
+def repeated_layers(model: Any, manifest: Manifest, prompt: Sketch) -> Iterator[tuple[Any, bool]]:
+    """Each layer, and whether an earlier one has its operators, shapes and neighbours, and treats
+    a prompt as it does."""
     lists = [(n, m) for n, m in model.named_modules() if isinstance(m, torch.nn.ModuleList)]
     if not lists:
         return
     path, layers = max(lists, key=lambda pair: sum(x.numel() for x in pair[1].parameters()))
 
-    def layer_of(node: Any) -> int | None:
-        module = node.meta["module"]
+    def layer_at(module: str) -> int | None:
         inside = module.startswith(f"{path}.")
         return int(module[len(path) + 1 :].partition(".")[0]) if inside else None
+
+    def layer_of(node: Any) -> int | None:
+        return layer_at(node.meta["module"])
 
     forms: list[list[object]] = [[] for _ in layers]
     for node in manifest.step.graph.nodes:
@@ -67,12 +71,15 @@ def repeated_layers(model: Any, manifest: Manifest) -> Iterator[tuple[Any, bool]
             far = [x for x in node.all_input_nodes if layer_of(x) not in (own, own - 1) and own]
             is_shared = any((layer_of(user) or 0) > own + 1 for user in node.users)
             forms[own].append((node.target, node.meta.get("layout"), far, is_shared))
+    for each in prompt:
+        if (own := layer_at(each.module)) is not None:
+            forms[own].append(each.name)
     for index, layer in enumerate(layers):
         yield layer, forms[index] in forms[:index]
 
 
 @contextlib.contextmanager
-def cut(model: Any, manifest: Manifest) -> Iterator[None]:
+def cut(model: Any, manifest: Manifest, prompt: Sketch) -> Iterator[None]:
     """Makes each repeated layer pass on its input."""
     others: list[Any] = [None]  # What else the last layer returned, if that was a tuple.
 
@@ -85,7 +92,7 @@ def cut(model: Any, manifest: Manifest) -> Iterator[None]:
         others[0] = None if is_final or isinstance(result, Tensor) else result[1:]
         return result
 
-    layers = list(repeated_layers(model, manifest))
+    layers = list(repeated_layers(model, manifest, prompt))
     with borrowed(model, None, "eager"):
         for layer, repeats in layers:
             forward = None if repeats else layer.forward
@@ -196,13 +203,14 @@ def check_whole(model: Any, manifest: Manifest, is_random: bool, folder: Path | 
     compare(run, own_logits(model, run.tokens, stand_ins), manifest.step)
 
 
-def check(model: Any, manifest: Manifest, folder: Path | None = None) -> None:
+def check(model: Any, manifest: Manifest, lengths: Lengths, folder: Path | None = None) -> None:
     """Raises if they differ. The manifest reads the folder's checkpoint, which must hold the
     model's weights. With no folder, it names the weights as the model does."""
     if is_large(model):
-        with cut(model, manifest):
+        with cut(model, manifest, lengths.prompt):
             check_whole(model, make_manifest(model), True, None)
     elif any(each.is_meta for each in model.parameters()):
         check_whole(model, make_manifest(model), True, None)
     else:
         check_whole(model, manifest, False, folder)
+    lengths.check(PROMPT_TOKENS)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub import constants
+from huggingface_hub import constants, is_offline_mode, snapshot_download
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING
 from transformers.utils import logging
@@ -25,6 +25,7 @@ from fata._export.checkpoint import (
     stored_shapes,
     weight_files,
 )
+from fata._export.lengths import Lengths
 from fata._export.manifest import TYPE_NAMES, make_manifest
 from fata._library import (
     FataError,
@@ -69,16 +70,23 @@ def no_progress_bar() -> Iterator[None]:
         logging.set_tqdm_hook(before)
 
 
+def with_code(name: str, folder: Path) -> Path:
+    """Fata downloads no code. Given a hub id, transformers would take that of the newest commit."""
+    if os.path.isdir(name):
+        return folder
+    repository, wanted = name.partition("@")[0], ["*.py", "config.json"]
+    found = snapshot_download(
+        repository, revision=folder.name, allow_patterns=wanted, local_files_only=is_offline_mode()
+    )
+    return Path(found)
+
+
 def load(name: str, folder: Path, trust_remote_code: bool) -> Any:
     """The folder's model. It is on the meta device, unless it is small and has plain weights."""
     options: dict[str, Any] = {"trust_remote_code": trust_remote_code}
-    # Fata downloads no code, so transformers must find that itself.
-    from_hub = trust_remote_code and not os.path.isdir(name)
-    place = name.partition("@")[0] if from_hub else folder
     try:
-        config = AutoConfig.from_pretrained(
-            place, revision=folder.name if from_hub else None, **options
-        )
+        place = with_code(name, folder) if trust_remote_code else folder
+        config = AutoConfig.from_pretrained(place, **options)
         is_causal = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or hasattr(config, "auto_map")
         auto = AutoModelForCausalLM if is_causal else AutoModelForImageTextToText
         with torch.device("meta"):
@@ -109,7 +117,7 @@ def checked_text(model: Any, folder: Path) -> str:
     # A quantised matrix is several tensors, which Fata finds by the name of the plain one.
     shapes = stored if stored and not is_quantized(model) else saved_shapes(model)
     manifest = make_manifest(model, Checkpoint(model, shapes))
-    check(model, manifest, folder)
+    check(model, manifest, Lengths(model, manifest.step), folder)
     dtype = model.config.dtype if model.config.dtype in TYPE_NAMES else torch.bfloat16
     # As in a family, the cache takes the type of the embedding.
     if (first := next(iter(manifest.weights))) in stored:

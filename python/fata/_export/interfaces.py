@@ -20,14 +20,6 @@ def past() -> None:
     those of all its request's positions."""
 
 
-def with_past(fresh: Any, positions: int) -> Tensor:
-    if not isinstance(fresh, Traced) or fresh.dim() != 4 or fresh.shape[::2] != (1, 1):
-        raise UnsupportedError(
-            f"attention: it caches {list(fresh.shape)}, expected one token's [1, heads, 1, size]"
-        )
-    return fresh.recorder.capture(past, (fresh,), (1, fresh.shape[1], positions, fresh.shape[3]))
-
-
 def needs_state(operator: str) -> UnsupportedError:
     return UnsupportedError(f"{operator}: it needs recurrent state, which a manifest cannot have")
 
@@ -36,15 +28,29 @@ class StepCache(DynamicCache):  # type: ignore[misc]
     """A cache at a traced position. If `waits`, it leaves the past to the attention function. What
     a model does to its keys between the two, as expanding a latent, then costs one token's work."""
 
-    def __init__(self, config: Any, position: Tensor, positions: int, waits: bool) -> None:
+    def __init__(
+        self, config: Any, position: Tensor, positions: int, waits: bool, tokens: int = 1
+    ) -> None:
         super().__init__(config=config)
-        self.position, self.positions, self.waits = position, positions, waits
+        self.position, self.positions, self.waits, self.tokens = position, positions, waits, tokens
         # Whether the last update has not reached that function, and whether an earlier never did.
         self.is_pending = self.is_bypassed = False
 
+    def with_past(self, fresh: Any) -> Tensor:
+        if (
+            not isinstance(fresh, Traced)
+            or fresh.dim() != 4
+            or fresh.shape[::2] != (1, self.tokens)
+        ):
+            raise UnsupportedError(
+                f"attention: it caches {list(fresh.shape)}, expected [1, heads, tokens, size]"
+            )
+        dims = 1, fresh.shape[1], self.positions, fresh.shape[3]
+        return fresh.recorder.capture(past, (fresh,), dims)
+
     def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
         if not self.waits:
-            return with_past(keys, self.positions), with_past(values, self.positions)
+            return self.with_past(keys), self.with_past(values)
         self.is_bypassed |= self.is_pending
         self.is_pending = True
         return keys, values
@@ -74,7 +80,7 @@ def attend(module: Any, query: Any, key: Tensor, value: Tensor, *args: Any, **kw
     if isinstance(query, Traced):
         cache = query.recorder.cache
         cache.is_pending = False
-        key, value = with_past(key, cache.positions), with_past(value, cache.positions)
+        key, value = cache.with_past(key), cache.with_past(value)
     return eager(module, query, key, value, *args, **kwargs)
 
 

@@ -85,6 +85,10 @@ def map_leaves(function: Callable[[Any], Any], nest: Any) -> Any:
     return function(nest)
 
 
+def unbroadcast(x: Tensor) -> Tensor:
+    return x[tuple(slice(None) if stride else slice(1) for stride in x.stride())]
+
+
 def frozen(nest: Any) -> Any:
     """A key for a call's arguments. 1, 1.0 and True give results of different types."""
     if isinstance(nest, tuple | list):
@@ -180,8 +184,7 @@ class Recorder(TorchDispatchMode):
     def _constant(self, x: Tensor) -> Node:
         node = self.add(constant, (), {}, Layout.of(x).meta())
         # Broadcast axes stay so, since a mask may be large.
-        own = x[tuple(slice(None) if stride else slice(1) for stride in x.stride())]
-        node.meta["values"] = own.clone().expand(x.shape)
+        node.meta["values"] = unbroadcast(x).clone().expand(x.shape)
         return node
 
     def _read(self, x: Any) -> Any:

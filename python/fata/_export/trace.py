@@ -3,8 +3,9 @@
 import gc
 import inspect
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from fata._export import interfaces
 from fata._export.borrowing import StandIns, borrowed
 from fata._export.recorder import Recorder, Traced, constant, module_at
+from fata._export.spellings import truncate
 from fata._library import FataError, UnsupportedError
 from fata._torch.nodes import name_of
 
@@ -61,6 +63,7 @@ class Step:
     graph: Graph
     logits: Node
     positions: int
+    gives_position_ids: bool
     # The modules and attributes that were given a traced tensor. Later steps may not read them.
     kept: list[tuple[str, str]]
 
@@ -93,8 +96,16 @@ def evaluate(node: Node, at: Tensor, known: dict[Node, Any] | None = None) -> An
             known[node] = at if node.target is position else torch.zeros(1, 1, dtype=torch.int64)
         else:
             args, kwargs = map_arg((node.args, node.kwargs), lambda x: evaluate(x, at, known))
-            known[node] = node.target(*args, **kwargs)  # type: ignore[operator]
+            function: Any = Tensor.long if node.target is truncate else node.target
+            known[node] = function(*args, **kwargs)
     return known[node]
+
+
+def value_at_start(node: Node) -> Any:
+    """The number that Python gets for a node, which is that of position 0."""
+    if sources_of(node) - {position}:
+        raise UnsupportedError("item: Python code depends on a tensor's value")
+    return evaluate(node, torch.tensor(0)).item()
 
 
 def at_each_position(node: Node, positions: int) -> Tensor:
@@ -132,13 +143,40 @@ def has_own_attention(model: Any) -> bool:
     return bool(function) and not function.__module__.startswith(("transformers.", "kernels."))
 
 
+def cause_of(error: Exception) -> object:
+    if isinstance(error, FataError):
+        return error
+    if isinstance(error, AttributeError) and isinstance(error.obj, interfaces.StepCache):
+        return interfaces.needs_state(str(error.name))
+    frames = reversed(traceback.extract_tb(error.__traceback__))
+    homes = tuple(f"{Path(each).parent}/" for each in (torch.__file__, __file__))
+    own = next((each for each in frames if not each.filename.startswith(homes)), None)
+    place = f"{Path(own.filename).name}:{own.lineno}" if own else "its code"
+    return f"{place} raised {error!r}"
+
+
+def keywords_of(model: Any) -> Collection[str]:
+    return inspect.signature(type(model).forward).parameters
+
+
+def call_model(
+    model: Any, recorder: Recorder, cache: interfaces.StepCache, gives_position_ids: bool
+) -> Any:
+    name = "cache_params" if "cache_params" in keywords_of(model) else "past_key_values"
+    keywords = {name: cache, "use_cache": True}
+    if gives_position_ids:
+        at = cache.position.clone().view(1, 1)
+        keywords["position_ids"] = at + torch.arange(cache.tokens) if cache.tokens > 1 else at
+    keywords["attention_mask"] = torch.ones(1, cache.positions, dtype=torch.int64)
+    return model(recorder.capture(token, (), (1, cache.tokens), torch.int64), **keywords)
+
+
 class Tracer:
     """Runs the model until its settings fit: who adds the past, and how the position is given."""
 
     def __init__(self, model: Any, bind: Binder) -> None:
         self._model, self._bind = model, bind
         self._names = {id(module): name for name, module in model.named_modules()}
-        self._keywords = inspect.signature(type(model).forward).parameters
         config = model.config.get_text_config()
         named = (getattr(config, key, None) for key in POSITION_KEYS)
         self._positions = min(
@@ -152,22 +190,16 @@ class Tracer:
         self._is_bypassed = False
 
     def _decide(self, node: Node) -> Any:
-        if sources_of(node) - {position}:
-            raise UnsupportedError("item: Python code depends on a tensor's value")
+        value = value_at_start(node)
         self._decisions.append(node)
-        return evaluate(node, torch.tensor(0)).item()
+        return value
 
     def _call(self, recorder: Recorder) -> Node:
         at = recorder.capture(position, (), (), torch.int64)
         cache = interfaces.StepCache(self._model.config, at, self._positions, self._waits)
         recorder.cache = cache
-        name = "cache_params" if "cache_params" in self._keywords else "past_key_values"
-        keywords = {name: cache, "use_cache": True}
-        if self._gives_position_ids:
-            keywords["position_ids"] = at.clone().view(1, 1)
-        keywords["attention_mask"] = torch.ones(1, self._positions, dtype=torch.int64)
         try:
-            output = self._model(recorder.capture(token, (), (1, 1), torch.int64), **keywords)
+            output = call_model(self._model, recorder, cache, self._gives_position_ids)
         finally:
             self._is_bypassed = cache.is_pending or cache.is_bypassed
             recorder.cache = None
@@ -194,8 +226,7 @@ class Tracer:
             raise
         except Exception as error:
             frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-            what = error if isinstance(error, FataError) else f"its code raised {error!r}"
-            raise refusal(module_at(frames[-1], self._names), what) from error
+            raise refusal(module_at(frames[-1], self._names), cause_of(error)) from error
         finally:
             stand_ins.made.clear()
 
@@ -224,7 +255,7 @@ class Tracer:
             gc.collect()
         for module in recorder.keepers()[:1]:
             raise refusal(module, "its code or a hook keeps a tensor after the step")
-        return Step(recorder.graph, logits, positions, self._kept)
+        return Step(recorder.graph, logits, positions, self._gives_position_ids, self._kept)
 
     def _fitted(self) -> Step:
         while True:
@@ -245,7 +276,7 @@ class Tracer:
         try:
             return self._fitted()
         except UnsupportedError:
-            if "position_ids" not in self._keywords:
+            if "position_ids" not in keywords_of(self._model):
                 raise
         self._gives_position_ids = True
         return self._fitted()

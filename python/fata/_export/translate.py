@@ -223,8 +223,9 @@ class Translation:
             return t.make("constant", (INTEGER_STEPS[op](a, b),), ())
         if b == (op == "mul") and isinstance(args[0], Term) and args[0].dims == wide(value.dims):
             return args[0]
-        # Tokens and positions have 32 bits here, which a product of them may outgrow.
-        widens = op == "mul" and any(isinstance(x, Term) and x.by_row for x in args)
+        # Tokens and positions have 32 bits here, which a product or a large sum may outgrow.
+        grows = op == "mul" or any(isinstance(x, int) and abs(x) > EXACT_INTEGERS for x in (a, b))
+        widens = grows and any(isinstance(x, Term) and x.by_row for x in args)
         return t.each(op, t.each("i64", args[0]) if widens else args[0], args[1])
 
     def _elementwise(self, value: Value) -> Term:

@@ -4,6 +4,7 @@ from typing import Any
 
 from fata._export.borrowing import named_weights
 from fata._export.check import check
+from fata._export.lengths import Lengths
 from fata._export.manifest import make_manifest
 from fata._library import UnsupportedError
 from fata._llm.loaded.adapters import is_from_peft
@@ -16,13 +17,17 @@ class Exporter:
         self._key: object = None
         self._text = ""
         self._names: list[str] = []
+        self._checked: object = None
 
     def _renew(self) -> None:
         manifest, weights = make_manifest(self._module), named_weights(self._module)
         names = list(manifest.weights)
         text = manifest.text(weights[names[0]].dtype)
-        if text != self._text:
-            check(self._module, manifest)
+        # A hook that acts only on prompts leaves the text as it was.
+        lengths = Lengths(self._module, manifest.step)
+        if (found := (text, lengths.prompt, lengths.past)) != self._checked:
+            check(self._module, manifest, lengths)
+            self._checked = found
         self._text, self._names = text, names
 
     def follow(self, reason: str, config: str | None) -> tuple[str, Sources]:
