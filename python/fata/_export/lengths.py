@@ -51,7 +51,7 @@ def write() -> None:
     """The target of a node with the arguments (tensor, its new value)."""
 
 
-class Sketcher(Recorder):
+class Sketcher(Recorder):  # type: ignore[no-untyped-call]
     def _write(self, x: Tensor, value: Tensor) -> None:
         """To follow it would take memory for each element."""
         self.add(write, (self._read(x), self._read(value)), {}, None)
@@ -65,7 +65,8 @@ def operator_of(node: Node) -> Operator | None:
         return None
     leaves: list[Any] = []
     map_leaves(leaves.append, (list(node.args), dict(node.kwargs)))
-    reals, integers = (tuple(x for x in leaves if type(x) is kind) for kind in (float, int))
+    reals = tuple(x for x in leaves if type(x) is float)
+    integers = tuple(x for x in leaves if type(x) is int)
     extremes: tuple[float, ...] = ()
     if node.target is constant and result.numel():
         values = unbroadcast(node.meta["values"])
@@ -98,23 +99,26 @@ class Lengths:
         self.prompt = sketch(model, step, self._longest, self._longest)
         self.past = sketch(model, step, 1, self._longest)
 
+    def _change(self, long: Sketch, tokens: int, positions: int) -> Operator | None:
+        """The first operator in which a shorter sketch differs."""
+        short = sketch(self._model, self._step, tokens, positions)
+        for a, b in itertools.zip_longest(long, short, fillvalue=RAISED):
+            # A mask's constants may rightly be uniform for a short past alone.
+            if a.outline(tokens > 1) != b.outline(tokens > 1):
+                return max(a, b, key=lambda each: len(each.module))
+        return None
+
     def check(self, compared: int) -> None:
         """Raises unless they are the operators of the length that is compared."""
         if self._longest <= compared:
             return
-        # A mask's constants may rightly be uniform for a short past alone.
-        for what, long, short, with_constants in (
-            ("prompt", self.prompt, (compared, self._longest), True),
-            ("past", self.past, (1, compared), False),
-        ):
-            pairs = itertools.zip_longest(
-                long, sketch(self._model, self._step, *short), fillvalue=RAISED
-            )
-            for a, b in pairs:
-                if a.outline(with_constants) != b.outline(with_constants):
-                    culprit = max(a, b, key=lambda each: len(each.module))
-                    raise refusal(
-                        culprit.module,
-                        f"{culprit.name}: its code treats a {what} of {self._longest} tokens "
-                        f"unlike one of {compared}",
-                    )
+        # With a short past a mask may be uniform, and with a long one attention may slice it.
+        prompt = self._change(self.prompt, compared, compared)
+        prompt = prompt and self._change(self.prompt, compared, self._longest)
+        for what, change in ("prompt", prompt), ("past", self._change(self.past, 1, compared)):
+            if change:
+                raise refusal(
+                    change.module,
+                    f"{change.name}: its code treats a {what} of {self._longest} tokens unlike "
+                    f"one of {compared}",
+                )
