@@ -9,25 +9,30 @@ schema's cache empty at first. The command fails if a reply is invalid or runs i
 """
 
 import argparse
-import collections
 import json
 import random
 import re
 import subprocess
 import sys
+from collections import Counter
+from collections.abc import Iterator
 from fractions import Fraction
 from pathlib import Path
+from typing import Any
 
 import jsonschema
 
+Case = tuple[Any, list[Any]]  # A schema and its tests.
+Result = dict[str, Any]  # A line of draw_replies.
 
-def multiple_of(validator, divisor, value, _):
+
+def multiple_of(validator: Any, divisor: float, value: Any, _: Any) -> Iterator[Exception]:
     """The package divides floats, and so says that 0.07 is no multiple of 0.01."""
     if validator.is_type(value, "number") and Fraction(str(value)) % Fraction(str(divisor)):
         yield jsonschema.ValidationError(f"{value} is not a multiple of {divisor}")
 
 
-def find_fault(schema, text):
+def find_fault(schema: Any, text: str) -> Any:
     kind = jsonschema.validators.validator_for(schema, default=jsonschema.Draft202012Validator)
     if "$schema" not in schema and not kind(kind.META_SCHEMA).is_valid(schema):
         kind = jsonschema.Draft4Validator
@@ -37,13 +42,13 @@ def find_fault(schema, text):
     return next(kind(schema, format_checker=formats).iter_errors(json.loads(text)), None)
 
 
-def read_case(path):
+def read_case(path: Path) -> Case:
     content = json.loads(path.read_text())
     has_tests = "schema" in content and "tests" in content
     return (content["schema"], content["tests"]) if has_tests else (content, [])
 
 
-def run(cases, options):
+def run(cases: list[Case], options: argparse.Namespace) -> Iterator[Result]:
     lines = []
     for schema, tests in cases:
         lines.append(json.dumps(schema))
@@ -54,7 +59,7 @@ def run(cases, options):
     return (json.loads(line.decode(errors="replace")) for line in output.splitlines())
 
 
-def check_replies(path, schema, result, counts):
+def check_replies(path: Path, schema: Any, result: Result, counts: Counter[str]) -> None:
     if result["error"]:
         print(f"{path}: {result['error']}")
         counts["faults"] += 1
@@ -71,7 +76,7 @@ def check_replies(path, schema, result, counts):
             counts["faults"] += 1
 
 
-def report_times(name, results):
+def report_times(name: str, results: list[Result]) -> None:
     if tokens := sum(result["tokens"] for result in results):
         mean = sum(result["total_ms"] for result in results) / tokens
         means = sorted(r["total_ms"] / r["tokens"] for r in results if r["tokens"])
@@ -82,7 +87,7 @@ def report_times(name, results):
         )
 
 
-def main():
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("folder", type=Path)
     parser.add_argument("--tokenizer", required=True)
@@ -96,7 +101,7 @@ def main():
     paths = random.Random(options.seed).sample(paths, options.sample or len(paths))
     cases = list(map(read_case, paths))
     results = run(cases, options)
-    counts, causes, drawn, followed = collections.Counter(), collections.Counter(), [], []
+    counts, causes, drawn, followed = Counter[str](), Counter[str](), [], []
     for path, (schema, tests) in zip(paths, cases, strict=True):
         result, outcomes = next(results), [next(results) for _ in tests]
         if not result["accepted"]:

@@ -2,8 +2,8 @@
 #ifndef FATA_ENGINE_TOKENIZER_H
 #define FATA_ENGINE_TOKENIZER_H
 
-#include "reply/form.h"
 #include "grammar/cache.h"
+#include "reply/form.h"
 #include "tokenizer/chat.h"
 #include "tokenizer/tokenizer.h"
 
