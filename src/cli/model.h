@@ -11,7 +11,7 @@ extern const flag_group tokenizer_flags;
 
 /* These flags of the group are also taken by commands that do not run a model. */
 // clang-format off
-#define WEIGHTS_FLAG {"weights", 0, "FORMAT", "auto (the default), stored, packed, fp8, int8, int4, q8_0, ...", \
+#define WEIGHTS_FLAG {"weights", 0, "FORMAT", "auto (the default), stored, packed, fp8, int4, ...", \
                       flag_text, FIELD(weight_format)}
 #define LORA_FLAG {"lora", 0, "DIR", "Apply this PEFT adapter", flag_text, FIELD(lora)}
 #define RANKS_FLAG {"tp", 0, "N", "Tensor parallelism over this many ranks", flag_number, \

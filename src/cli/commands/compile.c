@@ -54,7 +54,7 @@ static bool check(const arguments *args) {
 }
 
 static const flag flags[] = {
-    {"emit", 0, "LEVEL", "manifest|graph|canonical|mugraph|dot|tiles|plan|cuda|cubin", flag_text,
+    {"emit", 0, "LEVEL", "manifest, graph, mugraph, tiles, plan, cuda, cubin, ...", flag_text,
      FIELD(emit)},
     {"arch", 0, "ARCH", "sm_90 (the default) and the like, or cpu", flag_text, FIELD(arch)},
     {"rows", 0, "N", "The rows of the step (default: 1)", flag_number, FIELD(rows), 1, INT32_MAX},
