@@ -296,7 +296,7 @@ static domain grouped_domain(kernel_builder *d, const shape *s, const shape *gro
  * them, and writes to one polled cache line serialise, which can double the hand-over's time.
  * Attention without a cache has so many splits that scattered reads would cost more. */
 static void space_totals(const fuse_target *target, const block_graph *b, tensor_layout *totals) {
-    if (target->total_pitch && reads_state(b) && !target->prefill_rows) {
+    if (target->total_pitch && reads_state(b)) {
         for (int i = 0; i < totals->shape.rank; i++) {
             totals->strides[i] *= target->total_pitch / (totals->exact ? 2 : 1);
         }

@@ -132,14 +132,6 @@ FN bool poll_again(u32 differences) {
     return (differences & 0xffu) && !aborted;
 }
 
-// A short pause after stores that all blocks make at about the same time, before they poll. A poll
-// that comes too early costs far more than the pause.
-FN void let_stores_land() {
-    constexpr u32 CYCLES = 300;
-    for (const u32 began = clock(); CALLED && !CLUSTER && (u32)clock() - began < CYCLES;) {
-    }
-}
-
 // One word by itself, for loads that cannot be fetched ahead.
 template <class T, class E> FN auto load_edge(Walker &w, E from, i64 offset) {
     const Stopwatch watch;
