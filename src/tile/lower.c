@@ -571,7 +571,7 @@ static void add_results(lowering *l, member_list *group, int index) {
 /* Opens a loop over the segments of a step's product, if it has several, and returns how many. */
 static int open_segments(lowering *l, member_list *group, int index) {
     int groups = l->block->order.groups;
-    if (!groups || groups == ORDER_SEGMENTS || !group->at->facts->right) {
+    if (!groups || groups == ORDER_SEGMENTS || !group->at || !group->at->facts->right) {
         return 0;
     }
     add(l, (tile_op){TILE_LOOP, .index = index, .segments = ORDER_SEGMENTS / groups});

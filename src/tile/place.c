@@ -214,7 +214,7 @@ static bool place_shared_rings(tile_program *p, int room) {
         lags |= op->lags;
     }
     int bytes[] = {rings[0].streams * rings[0].slot_bytes, rings[1].streams * rings[1].slot_bytes};
-    int even = room / (bytes[0] + bytes[1]);
+    int even = room / MAX(1, bytes[0] + bytes[1]);
     int slots[WIDE_RINGS];
     slots[1] = rings[0].loop != rings[1].loop
                    ? MIN((1 + (even > 1)) * WIDE_THREADS / p->schedule.threads,
