@@ -289,8 +289,9 @@ void offer_wide_schedules(chooser *c, const block_graph *b) {
     FOR_EACH_INDEX(rows, block_reduced(b) ? block_domain(b) & ~block_part_indices(b) : 0) {
         tile_source source = survey_apart(b, rows, c->arena);
         roles r = find_roles(&source, c->machine->arch);
+        /* A product in f32 has other bits if its operands change sides, so no bucket may choose. */
         if (!source.columns || source.columns & index_bit(rows) ||
-            (order->groups && !r.has_weights)) {
+            (order->groups && !r.has_weights) || (r.has_f32 && r.has_weights)) {
             continue;
         }
         /* A decoding row has few queries, so each warp takes a tile of its own. */

@@ -74,6 +74,24 @@ def test_prefill_attends_on_tensor_cores_and_skips_what_is_masked(compile_model,
         assert re.search(r"loop over=\w+ (start=.* )?limit=", code)
 
 
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_every_prefill_step_sums_alike(compile_model, tmp_path, dtype):
+    """The bits follow from the summed axes' layouts and the atoms; in f32 also from their sides."""
+    sizes = {"hidden_size": 1024, "intermediate_size": 2816, "dtype": dtype}
+    model = random_model(tmp_path, TINY_LLAMA | sizes)
+
+    def orders(rows):
+        tiles = compile_model(model, "--emit", "tiles", "--rows", rows, "--prefill").stdout.decode()
+        for code in tiles.split("\nblock ")[1:]:
+            for index in sorted(set(re.findall(r"= (?:sum|softmax){(i\d+)", code))):
+                yield re.sub(r" by \d+", "", re.search(f"axis {index} .*", code)[0])
+            yield from re.findall(r'atom="\S+', code)
+            yield from re.findall(r"rows=i\d+", code) if "tf32" in code else ()
+
+    first, *others = (list(orders(rows)) for rows in (128, 256, 512, 4096))
+    assert first and others == [first] * 3
+
+
 def test_wide_attention_fits_a_card_with_little_shared_memory(compile_model, tmp_path):
     path = tmp_path / "wide.fata"
     path.write_text(shrunken("mha", heads=32, queries=16, positions=4096, head_dim=128))
