@@ -83,10 +83,13 @@ def prepare(build: Path, folder: Path, names: dict[ModelCase, str]) -> list[str]
                 "--weights",
                 case.weights,
                 "--rows",
-                str(rows),
+                *rows.split(),
             )
             for case, name in names.items()
-            for rows in {1 << (case.batch - 1).bit_length(), *([512, 1] if case.prompt else [])}
+            for rows in [
+                str(1 << (case.batch - 1).bit_length()),
+                *([f"{case.prompt} --prefill"] if case.prompt else []),
+            ]
         ]
         compiles += [
             pool.submit(compile_kernel, build, str(ROOT / f"examples/{name}.fata"))

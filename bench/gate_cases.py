@@ -28,6 +28,7 @@ MODELS = [
     ModelCase("qwen3-8b", "packed"),
     ModelCase("qwen3-8b", "int4"),
     ModelCase("qwen3-8b", batch=16),
+    ModelCase("qwen3-8b", "packed", batch=64),
     ModelCase("qwen3-30b-a3b"),
     ModelCase("llama-3.2-1b"),
     ModelCase("llama-3.2-1b", "fp8", context=8192),
