@@ -96,7 +96,7 @@ INLINE void read_group(format_kind kind, const unsigned char *restrict block, in
     case FORMAT_IQ4_XS: /* | factor | scales' upper two bits | their nibbles | codes | */
         out->scale.factor = half_at(block);
         out->scale.bits =
-            ((block[4 + g / 2] >> g % 2 * 4 & 15U) | (half_at(block + 2) >> 2 * g & 3) << 4) - 32;
+            ((block[4 + g / 2] >> g % 2 * 4 & 15) | (half_at(block + 2) >> 2 * g & 3) << 4) - 32;
         split_nibbles(block + 8 + 16 * g, 32, out->codes);
         break;
     case FORMAT_MXFP4:
