@@ -203,7 +203,8 @@ static trial_totals compare_elements(const trial_plan *plan, const stage *s, ver
 static void ask_second_opinion(trial_plan plan, const stage *s, verdict *out) {
     plan.world.budget = plan.enough = SECOND_OPINION_ELEMENTS;
     if (!compare_elements(&plan, s, out).one_sided && out->verdict != FATA_DIFFERENT) {
-        *out = (verdict){.verdict = FATA_EQUAL};
+        bool differs = out->verdict == FATA_NOT_PROVED && !out->exhausted;
+        *out = (verdict){.verdict = FATA_EQUAL, .needs_small_extents = differs};
     }
 }
 
@@ -261,6 +262,7 @@ static void compare_stores(const graph *g, const mugraph *m, uint64_t seed, int6
         plan.enough = allowance ? MAX(1, (allowance - work) / (tensors.count - i)) : 0;
         if (trials_prove(proves, &s, seed)) {
             ask_second_opinion(plan, &s, &own);
+            out->needs_small_extents |= own.needs_small_extents;
         } else {
             trial_totals totals = compare_elements(&plan, &s, &own);
             work += totals.work;

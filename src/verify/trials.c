@@ -91,7 +91,7 @@ static bool confirm(const trial_plan *plan, world_options options, const tally *
 }
 
 verdict verdict_too_large(void) {
-    return (verdict){FATA_NOT_PROVED, true, "it is too large or too deep to evaluate"};
+    return (verdict){FATA_NOT_PROVED, true, .detail = "it is too large or too deep to evaluate"};
 }
 
 static trial_totals run_once(const trial_plan *plan, verdict *out) {

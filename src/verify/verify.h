@@ -10,6 +10,7 @@ typedef struct {
     bool exhausted; /* It is not proved because it is too large. */
     /* What was compared; or the element that differs; or why there is no proof. */
     char detail[512];
+    bool needs_small_extents; /* It is proved, though real elements differ in the fields. */
 } verdict;
 
 static inline const char *verdict_name(fata_verdict v) {

@@ -82,7 +82,9 @@ static fata_status check_call(const searched *s, const recipe *r, launch_shape l
     if (found.verdict == FATA_NOT_PROVED) {
         verify_stages(g, fused.mugraph, s->seed, &plain);
     }
-    if (found.verdict != FATA_EQUAL && plain.verdict == FATA_EQUAL && !found.exhausted) {
+    /* Small extents cannot follow a sum that is split by a reshape. */
+    if (found.verdict != FATA_EQUAL && plain.verdict == FATA_EQUAL && !found.exhausted &&
+        !plain.needs_small_extents) {
         return FAIL(err, FATA_INVALID, "the verifier rejects a rewrite: %s", found.detail);
     }
     reference_check *inputs = reference_check_new(g, p.mugraph, s->backend, s->seed);
