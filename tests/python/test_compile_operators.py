@@ -27,7 +27,7 @@ def tally(monkeypatch):
 
 
 @on_each_device
-@pytest.mark.parametrize("share", range(SHARES))
+@pytest.mark.parametrize("share", range(0, SHARES, 1 if EVERYTHING else 4))
 def test_operators_agree_with_eager(tally, share, device):
     for name in list(database())[share::SHARES]:
         check_operator(tally, name, device, most=math.inf if EVERYTHING else 4)

@@ -94,8 +94,8 @@ def test_printed_model_compiles_to_the_same_plan(fata, tmp_path):
     for level in ("graph", "mugraph", "plan"):
         expected = fata("compile", model, "--rows", 4, "--emit", level).stdout
         found = fata("compile", tmp_path / "step.fata", "--emit", level, env=env).stdout
-        # Only a model owns its weights, and so may pad them. Only it has buckets to sum alike.
-        own = rb" called| padded|  order .*\n"
+        # Only a model owns its weights, and so may pad them. Its order of sums takes scratch.
+        own = rb" called| padded|  order .*\n| ring_slots=\d+"
         found, expected = (re.sub(own, b"", text) for text in (found, expected))
         assert found.partition(b"estimate_ns=")[0] == expected.partition(b"estimate_ns=")[0]
 
