@@ -77,7 +77,8 @@ def test_every_flag_is_documented(fata, command):
     text = fata(command, "--help").stdout.decode()
     assert text.startswith(f"Usage: fata {command}")
     assert max(map(len, text.splitlines())) <= 80
-    page = (ROOT / "docs/cli.md").read_text()
+    pages = ["cli.md", "server.md"] if command == "serve" else ["cli.md"]
+    page = "".join((ROOT / "docs" / name).read_text() for name in pages)
     assert [flag for flag in re.findall(r"--[a-z-]+", text) if flag not in page] == []
 
 
