@@ -110,6 +110,7 @@ typedef struct {
     int least_wide_rows; /* From this many rows on, steps are wide. 0 if none is. */
     step_shape wide;     /* That of the step to compile, if it is wide. */
     int largest_cluster; /* 0 without clusters. */
+    int64_t most_cache_bytes; /* Of one paged tensor. 0 for no limit. */
     call_form calls;
     char name[48]; /* Equal for devices that get equal code. */
 } compile_target;

@@ -58,6 +58,7 @@ static fata_status size_kv_cache(fata_model *m, const fata_model_options *option
     int64_t window_pages = INT64_MAX;
     m->kv_tokens =
         options->kv_tokens ? options->kv_tokens : memory_default_kv_tokens(m, &window_pages);
+    m->kv_tokens = MIN(m->kv_tokens, memory_most_kv_tokens(m));
     /* A small KV cache would not fill the wide steps, which take memory and time to compile. */
     int64_t short_request = MIN(2 * PAGE_TOKENS, m->max_context);
     if (!options->max_batch) {

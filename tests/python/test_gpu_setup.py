@@ -53,6 +53,14 @@ def test_the_options_that_are_said_to_fit_do(fata, tmp_path):
         fata(*words, "-n", 1, *choice, FATA_EMULATOR_MEMORY_MB=str(memory_mb))
 
 
+def test_no_cache_is_longer_than_a_tensor_map_reaches(fata, tmp_path):
+    shape = SHAPE | {"num_hidden_layers": 1, "num_key_value_heads": 16}
+    shape["max_position_embeddings"] = 2**18
+    words = "run", random_model(tmp_path, shape), "--device=cuda", "--raw", "-p", "x"
+    message = fata(*words, "--kv-tokens", 2**26, status=1).stderr
+    assert f"{2 * 2**35 / 1e9:.2f} GB for its KV cache" in message
+
+
 @pytest.mark.parametrize(
     ("files", "settings", "message"),
     [

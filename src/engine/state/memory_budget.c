@@ -137,6 +137,21 @@ int64_t memory_default_kv_tokens(const fata_model *m, int64_t *window_pages) {
     return (int64_t)tokens;
 }
 
+int64_t memory_most_kv_tokens(const fata_model *m) {
+    const mugraph *layouts = m->buckets[0].plan.mugraph;
+    int64_t most_bytes = m->backend->target.most_cache_bytes;
+    page_counts all = kv_pages_needed(&m->kv_sizes, INT64_MAX / 2, m->info.max_batch);
+    int64_t most = INT64_MAX;
+    for (int i = 0; i < layouts->tensors.count && most_bytes; i++) {
+        const mu_tensor *t = &layouts->tensors.at[i];
+        int64_t pages = t->layout.page_length ? most_bytes / layout_bytes(&t->layout) : 0;
+        if (pages > SURE_SLOTS && pages < all.of[tensor_kv_kind(m->buckets[0].step.graph, t)]) {
+            most = MIN(most, (pages - SURE_SLOTS) * PAGE_TOKENS);
+        }
+    }
+    return most;
+}
+
 fata_status memory_check(const fata_model *m, fata_error *err) {
     double needed = own_footprint(m).weight_bytes;
     double budget = device_uses_host_memory(&m->device) ? free_bytes(m) : INFINITY;

@@ -10,6 +10,9 @@
  */
 int64_t memory_default_kv_tokens(const fata_model *m, int64_t *window_pages);
 
+/* The most tokens whose pages the kernels can address. Needs the same. */
+int64_t memory_most_kv_tokens(const fata_model *m);
+
 /* Fails if the weights cannot fit in the host's memory, where trying would get the process killed.
  * Needs the first bucket's plan. */
 fata_status memory_check(const fata_model *m, fata_error *err);

@@ -8,6 +8,7 @@
 #include "backend/cuda/codegen/warnings.h"
 #include "backend/cuda/device/abi.h"
 #include "base/util.h"
+#include "ir/runs.h"
 
 enum {
     OLDEST_ARCH = 80,
@@ -165,6 +166,8 @@ compile_target cuda_target(const cuda_device *device) {
         .buckets = buckets,
         .short_prompt = 64,
         .least_wide_rows = NARROW_ROWS,
+        /* A tensor map counts vectors in a signed word, and reads zeros past that. */
+        .most_cache_bytes = (int64_t)INT32_MAX * VECTOR_BYTES,
         .calls = device->calls,
         .largest_cluster = device->arch == CLUSTER_ARCH ? LARGEST_CLUSTER : 0,
     };
