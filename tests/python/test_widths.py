@@ -4,6 +4,7 @@ mates. Each case takes the emulator many seconds, so it runs only a few unless F
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 from dataclasses import dataclass, field
@@ -14,6 +15,7 @@ import family_cases
 import model_cases
 import pytest
 import torch
+from fata_cli import TINY_LLAMA, random_model
 from gpu_marks import needs_gpu
 from model_cases import Case, decoder
 
@@ -91,6 +93,39 @@ def test_same_bits_on_the_emulator(emulate, command, name):
         FATA_EMULATOR_SMS="4",
     )
     assert (result.returncode, result.stderr) == (0, "")
+
+
+STALLED = """
+import sys
+from pathlib import Path
+from libfata import Ask, FataError, Library, Model
+
+with Model(Library(Path(sys.argv[1])), sys.argv[2], "cuda", kv_tokens=1024, max_batch=8) as model:
+    try:
+        model.batch([Ask([5] * 12, 1)])
+    except FataError as error:
+        print(error)
+    print(len(model.generate([5], 1, True).tokens))
+"""
+
+
+def test_the_watchdog_ends_a_stalled_wide_step(build_dir, emulate, tmp_path):
+    """The emulator's compiler is wrapped, so that one warp never learns where attention ends."""
+    wrapper = tmp_path / "g++"
+    wrapper.write_text(
+        "#!/bin/sh\nsed -i 's/warp < WARPS && tell/warp < WARPS - 1 \\&\\& tell/' \"$3\"\n"
+        f'exec {shutil.which("g++")} "$@"\n'
+    )
+    wrapper.chmod(0o700)
+    model = random_model(tmp_path, TINY_LLAMA | {"num_hidden_layers": 1})
+    result = emulate(
+        *(sys.executable, "-c", STALLED, build_dir, model),
+        PATH=f"{tmp_path}:{os.environ['PATH']}",
+        PYTHONPATH=str(SCRIPT.parent),
+        FATA_CUDA_TARGET="timeout_ms=50",
+        FATA_EMULATOR_SMS="2",
+    )
+    assert "made no progress for 50 ms\n1\n" in result.stdout, result.stdout + result.stderr
 
 
 @needs_gpu

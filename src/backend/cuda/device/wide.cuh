@@ -44,8 +44,20 @@ struct Worker : Records {
         if (lane == 0) {
             start = 0;
         }
+        if (!told) {
+            own.lost = 1;
+        }
         block_fence();
         queues[ring] = {told >> 24, told & 0xfffff};
+    }
+
+    // Ends such a job. If a warp has given up, all start afresh, since those of a wgmma must name
+    // the same slot even on garbage.
+    FN void rejoin() {
+        consumers_barrier();
+        if (own.lost) {
+            queues[0] = queues[1] = {};
+        }
     }
 };
 

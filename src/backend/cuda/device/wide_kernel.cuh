@@ -103,6 +103,7 @@ extern "C" __global__ void __launch_bounds__(CONSUMERS + 128, 1)
         begin_launch();
         shared().address = shared_address(&shared());
         shared().reached = shared().walked[0] = shared().walked[1] = -1;
+        shared().lost = 0;
         shared().step.rows = launch.control->step.rows;
     }
     publish_barriers();

@@ -16,6 +16,7 @@ struct Shared {
     // These count records over all steps: where the consumers are, and where each loader is.
     volatile int reached, walked[2];
     volatile int steps_begun, record, aborted, finished, host_wants_stop;
+    volatile int lost;    // A warp has given up waiting for its place in a ring.
     volatile u32 address; // Of this struct, in the shared window.
     volatile int touched; // Nothing reads it.
 };

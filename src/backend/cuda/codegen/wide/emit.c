@@ -134,6 +134,9 @@ static void emit_tiles(const step_emitter *s, const wide_code *code, int number)
     emit_block(s, code, &t);
     emit_tile_ops(&t);
     emit_close(e);
+    if (takes_turns(code) && p->loaders) {
+        emit(e, "w.rejoin();");
+    }
     emit_close(e);
 }
 
