@@ -100,8 +100,7 @@ FN void run_sampler(const launch_args &launch, int count) {
                            workers,
                            0,
                            control};
-    token_scores *scores =
-        mailbox_scores(launch.host, STEP_OUTPUTS, current_step(launch)->steps_left - 1);
+    token_scores *scores = mailbox_scores(launch.host, STEP_OUTPUTS, shared().step.steps_left - 1);
 #pragma unroll 1
     for (int first = 0, turn = 0; first < STEP_OUTPUTS; first += 32) {
 #pragma unroll 1

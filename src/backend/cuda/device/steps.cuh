@@ -43,9 +43,10 @@ FN void publish_step(const launch_args &launch, u32 epoch) {
                                     sampled ? load_state(launch.control->drawn, output) : best);
         }
     }
+    // After a time-out, other workers of a wide step may still be reading these rows.
 #pragma unroll
     for (int i = 0; i < OUTPUTS_A_LANE; i++) {
-        if (i * 32 + lane < STEP_OUTPUTS && launch.next_tokens) {
+        if (i * 32 + lane < STEP_OUTPUTS && launch.next_tokens && !(WIDE && failed)) {
             goes_on |= step_advance(step, i * 32 + lane, tokens[i]);
         }
     }
