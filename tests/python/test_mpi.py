@@ -155,7 +155,8 @@ def rank_processes(launcher):
     ids=["stalls", "dies"],
 )
 def test_a_lost_rank_ends_the_others(build_dir, device, tmp_path, blow, said):
-    words = ["run", random_model(tmp_path, TINY_LLAMA), "--device", device, "--threads", 1]
+    endless = random_model(tmp_path, TINY_LLAMA | {"eos_token_id": None})
+    words = ["run", endless, "--device", device, "--threads", 1]
     command = mpirun(2, build_dir / "fata", *words, "--raw", "-p", "a", "--temperature", 9)
     pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     with subprocess.Popen(command, **pipes) as job:
